@@ -1,0 +1,165 @@
+use std::borrow::Cow;
+use std::fmt;
+
+use arrow::datatypes::{DataType, TimeUnit};
+
+use crate::time::TimeText;
+use crate::{Cell, Pattern, Value, number};
+
+/// How Iceberg's Arrow types spell the zone of a `timestamptz`.
+pub const UTC: &str = "+00:00";
+
+/// Why a value cannot be stored, as the rest of a sentence that begins with the value.
+pub type Misfit = Cow<'static, str>;
+
+#[derive(Debug, Clone)]
+pub struct Column {
+    pub name: String,
+    /// Another name by which a file may call it.
+    pub physical_name: Option<String>,
+    pub description: Option<String>,
+    pub kind: ColumnType,
+    pub required: bool,
+    pub unique: bool,
+    pub classification: Option<String>,
+    pub constraints: Vec<Constraint>,
+    /// `file:line` in the contract.
+    pub place: String,
+    pub(crate) time_text: TimeText,
+}
+
+/// The Iceberg type in which a column is stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ColumnType {
+    Boolean,
+    Int,
+    Long,
+    Float,
+    Double,
+    Decimal { precision: u8, scale: u8 },
+    Date,
+    Time,
+    Timestamp,
+    Timestamptz,
+    String,
+}
+
+/// A condition on each value of a column.
+#[derive(Debug, Clone)]
+pub struct Constraint {
+    pub(crate) test: Test,
+    /// What is said of a value that fails it.
+    pub breach: String,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Test {
+    AtLeast(Value),
+    Above(Value),
+    AtMost(Value),
+    Below(Value),
+    MultipleOf(i128),
+    MinLength(u64),
+    MaxLength(u64),
+    Matches(Pattern),
+}
+
+impl Constraint {
+    #[inline]
+    pub fn holds(&self, cell: Cell<'_>) -> bool {
+        match (&self.test, cell) {
+            (Test::AtLeast(bound), _) => cell >= bound.as_cell(),
+            (Test::Above(bound), _) => cell > bound.as_cell(),
+            (Test::AtMost(bound), _) => cell <= bound.as_cell(),
+            (Test::Below(bound), _) => cell < bound.as_cell(),
+            (Test::MultipleOf(step), Cell::Whole(number)) => number % step == 0,
+            (Test::MinLength(least), Cell::Text(text)) => text.chars().count() as u64 >= *least,
+            (Test::MaxLength(most), Cell::Text(text)) => {
+                text.len() as u64 <= *most || text.chars().count() as u64 <= *most
+            }
+            (Test::Matches(pattern), Cell::Text(text)) => pattern.matches(text),
+            _ => false,
+        }
+    }
+}
+
+impl Column {
+    /// Reads a value as this column's contract says it is written. The result is exact, or it is refused.
+    #[inline]
+    pub fn read<'a>(&self, text: &'a str) -> Result<Cell<'a>, Misfit> {
+        self.kind.read_as(&self.time_text, text)
+    }
+}
+
+impl ColumnType {
+    /// Reads a value in its standard spelling. The result is exact, or it is refused.
+    pub fn read(self, text: &str) -> Result<Cell<'_>, Misfit> {
+        self.read_as(&TimeText::default(), text)
+    }
+
+    #[inline]
+    pub(crate) fn read_as<'a>(self, time_text: &TimeText, text: &'a str) -> Result<Cell<'a>, Misfit> {
+        let trimmed = text.trim_ascii();
+        Ok(match self {
+            Self::String => Cell::Text(text),
+            Self::Boolean => Cell::Whole(number::boolean(trimmed)?.into()),
+            Self::Int => Cell::Whole(number::integer(trimmed, 32)?),
+            Self::Long => Cell::Whole(number::integer(trimmed, 64)?),
+            Self::Float => Cell::Float(number::float::<f32>(trimmed)?),
+            Self::Double => Cell::Float(number::float::<f64>(trimmed)?),
+            Self::Decimal { precision, scale } => Cell::Whole(number::decimal(trimmed, precision, scale)?),
+            Self::Date => Cell::Whole(time_text.date(trimmed)?.into()),
+            Self::Time => Cell::Whole(time_text.time(trimmed)?.into()),
+            Self::Timestamp => Cell::Whole(time_text.local(trimmed)?.into()),
+            Self::Timestamptz => Cell::Whole(time_text.instant(trimmed)?.into()),
+        })
+    }
+
+    pub fn arrow(self) -> DataType {
+        match self {
+            Self::Boolean => DataType::Boolean,
+            Self::Int => DataType::Int32,
+            Self::Long => DataType::Int64,
+            Self::Float => DataType::Float32,
+            Self::Double => DataType::Float64,
+            Self::Decimal { precision, scale } => DataType::Decimal128(precision, scale.cast_signed()),
+            Self::Date => DataType::Date32,
+            Self::Time => DataType::Time64(TimeUnit::Microsecond),
+            Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
+            Self::Timestamptz => DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into())),
+            Self::String => DataType::Utf8,
+        }
+    }
+
+    /// The type that holds every value of an Arrow type, as computed columns have them.
+    pub fn holding(arrow: &DataType) -> Option<Self> {
+        Some(match arrow {
+            DataType::Boolean => Self::Boolean,
+            integer if integer.is_integer() => Self::Long,
+            DataType::Float32 => Self::Float,
+            DataType::Float64 => Self::Double,
+            DataType::Decimal128(precision, scale) => {
+                Self::Decimal { precision: *precision, scale: (*scale).try_into().ok()? }
+            }
+            DataType::Date32 | DataType::Date64 => Self::Date,
+            DataType::Time32(_) | DataType::Time64(_) => Self::Time,
+            DataType::Timestamp(_, None) => Self::Timestamp,
+            DataType::Timestamp(_, Some(_)) => Self::Timestamptz,
+            DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => Self::String,
+            _ => return None,
+        })
+    }
+
+    pub fn is_numeric(self) -> bool {
+        matches!(self, Self::Int | Self::Long | Self::Float | Self::Double | Self::Decimal { .. })
+    }
+}
+
+impl fmt::Display for ColumnType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Decimal { precision, scale } => write!(f, "decimal({precision},{scale})"),
+            other => f.write_str(&format!("{other:?}").to_lowercase()),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Running a permitted export, and fixing its bytes for review.
+
+use std::io::Write;
+
+use icelock_lakehouse::Sql;
+use icelock_ledger::{Dossier, Entry, Event, ExportDossier, Inspected, Kind, RequestId, Subject};
+use icelock_site::durable;
+use icelock_trust::{Check, Context, FileDigest, Report, Result};
+use icelock_validators::{InputFile, Inspector, RuleSet};
+use serde::{Deserialize, Serialize};
+
+use crate::metrics::{Dimension, Metric};
+use crate::permit::Plan;
+use crate::protect::Protected;
+use crate::{Exporter, Filter, Permitted, query};
+
+/// What was asked, and how it was answered. It leaves with the release, in the provenance file.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Question {
+    pub purpose: String,
+    /// The metric file's name.
+    pub definition: String,
+    pub dimensions: Vec<Dimension>,
+    pub metrics: Vec<Metric>,
+    pub filters: Vec<Filter>,
+    pub min_units: u64,
+    pub sql: String,
+}
+
+impl Exporter<'_> {
+    /// Makes the request: pending with its bytes frozen, or quarantined. Nothing is stored until that is known.
+    pub fn freeze(&self, permitted: &Permitted<'_>, rules: &RuleSet) -> Result<RequestId> {
+        let plan = permitted.plan();
+        let mut sql = Sql::new(
+            self.lakehouse.runtime(),
+            &self.site.layout.scratch(),
+            self.site.inspection.timeout,
+            self.monitor,
+        )?;
+        let table = sql.register_table(&plan.table.name, &plan.table.rows(Some(plan.snapshot))?)?;
+        let question = Question {
+            purpose: plan.ask.purpose.clone(),
+            definition: plan.file.name.clone(),
+            dimensions: plan.dimensions.iter().map(|(dimension, _)| (*dimension).clone()).collect(),
+            metrics: plan.metrics.iter().map(|(metric, _)| metric.clone()).collect(),
+            filters: plan.ask.filters.clone(),
+            min_units: plan.file.min_units,
+            sql: query::compose(plan, &sql, &table)?,
+        };
+        let mut report = Report::default();
+        let (requester, destination) = (plan.requester, plan.destination);
+        report.ran(
+            Check::Label,
+            format!("{}, covered by {} and by the destination {}", plan.label, requester.name, destination.name),
+            [],
+        );
+        let protected = Protected::compute(plan, &sql, &question.sql, &mut report)?;
+        let csv = protected.map(|protected| protected.sheet().to_csv());
+        let inspected = csv.as_ref().map(|csv| self.scan(csv, &question, rules, &mut report)).transpose()?;
+        report.close(&[Check::Scan, Check::Disclosure]);
+        self.record(plan, &question, &csv.unwrap_or_default(), inspected, report)
+    }
+
+    /// The purpose and the filters are free text that leaves too, so they are scanned with the rows.
+    fn scan(&self, csv: &str, question: &Question, rules: &RuleSet, report: &mut Report) -> Result<Inspected> {
+        let provenance =
+            format!("{}\n{}", question.purpose, serde_json::to_string(question).or_fault("cannot encode the request")?);
+        let (mut files, mut drafts) = (Vec::new(), Vec::new());
+        for (name, content) in [("the result", csv), ("the purpose and filters", &provenance)] {
+            let mut draft = durable::draft(&self.site.layout.scratch())?;
+            draft.write_all(content.as_bytes())?;
+            files.push(InputFile {
+                name: name.to_owned(),
+                path: draft.path().to_owned(),
+                bytes: content.len() as u64,
+                holds_rows: false,
+            });
+            drafts.push(draft);
+        }
+        let inspector = Inspector { rules: Some(rules), settings: &self.site.inspection, monitor: self.monitor };
+        let mut inspection = inspector.inspect(&files, None, |_| Ok(()))?;
+        inspection
+            .report
+            .findings
+            .iter_mut()
+            .for_each(|finding| finding.hint = Some("ask again without what the rule matched".to_owned()));
+        report.extend(inspection.report);
+        Ok(Inspected {
+            scanner: RuleSet::scanner(),
+            rules: rules.count,
+            rules_digest: rules.digest,
+            sandboxed: inspection.sandboxed,
+        })
+    }
+
+    fn record(
+        &self,
+        plan: &Plan<'_>,
+        question: &Question,
+        csv: &str,
+        inspected: Option<Inspected>,
+        report: Report,
+    ) -> Result<RequestId> {
+        let (destination, label) = (plan.destination.name.clone(), plan.label.to_string());
+        let opening = Entry {
+            table: Some(plan.table.name.clone()),
+            metrics: question.metrics.iter().map(|metric| metric.name.clone()).collect(),
+            ..Entry::new(Event::Requested {
+                key: plan.requester.key,
+                destination: destination.clone(),
+                label: label.clone(),
+            })
+        };
+        self.ledger.write(|transaction| {
+            let request =
+                transaction.open(Kind::Export, opening.by(&plan.requester.name).at_snapshot(plan.snapshot))?;
+            let (id, failed) = (Some(request.id), report.failed());
+            let export = ExportDossier {
+                destination,
+                label,
+                snapshot: plan.snapshot,
+                definition: FileDigest::of(&plan.file.source.name, &plan.file.source.content),
+                query: transaction.attach(id, question)?,
+                content: transaction.attach(id, &csv)?,
+            };
+            let dossier = Dossier {
+                request: request.id,
+                configuration: self.site.digest,
+                inspected,
+                findings: transaction.attach(id, &report.findings)?,
+                checks: report.checks,
+                classified: plan.classified.iter().map(|(column, label)| (column.clone(), label.to_string())).collect(),
+                subject: Subject::Export(export.into()),
+            };
+            let digest = transaction.attach(id, &dossier)?;
+            let event = if failed.is_empty() {
+                Event::Frozen { digest }
+            } else {
+                Event::Quarantined { digest, failed, files: Vec::new() }
+            };
+            transaction.append(Entry::about(&request, event)).map(|()| request.id)
+        })
+    }
+}

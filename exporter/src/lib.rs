@@ -1,0 +1,35 @@
+//! The way out: from a request for declared metrics to frozen bytes, and from their approval to a signed release.
+//!
+//! Each step returns a value that only it can construct and that the next step demands:
+//! `Permitted`, `Protected`, and the ledger's `Approved`.
+
+mod filter;
+mod freeze;
+mod metrics;
+mod permit;
+mod protect;
+mod query;
+mod release;
+mod sheet;
+
+use icelock_lakehouse::Lakehouse;
+use icelock_ledger::Ledger;
+use icelock_site::{Site, Vault};
+use icelock_trust::Monitor;
+
+pub use filter::Filter;
+pub use freeze::Question;
+pub use metrics::Metrics;
+pub use permit::{Ask, Permitted};
+pub use sheet::Sheet;
+
+/// The parts of a site that the way out works with.
+#[derive(Clone, Copy)]
+pub struct Exporter<'a> {
+    pub site: &'a Site,
+    pub metrics: &'a Metrics,
+    pub ledger: &'a Ledger,
+    pub lakehouse: &'a Lakehouse,
+    pub vault: &'a Vault,
+    pub monitor: &'a Monitor,
+}

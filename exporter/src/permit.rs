@@ -1,0 +1,152 @@
+//! Whether an export may be asked for at all. What is refused here makes no request.
+
+use std::collections::BTreeMap;
+
+use icelock_lakehouse::{Expression, Table};
+use icelock_site::{Destination, TableName};
+use icelock_trust::{Error, Label, Person, Result, Role, text};
+
+use crate::metrics::{Dimension, Metric, MetricFile};
+use crate::{Exporter, Filter};
+
+/// An export, as it was typed.
+pub struct Ask {
+    pub metrics: Vec<String>,
+    pub dimensions: Vec<String>,
+    pub filters: Vec<Filter>,
+    pub destination: String,
+    pub purpose: String,
+}
+
+/// An export of declared things, whose label both the requester and the destination cover.
+pub struct Permitted<'a>(Plan<'a>);
+
+pub(crate) struct Plan<'a> {
+    pub requester: &'a Person,
+    pub ask: &'a Ask,
+    pub file: &'a MetricFile,
+    pub destination: &'a Destination,
+    pub table: Table,
+    pub snapshot: i64,
+    pub label: Label,
+    pub classified: BTreeMap<String, Label>,
+    pub dimensions: Vec<(&'a Dimension, Expression)>,
+    pub filters: Vec<(&'a Dimension, Expression)>,
+    pub metrics: Vec<(Metric, Option<Expression>)>,
+}
+
+impl<'a> Exporter<'a> {
+    /// `classified` gives the labels of a table's columns.
+    pub fn permit(
+        &self,
+        requester: &'a Person,
+        ask: &'a Ask,
+        classified: impl Fn(&TableName) -> BTreeMap<String, Label>,
+    ) -> Result<Permitted<'a>> {
+        if !requester.is(Role::Analyst) {
+            return Err(Error::refused(format!("{} does not have the role analyst", requester.name))
+                .hint("have an analyst ask for the export"));
+        }
+        let (file, metrics) = self.metrics.find(&ask.metrics, &requester.clearance)?;
+        let dimensions = ask.dimensions.iter().map(|name| file.dimension(name)).collect::<Result<Vec<_>>>()?;
+        let filtered =
+            ask.filters.iter().map(|filter| file.dimension(&filter.dimension)).collect::<Result<Vec<_>>>()?;
+        let destination = self.site.destinations.get(&ask.destination).ok_or_else(|| {
+            Error::refused(format!("no destination {:?} is declared", text::clipped(&ask.destination)))
+                .hint(text::suggest(&ask.destination, self.site.destinations.keys().map(String::as_str)))
+        })?;
+        require_distinct(
+            dimensions.iter().map(|dimension| &dimension.name).chain(metrics.iter().map(|metric| &metric.name)),
+        )?;
+        let (table, snapshot) = self.pin(file)?;
+
+        let columns = table.columns();
+        let parse = |written: &str, place: &str| Expression::parse(written, &columns).map_err(|error| error.at(place));
+        let parse_all = |dimensions: Vec<&'a Dimension>| {
+            dimensions.into_iter().map(|one| Ok((one, parse(&one.expr, &one.place)?))).collect::<Result<Vec<_>>>()
+        };
+        let metrics = metrics
+            .into_iter()
+            .map(|metric| Ok((metric.expr.as_ref().map(|expr| parse(expr, &metric.place)).transpose()?, metric)));
+        let mut plan = Plan {
+            dimensions: parse_all(dimensions)?,
+            filters: parse_all(filtered)?,
+            metrics: metrics
+                .map(|parsed| parsed.map(|(expression, metric)| (metric, expression)))
+                .collect::<Result<_>>()?,
+            label: file.label.clone(),
+            classified: classified(&file.table),
+            requester,
+            ask,
+            file,
+            destination,
+            table,
+            snapshot,
+        };
+        plan.label = plan.covered_label()?;
+        Ok(Permitted(plan))
+    }
+
+    fn pin(&self, file: &MetricFile) -> Result<(Table, i64)> {
+        // Without a feed there is no contract, and so no word on which columns are classified.
+        if self.site.feeds_of(&file.table).next().is_none() {
+            return Err(Error::invalid(format!("{}: no feed fills the table {}", file.source.name, file.table))
+                .hint("name a feed's table"));
+        }
+        let table = self.lakehouse.find(&file.table)?;
+        table.and_then(|table| table.main().map(|snapshot| (table, snapshot))).ok_or_else(|| {
+            Error::refused(format!("nothing has been published to {} yet", file.table))
+                .hint("ask again once a delivery is approved")
+        })
+    }
+}
+
+impl<'a> Permitted<'a> {
+    pub(crate) fn plan(&self) -> &Plan<'a> {
+        &self.0
+    }
+}
+
+impl Plan<'_> {
+    /// Each dimension, filter and metric, by name, with the columns that it reads.
+    pub fn expressions(&self) -> impl Iterator<Item = (&String, &Expression)> {
+        let grouping =
+            self.dimensions.iter().chain(&self.filters).map(|(dimension, expression)| (&dimension.name, expression));
+        grouping
+            .chain(self.metrics.iter().filter_map(|(metric, expression)| Some((&metric.name, expression.as_ref()?))))
+    }
+
+    /// The file's label, raised by each classified column that is read.
+    fn covered_label(&self) -> Result<Label> {
+        let (mut label, mut because) = (self.file.label.clone(), String::new());
+        for (name, column) in self
+            .expressions()
+            .flat_map(|(name, expression)| expression.columns.iter().map(move |column| (name, column)))
+        {
+            if let Some(classification) =
+                self.classified.get(column).filter(|classification| !label.covers(classification))
+            {
+                (label, because) =
+                    (label.join(classification), format!(", because {name} reads the classified column {column}"));
+            }
+        }
+        let (Person { name, clearance, .. }, destination) = (self.requester, self.destination);
+        let uncovered = if !clearance.covers(&label) {
+            format!("the clearance of {name} ({clearance})")
+        } else if !destination.label.covers(&label) {
+            format!("the label of the destination {} ({})", destination.name, destination.label)
+        } else {
+            return Ok(label);
+        };
+        Err(Error::refused(format!("the result would be labelled {label}{because}; {uncovered} does not cover that"))
+            .hint("leave out what raises the label, or choose a destination that covers it"))
+    }
+}
+
+fn require_distinct<'a>(names: impl Iterator<Item = &'a String>) -> Result<()> {
+    let mut seen = std::collections::HashSet::new();
+    match names.into_iter().find(|name| !seen.insert(*name)) {
+        Some(twice) => Err(Error::invalid(format!("{twice} is asked for twice")).hint("name it once")),
+        None => Ok(()),
+    }
+}

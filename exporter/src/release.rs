@@ -1,0 +1,143 @@
+//! Writing an approved export to its destination. Every byte follows from the ledger, so a release that was
+//! interrupted is finished with the same files.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use icelock_ledger::{Approved, Entry, Event, ExportDossier, Kind, Recorded, Request, State};
+use icelock_site::{Destination, durable};
+use icelock_trust::{
+    Context, Digest, Error, FileDigest, Headers, Listed, MANIFEST_SUFFIX, Manifest, Namespace, Result,
+    SIGNATURE_SUFFIX, SecretKey,
+};
+use serde_json::json;
+
+use crate::{Exporter, Question, Sheet};
+
+const PROVENANCE_FORMAT: u32 = 1;
+
+impl Exporter<'_> {
+    /// The caller holds the request's lock.
+    pub fn release(&self, request: &Request) -> Result<()> {
+        let Some(approved) = Approved::confirm(self.site, self.ledger, request)? else { return Ok(()) };
+        let export =
+            approved.dossier().export().ok_or_else(|| Error::fault(format!("{} is not an export", request.id)))?;
+        let destination = self
+            .site
+            .destinations
+            .get(&export.destination)
+            .filter(|destination| self.site.labels.covers(&destination.label, &export.label));
+        let destination = destination.ok_or_else(|| {
+            Error::refused(format!(
+                "the destination {} no longer covers the label {}",
+                export.destination, export.label
+            ))
+            .hint(format!("{} is released once it does again", request.id))
+        })?;
+        let sequence = self.number(request, destination)?;
+        let files = self.files(&approved, export, destination, sequence)?;
+        durable::create_folder(&destination.path)?;
+        for (name, content) in &files {
+            self.vault.put(content.as_bytes())?;
+            self.put_in_place(&destination.path.join(name), content.as_bytes())?;
+        }
+        let files = files.iter().map(|(name, content)| FileDigest::of(name, content.as_bytes())).collect();
+        self.ledger.write(|transaction| transaction.append(Entry::about(request, Event::Released { files })))
+    }
+
+    /// Numbers are given at release, so that a recipient sees a gap only where a release was lost.
+    fn number(&self, request: &Request, destination: &Destination) -> Result<u64> {
+        if let Some(sequence) = request.sequence {
+            return Ok(sequence);
+        }
+        self.ledger.write(|transaction| {
+            let sequence =
+                transaction.last_sequence(Kind::Export, &destination.name, State::ALL, u64::MAX)?.unwrap_or(0) + 1;
+            transaction.append(Entry::about(request, Event::Numbered { sequence })).map(|()| sequence)
+        })
+    }
+
+    /// In the order in which they appear: the signature last, since it completes the release.
+    fn files(
+        &self,
+        approved: &Approved,
+        export: &ExportDossier,
+        destination: &Destination,
+        sequence: u64,
+    ) -> Result<Vec<(String, String)>> {
+        let (request, key): (_, SecretKey) = (approved.request(), self.site.layout.site_key()?);
+        let mut session = self.ledger.read()?;
+        let (csv, question): (String, Question) = (session.annex(&export.content)?, session.annex(&export.query)?);
+        let history = session.history(request.id)?;
+        let numbered = history.iter().find(|recorded| matches!(recorded.entry.event, Event::Numbered { .. }));
+        let rows = Sheet::from_csv(&csv).rows.len() as u64;
+        let provenance = json!({
+            "format": PROVENANCE_FORMAT,
+            "site": self.site.name,
+            "ledger": session.origin(),
+            "request": request.id,
+            "digest": request.digest,
+            "destination": destination.name,
+            "sequence": sequence,
+            "label": export.label,
+            "purpose": question.purpose,
+            "requester": request.by,
+            "approvers": Event::last_approvers(&history),
+            "requested_at": request.created_at,
+            "released_at": numbered.map(|Recorded { time, .. }| time),
+            "table": request.table,
+            "snapshot": export.snapshot,
+            "definition": {
+                "name": question.definition,
+                "file": export.definition.name,
+                "digest": export.definition.digest,
+                "dimensions": question.dimensions,
+                "metrics": question.metrics,
+            },
+            "filters": question.filters,
+            "sql": question.sql,
+            "rows": rows,
+            "disclosure": {
+                "min_units": question.min_units,
+                "note": "A cell to which fewer than min_units rows contribute is absent, like one with no rows.",
+            },
+        });
+        let stem = format!("{}-{sequence:06}", destination.name);
+        let provenance = serde_json::to_string_pretty(&provenance).or_fault("cannot encode the provenance")? + "\n";
+        let mut files = vec![(format!("{stem}.csv"), csv), (format!("{stem}.provenance.json"), provenance)];
+        let manifest = Manifest {
+            headers: Headers {
+                feed: Some(destination.feed.clone()),
+                sequence: Some(sequence),
+                label: Some(export.label.clone()),
+                rows: Some(rows),
+            },
+            files: files
+                .iter()
+                .map(|(name, content)| Listed { name: name.clone(), digest: Digest::of(content) })
+                .collect(),
+        };
+        let (manifest, name) = (manifest.to_text(), format!("{stem}{MANIFEST_SUFFIX}"));
+        let signature = key.sign(Namespace::Manifest, manifest.as_bytes())?;
+        files.extend([(name.clone(), manifest), (format!("{name}{SIGNATURE_SUFFIX}"), signature)]);
+        Ok(files)
+    }
+
+    fn put_in_place(&self, path: &Path, content: &[u8]) -> Result<()> {
+        if path.exists() {
+            if fs_err::read(path)? == content {
+                return durable::sync_folder(durable::parent(path));
+            }
+            return Err(Error::fault(format!("{} exists, with other content", path.display()))
+                .hint("move that file away; the release then goes on"));
+        }
+        // A diode sends whatever appears in its folder, so the draft is kept out of it where a rename allows that.
+        let (scratch, folder) = (self.site.layout.scratch(), durable::parent(path));
+        let is_same_file_system = fs_err::metadata(&scratch)?.dev() == fs_err::metadata(folder)?.dev();
+        // Two mounts of one file system look alike, and still refuse the rename.
+        if is_same_file_system && durable::write_through(&scratch, path, content).is_ok() {
+            return Ok(());
+        }
+        durable::write(path, content)
+    }
+}

@@ -1,0 +1,152 @@
+//! Read-only SQL over table files, in DataFusion.
+
+mod names;
+mod rows;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use datafusion::catalog::MemorySchemaProvider;
+use datafusion::error::DataFusionError;
+use datafusion::execution::memory_pool::FairSpillPool;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
+use datafusion::sql::TableReference;
+use futures::StreamExt;
+use icelock_contracts::UTC;
+use icelock_site::TableName;
+use icelock_trust::{Context, Error, Monitor, Result};
+use tokio::runtime::Handle;
+
+pub use self::names::{Expression, quoted, string_literal};
+pub use self::rows::Rows;
+
+/// For each thread. Sorting and grouping spill to disk beyond it.
+const MEMORY_BYTES: usize = 192 << 20;
+const MOST_THREADS: usize = 8;
+
+/// A session that knows only the rows that were registered with it: no file, catalog or URL.
+pub struct Sql {
+    context: SessionContext,
+    /// Of every registered table.
+    columns: Vec<String>,
+    runtime: Handle,
+    timeout: Duration,
+    monitor: Monitor,
+}
+
+pub enum QueryFailure {
+    /// The query is wrong, or cannot be computed on these rows. The text may quote a value.
+    Query(String),
+    Ours(Error),
+}
+
+impl From<Error> for QueryFailure {
+    fn from(error: Error) -> Self {
+        Self::Ours(error)
+    }
+}
+
+impl Sql {
+    pub fn new(runtime: &Handle, scratch: &Path, timeout: Duration, monitor: &Monitor) -> Result<Self> {
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(FairSpillPool::new(MEMORY_BYTES * threads.max(2))))
+            .with_temp_file_path(scratch)
+            .build_arc();
+        let mut config = SessionConfig::new().with_target_partitions(threads).with_information_schema(false);
+        config.options_mut().execution.time_zone = Some(UTC.to_owned());
+        config.options_mut().sql_parser.map_string_types_to_utf8view = false;
+        let context =
+            SessionContext::new_with_config_rt(config, environment.or_fault("cannot start the query engine")?);
+        Ok(Self { context, columns: Vec::new(), runtime: runtime.clone(), timeout, monitor: monitor.clone() })
+    }
+
+    /// Unquoted names are folded to lower case, so the rows answer to that spelling too.
+    pub fn register(&mut self, name: &str, rows: &Rows) -> Result<()> {
+        self.add(TableReference::bare(name), rows)?;
+        if name == name.to_lowercase() { Ok(()) } else { self.add(TableReference::bare(name.to_lowercase()), rows) }
+    }
+
+    /// Returns the table's name as SQL spells it.
+    pub fn register_table(&mut self, name: &TableName, rows: &Rows) -> Result<String> {
+        if let Some(catalog) = self.context.catalog("datafusion") {
+            catalog
+                .register_schema(name.namespace(), Arc::new(MemorySchemaProvider::new()))
+                .or_fault("cannot register a namespace")?;
+        }
+        self.add(TableReference::partial(name.namespace(), name.name()), rows)?;
+        Ok(format!("{}.{}", quoted(name.namespace()), quoted(name.name())))
+    }
+
+    /// The columns that a query would give, without running it.
+    pub fn describe(&self, query: &str) -> Result<SchemaRef, QueryFailure> {
+        let plan = self.plan(query)?;
+        // Only the analyser finds operands of the wrong type.
+        let plan = self.context.state().optimize(&plan).map_err(classify)?;
+        Ok(plan.schema().inner().clone())
+    }
+
+    pub fn run(
+        &self,
+        query: &str,
+        mut take: impl FnMut(&RecordBatch) -> Result<(), QueryFailure>,
+    ) -> Result<(), QueryFailure> {
+        let (plan, started) = (self.plan(query)?, Instant::now());
+        let task = self.monitor.task("querying", 0);
+        self.runtime.block_on(async {
+            let frame = self.context.execute_logical_plan(plan).await.map_err(classify)?;
+            let mut batches = frame.execute_stream().await.map_err(classify)?;
+            loop {
+                task.advance(0)?;
+                if started.elapsed() > self.timeout {
+                    return Err(QueryFailure::Query(format!("it did not finish within {} s", self.timeout.as_secs())));
+                }
+                match tokio::time::timeout(Duration::from_millis(100), batches.next()).await {
+                    Ok(Some(batch)) => take(&batch.map_err(classify)?)?,
+                    Ok(None) => return Ok(()),
+                    Err(_) => {}
+                }
+            }
+        })
+    }
+
+    fn plan(&self, query: &str) -> Result<LogicalPlan, QueryFailure> {
+        let statement = names::query(query, &self.columns).map_err(QueryFailure::Query)?;
+        let plan = self.runtime.block_on(self.context.state().statement_to_plan(statement)).map_err(classify)?;
+        let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
+        read_only.verify_plan(&plan).map_err(classify)?;
+        Ok(plan)
+    }
+
+    fn add(&mut self, name: TableReference, rows: &Rows) -> Result<()> {
+        self.columns.extend(rows.columns());
+        self.context.register_table(name, Arc::new(rows.clone())).map(drop).or_fault("cannot register a table")
+    }
+}
+
+fn classify(error: DataFusionError) -> QueryFailure {
+    match error.find_root() {
+        DataFusionError::IoError(_) | DataFusionError::External(_) | DataFusionError::ArrowError(..)
+            if is_io(error.find_root()) =>
+        {
+            QueryFailure::Ours(Error::fault(format!(
+                "a query could not read or write its files: {}",
+                error.find_root()
+            )))
+        }
+        cause => QueryFailure::Query(cause.strip_backtrace().lines().next().unwrap_or_default().to_owned()),
+    }
+}
+
+fn is_io(error: &DataFusionError) -> bool {
+    match error {
+        DataFusionError::ArrowError(cause, _) => matches!(**cause, arrow::error::ArrowError::IoError(..)),
+        DataFusionError::External(cause) => cause.is::<iceberg::Error>(),
+        _ => true,
+    }
+}

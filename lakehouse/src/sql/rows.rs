@@ -1,0 +1,171 @@
+//! Table files as a DataFusion table. iceberg-datafusion's provider is not used: it drops casts from the filters
+//! that it pushes down, and it cannot read files that no snapshot knows yet.
+
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::error::DataFusionError;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use futures::{StreamExt, TryStreamExt, stream};
+use iceberg::arrow::{ArrowReaderBuilder, type_to_arrow_type};
+use iceberg::scan::FileScanTask;
+use iceberg::spec::{DataContentType, DataFile};
+use icelock_trust::{Context, Error, Result};
+
+use crate::bounds::may_overlap;
+use crate::{Table, Written};
+
+/// Some columns of some of a table's files. They are read by field id under the table's present schema,
+/// so a column that was added since a file was written reads as null.
+#[derive(Debug, Clone)]
+pub struct Rows {
+    table: Table,
+    files: Vec<DataFile>,
+    field_ids: Vec<i32>,
+    schema: SchemaRef,
+}
+
+impl Table {
+    /// The rows of a snapshot, or none. An export pins its snapshot here.
+    pub fn rows(&self, snapshot: Option<i64>) -> Result<Rows> {
+        let files = self.live_files(snapshot)?;
+        if files.iter().any(|file| file.content_type() != DataContentType::Data) {
+            return Err(Error::fault(format!("{} has delete files, which icelock did not write", self.name))
+                .hint("run `icelock audit verify`"));
+        }
+        self.rows_of(files)
+    }
+
+    pub fn written_rows(&self, written: &Written) -> Result<Rows> {
+        self.rows_of(written.files.clone())
+    }
+
+    fn rows_of(&self, files: Vec<DataFile>) -> Result<Rows> {
+        let all = Rows { table: self.clone(), files, field_ids: Vec::new(), schema: Arc::new(Schema::empty()) };
+        all.select(&self.columns())
+    }
+}
+
+impl Rows {
+    pub fn columns(&self) -> Vec<String> {
+        self.schema.fields().iter().map(|field| field.name().clone()).collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
+    pub fn select(&self, columns: &[String]) -> Result<Self> {
+        let (mut field_ids, mut fields) = (Vec::new(), Vec::new());
+        for name in columns {
+            let field = self.table.metadata.current_schema().as_struct().field_by_name(name);
+            let field = field.ok_or_else(|| Error::invalid(format!("{} has no column {name}", self.table.name)))?;
+            fields.push(Field::new(name, type_to_arrow_type(&field.field_type).or_fault(name)?, !field.required));
+            field_ids.push(field.id);
+        }
+        Ok(Self { field_ids, schema: Arc::new(Schema::new(fields)), ..self.clone() })
+    }
+
+    pub fn with(mut self, more: &Rows) -> Self {
+        self.files.extend(more.files.iter().cloned());
+        self
+    }
+
+    /// Leaves out the files whose bounds show that they share no combination of these columns with `other`.
+    pub fn overlapping(mut self, other: &Rows, columns: &[String]) -> Result<Self> {
+        let key = self.select(columns)?.field_ids;
+        self.files.retain(|file| other.files.iter().any(|new| may_overlap(file, new, &key)));
+        Ok(self)
+    }
+
+    fn read(&self) -> iceberg::Result<iceberg::scan::ArrowRecordBatchStream> {
+        let schema = self.table.metadata.current_schema();
+        // Asked for no column, as by COUNT(*), the reader would read them all.
+        let narrowest = schema.as_struct().fields().last().map(|field| field.id).filter(|_| self.field_ids.is_empty());
+        let task = |file: &DataFile| {
+            FileScanTask::builder()
+                .with_file_size_in_bytes(file.file_size_in_bytes())
+                .with_start(0)
+                .with_length(file.file_size_in_bytes())
+                .with_record_count(Some(file.record_count()))
+                .with_data_file_path(file.file_path().to_owned())
+                .with_data_file_format(file.file_format())
+                .with_schema(schema.clone())
+                .with_project_field_ids(self.field_ids.iter().copied().chain(narrowest).collect())
+                .with_case_sensitive(true)
+                .build()
+        };
+        let tasks: Vec<iceberg::Result<FileScanTask>> = self.files.iter().map(task).collect();
+        let reader = ArrowReaderBuilder::new(self.table.io.clone(), iceberg::Runtime::try_current()?);
+        Ok(reader
+            .with_data_file_concurrency_limit(1)
+            .with_batch_size(8192)
+            .build()
+            .read(stream::iter(tasks).boxed())?
+            .stream())
+    }
+}
+
+#[async_trait]
+impl TableProvider for Rows {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _filters: &[Expr],
+        limit: Option<usize>,
+    ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
+        let all: Vec<usize> = (0..self.field_ids.len()).collect();
+        let projection = projection.unwrap_or(&all);
+        let schema = Arc::new(self.schema.project(projection)?);
+        let shares = session.config().target_partitions().min(self.files.len()).max(1);
+        let share = |first| -> Arc<dyn PartitionStream> {
+            Arc::new(Rows {
+                table: self.table.clone(),
+                files: self.files.iter().skip(first).step_by(shares).cloned().collect(),
+                field_ids: projection.iter().map(|&column| self.field_ids[column]).collect(),
+                schema: schema.clone(),
+            })
+        };
+        Ok(Arc::new(StreamingTableExec::try_new(
+            schema.clone(),
+            (0..shares).map(share).collect(),
+            None,
+            [],
+            false,
+            limit,
+        )?))
+    }
+}
+
+impl PartitionStream for Rows {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn execute(&self, _context: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let schema = self.schema.clone();
+        let batches = stream::iter([self.read()]).try_flatten().map(move |batch| {
+            let batch = batch.map_err(|cause| DataFusionError::External(cause.into()))?;
+            let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+            let columns = batch.columns().iter().take(schema.fields().len()).cloned().collect();
+            Ok(RecordBatch::try_new_with_options(schema.clone(), columns, &options)?)
+        });
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches))
+    }
+}

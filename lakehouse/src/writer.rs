@@ -1,0 +1,284 @@
+//! Writes a delivery's typed rows as new Parquet files, in bounded memory however many partitions they touch.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
+use arrow::datatypes::SchemaRef;
+use iceberg::arrow::schema_to_arrow_schema;
+use iceberg::spec::{DataContentType, DataFile, DataFileBuilder, DataFileFormat, Struct};
+use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
+use icelock_site::durable;
+use icelock_trust::{Context, Error, FileDigest, Hasher, Result};
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::basic::{Compression, Encoding, ZstdLevel};
+use parquet::file::properties::WriterProperties;
+
+use crate::bounds::Statistics;
+use crate::partition::Partitioner;
+use crate::{Design, Table};
+
+/// These count Arrow's bytes in memory.
+const ROW_GROUP_BYTES: usize = 48 << 20;
+const ALL_WAITING_BYTES: usize = 192 << 20;
+const FILE_BYTES: usize = 256 << 20;
+
+pub struct DataWriter<'a> {
+    output: Output<'a>,
+    delivery: String,
+    partitioner: Partitioner,
+    partitions: HashMap<Struct, Partition>,
+    waiting_bytes: usize,
+    rows: u64,
+}
+
+/// Data files that are whole and synced, and that no snapshot knows yet.
+pub struct Written {
+    pub rows: u64,
+    pub(crate) folder: String,
+    pub(crate) files: Vec<DataFile>,
+    pub(crate) digests: Vec<FileDigest>,
+}
+
+/// Rows wait as Arrow and are encoded a row group at a time, because an encoder that stays open
+/// for each partition and column would cost far more memory than the rows.
+#[derive(Default)]
+struct Partition {
+    waiting: Vec<RecordBatch>,
+    waiting_bytes: usize,
+    file: Option<OpenFile>,
+}
+
+struct OpenFile {
+    name: String,
+    writer: ArrowWriter<Sink>,
+    statistics: Vec<Statistics>,
+    rows: u64,
+}
+
+struct Output<'a> {
+    table: &'a Table,
+    classified: &'a [String],
+    schema: SchemaRef,
+    started_files: usize,
+    written: Written,
+}
+
+impl<'a> DataWriter<'a> {
+    /// Beyond this many, the files would be too small to be of use, and their bookkeeping too large.
+    pub const MOST_PARTITIONS: usize = 10_000;
+
+    /// `folder` must be new for each attempt, so that no file is ever written twice.
+    pub fn new(table: &'a Table, design: &'a Design, folder: &str, delivery: &str) -> Result<Self> {
+        let schema =
+            schema_to_arrow_schema(table.metadata.current_schema()).or_fault("cannot convert the table's schema")?;
+        let written = Written { rows: 0, folder: folder.to_owned(), files: Vec::new(), digests: Vec::new() };
+        Ok(Self {
+            output: Output {
+                table,
+                classified: &design.classified,
+                schema: Arc::new(schema),
+                started_files: 0,
+                written,
+            },
+            delivery: delivery.to_owned(),
+            partitioner: Partitioner::of(table)?,
+            partitions: HashMap::new(),
+            waiting_bytes: 0,
+            rows: 0,
+        })
+    }
+
+    /// Takes the next rows of the delivery. Their columns are matched to the table's by name.
+    pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        if self.has_too_many_partitions() {
+            return Ok(());
+        }
+        for (key, rows) in self.partitioner.split(self.with_origin(batch)?)? {
+            let (partition, bytes) = (self.partitions.entry(key.clone()).or_default(), size_of_rows(&rows));
+            partition.waiting.push(rows);
+            partition.waiting_bytes += bytes;
+            self.waiting_bytes += bytes;
+            if partition.waiting_bytes >= ROW_GROUP_BYTES {
+                self.waiting_bytes -= self.output.flush(&key, partition)?;
+            }
+        }
+        self.rows += batch.num_rows() as u64;
+        while self.waiting_bytes > ALL_WAITING_BYTES
+            && let Some((key, fullest)) =
+                self.partitions.iter_mut().max_by_key(|(_, partition)| partition.waiting_bytes)
+        {
+            self.waiting_bytes -= self.output.flush(key, fullest)?;
+        }
+        Ok(())
+    }
+
+    /// `None` if the rows touch more than [`Self::MOST_PARTITIONS`].
+    pub fn finish(mut self) -> Result<Option<Written>> {
+        if self.has_too_many_partitions() {
+            return Ok(None);
+        }
+        for (key, mut partition) in self.partitions {
+            self.output.flush(&key, &mut partition)?;
+            partition.file.map(|file| self.output.close(&key, file)).transpose()?;
+        }
+        let Output { table, mut written, .. } = self.output;
+        if !written.files.is_empty() {
+            durable::sync_folder(&table.path(&format!("data/{}", written.folder)))?;
+        }
+        written.digests.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Some(Written { rows: self.rows, ..written }))
+    }
+
+    fn has_too_many_partitions(&self) -> bool {
+        self.partitions.len() > Self::MOST_PARTITIONS
+    }
+
+    fn with_origin(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        let (first, count) = (self.rows.cast_signed() + 1, batch.num_rows());
+        let column = |name: &str| -> Result<ArrayRef> {
+            Ok(match name {
+                DELIVERY_COLUMN => Arc::new(StringArray::new_repeated(&self.delivery, count)),
+                RECORD_COLUMN => Arc::new(Int64Array::from_iter_values(first..first + count as i64)),
+                own => batch
+                    .column_by_name(own)
+                    .cloned()
+                    .ok_or_else(|| Error::fault(format!("the rows lack the column {own}")))?,
+            })
+        };
+        let columns = self.output.schema.fields().iter().map(|field| column(field.name())).collect::<Result<_>>()?;
+        RecordBatch::try_new(self.output.schema.clone(), columns).or_fault("the rows do not fit the table")
+    }
+}
+
+impl Output<'_> {
+    /// Writes a partition's waiting rows as one row group, and returns how many bytes that frees.
+    fn flush(&mut self, key: &Struct, partition: &mut Partition) -> Result<usize> {
+        if partition.waiting.is_empty() {
+            return Ok(0);
+        }
+        let mut file = partition.file.take().map_or_else(|| self.start(), Ok)?;
+        let failed = format!("cannot write {}", file.name);
+        for batch in partition.waiting.drain(..) {
+            file.writer.write(&batch).or_fault(&failed)?;
+            file.statistics
+                .iter_mut()
+                .zip(batch.columns())
+                .try_for_each(|(statistics, column)| statistics.add(column))?;
+            file.rows += batch.num_rows() as u64;
+        }
+        file.writer.flush().or_fault(&failed)?;
+        file.writer.inner_mut().handle = None;
+        if file.writer.bytes_written() >= FILE_BYTES {
+            self.close(key, file)?;
+        } else {
+            partition.file = Some(file);
+        }
+        Ok(std::mem::take(&mut partition.waiting_bytes))
+    }
+
+    /// The path does not spell the partition, because partition values are cell values.
+    fn start(&mut self) -> Result<OpenFile> {
+        let name = format!("data/{}/{:05}.parquet", self.written.folder, self.started_files);
+        self.started_files += 1;
+        let path = self.table.path(&name);
+        durable::create_folder(durable::parent(&path))?;
+        let properties = WriterProperties::builder()
+            .set_compression(Compression::ZSTD(ZstdLevel::default()))
+            .set_column_dictionary_enabled(RECORD_COLUMN.into(), false)
+            .set_column_encoding(RECORD_COLUMN.into(), Encoding::DELTA_BINARY_PACKED);
+        let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
+        let sink = Sink { path, handle: None, hasher: Hasher::default(), bytes: 0 };
+        let writer = ArrowWriter::try_new_with_options(sink, self.schema.clone(), options)
+            .or_fault(format_args!("cannot write {name}"))?;
+        Ok(OpenFile {
+            name,
+            writer,
+            statistics: self.schema.fields().iter().map(|_| Statistics::default()).collect(),
+            rows: 0,
+        })
+    }
+
+    fn close(&mut self, key: &Struct, mut file: OpenFile) -> Result<()> {
+        let footer = file.writer.finish().or_fault(format_args!("cannot write {}", file.name))?;
+        let sink = file.writer.inner_mut();
+        sink.open()?.sync_all()?;
+        let digest = FileDigest { name: file.name, digest: sink.hasher.clone().finish(), bytes: sink.bytes };
+
+        let fields = self.table.metadata.current_schema().as_struct().fields();
+        let columns = || fields.iter().zip(&file.statistics);
+        let open_columns = || columns().filter(|(field, _)| !self.classified.contains(&field.name));
+        let bounds = |bound: fn(&Statistics, &_) -> Option<_>| {
+            open_columns()
+                .filter_map(|(field, statistics)| {
+                    Some((field.id, bound(statistics, field.field_type.as_primitive_type()?)?))
+                })
+                .collect()
+        };
+        let stored_size = |column: usize| {
+            footer.row_groups().iter().map(|group| group.column(column).compressed_size().unsigned_abs()).sum()
+        };
+        let floats = columns().filter(|(field, _)| field.field_type.is_floating_type());
+        let data_file = DataFileBuilder::default()
+            .content(DataContentType::Data)
+            .file_path(self.table.uri(&digest.name))
+            .file_format(DataFileFormat::Parquet)
+            .partition(key.clone())
+            .partition_spec_id(self.table.metadata.default_partition_spec_id())
+            .record_count(file.rows)
+            .file_size_in_bytes(digest.bytes)
+            .column_sizes(fields.iter().enumerate().map(|(column, field)| (field.id, stored_size(column))).collect())
+            .value_counts(fields.iter().map(|field| (field.id, file.rows)).collect())
+            .null_value_counts(columns().map(|(field, statistics)| (field.id, statistics.nulls)).collect())
+            .nan_value_counts(floats.map(|(field, statistics)| (field.id, statistics.nans)).collect())
+            .lower_bounds(bounds(Statistics::lower))
+            .upper_bounds(bounds(Statistics::upper))
+            .build();
+        self.written.files.push(data_file.or_fault("cannot describe a data file")?);
+        self.written.digests.push(digest);
+        Ok(())
+    }
+}
+
+/// Columns that came in one message share one buffer, which Arrow's own measure would count once for each.
+fn size_of_rows(batch: &RecordBatch) -> usize {
+    const ARRAY_OVERHEAD: usize = 384;
+    let size =
+        |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
+    batch.columns().iter().map(|column| size(column) + ARRAY_OVERHEAD).sum()
+}
+
+/// Hashes what it writes, and holds a descriptor only while writing, so that partitions can outnumber descriptors.
+struct Sink {
+    path: PathBuf,
+    handle: Option<fs_err::File>,
+    hasher: Hasher,
+    bytes: u64,
+}
+
+impl Sink {
+    fn open(&mut self) -> io::Result<&mut fs_err::File> {
+        let is_new = self.bytes == 0;
+        let handle = self
+            .handle
+            .take()
+            .map_or_else(|| fs_err::OpenOptions::new().create_new(is_new).append(true).open(&self.path), Ok)?;
+        Ok(self.handle.insert(handle))
+    }
+}
+
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.open()?.write_all(bytes)?;
+        self.hasher.update(bytes);
+        self.bytes += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,227 @@
+//! The checks that need only the manifest: signature, sequence and label.
+
+use icelock_ledger::{Kind, RequestFilter, RequestId, Session, State};
+use icelock_site::{Feed, Site};
+use icelock_trust::{
+    Check, Digest, Finding, Manifest, Namespace, Person, PublicKey, Report, Result, SignatureFault, Signed, text,
+};
+
+pub const HOW_TO_SIGN: &str =
+    "sign the manifest with `ssh-keygen -Y sign -n file -f KEY`, or use `icelock pack`, and send the delivery again";
+/// The states in which a delivery holds its sequence number.
+const HOLDING: [State; 3] = [State::Pending, State::Approved, State::Published];
+
+/// A manifest that one of the site's signers signed, and that could be read.
+pub struct Authenticated<'a> {
+    signer: &'a Person,
+    manifest: Manifest,
+    digest: Digest,
+    site: &'a Site,
+}
+
+pub struct Unauthenticated<'a> {
+    pub finding: Finding,
+    pub key: Option<PublicKey>,
+    pub signer: Option<&'a Person>,
+    /// Otherwise the manifest or its signature may still be arriving.
+    pub is_final: bool,
+}
+
+/// A delivery whose signer, sequence number and label its feed accepts.
+pub struct Admitted<'a> {
+    feed: &'a Feed,
+}
+
+pub enum Admission<'a> {
+    Admitted(Admitted<'a>),
+    Duplicate(RequestId),
+    Refused,
+}
+
+impl<'a> Authenticated<'a> {
+    pub fn new(site: &'a Site, manifest: &[u8], signature: Option<&[u8]>) -> Result<Self, Box<Unauthenticated<'a>>> {
+        let unsigned = |problem: String, is_final| {
+            let finding = Finding::error(Check::Signature, problem).hint(HOW_TO_SIGN);
+            Box::new(Unauthenticated { finding, key: None, signer: None, is_final })
+        };
+        let signature = signature
+            .ok_or_else(|| unsigned("the manifest has no signature: its .sig file is missing".into(), false))?;
+        let signed = Signed::verify(Namespace::Manifest, manifest.to_vec(), signature).map_err(|fault| {
+            unsigned(
+                format!("the manifest's signature {fault}"),
+                !matches!(fault, SignatureFault::Malformed | SignatureFault::Mismatch),
+            )
+        })?;
+        let holder = site.holder_of(signed.key());
+        let refuse =
+            |finding| Box::new(Unauthenticated { finding, key: Some(*signed.key()), signer: holder, is_final: true });
+        let Some(signer) = holder else {
+            let problem = format!("the manifest is signed by an unknown key, {}", signed.key().fingerprint());
+            let hint = "sign with a key that is declared for this feed, or have this one added under [people] and to the feed's signers";
+            return Err(refuse(Finding::error(Check::Signature, problem).hint(hint)));
+        };
+        if !site.feeds.values().any(|feed| feed.signers.contains(&signer.name)) {
+            let problem = format!("the manifest is signed by {}, who is not a signer of any feed", signer.name);
+            return Err(refuse(
+                Finding::error(Check::Signature, problem).hint("have one of the feed's signers sign it"),
+            ));
+        }
+        let parsed = Manifest::parse(&signed).map_err(|finding| refuse(*finding))?;
+        Ok(Self { signer, manifest: parsed, digest: Digest::of(manifest), site })
+    }
+
+    pub fn signer(&self) -> &'a Person {
+        self.signer
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    /// The feed that the manifest names, whether or not its signer may sign for it.
+    pub fn feed(&self) -> Option<&'a Feed> {
+        self.site.feeds.get(self.manifest.headers.feed.as_ref()?)
+    }
+
+    /// The caller holds the intake lock, so no other delivery can take the sequence number meanwhile.
+    pub fn admit(&self, session: &mut Session<'_>, report: &mut Report) -> Result<Admission<'a>> {
+        let feed = match self.feed_of_signer() {
+            Ok(feed) => feed,
+            Err(finding) => {
+                report.fail(format!("signed by {}", self.signer.name), *finding);
+                return Ok(Admission::Refused);
+            }
+        };
+        report.ran(
+            Check::Signature,
+            format!("signed by {} with {}", self.signer.name, self.signer.key.fingerprint()),
+            [],
+        );
+
+        let same = session.requests(&RequestFilter { manifest: Some(self.digest), ..RequestFilter::default() })?;
+        // A resend of what was quarantined is checked afresh.
+        if let Some(original) =
+            same.iter().find(|other| !matches!(other.state, State::Checking | State::Quarantined | State::Duplicate))
+        {
+            let problem = format!("this is the same manifest as {}, which is {}", original.id, original.state);
+            report.ran(
+                Check::Sequence,
+                format!("a duplicate of {}", original.id),
+                [Finding::warning(Check::Sequence, problem)],
+            );
+            return Ok(Admission::Duplicate(original.id));
+        }
+        let sequence = self.manifest.headers.sequence;
+        let in_sequence = report.ran(
+            Check::Sequence,
+            sequence.map_or("no number".to_owned(), |sequence| format!("number {sequence} of the feed {}", feed.name)),
+            self.sequence_finding(feed, session)?,
+        );
+        let admitted = in_sequence && {
+            let declared = self.manifest.headers.label.as_deref().map_or("no label".to_owned(), text::clipped);
+            report.ran(
+                Check::Label,
+                format!("{declared}, for a feed labelled {}", feed.label),
+                self.label_finding(feed),
+            )
+        };
+        Ok(if admitted { Admission::Admitted(Admitted { feed }) } else { Admission::Refused })
+    }
+
+    fn feed_of_signer(&self) -> Result<&'a Feed, Box<Finding>> {
+        let refuse = |problem: String, hint: String| Err(Finding::error(Check::Signature, problem).hint(hint).into());
+        let signer = &self.signer.name;
+        match (&self.manifest.headers.feed, self.feed()) {
+            (None, _) => Err(missing_header(Check::Checksum, "Feed: NAME").into()),
+            (Some(name), None) => {
+                let theirs = self
+                    .site
+                    .feeds
+                    .values()
+                    .filter(|feed| feed.signers.contains(signer))
+                    .map(|feed| feed.name.as_str());
+                refuse(
+                    format!("the manifest names the feed {:?}, which this site does not have", text::clipped(name)),
+                    text::suggest(name, theirs),
+                )
+            }
+            (_, Some(feed)) if !feed.signers.contains(signer) => refuse(
+                format!("{signer} is not a signer of the feed {}", feed.name),
+                format!("have it signed by one of: {}", text::list(&feed.signers)),
+            ),
+            (_, Some(feed)) => Ok(feed),
+        }
+    }
+
+    fn sequence_finding(&self, feed: &Feed, session: &mut Session<'_>) -> Result<Option<Finding>> {
+        let Some(sequence) = self.manifest.headers.sequence else {
+            return Ok(Some(missing_header(Check::Sequence, "Sequence: NUMBER")));
+        };
+        let filter = RequestFilter {
+            kind: Some(Kind::Import),
+            channel: Some(feed.name.clone()),
+            sequence: Some(sequence),
+            ..RequestFilter::default()
+        };
+        if let Some(holder) = session.requests(&filter)?.iter().find(|other| HOLDING.contains(&other.state)) {
+            let next = session.last_sequence(Kind::Import, &feed.name, &HOLDING, u64::MAX)?.unwrap_or(sequence) + 1;
+            let problem = format!(
+                "sequence {sequence} is already used by {}, which is {} and has another manifest",
+                holder.id, holder.state
+            );
+            return Ok(Some(
+                Finding::error(Check::Sequence, problem)
+                    .hint(format!("send this delivery under a free number, such as {next}")),
+            ));
+        }
+        let arrived = [HOLDING.as_slice(), &[State::Rejected]].concat();
+        let first_missing = session.last_sequence(Kind::Import, &feed.name, &arrived, sequence)?.unwrap_or(0) + 1;
+        let missing = match sequence.saturating_sub(first_missing) {
+            0 => return Ok(None),
+            1 => format!("sequence {first_missing} has"),
+            _ => format!("sequences {first_missing} to {} have", sequence - 1),
+        };
+        let gap = Finding::warning(
+            Check::Sequence,
+            format!("there is a gap: {missing} not arrived, or not passed the checks"),
+        );
+        Ok(Some(gap.hint("what is missing can still be sent later")))
+    }
+
+    fn label_finding(&self, feed: &Feed) -> Option<Finding> {
+        let refuse = |problem: String, hint: &str| Some(Finding::error(Check::Label, problem).hint(hint));
+        let Some(written) = &self.manifest.headers.label else {
+            return Some(missing_header(Check::Label, "Label: LEVEL"));
+        };
+        match self.site.labels.parse(written) {
+            Err(error) => refuse(format!("the label cannot be read: {error}"), &error.hint.unwrap_or_default()),
+            Ok(label) if !feed.label.covers(&label) => refuse(
+                format!("the delivery is labelled {label}, which the feed's label {} does not cover", feed.label),
+                "send it through a feed whose label covers it",
+            ),
+            Ok(label) if !self.signer.clearance.covers(&label) => refuse(
+                format!(
+                    "the delivery is labelled {label}, which the clearance of {} ({}) does not cover",
+                    self.signer.name, self.signer.clearance
+                ),
+                "have it signed by someone who is cleared for it",
+            ),
+            Ok(_) => None,
+        }
+    }
+}
+
+impl<'a> Admitted<'a> {
+    pub fn feed(&self) -> &'a Feed {
+        self.feed
+    }
+}
+
+fn missing_header(check: Check, header: &str) -> Finding {
+    Finding::error(check, format!("the manifest has no line `# {header}`"))
+        .hint("add it above the checksums, sign again, and send the delivery again")
+}

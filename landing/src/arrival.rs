@@ -1,0 +1,50 @@
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+
+use icelock_ledger::Intent;
+use icelock_trust::{Digest, Result, Task};
+use serde::{Deserialize, Serialize};
+
+use crate::folder::{Folder, Stamp};
+
+/// What we have seen of a delivery's files. It lasts from the manifest's arrival until they have left the inbox,
+/// so that nothing is hashed twice, and a crash after the verdict does not make the same files a second delivery.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Arrival {
+    /// `None` for the inbox.
+    pub media: Option<PathBuf>,
+    /// The manifest's name within the folder.
+    pub manifest: String,
+    pub seen: BTreeMap<String, Seen>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Seen {
+    pub stamp: Stamp,
+    pub digest: Digest,
+    pub bytes: u64,
+    pub in_vault: bool,
+}
+
+impl Intent for Arrival {
+    const KIND: &'static str = "arrival";
+}
+
+impl Arrival {
+    /// Removes from the inbox the files that the vault now has. A file that has since become something else stays.
+    pub fn clear(&self, inbox: &Folder, is_wanted: impl Fn(&str) -> bool) -> Result<()> {
+        for (name, seen) in self.seen.iter().filter(|(name, seen)| seen.in_vault && !is_wanted(name)) {
+            let Some(entry) = inbox.entries.get(name) else { continue };
+            let Some((mut file, stamp)) = inbox.open(entry)? else { continue };
+            // A copying tool may set times and permissions after the last byte, which changes the stamp alone.
+            let is_same = stamp == seen.stamp
+                || (stamp.inode == seen.stamp.inode
+                    && Digest::copying(&mut file, &mut io::sink(), &Task::unwatched())?.0 == seen.digest);
+            if is_same {
+                inbox.remove(entry)?;
+            }
+        }
+        Ok(())
+    }
+}

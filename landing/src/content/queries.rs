@@ -1,0 +1,126 @@
+//! Quality rules of `type: sql`.
+
+use arrow::array::{ArrayRef, AsArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Float64Type};
+use icelock_contracts::{Contract, Measure, QualityRule, show_cell};
+use icelock_lakehouse::{QueryFailure, Rows, Sql, Table, quoted};
+use icelock_trust::{Check, Context, Error, Finding, Report, Result, Severity};
+
+use super::{Delivered, NewSql};
+
+/// What `{table}` stands for: main and the delivery together, as on its branch.
+const WHOLE_TABLE: &str = "_table";
+
+pub fn reads_table(query: &str) -> bool {
+    query.contains("{table}")
+}
+
+/// A query that could never run is a fault of the contract, and must not be held against a delivery.
+pub fn require_sound_queries(contract: &Contract, table: &Table, new_sql: NewSql<'_>) -> Result<()> {
+    if sql_rules(contract).next().is_none() {
+        return Ok(());
+    }
+    let sql = session(contract, &table.rows(None)?, None, new_sql)?;
+    for (rule, query) in sql_rules(contract) {
+        let cause = match sql.describe(&expand(query, contract, rule)) {
+            Ok(schema) => match &schema.fields()[..] {
+                [only] if only.data_type().is_numeric() || *only.data_type() == DataType::Boolean => continue,
+                _ => "it must give one column, of numbers or of true and false".to_owned(),
+            },
+            Err(QueryFailure::Query(cause)) => cause,
+            Err(QueryFailure::Ours(error)) => return Err(error),
+        };
+        return Err(Error::invalid(format!("{}: the query of the rule {} cannot run: {cause}", rule.place, rule.name))
+            .hint("write one SELECT in DataFusion's dialect; {object} stands for the delivery's rows, {property} for the rule's column"));
+    }
+    Ok(())
+}
+
+/// Runs the rules whose query is `wanted`.
+pub(super) fn check(delivered: &Delivered<'_>, wanted: fn(&str) -> bool, report: &mut Report) -> Result<()> {
+    let contract = delivered.contract;
+    let rules = Vec::from_iter(sql_rules(contract).filter(|(_, query)| wanted(query)));
+    if rules.is_empty() {
+        return Ok(());
+    }
+    let sql = session(contract, &delivered.rows, delivered.main.as_ref(), delivered.sql)?;
+    for (rule, query) in rules {
+        if reads_table(query) && delivered.main.is_none() {
+            report.not_run(Check::Quality, format!("{}: needs the site", rule.name));
+            continue;
+        }
+        let query = expand(query, contract, rule);
+        // A result can be a cell's value, as that of `SELECT max(salary)` is.
+        let is_named = |name: &&String| query.to_lowercase().contains(&name.to_lowercase());
+        let sources = Vec::from_iter(contract.columns.iter().map(|column| &column.name).filter(is_named).cloned());
+        let finding = match single_value(&sql, &query) {
+            Ok((measured, _)) if rule.accepts(measured) => None,
+            Ok((_, shown)) => Some(
+                rule.finding(format!("is the result of the rule {}; it {}", rule.name, rule.requirement()))
+                    .quoting(shown, sources),
+            ),
+            // A check that could not run is never a pass, however mild the rule.
+            Err(QueryFailure::Query(cause)) => {
+                let stopped = Finding {
+                    severity: Severity::Error,
+                    ..rule.finding(format!("kept the rule {} from giving a result", rule.name))
+                };
+                Some(
+                    stopped
+                        .quoting(format!("{cause:?}"), sources)
+                        .hint("correct the data, or make the query give one value for any rows"),
+                )
+            }
+            Err(QueryFailure::Ours(error)) => return Err(error),
+        };
+        report.ran(Check::Quality, format!("{}: SQL; {}", rule.name, rule.requirement()), finding);
+    }
+    Ok(())
+}
+
+fn sql_rules(contract: &Contract) -> impl Iterator<Item = (&QualityRule, &str)> {
+    contract.quality.iter().filter_map(|rule| match &rule.measure {
+        Measure::Sql { query } => Some((rule, query.as_str())),
+        _ => None,
+    })
+}
+
+fn session(contract: &Contract, rows: &Rows, main: Option<&Rows>, new_sql: NewSql<'_>) -> Result<Sql> {
+    let own = rows.select(&Vec::from_iter(contract.columns.iter().map(|column| column.name.clone())))?;
+    let mut sql = new_sql()?;
+    sql.register(&contract.object, &own)?;
+    sql.register(WHOLE_TABLE, &main.map_or(own.clone(), |main| own.with(main)))?;
+    Ok(sql)
+}
+
+fn expand(query: &str, contract: &Contract, rule: &QualityRule) -> String {
+    let column = rule.column.as_deref();
+    let names =
+        [("object", Some(&*contract.object)), ("table", Some(WHOLE_TABLE)), ("property", column), ("column", column)];
+    let mut query = query.to_owned();
+    for (placeholder, name) in names.into_iter().filter_map(|(placeholder, name)| Some((placeholder, quoted(name?)))) {
+        for spelling in [format!("\"{{{placeholder}}}\""), format!("${{{placeholder}}}"), format!("{{{placeholder}}}")]
+        {
+            query = query.replace(&spelling, &name);
+        }
+    }
+    query
+}
+
+/// As a number, and as it is shown.
+fn single_value(sql: &Sql, query: &str) -> Result<(f64, String), QueryFailure> {
+    let mut value: Option<ArrayRef> = None;
+    sql.run(query, |batch| match (batch.num_rows(), &value) {
+        (0, _) => Ok(()),
+        (1, None) => {
+            value = batch.columns().first().cloned();
+            Ok(())
+        }
+        _ => Err(QueryFailure::Query("it gave more than one row".to_owned())),
+    })?;
+    let shown = value.as_ref().map(|value| show_cell(value, 0)).transpose()?.flatten();
+    let (value, shown) = value.zip(shown).ok_or_else(|| QueryFailure::Query("it gave no value".to_owned()))?;
+    let number = cast(&value, &DataType::Float64).or_fault("cannot compare a rule's result")?;
+    Ok((number.as_primitive::<Float64Type>().value(0), shown))
+}

@@ -1,0 +1,45 @@
+//! The way in: from files in the inbox to a branch, and from an approved branch to main.
+//!
+//! Each step returns a value that only it can construct and that the next step demands:
+//! `Authenticated`, `Admitted`, `Sealed`, `Checked`, and the ledger's `Approved`.
+
+mod admission;
+mod arrival;
+mod content;
+mod feeds;
+mod folder;
+mod import;
+pub mod offline;
+mod pass;
+mod publish;
+mod seal;
+mod strays;
+mod verdict;
+mod watch;
+
+use icelock_lakehouse::{Lakehouse, Sql};
+use icelock_ledger::Ledger;
+use icelock_site::{Site, Vault};
+use icelock_trust::{Monitor, Result};
+
+pub use feeds::Feeds;
+pub use pass::{Origin, Pass};
+pub use strays::SetAside;
+pub use watch::Watcher;
+
+/// The parts of a site that the way in works with.
+#[derive(Clone, Copy)]
+pub struct Landing<'a> {
+    pub site: &'a Site,
+    pub feeds: &'a Feeds,
+    pub ledger: &'a Ledger,
+    pub lakehouse: &'a Lakehouse,
+    pub vault: &'a Vault,
+    pub monitor: &'a Monitor,
+}
+
+impl Landing<'_> {
+    fn sql(&self) -> Result<Sql> {
+        Sql::new(self.lakehouse.runtime(), &self.site.layout.scratch(), self.site.inspection.timeout, self.monitor)
+    }
+}

@@ -1,0 +1,93 @@
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use icelock_contracts::Contract;
+use icelock_lakehouse::{Design, Sql};
+use icelock_site::{Inspection, Source, read_rules};
+use icelock_trust::{Check, Context, Error, Listed, Monitor, Report, Result, text};
+use icelock_validators::{InputFile, Inspector, RuleSet};
+use tokio::runtime::Handle;
+
+use crate::content::Content;
+
+/// The site's checks on content, on the sender's side.
+pub struct Checker<'a> {
+    pub contract: &'a Path,
+    pub rules: Option<&'a Path>,
+    pub allow_unsandboxed: bool,
+    pub runtime: &'a Handle,
+    pub monitor: &'a Monitor,
+}
+
+pub struct Precheck {
+    pub report: Report,
+    pub rows: Option<u64>,
+    pub sandboxed: bool,
+}
+
+impl Checker<'_> {
+    /// The files together are taken as one delivery.
+    pub fn check(&self, paths: &[PathBuf]) -> Result<Precheck> {
+        let contract = Contract::parse(&Source::read(Path::new(""), self.contract)?)?;
+        let rules = self
+            .rules
+            .map(|folder| {
+                RuleSet::compile(&read_rules(Path::new(""), folder)?).map_err(|error| error.at(folder.display()))
+            })
+            .transpose()?;
+        let files = paths.iter().map(|path| input_file(path)).collect::<Result<Vec<_>>>()?;
+        let settings = Inspection { allow_unsandboxed: self.allow_unsandboxed, ..Inspection::default() };
+        let scratch = tempfile::Builder::new()
+            .prefix("icelock-check-")
+            .permissions(std::fs::Permissions::from_mode(0o700))
+            .tempdir()?;
+        let design = Design::unpartitioned(&contract)?;
+        let content = Content {
+            contract: &contract,
+            design: &design,
+            table: &design.draft(&"check.rows".parse()?, &fs_err::canonicalize(scratch.path())?, self.runtime)?,
+            knows_main: false,
+            delivery: "check",
+            folder: "check",
+            inspector: Inspector { rules: rules.as_ref(), settings: &settings, monitor: self.monitor },
+            sql: &|| Sql::new(self.runtime, scratch.path(), settings.timeout, self.monitor),
+        };
+        let mut report = Report::default();
+        let outcome = content.check(&files, None, &mut report)?;
+
+        for check in [Check::Signature, Check::Sequence, Check::Label, Check::Checksum] {
+            report.not_run(check, "needs the site");
+        }
+        let classified = Vec::from_iter(
+            contract.columns.iter().filter(|column| column.classification.is_some()).map(|column| &column.name),
+        );
+        if !classified.is_empty() {
+            report.not_run(
+                Check::Label,
+                format!("the classification of {}: needs the site's levels", text::clipped(&text::list(classified))),
+            );
+        }
+        if rules.is_none() {
+            report.not_run(Check::Scan, "needs the site's rules: give them with --rules");
+        }
+        report.close(&[Check::Scan, Check::Format, Check::Contract]);
+        Ok(Precheck { report, rows: outcome.rows, sandboxed: outcome.sandboxed })
+    }
+}
+
+pub(super) fn input_file(path: &Path) -> Result<InputFile> {
+    let metadata = fs_err::metadata(path).or_invalid("cannot read a data file")?;
+    if !metadata.is_file() {
+        return Err(
+            Error::invalid(format!("{} is not a regular file", path.display())).hint("name each data file itself")
+        );
+    }
+    fs_err::File::open(path).or_invalid("cannot read a data file")?;
+    let name = path.to_string_lossy().into_owned();
+    Ok(InputFile {
+        path: fs_err::canonicalize(path)?,
+        bytes: metadata.len(),
+        holds_rows: !Listed::is_attachment(&name),
+        name,
+    })
+}

@@ -1,0 +1,9 @@
+//! What a sender or a recipient can do with no site: check files, pack them, and verify a delivery or a release.
+
+mod check;
+mod pack;
+mod verify;
+
+pub use check::{Checker, Precheck};
+pub use pack::{Packed, Parcel};
+pub use verify::{Verification, verify};

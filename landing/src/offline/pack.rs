@@ -1,0 +1,83 @@
+use std::path::{Path, PathBuf};
+
+use icelock_site::durable;
+use icelock_trust::{
+    Digest, Error, Headers, Listed, MANIFEST_SUFFIX, Manifest, Monitor, Namespace, Result, SIGNATURE_SUFFIX, SecretKey,
+    Task, normal_name, text,
+};
+use serde::Serialize;
+
+use super::check::input_file;
+
+/// A delivery to be written.
+pub struct Parcel<'a> {
+    pub feed: &'a str,
+    pub sequence: u64,
+    pub label: &'a str,
+    pub rows: Option<u64>,
+    pub files: &'a [PathBuf],
+}
+
+#[derive(Serialize)]
+pub struct Packed {
+    pub manifest: PathBuf,
+    pub signature: PathBuf,
+    pub files: Vec<PathBuf>,
+}
+
+impl Parcel<'_> {
+    /// Names are flat and carry the feed and number, because diodes drop folders and refuse a name that exists.
+    /// Nothing appears in `out` until every file is copied, and no different file is ever replaced.
+    pub fn pack(&self, key: &SecretKey, out: &Path, monitor: &Monitor) -> Result<Packed> {
+        if !text::is_plain_name(self.feed) {
+            return Err(Error::invalid(format!("{:?} cannot be a feed's name", self.feed))
+                .hint("give the name under [feeds] at the site"));
+        }
+        if self.label.trim().is_empty() || self.label.contains(char::is_control) {
+            return Err(Error::invalid(format!("{:?} cannot be a label", self.label))
+                .hint("give one of the site's levels, such as INTERNAL"));
+        }
+        let inputs = self.files.iter().map(|path| input_file(path)).collect::<Result<Vec<_>>>()?;
+        durable::create_folder(out)?;
+        let stem = format!("{}-{:06}", self.feed, self.sequence);
+        let task = monitor.task("packing", inputs.iter().map(|input| input.bytes).sum());
+        let (mut listed, mut drafts) = (Vec::<Listed>::new(), Vec::new());
+        for (path, input) in self.files.iter().zip(&inputs) {
+            let name = normal_name(&format!("{stem}.{}", path.file_name().unwrap_or_default().to_string_lossy()));
+            if listed.iter().any(|other| other.name.to_lowercase() == name.to_lowercase()) {
+                return Err(Error::invalid(format!("two files would both be called {name}")).hint("rename one of them"));
+            }
+            let mut draft = durable::draft(out)?;
+            listed.push(Listed {
+                name,
+                digest: Digest::copying(&mut fs_err::File::open(&input.path)?, &mut draft, &task)?.0,
+            });
+            drafts.push(draft);
+        }
+        let headers = Headers {
+            feed: Some(self.feed.to_owned()),
+            sequence: Some(self.sequence),
+            label: Some(self.label.trim().to_owned()),
+            rows: self.rows,
+        };
+        let files: Vec<PathBuf> = listed.iter().map(|file| out.join(&file.name)).collect();
+        let digests: Vec<Digest> = listed.iter().map(|file| file.digest).collect();
+        let manifest = Manifest { headers, files: listed }.to_text();
+        let packed = Packed {
+            manifest: out.join(format!("{stem}{MANIFEST_SUFFIX}")),
+            signature: out.join(format!("{stem}{MANIFEST_SUFFIX}{SIGNATURE_SUFFIX}")),
+            files,
+        };
+
+        for (path, digest) in packed.files.iter().zip(digests).chain([(&packed.manifest, Digest::of(&manifest))]) {
+            if path.exists() && Digest::of_file(path, &Task::unwatched())? != digest {
+                return Err(Error::invalid(format!("{} exists, with other content", path.display()))
+                    .hint("use the next sequence number, or remove the earlier files if this is a corrected resend"));
+            }
+        }
+        drafts.into_iter().zip(&packed.files).try_for_each(|(draft, path)| durable::publish(draft, path))?;
+        durable::write(&packed.manifest, manifest.as_bytes())?;
+        durable::write(&packed.signature, key.sign(Namespace::Manifest, manifest.as_bytes())?.as_bytes())?;
+        Ok(packed)
+    }
+}

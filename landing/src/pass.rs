@@ -1,0 +1,254 @@
+//! One pass over the inbox or over media: find the deliveries, and take each as far as it can go.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::time::Duration;
+
+use icelock_ledger::{Request, RequestId, State};
+use icelock_trust::{Check, Context, Error, Finding, Result, SIGNATURE_SUFFIX};
+use icelock_validators::RuleSet;
+
+use crate::admission::{Authenticated, Unauthenticated};
+use crate::arrival::Arrival;
+use crate::folder::{Folder, base_name, beside_manifest};
+use crate::import::{Delivery, Envelope};
+use crate::{Landing, SetAside};
+
+#[derive(Clone, Copy)]
+pub enum Origin<'a> {
+    /// Files may still be arriving, and leave once they are judged.
+    Inbox,
+    /// Complete: judged at once, and left untouched.
+    Media(&'a Path),
+}
+
+#[derive(Default)]
+pub struct Pass {
+    pub judged: Vec<RequestId>,
+    /// Deliveries whose files are still arriving.
+    pub waiting: Vec<RequestId>,
+    /// Manifests that are not authenticated yet, and why.
+    pub unsigned: Vec<(String, String)>,
+    /// Files that no manifest claims, and that stay where they are.
+    pub unclaimed: Vec<String>,
+    pub set_aside: Vec<SetAside>,
+    /// What could not be done. It is tried again by the next pass.
+    pub faults: Vec<(Option<RequestId>, Error)>,
+}
+
+struct Walk<'a> {
+    landing: Landing<'a>,
+    rules: &'a RuleSet,
+    media: Option<&'a Path>,
+    folder: Folder,
+    /// How many deliveries that are not judged yet need each file. A name stays here once it was claimed.
+    claims: HashMap<String, usize>,
+    pass: Pass,
+}
+
+impl<'a> Landing<'a> {
+    /// Requests for which `is_resting` holds are left for a later pass, so that a fault is not retried at full speed.
+    pub fn pass(&self, origin: Origin<'_>, rules: &RuleSet, is_resting: impl Fn(RequestId) -> bool) -> Result<Pass> {
+        let _intake = self.site.layout.lock("intake")?;
+        let media = match origin {
+            Origin::Inbox => None,
+            Origin::Media(path) => Some(fs_err::canonicalize(path).or_invalid("cannot read the media")?),
+        };
+        if media.as_ref().is_some_and(|media| !media.is_dir()) {
+            return Err(Error::invalid("the media must be a folder").hint("give the folder that holds the manifest"));
+        }
+        let mut walk = Walk {
+            landing: *self,
+            rules,
+            media: media.as_deref(),
+            folder: Folder::default(),
+            claims: HashMap::new(),
+            pass: Pass::default(),
+        };
+        walk.list()?;
+        walk.run(is_resting)?;
+        Ok(walk.pass)
+    }
+}
+
+impl<'a> Walk<'a> {
+    /// First clears away what a dead process had judged, which would otherwise look like a new delivery.
+    fn list(&mut self) -> Result<()> {
+        let root = self.media.unwrap_or(&self.landing.site.inbox.path);
+        self.folder = Folder::list(root)?;
+        for (request, arrival) in self.arrivals()?.into_iter().filter(|(request, _)| request.state != State::Checking) {
+            if self.media.is_none() || arrival.media.is_some() {
+                let cleared = self.clear(request.id, &arrival);
+                self.attempt(Some(request.id), cleared);
+                self.folder.entries.retain(|name, entry| {
+                    arrival.seen.get(name).is_none_or(|seen| {
+                        seen.stamp.inode != entry.stamp.inode || !seen.in_vault || arrival.media.is_some()
+                    })
+                });
+            }
+        }
+        self.pass.faults.extend(self.folder.unreadable.drain(..).map(|error| (None, error)));
+        Ok(())
+    }
+
+    fn run(&mut self, is_resting: impl Fn(RequestId) -> bool) -> Result<()> {
+        let (mut deliveries, unauthenticated) = self.authenticate();
+        if self.media.is_none() {
+            deliveries.extend(self.orphans(&deliveries)?);
+        }
+        // In order, so that deliveries that arrive together are not warned about as gaps.
+        deliveries.sort_by_key(|delivery| {
+            (delivery.authenticated.manifest().headers.feed.clone(), delivery.authenticated.manifest().headers.sequence)
+        });
+        deliveries.iter().flat_map(Delivery::names).for_each(|name| *self.claims.entry(name).or_default() += 1);
+        // A checksum file that a manifest lists is one of its files, not a delivery.
+        let unauthenticated = Vec::from_iter(
+            unauthenticated.into_iter().filter(|(envelope, _)| !self.claims.contains_key(&envelope.name)),
+        );
+        unauthenticated
+            .iter()
+            .flat_map(|(envelope, _)| envelope.names())
+            .for_each(|name| _ = self.claims.entry(name).or_default());
+        let unclaimed: Vec<String> =
+            self.folder.entries.keys().filter(|name| !self.claims.contains_key(*name)).cloned().collect();
+
+        for delivery in &deliveries {
+            self.landing.monitor.go_on()?;
+            let received = self.landing.receive(delivery, self.media);
+            if let Some((request, arrival)) =
+                self.attempt(None, received).filter(|(request, _)| !is_resting(request.id))
+            {
+                let advanced = self.advance(delivery, &request, arrival, &unclaimed);
+                self.attempt(Some(request.id), advanced);
+            }
+        }
+        for (envelope, refusal) in unauthenticated {
+            let refused = self.refuse(&envelope, *refusal, &unclaimed);
+            self.attempt(None, refused);
+        }
+        for name in unclaimed {
+            if self.media.is_some() || !self.is_quiet([&name]) {
+                self.pass.unclaimed.push(name);
+                continue;
+            }
+            let moved = self.landing.set_aside(&self.folder, &name);
+            let moved = self.attempt(None, moved).flatten();
+            self.pass.set_aside.extend(moved);
+        }
+        Ok(())
+    }
+
+    fn authenticate(&mut self) -> (Vec<Delivery<'a>>, Vec<(Envelope, Box<Unauthenticated<'a>>)>) {
+        let (mut deliveries, mut unauthenticated) = (Vec::new(), Vec::new());
+        for name in Vec::from_iter(self.folder.manifests().map(str::to_owned)) {
+            let read = Envelope::read(&self.folder, &name);
+            let Some(envelope) = self.attempt(None, read).flatten() else {
+                self.claims.extend([(format!("{name}{SIGNATURE_SUFFIX}"), 1), (name, 1)]);
+                continue;
+            };
+            match Authenticated::new(self.landing.site, &envelope.manifest, envelope.signature.as_deref()) {
+                Ok(authenticated) => deliveries.push(Delivery { authenticated, envelope, on_absent_media: false }),
+                Err(refusal) => unauthenticated.push((envelope, refusal)),
+            }
+        }
+        (deliveries, unauthenticated)
+    }
+
+    /// Requests that are being checked, but whose manifest is not in the inbox: it was removed, or it came on media
+    /// and the process died. They go on from the vault's copy.
+    fn orphans(&mut self, present: &[Delivery<'a>]) -> Result<Vec<Delivery<'a>>> {
+        let mut orphans = Vec::new();
+        for (request, arrival) in self.arrivals()? {
+            if request.state == State::Checking && !present.iter().any(|delivery| delivery.is_for(&request)) {
+                let revived = self.landing.revive(&request, &arrival);
+                match self.attempt(Some(request.id), revived) {
+                    Some(Some(delivery)) => orphans.push(delivery),
+                    Some(None) => self.pass.judged.push(request.id),
+                    None => {}
+                }
+            }
+        }
+        Ok(orphans)
+    }
+
+    fn advance(
+        &mut self,
+        delivery: &Delivery<'a>,
+        request: &Request,
+        mut arrival: Arrival,
+        unclaimed: &[String],
+    ) -> Result<()> {
+        let names = delivery.names();
+        // rsync and many upload tools write under a temporary name that contains the real one.
+        let drafts = unclaimed.iter().filter(|other| {
+            names.iter().any(|name| !self.folder.entries.contains_key(name) && other.contains(base_name(name)))
+        });
+        let has_waited = !delivery.envelope.stamps.is_empty() || age_of(request) >= self.landing.site.inbox.quiet_time;
+        let is_final = self.media.is_some() || (has_waited && self.is_quiet(names.iter().chain(drafts)));
+        let beside_it = beside_manifest(&delivery.envelope.name, "");
+        let unlisted = unclaimed.iter().filter(|name| self.media.is_some() && name.starts_with(&beside_it));
+        let (absent, unlisted) = (Folder::default(), unlisted_warning(&Vec::from_iter(unlisted)));
+        let folder = if delivery.on_absent_media { &absent } else { &self.folder };
+
+        if !self.landing.judge(delivery, request, folder, &mut arrival, is_final, unlisted, self.rules)? {
+            self.pass.waiting.push(request.id);
+            return Ok(());
+        }
+        self.pass.judged.push(request.id);
+        names.into_iter().for_each(|name| drop(self.claims.entry(name).and_modify(|claims| *claims -= 1)));
+        self.clear(request.id, &arrival)
+    }
+
+    fn refuse(&mut self, envelope: &Envelope, refusal: Unauthenticated<'_>, unclaimed: &[String]) -> Result<()> {
+        // Unread, the manifest cannot say which files are its own, so any that is still changing may be.
+        if self.media.is_none() && !refusal.is_final && !self.is_quiet(envelope.names().iter().chain(unclaimed)) {
+            self.pass.unsigned.push((envelope.name.clone(), refusal.finding.problem));
+            return Ok(());
+        }
+        let (id, arrival) = self.landing.refuse_unauthenticated(envelope, refusal, self.media)?;
+        self.pass.judged.push(id);
+        self.clear(id, &arrival)
+    }
+
+    fn clear(&self, id: RequestId, arrival: &Arrival) -> Result<()> {
+        if arrival.media.is_none() {
+            arrival.clear(&self.folder, |name| self.claims.get(name).is_some_and(|claims| *claims > 0))?;
+        }
+        self.landing.ledger.write(|transaction| transaction.fulfil::<Arrival>(id))
+    }
+
+    fn is_quiet<'n>(&self, names: impl IntoIterator<Item = &'n String>) -> bool {
+        let mut present = names.into_iter().filter_map(|name| self.folder.entries.get(name));
+        present.all(|entry| entry.stamp.age() >= self.landing.site.inbox.quiet_time)
+    }
+
+    fn arrivals(&self) -> Result<Vec<(Request, Arrival)>> {
+        let mut session = self.landing.ledger.read()?;
+        let arrivals = session.intents::<Arrival>()?;
+        arrivals.into_iter().map(|(id, arrival)| Ok((session.request(id)?, arrival))).collect()
+    }
+
+    /// One delivery's fault must not hold up the others.
+    fn attempt<T>(&mut self, id: Option<RequestId>, result: Result<T>) -> Option<T> {
+        result.map_err(|error| self.pass.faults.push((id, error))).ok()
+    }
+}
+
+fn age_of(request: &Request) -> Duration {
+    std::time::SystemTime::from(request.created_at).elapsed().unwrap_or_default()
+}
+
+fn unlisted_warning(names: &[&String]) -> Vec<Finding> {
+    let warn = |name: &&String| {
+        Finding::warning(Check::Checksum, "no manifest lists this file, so it was not loaded").in_file(*name)
+    };
+    let more = names.get(5).map(|name| warn(name).and_more(names.len() as u64 - 5));
+    names.iter().take(5).map(warn).chain(more).collect()
+}
+
+impl Pass {
+    /// Every request that this pass could not take further because of a fault.
+    pub fn faulted(&self) -> BTreeSet<RequestId> {
+        self.faults.iter().filter_map(|(id, _)| *id).collect()
+    }
+}

@@ -1,0 +1,64 @@
+//! Putting the outcome of the checks on the ledger.
+
+use icelock_ledger::{
+    Dossier, Entry, Event, ImportDossier, Inspected, Request, RequestId, Staging, Subject, Transaction,
+};
+use icelock_trust::{Check, Report, Result};
+
+use crate::Landing;
+use crate::publish::StagedFiles;
+
+const IMPORT_CHECKS: [Check; 7] =
+    [Check::Signature, Check::Sequence, Check::Label, Check::Checksum, Check::Scan, Check::Format, Check::Contract];
+
+/// What is known about a delivery so far.
+#[derive(Default)]
+pub struct Case {
+    pub report: Report,
+    pub inspected: Option<Inspected>,
+    pub import: ImportDossier,
+}
+
+pub enum Verdict {
+    Staged(Box<Staging>),
+    Quarantined,
+    Duplicate(RequestId),
+}
+
+impl Landing<'_> {
+    pub(crate) fn record(
+        &self,
+        transaction: &mut Transaction<'_>,
+        request: &Request,
+        case: Case,
+        verdict: Verdict,
+    ) -> Result<()> {
+        let Case { mut report, inspected, mut import } = case;
+        report.close(&IMPORT_CHECKS);
+        import.manifest = request.manifest.as_ref().map(|manifest| manifest.digest);
+        import.staging = if let Verdict::Staged(staging) = &verdict { Some(Staging::clone(staging)) } else { None };
+        let (files, failed) = (import.files.clone(), report.failed());
+        let classified = request.table.iter().flat_map(|table| self.feeds.classified(table));
+        let dossier = Dossier {
+            request: request.id,
+            configuration: self.site.digest,
+            inspected,
+            findings: transaction.attach(Some(request.id), &report.findings)?,
+            checks: report.checks,
+            classified: classified.map(|(column, label)| (column, label.to_string())).collect(),
+            subject: Subject::Import(import.into()),
+        };
+        let digest = transaction.attach(Some(request.id), &dossier)?;
+        let entry = match verdict {
+            Verdict::Staged(staging) => {
+                // The files now belong to a pending request, so they are no longer to be removed.
+                transaction.fulfil::<StagedFiles>(request.id)?;
+                let snapshot = staging.snapshot;
+                Entry::about(request, Event::Staged { digest, files, staging: *staging }).at_snapshot(snapshot)
+            }
+            Verdict::Quarantined => Entry::about(request, Event::Quarantined { digest, failed, files }),
+            Verdict::Duplicate(of) => Entry::about(request, Event::Duplicate { digest, of, files }),
+        };
+        transaction.append(entry)
+    }
+}

@@ -1,0 +1,114 @@
+use std::collections::BTreeMap;
+
+use icelock_trust::{CheckRecord, Digest, FileDigest};
+use serde::{Deserialize, Serialize};
+
+use crate::RequestId;
+
+/// Everything that a reviewer vouches for. Its salted digest is the request's digest.
+/// It holds no cell values; the annexes that do are named by their own salted digests.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Dossier {
+    pub request: RequestId,
+    /// The version of the configuration under which it was checked.
+    pub configuration: Digest,
+    pub inspected: Option<Inspected>,
+    pub checks: Vec<CheckRecord>,
+    /// An annex with the findings.
+    pub findings: Digest,
+    /// The label of each classified column at the time.
+    pub classified: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub subject: Subject,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    Import(Box<ImportDossier>),
+    Export(Box<ExportDossier>),
+}
+
+/// By what, and how, content was inspected.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Inspected {
+    pub scanner: String,
+    pub rules: usize,
+    pub rules_digest: Digest,
+    pub sandboxed: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct ImportDossier {
+    pub manifest: Option<Digest>,
+    /// The label that the sender declared.
+    pub label: Option<String>,
+    /// What was delivered, as the vault keeps it.
+    pub files: Vec<FileDigest>,
+    pub contract: Option<ContractRef>,
+    pub rows: Option<u64>,
+    /// The effect: these rows are appended.
+    pub staging: Option<Staging>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ContractRef {
+    pub file: String,
+    pub id: String,
+    pub version: String,
+    pub digest: Digest,
+}
+
+/// A delivery's rows on their branch. File names are relative to the table's location.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Staging {
+    pub branch: String,
+    pub snapshot: i64,
+    /// Main's snapshot when the delivery was checked against it.
+    pub base: Option<i64>,
+    /// The folder, under both `data/` and `metadata/`, that holds this delivery's files and no others.
+    pub folder: String,
+    /// Of the table's identity, schema and partitioning.
+    pub shape: Digest,
+    pub manifest_list: FileDigest,
+    pub manifest: FileDigest,
+    pub data_files: Vec<FileDigest>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ExportDossier {
+    pub destination: String,
+    pub label: String,
+    pub snapshot: i64,
+    /// The metric file.
+    pub definition: FileDigest,
+    /// An annex with the purpose, the filters and the SQL.
+    pub query: Digest,
+    /// An annex with the exact bytes of the CSV file.
+    pub content: Digest,
+}
+
+impl Dossier {
+    pub fn import(&self) -> Option<&ImportDossier> {
+        match &self.subject {
+            Subject::Import(import) => Some(import),
+            Subject::Export(_) => None,
+        }
+    }
+
+    pub fn export(&self) -> Option<&ExportDossier> {
+        match &self.subject {
+            Subject::Export(export) => Some(export),
+            Subject::Import(_) => None,
+        }
+    }
+
+    pub fn staging(&self) -> Option<&Staging> {
+        self.import()?.staging.as_ref()
+    }
+
+    pub(crate) fn annexes(&self) -> Vec<Digest> {
+        let of_export = self.export().map(|export| [export.query, export.content]);
+        of_export.into_iter().flatten().chain([self.findings]).collect()
+    }
+}

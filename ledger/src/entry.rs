@@ -1,0 +1,214 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use chrono::{DateTime, Utc};
+use icelock_site::TableName;
+use icelock_trust::{Check, Digest, FileDigest, PublicKey, Role};
+use serde::{Deserialize, Serialize};
+
+use crate::{Decision, Request, RequestId, Staging};
+
+pub(crate) const ENTRY_FORMAT: i64 = 1;
+
+/// A leaf of the Merkle tree, as its JSON has it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Recorded {
+    pub format: i64,
+    /// From 0.
+    pub position: u64,
+    pub time: DateTime<Utc>,
+    #[serde(flatten)]
+    pub entry: Entry,
+}
+
+/// An event, and the things by which it can be searched. It holds no cell values: whatever can quote data
+/// is an annex, named here by its salted digest.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Entry {
+    pub request: Option<RequestId>,
+    /// `None` where icelock or the site's administrator acted, or the sender is unknown.
+    pub actor: Option<String>,
+    pub feed: Option<String>,
+    pub table: Option<TableName>,
+    pub snapshot: Option<i64>,
+    pub metrics: Vec<String>,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    Created {
+        key: PublicKey,
+    },
+    /// A version of the configuration came into force. The vault keeps its files.
+    Configured {
+        site: String,
+        digest: Digest,
+        files: Vec<FileDigest>,
+        people: BTreeMap<String, Enrolled>,
+    },
+    /// Opens an import. Of a manifest that was not authenticated, only the name and digest are known.
+    Received {
+        manifest: FileDigest,
+        signature: Option<Digest>,
+        key: Option<PublicKey>,
+        sequence: Option<u64>,
+        label: Option<String>,
+        from_media: bool,
+    },
+    /// Opens an export.
+    Requested {
+        key: PublicKey,
+        destination: String,
+        label: String,
+    },
+    Staged {
+        digest: Digest,
+        files: Vec<FileDigest>,
+        staging: Staging,
+    },
+    Frozen {
+        digest: Digest,
+    },
+    Quarantined {
+        digest: Digest,
+        failed: BTreeSet<Check>,
+        files: Vec<FileDigest>,
+    },
+    Duplicate {
+        digest: Digest,
+        of: RequestId,
+        files: Vec<FileDigest>,
+    },
+    Decided(Decision),
+    /// The quorum is complete.
+    Approved {
+        needed: u32,
+        approvers: Vec<String>,
+    },
+    Rejected,
+    /// What was approved can no longer be carried out as it stands.
+    Lapsed {
+        cause: String,
+    },
+    /// Back before the reviewers, unchanged.
+    Reopened,
+    Published {
+        parent: Option<i64>,
+        /// The Iceberg manifest list and manifest that this snapshot added.
+        files: Vec<FileDigest>,
+    },
+    /// The intent to release: from here on the release has its name.
+    Numbered {
+        sequence: u64,
+    },
+    Released {
+        files: Vec<FileDigest>,
+    },
+    /// Something that was not allowed.
+    Denied {
+        action: String,
+        key: PublicKey,
+        /// An annex with the reason, which may repeat what was typed.
+        reason: Digest,
+    },
+    /// A file that no manifest claimed leaves the inbox.
+    SetAside {
+        name: String,
+        /// `None` for a link or a device, which is never opened.
+        digest: Option<Digest>,
+        kept_at: String,
+    },
+}
+
+/// A person as one version of the configuration had them.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Enrolled {
+    pub key: PublicKey,
+    pub roles: BTreeSet<Role>,
+    pub clearance: String,
+}
+
+impl Entry {
+    pub fn new(event: Event) -> Self {
+        Self { request: None, actor: None, feed: None, table: None, snapshot: None, metrics: Vec::new(), event }
+    }
+
+    /// An entry that the searches for a request's feed, table and metrics find.
+    pub fn about(request: &Request, event: Event) -> Self {
+        Self {
+            request: Some(request.id),
+            feed: request.feed.clone(),
+            table: request.table.clone(),
+            snapshot: request.snapshot,
+            metrics: request.metrics.clone(),
+            ..Self::new(event)
+        }
+    }
+
+    pub fn by(mut self, actor: &str) -> Self {
+        self.actor = Some(actor.to_owned());
+        self
+    }
+
+    pub fn at_snapshot(mut self, snapshot: i64) -> Self {
+        self.snapshot = Some(snapshot);
+        self
+    }
+
+    /// What the search index holds for this entry.
+    pub(crate) fn terms(&self) -> BTreeSet<String> {
+        let mut terms = BTreeSet::from([term("event", self.event.name())]);
+        terms.extend(self.request.map(|id| term("request", id)));
+        terms.extend(self.actor.as_ref().map(|actor| term("actor", actor)));
+        terms.extend(self.feed.as_ref().map(|feed| term("feed", feed)));
+        terms.extend(self.table.as_ref().map(|table| term("table", table)));
+        terms.extend(self.snapshot.map(|snapshot| term("snapshot", snapshot)));
+        terms.extend(self.metrics.iter().map(|metric| term("metric", metric)));
+        terms
+    }
+}
+
+pub(crate) fn term(facet: &str, value: impl std::fmt::Display) -> String {
+    format!("{facet}={value}")
+}
+
+impl Event {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Created { .. } => "created",
+            Self::Configured { .. } => "configured",
+            Self::Received { .. } => "received",
+            Self::Requested { .. } => "requested",
+            Self::Staged { .. } => "staged",
+            Self::Frozen { .. } => "frozen",
+            Self::Quarantined { .. } => "quarantined",
+            Self::Duplicate { .. } => "duplicate",
+            Self::Decided(_) => "decided",
+            Self::Approved { .. } => "approved",
+            Self::Rejected => "rejected",
+            Self::Lapsed { .. } => "lapsed",
+            Self::Reopened => "reopened",
+            Self::Published { .. } => "published",
+            Self::Numbered { .. } => "numbered",
+            Self::Released { .. } => "released",
+            Self::Denied { .. } => "denied",
+            Self::SetAside { .. } => "set_aside",
+        }
+    }
+
+    /// Who made up the quorum under which a request with this history was carried out.
+    pub fn last_approvers(history: &[Recorded]) -> &[String] {
+        let approvers = history.iter().rev().find_map(|recorded| match &recorded.entry.event {
+            Self::Approved { approvers, .. } => Some(approvers.as_slice()),
+            _ => None,
+        });
+        approvers.unwrap_or_default()
+    }
+
+    /// A denial may name a request, but is no step in its life.
+    pub(crate) fn is_step(&self) -> bool {
+        !matches!(self, Self::Denied { .. })
+    }
+}

@@ -1,0 +1,26 @@
+//! Requests, their states, and the audit log that records every step.
+//!
+//! The log is the truth: a request is what its entries add up to, and [`Ledger::verify`] adds them up again.
+
+mod checkpoint;
+mod decision;
+mod dossier;
+mod entry;
+mod merkle;
+mod quorum;
+mod read;
+mod request;
+mod store;
+mod verify;
+mod write;
+
+pub use checkpoint::Checkpoint;
+pub use decision::{Decision, Statement, Verdict};
+pub use dossier::{ContractRef, Dossier, ExportDossier, ImportDossier, Inspected, Staging, Subject};
+pub use entry::{Enrolled, Entry, Event, Recorded};
+pub use quorum::{Approved, Panel};
+pub use read::{Intent, RequestFilter, Search};
+pub use request::{Kind, Request, RequestId, State};
+pub use store::{Ledger, Session};
+pub use verify::Verified;
+pub use write::Transaction;

@@ -1,0 +1,127 @@
+//! The one quorum rule, for every kind of request.
+
+use icelock_site::{Quorum, Site};
+use icelock_trust::{Error, Label, Person, Result, Role, text};
+
+use crate::{Dossier, Entry, Event, Ledger, Request, Session, State, Verdict};
+
+/// Who may decide one request under today's configuration, and who has approved it.
+pub struct Panel<'a> {
+    site: &'a Site,
+    request: &'a Request,
+    quorum: &'a Quorum,
+    /// The feed's label may have been raised since the request was made.
+    label_today: Option<&'a Label>,
+    approvers: Vec<String>,
+}
+
+/// Proof that a quorum of valid signatures covers exactly this dossier. Publishing and releasing demand it.
+pub struct Approved {
+    request: Request,
+    dossier: Dossier,
+}
+
+impl<'a> Panel<'a> {
+    /// Counts an approval only if its signature verifies, it is for the request's present digest,
+    /// and its signer still holds that key and may still approve.
+    pub fn convene(site: &'a Site, request: &'a Request, session: &mut Session<'_>) -> Result<Self> {
+        let undeclared = |what: &str, name: &str| {
+            Error::refused(format!("{} cannot be decided: the {what} {name} is not declared", request.id))
+                .hint(format!("declare it again under [{what}s] in icelock.toml"))
+        };
+        let (quorum, label_today) = match (&request.feed, &request.destination) {
+            (Some(name), _) => {
+                let feed = site.feeds.get(name).ok_or_else(|| undeclared("feed", name))?;
+                (&feed.quorum, Some(&feed.label))
+            }
+            (_, Some(name)) => {
+                (&site.destinations.get(name).ok_or_else(|| undeclared("destination", name))?.quorum, None)
+            }
+            _ => return Err(Error::refused(format!("{} belongs to no feed, so no one can decide it", request.id))),
+        };
+        let mut panel = Self { site, request, quorum, label_today, approvers: Vec::new() };
+        let origin = session.origin().to_owned();
+        for recorded in session.history(request.id)? {
+            let Event::Decided(decision) = &recorded.entry.event else { continue };
+            let is_current = decision.verdict == Verdict::Approve && Some(decision.digest) == request.digest;
+            let signer = site.holder_of(&decision.key).filter(|person| panel.admit(person, Verdict::Approve).is_ok());
+            if let Some(person) = signer.filter(|_| is_current && decision.is_signed(&origin, request.id)) {
+                panel.approvers.push(person.name.clone());
+            }
+        }
+        Ok(panel)
+    }
+
+    /// Whether `person` may give this verdict, and if not, why.
+    pub fn admit(&self, person: &Person, verdict: Verdict) -> Result<()> {
+        let (name, id) = (&person.name, self.request.id);
+        let refuse = |problem: String| {
+            Err(Error::refused(problem).hint(format!("`icelock show {id}` lists who can approve it")))
+        };
+        if verdict == Verdict::Approve && self.request.is_by(person) {
+            let did = if self.request.feed.is_some() { "sent" } else { "asked for" };
+            return refuse(format!("{name} {did} {id}, and no one approves their own request"));
+        }
+        if !person.is(Role::Reviewer) {
+            return refuse(format!("{name} does not have the role reviewer"));
+        }
+        if self.quorum.reviewers.as_ref().is_some_and(|named| !named.contains(name)) {
+            return refuse(format!("{name} is not among the reviewers that are named for {id}"));
+        }
+        let covers_then =
+            self.request.label.as_ref().is_some_and(|label| self.site.labels.covers(&person.clearance, label));
+        if !covers_then || self.label_today.is_some_and(|label| !person.clearance.covers(label)) {
+            return refuse(format!("the clearance of {name} ({}) does not cover the label of {id}", person.clearance));
+        }
+        if verdict == Verdict::Approve && self.approvers.contains(name) {
+            return refuse(format!("{name} has already approved {id}, and one person counts once"));
+        }
+        Ok(())
+    }
+
+    pub fn needed(&self) -> u32 {
+        self.quorum.approvals
+    }
+
+    pub fn approvers(&self) -> &[String] {
+        &self.approvers
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.approvers.len() >= self.needed() as usize
+    }
+
+    pub fn can_still_approve(&self) -> Vec<String> {
+        let admitted = self.site.people.values().filter(|person| self.admit(person, Verdict::Approve).is_ok());
+        admitted.map(|person| person.name.clone()).collect()
+    }
+}
+
+impl Approved {
+    /// Checks the quorum of an approved request again, just before it is acted on.
+    /// If an approver has lost their standing meanwhile, the request goes back to the reviewers, and this is `None`.
+    pub fn confirm(site: &Site, ledger: &Ledger, request: &Request) -> Result<Option<Self>> {
+        if request.state != State::Approved {
+            return Err(Error::refused(format!("{} is {}, not approved", request.id, request.state)));
+        }
+        ledger.write(|transaction| {
+            let panel = Panel::convene(site, request, transaction)?;
+            if panel.is_complete() {
+                return Ok(Some(Self { request: request.clone(), dossier: transaction.dossier(request)? }));
+            }
+            let valid = text::counted(panel.approvers.len(), "valid approval");
+            let cause = format!("today's configuration leaves {valid} of the {} needed", panel.needed());
+            transaction.append(Entry::about(request, Event::Lapsed { cause }))?;
+            transaction.append(Entry::about(request, Event::Reopened))?;
+            Ok(None)
+        })
+    }
+
+    pub fn request(&self) -> &Request {
+        &self.request
+    }
+
+    pub fn dossier(&self) -> &Dossier {
+        &self.dossier
+    }
+}

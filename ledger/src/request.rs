@@ -1,0 +1,183 @@
+use std::fmt;
+use std::str::FromStr;
+
+use chrono::{DateTime, Utc};
+use icelock_site::TableName;
+use icelock_trust::{Digest, Error, FileDigest, Person, PublicKey, Result, word_enum};
+use serde::{Deserialize, Serialize};
+
+use crate::{Event, Recorded};
+
+word_enum! {
+    Kind { Import = "import", Export = "export" }
+}
+
+word_enum! {
+    State {
+        Checking = "checking",
+        Pending = "pending",
+        Quarantined = "quarantined",
+        Duplicate = "duplicate",
+        Approved = "approved",
+        Rejected = "rejected",
+        Published = "published",
+        Released = "released",
+    }
+}
+
+/// `I-12` or `E-3`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct RequestId {
+    pub kind: Kind,
+    pub number: u32,
+}
+
+/// A delivery on its way in, or a release on its way out. It holds no cell values.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub id: RequestId,
+    pub state: State,
+    pub created_at: DateTime<Utc>,
+    pub updated_at: DateTime<Utc>,
+    /// Who signed the delivery or asked for the export.
+    pub by: Option<String>,
+    pub by_key: Option<PublicKey>,
+    /// What a clearance must cover to see the request.
+    pub label: Option<String>,
+    pub feed: Option<String>,
+    pub destination: Option<String>,
+    pub table: Option<TableName>,
+    pub metrics: Vec<String>,
+    /// Of the delivery in its feed, or of the release at its destination.
+    pub sequence: Option<u64>,
+    pub manifest: Option<FileDigest>,
+    pub signature: Option<Digest>,
+    /// Names the dossier. This is what reviewers sign.
+    pub digest: Option<Digest>,
+    /// The snapshot of main that an import became, or that an export read.
+    pub snapshot: Option<i64>,
+    /// Why it cannot go on yet. This is news, not history, so it is no part of the log.
+    #[serde(skip)]
+    pub blocked_on: Option<String>,
+}
+
+impl Request {
+    /// By name or by key, so that neither a new key nor a new name makes someone a stranger to their own request.
+    pub fn is_by(&self, person: &Person) -> bool {
+        self.by.as_ref() == Some(&person.name) || self.by_key == Some(person.key)
+    }
+
+    /// The one transition table: what a request becomes through an entry.
+    pub(crate) fn after(before: Option<Request>, id: RequestId, recorded: &Recorded) -> Result<Request> {
+        let entry = &recorded.entry;
+        let mut request = match (before, &entry.event) {
+            (None, Event::Received { .. } | Event::Requested { .. }) => Request::opened(id, recorded),
+            (None, _) => return Err(Error::refused(format!("{id} has an entry before the one that opens it"))),
+            (Some(mut request), event) => {
+                request.state = next_state(id.kind, request.state, event).ok_or_else(|| {
+                    Error::refused(format!("{id} is {}, so it cannot be {}", request.state, event.name()))
+                })?;
+                request
+            }
+        };
+        match &entry.event {
+            Event::Received { manifest, signature, key, sequence, label, .. } => {
+                request.manifest = Some(manifest.clone());
+                (request.signature, request.by_key) = (*signature, *key);
+                (request.sequence, request.label) = (*sequence, label.clone());
+            }
+            Event::Requested { key, destination, label } => {
+                request.by_key = Some(*key);
+                (request.destination, request.label) = (Some(destination.clone()), Some(label.clone()));
+                request.snapshot = entry.snapshot;
+            }
+            Event::Staged { digest, .. }
+            | Event::Frozen { digest }
+            | Event::Quarantined { digest, .. }
+            | Event::Duplicate { digest, .. } => request.digest = Some(*digest),
+            Event::Numbered { sequence } => request.sequence = Some(*sequence),
+            Event::Published { .. } => request.snapshot = entry.snapshot,
+            _ => {}
+        }
+        (request.updated_at, request.blocked_on) = (recorded.time, None);
+        Ok(request)
+    }
+
+    fn opened(id: RequestId, recorded: &Recorded) -> Self {
+        let entry = &recorded.entry;
+        Self {
+            id,
+            state: State::Checking,
+            created_at: recorded.time,
+            updated_at: recorded.time,
+            by: entry.actor.clone(),
+            by_key: None,
+            label: None,
+            feed: entry.feed.clone(),
+            destination: None,
+            table: entry.table.clone(),
+            metrics: entry.metrics.clone(),
+            sequence: None,
+            manifest: None,
+            signature: None,
+            digest: None,
+            snapshot: None,
+            blocked_on: None,
+        }
+    }
+}
+
+fn next_state(kind: Kind, state: State, event: &Event) -> Option<State> {
+    use State::{Approved, Checking, Duplicate, Pending, Published, Quarantined, Rejected, Released};
+    Some(match (kind, state, event) {
+        (Kind::Import, Checking, Event::Staged { .. }) | (Kind::Export, Checking, Event::Frozen { .. }) => Pending,
+        (_, Checking, Event::Reopened) => Pending,
+        (_, Checking, Event::Quarantined { .. }) => Quarantined,
+        (Kind::Import, Checking, Event::Duplicate { .. }) => Duplicate,
+        (_, Pending, Event::Decided(_)) => Pending,
+        (_, Pending, Event::Approved { .. }) => Approved,
+        (_, Pending, Event::Rejected) => Rejected,
+        (_, Approved, Event::Lapsed { .. }) => Checking,
+        (Kind::Import, Approved, Event::Published { .. }) => Published,
+        (Kind::Export, Approved, Event::Numbered { .. }) => Approved,
+        (Kind::Export, Approved, Event::Released { .. }) => Released,
+        _ => return None,
+    })
+}
+
+impl fmt::Display for RequestId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let letter = match self.kind {
+            Kind::Import => 'I',
+            Kind::Export => 'E',
+        };
+        write!(f, "{letter}-{}", self.number)
+    }
+}
+
+impl FromStr for RequestId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.split_once('-').map(|(letter, number)| (letter, number.parse())) {
+            Some(("I" | "i", Ok(number))) => Ok(Self { kind: Kind::Import, number }),
+            Some(("E" | "e", Ok(number))) => Ok(Self { kind: Kind::Export, number }),
+            _ => Err(Error::invalid(format!("{text:?} is not a request's id, such as I-12 or E-3"))),
+        }
+    }
+}
+
+impl TryFrom<String> for RequestId {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<RequestId> for String {
+    fn from(id: RequestId) -> Self {
+        id.to_string()
+    }
+}

@@ -1,0 +1,192 @@
+//! The database connection, and all that is particular to its driver.
+
+use std::cell::OnceCell;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use fs_err::os::unix::fs::OpenOptionsExt;
+use icelock_site::{Layout, durable};
+use icelock_trust::{Context, Error, PublicKey, Result, SecretKey, refuse_newer};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteRow, SqliteSynchronous};
+use sqlx::{ConnectOptions, Executor, FromRow, Sqlite, SqliteConnection};
+use tokio::runtime::Handle;
+
+use crate::{Checkpoint, Entry, Event, Transaction};
+
+const FORMAT: i64 = 1;
+/// Takes the write lock at once, so that what a transaction has read stays true until it commits.
+const BEGIN_WRITING: &str = "BEGIN IMMEDIATE";
+
+/// A site's ledger. Its methods block, so a server calls them from a blocking thread.
+pub struct Ledger {
+    connection: Mutex<SqliteConnection>,
+    runtime: Handle,
+    layout: Layout,
+    pub(crate) key: PublicKey,
+    origin: String,
+}
+
+/// A consistent view of the ledger.
+pub struct Session<'a> {
+    connection: MutexGuard<'a, SqliteConnection>,
+    pub(crate) ledger: &'a Ledger,
+    secret: OnceCell<SecretKey>,
+    is_open: bool,
+}
+
+pub(crate) enum Argument {
+    Text(Option<String>),
+    Number(Option<i64>),
+}
+
+impl Ledger {
+    /// Opens the ledger, creating it if the site has none.
+    pub fn create(layout: &Layout, runtime: Handle) -> Result<Self> {
+        // SQLite gives its journal the permissions of this file. Annexes hold cell values.
+        fs_err::OpenOptions::new().create(true).append(true).mode(0o600).open(layout.ledger())?;
+        durable::sync_folder(&layout.state())?;
+        let ledger = Self::connect(layout, runtime)?;
+        let mut session = ledger.begin(BEGIN_WRITING)?;
+        if session.format()? == 0 {
+            session.script(include_str!("schema.sql"))?;
+            session.script(&format!("PRAGMA user_version = {FORMAT}"))?;
+            let mut transaction = Transaction::first(session);
+            transaction.append(Entry::new(Event::Created { key: ledger.key }))?;
+            transaction.commit()?;
+        } else {
+            drop(session);
+        }
+        Ok(ledger)
+    }
+
+    pub fn open(layout: &Layout, runtime: Handle) -> Result<Self> {
+        let ledger = Self::connect(layout, runtime)?;
+        if ledger.read()?.format()? == 0 {
+            return Err(missing());
+        }
+        Ok(ledger)
+    }
+
+    pub fn read(&self) -> Result<Session<'_>> {
+        self.begin("BEGIN")
+    }
+
+    /// Runs `change` in one transaction, and signs the tree that results.
+    pub fn write<T>(&self, change: impl FnOnce(&mut Transaction<'_>) -> Result<T>) -> Result<T> {
+        let mut transaction = Transaction::resume(self.begin(BEGIN_WRITING)?)?;
+        let outcome = change(&mut transaction)?;
+        transaction.commit()?;
+        Ok(outcome)
+    }
+
+    fn connect(layout: &Layout, runtime: Handle) -> Result<Self> {
+        let key = layout.site_public_key()?;
+        if !layout.ledger().exists() {
+            return Err(missing());
+        }
+        let options = SqliteConnectOptions::new()
+            .filename(layout.ledger())
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Full)
+            .busy_timeout(Duration::from_secs(30));
+        let connection = runtime.block_on(options.connect()).or_fault("cannot open state/ledger.db")?;
+        let origin = Checkpoint::origin_of(&key);
+        Ok(Self { connection: Mutex::new(connection), runtime, layout: layout.clone(), key, origin })
+    }
+
+    fn begin(&self, statement: &str) -> Result<Session<'_>> {
+        let connection = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut session = Session { connection, ledger: self, secret: OnceCell::new(), is_open: true };
+        session.script(statement)?;
+        Ok(session)
+    }
+}
+
+impl Session<'_> {
+    /// The log's name, in checkpoints and in signed decisions.
+    pub fn origin(&self) -> &str {
+        &self.ledger.origin
+    }
+
+    /// Read only by what writes, so that reading the ledger needs no access to the key.
+    pub(crate) fn secret(&self) -> Result<&SecretKey> {
+        if let Some(secret) = self.secret.get() {
+            return Ok(secret);
+        }
+        let secret = self.ledger.layout.site_key()?;
+        Ok(self.secret.get_or_init(|| secret))
+    }
+
+    pub(crate) fn rows<T>(&mut self, sql: &str, arguments: Vec<Argument>) -> Result<Vec<T>>
+    where
+        T: for<'r> FromRow<'r, SqliteRow> + Send + Unpin,
+    {
+        let query = arguments.into_iter().fold(sqlx::query_as::<Sqlite, T>(sql), |query, argument| match argument {
+            Argument::Text(text) => query.bind(text),
+            Argument::Number(number) => query.bind(number),
+        });
+        self.ledger.runtime.block_on(query.fetch_all(&mut *self.connection)).map_err(unavailable)
+    }
+
+    pub(crate) fn execute(&mut self, sql: &str, arguments: Vec<Argument>) -> Result<()> {
+        self.rows::<()>(sql, arguments).map(drop)
+    }
+
+    pub(crate) fn commit(mut self) -> Result<()> {
+        self.script("COMMIT")?;
+        self.is_open = false;
+        Ok(())
+    }
+
+    fn script(&mut self, sql: &str) -> Result<()> {
+        self.ledger.runtime.block_on(self.connection.execute(sql)).map(drop).map_err(unavailable)
+    }
+
+    fn format(&mut self) -> Result<i64> {
+        let format = self.rows::<(i64,)>("PRAGMA user_version", Vec::new())?.first().map_or(0, |row| row.0);
+        refuse_newer("state/ledger.db", format, FORMAT)?;
+        Ok(format)
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        if self.is_open {
+            // This fails only where SQLite has already rolled back by itself.
+            let _ = self.script("ROLLBACK");
+        }
+    }
+}
+
+impl Argument {
+    pub fn text(text: impl ToString) -> Self {
+        Self::Text(Some(text.to_string()))
+    }
+
+    pub fn number(number: impl TryInto<i64>) -> Self {
+        Self::Number(Some(number.try_into().unwrap_or(i64::MAX)))
+    }
+}
+
+pub(crate) fn to_json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).or_fault("cannot encode a record")
+}
+
+pub(crate) fn from_json<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json).map_err(|cause| damaged(format!("a record cannot be read: {cause}")))
+}
+
+pub(crate) fn damaged(problem: impl std::fmt::Display) -> Error {
+    Error::refused(format!("the ledger was altered or is damaged: {problem}"))
+        .hint("run `icelock audit verify` for the details, and restore state/ledger.db from a backup")
+}
+
+fn missing() -> Error {
+    Error::invalid("this site has no ledger").hint("run `icelock init` for a new site, or restore state/ledger.db")
+}
+
+fn unavailable(cause: sqlx::Error) -> Error {
+    Error::fault(format!("state/ledger.db: {cause}")).hint("run the command again; nothing is lost")
+}

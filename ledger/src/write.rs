@@ -1,0 +1,236 @@
+use std::ops::{Deref, DerefMut};
+
+use chrono::{SubsecRound, Utc};
+use icelock_site::{Site, Vault};
+use icelock_trust::{Digest, Error, FileDigest, PublicKey, Result, Salt};
+use serde::Serialize;
+
+use crate::entry::{ENTRY_FORMAT, term};
+use crate::merkle::Frontier;
+use crate::read::parse_entry;
+use crate::store::{Argument, damaged, from_json, to_json};
+use crate::{Checkpoint, Enrolled, Entry, Event, Intent, Kind, Ledger, Recorded, Request, RequestId, Session};
+
+/// Changes that are committed together or not at all. A request changes only through [`Transaction::append`],
+/// so no step can go unrecorded.
+pub struct Transaction<'a> {
+    session: Session<'a>,
+    frontier: Frontier,
+    signed_size: u64,
+}
+
+impl<'a> Transaction<'a> {
+    pub(crate) fn first(session: Session<'a>) -> Self {
+        Self { session, frontier: Frontier::default(), signed_size: 0 }
+    }
+
+    /// Builds only on a tree that we signed, or our next signature would vouch for someone else's edit.
+    pub(crate) fn resume(mut session: Session<'a>) -> Result<Self> {
+        let (frontier, _) = session.head()?;
+        if session.size()? != frontier.size() {
+            return Err(damaged("its entries do not end where its signed head says"));
+        }
+        Ok(Self { session, signed_size: frontier.size(), frontier })
+    }
+
+    pub(crate) fn commit(mut self) -> Result<()> {
+        if self.frontier.size() > self.signed_size {
+            let head = Checkpoint::sign(self.frontier.size(), self.frontier.root(), self.secret()?);
+            let arguments = vec![Argument::text(to_json(&self.frontier)?), Argument::text(head.note)];
+            self.execute("DELETE FROM head", Vec::new())?;
+            self.execute("INSERT INTO head (frontier, note) VALUES ($1, $2)", arguments)?;
+        }
+        self.session.commit()
+    }
+
+    /// Records the entry that opens a new request.
+    pub fn open(&mut self, kind: Kind, entry: Entry) -> Result<Request> {
+        let sql = "SELECT COALESCE(MAX(number), 0) + 1 FROM requests WHERE kind = $1";
+        let next = self.rows::<(u32,)>(sql, vec![Argument::text(kind)])?;
+        let id = RequestId { kind, number: next.first().map_or(1, |row| row.0) };
+        self.append(Entry { request: Some(id), ..entry })?;
+        self.request(id)
+    }
+
+    /// Records an entry, and moves its request along. A step that the request's state does not allow is refused.
+    pub fn append(&mut self, entry: Entry) -> Result<()> {
+        let position = self.frontier.size();
+        let recorded = Recorded { format: ENTRY_FORMAT, position, time: Utc::now().trunc_subsecs(3), entry };
+        if let Some(id) = recorded.entry.request.filter(|_| recorded.entry.event.is_step()) {
+            let request = Request::after(self.find(id)?, id, &recorded)?;
+            self.store(&request, position)?;
+        }
+        let body = to_json(&recorded)?;
+        let time = Argument::number(recorded.time.timestamp_millis());
+        let sql = "INSERT INTO entries (position, time_ms, body) VALUES ($1, $2, $3)";
+        self.execute(sql, vec![Argument::number(position), time, Argument::text(&body)])?;
+        for term in recorded.entry.terms() {
+            let sql = "INSERT INTO entry_terms (term, position) VALUES ($1, $2)";
+            self.execute(sql, vec![Argument::text(term), Argument::number(position)])?;
+        }
+        self.frontier.push(body.as_bytes());
+        Ok(())
+    }
+
+    /// Stores what can quote data beside the log, and returns the salted digest by which entries name it.
+    pub fn attach(&mut self, request: Option<RequestId>, content: &impl Serialize) -> Result<Digest> {
+        let (salt, body) = (Salt::fresh()?, to_json(content)?);
+        let digest = salt.digest(&body);
+        let request = Argument::Text(request.map(String::from));
+        let sql = "INSERT INTO annexes (digest, request, salt, body) VALUES ($1, $2, $3, $4)";
+        self.execute(sql, vec![Argument::text(digest), request, Argument::text(salt.0), Argument::text(body)])?;
+        Ok(digest)
+    }
+
+    /// Says why a request cannot go on yet. Its next step clears this.
+    pub fn block(&mut self, id: RequestId, reason: &str) -> Result<()> {
+        self.execute(
+            "UPDATE requests SET blocked_on = $1 WHERE id = $2",
+            vec![Argument::text(reason), Argument::text(id)],
+        )
+    }
+
+    pub fn intend<T: Intent>(&mut self, id: RequestId, intent: &T) -> Result<()> {
+        let sql = "INSERT INTO intents (kind, request, body) VALUES ($1, $2, $3)
+                   ON CONFLICT (kind, request) DO UPDATE SET body = excluded.body";
+        self.execute(sql, vec![Argument::text(T::KIND), Argument::text(id), Argument::text(to_json(intent)?)])
+    }
+
+    pub fn fulfil<T: Intent>(&mut self, id: RequestId) -> Result<()> {
+        self.execute(
+            "DELETE FROM intents WHERE kind = $1 AND request = $2",
+            vec![Argument::text(T::KIND), Argument::text(id)],
+        )
+    }
+
+    fn store(&mut self, request: &Request, position: u64) -> Result<()> {
+        let (id, kind, number, state, channel, sequence, manifest, body) = request_row(request)?;
+        let sql = "INSERT INTO requests (id, opened, kind, number, state, channel, sequence, manifest, body)
+                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+                   ON CONFLICT (id) DO UPDATE
+                   SET state = excluded.state, sequence = excluded.sequence, body = excluded.body, blocked_on = NULL";
+        let arguments = vec![
+            Argument::text(id),
+            Argument::number(position),
+            Argument::text(kind),
+            Argument::number(number),
+            Argument::text(state),
+            Argument::Text(channel),
+            Argument::Number(sequence),
+            Argument::Text(manifest),
+            Argument::text(body),
+        ];
+        self.execute(sql, arguments)
+    }
+}
+
+/// `id, kind, number, state, channel, sequence, manifest, body`.
+pub(crate) type RequestRow = (String, String, i64, String, Option<String>, Option<i64>, Option<String>, String);
+
+pub(crate) fn request_row(request: &Request) -> Result<RequestRow> {
+    Ok((
+        request.id.to_string(),
+        request.id.kind.to_string(),
+        request.id.number.into(),
+        request.state.to_string(),
+        request.feed.clone().or(request.destination.clone()),
+        request.sequence.map(u64::cast_signed),
+        request.manifest.as_ref().map(|manifest| manifest.digest.to_string()),
+        to_json(request)?,
+    ))
+}
+
+impl Session<'_> {
+    /// The tree as the site key last signed it.
+    pub(crate) fn head(&mut self) -> Result<(Frontier, Checkpoint)> {
+        let rows = self.rows::<(String, String)>("SELECT frontier, note FROM head", Vec::new())?;
+        let [(frontier, note)] = rows.as_slice() else { return Err(damaged("it has no signed head")) };
+        let frontier: Frontier = from_json(frontier)?;
+        let head = Checkpoint::verify(note, &self.ledger.key)
+            .map_err(|_| damaged("its head is not signed by keys/site.pub"))?;
+        if !frontier.is_well_formed() || (frontier.size(), frontier.root()) != (head.size, head.root) {
+            return Err(damaged("its tree is not the one that was signed"));
+        }
+        Ok((frontier, head))
+    }
+
+    fn configuration_in_force(&mut self) -> Result<Option<Digest>> {
+        let sql = "SELECT body FROM entries WHERE position = (SELECT MAX(position) FROM entry_terms WHERE term = $1)";
+        let last = self.rows::<(String,)>(sql, vec![Argument::text(term("event", "configured"))])?;
+        Ok(match last.first().map(|(body,)| parse_entry(body)).transpose()?.map(|recorded| recorded.entry.event) {
+            Some(Event::Configured { digest, .. }) => Some(digest),
+            _ => None,
+        })
+    }
+}
+
+impl Ledger {
+    /// Records the configuration, and keeps its files in the vault, unless it is the one recorded last.
+    pub fn enforce(&self, site: &Site, vault: &Vault) -> Result<()> {
+        if self.read()?.configuration_in_force()? == Some(site.digest) {
+            return Ok(());
+        }
+        let mut files = Vec::new();
+        for source in site.sources.values() {
+            vault.put(&source.content)?;
+            files.push(FileDigest::of(&source.name, &source.content));
+        }
+        let enrolled = site.people.values().map(|person| {
+            let clearance = person.clearance.to_string();
+            (person.name.clone(), Enrolled { key: person.key, roles: person.roles.clone(), clearance })
+        });
+        let event =
+            Event::Configured { site: site.name.clone(), digest: site.digest, files, people: enrolled.collect() };
+        self.write(|transaction| match transaction.configuration_in_force()? {
+            Some(digest) if digest == site.digest => Ok(()),
+            _ => transaction.append(Entry::new(event)),
+        })
+    }
+
+    /// Records a refusal. `describe` makes the entry, so that it can name what was asked for.
+    pub fn deny(
+        &self,
+        action: &str,
+        key: PublicKey,
+        refusal: &Error,
+        describe: impl FnOnce(Event) -> Entry,
+    ) -> Result<()> {
+        self.write(|transaction| {
+            let reason = transaction.attach(None, &refusal.message)?;
+            transaction.append(describe(Event::Denied { action: action.to_owned(), key, reason }))
+        })
+    }
+
+    /// Passes a result on. If it is a failure, the request now says that this is what holds it up.
+    pub fn explaining<T>(&self, id: RequestId, result: Result<T>) -> Result<T> {
+        if let Err(error) = &result {
+            // If the ledger itself is what fails, the first error is still the one to report.
+            let _ = self.write(|transaction| transaction.block(id, &error.message));
+        }
+        result
+    }
+
+    /// The signed head, to be kept somewhere else.
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
+        self.write(|transaction| {
+            let (_, head) = transaction.head()?;
+            let sql = "INSERT INTO checkpoints (size, note) VALUES ($1, $2) ON CONFLICT (size) DO NOTHING";
+            transaction.execute(sql, vec![Argument::number(head.size), Argument::text(&head.note)])?;
+            Ok(head)
+        })
+    }
+}
+
+impl<'a> Deref for Transaction<'a> {
+    type Target = Session<'a>;
+
+    fn deref(&self) -> &Session<'a> {
+        &self.session
+    }
+}
+
+impl<'a> DerefMut for Transaction<'a> {
+    fn deref_mut(&mut self) -> &mut Session<'a> {
+        &mut self.session
+    }
+}

@@ -1,0 +1,222 @@
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use icelock_exporter::{Ask, Exporter, Metrics};
+use icelock_lakehouse::Lakehouse;
+use icelock_landing::{Feeds, Landing, Origin, Pass};
+use icelock_ledger::{Entry, Kind, Ledger, RequestFilter, RequestId, State};
+use icelock_site::{Layout, Site, Source, Vault};
+use icelock_trust::{Error, ErrorKind, Monitor, Person, Result, SecretKey, text};
+use icelock_validators::RuleSet;
+use tokio::runtime::Handle;
+
+/// An open site. Its methods block, so a server calls them from a blocking thread.
+pub struct Gate {
+    pub(crate) configuration: Configuration,
+    pub(crate) ledger: Ledger,
+    pub(crate) lakehouse: Lakehouse,
+    pub(crate) vault: Vault,
+    pub(crate) monitor: Monitor,
+    /// Tells other processes that the scratch folder is in use.
+    at_work: OnceLock<fs_err::File>,
+}
+
+/// One version of the configuration, read in full.
+pub(crate) struct Configuration {
+    pub site: Site,
+    pub feeds: Feeds,
+    metrics: Metrics,
+    /// Compiled when first needed, because a large set takes seconds.
+    rules: OnceLock<Arc<RuleSet>>,
+}
+
+impl Gate {
+    /// Creates what the site in `folder` lacks, and returns the paths of what it created.
+    pub fn init(folder: &Path, runtime: &Handle) -> Result<Vec<PathBuf>> {
+        let (site, mut created) = icelock_site::init(folder)?;
+        let layout = site.layout.clone();
+        let missing = [layout.ledger(), layout.catalog()].map(|path| Some(path).filter(|path| !path.exists()));
+        let (ledger, lakehouse) =
+            (Ledger::create(&layout, runtime.clone())?, Lakehouse::create(&layout, runtime.clone())?);
+        created.extend(
+            missing.iter().flatten().filter_map(|path| path.strip_prefix(layout.root()).ok()).map(Path::to_owned),
+        );
+        let gate = Self::assemble(site, ledger, lakehouse, Monitor::default())?;
+        gate.rehearse(&gate.configuration)?;
+        gate.begin_writing()?;
+        Ok(created)
+    }
+
+    pub fn open(folder: &Path, runtime: &Handle, monitor: Monitor) -> Result<Self> {
+        let layout = Layout::find(folder)?;
+        let site = Site::load(&layout)?;
+        Self::assemble(
+            site,
+            Ledger::open(&layout, runtime.clone())?,
+            Lakehouse::open(&layout, runtime.clone())?,
+            monitor,
+        )
+    }
+
+    pub fn site(&self) -> &Site {
+        &self.configuration.site
+    }
+
+    /// Finds now whatever in the configuration would hold up the next delivery.
+    pub fn check_configuration(&self) -> Result<()> {
+        self.rehearse(&self.configuration)
+    }
+
+    /// Puts another version of the configuration in force. If any part of it is broken, the present one stays.
+    pub fn reconfigure(&mut self, site: Site) -> Result<()> {
+        let next = Configuration::read(site)?;
+        if let Some(rules) =
+            self.configuration.rules.get().filter(|rules| rules.digest == Source::digest_of_all(&next.site.rules))
+        {
+            next.rules.get_or_init(|| rules.clone());
+        }
+        self.rehearse(&next)?;
+        self.configuration = next;
+        Ok(())
+    }
+
+    /// One pass over the inbox or over media. `is_resting` names requests to leave for a later pass.
+    pub fn ingest(&self, origin: Origin<'_>, is_resting: impl Fn(RequestId) -> bool) -> Result<Pass> {
+        let rules = self.configuration.rules()?;
+        self.begin_writing()?;
+        let unfinished = self.finish_unfinished(&is_resting)?;
+        let mut pass = self.landing().pass(origin, rules, is_resting)?;
+        pass.faults.extend(unfinished.into_iter().map(|(id, error)| (Some(id), error)));
+        Ok(pass)
+    }
+
+    /// Asks for an export. One that is not allowed makes no request, only a denial on the ledger.
+    pub fn export(&self, key: &SecretKey, ask: &Ask) -> Result<RequestId> {
+        if ask.purpose.trim().is_empty() {
+            return Err(Error::invalid("an export needs a purpose").hint("say with --purpose what the figures are for"));
+        }
+        let rules = self.configuration.rules()?;
+        self.begin_writing()?;
+        self.finish_unfinished(|_| false)?;
+        let requester = self.identify(key, "export")?;
+        let exporter = self.exporter();
+        let permitted = exporter.permit(requester, ask, |table| self.configuration.feeds.classified(table));
+        let metrics = ask.metrics.iter().map(|metric| text::clipped(metric)).collect();
+        exporter
+            .freeze(&self.logging_denial("export", requester, permitted, |entry| Entry { metrics, ..entry })?, rules)
+    }
+
+    /// The person who holds `key`. Holding the private half is the proof.
+    pub(crate) fn identify(&self, key: &SecretKey, action: &str) -> Result<&Person> {
+        if let Some(person) = self.site().holder_of(&key.public()) {
+            return Ok(person);
+        }
+        let refusal = Error::refused(format!("the key {} belongs to no one at this site", key.public().fingerprint()))
+            .hint("use your own key, or have this one declared under [people] in icelock.toml");
+        self.ledger.deny(action, key.public(), &refusal, Entry::new)?;
+        Err(refusal)
+    }
+
+    /// Passes a result on, and puts it on the ledger if it is a refusal. `describe` adds what was asked for.
+    pub(crate) fn logging_denial<T>(
+        &self,
+        action: &str,
+        person: &Person,
+        result: Result<T>,
+        describe: impl FnOnce(Entry) -> Entry,
+    ) -> Result<T> {
+        if let Some(refusal) = result.as_ref().err().filter(|error| error.kind == ErrorKind::Refused) {
+            self.ledger.deny(action, person.key, refusal, |event| describe(Entry::new(event).by(&person.name)))?;
+        }
+        result
+    }
+
+    /// Before anything is written, the configuration under which it happens is on the ledger.
+    pub(crate) fn begin_writing(&self) -> Result<()> {
+        if self.at_work.get().is_none() {
+            let mark = self.site().layout.claim_scratch()?;
+            self.at_work.get_or_init(|| mark);
+        }
+        self.ledger.enforce(self.site(), &self.vault)
+    }
+
+    /// Finishes what a dead process or a fault left half done, and returns what still fails.
+    /// Each of those requests says why in `blocked_on`.
+    pub(crate) fn finish_unfinished(&self, skip: impl Fn(RequestId) -> bool) -> Result<Vec<(RequestId, Error)>> {
+        let approved = self
+            .ledger
+            .read()?
+            .requests(&RequestFilter { state: Some(State::Approved), ..RequestFilter::default() })?;
+        let mut faults = Vec::new();
+        for id in
+            approved.iter().map(|request| request.id).chain(self.landing().with_loose_files()?).filter(|id| !skip(*id))
+        {
+            // A lock that is held means that its owner is alive, and at work on this.
+            if let Some(_ours) = self.site().layout.try_lock(&id.to_string())? {
+                faults.extend(self.carry_out(id).err().map(|error| (id, error)));
+            }
+        }
+        Ok(faults)
+    }
+
+    /// Does whatever a request's state calls for. The caller holds the request's lock.
+    pub(crate) fn carry_out(&self, id: RequestId) -> Result<()> {
+        let request = self.ledger.read()?.request(id)?;
+        let done = match (request.state, id.kind) {
+            (State::Approved, Kind::Import) => self.landing().publish(&request),
+            (State::Approved, Kind::Export) => self.exporter().release(&request),
+            _ => self.landing().discard_staged(id),
+        };
+        self.ledger.explaining(id, done)
+    }
+
+    pub(crate) fn landing(&self) -> Landing<'_> {
+        self.landing_under(&self.configuration)
+    }
+
+    fn landing_under<'a>(&'a self, configuration: &'a Configuration) -> Landing<'a> {
+        let Self { ledger, lakehouse, vault, monitor, .. } = self;
+        Landing { site: &configuration.site, feeds: &configuration.feeds, ledger, lakehouse, vault, monitor }
+    }
+
+    fn exporter(&self) -> Exporter<'_> {
+        let Self { configuration, ledger, lakehouse, vault, monitor, .. } = self;
+        Exporter { site: &configuration.site, metrics: &configuration.metrics, ledger, lakehouse, vault, monitor }
+    }
+
+    fn rehearse(&self, configuration: &Configuration) -> Result<()> {
+        let inbox = &configuration.site.inbox.path;
+        if !inbox.is_dir() {
+            return Err(Error::invalid(format!("the inbox {} is not a folder", inbox.display()))
+                .hint("mount it, or create it with `icelock init`"));
+        }
+        configuration.rules()?;
+        self.landing_under(configuration).rehearse()
+    }
+
+    fn assemble(site: Site, ledger: Ledger, lakehouse: Lakehouse, monitor: Monitor) -> Result<Self> {
+        let vault = Vault::open(&site.layout)?;
+        Ok(Self {
+            configuration: Configuration::read(site)?,
+            ledger,
+            lakehouse,
+            vault,
+            monitor,
+            at_work: OnceLock::new(),
+        })
+    }
+}
+
+impl Configuration {
+    fn read(site: Site) -> Result<Self> {
+        Ok(Self { feeds: Feeds::load(&site)?, metrics: Metrics::load(&site)?, rules: OnceLock::new(), site })
+    }
+
+    fn rules(&self) -> Result<&RuleSet> {
+        if let Some(rules) = self.rules.get() {
+            return Ok(rules);
+        }
+        let compiled = RuleSet::compile(&self.site.rules)?;
+        Ok(self.rules.get_or_init(|| compiled.into()))
+    }
+}

@@ -1,0 +1,119 @@
+use std::collections::BTreeSet;
+
+use chrono::{DateTime, Utc};
+use icelock_ledger::{Event, Kind, RequestFilter, RequestId, Search, State};
+use icelock_site::TableName;
+use icelock_trust::{Error, Result, text};
+use serde::Serialize;
+
+use crate::{Gate, Viewer};
+
+#[derive(Debug, Clone, Serialize)]
+pub struct TableView {
+    pub table: TableName,
+    pub label: Option<String>,
+    pub feeds: Vec<String>,
+    /// Null until the first delivery is staged.
+    pub location: Option<String>,
+    pub snapshot: Option<i64>,
+    pub updated_at: Option<DateTime<Utc>>,
+    pub rows: Option<u64>,
+    pub files: Option<u64>,
+    pub bytes: Option<u64>,
+    pub snapshots: usize,
+    pub pending: usize,
+}
+
+/// A snapshot of main. Its request and approvers come from the ledger, and are absent if the ledger does not know it.
+#[derive(Debug, Clone, Serialize)]
+pub struct SnapshotView {
+    pub snapshot: i64,
+    pub parent: Option<i64>,
+    pub time: DateTime<Utc>,
+    pub operation: String,
+    pub added_rows: Option<u64>,
+    pub total_rows: Option<u64>,
+    pub request: Option<RequestId>,
+    pub feed: Option<String>,
+    pub sequence: Option<u64>,
+    pub approvers: Vec<String>,
+}
+
+impl Gate {
+    pub fn tables(&self, viewer: Viewer<'_>) -> Result<Vec<TableView>> {
+        let filter =
+            RequestFilter { state: Some(State::Pending), kind: Some(Kind::Import), ..RequestFilter::default() };
+        let pending = self.ledger.read()?.requests(&filter)?;
+        let view = |name: &TableName| {
+            let table = self.lakehouse.find(name)?;
+            let history = table.as_ref().map(|table| table.history()).unwrap_or_default();
+            let main = history.last();
+            Ok(TableView {
+                table: name.clone(),
+                label: self.site().feeds_of(name).next().map(|feed| feed.label.to_string()),
+                feeds: self.site().feeds_of(name).map(|feed| feed.name.clone()).collect(),
+                location: table.as_ref().map(|table| table.location().to_owned()),
+                snapshot: main.map(|main| main.id),
+                updated_at: main.map(|main| main.time),
+                rows: main.map_or(Some(0), |main| main.total_rows),
+                files: main.map_or(Some(0), |main| main.total_files),
+                bytes: main.map_or(Some(0), |main| main.total_bytes),
+                snapshots: history.len(),
+                pending: pending.iter().filter(|request| request.table.as_ref() == Some(name)).count(),
+            })
+        };
+        self.visible_tables(viewer).into_iter().map(view).collect()
+    }
+
+    /// Oldest first.
+    pub fn table_history(&self, viewer: Viewer<'_>, name: &TableName) -> Result<Vec<SnapshotView>> {
+        let visible = self.visible_tables(viewer);
+        let table = self.lakehouse.find(name)?.filter(|_| viewer.sees_table(self.site(), name));
+        if table.is_none() && !visible.contains(name) {
+            let names = Vec::from_iter(visible.iter().map(ToString::to_string));
+            let refusal = Error::refused(format!("there is no table {name} that you may see"))
+                .hint(text::suggest(&name.to_string(), names.iter().map(String::as_str)));
+            return match viewer {
+                Viewer::Person(person) => self.logging_denial("table history", person, Err(refusal), |entry| entry),
+                Viewer::Administrator => Err(refusal),
+            };
+        }
+        let mut session = self.ledger.read()?;
+        let mut views = Vec::new();
+        for snapshot in table.map(|table| table.history()).unwrap_or_default() {
+            let published = session.search(&Search {
+                snapshot: Some(snapshot.id),
+                event: Some("published".to_owned()),
+                ..Search::default()
+            })?;
+            let request = published
+                .first()
+                .and_then(|recorded| recorded.entry.request)
+                .map(|id| session.request(id))
+                .transpose()?;
+            let history = request.as_ref().map(|request| session.history(request.id)).transpose()?.unwrap_or_default();
+            views.push(SnapshotView {
+                snapshot: snapshot.id,
+                parent: snapshot.parent,
+                time: snapshot.time,
+                operation: snapshot.operation,
+                added_rows: snapshot.added_rows,
+                total_rows: snapshot.total_rows,
+                request: request.as_ref().map(|request| request.id),
+                sequence: request.as_ref().and_then(|request| request.sequence),
+                feed: request.and_then(|request| request.feed),
+                approvers: Event::last_approvers(&history).to_vec(),
+            });
+        }
+        Ok(views)
+    }
+
+    fn visible_tables(&self, viewer: Viewer<'_>) -> BTreeSet<&TableName> {
+        self.site()
+            .feeds
+            .values()
+            .map(|feed| &feed.table)
+            .filter(|table| viewer.sees_table(self.site(), table))
+            .collect()
+    }
+}

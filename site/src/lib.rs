@@ -1,0 +1,20 @@
+//! A site: its typed configuration, its folders, and the vault.
+
+mod config;
+pub mod durable;
+mod init;
+mod layout;
+mod lock;
+mod settings_file;
+mod sources;
+mod table;
+mod vault;
+pub mod yaml;
+
+pub use config::{Destination, Feed, Inbox, Inspection, Quorum, Site};
+pub use init::init;
+pub use layout::Layout;
+pub use lock::Lock;
+pub use sources::{Source, read_rules};
+pub use table::{PartitionField, TableName, Transform};
+pub use vault::Vault;

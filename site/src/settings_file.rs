@@ -1,0 +1,131 @@
+//! `icelock.toml` as it is written. [`crate::config`] gives it meaning.
+
+use std::collections::BTreeMap;
+
+use icelock_trust::{Error, Result, Role, refuse_newer, text};
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::Source;
+
+const FORMAT: i64 = 1;
+
+pub type Text = Spanned<String>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SettingsFile {
+    #[serde(rename = "format")]
+    _format: Option<i64>,
+    pub name: Text,
+    pub labels: Labels,
+    #[serde(default)]
+    pub inbox: Inbox,
+    #[serde(default)]
+    pub inspection: Inspection,
+    #[serde(default)]
+    pub people: BTreeMap<Text, Person>,
+    #[serde(default)]
+    pub feeds: BTreeMap<Text, Feed>,
+    #[serde(default)]
+    pub destinations: BTreeMap<Text, Destination>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Labels {
+    pub levels: Spanned<Vec<String>>,
+    #[serde(default)]
+    pub categories: Vec<String>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Inbox {
+    pub path: Option<Text>,
+    pub quiet_time: Option<Text>,
+    pub scan_every: Option<Text>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Inspection {
+    pub timeout: Option<Text>,
+    pub memory: Option<Text>,
+    #[serde(default)]
+    pub allow_unsandboxed: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Person {
+    pub key: Text,
+    pub roles: Vec<Role>,
+    pub clearance: Text,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Feed {
+    pub contract: Text,
+    pub table: Text,
+    pub label: Text,
+    pub signers: Spanned<Vec<Text>>,
+    pub reviewers: Option<Vec<Text>>,
+    pub approvals: Option<Spanned<u32>>,
+    #[serde(rename = "mode")]
+    _mode: Option<Mode>,
+    #[serde(default)]
+    pub partition_by: Vec<Text>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Mode {
+    Append,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Destination {
+    pub path: Text,
+    pub label: Text,
+    pub reviewers: Option<Vec<Text>>,
+    pub approvals: Option<Spanned<u32>>,
+    pub feed: Option<Text>,
+}
+
+impl SettingsFile {
+    pub fn parse(source: &Source) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: Option<i64>,
+        }
+        let explain = |error: toml::de::Error| explain(&error).at(place(source, error.span().unwrap_or(0..0).start));
+        // The version comes first: a later format's keys would otherwise be reported as misspellings.
+        let versioned: Versioned = toml::from_str(source.text()?).map_err(explain)?;
+        refuse_newer(&source.name, versioned.format.unwrap_or(FORMAT), FORMAT)?;
+        toml::from_str(source.text()?).map_err(explain)
+    }
+}
+
+/// `icelock.toml:12`, for a byte offset.
+pub fn place(source: &Source, offset: usize) -> String {
+    let before = source.text().unwrap_or_default().bytes().take(offset);
+    format!("{}:{}", source.name, before.filter(|byte| *byte == b'\n').count() + 1)
+}
+
+/// serde lists what it expected between backticks, after the word that it did not know.
+fn explain(error: &toml::de::Error) -> Error {
+    let message = error.message().trim();
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let (kind, word) = match quoted.next() {
+        Some(word) if message.starts_with("unknown field") => ("key", word),
+        Some(word) if message.starts_with("unknown variant") => ("value", word),
+        Some(word) if message.starts_with("missing field") => {
+            return Error::invalid(format!("this section needs the key `{word}`")).hint("add it");
+        }
+        _ => return Error::invalid(message).hint("correct that line; text and durations go in quotes"),
+    };
+    Error::invalid(format!("unknown {kind} `{word}`")).hint(text::suggest(word, quoted))
+}

@@ -1,0 +1,87 @@
+use std::path::Path;
+
+use icelock_landing::{Origin, Pass};
+use icelock_ledger::{RequestId, State};
+use icelock_review::{Gate, RequestView, Viewer};
+use icelock_trust::{Error, Result};
+
+use crate::context::{Context, Status};
+use crate::{render, terminal};
+
+pub fn ingest(context: &Context, media: Option<&Path>) -> Result<Status> {
+    let gate = context.gate()?;
+    let pass = gate.ingest(media.map_or(Origin::Inbox, Origin::Media), |_| false)?;
+    let judged = views(&gate, &pass.judged)?;
+    context.print(&judged, |judged| judged.iter().map(render::outcome).collect())?;
+    judged.iter().for_each(render::report_findings);
+    let notices = notices(&gate, &pass, media.is_some())?;
+    notices.iter().for_each(Notice::tell);
+
+    if let Some(media) = media.filter(|_| judged.is_empty() && pass.faults.is_empty()) {
+        return Err(Error::refused(format!("there is no delivery in {}", media.display())).hint(
+            "a delivery has a manifest NAME.sha256 and its signature NAME.sha256.sig; `icelock pack` writes both",
+        ));
+    }
+    if judged.is_empty() && notices.is_empty() {
+        terminal::note("The inbox is empty.");
+    }
+    let refused = Status::refused_if(judged.iter().any(|view| view.state == State::Quarantined));
+    Ok(pass.faults.iter().map(|(_, error)| error.kind.into()).fold(refused, Status::max))
+}
+
+/// Something that a pass has to say besides its verdicts.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Notice {
+    Waiting(String),
+    Warning(String),
+    Fault { message: String, hint: Option<String> },
+}
+
+pub fn views(gate: &Gate, ids: &[RequestId]) -> Result<Vec<RequestView>> {
+    ids.iter().map(|id| gate.show(Viewer::Administrator, *id)).collect()
+}
+
+pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> {
+    let quiet_time = humantime::format_duration(gate.site().inbox.quiet_time);
+    let mut notices = Vec::new();
+    for view in views(gate, &pass.waiting)? {
+        notices.push(Notice::Waiting(format!(
+            "{} is {}",
+            render::title(&view),
+            view.blocked_on.as_deref().unwrap_or("waiting")
+        )));
+    }
+    for (name, problem) in &pass.unsigned {
+        notices.push(Notice::Waiting(format!(
+            "{name} may still be arriving, and is quarantined after {quiet_time} unchanged: {problem}"
+        )));
+    }
+    notices.extend(pass.unclaimed.iter().map(|name| match is_media {
+        true => Notice::Warning(format!("no verified manifest lists {name}, so it was not loaded")),
+        false => Notice::Waiting(format!(
+            "no verified manifest lists {name} yet; it is set aside after {quiet_time} unchanged"
+        )),
+    }));
+    for aside in &pass.set_aside {
+        notices.push(Notice::Warning(format!(
+            "no verified manifest claimed {}, so it was moved to {}",
+            aside.name,
+            aside.kept_at.display()
+        )));
+    }
+    for (id, error) in &pass.faults {
+        let message = id.map_or(error.message.clone(), |id| format!("{id} cannot go on yet: {error}"));
+        notices.push(Notice::Fault { message, hint: error.hint.clone() });
+    }
+    Ok(notices)
+}
+
+impl Notice {
+    pub fn tell(&self) {
+        match self {
+            Self::Waiting(message) => terminal::note(message),
+            Self::Warning(message) => terminal::warning(message, "", None),
+            Self::Fault { message, hint } => terminal::error_with_details(message, "", hint.as_deref()),
+        }
+    }
+}

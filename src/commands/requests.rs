@@ -1,0 +1,58 @@
+use icelock_exporter::Ask;
+use icelock_ledger::{Kind, RequestId, State, Verdict};
+use icelock_review::Ruling;
+use icelock_trust::Result;
+
+use crate::cli::{DecisionArgs, ExportArgs};
+use crate::context::{Context, Status};
+use crate::{render, terminal};
+
+pub fn list(context: &Context, state: Option<State>, kind: Option<Kind>, feed: Option<&str>) -> Result<Status> {
+    let gate = context.gate()?;
+    let views = gate.list(gate.viewer(context.key()?.as_ref(), "list")?, state, kind, feed)?;
+    context.print(&views, |views| render::requests(views))?;
+    if views.is_empty() {
+        terminal::note("There are no such requests.");
+    }
+    Ok(Status::Done)
+}
+
+pub fn show(context: &Context, id: RequestId) -> Result<Status> {
+    let gate = context.gate()?;
+    context.print(&gate.show(gate.viewer(context.key()?.as_ref(), "show")?, id)?, render::request)?;
+    Ok(Status::Done)
+}
+
+pub fn decide(context: &Context, verdict: Verdict, arguments: &DecisionArgs) -> Result<Status> {
+    let (gate, key) = (context.gate()?, context.signing_key(verdict.as_str())?);
+    let decided = gate
+        .decide(&key, &Ruling { request: arguments.id, verdict, reason: &arguments.reason, digest: arguments.digest });
+    let view = match gate.standing(&key, arguments.id) {
+        Ok(Some(view)) => view,
+        other => return decided.and(other).map(|_| Status::Done),
+    };
+    context.print(&view, |view| if decided.is_ok() { render::outcome(view) } else { String::new() })?;
+    if let Err(error) = decided {
+        let is_held_up = view.state == State::Approved && view.blocked_on.as_ref() == Some(&error.message);
+        return Err(if is_held_up {
+            error.at(format_args!("{} is approved, but not carried out yet", view.id))
+        } else {
+            error
+        });
+    }
+    if view.state == State::Quarantined {
+        render::report_findings(&view);
+    }
+    Ok(Status::refused_if(view.state == State::Quarantined))
+}
+
+pub fn export(context: &Context, arguments: ExportArgs) -> Result<Status> {
+    let (gate, key) = (context.gate()?, context.signing_key("ask for an export")?);
+    let ExportArgs { metrics, by, filters, to, purpose } = arguments;
+    let dimensions = by.iter().map(|name| name.trim().to_owned()).collect();
+    let id = gate.export(&key, &Ask { metrics, dimensions, filters, destination: to, purpose })?;
+    let view = gate.show(gate.viewer(Some(&key), "show")?, id)?;
+    context.print(&view, render::outcome)?;
+    render::report_findings(&view);
+    Ok(Status::refused_if(view.state == State::Quarantined))
+}

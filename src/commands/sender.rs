@@ -1,0 +1,125 @@
+//! The commands that need no site.
+
+use std::path::{Path, PathBuf};
+
+use icelock_landing::offline::{self, Checker, Parcel};
+use icelock_review::FindingView;
+use icelock_trust::{CheckRecord, Finding, PublicKey, Result, Severity, text};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::cli::{CheckArgs, InspectionArgs, PackArgs};
+use crate::context::{Context, Status};
+use crate::{render, terminal};
+
+#[derive(Serialize)]
+struct CheckView {
+    passed: bool,
+    rows: Option<u64>,
+    sandboxed: bool,
+    checks: Vec<CheckRecord>,
+    findings: Vec<FindingView>,
+}
+
+pub fn check(context: &Context, arguments: &CheckArgs) -> Result<Status> {
+    let view = precheck(context, &arguments.contract, &arguments.inspection, &arguments.data)?;
+    context.print(&view, |view| render::checks(&view.checks))?;
+    report(&view);
+    if view.passed {
+        terminal::note(&format!(
+            "{} can be sent. What is listed as not run is checked on arrival.",
+            text::counted(view.rows.unwrap_or(0), "row")
+        ));
+    }
+    Ok(Status::refused_if(!view.passed))
+}
+
+pub fn pack(context: &Context, arguments: &PackArgs) -> Result<Status> {
+    let PackArgs { feed, sequence, label, out, contract, inspection, data } = arguments;
+    let key = context.signing_key("sign a delivery")?;
+    let checked = contract.as_ref().map(|contract| precheck(context, contract, inspection, data)).transpose()?;
+    checked.iter().for_each(report);
+    if let Some(failed) = checked.as_ref().filter(|checked| !checked.passed) {
+        context.print(failed, |_| String::new())?;
+        terminal::note("Nothing was packed.");
+        return Ok(Status::Refused);
+    }
+    let parcel =
+        Parcel { feed, sequence: *sequence, label, rows: checked.and_then(|checked| checked.rows), files: data };
+    let packed = parcel.pack(&key, out, &context.monitor)?;
+    let line = |path: &PathBuf| text::printable(&path.to_string_lossy()) + "\n";
+    context.print(&packed, |packed| {
+        packed.files.iter().chain([&packed.manifest, &packed.signature]).map(line).collect()
+    })?;
+    Ok(Status::Done)
+}
+
+pub fn verify(context: &Context, path: &Path, signer: &Path) -> Result<Status> {
+    let signer = PublicKey::read(signer)?;
+    let (verifications, unlisted) = offline::verify(path, &signer, &context.monitor)?;
+    let (mut manifests, mut lines, mut verified) = (Vec::new(), String::new(), true);
+    for offline::Verification { manifest, headers, files, findings } in verifications {
+        let findings = unmasked(findings);
+        if findings.is_empty() {
+            let stated = [
+                headers.feed.clone(),
+                headers.sequence.map(|sequence| format!("sequence {sequence}")),
+                headers.label.clone(),
+            ];
+            let about = text::list(stated.into_iter().flatten().chain([text::counted(files.len(), "file")]));
+            lines +=
+                &(text::printable(&format!("{manifest} is verified ({about}), signed by {}", signer.fingerprint()))
+                    + "\n");
+        } else {
+            terminal::error_with_details(
+                &format!("{manifest} is not verified"),
+                &render::findings(&findings, usize::MAX, ""),
+                render::first_hint(&findings),
+            );
+        }
+        verified &= findings.is_empty();
+        manifests.push(json!({
+            "manifest": manifest, "verified": findings.is_empty(), "feed": headers.feed, "sequence": headers.sequence,
+            "label": headers.label, "rows": headers.rows, "files": files, "findings": findings,
+        }));
+    }
+    if verified {
+        unlisted.iter().for_each(|name| {
+            terminal::warning(&format!("no manifest lists {name}, so nothing vouches for it"), "", None)
+        });
+    }
+    context.print(&json!({ "verified": verified, "manifests": manifests, "unlisted": unlisted }), |_| lines)?;
+    Ok(Status::refused_if(!verified))
+}
+
+fn precheck(context: &Context, contract: &Path, inspection: &InspectionArgs, data: &[PathBuf]) -> Result<CheckView> {
+    let (rules, allow_unsandboxed) = (inspection.rules.as_deref(), inspection.allow_unsandboxed);
+    let checked = Checker { contract, rules, allow_unsandboxed, runtime: context.runtime(), monitor: &context.monitor }
+        .check(data)?;
+    let passed = !checked.report.has_errors();
+    Ok(CheckView {
+        passed,
+        rows: checked.rows,
+        sandboxed: checked.sandboxed,
+        checks: checked.report.checks,
+        findings: unmasked(checked.report.findings),
+    })
+}
+
+fn report(view: &CheckView) {
+    let (errors, warnings): (Vec<_>, Vec<_>) =
+        view.findings.iter().cloned().partition(|finding| finding.severity == Severity::Error);
+    if !warnings.is_empty() {
+        terminal::warning("the reviewer will be warned", &render::findings(&warnings, usize::MAX, ""), None);
+    }
+    if !errors.is_empty() {
+        let headline = format!("these files would be quarantined: {}", render::cause(&errors));
+        let hint = render::first_hint(&errors).unwrap_or("correct the files, or have the contract corrected");
+        terminal::error_with_details(&headline, &render::findings(&errors, usize::MAX, ""), Some(hint));
+    }
+}
+
+/// These are the user's own files.
+fn unmasked(findings: Vec<Finding>) -> Vec<FindingView> {
+    findings.into_iter().map(|finding| FindingView::new(finding, |_| true)).collect()
+}

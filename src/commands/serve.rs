@@ -1,0 +1,119 @@
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use icelock_landing::{Origin, Watcher};
+use icelock_ledger::RequestId;
+use icelock_review::Gate;
+use icelock_site::Site;
+use icelock_trust::{Context as _, Digest, Error, ErrorKind, Result};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::intake::{Notice, notices, views};
+use crate::context::{Context, Status};
+use crate::{render, terminal};
+
+const LONGEST_REST: Duration = Duration::from_secs(300);
+
+struct Service<'a> {
+    context: &'a Context,
+    gate: Gate,
+    /// A version of the configuration that was found broken, so that it is not compiled again at every pass.
+    broken: Option<(Digest, Error)>,
+    /// For each request that met a fault: when, and how long it is left alone.
+    resting: HashMap<RequestId, (Instant, Duration)>,
+    /// What the last pass had to say. Only what is new is said.
+    said: HashSet<Notice>,
+}
+
+pub fn serve(context: &Context) -> Result<Status> {
+    stop_on_signals(context)?;
+    let gate = context.gate()?;
+    gate.check_configuration()?;
+    let mut watcher = watch(gate.site());
+    let mut service = Service { context, gate, broken: None, resting: HashMap::new(), said: HashSet::new() };
+    while !context.monitor.is_stopping() {
+        let mut notices = Vec::from_iter(service.reload().err().map(|error| Notice::Fault {
+            message: format!("the changed configuration is broken, so the last good one stays in force: {error}"),
+            hint: error.hint,
+        }));
+        if watcher.inbox() != service.gate.site().inbox.path {
+            watcher = watch(service.gate.site());
+        }
+        notices.extend(
+            service.pass().unwrap_or_else(|error| vec![Notice::Fault { message: error.message, hint: error.hint }]),
+        );
+        if !context.monitor.is_stopping() {
+            notices.iter().filter(|notice| !service.said.contains(notice)).for_each(Notice::tell);
+            service.said = notices.into_iter().collect();
+        }
+        watcher.wait(service.gate.site().inbox.scan_every, &context.monitor);
+    }
+    terminal::note("Stopped. Unfinished work is taken up at the next start.");
+    Ok(Status::Done)
+}
+
+impl Service<'_> {
+    fn reload(&mut self) -> Result<()> {
+        let site = Site::load(&self.gate.site().layout)?;
+        let digest = site.digest;
+        match self.broken.take() {
+            _ if digest == self.gate.site().digest => return Ok(()),
+            Some((broken, error)) if broken == digest => return Err(self.broken.insert((broken, error)).1.clone()),
+            _ => {}
+        }
+        if let Err(error) = self.gate.reconfigure(site) {
+            self.broken = (error.kind == ErrorKind::Invalid).then(|| (digest, error.clone()));
+            return Err(error);
+        }
+        self.resting.clear();
+        terminal::note(&format!("The changed configuration ({}) is now in force.", digest.short()));
+        Ok(())
+    }
+
+    fn pass(&mut self) -> Result<Vec<Notice>> {
+        let resting: HashSet<RequestId> =
+            self.resting.iter().filter(|(_, (since, rest))| since.elapsed() < *rest).map(|(id, _)| *id).collect();
+        let pass = self.gate.ingest(Origin::Inbox, |id| resting.contains(&id))?;
+        let faulted = pass.faulted();
+        self.resting.retain(|id, _| resting.contains(id) || faulted.contains(id));
+        for id in faulted {
+            let rest = self.resting.get(&id).map_or(Duration::from_secs(1), |(_, rest)| (*rest * 2).min(LONGEST_REST));
+            self.resting.insert(id, (Instant::now(), rest));
+        }
+        for view in views(&self.gate, &pass.judged)? {
+            // One request to a line, so that a reader can follow the stream.
+            let line = if self.context.wants_json() {
+                serde_json::to_string(&view).or_fault("cannot encode a request")? + "\n"
+            } else {
+                render::outcome(&view)
+            };
+            terminal::print(&line)?;
+            // A service's output ends up in logs, which must hold no cell values.
+            render::report_cause(&view);
+        }
+        notices(&self.gate, &pass, false)
+    }
+}
+
+fn watch(site: &Site) -> Watcher {
+    let (watcher, every) = (Watcher::new(&site.inbox.path), humantime::format_duration(site.inbox.scan_every));
+    let how = if watcher.has_events() { "on file events, and" } else { "without file events," };
+    terminal::note(&format!(
+        "Watching {} for the site {} ({how} every {every}).",
+        site.inbox.path.display(),
+        site.name
+    ));
+    watcher
+}
+
+fn stop_on_signals(context: &Context) -> Result<()> {
+    let _in_runtime = context.runtime().enter();
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let (mut signals, monitor) = (signal(kind).or_fault("cannot listen for signals")?, context.monitor.clone());
+        context.runtime().spawn(async move {
+            signals.recv().await;
+            monitor.stop();
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,57 @@
+use std::path::Path;
+
+use icelock_review::Gate;
+use icelock_site::durable;
+use icelock_trust::{Error, Result, SecretKey, text};
+use serde_json::json;
+
+use crate::context::{Context, Status};
+use crate::terminal;
+
+pub fn init(context: &Context, folder: &Path) -> Result<Status> {
+    let created = Vec::from_iter(Gate::init(folder, context.runtime())?.iter().map(|path| path.display().to_string()));
+    context.print(&json!({ "site": folder.to_string_lossy(), "created": created }), |_| String::new())?;
+    if created.is_empty() {
+        terminal::note(&format!("The site in {} is complete, and its configuration is sound.", folder.display()));
+        return Ok(Status::Done);
+    }
+    terminal::note(&format!("Created in {}: {}", folder.display(), text::list(&created)));
+    if created.iter().any(|path| path.ends_with("starter.yar")) {
+        terminal::note("rules/starter.yar is only a start: add a maintained rule set beside it.");
+    }
+    if created.iter().any(|path| path == "icelock.toml") {
+        terminal::note(
+            "Next: declare people, feeds and destinations in icelock.toml, then run `icelock init` again to check them.",
+        );
+    }
+    Ok(Status::Done)
+}
+
+pub fn keygen(context: &Context, path: &Path, with_passphrase: bool) -> Result<Status> {
+    let public_path = path.with_added_extension("pub");
+    if let Some(taken) = [path, &public_path].into_iter().find(|path| path.symlink_metadata().is_ok()) {
+        return Err(Error::invalid(format!("{} exists, and a key is never overwritten", taken.display()))
+            .hint("choose another path"));
+    }
+    let passphrase = with_passphrase.then(|| terminal::ask_secret("New passphrase: ")).transpose()?;
+    if let Some(passphrase) = &passphrase
+        && (passphrase.is_empty() || *passphrase != terminal::ask_secret("The same again: ")?)
+    {
+        return Err(Error::invalid("the passphrase was empty, or not the same twice").hint("run the command again"));
+    }
+    let key = SecretKey::generate()?;
+    durable::create_folder(durable::parent(path))?;
+    key.write(path, passphrase.as_deref())?;
+    durable::write(&public_path, format!("{}\n", key.public()).as_bytes())?;
+    let fingerprint = key.public().fingerprint();
+    context.print(
+        &json!({ "key": path.to_string_lossy(), "public_key": key.public(), "fingerprint": fingerprint }),
+        |_| format!("{fingerprint}\n"),
+    )?;
+    terminal::note(&format!(
+        "Keep {} to yourself, and give {} to the site's administrator.",
+        path.display(),
+        public_path.display()
+    ));
+    Ok(Status::Done)
+}

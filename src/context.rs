@@ -1,0 +1,87 @@
+use std::path::{Path, PathBuf};
+
+use icelock_review::Gate;
+use icelock_trust::{Context as _, Error, ErrorKind, Monitor, Result, SecretKey};
+use serde::Serialize;
+use tokio::runtime::{Handle, Runtime};
+
+use crate::cli::Global;
+use crate::terminal;
+
+/// The exit status. Where several apply, the highest wins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    Done = 0,
+    Refused = 1,
+    Invalid = 2,
+    Fault = 3,
+}
+
+/// What every command is given.
+pub struct Context {
+    global: Global,
+    runtime: Runtime,
+    pub monitor: Monitor,
+}
+
+impl Context {
+    pub fn new(global: Global) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().or_fault("cannot start")?;
+        Ok(Self { global, runtime, monitor: terminal::progress_bars() })
+    }
+
+    pub fn runtime(&self) -> &Handle {
+        self.runtime.handle()
+    }
+
+    pub fn site(&self) -> &Path {
+        self.global.site.as_deref().unwrap_or(Path::new("."))
+    }
+
+    pub fn gate(&self) -> Result<Gate> {
+        Gate::open(self.site(), self.runtime(), self.monitor.clone())
+    }
+
+    pub fn key(&self) -> Result<Option<SecretKey>> {
+        let read = |path: &PathBuf| {
+            SecretKey::read(path, || terminal::ask_secret(&format!("Passphrase for {}: ", path.display())))
+        };
+        self.global.key.as_ref().map(read).transpose()
+    }
+
+    pub fn signing_key(&self, to: &str) -> Result<SecretKey> {
+        self.key()?.ok_or_else(|| {
+            Error::invalid(format!("a personal key is needed to {to}"))
+                .hint("give your private key with --key or ICELOCK_KEY")
+        })
+    }
+
+    pub fn wants_json(&self) -> bool {
+        self.global.json
+    }
+
+    /// Prints `value` as JSON if that was asked for, and otherwise what `render` makes of it.
+    pub fn print<T: Serialize>(&self, value: &T, render: impl FnOnce(&T) -> String) -> Result<()> {
+        if self.global.json {
+            terminal::print(&(serde_json::to_string_pretty(value).or_fault("cannot encode the result")? + "\n"))
+        } else {
+            terminal::print(&render(value))
+        }
+    }
+}
+
+impl Status {
+    pub fn refused_if(is_refused: bool) -> Self {
+        if is_refused { Self::Refused } else { Self::Done }
+    }
+}
+
+impl From<ErrorKind> for Status {
+    fn from(kind: ErrorKind) -> Self {
+        match kind {
+            ErrorKind::Refused => Self::Refused,
+            ErrorKind::Invalid => Self::Invalid,
+            ErrorKind::Fault => Self::Fault,
+        }
+    }
+}

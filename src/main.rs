@@ -1,0 +1,28 @@
+//! The command line. It parses, calls the crates below, and prints; no rule lives here.
+
+mod cli;
+mod commands;
+mod context;
+mod demo;
+mod render;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use icelock_validators::worker;
+
+use crate::context::{Context, Status};
+
+fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|argument| argument == worker::ARGUMENT) {
+        return worker::main();
+    }
+    let cli = cli::Cli::parse();
+    let outcome = Context::new(cli.global).and_then(|context| commands::run(cli.command, &context));
+    let status = outcome.unwrap_or_else(|error| {
+        terminal::error(&error);
+        Status::from(error.kind)
+    });
+    ExitCode::from(status as u8)
+}

@@ -1,0 +1,96 @@
+use icelock_ledger::Event;
+use icelock_review::{Audit, AuditEntry, SnapshotView, TableView};
+use icelock_trust::text::{self, counted, thousands};
+
+use super::{headed, or_blank, time};
+
+pub fn entries(entries: &[AuditEntry]) -> String {
+    let row = |found: &AuditEntry| {
+        let (recorded, entry) = (&found.recorded, &found.recorded.entry);
+        [
+            recorded.position.to_string(),
+            time(recorded.time),
+            or_blank(entry.request),
+            entry.event.name().to_owned(),
+            or_blank(entry.actor.as_ref()),
+            detail(found),
+        ]
+    };
+    headed(["#", "TIME", "REQUEST", "EVENT", "ACTOR", "DETAIL"], entries.iter().map(row))
+}
+
+pub fn audit(audit: &Audit) -> String {
+    let parts = [
+        counted(audit.entries, "ledger entry"),
+        counted(audit.checkpoints, "checkpoint"),
+        counted(audit.decisions, "signed decision"),
+        counted(audit.snapshots, "snapshot"),
+        counted(audit.data_files, "data file"),
+        counted(audit.vault_files, "vault file"),
+    ];
+    format!("Verified: {}.\n", text::list(parts))
+}
+
+pub fn tables(tables: &[TableView]) -> String {
+    let row = |table: &TableView| {
+        [
+            table.table.to_string(),
+            or_blank(table.label.as_ref()),
+            or_blank(table.rows.map(thousands)),
+            or_blank(table.files.map(thousands)),
+            or_blank(table.bytes.map(indicatif::HumanBytes)),
+            table.snapshots.to_string(),
+            table.pending.to_string(),
+            or_blank(table.updated_at.map(time)),
+        ]
+    };
+    headed(["TABLE", "LABEL", "ROWS", "FILES", "SIZE", "SNAPSHOTS", "PENDING", "UPDATED"], tables.iter().map(row))
+}
+
+pub fn snapshots(snapshots: &[SnapshotView]) -> String {
+    let row = |snapshot: &SnapshotView| {
+        [
+            snapshot.snapshot.to_string(),
+            time(snapshot.time),
+            snapshot.request.map_or("NOT ON THE LEDGER".to_owned(), |id| id.to_string()),
+            or_blank(snapshot.feed.as_ref()),
+            or_blank(snapshot.sequence),
+            or_blank(snapshot.added_rows.map(thousands)),
+            or_blank(snapshot.total_rows.map(thousands)),
+            text::list(&snapshot.approvers),
+        ]
+    };
+    headed(["SNAPSHOT", "TIME", "REQUEST", "FEED", "SEQ", "ADDED", "TOTAL", "APPROVED BY"], snapshots.iter().map(row))
+}
+
+fn detail(found: &AuditEntry) -> String {
+    let entry = &found.recorded.entry;
+    let (table, snapshot) = (or_blank(entry.table.as_ref()), or_blank(entry.snapshot));
+    match &entry.event {
+        Event::Created { key } => format!("site key {}", key.fingerprint()),
+        Event::Configured { digest, files, .. } => format!("{} ({})", counted(files.len(), "file"), digest.short()),
+        Event::Received { manifest, from_media, .. } => {
+            format!("{} from {}", manifest.name, if *from_media { "media" } else { "the inbox" })
+        }
+        Event::Requested { destination, label, .. } => {
+            format!("{} at snapshot {snapshot}, {label}, to {destination}", text::list(&entry.metrics))
+        }
+        Event::Staged { staging, .. } => {
+            format!("{} on {} of {table}", counted(staging.data_files.len(), "data file"), staging.branch)
+        }
+        Event::Frozen { digest } => format!("digest {}", digest.short()),
+        Event::Quarantined { failed, .. } => format!("failed: {}", text::list(failed)),
+        Event::Duplicate { of, .. } => format!("of {of}"),
+        Event::Decided(decision) => format!("{} digest {}", decision.verdict, decision.digest.short()),
+        Event::Approved { approvers, .. } => format!("by {}", text::list(approvers)),
+        Event::Lapsed { cause } => cause.clone(),
+        Event::Published { .. } => format!("snapshot {snapshot} of {table}"),
+        Event::Numbered { sequence } => format!("release {sequence}"),
+        Event::Released { files } => {
+            or_blank(files.first().map(|file| format!("{} ({})", file.name, file.digest.short())))
+        }
+        Event::Denied { action, .. } => format!("{action}: {}", or_blank(found.explanation.as_ref())),
+        Event::SetAside { name, kept_at, .. } => format!("{name} to {kept_at}"),
+        Event::Rejected | Event::Reopened => String::new(),
+    }
+}

@@ -1,0 +1,158 @@
+use std::fmt;
+use std::io::{self, Read, Write};
+use std::path::Path;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+use crate::{Context, Error, Result, Task};
+
+/// A SHA-256 digest, written `sha256:` and 64 hex digits.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Digest([u8; 32]);
+
+/// A file as the ledger remembers it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileDigest {
+    pub name: String,
+    pub digest: Digest,
+    pub bytes: u64,
+}
+
+impl FileDigest {
+    pub fn of(name: impl Into<String>, content: &[u8]) -> Self {
+        Self { name: name.into(), digest: Digest::of(content), bytes: content.len() as u64 }
+    }
+}
+
+impl Digest {
+    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
+        Self::of_parts(&[bytes.as_ref()])
+    }
+
+    pub fn of_parts(parts: &[&[u8]]) -> Self {
+        let mut hasher = Hasher::default();
+        parts.iter().for_each(|part| hasher.update(part));
+        hasher.finish()
+    }
+
+    pub fn of_file(path: &Path, task: &Task) -> Result<Self> {
+        Ok(Self::copying(&mut fs_err::File::open(path)?, &mut io::sink(), task)?.0)
+    }
+
+    /// Copies and hashes in one pass, so that the digest is that of the copy. Also returns the length.
+    pub fn copying(from: &mut impl Read, to: &mut impl Write, task: &Task) -> Result<(Self, u64)> {
+        let (mut hasher, mut length) = (Hasher::default(), 0);
+        let mut buffer = vec![0; 256 << 10];
+        loop {
+            let read = match from.read(&mut buffer) {
+                Ok(0) => return Ok((hasher.finish(), length)),
+                Ok(read) => read,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(error) => return Err(error.into()),
+            };
+            hasher.update(&buffer[..read]);
+            to.write_all(&buffer[..read])?;
+            length += read as u64;
+            task.advance(read as u64)?;
+        }
+    }
+
+    pub fn from_hex(text: &str) -> Option<Self> {
+        let mut bytes = [0; 32];
+        hex::decode_to_slice(text, &mut bytes).ok().map(|()| Self(bytes))
+    }
+
+    pub fn hex(&self) -> String {
+        hex::encode(self.0)
+    }
+
+    /// Enough of the digest for a person to tell two apart.
+    pub fn short(&self) -> String {
+        hex::encode(&self.0[..6])
+    }
+
+    pub fn bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+}
+
+impl From<[u8; 32]> for Digest {
+    fn from(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sha256:{}", self.hex())
+    }
+}
+
+impl fmt::Debug for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Digest {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::from_hex(text.strip_prefix("sha256:").unwrap_or(text))
+            .ok_or_else(|| Error::invalid(format!("{text:?} is not a digest: expected `sha256:` and 64 hex digits")))
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Digest> for String {
+    fn from(digest: Digest) -> Self {
+        digest.to_string()
+    }
+}
+
+#[derive(Default, Clone)]
+pub struct Hasher(Sha256);
+
+impl Hasher {
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    pub fn finish(self) -> Digest {
+        Digest(self.0.finalize().into())
+    }
+}
+
+/// Hashed in front of a guessable text, so that the digest cannot be tested against guesses.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Salt(pub String);
+
+impl Salt {
+    pub fn fresh() -> Result<Self> {
+        random_hex::<32>().map(Self)
+    }
+
+    pub fn digest(&self, text: &str) -> Digest {
+        Digest::of_parts(&[self.0.as_bytes(), b"\n", text.as_bytes()])
+    }
+}
+
+pub fn random_hex<const BYTES: usize>() -> Result<String> {
+    random_bytes::<BYTES>().map(hex::encode)
+}
+
+pub(crate) fn random_bytes<const BYTES: usize>() -> Result<[u8; BYTES]> {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes).or_fault("the system gave no random numbers")?;
+    Ok(bytes)
+}

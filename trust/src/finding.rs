@@ -1,0 +1,191 @@
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{text, word_enum};
+
+word_enum! {
+    /// The checks, in the order in which they run.
+    Check {
+        Signature = "signature",
+        Sequence = "sequence",
+        Label = "label",
+        Checksum = "checksum",
+        Scan = "scan",
+        Format = "format",
+        Contract = "contract",
+        Quality = "quality",
+        Limit = "limit",
+        Disclosure = "disclosure",
+    }
+}
+
+word_enum! {
+    Severity {
+        /// Quarantines.
+        Error = "error",
+        /// Goes to the reviewer.
+        Warning = "warning",
+    }
+}
+
+word_enum! {
+    Outcome { Passed = "passed", Warned = "warned", Failed = "failed", NotRun = "not_run" }
+}
+
+/// Something that is wrong with a delivery or an export.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub check: Check,
+    pub severity: Severity,
+    /// Holds no cell value. With a quote, it continues the sentence that the quote begins.
+    pub problem: String,
+    pub quote: Option<Quote>,
+    pub file: Option<String>,
+    pub line: Option<u64>,
+    pub column: Option<String>,
+    pub hint: Option<String>,
+    /// How many occurrences this finding stands for.
+    pub count: u64,
+}
+
+/// Data quoted by a finding. It is kept apart so that it can be masked.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quote {
+    pub text: String,
+    /// The columns that the text comes from.
+    pub columns: Vec<String>,
+}
+
+impl Finding {
+    pub fn new(check: Check, severity: Severity, problem: impl Into<String>) -> Self {
+        let problem = problem.into();
+        Self { check, severity, problem, quote: None, file: None, line: None, column: None, hint: None, count: 1 }
+    }
+
+    pub fn error(check: Check, problem: impl Into<String>) -> Self {
+        Self::new(check, Severity::Error, problem)
+    }
+
+    pub fn warning(check: Check, problem: impl Into<String>) -> Self {
+        Self::new(check, Severity::Warning, problem)
+    }
+
+    pub fn in_file(mut self, file: impl Into<String>) -> Self {
+        self.file = Some(file.into());
+        self
+    }
+
+    pub fn on_line(mut self, line: u64) -> Self {
+        self.line = Some(line);
+        self
+    }
+
+    pub fn in_column(mut self, column: impl Into<String>) -> Self {
+        self.column = Some(column.into());
+        self
+    }
+
+    /// Quotes the value of one cell.
+    pub fn of_cell(self, column: &str, value: &str) -> Self {
+        self.in_column(column).quoting(format!("{:?}", text::clipped(value)), vec![column.to_owned()])
+    }
+
+    pub fn quoting(mut self, text: String, columns: Vec<String>) -> Self {
+        self.quote = Some(Quote { text, columns });
+        self
+    }
+
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.hint = Some(hint.into());
+        self
+    }
+
+    /// Stands for further occurrences of this kind that are not spelt out.
+    pub fn and_more(&self, count: u64) -> Self {
+        let problem = format!("and {} more of this kind", text::thousands(count));
+        Self { column: self.column.clone(), count, ..Self::new(self.check, self.severity, problem) }
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.severity == Severity::Error
+    }
+
+    /// The finding in words, for a viewer who may see the columns for which `may_see` holds.
+    pub fn message(&self, may_see: impl Fn(&str) -> bool) -> String {
+        match &self.quote {
+            None => self.problem.clone(),
+            Some(quote) if quote.columns.iter().all(|column| may_see(column)) => {
+                format!("{} {}", quote.text, self.problem)
+            }
+            Some(_) => format!("[masked] {}", self.problem),
+        }
+    }
+}
+
+/// That a check ran, and what came of it. Holds no cell value.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CheckRecord {
+    pub check: Check,
+    pub outcome: Outcome,
+    pub detail: String,
+}
+
+/// What was checked so far, and what was found.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub checks: Vec<CheckRecord>,
+    pub findings: Vec<Finding>,
+}
+
+impl Report {
+    /// Records a check that ran. Its outcome follows from its findings. Returns whether work may go on.
+    pub fn ran(
+        &mut self,
+        check: Check,
+        detail: impl Into<String>,
+        findings: impl IntoIterator<Item = Finding>,
+    ) -> bool {
+        let findings: Vec<Finding> = findings.into_iter().collect();
+        let outcome = match findings.iter().map(|finding| finding.severity).min() {
+            Some(Severity::Error) => Outcome::Failed,
+            Some(Severity::Warning) => Outcome::Warned,
+            None => Outcome::Passed,
+        };
+        self.checks.push(CheckRecord { check, outcome, detail: detail.into() });
+        self.findings.extend(findings);
+        outcome != Outcome::Failed
+    }
+
+    pub fn fail(&mut self, detail: impl Into<String>, finding: Finding) {
+        self.ran(finding.check, detail, [finding]);
+    }
+
+    pub fn not_run(&mut self, check: Check, detail: impl Into<String>) {
+        self.checks.push(CheckRecord { check, outcome: Outcome::NotRun, detail: detail.into() });
+    }
+
+    /// Lists as not run each of `expected` that was never reached.
+    pub fn close(&mut self, expected: &[Check]) {
+        for &check in expected {
+            if !self.checks.iter().any(|record| record.check == check) {
+                self.not_run(check, "an earlier check ended the inspection");
+            }
+        }
+        self.checks.sort_by_key(|record| record.check);
+        self.findings.sort_by_key(|finding| finding.severity);
+    }
+
+    pub fn extend(&mut self, other: Report) {
+        self.checks.extend(other.checks);
+        self.findings.extend(other.findings);
+    }
+
+    pub fn failed(&self) -> BTreeSet<Check> {
+        self.findings.iter().filter(|finding| finding.is_error()).map(|finding| finding.check).collect()
+    }
+
+    pub fn has_errors(&self) -> bool {
+        self.findings.iter().any(Finding::is_error)
+    }
+}

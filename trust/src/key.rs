@@ -1,0 +1,227 @@
+use std::fmt;
+use std::io::Write;
+use std::path::Path;
+
+use ed25519_dalek::{Signer as _, SigningKey, VerifyingKey};
+use fs_err::os::unix::fs::OpenOptionsExt;
+use serde::{Deserialize, Serialize};
+use ssh_key::private::Ed25519Keypair;
+use ssh_key::public::{Ed25519PublicKey, KeyData};
+use ssh_key::{HashAlg, LineEnding, SshSig};
+
+use crate::digest::random_bytes;
+use crate::{Context, Error, Result, text};
+
+/// What a signature is for. One made for one purpose never verifies for another.
+#[derive(Debug, Clone, Copy)]
+pub enum Namespace {
+    Manifest,
+    Decision,
+}
+
+impl Namespace {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Manifest => "file",
+            Self::Decision => "icelock-decision",
+        }
+    }
+}
+
+/// An Ed25519 public key, written as OpenSSH does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct PublicKey([u8; 32]);
+
+impl PublicKey {
+    pub fn parse(line: &str) -> Result<Self> {
+        let hint = "give the .pub file that `icelock keygen` or `ssh-keygen -t ed25519` wrote";
+        if line.contains("PRIVATE KEY") {
+            return Err(Error::invalid("this is a private key, where the public one belongs").hint(hint));
+        }
+        let key = ssh_key::PublicKey::from_openssh(line.trim_start_matches('\u{feff}').trim())
+            .or_invalid("not an OpenSSH public key")
+            .map_err(|error| error.hint(hint))?;
+        Self::from_data(key.key_data())
+            .ok_or_else(|| Error::invalid(format!("the key is {}, not Ed25519", key.algorithm())).hint(hint))
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let line = fs_err::read_to_string(path).or_invalid("cannot read the public key")?;
+        Self::parse(&line).map_err(|error| error.at(path.display()))
+    }
+
+    /// As `ssh-keygen -l` prints it.
+    pub fn fingerprint(&self) -> String {
+        self.to_ssh().fingerprint(HashAlg::Sha256).to_string()
+    }
+
+    pub fn bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+
+    /// Verifies a bare RFC 8032 signature.
+    pub fn verifies_raw(&self, message: &[u8], signature: &[u8]) -> bool {
+        let signature = ed25519_dalek::Signature::from_slice(signature);
+        match (VerifyingKey::from_bytes(&self.0), signature) {
+            (Ok(key), Ok(signature)) => key.verify_strict(message, &signature).is_ok(),
+            _ => false,
+        }
+    }
+
+    fn from_data(data: &KeyData) -> Option<Self> {
+        data.ed25519().map(|key| Self(key.0))
+    }
+
+    fn to_ssh(self) -> ssh_key::PublicKey {
+        Ed25519PublicKey(self.0).into()
+    }
+}
+
+impl fmt::Display for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.to_ssh().to_openssh().map_err(|_| fmt::Error)?)
+    }
+}
+
+impl TryFrom<String> for PublicKey {
+    type Error = Error;
+
+    fn try_from(line: String) -> Result<Self> {
+        Self::parse(&line)
+    }
+}
+
+impl From<PublicKey> for String {
+    fn from(key: PublicKey) -> Self {
+        key.to_string()
+    }
+}
+
+pub struct SecretKey {
+    ssh: ssh_key::PrivateKey,
+    raw: SigningKey,
+}
+
+impl SecretKey {
+    pub fn generate() -> Result<Self> {
+        let seed = random_bytes()?;
+        Ok(Self { ssh: Ed25519Keypair::from_seed(&seed).into(), raw: SigningKey::from_bytes(&seed) })
+    }
+
+    /// Reads an OpenSSH private key. `passphrase` is called only if the key has one.
+    pub fn read(path: &Path, passphrase: impl FnOnce() -> Result<String>) -> Result<Self> {
+        let unusable = |cause: String| {
+            Error::invalid(format!("{}: {cause}", path.display()))
+                .hint("give the private key that `icelock keygen` or `ssh-keygen -t ed25519` wrote, without .pub")
+        };
+        let pem = fs_err::read(path).or_invalid("cannot read the key")?;
+        let mut ssh = ssh_key::PrivateKey::from_openssh(pem.trim_ascii())
+            .map_err(|_| unusable("not an OpenSSH private key".to_owned()))?;
+        if ssh.is_encrypted() {
+            ssh = ssh.decrypt(passphrase()?).map_err(|_| {
+                Error::refused(format!("{}: wrong passphrase", path.display())).hint("run the command again")
+            })?;
+        }
+        let pair = ssh.key_data().ed25519();
+        let pair = pair.ok_or_else(|| unusable(format!("the key is {}, not Ed25519", ssh.algorithm())))?;
+        let raw = SigningKey::from_bytes(&pair.private.to_bytes());
+        Ok(Self { ssh, raw })
+    }
+
+    /// Writes the key for its owner's eyes only. Never replaces a file.
+    pub fn write(&self, path: &Path, passphrase: Option<&str>) -> Result<()> {
+        let key = match passphrase {
+            Some(passphrase) => {
+                self.ssh.encrypt(&mut getrandom::SysRng, passphrase).or_fault("cannot encrypt the key")?
+            }
+            None => self.ssh.clone(),
+        };
+        let pem = key.to_openssh(LineEnding::LF).or_fault("cannot encode the key")?;
+        let mut file = fs_err::OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+        file.write_all(pem.as_bytes())?;
+        Ok(file.sync_all()?)
+    }
+
+    pub fn public(&self) -> PublicKey {
+        PublicKey(self.raw.verifying_key().to_bytes())
+    }
+
+    /// Signs as `ssh-keygen -Y sign` does. The same message always gives the same signature.
+    pub fn sign(&self, namespace: Namespace, message: &[u8]) -> Result<String> {
+        let signature = self.ssh.sign(namespace.as_str(), HashAlg::Sha512, message).or_fault("cannot sign")?;
+        signature.to_pem(LineEnding::LF).or_fault("cannot encode the signature")
+    }
+
+    /// A bare RFC 8032 signature.
+    pub fn sign_raw(&self, message: &[u8]) -> [u8; 64] {
+        self.raw.sign(message).to_bytes()
+    }
+}
+
+/// Proof that the holder of [`Signed::key`] signed these bytes. Whether that key is trusted is the caller's question.
+#[derive(Debug)]
+pub struct Signed {
+    key: PublicKey,
+    message: Vec<u8>,
+}
+
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+pub enum SignatureFault {
+    #[error("is not a whole OpenSSH signature")]
+    Malformed,
+    #[error("was made with a key of type {0}, not Ed25519")]
+    Algorithm(String),
+    #[error("was made in the namespace {found:?}, not {expected:?}")]
+    Namespace { found: String, expected: &'static str },
+    #[error("does not match: the signed file was changed after signing, or this signature belongs to another")]
+    Mismatch,
+}
+
+impl Signed {
+    pub fn verify(namespace: Namespace, message: Vec<u8>, signature: &[u8]) -> Result<Self, SignatureFault> {
+        let signature = SshSig::from_pem(signature.trim_ascii()).map_err(|_| SignatureFault::Malformed)?;
+        let key = PublicKey::from_data(signature.public_key())
+            .ok_or_else(|| SignatureFault::Algorithm(text::clipped(signature.public_key().algorithm().as_str())))?;
+        let expected = namespace.as_str();
+        if signature.namespace() != expected {
+            return Err(SignatureFault::Namespace { found: text::clipped(signature.namespace()), expected });
+        }
+        key.to_ssh().verify(expected, &message, &signature).map_err(|_| SignatureFault::Mismatch)?;
+        Ok(Self { key, message })
+    }
+
+    pub fn key(&self) -> &PublicKey {
+        &self.key
+    }
+
+    pub fn message(&self) -> &[u8] {
+        &self.message
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signature_holds_for_one_message_and_one_purpose() {
+        let key = SecretKey::generate().unwrap();
+        let signature = key.sign(Namespace::Manifest, b"text").unwrap();
+        let verify = |namespace, message: &[u8]| Signed::verify(namespace, message.to_vec(), signature.as_bytes());
+        assert_eq!(verify(Namespace::Manifest, b"text").unwrap().key(), &key.public());
+        assert_eq!(verify(Namespace::Manifest, b"texT").unwrap_err(), SignatureFault::Mismatch);
+        assert!(matches!(verify(Namespace::Decision, b"text"), Err(SignatureFault::Namespace { .. })));
+        let through_windows = signature.replace('\n', "\r\n");
+        assert!(Signed::verify(Namespace::Manifest, b"text".to_vec(), through_windows.as_bytes()).is_ok());
+    }
+
+    #[test]
+    fn a_key_with_a_passphrase_opens_only_with_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, key) = (folder.path().join("key"), SecretKey::generate().unwrap());
+        key.write(&path, Some("open")).unwrap();
+        assert_eq!(SecretKey::read(&path, || Ok("open".into())).unwrap().public(), key.public());
+        assert!(SecretKey::read(&path, || Ok("shut".into())).is_err());
+    }
+}

@@ -1,0 +1,160 @@
+use std::collections::BTreeSet;
+use std::fmt;
+
+use crate::{Error, Result, text};
+
+/// The levels (lowest first) and categories that a site declares.
+#[derive(Debug, Clone)]
+pub struct LabelScheme {
+    levels: Vec<String>,
+    categories: Vec<String>,
+}
+
+/// `LEVEL//CATEGORY/CATEGORY//REL TO A, B`. Without `REL TO`, it is releasable to no outside party.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Label {
+    rank: usize,
+    level: String,
+    categories: BTreeSet<String>,
+    releasable_to: BTreeSet<String>,
+}
+
+impl LabelScheme {
+    pub fn new(levels: &[String], categories: &[String]) -> Result<Self> {
+        if levels.is_empty() {
+            return Err(Error::invalid("no level is declared").hint("list the levels, lowest first"));
+        }
+        let mut seen = BTreeSet::new();
+        for word in levels.iter().chain(categories).map(|word| canonical(word)) {
+            if word.is_empty() || word.contains(['/', ',']) || word.starts_with("REL TO") {
+                return Err(Error::invalid(format!("{word:?} cannot be a level or a category"))
+                    .hint("use a name without `/` or `,` that does not begin with `REL TO`"));
+            }
+            if !seen.insert(word.clone()) {
+                return Err(Error::invalid(format!("{word} is declared twice")).hint("remove one"));
+            }
+        }
+        let all = |words: &[String]| words.iter().map(|word| canonical(word)).collect();
+        Ok(Self { levels: all(levels), categories: all(categories) })
+    }
+
+    pub fn parse(&self, written: &str) -> Result<Label> {
+        let mut parts = written.split("//").map(canonical);
+        let level = parts.next().unwrap_or_default();
+        let rank = position("level", &level, &self.levels)?;
+        let mut label = Label { rank, level, categories: BTreeSet::new(), releasable_to: BTreeSet::new() };
+        for part in parts {
+            let malformed = || {
+                Error::invalid(format!("{:?} is not a label", text::clipped(written)))
+                    .hint("write LEVEL, LEVEL//CATEGORY/CATEGORY or LEVEL//CATEGORY//REL TO A, B")
+            };
+            if !label.releasable_to.is_empty() {
+                return Err(malformed());
+            }
+            if let Some(parties) = part.strip_prefix("REL TO ") {
+                label.releasable_to = parties.split(',').map(canonical).collect();
+                if label.releasable_to.iter().any(|party| party.is_empty() || party.contains('/')) {
+                    return Err(malformed());
+                }
+                continue;
+            }
+            for category in part.split('/').map(canonical) {
+                position("category", &category, &self.categories)?;
+                label.categories.insert(category);
+            }
+        }
+        Ok(label)
+    }
+
+    /// Whether `clearance` covers a label that was stored as text. One that no longer parses is covered by no one.
+    pub fn covers(&self, clearance: &Label, written: &str) -> bool {
+        self.parse(written).is_ok_and(|label| clearance.covers(&label))
+    }
+}
+
+impl Label {
+    pub fn covers(&self, other: &Label) -> bool {
+        self.rank >= other.rank
+            && self.categories.is_superset(&other.categories)
+            && self.releasable_to.is_subset(&other.releasable_to)
+    }
+
+    /// The lowest label that covers both.
+    pub fn join(&self, other: &Label) -> Label {
+        let higher = if self.rank >= other.rank { self } else { other };
+        Label {
+            rank: higher.rank,
+            level: higher.level.clone(),
+            categories: &self.categories | &other.categories,
+            releasable_to: &self.releasable_to & &other.releasable_to,
+        }
+    }
+
+    /// The lowest level with nothing added: as a column's classification, it restricts no one.
+    pub fn is_lowest(&self) -> bool {
+        self.rank == 0 && self.categories.is_empty() && self.releasable_to.is_empty()
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.level)?;
+        if !self.categories.is_empty() {
+            write!(f, "//{}", self.categories.iter().map(String::as_str).collect::<Vec<_>>().join("/"))?;
+        }
+        if !self.releasable_to.is_empty() {
+            write!(f, "//REL TO {}", text::list(&self.releasable_to))?;
+        }
+        Ok(())
+    }
+}
+
+fn canonical(word: &str) -> String {
+    word.split_whitespace().collect::<Vec<_>>().join(" ").to_uppercase()
+}
+
+fn position(what: &str, word: &str, declared: &[String]) -> Result<usize> {
+    declared.iter().position(|known| known == word).ok_or_else(|| {
+        Error::invalid(format!("{:?} is not a {what} that this site declares", text::clipped(word)))
+            .hint(text::suggest(word, declared.iter().map(String::as_str)))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn label(written: &str) -> Result<Label> {
+        let words = |words: &[&str]| words.iter().map(|word| word.to_string()).collect::<Vec<_>>();
+        LabelScheme::new(&words(&["LOW", "TOP SECRET"]), &words(&["HR", "MED"]))?.parse(written)
+    }
+
+    #[test]
+    fn covering_needs_level_categories_and_no_wider_release() {
+        for (upper, lower, covers) in [
+            ("top  secret", "LOW", true),
+            ("LOW", "TOP SECRET", false),
+            ("TOP SECRET", "LOW//HR", false),
+            ("LOW//MED/HR", "low//hr", true),
+            ("LOW", "LOW//REL TO A", true),
+            ("TOP SECRET//REL TO A", "LOW", false),
+            ("LOW//REL TO A", "LOW//REL TO B, A", true),
+            ("LOW//REL TO A, B", "LOW//REL TO A", false),
+        ] {
+            assert_eq!(label(upper).unwrap().covers(&label(lower).unwrap()), covers, "{upper} over {lower}");
+        }
+    }
+
+    #[test]
+    fn a_join_is_the_lowest_label_over_both() {
+        let joined = label("low//hr//rel to a, b").unwrap().join(&label("TOP SECRET//MED//REL TO B,C").unwrap());
+        assert_eq!(joined.to_string(), "TOP SECRET//HR/MED//REL TO B");
+    }
+
+    #[test]
+    fn malformed_labels_are_refused() {
+        for written in ["", "LOWE", "LOW//", "LOW//X", "LOW//REL TO", "LOW//REL TO A,", "LOW//REL TO A//HR", "LOW/HR"] {
+            assert!(label(written).is_err(), "{written}");
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! The vocabulary of trust that every other crate shares: digests, keys, manifests, labels, people and findings.
+
+mod digest;
+mod error;
+mod finding;
+mod key;
+mod label;
+mod manifest;
+mod monitor;
+mod person;
+pub mod text;
+
+pub use digest::{Digest, FileDigest, Hasher, Salt, random_hex};
+pub use error::{Context, Error, ErrorKind, Result, refuse_newer};
+pub use finding::{Check, CheckRecord, Finding, Outcome, Quote, Report, Severity};
+pub use key::{Namespace, PublicKey, SecretKey, SignatureFault, Signed};
+pub use label::{Label, LabelScheme};
+pub use manifest::{Headers, Listed, MANIFEST_SUFFIX, Manifest, SIGNATURE_SUFFIX, normal_name};
+pub use monitor::{Monitor, Progress, Task};
+pub use person::{Person, Role};

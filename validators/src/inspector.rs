@@ -1,0 +1,207 @@
+use std::io::{self, Read};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use arrow::array::RecordBatch;
+use arrow::ipc::reader::StreamReader;
+use icelock_contracts::Contract;
+use icelock_trust::{Check, Context, Error, Finding, Monitor, Report, Result, Task};
+
+use crate::protocol::{self, Job, Message, Summary};
+use crate::{InputFile, Landmarks, RuleSet, worker};
+
+/// Has files scanned and read by a worker process. A worker that crashes or runs away is a finding, not an error.
+pub struct Inspector<'a> {
+    pub rules: Option<&'a RuleSet>,
+    pub settings: &'a icelock_site::Inspection,
+    pub monitor: &'a Monitor,
+}
+
+pub struct Inspection {
+    pub report: Report,
+    /// Set if every row was typed and handed over.
+    pub rows: Option<u64>,
+    pub landmarks: Landmarks,
+    pub sandboxed: bool,
+}
+
+/// What the worker has said so far.
+#[derive(Default)]
+struct Heard {
+    sandboxed: Option<bool>,
+    doing: Option<(Check, usize)>,
+    rows: u64,
+    summary: Option<Summary>,
+}
+
+impl Inspector<'_> {
+    /// Scans the files. With a contract it also reads them, and gives `take` their rows in order.
+    pub fn inspect(
+        &self,
+        files: &[InputFile],
+        contract: Option<&Contract>,
+        take: impl FnMut(RecordBatch) -> Result<()>,
+    ) -> Result<Inspection> {
+        let job = self.job(files, contract)?;
+        let passes = |file: &InputFile| u64::from(job.has_rules) + u64::from(file.holds_rows && contract.is_some());
+        let task = self.monitor.task("inspecting", files.iter().map(|file| file.bytes * passes(file)).sum());
+        let mut child = spawn()?;
+        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let ((mut input, output), errors) = pipes.ok_or_else(|| Error::fault("the inspector has no pipes"))?;
+        let mut heard = Heard::default();
+        let (listened, (status, timed_out), last_words) = std::thread::scope(|scope| {
+            let (finished, watch) = mpsc::channel::<bool>();
+            let watchdog = scope.spawn(move || self.watch(child, &watch));
+            let last_words = scope.spawn(move || {
+                let mut said = Vec::new();
+                let _ = errors.take(4096).read_to_end(&mut said);
+                String::from_utf8_lossy(&said).into_owned()
+            });
+            // A failure here means that the worker has died, which the listener sees too.
+            let rules = self.rules.map_or(&[][..], |rules| &rules.compiled);
+            let _ = protocol::write_json(&mut input, &job)
+                .and_then(|()| protocol::write_frame(&mut input, protocol::RULES, rules));
+            let listened = listen(output, contract, &task, &mut heard, take);
+            let _ = finished.send(listened.is_ok() && heard.summary.is_none());
+            let ended = watchdog.join().unwrap_or_else(|_| (Err(io::Error::other("the watchdog failed")), false));
+            (listened, ended, last_words.join().unwrap_or_default())
+        });
+        self.monitor.go_on()?;
+        listened?;
+
+        let status = status.or_fault("cannot wait for the inspector")?;
+        match (heard.summary, heard.sandboxed) {
+            (Some(Summary { report, rows, landmarks }), Some(sandboxed))
+                if rows.is_none_or(|rows| rows == heard.rows) =>
+            {
+                Ok(Inspection { report, rows, landmarks, sandboxed })
+            }
+            // Being told to stop, as at a shutdown, says nothing about the delivery.
+            (_, Some(sandboxed)) if !matches!(status.signal(), Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP)) => {
+                let (check, file) = heard.doing.unwrap_or((Check::Scan, 0));
+                let finding = self.explain_death(check, status, timed_out, &last_words);
+                let mut report = Report::default();
+                report.fail(
+                    "the inspector did not finish",
+                    Finding { file: files.get(file).map(|file| file.name.clone()), ..finding },
+                );
+                Ok(Inspection { report, rows: None, landmarks: Landmarks::default(), sandboxed })
+            }
+            _ => Err(Error::fault(format!("the inspector was stopped before it could judge ({status})"))),
+        }
+    }
+
+    fn job(&self, files: &[InputFile], contract: Option<&Contract>) -> Result<Job> {
+        let contract =
+            contract.map(|contract| Ok::<_, Error>((contract.source.name.clone(), contract.source.text()?.to_owned())));
+        Ok(Job {
+            files: files.to_vec(),
+            contract: contract.transpose()?,
+            has_rules: self.rules.is_some(),
+            // Each thread holds a few blocks, so the memory limit also limits the threads.
+            threads: std::thread::available_parallelism()
+                .map_or(1, usize::from)
+                .min((self.settings.memory >> 27).max(1) as usize),
+            memory: self.settings.memory,
+            timeout: self.settings.timeout,
+            allow_unsandboxed: self.settings.allow_unsandboxed,
+        })
+    }
+
+    /// Ends the worker when the listener is done, time is up, or we are told to stop. Also returns whether time was up.
+    fn watch(&self, mut child: Child, listener: &mpsc::Receiver<bool>) -> (io::Result<ExitStatus>, bool) {
+        let started = Instant::now();
+        let timed_out = loop {
+            match listener.recv_timeout(Duration::from_millis(20)) {
+                Err(RecvTimeoutError::Timeout) if started.elapsed() > self.settings.timeout => break true,
+                Err(RecvTimeoutError::Timeout) if !self.monitor.is_stopping() => {}
+                Ok(true) => {
+                    // It fell silent, so it is dying. Killing it now would hide the cause.
+                    let grace = Instant::now();
+                    while matches!(child.try_wait(), Ok(None)) && grace.elapsed() < Duration::from_secs(1) {
+                        std::thread::sleep(Duration::from_millis(2));
+                    }
+                    break false;
+                }
+                _ => break false,
+            }
+        };
+        let _ = child.kill();
+        (child.wait(), timed_out)
+    }
+
+    /// The worker's last words may quote data, so they are only searched, never repeated.
+    fn explain_death(&self, check: Check, status: ExitStatus, timed_out: bool, last_words: &str) -> Finding {
+        if timed_out {
+            let limit = humantime::format_duration(self.settings.timeout);
+            Finding::error(check, format!("the inspector did not finish within {limit}, so nothing counts as checked"))
+                .hint("send smaller deliveries, or raise `timeout` under [inspection]")
+        } else if last_words.contains("memory") {
+            let limit = bytesize::ByteSize(self.settings.memory);
+            Finding::error(Check::Limit, format!("the inspector crashed on reaching its memory limit of {limit}"))
+                .hint("check that the file is sound, or raise `memory` under [inspection]")
+        } else {
+            Finding::error(check, format!("the inspector crashed ({status}), so nothing counts as checked"))
+                .hint("write the file anew and send it again; `icelock check` shows whether it can be read")
+        }
+    }
+}
+
+fn spawn() -> Result<Child> {
+    // This name still leads to the running program after an upgrade has replaced its file.
+    Command::new("/proc/self/exe")
+        .arg0("icelock")
+        .arg(worker::ARGUMENT)
+        .env_clear()
+        .current_dir("/")
+        // Ctrl-C in a terminal is for us to act on, not for the worker to die of.
+        .process_group(0)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .or_fault("cannot start the inspector")
+}
+
+/// Returns when the worker has finished, fallen silent, or said something that makes no sense.
+fn listen(
+    mut output: ChildStdout,
+    contract: Option<&Contract>,
+    task: &Task,
+    heard: &mut Heard,
+    mut take: impl FnMut(RecordBatch) -> Result<()>,
+) -> Result<()> {
+    // A larger pipe means fewer switches between the two processes. The default works too.
+    let _ = rustix::pipe::fcntl_setpipe_size(&output, 1 << 20);
+    let schema = contract.map(Contract::arrow_schema);
+    while let Ok((tag, payload)) = protocol::read_frame(&mut output) {
+        if tag == protocol::ROWS {
+            let decode = || StreamReader::try_new(payload.as_slice(), None).ok()?.next()?.ok();
+            let batch = std::panic::catch_unwind(decode).ok().flatten();
+            let Some(batch) = batch.filter(|batch| Some(batch.schema_ref()) == schema.as_ref()) else { break };
+            heard.rows += batch.num_rows() as u64;
+            take(batch)?;
+            continue;
+        }
+        match serde_json::from_slice(&payload) {
+            Ok(Message::Confined { fully }) if heard.sandboxed.is_none() => heard.sandboxed = Some(fully),
+            Ok(Message::CannotConfine { cause }) if heard.sandboxed.is_none() => {
+                return Err(Error::invalid(format!("files cannot be inspected in a sandbox here: {cause}")).hint(
+                    "enable it, or accept the risk with `allow_unsandboxed = true` under [inspection] in icelock.toml \
+                     (for `check` and `pack`: --allow-unsandboxed)",
+                ));
+            }
+            Ok(Message::Beginning { check, file }) => heard.doing = Some((check, file)),
+            Ok(Message::Progress { bytes }) => task.advance(bytes)?,
+            Ok(Message::Fault { message }) => return Err(Error::fault(message).at("the inspector")),
+            Ok(Message::Finished(summary)) => {
+                heard.summary = Some(summary);
+                break;
+            }
+            _ => break,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! Parquet, one row group to a thread. A finding's line is the row's number in its file, from 1.
+
+mod convert;
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{DataType, Schema, TimeUnit};
+use icelock_trust::{Check, Finding, Result};
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
+};
+use parquet::basic::Type as PhysicalType;
+use parquet::errors::ParquetError;
+
+use self::convert::Conversion;
+use crate::block::{Block, FileRead, Reader};
+use crate::parallel;
+use crate::tally::Kind;
+
+const BATCH_BYTES: i64 = 2 << 20;
+
+struct Plan<'a> {
+    reader: &'a Reader<'a>,
+    metadata: ArrowReaderMetadata,
+    /// For each of the contract's columns, its position in the file and how it is converted.
+    sources: Vec<(usize, Conversion)>,
+    /// Arrow wraps an INT96 timestamp that is far off when it reads nanoseconds, and cuts one that is fine when it
+    /// reads microseconds. So these columns are read both ways, and a value counts only if the two agree.
+    int96_columns: Vec<usize>,
+    int96_in_nanos: ArrowReaderMetadata,
+}
+
+pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
+    // The writer's own Arrow schema only brings other layouts of the same values.
+    let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+    let planned = ArrowReaderMetadata::load(fs_err::File::open(&reader.file.path)?.file(), options)
+        .map_err(|cause| vec![unreadable(&cause)])
+        .and_then(|metadata| Plan::new(reader, metadata));
+    let plan = match planned {
+        Ok(plan) => plan,
+        Err(refusals) => return Ok(Err(refusals)),
+    };
+    let groups = plan.metadata.metadata().row_groups().iter().enumerate().scan(1_u64, |line, (group, metadata)| {
+        let first_line = *line;
+        *line = line.saturating_add(metadata.num_rows().unsigned_abs());
+        Some((group, first_line))
+    });
+    let work = |(group, first_line), emit: &mut dyn FnMut(Result<Block>) -> bool| match plan
+        .read_group(group, first_line, emit)
+    {
+        Ok(Ok(())) => {}
+        Ok(Err(cause)) => {
+            let mut block = Block::default();
+            block.tally.note(Kind::Unreadable(Check::Format), || {
+                unreadable(&cause).in_file(&reader.file.name).on_line(first_line)
+            });
+            emit(Ok(block));
+        }
+        Err(fault) => _ = emit(Err(fault)),
+    };
+    parallel::in_order(reader.threads, groups, work, |block| collect(block?))?;
+    Ok(Ok("Parquet".to_owned()))
+}
+
+impl<'a> Plan<'a> {
+    fn new(reader: &'a Reader<'a>, plain: ArrowReaderMetadata) -> Result<Self, Vec<Finding>> {
+        let file = plain.metadata();
+        let in_groups: i128 = file.row_groups().iter().map(|group| i128::from(group.num_rows())).sum();
+        if in_groups != file.file_metadata().num_rows().into() {
+            return Err(vec![unreadable(&"its row groups do not add up to its stated number of rows")]);
+        }
+        let mut fields: Vec<_> = plain.schema().fields().iter().map(|field| field.as_ref().clone()).collect();
+        let positions = reader.match_columns(&fields.iter().map(|field| field.name().clone()).collect::<Vec<_>>())?;
+        let (mut sources, mut refusals, mut int96_columns) = (Vec::new(), Vec::new(), Vec::new());
+        let stored = plain.parquet_schema().root_schema().get_fields();
+        for (in_file, ((field, position), stored)) in fields.iter_mut().zip(positions).zip(stored).enumerate() {
+            let column = &reader.contract.columns[position];
+            let is_int96 = stored.is_primitive()
+                && stored.get_physical_type() == PhysicalType::INT96
+                && !field.data_type().is_nested();
+            if is_int96 {
+                field.set_data_type(DataType::Timestamp(TimeUnit::Microsecond, None));
+                int96_columns.push(in_file);
+            }
+            match Conversion::between(field.data_type(), is_int96, column.kind) {
+                Some(conversion) => sources.push((position, (in_file, conversion))),
+                None => {
+                    let problem = format!("is {} in the file, and {} in the contract", field.data_type(), column.kind);
+                    let hint = "write the column in the contract's type; a timestamp needs a zone exactly if the contract says so";
+                    refusals.push(Finding::error(Check::Contract, problem).in_column(&column.name).hint(hint));
+                }
+            }
+        }
+        if !refusals.is_empty() {
+            return Err(refusals);
+        }
+        sources.sort_by_key(|source| source.0);
+        let in_micros = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+        let metadata = if int96_columns.is_empty() {
+            Ok(plain.clone())
+        } else {
+            ArrowReaderMetadata::try_new(file.clone(), in_micros)
+        };
+        Ok(Self {
+            reader,
+            metadata: metadata.map_err(|cause| vec![unreadable(&cause)])?,
+            sources: sources.into_iter().map(|source| source.1).collect(),
+            int96_columns,
+            int96_in_nanos: plain,
+        })
+    }
+
+    /// The inner error is the file's fault, the outer one ours.
+    fn read_group(
+        &self,
+        group: usize,
+        first_line: u64,
+        emit: &mut dyn FnMut(Result<Block>) -> bool,
+    ) -> Result<Result<(), ParquetError>> {
+        let stated = self.metadata.metadata().row_group(group);
+        let rows = stated.num_rows().max(1);
+        let batch_rows = (BATCH_BYTES / (stated.total_byte_size() / rows).max(1)).clamp(16, 16_384) as usize;
+        // Each reader opens the file for itself, because clones of one handle share their position.
+        let open =
+            |metadata: &ArrowReaderMetadata, columns| -> Result<Result<ParquetRecordBatchReader, ParquetError>> {
+                let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(
+                    fs_err::File::open(&self.reader.file.path)?.into_file(),
+                    metadata.clone(),
+                );
+                Ok(builder.with_row_groups(vec![group]).with_projection(columns).with_batch_size(batch_rows).build())
+            };
+        let int96 = ProjectionMask::roots(self.metadata.parquet_schema(), self.int96_columns.clone());
+        let (batches, mut in_nanos) =
+            match (open(&self.metadata, ProjectionMask::all())?, open(&self.int96_in_nanos, int96)?) {
+                (Ok(batches), Ok(in_nanos)) => (batches, in_nanos),
+                (Err(cause), _) | (_, Err(cause)) => return Ok(Err(cause)),
+            };
+        let mut line = first_line;
+        for batch in batches {
+            let nanos = if self.int96_columns.is_empty() { None } else { in_nanos.next() };
+            let (batch, nanos) = match (batch, nanos.transpose()) {
+                (Ok(batch), Ok(nanos)) => (batch, nanos),
+                (Err(cause), _) | (_, Err(cause)) => return Ok(Err(cause.into())),
+            };
+            let lines: Vec<u64> = (0..batch.num_rows() as u64).map(|row| line.saturating_add(row)).collect();
+            line = line.saturating_add(lines.len() as u64);
+            let source_bytes = (stated.compressed_size() as f64 * lines.len() as f64 / rows as f64) as u64;
+            if !emit(self.block(&batch, nanos.as_ref(), Block { lines, source_bytes, ..Block::default() })) {
+                return Ok(Ok(()));
+            }
+        }
+        let is_whole = i128::from(line - first_line) == stated.num_rows().into();
+        Ok(if is_whole {
+            Ok(())
+        } else {
+            Err(ParquetError::General("a row group does not have the rows that it states".into()))
+        })
+    }
+
+    fn block(&self, batch: &RecordBatch, int96_nanos: Option<&RecordBatch>, mut block: Block) -> Result<Block> {
+        let mut columns = Vec::new();
+        for ((in_file, conversion), column) in self.sources.iter().zip(&self.reader.contract.columns) {
+            let among_int96 = self.int96_columns.iter().position(|int96| int96 == in_file);
+            let nanos = int96_nanos.zip(among_int96).map(|(nanos, position)| nanos.column(position));
+            let typed = conversion.apply(batch.column(*in_file), nanos, column)?;
+            let matched = self.reader.scan.zip(typed.array.as_string_opt()).and_then(|(scan, cells)| scan.cells(cells));
+            if let Some((row, findings)) = matched {
+                for finding in findings {
+                    let line = block.lines[row];
+                    block.tally.note(Kind::Matched, || {
+                        finding.in_file(&self.reader.file.name).on_line(line).in_column(&column.name)
+                    });
+                }
+            }
+            columns.push(typed);
+        }
+        self.reader.check(columns, block)
+    }
+}
+
+fn unreadable(cause: &dyn std::fmt::Display) -> Finding {
+    let cause = cause.to_string();
+    let cause = ["Parquet argument error: ", "Parquet error: ", "External: "]
+        .iter()
+        .fold(cause, |cause, noise| cause.replace(noise, ""));
+    Finding::error(Check::Format, format!("the Parquet file cannot be read: {cause}"))
+        .hint("write the file anew, without encryption")
+}

@@ -1,0 +1,123 @@
+//! What the inspector and its worker say to each other: frames of a tag, a length and that many bytes.
+
+use std::io::{self, Read, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use icelock_trust::{Check, Report};
+use serde::{Deserialize, Serialize};
+
+pub const JSON: u8 = b'J';
+pub const RULES: u8 = b'Y';
+/// An Arrow IPC stream with one batch.
+pub const ROWS: u8 = b'R';
+/// The worker handles hostile input, so its word on a length is not taken without a limit.
+const LONGEST_FRAME: u32 = 1 << 30;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct InputFile {
+    /// As findings call it.
+    pub name: String,
+    pub path: PathBuf,
+    pub bytes: u64,
+    /// Otherwise it is only scanned.
+    pub holds_rows: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    pub files: Vec<InputFile>,
+    /// Its name and text.
+    pub contract: Option<(String, String)>,
+    pub has_rules: bool,
+    pub threads: usize,
+    pub memory: u64,
+    pub timeout: Duration,
+    pub allow_unsandboxed: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Message {
+    /// Sent before any delivered byte is read.
+    Confined {
+        fully: bool,
+    },
+    CannotConfine {
+        cause: String,
+    },
+    /// Says what to blame if the worker now dies.
+    Beginning {
+        check: Check,
+        file: usize,
+    },
+    Progress {
+        bytes: u64,
+    },
+    Fault {
+        message: String,
+    },
+    Finished(Summary),
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Summary {
+    pub report: Report,
+    /// Set if every row was typed and sent.
+    pub rows: Option<u64>,
+    pub landmarks: Landmarks,
+}
+
+/// Maps a record's position in the delivery to its file and line. Only jumps are stored.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Landmarks {
+    /// Record, file, line.
+    jumps: Vec<(u64, usize, u64)>,
+    known_records: u64,
+    is_full: bool,
+}
+
+impl Landmarks {
+    /// Keeps memory bounded where every record spans several lines.
+    const MOST: usize = 200_000;
+
+    /// Notes where the next record is.
+    pub(crate) fn push(&mut self, file: usize, line: u64) {
+        let record = self.known_records + 1;
+        let follows = self.jumps.last().is_some_and(|last| last.1 == file && last.2 + (record - last.0) == line);
+        self.is_full |= !follows && self.jumps.len() == Self::MOST;
+        if !self.is_full {
+            self.jumps.extend((!follows).then_some((record, file, line)));
+            self.known_records = record;
+        }
+    }
+
+    pub fn locate(&self, record: u64) -> Option<(usize, u64)> {
+        let before = self.jumps.partition_point(|jump| jump.0 <= record).checked_sub(1)?;
+        let (start, file, line) = *self.jumps.get(before).filter(|_| record <= self.known_records)?;
+        Some((file, line.checked_add(record.checked_sub(start)?)?))
+    }
+}
+
+pub fn write_frame(to: &mut impl Write, tag: u8, payload: &[u8]) -> io::Result<()> {
+    let [a, b, c, d] = u32::try_from(payload.len()).map_err(io::Error::other)?.to_le_bytes();
+    to.write_all(&[tag, a, b, c, d])?;
+    to.write_all(payload)?;
+    to.flush()
+}
+
+pub fn write_json(to: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    write_frame(to, JSON, &serde_json::to_vec(value)?)
+}
+
+pub fn read_frame(from: &mut impl Read) -> io::Result<(u8, Vec<u8>)> {
+    let mut header = [0; 5];
+    from.read_exact(&mut header)?;
+    let [tag, length @ ..] = header;
+    let length = u32::from_le_bytes(length);
+    if length > LONGEST_FRAME {
+        return Err(io::Error::other("an oversized frame"));
+    }
+    let mut payload = vec![0; length as usize];
+    from.read_exact(&mut payload)?;
+    Ok((tag, payload))
+}

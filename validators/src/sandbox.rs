@@ -1,0 +1,135 @@
+//! Confinement of the worker: it may read the files that it was given, compute, and write to its pipes.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use landlock::{ABI, Access, AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus};
+use rustix::process::{self, Resource, Rlimit};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
+
+type Failure = Box<dyn std::error::Error>;
+
+/// Calls that can reach nothing outside the process but descriptors that it already has.
+const HARMLESS_CALLS: &[libc::c_long] = &[
+    libc::SYS_read,
+    libc::SYS_readv,
+    libc::SYS_pread64,
+    libc::SYS_write,
+    libc::SYS_writev,
+    libc::SYS_lseek,
+    libc::SYS_close,
+    libc::SYS_fstat,
+    libc::SYS_newfstatat,
+    libc::SYS_statx,
+    libc::SYS_brk,
+    libc::SYS_mmap,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_mprotect,
+    libc::SYS_madvise,
+    libc::SYS_membarrier,
+    libc::SYS_futex,
+    libc::SYS_set_robust_list,
+    libc::SYS_rseq,
+    libc::SYS_sched_yield,
+    libc::SYS_sched_getaffinity,
+    libc::SYS_rt_sigaction,
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_rt_sigreturn,
+    libc::SYS_sigaltstack,
+    libc::SYS_restart_syscall,
+    libc::SYS_clock_gettime,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_nanosleep,
+    libc::SYS_getrandom,
+    libc::SYS_getpid,
+    libc::SYS_gettid,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+];
+
+/// Limits the whole process's memory. It also leaves no core dump, which would hold delivered data,
+/// and does not outlive its parent.
+pub fn limit(memory: u64) -> std::io::Result<()> {
+    let at_most = |resource, wanted: u64| {
+        let limit = Some(process::getrlimit(resource).maximum.map_or(wanted, |hard| hard.min(wanted)));
+        process::setrlimit(resource, Rlimit { current: limit, maximum: limit })
+    };
+    process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
+    at_most(Resource::Core, 0)?;
+    // Unlike the address-space limit, this leaves out mapped files and the scanner's unused reservations.
+    Ok(at_most(Resource::Data, memory)?)
+}
+
+/// Confines the calling thread and those that it starts. It applies whatever the kernel offers,
+/// and the error says what is missing.
+pub fn confine<'a>(readable: impl IntoIterator<Item = &'a Path>) -> Result<(), String> {
+    let files = restrict_files(readable).map_err(|cause| format!("Landlock is not available ({cause})"));
+    let calls = restrict_calls().map_err(|cause| format!("seccomp is not available ({cause})"));
+    files.and(calls)
+}
+
+fn restrict_files<'a>(readable: impl IntoIterator<Item = &'a Path>) -> Result<(), Failure> {
+    // The first ABI suffices: what later ones add (truncation, sockets, signals) the call filter denies.
+    let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(ABI::V1))?.create()?;
+    // A file that cannot be opened here gets no rule, and is reported when it is read.
+    for file in readable.into_iter().filter_map(|path| PathFd::new(path).ok()) {
+        ruleset = ruleset.add_rule(PathBeneath::new(file, AccessFs::ReadFile))?;
+    }
+    match ruleset.restrict_self()?.ruleset {
+        RulesetStatus::FullyEnforced => Ok(()),
+        _ => Err("it needs Linux 5.13 or later, with landlock among the enabled security modules".into()),
+    }
+}
+
+fn restrict_calls() -> Result<(), Failure> {
+    let when = |argument, mask: libc::c_int, value: libc::c_int| {
+        let [mask, value] = [mask, value].map(|bits| u64::from(bits.cast_unsigned()));
+        SeccompRule::new(vec![SeccompCondition::new(
+            argument,
+            SeccompCmpArgLen::Dword,
+            SeccompCmpOp::MaskedEq(mask),
+            value,
+        )?])
+    };
+    let mut allowed: BTreeMap<i64, Vec<SeccompRule>> = HARMLESS_CALLS.iter().map(|call| (*call, Vec::new())).collect();
+    allowed.extend([
+        (libc::SYS_openat, vec![when(2, libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC, libc::O_RDONLY)?]),
+        (libc::SYS_clone, vec![when(0, libc::CLONE_THREAD, libc::CLONE_THREAD)?]),
+        (libc::SYS_fcntl, vec![when(1, -1, libc::F_DUPFD_CLOEXEC)?, when(1, -1, libc::F_GETFD)?]),
+        (libc::SYS_tgkill, vec![when(0, -1, std::process::id().cast_signed())?]),
+    ]);
+    // "No such call" makes libraries fall back: from clone3, whose flags a filter cannot see, to clone.
+    let denied = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
+    let filter = SeccompFilter::new(allowed, denied, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?;
+    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    #[test]
+    fn a_confined_thread_reads_its_files_and_reaches_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let (given, secret) = (folder.path().join("given"), folder.path().join("site.key"));
+        fs::write(&given, "data").unwrap();
+        fs::write(&secret, "key").unwrap();
+        let in_confinement = || {
+            super::confine([given.as_path()]).unwrap();
+            assert_eq!(fs::read_to_string(&given).unwrap(), "data");
+            assert!(fs::read(&secret).is_err());
+            assert!(fs::read_dir(folder.path()).is_err());
+            assert!(fs::write(&given, "changed").is_err());
+            assert!(fs::write(folder.path().join("new"), "").is_err());
+            assert!(fs::remove_file(&given).is_err());
+            assert!(std::net::UdpSocket::bind("127.0.0.1:0").is_err());
+            assert!(std::os::unix::net::UnixDatagram::unbound().is_err());
+            assert!(std::process::Command::new("/bin/true").status().is_err());
+            assert_eq!(std::thread::spawn(|| 1).join().unwrap(), 1);
+        };
+        std::thread::scope(|scope| scope.spawn(in_confinement).join().unwrap());
+    }
+}
