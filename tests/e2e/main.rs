@@ -1,1 +1,16 @@
+//! The real binary, used as its users use it. One test program, because linking it is the slow part.
+#![allow(clippy::unwrap_used)]
 
+mod arrival;
+mod audit;
+mod configuration;
+mod contract;
+mod export;
+mod inspector;
+mod newcomer;
+mod reading;
+mod recovery;
+mod refusals;
+mod review;
+mod serve;
+mod support;
