@@ -1,0 +1,79 @@
+"""Sites that are driven through the real binary, and read with tools that we did not write."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from pyiceberg.catalog.sql import SqlCatalog
+
+BINARY = Path(os.environ.get("ICELOCK_BINARY", Path(__file__).parents[2] / "target/debug/icelock")).resolve()
+SETTINGS = """
+name = "interop"
+labels.levels = ["PUBLIC", "INTERNAL", "RESTRICTED"]
+people.operator = {{ key = "keys/operator.pub", roles = ["operator"], clearance = "INTERNAL" }}
+people.reviewer1 = {{ key = "keys/reviewer1.pub", roles = ["reviewer"], clearance = "INTERNAL" }}
+
+[feeds.feed]
+contract = "contract.yaml"
+table = "lake.rows"
+label = "INTERNAL"
+signers = ["operator"]
+partition_by = {partition_by}
+"""
+
+
+class Site:
+    def __init__(self, root):
+        self.root = root
+        self.sequence = 0
+
+    def run(self, *arguments, status=0):
+        environment = {key: value for key, value in os.environ.items() if key not in ("ICELOCK_SITE", "ICELOCK_KEY")}
+        command = [BINARY, *map(str, arguments), "--json"]
+        ran = subprocess.run(command, cwd=self.root, env=environment, capture_output=True, text=True, check=False)
+        assert ran.returncode == status, ran.stderr
+        return json.loads(ran.stdout) if ran.stdout else ran.stderr
+
+    def start(self, people):
+        (self.root / "keys").mkdir()
+        for person in people:
+            self.run("keygen", person)
+            shutil.copy(self.root / f"{person}.pub", self.root / "keys")
+        self.run("init")
+        return self
+
+    def declare(self, properties, partition_by=()):
+        contract = {"apiVersion": "v3.1.0", "schema": [{"name": "rows", "properties": properties}]}
+        (self.root / "contract.yaml").write_text(json.dumps(contract))
+        (self.root / "icelock.toml").write_text(SETTINGS.format(partition_by=json.dumps(list(partition_by))))
+        return self.start(["operator", "reviewer1"])
+
+    def deliver(self, path, feed="feed", status=0):
+        self.sequence += 1
+        headers = ["--feed", feed, "--sequence", self.sequence, "--label", "INTERNAL"]
+        self.run("pack", *headers, "--key", "operator", "--out", "inbox", path)
+        return self.run("ingest", status=status)[0]
+
+    def decide(self, verdict, request, reviewer="reviewer1"):
+        return self.run(verdict, request["id"], "--key", reviewer, "--reason", "as agreed")
+
+    def table(self, name="lake.rows"):
+        return SqlCatalog("icelock", uri=f"sqlite:///{self.root}/state/catalog.db").load_table(name)
+
+
+@pytest.fixture
+def site(tmp_path):
+    root = tmp_path / "a site"
+    root.mkdir()
+    return Site(root)
+
+
+@pytest.fixture
+def shared():
+    if "ICELOCK_TEST_DATA" not in os.environ:
+        assert "ICELOCK_TEST_STRICT" not in os.environ
+        pytest.skip("ICELOCK_TEST_DATA is not set")
+    return Path(os.environ["ICELOCK_TEST_DATA"])
