@@ -4,6 +4,7 @@ use icelock_review::Gate;
 use icelock_trust::{Context as _, Error, ErrorKind, Monitor, Result, SecretKey};
 use serde::Serialize;
 use tokio::runtime::{Handle, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::Global;
 use crate::terminal;
@@ -54,6 +55,19 @@ impl Context {
             Error::invalid(format!("a personal key is needed to {to}"))
                 .hint("give your private key with --key or ICELOCK_KEY")
         })
+    }
+
+    /// Has SIGTERM and Ctrl-C end long work in good order, so that it leaves no temporary file behind.
+    pub fn stop_on_signals(&self) -> Result<()> {
+        let _in_runtime = self.runtime.enter();
+        for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+            let (mut signals, monitor) = (signal(kind).or_fault("cannot listen for signals")?, self.monitor.clone());
+            self.runtime.spawn(async move {
+                signals.recv().await;
+                monitor.stop();
+            });
+        }
+        Ok(())
     }
 
     pub fn wants_json(&self) -> bool {

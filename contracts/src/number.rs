@@ -51,13 +51,19 @@ pub fn float<T: FromStr + LowerExp + Into<f64> + Copy>(text: &str) -> Result<f64
     if written.whole.len() + written.fraction.len() <= safe_digits && written.exponent == 0 {
         return Ok(value);
     }
+    let rounded = || format!("would be rounded in a {bits}-bit float").into();
     let digits = written.significant();
     let gives_back = |printed: String| Numeral::parse(&printed).is_some_and(|printed| printed.significant() == digits);
     let places = digits.len().saturating_sub(1).min(800);
+    // The zeros at the end of a whole number are digits too.
+    let is_whole = written.fraction.is_empty() && written.exponent == 0;
+    if is_whole {
+        return if gives_back(format!("{value:.0}")) { Ok(value) } else { Err(rounded()) };
+    }
     if gives_back(format!("{stored:e}")) || gives_back(format!("{stored:.places$e}")) {
         Ok(value)
     } else {
-        Err(format!("would be rounded in a {bits}-bit float").into())
+        Err(rounded())
     }
 }
 
@@ -182,7 +188,7 @@ mod tests {
         for text in ["1e999", "1e-999", "1e-99999999999", "9007199254740993", "0.12345678901234567890", "x"] {
             assert!(float::<f64>(text).is_err(), "{text}");
         }
-        assert!(float::<f32>("16777217").is_err());
+        assert!(float::<f32>("16777217").is_err() && float::<f32>("123456790").is_err());
         assert_eq!(float::<f32>("0.1"), Ok(0.1_f32.into()));
     }
 }

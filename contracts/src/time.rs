@@ -3,6 +3,7 @@
 use chrono::format::{Item, Parsed, StrftimeItems};
 use chrono::{Datelike, MappedLocalTime, NaiveDate, NaiveTime, TimeZone, Timelike};
 use chrono_tz::Tz;
+use regex::Regex;
 
 use crate::Misfit;
 
@@ -21,6 +22,8 @@ pub struct TimeText {
 pub struct TimeFormat {
     written: String,
     items: Vec<Item<'static>>,
+    /// chrono takes one digit where the pattern demands two, and would read `130` under `HHmm` as 13:00.
+    widths: Regex,
 }
 
 #[derive(Default)]
@@ -162,48 +165,40 @@ impl TimeFormat {
     pub fn parse(written: &str) -> Result<Self, String> {
         // A quoted Z at the end is how many people spell "in UTC".
         let pattern = written.strip_suffix("'Z'").map_or(written.to_owned(), |rest| format!("{rest}X"));
-        let (mut strftime, mut rest) = (String::new(), pattern.as_str());
+        let (mut strftime, mut widths, mut rest) = (String::new(), String::new(), pattern.as_str());
         while let Some(first) = rest.chars().next() {
-            if first == '\'' {
-                let (literal, after) = rest[1..].split_once('\'').ok_or("'")?;
-                strftime += &if literal.is_empty() { "'".to_owned() } else { literal.replace('%', "%%") };
-                rest = after;
-                continue;
-            }
-            let (run, after) = rest.split_at(rest.len() - rest.trim_start_matches(first).len());
-            strftime += match run {
-                "yyyy" | "uuuu" => "%Y",
-                "M" | "MM" => "%m",
-                "MMM" => "%b",
-                "MMMM" => "%B",
-                "d" | "dd" => "%d",
-                "H" | "HH" => "%H",
-                "h" | "hh" => "%I",
-                "a" => "%p",
-                "mm" => "%M",
-                "ss" => "%S",
-                "SSS" => "%3f",
-                "SSSSSS" => "%6f",
-                "SSSSSSSSS" => "%9f",
-                "Z" | "ZZ" | "ZZZ" | "ZZZZZ" | "X" | "XX" | "XXX" | "x" | "xx" | "xxx" => "%#z",
-                literal if first == 'T' || !(first.is_ascii_alphabetic() || "%[]".contains(first)) => literal,
-                unknown => return Err(unknown.to_owned()),
+            let (run, after) = match rest.strip_prefix('\'') {
+                Some(quoted) => quoted.split_once('\'').ok_or("an unclosed quote")?,
+                None => rest.split_at(rest.len() - rest.trim_start_matches(first).len()),
             };
+            if first == '\'' || first == 'T' || !(first.is_ascii_alphabetic() || "[]".contains(first)) {
+                let literal = if run.is_empty() { "'" } else { run };
+                strftime += &literal.replace('%', "%%");
+                widths += &regex::escape(literal);
+            } else {
+                let (specifier, width) = field(run).ok_or_else(|| format!("`{run}`"))?;
+                strftime += specifier;
+                widths += width;
+            }
             rest = after;
         }
-        let items = StrftimeItems::new(&strftime).parse_to_owned().map_err(|_| written.to_owned())?;
-        Ok(Self { written: written.to_owned(), items })
+        let has = |specifiers: &[&str]| specifiers.iter().any(|specifier| strftime.contains(specifier));
+        let (date, time) = ([has(&["%Y"]), has(&["%m", "%b", "%B"]), has(&["%d"])], [has(&["%H", "%I"]), has(&["%M"])]);
+        if date.contains(&!date[0]) || time[0] != time[1] || has(&["%I"]) != has(&["%p"]) {
+            return Err("part of a date, an hour without minutes, or `hh` without `a`".to_owned());
+        }
+        if widths.contains("{1,2}[0-9]") {
+            return Err("a field of one or two digits that runs into the next".to_owned());
+        }
+        let items = StrftimeItems::new(&strftime).parse_to_owned().map_err(|cause| cause.to_string())?;
+        let widths = Regex::new(&format!("^{widths}$")).map_err(|cause| cause.to_string())?;
+        Ok(Self { written: written.to_owned(), items, widths })
     }
 
     fn parts(&self, text: &str) -> Option<Parts> {
         let mut parsed = Parsed::new();
-        chrono::format::parse(&mut parsed, text, self.items.iter()).ok()?;
-        let has_date = parsed.year().is_some() || parsed.day().is_some();
-        let has_time = parsed.hour_mod_12().is_some() || parsed.minute().is_some();
-        // chrono would read `03/04/24` under `dd/MM/yyyy` as the year 24.
-        if has_date && !text.contains(&format!("{:04}", parsed.year().filter(|year| (0..=9999).contains(year))?)) {
-            return None;
-        }
+        chrono::format::parse(&mut parsed, text, self.items.iter()).ok().filter(|()| self.widths.is_match(text))?;
+        let (has_date, has_time) = (parsed.year().is_some(), parsed.minute().is_some());
         Some(Parts {
             date: if has_date { Some(parsed.to_naive_date().ok()?) } else { None },
             time: if has_time { Some(parsed.to_naive_time().ok()?) } else { None },
@@ -211,6 +206,30 @@ impl TimeFormat {
             finer_than_nanos: false,
         })
     }
+}
+
+/// A run of pattern letters, as chrono's specifier and as the text that it admits.
+fn field(run: &str) -> Option<(&'static str, &'static str)> {
+    let digits = if run.len() == 1 { "[0-9]{1,2}" } else { "[0-9]{2}" };
+    Some(match run {
+        "yyyy" | "uuuu" => ("%Y", "[0-9]{4}"),
+        "M" | "MM" => ("%m", digits),
+        "MMM" => ("%b", "[A-Za-z]{3}"),
+        "MMMM" => ("%B", "[A-Za-z]+"),
+        "d" | "dd" => ("%d", digits),
+        "H" | "HH" => ("%H", digits),
+        "h" | "hh" => ("%I", digits),
+        "a" => ("%p", "[A-Za-z]{2}"),
+        "mm" => ("%M", digits),
+        "ss" => ("%S", digits),
+        "SSS" => ("%3f", "[0-9]{3}"),
+        "SSSSSS" => ("%6f", "[0-9]{6}"),
+        "SSSSSSSSS" => ("%9f", "[0-9]{9}"),
+        "Z" | "ZZ" | "ZZZ" | "ZZZZZ" | "X" | "XX" | "XXX" | "x" | "xx" | "xxx" => {
+            ("%#z", "(Z|[+-][0-9]{2}(:?[0-9]{2})?)")
+        }
+        _ => return None,
+    })
 }
 
 #[cfg(test)]
@@ -257,6 +276,9 @@ mod tests {
         assert_eq!(text("dd/MM/yyyy").date("02/01/1970"), Ok(1));
         assert!(text("dd/MM/yyyy").date("02/01/70").is_err());
         assert_eq!(text("yyyy-MM-dd'T'HH:mm:ss.SSS'Z'").instant("1970-01-01T00:00:01.500Z"), Ok(1_500_000));
-        assert_eq!(TimeFormat::parse("dd/MM/yy").unwrap_err(), "yy");
+        assert!(text("HHmm").time("130").is_err() && text("yyyyMMdd").date("2024111").is_err());
+        for unusable in ["dd/MM/yy", "yyyy-MM", "yyyy-MM-dd hh:mm", "yyyy-MM-dd HH", "Hmm"] {
+            assert!(TimeFormat::parse(unusable).is_err(), "{unusable}");
+        }
     }
 }

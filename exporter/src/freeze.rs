@@ -12,11 +12,12 @@ use serde::{Deserialize, Serialize};
 use crate::metrics::{Dimension, Metric};
 use crate::permit::Plan;
 use crate::protect::Protected;
-use crate::{Exporter, Filter, Permitted, query};
+use crate::{Exporter, Filter, Permitted, Sheet, query};
 
 /// What was asked, and how it was answered. It leaves with the release, in the provenance file.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Question {
+    pub site: String,
     pub purpose: String,
     /// The metric file's name.
     pub definition: String,
@@ -39,6 +40,7 @@ impl Exporter<'_> {
         )?;
         let table = sql.register_table(&plan.table.name, &plan.table.rows(Some(plan.snapshot))?)?;
         let question = Question {
+            site: self.site.name.clone(),
             purpose: plan.ask.purpose.clone(),
             definition: plan.file.name.clone(),
             dimensions: plan.dimensions.iter().map(|(dimension, _)| (*dimension).clone()).collect(),
@@ -63,10 +65,19 @@ impl Exporter<'_> {
 
     /// The purpose and the filters are free text that leaves too, so they are scanned with the rows.
     fn scan(&self, csv: &str, question: &Question, rules: &RuleSet, report: &mut Report) -> Result<Inspected> {
+        // CSV and JSON escape some characters, which would hide them from a rule, so each text is also scanned bare.
+        let with_bare = |written: &str, texts: Vec<&String>| {
+            texts.into_iter().fold(written.to_owned(), |all, text| all + "\n" + text)
+        };
+        let result = with_bare(
+            csv,
+            Sheet::from_csv(csv).rows.iter().flatten().flatten().filter(|cell| cell.contains('"')).collect(),
+        );
+        let typed = question.filters.iter().flat_map(|filter| &filter.values).chain([&question.purpose]);
         let provenance =
-            format!("{}\n{}", question.purpose, serde_json::to_string(question).or_fault("cannot encode the request")?);
+            with_bare(&serde_json::to_string(question).or_fault("cannot encode the request")?, typed.collect());
         let (mut files, mut drafts) = (Vec::new(), Vec::new());
-        for (name, content) in [("the result", csv), ("the purpose and filters", &provenance)] {
+        for (name, content) in [("the result", &result), ("the purpose and filters", &provenance)] {
             let mut draft = durable::draft(&self.site.layout.scratch())?;
             draft.write_all(content.as_bytes())?;
             files.push(InputFile {
@@ -79,11 +90,10 @@ impl Exporter<'_> {
         }
         let inspector = Inspector { rules: Some(rules), settings: &self.site.inspection, monitor: self.monitor };
         let mut inspection = inspector.inspect(&files, None, |_| Ok(()))?;
-        inspection
-            .report
-            .findings
-            .iter_mut()
-            .for_each(|finding| finding.hint = Some("ask again without what the rule matched".to_owned()));
+        for finding in &mut inspection.report.findings {
+            // The requester reads this, and an offset would tell how long the rows before it are.
+            (finding.offset, finding.hint) = (None, Some("ask again without what the rule matched".to_owned()));
+        }
         report.extend(inspection.report);
         Ok(Inspected {
             scanner: RuleSet::scanner(),
@@ -120,6 +130,7 @@ impl Exporter<'_> {
                 label,
                 snapshot: plan.snapshot,
                 definition: FileDigest::of(&plan.file.source.name, &plan.file.source.content),
+                columns: plan.columns(),
                 query: transaction.attach(id, question)?,
                 content: transaction.attach(id, &csv)?,
             };

@@ -12,10 +12,12 @@ mod query;
 mod release;
 mod sheet;
 
+use std::collections::BTreeMap;
+
 use icelock_lakehouse::Lakehouse;
 use icelock_ledger::Ledger;
-use icelock_site::{Site, Vault};
-use icelock_trust::Monitor;
+use icelock_site::{Site, TableName, Vault};
+use icelock_trust::{Label, Monitor};
 
 pub use filter::Filter;
 pub use freeze::Question;
@@ -28,6 +30,8 @@ pub use sheet::Sheet;
 pub struct Exporter<'a> {
     pub site: &'a Site,
     pub metrics: &'a Metrics,
+    /// The label of each classified column, for each table that a feed fills.
+    pub classified: &'a BTreeMap<TableName, BTreeMap<String, Label>>,
     pub ledger: &'a Ledger,
     pub lakehouse: &'a Lakehouse,
     pub vault: &'a Vault,

@@ -60,6 +60,10 @@ impl Metrics {
         Ok(Self(files))
     }
 
+    pub(crate) fn files(&self) -> &[MetricFile] {
+        &self.0
+    }
+
     /// The one file that declares all these metrics, among those whose label `clearance` covers.
     /// A name may be given as `file.metric`.
     pub(crate) fn find(&self, names: &[String], clearance: &Label) -> Result<(&MetricFile, Vec<Metric>)> {
@@ -156,7 +160,7 @@ impl MetricFile {
             .iter()
             .map(|dimension| &dimension.name)
             .chain(self.metrics.iter().map(|metric| &metric.name));
-        if taken.any(|other| other == name) {
+        if taken.any(|other| other.to_lowercase() == name.to_lowercase()) {
             return Err(node.error(format!("the name {name} is used twice")).hint("rename one"));
         }
         Ok(name.to_owned())

@@ -1,8 +1,9 @@
 //! Whether an export may be asked for at all. What is refused here makes no request.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_lakehouse::{Expression, Table};
+use icelock_ledger::{ExportDossier, Request, Search, State};
 use icelock_site::{Destination, TableName};
 use icelock_trust::{Error, Label, Person, Result, Role, text};
 
@@ -36,13 +37,7 @@ pub(crate) struct Plan<'a> {
 }
 
 impl<'a> Exporter<'a> {
-    /// `classified` gives the labels of a table's columns.
-    pub fn permit(
-        &self,
-        requester: &'a Person,
-        ask: &'a Ask,
-        classified: impl Fn(&TableName) -> BTreeMap<String, Label>,
-    ) -> Result<Permitted<'a>> {
+    pub fn permit(&self, requester: &'a Person, ask: &'a Ask) -> Result<Permitted<'a>> {
         if !requester.is(Role::Analyst) {
             return Err(Error::refused(format!("{} does not have the role analyst", requester.name))
                 .hint("have an analyst ask for the export"));
@@ -75,7 +70,7 @@ impl<'a> Exporter<'a> {
                 .map(|parsed| parsed.map(|(expression, metric)| (metric, expression)))
                 .collect::<Result<_>>()?,
             label: file.label.clone(),
-            classified: classified(&file.table),
+            classified: self.classified.get(&file.table).cloned().unwrap_or_default(),
             requester,
             ask,
             file,
@@ -87,17 +82,82 @@ impl<'a> Exporter<'a> {
         Ok(Permitted(plan))
     }
 
-    fn pin(&self, file: &MetricFile) -> Result<(Table, i64)> {
-        // Without a feed there is no contract, and so no word on which columns are classified.
-        if self.site.feeds_of(&file.table).next().is_none() {
-            return Err(Error::invalid(format!("{}: no feed fills the table {}", file.source.name, file.table))
-                .hint("name a feed's table"));
+    /// The label that a frozen export would get today. Classifications can be raised while it waits.
+    pub fn label_today(&self, request: &Request, export: &ExportDossier) -> Result<Label> {
+        let classified = request.table.as_ref().and_then(|table| self.classified.get(table));
+        let of_columns = export.columns.iter().filter_map(|column| classified?.get(column));
+        let of_file = self
+            .metrics
+            .files()
+            .iter()
+            .filter(|file| file.source.name == export.definition.name)
+            .map(|file| &file.label);
+        Ok(of_columns.chain(of_file).fold(self.site.labels.parse(&export.label)?, |label, other| label.join(other)))
+    }
+
+    /// The destination of a frozen export, provided that today's configuration still lets it leave as labelled.
+    pub fn still_permitted(&self, request: &Request, export: &ExportDossier) -> Result<&'a Destination> {
+        let (id, label) = (request.id, &export.label);
+        let problem = match (self.site.destinations.get(&export.destination), self.label_today(request, export)) {
+            (Some(destination), _) if request.has_begun_to_leave() => return Ok(destination),
+            (None, _) => format!("the destination {} is no longer declared", export.destination),
+            (_, Err(cause)) => format!("the label of {id} can no longer be read: {cause}"),
+            (_, Ok(today)) if today.to_string() != *label => {
+                format!("{id} is labelled {label}, and what it reads is now classified {today}")
+            }
+            (Some(destination), Ok(today)) if destination.label.covers(&today) => return Ok(destination),
+            _ => format!("the destination {} no longer covers the label {label}", export.destination),
+        };
+        Err(Error::refused(problem).hint(format!("reject {id}, and have it asked for again")))
+    }
+
+    /// Finds now a definition that names a column that its table lacks.
+    pub fn rehearse(&self, columns_of: impl Fn(&TableName) -> Vec<String>) -> Result<()> {
+        for file in self.metrics.files() {
+            self.require_feed(file)?;
+            let dimensions = file.dimensions.iter().map(|dimension| (&dimension.expr, &dimension.place));
+            let metrics = file.metrics.iter().filter_map(|metric| Some((metric.expr.as_ref()?, &metric.place)));
+            let columns = columns_of(&file.table);
+            for (written, place) in dimensions.chain(metrics) {
+                Expression::parse(written, &columns).map_err(|error| error.at(place))?;
+            }
         }
+        Ok(())
+    }
+
+    /// Without a feed there is no contract, and so no word on which columns are classified.
+    fn require_feed(&self, file: &MetricFile) -> Result<()> {
+        if self.classified.contains_key(&file.table) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("{}: no feed fills the table {}", file.source.name, file.table))
+            .hint("name a feed's table"))
+    }
+
+    /// Main, provided that it got there by review.
+    fn pin(&self, file: &MetricFile) -> Result<(Table, i64)> {
+        self.require_feed(file)?;
         let table = self.lakehouse.find(&file.table)?;
-        table.and_then(|table| table.main().map(|snapshot| (table, snapshot))).ok_or_else(|| {
-            Error::refused(format!("nothing has been published to {} yet", file.table))
-                .hint("ask again once a delivery is approved")
-        })
+        let mut session = self.ledger.read()?;
+        for snapshot in table.iter().flat_map(|table| table.history()).rev() {
+            let published =
+                Search { snapshot: Some(snapshot.id), event: Some("published".to_owned()), ..Search::default() };
+            if let (false, Some(table)) = (session.search(&published)?.is_empty(), &table) {
+                return Ok((table.clone(), snapshot.id));
+            }
+            // Another process may be between its commit and its ledger entry; the snapshot before then serves.
+            let request =
+                snapshot.request.and_then(|id| id.parse().ok()).map(|id| session.find(id)).transpose()?.flatten();
+            if request.is_none_or(|request| request.state != State::Approved) {
+                return Err(Error::refused(format!(
+                    "main of {} is at snapshot {}, which the ledger does not account for",
+                    file.table, snapshot.id
+                ))
+                .hint("run `icelock audit verify`"));
+            }
+        }
+        Err(Error::refused(format!("nothing has been published to {} yet", file.table))
+            .hint("ask again once a delivery is approved"))
     }
 }
 
@@ -114,6 +174,10 @@ impl Plan<'_> {
             self.dimensions.iter().chain(&self.filters).map(|(dimension, expression)| (&dimension.name, expression));
         grouping
             .chain(self.metrics.iter().filter_map(|(metric, expression)| Some((&metric.name, expression.as_ref()?))))
+    }
+
+    pub fn columns(&self) -> BTreeSet<String> {
+        self.expressions().flat_map(|(_, expression)| expression.columns.clone()).collect()
     }
 
     /// The file's label, raised by each classified column that is read.

@@ -37,10 +37,10 @@ impl Protected {
             Ok(()) => {}
             Err(QueryFailure::Ours(error)) => return Err(error),
             Err(QueryFailure::Query(cause)) => {
-                let columns = plan.expressions().flat_map(|(_, expression)| expression.columns.clone()).collect();
-                let finding = Finding::error(Check::Limit, "kept the query from giving a result")
-                    .quoting(format!("{cause:?}"), columns);
-                report.fail("the query", finding.hint("ask for less, or have the metric file corrected"));
+                let problem = format!("kept the query on {} from giving a result", plan.file.source.name);
+                let finding = Finding::error(Check::Quality, problem)
+                    .quoting(format!("{cause:?}"), Vec::from_iter(plan.columns()));
+                report.fail("the query", finding.hint("a reviewer can read the cause: look for a cast, a division or a product that fails for some row"));
                 return Ok(None);
             }
         }
@@ -72,7 +72,7 @@ impl Protected {
             let is_safe: Vec<bool> =
                 units.iter().map(|units| units.value(row).unsigned_abs() >= plan.file.min_units).collect();
             if !is_safe.contains(&true) {
-                self.withheld_rows += 1;
+                self.withheld_rows += u64::from(units.iter().any(|units| units.value(row) > 0));
                 continue;
             }
             self.withheld_figures += is_safe.iter().filter(|is_safe| !**is_safe).count() as u64;
@@ -85,7 +85,9 @@ impl Protected {
             );
         }
         if self.sheet.rows.len() > MOST_ROWS {
-            return Err(QueryFailure::Query(format!("it has more than {}", text::counted(MOST_ROWS, "row"))));
+            return Err(Error::refused(format!("the result has more than {}", text::counted(MOST_ROWS, "row")))
+                .hint("ask for fewer dimensions")
+                .into());
         }
         Ok(())
     }

@@ -54,7 +54,7 @@ fn aggregate(metric: &Metric, operand: Option<(&str, ColumnType)>) -> Result<Str
     let Some((value, kind)) = operand else { return Ok("count(*)".to_owned()) };
     // DataFusion's sums wrap around on overflow, so they are taken in a type that cannot overflow.
     let sum = match kind {
-        ColumnType::Int | ColumnType::Long => format!("sum(CAST({value} AS DECIMAL(20, 0)))"),
+        ColumnType::Long => format!("sum(CAST({value} AS DECIMAL(20, 0)))"),
         ColumnType::Decimal { precision: 28.., scale } => format!("sum(CAST({value} AS DECIMAL(60, {scale})))"),
         _ => format!("sum({value})"),
     };

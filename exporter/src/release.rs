@@ -22,21 +22,19 @@ impl Exporter<'_> {
         let Some(approved) = Approved::confirm(self.site, self.ledger, request)? else { return Ok(()) };
         let export =
             approved.dossier().export().ok_or_else(|| Error::fault(format!("{} is not an export", request.id)))?;
-        let destination = self
-            .site
-            .destinations
-            .get(&export.destination)
-            .filter(|destination| self.site.labels.covers(&destination.label, &export.label));
-        let destination = destination.ok_or_else(|| {
-            Error::refused(format!(
-                "the destination {} no longer covers the label {}",
-                export.destination, export.label
-            ))
-            .hint(format!("{} is released once it does again", request.id))
-        })?;
+        let destination = match self.still_permitted(request, export) {
+            Ok(destination) => destination,
+            Err(objection) => return self.ledger.reopen(request, objection.message),
+        };
         let sequence = self.number(request, destination)?;
         let files = self.files(&approved, export, destination, sequence)?;
         durable::create_folder(&destination.path)?;
+        for (path, content) in files.iter().map(|(name, content)| (destination.path.join(name), content)) {
+            if path.exists() && fs_err::read(&path)? != content.as_bytes() {
+                return Err(Error::fault(format!("{} exists, with other content", path.display()))
+                    .hint("move that file away; the release then goes on"));
+            }
+        }
         for (name, content) in &files {
             self.vault.put(content.as_bytes())?;
             self.put_in_place(&destination.path.join(name), content.as_bytes())?;
@@ -73,7 +71,7 @@ impl Exporter<'_> {
         let rows = Sheet::from_csv(&csv).rows.len() as u64;
         let provenance = json!({
             "format": PROVENANCE_FORMAT,
-            "site": self.site.name,
+            "site": question.site,
             "ledger": session.origin(),
             "request": request.id,
             "digest": request.digest,
@@ -125,11 +123,7 @@ impl Exporter<'_> {
 
     fn put_in_place(&self, path: &Path, content: &[u8]) -> Result<()> {
         if path.exists() {
-            if fs_err::read(path)? == content {
-                return durable::sync_folder(durable::parent(path));
-            }
-            return Err(Error::fault(format!("{} exists, with other content", path.display()))
-                .hint("move that file away; the release then goes on"));
+            return durable::sync_folder(durable::parent(path));
         }
         // A diode sends whatever appears in its folder, so the draft is kept out of it where a rename allows that.
         let (scratch, folder) = (self.site.layout.scratch(), durable::parent(path));

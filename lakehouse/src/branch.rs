@@ -21,6 +21,7 @@ pub enum Publication {
 pub struct OnMain {
     pub snapshot: i64,
     pub parent: Option<i64>,
+    pub record: Digest,
     /// Its manifest list, then the manifests that it added.
     pub files: Vec<FileDigest>,
 }
@@ -31,7 +32,10 @@ impl Lakehouse {
         let branch = branch_of(request);
         let properties = [("wap.id", request.to_string()), (REQUEST_PROPERTY, request.to_string())];
         self.retrying(&checked.name, || {
-            let table = self.find(&checked.name)?.unwrap_or_else(|| checked.clone());
+            let table = self
+                .find(&checked.name)?
+                .filter(|now| now.pointer != checked.pointer)
+                .unwrap_or_else(|| checked.clone());
             if table.shape() != checked.shape() {
                 return Err(Error::fault(format!(
                     "{} changed its columns while {request} was being checked",
@@ -102,8 +106,13 @@ impl Lakehouse {
             let Attempt::Done(()) = self.commit(&table, &table.unchanged(&staging.branch), updates)? else {
                 return table.abandon(&prepared).map(|()| Attempt::Conflict);
             };
-            let (snapshot, files) = (prepared.snapshot.snapshot_id(), vec![prepared.manifest_list, prepared.manifest]);
-            Ok(Attempt::Done(Publication::Published(OnMain { snapshot, parent: table.main(), files })))
+            let (info, files) = (table.info(&prepared.snapshot), vec![prepared.manifest_list, prepared.manifest]);
+            Ok(Attempt::Done(Publication::Published(OnMain {
+                snapshot: info.id,
+                parent: info.parent,
+                record: info.record,
+                files,
+            })))
         })
     }
 
@@ -149,7 +158,7 @@ impl Table {
         let names =
             std::iter::once(found.manifest_list).chain(added.map(|manifest| self.name_of(&manifest.manifest_path)));
         let files = names.map(|name| self.digest_of(&name)).collect::<Result<_>>()?;
-        Ok(Some(OnMain { snapshot: found.id, parent: found.parent, files }))
+        Ok(Some(OnMain { snapshot: found.id, parent: found.parent, record: found.record, files }))
     }
 
     /// Whether the table and the branch are still what the reviewers could look at.

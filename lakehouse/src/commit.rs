@@ -62,6 +62,10 @@ impl Lakehouse {
     /// branch, so a delivery that is quarantined leaves no table behind.
     pub fn find_or_draft(&self, name: &TableName, design: &Design) -> Result<Table> {
         match self.find(name)? {
+            // A table whose deliveries were all rejected holds nothing, so a corrected contract may replace it.
+            Some(table) if table.metadata.snapshots().len() == 0 && design.require_match(&table).is_err() => {
+                Ok(Table { pointer: table.pointer, ..design.draft(name, &self.folder_of(name), &self.runtime)? })
+            }
             Some(table) => design.require_match(&table).map(|()| table),
             None => design.draft(name, &self.folder_of(name), &self.runtime),
         }

@@ -69,6 +69,10 @@ impl Design {
         Ok(design)
     }
 
+    pub fn columns(&self) -> impl Iterator<Item = String> {
+        self.schema.as_struct().fields().iter().map(|field| field.name.clone())
+    }
+
     /// A table in `folder` that no catalog knows.
     pub fn draft(&self, name: &TableName, folder: &Path, runtime: &Handle) -> Result<Table> {
         let (schema, spec, properties) = (self.schema.clone(), self.spec.clone(), self.properties.clone());

@@ -1,6 +1,6 @@
 //! Making a snapshot that appends files to main as it now stands, and reading main's history.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use chrono::{DateTime, Utc};
 use iceberg::spec::{
@@ -9,7 +9,7 @@ use iceberg::spec::{
 };
 use iceberg::{TableRequirement, TableUpdate};
 use icelock_site::durable;
-use icelock_trust::{Context, FileDigest, Result};
+use icelock_trust::{Context, Digest, FileDigest, Result};
 
 use crate::Table;
 
@@ -31,6 +31,8 @@ pub struct SnapshotInfo {
     pub total_bytes: Option<u64>,
     /// Relative to the table's location.
     pub manifest_list: String,
+    /// Of all that the metadata says about it.
+    pub record: Digest,
 }
 
 /// A snapshot whose files are written and synced, and which no metadata knows yet.
@@ -56,6 +58,17 @@ impl Table {
     pub(crate) fn info(&self, snapshot: &Snapshot) -> SnapshotInfo {
         let property = |key: &str| snapshot.summary().additional_properties.get(key).cloned();
         let number = |key| property(key)?.parse().ok();
+        let summary = BTreeMap::from_iter(&snapshot.summary().additional_properties);
+        let record = serde_json::json!([
+            snapshot.snapshot_id(),
+            snapshot.parent_snapshot_id(),
+            snapshot.sequence_number(),
+            snapshot.timestamp_ms(),
+            snapshot.schema_id(),
+            snapshot.summary().operation.as_str(),
+            self.name_of(snapshot.manifest_list()),
+            summary
+        ]);
         SnapshotInfo {
             id: snapshot.snapshot_id(),
             parent: snapshot.parent_snapshot_id(),
@@ -68,6 +81,7 @@ impl Table {
             total_files: number("total-data-files"),
             total_bytes: number("total-files-size"),
             manifest_list: self.name_of(snapshot.manifest_list()),
+            record: Digest::of(record.to_string()),
         }
     }
 

@@ -6,6 +6,7 @@ use iceberg::io::FileIO;
 use iceberg::spec::{DataFile, FormatVersion, Manifest, ManifestFile, ManifestList, SnapshotRef, TableMetadata};
 use icelock_site::TableName;
 use icelock_trust::{Context, Digest, Error, FileDigest, Result, Task, refuse_newer};
+use serde::de::IgnoredAny;
 use tokio::runtime::Handle;
 
 pub(crate) const FORMAT_PROPERTY: &str = "icelock.format-version";
@@ -36,6 +37,7 @@ impl Table {
 
     pub(crate) fn parse(name: &TableName, json: &[u8], pointer: String, runtime: &Handle) -> Result<Self> {
         let metadata: TableMetadata = serde_json::from_slice(json).or_fault(format_args!("cannot read {pointer}"))?;
+        require_distinct_ids(json, &metadata).map_err(|error| error.at(&pointer))?;
         let format = metadata.properties().get(FORMAT_PROPERTY).and_then(|format| format.parse().ok());
         refuse_newer(format_args!("the table {name}"), format.unwrap_or(FORMAT), FORMAT)?;
         Ok(Self::new(name, metadata, Some(pointer), runtime))
@@ -57,17 +59,41 @@ impl Table {
         self.metadata.current_schema().as_struct().fields().iter().map(|field| field.name.clone()).collect()
     }
 
-    /// Changes with anything that changes what the same files mean: the table's identity, columns or partitioning.
+    /// Changes with anything that changes what the same files mean: the table's identity, label, columns or partitioning.
     pub fn shape(&self) -> Digest {
-        let mut text = format!("{}\n", self.metadata.uuid());
-        for field in self.metadata.current_schema().as_struct().fields() {
-            text += &format!("column {} {} {} {}\n", field.id, field.field_type, field.required, field.name)
-                .replace(", ", ",");
+        let metadata = &self.metadata;
+        let label = metadata.properties().get(LABEL_PROPERTY).cloned().unwrap_or_default();
+        let mut lines = vec![format!(
+            "table {} {} {} {label}",
+            metadata.uuid(),
+            metadata.current_schema_id(),
+            metadata.default_partition_spec_id()
+        )];
+        for schema in metadata.schemas_iter() {
+            for field in schema.as_struct().fields() {
+                let kind = field.field_type.to_string().replace(' ', "");
+                lines.push(format!(
+                    "column {} {} {kind} {} {}",
+                    schema.schema_id(),
+                    field.id,
+                    field.required,
+                    field.name
+                ));
+            }
         }
-        for field in self.metadata.default_partition_spec().fields() {
-            text += &format!("partition {} {} {}\n", field.field_id, field.source_id, field.transform);
+        for spec in metadata.partition_specs_iter() {
+            for (position, field) in spec.fields().iter().enumerate() {
+                lines.push(format!(
+                    "partition {} {position} {} {} {}",
+                    spec.spec_id(),
+                    field.field_id,
+                    field.source_id,
+                    field.transform
+                ));
+            }
         }
-        Digest::of(text)
+        lines.sort();
+        Digest::of(lines.join("\n"))
     }
 
     /// What is wrong with a file that the ledger recorded, if anything.
@@ -117,6 +143,28 @@ impl Table {
     pub(crate) fn name_of(&self, uri: &str) -> String {
         uri.strip_prefix(&self.uri("")).unwrap_or(uri).to_owned()
     }
+}
+
+/// Where an id stands twice, the iceberg crate takes the last and other engines the first,
+/// so they would read another table than the one that we checked.
+fn require_distinct_ids(json: &[u8], parsed: &TableMetadata) -> Result<()> {
+    #[derive(serde::Deserialize, Default)]
+    #[serde(default, rename_all = "kebab-case")]
+    struct Lists {
+        snapshots: Vec<IgnoredAny>,
+        schemas: Vec<IgnoredAny>,
+        partition_specs: Vec<IgnoredAny>,
+    }
+    let written: Lists = serde_json::from_slice(json).or_fault("cannot read the metadata")?;
+    if written.snapshots.len() > parsed.snapshots().len()
+        || written.schemas.len() > parsed.schemas_iter().len()
+        || written.partition_specs.len() > parsed.partition_specs_iter().len()
+    {
+        return Err(
+            Error::fault("a snapshot, schema or partition spec stands twice").hint("restore the table from a backup")
+        );
+    }
+    Ok(())
 }
 
 pub(crate) fn live_entries(manifest: &[u8]) -> Result<Vec<DataFile>> {

@@ -32,6 +32,10 @@ impl Intent for Arrival {
 }
 
 impl Arrival {
+    pub fn has_kept(&self, name: &str, stamp: Stamp) -> bool {
+        self.seen.get(name).is_some_and(|seen| seen.in_vault && seen.stamp.inode == stamp.inode)
+    }
+
     /// Removes from the inbox the files that the vault now has. A file that has since become something else stays.
     pub fn clear(&self, inbox: &Folder, is_wanted: impl Fn(&str) -> bool) -> Result<()> {
         for (name, seen) in self.seen.iter().filter(|(name, seen)| seen.in_vault && !is_wanted(name)) {

@@ -5,7 +5,10 @@ use std::path::Path;
 use icelock_ledger::{
     ContractRef, Entry, Event, ImportDossier, Inspected, Kind, Request, RequestFilter, RequestId, State,
 };
-use icelock_trust::{Check, Digest, FileDigest, Finding, Report, Result, SIGNATURE_SUFFIX, Task, random_hex};
+use icelock_site::Feed;
+use icelock_trust::{
+    Check, Digest, FileDigest, Finding, PublicKey, Report, Result, SIGNATURE_SUFFIX, Task, random_hex,
+};
 use icelock_validators::{Inspector, RuleSet};
 
 use crate::Landing;
@@ -30,7 +33,17 @@ pub struct Envelope {
 pub struct Delivery<'a> {
     pub envelope: Envelope,
     pub authenticated: Authenticated<'a>,
-    pub on_absent_media: bool,
+    /// The media that an interrupted `ingest DIR` was reading, as far as it can still be listed.
+    pub other_folder: Option<Folder>,
+}
+
+/// What one pass sees around a delivery.
+pub struct View<'a> {
+    pub folder: &'a Folder,
+    /// Nothing more will arrive.
+    pub is_final: bool,
+    /// Warnings about files beside it that no manifest lists.
+    pub unlisted: Vec<Finding>,
 }
 
 impl Envelope {
@@ -49,22 +62,30 @@ impl Envelope {
         [self.name.clone(), format!("{}{SIGNATURE_SUFFIX}", self.name)]
     }
 
-    fn received(
-        &self,
-        from_media: bool,
-    ) -> impl FnOnce(Option<icelock_trust::PublicKey>, Option<u64>, Option<String>) -> Event {
+    fn received(&self, key: Option<PublicKey>, sequence: Option<u64>, feed: Option<&Feed>, from_media: bool) -> Entry {
         let (manifest, signature) =
             (FileDigest::of(&self.name, &self.manifest), self.signature.as_ref().map(Digest::of));
-        move |key, sequence, label| Event::Received { manifest, signature, key, sequence, label, from_media }
+        let label = feed.map(|feed| feed.label.to_string());
+        let event = Event::Received { manifest, signature, key, sequence, label, from_media };
+        Entry {
+            feed: feed.map(|feed| feed.name.clone()),
+            table: feed.map(|feed| feed.table.clone()),
+            ..Entry::new(event)
+        }
     }
 }
 
 impl Delivery<'_> {
-    /// Every file of the delivery, by its name within the folder.
+    /// The files that it claims in the folder of this pass.
     pub fn names(&self) -> Vec<String> {
         let listed =
             self.authenticated.manifest().files.iter().map(|file| beside_manifest(&self.envelope.name, &file.name));
-        listed.chain(self.envelope.names()).filter(|_| !self.on_absent_media).collect()
+        let envelope = self.envelope.names().into_iter().take(if self.is_from_vault() { 0 } else { 2 });
+        listed.chain(envelope).filter(|_| self.other_folder.is_none()).collect()
+    }
+
+    pub fn is_from_vault(&self) -> bool {
+        self.envelope.stamps.is_empty()
     }
 
     /// Whether a request was opened for this manifest, by this signer, under a feed as it is declared today.
@@ -90,22 +111,14 @@ impl<'a> Landing<'a> {
         if let Some(request) = waiting {
             let known = self.ledger.read()?.intent::<Arrival>(request.id)?;
             let is_here = |known: &Arrival| {
-                delivery.on_absent_media || (known.media.as_deref() == media && known.manifest == envelope.name)
+                delivery.is_from_vault() || (known.media.as_deref() == media && known.manifest == envelope.name)
             };
             return Ok((request, self.keep(envelope, known.filter(is_here), media)?));
         }
         let arrival = self.keep(envelope, None, media)?;
         let (feed, signer) = (authenticated.feed(), authenticated.signer());
-        let event = envelope.received(media.is_some())(
-            Some(signer.key),
-            authenticated.manifest().headers.sequence,
-            feed.map(|feed| feed.label.to_string()),
-        );
-        let entry = Entry {
-            feed: feed.map(|feed| feed.name.clone()),
-            table: feed.map(|feed| feed.table.clone()),
-            ..Entry::new(event)
-        };
+        let entry =
+            envelope.received(Some(signer.key), authenticated.manifest().headers.sequence, feed, media.is_some());
         let request = self.ledger.write(|transaction| {
             let request = transaction.open(Kind::Import, entry.by(&signer.name))?;
             transaction.intend(request.id, &arrival).map(|()| request)
@@ -122,8 +135,8 @@ impl<'a> Landing<'a> {
         let arrival = self.keep(envelope, None, media)?;
         let mut case = Case::default();
         case.report.fail("the manifest and its signature", refusal.finding.in_file(&envelope.name));
-        let event = envelope.received(media.is_some())(refusal.key, None, None);
-        let entry = Entry { actor: refusal.signer.map(|signer| signer.name.clone()), ..Entry::new(event) };
+        let entry = envelope.received(refusal.key, None, None, media.is_some());
+        let entry = Entry { actor: refusal.signer.map(|signer| signer.name.clone()), ..entry };
         self.ledger.write(|transaction| {
             let request = transaction.open(Kind::Import, entry)?;
             transaction.intend(request.id, &arrival)?;
@@ -131,9 +144,14 @@ impl<'a> Landing<'a> {
         })
     }
 
-    /// A waiting request's delivery, from the vault. If today's configuration would not have opened
-    /// this request for it, the request is closed, and this is `None`.
-    pub(crate) fn revive(&self, request: &Request, arrival: &Arrival) -> Result<Option<Delivery<'a>>> {
+    /// A waiting request's delivery, from the vault. If another manifest has taken its name, or today's configuration
+    /// would not have opened this request for it, the request is closed, and this is `None`.
+    pub(crate) fn revive(
+        &self,
+        request: &Request,
+        arrival: &Arrival,
+        is_replaced: bool,
+    ) -> Result<Option<Delivery<'a>>> {
         let read = |digest: Option<Digest>| digest.map(|digest| self.vault.read(&digest)).transpose();
         let manifest = read(request.manifest.as_ref().map(|manifest| manifest.digest))?.unwrap_or_default();
         let envelope = Envelope {
@@ -143,23 +161,20 @@ impl<'a> Landing<'a> {
             stamps: Vec::new(),
         };
         let authenticated = Authenticated::new(self.site, &envelope.manifest, envelope.signature.as_deref());
-        let delivery = authenticated.ok().map(|authenticated| Delivery {
-            envelope,
-            authenticated,
-            on_absent_media: arrival.media.is_some(),
-        });
-        if let Some(delivery) = delivery.filter(|delivery| delivery.is_for(request)) {
-            return Ok(Some(delivery));
-        }
-        let finding = Finding::error(
-            Check::Signature,
-            "the feed or its signer was changed in the configuration while this delivery was arriving",
-        );
+        let other_folder = arrival.media.as_ref().map(|media| Folder::list(media).unwrap_or_default());
+        let delivery = authenticated.ok().map(|authenticated| Delivery { envelope, authenticated, other_folder });
+        let (check, problem) = match delivery.filter(|delivery| delivery.is_for(request)) {
+            Some(delivery) if !is_replaced => return Ok(Some(delivery)),
+            Some(_) => (Check::Checksum, "another manifest took this one's name before its files had arrived"),
+            None => (
+                Check::Signature,
+                "the feed or its signer was changed in the configuration while this delivery was arriving",
+            ),
+        };
+        let finding =
+            Finding::error(check, problem).hint("what is now in the inbox is checked afresh, as a new request");
         let mut case = Case::default();
-        case.report.fail(
-            "the manifest and its signature",
-            finding.hint("if its files are in the inbox, they are checked afresh as a new request"),
-        );
+        case.report.fail("the manifest and its signature", finding.in_file(&arrival.manifest));
         self.ledger.write(|transaction| {
             transaction.fulfil::<Arrival>(request.id)?;
             self.record(transaction, request, case, Verdict::Quarantined).map(|()| None)
@@ -167,19 +182,16 @@ impl<'a> Landing<'a> {
     }
 
     /// Returns `false` while files are still arriving. A fault of ours leaves the request as it is, and says why.
-    #[expect(clippy::too_many_arguments)]
     pub(crate) fn judge(
         &self,
         delivery: &Delivery<'_>,
         request: &Request,
-        folder: &Folder,
         arrival: &mut Arrival,
-        is_final: bool,
-        unlisted: Vec<Finding>,
+        view: View<'_>,
         rules: &RuleSet,
     ) -> Result<bool> {
         let _ours = self.site.layout.lock(&request.id.to_string())?;
-        let before = arrival.clone();
+        let (before, View { folder, is_final, unlisted }) = (arrival.clone(), view);
         let judged =
             self.gather(&delivery.authenticated, folder, arrival, is_final).and_then(|gathering| match gathering {
                 Gathering::Waiting(reason) if *arrival == before && request.blocked_on.as_ref() == Some(&reason) => {

@@ -11,7 +11,7 @@ use icelock_validators::RuleSet;
 use crate::admission::{Authenticated, Unauthenticated};
 use crate::arrival::Arrival;
 use crate::folder::{Folder, base_name, beside_manifest};
-use crate::import::{Delivery, Envelope};
+use crate::import::{Delivery, Envelope, View};
 use crate::{Landing, SetAside};
 
 #[derive(Clone, Copy)]
@@ -80,11 +80,9 @@ impl<'a> Walk<'a> {
             if self.media.is_none() || arrival.media.is_some() {
                 let cleared = self.clear(request.id, &arrival);
                 self.attempt(Some(request.id), cleared);
-                self.folder.entries.retain(|name, entry| {
-                    arrival.seen.get(name).is_none_or(|seen| {
-                        seen.stamp.inode != entry.stamp.inode || !seen.in_vault || arrival.media.is_some()
-                    })
-                });
+                if arrival.media.is_none() {
+                    self.folder.entries.retain(|name, entry| !arrival.has_kept(name, entry.stamp));
+                }
             }
         }
         self.pass.faults.extend(self.folder.unreadable.drain(..).map(|error| (None, error)));
@@ -126,8 +124,10 @@ impl<'a> Walk<'a> {
             let refused = self.refuse(&envelope, *refusal, &unclaimed);
             self.attempt(None, refused);
         }
+        // A signature cannot be found again by a digest, so it waits while its delivery may still be arriving.
+        let all_quiet = self.is_quiet(&unclaimed);
         for name in unclaimed {
-            if self.media.is_some() || !self.is_quiet([&name]) {
+            if self.media.is_some() || !self.is_quiet([&name]) || (name.ends_with(SIGNATURE_SUFFIX) && !all_quiet) {
                 self.pass.unclaimed.push(name);
                 continue;
             }
@@ -147,7 +147,7 @@ impl<'a> Walk<'a> {
                 continue;
             };
             match Authenticated::new(self.landing.site, &envelope.manifest, envelope.signature.as_deref()) {
-                Ok(authenticated) => deliveries.push(Delivery { authenticated, envelope, on_absent_media: false }),
+                Ok(authenticated) => deliveries.push(Delivery { authenticated, envelope, other_folder: None }),
                 Err(refusal) => unauthenticated.push((envelope, refusal)),
             }
         }
@@ -160,7 +160,9 @@ impl<'a> Walk<'a> {
         let mut orphans = Vec::new();
         for (request, arrival) in self.arrivals()? {
             if request.state == State::Checking && !present.iter().any(|delivery| delivery.is_for(&request)) {
-                let revived = self.landing.revive(&request, &arrival);
+                let is_replaced = arrival.media.is_none()
+                    && present.iter().any(|delivery| delivery.envelope.name == arrival.manifest);
+                let revived = self.landing.revive(&request, &arrival, is_replaced);
                 match self.attempt(Some(request.id), revived) {
                     Some(Some(delivery)) => orphans.push(delivery),
                     Some(None) => self.pass.judged.push(request.id),
@@ -183,14 +185,14 @@ impl<'a> Walk<'a> {
         let drafts = unclaimed.iter().filter(|other| {
             names.iter().any(|name| !self.folder.entries.contains_key(name) && other.contains(base_name(name)))
         });
-        let has_waited = !delivery.envelope.stamps.is_empty() || age_of(request) >= self.landing.site.inbox.quiet_time;
+        let has_waited = !delivery.is_from_vault() || age_of(request) >= self.landing.site.inbox.quiet_time;
         let is_final = self.media.is_some() || (has_waited && self.is_quiet(names.iter().chain(drafts)));
         let beside_it = beside_manifest(&delivery.envelope.name, "");
         let unlisted = unclaimed.iter().filter(|name| self.media.is_some() && name.starts_with(&beside_it));
-        let (absent, unlisted) = (Folder::default(), unlisted_warning(&Vec::from_iter(unlisted)));
-        let folder = if delivery.on_absent_media { &absent } else { &self.folder };
+        let (folder, unlisted) =
+            (delivery.other_folder.as_ref().unwrap_or(&self.folder), unlisted_warning(&Vec::from_iter(unlisted)));
 
-        if !self.landing.judge(delivery, request, folder, &mut arrival, is_final, unlisted, self.rules)? {
+        if !self.landing.judge(delivery, request, &mut arrival, View { folder, is_final, unlisted }, self.rules)? {
             self.pass.waiting.push(request.id);
             return Ok(());
         }
@@ -212,7 +214,10 @@ impl<'a> Walk<'a> {
 
     fn clear(&self, id: RequestId, arrival: &Arrival) -> Result<()> {
         if arrival.media.is_none() {
-            arrival.clear(&self.folder, |name| self.claims.get(name).is_some_and(|claims| *claims > 0))?;
+            // The manifest itself always goes, or the next pass would judge it again.
+            let is_wanted =
+                |name: &str| name != arrival.manifest && self.claims.get(name).is_some_and(|claims| *claims > 0);
+            arrival.clear(&self.folder, is_wanted)?;
         }
         self.landing.ledger.write(|transaction| transaction.fulfil::<Arrival>(id))
     }

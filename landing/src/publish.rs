@@ -34,12 +34,18 @@ impl Landing<'_> {
             return self.record_publication(request, on_main);
         }
         let Some(approved) = Approved::confirm(self.site, self.ledger, request)? else { return Ok(()) };
+        let known: Vec<Finding> = self.ledger.read()?.annex(&approved.dossier().findings)?;
         let recheck = |table: &_, written: &_| {
-            recheck_against_main(&self.approved_contract(approved.dossier())?, table, written, &|| self.sql())
+            let mut findings =
+                recheck_against_main(&self.approved_contract(approved.dossier())?, table, written, &|| self.sql())?;
+            // The reviewers have already accepted these warnings.
+            findings
+                .retain(|finding| finding.is_error() || !known.iter().any(|known| known.problem == finding.problem));
+            Ok(findings)
         };
         match self.lakehouse.publish(&approved, self.monitor, recheck)? {
             Publication::Published(on_main) => self.record_publication(request, on_main),
-            Publication::Refused(findings) => self.quarantine_approved(&approved, findings),
+            Publication::Refused(findings) => self.lapse(&approved, findings),
         }
     }
 
@@ -66,11 +72,15 @@ impl Landing<'_> {
     }
 
     fn record_publication(&self, request: &Request, on_main: OnMain) -> Result<()> {
-        let entry = Entry::about(request, Event::Published { parent: on_main.parent, files: on_main.files });
+        let entry = Entry::about(
+            request,
+            Event::Published { parent: on_main.parent, record: on_main.record, files: on_main.files },
+        );
         self.ledger.write(|transaction| transaction.append(entry.at_snapshot(on_main.snapshot)))
     }
 
-    fn quarantine_approved(&self, approved: &Approved, findings: Vec<Finding>) -> Result<()> {
+    /// An error quarantines the delivery. A new warning gives it a new digest, so the reviewers decide again.
+    fn lapse(&self, approved: &Approved, findings: Vec<Finding>) -> Result<()> {
         let (request, dossier) = (approved.request(), approved.dossier());
         self.ledger.write(|transaction| {
             let mut report = Report { checks: dossier.checks.clone(), findings: transaction.annex(&dossier.findings)? };
@@ -79,17 +89,18 @@ impl Landing<'_> {
             {
                 report.ran(check, "checked again before publishing", findings);
             }
+            let verdict = match dossier.staging() {
+                Some(staging) if !report.has_errors() => Verdict::Staged(staging.clone().into()),
+                _ => self.give_up_staged(transaction, request).map(|()| Verdict::Quarantined)?,
+            };
             let case = Case {
                 report,
                 inspected: dossier.inspected.clone(),
                 import: dossier.import().cloned().unwrap_or_default(),
             };
-            self.give_up_staged(transaction, request)?;
-            transaction.append(Entry::about(
-                request,
-                Event::Lapsed { cause: "a check failed just before publishing".to_owned() },
-            ))?;
-            self.record(transaction, request, case, Verdict::Quarantined)
+            let cause = "a check just before publishing found something new".to_owned();
+            transaction.append(Entry::about(request, Event::Lapsed { cause }))?;
+            self.record(transaction, request, case, verdict)
         })?;
         self.discard_staged(request.id)
     }

@@ -3,15 +3,14 @@
 use std::io::Read;
 use std::time::Duration;
 
-use icelock_site::{Vault, durable};
+use icelock_site::Vault;
 use icelock_trust::{Check, Digest, FileDigest, Finding, Listed, Report, Result, Task, text};
 use icelock_validators::InputFile;
 
 use crate::Landing;
 use crate::admission::Authenticated;
 use crate::arrival::{Arrival, Seen};
-use crate::folder::{Folder, Stamp, base_name, beside_manifest};
-use crate::strays::kept_at;
+use crate::folder::{Entry, Folder, Stamp, base_name, beside_manifest};
 
 pub enum Gathering {
     /// Says for what.
@@ -30,6 +29,12 @@ pub struct Sealed {
     files: Vec<InputFile>,
 }
 
+/// A file that a manifest lists, and its name within the folder.
+struct Wanted<'a> {
+    file: &'a Listed,
+    name: String,
+}
+
 impl Landing<'_> {
     /// With `is_final`, nothing more will arrive, and what is missing or different becomes a finding.
     pub(crate) fn gather(
@@ -39,77 +44,107 @@ impl Landing<'_> {
         arrival: &mut Arrival,
         is_final: bool,
     ) -> Result<Gathering> {
-        let listed: Vec<(&Listed, String)> = delivery
-            .manifest()
-            .files
-            .iter()
-            .map(|file| (file, beside_manifest(&arrival.manifest, &file.name)))
-            .collect();
-        let is_sealed = |arrival: &Arrival, file: &Listed, name: &str| {
-            arrival.seen.get(name).is_some_and(|seen| seen.digest == file.digest)
-        };
-        let regular = |name: &str| folder.entries.get(name).filter(|entry| entry.is_regular);
-        // A file that came long before its manifest has been set aside by now.
-        let set_aside = |file: &Listed| {
-            Some(self.site.layout.set_aside().join(kept_at(&file.digest, &file.name)))
-                .filter(|path| arrival.media.is_none() && path.is_file())
-        };
-        let open: Vec<_> = listed
-            .iter()
-            .filter(|(file, name)| !is_sealed(arrival, file, name))
-            .map(|(file, name)| (*file, name, regular(name), set_aside(file)))
-            .collect();
+        let listed = delivery.manifest().files.iter();
+        let wanted =
+            Vec::from_iter(listed.map(|file| Wanted { file, name: beside_manifest(&arrival.manifest, &file.name) }));
+        // No amount of waiting makes a manifest match its own digest.
+        let is_final = is_final || wanted.iter().any(|wanted| wanted.name == arrival.manifest);
 
-        let absent = Vec::from_iter(
-            open.iter().filter(|(_, _, entry, early)| entry.is_none() && early.is_none()).map(|(file, ..)| &file.name),
-        );
+        let (mut sources, mut absent) = (Vec::new(), Vec::new());
+        for wanted in wanted.iter().filter(|wanted| !wanted.is_sealed(arrival)) {
+            match folder.entries.get(&wanted.name).filter(|entry| entry.is_regular) {
+                Some(entry) => sources.push((wanted, Origin::Arrived(entry))),
+                None => match self.find_set_aside(wanted.file).filter(|_| arrival.media.is_none()) {
+                    Some(aside) => sources.push((wanted, Origin::SetAside(aside))),
+                    None => absent.push(wanted),
+                },
+            }
+        }
         if !is_final && !absent.is_empty() {
-            return Ok(Gathering::Waiting(format!("waiting for {} to arrive", some_of(&absent))));
-        }
-        let task = self.monitor.task(
-            "copying to the vault",
-            open.iter().filter_map(|(_, _, entry, _)| Some(entry.as_ref()?.stamp.bytes)).sum(),
-        );
-        for (file, name, entry, early) in open {
-            if let Some(entry) = entry {
-                // A large file that is still growing would otherwise be copied again at every pass.
-                let is_restless = entry.stamp.age() < Duration::from_millis((entry.stamp.bytes / 100_000).min(5000));
-                if !is_final && arrival.seen.get(name).is_some_and(|seen| seen.stamp == entry.stamp || is_restless) {
-                    continue;
+            return Ok(Gathering::Waiting(match &arrival.media {
+                Some(media) => {
+                    format!("waiting for `icelock ingest {}` to be run again: it was interrupted", media.display())
                 }
-            }
-            let aside =
-                early.filter(|_| entry.is_none()).map(|path| Folder::list(durable::parent(&path))).transpose()?;
-            let source = match &aside {
-                Some(aside) => aside.entries.get(base_name(name)).map(|entry| aside.open(entry)),
-                None => entry.map(|entry| folder.open(entry)),
-            };
-            if let Some((mut source, stamp)) = source.transpose()?.flatten() {
-                arrival.seen.insert(
-                    name.clone(),
-                    copy(self.vault, &mut source, stamp, |digest| is_final || digest == file.digest, &task)?,
-                );
-            }
+                None => format!("waiting for {} to arrive", some_of(&absent)),
+            }));
         }
+        self.copy_sources(sources, folder, arrival, is_final)?;
 
-        let unsealed = Vec::from_iter(listed.iter().filter(|(file, name)| !is_sealed(arrival, file, name)));
+        let unsealed = Vec::from_iter(wanted.iter().filter(|wanted| !wanted.is_sealed(arrival)));
         if !is_final && !unsealed.is_empty() {
-            let names = Vec::from_iter(unsealed.iter().map(|(file, _)| &file.name));
-            return Ok(Gathering::Waiting(format!("waiting for {} to match the manifest", some_of(&names))));
+            return Ok(Gathering::Waiting(format!("waiting for {} to match the manifest", some_of(&unsealed))));
         }
-        let kept = |name: &str| arrival.seen.get(name).filter(|seen| seen.in_vault);
-        let files = listed.iter().filter_map(|(file, name)| {
-            kept(name).map(|seen| FileDigest { name: file.name.clone(), digest: seen.digest, bytes: seen.bytes })
-        });
-        let findings = unsealed.iter().map(|(file, name)| {
-            mismatch(
-                file,
-                kept(name).map(|seen| (seen.digest, seen.bytes)),
-                folder.entries.get(name).is_some_and(|entry| !entry.is_regular),
-            )
-        });
-        Ok(Gathering::Done(Gathered { files: files.collect(), findings: findings.collect() }))
+        let files = wanted.iter().filter_map(|wanted| wanted.kept(arrival)).collect();
+        Ok(Gathering::Done(Gathered {
+            files,
+            findings: unsealed.iter().map(|wanted| wanted.finding(folder, arrival)).collect(),
+        }))
     }
+
+    fn copy_sources(
+        &self,
+        sources: Vec<(&Wanted<'_>, Origin<'_>)>,
+        folder: &Folder,
+        arrival: &mut Arrival,
+        is_final: bool,
+    ) -> Result<()> {
+        let bytes =
+            sources.iter().map(|(_, origin)| if let Origin::Arrived(entry) = origin { entry.stamp.bytes } else { 0 });
+        let task = self.monitor.task("copying to the vault", bytes.sum());
+        for (wanted, origin) in sources {
+            let opened = match origin {
+                Origin::Arrived(entry)
+                    if !is_final && !is_worth_hashing(entry.stamp, arrival.seen.get(&wanted.name)) =>
+                {
+                    None
+                }
+                Origin::Arrived(entry) => folder.open(entry)?,
+                Origin::SetAside(aside) => {
+                    aside.entries.get(base_name(&wanted.name)).map(|entry| aside.open(entry)).transpose()?.flatten()
+                }
+            };
+            if let Some((mut source, stamp)) = opened {
+                let seen =
+                    copy(self.vault, &mut source, stamp, |digest| is_final || digest == wanted.file.digest, &task)?;
+                arrival.seen.insert(wanted.name.clone(), seen);
+            }
+        }
+        Ok(())
+    }
+}
+
+enum Origin<'a> {
+    Arrived(&'a Entry),
+    /// It came long before its manifest.
+    SetAside(Folder),
+}
+
+impl Wanted<'_> {
+    fn is_sealed(&self, arrival: &Arrival) -> bool {
+        arrival.seen.get(&self.name).is_some_and(|seen| seen.digest == self.file.digest)
+    }
+
+    fn kept(&self, arrival: &Arrival) -> Option<FileDigest> {
+        let seen = arrival.seen.get(&self.name).filter(|seen| seen.in_vault)?;
+        Some(FileDigest { name: self.file.name.clone(), digest: seen.digest, bytes: seen.bytes })
+    }
+
+    fn finding(&self, folder: &Folder, arrival: &Arrival) -> Finding {
+        if self.name == arrival.manifest {
+            let finding = Finding::error(Check::Checksum, "the manifest lists itself").in_file(&self.file.name);
+            return finding.hint("name the data files to sha256sum instead of using *, and send the delivery again");
+        }
+        let is_special = folder.entries.get(&self.name).is_some_and(|entry| !entry.is_regular);
+        mismatch(self.file, self.kept(arrival).map(|kept| (kept.digest, kept.bytes)), is_special)
+    }
+}
+
+/// After a mismatch, a file is hashed again only once it has changed and then rested about as long as copying
+/// it takes. A large file that is still growing would otherwise be copied at every pass.
+fn is_worth_hashing(stamp: Stamp, before: Option<&Seen>) -> bool {
+    const BYTES_IN_A_MILLISECOND: u64 = 100_000;
+    let rest = Duration::from_millis(stamp.bytes / BYTES_IN_A_MILLISECOND).min(Duration::from_secs(5));
+    before.is_none_or(|seen| seen.stamp != stamp && stamp.age() >= rest)
 }
 
 impl Gathered {
@@ -172,9 +207,11 @@ pub fn copy(
     Ok(seen)
 }
 
-fn some_of(names: &[&String]) -> String {
-    match names {
-        [first, second, rest @ ..] if rest.len() > 1 => format!("{first}, {second} and {} more", rest.len()),
-        few => text::list(few),
+fn some_of(files: &[&Wanted<'_>]) -> String {
+    match files {
+        [first, second, rest @ ..] if rest.len() > 1 => {
+            format!("{}, {} and {} more", first.file.name, second.file.name, rest.len())
+        }
+        few => text::list(few.iter().map(|wanted| &wanted.file.name)),
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use icelock_ledger::{Entry, Event};
 use icelock_site::durable;
-use icelock_trust::{Digest, Error, Result, random_hex};
+use icelock_trust::{Digest, Error, Listed, Result, random_hex};
 
 use crate::Landing;
 use crate::folder::{Folder, base_name};
@@ -18,11 +18,17 @@ pub struct SetAside {
 }
 
 /// Under its digest, so that nothing different is ever overwritten, and a late manifest can still find it.
-pub fn kept_at(digest: &Digest, name: &str) -> PathBuf {
+fn kept_at(digest: &Digest, name: &str) -> PathBuf {
     Path::new(&digest.hex()[..32]).join(safe_length(name))
 }
 
 impl Landing<'_> {
+    /// The folder in which a file with this name and digest was set aside.
+    pub(crate) fn find_set_aside(&self, file: &Listed) -> Option<Folder> {
+        let path = self.site.layout.set_aside().join(kept_at(&file.digest, &file.name));
+        path.is_file().then(|| Folder::list(durable::parent(&path)).ok())?
+    }
+
     /// `None` if the file has changed or gone since the inbox was listed.
     pub(crate) fn set_aside(&self, inbox: &Folder, name: &str) -> Result<Option<SetAside>> {
         let Some(entry) = inbox.entries.get(name) else { return Ok(None) };

@@ -38,14 +38,14 @@ impl Landing<'_> {
         import.manifest = request.manifest.as_ref().map(|manifest| manifest.digest);
         import.staging = if let Verdict::Staged(staging) = &verdict { Some(Staging::clone(staging)) } else { None };
         let (files, failed) = (import.files.clone(), report.failed());
-        let classified = request.table.iter().flat_map(|table| self.feeds.classified(table));
+        let classified = request.table.iter().filter_map(|table| self.feeds.classified.get(table)).flatten();
         let dossier = Dossier {
             request: request.id,
             configuration: self.site.digest,
             inspected,
             findings: transaction.attach(Some(request.id), &report.findings)?,
             checks: report.checks,
-            classified: classified.map(|(column, label)| (column, label.to_string())).collect(),
+            classified: classified.map(|(column, label)| (column.clone(), label.to_string())).collect(),
             subject: Subject::Import(import.into()),
         };
         let digest = transaction.attach(Some(request.id), &dossier)?;

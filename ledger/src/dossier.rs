@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_trust::{CheckRecord, Digest, FileDigest};
 use serde::{Deserialize, Serialize};
@@ -82,6 +82,8 @@ pub struct ExportDossier {
     pub snapshot: i64,
     /// The metric file.
     pub definition: FileDigest,
+    /// Every column that the query reads.
+    pub columns: BTreeSet<String>,
     /// An annex with the purpose, the filters and the SQL.
     pub query: Digest,
     /// An annex with the exact bytes of the CSV file.

@@ -1,11 +1,11 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use chrono::{DateTime, Utc};
 use icelock_site::TableName;
-use icelock_trust::{Check, Digest, FileDigest, PublicKey, Role};
+use icelock_trust::{Check, Digest, FileDigest, PublicKey};
 use serde::{Deserialize, Serialize};
 
-use crate::{Decision, Request, RequestId, Staging};
+use crate::{Decision, Policy, Request, RequestId, Staging};
 
 pub(crate) const ENTRY_FORMAT: i64 = 1;
 
@@ -46,7 +46,8 @@ pub enum Event {
         site: String,
         digest: Digest,
         files: Vec<FileDigest>,
-        people: BTreeMap<String, Enrolled>,
+        #[serde(flatten)]
+        policy: Policy,
     },
     /// Opens an import. Of a manifest that was not authenticated, only the name and digest are known.
     Received {
@@ -84,7 +85,8 @@ pub enum Event {
     Decided(Decision),
     /// The quorum is complete.
     Approved {
-        needed: u32,
+        /// The version of the configuration that set the quorum.
+        configuration: Digest,
         approvers: Vec<String>,
     },
     Rejected,
@@ -96,6 +98,8 @@ pub enum Event {
     Reopened,
     Published {
         parent: Option<i64>,
+        /// Of the snapshot's time, summary and so on in the table's metadata.
+        record: Digest,
         /// The Iceberg manifest list and manifest that this snapshot added.
         files: Vec<FileDigest>,
     },
@@ -120,14 +124,6 @@ pub enum Event {
         digest: Option<Digest>,
         kept_at: String,
     },
-}
-
-/// A person as one version of the configuration had them.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Enrolled {
-    pub key: PublicKey,
-    pub roles: BTreeSet<Role>,
-    pub clearance: String,
 }
 
 impl Entry {

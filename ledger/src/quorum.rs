@@ -65,7 +65,7 @@ impl<'a> Panel<'a> {
         if !person.is(Role::Reviewer) {
             return refuse(format!("{name} does not have the role reviewer"));
         }
-        if self.quorum.reviewers.as_ref().is_some_and(|named| !named.contains(name)) {
+        if !self.quorum.names(name) {
             return refuse(format!("{name} is not among the reviewers that are named for {id}"));
         }
         let covers_then =
@@ -104,17 +104,17 @@ impl Approved {
         if request.state != State::Approved {
             return Err(Error::refused(format!("{} is {}, not approved", request.id, request.state)));
         }
-        ledger.write(|transaction| {
-            let panel = Panel::convene(site, request, transaction)?;
-            if panel.is_complete() {
-                return Ok(Some(Self { request: request.clone(), dossier: transaction.dossier(request)? }));
-            }
-            let valid = text::counted(panel.approvers.len(), "valid approval");
-            let cause = format!("today's configuration leaves {valid} of the {} needed", panel.needed());
-            transaction.append(Entry::about(request, Event::Lapsed { cause }))?;
-            transaction.append(Entry::about(request, Event::Reopened))?;
-            Ok(None)
-        })
+        let mut session = ledger.read()?;
+        let panel = Panel::convene(site, request, &mut session)?;
+        // Once a release has its number, part of it may have left, so it is finished whatever has changed.
+        if panel.is_complete() || request.has_begun_to_leave() {
+            return Ok(Some(Self { request: request.clone(), dossier: session.dossier(request)? }));
+        }
+        drop(session);
+        let valid = text::counted(panel.approvers.len(), "valid approval");
+        ledger
+            .reopen(request, format!("today's configuration leaves {valid} of the {} needed", panel.needed()))
+            .map(|()| None)
     }
 
     pub fn request(&self) -> &Request {
@@ -123,5 +123,15 @@ impl Approved {
 
     pub fn dossier(&self) -> &Dossier {
         &self.dossier
+    }
+}
+
+impl Ledger {
+    /// Puts an approved request back before its reviewers.
+    pub fn reopen(&self, request: &Request, cause: String) -> Result<()> {
+        self.write(|transaction| {
+            transaction.append(Entry::about(request, Event::Lapsed { cause }))?;
+            transaction.append(Entry::about(request, Event::Reopened))
+        })
     }
 }

@@ -1,3 +1,5 @@
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::{DateTime, Utc};
 use icelock_trust::{Digest, Error, Result, Salt, refuse_newer};
 use serde::Serialize;
@@ -5,6 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::entry::{ENTRY_FORMAT, term};
 use crate::store::{Argument, damaged, from_json};
+use crate::write::sealed;
 use crate::{Dossier, Kind, Recorded, Request, RequestId, Session, State};
 
 /// Selects the requests that match every field that is set.
@@ -39,8 +42,21 @@ pub trait Intent: Serialize + DeserializeOwned {
 }
 
 impl Session<'_> {
+    /// Only as the site sealed it. Whatever acts on a request reads it here.
     pub fn find(&mut self, id: RequestId) -> Result<Option<Request>> {
-        Ok(self.requests_where(vec![("id = $", Argument::text(id))])?.pop())
+        let sql = "SELECT body, seal, blocked_on FROM requests WHERE id = $1";
+        let Some((body, seal, blocked_on)) =
+            self.rows::<(String, String, Option<String>)>(sql, vec![Argument::text(id)])?.pop()
+        else {
+            return Ok(None);
+        };
+        let request = Request { blocked_on, ..from_json(&body)? };
+        if request.id != id
+            || !BASE64.decode(seal).is_ok_and(|seal| self.ledger.key.verifies_raw(&sealed(&body), &seal))
+        {
+            return Err(damaged(format_args!("the stored request {id} was edited")));
+        }
+        Ok(Some(request))
     }
 
     pub fn request(&mut self, id: RequestId) -> Result<Request> {
@@ -56,7 +72,10 @@ impl Session<'_> {
             filter.sequence.map(|sequence| ("sequence = $", Argument::number(sequence))),
             filter.manifest.map(|manifest| ("manifest = $", Argument::text(manifest))),
         ];
-        self.requests_where(conditions.into_iter().flatten().collect())
+        let (filter, arguments) = all_of(conditions.into_iter().flatten().collect());
+        let sql = format!("SELECT body, blocked_on FROM requests WHERE {filter} ORDER BY opened");
+        let rows = self.rows::<(String, Option<String>)>(&sql, arguments)?;
+        rows.into_iter().map(|(body, blocked_on)| Ok(Request { blocked_on, ..from_json(&body)? })).collect()
     }
 
     /// The highest sequence number below `limit` among a feed's or destination's requests in one of `states`.
@@ -130,13 +149,6 @@ impl Session<'_> {
         let sql = "SELECT body FROM intents WHERE kind = $1 AND request = $2";
         let rows = self.rows::<(String,)>(sql, vec![Argument::text(T::KIND), Argument::text(id)])?;
         rows.first().map(|(body,)| from_json(body)).transpose()
-    }
-
-    fn requests_where(&mut self, conditions: Vec<(&str, Argument)>) -> Result<Vec<Request>> {
-        let (filter, arguments) = all_of(conditions);
-        let sql = format!("SELECT body, blocked_on FROM requests WHERE {filter} ORDER BY opened");
-        let rows = self.rows::<(String, Option<String>)>(&sql, arguments)?;
-        rows.into_iter().map(|(body, blocked_on)| Ok(Request { blocked_on, ..from_json(&body)? })).collect()
     }
 }
 

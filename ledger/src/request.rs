@@ -68,6 +68,10 @@ impl Request {
         self.by.as_ref() == Some(&person.name) || self.by_key == Some(person.key)
     }
 
+    pub fn has_begun_to_leave(&self) -> bool {
+        self.id.kind == Kind::Export && self.sequence.is_some()
+    }
+
     /// The one transition table: what a request becomes through an entry.
     pub(crate) fn after(before: Option<Request>, id: RequestId, recorded: &Recorded) -> Result<Request> {
         let entry = &recorded.entry;

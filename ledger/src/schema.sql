@@ -1,6 +1,6 @@
 -- The leaves of the Merkle tree. The exact bytes of `body` are what is hashed.
 CREATE TABLE entries (
-    position BIGINT PRIMARY KEY,
+    position BIGINT PRIMARY KEY CHECK (position >= 0),
     time_ms  BIGINT NOT NULL,
     body     TEXT NOT NULL
 );
@@ -35,6 +35,7 @@ CREATE TABLE annexes (
 );
 
 -- What the entries of each request add up to. `channel` is the feed or the destination.
+-- `seal` is the site's signature over `body`, so that an edited row is never acted on.
 CREATE TABLE requests (
     id         TEXT PRIMARY KEY,
     opened     BIGINT NOT NULL UNIQUE,
@@ -45,6 +46,7 @@ CREATE TABLE requests (
     sequence   BIGINT,
     manifest   TEXT,
     body       TEXT NOT NULL,
+    seal       TEXT NOT NULL,
     blocked_on TEXT,
     UNIQUE (kind, number)
 );

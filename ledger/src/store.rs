@@ -10,7 +10,7 @@ use icelock_trust::{Context, Error, PublicKey, Result, SecretKey, refuse_newer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteRow, SqliteSynchronous};
-use sqlx::{ConnectOptions, Executor, FromRow, Sqlite, SqliteConnection};
+use sqlx::{ConnectOptions, Connection, Executor, FromRow, Sqlite, SqliteConnection};
 use tokio::runtime::Handle;
 
 use crate::{Checkpoint, Entry, Event, Transaction};
@@ -21,7 +21,8 @@ const BEGIN_WRITING: &str = "BEGIN IMMEDIATE";
 
 /// A site's ledger. Its methods block, so a server calls them from a blocking thread.
 pub struct Ledger {
-    connection: Mutex<SqliteConnection>,
+    /// `None` only while it is being closed.
+    connection: Mutex<Option<SqliteConnection>>,
     runtime: Handle,
     layout: Layout,
     pub(crate) key: PublicKey,
@@ -30,7 +31,7 @@ pub struct Ledger {
 
 /// A consistent view of the ledger.
 pub struct Session<'a> {
-    connection: MutexGuard<'a, SqliteConnection>,
+    connection: MutexGuard<'a, Option<SqliteConnection>>,
     pub(crate) ledger: &'a Ledger,
     secret: OnceCell<SecretKey>,
     is_open: bool,
@@ -91,9 +92,9 @@ impl Ledger {
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Full)
             .busy_timeout(Duration::from_secs(30));
-        let connection = runtime.block_on(options.connect()).or_fault("cannot open state/ledger.db")?;
+        let connection = runtime.block_on(options.connect()).map_err(unavailable)?;
         let origin = Checkpoint::origin_of(&key);
-        Ok(Self { connection: Mutex::new(connection), runtime, layout: layout.clone(), key, origin })
+        Ok(Self { connection: Mutex::new(Some(connection)), runtime, layout: layout.clone(), key, origin })
     }
 
     fn begin(&self, statement: &str) -> Result<Session<'_>> {
@@ -127,7 +128,7 @@ impl Session<'_> {
             Argument::Text(text) => query.bind(text),
             Argument::Number(number) => query.bind(number),
         });
-        self.ledger.runtime.block_on(query.fetch_all(&mut *self.connection)).map_err(unavailable)
+        self.ledger.runtime.block_on(query.fetch_all(self.connection()?)).map_err(unavailable)
     }
 
     pub(crate) fn execute(&mut self, sql: &str, arguments: Vec<Argument>) -> Result<()> {
@@ -140,14 +141,27 @@ impl Session<'_> {
         Ok(())
     }
 
+    fn connection(&mut self) -> Result<&mut SqliteConnection> {
+        self.connection.as_mut().ok_or_else(|| Error::fault("the ledger is closed"))
+    }
+
     fn script(&mut self, sql: &str) -> Result<()> {
-        self.ledger.runtime.block_on(self.connection.execute(sql)).map(drop).map_err(unavailable)
+        self.ledger.runtime.block_on(self.connection()?.execute(sql)).map(drop).map_err(unavailable)
     }
 
     fn format(&mut self) -> Result<i64> {
         let format = self.rows::<(i64,)>("PRAGMA user_version", Vec::new())?.first().map_or(0, |row| row.0);
         refuse_newer("state/ledger.db", format, FORMAT)?;
         Ok(format)
+    }
+}
+
+impl Drop for Ledger {
+    /// Closing folds the write-ahead log back, so that a site at rest has its whole ledger in one file.
+    fn drop(&mut self) {
+        if let Some(connection) = self.connection.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
+            let _ = self.runtime.block_on(connection.close());
+        }
     }
 }
 
@@ -180,13 +194,21 @@ pub(crate) fn from_json<T: DeserializeOwned>(json: &str) -> Result<T> {
 
 pub(crate) fn damaged(problem: impl std::fmt::Display) -> Error {
     Error::refused(format!("the ledger was altered or is damaged: {problem}"))
-        .hint("run `icelock audit verify` for the details, and restore state/ledger.db from a backup")
+        .hint("keep a copy of state/ledger.db, then restore it from a backup; `icelock audit verify` lists what it can")
 }
 
 fn missing() -> Error {
     Error::invalid("this site has no ledger").hint("run `icelock init` for a new site, or restore state/ledger.db")
 }
 
+/// A database that is busy or on a full disk will recover. One that has lost its tables or its form will not.
 fn unavailable(cause: sqlx::Error) -> Error {
+    const SQL_ERROR: i32 = 1;
+    const CORRUPT: i32 = 11;
+    const NOT_A_DATABASE: i32 = 26;
+    let code = cause.as_database_error().and_then(|error| error.code()?.parse::<i32>().ok()).map(|code| code & 0xff);
+    if matches!(code, Some(SQL_ERROR | CORRUPT | NOT_A_DATABASE)) || matches!(cause, sqlx::Error::ColumnDecode { .. }) {
+        return damaged(cause);
+    }
     Error::fault(format!("state/ledger.db: {cause}")).hint("run the command again; nothing is lost")
 }

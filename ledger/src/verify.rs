@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use icelock_trust::{Digest, Error, ErrorKind, Result, Role, text};
+use icelock_trust::{Digest, Error, ErrorKind, Result, text};
 use serde::de::IgnoredAny;
 
 use crate::merkle::Frontier;
 use crate::read::parse_entry;
 use crate::store::{Argument, from_json};
 use crate::write::{RequestRow, request_row};
-use crate::{Checkpoint, Decision, Dossier, Enrolled, Event, Ledger, Recorded, Request, RequestId, Session, Verdict};
+use crate::{Checkpoint, Decision, Dossier, Event, Ledger, Policy, Recorded, Request, RequestId, Session, Verdict};
 
 const PAGE: u64 = 2000;
 
@@ -32,19 +32,19 @@ impl Ledger {
         let mut replay = Replay {
             session: self.read()?,
             verified: Verified::default(),
-            people: HashMap::new(),
+            policies: HashMap::new(),
             approvers: HashMap::new(),
         };
         let mut checkpoints = replay.checkpoints(outside)?;
         let mut frontier = Frontier::default();
-        let mut after = -1;
+        let mut first = i64::MIN;
         loop {
-            let sql = "SELECT position, time_ms, body FROM entries WHERE position > $1 ORDER BY position LIMIT $2";
+            let sql = "SELECT position, time_ms, body FROM entries WHERE position >= $1 ORDER BY position LIMIT $2";
             let page = replay
                 .session
-                .rows::<(i64, i64, String)>(sql, vec![Argument::number(after), Argument::number(PAGE)])?;
+                .rows::<(i64, i64, String)>(sql, vec![Argument::number(first), Argument::number(PAGE)])?;
             let Some(last) = page.last().map(|row| row.0) else { break };
-            let mut terms = replay.terms(after, last)?;
+            let mut terms = replay.terms(first, last)?;
             for (position, time_ms, body) in page {
                 frontier.push(body.as_bytes());
                 for (name, checkpoint) in checkpoints.remove(&frontier.size()).unwrap_or_default() {
@@ -68,7 +68,8 @@ impl Ledger {
                 replay.note(format_args!("entry {position}"), step)?;
                 visit(&recorded);
             }
-            after = last;
+            let Some(next) = last.checked_add(1) else { break };
+            first = next;
         }
         replay.verified.entries = frontier.size();
         for (name, checkpoint) in checkpoints.into_values().flatten() {
@@ -89,7 +90,7 @@ struct Replay<'a> {
     session: Session<'a>,
     verified: Verified,
     /// By the digest of the configuration.
-    people: HashMap<Digest, BTreeMap<String, Enrolled>>,
+    policies: HashMap<Digest, Policy>,
     /// The keys that validly approved each request.
     approvers: HashMap<RequestId, BTreeSet<String>>,
 }
@@ -111,10 +112,10 @@ impl Replay<'_> {
         Ok(by_size)
     }
 
-    fn terms(&mut self, after: i64, last: i64) -> Result<HashMap<i64, BTreeSet<String>>> {
-        let sql = "SELECT position, term FROM entry_terms WHERE position > $1 AND position <= $2";
+    fn terms(&mut self, first: i64, last: i64) -> Result<HashMap<i64, BTreeSet<String>>> {
+        let sql = "SELECT position, term FROM entry_terms WHERE position >= $1 AND position <= $2";
         let mut terms: HashMap<i64, BTreeSet<String>> = HashMap::new();
-        for (position, term) in self.session.rows(sql, vec![Argument::number(after), Argument::number(last)])? {
+        for (position, term) in self.session.rows(sql, vec![Argument::number(first), Argument::number(last)])? {
             terms.entry(position).or_default().insert(term);
         }
         Ok(terms)
@@ -123,7 +124,7 @@ impl Replay<'_> {
     fn step(&mut self, recorded: &Recorded) -> Result<()> {
         let entry = &recorded.entry;
         match &entry.event {
-            Event::Configured { digest, people, .. } => drop(self.people.insert(*digest, people.clone())),
+            Event::Configured { digest, policy, .. } => drop(self.policies.insert(*digest, policy.clone())),
             Event::Denied { reason, .. } => drop(self.session.annex::<IgnoredAny>(reason)?),
             _ => {}
         }
@@ -136,12 +137,16 @@ impl Replay<'_> {
                 dossier.annexes().iter().try_for_each(|annex| self.session.annex::<IgnoredAny>(annex).map(drop))
             }
             Event::Decided(decision) => self.decision(&request, entry.actor.as_deref().unwrap_or_default(), decision),
-            Event::Approved { needed, .. } => match self.approvers.get(&id).map_or(0, BTreeSet::len) {
-                valid if valid >= (*needed).max(1) as usize => Ok(()),
-                valid => {
-                    Err(Error::refused(format!("{id} was approved with {}", text::counted(valid, "valid approval"))))
+            Event::Approved { configuration, .. } => {
+                let valid = self.approvers.get(&id).map_or(0, BTreeSet::len);
+                match self.policies.get(configuration).and_then(|policy| policy.quorum(&request)) {
+                    Some(quorum) if valid >= quorum.approvals as usize => Ok(()),
+                    _ => Err(Error::refused(format!(
+                        "{id} was approved with only {}",
+                        text::counted(valid, "valid approval")
+                    ))),
                 }
-            },
+            }
             _ => Ok(()),
         }
     }
@@ -153,9 +158,12 @@ impl Replay<'_> {
         if !decision.is_signed(self.session.origin(), request.id) {
             return refuse("does not match its signature");
         }
-        let enrolled = self.people.get(&decision.configuration).and_then(|people| people.get(actor));
-        if !enrolled.is_some_and(|person| person.key == decision.key && person.roles.contains(&Role::Reviewer)) {
-            return refuse("was not signed with a reviewer's key");
+        if !self
+            .policies
+            .get(&decision.configuration)
+            .is_some_and(|policy| policy.admitted(actor, &decision.key, request))
+        {
+            return refuse("was not signed by a reviewer who was named and cleared for it");
         }
         if Some(decision.digest) != request.digest {
             return refuse("is for other content");
@@ -179,7 +187,7 @@ impl Replay<'_> {
                 row.7 = request_row(&from_json(&row.7).ok()?).ok()?.7;
                 Some(row)
             });
-            if row != Some(request_row(request)?) {
+            if row != Some(request_row(request)?) || self.session.find(request.id).is_err() {
                 let problem = format!(
                     "the stored request {} is not what its entries say, which is {}",
                     request.id, request.state
@@ -195,7 +203,7 @@ impl Replay<'_> {
     fn note<T>(&mut self, place: impl std::fmt::Display, result: Result<T>) -> Result<Option<T>> {
         match result {
             Ok(value) => Ok(Some(value)),
-            Err(error) if error.kind == ErrorKind::Refused => {
+            Err(error) if error.kind != ErrorKind::Fault => {
                 self.problem(error.at(place).message);
                 Ok(None)
             }

@@ -1,5 +1,7 @@
 use std::ops::{Deref, DerefMut};
 
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::{SubsecRound, Utc};
 use icelock_site::{Site, Vault};
 use icelock_trust::{Digest, Error, FileDigest, PublicKey, Result, Salt};
@@ -9,7 +11,7 @@ use crate::entry::{ENTRY_FORMAT, term};
 use crate::merkle::Frontier;
 use crate::read::parse_entry;
 use crate::store::{Argument, damaged, from_json, to_json};
-use crate::{Checkpoint, Enrolled, Entry, Event, Intent, Kind, Ledger, Recorded, Request, RequestId, Session};
+use crate::{Checkpoint, Entry, Event, Intent, Kind, Ledger, Policy, Recorded, Request, RequestId, Session};
 
 /// Changes that are committed together or not at all. A request changes only through [`Transaction::append`],
 /// so no step can go unrecorded.
@@ -105,10 +107,12 @@ impl<'a> Transaction<'a> {
 
     fn store(&mut self, request: &Request, position: u64) -> Result<()> {
         let (id, kind, number, state, channel, sequence, manifest, body) = request_row(request)?;
-        let sql = "INSERT INTO requests (id, opened, kind, number, state, channel, sequence, manifest, body)
-                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+        let sql = "INSERT INTO requests (id, opened, kind, number, state, channel, sequence, manifest, body, seal)
+                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
                    ON CONFLICT (id) DO UPDATE
-                   SET state = excluded.state, sequence = excluded.sequence, body = excluded.body, blocked_on = NULL";
+                   SET state = excluded.state, sequence = excluded.sequence, body = excluded.body,
+                       seal = excluded.seal, blocked_on = NULL";
+        let seal = BASE64.encode(self.secret()?.sign_raw(&sealed(&body)));
         let arguments = vec![
             Argument::text(id),
             Argument::number(position),
@@ -119,9 +123,15 @@ impl<'a> Transaction<'a> {
             Argument::Number(sequence),
             Argument::Text(manifest),
             Argument::text(body),
+            Argument::text(seal),
         ];
         self.execute(sql, arguments)
     }
+}
+
+/// The prefix keeps a seal from ever being taken for a checkpoint.
+pub(crate) fn sealed(request_body: &str) -> Vec<u8> {
+    [b"icelock request\0", request_body.as_bytes()].concat()
 }
 
 /// `id, kind, number, state, channel, sequence, manifest, body`.
@@ -175,12 +185,7 @@ impl Ledger {
             vault.put(&source.content)?;
             files.push(FileDigest::of(&source.name, &source.content));
         }
-        let enrolled = site.people.values().map(|person| {
-            let clearance = person.clearance.to_string();
-            (person.name.clone(), Enrolled { key: person.key, roles: person.roles.clone(), clearance })
-        });
-        let event =
-            Event::Configured { site: site.name.clone(), digest: site.digest, files, people: enrolled.collect() };
+        let event = Event::Configured { site: site.name.clone(), digest: site.digest, files, policy: Policy::of(site) };
         self.write(|transaction| match transaction.configuration_in_force()? {
             Some(digest) if digest == site.digest => Ok(()),
             _ => transaction.append(Entry::new(event)),

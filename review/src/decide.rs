@@ -1,4 +1,4 @@
-use icelock_ledger::{Entry, Event, Kind, Panel, RequestId, State, Statement, Transaction, Verdict};
+use icelock_ledger::{Entry, Event, Kind, Panel, Request, RequestId, State, Statement, Transaction, Verdict};
 use icelock_trust::{Digest, Error, Person, Result, SecretKey};
 
 use crate::Gate;
@@ -45,12 +45,17 @@ impl Gate {
         let request = transaction.request(ruling.request)?;
         let id = request.id;
         let panel = Panel::convene(self.site(), &request, transaction)?;
-        // Repeating the command after a fault is a retry, not a second approval.
-        if request.state == State::Approved
-            && ruling.verdict == Verdict::Approve
-            && panel.approvers().contains(&person.name)
-        {
-            return Ok(());
+        // Repeating the command after a fault, or after the quorum was lowered, is no second approval.
+        if ruling.verdict == Verdict::Approve && panel.is_complete() && panel.approvers().contains(&person.name) {
+            match request.state {
+                State::Approved => return Ok(()),
+                State::Pending => {
+                    return self
+                        .require_current(transaction, &request)
+                        .and_then(|()| self.complete(transaction, &request));
+                }
+                _ => {}
+            }
         }
         let (State::Pending, Some(digest)) = (request.state, request.digest) else {
             panel.admit(person, Verdict::Reject)?;
@@ -65,8 +70,9 @@ impl Gate {
             return Err(Error::refused(format!("the digest of {id} is {digest}, not {seen}"))
                 .hint(format!("what you looked at is not what you would sign: look again with `icelock show {id}`")));
         }
-        // No one signs a digest whose dossier cannot be produced.
-        transaction.dossier(&request)?;
+        if ruling.verdict == Verdict::Approve {
+            self.require_current(transaction, &request)?;
+        }
 
         let reason = transaction.attach(Some(id), &ruling.reason)?;
         let statement = Statement { site: transaction.origin(), request: id, verdict: ruling.verdict, digest, reason };
@@ -78,13 +84,24 @@ impl Gate {
             }
             return transaction.append(Entry::about(&request, Event::Rejected));
         }
-        let panel = Panel::convene(self.site(), &request, transaction)?;
-        if panel.is_complete() {
-            transaction.append(Entry::about(
-                &request,
-                Event::Approved { needed: panel.needed(), approvers: panel.approvers().to_vec() },
-            ))?;
+        self.complete(transaction, &request)
+    }
+
+    /// No one approves a digest whose dossier cannot be produced, or an export that may no longer leave.
+    fn require_current(&self, transaction: &mut Transaction<'_>, request: &Request) -> Result<()> {
+        let dossier = transaction.dossier(request)?;
+        dossier.export().map_or(Ok(()), |export| self.exporter().still_permitted(request, export).map(drop))
+    }
+
+    /// Records that the quorum is complete, if it is.
+    fn complete(&self, transaction: &mut Transaction<'_>, request: &Request) -> Result<()> {
+        let panel = Panel::convene(self.site(), request, transaction)?;
+        if !panel.is_complete() {
+            return Ok(());
         }
-        Ok(())
+        transaction.append(Entry::about(
+            request,
+            Event::Approved { configuration: self.site().digest, approvers: panel.approvers().to_vec() },
+        ))
     }
 }

@@ -100,10 +100,10 @@ impl Gate {
         self.finish_unfinished(|_| false)?;
         let requester = self.identify(key, "export")?;
         let exporter = self.exporter();
-        let permitted = exporter.permit(requester, ask, |table| self.configuration.feeds.classified(table));
+        let permitted = exporter.permit(requester, ask);
         let metrics = ask.metrics.iter().map(|metric| text::clipped(metric)).collect();
-        exporter
-            .freeze(&self.logging_denial("export", requester, permitted, |entry| Entry { metrics, ..entry })?, rules)
+        let frozen = permitted.and_then(|permitted| exporter.freeze(&permitted, rules));
+        self.logging_denial("export", requester, frozen, |entry| Entry { metrics, ..entry })
     }
 
     /// The person who holds `key`. Holding the private half is the proof.
@@ -179,9 +179,21 @@ impl Gate {
         Landing { site: &configuration.site, feeds: &configuration.feeds, ledger, lakehouse, vault, monitor }
     }
 
-    fn exporter(&self) -> Exporter<'_> {
-        let Self { configuration, ledger, lakehouse, vault, monitor, .. } = self;
-        Exporter { site: &configuration.site, metrics: &configuration.metrics, ledger, lakehouse, vault, monitor }
+    pub(crate) fn exporter(&self) -> Exporter<'_> {
+        self.exporter_under(&self.configuration)
+    }
+
+    fn exporter_under<'a>(&'a self, configuration: &'a Configuration) -> Exporter<'a> {
+        let Self { ledger, lakehouse, vault, monitor, .. } = self;
+        Exporter {
+            site: &configuration.site,
+            metrics: &configuration.metrics,
+            classified: &configuration.feeds.classified,
+            ledger,
+            lakehouse,
+            vault,
+            monitor,
+        }
     }
 
     fn rehearse(&self, configuration: &Configuration) -> Result<()> {
@@ -191,6 +203,7 @@ impl Gate {
                 .hint("mount it, or create it with `icelock init`"));
         }
         configuration.rules()?;
+        self.exporter_under(configuration).rehearse(|table| configuration.feeds.columns(table))?;
         self.landing_under(configuration).rehearse()
     }
 

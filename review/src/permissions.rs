@@ -10,6 +10,8 @@ use crate::Gate;
 pub enum Viewer<'a> {
     /// Someone at the site's own machine, who could read its files anyway. They read everything, and never ask or decide.
     Administrator,
+    /// A service's own log. It sees every request, and no cell value.
+    Log,
     Person(&'a Person),
 }
 
@@ -39,8 +41,8 @@ impl Viewer<'_> {
         let quorum = feed.map(|feed| &feed.quorum).or(destination.map(|destination| &destination.quorum));
         let is_cleared = request.label.as_ref().is_none_or(|label| self.covers(site, label))
             && feed.is_none_or(|feed| person.clearance.covers(&feed.label));
-        let reviews =
-            quorum.is_some_and(|quorum| quorum.reviewers.as_ref().is_none_or(|named| named.contains(&person.name)));
+        // A request outlives its feed or destination, and stays in sight of the reviewers who are cleared for it.
+        let reviews = quorum.map_or(request.label.is_some(), |quorum| quorum.names(&person.name));
         is_cleared
             && (person.is(Role::Auditor)
                 || (person.is(Role::Reviewer) && reviews)
@@ -65,6 +67,7 @@ impl Viewer<'_> {
     pub(crate) fn covers(self, site: &Site, label: &str) -> bool {
         match self {
             Self::Administrator => true,
+            Self::Log => false,
             Self::Person(person) => site.labels.covers(&person.clearance, label),
         }
     }

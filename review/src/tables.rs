@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use chrono::{DateTime, Utc};
 use icelock_ledger::{Event, Kind, RequestFilter, RequestId, Search, State};
 use icelock_site::TableName;
-use icelock_trust::{Error, Result, text};
+use icelock_trust::{Error, Result};
 use serde::Serialize;
 
 use crate::{Gate, Viewer};
@@ -70,12 +70,11 @@ impl Gate {
         let visible = self.visible_tables(viewer);
         let table = self.lakehouse.find(name)?.filter(|_| viewer.sees_table(self.site(), name));
         if table.is_none() && !visible.contains(name) {
-            let names = Vec::from_iter(visible.iter().map(ToString::to_string));
             let refusal = Error::refused(format!("there is no table {name} that you may see"))
-                .hint(text::suggest(&name.to_string(), names.iter().map(String::as_str)));
+                .hint("`icelock table list` shows yours");
             return match viewer {
                 Viewer::Person(person) => self.logging_denial("table history", person, Err(refusal), |entry| entry),
-                Viewer::Administrator => Err(refusal),
+                Viewer::Administrator | Viewer::Log => Err(refusal),
             };
         }
         let mut session = self.ledger.read()?;

@@ -181,10 +181,8 @@ impl Gate {
         for recorded in session.history(request.id)? {
             match recorded.entry.event {
                 Event::Decided(decision) => {
-                    // A reviewer's reason may well repeat the figures that the requester is not to see.
-                    let is_hidden = viewer.is_requester_of(request)
-                        && request.state != State::Released
-                        && decision.verdict == Verdict::Approve;
+                    // An approval's reason may well speak of withheld cells. A rejection's is meant for the requester.
+                    let is_hidden = viewer.is_requester_of(request) && decision.verdict == Verdict::Approve;
                     let reason = (!is_hidden).then(|| session.annex(&decision.reason)).transpose()?;
                     details.decisions.push(DecisionView {
                         by: recorded.entry.actor,
@@ -207,6 +205,11 @@ impl Gate {
                     };
                     if approvals.given.len() + approvals.can_approve.len() < approvals.needed as usize {
                         details.blocked_on = Some("too few people may approve this to reach its quorum".to_owned());
+                    } else if panel.is_complete() && details.blocked_on.is_none() {
+                        details.blocked_on = Some(
+                            "it has all the approvals that it now needs: one of its approvers must approve again"
+                                .to_owned(),
+                        );
                     }
                     details.approvals = Some(approvals);
                 }
@@ -234,7 +237,14 @@ impl Gate {
         if let Some(export) = dossier.export() {
             let question: Question = session.annex(&export.query)?;
             // Even the number of rows would tell the requester which cells are small.
-            let has_result = request.state != State::Quarantined && (!is_requester || request.state == State::Released);
+            let may_know = !is_requester || request.state == State::Released;
+            let label_today =
+                self.exporter().label_today(request, export).map_or(export.label.clone(), |label| label.to_string());
+            let has_result = request.state != State::Quarantined && may_know && viewer.covers(site, &label_today);
+            if request.state == State::Pending {
+                details.blocked_on =
+                    self.exporter().still_permitted(request, export).err().map(|objection| objection.message);
+            }
             let result = has_result
                 .then(|| session.annex::<String>(&export.content))
                 .transpose()?
@@ -252,16 +262,21 @@ impl Gate {
             });
         }
         // A column is masked if it was classified when it was checked, or is today.
-        let today = request.table.as_ref().map(|table| self.configuration.feeds.classified(table)).unwrap_or_default();
+        let today = request.table.as_ref().and_then(|table| self.configuration.feeds.classified.get(table));
         let sees_rows = !is_requester
+            && !matches!(viewer, Viewer::Log)
             && request
                 .table
                 .iter()
                 .flat_map(|table| site.feeds_of(table))
                 .all(|feed| viewer.covers(site, &feed.label.to_string()));
         let may_see = |column: &str| {
-            let mut labels =
-                dossier.classified.get(column).cloned().into_iter().chain(today.get(column).map(ToString::to_string));
+            let mut labels = dossier
+                .classified
+                .get(column)
+                .cloned()
+                .into_iter()
+                .chain(today.and_then(|today| today.get(column)).map(ToString::to_string));
             sees_rows && labels.all(|label| viewer.covers(site, &label))
         };
         // To the requester, a withheld cell must look like an empty one.

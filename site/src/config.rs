@@ -70,11 +70,17 @@ pub struct Destination {
     pub feed: String,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Quorum {
     pub approvals: u32,
     /// `None` admits every reviewer.
     pub reviewers: Option<Vec<String>>,
+}
+
+impl Quorum {
+    pub fn names(&self, reviewer: &str) -> bool {
+        self.reviewers.as_ref().is_none_or(|named| named.iter().any(|name| name == reviewer))
+    }
 }
 
 impl Site {

@@ -21,6 +21,10 @@ pub fn init(folder: &Path) -> Result<(Site, Vec<PathBuf>)> {
     if read_rules(layout.root(), Path::new(RULES))?.is_empty() {
         created.file(layout.root().join(RULES).join("starter.yar"), STARTER_RULES)?;
     }
+    if layout.catalog().exists() && !layout.ledger().exists() {
+        return Err(Error::invalid("state/ledger.db is missing, and this site has been in use")
+            .hint("restore it from a backup; a new ledger could not account for the tables"));
+    }
     durable::create_folder(&layout.warehouse())?;
     for private in [layout.scratch(), layout.locks(), layout.set_aside()] {
         durable::create_private_folder(&private)?;

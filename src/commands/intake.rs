@@ -11,7 +11,7 @@ use crate::{render, terminal};
 pub fn ingest(context: &Context, media: Option<&Path>) -> Result<Status> {
     let gate = context.gate()?;
     let pass = gate.ingest(media.map_or(Origin::Inbox, Origin::Media), |_| false)?;
-    let judged = views(&gate, &pass.judged)?;
+    let judged = views(&gate, Viewer::Administrator, &pass.judged)?;
     context.print(&judged, |judged| judged.iter().map(render::outcome).collect())?;
     judged.iter().for_each(render::report_findings);
     let notices = notices(&gate, &pass, media.is_some())?;
@@ -37,14 +37,14 @@ pub enum Notice {
     Fault { message: String, hint: Option<String> },
 }
 
-pub fn views(gate: &Gate, ids: &[RequestId]) -> Result<Vec<RequestView>> {
-    ids.iter().map(|id| gate.show(Viewer::Administrator, *id)).collect()
+pub fn views(gate: &Gate, viewer: Viewer<'_>, ids: &[RequestId]) -> Result<Vec<RequestView>> {
+    ids.iter().map(|id| gate.show(viewer, *id)).collect()
 }
 
 pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> {
     let quiet_time = humantime::format_duration(gate.site().inbox.quiet_time);
     let mut notices = Vec::new();
-    for view in views(gate, &pass.waiting)? {
+    for view in views(gate, Viewer::Log, &pass.waiting)? {
         notices.push(Notice::Waiting(format!(
             "{} is {}",
             render::title(&view),
@@ -53,7 +53,7 @@ pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> 
     }
     for (name, problem) in &pass.unsigned {
         notices.push(Notice::Waiting(format!(
-            "{name} may still be arriving, and is quarantined after {quiet_time} unchanged: {problem}"
+            "{name} may still be arriving, and is quarantined once no unclaimed file has changed for {quiet_time}: {problem}"
         )));
     }
     notices.extend(pass.unclaimed.iter().map(|name| match is_media {

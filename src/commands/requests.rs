@@ -40,7 +40,10 @@ pub fn decide(context: &Context, verdict: Verdict, arguments: &DecisionArgs) -> 
             error
         });
     }
-    if view.state == State::Quarantined {
+    // Its approvals were complete, and then lapsed over something that the reviewers had not seen.
+    let has_new_digest =
+        view.state == State::Pending && view.approvals.as_ref().is_some_and(|approvals| approvals.given.is_empty());
+    if view.state == State::Quarantined || has_new_digest {
         render::report_findings(&view);
     }
     Ok(Status::refused_if(view.state == State::Quarantined))

@@ -22,6 +22,7 @@ struct CheckView {
 }
 
 pub fn check(context: &Context, arguments: &CheckArgs) -> Result<Status> {
+    context.stop_on_signals()?;
     let view = precheck(context, &arguments.contract, &arguments.inspection, &arguments.data)?;
     context.print(&view, |view| render::checks(&view.checks))?;
     report(&view);
@@ -37,6 +38,7 @@ pub fn check(context: &Context, arguments: &CheckArgs) -> Result<Status> {
 pub fn pack(context: &Context, arguments: &PackArgs) -> Result<Status> {
     let PackArgs { feed, sequence, label, out, contract, inspection, data } = arguments;
     let key = context.signing_key("sign a delivery")?;
+    context.stop_on_signals()?;
     let checked = contract.as_ref().map(|contract| precheck(context, contract, inspection, data)).transpose()?;
     checked.iter().for_each(report);
     if let Some(failed) = checked.as_ref().filter(|checked| !checked.passed) {

@@ -3,10 +3,9 @@ use std::time::{Duration, Instant};
 
 use icelock_landing::{Origin, Watcher};
 use icelock_ledger::RequestId;
-use icelock_review::Gate;
+use icelock_review::{Gate, Viewer};
 use icelock_site::Site;
 use icelock_trust::{Context as _, Digest, Error, ErrorKind, Result};
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::intake::{Notice, notices, views};
 use crate::context::{Context, Status};
@@ -26,7 +25,7 @@ struct Service<'a> {
 }
 
 pub fn serve(context: &Context) -> Result<Status> {
-    stop_on_signals(context)?;
+    context.stop_on_signals()?;
     let gate = context.gate()?;
     gate.check_configuration()?;
     let mut watcher = watch(gate.site());
@@ -80,7 +79,7 @@ impl Service<'_> {
             let rest = self.resting.get(&id).map_or(Duration::from_secs(1), |(_, rest)| (*rest * 2).min(LONGEST_REST));
             self.resting.insert(id, (Instant::now(), rest));
         }
-        for view in views(&self.gate, &pass.judged)? {
+        for view in views(&self.gate, Viewer::Log, &pass.judged)? {
             // One request to a line, so that a reader can follow the stream.
             let line = if self.context.wants_json() {
                 serde_json::to_string(&view).or_fault("cannot encode a request")? + "\n"
@@ -88,8 +87,7 @@ impl Service<'_> {
                 render::outcome(&view)
             };
             terminal::print(&line)?;
-            // A service's output ends up in logs, which must hold no cell values.
-            render::report_cause(&view);
+            render::report_findings(&view);
         }
         notices(&self.gate, &pass, false)
     }
@@ -104,16 +102,4 @@ fn watch(site: &Site) -> Watcher {
         site.name
     ));
     watcher
-}
-
-fn stop_on_signals(context: &Context) -> Result<()> {
-    let _in_runtime = context.runtime().enter();
-    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        let (mut signals, monitor) = (signal(kind).or_fault("cannot listen for signals")?, context.monitor.clone());
-        context.runtime().spawn(async move {
-            signals.recv().await;
-            monitor.stop();
-        });
-    }
-    Ok(())
 }

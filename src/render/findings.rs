@@ -16,10 +16,7 @@ pub fn findings(findings: &[FindingView], limit: usize, see_more: &str) -> Strin
     };
     let rest: u64 = findings.iter().skip(limit).map(|finding| finding.count).sum();
     let more = (rest > 0).then(|| format!("  ... and {} more: {see_more}\n", text::thousands(rest)));
-    // A finding about the whole delivery has no place, and would otherwise start far to the right.
-    let shown = &findings[..findings.len().min(limit)];
-    let runs = shown.chunk_by(|a, b| a.file.is_some() == b.file.is_some() && a.column.is_some() == b.column.is_some());
-    runs.map(|run| columns("  ", run.iter().map(row))).chain(more).collect()
+    columns("  ", findings.iter().take(limit).map(row)) + &more.unwrap_or_default()
 }
 
 pub fn checks(checks: &[CheckRecord]) -> String {
@@ -48,9 +45,9 @@ pub fn cause(findings: &[FindingView]) -> String {
         Check::Checksum => "it is not what was signed for",
         Check::Scan => "it did not pass the scan",
         Check::Format => "it cannot be read",
-        Check::Contract if count == 1 => "it breaks the contract in 1 place",
+
         Check::Contract => return format!("it breaks the contract in {}", text::counted(count, "place")),
-        Check::Quality => "it breaks a quality rule",
+        Check::Quality => "it did not pass a quality check",
         Check::Limit => "it is beyond a limit",
         Check::Disclosure => "it would disclose too much",
     }
@@ -82,17 +79,6 @@ pub fn report_findings(view: &RequestView) {
             &format!("{} has {}", title(view), text::counted(warnings.len(), "warning")),
             &findings(&warnings, IN_A_MESSAGE, &see_more),
             None,
-        );
-    }
-}
-
-/// Like [`report_findings`], without any cell value.
-pub fn report_cause(view: &RequestView) {
-    if view.state == State::Quarantined {
-        terminal::error_with_details(
-            &headline(view),
-            "",
-            Some(&format!("`icelock show {}` has the findings", view.id)),
         );
     }
 }

@@ -7,7 +7,7 @@ mod request;
 use chrono::{DateTime, Utc};
 use icelock_trust::text::printable;
 
-pub use self::findings::{cause, checks, findings, first_hint, report_cause, report_findings};
+pub use self::findings::{cause, checks, findings, first_hint, report_findings};
 pub use self::ledger::{audit, entries, snapshots, tables};
 pub use self::request::{outcome, request, requests, title};
 

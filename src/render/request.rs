@@ -35,7 +35,11 @@ pub fn outcome(view: &RequestView) -> String {
             staged.into_iter().chain(awaited(view)).collect::<Vec<_>>().join("; ")
         }
         State::Published => {
-            format!("{rows} are on main of {}, as snapshot {}", or_blank(view.table.as_ref()), or_blank(view.snapshot))
+            format!(
+                "{rows} added to main of {}, as snapshot {}",
+                or_blank(view.table.as_ref()),
+                or_blank(view.snapshot)
+            )
         }
         State::Released => text::list(view.files.iter().map(|file| &file.name)),
         State::Checking | State::Approved => or_blank(view.blocked_on.as_ref()),
@@ -171,7 +175,7 @@ fn result(view: &RequestView, export: &ExportView) -> String {
                 + &format!("  ({})\n", text::counted(sheet.rows.len(), "row"))
         }
         None if view.state == State::Quarantined => String::new(),
-        None => "  You asked for this export, so you see its values only once it is released.\n".to_owned(),
+        None => "  Hidden: a requester sees values only after release, and no one above their clearance.\n".to_owned(),
     }
 }
 
@@ -183,8 +187,9 @@ fn next_step(view: &RequestView) -> String {
     let (id, Some(digest), Some(approvals)) = (view.id, view.digest, &view.approvals) else { return String::new() };
     let names = if approvals.can_approve.is_empty() { "no one".to_owned() } else { text::list(&approvals.can_approve) };
     format!(
-        "  {} of {} given. Can still approve: {names}\n  icelock approve {id} --key KEY --reason TEXT --digest {digest}\n  icelock reject {id} --key KEY --reason TEXT\n",
+        "  {} of {} given. Can still approve: {names}\n  icelock approve {id} --key KEY --reason TEXT --digest {digest}\n  icelock reject {id} --key KEY --reason TEXT{}\n",
         approvals.given.len(),
         text::counted(approvals.needed, "approval"),
+        if view.kind == Kind::Export { "   # the requester reads this reason: quote no figure" } else { "" },
     )
 }

@@ -147,3 +147,26 @@ fn a_file_name_cannot_steer_the_terminal() {
     site.run("ingest").exits(1).says("a\\u{1b}[2Jb.csv").hides("\u{1b}");
     site.run("show I-1").exits(0).hides("\u{1b}");
 }
+
+#[test]
+fn a_corrected_resend_under_the_same_names_replaces_the_delivery_that_was_waiting() {
+    let site = Site::new();
+    site.put("inbox", &Parcel::new(1, orders(1..=4)));
+    fs::remove_file(site.path("inbox/orders-1.csv")).unwrap();
+    site.run("ingest").exits(0);
+    site.put("inbox", &Parcel::new(1, orders(1..=5)));
+    site.run("ingest")
+        .exits(1)
+        .says("another manifest took this one's name")
+        .prints("I-2 (orders, sequence 1) is pending");
+    assert_eq!((site.json("ingest"), site.files("inbox").len()), (json!([]), 0));
+}
+
+#[test]
+fn a_manifest_that_lists_itself_is_refused_without_waiting() {
+    let site = Site::new();
+    let mut parcel = Parcel::new(1, orders(1..=4));
+    parcel.files.push(("orders-1.sha256".into(), Vec::new()));
+    site.put("inbox", &parcel);
+    site.must_quarantine("checksum", "the manifest lists itself");
+}

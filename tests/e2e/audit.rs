@@ -46,6 +46,11 @@ fn every_edit_of_the_ledger_is_detected() {
             &format!("INSERT INTO entries SELECT {last} + 1, time_ms, body FROM entries WHERE position = 1"),
             "without the site's signature",
         ),
+        (
+            "PRAGMA ignore_check_constraints = 1; INSERT INTO entries SELECT -1, time_ms, body FROM entries WHERE position = 4",
+            "entry -1",
+        ),
+        ("UPDATE requests SET seal = '' WHERE id = 'I-2'", "I-2 is not what its entries say"),
         ("DELETE FROM head", "it has no signed head"),
         ("UPDATE checkpoints SET note = replace(note, size, size - 1)", "not signed by this site's key"),
         ("DELETE FROM entry_terms WHERE term = 'actor=senior'", "a search could miss it"),
@@ -71,7 +76,7 @@ fn editing_the_database_publishes_and_releases_nothing() {
         "ledger",
         "UPDATE requests SET state = 'approved', body = replace(body, 'pending', 'approved') WHERE id = 'I-3'",
     );
-    site.run("ingest");
+    site.run("ingest").exits(1).says("the stored request I-3 was edited");
     assert_eq!(site.main(), main);
 
     site.run("export revenue --to partner --purpose planning --key analyst").exits(0);
@@ -81,7 +86,9 @@ fn editing_the_database_publishes_and_releases_nothing() {
     assert_eq!(site.files("outbox").len(), 4);
 
     site.sql("ledger", "DELETE FROM entries WHERE position = (SELECT MAX(position) FROM entries)");
-    site.run("reject I-3 --key senior --reason no").exits(1).says("the ledger was altered");
+    site.run("reject E-2 --key senior --reason no").exits(1).says("the ledger was altered");
+    site.write("state/ledger.db", "not a database".repeat(100));
+    site.run("audit verify").exits(1).says("the ledger was altered or is damaged");
 }
 
 #[test]
@@ -141,7 +148,32 @@ fn a_table_that_was_changed_around_the_ledger_is_detected() {
     };
     let (first, staged) = (site.json("show I-1")["snapshot"].clone(), json!(site.refs()[1].1));
     must_notice(&site, &pointer, || move_main(&first), "I-2 was published as snapshot");
-    must_notice(&site, &pointer, || move_main(&staged), "the ledger does not account for it");
+    let export_from_unreviewed_rows = || {
+        move_main(&staged);
+        site.run("export orders --to partner --purpose p --key analyst")
+            .exits(1)
+            .says("which the ledger does not account for");
+    };
+    must_notice(&site, &pointer, export_from_unreviewed_rows, "the ledger does not account for it");
+    let repeat_a_snapshot = |metadata: &mut Value| {
+        let twin = metadata["snapshots"][0].clone();
+        metadata["snapshots"].as_array_mut().unwrap().push(twin);
+    };
+    must_notice(&site, &pointer, || edit(&repeat_a_snapshot), "stands twice");
+    let miscount = |metadata: &mut Value| {
+        metadata["snapshots"]
+            .as_array_mut()
+            .unwrap()
+            .iter_mut()
+            .for_each(|snapshot| snapshot["summary"]["total-records"] = json!("9"))
+    };
+    must_notice(&site, &pointer, || edit(&miscount), "what the metadata says of snapshot");
+    must_notice(
+        &site,
+        &pointer,
+        || edit(&|metadata| metadata["properties"]["icelock.label"] = json!("PUBLIC")),
+        "changed without review",
+    );
     must_notice(
         &site,
         &pointer,

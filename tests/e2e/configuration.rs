@@ -108,3 +108,24 @@ fn a_site_at_another_path_does_not_touch_the_old_warehouse() {
         .says("outside this site's warehouse");
     site.run("audit verify").exits(0);
 }
+
+#[test]
+fn a_table_whose_only_delivery_was_rejected_takes_a_corrected_contract() {
+    let site = Site::new();
+    site.stage(&Parcel::new(1, orders(1..=4)));
+    site.run("reject I-1 --key senior --reason `ids are text`").exits(0);
+    site.edit("contracts/orders.yaml", "logicalType: integer", "logicalType: string");
+    site.publish(&Parcel::new(1, orders(1..=4).replace("\n1,", "\n001,")));
+    assert_eq!(site.stored_rows("I-2")[0][0].as_deref(), Some("001"));
+    site.run("audit verify").exits(0);
+}
+
+#[test]
+fn init_finds_a_metric_on_a_column_that_does_not_exist() {
+    let site = Site::new();
+    site.edit("metrics/sales.yaml", "expr: amount", "expr: amont");
+    site.run("init")
+        .exits(2)
+        .says("metrics/sales.yaml:14: the table has no column amont")
+        .says("did you mean `amount`?");
+}

@@ -41,7 +41,7 @@ fn the_columns_must_be_exactly_the_contracts() {
         (orders(5..=8).replace(",\n", "\n").replace(",note", ""), "note  the file lacks this column"),
         (orders(5..=8).replace('\n', ",extra\n"), "extra  this column is not in the contract"),
         (orders(5..=8).replace("note", "ID"), "this column stands twice"),
-        (orders(5..=8).replace(HEADER, ""), "the file names none of the contract's columns"),
+        (orders(5..=8).replace(HEADER, ""), "the file names few or none of the contract's columns"),
     ] {
         site.put("inbox", &Parcel::new(2, content));
         site.must_quarantine("contract", message);
@@ -146,4 +146,37 @@ fn many_bad_rows_make_a_short_report_with_a_true_count() {
     let request = site.must_quarantine("contract", "40,000");
     assert!(request["findings"].as_array().unwrap().len() < 10);
     assert_eq!(site.pointer(), None, "a quarantined first delivery left a table behind");
+}
+
+#[test]
+fn arithmetic_in_a_query_never_wraps_and_names_match_in_any_case() {
+    let site = Site::new();
+    let check = |query: &str| {
+        let columns = "{name: Record, physicalType: int, primaryKey: true}, {name: Total, physicalType: int}";
+        site.write("c.yaml", format!("apiVersion: v3.1.0\nschema: [{{name: Sales, properties: [{columns}], quality: [{{id: r, query: '{query}', mustBe: 0}}]}}]"));
+        site.write("rows.csv", "Record,Total\n50000,50000\n");
+        site.run("check --contract c.yaml rows.csv")
+    };
+    check("SELECT count(*) FROM {object} WHERE record * TOTAL > 100000000").exits(1).says("1 is the result");
+    check("SELECT count(*) FROM Sales WHERE total * total * total * total * total = 1").exits(1).says("verflow");
+    check("SELECT max(total) - 50001 FROM (SELECT sum(\"Total\" + 1) AS Total FROM {object} GROUP BY record * 2) x")
+        .exits(0);
+}
+
+#[test]
+fn a_warning_that_arises_only_at_publishing_goes_back_to_the_reviewers() {
+    let site = Site::new();
+    site.edit(
+        "contracts/orders.yaml",
+        "{object} WHERE placed_at > '2100-01-01'\", mustBe: 0",
+        "{table}\", mustBeLessThan: 5, severity: warning",
+    );
+    site.stage(&Parcel::new(1, orders(1..=4)));
+    site.publish(&Parcel::new(2, orders(5..=8)));
+    site.run("approve I-1 --key senior --reason fine")
+        .exits(0)
+        .prints("is pending")
+        .says("8 is the result of the rule no_future");
+    site.run("approve I-1 --key senior --reason `still fine`").exits(0).prints("is published");
+    site.run("audit verify").exits(0);
 }

@@ -168,13 +168,18 @@ fn what_is_not_allowed_makes_a_denial_and_no_request() {
 #[test]
 fn the_result_and_the_purpose_are_scanned() {
     let site = site();
-    site.write("rules/words.yar", "rule compass { strings: $a = \"north\" condition: $a }");
+    site.write("rules/words.yar", r#"rule compass { strings: $a = "north" $b = "CORP\\admin" condition: $a or $b }"#);
     for (question, rule) in [
         ("orders --by region --purpose p".to_owned(), "compass"),
+        ("orders --where note!=CORP\\admin --purpose p".to_owned(), "compass"),
         (format!("orders --purpose {}", eicar()), "eicar_test_file"),
     ] {
-        let request =
-            site.run(&format!("export {question} --to partner --key analyst --json")).exits(1).says(rule).json();
+        let request = site
+            .run(&format!("export {question} --to partner --key analyst --json"))
+            .exits(1)
+            .says(rule)
+            .hides("at byte")
+            .json();
         assert_eq!(request["state"], "quarantined");
         site.run(&format!("approve {} --key senior --reason safe", request["id"].as_str().unwrap())).exits(1);
     }
@@ -193,4 +198,27 @@ fn a_release_is_another_sites_delivery() {
     });
     let judged = far.json("ingest");
     assert_eq!(json!([judged[0]["state"], judged[0]["rows"]]), json!(["pending", 2]));
+}
+
+#[test]
+fn a_label_that_is_raised_while_an_export_waits_hides_it_and_stops_it() {
+    let site = site();
+    let id = ask(&site, "revenue --by region");
+    site.run(&format!("approve {id} --key junior --reason safe")).exits(0);
+    site.edit("contracts/orders.yaml", "- name: amount\n", "- name: amount\n        classification: confidential\n");
+    site.run(&format!("show {id} --key junior")).exits(0).prints("is now classified CONFIDENTIAL").hides("18.00");
+    site.run(&format!("approve {id} --key senior --reason safe")).exits(1).says("is now classified CONFIDENTIAL");
+    site.run(&format!("reject {id} --key senior --reason stale")).exits(0);
+    assert!(site.files("outbox").is_empty());
+}
+
+#[test]
+fn a_quorum_that_was_lowered_is_completed_by_approving_again() {
+    let site = site();
+    let approve = format!("approve {} --key junior --reason safe", ask(&site, "orders"));
+    site.run(&approve).exits(0);
+    site.edit("icelock.toml", "approvals = 2", "approvals = 1");
+    site.run("list").prints("one of its approvers must approve again");
+    site.run(&approve).exits(0).prints("is released");
+    site.run("audit verify").exits(0);
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Parcel, Site, orders};
+use crate::support::{ENDLESS_RULE, Parcel, Site, orders};
 
 /// Leaves I-1 approved but not published, by dating the table's last change in the future.
 fn approve_with_the_clock_behind(site: &Site) {
@@ -61,10 +61,18 @@ fn an_interrupted_release_is_finished_with_the_same_number_and_files() {
     site.write("outbox/partner/partner-000001.sha256", "someone else's");
     site.run("approve E-1 --key senior --reason safe").exits(3).says("exists, with other content");
     assert_eq!(site.read("outbox/partner/partner-000001.sha256"), "someone else's");
-    let provenance = site.read("outbox/partner/partner-000001.provenance.json");
+    assert_eq!(site.files("outbox").len(), 1, "part of a release left though the rest could not");
+    let before_the_files = fs::read(site.path("state/ledger.db")).unwrap();
 
     fs::remove_file(site.path("outbox/partner/partner-000001.sha256")).unwrap();
+    site.run("ingest").exits(0);
+    let provenance = site.read("outbox/partner/partner-000001.provenance.json");
+
+    // As after a crash that came before the last file.
+    site.write("state/ledger.db", before_the_files);
+    fs::remove_file(site.path("outbox/partner/partner-000001.sha256.sig")).unwrap();
     site.edit("icelock.toml", "name = \"test\"", "name = \"renamed\"");
+    site.edit("icelock.toml", "senior = {", "# senior = {");
     site.run("export revenue --to partner --purpose p --key analyst").exits(0);
     assert_eq!((site.state("E-1"), site.files("outbox").len()), ("released".to_owned(), 4));
     assert_eq!(site.read("outbox/partner/partner-000001.provenance.json"), provenance);
@@ -116,4 +124,17 @@ fn kills_at_seeded_moments_leave_each_delivery_published_or_rejected_once() {
     assert_eq!((site.rows_on_main(), site.data_files().len(), site.refs().len()), (21, 21, 1));
     assert_eq!([site.files("inbox"), site.files("state/scratch"), site.files("state/set-aside")].concat(), [""; 0]);
     site.run("audit verify").exits(0);
+}
+
+#[test]
+fn an_interrupted_reading_of_media_is_finished_by_the_next_pass() {
+    let site = Site::new();
+    site.write("rules/endless.yar", ENDLESS_RULE);
+    site.put("disk", &Parcel::new(1, orders(1..=4)));
+    let reading = site.start("ingest disk");
+    reading.busy_worker();
+    reading.stop(Signal::KILL);
+    fs::remove_file(site.path("rules/endless.yar")).unwrap();
+    fs::remove_dir_all(site.path("disk")).unwrap();
+    site.run("ingest").exits(0).prints("I-1 (orders, sequence 1) is pending");
 }

@@ -178,7 +178,7 @@ fn the_sites_own_rules_apply_to_attachments_too() {
     parcel.files.push(("x.provenance.json".into(), b"{\"project\": \"bluebird\"}".to_vec()));
     site.write("rules/own/words.yar", "rule codeword { strings: $a = \"bluebird\" condition: $a }");
     site.put("inbox", &parcel);
-    site.must_quarantine("scan", "x.provenance.json  the rule codeword (rules/own/words.yar) matches at byte 13");
+    site.must_quarantine("scan", "x.provenance.json  the rule codeword (rules/own/words.yar) matches, at byte 13");
 
     fs::remove_file(site.path("rules/own/words.yar")).unwrap();
     let id = site.stage(&parcel);

@@ -44,6 +44,8 @@ pub struct Finding {
     pub file: Option<String>,
     pub line: Option<u64>,
     pub column: Option<String>,
+    /// Of a match, in bytes from the start of the file.
+    pub offset: Option<u64>,
     pub hint: Option<String>,
     /// How many occurrences this finding stands for.
     pub count: u64,
@@ -60,7 +62,18 @@ pub struct Quote {
 impl Finding {
     pub fn new(check: Check, severity: Severity, problem: impl Into<String>) -> Self {
         let problem = problem.into();
-        Self { check, severity, problem, quote: None, file: None, line: None, column: None, hint: None, count: 1 }
+        Self {
+            check,
+            severity,
+            problem,
+            quote: None,
+            file: None,
+            line: None,
+            column: None,
+            offset: None,
+            hint: None,
+            count: 1,
+        }
     }
 
     pub fn error(check: Check, problem: impl Into<String>) -> Self {
@@ -114,7 +127,9 @@ impl Finding {
     /// The finding in words, for a viewer who may see the columns for which `may_see` holds.
     pub fn message(&self, may_see: impl Fn(&str) -> bool) -> String {
         match &self.quote {
-            None => self.problem.clone(),
+            None => self.offset.map_or(self.problem.clone(), |offset| {
+                format!("{}, at byte {}", self.problem, text::thousands(offset))
+            }),
             Some(quote) if quote.columns.iter().all(|column| may_see(column)) => {
                 format!("{} {}", quote.text, self.problem)
             }

@@ -4,7 +4,7 @@ use std::fmt;
 use crate::{Error, Result, text};
 
 /// The levels (lowest first) and categories that a site declares.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct LabelScheme {
     levels: Vec<String>,
     categories: Vec<String>,

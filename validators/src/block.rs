@@ -49,11 +49,11 @@ impl Reader<'_> {
         let columns = &self.contract.columns;
         let found: Vec<Option<usize>> = names.iter().map(|name| self.column_named(name)).collect();
         let problem = |problem: String| Finding::error(Check::Contract, problem);
-        if found.iter().all(Option::is_none) {
+        if found.iter().flatten().count() * 2 < names.len().min(columns.len()) || found.iter().all(Option::is_none) {
             // These names are not repeated, because they may be a row of data.
             let expected = text::clipped(&text::list(columns.iter().map(|column| &column.name)));
             let hint = format!("begin the file with a header that names them: {expected}");
-            return Err(vec![problem("the file names none of the contract's columns".into()).hint(hint)]);
+            return Err(vec![problem("the file names few or none of the contract's columns".into()).hint(hint)]);
         }
         let missing: Vec<&str> = (0..columns.len())
             .filter(|position| !found.contains(&Some(*position)))

@@ -1,12 +1,13 @@
 use std::time::Duration;
 
 use arrow::array::StringArray;
-use icelock_trust::{Check, Context, Error, Finding, Result, text};
+use icelock_trust::{Check, Context, Error, Finding, Result};
 use yara_x::{MetaValue, Rules, ScanError, ScanResults, Scanner};
 
 use crate::InputFile;
 
-/// Stands before each cell when many are scanned at once, and is a boundary to `fullword`, `^` and `$`.
+/// Stands before each cell when many are scanned at once, and is a boundary to `fullword`.
+/// As in a CSV file, no cell is at offset 0, so rules about how a file begins do not apply to cells.
 const BETWEEN_CELLS: &[u8] = b"\n\0\n";
 
 pub struct Scan {
@@ -29,7 +30,7 @@ impl Scan {
             Err(error @ (ScanError::OpenError { .. } | ScanError::MapError { .. })) => {
                 return Err(Error::fault(error.to_string()));
             }
-            scanned => findings(scanned, |offset| format!(" at byte {}", text::thousands(offset as u64))),
+            scanned => findings(scanned),
         };
         Ok(findings.into_iter().map(|finding| finding.in_file(&file.name)).collect())
     }
@@ -42,13 +43,17 @@ impl Scan {
             joined.extend_from_slice(cell.as_bytes());
         }
         let mut scanner = self.scanner();
-        let mut scan = |bytes: &[u8]| findings(scanner.scan(bytes), |_| String::new());
+        let mut scan = |bytes: &[u8]| findings(scanner.scan(bytes));
         if scan(&joined).is_empty() {
             return None;
         }
         // A match may have run across two cells, so it counts only if one cell has it alone.
-        let alone = cells.iter().enumerate().filter_map(|(row, cell)| Some((row, scan(cell?.as_bytes()))));
-        alone.into_iter().find(|(_, findings)| !findings.is_empty())
+        let alone = cells
+            .iter()
+            .enumerate()
+            .filter_map(|(row, cell)| Some((row, scan(&[BETWEEN_CELLS, cell?.as_bytes()].concat()))));
+        let (row, findings) = alone.into_iter().find(|(_, findings)| !findings.is_empty())?;
+        Some((row, findings.into_iter().map(|finding| Finding { offset: None, ..finding }).collect()))
     }
 
     fn scanner(&self) -> Scanner<'_> {
@@ -59,7 +64,7 @@ impl Scan {
 }
 
 /// Says where a rule matched, but never what: the match may be a secret.
-fn findings(scanned: Result<ScanResults<'_, '_>, ScanError>, place: impl Fn(usize) -> String) -> Vec<Finding> {
+fn findings(scanned: Result<ScanResults<'_, '_>, ScanError>) -> Vec<Finding> {
     let results = match scanned {
         Ok(results) => results,
         Err(cause) => {
@@ -75,12 +80,10 @@ fn findings(scanned: Result<ScanResults<'_, '_>, ScanError>, place: impl Fn(usiz
         });
         let first =
             rule.patterns().filter_map(|pattern| pattern.matches().next()).map(|found| found.range().start).min();
-        let (name, file, place) = (rule.identifier(), rule.namespace(), first.map(&place).unwrap_or_default());
-        Finding::error(
-            Check::Scan,
-            format!("the rule {name} ({file}) matches{place}{}", description.unwrap_or_default()),
-        )
-        .hint("do not open the file; if the match is harmless, correct the rule and have the delivery sent again")
+        let problem =
+            format!("the rule {} ({}) matches{}", rule.identifier(), rule.namespace(), description.unwrap_or_default());
+        Finding { offset: first.map(|offset| offset as u64), ..Finding::error(Check::Scan, problem) }
+            .hint("do not open the file; if the match is harmless, correct the rule and have the delivery sent again")
     };
     results.matching_rules().map(describe).collect()
 }

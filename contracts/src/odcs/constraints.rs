@@ -23,6 +23,12 @@ pub fn read(
     if let (ColumnType::String, true, &[length]) = (kind, physical.name.contains("char"), physical.sizes.as_slice()) {
         constraints.push(at_most_long(length));
     }
+    match (kind, physical.name.as_str()) {
+        (ColumnType::Int, "smallint" | "int2") => constraints.extend(within(-32_768, 32_767, "a smallint")),
+        // It is signed in some databases, and unsigned in others.
+        (ColumnType::Int, "tinyint") => constraints.extend(within(-128, 255, "a tinyint")),
+        _ => {}
+    }
     let Some(options) = options else { return Ok(constraints) };
     match kind {
         ColumnType::Boolean => options.allow(&[])?,
@@ -157,6 +163,10 @@ fn width(kind: ColumnType, node: &Node) -> Result<Vec<Constraint>> {
                 .hint("use i8 to i64 or u8 to u64 for integers, and f32 or f64 for other numbers"));
         }
     };
-    let tests = [Test::AtLeast(Value::Whole(low)), Test::AtMost(Value::Whole(high))];
-    Ok(tests.map(|test| Constraint { test, breach: format!("does not fit the format {format}") }).into())
+    Ok(within(low, high, &format!("the format {format}")).into())
+}
+
+fn within(low: i128, high: i128, what: &str) -> [Constraint; 2] {
+    [Test::AtLeast(Value::Whole(low)), Test::AtMost(Value::Whole(high))]
+        .map(|test| Constraint { test, breach: format!("does not fit {what}") })
 }

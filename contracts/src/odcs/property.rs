@@ -77,7 +77,7 @@ pub fn read(node: &Node, date_format: Option<&TimeFormat>) -> Result<Column> {
 
 pub fn time_format(node: &Node) -> Result<TimeFormat> {
     TimeFormat::parse(node.text()?).map_err(|part| {
-        unenforceable(node, format_args!("`{part}` in a date format"))
+        unenforceable(node, format_args!("a date format with {part}"))
             .hint("use yyyy, MM, MMM, dd, HH, hh, a, mm, ss, SSS and XXX, with other letters in single quotes")
     })
 }
@@ -131,7 +131,12 @@ impl Physical {
         let words = before.into_iter().chain(after).flat_map(str::split_whitespace);
         Self {
             name: words.collect::<Vec<_>>().join(" "),
-            sizes: sizes.unwrap_or_default().split(',').filter_map(|size| size.trim().parse().ok()).collect(),
+            sizes: sizes
+                .unwrap_or_default()
+                .split(',')
+                .filter(|size| !size.is_empty())
+                .map(|size| size.trim().parse().unwrap_or(u64::MAX))
+                .collect(),
         }
     }
 
@@ -141,7 +146,7 @@ impl Physical {
             ("decimal" | "numeric" | "number", &[precision, ref scale @ ..]) => {
                 let scale = scale.first().copied().unwrap_or(0);
                 if !(1..=38).contains(&precision) || scale > precision {
-                    return Err(format!("a table cannot hold {}({precision},{scale})", self.name));
+                    return Err(format!("a table cannot hold a {} of this precision and scale", self.name));
                 }
                 ColumnType::Decimal { precision: precision as u8, scale: scale as u8 }
             }

@@ -36,6 +36,7 @@ fn bounds_hold_exactly_at_their_edges() {
         ("int", "minimum: -1.5", "-1", "-2"),
         ("int", "exclusiveMaximum: 2.5", "2", "3"),
         ("int", "format: u8", "255", "256"),
+        ("smallint", "minimum: 0", "32767", "32768"),
         ("bigint", "maximum: 9007199254740992", "9007199254740992", "9007199254740993"),
         ("'decimal(5,2)'", "exclusiveMaximum: 1", "0.99", "1.00"),
         ("'decimal(5,2)'", "multipleOf: 0.05", "1.15", "1.16"),

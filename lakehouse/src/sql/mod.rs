@@ -1,6 +1,7 @@
 //! Read-only SQL over table files, in DataFusion.
 
 mod names;
+mod overflow;
 mod rows;
 
 use std::path::Path;
@@ -22,6 +23,7 @@ use icelock_site::TableName;
 use icelock_trust::{Context, Error, Monitor, Result};
 use tokio::runtime::Handle;
 
+use self::names::folded;
 pub use self::names::{Expression, quoted, string_literal};
 pub use self::rows::Rows;
 
@@ -32,8 +34,7 @@ const MOST_THREADS: usize = 8;
 /// A session that knows only the rows that were registered with it: no file, catalog or URL.
 pub struct Sql {
     context: SessionContext,
-    /// Of every registered table.
-    columns: Vec<String>,
+
     runtime: Handle,
     timeout: Duration,
     monitor: Monitor,
@@ -63,23 +64,22 @@ impl Sql {
         config.options_mut().sql_parser.map_string_types_to_utf8view = false;
         let context =
             SessionContext::new_with_config_rt(config, environment.or_fault("cannot start the query engine")?);
-        Ok(Self { context, columns: Vec::new(), runtime: runtime.clone(), timeout, monitor: monitor.clone() })
+        context.add_analyzer_rule(Arc::new(overflow::FailOnOverflow));
+        Ok(Self { context, runtime: runtime.clone(), timeout, monitor: monitor.clone() })
     }
 
-    /// Unquoted names are folded to lower case, so the rows answer to that spelling too.
     pub fn register(&mut self, name: &str, rows: &Rows) -> Result<()> {
-        self.add(TableReference::bare(name), rows)?;
-        if name == name.to_lowercase() { Ok(()) } else { self.add(TableReference::bare(name.to_lowercase()), rows) }
+        self.add(TableReference::bare(folded(name)), rows)
     }
 
     /// Returns the table's name as SQL spells it.
     pub fn register_table(&mut self, name: &TableName, rows: &Rows) -> Result<String> {
         if let Some(catalog) = self.context.catalog("datafusion") {
             catalog
-                .register_schema(name.namespace(), Arc::new(MemorySchemaProvider::new()))
+                .register_schema(&folded(name.namespace()), Arc::new(MemorySchemaProvider::new()))
                 .or_fault("cannot register a namespace")?;
         }
-        self.add(TableReference::partial(name.namespace(), name.name()), rows)?;
+        self.add(TableReference::partial(folded(name.namespace()), folded(name.name())), rows)?;
         Ok(format!("{}.{}", quoted(name.namespace()), quoted(name.name())))
     }
 
@@ -116,7 +116,7 @@ impl Sql {
     }
 
     fn plan(&self, query: &str) -> Result<LogicalPlan, QueryFailure> {
-        let statement = names::query(query, &self.columns).map_err(QueryFailure::Query)?;
+        let statement = names::query(query).map_err(QueryFailure::Query)?;
         let plan = self.runtime.block_on(self.context.state().statement_to_plan(statement)).map_err(classify)?;
         let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
         read_only.verify_plan(&plan).map_err(classify)?;
@@ -124,20 +124,14 @@ impl Sql {
     }
 
     fn add(&mut self, name: TableReference, rows: &Rows) -> Result<()> {
-        self.columns.extend(rows.columns());
         self.context.register_table(name, Arc::new(rows.clone())).map(drop).or_fault("cannot register a table")
     }
 }
 
 fn classify(error: DataFusionError) -> QueryFailure {
     match error.find_root() {
-        DataFusionError::IoError(_) | DataFusionError::External(_) | DataFusionError::ArrowError(..)
-            if is_io(error.find_root()) =>
-        {
-            QueryFailure::Ours(Error::fault(format!(
-                "a query could not read or write its files: {}",
-                error.find_root()
-            )))
+        cause if is_io(cause) => {
+            QueryFailure::Ours(Error::fault(format!("a query could not read or write its files: {cause}")))
         }
         cause => QueryFailure::Query(cause.strip_backtrace().lines().next().unwrap_or_default().to_owned()),
     }
@@ -147,6 +141,6 @@ fn is_io(error: &DataFusionError) -> bool {
     match error {
         DataFusionError::ArrowError(cause, _) => matches!(**cause, arrow::error::ArrowError::IoError(..)),
         DataFusionError::External(cause) => cause.is::<iceberg::Error>(),
-        _ => true,
+        other => matches!(other, DataFusionError::IoError(_)),
     }
 }

@@ -1,13 +1,15 @@
 //! Parsing what users write in SQL, and spelling names and values so that they are never read as SQL.
+//!
+//! Names are compared without regard to case, quoted or not. A contract has no two columns that differ only by case.
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use datafusion::sql::parser::Statement;
-use datafusion::sql::sqlparser::ast::{self, Expr, Ident, visit_expressions_mut};
+use datafusion::sql::sqlparser::ast::{self, Expr, visit_expressions};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::parser::Parser;
-use datafusion::sql::sqlparser::tokenizer::Token;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use icelock_trust::{Error, Result, text};
 
 pub fn quoted(name: &str) -> String {
@@ -16,6 +18,11 @@ pub fn quoted(name: &str) -> String {
 
 pub fn string_literal(value: &str) -> String {
     format!("'{}'", value.replace('\'', "''"))
+}
+
+/// How the engine knows a table or a column.
+pub fn folded(name: &str) -> String {
+    name.to_lowercase()
 }
 
 /// One expression over the columns of one row.
@@ -28,18 +35,20 @@ pub struct Expression {
 
 impl Expression {
     pub fn parse(written: &str, columns: &[String]) -> Result<Self> {
-        if let Some(column) = columns.iter().find(|column| *column == written) {
+        let find = |name: &str| columns.iter().find(|column| folded(column) == folded(name));
+        if let Some(column) = find(written) {
             return Ok(Self { sql: quoted(column), columns: [column.clone()].into() });
         }
-        let parsed = Parser::new(&GenericDialect).try_with_sql(written).and_then(|mut parser| {
+        let parsed = parser(written).and_then(|mut parser| {
             let expression = parser.parse_expr()?;
             parser.expect_token(&Token::EOF).map(|_| expression)
         });
-        let mut expression =
-            parsed.map_err(|cause| Error::invalid(format!("{written:?} is not one SQL expression: {cause}")))?;
+        let expression = parsed.map_err(|cause| {
+            Error::invalid(format!("{written:?} is not one SQL expression: {cause}")).hint("correct `expr`")
+        })?;
         let mut used = BTreeSet::new();
-        let refusal = visit_expressions_mut(&mut expression, |part| match part {
-            Expr::Identifier(name) => match respell(name, columns) {
+        let refusal = visit_expressions(&expression, |part| match part {
+            Expr::Identifier(name) => match find(&name.value) {
                 Some(column) => {
                     used.insert(column.clone());
                     ControlFlow::Continue(())
@@ -61,38 +70,34 @@ impl Expression {
             }
             _ => ControlFlow::Continue(()),
         });
-        match refusal {
-            ControlFlow::Break(error) => Err(error),
-            ControlFlow::Continue(()) => Ok(Self { sql: expression.to_string(), columns: used }),
-        }
+        // The text is kept as written, because printing the parsed form changes some literals.
+        // A comment at its end must not swallow what follows it in the query.
+        let sql = format!("{}{}", written.trim(), if written.contains("--") { "\n" } else { "" });
+        refusal.break_value().map_or(Ok(Self { sql, columns: used }), Err)
     }
 }
 
-/// Parses one query. An unquoted name finds its column in any case, as in most databases.
-pub fn query(written: &str, columns: &[String]) -> Result<Statement, String> {
-    let mut statements = Parser::parse_sql(&GenericDialect, written).map_err(|cause| cause.to_string())?;
-    let (Some(mut query @ ast::Statement::Query(_)), true) = (statements.pop(), statements.is_empty()) else {
-        return Err("it must be a single SELECT".to_owned());
-    };
-    let _ = visit_expressions_mut(&mut query, |part| {
-        let name = match part {
-            Expr::Identifier(name) => Some(name),
-            Expr::CompoundIdentifier(path) => path.last_mut(),
-            _ => None,
-        };
-        name.and_then(|name| respell(name, columns));
-        ControlFlow::<()>::Continue(())
-    });
-    Ok(Statement::Statement(Box::new(query)))
+/// Parses exactly one query.
+pub fn query(written: &str) -> Result<Statement, String> {
+    let mut statements =
+        parser(written).and_then(|mut parser| parser.parse_statements()).map_err(|cause| cause.to_string())?;
+    match (statements.pop(), statements.is_empty()) {
+        (Some(query @ ast::Statement::Query(_)), true) => Ok(Statement::Statement(Box::new(query))),
+        _ => Err("it must be a single SELECT".to_owned()),
+    }
 }
 
-fn respell<'a>(name: &mut Ident, columns: &'a [String]) -> Option<&'a String> {
-    let is_meant = |column: &&String| {
-        **column == name.value || (name.quote_style.is_none() && column.to_lowercase() == name.value.to_lowercase())
-    };
-    let column = columns.iter().find(is_meant)?;
-    *name = Ident::with_quote('"', column);
-    Some(column)
+fn parser(written: &str) -> Result<Parser<'static>, ParserError> {
+    let mut tokens = Tokenizer::new(&GenericDialect, written).tokenize_with_location()?;
+    for token in &mut tokens {
+        // The engine folds unquoted ASCII by itself.
+        if let Token::Word(word) = &mut token.token
+            && (word.quote_style.is_some() || !word.value.is_ascii())
+        {
+            word.value = folded(&word.value);
+        }
+    }
+    Ok(Parser::new(&GenericDialect).with_tokens_with_locations(tokens))
 }
 
 fn reaches_beyond_its_arguments(function: &ast::Function) -> bool {
@@ -117,8 +122,9 @@ mod tests {
     #[test]
     fn an_expression_names_every_column_that_it_reads() {
         let columns = ["hour".to_owned(), "Tail No".to_owned(), "Secret".to_owned()];
-        let parsed = Expression::parse("CASE WHEN HOUR < 12 THEN upper(\"Tail No\") END", &columns).unwrap();
-        assert_eq!(parsed.sql, "CASE WHEN \"hour\" < 12 THEN upper(\"Tail No\") END");
+        let written = "CASE WHEN HOUR < - -12 THEN concat(\"tail no\", 'a''''b') END";
+        let parsed = Expression::parse(written, &columns).unwrap();
+        assert_eq!(parsed.sql, written);
         assert_eq!(Vec::from_iter(parsed.columns), ["Tail No", "hour"]);
         for written in
             ["(SELECT max(secret) FROM t)", "t.secret", "concat(*)", "hour) FROM t --", "lag(hour) OVER ()", "nope"]
@@ -130,7 +136,7 @@ mod tests {
     #[test]
     fn only_one_select_is_a_query() {
         for written in ["DROP TABLE t", "SELECT 1; SELECT 2", "COPY t TO 'x'", "SET a = 1", ""] {
-            assert!(query(written, &[]).is_err(), "{written}");
+            assert!(query(written).is_err(), "{written}");
         }
     }
 }

@@ -4,7 +4,8 @@
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::error::DataFusionError;
@@ -19,6 +20,7 @@ use iceberg::scan::FileScanTask;
 use iceberg::spec::{DataContentType, DataFile};
 use icelock_trust::{Context, Error, Result};
 
+use super::names::folded;
 use crate::bounds::may_overlap;
 use crate::{Table, Written};
 
@@ -54,10 +56,6 @@ impl Table {
 }
 
 impl Rows {
-    pub fn columns(&self) -> Vec<String> {
-        self.schema.fields().iter().map(|field| field.name().clone()).collect()
-    }
-
     pub fn is_empty(&self) -> bool {
         self.files.is_empty()
     }
@@ -67,7 +65,13 @@ impl Rows {
         for name in columns {
             let field = self.table.metadata.current_schema().as_struct().field_by_name(name);
             let field = field.ok_or_else(|| Error::invalid(format!("{} has no column {name}", self.table.name)))?;
-            fields.push(Field::new(name, type_to_arrow_type(&field.field_type).or_fault(name)?, !field.required));
+            let kind = type_to_arrow_type(&field.field_type).or_fault(name)?;
+            // Queries see every integer in 64 bits, so that a price times a quantity has room.
+            fields.push(Field::new(
+                folded(name),
+                if kind == DataType::Int32 { DataType::Int64 } else { kind },
+                !field.required,
+            ));
             field_ids.push(field.id);
         }
         Ok(Self { field_ids, schema: Arc::new(Schema::new(fields)), ..self.clone() })
@@ -163,7 +167,12 @@ impl PartitionStream for Rows {
         let batches = stream::iter([self.read()]).try_flatten().map(move |batch| {
             let batch = batch.map_err(|cause| DataFusionError::External(cause.into()))?;
             let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-            let columns = batch.columns().iter().take(schema.fields().len()).cloned().collect();
+            let columns = batch
+                .columns()
+                .iter()
+                .zip(schema.fields())
+                .map(|(column, field)| cast(column, field.data_type()))
+                .collect::<Result<_, _>>()?;
             Ok(RecordBatch::try_new_with_options(schema.clone(), columns, &options)?)
         });
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches))

@@ -121,7 +121,7 @@ impl Checked {
     }
 }
 
-/// Repeats the checks whose result depends on main, and returns what now forbids publishing.
+/// Repeats the checks whose result depends on main.
 pub fn recheck_against_main(
     contract: &Contract,
     table: &Table,
@@ -137,7 +137,7 @@ pub fn recheck_against_main(
     let mut report = Report::default();
     Keys::new(&delivered).check_against_main(&mut report)?;
     queries::check(&delivered, queries::reads_table, &mut report)?;
-    Ok(report.findings.into_iter().filter(Finding::is_error).collect())
+    Ok(report.findings)
 }
 
 fn needs_main(contract: &Contract) -> bool {

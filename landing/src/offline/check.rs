@@ -67,6 +67,7 @@ impl Checker<'_> {
                 format!("the classification of {}: needs the site's levels", text::clipped(&text::list(classified))),
             );
         }
+        report.not_run(Check::Limit, "the number of partitions: needs the site");
         if rules.is_none() {
             report.not_run(Check::Scan, "needs the site's rules: give them with --rules");
         }

@@ -50,10 +50,15 @@ impl Gate {
                     continue;
                 }
             }
-            let explanation = if let Event::Denied { reason, .. } = &recorded.entry.event {
-                Some(session.annex(reason)?)
-            } else {
-                None
+            // A refusal is worded for the person who was refused, and may name what only they are cleared to know of.
+            let refused = recorded.entry.actor.as_ref().and_then(|actor| self.site().people.get(actor));
+            let explanation = match &recorded.entry.event {
+                Event::Denied { reason, .. }
+                    if refused.is_none_or(|person| viewer.covers(self.site(), &person.clearance.to_string())) =>
+                {
+                    Some(session.annex(reason)?)
+                }
+                _ => None,
             };
             entries.push(AuditEntry { recorded, explanation });
         }

@@ -30,6 +30,7 @@ enum Stage {
     Approved,
     Published {
         snapshot: Option<i64>,
+        record: Digest,
         files: Vec<FileDigest>,
     },
 }
@@ -49,7 +50,9 @@ impl Claims {
             Event::Rejected | Event::Quarantined { .. } => return drop(claims.remove(&id)),
             Event::Reopened => Stage::Pending,
             Event::Approved { .. } => Stage::Approved,
-            Event::Published { files, .. } => Stage::Published { snapshot: entry.snapshot, files: files.clone() },
+            Event::Published { files, record, .. } => {
+                Stage::Published { snapshot: entry.snapshot, record: *record, files: files.clone() }
+            }
             _ => return,
         };
         claims.entry(id).and_modify(|claim| claim.stage = stage);
@@ -101,16 +104,14 @@ fn compare(table: &Table, claims: &BTreeMap<RequestId, Claim>, task: &Task, foun
         (BTreeSet::from_iter(history.iter().map(|snapshot| snapshot.id)), Vec::new());
     found.snapshots = history.len();
     if claims.values().any(|claim| claim.staging.shape != table.shape()) {
-        found.problems.push("its identity, columns or partitioning were changed without review".to_owned());
+        found.problems.push("its identity, label, columns or partitioning were changed without review".to_owned());
     }
     for (id, claim) in claims {
         let staging = &claim.staging;
         let is_its_snapshot = |snapshot: &&SnapshotInfo| match &claim.stage {
             Stage::Pending => false,
             Stage::Approved => snapshot.digest == Some(claim.digest.to_string()),
-            Stage::Published { snapshot: recorded, files } => {
-                *recorded == Some(snapshot.id) && files.first().is_some_and(|list| list.name == snapshot.manifest_list)
-            }
+            Stage::Published { snapshot: recorded, .. } => *recorded == Some(snapshot.id),
         };
         let on_main = history.iter().find(is_its_snapshot);
         if let Some(snapshot) = on_main {
@@ -118,12 +119,16 @@ fn compare(table: &Table, claims: &BTreeMap<RequestId, Claim>, task: &Task, foun
             approved_files.extend(staging.data_files.iter().map(|file| file.name.clone()));
         }
         let metadata = match (&claim.stage, on_main) {
-            (Stage::Published { snapshot, files }, _) => {
+            (Stage::Published { snapshot, record, files }, _) => {
                 let gone = format!(
                     "{id} was published as snapshot {}, which main no longer has",
                     snapshot.unwrap_or_default()
                 );
                 found.problems.extend(on_main.is_none().then_some(gone));
+                let edited = on_main.filter(|snapshot| snapshot.record != *record);
+                found.problems.extend(edited.map(|snapshot| {
+                    format!("what the metadata says of snapshot {} (from {id}) was altered", snapshot.id)
+                }));
                 files.iter().collect()
             }
             (_, Some(_)) => Vec::new(),

@@ -69,6 +69,7 @@ fn skip<T>(why: &str) -> Option<T> {
     use std::io::Write;
     assert!(std::env::var_os("ICELOCK_TEST_STRICT").is_none(), "{why}");
     // Past the test harness, which would swallow the output of a passing test.
-    writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default()).unwrap();
+    let line = format!("SKIPPED {}: {why}\n", std::thread::current().name().unwrap_or_default());
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
     None
 }

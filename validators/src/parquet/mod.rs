@@ -88,7 +88,10 @@ impl<'a> Plan<'a> {
                 Some(conversion) => sources.push((position, (in_file, conversion))),
                 None => {
                     let problem = format!("is {} in the file, and {} in the contract", field.data_type(), column.kind);
-                    let hint = "write the column in the contract's type; a timestamp needs a zone exactly if the contract says so";
+                    let hint = match field.data_type() {
+                        DataType::Timestamp(..) => "write it with a zone exactly if the contract sets `timezone: true`",
+                        _ => "write the column in the contract's type",
+                    };
                     refusals.push(Finding::error(Check::Contract, problem).in_column(&column.name).hint(hint));
                 }
             }
@@ -185,6 +188,11 @@ fn unreadable(cause: &dyn std::fmt::Display) -> Finding {
     let cause = ["Parquet argument error: ", "Parquet error: ", "External: "]
         .iter()
         .fold(cause, |cause, noise| cause.replace(noise, ""));
-    Finding::error(Check::Format, format!("the Parquet file cannot be read: {cause}"))
-        .hint("write the file anew, without encryption")
+    Finding::error(Check::Format, format!("the Parquet file cannot be read: {cause}")).hint(
+        if cause.contains("ncrypt") {
+            "write the file without encryption"
+        } else {
+            "the file is damaged: write it anew"
+        },
+    )
 }

@@ -1,0 +1,96 @@
+//! DataFusion lets integer arithmetic wrap around, which would turn a breach into a pass, or release a wrong figure.
+//! This rule has `+`, `-` and `*` fail instead.
+
+use arrow::compute::kernels::numeric;
+use arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::{DFSchema, exec_err};
+use datafusion::config::ConfigOptions;
+use datafusion::error::Result;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{
+    BinaryExpr, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ReturnFieldArgs, ScalarFunctionArgs,
+    ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+};
+use datafusion::optimizer::AnalyzerRule;
+
+/// Runs after type coercion, so both operands have the same type.
+#[derive(Debug)]
+pub struct FailOnOverflow;
+
+impl AnalyzerRule for FailOnOverflow {
+    fn name(&self) -> &str {
+        "fail_on_overflow"
+    }
+
+    fn analyze(&self, plan: LogicalPlan, _config: &ConfigOptions) -> Result<LogicalPlan> {
+        let rewrite = |node: LogicalPlan| {
+            let (inputs, names) = (merge_schema(&node.inputs()), NamePreserver::new(&node));
+            node.map_expressions(|expression| {
+                let name = names.save(&expression);
+                Ok(expression
+                    .transform_up(|part| Ok(checked(part, &inputs)))?
+                    .update_data(|expression| name.restore(expression)))
+            })
+        };
+        plan.transform_up_with_subqueries(rewrite).data()
+    }
+}
+
+fn checked(expression: Expr, inputs: &DFSchema) -> Transformed<Expr> {
+    let is_integer = |operand: &Expr| operand.get_type(inputs).is_ok_and(|kind| kind.is_integer());
+    match expression {
+        Expr::BinaryExpr(BinaryExpr {
+            left,
+            op: operator @ (Operator::Plus | Operator::Minus | Operator::Multiply),
+            right,
+        }) if is_integer(&left) && is_integer(&right) => {
+            let function = Checked { operator, signature: Signature::any(2, Volatility::Immutable) };
+            Transformed::yes(ScalarUDF::from(function).call(vec![*left, *right]))
+        }
+        other => Transformed::no(other),
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Checked {
+    operator: Operator,
+    signature: Signature,
+}
+
+impl ScalarUDFImpl for Checked {
+    fn name(&self) -> &str {
+        match self.operator {
+            Operator::Plus => "checked_add",
+            Operator::Minus => "checked_subtract",
+            _ => "checked_multiply",
+        }
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn return_type(&self, operands: &[DataType]) -> Result<DataType> {
+        Ok(operands.first().cloned().unwrap_or(DataType::Null))
+    }
+
+    fn return_field_from_args(&self, call: ReturnFieldArgs<'_>) -> Result<FieldRef> {
+        let kinds = Vec::from_iter(call.arg_fields.iter().map(|field| field.data_type().clone()));
+        Ok(Field::new(self.name(), self.return_type(&kinds)?, call.arg_fields.iter().any(|field| field.is_nullable()))
+            .into())
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let [left, right] = &ColumnarValue::values_to_arrays(&call.args)?[..] else {
+            return exec_err!("expected two operands");
+        };
+        let result = match self.operator {
+            Operator::Plus => numeric::add(left, right),
+            Operator::Minus => numeric::sub(left, right),
+            _ => numeric::mul(left, right),
+        };
+        Ok(ColumnarValue::Array(result?))
+    }
+}

@@ -1,0 +1,63 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use icelock_site::{Quorum, Site};
+use icelock_trust::{LabelScheme, PublicKey, Role};
+use serde::{Deserialize, Serialize};
+
+use crate::Request;
+
+/// Who could decide what under one version of the configuration, so that old decisions can be judged by it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Policy {
+    pub labels: LabelScheme,
+    pub people: BTreeMap<String, Enrolled>,
+    pub feeds: BTreeMap<String, Quorum>,
+    pub destinations: BTreeMap<String, Quorum>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Enrolled {
+    pub key: PublicKey,
+    pub roles: BTreeSet<Role>,
+    pub clearance: String,
+}
+
+impl Policy {
+    pub(crate) fn of(site: &Site) -> Self {
+        let people = site.people.values().map(|person| {
+            (
+                person.name.clone(),
+                Enrolled { key: person.key, roles: person.roles.clone(), clearance: person.clearance.to_string() },
+            )
+        });
+        Self {
+            labels: site.labels.clone(),
+            people: people.collect(),
+            feeds: site.feeds.values().map(|feed| (feed.name.clone(), feed.quorum.clone())).collect(),
+            destinations: site
+                .destinations
+                .values()
+                .map(|destination| (destination.name.clone(), destination.quorum.clone()))
+                .collect(),
+        }
+    }
+
+    pub(crate) fn quorum(&self, request: &Request) -> Option<&Quorum> {
+        let of_feed = request.feed.as_ref().and_then(|feed| self.feeds.get(feed));
+        of_feed.or_else(|| self.destinations.get(request.destination.as_ref()?))
+    }
+
+    /// Whether this key was this person's, and they were a reviewer who was named and cleared for the request.
+    pub(crate) fn admitted(&self, name: &str, key: &PublicKey, request: &Request) -> bool {
+        let is_cleared = |person: &Enrolled| {
+            let clearance = self.labels.parse(&person.clearance);
+            clearance.is_ok_and(|clearance| {
+                request.label.as_ref().is_some_and(|label| self.labels.covers(&clearance, label))
+            })
+        };
+        self.quorum(request).is_some_and(|quorum| quorum.names(name))
+            && self.people.get(name).is_some_and(|person| {
+                person.key == *key && person.roles.contains(&Role::Reviewer) && is_cleared(person)
+            })
+    }
+}
