@@ -9,6 +9,7 @@ mod commit;
 mod design;
 mod partition;
 mod snapshot;
+mod sorter;
 mod sql;
 mod table;
 mod writer;

@@ -3,8 +3,8 @@
 
 use std::collections::HashMap;
 
-use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
-use arrow::compute::take_record_batch;
+use arrow::array::{ArrayRef, RecordBatch};
+
 use arrow::datatypes::DataType;
 use chrono::{Datelike, NaiveDate};
 use iceberg::spec::{Literal, PrimitiveLiteral, PrimitiveType, Struct, Transform};
@@ -48,19 +48,19 @@ impl Partitioner {
         Ok(Self { fields })
     }
 
-    /// Splits rows, which have the table's schema, by partition. Each part keeps their order.
-    pub fn split(&self, batch: RecordBatch) -> Result<Vec<(Struct, RecordBatch)>> {
+    /// Which rows, of a batch with the table's schema, belong to which partition.
+    pub fn group(&self, batch: &RecordBatch) -> Result<Vec<(Struct, Vec<usize>)>> {
         let width = self.fields.len();
         if width == 0 {
-            return Ok(vec![(Struct::empty(), batch)]);
+            return Ok(vec![(Struct::empty(), (0..batch.num_rows()).collect())]);
         }
-        let sources: Vec<ArrayRef> = self.fields.iter().map(|field| field.source(&batch)).collect::<Result<_>>()?;
+        let sources: Vec<ArrayRef> = self.fields.iter().map(|field| field.source(batch)).collect::<Result<_>>()?;
         let mut keys = vec![Key::Null; batch.num_rows() * width];
         for (position, (field, source)) in self.fields.iter().zip(&sources).enumerate() {
             let is_date = *source.data_type() == DataType::Date32;
             each_cell(source, |row, cell| keys[row * width + position] = field.key(cell, is_date))?;
         }
-        let (mut groups, mut numbers, mut current) = (Vec::<(&[Key<'_>], Vec<u32>)>::new(), HashMap::new(), 0);
+        let (mut groups, mut numbers, mut current) = (Vec::<(&[Key<'_>], Vec<usize>)>::new(), HashMap::new(), 0);
         for (key, row) in keys.chunks(width).zip(0..) {
             // Neighbouring rows usually share their partition, which saves the hashing.
             if groups.get(current).is_none_or(|group| group.0 != key) {
@@ -69,14 +69,9 @@ impl Partitioner {
             }
             groups[current].1.push(row);
         }
-        let part = |(key, rows): (&[Key<'_>], Vec<u32>)| {
-            let partition = key.iter().zip(&self.fields).map(|(key, field)| field.literal(*key)).collect();
-            if rows.len() == batch.num_rows() {
-                return Ok((partition, batch.clone()));
-            }
-            Ok((partition, take_record_batch(&batch, &UInt32Array::from(rows)).or_fault("cannot split rows")?))
-        };
-        groups.into_iter().map(part).collect()
+        let partition =
+            |key: &[Key<'_>]| key.iter().zip(&self.fields).map(|(key, field)| field.literal(*key)).collect();
+        Ok(groups.into_iter().map(|(key, rows)| (partition(key), rows)).collect())
     }
 }
 

@@ -1,8 +1,8 @@
-//! Writes a delivery's typed rows as new Parquet files, in bounded memory however many partitions they touch.
+//! Writes a delivery's typed rows as new Parquet files.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
@@ -19,19 +19,16 @@ use parquet::file::properties::WriterProperties;
 
 use crate::bounds::Statistics;
 use crate::partition::Partitioner;
+use crate::sorter::Sorter;
 use crate::{Design, Table};
 
-/// These count Arrow's bytes in memory.
-const ROW_GROUP_BYTES: usize = 48 << 20;
-const ALL_WAITING_BYTES: usize = 192 << 20;
 const FILE_BYTES: usize = 256 << 20;
 
 pub struct DataWriter<'a> {
     output: Output<'a>,
     delivery: String,
     partitioner: Partitioner,
-    partitions: HashMap<Struct, Partition>,
-    waiting_bytes: usize,
+    sorter: Sorter,
     rows: u64,
 }
 
@@ -41,15 +38,6 @@ pub struct Written {
     pub(crate) folder: String,
     pub(crate) files: Vec<DataFile>,
     pub(crate) digests: Vec<FileDigest>,
-}
-
-/// Rows wait as Arrow and are encoded a row group at a time, because an encoder that stays open
-/// for each partition and column would cost far more memory than the rows.
-#[derive(Default)]
-struct Partition {
-    waiting: Vec<RecordBatch>,
-    waiting_bytes: usize,
-    file: Option<OpenFile>,
 }
 
 struct OpenFile {
@@ -64,6 +52,7 @@ struct Output<'a> {
     classified: &'a [String],
     schema: SchemaRef,
     started_files: usize,
+    open_files: HashMap<Struct, OpenFile>,
     written: Written,
 }
 
@@ -72,7 +61,7 @@ impl<'a> DataWriter<'a> {
     pub const MOST_PARTITIONS: usize = 10_000;
 
     /// `folder` must be new for each attempt, so that no file is ever written twice.
-    pub fn new(table: &'a Table, design: &'a Design, folder: &str, delivery: &str) -> Result<Self> {
+    pub fn new(table: &'a Table, design: &'a Design, folder: &str, delivery: &str, scratch: &Path) -> Result<Self> {
         let schema =
             schema_to_arrow_schema(table.metadata.current_schema()).or_fault("cannot convert the table's schema")?;
         let written = Written { rows: 0, folder: folder.to_owned(), files: Vec::new(), digests: Vec::new() };
@@ -82,12 +71,12 @@ impl<'a> DataWriter<'a> {
                 classified: &design.classified,
                 schema: Arc::new(schema),
                 started_files: 0,
+                open_files: HashMap::new(),
                 written,
             },
             delivery: delivery.to_owned(),
             partitioner: Partitioner::of(table)?,
-            partitions: HashMap::new(),
-            waiting_bytes: 0,
+            sorter: Sorter::new(scratch),
             rows: 0,
         })
     }
@@ -97,23 +86,10 @@ impl<'a> DataWriter<'a> {
         if self.has_too_many_partitions() {
             return Ok(());
         }
-        for (key, rows) in self.partitioner.split(self.with_origin(batch)?)? {
-            let (partition, bytes) = (self.partitions.entry(key.clone()).or_default(), size_of_rows(&rows));
-            partition.waiting.push(rows);
-            partition.waiting_bytes += bytes;
-            self.waiting_bytes += bytes;
-            if partition.waiting_bytes >= ROW_GROUP_BYTES {
-                self.waiting_bytes -= self.output.flush(&key, partition)?;
-            }
-        }
-        self.rows += batch.num_rows() as u64;
-        while self.waiting_bytes > ALL_WAITING_BYTES
-            && let Some((key, fullest)) =
-                self.partitions.iter_mut().max_by_key(|(_, partition)| partition.waiting_bytes)
-        {
-            self.waiting_bytes -= self.output.flush(key, fullest)?;
-        }
-        Ok(())
+        let rows = self.with_origin(batch)?;
+        self.rows += rows.num_rows() as u64;
+        let groups = self.partitioner.group(&rows)?;
+        self.sorter.add(rows, groups, &mut |key, rows, is_last| self.output.write(key, rows, is_last))
     }
 
     /// `None` if the rows touch more than [`Self::MOST_PARTITIONS`].
@@ -121,10 +97,7 @@ impl<'a> DataWriter<'a> {
         if self.has_too_many_partitions() {
             return Ok(None);
         }
-        for (key, mut partition) in self.partitions {
-            self.output.flush(&key, &mut partition)?;
-            partition.file.map(|file| self.output.close(&key, file)).transpose()?;
-        }
+        self.sorter.finish(&mut |key, rows, is_last| self.output.write(key, rows, is_last))?;
         let Output { table, mut written, .. } = self.output;
         if !written.files.is_empty() {
             durable::sync_folder(&table.path(&format!("data/{}", written.folder)))?;
@@ -134,7 +107,7 @@ impl<'a> DataWriter<'a> {
     }
 
     fn has_too_many_partitions(&self) -> bool {
-        self.partitions.len() > Self::MOST_PARTITIONS
+        self.sorter.partitions() > Self::MOST_PARTITIONS
     }
 
     fn with_origin(&self, batch: &RecordBatch) -> Result<RecordBatch> {
@@ -155,15 +128,16 @@ impl<'a> DataWriter<'a> {
 }
 
 impl Output<'_> {
-    /// Writes a partition's waiting rows as one row group, and returns how many bytes that frees.
-    fn flush(&mut self, key: &Struct, partition: &mut Partition) -> Result<usize> {
-        if partition.waiting.is_empty() {
-            return Ok(0);
-        }
-        let mut file = partition.file.take().map_or_else(|| self.start(), Ok)?;
+    /// Writes one row group.
+    fn write(&mut self, key: &Struct, rows: &[RecordBatch], is_last: bool) -> Result<()> {
+        let mut file = match self.open_files.remove(key) {
+            Some(file) => file,
+            None if rows.is_empty() => return Ok(()),
+            None => self.start()?,
+        };
         let failed = format!("cannot write {}", file.name);
-        for batch in partition.waiting.drain(..) {
-            file.writer.write(&batch).or_fault(&failed)?;
+        for batch in rows {
+            file.writer.write(batch).or_fault(&failed)?;
             file.statistics
                 .iter_mut()
                 .zip(batch.columns())
@@ -171,13 +145,12 @@ impl Output<'_> {
             file.rows += batch.num_rows() as u64;
         }
         file.writer.flush().or_fault(&failed)?;
-        file.writer.inner_mut().handle = None;
-        if file.writer.bytes_written() >= FILE_BYTES {
-            self.close(key, file)?;
-        } else {
-            partition.file = Some(file);
+        if is_last || file.writer.bytes_written() >= FILE_BYTES {
+            return self.close(key, file);
         }
-        Ok(std::mem::take(&mut partition.waiting_bytes))
+        file.writer.inner_mut().handle = None;
+        self.open_files.insert(key.clone(), file);
+        Ok(())
     }
 
     /// The path does not spell the partition, because partition values are cell values.
@@ -241,14 +214,6 @@ impl Output<'_> {
         self.written.digests.push(digest);
         Ok(())
     }
-}
-
-/// Columns that came in one message share one buffer, which Arrow's own measure would count once for each.
-fn size_of_rows(batch: &RecordBatch) -> usize {
-    const ARRAY_OVERHEAD: usize = 384;
-    let size =
-        |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
-    batch.columns().iter().map(|column| size(column) + ARRAY_OVERHEAD).sum()
 }
 
 /// Hashes what it writes, and holds a descriptor only while writing, so that partitions can outnumber descriptors.

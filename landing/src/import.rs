@@ -263,6 +263,7 @@ impl<'a> Landing<'a> {
             knows_main: true,
             delivery: &id.to_string(),
             folder: &staged.folder,
+            scratch: &self.site.layout.scratch(),
             inspector: Inspector { rules: Some(rules), settings: &self.site.inspection, monitor: self.monitor },
             sql: &|| self.sql(),
         };

@@ -91,7 +91,7 @@ impl Site {
         let levels = &written.labels.levels;
         let mut site = Self {
             layout: layout.clone(),
-            name: reader.name(&written.name)?,
+            name: written.name.clone(),
             labels: reader.at(levels, LabelScheme::new(levels.get_ref(), &written.labels.categories))?,
             inbox: reader.inbox(&written.inbox)?,
             inspection: reader.inspection(&written.inspection)?,

@@ -17,7 +17,7 @@ pub type Text = Spanned<String>;
 pub struct SettingsFile {
     #[serde(rename = "format")]
     _format: Option<i64>,
-    pub name: Text,
+    pub name: String,
     pub labels: Labels,
     #[serde(default)]
     pub inbox: Inbox,

@@ -3,6 +3,8 @@
 mod keys;
 mod queries;
 
+use std::path::Path;
+
 use icelock_contracts::{Contract, Measure};
 use icelock_lakehouse::{DataWriter, Design, Rows, Sql, Table, Written};
 use icelock_trust::{Check, Finding, Report, Result, text};
@@ -22,6 +24,7 @@ pub struct Content<'a> {
     pub knows_main: bool,
     pub delivery: &'a str,
     pub folder: &'a str,
+    pub scratch: &'a Path,
     pub inspector: Inspector<'a>,
     pub sql: NewSql<'a>,
 }
@@ -49,7 +52,7 @@ struct Delivered<'a> {
 impl Content<'_> {
     pub fn check(&self, files: &[InputFile], stated_rows: Option<u64>, report: &mut Report) -> Result<Outcome> {
         require_sound_queries(self.contract, self.table, self.sql)?;
-        let mut writer = DataWriter::new(self.table, self.design, self.folder, self.delivery)?;
+        let mut writer = DataWriter::new(self.table, self.design, self.folder, self.delivery, self.scratch)?;
         let inspection = self.inspector.inspect(files, Some(self.contract), |batch| writer.write(&batch))?;
         report.extend(inspection.report);
         let mut outcome = Outcome { checked: None, rows: inspection.rows, sandboxed: inspection.sandboxed };

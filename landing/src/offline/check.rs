@@ -49,6 +49,7 @@ impl Checker<'_> {
             knows_main: false,
             delivery: "check",
             folder: "check",
+            scratch: scratch.path(),
             inspector: Inspector { rules: rules.as_ref(), settings: &settings, monitor: self.monitor },
             sql: &|| Sql::new(self.runtime, scratch.path(), settings.timeout, self.monitor),
         };
