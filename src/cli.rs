@@ -112,7 +112,10 @@ pub struct CheckArgs {
     pub contract: PathBuf,
     #[command(flatten)]
     pub inspection: InspectionArgs,
-    /// CSV or Parquet files, taken together as one delivery
+    /// Print the typed rows, one JSON object to a line, in place of the checks
+    #[arg(long)]
+    pub rows: bool,
+    /// Data files, taken together as one delivery
     #[arg(required = true)]
     pub data: Vec<PathBuf>,
 }

@@ -84,6 +84,11 @@ impl Constraint {
 }
 
 impl Column {
+    /// Whether the contract says how its dates or times are written.
+    pub fn has_format(&self) -> bool {
+        self.time_text.format.is_some()
+    }
+
     /// Reads a value as this column's contract says it is written. The result is exact, or it is refused.
     #[inline]
     pub fn read<'a>(&self, text: &'a str) -> Result<Cell<'a>, Misfit> {

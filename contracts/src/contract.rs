@@ -32,6 +32,8 @@ pub struct Contract {
 pub struct Reading {
     pub null_tokens: Vec<String>,
     pub delimiter: Option<u8>,
+    pub encoding: Option<&'static encoding_rs::Encoding>,
+    pub decimal_comma: Option<bool>,
 }
 
 impl Contract {

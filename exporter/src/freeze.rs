@@ -88,7 +88,13 @@ impl Exporter<'_> {
             });
             drafts.push(draft);
         }
-        let inspector = Inspector { rules: Some(rules), settings: &self.site.inspection, monitor: self.monitor };
+        let inspector = Inspector {
+            rules: Some(rules),
+            settings: &self.site.inspection,
+            formats: &[],
+            scratch: &self.site.layout.scratch(),
+            monitor: self.monitor,
+        };
         let mut inspection = inspector.inspect(&files, None, |_| Ok(()))?;
         for finding in &mut inspection.report.findings {
             // The requester reads this, and an offset would tell how long the rows before it are.

@@ -29,6 +29,7 @@ pub struct DataWriter<'a> {
     delivery: String,
     partitioner: Partitioner,
     sorter: Sorter,
+    most_partitions: u64,
     rows: u64,
 }
 
@@ -57,11 +58,15 @@ struct Output<'a> {
 }
 
 impl<'a> DataWriter<'a> {
-    /// Beyond this many, the files would be too small to be of use, and their bookkeeping too large.
-    pub const MOST_PARTITIONS: usize = 10_000;
-
     /// `folder` must be new for each attempt, so that no file is ever written twice.
-    pub fn new(table: &'a Table, design: &'a Design, folder: &str, delivery: &str, scratch: &Path) -> Result<Self> {
+    pub fn new(
+        table: &'a Table,
+        design: &'a Design,
+        folder: &str,
+        delivery: &str,
+        scratch: &Path,
+        most_partitions: u64,
+    ) -> Result<Self> {
         let schema =
             schema_to_arrow_schema(table.metadata.current_schema()).or_fault("cannot convert the table's schema")?;
         let written = Written { rows: 0, folder: folder.to_owned(), files: Vec::new(), digests: Vec::new() };
@@ -77,6 +82,7 @@ impl<'a> DataWriter<'a> {
             delivery: delivery.to_owned(),
             partitioner: Partitioner::of(table)?,
             sorter: Sorter::new(scratch),
+            most_partitions,
             rows: 0,
         })
     }
@@ -92,7 +98,7 @@ impl<'a> DataWriter<'a> {
         self.sorter.add(rows, groups, &mut |key, rows, is_last| self.output.write(key, rows, is_last))
     }
 
-    /// `None` if the rows touch more than [`Self::MOST_PARTITIONS`].
+    /// `None` if the rows touch too many partitions.
     pub fn finish(mut self) -> Result<Option<Written>> {
         if self.has_too_many_partitions() {
             return Ok(None);
@@ -107,7 +113,7 @@ impl<'a> DataWriter<'a> {
     }
 
     fn has_too_many_partitions(&self) -> bool {
-        self.sorter.partitions() > Self::MOST_PARTITIONS
+        self.sorter.partitions() as u64 > self.most_partitions
     }
 
     fn with_origin(&self, batch: &RecordBatch) -> Result<RecordBatch> {

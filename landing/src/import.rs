@@ -263,12 +263,18 @@ impl<'a> Landing<'a> {
             knows_main: true,
             delivery: &id.to_string(),
             folder: &staged.folder,
-            scratch: &self.site.layout.scratch(),
-            inspector: Inspector { rules: Some(rules), settings: &self.site.inspection, monitor: self.monitor },
+
+            inspector: Inspector {
+                rules: Some(rules),
+                settings: &self.site.inspection,
+                formats: &admitted.feed().formats,
+                scratch: &self.site.layout.scratch(),
+                monitor: self.monitor,
+            },
             sql: &|| self.sql(),
         };
         let mut report = Report::default();
-        let outcome = content.check(sealed.files(), stated_rows, &mut report)?;
+        let outcome = content.check(sealed.files(), stated_rows, &mut report, |_| Ok(()))?;
         let contract = &plan.contract;
         case.report.extend(report);
         case.inspected = Some(Inspected {

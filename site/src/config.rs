@@ -8,7 +8,7 @@ use toml::Spanned;
 use crate::layout::{METRICS, RULES, SETTINGS};
 use crate::settings_file::{self as file, SettingsFile, Text};
 use crate::sources::{read_folder, read_rules};
-use crate::{Layout, PartitionField, Source, TableName};
+use crate::{FileFormat, Layout, Limits, PartitionField, Source, TableName};
 
 /// One version of a site's configuration, with every file that it is made of.
 #[derive(Debug, Clone)]
@@ -41,11 +41,17 @@ pub struct Inspection {
     pub timeout: Duration,
     pub memory: u64,
     pub allow_unsandboxed: bool,
+    pub limits: Limits,
 }
 
 impl Default for Inspection {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(3600), memory: 4 << 30, allow_unsandboxed: false }
+        Self {
+            timeout: Duration::from_secs(3600),
+            memory: 4 << 30,
+            allow_unsandboxed: false,
+            limits: Limits::default(),
+        }
     }
 }
 
@@ -58,6 +64,7 @@ pub struct Feed {
     pub signers: Vec<String>,
     pub quorum: Quorum,
     pub partition_by: Vec<PartitionField>,
+    pub formats: Vec<FileFormat>,
 }
 
 #[derive(Debug, Clone)]
@@ -94,7 +101,7 @@ impl Site {
             name: written.name.clone(),
             labels: reader.at(levels, LabelScheme::new(levels.get_ref(), &written.labels.categories))?,
             inbox: reader.inbox(&written.inbox)?,
-            inspection: reader.inspection(&written.inspection)?,
+            inspection: reader.inspection(&written.inspection, &written.limits)?,
             people: BTreeMap::new(),
             feeds: BTreeMap::new(),
             destinations: BTreeMap::new(),
@@ -153,19 +160,23 @@ impl Reader<'_> {
         })
     }
 
-    fn inspection(&self, inspection: &file::Inspection) -> Result<Inspection> {
-        let default = Inspection::default();
-        let memory = match &inspection.memory {
-            Some(size) => {
-                let bytes = size.get_ref().parse::<bytesize::ByteSize>().map_err(|_| {
-                    Error::invalid(format!("{:?} is not a size", size.get_ref())).hint("write it like \"4GiB\"")
-                });
-                self.at(size, bytes)?.as_u64()
-            }
-            None => default.memory,
-        };
-        let timeout = self.duration(&inspection.timeout, default.timeout)?;
-        Ok(Inspection { timeout, memory, allow_unsandboxed: inspection.allow_unsandboxed })
+    fn inspection(&self, inspection: &file::Inspection, limits: &file::Limits) -> Result<Inspection> {
+        let Inspection { timeout, memory, limits: usual, .. } = Inspection::default();
+        Ok(Inspection {
+            timeout: self.duration(&inspection.timeout, timeout)?,
+            memory: self.size(&inspection.memory, memory)?,
+            allow_unsandboxed: inspection.allow_unsandboxed,
+            limits: Limits {
+                file_size: self.size(&limits.file_size, usual.file_size)?,
+                files: limits.files.map_or(usual.files, u64::from),
+                expansion_ratio: limits.expansion_ratio.map_or(usual.expansion_ratio, u64::from),
+                nesting: limits.nesting.map_or(usual.nesting, u64::from),
+                record_size: self.size(&limits.record_size, usual.record_size)?,
+                cell_size: self.size(&limits.cell_size, usual.cell_size)?,
+                columns: limits.columns.map_or(usual.columns, u64::from),
+                partitions: limits.partitions.map_or(usual.partitions, u64::from),
+            },
+        })
     }
 
     fn person(&self, site: &Site, name: &Text, person: &file::Person, key: &Source) -> Result<Person> {
@@ -199,6 +210,7 @@ impl Reader<'_> {
             signers: self.people(site, feed.signers.get_ref(), Role::Operator)?,
             quorum: self.quorum(site, &feed.approvals, 1, &feed.reviewers)?,
             partition_by: partition_by.collect::<Result<_>>()?,
+            formats: feed.formats.clone().unwrap_or(FileFormat::ALL.to_vec()),
             table,
             label,
         })
@@ -283,6 +295,18 @@ impl Reader<'_> {
     fn source(&self, path: &Text) -> Result<Source> {
         let read = Source::read(self.layout.root(), Path::new(path.get_ref()));
         self.at(path, read.map_err(|error| error.hint("paths in icelock.toml are relative to the site's folder")))
+    }
+
+    fn size(&self, written: &Option<Text>, default: u64) -> Result<u64> {
+        let Some(written) = written else { return Ok(default) };
+        match written.get_ref().parse::<bytesize::ByteSize>() {
+            Ok(size) => Ok(size.as_u64()),
+            Err(_) => self.refuse(
+                written,
+                format!("{:?} is not a size", written.get_ref()),
+                "write it like \"64MiB\" or \"4GiB\"",
+            ),
+        }
     }
 
     fn duration(&self, written: &Option<Text>, default: Duration) -> Result<Duration> {

@@ -6,7 +6,7 @@ use icelock_trust::{Error, Result, Role, refuse_newer, text};
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::Source;
+use crate::{FileFormat, Source};
 
 const FORMAT: i64 = 1;
 
@@ -23,6 +23,8 @@ pub struct SettingsFile {
     pub inbox: Inbox,
     #[serde(default)]
     pub inspection: Inspection,
+    #[serde(default)]
+    pub limits: Limits,
     #[serde(default)]
     pub people: BTreeMap<Text, Person>,
     #[serde(default)]
@@ -56,6 +58,19 @@ pub struct Inspection {
     pub allow_unsandboxed: bool,
 }
 
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    pub file_size: Option<Text>,
+    pub files: Option<u32>,
+    pub expansion_ratio: Option<u32>,
+    pub nesting: Option<u8>,
+    pub record_size: Option<Text>,
+    pub cell_size: Option<Text>,
+    pub columns: Option<u32>,
+    pub partitions: Option<u32>,
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Person {
@@ -77,6 +92,7 @@ pub struct Feed {
     _mode: Option<Mode>,
     #[serde(default)]
     pub partition_by: Vec<Text>,
+    pub formats: Option<Vec<FileFormat>>,
 }
 
 #[derive(Deserialize)]

@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use icelock_landing::offline::{self, Checker, Parcel};
+use icelock_landing::offline::{self, Checker, Parcel, ShowRow};
 use icelock_review::FindingView;
 use icelock_trust::{CheckRecord, Finding, PublicKey, Result, Severity, text};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::cli::{CheckArgs, InspectionArgs, PackArgs};
 use crate::context::{Context, Status};
@@ -23,8 +23,17 @@ struct CheckView {
 
 pub fn check(context: &Context, arguments: &CheckArgs) -> Result<Status> {
     context.stop_on_signals()?;
-    let view = precheck(context, &arguments.contract, &arguments.inspection, &arguments.data)?;
-    context.print(&view, |view| render::checks(&view.checks))?;
+    let mut print_row = |row: Vec<(String, Option<String>)>| terminal::print(&format!("{}\n", Value::from_iter(row)));
+    let view = precheck(
+        context,
+        &arguments.contract,
+        &arguments.inspection,
+        &arguments.data,
+        arguments.rows.then_some(&mut print_row),
+    )?;
+    if !arguments.rows {
+        context.print(&view, |view| render::checks(&view.checks))?;
+    }
     report(&view);
     if view.passed {
         terminal::note(&format!(
@@ -39,7 +48,7 @@ pub fn pack(context: &Context, arguments: &PackArgs) -> Result<Status> {
     let PackArgs { feed, sequence, label, out, contract, inspection, data } = arguments;
     let key = context.signing_key("sign a delivery")?;
     context.stop_on_signals()?;
-    let checked = contract.as_ref().map(|contract| precheck(context, contract, inspection, data)).transpose()?;
+    let checked = contract.as_ref().map(|contract| precheck(context, contract, inspection, data, None)).transpose()?;
     checked.iter().for_each(report);
     if let Some(failed) = checked.as_ref().filter(|checked| !checked.passed) {
         context.print(failed, |_| String::new())?;
@@ -94,10 +103,16 @@ pub fn verify(context: &Context, path: &Path, signer: &Path) -> Result<Status> {
     Ok(Status::refused_if(!verified))
 }
 
-fn precheck(context: &Context, contract: &Path, inspection: &InspectionArgs, data: &[PathBuf]) -> Result<CheckView> {
+fn precheck(
+    context: &Context,
+    contract: &Path,
+    inspection: &InspectionArgs,
+    data: &[PathBuf],
+    show_row: Option<ShowRow<'_>>,
+) -> Result<CheckView> {
     let (rules, allow_unsandboxed) = (inspection.rules.as_deref(), inspection.allow_unsandboxed);
     let checked = Checker { contract, rules, allow_unsandboxed, runtime: context.runtime(), monitor: &context.monitor }
-        .check(data)?;
+        .check(data, show_row)?;
     let passed = !checked.report.has_errors();
     Ok(CheckView {
         passed,

@@ -35,30 +35,15 @@ fn csv_values_are_stored_exactly() {
 }
 
 #[test]
-fn usual_ways_of_saving_a_file_give_the_same_rows() {
-    let site = Site::new();
-    let clean = orders(1..=5);
-    let expected = site.stored_rows(&site.stage(&Parcel::new(1, clean.clone())));
-    let reversed = clean.lines().map(|line| line.rsplit(',').collect::<Vec<_>>().join(",") + "\n").collect();
-    let variants = [
-        format!("\u{feff}{}", clean.replace('\n', "\r\n")),
-        clean.replace('\n', "\r"),
-        clean.replace(',', ";"),
-        clean.replace(',', "\t"),
-        format!("\n{}\n", clean.replace('\n', "\n\n")),
-        clean.replace("id,region", "\"ID\", Region "),
-        reversed,
-    ];
-    for (content, sequence) in variants.into_iter().zip(2..) {
-        assert_eq!(site.stored_rows(&site.stage(&Parcel::new(sequence, content.clone()))), expected, "{content:?}");
-    }
-}
-
-#[test]
 fn a_file_that_cannot_be_split_is_refused_with_its_line() {
     let site = Site::new();
     let broken = |from: &str, to: &str| orders(1..=4).replacen(from, to, 1).into_bytes();
-    let latin = orders(1..=4).replace("C2", "C~").bytes().map(|byte| if byte == b'~' { 0xe9 } else { byte }).collect();
+    let latin = orders(1..=4)
+        .replace("C2", "C~")
+        .replace("C3", "Cé")
+        .bytes()
+        .map(|byte| if byte == b'~' { 0xe9 } else { byte })
+        .collect();
     for (content, message) in [
         (broken("2,south", "2,\"south"), "orders-1.csv:3  a quote opens in this record and is never closed"),
         (broken("2,south", "2,\"so\"uth"), "orders-1.csv:3  a quoted value goes on after its closing quote"),

@@ -188,7 +188,7 @@ impl Report {
             }
         }
         self.checks.sort_by_key(|record| record.check);
-        self.findings.sort_by_key(|finding| finding.severity);
+        self.findings.sort_by_key(|finding| (finding.severity, finding.check));
     }
 
     pub fn extend(&mut self, other: Report) {

@@ -1,18 +1,32 @@
-//! What every format's reader shares: matching columns by name, and checking a block of typed rows.
+//! What every format's reader shares: checking a block of typed rows.
 
-use arrow::array::{Array, RecordBatch};
+use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use arrow::ipc::writer::StreamWriter;
-use icelock_contracts::{Column, Contract, Measure, each_cell, show_cell};
-use icelock_trust::{Check, Context, Finding, Result, normal_name, text};
+use icelock_contracts::{Cell, Column, Contract, Measure, each_cell, show_cell};
+use icelock_site::Limits;
+use icelock_trust::{Check, Context, Finding, Result};
 
-use crate::InputFile;
 use crate::builder::Typed;
+use crate::protocol::Made;
 use crate::scan::Scan;
 use crate::tally::{Kind, Tally};
+use crate::{InputFile, limit};
 
-/// How a file was read, in words, or why it could not be read at all.
-pub type FileRead = Result<String, Vec<Finding>>;
+/// How a file was read, or why it could not be read at all.
+pub type FileRead = Result<Read, Vec<Finding>>;
+
+pub struct Read {
+    pub how: String,
+    /// What was inferred, where the reviewer should know.
+    pub warnings: Vec<Finding>,
+}
+
+impl Read {
+    pub fn plainly(how: &str) -> Self {
+        Self { how: how.to_owned(), warnings: Vec::new() }
+    }
+}
 
 /// One file being read against a contract.
 pub struct Reader<'a> {
@@ -20,6 +34,8 @@ pub struct Reader<'a> {
     pub contract: &'a Contract,
     pub schema: SchemaRef,
     pub scan: Option<&'a Scan>,
+    pub made: &'a Made,
+    pub limits: &'a Limits,
     pub threads: usize,
 }
 
@@ -34,63 +50,32 @@ pub struct Block {
     pub source_bytes: u64,
 }
 
+impl Block {
+    /// For a stretch of a file that could not be read.
+    pub fn refused(finding: Finding) -> Self {
+        let mut block = Self::default();
+        block.tally.note(Kind::Unreadable(finding.check), || finding);
+        block
+    }
+}
+
 impl Reader<'_> {
-    /// The contract's column that a file means by `name`. Case and surrounding spaces do not matter.
-    pub fn column_named(&self, name: &str) -> Option<usize> {
-        let fold = |name: &str| normal_name(name.trim()).to_lowercase();
-        let (name, columns) = (fold(name), &self.contract.columns);
-        let by_physical_name =
-            || columns.iter().position(|column| column.physical_name.as_deref().map(fold).as_ref() == Some(&name));
-        columns.iter().position(|column| fold(&column.name) == name).or_else(by_physical_name)
+    pub fn is_sheet(&self) -> bool {
+        matches!(self.made, Made::Sheet { .. })
     }
 
-    /// For each of the file's columns, its position in the contract. Both must have exactly the same columns.
-    pub fn match_columns(&self, names: &[String]) -> Result<Vec<usize>, Vec<Finding>> {
-        let columns = &self.contract.columns;
-        let found: Vec<Option<usize>> = names.iter().map(|name| self.column_named(name)).collect();
-        let problem = |problem: String| Finding::error(Check::Contract, problem);
-        if found.iter().flatten().count() * 2 < names.len().min(columns.len()) || found.iter().all(Option::is_none) {
-            // These names are not repeated, because they may be a row of data.
-            let expected = text::clipped(&text::list(columns.iter().map(|column| &column.name)));
-            let hint = format!("begin the file with a header that names them: {expected}");
-            return Err(vec![problem("the file names few or none of the contract's columns".into()).hint(hint)]);
-        }
-        let missing: Vec<&str> = (0..columns.len())
-            .filter(|position| !found.contains(&Some(*position)))
-            .map(|position| &*columns[position].name)
-            .collect();
-        let (mut problems, mut seen) = (Vec::new(), vec![false; columns.len()]);
-        for ((name, position), number) in names.iter().zip(&found).zip(1..) {
-            match position {
-                Some(position) if std::mem::replace(&mut seen[*position], true) => {
-                    problems.push(
-                        problem("this column stands twice".into())
-                            .in_column(&columns[*position].name)
-                            .hint("remove one"),
-                    );
-                }
-                Some(_) => {}
-                None if name.trim().is_empty() => {
-                    problems
-                        .push(problem(format!("column {number} has no name")).hint("remove it, or give it its name"));
-                }
-                None => problems.push(
-                    problem("this column is not in the contract".into()).in_column(text::clipped(name)).hint(
-                        match text::nearest(name, missing.iter().copied()) {
-                            Some(meant) => format!("did you mean `{meant}`?"),
-                            None => "remove the column, or have it added to the contract".to_owned(),
-                        },
-                    ),
-                ),
+    /// For formats that keep text from a scan of the raw file, by compressing or escaping it.
+    pub fn scan_cells(&self, columns: &[Typed], block: &mut Block) {
+        for (typed, column) in columns.iter().zip(&self.contract.columns) {
+            for (row, finding) in
+                self.scan.zip(typed.array.as_string_opt()).map(|(scan, cells)| scan.cells(cells)).unwrap_or_default()
+            {
+                let line = block.lines[row];
+                block.tally.note(Kind::Matched(finding.severity), || {
+                    finding.in_file(&self.file.name).on_line(line).in_column(&column.name)
+                });
             }
         }
-        let absent = |name| {
-            problem("the file lacks this column".into())
-                .in_column(name)
-                .hint("send every column of the contract, also an empty one")
-        };
-        problems.extend(missing.into_iter().map(absent));
-        if problems.is_empty() { Ok(found.into_iter().flatten().collect()) } else { Err(problems) }
     }
 
     /// Completes a block from its columns, which are in the contract's order.
@@ -134,6 +119,16 @@ impl Reader<'_> {
                 tally.note(Kind::Required(position), || absent().in_column(&column.name));
             }
         }
+        let longest = self.limits.cell_size;
+        if let Some(cells) = array.as_string_opt::<i32>().filter(|cells| cells.value_data().len() as u64 > longest) {
+            for row in (0..cells.len()).filter(|&row| cells.value(row).len() as u64 > longest) {
+                let overlong =
+                    || limit("cell_size", format!("this value is longer than {}", bytesize::ByteSize(longest)));
+                tally.note(Kind::Unreadable(Check::Limit), || {
+                    overlong().in_file(&self.file.name).on_line(lines[row]).in_column(&column.name)
+                });
+            }
+        }
         for (number, constraint) in column.constraints.iter().enumerate() {
             each_cell(array, |row, cell| {
                 if !constraint.holds(cell) {
@@ -161,9 +156,9 @@ impl Reader<'_> {
                     let array = columns[*column].array.as_ref();
                     each_cell(array, |row, cell| {
                         let unlisted = valid.as_ref().filter(|valid| !valid.contains(cell));
-                        let unmatched = pattern.as_ref().filter(
-                            |pattern| !matches!(cell, icelock_contracts::Cell::Text(text) if pattern.matches(text)),
-                        );
+                        let unmatched = pattern
+                            .as_ref()
+                            .filter(|pattern| !matches!(cell, Cell::Text(text) if pattern.matches(text)));
                         if unlisted.is_some() || unmatched.is_some() {
                             tally.note(Kind::Rule(number), || {
                                 let problem = match unmatched {

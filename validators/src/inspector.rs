@@ -1,5 +1,7 @@
 use std::io::{self, Read};
+use std::ops::ControlFlow;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -7,15 +9,20 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::ipc::reader::StreamReader;
 use icelock_contracts::Contract;
+use icelock_site::FileFormat;
 use icelock_trust::{Check, Context, Error, Finding, Monitor, Report, Result, Task};
 
-use crate::protocol::{self, Job, Message, Summary};
+use crate::members::Members;
+use crate::protocol::{self, Item, Job, Message, Summary};
 use crate::{InputFile, Landmarks, RuleSet, worker};
 
 /// Has files scanned and read by a worker process. A worker that crashes or runs away is a finding, not an error.
 pub struct Inspector<'a> {
     pub rules: Option<&'a RuleSet>,
     pub settings: &'a icelock_site::Inspection,
+    pub formats: &'a [FileFormat],
+    /// Where unpacked files are kept while they are inspected.
+    pub scratch: &'a Path,
     pub monitor: &'a Monitor,
 }
 
@@ -33,20 +40,55 @@ struct Heard {
     sandboxed: Option<bool>,
     doing: Option<(Check, usize)>,
     rows: u64,
-    summary: Option<Summary>,
+    last_word: Option<LastWord>,
 }
 
+enum LastWord {
+    Unpacked {
+        items: Vec<usize>,
+        warnings: Vec<Finding>,
+    },
+    Finished(Summary),
+    /// We broke off, because what it was unpacking went beyond a limit.
+    Excess(Finding),
+}
+
+type Take<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<()>;
+
 impl Inspector<'_> {
-    /// Scans the files. With a contract it also reads them, and gives `take` their rows in order.
+    /// Scans the files. With a contract it also unpacks and reads them, and gives `take` their rows in order.
     pub fn inspect(
         &self,
         files: &[InputFile],
         contract: Option<&Contract>,
-        take: impl FnMut(RecordBatch) -> Result<()>,
+        mut take: impl FnMut(RecordBatch) -> Result<()>,
     ) -> Result<Inspection> {
-        let job = self.job(files, contract)?;
-        let passes = |file: &InputFile| u64::from(job.has_rules) + u64::from(file.holds_rows && contract.is_some());
-        let task = self.monitor.task("inspecting", files.iter().map(|file| file.bytes * passes(file)).sum());
+        let (mut members, mut warnings) = (Members::new(files, &self.settings.limits, self.scratch), Vec::new());
+        if let Some(excess) = members.excess() {
+            return Ok(Inspection::failed("the size of the delivery", excess, true));
+        }
+        // Each round goes one wrapping deeper, so the limits on nesting and on files end this.
+        loop {
+            let job = self.job(members.items.clone(), contract, warnings)?;
+            match self.round(&job, contract, &mut members, &mut take)? {
+                ControlFlow::Break(inspection) => return Ok(inspection),
+                ControlFlow::Continue(so_far) => warnings = so_far,
+            }
+        }
+    }
+
+    /// One worker's life. It continues, with the warnings so far, if the worker unpacked something.
+    fn round(
+        &self,
+        job: &Job,
+        contract: Option<&Contract>,
+        members: &mut Members<'_>,
+        take: Take<'_>,
+    ) -> Result<ControlFlow<Inspection, Vec<Finding>>> {
+        let passes = |item: &Item| {
+            u64::from(job.has_rules && !item.is_seen) + u64::from(item.file.holds_rows && contract.is_some())
+        };
+        let task = self.monitor.task("inspecting", job.items.iter().map(|item| item.file.bytes * passes(item)).sum());
         let mut child = spawn()?;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((mut input, output), errors) = pipes.ok_or_else(|| Error::fault("the inspector has no pipes"))?;
@@ -61,10 +103,10 @@ impl Inspector<'_> {
             });
             // A failure here means that the worker has died, which the listener sees too.
             let rules = self.rules.map_or(&[][..], |rules| &rules.compiled);
-            let _ = protocol::write_json(&mut input, &job)
+            let _ = protocol::write_json(&mut input, job)
                 .and_then(|()| protocol::write_frame(&mut input, protocol::RULES, rules));
-            let listened = listen(output, contract, &task, &mut heard, take);
-            let _ = finished.send(listened.is_ok() && heard.summary.is_none());
+            let listened = listen(output, contract, &task, &mut heard, members, take);
+            let _ = finished.send(listened.is_ok() && heard.last_word.is_none());
             let ended = watchdog.join().unwrap_or_else(|_| (Err(io::Error::other("the watchdog failed")), false));
             (listened, ended, last_words.join().unwrap_or_default())
         });
@@ -72,32 +114,43 @@ impl Inspector<'_> {
         listened?;
 
         let status = status.or_fault("cannot wait for the inspector")?;
-        match (heard.summary, heard.sandboxed) {
-            (Some(Summary { report, rows, landmarks }), Some(sandboxed))
+        Ok(ControlFlow::Break(match (heard.last_word, heard.sandboxed) {
+            (Some(LastWord::Unpacked { items, warnings }), Some(_))
+                if heard.rows == 0 && job.items.iter().any(|item| !item.is_seen) =>
+            {
+                members.take_in(&items);
+                return Ok(ControlFlow::Continue(warnings));
+            }
+            (Some(LastWord::Excess(excess)), Some(sandboxed)) => {
+                Inspection::failed("what the delivery unpacks to", excess, sandboxed)
+            }
+            (Some(LastWord::Finished(Summary { report, rows, landmarks })), Some(sandboxed))
                 if rows.is_none_or(|rows| rows == heard.rows) =>
             {
-                Ok(Inspection { report, rows, landmarks, sandboxed })
+                Inspection { report, rows, landmarks, sandboxed }
             }
             // Being told to stop, as at a shutdown, says nothing about the delivery.
             (_, Some(sandboxed)) if !matches!(status.signal(), Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP)) => {
                 let (check, file) = heard.doing.unwrap_or((Check::Scan, 0));
-                let finding = self.explain_death(check, status, timed_out, &last_words);
-                let mut report = Report::default();
-                report.fail(
+                let file = job.items.get(file).map(|item| item.file.name.clone());
+                Inspection::failed(
                     "the inspector did not finish",
-                    Finding { file: files.get(file).map(|file| file.name.clone()), ..finding },
-                );
-                Ok(Inspection { report, rows: None, landmarks: Landmarks::default(), sandboxed })
+                    Finding { file, ..self.explain_death(check, status, timed_out, &last_words) },
+                    sandboxed,
+                )
             }
-            _ => Err(Error::fault(format!("the inspector was stopped before it could judge ({status})"))),
-        }
+            _ => return Err(Error::fault(format!("the inspector was stopped before it could judge ({status})"))),
+        }))
     }
 
-    fn job(&self, files: &[InputFile], contract: Option<&Contract>) -> Result<Job> {
+    fn job(&self, items: Vec<Item>, contract: Option<&Contract>, warnings: Vec<Finding>) -> Result<Job> {
         let contract =
             contract.map(|contract| Ok::<_, Error>((contract.source.name.clone(), contract.source.text()?.to_owned())));
         Ok(Job {
-            files: files.to_vec(),
+            items,
+            warnings,
+            formats: self.formats.to_vec(),
+            limits: self.settings.limits.clone(),
             contract: contract.transpose()?,
             has_rules: self.rules.is_some(),
             // Each thread holds a few blocks, so the memory limit also limits the threads.
@@ -149,6 +202,14 @@ impl Inspector<'_> {
     }
 }
 
+impl Inspection {
+    fn failed(detail: &str, finding: Finding, sandboxed: bool) -> Self {
+        let mut report = Report::default();
+        report.fail(detail, finding);
+        Self { report, rows: None, landmarks: Landmarks::default(), sandboxed }
+    }
+}
+
 fn spawn() -> Result<Child> {
     // This name still leads to the running program after an upgrade has replaced its file.
     Command::new("/proc/self/exe")
@@ -171,12 +232,19 @@ fn listen(
     contract: Option<&Contract>,
     task: &Task,
     heard: &mut Heard,
-    mut take: impl FnMut(RecordBatch) -> Result<()>,
+    members: &mut Members<'_>,
+    take: Take<'_>,
 ) -> Result<()> {
     // A larger pipe means fewer switches between the two processes. The default works too.
     let _ = rustix::pipe::fcntl_setpipe_size(&output, 1 << 20);
     let schema = contract.map(Contract::arrow_schema);
-    while let Ok((tag, payload)) = protocol::read_frame(&mut output) {
+    while heard.last_word.is_none()
+        && let Ok((tag, payload)) = protocol::read_frame(&mut output)
+    {
+        if tag == protocol::BYTES {
+            heard.last_word = members.write(&payload)?.map(LastWord::Excess);
+            continue;
+        }
         if tag == protocol::ROWS {
             let decode = || StreamReader::try_new(payload.as_slice(), None).ok()?.next()?.ok();
             let batch = std::panic::catch_unwind(decode).ok().flatten();
@@ -196,10 +264,11 @@ fn listen(
             Ok(Message::Beginning { check, file }) => heard.doing = Some((check, file)),
             Ok(Message::Progress { bytes }) => task.advance(bytes)?,
             Ok(Message::Fault { message }) => return Err(Error::fault(message).at("the inspector")),
-            Ok(Message::Finished(summary)) => {
-                heard.summary = Some(summary);
-                break;
+            Ok(Message::Member { of, name, holds_rows, made }) => {
+                heard.last_word = members.begin(of, name, holds_rows, made)?.map(LastWord::Excess)
             }
+            Ok(Message::Unpacked { items, warnings }) => heard.last_word = Some(LastWord::Unpacked { items, warnings }),
+            Ok(Message::Finished(summary)) => heard.last_word = Some(LastWord::Finished(summary)),
             _ => break,
         }
     }

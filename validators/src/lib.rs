@@ -5,18 +5,35 @@
 
 mod block;
 mod builder;
+mod columnar;
+mod columns;
 mod csv;
 mod format;
 mod inspector;
+mod json;
+mod members;
 mod parallel;
-mod parquet;
 mod protocol;
 mod rules;
 mod sandbox;
 mod scan;
 mod tally;
+mod unpack;
 pub mod worker;
+
+use icelock_trust::{Check, Finding};
 
 pub use inspector::{Inspection, Inspector};
 pub use protocol::{InputFile, Landmarks};
 pub use rules::RuleSet;
+
+/// The finding for going beyond the limit that `setting` sets.
+pub fn limit(setting: &str, problem: String) -> Finding {
+    Finding::error(Check::Limit, problem)
+        .hint(format!("send less at a time, or have `{setting}` raised under [limits]"))
+}
+
+fn overlong_record(longest: u64) -> Finding {
+    let finding = limit("record_size", format!("this record is longer than {}", bytesize::ByteSize(longest)));
+    finding.hint("look for a quote on this line that is never closed, or have `record_size` raised under [limits]")
+}

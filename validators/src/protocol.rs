@@ -4,13 +4,16 @@ use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use icelock_trust::{Check, Report};
+use icelock_site::{FileFormat, Limits};
+use icelock_trust::{Check, Finding, Report};
 use serde::{Deserialize, Serialize};
 
 pub const JSON: u8 = b'J';
 pub const RULES: u8 = b'Y';
 /// An Arrow IPC stream with one batch.
 pub const ROWS: u8 = b'R';
+/// The next bytes of the member that was last announced.
+pub const BYTES: u8 = b'B';
 /// The worker handles hostile input, so its word on a length is not taken without a limit.
 const LONGEST_FRAME: u32 = 1 << 30;
 
@@ -24,9 +27,35 @@ pub struct InputFile {
     pub holds_rows: bool,
 }
 
+/// A delivered file, or one that came out of it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Item {
+    pub file: InputFile,
+    pub made: Made,
+    /// How the files that held it were made, outermost first.
+    pub within: Vec<Made>,
+    /// An earlier worker has scanned it, and has unpacked it if it could be.
+    pub is_seen: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Made {
+    Delivered,
+    Unpacked(FileFormat),
+    /// From the encoding of this name.
+    Decoded(String),
+    Sheet {
+        counts_from_1904: bool,
+    },
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Job {
-    pub files: Vec<InputFile>,
+    pub items: Vec<Item>,
+    pub formats: Vec<FileFormat>,
+    pub limits: Limits,
+    /// What earlier workers found.
+    pub warnings: Vec<Finding>,
     /// Its name and text.
     pub contract: Option<(String, String)>,
     pub has_rules: bool,
@@ -56,6 +85,18 @@ pub enum Message {
     Fault {
         message: String,
     },
+    /// A file that came out of the item at position `of`. Its bytes follow.
+    Member {
+        of: usize,
+        name: String,
+        holds_rows: bool,
+        made: Made,
+    },
+    /// These items were replaced by members, which a new worker must now look at.
+    Unpacked {
+        items: Vec<usize>,
+        warnings: Vec<Finding>,
+    },
     Finished(Summary),
 }
 
@@ -70,6 +111,7 @@ pub struct Summary {
 /// Maps a record's position in the delivery to its file and line. Only jumps are stored.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Landmarks {
+    pub(crate) files: Vec<String>,
     /// Record, file, line.
     jumps: Vec<(u64, usize, u64)>,
     known_records: u64,
@@ -91,10 +133,10 @@ impl Landmarks {
         }
     }
 
-    pub fn locate(&self, record: u64) -> Option<(usize, u64)> {
+    pub fn locate(&self, record: u64) -> Option<(&str, u64)> {
         let before = self.jumps.partition_point(|jump| jump.0 <= record).checked_sub(1)?;
         let (start, file, line) = *self.jumps.get(before).filter(|_| record <= self.known_records)?;
-        Some((file, line.checked_add(record.checked_sub(start)?)?))
+        Some((self.files.get(file)?, line.checked_add(record.checked_sub(start)?)?))
     }
 }
 

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use arrow::array::StringArray;
-use icelock_trust::{Check, Context, Error, Finding, Result};
+use icelock_trust::{Check, Context, Error, Finding, Result, Severity};
 use yara_x::{MetaValue, Rules, ScanError, ScanResults, Scanner};
 
 use crate::InputFile;
@@ -35,25 +35,29 @@ impl Scan {
         Ok(findings.into_iter().map(|finding| finding.in_file(&file.name)).collect())
     }
 
-    /// Scans text that a raw scan cannot see because the file compresses it. Returns the first cell that matches.
-    pub fn cells(&self, cells: &StringArray) -> Option<(usize, Vec<Finding>)> {
+    /// Scans decoded text, and returns each rule's first match with its row. It stops at the first that quarantines.
+    pub fn cells(&self, cells: &StringArray) -> Vec<(usize, Finding)> {
         let mut joined = Vec::with_capacity(cells.value_data().len());
         for cell in cells.iter().flatten() {
             joined.extend_from_slice(BETWEEN_CELLS);
             joined.extend_from_slice(cell.as_bytes());
         }
-        let mut scanner = self.scanner();
-        let mut scan = |bytes: &[u8]| findings(scanner.scan(bytes));
-        if scan(&joined).is_empty() {
-            return None;
+        let (mut scanner, mut found) = (self.scanner(), Vec::<(usize, Finding)>::new());
+        if findings(scanner.scan(&joined)).is_empty() {
+            return found;
         }
         // A match may have run across two cells, so it counts only if one cell has it alone.
-        let alone = cells
-            .iter()
-            .enumerate()
-            .filter_map(|(row, cell)| Some((row, scan(&[BETWEEN_CELLS, cell?.as_bytes()].concat()))));
-        let (row, findings) = alone.into_iter().find(|(_, findings)| !findings.is_empty())?;
-        Some((row, findings.into_iter().map(|finding| Finding { offset: None, ..finding }).collect()))
+        for (row, cell) in cells.iter().enumerate().filter_map(|(row, cell)| Some((row, cell?))) {
+            for finding in findings(scanner.scan(&[BETWEEN_CELLS, cell.as_bytes()].concat())) {
+                if found.iter().all(|(_, earlier)| earlier.problem != finding.problem) {
+                    found.push((row, Finding { offset: None, ..finding }));
+                }
+            }
+            if found.iter().any(|(_, finding)| finding.is_error()) {
+                break;
+            }
+        }
+        found
     }
 
     fn scanner(&self) -> Scanner<'_> {
@@ -82,7 +86,9 @@ fn findings(scanned: Result<ScanResults<'_, '_>, ScanError>) -> Vec<Finding> {
             rule.patterns().filter_map(|pattern| pattern.matches().next()).map(|found| found.range().start).min();
         let problem =
             format!("the rule {} ({}) matches{}", rule.identifier(), rule.namespace(), description.unwrap_or_default());
-        Finding { offset: first.map(|offset| offset as u64), ..Finding::error(Check::Scan, problem) }
+        let severity =
+            if rule.tags().any(|tag| tag.identifier() == "review") { Severity::Warning } else { Severity::Error };
+        Finding { offset: first.map(|offset| offset as u64), ..Finding::new(Check::Scan, severity, problem) }
             .hint("do not open the file; if the match is harmless, correct the rule and have the delivery sent again")
     };
     results.matching_rules().map(describe).collect()

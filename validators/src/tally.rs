@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use icelock_contracts::{Contract, Measure};
-use icelock_trust::{Check, Finding, Report, text};
+use icelock_trust::{Check, Finding, Report, Severity, text};
 
 /// How many findings of one kind are spelt out. The rest are counted.
 pub const EXAMPLES: usize = 5;
@@ -16,10 +16,12 @@ pub struct Tally {
 /// Columns and rules are given by their position in the contract.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
-    Matched,
+    Matched(Severity),
     /// A file or a record could not be split into fields.
     Unreadable(Check),
     Columns,
+    /// In JSON, each record names its own columns.
+    Keys,
     Misfit(usize),
     Required(usize),
     Constraint(usize, usize),
@@ -78,12 +80,21 @@ impl Tally {
     pub fn report(mut self, contract: &Contract, formats: &[String], report: &mut Report) {
         let all_read = !self.has_unread_rows();
         let unreadable = self.take(Check::Format);
-        let read_as =
-            if unreadable.is_empty() && !formats.is_empty() { formats.join("; ") } else { "records and fields".into() };
+        let read_as = if unreadable.is_empty() && !formats.is_empty() {
+            text::list(
+                formats
+                    .iter()
+                    .take(5)
+                    .cloned()
+                    .chain((formats.len() > 5).then(|| format!("and {} more", formats.len() - 5))),
+            )
+        } else {
+            "records and fields".into()
+        };
         report.ran(Check::Format, read_as, unreadable);
         let limits = self.take(Check::Limit);
         if !limits.is_empty() {
-            report.ran(Check::Limit, "the length of a record", limits);
+            report.ran(Check::Limit, "the size of records and values", limits);
         }
         let breaches = self.take(Check::Contract);
         if all_read || !breaches.is_empty() {
@@ -112,16 +123,16 @@ impl Tally {
     }
 
     fn has_unread_rows(&self) -> bool {
-        self.groups.keys().any(|kind| matches!(kind, Kind::Unreadable(_) | Kind::Columns))
+        self.groups.keys().any(|kind| matches!(kind, Kind::Unreadable(_) | Kind::Columns | Kind::Keys))
     }
 }
 
 impl Kind {
     fn check(self) -> Check {
         match self {
-            Self::Matched => Check::Scan,
+            Self::Matched(_) => Check::Scan,
             Self::Unreadable(check) => check,
-            Self::Columns | Self::Misfit(_) | Self::Required(_) | Self::Constraint(..) => Check::Contract,
+            Self::Columns | Self::Keys | Self::Misfit(_) | Self::Required(_) | Self::Constraint(..) => Check::Contract,
             Self::Rule(_) => Check::Quality,
         }
     }

@@ -6,15 +6,17 @@ use std::os::fd::AsFd;
 use std::process::ExitCode;
 
 use icelock_contracts::Contract;
-use icelock_site::Source;
+use icelock_site::{FileFormat, Source};
 use icelock_trust::{Check, Context, Finding, Result, text};
 
-use crate::block::{Block, Reader};
-use crate::format::Format;
-use crate::protocol::{self, Job, Message, Summary};
+use crate::block::{Block, FileRead, Read, Reader};
+use crate::columnar::{arrow_ipc, parquet};
+use crate::format::{is_litter, not_allowed, sniff};
+use crate::protocol::{self, Item, Job, Made, Message, Summary};
 use crate::scan::Scan;
 use crate::tally::{Kind, Tally};
-use crate::{InputFile, csv, parquet, sandbox};
+use crate::unpack::{Failure, Unpacker};
+use crate::{csv, json, sandbox};
 
 /// The program's only argument when it is to be a worker.
 pub const ARGUMENT: &str = "--inspection-worker";
@@ -37,69 +39,146 @@ fn run(output: &mut File) -> Result<Message> {
     let job: Job = serde_json::from_slice(&protocol::read_frame(input)?.1).or_fault("cannot read the job")?;
     let compiled_rules = protocol::read_frame(input)?.1;
     sandbox::limit(job.memory)?;
-    match sandbox::confine(job.files.iter().map(|file| file.path.as_path())) {
+    match sandbox::confine(job.items.iter().map(|item| item.file.path.as_path())) {
         Err(cause) if !job.allow_unsandboxed => return Ok(Message::CannotConfine { cause }),
         confined => protocol::write_json(output, &Message::Confined { fully: confined.is_ok() })?,
     }
     let scan = job.has_rules.then(|| Scan::load(&compiled_rules, job.timeout)).transpose()?;
     let contract = job.contract.as_ref().map(|(name, text)| Contract::parse(&Source::new(name, text.as_bytes())));
-    let mut worker = Worker { job: &job, output, summary: Summary::default() };
-    worker.inspect(scan.as_ref(), contract.transpose()?.as_ref())?;
-    Ok(Message::Finished(worker.summary))
+    let (findings, summary) = (job.warnings.clone(), Summary::default());
+    Worker { job: &job, scan: scan.as_ref(), output, findings, summary }.inspect(contract.transpose()?.as_ref())
 }
 
 struct Worker<'a> {
     job: &'a Job,
+    scan: Option<&'a Scan>,
     output: &'a mut File,
+    /// From scanning and unpacking, and warnings on how files were read.
+    findings: Vec<Finding>,
     summary: Summary,
 }
 
 impl Worker<'_> {
-    fn inspect(&mut self, scan: Option<&Scan>, contract: Option<&Contract>) -> Result<()> {
-        let mut matches = scan.map(|scan| self.scan_files(scan)).transpose()?.unwrap_or_default();
-        // What a rule has flagged is not given to a parser as well.
-        if let Some(contract) = contract.filter(|_| matches.is_empty()) {
-            let (mut tally, formats) = self.read_files(contract, scan)?;
-            matches = tally.take(Check::Scan);
-            self.summary.rows = (!tally.is_incomplete()).then_some(tally.rows);
-            tally.report(contract, &formats, &mut self.summary.report);
+    /// What a rule has flagged is not given to a parser as well, so each step runs only if all before it passed.
+    fn inspect(mut self, contract: Option<&Contract>) -> Result<Message> {
+        self.scan_files()?;
+        if let Some(contract) = contract.filter(|_| self.may_go_on()) {
+            let unpacked = self.unpack_files(contract)?;
+            if self.may_go_on() && !unpacked.is_empty() {
+                return Ok(Message::Unpacked { items: unpacked, warnings: self.findings });
+            } else if self.may_go_on() {
+                self.read_files(contract)?;
+            }
         }
-        if let Some(scan) = scan {
-            let (files, rules) = (text::counted(self.job.files.len(), "file"), text::counted(scan.count(), "rule"));
+        let (matches, others): (Vec<_>, Vec<_>) =
+            self.findings.into_iter().partition(|finding| finding.check == Check::Scan);
+        // A scan is no pass while an archive is still unopened.
+        if let Some(scan) = self.scan.filter(|_| !matches.is_empty() || !others.iter().any(Finding::is_error)) {
+            let (files, rules) = (text::counted(self.job.items.len(), "file"), text::counted(scan.count(), "rule"));
             self.summary.report.ran(Check::Scan, format!("{files} against {rules}"), matches);
+        } else {
+            self.summary.report.findings.extend(matches);
+        }
+        if !others.is_empty() {
+            self.summary.report.ran(Check::Format, "how the files are packed and written", others);
+        }
+        self.summary.landmarks.files = self.job.items.iter().map(|item| item.file.name.clone()).collect();
+        Ok(Message::Finished(self.summary))
+    }
+
+    fn may_go_on(&self) -> bool {
+        !self.findings.iter().any(Finding::is_error)
+    }
+
+    fn scan_files(&mut self) -> Result<()> {
+        let Some(scan) = self.scan else { return Ok(()) };
+        for (position, item) in self.job.items.iter().enumerate().filter(|(_, item)| !item.is_seen) {
+            self.say(&Message::Beginning { check: Check::Scan, file: position })?;
+            self.findings.extend(scan.file(&item.file)?);
+            self.say(&Message::Progress { bytes: item.file.bytes })?;
         }
         Ok(())
     }
 
-    fn scan_files(&mut self, scan: &Scan) -> Result<Vec<Finding>> {
-        let mut matches = Vec::new();
-        for (position, file) in self.job.files.iter().enumerate() {
-            self.say(&Message::Beginning { check: Check::Scan, file: position })?;
-            matches.extend(scan.file(file)?);
-            self.say(&Message::Progress { bytes: file.bytes })?;
-        }
-        Ok(matches)
-    }
-
-    /// Also returns, for each file, how it was read.
-    fn read_files(&mut self, contract: &Contract, scan: Option<&Scan>) -> Result<(Tally, Vec<String>)> {
-        let (mut tally, mut formats) = (Tally::default(), Vec::new());
-        let job = self.job;
-        for (position, file) in job.files.iter().enumerate().filter(|(_, file)| file.holds_rows) {
+    /// Returns the positions of the files that were replaced by what they hold.
+    fn unpack_files(&mut self, contract: &Contract) -> Result<Vec<usize>> {
+        let mut unpacked = Vec::new();
+        for (position, item) in self.job.items.iter().enumerate().filter(|(_, item)| !item.is_seen) {
             self.say(&Message::Beginning { check: Check::Format, file: position })?;
-            let reader = Reader { file, contract, schema: contract.arrow_schema(), scan, threads: job.threads };
-            let collect = |block| self.collect(position, block, &mut tally);
-            let read = match Format::of(file)? {
-                Ok(Format::Csv) => csv::read(&reader, collect)?,
-                Ok(Format::Parquet) => parquet::read(&reader, collect)?,
-                Err(refusal) => Err(vec![refusal]),
-            };
-            match read {
-                Ok(format) => formats.push(format!("{}: {format}", file.name)),
-                Err(refusals) => refuse_file(file, refusals, &mut tally),
+            let Ok(format) = sniff(&item.file)? else { continue };
+            let mut unpacker =
+                Unpacker { job: self.job, position, contract, output: self.output, warnings: &mut self.findings };
+            // Whether text is CSV or JSON, and whether a zip is a workbook, shows only later.
+            let is_settled = matches!(format, FileFormat::Gzip | FileFormat::Zstd | FileFormat::Tar);
+            match if is_settled { unpacker.require_allowed(format) } else { Ok(()) }
+                .and_then(|()| unpacker.unpack(format))
+            {
+                Ok(is_replaced) => unpacked.extend(is_replaced.then_some(position)),
+                Err(Failure::Refused(finding)) => self.findings.push(finding.in_file(&item.file.name)),
+                Err(Failure::Ours(error)) => return Err(error),
             }
         }
-        Ok((tally, formats))
+        Ok(unpacked)
+    }
+
+    fn read_files(&mut self, contract: &Contract) -> Result<()> {
+        let (job, mut tally, mut descriptions) = (self.job, Tally::default(), Vec::new());
+        let (litter, data): (Vec<_>, Vec<_>) = job
+            .items
+            .iter()
+            .enumerate()
+            .filter(|(_, item)| item.file.holds_rows)
+            .partition(|(_, item)| is_litter(&item.file.name));
+        if let Some((_, first)) = litter.first() {
+            let problem =
+                format!("{} of litter, such as this one, did not count as data", text::counted(litter.len(), "file"));
+            self.findings.push(Finding::warning(Check::Format, problem).in_file(&first.file.name));
+        }
+        for (position, item) in data {
+            self.say(&Message::Beginning { check: Check::Format, file: position })?;
+            match self.read_file(position, item, contract, &mut tally)? {
+                Ok(Read { how, warnings }) => {
+                    descriptions.push(describe(item, &how));
+                    self.findings.extend(warnings.into_iter().map(|warning| warning.in_file(&item.file.name)));
+                }
+                Err(refusals) => {
+                    for refusal in refusals {
+                        let kind = if refusal.check == Check::Contract {
+                            Kind::Columns
+                        } else {
+                            Kind::Unreadable(refusal.check)
+                        };
+                        tally.note(kind, || refusal.in_file(&item.file.name));
+                    }
+                }
+            }
+        }
+        self.findings.extend(tally.take(Check::Scan));
+        self.summary.rows = (!tally.is_incomplete()).then_some(tally.rows);
+        tally.report(contract, &descriptions, &mut self.summary.report);
+        Ok(())
+    }
+
+    fn read_file(&mut self, position: usize, item: &Item, contract: &Contract, tally: &mut Tally) -> Result<FileRead> {
+        let Job { threads, limits, formats, .. } = self.job;
+        let reader = Reader {
+            file: &item.file,
+            made: &item.made,
+            contract,
+            schema: contract.arrow_schema(),
+            scan: self.scan,
+            limits,
+            threads: *threads,
+        };
+        let collect = |block| self.collect(position, block, tally);
+        match if reader.is_sheet() { Ok(FileFormat::Xlsx) } else { sniff(&item.file)? } {
+            Err(refusal) => Ok(Err(vec![refusal])),
+            Ok(format) if !formats.contains(&format) => Ok(Err(vec![not_allowed(format, formats)])),
+            Ok(FileFormat::Json) => json::read(&reader, collect),
+            Ok(FileFormat::Parquet) => parquet::read(&reader, collect),
+            Ok(FileFormat::Arrow) => arrow_ipc::read(&reader, collect),
+            Ok(_) => csv::read(&reader, collect),
+        }
     }
 
     fn collect(&mut self, file: usize, block: Block, tally: &mut Tally) -> Result<()> {
@@ -117,9 +196,12 @@ impl Worker<'_> {
     }
 }
 
-fn refuse_file(file: &InputFile, refusals: Vec<Finding>, tally: &mut Tally) {
-    for refusal in refusals {
-        let kind = if refusal.check == Check::Contract { Kind::Columns } else { Kind::Unreadable(refusal.check) };
-        tally.note(kind, || refusal.in_file(&file.name));
-    }
+/// `a.csv.gz: gzip, UTF-16LE, CSV, split at ';'`.
+fn describe(item: &Item, how: &str) -> String {
+    let wrappings = item.within.iter().chain([&item.made]).filter_map(|made| match made {
+        Made::Unpacked(format) => Some(format.as_str()),
+        Made::Decoded(encoding) => Some(encoding.as_str()),
+        Made::Delivered | Made::Sheet { .. } => None,
+    });
+    format!("{}: {}", item.file.name, text::list(wrappings.chain([how])))
 }

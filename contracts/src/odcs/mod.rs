@@ -151,7 +151,7 @@ fn primary_key(properties: &[Node]) -> Result<Vec<usize>> {
 }
 
 fn reading(root: &Node, object: &Node) -> Result<(Reading, Option<TimeFormat>)> {
-    const OURS: [&str; 4] = ["nullTokens", "delimiter", "encoding", "dateFormat"];
+    const OURS: [&str; 5] = ["nullTokens", "delimiter", "encoding", "dateFormat", "decimalSeparator"];
     let loosely = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "").trim_end_matches('s').to_owned();
     let (mut reading, mut date_format) = (Reading::default(), None);
     for custom in root.list_of("customProperties")?.iter().chain(object.list_of("customProperties")?) {
@@ -182,8 +182,20 @@ fn reading(root: &Node, object: &Node) -> Result<(Reading, Option<TimeFormat>)> 
                 });
             }
             "dateFormat" => date_format = Some(property::time_format(value)?),
-            _ if ["utf8", "ascii"].contains(&loosely(value.text()?).as_str()) => {}
-            _ => return Err(value.error("icelock reads text files in UTF-8 only").hint("have them sent as UTF-8")),
+            "decimalSeparator" => {
+                reading.decimal_comma = Some(match value.text()? {
+                    mark @ ("," | ".") => mark == ",",
+                    _ => return Err(value.error("this cannot be a decimal separator").hint("give ',' or '.'")),
+                });
+            }
+            _ => {
+                let encoding = encoding_rs::Encoding::for_label_no_replacement(value.text()?.as_bytes());
+                reading.encoding = Some(encoding.ok_or_else(|| {
+                    value
+                        .error("this is not an encoding")
+                        .hint("give one such as utf-8, utf-16le, windows-1252 or shift_jis")
+                })?);
+            }
         }
     }
     Ok((reading, date_format))

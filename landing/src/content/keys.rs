@@ -44,7 +44,7 @@ impl<'a> Keys<'a> {
 
     pub fn check_within(&mut self, report: &mut Report) -> Result<()> {
         let delivered = self.delivered;
-        let earlier = |record: &str| match record.parse().ok().and_then(|record| delivered.place(record)) {
+        let earlier = |record: &str| match record.parse().ok().and_then(|record| delivered.landmarks.locate(record)) {
             Some((file, line)) => format!("{file}:{line}"),
             None => format!("record {record}"),
         };

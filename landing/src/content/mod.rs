@@ -3,12 +3,12 @@
 mod keys;
 mod queries;
 
-use std::path::Path;
+use arrow::array::RecordBatch;
 
 use icelock_contracts::{Contract, Measure};
 use icelock_lakehouse::{DataWriter, Design, Rows, Sql, Table, Written};
 use icelock_trust::{Check, Finding, Report, Result, text};
-use icelock_validators::{InputFile, Inspector, Landmarks};
+use icelock_validators::{InputFile, Inspector, Landmarks, limit};
 
 use self::keys::Keys;
 pub use self::queries::require_sound_queries;
@@ -24,7 +24,7 @@ pub struct Content<'a> {
     pub knows_main: bool,
     pub delivery: &'a str,
     pub folder: &'a str,
-    pub scratch: &'a Path,
+
     pub inspector: Inspector<'a>,
     pub sql: NewSql<'a>,
 }
@@ -44,16 +44,31 @@ struct Delivered<'a> {
     rows: Rows,
     count: u64,
     main: Option<Rows>,
-    files: &'a [InputFile],
     landmarks: &'a Landmarks,
     sql: NewSql<'a>,
 }
 
 impl Content<'_> {
-    pub fn check(&self, files: &[InputFile], stated_rows: Option<u64>, report: &mut Report) -> Result<Outcome> {
+    pub fn check(
+        &self,
+        files: &[InputFile],
+        stated_rows: Option<u64>,
+        report: &mut Report,
+        mut observe: impl FnMut(&RecordBatch) -> Result<()>,
+    ) -> Result<Outcome> {
         require_sound_queries(self.contract, self.table, self.sql)?;
-        let mut writer = DataWriter::new(self.table, self.design, self.folder, self.delivery, self.scratch)?;
-        let inspection = self.inspector.inspect(files, Some(self.contract), |batch| writer.write(&batch))?;
+        let most_partitions = self.inspector.settings.limits.partitions;
+        let mut writer = DataWriter::new(
+            self.table,
+            self.design,
+            self.folder,
+            self.delivery,
+            self.inspector.scratch,
+            most_partitions,
+        )?;
+        let inspection = self
+            .inspector
+            .inspect(files, Some(self.contract), |batch| observe(&batch).and_then(|()| writer.write(&batch)))?;
         report.extend(inspection.report);
         let mut outcome = Outcome { checked: None, rows: inspection.rows, sandboxed: inspection.sandboxed };
         let Some(rows) = inspection.rows else {
@@ -61,14 +76,12 @@ impl Content<'_> {
             return Ok(outcome);
         };
         let Some(written) = writer.finish()? else {
-            let problem = format!(
-                "the rows fall into more than {} partitions",
-                text::thousands(DataWriter::MOST_PARTITIONS as u64)
-            );
             report.fail(
                 "partitions",
-                Finding::error(Check::Limit, problem)
-                    .hint("send it in several deliveries, or partition the table more coarsely"),
+                limit(
+                    "partitions",
+                    format!("the rows fall into more than {}", text::counted(most_partitions, "partition")),
+                ),
             );
             self.leave_unchecked(report);
             return Ok(outcome);
@@ -81,7 +94,6 @@ impl Content<'_> {
             main: (self.knows_main && needs_main(self.contract))
                 .then(|| self.table.rows(self.table.main()))
                 .transpose()?,
-            files,
             landmarks: &inspection.landmarks,
             sql: self.sql,
         };
@@ -135,8 +147,7 @@ pub fn recheck_against_main(
         return Ok(Vec::new());
     }
     let (rows, main) = (table.written_rows(written)?, Some(table.rows(table.main())?));
-    let delivered =
-        Delivered { contract, rows, count: written.rows, main, files: &[], landmarks: &Landmarks::default(), sql };
+    let delivered = Delivered { contract, rows, count: written.rows, main, landmarks: &Landmarks::default(), sql };
     let mut report = Report::default();
     Keys::new(&delivered).check_against_main(&mut report)?;
     queries::check(&delivered, queries::reads_table, &mut report)?;
@@ -169,14 +180,9 @@ fn check_row_count(rows: u64, stated: Option<u64>, report: &mut Report) {
 impl Delivered<'_> {
     /// Gives a finding the file and line of a record, where those are known.
     fn locate(&self, finding: Finding, record: u64) -> Finding {
-        match self.place(record) {
+        match self.landmarks.locate(record) {
             Some((file, line)) => finding.in_file(file).on_line(line),
             None => Finding { problem: format!("{} (record {record})", finding.problem), ..finding },
         }
-    }
-
-    fn place(&self, record: u64) -> Option<(&str, u64)> {
-        let (file, line) = self.landmarks.locate(record)?;
-        Some((&self.files.get(file)?.name, line))
     }
 }

@@ -1,9 +1,9 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use icelock_contracts::Contract;
+use icelock_contracts::{Contract, show_cell};
 use icelock_lakehouse::{Design, Sql};
-use icelock_site::{Inspection, Source, read_rules};
+use icelock_site::{FileFormat, Inspection, Source, read_rules};
 use icelock_trust::{Check, Context, Error, Listed, Monitor, Report, Result, text};
 use icelock_validators::{InputFile, Inspector, RuleSet};
 use tokio::runtime::Handle;
@@ -19,6 +19,8 @@ pub struct Checker<'a> {
     pub monitor: &'a Monitor,
 }
 
+pub type ShowRow<'a> = &'a mut dyn FnMut(Vec<(String, Option<String>)>) -> Result<()>;
+
 pub struct Precheck {
     pub report: Report,
     pub rows: Option<u64>,
@@ -26,8 +28,8 @@ pub struct Precheck {
 }
 
 impl Checker<'_> {
-    /// The files together are taken as one delivery.
-    pub fn check(&self, paths: &[PathBuf]) -> Result<Precheck> {
+    /// The files together are taken as one delivery. `show_row` is given each typed row, by column, as text.
+    pub fn check(&self, paths: &[PathBuf], mut show_row: Option<ShowRow<'_>>) -> Result<Precheck> {
         let contract = Contract::parse(&Source::read(Path::new(""), self.contract)?)?;
         let rules = self
             .rules
@@ -49,12 +51,28 @@ impl Checker<'_> {
             knows_main: false,
             delivery: "check",
             folder: "check",
-            scratch: scratch.path(),
-            inspector: Inspector { rules: rules.as_ref(), settings: &settings, monitor: self.monitor },
+
+            inspector: Inspector {
+                rules: rules.as_ref(),
+                settings: &settings,
+                formats: FileFormat::ALL,
+                scratch: scratch.path(),
+                monitor: self.monitor,
+            },
             sql: &|| Sql::new(self.runtime, scratch.path(), settings.timeout, self.monitor),
         };
         let mut report = Report::default();
-        let outcome = content.check(&files, None, &mut report)?;
+        let outcome = content.check(&files, None, &mut report, |batch| {
+            let Some(show_row) = &mut show_row else { return Ok(()) };
+            let cells = |row| {
+                contract
+                    .columns
+                    .iter()
+                    .zip(batch.columns())
+                    .map(move |(column, values)| Ok((column.name.clone(), show_cell(values, row)?)))
+            };
+            (0..batch.num_rows()).try_for_each(|row| show_row(cells(row).collect::<Result<_>>()?))
+        })?;
 
         for check in [Check::Signature, Check::Sequence, Check::Label, Check::Checksum] {
             report.not_run(check, "needs the site");
@@ -68,7 +86,7 @@ impl Checker<'_> {
                 format!("the classification of {}: needs the site's levels", text::clipped(&text::list(classified))),
             );
         }
-        report.not_run(Check::Limit, "the number of partitions: needs the site");
+        report.not_run(Check::Limit, "the feed's formats and partitions, and the site's own limits: need the site");
         if rules.is_none() {
             report.not_run(Check::Scan, "needs the site's rules: give them with --rules");
         }

@@ -4,6 +4,6 @@ mod check;
 mod pack;
 mod verify;
 
-pub use check::{Checker, Precheck};
+pub use check::{Checker, Precheck, ShowRow};
 pub use pack::{Packed, Parcel};
 pub use verify::{Verification, verify};

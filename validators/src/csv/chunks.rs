@@ -7,14 +7,13 @@ use icelock_trust::Result;
 use super::records::{Dialect, closing_quote};
 
 const CHUNK_BYTES: usize = 1 << 20;
-pub const LONGEST_RECORD: usize = 64 << 20;
 
 pub struct Chunk {
     pub bytes: Vec<u8>,
     /// The line on which it begins.
     pub line: u64,
     pub lines: u64,
-    /// No record ended within [`LONGEST_RECORD`]. Nothing after it is read.
+    /// No record ended within the limit. Nothing after it is read.
     pub is_overlong: bool,
 }
 
@@ -23,19 +22,20 @@ pub struct Chunks<R> {
     dialect: Dialect,
     line: u64,
     left_over: Vec<u8>,
+    longest_record: u64,
     chunk_bytes: usize,
 }
 
 impl<R: Read> Chunks<R> {
-    pub fn new(source: R, dialect: Dialect, line: u64) -> Self {
-        Self { source: Some(source), dialect, line, left_over: Vec::new(), chunk_bytes: CHUNK_BYTES }
+    pub fn new(source: R, dialect: Dialect, line: u64, longest_record: u64) -> Self {
+        Self { source: Some(source), longest_record, dialect, line, left_over: Vec::new(), chunk_bytes: CHUNK_BYTES }
     }
 
     /// Just past the last line end that is outside quotes. It looks only at quotes, so it is far faster than parsing.
     fn last_boundary(&self, bytes: &[u8]) -> Option<usize> {
         let (mut outside_from, mut boundary) = (0, None);
         loop {
-            let opens = |quote: &usize| *quote == 0 || self.dialect.ends_field(bytes[quote - 1]);
+            let opens = |quote: &usize| self.dialect.begins_field(&bytes[..*quote]);
             let opening =
                 memchr::memchr_iter(b'"', &bytes[outside_from..]).map(|found| outside_from + found).find(opens);
             let outside = &bytes[outside_from..opening.unwrap_or(bytes.len())];
@@ -69,7 +69,7 @@ impl<R: Read> Iterator for Chunks<R> {
                 self.source = Some(source);
                 break false;
             }
-            if bytes.len() > LONGEST_RECORD {
+            if bytes.len() as u64 > self.longest_record {
                 break true;
             }
         };
@@ -84,7 +84,7 @@ mod tests {
     use super::super::records::Records;
     use super::*;
 
-    const DIALECT: Dialect = Dialect { delimiter: b',', newline: b'\n' };
+    const DIALECT: Dialect = Dialect { delimiter: b',', newline: b'\n', is_spaced: true };
 
     fn records(text: &str, line: u64) -> Vec<(u64, bool, Vec<String>)> {
         let (mut records, mut fields, mut all) = (Records::new(text, DIALECT, line), Vec::new(), Vec::new());
@@ -103,9 +103,9 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..3000 {
             let text: String = (0..random.usize(..60))
-                .map(|_| random.choice(['a', 'é', ',', '"', '"', '\n', '\r']).unwrap())
+                .map(|_| random.choice(['a', 'é', ' ', ',', '"', '"', '\n', '\r']).unwrap())
                 .collect();
-            let chunks = Chunks { chunk_bytes: random.usize(1..12), ..Chunks::new(text.as_bytes(), DIALECT, 1) };
+            let chunks = Chunks { chunk_bytes: random.usize(1..12), ..Chunks::new(text.as_bytes(), DIALECT, 1, 1000) };
             let in_chunks =
                 chunks.map(Result::unwrap).flat_map(|chunk| records(str::from_utf8(&chunk.bytes).unwrap(), chunk.line));
             assert_eq!(in_chunks.collect::<Vec<_>>(), records(&text, 1), "{text:?}");

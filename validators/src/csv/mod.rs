@@ -1,148 +1,251 @@
-//! CSV as RFC 4180 has it, read strictly. Other readers repair what is broken, and so change values in silence.
+//! CSV as RFC 4180 has it, in the dialects that people save. What is broken is refused, never repaired.
 
 mod chunks;
+mod header;
 mod records;
+mod spelling;
+mod survey;
 
-use std::io::Read;
+use std::io::{Read as _, Seek, SeekFrom};
 
-use icelock_contracts::ColumnType;
+use icelock_contracts::{Column, ColumnType, Misfit};
 use icelock_trust::{Check, Finding, Result, text};
 
 use self::chunks::{Chunk, Chunks};
-use self::records::{Dialect, Field, Records};
-use crate::block::{Block, FileRead, Reader};
+use self::header::Header;
+use self::records::{Field, Records, is_empty};
+use self::spelling::Spelling;
+use self::survey::{Evidence, Spellings};
+use crate::block::{Block, FileRead, Read, Reader};
 use crate::builder::ColumnBuilder;
-use crate::parallel;
+use crate::columns::match_columns;
+use crate::protocol::Made;
 use crate::tally::Kind;
+use crate::{overlong_record, parallel};
 
-const DELIMITERS: [u8; 4] = *b",;\t|";
 const HEADER_SEARCH_BYTES: u64 = 4 << 20;
+/// A file that has only standard spellings up to here is taken to go on so, which saves a pass over it.
+/// A later value in another spelling is then refused, not misread.
+const SURVEYED_BYTES: usize = 8 << 20;
 
-struct Header {
-    dialect: Dialect,
-    names: Vec<String>,
-    line: u64,
-    /// Where the rows begin: the offset and its line.
-    end: (usize, u64),
+struct Table<'a> {
+    reader: &'a Reader<'a>,
+    header: Header,
+    /// The offset of the rows in the file.
+    start: u64,
+    /// For each field, its column in the contract. A field with no name must be empty.
+    positions: Vec<Option<usize>>,
 }
 
 pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
-    let mut file = fs_err::File::open(&reader.file.path)?;
-    let mut start = Vec::new();
-    file.by_ref().take(HEADER_SEARCH_BYTES).read_to_end(&mut start)?;
-    let start = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&start);
-    let header = match header(reader, start) {
-        Ok(header) => header,
-        Err(refusal) => return Ok(Err(vec![*refusal])),
+    let table = match Table::open(reader)? {
+        Ok(table) => table,
+        Err(refusals) => return Ok(Err(refusals)),
     };
-    let positions = match reader.match_columns(&header.names) {
-        Ok(positions) => positions,
-        Err(refusals) => return Ok(Err(refusals.into_iter().map(|refusal| refusal.on_line(header.line)).collect())),
-    };
-    let (offset, line) = header.end;
-    parallel::in_order(
-        reader.threads,
-        Chunks::new(start[offset..].chain(file), header.dialect, line),
-        |chunk, emit| _ = emit(chunk.and_then(|chunk| block(reader, header.dialect, &positions, &chunk))),
-        |block| collect(block?),
-    )?;
-    Ok(Ok(format!("CSV in UTF-8, split at {:?}", char::from(header.dialect.delimiter))))
-}
-
-/// Unless the contract fixes the delimiter, it is the one under which the header names most of the contract's columns.
-fn header(reader: &Reader<'_>, start: &[u8]) -> Result<Header, Box<Finding>> {
-    let text = start.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    let first_break = start.iter().position(|byte| matches!(byte, b'\r' | b'\n')).unwrap_or(start.len());
-    let is_old_mac = start.get(first_break) == Some(&b'\r')
-        && start[first_break..].iter().find(|byte| **byte != b'\r') != Some(&b'\n');
-    let newline = if is_old_mac { b'\r' } else { b'\n' };
-    let candidate = |delimiter| {
-        let dialect = Dialect { delimiter, newline };
-        let (mut records, mut fields) = (Records::new(text, dialect, 1), Vec::new());
-        let record = std::iter::from_fn(|| records.next(&mut fields).map(|record| (record, is_blank(&fields))))
-            .find(|(_, blank)| !blank)?
-            .0;
-        let names = fields.iter().map(|field| field.text.to_string()).collect();
-        Some((Header { dialect, names, line: record.line, end: records.position() }, record.fault))
-    };
-    let known = |header: &Header| header.names.iter().filter(|name| reader.column_named(name).is_some()).count();
-    let delimiters = reader.contract.reading.delimiter.map_or(DELIMITERS.to_vec(), |fixed| vec![fixed]);
-    let best = delimiters.into_iter().rev().filter_map(candidate).max_by_key(|(header, _)| known(header));
-    match best {
-        Some((header, _))
-            if header.end.0 == text.len() && !text.ends_with(['\r', '\n']) && text.len() < start.len() =>
-        {
-            Err(not_utf8(reader, header.line).into())
-        }
-        Some((header, None)) => Ok(header),
-        Some((header, Some(fault))) => Err(reader.finding(Check::Format, header.line, fault).into()),
-        None if text.len() < start.len() => Err(not_utf8(reader, 1).into()),
-        None => Err(reader
-            .finding(Check::Format, 1, "the file has no header line")
-            .hint("begin it with the names of its columns")
-            .into()),
+    let Spellings { of_column, mut warnings, refusals } = table.survey()?;
+    if !refusals.is_empty() {
+        return Ok(Err(refusals));
     }
+    let work = |chunk: Result<Chunk>, emit: &mut dyn FnMut(_) -> bool| {
+        _ = emit(chunk.and_then(|chunk| table.block(&chunk, &of_column)))
+    };
+    parallel::in_order(reader.threads, table.chunks()?, work, |block| collect(block?))?;
+
+    let Header { dialect, titles, line, .. } = table.header;
+    if titles > 0 {
+        let problem = format!("{} above the header did not count as data", text::counted(titles, "line"));
+        warnings.push(Finding::warning(Check::Format, problem).on_line(line).hint("begin the file with its header"));
+    }
+    let spaces = if dialect.is_spaced { " and a space" } else { "" };
+    let how = if reader.is_sheet() {
+        "a sheet".to_owned()
+    } else {
+        format!("CSV, split at {:?}{spaces}", char::from(dialect.delimiter))
+    };
+    Ok(Ok(Read { how, warnings }))
 }
 
-fn block(reader: &Reader<'_>, dialect: Dialect, positions: &[usize], chunk: &Chunk) -> Result<Block> {
-    let mut block = Block { source_bytes: chunk.bytes.len() as u64, ..Block::default() };
-    let text = match std::str::from_utf8(&chunk.bytes) {
-        _ if chunk.is_overlong => Err(reader
-            .finding(
-                Check::Limit,
-                chunk.line,
-                format!("this record is longer than {} MiB", chunks::LONGEST_RECORD >> 20),
-            )
-            .hint("look for a quote on this line that is never closed")),
-        Ok(text) => Ok(text),
-        Err(error) => Err(not_utf8(reader, chunk.line + dialect.count_lines(&chunk.bytes[..error.valid_up_to()]))),
-    };
-    let text = match text {
-        Ok(text) => text,
-        Err(refusal) => {
-            block.tally.note(Kind::Unreadable(refusal.check), || refusal);
-            return Ok(block);
-        }
-    };
-    let (columns, null_tokens) = (&reader.contract.columns, &reader.contract.reading.null_tokens);
-    let expected_rows = (chunk.lines as usize + 1).min(text.len() / columns.len() + 1);
-    let mut builders: Vec<ColumnBuilder> =
-        columns.iter().map(|column| ColumnBuilder::new(column.kind, expected_rows)).collect();
-    let (mut records, mut fields) = (Records::new(text, dialect, chunk.line), Vec::with_capacity(columns.len()));
-    while let Some(record) = records.next(&mut fields) {
-        // With one column, an empty line is a row whose value is null.
-        if columns.len() > 1 && is_blank(&fields) {
-            continue;
-        }
-        if record.fault.is_some() || fields.len() != columns.len() {
-            block.tally.note(Kind::Unreadable(Check::Format), || {
-                let miscount = || format!("this record has {}, and the header has {}", text::counted(fields.len(), "field"), columns.len());
-                reader
-                    .finding(Check::Format, record.line, record.fault.map_or_else(miscount, str::to_owned))
-                    .hint("put a value in double quotes if it has a delimiter, a quote or a line break, and double its quotes")
-            });
-            continue;
-        }
-        block.lines.push(record.line);
-        for (field, &position) in fields.iter().zip(positions) {
-            let (column, value) = (&columns[position], &*field.text);
-            // Quotes make a text what it says: `""` is the empty string and `"NA"` is Namibia.
-            let (may_be_null, bare) =
-                if column.kind == ColumnType::String { (!field.is_quoted, value) } else { (true, value.trim_ascii()) };
-            if may_be_null && (bare.is_empty() || null_tokens.iter().any(|token| token == bare)) {
-                builders[position].push_null();
-            } else {
-                builders[position].push(column.read(value), || value.to_owned());
+impl<'a> Table<'a> {
+    fn open(reader: &'a Reader<'a>) -> Result<Result<Self, Vec<Finding>>> {
+        let mut bytes = Vec::new();
+        fs_err::File::open(&reader.file.path)?.take(HEADER_SEARCH_BYTES).read_to_end(&mut bytes)?;
+        let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
+        Ok(Header::find(reader, text).map_err(|refusal| vec![*refusal]).and_then(|header| {
+            let is_named = |name: &&str| !name.trim().is_empty();
+            let names = || header.names.iter().map(String::as_str);
+            let matched = match_columns(reader.contract, reader.limits, &Vec::from_iter(names().filter(is_named)));
+            let mut named = matched
+                .map_err(|refusals| Vec::from_iter(refusals.into_iter().map(|refusal| refusal.on_line(header.line))))?
+                .into_iter();
+            let positions = names().map(|name| if is_named(&name) { named.next() } else { None }).collect();
+            Ok(Self { reader, start: (bytes.len() - text.len() + header.end.0) as u64, positions, header })
+        }))
+    }
+
+    fn chunks(&self) -> Result<Chunks<fs_err::File>> {
+        let mut file = fs_err::File::open(&self.reader.file.path)?;
+        file.seek(SeekFrom::Start(self.start))?;
+        Ok(Chunks::new(file, self.header.dialect, self.header.end.1, self.reader.limits.record_size))
+    }
+
+    fn survey(&self) -> Result<Spellings> {
+        let contract = self.reader.contract;
+        let (mut evidence, mut seen) = (vec![Evidence::default(); contract.columns.len()], 0);
+        for chunk in self.chunks()? {
+            let chunk = chunk?;
+            let Ok(text) = str::from_utf8(&chunk.bytes) else { break };
+            let (mut records, mut fields) = (Records::new(text, self.header.dialect, chunk.line), Vec::new());
+            while let Some(record) = records.next(&mut fields) {
+                let cells =
+                    fields.iter().zip(&self.positions).filter_map(|(field, position)| Some((field, (*position)?)));
+                for (field, position) in cells.filter(|_| record.fault.is_none() && self.fits(&fields)) {
+                    let column = &contract.columns[position];
+                    if !self.is_null(field, column) && !self.is_sheet_number(field, column) {
+                        evidence[position].weigh(column, field.text.trim(), record.line);
+                    }
+                }
+            }
+            seen += text.len();
+            if seen >= SURVEYED_BYTES && !evidence.iter().any(Evidence::has_doubts) {
+                break;
             }
         }
+        let allows_serials = *self.reader.made != Made::Sheet { counts_from_1904: true };
+        Ok(Spellings::settle(contract, &evidence, self.header.dialect.delimiter == b';', allows_serials))
     }
-    reader.check(builders.into_iter().map(ColumnBuilder::finish).collect::<Result<_>>()?, block)
+
+    fn block(&self, chunk: &Chunk, spellings: &[Option<Spelling>]) -> Result<Block> {
+        let (reader, dialect, columns) = (self.reader, self.header.dialect, &self.reader.contract.columns);
+        let text = match str::from_utf8(&chunk.bytes) {
+            _ if chunk.is_overlong => return Ok(Block::refused(self.overlong(chunk.line))),
+            Ok(text) => text,
+            Err(error) => {
+                return Ok(Block::refused(not_utf8(
+                    reader,
+                    chunk.line + dialect.count_lines(&chunk.bytes[..error.valid_up_to()]),
+                )));
+            }
+        };
+        let mut block = Block { source_bytes: text.len() as u64, ..Block::default() };
+        let expected_rows = (chunk.lines as usize + 1).min(text.len() / columns.len() + 1);
+        let mut builders = Vec::from_iter(columns.iter().map(|column| ColumnBuilder::new(column.kind, expected_rows)));
+        let (mut records, mut fields) = (Records::new(text, dialect, chunk.line), Vec::with_capacity(columns.len()));
+        // A record of empty fields could be a row of nulls, unless the contract rules that out. So could an empty line,
+        // if there is only one column.
+        let has_no_null_rows = reader.is_sheet() || (columns.len() > 1 && columns.iter().any(|column| column.required));
+        while let Some(record) = records.next(&mut fields) {
+            if record.fault.is_none() && is_empty(&fields) && (has_no_null_rows || !self.fits(&fields)) {
+                continue;
+            }
+            if record.length as u64 > reader.limits.record_size {
+                block.tally.note(Kind::Unreadable(Check::Limit), || self.overlong(record.line));
+            } else if record.fault.is_some() || !self.fits(&fields) {
+                block
+                    .tally
+                    .note(Kind::Unreadable(Check::Format), || self.misshapen(record.line, record.fault, fields.len()));
+            } else {
+                block.lines.push(record.line);
+                fields.resize_with(self.positions.len().max(fields.len()), Field::default);
+                for (field, position) in
+                    fields.iter().zip(&self.positions).filter_map(|(field, position)| Some((field, (*position)?)))
+                {
+                    self.push(&mut builders[position], &columns[position], spellings[position], field);
+                }
+            }
+        }
+        reader.check(builders.into_iter().map(ColumnBuilder::finish).collect::<Result<_>>()?, block)
+    }
+
+    /// A sheet's rows end with their last value, so they may be short.
+    #[inline]
+    fn fits(&self, fields: &[Field<'_>]) -> bool {
+        let has_length =
+            fields.len() == self.positions.len() || (self.reader.is_sheet() && fields.len() < self.positions.len());
+        has_length
+            && (self.positions.len() == self.reader.contract.columns.len()
+                || fields
+                    .iter()
+                    .zip(&self.positions)
+                    .all(|(field, position)| position.is_some() || field.text.trim().is_empty()))
+    }
+
+    /// Quotes make a text what it says: `""` is the empty string and `"NA"` is Namibia. A sheet has no quotes to say so.
+    #[inline]
+    fn is_null(&self, field: &Field<'_>, column: &Column) -> bool {
+        let (may_be_null, bare) = match column.kind {
+            ColumnType::String => (!field.is_quoted || self.reader.is_sheet(), &*field.text),
+            _ => (true, field.text.trim_ascii()),
+        };
+        may_be_null && (bare.is_empty() || self.reader.contract.reading.null_tokens.iter().any(|token| token == bare))
+    }
+
+    /// Such a cell was a number already, so it has no spelling.
+    #[inline]
+    fn is_sheet_number(&self, field: &Field<'_>, column: &Column) -> bool {
+        self.reader.is_sheet() && !field.is_quoted && column.kind.is_numeric()
+    }
+
+    #[inline]
+    fn push(&self, builder: &mut ColumnBuilder, column: &Column, spelling: Option<Spelling>, field: &Field<'_>) {
+        let value = &*field.text;
+        if self.is_null(field, column) {
+            return builder.push_null();
+        }
+        let respelt = match spelling {
+            _ if self.is_sheet_number(field, column) => Some(sheet_number(value, column.kind)),
+            // A date in the standard spelling means the same in any column. A number such as `1.5` does not.
+            Some(spelling) => match spelling.respell(value.trim(), column.kind) {
+                None if spelling == Spelling::DecimalComma && value.contains('.') => {
+                    Some(Err("is not written with a decimal comma, as this column is".into()))
+                }
+                respelt => respelt.map(Ok),
+            },
+            None => None,
+        };
+        match respelt {
+            None => builder.push(column.read(value), || value.to_owned()),
+            Some(respelt) => builder
+                .push(respelt.as_ref().map_err(Clone::clone).and_then(|standard| column.read(standard)), || {
+                    value.to_owned()
+                }),
+        }
+    }
+
+    fn overlong(&self, line: u64) -> Finding {
+        overlong_record(self.reader.limits.record_size).in_file(&self.reader.file.name).on_line(line)
+    }
+
+    fn misshapen(&self, line: u64, fault: Option<&str>, fields: usize) -> Finding {
+        let problem = match fault {
+            Some(fault) => fault.to_owned(),
+            None if fields == self.positions.len() || self.reader.is_sheet() => {
+                "this record has a value in a column with no name".to_owned()
+            }
+            None => format!(
+                "this record has {}, and the header has {}",
+                text::counted(fields, "field"),
+                self.positions.len()
+            ),
+        };
+        self.reader
+            .finding(Check::Format, line, problem)
+            .hint("put a value in double quotes if it has a delimiter, a quote or a line break, and double its quotes")
+    }
 }
 
-fn is_blank(fields: &[Field<'_>]) -> bool {
-    matches!(fields, [only] if !only.is_quoted && only.text.trim_ascii().is_empty())
+/// A spreadsheet computes in floats and shows 15 digits, so 0.1 + 0.2 is 0.3 to its user, and a 16th digit is lost.
+fn sheet_number(value: &str, kind: ColumnType) -> Result<String, Misfit> {
+    match (kind, value.parse::<f64>()) {
+        (ColumnType::Float | ColumnType::Double, _) | (_, Err(_)) => Ok(value.to_owned()),
+        (_, Ok(number)) if number.abs() >= 1e15 => {
+            Err("has more digits than a spreadsheet keeps: format the cell as text".into())
+        }
+        (_, Ok(number)) => Ok(format!("{number:.14e}")),
+    }
 }
 
 fn not_utf8(reader: &Reader<'_>, line: u64) -> Finding {
-    reader.finding(Check::Format, line, "this line is not UTF-8 text").hint("save the file as UTF-8")
+    reader
+        .finding(Check::Format, line, "this line is not UTF-8 text")
+        .hint("save the file as UTF-8, or state its `encoding` in the contract's customProperties")
 }

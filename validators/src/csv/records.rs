@@ -8,6 +8,8 @@ pub struct Dialect {
     pub delimiter: u8,
     /// The byte by which lines are counted. Any of CR, LF and CRLF ends a record.
     pub newline: u8,
+    /// A space follows each delimiter, and belongs to it.
+    pub is_spaced: bool,
 }
 
 impl Dialect {
@@ -15,12 +17,22 @@ impl Dialect {
         memchr::memchr_iter(self.newline, bytes).count() as u64
     }
 
+    /// Whether a field begins after `before`.
+    pub fn begins_field(self, before: &[u8]) -> bool {
+        match before {
+            [] => true,
+            [.., delimiter, b' '] if self.is_spaced => *delimiter == self.delimiter,
+            [.., last] => self.ends_field(*last),
+        }
+    }
+
     #[inline]
-    pub fn ends_field(self, byte: u8) -> bool {
+    fn ends_field(self, byte: u8) -> bool {
         byte == self.delimiter || byte == b'\n' || byte == b'\r'
     }
 }
 
+#[derive(Default)]
 pub struct Field<'a> {
     pub text: Cow<'a, str>,
     pub is_quoted: bool,
@@ -28,6 +40,8 @@ pub struct Field<'a> {
 
 pub struct Record {
     pub line: u64,
+    pub length: usize,
+    pub is_all_spaced: bool,
     pub fault: Option<&'static str>,
 }
 
@@ -55,7 +69,8 @@ impl<'a> Records<'a> {
             return None;
         }
         fields.clear();
-        let mut record = Record { line: self.line, fault: None };
+        let (start, mut record) =
+            (self.offset, Record { line: self.line, length: 0, is_all_spaced: true, fault: None });
         loop {
             let field = if bytes.get(self.offset) == Some(&b'"') {
                 Field { text: self.quoted(&mut record), is_quoted: true }
@@ -64,10 +79,13 @@ impl<'a> Records<'a> {
             };
             fields.push(field);
             if bytes.get(self.offset) != Some(&self.dialect.delimiter) {
+                record.length = self.offset - start;
                 self.end_line();
                 return Some(record);
             }
-            self.offset += 1;
+            let has_space = self.dialect.is_spaced && bytes.get(self.offset + 1) == Some(&b' ');
+            record.is_all_spaced &= has_space;
+            self.offset += 1 + usize::from(has_space);
         }
     }
 
@@ -117,4 +135,8 @@ pub fn closing_quote(bytes: &[u8], mut start: usize) -> Option<usize> {
         }
         start = quote + 2;
     }
+}
+
+pub fn is_empty(fields: &[Field<'_>]) -> bool {
+    fields.iter().all(|field| field.text.trim_ascii().is_empty())
 }

@@ -1,10 +1,7 @@
-//! Parquet, one row group to a thread. A finding's line is the row's number in its file, from 1.
-
-mod convert;
+//! Parquet, one row group to a thread.
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Schema, TimeUnit};
 use icelock_trust::{Check, Finding, Result};
 use parquet::arrow::ProjectionMask;
@@ -14,18 +11,16 @@ use parquet::arrow::arrow_reader::{
 use parquet::basic::Type as PhysicalType;
 use parquet::errors::ParquetError;
 
-use self::convert::Conversion;
-use crate::block::{Block, FileRead, Reader};
+use super::Mapping;
+use crate::block::{Block, FileRead, Read, Reader};
 use crate::parallel;
-use crate::tally::Kind;
 
 const BATCH_BYTES: i64 = 2 << 20;
 
 struct Plan<'a> {
     reader: &'a Reader<'a>,
     metadata: ArrowReaderMetadata,
-    /// For each of the contract's columns, its position in the file and how it is converted.
-    sources: Vec<(usize, Conversion)>,
+    mapping: Mapping,
     /// Arrow wraps an INT96 timestamp that is far off when it reads nanoseconds, and cuts one that is fine when it
     /// reads microseconds. So these columns are read both ways, and a value counts only if the two agree.
     int96_columns: Vec<usize>,
@@ -52,16 +47,12 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
     {
         Ok(Ok(())) => {}
         Ok(Err(cause)) => {
-            let mut block = Block::default();
-            block.tally.note(Kind::Unreadable(Check::Format), || {
-                unreadable(&cause).in_file(&reader.file.name).on_line(first_line)
-            });
-            emit(Ok(block));
+            _ = emit(Ok(Block::refused(unreadable(&cause).in_file(&reader.file.name).on_line(first_line))))
         }
         Err(fault) => _ = emit(Err(fault)),
     };
     parallel::in_order(reader.threads, groups, work, |block| collect(block?))?;
-    Ok(Ok("Parquet".to_owned()))
+    Ok(Ok(Read::plainly("Parquet")))
 }
 
 impl<'a> Plan<'a> {
@@ -72,35 +63,21 @@ impl<'a> Plan<'a> {
             return Err(vec![unreadable(&"its row groups do not add up to its stated number of rows")]);
         }
         let mut fields: Vec<_> = plain.schema().fields().iter().map(|field| field.as_ref().clone()).collect();
-        let positions = reader.match_columns(&fields.iter().map(|field| field.name().clone()).collect::<Vec<_>>())?;
-        let (mut sources, mut refusals, mut int96_columns) = (Vec::new(), Vec::new(), Vec::new());
-        let stored = plain.parquet_schema().root_schema().get_fields();
-        for (in_file, ((field, position), stored)) in fields.iter_mut().zip(positions).zip(stored).enumerate() {
-            let column = &reader.contract.columns[position];
-            let is_int96 = stored.is_primitive()
+        let mut int96_columns = Vec::new();
+        for (in_file, (field, stored)) in
+            fields.iter_mut().zip(plain.parquet_schema().root_schema().get_fields()).enumerate()
+        {
+            if stored.is_primitive()
                 && stored.get_physical_type() == PhysicalType::INT96
-                && !field.data_type().is_nested();
-            if is_int96 {
+                && !field.data_type().is_nested()
+            {
                 field.set_data_type(DataType::Timestamp(TimeUnit::Microsecond, None));
                 int96_columns.push(in_file);
             }
-            match Conversion::between(field.data_type(), is_int96, column.kind) {
-                Some(conversion) => sources.push((position, (in_file, conversion))),
-                None => {
-                    let problem = format!("is {} in the file, and {} in the contract", field.data_type(), column.kind);
-                    let hint = match field.data_type() {
-                        DataType::Timestamp(..) => "write it with a zone exactly if the contract sets `timezone: true`",
-                        _ => "write the column in the contract's type",
-                    };
-                    refusals.push(Finding::error(Check::Contract, problem).in_column(&column.name).hint(hint));
-                }
-            }
         }
-        if !refusals.is_empty() {
-            return Err(refusals);
-        }
-        sources.sort_by_key(|source| source.0);
-        let in_micros = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+        let schema = Arc::new(Schema::new(fields));
+        let mapping = Mapping::new(reader, &schema, &int96_columns)?;
+        let in_micros = ArrowReaderOptions::new().with_schema(schema);
         let metadata = if int96_columns.is_empty() {
             Ok(plain.clone())
         } else {
@@ -109,7 +86,7 @@ impl<'a> Plan<'a> {
         Ok(Self {
             reader,
             metadata: metadata.map_err(|cause| vec![unreadable(&cause)])?,
-            sources: sources.into_iter().map(|source| source.1).collect(),
+            mapping,
             int96_columns,
             int96_in_nanos: plain,
         })
@@ -147,10 +124,12 @@ impl<'a> Plan<'a> {
                 (Ok(batch), Ok(nanos)) => (batch, nanos),
                 (Err(cause), _) | (_, Err(cause)) => return Ok(Err(cause.into())),
             };
-            let lines: Vec<u64> = (0..batch.num_rows() as u64).map(|row| line.saturating_add(row)).collect();
-            line = line.saturating_add(lines.len() as u64);
-            let source_bytes = (stated.compressed_size() as f64 * lines.len() as f64 / rows as f64) as u64;
-            if !emit(self.block(&batch, nanos.as_ref(), Block { lines, source_bytes, ..Block::default() })) {
+            let source_bytes = (stated.compressed_size() as f64 * batch.num_rows() as f64 / rows as f64) as u64;
+            let in_nanos =
+                |in_file| Some(nanos.as_ref()?.column(self.int96_columns.iter().position(|int96| *int96 == in_file)?));
+            let block = self.mapping.block(self.reader, &batch, line, source_bytes, in_nanos);
+            line = line.saturating_add(batch.num_rows() as u64);
+            if !emit(block) {
                 return Ok(Ok(()));
             }
         }
@@ -160,26 +139,6 @@ impl<'a> Plan<'a> {
         } else {
             Err(ParquetError::General("a row group does not have the rows that it states".into()))
         })
-    }
-
-    fn block(&self, batch: &RecordBatch, int96_nanos: Option<&RecordBatch>, mut block: Block) -> Result<Block> {
-        let mut columns = Vec::new();
-        for ((in_file, conversion), column) in self.sources.iter().zip(&self.reader.contract.columns) {
-            let among_int96 = self.int96_columns.iter().position(|int96| int96 == in_file);
-            let nanos = int96_nanos.zip(among_int96).map(|(nanos, position)| nanos.column(position));
-            let typed = conversion.apply(batch.column(*in_file), nanos, column)?;
-            let matched = self.reader.scan.zip(typed.array.as_string_opt()).and_then(|(scan, cells)| scan.cells(cells));
-            if let Some((row, findings)) = matched {
-                for finding in findings {
-                    let line = block.lines[row];
-                    block.tally.note(Kind::Matched, || {
-                        finding.in_file(&self.reader.file.name).on_line(line).in_column(&column.name)
-                    });
-                }
-            }
-            columns.push(typed);
-        }
-        self.reader.check(columns, block)
     }
 }
 

@@ -1,4 +1,4 @@
-//! From a Parquet column's type to the contract's, value by value. Arrow's own casts round, wrap or give nulls.
+//! From a file's column type to the contract's, value by value. Arrow's own casts round, wrap or give nulls.
 
 use std::ops::RangeInclusive;
 

@@ -1,0 +1,48 @@
+use icelock_trust::word_enum;
+use serde::{Deserialize, Serialize};
+
+word_enum! {
+    /// What a feed can allow. A file's format is decided by its content.
+    FileFormat {
+        Csv = "csv",
+        Json = "json",
+        Parquet = "parquet",
+        Arrow = "arrow",
+        Xlsx = "xlsx",
+        Gzip = "gzip",
+        Zstd = "zstd",
+        Zip = "zip",
+        Tar = "tar",
+    }
+}
+
+/// The most that one delivery may have. The defaults lie well above what real feeds bring.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Limits {
+    pub file_size: u64,
+    /// Counting those inside archives.
+    pub files: u64,
+    /// Of all that is unpacked to all that was delivered.
+    pub expansion_ratio: u64,
+    /// Of archives and compression.
+    pub nesting: u64,
+    pub record_size: u64,
+    pub cell_size: u64,
+    pub columns: u64,
+    pub partitions: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            file_size: 1 << 40,
+            files: 10_000,
+            expansion_ratio: 200,
+            nesting: 4,
+            record_size: 64 << 20,
+            cell_size: 48 << 20,
+            columns: 10_000,
+            partitions: 10_000,
+        }
+    }
+}

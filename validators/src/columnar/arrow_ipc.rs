@@ -1,0 +1,96 @@
+//! Arrow IPC, as a file (also called Feather) or as a stream.
+
+use std::io::BufReader;
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchReader};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use arrow::error::ArrowError;
+use arrow::ipc::reader::{FileReader, StreamReader};
+use icelock_trust::{Check, Finding, Result};
+
+use super::Mapping;
+use crate::block::{Block, FileRead, Read, Reader};
+use crate::format::first_bytes;
+use crate::parallel;
+
+const BATCH_ROWS: usize = 16_384;
+
+pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
+    let source = BufReader::new(fs_err::File::open(&reader.file.path)?);
+    let opened: Result<Box<dyn RecordBatchReader + Send>, _> = if first_bytes(reader.file)?.starts_with(b"ARROW1") {
+        FileReader::try_new(source, None).map(|batches| Box::new(batches) as _)
+    } else {
+        StreamReader::try_new(source, None).map(|batches| Box::new(batches) as _)
+    };
+    let batches = match opened {
+        Ok(batches) => batches,
+        Err(cause) => return Ok(Err(vec![unreadable(&cause)])),
+    };
+    let fields = batches
+        .schema()
+        .fields()
+        .iter()
+        .map(|field| Field::new(field.name(), plain(field.data_type()), true))
+        .collect::<Vec<_>>();
+    let schema = Arc::new(Schema::new(fields));
+    let mapping = match Mapping::new(reader, &schema, &[]) {
+        Ok(mapping) => mapping,
+        Err(refusals) => return Ok(Err(refusals)),
+    };
+    // After an error the reader would go on from the middle of a message.
+    let numbered = batches.scan(Some(1), |next_line: &mut Option<u64>, batch| {
+        let line = (*next_line)?;
+        *next_line = batch.as_ref().ok().map(|batch| line.saturating_add(batch.num_rows() as u64));
+        Some((line, batch))
+    });
+    let work = |(line, batch): (u64, Result<RecordBatch, ArrowError>), emit: &mut dyn FnMut(Result<Block>) -> bool| {
+        let refuse = |cause| Ok(Block::refused(unreadable(&cause).in_file(&reader.file.name).on_line(line)));
+        let batch = match batch {
+            Ok(batch) => batch,
+            Err(cause) => {
+                emit(refuse(cause));
+                return;
+            }
+        };
+        let block = |offset: usize| match in_plain_types(
+            &batch.slice(offset, BATCH_ROWS.min(batch.num_rows() - offset)),
+            &schema,
+        ) {
+            Ok(rows) => mapping.block(reader, &rows, line.saturating_add(offset as u64), 0, |_| None),
+            Err(cause) => refuse(cause),
+        };
+        (0..batch.num_rows()).step_by(BATCH_ROWS).map(block).all(emit);
+    };
+    parallel::in_order(reader.threads, numbered, work, |block| collect(block?))?;
+    Ok(Ok(Read::plainly("Arrow IPC")))
+}
+
+/// Arrow has several layouts for the same values.
+fn plain(kind: &DataType) -> DataType {
+    match kind {
+        DataType::Dictionary(_, values) => plain(values),
+        DataType::RunEndEncoded(_, values) => plain(values.data_type()),
+        DataType::LargeUtf8 | DataType::Utf8View => DataType::Utf8,
+        DataType::LargeBinary | DataType::BinaryView => DataType::Binary,
+        DataType::Float16 => DataType::Float32,
+        DataType::Date64 => DataType::Timestamp(TimeUnit::Millisecond, None),
+        other => other.clone(),
+    }
+}
+
+fn in_plain_types(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, ArrowError> {
+    let strict = CastOptions { safe: false, ..CastOptions::default() };
+    let columns = batch
+        .columns()
+        .iter()
+        .zip(schema.fields())
+        .map(|(column, field)| cast_with_options(column, field.data_type(), &strict));
+    RecordBatch::try_new(schema.clone(), columns.collect::<Result<_, _>>()?)
+}
+
+fn unreadable(cause: &ArrowError) -> Finding {
+    Finding::error(Check::Format, format!("the Arrow file cannot be read: {cause}"))
+        .hint("the file is damaged: write it anew")
+}

@@ -1,0 +1,60 @@
+//! Formats whose columns already have types. A finding's line is the row's number in its file, from 1.
+
+pub mod arrow_ipc;
+mod convert;
+pub mod parquet;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{DataType, Schema};
+use icelock_trust::{Check, Finding, Result};
+
+use self::convert::Conversion;
+use crate::block::{Block, Reader};
+use crate::columns::match_columns;
+
+/// For each of the contract's columns, its position in a file and how it is converted.
+struct Mapping(Vec<(usize, Conversion)>);
+
+impl Mapping {
+    /// `int96` are the positions of timestamps that do not say whether they have a zone.
+    fn new(reader: &Reader<'_>, schema: &Schema, int96: &[usize]) -> Result<Self, Vec<Finding>> {
+        let names = Vec::from_iter(schema.fields().iter().map(|field| field.name().as_str()));
+        let positions = match_columns(reader.contract, reader.limits, &names)?;
+        let (mut sources, mut refusals) = (Vec::new(), Vec::new());
+        for (in_file, (field, position)) in schema.fields().iter().zip(positions).enumerate() {
+            let (column, stored) = (&reader.contract.columns[position], field.data_type());
+            match Conversion::between(stored, int96.contains(&in_file), column.kind) {
+                Some(conversion) => sources.push((position, (in_file, conversion))),
+                None => {
+                    let hint = match stored {
+                        DataType::Timestamp(..) => "write it with a zone exactly if the contract sets `timezone: true`",
+                        _ => "write the column in the contract's type",
+                    };
+                    let problem = format!("is {stored} in the file, and {} in the contract", column.kind);
+                    refusals.push(Finding::error(Check::Contract, problem).in_column(&column.name).hint(hint));
+                }
+            }
+        }
+        sources.sort_by_key(|source| source.0);
+        if refusals.is_empty() { Ok(Self(sources.into_iter().map(|source| source.1).collect())) } else { Err(refusals) }
+    }
+
+    /// `int96_nanos` gives an INT96 column once more, in nanoseconds.
+    fn block<'a>(
+        &self,
+        reader: &Reader<'_>,
+        batch: &RecordBatch,
+        first_line: u64,
+        source_bytes: u64,
+        int96_nanos: impl Fn(usize) -> Option<&'a ArrayRef>,
+    ) -> Result<Block> {
+        let convert = |((in_file, conversion), column): (&(usize, Conversion), _)| {
+            conversion.apply(batch.column(*in_file), int96_nanos(*in_file), column)
+        };
+        let columns = self.0.iter().zip(&reader.contract.columns).map(convert).collect::<Result<Vec<_>>>()?;
+        let lines = (0..batch.num_rows() as u64).map(|row| first_line.saturating_add(row)).collect();
+        let mut block = Block { lines, source_bytes, ..Block::default() };
+        reader.scan_cells(&columns, &mut block);
+        reader.check(columns, block)
+    }
+}

@@ -1,0 +1,93 @@
+//! zip and tar. A member's name is only ever shown; nothing is stored under it.
+
+use std::io::{Read, Seek, SeekFrom};
+
+use icelock_site::FileFormat;
+use icelock_trust::{Listed, text};
+use zip::ZipArchive;
+
+use super::{Failure, Unpacked, Unpacker, damaged, refusal, unreadable};
+use crate::protocol::Made;
+
+impl Unpacker<'_> {
+    pub(super) fn tar(&mut self, source: impl Read) -> Unpacked {
+        let mut archive = tar::Archive::new(source);
+        // Two archives that were joined end to end have zero blocks between them, and the second must not be lost.
+        archive.set_ignore_zeros(true);
+        for entry in archive.entries().map_err(unreadable)? {
+            let mut entry = entry.map_err(unreadable)?;
+            let (name, kind) = (String::from_utf8_lossy(&entry.path_bytes()).into_owned(), entry.header().entry_type());
+            if kind.is_file() || kind.is_contiguous() {
+                let size = entry.size();
+                let mut content = entry.by_ref().take(size);
+                self.member(&name, FileFormat::Tar, &mut content)?;
+                if content.limit() > 0 {
+                    return Err(damaged(format_args!("it ends in the middle of {}", text::clipped(&name))));
+                }
+            } else if !kind.is_dir() && !kind.is_pax_global_extensions() {
+                return Err(not_a_file(&name));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn zip(&mut self, source: impl Read + Seek) -> Unpacked {
+        let mut archive = ZipArchive::new(source).map_err(damaged)?;
+        let is_workbook = archive.index_for_name("xl/workbook.xml").is_some();
+        self.require_allowed(if is_workbook { FileFormat::Xlsx } else { FileFormat::Zip })?;
+        if is_workbook {
+            self.workbook()?;
+        }
+        for index in 0..archive.len() {
+            let stored = archive.by_index_raw(index).map_err(damaged)?;
+            let name = String::from_utf8_lossy(stored.name_raw()).into_owned();
+            if stored.encrypted() {
+                return Err(refusal(
+                    format!("{} is encrypted, so it cannot be scanned", text::clipped(&name)),
+                    "send it without a password",
+                ));
+            } else if stored.is_symlink() {
+                return Err(not_a_file(&name));
+            } else if stored.is_dir() && stored.size() == 0 {
+                continue;
+            }
+            drop(stored);
+            let content = archive.by_index(index).map_err(damaged)?;
+            if is_workbook {
+                self.workbook_part(&name, content)?;
+            } else {
+                self.member(&name, FileFormat::Zip, content)?;
+            }
+        }
+        let (unique, directory) = (archive.len(), archive.central_directory_start());
+        if count_directory_entries(archive.into_inner(), directory)? > unique {
+            return Err(refusal(
+                "two of its members have the same name, so one would be lost".into(),
+                "give each its own name",
+            ));
+        }
+        Ok(())
+    }
+
+    fn member(&mut self, name: &str, format: FileFormat, content: impl Read) -> Unpacked {
+        let archive = &self.item().file;
+        let name = format!("{}/{}", archive.name, name.trim_start_matches("./"));
+        self.send(name.clone(), archive.holds_rows && !Listed::is_attachment(&name), Made::Unpacked(format), content)
+    }
+}
+
+fn not_a_file(name: &str) -> Failure {
+    refusal(format!("{} is a link, a device or a sparse file", text::clipped(name)), "pack regular files only")
+}
+
+/// The zip crate keeps one entry for each name, and does not say that it dropped the others.
+fn count_directory_entries(mut source: impl Read + Seek, start: u64) -> Unpacked<usize> {
+    source.seek(SeekFrom::Start(start))?;
+    let (mut header, mut count) = ([0; 46], 0);
+    while source.read_exact(&mut header).is_ok() && header.starts_with(b"PK\x01\x02") {
+        let lengths = [28, 30, 32].map(|at| i64::from(u16::from_le_bytes([header[at], header[at + 1]])));
+        source.seek_relative(lengths.iter().sum())?;
+        count += 1;
+    }
+    Ok(count)
+}
