@@ -55,6 +55,9 @@ pub enum Command {
         #[arg(long)]
         passphrase: bool,
     },
+    /// Work with contracts. Needs no site
+    #[command(subcommand)]
+    Contract(ContractCommand),
     /// Check data files before sending them. Needs no site
     Check(CheckArgs),
     /// Write data files as a signed delivery. Needs no site
@@ -74,6 +77,17 @@ pub enum Command {
         /// Media: judged at once, and left untouched
         dir: Option<PathBuf>,
     },
+    /// Check quarantined deliveries again, after a contract or rule was corrected or a file came late
+    Recheck {
+        /// Such as I-12
+        #[arg(required_unless_present = "feed", conflicts_with = "feed")]
+        id: Option<RequestId>,
+        /// Every quarantined delivery of this feed whose number is still free
+        #[arg(long)]
+        feed: Option<String>,
+    },
+    /// Show each feed's last delivery, missing numbers, arrivals and lateness
+    Status,
     /// List requests
     List {
         /// checking, pending, quarantined, duplicate, approved, rejected, published or released
@@ -135,9 +149,12 @@ pub struct PackArgs {
     /// The feed's name at the site
     #[arg(long)]
     pub feed: String,
-    /// This delivery's number in the feed, from 1
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..1 << 53))]
-    pub sequence: u64,
+    /// This delivery's number in the feed, from 1, or `next` for the one after the highest in the log
+    #[arg(long, value_name = "N", value_parser = sequence)]
+    pub sequence: Sequence,
+    /// The log of what was packed [default: the key's path, with .sent.jsonl added]
+    #[arg(long, value_name = "FILE")]
+    pub log: Option<PathBuf>,
     /// The data's classification, such as INTERNAL
     #[arg(long)]
     pub label: String,
@@ -183,6 +200,12 @@ pub struct ExportArgs {
     /// What the figures are for. Reviewers read it, and it leaves with the release
     #[arg(long, value_name = "TEXT")]
     pub purpose: String,
+}
+
+#[derive(Subcommand)]
+pub enum ContractCommand {
+    /// Show the table that a contract makes, or its first mistake
+    Lint { file: PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -239,6 +262,20 @@ pub enum TableCommand {
         /// As namespace.table
         table: TableName,
     },
+}
+
+#[derive(Clone, Copy)]
+pub enum Sequence {
+    Next,
+    Number(u64),
+}
+
+fn sequence(text: &str) -> Result<Sequence, &'static str> {
+    match text.parse() {
+        Ok(number @ ..0x20_0000_0000_0000) => Ok(Sequence::Number(number)),
+        _ if text == "next" => Ok(Sequence::Next),
+        _ => Err("give a whole number, or `next`"),
+    }
 }
 
 /// A bare date means its start, plus `into_day`.

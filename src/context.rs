@@ -50,6 +50,10 @@ impl Context {
         self.global.key.as_ref().map(read).transpose()
     }
 
+    pub fn key_path(&self) -> Option<&Path> {
+        self.global.key.as_deref()
+    }
+
     pub fn signing_key(&self, to: &str) -> Result<SecretKey> {
         self.key()?.ok_or_else(|| {
             Error::invalid(format!("a personal key is needed to {to}"))

@@ -3,8 +3,9 @@ use std::fmt;
 
 use arrow::datatypes::{DataType, TimeUnit};
 
+use crate::string_format::StringFormat;
 use crate::time::TimeText;
-use crate::{Cell, Pattern, Value, number};
+use crate::{Cell, Pattern, Value, ValueSet, number};
 
 /// How Iceberg's Arrow types spell the zone of a `timestamptz`.
 pub const UTC: &str = "+00:00";
@@ -62,6 +63,8 @@ pub(crate) enum Test {
     MinLength(u64),
     MaxLength(u64),
     Matches(Pattern),
+    InFormat(StringFormat),
+    OneOf(ValueSet),
 }
 
 impl Constraint {
@@ -77,6 +80,8 @@ impl Constraint {
             (Test::MaxLength(most), Cell::Text(text)) => {
                 text.len() as u64 <= *most || text.chars().count() as u64 <= *most
             }
+            (Test::OneOf(values), _) => values.contains(cell),
+            (Test::InFormat(format), Cell::Text(text)) => format.admits(text),
             (Test::Matches(pattern), Cell::Text(text)) => pattern.matches(text),
             _ => false,
         }

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use icelock_site::Source;
@@ -25,6 +26,8 @@ pub struct Contract {
     pub primary_key: Vec<usize>,
     pub quality: Vec<QualityRule>,
     pub reading: Reading,
+    /// How often a delivery is promised.
+    pub frequency: Option<Duration>,
 }
 
 /// How text files are read. It stands in the contract because the sender holds that too.

@@ -7,6 +7,7 @@ mod number;
 mod odcs;
 mod pattern;
 mod quality;
+mod string_format;
 mod time;
 
 pub use cell::{Cell, Value, each_cell, show_cell};

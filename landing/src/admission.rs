@@ -9,7 +9,7 @@ use icelock_trust::{
 pub const HOW_TO_SIGN: &str =
     "sign the manifest with `ssh-keygen -Y sign -n file -f KEY`, or use `icelock pack`, and send the delivery again";
 /// The states in which a delivery holds its sequence number.
-const HOLDING: [State; 3] = [State::Pending, State::Approved, State::Published];
+pub const HOLDING: [State; 3] = [State::Pending, State::Approved, State::Published];
 
 /// A manifest that one of the site's signers signed, and that could be read.
 pub struct Authenticated<'a> {

@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use icelock_contracts::Contract;
 use icelock_lakehouse::Design;
@@ -34,6 +35,10 @@ impl Feeds {
             feeds.plans.insert(feed.name.clone(), FeedPlan { table: feed.table.clone(), contract, design });
         }
         Ok(feeds)
+    }
+
+    pub fn frequency(&self, feed: &str) -> Option<Duration> {
+        self.plans.get(feed)?.contract.frequency
     }
 
     /// The columns that a table's feeds give it.

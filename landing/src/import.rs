@@ -152,18 +152,7 @@ impl<'a> Landing<'a> {
         arrival: &Arrival,
         is_replaced: bool,
     ) -> Result<Option<Delivery<'a>>> {
-        let read = |digest: Option<Digest>| digest.map(|digest| self.vault.read(&digest)).transpose();
-        let manifest = read(request.manifest.as_ref().map(|manifest| manifest.digest))?.unwrap_or_default();
-        let envelope = Envelope {
-            name: arrival.manifest.clone(),
-            manifest,
-            signature: read(request.signature)?,
-            stamps: Vec::new(),
-        };
-        let authenticated = Authenticated::new(self.site, &envelope.manifest, envelope.signature.as_deref());
-        let other_folder = arrival.media.as_ref().map(|media| Folder::list(media).unwrap_or_default());
-        let delivery = authenticated.ok().map(|authenticated| Delivery { envelope, authenticated, other_folder });
-        let (check, problem) = match delivery.filter(|delivery| delivery.is_for(request)) {
+        let (check, problem) = match self.delivery_from_vault(request, &arrival.manifest, arrival.media.as_deref())? {
             Some(delivery) if !is_replaced => return Ok(Some(delivery)),
             Some(_) => (Check::Checksum, "another manifest took this one's name before its files had arrived"),
             None => (
@@ -179,6 +168,23 @@ impl<'a> Landing<'a> {
             transaction.fulfil::<Arrival>(request.id)?;
             self.record(transaction, request, case, Verdict::Quarantined).map(|()| None)
         })
+    }
+
+    /// `None` unless today's configuration accepts its signature, for the same signer and feed as then.
+    pub(crate) fn delivery_from_vault(
+        &self,
+        request: &Request,
+        name: &str,
+        media: Option<&Path>,
+    ) -> Result<Option<Delivery<'a>>> {
+        let read = |digest: Option<Digest>| digest.map(|digest| self.vault.read(&digest)).transpose();
+        let manifest = read(request.manifest.as_ref().map(|manifest| manifest.digest))?.unwrap_or_default();
+        let envelope =
+            Envelope { name: name.to_owned(), manifest, signature: read(request.signature)?, stamps: Vec::new() };
+        let authenticated = Authenticated::new(self.site, &envelope.manifest, envelope.signature.as_deref());
+        let other_folder = media.map(|media| Folder::list(media).unwrap_or_default());
+        let delivery = authenticated.ok().map(|authenticated| Delivery { envelope, authenticated, other_folder });
+        Ok(delivery.filter(|delivery| delivery.is_for(request)))
     }
 
     /// Returns `false` while files are still arriving. A fault of ours leaves the request as it is, and says why.

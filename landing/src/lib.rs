@@ -12,6 +12,7 @@ mod import;
 pub mod offline;
 mod pass;
 mod publish;
+mod recheck;
 mod seal;
 mod strays;
 mod verdict;

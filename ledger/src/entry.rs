@@ -82,6 +82,8 @@ pub enum Event {
         of: RequestId,
         files: Vec<FileDigest>,
     },
+    /// A quarantined delivery is to be judged afresh.
+    Rechecked,
     Decided(Decision),
     /// The quorum is complete.
     Approved {
@@ -181,6 +183,7 @@ impl Event {
             Self::Frozen { .. } => "frozen",
             Self::Quarantined { .. } => "quarantined",
             Self::Duplicate { .. } => "duplicate",
+            Self::Rechecked => "rechecked",
             Self::Decided(_) => "decided",
             Self::Approved { .. } => "approved",
             Self::Rejected => "rejected",

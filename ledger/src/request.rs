@@ -100,6 +100,7 @@ impl Request {
             | Event::Frozen { digest }
             | Event::Quarantined { digest, .. }
             | Event::Duplicate { digest, .. } => request.digest = Some(*digest),
+            Event::Rechecked => request.digest = None,
             Event::Numbered { sequence } => request.sequence = Some(*sequence),
             Event::Published { .. } => request.snapshot = entry.snapshot,
             _ => {}
@@ -139,6 +140,7 @@ fn next_state(kind: Kind, state: State, event: &Event) -> Option<State> {
         (_, Checking, Event::Reopened) => Pending,
         (_, Checking, Event::Quarantined { .. }) => Quarantined,
         (Kind::Import, Checking, Event::Duplicate { .. }) => Duplicate,
+        (Kind::Import, Quarantined, Event::Rechecked) => Checking,
         (_, Pending, Event::Decided(_)) => Pending,
         (_, Pending, Event::Approved { .. }) => Approved,
         (_, Pending, Event::Rejected) => Rejected,

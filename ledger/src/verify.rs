@@ -133,6 +133,8 @@ impl Replay<'_> {
         self.verified.requests.insert(id, request.clone());
         match &entry.event {
             Event::Staged { .. } | Event::Frozen { .. } | Event::Quarantined { .. } | Event::Duplicate { .. } => {
+                // Approvals were for the digest before this one.
+                self.approvers.remove(&id);
                 let dossier: Dossier = self.session.dossier(&request)?;
                 dossier.annexes().iter().try_for_each(|annex| self.session.annex::<IgnoredAny>(annex).map(drop))
             }

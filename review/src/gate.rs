@@ -90,6 +90,20 @@ impl Gate {
         Ok(pass)
     }
 
+    /// Has quarantined deliveries judged afresh, by a pass over the inbox, where late files may lie.
+    pub fn recheck(&self, ids: &[RequestId], feed: Option<&str>) -> Result<Pass> {
+        self.configuration.rules()?;
+        self.begin_writing()?;
+        let backlog = feed.map(|feed| self.landing().backlog(feed)).transpose()?.unwrap_or_default();
+        ids.iter().try_for_each(|id| self.landing().reopen(*id))?;
+        // One that cannot be reopened must not hold up the rest of a backlog.
+        let stuck =
+            Vec::from_iter(backlog.into_iter().filter_map(|id| Some((Some(id), self.landing().reopen(id).err()?))));
+        let mut pass = self.ingest(Origin::Inbox, |_| false)?;
+        pass.faults.extend(stuck);
+        Ok(pass)
+    }
+
     /// Asks for an export. One that is not allowed makes no request, only a denial on the ledger.
     pub fn export(&self, key: &SecretKey, ask: &Ask) -> Result<RequestId> {
         if ask.purpose.trim().is_empty() {

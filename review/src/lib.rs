@@ -4,6 +4,7 @@ mod audit;
 mod decide;
 mod gate;
 mod permissions;
+mod status;
 mod tables;
 mod view;
 
@@ -11,5 +12,6 @@ pub use audit::{Audit, AuditEntry};
 pub use decide::Ruling;
 pub use gate::Gate;
 pub use permissions::Viewer;
+pub use status::{DeliveryBrief, FeedStatus};
 pub use tables::{SnapshotView, TableView};
 pub use view::{ApprovalsView, DecisionView, Details, ExportView, FindingView, RequestView};

@@ -1,7 +1,7 @@
 //! Who may see what. Who may decide is the ledger's `Panel`.
 
 use icelock_ledger::{Kind, Request};
-use icelock_site::{Site, TableName};
+use icelock_site::{Feed, Site, TableName};
 use icelock_trust::{Error, Person, Result, Role, SecretKey};
 
 use crate::Gate;
@@ -50,12 +50,15 @@ impl Viewer<'_> {
                 || self.made(request))
     }
 
-    pub(crate) fn sees_table(self, site: &Site, table: &TableName) -> bool {
+    pub(crate) fn sees_feed(self, feed: &Feed) -> bool {
         let Self::Person(person) = self else { return true };
-        let has_business = |signers: &[String]| {
-            person.is(Role::Auditor) || person.is(Role::Reviewer) || signers.contains(&person.name)
-        };
-        site.feeds_of(table).any(|feed| person.clearance.covers(&feed.label) && has_business(&feed.signers))
+        let reviews = person.is(Role::Reviewer) && feed.quorum.names(&person.name);
+        person.clearance.covers(&feed.label)
+            && (person.is(Role::Auditor) || reviews || feed.signers.contains(&person.name))
+    }
+
+    pub(crate) fn sees_table(self, site: &Site, table: &TableName) -> bool {
+        !matches!(self, Self::Person(_)) || site.feeds_of(table).any(|feed| self.sees_feed(feed))
     }
 
     /// Whoever asked for an export must not learn its values from the review, whatever other role they have.

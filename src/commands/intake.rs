@@ -11,10 +11,29 @@ use crate::{render, terminal};
 pub fn ingest(context: &Context, media: Option<&Path>) -> Result<Status> {
     let gate = context.gate()?;
     let pass = gate.ingest(media.map_or(Origin::Inbox, Origin::Media), |_| false)?;
-    let judged = views(&gate, Viewer::Administrator, &pass.judged)?;
+    report(context, &gate, &pass, media)
+}
+
+pub fn recheck(context: &Context, id: Option<RequestId>, feed: Option<&str>) -> Result<Status> {
+    let gate = context.gate()?;
+    report(context, &gate, &gate.recheck(id.as_slice(), feed)?, None)
+}
+
+pub fn status(context: &Context) -> Result<Status> {
+    let gate = context.gate()?;
+    let feeds = gate.status(gate.viewer(context.key()?.as_ref(), "status")?)?;
+    context.print(&feeds, |feeds| render::status(feeds))?;
+    if feeds.is_empty() {
+        terminal::note("There are no feeds that you may see.");
+    }
+    Ok(Status::Done)
+}
+
+fn report(context: &Context, gate: &Gate, pass: &Pass, media: Option<&Path>) -> Result<Status> {
+    let judged = views(gate, Viewer::Administrator, &pass.judged)?;
     context.print(&judged, |judged| judged.iter().map(render::outcome).collect())?;
     judged.iter().for_each(render::report_findings);
-    let notices = notices(&gate, &pass, media.is_some())?;
+    let notices = notices(gate, pass, media.is_some())?;
     notices.iter().for_each(Notice::tell);
 
     if let Some(media) = media.filter(|_| judged.is_empty() && pass.faults.is_empty()) {
@@ -23,7 +42,7 @@ pub fn ingest(context: &Context, media: Option<&Path>) -> Result<Status> {
         ));
     }
     if judged.is_empty() && notices.is_empty() {
-        terminal::note("The inbox is empty.");
+        terminal::note("There was nothing to judge.");
     }
     let refused = Status::refused_if(judged.iter().any(|view| view.state == State::Quarantined));
     Ok(pass.faults.iter().map(|(_, error)| error.kind.into()).fold(refused, Status::max))

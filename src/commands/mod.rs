@@ -8,7 +8,7 @@ mod setup;
 use icelock_ledger::Verdict;
 use icelock_trust::Result;
 
-use crate::cli::{AuditCommand, Command, TableCommand};
+use crate::cli::{AuditCommand, Command, ContractCommand, TableCommand};
 use crate::context::{Context, Status};
 use crate::demo;
 
@@ -17,11 +17,14 @@ pub fn run(command: Command, context: &Context) -> Result<Status> {
         Command::Demo { dir } => demo::run(context, dir),
         Command::Init { dir } => setup::init(context, dir.as_deref().unwrap_or(context.site())),
         Command::Keygen { path, passphrase } => setup::keygen(context, &path, passphrase),
+        Command::Contract(ContractCommand::Lint { file }) => sender::lint(context, &file),
         Command::Check(arguments) => sender::check(context, &arguments),
         Command::Pack(arguments) => sender::pack(context, &arguments),
         Command::Verify { path, signer } => sender::verify(context, &path, &signer),
         Command::Serve => serve::serve(context),
         Command::Ingest { dir } => intake::ingest(context, dir.as_deref()),
+        Command::Recheck { id, feed } => intake::recheck(context, id, feed.as_deref()),
+        Command::Status => intake::status(context),
         Command::List { state, kind, feed } => requests::list(context, state, kind, feed.as_deref()),
         Command::Show { id } => requests::show(context, id),
         Command::Approve(arguments) => requests::decide(context, Verdict::Approve, &arguments),

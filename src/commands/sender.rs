@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use icelock_landing::offline::{self, Checker, Parcel, ShowRow};
+use icelock_landing::offline::{self, Checker, Parcel, SentLog, ShowRow};
 use icelock_review::FindingView;
 use icelock_trust::{CheckRecord, Finding, PublicKey, Result, Severity, text};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::cli::{CheckArgs, InspectionArgs, PackArgs};
+use crate::cli::{CheckArgs, InspectionArgs, PackArgs, Sequence};
 use crate::context::{Context, Status};
 use crate::{render, terminal};
 
@@ -44,8 +44,35 @@ pub fn check(context: &Context, arguments: &CheckArgs) -> Result<Status> {
     Ok(Status::refused_if(!view.passed))
 }
 
+pub fn lint(context: &Context, file: &Path) -> Result<Status> {
+    let contract = offline::lint(file, context.runtime(), &context.monitor)?;
+    let key = contract.names(&contract.primary_key);
+    let columns = contract.columns.iter().map(|column| json!({ "name": column.name, "type": column.kind.to_string(), "required": column.required, "classification": column.classification }));
+    let rules = Vec::from_iter(contract.quality.iter().map(|rule| &rule.name));
+    let view = json!({ "id": contract.id, "version": contract.version, "columns": Vec::from_iter(columns), "primary_key": key, "quality": rules });
+    context.print(&view, |_| {
+        let rows = contract.columns.iter().map(|column| {
+            let notes =
+                [(key.contains(&column.name), "primary key"), (column.required, "required"), (column.unique, "unique")]
+                    .into_iter()
+                    .filter_map(|(holds, note)| holds.then_some(note));
+            [column.name.clone(), column.kind.to_string(), text::list(notes.chain(column.classification.as_deref()))]
+        });
+        let counts = format!(
+            "{}, {}",
+            text::counted(contract.columns.len(), "column"),
+            text::counted(rules.len(), "quality rule")
+        );
+        format!(
+            "{}\nEvery rule can be enforced: {counts}. Only the site can check classifications.\n",
+            render::headed(["COLUMN", "STORED AS", "NOTES"], rows)
+        )
+    })?;
+    Ok(Status::Done)
+}
+
 pub fn pack(context: &Context, arguments: &PackArgs) -> Result<Status> {
-    let PackArgs { feed, sequence, label, out, contract, inspection, data } = arguments;
+    let PackArgs { feed, sequence, log, label, out, contract, inspection, data } = arguments;
     let key = context.signing_key("sign a delivery")?;
     context.stop_on_signals()?;
     let checked = contract.as_ref().map(|contract| precheck(context, contract, inspection, data, None)).transpose()?;
@@ -55,9 +82,20 @@ pub fn pack(context: &Context, arguments: &PackArgs) -> Result<Status> {
         terminal::note("Nothing was packed.");
         return Ok(Status::Refused);
     }
-    let parcel =
-        Parcel { feed, sequence: *sequence, label, rows: checked.and_then(|checked| checked.rows), files: data };
+    let beside_key = context.key_path().unwrap_or(out).with_added_extension("sent.jsonl");
+    let (sequence, log) = match (*sequence, SentLog::open(log.as_ref().unwrap_or(&beside_key))) {
+        (Sequence::Next, Ok(log)) => (log.next_sequence(feed), Some(log)),
+        (Sequence::Number(number), Ok(log)) => (number, Some(log)),
+        // A key may lie on a read-only mount, and a sender who counts for themselves has not asked for a log.
+        (Sequence::Number(number), Err(error)) if log.is_none() => {
+            terminal::warning(&error.message, "", error.hint.as_deref());
+            (number, None)
+        }
+        (_, Err(error)) => return Err(error),
+    };
+    let parcel = Parcel { feed, sequence, label, rows: checked.and_then(|checked| checked.rows), files: data };
     let packed = parcel.pack(&key, out, &context.monitor)?;
+    log.map(|log| log.record(feed, sequence, packed.digest)).transpose()?;
     let line = |path: &PathBuf| text::printable(&path.to_string_lossy()) + "\n";
     context.print(&packed, |packed| {
         packed.files.iter().chain([&packed.manifest, &packed.signature]).map(line).collect()

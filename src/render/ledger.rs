@@ -91,6 +91,6 @@ fn detail(found: &AuditEntry) -> String {
         }
         Event::Denied { action, .. } => format!("{action}: {}", or_blank(found.explanation.as_ref())),
         Event::SetAside { name, kept_at, .. } => format!("{name} to {kept_at}"),
-        Event::Rejected | Event::Reopened => String::new(),
+        Event::Rejected | Event::Reopened | Event::Rechecked => String::new(),
     }
 }

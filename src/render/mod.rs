@@ -3,6 +3,7 @@
 mod findings;
 mod ledger;
 mod request;
+mod status;
 
 use chrono::{DateTime, Utc};
 use icelock_trust::text::printable;
@@ -11,13 +12,15 @@ pub use self::findings::{cause, checks, findings, first_hint, report_findings};
 pub use self::ledger::{audit, entries, snapshots, tables};
 pub use self::request::{outcome, request, requests, title};
 
+pub use self::status::status;
+
 /// Aligned columns. One that is empty in every row takes no room.
 fn columns<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) -> String {
     grid(indent, rows.into_iter().map(Vec::from))
 }
 
 /// Columns under a header, or nothing if there are no rows.
-fn headed<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn headed<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut rows = rows.into_iter().peekable();
     let header = rows.peek().map(|_| header.map(str::to_owned));
     columns("", header.into_iter().chain(rows))

@@ -8,6 +8,7 @@ mod contract;
 mod export;
 mod inspector;
 mod newcomer;
+mod operating;
 mod packing;
 mod reading;
 mod recovery;

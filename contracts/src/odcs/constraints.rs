@@ -7,6 +7,7 @@ use super::property::Physical;
 use super::unenforceable;
 use crate::column::Test;
 use crate::number::{Scaled, scaled};
+use crate::string_format::StringFormat;
 use crate::time::TimeText;
 use crate::{ColumnType, Constraint, Pattern, Value};
 
@@ -63,12 +64,14 @@ pub fn pattern(node: &Node) -> Result<Pattern> {
 }
 
 fn of_text(options: &Node) -> Result<Vec<Constraint>> {
-    if let Some(format) = options.get("format") {
-        return Err(
-            unenforceable(format, format_args!("the string format `{}`", format.text()?)).hint("use a `pattern`")
-        );
-    }
     let mut constraints = Vec::new();
+    if let Some(node) = options.get("format") {
+        let format: StringFormat = node.text()?.parse().map_err(|unknown| {
+            unenforceable(node, format_args!("this string format: {unknown}")).hint("use a `pattern`")
+        })?;
+        constraints
+            .push(Constraint { test: Test::InFormat(format), breach: format!("does not have the format {format}") });
+    }
     if let Some(least) = options.get("minLength").map(Node::whole_number).transpose()? {
         let breach = format!("is shorter than {}", text::counted(least, "character"));
         constraints.push(Constraint { test: Test::MinLength(least), breach });

@@ -6,6 +6,8 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use icelock_site::Source;
 use icelock_site::yaml::Node;
 use icelock_trust::{Error, Result};
@@ -69,7 +71,7 @@ pub fn read(source: &Source) -> Result<Contract> {
     refuse_relationships(object)?;
 
     let (reading, date_format) = reading(&root, object)?;
-    let properties = object.require("properties")?.list()?;
+    let properties = object.list_of("properties")?;
     if properties.is_empty() {
         return Err(object.error("this object has no properties").hint("list its columns under `properties`"));
     }
@@ -92,6 +94,7 @@ pub fn read(source: &Source) -> Result<Contract> {
         version: root.text_of("version")?.unwrap_or("unversioned").to_owned(),
         object: object_name.to_owned(),
         primary_key: primary_key(properties)?,
+        frequency: frequency(&root)?,
         columns,
         quality,
         reading,
@@ -148,6 +151,31 @@ fn primary_key(properties: &[Node]) -> Result<Vec<usize>> {
     }
     key.sort_unstable();
     Ok(key.into_iter().map(|(_, position)| position).collect())
+}
+
+/// A month and a year count at their longest, so that no delivery is called late before it is.
+fn frequency(root: &Node) -> Result<Option<Duration>> {
+    let is_frequency = |node: &&Node| matches!(node.text_of("property"), Ok(Some("frequency" | "fy")));
+    let Some(node) = root.list_of("slaProperties")?.iter().find(is_frequency) else { return Ok(None) };
+    let unit_seconds = match node.text_of("unit")?.unwrap_or("d").to_lowercase().as_str() {
+        "s" | "second" | "seconds" => 1,
+        "min" | "minute" | "minutes" => 60,
+        "h" | "hr" | "hour" | "hours" => 3600,
+        "d" | "day" | "days" => 86_400,
+        "w" | "week" | "weeks" => 7 * 86_400,
+        "mo" | "month" | "months" => 31 * 86_400,
+        "y" | "yr" | "year" | "years" => 366 * 86_400,
+        _ => {
+            return Err(unenforceable(node, "a frequency in this unit")
+                .hint("use minutes, hours, days, weeks, months or years"));
+        }
+    };
+    let seconds = node.require("value")?.text()?.parse::<f64>().ok().map(|value| value * f64::from(unit_seconds));
+    let frequency = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    frequency.map(Some).ok_or_else(|| {
+        unenforceable(node, "a frequency that is not a number")
+            .hint("write it like {property: frequency, value: 1, unit: d}")
+    })
 }
 
 fn reading(root: &Node, object: &Node) -> Result<(Reading, Option<TimeFormat>)> {

@@ -3,9 +3,11 @@
 use icelock_site::yaml::Node;
 use icelock_trust::{Result, text};
 
+use super::rules::value_set;
 use super::{ELEMENT_KEYS, constraints, refuse_relationships, unenforceable};
+use crate::column::Test;
 use crate::time::{TimeFormat, TimeText};
-use crate::{Column, ColumnType};
+use crate::{Column, ColumnType, Constraint};
 
 const PROPERTY_KEYS: &[&str] = &[
     "primaryKey",
@@ -23,6 +25,7 @@ const PROPERTY_KEYS: &[&str] = &[
     "examples",
     "criticalDataElement",
     "items",
+    "enum",
 ];
 const LOGICAL_TYPES: [&str; 7] = ["string", "integer", "number", "boolean", "date", "timestamp", "time"];
 
@@ -61,7 +64,7 @@ pub fn read(node: &Node, date_format: Option<&TimeFormat>) -> Result<Column> {
     // `timezone: true` promises a zone in every value, so none is assumed for one that lacks it.
     time_text.assumed_zone = zone.filter(|_| !zone_is_written);
 
-    Ok(Column {
+    let mut column = Column {
         name: name.to_owned(),
         physical_name: node.text_of("physicalName")?.map(str::to_owned),
         description: node.text_of("description")?.map(str::to_owned),
@@ -72,7 +75,12 @@ pub fn read(node: &Node, date_format: Option<&TimeFormat>) -> Result<Column> {
         place: node.place(),
         kind,
         time_text,
-    })
+    };
+    if let Some(values) = node.get("enum").map(|list| value_set(list, &column)).transpose()? {
+        let breach = format!("is not one of the {} allowed values", values.count());
+        column.constraints.push(Constraint { test: Test::OneOf(values), breach });
+    }
+    Ok(column)
 }
 
 pub fn time_format(node: &Node) -> Result<TimeFormat> {

@@ -165,10 +165,11 @@ fn library(
     })
 }
 
-fn value_set(list: &Node, column: &Column) -> Result<ValueSet> {
+/// An item is a value, or an object that has one under `value`.
+pub fn value_set(list: &Node, column: &Column) -> Result<ValueSet> {
     let mut values = ValueSet::default();
     for node in list.list()?.iter().filter(|node| !node.is_null()) {
-        let written = node.text()?;
+        let written = node.get("value").unwrap_or(node).text()?;
         let cell = column.read(written).or_else(|_| column.kind.read(written));
         values.insert(cell.map_err(|misfit| node.error(format!("{written:?} {misfit}")))?);
     }

@@ -63,7 +63,7 @@ fn what_cannot_be_enforced_is_refused_with_its_line() {
     for (property, named) in [
         ("requird: true", "unknown key `requird`"),
         ("logicalTypeOptions: {minimum: 1}", "unknown key `minimum`"),
-        ("logicalTypeOptions: {format: email}", "`email`"),
+        ("logicalTypeOptions: {format: iban}", "\"iban\" is not one of email"),
         ("quality: [{metric: invalidValues, arguments: {validValue: [x]}, mustBe: 0}]", "unknown key `validValue`"),
         ("quality: [{id: r1, metric: nullValues}]", "r1 does not say"),
         ("quality: [{id: r2, type: custom, engine: soda}]", "r2, of type custom for the engine soda"),
@@ -73,5 +73,25 @@ fn what_cannot_be_enforced_is_refused_with_its_line() {
     ] {
         let message = with_property(&format!("logicalType: string, {property}")).unwrap_err().message;
         assert!(message.starts_with("c.yaml:5: ") && message.contains(named), "{message}");
+    }
+}
+
+#[test]
+fn enums_and_string_formats_hold() {
+    for (rule, inside, outside) in [
+        ("enum: [a, {value: b, label: Bee}]", "b", "c"),
+        ("logicalTypeOptions: {format: email}", "a.b+c@example.org", "a..b@example.org"),
+        (
+            "logicalTypeOptions: {format: uuid}",
+            "53581432-6c55-4ba2-a65f-72344a91553a",
+            "53581432-6c55-4ba2-a65f-72344a91553",
+        ),
+        ("logicalTypeOptions: {format: uri}", "urn:a%20b", "urn:a b"),
+        ("logicalTypeOptions: {format: hostname}", "a-1.example", "-a.example"),
+        ("logicalTypeOptions: {format: ipv4}", "192.0.2.1", "192.0.2.256"),
+        ("logicalTypeOptions: {format: byte}", "YQ==", "YQ="),
+    ] {
+        let property = format!("logicalType: string, {rule}");
+        assert!(admits(&property, inside) && !admits(&property, outside), "{rule}");
     }
 }

@@ -8,7 +8,7 @@ use icelock_trust::{Check, Context, Error, Listed, Monitor, Report, Result, text
 use icelock_validators::{InputFile, Inspector, RuleSet};
 use tokio::runtime::Handle;
 
-use crate::content::Content;
+use crate::content::{Content, require_sound_queries};
 
 /// The site's checks on content, on the sender's side.
 pub struct Checker<'a> {
@@ -93,6 +93,16 @@ impl Checker<'_> {
         report.close(&[Check::Scan, Check::Format, Check::Contract]);
         Ok(Precheck { report, rows: outcome.rows, sandboxed: outcome.sandboxed })
     }
+}
+
+/// Reads a contract, and plans its queries without any rows.
+pub fn lint(path: &Path, runtime: &Handle, monitor: &Monitor) -> Result<Contract> {
+    let (contract, scratch) = (Contract::parse(&Source::read(Path::new(""), path)?)?, tempfile::tempdir()?);
+    let table = Design::unpartitioned(&contract)?.draft(&"check.rows".parse()?, scratch.path(), runtime)?;
+    require_sound_queries(&contract, &table, &|| {
+        Sql::new(runtime, scratch.path(), Inspection::default().timeout, monitor)
+    })?;
+    Ok(contract)
 }
 
 pub(super) fn input_file(path: &Path) -> Result<InputFile> {

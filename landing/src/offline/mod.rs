@@ -2,8 +2,10 @@
 
 mod check;
 mod pack;
+mod sent_log;
 mod verify;
 
-pub use check::{Checker, Precheck, ShowRow};
+pub use check::{Checker, Precheck, ShowRow, lint};
 pub use pack::{Packed, Parcel};
+pub use sent_log::SentLog;
 pub use verify::{Verification, verify};

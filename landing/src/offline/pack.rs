@@ -20,6 +20,9 @@ pub struct Parcel<'a> {
 
 #[derive(Serialize)]
 pub struct Packed {
+    pub sequence: u64,
+    /// Of the manifest.
+    pub digest: Digest,
     pub manifest: PathBuf,
     pub signature: PathBuf,
     pub files: Vec<PathBuf>,
@@ -64,12 +67,14 @@ impl Parcel<'_> {
         let digests: Vec<Digest> = listed.iter().map(|file| file.digest).collect();
         let manifest = Manifest { headers, files: listed }.to_text();
         let packed = Packed {
+            sequence: self.sequence,
+            digest: Digest::of(&manifest),
             manifest: out.join(format!("{stem}{MANIFEST_SUFFIX}")),
             signature: out.join(format!("{stem}{MANIFEST_SUFFIX}{SIGNATURE_SUFFIX}")),
             files,
         };
 
-        for (path, digest) in packed.files.iter().zip(digests).chain([(&packed.manifest, Digest::of(&manifest))]) {
+        for (path, digest) in packed.files.iter().zip(digests).chain([(&packed.manifest, packed.digest)]) {
             if path.exists() && Digest::of_file(path, &Task::unwatched())? != digest {
                 return Err(Error::invalid(format!("{} exists, with other content", path.display()))
                     .hint("use the next sequence number, or remove the earlier files if this is a corrected resend"));

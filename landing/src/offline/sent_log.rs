@@ -1,0 +1,55 @@
+use std::io::{Read, Write};
+use std::path::Path;
+use std::time::SystemTime;
+
+use icelock_trust::{Context, Digest, Error, Result, refuse_newer};
+use serde::{Deserialize, Serialize};
+
+const FORMAT: i64 = 1;
+
+/// A sender's record of what was packed, one JSON object to a line. It is locked while it is open,
+/// so that two senders never take the same number.
+pub struct SentLog {
+    file: fs_err::File,
+    sent: Vec<Sent>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Sent {
+    format: i64,
+    feed: String,
+    sequence: u64,
+    manifest: Digest,
+    packed_at: String,
+}
+
+impl SentLog {
+    pub fn open(path: &Path) -> Result<Self> {
+        let unusable = |error: Error| error.hint("mend the log, or name another with --log");
+        let opened = fs_err::OpenOptions::new().create(true).read(true).append(true).open(path);
+        let (mut file, mut text) =
+            (opened.or_invalid("cannot keep the log of what was sent").map_err(unusable)?, String::new());
+        file.file().lock()?;
+        file.read_to_string(&mut text)?;
+        let mut sent = Vec::new();
+        for (line, number) in text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
+            let entry: Sent =
+                serde_json::from_str(line).or_invalid(format_args!("{}:{number}", path.display())).map_err(unusable)?;
+            refuse_newer(path.display(), entry.format, FORMAT)?;
+            sent.push(entry);
+        }
+        Ok(Self { file, sent })
+    }
+
+    pub fn next_sequence(&self, feed: &str) -> u64 {
+        self.sent.iter().filter(|sent| sent.feed == feed).map(|sent| sent.sequence).max().unwrap_or(0).saturating_add(1)
+    }
+
+    pub fn record(mut self, feed: &str, sequence: u64, manifest: Digest) -> Result<()> {
+        let packed_at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let line =
+            serde_json::to_string(&Sent { format: FORMAT, feed: feed.to_owned(), sequence, manifest, packed_at });
+        self.file.write_all((line.or_fault("cannot encode the log")? + "\n").as_bytes())?;
+        Ok(self.file.sync_all()?)
+    }
+}

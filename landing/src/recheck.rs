@@ -1,0 +1,68 @@
+//! Running a quarantined delivery again from the vault, after a contract or a rule was corrected or a file came late.
+
+use std::collections::BTreeMap;
+
+use icelock_ledger::{Entry, Event, Kind, Request, RequestFilter, RequestId, State};
+use icelock_trust::{Error, Result, text};
+
+use crate::Landing;
+use crate::admission::HOLDING;
+use crate::arrival::{Arrival, Seen};
+use crate::folder::{Stamp, beside_manifest};
+
+impl Landing<'_> {
+    /// Puts a quarantined delivery back to `checking`. The next pass over the inbox judges it afresh.
+    pub fn reopen(&self, id: RequestId) -> Result<()> {
+        let _intake = self.site.layout.lock("intake")?;
+        let request = self.ledger.read()?.request(id)?;
+        let (State::Quarantined, Some(manifest)) = (request.state, &request.manifest) else {
+            return Err(Error::refused(format!(
+                "{id} is {}, and only a quarantined delivery can be checked again",
+                request.state
+            ))
+            .hint("`icelock list --kind import --state quarantined` lists those"));
+        };
+        let delivery = self.delivery_from_vault(&request, &manifest.name, None)?.ok_or_else(|| {
+            Error::refused(format!(
+                "{id} cannot be checked again: its signature was not accepted, or its feed or signer has changed since"
+            ))
+            .hint("have it sent again, which makes a new request")
+        })?;
+        // The signed digest says what the file is, so it does not matter which delivery brought it to the vault.
+        let in_vault = delivery.authenticated.manifest().files.iter().filter_map(|file| {
+            let bytes = self.vault.path(&file.digest).metadata().ok()?.len();
+            Some((
+                beside_manifest(&manifest.name, &file.name),
+                Seen { stamp: Stamp::default(), digest: file.digest, bytes, in_vault: true },
+            ))
+        });
+        let arrival = Arrival { media: None, manifest: manifest.name.clone(), seen: in_vault.collect() };
+        self.ledger.write(|transaction| {
+            transaction.append(Entry::about(&request, Event::Rechecked))?;
+            transaction.intend(id, &arrival)
+        })
+    }
+
+    /// For each sequence number that no other delivery has since taken, the last one that was quarantined.
+    pub fn backlog(&self, feed: &str) -> Result<Vec<RequestId>> {
+        if !self.site.feeds.contains_key(feed) {
+            return Err(Error::refused(format!("no feed {feed:?} is declared"))
+                .hint(text::suggest(feed, self.site.feeds.keys().map(String::as_str))));
+        }
+        let filter =
+            RequestFilter { kind: Some(Kind::Import), channel: Some(feed.to_owned()), ..RequestFilter::default() };
+        let mut by_sequence: BTreeMap<u64, Vec<Request>> = BTreeMap::new();
+        for request in self.ledger.read()?.requests(&filter)? {
+            request
+                .sequence
+                .into_iter()
+                .for_each(|sequence| by_sequence.entry(sequence).or_default().push(request.clone()));
+        }
+        let is_free = |requests: &&Vec<Request>| requests.iter().all(|request| !HOLDING.contains(&request.state));
+        let last = by_sequence
+            .values()
+            .filter(is_free)
+            .filter_map(|requests| requests.iter().rfind(|request| request.state != State::Duplicate));
+        Ok(last.filter(|request| request.state == State::Quarantined).map(|request| request.id).collect())
+    }
+}
