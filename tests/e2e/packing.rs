@@ -91,6 +91,11 @@ fn an_archive_from_which_something_would_be_lost_is_refused() {
         (gzip(&rows)[..100].to_vec(), "the file cannot be unpacked"),
         (tar("a.csv", tar::EntryType::Regular, &rows)[..600].to_vec(), "the file cannot be unpacked"),
         (tar("a.csv", tar::EntryType::Symlink, ""), "a.csv is a link"),
+        (
+            [zip(&[("a.csv", rows.as_bytes())]), zip(&[("b.csv", rows.as_bytes())])].concat(),
+            "its directory does not list",
+        ),
+        (tar("a.csv", tar::EntryType::Regular, orders(1..=1))[..1024].to_vec(), "the two empty blocks"),
         (same_name_twice, "two of its members have the same name"),
         (b"BZh91AY&SY".to_vec(), "the file is bzip2-compressed"),
     ] {

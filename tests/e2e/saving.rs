@@ -116,6 +116,8 @@ fn a_value_that_fits_no_spelling_of_its_column_is_refused() {
         ("a,,\"1,5\",,\nb,,1.5,,\n", "\"1,5\" is not a number"),
         ("a,13/01/2024,,,\nb,01/13/2024,,,\n", "is not a date"),
         ("a,03/04/24,,,\n", "is not a date"),
+        ("a,,,25.000,\n", "\"25.000\" is ambiguous"),
+        (&format!("a,,,,\n{HEADER}"), "data:3  this line repeats the header"),
         ("a,31/01/2024 10:30,,,\n", "has a time of day"),
     ] {
         check("", format!("{HEADER}{rows}")).exits(1).says(message);
@@ -143,4 +145,25 @@ fn json_loses_no_key_and_no_digit() {
     check("", r#"{"full_name": "", "units": 9007199254740993}"#)
         .exits(0)
         .prints(r#""full_name":"","born":null,"pay":null,"units":"9007199254740993""#);
+}
+
+#[test]
+fn no_row_is_taken_for_an_empty_line_or_a_title() {
+    check("", format!("{HEADER}\"\",\"\",,,\n")).exits(0).prints(r#""full_name":"","born":null"#);
+    check("", format!("{}a,,,,\n{HEADER}b,,,,\n", HEADER.replace("pay", "wage")))
+        .exits(1)
+        .says("wage  this column is not in the contract");
+}
+
+#[test]
+fn bytes_that_are_utf_8_by_chance_do_not_hide_windows_1252() {
+    check("", [HEADER.as_bytes(), b"\x84Gru\xdf\x93 aus K\xf6ln,,,,\n"].concat()).exits(0).prints("„Gruß“ aus Köln");
+}
+
+#[test]
+fn an_ambiguous_number_far_into_a_file_is_refused_too() {
+    let rows = format!("{};;1;;\n", "x".repeat(10_000)).repeat(1000);
+    check("", format!("{}{rows}last;;25.125;;\n", HEADER.replace(',', ";")))
+        .exits(1)
+        .says("data:1002  pay  \"25.125\" is ambiguous");
 }

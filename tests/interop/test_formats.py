@@ -1,6 +1,7 @@
 """The same rows, written by other programs in each format."""
 
 import datetime as dt
+import io
 import zipfile
 from decimal import Decimal
 
@@ -65,6 +66,7 @@ def test_a_workbook_with_a_title_and_a_sheet_of_notes(declared, counts_from_1904
     ("cell", "value", "line", "message"),
     [
         ("B5", 1.005, 5, "has more than 2 decimal places"),
+        ("A5", 1.2345678901234567e19, 5, "more digits than a spreadsheet keeps"),
         ("B5", "=1+1", None, "a formula that was never calculated"),
         ("B5", "#DIV/0!", None, "row 5, column 2"),
         ("XFD1048576", "far off", 1048576, "a value in a column with no name"),
@@ -85,3 +87,26 @@ def test_macros_and_embedded_objects_quarantine_a_workbook(declared, part):
         archive.writestr(part, "content")
     [finding] = declared.deliver("rows.xlsx", status=1)["findings"]
     assert (finding["check"], part in finding["message"]) == ("scan", True)
+
+
+def test_a_hidden_sheet_is_never_loaded(declared):
+    book = workbook()
+    book.active.sheet_state = "hidden"
+    book.create_sheet("Visible")["A1"] = "Nothing here"
+    book.active = 1
+    book.save(declared.root / "rows.xlsx")
+    assert declared.deliver("rows.xlsx", status=1)["findings"][0]["file"].endswith("/Visible")
+
+
+def test_a_zip_that_was_written_as_a_stream(declared):
+    class Pipe(io.BytesIO):
+        def seek(self, *_):
+            raise OSError
+
+    with zipfile.ZipFile(pipe := Pipe(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.mkdir("folder")
+        for name in "ab":
+            with archive.open(f"folder/{name}.jsonl", "w", force_zip64=True) as member:
+                member.write(b'{"name": "%s"}' % name.encode())
+    (declared.root / "rows.zip").write_bytes(pipe.getvalue())
+    assert [row[0] for row in published(declared, "rows.zip")[0]] == ["a", "b"]

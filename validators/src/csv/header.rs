@@ -84,6 +84,13 @@ impl Header {
                     known,
                 });
             }
+            // This is a header, if perhaps a faulty one. Looking further could take the rows under it for titles.
+            if known * 2 >= reader.contract.columns.len()
+                && fields.iter().filter(|field| !field.text.is_empty()).count() >= reader.contract.columns.len()
+                && known > 0
+            {
+                break;
+            }
             titles += 1;
         }
         best

@@ -25,7 +25,7 @@ use crate::{overlong_record, parallel};
 
 const HEADER_SEARCH_BYTES: u64 = 4 << 20;
 /// A file that has only standard spellings up to here is taken to go on so, which saves a pass over it.
-/// A later value in another spelling is then refused, not misread.
+/// A later value in another spelling is then refused, not misread. Files with semicolons are surveyed whole.
 const SURVEYED_BYTES: usize = 8 << 20;
 
 struct Table<'a> {
@@ -42,19 +42,19 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
         Ok(table) => table,
         Err(refusals) => return Ok(Err(refusals)),
     };
-    let Spellings { of_column, mut warnings, refusals } = table.survey()?;
-    if !refusals.is_empty() {
-        return Ok(Err(refusals));
+    let spellings = table.survey()?;
+    if !spellings.refusals.is_empty() {
+        return Ok(Err(spellings.refusals));
     }
     let work = |chunk: Result<Chunk>, emit: &mut dyn FnMut(_) -> bool| {
-        _ = emit(chunk.and_then(|chunk| table.block(&chunk, &of_column)))
+        _ = emit(chunk.and_then(|chunk| table.block(&chunk, &spellings)))
     };
     parallel::in_order(reader.threads, table.chunks()?, work, |block| collect(block?))?;
 
-    let Header { dialect, titles, line, .. } = table.header;
-    if titles > 0 {
-        let problem = format!("{} above the header did not count as data", text::counted(titles, "line"));
-        warnings.push(Finding::warning(Check::Format, problem).on_line(line).hint("begin the file with its header"));
+    let (Header { dialect, titles, line, .. }, mut warnings) = (&table.header, spellings.warnings);
+    if *titles > 0 {
+        let problem = format!("{} above the header did not count as data", text::counted(*titles, "line"));
+        warnings.push(Finding::warning(Check::Format, problem).on_line(*line).hint("begin the file with its header"));
     }
     let spaces = if dialect.is_spaced { " and a space" } else { "" };
     let how = if reader.is_sheet() {
@@ -89,16 +89,16 @@ impl<'a> Table<'a> {
     }
 
     fn survey(&self) -> Result<Spellings> {
-        let contract = self.reader.contract;
+        let (contract, has_semicolons) = (self.reader.contract, self.header.dialect.delimiter == b';');
         let (mut evidence, mut seen) = (vec![Evidence::default(); contract.columns.len()], 0);
         for chunk in self.chunks()? {
             let chunk = chunk?;
             let Ok(text) = str::from_utf8(&chunk.bytes) else { break };
             let (mut records, mut fields) = (Records::new(text, self.header.dialect, chunk.line), Vec::new());
             while let Some(record) = records.next(&mut fields) {
-                let cells =
-                    fields.iter().zip(&self.positions).filter_map(|(field, position)| Some((field, (*position)?)));
-                for (field, position) in cells.filter(|_| record.fault.is_none() && self.fits(&fields)) {
+                for (field, position) in
+                    self.cells(if record.fault.is_none() && self.fits(&fields) { &fields } else { &[] })
+                {
                     let column = &contract.columns[position];
                     if !self.is_null(field, column) && !self.is_sheet_number(field, column) {
                         evidence[position].weigh(column, field.text.trim(), record.line);
@@ -106,15 +106,15 @@ impl<'a> Table<'a> {
                 }
             }
             seen += text.len();
-            if seen >= SURVEYED_BYTES && !evidence.iter().any(Evidence::has_doubts) {
+            if seen >= SURVEYED_BYTES && !has_semicolons && !evidence.iter().any(Evidence::has_doubts) {
                 break;
             }
         }
         let allows_serials = *self.reader.made != Made::Sheet { counts_from_1904: true };
-        Ok(Spellings::settle(contract, &evidence, self.header.dialect.delimiter == b';', allows_serials))
+        Ok(Spellings::settle(contract, &evidence, has_semicolons, allows_serials))
     }
 
-    fn block(&self, chunk: &Chunk, spellings: &[Option<Spelling>]) -> Result<Block> {
+    fn block(&self, chunk: &Chunk, spellings: &Spellings) -> Result<Block> {
         let (reader, dialect, columns) = (self.reader, self.header.dialect, &self.reader.contract.columns);
         let text = match str::from_utf8(&chunk.bytes) {
             _ if chunk.is_overlong => return Ok(Block::refused(self.overlong(chunk.line))),
@@ -134,7 +134,12 @@ impl<'a> Table<'a> {
         // if there is only one column.
         let has_no_null_rows = reader.is_sheet() || (columns.len() > 1 && columns.iter().any(|column| column.required));
         while let Some(record) = records.next(&mut fields) {
-            if record.fault.is_none() && is_empty(&fields) && (has_no_null_rows || !self.fits(&fields)) {
+            if record.fault.is_none()
+                && is_empty(&fields)
+                && (!self.fits(&fields)
+                    || (has_no_null_rows
+                        && self.cells(&fields).all(|(field, position)| self.is_null(field, &columns[position]))))
+            {
                 continue;
             }
             if record.length as u64 > reader.limits.record_size {
@@ -143,17 +148,31 @@ impl<'a> Table<'a> {
                 block
                     .tally
                     .note(Kind::Unreadable(Check::Format), || self.misshapen(record.line, record.fault, fields.len()));
+            } else if self.repeats_header(&fields) {
+                let repeated = || reader.finding(Check::Format, record.line, "this line repeats the header");
+                block.tally.note(Kind::Unreadable(Check::Format), || repeated().hint("send joined files one by one"));
             } else {
                 block.lines.push(record.line);
                 fields.resize_with(self.positions.len().max(fields.len()), Field::default);
-                for (field, position) in
-                    fields.iter().zip(&self.positions).filter_map(|(field, position)| Some((field, (*position)?)))
-                {
-                    self.push(&mut builders[position], &columns[position], spellings[position], field);
+                for (field, position) in self.cells(&fields) {
+                    self.push(&mut builders[position], position, spellings, field);
                 }
             }
         }
         reader.check(builders.into_iter().map(ColumnBuilder::finish).collect::<Result<_>>()?, block)
+    }
+
+    /// The fields that have a name, each with its column in the contract.
+    #[inline]
+    fn cells<'f>(&self, fields: &'f [Field<'f>]) -> impl Iterator<Item = (&'f Field<'f>, usize)> {
+        fields.iter().zip(&self.positions).filter_map(|(field, position)| Some((field, (*position)?)))
+    }
+
+    /// With one column, a value may well equal the column's name.
+    #[inline]
+    fn repeats_header(&self, fields: &[Field<'_>]) -> bool {
+        let is_name = |(field, name): (&Field<'_>, &String)| field.text.trim_start_matches('\u{feff}') == name;
+        fields.len() > 1 && fields.iter().zip(&self.header.names).rev().all(is_name)
     }
 
     /// A sheet's rows end with their last value, so they may be short.
@@ -182,16 +201,16 @@ impl<'a> Table<'a> {
     /// Such a cell was a number already, so it has no spelling.
     #[inline]
     fn is_sheet_number(&self, field: &Field<'_>, column: &Column) -> bool {
-        self.reader.is_sheet() && !field.is_quoted && column.kind.is_numeric()
+        self.reader.is_sheet() && !field.is_quoted && (column.kind.is_numeric() || column.kind == ColumnType::String)
     }
 
     #[inline]
-    fn push(&self, builder: &mut ColumnBuilder, column: &Column, spelling: Option<Spelling>, field: &Field<'_>) {
-        let value = &*field.text;
+    fn push(&self, builder: &mut ColumnBuilder, position: usize, spellings: &Spellings, field: &Field<'_>) {
+        let (column, value) = (&self.reader.contract.columns[position], &*field.text);
         if self.is_null(field, column) {
             return builder.push_null();
         }
-        let respelt = match spelling {
+        let respelt = match spellings.of_column[position] {
             _ if self.is_sheet_number(field, column) => Some(sheet_number(value, column.kind)),
             // A date in the standard spelling means the same in any column. A number such as `1.5` does not.
             Some(spelling) => match spelling.respell(value.trim(), column.kind) {
@@ -200,6 +219,13 @@ impl<'a> Table<'a> {
                 }
                 respelt => respelt.map(Ok),
             },
+            None if matches!(column.kind, ColumnType::Int | ColumnType::Long)
+                && value.ends_with(".000")
+                && !spellings.point_is_proven
+                && Spelling::DecimalComma.respell(value.trim(), column.kind).is_some() =>
+            {
+                Some(Err("is ambiguous: state `decimalSeparator` in the contract's customProperties".into()))
+            }
             None => None,
         };
         match respelt {
@@ -240,7 +266,7 @@ fn sheet_number(value: &str, kind: ColumnType) -> Result<String, Misfit> {
         (_, Ok(number)) if number.abs() >= 1e15 => {
             Err("has more digits than a spreadsheet keeps: format the cell as text".into())
         }
-        (_, Ok(number)) => Ok(format!("{number:.14e}")),
+        (_, Ok(number)) => Ok(format!("{number:.14e}").parse().unwrap_or(number).to_string()),
     }
 }
 

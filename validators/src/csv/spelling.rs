@@ -81,7 +81,8 @@ fn number(text: &str, point: char, other_mark: char) -> Option<String> {
         // In India, the groups before the last have two digits.
         [first, middle @ .., last] => {
             let is_even = [2, 3].iter().any(|size| middle.iter().all(|group| group.len() == *size));
-            first.len() <= 3
+            exponent.is_empty()
+                && first.len() <= 3
                 && !first.starts_with('0')
                 && last.len() == 3
                 && is_even
@@ -179,6 +180,7 @@ mod tests {
             (DecimalComma, number, "1\u{a0}234,5", Some("1234.5")),
             (DecimalComma, number, "1.5", None),
             (DecimalComma, number, "0.123", None),
+            (DecimalComma, number, "1.234E+05", None),
             (DecimalPoint, number, "12,34,567.5", Some("1234567.5")),
             (DecimalPoint, number, "1,23", None),
             (DecimalPoint, number, "1 2", None),

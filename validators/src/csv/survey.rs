@@ -21,6 +21,8 @@ pub struct Evidence {
 #[derive(Default)]
 pub struct Spellings {
     pub of_column: Vec<Option<Spelling>>,
+    /// Some number shows that the point is a decimal mark, so `1.000` in an integer column is 1.
+    pub point_is_proven: bool,
     pub warnings: Vec<Finding>,
     pub refusals: Vec<Finding>,
 }
@@ -76,7 +78,9 @@ impl Evidence {
 impl Spellings {
     /// Semicolons are what spreadsheets use where the comma is the decimal mark, so there `1.234` is in doubt.
     pub fn settle(contract: &Contract, evidence: &[Evidence], has_semicolons: bool, allows_serials: bool) -> Self {
-        let mut settled = Self::default();
+        let proves_point = |(column, evidence): (&Column, &Evidence)| column.kind.is_numeric() && evidence.proves[0];
+        let mut settled =
+            Self { point_is_proven: contract.columns.iter().zip(evidence).any(proves_point), ..Self::default() };
         for (position, (column, own)) in contract.columns.iter().zip(evidence).enumerate() {
             let is_number = column.kind.is_numeric();
             let stated = contract

@@ -10,7 +10,13 @@ use super::{Failure, Unpacked, Unpacker, damaged, refusal, unreadable};
 use crate::protocol::Made;
 
 impl Unpacker<'_> {
-    pub(super) fn tar(&mut self, source: impl Read) -> Unpacked {
+    pub(super) fn tar(&mut self, mut source: impl Read + Seek) -> Unpacked {
+        // An archive that was cut between two members would otherwise look whole.
+        let mut end = [1; 1024];
+        if source.seek(SeekFrom::End(-1024)).and_then(|_| source.read_exact(&mut end)).is_err() || end != [0; 1024] {
+            return Err(damaged("it lacks the two empty blocks that end a tar archive"));
+        }
+        source.rewind()?;
         let mut archive = tar::Archive::new(source);
         // Two archives that were joined end to end have zero blocks between them, and the second must not be lost.
         archive.set_ignore_zeros(true);
@@ -38,9 +44,14 @@ impl Unpacker<'_> {
         if is_workbook {
             self.workbook()?;
         }
+        let mut extents = Vec::new();
         for index in 0..archive.len() {
             let stored = archive.by_index_raw(index).map_err(damaged)?;
             let name = String::from_utf8_lossy(stored.name_raw()).into_owned();
+            extents.push((
+                stored.header_start(),
+                stored.data_start().unwrap_or(0).saturating_add(stored.compressed_size()),
+            ));
             if stored.encrypted() {
                 return Err(refusal(
                     format!("{} is encrypted, so it cannot be scanned", text::clipped(&name)),
@@ -66,6 +77,12 @@ impl Unpacker<'_> {
                 "give each its own name",
             ));
         }
+        if has_gaps(extents, directory) {
+            return Err(refusal(
+                "it has content that its directory does not list, as two joined zip files do".into(),
+                "pack all the files into one new archive",
+            ));
+        }
         Ok(())
     }
 
@@ -78,6 +95,19 @@ impl Unpacker<'_> {
 
 fn not_a_file(name: &str) -> Failure {
     refusal(format!("{} is a link, a device or a sparse file", text::clipped(name)), "pack regular files only")
+}
+
+/// Whether more than a data descriptor lies before any member, or before the directory.
+fn has_gaps(mut extents: Vec<(u64, u64)>, directory: u64) -> bool {
+    const LONGEST_DESCRIPTOR: u64 = 24;
+    extents.sort_unstable();
+    let ends = [0].into_iter().chain(extents.iter().map(|(_, end)| *end));
+    extents
+        .iter()
+        .map(|(start, _)| *start)
+        .chain([directory])
+        .zip(ends)
+        .any(|(start, end)| start.saturating_sub(end) > LONGEST_DESCRIPTOR)
 }
 
 /// The zip crate keeps one entry for each name, and does not say that it dropped the others.

@@ -59,19 +59,24 @@ impl Unpacker<'_> {
     }
 }
 
-/// Whether a file is not UTF-8 but could well be Windows-1252: none of it is UTF-8 beyond ASCII, it has no byte that
-/// Windows-1252 lacks, and its accents stand among plain letters. Cyrillic or Japanese text has long runs of high bytes.
+/// Whether a file is not UTF-8 but could well be Windows-1252: it has no byte that Windows-1252 lacks, its accents stand
+/// among plain letters (Cyrillic or Japanese text has long runs of high bytes), and what is valid UTF-8 in it is so by
+/// chance, as `ß“` is. A Latin letter or a dash in UTF-8 is no chance: such a file is mixed.
 fn looks_western(mut source: impl Read) -> Result<bool> {
-    let (mut bytes, mut high, mut in_runs, mut run) = (Vec::new(), 0_u64, 0_u64, 0_u64);
+    let (mut bytes, mut high, mut in_runs, mut run, mut valid) = (Vec::new(), 0_u64, 0_u64, 0_u64, 0_u64);
     loop {
         let is_last = (source.by_ref().take(BLOCK).read_to_end(&mut bytes)? as u64) < BLOCK;
         // A character may be cut by the end of the block, so high bytes there wait for the next.
         let waiting = if is_last { 0 } else { bytes.iter().rev().take(8).take_while(|byte| !byte.is_ascii()).count() };
         let block = &bytes[..bytes.len() - waiting];
         if !block.is_ascii() {
-            if block.utf8_chunks().any(|chunk| !chunk.valid().is_ascii())
-                || block.iter().any(|byte| b"\x81\x8d\x8f\x90\x9d".contains(byte))
-            {
+            for c in block.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| !c.is_ascii()) {
+                if matches!(c, '\u{a0}'..='\u{17f}' | '\u{2000}'..='\u{20ff}') {
+                    return Ok(false);
+                }
+                valid += c.len_utf8() as u64;
+            }
+            if block.iter().any(|byte| b"\x81\x8d\x8f\x90\x9d".contains(byte)) {
                 return Ok(false);
             }
             for byte in block {
@@ -81,7 +86,7 @@ fn looks_western(mut source: impl Read) -> Result<bool> {
             }
         }
         if is_last {
-            return Ok(high > 0 && in_runs * 5 < high);
+            return Ok(high > 0 && valid * 2 <= high && in_runs * 5 < high);
         }
         bytes.drain(..bytes.len() - waiting);
     }

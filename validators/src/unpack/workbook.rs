@@ -23,16 +23,21 @@ impl Unpacker<'_> {
         let mut sheets = Vec::new();
         for sheet in workbook.sheets_metadata().to_vec().into_iter().filter(|sheet| sheet.typ == SheetType::WorkSheet) {
             if let Some(has_header) = self.has_header(&mut workbook, &sheet.name)? {
-                sheets.push((has_header && sheet.visible == SheetVisible::Visible, sheet.name));
+                sheets.push((sheet.visible == SheetVisible::Visible, has_header, sheet.name));
             }
         }
-        // With no such sheet, the first is read, so that the finding can say which columns are wrong.
-        let none_fits = sheets.iter().all(|(fits, _)| !fits);
-        if sheets.is_empty() && file.holds_rows {
-            return Err(refusal("the workbook is empty".into(), "send one with a header row"));
+        // With no such sheet, the first visible one is read, so that the finding can say which columns are wrong.
+        let first_visible = sheets.iter().position(|(is_visible, ..)| *is_visible);
+        let fallback =
+            first_visible.filter(|_| !sheets.iter().any(|(is_visible, has_header, _)| *is_visible && *has_header));
+        if first_visible.is_none() && file.holds_rows {
+            return Err(refusal(
+                "the workbook has no visible sheet with a value in it".into(),
+                "send one with a header row",
+            ));
         }
-        for (position, (fits, name)) in sheets.into_iter().enumerate() {
-            let holds_rows = file.holds_rows && (fits || (none_fits && position == 0));
+        for (position, (is_visible, has_header, name)) in sheets.into_iter().enumerate() {
+            let holds_rows = file.holds_rows && ((is_visible && has_header) || fallback == Some(position));
             if file.holds_rows && !holds_rows {
                 self.warn(
                     format!(
@@ -145,7 +150,9 @@ fn field(value: &DataRef<'_>) -> Result<Option<String>, String> {
 fn iso(moment: &ExcelDateTime) -> String {
     let serial = moment.as_f64();
     if !(0.0..2_958_466.0).contains(&serial) || (moment.is_duration() && serial >= 1.0) {
-        return format!("{serial} days");
+        // No date or time can be this, so it is written as the length of time that it is.
+        let (sign, seconds) = (if serial < 0.0 { "-" } else { "" }, (serial.abs() * 86_400.0).round() as u64);
+        return format!("{sign}{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
     }
     let (year, month, day, hour, minute, second, milli) = moment.to_ymd_hms_milli();
     let date = format!("{year:04}-{month:02}-{day:02}");
