@@ -3,7 +3,7 @@
 use icelock_ledger::{Kind, RequestFilter, RequestId, Session, State};
 use icelock_site::{Feed, Site};
 use icelock_trust::{
-    Check, Digest, Finding, Manifest, Namespace, Person, PublicKey, Report, Result, SignatureFault, Signed, text,
+    Check, Digest, Finding, Manifest, Person, PublicKey, Report, Result, SignatureFault, Signed, text,
 };
 
 pub const HOW_TO_SIGN: &str =
@@ -46,12 +46,14 @@ impl<'a> Authenticated<'a> {
         };
         let signature = signature
             .ok_or_else(|| unsigned("the manifest has no signature: its .sig file is missing".into(), false))?;
-        let signed = Signed::verify(Namespace::Manifest, manifest.to_vec(), signature).map_err(|fault| {
-            unsigned(
-                format!("the manifest's signature {fault}"),
-                !matches!(fault, SignatureFault::Malformed | SignatureFault::Mismatch),
-            )
-        })?;
+        let signed =
+            Signed::verify_manifest(manifest.to_vec(), signature, site.people.values().map(|person| person.key))
+                .map_err(|fault| {
+                    unsigned(
+                        format!("the manifest's signature {fault}"),
+                        matches!(fault, SignatureFault::Algorithm(_) | SignatureFault::Namespace { .. }),
+                    )
+                })?;
         let holder = site.holder_of(signed.key());
         let refuse =
             |finding| Box::new(Unauthenticated { finding, key: Some(*signed.key()), signer: holder, is_final: true });
@@ -82,9 +84,18 @@ impl<'a> Authenticated<'a> {
         self.digest
     }
 
-    /// The feed that the manifest names, whether or not its signer may sign for it.
+    /// The feed that the manifest names, whether or not its signer may sign for it. If it names none, the signer's only feed.
     pub fn feed(&self) -> Option<&'a Feed> {
-        self.site.feeds.get(self.manifest.headers.feed.as_ref()?)
+        let mut theirs = self.site.feeds.values().filter(|feed| feed.signers.contains(&self.signer.name));
+        match &self.manifest.headers.feed {
+            Some(name) => self.site.feeds.get(name),
+            None => theirs.next().filter(|_| theirs.next().is_none()),
+        }
+    }
+
+    /// As the manifest states it, or else the feed's default.
+    pub fn label(&self) -> Option<String> {
+        self.manifest.headers.label.clone().or_else(|| Some(self.feed()?.default_label.as_ref()?.to_string()))
     }
 
     /// The caller holds the intake lock, so no other delivery can take the sequence number meanwhile.
@@ -122,7 +133,7 @@ impl<'a> Authenticated<'a> {
             self.sequence_finding(feed, session)?,
         );
         let admitted = in_sequence && {
-            let declared = self.manifest.headers.label.as_deref().map_or("no label".to_owned(), text::clipped);
+            let declared = self.label().as_deref().map_or("no label".to_owned(), text::clipped);
             report.ran(
                 Check::Label,
                 format!("{declared}, for a feed labelled {}", feed.label),
@@ -136,7 +147,7 @@ impl<'a> Authenticated<'a> {
         let refuse = |problem: String, hint: String| Err(Finding::error(Check::Signature, problem).hint(hint).into());
         let signer = &self.signer.name;
         match (&self.manifest.headers.feed, self.feed()) {
-            (None, _) => Err(missing_header(Check::Checksum, "Feed: NAME").into()),
+            (None, None) => Err(missing_header(Check::Checksum, "Feed: NAME").into()),
             (Some(name), None) => {
                 let theirs = self
                     .site
@@ -159,7 +170,13 @@ impl<'a> Authenticated<'a> {
 
     fn sequence_finding(&self, feed: &Feed, session: &mut Session<'_>) -> Result<Option<Finding>> {
         let Some(sequence) = self.manifest.headers.sequence else {
-            return Ok(Some(missing_header(Check::Sequence, "Sequence: NUMBER")));
+            // A bare list of checksums has no number. Its replay is still a duplicate, but a gap cannot be seen.
+            return Ok(self
+                .manifest
+                .headers
+                .feed
+                .is_some()
+                .then(|| missing_header(Check::Sequence, "Sequence: NUMBER")));
         };
         let filter = RequestFilter {
             kind: Some(Kind::Import),
@@ -194,7 +211,7 @@ impl<'a> Authenticated<'a> {
 
     fn label_finding(&self, feed: &Feed) -> Option<Finding> {
         let refuse = |problem: String, hint: &str| Some(Finding::error(Check::Label, problem).hint(hint));
-        let Some(written) = &self.manifest.headers.label else {
+        let Some(written) = &self.label() else {
             return Some(missing_header(Check::Label, "Label: LEVEL"));
         };
         match self.site.labels.parse(written) {

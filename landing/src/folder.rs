@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use icelock_trust::{Error, MANIFEST_SUFFIX, Result, normal_name};
+use icelock_trust::{Error, Manifest, Result, normal_name};
 use rustix::fs::{Access, AtFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
@@ -70,7 +70,7 @@ impl Folder {
 
     pub fn manifests(&self) -> impl Iterator<Item = &str> {
         // macOS leaves a `._` companion beside each file that it copies to other media.
-        let is_manifest = |name: &str| name.ends_with(MANIFEST_SUFFIX) && !base_name(name).starts_with("._");
+        let is_manifest = |name: &str| Manifest::is_name_of_one(base_name(name)) && !base_name(name).starts_with("._");
         self.entries
             .iter()
             .filter(move |(name, entry)| is_manifest(name) && entry.is_small_file())

@@ -7,7 +7,8 @@ use icelock_ledger::{
 };
 use icelock_site::Feed;
 use icelock_trust::{
-    Check, Digest, FileDigest, Finding, PublicKey, Report, Result, SIGNATURE_SUFFIX, Task, random_hex,
+    Check, Digest, FileDigest, Finding, PublicKey, Report, Result, SIGNATURE_SUFFIX, SIGNATURE_SUFFIXES, Task,
+    random_hex,
 };
 use icelock_validators::{Inspector, RuleSet};
 
@@ -26,6 +27,7 @@ pub struct Envelope {
     pub name: String,
     pub manifest: Vec<u8>,
     pub signature: Option<Vec<u8>>,
+    signature_suffix: &'static str,
     /// Of the two files. None where they come from the vault.
     pub stamps: Vec<Stamp>,
 }
@@ -49,17 +51,20 @@ pub struct View<'a> {
 impl Envelope {
     pub fn read(folder: &Folder, name: &str) -> Result<Option<Self>> {
         let Some((manifest, stamp)) = folder.read_small(name)? else { return Ok(None) };
-        let (signature, signature_stamp) = folder.read_small(&format!("{name}{SIGNATURE_SUFFIX}"))?.unzip();
+        let is_there = |suffix: &&str| folder.entries.contains_key(&format!("{name}{suffix}"));
+        let signature_suffix = SIGNATURE_SUFFIXES.into_iter().find(is_there).unwrap_or(SIGNATURE_SUFFIX);
+        let (signature, signature_stamp) = folder.read_small(&format!("{name}{signature_suffix}"))?.unzip();
         Ok(Some(Self {
             name: name.to_owned(),
             manifest,
             signature,
+            signature_suffix,
             stamps: [stamp].into_iter().chain(signature_stamp).collect(),
         }))
     }
 
     pub fn names(&self) -> [String; 2] {
-        [self.name.clone(), format!("{}{SIGNATURE_SUFFIX}", self.name)]
+        [self.name.clone(), format!("{}{}", self.name, self.signature_suffix)]
     }
 
     fn received(&self, key: Option<PublicKey>, sequence: Option<u64>, feed: Option<&Feed>, from_media: bool) -> Entry {
@@ -179,8 +184,13 @@ impl<'a> Landing<'a> {
     ) -> Result<Option<Delivery<'a>>> {
         let read = |digest: Option<Digest>| digest.map(|digest| self.vault.read(&digest)).transpose();
         let manifest = read(request.manifest.as_ref().map(|manifest| manifest.digest))?.unwrap_or_default();
-        let envelope =
-            Envelope { name: name.to_owned(), manifest, signature: read(request.signature)?, stamps: Vec::new() };
+        let envelope = Envelope {
+            name: name.to_owned(),
+            manifest,
+            signature: read(request.signature)?,
+            signature_suffix: SIGNATURE_SUFFIX,
+            stamps: Vec::new(),
+        };
         let authenticated = Authenticated::new(self.site, &envelope.manifest, envelope.signature.as_deref());
         let other_folder = media.map(|media| Folder::list(media).unwrap_or_default());
         let delivery = authenticated.ok().map(|authenticated| Delivery { envelope, authenticated, other_folder });
@@ -227,7 +237,7 @@ impl<'a> Landing<'a> {
         unlisted: Vec<Finding>,
         rules: &RuleSet,
     ) -> Result<(Case, Verdict)> {
-        let label = delivery.manifest().headers.label.as_ref().and_then(|label| self.site.labels.parse(label).ok());
+        let label = delivery.label().and_then(|label| self.site.labels.parse(&label).ok());
         let import = ImportDossier {
             label: label.map(|label| label.to_string()),
             files: gathered.files().to_vec(),

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use icelock_ledger::{Request, RequestId, State};
-use icelock_trust::{Check, Context, Error, Finding, Result, SIGNATURE_SUFFIX};
+use icelock_trust::{Check, Context, Error, Finding, Result, SIGNATURE_SUFFIXES};
 use icelock_validators::RuleSet;
 
 use crate::admission::{Authenticated, Unauthenticated};
@@ -127,7 +127,10 @@ impl<'a> Walk<'a> {
         // A signature cannot be found again by a digest, so it waits while its delivery may still be arriving.
         let all_quiet = self.is_quiet(&unclaimed);
         for name in unclaimed {
-            if self.media.is_some() || !self.is_quiet([&name]) || (name.ends_with(SIGNATURE_SUFFIX) && !all_quiet) {
+            if self.media.is_some()
+                || !self.is_quiet([&name])
+                || (SIGNATURE_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) && !all_quiet)
+            {
                 self.pass.unclaimed.push(name);
                 continue;
             }
@@ -143,7 +146,7 @@ impl<'a> Walk<'a> {
         for name in Vec::from_iter(self.folder.manifests().map(str::to_owned)) {
             let read = Envelope::read(&self.folder, &name);
             let Some(envelope) = self.attempt(None, read).flatten() else {
-                self.claims.extend([(format!("{name}{SIGNATURE_SUFFIX}"), 1), (name, 1)]);
+                self.claims.extend(SIGNATURE_SUFFIXES.iter().chain(&[""]).map(|suffix| (format!("{name}{suffix}"), 1)));
                 continue;
             };
             match Authenticated::new(self.landing.site, &envelope.manifest, envelope.signature.as_deref()) {

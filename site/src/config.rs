@@ -61,6 +61,8 @@ pub struct Feed {
     pub contract: Source,
     pub table: TableName,
     pub label: Label,
+    /// Of a delivery whose manifest states none.
+    pub default_label: Option<Label>,
     pub signers: Vec<String>,
     pub quorum: Quorum,
     pub partition_by: Vec<PartitionField>,
@@ -207,6 +209,7 @@ impl Reader<'_> {
         Ok(Feed {
             name: self.name(name)?,
             contract: self.source(&feed.contract)?,
+            default_label: feed.default_label.as_ref().map(|label| self.label(site, label)).transpose()?,
             signers: self.people(site, feed.signers.get_ref(), Role::Operator)?,
             quorum: self.quorum(site, &feed.approvals, 1, &feed.reviewers)?,
             partition_by: partition_by.collect::<Result<_>>()?,

@@ -85,6 +85,7 @@ pub struct Feed {
     pub contract: Text,
     pub table: Text,
     pub label: Text,
+    pub default_label: Option<Text>,
     pub signers: Spanned<Vec<Text>>,
     pub reviewers: Option<Vec<Text>>,
     pub approvals: Option<Spanned<u32>>,

@@ -68,10 +68,8 @@ pub fn report_findings(view: &RequestView) {
         view.findings.iter().cloned().partition(|finding| finding.severity == Severity::Error);
     let see_more = format!("icelock show {}", view.id);
     if view.state == State::Quarantined {
-        let resend = format!(
-            "correct the files and send sequence {} again; `icelock check` finds these before sending",
-            or_blank(view.sequence)
-        );
+        let what = view.sequence.map_or("them".to_owned(), |sequence| format!("sequence {sequence}"));
+        let resend = format!("correct the files and send {what} again; `icelock check` finds these before sending");
         let hint = first_hint(&errors).or(Some(resend.as_str()).filter(|_| view.kind == Kind::Import));
         terminal::error_with_details(&headline(view), &findings(&errors, IN_A_MESSAGE, &see_more), hint);
     } else if !warnings.is_empty() {

@@ -16,4 +16,5 @@ mod refusals;
 mod review;
 mod saving;
 mod serve;
+mod signers;
 mod support;

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::support::{Parcel, Ran, Site, eicar, files_under, icelock, orders, ssh_keygen, test_data};
+use crate::support::{Parcel, Ran, Site, eicar, files_under, icelock, orders, test_data, tool};
 
 #[test]
 fn the_demo_tells_its_story_and_its_suggestions_work() {
@@ -104,7 +104,7 @@ fn pack_writes_flat_unique_names_that_verify_and_are_accepted() {
 
 #[test]
 fn openssh_reads_our_keys_and_signatures_and_we_name_what_we_cannot_accept() {
-    let Some(mut derive) = ssh_keygen() else { return };
+    let Some(mut derive) = tool("ssh-keygen") else { return };
     let site = Site::new();
     let ssh = |arguments: &[&str]| {
         Ran::of(
@@ -142,7 +142,7 @@ fn openssh_reads_our_keys_and_signatures_and_we_name_what_we_cannot_accept() {
 
 #[test]
 fn a_key_with_a_passphrase_is_asked_for_it() {
-    let Some(mut protect) = ssh_keygen() else { return };
+    let Some(mut protect) = tool("ssh-keygen") else { return };
     let site = Site::new();
     site.stage(&Parcel::new(1, orders(1..=4)));
     Ran::of(protect.args(["-p", "-P", "", "-N", "open sesame", "-f"]).arg(site.path("senior"))).exits(0);

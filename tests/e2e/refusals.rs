@@ -34,7 +34,7 @@ fn a_wrong_signature() {
 
     site.put("inbox", &second());
     site.write("inbox/orders-2.sha256.sig", &site.read("inbox/orders-2.sha256.sig")[..100]);
-    site.must_quarantine("signature", "is not a whole OpenSSH signature");
+    site.must_quarantine("signature", "is cut short");
 }
 
 #[test]

@@ -10,6 +10,7 @@ use ssh_key::public::{Ed25519PublicKey, KeyData};
 use ssh_key::{HashAlg, LineEnding, SshSig};
 
 use crate::digest::random_bytes;
+use crate::other_tools::{self, Detached};
 use crate::{Context, Error, Result, text};
 
 /// What a signature is for. One made for one purpose never verifies for another.
@@ -36,11 +37,14 @@ pub struct PublicKey([u8; 32]);
 impl PublicKey {
     pub fn parse(line: &str) -> Result<Self> {
         let hint = "give the .pub file that `icelock keygen` or `ssh-keygen -t ed25519` wrote";
-        if line.contains("PRIVATE KEY") {
+        if line.contains("PRIVATE KEY") || line.lines().next().is_some_and(|first| first.ends_with("secret key")) {
             return Err(Error::invalid("this is a private key, where the public one belongs").hint(hint));
         }
+        if let Some(bytes) = other_tools::public_key(line.trim_start_matches('\u{feff}')) {
+            return Ok(Self(bytes));
+        }
         let key = ssh_key::PublicKey::from_openssh(line.trim_start_matches('\u{feff}').trim())
-            .or_invalid("not an OpenSSH public key")
+            .or_invalid("not an Ed25519 public key of OpenSSH, minisign, signify or OpenSSL")
             .map_err(|error| error.hint(hint))?;
         Self::from_data(key.key_data())
             .ok_or_else(|| Error::invalid(format!("the key is {}, not Ed25519", key.algorithm())).hint(hint))
@@ -168,8 +172,10 @@ pub struct Signed {
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 pub enum SignatureFault {
-    #[error("is not a whole OpenSSH signature")]
+    #[error("is cut short, or is not from ssh-keygen, minisign, signify or OpenSSL")]
     Malformed,
+    #[error("matches no known key: the key is not declared, or the signed file was changed after signing")]
+    NoKnownKey,
     #[error("was made with a key of type {0}, not Ed25519")]
     Algorithm(String),
     #[error("was made in the namespace {found:?}, not {expected:?}")]
@@ -179,6 +185,22 @@ pub enum SignatureFault {
 }
 
 impl Signed {
+    /// A manifest may also be signed with minisign, signify or OpenSSL, by one of the `known` keys.
+    pub fn verify_manifest(
+        manifest: Vec<u8>,
+        signature: &[u8],
+        known: impl IntoIterator<Item = PublicKey>,
+    ) -> Result<Self, SignatureFault> {
+        match Detached::parse(signature) {
+            Some(detached) => Ok(Self {
+                key: detached.signer(&manifest, known).ok_or(SignatureFault::NoKnownKey)?,
+                message: manifest,
+            }),
+            None => Self::verify(Namespace::Manifest, manifest, signature),
+        }
+    }
+
+    /// An OpenSSH signature.
     pub fn verify(namespace: Namespace, message: Vec<u8>, signature: &[u8]) -> Result<Self, SignatureFault> {
         let signature = SshSig::from_pem(signature.trim_ascii()).map_err(|_| SignatureFault::Malformed)?;
         let key = PublicKey::from_data(signature.public_key())

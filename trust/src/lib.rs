@@ -7,6 +7,7 @@ mod key;
 mod label;
 mod manifest;
 mod monitor;
+mod other_tools;
 mod person;
 pub mod text;
 
@@ -15,6 +16,6 @@ pub use error::{Context, Error, ErrorKind, Result, refuse_newer};
 pub use finding::{Check, CheckRecord, Finding, Outcome, Quote, Report, Severity};
 pub use key::{Namespace, PublicKey, SecretKey, SignatureFault, Signed};
 pub use label::{Label, LabelScheme};
-pub use manifest::{Headers, Listed, MANIFEST_SUFFIX, Manifest, SIGNATURE_SUFFIX, normal_name};
+pub use manifest::{Headers, Listed, MANIFEST_SUFFIX, Manifest, SIGNATURE_SUFFIX, SIGNATURE_SUFFIXES, normal_name};
 pub use monitor::{Monitor, Progress, Task};
 pub use person::{Person, Role};

@@ -8,6 +8,8 @@ use crate::{Check, Digest, Finding, Signed, text};
 pub const MANIFEST_SUFFIX: &str = ".sha256";
 /// Follows the manifest's whole name.
 pub const SIGNATURE_SUFFIX: &str = ".sig";
+/// The first is ours; the second is minisign's default.
+pub const SIGNATURE_SUFFIXES: [&str; 2] = [SIGNATURE_SUFFIX, ".minisig"];
 const FORMAT: u64 = 1;
 
 /// What `sha256sum` prints, under header comments.
@@ -45,6 +47,10 @@ pub fn normal_name(name: &str) -> String {
 }
 
 impl Manifest {
+    pub fn is_name_of_one(file_name: &str) -> bool {
+        file_name.ends_with(MANIFEST_SUFFIX) || ["SHA256SUMS", "SHA256SUMS.txt"].contains(&file_name)
+    }
+
     /// Takes [`Signed`] bytes, so that this parser never sees unauthenticated ones.
     pub fn parse(signed: &Signed) -> Result<Self, Box<Finding>> {
         let refusal = |problem: String| {
@@ -142,7 +148,12 @@ fn listed(line: &str) -> Result<Listed, String> {
             (hex, name.strip_prefix([' ', '*']).unwrap_or(name))
         }
     };
-    let digest = Digest::from_hex(hex).ok_or_else(unreadable)?;
+    let digest =
+        Digest::from_hex(hex).ok_or_else(|| match (hex.len(), hex.bytes().all(|byte| byte.is_ascii_hexdigit())) {
+            (32, true) => "this digest is MD5, which can be forged".to_owned(),
+            (40, true) => "this digest is SHA-1, which can be forged".to_owned(),
+            _ => unreadable(),
+        })?;
     let name = if escaped { unescape(name).ok_or_else(unreadable)? } else { name.to_owned() };
     let parts: Vec<&str> = name.split('/').filter(|part| *part != ".").collect();
     if parts.is_empty() || parts.iter().any(|part| part.is_empty() || *part == ".." || part.contains('\0')) {

@@ -4,8 +4,7 @@ use std::path::Path;
 
 use icelock_site::durable;
 use icelock_trust::{
-    Check, Context, Digest, Error, Finding, Headers, Manifest, Monitor, Namespace, PublicKey, Result, Signed,
-    normal_name,
+    Check, Context, Digest, Error, Finding, Headers, Manifest, Monitor, PublicKey, Result, Signed, normal_name,
 };
 
 use crate::folder::{Folder, beside_manifest};
@@ -79,7 +78,7 @@ fn authenticate(envelope: &Envelope, signer: &PublicKey) -> Result<Manifest, Box
         .signature
         .as_ref()
         .ok_or_else(|| refuse("the manifest has no signature: its .sig file is missing".into()))?;
-    let signed = Signed::verify(Namespace::Manifest, envelope.manifest.clone(), signature)
+    let signed = Signed::verify_manifest(envelope.manifest.clone(), signature, [*signer])
         .map_err(|fault| refuse(format!("the manifest's signature {fault}")))?;
     if signed.key() != signer {
         return Err(refuse(format!(

@@ -60,9 +60,10 @@ pub fn test_data(folder: &str) -> Option<PathBuf> {
     found.or_else(|| skip(&format!("ICELOCK_TEST_DATA does not lead to {folder}")))
 }
 
-pub fn ssh_keygen() -> Option<Command> {
-    let is_installed = Command::new("ssh-keygen").arg("-?").output().is_ok();
-    is_installed.then(|| Command::new("ssh-keygen")).or_else(|| skip("ssh-keygen is not installed"))
+/// A program that we did not write, or `None` after saying that the test is skipped.
+pub fn tool(program: &str) -> Option<Command> {
+    let is_installed = Command::new(program).arg("-?").output().is_ok();
+    is_installed.then(|| Command::new(program)).or_else(|| skip(&format!("{program} is not installed")))
 }
 
 fn skip<T>(why: &str) -> Option<T> {
