@@ -28,7 +28,7 @@ pub struct Global {
     /// The site's folder [default: the current one]
     #[arg(long, global = true, env = "ICELOCK_SITE", value_name = "DIR")]
     pub site: Option<PathBuf>,
-    /// Your private key. Without it, you read as the site's administrator
+    /// Your private key, or its .pub file to sign through ssh-agent. Without it, you read as the site's administrator
     #[arg(long, global = true, env = "ICELOCK_KEY", value_name = "FILE")]
     pub key: Option<PathBuf>,
     /// Print JSON on standard output
@@ -64,7 +64,7 @@ pub enum Command {
     Pack(PackArgs),
     /// Verify the signature and checksums of a delivery or a release. Needs no site
     Verify {
-        /// A manifest, or a folder with manifests
+        /// A manifest, a folder with manifests, or a bag
         path: PathBuf,
         /// The public key that must have signed
         #[arg(long, value_name = "KEY.pub")]
@@ -74,7 +74,7 @@ pub enum Command {
     Serve,
     /// Make one pass over the inbox, or read complete media
     Ingest {
-        /// Media: judged at once, and left untouched
+        /// Media, or a bag: judged at once, and left untouched
         dir: Option<PathBuf>,
     },
     /// Check quarantined deliveries again, after a contract or rule was corrected or a file came late
@@ -109,6 +109,8 @@ pub enum Command {
     Approve(DecisionArgs),
     /// Sign a rejection. One ends the request
     Reject(DecisionArgs),
+    /// Sign that one rule's match in one file is harmless. It takes two reviewers
+    Waive(WaiveArgs),
     /// Ask for the release of declared metrics
     Export(ExportArgs),
     /// Search and verify the ledger
@@ -136,6 +138,9 @@ pub struct CheckArgs {
 
 #[derive(Args)]
 pub struct InspectionArgs {
+    /// Which object, if the contract has several
+    #[arg(long, value_name = "NAME", requires = "contract")]
+    pub object: Option<String>,
     /// Also scan with the YARA rules in this folder
     #[arg(long, value_name = "DIR", requires = "contract")]
     pub rules: Option<PathBuf>,
@@ -184,6 +189,21 @@ pub struct DecisionArgs {
 }
 
 #[derive(Args)]
+pub struct WaiveArgs {
+    /// A quarantined delivery, such as I-12
+    pub id: RequestId,
+    /// The rule that matched, or `marking`
+    #[arg(long)]
+    pub rule: String,
+    /// The delivered file's name or digest, if the rule matched in several
+    #[arg(long)]
+    pub file: Option<String>,
+    /// Why the match is harmless. It is signed with the waiver
+    #[arg(long, value_name = "TEXT")]
+    pub reason: String,
+}
+
+#[derive(Args)]
 pub struct ExportArgs {
     /// Metrics from one metric file
     #[arg(required = true, value_name = "METRIC")]
@@ -205,7 +225,20 @@ pub struct ExportArgs {
 #[derive(Subcommand)]
 pub enum ContractCommand {
     /// Show the table that a contract makes, or its first mistake
-    Lint { file: PathBuf },
+    Lint {
+        file: PathBuf,
+        /// Only this object of the contract
+        #[arg(long, value_name = "NAME")]
+        object: Option<String>,
+    },
+    /// Print a draft of a contract that sample files fit
+    Infer {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Go on where the kernel has no Landlock or seccomp
+        #[arg(long)]
+        allow_unsandboxed: bool,
+    },
 }
 
 #[derive(Subcommand)]

@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use icelock_review::Gate;
-use icelock_trust::{Context as _, Error, ErrorKind, Monitor, Result, SecretKey};
+use icelock_trust::{Context as _, Error, ErrorKind, Monitor, PersonalKey, Result};
 use serde::Serialize;
 use tokio::runtime::{Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
@@ -43,9 +43,12 @@ impl Context {
         Gate::open(self.site(), self.runtime(), self.monitor.clone())
     }
 
-    pub fn key(&self) -> Result<Option<SecretKey>> {
+    pub fn key(&self) -> Result<Option<PersonalKey>> {
+        let agent = std::env::var_os("SSH_AUTH_SOCK").filter(|socket| !socket.is_empty()).map(PathBuf::from);
         let read = |path: &PathBuf| {
-            SecretKey::read(path, || terminal::ask_secret(&format!("Passphrase for {}: ", path.display())))
+            PersonalKey::open(path, agent.as_deref(), || {
+                terminal::ask_secret(&format!("Passphrase for {}: ", path.display()))
+            })
         };
         self.global.key.as_ref().map(read).transpose()
     }
@@ -54,7 +57,7 @@ impl Context {
         self.global.key.as_deref()
     }
 
-    pub fn signing_key(&self, to: &str) -> Result<SecretKey> {
+    pub fn signing_key(&self, to: &str) -> Result<PersonalKey> {
         self.key()?.ok_or_else(|| {
             Error::invalid(format!("a personal key is needed to {to}"))
                 .hint("give your private key with --key or ICELOCK_KEY")

@@ -1,11 +1,13 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use arrow::datatypes::{DataType, TimeUnit};
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, TimeUnit};
 
 use crate::string_format::StringFormat;
 use crate::time::TimeText;
-use crate::{Cell, Pattern, Value, ValueSet, number};
+use crate::{Cell, JsonSchema, Pattern, Shape, Value, ValueSet, bytes, number};
 
 /// How Iceberg's Arrow types spell the zone of a `timestamptz`.
 pub const UTC: &str = "+00:00";
@@ -16,6 +18,8 @@ pub type Misfit = Cow<'static, str>;
 #[derive(Debug, Clone)]
 pub struct Column {
     pub name: String,
+    /// By which a relationship may refer to it.
+    pub id: Option<String>,
     /// Another name by which a file may call it.
     pub physical_name: Option<String>,
     pub description: Option<String>,
@@ -26,7 +30,12 @@ pub struct Column {
     pub constraints: Vec<Constraint>,
     /// `file:line` in the contract.
     pub place: String,
+    /// A struct's fields, a list's element, or a map's entry, which is a struct of its key and its value.
+    pub children: Vec<Column>,
+    pub shape: Shape,
     pub(crate) time_text: TimeText,
+    /// Bytes are written in hexadecimal, not in Base64.
+    pub(crate) is_hex: bool,
 }
 
 /// The Iceberg type in which a column is stored.
@@ -37,12 +46,24 @@ pub enum ColumnType {
     Long,
     Float,
     Double,
-    Decimal { precision: u8, scale: u8 },
+    Decimal {
+        precision: u8,
+        scale: u8,
+    },
     Date,
     Time,
     Timestamp,
     Timestamptz,
     String,
+    /// Text until it is stored, and again in queries, so that all that holds for a string holds for it.
+    Uuid,
+    /// A value whose structure the contract leaves open. It is stored as a string.
+    Json,
+    Fixed(u16),
+    Binary,
+    Struct,
+    List,
+    Map,
 }
 
 /// A condition on each value of a column.
@@ -65,6 +86,7 @@ pub(crate) enum Test {
     Matches(Pattern),
     InFormat(StringFormat),
     OneOf(ValueSet),
+    Fits(JsonSchema),
 }
 
 impl Constraint {
@@ -80,6 +102,11 @@ impl Constraint {
             (Test::MaxLength(most), Cell::Text(text)) => {
                 text.len() as u64 <= *most || text.chars().count() as u64 <= *most
             }
+            (Test::MinLength(least), Cell::Bytes(bytes)) => bytes.len() as u64 >= *least,
+            (Test::MaxLength(most), Cell::Bytes(bytes)) => bytes.len() as u64 <= *most,
+            (Test::Fits(schema), Cell::Text(text)) => {
+                serde_json::from_str(text).is_ok_and(|value| schema.admits(&value))
+            }
             (Test::OneOf(values), _) => values.contains(cell),
             (Test::InFormat(format), Cell::Text(text)) => format.admits(text),
             (Test::Matches(pattern), Cell::Text(text)) => pattern.matches(text),
@@ -89,6 +116,71 @@ impl Constraint {
 }
 
 impl Column {
+    pub(crate) fn new(name: &str, kind: ColumnType, place: String) -> Self {
+        Self {
+            name: name.to_owned(),
+            id: None,
+            physical_name: None,
+            description: None,
+            kind,
+            required: false,
+            unique: false,
+            classification: None,
+            constraints: Vec::new(),
+            place,
+            children: Vec::new(),
+            shape: Shape::default(),
+            time_text: TimeText::default(),
+            is_hex: false,
+        }
+    }
+
+    pub(crate) fn entry_of(key: Self, value: Self) -> Self {
+        let entry = Self::new("entry", ColumnType::Struct, key.place.clone());
+        Self { required: true, children: vec![Self { required: true, ..key }, value], ..entry }
+    }
+
+    /// As typed rows have it. Every field is nullable there, because `required` is reported as a finding,
+    /// and so a map is a list of its entries.
+    pub fn field(&self) -> Field {
+        let kind = match (self.kind, self.children.first()) {
+            (ColumnType::Struct, _) => DataType::Struct(self.children.iter().map(Self::field).collect()),
+            (_, Some(element)) => DataType::List(Arc::new(element.field())),
+            (flat, None) => flat.arrow(),
+        };
+        Field::new(&self.name, kind, true)
+    }
+
+    /// `list<struct<id: long>>`.
+    pub fn type_name(&self) -> String {
+        let inside = match (self.kind, self.children.first()) {
+            (_, None) => return self.kind.to_string(),
+            (ColumnType::Map, Some(entry)) => Vec::from_iter(entry.children.iter().map(Self::type_name)),
+            (ColumnType::List, Some(element)) => vec![element.type_name()],
+            _ => Vec::from_iter(self.children.iter().map(|field| format!("{}: {}", field.name, field.type_name()))),
+        };
+        format!("{}<{}>", self.kind, inside.join(", "))
+    }
+
+    /// Itself, and all that is nested in it.
+    pub fn family(&self) -> Vec<&Self> {
+        [self].into_iter().chain(self.children.iter().flat_map(Self::family)).collect()
+    }
+
+    /// For a column of bytes, which [`Column::read`] cannot borrow from the text.
+    pub fn read_bytes(&self, text: &str) -> Result<Vec<u8>, Misfit> {
+        bytes::decode(text.trim_ascii(), self.is_hex)
+    }
+
+    pub fn has_default_zone(&self) -> bool {
+        self.time_text.assumed_zone.is_some()
+    }
+
+    /// Like [`Column::read`], whatever the column's `format`.
+    pub fn read_standard<'a>(&self, text: &'a str) -> Result<Cell<'a>, Misfit> {
+        self.kind.read_as(&TimeText { format: None, assumed_zone: self.time_text.assumed_zone }, text)
+    }
+
     /// Whether the contract says how its dates or times are written.
     pub fn has_format(&self) -> bool {
         self.time_text.format.is_some()
@@ -112,6 +204,13 @@ impl ColumnType {
         let trimmed = text.trim_ascii();
         Ok(match self {
             Self::String => Cell::Text(text),
+            Self::Uuid if StringFormat::Uuid.admits(trimmed) => Cell::Text(trimmed),
+            Self::Uuid => return Err("is not a UUID like 53581432-6c55-4ba2-a65f-72344a91553a".into()),
+            Self::Json if serde_json::from_str::<serde_json::Value>(text).is_ok() => Cell::Text(text),
+            Self::Json => return Err("is not JSON".into()),
+            Self::Fixed(_) | Self::Binary | Self::Struct | Self::List | Self::Map => {
+                return Err(format!("cannot stand for a value of type {self} here").into());
+            }
             Self::Boolean => Cell::Whole(number::boolean(trimmed)?.into()),
             Self::Int => Cell::Whole(number::integer(trimmed, 32)?),
             Self::Long => Cell::Whole(number::integer(trimmed, 64)?),
@@ -125,6 +224,7 @@ impl ColumnType {
         })
     }
 
+    /// A nested type needs its children: see [`Column::field`].
     pub fn arrow(self) -> DataType {
         match self {
             Self::Boolean => DataType::Boolean,
@@ -137,7 +237,9 @@ impl ColumnType {
             Self::Time => DataType::Time64(TimeUnit::Microsecond),
             Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
             Self::Timestamptz => DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into())),
-            Self::String => DataType::Utf8,
+            Self::String | Self::Uuid | Self::Json => DataType::Utf8,
+            Self::Fixed(_) | Self::Binary => DataType::Binary,
+            Self::Struct | Self::List | Self::Map => DataType::Null,
         }
     }
 
@@ -158,6 +260,14 @@ impl ColumnType {
             DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => Self::String,
             _ => return None,
         })
+    }
+
+    pub fn is_nested(self) -> bool {
+        matches!(self, Self::Struct | Self::List | Self::Map)
+    }
+
+    pub fn is_bytes(self) -> bool {
+        matches!(self, Self::Fixed(_) | Self::Binary)
     }
 
     pub fn is_numeric(self) -> bool {

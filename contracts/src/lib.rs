@@ -1,17 +1,29 @@
 //! Data contracts, read into one form in which every rule can be enforced.
 
+mod bytes;
 mod cell;
 mod column;
 mod contract;
+mod json_schema;
 mod number;
 mod odcs;
 mod pattern;
 mod quality;
+mod reading;
+mod shape;
 mod string_format;
 mod time;
 
-pub use cell::{Cell, Value, each_cell, show_cell};
+pub use cell::{Cell, Value, each_cell, json_of, show_cell, show_value};
 pub use column::{Column, ColumnType, Constraint, Misfit, UTC};
-pub use contract::{Contract, DELIVERY_COLUMN, RECORD_COLUMN, Reading};
+pub use contract::{Contract, DELIVERY_COLUMN, RECORD_COLUMN, Relationship};
+pub use json_schema::{Breach, JsonSchema};
 pub use pattern::Pattern;
 pub use quality::{Measure, QualityRule, ValueSet};
+pub use reading::Reading;
+pub use shape::Shape;
+
+/// How deeply types may nest.
+pub const DEEPEST_NESTING: usize = 16;
+/// How many columns and nested fields a contract may have.
+pub const MOST_FIELDS: usize = 20_000;

@@ -158,6 +158,8 @@ impl ValueSet {
             // Adding zero turns -0.0 into 0.0.
             Cell::Float(number) => Ok((number + 0.0).to_bits().into()),
             Cell::Text(text) => Err(text),
+            // No value of bytes can be listed, so their sets are empty.
+            Cell::Bytes(_) => Ok(0),
         }
     }
 }

@@ -59,6 +59,7 @@ fn literal(value: &str, kind: ColumnType) -> Result<String, icelock_contracts::M
             typed("TIMESTAMP(6) WITH TIME ZONE", time(micros).to_rfc3339())
         }
         (_, Cell::Whole(number)) => number.to_string(),
+        (_, Cell::Bytes(_)) => return Err("cannot be compared with bytes".into()),
     })
 }
 

@@ -3,9 +3,9 @@
 use std::io::Write;
 
 use icelock_lakehouse::Sql;
-use icelock_ledger::{Dossier, Entry, Event, ExportDossier, Inspected, Kind, RequestId, Subject};
+use icelock_ledger::{Dossier, Entry, Event, ExportDossier, Inspected, Kind, RequestId, SecondScanner, Subject};
 use icelock_site::durable;
-use icelock_trust::{Check, Context, FileDigest, Report, Result};
+use icelock_trust::{Check, Context, FileDigest, PublicKey, Report, Result};
 use icelock_validators::{InputFile, Inspector, RuleSet};
 use serde::{Deserialize, Serialize};
 
@@ -30,7 +30,7 @@ pub struct Question {
 
 impl Exporter<'_> {
     /// Makes the request: pending with its bytes frozen, or quarantined. Nothing is stored until that is known.
-    pub fn freeze(&self, permitted: &Permitted<'_>, rules: &RuleSet) -> Result<RequestId> {
+    pub fn freeze(&self, permitted: &Permitted<'_>, key: PublicKey, rules: &RuleSet) -> Result<RequestId> {
         let plan = permitted.plan();
         let mut sql = Sql::new(
             self.lakehouse.runtime(),
@@ -60,7 +60,7 @@ impl Exporter<'_> {
         let csv = protected.map(|protected| protected.sheet().to_csv());
         let inspected = csv.as_ref().map(|csv| self.scan(csv, &question, rules, &mut report)).transpose()?;
         report.close(&[Check::Scan, Check::Disclosure]);
-        self.record(plan, &question, &csv.unwrap_or_default(), inspected, report)
+        self.record(plan, key, &question, &csv.unwrap_or_default(), inspected, report)
     }
 
     /// The purpose and the filters are free text that leaves too, so they are scanned with the rows.
@@ -84,17 +84,13 @@ impl Exporter<'_> {
                 name: name.to_owned(),
                 path: draft.path().to_owned(),
                 bytes: content.len() as u64,
-                holds_rows: false,
+                ..InputFile::default()
             });
             drafts.push(draft);
         }
-        let inspector = Inspector {
-            rules: Some(rules),
-            settings: &self.site.inspection,
-            formats: &[],
-            scratch: &self.site.layout.scratch(),
-            monitor: self.monitor,
-        };
+        let scratch = self.site.layout.scratch();
+        let inspector =
+            Inspector { rules: Some(rules), ..Inspector::plain(&self.site.inspection, &scratch, self.monitor) };
         let mut inspection = inspector.inspect(&files, None, |_| Ok(()))?;
         for finding in &mut inspection.report.findings {
             // The requester reads this, and an offset would tell how long the rows before it are.
@@ -106,12 +102,14 @@ impl Exporter<'_> {
             rules: rules.count,
             rules_digest: rules.digest,
             sandboxed: inspection.sandboxed,
+            second_scanner: inspection.clamav.map(|(scanner, rules_digest)| SecondScanner { scanner, rules_digest }),
         })
     }
 
     fn record(
         &self,
         plan: &Plan<'_>,
+        key: PublicKey,
         question: &Question,
         csv: &str,
         inspected: Option<Inspected>,
@@ -121,11 +119,7 @@ impl Exporter<'_> {
         let opening = Entry {
             table: Some(plan.table.name.clone()),
             metrics: question.metrics.iter().map(|metric| metric.name.clone()).collect(),
-            ..Entry::new(Event::Requested {
-                key: plan.requester.key,
-                destination: destination.clone(),
-                label: label.clone(),
-            })
+            ..Entry::new(Event::Requested { key, destination: destination.clone(), label: label.clone() })
         };
         self.ledger.write(|transaction| {
             let request =

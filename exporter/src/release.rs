@@ -7,7 +7,7 @@ use std::path::Path;
 use icelock_ledger::{Approved, Entry, Event, ExportDossier, Kind, Recorded, Request, State};
 use icelock_site::{Destination, durable};
 use icelock_trust::{
-    Context, Digest, Error, FileDigest, Headers, Listed, MANIFEST_SUFFIX, Manifest, Namespace, Result,
+    Checksum, Context, Digest, Error, FileDigest, Headers, Listed, MANIFEST_SUFFIX, Manifest, Namespace, Result,
     SIGNATURE_SUFFIX, SecretKey,
 };
 use serde_json::json;
@@ -112,7 +112,7 @@ impl Exporter<'_> {
             },
             files: files
                 .iter()
-                .map(|(name, content)| Listed { name: name.clone(), digest: Digest::of(content) })
+                .map(|(name, content)| Listed::new(name.clone(), Checksum::Sha256(Digest::of(content))))
                 .collect(),
         };
         let (manifest, name) = (manifest.to_text(), format!("{stem}{MANIFEST_SUFFIX}"));

@@ -21,6 +21,7 @@ impl Statistics {
         let (mut range, mut nans) = (self.range.as_ref().map(|(low, high)| (low.as_cell(), high.as_cell())), 0);
         each_cell(array, |_, cell| match (&mut range, cell) {
             (_, Cell::Float(value)) if value.is_nan() => nans += 1,
+            (_, Cell::Bytes(_)) => {}
             (None, _) => range = Some((cell, cell)),
             (Some((low, _)), _) if cell < *low => *low = cell,
             (Some((_, high)), _) if cell > *high => *high = cell,
@@ -69,6 +70,7 @@ pub fn may_overlap(a: &DataFile, b: &DataFile, fields: &[i32]) -> bool {
 fn datum(cell: Cell<'_>, kind: &PrimitiveType) -> Option<Datum> {
     let bytes = match (cell, kind) {
         (Cell::Text(text), _) => text.as_bytes().to_vec(),
+        (Cell::Bytes(_), _) => return None,
         (Cell::Float(value), PrimitiveType::Float) => (value as f32).to_le_bytes().to_vec(),
         (Cell::Float(value), _) => value.to_le_bytes().to_vec(),
         (Cell::Whole(value), PrimitiveType::Boolean) => vec![value as u8],

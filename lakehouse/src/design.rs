@@ -9,8 +9,8 @@ use icelock_site::{Feed, PartitionField, TableName};
 use icelock_trust::{Context, Error, LabelScheme, Result, text};
 use tokio::runtime::Handle;
 
-use crate::Table;
 use crate::table::{FORMAT, FORMAT_PROPERTY, LABEL_PROPERTY, location_of};
+use crate::{Table, types};
 
 /// The table that a contract and a partitioning call for.
 #[derive(Debug, Clone)]
@@ -25,22 +25,16 @@ pub struct Design {
 impl Design {
     /// For rows that are only checked and thrown away.
     pub fn unpartitioned(contract: &Contract) -> Result<Self> {
-        let own = contract
-            .columns
-            .iter()
-            .map(|column| (&*column.name, column.kind, column.required, column.description.clone()));
         let origin = [
-            (
-                DELIVERY_COLUMN,
-                ColumnType::String,
-                true,
-                Some("The icelock request that brought this row in.".to_owned()),
-            ),
-            (RECORD_COLUMN, ColumnType::Long, true, Some("This row's position in its delivery, from 1.".to_owned())),
+            (DELIVERY_COLUMN, PrimitiveType::String, "The icelock request that brought this row in."),
+            (RECORD_COLUMN, PrimitiveType::Long, "This row's position in its delivery, from 1."),
         ];
-        let fields = own.chain(origin).zip(1..).map(|((name, kind, required, doc), id)| {
-            NestedField { doc, ..NestedField::new(id, name, Type::Primitive(primitive(kind)), required) }.into()
-        });
+        let origin = origin
+            .into_iter()
+            .zip(1..)
+            .map(|((name, kind, doc), id)| NestedField::required(id, name, Type::Primitive(kind)).with_doc(doc).into());
+        let mut last_id = 2;
+        let fields = contract.columns.iter().map(|column| types::field(column, &mut last_id)).chain(origin);
         let properties = [(FORMAT_PROPERTY, &*FORMAT.to_string()), ("write.parquet.compression-codec", "zstd")];
         Ok(Self {
             schema: Schema::builder().with_fields(fields).build().or_invalid(&contract.source.name)?,
@@ -121,16 +115,21 @@ impl Design {
             .hint("partition by another column, or by a bucket of this one"));
         }
         Ok(match (field.transform, column.kind) {
-            (Asked::Identity, kind) if !matches!(kind, Float | Double) => Transform::Identity,
+            (
+                Asked::Identity,
+                Boolean | Int | Long | Decimal { .. } | Date | ColumnType::Time | Timestamp | Timestamptz | String,
+            ) => Transform::Identity,
             (Asked::Year, Date | Timestamp | Timestamptz) => Transform::Year,
             (Asked::Month, Date | Timestamp | Timestamptz) => Transform::Month,
             (Asked::Day, Date | Timestamp | Timestamptz) => Transform::Day,
             (Asked::Hour, Timestamp | Timestamptz) => Transform::Hour,
-            (Asked::Bucket(count), kind) if !matches!(kind, Float | Double | Boolean) => Transform::Bucket(count),
+            (Asked::Bucket(count), kind) if !matches!(kind, Float | Double | Boolean) && !kind.is_nested() => {
+                Transform::Bucket(count)
+            }
             (Asked::Truncate(width), Int | Long | Decimal { .. } | String) => Transform::Truncate(width),
             (_, kind) => {
                 return Err(Error::invalid(format!("{field} does not apply to a column of type {kind}"))
-                    .hint("year, month, day and hour need a date or timestamp, truncate a text or an exact number; floats cannot partition"));
+                    .hint("year, month, day and hour need a date or timestamp, truncate a text or an exact number; a UUID or bytes can only be bucketed; floats and nested types cannot partition"));
             }
         })
     }
@@ -155,9 +154,7 @@ impl Design {
 }
 
 fn describe(schema: &Schema, spec: &PartitionSpec) -> Vec<String> {
-    let columns = schema.as_struct().fields().iter().map(|field| {
-        format!("{} ({}{})", field.name, field.field_type, if field.required { ", required" } else { "" })
-    });
+    let columns = schema.as_struct().fields().iter().map(|field| types::spelt(field, false));
     let partitions = spec.fields().iter().map(|field| {
         format!(
             "partitions by {} of {}",
@@ -166,22 +163,4 @@ fn describe(schema: &Schema, spec: &PartitionSpec) -> Vec<String> {
         )
     });
     columns.chain(partitions).collect()
-}
-
-fn primitive(kind: ColumnType) -> PrimitiveType {
-    match kind {
-        ColumnType::Boolean => PrimitiveType::Boolean,
-        ColumnType::Int => PrimitiveType::Int,
-        ColumnType::Long => PrimitiveType::Long,
-        ColumnType::Float => PrimitiveType::Float,
-        ColumnType::Double => PrimitiveType::Double,
-        ColumnType::Decimal { precision, scale } => {
-            PrimitiveType::Decimal { precision: precision.into(), scale: scale.into() }
-        }
-        ColumnType::Date => PrimitiveType::Date,
-        ColumnType::Time => PrimitiveType::Time,
-        ColumnType::Timestamp => PrimitiveType::Timestamp,
-        ColumnType::Timestamptz => PrimitiveType::Timestamptz,
-        ColumnType::String => PrimitiveType::String,
-    }
 }

@@ -12,6 +12,7 @@ mod snapshot;
 mod sorter;
 mod sql;
 mod table;
+mod types;
 mod writer;
 
 pub use branch::{OnMain, Publication};

@@ -101,7 +101,7 @@ impl Field {
             (Transform::Truncate(width), Cell::Text(text)) => {
                 Key::Text(text.char_indices().nth(width as usize).map_or(text, |(end, _)| &text[..end]))
             }
-            (Transform::Void, _) | (_, Cell::Float(_)) => Key::Null,
+            (Transform::Void, _) | (_, Cell::Float(_) | Cell::Bytes(_)) => Key::Null,
             (_, Cell::Whole(value)) => Key::Whole(value),
             (_, Cell::Text(text)) => Key::Text(text),
         }

@@ -71,14 +71,7 @@ impl Table {
         )];
         for schema in metadata.schemas_iter() {
             for field in schema.as_struct().fields() {
-                let kind = field.field_type.to_string().replace(' ', "");
-                lines.push(format!(
-                    "column {} {} {kind} {} {}",
-                    schema.schema_id(),
-                    field.id,
-                    field.required,
-                    field.name
-                ));
+                lines.push(format!("column {} {}", schema.schema_id(), crate::types::spelt(field, true)));
             }
         }
         for spec in metadata.partition_specs_iter() {

@@ -20,7 +20,7 @@ use parquet::file::properties::WriterProperties;
 use crate::bounds::Statistics;
 use crate::partition::Partitioner;
 use crate::sorter::Sorter;
-use crate::{Design, Table};
+use crate::{Design, Table, types};
 
 const FILE_BYTES: usize = 256 << 20;
 
@@ -128,7 +128,15 @@ impl<'a> DataWriter<'a> {
                     .ok_or_else(|| Error::fault(format!("the rows lack the column {own}")))?,
             })
         };
-        let columns = self.output.schema.fields().iter().map(|field| column(field.name())).collect::<Result<_>>()?;
+        let columns = self
+            .output
+            .schema
+            .fields()
+            .iter()
+            .map(|field| {
+                types::stored(&column(field.name())?, field.data_type()).or_fault("the rows do not fit the table")
+            })
+            .collect::<Result<_>>()?;
         RecordBatch::try_new(self.output.schema.clone(), columns).or_fault("the rows do not fit the table")
     }
 }
@@ -188,7 +196,8 @@ impl Output<'_> {
         let digest = FileDigest { name: file.name, digest: sink.hasher.clone().finish(), bytes: sink.bytes };
 
         let fields = self.table.metadata.current_schema().as_struct().fields();
-        let columns = || fields.iter().zip(&file.statistics);
+        // Iceberg keeps statistics for leaves, and needs none.
+        let columns = || fields.iter().zip(&file.statistics).filter(|(field, _)| field.field_type.is_primitive());
         let open_columns = || columns().filter(|(field, _)| !self.classified.contains(&field.name));
         let bounds = |bound: fn(&Statistics, &_) -> Option<_>| {
             open_columns()
@@ -197,9 +206,11 @@ impl Output<'_> {
                 })
                 .collect()
         };
-        let stored_size = |column: usize| {
-            footer.row_groups().iter().map(|group| group.column(column).compressed_size().unsigned_abs()).sum()
-        };
+        let mut sizes = HashMap::new();
+        for chunk in footer.row_groups().iter().flat_map(|group| group.columns()) {
+            *sizes.entry(chunk.column_descr().self_type().get_basic_info().id()).or_default() +=
+                chunk.compressed_size().unsigned_abs();
+        }
         let floats = columns().filter(|(field, _)| field.field_type.is_floating_type());
         let data_file = DataFileBuilder::default()
             .content(DataContentType::Data)
@@ -209,8 +220,8 @@ impl Output<'_> {
             .partition_spec_id(self.table.metadata.default_partition_spec_id())
             .record_count(file.rows)
             .file_size_in_bytes(digest.bytes)
-            .column_sizes(fields.iter().enumerate().map(|(column, field)| (field.id, stored_size(column))).collect())
-            .value_counts(fields.iter().map(|field| (field.id, file.rows)).collect())
+            .column_sizes(sizes)
+            .value_counts(columns().map(|(field, _)| (field.id, file.rows)).collect())
             .null_value_counts(columns().map(|(field, statistics)| (field.id, statistics.nulls)).collect())
             .nan_value_counts(floats.map(|(field, statistics)| (field.id, statistics.nans)).collect())
             .lower_bounds(bounds(Statistics::lower))

@@ -1,10 +1,13 @@
 //! The checks that need only the manifest: signature, sequence and label.
 
+use chrono::{DateTime, Utc};
 use icelock_ledger::{Kind, RequestFilter, RequestId, Session, State};
 use icelock_site::{Feed, Site};
 use icelock_trust::{
-    Check, Digest, Finding, Manifest, Person, PublicKey, Report, Result, SignatureFault, Signed, text,
+    Check, Checksum, Digest, Finding, Listed, Manifest, Person, PublicKey, Report, Result, SignatureFault, Signed, text,
 };
+
+use crate::envelope::{Envelope, FetchTag};
 
 pub const HOW_TO_SIGN: &str =
     "sign the manifest with `ssh-keygen -Y sign -n file -f KEY`, or use `icelock pack`, and send the delivery again";
@@ -14,6 +17,8 @@ pub const HOLDING: [State; 3] = [State::Pending, State::Approved, State::Publish
 /// A manifest that one of the site's signers signed, and that could be read.
 pub struct Authenticated<'a> {
     signer: &'a Person,
+    key: PublicKey,
+    tags: Vec<(Checksum, Vec<u8>)>,
     manifest: Manifest,
     digest: Digest,
     site: &'a Site,
@@ -39,21 +44,47 @@ pub enum Admission<'a> {
 }
 
 impl<'a> Authenticated<'a> {
-    pub fn new(site: &'a Site, manifest: &[u8], signature: Option<&[u8]>) -> Result<Self, Box<Unauthenticated<'a>>> {
+    /// `at` is when it was received, at which time its key must have been valid.
+    pub fn new(
+        site: &'a Site,
+        envelope: &Envelope,
+        at: DateTime<Utc>,
+        fetch: FetchTag<'_>,
+    ) -> Result<Self, Box<Unauthenticated<'a>>> {
+        let (signed, signer) = Self::signer_of(site, envelope, at)?;
+        let (key, mut tags) = (*signed.key(), Vec::new());
+        let mut remembering = |tag: &Listed| fetch(tag).inspect(|content| tags.push((tag.checksum, content.clone())));
+        let manifest = envelope.open(&signed, &mut remembering).map_err(|unread| {
+            Box::new(Unauthenticated {
+                finding: unread.finding,
+                key: Some(key),
+                signer: Some(signer),
+                is_final: unread.is_final,
+            })
+        })?;
+        Ok(Self { signer, key, manifest, tags, digest: Digest::of(&envelope.manifest), site })
+    }
+
+    /// The signature alone, before anything that it covers is read.
+    pub fn signer_of(
+        site: &'a Site,
+        envelope: &Envelope,
+        at: DateTime<Utc>,
+    ) -> Result<(Signed, &'a Person), Box<Unauthenticated<'a>>> {
         let unsigned = |problem: String, is_final| {
             let finding = Finding::error(Check::Signature, problem).hint(HOW_TO_SIGN);
             Box::new(Unauthenticated { finding, key: None, signer: None, is_final })
         };
-        let signature = signature
+        let signature = envelope
+            .signature
+            .as_ref()
             .ok_or_else(|| unsigned("the manifest has no signature: its .sig file is missing".into(), false))?;
-        let signed =
-            Signed::verify_manifest(manifest.to_vec(), signature, site.people.values().map(|person| person.key))
-                .map_err(|fault| {
-                    unsigned(
-                        format!("the manifest's signature {fault}"),
-                        matches!(fault, SignatureFault::Algorithm(_) | SignatureFault::Namespace { .. }),
-                    )
-                })?;
+        let signed = Signed::verify_manifest(envelope.manifest.clone(), signature, site.keys()).map_err(|fault| {
+            unsigned(
+                format!("the manifest's signature {fault}"),
+                matches!(fault, SignatureFault::Algorithm(_) | SignatureFault::Namespace { .. }),
+            )
+        })?;
         let holder = site.holder_of(signed.key());
         let refuse =
             |finding| Box::new(Unauthenticated { finding, key: Some(*signed.key()), signer: holder, is_final: true });
@@ -68,8 +99,22 @@ impl<'a> Authenticated<'a> {
                 Finding::error(Check::Signature, problem).hint("have one of the feed's signers sign it"),
             ));
         }
-        let parsed = Manifest::parse(&signed).map_err(|finding| refuse(*finding))?;
-        Ok(Self { signer, manifest: parsed, digest: Digest::of(manifest), site })
+        if let Some(objection) = signer.held(signed.key()).and_then(|held| held.objection(at)) {
+            let problem = format!("the manifest is signed with a key of {} that {objection}", signer.name);
+            return Err(refuse(
+                Finding::error(Check::Signature, problem).hint("sign it with a valid key, and send it again"),
+            ));
+        }
+        Ok((signed, signer))
+    }
+
+    pub fn key(&self) -> PublicKey {
+        self.key
+    }
+
+    /// The tag files that were read, if it is a bag.
+    pub fn tags(&self) -> &[(Checksum, Vec<u8>)] {
+        &self.tags
     }
 
     pub fn signer(&self) -> &'a Person {
@@ -107,11 +152,7 @@ impl<'a> Authenticated<'a> {
                 return Ok(Admission::Refused);
             }
         };
-        report.ran(
-            Check::Signature,
-            format!("signed by {} with {}", self.signer.name, self.signer.key.fingerprint()),
-            [],
-        );
+        report.ran(Check::Signature, format!("signed by {} with {}", self.signer.name, self.key.fingerprint()), []);
 
         let same = session.requests(&RequestFilter { manifest: Some(self.digest), ..RequestFilter::default() })?;
         // A resend of what was quarantined is checked afresh.
@@ -147,7 +188,7 @@ impl<'a> Authenticated<'a> {
         let refuse = |problem: String, hint: String| Err(Finding::error(Check::Signature, problem).hint(hint).into());
         let signer = &self.signer.name;
         match (&self.manifest.headers.feed, self.feed()) {
-            (None, None) => Err(missing_header(Check::Checksum, "Feed: NAME").into()),
+            (None, None) => Err(self.missing_header(Check::Checksum, "Feed: NAME").into()),
             (Some(name), None) => {
                 let theirs = self
                     .site
@@ -176,7 +217,7 @@ impl<'a> Authenticated<'a> {
                 .headers
                 .feed
                 .is_some()
-                .then(|| missing_header(Check::Sequence, "Sequence: NUMBER")));
+                .then(|| self.missing_header(Check::Sequence, "Sequence: NUMBER")));
         };
         let filter = RequestFilter {
             kind: Some(Kind::Import),
@@ -209,10 +250,20 @@ impl<'a> Authenticated<'a> {
         Ok(Some(gap.hint("what is missing can still be sent later")))
     }
 
+    fn missing_header(&self, check: Check, header: &str) -> Finding {
+        let (problem, hint) = match self.tags.is_empty() {
+            true => (format!("the manifest has no line `# {header}`"), "add it above the checksums"),
+            false => {
+                (format!("the bag's signed bag-info.txt has no line `{header}`"), "add it, make the tag manifest anew")
+            }
+        };
+        Finding::error(check, problem).hint(format!("{hint}, sign again, and send the delivery again"))
+    }
+
     fn label_finding(&self, feed: &Feed) -> Option<Finding> {
         let refuse = |problem: String, hint: &str| Some(Finding::error(Check::Label, problem).hint(hint));
         let Some(written) = &self.label() else {
-            return Some(missing_header(Check::Label, "Label: LEVEL"));
+            return Some(self.missing_header(Check::Label, "Label: LEVEL"));
         };
         match self.site.labels.parse(written) {
             Err(error) => refuse(format!("the label cannot be read: {error}"), &error.hint.unwrap_or_default()),
@@ -236,9 +287,4 @@ impl<'a> Admitted<'a> {
     pub fn feed(&self) -> &'a Feed {
         self.feed
     }
-}
-
-fn missing_header(check: Check, header: &str) -> Finding {
-    Finding::error(check, format!("the manifest has no line `# {header}`"))
-        .hint("add it above the checksums, sign again, and send the delivery again")
 }

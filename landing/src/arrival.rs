@@ -3,19 +3,22 @@ use std::io;
 use std::path::PathBuf;
 
 use icelock_ledger::Intent;
-use icelock_trust::{Digest, Result, Task};
+use icelock_trust::{Digest, FileDigest, Result, Task};
 use serde::{Deserialize, Serialize};
 
+use crate::archived::Archive;
 use crate::folder::{Folder, Stamp};
 
 /// What we have seen of a delivery's files. It lasts from the manifest's arrival until they have left the inbox,
 /// so that nothing is hashed twice, and a crash after the verdict does not make the same files a second delivery.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Arrival {
     /// `None` for the inbox.
     pub media: Option<PathBuf>,
     /// The manifest's name within the folder.
     pub manifest: String,
+    /// The archive that held it all, if it is a bag that came so.
+    pub archive: Option<String>,
     pub seen: BTreeMap<String, Seen>,
 }
 
@@ -32,6 +35,17 @@ impl Intent for Arrival {
 }
 
 impl Arrival {
+    pub fn came_in(&mut self, archive: Option<&Archive>) {
+        if let Some(Archive { name, seen, .. }) = archive {
+            self.seen.insert(self.archive.insert(name.clone()).clone(), seen.clone());
+        }
+    }
+
+    pub fn kept_archive(&self) -> Option<FileDigest> {
+        let (name, seen) = self.seen.get_key_value(self.archive.as_ref()?)?;
+        Some(FileDigest { name: name.clone(), digest: seen.digest, bytes: seen.bytes })
+    }
+
     pub fn has_kept(&self, name: &str, stamp: Stamp) -> bool {
         self.seen.get(name).is_some_and(|seen| seen.in_vault && seen.stamp.inode == stamp.inode)
     }

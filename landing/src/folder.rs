@@ -1,6 +1,6 @@
 //! A folder that someone else writes to. Nothing in it is trusted to be what its name says, or to stay as it is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind, Read};
@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use icelock_trust::{Error, Manifest, Result, normal_name};
+use icelock_trust::{Error, ManifestName, Result, SIGNATURE_SUFFIXES, normal_name};
 use rustix::fs::{Access, AtFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
@@ -41,7 +41,11 @@ pub struct Stamp {
 }
 
 impl Folder {
+    /// A file is listed as a folder that holds nothing else.
     pub fn list(root: &Path) -> Result<Self> {
+        if let (true, Some(parent), Some(name)) = (root.is_file(), root.parent(), root.file_name()) {
+            return Self::of_files(parent, [(normal_name(&name.to_string_lossy()), name.into())]);
+        }
         fs_err::read_dir(root)?;
         let mut folder = Self { root: root.to_owned(), ..Self::default() };
         let is_ours_to_read = |found: &walkdir::DirEntry| found.depth() != 1 || found.file_name() != "lost+found";
@@ -68,13 +72,77 @@ impl Folder {
         Ok(folder)
     }
 
-    pub fn manifests(&self) -> impl Iterator<Item = &str> {
-        // macOS leaves a `._` companion beside each file that it copies to other media.
-        let is_manifest = |name: &str| Manifest::is_name_of_one(base_name(name)) && !base_name(name).starts_with("._");
+    /// Files under other names than their own.
+    pub fn of_files(root: &Path, files: impl IntoIterator<Item = (String, PathBuf)>) -> Result<Self> {
+        let entry = |(name, relative): (String, PathBuf)| {
+            Ok((name, Entry { stamp: Stamp::of(&fs_err::metadata(root.join(&relative))?), relative, is_regular: true }))
+        };
+        Ok(Self {
+            root: root.to_owned(),
+            entries: files.into_iter().map(entry).collect::<Result<_>>()?,
+            unreadable: Vec::new(),
+        })
+    }
+
+    /// One for each delivery. A sender may write the same list in several algorithms, and it must load only once.
+    pub fn manifests(&self) -> Vec<&str> {
+        let mut best = BTreeMap::new();
+        for (name, _) in self.entries.iter().filter(|(_, entry)| entry.is_small_file()) {
+            // macOS leaves a `._` companion beside each file that it copies to other media.
+            let Some(kind) = ManifestName::of(base_name(name)).filter(|_| !base_name(name).starts_with("._")) else {
+                continue;
+            };
+            let is_signed =
+                SIGNATURE_SUFFIXES.iter().any(|suffix| self.entries.contains_key(&format!("{name}{suffix}")));
+            if is_signed || kind.is_bag || kind.is_accepted_algorithm() {
+                let order = (!kind.is_accepted_algorithm(), !is_signed, kind.rank, name.as_str());
+                best.entry(beside_manifest(name, kind.stem))
+                    .and_modify(|known| *known = order.min(*known))
+                    .or_insert(order);
+            }
+        }
+        best.into_values().map(|(.., name)| name).collect()
+    }
+
+    /// The same list as `manifest` in other algorithms, and their signatures.
+    pub fn companions(&self, manifest: &str) -> Vec<String> {
+        let (Some(own), folder) = (ManifestName::of(base_name(manifest)), beside_manifest(manifest, "")) else {
+            return Vec::new();
+        };
+        let start = format!(
+            "{folder}{}",
+            if own.is_bag {
+                "tagmanifest-"
+            } else if own.stem.starts_with('/') {
+                ""
+            } else {
+                own.stem
+            }
+        );
+        let is_companion = |name: &&str| {
+            let unsigned = SIGNATURE_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name);
+            let inside = unsigned.strip_prefix(&folder).filter(|inside| !inside.contains('/'));
+            unsigned != manifest && inside.and_then(ManifestName::of).is_some_and(|other| other.stem == own.stem)
+        };
+        self.under(&start).filter(is_companion).map(str::to_owned).collect()
+    }
+
+    /// The names that begin so.
+    pub fn under<'a>(&'a self, start: &'a str) -> impl Iterator<Item = &'a str> {
         self.entries
-            .iter()
-            .filter(move |(name, entry)| is_manifest(name) && entry.is_small_file())
+            .range(start.to_owned()..)
             .map(|(name, _)| name.as_str())
+            .take_while(move |name| name.starts_with(start))
+    }
+
+    /// Removes what is left of a bag's own folders, if they are empty now.
+    pub fn remove_empty_folders(&self, start: &str) {
+        let folders = self.under(start).flat_map(|name| self.entries[name].relative.ancestors().skip(1));
+        let depth = start.matches('/').count().max(1);
+        for folder in BTreeSet::from_iter(folders.filter(|folder| folder.iter().count() >= depth)).into_iter().rev() {
+            let entry = Entry { relative: folder.to_owned(), is_regular: false, stamp: Stamp::default() };
+            let _ = self.beside(&entry, |parent, name| rustix::fs::unlinkat(parent, name, AtFlags::REMOVEDIR));
+        }
     }
 
     pub fn path(&self, entry: &Entry) -> PathBuf {
@@ -154,6 +222,13 @@ impl Entry {
 impl Stamp {
     fn of(metadata: &Metadata) -> Self {
         Self { inode: metadata.ino(), bytes: metadata.len(), changed: (metadata.ctime(), metadata.ctime_nsec()) }
+    }
+
+    /// Whether it has been as it is for about as long as copying it takes. A large file that is still growing
+    /// would otherwise be copied at every pass.
+    pub fn has_rested(&self) -> bool {
+        const BYTES_IN_A_MILLISECOND: u64 = 100_000;
+        self.age() >= Duration::from_millis(self.bytes / BYTES_IN_A_MILLISECOND).min(Duration::from_secs(5))
     }
 
     /// How long the file has been as it is.

@@ -4,8 +4,11 @@
 //! `Authenticated`, `Admitted`, `Sealed`, `Checked`, and the ledger's `Approved`.
 
 mod admission;
+mod archived;
 mod arrival;
 mod content;
+mod envelope;
+mod examine;
 mod feeds;
 mod folder;
 mod import;
@@ -23,6 +26,7 @@ use icelock_ledger::Ledger;
 use icelock_site::{Site, Vault};
 use icelock_trust::{Monitor, Result};
 
+pub use archived::LookedInto;
 pub use feeds::Feeds;
 pub use pass::{Origin, Pass};
 pub use strays::SetAside;
@@ -37,6 +41,7 @@ pub struct Landing<'a> {
     pub lakehouse: &'a Lakehouse,
     pub vault: &'a Vault,
     pub monitor: &'a Monitor,
+    pub looked_into: &'a LookedInto,
 }
 
 impl Landing<'_> {

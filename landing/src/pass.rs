@@ -1,17 +1,20 @@
 //! One pass over the inbox or over media: find the deliveries, and take each as far as it can go.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::time::Duration;
 
+use chrono::Utc;
 use icelock_ledger::{Request, RequestId, State};
-use icelock_trust::{Check, Context, Error, Finding, Result, SIGNATURE_SUFFIXES};
+use icelock_trust::{Check, Context, Error, Finding, ManifestName, Result, SIGNATURE_SUFFIXES};
 use icelock_validators::RuleSet;
 
 use crate::admission::{Authenticated, Unauthenticated};
+use crate::archived::{Archive, Bag, may_be_bag, unlisted_in_bag};
 use crate::arrival::Arrival;
+use crate::envelope::Envelope;
 use crate::folder::{Folder, base_name, beside_manifest};
-use crate::import::{Delivery, Envelope, View};
+use crate::import::{Delivery, View};
 use crate::{Landing, SetAside};
 
 #[derive(Clone, Copy)]
@@ -54,8 +57,9 @@ impl<'a> Landing<'a> {
             Origin::Inbox => None,
             Origin::Media(path) => Some(fs_err::canonicalize(path).or_invalid("cannot read the media")?),
         };
-        if media.as_ref().is_some_and(|media| !media.is_dir()) {
-            return Err(Error::invalid("the media must be a folder").hint("give the folder that holds the manifest"));
+        if media.as_ref().is_some_and(|media| !media.is_dir() && !may_be_bag(&media.to_string_lossy())) {
+            return Err(Error::invalid("the media must be a folder, or a bag in zip or tar")
+                .hint("give the folder that holds the manifest"));
         }
         let mut walk = Walk {
             landing: *self,
@@ -91,21 +95,26 @@ impl<'a> Walk<'a> {
 
     fn run(&mut self, is_resting: impl Fn(RequestId) -> bool) -> Result<()> {
         let (mut deliveries, unauthenticated) = self.authenticate();
+        deliveries.iter().for_each(|delivery| self.claim(delivery));
+        let mut later = self.archived_bags()?;
         if self.media.is_none() {
-            deliveries.extend(self.orphans(&deliveries)?);
+            deliveries.append(&mut later);
+            later = self.orphans(&deliveries)?;
+            later.iter().for_each(|delivery| self.claim(delivery));
         }
+        deliveries.append(&mut later);
         // In order, so that deliveries that arrive together are not warned about as gaps.
         deliveries.sort_by_key(|delivery| {
             (delivery.authenticated.manifest().headers.feed.clone(), delivery.authenticated.manifest().headers.sequence)
         });
-        deliveries.iter().flat_map(Delivery::names).for_each(|name| *self.claims.entry(name).or_default() += 1);
+
         // A checksum file that a manifest lists is one of its files, not a delivery.
         let unauthenticated = Vec::from_iter(
             unauthenticated.into_iter().filter(|(envelope, _)| !self.claims.contains_key(&envelope.name)),
         );
         unauthenticated
             .iter()
-            .flat_map(|(envelope, _)| envelope.names())
+            .flat_map(|(envelope, _)| self.folder.companions(&envelope.name).into_iter().chain(envelope.names()))
             .for_each(|name| _ = self.claims.entry(name).or_default());
         let unclaimed: Vec<String> =
             self.folder.entries.keys().filter(|name| !self.claims.contains_key(*name)).cloned().collect();
@@ -141,16 +150,56 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
+    fn claim(&mut self, delivery: &Delivery<'_>) {
+        delivery.names().into_iter().for_each(|name| *self.claims.entry(name).or_default() += 1);
+        self.folder
+            .companions(&delivery.envelope.name)
+            .into_iter()
+            .for_each(|name| _ = self.claims.entry(name).or_default());
+    }
+
+    /// Those that are refused at sight are judged here.
+    fn archived_bags(&mut self) -> Result<Vec<Delivery<'a>>> {
+        let names = Vec::from_iter(
+            self.folder.entries.keys().filter(|name| may_be_bag(name) && !self.claims.contains_key(*name)).cloned(),
+        );
+        let (arrivals, mut deliveries) = (if names.is_empty() { Vec::new() } else { self.arrivals()? }, Vec::new());
+        for name in names {
+            // One whose check met a fault goes on from the vault.
+            let is_kept = |(_, arrival): &(Request, Arrival)| {
+                arrival.media.is_none() && arrival.has_kept(&name, self.folder.entries[&name].stamp)
+            };
+            if self.media.is_some() || !arrivals.iter().any(is_kept) {
+                match self.landing.open_archive(&self.folder, &name, self.media.is_some() || self.is_quiet([&name])) {
+                    Ok(None) => continue,
+                    Ok(Some(Bag::Authenticated(delivery))) => deliveries.push(*delivery),
+                    Ok(Some(Bag::Refused(refused))) => {
+                        let (envelope, refusal, archive) = *refused;
+                        let judged = self.quarantine(&envelope, refusal, Some(&archive));
+                        self.attempt(None, judged);
+                    }
+                    Err(fault) => self.pass.faults.push((None, fault.at(&name))),
+                }
+            }
+            self.claims.entry(name).or_default();
+        }
+        Ok(deliveries)
+    }
+
     fn authenticate(&mut self) -> (Vec<Delivery<'a>>, Vec<(Envelope, Box<Unauthenticated<'a>>)>) {
         let (mut deliveries, mut unauthenticated) = (Vec::new(), Vec::new());
-        for name in Vec::from_iter(self.folder.manifests().map(str::to_owned)) {
+        for name in Vec::from_iter(self.folder.manifests().into_iter().map(str::to_owned)) {
             let read = Envelope::read(&self.folder, &name);
             let Some(envelope) = self.attempt(None, read).flatten() else {
                 self.claims.extend(SIGNATURE_SUFFIXES.iter().chain(&[""]).map(|suffix| (format!("{name}{suffix}"), 1)));
                 continue;
             };
-            match Authenticated::new(self.landing.site, &envelope.manifest, envelope.signature.as_deref()) {
-                Ok(authenticated) => deliveries.push(Delivery { authenticated, envelope, other_folder: None }),
+            match Authenticated::new(self.landing.site, &envelope, Utc::now(), &mut |tag| {
+                envelope.tag_in(&self.folder, tag)
+            }) {
+                Ok(authenticated) => {
+                    deliveries.push(Delivery { authenticated, envelope, other_folder: None, archive: None })
+                }
                 Err(refusal) => unauthenticated.push((envelope, refusal)),
             }
         }
@@ -190,11 +239,7 @@ impl<'a> Walk<'a> {
         });
         let has_waited = !delivery.is_from_vault() || age_of(request) >= self.landing.site.inbox.quiet_time;
         let is_final = self.media.is_some() || (has_waited && self.is_quiet(names.iter().chain(drafts)));
-        let beside_it = beside_manifest(&delivery.envelope.name, "");
-        let unlisted = unclaimed.iter().filter(|name| self.media.is_some() && name.starts_with(&beside_it));
-        let (folder, unlisted) =
-            (delivery.other_folder.as_ref().unwrap_or(&self.folder), unlisted_warning(&Vec::from_iter(unlisted)));
-
+        let (folder, unlisted) = (delivery.other_folder.as_ref().unwrap_or(&self.folder), self.unlisted(delivery));
         if !self.landing.judge(delivery, request, &mut arrival, View { folder, is_final, unlisted }, self.rules)? {
             self.pass.waiting.push(request.id);
             return Ok(());
@@ -204,23 +249,65 @@ impl<'a> Walk<'a> {
         self.clear(request.id, &arrival)
     }
 
+    /// In the inbox, a file beside a manifest may be another delivery's. On media and in a bag it cannot be.
+    fn unlisted(&self, delivery: &Delivery<'_>) -> Vec<Finding> {
+        let Delivery { envelope, authenticated, archive, .. } = delivery;
+        let (folder, manifest) = (delivery.other_folder.as_ref().unwrap_or(&self.folder), authenticated.manifest());
+        let in_payload = if envelope.is_bag() { unlisted_in_bag(folder, envelope, manifest) } else { Vec::new() };
+        let start =
+            archive.as_ref().map_or(beside_manifest(&envelope.name, ""), |archive| format!("{}/", archive.name));
+        if !in_payload.is_empty() || (self.media.is_none() && (!envelope.is_bag() || start.is_empty())) {
+            return in_payload;
+        }
+        let listed = manifest.files.iter().map(|file| beside_manifest(&envelope.name, &file.name));
+        let own = HashSet::<String>::from_iter(listed.chain(envelope.names()).chain(folder.companions(&envelope.name)));
+        let others = folder.under(&start).filter(|name| !own.contains(*name) && !self.claims.contains_key(*name));
+        Finding::first_few(others.map(unlisted_warning).collect())
+    }
+
     fn refuse(&mut self, envelope: &Envelope, refusal: Unauthenticated<'_>, unclaimed: &[String]) -> Result<()> {
         // Unread, the manifest cannot say which files are its own, so any that is still changing may be.
         if self.media.is_none() && !refusal.is_final && !self.is_quiet(envelope.names().iter().chain(unclaimed)) {
             self.pass.unsigned.push((envelope.name.clone(), refusal.finding.problem));
             return Ok(());
         }
-        let (id, arrival) = self.landing.refuse_unauthenticated(envelope, refusal, self.media)?;
+        self.quarantine(envelope, refusal, None)
+    }
+
+    fn quarantine(
+        &mut self,
+        envelope: &Envelope,
+        refusal: Unauthenticated<'_>,
+        archive: Option<&Archive>,
+    ) -> Result<()> {
+        let (id, arrival) = self.landing.refuse_unauthenticated(envelope, refusal, archive, self.media)?;
         self.pass.judged.push(id);
         self.clear(id, &arrival)
     }
 
-    fn clear(&self, id: RequestId, arrival: &Arrival) -> Result<()> {
+    fn clear(&mut self, id: RequestId, arrival: &Arrival) -> Result<()> {
         if arrival.media.is_none() {
+            let is_bag = ManifestName::of(base_name(&arrival.manifest)).is_some_and(|name| name.is_bag);
+            // Left behind, these would be taken for a delivery whose files are missing.
+            if self
+                .folder
+                .entries
+                .get(&arrival.manifest)
+                .is_some_and(|entry| arrival.has_kept(&arrival.manifest, entry.stamp))
+            {
+                for name in
+                    self.folder.companions(&arrival.manifest).iter().filter(|name| !arrival.seen.contains_key(*name))
+                {
+                    self.pass.set_aside.extend(self.landing.set_aside(&self.folder, name)?.filter(|_| !is_bag));
+                }
+            }
             // The manifest itself always goes, or the next pass would judge it again.
             let is_wanted =
                 |name: &str| name != arrival.manifest && self.claims.get(name).is_some_and(|claims| *claims > 0);
             arrival.clear(&self.folder, is_wanted)?;
+            if is_bag && arrival.manifest.contains('/') {
+                self.folder.remove_empty_folders(&beside_manifest(&arrival.manifest, ""));
+            }
         }
         self.landing.ledger.write(|transaction| transaction.fulfil::<Arrival>(id))
     }
@@ -246,12 +333,8 @@ fn age_of(request: &Request) -> Duration {
     std::time::SystemTime::from(request.created_at).elapsed().unwrap_or_default()
 }
 
-fn unlisted_warning(names: &[&String]) -> Vec<Finding> {
-    let warn = |name: &&String| {
-        Finding::warning(Check::Checksum, "no manifest lists this file, so it was not loaded").in_file(*name)
-    };
-    let more = names.get(5).map(|name| warn(name).and_more(names.len() as u64 - 5));
-    names.iter().take(5).map(warn).chain(more).collect()
+fn unlisted_warning(name: &str) -> Finding {
+    Finding::warning(Check::Checksum, "no manifest lists this file, so it was not loaded").in_file(name)
 }
 
 impl Pass {

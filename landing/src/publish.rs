@@ -109,6 +109,6 @@ impl Landing<'_> {
     fn approved_contract(&self, dossier: &Dossier) -> Result<Contract> {
         let contract = dossier.import().and_then(|import| import.contract.as_ref());
         let contract = contract.ok_or_else(|| Error::fault(format!("{} names no contract", dossier.request)))?;
-        Contract::parse(&Source::new(&contract.file, self.vault.read(&contract.digest)?))
+        Contract::parse(&Source::new(&contract.file, self.vault.read(&contract.digest)?), Some(&contract.object))
     }
 }

@@ -30,13 +30,14 @@ impl Landing<'_> {
         })?;
         // The signed digest says what the file is, so it does not matter which delivery brought it to the vault.
         let in_vault = delivery.authenticated.manifest().files.iter().filter_map(|file| {
-            let bytes = self.vault.path(&file.digest).metadata().ok()?.len();
+            let digest = self.vault.digest_of(&file.checksum)?;
+            let bytes = self.vault.path(&digest).metadata().ok()?.len();
             Some((
                 beside_manifest(&manifest.name, &file.name),
-                Seen { stamp: Stamp::default(), digest: file.digest, bytes, in_vault: true },
+                Seen { stamp: Stamp::default(), digest, bytes, in_vault: true },
             ))
         });
-        let arrival = Arrival { media: None, manifest: manifest.name.clone(), seen: in_vault.collect() };
+        let arrival = Arrival { manifest: manifest.name.clone(), seen: in_vault.collect(), ..Arrival::default() };
         self.ledger.write(|transaction| {
             transaction.append(Entry::about(&request, Event::Rechecked))?;
             transaction.intend(id, &arrival)

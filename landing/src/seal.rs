@@ -1,10 +1,10 @@
 //! Copying a delivery's files into the vault. Only matching checksums prove that it has fully arrived.
 
 use std::io::Read;
-use std::time::Duration;
 
+use icelock_ledger::Waived;
 use icelock_site::Vault;
-use icelock_trust::{Check, Digest, FileDigest, Finding, Listed, Report, Result, Task, text};
+use icelock_trust::{Check, Checksum, Digest, FileDigest, Finding, Listed, Report, Result, Task, text};
 use icelock_validators::InputFile;
 
 use crate::Landing;
@@ -20,7 +20,10 @@ pub enum Gathering {
 
 /// All of a delivery that will come. The vault keeps it, whether or not it matches.
 pub struct Gathered {
-    files: Vec<FileDigest>,
+    /// Each with whether it holds rows.
+    files: Vec<(FileDigest, bool)>,
+    archive: Option<FileDigest>,
+    algorithm: &'static str,
     findings: Vec<Finding>,
 }
 
@@ -33,6 +36,7 @@ pub struct Sealed {
 struct Wanted<'a> {
     file: &'a Listed,
     name: String,
+    vault: &'a Vault,
 }
 
 impl Landing<'_> {
@@ -45,8 +49,11 @@ impl Landing<'_> {
         is_final: bool,
     ) -> Result<Gathering> {
         let listed = delivery.manifest().files.iter();
-        let wanted =
-            Vec::from_iter(listed.map(|file| Wanted { file, name: beside_manifest(&arrival.manifest, &file.name) }));
+        let wanted = Vec::from_iter(listed.map(|file| Wanted {
+            file,
+            vault: self.vault,
+            name: beside_manifest(&arrival.manifest, &file.name),
+        }));
         // No amount of waiting makes a manifest match its own digest.
         let is_final = is_final || wanted.iter().any(|wanted| wanted.name == arrival.manifest);
 
@@ -74,9 +81,11 @@ impl Landing<'_> {
         if !is_final && !unsealed.is_empty() {
             return Ok(Gathering::Waiting(format!("waiting for {} to match the manifest", some_of(&unsealed))));
         }
-        let files = wanted.iter().filter_map(|wanted| wanted.kept(arrival)).collect();
+        let files = wanted.iter().filter_map(|wanted| Some((wanted.kept(arrival)?, wanted.file.holds_rows))).collect();
         Ok(Gathering::Done(Gathered {
             files,
+            archive: arrival.kept_archive(),
+            algorithm: wanted.last().map_or("SHA-256", |wanted| wanted.file.checksum.algorithm()),
             findings: unsealed.iter().map(|wanted| wanted.finding(folder, arrival)).collect(),
         }))
     }
@@ -103,9 +112,8 @@ impl Landing<'_> {
                     aside.entries.get(base_name(&wanted.name)).map(|entry| aside.open(entry)).transpose()?.flatten()
                 }
             };
-            if let Some((mut source, stamp)) = opened {
-                let seen =
-                    copy(self.vault, &mut source, stamp, |digest| is_final || digest == wanted.file.digest, &task)?;
+            if let Some((source, stamp)) = opened {
+                let seen = copy(self.vault, source, stamp, Some(wanted.file.checksum), is_final, &task)?;
                 arrival.seen.insert(wanted.name.clone(), seen);
             }
         }
@@ -121,7 +129,10 @@ enum Origin<'a> {
 
 impl Wanted<'_> {
     fn is_sealed(&self, arrival: &Arrival) -> bool {
-        arrival.seen.get(&self.name).is_some_and(|seen| seen.digest == self.file.digest)
+        arrival
+            .seen
+            .get(&self.name)
+            .is_some_and(|seen| seen.in_vault && Some(seen.digest) == self.vault.digest_of(&self.file.checksum))
     }
 
     fn kept(&self, arrival: &Arrival) -> Option<FileDigest> {
@@ -139,28 +150,31 @@ impl Wanted<'_> {
     }
 }
 
-/// After a mismatch, a file is hashed again only once it has changed and then rested about as long as copying
-/// it takes. A large file that is still growing would otherwise be copied at every pass.
+/// After a mismatch, a file is hashed again only once it has changed and then rested.
 fn is_worth_hashing(stamp: Stamp, before: Option<&Seen>) -> bool {
-    const BYTES_IN_A_MILLISECOND: u64 = 100_000;
-    let rest = Duration::from_millis(stamp.bytes / BYTES_IN_A_MILLISECOND).min(Duration::from_secs(5));
-    before.is_none_or(|seen| seen.stamp != stamp && stamp.age() >= rest)
+    before.is_none_or(|seen| seen.stamp != stamp && stamp.has_rested())
 }
 
 impl Gathered {
-    pub fn files(&self) -> &[FileDigest] {
-        &self.files
+    pub fn files(&self) -> Vec<FileDigest> {
+        self.files.iter().map(|(file, _)| file).chain(&self.archive).cloned().collect()
     }
 
     pub fn seal(self, vault: &Vault, unlisted: Vec<Finding>, report: &mut Report) -> Option<Sealed> {
-        let bytes: u64 = self.files.iter().map(|file| file.bytes).sum();
-        let detail =
-            format!("SHA-256 of {}, {}", text::counted(self.files.len(), "file"), text::counted(bytes, "byte"));
-        let input = |file: FileDigest| InputFile {
+        let bytes: u64 = self.files.iter().map(|(file, _)| file.bytes).sum();
+        let detail = format!(
+            "{} of {}, {}",
+            self.algorithm,
+            text::counted(self.files.len(), "file"),
+            text::counted(bytes, "byte")
+        );
+        let input = |(file, holds_rows): (FileDigest, bool)| InputFile {
             path: vault.path(&file.digest),
-            holds_rows: !Listed::is_attachment(&file.name),
+            holds_rows,
             bytes: file.bytes,
             name: file.name,
+            delivered: Some(file.digest),
+            waived: Vec::new(),
         };
         report
             .ran(Check::Checksum, detail, self.findings.into_iter().chain(unlisted))
@@ -172,6 +186,17 @@ impl Sealed {
     pub fn files(&self) -> &[InputFile] {
         &self.files
     }
+
+    pub fn with_waivers(&self, waivers: &[Waived]) -> Vec<InputFile> {
+        let rules = |file: &InputFile| {
+            waivers
+                .iter()
+                .filter(|waived| Some(waived.file) == file.delivered)
+                .map(|waived| waived.rule.clone())
+                .collect()
+        };
+        self.files.iter().map(|file| InputFile { waived: rules(file), ..file.clone() }).collect()
+    }
 }
 
 /// What is wrong with a listed file, given the digest and length of what was found under its name.
@@ -180,27 +205,36 @@ pub fn mismatch(file: &Listed, found: Option<(Digest, u64)>, is_special: bool) -
         _ if is_special => ("this is a link or a device, not a regular file".to_owned(), "send the file itself"),
         None => ("the manifest lists this file, but it is missing".to_owned(), "send the whole delivery again"),
         Some((digest, bytes)) => (
-            format!(
-                "this file does not match the manifest: its {} have SHA-256 {}, not {}",
-                text::counted(bytes, "byte"),
-                digest.short(),
-                file.digest.short()
-            ),
+            match file.checksum {
+                Checksum::Sha256(stated) => format!(
+                    "this file does not match the manifest: its {} have SHA-256 {}, not {}",
+                    text::counted(bytes, "byte"),
+                    digest.short(),
+                    stated.short()
+                ),
+                Checksum::Sha512(_) => format!(
+                    "this file does not match the manifest: its {} have another SHA-512",
+                    text::counted(bytes, "byte")
+                ),
+            },
             "it was changed or cut short after signing; send the whole delivery again",
         ),
     };
     Finding::error(Check::Checksum, problem).in_file(&file.name).hint(hint)
 }
 
+/// The copy is kept if it has the `stated` checksum, or is to be kept `anyway`.
 pub fn copy(
     vault: &Vault,
-    source: &mut impl Read,
+    source: impl Read,
     stamp: Stamp,
-    keep: impl FnOnce(Digest) -> bool,
+    stated: Option<Checksum>,
+    anyway: bool,
     task: &Task,
 ) -> Result<Seen> {
-    let hashed = vault.copy_in(source, task)?;
-    let seen = Seen { stamp, digest: hashed.digest, bytes: hashed.bytes, in_vault: keep(hashed.digest) };
+    let hashed = vault.copy_in(source, stated.is_some_and(|stated| stated.is_sha512()), task)?;
+    let in_vault = anyway || stated == Some(hashed.sha512.unwrap_or(Checksum::Sha256(hashed.digest)));
+    let seen = Seen { stamp, digest: hashed.digest, bytes: hashed.bytes, in_vault };
     if seen.in_vault {
         hashed.keep()?;
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use icelock_ledger::{Entry, Event};
 use icelock_site::durable;
-use icelock_trust::{Digest, Error, Listed, Result, random_hex};
+use icelock_trust::{Digest, Error, Listed, Result, Sha512Reader, random_hex};
 
 use crate::Landing;
 use crate::folder::{Folder, base_name};
@@ -25,7 +25,7 @@ fn kept_at(digest: &Digest, name: &str) -> PathBuf {
 impl Landing<'_> {
     /// The folder in which a file with this name and digest was set aside.
     pub(crate) fn find_set_aside(&self, file: &Listed) -> Option<Folder> {
-        let path = self.site.layout.set_aside().join(kept_at(&file.digest, &file.name));
+        let path = self.site.layout.set_aside().join(kept_at(&self.vault.digest_of(&file.checksum)?, &file.name));
         path.is_file().then(|| Folder::list(durable::parent(&path)).ok())?
     }
 
@@ -34,13 +34,16 @@ impl Landing<'_> {
         let Some(entry) = inbox.entries.get(name) else { return Ok(None) };
         let layout = &self.site.layout;
         let copy = if entry.is_regular {
-            let Some((mut file, _)) = inbox.open(entry)?.filter(|(_, stamp)| *stamp == entry.stamp) else {
+            let Some((file, _)) = inbox.open(entry)?.filter(|(_, stamp)| *stamp == entry.stamp) else {
                 return Ok(None);
             };
             // Copied rather than renamed: the inbox may be another file system, and a sender may still hold the file open.
             let mut draft = durable::draft(&layout.scratch())?;
             let task = self.monitor.task("setting a file aside", entry.stamp.bytes);
-            Some((Digest::copying(&mut file, &mut draft, &task)?.0, draft))
+            let mut file = Sha512Reader::new(file, true);
+            let (digest, _) = Digest::copying(&mut file, &mut draft, &task)?;
+            file.finish().map(|sha512| self.vault.remember(&sha512, &digest)).transpose()?;
+            Some((digest, draft))
         } else {
             None
         };

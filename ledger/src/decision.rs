@@ -1,4 +1,4 @@
-use icelock_trust::{Digest, Namespace, PublicKey, Result, SecretKey, Signed, word_enum};
+use icelock_trust::{Digest, Namespace, PersonalKey, PublicKey, Result, Signed, word_enum};
 use serde::{Deserialize, Serialize};
 
 use crate::RequestId;
@@ -31,7 +31,7 @@ pub struct Statement<'a> {
 }
 
 impl Statement<'_> {
-    pub fn sign(&self, key: &SecretKey, configuration: Digest) -> Result<Decision> {
+    pub fn sign(&self, key: &PersonalKey, configuration: Digest) -> Result<Decision> {
         let signature = key.sign(Namespace::Decision, self.text().as_bytes())?;
         let Self { verdict, digest, reason, .. } = *self;
         Ok(Decision { verdict, digest, reason, key: key.public(), signature, configuration })

@@ -3,7 +3,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use icelock_trust::{CheckRecord, Digest, FileDigest};
 use serde::{Deserialize, Serialize};
 
-use crate::RequestId;
+use crate::{RequestId, Waived};
 
 /// Everything that a reviewer vouches for. Its salted digest is the request's digest.
 /// It holds no cell values; the annexes that do are named by their own salted digests.
@@ -36,6 +36,13 @@ pub struct Inspected {
     pub rules: usize,
     pub rules_digest: Digest,
     pub sandboxed: bool,
+    pub second_scanner: Option<SecondScanner>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SecondScanner {
+    pub scanner: String,
+    pub rules_digest: Digest,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -46,6 +53,8 @@ pub struct ImportDossier {
     /// What was delivered, as the vault keeps it.
     pub files: Vec<FileDigest>,
     pub contract: Option<ContractRef>,
+    /// Those that were in force when it was checked.
+    pub waivers: Vec<Waived>,
     pub rows: Option<u64>,
     /// The effect: these rows are appended.
     pub staging: Option<Staging>,
@@ -56,6 +65,7 @@ pub struct ContractRef {
     pub file: String,
     pub id: String,
     pub version: String,
+    pub object: String,
     pub digest: Digest,
 }
 

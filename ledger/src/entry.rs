@@ -5,7 +5,7 @@ use icelock_site::TableName;
 use icelock_trust::{Check, Digest, FileDigest, PublicKey};
 use serde::{Deserialize, Serialize};
 
-use crate::{Decision, Policy, Request, RequestId, Staging};
+use crate::{Decision, Policy, Request, RequestId, Staging, Waiver};
 
 pub(crate) const ENTRY_FORMAT: i64 = 1;
 
@@ -85,6 +85,7 @@ pub enum Event {
     /// A quarantined delivery is to be judged afresh.
     Rechecked,
     Decided(Decision),
+    Waived(Waiver),
     /// The quorum is complete.
     Approved {
         /// The version of the configuration that set the quorum.
@@ -115,7 +116,8 @@ pub enum Event {
     /// Something that was not allowed.
     Denied {
         action: String,
-        key: PublicKey,
+        /// Set where it is the key itself that was refused.
+        key: Option<PublicKey>,
         /// An annex with the reason, which may repeat what was typed.
         reason: Digest,
     },
@@ -185,6 +187,7 @@ impl Event {
             Self::Duplicate { .. } => "duplicate",
             Self::Rechecked => "rechecked",
             Self::Decided(_) => "decided",
+            Self::Waived(_) => "waived",
             Self::Approved { .. } => "approved",
             Self::Rejected => "rejected",
             Self::Lapsed { .. } => "lapsed",

@@ -1,7 +1,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
+use chrono::{DateTime, Utc};
 use icelock_site::{Quorum, Site};
-use icelock_trust::{LabelScheme, PublicKey, Role};
+use icelock_trust::{HeldKey, LabelScheme, PublicKey, Role};
 use serde::{Deserialize, Serialize};
 
 use crate::Request;
@@ -17,7 +18,7 @@ pub struct Policy {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Enrolled {
-    pub key: PublicKey,
+    pub keys: Vec<HeldKey>,
     pub roles: BTreeSet<Role>,
     pub clearance: String,
 }
@@ -27,7 +28,11 @@ impl Policy {
         let people = site.people.values().map(|person| {
             (
                 person.name.clone(),
-                Enrolled { key: person.key, roles: person.roles.clone(), clearance: person.clearance.to_string() },
+                Enrolled {
+                    keys: person.keys.clone(),
+                    roles: person.roles.clone(),
+                    clearance: person.clearance.to_string(),
+                },
             )
         });
         Self {
@@ -47,8 +52,8 @@ impl Policy {
         of_feed.or_else(|| self.destinations.get(request.destination.as_ref()?))
     }
 
-    /// Whether this key was this person's, and they were a reviewer who was named and cleared for the request.
-    pub(crate) fn admitted(&self, name: &str, key: &PublicKey, request: &Request) -> bool {
+    /// Whether this key was this person's and valid at that time, and they were a reviewer who was named and cleared for the request.
+    pub(crate) fn admitted(&self, name: &str, key: &PublicKey, at: DateTime<Utc>, request: &Request) -> bool {
         let is_cleared = |person: &Enrolled| {
             let clearance = self.labels.parse(&person.clearance);
             clearance.is_ok_and(|clearance| {
@@ -57,7 +62,9 @@ impl Policy {
         };
         self.quorum(request).is_some_and(|quorum| quorum.names(name))
             && self.people.get(name).is_some_and(|person| {
-                person.key == *key && person.roles.contains(&Role::Reviewer) && is_cleared(person)
+                person.keys.iter().any(|held| held.key == *key && held.objection(at).is_none())
+                    && person.roles.contains(&Role::Reviewer)
+                    && is_cleared(person)
             })
     }
 }

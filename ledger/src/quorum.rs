@@ -1,7 +1,8 @@
 //! The one quorum rule, for every kind of request.
 
+use chrono::{DateTime, Utc};
 use icelock_site::{Quorum, Site};
-use icelock_trust::{Error, Label, Person, Result, Role, text};
+use icelock_trust::{Error, Label, Person, PublicKey, Result, Role, text};
 
 use crate::{Dossier, Entry, Event, Ledger, Request, Session, State, Verdict};
 
@@ -23,8 +24,23 @@ pub struct Approved {
 
 impl<'a> Panel<'a> {
     /// Counts an approval only if its signature verifies, it is for the request's present digest,
-    /// and its signer still holds that key and may still approve.
+    /// its key was valid then and has not been revoked, and its signer may still approve.
     pub fn convene(site: &'a Site, request: &'a Request, session: &mut Session<'_>) -> Result<Self> {
+        let mut panel = Self::empty(site, request)?;
+        let origin = session.origin().to_owned();
+        for recorded in session.history(request.id)? {
+            let Event::Decided(decision) = &recorded.entry.event else { continue };
+            let is_current = decision.verdict == Verdict::Approve && Some(decision.digest) == request.digest;
+            let signer = panel.signer(&decision.key, recorded.time);
+            if let Some(person) = signer.filter(|_| is_current && decision.is_signed(&origin, request.id)) {
+                panel.approvers.push(person.name.clone());
+            }
+        }
+        Ok(panel)
+    }
+
+    /// As if no one had approved.
+    pub fn empty(site: &'a Site, request: &'a Request) -> Result<Self> {
         let undeclared = |what: &str, name: &str| {
             Error::refused(format!("{} cannot be decided: the {what} {name} is not declared", request.id))
                 .hint(format!("declare it again under [{what}s] in icelock.toml"))
@@ -39,17 +55,18 @@ impl<'a> Panel<'a> {
             }
             _ => return Err(Error::refused(format!("{} belongs to no feed, so no one can decide it", request.id))),
         };
-        let mut panel = Self { site, request, quorum, label_today, approvers: Vec::new() };
-        let origin = session.origin().to_owned();
-        for recorded in session.history(request.id)? {
-            let Event::Decided(decision) = &recorded.entry.event else { continue };
-            let is_current = decision.verdict == Verdict::Approve && Some(decision.digest) == request.digest;
-            let signer = site.holder_of(&decision.key).filter(|person| panel.admit(person, Verdict::Approve).is_ok());
-            if let Some(person) = signer.filter(|_| is_current && decision.is_signed(&origin, request.id)) {
-                panel.approvers.push(person.name.clone());
-            }
-        }
-        Ok(panel)
+        Ok(Self { site, request, quorum, label_today, approvers: Vec::new() })
+    }
+
+    /// Whose signature this is, if one that they made at that time counts toward approval today.
+    pub(crate) fn signer(&self, key: &PublicKey, at: DateTime<Utc>) -> Option<&'a Person> {
+        let person = self.site.holder_of(key)?;
+        (person.held(key)?.objection(at).is_none() && self.admit(person, Verdict::Approve).is_ok()).then_some(person)
+    }
+
+    /// Whether the key that sent or asked for the request has been revoked since.
+    pub fn is_by_revoked_key(&self) -> bool {
+        self.request.by_key.and_then(|key| self.site.holder_of(&key)?.held(&key)).is_some_and(|held| held.revoked)
     }
 
     /// Whether `person` may give this verdict, and if not, why.
@@ -72,6 +89,10 @@ impl<'a> Panel<'a> {
             self.request.label.as_ref().is_some_and(|label| self.site.labels.covers(&person.clearance, label));
         if !covers_then || self.label_today.is_some_and(|label| !person.clearance.covers(label)) {
             return refuse(format!("the clearance of {name} ({}) does not cover the label of {id}", person.clearance));
+        }
+        if verdict == Verdict::Approve && self.is_by_revoked_key() {
+            return Err(Error::refused(format!("the key that signed {id} was revoked, so it cannot be approved"))
+                .hint("reject it, and have it signed anew"));
         }
         if verdict == Verdict::Approve && self.approvers.contains(name) {
             return refuse(format!("{name} has already approved {id}, and one person counts once"));

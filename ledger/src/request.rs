@@ -65,7 +65,7 @@ pub struct Request {
 impl Request {
     /// By name or by key, so that neither a new key nor a new name makes someone a stranger to their own request.
     pub fn is_by(&self, person: &Person) -> bool {
-        self.by.as_ref() == Some(&person.name) || self.by_key == Some(person.key)
+        self.by.as_ref() == Some(&person.name) || self.by_key.is_some_and(|key| person.held(&key).is_some())
     }
 
     pub fn has_begun_to_leave(&self) -> bool {
@@ -141,6 +141,7 @@ fn next_state(kind: Kind, state: State, event: &Event) -> Option<State> {
         (_, Checking, Event::Quarantined { .. }) => Quarantined,
         (Kind::Import, Checking, Event::Duplicate { .. }) => Duplicate,
         (Kind::Import, Quarantined, Event::Rechecked) => Checking,
+        (Kind::Import, Quarantined, Event::Waived(_)) => Quarantined,
         (_, Pending, Event::Decided(_)) => Pending,
         (_, Pending, Event::Approved { .. }) => Approved,
         (_, Pending, Event::Rejected) => Rejected,

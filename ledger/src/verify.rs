@@ -91,7 +91,7 @@ struct Replay<'a> {
     verified: Verified,
     /// By the digest of the configuration.
     policies: HashMap<Digest, Policy>,
-    /// The keys that validly approved each request.
+    /// The people who validly approved each request.
     approvers: HashMap<RequestId, BTreeSet<String>>,
 }
 
@@ -138,7 +138,21 @@ impl Replay<'_> {
                 let dossier: Dossier = self.session.dossier(&request)?;
                 dossier.annexes().iter().try_for_each(|annex| self.session.annex::<IgnoredAny>(annex).map(drop))
             }
-            Event::Decided(decision) => self.decision(&request, entry.actor.as_deref().unwrap_or_default(), decision),
+            Event::Decided(decision) => self.decision(&request, recorded, decision),
+            Event::Waived(waiver) => {
+                let (actor, policy) =
+                    (entry.actor.as_deref().unwrap_or_default(), self.policies.get(&waiver.configuration));
+                let is_admitted =
+                    policy.is_some_and(|policy| policy.admitted(actor, &waiver.key, recorded.time, &request));
+                self.verified.decisions += 1;
+                if !is_admitted || !waiver.is_signed(self.session.origin(), request.feed.as_deref().unwrap_or_default())
+                {
+                    return Err(Error::refused(format!(
+                        "the waiver of {actor} on {id} was not signed by one of its reviewers"
+                    )));
+                }
+                self.session.annex::<IgnoredAny>(&waiver.reason).map(drop)
+            }
             Event::Approved { configuration, .. } => {
                 let valid = self.approvers.get(&id).map_or(0, BTreeSet::len);
                 match self.policies.get(configuration).and_then(|policy| policy.quorum(&request)) {
@@ -153,7 +167,8 @@ impl Replay<'_> {
         }
     }
 
-    fn decision(&mut self, request: &Request, actor: &str, decision: &Decision) -> Result<()> {
+    fn decision(&mut self, request: &Request, recorded: &Recorded, decision: &Decision) -> Result<()> {
+        let actor = recorded.entry.actor.as_deref().unwrap_or_default();
         let refuse =
             |problem: &str| Err(Error::refused(format!("the decision of {actor} on {} {problem}", request.id)));
         self.verified.decisions += 1;
@@ -163,7 +178,7 @@ impl Replay<'_> {
         if !self
             .policies
             .get(&decision.configuration)
-            .is_some_and(|policy| policy.admitted(actor, &decision.key, request))
+            .is_some_and(|policy| policy.admitted(actor, &decision.key, recorded.time, request))
         {
             return refuse("was not signed by a reviewer who was named and cleared for it");
         }
@@ -174,7 +189,7 @@ impl Replay<'_> {
             if request.by.as_deref() == Some(actor) || request.by_key == Some(decision.key) {
                 return refuse("approves their own request");
             }
-            self.approvers.entry(request.id).or_default().insert(decision.key.to_string());
+            self.approvers.entry(request.id).or_default().insert(actor.to_owned());
         }
         self.session.annex::<IgnoredAny>(&decision.reason).map(drop)
     }

@@ -196,7 +196,7 @@ impl Ledger {
     pub fn deny(
         &self,
         action: &str,
-        key: PublicKey,
+        key: Option<PublicKey>,
         refusal: &Error,
         describe: impl FnOnce(Event) -> Entry,
     ) -> Result<()> {

@@ -1,5 +1,5 @@
 use icelock_ledger::{Entry, Event, Kind, Panel, Request, RequestId, State, Statement, Transaction, Verdict};
-use icelock_trust::{Digest, Error, Person, Result, SecretKey};
+use icelock_trust::{Digest, Error, Person, PersonalKey, Result};
 
 use crate::Gate;
 
@@ -14,7 +14,7 @@ pub struct Ruling<'a> {
 
 impl Gate {
     /// Signs and records a decision, and returns once what follows from it is carried out.
-    pub fn decide(&self, key: &SecretKey, ruling: &Ruling<'_>) -> Result<()> {
+    pub fn decide(&self, key: &PersonalKey, ruling: &Ruling<'_>) -> Result<()> {
         if ruling.reason.trim().is_empty() {
             return Err(Error::invalid("a decision needs a reason").hint("give one with --reason"));
         }
@@ -38,7 +38,7 @@ impl Gate {
     fn record_decision(
         &self,
         transaction: &mut Transaction<'_>,
-        key: &SecretKey,
+        key: &PersonalKey,
         person: &Person,
         ruling: &Ruling<'_>,
     ) -> Result<()> {

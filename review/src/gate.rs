@@ -1,12 +1,13 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use chrono::Utc;
 use icelock_exporter::{Ask, Exporter, Metrics};
 use icelock_lakehouse::Lakehouse;
-use icelock_landing::{Feeds, Landing, Origin, Pass};
+use icelock_landing::{Feeds, Landing, LookedInto, Origin, Pass};
 use icelock_ledger::{Entry, Kind, Ledger, RequestFilter, RequestId, State};
 use icelock_site::{Layout, Site, Source, Vault};
-use icelock_trust::{Error, ErrorKind, Monitor, Person, Result, SecretKey, text};
+use icelock_trust::{Error, ErrorKind, Monitor, Person, PersonalKey, Result, text};
 use icelock_validators::RuleSet;
 use tokio::runtime::Handle;
 
@@ -19,6 +20,7 @@ pub struct Gate {
     pub(crate) monitor: Monitor,
     /// Tells other processes that the scratch folder is in use.
     at_work: OnceLock<fs_err::File>,
+    looked_into: LookedInto,
 }
 
 /// One version of the configuration, read in full.
@@ -105,7 +107,7 @@ impl Gate {
     }
 
     /// Asks for an export. One that is not allowed makes no request, only a denial on the ledger.
-    pub fn export(&self, key: &SecretKey, ask: &Ask) -> Result<RequestId> {
+    pub fn export(&self, key: &PersonalKey, ask: &Ask) -> Result<RequestId> {
         if ask.purpose.trim().is_empty() {
             return Err(Error::invalid("an export needs a purpose").hint("say with --purpose what the figures are for"));
         }
@@ -116,18 +118,25 @@ impl Gate {
         let exporter = self.exporter();
         let permitted = exporter.permit(requester, ask);
         let metrics = ask.metrics.iter().map(|metric| text::clipped(metric)).collect();
-        let frozen = permitted.and_then(|permitted| exporter.freeze(&permitted, rules));
+        let frozen = permitted.and_then(|permitted| exporter.freeze(&permitted, key.public(), rules));
         self.logging_denial("export", requester, frozen, |entry| Entry { metrics, ..entry })
     }
 
     /// The person who holds `key`. Holding the private half is the proof.
-    pub(crate) fn identify(&self, key: &SecretKey, action: &str) -> Result<&Person> {
-        if let Some(person) = self.site().holder_of(&key.public()) {
-            return Ok(person);
-        }
-        let refusal = Error::refused(format!("the key {} belongs to no one at this site", key.public().fingerprint()))
-            .hint("use your own key, or have this one declared under [people] in icelock.toml");
-        self.ledger.deny(action, key.public(), &refusal, Entry::new)?;
+    pub(crate) fn identify(&self, key: &PersonalKey, action: &str) -> Result<&Person> {
+        let (key, holder) = (key.public(), self.site().holder_of(&key.public()));
+        let refusal =
+            match holder.map(|person| (person, person.held(&key).and_then(|held| held.objection(Utc::now())))) {
+                Some((person, None)) => return Ok(person),
+                Some((person, Some(objection))) => Error::refused(format!("this key of {} {objection}", person.name))
+                    .hint("use a key that is valid today"),
+                None => Error::refused(format!("the key {} belongs to no one at this site", key.fingerprint()))
+                    .hint("use your own key, or have this one declared under [people] in icelock.toml"),
+            };
+        self.ledger.deny(action, Some(key), &refusal, |event| Entry {
+            actor: holder.map(|person| person.name.clone()),
+            ..Entry::new(event)
+        })?;
         Err(refusal)
     }
 
@@ -140,7 +149,7 @@ impl Gate {
         describe: impl FnOnce(Entry) -> Entry,
     ) -> Result<T> {
         if let Some(refusal) = result.as_ref().err().filter(|error| error.kind == ErrorKind::Refused) {
-            self.ledger.deny(action, person.key, refusal, |event| describe(Entry::new(event).by(&person.name)))?;
+            self.ledger.deny(action, None, refusal, |event| describe(Entry::new(event).by(&person.name)))?;
         }
         result
     }
@@ -190,7 +199,15 @@ impl Gate {
 
     fn landing_under<'a>(&'a self, configuration: &'a Configuration) -> Landing<'a> {
         let Self { ledger, lakehouse, vault, monitor, .. } = self;
-        Landing { site: &configuration.site, feeds: &configuration.feeds, ledger, lakehouse, vault, monitor }
+        Landing {
+            site: &configuration.site,
+            feeds: &configuration.feeds,
+            looked_into: &self.looked_into,
+            ledger,
+            lakehouse,
+            vault,
+            monitor,
+        }
     }
 
     pub(crate) fn exporter(&self) -> Exporter<'_> {
@@ -230,6 +247,7 @@ impl Gate {
             vault,
             monitor,
             at_work: OnceLock::new(),
+            looked_into: LookedInto::default(),
         })
     }
 }

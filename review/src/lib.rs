@@ -7,6 +7,7 @@ mod permissions;
 mod status;
 mod tables;
 mod view;
+mod waive;
 
 pub use audit::{Audit, AuditEntry};
 pub use decide::Ruling;
@@ -15,3 +16,4 @@ pub use permissions::Viewer;
 pub use status::{DeliveryBrief, FeedStatus};
 pub use tables::{SnapshotView, TableView};
 pub use view::{ApprovalsView, DecisionView, Details, ExportView, FindingView, RequestView};
+pub use waive::Plea;

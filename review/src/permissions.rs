@@ -2,7 +2,7 @@
 
 use icelock_ledger::{Kind, Request};
 use icelock_site::{Feed, Site, TableName};
-use icelock_trust::{Error, Person, Result, Role, SecretKey};
+use icelock_trust::{Error, Person, PersonalKey, Result, Role};
 
 use crate::Gate;
 
@@ -17,7 +17,7 @@ pub enum Viewer<'a> {
 
 impl Gate {
     /// Without a key, the administrator. `action` is what the ledger says was denied, should the key be unknown.
-    pub fn viewer(&self, key: Option<&SecretKey>, action: &str) -> Result<Viewer<'_>> {
+    pub fn viewer(&self, key: Option<&PersonalKey>, action: &str) -> Result<Viewer<'_>> {
         key.map_or(Ok(Viewer::Administrator), |key| self.identify(key, action).map(Viewer::Person))
     }
 

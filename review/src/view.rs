@@ -4,10 +4,10 @@ use chrono::{DateTime, Utc};
 use icelock_exporter::{Question, Sheet};
 use icelock_ledger::{
     ContractRef, Dossier, Entry, Event, Inspected, Kind, Panel, Request, RequestFilter, RequestId, Session, State,
-    Verdict,
+    Verdict, Waived,
 };
 use icelock_site::TableName;
-use icelock_trust::{Check, CheckRecord, Digest, FileDigest, Finding, Result, SecretKey, Severity};
+use icelock_trust::{Check, CheckRecord, Digest, FileDigest, Finding, PersonalKey, Result, Severity};
 use serde::Serialize;
 
 use crate::{Gate, Viewer};
@@ -47,6 +47,8 @@ pub struct Details {
     pub checks: Vec<CheckRecord>,
     pub approvals: Option<ApprovalsView>,
     pub decisions: Vec<DecisionView>,
+    /// Those that were in force when it was checked. While it is quarantined, all that someone has signed.
+    pub waivers: Vec<Waived>,
     pub export: Option<ExportView>,
 }
 
@@ -58,6 +60,9 @@ pub struct FindingView {
     pub file: Option<String>,
     pub line: Option<u64>,
     pub column: Option<String>,
+    /// For a match that can be waived: the rule, and the delivered file.
+    pub rule: Option<String>,
+    pub file_digest: Option<Digest>,
     pub hint: Option<String>,
     pub count: u64,
 }
@@ -92,8 +97,8 @@ impl FindingView {
     /// Values are masked unless `may_see` holds for each column that they come from.
     pub fn new(finding: Finding, may_see: impl Fn(&str) -> bool) -> Self {
         let message = finding.message(may_see);
-        let Finding { check, severity, file, line, column, hint, count, .. } = finding;
-        Self { check, severity, message, file, line, column, hint, count }
+        let Finding { check, severity, file, line, column, rule, file_digest, hint, count, .. } = finding;
+        Self { check, severity, message, file, line, column, rule, file_digest, hint, count }
     }
 }
 
@@ -145,7 +150,7 @@ impl Gate {
     }
 
     /// Where a request stands after the holder of `key` tried to decide it. To one who may not see it, only its state.
-    pub fn standing(&self, key: &SecretKey, id: RequestId) -> Result<Option<RequestView>> {
+    pub fn standing(&self, key: &PersonalKey, id: RequestId) -> Result<Option<RequestView>> {
         let mut session = self.ledger.read()?;
         let Some(request) = session.find(id)? else { return Ok(None) };
         match self
@@ -203,7 +208,10 @@ impl Gate {
                         given: panel.approvers().to_vec(),
                         can_approve: panel.can_still_approve(),
                     };
-                    if approvals.given.len() + approvals.can_approve.len() < approvals.needed as usize {
+                    if panel.is_by_revoked_key() {
+                        details.blocked_on =
+                            Some("the key that signed it was revoked, so it can only be rejected".to_owned());
+                    } else if approvals.given.len() + approvals.can_approve.len() < approvals.needed as usize {
                         details.blocked_on = Some("too few people may approve this to reach its quorum".to_owned());
                     } else if panel.is_complete() && details.blocked_on.is_none() {
                         details.blocked_on = Some(
@@ -231,6 +239,12 @@ impl Gate {
         if let Some(import) = dossier.import() {
             (details.rows, details.label) = (import.rows, import.label.clone());
             (details.files, details.contract) = (import.files.clone(), import.contract.clone());
+            details.waivers = match request.state {
+                State::Quarantined => {
+                    session.waived(site, request, &Vec::from_iter(import.files.iter().map(|file| file.digest)))?
+                }
+                _ => import.waivers.clone(),
+            };
             let has_branch = matches!(request.state, State::Pending | State::Approved);
             details.branch = import.staging.as_ref().filter(|_| has_branch).map(|staging| staging.branch.clone());
         }

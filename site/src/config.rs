@@ -1,13 +1,9 @@
 use std::collections::BTreeMap;
-use std::path::{Component, Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use icelock_trust::{Digest, Error, Label, LabelScheme, Person, PublicKey, Result, Role, text};
-use toml::Spanned;
+use icelock_trust::{Digest, Label, LabelScheme, Person, PublicKey};
 
-use crate::layout::{METRICS, RULES, SETTINGS};
-use crate::settings_file::{self as file, SettingsFile, Text};
-use crate::sources::{read_folder, read_rules};
 use crate::{FileFormat, Layout, Limits, PartitionField, Source, TableName};
 
 /// One version of a site's configuration, with every file that it is made of.
@@ -42,6 +38,17 @@ pub struct Inspection {
     pub memory: u64,
     pub allow_unsandboxed: bool,
     pub limits: Limits,
+    pub clamav: Option<ClamAv>,
+}
+
+/// The optional second scanner.
+#[derive(Debug, Clone)]
+pub struct ClamAv {
+    pub socket: PathBuf,
+    /// The folder of the signature files that clamd has loaded.
+    pub database: PathBuf,
+    /// clamd calls a file clean that is too large for it to scan, so it is never given one.
+    pub largest_file: u64,
 }
 
 impl Default for Inspection {
@@ -51,6 +58,7 @@ impl Default for Inspection {
             memory: 4 << 30,
             allow_unsandboxed: false,
             limits: Limits::default(),
+            clamav: None,
         }
     }
 }
@@ -59,10 +67,14 @@ impl Default for Inspection {
 pub struct Feed {
     pub name: String,
     pub contract: Source,
+    /// Which of the contract's objects it delivers.
+    pub object: Option<String>,
     pub table: TableName,
     pub label: Label,
     /// Of a delivery whose manifest states none.
     pub default_label: Option<Label>,
+    /// The column that holds each row's own label.
+    pub label_column: Option<String>,
     pub signers: Vec<String>,
     pub quorum: Quorum,
     pub partition_by: Vec<PartitionField>,
@@ -93,242 +105,16 @@ impl Quorum {
 }
 
 impl Site {
-    pub fn load(layout: &Layout) -> Result<Self> {
-        let settings = Source::read(layout.root(), Path::new(SETTINGS))?;
-        let written = SettingsFile::parse(&settings)?;
-        let reader = Reader { layout, settings: &settings };
-        let levels = &written.labels.levels;
-        let mut site = Self {
-            layout: layout.clone(),
-            name: written.name.clone(),
-            labels: reader.at(levels, LabelScheme::new(levels.get_ref(), &written.labels.categories))?,
-            inbox: reader.inbox(&written.inbox)?,
-            inspection: reader.inspection(&written.inspection, &written.limits)?,
-            people: BTreeMap::new(),
-            feeds: BTreeMap::new(),
-            destinations: BTreeMap::new(),
-            rules: read_rules(layout.root(), Path::new(RULES))?,
-            metrics: read_folder(layout.root(), Path::new(METRICS), &["yaml", "yml"])?,
-            sources: BTreeMap::new(),
-            digest: settings.digest,
-        };
-        let mut sources = vec![settings.clone()];
-        for (name, person) in &written.people {
-            let key = reader.source(&person.key)?;
-            let person = reader.person(&site, name, person, &key)?;
-            site.people.insert(person.name.clone(), person);
-            sources.push(key);
-        }
-        for (name, feed) in &written.feeds {
-            let feed = reader.feed(&site, name, feed)?;
-            sources.push(feed.contract.clone());
-            site.feeds.insert(feed.name.clone(), feed);
-        }
-        for (name, destination) in &written.destinations {
-            let destination = reader.destination(&site, name, destination)?;
-            site.destinations.insert(destination.name.clone(), destination);
-        }
-        sources.extend(site.rules.iter().chain(&site.metrics).cloned());
-        site.sources = sources.into_iter().map(|source| (source.name.clone(), source)).collect();
-        site.digest = Source::digest_of_all(site.sources.values());
-        Ok(site)
+    /// Whether or not the key is valid today.
+    pub fn holder_of(&self, key: &PublicKey) -> Option<&Person> {
+        self.people.values().find(|person| person.held(key).is_some())
     }
 
-    pub fn holder_of(&self, key: &PublicKey) -> Option<&Person> {
-        self.people.values().find(|person| person.key == *key)
+    pub fn keys(&self) -> impl Iterator<Item = PublicKey> {
+        self.people.values().flat_map(|person| &person.keys).map(|held| held.key)
     }
 
     pub fn feeds_of<'a>(&'a self, table: &'a TableName) -> impl Iterator<Item = &'a Feed> {
         self.feeds.values().filter(move |feed| feed.table == *table)
-    }
-}
-
-/// Turns written values into typed ones, and gives each error its line.
-struct Reader<'a> {
-    layout: &'a Layout,
-    settings: &'a Source,
-}
-
-impl Reader<'_> {
-    fn inbox(&self, inbox: &file::Inbox) -> Result<Inbox> {
-        let path = match &inbox.path {
-            Some(path) => self.door(path)?,
-            None => self.layout.root().join("inbox"),
-        };
-        Ok(Inbox {
-            path,
-            quiet_time: self.duration(&inbox.quiet_time, Duration::from_secs(600))?,
-            scan_every: self.duration(&inbox.scan_every, Duration::from_secs(2))?.max(Duration::from_millis(50)),
-        })
-    }
-
-    fn inspection(&self, inspection: &file::Inspection, limits: &file::Limits) -> Result<Inspection> {
-        let Inspection { timeout, memory, limits: usual, .. } = Inspection::default();
-        Ok(Inspection {
-            timeout: self.duration(&inspection.timeout, timeout)?,
-            memory: self.size(&inspection.memory, memory)?,
-            allow_unsandboxed: inspection.allow_unsandboxed,
-            limits: Limits {
-                file_size: self.size(&limits.file_size, usual.file_size)?,
-                files: limits.files.map_or(usual.files, u64::from),
-                expansion_ratio: limits.expansion_ratio.map_or(usual.expansion_ratio, u64::from),
-                nesting: limits.nesting.map_or(usual.nesting, u64::from),
-                record_size: self.size(&limits.record_size, usual.record_size)?,
-                cell_size: self.size(&limits.cell_size, usual.cell_size)?,
-                columns: limits.columns.map_or(usual.columns, u64::from),
-                partitions: limits.partitions.map_or(usual.partitions, u64::from),
-            },
-        })
-    }
-
-    fn person(&self, site: &Site, name: &Text, person: &file::Person, key: &Source) -> Result<Person> {
-        let key = self.at(&person.key, PublicKey::parse(key.text()?).map_err(|error| error.at(&key.name)))?;
-        if let Some(other) = site.holder_of(&key) {
-            let problem = format!("{} and {} have the same key", other.name, name.get_ref());
-            return self.refuse(&person.key, problem, "one person counts once: give each their own key");
-        }
-        Ok(Person {
-            name: self.name(name)?,
-            key,
-            roles: person.roles.iter().copied().collect(),
-            clearance: self.label(site, &person.clearance)?,
-        })
-    }
-
-    fn feed(&self, site: &Site, name: &Text, feed: &file::Feed) -> Result<Feed> {
-        let table: TableName = self.at(&feed.table, feed.table.get_ref().parse())?;
-        let label = self.label(site, &feed.label)?;
-        if let Some(other) = site.feeds_of(&table).find(|other| other.label != label) {
-            let problem = format!("the feed {} gives {table} the label {}", other.name, other.label);
-            return self.refuse(&feed.label, problem, "feeds that share a table must have the same label");
-        }
-        if feed.signers.get_ref().is_empty() {
-            return self.refuse(&feed.signers, "a feed needs a signer".into(), "name at least one operator");
-        }
-        let partition_by = feed.partition_by.iter().map(|field| self.at(field, field.get_ref().parse()));
-        Ok(Feed {
-            name: self.name(name)?,
-            contract: self.source(&feed.contract)?,
-            default_label: feed.default_label.as_ref().map(|label| self.label(site, label)).transpose()?,
-            signers: self.people(site, feed.signers.get_ref(), Role::Operator)?,
-            quorum: self.quorum(site, &feed.approvals, 1, &feed.reviewers)?,
-            partition_by: partition_by.collect::<Result<_>>()?,
-            formats: feed.formats.clone().unwrap_or(FileFormat::ALL.to_vec()),
-            table,
-            label,
-        })
-    }
-
-    fn destination(&self, site: &Site, name: &Text, destination: &file::Destination) -> Result<Destination> {
-        let path = self.door(&destination.path)?;
-        if path.starts_with(&site.inbox.path) {
-            let problem = "this destination lies inside the inbox".to_owned();
-            return self.refuse(&destination.path, problem, "give it a folder of its own, such as outbox/NAME");
-        }
-        Ok(Destination {
-            name: self.name(name)?,
-            path,
-            label: self.label(site, &destination.label)?,
-            quorum: self.quorum(site, &destination.approvals, 2, &destination.reviewers)?,
-            feed: self.name(destination.feed.as_ref().unwrap_or(name))?,
-        })
-    }
-
-    fn quorum(
-        &self,
-        site: &Site,
-        approvals: &Option<Spanned<u32>>,
-        default: u32,
-        reviewers: &Option<Vec<Text>>,
-    ) -> Result<Quorum> {
-        if let Some(none) = approvals.as_ref().filter(|approvals| *approvals.get_ref() == 0) {
-            return self.refuse(none, "nothing passes without review".into(), "set approvals to 1 or more");
-        }
-        Ok(Quorum {
-            approvals: approvals.as_ref().map_or(default, |approvals| *approvals.get_ref()),
-            reviewers: reviewers.as_ref().map(|names| self.people(site, names, Role::Reviewer)).transpose()?,
-        })
-    }
-
-    fn people(&self, site: &Site, names: &[Text], role: Role) -> Result<Vec<String>> {
-        let one = |name: &Text| match site.people.get(name.get_ref()) {
-            Some(person) if person.is(role) => Ok(person.name.clone()),
-            Some(person) => {
-                let problem = format!("{} does not have the role {role}", person.name);
-                self.refuse(name, problem, format!("add it to roles under [people.{}]", person.name))
-            }
-            None => {
-                let hint = text::suggest(name.get_ref(), site.people.keys().map(String::as_str));
-                self.refuse(name, format!("{:?} is not under [people]", name.get_ref()), hint)
-            }
-        };
-        names.iter().map(one).collect()
-    }
-
-    /// The inbox or a destination. Files leave the one and appear in the other, so neither may overlap our own.
-    fn door(&self, written: &Text) -> Result<PathBuf> {
-        let mut path = PathBuf::new();
-        for component in self.layout.root().join(written.get_ref()).components() {
-            match component {
-                Component::ParentDir => drop(path.pop()),
-                other => path.push(other),
-            }
-            path = path.canonicalize().unwrap_or(path);
-        }
-        let own = ["state", "keys", "contracts", RULES, METRICS].map(|folder| self.layout.root().join(folder));
-        if own.iter().any(|own| own.starts_with(&path) || path.starts_with(own)) {
-            let problem = format!("{:?} overlaps the site's own files", written.get_ref());
-            return self.refuse(written, problem, "give it a folder of its own");
-        }
-        Ok(path)
-    }
-
-    fn name(&self, name: &Text) -> Result<String> {
-        if text::is_plain_name(name.get_ref()) {
-            return Ok(name.get_ref().clone());
-        }
-        let problem = format!("{:?} cannot be a name", name.get_ref());
-        self.refuse(name, problem, "begin with a letter or digit, and go on with those and `_ - . @`")
-    }
-
-    fn label(&self, site: &Site, label: &Text) -> Result<Label> {
-        self.at(label, site.labels.parse(label.get_ref()))
-    }
-
-    fn source(&self, path: &Text) -> Result<Source> {
-        let read = Source::read(self.layout.root(), Path::new(path.get_ref()));
-        self.at(path, read.map_err(|error| error.hint("paths in icelock.toml are relative to the site's folder")))
-    }
-
-    fn size(&self, written: &Option<Text>, default: u64) -> Result<u64> {
-        let Some(written) = written else { return Ok(default) };
-        match written.get_ref().parse::<bytesize::ByteSize>() {
-            Ok(size) => Ok(size.as_u64()),
-            Err(_) => self.refuse(
-                written,
-                format!("{:?} is not a size", written.get_ref()),
-                "write it like \"64MiB\" or \"4GiB\"",
-            ),
-        }
-    }
-
-    fn duration(&self, written: &Option<Text>, default: Duration) -> Result<Duration> {
-        const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-        let Some(written) = written else { return Ok(default) };
-        match humantime::parse_duration(written.get_ref()) {
-            Ok(duration) if duration <= LONGEST => Ok(duration),
-            _ => {
-                let problem = format!("{:?} is not a length of time", written.get_ref());
-                self.refuse(written, problem, "write it like \"30s\", \"10m\" or \"2h\"")
-            }
-        }
-    }
-
-    fn refuse<T, U>(&self, written: &Spanned<T>, problem: String, hint: impl Into<String>) -> Result<U> {
-        self.at(written, Err(Error::invalid(problem).hint(hint)))
-    }
-
-    fn at<T, U>(&self, written: &Spanned<T>, result: Result<U>) -> Result<U> {
-        result.map_err(|error| error.at(file::place(self.settings, written.span().start)))
     }
 }

@@ -1,6 +1,7 @@
 //! A site: its typed configuration, its folders, and the vault.
 
 mod config;
+mod config_reader;
 pub mod durable;
 mod init;
 mod layout;
@@ -12,7 +13,7 @@ mod table;
 mod vault;
 pub mod yaml;
 
-pub use config::{Destination, Feed, Inbox, Inspection, Quorum, Site};
+pub use config::{ClamAv, Destination, Feed, Inbox, Inspection, Quorum, Site};
 pub use init::init;
 pub use layout::Layout;
 pub use limits::{FileFormat, Limits};

@@ -46,3 +46,10 @@ impl Default for Limits {
         }
     }
 }
+
+impl Limits {
+    /// Small files compress far better than large ones, and cannot do harm, so the ratio counts only beyond a size.
+    pub fn most_unpacked(&self, delivered: u64) -> u64 {
+        delivered.saturating_mul(self.expansion_ratio).max(256 << 20)
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use icelock_trust::{Error, Result, Role, refuse_newer, text};
+use icelock_trust::{Error, Preset, Result, Role, refuse_newer, text};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -18,7 +18,8 @@ pub struct SettingsFile {
     #[serde(rename = "format")]
     _format: Option<i64>,
     pub name: String,
-    pub labels: Labels,
+    pub labels: Spanned<Labels>,
+    pub clamav: Option<ClamAv>,
     #[serde(default)]
     pub inbox: Inbox,
     #[serde(default)]
@@ -36,7 +37,10 @@ pub struct SettingsFile {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Labels {
-    pub levels: Spanned<Vec<String>>,
+    pub levels: Option<Vec<String>>,
+    pub preset: Option<Preset>,
+    #[serde(default)]
+    pub aliases: BTreeMap<Text, String>,
     #[serde(default)]
     pub categories: Vec<String>,
 }
@@ -74,15 +78,37 @@ pub struct Limits {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Person {
-    pub key: Text,
+    pub key: Option<Text>,
+    #[serde(default)]
+    pub keys: Vec<Key>,
     pub roles: Vec<Role>,
     pub clearance: Text,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
+pub struct Key {
+    pub file: Text,
+    pub from: Option<Spanned<toml::Value>>,
+    pub until: Option<Spanned<toml::Value>>,
+    #[serde(default)]
+    pub revoked: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClamAv {
+    pub socket: Text,
+    pub database: Option<String>,
+    pub largest_file: Option<Text>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Feed {
     pub contract: Text,
+    pub object: Option<String>,
+    pub label_column: Option<String>,
     pub table: Text,
     pub label: Text,
     pub default_label: Option<Text>,

@@ -2,7 +2,7 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use icelock_trust::{Context, Digest, Error, Result, Task, refuse_newer};
+use icelock_trust::{Checksum, Context, Digest, Error, Result, Sha512Reader, Task, refuse_newer};
 use tempfile::NamedTempFile;
 
 use crate::{Layout, durable};
@@ -21,6 +21,7 @@ pub struct Vault {
 pub struct Hashed<'a> {
     pub digest: Digest,
     pub bytes: u64,
+    pub sha512: Option<Checksum>,
     vault: &'a Vault,
     draft: NamedTempFile,
 }
@@ -44,16 +45,34 @@ impl Vault {
     }
 
     /// Hashes while copying, so that what was hashed is what is stored, whatever happens to the source.
-    pub fn copy_in(&self, source: &mut impl Read, task: &Task) -> Result<Hashed<'_>> {
-        let mut draft = durable::draft(&self.scratch)?;
-        let (digest, bytes) = Digest::copying(source, &mut draft, task)?;
-        Ok(Hashed { digest, bytes, vault: self, draft })
+    pub fn copy_in(&self, source: impl Read, with_sha512: bool, task: &Task) -> Result<Hashed<'_>> {
+        let (mut draft, mut source) = (durable::draft(&self.scratch)?, Sha512Reader::new(source, with_sha512));
+        let (digest, bytes) = Digest::copying(&mut source, &mut draft, task)?;
+        Ok(Hashed { digest, bytes, sha512: source.finish(), vault: self, draft })
+    }
+
+    /// The SHA-256 of the content with this checksum, if that is known.
+    pub fn digest_of(&self, checksum: &Checksum) -> Option<Digest> {
+        match checksum {
+            Checksum::Sha256(digest) => Some(*digest),
+            other => fs_err::read_to_string(self.alias(other)).ok()?.parse().ok(),
+        }
+    }
+
+    /// Notes that both are of the same content, so that a manifest in SHA-512 can find it again.
+    pub fn remember(&self, sha512: &Checksum, digest: &Digest) -> Result<()> {
+        durable::create_private_folder(durable::parent(&self.alias(sha512)))?;
+        durable::write_through(&self.scratch, &self.alias(sha512), digest.to_string().as_bytes())
+    }
+
+    fn alias(&self, sha512: &Checksum) -> PathBuf {
+        self.root.join("sha512").join(sha512.hex())
     }
 
     pub fn put(&self, content: &[u8]) -> Result<Digest> {
         let digest = Digest::of(content);
         if self.read(&digest).is_err() {
-            self.copy_in(&mut &content[..], &Task::unwatched())?.keep()?;
+            self.copy_in(content, false, &Task::unwatched())?.keep()?;
         }
         Ok(digest)
     }
@@ -69,10 +88,15 @@ impl Vault {
 }
 
 impl Hashed<'_> {
+    pub fn path(&self) -> &std::path::Path {
+        self.draft.path()
+    }
+
     pub fn keep(self) -> Result<()> {
         let path = self.vault.path(&self.digest);
         durable::create_private_folder(durable::parent(&path))?;
         fs_err::set_permissions(self.draft.path(), std::fs::Permissions::from_mode(0o400))?;
-        durable::publish(self.draft, &path)
+        durable::publish(self.draft, &path)?;
+        self.sha512.map_or(Ok(()), |sha512| self.vault.remember(&sha512, &self.digest))
     }
 }

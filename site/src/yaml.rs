@@ -103,6 +103,11 @@ impl Node {
         self.get(key).map_or(Ok(&[]), Node::list)
     }
 
+    /// The keys and values of a mapping. Anything else has none.
+    pub fn entries(&self) -> &[(Node, Node)] {
+        if let Value::Map(entries) = &*self.value { entries } else { &[] }
+    }
+
     /// Requires a mapping with none but the `known` keys. A misspelt key would otherwise be a rule that never runs.
     pub fn allow(&self, known: &[&[&str]]) -> Result<()> {
         let Value::Map(entries) = &*self.value else { return Err(self.error("expected `key: value` pairs here")) };

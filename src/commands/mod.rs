@@ -1,4 +1,5 @@
 mod audit;
+mod contract;
 mod intake;
 mod requests;
 mod sender;
@@ -17,7 +18,11 @@ pub fn run(command: Command, context: &Context) -> Result<Status> {
         Command::Demo { dir } => demo::run(context, dir),
         Command::Init { dir } => setup::init(context, dir.as_deref().unwrap_or(context.site())),
         Command::Keygen { path, passphrase } => setup::keygen(context, &path, passphrase),
-        Command::Contract(ContractCommand::Lint { file }) => sender::lint(context, &file),
+        Command::Contract(ContractCommand::Lint { file, object }) => contract::lint(context, &file, object.as_deref()),
+        Command::Contract(ContractCommand::Infer { files, allow_unsandboxed }) => {
+            contract::infer(context, &files, allow_unsandboxed)
+        }
+        Command::Waive(arguments) => requests::waive(context, &arguments),
         Command::Check(arguments) => sender::check(context, &arguments),
         Command::Pack(arguments) => sender::pack(context, &arguments),
         Command::Verify { path, signer } => sender::verify(context, &path, &signer),

@@ -1,9 +1,9 @@
 use icelock_exporter::Ask;
 use icelock_ledger::{Kind, RequestId, State, Verdict};
-use icelock_review::Ruling;
+use icelock_review::{Plea, Ruling};
 use icelock_trust::Result;
 
-use crate::cli::{DecisionArgs, ExportArgs};
+use crate::cli::{DecisionArgs, ExportArgs, WaiveArgs};
 use crate::context::{Context, Status};
 use crate::{render, terminal};
 
@@ -47,6 +47,23 @@ pub fn decide(context: &Context, verdict: Verdict, arguments: &DecisionArgs) -> 
         render::report_findings(&view);
     }
     Ok(Status::refused_if(view.state == State::Quarantined))
+}
+
+pub fn waive(context: &Context, arguments: &WaiveArgs) -> Result<Status> {
+    let (gate, key) = (context.gate()?, context.signing_key("sign a waiver")?);
+    let WaiveArgs { id, rule, file, reason } = arguments;
+    let pass = gate.waive(&key, &Plea { request: *id, rule, file: file.as_deref(), reason })?;
+    let view = gate.show(gate.viewer(Some(&key), "show")?, *id)?;
+    context.print(&view, render::outcome)?;
+    let Some(pass) = pass else {
+        terminal::note(&format!(
+            "Your waiver is signed. {id} is checked again once two reviewers have waived each match."
+        ));
+        return Ok(Status::Done);
+    };
+    render::report_findings(&view);
+    let fault = pass.faults.into_iter().find(|(request, _)| *request == Some(*id));
+    fault.map_or(Ok(Status::refused_if(view.state == State::Quarantined)), |(_, error)| Err(error))
 }
 
 pub fn export(context: &Context, arguments: ExportArgs) -> Result<Status> {

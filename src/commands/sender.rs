@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use icelock_landing::offline::{self, Checker, Parcel, SentLog, ShowRow};
 use icelock_review::FindingView;
+use icelock_site::Source;
 use icelock_trust::{CheckRecord, Finding, PublicKey, Result, Severity, text};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -13,12 +14,12 @@ use crate::context::{Context, Status};
 use crate::{render, terminal};
 
 #[derive(Serialize)]
-struct CheckView {
-    passed: bool,
+pub struct CheckView {
+    pub passed: bool,
     rows: Option<u64>,
     sandboxed: bool,
     checks: Vec<CheckRecord>,
-    findings: Vec<FindingView>,
+    pub findings: Vec<FindingView>,
 }
 
 pub fn check(context: &Context, arguments: &CheckArgs) -> Result<Status> {
@@ -26,7 +27,7 @@ pub fn check(context: &Context, arguments: &CheckArgs) -> Result<Status> {
     let mut print_row = |row: Vec<(String, Option<String>)>| terminal::print(&format!("{}\n", Value::from_iter(row)));
     let view = precheck(
         context,
-        &arguments.contract,
+        &read_contract(&arguments.contract)?,
         &arguments.inspection,
         &arguments.data,
         arguments.rows.then_some(&mut print_row),
@@ -44,45 +45,27 @@ pub fn check(context: &Context, arguments: &CheckArgs) -> Result<Status> {
     Ok(Status::refused_if(!view.passed))
 }
 
-pub fn lint(context: &Context, file: &Path) -> Result<Status> {
-    let contract = offline::lint(file, context.runtime(), &context.monitor)?;
-    let key = contract.names(&contract.primary_key);
-    let columns = contract.columns.iter().map(|column| json!({ "name": column.name, "type": column.kind.to_string(), "required": column.required, "classification": column.classification }));
-    let rules = Vec::from_iter(contract.quality.iter().map(|rule| &rule.name));
-    let view = json!({ "id": contract.id, "version": contract.version, "columns": Vec::from_iter(columns), "primary_key": key, "quality": rules });
-    context.print(&view, |_| {
-        let rows = contract.columns.iter().map(|column| {
-            let notes =
-                [(key.contains(&column.name), "primary key"), (column.required, "required"), (column.unique, "unique")]
-                    .into_iter()
-                    .filter_map(|(holds, note)| holds.then_some(note));
-            [column.name.clone(), column.kind.to_string(), text::list(notes.chain(column.classification.as_deref()))]
-        });
-        let counts = format!(
-            "{}, {}",
-            text::counted(contract.columns.len(), "column"),
-            text::counted(rules.len(), "quality rule")
-        );
-        format!(
-            "{}\nEvery rule can be enforced: {counts}. Only the site can check classifications.\n",
-            render::headed(["COLUMN", "STORED AS", "NOTES"], rows)
-        )
-    })?;
-    Ok(Status::Done)
-}
-
 pub fn pack(context: &Context, arguments: &PackArgs) -> Result<Status> {
     let PackArgs { feed, sequence, log, label, out, contract, inspection, data } = arguments;
     let key = context.signing_key("sign a delivery")?;
     context.stop_on_signals()?;
-    let checked = contract.as_ref().map(|contract| precheck(context, contract, inspection, data, None)).transpose()?;
+    let checked = contract
+        .as_ref()
+        .map(|contract| precheck(context, &read_contract(contract)?, inspection, data, None))
+        .transpose()?;
     checked.iter().for_each(report);
     if let Some(failed) = checked.as_ref().filter(|checked| !checked.passed) {
         context.print(failed, |_| String::new())?;
         terminal::note("Nothing was packed.");
         return Ok(Status::Refused);
     }
-    let beside_key = context.key_path().unwrap_or(out).with_added_extension("sent.jsonl");
+    let key_path = context.key_path().unwrap_or(out);
+    // One log serves a key, whether it signs from its file or through the agent.
+    let beside_key = if key_path.extension().is_some_and(|extension| extension == "pub") {
+        key_path.with_extension("sent.jsonl")
+    } else {
+        key_path.with_added_extension("sent.jsonl")
+    };
     let (sequence, log) = match (*sequence, SentLog::open(log.as_ref().unwrap_or(&beside_key))) {
         (Sequence::Next, Ok(log)) => (log.next_sequence(feed), Some(log)),
         (Sequence::Number(number), Ok(log)) => (number, Some(log)),
@@ -141,16 +124,27 @@ pub fn verify(context: &Context, path: &Path, signer: &Path) -> Result<Status> {
     Ok(Status::refused_if(!verified))
 }
 
-fn precheck(
+pub fn read_contract(path: &Path) -> Result<Source> {
+    Source::read(Path::new(""), path)
+}
+
+pub fn precheck(
     context: &Context,
-    contract: &Path,
+    contract: &Source,
     inspection: &InspectionArgs,
     data: &[PathBuf],
     show_row: Option<ShowRow<'_>>,
 ) -> Result<CheckView> {
     let (rules, allow_unsandboxed) = (inspection.rules.as_deref(), inspection.allow_unsandboxed);
-    let checked = Checker { contract, rules, allow_unsandboxed, runtime: context.runtime(), monitor: &context.monitor }
-        .check(data, show_row)?;
+    let checked = Checker {
+        contract,
+        object: inspection.object.as_deref(),
+        rules,
+        allow_unsandboxed,
+        runtime: context.runtime(),
+        monitor: &context.monitor,
+    }
+    .check(data, show_row)?;
     let passed = !checked.report.has_errors();
     Ok(CheckView {
         passed,
@@ -175,6 +169,6 @@ fn report(view: &CheckView) {
 }
 
 /// These are the user's own files.
-fn unmasked(findings: Vec<Finding>) -> Vec<FindingView> {
+pub fn unmasked(findings: Vec<Finding>) -> Vec<FindingView> {
     findings.into_iter().map(|finding| FindingView::new(finding, |_| true)).collect()
 }

@@ -82,6 +82,7 @@ fn detail(found: &AuditEntry) -> String {
         Event::Quarantined { failed, .. } => format!("failed: {}", text::list(failed)),
         Event::Duplicate { of, .. } => format!("of {of}"),
         Event::Decided(decision) => format!("{} digest {}", decision.verdict, decision.digest.short()),
+        Event::Waived(waiver) => format!("{} on file {}", waiver.rule, waiver.file.short()),
         Event::Approved { approvers, .. } => format!("by {}", text::list(approvers)),
         Event::Lapsed { cause } => cause.clone(),
         Event::Published { .. } => format!("snapshot {snapshot} of {table}"),

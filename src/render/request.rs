@@ -1,4 +1,4 @@
-use icelock_ledger::{Kind, State};
+use icelock_ledger::{Kind, State, Waived};
 use icelock_review::{ExportView, RequestView};
 use icelock_trust::text::{self, printable};
 use icelock_trust::{FileDigest, Severity};
@@ -112,6 +112,7 @@ pub fn request(view: &RequestView) -> String {
         ),
         ("Rows", or_blank(view.export.as_ref().map(|export| result(view, export)))),
         ("Files", columns("  ", view.manifest.iter().chain(&view.files).map(file))),
+        ("Waivers", columns("  ", view.waivers.iter().map(waiver))),
         ("Decisions", columns("  ", decisions)),
         ("To decide", next_step(view)),
     ];
@@ -159,6 +160,12 @@ fn facts(view: &RequestView) -> String {
             }),
         ),
         (
+            "Also by",
+            inspection
+                .and_then(|used| used.second_scanner.as_ref())
+                .map(|used| format!("{} ({})", used.scanner, used.rules_digest.short())),
+        ),
+        (
             "Inspected",
             inspection.map(|used| if used.sandboxed { "in the sandbox" } else { "WITHOUT the sandbox" }.to_owned()),
         ),
@@ -181,6 +188,11 @@ fn result(view: &RequestView, export: &ExportView) -> String {
 
 fn file(file: &FileDigest) -> [String; 3] {
     [file.name.clone(), text::counted(file.bytes, "byte"), file.digest.to_string()]
+}
+
+fn waiver(waived: &Waived) -> [String; 3] {
+    let awaited = if waived.is_in_force() { "" } else { "; it needs a second reviewer" };
+    [waived.rule.clone(), format!("on file {}", waived.file.short()), format!("by {}{awaited}", text::list(&waived.by))]
 }
 
 fn next_step(view: &RequestView) -> String {

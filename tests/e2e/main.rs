@@ -3,10 +3,13 @@
 
 mod arrival;
 mod audit;
+mod bags;
 mod configuration;
 mod contract;
+mod describing;
 mod export;
 mod inspector;
+mod keys;
 mod newcomer;
 mod operating;
 mod packing;
@@ -15,6 +18,7 @@ mod recovery;
 mod refusals;
 mod review;
 mod saving;
+mod scanning;
 mod serve;
 mod signers;
 mod support;

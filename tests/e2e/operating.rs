@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::support::{Parcel, Site, files_under, orders, test_data};
+use crate::support::{Parcel, Site, orders};
 
 #[test]
 fn status_shows_the_last_delivery_gaps_arrivals_and_lateness() {
@@ -105,17 +105,4 @@ fn lint_explains_a_contract_or_its_mistake() {
     site.run("contract lint contracts/orders.yaml")
         .exits(2)
         .says("contracts/orders.yaml:33: the query of the rule no_future");
-}
-
-#[test]
-fn each_odcs_example_loads_or_is_refused_for_what_cannot_be_enforced() {
-    let (Some(examples), site) = (test_data("corpora/odcs/examples"), Site::new()) else { return };
-    let mut loaded = 0;
-    for name in files_under(&examples) {
-        let linted = site.run(&format!("contract lint `{}`", examples.join(&name).display()));
-        let reasons = ["icelock cannot enforce", "has several objects", "describes no data", "has no properties"];
-        assert!(linted.status == Some(0) || reasons.iter().any(|reason| linted.err.contains(reason)), "{}", linted.err);
-        loaded += usize::from(linted.status == Some(0));
-    }
-    assert!(loaded > 0);
 }

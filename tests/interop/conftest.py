@@ -6,6 +6,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 
@@ -47,7 +49,10 @@ class Site:
 
     def declare(self, properties, partition_by=()):
         contract = {"apiVersion": "v3.1.0", "schema": [{"name": "rows", "properties": properties}]}
-        (self.root / "contract.yaml").write_text(json.dumps(contract))
+        return self.declare_as(json.dumps(contract), partition_by)
+
+    def declare_as(self, contract, partition_by=()):
+        (self.root / "contract.yaml").write_text(contract)
         (self.root / "icelock.toml").write_text(SETTINGS.format(partition_by=json.dumps(list(partition_by))))
         return self.start(["operator", "reviewer1"])
 
@@ -59,6 +64,11 @@ class Site:
 
     def decide(self, verdict, request, reviewer="reviewer1"):
         return self.run(verdict, request["id"], "--key", reviewer, "--reason", "as agreed")
+
+    def stored(self):
+        """Main's files as pyarrow reads them. PyIceberg turns a null list or map of structs into an empty one."""
+        paths = [task.file.file_path.removeprefix("file://") for task in self.table().scan().plan_files()]
+        return pa.concat_tables(map(pq.read_table, paths)).sort_by("_record")
 
     def table(self, name="lake.rows"):
         return SqlCatalog("icelock", uri=f"sqlite:///{self.root}/state/catalog.db").load_table(name)

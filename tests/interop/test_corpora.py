@@ -6,24 +6,27 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-TYPES = {"bool": "boolean", "int32": "int", "int64": "bigint", "binary": "string", "timestamp[ns]": "timestamp"}
-
-
-def declare_like(site, schema):
-    physical = lambda field: TYPES.get(str(field.type), str(field.type).replace("decimal128", "decimal"))  # noqa: E731
-    site.declare([{"name": field.name, "physicalType": physical(field)} for field in schema])
-
 
 @pytest.mark.parametrize(
     "name",
-    ["alltypes_plain", "delta_byte_array", "fixed_length_decimal_legacy", "hadoop_lz4_compressed", "nan_in_stats"],
+    [
+        "alltypes_plain",
+        "delta_byte_array",
+        "fixed_length_decimal_legacy",
+        "hadoop_lz4_compressed",
+        "nan_in_stats",
+        "nested_lists.snappy",
+        "nested_maps.snappy",
+        "nullable.impala",
+    ],
 )
 def test_a_parquet_file_gives_what_pyarrow_reads(site, shared, name):
     path = shared / f"corpora/parquet-testing/{name}.parquet"
     expected = pq.read_table(path)
-    declare_like(site, expected.schema)
+    site.declare_as(site.run("contract", "infer", path)["contract"])
     site.decide("approve", site.deliver(path))
-    stored = site.table().scan().to_arrow().sort_by("_record").select(expected.column_names)
+    assert site.table().scan().to_arrow().num_rows == expected.num_rows
+    stored = site.stored().select(expected.column_names)
     # As text, because NaN equals nothing.
     assert str(stored.to_pydict()) == str(expected.cast(stored.schema).to_pydict())
 
@@ -52,3 +55,11 @@ def test_an_int96_timestamp_is_neither_wrapped_nor_cut(site):
     assert site.table().scan().to_arrow()["at"].to_pylist() == far
     [finding] = site.deliver("fine", status=1)["findings"]
     assert finding["line"] == 2 and "finer than a microsecond" in finding["message"]
+
+
+def test_a_timestamp_without_a_zone_is_read_in_the_contracts_default_one(site):
+    zone = {"defaultTimezone": "Europe/Berlin"}
+    site.declare([{"name": "at", "physicalType": "timestamptz", "logicalTypeOptions": zone}])
+    pq.write_table(pa.table({"at": [dt.datetime(2024, 7, 1, 12)]}), site.root / "rows")
+    site.decide("approve", site.deliver("rows"))
+    assert site.table().scan().to_arrow()["at"].to_pylist() == [dt.datetime(2024, 7, 1, 10, tzinfo=dt.UTC)]

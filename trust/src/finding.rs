@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{text, word_enum};
+use crate::{Digest, text, word_enum};
 
 word_enum! {
     /// The checks, in the order in which they run.
@@ -46,6 +46,10 @@ pub struct Finding {
     pub column: Option<String>,
     /// Of a match, in bytes from the start of the file.
     pub offset: Option<u64>,
+    /// The rule that matched, by the name under which it can be waived. Nothing else can be.
+    pub rule: Option<String>,
+    /// Of the delivered file in which, or inside which, it matched.
+    pub file_digest: Option<Digest>,
     pub hint: Option<String>,
     /// How many occurrences this finding stands for.
     pub count: u64,
@@ -71,6 +75,8 @@ impl Finding {
             line: None,
             column: None,
             offset: None,
+            rule: None,
+            file_digest: None,
             hint: None,
             count: 1,
         }
@@ -118,6 +124,15 @@ impl Finding {
     pub fn and_more(&self, count: u64) -> Self {
         let problem = format!("and {} more of this kind", text::thousands(count));
         Self { column: self.column.clone(), count, ..Self::new(self.check, self.severity, problem) }
+    }
+
+    /// Findings of one kind, with all but the first few only counted.
+    pub fn first_few(mut findings: Vec<Self>) -> Vec<Self> {
+        const FEW: usize = 5;
+        let more = findings.get(FEW).map(|next| next.and_more((findings.len() - FEW) as u64));
+        findings.truncate(FEW);
+        findings.extend(more);
+        findings
     }
 
     pub fn is_error(&self) -> bool {

@@ -18,6 +18,9 @@ use crate::{Context, Error, Result, text};
 pub enum Namespace {
     Manifest,
     Decision,
+    Waiver,
+    /// Shows only that someone holds a key.
+    Possession,
 }
 
 impl Namespace {
@@ -25,6 +28,8 @@ impl Namespace {
         match self {
             Self::Manifest => "file",
             Self::Decision => "icelock-decision",
+            Self::Waiver => "icelock-waiver",
+            Self::Possession => "icelock-possession",
         }
     }
 }
@@ -71,6 +76,21 @@ impl PublicKey {
             (Ok(key), Ok(signature)) => key.verify_strict(message, &signature).is_ok(),
             _ => false,
         }
+    }
+
+    /// Makes an OpenSSH signature of the bare one that `sign_raw` gives.
+    pub(crate) fn sign_with(
+        self,
+        namespace: Namespace,
+        message: &[u8],
+        sign_raw: impl FnOnce(&[u8]) -> Result<[u8; 64]>,
+    ) -> Result<String> {
+        let (namespace, hash) = (namespace.as_str(), HashAlg::Sha512);
+        let raw = sign_raw(&SshSig::signed_data(namespace, hash, message).or_fault("cannot sign")?)?;
+        ssh_key::Signature::new(ssh_key::Algorithm::Ed25519, raw)
+            .and_then(|signature| SshSig::new(self.to_ssh().key_data().clone(), namespace, hash, signature))
+            .and_then(|signature| signature.to_pem(LineEnding::LF))
+            .or_fault("cannot encode the signature")
     }
 
     fn from_data(data: &KeyData) -> Option<Self> {
@@ -153,8 +173,13 @@ impl SecretKey {
 
     /// Signs as `ssh-keygen -Y sign` does. The same message always gives the same signature.
     pub fn sign(&self, namespace: Namespace, message: &[u8]) -> Result<String> {
-        let signature = self.ssh.sign(namespace.as_str(), HashAlg::Sha512, message).or_fault("cannot sign")?;
-        signature.to_pem(LineEnding::LF).or_fault("cannot encode the signature")
+        self.public().sign_with(namespace, message, |data| Ok(self.sign_raw(data)))
+    }
+
+    /// The public half of a key that has a passphrase, which its file holds in the clear.
+    pub(crate) fn public_if_locked(path: &Path) -> Option<PublicKey> {
+        let ssh = ssh_key::PrivateKey::from_openssh(fs_err::read(path).ok()?.trim_ascii()).ok()?;
+        PublicKey::from_data(ssh.public_key().key_data()).filter(|_| ssh.is_encrypted())
     }
 
     /// A bare RFC 8032 signature.

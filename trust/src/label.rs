@@ -1,22 +1,29 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use crate::{Error, Result, text};
+use crate::{Error, Result, text, word_enum};
+
+word_enum! {
+    /// Schemes that many sites use.
+    Preset { Tlp = "tlp", Uk = "uk", Us = "us" }
+}
 
 /// The levels (lowest first) and categories that a site declares.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct LabelScheme {
-    levels: Vec<String>,
-    categories: Vec<String>,
+    pub(crate) levels: Vec<String>,
+    pub(crate) categories: Vec<String>,
+    /// Other names of levels and categories.
+    pub(crate) aliases: BTreeMap<String, String>,
 }
 
 /// `LEVEL//CATEGORY/CATEGORY//REL TO A, B`. Without `REL TO`, it is releasable to no outside party.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Label {
-    rank: usize,
+    pub(crate) rank: usize,
     level: String,
-    categories: BTreeSet<String>,
-    releasable_to: BTreeSet<String>,
+    pub(crate) categories: BTreeSet<String>,
+    pub(crate) releasable_to: BTreeSet<String>,
 }
 
 impl LabelScheme {
@@ -35,12 +42,68 @@ impl LabelScheme {
             }
         }
         let all = |words: &[String]| words.iter().map(|word| canonical(word)).collect();
-        Ok(Self { levels: all(levels), categories: all(categories) })
+        Ok(Self { levels: all(levels), categories: all(categories), aliases: BTreeMap::new() })
+    }
+
+    /// `categories` are the site's own, beside the preset's.
+    pub fn preset(preset: Preset, categories: &[String]) -> Result<Self> {
+        let (levels, usual, aliases): (&[&str], &[&str], &[(&str, &str)]) = match preset {
+            Preset::Tlp => (
+                &["TLP:CLEAR", "TLP:GREEN", "TLP:AMBER", "TLP:AMBER+STRICT", "TLP:RED"],
+                &[],
+                &[("TLP:WHITE", "TLP:CLEAR")],
+            ),
+            Preset::Uk => (
+                &["OFFICIAL", "OFFICIAL-SENSITIVE", "SECRET", "TOP SECRET"],
+                &[],
+                &[("OFFICIAL SENSITIVE", "OFFICIAL-SENSITIVE")],
+            ),
+            Preset::Us => (
+                &["UNCLASSIFIED", "CUI", "CONFIDENTIAL", "SECRET", "TOP SECRET"],
+                &["NOFORN", "ORCON", "PROPIN", "FOUO", "SI", "TK", "HCS"],
+                &[
+                    ("U", "UNCLASSIFIED"),
+                    ("C", "CONFIDENTIAL"),
+                    ("S", "SECRET"),
+                    ("TS", "TOP SECRET"),
+                    ("NF", "NOFORN"),
+                    ("OC", "ORCON"),
+                    ("PR", "PROPIN"),
+                ],
+            ),
+        };
+        let owned = |words: &[&str]| Vec::from_iter(words.iter().map(|word| (*word).to_owned()));
+        let own = categories.iter().filter(|own| !usual.contains(&&*canonical(own))).cloned();
+        let mut scheme = Self::new(&owned(levels), &[owned(usual), own.collect()].concat())?;
+        for (alias, meant) in aliases {
+            // A site's own category may have the name of a usual abbreviation.
+            if !scheme.categories.iter().any(|category| category == alias) {
+                scheme.add_alias(alias, meant)?;
+            }
+        }
+        Ok(scheme)
+    }
+
+    pub fn add_alias(&mut self, alias: &str, meant: &str) -> Result<()> {
+        let (alias, meant, declared) =
+            (canonical(alias), canonical(meant), [&self.levels[..], &self.categories].concat());
+        position("level or category", &meant, &declared)?;
+        if alias.is_empty() || alias.contains(['/', ',']) || declared.contains(&alias) {
+            return Err(Error::invalid(format!("{alias:?} cannot be another name for {meant}"))
+                .hint("use a name without `/` or `,` that is not itself a level or a category"));
+        }
+        self.aliases.insert(alias, meant);
+        Ok(())
+    }
+
+    pub(crate) fn meant(&self, word: &str) -> String {
+        let word = canonical(word);
+        self.aliases.get(&word).cloned().unwrap_or(word)
     }
 
     pub fn parse(&self, written: &str) -> Result<Label> {
         let mut parts = written.split("//").map(canonical);
-        let level = parts.next().unwrap_or_default();
+        let level = self.meant(&parts.next().unwrap_or_default());
         let rank = position("level", &level, &self.levels)?;
         let mut label = Label { rank, level, categories: BTreeSet::new(), releasable_to: BTreeSet::new() };
         for part in parts {
@@ -58,7 +121,7 @@ impl LabelScheme {
                 }
                 continue;
             }
-            for category in part.split('/').map(canonical) {
+            for category in part.split('/').map(|word| self.meant(word)) {
                 position("category", &category, &self.categories)?;
                 label.categories.insert(category);
             }
@@ -142,6 +205,40 @@ mod tests {
             ("LOW//REL TO A, B", "LOW//REL TO A", false),
         ] {
             assert_eq!(label(upper).unwrap().covers(&label(lower).unwrap()), covers, "{upper} over {lower}");
+        }
+    }
+
+    #[test]
+    fn covering_is_a_partial_order_whose_join_is_its_least_upper_bound() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let mut any = || {
+            let parts = [
+                ["low", "TOP SECRET", "Low", "top secret"],
+                ["", "//HR", "//med/HR", "//MED"],
+                ["", "//REL TO A", "//REL TO B, A", "//rel to b"],
+            ];
+            label(&parts.map(|choices| random.choice(choices).unwrap()).concat()).unwrap()
+        };
+        for _ in 0..5000 {
+            let (a, b, c) = (any(), any(), any());
+            assert_eq!(label(&a.to_string()).unwrap(), a);
+            assert_eq!(a.covers(&b) && b.covers(&a), a == b);
+            assert!(!(a.covers(&b) && b.covers(&c)) || a.covers(&c));
+            assert_eq!(c.covers(&a.join(&b)), c.covers(&a) && c.covers(&b));
+            assert!(a.join(&b).covers(&a) && a.join(&b) == b.join(&a));
+        }
+    }
+
+    #[test]
+    fn presets_read_their_usual_spellings() {
+        for (preset, lower, higher, shown) in [
+            (Preset::Tlp, "TLP:WHITE", "tlp:amber+strict", "TLP:AMBER+STRICT"),
+            (Preset::Uk, "official", "Official Sensitive", "OFFICIAL-SENSITIVE"),
+            (Preset::Us, "S//REL TO USA, GBR", "TS//SI//NF", "TOP SECRET//NOFORN/SI"),
+        ] {
+            let scheme = LabelScheme::preset(preset, &[]).unwrap();
+            let (lower, higher) = (scheme.parse(lower).unwrap(), scheme.parse(higher).unwrap());
+            assert!(higher.covers(&lower) && !lower.covers(&higher) && higher.to_string() == shown);
         }
     }
 

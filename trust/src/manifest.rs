@@ -3,7 +3,7 @@ use std::fmt::Write as _;
 
 use unicode_normalization::UnicodeNormalization;
 
-use crate::{Check, Digest, Finding, Signed, text};
+use crate::{Check, Checksum, Finding, Signed, bag, text};
 
 pub const MANIFEST_SUFFIX: &str = ".sha256";
 /// Follows the manifest's whole name.
@@ -31,13 +31,47 @@ pub struct Headers {
 pub struct Listed {
     /// Relative to the manifest, inside its folder, in Unicode normal form C.
     pub name: String,
-    pub digest: Digest,
+    pub checksum: Checksum,
+    /// Otherwise it is only scanned and kept.
+    pub holds_rows: bool,
+}
+
+/// What a file's name says about the manifest that it is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ManifestName<'a> {
+    /// Manifests in one folder with the same stem list the same delivery, in several algorithms.
+    pub stem: &'a str,
+    /// Lowest for the algorithm that is preferred.
+    pub rank: usize,
+    pub is_bag: bool,
 }
 
 impl Listed {
+    pub fn new(name: String, checksum: Checksum) -> Self {
+        Self { holds_rows: !Self::is_attachment(&name), name, checksum }
+    }
+
     /// Attachments are scanned and kept, but hold no rows.
     pub fn is_attachment(name: &str) -> bool {
-        name.ends_with(".provenance.json")
+        name.ends_with(".provenance.json") || bag::is_tag_file(name.rsplit('/').next().unwrap_or(name))
+    }
+}
+
+impl<'a> ManifestName<'a> {
+    pub fn of(file_name: &'a str) -> Option<Self> {
+        let algorithms = ["sha256", "sha512", "sha384", "sha224", "sha1", "md5"];
+        let rank = |algorithm: &str| algorithms.iter().position(|known| known.eq_ignore_ascii_case(algorithm));
+        let bare = file_name.strip_suffix(".txt").unwrap_or(file_name);
+        let (stem, algorithm) = match (bare.strip_prefix("tagmanifest-"), bare.strip_suffix("SUMS")) {
+            (Some(algorithm), _) => ("/bag", algorithm),
+            (_, Some(algorithm)) => ("/sums", algorithm),
+            _ => file_name.rsplit_once('.')?,
+        };
+        Some(Self { stem, rank: rank(algorithm)?, is_bag: stem == "/bag" })
+    }
+
+    pub fn is_accepted_algorithm(self) -> bool {
+        self.rank < 2
     }
 }
 
@@ -47,10 +81,6 @@ pub fn normal_name(name: &str) -> String {
 }
 
 impl Manifest {
-    pub fn is_name_of_one(file_name: &str) -> bool {
-        file_name.ends_with(MANIFEST_SUFFIX) || ["SHA256SUMS", "SHA256SUMS.txt"].contains(&file_name)
-    }
-
     /// Takes [`Signed`] bytes, so that this parser never sees unauthenticated ones.
     pub fn parse(signed: &Signed) -> Result<Self, Box<Finding>> {
         let refusal = |problem: String| {
@@ -92,7 +122,7 @@ impl Manifest {
         for file in &self.files {
             let escaped = file.name.replace('\\', "\\\\").replace('\n', "\\n").replace('\r', "\\r");
             let mark = if escaped == file.name { "" } else { "\\" };
-            let _ = writeln!(out, "{mark}{}  {escaped}", file.digest.hex());
+            let _ = writeln!(out, "{mark}{}  {escaped}", file.checksum.hex());
         }
         out
     }
@@ -101,8 +131,10 @@ impl Manifest {
 impl Headers {
     /// A comment that is not one of our headers is just a comment.
     fn read(&mut self, comment: &str) -> Result<(), String> {
-        let Some((name, value)) = comment.split_once(':') else { return Ok(()) };
-        let (name, value) = (name.trim(), value.trim());
+        comment.split_once(':').map_or(Ok(()), |(name, value)| self.set(name.trim(), value.trim()))
+    }
+
+    pub(crate) fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         let number = || {
             let digits = value.bytes().all(|byte| byte.is_ascii_digit());
             let number = value.parse::<u64>().ok().filter(|number| digits && *number < 1 << 53);
@@ -123,7 +155,7 @@ impl Headers {
 }
 
 /// PowerShell's `>` writes UTF-16.
-fn decode(bytes: &[u8]) -> Option<String> {
+pub(crate) fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
         (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok(),
         _ => None,
@@ -136,9 +168,11 @@ fn decode(bytes: &[u8]) -> Option<String> {
 }
 
 fn listed(line: &str) -> Result<Listed, String> {
-    let unreadable = || "this line is not a SHA-256 digest and a file name".to_owned();
+    let unreadable = || "this line is not a SHA-256 or SHA-512 digest and a file name".to_owned();
     let (escaped, line) = line.strip_prefix('\\').map_or((false, line), |rest| (true, rest));
-    let (hex, name) = match line.strip_prefix("SHA256 (").or_else(|| line.strip_prefix("SHA256(")) {
+    let tags = ["SHA256", "SHA2-256", "SHA512", "SHA2-512", "SHA1", "MD5"];
+    let tagged = tags.iter().find_map(|tag| line.strip_prefix(tag)?.trim_start_matches(' ').strip_prefix('('));
+    let (hex, name) = match tagged {
         Some(tagged) => {
             let (name, hex) = tagged.rsplit_once('=').ok_or_else(unreadable)?;
             (hex.trim(), name.trim_end().strip_suffix(')').ok_or_else(unreadable)?)
@@ -148,18 +182,19 @@ fn listed(line: &str) -> Result<Listed, String> {
             (hex, name.strip_prefix([' ', '*']).unwrap_or(name))
         }
     };
-    let digest =
-        Digest::from_hex(hex).ok_or_else(|| match (hex.len(), hex.bytes().all(|byte| byte.is_ascii_hexdigit())) {
-            (32, true) => "this digest is MD5, which can be forged".to_owned(),
-            (40, true) => "this digest is SHA-1, which can be forged".to_owned(),
-            _ => unreadable(),
-        })?;
+    let checksum = Checksum::from_hex(hex)
+        .map_err(|weak| weak.map_or_else(unreadable, |weak| format!("this digest is {weak}")))?;
     let name = if escaped { unescape(name).ok_or_else(unreadable)? } else { name.to_owned() };
+    Ok(Listed::new(name_inside(&name)?, checksum))
+}
+
+/// A relative name in its one spelling, provided that it stays inside its folder.
+pub fn name_inside(name: &str) -> Result<String, String> {
     let parts: Vec<&str> = name.split('/').filter(|part| *part != ".").collect();
     if parts.is_empty() || parts.iter().any(|part| part.is_empty() || *part == ".." || part.contains('\0')) {
-        return Err(format!("{:?} is not a file inside the manifest's folder", text::clipped(&name)));
+        return Err(format!("{:?} is not a file inside the manifest's folder", text::clipped(name)));
     }
-    Ok(Listed { name: normal_name(&parts.join("/")), digest })
+    Ok(normal_name(&parts.join("/")))
 }
 
 fn unescape(name: &str) -> Option<String> {
@@ -181,7 +216,7 @@ fn unescape(name: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Namespace, SecretKey};
+    use crate::{Digest, Namespace, SecretKey};
 
     fn parse(bytes: impl Into<Vec<u8>>) -> Result<Manifest, Box<Finding>> {
         let bytes = bytes.into();
@@ -194,7 +229,7 @@ mod tests {
         let hex = Digest::of("x").hex();
         let plain = format!("# Feed: f\n# Sequence: 7\n{hex}  é b.csv\n");
         let expected = parse(plain.clone()).unwrap();
-        assert_eq!(expected.files, [Listed { name: "é b.csv".into(), digest: Digest::of("x") }]);
+        assert_eq!(expected.files, [Listed::new("é b.csv".into(), Checksum::Sha256(Digest::of("x")))]);
         assert_eq!(expected.to_text(), plain);
         for line in [
             format!("{}  é b.csv\r", hex.to_uppercase()),
@@ -210,10 +245,28 @@ mod tests {
     }
 
     #[test]
-    fn awkward_names_survive_a_round_trip() {
-        let files = vec![Listed { name: "a\\b\nc".into(), digest: Digest::of("x") }];
-        let manifest = Manifest { files, ..Manifest::default() };
-        assert_eq!(parse(manifest.to_text()).unwrap(), manifest);
+    fn any_manifest_survives_a_round_trip() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let pieces = ["a", "é", " ", "*", "#", "\\", "\\n", "\n", "\r", "\t", "(", ") = ", "x/y", "SHA256 ("];
+        for _ in 0..300 {
+            let files = Vec::from_iter((0..random.usize(1..5)).map(|number| {
+                let name: String = (0..random.usize(..6)).map(|_| random.choice(pieces).unwrap()).collect();
+                let checksum = match random.bool() {
+                    true => Checksum::Sha256(Digest::of(&name)),
+                    false => Checksum::Sha512([random.u8(..); 64]),
+                };
+                Listed::new(format!("{name}{number}"), checksum)
+            }));
+            let headers = Headers {
+                feed: random.bool().then(|| "a.feed".into()),
+                sequence: random.bool().then(|| random.u64(..1 << 53)),
+                label: random.bool().then(|| "TLP:AMBER//X".into()),
+                rows: random.bool().then(|| random.u64(..1000)),
+            };
+            let manifest = Manifest { headers, files };
+            let text = if random.bool() { manifest.to_text() } else { manifest.to_text().replace('\n', "\r\n") };
+            assert_eq!(parse(text).unwrap(), manifest);
+        }
     }
 
     #[test]

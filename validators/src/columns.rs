@@ -9,8 +9,7 @@ pub const HEADER_SEARCH_RECORDS: usize = 50;
 
 /// The contract's column that a file means by `name`. Case and surrounding spaces do not matter. Nor do spaces,
 /// `_` and `-` between words, where only one column fits.
-pub fn column_named(contract: &Contract, name: &str) -> Option<usize> {
-    let columns = &contract.columns;
+pub fn column_named(columns: &[Column], name: &str) -> Option<usize> {
     let only = |is_meant: &dyn Fn(&Column) -> bool| {
         let mut meant = columns.iter().enumerate().filter(|(_, column)| is_meant(column));
         meant.next().filter(|_| meant.next().is_none()).map(|(position, _)| position)
@@ -36,7 +35,7 @@ pub fn match_columns(contract: &Contract, limits: &Limits, names: &[&str]) -> Re
         )]);
     }
     let columns = &contract.columns;
-    let found: Vec<Option<usize>> = names.iter().map(|name| column_named(contract, name)).collect();
+    let found: Vec<Option<usize>> = names.iter().map(|name| column_named(columns, name)).collect();
     let problem = |problem: &str| Finding::error(Check::Contract, problem);
     let known = found.iter().flatten().count();
     if known == 0 || known * 2 < names.len().min(columns.len()) {

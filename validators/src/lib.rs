@@ -5,26 +5,33 @@
 
 mod block;
 mod builder;
+mod clamav;
 mod columnar;
 mod columns;
 mod csv;
+mod draft;
 mod format;
 mod inspector;
 mod json;
 mod members;
 mod parallel;
 mod protocol;
+mod round;
 mod rules;
 mod sandbox;
 mod scan;
+mod screen;
 mod tally;
 mod unpack;
+mod values;
 pub mod worker;
 
 use icelock_trust::{Check, Finding};
 
-pub use inspector::{Inspection, Inspector};
-pub use protocol::{InputFile, Landmarks};
+pub use draft::{Draft, DraftColumn};
+pub use format::is_litter;
+pub use inspector::{Inspection, Inspector, Opened};
+pub use protocol::{InputFile, Labelling, Landmarks};
 pub use rules::RuleSet;
 
 /// The finding for going beyond the limit that `setting` sets.

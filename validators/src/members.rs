@@ -12,9 +12,6 @@ use tempfile::TempDir;
 use crate::protocol::{Item, Made};
 use crate::{InputFile, limit};
 
-/// Small files compress far better than large ones, and cannot do harm, so the ratio counts only beyond this.
-const FREE_EXPANSION: u64 = 256 << 20;
-
 pub struct Members<'a> {
     pub items: Vec<Item>,
     limits: &'a Limits,
@@ -59,7 +56,13 @@ impl<'a> Members<'a> {
             .flat_map(|holder| holder.within.iter().chain([&holder.made]))
             .filter(|made| **made != Made::Delivered);
         let item = Item {
-            file: InputFile { name, path, bytes: 0, holds_rows },
+            file: InputFile {
+                name,
+                path,
+                bytes: 0,
+                holds_rows,
+                ..self.items.get(of).map(|holder| holder.file.clone()).unwrap_or_default()
+            },
             made,
             within: within.cloned().collect(),
             is_seen: false,
@@ -90,6 +93,11 @@ impl<'a> Members<'a> {
         self.open = None;
     }
 
+    /// What the last worker sent, and the folder that holds it.
+    pub fn into_fresh(self) -> (Vec<InputFile>, Option<TempDir>) {
+        (self.fresh.into_iter().map(|(_, item)| item.file).collect(), self.folder)
+    }
+
     fn excess_of(&self, item: &Item) -> Option<Finding> {
         let Limits { file_size, files, expansion_ratio, nesting, .. } = *self.limits;
         let wrappings =
@@ -103,7 +111,7 @@ impl<'a> Members<'a> {
                 "nesting",
                 format!("this file is inside more than {} of archive or compression", text::counted(nesting, "layer")),
             )
-        } else if self.unpacked_bytes > self.delivered_bytes.saturating_mul(expansion_ratio).max(FREE_EXPANSION) {
+        } else if self.unpacked_bytes > self.limits.most_unpacked(self.delivered_bytes) {
             limit("expansion_ratio", format!("the delivery unpacks to more than {expansion_ratio} times its size"))
         } else {
             return None;

@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use icelock_site::{FileFormat, Limits};
-use icelock_trust::{Check, Finding, Report};
+use icelock_trust::{Check, Digest, Finding, LabelScheme, Report, Severity};
 use serde::{Deserialize, Serialize};
+
+use crate::Draft;
 
 pub const JSON: u8 = b'J';
 pub const RULES: u8 = b'Y';
@@ -17,7 +19,7 @@ pub const BYTES: u8 = b'B';
 /// The worker handles hostile input, so its word on a length is not taken without a limit.
 const LONGEST_FRAME: u32 = 1 << 30;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct InputFile {
     /// As findings call it.
     pub name: String,
@@ -25,6 +27,53 @@ pub struct InputFile {
     pub bytes: u64,
     /// Otherwise it is only scanned.
     pub holds_rows: bool,
+    /// Of the delivered file that it is, or that it came out of.
+    pub delivered: Option<Digest>,
+    /// The rules that reviewers have waived for that file.
+    pub waived: Vec<String>,
+}
+
+impl InputFile {
+    /// Says that a rule matched in this file. If it was waived here, it only warns.
+    pub(crate) fn attribute(&self, finding: Finding) -> Finding {
+        let finding =
+            Finding { file_digest: self.delivered.filter(|_| finding.rule.is_some()), ..finding.in_file(&self.name) };
+        match &finding.rule {
+            Some(rule) if finding.is_error() && self.waived.contains(rule) => Finding {
+                severity: Severity::Warning,
+                problem: format!("waived: {}", finding.problem),
+                hint: None,
+                ..finding
+            },
+            _ => finding,
+        }
+    }
+}
+
+/// The label under which the files travel.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Labelling {
+    pub scheme: LabelScheme,
+    pub label: String,
+    /// The column that holds each row's own label.
+    pub column: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, Clone, PartialEq)]
+pub enum Purpose {
+    Scan,
+    /// Scan, unpack, and read against this object of the contract with this name and text.
+    Read {
+        name: String,
+        text: String,
+        object: String,
+    },
+    /// Unpack, and find out what contract would fit.
+    Draft,
+    /// Send the members of one archive: all of them, or only a bag's tag manifests and their signatures.
+    OpenBag {
+        is_whole: bool,
+    },
 }
 
 /// A delivered file, or one that came out of it.
@@ -56,8 +105,8 @@ pub struct Job {
     pub limits: Limits,
     /// What earlier workers found.
     pub warnings: Vec<Finding>,
-    /// Its name and text.
-    pub contract: Option<(String, String)>,
+    pub purpose: Purpose,
+    pub labelling: Option<Labelling>,
     pub has_rules: bool,
     pub threads: usize,
     pub memory: u64,
@@ -106,6 +155,7 @@ pub struct Summary {
     /// Set if every row was typed and sent.
     pub rows: Option<u64>,
     pub landmarks: Landmarks,
+    pub draft: Option<Draft>,
 }
 
 /// Maps a record's position in the delivery to its file and line. Only jumps are stored.

@@ -1,6 +1,5 @@
 use std::time::Duration;
 
-use arrow::array::StringArray;
 use icelock_trust::{Check, Context, Error, Finding, Result, Severity};
 use yara_x::{MetaValue, Rules, ScanError, ScanResults, Scanner};
 
@@ -9,6 +8,9 @@ use crate::InputFile;
 /// Stands before each cell when many are scanned at once, and is a boundary to `fullword`.
 /// As in a CSV file, no cell is at offset 0, so rules about how a file begins do not apply to cells.
 const BETWEEN_CELLS: &[u8] = b"\n\0\n";
+
+pub const MATCH_HINT: &str =
+    "do not open the file; if the match is harmless, two reviewers can let it pass with `icelock waive`";
 
 pub struct Scan {
     rules: Rules,
@@ -32,25 +34,27 @@ impl Scan {
             }
             scanned => findings(scanned),
         };
-        Ok(findings.into_iter().map(|finding| finding.in_file(&file.name)).collect())
+        Ok(findings.into_iter().map(|finding| file.attribute(finding)).collect())
     }
 
-    /// Scans decoded text, and returns each rule's first match with its row. It stops at the first that quarantines.
-    pub fn cells(&self, cells: &StringArray) -> Vec<(usize, Finding)> {
-        let mut joined = Vec::with_capacity(cells.value_data().len());
-        for cell in cells.iter().flatten() {
-            joined.extend_from_slice(BETWEEN_CELLS);
-            joined.extend_from_slice(cell.as_bytes());
-        }
+    /// Scans decoded cells, and returns each rule's first match with its cell's number. It stops at the first that
+    /// quarantines. Bytes are scanned as files of their own.
+    pub fn cells(&self, file: &InputFile, cells: &[(usize, &[u8])], are_files: bool) -> Vec<(usize, Finding)> {
+        let before = if are_files { &[][..] } else { BETWEEN_CELLS };
         let (mut scanner, mut found) = (self.scanner(), Vec::<(usize, Finding)>::new());
-        if findings(scanner.scan(&joined)).is_empty() {
+        if !are_files
+            && findings(scanner.scan(&Vec::from_iter(cells.iter().flat_map(|(_, cell)| [before, cell])).concat()))
+                .is_empty()
+        {
             return found;
         }
         // A match may have run across two cells, so it counts only if one cell has it alone.
-        for (row, cell) in cells.iter().enumerate().filter_map(|(row, cell)| Some((row, cell?))) {
-            for finding in findings(scanner.scan(&[BETWEEN_CELLS, cell.as_bytes()].concat())) {
+        for (number, cell) in cells {
+            for finding in
+                findings(scanner.scan(&[before, cell].concat())).into_iter().map(|finding| file.attribute(finding))
+            {
                 if found.iter().all(|(_, earlier)| earlier.problem != finding.problem) {
-                    found.push((row, Finding { offset: None, ..finding }));
+                    found.push((*number, Finding { offset: None, ..finding }));
                 }
             }
             if found.iter().any(|(_, finding)| finding.is_error()) {
@@ -88,8 +92,13 @@ fn findings(scanned: Result<ScanResults<'_, '_>, ScanError>) -> Vec<Finding> {
             format!("the rule {} ({}) matches{}", rule.identifier(), rule.namespace(), description.unwrap_or_default());
         let severity =
             if rule.tags().any(|tag| tag.identifier() == "review") { Severity::Warning } else { Severity::Error };
-        Finding { offset: first.map(|offset| offset as u64), ..Finding::new(Check::Scan, severity, problem) }
-            .hint("do not open the file; if the match is harmless, correct the rule and have the delivery sent again")
+        let name = format!("{}:{}", rule.namespace(), rule.identifier());
+        Finding {
+            offset: first.map(|offset| offset as u64),
+            rule: Some(name),
+            ..Finding::new(Check::Scan, severity, problem)
+        }
+        .hint(MATCH_HINT)
     };
     results.matching_rules().map(describe).collect()
 }

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use icelock_contracts::{Contract, Measure};
-use icelock_trust::{Check, Finding, Report, Severity, text};
+use icelock_trust::{Check, Digest, Finding, Report, Severity, text};
 
 /// How many findings of one kind are spelt out. The rest are counted.
 pub const EXAMPLES: usize = 5;
@@ -16,7 +16,9 @@ pub struct Tally {
 /// Columns and rules are given by their position in the contract.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
-    Matched(Severity),
+    /// By a scan rule, or as a marking.
+    Matched(Check, Severity),
+    RowLabel,
     /// A file or a record could not be split into fields.
     Unreadable(Check),
     Columns,
@@ -24,7 +26,10 @@ pub enum Kind {
     Keys,
     Misfit(usize),
     Required(usize),
-    Constraint(usize, usize),
+    /// The column, the part of it, and the constraint.
+    Constraint(usize, usize, usize),
+    /// Of a place in a JSON Schema.
+    Keyword(Digest),
     Rule(usize),
 }
 
@@ -130,9 +135,14 @@ impl Tally {
 impl Kind {
     fn check(self) -> Check {
         match self {
-            Self::Matched(_) => Check::Scan,
-            Self::Unreadable(check) => check,
-            Self::Columns | Self::Keys | Self::Misfit(_) | Self::Required(_) | Self::Constraint(..) => Check::Contract,
+            Self::RowLabel => Check::Label,
+            Self::Matched(check, _) | Self::Unreadable(check) => check,
+            Self::Columns
+            | Self::Keys
+            | Self::Misfit(_)
+            | Self::Required(_)
+            | Self::Constraint(..)
+            | Self::Keyword(_) => Check::Contract,
             Self::Rule(_) => Check::Quality,
         }
     }

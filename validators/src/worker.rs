@@ -1,5 +1,6 @@
 //! The child process that touches delivered bytes. It holds no key, no database and no network.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
@@ -12,11 +13,12 @@ use icelock_trust::{Check, Context, Finding, Result, text};
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::columnar::{arrow_ipc, parquet};
 use crate::format::{is_litter, not_allowed, sniff};
-use crate::protocol::{self, Item, Job, Made, Message, Summary};
+use crate::protocol::{self, Item, Job, Made, Message, Purpose, Summary};
 use crate::scan::Scan;
+use crate::screen::{Labels, Screen};
 use crate::tally::{Kind, Tally};
 use crate::unpack::{Failure, Unpacker};
-use crate::{csv, json, sandbox};
+use crate::{Draft, InputFile, Inspector, csv, json, sandbox};
 
 /// The program's only argument when it is to be a worker.
 pub const ARGUMENT: &str = "--inspection-worker";
@@ -43,15 +45,45 @@ fn run(output: &mut File) -> Result<Message> {
         Err(cause) if !job.allow_unsandboxed => return Ok(Message::CannotConfine { cause }),
         confined => protocol::write_json(output, &Message::Confined { fully: confined.is_ok() })?,
     }
-    let scan = job.has_rules.then(|| Scan::load(&compiled_rules, job.timeout)).transpose()?;
-    let contract = job.contract.as_ref().map(|(name, text)| Contract::parse(&Source::new(name, text.as_bytes())));
-    let (findings, summary) = (job.warnings.clone(), Summary::default());
-    Worker { job: &job, scan: scan.as_ref(), output, findings, summary }.inspect(contract.transpose()?.as_ref())
+    work(&job, &compiled_rules, output)
+}
+
+/// What a worker does with a job, here in the caller's own process and unconfined, so that a fuzzer can watch it.
+/// Members and rows go to `output`.
+pub fn work_unconfined(
+    inspector: &Inspector<'_>,
+    file: InputFile,
+    contract: Option<&Source>,
+    output: &mut File,
+) -> Result<()> {
+    let purpose = match contract {
+        Some(source) => Purpose::Read {
+            name: source.name.clone(),
+            text: source.text()?.to_owned(),
+            object: Contract::parse(source, None)?.object,
+        },
+        None => Purpose::Draft,
+    };
+    let items = vec![Item { file, made: Made::Delivered, within: Vec::new(), is_seen: false }];
+    work(&Job { threads: 1, ..inspector.job(items, purpose, Vec::new()) }, &[], output).map(drop)
+}
+
+fn work(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Message> {
+    let screen = Screen {
+        scan: job.has_rules.then(|| Scan::load(compiled_rules, job.timeout)).transpose()?,
+        labels: job.labelling.as_ref().map(Labels::new).transpose()?,
+    };
+    let contract = match &job.purpose {
+        Purpose::Read { name, text, object } => Contract::parse(&Source::new(name, text.as_bytes()), Some(object))?,
+        _ => Contract::blank(),
+    };
+    Worker { job, screen: &screen, output, findings: job.warnings.clone(), summary: Summary::default() }
+        .inspect(&contract)
 }
 
 struct Worker<'a> {
     job: &'a Job,
-    scan: Option<&'a Scan>,
+    screen: &'a Screen<'a>,
     output: &'a mut File,
     /// From scanning and unpacking, and warnings on how files were read.
     findings: Vec<Finding>,
@@ -60,20 +92,24 @@ struct Worker<'a> {
 
 impl Worker<'_> {
     /// What a rule has flagged is not given to a parser as well, so each step runs only if all before it passed.
-    fn inspect(mut self, contract: Option<&Contract>) -> Result<Message> {
+    fn inspect(mut self, contract: &Contract) -> Result<Message> {
         self.scan_files()?;
-        if let Some(contract) = contract.filter(|_| self.may_go_on()) {
+        if self.job.purpose != Purpose::Scan && self.may_go_on() {
             let unpacked = self.unpack_files(contract)?;
-            if self.may_go_on() && !unpacked.is_empty() {
-                return Ok(Message::Unpacked { items: unpacked, warnings: self.findings });
-            } else if self.may_go_on() {
-                self.read_files(contract)?;
+            match &self.job.purpose {
+                _ if !self.may_go_on() => {}
+                _ if !unpacked.is_empty() => return Ok(Message::Unpacked { items: unpacked, warnings: self.findings }),
+                Purpose::Read { .. } => self.read_files(contract)?,
+                Purpose::Draft => self.summary.draft = Some(Draft::of(self.job, &mut self.findings)?),
+                Purpose::Scan | Purpose::OpenBag { .. } => {}
             }
         }
         let (matches, others): (Vec<_>, Vec<_>) =
             self.findings.into_iter().partition(|finding| finding.check == Check::Scan);
         // A scan is no pass while an archive is still unopened.
-        if let Some(scan) = self.scan.filter(|_| !matches.is_empty() || !others.iter().any(Finding::is_error)) {
+        if let Some(scan) =
+            self.screen.scan.as_ref().filter(|_| !matches.is_empty() || !others.iter().any(Finding::is_error))
+        {
             let (files, rules) = (text::counted(self.job.items.len(), "file"), text::counted(scan.count(), "rule"));
             self.summary.report.ran(Check::Scan, format!("{files} against {rules}"), matches);
         } else {
@@ -91,7 +127,7 @@ impl Worker<'_> {
     }
 
     fn scan_files(&mut self) -> Result<()> {
-        let Some(scan) = self.scan else { return Ok(()) };
+        let Some(scan) = &self.screen.scan else { return Ok(()) };
         for (position, item) in self.job.items.iter().enumerate().filter(|(_, item)| !item.is_seen) {
             self.say(&Message::Beginning { check: Check::Scan, file: position })?;
             self.findings.extend(scan.file(&item.file)?);
@@ -110,9 +146,12 @@ impl Worker<'_> {
                 Unpacker { job: self.job, position, contract, output: self.output, warnings: &mut self.findings };
             // Whether text is CSV or JSON, and whether a zip is a workbook, shows only later.
             let is_settled = matches!(format, FileFormat::Gzip | FileFormat::Zstd | FileFormat::Tar);
-            match if is_settled { unpacker.require_allowed(format) } else { Ok(()) }
-                .and_then(|()| unpacker.unpack(format))
-            {
+            let outcome = match self.job.purpose {
+                Purpose::OpenBag { .. } => unpacker.open_bag(format).map(|()| false),
+                _ if is_settled => unpacker.require_allowed(format).and_then(|()| unpacker.unpack(format)),
+                _ => unpacker.unpack(format),
+            };
+            match outcome {
                 Ok(is_replaced) => unpacked.extend(is_replaced.then_some(position)),
                 Err(Failure::Refused(finding)) => self.findings.push(finding.in_file(&item.file.name)),
                 Err(Failure::Ours(error)) => return Err(error),
@@ -154,9 +193,38 @@ impl Worker<'_> {
             }
         }
         self.findings.extend(tally.take(Check::Scan));
-        self.summary.rows = (!tally.is_incomplete()).then_some(tally.rows);
+        let is_covered = self.check_labels(tally.take(Check::Label))?;
+        self.summary.rows = (is_covered && !tally.is_incomplete()).then_some(tally.rows);
         tally.report(contract, &descriptions, &mut self.summary.report);
+        // Those who may see this feed may not be cleared for what was marked higher.
+        for quote in
+            self.summary.report.findings.iter_mut().filter_map(|finding| finding.quote.as_mut()).filter(|_| !is_covered)
+        {
+            quote.text = "[masked]".to_owned();
+        }
         Ok(())
+    }
+
+    /// Adds the markings in text files to what was found in cells. Returns whether the delivery's label covers it all.
+    fn check_labels(&mut self, mut findings: Vec<Finding>) -> Result<bool> {
+        let Some(labels) = &self.screen.labels else { return Ok(true) };
+        let mut in_text = Tally::default();
+        let mut known = HashSet::<(Option<String>, String)>::from_iter(
+            findings.iter().map(|finding| (finding.file.clone(), finding.problem.clone())),
+        );
+        for item in &self.job.items {
+            let is_sheet = matches!(item.made, Made::Sheet { .. });
+            if is_sheet || matches!(sniff(&item.file)?, Ok(FileFormat::Csv | FileFormat::Json)) {
+                let marking = labels.marking_in(&item.file, if is_sheet { b'\r' } else { b'\n' })?;
+                if let Some(marking) =
+                    marking.filter(|marking| known.insert((marking.file.clone(), marking.problem.clone())))
+                {
+                    in_text.note(Kind::Matched(Check::Label, marking.severity), || marking);
+                }
+            }
+        }
+        findings.extend(in_text.take(Check::Label));
+        Ok(self.summary.report.ran(Check::Label, labels.describe(), findings))
     }
 
     fn read_file(&mut self, position: usize, item: &Item, contract: &Contract, tally: &mut Tally) -> Result<FileRead> {
@@ -166,7 +234,7 @@ impl Worker<'_> {
             made: &item.made,
             contract,
             schema: contract.arrow_schema(),
-            scan: self.scan,
+            screen: self.screen,
             limits,
             threads: *threads,
         };

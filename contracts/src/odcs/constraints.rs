@@ -3,9 +3,9 @@
 use icelock_site::yaml::Node;
 use icelock_trust::{Result, text};
 
-use super::property::Physical;
-use super::unenforceable;
+use super::physical::Physical;
 use crate::column::Test;
+use crate::contract::unenforceable;
 use crate::number::{Scaled, scaled};
 use crate::string_format::StringFormat;
 use crate::time::TimeText;
@@ -26,6 +26,8 @@ pub fn read(
     }
     match (kind, physical.name.as_str()) {
         (ColumnType::Int, "smallint" | "int2") => constraints.extend(within(-32_768, 32_767, "a smallint")),
+        (ColumnType::Fixed(length), _) => constraints.extend(bytes_long(Some(length.into()), Some(length.into()))),
+        (ColumnType::Binary, _) => constraints.extend(bytes_long(None, physical.sizes.first().copied())),
         // It is signed in some databases, and unsigned in others.
         (ColumnType::Int, "tinyint") => constraints.extend(within(-128, 255, "a tinyint")),
         _ => {}
@@ -33,7 +35,18 @@ pub fn read(
     let Some(options) = options else { return Ok(constraints) };
     match kind {
         ColumnType::Boolean => options.allow(&[])?,
-        ColumnType::String => {
+        bytes if bytes.is_bytes() => {
+            options.allow(&[&["minLength", "maxLength", "format"]])?;
+            if let Some(format) =
+                options.text_of("format")?.filter(|format| !["byte", "binary", "hex"].contains(format))
+            {
+                return Err(unenforceable(options, format_args!("the format `{format}` on bytes"))
+                    .hint("use byte, for Base64, or hex"));
+            }
+            let length = |key| options.get(key).map(Node::whole_number).transpose();
+            constraints.extend(bytes_long(length("minLength")?, length("maxLength")?));
+        }
+        ColumnType::String | ColumnType::Uuid | ColumnType::Json => {
             options.allow(&[&["minLength", "maxLength", "pattern", "format"]])?;
             constraints.extend(of_text(options)?);
         }
@@ -81,6 +94,15 @@ fn of_text(options: &Node) -> Result<Vec<Constraint>> {
         constraints.push(Constraint { breach: format!("does not match {pattern}"), test: Test::Matches(pattern) });
     }
     Ok(constraints)
+}
+
+fn bytes_long(least: Option<u64>, most: Option<u64>) -> impl Iterator<Item = Constraint> {
+    let constraint = |test, relation, length| Constraint {
+        test,
+        breach: format!("is {relation} than {}", text::counted(length, "byte")),
+    };
+    let least = least.map(|least| constraint(Test::MinLength(least), "shorter", least));
+    least.into_iter().chain(most.map(|most| constraint(Test::MaxLength(most), "longer", most)))
 }
 
 fn at_most_long(most: u64) -> Constraint {
@@ -169,7 +191,7 @@ fn width(kind: ColumnType, node: &Node) -> Result<Vec<Constraint>> {
     Ok(within(low, high, &format!("the format {format}")).into())
 }
 
-fn within(low: i128, high: i128, what: &str) -> [Constraint; 2] {
+pub fn within(low: i128, high: i128, what: &str) -> [Constraint; 2] {
     [Test::AtLeast(Value::Whole(low)), Test::AtMost(Value::Whole(high))]
         .map(|test| Constraint { test, breach: format!("does not fit {what}") })
 }

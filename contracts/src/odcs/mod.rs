@@ -1,7 +1,10 @@
 //! The Open Data Contract Standard, version 3.
 
 mod constraints;
+mod nested;
+mod physical;
 mod property;
+mod relationships;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -10,10 +13,11 @@ use std::time::Duration;
 
 use icelock_site::Source;
 use icelock_site::yaml::Node;
-use icelock_trust::{Error, Result};
+use icelock_trust::Result;
 
-use crate::time::TimeFormat;
-use crate::{Column, Contract, DELIVERY_COLUMN, RECORD_COLUMN, Reading};
+pub use self::physical::Physical;
+use crate::contract::unenforceable;
+use crate::{Contract, Reading};
 
 const CONTRACT_KEYS: &[&str] = &[
     "apiVersion",
@@ -38,6 +42,7 @@ const CONTRACT_KEYS: &[&str] = &[
     "authoritativeDefinitions",
     "customProperties",
     "contractCreatedTs",
+    "context",
 ];
 /// The keys that objects and properties share.
 const ELEMENT_KEYS: &[&str] = &[
@@ -48,6 +53,8 @@ const ELEMENT_KEYS: &[&str] = &[
     "physicalName",
     "description",
     "businessName",
+    "deprecated",
+    "synonyms",
     "tags",
     "authoritativeDefinitions",
     "customProperties",
@@ -56,88 +63,62 @@ const ELEMENT_KEYS: &[&str] = &[
     "properties",
 ];
 
-pub fn read(source: &Source) -> Result<Contract> {
-    let root = Node::parse(source)?;
+pub fn objects(root: &Node) -> Result<Vec<String>> {
     let api_version = root.get("apiVersion").ok_or_else(|| {
-        root.error("this is not an ODCS contract: `apiVersion` is missing").hint("begin with `apiVersion: v3.1.0`")
+        root.error("this is neither an ODCS contract nor a JSON Schema")
+            .hint("begin with `apiVersion: v3.1.0`, or state `$schema`")
     })?;
     if !api_version.text()?.trim_start_matches('v').starts_with("3.") {
         let problem = format!("ODCS {} is not supported", api_version.text()?);
         return Err(api_version.error(problem).hint("write the contract in ODCS version 3"));
     }
     root.allow(&[CONTRACT_KEYS])?;
-    let object = only_object(&root)?;
-    object.allow(&[ELEMENT_KEYS, &["dataGranularityDescription"]])?;
-    refuse_relationships(object)?;
+    let mut names = Vec::new();
+    for object in root.list_of("schema")? {
+        object.allow(&[ELEMENT_KEYS, &["dataGranularityDescription", "context"]])?;
+        let name = object.require("name")?.text()?.to_owned();
+        if names.contains(&name) {
+            return Err(object.error(format!("the object {name} is declared twice")).hint("rename one"));
+        }
+        names.extend((!object.list_of("properties")?.is_empty()).then_some(name));
+    }
+    Ok(names)
+}
 
-    let (reading, date_format) = reading(&root, object)?;
-    let properties = object.list_of("properties")?;
-    if properties.is_empty() {
-        return Err(object.error("this object has no properties").hint("list its columns under `properties`"));
-    }
-    let mut columns: Vec<Column> = Vec::new();
-    for node in properties {
-        let column = property::read(node, date_format.as_ref())?;
-        check_name(node, &column.name, &columns)?;
-        columns.push(column);
-    }
+/// `name` is one of [`objects`].
+pub fn read(source: &Source, root: &Node, name: &str) -> Result<Contract> {
+    let is_chosen = |object: &&Node| {
+        object.text_of("name").is_ok_and(|own| own == Some(name)) && object.get("properties").is_some()
+    };
+    let object = root
+        .list_of("schema")?
+        .iter()
+        .find(is_chosen)
+        .ok_or_else(|| root.error(format!("there is no object {name}")))?;
+    let (reading, properties) = (reading(root, object)?, object.list_of("properties")?);
+    let columns = property::Properties::new(&reading).fields(object, 0)?;
     let mut quality = Vec::new();
     for (position, node) in properties.iter().enumerate() {
         quality.extend(rules::read(node, &columns, Some(position))?);
     }
     quality.extend(rules::read(object, &columns, None)?);
-
-    let object_name = object.require("name")?.text()?;
+    let named = Contract::named(source, name);
     Ok(Contract {
-        source: source.clone(),
-        id: root.text_of("id")?.unwrap_or(object_name).to_owned(),
-        version: root.text_of("version")?.unwrap_or("unversioned").to_owned(),
-        object: object_name.to_owned(),
+        id: root.text_of("id")?.unwrap_or(name).to_owned(),
+        version: root.text_of("version")?.unwrap_or(&named.version).to_owned(),
+        object_aliases: [object.text_of("id")?, object.text_of("physicalName")?]
+            .into_iter()
+            .flatten()
+            .map(str::to_owned)
+            .collect(),
         primary_key: primary_key(properties)?,
-        frequency: frequency(&root)?,
+        relationships: relationships::read(object, &columns)?,
+        frequency: frequency(root)?,
         columns,
         quality,
         reading,
+        ..named
     })
-}
-
-/// A rule that is skipped would look like a rule that passed.
-fn unenforceable(node: &Node, what: impl std::fmt::Display) -> Error {
-    node.error(format!("icelock cannot enforce {what}"))
-}
-
-fn refuse_relationships(element: &Node) -> Result<()> {
-    match element.list_of("relationships")?.first() {
-        Some(relationship) => {
-            Err(unenforceable(relationship, "`relationships`").hint("remove them from this contract"))
-        }
-        None => Ok(()),
-    }
-}
-
-fn only_object(root: &Node) -> Result<&Node> {
-    match root.list_of("schema")? {
-        [object] => Ok(object),
-        [] => Err(root.error("the contract describes no data").hint("add one object under `schema`")),
-        [_, second, ..] => Err(second
-            .error("the contract has several objects, and a feed fills one table")
-            .hint("give each object a contract of its own")),
-    }
-}
-
-/// Many engines ignore case in column names, so two that differ only by case would be one to them.
-fn check_name(node: &Node, name: &str, earlier: &[Column]) -> Result<()> {
-    let folded = name.to_lowercase();
-    let problem = if name.trim().is_empty() {
-        "a column needs a name".to_owned()
-    } else if [DELIVERY_COLUMN, RECORD_COLUMN].contains(&folded.as_str()) {
-        format!("icelock itself adds the column {folded}")
-    } else if earlier.iter().any(|column| column.name.to_lowercase() == folded) {
-        format!("the column {name} is declared twice")
-    } else {
-        return Ok(());
-    };
-    Err(node.error(problem).hint("rename the column"))
 }
 
 fn primary_key(properties: &[Node]) -> Result<Vec<usize>> {
@@ -178,53 +159,18 @@ fn frequency(root: &Node) -> Result<Option<Duration>> {
     })
 }
 
-fn reading(root: &Node, object: &Node) -> Result<(Reading, Option<TimeFormat>)> {
-    const OURS: [&str; 5] = ["nullTokens", "delimiter", "encoding", "dateFormat", "decimalSeparator"];
+fn reading(root: &Node, object: &Node) -> Result<Reading> {
     let loosely = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "").trim_end_matches('s').to_owned();
-    let (mut reading, mut date_format) = (Reading::default(), None);
+    let mut reading = Reading::default();
     for custom in root.list_of("customProperties")?.iter().chain(object.list_of("customProperties")?) {
         let name = custom.require("property")?.text()?;
-        let Some(ours) = OURS.into_iter().find(|ours| loosely(ours) == loosely(name)) else { continue };
+        let Some(ours) = Reading::SETTINGS.into_iter().find(|ours| loosely(ours) == loosely(name)) else { continue };
         if ours != name {
             return Err(custom
                 .error(format!("unknown custom property `{name}`"))
                 .hint(format!("did you mean `{ours}`?")));
         }
-        let value = custom.require("value")?;
-        match name {
-            "nullTokens" => {
-                for token in value.list().unwrap_or(std::slice::from_ref(value)) {
-                    let unquoted_null = || token.error("YAML reads this as no value").hint("put it in quotes: 'NULL'");
-                    reading.null_tokens.push(token.text().map_err(|_| unquoted_null())?.to_owned());
-                }
-            }
-            "delimiter" => {
-                reading.delimiter = Some(match value.text()?.as_bytes() {
-                    b"tab" | b"\\t" => b'\t',
-                    [byte] if !b"\"\r\n".contains(byte) => *byte,
-                    _ => {
-                        return Err(value
-                            .error("this cannot be a delimiter")
-                            .hint("give one ASCII character, or `tab`"));
-                    }
-                });
-            }
-            "dateFormat" => date_format = Some(property::time_format(value)?),
-            "decimalSeparator" => {
-                reading.decimal_comma = Some(match value.text()? {
-                    mark @ ("," | ".") => mark == ",",
-                    _ => return Err(value.error("this cannot be a decimal separator").hint("give ',' or '.'")),
-                });
-            }
-            _ => {
-                let encoding = encoding_rs::Encoding::for_label_no_replacement(value.text()?.as_bytes());
-                reading.encoding = Some(encoding.ok_or_else(|| {
-                    value
-                        .error("this is not an encoding")
-                        .hint("give one such as utf-8, utf-16le, windows-1252 or shift_jis")
-                })?);
-            }
-        }
+        reading.set(name, custom.require("value")?)?;
     }
-    Ok((reading, date_format))
+    Ok(reading)
 }

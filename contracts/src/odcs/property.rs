@@ -3,11 +3,14 @@
 use icelock_site::yaml::Node;
 use icelock_trust::{Result, text};
 
+use super::physical::Physical;
 use super::rules::value_set;
-use super::{ELEMENT_KEYS, constraints, refuse_relationships, unenforceable};
+use super::{ELEMENT_KEYS, constraints};
 use crate::column::Test;
-use crate::time::{TimeFormat, TimeText};
-use crate::{Column, ColumnType, Constraint};
+use crate::contract::{check_name, unenforceable};
+use crate::reading::time_format;
+use crate::time::TimeText;
+use crate::{Column, ColumnType, Constraint, DEEPEST_NESTING, MOST_FIELDS, Reading};
 
 const PROPERTY_KEYS: &[&str] = &[
     "primaryKey",
@@ -26,20 +29,68 @@ const PROPERTY_KEYS: &[&str] = &[
     "criticalDataElement",
     "items",
     "enum",
+    "map",
+    "semanticType",
 ];
-const LOGICAL_TYPES: [&str; 7] = ["string", "integer", "number", "boolean", "date", "timestamp", "time"];
+const LOGICAL_TYPES: [&str; 11] =
+    ["string", "integer", "number", "boolean", "date", "timestamp", "time", "object", "array", "map", "vector"];
 
-/// A `physicalType` such as `decimal(15,2)` or `VARCHAR(40)`.
-#[derive(Default)]
-pub struct Physical {
-    pub name: String,
-    pub sizes: Vec<u64>,
+pub struct Properties<'a> {
+    reading: &'a Reading,
+    /// YAML's aliases can make a short file describe any number.
+    count: usize,
 }
 
-pub fn read(node: &Node, date_format: Option<&TimeFormat>) -> Result<Column> {
-    node.allow(&[ELEMENT_KEYS, PROPERTY_KEYS])?;
-    refuse_relationships(node)?;
-    let name = node.require("name")?.text()?;
+impl<'a> Properties<'a> {
+    pub fn new(reading: &'a Reading) -> Self {
+        Self { reading, count: 0 }
+    }
+
+    /// The `properties` of an object, which is the table itself at depth 0.
+    pub fn fields(&mut self, object: &Node, depth: usize) -> Result<Vec<Column>> {
+        let mut columns = Vec::new();
+        for node in object.list_of("properties")? {
+            let name = node.require("name")?.text()?;
+            check_name(node, name, &columns)?;
+            columns.push(self.read(node, name, depth)?);
+        }
+        Ok(columns)
+    }
+
+    pub fn read(&mut self, node: &Node, name: &str, depth: usize) -> Result<Column> {
+        node.allow(&[ELEMENT_KEYS, PROPERTY_KEYS])?;
+        self.count += 1;
+        if depth > DEEPEST_NESTING || self.count > MOST_FIELDS {
+            return Err(node
+                .error("the contract has too many fields, or nests them too deeply")
+                .hint("flatten or split it"));
+        }
+        let column = match self.nested(node, name, depth)? {
+            Some(nested) => nested,
+            None => flat(node, name, self.reading)?,
+        };
+        let (is_key, unique) = (node.flag_of("primaryKey")? == Some(true), node.flag_of("unique")? == Some(true));
+        let has_rules = !node.list_of("quality")?.is_empty() || !node.list_of("relationships")?.is_empty();
+        if ((is_key || unique) && (depth > 0 || column.kind.is_nested())) || (has_rules && depth > 0) {
+            return Err(unenforceable(
+                node,
+                format_args!("a key, a relationship or a quality rule on {name}, which is nested"),
+            )
+            .hint("write it as a rule of `type: sql` on the object"));
+        }
+        Ok(Column {
+            id: node.text_of("id")?.map(str::to_owned),
+            physical_name: node.text_of("physicalName")?.map(str::to_owned),
+            description: node.text_of("description")?.map(str::to_owned),
+            required: node.flag_of("required")? == Some(true) || is_key,
+            classification: node.text_of("classification")?.map(str::to_owned),
+            unique,
+            ..column
+        })
+    }
+}
+
+fn flat(node: &Node, name: &str, reading: &Reading) -> Result<Column> {
     let physical = node.text_of("physicalType")?.map(Physical::parse).unwrap_or_default();
     let options = node.get("logicalTypeOptions");
     let option = |key| options.and_then(|options| options.get(key));
@@ -57,7 +108,7 @@ pub fn read(node: &Node, date_format: Option<&TimeFormat>) -> Result<Column> {
     }
     let mut time_text = TimeText::default();
     if matches!(kind, ColumnType::Date | ColumnType::Time | ColumnType::Timestamp | ColumnType::Timestamptz) {
-        let fallback = date_format.filter(|_| kind == ColumnType::Date).cloned();
+        let fallback = reading.date_format.clone().filter(|_| kind == ColumnType::Date);
         time_text.format = option("format").map(time_format).transpose()?.or(fallback);
     }
     let zone = option("defaultTimezone").map(time_zone).transpose()?;
@@ -65,29 +116,16 @@ pub fn read(node: &Node, date_format: Option<&TimeFormat>) -> Result<Column> {
     time_text.assumed_zone = zone.filter(|_| !zone_is_written);
 
     let mut column = Column {
-        name: name.to_owned(),
-        physical_name: node.text_of("physicalName")?.map(str::to_owned),
-        description: node.text_of("description")?.map(str::to_owned),
-        required: node.flag_of("required")? == Some(true) || node.flag_of("primaryKey")? == Some(true),
-        unique: node.flag_of("unique")? == Some(true),
-        classification: node.text_of("classification")?.map(str::to_owned),
         constraints: constraints::read(kind, &physical, options, &time_text, zone)?,
-        place: node.place(),
-        kind,
+        is_hex: option("format").map(Node::text).transpose()? == Some("hex"),
         time_text,
+        ..Column::new(name, kind, node.place())
     };
     if let Some(values) = node.get("enum").map(|list| value_set(list, &column)).transpose()? {
         let breach = format!("is not one of the {} allowed values", values.count());
         column.constraints.push(Constraint { test: Test::OneOf(values), breach });
     }
     Ok(column)
-}
-
-pub fn time_format(node: &Node) -> Result<TimeFormat> {
-    TimeFormat::parse(node.text()?).map_err(|part| {
-        unenforceable(node, format_args!("a date format with {part}"))
-            .hint("use yyyy, MM, MMM, dd, HH, hh, a, mm, ss, SSS and XXX, with other letters in single quotes")
-    })
 }
 
 fn time_zone(node: &Node) -> Result<chrono_tz::Tz> {
@@ -99,9 +137,6 @@ fn time_zone(node: &Node) -> Result<chrono_tz::Tz> {
 fn kind(node: &Node, name: &str, physical: &Physical, format: Option<&str>) -> Result<ColumnType> {
     use ColumnType::{Boolean, Date, Decimal, Double, Float, Int, Long, String, Time, Timestamp, Timestamptz};
     let logical = node.text_of("logicalType")?;
-    if matches!(logical, Some("object" | "array")) || node.get("properties").or(node.get("items")).is_some() {
-        return Err(unenforceable(node, format_args!("the nested column {name}")).hint("flatten it into plain columns"));
-    }
     let stored = physical
         .kind()
         .map_err(|problem| node.error(problem).hint("write it like decimal(15,2), with at most 38 digits"))?;
@@ -112,7 +147,8 @@ fn kind(node: &Node, name: &str, physical: &Physical, format: Option<&str>) -> R
         // ODCS 3.0 has no logical type for timestamps and times but `date`.
         | (Some("date"), Some(kind @ (Time | Timestamp | Timestamptz)))
         | (Some("timestamp"), Some(kind @ Timestamptz)) => kind,
-        (Some("string"), _) => String,
+        (Some("string"), Some(kind)) if kind.is_bytes() || matches!(kind, ColumnType::Uuid | ColumnType::Json) => kind,
+(Some("string"), _) => String,
         (Some("integer"), _) if matches!(format, Some("i8" | "i16" | "i32" | "u8" | "u16")) => Int,
         (Some("integer"), _) => Long,
         (Some("number"), _) if format == Some("f32") => Float,
@@ -129,50 +165,4 @@ fn kind(node: &Node, name: &str, physical: &Physical, format: Option<&str>) -> R
             return Err(node.error(format!("the column {name} has no type that icelock knows")).hint(hint));
         }
     })
-}
-
-impl Physical {
-    fn parse(written: &str) -> Self {
-        let written = written.to_lowercase();
-        let mut pieces = written.split(['(', ')', '[', ']']);
-        let (before, sizes, after) = (pieces.next(), pieces.next(), pieces.next());
-        let words = before.into_iter().chain(after).flat_map(str::split_whitespace);
-        Self {
-            name: words.collect::<Vec<_>>().join(" "),
-            sizes: sizes
-                .unwrap_or_default()
-                .split(',')
-                .filter(|size| !size.is_empty())
-                .map(|size| size.trim().parse().unwrap_or(u64::MAX))
-                .collect(),
-        }
-    }
-
-    /// `None` for a name that only the sender's database knows; the logical type then decides.
-    fn kind(&self) -> Result<Option<ColumnType>, String> {
-        Ok(Some(match (self.name.as_str(), self.sizes.as_slice()) {
-            ("decimal" | "numeric" | "number", &[precision, ref scale @ ..]) => {
-                let scale = scale.first().copied().unwrap_or(0);
-                if !(1..=38).contains(&precision) || scale > precision {
-                    return Err(format!("a table cannot hold a {} of this precision and scale", self.name));
-                }
-                ColumnType::Decimal { precision: precision as u8, scale: scale as u8 }
-            }
-            ("tinyint" | "smallint" | "int2" | "int" | "int4" | "int32" | "integer" | "serial", _) => ColumnType::Int,
-            ("bigint" | "long" | "int8" | "int64" | "bigserial", _) => ColumnType::Long,
-            ("float", []) | ("real" | "float4" | "float32", _) => ColumnType::Float,
-            ("float" | "double" | "double precision" | "float8" | "float64", _) => ColumnType::Double,
-            ("bool" | "boolean", _) => ColumnType::Boolean,
-            ("date", _) => ColumnType::Date,
-            ("time", _) => ColumnType::Time,
-            ("timestamp" | "datetime" | "timestamp_ntz" | "timestamp without time zone", _) => ColumnType::Timestamp,
-            ("timestamptz" | "timestamp_tz" | "timestamp_ltz" | "timestamp with time zone", _) => {
-                ColumnType::Timestamptz
-            }
-            ("string" | "text" | "char" | "varchar" | "nchar" | "nvarchar" | "varchar2" | "character varying", _) => {
-                ColumnType::String
-            }
-            _ => return Ok(None),
-        }))
-    }
 }

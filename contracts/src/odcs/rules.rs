@@ -3,7 +3,8 @@
 use icelock_site::yaml::Node;
 use icelock_trust::{Result, Severity, text};
 
-use super::{constraints, unenforceable};
+use super::constraints;
+use crate::contract::{find_column, unenforceable};
 use crate::quality::Expectation;
 use crate::{Column, ColumnType, Measure, QualityRule, ValueSet};
 
@@ -138,7 +139,9 @@ fn library(
                 let hint = "give `validValues` or `pattern` under `arguments`";
                 return Err(rule.error(format!("the rule {name} does not say which values are valid")).hint(hint));
             }
-            if pattern.is_some() && columns[column].kind != ColumnType::String {
+            if pattern.is_some()
+                && !matches!(columns[column].kind, ColumnType::String | ColumnType::Uuid | ColumnType::Json)
+            {
                 let what = format!("the pattern of the rule {name} on a column of type {}", columns[column].kind);
                 return Err(unenforceable(rule, what).hint("use a range, or `type: sql`"));
             }
@@ -149,7 +152,8 @@ fn library(
             None => {
                 allow(&["properties"])?;
                 let listed = argument("properties").map(Node::list).transpose()?.unwrap_or_default();
-                let mut positions = listed.iter().map(|node| find_column(node, columns)).collect::<Result<Vec<_>>>()?;
+                let mut positions =
+                    listed.iter().map(|node| find_column(node, node.text()?, columns)).collect::<Result<Vec<_>>>()?;
                 if positions.is_empty() {
                     positions.extend(0..columns.len());
                 }
@@ -174,14 +178,6 @@ pub fn value_set(list: &Node, column: &Column) -> Result<ValueSet> {
         values.insert(cell.map_err(|misfit| node.error(format!("{written:?} {misfit}")))?);
     }
     Ok(values)
-}
-
-fn find_column(node: &Node, columns: &[Column]) -> Result<usize> {
-    let name = node.text()?;
-    columns.iter().position(|column| column.name == name).ok_or_else(|| {
-        node.error(format!("the contract has no column {name}"))
-            .hint(text::suggest(name, columns.iter().map(|column| column.name.as_str())))
-    })
 }
 
 fn expectations(rule: &Node) -> Result<Vec<Expectation>> {

@@ -3,7 +3,7 @@ use crate::ColumnType;
 
 fn with_property(property: &str) -> Result<Contract> {
     let text = format!("apiVersion: v3.1.0\nschema:\n  - name: t\n    properties:\n      - {{name: a, {property}}}\n");
-    Contract::parse(&Source::new("c.yaml", text.into_bytes()))
+    Contract::parse(&Source::new("c.yaml", text.into_bytes()), None)
 }
 
 fn admits(property: &str, value: &str) -> bool {
@@ -21,7 +21,10 @@ fn logical_and_physical_types_settle_the_stored_type() {
         ("logicalType: date, physicalType: timestamp", ColumnType::Timestamp),
         ("logicalType: timestamp, logicalTypeOptions: {timezone: true}", ColumnType::Timestamptz),
         ("physicalType: 'timestamp(6) with time zone'", ColumnType::Timestamptz),
-        ("logicalType: string, physicalType: uuid", ColumnType::String),
+        ("logicalType: string, physicalType: uuid", ColumnType::Uuid),
+        ("logicalType: string, physicalType: bytea", ColumnType::Binary),
+        ("physicalType: fixed(4)", ColumnType::Fixed(4)),
+        ("logicalType: object", ColumnType::Json),
     ] {
         assert_eq!(with_property(property).unwrap().columns[0].kind, kind, "{property}");
     }
@@ -69,7 +72,8 @@ fn what_cannot_be_enforced_is_refused_with_its_line() {
         ("quality: [{id: r2, type: custom, engine: soda}]", "r2, of type custom for the engine soda"),
         ("quality: [{id: r3, type: text, description: is nice}]", "r3, which is prose"),
         ("quality: [{metric: nulValues, mustBe: 0}]", "`nulValues`"),
-        ("relationships: [{to: other.id}]", "`relationships`"),
+        ("relationships: [{to: [other.a, other.b]}]", "does not pair its columns"),
+        ("items: {logicalType: string}", "belongs to the logicalType array"),
     ] {
         let message = with_property(&format!("logicalType: string, {property}")).unwrap_err().message;
         assert!(message.starts_with("c.yaml:5: ") && message.contains(named), "{message}");

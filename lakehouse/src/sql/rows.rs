@@ -4,7 +4,6 @@
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
@@ -17,12 +16,12 @@ use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::arrow::{ArrowReaderBuilder, type_to_arrow_type};
 use iceberg::scan::FileScanTask;
-use iceberg::spec::{DataContentType, DataFile};
+use iceberg::spec::{DataContentType, DataFile, PrimitiveType};
 use icelock_trust::{Context, Error, Result};
 
 use super::names::folded;
 use crate::bounds::may_overlap;
-use crate::{Table, Written};
+use crate::{Table, Written, types};
 
 /// Some columns of some of a table's files. They are read by field id under the table's present schema,
 /// so a column that was added since a file was written reads as null.
@@ -65,13 +64,13 @@ impl Rows {
         for name in columns {
             let field = self.table.metadata.current_schema().as_struct().field_by_name(name);
             let field = field.ok_or_else(|| Error::invalid(format!("{} has no column {name}", self.table.name)))?;
-            let kind = type_to_arrow_type(&field.field_type).or_fault(name)?;
-            // Queries see every integer in 64 bits, so that a price times a quantity has room.
-            fields.push(Field::new(
-                folded(name),
-                if kind == DataType::Int32 { DataType::Int64 } else { kind },
-                !field.required,
-            ));
+            let kind = match field.field_type.as_primitive_type() {
+                // Queries see every integer in 64 bits, so that a price times a quantity has room.
+                Some(PrimitiveType::Int) => DataType::Int64,
+                Some(PrimitiveType::Uuid) => DataType::Utf8,
+                _ => type_to_arrow_type(&field.field_type).or_fault(name)?,
+            };
+            fields.push(Field::new(folded(name), kind, !field.required));
             field_ids.push(field.id);
         }
         Ok(Self { field_ids, schema: Arc::new(Schema::new(fields)), ..self.clone() })
@@ -171,7 +170,7 @@ impl PartitionStream for Rows {
                 .columns()
                 .iter()
                 .zip(schema.fields())
-                .map(|(column, field)| cast(column, field.data_type()))
+                .map(|(column, field)| types::queried(column, field.data_type()))
                 .collect::<Result<_, _>>()?;
             Ok(RecordBatch::try_new_with_options(schema.clone(), columns, &options)?)
         });

@@ -20,7 +20,7 @@ pub struct Keys<'a> {
 
 /// Rows whose values in some columns are already taken.
 #[derive(Clone, Default)]
-struct Clashes {
+pub struct Clashes {
     count: u64,
     /// By record: the values, and the earlier record or the delivery that has them.
     examples: BTreeMap<u64, (String, String)>,
@@ -134,7 +134,7 @@ impl<'a> Keys<'a> {
     }
 
     /// `query` gives the key's columns, how many rows clash, one such record, and what it clashes with.
-    fn clashes(&self, query: &str, main: Option<&Rows>) -> Result<Result<Clashes, String>> {
+    pub fn clashes(&self, query: &str, main: Option<&Rows>) -> Result<Result<Clashes, String>> {
         let mut sql = (self.delivered.sql)()?;
         sql.register("delivered", &self.delivered.rows)?;
         main.map(|main| sql.register("published", main)).transpose()?;
@@ -146,7 +146,7 @@ impl<'a> Keys<'a> {
         }
     }
 
-    fn findings(
+    pub fn findings(
         &self,
         clashes: Result<Clashes, String>,
         columns: &[usize],

@@ -2,16 +2,18 @@
 
 mod keys;
 mod queries;
+mod references;
 
 use arrow::array::RecordBatch;
 
 use icelock_contracts::{Contract, Measure};
 use icelock_lakehouse::{DataWriter, Design, Rows, Sql, Table, Written};
-use icelock_trust::{Check, Finding, Report, Result, text};
+use icelock_trust::{Check, Digest, Finding, Report, Result, text};
 use icelock_validators::{InputFile, Inspector, Landmarks, limit};
 
 use self::keys::Keys;
 pub use self::queries::require_sound_queries;
+pub use self::references::Referenced;
 
 /// Starts a query session. Contracts that need none do not pay for one.
 pub type NewSql<'a> = &'a dyn Fn() -> Result<Sql>;
@@ -20,8 +22,8 @@ pub struct Content<'a> {
     pub contract: &'a Contract,
     pub design: &'a Design,
     pub table: &'a Table,
-    /// False on the sender's side, where what depends on main is listed as not run.
-    pub knows_main: bool,
+    /// `None` on the sender's side, where what depends on the site's tables is listed as not run.
+    pub referenced: Option<&'a [Referenced]>,
     pub delivery: &'a str,
     pub folder: &'a str,
 
@@ -33,6 +35,7 @@ pub struct Outcome {
     pub checked: Option<Checked>,
     pub rows: Option<u64>,
     pub sandboxed: bool,
+    pub clamav: Option<(String, Digest)>,
 }
 
 /// Data files whose rows passed every check on content. Only these can be staged.
@@ -70,7 +73,12 @@ impl Content<'_> {
             .inspector
             .inspect(files, Some(self.contract), |batch| observe(&batch).and_then(|()| writer.write(&batch)))?;
         report.extend(inspection.report);
-        let mut outcome = Outcome { checked: None, rows: inspection.rows, sandboxed: inspection.sandboxed };
+        let mut outcome = Outcome {
+            checked: None,
+            rows: inspection.rows,
+            sandboxed: inspection.sandboxed,
+            clamav: inspection.clamav,
+        };
         let Some(rows) = inspection.rows else {
             self.leave_unchecked(report);
             return Ok(outcome);
@@ -91,7 +99,7 @@ impl Content<'_> {
             contract: self.contract,
             rows: self.table.written_rows(&written)?,
             count: rows,
-            main: (self.knows_main && needs_main(self.contract))
+            main: (self.referenced.is_some() && needs_main(self.contract))
                 .then(|| self.table.rows(self.table.main()))
                 .transpose()?,
             landmarks: &inspection.landmarks,
@@ -100,6 +108,7 @@ impl Content<'_> {
         let mut keys = Keys::new(&delivered);
         keys.check_within(report)?;
         keys.check_against_main(report)?;
+        references::check(&delivered, &self.table.name, self.referenced, report)?;
         queries::check(&delivered, |_| true, report)?;
         for rule in &self.contract.quality {
             if let Measure::Text { description } = &rule.measure {

@@ -1,9 +1,9 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use icelock_contracts::{Contract, show_cell};
+use icelock_contracts::{Contract, show_value};
 use icelock_lakehouse::{Design, Sql};
-use icelock_site::{FileFormat, Inspection, Source, read_rules};
+use icelock_site::{Inspection, Source, read_rules};
 use icelock_trust::{Check, Context, Error, Listed, Monitor, Report, Result, text};
 use icelock_validators::{InputFile, Inspector, RuleSet};
 use tokio::runtime::Handle;
@@ -12,7 +12,8 @@ use crate::content::{Content, require_sound_queries};
 
 /// The site's checks on content, on the sender's side.
 pub struct Checker<'a> {
-    pub contract: &'a Path,
+    pub contract: &'a Source,
+    pub object: Option<&'a str>,
     pub rules: Option<&'a Path>,
     pub allow_unsandboxed: bool,
     pub runtime: &'a Handle,
@@ -30,7 +31,7 @@ pub struct Precheck {
 impl Checker<'_> {
     /// The files together are taken as one delivery. `show_row` is given each typed row, by column, as text.
     pub fn check(&self, paths: &[PathBuf], mut show_row: Option<ShowRow<'_>>) -> Result<Precheck> {
-        let contract = Contract::parse(&Source::read(Path::new(""), self.contract)?)?;
+        let contract = Contract::parse(self.contract, self.object)?;
         let rules = self
             .rules
             .map(|folder| {
@@ -39,26 +40,17 @@ impl Checker<'_> {
             .transpose()?;
         let files = paths.iter().map(|path| input_file(path)).collect::<Result<Vec<_>>>()?;
         let settings = Inspection { allow_unsandboxed: self.allow_unsandboxed, ..Inspection::default() };
-        let scratch = tempfile::Builder::new()
-            .prefix("icelock-check-")
-            .permissions(std::fs::Permissions::from_mode(0o700))
-            .tempdir()?;
+        let scratch = private_folder()?;
         let design = Design::unpartitioned(&contract)?;
         let content = Content {
             contract: &contract,
             design: &design,
             table: &design.draft(&"check.rows".parse()?, &fs_err::canonicalize(scratch.path())?, self.runtime)?,
-            knows_main: false,
+            referenced: None,
             delivery: "check",
             folder: "check",
 
-            inspector: Inspector {
-                rules: rules.as_ref(),
-                settings: &settings,
-                formats: FileFormat::ALL,
-                scratch: scratch.path(),
-                monitor: self.monitor,
-            },
+            inspector: Inspector { rules: rules.as_ref(), ..Inspector::plain(&settings, scratch.path(), self.monitor) },
             sql: &|| Sql::new(self.runtime, scratch.path(), settings.timeout, self.monitor),
         };
         let mut report = Report::default();
@@ -69,7 +61,7 @@ impl Checker<'_> {
                     .columns
                     .iter()
                     .zip(batch.columns())
-                    .map(move |(column, values)| Ok((column.name.clone(), show_cell(values, row)?)))
+                    .map(move |(column, values)| Ok((column.name.clone(), show_value(column, values, row)?)))
             };
             (0..batch.num_rows()).try_for_each(|row| show_row(cells(row).collect::<Result<_>>()?))
         })?;
@@ -95,14 +87,23 @@ impl Checker<'_> {
     }
 }
 
-/// Reads a contract, and plans its queries without any rows.
-pub fn lint(path: &Path, runtime: &Handle, monitor: &Monitor) -> Result<Contract> {
-    let (contract, scratch) = (Contract::parse(&Source::read(Path::new(""), path)?)?, tempfile::tempdir()?);
-    let table = Design::unpartitioned(&contract)?.draft(&"check.rows".parse()?, scratch.path(), runtime)?;
-    require_sound_queries(&contract, &table, &|| {
-        Sql::new(runtime, scratch.path(), Inspection::default().timeout, monitor)
-    })?;
-    Ok(contract)
+/// Reads each object of a contract, or the one that is named, and plans its queries without any rows.
+pub fn lint(source: &Source, object: Option<&str>, runtime: &Handle, monitor: &Monitor) -> Result<Vec<Contract>> {
+    let (names, scratch) =
+        (object.map_or_else(|| Contract::objects(source), |name| Ok(vec![name.to_owned()]))?, tempfile::tempdir()?);
+    let one = |name: &String| {
+        let contract = Contract::parse(source, Some(name))?;
+        let table = Design::unpartitioned(&contract)?.draft(&"check.rows".parse()?, scratch.path(), runtime)?;
+        require_sound_queries(&contract, &table, &|| {
+            Sql::new(runtime, scratch.path(), Inspection::default().timeout, monitor)
+        })?;
+        Ok(contract)
+    };
+    names.iter().map(one).collect()
+}
+
+pub(super) fn private_folder() -> Result<tempfile::TempDir> {
+    Ok(tempfile::Builder::new().prefix("icelock-").permissions(std::fs::Permissions::from_mode(0o700)).tempdir()?)
 }
 
 pub(super) fn input_file(path: &Path) -> Result<InputFile> {
@@ -119,5 +120,6 @@ pub(super) fn input_file(path: &Path) -> Result<InputFile> {
         bytes: metadata.len(),
         holds_rows: !Listed::is_attachment(&name),
         name,
+        ..InputFile::default()
     })
 }

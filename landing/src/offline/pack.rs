@@ -2,8 +2,8 @@ use std::path::{Path, PathBuf};
 
 use icelock_site::durable;
 use icelock_trust::{
-    Digest, Error, Headers, Listed, MANIFEST_SUFFIX, Manifest, Monitor, Namespace, Result, SIGNATURE_SUFFIX, SecretKey,
-    Task, normal_name, text,
+    Checksum, Digest, Error, Headers, Listed, MANIFEST_SUFFIX, Manifest, Monitor, Namespace, PersonalKey, Result,
+    SIGNATURE_SUFFIX, Task, normal_name, text,
 };
 use serde::Serialize;
 
@@ -31,7 +31,7 @@ pub struct Packed {
 impl Parcel<'_> {
     /// Names are flat and carry the feed and number, because diodes drop folders and refuse a name that exists.
     /// Nothing appears in `out` until every file is copied, and no different file is ever replaced.
-    pub fn pack(&self, key: &SecretKey, out: &Path, monitor: &Monitor) -> Result<Packed> {
+    pub fn pack(&self, key: &PersonalKey, out: &Path, monitor: &Monitor) -> Result<Packed> {
         if !text::is_plain_name(self.feed) {
             return Err(Error::invalid(format!("{:?} cannot be a feed's name", self.feed))
                 .hint("give the name under [feeds] at the site"));
@@ -44,17 +44,16 @@ impl Parcel<'_> {
         durable::create_folder(out)?;
         let stem = format!("{}-{:06}", self.feed, self.sequence);
         let task = monitor.task("packing", inputs.iter().map(|input| input.bytes).sum());
-        let (mut listed, mut drafts) = (Vec::<Listed>::new(), Vec::new());
+        let (mut listed, mut drafts, mut digests) = (Vec::<Listed>::new(), Vec::new(), Vec::new());
         for (path, input) in self.files.iter().zip(&inputs) {
             let name = normal_name(&format!("{stem}.{}", path.file_name().unwrap_or_default().to_string_lossy()));
             if listed.iter().any(|other| other.name.to_lowercase() == name.to_lowercase()) {
                 return Err(Error::invalid(format!("two files would both be called {name}")).hint("rename one of them"));
             }
             let mut draft = durable::draft(out)?;
-            listed.push(Listed {
-                name,
-                digest: Digest::copying(&mut fs_err::File::open(&input.path)?, &mut draft, &task)?.0,
-            });
+            let (digest, _) = Digest::copying(&mut fs_err::File::open(&input.path)?, &mut draft, &task)?;
+            listed.push(Listed::new(name, Checksum::Sha256(digest)));
+            digests.push(digest);
             drafts.push(draft);
         }
         let headers = Headers {
@@ -64,7 +63,7 @@ impl Parcel<'_> {
             rows: self.rows,
         };
         let files: Vec<PathBuf> = listed.iter().map(|file| out.join(&file.name)).collect();
-        let digests: Vec<Digest> = listed.iter().map(|file| file.digest).collect();
+
         let manifest = Manifest { headers, files: listed }.to_text();
         let packed = Packed {
             sequence: self.sequence,

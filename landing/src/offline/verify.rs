@@ -2,13 +2,17 @@ use std::collections::HashSet;
 use std::io;
 use std::path::Path;
 
-use icelock_site::durable;
+use icelock_site::{Inspection, durable};
 use icelock_trust::{
-    Check, Context, Digest, Error, Finding, Headers, Manifest, Monitor, PublicKey, Result, Signed, normal_name,
+    Check, Checksum, Context, Digest, Error, Finding, Headers, Manifest, Monitor, PublicKey, Result, Sha512Reader,
+    Signed, normal_name,
 };
+use icelock_validators::Inspector;
 
+use super::check::private_folder;
+use crate::archived::{Unpacked, may_be_bag, unlisted_in_bag};
+use crate::envelope::Envelope;
 use crate::folder::{Folder, beside_manifest};
-use crate::import::Envelope;
 use crate::seal::mismatch;
 
 /// What one manifest, and the files that it lists, turned out to be.
@@ -25,49 +29,89 @@ pub fn verify(path: &Path, signer: &PublicKey, monitor: &Monitor) -> Result<(Vec
     let folder = Folder::list(if is_folder { path } else { durable::parent(path) })?;
     let asked = normal_name(&path.file_name().unwrap_or_default().to_string_lossy());
     let (mut verifications, mut claimed) = (Vec::new(), HashSet::new());
-    for name in folder.manifests().filter(|name| is_folder || *name == asked) {
+    for name in folder.manifests().into_iter().filter(|name| is_folder || *name == asked) {
         let Some(envelope) = Envelope::read(&folder, name)? else { continue };
         let verification = verify_one(&folder, &envelope, signer, monitor)?;
         claimed.extend(verification.files.iter().map(|file| beside_manifest(name, file)).chain(envelope.names()));
+        claimed.extend(folder.companions(name));
         verifications.push(verification);
+    }
+    for (name, entry) in folder
+        .entries
+        .iter()
+        .filter(|(name, entry)| entry.is_regular && may_be_bag(name) && (is_folder || **name == asked))
+    {
+        if !claimed.contains(name)
+            && let Some(verification) = verify_archive(name, &folder.path(entry), signer, monitor)?
+        {
+            claimed.insert(name.clone());
+            verifications.push(verification);
+        }
     }
     if let Some(unreadable) = folder.unreadable.first().filter(|_| is_folder) {
         return Err(unreadable.clone());
     }
     if verifications.is_empty() {
         return Err(Error::refused(format!("there is no manifest at {}", path.display()))
-            .hint("give a NAME.sha256 file, or the folder that holds one"));
+            .hint("give a NAME.sha256 file, the folder that holds one, or a bag"));
     }
     Ok((verifications, folder.entries.into_keys().filter(|name| is_folder && !claimed.contains(name)).collect()))
 }
 
-fn verify_one(folder: &Folder, envelope: &Envelope, signer: &PublicKey, monitor: &Monitor) -> Result<Verification> {
-    let mut verification = Verification {
-        manifest: envelope.name.clone(),
-        headers: Headers::default(),
-        files: Vec::new(),
-        findings: Vec::new(),
-    };
-    let manifest = match authenticate(envelope, signer) {
-        Ok(manifest) => manifest,
-        Err(finding) => return Ok(Verification { findings: vec![finding.in_file(&envelope.name)], ..verification }),
-    };
-    for file in &manifest.files {
-        let entry = folder.entries.get(&beside_manifest(&envelope.name, &file.name));
-        let opened = entry.filter(|entry| entry.is_regular).map(|entry| folder.open(entry)).transpose()?.flatten();
-        let hash = |(mut file, stamp): (_, crate::folder::Stamp)| {
-            Digest::copying(&mut file, &mut io::sink(), &monitor.task("verifying", stamp.bytes))
-        };
-        let found = opened.map(hash).transpose()?;
-        if found.is_none_or(|(digest, _)| digest != file.digest) {
-            verification.findings.push(mismatch(file, found, entry.is_some_and(|entry| !entry.is_regular)));
-        }
-        verification.files.push(file.name.clone());
+fn verify_archive(name: &str, path: &Path, signer: &PublicKey, monitor: &Monitor) -> Result<Option<Verification>> {
+    let (settings, scratch, path) = (Inspection::default(), private_folder()?, fs_err::canonicalize(path)?);
+    let inspector = Inspector::plain(&settings, scratch.path(), monitor);
+    let mut unpacked = Unpacked::of(&inspector, name, &path, false)?;
+    let Some(mut envelope) = unpacked.envelope.take() else { return Ok(None) };
+    if authenticate(&envelope, signer).is_ok() {
+        unpacked = Unpacked::of(&inspector, name, &path, true)?;
+        envelope = unpacked.envelope.take().unwrap_or(envelope);
     }
-    Ok(Verification { headers: manifest.headers, ..verification })
+    let mut verification = verify_one(&unpacked.folder, &envelope, signer, monitor)?;
+    verification.findings.splice(0..0, unpacked.damage.take());
+    Ok(Some(verification))
 }
 
-fn authenticate(envelope: &Envelope, signer: &PublicKey) -> Result<Manifest, Box<Finding>> {
+fn verify_one(folder: &Folder, envelope: &Envelope, signer: &PublicKey, monitor: &Monitor) -> Result<Verification> {
+    let open = |signed| {
+        envelope.open(&signed, &mut |tag| envelope.tag_in(folder, tag)).map_err(|unread| Box::new(unread.finding))
+    };
+    let (manifest, mut findings) = match authenticate(envelope, signer).and_then(open) {
+        Ok(manifest) if envelope.is_bag() => (manifest.clone(), unlisted_in_bag(folder, envelope, &manifest)),
+        Ok(manifest) => (manifest, Vec::new()),
+        Err(finding) => (Manifest::default(), vec![finding.in_file(&envelope.name)]),
+    };
+    findings.extend(mismatches(folder, envelope, &manifest, monitor)?);
+    let files = manifest.files.into_iter().map(|file| file.name).collect();
+    Ok(Verification { manifest: envelope.name.clone(), headers: manifest.headers, files, findings })
+}
+
+/// The listed files that are missing or different.
+pub(crate) fn mismatches(
+    folder: &Folder,
+    envelope: &Envelope,
+    manifest: &Manifest,
+    monitor: &Monitor,
+) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    for file in &manifest.files {
+        let entry = folder.entries.get(&beside_manifest(&envelope.name, &file.name));
+        let Some((source, stamp)) =
+            entry.filter(|entry| entry.is_regular).map(|entry| folder.open(entry)).transpose()?.flatten()
+        else {
+            findings.push(mismatch(file, None, entry.is_some_and(|entry| !entry.is_regular)));
+            continue;
+        };
+        let mut source = Sha512Reader::new(source, file.checksum.is_sha512());
+        let (digest, bytes) = Digest::copying(&mut source, &mut io::sink(), &monitor.task("verifying", stamp.bytes))?;
+        if source.finish().unwrap_or(Checksum::Sha256(digest)) != file.checksum {
+            findings.push(mismatch(file, Some((digest, bytes)), false));
+        }
+    }
+    Ok(findings)
+}
+
+fn authenticate(envelope: &Envelope, signer: &PublicKey) -> Result<Signed, Box<Finding>> {
     let refuse = |problem: String| {
         Box::new(
             Finding::error(Check::Signature, problem)
@@ -87,5 +131,5 @@ fn authenticate(envelope: &Envelope, signer: &PublicKey) -> Result<Manifest, Box
             signer.fingerprint()
         )));
     }
-    Manifest::parse(&signed)
+    Ok(signed)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchReader};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef, TimeUnit};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::{FileReader, StreamReader};
 use icelock_trust::{Check, Finding, Result};
@@ -13,28 +13,15 @@ use icelock_trust::{Check, Finding, Result};
 use super::Mapping;
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::format::first_bytes;
-use crate::parallel;
+use crate::{InputFile, parallel};
 
 const BATCH_ROWS: usize = 16_384;
 
 pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
-    let source = BufReader::new(fs_err::File::open(&reader.file.path)?);
-    let opened: Result<Box<dyn RecordBatchReader + Send>, _> = if first_bytes(reader.file)?.starts_with(b"ARROW1") {
-        FileReader::try_new(source, None).map(|batches| Box::new(batches) as _)
-    } else {
-        StreamReader::try_new(source, None).map(|batches| Box::new(batches) as _)
+    let (batches, schema) = match open(reader.file)? {
+        Ok(opened) => opened,
+        Err(refusal) => return Ok(Err(vec![refusal])),
     };
-    let batches = match opened {
-        Ok(batches) => batches,
-        Err(cause) => return Ok(Err(vec![unreadable(&cause)])),
-    };
-    let fields = batches
-        .schema()
-        .fields()
-        .iter()
-        .map(|field| Field::new(field.name(), plain(field.data_type()), true))
-        .collect::<Vec<_>>();
-    let schema = Arc::new(Schema::new(fields));
     let mapping = match Mapping::new(reader, &schema, &[]) {
         Ok(mapping) => mapping,
         Err(refusals) => return Ok(Err(refusals)),
@@ -67,6 +54,22 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
     Ok(Ok(Read::plainly("Arrow IPC")))
 }
 
+type Batches = Box<dyn RecordBatchReader + Send>;
+
+/// Also gives its schema, in plain types.
+pub fn open(file: &InputFile) -> Result<Result<(Batches, SchemaRef), Finding>> {
+    let source = BufReader::new(fs_err::File::open(&file.path)?);
+    let opened: Result<Batches, _> = if first_bytes(file)?.starts_with(b"ARROW1") {
+        FileReader::try_new(source, None).map(|batches| Box::new(batches) as _)
+    } else {
+        StreamReader::try_new(source, None).map(|batches| Box::new(batches) as _)
+    };
+    Ok(opened.map_err(|cause| unreadable(&cause)).map(|batches| {
+        let schema = Schema::new(Vec::from_iter(batches.schema().fields().iter().map(plain_field)));
+        (batches, Arc::new(schema))
+    }))
+}
+
 /// Arrow has several layouts for the same values.
 fn plain(kind: &DataType) -> DataType {
     match kind {
@@ -74,10 +77,21 @@ fn plain(kind: &DataType) -> DataType {
         DataType::RunEndEncoded(_, values) => plain(values.data_type()),
         DataType::LargeUtf8 | DataType::Utf8View => DataType::Utf8,
         DataType::LargeBinary | DataType::BinaryView => DataType::Binary,
+        DataType::List(item)
+        | DataType::LargeList(item)
+        | DataType::FixedSizeList(item, _)
+        | DataType::ListView(item)
+        | DataType::LargeListView(item) => DataType::List(plain_field(item)),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(plain_field).collect()),
+        DataType::Map(entry, is_sorted) => DataType::Map(plain_field(entry), *is_sorted),
         DataType::Float16 => DataType::Float32,
         DataType::Date64 => DataType::Timestamp(TimeUnit::Millisecond, None),
         other => other.clone(),
     }
+}
+
+fn plain_field(field: &FieldRef) -> FieldRef {
+    Field::new(field.name(), plain(field.data_type()), field.is_nullable()).into()
 }
 
 fn in_plain_types(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, ArrowError> {

@@ -1,21 +1,23 @@
 //! From a file's column type to the contract's, value by value. Arrow's own casts round, wrap or give nulls.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, new_null_array};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float64Type, Int64Type, TimeUnit, TimestampNanosecondType};
+use arrow::array::{Array, ArrayRef, AsArray, ListArray, MapArray, UInt64Array, new_null_array};
+use arrow::compute::{cast, take};
+use arrow::datatypes::{DataType, Fields, Float64Type, Int64Type, TimeUnit, TimestampNanosecondType};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use icelock_contracts::{Cell, Column, ColumnType, Misfit, show_cell};
 use icelock_trust::{Context, Result};
 
 use crate::builder::{ColumnBuilder, Typed};
+use crate::columns::column_named;
 
 const DAY_IN_MICROS: i128 = 86_400_000_000;
 /// The years 0 to 9999, as in text files. Many engines cannot read others.
 const DAYS: RangeInclusive<i128> = -719_528..=2_932_896;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub enum Conversion {
     AllNull,
     /// Every value of the source type is a value of the target.
@@ -26,11 +28,18 @@ pub enum Conversion {
     Retime {
         nanos_in_unit: i128,
     },
+    /// A time without a zone, in the contract's `defaultTimezone`.
+    Localise,
+    /// Sixteen bytes.
+    ToUuid,
+    /// For each of the contract's fields, its position in the source.
+    Fields(Vec<(usize, Conversion)>),
+    Items(Box<Conversion>),
 }
 
 impl Conversion {
     /// `None` if the two types mean different things. An INT96 timestamp does not say whether it has a zone.
-    pub fn between(source: &DataType, is_int96: bool, target: ColumnType) -> Option<Self> {
+    pub fn between(source: &DataType, is_int96: bool, column: &Column) -> Option<Self> {
         use ColumnType::{Boolean, Date, Decimal, Double, Float, Int, Long, String, Time, Timestamp, Timestamptz};
         let retime = |unit: &TimeUnit| Self::Retime {
             nanos_in_unit: match unit {
@@ -40,7 +49,7 @@ impl Conversion {
                 TimeUnit::Nanosecond => 1,
             },
         };
-        Some(match (source, target) {
+        Some(match (source, column.kind) {
             (DataType::Null, _) => Self::AllNull,
             (DataType::Utf8, String)
             | (DataType::Boolean, Boolean)
@@ -48,24 +57,87 @@ impl Conversion {
             | (DataType::Int64, Long)
             | (DataType::Float32, Float | Double)
             | (DataType::Float64, Double) => Self::Widen,
+            (DataType::Binary | DataType::FixedSizeBinary(_), target) if target.is_bytes() => Self::Widen,
+            (DataType::FixedSizeBinary(16), ColumnType::Uuid) => Self::ToUuid,
             (DataType::Utf8 | DataType::Binary, _) => Self::FromText,
+            (DataType::Struct(fields), ColumnType::Struct) if fields.len() == column.children.len() => {
+                let position =
+                    |child| fields.iter().position(|field| column_named(&column.children, field.name()) == Some(child));
+                Self::fields(fields, (0..fields.len()).map(position), column)?
+            }
+            (DataType::List(item), ColumnType::List) => {
+                Self::Items(Self::between(item.data_type(), false, &column.children[0])?.into())
+            }
+            // A map's key and value are known by their positions.
+            (DataType::Map(entry, _), ColumnType::Map) => match entry.data_type() {
+                DataType::Struct(fields) => {
+                    Self::Items(Self::fields(fields, [Some(0), Some(1)], &column.children[0])?.into())
+                }
+                _ => return None,
+            },
             (number, Int | Long | Float | Double | Decimal { .. }) if number.is_numeric() => Self::Renumber,
             (DataType::Date32, Date) => Self::Retime { nanos_in_unit: DAY_IN_MICROS * 1000 },
             (DataType::Time32(unit) | DataType::Time64(unit), Time)
             | (DataType::Timestamp(unit, None), Timestamp | Date)
             | (DataType::Timestamp(unit, Some(_)), Timestamptz) => retime(unit),
             (DataType::Timestamp(unit, None), Timestamptz) if is_int96 => retime(unit),
+            (DataType::Timestamp(_, None), Timestamptz) if column.has_default_zone() => Self::Localise,
             _ => return None,
         })
     }
 
+    fn fields(fields: &Fields, positions: impl IntoIterator<Item = Option<usize>>, column: &Column) -> Option<Self> {
+        let field = |(position, child): (Option<usize>, _)| {
+            Some((position?, Self::between(fields.get(position?)?.data_type(), false, child)?))
+        };
+        positions.into_iter().zip(&column.children).map(field).collect::<Option<_>>().map(Self::Fields)
+    }
+
     /// `int96_nanos` is the same column read in nanoseconds, if it is stored as INT96.
-    pub fn apply(self, source: &ArrayRef, int96_nanos: Option<&ArrayRef>, column: &Column) -> Result<Typed> {
+    pub fn apply(&self, source: &ArrayRef, int96_nanos: Option<&ArrayRef>, column: &Column) -> Result<Typed> {
         let cast_to = |target: &DataType| cast(source, target).or_fault("cannot convert a column");
         let whole = |array| Ok(Typed { array, misfits: Vec::new() });
-        let mut builder = ColumnBuilder::new(column.kind, source.len());
-        match self {
-            Self::AllNull => return whole(new_null_array(&column.kind.arrow(), source.len())),
+        let mut builder = ColumnBuilder::new(column, source.len());
+        match *self {
+            Self::AllNull => return whole(new_null_array(column.field().data_type(), source.len())),
+            Self::Fields(ref fields) => {
+                let convert = |((position, conversion), child): (&(usize, Self), _)| {
+                    conversion.apply(source.as_struct().column(*position), None, child)
+                };
+                let children = fields.iter().zip(&column.children).map(convert).collect::<Result<_>>()?;
+                return Typed::nested(column, children, None, source.nulls().cloned(), Vec::new());
+            }
+            Self::Items(ref conversion) => {
+                // A copy has only these rows' items, and none under a null.
+                let rows = UInt64Array::from_iter_values(0..source.len() as u64);
+                let lists = match source.as_map_opt().cloned().map(MapArray::into_parts) {
+                    Some((entry, offsets, entries, nulls, _)) => {
+                        ListArray::try_new(entry, offsets, Arc::new(entries), nulls)
+                    }
+                    None => Ok(source.as_list::<i32>().clone()),
+                };
+                let lists = lists.and_then(|lists| take(&lists, &rows, None)).or_fault("cannot convert a column")?;
+                let (_, offsets, items, nulls) = lists.as_list::<i32>().clone().into_parts();
+                let items = conversion.apply(&items, None, &column.children[0])?;
+                return Typed::nested(column, vec![items], Some(offsets), nulls, Vec::new());
+            }
+            Self::Localise => {
+                for row in 0..source.len() {
+                    match show_cell(source, row) {
+                        Ok(Some(local)) => builder.push(column.read_standard(&local), || local.clone()),
+                        Ok(None) => builder.push_null(),
+                        Err(_) => builder.push(Err("lies outside the years 0 to 9999".into()), Default::default),
+                    }
+                }
+            }
+            Self::ToUuid => {
+                for value in source.as_fixed_size_binary() {
+                    match value.and_then(|bytes| uuid::Uuid::from_slice(bytes).ok()) {
+                        Some(uuid) => builder.push_text(&uuid.to_string()),
+                        None => builder.push_null(),
+                    }
+                }
+            }
             Self::Widen => return whole(cast_to(&column.kind.arrow())?),
             // A decimal's stated precision is a claim, so even the same type has its values checked.
             Self::Renumber if *source.data_type() == column.kind.arrow() && fits_its_precision(source) => {
@@ -77,10 +149,11 @@ impl Conversion {
                         builder.push_null();
                         continue;
                     };
-                    let read = str::from_utf8(bytes)
-                        .map_err(|_| "is not UTF-8 text".into())
-                        .and_then(|text| column.read(text));
-                    builder.push(read, || String::from_utf8_lossy(bytes).into_owned());
+                    match str::from_utf8(bytes) {
+                        Ok(text) => builder.push_text(text),
+                        Err(_) => builder
+                            .push(Err("is not UTF-8 text".into()), || String::from_utf8_lossy(bytes).into_owned()),
+                    }
                 }
             }
             Self::Renumber => renumber(source, column.kind, &mut builder)?,
@@ -112,7 +185,7 @@ fn fits_its_precision(array: &ArrayRef) -> bool {
     decimals.is_some_and(|decimals| decimals.validate_decimal_precision(decimals.precision()).is_ok())
 }
 
-fn renumber(source: &ArrayRef, target: ColumnType, builder: &mut ColumnBuilder) -> Result<()> {
+fn renumber(source: &ArrayRef, target: ColumnType, builder: &mut ColumnBuilder<'_>) -> Result<()> {
     let failed = "cannot convert a column";
     // Arrow prints only as many digits as a decimal claims to have, so each is given the most.
     let source = &match source.data_type() {

@@ -23,14 +23,18 @@ impl Mapping {
         let (mut sources, mut refusals) = (Vec::new(), Vec::new());
         for (in_file, (field, position)) in schema.fields().iter().zip(positions).enumerate() {
             let (column, stored) = (&reader.contract.columns[position], field.data_type());
-            match Conversion::between(stored, int96.contains(&in_file), column.kind) {
+            match Conversion::between(stored, int96.contains(&in_file), column) {
                 Some(conversion) => sources.push((position, (in_file, conversion))),
                 None => {
                     let hint = match stored {
                         DataType::Timestamp(..) => "write it with a zone exactly if the contract sets `timezone: true`",
                         _ => "write the column in the contract's type",
                     };
-                    let problem = format!("is {stored} in the file, and {} in the contract", column.kind);
+                    let problem = format!(
+                        "is {} in the file, and {} in the contract",
+                        icelock_trust::text::clipped(&stored.to_string()),
+                        column.type_name()
+                    );
                     refusals.push(Finding::error(Check::Contract, problem).in_column(&column.name).hint(hint));
                 }
             }
@@ -54,7 +58,8 @@ impl Mapping {
         let columns = self.0.iter().zip(&reader.contract.columns).map(convert).collect::<Result<Vec<_>>>()?;
         let lines = (0..batch.num_rows() as u64).map(|row| first_line.saturating_add(row)).collect();
         let mut block = Block { lines, source_bytes, ..Block::default() };
-        reader.scan_cells(&columns, &mut block);
+        reader.screen_cells(&columns, &mut block);
+        reader.check_records(&columns, &mut block)?;
         reader.check(columns, block)
     }
 }

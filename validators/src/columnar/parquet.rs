@@ -13,7 +13,7 @@ use parquet::errors::ParquetError;
 
 use super::Mapping;
 use crate::block::{Block, FileRead, Read, Reader};
-use crate::parallel;
+use crate::{InputFile, parallel};
 
 const BATCH_BYTES: i64 = 2 << 20;
 
@@ -28,11 +28,7 @@ struct Plan<'a> {
 }
 
 pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
-    // The writer's own Arrow schema only brings other layouts of the same values.
-    let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-    let planned = ArrowReaderMetadata::load(fs_err::File::open(&reader.file.path)?.file(), options)
-        .map_err(|cause| vec![unreadable(&cause)])
-        .and_then(|metadata| Plan::new(reader, metadata));
+    let planned = open(reader.file)?.map_err(|refusal| vec![refusal]).and_then(|metadata| Plan::new(reader, metadata));
     let plan = match planned {
         Ok(plan) => plan,
         Err(refusals) => return Ok(Err(refusals)),
@@ -55,6 +51,12 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
     Ok(Ok(Read::plainly("Parquet")))
 }
 
+pub fn open(file: &InputFile) -> Result<Result<ArrowReaderMetadata, Finding>> {
+    // The writer's own Arrow schema only brings other layouts of the same values.
+    let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+    Ok(ArrowReaderMetadata::load(fs_err::File::open(&file.path)?.file(), options).map_err(|cause| unreadable(&cause)))
+}
+
 impl<'a> Plan<'a> {
     fn new(reader: &'a Reader<'a>, plain: ArrowReaderMetadata) -> Result<Self, Vec<Finding>> {
         let file = plain.metadata();
@@ -74,6 +76,16 @@ impl<'a> Plan<'a> {
                 field.set_data_type(DataType::Timestamp(TimeUnit::Microsecond, None));
                 int96_columns.push(in_file);
             }
+        }
+        let leaves = plain.parquet_schema().columns().iter();
+        if leaves.filter(|leaf| leaf.physical_type() == PhysicalType::INT96).count() > int96_columns.len() {
+            let refusal = Finding::error(
+                Check::Format,
+                "the file has INT96 timestamps inside a nested column, where they cannot be read exactly",
+            );
+            return Err(vec![refusal.hint(
+                "write them as INT64; in Spark, set spark.sql.parquet.outputTimestampType to TIMESTAMP_MICROS",
+            )]);
         }
         let schema = Arc::new(Schema::new(fields));
         let mapping = Mapping::new(reader, &schema, &int96_columns)?;

@@ -7,7 +7,7 @@ use super::records::{Dialect, Records, is_empty};
 use crate::block::Reader;
 use crate::columns::{HEADER_SEARCH_RECORDS, column_named};
 
-const DELIMITERS: [u8; 4] = *b",;\t|";
+pub const DELIMITERS: [u8; 4] = *b",;\t|";
 
 pub struct Header {
     pub dialect: Dialect,
@@ -25,9 +25,7 @@ impl Header {
     /// `start` is the beginning of the file, after any byte-order mark.
     pub fn find(reader: &Reader<'_>, start: &[u8]) -> Result<Self, Box<Finding>> {
         let text = start.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-        let after_returns = start.iter().skip_while(|byte| !matches!(byte, b'\r' | b'\n')).find(|byte| **byte != b'\r');
-        let newline =
-            if reader.is_sheet() || (start.contains(&b'\r') && after_returns != Some(&b'\n')) { b'\r' } else { b'\n' };
+        let newline = newline_of(start, reader.is_sheet());
         let (stated, skipped) = separator_line(text).unzip();
         let delimiters = match stated.or(reader.contract.reading.delimiter) {
             _ if reader.is_sheet() => vec![b','],
@@ -70,7 +68,8 @@ impl Header {
                 continue;
             }
             let considered = fields.iter().take(reader.limits.columns as usize + 1);
-            let known = considered.filter(|field| column_named(reader.contract, &field.text).is_some()).count();
+            let known =
+                considered.filter(|field| column_named(&reader.contract.columns, &field.text).is_some()).count();
             let bears_dialect_out = !dialect.is_spaced || (fields.len() > 1 && record.is_all_spaced);
             if bears_dialect_out && best.as_ref().is_none_or(|best| known > best.known) {
                 let names = fields.iter().map(|field| field.text.to_string()).collect();
@@ -97,8 +96,13 @@ impl Header {
     }
 }
 
+pub fn newline_of(start: &[u8], is_sheet: bool) -> u8 {
+    let after_returns = start.iter().skip_while(|byte| !matches!(byte, b'\r' | b'\n')).find(|byte| **byte != b'\r');
+    if is_sheet || (start.contains(&b'\r') && after_returns != Some(&b'\n')) { b'\r' } else { b'\n' }
+}
+
 /// Excel's `sep=;` on the first line: the delimiter, and the line's length.
-fn separator_line(text: &str) -> Option<(u8, usize)> {
+pub fn separator_line(text: &str) -> Option<(u8, usize)> {
     let end = text.find(['\r', '\n'])?;
     let length = end + if text[end..].starts_with("\r\n") { 2 } else { 1 };
     match text[..end].trim_matches('"').to_ascii_lowercase().as_bytes() {

@@ -3,6 +3,7 @@
 mod chunks;
 mod header;
 mod records;
+mod sample;
 mod spelling;
 mod survey;
 
@@ -14,7 +15,8 @@ use icelock_trust::{Check, Finding, Result, text};
 use self::chunks::{Chunk, Chunks};
 use self::header::Header;
 use self::records::{Field, Records, is_empty};
-use self::spelling::Spelling;
+pub use self::sample::sample;
+pub use self::spelling::Spelling;
 use self::survey::{Evidence, Spellings};
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::builder::ColumnBuilder;
@@ -128,7 +130,7 @@ impl<'a> Table<'a> {
         };
         let mut block = Block { source_bytes: text.len() as u64, ..Block::default() };
         let expected_rows = (chunk.lines as usize + 1).min(text.len() / columns.len() + 1);
-        let mut builders = Vec::from_iter(columns.iter().map(|column| ColumnBuilder::new(column.kind, expected_rows)));
+        let mut builders = Vec::from_iter(columns.iter().map(|column| ColumnBuilder::new(column, expected_rows)));
         let (mut records, mut fields) = (Records::new(text, dialect, chunk.line), Vec::with_capacity(columns.len()));
         // A record of empty fields could be a row of nulls, unless the contract rules that out. So could an empty line,
         // if there is only one column.
@@ -159,7 +161,13 @@ impl<'a> Table<'a> {
                 }
             }
         }
-        reader.check(builders.into_iter().map(ColumnBuilder::finish).collect::<Result<_>>()?, block)
+        let columns = builders.into_iter().map(ColumnBuilder::finish).collect::<Result<Vec<_>>>()?;
+        // Doubled quotes hide text from a scan of the raw file.
+        if reader.has_encoded_cells() || records.has_unescaped {
+            reader.screen_cells(&columns, &mut block);
+        }
+        reader.check_records(&columns, &mut block)?;
+        reader.check(columns, block)
     }
 
     /// The fields that have a name, each with its column in the contract.
@@ -205,7 +213,7 @@ impl<'a> Table<'a> {
     }
 
     #[inline]
-    fn push(&self, builder: &mut ColumnBuilder, position: usize, spellings: &Spellings, field: &Field<'_>) {
+    fn push(&self, builder: &mut ColumnBuilder<'_>, position: usize, spellings: &Spellings, field: &Field<'_>) {
         let (column, value) = (&self.reader.contract.columns[position], &*field.text);
         if self.is_null(field, column) {
             return builder.push_null();
@@ -229,7 +237,7 @@ impl<'a> Table<'a> {
             None => None,
         };
         match respelt {
-            None => builder.push(column.read(value), || value.to_owned()),
+            None => builder.push_text(value),
             Some(respelt) => builder
                 .push(respelt.as_ref().map_err(Clone::clone).and_then(|standard| column.read(standard)), || {
                     value.to_owned()

@@ -50,11 +50,13 @@ pub struct Records<'a> {
     dialect: Dialect,
     offset: usize,
     line: u64,
+    /// Some field had doubled quotes.
+    pub has_unescaped: bool,
 }
 
 impl<'a> Records<'a> {
     pub fn new(text: &'a str, dialect: Dialect, line: u64) -> Self {
-        Self { text, dialect, offset: 0, line }
+        Self { text, dialect, offset: 0, line, has_unescaped: false }
     }
 
     /// The offset and line of the next record.
@@ -111,7 +113,9 @@ impl<'a> Records<'a> {
         if !self.unquoted().is_empty() {
             record.fault = Some("a quoted value goes on after its closing quote");
         }
-        if inside.contains('"') { inside.replace("\"\"", "\"").into() } else { inside.into() }
+        let is_escaped = inside.contains('"');
+        self.has_unescaped |= is_escaped;
+        if is_escaped { inside.replace("\"\"", "\"").into() } else { inside.into() }
     }
 
     /// CR CR LF, which comes of converting a file to CRLF twice, is one line end.

@@ -1,47 +1,37 @@
 //! JSON Lines, and arrays of objects. Numbers are read from their own digits, never by way of a float.
 
 mod chunks;
+mod value;
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::io::{Seek, SeekFrom};
 
-use icelock_contracts::{Column, ColumnType};
-use icelock_trust::{Check, Result};
-use serde::Deserialize;
-use serde::de::{Deserializer, MapAccess, Visitor};
-use serde_json::value::RawValue;
+use icelock_site::Limits;
+use icelock_trust::{Check, Finding, Result};
 
 use self::chunks::{Chunk, Chunks};
+pub use self::value::{Members, Text, push_embedded};
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::builder::ColumnBuilder;
 use crate::columns::{column_named, undeclared};
 use crate::format::first_bytes;
-use crate::parallel;
 use crate::tally::Kind;
-
-/// An object's members in their order. A map would drop a repeated key without a word.
-struct Members<'a>(Vec<(Text<'a>, &'a RawValue)>);
-
-#[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+use crate::{InputFile, parallel};
 
 pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
-    let mut file = fs_err::File::open(&reader.file.path)?;
-    file.seek(SeekFrom::Start(if first_bytes(reader.file)?.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 }))?;
     let work =
         |chunk: Result<Chunk>, emit: &mut dyn FnMut(_) -> bool| _ = emit(chunk.and_then(|chunk| block(reader, chunk)));
-    parallel::in_order(reader.threads, Chunks::new(file, reader.limits.record_size), work, |block| collect(block?))?;
+    parallel::in_order(reader.threads, chunks(reader.file, reader.limits)?, work, |block| collect(block?))?;
     Ok(Ok(Read::plainly("JSON")))
 }
 
 fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
     let (contract, mut block) = (reader.contract, Block { source_bytes: chunk.bytes.len() as u64, ..Block::default() });
     let mut builders =
-        Vec::from_iter(contract.columns.iter().map(|column| ColumnBuilder::new(column.kind, chunk.objects.len())));
+        Vec::from_iter(contract.columns.iter().map(|column| ColumnBuilder::new(column, chunk.objects.len())));
     let mut positions: HashMap<String, Option<usize>> = HashMap::new();
     for (range, line) in chunk.objects {
-        let members = match serde_json::from_slice::<Members<'_>>(&chunk.bytes[range]) {
+        let members = match serde_json::from_slice::<Members<'_>>(&chunk.bytes[range.clone()]) {
             Ok(Members(members)) => members,
             Err(cause) => {
                 let invalid = || {
@@ -63,7 +53,7 @@ fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
             let position = positions
                 .get(&*key)
                 .copied()
-                .unwrap_or_else(|| *positions.entry(key.to_string()).or_insert(column_named(contract, &key)));
+                .unwrap_or_else(|| *positions.entry(key.to_string()).or_insert(column_named(&contract.columns, &key)));
             match position {
                 Some(position) if values[position].replace(value.get()).is_none() => {}
                 Some(position) => block.tally.note(Kind::Keys, || {
@@ -79,56 +69,42 @@ fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
             }
         }
         block.lines.push(line);
-        for ((builder, column), value) in builders.iter_mut().zip(&contract.columns).zip(values) {
-            push(builder, column, value.unwrap_or("null"), &contract.reading.null_tokens);
+        for (builder, value) in builders.iter_mut().zip(values) {
+            value::push(builder, value.unwrap_or("null"), &contract.reading.null_tokens);
+        }
+        if let Some(schema) = &contract.record_schema {
+            reader.check_record(schema, serde_json::from_slice(&chunk.bytes[range]).ok(), line, &mut block.tally);
         }
     }
     if let Some(refusal) = chunk.refusal {
         block.tally.note(Kind::Unreadable(refusal.check), || refusal.in_file(&reader.file.name));
     }
     let columns = builders.into_iter().map(ColumnBuilder::finish).collect::<Result<Vec<_>>>()?;
-    // Escapes hide text from a scan of the raw file.
-    if chunk.bytes.contains(&b'\\') {
-        reader.scan_cells(&columns, &mut block);
+    if chunk.bytes.contains(&b'\\') || reader.has_encoded_cells() {
+        // Escapes hide text from a scan of the raw file.
+        reader.screen_cells(&columns, &mut block);
     }
     reader.check(columns, block)
 }
 
-fn push(builder: &mut ColumnBuilder, column: &Column, json: &str, null_tokens: &[String]) {
-    let is_text = column.kind == ColumnType::String;
-    match json.as_bytes().first() {
-        Some(b'n') => builder.push_null(),
-        Some(b'"') => match serde_json::from_str(json) {
-            Ok(Text(text)) if !is_text && (text.is_empty() || null_tokens.iter().any(|token| *token == text)) => {
-                builder.push_null()
-            }
-            Ok(Text(text)) => builder.push(column.read(&text), || text.to_string()),
-            Err(_) => builder.push(Err("is not valid Unicode".into()), || json.to_owned()),
-        },
-        Some(b'{' | b'[') => builder
-            .push(Err(format!("is nested, and the column has the type {}", column.kind).into()), || json.to_owned()),
-        _ if is_text => builder.push(Err("is not a JSON string".into()), || json.to_owned()),
-        _ => builder.push(column.read(json), || json.to_owned()),
-    }
-}
-
-impl<'de> Deserialize<'de> for Members<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Members(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Members<'de> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(member) = map.next_entry()? {
-            self.0.push(member);
+/// Gives each object of a file, for a draft of its contract.
+pub fn sample(file: &InputFile, limits: &Limits, mut visit: impl FnMut(&str)) -> Result<Option<Finding>> {
+    for chunk in chunks(file, limits)? {
+        let chunk = chunk?;
+        chunk
+            .objects
+            .iter()
+            .filter_map(|(range, _)| str::from_utf8(&chunk.bytes[range.clone()]).ok())
+            .for_each(&mut visit);
+        if chunk.refusal.is_some() {
+            return Ok(chunk.refusal);
         }
-        Ok(self)
     }
+    Ok(None)
+}
+
+fn chunks(file: &InputFile, limits: &Limits) -> Result<Chunks<fs_err::File>> {
+    let mut source = fs_err::File::open(&file.path)?;
+    source.seek(SeekFrom::Start(if first_bytes(file)?.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 }))?;
+    Ok(Chunks::new(source, limits.record_size))
 }

@@ -1,29 +1,54 @@
 //! zip and tar. A member's name is only ever shown; nothing is stored under it.
 
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{BufReader, Read, Seek, SeekFrom};
 
 use icelock_site::FileFormat;
 use icelock_trust::{Listed, text};
 use zip::ZipArchive;
 
 use super::{Failure, Unpacked, Unpacker, damaged, refusal, unreadable};
-use crate::protocol::Made;
+use crate::protocol::{Made, Purpose};
 
 impl Unpacker<'_> {
     pub(super) fn tar(&mut self, mut source: impl Read + Seek) -> Unpacked {
-        // An archive that was cut between two members would otherwise look whole.
-        let mut end = [1; 1024];
-        if source.seek(SeekFrom::End(-1024)).and_then(|_| source.read_exact(&mut end)).is_err() || end != [0; 1024] {
-            return Err(damaged("it lacks the two empty blocks that end a tar archive"));
-        }
+        require_tar_end(&mut source)?;
         source.rewind()?;
+        self.tar_members(source)
+    }
+
+    /// An archived bag may be zip, tar, or tar in gzip or zstd. Anything else gives no member.
+    pub fn open_bag(&mut self, format: FileFormat) -> Unpacked {
+        let file = &self.item().file;
+        let (source, most) =
+            (BufReader::new(fs_err::File::open(&file.path)?), self.job.limits.most_unpacked(file.bytes));
+        match format {
+            FileFormat::Zip => self.zip(source),
+            FileFormat::Tar => {
+                self.tar_members(source).and_then(|()| require_tar_end(fs_err::File::open(&self.item().file.path)?))
+            }
+            FileFormat::Gzip => self.tar_members(flate2::bufread::MultiGzDecoder::new(source).take(most)),
+            FileFormat::Zstd => self.tar_members(zstd::Decoder::with_buffer(source)?.take(most)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Before a bag's signature is verified, only that and what it signs are unpacked.
+    fn is_wanted(&self, name: &str) -> bool {
+        let is_envelope =
+            || name.trim_start_matches("./").splitn(2, '/').last().is_some_and(|base| base.starts_with("tagmanifest-"));
+        self.job.purpose != Purpose::OpenBag { is_whole: false } || is_envelope()
+    }
+
+    fn tar_members(&mut self, source: impl Read) -> Unpacked {
         let mut archive = tar::Archive::new(source);
         // Two archives that were joined end to end have zero blocks between them, and the second must not be lost.
         archive.set_ignore_zeros(true);
         for entry in archive.entries().map_err(unreadable)? {
             let mut entry = entry.map_err(unreadable)?;
             let (name, kind) = (String::from_utf8_lossy(&entry.path_bytes()).into_owned(), entry.header().entry_type());
-            if kind.is_file() || kind.is_contiguous() {
+            if !self.is_wanted(&name) {
+                continue;
+            } else if kind.is_file() || kind.is_contiguous() {
                 let size = entry.size();
                 let mut content = entry.by_ref().take(size);
                 self.member(&name, FileFormat::Tar, &mut content)?;
@@ -39,7 +64,8 @@ impl Unpacker<'_> {
 
     pub(super) fn zip(&mut self, source: impl Read + Seek) -> Unpacked {
         let mut archive = ZipArchive::new(source).map_err(damaged)?;
-        let is_workbook = archive.index_for_name("xl/workbook.xml").is_some();
+        let is_workbook =
+            archive.index_for_name("xl/workbook.xml").is_some() && !matches!(self.job.purpose, Purpose::OpenBag { .. });
         self.require_allowed(if is_workbook { FileFormat::Xlsx } else { FileFormat::Zip })?;
         if is_workbook {
             self.workbook()?;
@@ -52,7 +78,9 @@ impl Unpacker<'_> {
                 stored.header_start(),
                 stored.data_start().unwrap_or(0).saturating_add(stored.compressed_size()),
             ));
-            if stored.encrypted() {
+            if !self.is_wanted(&name) {
+                continue;
+            } else if stored.encrypted() {
                 return Err(refusal(
                     format!("{} is encrypted, so it cannot be scanned", text::clipped(&name)),
                     "send it without a password",
@@ -91,6 +119,15 @@ impl Unpacker<'_> {
         let name = format!("{}/{}", archive.name, name.trim_start_matches("./"));
         self.send(name.clone(), archive.holds_rows && !Listed::is_attachment(&name), Made::Unpacked(format), content)
     }
+}
+
+/// An archive that was cut between two members would otherwise look whole.
+fn require_tar_end(mut source: impl Read + Seek) -> Unpacked {
+    let mut end = [1; 1024];
+    if source.seek(SeekFrom::End(-1024)).and_then(|_| source.read_exact(&mut end)).is_err() || end != [0; 1024] {
+        return Err(damaged("it lacks the two empty blocks that end a tar archive"));
+    }
+    Ok(())
 }
 
 fn not_a_file(name: &str) -> Failure {

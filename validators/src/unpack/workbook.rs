@@ -83,7 +83,7 @@ impl Unpacker<'_> {
             if row.replace(cell.get_position().0) != row {
                 (rows, known) = (rows + 1, 0);
             }
-            known += usize::from(column_named(self.contract, field.trim_matches('"')).is_some());
+            known += usize::from(column_named(&self.contract.columns, field.trim_matches('"')).is_some());
             if known * 2 > self.contract.columns.len() || rows > HEADER_SEARCH_RECORDS {
                 return Ok(Some(rows <= HEADER_SEARCH_RECORDS));
             }

@@ -1,0 +1,123 @@
+//! A JSON Schema as a contract. The schema itself judges each record; the columns only say how it is stored.
+
+mod columns;
+mod keywords;
+
+use std::sync::Arc;
+
+use icelock_site::Source;
+use icelock_site::yaml::Node;
+use icelock_trust::{Error, Result, text};
+use serde_json::Value;
+
+use self::columns::Columns;
+use crate::contract::{find_column, unenforceable};
+use crate::{Contract, Reading};
+
+pub const OBJECT: &str = "records";
+/// Under this key stands what JSON Schema has no keyword for.
+const EXTENSION: &str = "x-icelock";
+
+#[derive(Debug, Clone)]
+pub struct JsonSchema {
+    validator: Arc<jsonschema::Validator>,
+    /// The properties that must be there, so that a null in a table's cell stands for JSON's null, not for absence.
+    required: Vec<String>,
+}
+
+/// One way in which a record breaks its schema.
+pub struct Breach {
+    /// Where in the schema, so that breaches can be counted by kind.
+    pub keyword: String,
+    /// Down to the value. Empty for the record as a whole.
+    pub path: Vec<String>,
+    /// It continues a sentence that begins with the value, and does not repeat it.
+    pub problem: String,
+    pub value: String,
+}
+
+impl JsonSchema {
+    pub(crate) fn compile(schema: &Value, root: &Node) -> Result<Self> {
+        let options =
+            jsonschema::options().offline().should_validate_formats(true).should_ignore_unknown_formats(false);
+        let validator = options.build(schema).map_err(|cause| {
+            let place = cause.instance_path().to_string();
+            unenforceable(
+                at_pointer(root, &place).unwrap_or(root),
+                format_args!("this schema: {}", text::clipped(&cause.to_string())),
+            )
+            .hint("correct it; a `$ref` must stay inside this file")
+        })?;
+        Ok(Self { validator: Arc::new(validator), required: Vec::new() })
+    }
+
+    pub fn admits(&self, value: &Value) -> bool {
+        self.validator.is_valid(value)
+    }
+
+    pub fn requires(&self, property: &str) -> bool {
+        self.required.iter().any(|name| name == property)
+    }
+
+    pub fn breaches(&self, record: &Value) -> Vec<Breach> {
+        if self.admits(record) {
+            return Vec::new();
+        }
+        let describe = |error: jsonschema::ValidationError<'_>| {
+            let keyword = error.schema_path().to_string();
+            let path = error.instance_path().to_string();
+            // The library's own words can hold other values, such as the names of unexpected properties.
+            let problem = match error.kind() {
+                jsonschema::error::ValidationErrorKind::Required { property } => {
+                    format!("lacks {property}, which is required")
+                }
+                _ => format!("breaks the schema at {keyword}"),
+            };
+            let path = path.split('/').skip(1).map(unescaped).collect();
+            Breach { path, problem, value: text::clipped(&error.instance().to_string()), keyword }
+        };
+        self.validator.iter_errors(record).map(describe).collect()
+    }
+}
+
+pub fn is_one(root: &Node) -> bool {
+    root.get("apiVersion").is_none() && ["$schema", "$ref", "properties"].iter().any(|key| root.get(key).is_some())
+}
+
+pub fn read(source: &Source, root: &Node) -> Result<Contract> {
+    let schema: Value = serde_json::from_str(source.text()?).map_err(|cause| {
+        Error::invalid(format!("{}:{}: not valid JSON", source.name, cause.line())).hint("write a JSON Schema in JSON")
+    })?;
+    keywords::require_known(root, jsonschema::Draft::default().detect(&schema))?;
+    let mut record_schema = JsonSchema::compile(&schema, root)?;
+    let (mut contract, extension) = (Contract::named(source, OBJECT), root.get(EXTENSION));
+    if let Some(extension) = extension {
+        extension.allow(&[&Reading::SETTINGS, &["primaryKey", "version"]])?;
+        for (name, value) in Reading::SETTINGS.into_iter().filter_map(|name| Some((name, extension.get(name)?))) {
+            contract.reading.set(name, value)?;
+        }
+        contract.version = extension.text_of("version")?.map_or(contract.version, str::to_owned);
+    }
+    (contract.columns, record_schema.required) = Columns::new(root, &contract.reading).of_table()?;
+    for name in extension.map_or(Ok(&[][..]), |extension| extension.list_of("primaryKey"))? {
+        let position = find_column(name, name.text()?, &contract.columns)?;
+        if contract.columns[position].kind.is_nested() {
+            return Err(unenforceable(name, "a nested column as a key").hint("choose plain columns"));
+        }
+        contract.columns[position].required = true;
+        contract.primary_key.push(position);
+    }
+    let id = root.text_of("$id")?.or(root.text_of("title")?).unwrap_or(OBJECT).to_owned();
+    Ok(Contract { id, record_schema: Some(record_schema), ..contract })
+}
+
+fn at_pointer<'a>(root: &'a Node, pointer: &str) -> Option<&'a Node> {
+    pointer.split('/').skip(1).try_fold(root, |node, step| match node.list() {
+        Ok(items) => items.get(step.parse::<usize>().ok()?),
+        Err(_) => node.get(&unescaped(step)),
+    })
+}
+
+fn unescaped(step: &str) -> String {
+    step.replace("~1", "/").replace("~0", "~")
+}

@@ -1,0 +1,80 @@
+//! Data files, through all that the worker does with one: against a contract of every type, and for a draft.
+
+use std::io::{Cursor, Write};
+
+use icelock_site::{Inspection, Source};
+use icelock_trust::{LabelScheme, Monitor, Preset};
+use icelock_validators::{InputFile, Inspector, Labelling, worker};
+use zip::write::SimpleFileOptions;
+
+const FLAT: &str = "{name: i, physicalType: int}, {name: d, physicalType: 'decimal(9,2)'}, {name: f, physicalType: float},
+    {name: day, physicalType: date}, {name: at, physicalType: timestamptz}, {name: t, physicalType: time}, {name: s, physicalType: string}";
+const NESTED: &str = "{name: u, physicalType: uuid}, {name: b, physicalType: binary}, {name: j, physicalType: json},
+    {name: l, items: {properties: [{name: x, physicalType: bigint, required: true}]}, logicalTypeOptions: {uniqueItems: true}},
+    {name: m, map: {key: {physicalType: int}, value: {items: {physicalType: boolean}}}}";
+const WORKBOOK: [(&str, &str); 3] = [
+    (
+        "_rels/.rels",
+        r#"<Relationships><Relationship Id="r" Type="http://schemas.openxmlformats.org/officeDocument/2006/relationships/officeDocument" Target="xl/workbook.xml"/></Relationships>"#,
+    ),
+    ("xl/workbook.xml", r#"<workbook xmlns:r="r"><sheets><sheet name="S" sheetId="1" r:id="r1"/></sheets></workbook>"#),
+    (
+        "xl/_rels/workbook.xml.rels",
+        r#"<Relationships><Relationship Id="r1" Type="http://schemas.openxmlformats.org/officeDocument/2006/relationships/worksheet" Target="worksheets/s.xml"/></Relationships>"#,
+    ),
+];
+
+pub fn csv(input: &[u8]) {
+    work(input, Some(FLAT));
+    work(input, None);
+}
+
+pub fn json(input: &[u8]) {
+    work(input, Some(&format!("{FLAT}, {NESTED}")));
+    work(input, None);
+}
+
+/// Checksums and compression would stop almost any change, so what begins as XML is also made a workbook's sheet.
+pub fn archive(input: &[u8]) {
+    if !input.starts_with(b"<") {
+        return work(input, Some(FLAT));
+    }
+    let mut workbook = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, content) in
+        WORKBOOK.map(|(name, xml)| (name, xml.as_bytes())).into_iter().chain([("xl/worksheets/s.xml", input)])
+    {
+        workbook
+            .start_file(name, SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored))
+            .unwrap();
+        workbook.write_all(content).unwrap();
+    }
+    work(&workbook.finish().unwrap().into_inner(), Some(FLAT));
+}
+
+/// Whatever is wrong with a file is a finding. An error would have the site try it again for ever.
+fn work(content: &[u8], properties: Option<&str>) {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(content).unwrap();
+    let contract = properties.map(|properties| {
+        Source::new(
+            "c",
+            format!("{{apiVersion: v3.2.0, schema: [{{name: t, properties: [{properties}]}}]}}").into_bytes(),
+        )
+    });
+    let labelling = Labelling {
+        scheme: LabelScheme::preset(Preset::Us, &[]).unwrap(),
+        label: "CUI".to_owned(),
+        column: Some("s".to_owned()),
+    };
+    let (settings, monitor) = (Inspection::default(), Monitor::default());
+    let inspector = Inspector { labelling: Some(&labelling), ..Inspector::plain(&settings, file.path(), &monitor) };
+    let input = InputFile {
+        name: "f".to_owned(),
+        path: file.path().to_owned(),
+        bytes: content.len() as u64,
+        holds_rows: true,
+        ..InputFile::default()
+    };
+    worker::work_unconfined(&inspector, input, contract.as_ref(), &mut std::fs::File::create("/dev/null").unwrap())
+        .unwrap();
+}

@@ -1,0 +1,112 @@
+//! A delivery that has fully arrived, through its checks and onto a branch.
+
+use icelock_ledger::{ContractRef, ImportDossier, Inspected, Request, SecondScanner, Waived};
+use icelock_trust::{Finding, Report, Result, random_hex};
+use icelock_validators::{Inspector, Labelling, RuleSet};
+
+use crate::Landing;
+use crate::admission::{Admission, Admitted, Authenticated};
+use crate::content::Content;
+use crate::publish::StagedFiles;
+use crate::seal::{Gathered, Sealed};
+use crate::verdict::{Case, Verdict};
+
+impl Landing<'_> {
+    pub(crate) fn examine(
+        &self,
+        request: &Request,
+        delivery: &Authenticated<'_>,
+        gathered: Gathered,
+        unlisted: Vec<Finding>,
+        rules: &RuleSet,
+    ) -> Result<(Case, Verdict)> {
+        let label = delivery.label().and_then(|label| self.site.labels.parse(&label).ok());
+        let import = ImportDossier {
+            label: label.map(|label| label.to_string()),
+            files: gathered.files().to_vec(),
+            ..ImportDossier::default()
+        };
+        let mut case = Case { import, ..Case::default() };
+        let admission = delivery.admit(&mut self.ledger.read()?, &mut case.report)?;
+        let verdict = match admission {
+            Admission::Refused => Verdict::Quarantined,
+            Admission::Duplicate(of) => Verdict::Duplicate(of),
+            Admission::Admitted(admitted) => match gathered.seal(self.vault, unlisted, &mut case.report) {
+                Some(sealed) => {
+                    self.stage(request, &admitted, &sealed, delivery.manifest().headers.rows, rules, &mut case)?
+                }
+                None => Verdict::Quarantined,
+            },
+        };
+        Ok((case, verdict))
+    }
+
+    fn stage(
+        &self,
+        request: &Request,
+        admitted: &Admitted<'_>,
+        sealed: &Sealed,
+        stated_rows: Option<u64>,
+        rules: &RuleSet,
+        case: &mut Case,
+    ) -> Result<Verdict> {
+        let (id, feed) = (request.id, admitted.feed());
+        let plan = self.feeds.plan(&feed.name)?;
+        let table = self.lakehouse.find_or_draft(&plan.table, &plan.design)?;
+        let staged = StagedFiles { table: plan.table.clone(), folder: format!("{id}-{}", random_hex::<8>()?) };
+        self.ledger.write(|transaction| transaction.intend(id, &staged))?;
+
+        let digests = Vec::from_iter(sealed.files().iter().filter_map(|file| file.delivered));
+        case.import.waivers = self.ledger.read()?.waived(self.site, request, &digests)?;
+        case.import.waivers.retain(Waived::is_in_force);
+        let labelling = Labelling {
+            scheme: self.site.labels.clone(),
+            label: case.import.label.clone().unwrap_or_default(),
+            column: feed.label_column.clone(),
+        };
+        let content = Content {
+            contract: &plan.contract,
+            design: &plan.design,
+            table: &table,
+            referenced: Some(&self.referenced(plan)?),
+            delivery: &id.to_string(),
+            folder: &staged.folder,
+
+            inspector: Inspector {
+                rules: Some(rules),
+                labelling: Some(&labelling),
+                settings: &self.site.inspection,
+                formats: &feed.formats,
+                scratch: &self.site.layout.scratch(),
+                monitor: self.monitor,
+            },
+            sql: &|| self.sql(),
+        };
+        let mut report = Report::default();
+        let outcome =
+            content.check(&sealed.with_waivers(&case.import.waivers), stated_rows, &mut report, |_| Ok(()))?;
+        let contract = &plan.contract;
+        case.report.extend(report);
+        case.inspected = Some(Inspected {
+            scanner: RuleSet::scanner(),
+            rules: rules.count,
+            rules_digest: rules.digest,
+            sandboxed: outcome.sandboxed,
+            second_scanner: outcome.clamav.map(|(scanner, rules_digest)| SecondScanner { scanner, rules_digest }),
+        });
+        case.import.rows = outcome.rows;
+        case.import.contract = Some(ContractRef {
+            file: contract.source.name.clone(),
+            id: contract.id.clone(),
+            version: contract.version.clone(),
+            object: contract.object.clone(),
+            digest: contract.source.digest,
+        });
+        match outcome.checked {
+            Some(checked) => {
+                self.lakehouse.stage(&table, id, checked.written()).map(|staging| Verdict::Staged(staging.into()))
+            }
+            None => Ok(Verdict::Quarantined),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! A first contract, drafted from sample files.
+
+use std::fmt::Write as _;
+use std::path::PathBuf;
+
+use icelock_site::Inspection;
+use icelock_trust::{Check, Finding, Monitor, Result};
+use icelock_validators::{DraftColumn, Inspector};
+
+use super::check::{input_file, private_folder};
+
+/// The contract's text, or why the files cannot be read.
+pub fn infer(paths: &[PathBuf], allow_unsandboxed: bool, monitor: &Monitor) -> Result<Result<String, Vec<Finding>>> {
+    let files = paths.iter().map(|path| input_file(path)).collect::<Result<Vec<_>>>()?;
+    let (settings, scratch) = (Inspection { allow_unsandboxed, ..Inspection::default() }, private_folder()?);
+    let inspection = Inspector::plain(&settings, scratch.path(), monitor).draft(&files)?;
+    let draft = match inspection.draft {
+        _ if inspection.report.has_errors() => return Ok(Err(inspection.report.findings)),
+        Some(draft) if !draft.columns.is_empty() => draft,
+        _ => {
+            return Ok(Err(vec![
+                Finding::error(Check::Format, "the files name no column")
+                    .hint("give files with a header and some rows"),
+            ]));
+        }
+    };
+    let file_name = paths.first().and_then(|path| path.file_name()).unwrap_or_default().to_string_lossy();
+    let name = scalar(file_name.split('.').find(|part| !part.is_empty()).unwrap_or("rows"));
+    let mut yaml = format!(
+        "# A draft from samples. `required` says only that no sample lacked the value: remove it where a delivery may.\n\
+         # Add what samples cannot show: the primary key, classifications, ranges and allowed values.\n\
+         apiVersion: v3.2.0\nkind: DataContract\nid: {name}\nversion: 0.1.0\nstatus: draft\nschema:\n  - name: {name}\n"
+    );
+    properties(&mut yaml, &draft.columns, 4);
+    if !draft.null_tokens.is_empty() {
+        let tokens = serde_json::Value::from(draft.null_tokens);
+        let _ = write!(yaml, "customProperties:\n  - property: nullTokens\n    value: {tokens}\n");
+    }
+    Ok(Ok(yaml))
+}
+
+fn properties(yaml: &mut String, columns: &[DraftColumn], indent: usize) {
+    let _ = writeln!(yaml, "{:indent$}properties:", "");
+    for column in columns {
+        let _ = writeln!(yaml, "{:indent$}  - name: {}", "", scalar(&column.name));
+        definition(yaml, column, indent + 4);
+    }
+}
+
+fn definition(yaml: &mut String, column: &DraftColumn, indent: usize) {
+    let mut line = |text: String| _ = writeln!(yaml, "{:indent$}{text}", "");
+    line(format!("logicalType: {}", column.logical_type));
+    column.physical_type.iter().for_each(|physical| line(format!("physicalType: {physical}")));
+    if column.required {
+        line("required: true".to_owned());
+    }
+    match (column.logical_type.as_str(), &column.children[..]) {
+        ("array", [items]) => {
+            line("items:".to_owned());
+            definition(yaml, items, indent + 2);
+        }
+        ("map", pair) => {
+            line("map:".to_owned());
+            for part in pair {
+                let _ = writeln!(yaml, "{:indent$}  {}:", "", part.name);
+                definition(yaml, part, indent + 4);
+            }
+        }
+        (_, []) => {}
+        (_, fields) => properties(yaml, fields, indent),
+    }
+}
+
+/// In quotes, unless every YAML reader takes it for text as it is.
+fn scalar(text: &str) -> String {
+    let is_keyword = ["null", "true", "false", "yes", "no", "on", "off", "y", "n"].contains(&&*text.to_lowercase());
+    let is_word =
+        text.starts_with(char::is_alphabetic) && text.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
+    if is_word && !is_keyword { text.to_owned() } else { serde_json::Value::from(text).to_string() }
+}

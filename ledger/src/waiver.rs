@@ -1,0 +1,94 @@
+//! A false match is let pass for one rule on one file, so that no one has to weaken the rule for every feed.
+
+use icelock_site::Site;
+use icelock_trust::{Digest, Namespace, PersonalKey, PublicKey, Result, Signed};
+use serde::{Deserialize, Serialize};
+
+use crate::{Event, Panel, Request, Search, Session};
+
+/// How many reviewers must sign, whatever the feed's own quorum.
+pub const WAIVER_SIGNERS: usize = 2;
+
+/// One reviewer's signature.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Waiver {
+    pub rule: String,
+    pub file: Digest,
+    /// An annex.
+    pub reason: Digest,
+    pub key: PublicKey,
+    pub signature: String,
+    /// The version of the configuration that let this person sign.
+    pub configuration: Digest,
+}
+
+/// A rule on a file, and who has waived it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Waived {
+    pub rule: String,
+    pub file: Digest,
+    pub by: Vec<String>,
+    /// The positions of their signatures on the ledger.
+    pub entries: Vec<u64>,
+}
+
+impl Waiver {
+    /// It holds for the feed, so that a resend of the same file needs no second waiver.
+    pub fn sign(
+        origin: &str,
+        feed: &str,
+        (rule, file): (&str, Digest),
+        reason: Digest,
+        key: &PersonalKey,
+        configuration: Digest,
+    ) -> Result<Self> {
+        let unsigned =
+            Self { rule: rule.to_owned(), file, reason, key: key.public(), signature: String::new(), configuration };
+        Ok(Self { signature: key.sign(Namespace::Waiver, unsigned.text(origin, feed).as_bytes())?, ..unsigned })
+    }
+
+    pub fn is_signed(&self, origin: &str, feed: &str) -> bool {
+        let signed = Signed::verify(Namespace::Waiver, self.text(origin, feed).into_bytes(), self.signature.as_bytes());
+        signed.is_ok_and(|signed| *signed.key() == self.key)
+    }
+
+    fn text(&self, origin: &str, feed: &str) -> String {
+        let Self { rule, file, reason, .. } = self;
+        format!("icelock waiver 1\nsite: {origin}\nfeed: {feed}\nfile: {file}\nreason: {reason}\nrule: {rule}\n")
+    }
+}
+
+impl Waived {
+    pub fn is_in_force(&self) -> bool {
+        self.by.len() >= WAIVER_SIGNERS
+    }
+}
+
+impl Session<'_> {
+    /// The signatures that count for this delivery today: those of people who could approve it.
+    pub fn waived(&mut self, site: &Site, request: &Request, files: &[Digest]) -> Result<Vec<Waived>> {
+        let Some(feed) = request.feed.as_ref().filter(|feed| site.feeds.contains_key(*feed)) else {
+            return Ok(Vec::new());
+        };
+        let search = Search { event: Some("waived".to_owned()), feed: Some(feed.clone()), ..Search::default() };
+        let (panel, mut all) = (Panel::empty(site, request)?, Vec::<Waived>::new());
+        for recorded in self.search(&search)? {
+            let Event::Waived(waiver) = &recorded.entry.event else { continue };
+            let signer = panel.signer(&waiver.key, recorded.time);
+            let Some(person) = signer.filter(|_| files.contains(&waiver.file) && waiver.is_signed(self.origin(), feed))
+            else {
+                continue;
+            };
+            let (rule, file, name) = (waiver.rule.clone(), waiver.file, person.name.clone());
+            match all.iter_mut().find(|waived| waived.rule == rule && waived.file == file) {
+                Some(waived) if waived.by.contains(&name) => {}
+                Some(waived) => {
+                    waived.by.push(name);
+                    waived.entries.push(recorded.position);
+                }
+                None => all.push(Waived { rule, file, by: vec![name], entries: vec![recorded.position] }),
+            }
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,91 @@
+//! Writing contracts. Needs no site.
+
+use std::path::{Path, PathBuf};
+
+use icelock_contracts::Contract;
+use icelock_landing::offline;
+use icelock_site::Source;
+use icelock_trust::{Result, Severity, text};
+use serde_json::{Value, json};
+
+use super::sender::{precheck, read_contract, unmasked};
+use crate::cli::InspectionArgs;
+use crate::context::{Context, Status};
+use crate::{render, terminal};
+
+pub fn lint(context: &Context, file: &Path, object: Option<&str>) -> Result<Status> {
+    let objects = offline::lint(&read_contract(file)?, object, context.runtime(), &context.monitor)?;
+    let view = json!({ "objects": Vec::from_iter(objects.iter().map(described)) });
+    context.print(&view, |_| Vec::from_iter(objects.iter().map(table)).join("\n"))?;
+    terminal::note(match objects.len() {
+        0 => "The contract is sound, but describes no columns, so no feed can use it.",
+        _ => "Every rule can be enforced. Only the site can check classifications and relationships.",
+    });
+    Ok(Status::Done)
+}
+
+/// The draft is then held against its own samples, which shows what they leave open.
+pub fn infer(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> Result<Status> {
+    context.stop_on_signals()?;
+    let draft = match offline::infer(files, allow_unsandboxed, &context.monitor)?.map_err(unmasked) {
+        Ok(draft) => draft,
+        Err(findings) => {
+            terminal::error_with_details(
+                "no contract can be drafted from these files",
+                &render::findings(&findings, usize::MAX, ""),
+                render::first_hint(&findings),
+            );
+            return Ok(Status::Refused);
+        }
+    };
+    context.print(&json!({ "contract": draft }), |_| draft.clone())?;
+    let inspection = InspectionArgs { object: None, rules: None, allow_unsandboxed };
+    match precheck(context, &Source::new("the draft", draft.into_bytes()), &inspection, files, None) {
+        Ok(checked) if checked.passed => terminal::note("The samples pass this draft."),
+        Ok(mut checked) => {
+            checked.findings.retain(|finding| finding.severity == Severity::Error);
+            let details = render::findings(&checked.findings, usize::MAX, "");
+            terminal::warning(
+                "the samples do not pass this draft until you complete it",
+                &details,
+                render::first_hint(&checked.findings),
+            );
+        }
+        Err(error) => terminal::warning(&error.message, "", error.hint.as_deref()),
+    }
+    Ok(Status::Done)
+}
+
+fn described(contract: &Contract) -> Value {
+    let columns = contract.columns.iter().map(|column| {
+        json!({ "name": column.name, "type": column.type_name(), "required": column.required, "classification": column.classification })
+    });
+    json!({
+        "id": contract.id, "version": contract.version, "object": contract.object, "columns": Vec::from_iter(columns),
+        "primary_key": contract.names(&contract.primary_key), "quality": Vec::from_iter(contract.quality.iter().map(|rule| &rule.name)),
+    })
+}
+
+fn table(contract: &Contract) -> String {
+    let rows = contract.columns.iter().enumerate().map(|(position, column)| {
+        let flags = [
+            (contract.primary_key.contains(&position), "primary key"),
+            (column.required, "required"),
+            (column.unique, "unique"),
+        ];
+        let flags = flags.into_iter().filter(|(holds, _)| *holds).map(|(_, note)| note.to_owned());
+        let refers = contract.relationships.iter().filter(|relationship| relationship.columns.contains(&position));
+        let notes = flags
+            .chain(refers.map(|relationship| format!("refers to {}", relationship.target)))
+            .chain(column.classification.clone());
+        [column.name.clone(), column.type_name(), text::list(notes)]
+    });
+    let counts =
+        [text::counted(contract.columns.len(), "column"), text::counted(contract.quality.len(), "quality rule")];
+    format!(
+        "{}: {}\n{}",
+        text::printable(&contract.object),
+        text::list(counts),
+        render::headed(["COLUMN", "STORED AS", "NOTES"], rows)
+    )
+}

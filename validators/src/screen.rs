@@ -1,0 +1,169 @@
+//! What content is searched for besides its contract: scan rules, markings, and each row's own label.
+
+use std::collections::HashMap;
+use std::io::Read;
+
+use arrow::array::AsArray;
+use icelock_contracts::{Cell, ColumnType, each_cell};
+use icelock_trust::{Check, Finding, LONGEST_MARKING, Label, LabelScheme, Markings, Result};
+
+use crate::InputFile;
+use crate::block::{Block, Reader};
+use crate::builder::Typed;
+use crate::protocol::Labelling;
+use crate::scan::Scan;
+use crate::tally::Kind;
+use crate::values::Part;
+
+const PIECE_BYTES: u64 = 1 << 20;
+
+pub struct Screen<'a> {
+    pub scan: Option<Scan>,
+    pub labels: Option<Labels<'a>>,
+}
+
+pub struct Labels<'a> {
+    scheme: &'a LabelScheme,
+    delivery: Label,
+    column: Option<&'a str>,
+}
+
+impl<'a> Labels<'a> {
+    pub fn new(Labelling { scheme, label, column }: &'a Labelling) -> Result<Self> {
+        Ok(Self { scheme, delivery: scheme.parse(label)?, column: column.as_deref() })
+    }
+
+    pub fn describe(&self) -> String {
+        format!(
+            "markings in the content{}",
+            self.column.map(|column| format!(", and each row's {column}")).unwrap_or_default()
+        )
+    }
+
+    /// In a file of text, with its title rows and its header. `newline` is what ends its lines.
+    pub fn marking_in(&self, file: &InputFile, newline: u8) -> Result<Option<Finding>> {
+        let (mut source, mut piece, mut line, mut found) = (fs_err::File::open(&file.path)?, Vec::new(), 1, None);
+        loop {
+            let is_last = (source.by_ref().take(PIECE_BYTES).read_to_end(&mut piece)? as u64) < PIECE_BYTES;
+            // Cutting inside a word could make a marking of it, or of its rest.
+            let breaks = |end: usize| {
+                piece[..end].iter().rposition(|byte| b"\n\r\t\";|".contains(byte)).filter(|at| end - at < 1 << 16)
+            };
+            let end = if is_last { piece.len() } else { breaks(piece.len()).unwrap_or(piece.len()) };
+            let lines_before = |at: usize| memchr::memchr_iter(newline, &piece[..at]).count() as u64;
+            if let Some((at, finding)) = self.markings().find(&piece[..end]) {
+                let finding = file.attribute(finding).on_line(line + lines_before(at));
+                if finding.is_error() {
+                    return Ok(Some(finding));
+                }
+                found.get_or_insert(finding);
+            }
+            if is_last {
+                return Ok(found);
+            }
+            let done = if end == piece.len() { end - LONGEST_MARKING } else { end };
+            line += lines_before(done);
+            piece.drain(..done);
+        }
+    }
+
+    fn markings(&self) -> Markings<'_> {
+        Markings::above(self.scheme, &self.delivery)
+    }
+
+    /// The first that is unmistakable, or else the first that may be one. With its cell's number.
+    fn marking_among(&self, cells: &[(usize, &[u8])]) -> Option<(usize, Finding)> {
+        let (at, finding) = self.markings().find(&Vec::from_iter(cells.iter().map(|(_, cell)| *cell)).join(&0))?;
+        let mut end = 0;
+        let holds_it = |(_, cell): &&(usize, &[u8])| {
+            end += cell.len() + 1;
+            at < end
+        };
+        Some((cells.iter().find(holds_it)?.0, finding))
+    }
+}
+
+impl Reader<'_> {
+    /// Whether some column's values are not what a text file's bytes show.
+    pub fn has_encoded_cells(&self) -> bool {
+        self.contract
+            .columns
+            .iter()
+            .any(|column| column.kind.is_nested() || column.kind.is_bytes() || column.kind == ColumnType::Json)
+    }
+
+    /// For values that were kept from a search of the raw file, by being compressed, escaped or encoded.
+    pub fn screen_cells(&self, columns: &[Typed], block: &mut Block) {
+        let parts = columns
+            .iter()
+            .zip(&self.contract.columns)
+            .flat_map(|(typed, column)| Part::all(column, &typed.array).into_iter().map(move |part| (column, part)));
+        for (column, part) in parts.filter(|(_, part)| {
+            matches!(part.column.kind, ColumnType::String | ColumnType::Json) || part.column.kind.is_bytes()
+        }) {
+            let (mut cells, mut decoded) = (Vec::new(), Vec::new());
+            let _ = each_cell(part.array, |value, cell| match (part.row(value), cell) {
+                (Some(row), Cell::Bytes(bytes)) => cells.push((row, bytes)),
+                (Some(row), Cell::Text(text)) => {
+                    cells.push((row, text.as_bytes()));
+                    if part.column.kind == ColumnType::Json && text.contains('\\') {
+                        decoded.extend(strings_in(text).into_iter().map(|string| (row, string)));
+                    }
+                }
+                _ => {}
+            });
+            cells.extend(decoded.iter().map(|(row, string)| (*row, string.as_bytes())));
+            let are_files = part.column.kind.is_bytes();
+            let mut found =
+                self.screen.scan.as_ref().map(|scan| scan.cells(self.file, &cells, are_files)).unwrap_or_default();
+            // Random bytes would spell a short marking every so often.
+            cells.retain(|(_, cell)| !are_files || str::from_utf8(cell).is_ok());
+            let marking = self.screen.labels.as_ref().and_then(|labels| labels.marking_among(&cells));
+            found.extend(marking.map(|(row, finding)| (row, self.file.attribute(finding))));
+            for (row, finding) in found {
+                block.tally.note(Kind::Matched(finding.check, finding.severity), || {
+                    finding.on_line(block.lines[row]).in_column(&column.name)
+                });
+            }
+        }
+    }
+
+    pub(crate) fn check_row_labels(&self, columns: &[Typed], block: &mut Block) {
+        let Some((labels, name)) = self.screen.labels.as_ref().and_then(|labels| Some((labels, labels.column?))) else {
+            return;
+        };
+        let values = self.contract.columns.iter().zip(columns).find(|(column, _)| column.name == name);
+        let mut problems = HashMap::new();
+        for (value, line) in
+            values.and_then(|(_, typed)| typed.array.as_string_opt::<i32>()).into_iter().flatten().zip(&block.lines)
+        {
+            let Some(written) = value else { continue };
+            let problem = problems.entry(written).or_insert_with(|| match labels.scheme.parse(written) {
+                Ok(label) if labels.delivery.covers(&label) => None,
+                Ok(label) => Some(format!(
+                    "this row is labelled {label}, which the delivery's label {} does not cover",
+                    labels.delivery
+                )),
+                Err(_) => Some("this row's label is not one of the site's levels and categories".to_owned()),
+            });
+            if let Some(problem) = problem {
+                let refusal = || self.finding(Check::Label, *line, &*problem).in_column(name);
+                block.tally.note(Kind::RowLabel, || {
+                    refusal().hint("leave such rows out, or send them under a label that covers them")
+                });
+            }
+        }
+    }
+}
+
+/// Every string of valid JSON, decoded. Parsing it whole would drop the value of a repeated key.
+fn strings_in(mut json: &str) -> Vec<String> {
+    let mut strings = Vec::new();
+    while let Some(quote) = json.find('"') {
+        let mut stream = serde_json::Deserializer::from_str(&json[quote..]).into_iter::<String>();
+        let Some(Ok(string)) = stream.next() else { break };
+        strings.push(string);
+        json = &json[quote + stream.byte_offset()..];
+    }
+    strings
+}
