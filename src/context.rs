@@ -1,12 +1,14 @@
 use std::path::{Path, PathBuf};
 
 use icelock_review::Gate;
+use icelock_server::Client;
 use icelock_trust::{Context as _, Error, ErrorKind, Monitor, PersonalKey, Result};
 use serde::Serialize;
 use tokio::runtime::{Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::Global;
+use crate::desk::{Desk, Local};
 use crate::terminal;
 
 /// The exit status. Where several apply, the highest wins.
@@ -39,8 +41,29 @@ impl Context {
         self.global.site.as_deref().unwrap_or(Path::new("."))
     }
 
+    /// For the administrator's commands.
     pub fn gate(&self) -> Result<Gate> {
+        self.require_no_server()?;
         Gate::open(self.site(), self.runtime(), self.monitor.clone())
+    }
+
+    pub fn require_no_server(&self) -> Result<()> {
+        match self.global.server {
+            Some(_) => Err(Error::invalid("this command works only on the site's own machine")
+                .hint("run it there, without --server or ICELOCK_SERVER")),
+            None => Ok(()),
+        }
+    }
+
+    /// For people's commands.
+    pub fn desk(&self) -> Result<Box<dyn Desk>> {
+        let Global { server, ca, allow_plain_http, .. } = &self.global;
+        Ok(match server {
+            Some(url) => {
+                Box::new(Client::connect(url, self.signing_key("use a server")?, ca.as_deref(), *allow_plain_http)?)
+            }
+            None => Box::new(Local { gate: self.gate()?, key: self.key()? }),
+        })
     }
 
     pub fn key(&self) -> Result<Option<PersonalKey>> {
@@ -58,10 +81,7 @@ impl Context {
     }
 
     pub fn signing_key(&self, to: &str) -> Result<PersonalKey> {
-        self.key()?.ok_or_else(|| {
-            Error::invalid(format!("a personal key is needed to {to}"))
-                .hint("give your private key with --key or ICELOCK_KEY")
-        })
+        self.key()?.ok_or_else(|| key_is_needed(to))
     }
 
     /// Has SIGTERM and Ctrl-C end long work in good order, so that it leaves no temporary file behind.
@@ -91,6 +111,10 @@ impl Context {
     }
 }
 
+pub fn key_is_needed(to: &str) -> Error {
+    Error::invalid(format!("a personal key is needed to {to}")).hint("give your private key with --key or ICELOCK_KEY")
+}
+
 impl Status {
     pub fn refused_if(is_refused: bool) -> Self {
         if is_refused { Self::Refused } else { Self::Done }
@@ -100,7 +124,7 @@ impl Status {
 impl From<ErrorKind> for Status {
     fn from(kind: ErrorKind) -> Self {
         match kind {
-            ErrorKind::Refused => Self::Refused,
+            ErrorKind::Refused | ErrorKind::Unknown => Self::Refused,
             ErrorKind::Invalid => Self::Invalid,
             ErrorKind::Fault => Self::Fault,
         }

@@ -58,6 +58,17 @@ pub fn ask_secret(prompt: &str) -> Result<String> {
     Ok(line.trim_end_matches(['\r', '\n']).to_owned())
 }
 
+/// With no one at a terminal to ask, the command itself was the consent.
+pub fn confirm(question: &str) -> Result<bool> {
+    if !io::stdin().is_terminal() {
+        return Ok(true);
+    }
+    say(&format!("{question} [y/N] "));
+    let mut line = String::new();
+    io::stdin().read_line(&mut line)?;
+    Ok(["y", "yes"].contains(&&*line.trim().to_lowercase()))
+}
+
 /// Shows a bar for work that turns out to be long, and only on a terminal.
 pub fn progress_bars() -> Monitor {
     const PATIENCE: Duration = Duration::from_millis(300);

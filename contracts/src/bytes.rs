@@ -5,18 +5,29 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 
 use crate::Misfit;
 
-/// Base64, or hexadecimal where the contract says so or it begins with `\x`, as PostgreSQL writes it.
-pub fn decode(text: &str, is_hex: bool) -> Result<Vec<u8>, Misfit> {
-    if let Some(digits) = text.strip_prefix("\\x").or(is_hex.then(|| text.strip_prefix("0x").unwrap_or(text))) {
-        return hex::decode(digits).map_err(|_| "is not hexadecimal".into());
+/// How a column's bytes are written as text. After `\x`, as PostgreSQL writes them, they are always hexadecimal.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum BytesText {
+    /// Base64, unless it could as well be hexadecimal.
+    #[default]
+    Unstated,
+    Base64,
+    Hex,
+}
+
+impl BytesText {
+    pub fn decode(self, text: &str) -> Result<Vec<u8>, Misfit> {
+        let as_hex = hex::decode(text.strip_prefix("\\x").or(text.strip_prefix("0x")).unwrap_or(text));
+        match (self, as_hex) {
+            (written, bytes) if written == Self::Hex || text.starts_with("\\x") => {
+                bytes.map_err(|_| "is not hexadecimal".into())
+            }
+            (Self::Unstated, Ok(_)) if !text.is_empty() => {
+                Err("looks like hexadecimal: give the column `format: hex`, or `format: byte` for Base64".into())
+            }
+            _ => BASE64.decode(text).map_err(|_| "is not Base64".into()),
+        }
     }
-    // Hexadecimal of the right length is valid Base64 too, of other bytes.
-    let digits = text.strip_prefix("0x").unwrap_or(text).as_bytes();
-    let is_in = |letters: &[u8]| digits.iter().all(|byte| byte.is_ascii_digit() || letters.contains(byte));
-    if text.len() >= 16 && digits.iter().any(u8::is_ascii_digit) && (is_in(b"abcdef") || is_in(b"ABCDEF")) {
-        return Err("looks like hexadecimal, not Base64: give the column `format: hex`".into());
-    }
-    BASE64.decode(text).map_err(|_| "is not Base64".into())
 }
 
 pub fn encode(bytes: &[u8]) -> String {

@@ -130,8 +130,11 @@ pub fn json_of(column: &Column, array: &dyn Array, row: usize) -> Result<Json> {
     let shown = |array: &dyn Array, row| show_cell(array, row).map(Option::unwrap_or_default);
     Ok(match column.kind {
         ColumnType::Struct => {
-            let fields =
-                column.children.iter().zip(array.as_struct().columns()).filter(|(_, values)| values.is_valid(row));
+            let fields = column
+                .children
+                .iter()
+                .zip(array.as_struct().columns())
+                .filter(|(field, values)| values.is_valid(row) || field.is_kept_as_null);
             fields
                 .map(|(field, values)| Ok((field.name.clone(), json_of(field, values, row)?)))
                 .collect::<Result<_>>()?
@@ -147,6 +150,8 @@ pub fn json_of(column: &Column, array: &dyn Array, row: usize) -> Result<Json> {
                 .map(|entry| Ok((shown(keys, entry)?, json_of(value, values, entry)?)))
                 .collect::<Result<_>>()?
         }
+        // A JSON number is held as a float, which would round this.
+        ColumnType::Decimal { precision: 16.., .. } => Json::String(shown(array, row)?),
         // NaN and the infinities are no JSON numbers, and stay text.
         bare if bare.is_numeric() || matches!(bare, ColumnType::Boolean | ColumnType::Json) => {
             let text = shown(array, row)?;

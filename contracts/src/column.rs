@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
 
+use crate::bytes::BytesText;
 use crate::string_format::StringFormat;
 use crate::time::TimeText;
-use crate::{Cell, JsonSchema, Pattern, Shape, Value, ValueSet, bytes, number};
+use crate::{Cell, JsonSchema, JsonText, Pattern, Shape, Value, ValueSet, json_text, number};
 
 /// How Iceberg's Arrow types spell the zone of a `timestamptz`.
 pub const UTC: &str = "+00:00";
@@ -26,7 +27,8 @@ pub struct Column {
     pub kind: ColumnType,
     pub required: bool,
     pub unique: bool,
-    pub classification: Option<String>,
+    /// With those of all that is nested in it.
+    pub classifications: Vec<String>,
     pub constraints: Vec<Constraint>,
     /// `file:line` in the contract.
     pub place: String,
@@ -34,8 +36,10 @@ pub struct Column {
     pub children: Vec<Column>,
     pub shape: Shape,
     pub(crate) time_text: TimeText,
-    /// Bytes are written in hexadecimal, not in Base64.
-    pub(crate) is_hex: bool,
+    pub(crate) bytes_text: BytesText,
+    pub json_text: JsonText,
+    /// A JSON Schema requires its key, so a null in it stands for JSON's null and not for absence.
+    pub is_kept_as_null: bool,
 }
 
 /// The Iceberg type in which a column is stored.
@@ -125,13 +129,15 @@ impl Column {
             kind,
             required: false,
             unique: false,
-            classification: None,
+            classifications: Vec::new(),
             constraints: Vec::new(),
             place,
             children: Vec::new(),
             shape: Shape::default(),
             time_text: TimeText::default(),
-            is_hex: false,
+            bytes_text: BytesText::default(),
+            json_text: JsonText::default(),
+            is_kept_as_null: false,
         }
     }
 
@@ -169,7 +175,7 @@ impl Column {
 
     /// For a column of bytes, which [`Column::read`] cannot borrow from the text.
     pub fn read_bytes(&self, text: &str) -> Result<Vec<u8>, Misfit> {
-        bytes::decode(text.trim_ascii(), self.is_hex)
+        self.bytes_text.decode(text.trim_ascii())
     }
 
     pub fn has_default_zone(&self) -> bool {
@@ -206,8 +212,7 @@ impl ColumnType {
             Self::String => Cell::Text(text),
             Self::Uuid if StringFormat::Uuid.admits(trimmed) => Cell::Text(trimmed),
             Self::Uuid => return Err("is not a UUID like 53581432-6c55-4ba2-a65f-72344a91553a".into()),
-            Self::Json if serde_json::from_str::<serde_json::Value>(text).is_ok() => Cell::Text(text),
-            Self::Json => return Err("is not JSON".into()),
+            Self::Json => json_text::require_sound(text).map(|()| Cell::Text(text))?,
             Self::Fixed(_) | Self::Binary | Self::Struct | Self::List | Self::Map => {
                 return Err(format!("cannot stand for a value of type {self} here").into());
             }

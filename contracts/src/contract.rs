@@ -125,11 +125,10 @@ impl Contract {
     /// for its whole column.
     pub fn classified(&self, scheme: &LabelScheme) -> Result<BTreeMap<String, Label>> {
         let mut labels = BTreeMap::<String, Label>::new();
-        for (column, part) in
-            self.columns.iter().flat_map(|column| column.family().into_iter().map(move |part| (column, part)))
+        for (column, written) in
+            self.columns.iter().flat_map(|column| column.classifications.iter().map(move |written| (column, written)))
         {
-            let Some(written) = &part.classification else { continue };
-            let place = format!("{}: the classification of {}", part.place, part.name);
+            let place = format!("{}: the classification of {}", column.place, column.name);
             let label = scheme.parse(written).map_err(|error| error.at(place))?;
             if !label.is_lowest() {
                 labels

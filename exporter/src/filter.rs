@@ -20,7 +20,7 @@ pub struct Filter {
 
 impl Filter {
     /// The condition, for a dimension that is `expression` and has the type `kind`.
-    pub(crate) fn to_sql(&self, expression: &str, kind: ColumnType) -> Result<String> {
+    pub fn to_sql(&self, expression: &str, kind: ColumnType) -> Result<String> {
         let literals = self.values.iter().map(|value| {
             literal(value, kind).map_err(|misfit| {
                 Error::invalid(format!("in the filter on {}, {:?} {misfit}", self.dimension, text::clipped(value)))

@@ -1,5 +1,6 @@
 //! Running a permitted export, and fixing its bytes for review.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 
 use icelock_lakehouse::Sql;
@@ -10,27 +11,41 @@ use icelock_validators::{InputFile, Inspector, RuleSet};
 use serde::{Deserialize, Serialize};
 
 use crate::metrics::{Dimension, Metric};
-use crate::permit::Plan;
 use crate::protect::Protected;
 use crate::{Exporter, Filter, Permitted, Sheet, query};
 
 /// What was asked, and how it was answered. It leaves with the release, in the provenance file.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Question {
     pub site: String,
     pub purpose: String,
-    /// The metric file's name.
+    /// The metric file's name, or a document's title.
     pub definition: String,
     pub dimensions: Vec<Dimension>,
     pub metrics: Vec<Metric>,
     pub filters: Vec<Filter>,
     pub min_units: u64,
     pub sql: String,
+    /// What a document covers: its feed, or its period.
+    pub about: BTreeMap<String, String>,
+}
+
+/// An export that is ready to be recorded.
+pub(crate) struct Frozen<'a> {
+    /// The entry that opens it.
+    pub opening: Entry,
+    /// Without its annexes.
+    pub export: ExportDossier,
+    pub question: &'a Question,
+    pub csv: String,
+    pub more: Vec<(String, String)>,
+    pub withheld: Option<Sheet>,
+    pub classified: BTreeMap<String, String>,
 }
 
 impl Exporter<'_> {
     /// Makes the request: pending with its bytes frozen, or quarantined. Nothing is stored until that is known.
-    pub fn freeze(&self, permitted: &Permitted<'_>, key: PublicKey, rules: &RuleSet) -> Result<RequestId> {
+    pub fn freeze(&self, permitted: &Permitted<'_>, key: Option<PublicKey>, rules: &RuleSet) -> Result<RequestId> {
         let plan = permitted.plan();
         let mut sql = Sql::new(
             self.lakehouse.runtime(),
@@ -48,6 +63,7 @@ impl Exporter<'_> {
             filters: plan.ask.filters.clone(),
             min_units: plan.file.min_units,
             sql: query::compose(plan, &sql, &table)?,
+            about: BTreeMap::new(),
         };
         let mut report = Report::default();
         let (requester, destination) = (plan.requester, plan.destination);
@@ -57,14 +73,40 @@ impl Exporter<'_> {
             [],
         );
         let protected = Protected::compute(plan, &sql, &question.sql, &mut report)?;
-        let csv = protected.map(|protected| protected.sheet().to_csv());
+        let csv = protected.as_ref().map(|protected| protected.sheet().to_csv());
         let inspected = csv.as_ref().map(|csv| self.scan(csv, &question, rules, &mut report)).transpose()?;
         report.close(&[Check::Scan, Check::Disclosure]);
-        self.record(plan, key, &question, &csv.unwrap_or_default(), inspected, report)
+        let (destination, label) = (destination.name.clone(), plan.label.to_string());
+        let opening = Entry {
+            table: Some(plan.table.name.clone()),
+            metrics: question.metrics.iter().map(|metric| metric.name.clone()).collect(),
+            ..Entry::new(Event::Requested { key, destination: destination.clone(), label: label.clone() })
+        };
+        let frozen = Frozen {
+            opening: opening.by(&requester.name).at_snapshot(plan.snapshot),
+            export: ExportDossier {
+                snapshot: Some(plan.snapshot),
+                definition: Some(FileDigest::of(&plan.file.source.name, &plan.file.source.content)),
+                columns: plan.columns(),
+                ..ExportDossier::to(destination, label)
+            },
+            question: &question,
+            csv: csv.unwrap_or_default(),
+            more: Vec::new(),
+            withheld: protected.map(|protected| protected.withheld).filter(|withheld| !withheld.rows.is_empty()),
+            classified: plan.classified.iter().map(|(column, label)| (column.clone(), label.to_string())).collect(),
+        };
+        self.record(frozen, inspected, report)
     }
 
     /// The purpose and the filters are free text that leaves too, so they are scanned with the rows.
-    fn scan(&self, csv: &str, question: &Question, rules: &RuleSet, report: &mut Report) -> Result<Inspected> {
+    pub(crate) fn scan(
+        &self,
+        csv: &str,
+        question: &Question,
+        rules: &RuleSet,
+        report: &mut Report,
+    ) -> Result<Inspected> {
         // CSV and JSON escape some characters, which would hide them from a rule, so each text is also scanned bare.
         let with_bare = |written: &str, texts: Vec<&String>| {
             texts.into_iter().fold(written.to_owned(), |all, text| all + "\n" + text)
@@ -106,33 +148,17 @@ impl Exporter<'_> {
         })
     }
 
-    fn record(
-        &self,
-        plan: &Plan<'_>,
-        key: PublicKey,
-        question: &Question,
-        csv: &str,
-        inspected: Option<Inspected>,
-        report: Report,
-    ) -> Result<RequestId> {
-        let (destination, label) = (plan.destination.name.clone(), plan.label.to_string());
-        let opening = Entry {
-            table: Some(plan.table.name.clone()),
-            metrics: question.metrics.iter().map(|metric| metric.name.clone()).collect(),
-            ..Entry::new(Event::Requested { key, destination: destination.clone(), label: label.clone() })
-        };
+    pub(crate) fn record(&self, frozen: Frozen<'_>, inspected: Option<Inspected>, report: Report) -> Result<RequestId> {
+        let Frozen { opening, export, question, csv, more, withheld, classified } = frozen;
         self.ledger.write(|transaction| {
-            let request =
-                transaction.open(Kind::Export, opening.by(&plan.requester.name).at_snapshot(plan.snapshot))?;
+            let request = transaction.open(Kind::Export, opening)?;
             let (id, failed) = (Some(request.id), report.failed());
             let export = ExportDossier {
-                destination,
-                label,
-                snapshot: plan.snapshot,
-                definition: FileDigest::of(&plan.file.source.name, &plan.file.source.content),
-                columns: plan.columns(),
                 query: transaction.attach(id, question)?,
                 content: transaction.attach(id, &csv)?,
+                more: (!more.is_empty()).then(|| transaction.attach(id, &more)).transpose()?,
+                withheld: withheld.map(|withheld| transaction.attach(id, &withheld)).transpose()?,
+                ..export
             };
             let dossier = Dossier {
                 request: request.id,
@@ -140,7 +166,7 @@ impl Exporter<'_> {
                 inspected,
                 findings: transaction.attach(id, &report.findings)?,
                 checks: report.checks,
-                classified: plan.classified.iter().map(|(column, label)| (column.clone(), label.to_string())).collect(),
+                classified,
                 subject: Subject::Export(export.into()),
             };
             let digest = transaction.attach(id, &dossier)?;

@@ -3,6 +3,7 @@
 //! Each step returns a value that only it can construct and that the next step demands:
 //! `Permitted`, `Protected`, and the ledger's `Approved`.
 
+mod document;
 mod filter;
 mod freeze;
 mod metrics;
@@ -19,6 +20,7 @@ use icelock_ledger::Ledger;
 use icelock_site::{Site, TableName, Vault};
 use icelock_trust::{Label, Monitor};
 
+pub use document::Document;
 pub use filter::Filter;
 pub use freeze::Question;
 pub use metrics::Metrics;

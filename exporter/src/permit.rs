@@ -46,10 +46,7 @@ impl<'a> Exporter<'a> {
         let dimensions = ask.dimensions.iter().map(|name| file.dimension(name)).collect::<Result<Vec<_>>>()?;
         let filtered =
             ask.filters.iter().map(|filter| file.dimension(&filter.dimension)).collect::<Result<Vec<_>>>()?;
-        let destination = self.site.destinations.get(&ask.destination).ok_or_else(|| {
-            Error::refused(format!("no destination {:?} is declared", text::clipped(&ask.destination)))
-                .hint(text::suggest(&ask.destination, self.site.destinations.keys().map(String::as_str)))
-        })?;
+        let destination = self.destination(&ask.destination)?;
         require_distinct(
             dimensions.iter().map(|dimension| &dimension.name).chain(metrics.iter().map(|metric| &metric.name)),
         )?;
@@ -82,6 +79,13 @@ impl<'a> Exporter<'a> {
         Ok(Permitted(plan))
     }
 
+    pub(crate) fn destination(&self, name: &str) -> Result<&'a Destination> {
+        self.site.destinations.get(name).ok_or_else(|| {
+            Error::refused(format!("no destination {:?} is declared", text::clipped(name)))
+                .hint(text::suggest(name, self.site.destinations.keys().map(String::as_str)))
+        })
+    }
+
     /// The label that a frozen export would get today. Classifications can be raised while it waits.
     pub fn label_today(&self, request: &Request, export: &ExportDossier) -> Result<Label> {
         let classified = request.table.as_ref().and_then(|table| self.classified.get(table));
@@ -90,7 +94,7 @@ impl<'a> Exporter<'a> {
             .metrics
             .files()
             .iter()
-            .filter(|file| file.source.name == export.definition.name)
+            .filter(|file| export.definition.as_ref().is_some_and(|definition| definition.name == file.source.name))
             .map(|file| &file.label);
         Ok(of_columns.chain(of_file).fold(self.site.labels.parse(&export.label)?, |label, other| label.join(other)))
     }

@@ -11,6 +11,7 @@ use crate::permit::Plan;
 
 /// More than this could not be reviewed, and is no longer an aggregate.
 const MOST_ROWS: usize = 1_000_000;
+const MOST_EXPLAINED: usize = 1000;
 
 /// A result from which the cells under the threshold are gone. Only this can be frozen.
 pub struct Protected {
@@ -18,6 +19,8 @@ pub struct Protected {
     withheld_rows: u64,
     /// In rows that stay, where few rows have a value for one metric.
     withheld_figures: u64,
+    /// The first of those cells, by their dimensions, and why each was withheld.
+    pub withheld: Sheet,
 }
 
 impl Protected {
@@ -32,6 +35,15 @@ impl Protected {
             sheet: Sheet { columns: names.cloned().collect(), rows: Vec::new() },
             withheld_rows: 0,
             withheld_figures: 0,
+            withheld: Sheet {
+                columns: plan
+                    .dimensions
+                    .iter()
+                    .map(|(dimension, _)| dimension.name.clone())
+                    .chain(["why".to_owned()])
+                    .collect(),
+                rows: Vec::new(),
+            },
         };
         match sql.run(query, |batch| protected.add(plan, batch)) {
             Ok(()) => {}
@@ -71,6 +83,28 @@ impl Protected {
         for row in 0..batch.num_rows() {
             let is_safe: Vec<bool> =
                 units.iter().map(|units| units.value(row).unsigned_abs() >= plan.file.min_units).collect();
+            let counts = || {
+                plan.metrics
+                    .iter()
+                    .zip(&units)
+                    .map(|((metric, _), units)| (&metric.name, units.value(row).unsigned_abs()))
+            };
+            if is_safe.contains(&false)
+                && counts().any(|(_, count)| count > 0)
+                && self.withheld.rows.len() < MOST_EXPLAINED
+            {
+                let few = counts()
+                    .filter(|(_, count)| *count < plan.file.min_units)
+                    .map(|(name, count)| format!("{name} comes from {}", text::counted(count, "row")));
+                let why = format!("{}; it takes {}", text::list(few), plan.file.min_units);
+                self.withheld.rows.push(
+                    dimensions
+                        .iter()
+                        .map(|dimension| show_cell(dimension, row))
+                        .chain([Ok(Some(why))])
+                        .collect::<Result<_>>()?,
+                );
+            }
             if !is_safe.contains(&true) {
                 self.withheld_rows += u64::from(units.iter().any(|units| units.value(row) > 0));
                 continue;

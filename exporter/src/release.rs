@@ -69,7 +69,7 @@ impl Exporter<'_> {
         let history = session.history(request.id)?;
         let numbered = history.iter().find(|recorded| matches!(recorded.entry.event, Event::Numbered { .. }));
         let rows = Sheet::from_csv(&csv).rows.len() as u64;
-        let provenance = json!({
+        let mut provenance = json!({
             "format": PROVENANCE_FORMAT,
             "site": question.site,
             "ledger": session.origin(),
@@ -83,32 +83,41 @@ impl Exporter<'_> {
             "approvers": Event::last_approvers(&history),
             "requested_at": request.created_at,
             "released_at": numbered.map(|Recorded { time, .. }| time),
-            "table": request.table,
-            "snapshot": export.snapshot,
-            "definition": {
-                "name": question.definition,
-                "file": export.definition.name,
-                "digest": export.definition.digest,
-                "dimensions": question.dimensions,
-                "metrics": question.metrics,
-            },
-            "filters": question.filters,
-            "sql": question.sql,
             "rows": rows,
-            "disclosure": {
-                "min_units": question.min_units,
-                "note": "A cell to which fewer than min_units rows contribute is absent, like one with no rows.",
-            },
         });
+        let particulars = match &export.definition {
+            None => json!({ "document": export.document, "title": question.definition, "about": question.about }),
+            Some(definition) => json!({
+                "table": request.table,
+                "snapshot": export.snapshot,
+                "definition": {
+                    "name": question.definition,
+                    "file": definition.name,
+                    "digest": definition.digest,
+                    "dimensions": question.dimensions,
+                    "metrics": question.metrics,
+                },
+                "filters": question.filters,
+                "sql": question.sql,
+                "disclosure": {
+                    "min_units": question.min_units,
+                    "note": "A cell to which fewer than min_units rows contribute is absent, like one with no rows.",
+                },
+            }),
+        };
+        particulars.as_object().into_iter().flatten().for_each(|(key, value)| provenance[key] = value.clone());
+        let more: Vec<(String, String)> = export.more.map(|more| session.annex(&more)).transpose()?.unwrap_or_default();
         let stem = format!("{}-{sequence:06}", destination.name);
         let provenance = serde_json::to_string_pretty(&provenance).or_fault("cannot encode the provenance")? + "\n";
         let mut files = vec![(format!("{stem}.csv"), csv), (format!("{stem}.provenance.json"), provenance)];
+        let has_one_table = more.is_empty();
+        files.extend(more.into_iter().map(|(name, csv)| (format!("{stem}.{name}.csv"), csv)));
         let manifest = Manifest {
             headers: Headers {
                 feed: Some(destination.feed.clone()),
                 sequence: Some(sequence),
                 label: Some(export.label.clone()),
-                rows: Some(rows),
+                rows: has_one_table.then_some(rows),
             },
             files: files
                 .iter()

@@ -1,13 +1,29 @@
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 /// The rows of a release. `None` is an empty field; the empty string is written `""`.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Sheet {
     pub columns: Vec<String>,
     pub rows: Vec<Vec<Option<String>>>,
 }
 
 impl Sheet {
+    /// An empty text stands for no value.
+    pub fn new<const N: usize>(columns: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Self {
+        let row = |row: [String; N]| row.map(|cell| Some(cell).filter(|cell| !cell.is_empty())).into();
+        Self { columns: columns.map(str::to_owned).into(), rows: rows.into_iter().map(row).collect() }
+    }
+
+    /// With an apostrophe before whatever a spreadsheet would run as a formula.
+    pub fn defused(mut self) -> Self {
+        let cells = self.rows.iter_mut().flatten().flatten();
+        cells
+            .filter(|cell| cell.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r', '\n']))
+            .for_each(|cell| cell.insert(0, '\''));
+        self
+    }
+
     pub fn to_csv(&self) -> String {
         let field = |value: Option<&String>| match value {
             Some(text) if text.is_empty() || text.contains([',', '"', '\r', '\n']) => {

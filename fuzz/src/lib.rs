@@ -58,7 +58,7 @@ pub fn label(input: &[u8]) {
         let scheme = LabelScheme::preset(preset, &["TWO WORDS".to_owned()]).unwrap();
         let label = scheme.parse(text.lines().next().unwrap_or_default()).or_else(|_| scheme.parse(lowest)).unwrap();
         assert_eq!(scheme.parse(&label.to_string()).unwrap(), label);
-        assert!(Markings::above(&scheme, &label).find(input).is_none_or(|(at, _)| at < input.len()));
+        assert!(Markings::above(&scheme, &label).find(input).iter().all(|(at, _)| *at < input.len()));
     }
 }
 

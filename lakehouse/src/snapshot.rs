@@ -55,6 +55,10 @@ impl Table {
         history
     }
 
+    pub fn main_info(&self) -> Option<SnapshotInfo> {
+        self.metadata.current_snapshot().map(|snapshot| self.info(snapshot))
+    }
+
     pub(crate) fn info(&self, snapshot: &Snapshot) -> SnapshotInfo {
         let property = |key: &str| snapshot.summary().additional_properties.get(key).cloned();
         let number = |key| property(key)?.parse().ok();

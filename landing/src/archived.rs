@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use chrono::Utc;
-use icelock_trust::bag::PAYLOAD_FOLDER;
+use icelock_trust::bag::{INFO, PAYLOAD_FOLDER};
 use icelock_trust::{Check, Finding, Manifest, Result, name_inside, text};
 use icelock_validators::{InputFile, Inspector, Opened, is_litter};
 use tempfile::TempDir;
@@ -17,6 +17,8 @@ use crate::envelope::Envelope;
 use crate::folder::{Folder, Stamp, beside_manifest};
 use crate::import::Delivery;
 use crate::offline::mismatches;
+
+pub const UNLISTED_IN_BAG: &str = "this file is in the bag, and its manifest does not list it";
 
 pub struct Archive {
     pub name: String,
@@ -60,7 +62,9 @@ impl Unpacked {
         let mut files = HashMap::new();
         for member in members {
             let own = member.name.strip_prefix(&format!("{name}/")).unwrap_or_default();
-            let problem = match name_inside(own) {
+            // Some Windows programs write their own separator into a zip file.
+            let own = if name.to_lowercase().ends_with(".zip") { own.replace('\\', "/") } else { own.to_owned() };
+            let problem = match name_inside(&own) {
                 Ok(own) => files
                     .insert(format!("{name}/{own}"), member.path)
                     .map(|_| format!("{:?} stands twice", text::clipped(&own))),
@@ -74,10 +78,11 @@ impl Unpacked {
             root,
             files.into_iter().map(|(name, path)| (name, path.file_name().unwrap_or_default().into())),
         )?;
-        let is_top = |manifest: &&str| manifest[name.len()..].matches('/').count() <= 2;
-        let envelopes = folder.manifests().into_iter().filter(is_top).map(|manifest| Envelope::read(&folder, manifest));
+        let envelopes = folder.manifests().into_iter().map(|manifest| Envelope::read(&folder, manifest));
         let mut bags =
             Vec::from_iter(envelopes.collect::<Result<Vec<_>>>()?.into_iter().flatten().filter(Envelope::is_bag));
+        let payloads = Vec::from_iter(bags.iter().map(|bag| beside_manifest(&bag.name, PAYLOAD_FOLDER)));
+        bags.retain(|bag| !payloads.iter().any(|payload| bag.name.starts_with(payload)));
         if bags.len() > 1 {
             damage = Some(
                 Finding::error(Check::Format, "the archive holds several bags")
@@ -150,11 +155,14 @@ impl LookedInto {
 pub fn unlisted_in_bag(folder: &Folder, envelope: &Envelope, manifest: &Manifest) -> Vec<Finding> {
     let listed = HashSet::<_>::from_iter(manifest.files.iter().map(|file| beside_manifest(&envelope.name, &file.name)));
     let payload = beside_manifest(&envelope.name, PAYLOAD_FOLDER);
+    let info = beside_manifest(&envelope.name, INFO);
     let extra = folder.under(&payload).filter(|name| !listed.contains(*name) && !is_litter(name));
+    // Its label would be passed over for the feed's default.
+    let unsigned_info = Some(&*info).filter(|info| folder.entries.contains_key(*info) && !listed.contains(*info));
     let refuse = |name: &str| {
-        Finding::error(Check::Checksum, "this file is in the bag's payload, and its manifest does not list it")
+        Finding::error(Check::Checksum, UNLISTED_IN_BAG)
             .in_file(name)
             .hint("make the bag anew, sign it, and send it again")
     };
-    Finding::first_few(extra.map(refuse).collect())
+    Finding::first_few(extra.chain(unsigned_info).map(refuse).collect())
 }

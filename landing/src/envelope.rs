@@ -1,4 +1,4 @@
-use icelock_ledger::{Entry, Event};
+use icelock_ledger::{Entry, Event, Media};
 use icelock_site::Feed;
 use icelock_trust::bag::{self, Unread};
 use icelock_trust::{
@@ -65,12 +65,12 @@ impl Envelope {
         key: Option<PublicKey>,
         sequence: Option<u64>,
         feed: Option<&Feed>,
-        from_media: bool,
+        media: Option<&Media>,
     ) -> Entry {
         let (manifest, signature) =
             (FileDigest::of(&self.name, &self.manifest), self.signature.as_ref().map(Digest::of));
         let label = feed.map(|feed| feed.label.to_string());
-        let event = Event::Received { manifest, signature, key, sequence, label, from_media };
+        let event = Event::Received { manifest, signature, key, sequence, label, media: media.cloned() };
         Entry {
             feed: feed.map(|feed| feed.name.clone()),
             table: feed.map(|feed| feed.table.clone()),

@@ -1,12 +1,15 @@
 //! A delivery that has fully arrived, through its checks and onto a branch.
 
-use icelock_ledger::{ContractRef, ImportDossier, Inspected, Request, SecondScanner, Waived};
-use icelock_trust::{Finding, Report, Result, random_hex};
+use std::collections::BTreeSet;
+
+use icelock_ledger::{ContractRef, ImportDossier, Inspected, Request, RequestId, Search, SecondScanner, Waived};
+use icelock_trust::{Check, Finding, Report, Result, random_hex};
 use icelock_validators::{Inspector, Labelling, RuleSet};
 
 use crate::Landing;
-use crate::admission::{Admission, Admitted, Authenticated};
+use crate::admission::{Admission, Admitted, Authenticated, HOLDING};
 use crate::content::Content;
+use crate::profile::Profiler;
 use crate::publish::StagedFiles;
 use crate::seal::{Gathered, Sealed};
 use crate::verdict::{Case, Verdict};
@@ -23,7 +26,8 @@ impl Landing<'_> {
         let label = delivery.label().and_then(|label| self.site.labels.parse(&label).ok());
         let import = ImportDossier {
             label: label.map(|label| label.to_string()),
-            files: gathered.files().to_vec(),
+            files: gathered.files(),
+            attachments: gathered.attachments(),
             ..ImportDossier::default()
         };
         let mut case = Case { import, ..Case::default() };
@@ -32,6 +36,16 @@ impl Landing<'_> {
             Admission::Refused => Verdict::Quarantined,
             Admission::Duplicate(of) => Verdict::Duplicate(of),
             Admission::Admitted(admitted) => match gathered.seal(self.vault, unlisted, &mut case.report) {
+                Some(_) if let Some(of) = self.same_files(request, &case.import)? => {
+                    let problem =
+                        format!("these are the same files as those of {of}, and neither has a sequence number");
+                    case.report.ran(
+                        Check::Sequence,
+                        format!("a duplicate of {of}"),
+                        [Finding::warning(Check::Sequence, problem)],
+                    );
+                    Verdict::Duplicate(of)
+                }
                 Some(sealed) => {
                     self.stage(request, &admitted, &sealed, delivery.manifest().headers.rows, rules, &mut case)?
                 }
@@ -39,6 +53,29 @@ impl Landing<'_> {
             },
         };
         Ok((case, verdict))
+    }
+
+    /// Without a number, nothing else keeps files from loading once for each list of checksums that names them.
+    fn same_files(&self, request: &Request, import: &ImportDossier) -> Result<Option<RequestId>> {
+        let data = |import: &ImportDossier| {
+            BTreeSet::from_iter(
+                import.files.iter().filter(|file| !import.attachments.contains(&file.name)).map(|file| file.digest),
+            )
+        };
+        let (own, mut session) = (data(import), self.ledger.read()?);
+        let Some(first) = own.first().filter(|_| request.sequence.is_none()) else { return Ok(None) };
+        for recorded in
+            session.search(&Search { file: Some(*first), feed: request.feed.clone(), ..Search::default() })?
+        {
+            let Some(other) = recorded.entry.request.map(|id| session.request(id)).transpose()? else { continue };
+            if other.sequence.is_none()
+                && HOLDING.contains(&other.state)
+                && session.dossier(&other)?.import().is_some_and(|theirs| data(theirs) == own)
+            {
+                return Ok(Some(other.id));
+            }
+        }
+        Ok(None)
     }
 
     fn stage(
@@ -82,9 +119,9 @@ impl Landing<'_> {
             },
             sql: &|| self.sql(),
         };
-        let mut report = Report::default();
-        let outcome =
-            content.check(&sealed.with_waivers(&case.import.waivers), stated_rows, &mut report, |_| Ok(()))?;
+        let (mut report, mut profiler) = (Report::default(), Profiler::new(&plan.contract));
+        let outcome = content
+            .check(&sealed.with_waivers(&case.import.waivers), stated_rows, &mut report, |batch| profiler.add(batch))?;
         let contract = &plan.contract;
         case.report.extend(report);
         case.inspected = Some(Inspected {
@@ -104,6 +141,7 @@ impl Landing<'_> {
         });
         match outcome.checked {
             Some(checked) => {
+                case.rows_described = Some((profiler.finish(), outcome.landmarks));
                 self.lakehouse.stage(&table, id, checked.written()).map(|staging| Verdict::Staged(staging.into()))
             }
             None => Ok(Verdict::Quarantined),

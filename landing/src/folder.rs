@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use icelock_trust::{Error, ManifestName, Result, SIGNATURE_SUFFIXES, normal_name};
+use icelock_trust::{Error, ManifestName, Result, SIGNATURE_SUFFIXES, bag, normal_name};
 use rustix::fs::{Access, AtFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
@@ -94,7 +94,13 @@ impl Folder {
             };
             let is_signed =
                 SIGNATURE_SUFFIXES.iter().any(|suffix| self.entries.contains_key(&format!("{name}{suffix}")));
-            if is_signed || kind.is_bag || kind.is_accepted_algorithm() {
+            // An unsigned tag manifest without its bag is a latecomer, of which the signed twin was judged.
+            let counts_unsigned = if kind.is_bag {
+                self.entries.contains_key(&beside_manifest(name, bag::DECLARATION))
+            } else {
+                kind.is_accepted_algorithm()
+            };
+            if is_signed || counts_unsigned {
                 let order = (!kind.is_accepted_algorithm(), !is_signed, kind.rank, name.as_str());
                 best.entry(beside_manifest(name, kind.stem))
                     .and_modify(|known| *known = order.min(*known))

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use icelock_ledger::{Entry, Kind, Request, RequestFilter, RequestId, State};
+use icelock_ledger::{Entry, Kind, Media, Request, RequestFilter, RequestId, State};
 use icelock_trust::{Check, Digest, Finding, Listed, Result, Task};
 use icelock_validators::RuleSet;
 
@@ -57,7 +57,12 @@ impl Delivery<'_> {
 
 impl<'a> Landing<'a> {
     /// The request for a delivery: the one that is already waiting for its files, or a new one.
-    pub(crate) fn receive(&self, delivery: &Delivery<'_>, media: Option<&Path>) -> Result<(Request, Arrival)> {
+    pub(crate) fn receive(
+        &self,
+        delivery: &Delivery<'_>,
+        media: Option<&Path>,
+        described: Option<&Media>,
+    ) -> Result<(Request, Arrival)> {
         let Delivery { envelope, authenticated, .. } = delivery;
         let filter = RequestFilter {
             state: Some(State::Checking),
@@ -78,12 +83,8 @@ impl<'a> Landing<'a> {
             self.vault.copy_in(content.as_slice(), checksum.is_sha512(), &Task::unwatched())?.keep()?;
         }
         let (feed, signer) = (authenticated.feed(), authenticated.signer());
-        let entry = envelope.received(
-            Some(authenticated.key()),
-            authenticated.manifest().headers.sequence,
-            feed,
-            media.is_some(),
-        );
+        let entry =
+            envelope.received(Some(authenticated.key()), authenticated.manifest().headers.sequence, feed, described);
         let request = self.ledger.write(|transaction| {
             let request = transaction.open(Kind::Import, entry.by(&signer.name))?;
             transaction.intend(request.id, &arrival).map(|()| request)
@@ -97,13 +98,14 @@ impl<'a> Landing<'a> {
         refusal: Unauthenticated<'_>,
         archive: Option<&Archive>,
         media: Option<&Path>,
+        described: Option<&Media>,
     ) -> Result<(RequestId, Arrival)> {
         let mut arrival = self.keep(envelope, None, media)?;
         arrival.came_in(archive);
         let mut case = Case::default();
         case.import.files.extend(arrival.kept_archive());
         case.report.fail("the manifest and its signature", refusal.finding.in_file(&envelope.name));
-        let entry = envelope.received(refusal.key, None, None, media.is_some());
+        let entry = envelope.received(refusal.key, None, None, described);
         let entry = Entry { actor: refusal.signer.map(|signer| signer.name.clone()), ..entry };
         self.ledger.write(|transaction| {
             let request = transaction.open(Kind::Import, entry)?;

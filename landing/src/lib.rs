@@ -14,8 +14,10 @@ mod folder;
 mod import;
 pub mod offline;
 mod pass;
+mod profile;
 mod publish;
 mod recheck;
+mod rescan;
 mod seal;
 mod strays;
 mod verdict;
@@ -29,6 +31,7 @@ use icelock_trust::{Monitor, Result};
 pub use archived::LookedInto;
 pub use feeds::Feeds;
 pub use pass::{Origin, Pass};
+pub use profile::{ColumnProfile, Profile};
 pub use strays::SetAside;
 pub use watch::Watcher;
 

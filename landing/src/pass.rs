@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use chrono::Utc;
-use icelock_ledger::{Request, RequestId, State};
-use icelock_trust::{Check, Context, Error, Finding, ManifestName, Result, SIGNATURE_SUFFIXES};
+use icelock_ledger::{Media, Request, RequestFilter, RequestId, State};
+use icelock_trust::{Check, Context, Digest, Error, Finding, Listed, ManifestName, Result, SIGNATURE_SUFFIXES};
 use icelock_validators::RuleSet;
 
 use crate::admission::{Authenticated, Unauthenticated};
@@ -22,7 +22,7 @@ pub enum Origin<'a> {
     /// Files may still be arriving, and leave once they are judged.
     Inbox,
     /// Complete: judged at once, and left untouched.
-    Media(&'a Path),
+    Media(&'a Path, &'a Media),
 }
 
 #[derive(Default)]
@@ -43,6 +43,7 @@ struct Walk<'a> {
     landing: Landing<'a>,
     rules: &'a RuleSet,
     media: Option<&'a Path>,
+    described: Option<&'a Media>,
     folder: Folder,
     /// How many deliveries that are not judged yet need each file. A name stays here once it was claimed.
     claims: HashMap<String, usize>,
@@ -55,7 +56,7 @@ impl<'a> Landing<'a> {
         let _intake = self.site.layout.lock("intake")?;
         let media = match origin {
             Origin::Inbox => None,
-            Origin::Media(path) => Some(fs_err::canonicalize(path).or_invalid("cannot read the media")?),
+            Origin::Media(path, _) => Some(fs_err::canonicalize(path).or_invalid("cannot read the media")?),
         };
         if media.as_ref().is_some_and(|media| !media.is_dir() && !may_be_bag(&media.to_string_lossy())) {
             return Err(Error::invalid("the media must be a folder, or a bag in zip or tar")
@@ -65,6 +66,7 @@ impl<'a> Landing<'a> {
             landing: *self,
             rules,
             media: media.as_deref(),
+            described: if let Origin::Media(_, described) = origin { Some(described) } else { None },
             folder: Folder::default(),
             claims: HashMap::new(),
             pass: Pass::default(),
@@ -121,7 +123,7 @@ impl<'a> Walk<'a> {
 
         for delivery in &deliveries {
             self.landing.monitor.go_on()?;
-            let received = self.landing.receive(delivery, self.media);
+            let received = self.landing.receive(delivery, self.media, self.described);
             if let Some((request, arrival)) =
                 self.attempt(None, received).filter(|(request, _)| !is_resting(request.id))
             {
@@ -194,9 +196,22 @@ impl<'a> Walk<'a> {
                 self.claims.extend(SIGNATURE_SUFFIXES.iter().chain(&[""]).map(|suffix| (format!("{name}{suffix}"), 1)));
                 continue;
             };
-            match Authenticated::new(self.landing.site, &envelope, Utc::now(), &mut |tag| {
-                envelope.tag_in(&self.folder, tag)
-            }) {
+            // A key need only be valid when its manifest comes, however long the files then take.
+            let waiting = RequestFilter {
+                state: Some(State::Checking),
+                manifest: Some(Digest::of(&envelope.manifest)),
+                ..RequestFilter::default()
+            };
+            let waiting =
+                self.landing.ledger.read().and_then(|mut session| session.requests(&waiting)).unwrap_or_default();
+            let received_at = waiting.first().map_or_else(Utc::now, |request| request.created_at);
+            // rsync sends a bag's first tag files before its payload, so they may have been set aside long ago.
+            let mut fetch = |tag: &Listed| {
+                envelope
+                    .tag_in(&self.folder, tag)
+                    .or_else(|| Some(self.landing.find_set_aside(tag)?.read_small(base_name(&tag.name)).ok()??.0))
+            };
+            match Authenticated::new(self.landing.site, &envelope, received_at, &mut fetch) {
                 Ok(authenticated) => {
                     deliveries.push(Delivery { authenticated, envelope, other_folder: None, archive: None })
                 }
@@ -280,7 +295,8 @@ impl<'a> Walk<'a> {
         refusal: Unauthenticated<'_>,
         archive: Option<&Archive>,
     ) -> Result<()> {
-        let (id, arrival) = self.landing.refuse_unauthenticated(envelope, refusal, archive, self.media)?;
+        let (id, arrival) =
+            self.landing.refuse_unauthenticated(envelope, refusal, archive, self.media, self.described)?;
         self.pass.judged.push(id);
         self.clear(id, &arrival)
     }

@@ -97,6 +97,7 @@ impl Landing<'_> {
                 report,
                 inspected: dossier.inspected.clone(),
                 import: dossier.import().cloned().unwrap_or_default(),
+                rows_described: None,
             };
             let cause = "a check just before publishing found something new".to_owned();
             transaction.append(Entry::about(request, Event::Lapsed { cause }))?;
@@ -106,7 +107,7 @@ impl Landing<'_> {
     }
 
     /// The version that the reviewers saw, which may not be today's.
-    fn approved_contract(&self, dossier: &Dossier) -> Result<Contract> {
+    pub(crate) fn approved_contract(&self, dossier: &Dossier) -> Result<Contract> {
         let contract = dossier.import().and_then(|import| import.contract.as_ref());
         let contract = contract.ok_or_else(|| Error::fault(format!("{} names no contract", dossier.request)))?;
         Contract::parse(&Source::new(&contract.file, self.vault.read(&contract.digest)?), Some(&contract.object))

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use icelock_ledger::{Entry, Event, Kind, Request, RequestFilter, RequestId, State};
-use icelock_trust::{Error, Result, text};
+use icelock_trust::{Digest, Error, Finding, Result, text};
 
 use crate::Landing;
 use crate::admission::HOLDING;
+use crate::archived::UNLISTED_IN_BAG;
 use crate::arrival::{Arrival, Seen};
 use crate::folder::{Stamp, beside_manifest};
 
@@ -22,9 +23,22 @@ impl Landing<'_> {
             ))
             .hint("`icelock list --kind import --state quarantined` lists those"));
         };
+        let findings = self.ledger.read()?.dossier(&request)?.findings;
+        if self
+            .ledger
+            .read()?
+            .annex::<Vec<Finding>>(&findings)?
+            .iter()
+            .any(|finding| finding.problem == UNLISTED_IN_BAG)
+        {
+            return Err(Error::refused(format!(
+                "{id} cannot be checked again: its bag had a file that was not signed for"
+            ))
+            .hint("have the bag made anew, and sent again"));
+        }
         let delivery = self.delivery_from_vault(&request, &manifest.name, None)?.ok_or_else(|| {
             Error::refused(format!(
-                "{id} cannot be checked again: its signature was not accepted, or its feed or signer has changed since"
+                "{id} cannot be checked again: its signature or its manifest was not accepted, or its feed or signer has changed since"
             ))
             .hint("have it sent again, which makes a new request")
         })?;
@@ -44,7 +58,7 @@ impl Landing<'_> {
         })
     }
 
-    /// For each sequence number that no other delivery has since taken, the last one that was quarantined.
+    /// For each sequence number, or manifest without one, that no other delivery has since taken, the last one that was quarantined.
     pub fn backlog(&self, feed: &str) -> Result<Vec<RequestId>> {
         if !self.site.feeds.contains_key(feed) {
             return Err(Error::refused(format!("no feed {feed:?} is declared"))
@@ -52,12 +66,11 @@ impl Landing<'_> {
         }
         let filter =
             RequestFilter { kind: Some(Kind::Import), channel: Some(feed.to_owned()), ..RequestFilter::default() };
-        let mut by_sequence: BTreeMap<u64, Vec<Request>> = BTreeMap::new();
+        let mut by_sequence: BTreeMap<(Option<u64>, Option<Digest>), Vec<Request>> = BTreeMap::new();
         for request in self.ledger.read()?.requests(&filter)? {
-            request
-                .sequence
-                .into_iter()
-                .for_each(|sequence| by_sequence.entry(sequence).or_default().push(request.clone()));
+            let unnumbered =
+                request.manifest.as_ref().map(|manifest| manifest.digest).filter(|_| request.sequence.is_none());
+            by_sequence.entry((request.sequence, unnumbered)).or_default().push(request);
         }
         let is_free = |requests: &&Vec<Request>| requests.iter().all(|request| !HOLDING.contains(&request.state));
         let last = by_sequence

@@ -160,6 +160,11 @@ impl Gathered {
         self.files.iter().map(|(file, _)| file).chain(&self.archive).cloned().collect()
     }
 
+    pub fn attachments(&self) -> Vec<String> {
+        let listed = self.files.iter().filter(|(_, holds_rows)| !holds_rows).map(|(file, _)| file);
+        listed.chain(&self.archive).map(|file| file.name.clone()).collect()
+    }
+
     pub fn seal(self, vault: &Vault, unlisted: Vec<Finding>, report: &mut Report) -> Option<Sealed> {
         let bytes: u64 = self.files.iter().map(|(file, _)| file.bytes).sum();
         let detail = format!(

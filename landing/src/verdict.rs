@@ -4,9 +4,10 @@ use icelock_ledger::{
     Dossier, Entry, Event, ImportDossier, Inspected, Request, RequestId, Staging, Subject, Transaction,
 };
 use icelock_trust::{Check, Report, Result};
+use icelock_validators::Landmarks;
 
-use crate::Landing;
 use crate::publish::StagedFiles;
+use crate::{Landing, Profile};
 
 const IMPORT_CHECKS: [Check; 7] =
     [Check::Signature, Check::Sequence, Check::Label, Check::Checksum, Check::Scan, Check::Format, Check::Contract];
@@ -17,6 +18,7 @@ pub struct Case {
     pub report: Report,
     pub inspected: Option<Inspected>,
     pub import: ImportDossier,
+    pub rows_described: Option<(Profile, Landmarks)>,
 }
 
 pub enum Verdict {
@@ -33,7 +35,11 @@ impl Landing<'_> {
         case: Case,
         verdict: Verdict,
     ) -> Result<()> {
-        let Case { mut report, inspected, mut import } = case;
+        let Case { mut report, inspected, mut import, rows_described } = case;
+        if let Some((profile, landmarks)) = rows_described {
+            import.profile = Some(transaction.attach(Some(request.id), &profile)?);
+            import.landmarks = Some(transaction.attach(Some(request.id), &landmarks)?);
+        }
         report.close(&IMPORT_CHECKS);
         import.manifest = request.manifest.as_ref().map(|manifest| manifest.digest);
         import.staging = if let Verdict::Staged(staging) = &verdict { Some(Staging::clone(staging)) } else { None };

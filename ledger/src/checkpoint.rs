@@ -1,9 +1,10 @@
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use icelock_trust::{Digest, Error, PublicKey, Result, SecretKey};
+use schemars::JsonSchema;
 
 /// The size and root of the log, signed by the site key as a C2SP signed note.
-#[derive(Debug, Clone, PartialEq, serde::Serialize)]
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize, JsonSchema)]
 pub struct Checkpoint {
     /// The log's name, which is also the name of the key.
     pub origin: String,

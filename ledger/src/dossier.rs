@@ -1,6 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use icelock_trust::{CheckRecord, Digest, FileDigest};
+use icelock_trust::{CheckRecord, Digest, FileDigest, word_enum};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{RequestId, Waived};
@@ -30,7 +31,7 @@ pub enum Subject {
 }
 
 /// By what, and how, content was inspected.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Inspected {
     pub scanner: String,
     pub rules: usize,
@@ -39,7 +40,7 @@ pub struct Inspected {
     pub second_scanner: Option<SecondScanner>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct SecondScanner {
     pub scanner: String,
     pub rules_digest: Digest,
@@ -52,15 +53,21 @@ pub struct ImportDossier {
     pub label: Option<String>,
     /// What was delivered, as the vault keeps it.
     pub files: Vec<FileDigest>,
+    /// Those of the files that hold no rows.
+    pub attachments: Vec<String>,
     pub contract: Option<ContractRef>,
     /// Those that were in force when it was checked.
     pub waivers: Vec<Waived>,
     pub rows: Option<u64>,
+    /// An annex with a profile of each column, and sample rows.
+    pub profile: Option<Digest>,
+    /// An annex that tells which file and line each record came from.
+    pub landmarks: Option<Digest>,
     /// The effect: these rows are appended.
     pub staging: Option<Staging>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ContractRef {
     pub file: String,
     pub id: String,
@@ -70,7 +77,7 @@ pub struct ContractRef {
 }
 
 /// A delivery's rows on their branch. File names are relative to the table's location.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Staging {
     pub branch: String,
     pub snapshot: i64,
@@ -89,15 +96,44 @@ pub struct Staging {
 pub struct ExportDossier {
     pub destination: String,
     pub label: String,
-    pub snapshot: i64,
+    /// Set if it is no answer to a query, but a document that the site wrote about itself.
+    pub document: Option<DocumentKind>,
+    pub snapshot: Option<i64>,
     /// The metric file.
-    pub definition: FileDigest,
+    pub definition: Option<FileDigest>,
     /// Every column that the query reads.
     pub columns: BTreeSet<String>,
     /// An annex with the purpose, the filters and the SQL.
     pub query: Digest,
     /// An annex with the exact bytes of the CSV file.
     pub content: Digest,
+    /// An annex with the names and bytes of a document's further CSV files.
+    pub more: Option<Digest>,
+    /// An annex with the cells that were left out, for the reviewers.
+    pub withheld: Option<Digest>,
+}
+
+word_enum! {
+    DocumentKind { Receipt = "receipt", AuditReport = "audit_report" }
+}
+
+impl ExportDossier {
+    /// With nothing attached yet.
+    pub fn to(destination: String, label: String) -> Self {
+        let none = Digest::of("");
+        Self {
+            destination,
+            label,
+            document: None,
+            snapshot: None,
+            definition: None,
+            columns: BTreeSet::new(),
+            query: none,
+            content: none,
+            more: None,
+            withheld: None,
+        }
+    }
 }
 
 impl Dossier {
@@ -120,7 +156,10 @@ impl Dossier {
     }
 
     pub(crate) fn annexes(&self) -> Vec<Digest> {
-        let of_export = self.export().map(|export| [export.query, export.content]);
-        of_export.into_iter().flatten().chain([self.findings]).collect()
+        let named = match &self.subject {
+            Subject::Import(import) => vec![import.profile, import.landmarks],
+            Subject::Export(export) => vec![Some(export.query), Some(export.content), export.more, export.withheld],
+        };
+        named.into_iter().flatten().chain([self.findings]).collect()
     }
 }

@@ -3,14 +3,15 @@ use std::collections::BTreeSet;
 use chrono::{DateTime, Utc};
 use icelock_site::TableName;
 use icelock_trust::{Check, Digest, FileDigest, PublicKey};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Decision, Policy, Request, RequestId, Staging, Waiver};
+use crate::{Decision, Policy, Request, RequestId, SignIn, Staging, Waiver};
 
 pub(crate) const ENTRY_FORMAT: i64 = 1;
 
 /// A leaf of the Merkle tree, as its JSON has it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Recorded {
     pub format: i64,
     /// From 0.
@@ -22,7 +23,7 @@ pub struct Recorded {
 
 /// An event, and the things by which it can be searched. It holds no cell values: whatever can quote data
 /// is an annex, named here by its salted digest.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Entry {
     pub request: Option<RequestId>,
     /// `None` where icelock or the site's administrator acted, or the sender is unknown.
@@ -35,7 +36,7 @@ pub struct Entry {
     pub event: Event,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
     Created {
@@ -56,11 +57,12 @@ pub enum Event {
         key: Option<PublicKey>,
         sequence: Option<u64>,
         label: Option<String>,
-        from_media: bool,
+        /// Set if it did not come through the inbox.
+        media: Option<Media>,
     },
     /// Opens an export.
     Requested {
-        key: PublicKey,
+        key: Option<PublicKey>,
         destination: String,
         label: String,
     },
@@ -93,6 +95,8 @@ pub enum Event {
         approvers: Vec<String>,
     },
     Rejected,
+    /// No one decided in time.
+    Expired,
     /// What was approved can no longer be carried out as it stands.
     Lapsed {
         cause: String,
@@ -121,6 +125,22 @@ pub enum Event {
         /// An annex with the reason, which may repeat what was typed.
         reason: Digest,
     },
+    SignedIn {
+        #[serde(flatten)]
+        sign_in: SignIn,
+        /// Names the link or the challenge, which is good for one sign-in.
+        once: Option<Digest>,
+    },
+    /// Someone was shown data, or was handed a record of it.
+    Viewed {
+        what: String,
+    },
+    /// Today's rules were run over what was published.
+    Rescanned {
+        rules_digest: Digest,
+        deliveries: u64,
+        matching: Vec<RequestId>,
+    },
     /// A file that no manifest claimed leaves the inbox.
     SetAside {
         name: String,
@@ -128,6 +148,21 @@ pub enum Event {
         digest: Option<Digest>,
         kept_at: String,
     },
+}
+
+/// A disk or a tape, as the person who read it in described it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Media {
+    pub id: Option<String>,
+    pub brought_by: Option<String>,
+}
+
+impl std::fmt::Display for Media {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("media")?;
+        self.id.iter().try_for_each(|id| write!(f, " {id}"))?;
+        self.brought_by.iter().try_for_each(|name| write!(f, ", brought by {name}"))
+    }
 }
 
 impl Entry {
@@ -165,6 +200,12 @@ impl Entry {
         terms.extend(self.feed.as_ref().map(|feed| term("feed", feed)));
         terms.extend(self.table.as_ref().map(|table| term("table", table)));
         terms.extend(self.snapshot.map(|snapshot| term("snapshot", snapshot)));
+        if let Event::SignedIn { once: Some(once), .. } = &self.event {
+            terms.insert(term("once", once));
+        }
+        if let Event::Staged { files, .. } = &self.event {
+            terms.extend(files.iter().map(|file| term("file", file.digest)));
+        }
         terms.extend(self.metrics.iter().map(|metric| term("metric", metric)));
         terms
     }
@@ -190,6 +231,10 @@ impl Event {
             Self::Waived(_) => "waived",
             Self::Approved { .. } => "approved",
             Self::Rejected => "rejected",
+            Self::Expired => "expired",
+            Self::SignedIn { .. } => "signed_in",
+            Self::Viewed { .. } => "viewed",
+            Self::Rescanned { .. } => "rescanned",
             Self::Lapsed { .. } => "lapsed",
             Self::Reopened => "reopened",
             Self::Published { .. } => "published",
@@ -209,8 +254,8 @@ impl Event {
         approvers.unwrap_or_default()
     }
 
-    /// A denial may name a request, but is no step in its life.
-    pub(crate) fn is_step(&self) -> bool {
-        !matches!(self, Self::Denied { .. })
+    /// A denial or a view may name a request, but is no step in its life.
+    pub fn is_step(&self) -> bool {
+        !matches!(self, Self::Denied { .. } | Self::Viewed { .. })
     }
 }

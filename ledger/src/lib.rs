@@ -8,8 +8,10 @@ mod dossier;
 mod entry;
 mod merkle;
 mod policy;
+mod proof;
 mod quorum;
 mod read;
+mod replay;
 mod request;
 mod store;
 mod verify;
@@ -17,12 +19,16 @@ mod waiver;
 mod write;
 
 pub use checkpoint::Checkpoint;
-pub use decision::{Decision, Statement, Verdict};
-pub use dossier::{ContractRef, Dossier, ExportDossier, ImportDossier, Inspected, SecondScanner, Staging, Subject};
-pub use entry::{Entry, Event, Recorded};
+pub use decision::{Countersigned, Decision, SignIn, Statement, Verdict, reason_digest};
+pub use dossier::{
+    ContractRef, DocumentKind, Dossier, ExportDossier, ImportDossier, Inspected, SecondScanner, Staging, Subject,
+};
+pub use entry::{Entry, Event, Media, Recorded};
 pub use policy::{Enrolled, Policy};
+pub use proof::Proved;
 pub use quorum::{Approved, Panel};
 pub use read::{Intent, RequestFilter, Search};
+pub use replay::Replay;
 pub use request::{Kind, Request, RequestId, State};
 pub use store::{Ledger, Session};
 pub use verify::Verified;

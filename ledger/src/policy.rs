@@ -2,13 +2,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
 use icelock_site::{Quorum, Site};
-use icelock_trust::{HeldKey, LabelScheme, PublicKey, Role};
+use icelock_trust::{HeldKey, LabelScheme, Lent, Role};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Request;
+use crate::{Request, SignIn};
 
 /// Who could decide what under one version of the configuration, so that old decisions can be judged by it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Policy {
     pub labels: LabelScheme,
     pub people: BTreeMap<String, Enrolled>,
@@ -16,10 +17,12 @@ pub struct Policy {
     pub destinations: BTreeMap<String, Quorum>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Enrolled {
     pub keys: Vec<HeldKey>,
+    pub oidc: Option<String>,
     pub roles: BTreeSet<Role>,
+    pub lent: Vec<Lent>,
     pub clearance: String,
 }
 
@@ -30,6 +33,8 @@ impl Policy {
                 person.name.clone(),
                 Enrolled {
                     keys: person.keys.clone(),
+                    oidc: person.oidc.clone(),
+                    lent: person.lent.clone(),
                     roles: person.roles.clone(),
                     clearance: person.clearance.to_string(),
                 },
@@ -52,19 +57,23 @@ impl Policy {
         of_feed.or_else(|| self.destinations.get(request.destination.as_ref()?))
     }
 
-    /// Whether this key was this person's and valid at that time, and they were a reviewer who was named and cleared for the request.
-    pub(crate) fn admitted(&self, name: &str, key: &PublicKey, at: DateTime<Utc>, request: &Request) -> bool {
+    /// Whether this was how the person could sign at that time, and they were a reviewer who was named and cleared.
+    pub(crate) fn admitted(&self, name: &str, credential: &SignIn, at: DateTime<Utc>, request: &Request) -> bool {
         let is_cleared = |person: &Enrolled| {
             let clearance = self.labels.parse(&person.clearance);
             clearance.is_ok_and(|clearance| {
                 request.label.as_ref().is_some_and(|label| self.labels.covers(&clearance, label))
             })
         };
-        self.quorum(request).is_some_and(|quorum| quorum.names(name))
-            && self.people.get(name).is_some_and(|person| {
-                person.keys.iter().any(|held| held.key == *key && held.objection(at).is_none())
-                    && person.roles.contains(&Role::Reviewer)
-                    && is_cleared(person)
-            })
+        let is_them = |person: &Enrolled| match credential {
+            SignIn::Oidc { subject, .. } => person.oidc.as_ref() == Some(subject),
+            other => person.keys.iter().any(|held| Some(held.key) == other.key() && held.objection(at).is_none()),
+        };
+        let reviews = |person: &Enrolled| {
+            person.roles.contains(&Role::Reviewer) || person.lent.iter().any(|lent| lent.gives(Role::Reviewer, at))
+        };
+        self.quorum(request)
+            .is_some_and(|quorum| quorum.names(name) && !(quorum.personal_signatures && credential.is_browser()))
+            && self.people.get(name).is_some_and(|person| is_them(person) && reviews(person) && is_cleared(person))
     }
 }

@@ -2,9 +2,9 @@
 
 use chrono::{DateTime, Utc};
 use icelock_site::{Quorum, Site};
-use icelock_trust::{Error, Label, Person, PublicKey, Result, Role, text};
+use icelock_trust::{Error, Label, Person, Result, Role, text};
 
-use crate::{Dossier, Entry, Event, Ledger, Request, Session, State, Verdict};
+use crate::{Dossier, Entry, Event, Ledger, Request, Search, Session, SignIn, State, Verdict};
 
 /// Who may decide one request under today's configuration, and who has approved it.
 pub struct Panel<'a> {
@@ -27,11 +27,15 @@ impl<'a> Panel<'a> {
     /// its key was valid then and has not been revoked, and its signer may still approve.
     pub fn convene(site: &'a Site, request: &'a Request, session: &mut Session<'_>) -> Result<Self> {
         let mut panel = Self::empty(site, request)?;
-        let origin = session.origin().to_owned();
-        for recorded in session.history(request.id)? {
+        let (origin, site_key) = (session.origin().to_owned(), session.ledger.key);
+        for recorded in session.search(&Search {
+            request: Some(request.id),
+            event: Some("decided".to_owned()),
+            ..Search::default()
+        })? {
             let Event::Decided(decision) = &recorded.entry.event else { continue };
             let is_current = decision.verdict == Verdict::Approve && Some(decision.digest) == request.digest;
-            let signer = panel.signer(&decision.key, recorded.time);
+            let signer = decision.credential(&site_key).and_then(|credential| panel.signer(&credential, recorded.time));
             if let Some(person) = signer.filter(|_| is_current && decision.is_signed(&origin, request.id)) {
                 panel.approvers.push(person.name.clone());
             }
@@ -59,9 +63,15 @@ impl<'a> Panel<'a> {
     }
 
     /// Whose signature this is, if one that they made at that time counts toward approval today.
-    pub(crate) fn signer(&self, key: &PublicKey, at: DateTime<Utc>) -> Option<&'a Person> {
-        let person = self.site.holder_of(key)?;
-        (person.held(key)?.objection(at).is_none() && self.admit(person, Verdict::Approve).is_ok()).then_some(person)
+    pub(crate) fn signer(&self, credential: &SignIn, at: DateTime<Utc>) -> Option<&'a Person> {
+        let person =
+            credential.person(self.site).filter(|_| !(self.quorum.personal_signatures && credential.is_browser()))?;
+        let is_valid = credential.key().and_then(|key| person.held(&key)?.objection(at)).is_none();
+        (is_valid && self.admit_at(person, Verdict::Approve, at).is_ok()).then_some(person)
+    }
+
+    pub fn needs_personal_signatures(&self) -> bool {
+        self.quorum.personal_signatures
     }
 
     /// Whether the key that sent or asked for the request has been revoked since.
@@ -71,6 +81,11 @@ impl<'a> Panel<'a> {
 
     /// Whether `person` may give this verdict, and if not, why.
     pub fn admit(&self, person: &Person, verdict: Verdict) -> Result<()> {
+        self.admit_at(person, verdict, Utc::now())
+    }
+
+    /// What was approved under a lent role still counts after that has ended.
+    fn admit_at(&self, person: &Person, verdict: Verdict, at: DateTime<Utc>) -> Result<()> {
         let (name, id) = (&person.name, self.request.id);
         let refuse = |problem: String| {
             Err(Error::refused(problem).hint(format!("`icelock show {id}` lists who can approve it")))
@@ -79,7 +94,7 @@ impl<'a> Panel<'a> {
             let did = if self.request.feed.is_some() { "sent" } else { "asked for" };
             return refuse(format!("{name} {did} {id}, and no one approves their own request"));
         }
-        if !person.is(Role::Reviewer) {
+        if !person.was(Role::Reviewer, at) {
             return refuse(format!("{name} does not have the role reviewer"));
         }
         if !self.quorum.names(name) {
@@ -113,7 +128,12 @@ impl<'a> Panel<'a> {
     }
 
     pub fn can_still_approve(&self) -> Vec<String> {
-        let admitted = self.site.people.values().filter(|person| self.admit(person, Verdict::Approve).is_ok());
+        let can_sign = |person: &&Person| {
+            person.keys.iter().any(|held| held.objection(Utc::now()).is_none())
+                || (person.oidc.is_some() && !self.quorum.personal_signatures)
+        };
+        let admitted =
+            self.site.people.values().filter(can_sign).filter(|person| self.admit(person, Verdict::Approve).is_ok());
         admitted.map(|person| person.name.clone()).collect()
     }
 }

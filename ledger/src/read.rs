@@ -1,7 +1,9 @@
+use std::collections::BTreeSet;
+
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::{DateTime, Utc};
-use icelock_trust::{Digest, Error, Result, Salt, refuse_newer};
+use icelock_trust::{Digest, Error, Result, Salt, refuse_newer, text};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -19,6 +21,12 @@ pub struct RequestFilter {
     pub channel: Option<String>,
     pub sequence: Option<u64>,
     pub manifest: Option<Digest>,
+    /// Without the deliveries of these feeds, unless this person signed them.
+    pub except: Option<(Vec<String>, String)>,
+    /// Only those that were opened before this one.
+    pub before: Option<RequestId>,
+    /// Only so many, the newest.
+    pub limit: Option<u64>,
 }
 
 /// Selects the entries that match every field that is set.
@@ -34,6 +42,14 @@ pub struct Search {
     pub since: Option<DateTime<Utc>>,
     /// Excluded.
     pub until: Option<DateTime<Utc>>,
+    /// A file of a delivery that was staged.
+    pub file: Option<Digest>,
+    /// A link or a challenge that was used to sign in.
+    pub once: Option<Digest>,
+    /// Only entries before this position.
+    pub before: Option<u64>,
+    /// Only so many, the newest.
+    pub limit: Option<u64>,
 }
 
 /// A note of work outside the database that one request has begun.
@@ -71,16 +87,28 @@ impl Session<'_> {
             filter.channel.as_ref().map(|channel| ("channel = $", Argument::text(channel))),
             filter.sequence.map(|sequence| ("sequence = $", Argument::number(sequence))),
             filter.manifest.map(|manifest| ("manifest = $", Argument::text(manifest))),
+            filter.before.map(|id| ("opened < (SELECT opened FROM requests WHERE id = $)", Argument::text(id))),
         ];
-        let (filter, arguments) = all_of(conditions.into_iter().flatten().collect());
-        let sql = format!("SELECT body, blocked_on FROM requests WHERE {filter} ORDER BY opened");
+        let (mut conditions, mut arguments) = all_of(conditions.into_iter().flatten().collect());
+        if let Some((feeds, person)) = filter.except.as_ref().filter(|(feeds, _)| !feeds.is_empty()) {
+            let first = arguments.len() + 1;
+            let places = text::list((1..=feeds.len()).map(|number| format!("${}", first + number)));
+            conditions += &format!(
+                " AND (kind <> 'import' OR channel IS NULL OR made_by = ${first} OR channel NOT IN ({places}))"
+            );
+            arguments.extend([person].into_iter().chain(feeds).map(Argument::text));
+        }
+        let sql = format!(
+            "SELECT body, blocked_on FROM requests WHERE {conditions} ORDER BY opened DESC {}",
+            at_most(filter.limit)
+        );
         let rows = self.rows::<(String, Option<String>)>(&sql, arguments)?;
-        rows.into_iter().map(|(body, blocked_on)| Ok(Request { blocked_on, ..from_json(&body)? })).collect()
+        rows.into_iter().rev().map(|(body, blocked_on)| Ok(Request { blocked_on, ..from_json(&body)? })).collect()
     }
 
     /// The highest sequence number below `limit` among a feed's or destination's requests in one of `states`.
     pub fn last_sequence(&mut self, kind: Kind, channel: &str, states: &[State], limit: u64) -> Result<Option<u64>> {
-        let states = icelock_trust::text::list(states.iter().map(|state| format!("'{state}'")));
+        let states = text::list(states.iter().map(|state| format!("'{state}'")));
         let sql = format!(
             "SELECT sequence FROM requests WHERE kind = $1 AND channel = $2 AND sequence < $3 AND state IN ({states})
              ORDER BY sequence DESC LIMIT 1"
@@ -90,10 +118,20 @@ impl Session<'_> {
         Ok(found.first().map(|row| row.0.unsigned_abs()))
     }
 
+    /// The sequence numbers of a feed's deliveries that have passed the checks or are arriving.
+    pub fn sequences(&mut self, feed: &str) -> Result<BTreeSet<u64>> {
+        // As one text, because a row for each of a hundred thousand takes ten times as long.
+        let sql = "SELECT COALESCE(string_agg(CAST(sequence AS TEXT), ','), '') FROM requests
+                   WHERE kind = 'import' AND channel = $1 AND sequence >= 0 AND state NOT IN ('quarantined', 'duplicate')";
+        let joined = self.rows::<(String,)>(sql, vec![Argument::text(feed)])?;
+        Ok(joined.iter().flat_map(|(joined,)| joined.split(',')).flat_map(str::parse).collect())
+    }
+
     /// Oldest first.
     pub fn search(&mut self, search: &Search) -> Result<Vec<Recorded>> {
         let terms = [
             search.request.map(|id| term("request", id)),
+            search.file.map(|file| term("file", file)),
             search.snapshot.map(|snapshot| term("snapshot", snapshot)),
             search.metric.as_ref().map(|metric| term("metric", metric)),
             search.actor.as_ref().map(|actor| term("actor", actor)),
@@ -101,14 +139,57 @@ impl Session<'_> {
             search.table.as_ref().map(|table| term("table", table)),
             search.event.as_ref().map(|event| term("event", event)),
         ];
-        let has_term = |term| ("position IN (SELECT position FROM entry_terms WHERE term = $)", Argument::text(term));
-        let mut conditions: Vec<_> = terms.into_iter().flatten().map(has_term).collect();
-        conditions.extend(search.since.map(|since| ("time_ms >= $", Argument::number(since.timestamp_millis()))));
-        conditions.extend(search.until.map(|until| ("time_ms < $", Argument::number(until.timestamp_millis()))));
-        let (filter, arguments) = all_of(conditions);
-        let bodies =
-            self.rows::<(String,)>(&format!("SELECT body FROM entries WHERE {filter} ORDER BY position"), arguments)?;
-        bodies.iter().map(|(body,)| parse_entry(body)).collect()
+        let mut terms = Vec::from_iter(terms.into_iter().flatten().chain(search.once.map(|once| term("once", once))));
+        self.put_rarest_first(&mut terms, search)?;
+        // One term's index is walked from the newest entry back, and the others are only looked up.
+        let (source, position) = match terms.is_empty() {
+            true => ("entries e", "e.position"),
+            false => ("entry_terms t CROSS JOIN entries e ON e.position = t.position", "t.position"),
+        };
+        let also = "EXISTS (SELECT 1 FROM entry_terms o WHERE o.term = $ AND o.position = t.position)";
+        let (before, from, to) = (format!("{position} < $"), format!("{position} >= $"), format!("{position} <= $"));
+        let mut conditions = Vec::from_iter(
+            terms
+                .iter()
+                .zip(["t.term = $"].into_iter().chain(std::iter::repeat(also)))
+                .map(|(term, test)| (test, Argument::text(term))),
+        );
+        conditions.extend(search.before.map(|position| (&*before, Argument::number(position))));
+        if search.since.is_some() || search.until.is_some() {
+            // A clock can step back, so times only narrow the range of positions, and are still compared.
+            let (since, until) = (
+                search.since.map_or(i64::MIN, |since| since.timestamp_millis()),
+                search.until.map_or(i64::MAX, |until| until.timestamp_millis()),
+            );
+            let sql = "SELECT COALESCE(MIN(position), 0), COALESCE(MAX(position), -1) FROM entries WHERE time_ms >= $1 AND time_ms < $2";
+            let (first, last) = self
+                .rows::<(i64, i64)>(sql, vec![Argument::number(since), Argument::number(until)])?
+                .pop()
+                .unwrap_or_default();
+            let bounds = [(&*from, first), (&*to, last), ("e.time_ms + 0 >= $", since), ("e.time_ms + 0 < $", until)];
+            conditions.extend(bounds.map(|(test, bound)| (test, Argument::number(bound))));
+        }
+        let (conditions, arguments) = all_of(conditions);
+        let sql = format!(
+            "SELECT e.body FROM {source} WHERE {conditions} ORDER BY {position} DESC {}",
+            at_most(search.limit)
+        );
+        self.rows::<(String,)>(&sql, arguments)?.iter().rev().map(|(body,)| parse_entry(body)).collect()
+    }
+
+    /// A request has few entries, and its term is first already.
+    fn put_rarest_first(&mut self, terms: &mut [String], search: &Search) -> Result<()> {
+        let mut fewest = i64::MAX;
+        for position in 0..if terms.len() > 1 && search.request.is_none() { terms.len() } else { 0 } {
+            let sql = "SELECT COUNT(*) FROM (SELECT 1 FROM entry_terms WHERE term = $1 LIMIT $2) AS some";
+            let found =
+                self.rows::<(i64,)>(sql, vec![Argument::text(&terms[position]), Argument::number(fewest.min(50_000))])?;
+            if let Some((count,)) = found.into_iter().find(|(count,)| *count < fewest) {
+                fewest = count;
+                terms.swap(0, position);
+            }
+        }
+        Ok(())
     }
 
     pub fn history(&mut self, id: RequestId) -> Result<Vec<Recorded>> {
@@ -122,9 +203,14 @@ impl Session<'_> {
 
     /// Reads an annex, and makes sure that it is the one that was named.
     pub fn annex<T: DeserializeOwned>(&mut self, digest: &Digest) -> Result<T> {
+        from_json(&self.annex_text(digest)?.1)
+    }
+
+    /// Its salt and its exact JSON.
+    pub fn annex_text(&mut self, digest: &Digest) -> Result<(String, String)> {
         let sql = "SELECT salt, body FROM annexes WHERE digest = $1";
         match self.rows::<(String, String)>(sql, vec![Argument::text(digest)])?.pop() {
-            Some((salt, body)) if Salt(salt.clone()).digest(&body) == *digest => from_json(&body),
+            Some((salt, body)) if Salt(salt.clone()).digest(&body) == *digest => Ok((salt, body)),
             Some(_) => Err(damaged(format_args!("the annex {} no longer has its digest", digest.short()))),
             None => Err(damaged(format_args!("the annex {} is missing", digest.short()))),
         }
@@ -155,7 +241,7 @@ impl Session<'_> {
 impl RequestId {
     /// Also the answer for a request that the asker may not see.
     pub fn unknown(self) -> Error {
-        Error::refused(format!("there is no request {self} that you may see")).hint("`icelock list` shows yours")
+        Error::unknown(format!("there is no request {self} that you may see")).hint("`icelock list` shows yours")
     }
 }
 
@@ -166,6 +252,10 @@ pub(crate) fn parse_entry(body: &str) -> Result<Recorded> {
     }
     refuse_newer("a ledger entry", from_json::<Versioned>(body)?.format, ENTRY_FORMAT)?;
     from_json(body)
+}
+
+fn at_most(limit: Option<u64>) -> String {
+    limit.map(|limit| format!("LIMIT {}", limit.min(i64::MAX as u64))).unwrap_or_default()
 }
 
 /// Joins conditions that each have one `$`, and numbers those.

@@ -4,6 +4,7 @@ use std::str::FromStr;
 use chrono::{DateTime, Utc};
 use icelock_site::TableName;
 use icelock_trust::{Digest, Error, FileDigest, Person, PublicKey, Result, word_enum};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Event, Recorded};
@@ -20,13 +21,14 @@ word_enum! {
         Duplicate = "duplicate",
         Approved = "approved",
         Rejected = "rejected",
-        Published = "published",
+        Expired = "expired",
+ Published = "published",
         Released = "released",
     }
 }
 
 /// `I-12` or `E-3`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(into = "String", try_from = "String")]
 pub struct RequestId {
     pub kind: Kind,
@@ -92,7 +94,7 @@ impl Request {
                 (request.sequence, request.label) = (*sequence, label.clone());
             }
             Event::Requested { key, destination, label } => {
-                request.by_key = Some(*key);
+                request.by_key = *key;
                 (request.destination, request.label) = (Some(destination.clone()), Some(label.clone()));
                 request.snapshot = entry.snapshot;
             }
@@ -145,6 +147,7 @@ fn next_state(kind: Kind, state: State, event: &Event) -> Option<State> {
         (_, Pending, Event::Decided(_)) => Pending,
         (_, Pending, Event::Approved { .. }) => Approved,
         (_, Pending, Event::Rejected) => Rejected,
+        (Kind::Export, Pending, Event::Expired) => State::Expired,
         (_, Approved, Event::Lapsed { .. }) => Checking,
         (Kind::Import, Approved, Event::Published { .. }) => Published,
         (Kind::Export, Approved, Event::Numbered { .. }) => Approved,

@@ -4,7 +4,7 @@ CREATE TABLE entries (
     time_ms  BIGINT NOT NULL,
     body     TEXT NOT NULL
 );
-CREATE INDEX entries_by_time ON entries (time_ms);
+CREATE INDEX entries_by_time ON entries (time_ms, position);
 
 -- The search index, with terms such as 'feed=flights'.
 CREATE TABLE entry_terms (
@@ -45,13 +45,16 @@ CREATE TABLE requests (
     channel    TEXT,
     sequence   BIGINT,
     manifest   TEXT,
+    made_by    TEXT,
     body       TEXT NOT NULL,
     seal       TEXT NOT NULL,
     blocked_on TEXT,
     UNIQUE (kind, number)
 );
 CREATE INDEX requests_by_state ON requests (state, opened);
-CREATE INDEX requests_by_sequence ON requests (kind, channel, sequence);
+CREATE INDEX requests_by_kind ON requests (kind, opened);
+CREATE INDEX requests_by_channel ON requests (channel, kind, state, opened);
+CREATE INDEX requests_by_sequence ON requests (kind, channel, sequence, state);
 CREATE INDEX requests_by_manifest ON requests (manifest);
 
 -- Work outside the database that was begun, so that the next process can finish it.

@@ -70,6 +70,11 @@ impl Ledger {
         Ok(ledger)
     }
 
+    /// The log's name, in checkpoints and in what people sign.
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
     pub fn read(&self) -> Result<Session<'_>> {
         self.begin("BEGIN")
     }

@@ -1,16 +1,17 @@
 //! A false match is let pass for one rule on one file, so that no one has to weaken the rule for every feed.
 
 use icelock_site::Site;
-use icelock_trust::{Digest, Namespace, PersonalKey, PublicKey, Result, Signed};
+use icelock_trust::{Digest, Namespace, PublicKey, Result, Signed};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Panel, Request, Search, Session};
+use crate::{Event, Panel, Request, Search, Session, SignIn};
 
 /// How many reviewers must sign, whatever the feed's own quorum.
 pub const WAIVER_SIGNERS: usize = 2;
 
 /// One reviewer's signature.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Waiver {
     pub rule: String,
     pub file: Digest,
@@ -23,7 +24,7 @@ pub struct Waiver {
 }
 
 /// A rule on a file, and who has waived it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Waived {
     pub rule: String,
     pub file: Digest,
@@ -33,27 +34,17 @@ pub struct Waived {
 }
 
 impl Waiver {
-    /// It holds for the feed, so that a resend of the same file needs no second waiver.
-    pub fn sign(
-        origin: &str,
-        feed: &str,
-        (rule, file): (&str, Digest),
-        reason: Digest,
-        key: &PersonalKey,
-        configuration: Digest,
-    ) -> Result<Self> {
-        let unsigned =
-            Self { rule: rule.to_owned(), file, reason, key: key.public(), signature: String::new(), configuration };
-        Ok(Self { signature: key.sign(Namespace::Waiver, unsigned.text(origin, feed).as_bytes())?, ..unsigned })
-    }
-
     pub fn is_signed(&self, origin: &str, feed: &str) -> bool {
-        let signed = Signed::verify(Namespace::Waiver, self.text(origin, feed).into_bytes(), self.signature.as_bytes());
+        let signed = Signed::verify(
+            Namespace::Waiver,
+            Self::text(origin, feed, &self.rule, self.file, self.reason).into_bytes(),
+            self.signature.as_bytes(),
+        );
         signed.is_ok_and(|signed| *signed.key() == self.key)
     }
 
-    fn text(&self, origin: &str, feed: &str) -> String {
-        let Self { rule, file, reason, .. } = self;
+    /// What is signed. It names the feed and not the request, so that a resend of the same file needs no second waiver.
+    pub fn text(origin: &str, feed: &str, rule: &str, file: Digest, reason: Digest) -> String {
         format!("icelock waiver 1\nsite: {origin}\nfeed: {feed}\nfile: {file}\nreason: {reason}\nrule: {rule}\n")
     }
 }
@@ -74,7 +65,7 @@ impl Session<'_> {
         let (panel, mut all) = (Panel::empty(site, request)?, Vec::<Waived>::new());
         for recorded in self.search(&search)? {
             let Event::Waived(waiver) = &recorded.entry.event else { continue };
-            let signer = panel.signer(&waiver.key, recorded.time);
+            let signer = panel.signer(&SignIn::Local { key: waiver.key }, recorded.time);
             let Some(person) = signer.filter(|_| files.contains(&waiver.file) && waiver.is_signed(self.origin(), feed))
             else {
                 continue;

@@ -4,7 +4,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::{SubsecRound, Utc};
 use icelock_site::{Site, Vault};
-use icelock_trust::{Digest, Error, FileDigest, PublicKey, Result, Salt};
+use icelock_trust::{Digest, Error, FileDigest, Namespace, PublicKey, Result, Salt};
 use serde::Serialize;
 
 use crate::entry::{ENTRY_FORMAT, term};
@@ -76,12 +76,28 @@ impl<'a> Transaction<'a> {
 
     /// Stores what can quote data beside the log, and returns the salted digest by which entries name it.
     pub fn attach(&mut self, request: Option<RequestId>, content: &impl Serialize) -> Result<Digest> {
-        let (salt, body) = (Salt::fresh()?, to_json(content)?);
+        self.attach_salted(request, Salt::fresh()?, content)
+    }
+
+    /// For what was signed before it came here.
+    pub fn attach_salted(
+        &mut self,
+        request: Option<RequestId>,
+        salt: Salt,
+        content: &impl Serialize,
+    ) -> Result<Digest> {
+        let body = to_json(content)?;
         let digest = salt.digest(&body);
         let request = Argument::Text(request.map(String::from));
-        let sql = "INSERT INTO annexes (digest, request, salt, body) VALUES ($1, $2, $3, $4)";
+        let sql =
+            "INSERT INTO annexes (digest, request, salt, body) VALUES ($1, $2, $3, $4) ON CONFLICT (digest) DO NOTHING";
         self.execute(sql, vec![Argument::text(digest), request, Argument::text(salt.0), Argument::text(body)])?;
         Ok(digest)
+    }
+
+    /// The site's own signature, for a decision that was made in a browser.
+    pub fn countersign(&self, statement: &str) -> Result<(PublicKey, String)> {
+        Ok((self.ledger.key, self.secret()?.sign(Namespace::Decision, statement.as_bytes())?))
     }
 
     /// Says why a request cannot go on yet. Its next step clears this.
@@ -106,9 +122,10 @@ impl<'a> Transaction<'a> {
     }
 
     fn store(&mut self, request: &Request, position: u64) -> Result<()> {
-        let (id, kind, number, state, channel, sequence, manifest, body) = request_row(request)?;
-        let sql = "INSERT INTO requests (id, opened, kind, number, state, channel, sequence, manifest, body, seal)
-                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+        let (id, kind, number, state, channel, sequence, manifest, body, made_by) = request_row(request)?;
+        let sql =
+            "INSERT INTO requests (id, opened, kind, number, state, channel, sequence, manifest, body, seal, made_by)
+                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
                    ON CONFLICT (id) DO UPDATE
                    SET state = excluded.state, sequence = excluded.sequence, body = excluded.body,
                        seal = excluded.seal, blocked_on = NULL";
@@ -124,6 +141,7 @@ impl<'a> Transaction<'a> {
             Argument::Text(manifest),
             Argument::text(body),
             Argument::text(seal),
+            Argument::Text(made_by),
         ];
         self.execute(sql, arguments)
     }
@@ -134,8 +152,9 @@ pub(crate) fn sealed(request_body: &str) -> Vec<u8> {
     [b"icelock request\0", request_body.as_bytes()].concat()
 }
 
-/// `id, kind, number, state, channel, sequence, manifest, body`.
-pub(crate) type RequestRow = (String, String, i64, String, Option<String>, Option<i64>, Option<String>, String);
+/// `id, kind, number, state, channel, sequence, manifest, body, made_by`.
+pub(crate) type RequestRow =
+    (String, String, i64, String, Option<String>, Option<i64>, Option<String>, String, Option<String>);
 
 pub(crate) fn request_row(request: &Request) -> Result<RequestRow> {
     Ok((
@@ -147,6 +166,7 @@ pub(crate) fn request_row(request: &Request) -> Result<RequestRow> {
         request.sequence.map(u64::cast_signed),
         request.manifest.as_ref().map(|manifest| manifest.digest.to_string()),
         to_json(request)?,
+        request.by.clone(),
     ))
 }
 

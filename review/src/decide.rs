@@ -1,7 +1,10 @@
-use icelock_ledger::{Entry, Event, Kind, Panel, Request, RequestId, State, Statement, Transaction, Verdict};
-use icelock_trust::{Digest, Error, Person, PersonalKey, Result};
+use icelock_ledger::{
+    Countersigned, Decision, Entry, Event, Kind, Panel, Request, RequestId, SignIn, State, Statement, Transaction,
+    Verdict,
+};
+use icelock_trust::{Digest, Error, Namespace, Result};
 
-use crate::Gate;
+use crate::{Caller, Gate, Signing};
 
 /// A decision that is yet to be signed.
 pub struct Ruling<'a> {
@@ -10,20 +13,22 @@ pub struct Ruling<'a> {
     pub reason: &'a str,
     /// The digest that the reviewer looked at. If the request has another, nothing is signed.
     pub digest: Option<Digest>,
+    pub signing: Signing<'a>,
 }
 
 impl Gate {
     /// Signs and records a decision, and returns once what follows from it is carried out.
-    pub fn decide(&self, key: &PersonalKey, ruling: &Ruling<'_>) -> Result<()> {
+    pub fn decide(&self, caller: &Caller<'_>, ruling: &Ruling<'_>) -> Result<()> {
         if ruling.reason.trim().is_empty() {
             return Err(Error::invalid("a decision needs a reason").hint("give one with --reason"));
         }
         let (id, action) = (ruling.request, ruling.verdict.as_str());
         self.begin_writing()?;
         self.finish_unfinished(|other| other == id)?;
-        let person = self.identify(key, action)?;
+        let person = caller.person;
+        self.require_sight_from_afar(caller, id, action)?;
         let _ours = self.site().layout.lock(&id.to_string())?;
-        let recorded = self.ledger.write(|transaction| self.record_decision(transaction, key, person, ruling));
+        let recorded = self.ledger.write(|transaction| self.record_decision(transaction, caller, ruling));
         let request = self.ledger.read()?.find(id)?;
         let describe = |entry: Entry| match &request {
             Some(request) => Entry::about(request, entry.event).by(&person.name),
@@ -32,18 +37,31 @@ impl Gate {
         let recorded = self.logging_denial(action, person, recorded, describe);
         // Also after a refusal, since a dead process may have left this very request half done.
         let carried_out = request.as_ref().map_or(Ok(()), |_| self.carry_out(id));
-        recorded.and(carried_out)
+        recorded?;
+        carried_out.map_err(|fault| match self.ledger.read().and_then(|mut session| session.request(id)) {
+            Ok(request) if request.state == State::Approved => {
+                fault.at(format_args!("{id} is approved, but not carried out yet"))
+            }
+            _ => fault,
+        })
+    }
+
+    /// On the site's own machine anyone could read all as its administrator, so there a refusal says its real cause.
+    pub(crate) fn require_sight_from_afar(&self, caller: &Caller<'_>, id: RequestId, action: &str) -> Result<()> {
+        match caller.sign_in {
+            SignIn::Local { .. } => Ok(()),
+            _ => self.visible(caller.viewer(), id, action).map(drop),
+        }
     }
 
     fn record_decision(
         &self,
         transaction: &mut Transaction<'_>,
-        key: &PersonalKey,
-        person: &Person,
+        caller: &Caller<'_>,
         ruling: &Ruling<'_>,
     ) -> Result<()> {
         let request = transaction.request(ruling.request)?;
-        let id = request.id;
+        let (id, person) = (request.id, caller.person);
         let panel = Panel::convene(self.site(), &request, transaction)?;
         // Repeating the command after a fault, or after the quorum was lowered, is no second approval.
         if ruling.verdict == Verdict::Approve && panel.is_complete() && panel.approvers().contains(&person.name) {
@@ -74,9 +92,25 @@ impl Gate {
             self.require_current(transaction, &request)?;
         }
 
-        let reason = transaction.attach(Some(id), &ruling.reason)?;
-        let statement = Statement { site: transaction.origin(), request: id, verdict: ruling.verdict, digest, reason };
-        let decision = statement.sign(key, self.site().digest)?;
+        let countersigned = matches!(ruling.signing, Signing::Site)
+            .then(|| Countersigned { person: person.name.clone(), sign_in: caller.sign_in.clone() });
+        if countersigned.is_some() && panel.needs_personal_signatures() {
+            return Err(Error::refused(format!("{id} must be signed with your own key"))
+                .hint(format!("run `icelock {} {id} --key KEY --reason TEXT --digest {digest}`", ruling.verdict)));
+        }
+        let (verdict, reason) =
+            (ruling.verdict, transaction.attach_salted(Some(id), ruling.signing.salt()?, &ruling.reason)?);
+        let statement = Statement {
+            site: self.origin(),
+            request: id,
+            verdict,
+            digest,
+            reason,
+            countersigned: countersigned.as_ref(),
+        };
+        let (key, signature) = ruling.signing.sign(transaction, caller, Namespace::Decision, &statement.text())?;
+        let decision =
+            Decision { verdict, digest, reason, key, signature, countersigned, configuration: self.site().digest };
         transaction.append(Entry::about(&request, Event::Decided(decision)).by(&person.name))?;
         if ruling.verdict == Verdict::Reject {
             if id.kind == Kind::Import {

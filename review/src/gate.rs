@@ -1,19 +1,21 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use chrono::Utc;
+use chrono::{DateTime, TimeDelta, Utc};
 use icelock_exporter::{Ask, Exporter, Metrics};
 use icelock_lakehouse::Lakehouse;
 use icelock_landing::{Feeds, Landing, LookedInto, Origin, Pass};
-use icelock_ledger::{Entry, Kind, Ledger, RequestFilter, RequestId, State};
+use icelock_ledger::{Entry, Event, Kind, Ledger, Request, RequestFilter, RequestId, State};
 use icelock_site::{Layout, Site, Source, Vault};
-use icelock_trust::{Error, ErrorKind, Monitor, Person, PersonalKey, Result, text};
+use icelock_trust::{Error, Monitor, Result, text};
 use icelock_validators::RuleSet;
 use tokio::runtime::Handle;
 
+use crate::Caller;
+
 /// An open site. Its methods block, so a server calls them from a blocking thread.
 pub struct Gate {
-    pub(crate) configuration: Configuration,
+    pub(crate) configuration: Arc<Configuration>,
     pub(crate) ledger: Ledger,
     pub(crate) lakehouse: Lakehouse,
     pub(crate) vault: Vault,
@@ -60,6 +62,25 @@ impl Gate {
         )
     }
 
+    /// The same site under the same configuration, with connections of its own.
+    pub(crate) fn twin(&self) -> Result<Self> {
+        let (layout, runtime) = (&self.site().layout, self.lakehouse.runtime());
+        Ok(Self {
+            configuration: self.configuration.clone(),
+            ledger: Ledger::open(layout, runtime.clone())?,
+            lakehouse: Lakehouse::open(layout, runtime.clone())?,
+            vault: self.vault.clone(),
+            monitor: self.monitor.clone(),
+            at_work: OnceLock::new(),
+            looked_into: LookedInto::default(),
+        })
+    }
+
+    /// The name of the site's ledger, which is part of all that people sign.
+    pub fn origin(&self) -> &str {
+        self.ledger.origin()
+    }
+
     pub fn site(&self) -> &Site {
         &self.configuration.site
     }
@@ -78,7 +99,7 @@ impl Gate {
             next.rules.get_or_init(|| rules.clone());
         }
         self.rehearse(&next)?;
-        self.configuration = next;
+        self.configuration = next.into();
         Ok(())
     }
 
@@ -107,51 +128,42 @@ impl Gate {
     }
 
     /// Asks for an export. One that is not allowed makes no request, only a denial on the ledger.
-    pub fn export(&self, key: &PersonalKey, ask: &Ask) -> Result<RequestId> {
-        if ask.purpose.trim().is_empty() {
-            return Err(Error::invalid("an export needs a purpose").hint("say with --purpose what the figures are for"));
+    pub fn export(&self, caller: &Caller<'_>, ask: &Ask) -> Result<RequestId> {
+        let (rules, exporter) = (self.begin_export(&ask.purpose)?, self.exporter());
+        let metrics = ask.metrics.iter().map(|metric| text::clipped(metric)).collect();
+        let frozen = exporter
+            .permit(caller.person, ask)
+            .and_then(|permitted| exporter.freeze(&permitted, caller.sign_in.key(), rules));
+        self.logging_denial("export", caller.person, frozen, |entry| Entry { metrics, ..entry })
+    }
+
+    pub(crate) fn begin_export(&self, purpose: &str) -> Result<&RuleSet> {
+        if purpose.trim().is_empty() {
+            return Err(Error::invalid("an export needs a purpose").hint("say with --purpose what it is for"));
         }
         let rules = self.configuration.rules()?;
         self.begin_writing()?;
-        self.finish_unfinished(|_| false)?;
-        let requester = self.identify(key, "export")?;
-        let exporter = self.exporter();
-        let permitted = exporter.permit(requester, ask);
-        let metrics = ask.metrics.iter().map(|metric| text::clipped(metric)).collect();
-        let frozen = permitted.and_then(|permitted| exporter.freeze(&permitted, key.public(), rules));
-        self.logging_denial("export", requester, frozen, |entry| Entry { metrics, ..entry })
+        self.finish_unfinished(|_| false).map(|_| rules)
     }
 
-    /// The person who holds `key`. Holding the private half is the proof.
-    pub(crate) fn identify(&self, key: &PersonalKey, action: &str) -> Result<&Person> {
-        let (key, holder) = (key.public(), self.site().holder_of(&key.public()));
-        let refusal =
-            match holder.map(|person| (person, person.held(&key).and_then(|held| held.objection(Utc::now())))) {
-                Some((person, None)) => return Ok(person),
-                Some((person, Some(objection))) => Error::refused(format!("this key of {} {objection}", person.name))
-                    .hint("use a key that is valid today"),
-                None => Error::refused(format!("the key {} belongs to no one at this site", key.fingerprint()))
-                    .hint("use your own key, or have this one declared under [people] in icelock.toml"),
-            };
-        self.ledger.deny(action, Some(key), &refusal, |event| Entry {
-            actor: holder.map(|person| person.name.clone()),
-            ..Entry::new(event)
-        })?;
-        Err(refusal)
+    /// When a pending export stops waiting for its reviewers.
+    pub(crate) fn expiry(&self, request: &Request) -> Option<DateTime<Utc>> {
+        let destination =
+            self.site().destinations.get(request.destination.as_ref().filter(|_| request.state == State::Pending)?)?;
+        request.created_at.checked_add_signed(TimeDelta::from_std(destination.expires_after).ok()?)
     }
 
-    /// Passes a result on, and puts it on the ledger if it is a refusal. `describe` adds what was asked for.
-    pub(crate) fn logging_denial<T>(
-        &self,
-        action: &str,
-        person: &Person,
-        result: Result<T>,
-        describe: impl FnOnce(Entry) -> Entry,
-    ) -> Result<T> {
-        if let Some(refusal) = result.as_ref().err().filter(|error| error.kind == ErrorKind::Refused) {
-            self.ledger.deny(action, None, refusal, |event| describe(Entry::new(event).by(&person.name)))?;
-        }
-        result
+    fn expire_exports(&self) -> Result<()> {
+        let pending =
+            RequestFilter { state: Some(State::Pending), kind: Some(Kind::Export), ..RequestFilter::default() };
+        let is_due = |request: &Request| self.expiry(request).is_some_and(|expiry| expiry <= Utc::now());
+        let due = Vec::from_iter(self.ledger.read()?.requests(&pending)?.into_iter().filter(is_due));
+        due.iter().try_for_each(|request| {
+            self.ledger.write(|transaction| match transaction.request(request.id)? {
+                request if is_due(&request) => transaction.append(Entry::about(&request, Event::Expired)),
+                _ => Ok(()),
+            })
+        })
     }
 
     /// Before anything is written, the configuration under which it happens is on the ledger.
@@ -166,6 +178,7 @@ impl Gate {
     /// Finishes what a dead process or a fault left half done, and returns what still fails.
     /// Each of those requests says why in `blocked_on`.
     pub(crate) fn finish_unfinished(&self, skip: impl Fn(RequestId) -> bool) -> Result<Vec<(RequestId, Error)>> {
+        self.expire_exports()?;
         let approved = self
             .ledger
             .read()?
@@ -241,7 +254,7 @@ impl Gate {
     fn assemble(site: Site, ledger: Ledger, lakehouse: Lakehouse, monitor: Monitor) -> Result<Self> {
         let vault = Vault::open(&site.layout)?;
         Ok(Self {
-            configuration: Configuration::read(site)?,
+            configuration: Configuration::read(site)?.into(),
             ledger,
             lakehouse,
             vault,
@@ -257,7 +270,7 @@ impl Configuration {
         Ok(Self { feeds: Feeds::load(&site)?, metrics: Metrics::load(&site)?, rules: OnceLock::new(), site })
     }
 
-    fn rules(&self) -> Result<&RuleSet> {
+    pub(crate) fn rules(&self) -> Result<&RuleSet> {
         if let Some(rules) = self.rules.get() {
             return Ok(rules);
         }

@@ -3,17 +3,30 @@
 mod audit;
 mod decide;
 mod gate;
+mod identity;
+mod lineage;
+mod papers;
 mod permissions;
+mod pool;
+mod signing;
 mod status;
 mod tables;
 mod view;
 mod waive;
 
-pub use audit::{Audit, AuditEntry};
+pub use audit::{Audit, AuditEntry, AuditQuery, Rescan, Rescanned, describe, entries_as_csv, entries_as_lines};
 pub use decide::Ruling;
 pub use gate::Gate;
+pub use identity::Caller;
+pub use lineage::{Lineage, Release, Stage, Trace, TracedDelivery, TracedRow};
+pub use papers::{Bundle, EvidenceSummary, Reconciled, Sending, Span, reconcile, verify_evidence};
 pub use permissions::Viewer;
-pub use status::{DeliveryBrief, FeedStatus};
+pub use pool::Gates;
+pub use signing::{Presigned, Signing};
+pub use status::{DeliveryBrief, FeedStatus, Refusal};
 pub use tables::{SnapshotView, TableView};
-pub use view::{ApprovalsView, DecisionView, Details, ExportView, FindingView, RequestView};
+pub use view::{
+    ApprovalsView, Bar, Batch, ColumnView, DecisionView, Details, EarlierRelease, ExportView, FindingView, NamedSheet,
+    Page, ProfileView, Queue, RequestQuery, RequestView, Step, Usual, Waiting,
+};
 pub use waive::Plea;

@@ -1,8 +1,8 @@
 //! Who may see what. Who may decide is the ledger's `Panel`.
 
-use icelock_ledger::{Kind, Request};
+use icelock_ledger::{Dossier, Entry, Kind, Request, RequestId};
 use icelock_site::{Feed, Site, TableName};
-use icelock_trust::{Error, Person, PersonalKey, Result, Role};
+use icelock_trust::{Error, Person, Result, Role};
 
 use crate::Gate;
 
@@ -16,12 +16,37 @@ pub enum Viewer<'a> {
 }
 
 impl Gate {
-    /// Without a key, the administrator. `action` is what the ledger says was denied, should the key be unknown.
-    pub fn viewer(&self, key: Option<&PersonalKey>, action: &str) -> Result<Viewer<'_>> {
-        key.map_or(Ok(Viewer::Administrator), |key| self.identify(key, action).map(Viewer::Person))
+    /// A request that one may not see looks like one that does not exist, and the attempt is logged.
+    pub(crate) fn visible(&self, viewer: Viewer<'_>, id: RequestId, action: &str) -> Result<Request> {
+        let found = self.ledger.read()?.find(id)?;
+        match (found, viewer) {
+            (Some(request), _) if viewer.sees_request(self.site(), &request) => Ok(request),
+            (Some(request), Viewer::Person(person)) => {
+                self.logging_denial(action, person, Err(id.unknown()), |entry| {
+                    Entry::about(&request, entry.event).by(&person.name)
+                })
+            }
+            _ => self.refuse(viewer, action, id.unknown()),
+        }
     }
 
-    pub(crate) fn require_auditor(&self, viewer: Viewer<'_>, action: &str) -> Result<()> {
+    /// The labels that a column had when a request was checked, and has today. A viewer must cover them all.
+    pub(crate) fn column_labels(&self, request: &Request, dossier: &Dossier, column: &str) -> Vec<String> {
+        let today =
+            request.table.as_ref().and_then(|table| self.configuration.feeds.classified.get(table)?.get(column));
+        dossier.classified.get(column).cloned().into_iter().chain(today.map(ToString::to_string)).collect()
+    }
+
+    /// Whether the viewer may see the values of a column of the request's table.
+    pub(crate) fn sees_values(&self, viewer: Viewer<'_>, request: &Request, dossier: &Dossier, column: &str) -> bool {
+        let site = self.site();
+        let of_table = request.table.iter().flat_map(|table| site.feeds_of(table)).map(|feed| feed.label.to_string());
+        !viewer.is_requester_of(request)
+            && !matches!(viewer, Viewer::Log)
+            && of_table.chain(self.column_labels(request, dossier, column)).all(|label| viewer.covers(site, &label))
+    }
+
+    pub fn require_auditor(&self, viewer: Viewer<'_>, action: &str) -> Result<()> {
         match viewer {
             Viewer::Person(person) if !person.is(Role::Auditor) => {
                 let refusal =
@@ -33,7 +58,11 @@ impl Gate {
     }
 }
 
-impl Viewer<'_> {
+impl<'a> Viewer<'a> {
+    pub(crate) fn name(self) -> Option<&'a str> {
+        if let Self::Person(person) = self { Some(&person.name) } else { None }
+    }
+
     pub(crate) fn sees_request(self, site: &Site, request: &Request) -> bool {
         let Self::Person(person) = self else { return true };
         let feed = request.feed.as_ref().and_then(|name| site.feeds.get(name));

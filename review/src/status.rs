@@ -5,12 +5,15 @@ use std::collections::BTreeSet;
 use chrono::{DateTime, TimeDelta, Utc};
 use icelock_ledger::{Kind, Request, RequestFilter, RequestId, State};
 use icelock_site::Feed;
-use icelock_trust::Result;
-use serde::Serialize;
+use icelock_trust::{Finding, Result, text};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
-use crate::{Gate, Viewer};
+use crate::{FindingView, Gate, Viewer};
 
-#[derive(Debug, Clone, Serialize)]
+const MOST_REFUSALS: usize = 10;
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct FeedStatus {
     pub feed: String,
     pub last: Option<DeliveryBrief>,
@@ -21,9 +24,12 @@ pub struct FeedStatus {
     /// The last delivery that passed the checks, plus the contract's `frequency`.
     pub due_at: Option<DateTime<Utc>>,
     pub late: bool,
+    pub label: String,
+    /// The newest, for each number that nothing has passed under since.
+    pub quarantined: Vec<Refusal>,
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct DeliveryBrief {
     pub id: RequestId,
     pub sequence: Option<u64>,
@@ -32,24 +38,42 @@ pub struct DeliveryBrief {
     pub blocked_on: Option<String>,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Refusal {
+    pub id: RequestId,
+    pub sequence: Option<u64>,
+    /// The first, with no value in it.
+    pub finding: Option<FindingView>,
+}
+
 impl Gate {
     pub fn status(&self, viewer: Viewer<'_>) -> Result<Vec<FeedStatus>> {
         self.site().feeds.values().filter(|feed| viewer.sees_feed(feed)).map(|feed| self.feed_status(feed)).collect()
     }
 
-    fn feed_status(&self, feed: &Feed) -> Result<FeedStatus> {
-        let filter =
-            RequestFilter { kind: Some(Kind::Import), channel: Some(feed.name.clone()), ..RequestFilter::default() };
-        let mut requests = self.ledger.read()?.requests(&filter)?;
+    pub(crate) fn feed_status(&self, feed: &Feed) -> Result<FeedStatus> {
+        let mut session = self.ledger.read()?;
+        let (settled, mut requests) = (session.sequences(&feed.name)?, Vec::new());
+        // Of the states in which requests stay for good, the newest tells all that is needed.
+        for state in
+            [State::Checking, State::Pending, State::Quarantined, State::Approved, State::Rejected, State::Published]
+        {
+            let limit = matches!(state, State::Rejected | State::Published).then_some(1);
+            requests.extend(session.requests(&RequestFilter {
+                state: Some(state),
+                channel: Some(feed.name.clone()),
+                kind: Some(Kind::Import),
+                limit,
+                ..RequestFilter::default()
+            })?);
+        }
         // What someone else signed says nothing about which numbers this feed's senders have used.
         requests.retain(|request| {
-            request.state != State::Duplicate
-                && (request.state != State::Quarantined
-                    || request.by.as_ref().is_some_and(|by| feed.signers.contains(by)))
+            request.state != State::Quarantined || request.by.as_ref().is_some_and(|by| feed.signers.contains(by))
         });
+        requests.sort_by_key(|request| request.id);
         let in_state = |state| requests.iter().filter(move |request| request.state == state);
-        let accounted = requests.iter().filter(|request| request.state != State::Quarantined);
-        let passed = accounted.clone().filter(|request| request.state != State::Checking);
+        let passed = requests.iter().filter(|request| ![State::Quarantined, State::Checking].contains(&request.state));
         let frequency =
             self.configuration.feeds.frequency(&feed.name).and_then(|frequency| TimeDelta::from_std(frequency).ok());
         let due_at = passed
@@ -57,16 +81,44 @@ impl Gate {
             .max()
             .zip(frequency)
             .and_then(|(last, frequency)| last.checked_add_signed(frequency));
-        let highest = requests.iter().filter_map(|request| request.sequence).max().unwrap_or(0);
+        let highest =
+            requests.iter().filter_map(|request| request.sequence).chain(settled.last().copied()).max().unwrap_or(0);
+        let mut quarantined = Vec::<Refusal>::new();
+        for request in in_state(State::Quarantined)
+            .rev()
+            .filter(|request| request.sequence.is_none_or(|sequence| !settled.contains(&sequence)))
+        {
+            if quarantined.len() < MOST_REFUSALS
+                && quarantined.iter().all(|newer| newer.sequence.is_none() || newer.sequence != request.sequence)
+            {
+                let findings = session.dossier(request)?.findings;
+                let finding = session
+                    .annex::<Vec<Finding>>(&findings)?
+                    .into_iter()
+                    .next()
+                    .map(|finding| FindingView::new(finding, |_| false));
+                quarantined.push(Refusal { id: request.id, sequence: request.sequence, finding });
+            }
+        }
         Ok(FeedStatus {
+            label: feed.label.to_string(),
+            quarantined,
             feed: feed.name.clone(),
             last: requests.last().map(DeliveryBrief::of),
-            missing: gaps(&accounted.filter_map(|request| request.sequence).collect(), highest),
+            missing: gaps(&settled, highest),
             arriving: in_state(State::Checking).map(DeliveryBrief::of).collect(),
             pending: in_state(State::Pending).count(),
             late: due_at.is_some_and(|due_at| due_at < Utc::now()),
             due_at,
         })
+    }
+}
+
+impl FeedStatus {
+    /// `3, 7-9`.
+    pub fn missing_text(&self) -> String {
+        let run = |[first, last]: &[u64; 2]| if first == last { first.to_string() } else { format!("{first}-{last}") };
+        text::clipped(&text::list(self.missing.iter().map(run)))
     }
 }
 

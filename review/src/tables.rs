@@ -1,14 +1,16 @@
 use std::collections::BTreeSet;
 
 use chrono::{DateTime, Utc};
+use icelock_lakehouse::Table;
 use icelock_ledger::{Event, Kind, RequestFilter, RequestId, Search, State};
 use icelock_site::TableName;
 use icelock_trust::{Error, Result};
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::{Gate, Viewer};
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TableView {
     pub table: TableName,
     pub label: Option<String>,
@@ -25,7 +27,7 @@ pub struct TableView {
 }
 
 /// A snapshot of main. Its request and approvers come from the ledger, and are absent if the ledger does not know it.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotView {
     pub snapshot: i64,
     pub parent: Option<i64>,
@@ -67,16 +69,7 @@ impl Gate {
 
     /// Oldest first.
     pub fn table_history(&self, viewer: Viewer<'_>, name: &TableName) -> Result<Vec<SnapshotView>> {
-        let visible = self.visible_tables(viewer);
-        let table = self.lakehouse.find(name)?.filter(|_| viewer.sees_table(self.site(), name));
-        if table.is_none() && !visible.contains(name) {
-            let refusal = Error::refused(format!("there is no table {name} that you may see"))
-                .hint("`icelock table list` shows yours");
-            return match viewer {
-                Viewer::Person(person) => self.logging_denial("table history", person, Err(refusal), |entry| entry),
-                Viewer::Administrator | Viewer::Log => Err(refusal),
-            };
-        }
+        let table = self.visible_table(viewer, name, "table history")?;
         let mut session = self.ledger.read()?;
         let mut views = Vec::new();
         for snapshot in table.map(|table| table.history()).unwrap_or_default() {
@@ -105,6 +98,20 @@ impl Gate {
             });
         }
         Ok(views)
+    }
+
+    /// `None` for one that is declared and has had no delivery yet.
+    pub(crate) fn visible_table(&self, viewer: Viewer<'_>, name: &TableName, action: &str) -> Result<Option<Table>> {
+        let table = self.lakehouse.find(name)?.filter(|_| viewer.sees_table(self.site(), name));
+        if table.is_none() && !self.visible_tables(viewer).contains(name) {
+            return self.refuse(
+                viewer,
+                action,
+                Error::unknown(format!("there is no table {name} that you may see"))
+                    .hint("`icelock table list` shows yours"),
+            );
+        }
+        Ok(table)
     }
 
     fn visible_tables(&self, viewer: Viewer<'_>) -> BTreeSet<&TableName> {

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use icelock_landing::Pass;
-use icelock_ledger::{Entry, Event, Panel, Request, RequestId, State, Transaction, Verdict, Waiver};
-use icelock_trust::{Digest, Error, Finding, Person, PersonalKey, Result, text};
+use icelock_ledger::{Entry, Event, Panel, RequestId, State, Transaction, Verdict, Waived, Waiver};
+use icelock_trust::{Digest, Error, FileDigest, Finding, Namespace, Result, Severity, text};
 
-use crate::Gate;
+use crate::{Caller, Gate, RequestView, Signing};
 
 /// A waiver that is yet to be signed.
 pub struct Plea<'a> {
     pub request: RequestId,
-    /// With or without the name of its file.
+    /// Whole, or the part of it before or after a colon.
     pub rule: &'a str,
     /// A delivered file's name or digest, where the rule matched in several.
     pub file: Option<&'a str>,
@@ -19,26 +18,30 @@ pub struct Plea<'a> {
 }
 
 impl Gate {
-    /// Once every match that quarantined the delivery is waived, it is checked again, and this gives that pass.
-    pub fn waive(&self, key: &PersonalKey, plea: &Plea<'_>) -> Result<Option<Pass>> {
+    /// Once every match that quarantined the delivery is waived, it is checked again.
+    pub fn waive(&self, caller: &Caller<'_>, plea: &Plea<'_>, signing: Signing<'_>) -> Result<()> {
         if plea.reason.trim().is_empty() {
             return Err(Error::invalid("a waiver needs a reason").hint("say with --reason why the match is harmless"));
         }
         self.begin_writing()?;
-        let person = self.identify(key, "waive")?;
-        let recorded = self.ledger.write(|transaction| self.record_waiver(transaction, key, person, plea));
-        let is_all_waived = self.logging_denial("waive", person, recorded, |entry| entry)?;
-        is_all_waived.then(|| self.recheck(&[plea.request], None)).transpose()
+        self.require_sight_from_afar(caller, plea.request, "waive")?;
+        let recorded = self.ledger.write(|transaction| self.record_waiver(transaction, caller, plea, signing));
+        if !self.logging_denial("waive", caller.person, recorded, |entry| entry)? {
+            return Ok(());
+        }
+        let faults = self.recheck(&[plea.request], None)?.faults;
+        faults.into_iter().find(|(request, _)| *request == Some(plea.request)).map_or(Ok(()), |(_, fault)| Err(fault))
     }
 
+    /// Returns whether every match is now waived.
     fn record_waiver(
         &self,
         transaction: &mut Transaction<'_>,
-        key: &PersonalKey,
-        person: &Person,
+        caller: &Caller<'_>,
         plea: &Plea<'_>,
+        signing: Signing<'_>,
     ) -> Result<bool> {
-        let (request, id) = (transaction.request(plea.request)?, plea.request);
+        let (request, id, person) = (transaction.request(plea.request)?, plea.request, caller.person);
         Panel::empty(self.site(), &request)?.admit(person, Verdict::Approve)?;
         let (State::Quarantined, Some(feed)) = (request.state, &request.feed) else {
             return Err(Error::refused(format!(
@@ -48,66 +51,77 @@ impl Gate {
             .hint(format!("see `icelock show {id}`")));
         };
         let dossier = transaction.dossier(&request)?;
-        let mut errors: Vec<Finding> = transaction.annex(&dossier.findings)?;
-        errors.retain(Finding::is_error);
-        let names_file = |digest: Digest, name: &str| {
-            name.parse().is_ok_and(|given: Digest| given == digest)
-                || dossier
-                    .import()
-                    .into_iter()
-                    .flat_map(|import| &import.files)
-                    .any(|file| file.digest == digest && file.name == name)
-        };
-        let (rule, file) = only_match(&request, &errors, plea, names_file)?;
-        let is_theirs = |waived: &icelock_ledger::Waived| waived.rule == rule && waived.by.contains(&person.name);
-        if transaction.waived(self.site(), &request, &[file])?.iter().any(is_theirs) {
-            return Err(Error::refused(format!(
-                "{} has already signed this waiver, and one person counts once",
-                person.name
-            ))
-            .hint("have another reviewer sign it"));
+        let findings: Vec<Finding> = transaction.annex(&dossier.findings)?;
+        let matches = BTreeSet::from_iter(
+            findings
+                .iter()
+                .filter(|finding| finding.is_error())
+                .filter_map(|error| error.rule.as_deref().zip(error.file_digest)),
+        );
+        let (rule, file) = plea.only_match(&matches, dossier.import().map_or(&[], |import| &import.files))?;
+        let is_this = |waived: &Waived| waived.rule == rule && waived.file == file;
+        match transaction.waived(self.site(), &request, &[file])?.into_iter().find(is_this) {
+            // It was waived for an earlier delivery of the same file.
+            Some(waived) if waived.is_in_force() => {}
+            Some(waived) if waived.by.contains(&person.name) => {
+                return Err(Error::refused(format!(
+                    "{} has already signed this waiver, and one person counts once",
+                    person.name
+                ))
+                .hint("have another reviewer sign it"));
+            }
+            _ => {
+                let reason = transaction.attach_salted(Some(id), signing.salt()?, &plea.reason)?;
+                let (key, signature) = signing.sign(
+                    transaction,
+                    caller,
+                    Namespace::Waiver,
+                    &Waiver::text(self.origin(), feed, rule, file, reason),
+                )?;
+                let waiver =
+                    Waiver { rule: rule.to_owned(), file, reason, key, signature, configuration: self.site().digest };
+                transaction.append(Entry::about(&request, Event::Waived(waiver)).by(&person.name))?;
+            }
         }
-        let reason = transaction.attach(Some(id), &plea.reason)?;
-        let waiver = Waiver::sign(transaction.origin(), feed, (rule, file), reason, key, self.site().digest)?;
-        transaction.append(Entry::about(&request, Event::Waived(waiver)).by(&person.name))?;
-        let waived = transaction.waived(
-            self.site(),
-            &request,
-            &Vec::from_iter(errors.iter().filter_map(|error| error.file_digest)),
-        )?;
-        let is_waived = |(rule, file): (&str, Digest)| {
-            waived.iter().any(|waived| waived.is_in_force() && waived.rule == rule && waived.file == file)
-        };
-        Ok(errors.iter().filter_map(matched).all(is_waived))
+        let waived =
+            transaction.waived(self.site(), &request, &Vec::from_iter(matches.iter().map(|(_, file)| *file)))?;
+        Ok(matches.iter().all(|(rule, file)| {
+            waived.iter().any(|waived| waived.is_in_force() && waived.rule == *rule && waived.file == *file)
+        }))
     }
 }
 
-fn matched(finding: &Finding) -> Option<(&str, Digest)> {
-    finding.rule.as_deref().zip(finding.file_digest)
-}
+impl Plea<'_> {
+    /// The rule and the file that it means, among those that quarantine its delivery.
+    pub fn match_in<'v>(&self, view: &'v RequestView) -> Result<(&'v str, Digest)> {
+        let errors = view.findings.iter().filter(|finding| finding.severity == Severity::Error);
+        self.only_match(&errors.filter_map(|error| error.rule.as_deref().zip(error.file_digest)).collect(), &view.files)
+    }
 
-fn only_match<'a>(
-    request: &Request,
-    errors: &'a [Finding],
-    plea: &Plea<'_>,
-    names_file: impl Fn(Digest, &str) -> bool,
-) -> Result<(&'a str, Digest)> {
-    let (id, all) = (request.id, BTreeSet::from_iter(errors.iter().filter_map(matched)));
-    let is_meant = |(rule, file): &&(&str, Digest)| {
-        (*rule == plea.rule || rule.ends_with(&format!(":{}", plea.rule)))
-            && plea.file.is_none_or(|name| names_file(*file, name))
-    };
-    let choices = || text::list(all.iter().map(|(rule, file)| format!("--rule {rule} --file {file}")));
-    match Vec::from_iter(all.iter().filter(is_meant))[..] {
-        [only] => Ok(*only),
-        _ if all.is_empty() => Err(Error::refused(format!("nothing that quarantined {id} can be waived")).hint(
-            "only a match of a scan rule or a marking can be; never a signature, a checksum or an unfinished scan",
-        )),
-        [] => Err(Error::refused(format!("that rule and file did not quarantine {id}"))
-            .hint(format!("choose from: {}", choices()))),
-        _ => {
-            Err(Error::invalid(format!("that names several matches of {id}, and a waiver is for one rule on one file"))
-                .hint(format!("choose from: {}", choices())))
+    fn only_match<'m>(&self, matches: &BTreeSet<(&'m str, Digest)>, files: &[FileDigest]) -> Result<(&'m str, Digest)> {
+        let names_file = |digest: Digest, name: &str| {
+            name.parse().is_ok_and(|given: Digest| given == digest)
+                || files.iter().any(|file| file.digest == digest && file.name == name)
+        };
+        let is_exact = matches.iter().any(|(rule, _)| *rule == self.rule);
+        let names_rule = |rule: &str| {
+            rule == self.rule
+                || (!is_exact
+                    && (rule.ends_with(&format!(":{}", self.rule)) || rule.starts_with(&format!("{}:", self.rule))))
+        };
+        let meant = Vec::from_iter(
+            matches
+                .iter()
+                .filter(|(rule, file)| names_rule(rule) && self.file.is_none_or(|name| names_file(*file, name))),
+        );
+        let (id, choices) =
+            (self.request, text::list(matches.iter().map(|(rule, file)| format!("--rule {rule} --file {file}"))));
+        match meant[..] {
+            [only] => Ok(*only),
+            _ if matches.is_empty() => Err(Error::refused(format!("nothing that quarantined {id} can be waived"))
+                .hint("only a match of a scan rule or a marking can be; never a signature, a checksum or an unfinished scan")),
+            [] => Err(Error::refused(format!("that rule and file did not quarantine {id}")).hint(format!("choose from: {choices}"))),
+            _ => Err(Error::invalid(format!("that names several matches of {id}, and a waiver is for one rule on one file")).hint(format!("choose from: {choices}"))),
         }
     }
 }

@@ -1,10 +1,11 @@
-use std::collections::BTreeMap;
+use schemars::JsonSchema;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use icelock_trust::{Digest, Label, LabelScheme, Person, PublicKey};
 
-use crate::{FileFormat, Layout, Limits, PartitionField, Source, TableName};
+use crate::{Console, FileFormat, Layout, Limits, PartitionField, Source, TableName};
 
 /// One version of a site's configuration, with every file that it is made of.
 #[derive(Debug, Clone)]
@@ -14,6 +15,7 @@ pub struct Site {
     pub labels: LabelScheme,
     pub inbox: Inbox,
     pub inspection: Inspection,
+    pub console: Console,
     pub people: BTreeMap<String, Person>,
     pub feeds: BTreeMap<String, Feed>,
     pub destinations: BTreeMap<String, Destination>,
@@ -38,17 +40,8 @@ pub struct Inspection {
     pub memory: u64,
     pub allow_unsandboxed: bool,
     pub limits: Limits,
-    pub clamav: Option<ClamAv>,
-}
-
-/// The optional second scanner.
-#[derive(Debug, Clone)]
-pub struct ClamAv {
-    pub socket: PathBuf,
-    /// The folder of the signature files that clamd has loaded.
-    pub database: PathBuf,
-    /// clamd calls a file clean that is too large for it to scan, so it is never given one.
-    pub largest_file: u64,
+    /// The configuration file of clamd, the optional second scanner.
+    pub clamav: Option<PathBuf>,
 }
 
 impl Default for Inspection {
@@ -89,13 +82,17 @@ pub struct Destination {
     pub quorum: Quorum,
     /// The `Feed` header of its releases.
     pub feed: String,
+    /// How long an export may wait for its reviewers.
+    pub expires_after: Duration,
 }
 
-#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize, JsonSchema)]
 pub struct Quorum {
     pub approvals: u32,
     /// `None` admits every reviewer.
     pub reviewers: Option<Vec<String>>,
+    /// Each reviewer must sign with their own key, so no one decides in a browser.
+    pub personal_signatures: bool,
 }
 
 impl Quorum {
@@ -108,6 +105,14 @@ impl Site {
     /// Whether or not the key is valid today.
     pub fn holder_of(&self, key: &PublicKey) -> Option<&Person> {
         self.people.values().find(|person| person.held(key).is_some())
+    }
+
+    /// Whether the files that say who may do what are still those that were read. It is cheap enough to ask each time.
+    pub fn has_same_people(&self) -> bool {
+        let names = HashSet::<&String>::from_iter(self.rules.iter().chain(&self.metrics).map(|source| &source.name));
+        self.sources.values().filter(|source| !names.contains(&source.name)).all(|source| {
+            std::fs::read(self.layout.root().join(&source.name)).is_ok_and(|content| content == *source.content)
+        })
     }
 
     pub fn keys(&self) -> impl Iterator<Item = PublicKey> {

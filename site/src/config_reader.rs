@@ -4,16 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use chrono::{DateTime, NaiveDate, NaiveTime, TimeDelta, Utc};
-use icelock_trust::{Error, HeldKey, Label, LabelScheme, Person, PublicKey, Result, Role, text};
+use icelock_trust::{Error, Label, LabelScheme, Result, Role, text};
 use toml::Spanned;
 
 use crate::layout::{METRICS, RULES, SETTINGS};
 use crate::settings_file::{self as file, SettingsFile, Text};
 use crate::sources::{read_folder, read_rules};
-use crate::{
-    ClamAv, Destination, Feed, FileFormat, Inbox, Inspection, Layout, Limits, Quorum, Site, Source, TableName,
-};
+use crate::{Destination, Feed, FileFormat, Inbox, Inspection, Layout, Limits, Quorum, Site, Source, TableName};
 
 impl Site {
     pub fn load(layout: &Layout) -> Result<Self> {
@@ -27,6 +24,7 @@ impl Site {
             labels: reader.labels(&written.labels)?,
             inbox: reader.inbox(&written.inbox)?,
             inspection: reader.inspection(&written)?,
+            console: reader.console(&written.console)?,
             people: BTreeMap::new(),
             feeds: BTreeMap::new(),
             destinations: BTreeMap::new(),
@@ -56,8 +54,8 @@ impl Site {
     }
 }
 
-struct Reader<'a> {
-    layout: &'a Layout,
+pub(crate) struct Reader<'a> {
+    pub layout: &'a Layout,
     settings: &'a Source,
 }
 
@@ -89,21 +87,13 @@ impl Reader<'_> {
         Ok(scheme)
     }
 
-    fn clamav(&self, clamav: &file::ClamAv) -> Result<ClamAv> {
-        Ok(ClamAv {
-            socket: self.layout.root().join(clamav.socket.get_ref()),
-            database: self.layout.root().join(clamav.database.as_deref().unwrap_or("/var/lib/clamav")),
-            largest_file: self.size(&clamav.largest_file, 25 << 20)?,
-        })
-    }
-
     fn inspection(&self, SettingsFile { inspection, limits, clamav, .. }: &SettingsFile) -> Result<Inspection> {
         let Inspection { timeout, memory, limits: usual, .. } = Inspection::default();
         Ok(Inspection {
             timeout: self.duration(&inspection.timeout, timeout)?,
             memory: self.size(&inspection.memory, memory)?,
             allow_unsandboxed: inspection.allow_unsandboxed,
-            clamav: clamav.as_ref().map(|clamav| self.clamav(clamav)).transpose()?,
+            clamav: clamav.as_ref().map(|clamav| self.layout.root().join(&clamav.config)),
             limits: Limits {
                 file_size: self.size(&limits.file_size, usual.file_size)?,
                 files: limits.files.map_or(usual.files, u64::from),
@@ -114,38 +104,6 @@ impl Reader<'_> {
                 columns: limits.columns.map_or(usual.columns, u64::from),
                 partitions: limits.partitions.map_or(usual.partitions, u64::from),
             },
-        })
-    }
-
-    fn person(&self, site: &Site, name: &Text, person: &file::Person, sources: &mut Vec<Source>) -> Result<Person> {
-        let lasting = person.key.clone().map(|file| file::Key { file, from: None, until: None, revoked: false });
-        let mut keys = Vec::<HeldKey>::new();
-        for written in lasting.iter().chain(&person.keys) {
-            let source = self.source(&written.file)?;
-            let key =
-                self.at(&written.file, PublicKey::parse(source.text()?).map_err(|error| error.at(&source.name)))?;
-            if let Some(other) = site.holder_of(&key) {
-                let problem = format!("{} and {} have the same key", other.name, name.get_ref());
-                return self.refuse(&written.file, problem, "one person counts once: give each their own key");
-            } else if keys.iter().any(|held| held.key == key) {
-                return self.refuse(
-                    &written.file,
-                    "this key is listed twice".into(),
-                    "keep only the entry that should hold",
-                );
-            }
-            let (from, until) = (self.time(&written.from, 0)?, self.time(&written.until, 1)?);
-            keys.push(HeldKey { key, from, until, revoked: written.revoked });
-            sources.push(source);
-        }
-        if keys.is_empty() {
-            return self.refuse(name, format!("{} has no key", name.get_ref()), "add `key`, or a list of `keys`");
-        }
-        Ok(Person {
-            name: self.name(name)?,
-            keys,
-            roles: person.roles.iter().copied().collect(),
-            clearance: self.label(site, &person.clearance)?,
         })
     }
 
@@ -167,7 +125,7 @@ impl Reader<'_> {
             label_column: feed.label_column.clone(),
             default_label: feed.default_label.as_ref().map(|label| self.label(site, label)).transpose()?,
             signers: self.people(site, feed.signers.get_ref(), Role::Operator)?,
-            quorum: self.quorum(site, &feed.approvals, 1, &feed.reviewers)?,
+            quorum: self.quorum(site, &feed.approvals, 1, &feed.reviewers, feed.personal_signatures)?,
             partition_by: partition_by.collect::<Result<_>>()?,
             formats: feed.formats.clone().unwrap_or(FileFormat::ALL.to_vec()),
             table,
@@ -185,7 +143,14 @@ impl Reader<'_> {
             name: self.name(name)?,
             path,
             label: self.label(site, &destination.label)?,
-            quorum: self.quorum(site, &destination.approvals, 2, &destination.reviewers)?,
+            quorum: self.quorum(
+                site,
+                &destination.approvals,
+                2,
+                &destination.reviewers,
+                destination.personal_signatures,
+            )?,
+            expires_after: self.duration(&destination.expires_after, Duration::from_secs(30 * 24 * 3600))?,
             feed: self.name(destination.feed.as_ref().unwrap_or(name))?,
         })
     }
@@ -196,11 +161,13 @@ impl Reader<'_> {
         approvals: &Option<Spanned<u32>>,
         default: u32,
         reviewers: &Option<Vec<Text>>,
+        personal_signatures: bool,
     ) -> Result<Quorum> {
         if let Some(none) = approvals.as_ref().filter(|approvals| *approvals.get_ref() == 0) {
             return self.refuse(none, "nothing passes without review".into(), "set approvals to 1 or more");
         }
         Ok(Quorum {
+            personal_signatures,
             approvals: approvals.as_ref().map_or(default, |approvals| *approvals.get_ref()),
             reviewers: reviewers.as_ref().map(|names| self.people(site, names, Role::Reviewer)).transpose()?,
         })
@@ -208,7 +175,9 @@ impl Reader<'_> {
 
     fn people(&self, site: &Site, names: &[Text], role: Role) -> Result<Vec<String>> {
         let one = |name: &Text| match site.people.get(name.get_ref()) {
-            Some(person) if person.is(role) => Ok(person.name.clone()),
+            Some(person) if person.is(role) || person.lent.iter().any(|lent| lent.role == role) => {
+                Ok(person.name.clone())
+            }
             Some(person) => {
                 let problem = format!("{} does not have the role {role}", person.name);
                 self.refuse(name, problem, format!("add it to roles under [people.{}]", person.name))
@@ -239,7 +208,7 @@ impl Reader<'_> {
         Ok(path)
     }
 
-    fn name(&self, name: &Text) -> Result<String> {
+    pub fn name(&self, name: &Text) -> Result<String> {
         if text::is_plain_name(name.get_ref()) {
             return Ok(name.get_ref().clone());
         }
@@ -247,11 +216,11 @@ impl Reader<'_> {
         self.refuse(name, problem, "begin with a letter or digit, and go on with those and `_ - . @`")
     }
 
-    fn label(&self, site: &Site, label: &Text) -> Result<Label> {
+    pub fn label(&self, site: &Site, label: &Text) -> Result<Label> {
         self.at(label, site.labels.parse(label.get_ref()))
     }
 
-    fn source(&self, path: &Text) -> Result<Source> {
+    pub fn source(&self, path: &Text) -> Result<Source> {
         let read = Source::read(self.layout.root(), Path::new(path.get_ref()));
         self.at(path, read.map_err(|error| error.hint("paths in icelock.toml are relative to the site's folder")))
     }
@@ -268,7 +237,7 @@ impl Reader<'_> {
         }
     }
 
-    fn duration(&self, written: &Option<Text>, default: Duration) -> Result<Duration> {
+    pub fn duration(&self, written: &Option<Text>, default: Duration) -> Result<Duration> {
         const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
         let Some(written) = written else { return Ok(default) };
         match humantime::parse_duration(written.get_ref()) {
@@ -280,26 +249,11 @@ impl Reader<'_> {
         }
     }
 
-    /// With or without quotes. A bare date means its start in UTC, plus `days`.
-    fn time(&self, written: &Option<Spanned<toml::Value>>, days: i64) -> Result<Option<DateTime<Utc>>> {
-        let Some(written) = written else { return Ok(None) };
-        let value = written.get_ref();
-        let text =
-            value.as_datetime().map(ToString::to_string).or(value.as_str().map(str::to_owned)).unwrap_or_default();
-        let day = text.parse::<NaiveDate>().ok().map(|date| date.and_time(NaiveTime::MIN).and_utc());
-        match day.and_then(|day| day.checked_add_signed(TimeDelta::days(days))).or(text.parse().ok()) {
-            Some(time) => Ok(Some(time)),
-            None => {
-                self.refuse(written, "this is not a date".into(), "write it like 2026-03-31 or 2026-03-31T17:00:00Z")
-            }
-        }
-    }
-
-    fn refuse<T, U>(&self, written: &Spanned<T>, problem: String, hint: impl Into<String>) -> Result<U> {
+    pub fn refuse<T, U>(&self, written: &Spanned<T>, problem: String, hint: impl Into<String>) -> Result<U> {
         self.at(written, Err(Error::invalid(problem).hint(hint)))
     }
 
-    fn at<T, U>(&self, written: &Spanned<T>, result: Result<U>) -> Result<U> {
+    pub fn at<T, U>(&self, written: &Spanned<T>, result: Result<U>) -> Result<U> {
         result.map_err(|error| error.at(file::place(self.settings, written.span().start)))
     }
 }

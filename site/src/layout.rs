@@ -60,6 +60,11 @@ impl Layout {
         self.state().join("scratch")
     }
 
+    /// Where the last `serve` could be reached.
+    pub fn console_address(&self) -> PathBuf {
+        self.state().join("console.url")
+    }
+
     pub(crate) fn locks(&self) -> PathBuf {
         self.state().join("locks")
     }

@@ -2,18 +2,21 @@
 
 mod config;
 mod config_reader;
+mod console;
 pub mod durable;
 mod init;
 mod layout;
 mod limits;
 mod lock;
+mod people;
 mod settings_file;
 mod sources;
 mod table;
 mod vault;
 pub mod yaml;
 
-pub use config::{ClamAv, Destination, Feed, Inbox, Inspection, Quorum, Site};
+pub use config::{Destination, Feed, Inbox, Inspection, Quorum, Site};
+pub use console::{Console, Oidc, Tls};
 pub use init::init;
 pub use layout::Layout;
 pub use limits::{FileFormat, Limits};

@@ -21,6 +21,8 @@ pub struct SettingsFile {
     pub labels: Spanned<Labels>,
     pub clamav: Option<ClamAv>,
     #[serde(default)]
+    pub console: Console,
+    #[serde(default)]
     pub inbox: Inbox,
     #[serde(default)]
     pub inspection: Inspection,
@@ -81,8 +83,48 @@ pub struct Person {
     pub key: Option<Text>,
     #[serde(default)]
     pub keys: Vec<Key>,
+    pub oidc: Option<Text>,
     pub roles: Vec<Role>,
+    #[serde(default)]
+    pub lent: Vec<Lent>,
     pub clearance: Text,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Lent {
+    pub role: Role,
+    pub from: Option<Spanned<toml::Value>>,
+    pub until: Spanned<toml::Value>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Console {
+    pub listen: Option<Text>,
+    pub url: Option<Text>,
+    pub tls: Option<Tls>,
+    #[serde(default)]
+    pub allow_plain_http: bool,
+    pub session: Option<Text>,
+    pub oidc: Option<Oidc>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub certificate: String,
+    pub key: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Oidc {
+    pub issuer: Text,
+    pub client_id: String,
+    pub client_secret_file: Option<String>,
+    pub claim: Option<String>,
+    pub ca: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -98,9 +140,7 @@ pub struct Key {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClamAv {
-    pub socket: Text,
-    pub database: Option<String>,
-    pub largest_file: Option<Text>,
+    pub config: String,
 }
 
 #[derive(Deserialize)]
@@ -115,6 +155,8 @@ pub struct Feed {
     pub signers: Spanned<Vec<Text>>,
     pub reviewers: Option<Vec<Text>>,
     pub approvals: Option<Spanned<u32>>,
+    #[serde(default)]
+    pub personal_signatures: bool,
     #[serde(rename = "mode")]
     _mode: Option<Mode>,
     #[serde(default)]
@@ -135,7 +177,10 @@ pub struct Destination {
     pub label: Text,
     pub reviewers: Option<Vec<Text>>,
     pub approvals: Option<Spanned<u32>>,
+    #[serde(default)]
+    pub personal_signatures: bool,
     pub feed: Option<Text>,
+    pub expires_after: Option<Text>,
 }
 
 impl SettingsFile {

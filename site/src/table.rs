@@ -2,10 +2,11 @@ use std::fmt;
 use std::str::FromStr;
 
 use icelock_trust::{Error, Result};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// `namespace.table`. Both parts become folder names, so they are kept plain.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(into = "String", try_from = "String")]
 pub struct TableName {
     namespace: String,

@@ -15,6 +15,7 @@ const DEEPEST: usize = 64;
 pub struct Node {
     file: Arc<str>,
     line: usize,
+    is_quoted: bool,
     value: Arc<Value>,
 }
 
@@ -30,7 +31,7 @@ impl Node {
     pub fn parse(source: &Source) -> Result<Node> {
         let file: Arc<str> = source.name.as_str().into();
         let mut builder = Builder { file, anchors: HashMap::new(), open: Vec::new(), documents: Vec::new() };
-        for event in Parser::new_from_str(source.text()?) {
+        for event in Parser::new_from_str(&without_surrogates(source.text()?)) {
             let (event, span) = event.map_err(|error| {
                 Error::invalid(format!("{}:{}: not valid YAML: {}", source.name, error.marker().line(), error.info()))
                     .hint("check the indentation and the quotes on that line and the one before")
@@ -56,6 +57,10 @@ impl Node {
 
     pub fn is_null(&self) -> bool {
         matches!(*self.value, Value::Null)
+    }
+
+    pub fn is_quoted(&self) -> bool {
+        self.is_quoted
     }
 
     pub fn text(&self) -> Result<&str> {
@@ -142,7 +147,17 @@ impl Builder {
         let (node, anchor) = match event {
             Event::Scalar(text, style, anchor, _) => {
                 let is_null = style == ScalarStyle::Plain && matches!(&*text, "" | "~" | "null" | "Null" | "NULL");
-                (if is_null { here } else { self.node(line, Value::Scalar(text.into_owned())) }, anchor)
+                (
+                    if is_null {
+                        here
+                    } else {
+                        Node {
+                            is_quoted: style != ScalarStyle::Plain,
+                            ..self.node(line, Value::Scalar(text.into_owned()))
+                        }
+                    },
+                    anchor,
+                )
             }
             Event::Alias(anchor) => {
                 (self.anchors.get(&anchor).cloned().ok_or_else(|| here.error("this alias refers to itself"))?, 0)
@@ -166,7 +181,7 @@ impl Builder {
     }
 
     fn node(&self, line: usize, value: Value) -> Node {
-        Node { file: self.file.clone(), line, value: Arc::new(value) }
+        Node { file: self.file.clone(), line, is_quoted: false, value: Arc::new(value) }
     }
 }
 
@@ -190,4 +205,19 @@ fn mapping(items: &[Node]) -> Result<Value> {
         }
     }
     Ok(Value::Map(entries))
+}
+
+/// JSON escapes a character beyond the first plane as two halves, which YAML does not allow.
+fn without_surrogates(text: &str) -> String {
+    let (mut joined, mut rest) = (String::new(), text);
+    while let Some(at) = rest.find('\\').filter(|_| text.trim_start().starts_with('{')) {
+        let half = |from: usize| u16::from_str_radix(rest.get(from..from + 6)?.strip_prefix("\\u")?, 16).ok();
+        let whole = half(at).zip(half(at + 6)).and_then(|(high, low)| char::decode_utf16([high, low]).next()?.ok());
+        let whole = whole.filter(|whole| whole.len_utf16() == 2);
+        let kept = if whole.is_some() { at } else { at + 1 + usize::from(rest[at + 1..].starts_with('\\')) };
+        joined.push_str(&rest[..kept]);
+        joined.extend(whole);
+        rest = &rest[if whole.is_some() { at + 12 } else { kept }..];
+    }
+    joined + rest
 }

@@ -2,25 +2,40 @@
 
 use std::path::Path;
 
-use icelock_ledger::Search;
+use icelock_review::{AuditQuery, Span, entries_as_csv, entries_as_lines};
+use icelock_server::TraceBody;
 use icelock_site::TableName;
 use icelock_trust::{Context as _, Result, text};
 
-use crate::cli::SearchArgs;
+use crate::cli::{Format, SearchArgs};
 use crate::context::{Context, Status};
 use crate::{render, terminal};
 
 pub fn search(context: &Context, arguments: SearchArgs) -> Result<Status> {
-    let SearchArgs { request, event, actor, feed, table, snapshot, metric, since, until } = arguments;
-    let gate = context.gate()?;
-    let viewer = gate.viewer(context.key()?.as_ref(), "audit search")?;
-    let entries =
-        gate.search(viewer, &Search { request, event, actor, feed, table, snapshot, metric, since, until })?;
-    context.print(&entries, |entries| render::entries(entries))?;
+    let SearchArgs { request, event, actor, feed, table, snapshot, metric, period, limit, format } = arguments;
+    let Span { since, until } = period.into();
+    let query = AuditQuery { request, event, actor, feed, table, snapshot, metric, since, until, limit, before: None };
+    let entries = context.desk()?.search(&query)?;
+    match format {
+        Some(Format::Csv) => terminal::print(&entries_as_csv(&entries)),
+        Some(Format::Jsonl) => terminal::print(&entries_as_lines(&entries)?),
+        None => context.print(&entries, |entries| render::entries(entries)),
+    }?;
     if entries.is_empty() {
         terminal::note("No entry matches.");
     }
     Ok(Status::Done)
+}
+
+pub fn trace(context: &Context, table: &TableName, filters: Vec<String>) -> Result<Status> {
+    context.print(&context.desk()?.trace(table, &TraceBody { filters })?, render::trace)?;
+    Ok(Status::Done)
+}
+
+pub fn rescan(context: &Context, feed: Option<&str>) -> Result<Status> {
+    let rescan = context.desk()?.rescan(feed)?;
+    context.print(&rescan, render::rescan)?;
+    Ok(Status::refused_if(!rescan.matching.is_empty()))
 }
 
 pub fn verify(context: &Context, checkpoint: Option<&Path>) -> Result<Status> {
@@ -32,8 +47,7 @@ pub fn verify(context: &Context, checkpoint: Option<&Path>) -> Result<Status> {
             .and_then(|json| Some(json["note"].as_str()?.to_owned()));
         wrapped.unwrap_or_else(|| String::from_utf8_lossy(&bytes).into_owned())
     });
-    let gate = context.gate()?;
-    let audit = gate.verify(gate.viewer(context.key()?.as_ref(), "audit verify")?, note.as_deref())?;
+    let audit = context.desk()?.verify(note.as_deref())?;
     context.print(&audit, |audit| if audit.verified { render::audit(audit) } else { String::new() })?;
     if !audit.verified {
         let details: String =
@@ -55,15 +69,13 @@ pub fn verify(context: &Context, checkpoint: Option<&Path>) -> Result<Status> {
 }
 
 pub fn checkpoint(context: &Context) -> Result<Status> {
-    let gate = context.gate()?;
-    let checkpoint = gate.checkpoint(gate.viewer(context.key()?.as_ref(), "audit checkpoint")?)?;
+    let checkpoint = context.desk()?.checkpoint()?;
     context.print(&checkpoint, |checkpoint| checkpoint.note.clone())?;
     Ok(Status::Done)
 }
 
 pub fn tables(context: &Context) -> Result<Status> {
-    let gate = context.gate()?;
-    let tables = gate.tables(gate.viewer(context.key()?.as_ref(), "table list")?)?;
+    let tables = context.desk()?.tables()?;
     context.print(&tables, |tables| render::tables(tables))?;
     if tables.is_empty() {
         terminal::note("There are no tables that you may see.");
@@ -72,8 +84,7 @@ pub fn tables(context: &Context) -> Result<Status> {
 }
 
 pub fn table_history(context: &Context, table: &TableName) -> Result<Status> {
-    let gate = context.gate()?;
-    let snapshots = gate.table_history(gate.viewer(context.key()?.as_ref(), "table history")?, table)?;
+    let snapshots = context.desk()?.table_history(table)?;
     context.print(&snapshots, |snapshots| render::snapshots(snapshots))?;
     if snapshots.is_empty() {
         terminal::note(&format!("Nothing has been published to {table} yet."));

@@ -41,7 +41,10 @@ pub fn infer(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> R
     context.print(&json!({ "contract": draft }), |_| draft.clone())?;
     let inspection = InspectionArgs { object: None, rules: None, allow_unsandboxed };
     match precheck(context, &Source::new("the draft", draft.into_bytes()), &inspection, files, None) {
-        Ok(checked) if checked.passed => terminal::note("The samples pass this draft."),
+        Ok(checked) if checked.passed => {
+            terminal::note("The samples pass this draft.");
+            terminal::say(&render::findings(&checked.findings, usize::MAX, ""));
+        }
         Ok(mut checked) => {
             checked.findings.retain(|finding| finding.severity == Severity::Error);
             let details = render::findings(&checked.findings, usize::MAX, "");
@@ -58,7 +61,7 @@ pub fn infer(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> R
 
 fn described(contract: &Contract) -> Value {
     let columns = contract.columns.iter().map(|column| {
-        json!({ "name": column.name, "type": column.type_name(), "required": column.required, "classification": column.classification })
+        json!({ "name": column.name, "type": column.type_name(), "required": column.required, "classifications": column.classifications })
     });
     json!({
         "id": contract.id, "version": contract.version, "object": contract.object, "columns": Vec::from_iter(columns),
@@ -77,7 +80,7 @@ fn table(contract: &Contract) -> String {
         let refers = contract.relationships.iter().filter(|relationship| relationship.columns.contains(&position));
         let notes = flags
             .chain(refers.map(|relationship| format!("refers to {}", relationship.target)))
-            .chain(column.classification.clone());
+            .chain(column.classifications.clone());
         [column.name.clone(), column.type_name(), text::list(notes)]
     });
     let counts =

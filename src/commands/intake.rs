@@ -1,16 +1,16 @@
 use std::path::Path;
 
 use icelock_landing::{Origin, Pass};
-use icelock_ledger::{RequestId, State};
+use icelock_ledger::{Media, RequestId, State};
 use icelock_review::{Gate, RequestView, Viewer};
 use icelock_trust::{Error, Result};
 
 use crate::context::{Context, Status};
 use crate::{render, terminal};
 
-pub fn ingest(context: &Context, media: Option<&Path>) -> Result<Status> {
+pub fn ingest(context: &Context, media: Option<&Path>, described: &Media) -> Result<Status> {
     let gate = context.gate()?;
-    let pass = gate.ingest(media.map_or(Origin::Inbox, Origin::Media), |_| false)?;
+    let pass = gate.ingest(media.map_or(Origin::Inbox, |folder| Origin::Media(folder, described)), |_| false)?;
     report(context, &gate, &pass, media)
 }
 
@@ -20,8 +20,7 @@ pub fn recheck(context: &Context, id: Option<RequestId>, feed: Option<&str>) -> 
 }
 
 pub fn status(context: &Context) -> Result<Status> {
-    let gate = context.gate()?;
-    let feeds = gate.status(gate.viewer(context.key()?.as_ref(), "status")?)?;
+    let feeds = context.desk()?.status()?;
     context.print(&feeds, |feeds| render::status(feeds))?;
     if feeds.is_empty() {
         terminal::note("There are no feeds that you may see.");
@@ -57,7 +56,7 @@ pub enum Notice {
 }
 
 pub fn views(gate: &Gate, viewer: Viewer<'_>, ids: &[RequestId]) -> Result<Vec<RequestView>> {
-    ids.iter().map(|id| gate.show(viewer, *id)).collect()
+    ids.iter().filter_map(|id| gate.standing(Some(viewer), *id).transpose()).collect()
 }
 
 pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> {

@@ -1,43 +1,64 @@
 mod audit;
 mod contract;
+mod decide;
 mod intake;
+mod papers;
 mod requests;
 mod sender;
-mod serve;
+pub mod serve;
 mod setup;
+mod verify;
 
-use icelock_ledger::Verdict;
+use icelock_ledger::Media;
+use icelock_review::{RequestQuery, Sending};
 use icelock_trust::Result;
 
-use crate::cli::{AuditCommand, Command, ContractCommand, TableCommand};
+use crate::cli::{AuditCommand, Command, ContractCommand, FeedCommand, TableCommand};
 use crate::context::{Context, Status};
 use crate::demo;
 
 pub fn run(command: Command, context: &Context) -> Result<Status> {
     match command {
-        Command::Demo { dir } => demo::run(context, dir),
+        Command::Demo { dir, serve, listen } => demo::run(context, dir, serve, listen),
         Command::Init { dir } => setup::init(context, dir.as_deref().unwrap_or(context.site())),
         Command::Keygen { path, passphrase } => setup::keygen(context, &path, passphrase),
         Command::Contract(ContractCommand::Lint { file, object }) => contract::lint(context, &file, object.as_deref()),
         Command::Contract(ContractCommand::Infer { files, allow_unsandboxed }) => {
             contract::infer(context, &files, allow_unsandboxed)
         }
-        Command::Waive(arguments) => requests::waive(context, &arguments),
         Command::Check(arguments) => sender::check(context, &arguments),
         Command::Pack(arguments) => sender::pack(context, &arguments),
-        Command::Verify { path, signer } => sender::verify(context, &path, &signer),
-        Command::Serve => serve::serve(context),
-        Command::Ingest { dir } => intake::ingest(context, dir.as_deref()),
+        Command::Verify(arguments) => verify::verify(context, &arguments),
+        Command::Serve { listen } => serve::serve(context, context.gate()?, listen, |_| Ok(())),
+        Command::Login { lifetime } => serve::login(context, lifetime),
+        Command::Openapi => serve::openapi(),
+        Command::Ingest { dir, media_id, brought_by } => {
+            intake::ingest(context, dir.as_deref(), &Media { id: media_id, brought_by })
+        }
         Command::Recheck { id, feed } => intake::recheck(context, id, feed.as_deref()),
         Command::Status => intake::status(context),
-        Command::List { state, kind, feed } => requests::list(context, state, kind, feed.as_deref()),
+        Command::Feed(FeedCommand::Receipt { feed, to, purpose }) => {
+            papers::receipt(context, &feed, &Sending { destination: to, purpose })
+        }
+        Command::Queue => requests::queue(context),
+        Command::List { state, kind, feed, limit } => {
+            requests::list(context, &RequestQuery { state, kind, feed, limit, before: None })
+        }
         Command::Show { id } => requests::show(context, id),
-        Command::Approve(arguments) => requests::decide(context, Verdict::Approve, &arguments),
-        Command::Reject(arguments) => requests::decide(context, Verdict::Reject, &arguments),
+        Command::Approve(arguments) => decide::approve(context, &arguments),
+        Command::Reject(arguments) => decide::reject(context, &arguments),
+        Command::Waive(arguments) => decide::waive(context, &arguments),
         Command::Export(arguments) => requests::export(context, arguments),
+        Command::Trace { table, filters } => audit::trace(context, &table, filters),
+        Command::Rescan { feed } => audit::rescan(context, feed.as_deref()),
         Command::Audit(AuditCommand::Search(arguments)) => audit::search(context, arguments),
         Command::Audit(AuditCommand::Verify { checkpoint }) => audit::verify(context, checkpoint.as_deref()),
         Command::Audit(AuditCommand::Checkpoint) => audit::checkpoint(context),
+        Command::Audit(AuditCommand::Evidence { id, out }) => papers::evidence(context, id, &out),
+        Command::Audit(AuditCommand::Report(arguments)) => papers::report(context, arguments),
+        Command::Audit(AuditCommand::Lineage { period, out }) => {
+            papers::lineage(context, &period.into(), out.as_deref())
+        }
         Command::Table(TableCommand::List) => audit::tables(context),
         Command::Table(TableCommand::History { table }) => audit::table_history(context, &table),
     }

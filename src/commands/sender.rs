@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use icelock_landing::offline::{self, Checker, Parcel, SentLog, ShowRow};
+use icelock_landing::offline::{Checker, Parcel, SentLog, ShowRow};
 use icelock_review::FindingView;
 use icelock_site::Source;
-use icelock_trust::{CheckRecord, Finding, PublicKey, Result, Severity, text};
+use icelock_trust::{CheckRecord, Finding, Result, Severity, text};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::cli::{CheckArgs, InspectionArgs, PackArgs, Sequence};
 use crate::context::{Context, Status};
@@ -84,44 +84,6 @@ pub fn pack(context: &Context, arguments: &PackArgs) -> Result<Status> {
         packed.files.iter().chain([&packed.manifest, &packed.signature]).map(line).collect()
     })?;
     Ok(Status::Done)
-}
-
-pub fn verify(context: &Context, path: &Path, signer: &Path) -> Result<Status> {
-    let signer = PublicKey::read(signer)?;
-    let (verifications, unlisted) = offline::verify(path, &signer, &context.monitor)?;
-    let (mut manifests, mut lines, mut verified) = (Vec::new(), String::new(), true);
-    for offline::Verification { manifest, headers, files, findings } in verifications {
-        let findings = unmasked(findings);
-        if findings.is_empty() {
-            let stated = [
-                headers.feed.clone(),
-                headers.sequence.map(|sequence| format!("sequence {sequence}")),
-                headers.label.clone(),
-            ];
-            let about = text::list(stated.into_iter().flatten().chain([text::counted(files.len(), "file")]));
-            lines +=
-                &(text::printable(&format!("{manifest} is verified ({about}), signed by {}", signer.fingerprint()))
-                    + "\n");
-        } else {
-            terminal::error_with_details(
-                &format!("{manifest} is not verified"),
-                &render::findings(&findings, usize::MAX, ""),
-                render::first_hint(&findings),
-            );
-        }
-        verified &= findings.is_empty();
-        manifests.push(json!({
-            "manifest": manifest, "verified": findings.is_empty(), "feed": headers.feed, "sequence": headers.sequence,
-            "label": headers.label, "rows": headers.rows, "files": files, "findings": findings,
-        }));
-    }
-    if verified {
-        unlisted.iter().for_each(|name| {
-            terminal::warning(&format!("no manifest lists {name}, so nothing vouches for it"), "", None)
-        });
-    }
-    context.print(&json!({ "verified": verified, "manifests": manifests, "unlisted": unlisted }), |_| lines)?;
-    Ok(Status::refused_if(!verified))
 }
 
 pub fn read_contract(path: &Path) -> Result<Source> {

@@ -1,11 +1,15 @@
 use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use icelock_landing::{Origin, Watcher};
 use icelock_ledger::RequestId;
 use icelock_review::{Gate, Viewer};
+use icelock_server::{LONGEST_LINK, Server};
 use icelock_site::Site;
 use icelock_trust::{Context as _, Digest, Error, ErrorKind, Result};
+
+use serde_json::json;
 
 use super::intake::{Notice, notices, views};
 use crate::context::{Context, Status};
@@ -24,10 +28,18 @@ struct Service<'a> {
     said: HashSet<Notice>,
 }
 
-pub fn serve(context: &Context) -> Result<Status> {
+/// `on_ready` is given the console's address.
+pub fn serve(
+    context: &Context,
+    gate: Gate,
+    address: Option<SocketAddr>,
+    on_ready: impl FnOnce(&str) -> Result<()>,
+) -> Result<Status> {
     context.stop_on_signals()?;
-    let gate = context.gate()?;
     gate.check_configuration()?;
+    let server = Server::start(&gate, address, context.runtime())?;
+    terminal::note(&format!("The console is at {}. Sign in with `icelock login --key KEY`.", server.url()));
+    on_ready(server.url())?;
     let mut watcher = watch(gate.site());
     let mut service = Service { context, gate, broken: None, resting: HashMap::new(), said: HashSet::new() };
     while !context.monitor.is_stopping() {
@@ -47,8 +59,26 @@ pub fn serve(context: &Context) -> Result<Status> {
         }
         watcher.wait(service.gate.site().inbox.scan_every, &context.monitor);
     }
+    drop(server);
     terminal::note("Stopped. Unfinished work is taken up at the next start.");
     Ok(Status::Done)
+}
+
+pub fn login(context: &Context, lifetime: Duration) -> Result<Status> {
+    if lifetime > LONGEST_LINK {
+        return Err(Error::invalid("a link lasts an hour at most").hint("give a shorter time with --for"));
+    }
+    let url = context.desk()?.sign_in_link(lifetime)?;
+    context.print(&json!({ "url": url, "expires_in": lifetime.as_secs() }), |_| format!("{url}\n"))?;
+    terminal::note(&format!(
+        "Open this within {}. It works once, for whoever has it.",
+        humantime::format_duration(lifetime)
+    ));
+    Ok(Status::Done)
+}
+
+pub fn openapi() -> Result<Status> {
+    terminal::print(&format!("{:#}\n", icelock_server::openapi())).map(|()| Status::Done)
 }
 
 impl Service<'_> {

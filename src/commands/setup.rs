@@ -9,6 +9,7 @@ use crate::context::{Context, Status};
 use crate::terminal;
 
 pub fn init(context: &Context, folder: &Path) -> Result<Status> {
+    context.require_no_server()?;
     let created = Vec::from_iter(Gate::init(folder, context.runtime())?.iter().map(|path| path.display().to_string()));
     context.print(&json!({ "site": folder.to_string_lossy(), "created": created }), |_| String::new())?;
     if created.is_empty() {

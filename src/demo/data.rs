@@ -9,14 +9,16 @@ pub enum Flaw {
     Tampered,
     Infected,
     BadValues,
+    /// Within the contract, and unlike the other months.
+    Short,
 }
 
 pub fn admissions(month: u32, flaw: Option<Flaw>) -> String {
     let mut random = fastrand::Rng::with_seed(month.into());
     let mut csv = "admission_id,patient_id,admitted_at,ward,nights,note\n".to_owned();
-    for row in 1..=ROWS {
+    for row in 1..=if flaw == Some(Flaw::Short) { ROWS * 6 / 10 } else { ROWS } {
         let mut ward = if row % 400 == 0 { "burns" } else { WARDS[random.usize(..WARDS.len())] };
-        let (mut nights, mut note) = (random.u32(0..15).to_string(), String::new());
+        let (mut nights, mut note) = ((random.u32(0..15) * random.u32(1..15) / 10).to_string(), String::new());
         match (flaw, row) {
             // Put together here, so that a scanner does not flag this program. It is the string's name alone,
             // without its code, so that an anti-virus program leaves the demo's files where they are.
@@ -24,6 +26,7 @@ pub fn admissions(month: u32, flaw: Option<Flaw>) -> String {
             (Some(Flaw::BadValues), 472) => nights = "2.5".to_owned(),
             (Some(Flaw::BadValues), 901) => nights = "-3".to_owned(),
             (Some(Flaw::BadValues), 1033) => ward = "surgry",
+            (Some(Flaw::Short), _) if row % 3 == 0 => note = "transferred".to_owned(),
             _ => {}
         }
         let (patient, day, hour) = (random.u32(100_000..200_000), random.u32(1..=28), random.u32(0..24));

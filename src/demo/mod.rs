@@ -2,12 +2,15 @@
 
 mod data;
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use icelock_review::Gate;
 use icelock_trust::{Context as _, Error, Result};
 
 use self::data::Flaw;
+use crate::commands::serve::serve;
 use crate::context::{Context, Status};
 use crate::terminal;
 
@@ -23,7 +26,7 @@ struct Story {
     program: PathBuf,
 }
 
-pub fn run(context: &Context, folder: Option<PathBuf>) -> Result<Status> {
+pub fn run(context: &Context, folder: Option<PathBuf>, is_served: bool, address: Option<SocketAddr>) -> Result<Status> {
     if context.wants_json() {
         return Err(Error::invalid("the demo is a story for people, and has no JSON form").hint("leave out --json"));
     }
@@ -62,8 +65,13 @@ pub fn run(context: &Context, folder: Option<PathBuf>) -> Result<Status> {
     story.step("ingest", Status::Done)?;
     story.step("list --key people/auditor", Status::Done)?;
     story.step("audit verify --key people/auditor", Status::Done)?;
-    story.invite()?;
-    Ok(Status::Done)
+    if !is_served {
+        return story.invite().map(|()| Status::Done);
+    }
+    story.fill_queue()?;
+    serve(context, Gate::open(&story.site, context.runtime(), context.monitor.clone())?, address, |_| {
+        story.print_links()
+    })
 }
 
 impl Story {
@@ -85,9 +93,8 @@ impl Story {
         ))
     }
 
-    fn send(&self, month: u32, medium: Option<(&str, Flaw)>, is_shown: bool) -> Result<()> {
-        let (out, flaw) =
-            medium.map_or(("inbox".to_owned(), None), |(disk, flaw)| (format!("media/{disk}"), Some(flaw)));
+    fn send(&self, month: u32, flawed: Option<(String, Flaw)>, is_shown: bool) -> Result<()> {
+        let (out, flaw) = flawed.map_or(("inbox".to_owned(), None), |(folder, flaw)| (folder, Some(flaw)));
         let file = format!("2025-{month:02}.csv");
         fs_err::write(self.site.join("sender").join(&file), data::admissions(month, flaw))?;
         let pack = format!(
@@ -102,8 +109,30 @@ impl Story {
     }
 
     fn send_on_media(&self, disk: &str, flaw: Flaw) -> Result<()> {
-        self.send(3, Some((disk, flaw)), false)?;
+        self.send(3, Some((format!("media/{disk}"), flaw)), false)?;
         self.step(&format!("ingest media/{disk}"), Status::Refused)
+    }
+
+    fn fill_queue(&self) -> Result<()> {
+        self.send(4, None, false)?;
+        self.send(5, Some(("inbox".to_owned(), Flaw::Short)), false)?;
+        self.quietly("ingest")?;
+        self.quietly("export admissions bed_nights --by ward --where month>=2025-02 --to health-board --purpose 'winter staffing plan' --key people/analyst")
+    }
+
+    fn print_links(&self) -> Result<()> {
+        self.chapter("Now you: three deliveries and an export are waiting. Each link works once, within an hour")?;
+        for person in ["reviewer1", "reviewer2", "auditor", "operator", "analyst"] {
+            let link = self
+                .command(&format!("login --for 1h --key people/{person}"))
+                .output()
+                .or_fault("cannot run icelock")?;
+            terminal::print(&format!("\n{person}\n{}", String::from_utf8_lossy(&link.stdout)))?;
+        }
+        terminal::print(&format!(
+            "\nFor another, in {}: icelock login --key people/NAME\nStop with Ctrl-C.\n",
+            shell_word(&self.site)
+        ))
     }
 
     fn invite(&self) -> Result<()> {
@@ -120,6 +149,8 @@ impl Story {
   icelock table history hospital.admissions
   icelock audit search --feed admissions
   cat outbox/health-board/*.csv
+  icelock serve &
+  icelock login --key people/reviewer1                          # a link into the console
 ",
             shell_word(&self.site)
         ))
@@ -161,6 +192,7 @@ impl Story {
             .current_dir(&self.site)
             .env_remove("ICELOCK_SITE")
             .env_remove("ICELOCK_KEY")
+            .env_remove("ICELOCK_SERVER")
             .stdin(Stdio::null());
         command
     }

@@ -1,4 +1,3 @@
-use icelock_ledger::Event;
 use icelock_review::{Audit, AuditEntry, SnapshotView, TableView};
 use icelock_trust::text::{self, counted, thousands};
 
@@ -13,7 +12,7 @@ pub fn entries(entries: &[AuditEntry]) -> String {
             or_blank(entry.request),
             entry.event.name().to_owned(),
             or_blank(entry.actor.as_ref()),
-            detail(found),
+            found.detail.clone(),
         ]
     };
     headed(["#", "TIME", "REQUEST", "EVENT", "ACTOR", "DETAIL"], entries.iter().map(row))
@@ -61,37 +60,4 @@ pub fn snapshots(snapshots: &[SnapshotView]) -> String {
         ]
     };
     headed(["SNAPSHOT", "TIME", "REQUEST", "FEED", "SEQ", "ADDED", "TOTAL", "APPROVED BY"], snapshots.iter().map(row))
-}
-
-fn detail(found: &AuditEntry) -> String {
-    let entry = &found.recorded.entry;
-    let (table, snapshot) = (or_blank(entry.table.as_ref()), or_blank(entry.snapshot));
-    match &entry.event {
-        Event::Created { key } => format!("site key {}", key.fingerprint()),
-        Event::Configured { digest, files, .. } => format!("{} ({})", counted(files.len(), "file"), digest.short()),
-        Event::Received { manifest, from_media, .. } => {
-            format!("{} from {}", manifest.name, if *from_media { "media" } else { "the inbox" })
-        }
-        Event::Requested { destination, label, .. } => {
-            format!("{} at snapshot {snapshot}, {label}, to {destination}", text::list(&entry.metrics))
-        }
-        Event::Staged { staging, .. } => {
-            format!("{} on {} of {table}", counted(staging.data_files.len(), "data file"), staging.branch)
-        }
-        Event::Frozen { digest } => format!("digest {}", digest.short()),
-        Event::Quarantined { failed, .. } => format!("failed: {}", text::list(failed)),
-        Event::Duplicate { of, .. } => format!("of {of}"),
-        Event::Decided(decision) => format!("{} digest {}", decision.verdict, decision.digest.short()),
-        Event::Waived(waiver) => format!("{} on file {}", waiver.rule, waiver.file.short()),
-        Event::Approved { approvers, .. } => format!("by {}", text::list(approvers)),
-        Event::Lapsed { cause } => cause.clone(),
-        Event::Published { .. } => format!("snapshot {snapshot} of {table}"),
-        Event::Numbered { sequence } => format!("release {sequence}"),
-        Event::Released { files } => {
-            or_blank(files.first().map(|file| format!("{} ({})", file.name, file.digest.short())))
-        }
-        Event::Denied { action, .. } => format!("{action}: {}", or_blank(found.explanation.as_ref())),
-        Event::SetAside { name, kept_at, .. } => format!("{name} to {kept_at}"),
-        Event::Rejected | Event::Reopened | Event::Rechecked => String::new(),
-    }
 }

@@ -2,16 +2,22 @@
 
 mod findings;
 mod ledger;
+mod lineage;
+mod listing;
+mod papers;
+mod profile;
 mod request;
 mod status;
 
-use chrono::{DateTime, Utc};
-use icelock_trust::text::printable;
+use icelock_exporter::Sheet;
+use icelock_trust::text::{or_blank, printable, time};
 
 pub use self::findings::{cause, checks, findings, first_hint, report_findings};
 pub use self::ledger::{audit, entries, snapshots, tables};
-pub use self::request::{outcome, request, requests, title};
-
+pub use self::lineage::{rescan, trace};
+pub use self::listing::{batch, queue, requests};
+pub use self::papers::{evidence, reconciled};
+pub use self::request::{outcome, request, title};
 pub use self::status::status;
 
 /// Aligned columns. One that is empty in every row takes no room.
@@ -24,6 +30,30 @@ pub fn headed<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = 
     let mut rows = rows.into_iter().peekable();
     let header = rows.peek().map(|_| header.map(str::to_owned));
     columns("", header.into_iter().chain(rows))
+}
+
+fn indented(text: &str) -> String {
+    text.lines().map(|line| format!("  {}\n", printable(line))).collect()
+}
+
+/// Those that are not empty, each under its heading.
+fn sections<H: std::fmt::Display>(sections: impl IntoIterator<Item = (H, String)>) -> String {
+    let section =
+        |(heading, body): (H, String)| format!("\n{}\n{body}", console::style(printable(&heading.to_string())).bold());
+    sections.into_iter().filter(|(_, body)| !body.is_empty()).map(section).collect()
+}
+
+/// Those that have a value.
+fn facts<const N: usize>(facts: [(&str, Option<String>); N]) -> String {
+    columns(
+        "  ",
+        facts.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value.filter(|value| !value.is_empty())?])),
+    )
+}
+
+fn sheet(sheet: &Sheet) -> String {
+    let rows = sheet.rows.iter().map(|row| row.iter().map(|value| or_blank(value.as_ref())).collect());
+    grid("  ", std::iter::once(sheet.columns.clone()).chain(rows))
 }
 
 fn grid(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> String {
@@ -39,12 +69,4 @@ fn grid(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> String {
         format!("{indent}{}\n", cells.join("  ").trim_end())
     };
     rows.iter().map(line).collect()
-}
-
-fn time(time: DateTime<Utc>) -> String {
-    time.format("%Y-%m-%d %H:%M:%SZ").to_string()
-}
-
-fn or_blank(value: Option<impl ToString>) -> String {
-    value.map(|value| value.to_string()).unwrap_or_default()
 }

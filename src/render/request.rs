@@ -1,9 +1,9 @@
 use icelock_ledger::{Kind, State, Waived};
-use icelock_review::{ExportView, RequestView};
+use icelock_review::{DecisionView, EarlierRelease, ExportView, RequestView, Step};
 use icelock_trust::text::{self, printable};
 use icelock_trust::{FileDigest, Severity};
 
-use super::{cause, checks, columns, findings, grid, headed, or_blank, time};
+use super::{checks, columns, findings, headed, indented, or_blank, profile, sections, sheet, time};
 
 /// `delivery I-12 (flights, sequence 41)`.
 pub fn title(view: &RequestView) -> String {
@@ -43,39 +43,11 @@ pub fn outcome(view: &RequestView) -> String {
         }
         State::Released => text::list(view.files.iter().map(|file| &file.name)),
         State::Checking | State::Approved => or_blank(view.blocked_on.as_ref()),
-        State::Quarantined | State::Duplicate | State::Rejected => String::new(),
+        State::Quarantined | State::Duplicate | State::Rejected | State::Expired => String::new(),
     };
     let (article, colon) =
         (if view.state == State::Duplicate { "a " } else { "" }, if detail.is_empty() { "" } else { ": " });
     printable(&format!("{} is {article}{}{colon}{detail}", title(view), view.state)) + "\n"
-}
-
-pub fn requests(views: &[RequestView]) -> String {
-    let row = |view: &RequestView| {
-        let warnings = view.findings.len();
-        let note = match view.state {
-            _ if view.blocked_on.is_some() => or_blank(view.blocked_on.as_ref()),
-            State::Quarantined => cause(&view.findings),
-            State::Pending => {
-                let approvals = view.approvals.iter().map(|approvals| {
-                    format!("{} of {}", approvals.given.len(), text::counted(approvals.needed, "approval"))
-                });
-                text::list(approvals.chain((warnings > 0).then(|| text::counted(warnings, "warning"))))
-            }
-            _ => String::new(),
-        };
-        [
-            view.id.to_string(),
-            view.state.to_string(),
-            or_blank(view.feed.clone().or(view.destination.as_ref().map(|destination| format!("to {destination}")))),
-            or_blank(view.sequence),
-            or_blank(view.rows.map(text::thousands)),
-            or_blank(view.by.as_ref()),
-            or_blank(view.created_at.map(time)),
-            note,
-        ]
-    };
-    headed(["ID", "STATE", "FEED", "SEQ", "ROWS", "BY", "CREATED", "NOTE"], views.iter().map(row))
 }
 
 /// Everything that a reviewer needs, with what is wrong first.
@@ -86,39 +58,30 @@ pub fn request(view: &RequestView) -> String {
     for hint in errors.iter().filter_map(|finding| finding.hint.as_ref()) {
         hints.extend(Some(hint).filter(|hint| !hints.contains(hint)));
     }
-    let decisions = view.decisions.iter().map(|decision| {
-        [
-            time(decision.at),
-            or_blank(decision.by.as_ref()),
-            decision.verdict.to_string(),
-            or_blank(decision.reason.as_ref()),
-        ]
-    });
-    let sections = [
+    let (export, profile) = (view.export.as_ref(), view.profile.as_ref());
+    let step = |step: &Step| [time(step.at), step.event.clone(), or_blank(step.actor.as_ref()), step.detail.clone()];
+    let all = [
         (
             "Errors",
             findings(&errors, usize::MAX, "") + &columns("  hint: ", hints.into_iter().map(|hint| [hint.clone()])),
         ),
         ("Warnings", findings(&warnings, usize::MAX, "")),
+        ("Drift", or_blank(profile.map(profile::drift))),
         ("Facts", facts(view)),
         ("Checks", checks(&view.checks)),
-        (
-            "SQL",
-            view.export
-                .iter()
-                .flat_map(|export| export.sql.lines())
-                .map(|line| format!("  {}\n", printable(line)))
-                .collect(),
-        ),
-        ("Rows", or_blank(view.export.as_ref().map(|export| result(view, export)))),
+        ("Columns", or_blank(profile.map(profile::table))),
+        ("Sample rows", or_blank(profile.map(profile::sample))),
+        ("SQL", or_blank(export.map(|export| indented(&export.sql)))),
+        ("Rows", or_blank(export.map(|export| result(view, export)))),
+        ("Withheld", or_blank(export.and_then(|export| export.withheld.as_ref()).map(sheet))),
+        ("Earlier releases", or_blank(export.map(|export| earlier(&export.earlier)))),
         ("Files", columns("  ", view.manifest.iter().chain(&view.files).map(file))),
+        ("Timeline", columns("  ", view.timeline.iter().map(step))),
         ("Waivers", columns("  ", view.waivers.iter().map(waiver))),
-        ("Decisions", columns("  ", decisions)),
+        ("Decisions", columns("  ", view.decisions.iter().map(decision))),
         ("To decide", next_step(view)),
     ];
-    let sections = sections.into_iter().filter(|(_, body)| !body.is_empty());
-    outcome(view)
-        + &sections.map(|(heading, body)| format!("\n{}\n{body}", console::style(heading).bold())).collect::<String>()
+    outcome(view) + &sections(all)
 }
 
 fn awaited(view: &RequestView) -> Option<String> {
@@ -132,20 +95,26 @@ fn awaited(view: &RequestView) -> Option<String> {
 
 fn facts(view: &RequestView) -> String {
     let (export, inspection) = (view.export.as_ref(), view.inspection.as_ref());
-    let listed = |names: &[String]| Some(text::list(names)).filter(|list| !list.is_empty());
     let by = view.by.as_ref().map(|by| format!("{by}, {}", or_blank(view.created_at.map(time))));
-    let facts = [
+    super::facts([
         (if view.kind == Kind::Import { "Signed by" } else { "Asked by" }, by),
         ("Purpose", export.map(|export| export.purpose.clone())),
+        ("Came on", view.media.as_ref().map(ToString::to_string)),
+        ("Expires", view.expires_at.map(time)),
         ("Label", view.label.clone()),
+        ("Banner", view.banner.clone().filter(|banner| Some(banner) != view.label.as_ref())),
+        ("Rows", view.profile.as_ref().map(|profile| profile::volume(profile, view.table_rows))),
+        ("About", export.map(|export| text::list(export.about.iter().map(|(name, value)| format!("{name} {value}"))))),
         ("Table", view.table.as_ref().map(ToString::to_string)),
         ("Snapshot", view.snapshot.map(|snapshot| snapshot.to_string())),
-        ("Metrics", export.and_then(|export| listed(&export.metrics))),
-        ("By", export.and_then(|export| listed(&export.dimensions))),
-        ("Where", export.and_then(|export| listed(&export.filters))),
+        ("Metrics", export.map(|export| text::list(&export.metrics))),
+        ("By", export.map(|export| text::list(&export.dimensions))),
+        ("Where", export.map(|export| text::list(&export.filters))),
         (
             "Definition",
-            export.map(|export| format!("{} ({})", export.definition.name, export.definition.digest.short())),
+            export
+                .and_then(|export| export.definition.as_ref())
+                .map(|file| format!("{} ({})", file.name, file.digest.short())),
         ),
         (
             "Contract",
@@ -170,20 +139,41 @@ fn facts(view: &RequestView) -> String {
             inspection.map(|used| if used.sandboxed { "in the sandbox" } else { "WITHOUT the sandbox" }.to_owned()),
         ),
         ("Digest", view.digest.map(|digest| digest.to_string())),
-    ];
-    columns("  ", facts.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?])))
+    ])
 }
 
 fn result(view: &RequestView, export: &ExportView) -> String {
     match &export.result {
-        Some(sheet) => {
-            let rows = sheet.rows.iter().map(|row| row.iter().map(|value| or_blank(value.as_ref())).collect());
-            grid("  ", std::iter::once(sheet.columns.clone()).chain(rows))
-                + &format!("  ({})\n", text::counted(sheet.rows.len(), "row"))
+        Some(rows) => {
+            let more = export.more.iter().map(|more| format!("\n  {}:\n{}", printable(&more.name), sheet(&more.sheet)));
+            sheet(rows) + &format!("  ({})\n", text::counted(rows.rows.len(), "row")) + &more.collect::<String>()
         }
         None if view.state == State::Quarantined => String::new(),
         None => "  Hidden: a requester sees values only after release, and no one above their clearance.\n".to_owned(),
     }
+}
+
+fn earlier(releases: &[EarlierRelease]) -> String {
+    let row = |release: &EarlierRelease| {
+        let [metrics, by] = [&release.metrics, &release.dimensions].map(text::list);
+        [
+            release.id.to_string(),
+            time(release.released_at),
+            or_blank(release.destination.as_ref()),
+            metrics,
+            by,
+            release.filters.join("; "),
+        ]
+    };
+    indented(&headed(["ID", "LEFT", "TO", "METRICS", "BY", "WHERE"], releases.iter().map(row)))
+}
+
+fn decision(decision: &DecisionView) -> [String; 5] {
+    let (reason, how) = (
+        decision.reason.as_deref().unwrap_or("[hidden from you]"),
+        decision.signed_in.as_ref().map(|how| format!("(countersigned after sign-in by {how})")),
+    );
+    [time(decision.at), or_blank(decision.by.as_ref()), decision.verdict.to_string(), reason.to_owned(), or_blank(how)]
 }
 
 fn file(file: &FileDigest) -> [String; 3] {

@@ -41,6 +41,7 @@ fn a_bag_is_taken_as_a_folder_or_an_archive_from_the_inbox_or_media() {
         ("sha512", "tar czf inbox/bag.tar.gz -C bag .", "ingest"),
         ("sha256", "zip -qr inbox/bag.zip bag", "ingest"),
         ("sha256", "true", "ingest bag"),
+        ("sha256", "mkdir -p a/b; cp -r bag a/b; tar cf inbox/deep.tar a", "ingest"),
         ("sha512", "zip -qr disk.zip bag", "ingest disk.zip"),
     ];
     for ((algorithm, send, ingest), sequence) in ways.into_iter().zip(1..) {
@@ -100,12 +101,19 @@ fn an_archive_that_is_cut_short_or_not_yet_filled_is_still_arriving() {
 #[test]
 fn a_bag_that_is_not_what_was_signed_is_refused() {
     let site = Site::new();
+    site.edit("icelock.toml", "approvals = 1", "default_label = \"PUBLIC\"");
     site.lose_patience();
     for (algorithm, spoil, check, message) in [
         ("sha256", "echo 9 >> data/deep/rows.csv", "checksum", "does not match the manifest"),
         ("sha512", "echo 9 >> data/deep/rows.csv", "checksum", "another SHA-512"),
         ("sha256", "sed -i s/INTERNAL/PUBLIC/ bag-info.txt", "checksum", "bag-info.txt is missing, or does not match"),
         ("sha256", "echo x > data/more.csv", "checksum", "its manifest does not list it"),
+        (
+            "sha256",
+            "sed -i /bag-info/d tagmanifest-sha256.txt; rm *.sig; ssh-keygen -qY sign -n file -f ../operator tagmanifest-sha256.txt",
+            "checksum",
+            "its manifest does not list it",
+        ),
         ("sha256", "rm *.sig", "signature", "no signature"),
         ("md5", "true", "checksum", "MD5"),
         ("sha1", "true", "checksum", "SHA-1"),
@@ -113,7 +121,8 @@ fn a_bag_that_is_not_what_was_signed_is_refused() {
         for send in ["cp -r bag inbox/", "tar cf inbox/bag.tar bag"] {
             bag(&site, algorithm, 1, &orders(1..=4));
             shell(&site, &format!("(cd bag; {spoil}); {send}"));
-            site.must_quarantine(check, message);
+            let request = site.must_quarantine(check, message);
+            site.run(&format!("recheck {}", request["id"].as_str().unwrap())).exits(1);
         }
     }
     bag(&site, "sha256", 1, &orders(1..=4));
@@ -163,4 +172,33 @@ fn the_same_list_in_several_algorithms_loads_once() {
     shell(&site, "cd inbox; md5sum c.csv > c.md5");
     sign("c.md5");
     site.must_quarantine("checksum", "this digest is MD5");
+}
+
+#[test]
+fn a_bag_that_takes_longer_than_the_quiet_time_is_whole_at_last() {
+    let site = Site::new();
+    site.lose_patience();
+    bag(&site, "sha512", 1, &orders(1..=4));
+    shell(&site, "cd bag; sha256sum bag*.txt manifest-* > tagmanifest-sha256.txt");
+    for (files, judged) in [("bag*.txt data manifest*", 0), ("tagmanifest-sha512*", 1), ("tagmanifest-sha256*", 0)] {
+        shell(&site, &format!("mkdir -p inbox/b; cd bag; cp -r {files} ../inbox/b"));
+        assert_eq!(site.json("ingest").as_array().unwrap().len(), judged);
+    }
+    assert_eq!(site.state("I-1"), "pending");
+}
+
+#[test]
+fn files_without_a_number_load_once_under_any_list_and_none_is_taken_for_a_tag_file() {
+    let site = Site::new();
+    site.edit("icelock.toml", "approvals = 1", "default_label = \"internal\"");
+    site.write("disk/manifest-shanghai.txt", orders(1..=4));
+    shell(&site, "cd disk; sha256sum m*.txt > SHA256SUMS; sha512sum m*.txt > a.sha512");
+    ["disk/SHA256SUMS", "disk/a.sha512"]
+        .iter()
+        .for_each(|name| site.write(&format!("{name}.sig"), site.sign("operator", &site.read(name))));
+    site.edit("contracts/orders.yaml", "mustBeLessOrEqualTo: 100", "mustBeLessOrEqualTo: 1");
+    site.run("ingest disk").exits(1);
+    site.edit("contracts/orders.yaml", "mustBeLessOrEqualTo: 1", "mustBeLessOrEqualTo: 100");
+    let judged = site.json("recheck --feed orders");
+    assert_eq!(json!([judged[0]["rows"], judged[1]["state"]]), json!([4, "duplicate"]));
 }

@@ -67,7 +67,7 @@ fn nested_values_are_read_from_json_and_from_json_in_csv() {
 fn every_rule_holds_inside_a_nested_value() {
     for (record, message) in [
         (r#"{"id": "53581432"}"#, "is not a UUID"),
-        (r#"{"blob": "00ff00ff00ff00ff"}"#, "looks like hexadecimal"),
+        (r#"{"blob": "00ff00ff"}"#, "looks like hexadecimal"),
         (r#"{"tags": ["c"]}"#, "\"c\" is not one of the 2 allowed values"),
         (r#"{"tags": [null]}"#, "lacks a required value"),
         (r#"{"tags": ["a", "a"]}"#, "has an item twice"),
@@ -80,6 +80,7 @@ fn every_rule_holds_inside_a_nested_value() {
         (r#"{"home": {"zip": 1, "town": 2}}"#, "has a key that is not in the contract"),
         (r#"{"home": {"zip": 1, "prices": {"2024-01-01": 1.999}}}"#, "would be rounded (in prices.value)"),
         (r#"{"home": {"zip": 1, "prices": {"2024-01-01": 1, "2024-01-01": 2}}}"#, "has a key twice"),
+        (r#"{"extra": {"k": 1, "k": 2}}"#, "has a key twice"),
         (r#"{"extra": {"j": 1}}"#, "meets its logicalTypeOptions"),
         (r#"{"point": [1, 1]}"#, "is not normalised"),
     ] {
@@ -94,7 +95,7 @@ fn bytes_and_nested_text_are_scanned() {
     for (data, rule) in [
         ("id,blob,tags,home,extra,point\n,f0VMRg==,,,,\n", "elf_executable"),
         ("id,blob,tags,home,extra,point\n,,\"[\"\"\\u003cscript>\"\"]\",,,\n", "script"),
-        (r#"{"extra": {"k": "\u003cscript>", "k": 1}}"#, "script"),
+        (r#"{"extra": {"k": "\u003cscript>"}}"#, "script"),
     ] {
         site.write("data", data);
         site.run("check --contract c --rules rules data").exits(1).says(&format!("the rule {rule}"));
@@ -194,4 +195,74 @@ fn each_odcs_example_loads_or_is_refused_by_the_name_of_a_rule() {
             _ => linted.exits(0),
         };
     }
+}
+
+#[test]
+fn what_a_schema_admits_is_taken_from_csv_too() {
+    for (property, cell, stored) in [
+        (r#"{"enum": ["1", "2"]}"#, "1", "1"),
+        (r#"{"oneOf": [{"const": "x"}, {"const": "y"}], "title": "\ud83d\udc68"}"#, "x", "x"),
+        (r#"{"type": ["string", "integer"]}"#, "abc", "\"abc\""),
+        (r##"{"$ref": "#word", "$defs": {"w": {"$anchor": "word", "type": "string"}}}"##, "abc", "abc"),
+        (
+            r#"{"type": "string", "format": "date-time", "pattern": "\\.000Z$"}"#,
+            "2024-01-01T00:00:00.000Z",
+            "2024-01-01T00:00:00.000Z",
+        ),
+        (r#"{"type": "string", "contentEncoding": "base64"}"#, "AAAAAAAAAAAAAAA0", "AAAAAAAAAAAAAAA0"),
+        (
+            r#"{"type": "object", "required": ["b"], "properties": {"b": {"type": ["null", "integer"]}}}"#,
+            r#""{""b"": null}""#,
+            r#"{"b":null}"#,
+        ),
+        (
+            r#"{"type": "object", "oneOf": [{"properties": {"b": {"type": "integer"}}}]}"#,
+            r#""{""b"": 1}""#,
+            r#"{"b":1}"#,
+        ),
+        (
+            r#"{"type": "object", "properties": {"b": {}}, "additionalProperties": true}"#,
+            r#""{""c"":1}""#,
+            r#"{"c":1}"#,
+        ),
+    ] {
+        assert_eq!(
+            check(&format!(r#"{{"properties": {{"a": {property}}}}}"#), format!("a\n{cell}\n")).exits(0).json()["a"],
+            stored,
+            "{property}"
+        );
+    }
+    for ignored in [r#""contentMediaType": "text/html""#, r#""additionalItems": false"#, r##""$ref": "#/x-lib/n""##] {
+        run(&format!(r#"{{"properties": {{"a": {{{ignored}}}}}, "x-lib": {{"n": {{}}}}}}"#), "contract lint c", "")
+            .exits(2)
+            .says("cannot enforce");
+    }
+}
+
+#[test]
+fn a_classification_counts_from_any_depth() {
+    let schema = r#"{"properties": {"o": {"type": "object", "patternProperties": {"x": {"x-icelock": {"classification": "RESTRICTED"}}}}}}"#;
+    run(schema, "contract lint c", "").exits(0).prints("o       json       RESTRICTED");
+    run(&NESTED.replace("name: zip,", "name: zip, classification: RESTRICTED,"), "contract lint c", "")
+        .exits(0)
+        .prints(">>  RESTRICTED");
+}
+
+#[test]
+fn sql_reaches_into_nested_values_and_json_dates_are_read_where_they_leave_no_doubt() {
+    let rule = "    quality: [{type: sql, query: \"SELECT sum(home['zip'] + array_length(tags)) FROM t WHERE tags[1] = 'a'\", mustBe: 9}]";
+    check(&format!("{NESTED}{rule}"), r#"{"tags": ["a", "b"], "home": {"zip": 7}}"#).exits(0);
+    let dated = "{apiVersion: v3.2.0, schema: [{name: t, properties: [{name: day, logicalType: date}]}]}";
+    check(dated, r#"{"day": "31.01.2024"}"#).exits(0).prints("2024-01-31").says("other than the standard");
+    check(dated, r#"{"day": "03/04/2024"}"#).exits(1);
+}
+
+#[test]
+fn a_draft_takes_no_row_for_its_header_and_no_key_that_is_data() {
+    run("", "contract infer data", ",a,b\n0,x,1.5\n1,y,2.5\n").exits(0).prints("name: a").says("a column with no name");
+    run("", "contract infer data", r#"{"owed": {"a@example.org": 1}}"#).exits(0).hides("example.org");
+    run("", "contract infer data", "c,n\nNA,1\n12E3,NA\n")
+        .exits(0)
+        .prints("NA is also read as null in c")
+        .hides("number");
 }

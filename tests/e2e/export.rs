@@ -93,13 +93,21 @@ fn the_requester_sees_nothing_of_the_result_until_release_and_cannot_approve_it(
         .run("export revenue --by region --to partner --purpose p --key both --json")
         .exits(0)
         .hides("18.00")
-        .hides("withheld")
+        .hides("disclosure")
         .json();
-    assert_eq!(json!([asked["rows"], asked["export"]["result"], asked["findings"]]), json!([null, null, []]));
+    assert_eq!(
+        json!([asked["rows"], asked["export"]["result"], asked["export"]["withheld"], asked["findings"]]),
+        json!([null, null, null, []])
+    );
     site.run("approve E-1 --key both --reason mine --json").exits(1).says("both asked for E-1").hides("18.00");
     site.run("approve E-1 --key junior --reason `18.00 is harmless`").exits(0);
     for line in ["show E-1", "show E-1 --json", "list --json"] {
-        site.run(&format!("{line} --key both")).exits(0).hides("18.00").hides("withheld");
+        site.run(&format!("{line} --key both"))
+            .exits(0)
+            .hides("18.00")
+            .hides("Withheld")
+            .hides("withheld\": {")
+            .hides("disclosure");
     }
     site.run("show E-1 --key analyst").exits(1);
     site.run("approve E-1 --key senior --reason safe").exits(0);

@@ -23,9 +23,9 @@ fn the_demo_tells_its_story_and_its_suggestions_work() {
     let suggestions = Vec::from_iter(
         demo.out.split("== Now you").nth(1).unwrap().lines().filter_map(|line| line.strip_prefix("  icelock ")),
     );
-    assert_eq!(suggestions.len(), 5);
-    for line in suggestions {
-        let (command, is_refused) = line.split_once("# refused").map_or((line, false), |(command, _)| (command, true));
+    assert_eq!(suggestions.len(), 7);
+    for line in suggestions.into_iter().filter(|line| *line != "serve &") {
+        let (command, is_refused) = (line.split('#').next().unwrap(), line.contains("# refused"));
         Ran::of(&mut icelock(&site, &command.replace('\'', "`"))).exits(is_refused.into());
     }
     Ran::of(&mut icelock(folder.path(), "demo icelock-demo")).exits(2).says("overwrites nothing");

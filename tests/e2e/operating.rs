@@ -74,7 +74,7 @@ fn a_recheck_adopts_a_late_file_whose_digest_matches_and_never_an_unsigned_deliv
 
     site.put("inbox", &Parcel::new(2, orders(5..=8)).signed_by("stranger"));
     site.run("ingest").exits(1);
-    site.run("recheck I-2").exits(1).says("its signature was not accepted");
+    site.run("recheck I-2").exits(1).says("its signature or its manifest was not accepted");
 }
 
 #[test]

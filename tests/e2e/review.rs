@@ -51,7 +51,8 @@ fn one_reviewer_counts_once() {
     let site = site_with_pending("operator");
     site.edit("icelock.toml", "approvals = 1", "approvals = 2");
     let once = site.json("approve I-2 --key senior --reason fine");
-    assert_eq!(once["approvals"], json!({"needed": 2, "given": ["senior"], "can_approve": ["both", "reviewer"]}));
+    let approvals = ["needed", "given", "can_approve", "yours"].map(|field| &once["approvals"][field]);
+    assert_eq!(json!(approvals), json!([2, ["senior"], ["both", "reviewer"], ["reject"]]));
     must_refuse(&site, "approve I-2 --key senior", "senior has already approved I-2");
 
     fs::remove_file(site.path("senior")).unwrap();

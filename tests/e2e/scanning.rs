@@ -90,21 +90,19 @@ fn clamav_must_answer_in_full() {
     let (Some(mut clamd), site) = (tool("clamd"), Site::new()) else { return };
     let (socket, marker): (_, String) =
         (site.path("clamd.sock"), "OUR-MARKER".bytes().map(|byte| format!("{byte:02x}")).collect());
-    site.write("signatures/ours.ndb", format!("Ours.Marker:0:*:{marker}\n"));
+    site.write("signatures/ours.ndb", format!("Ours.Marker:0:*:{marker}\nOurs.Other:0:*:{marker}21\n"));
+    let (socket_path, database) = (socket.display(), site.path("signatures"));
     site.write(
         "clamd.conf",
         format!(
-            "Foreground yes\nLocalSocket {}\nDatabaseDirectory {}\nStreamMaxLength 64K\n",
-            socket.display(),
-            site.path("signatures").display()
+            "Foreground yes\nLocalSocket {socket_path}\nDatabaseDirectory {}\nStreamMaxLength 1M\nMaxFileSize 100K\n",
+            database.display()
         ),
     );
-    site.edit(
-        "icelock.toml",
-        "[inspection]",
-        "[clamav]\nsocket = \"clamd.sock\"\ndatabase = \"signatures\"\nlargest_file = \"1MiB\"",
-    );
+    site.edit("icelock.toml", "[inspection]", "[clamav]\nconfig = \"clamd.conf\"");
     site.put("inbox", &noted(1, ""));
+    site.run("ingest").exits(2).says("AlertExceedsMax yes");
+    site.edit("clamd.conf", "Foreground", "AlertExceedsMax yes\nForeground");
     site.run("ingest").exits(3).says("does not answer in full");
     assert_eq!(site.state("I-1"), "checking");
 
@@ -125,14 +123,25 @@ fn clamav_must_answer_in_full() {
     for (parcel, message) in [
         (Parcel::new(2, in_utf16), "Ours.Marker"),
         (noted(2, &eicar()), "eicar_test_file"),
-        (noted(2, &"x".repeat(900_000)), "StreamMaxLength"),
-        (noted(2, &"x".repeat(2_000_000)), "larger than 1.0 MiB"),
+        (noted(2, &"x".repeat(300_000)), "Limits.Exceeded"),
+        (noted(2, &"x".repeat(2_000_000)), "StreamMaxLength"),
     ] {
         site.put("inbox", &parcel);
         site.must_quarantine("scan", message);
     }
     site.run("waive I-2 --rule Ours.Marker.UNOFFICIAL --key senior --reason ours").exits(0);
     site.run("waive I-2 --rule Ours.Marker.UNOFFICIAL --key reviewer --reason ours").exits(0).prints("is pending");
+
+    site.put("inbox", &noted(3, "OUR-MARKER!"));
+    let request = site.must_quarantine("scan", "Ours.");
+    let waive = |key| {
+        site.run(&format!(
+            "waive I-6 --rule {} --key {key} --reason ours",
+            request["findings"][0]["rule"].as_str().unwrap()
+        ))
+    };
+    waive("senior").exits(0);
+    waive("reviewer").exits(1).says("ClamAV's signature Ours.");
 }
 
 #[test]
@@ -154,6 +163,11 @@ fn a_marking_above_the_label_quarantines_and_a_bare_word_warns() {
         site.run(&format!("waive I-1 --rule marking --key {key} --reason `a film`")).exits(0);
     }
     assert_eq!(site.state("I-1"), "pending");
+    site.put("inbox", &noted(2, "CONFIDENTIAL//FILM and RESTRICTED//REAL"));
+    site.must_quarantine("label", "marked RESTRICTED");
+    site.run("waive I-6 --rule marking --key senior --reason x").exits(2).says("marking:CONFIDENTIAL");
+    site.run("waive I-6 --rule marking:CONFIDENTIAL --key senior --reason x").exits(0);
+    site.run("waive I-6 --rule marking:CONFIDENTIAL --key reviewer --reason x").exits(0).prints("is quarantined");
     let findings = |parcel| site.json(&format!("show {}", site.stage(&parcel)))["findings"].clone();
     assert_eq!(findings(noted(2, "a restricted area; PUBLIC; https://x/confidential//y")), json!([]));
     assert_eq!(findings(noted(3, "RESTRICTED area"))[0]["check"], "label");

@@ -33,7 +33,7 @@ class Site:
         self.sequence = 0
 
     def run(self, *arguments, status=0):
-        environment = {key: value for key, value in os.environ.items() if key not in ("ICELOCK_SITE", "ICELOCK_KEY")}
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("ICELOCK_")}
         command = [BINARY, *map(str, arguments), "--json"]
         ran = subprocess.run(command, cwd=self.root, env=environment, capture_output=True, text=True, check=False)
         assert ran.returncode == status, ran.stderr
@@ -83,7 +83,9 @@ def site(tmp_path):
 
 @pytest.fixture
 def shared():
-    if "ICELOCK_TEST_DATA" not in os.environ:
-        assert "ICELOCK_TEST_STRICT" not in os.environ
-        pytest.skip("ICELOCK_TEST_DATA is not set")
-    return Path(os.environ["ICELOCK_TEST_DATA"])
+    return Path(os.environ.get("ICELOCK_TEST_DATA") or lacking("ICELOCK_TEST_DATA"))
+
+
+def lacking(what):
+    assert "ICELOCK_TEST_STRICT" not in os.environ, f"{what} is missing"
+    pytest.skip(f"{what} is missing")

@@ -48,6 +48,7 @@ FLAT = {
 }
 INNER = ["exact", "instant", "words", "blob"]
 COLUMNS = {name: ({"physicalType": kind}, arrow, make) for name, (kind, arrow, make) in FLAT.items()}
+COLUMNS["blob"][0]["logicalTypeOptions"] = {"format": "byte"}
 COLUMNS["rows"] = (
     {"items": {"properties": [{"name": name, **COLUMNS[name][0]} for name in INNER]}},
     pa.large_list(pa.struct([(name, FLAT[name][1]) for name in INNER])),

@@ -1,9 +1,12 @@
 use std::fmt::{self, Display};
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A job that was not done. What is wrong with a delivery is a [`crate::Finding`], not an error.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
@@ -11,10 +14,13 @@ pub struct Error {
 }
 
 /// What the caller should do next.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum ErrorKind {
     /// Accept it: policy or evidence says no.
     Refused,
+    /// Accept it: there is no such thing, or none that the caller may know of.
+    Unknown,
     /// Correct the command or the configuration.
     Invalid,
     /// Try again later.
@@ -24,6 +30,10 @@ pub enum ErrorKind {
 impl Error {
     pub fn refused(message: impl Into<String>) -> Self {
         Self { kind: ErrorKind::Refused, message: message.into(), hint: None }
+    }
+
+    pub fn unknown(message: impl Into<String>) -> Self {
+        Self { kind: ErrorKind::Unknown, message: message.into(), hint: None }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

@@ -1,5 +1,6 @@
 use std::collections::BTreeSet;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Digest, text, word_enum};
@@ -154,7 +155,7 @@ impl Finding {
 }
 
 /// That a check ran, and what came of it. Holds no cell value.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct CheckRecord {
     pub check: Check,
     pub outcome: Outcome,

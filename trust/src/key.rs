@@ -4,6 +4,7 @@ use std::path::Path;
 
 use ed25519_dalek::{Signer as _, SigningKey, VerifyingKey};
 use fs_err::os::unix::fs::OpenOptionsExt;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::public::{Ed25519PublicKey, KeyData};
@@ -19,6 +20,7 @@ pub enum Namespace {
     Manifest,
     Decision,
     Waiver,
+    SignIn,
     /// Shows only that someone holds a key.
     Possession,
 }
@@ -29,13 +31,14 @@ impl Namespace {
             Self::Manifest => "file",
             Self::Decision => "icelock-decision",
             Self::Waiver => "icelock-waiver",
+            Self::SignIn => "icelock-sign-in",
             Self::Possession => "icelock-possession",
         }
     }
 }
 
 /// An Ed25519 public key, written as OpenSSH does.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(into = "String", try_from = "String")]
 pub struct PublicKey([u8; 32]);
 

@@ -1,3 +1,4 @@
+use schemars::JsonSchema;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
@@ -9,7 +10,7 @@ word_enum! {
 }
 
 /// The levels (lowest first) and categories that a site declares.
-#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize, JsonSchema)]
 pub struct LabelScheme {
     pub(crate) levels: Vec<String>,
     pub(crate) categories: Vec<String>,
@@ -127,6 +128,25 @@ impl LabelScheme {
             }
         }
         Ok(label)
+    }
+
+    /// The lowest label that covers all these, which were stored as text. One that no longer parses counts as the highest.
+    pub fn highest(&self, written: impl IntoIterator<Item = impl AsRef<str>>) -> Label {
+        let plain = |rank: usize| Label {
+            rank,
+            level: self.levels[rank].clone(),
+            categories: BTreeSet::new(),
+            releasable_to: BTreeSet::new(),
+        };
+        let labels = written
+            .into_iter()
+            .map(|label| self.parse(label.as_ref()).unwrap_or_else(|_| plain(self.levels.len() - 1)));
+        labels.reduce(|highest, label| highest.join(&label)).unwrap_or_else(|| plain(0))
+    }
+
+    /// Where a label's level stands among the site's, from 0.0 to 1.0.
+    pub fn height(&self, label: &Label) -> f64 {
+        label.rank as f64 / (self.levels.len() - 1).max(1) as f64
     }
 
     /// Whether `clearance` covers a label that was stored as text. One that no longer parses is covered by no one.

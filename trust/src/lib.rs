@@ -28,4 +28,6 @@ pub use manifest::{
 };
 pub use marking::{LONGEST_MARKING, Markings};
 pub use monitor::{Monitor, Progress, Task};
-pub use person::{HeldKey, Person, Role};
+pub use person::{HeldKey, Lent, Person, Role};
+#[doc(hidden)]
+pub use schemars;

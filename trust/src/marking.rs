@@ -2,12 +2,12 @@
 
 use memchr::memmem;
 
-use crate::{Check, Finding, Label, LabelScheme, Severity};
+use crate::{Check, Finding, Label, LabelScheme};
 
 /// No marking is longer, so text can be searched in pieces that overlap by this much.
 pub const LONGEST_MARKING: usize = 256;
-/// The name under which a match can be waived.
-const RULE: &str = "marking";
+
+const NO_BREAK_SPACE: &[u8] = "\u{a0}".as_bytes();
 
 pub struct Markings<'a> {
     scheme: &'a LabelScheme,
@@ -25,51 +25,79 @@ impl<'a> Markings<'a> {
         Self { scheme, label, levels }
     }
 
-    /// The first that is unmistakable, or else the first that may be one. With its offset.
-    pub fn find(&self, text: &[u8]) -> Option<(usize, Finding)> {
+    /// The first of each distinct marking, with its offset. Each is a rule of its own, so that a waiver hides no other.
+    pub fn find(&self, text: &[u8]) -> Vec<(usize, Finding)> {
         let banners = memmem::find_iter(text, b"//").filter_map(|at| self.banner(text, at));
         let colons = [b"TLP:", b"tlp:", b"Tlp:"].into_iter().flat_map(|prefix| memmem::find_iter(text, prefix));
-        let higher = self.scheme.levels.iter().skip(self.label.rank + 1);
-        let bare = higher.filter_map(|level| {
+        let mut found = Vec::<(usize, Finding)>::new();
+        for (at, what, is_ranked) in banners.chain(colons.filter_map(|at| self.traffic_light(text, at))) {
+            let rule = Some(format!("marking:{what}"));
+            if found.iter().all(|(_, earlier)| earlier.rule != rule) {
+                let finding = match is_ranked {
+                    true => Finding::error(
+                        Check::Label,
+                        format!("the content is marked {what}, which the label {} does not cover", self.label),
+                    ),
+                    false => Finding::warning(
+                        Check::Label,
+                        format!("the content is marked {what}, which this site's labels do not rank"),
+                    ),
+                };
+                found.push((
+                    at,
+                    Finding {
+                        rule,
+                        ..finding.hint(
+                            "treat it as a spill if the marking is true; if it is none, two reviewers can waive it",
+                        )
+                    },
+                ));
+            }
+        }
+        let bare = self.scheme.levels.iter().skip(self.label.rank + 1).rev().find_map(|level| {
             let is_word = |at: &usize| begins_word(text, *at) && ends_word(text, at + level.len());
             let at = memmem::find_iter(text, level.as_bytes()).find(is_word)?;
-            let problem = format!("the word {level} stands here, and may be a marking above the label {}", self.label);
-            Some((at, Severity::Warning, problem))
+            Some((
+                at,
+                Finding::warning(
+                    Check::Label,
+                    format!("the word {level} stands here, and may be a marking above the label {}", self.label),
+                ),
+            ))
         });
-        let found = banners.chain(colons.filter_map(|at| self.traffic_light(text, at))).chain(bare);
-        let (at, severity, problem) = found.min_by_key(|(at, severity, _)| (*severity, *at))?;
-        let finding = Finding { rule: Some(RULE.to_owned()), ..Finding::new(Check::Label, severity, problem) };
-        Some((
-            at,
-            finding.hint("treat it as a spill if the marking is true; if it is none, two reviewers can waive it"),
-        ))
+        if found.is_empty() { bare.into_iter().collect() } else { found }
     }
 
     /// `LEVEL//...`, given where its first slashes are.
-    fn banner(&self, text: &[u8], slashes: usize) -> Option<(usize, Severity, String)> {
-        let (start, rank, is_capitals) = self.levels.iter().find_map(|(word, rank)| {
-            let start = slashes.checked_sub(word.len())?;
-            let (written, is_capitals) = (&text[start..slashes], &text[start..slashes] == word.as_bytes());
-            // An abbreviation in lower case is no marking, and nor is part of a path or of Base64.
-            let is_spelt = is_capitals || (word.len() > 3 && written.eq_ignore_ascii_case(word.as_bytes()));
-            let is_apart = begins_word(text, start) && !text[..start].last().is_some_and(|c| b"/.+".contains(c));
-            (is_spelt && is_apart).then_some((start, *rank, is_capitals))
+    fn banner(&self, text: &[u8], slashes: usize) -> Option<(usize, String, bool)> {
+        let near = slashes.saturating_sub(LONGEST_MARKING / 2);
+        let before = without_final_gap(&text[near..slashes]);
+        let (start, word, rank) = self.levels.iter().find_map(|(word, rank)| {
+            Some((near + ending_in(before, word)?, word, *rank)).filter(|(start, ..)| begins_word(text, *start))
         })?;
-        let rest = &text[slashes + 2..text.len().min(start + LONGEST_MARKING).max(slashes + 2)];
-        let rest = String::from_utf8_lossy(rest).to_uppercase();
-        if !rest.starts_with(char::is_alphabetic) {
+        let rest =
+            String::from_utf8_lossy(&text[slashes + 2..text.len().min(slashes + LONGEST_MARKING / 2)]).to_uppercase();
+        let rest = Vec::from_iter(rest.split('/').map(|part| part.trim_matches([' ', '\u{a0}']))).join("/");
+        // In lower case, an abbreviation or a comment is no marking. Nor is part of a path or of Base64.
+        let (is_capitals, is_long) = (!text[start..slashes].iter().any(u8::is_ascii_lowercase), word.len() > 3);
+        let is_spelt = match text[..start].last() {
+            Some(b'/' | b'+') => is_capitals && is_long,
+            Some(b'.') => is_capitals,
+            _ => is_capitals || (is_long && near + before.len() == slashes),
+        };
+        if !is_spelt || !rest.starts_with(char::is_alphabetic) {
             return None;
         }
-        let (level, label) = (&self.scheme.levels[rank], self.label);
+        let level = &self.scheme.levels[rank];
         let what = match self.uncovered(&rest) {
-            _ if rank > label.rank => level.clone(),
+            _ if rank > self.label.rank => level.clone(),
             Uncovered::Nothing => return None,
             Uncovered::Unknown if !is_capitals => return None,
-            Uncovered::Unknown => format!("{level} with a category that this site does not declare"),
+            Uncovered::Unknown => format!("{level} with an undeclared category"),
             Uncovered::Category(category) => format!("{level}//{category}"),
             Uncovered::Release => format!("{level} for fewer parties"),
         };
-        Some((start, Severity::Error, format!("the content is marked {what}, which the label {label} does not cover")))
+        Some((start, what, true))
     }
 
     /// Reads categories and `REL TO` for as long as the text goes on like a banner.
@@ -104,27 +132,38 @@ impl<'a> Markings<'a> {
         }
     }
 
-    fn traffic_light(&self, text: &[u8], at: usize) -> Option<(usize, Severity, String)> {
-        let rest = text[at + 4..].trim_ascii_start();
+    /// Also whether the site's labels rank it.
+    fn traffic_light(&self, text: &[u8], at: usize) -> Option<(usize, String, bool)> {
+        let rest = &text[at + 4..text.len().min(at + 32)];
+        let rest = rest.strip_prefix(NO_BREAK_SPACE).unwrap_or(rest).trim_ascii_start();
         let colour = ["RED", "AMBER+STRICT", "AMBER", "GREEN", "CLEAR", "WHITE"].into_iter().find(|colour| {
             rest.get(..colour.len()).is_some_and(|word| word.eq_ignore_ascii_case(colour.as_bytes()))
                 && ends_word(rest, colour.len())
         });
-        let (marking, label) = (format!("TLP:{}", colour.filter(|_| begins_word(text, at))?), self.label);
+        let marking = format!("TLP:{}", colour.filter(|_| begins_word(text, at))?);
         match self.levels.iter().find(|(word, _)| *word == marking) {
-            Some((_, rank)) if *rank > label.rank => Some((
-                at,
-                Severity::Error,
-                format!("the content is marked {marking}, which the label {label} does not cover"),
-            )),
-            None if !matches!(colour, Some("CLEAR" | "WHITE")) => Some((
-                at,
-                Severity::Warning,
-                format!("the content is marked {marking}, which this site's labels do not rank"),
-            )),
-            _ => None,
+            Some((_, rank)) => (*rank > self.label.rank).then_some((at, marking, true)),
+            None => (!matches!(colour, Some("CLEAR" | "WHITE"))).then_some((at, marking, false)),
         }
     }
+}
+
+fn without_final_gap(mut text: &[u8]) -> &[u8] {
+    while let Some(shorter) = [&b" "[..], b"_", NO_BREAK_SPACE].iter().find_map(|gap| text.strip_suffix(*gap)) {
+        text = shorter;
+    }
+    text
+}
+
+/// Where `words` begin, if `text` ends in them, in any case and with any gap between them.
+fn ending_in(mut text: &[u8], words: &str) -> Option<usize> {
+    for (position, word) in words.rsplit(' ').enumerate() {
+        let rest =
+            if position == 0 { text } else { Some(without_final_gap(text)).filter(|rest| rest.len() < text.len())? };
+        let (before, last) = rest.split_at(rest.len().checked_sub(word.len())?);
+        text = last.eq_ignore_ascii_case(word.as_bytes()).then_some(before)?;
+    }
+    Some(text.len())
 }
 
 enum Uncovered {
@@ -164,6 +203,12 @@ mod tests {
             (Preset::Us, "SECRET//REL TO GBR", "SECRET//REL TO USA, GBR and more", None),
             (Preset::Us, "SECRET//REL TO GBR", "SECRET//REL TO USA", Some(Error)),
             (Preset::Us, "CUI", "https://host/secret//a Ab+S//Qw== s//x TOPSECRET//A", None),
+            (Preset::Us, "SECRET", "SECRET // NOFORN", Some(Error)),
+            (Preset::Us, "SECRET//SI", "end.TOP  SECRET//SI", Some(Error)),
+            (Preset::Us, "SECRET//SI", "TOP_SECRET//SI", Some(Error)),
+            (Preset::Us, "SECRET//SI", "1.TS//SI", Some(Error)),
+            (Preset::Us, "CUI", "let key = secret // not a marking", None),
+            (Preset::Tlp, "TLP:GREEN", "TLP:\u{a0}RED", Some(Error)),
             (Preset::Us, "CUI", "a SECRET plan", Some(Warning)),
             (Preset::Us, "CUI", "the SECRETARY has a secret, UNCLASSIFIED", None),
             (Preset::Us, "CUI", "SECRET, and later SECRET//SI", Some(Error)),
@@ -175,7 +220,7 @@ mod tests {
         ] {
             let scheme = LabelScheme::preset(preset, &[]).unwrap();
             let severity = Markings::above(&scheme, &scheme.parse(label).unwrap()).find(text.as_bytes());
-            assert_eq!(severity.map(|(_, finding)| finding.severity), found, "{text}");
+            assert_eq!(severity.first().map(|(_, finding)| finding.severity), found, "{text}");
         }
     }
 }

@@ -18,6 +18,16 @@ macro_rules! word_enum {
             }
         }
 
+        impl $crate::schemars::JsonSchema for $name {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut $crate::schemars::SchemaGenerator) -> $crate::schemars::Schema {
+                $crate::schemars::json_schema!({ "type": "string", "enum": [$($word),+] })
+            }
+        }
+
         impl std::fmt::Display for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(self.as_str())
@@ -62,6 +72,24 @@ pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
+pub fn or_blank(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// Only none looks like none, and only all like all.
+pub fn percent(share: f64) -> String {
+    match share {
+        0.0 | 100.0 => format!("{share}%"),
+        ..0.1 => "<0.1%".to_owned(),
+        99.9.. => ">99.9%".to_owned(),
+        _ => format!("{share:.1}%"),
+    }
+}
+
+pub fn time(time: chrono::DateTime<chrono::Utc>) -> String {
+    time.format("%Y-%m-%d %H:%M:%SZ").to_string()
+}
+
 /// The known word that `typed` was most likely meant to be.
 pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
@@ -102,6 +130,11 @@ pub fn printable(text: &str) -> String {
         }
     }
     safe
+}
+
+/// Like [`printable`], for a text that has lines of its own.
+pub fn printable_lines(text: &str) -> String {
+    Vec::from_iter(text.split('\n').map(printable)).join("\n")
 }
 
 /// Whether a name is safe in a file name, a manifest header and a signed statement.

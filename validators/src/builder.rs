@@ -5,8 +5,9 @@ use arrow::array::{
     Int32Builder, Int64Builder, ListArray, NullBufferBuilder, StringBuilder, StructArray,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
-use icelock_contracts::{Cell, Column, ColumnType, Misfit};
+use icelock_contracts::{Cell, Column, ColumnType, JsonText, Misfit};
 use icelock_trust::{Context, Result};
+use serde::de::IgnoredAny;
 
 /// Builds one typed column of a block.
 pub struct ColumnBuilder<'a> {
@@ -79,6 +80,17 @@ impl<'a> ColumnBuilder<'a> {
             Values::Bytes(_) => {
                 let bytes = self.column.read_bytes(text);
                 self.push(bytes.as_deref().map(Cell::Bytes).map_err(Clone::clone), || text.to_owned());
+            }
+            // One spelling, so that lists of values and the keys of maps compare as the table will.
+            Values::Text(_) if self.column.kind == ColumnType::Uuid => {
+                self.push(self.column.read(&text.to_ascii_lowercase()), || text.to_owned())
+            }
+            Values::Text(_)
+                if self.column.json_text == JsonText::ValueOrString
+                    && self.column.kind == ColumnType::Json
+                    && serde_json::from_str::<IgnoredAny>(text).is_err() =>
+            {
+                self.push(Ok(Cell::Text(&serde_json::Value::from(text).to_string())), String::new);
             }
             _ => self.push(self.column.read(text), || text.to_owned()),
         }

@@ -92,13 +92,13 @@ impl<'a> Inspector<'a> {
         if let Some(excess) = members.excess() {
             return Ok(Inspection::failed("the size of the delivery", excess, true));
         }
-        let settings = self.settings.clamav.as_ref().filter(|_| self.rules.is_some());
-        let clamd = settings.map(|settings| Clamd { settings, timeout: self.settings.timeout, monitor: self.monitor });
+        let config = self.settings.clamav.as_ref().filter(|_| self.rules.is_some());
+        let clamd = config.map(|config| Clamd::configured(config, self.settings.timeout, self.monitor)).transpose()?;
         let (identity, mut matches) = (clamd.as_ref().map(Clamd::identity).transpose()?, Vec::new());
         // Each round goes one wrapping deeper, so the limits on nesting and on files end this.
         let mut inspection = loop {
             for item in members.items.iter().filter(|item| !item.is_seen) {
-                matches.extend(clamd.as_ref().map(|clamd| clamd.scan(&item.file)).transpose()?.flatten());
+                matches.extend(clamd.as_ref().map(|clamd| clamd.scan(&item.file)).transpose()?.unwrap_or_default());
             }
             if matches.iter().any(Finding::is_error) {
                 break Inspection { sandboxed: true, ..Inspection::default() };

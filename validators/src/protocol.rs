@@ -164,6 +164,9 @@ pub struct Landmarks {
     pub(crate) files: Vec<String>,
     /// Record, file, line.
     jumps: Vec<(u64, usize, u64)>,
+    /// The first record of each file, however many jumps there are.
+    starts: Vec<(u64, usize)>,
+    records: u64,
     known_records: u64,
     is_full: bool,
 }
@@ -174,13 +177,30 @@ impl Landmarks {
 
     /// Notes where the next record is.
     pub(crate) fn push(&mut self, file: usize, line: u64) {
-        let record = self.known_records + 1;
+        self.records += 1;
+        let record = self.records;
+        if self.starts.last().is_none_or(|(_, last)| *last != file) {
+            self.starts.push((record, file));
+        }
         let follows = self.jumps.last().is_some_and(|last| last.1 == file && last.2 + (record - last.0) == line);
         self.is_full |= !follows && self.jumps.len() == Self::MOST;
         if !self.is_full {
             self.jumps.extend((!follows).then_some((record, file, line)));
             self.known_records = record;
         }
+    }
+
+    /// Small enough to keep for good. Lines may be lost, and files never are.
+    pub fn abridged(mut self) -> Self {
+        const KEPT: usize = 1000;
+        self.known_records = self.jumps.get(KEPT).map_or(self.known_records, |(record, ..)| record.saturating_sub(1));
+        self.jumps.truncate(KEPT);
+        self
+    }
+
+    pub fn file_of(&self, record: u64) -> Option<&str> {
+        let before = self.starts.partition_point(|(first, _)| *first <= record).checked_sub(1)?;
+        self.files.get(self.starts[before].1).map(String::as_str)
     }
 
     pub fn locate(&self, record: u64) -> Option<(&str, u64)> {

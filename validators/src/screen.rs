@@ -41,8 +41,9 @@ impl<'a> Labels<'a> {
     }
 
     /// In a file of text, with its title rows and its header. `newline` is what ends its lines.
-    pub fn marking_in(&self, file: &InputFile, newline: u8) -> Result<Option<Finding>> {
-        let (mut source, mut piece, mut line, mut found) = (fs_err::File::open(&file.path)?, Vec::new(), 1, None);
+    pub fn markings_in(&self, file: &InputFile, newline: u8) -> Result<Vec<Finding>> {
+        let (mut source, mut piece, mut line, mut found) =
+            (fs_err::File::open(&file.path)?, Vec::new(), 1, Vec::<Finding>::new());
         loop {
             let is_last = (source.by_ref().take(PIECE_BYTES).read_to_end(&mut piece)? as u64) < PIECE_BYTES;
             // Cutting inside a word could make a marking of it, or of its rest.
@@ -51,12 +52,11 @@ impl<'a> Labels<'a> {
             };
             let end = if is_last { piece.len() } else { breaks(piece.len()).unwrap_or(piece.len()) };
             let lines_before = |at: usize| memchr::memchr_iter(newline, &piece[..at]).count() as u64;
-            if let Some((at, finding)) = self.markings().find(&piece[..end]) {
-                let finding = file.attribute(finding).on_line(line + lines_before(at));
-                if finding.is_error() {
-                    return Ok(Some(finding));
+            for (at, finding) in self.markings().find(&piece[..end]) {
+                let finding = file.attribute(finding);
+                if found.iter().all(|earlier| earlier.problem != finding.problem) {
+                    found.push(finding.on_line(line + lines_before(at)));
                 }
-                found.get_or_insert(finding);
             }
             if is_last {
                 return Ok(found);
@@ -67,19 +67,21 @@ impl<'a> Labels<'a> {
         }
     }
 
-    fn markings(&self) -> Markings<'_> {
+    pub fn markings(&self) -> Markings<'_> {
         Markings::above(self.scheme, &self.delivery)
     }
 
-    /// The first that is unmistakable, or else the first that may be one. With its cell's number.
-    fn marking_among(&self, cells: &[(usize, &[u8])]) -> Option<(usize, Finding)> {
-        let (at, finding) = self.markings().find(&Vec::from_iter(cells.iter().map(|(_, cell)| *cell)).join(&0))?;
-        let mut end = 0;
-        let holds_it = |(_, cell): &&(usize, &[u8])| {
-            end += cell.len() + 1;
-            at < end
+    /// Each with its cell's number.
+    fn markings_among(&self, cells: &[(usize, &[u8])]) -> Vec<(usize, Finding)> {
+        let cell_at = |at: usize| {
+            let mut ends = cells.iter().scan(0, |end, (number, cell)| {
+                *end += cell.len() + 1;
+                Some((*end, *number))
+            });
+            ends.find(|(end, _)| at < *end).map_or(0, |(_, number)| number)
         };
-        Some((cells.iter().find(holds_it)?.0, finding))
+        let found = self.markings().find(&Vec::from_iter(cells.iter().map(|(_, cell)| *cell)).join(&0));
+        found.into_iter().map(|(at, finding)| (cell_at(at), finding)).collect()
     }
 }
 
@@ -118,8 +120,8 @@ impl Reader<'_> {
                 self.screen.scan.as_ref().map(|scan| scan.cells(self.file, &cells, are_files)).unwrap_or_default();
             // Random bytes would spell a short marking every so often.
             cells.retain(|(_, cell)| !are_files || str::from_utf8(cell).is_ok());
-            let marking = self.screen.labels.as_ref().and_then(|labels| labels.marking_among(&cells));
-            found.extend(marking.map(|(row, finding)| (row, self.file.attribute(finding))));
+            let markings = self.screen.labels.iter().flat_map(|labels| labels.markings_among(&cells));
+            found.extend(markings.map(|(row, finding)| (row, self.file.attribute(finding))));
             for (row, finding) in found {
                 block.tally.note(Kind::Matched(finding.check, finding.severity), || {
                     finding.on_line(block.lines[row]).in_column(&column.name)

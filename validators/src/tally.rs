@@ -19,6 +19,7 @@ pub enum Kind {
     /// By a scan rule, or as a marking.
     Matched(Check, Severity),
     RowLabel,
+    Respelt(usize),
     /// A file or a record could not be split into fields.
     Unreadable(Check),
     Columns,
@@ -85,7 +86,7 @@ impl Tally {
     pub fn report(mut self, contract: &Contract, formats: &[String], report: &mut Report) {
         let all_read = !self.has_unread_rows();
         let unreadable = self.take(Check::Format);
-        let read_as = if unreadable.is_empty() && !formats.is_empty() {
+        let read_as = if !unreadable.iter().any(Finding::is_error) && !formats.is_empty() {
             text::list(
                 formats
                     .iter()
@@ -136,6 +137,7 @@ impl Kind {
     fn check(self) -> Check {
         match self {
             Self::RowLabel => Check::Label,
+            Self::Respelt(_) => Check::Format,
             Self::Matched(check, _) | Self::Unreadable(check) => check,
             Self::Columns
             | Self::Keys
@@ -149,6 +151,10 @@ impl Kind {
 
     /// Each wrong column needs a remedy of its own, so more of those are spelt out.
     fn examples(self) -> usize {
-        if self == Self::Columns { 50 } else { EXAMPLES }
+        match self {
+            Self::Columns => 50,
+            Self::Respelt(_) => 1,
+            _ => EXAMPLES,
+        }
     }
 }

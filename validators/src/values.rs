@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::block::{Block, Reader};
 use crate::builder::Typed;
+use crate::columns::column_named;
 use crate::limit;
 use crate::tally::{Kind, Tally};
 
@@ -135,7 +136,7 @@ impl Reader<'_> {
             |row| columns.iter().any(|typed| typed.misfits.binary_search_by_key(&row, |refused| refused.row).is_ok());
         for (row, line) in block.lines.iter().enumerate().filter(|(row, _)| !was_refused(*row)) {
             let cells = self.contract.columns.iter().zip(columns);
-            let present = cells.filter(|(column, typed)| typed.array.is_valid(row) || schema.requires(&column.name));
+            let present = cells.filter(|(column, typed)| typed.array.is_valid(row) || column.is_kept_as_null);
             let record = present.map(|(column, typed)| Ok((column.name.clone(), json_of(column, &typed.array, row)?)));
             self.check_record(schema, Some(record.collect::<Result<_>>()?), *line, &mut block.tally);
         }
@@ -152,7 +153,7 @@ impl Reader<'_> {
         let keys = record.as_object().into_iter().flat_map(|record| record.iter());
         for (key, value) in keys {
             let is_exact = self.contract.column(key).is_some_and(|column| has_exact_keys(column, value));
-            if let Some(position) = crate::columns::column_named(&self.contract.columns, key).filter(|_| !is_exact) {
+            if let Some(position) = column_named(&self.contract.columns, key).filter(|_| !is_exact) {
                 let problem = "a key is not spelt exactly as in the schema";
                 tally.note(Kind::Keys, || {
                     self.finding(Check::Contract, line, problem).in_column(&self.contract.columns[position].name)
@@ -175,9 +176,11 @@ impl Reader<'_> {
 
 fn has_exact_keys(column: &Column, value: &Value) -> bool {
     match (column.kind, value) {
-        (ColumnType::Struct, Value::Object(members)) => members
-            .iter()
-            .all(|(key, value)| column.children.iter().any(|field| field.name == *key && has_exact_keys(field, value))),
+        (ColumnType::Struct, Value::Object(members)) => members.iter().all(|(key, value)| {
+            column_named(&column.children, key)
+                .map(|position| &column.children[position])
+                .is_none_or(|field| field.name == *key && has_exact_keys(field, value))
+        }),
         (ColumnType::Map, Value::Object(members)) => {
             members.values().all(|value| has_exact_keys(&column.children[0].children[1], value))
         }

@@ -214,13 +214,20 @@ impl Worker<'_> {
         );
         for item in &self.job.items {
             let is_sheet = matches!(item.made, Made::Sheet { .. });
+            let mut markings = Vec::from_iter(
+                labels
+                    .markings()
+                    .find(item.file.name.as_bytes())
+                    .into_iter()
+                    .map(|(_, marking)| item.file.attribute(marking)),
+            );
             if is_sheet || matches!(sniff(&item.file)?, Ok(FileFormat::Csv | FileFormat::Json)) {
-                let marking = labels.marking_in(&item.file, if is_sheet { b'\r' } else { b'\n' })?;
-                if let Some(marking) =
-                    marking.filter(|marking| known.insert((marking.file.clone(), marking.problem.clone())))
-                {
-                    in_text.note(Kind::Matched(Check::Label, marking.severity), || marking);
-                }
+                markings.extend(labels.markings_in(&item.file, if is_sheet { b'\r' } else { b'\n' })?);
+            }
+            for marking in
+                markings.into_iter().filter(|marking| known.insert((marking.file.clone(), marking.problem.clone())))
+            {
+                in_text.note(Kind::Matched(Check::Label, marking.severity), || marking);
             }
         }
         findings.extend(in_text.take(Check::Label));

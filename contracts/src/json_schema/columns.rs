@@ -3,18 +3,11 @@
 use icelock_site::yaml::Node;
 use icelock_trust::Result;
 
-use super::{EXTENSION, at_pointer};
-use crate::contract::check_name;
+use super::EXTENSION;
+use super::joined::Joined;
+use crate::contract::{check_name, unenforceable};
 use crate::odcs::Physical;
-use crate::{Column, ColumnType, DEEPEST_NESTING, MOST_FIELDS, Reading};
-
-/// Schemas that all apply to one value.
-#[derive(Default)]
-struct Joined<'a> {
-    parts: Vec<&'a Node>,
-    /// One of them is a choice between null and something else.
-    is_nullable: bool,
-}
+use crate::{Column, ColumnType, DEEPEST_NESTING, JsonText, MOST_FIELDS, Reading};
 
 pub struct Columns<'a> {
     root: &'a Node,
@@ -29,180 +22,133 @@ impl<'a> Columns<'a> {
         Self { root, reading, open: Vec::new(), count: 0 }
     }
 
-    /// Also returns the properties that must be there, if only as null.
-    pub fn of_table(mut self) -> Result<(Vec<Column>, Vec<String>)> {
-        let record = self.join(vec![self.root]);
-        let columns = self.fields(&record)?;
+    pub fn of_table(mut self) -> Result<Vec<Column>> {
+        let columns = self.fields(&Joined::of(self.root, vec![self.root]))?;
         if columns.is_empty() {
             return Err(self
                 .root
                 .error("the schema has no `properties`")
-                .hint("describe one record, as an object with properties"));
+                .hint("describe one record, as an object with properties, also where files hold an array of them"));
         }
-        Ok((columns, record.required().map(str::to_owned).collect()))
-    }
-
-    /// Follows `$ref`, `allOf`, and a choice whose only other branch is null.
-    fn join(&self, mut waiting: Vec<&'a Node>) -> Joined<'a> {
-        let mut joined = Joined::default();
-        waiting.reverse();
-        while let Some(schema) = waiting.pop() {
-            if joined.parts.iter().any(|part| std::ptr::eq(*part, schema)) {
-                continue;
-            }
-            joined.parts.push(schema);
-            waiting.extend(list(schema, "allOf").iter().rev());
-            waiting.extend(word(schema, "$ref").and_then(|target| {
-                at_pointer(
-                    self.root,
-                    target.strip_prefix("#").filter(|pointer| pointer.is_empty() || pointer.starts_with('/'))?,
-                )
-            }));
-            for choices in [list(schema, "anyOf"), list(schema, "oneOf")] {
-                if let [only] = Vec::from_iter(choices.iter().filter(|choice| word(choice, "type") != Some("null")))[..]
-                {
-                    joined.is_nullable |= choices.len() > 1;
-                    waiting.push(only);
-                }
-            }
-        }
-        joined
+        Ok(columns)
     }
 
     fn fields(&mut self, object: &Joined<'a>) -> Result<Vec<Column>> {
-        let declared = Vec::from_iter(object.all("properties").flat_map(Node::entries));
+        let always = Vec::from_iter(object.all("properties").flat_map(Node::entries));
+        let sometimes = Vec::from_iter(object.with_branches().all("properties").flat_map(Node::entries));
         let mut columns = Vec::<Column>::new();
-        for (key, _) in &declared {
+        for (key, _) in always.iter().chain(&sometimes) {
             let name = key.text()?;
             if columns.iter().any(|column| column.name == name) {
                 continue;
             }
             check_name(key, name, &columns)?;
-            let schemas = declared.iter().filter(|(other, _)| other.text().is_ok_and(|other| other == name));
-            let column = self.column(key, name, schemas.map(|(_, schema)| schema).collect())?;
+            let of = |declared: &[&'a (Node, Node)]| {
+                Vec::from_iter(
+                    declared
+                        .iter()
+                        .filter(|(other, _)| other.text().is_ok_and(|other| other == name))
+                        .map(|(_, schema)| schema),
+                )
+            };
+            let column = self.column(
+                key,
+                name,
+                Some(of(&always)).filter(|own| !own.is_empty()).unwrap_or(of(&sometimes)),
+                of(&sometimes),
+            )?;
+            let is_always_there = object.requires(name);
             columns.push(Column {
-                required: column.required && object.required().any(|required| required == name),
+                required: column.required && is_always_there,
+                is_kept_as_null: is_always_there,
                 ..column
             });
         }
         Ok(columns)
     }
 
-    /// It is `required` if it cannot be null.
-    fn column(&mut self, place: &'a Node, name: &str, schemas: Vec<&'a Node>) -> Result<Column> {
-        let joined = self.join(schemas);
-        let types =
-            joined.all("type").next().map(|kind| kind.list().unwrap_or(std::slice::from_ref(kind))).unwrap_or_default();
-        let mut types = Vec::from_iter(types.iter().filter_map(|kind| kind.text().ok()));
-        let mut column = Column::new(name, ColumnType::Json, place.place());
-        column.required = !joined.is_nullable && !types.is_empty() && !types.contains(&"null");
+    /// It is `required` if it cannot be null. `related` are the schemas that may apply to it.
+    fn column(
+        &mut self,
+        place: &'a Node,
+        name: &str,
+        schemas: Vec<&'a Node>,
+        related: Vec<&'a Node>,
+    ) -> Result<Column> {
+        let joined = Joined::of(self.root, schemas);
+        let (mut types, mut column) = (joined.types(), Column::new(name, ColumnType::Json, place.place()));
+        column.required = !types.is_empty() && !types.contains(&"null");
         types.retain(|kind| *kind != "null");
         self.count += 1;
-        let may_nest = self.open.len() < DEEPEST_NESTING
-            && self.count < MOST_FIELDS
-            && !self
-                .open
-                .iter()
-                .any(|open| joined.all("properties").chain([place]).any(|part| std::ptr::eq(*open, part)));
-        let outside = self.open.len();
+        let is_inside_itself =
+            self.open.iter().any(|open| joined.all("properties").chain([place]).any(|part| std::ptr::eq(*open, part)));
+        let may_nest = self.open.len() < DEEPEST_NESTING && self.count < MOST_FIELDS && !is_inside_itself;
         self.open.push(joined.all("properties").next().unwrap_or(place));
-        (column.kind, column.children) = match (&types[..], may_nest) {
-            (["object"], true) => self.object(place, &joined)?,
-            (["array"], true) => match joined.schema("items").filter(|_| joined.all("prefixItems").next().is_none()) {
-                Some(items) => (ColumnType::List, vec![self.column(items, "element", vec![items])?]),
-                None => (ColumnType::Json, Vec::new()),
-            },
+        (column.kind, column.children) = match (&types[..], joined.schema("items")) {
+            (["object"], _) if may_nest => self.object(place, &joined)?,
+            (["array"], Some(items)) if may_nest && !joined.has("prefixItems") => {
+                (ColumnType::List, vec![self.column(items, "element", vec![items], vec![items])?])
+            }
             _ => (joined.flat_kind(&types), Vec::new()),
         };
-        self.open.truncate(outside);
+        self.open.pop();
 
         column.description = joined.word("description").map(str::to_owned);
-        for extension in joined
-            .all(EXTENSION)
-            .filter(|extension| self.root.get(EXTENSION).is_none_or(|own| !std::ptr::eq(own, *extension)))
-        {
-            extension.allow(&[&["classification", "physicalType"]])?;
-            column.classification = extension.text_of("classification")?.map(str::to_owned).or(column.classification);
-            if let Some(written) = extension.get("physicalType") {
-                let kind = Physical::parse(written.text()?)
-                    .kind()
-                    .ok()
-                    .flatten()
-                    .filter(|kind| kind.is_numeric() && column.kind.is_numeric());
-                column.kind = kind.ok_or_else(|| {
-                    written
-                        .error("only a number can be stored in another type")
-                        .hint("give one such as int or decimal(15,2)")
-                })?;
-            }
-        }
+        column.bytes_text = joined.bytes_text().unwrap_or_default();
+        column.json_text =
+            if types.is_empty() || types.contains(&"string") { JsonText::ValueOrString } else { JsonText::Value };
         column.time_text.format = self.reading.date_format.clone().filter(|_| column.kind == ColumnType::Date);
+        if let Some(written) = joined.all(EXTENSION).find_map(|extension| extension.get("physicalType")) {
+            column.kind = stored_number(written, column.kind)?;
+        }
+        if self.open.is_empty() {
+            column.classifications = self.classifications(related)?;
+        }
         Ok(column)
     }
 
+    /// From anywhere beneath a column, since much of that may end up inside one JSON text.
+    fn classifications(&self, schemas: Vec<&'a Node>) -> Result<Vec<String>> {
+        let mut found = Vec::new();
+        for schema in
+            Joined::of(self.root, schemas).everything().into_iter().filter(|schema| !std::ptr::eq(*schema, self.root))
+        {
+            let Some(extension) = schema.get(EXTENSION) else { continue };
+            extension.allow(&[&["classification", "physicalType"]])?;
+            found.extend(extension.text_of("classification")?.map(str::to_owned));
+        }
+        Ok(found)
+    }
+
     fn object(&mut self, place: &Node, object: &Joined<'a>) -> Result<(ColumnType, Vec<Column>)> {
-        let (has_fields, others) = (
-            object.all("properties").any(|fields| !fields.entries().is_empty()),
-            object.schema("additionalProperties"),
-        );
-        Ok(match (has_fields, others) {
-            _ if object.all("patternProperties").next().is_some() => (ColumnType::Json, Vec::new()),
-            (true, None) => (ColumnType::Struct, self.fields(object)?),
-            (false, Some(values)) => {
+        let has_fields = object.with_branches().all("properties").any(|fields| !fields.entries().is_empty());
+        let is_open = object.has("patternProperties")
+            || object.all("additionalProperties").any(|others| !others.flag().is_ok_and(|allowed| !allowed));
+        Ok(match object.schema("additionalProperties") {
+            _ if has_fields && !is_open => (ColumnType::Struct, self.fields(object)?),
+            Some(values) if !has_fields && !object.has("patternProperties") => {
                 let key = Column::new("key", ColumnType::String, place.place());
-                (ColumnType::Map, vec![Column::entry_of(key, self.column(values, "value", vec![values])?)])
+                (
+                    ColumnType::Map,
+                    vec![Column::entry_of(key, self.column(values, "value", vec![values], vec![values])?)],
+                )
             }
             _ => (ColumnType::Json, Vec::new()),
         })
     }
 }
 
-impl<'a> Joined<'a> {
-    fn all(&self, keyword: &'static str) -> impl Iterator<Item = &'a Node> {
-        self.parts.iter().filter_map(move |part| part.get(keyword))
-    }
-
-    fn word(&self, keyword: &'static str) -> Option<&'a str> {
-        self.all(keyword).next()?.text().ok()
-    }
-
-    /// One that says something: not `true`, `false` or `{}`.
-    fn schema(&self, keyword: &'static str) -> Option<&'a Node> {
-        self.all(keyword).find(|schema| !schema.entries().is_empty())
-    }
-
-    fn required(&self) -> impl Iterator<Item = &'a str> {
-        self.parts.iter().flat_map(|part| list(part, "required")).filter_map(|name| name.text().ok())
-    }
-
-    fn flat_kind(&self, types: &[&str]) -> ColumnType {
-        let listed = || {
-            self.all("enum")
-                .flat_map(|values| values.list().unwrap_or_default())
-                .chain(self.all("const"))
-                .filter(|value| !value.is_null())
-        };
-        let is_string =
-            |value: &Node| value.text().is_ok_and(|text| serde_json::from_str::<serde_json::Value>(text).is_err());
-        match (types, self.word("format")) {
-            (["string"], Some("date")) => ColumnType::Date,
-            (["string"], Some("date-time")) => ColumnType::Timestamptz,
-            (["string"], Some("uuid")) => ColumnType::Uuid,
-            (["string"], _) if self.word("contentEncoding") == Some("base64") => ColumnType::Binary,
-            (["string"], _) => ColumnType::String,
-            (["integer"], _) => ColumnType::Long,
-            (["number"] | ["integer", "number"] | ["number", "integer"], _) => ColumnType::Double,
-            (["boolean"], _) => ColumnType::Boolean,
-            ([], _) if listed().next().is_some() && listed().all(is_string) => ColumnType::String,
-            _ => ColumnType::Json,
+fn stored_number(written: &Node, usual: ColumnType) -> Result<ColumnType> {
+    match Physical::parse(written.text()?).kind().ok().flatten().filter(|kind| kind.is_numeric() && usual.is_numeric())
+    {
+        // The validator compares numbers as floats.
+        Some(ColumnType::Decimal { precision: 16.., .. }) => {
+            Err(unenforceable(written, "a schema on more than 15 digits")
+                .hint("use a narrower decimal, or an ODCS contract"))
         }
+        Some(kind) => Ok(kind),
+        None => Err(written
+            .error("only a number can be stored in another type")
+            .hint("give one such as int or decimal(15,2)")),
     }
-}
-
-fn list<'a>(schema: &'a Node, keyword: &str) -> &'a [Node] {
-    schema.list_of(keyword).unwrap_or_default()
-}
-
-fn word<'a>(schema: &'a Node, keyword: &str) -> Option<&'a str> {
-    schema.text_of(keyword).ok().flatten()
 }

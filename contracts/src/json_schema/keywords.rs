@@ -69,10 +69,22 @@ pub fn require_known(schema: &Node, draft: Draft) -> Result<()> {
             return Err(key.error(format!("unknown key `{name}`")).hint(format!("did you mean `{EXTENSION}`?")));
         }
         let is_rule = !name.starts_with("x-") && !ANNOTATIONS.contains(&name);
-        if is_rule && (!draft.is_known_keyword(name) || name == "contentSchema") {
+        let is_only_described = match name {
+            "contentSchema" => true,
+            "contentMediaType" => draft != Draft::Draft7 || value.text()? != "application/json",
+            "contentEncoding" => !["base64", "base16"].contains(&value.text()?),
+            "additionalItems" => schema.get("items").is_none_or(|items| items.list().is_err()),
+            // What stands there is never read as a schema, so a misspelling in it would go unseen.
+            "$ref" => value.text()?.split('/').skip(1).step_by(2).any(|step| step.starts_with("x-")),
+            _ => false,
+        };
+        if is_rule && (!draft.is_known_keyword(name) || is_only_described) {
             let hint = text::nearest(name, USUAL.iter().copied()).map(|meant| format!("did you mean `{meant}`?"));
-            return Err(unenforceable(key, format_args!("`{name}`, which is no rule in this draft of JSON Schema"))
-                .hint(hint.unwrap_or("remove it, begin it with `x-`, or state another `$schema`".to_owned())));
+            return Err(unenforceable(
+                key,
+                format_args!("`{name}`, which is no rule here in this draft of JSON Schema"),
+            )
+            .hint(hint.unwrap_or("remove it, begin it with `x-`, or state another `$schema`".to_owned())));
         }
         if is_rule && name != "$ref" && draft <= Draft::Draft7 && schema.get("$ref").is_some() {
             return Err(unenforceable(key, format_args!("`{name}` beside `$ref`, where this draft ignores it"))

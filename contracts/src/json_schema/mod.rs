@@ -1,6 +1,7 @@
 //! A JSON Schema as a contract. The schema itself judges each record; the columns only say how it is stored.
 
 mod columns;
+mod joined;
 mod keywords;
 
 use std::sync::Arc;
@@ -21,8 +22,6 @@ const EXTENSION: &str = "x-icelock";
 #[derive(Debug, Clone)]
 pub struct JsonSchema {
     validator: Arc<jsonschema::Validator>,
-    /// The properties that must be there, so that a null in a table's cell stands for JSON's null, not for absence.
-    required: Vec<String>,
 }
 
 /// One way in which a record breaks its schema.
@@ -46,17 +45,13 @@ impl JsonSchema {
                 at_pointer(root, &place).unwrap_or(root),
                 format_args!("this schema: {}", text::clipped(&cause.to_string())),
             )
-            .hint("correct it; a `$ref` must stay inside this file")
+            .hint("correct it: a `format` must be one of the standard's, and a `$ref` must stay inside this file")
         })?;
-        Ok(Self { validator: Arc::new(validator), required: Vec::new() })
+        Ok(Self { validator: Arc::new(validator) })
     }
 
     pub fn admits(&self, value: &Value) -> bool {
         self.validator.is_valid(value)
-    }
-
-    pub fn requires(&self, property: &str) -> bool {
-        self.required.iter().any(|name| name == property)
     }
 
     pub fn breaches(&self, record: &Value) -> Vec<Breach> {
@@ -89,7 +84,7 @@ pub fn read(source: &Source, root: &Node) -> Result<Contract> {
         Error::invalid(format!("{}:{}: not valid JSON", source.name, cause.line())).hint("write a JSON Schema in JSON")
     })?;
     keywords::require_known(root, jsonschema::Draft::default().detect(&schema))?;
-    let mut record_schema = JsonSchema::compile(&schema, root)?;
+    let record_schema = JsonSchema::compile(&schema, root)?;
     let (mut contract, extension) = (Contract::named(source, OBJECT), root.get(EXTENSION));
     if let Some(extension) = extension {
         extension.allow(&[&Reading::SETTINGS, &["primaryKey", "version"]])?;
@@ -98,7 +93,7 @@ pub fn read(source: &Source, root: &Node) -> Result<Contract> {
         }
         contract.version = extension.text_of("version")?.map_or(contract.version, str::to_owned);
     }
-    (contract.columns, record_schema.required) = Columns::new(root, &contract.reading).of_table()?;
+    contract.columns = Columns::new(root, &contract.reading).of_table()?;
     for name in extension.map_or(Ok(&[][..]), |extension| extension.list_of("primaryKey"))? {
         let position = find_column(name, name.text()?, &contract.columns)?;
         if contract.columns[position].kind.is_nested() {

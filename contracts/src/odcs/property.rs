@@ -1,16 +1,19 @@
 //! An ODCS property as a column of one Iceberg type.
 
+use std::collections::BTreeSet;
+
 use icelock_site::yaml::Node;
 use icelock_trust::{Result, text};
 
 use super::physical::Physical;
 use super::rules::value_set;
 use super::{ELEMENT_KEYS, constraints};
+use crate::bytes::BytesText;
 use crate::column::Test;
 use crate::contract::{check_name, unenforceable};
 use crate::reading::time_format;
 use crate::time::TimeText;
-use crate::{Column, ColumnType, Constraint, DEEPEST_NESTING, MOST_FIELDS, Reading};
+use crate::{Column, ColumnType, Constraint, DEEPEST_NESTING, JsonText, MOST_FIELDS, Reading};
 
 const PROPERTY_KEYS: &[&str] = &[
     "primaryKey",
@@ -83,7 +86,14 @@ impl<'a> Properties<'a> {
             physical_name: node.text_of("physicalName")?.map(str::to_owned),
             description: node.text_of("description")?.map(str::to_owned),
             required: node.flag_of("required")? == Some(true) || is_key,
-            classification: node.text_of("classification")?.map(str::to_owned),
+            classifications: column
+                .family()
+                .iter()
+                .flat_map(|part| part.classifications.clone())
+                .chain(node.text_of("classification")?.map(str::to_owned))
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .collect(),
             unique,
             ..column
         })
@@ -117,7 +127,12 @@ fn flat(node: &Node, name: &str, reading: &Reading) -> Result<Column> {
 
     let mut column = Column {
         constraints: constraints::read(kind, &physical, options, &time_text, zone)?,
-        is_hex: option("format").map(Node::text).transpose()? == Some("hex"),
+        bytes_text: match option("format").map(Node::text).transpose()? {
+            Some("hex") => BytesText::Hex,
+            Some("byte") => BytesText::Base64,
+            _ => BytesText::Unstated,
+        },
+        json_text: if node.text_of("logicalType")? == Some("string") { JsonText::InString } else { JsonText::Value },
         time_text,
         ..Column::new(name, kind, node.place())
     };
@@ -137,6 +152,11 @@ fn time_zone(node: &Node) -> Result<chrono_tz::Tz> {
 fn kind(node: &Node, name: &str, physical: &Physical, format: Option<&str>) -> Result<ColumnType> {
     use ColumnType::{Boolean, Date, Decimal, Double, Float, Int, Long, String, Time, Timestamp, Timestamptz};
     let logical = node.text_of("logicalType")?;
+    if node.text_of("physicalType")?.is_some_and(|written| written.ends_with("[]")) {
+        return Err(node
+            .error(format!("the physicalType of {name} is an array, and its logicalType is not"))
+            .hint("give it `logicalType: array` and `items`"));
+    }
     let stored = physical
         .kind()
         .map_err(|problem| node.error(problem).hint("write it like decimal(15,2), with at most 38 digits"))?;

@@ -28,6 +28,9 @@ pub fn read(object: &Node, columns: &[Column]) -> Result<Vec<Relationship>> {
         let own = references(node.require("from")?)?.into_iter().map(position).collect::<Result<_>>()?;
         relationships.push(relationship(node, own, columns)?);
     }
+    for own in relationships.iter().filter(|relationship| own_names.contains(&Some(&relationship.target))) {
+        own.target_columns.iter().try_for_each(|name| find_column(object, name, columns).map(drop))?;
+    }
     Ok(relationships)
 }
 

@@ -81,6 +81,12 @@ fn rule(node: &Node, columns: &[Column], position: Option<usize>) -> Result<Qual
                 .hint("write it as a library metric or as `type: sql`"));
         }
     };
+    if let Measure::Duplicates { columns: compared } = &measure
+        && compared.iter().flat_map(|position| columns[*position].family()).any(|part| part.kind == ColumnType::Map)
+    {
+        return Err(unenforceable(node, format_args!("the rule {name}, which compares maps"))
+            .hint("name other columns under `arguments: {properties: [...]}`"));
+    }
     let expectations = expectations(node)?;
     if expectations.is_empty() && !matches!(measure, Measure::Text { .. }) {
         return Err(node
@@ -174,6 +180,8 @@ pub fn value_set(list: &Node, column: &Column) -> Result<ValueSet> {
     let mut values = ValueSet::default();
     for node in list.list()?.iter().filter(|node| !node.is_null()) {
         let written = node.get("value").unwrap_or(node).text()?;
+        let lowered = written.to_lowercase();
+        let written = if column.kind == ColumnType::Uuid { &lowered } else { written };
         let cell = column.read(written).or_else(|_| column.kind.read(written));
         values.insert(cell.map_err(|misfit| node.error(format!("{written:?} {misfit}")))?);
     }

@@ -34,6 +34,7 @@ pub struct Content<'a> {
 pub struct Outcome {
     pub checked: Option<Checked>,
     pub rows: Option<u64>,
+    pub landmarks: Landmarks,
     pub sandboxed: bool,
     pub clamav: Option<(String, Digest)>,
 }
@@ -78,6 +79,7 @@ impl Content<'_> {
             rows: inspection.rows,
             sandboxed: inspection.sandboxed,
             clamav: inspection.clamav,
+            landmarks: Landmarks::default(),
         };
         let Some(rows) = inspection.rows else {
             self.leave_unchecked(report);
@@ -119,6 +121,7 @@ impl Content<'_> {
                 );
             }
         }
+        outcome.landmarks = inspection.landmarks.abridged();
         outcome.checked = (!report.has_errors()).then_some(Checked(written));
         Ok(outcome)
     }

@@ -70,7 +70,7 @@ impl Checker<'_> {
             report.not_run(check, "needs the site");
         }
         let classified = Vec::from_iter(
-            contract.columns.iter().filter(|column| column.classification.is_some()).map(|column| &column.name),
+            contract.columns.iter().filter(|column| !column.classifications.is_empty()).map(|column| &column.name),
         );
         if !classified.is_empty() {
             report.not_run(

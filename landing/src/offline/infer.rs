@@ -32,6 +32,13 @@ pub fn infer(paths: &[PathBuf], allow_unsandboxed: bool, monitor: &Monitor) -> R
          apiVersion: v3.2.0\nkind: DataContract\nid: {name}\nversion: 0.1.0\nstatus: draft\nschema:\n  - name: {name}\n"
     );
     properties(&mut yaml, &draft.columns, 4);
+    for (column, token) in &draft.doubtful_nulls {
+        let _ = writeln!(
+            yaml,
+            "# {token} is also read as null in {}, which holds text. Where it is a value, it needs quotes.",
+            scalar(column)
+        );
+    }
     if !draft.null_tokens.is_empty() {
         let tokens = serde_json::Value::from(draft.null_tokens);
         let _ = write!(yaml, "customProperties:\n  - property: nullTokens\n    value: {tokens}\n");
@@ -49,7 +56,9 @@ fn properties(yaml: &mut String, columns: &[DraftColumn], indent: usize) {
 
 fn definition(yaml: &mut String, column: &DraftColumn, indent: usize) {
     let mut line = |text: String| _ = writeln!(yaml, "{:indent$}{text}", "");
-    line(format!("logicalType: {}", column.logical_type));
+    if !column.logical_type.is_empty() {
+        line(format!("logicalType: {}", column.logical_type));
+    }
     column.physical_type.iter().for_each(|physical| line(format!("physicalType: {physical}")));
     if column.required {
         line("required: true".to_owned());

@@ -9,6 +9,6 @@ mod verify;
 pub use check::{Checker, Precheck, ShowRow, lint};
 pub use infer::infer;
 pub use pack::{Packed, Parcel};
-pub use sent_log::SentLog;
+pub use sent_log::{Sent, SentLog};
 pub(crate) use verify::mismatches;
 pub use verify::{Verification, verify};

@@ -15,12 +15,12 @@ pub struct SentLog {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Sent {
+pub struct Sent {
     format: i64,
-    feed: String,
-    sequence: u64,
-    manifest: Digest,
-    packed_at: String,
+    pub feed: String,
+    pub sequence: u64,
+    pub manifest: Digest,
+    pub packed_at: String,
 }
 
 impl SentLog {
@@ -31,14 +31,22 @@ impl SentLog {
             (opened.or_invalid("cannot keep the log of what was sent").map_err(unusable)?, String::new());
         file.file().lock()?;
         file.read_to_string(&mut text)?;
+        Ok(Self { sent: Self::parse(path, &text).map_err(unusable)?, file })
+    }
+
+    /// Oldest first. The log is left as it is.
+    pub fn read(path: &Path) -> Result<Vec<Sent>> {
+        Self::parse(path, &fs_err::read_to_string(path).or_invalid("cannot read the log of what was sent")?)
+    }
+
+    fn parse(path: &Path, text: &str) -> Result<Vec<Sent>> {
         let mut sent = Vec::new();
         for (line, number) in text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
-            let entry: Sent =
-                serde_json::from_str(line).or_invalid(format_args!("{}:{number}", path.display())).map_err(unusable)?;
+            let entry: Sent = serde_json::from_str(line).or_invalid(format_args!("{}:{number}", path.display()))?;
             refuse_newer(path.display(), entry.format, FORMAT)?;
             sent.push(entry);
         }
-        Ok(Self { file, sent })
+        Ok(sent)
     }
 
     pub fn next_sequence(&self, feed: &str) -> u64 {

@@ -1,11 +1,11 @@
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use icelock_site::{Inspection, durable};
 use icelock_trust::{
-    Check, Checksum, Context, Digest, Error, Finding, Headers, Manifest, Monitor, PublicKey, Result, Sha512Reader,
-    Signed, normal_name,
+    Check, Checksum, Context, Digest, Error, Finding, Headers, Listed, Manifest, Monitor, PublicKey, Result,
+    Sha512Reader, Signed, normal_name,
 };
 use icelock_validators::Inspector;
 
@@ -21,6 +21,18 @@ pub struct Verification {
     pub headers: Headers,
     pub files: Vec<String>,
     pub findings: Vec<Finding>,
+    /// Where each listed file is, unless it lies in an archive.
+    located: HashMap<String, (PathBuf, Checksum)>,
+}
+
+impl Verification {
+    /// The signed bytes of a listed file, whatever has become of it since it was verified.
+    pub fn read(&self, name: &str) -> Result<Vec<u8>> {
+        let (path, checksum) = self.located.get(name).ok_or_else(|| Error::refused(format!("{name} is missing")))?;
+        Some(fs_err::read(path)?)
+            .filter(|content| checksum.matches(content))
+            .ok_or_else(|| Error::refused(format!("{name} has changed")))
+    }
 }
 
 /// Verifies one manifest, or every manifest in a folder. For a folder, also returns the files that none lists.
@@ -29,7 +41,11 @@ pub fn verify(path: &Path, signer: &PublicKey, monitor: &Monitor) -> Result<(Vec
     let folder = Folder::list(if is_folder { path } else { durable::parent(path) })?;
     let asked = normal_name(&path.file_name().unwrap_or_default().to_string_lossy());
     let (mut verifications, mut claimed) = (Vec::new(), HashSet::new());
-    for name in folder.manifests().into_iter().filter(|name| is_folder || *name == asked) {
+    for name in folder
+        .manifests()
+        .into_iter()
+        .filter(|name| is_folder || *name == asked || folder.companions(name).contains(&asked))
+    {
         let Some(envelope) = Envelope::read(&folder, name)? else { continue };
         let verification = verify_one(&folder, &envelope, signer, monitor)?;
         claimed.extend(verification.files.iter().map(|file| beside_manifest(name, file)).chain(envelope.names()));
@@ -69,6 +85,7 @@ fn verify_archive(name: &str, path: &Path, signer: &PublicKey, monitor: &Monitor
     }
     let mut verification = verify_one(&unpacked.folder, &envelope, signer, monitor)?;
     verification.findings.splice(0..0, unpacked.damage.take());
+    verification.located.clear();
     Ok(Some(verification))
 }
 
@@ -82,8 +99,15 @@ fn verify_one(folder: &Folder, envelope: &Envelope, signer: &PublicKey, monitor:
         Err(finding) => (Manifest::default(), vec![finding.in_file(&envelope.name)]),
     };
     findings.extend(mismatches(folder, envelope, &manifest, monitor)?);
+    let locate = |file: &Listed| {
+        Some((
+            file.name.clone(),
+            (folder.path(folder.entries.get(&beside_manifest(&envelope.name, &file.name))?), file.checksum),
+        ))
+    };
+    let located = manifest.files.iter().filter_map(locate).collect();
     let files = manifest.files.into_iter().map(|file| file.name).collect();
-    Ok(Verification { manifest: envelope.name.clone(), headers: manifest.headers, files, findings })
+    Ok(Verification { manifest: envelope.name.clone(), headers: manifest.headers, files, findings, located })
 }
 
 /// The listed files that are missing or different.

@@ -1,27 +1,26 @@
 //! Reading the ledger, and holding it against everything that it describes.
 
+mod describe;
+mod rescan;
+mod search;
 mod tables;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use icelock_ledger::{Checkpoint, Event, Recorded, Search};
+use icelock_ledger::{Checkpoint, Event, Recorded};
 use icelock_trust::{Digest, FileDigest, Result};
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
+pub use self::describe::describe;
+pub use self::rescan::{Rescan, Rescanned};
+pub(crate) use self::search::period;
+pub use self::search::{AuditEntry, AuditQuery, entries_as_csv, entries_as_lines};
 use self::tables::Claims;
 use crate::{Gate, Viewer};
 
-#[derive(Debug, Clone, Serialize)]
-pub struct AuditEntry {
-    #[serde(flatten)]
-    pub recorded: Recorded,
-    /// For a denial, the reason that was given.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub explanation: Option<String>,
-}
-
 /// What was verified, and what is wrong.
-#[derive(Debug, Clone, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Audit {
     pub verified: bool,
     pub entries: u64,
@@ -34,37 +33,6 @@ pub struct Audit {
 }
 
 impl Gate {
-    /// Oldest first, without the entries of requests that are above the viewer's clearance.
-    pub fn search(&self, viewer: Viewer<'_>, search: &Search) -> Result<Vec<AuditEntry>> {
-        self.require_auditor(viewer, "audit search")?;
-        let mut session = self.ledger.read()?;
-        let (mut entries, mut visible) = (Vec::new(), HashMap::new());
-        for recorded in session.search(search)? {
-            if let (Viewer::Person(_), Some(id)) = (viewer, recorded.entry.request) {
-                let is_visible = match visible.get(&id) {
-                    Some(known) => *known,
-                    None => viewer.sees_request(self.site(), &session.request(id)?),
-                };
-                visible.insert(id, is_visible);
-                if !is_visible {
-                    continue;
-                }
-            }
-            // A refusal is worded for the person who was refused, and may name what only they are cleared to know of.
-            let refused = recorded.entry.actor.as_ref().and_then(|actor| self.site().people.get(actor));
-            let explanation = match &recorded.entry.event {
-                Event::Denied { reason, .. }
-                    if refused.is_none_or(|person| viewer.covers(self.site(), &person.clearance.to_string())) =>
-                {
-                    Some(session.annex(reason)?)
-                }
-                _ => None,
-            };
-            entries.push(AuditEntry { recorded, explanation });
-        }
-        Ok(entries)
-    }
-
     pub fn checkpoint(&self, viewer: Viewer<'_>) -> Result<Checkpoint> {
         self.require_auditor(viewer, "audit checkpoint")?;
         self.ledger.checkpoint()

@@ -1,6 +1,7 @@
 //! A small site in a temporary folder, and ways to act on it and to look at it.
 
 mod run;
+mod served;
 mod site;
 
 use std::ops::RangeInclusive;
@@ -9,6 +10,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use self::run::{Ran, Running, icelock};
+pub use self::served::Visitor;
 pub use self::site::{Parcel, Site};
 
 pub const HEADER: &str = "id,region,amount,card,placed_at,note\n";

@@ -15,7 +15,13 @@ pub fn icelock(folder: &Path, line: &str) -> Command {
         .enumerate()
         .flat_map(|(n, piece)| if n % 2 == 1 { vec![piece] } else { piece.split_whitespace().collect() });
     let mut command = Command::new(env!("CARGO_BIN_EXE_icelock"));
-    command.args(words).current_dir(folder).env_remove("ICELOCK_SITE").env_remove("ICELOCK_KEY").stdin(Stdio::null());
+    command
+        .args(words)
+        .current_dir(folder)
+        .env_remove("ICELOCK_SITE")
+        .env_remove("ICELOCK_KEY")
+        .env_remove("ICELOCK_SERVER")
+        .stdin(Stdio::null());
     command
 }
 
@@ -84,10 +90,10 @@ impl Running {
     }
 
     #[track_caller]
-    pub fn wait_for(&self, text: &str) {
+    pub fn wait_for(&self, text: &str) -> String {
         eventually(text, || {
-            [&self.out, &self.err].iter().any(|file| fs::read_to_string(file).unwrap().contains(text)).then_some(())
-        });
+            [&self.out, &self.err].iter().map(|file| fs::read_to_string(file).unwrap()).find(|all| all.contains(text))
+        })
     }
 
     /// Its inspection worker, once that is scanning. The scanner starts a second thread to keep its time.

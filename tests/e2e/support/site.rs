@@ -109,10 +109,11 @@ impl Site {
     }
 
     pub fn sign(&self, signer: &str, message: &str) -> String {
-        SecretKey::read(&self.path(signer), || unreachable!())
-            .unwrap()
-            .sign(Namespace::Manifest, message.as_bytes())
-            .unwrap()
+        self.sign_as(signer, Namespace::Manifest, message)
+    }
+
+    pub fn sign_as(&self, signer: &str, namespace: Namespace, message: &str) -> String {
+        SecretKey::read(&self.path(signer), || unreachable!()).unwrap().sign(namespace, message.as_bytes()).unwrap()
     }
 
     pub fn put(&self, folder: &str, parcel: &Parcel) {
@@ -140,6 +141,13 @@ impl Site {
         let id = self.stage(parcel);
         assert_eq!(self.json(&format!("approve {id} --key senior --reason fine"))["state"], "published");
         id
+    }
+
+    /// Has two reviewers approve a pending export.
+    #[track_caller]
+    pub fn release(&self, id: &str) {
+        self.json(&format!("approve {id} --key senior --reason fine"));
+        assert_eq!(self.json(&format!("approve {id} --key reviewer --reason fine"))["state"], "released");
     }
 
     pub fn state(&self, id: &str) -> String {

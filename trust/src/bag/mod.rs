@@ -8,8 +8,8 @@ use self::tags::Declaration;
 use crate::{Check, Checksum, Finding, Listed, Manifest, SIGNATURE_SUFFIXES, Signed, manifest, text};
 
 pub const PAYLOAD_FOLDER: &str = "data/";
-const DECLARATION: &str = "bagit.txt";
-const INFO: &str = "bag-info.txt";
+pub const DECLARATION: &str = "bagit.txt";
+pub const INFO: &str = "bag-info.txt";
 const PAYLOAD_MANIFESTS: [&str; 2] = ["manifest-sha256.txt", "manifest-sha512.txt"];
 const HOW_TO_MAKE: &str = "make the bag anew with SHA-256 or SHA-512, sign its tag manifest, and send it again";
 
@@ -24,7 +24,8 @@ pub struct Unread {
 pub(crate) fn is_tag_file(name: &str) -> bool {
     let name = SIGNATURE_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name);
     let algorithm = name.trim_start_matches("tag").strip_prefix("manifest-").and_then(|rest| rest.strip_suffix(".txt"));
-    [DECLARATION, INFO].contains(&name) || algorithm.is_some_and(|name| name == "md5" || name.starts_with("sha"))
+    [DECLARATION, INFO].contains(&name)
+        || algorithm.is_some_and(|name| ["md5", "sha1", "sha224", "sha256", "sha384", "sha512"].contains(&name))
 }
 
 /// A bag as one manifest of its tag files and its payload. `fetch` gives a tag file's bytes, which are parsed only

@@ -58,7 +58,7 @@ pub fn sample(
     Ok(None)
 }
 
-/// The first of the fullest among the records of the usual length, and how many have that length.
+/// The first record of the usual length that is fuller than a title, and how many have that length.
 fn header(text: &str, dialect: Dialect, is_sheet: bool) -> Option<(usize, Leading)> {
     let (mut records, mut fields, mut leading) = (Records::new(text, dialect, 1), Vec::new(), Vec::new());
     while leading.len() < 2 * HEADER_SEARCH_RECORDS
@@ -71,7 +71,8 @@ fn header(text: &str, dialect: Dialect, is_sheet: bool) -> Option<(usize, Leadin
     }
     let agreeing = |length: usize| leading.iter().filter(|record| record.names.len() == length).count();
     let (agreeing, usual) = leading.iter().map(|record| (agreeing(record.names.len()), record.names.len())).max()?;
-    let alike = leading.into_iter().filter(|record| is_sheet || record.names.len() == usual);
-    let fullest = alike.rev().max_by_key(|record| record.names.iter().filter(|name| !name.is_empty()).count());
-    fullest.map(|header| (agreeing, header))
+    leading.retain(|record| is_sheet || record.names.len() == usual);
+    let filled = |record: &Leading| record.names.iter().filter(|name| !name.is_empty()).count();
+    let fullest = leading.iter().map(filled).max()?;
+    leading.into_iter().find(|record| filled(record) * 2 > fullest).map(|header| (agreeing, header))
 }

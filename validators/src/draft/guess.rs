@@ -6,8 +6,8 @@ use arrow::datatypes::DataType;
 use icelock_contracts::{ColumnType, DEEPEST_NESTING, MOST_FIELDS};
 use serde_json::value::RawValue;
 
-use super::DraftColumn;
 use super::text::{Texts, Written};
+use super::{Draft, DraftColumn};
 use crate::json::{Members, Text};
 
 #[derive(Default)]
@@ -20,6 +20,7 @@ pub struct Guess {
     /// For what is nested.
     form: Option<ColumnType>,
     is_mixed: bool,
+    is_from_json: bool,
     children: Vec<(String, Guess)>,
     positions: HashMap<String, usize>,
 }
@@ -47,6 +48,7 @@ impl Guess {
             }
             Some(b'{' | b'[') if depth >= DEEPEST_NESTING => self.is_mixed = true,
             Some(b'{') => {
+                self.is_from_json = true;
                 self.take_form(ColumnType::Struct);
                 for (Text(key), value) in serde_json::from_str(json).map(|Members(members)| members).unwrap_or_default()
                 {
@@ -100,21 +102,25 @@ impl Guess {
         }
     }
 
-    pub fn conclude(self, name: String, required: bool, null_tokens: &mut Vec<String>) -> DraftColumn {
+    pub fn conclude(self, name: String, required: bool, draft: &mut Draft) -> DraftColumn {
         let (values, flat) = (self.values, self.texts.as_ref().map(Texts::conclude));
         let kind = match (self.form, self.stated, &flat) {
-            _ if self.is_mixed => ColumnType::Json,
+            _ if self.is_mixed || (!name.is_empty() && self.has_data_for_keys()) => ColumnType::Json,
             (Some(form), None, None) if !self.children.is_empty() => form,
             (Some(_), ..) => ColumnType::Json,
             (None, Some(stated), _) => stated,
             (None, None, flat) => flat.as_ref().map_or(ColumnType::String, |(kind, _)| *kind),
         };
         let tokens = flat.map(|(_, tokens)| tokens).unwrap_or_default();
-        let required = required && !self.texts.as_ref().is_some_and(Texts::may_have_null);
-        null_tokens.extend(tokens);
+        let possible = Vec::from_iter(self.texts.iter().flat_map(Texts::possible_nulls));
+        let required = required && possible.is_empty();
+        draft
+            .doubtful_nulls
+            .extend(possible.into_iter().filter(|token| !tokens.contains(token)).map(|token| (name.clone(), token)));
+        draft.null_tokens.extend(tokens);
         let child = |(name, guess): (String, Guess)| {
             let required = kind == ColumnType::Struct && values > 0 && guess.values >= values;
-            guess.conclude(name, required, null_tokens)
+            guess.conclude(name, required, draft)
         };
         let children = self.children.into_iter().filter(|_| kind.is_nested()).map(child).collect();
         let (logical, is_said) = match kind {
@@ -129,6 +135,7 @@ impl Guess {
             ColumnType::Date => ("date", true),
             ColumnType::Time => ("time", true),
             ColumnType::Timestamp | ColumnType::Timestamptz => ("timestamp", kind == ColumnType::Timestamp),
+            ColumnType::Json => ("", false),
             _ => ("string", kind == ColumnType::String),
         };
         let physical = match kind {
@@ -142,6 +149,15 @@ impl Guess {
             required,
             children,
         }
+    }
+
+    /// Keys that seldom repeat, or that no one would give a field, are values and have no place in a contract.
+    fn has_data_for_keys(&self) -> bool {
+        let (keys, uses) =
+            (self.children.len() as u64, self.children.iter().map(|(_, child)| child.values).sum::<u64>());
+        let is_name = |key: &str| key.starts_with(|c: char| !c.is_ascii_digit()) && !key.contains(['@', '/', ':']);
+        self.is_from_json
+            && ((keys > 20 && uses * 10 < keys * self.values) || !self.children.iter().all(|(key, _)| is_name(key)))
     }
 
     fn see_text(&mut self, text: &str, written: Written) {

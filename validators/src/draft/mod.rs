@@ -18,6 +18,8 @@ use crate::{csv, json, limit};
 pub struct Draft {
     pub columns: Vec<DraftColumn>,
     pub null_tokens: Vec<String>,
+    /// A column of text, and a null token that it holds and may mean as text.
+    pub doubtful_nulls: Vec<(String, String)>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -47,13 +49,14 @@ impl Draft {
             };
             findings.extend(refusal.map(|refusal| refusal.in_file(&file.name)));
         }
-        let mut null_tokens = Vec::new();
-        let columns = rows.conclude(String::new(), false, &mut null_tokens).children;
-        if columns.len() as u64 > job.limits.columns {
+        let mut draft = Self::default();
+        draft.columns = rows.conclude(String::new(), false, &mut draft).children;
+        if draft.columns.len() as u64 > job.limits.columns {
             findings.push(limit("columns", format!("the files have more than {} columns", job.limits.columns)));
         }
-        null_tokens.sort();
-        null_tokens.dedup();
-        Ok(Self { columns, null_tokens })
+        draft.null_tokens.sort();
+        draft.null_tokens.dedup();
+        draft.doubtful_nulls.retain(|(_, token)| draft.null_tokens.contains(token));
+        Ok(draft)
     }
 }

@@ -56,8 +56,12 @@ impl Texts {
         self.has_bare_json |= written == Written::JsonBare;
         self.longest = self.longest.max(text.len());
         let digits = text.trim_start_matches('-').as_bytes();
-        // A leading zero or plus is part of a code, and would be lost in a number.
-        let is_code = matches!(digits, [b'0', b'0'..=b'9', ..] | [b'+', ..]) || written == Written::JsonString;
+        // A leading zero or plus, or the E of 12E3, is part of a code, and would be lost in a number.
+        let is_code = matches!(digits, [b'0', b'0'..=b'9', ..] | [b'+', ..])
+            || written == Written::JsonString
+            || (written == Written::Cell
+                && text.contains(['e', 'E'])
+                && text.bytes().all(|byte| byte.is_ascii_alphanumeric()));
         self.candidates.retain(|(kind, spelling)| {
             let standard = match spelling {
                 Some(_) if matches!(written, Written::JsonString | Written::JsonBare) => None,
@@ -94,7 +98,7 @@ impl Texts {
     }
 
     /// Another column may make a null token of it.
-    pub fn may_have_null(&self) -> bool {
-        !self.null_tokens.is_empty()
+    pub fn possible_nulls(&self) -> impl Iterator<Item = String> {
+        self.null_tokens.iter().map(|token| (*token).to_owned())
     }
 }

@@ -6,6 +6,7 @@ mod value;
 use std::collections::HashMap;
 use std::io::{Seek, SeekFrom};
 
+use icelock_contracts::Column;
 use icelock_site::Limits;
 use icelock_trust::{Check, Finding, Result};
 
@@ -14,6 +15,7 @@ pub use self::value::{Members, Text, push_embedded};
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::builder::ColumnBuilder;
 use crate::columns::{column_named, undeclared};
+use crate::csv::Spelling;
 use crate::format::first_bytes;
 use crate::tally::Kind;
 use crate::{InputFile, parallel};
@@ -69,8 +71,19 @@ fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
             }
         }
         block.lines.push(line);
-        for (builder, value) in builders.iter_mut().zip(values) {
-            value::push(builder, value.unwrap_or("null"), &contract.reading.null_tokens);
+        for (position, (builder, value)) in builders.iter_mut().zip(values).enumerate() {
+            let (json, column) = (value.unwrap_or("null"), builder.column);
+            match respelt_moment(column, json).filter(|_| contract.record_schema.is_none()) {
+                Some(standard) => {
+                    builder.push(column.read(&standard), || json.to_owned());
+                    let told =
+                        Finding::warning(Check::Format, "a value was read from a spelling other than the standard one");
+                    block.tally.note(Kind::Respelt(position), || {
+                        told.in_file(&reader.file.name).on_line(line).in_column(&column.name)
+                    });
+                }
+                None => value::push(builder, json, &contract.reading.null_tokens),
+            }
         }
         if let Some(schema) = &contract.record_schema {
             reader.check_record(schema, serde_json::from_slice(&chunk.bytes[range]).ok(), line, &mut block.tally);
@@ -85,6 +98,16 @@ fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
         reader.screen_cells(&columns, &mut block);
     }
     reader.check(columns, block)
+}
+
+/// A date or a time in another spelling, if that can be read in one way only.
+fn respelt_moment(column: &Column, json: &str) -> Option<String> {
+    let rivals = Spelling::rivals(column.kind).filter(|_| !column.kind.is_numeric() && !column.has_format())?;
+    let Text(text) = serde_json::from_str(json).ok().filter(|Text(text)| column.read(text).is_err())?;
+    match rivals.map(|spelling| spelling.respell(text.trim(), column.kind)) {
+        [Some(one), Some(other)] if one != other => None,
+        [one, other] => one.or(other).filter(|standard| column.read(standard).is_ok()),
+    }
 }
 
 /// Gives each object of a file, for a draft of its contract.

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use icelock_contracts::{ColumnType, Misfit};
+use icelock_contracts::{ColumnType, JsonText, Misfit};
 use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
@@ -29,7 +29,9 @@ pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, null_tokens: &[String])
     let kind = builder.column.kind;
     let pushed = match (json.as_bytes().first(), kind) {
         (Some(b'n'), _) => return builder.push_null(),
-        (_, ColumnType::Json) => return builder.push_text(json),
+        (first, ColumnType::Json) if first != Some(&b'"') || builder.column.json_text != JsonText::InString => {
+            return builder.push_text(json);
+        }
         (Some(b'"'), _) => serde_json::from_str(json).map_err(|_| "is not valid Unicode".into()).map(|Text(text)| {
             let is_null = kind != ColumnType::String
                 && !kind.is_bytes()

@@ -34,8 +34,8 @@ impl Unpacker<'_> {
 
     /// Before a bag's signature is verified, only that and what it signs are unpacked.
     fn is_wanted(&self, name: &str) -> bool {
-        let is_envelope =
-            || name.trim_start_matches("./").splitn(2, '/').last().is_some_and(|base| base.starts_with("tagmanifest-"));
+        let base = name.rsplit(['/', '\\']).next().unwrap_or(name);
+        let is_envelope = || base.starts_with("tagmanifest-") || base == icelock_trust::bag::DECLARATION;
         self.job.purpose != Purpose::OpenBag { is_whole: false } || is_envelope()
     }
 
@@ -87,7 +87,7 @@ impl Unpacker<'_> {
                 ));
             } else if stored.is_symlink() {
                 return Err(not_a_file(&name));
-            } else if stored.is_dir() && stored.size() == 0 {
+            } else if (stored.is_dir() || name.ends_with('\\')) && stored.size() == 0 {
                 continue;
             }
             drop(stored);

@@ -1,0 +1,120 @@
+//! What a delivery's columns look like, for its reviewers. Profiles can be added up, so that many are read as one.
+
+mod gather;
+mod sketch;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::gather::Profiler;
+use self::sketch::Sketch;
+
+/// Up to so many distinct values are counted one by one.
+const MOST_VALUES: usize = 40;
+const BINS: usize = 16;
+const SAMPLE_ROWS: usize = 10;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Profile {
+    pub rows: u64,
+    pub columns: Vec<ColumnProfile>,
+    pub sample: Vec<Vec<Option<String>>>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct ColumnProfile {
+    pub name: String,
+    pub kind: String,
+    pub nulls: u64,
+    pub range: Option<[Bound; 2]>,
+    /// `None` if there are too many.
+    pub values: Option<BTreeMap<String, u64>>,
+    /// For numbers and times: about how many values lie in each equal part of the range.
+    pub bins: Vec<u64>,
+    sketch: Sketch,
+}
+
+#[derive(Debug, Clone, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub struct Bound {
+    /// For numbers and times, in the column's own unit.
+    pub number: Option<f64>,
+    pub text: String,
+}
+
+impl Profile {
+    /// Columns are matched by name.
+    pub fn add(&mut self, other: &Self) {
+        self.rows += other.rows;
+        for column in &other.columns {
+            match self.columns.iter_mut().find(|own| own.name == column.name) {
+                Some(own) => own.add(column),
+                None => self.columns.push(column.clone()),
+            }
+        }
+        let is_alike =
+            self.columns.iter().map(|column| &column.name).eq(other.columns.iter().map(|column| &column.name));
+        self.sample.extend(
+            other
+                .sample
+                .iter()
+                .filter(|_| is_alike)
+                .take(if self.sample.is_empty() { SAMPLE_ROWS } else { 1 })
+                .cloned()
+                .collect::<Vec<_>>(),
+        );
+        if self.sample.len() > SAMPLE_ROWS {
+            self.sample.remove(0);
+        }
+    }
+}
+
+impl ColumnProfile {
+    /// Exact if `values` is set, and otherwise within about 7%.
+    pub fn distinct(&self, rows: u64) -> u64 {
+        self.values
+            .as_ref()
+            .map_or(self.sketch.estimate().min(rows.saturating_sub(self.nulls)), |values| values.len() as u64)
+    }
+
+    fn add(&mut self, other: &Self) {
+        let weighted = [self.weighted_bins(), other.weighted_bins()].concat();
+        self.nulls += other.nulls;
+        self.sketch.add(&other.sketch);
+        self.range = match (self.range.take(), other.range.clone()) {
+            (Some([low, high]), Some([lower, higher])) => {
+                Some([if lower < low { lower } else { low }, if higher > high { higher } else { high }])
+            }
+            (own, theirs) => own.or(theirs),
+        };
+        self.values = self.values.take().zip(other.values.as_ref()).map(|(mut own, theirs)| {
+            theirs.iter().for_each(|(value, count)| *own.entry(value.clone()).or_default() += count);
+            own
+        });
+        self.values.take_if(|values| values.len() > MOST_VALUES);
+        self.fill_bins(weighted);
+    }
+
+    fn span(&self) -> Option<(f64, f64)> {
+        self.range.as_ref().and_then(|[low, high]| low.number.zip(high.number))
+    }
+
+    /// Each bin's middle, and its count.
+    fn weighted_bins(&self) -> Vec<(f64, f64)> {
+        let Some((low, high)) = self.span() else { return Vec::new() };
+        self.bins
+            .iter()
+            .zip(0..)
+            .map(|(count, bin)| (low + (high - low) * (f64::from(bin) + 0.5) / BINS as f64, *count as f64))
+            .collect()
+    }
+
+    fn fill_bins(&mut self, weighted: impl IntoIterator<Item = (f64, f64)>) {
+        let Some((low, high)) = self.span() else { return };
+        let mut bins = [0.0; BINS];
+        for (number, weight) in weighted {
+            bins[(((number - low) / (high - low) * BINS as f64) as usize).min(BINS - 1)] += weight;
+        }
+        self.bins = bins.map(|count| count.round() as u64).into();
+    }
+}

@@ -1,0 +1,70 @@
+use icelock_ledger::{Entry, Event, Kind, RequestFilter, RequestId, State};
+use icelock_trust::{Digest, Result};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{FindingView, Gate, Release, Viewer};
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Rescan {
+    pub rules_digest: Digest,
+    pub deliveries: u64,
+    pub matching: Vec<Rescanned>,
+}
+
+/// A published delivery that today's rules match, or could not be run on.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Rescanned {
+    pub id: RequestId,
+    pub feed: Option<String>,
+    pub sequence: Option<u64>,
+    pub findings: Vec<FindingView>,
+    pub releases: Vec<Release>,
+}
+
+impl Gate {
+    /// Runs today's scanners over the vault's copy of each published delivery that the viewer may see.
+    pub fn rescan(&self, viewer: Viewer<'_>, feed: Option<&str>) -> Result<Rescan> {
+        self.require_auditor(viewer, "rescan")?;
+        let rules = self.configuration.rules()?;
+        self.begin_writing()?;
+        let filter = RequestFilter {
+            state: Some(State::Published),
+            kind: Some(Kind::Import),
+            channel: feed.map(str::to_owned),
+            ..RequestFilter::default()
+        };
+        let published = Vec::from_iter(
+            self.ledger
+                .read()?
+                .requests(&filter)?
+                .into_iter()
+                .filter(|request| viewer.sees_request(self.site(), request)),
+        );
+        let mut rescan =
+            Rescan { rules_digest: rules.digest, deliveries: published.len() as u64, matching: Vec::new() };
+        for request in published {
+            let findings = Vec::from_iter(
+                self.landing().rescan(&request, rules)?.into_iter().map(|finding| FindingView::new(finding, |_| false)),
+            );
+            if !findings.is_empty() {
+                let releases = self.releases_after(&mut self.ledger.read()?, viewer, &request)?;
+                rescan.matching.push(Rescanned {
+                    id: request.id,
+                    feed: request.feed,
+                    sequence: request.sequence,
+                    findings,
+                    releases,
+                });
+            }
+        }
+        let event = Event::Rescanned {
+            rules_digest: rules.digest,
+            deliveries: rescan.deliveries,
+            matching: rescan.matching.iter().map(|found| found.id).collect(),
+        };
+        let entry =
+            Entry { actor: viewer.name().map(str::to_owned), feed: feed.map(str::to_owned), ..Entry::new(event) };
+        self.ledger.write(|transaction| transaction.append(entry)).map(|()| rescan)
+    }
+}

@@ -1,0 +1,185 @@
+use std::collections::HashMap;
+
+use chrono::{DateTime, NaiveDate, NaiveTime, TimeDelta, Utc};
+use icelock_exporter::Sheet;
+use icelock_ledger::{Event, Recorded, RequestId, Search, Session};
+use icelock_site::Feed;
+use icelock_trust::text::{self, or_blank};
+use icelock_trust::{Context, Error, Result};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::describe;
+use crate::{Gate, Page, Viewer};
+
+/// How many entries one page may pass over that its viewer may not see.
+const MOST_SKIPPED: usize = 2000;
+
+/// Selects the entries that match every field that is set.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AuditQuery {
+    pub request: Option<RequestId>,
+    pub event: Option<String>,
+    pub actor: Option<String>,
+    pub feed: Option<String>,
+    pub table: Option<String>,
+    pub snapshot: Option<i64>,
+    pub metric: Option<String>,
+    /// `2026-03-01`, `2026-03-01T08:00:00Z`, or `7d` for that long ago.
+    pub since: Option<String>,
+    /// A date includes that whole day, in UTC.
+    pub until: Option<String>,
+    /// Only entries before this position.
+    pub before: Option<u64>,
+    /// Only so many, the newest.
+    pub limit: Option<u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct AuditEntry {
+    #[serde(flatten)]
+    pub recorded: Recorded,
+    /// The entry in a few words.
+    pub detail: String,
+    /// For a denial, the reason that was given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub explanation: Option<String>,
+    /// The highest label of what it tells.
+    pub banner: Option<String>,
+}
+
+impl Gate {
+    /// Without the entries of requests that are above the viewer's clearance.
+    pub fn search(&self, viewer: Viewer<'_>, query: &AuditQuery) -> Result<Page<AuditEntry>> {
+        self.require_auditor(viewer, "audit search")?;
+        let (since, until) = period(query.since.as_deref(), query.until.as_deref())?;
+        let AuditQuery { request, event, actor, feed, table, snapshot, metric, before, limit, .. } = query.clone();
+        let mut search = Search {
+            request,
+            event,
+            actor,
+            feed,
+            table,
+            snapshot,
+            metric,
+            since,
+            until,
+            before,
+            limit: limit.map(|limit| limit.saturating_add(1)),
+            ..Search::default()
+        };
+        let (mut session, mut items, mut labels, mut skipped) = (self.ledger.read()?, Vec::new(), HashMap::new(), 0);
+        let older = 'pages: loop {
+            let found = session.search(&search)?;
+            let is_last = search.limit.is_none_or(|limit| (found.len() as u64) < limit);
+            for recorded in found.into_iter().rev() {
+                if limit.is_some_and(|limit| items.len() as u64 == limit || skipped >= MOST_SKIPPED) {
+                    break 'pages Some(recorded.position + 1);
+                }
+                search.before = Some(recorded.position);
+                let entry = self.entry(&mut session, viewer, recorded, &mut labels)?;
+                skipped += usize::from(entry.is_none());
+                items.extend(entry);
+            }
+            if is_last {
+                break None;
+            }
+        };
+        items.reverse();
+        Ok(Page { items, older: older.map(|position| position.to_string()) })
+    }
+
+    /// `labels` remembers, for each request, whether it is visible and its label.
+    fn entry(
+        &self,
+        session: &mut Session<'_>,
+        viewer: Viewer<'_>,
+        recorded: Recorded,
+        labels: &mut HashMap<RequestId, (bool, Option<String>)>,
+    ) -> Result<Option<AuditEntry>> {
+        let (site, entry) = (self.site(), &recorded.entry);
+        let matching = if let Event::Rescanned { matching, .. } = &entry.event { &matching[..] } else { &[] };
+        let (mut is_visible, mut told) = (true, Vec::new());
+        for id in entry.request.iter().chain(matching) {
+            if !labels.contains_key(id) {
+                let request = session.request(*id)?;
+                labels.insert(*id, (viewer.sees_request(site, &request), request.label));
+            }
+            is_visible &= labels[id].0;
+            told.extend(labels[id].1.clone());
+        }
+        // A trace or a rescan is about no request, and still names a table or a feed.
+        let is_named = |feed: &&Feed| {
+            entry.request.is_none()
+                && (entry.table.as_ref() == Some(&feed.table) || entry.feed.as_ref() == Some(&feed.name))
+        };
+        for feed in site.feeds.values().filter(is_named) {
+            is_visible &= viewer.sees_feed(feed);
+            told.push(feed.label.to_string());
+        }
+        // A refusal is worded for the person who was refused, and may name what only they are cleared to know of.
+        let refused =
+            entry.actor.as_ref().and_then(|actor| site.people.get(actor)).map(|person| person.clearance.to_string());
+        let explanation: Option<String> = match &entry.event {
+            Event::Denied { reason, .. } if refused.as_ref().is_none_or(|clearance| viewer.covers(site, clearance)) => {
+                told.extend(refused);
+                Some(session.annex(reason)?)
+            }
+            _ => None,
+        };
+        Ok(is_visible.then(|| AuditEntry {
+            detail: describe(&recorded.entry, explanation.as_deref()),
+            explanation,
+            banner: (!told.is_empty()).then(|| site.labels.highest(&told).to_string()),
+            recorded,
+        }))
+    }
+}
+
+/// Nothing in it runs as a formula in a spreadsheet.
+pub fn entries_as_csv(entries: &[AuditEntry]) -> String {
+    let row = |AuditEntry { recorded: Recorded { position, time, entry, .. }, detail, .. }: &AuditEntry| {
+        [
+            position.to_string(),
+            time.to_rfc3339(),
+            entry.event.name().to_owned(),
+            or_blank(entry.request),
+            or_blank(entry.actor.as_ref()),
+            or_blank(entry.feed.as_ref()),
+            or_blank(entry.table.as_ref()),
+            or_blank(entry.snapshot),
+            text::list(&entry.metrics),
+            detail.clone(),
+        ]
+    };
+    Sheet::new(
+        ["position", "time", "event", "request", "actor", "feed", "table", "snapshot", "metrics", "detail"],
+        entries.iter().map(row),
+    )
+    .defused()
+    .to_csv()
+}
+
+pub fn entries_as_lines(entries: &[impl Serialize]) -> Result<String> {
+    entries.iter().map(|entry| Ok(serde_json::to_string(entry).or_fault("cannot encode an entry")? + "\n")).collect()
+}
+
+pub(crate) type Period = (Option<DateTime<Utc>>, Option<DateTime<Utc>>);
+
+/// Its end is excluded.
+pub(crate) fn period(since: Option<&str>, until: Option<&str>) -> Result<Period> {
+    Ok((since.map(|text| moment(text, 0)).transpose()?, until.map(|text| moment(text, 1)).transpose()?))
+}
+
+/// A bare date means its start, plus `days`.
+fn moment(text: &str, days: i64) -> Result<DateTime<Utc>> {
+    let ago = || Utc::now().checked_sub_signed(TimeDelta::from_std(humantime::parse_duration(text).ok()?).ok()?);
+    let day =
+        || text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc().checked_add_signed(TimeDelta::days(days));
+    let instant = text.parse().or_else(|_| format!("{text}Z").parse()).ok();
+    instant.or_else(day).or_else(ago).ok_or_else(|| {
+        Error::invalid(format!("{:?} is not a time", text::clipped(text)))
+            .hint("write 2026-03-01, 2026-03-01T08:00:00Z, or 7d")
+    })
+}

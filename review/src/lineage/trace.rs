@@ -1,0 +1,182 @@
+//! From rows back to the files that they came in.
+
+use std::collections::BTreeMap;
+
+use icelock_contracts::{ColumnType, DELIVERY_COLUMN, RECORD_COLUMN, show_cell};
+use icelock_exporter::Filter;
+use icelock_lakehouse::{QueryFailure, Sql, Table, quoted};
+use icelock_ledger::{Entry, Event, RequestId};
+use icelock_site::TableName;
+use icelock_trust::{CheckRecord, Digest, Error, FileDigest, Result, text};
+use icelock_validators::Landmarks;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Release;
+use crate::{Gate, Viewer};
+
+const MOST_ROWS: usize = 100;
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Trace {
+    pub table: TableName,
+    pub banner: String,
+    /// Main, as it was searched.
+    pub snapshot: Option<i64>,
+    /// How many rows match. Only the first hundred are traced.
+    pub matches: u64,
+    pub deliveries: Vec<TracedDelivery>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct TracedDelivery {
+    pub id: RequestId,
+    pub feed: Option<String>,
+    pub sequence: Option<u64>,
+    pub signer: Option<String>,
+    pub signer_key: Option<String>,
+    pub checks: Vec<CheckRecord>,
+    pub approvers: Vec<String>,
+    /// The one that added its rows.
+    pub snapshot: Option<i64>,
+    pub rows: Vec<TracedRow>,
+    /// Those that read a snapshot with these rows in it.
+    pub releases: Vec<Release>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct TracedRow {
+    pub record: u64,
+    /// The delivered file, and its SHA-256.
+    pub file: Option<String>,
+    pub sha256: Option<Digest>,
+    /// Where the row stands, which may be inside that file.
+    pub member: Option<String>,
+    pub line: Option<u64>,
+}
+
+impl Gate {
+    pub fn trace(&self, viewer: Viewer<'_>, name: &TableName, filters: &[Filter]) -> Result<Trace> {
+        self.require_auditor(viewer, "trace")?;
+        let table = self.visible_table(viewer, name, "trace")?;
+        if filters.is_empty() {
+            return Err(Error::invalid("a trace needs a condition").hint("give one like COLUMN=VALUE"));
+        }
+        let mut labels = Vec::from_iter(self.site().feeds_of(name).map(|feed| feed.label.to_string()));
+        for (column, label) in self.configuration.feeds.classified.get(name).into_iter().flatten() {
+            if filters.iter().any(|filter| filter.dimension.to_lowercase() == column.to_lowercase()) {
+                if !viewer.covers(self.site(), &label.to_string()) {
+                    return self.refuse(
+                        viewer,
+                        "trace",
+                        Error::refused(format!(
+                            "{column} is classified above your clearance, so you cannot filter on it"
+                        ))
+                        .hint("trace by other columns"),
+                    );
+                }
+                labels.push(label.to_string());
+            }
+        }
+        let (matches, records) =
+            table.as_ref().map(|table| self.matching(table, filters)).transpose()?.unwrap_or_default();
+        let what = format!("a trace by {}", text::clipped(&text::list(filters.iter().map(|filter| &filter.dimension))));
+        let snapshot = table.and_then(|table| table.main());
+        self.record_view(viewer, &what, |event| {
+            vec![Entry { table: Some(name.clone()), snapshot, ..Entry::new(event) }]
+        })?;
+        let deliveries =
+            records.into_iter().map(|(id, records)| self.traced(viewer, id, records)).collect::<Result<Vec<_>>>()?;
+        labels.extend(
+            deliveries.iter().flat_map(|delivery| &delivery.releases).filter_map(|release| release.label.clone()),
+        );
+        Ok(Trace {
+            table: name.clone(),
+            banner: self.site().labels.highest(labels).to_string(),
+            snapshot,
+            matches,
+            deliveries,
+        })
+    }
+
+    fn matching(&self, table: &Table, filters: &[Filter]) -> Result<(u64, BTreeMap<RequestId, Vec<u64>>)> {
+        let site = self.site();
+        let mut sql =
+            Sql::new(self.lakehouse.runtime(), &site.layout.scratch(), site.inspection.timeout, &self.monitor)?;
+        sql.register("rows", &table.rows(table.main())?)?;
+        let failed = |failure| match failure {
+            QueryFailure::Ours(error) => error,
+            QueryFailure::Query(_) => {
+                Error::fault(format!("{} could not be searched", table.name)).hint("try again with fewer conditions")
+            }
+        };
+        let (columns, mut conditions) = (table.columns(), Vec::new());
+        for filter in filters {
+            let column = columns
+                .iter()
+                .find(|column| column.to_lowercase() == filter.dimension.to_lowercase())
+                .ok_or_else(|| {
+                    Error::invalid(format!("{} has no column {}", table.name, text::clipped(&filter.dimension)))
+                        .hint(text::suggest(&filter.dimension, columns.iter().map(String::as_str)))
+                })?;
+            let schema = sql.describe(&format!("SELECT {} FROM \"rows\"", quoted(column))).map_err(failed)?;
+            let kind = ColumnType::holding(schema.field(0).data_type()).ok_or_else(|| {
+                Error::invalid(format!("{column} is nested, or holds bytes")).hint("trace by a plain column")
+            })?;
+            conditions.push(filter.to_sql(&quoted(column), kind)?);
+        }
+        let (mut matches, mut records) = (0, BTreeMap::<RequestId, Vec<u64>>::new());
+        let query =
+            format!("SELECT {DELIVERY_COLUMN}, {RECORD_COLUMN} FROM \"rows\" WHERE {}", conditions.join(" AND "));
+        sql.run(&query, |batch| {
+            for row in 0..batch.num_rows().min(MOST_ROWS.saturating_sub(matches)) {
+                let [delivery, record] =
+                    [0, 1].map(|column| show_cell(batch.column(column), row).map(Option::unwrap_or_default));
+                records.entry(delivery?.parse()?).or_default().extend(record?.parse::<u64>());
+            }
+            matches += batch.num_rows();
+            Ok(())
+        })
+        .map_err(failed)?;
+        Ok((matches as u64, records))
+    }
+
+    fn traced(&self, viewer: Viewer<'_>, id: RequestId, mut records: Vec<u64>) -> Result<TracedDelivery> {
+        let request = self.visible(viewer, id, "trace")?;
+        let mut session = self.ledger.read()?;
+        let dossier = session.dossier(&request)?;
+        let (files, landmarks) =
+            dossier.import().map_or((&[][..], None), |import| (&import.files[..], import.landmarks));
+        let landmarks: Landmarks =
+            landmarks.map(|landmarks| session.annex(&landmarks)).transpose()?.unwrap_or_default();
+        let row = |record| {
+            let member = landmarks.file_of(record);
+            let holds = |file: &&FileDigest| {
+                member
+                    .and_then(|member| member.strip_prefix(&file.name))
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            };
+            let file = files.iter().filter(holds).max_by_key(|file| file.name.len());
+            TracedRow {
+                record,
+                file: file.map(|file| file.name.clone()),
+                sha256: file.map(|file| file.digest),
+                member: member.map(str::to_owned),
+                line: landmarks.locate(record).map(|(_, line)| line),
+            }
+        };
+        records.sort_unstable();
+        Ok(TracedDelivery {
+            rows: records.into_iter().map(row).collect(),
+            approvers: Event::last_approvers(&session.history(id)?).to_vec(),
+            releases: self.releases_after(&mut session, viewer, &request)?,
+            checks: dossier.checks.clone(),
+            signer_key: request.by_key.map(|key| key.fingerprint()),
+            id,
+            feed: request.feed,
+            sequence: request.sequence,
+            signer: request.by,
+            snapshot: request.snapshot,
+        })
+    }
+}

@@ -1,0 +1,233 @@
+//! All that shows how one request crossed the gate.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use icelock_exporter::Sheet;
+use icelock_ledger::{Dossier, Entry, Event, Recorded, Request, RequestId, Search, Session};
+use icelock_trust::text::{self, or_blank};
+use icelock_trust::{Check, Digest, Finding, MANIFEST_SUFFIX, Result, SIGNATURE_SUFFIX};
+use serde::{Deserialize, Serialize};
+
+use super::{Bundle, FORMAT, Summary, pretty};
+use crate::{FindingView, Gate, Viewer, describe};
+
+pub const INDEX: &str = "evidence.json";
+pub const DOSSIER: &str = "dossier.json";
+pub const ENTRIES: &str = "entries.json";
+pub const DECISIONS: &str = "decisions.json";
+pub const CHECKPOINT: &str = "checkpoint.txt";
+/// The sender's manifest, or the release's, under names that no tool takes for this folder's own.
+pub const MANIFEST: &str = "manifest.txt";
+pub const SIGNATURE: &str = "manifest.signature";
+/// The contract, or the metric file.
+pub const TERMS: &str = "terms.txt";
+
+#[derive(Serialize, Deserialize)]
+pub struct Index {
+    pub format: i64,
+    pub request: RequestId,
+    /// With which the dossier hashes to the request's digest.
+    pub salt: String,
+}
+
+impl Gate {
+    /// Reasons, purposes and quoted values are named by their salted digests only.
+    pub fn evidence(&self, viewer: Viewer<'_>, id: RequestId) -> Result<Bundle> {
+        self.require_auditor(viewer, "audit evidence")?;
+        let request = self.visible(viewer, id, "audit evidence")?;
+        self.record_view(viewer, "its evidence", |event| vec![Entry::about(&request, event)])?;
+        let mut session = self.ledger.read()?;
+        let dossier = session.dossier(&request)?;
+        let (salt, dossier_text) =
+            request.digest.map(|digest| session.annex_text(&digest)).transpose()?.unwrap_or_default();
+        let history =
+            Vec::from_iter(session.history(id)?.into_iter().filter(|recorded| recorded.entry.event.is_step()));
+        let positions = positions(&mut session, &dossier, &history)?;
+        let (checkpoint, proved) = session.prove(&positions)?;
+        // Even how many cells were withheld is kept from whoever receives the release.
+        let findings: Vec<Finding> = session.annex(&dossier.findings)?;
+        let findings = Vec::from_iter(
+            findings
+                .into_iter()
+                .filter(|finding| finding.check != Check::Disclosure)
+                .map(|finding| FindingView::new(finding, |_| false)),
+        );
+        drop(session);
+
+        let mut files = BTreeMap::from(
+            [
+                (INDEX, pretty(&Index { format: FORMAT, request: id, salt })?),
+                (DOSSIER, dossier_text.into_bytes()),
+                (ENTRIES, pretty(&proved)?),
+                (CHECKPOINT, checkpoint.note.into_bytes()),
+                ("findings.json", pretty(&findings)?),
+                (DECISIONS, pretty(&decisions(&history))?),
+            ]
+            .map(|(name, content)| (name.to_owned(), content)),
+        );
+        for (name, digest) in originals(&request, &dossier, &history) {
+            files.insert(name.to_owned(), self.vault.read(&digest)?);
+        }
+        let (title, banner) = (format!("Evidence for {id}"), self.site().labels.highest(&request.label).to_string());
+        self.bundle(
+            format!("evidence-{id}"),
+            files,
+            &Summary {
+                title: &title,
+                banner: &banner,
+                facts: &facts(&request, &dossier),
+                sheets: &sheets(&dossier, &findings, &history),
+            },
+        )
+    }
+}
+
+pub fn decisions(history: &[Recorded]) -> Vec<&Recorded> {
+    history.iter().filter(|recorded| matches!(recorded.entry.event, Event::Decided(_) | Event::Waived(_))).collect()
+}
+
+/// The files from the vault that belong in the evidence, with the digests that the ledger has for them.
+pub fn originals(request: &Request, dossier: &Dossier, history: &[Recorded]) -> Vec<(&'static str, Digest)> {
+    let released = |suffix: String| {
+        let mut files = history
+            .iter()
+            .flat_map(|recorded| if let Event::Released { files } = &recorded.entry.event { &files[..] } else { &[] });
+        files.find(|file| file.name.ends_with(&suffix)).map(|file| file.digest)
+    };
+    let terms = dossier
+        .import()
+        .and_then(|import| Some(import.contract.as_ref()?.digest))
+        .or(dossier.export().and_then(|export| Some(export.definition.as_ref()?.digest)));
+    // What no one's signature vouched for could be anything, data included.
+    let is_authentic = request.feed.is_some();
+    let originals = [
+        (
+            MANIFEST,
+            request
+                .manifest
+                .as_ref()
+                .map(|manifest| manifest.digest)
+                .filter(|_| is_authentic)
+                .or(released(MANIFEST_SUFFIX.to_owned())),
+        ),
+        (
+            SIGNATURE,
+            request.signature.filter(|_| is_authentic).or(released(format!("{MANIFEST_SUFFIX}{SIGNATURE_SUFFIX}"))),
+        ),
+        (TERMS, terms),
+    ];
+    originals.into_iter().filter_map(|(name, digest)| Some((name, digest?))).collect()
+}
+
+/// Its steps, the waivers that it relied on, and the configurations under which any of those were signed.
+fn positions(session: &mut Session<'_>, dossier: &Dossier, history: &[Recorded]) -> Result<BTreeSet<u64>> {
+    let mut entries = history.to_vec();
+    for position in dossier.import().into_iter().flat_map(|import| &import.waivers).flat_map(|waived| &waived.entries) {
+        entries.extend(session.search(&Search { before: Some(position + 1), limit: Some(1), ..Search::default() })?);
+    }
+    let configuration = |recorded: &Recorded| match &recorded.entry.event {
+        Event::Decided(decision) => Some(decision.configuration),
+        Event::Waived(waiver) => Some(waiver.configuration),
+        Event::Approved { configuration, .. } => Some(*configuration),
+        _ => None,
+    };
+    let mut wanted = BTreeSet::from_iter(entries.iter().filter_map(configuration).chain([dossier.configuration]));
+    let configured = session.search(&Search { event: Some("configured".to_owned()), ..Search::default() })?;
+    entries.extend(
+        configured.into_iter().filter(
+            |recorded| matches!(&recorded.entry.event, Event::Configured { digest, .. } if wanted.remove(digest)),
+        ),
+    );
+    Ok(entries.iter().map(|recorded| recorded.position).collect())
+}
+
+fn facts(request: &Request, dossier: &Dossier) -> Vec<(&'static str, String)> {
+    let (import, inspected) = (dossier.import(), dossier.inspected.as_ref());
+    vec![
+        ("State", request.state.to_string()),
+        ("Feed", or_blank(request.feed.as_ref())),
+        ("Destination", or_blank(request.destination.as_ref())),
+        ("Sequence", or_blank(request.sequence)),
+        (
+            if import.is_some() { "Signed by" } else { "Asked by" },
+            text::list(request.by.clone().into_iter().chain(request.by_key.map(|key| key.fingerprint()))),
+        ),
+        ("Table", or_blank(request.table.as_ref())),
+        ("Snapshot", or_blank(request.snapshot)),
+        ("Metrics", text::list(&request.metrics)),
+        ("Rows", or_blank(import.and_then(|import| import.rows).map(text::thousands))),
+        (
+            "Contract",
+            or_blank(
+                import
+                    .and_then(|import| import.contract.as_ref())
+                    .map(|contract| format!("{} {}, {}", contract.id, contract.version, contract.digest)),
+            ),
+        ),
+        ("Scanned by", or_blank(inspected.map(|used| format!("{}, rules {}", used.scanner, used.rules_digest)))),
+        (
+            "Also by",
+            or_blank(
+                inspected
+                    .and_then(|used| used.second_scanner.as_ref())
+                    .map(|used| format!("{}, rules {}", used.scanner, used.rules_digest)),
+            ),
+        ),
+        ("Digest", or_blank(request.digest)),
+    ]
+}
+
+fn sheets(dossier: &Dossier, findings: &[FindingView], history: &[Recorded]) -> Vec<(String, Sheet)> {
+    let step = |Recorded { position, time, entry, .. }: &Recorded| {
+        [
+            position.to_string(),
+            text::time(*time),
+            entry.event.name().to_owned(),
+            or_blank(entry.actor.as_ref()),
+            describe(entry, None),
+        ]
+    };
+    let released = history
+        .iter()
+        .flat_map(|recorded| if let Event::Released { files } = &recorded.entry.event { &files[..] } else { &[] });
+    let files = dossier.import().into_iter().flat_map(|import| &import.files).chain(released);
+    let waivers = dossier.import().into_iter().flat_map(|import| &import.waivers);
+    let checks = dossier
+        .checks
+        .iter()
+        .map(|record| [record.check.to_string(), record.outcome.to_string(), record.detail.clone()]);
+    [
+        ("steps", Sheet::new(["entry", "time", "event", "by", "detail"], history.iter().map(step))),
+        ("checks", Sheet::new(["check", "outcome", "detail"], checks)),
+        (
+            "findings",
+            Sheet::new(
+                ["severity", "place", "column", "message"],
+                findings.iter().map(|finding| {
+                    [
+                        finding.severity.to_string(),
+                        finding.place(),
+                        or_blank(finding.column.as_ref()),
+                        finding.message.clone(),
+                    ]
+                }),
+            ),
+        ),
+        (
+            "waivers",
+            Sheet::new(
+                ["rule", "file", "by"],
+                waivers.map(|waived| [waived.rule.clone(), waived.file.to_string(), text::list(&waived.by)]),
+            ),
+        ),
+        (
+            "files",
+            Sheet::new(
+                ["name", "bytes", "digest"],
+                files.map(|file| [file.name.clone(), text::thousands(file.bytes), file.digest.to_string()]),
+            ),
+        ),
+    ]
+    .map(|(name, sheet)| (name.to_owned(), sheet))
+    .into()
+}

@@ -1,0 +1,127 @@
+//! What the site writes about itself for others to keep: evidence, reports and receipts. None holds a cell value.
+
+mod evidence;
+mod receipt;
+mod report;
+mod verify;
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+use askama::Template;
+use chrono::Utc;
+use icelock_exporter::{Document, Sheet};
+use icelock_ledger::RequestId;
+use icelock_site::durable;
+use icelock_trust::{
+    Checksum, Context, Digest, Error, Headers, Listed, MANIFEST_SUFFIX, Manifest, Namespace, Result, SIGNATURE_SUFFIX,
+    text,
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::receipt::{Reconciled, reconcile};
+pub use self::report::Span;
+pub use self::verify::{EvidenceSummary, verify_evidence};
+use crate::{Caller, Gate};
+
+const FORMAT: i64 = 1;
+
+/// Files under a manifest that the site key has signed.
+pub struct Bundle {
+    pub name: String,
+    pub files: BTreeMap<String, Vec<u8>>,
+}
+
+/// Where a document is to go, through review.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Sending {
+    pub destination: String,
+    pub purpose: String,
+}
+
+#[derive(Template)]
+#[template(path = "summary.html")]
+struct Summary<'a> {
+    title: &'a str,
+    banner: &'a str,
+    facts: &'a [(&'a str, String)],
+    sheets: &'a [(String, Sheet)],
+}
+
+impl Gate {
+    fn bundle(&self, name: String, mut files: BTreeMap<String, Vec<u8>>, summary: &Summary<'_>) -> Result<Bundle> {
+        let made = [("Site", format!("{} ({})", self.site().name, self.origin())), ("Written", text::time(Utc::now()))];
+        let html = Summary { facts: &[summary.facts, &made].concat(), ..*summary }
+            .render()
+            .or_fault("cannot write the summary")?;
+        files.insert("summary.html".to_owned(), text::printable_lines(&html).into_bytes());
+        let listed =
+            files.iter().map(|(name, content)| Listed::new(name.clone(), Checksum::Sha256(Digest::of(content))));
+        let headers = Headers { label: Some(summary.banner.to_owned()), ..Headers::default() };
+        let manifest = Manifest { headers, files: listed.collect() }.to_text();
+        let signature = self.site().layout.site_key()?.sign(Namespace::Manifest, manifest.as_bytes())?;
+        files.extend([
+            (format!("{name}{MANIFEST_SUFFIX}"), manifest.into()),
+            (format!("{name}{MANIFEST_SUFFIX}{SIGNATURE_SUFFIX}"), signature.into()),
+        ]);
+        Ok(Bundle { name, files })
+    }
+
+    fn send(&self, caller: &Caller<'_>, action: &str, sending: &Sending, document: Document) -> Result<RequestId> {
+        let rules = self.begin_export(&sending.purpose)?;
+        let frozen = self.exporter().freeze_document(
+            document,
+            (caller.person, caller.sign_in.key()),
+            &sending.destination,
+            &sending.purpose,
+            rules,
+        );
+        self.logging_denial(action, caller.person, frozen, |entry| entry)
+    }
+}
+
+impl Bundle {
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        if folder.read_dir().map_or(folder.exists(), |mut entries| entries.next().is_some()) {
+            return Err(Error::invalid(format!("{} is not an empty folder", folder.display()))
+                .hint("name a new one; nothing is overwritten"));
+        }
+        durable::create_folder(folder)?;
+        self.files.iter().try_for_each(|(name, content)| durable::write(&folder.join(name), content))
+    }
+
+    /// With its files in a folder of its name.
+    pub fn to_tar(&self) -> Result<Vec<u8>> {
+        let mut archive = tar::Builder::new(Vec::new());
+        for (name, content) in &self.files {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(content.len() as u64);
+            header.set_mode(0o644);
+            header.set_mtime(Utc::now().timestamp().unsigned_abs());
+            archive.append_data(&mut header, format!("{}/{name}", self.name), content.as_slice())?;
+        }
+        Ok(archive.into_inner()?)
+    }
+
+    pub fn from_tar(bytes: &[u8]) -> Result<Self> {
+        let mut bundle = Self { name: String::new(), files: BTreeMap::new() };
+        for entry in tar::Archive::new(bytes).entries()? {
+            let (mut entry, mut content) = (entry?, Vec::new());
+            let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+            let (folder, name) = path
+                .split_once('/')
+                .filter(|(_, name)| text::is_plain_name(name))
+                .ok_or_else(|| Error::fault(format!("the server sent a file named {path:?}")))?;
+            entry.read_to_end(&mut content)?;
+            bundle.name = folder.to_owned();
+            bundle.files.insert(name.to_owned(), content);
+        }
+        Ok(bundle)
+    }
+}
+
+fn pretty(value: &impl Serialize) -> Result<Vec<u8>> {
+    Ok((serde_json::to_string_pretty(value).or_fault("cannot encode a record")? + "\n").into_bytes())
+}

@@ -1,0 +1,190 @@
+//! What a sender outside the diode can be told of their deliveries.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use chrono::{DateTime, Utc};
+use icelock_exporter::{Document, Sheet};
+use icelock_landing::offline::{Sent, Verification};
+use icelock_ledger::{DocumentKind, Kind, Request, RequestFilter, RequestId, Session, State};
+use icelock_trust::text::{self, or_blank};
+use icelock_trust::{Check, Digest, Error, Finding, Result};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::Sending;
+use crate::{Caller, Gate};
+
+const COLUMNS: [&str; 5] = ["sequence", "manifest", "received_at", "state", "reasons"];
+const MISSING: &str = "missing";
+
+/// One manifest that was sent or received, and what became of it.
+#[derive(Debug, Serialize)]
+pub struct Reconciled {
+    pub feed: String,
+    pub sequence: Option<u64>,
+    pub manifest: Option<String>,
+    /// The site's own word, or `never arrived`, `sent later` or `not in the log`.
+    pub state: String,
+    pub reasons: Option<String>,
+    /// The sender has something to do.
+    pub needs_action: bool,
+}
+
+impl Gate {
+    /// Asks for a release of a feed's states and gaps, with reasons that quote nothing.
+    pub fn receipt(&self, caller: &Caller<'_>, feed: &str, sending: &Sending) -> Result<RequestId> {
+        let viewer = caller.viewer();
+        let Some(feed) = self.site().feeds.get(feed).filter(|feed| viewer.sees_feed(feed)) else {
+            return self.refuse(
+                viewer,
+                "feed receipt",
+                Error::unknown(format!("there is no feed {:?} that you may see", text::clipped(feed)))
+                    .hint("`icelock status` shows yours"),
+            );
+        };
+        let gaps = self.feed_status(feed)?.missing;
+        let mut session = self.ledger.read()?;
+        let mut requests = session.requests(&RequestFilter {
+            kind: Some(Kind::Import),
+            channel: Some(feed.name.clone()),
+            ..RequestFilter::default()
+        })?;
+        requests.retain(|request| {
+            viewer.sees_request(self.site(), request) && request.by.as_ref().is_some_and(|by| feed.signers.contains(by))
+        });
+        let mut rows = Vec::new();
+        for request in &requests {
+            let (manifest, reasons) =
+                (request.manifest.as_ref().map(|manifest| manifest.digest), reasons(&mut session, request)?);
+            rows.push([
+                or_blank(request.sequence),
+                or_blank(manifest),
+                text::time(request.created_at),
+                request.state.to_string(),
+                reasons,
+            ]);
+        }
+        drop(session);
+        let gap = |[first, last]: [u64; 2]| {
+            [
+                first.to_string(),
+                String::new(),
+                String::new(),
+                MISSING.to_owned(),
+                format!("nothing has passed the checks under the numbers {first} to {last}"),
+            ]
+        };
+        let document = Document {
+            kind: DocumentKind::Receipt,
+            title: format!("Receipt for the feed {}", feed.name),
+            about: BTreeMap::from([("feed".to_owned(), feed.name.clone())]),
+            sheets: vec![(
+                "deliveries".to_owned(),
+                Sheet::new(COLUMNS, rows.into_iter().chain(gaps.into_iter().map(gap))),
+            )],
+            describes: feed.label.clone(),
+        };
+        self.send(caller, "feed receipt", sending, document)
+    }
+}
+
+/// The check, the place and the problem. That of a scan or a label could name one of the site's rules, or a marking that was found.
+fn reasons(session: &mut Session<'_>, request: &Request) -> Result<String> {
+    if request.state != State::Quarantined {
+        return Ok(String::new());
+    }
+    let findings = session.dossier(request)?.findings;
+    let reason = |finding: &Finding| {
+        let place = [finding.line.map(|line| format!("line {line}")), finding.column.clone()];
+        let problem = Some(finding.problem.clone()).filter(|_| !matches!(finding.check, Check::Scan | Check::Label));
+        format!(
+            "{}: {}",
+            finding.check,
+            text::list(finding.file.clone().into_iter().chain(place.into_iter().flatten()).chain(problem))
+        )
+    };
+    Ok(Vec::from_iter(
+        session.annex::<Vec<Finding>>(&findings)?.iter().filter(|finding| finding.is_error()).take(5).map(reason),
+    )
+    .join("; "))
+}
+
+/// Holds each feed's newest receipt, among verified releases, against a sender's log.
+pub fn reconcile(releases: &[Verification], log: &[Sent]) -> Result<Vec<Reconciled>> {
+    let mut releases = Vec::from_iter(releases);
+    releases.sort_by_key(|release| release.headers.sequence);
+    let mut newest = BTreeMap::new();
+    for release in releases {
+        let Some(name) = release.files.iter().find(|name| name.ends_with(".provenance.json")) else { continue };
+        let provenance: Value = serde_json::from_slice(&release.read(name)?).unwrap_or_default();
+        if let Some(feed) =
+            provenance["about"]["feed"].as_str().filter(|_| provenance["document"] == DocumentKind::Receipt.as_str())
+        {
+            let asked_at = provenance["requested_at"].as_str().and_then(|time| time.parse().ok());
+            newest.insert(feed.to_owned(), (release.read(&name.replace(".provenance.json", ".csv"))?, asked_at));
+        }
+    }
+    if newest.is_empty() {
+        return Err(Error::invalid("there is no receipt here to hold against the log")
+            .hint("someone at the site asks for one with `icelock feed receipt`"));
+    }
+    let of_feed = |(feed, (csv, asked_at)): (String, (Vec<u8>, _))| {
+        reconcile_feed(&feed, Sheet::from_csv(&String::from_utf8_lossy(&csv)), asked_at, log)
+    };
+    Ok(newest.into_iter().map(of_feed).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+}
+
+fn reconcile_feed(feed: &str, sheet: Sheet, asked_at: Option<DateTime<Utc>>, log: &[Sent]) -> Result<Vec<Reconciled>> {
+    let mut received = BTreeMap::<Digest, Reconciled>::new();
+    for row in sheet.rows {
+        let Ok([sequence, Some(manifest), _, Some(state), reasons]) = <[_; 5]>::try_from(row) else { continue };
+        let digest = manifest.parse()?;
+        if state != State::Duplicate.as_str() || !received.contains_key(&digest) {
+            received.insert(
+                digest,
+                Reconciled {
+                    feed: feed.to_owned(),
+                    sequence: sequence.and_then(|number| number.parse().ok()),
+                    manifest: Some(manifest),
+                    state,
+                    reasons,
+                    needs_action: false,
+                },
+            );
+        }
+    }
+    let has_failed = |state: &str| [State::Quarantined.as_str(), State::Rejected.as_str()].contains(&state);
+    let settled =
+        BTreeSet::from_iter(received.values().filter(|row| !has_failed(&row.state)).filter_map(|row| row.sequence));
+    let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
+    for sent in log.iter().filter(|sent| sent.feed == feed && seen.insert(sent.manifest)) {
+        let is_later = sent
+            .packed_at
+            .parse()
+            .ok()
+            .zip(asked_at)
+            .is_some_and(|(packed_at, asked_at): (DateTime<Utc>, _)| packed_at > asked_at);
+        let state = if is_later { "sent later" } else { "never arrived" }.to_owned();
+        let absent = Reconciled {
+            feed: feed.to_owned(),
+            sequence: Some(sent.sequence),
+            manifest: Some(sent.manifest.to_string()),
+            state,
+            reasons: None,
+            needs_action: !is_later,
+        };
+        let row = received.remove(&sent.manifest).unwrap_or(absent);
+        all.push(Reconciled {
+            needs_action: (row.needs_action || has_failed(&row.state)) && !settled.contains(&sent.sequence),
+            ..row
+        });
+    }
+    all.extend(received.into_values().map(|row| Reconciled {
+        reasons: Some(format!("the site has it as {}", row.state)),
+        state: "not in the log".to_owned(),
+        needs_action: true,
+        ..row
+    }));
+    all.sort_by_key(|row| row.sequence);
+    Ok(all)
+}

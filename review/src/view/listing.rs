@@ -1,0 +1,195 @@
+//! Many requests at once: a list, a reviewer's queue, and clean deliveries that are decided together.
+
+use std::collections::BTreeMap;
+
+use icelock_ledger::{Entry, Kind, Panel, Request, RequestFilter, RequestId, State, Verdict};
+use icelock_trust::{Digest, Error, Result, text};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::request::Depth;
+use super::{ProfileView, RequestView};
+use crate::{Gate, Viewer};
+
+/// How many more are read at a time, where the viewer may not see the first ones.
+const FURTHER_ROWS: u64 = 1000;
+const SHOWN_IN_A_QUEUE: usize = 60;
+const LARGEST_BATCH: usize = 500;
+
+/// The newest that match, oldest first.
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// The `before` of the next older page.
+    pub older: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RequestQuery {
+    pub state: Option<State>,
+    pub kind: Option<Kind>,
+    pub feed: Option<String>,
+    /// Only those that were opened before this one.
+    pub before: Option<RequestId>,
+    /// Only so many, the newest.
+    pub limit: Option<u64>,
+}
+
+/// What waits for one reviewer, by feed and destination, the longest wait first.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Queue {
+    pub groups: Vec<Waiting>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Waiting {
+    pub kind: Kind,
+    /// The feed or the destination.
+    pub name: String,
+    /// The oldest ones.
+    pub requests: Vec<RequestView>,
+    /// How many more are pending there.
+    pub more: usize,
+}
+
+/// Pending deliveries of one feed that have no warning.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Batch {
+    pub feed: String,
+    /// Over the ids and digests of `requests`.
+    pub digest: Digest,
+    pub requests: Vec<RequestView>,
+    /// Pending there too, and not among them.
+    pub left_out: usize,
+    pub profile: ProfileView,
+    pub banner: String,
+}
+
+impl Gate {
+    /// Without rows, profiles and timelines.
+    pub fn list(&self, viewer: Viewer<'_>, query: &RequestQuery) -> Result<Page<RequestView>> {
+        let RequestQuery { state, kind, feed, before, limit } = query.clone();
+        let unseen = self.site().feeds.values().filter(|feed| !viewer.sees_feed(feed));
+        let mut filter = RequestFilter {
+            state,
+            kind: kind.or(feed.as_ref().map(|_| Kind::Import)),
+            channel: feed,
+            before,
+            except: viewer.name().map(|name| (unseen.map(|feed| feed.name.clone()).collect(), name.to_owned())),
+            ..RequestFilter::default()
+        };
+        // As a cursor, a request that is hidden must act like one that does not exist.
+        before.map(|id| self.visible(viewer, id, "list")).transpose()?;
+        let (mut session, wanted, mut items, mut older) =
+            (self.ledger.read()?, limit.map_or(usize::MAX, |limit| limit as usize), Vec::<RequestView>::new(), None);
+        filter.limit = limit.map(|limit| limit.saturating_add(1));
+        'pages: loop {
+            let requests = session.requests(&filter)?;
+            for request in requests.iter().rev().filter(|request| {
+                (query.feed.is_none() || request.feed.is_some()) && viewer.sees_request(self.site(), request)
+            }) {
+                if items.len() == wanted {
+                    older = items.last().map(|last| last.id.to_string());
+                    break 'pages;
+                }
+                items.push(self.view(&mut session, viewer, request, Depth::Brief)?);
+            }
+            if filter.limit.is_none_or(|limit| (requests.len() as u64) < limit) {
+                break;
+            }
+            (filter.before, filter.limit) = (requests.first().map(|oldest| oldest.id), Some(FURTHER_ROWS));
+        }
+        items.reverse();
+        Ok(Page { items, older })
+    }
+
+    pub fn queue(&self, viewer: Viewer<'_>) -> Result<Queue> {
+        let (mut session, mut groups) = (self.ledger.read()?, BTreeMap::<_, Vec<Request>>::new());
+        for request in session.requests(&RequestFilter { state: Some(State::Pending), ..RequestFilter::default() })? {
+            if self.could_approve(viewer, &request) {
+                groups
+                    .entry((request.id.kind, request.feed.clone().or(request.destination.clone()).unwrap_or_default()))
+                    .or_default()
+                    .push(request);
+            }
+        }
+        let (share, mut queue) = ((SHOWN_IN_A_QUEUE / groups.len().max(1)).max(5), Vec::new());
+        for ((kind, name), pending) in groups {
+            let mut group = Waiting { kind, name, requests: Vec::new(), more: pending.len() };
+            for request in &pending {
+                if group.requests.len() == share {
+                    break;
+                }
+                group.more -= 1;
+                group.requests.extend(
+                    Some(self.view(&mut session, viewer, request, Depth::Brief)?).filter(|view| awaits(viewer, view)),
+                );
+            }
+            queue.extend(Some(group).filter(|group| !group.requests.is_empty()));
+        }
+        queue.sort_by_key(|group| group.requests.first().map(|oldest| oldest.created_at));
+        Ok(Queue { groups: queue })
+    }
+
+    /// Those among `chosen`, or all if none is, that the viewer can approve and that have no warning.
+    pub fn batch(&self, viewer: Viewer<'_>, feed: &str, chosen: &[RequestId]) -> Result<Batch> {
+        if !self.site().feeds.get(feed).is_some_and(|feed| viewer.sees_feed(feed)) {
+            let known = self.site().feeds.values().filter(|feed| viewer.sees_feed(feed)).map(|feed| feed.name.as_str());
+            return self.refuse(
+                viewer,
+                "batch",
+                Error::unknown(format!("there is no feed {:?} that you may see", text::clipped(feed)))
+                    .hint(text::suggest(feed, known)),
+            );
+        }
+        let filter = RequestFilter {
+            state: Some(State::Pending),
+            kind: Some(Kind::Import),
+            channel: Some(feed.to_owned()),
+            ..RequestFilter::default()
+        };
+        let (mut session, mut members, mut requests) = (self.ledger.read()?, Vec::new(), Vec::new());
+        let pending = Vec::from_iter(
+            session.requests(&filter)?.into_iter().filter(|request| viewer.sees_request(self.site(), request)),
+        );
+        for request in pending.iter().filter(|request| chosen.is_empty() || chosen.contains(&request.id)) {
+            let view = self.view(&mut session, viewer, request, Depth::Brief)?;
+            if view.is_clean() && awaits(viewer, &view) && requests.len() < LARGEST_BATCH {
+                members.push((request.clone(), session.dossier(request)?));
+                requests.push(view);
+            }
+        }
+        let profile = self.profile(&mut session, viewer, &members)?;
+        drop(session);
+        self.record_view(viewer, "a combined profile", |event| {
+            members.iter().map(|(request, _)| Entry::about(request, event.clone())).collect()
+        })?;
+        let shown = || profile.columns.iter().filter(|column| !column.masked);
+        let labels = members.iter().flat_map(|(request, dossier)| {
+            shown().flat_map(|column| self.column_labels(request, dossier, &column.name))
+        });
+        let listed: String =
+            members.iter().filter_map(|(request, _)| Some(format!("{} {}\n", request.id, request.digest?))).collect();
+        Ok(Batch {
+            feed: feed.to_owned(),
+            digest: Digest::of(listed),
+            left_out: pending.len() - requests.len(),
+            banner: self.site().labels.highest(labels.chain([self.site().feeds[feed].label.to_string()])).to_string(),
+            requests,
+            profile,
+        })
+    }
+
+    fn could_approve(&self, viewer: Viewer<'_>, request: &Request) -> bool {
+        let Viewer::Person(person) = viewer else { return true };
+        !request.is_by(person)
+            && Panel::empty(self.site(), request).is_ok_and(|panel| panel.admit(person, Verdict::Reject).is_ok())
+    }
+}
+
+/// What cannot be approved by anyone still waits for someone to reject it.
+fn awaits(viewer: Viewer<'_>, view: &RequestView) -> bool {
+    !matches!(viewer, Viewer::Person(_))
+        || view.blocked_on.is_some()
+        || view.approvals.as_ref().is_some_and(|approvals| approvals.yours.contains(&Verdict::Approve))
+}

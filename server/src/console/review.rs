@@ -1,0 +1,152 @@
+//! The reviewers' pages.
+
+use askama::Template;
+use axum::response::Response;
+use icelock_exporter::Sheet;
+use icelock_ledger::{Kind, RequestId, State, Verdict};
+use icelock_review::{Batch, Queue, RequestQuery, RequestView, Ruling, Signing};
+use icelock_trust::{Error, Result, Role, Severity, text};
+use serde::Deserialize;
+
+use super::chart::{self, Chart};
+use super::frame::{Frame, html};
+use super::words;
+use crate::call::Call;
+use crate::route::redirect;
+
+const REQUESTS_IN_A_PAGE: u64 = 50;
+const ROWS_IN_A_PAGE: usize = 1000;
+
+#[derive(Template)]
+#[template(path = "queue.html")]
+struct QueuePage {
+    frame: Frame,
+    queue: Queue,
+}
+
+#[derive(Template)]
+#[template(path = "requests.html")]
+struct RequestsPage {
+    frame: Frame,
+    query: RequestQuery,
+    requests: Vec<RequestView>,
+    older: Option<String>,
+}
+
+#[derive(Template)]
+#[template(path = "request.html")]
+struct RequestPage {
+    frame: Frame,
+    view: RequestView,
+    charts: Vec<Chart>,
+    /// One page of an export's rows: the number of the first, and of the next page if there is one.
+    rows: Option<(Sheet, usize, Option<usize>)>,
+}
+
+#[derive(Template)]
+#[template(path = "batch.html")]
+struct BatchPage {
+    frame: Frame,
+    batch: Batch,
+    /// Only some of the feed's, which no command can name.
+    is_selection: bool,
+}
+
+#[derive(Template)]
+#[template(path = "decided.html")]
+struct DecidedPage {
+    frame: Frame,
+    /// Where each now stands, or why it was not decided.
+    outcomes: Vec<(RequestId, Result<RequestView>)>,
+}
+
+#[derive(Deserialize)]
+struct RowsQuery {
+    page: Option<usize>,
+}
+
+pub fn queue(call: &Call<'_>) -> Result<Response> {
+    let person = call.caller()?.person;
+    if !person.is(Role::Reviewer) {
+        return Ok(redirect(if person.is(Role::Auditor) {
+            "/audit"
+        } else if person.is(Role::Operator) {
+            "/feeds"
+        } else {
+            "/requests"
+        }));
+    }
+    let queue = call.gate.queue(call.viewer()?)?;
+    let frame = Frame::new(
+        call,
+        "Waiting for you",
+        queue.groups.iter().flat_map(|group| &group.requests).flat_map(|view| &view.banner),
+    );
+    html(&QueuePage { frame, queue })
+}
+
+pub fn requests(call: &Call<'_>) -> Result<Response> {
+    let query = RequestQuery { limit: Some(REQUESTS_IN_A_PAGE), ..call.query()? };
+    let page = call.gate.list(call.viewer()?, &query)?;
+    let frame = Frame::new(call, "Requests", page.items.iter().flat_map(|view| &view.banner));
+    let older = page.older.map(|before| call.url_with("/requests", "before", &before));
+    html(&RequestsPage { frame, query, requests: page.items.into_iter().rev().collect(), older })
+}
+
+pub fn request(call: &Call<'_>) -> Result<Response> {
+    let (view, page) =
+        (call.gate.show(call.viewer()?, call.parameter()?)?, call.query::<RowsQuery>()?.page.unwrap_or(1).max(1));
+    let result = view.export.as_ref().and_then(|export| Some((export, export.result.as_ref()?)));
+    let charts = result
+        .filter(|(export, _)| export.document.is_none())
+        .map(|(export, sheet)| chart::of_result(sheet, export.dimensions.len()));
+    let rows = result.map(|(_, Sheet { columns, rows })| {
+        let first = (page - 1).saturating_mul(ROWS_IN_A_PAGE).min(rows.len());
+        let shown =
+            Sheet { columns: columns.clone(), rows: rows[first..].iter().take(ROWS_IN_A_PAGE).cloned().collect() };
+        (shown, first + 1, (first + ROWS_IN_A_PAGE < rows.len()).then(|| page + 1))
+    });
+    let title = format!("{} {}", if view.kind == Kind::Import { "Delivery" } else { "Export" }, view.id);
+    html(&RequestPage { frame: Frame::new(call, title, &view.banner), charts: charts.unwrap_or_default(), rows, view })
+}
+
+pub fn decide(call: &Call<'_>) -> Result<Response> {
+    let id = call.parameter()?;
+    decide_one(call, id, &call.field("digest")).map(|()| redirect(&format!("/requests/{id}")))
+}
+
+pub fn batch(call: &Call<'_>) -> Result<Response> {
+    let pairs = call.query_pairs();
+    let chosen = pairs.iter().filter(|(name, _)| name == "id").map(|(_, id)| id.parse()).collect::<Result<Vec<_>>>()?;
+    if chosen.is_empty() && pairs.iter().any(|(name, _)| name == "selected") {
+        return Err(Error::invalid("no delivery is selected").hint("tick those that you want to review together"));
+    }
+    let batch = call.gate.batch(call.viewer()?, call.parameter, &chosen)?;
+    let title = format!("{} of {}", text::counted(batch.requests.len(), "delivery"), batch.feed);
+    html(&BatchPage { frame: Frame::new(call, title, [&batch.banner]), batch, is_selection: !chosen.is_empty() })
+}
+
+/// Each is its own decision, on the digest that the page listed. One that is refused holds up no other.
+pub fn decide_batch(call: &Call<'_>) -> Result<Response> {
+    let mut outcomes = Vec::new();
+    for (_, item) in call.form().iter().filter(|(name, _)| name == "item") {
+        let (id, digest) = item.split_once(' ').unwrap_or_default();
+        let id = id.parse()?;
+        let standing = || call.gate.standing(Some(call.viewer()?), id)?.ok_or_else(|| id.unknown());
+        outcomes.push((id, decide_one(call, id, digest).and_then(|()| standing())));
+    }
+    let frame = Frame::new(
+        call,
+        "Your decisions",
+        outcomes.iter().flat_map(|(_, outcome)| outcome).flat_map(|view| &view.banner),
+    );
+    html(&DecidedPage { frame, outcomes })
+}
+
+fn decide_one(call: &Call<'_>, request: RequestId, digest: &str) -> Result<()> {
+    let (verdict, reason) = (call.field("verdict").parse()?, call.field("reason").replace("\r\n", "\n"));
+    call.gate.decide(
+        call.caller()?,
+        &Ruling { request, verdict, reason: &reason, digest: Some(digest.parse()?), signing: Signing::Site },
+    )
+}

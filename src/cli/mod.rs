@@ -1,0 +1,178 @@
+mod audit;
+mod requests;
+mod sender;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use icelock_ledger::{Kind, RequestId, State};
+use icelock_site::TableName;
+
+pub use self::audit::{AuditCommand, Format, ReportArgs, SearchArgs, TableCommand};
+pub use self::requests::{ApproveArgs, ExportArgs, FeedCommand, RejectArgs, WaiveArgs};
+pub use self::sender::{CheckArgs, ContractCommand, InspectionArgs, PackArgs, Sequence, VerifyArgs};
+
+const EXIT_STATUS: &str = "Exit status: 0 done; 1 refused; 2 wrong usage or configuration; 3 a fault worth retrying.
+New here? Run `icelock demo`.";
+
+/// The gate of an air-gapped Apache Iceberg lakehouse.
+///
+/// Signed deliveries come in through checks and review. Reviewed aggregates go out. Every step is on a ledger.
+#[derive(Parser)]
+#[command(name = "icelock", version, after_help = EXIT_STATUS)]
+pub struct Cli {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// The site's folder [default: the current one]
+    #[arg(long, global = true, env = "ICELOCK_SITE", value_name = "DIR")]
+    pub site: Option<PathBuf>,
+    /// Work through a site's server, from any machine. It needs --key
+    #[arg(long, global = true, env = "ICELOCK_SERVER", value_name = "URL")]
+    pub server: Option<String>,
+    /// Trust these certificates for --server, in place of the system's
+    #[arg(long, global = true, env = "ICELOCK_CA", value_name = "FILE")]
+    pub ca: Option<PathBuf>,
+    /// Use a --server on another machine without TLS
+    #[arg(long, global = true)]
+    pub allow_plain_http: bool,
+    /// Your private key, or its .pub file to sign through ssh-agent. Without it, you read as the site's administrator
+    #[arg(long, global = true, env = "ICELOCK_KEY", value_name = "FILE")]
+    pub key: Option<PathBuf>,
+    /// Print JSON on standard output
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Tell the whole story on generated data, and leave a site to try things on
+    Demo {
+        /// A new or empty folder [default: icelock-demo]
+        dir: Option<PathBuf>,
+        /// Then serve the console, and print a sign-in link for each person
+        #[arg(long)]
+        serve: bool,
+        /// Where to serve it [default: 127.0.0.1:8470, or any free port]
+        #[arg(long, value_name = "ADDR", requires = "serve")]
+        listen: Option<SocketAddr>,
+    },
+    /// Create what a site is missing. Overwrites nothing
+    Init {
+        /// The site's folder [default: --site]
+        dir: Option<PathBuf>,
+    },
+    /// Make an OpenSSH Ed25519 key pair: PATH and PATH.pub
+    Keygen {
+        path: PathBuf,
+        /// Ask for a passphrase that protects the private key
+        #[arg(long)]
+        passphrase: bool,
+    },
+    /// Work with contracts. Needs no site
+    #[command(subcommand)]
+    Contract(ContractCommand),
+    /// Check data files before sending them. Needs no site
+    Check(CheckArgs),
+    /// Write data files as a signed delivery. Needs no site
+    Pack(PackArgs),
+    /// Verify a delivery, a release, evidence or a report. Needs no site
+    Verify(VerifyArgs),
+    /// Watch the inbox, and serve the console and the API, until stopped
+    Serve {
+        /// Such as 0.0.0.0:8470 [default: `listen` under [console], or 127.0.0.1:8470]
+        #[arg(long, value_name = "ADDR")]
+        listen: Option<SocketAddr>,
+    },
+    /// Print a link that signs you in to the console, once
+    Login {
+        /// How long it can be used, up to 1h
+        #[arg(long = "for", value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
+        lifetime: Duration,
+    },
+    /// Print the OpenAPI document of the HTTP API. Needs no site
+    Openapi,
+    /// Make one pass over the inbox, or read complete media
+    Ingest {
+        /// Media, or a bag: judged at once, and left untouched
+        dir: Option<PathBuf>,
+        /// What is written on the media. It goes on the ledger
+        #[arg(long, value_name = "ID", requires = "dir")]
+        media_id: Option<String>,
+        /// Who brought it. It goes on the ledger
+        #[arg(long, value_name = "NAME", requires = "dir")]
+        brought_by: Option<String>,
+    },
+    /// Check quarantined deliveries again, after a contract or rule was corrected or a file came late
+    Recheck {
+        /// Such as I-12
+        #[arg(required_unless_present = "feed", conflicts_with = "feed")]
+        id: Option<RequestId>,
+        /// Every quarantined delivery of this feed whose number is still free
+        #[arg(long)]
+        feed: Option<String>,
+    },
+    /// Show each feed's last delivery, missing numbers, arrivals, refusals and lateness
+    Status,
+    /// Tell a feed's sender what became of their deliveries
+    #[command(subcommand)]
+    Feed(FeedCommand),
+    /// List what waits for your decision
+    Queue,
+    /// List requests
+    List {
+        /// checking, pending, quarantined, duplicate, approved, rejected, expired, published or released
+        #[arg(long)]
+        state: Option<State>,
+        /// import or export
+        #[arg(long)]
+        kind: Option<Kind>,
+        /// Only this feed's deliveries
+        #[arg(long)]
+        feed: Option<String>,
+        /// Only so many, the newest
+        #[arg(long, value_name = "N")]
+        limit: Option<u64>,
+    },
+    /// Show what was checked, with what result, what is in it, and who can still approve
+    Show {
+        /// Such as I-12 or E-3
+        id: RequestId,
+    },
+    /// Sign an approval. The last one that is needed publishes or releases
+    Approve(ApproveArgs),
+    /// Sign a rejection. One ends the request
+    Reject(RejectArgs),
+    /// Sign that one rule's match in one file is harmless. It takes two reviewers
+    Waive(WaiveArgs),
+    /// Ask for the release of declared metrics
+    Export(ExportArgs),
+    /// Follow rows back to the files that they came in, and on to releases
+    Trace {
+        /// As namespace.table
+        table: TableName,
+        /// 'COLUMN=A,B', 'COLUMN!=A', 'COLUMN>=A' or 'COLUMN<=A'. Can be repeated
+        #[arg(long = "where", value_name = "FILTER", required = true)]
+        filters: Vec<String>,
+    },
+    /// Run today's scan rules over what was published
+    Rescan {
+        /// Only this feed's deliveries
+        #[arg(long)]
+        feed: Option<String>,
+    },
+    /// Search and verify the ledger, and write evidence and reports
+    #[command(subcommand)]
+    Audit(AuditCommand),
+    /// Look at the tables
+    #[command(subcommand)]
+    Table(TableCommand),
+}
