@@ -26,7 +26,7 @@ pub use signing::{Presigned, Signing};
 pub use status::{DeliveryBrief, FeedStatus, Refusal};
 pub use tables::{SnapshotView, TableView};
 pub use view::{
-    ApprovalsView, Bar, Batch, ColumnView, DecisionView, Details, EarlierRelease, ExportView, FindingView, NamedSheet,
-    Page, ProfileView, Queue, RequestQuery, RequestView, Step, Usual, Waiting,
+    ApprovalsView, Bar, Batch, Choice, ColumnView, DecisionView, Details, EarlierRelease, ExportView, FindingView,
+    NamedSheet, Page, ProfileView, Queue, RequestQuery, RequestView, Step, Usual, Waiting,
 };
 pub use waive::Plea;

@@ -2,7 +2,7 @@
 
 use icelock_ledger::{Dossier, Entry, Kind, Request, RequestId};
 use icelock_site::{Feed, Site, TableName};
-use icelock_trust::{Error, Person, Result, Role};
+use icelock_trust::{Error, Person, Result, Role, text};
 
 use crate::Gate;
 
@@ -28,6 +28,20 @@ impl Gate {
             }
             _ => self.refuse(viewer, action, id.unknown()),
         }
+    }
+
+    pub(crate) fn visible_feed(&self, viewer: Viewer<'_>, name: &str, action: &str) -> Result<&Feed> {
+        let visible = || self.site().feeds.values().filter(|feed| viewer.sees_feed(feed));
+        visible().find(|feed| feed.name == name).map(Ok).unwrap_or_else(|| {
+            let unknown = Error::unknown(format!("there is no feed {:?} that you may see", text::clipped(name)));
+            self.refuse(viewer, action, unknown.hint(text::suggest(name, visible().map(|feed| feed.name.as_str()))))
+        })
+    }
+
+    /// What an export leaves out is as sensitive as its table's own rows.
+    pub(crate) fn sees_withheld(&self, viewer: Viewer<'_>, request: &Request) -> bool {
+        let mut feeds = request.table.iter().flat_map(|table| self.site().feeds_of(table));
+        !viewer.is_requester_of(request) && feeds.all(|feed| viewer.covers(self.site(), &feed.label.to_string()))
     }
 
     /// The labels that a column had when a request was checked, and has today. A viewer must cover them all.

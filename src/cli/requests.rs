@@ -15,6 +15,12 @@ pub struct ApproveArgs {
     /// Those that wait for you and have no warning, after one combined profile
     #[arg(long, requires = "feed")]
     pub clean: bool,
+    /// Only these among them
+    #[arg(long, value_name = "ID,ID", requires = "feed", conflicts_with = "id")]
+    pub only: Option<String>,
+    /// Without these
+    #[arg(long, value_name = "ID,ID", requires = "feed", conflicts_with = "id")]
+    pub except: Option<String>,
     /// Only show them, their profile and their digest
     #[arg(long, requires = "feed")]
     pub dry_run: bool,

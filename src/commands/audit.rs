@@ -35,6 +35,13 @@ pub fn trace(context: &Context, table: &TableName, filters: Vec<String>) -> Resu
 pub fn rescan(context: &Context, feed: Option<&str>) -> Result<Status> {
     let rescan = context.desk()?.rescan(feed)?;
     context.print(&rescan, render::rescan)?;
+    if !rescan.is_whole {
+        terminal::warning(
+            "deliveries above your clearance were not scanned",
+            "",
+            Some("have the administrator run this"),
+        );
+    }
     Ok(Status::refused_if(!rescan.matching.is_empty()))
 }
 

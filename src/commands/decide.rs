@@ -1,7 +1,7 @@
 //! What reviewers sign.
 
 use icelock_ledger::{RequestId, State, Verdict};
-use icelock_review::{Plea, RequestView};
+use icelock_review::{Choice, Plea, RequestView};
 use icelock_trust::{Digest, Error, Result, text};
 
 use super::requests::tell;
@@ -48,7 +48,10 @@ fn decide(context: &Context, id: RequestId, verdict: Verdict, reason: &str, dige
 /// Each is its own decision, on the digest that was listed. One that is refused holds up no other.
 fn approve_clean(context: &Context, arguments: &ApproveArgs, reason: &str) -> Result<Status> {
     let desk = context.desk()?;
-    let batch = desk.batch(arguments.feed.as_deref().unwrap_or_default())?;
+    let batch = desk.batch(
+        arguments.feed.as_deref().unwrap_or_default(),
+        &Choice { only: arguments.only.clone(), except: arguments.except.clone() },
+    )?;
     if arguments.dry_run {
         return context.print(&batch, render::batch).map(|()| Status::Done);
     } else if arguments.digest.is_some_and(|seen| seen != batch.digest) {

@@ -28,7 +28,14 @@ pub fn verify(context: &Context, VerifyArgs { path, signer, log }: &VerifyArgs) 
     let (signer, sent) = (PublicKey::read(signer)?, log.as_deref().map(SentLog::read).transpose()?);
     let (verifications, unlisted) = offline::verify(path, &signer, &context.monitor)?;
     let manifests = verifications.iter().map(|one| Verified::of(one, &signer)).collect::<Result<Vec<_>>>()?;
-    let verified = manifests.iter().all(|one| one.verified);
+    // A release shares its folder with others. Evidence and reports do not, and their summary is what people read.
+    let is_bundle = verifications
+        .iter()
+        .flat_map(|one| &one.files)
+        .chain(&unlisted)
+        .any(|name| name.rsplit('/').next() == Some("summary.html"));
+    let are_signed = manifests.iter().all(|one| one.verified);
+    let verified = are_signed && (!is_bundle || unlisted.is_empty());
     let reconciled: Option<Vec<Reconciled>> =
         sent.filter(|_| verified).map(|sent| reconcile(&verifications, &sent)).transpose()?;
 
@@ -39,10 +46,13 @@ pub fn verify(context: &Context, VerifyArgs { path, signer, log }: &VerifyArgs) 
     })?;
     for Verified { manifest, findings, .. } in manifests.iter().filter(|one| !one.verified) {
         let details = render::findings(findings, usize::MAX, "");
-        terminal::error_with_details(&format!("{manifest} is not verified"), &details, render::first_hint(findings));
+        let hint =
+            if is_bundle { Some("do not rely on this folder; ask for it again") } else { render::first_hint(findings) };
+        terminal::error_with_details(&format!("{manifest} is not verified"), &details, hint);
     }
-    for name in unlisted.iter().filter(|_| verified) {
-        terminal::warning(&format!("no manifest lists {name}, so nothing vouches for it"), "", None);
+    for name in unlisted.iter().filter(|_| are_signed) {
+        let tell = if verified { terminal::warning } else { terminal::error_with_details };
+        tell(&format!("no manifest lists {name}, so nothing vouches for it"), "", None);
     }
     let open = reconciled.iter().flatten().filter(|row| row.needs_action).count();
     if open > 0 {
@@ -61,10 +71,7 @@ impl<'a> Verified<'a> {
             (verification, verification.findings.clone());
         let evidence = match findings.is_empty().then(|| verify_evidence(verification, signer)).transpose() {
             Err(flaw) if flaw.kind == ErrorKind::Refused => {
-                findings.push(
-                    Finding::error(Check::Signature, flaw.message)
-                        .hint("do not rely on this evidence; ask for it again"),
-                );
+                findings.push(Finding::error(Check::Signature, flaw.message));
                 None
             }
             other => other?.flatten(),

@@ -5,6 +5,8 @@ version: 1.0.0
 status: active
 description:
   purpose: One row for each admission, one delivery for each month. The data is generated.
+slaProperties:
+  - {property: frequency, value: 31, unit: d}
 schema:
   - name: admissions
     properties:

@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use icelock_ledger::{Checkpoint, RequestId, SignIn, Verdict};
 use icelock_review::{
-    Audit, AuditEntry, AuditQuery, Batch, Bundle, Caller, FeedStatus, Gate, Plea, Queue, RequestQuery, RequestView,
-    Rescan, Ruling, Sending, Signing, SnapshotView, Span, TableView, Trace, Viewer, entries_as_lines,
+    Audit, AuditEntry, AuditQuery, Batch, Bundle, Caller, Choice, FeedStatus, Gate, Plea, Queue, RequestQuery,
+    RequestView, Rescan, Ruling, Sending, Signing, SnapshotView, Span, TableView, Trace, Viewer, entries_as_lines,
 };
 use icelock_server::{ExportBody, TraceBody, console_url, sign_in_link};
 use icelock_site::TableName;
@@ -61,8 +61,8 @@ impl Desk for Local {
         self.gate.standing(caller.as_ref().map(Caller::viewer), id).ok().flatten()
     }
 
-    fn batch(&self, feed: &str) -> Result<Batch> {
-        self.gate.batch(self.caller("approve")?.0.viewer(), feed, &[])
+    fn batch(&self, feed: &str, choice: &Choice) -> Result<Batch> {
+        self.gate.batch(self.caller("approve")?.0.viewer(), feed, choice)
     }
 
     fn decide(

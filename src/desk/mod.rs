@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use icelock_ledger::{Checkpoint, RequestId, Verdict};
 use icelock_review::{
-    Audit, AuditEntry, AuditQuery, Batch, Bundle, FeedStatus, Plea, Queue, RequestQuery, RequestView, Rescan, Sending,
-    SnapshotView, Span, TableView, Trace,
+    Audit, AuditEntry, AuditQuery, Batch, Bundle, Choice, FeedStatus, Plea, Queue, RequestQuery, RequestView, Rescan,
+    Sending, SnapshotView, Span, TableView, Trace,
 };
 use icelock_server::{ExportBody, TraceBody};
 use icelock_site::TableName;
@@ -25,7 +25,7 @@ pub trait Desk {
     fn show(&self, id: RequestId) -> Result<RequestView>;
     /// After a refusal, as much as may be told.
     fn standing(&self, id: RequestId) -> Option<RequestView>;
-    fn batch(&self, feed: &str) -> Result<Batch>;
+    fn batch(&self, feed: &str, choice: &Choice) -> Result<Batch>;
     fn decide(&self, id: RequestId, verdict: Verdict, reason: &str, digest: Option<Digest>) -> Result<RequestView>;
     fn waive(&self, plea: &Plea<'_>) -> Result<RequestView>;
     fn export(&self, ask: &ExportBody) -> Result<RequestView>;

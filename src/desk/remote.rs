@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use icelock_ledger::{Checkpoint, RequestId, Statement, Verdict, Waiver};
 use icelock_review::{
-    Audit, AuditEntry, AuditQuery, Batch, Bundle, FeedStatus, Plea, Presigned, Queue, RequestQuery, RequestView,
-    Rescan, Sending, SnapshotView, Span, TableView, Trace,
+    Audit, AuditEntry, AuditQuery, Batch, Bundle, Choice, FeedStatus, Plea, Presigned, Queue, RequestQuery,
+    RequestView, Rescan, Sending, SnapshotView, Span, TableView, Trace,
 };
 use icelock_server::{
     Client, DecisionBody, ExportBody, Me, ReportBody, RescanBody, TraceBody, VerifyBody, WaiverBody, path_part,
@@ -41,8 +41,8 @@ impl Desk for Client {
         self.show(id).ok()
     }
 
-    fn batch(&self, feed: &str) -> Result<Batch> {
-        self.get(&format!("/feeds/{}/batch", path_part(feed)), NOTHING)
+    fn batch(&self, feed: &str, choice: &Choice) -> Result<Batch> {
+        self.get(&format!("/feeds/{}/batch", path_part(feed)), choice)
     }
 
     fn decide(
@@ -124,8 +124,12 @@ impl Desk for Client {
         Bundle::from_tar(&self.download("/audit/report", span)?)
     }
 
-    fn send_report(&self, span: Span, sending: Sending) -> Result<RequestView> {
-        self.post("/audit/report", &ReportBody { span, sending })
+    fn send_report(
+        &self,
+        Span { since, until }: Span,
+        Sending { destination, purpose }: Sending,
+    ) -> Result<RequestView> {
+        self.post("/audit/report", &ReportBody { since, until, destination, purpose })
     }
 
     fn open_lineage(&self, span: &Span) -> Result<String> {

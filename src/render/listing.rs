@@ -16,7 +16,11 @@ pub fn requests(views: &[RequestView]) -> String {
                 let approvals = view.approvals.iter().map(|approvals| {
                     format!("{} of {}", approvals.given.len(), text::counted(approvals.needed, "approval"))
                 });
-                text::list(approvals.chain((warnings > 0).then(|| text::counted(warnings, "warning"))))
+                text::list(
+                    approvals
+                        .chain((warnings > 0).then(|| text::counted(warnings, "warning")))
+                        .chain(view.drift.clone()),
+                )
             }
             _ => String::new(),
         };

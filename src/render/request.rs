@@ -59,7 +59,14 @@ pub fn request(view: &RequestView) -> String {
         hints.extend(Some(hint).filter(|hint| !hints.contains(hint)));
     }
     let (export, profile) = (view.export.as_ref(), view.profile.as_ref());
-    let step = |step: &Step| [time(step.at), step.event.clone(), or_blank(step.actor.as_ref()), step.detail.clone()];
+    let step = |step: &Step| {
+        [
+            time(step.at),
+            step.event.clone(),
+            or_blank(step.actor.as_ref()),
+            step.detail.clone() + &or_blank(step.reason.as_ref().map(|reason| format!(": {reason}"))),
+        ]
+    };
     let all = [
         (
             "Errors",

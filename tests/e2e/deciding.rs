@@ -46,6 +46,13 @@ fn a_combined_profile_names_the_delivery_that_stands_out() {
     }
     let batch = site.json("approve --feed orders --clean --dry-run --key reviewer");
     assert_eq!(batch["profile"]["drift"], json!(["I-3: 40% fewer rows than usual (30 against 50)"]));
+    site.run("queue --key reviewer").prints("40% fewer rows");
+    let bars = Vec::from_iter(
+        batch["profile"]["columns"][0]["bars"].as_array().unwrap().iter().map(|bar| bar["rows"].as_u64().unwrap()),
+    );
+    assert!(bars.iter().all(|rows| *rows < 15) && bars[9] == 0, "{bars:?}");
+    site.run("approve --feed orders --clean --except I-3 --key reviewer --reason routine").exits(0);
+    assert_eq!(states(&site), ["published", "published", "pending", "published"]);
 }
 
 #[test]
@@ -62,6 +69,8 @@ fn an_export_shows_its_withheld_cells_and_earlier_releases_to_reviewers_only() {
     let served = site.serve();
     served.browser("reviewer").get("/requests/E-2").shows("hare").shows("<svg").shows("SELECT");
     served.browser("analyst").get("/requests/E-2").is(200).hides("hare").hides("south").hides("ithheld");
+    site.run("reject E-2 --key senior --reason `o'hare has 1`").exits(0);
+    site.run("show E-2 --key junior").exits(0).hides("o'hare");
 }
 
 #[test]
@@ -131,6 +140,7 @@ fn a_feed_can_demand_personal_signatures() {
         .as_str()
         .unwrap()
         .to_owned();
+    site.stage(&Parcel::new(2, orders(6..=9)));
     let served = site.serve();
     let (browser, command) = (
         served.browser("reviewer"),
@@ -138,7 +148,10 @@ fn a_feed_can_demand_personal_signatures() {
     );
     browser.get("/requests/I-1").shows(&command).hides("<textarea");
     browser.post("/requests/I-1", format!("verdict=approve&reason=r&digest={digest}")).is(403).shows("your own key");
-    assert_eq!(site.state("I-1"), "pending");
+    let page = browser.get("/feeds/orders/batch?selected=1&id=I-2").body;
+    let command = page.split_once("<pre>icelock ").unwrap().1.split_once("</pre>").unwrap().0;
+    site.run(&command.replace("KEY", "reviewer")).exits(0);
+    assert_eq!(states(&site), ["pending", "published"]);
 }
 
 #[test]

@@ -31,16 +31,25 @@ fn evidence_verifies_anywhere_and_holds_no_value() {
     drop(served);
     site.put("inbox", &Parcel::new(2, format!("{HEADER}walrus,north,1,C1,2024-01-01T00:00:00Z,\n")));
     site.put("inbox", &Parcel::new(3, "walrus").signed_by("stranger"));
+    site.put("inbox", &Parcel::new(4, "{\"walrus\": {\"id\": 1}}\n"));
     site.lose_patience();
     site.run("ingest").exits(1).says("walrus");
     site.json("export orders --by note --where note=walrus --to partner --purpose walrus --key analyst");
     site.release("E-1");
-    for (id, state) in [("I-1", "published"), ("I-2", "quarantined"), ("I-3", "quarantined"), ("E-1", "released")] {
+    for (id, state) in [
+        ("I-1", "published"),
+        ("I-2", "quarantined"),
+        ("I-3", "quarantined"),
+        ("I-4", "quarantined"),
+        ("E-1", "released"),
+    ] {
         site.run(&format!("audit evidence {id} --out {id} --key auditor")).exits(0);
         verify(&site, id).exits(0).prints(&format!("{id}, which is {state}"));
         assert!(!all_text(&site, id).contains("walrus"), "{id}");
     }
     assert_eq!(site.read("I-1/terms.txt"), site.read("contracts/orders.yaml"));
+    site.write("I-2/index.html", "");
+    verify(&site, "I-2").exits(1).says("no manifest lists index.html");
     site.run("verify I-1 --signer keys/senior.pub").exits(1);
     site.run("audit evidence I-1 --out I-1").exits(2).says("nothing is overwritten");
     site.run("audit evidence I-1 --out other --key senior").exits(1);
@@ -103,7 +112,8 @@ fn a_report_accounts_for_a_period_and_can_leave_through_review() {
         |name: &str| site.read("report/roles.csv").lines().find(|line| line.starts_with(name)).unwrap().ends_with(',');
     assert_eq!((still_held("senior,reviewer"), still_held("junior,reviewer")), (true, false));
     site.run("audit report --until 2020-01-01 --out before").exits(0);
-    assert_eq!(site.read("before/received.csv").lines().count(), 1);
+    assert_eq!(["received", "gaps"].map(|name| site.read(&format!("before/{name}.csv")).lines().count()), [1, 1]);
+    site.run("audit report --since 2021-01-01 --until 2020-01-01 --out never").exits(2);
 
     assert_eq!(site.json("audit report --since 1d --to partner --purpose yearly --key auditor")["state"], "pending");
     assert!(!all_text(&site, "outbox").contains("DVD-7"));
@@ -126,7 +136,7 @@ fn a_receipt_is_reconciled_with_the_senders_log() {
         .exits(0);
     };
     let reconciled = |export: &str, status: i32| {
-        site.json("feed receipt orders --to partner --key operator");
+        site.json("feed receipt orders --to partner --key both");
         site.release(export);
         let all = site
             .run("verify outbox/partner --signer keys/site.pub --log operator.sent.jsonl --json")
@@ -160,7 +170,12 @@ fn a_receipt_is_reconciled_with_the_senders_log() {
         json!([[1, "pending", false], [2, "pending", false], [3, "quarantined", false], [3, "pending", false]])
     );
     site.stage(&Parcel::new(4, orders(20..=21)));
-    assert_eq!(reconciled("E-3", 1)[4], json!([4, "not in the log", true]));
+    site.stage(&Parcel::new(5, orders(22..=23)).signed_by("both"));
+    site.edit("icelock.toml", "[\"operator\", \"trainee\", ", "[");
+    assert_eq!(
+        reconciled("E-3", 1).as_array().unwrap()[3..],
+        [json!([3, "pending", false]), json!([4, "not in the log", true])]
+    );
     site.run("feed receipt orders --to partner --key outsider").exits(1);
     site.run("verify lost --signer keys/operator.pub --log operator.sent.jsonl").exits(2).says("no receipt here");
 }

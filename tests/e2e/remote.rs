@@ -66,7 +66,9 @@ fn decisions_and_waivers_from_afar_bear_their_reviewers_own_signatures() {
 
     let waive = format!("waive I-2 --rule {rule} --reason harmless");
     served.run("senior", &waive).exits(0).says("Your waiver is signed");
+    served.run("reviewer", "show I-2").hides("harmless\n");
     assert_eq!(served.json("reviewer", &waive)["state"], "pending");
+    served.run("auditor", "show I-2").prints(": harmless\n");
     assert_eq!(served.json("reviewer", "reject I-2 --reason no")["state"], "rejected");
 
     assert_eq!(

@@ -58,6 +58,7 @@ fn a_row_is_traced_to_its_line_and_on_to_releases() {
 #[test]
 fn a_rescan_lists_what_now_matches_and_the_releases_that_read_it() {
     let (site, _) = with_releases();
+    site.run("rescan --feed nosuch").exits(1);
     site.run("rescan").exits(0).prints("0 of 2 published deliveries");
     site.write("rules/new.yar", "rule tusks { strings: $a = \"walrus\" condition: $a }");
     let rescan = site.run("rescan --key auditor --json").exits(1).hides("walrus").json();

@@ -116,7 +116,12 @@ def test_a_working_day(console, tmp_path_factory):
     released = (console.root / "outbox/health-board/health-board-000002.csv").read_text()
     assert released.splitlines() == [row.replace("\t", ",") for row in shown]
 
+    (console.root / "june.csv").write_text((console.root / "sender/2025-04.csv").read_text().replace(",3,", ",3.5,", 1))
+    headers = ["--feed", "admissions", "--sequence", 7, "--label", "CONFIDENTIAL"]
+    console.run("pack", *headers, "--key", "people/operator", "--out", "disk", "june.csv")
+    console.run("ingest", "disk", status=1)
     operator = console.enter("operator")
+    expect(operator.get_by_text("nights [masked] is not an integer")).to_be_visible()
     console.picture(operator, "feeds")
 
     auditor = console.enter("auditor")
@@ -154,7 +159,7 @@ def test_several_deliveries_are_decided_together(console):
     page.get_by_label("Select I-7").check()
     page.get_by_role("button", name="Review the selected together").click()
     expect(page.get_by_text("2,400")).to_have_count(1)
-    decide(page, "Approve all 2", "routine")
+    decide(page, "Approve these", "routine")
     expect(page.get_by_text("published")).to_have_count(2)
     assert console.table("hospital.admissions").scan().to_arrow().num_rows == 4800
 

@@ -45,6 +45,8 @@ pub struct Finding {
     pub file: Option<String>,
     pub line: Option<u64>,
     pub column: Option<String>,
+    /// The column's name is the sender's own text, which may well be a value that landed in the header.
+    pub is_undeclared: bool,
     /// Of a match, in bytes from the start of the file.
     pub offset: Option<u64>,
     /// The rule that matched, by the name under which it can be waived. Nothing else can be.
@@ -75,6 +77,7 @@ impl Finding {
             file: None,
             line: None,
             column: None,
+            is_undeclared: false,
             offset: None,
             rule: None,
             file_digest: None,

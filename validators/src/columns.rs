@@ -64,10 +64,10 @@ pub fn match_columns(contract: &Contract, limits: &Limits, names: &[&str]) -> Re
 }
 
 pub fn undeclared<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Finding {
-    Finding::error(Check::Contract, "this column is not in the contract").in_column(text::clipped(name)).hint(
-        match text::nearest(name, candidates) {
+    Finding { is_undeclared: true, ..Finding::error(Check::Contract, "this column is not in the contract") }
+        .in_column(text::clipped(name))
+        .hint(match text::nearest(name, candidates) {
             Some(meant) => format!("did you mean `{meant}`?"),
             None => "remove the column, or have it added to the contract".to_owned(),
-        },
-    )
+        })
 }

@@ -44,28 +44,28 @@ pub struct Bound {
 
 impl Profile {
     /// Columns are matched by name.
-    pub fn add(&mut self, other: &Self) {
-        self.rows += other.rows;
-        for column in &other.columns {
-            match self.columns.iter_mut().find(|own| own.name == column.name) {
+    pub fn sum(parts: &[Self]) -> Self {
+        let mut sum = Self { rows: parts.iter().map(|part| part.rows).sum(), ..Self::default() };
+        let all_columns = || parts.iter().flat_map(|part| &part.columns);
+        for column in all_columns() {
+            match sum.columns.iter_mut().find(|own| own.name == column.name) {
                 Some(own) => own.add(column),
-                None => self.columns.push(column.clone()),
+                None => sum.columns.push(column.clone()),
             }
         }
-        let is_alike =
-            self.columns.iter().map(|column| &column.name).eq(other.columns.iter().map(|column| &column.name));
-        self.sample.extend(
-            other
-                .sample
-                .iter()
-                .filter(|_| is_alike)
-                .take(if self.sample.is_empty() { SAMPLE_ROWS } else { 1 })
-                .cloned()
-                .collect::<Vec<_>>(),
-        );
-        if self.sample.len() > SAMPLE_ROWS {
-            self.sample.remove(0);
+        // Only over the final range: binned again at each step, the values of a serial number pile up in the last bin.
+        for own in sum.columns.iter_mut().filter(|_| parts.len() > 1) {
+            let name = own.name.clone();
+            own.fill_bins(all_columns().filter(|column| column.name == name).flat_map(ColumnProfile::weighted_bins));
         }
+        let is_alike = |part: &&Self| {
+            sum.columns.iter().map(|column| &column.name).eq(part.columns.iter().map(|column| &column.name))
+        };
+        let rows = Vec::from_iter(parts.iter().filter(is_alike).flat_map(|part| &part.sample));
+        let wanted = SAMPLE_ROWS.min(rows.len());
+        // Spread over the parts, and over the places within a part.
+        sum.sample = (0..wanted).map(|n| rows[n * rows.len() / wanted + n % (rows.len() / wanted)].clone()).collect();
+        sum
     }
 }
 
@@ -78,7 +78,6 @@ impl ColumnProfile {
     }
 
     fn add(&mut self, other: &Self) {
-        let weighted = [self.weighted_bins(), other.weighted_bins()].concat();
         self.nulls += other.nulls;
         self.sketch.add(&other.sketch);
         self.range = match (self.range.take(), other.range.clone()) {
@@ -92,7 +91,6 @@ impl ColumnProfile {
             own
         });
         self.values.take_if(|values| values.len() > MOST_VALUES);
-        self.fill_bins(weighted);
     }
 
     fn span(&self) -> Option<(f64, f64)> {

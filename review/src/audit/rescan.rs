@@ -9,6 +9,8 @@ use crate::{FindingView, Gate, Release, Viewer};
 pub struct Rescan {
     pub rules_digest: Digest,
     pub deliveries: u64,
+    /// Otherwise some are above the viewer's clearance, and were not scanned.
+    pub is_whole: bool,
     pub matching: Vec<Rescanned>,
 }
 
@@ -26,6 +28,7 @@ impl Gate {
     /// Runs today's scanners over the vault's copy of each published delivery that the viewer may see.
     pub fn rescan(&self, viewer: Viewer<'_>, feed: Option<&str>) -> Result<Rescan> {
         self.require_auditor(viewer, "rescan")?;
+        feed.map(|feed| self.visible_feed(viewer, feed, "rescan")).transpose()?;
         let rules = self.configuration.rules()?;
         self.begin_writing()?;
         let filter = RequestFilter {
@@ -34,15 +37,18 @@ impl Gate {
             channel: feed.map(str::to_owned),
             ..RequestFilter::default()
         };
-        let published = Vec::from_iter(
-            self.ledger
-                .read()?
-                .requests(&filter)?
-                .into_iter()
-                .filter(|request| viewer.sees_request(self.site(), request)),
-        );
-        let mut rescan =
-            Rescan { rules_digest: rules.digest, deliveries: published.len() as u64, matching: Vec::new() };
+        let (published, hidden): (Vec<_>, Vec<_>) = self
+            .ledger
+            .read()?
+            .requests(&filter)?
+            .into_iter()
+            .partition(|request| viewer.sees_request(self.site(), request));
+        let mut rescan = Rescan {
+            rules_digest: rules.digest,
+            deliveries: published.len() as u64,
+            is_whole: hidden.is_empty(),
+            matching: Vec::new(),
+        };
         for request in published {
             let findings = Vec::from_iter(
                 self.landing().rescan(&request, rules)?.into_iter().map(|finding| FindingView::new(finding, |_| false)),

@@ -169,7 +169,12 @@ pub(crate) type Period = (Option<DateTime<Utc>>, Option<DateTime<Utc>>);
 
 /// Its end is excluded.
 pub(crate) fn period(since: Option<&str>, until: Option<&str>) -> Result<Period> {
-    Ok((since.map(|text| moment(text, 0)).transpose()?, until.map(|text| moment(text, 1)).transpose()?))
+    match (since.map(|text| moment(text, 0)).transpose()?, until.map(|text| moment(text, 1)).transpose()?) {
+        (Some(since), Some(until)) if until < since => {
+            Err(Error::invalid("the period ends before it begins").hint("swap `since` and `until`"))
+        }
+        period => Ok(period),
+    }
 }
 
 /// A bare date means its start, plus `days`.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use icelock_exporter::Sheet;
 use icelock_ledger::{Dossier, Entry, Event, Recorded, Request, RequestId, Search, Session};
 use icelock_trust::text::{self, or_blank};
-use icelock_trust::{Check, Digest, Finding, MANIFEST_SUFFIX, Result, SIGNATURE_SUFFIX};
+use icelock_trust::{Check, Digest, Error, Finding, MANIFEST_SUFFIX, Result, SIGNATURE_SUFFIX};
 use serde::{Deserialize, Serialize};
 
 use super::{Bundle, FORMAT, Summary, pretty};
@@ -35,6 +35,13 @@ impl Gate {
     pub fn evidence(&self, viewer: Viewer<'_>, id: RequestId) -> Result<Bundle> {
         self.require_auditor(viewer, "audit evidence")?;
         let request = self.visible(viewer, id, "audit evidence")?;
+        if viewer.is_requester_of(&request) {
+            let refusal =
+                Error::refused(format!("you asked for {id}, and its evidence tells whether cells were withheld"));
+            return self.refuse(viewer, "audit evidence", refusal.hint("have another auditor write it"));
+        } else if request.digest.is_none() {
+            return Err(Error::refused(format!("{id} is still being checked")).hint("ask again once it has a verdict"));
+        }
         self.record_view(viewer, "its evidence", |event| vec![Entry::about(&request, event)])?;
         let mut session = self.ledger.read()?;
         let dossier = session.dossier(&request)?;

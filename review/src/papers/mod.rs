@@ -36,6 +36,7 @@ pub struct Bundle {
 
 /// Where a document is to go, through review.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Sending {
     pub destination: String,
     pub purpose: String,

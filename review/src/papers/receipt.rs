@@ -12,9 +12,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Sending;
-use crate::{Caller, Gate};
+use crate::{Caller, FindingView, Gate};
 
-const COLUMNS: [&str; 5] = ["sequence", "manifest", "received_at", "state", "reasons"];
+const COLUMNS: [&str; 6] = ["sequence", "manifest", "received_at", "state", "reasons", "signer"];
 const MISSING: &str = "missing";
 
 /// One manifest that was sent or received, and what became of it.
@@ -34,14 +34,7 @@ impl Gate {
     /// Asks for a release of a feed's states and gaps, with reasons that quote nothing.
     pub fn receipt(&self, caller: &Caller<'_>, feed: &str, sending: &Sending) -> Result<RequestId> {
         let viewer = caller.viewer();
-        let Some(feed) = self.site().feeds.get(feed).filter(|feed| viewer.sees_feed(feed)) else {
-            return self.refuse(
-                viewer,
-                "feed receipt",
-                Error::unknown(format!("there is no feed {:?} that you may see", text::clipped(feed)))
-                    .hint("`icelock status` shows yours"),
-            );
-        };
+        let feed = self.visible_feed(viewer, feed, "feed receipt")?;
         let gaps = self.feed_status(feed)?.missing;
         let mut session = self.ledger.read()?;
         let mut requests = session.requests(&RequestFilter {
@@ -49,9 +42,7 @@ impl Gate {
             channel: Some(feed.name.clone()),
             ..RequestFilter::default()
         })?;
-        requests.retain(|request| {
-            viewer.sees_request(self.site(), request) && request.by.as_ref().is_some_and(|by| feed.signers.contains(by))
-        });
+        requests.retain(|request| viewer.sees_request(self.site(), request) && request.by.is_some());
         let mut rows = Vec::new();
         for request in &requests {
             let (manifest, reasons) =
@@ -62,6 +53,7 @@ impl Gate {
                 text::time(request.created_at),
                 request.state.to_string(),
                 reasons,
+                or_blank(request.by_key.map(|key| key.fingerprint())),
             ]);
         }
         drop(session);
@@ -72,6 +64,7 @@ impl Gate {
                 String::new(),
                 MISSING.to_owned(),
                 format!("nothing has passed the checks under the numbers {first} to {last}"),
+                String::new(),
             ]
         };
         let document = Document {
@@ -90,13 +83,16 @@ impl Gate {
 
 /// The check, the place and the problem. That of a scan or a label could name one of the site's rules, or a marking that was found.
 fn reasons(session: &mut Session<'_>, request: &Request) -> Result<String> {
-    if request.state != State::Quarantined {
-        return Ok(String::new());
+    match request.state {
+        State::Quarantined => {}
+        State::Checking => return Ok("it had not arrived whole, or was still being checked".to_owned()),
+        _ => return Ok(String::new()),
     }
     let findings = session.dossier(request)?.findings;
     let reason = |finding: &Finding| {
+        let finding = FindingView::new(finding.clone(), |_| false);
         let place = [finding.line.map(|line| format!("line {line}")), finding.column.clone()];
-        let problem = Some(finding.problem.clone()).filter(|_| !matches!(finding.check, Check::Scan | Check::Label));
+        let problem = Some(finding.message).filter(|_| !matches!(finding.check, Check::Scan | Check::Label));
         format!(
             "{}: {}",
             finding.check,
@@ -135,10 +131,11 @@ pub fn reconcile(releases: &[Verification], log: &[Sent]) -> Result<Vec<Reconcil
 }
 
 fn reconcile_feed(feed: &str, sheet: Sheet, asked_at: Option<DateTime<Utc>>, log: &[Sent]) -> Result<Vec<Reconciled>> {
-    let mut received = BTreeMap::<Digest, Reconciled>::new();
+    let (mut received, mut signers) = (BTreeMap::<Digest, Reconciled>::new(), BTreeMap::new());
     for row in sheet.rows {
-        let Ok([sequence, Some(manifest), _, Some(state), reasons]) = <[_; 5]>::try_from(row) else { continue };
+        let Ok([sequence, Some(manifest), _, Some(state), reasons, signer]) = <[_; 6]>::try_from(row) else { continue };
         let digest = manifest.parse()?;
+        signers.insert(digest, signer);
         if state != State::Duplicate.as_str() || !received.contains_key(&digest) {
             received.insert(
                 digest,
@@ -153,7 +150,8 @@ fn reconcile_feed(feed: &str, sheet: Sheet, asked_at: Option<DateTime<Utc>>, log
             );
         }
     }
-    let has_failed = |state: &str| [State::Quarantined.as_str(), State::Rejected.as_str()].contains(&state);
+    let has_failed =
+        |state: &str| [State::Quarantined, State::Rejected, State::Checking].map(State::as_str).contains(&state);
     let settled =
         BTreeSet::from_iter(received.values().filter(|row| !has_failed(&row.state)).filter_map(|row| row.sequence));
     let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
@@ -179,7 +177,9 @@ fn reconcile_feed(feed: &str, sheet: Sheet, asked_at: Option<DateTime<Utc>>, log
             ..row
         });
     }
-    all.extend(received.into_values().map(|row| Reconciled {
+    // A log is one key's. What the feed's other signers sent is not missing from it.
+    let own = BTreeSet::from_iter(seen.iter().filter_map(|digest| signers.get(digest)));
+    all.extend(received.into_iter().filter(|(digest, _)| own.contains(&signers[digest])).map(|(_, row)| Reconciled {
         reasons: Some(format!("the site has it as {}", row.state)),
         state: "not in the log".to_owned(),
         needs_action: true,

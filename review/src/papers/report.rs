@@ -1,6 +1,6 @@
 //! A period's whole traffic, reconciled.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
 use icelock_exporter::{Document, Sheet};
@@ -15,6 +15,7 @@ use crate::audit::period;
 use crate::{Caller, Gate, Viewer};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Span {
     /// `2026-03-01`, `2026-03-01T08:00:00Z`, or `7d` for that long ago.
     pub since: Option<String>,
@@ -29,7 +30,9 @@ struct Reporter<'a> {
     session: Session<'a>,
     within: Search,
     labels: Vec<String>,
-    hidden: usize,
+    hidden: BTreeSet<Option<RequestId>>,
+    /// Each feed's highest sequence number in the period.
+    highest: BTreeMap<String, u64>,
 }
 
 impl Gate {
@@ -59,23 +62,35 @@ impl Gate {
         self.begin_writing()?;
         self.record_view(viewer, "an audit report", |event| vec![Entry::new(event)])?;
         let feeds = self.status(viewer)?;
-        let gaps = feeds.iter().flat_map(|feed| {
-            feed.missing.iter().map(|[first, last]| [feed.feed.clone(), first.to_string(), last.to_string()])
-        });
         let (within, labels) =
             (Search { since, until, ..Search::default() }, feeds.iter().map(|feed| feed.label.clone()).collect());
-        let mut reporter = Reporter { gate: self, viewer, session: self.ledger.read()?, within, labels, hidden: 0 };
+        let mut reporter = Reporter {
+            gate: self,
+            viewer,
+            session: self.ledger.read()?,
+            within,
+            labels,
+            hidden: BTreeSet::new(),
+            highest: BTreeMap::new(),
+        };
         let (received, mut totals) = reporter.received()?;
-        totals.push(("deliveries above the writer's clearance".to_owned(), reporter.hidden));
+        // A gap belongs to the periods in which a later number came.
+        let has_passed_over = |feed: &str, gap: u64| reporter.highest.get(feed).is_some_and(|highest| gap <= *highest);
+        let gaps = Vec::from_iter(feeds.iter().flat_map(|feed| {
+            let known = feed.missing.iter().filter(|[first, _]| has_passed_over(&feed.feed, *first));
+            known.map(|[first, last]| [feed.feed.clone(), first.to_string(), last.to_string()])
+        }));
         let sheets = [
             ("received", received),
             ("releases", reporter.releases()?),
+            ("exports", reporter.exports()?),
             ("gaps", Sheet::new(["feed", "first", "last"], gaps)),
             ("waivers", reporter.waivers()?),
             ("unclaimed", reporter.unclaimed()?),
             ("roles", reporter.roles()?),
         ];
-        totals.extend([1, 4].map(|sheet| (sheets[sheet].0.to_owned(), sheets[sheet].1.rows.len())));
+        totals.extend(sheets[1..6].iter().map(|(name, sheet)| ((*name).to_owned(), sheet.rows.len())));
+        totals.push(("requests left out, as above the writer's clearance".to_owned(), reporter.hidden.len()));
         let totals = (
             "totals",
             Sheet::new(["what", "count"], totals.into_iter().map(|(what, count)| [what, count.to_string()])),
@@ -104,7 +119,7 @@ impl Reporter<'_> {
                     self.labels.extend(request.label.clone());
                     visible.push((recorded, request));
                 }
-                _ => self.hidden += 1,
+                _ => drop(self.hidden.insert(recorded.entry.request)),
             }
         }
         Ok(visible)
@@ -114,6 +129,9 @@ impl Reporter<'_> {
     fn received(&mut self) -> Result<(Sheet, Vec<(String, usize)>)> {
         let (received, mut rows) = (self.requests("received")?, Vec::new());
         for (recorded, request) in &received {
+            if let Some((feed, sequence)) = request.feed.clone().zip(request.sequence) {
+                self.highest.entry(feed).and_modify(|highest| *highest = sequence.max(*highest)).or_insert(sequence);
+            }
             let history = self.session.history(request.id)?;
             let failed = history.iter().rev().find_map(|step| {
                 if let Event::Quarantined { failed, .. } = &step.entry.event { Some(text::list(failed)) } else { None }
@@ -195,6 +213,24 @@ impl Reporter<'_> {
                 "file",
             ],
             rows,
+        ))
+    }
+
+    /// All that was asked for, with the state that it has now.
+    fn exports(&mut self) -> Result<Sheet> {
+        let row = |(Recorded { time, .. }, request): (Recorded, Request)| {
+            [
+                request.id.to_string(),
+                text::time(time),
+                or_blank(request.destination),
+                or_blank(request.by),
+                text::list(&request.metrics),
+                request.state.to_string(),
+            ]
+        };
+        Ok(Sheet::new(
+            ["id", "asked_at", "destination", "requester", "metrics", "state"],
+            self.requests("requested")?.into_iter().map(row),
         ))
     }
 

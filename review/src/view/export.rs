@@ -82,15 +82,9 @@ impl Gate {
         let has_rows = has_result && depth == Depth::Whole;
         let more: Vec<(String, String)> =
             export.more.filter(|_| has_rows).map(|more| session.annex(&more)).transpose()?.unwrap_or_default();
-        // A withheld cell is as sensitive as the table's own rows.
-        let sees_table = request
-            .table
-            .iter()
-            .flat_map(|table| self.site().feeds_of(table))
-            .all(|feed| viewer.covers(self.site(), &feed.label.to_string()));
         let withheld = export
             .withheld
-            .filter(|_| has_rows && !is_requester && sees_table)
+            .filter(|_| has_rows && self.sees_withheld(viewer, request))
             .map(|withheld| session.annex(&withheld))
             .transpose()?;
         let (metrics, dimensions, filters) = asked(&question);

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use icelock_ledger::{Entry, Kind, Panel, Request, RequestFilter, RequestId, State, Verdict};
-use icelock_trust::{Digest, Error, Result, text};
+use icelock_trust::{Digest, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::drift::profile_of;
 use super::request::Depth;
 use super::{ProfileView, RequestView};
 use crate::{Gate, Viewer};
@@ -33,6 +34,14 @@ pub struct RequestQuery {
     pub before: Option<RequestId>,
     /// Only so many, the newest.
     pub limit: Option<u64>,
+}
+
+/// Which of a feed's clean deliveries. Each is a list like `I-3,I-4`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Choice {
+    pub only: Option<String>,
+    pub except: Option<String>,
 }
 
 /// What waits for one reviewer, by feed and destination, the longest wait first.
@@ -116,14 +125,32 @@ impl Gate {
         let (share, mut queue) = ((SHOWN_IN_A_QUEUE / groups.len().max(1)).max(5), Vec::new());
         for ((kind, name), pending) in groups {
             let mut group = Waiting { kind, name, requests: Vec::new(), more: pending.len() };
+            let baseline = pending
+                .first()
+                .filter(|_| kind == Kind::Import)
+                .map(|first| self.baseline(&mut session, viewer, first))
+                .transpose()?;
             for request in &pending {
                 if group.requests.len() == share {
                     break;
                 }
                 group.more -= 1;
-                group.requests.extend(
-                    Some(self.view(&mut session, viewer, request, Depth::Brief)?).filter(|view| awaits(viewer, view)),
-                );
+                let mut view = self.view(&mut session, viewer, request, Depth::Brief)?;
+                if let Some(baseline) = &baseline {
+                    let dossier = session.dossier(request)?;
+                    let all = || {
+                        baseline
+                            .requests()
+                            .iter()
+                            .map(|(request, dossier)| (request, dossier))
+                            .chain([(request, &dossier)])
+                    };
+                    let is_open = |column: &str| {
+                        all().all(|(request, dossier)| self.column_labels(request, dossier, column).is_empty())
+                    };
+                    view.details.drift = baseline.drift(&profile_of(&mut session, &dossier)?, is_open);
+                }
+                group.requests.extend(Some(view).filter(|view| awaits(viewer, view)));
             }
             queue.extend(Some(group).filter(|group| !group.requests.is_empty()));
         }
@@ -131,17 +158,13 @@ impl Gate {
         Ok(Queue { groups: queue })
     }
 
-    /// Those among `chosen`, or all if none is, that the viewer can approve and that have no warning.
-    pub fn batch(&self, viewer: Viewer<'_>, feed: &str, chosen: &[RequestId]) -> Result<Batch> {
-        if !self.site().feeds.get(feed).is_some_and(|feed| viewer.sees_feed(feed)) {
-            let known = self.site().feeds.values().filter(|feed| viewer.sees_feed(feed)).map(|feed| feed.name.as_str());
-            return self.refuse(
-                viewer,
-                "batch",
-                Error::unknown(format!("there is no feed {:?} that you may see", text::clipped(feed)))
-                    .hint(text::suggest(feed, known)),
-            );
-        }
+    /// The chosen ones that the viewer can approve and that have no warning.
+    pub fn batch(&self, viewer: Viewer<'_>, feed: &str, choice: &Choice) -> Result<Batch> {
+        let ids = |list: &Option<String>| {
+            list.iter().flat_map(|list| list.split(',')).map(|id| id.trim().parse()).collect::<Result<Vec<RequestId>>>()
+        };
+        let (only, except) = (ids(&choice.only)?, ids(&choice.except)?);
+        self.visible_feed(viewer, feed, "batch")?;
         let filter = RequestFilter {
             state: Some(State::Pending),
             kind: Some(Kind::Import),
@@ -152,9 +175,15 @@ impl Gate {
         let pending = Vec::from_iter(
             session.requests(&filter)?.into_iter().filter(|request| viewer.sees_request(self.site(), request)),
         );
-        for request in pending.iter().filter(|request| chosen.is_empty() || chosen.contains(&request.id)) {
+        for request in pending
+            .iter()
+            .filter(|request| (only.is_empty() || only.contains(&request.id)) && !except.contains(&request.id))
+        {
+            if requests.len() == LARGEST_BATCH {
+                break;
+            }
             let view = self.view(&mut session, viewer, request, Depth::Brief)?;
-            if view.is_clean() && awaits(viewer, &view) && requests.len() < LARGEST_BATCH {
+            if view.is_clean() && awaits(viewer, &view) {
                 members.push((request.clone(), session.dossier(request)?));
                 requests.push(view);
             }

@@ -1,5 +1,6 @@
 //! Requests as one viewer may see them. These types are also the JSON that programs read.
 
+mod drift;
 mod export;
 mod listing;
 mod profile;
@@ -13,7 +14,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::export::{EarlierRelease, ExportView, NamedSheet};
-pub use self::listing::{Batch, Page, Queue, RequestQuery, Waiting};
+pub use self::listing::{Batch, Choice, Page, Queue, RequestQuery, Waiting};
 pub use self::profile::{Bar, ColumnView, ProfileView, Usual};
 
 /// A field that does not apply, or that the viewer may not see, is null or empty.
@@ -58,6 +59,8 @@ pub struct Details {
     /// Those that were in force when it was checked. While it is quarantined, all that someone has signed.
     pub waivers: Vec<Waived>,
     pub export: Option<ExportView>,
+    /// In a queue: how it differs from earlier deliveries, in the columns that are not classified.
+    pub drift: Vec<String>,
     /// Not in lists, and nor are the two below.
     pub profile: Option<ProfileView>,
     /// The rows on the table's main today.
@@ -109,13 +112,17 @@ pub struct Step {
     pub event: String,
     pub actor: Option<String>,
     pub detail: String,
+    /// Of a waiver.
+    pub reason: Option<String>,
 }
 
 impl FindingView {
     /// Values are masked unless `may_see` holds for each column that they come from.
     pub fn new(finding: Finding, may_see: impl Fn(&str) -> bool) -> Self {
-        let message = finding.message(may_see);
-        let Finding { check, severity, file, line, column, rule, file_digest, hint, count, .. } = finding;
+        let message = finding.message(&may_see);
+        let Finding { check, severity, file, line, column, is_undeclared, rule, file_digest, hint, count, .. } =
+            finding;
+        let column = column.map(|name| if is_undeclared && !may_see(&name) { "[masked]".to_owned() } else { name });
         Self { check, severity, message, file, line, column, rule, file_digest, hint, count }
     }
 

@@ -1,6 +1,8 @@
 //! One request, put together for one viewer.
 
-use icelock_ledger::{Dossier, Entry, Event, Panel, Recorded, Request, RequestId, Search, Session, State, Verdict};
+use icelock_ledger::{
+    Dossier, Entry, Event, Kind, Panel, Recorded, Request, RequestId, Search, Session, State, Verdict,
+};
 use icelock_trust::{Check, Finding, Result, Role};
 
 use super::{ApprovalsView, DecisionView, Details, FindingView, RequestView, Step};
@@ -66,14 +68,18 @@ impl Gate {
         history.retain(|recorded| recorded.entry.event.is_step());
         self.add_history(session, viewer, request, &history, &mut details)?;
         if depth == Depth::Whole {
-            let step = |Recorded { position, time, entry, .. }: Recorded| Step {
-                position,
-                at: time,
-                event: entry.event.name().to_owned(),
-                detail: describe(&entry, None),
-                actor: entry.actor,
-            };
-            details.timeline = history.into_iter().map(step).collect();
+            let is_blind = request.state == State::Quarantined
+                && matches!(viewer, Viewer::Person(person) if person.is(Role::Reviewer));
+            for Recorded { position, time, entry, .. } in history {
+                let reason = match &entry.event {
+                    Event::Waived(waiver) if !is_blind || viewer.name() == entry.actor.as_deref() => {
+                        Some(session.annex(&waiver.reason)?)
+                    }
+                    _ => None,
+                };
+                let (event, detail) = (entry.event.name().to_owned(), describe(&entry, None));
+                details.timeline.push(Step { position, at: time, event, detail, reason, actor: entry.actor });
+            }
         }
         if request.state == State::Pending {
             match Panel::convene(self.site(), request, session) {
@@ -107,9 +113,16 @@ impl Gate {
         for Recorded { entry, time, .. } in history {
             match &entry.event {
                 Event::Decided(decision) => {
-                    // An approval's reason may well speak of withheld cells. A rejection's is meant for the requester.
-                    let is_hidden =
-                        is_yet_to_judge || (viewer.is_requester_of(request) && decision.verdict == Verdict::Approve);
+                    // A reason may well speak of withheld cells. A rejection's is meant for the requester, though.
+                    let is_hidden = is_yet_to_judge
+                        || match viewer.is_requester_of(request) {
+                            true => decision.verdict == Verdict::Approve,
+                            false => {
+                                request.id.kind == Kind::Export
+                                    && !self.sees_withheld(viewer, request)
+                                    && viewer.name() != entry.actor.as_deref()
+                            }
+                        };
                     details.decisions.push(DecisionView {
                         by: entry.actor.clone(),
                         verdict: decision.verdict,

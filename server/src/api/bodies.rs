@@ -2,7 +2,7 @@
 
 use icelock_exporter::{Ask, Filter};
 use icelock_ledger::Verdict;
-use icelock_review::{Presigned, Sending, Span};
+use icelock_review::Presigned;
 use icelock_trust::{Digest, Result, Role};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -89,11 +89,12 @@ pub struct VerifyBody {
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct ReportBody {
-    #[serde(flatten)]
-    pub span: Span,
-    #[serde(flatten)]
-    pub sending: Sending,
+    pub since: Option<String>,
+    pub until: Option<String>,
+    pub destination: String,
+    pub purpose: String,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

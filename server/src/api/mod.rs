@@ -92,7 +92,7 @@ fn feeds_and_tables() -> Vec<Route> {
         Route::get(
             "/api/v1/feeds/{feed}/batch",
             "Its deliveries that I can approve and that have no warning",
-            |call, Nothing {}| call.gate.batch(call.viewer()?, call.parameter, &[]).map(Json),
+            |call, choice| call.gate.batch(call.viewer()?, call.parameter, &choice).map(Json),
         ),
         Route::post("/api/v1/feeds/{feed}/receipt", "Ask for the release of a receipt", |call, sending: Sending| {
             standing(call, call.gate.receipt(call.caller()?, call.parameter, &sending)?)
@@ -134,7 +134,14 @@ fn audit() -> Vec<Route> {
             as_tar(&call.gate.report(call.viewer()?, &span)?)
         }),
         Route::post("/api/v1/audit/report", "Ask for the release of that report", |call, body: ReportBody| {
-            standing(call, call.gate.send_report(call.caller()?, &body.span, &body.sending)?)
+            standing(
+                call,
+                call.gate.send_report(
+                    call.caller()?,
+                    &Span { since: body.since, until: body.until },
+                    &Sending { destination: body.destination, purpose: body.purpose },
+                )?,
+            )
         }),
         Route::post("/api/v1/audit/checkpoint", "The ledger's signed size and root", |call, Nothing {}| {
             call.gate.checkpoint(call.viewer()?).map(Json)
@@ -158,6 +165,9 @@ fn standing(call: &Call<'_>, id: RequestId) -> Result<Json<RequestView>> {
 
 /// A download that was cut off would pass for the whole.
 fn all_entries(call: &Call<'_>, query: AuditQuery) -> Result<Vec<AuditEntry>> {
+    if query.limit.is_some_and(|limit| limit <= LARGEST_DOWNLOAD) {
+        return Ok(call.gate.search(call.viewer()?, &query)?.items);
+    }
     let (mut query, mut pages) = (AuditQuery { limit: Some(LARGEST_PAGE), ..query }, Vec::new());
     loop {
         let page = call.gate.search(call.viewer()?, &query)?;

@@ -4,7 +4,7 @@ use askama::Template;
 use axum::response::Response;
 use icelock_exporter::Sheet;
 use icelock_ledger::{Kind, RequestId, State, Verdict};
-use icelock_review::{Batch, Queue, RequestQuery, RequestView, Ruling, Signing};
+use icelock_review::{Batch, Choice, Queue, RequestQuery, RequestView, Ruling, Signing};
 use icelock_trust::{Error, Result, Role, Severity, text};
 use serde::Deserialize;
 
@@ -48,8 +48,7 @@ struct RequestPage {
 struct BatchPage {
     frame: Frame,
     batch: Batch,
-    /// Only some of the feed's, which no command can name.
-    is_selection: bool,
+    choice: Choice,
 }
 
 #[derive(Template)]
@@ -117,13 +116,15 @@ pub fn decide(call: &Call<'_>) -> Result<Response> {
 
 pub fn batch(call: &Call<'_>) -> Result<Response> {
     let pairs = call.query_pairs();
-    let chosen = pairs.iter().filter(|(name, _)| name == "id").map(|(_, id)| id.parse()).collect::<Result<Vec<_>>>()?;
+    let chosen =
+        pairs.iter().filter(|(name, _)| name == "id").map(|(_, id)| id.parse()).collect::<Result<Vec<RequestId>>>()?;
     if chosen.is_empty() && pairs.iter().any(|(name, _)| name == "selected") {
         return Err(Error::invalid("no delivery is selected").hint("tick those that you want to review together"));
     }
-    let batch = call.gate.batch(call.viewer()?, call.parameter, &chosen)?;
+    let choice = Choice { only: (!chosen.is_empty()).then(|| text::list(&chosen).replace(' ', "")), except: None };
+    let batch = call.gate.batch(call.viewer()?, call.parameter, &choice)?;
     let title = format!("{} of {}", text::counted(batch.requests.len(), "delivery"), batch.feed);
-    html(&BatchPage { frame: Frame::new(call, title, [&batch.banner]), batch, is_selection: !chosen.is_empty() })
+    html(&BatchPage { frame: Frame::new(call, title, [&batch.banner]), batch, choice })
 }
 
 /// Each is its own decision, on the digest that the page listed. One that is refused holds up no other.

@@ -1,7 +1,8 @@
 //! Small pieces of text for the templates.
 
 use chrono::{DateTime, Utc};
-use icelock_review::RequestView;
+use icelock_ledger::State;
+use icelock_review::{DeliveryBrief, RequestView};
 use icelock_trust::{CheckRecord, Outcome, text};
 
 pub fn opt(value: &Option<impl ToString>) -> String {
@@ -48,6 +49,10 @@ pub fn mood(word: &str) -> (&'static str, &'static str) {
         "pending" | "checking" => ("open", "…"),
         _ => ("plain", "–"),
     }
+}
+
+pub fn has_passed(delivery: &Option<DeliveryBrief>) -> bool {
+    delivery.as_ref().is_some_and(|delivery| ![State::Quarantined, State::Rejected].contains(&delivery.state))
 }
 
 pub fn worst_first(checks: &[CheckRecord]) -> Vec<&CheckRecord> {
