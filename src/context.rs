@@ -57,13 +57,18 @@ impl Context {
 
     /// For people's commands.
     pub fn desk(&self) -> Result<Box<dyn Desk>> {
-        let Global { server, ca, allow_plain_http, .. } = &self.global;
-        Ok(match server {
-            Some(url) => {
-                Box::new(Client::connect(url, self.signing_key("use a server")?, ca.as_deref(), *allow_plain_http)?)
-            }
+        Ok(match self.client()? {
+            Some(client) => Box::new(client),
             None => Box::new(Local { gate: self.gate()?, key: self.key()? }),
         })
+    }
+
+    pub fn client(&self) -> Result<Option<Client>> {
+        let Global { server, ca, allow_plain_http, .. } = &self.global;
+        server
+            .as_ref()
+            .map(|url| Client::connect(url, self.signing_key("use a server")?, ca.as_deref(), *allow_plain_http))
+            .transpose()
     }
 
     pub fn key(&self) -> Result<Option<PersonalKey>> {

@@ -66,7 +66,8 @@ impl Exporter<'_> {
             question: &question,
             csv: if files.is_empty() { String::new() } else { files.remove(0).1 },
             more: files,
-            withheld: None,
+            protected: None,
+            parquet: None,
             classified: BTreeMap::new(),
         };
         self.record(frozen, Some(inspected), report)

@@ -19,6 +19,10 @@ pub struct Filter {
 }
 
 impl Filter {
+    pub(crate) fn is_range(&self) -> bool {
+        matches!(self.comparison, Comparison::AtLeast | Comparison::AtMost)
+    }
+
     /// The condition, for a dimension that is `expression` and has the type `kind`.
     pub fn to_sql(&self, expression: &str, kind: ColumnType) -> Result<String> {
         let literals = self.values.iter().map(|value| {

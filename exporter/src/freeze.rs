@@ -3,16 +3,19 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use icelock_lakehouse::Sql;
-use icelock_ledger::{Dossier, Entry, Event, ExportDossier, Inspected, Kind, RequestId, SecondScanner, Subject};
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use icelock_ledger::{
+    Dossier, Entry, Event, ExportDossier, Inspected, Kind, RequestId, Search, SecondScanner, Subject,
+};
 use icelock_site::durable;
-use icelock_trust::{Check, Context, FileDigest, PublicKey, Report, Result};
+use icelock_trust::{Check, Context, Digest, FileDigest, Finding, PublicKey, Report, Result, text};
 use icelock_validators::{InputFile, Inspector, RuleSet};
 use serde::{Deserialize, Serialize};
 
-use crate::metrics::{Dimension, Metric};
+use crate::permit::Plan;
 use crate::protect::Protected;
-use crate::{Exporter, Filter, Permitted, Sheet, query};
+use crate::{Ask, Dimension, Disclosure, Exporter, Filter, Format, Freshness, Metric, Permitted, Sheet, encode};
 
 /// What was asked, and how it was answered. It leaves with the release, in the provenance file.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -24,7 +27,14 @@ pub struct Question {
     pub dimensions: Vec<Dimension>,
     pub metrics: Vec<Metric>,
     pub filters: Vec<Filter>,
-    pub min_units: u64,
+    /// The dimensions that it only filters on.
+    pub filtered: Vec<Dimension>,
+    pub totals: bool,
+    pub disclosure: Option<Disclosure>,
+    /// Of its table, and then of each joined one.
+    pub sources: Vec<Freshness>,
+    /// The lines of the metric file that differ from its last release's. They are for the reviewers, and do not leave.
+    pub changes: Vec<String>,
     pub sql: String,
     /// What a document covers: its feed, or its period.
     pub about: BTreeMap<String, String>,
@@ -39,64 +49,105 @@ pub(crate) struct Frozen<'a> {
     pub question: &'a Question,
     pub csv: String,
     pub more: Vec<(String, String)>,
-    pub withheld: Option<Sheet>,
+    pub protected: Option<&'a Protected>,
+    pub parquet: Option<Vec<u8>>,
     pub classified: BTreeMap<String, String>,
 }
 
 impl Exporter<'_> {
     /// Makes the request: pending with its bytes frozen, or quarantined. Nothing is stored until that is known.
-    pub fn freeze(&self, permitted: &Permitted<'_>, key: Option<PublicKey>, rules: &RuleSet) -> Result<RequestId> {
-        let plan = permitted.plan();
-        let mut sql = Sql::new(
-            self.lakehouse.runtime(),
-            &self.site.layout.scratch(),
-            self.site.inspection.timeout,
-            self.monitor,
-        )?;
-        let table = sql.register_table(&plan.table.name, &plan.table.rows(Some(plan.snapshot))?)?;
+    pub fn freeze(
+        &self,
+        permitted: &Permitted<'_>,
+        ask: &Ask,
+        key: Option<PublicKey>,
+        rules: &RuleSet,
+    ) -> Result<RequestId> {
+        let (plan, mut computed) = (permitted.plan(), self.compute(permitted)?);
+        let (mut report, protected) = (std::mem::take(&mut computed.report), computed.protected.as_ref());
         let question = Question {
             site: self.site.name.clone(),
-            purpose: plan.ask.purpose.clone(),
+            purpose: ask.purpose.clone(),
             definition: plan.file.name.clone(),
-            dimensions: plan.dimensions.iter().map(|(dimension, _)| (*dimension).clone()).collect(),
-            metrics: plan.metrics.iter().map(|(metric, _)| metric.clone()).collect(),
-            filters: plan.ask.filters.clone(),
-            min_units: plan.file.min_units,
-            sql: query::compose(plan, &sql, &table)?,
+            dimensions: plan.dimensions.clone(),
+            metrics: plan.metrics.clone(),
+            filters: plan.query.filters.clone(),
+            filtered: plan.filtered.clone(),
+            totals: plan.inquiry.totals,
+            disclosure: Some(plan.file.disclosure.clone()),
+            sources: plan.sources.clone(),
+            changes: self.changes(plan, &mut report)?,
+            sql: permitted.sql(),
             about: BTreeMap::new(),
         };
-        let mut report = Report::default();
-        let (requester, destination) = (plan.requester, plan.destination);
-        report.ran(
-            Check::Label,
-            format!("{}, covered by {} and by the destination {}", plan.label, requester.name, destination.name),
-            [],
-        );
-        let protected = Protected::compute(plan, &sql, &question.sql, &mut report)?;
-        let csv = protected.as_ref().map(|protected| protected.sheet().to_csv());
+        let stale = plan.sources.iter().filter(|source| source.is_stale && plan.query.as_of.is_none()).map(|source| {
+            Finding::warning(
+                Check::Quality,
+                format!("the data is stale: {} last changed at {}", source.table, text::time(source.as_of)),
+            )
+        });
+        report.ran(Check::Quality, format!("the data is as of {}", text::time(plan.sources[0].as_of)), stale);
+        let is_csv = ask.format == Format::Csv;
+        let csv =
+            protected.map(
+                |protected| if is_csv { protected.sheet.clone().defused().to_csv() } else { protected.sheet.to_csv() },
+            );
+        let parquet = protected
+            .filter(|_| !is_csv)
+            .map(|protected| encode::parquet(&protected.sheet, &protected.kinds))
+            .transpose()?;
         let inspected = csv.as_ref().map(|csv| self.scan(csv, &question, rules, &mut report)).transpose()?;
         report.close(&[Check::Scan, Check::Disclosure]);
-        let (destination, label) = (destination.name.clone(), plan.label.to_string());
+        let (destination, label, snapshot) = (ask.destination.clone(), plan.label.to_string(), plan.inquiry.snapshot);
         let opening = Entry {
             table: Some(plan.table.name.clone()),
             metrics: question.metrics.iter().map(|metric| metric.name.clone()).collect(),
             ..Entry::new(Event::Requested { key, destination: destination.clone(), label: label.clone() })
         };
+        let classified = self.classified.get(&plan.table.name).into_iter().flatten();
         let frozen = Frozen {
-            opening: opening.by(&requester.name).at_snapshot(plan.snapshot),
+            opening: opening.by(&plan.requester.name).at_snapshot(snapshot),
             export: ExportDossier {
-                snapshot: Some(plan.snapshot),
+                snapshot: Some(snapshot),
+                joined: plan.sources[1..].iter().map(|source| (source.table.clone(), source.snapshot)).collect(),
                 definition: Some(FileDigest::of(&plan.file.source.name, &plan.file.source.content)),
+                names: plan.names().cloned().collect(),
                 columns: plan.columns(),
                 ..ExportDossier::to(destination, label)
             },
             question: &question,
             csv: csv.unwrap_or_default(),
             more: Vec::new(),
-            withheld: protected.map(|protected| protected.withheld).filter(|withheld| !withheld.rows.is_empty()),
-            classified: plan.classified.iter().map(|(column, label)| (column.clone(), label.to_string())).collect(),
+            classified: classified.map(|(column, label)| (column.clone(), label.to_string())).collect(),
+            protected,
+            parquet,
         };
         self.record(frozen, inspected, report)
+    }
+
+    /// Since the last release from the same metric file. The vault keeps each version of it.
+    fn changes(&self, plan: &Plan<'_>, report: &mut Report) -> Result<Vec<String>> {
+        let (source, mut session) = (&plan.file.source, self.ledger.read()?);
+        let search = Search {
+            table: Some(plan.table.name.to_string()),
+            event: Some("released".to_owned()),
+            ..Search::default()
+        };
+        for id in session.search(&search)?.into_iter().rev().filter_map(|recorded| recorded.entry.request) {
+            let request = session.request(id)?;
+            let definition = session.dossier(&request)?.export().and_then(|export| export.definition.clone());
+            let Some(earlier) = definition.filter(|definition| definition.name == source.name) else { continue };
+            let changed = (earlier.digest != Digest::of(&source.content))
+                .then(|| Finding::warning(Check::Quality, format!("{} has changed since {id} left", source.name)));
+            report.ran(Check::Quality, format!("the definition, against that of {id}"), changed);
+            let before = String::from_utf8_lossy(&self.vault.read(&earlier.digest)?).into_owned();
+            let difference = similar::TextDiff::from_lines(before.as_str(), source.text()?)
+                .unified_diff()
+                .context_radius(2)
+                .to_string();
+            return Ok(difference.lines().map(str::to_owned).collect());
+        }
+        Ok(Vec::new())
     }
 
     /// The purpose and the filters are free text that leaves too, so they are scanned with the rows.
@@ -149,7 +200,8 @@ impl Exporter<'_> {
     }
 
     pub(crate) fn record(&self, frozen: Frozen<'_>, inspected: Option<Inspected>, report: Report) -> Result<RequestId> {
-        let Frozen { opening, export, question, csv, more, withheld, classified } = frozen;
+        let Frozen { opening, export, question, csv, more, protected, parquet, classified } = frozen;
+        let withheld = protected.map(|protected| &protected.withheld).filter(|withheld| !withheld.rows.is_empty());
         self.ledger.write(|transaction| {
             let request = transaction.open(Kind::Export, opening)?;
             let (id, failed) = (Some(request.id), report.failed());
@@ -158,6 +210,8 @@ impl Exporter<'_> {
                 content: transaction.attach(id, &csv)?,
                 more: (!more.is_empty()).then(|| transaction.attach(id, &more)).transpose()?,
                 withheld: withheld.map(|withheld| transaction.attach(id, &withheld)).transpose()?,
+                parquet: parquet.map(|bytes| transaction.attach(id, &BASE64.encode(bytes))).transpose()?,
+                told: protected.map(|protected| transaction.attach(id, &protected.told)).transpose()?,
                 ..export
             };
             let dossier = Dossier {

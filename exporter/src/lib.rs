@@ -3,28 +3,38 @@
 //! Each step returns a value that only it can construct and that the next step demands:
 //! `Permitted`, `Protected`, and the ledger's `Approved`.
 
+mod bind;
+mod catalogue;
 mod document;
+mod encode;
 mod filter;
 mod freeze;
+mod inquiry;
 mod metrics;
 mod permit;
+mod pin;
 mod protect;
-mod query;
 mod release;
+mod run;
 mod sheet;
 
 use std::collections::BTreeMap;
 
-use icelock_lakehouse::Lakehouse;
+use icelock_lakehouse::{Design, Lakehouse, Sql};
 use icelock_ledger::Ledger;
 use icelock_site::{Site, TableName, Vault};
-use icelock_trust::{Label, Monitor};
+use icelock_trust::{Label, Monitor, Result};
 
+pub use catalogue::MetricView;
 pub use document::Document;
+pub use encode::Format;
 pub use filter::Filter;
 pub use freeze::Question;
-pub use metrics::Metrics;
-pub use permit::{Ask, Permitted};
+pub use metrics::{Dimension, Disclosure, Metric, Metrics};
+pub use permit::{Ask, Permitted, Query};
+pub use pin::Freshness;
+pub use protect::ALL;
+pub use run::Computed;
 pub use sheet::Sheet;
 
 /// The parts of a site that the way out works with.
@@ -34,8 +44,16 @@ pub struct Exporter<'a> {
     pub metrics: &'a Metrics,
     /// The label of each classified column, for each table that a feed fills.
     pub classified: &'a BTreeMap<TableName, BTreeMap<String, Label>>,
+    /// What each of those tables is to look like, and how often it is due.
+    pub designs: &'a BTreeMap<TableName, (Design, Option<std::time::Duration>)>,
     pub ledger: &'a Ledger,
     pub lakehouse: &'a Lakehouse,
     pub vault: &'a Vault,
     pub monitor: &'a Monitor,
+}
+
+impl Exporter<'_> {
+    fn sql(&self) -> Result<Sql> {
+        Sql::new(self.lakehouse.runtime(), &self.site.layout.scratch(), self.site.inspection.timeout, self.monitor)
+    }
 }

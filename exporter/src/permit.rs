@@ -1,81 +1,128 @@
-//! Whether an export may be asked for at all. What is refused here makes no request.
+//! Whether a query may be asked at all. What is refused here makes no request.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use icelock_lakehouse::{Expression, Table};
-use icelock_ledger::{ExportDossier, Request, Search, State};
+use icelock_lakehouse::Table;
+use icelock_ledger::{ExportDossier, Request};
 use icelock_site::{Destination, TableName};
-use icelock_trust::{Error, Label, Person, Result, Role, text};
+use icelock_trust::{Error, Label, Person, Result, text};
 
+use crate::bind::{Binder, Read};
+use crate::inquiry::{Condition, Inquiry};
 use crate::metrics::{Dimension, Metric, MetricFile};
-use crate::{Exporter, Filter};
+use crate::{Exporter, Filter, Format, Freshness};
 
-/// An export, as it was typed.
-pub struct Ask {
+const MOST_TOTALLED: usize = 4;
+
+/// As it was typed.
+#[derive(Default)]
+pub struct Query {
     pub metrics: Vec<String>,
     pub dimensions: Vec<String>,
     pub filters: Vec<Filter>,
-    pub destination: String,
-    pub purpose: String,
+    pub totals: bool,
+    /// A hold, or a snapshot's id.
+    pub as_of: Option<String>,
 }
 
-/// An export of declared things, whose label both the requester and the destination cover.
+pub struct Ask {
+    pub query: Query,
+    pub destination: String,
+    pub purpose: String,
+    pub format: Format,
+}
+
+/// A query of declared things, whose label both the requester and the destination cover.
 pub struct Permitted<'a>(Plan<'a>);
 
 pub(crate) struct Plan<'a> {
     pub requester: &'a Person,
-    pub ask: &'a Ask,
+    pub query: &'a Query,
+    /// `None` for an answer that stays inside.
+    pub destination: Option<&'a Destination>,
     pub file: &'a MetricFile,
-    pub destination: &'a Destination,
     pub table: Table,
-    pub snapshot: i64,
+    /// Of its table, and then of each joined one.
+    pub sources: Vec<Freshness>,
     pub label: Label,
-    pub classified: BTreeMap<String, Label>,
-    pub dimensions: Vec<(&'a Dimension, Expression)>,
-    pub filters: Vec<(&'a Dimension, Expression)>,
-    pub metrics: Vec<(Metric, Option<Expression>)>,
+    pub reads: Vec<Read>,
+    pub dimensions: Vec<Dimension>,
+    /// Those that it only filters on.
+    pub filtered: Vec<Dimension>,
+    pub metrics: Vec<Metric>,
+    pub inquiry: Inquiry,
 }
 
 impl<'a> Exporter<'a> {
-    pub fn permit(&self, requester: &'a Person, ask: &'a Ask) -> Result<Permitted<'a>> {
-        if !requester.is(Role::Analyst) {
-            return Err(Error::refused(format!("{} does not have the role analyst", requester.name))
-                .hint("have an analyst ask for the export"));
-        }
-        let (file, metrics) = self.metrics.find(&ask.metrics, &requester.clearance)?;
-        let dimensions = ask.dimensions.iter().map(|name| file.dimension(name)).collect::<Result<Vec<_>>>()?;
-        let filtered =
-            ask.filters.iter().map(|filter| file.dimension(&filter.dimension)).collect::<Result<Vec<_>>>()?;
-        let destination = self.destination(&ask.destination)?;
-        require_distinct(
+    /// The caller has checked the requester's role.
+    pub fn permit(&self, requester: &'a Person, query: &'a Query, destination: Option<&str>) -> Result<Permitted<'a>> {
+        let covers = |label: &str| self.site.labels.covers(&requester.clearance, label);
+        let (file, metrics) = self.metrics.find(&query.metrics, &covers)?;
+        let declared = |names: Vec<&String>| {
+            names.into_iter().map(|name| file.dimension(name, &covers).cloned()).collect::<Result<Vec<_>>>()
+        };
+        let dimensions = declared(query.dimensions.iter().collect())?;
+        let mut filtered = declared(query.filters.iter().map(|filter| &filter.dimension).collect())?;
+        let destination = destination.map(|name| self.destination(name)).transpose()?;
+        require_sound(
+            query,
             dimensions.iter().map(|dimension| &dimension.name).chain(metrics.iter().map(|metric| &metric.name)),
         )?;
-        let (table, snapshot) = self.pin(file)?;
 
-        let columns = table.columns();
-        let parse = |written: &str, place: &str| Expression::parse(written, &columns).map_err(|error| error.at(place));
-        let parse_all = |dimensions: Vec<&'a Dimension>| {
-            dimensions.into_iter().map(|one| Ok((one, parse(&one.expr, &one.place)?))).collect::<Result<Vec<_>>>()
+        let table = self.table(&file.table)?;
+        let mut sources = vec![self.pin(file, &table, query.as_of.as_deref())?];
+        let (snapshot, as_of) = (sources[0].snapshot, query.as_of.as_deref().map(|name| (name, sources[0].as_of)));
+        let mut snapshot_of = |name: &TableName| match sources.iter().find(|source| source.table == *name) {
+            Some(source) => Ok(source.snapshot),
+            None => self.pin_joined(&self.table(name)?, as_of).map(|pinned| sources.push_mut(pinned).snapshot),
         };
-        let metrics = metrics
-            .into_iter()
-            .map(|metric| Ok((metric.expr.as_ref().map(|expr| parse(expr, &metric.place)).transpose()?, metric)));
-        let mut plan = Plan {
-            dimensions: parse_all(dimensions)?,
-            filters: parse_all(filtered)?,
-            metrics: metrics
-                .map(|parsed| parsed.map(|(expression, metric)| (metric, expression)))
+        let (mut binder, mut conditions) = (Binder::new(self, file)?, Vec::new());
+        for (filter, dimension) in query.filters.iter().zip(&filtered) {
+            let (term, kind) = binder.dimension(dimension, &mut snapshot_of)?;
+            conditions.push(Condition {
+                sql: filter.to_sql(&term.sql, kind)?,
+                on: Some(term),
+                is_range: filter.is_range(),
+            });
+        }
+        for filter in &file.row_filters {
+            if filter.people.contains(&requester.name)
+                || destination.is_some_and(|to| filter.destinations.contains(&to.name))
+            {
+                let sql = binder.condition(&filter.condition, "a row filter", &filter.place)?;
+                conditions.push(Condition { sql, on: None, is_range: false });
+            }
+        }
+        let inquiry = Inquiry {
+            dimensions: dimensions
+                .iter()
+                .map(|one| Ok(binder.dimension(one, &mut snapshot_of)?.0))
                 .collect::<Result<_>>()?,
-            label: file.label.clone(),
-            classified: self.classified.get(&file.table).cloned().unwrap_or_default(),
-            requester,
-            ask,
-            file,
-            destination,
-            table,
+            figures: metrics.iter().map(|metric| binder.figure(metric)).collect::<Result<_>>()?,
+            totals: query.totals && !dimensions.is_empty(),
+            rules: file.disclosure.rules,
+            unit: binder.unit()?,
             snapshot,
+            conditions,
         };
-        plan.label = plan.covered_label()?;
+        let mut named = HashSet::<String>::from_iter(query.dimensions.iter().cloned());
+        filtered.retain(|dimension| named.insert(dimension.name.clone()));
+        let (label, reads) = (file.label.clone(), binder.reads);
+        let mut plan = Plan {
+            requester,
+            query,
+            destination,
+            file,
+            table,
+            sources,
+            label,
+            reads,
+            dimensions,
+            filtered,
+            metrics,
+            inquiry,
+        };
+        plan.label = self.covered_label(&plan)?;
         Ok(Permitted(plan))
     }
 
@@ -87,22 +134,29 @@ impl<'a> Exporter<'a> {
     }
 
     /// The label that a frozen export would get today. Classifications can be raised while it waits.
-    pub fn label_today(&self, request: &Request, export: &ExportDossier) -> Result<Label> {
-        let classified = request.table.as_ref().and_then(|table| self.classified.get(table));
-        let of_columns = export.columns.iter().filter_map(|column| classified?.get(column));
-        let of_file = self
-            .metrics
-            .files()
-            .iter()
-            .filter(|file| export.definition.as_ref().is_some_and(|definition| definition.name == file.source.name))
-            .map(|file| &file.label);
-        Ok(of_columns.chain(of_file).fold(self.site.labels.parse(&export.label)?, |label, other| label.join(other)))
+    pub fn label_today(&self, export: &ExportDossier) -> Result<Label> {
+        let mut label = self.site.labels.parse(&export.label)?;
+        for (table, columns) in &export.columns {
+            label = columns
+                .iter()
+                .filter_map(|column| self.classified.get(table)?.get(column))
+                .fold(label, |label, other| label.join(other));
+        }
+        let is_its = |file: &&MetricFile| {
+            export.definition.as_ref().is_some_and(|definition| definition.name == file.source.name)
+        };
+        for file in self.metrics.files().iter().filter(is_its) {
+            label = label
+                .join(&file.label)
+                .join(&self.site.labels.highest(export.names.iter().flat_map(|name| file.labels_of(name))));
+        }
+        Ok(label)
     }
 
     /// The destination of a frozen export, provided that today's configuration still lets it leave as labelled.
     pub fn still_permitted(&self, request: &Request, export: &ExportDossier) -> Result<&'a Destination> {
         let (id, label) = (request.id, &export.label);
-        let problem = match (self.site.destinations.get(&export.destination), self.label_today(request, export)) {
+        let problem = match (self.site.destinations.get(&export.destination), self.label_today(export)) {
             (Some(destination), _) if request.has_begun_to_leave() => return Ok(destination),
             (None, _) => format!("the destination {} is no longer declared", export.destination),
             (_, Err(cause)) => format!("the label of {id} can no longer be read: {cause}"),
@@ -115,106 +169,94 @@ impl<'a> Exporter<'a> {
         Err(Error::refused(problem).hint(format!("reject {id}, and have it asked for again")))
     }
 
-    /// Finds now a definition that names a column that its table lacks.
-    pub fn rehearse(&self, columns_of: impl Fn(&TableName) -> Vec<String>) -> Result<()> {
-        for file in self.metrics.files() {
-            self.require_feed(file)?;
-            let dimensions = file.dimensions.iter().map(|dimension| (&dimension.expr, &dimension.place));
-            let metrics = file.metrics.iter().filter_map(|metric| Some((metric.expr.as_ref()?, &metric.place)));
-            let columns = columns_of(&file.table);
-            for (written, place) in dimensions.chain(metrics) {
-                Expression::parse(written, &columns).map_err(|error| error.at(place))?;
-            }
+    /// The file's label, raised by those of `names` and by each classified column that is read. Also says by what.
+    pub(crate) fn label_of<'n>(
+        &self,
+        file: &'n MetricFile,
+        names: impl Iterator<Item = &'n String>,
+        reads: &[Read],
+    ) -> Result<(Label, String)> {
+        let mut raises = Vec::new();
+        for (name, label) in names.flat_map(|name| file.labels_of(name).map(move |label| (name, label))) {
+            raises.push((self.site.labels.parse(label)?, format!(", because {name} is")));
         }
-        Ok(())
+        raises.extend(reads.iter().filter_map(|Read { by, table, column }| {
+            Some((
+                self.classified.get(table)?.get(column)?.clone(),
+                format!(", because {by} reads the classified column {column}"),
+            ))
+        }));
+        let raise = |(label, was): (Label, String), (higher, because)| {
+            if label.covers(&higher) { (label, was) } else { (label.join(&higher), because) }
+        };
+        Ok(raises.into_iter().fold((file.label.clone(), String::new()), raise))
     }
 
-    /// Without a feed there is no contract, and so no word on which columns are classified.
-    fn require_feed(&self, file: &MetricFile) -> Result<()> {
-        if self.classified.contains_key(&file.table) {
-            return Ok(());
-        }
-        Err(Error::invalid(format!("{}: no feed fills the table {}", file.source.name, file.table))
-            .hint("name a feed's table"))
-    }
-
-    /// Main, provided that it got there by review.
-    fn pin(&self, file: &MetricFile) -> Result<(Table, i64)> {
-        self.require_feed(file)?;
-        let table = self.lakehouse.find(&file.table)?;
-        let mut session = self.ledger.read()?;
-        for snapshot in table.iter().flat_map(|table| table.history()).rev() {
-            let published =
-                Search { snapshot: Some(snapshot.id), event: Some("published".to_owned()), ..Search::default() };
-            if let (false, Some(table)) = (session.search(&published)?.is_empty(), &table) {
-                return Ok((table.clone(), snapshot.id));
+    fn covered_label(&self, plan: &Plan<'_>) -> Result<Label> {
+        let ((label, because), Person { name, clearance, .. }) =
+            (self.label_of(plan.file, plan.names(), &plan.reads)?, plan.requester);
+        let uncovered = match plan.destination {
+            _ if !clearance.covers(&label) => format!("the clearance of {name} ({clearance})"),
+            Some(destination) if !destination.label.covers(&label) => {
+                format!("the label of the destination {} ({})", destination.name, destination.label)
             }
-            // Another process may be between its commit and its ledger entry; the snapshot before then serves.
-            let request =
-                snapshot.request.and_then(|id| id.parse().ok()).map(|id| session.find(id)).transpose()?.flatten();
-            if request.is_none_or(|request| request.state != State::Approved) {
-                return Err(Error::refused(format!(
-                    "main of {} is at snapshot {}, which the ledger does not account for",
-                    file.table, snapshot.id
-                ))
-                .hint("run `icelock audit verify`"));
-            }
-        }
-        Err(Error::refused(format!("nothing has been published to {} yet", file.table))
-            .hint("ask again once a delivery is approved"))
-    }
-}
-
-impl<'a> Permitted<'a> {
-    pub(crate) fn plan(&self) -> &Plan<'a> {
-        &self.0
-    }
-}
-
-impl Plan<'_> {
-    /// Each dimension, filter and metric, by name, with the columns that it reads.
-    pub fn expressions(&self) -> impl Iterator<Item = (&String, &Expression)> {
-        let grouping =
-            self.dimensions.iter().chain(&self.filters).map(|(dimension, expression)| (&dimension.name, expression));
-        grouping
-            .chain(self.metrics.iter().filter_map(|(metric, expression)| Some((&metric.name, expression.as_ref()?))))
-    }
-
-    pub fn columns(&self) -> BTreeSet<String> {
-        self.expressions().flat_map(|(_, expression)| expression.columns.clone()).collect()
-    }
-
-    /// The file's label, raised by each classified column that is read.
-    fn covered_label(&self) -> Result<Label> {
-        let (mut label, mut because) = (self.file.label.clone(), String::new());
-        for (name, column) in self
-            .expressions()
-            .flat_map(|(name, expression)| expression.columns.iter().map(move |column| (name, column)))
-        {
-            if let Some(classification) =
-                self.classified.get(column).filter(|classification| !label.covers(classification))
-            {
-                (label, because) =
-                    (label.join(classification), format!(", because {name} reads the classified column {column}"));
-            }
-        }
-        let (Person { name, clearance, .. }, destination) = (self.requester, self.destination);
-        let uncovered = if !clearance.covers(&label) {
-            format!("the clearance of {name} ({clearance})")
-        } else if !destination.label.covers(&label) {
-            format!("the label of the destination {} ({})", destination.name, destination.label)
-        } else {
-            return Ok(label);
+            _ => return Ok(label),
         };
         Err(Error::refused(format!("the result would be labelled {label}{because}; {uncovered} does not cover that"))
             .hint("leave out what raises the label, or choose a destination that covers it"))
     }
 }
 
-fn require_distinct<'a>(names: impl Iterator<Item = &'a String>) -> Result<()> {
-    let mut seen = std::collections::HashSet::new();
-    match names.into_iter().find(|name| !seen.insert(*name)) {
+impl<'a> Permitted<'a> {
+    /// Of its table, and then of each joined one.
+    pub fn sources(&self) -> &[Freshness] {
+        &self.0.sources
+    }
+
+    pub fn label(&self) -> &Label {
+        &self.0.label
+    }
+
+    pub fn sql(&self) -> String {
+        self.0.inquiry.sql(&self.0.headings(), &self.0.table.name)
+    }
+
+    pub(crate) fn plan(&self) -> &Plan<'a> {
+        &self.0
+    }
+}
+
+impl Plan<'_> {
+    /// Of each dimension and metric that it uses.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.filtered
+            .iter()
+            .chain(&self.dimensions)
+            .map(|dimension| &dimension.name)
+            .chain(self.metrics.iter().map(|metric| &metric.name))
+    }
+
+    pub fn headings(&self) -> Vec<String> {
+        self.names().skip(self.filtered.len()).cloned().collect()
+    }
+
+    pub fn columns(&self) -> BTreeMap<TableName, BTreeSet<String>> {
+        let mut columns = BTreeMap::<_, BTreeSet<_>>::new();
+        self.reads
+            .iter()
+            .for_each(|read| _ = columns.entry(read.table.clone()).or_default().insert(read.column.clone()));
+        columns
+    }
+}
+
+fn require_sound<'a>(query: &Query, mut names: impl Iterator<Item = &'a String>) -> Result<()> {
+    let mut seen = HashSet::new();
+    match names.find(|name| !seen.insert(*name)) {
         Some(twice) => Err(Error::invalid(format!("{twice} is asked for twice")).hint("name it once")),
+        None if query.totals && query.dimensions.len() > MOST_TOTALLED => {
+            Err(Error::invalid(format!("totals are given for at most {MOST_TOTALLED} dimensions"))
+                .hint("ask for fewer, or for no totals"))
+        }
         None => Ok(()),
     }
 }

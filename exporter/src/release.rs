@@ -4,6 +4,8 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use icelock_ledger::{Approved, Entry, Event, ExportDossier, Kind, Recorded, Request, State};
 use icelock_site::{Destination, durable};
 use icelock_trust::{
@@ -15,6 +17,8 @@ use serde_json::json;
 use crate::{Exporter, Question, Sheet};
 
 const PROVENANCE_FORMAT: u32 = 1;
+const WITHHOLDING: &str = "A figure is withheld if it fails these rules, or if one that fails them could be worked out from \
+    it and other releases. A withheld figure is absent, like one with no rows: absence does not mean zero.";
 
 impl Exporter<'_> {
     /// The caller holds the request's lock.
@@ -30,16 +34,16 @@ impl Exporter<'_> {
         let files = self.files(&approved, export, destination, sequence)?;
         durable::create_folder(&destination.path)?;
         for (path, content) in files.iter().map(|(name, content)| (destination.path.join(name), content)) {
-            if path.exists() && fs_err::read(&path)? != content.as_bytes() {
+            if path.exists() && fs_err::read(&path)? != *content {
                 return Err(Error::fault(format!("{} exists, with other content", path.display()))
                     .hint("move that file away; the release then goes on"));
             }
         }
         for (name, content) in &files {
-            self.vault.put(content.as_bytes())?;
-            self.put_in_place(&destination.path.join(name), content.as_bytes())?;
+            self.vault.put(content)?;
+            self.put_in_place(&destination.path.join(name), content)?;
         }
-        let files = files.iter().map(|(name, content)| FileDigest::of(name, content.as_bytes())).collect();
+        let files = files.iter().map(|(name, content)| FileDigest::of(name, content)).collect();
         self.ledger.write(|transaction| transaction.append(Entry::about(request, Event::Released { files })))
     }
 
@@ -62,7 +66,7 @@ impl Exporter<'_> {
         export: &ExportDossier,
         destination: &Destination,
         sequence: u64,
-    ) -> Result<Vec<(String, String)>> {
+    ) -> Result<Vec<(String, Vec<u8>)>> {
         let (request, key): (_, SecretKey) = (approved.request(), self.site.layout.site_key()?);
         let mut session = self.ledger.read()?;
         let (csv, question): (String, Question) = (session.annex(&export.content)?, session.annex(&export.query)?);
@@ -94,24 +98,35 @@ impl Exporter<'_> {
                     "name": question.definition,
                     "file": definition.name,
                     "digest": definition.digest,
-                    "dimensions": question.dimensions,
+                                        "dimensions": question.dimensions,
+                    "filtered": question.filtered,
                     "metrics": question.metrics,
                 },
+                "sources": question.sources,
                 "filters": question.filters,
+                "totals": question.totals,
                 "sql": question.sql,
-                "disclosure": {
-                    "min_units": question.min_units,
-                    "note": "A cell to which fewer than min_units rows contribute is absent, like one with no rows.",
-                },
+                "disclosure": question.disclosure,
             }),
         };
         particulars.as_object().into_iter().flatten().for_each(|(key, value)| provenance[key] = value.clone());
+        if let Some(disclosure) = &question.disclosure {
+            provenance["disclosure"]["rules"] = disclosure.describe().into();
+            provenance["disclosure"]["note"] = WITHHOLDING.into();
+        }
         let more: Vec<(String, String)> = export.more.map(|more| session.annex(&more)).transpose()?.unwrap_or_default();
         let stem = format!("{}-{sequence:06}", destination.name);
         let provenance = serde_json::to_string_pretty(&provenance).or_fault("cannot encode the provenance")? + "\n";
-        let mut files = vec![(format!("{stem}.csv"), csv), (format!("{stem}.provenance.json"), provenance)];
+        let result = match export.parquet {
+            Some(parquet) => (
+                format!("{stem}.parquet"),
+                BASE64.decode(session.annex::<String>(&parquet)?).or_fault("cannot read the result")?,
+            ),
+            None => (format!("{stem}.csv"), csv.into_bytes()),
+        };
+        let mut files = vec![result, (format!("{stem}.provenance.json"), provenance.into_bytes())];
         let has_one_table = more.is_empty();
-        files.extend(more.into_iter().map(|(name, csv)| (format!("{stem}.{name}.csv"), csv)));
+        files.extend(more.into_iter().map(|(name, csv)| (format!("{stem}.{name}.csv"), csv.into_bytes())));
         let manifest = Manifest {
             headers: Headers {
                 feed: Some(destination.feed.clone()),
@@ -126,7 +141,7 @@ impl Exporter<'_> {
         };
         let (manifest, name) = (manifest.to_text(), format!("{stem}{MANIFEST_SUFFIX}"));
         let signature = key.sign(Namespace::Manifest, manifest.as_bytes())?;
-        files.extend([(name.clone(), manifest), (format!("{name}{SIGNATURE_SUFFIX}"), signature)]);
+        files.extend([(name.clone(), manifest.into()), (format!("{name}{SIGNATURE_SUFFIX}"), signature.into())]);
         Ok(files)
     }
 

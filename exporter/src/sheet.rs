@@ -17,7 +17,8 @@ impl Sheet {
 
     /// With an apostrophe before whatever a spreadsheet would run as a formula.
     pub fn defused(mut self) -> Self {
-        let cells = self.rows.iter_mut().flatten().flatten();
+        let is_number = |cell: &str| cell.starts_with('-') && cell.parse::<f64>().is_ok_and(f64::is_finite);
+        let cells = self.rows.iter_mut().flatten().flatten().filter(|cell| !is_number(cell));
         cells
             .filter(|cell| cell.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r', '\n']))
             .for_each(|cell| cell.insert(0, '\''));

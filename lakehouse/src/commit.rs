@@ -51,6 +51,12 @@ impl Lakehouse {
         Table::parse(name, &metadata, pointer, &self.runtime).map(Some)
     }
 
+    /// For reading only, so it may lie outside the warehouse, as another engine's may.
+    pub fn find_anywhere(&self, name: &TableName) -> Result<Option<Table>> {
+        let read = |pointer: String| Table::parse(name, &fs_err::read(local_path(&pointer))?, pointer, &self.runtime);
+        self.runtime.block_on(self.catalog.pointer(name))?.map(read).transpose()
+    }
+
     pub fn load(&self, name: &TableName) -> Result<Table> {
         self.find(name)?.ok_or_else(|| {
             Error::fault(format!("the table {name} is missing from the catalog"))

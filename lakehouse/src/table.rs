@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use iceberg::io::FileIO;
-use iceberg::spec::{DataFile, FormatVersion, Manifest, ManifestFile, ManifestList, SnapshotRef, TableMetadata};
+use iceberg::spec::{DataFile, Manifest, ManifestFile, ManifestList, SnapshotRef, TableMetadata};
 use icelock_site::TableName;
 use icelock_trust::{Context, Digest, Error, FileDigest, Result, Task, refuse_newer};
 use serde::de::IgnoredAny;
@@ -53,6 +53,15 @@ impl Table {
 
     pub fn branch(&self, name: &str) -> Option<i64> {
         self.metadata.snapshot_for_ref(name).map(|snapshot| snapshot.snapshot_id())
+    }
+
+    /// The snapshot of a tag, or of any other reference that is not one of our staging branches.
+    pub fn hold(&self, name: &str) -> Option<i64> {
+        self.branch(name).filter(|_| !name.starts_with("staging_"))
+    }
+
+    pub fn has_snapshot(&self, id: i64) -> bool {
+        self.metadata.snapshot_by_id(id).is_some()
     }
 
     pub fn columns(&self) -> Vec<String> {
@@ -116,7 +125,8 @@ impl Table {
     pub(crate) fn manifests(&self, snapshot: Option<i64>) -> Result<Vec<ManifestFile>> {
         let Some(snapshot) = snapshot else { return Ok(Vec::new()) };
         let location = self.snapshot(snapshot)?.manifest_list();
-        let list = ManifestList::parse_with_version(&fs_err::read(local_path(location))?, FormatVersion::V2);
+        let list =
+            ManifestList::parse_with_version(&fs_err::read(local_path(location))?, self.metadata.format_version());
         Ok(list.or_fault(format_args!("cannot read {location}"))?.entries().to_vec())
     }
 

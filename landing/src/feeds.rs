@@ -14,6 +14,8 @@ pub struct Feeds {
     plans: BTreeMap<String, FeedPlan>,
     /// For each table, the label of each classified column: the highest that any of its feeds gives it.
     pub classified: BTreeMap<TableName, BTreeMap<String, Label>>,
+    /// For each table, its design, and the longest that one of its feeds may take between deliveries.
+    pub designs: BTreeMap<TableName, (Design, Option<Duration>)>,
 }
 
 pub(crate) struct FeedPlan {
@@ -26,7 +28,7 @@ pub(crate) struct FeedPlan {
 
 impl Feeds {
     pub fn load(site: &Site) -> Result<Self> {
-        let mut feeds = Self { plans: BTreeMap::new(), classified: BTreeMap::new() };
+        let mut feeds = Self { plans: BTreeMap::new(), classified: BTreeMap::new(), designs: BTreeMap::new() };
         for feed in site.feeds.values() {
             let contract = Contract::parse(&feed.contract, feed.object.as_deref())?;
             require_label_column(feed, &contract)?;
@@ -35,6 +37,8 @@ impl Feeds {
                 labels.entry(column).and_modify(|highest| *highest = highest.join(&label)).or_insert(label);
             }
             let design = Design::of_feed(feed, &contract, &site.labels)?;
+            let (_, frequency) = feeds.designs.entry(feed.table.clone()).or_insert((design.clone(), None));
+            *frequency = contract.frequency.max(*frequency);
             feeds.plans.insert(
                 feed.name.clone(),
                 FeedPlan { table: feed.table.clone(), contract, design, targets: Vec::new() },
@@ -53,11 +57,6 @@ impl Feeds {
 
     pub fn frequency(&self, feed: &str) -> Option<Duration> {
         self.plans.get(feed)?.contract.frequency
-    }
-
-    /// The columns that a table's feeds give it.
-    pub fn columns(&self, table: &TableName) -> Vec<String> {
-        self.plans.values().filter(|plan| plan.table == *table).flat_map(|plan| plan.design.columns()).collect()
     }
 
     pub(crate) fn plan(&self, feed: &str) -> Result<&FeedPlan> {

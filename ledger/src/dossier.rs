@@ -1,5 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
+use icelock_site::TableName;
 use icelock_trust::{CheckRecord, Digest, FileDigest, word_enum};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -101,12 +102,20 @@ pub struct ExportDossier {
     pub snapshot: Option<i64>,
     /// The metric file.
     pub definition: Option<FileDigest>,
-    /// Every column that the query reads.
-    pub columns: BTreeSet<String>,
+    /// Each joined table's.
+    pub joined: BTreeMap<TableName, i64>,
+    /// Of the dimensions and the metrics that it uses.
+    pub names: BTreeSet<String>,
+    /// Each table's columns of which the result shows something.
+    pub columns: BTreeMap<TableName, BTreeSet<String>>,
     /// An annex with the purpose, the filters and the SQL.
     pub query: Digest,
     /// An annex with the exact bytes of the CSV file.
     pub content: Digest,
+    /// An annex with the same rows as a Parquet file, in Base64. If it is set, that file leaves instead.
+    pub parquet: Option<Digest>,
+    /// An annex with the cells that leave, for the memory.
+    pub told: Option<Digest>,
     /// An annex with the names and bytes of a document's further CSV files.
     pub more: Option<Digest>,
     /// An annex with the cells that were left out, for the reviewers.
@@ -127,7 +136,11 @@ impl ExportDossier {
             document: None,
             snapshot: None,
             definition: None,
-            columns: BTreeSet::new(),
+            joined: BTreeMap::new(),
+            names: BTreeSet::new(),
+            columns: BTreeMap::new(),
+            parquet: None,
+            told: None,
             query: none,
             content: none,
             more: None,
@@ -158,7 +171,14 @@ impl Dossier {
     pub(crate) fn annexes(&self) -> Vec<Digest> {
         let named = match &self.subject {
             Subject::Import(import) => vec![import.profile, import.landmarks],
-            Subject::Export(export) => vec![Some(export.query), Some(export.content), export.more, export.withheld],
+            Subject::Export(export) => vec![
+                Some(export.query),
+                Some(export.content),
+                export.parquet,
+                export.told,
+                export.more,
+                export.withheld,
+            ],
         };
         named.into_iter().flatten().chain([self.findings]).collect()
     }

@@ -95,6 +95,8 @@ pub enum Event {
         approvers: Vec<String>,
     },
     Rejected,
+    /// By whoever asked for it.
+    Withdrawn,
     /// No one decided in time.
     Expired,
     /// What was approved can no longer be carried out as it stands.
@@ -134,6 +136,18 @@ pub enum Event {
     /// Someone was shown data, or was handed a record of it.
     Viewed {
         what: String,
+    },
+    /// An agent called a tool.
+    Called {
+        tool: String,
+        /// `answered`, `refused`, `invalid` or `failed`.
+        status: String,
+        /// An annex with the arguments, the SQL and what policy made of them.
+        call: Digest,
+        /// An annex with the cells that it was told, for the memory.
+        told: Option<Digest>,
+        /// How many of those count against its budget.
+        cells: u64,
     },
     /// Today's rules were run over what was published.
     Rescanned {
@@ -231,6 +245,8 @@ impl Event {
             Self::Waived(_) => "waived",
             Self::Approved { .. } => "approved",
             Self::Rejected => "rejected",
+            Self::Withdrawn => "withdrawn",
+            Self::Called { .. } => "called",
             Self::Expired => "expired",
             Self::SignedIn { .. } => "signed_in",
             Self::Viewed { .. } => "viewed",
@@ -254,8 +270,8 @@ impl Event {
         approvers.unwrap_or_default()
     }
 
-    /// A denial or a view may name a request, but is no step in its life.
+    /// A denial, a view or a call may name a request, but is no step in its life.
     pub fn is_step(&self) -> bool {
-        !matches!(self, Self::Denied { .. } | Self::Viewed { .. })
+        !matches!(self, Self::Denied { .. } | Self::Viewed { .. } | Self::Called { .. })
     }
 }

@@ -21,8 +21,9 @@ word_enum! {
         Duplicate = "duplicate",
         Approved = "approved",
         Rejected = "rejected",
+        Withdrawn = "withdrawn",
         Expired = "expired",
- Published = "published",
+        Published = "published",
         Released = "released",
     }
 }
@@ -147,6 +148,7 @@ fn next_state(kind: Kind, state: State, event: &Event) -> Option<State> {
         (_, Pending, Event::Decided(_)) => Pending,
         (_, Pending, Event::Approved { .. }) => Approved,
         (_, Pending, Event::Rejected) => Rejected,
+        (Kind::Export, Pending, Event::Withdrawn) => State::Withdrawn,
         (Kind::Export, Pending, Event::Expired) => State::Expired,
         (_, Approved, Event::Lapsed { .. }) => Checking,
         (Kind::Import, Approved, Event::Published { .. }) => Published,

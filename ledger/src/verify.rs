@@ -128,6 +128,7 @@ impl Auditor<'_> {
                 | Event::Decided(Decision { reason, .. })
                 | Event::Waived(Waiver { reason, .. }),
             ) => vec![*reason],
+            (_, Event::Called { call, told, .. }) => told.iter().copied().chain([*call]).collect(),
             _ => Vec::new(),
         };
         annexes.iter().try_for_each(|annex| self.session.annex_text(annex).map(drop))

@@ -1,17 +1,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use chrono::{DateTime, TimeDelta, Utc};
-use icelock_exporter::{Ask, Exporter, Metrics};
+use icelock_exporter::{Exporter, Metrics};
 use icelock_lakehouse::Lakehouse;
 use icelock_landing::{Feeds, Landing, LookedInto, Origin, Pass};
-use icelock_ledger::{Entry, Event, Kind, Ledger, Request, RequestFilter, RequestId, State};
+use icelock_ledger::{Kind, Ledger, RequestFilter, RequestId, State};
 use icelock_site::{Layout, Site, Source, Vault};
-use icelock_trust::{Error, Monitor, Result, text};
+use icelock_trust::{Error, Monitor, Result};
 use icelock_validators::RuleSet;
 use tokio::runtime::Handle;
-
-use crate::Caller;
 
 /// An open site. Its methods block, so a server calls them from a blocking thread.
 pub struct Gate {
@@ -127,45 +124,6 @@ impl Gate {
         Ok(pass)
     }
 
-    /// Asks for an export. One that is not allowed makes no request, only a denial on the ledger.
-    pub fn export(&self, caller: &Caller<'_>, ask: &Ask) -> Result<RequestId> {
-        let (rules, exporter) = (self.begin_export(&ask.purpose)?, self.exporter());
-        let metrics = ask.metrics.iter().map(|metric| text::clipped(metric)).collect();
-        let frozen = exporter
-            .permit(caller.person, ask)
-            .and_then(|permitted| exporter.freeze(&permitted, caller.sign_in.key(), rules));
-        self.logging_denial("export", caller.person, frozen, |entry| Entry { metrics, ..entry })
-    }
-
-    pub(crate) fn begin_export(&self, purpose: &str) -> Result<&RuleSet> {
-        if purpose.trim().is_empty() {
-            return Err(Error::invalid("an export needs a purpose").hint("say with --purpose what it is for"));
-        }
-        let rules = self.configuration.rules()?;
-        self.begin_writing()?;
-        self.finish_unfinished(|_| false).map(|_| rules)
-    }
-
-    /// When a pending export stops waiting for its reviewers.
-    pub(crate) fn expiry(&self, request: &Request) -> Option<DateTime<Utc>> {
-        let destination =
-            self.site().destinations.get(request.destination.as_ref().filter(|_| request.state == State::Pending)?)?;
-        request.created_at.checked_add_signed(TimeDelta::from_std(destination.expires_after).ok()?)
-    }
-
-    fn expire_exports(&self) -> Result<()> {
-        let pending =
-            RequestFilter { state: Some(State::Pending), kind: Some(Kind::Export), ..RequestFilter::default() };
-        let is_due = |request: &Request| self.expiry(request).is_some_and(|expiry| expiry <= Utc::now());
-        let due = Vec::from_iter(self.ledger.read()?.requests(&pending)?.into_iter().filter(is_due));
-        due.iter().try_for_each(|request| {
-            self.ledger.write(|transaction| match transaction.request(request.id)? {
-                request if is_due(&request) => transaction.append(Entry::about(&request, Event::Expired)),
-                _ => Ok(()),
-            })
-        })
-    }
-
     /// Before anything is written, the configuration under which it happens is on the ledger.
     pub(crate) fn begin_writing(&self) -> Result<()> {
         if self.at_work.get().is_none() {
@@ -233,6 +191,7 @@ impl Gate {
             site: &configuration.site,
             metrics: &configuration.metrics,
             classified: &configuration.feeds.classified,
+            designs: &configuration.feeds.designs,
             ledger,
             lakehouse,
             vault,
@@ -247,7 +206,7 @@ impl Gate {
                 .hint("mount it, or create it with `icelock init`"));
         }
         configuration.rules()?;
-        self.exporter_under(configuration).rehearse(|table| configuration.feeds.columns(table))?;
+        self.exporter_under(configuration).rehearse()?;
         self.landing_under(configuration).rehearse()
     }
 

@@ -1,7 +1,9 @@
 //! The one API behind every interface: who may see and do what, decisions, and the audit.
 
+mod agents;
 mod audit;
 mod decide;
+mod exports;
 mod gate;
 mod identity;
 mod lineage;
@@ -14,6 +16,7 @@ mod tables;
 mod view;
 mod waive;
 
+pub use agents::{CallRecord, ExportBody, Offer};
 pub use audit::{Audit, AuditEntry, AuditQuery, Rescan, Rescanned, describe, entries_as_csv, entries_as_lines};
 pub use decide::Ruling;
 pub use gate::Gate;

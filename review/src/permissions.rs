@@ -100,6 +100,12 @@ impl<'a> Viewer<'a> {
             && (person.is(Role::Auditor) || reviews || feed.signers.contains(&person.name))
     }
 
+    /// An agent sees them through its tools alone.
+    pub(crate) fn sees_metrics(self) -> bool {
+        let Self::Person(person) = self else { return true };
+        [Role::Analyst, Role::Reviewer, Role::Auditor].into_iter().any(|role| person.is(role))
+    }
+
     pub(crate) fn sees_table(self, site: &Site, table: &TableName) -> bool {
         !matches!(self, Self::Person(_)) || site.feeds_of(table).any(|feed| self.sees_feed(feed))
     }

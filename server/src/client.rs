@@ -77,7 +77,8 @@ impl Client {
         self.send("/sign-in/challenge", &json!({}), None)
     }
 
-    fn authorization(&self) -> Result<String> {
+    /// `Bearer` and a token, which is renewed in good time.
+    pub fn authorization(&self) -> Result<String> {
         if let Some((token, _)) = self.token.borrow().as_ref().filter(|(_, renew_at)| Instant::now() < *renew_at) {
             return Ok(token.clone());
         }

@@ -22,7 +22,7 @@ use crate::proof::Challenges;
 use crate::route::{Route, redirect, response, with_header};
 use crate::sessions::Sessions;
 use crate::throttle::Throttle;
-use crate::{api, console};
+use crate::{api, console, mcp};
 
 const LARGEST_BODY: usize = 256 << 10;
 const LONGEST_WAIT_FOR_A_BODY: Duration = Duration::from_secs(30);
@@ -70,7 +70,7 @@ pub fn served() -> Vec<String> {
 }
 
 fn routes() -> impl Iterator<Item = Route> {
-    api::routes().into_iter().chain(console::routes())
+    api::routes().into_iter().chain(mcp::routes()).chain(console::routes())
 }
 
 pub fn router(app: &Arc<App>) -> Router {
@@ -128,7 +128,7 @@ async fn serve(app: Arc<App>, route: Arc<Route>, request: Request) -> Response {
 fn answer(app: &App, gate: &Gate, route: &Route, parts: &Parts, body: &Bytes, parameter: &str) -> Response {
     let peer = parts.extensions.get::<SocketAddr>().map_or([0; 4].into(), SocketAddr::ip);
     let mut call = Call { app, gate, peer, uri: &parts.uri, headers: &parts.headers, body, parameter, signed_in: None };
-    let is_for_a_browser = !parts.uri.path().starts_with("/api/");
+    let is_for_a_browser = !parts.uri.path().starts_with("/api/") && parts.uri.path() != "/mcp";
     let fail = |call: &Call<'_>, status, error: &Error| {
         if is_for_a_browser { console::error_page(call, status, error) } else { as_json(status, error) }
     };

@@ -40,7 +40,7 @@ pub fn openapi() -> Value {
             "parameters": Vec::from_iter(in_path.into_iter().chain(in_query)),
             "responses": { "200": (route.output)(&mut generator), "default": { "$ref": "#/components/responses/Failure" } },
         });
-        if route.method != Method::GET && !fields.is_empty() {
+        if route.method != Method::GET && (!fields.is_empty() || input == true) {
             operation["requestBody"] =
                 json!({ "required": true, "content": { "application/json": { "schema": input } } });
         }

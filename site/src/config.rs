@@ -1,11 +1,11 @@
-use schemars::JsonSchema;
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use icelock_trust::{Digest, Label, LabelScheme, Person, PublicKey};
+use schemars::JsonSchema;
 
-use crate::{Console, FileFormat, Layout, Limits, PartitionField, Source, TableName};
+use crate::{Agent, Console, Exports, FileFormat, Layout, Limits, PartitionField, Source, TableName};
 
 /// One version of a site's configuration, with every file that it is made of.
 #[derive(Debug, Clone)]
@@ -19,6 +19,8 @@ pub struct Site {
     pub people: BTreeMap<String, Person>,
     pub feeds: BTreeMap<String, Feed>,
     pub destinations: BTreeMap<String, Destination>,
+    pub exports: Exports,
+    pub agents: BTreeMap<String, Agent>,
     pub rules: Vec<Source>,
     pub metrics: Vec<Source>,
     /// Every file above, with the settings and the keys, by name.
@@ -84,6 +86,8 @@ pub struct Destination {
     pub feed: String,
     /// How long an export may wait for its reviewers.
     pub expires_after: Duration,
+    /// In place of the site's.
+    pub max_rows: Option<u64>,
 }
 
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize, JsonSchema)]

@@ -28,6 +28,8 @@ impl Site {
             people: BTreeMap::new(),
             feeds: BTreeMap::new(),
             destinations: BTreeMap::new(),
+            exports: written.exports.clone(),
+            agents: BTreeMap::new(),
             rules: read_rules(layout.root(), Path::new(RULES))?,
             metrics: read_folder(layout.root(), Path::new(METRICS), &["yaml", "yml"])?,
             sources: BTreeMap::new(),
@@ -46,6 +48,16 @@ impl Site {
         for (name, destination) in &written.destinations {
             let destination = reader.destination(&site, name, destination)?;
             site.destinations.insert(destination.name.clone(), destination);
+        }
+        for (name, agent) in &written.agents {
+            if !site.people.get(name.get_ref()).is_some_and(|person| person.roles.contains(&Role::Agent)) {
+                return reader.refuse(
+                    name,
+                    format!("{} is not a person with the role agent", name.get_ref()),
+                    "declare them so under [people]",
+                );
+            }
+            site.agents.insert(name.get_ref().clone(), agent.clone());
         }
         sources.extend(site.rules.iter().chain(&site.metrics).cloned());
         site.sources = sources.into_iter().map(|source| (source.name.clone(), source)).collect();
@@ -150,6 +162,7 @@ impl Reader<'_> {
                 &destination.reviewers,
                 destination.personal_signatures,
             )?,
+            max_rows: destination.max_rows,
             expires_after: self.duration(&destination.expires_after, Duration::from_secs(30 * 24 * 3600))?,
             feed: self.name(destination.feed.as_ref().unwrap_or(name))?,
         })

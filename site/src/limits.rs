@@ -53,3 +53,20 @@ impl Limits {
         delivered.saturating_mul(self.expansion_ratio).max(256 << 20)
     }
 }
+
+/// The most that one request on the way out may take.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Exports {
+    pub max_rows: u64,
+    /// The finest groups into which it and the table's earlier releases split the rows.
+    pub max_groups: u64,
+    /// Of the arithmetic that holds it against them.
+    pub max_steps: u64,
+}
+
+impl Default for Exports {
+    fn default() -> Self {
+        Self { max_rows: 100_000, max_groups: 2_000_000, max_steps: 50_000_000_000 }
+    }
+}

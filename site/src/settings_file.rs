@@ -6,7 +6,7 @@ use icelock_trust::{Error, Preset, Result, Role, refuse_newer, text};
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::{FileFormat, Source};
+use crate::{Agent, Exports, FileFormat, Source};
 
 const FORMAT: i64 = 1;
 
@@ -34,6 +34,10 @@ pub struct SettingsFile {
     pub feeds: BTreeMap<Text, Feed>,
     #[serde(default)]
     pub destinations: BTreeMap<Text, Destination>,
+    #[serde(default)]
+    pub exports: Exports,
+    #[serde(default)]
+    pub agents: BTreeMap<Text, Agent>,
 }
 
 #[derive(Deserialize)]
@@ -181,6 +185,7 @@ pub struct Destination {
     pub personal_signatures: bool,
     pub feed: Option<Text>,
     pub expires_after: Option<Text>,
+    pub max_rows: Option<u64>,
 }
 
 impl SettingsFile {

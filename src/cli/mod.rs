@@ -11,7 +11,7 @@ use icelock_ledger::{Kind, RequestId, State};
 use icelock_site::TableName;
 
 pub use self::audit::{AuditCommand, Format, ReportArgs, SearchArgs, TableCommand};
-pub use self::requests::{ApproveArgs, ExportArgs, FeedCommand, RejectArgs, WaiveArgs};
+pub use self::requests::{ApproveArgs, ExportArgs, FeedCommand, MetricsCommand, RejectArgs, WaiveArgs};
 pub use self::sender::{CheckArgs, ContractCommand, InspectionArgs, PackArgs, Sequence, VerifyArgs};
 
 const EXIT_STATUS: &str = "Exit status: 0 done; 1 refused; 2 wrong usage or configuration; 3 a fault worth retrying.
@@ -129,7 +129,7 @@ pub enum Command {
     Queue,
     /// List requests
     List {
-        /// checking, pending, quarantined, duplicate, approved, rejected, expired, published or released
+        /// checking, pending, quarantined, duplicate, approved, rejected, withdrawn, expired, published or released
         #[arg(long)]
         state: Option<State>,
         /// import or export
@@ -153,8 +153,20 @@ pub enum Command {
     Reject(RejectArgs),
     /// Sign that one rule's match in one file is harmless. It takes two reviewers
     Waive(WaiveArgs),
+    /// See what may be asked for
+    #[command(subcommand)]
+    Metrics(MetricsCommand),
     /// Ask for the release of declared metrics
     Export(ExportArgs),
+    /// Take back a pending export that you asked for
+    Withdraw {
+        /// Such as E-3
+        id: RequestId,
+    },
+    /// Serve an agent's tools by MCP, on standard input and output
+    Mcp,
+    /// Print a token for the API and for /mcp, good for 15 minutes. It needs --server
+    Token,
     /// Follow rows back to the files that they came in, and on to releases
     Trace {
         /// As namespace.table

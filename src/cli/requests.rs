@@ -1,6 +1,7 @@
 //! The arguments of the commands that ask and decide.
 
 use clap::{Args, Subcommand};
+use icelock_exporter::Format;
 use icelock_ledger::RequestId;
 use icelock_trust::Digest;
 
@@ -70,6 +71,15 @@ pub struct ExportArgs {
     /// 'DIM=A,B', 'DIM!=A', 'DIM>=A' or 'DIM<=A'. Can be repeated
     #[arg(long = "where", value_name = "FILTER")]
     pub filters: Vec<String>,
+    /// Also a total over each choice of the dimensions
+    #[arg(long)]
+    pub totals: bool,
+    /// Read the table as it was under this hold, or at this snapshot
+    #[arg(long, value_name = "HOLD|SNAPSHOT", allow_negative_numbers = true)]
+    pub as_of: Option<String>,
+    /// csv or parquet
+    #[arg(long, default_value = "csv")]
+    pub format: Format,
     /// A declared destination
     #[arg(long, value_name = "DEST")]
     pub to: String,
@@ -90,4 +100,12 @@ pub enum FeedCommand {
         #[arg(long, value_name = "TEXT", default_value = "a receipt for the sender")]
         purpose: String,
     },
+}
+
+#[derive(Subcommand)]
+pub enum MetricsCommand {
+    /// List the metrics within your clearance
+    List,
+    /// Show one's definition, label, dimensions, rules and freshness
+    Show { metric: String },
 }

@@ -1,3 +1,4 @@
+mod agents;
 mod audit;
 mod contract;
 mod decide;
@@ -13,7 +14,7 @@ use icelock_ledger::Media;
 use icelock_review::{RequestQuery, Sending};
 use icelock_trust::Result;
 
-use crate::cli::{AuditCommand, Command, ContractCommand, FeedCommand, TableCommand};
+use crate::cli::{AuditCommand, Command, ContractCommand, FeedCommand, MetricsCommand, TableCommand};
 use crate::context::{Context, Status};
 use crate::demo;
 
@@ -49,6 +50,11 @@ pub fn run(command: Command, context: &Context) -> Result<Status> {
         Command::Reject(arguments) => decide::reject(context, &arguments),
         Command::Waive(arguments) => decide::waive(context, &arguments),
         Command::Export(arguments) => requests::export(context, arguments),
+        Command::Metrics(MetricsCommand::List) => requests::metrics(context),
+        Command::Metrics(MetricsCommand::Show { metric }) => requests::metric(context, &metric),
+        Command::Withdraw { id } => requests::withdraw(context, id),
+        Command::Mcp => agents::mcp(context),
+        Command::Token => agents::token(context),
         Command::Trace { table, filters } => audit::trace(context, &table, filters),
         Command::Rescan { feed } => audit::rescan(context, feed.as_deref()),
         Command::Audit(AuditCommand::Search(arguments)) => audit::search(context, arguments),

@@ -1,6 +1,5 @@
 use icelock_ledger::{RequestId, State};
-use icelock_review::{RequestQuery, RequestView};
-use icelock_server::ExportBody;
+use icelock_review::{ExportBody, RequestQuery, RequestView};
 use icelock_trust::Result;
 
 use crate::cli::ExportArgs;
@@ -31,8 +30,26 @@ pub fn show(context: &Context, id: RequestId) -> Result<Status> {
 }
 
 pub fn export(context: &Context, arguments: ExportArgs) -> Result<Status> {
-    let ExportArgs { metrics, by, filters, to, purpose } = arguments;
-    tell(context, &context.desk()?.export(&ExportBody { metrics, dimensions: by, filters, destination: to, purpose })?)
+    let ExportArgs { metrics, by: dimensions, filters, totals, as_of, format, to: destination, purpose } = arguments;
+    let body = ExportBody { metrics, dimensions, filters, totals, as_of, format: Some(format), destination, purpose };
+    tell(context, &context.desk()?.export(&body)?)
+}
+
+pub fn withdraw(context: &Context, id: RequestId) -> Result<Status> {
+    context.print(&context.desk()?.withdraw(id)?, render::outcome).map(|()| Status::Done)
+}
+
+pub fn metrics(context: &Context) -> Result<Status> {
+    let metrics = context.desk()?.metrics()?;
+    context.print(&metrics, |metrics| render::metrics(metrics))?;
+    if metrics.is_empty() {
+        terminal::note("There are no metrics that you may see.");
+    }
+    Ok(Status::Done)
+}
+
+pub fn metric(context: &Context, name: &str) -> Result<Status> {
+    context.print(&context.desk()?.metric(name)?, render::metric).map(|()| Status::Done)
 }
 
 /// Of a request that has just been checked.

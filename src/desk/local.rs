@@ -1,11 +1,13 @@
 use std::time::Duration;
 
+use icelock_exporter::MetricView;
 use icelock_ledger::{Checkpoint, RequestId, SignIn, Verdict};
 use icelock_review::{
-    Audit, AuditEntry, AuditQuery, Batch, Bundle, Caller, Choice, FeedStatus, Gate, Plea, Queue, RequestQuery,
-    RequestView, Rescan, Ruling, Sending, Signing, SnapshotView, Span, TableView, Trace, Viewer, entries_as_lines,
+    Audit, AuditEntry, AuditQuery, Batch, Bundle, Caller, Choice, ExportBody, FeedStatus, Gate, Plea, Queue,
+    RequestQuery, RequestView, Rescan, Ruling, Sending, Signing, SnapshotView, Span, TableView, Trace, Viewer,
+    entries_as_lines,
 };
-use icelock_server::{ExportBody, TraceBody, console_url, sign_in_link};
+use icelock_server::{TraceBody, console_url, sign_in_link};
 use icelock_site::TableName;
 use icelock_trust::{Digest, PersonalKey, Result};
 
@@ -83,6 +85,18 @@ impl Desk for Local {
 
     fn export(&self, ask: &ExportBody) -> Result<RequestView> {
         self.act("export", |caller, _| self.gate.export(caller, &ask.ask()?))
+    }
+
+    fn withdraw(&self, id: RequestId) -> Result<RequestView> {
+        self.act("withdraw", |caller, _| self.gate.withdraw(caller, id).map(|()| id))
+    }
+
+    fn metrics(&self) -> Result<Vec<MetricView>> {
+        self.gate.metrics(self.viewer("metrics list")?)
+    }
+
+    fn metric(&self, name: &str) -> Result<MetricView> {
+        self.gate.metric(self.viewer("metrics show")?, name)
     }
 
     fn status(&self) -> Result<Vec<FeedStatus>> {

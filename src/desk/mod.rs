@@ -5,12 +5,13 @@ mod remote;
 
 use std::time::Duration;
 
+use icelock_exporter::MetricView;
 use icelock_ledger::{Checkpoint, RequestId, Verdict};
 use icelock_review::{
-    Audit, AuditEntry, AuditQuery, Batch, Bundle, Choice, FeedStatus, Plea, Queue, RequestQuery, RequestView, Rescan,
-    Sending, SnapshotView, Span, TableView, Trace,
+    Audit, AuditEntry, AuditQuery, Batch, Bundle, Choice, ExportBody, FeedStatus, Plea, Queue, RequestQuery,
+    RequestView, Rescan, Sending, SnapshotView, Span, TableView, Trace,
 };
-use icelock_server::{ExportBody, TraceBody};
+use icelock_server::TraceBody;
 use icelock_site::TableName;
 use icelock_trust::{Digest, Result};
 
@@ -29,6 +30,9 @@ pub trait Desk {
     fn decide(&self, id: RequestId, verdict: Verdict, reason: &str, digest: Option<Digest>) -> Result<RequestView>;
     fn waive(&self, plea: &Plea<'_>) -> Result<RequestView>;
     fn export(&self, ask: &ExportBody) -> Result<RequestView>;
+    fn withdraw(&self, id: RequestId) -> Result<RequestView>;
+    fn metrics(&self) -> Result<Vec<MetricView>>;
+    fn metric(&self, name: &str) -> Result<MetricView>;
 
     fn status(&self) -> Result<Vec<FeedStatus>>;
     fn receipt(&self, feed: &str, sending: &Sending) -> Result<RequestView>;

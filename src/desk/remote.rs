@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use icelock_exporter::MetricView;
 use icelock_ledger::{Checkpoint, RequestId, Statement, Verdict, Waiver};
 use icelock_review::{
-    Audit, AuditEntry, AuditQuery, Batch, Bundle, Choice, FeedStatus, Plea, Presigned, Queue, RequestQuery,
+    Audit, AuditEntry, AuditQuery, Batch, Bundle, Choice, ExportBody, FeedStatus, Plea, Presigned, Queue, RequestQuery,
     RequestView, Rescan, Sending, SnapshotView, Span, TableView, Trace,
 };
 use icelock_server::{
-    Client, DecisionBody, ExportBody, Me, ReportBody, RescanBody, TraceBody, VerifyBody, WaiverBody, path_part,
-    sign_in_link,
+    Client, DecisionBody, Me, ReportBody, RescanBody, TraceBody, VerifyBody, WaiverBody, path_part, sign_in_link,
 };
 use icelock_site::TableName;
 use icelock_trust::{Digest, Error, Namespace, Result};
@@ -82,6 +82,18 @@ impl Desk for Client {
 
     fn export(&self, ask: &ExportBody) -> Result<RequestView> {
         self.post("/exports", ask)
+    }
+
+    fn withdraw(&self, id: RequestId) -> Result<RequestView> {
+        self.post(&format!("/requests/{id}/withdrawal"), &serde_json::Map::new())
+    }
+
+    fn metrics(&self) -> Result<Vec<MetricView>> {
+        self.get("/metrics", NOTHING)
+    }
+
+    fn metric(&self, name: &str) -> Result<MetricView> {
+        self.get(&format!("/metrics/{}", path_part(name)), NOTHING)
     }
 
     fn status(&self) -> Result<Vec<FeedStatus>> {

@@ -43,7 +43,7 @@ pub fn outcome(view: &RequestView) -> String {
         }
         State::Released => text::list(view.files.iter().map(|file| &file.name)),
         State::Checking | State::Approved => or_blank(view.blocked_on.as_ref()),
-        State::Quarantined | State::Duplicate | State::Rejected | State::Expired => String::new(),
+        State::Quarantined | State::Duplicate | State::Rejected | State::Withdrawn | State::Expired => String::new(),
     };
     let (article, colon) =
         (if view.state == State::Duplicate { "a " } else { "" }, if detail.is_empty() { "" } else { ": " });
@@ -78,6 +78,7 @@ pub fn request(view: &RequestView) -> String {
         ("Checks", checks(&view.checks)),
         ("Columns", or_blank(profile.map(profile::table))),
         ("Sample rows", or_blank(profile.map(profile::sample))),
+        ("Changes to the definition", or_blank(export.map(|export| indented(&export.changes.join("\n"))))),
         ("SQL", or_blank(export.map(|export| indented(&export.sql)))),
         ("Rows", or_blank(export.map(|export| result(view, export)))),
         ("Withheld", or_blank(export.and_then(|export| export.withheld.as_ref()).map(sheet))),
@@ -114,6 +115,8 @@ fn facts(view: &RequestView) -> String {
         ("About", export.map(|export| text::list(export.about.iter().map(|(name, value)| format!("{name} {value}"))))),
         ("Table", view.table.as_ref().map(ToString::to_string)),
         ("Snapshot", view.snapshot.map(|snapshot| snapshot.to_string())),
+        ("Data", export.map(|export| text::list(export.sources.iter().map(super::metrics::freshness)))),
+        ("Format", export.map(|export| export.format.to_string())),
         ("Metrics", export.map(|export| text::list(&export.metrics))),
         ("By", export.map(|export| text::list(&export.dimensions))),
         ("Where", export.map(|export| text::list(&export.filters))),

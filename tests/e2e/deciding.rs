@@ -63,7 +63,7 @@ fn an_export_shows_its_withheld_cells_and_earlier_releases_to_reviewers_only() {
     site.release("E-1");
     site.json("export orders revenue --by region --to partner --purpose p --key analyst");
     let export = site.json("show E-2 --key reviewer")["export"].clone();
-    assert_eq!((&export["withheld"]["rows"][0][0], &export["earlier"][0]["id"]), (&json!("o'hare"), &json!("E-1")));
+    assert_eq!((&export["withheld"]["rows"][1][0], &export["earlier"][0]["id"]), (&json!("o'hare"), &json!("E-1")));
     site.run("show E-2 --key reviewer").prints("Withheld").prints("o'hare").prints("Earlier releases");
     site.run("show E-2 --key junior --json").exits(0).prints("south").hides("o'hare");
     let served = site.serve();

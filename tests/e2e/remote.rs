@@ -19,6 +19,8 @@ fn reading_commands_print_the_same_through_a_server() {
         ("reviewer", "show E-1"),
         ("analyst", "show E-1"),
         ("reviewer", "approve --feed orders --clean --dry-run"),
+        ("analyst", "metrics list"),
+        ("analyst", "metrics show sales.revenue"),
         ("operator", "status"),
         ("auditor", "table list"),
         ("auditor", "table history sales.orders"),
@@ -77,6 +79,8 @@ fn decisions_and_waivers_from_afar_bear_their_reviewers_own_signatures() {
     );
     served.json("senior", "approve E-1 --reason fine");
     assert_eq!(served.json("reviewer", "approve E-1 --reason fine")["state"], "released");
+    served.json("analyst", "export revenue --to partner --purpose p --format parquet --totals --by region");
+    assert_eq!(served.json("analyst", "withdraw E-2")["state"], "withdrawn");
     served.run("analyst", "export nothing --to partner --purpose p").exits(1);
     site.run("audit verify").exits(0);
 }

@@ -96,6 +96,20 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
             json!({ "metrics": ["orders"], "destination": "partner", "purpose": "p" }).to_string(),
             [401, 403, 403, 200, 403, 403, 403, 403],
         ),
+        ("GET /metrics", none(), SIGNED_IN),
+        ("GET /api/v1/metrics", none(), SIGNED_IN),
+        ("GET /api/v1/metrics/{name}", none(), [401, 404, 200, 200, 200, 404, 200, 200]),
+        (
+            "POST /metrics",
+            "metric=orders&destination=partner&purpose=p".to_owned(),
+            [401, 403, 403, 303, 403, 403, 403, 403],
+        ),
+        ("POST /requests/{id}/withdrawal", none(), [401, 403, 403, 404, 403, 404, 404, 404]),
+        ("POST /api/v1/requests/{id}/withdrawal", none(), [401, 403, 403, 404, 403, 404, 404, 404]),
+        ("GET /api/v1/tools", none(), [401, 403, 403, 403, 403, 200, 403, 403]),
+        ("POST /api/v1/tools/{name}", none(), [401, 403, 403, 403, 403, 403, 403, 403]),
+        ("POST /mcp", none(), [401, 403, 403, 403, 403, 406, 403, 403]),
+        ("GET /mcp", none(), [401, 405, 405, 405, 405, 405, 405, 405]),
         // The tenth failed sign-in from one address is the last that is told why.
         ("GET /sign-in/oidc/callback", none(), [401, 401, 429, 429, 429, 429, 429, 429]),
         ("POST /sign-out", none(), [401, 303, 303, 303, 303, 303, 303, 303]),
@@ -110,17 +124,25 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
     let mut wrong = Vec::new();
     for (route, body, expected) in &table {
         let (method, path) = route.split_once(' ').unwrap();
-        let path = path.replace("{id}", "I-2").replace("{feed}", "orders").replace("{table}", "sales.orders");
+        let path = path
+            .replace("{id}", "I-2")
+            .replace("{feed}", "orders")
+            .replace("{name}", "orders")
+            .replace("{table}", "sales.orders");
         let answers = visitors.each_ref().map(|visitor| visitor.send(method, &path, body));
         let statuses = answers.each_ref().map(|answer| answer.status);
         wrong.extend((statuses != *expected).then(|| format!("{route}: {statuses:?}")));
         for (name, answer) in CALLERS.iter().zip(answers) {
             assert!(answer.header("content-security-policy").starts_with("default-src 'none'"));
             let is_outside = !["operator", "reviewer", "auditor"].contains(name) && answer.status == 200;
-            // A refusal may repeat what was asked for, and whoever asks for an export is told which table it reads.
+            // A refusal may repeat what was asked for, and whoever sees a metric is told which table it reads.
             let body_told = answer.body.replace("no table sales.orders", "");
             let told = SECRETS.iter().filter(|secret| {
-                is_outside && !path.ends_with("exports") && !body.contains(**secret) && body_told.contains(**secret)
+                is_outside
+                    && !path.ends_with("exports")
+                    && !path.contains("metrics")
+                    && !body.contains(**secret)
+                    && body_told.contains(**secret)
             });
             wrong.extend(told.map(|secret| format!("{route} tells {name} of {secret}")));
         }

@@ -1,5 +1,6 @@
 """Sites that are driven through the real binary, and read with tools that we did not write."""
 
+import gzip
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
@@ -65,6 +67,11 @@ class Site:
     def decide(self, verdict, request, reviewer="reviewer1"):
         return self.run(verdict, request["id"], "--key", reviewer, "--reason", "as agreed")
 
+    def ask(self, *question):
+        """As `analyst`. Returns the export as the administrator sees it."""
+        asked = self.run("export", *question, "--to", "partner", "--purpose", "test", "--key", "analyst")
+        return self.run("show", asked["id"])
+
     def stored(self):
         """Main's files as pyarrow reads them. PyIceberg turns a null list or map of structs into an empty one."""
         paths = [task.file.file_path.removeprefix("file://") for task in self.table().scan().plan_files()]
@@ -89,3 +96,28 @@ def shared():
 def lacking(what):
     assert "ICELOCK_TEST_STRICT" not in os.environ, f"{what} is missing"
     pytest.skip(f"{what} is missing")
+
+
+@pytest.fixture
+def flights(site, shared):
+    """January and March are published, out of order. February is pending."""
+    shutil.copytree(shared / "site", site.root, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    for folder in [site.root, site.root / "contracts", site.root / "metrics"]:
+        folder.chmod(0o755)
+    site.start(["operator", "reviewer1", "reviewer2", "analyst", "auditor"])
+    requests = []
+    for month in (1, 2, 3):
+        packed = shared / f"data/flights-2013-0{month}.csv.gz"
+        (site.root / f"{month}.csv").write_bytes(gzip.decompress(packed.read_bytes()))
+        requests.append(site.deliver(f"{month}.csv", feed="flights"))
+    assert site.table("aviation.flights").scan().to_arrow().num_rows == 0
+    site.decide("approve", requests[2])
+    site.decide("approve", requests[0])
+    return requests
+
+
+def sent(site, *months):
+    options = pyarrow.csv.ConvertOptions(null_values=["NA"], strings_can_be_null=True)
+    return pa.concat_tables(
+        pyarrow.csv.read_csv(site.root / f"{month}.csv", convert_options=options) for month in months
+    )

@@ -1,41 +1,13 @@
 """The main job on real data: what PyIceberg finds, and what is released."""
 
 import csv
-import gzip
-import shutil
 from collections import defaultdict
 from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 import pyarrow.parquet as pq
-import pytest
-
-
-@pytest.fixture
-def flights(site, shared):
-    """January and March are published, out of order. February is pending."""
-    shutil.copytree(shared / "site", site.root, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    for folder in [site.root, site.root / "contracts", site.root / "metrics"]:
-        folder.chmod(0o755)
-    site.start(["operator", "reviewer1", "reviewer2", "analyst", "auditor"])
-    requests = []
-    for month in (1, 2, 3):
-        packed = shared / f"data/flights-2013-0{month}.csv.gz"
-        (site.root / f"{month}.csv").write_bytes(gzip.decompress(packed.read_bytes()))
-        requests.append(site.deliver(f"{month}.csv", feed="flights"))
-    assert site.table("aviation.flights").scan().to_arrow().num_rows == 0
-    site.decide("approve", requests[2])
-    site.decide("approve", requests[0])
-    return requests
-
-
-def sent(site, *months):
-    options = pyarrow.csv.ConvertOptions(null_values=["NA"], strings_can_be_null=True)
-    return pa.concat_tables(
-        pyarrow.csv.read_csv(site.root / f"{month}.csv", convert_options=options) for month in months
-    )
+from conftest import sent
 
 
 def assert_same_rows(stored, expected):

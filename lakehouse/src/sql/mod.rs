@@ -74,7 +74,9 @@ impl Sql {
 
     /// Returns the table's name as SQL spells it.
     pub fn register_table(&mut self, name: &TableName, rows: &Rows) -> Result<String> {
-        if let Some(catalog) = self.context.catalog("datafusion") {
+        if let Some(catalog) =
+            self.context.catalog("datafusion").filter(|catalog| catalog.schema(&folded(name.namespace())).is_none())
+        {
             catalog
                 .register_schema(&folded(name.namespace()), Arc::new(MemorySchemaProvider::new()))
                 .or_fault("cannot register a namespace")?;

@@ -1,6 +1,7 @@
 //! Table files as a DataFusion table. iceberg-datafusion's provider is not used: it drops casts from the filters
 //! that it pushes down, and it cannot read files that no snapshot knows yet.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
@@ -21,6 +22,7 @@ use icelock_trust::{Context, Error, Result};
 
 use super::names::folded;
 use crate::bounds::may_overlap;
+use crate::table::{live_entries, local_path};
 use crate::{Table, Written, types};
 
 /// Some columns of some of a table's files. They are read by field id under the table's present schema,
@@ -36,12 +38,39 @@ pub struct Rows {
 impl Table {
     /// The rows of a snapshot, or none. An export pins its snapshot here.
     pub fn rows(&self, snapshot: Option<i64>) -> Result<Rows> {
-        let files = self.live_files(snapshot)?;
-        if files.iter().any(|file| file.content_type() != DataContentType::Data) {
-            return Err(Error::fault(format!("{} has delete files, which icelock did not write", self.name))
-                .hint("run `icelock audit verify`"));
+        self.rows_of(self.live_files(snapshot)?)
+    }
+
+    /// The rows of several snapshots, in parts, each with which of the snapshots have its files.
+    pub fn rows_by_presence(&self, snapshots: &[i64]) -> Result<Vec<(Vec<bool>, Rows)>> {
+        let mut manifests = BTreeMap::<String, Vec<bool>>::new();
+        for (place, snapshot) in snapshots.iter().enumerate() {
+            for listed in self.manifests(Some(*snapshot))? {
+                manifests.entry(listed.manifest_path).or_insert_with(|| vec![false; snapshots.len()])[place] = true;
+            }
         }
-        self.rows_of(files)
+        let manifests = Vec::from_iter(manifests);
+        let read = |some: &[(String, _)]| {
+            some.iter().map(|(path, _)| live_entries(&fs_err::read(local_path(path))?)).collect::<Result<Vec<_>>>()
+        };
+        let share = manifests.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from)).max(16);
+        let entries = std::thread::scope(|scope| {
+            let readers = Vec::from_iter(manifests.chunks(share).map(|some| scope.spawn(|| read(some))));
+            readers
+                .into_iter()
+                .map(|reader| reader.join().map_err(|_| Error::fault("cannot read an Iceberg manifest"))?)
+                .collect::<Result<Vec<_>>>()
+        })?;
+        let mut files = BTreeMap::<String, (Vec<bool>, DataFile)>::new();
+        for ((_, presence), entries) in manifests.iter().zip(entries.into_iter().flatten()) {
+            for file in entries {
+                let (known, _) = files.entry(file.file_path().to_owned()).or_insert((presence.clone(), file));
+                known.iter_mut().zip(presence).for_each(|(known, is_in)| *known |= is_in);
+            }
+        }
+        let mut parts = BTreeMap::<_, Vec<_>>::new();
+        files.into_values().for_each(|(presence, file)| parts.entry(presence).or_default().push(file));
+        parts.into_iter().map(|(presence, files)| Ok((presence, self.rows_of(files)?))).collect()
     }
 
     pub fn written_rows(&self, written: &Written) -> Result<Rows> {
@@ -49,6 +78,13 @@ impl Table {
     }
 
     fn rows_of(&self, files: Vec<DataFile>) -> Result<Rows> {
+        if files.iter().any(|file| file.content_type() != DataContentType::Data) {
+            return Err(Error::invalid(format!(
+                "{} has delete files, which icelock neither writes nor reads",
+                self.name
+            ))
+            .hint("for a feed's table, run `icelock audit verify`; have any other rewritten without them"));
+        }
         let all = Rows { table: self.clone(), files, field_ids: Vec::new(), schema: Arc::new(Schema::empty()) };
         all.select(&self.columns())
     }

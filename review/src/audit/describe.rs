@@ -14,6 +14,12 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
             format!("{} at snapshot {snapshot}, {label}, to {destination}", text::list(&entry.metrics))
         }
         Event::SignedIn { sign_in, .. } => format!("by {sign_in}"),
+        Event::Called { tool, status, .. } => {
+            let said = [tool.clone(), text::list(&entry.metrics), status.clone()]
+                .into_iter()
+                .chain(explanation.map(str::to_owned));
+            Vec::from_iter(said.filter(|part| !part.is_empty())).join(": ")
+        }
         Event::Viewed { what } => what.clone(),
         Event::Rescanned { deliveries, matching, .. } => {
             format!("{} of {} match", matching.len(), counted(*deliveries, "delivery"))
@@ -41,6 +47,6 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
         }
         Event::Denied { action, .. } => format!("{action}: {}", or_blank(explanation)),
         Event::SetAside { name, kept_at, .. } => format!("{name} to {kept_at}"),
-        Event::Rejected | Event::Expired | Event::Reopened | Event::Rechecked => String::new(),
+        Event::Rejected | Event::Withdrawn | Event::Expired | Event::Reopened | Event::Rechecked => String::new(),
     }
 }

@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::describe;
-use crate::{Gate, Page, Viewer};
+use crate::{CallRecord, Gate, Page, Viewer};
 
 /// How many entries one page may pass over that its viewer may not see.
 const MOST_SKIPPED: usize = 2000;
@@ -45,6 +45,9 @@ pub struct AuditEntry {
     /// For a denial, the reason that was given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub explanation: Option<String>,
+    /// For an agent's call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call_record: Option<CallRecord>,
     /// The highest label of what it tells.
     pub banner: Option<String>,
 }
@@ -121,16 +124,19 @@ impl Gate {
         // A refusal is worded for the person who was refused, and may name what only they are cleared to know of.
         let refused =
             entry.actor.as_ref().and_then(|actor| site.people.get(actor)).map(|person| person.clearance.to_string());
-        let explanation: Option<String> = match &entry.event {
-            Event::Denied { reason, .. } if refused.as_ref().is_none_or(|clearance| viewer.covers(site, clearance)) => {
-                told.extend(refused);
-                Some(session.annex(reason)?)
+        let is_cleared = refused.as_ref().is_none_or(|clearance| viewer.covers(site, clearance));
+        let (explanation, record) = match &entry.event {
+            Event::Denied { reason, .. } if is_cleared => (Some(session.annex(reason)?), None),
+            Event::Called { call, .. } if is_cleared => {
+                session.annex(call).map(|record: CallRecord| (record.refusal.clone(), Some(record)))?
             }
-            _ => None,
+            _ => (None, None),
         };
+        told.extend(refused.filter(|_| explanation.is_some() || record.is_some()));
         Ok(is_visible.then(|| AuditEntry {
             detail: describe(&recorded.entry, explanation.as_deref()),
             explanation,
+            call_record: record,
             banner: (!told.is_empty()).then(|| site.labels.highest(&told).to_string()),
             recorded,
         }))

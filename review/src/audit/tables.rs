@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_lakehouse::{SnapshotInfo, Table};
-use icelock_ledger::{Event, Recorded, RequestId, Staging};
+use icelock_ledger::{Event, Kind, Recorded, RequestId, Staging};
 use icelock_site::TableName;
 use icelock_trust::{Digest, Error, FileDigest, Result, Task, text};
 
@@ -39,7 +39,9 @@ impl Claims {
     pub fn note(&mut self, recorded: &Recorded) {
         self.size = recorded.position + 1;
         let entry = &recorded.entry;
-        let (Some(id), Some(table)) = (entry.request, &entry.table) else { return };
+        let (Some(id), Some(table)) = (entry.request.filter(|id| id.kind == Kind::Import), &entry.table) else {
+            return;
+        };
         let claims = self.tables.entry(table.clone()).or_default();
         let stage = match &entry.event {
             Event::Staged { digest, staging, .. } => {

@@ -92,8 +92,19 @@ impl Gate {
         let holding = std::collections::HashSet::<i64>::from_iter(
             history.iter().map(|snapshot| snapshot.id).skip_while(|id| Some(*id) != delivery.snapshot),
         );
-        let mut released = session.search(&events(name, "released"))?;
-        released.retain(|recorded| recorded.entry.snapshot.is_some_and(|snapshot| holding.contains(&snapshot)));
+        let mut released = Vec::new();
+        for recorded in session.search(&Search { event: Some("released".to_owned()), ..Search::default() })? {
+            let snapshot = match recorded.entry.request {
+                _ if recorded.entry.table.as_ref() == Some(name) => recorded.entry.snapshot,
+                Some(id) => session
+                    .request(id)
+                    .and_then(|request| session.dossier(&request))?
+                    .export()
+                    .and_then(|export| export.joined.get(name).copied()),
+                None => None,
+            };
+            released.extend(snapshot.filter(|snapshot| holding.contains(snapshot)).map(|_| recorded));
+        }
         self.releases(session, viewer, released)
     }
 

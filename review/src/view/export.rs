@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, Utc};
-use icelock_exporter::{Question, Sheet};
+use icelock_exporter::{Format, Freshness, Question, Sheet};
 use icelock_ledger::{DocumentKind, ExportDossier, Request, RequestId, Search, Session, State};
 use icelock_trust::{FileDigest, Result};
 use schemars::JsonSchema;
@@ -25,6 +25,13 @@ pub struct ExportView {
     pub dimensions: Vec<String>,
     pub filters: Vec<String>,
     pub definition: Option<FileDigest>,
+    pub totals: bool,
+    pub format: Format,
+    /// How fresh its table was, and then each joined one.
+    pub sources: Vec<Freshness>,
+    /// How the metric file differs from that of its last release, as a diff. Never for the requester.
+    pub changes: Vec<String>,
+    pub can_withdraw: bool,
     pub sql: String,
     pub result: Option<Sheet>,
     /// A document's further files.
@@ -69,8 +76,7 @@ impl Gate {
         }
         // Even the number of rows would tell the requester which cells are small.
         let may_know = !is_requester || request.state == State::Released;
-        let label_today =
-            self.exporter().label_today(request, export).map_or(export.label.clone(), |label| label.to_string());
+        let label_today = self.exporter().label_today(export).map_or(export.label.clone(), |label| label.to_string());
         let is_cleared =
             export.document.is_some() && !matches!(viewer, Viewer::Log) || viewer.covers(self.site(), &label_today);
         let has_result = request.state != State::Quarantined && may_know && is_cleared;
@@ -94,6 +100,11 @@ impl Gate {
             document: export.document,
             about: question.about,
             definition: export.definition.clone(),
+            totals: question.totals,
+            format: if export.parquet.is_some() { Format::Parquet } else { Format::Csv },
+            sources: question.sources,
+            changes: if has_rows && !is_requester { question.changes } else { Vec::new() },
+            can_withdraw: is_requester && request.state == State::Pending,
             sql: question.sql,
             result: result.filter(|_| has_rows),
             more: more.into_iter().map(|(name, csv)| NamedSheet { name, sheet: Sheet::from_csv(&csv) }).collect(),

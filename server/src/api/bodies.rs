@@ -1,6 +1,6 @@
 //! What the API takes and gives besides `review`'s own views.
 
-use icelock_exporter::{Ask, Filter};
+use icelock_exporter::Filter;
 use icelock_ledger::Verdict;
 use icelock_review::Presigned;
 use icelock_trust::{Digest, Result, Role};
@@ -63,19 +63,6 @@ pub struct WaiverBody {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct ExportBody {
-    pub metrics: Vec<String>,
-    #[serde(default)]
-    pub dimensions: Vec<String>,
-    /// Each like `DIM=A,B`, `DIM!=A`, `DIM>=A` or `DIM<=A`.
-    #[serde(default)]
-    pub filters: Vec<String>,
-    pub destination: String,
-    pub purpose: String,
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
 pub struct TraceBody {
     /// Each like `COLUMN=VALUE`. They stand in the body, so that no proxy logs them.
     pub filters: Vec<String>,
@@ -108,18 +95,6 @@ pub struct RescanBody {
 pub struct Before {
     /// A position on the ledger.
     pub before: Option<u64>,
-}
-
-impl ExportBody {
-    pub fn ask(&self) -> Result<Ask> {
-        Ok(Ask {
-            metrics: self.metrics.clone(),
-            dimensions: self.dimensions.iter().map(|name| name.trim().to_owned()).collect(),
-            filters: self.filters.iter().map(|filter| filter.parse()).collect::<Result<_>>()?,
-            destination: self.destination.clone(),
-            purpose: self.purpose.clone(),
-        })
-    }
 }
 
 impl TraceBody {

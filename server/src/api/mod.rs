@@ -4,8 +4,8 @@ mod bodies;
 
 use icelock_ledger::RequestId;
 use icelock_review::{
-    AuditEntry, AuditQuery, Bundle, Plea, RequestQuery, RequestView, Ruling, Sending, Signing, Span, entries_as_csv,
-    entries_as_lines,
+    AuditEntry, AuditQuery, Bundle, ExportBody, Plea, RequestQuery, RequestView, Ruling, Sending, Signing, Span,
+    entries_as_csv, entries_as_lines,
 };
 use icelock_trust::{Error, Result, Role, text};
 use serde_json::json;
@@ -21,7 +21,7 @@ pub const LARGEST_PAGE: u64 = 1000;
 const LARGEST_DOWNLOAD: u64 = 100_000;
 
 pub fn routes() -> Vec<Route> {
-    [access(), requests(), feeds_and_tables(), audit()].into_iter().flatten().collect()
+    [access(), requests(), metrics(), feeds_and_tables(), audit()].into_iter().flatten().collect()
 }
 
 fn access() -> Vec<Route> {
@@ -78,9 +78,33 @@ fn requests() -> Vec<Route> {
         Route::get("/api/v1/requests/{id}/evidence", "Signed evidence, as a tar file", |call, Nothing {}| {
             as_tar(&call.gate.evidence(call.viewer()?, call.parameter()?)?)
         }),
+        Route::post("/api/v1/requests/{id}/withdrawal", "Withdraw an export that I asked for", |call, Nothing {}| {
+            call.gate.withdraw(call.caller()?, call.parameter()?).and_then(|()| standing(call, call.parameter()?))
+        }),
         Route::post("/api/v1/exports", "Ask for the release of declared metrics", |call, body: ExportBody| {
             standing(call, call.gate.export(call.caller()?, &body.ask()?)?)
         }),
+    ]
+}
+
+fn metrics() -> Vec<Route> {
+    vec![
+        Route::get("/api/v1/metrics", "What may be asked for", |call, Nothing {}| {
+            call.gate.metrics(call.viewer()?).map(Json)
+        }),
+        Route::get("/api/v1/metrics/{name}", "One metric", |call, Nothing {}| {
+            call.gate.metric(call.viewer()?, call.parameter).map(Json)
+        }),
+        Route::get("/api/v1/tools", "An agent's tools, which /mcp serves too", |call, Nothing {}| {
+            call.gate.tools(call.caller()?).map(Json)
+        }),
+        Route::post(
+            "/api/v1/tools/{name}",
+            "Call one, with its arguments as the body",
+            |call, arguments: serde_json::Value| {
+                call.gate.call_tool(call.caller()?, call.parameter, arguments).map(Json)
+            },
+        ),
     ]
 }
 

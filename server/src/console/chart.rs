@@ -1,6 +1,6 @@
 //! Numbers as the sizes of bars. The templates draw them.
 
-use icelock_exporter::Sheet;
+use icelock_exporter::{ALL, Sheet};
 use icelock_review::Bar;
 
 const MOST_BARS: usize = 24;
@@ -22,7 +22,12 @@ pub struct Drawn {
 }
 
 /// One for each of a result's first metrics.
-pub fn of_result(sheet: &Sheet, dimensions: usize) -> Vec<Chart> {
+pub fn of_result(sheet: &Sheet, dimensions: usize, has_totals: bool) -> Vec<Chart> {
+    // A total would dwarf its parts.
+    let is_part = |row: &&Vec<Option<String>>| {
+        !has_totals || row.iter().take(dimensions).all(|cell| cell.as_deref() != Some(ALL))
+    };
+    let sheet = Sheet { columns: sheet.columns.clone(), rows: sheet.rows.iter().filter(is_part).cloned().collect() };
     let chart = |(column, title): (usize, &String)| {
         let label = |row: &[Option<String>]| {
             Vec::from_iter(row.iter().take(dimensions).map(|cell| cell.as_deref().unwrap_or("(none)"))).join(" · ")

@@ -38,6 +38,7 @@ impl Frame {
         let sections = [
             ("/", "Queue", has(Role::Reviewer)),
             ("/requests", "Requests", person.is_some()),
+            ("/metrics", "Metrics", has(Role::Analyst) || has(Role::Reviewer) || has(Role::Auditor)),
             ("/feeds", "Feeds", knows_feeds),
             ("/tables", "Tables", knows_feeds),
             ("/audit", "Audit", has(Role::Auditor)),

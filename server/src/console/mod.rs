@@ -2,6 +2,7 @@
 
 mod chart;
 mod compliance;
+mod export;
 mod frame;
 mod review;
 mod sign_in;
@@ -35,6 +36,9 @@ pub fn routes() -> Vec<Route> {
         get("/requests", review::requests),
         get("/requests/{id}", review::request),
         post("/requests/{id}", review::decide),
+        post("/requests/{id}/withdrawal", export::withdraw),
+        get("/metrics", export::form),
+        post("/metrics", export::ask),
         get("/feeds", compliance::feeds),
         get("/feeds/{feed}/batch", review::batch),
         post("/feeds/{feed}/batch", review::decide_batch),

@@ -98,7 +98,7 @@ pub fn request(call: &Call<'_>) -> Result<Response> {
     let result = view.export.as_ref().and_then(|export| Some((export, export.result.as_ref()?)));
     let charts = result
         .filter(|(export, _)| export.document.is_none())
-        .map(|(export, sheet)| chart::of_result(sheet, export.dimensions.len()));
+        .map(|(export, sheet)| chart::of_result(sheet, export.dimensions.len(), export.totals));
     let rows = result.map(|(_, Sheet { columns, rows })| {
         let first = (page - 1).saturating_mul(ROWS_IN_A_PAGE).min(rows.len());
         let shown =

@@ -143,6 +143,23 @@ impl Site {
         id
     }
 
+    /// Asks as `analyst`, and gives the export as `senior` sees it.
+    #[track_caller]
+    pub fn ask(&self, question: &str) -> Value {
+        let asked = self.json(&format!("export {question} --to partner --purpose planning --key analyst"));
+        self.json(&format!("show {} --key senior", asked["id"].as_str().unwrap()))
+    }
+
+    /// The rows that would leave, as `a,b; c,d`.
+    #[track_caller]
+    pub fn figures(&self, question: &str) -> String {
+        let rows = self.ask(question)["export"]["result"]["rows"].clone();
+        let line = |row: &Value| {
+            Vec::from_iter(row.as_array().unwrap().iter().map(|cell| cell.as_str().unwrap_or(""))).join(",")
+        };
+        Vec::from_iter(rows.as_array().unwrap().iter().map(line)).join("; ")
+    }
+
     /// Has two reviewers approve a pending export.
     #[track_caller]
     pub fn release(&self, id: &str) {

@@ -11,6 +11,7 @@ use arrow::ipc::reader::{FileReader, StreamReader};
 use icelock_trust::{Check, Finding, Result};
 
 use super::Mapping;
+use super::framing::{require_blocks_within, require_messages_within};
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::format::first_bytes;
 use crate::{InputFile, parallel};
@@ -58,11 +59,15 @@ type Batches = Box<dyn RecordBatchReader + Send>;
 
 /// Also gives its schema, in plain types.
 pub fn open(file: &InputFile) -> Result<Result<(Batches, SchemaRef), Finding>> {
-    let source = BufReader::new(fs_err::File::open(&file.path)?);
+    let mut source = BufReader::new(fs_err::File::open(&file.path)?);
     let opened: Result<Batches, _> = if first_bytes(file)?.starts_with(b"ARROW1") {
-        FileReader::try_new(source, None).map(|batches| Box::new(batches) as _)
+        require_blocks_within(&mut source, file.bytes)
+            .and_then(|()| FileReader::try_new(source, None))
+            .map(|batches| Box::new(batches) as _)
     } else {
-        StreamReader::try_new(source, None).map(|batches| Box::new(batches) as _)
+        require_messages_within(&mut source, file.bytes)
+            .and_then(|()| StreamReader::try_new(source, None))
+            .map(|batches| Box::new(batches) as _)
     };
     Ok(opened.map_err(|cause| unreadable(&cause)).map(|batches| {
         let schema = Schema::new(Vec::from_iter(batches.schema().fields().iter().map(plain_field)));

@@ -2,6 +2,7 @@
 
 pub mod arrow_ipc;
 mod convert;
+mod framing;
 pub mod parquet;
 
 use arrow::array::{ArrayRef, RecordBatch};

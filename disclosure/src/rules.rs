@@ -1,0 +1,174 @@
+//! The rules for one cell: enough units, and none that dominates.
+
+use std::collections::HashMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub const MOST_DOMINANT: usize = 5;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Rules {
+    pub min_units: u64,
+    pub dominance: Option<Dominance>,
+    /// A sum fails if, without its two largest units, less is left than this percentage of the largest.
+    pub p_percent: Option<u64>,
+}
+
+/// A sum fails if its `n` largest units make up `k` percent or more.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Dominance {
+    pub n: usize,
+    pub k: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Breach {
+    Few { units: u64 },
+    Dominated,
+    Estimable,
+}
+
+/// Who contributes how much to each group.
+#[derive(Debug, Default)]
+pub struct Shares {
+    /// If each row is a unit.
+    of_rows: Vec<Tally>,
+    /// Otherwise. Rows with no unit stand together under `None`, which is not counted.
+    of_units: Vec<HashMap<Option<u32>, f64>>,
+    has_negatives: bool,
+    /// No unit's contribution to any set is larger.
+    largest: f64,
+    magnitudes: HashMap<Option<u32>, f64>,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Tally {
+    units: u64,
+    total: f64,
+    /// Largest first.
+    top: [f64; MOST_DOMINANT],
+}
+
+/// The rules of one metric file, for one of its metrics.
+#[derive(Clone, Copy)]
+pub struct Judge<'a> {
+    pub rules: Rules,
+    pub shares: &'a Shares,
+}
+
+impl Rules {
+    /// For counts.
+    pub fn threshold_only(self) -> Self {
+        Self { dominance: None, p_percent: None, ..self }
+    }
+
+    fn weigh_values(&self) -> bool {
+        self.dominance.is_some() || self.p_percent.is_some()
+    }
+
+    fn breach(&self, Tally { units, total, top }: &Tally) -> Option<Breach> {
+        // Asked this way round, a total that is not a number is never safe.
+        let is_spread = |Dominance { n, k }| top.iter().take(n).sum::<f64>() * 100.0 < k as f64 * total;
+        let is_vague = |p| top[0] > 0.0 && (total - top[0] - top[1]) * 100.0 >= p as f64 * top[0];
+        if *units < self.min_units {
+            Some(Breach::Few { units: *units })
+        } else if !self.dominance.is_none_or(is_spread) {
+            Some(Breach::Dominated)
+        } else {
+            (!self.p_percent.is_none_or(is_vague)).then_some(Breach::Estimable)
+        }
+    }
+}
+
+impl Shares {
+    pub fn add_row(&mut self, group: u32, value: f64) {
+        self.largest = self.largest.max(value.abs());
+        let tally = grown(&mut self.of_rows, group);
+        (tally.units, tally.total) = (tally.units + 1, tally.total + value.abs());
+        tally.rank(value.abs());
+    }
+
+    /// Returns whether the unit is new to the group.
+    pub fn add_to_unit(&mut self, group: u32, unit: Option<u32>, value: f64) -> bool {
+        let magnitude = self.magnitudes.entry(unit).or_default();
+        *magnitude += value.abs();
+        (self.largest, self.has_negatives) = (self.largest.max(*magnitude), self.has_negatives || value < 0.0);
+        let units = grown(&mut self.of_units, group);
+        let known = units.len();
+        *units.entry(unit).or_default() += value;
+        units.len() > known
+    }
+
+    fn has(&self, group: u32) -> bool {
+        let group = group as usize;
+        self.of_rows.get(group).is_some_and(|tally| tally.units > 0)
+            || self.of_units.get(group).is_some_and(|units| !units.is_empty())
+    }
+}
+
+impl Tally {
+    fn rank(&mut self, magnitude: f64) {
+        if let Some(place) = self.top.iter().position(|ranked| *ranked < magnitude) {
+            self.top[place..].rotate_right(1);
+            self.top[place] = magnitude;
+        }
+    }
+}
+
+impl Judge<'_> {
+    /// It has no say on a set with rows that its metric leaves out. Also returns how many steps it took.
+    pub fn breach(&self, groups: impl Iterator<Item = u32>) -> (Option<Breach>, usize) {
+        let Self { rules, shares } = self;
+        let (mut tally, mut by_unit, mut steps) = (Tally::default(), HashMap::<_, f64>::new(), 0);
+        for group in groups {
+            if !shares.has(group) {
+                return (None, steps);
+            }
+            if let Some(more) = shares.of_rows.get(group as usize) {
+                (tally.units, tally.total) = (tally.units + more.units, tally.total + more.total);
+                more.top.iter().take_while(|magnitude| **magnitude > 0.0).for_each(|magnitude| tally.rank(*magnitude));
+            }
+            for (unit, value) in shares.of_units.get(group as usize).into_iter().flatten() {
+                *by_unit.entry(*unit).or_insert_with(|| {
+                    tally.units += u64::from(unit.is_some());
+                    0.0
+                }) += value;
+                (tally.total, steps) = (tally.total + value, steps + 20);
+                if self.is_past_doubt(&tally) {
+                    break;
+                }
+            }
+            steps += 10;
+            if self.is_past_doubt(&tally) {
+                return (None, steps);
+            }
+        }
+        if !by_unit.is_empty() {
+            // In a fixed order, so that a sum on the very limit is judged alike each time.
+            let mut magnitudes = Vec::from_iter(by_unit.values().map(|value| value.abs()));
+            magnitudes.sort_unstable_by(f64::total_cmp);
+            tally.total = magnitudes.iter().sum();
+            magnitudes.iter().rev().take(MOST_DOMINANT).for_each(|magnitude| tally.rank(*magnitude));
+        }
+        (rules.breach(&tally).filter(|_| steps > 0), steps)
+    }
+
+    /// Whether a union of safe sets is safe. It is not where one unit's values can cancel each other.
+    pub(crate) fn is_additive(&self) -> bool {
+        !(self.rules.weigh_values() && self.shares.has_negatives)
+    }
+
+    /// Whatever the rest of the set holds.
+    fn is_past_doubt(&self, tally: &Tally) -> bool {
+        self.is_additive()
+            && self.rules.breach(&Tally { top: [self.shares.largest; MOST_DOMINANT], ..*tally }).is_none()
+    }
+}
+
+fn grown<T: Default>(all: &mut Vec<T>, group: u32) -> &mut T {
+    if all.len() <= group as usize {
+        all.resize_with(group as usize + 1, T::default);
+    }
+    &mut all[group as usize]
+}

@@ -1,0 +1,118 @@
+use super::*;
+
+const RULES: Rules = Rules { min_units: 10, dominance: Some(Dominance { n: 2, k: 90 }), p_percent: Some(10) };
+
+fn counted(rows: &[u64]) -> Shares {
+    let mut shares = Shares::default();
+    rows.iter().zip(0..).for_each(|(rows, group)| (0..*rows).for_each(|_| shares.add_row(group, 1.0)));
+    shares
+}
+
+fn outcome(rows: &[u64], dimensions: &[Vec<u32>], told: &[Cell], asked: &[Cell]) -> Outcome {
+    let (shares, presence, presences) = (counted(rows), vec![0; rows.len()], [vec![true]]);
+    let problem = Problem {
+        rows,
+        dimensions: dimensions.iter().map(Vec::as_slice).collect(),
+        presence: &presence,
+        presences: &presences,
+        judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares }],
+        told: told.iter().cloned().enumerate().collect(),
+        untold: Vec::new(),
+        asked: asked.to_vec(),
+    };
+    assert!(choose(&problem, &mut Budget::of(10)).is_err());
+    choose(&problem, &mut Budget::of(u64::MAX)).unwrap()
+}
+
+/// By fraction-free elimination over the integers, which shares nothing with the code under test.
+fn rank(cells: &[&Cell], groups: usize) -> usize {
+    let mut matrix = Vec::from_iter(
+        cells.iter().map(|cell| Vec::from_iter((0..groups as u32).map(|group| i128::from(cell.contains(&group))))),
+    );
+    let (mut rank, mut divisor) = (0, 1);
+    for column in 0..groups {
+        let Some(found) = (rank..matrix.len()).find(|row| matrix[*row][column] != 0) else { continue };
+        matrix.swap(rank, found);
+        let pivot = matrix[rank].clone();
+        for row in &mut matrix[rank + 1..] {
+            let factor = row[column];
+            row.iter_mut()
+                .zip(&pivot)
+                .for_each(|(own, other)| *own = (*own * pivot[column] - factor * other) / divisor);
+        }
+        (rank, divisor) = (rank + 1, pivot[column]);
+    }
+    rank
+}
+
+#[test]
+fn the_smallest_cell_hides_a_small_one_from_the_total() {
+    let verdicts = outcome(&[3, 20, 50], &[], &[vec![0, 1, 2]], &[vec![1], vec![2], vec![0, 1, 2]]).verdicts;
+    assert_eq!(
+        verdicts,
+        [Verdict::Withheld { with: [0].into(), reveals: Breach::Few { units: 3 } }, Verdict::New, Verdict::Known]
+    );
+}
+
+#[test]
+fn what_was_given_away_before_is_reported_and_blocks_nothing() {
+    let Outcome { verdicts, exposed } = outcome(&[3, 20, 50], &[], &[vec![0, 1], vec![1]], &[vec![0, 1, 2]]);
+    assert_eq!((verdicts, exposed), (vec![Verdict::New], vec![Breach::Few { units: 3 }]));
+}
+
+#[test]
+fn no_small_cell_of_any_grouping_ever_enters_the_span() {
+    let (mut withheld, mut released) = (0, 0);
+    for seed in 0..60 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let dimensions = [1, 3, 9].map(|stride| Vec::from_iter((0..27).map(|group| group / stride % 3)));
+        let rows =
+            Vec::from_iter((0..27).map(|_| if random.u8(..3) > 0 { random.u64(1..5) } else { random.u64(5..40) }));
+        let table = |by: u32, keep: &dyn Fn(usize) -> bool| {
+            let mut cells = std::collections::BTreeMap::<_, Cell>::new();
+            for group in (0..27).filter(|group| keep(*group)) {
+                cells.entry([0, 1, 2].map(|n| dimensions[n][group] * (by >> n & 1))).or_default().push(group as u32);
+            }
+            cells
+                .into_values()
+                .partition::<Vec<_>, _>(|cell| cell.iter().map(|group| rows[*group as usize]).sum::<u64>() >= 10)
+        };
+        let (small, mut told) = (Vec::from_iter((0..8).flat_map(|by| table(by, &|_| true).1)), Vec::<Cell>::new());
+        for _ in 0..8 {
+            let (filtered, value) = (random.usize(..3), random.u32(..5));
+            let asked = table(random.u32(..8), &|group| dimensions[filtered][group] != value).0;
+            let verdicts = outcome(&rows, &dimensions, &told, &asked).verdicts;
+            let leaving = Vec::from_iter(
+                asked
+                    .iter()
+                    .zip(verdicts)
+                    .filter(|(_, verdict)| !matches!(verdict, Verdict::Withheld { .. }))
+                    .map(|(cell, _)| cell.clone()),
+            );
+            (withheld, released) = (withheld + asked.len() - leaving.len(), released + leaving.len());
+            told.extend(leaving.clone());
+            assert!(
+                outcome(&rows, &dimensions, &told, &leaving).verdicts.iter().all(|verdict| *verdict == Verdict::Known)
+            );
+        }
+        let known = rank(&Vec::from_iter(&told), 27);
+        assert!(small.iter().all(|cell| rank(&Vec::from_iter(told.iter().chain([cell])), 27) > known), "seed {seed}");
+    }
+    assert!(withheld > 100 && released > 2 * withheld, "{withheld} withheld, {released} released");
+}
+
+#[test]
+fn sums_are_judged_on_each_units_magnitude() {
+    let judge = |rules: Rules, values: &[(u32, f64)]| {
+        let mut shares = Shares::default();
+        values.iter().zip(0..).for_each(|((unit, value), n)| _ = shares.add_to_unit(n % 2, Some(*unit), *value));
+        Judge { rules: Rules { min_units: 3, ..rules }, shares: &shares }.breach(0..2).0
+    };
+    assert_eq!(judge(RULES, &[(1, 5.0), (1, 5.0), (2, 5.0), (2, 5.0)]), Some(Breach::Few { units: 2 }));
+    assert_eq!(judge(RULES, &[(1, -50.0), (2, 40.0), (3, 10.0)]), Some(Breach::Dominated));
+    assert_eq!(judge(RULES, &[(1, -50.0), (2, 40.0), (3, -11.0)]), None);
+    assert_eq!(judge(RULES, &[(1, 50.0), (2, 40.0), (3, 40.0), (3, -39.0)]), Some(Breach::Dominated));
+    assert_eq!(judge(Rules { dominance: None, ..RULES }, &[(1, 100.0), (2, 40.0), (3, 9.0)]), Some(Breach::Estimable));
+    assert_eq!(judge(RULES, &[(1, 0.0), (2, 0.0), (3, 0.0)]), Some(Breach::Dominated));
+    assert_eq!(judge(RULES, &[(1, 1.0), (2, 1.0), (3, f64::NAN)]), Some(Breach::Dominated));
+}

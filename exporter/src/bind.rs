@@ -1,0 +1,240 @@
+//! Definitions, checked against their tables and turned into SQL.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use icelock_contracts::ColumnType;
+use icelock_lakehouse::{Expression, QueryFailure, Sql, Table, quoted};
+use icelock_site::TableName;
+use icelock_trust::{Digest, Error, Result, text};
+
+use crate::Exporter;
+use crate::inquiry::{Figure, Lookup, Measure, Revealed, Term};
+use crate::metrics::{Aggregate, Dimension, Grain, Join, Metric, MetricFile};
+
+/// It knows the tables' columns, and reads no row.
+pub struct Binder<'a> {
+    file: &'a MetricFile,
+    sql: Sql,
+    /// Each with its name in `sql`, and its columns.
+    tables: BTreeMap<TableName, (String, Vec<String>)>,
+    /// What reads which column so that the result shows something of it.
+    pub reads: Vec<Read>,
+}
+
+pub struct Read {
+    pub by: String,
+    pub table: TableName,
+    pub column: String,
+}
+
+impl<'a> Binder<'a> {
+    pub fn new(exporter: &Exporter<'_>, file: &'a MetricFile) -> Result<Self> {
+        let mut binder = Self { file, sql: exporter.sql()?, tables: BTreeMap::new(), reads: Vec::new() };
+        for name in BTreeSet::from_iter(file.joins.iter().map(|join| &join.table).chain([&file.table])) {
+            let table: Table = exporter.table(name).map_err(|error| error.at(&file.source.name))?;
+            binder.tables.insert(name.clone(), (binder.sql.register_table(name, &table.rows(None)?)?, table.columns()));
+        }
+        Ok(binder)
+    }
+
+    /// `snapshot_of` pins a joined table.
+    pub fn dimension(
+        &mut self,
+        dimension: &Dimension,
+        snapshot_of: &mut dyn FnMut(&TableName) -> Result<i64>,
+    ) -> Result<(Term, ColumnType)> {
+        let (join, Dimension { name, place, .. }) = (self.file.join_of(dimension), dimension);
+        let table = join.map_or(&self.file.table, |join| &join.table);
+        let (expression, kind) = self.expression(table, &dimension.expr, place)?;
+        let (sql, kind) = match (dimension.grain, kind) {
+            (None, _) => (expression.sql.clone(), kind),
+            (Some(Grain::Hour), ColumnType::Timestamp | ColumnType::Timestamptz) => {
+                (format!("date_trunc('hour', {})", expression.sql), kind)
+            }
+            (Some(grain), ColumnType::Date | ColumnType::Timestamp | ColumnType::Timestamptz)
+                if grain != Grain::Hour =>
+            {
+                (format!("CAST(date_trunc('{grain}', {}) AS DATE)", expression.sql), ColumnType::Date)
+            }
+            (Some(grain), _) => {
+                return Err(Error::invalid(format!("{place}: a {kind} has no {grain}"))
+                    .hint("give `expr` a date or a timestamp"));
+            }
+        };
+        self.note(name, table, &expression.columns);
+        let Some(join) = join else { return Ok((Term { sql, lookup: None }, kind)) };
+        let keys = self.keys(join)?;
+        // The joined table's copy of a key shows our own.
+        for [own, _] in keys.iter().filter(|[_, theirs]| !theirs.columns.is_disjoint(&expression.columns)) {
+            self.note(name, &self.file.table, &own.columns);
+        }
+        let (on, snapshot) =
+            (Vec::from_iter(keys.into_iter().map(|pair| pair.map(|key| key.sql))), snapshot_of(table)?);
+        let name = format!("_joined {}", Digest::of(format!("{table} {snapshot} {on:?} {sql}")).short());
+        Ok((
+            Term { sql: quoted(&name), lookup: Some(Lookup { name, table: table.clone(), snapshot, on, value: sql }) },
+            kind,
+        ))
+    }
+
+    pub fn figure(&mut self, metric: &Metric) -> Result<Figure> {
+        let [numerator, denominator] = &metric.parts[..] else {
+            return self.measure(metric, &metric.name).map(|(sql, measure)| Figure { sql, measures: vec![measure] });
+        };
+        let ((above, first), (below, second)) =
+            (self.measure(numerator, &metric.name)?, self.measure(denominator, &metric.name)?);
+        Ok(Figure {
+            sql: format!("CAST({above} AS DOUBLE) / nullif(CAST({below} AS DOUBLE), 0)"),
+            measures: vec![first, second],
+        })
+    }
+
+    pub fn condition(&mut self, written: &str, by: &str, place: &str) -> Result<String> {
+        let (expression, kind) = self.expression(&self.file.table, written, place)?;
+        if kind != ColumnType::Boolean {
+            return Err(Error::invalid(format!("{place}: {written:?} is a {kind}, not a condition"))
+                .hint("write one that is true or false for each row"));
+        }
+        self.note(by, &self.file.table, &expression.columns);
+        Ok(format!("({})", expression.sql))
+    }
+
+    /// Units are only counted, so a classified one raises no label.
+    pub fn unit(&self) -> Result<Option<String>> {
+        let place = format!("{}, `unit`", self.file.source.name);
+        self.file
+            .disclosure
+            .unit
+            .as_ref()
+            .map(|unit| Ok(self.expression(&self.file.table, unit, &place)?.0.sql))
+            .transpose()
+    }
+
+    pub fn keys(&self, join: &Join) -> Result<Vec<[Expression; 2]>> {
+        let pair = |[own, theirs]: &[String; 2]| {
+            let ((own, kind), (theirs, their_kind)) = (
+                self.expression(&self.file.table, own, &join.place)?,
+                self.expression(&join.table, theirs, &join.place)?,
+            );
+            if kind != their_kind {
+                return Err(Error::invalid(format!("{}: this would join a {kind} to a {their_kind}", join.place))
+                    .hint("cast one to the other's type"));
+            }
+            Ok([own, theirs])
+        };
+        join.on.iter().map(pair).collect()
+    }
+
+    fn measure(&mut self, metric: &Metric, by: &str) -> Result<(String, Measure)> {
+        let (Metric { agg, place, .. }, table) = (metric, &self.file.table);
+        let filter = metric.filter.as_ref().map(|filter| self.condition(filter, by, place)).transpose()?;
+        let Some(written) = &metric.expr else {
+            let sql =
+                filter.as_ref().map_or("count(*)".to_owned(), |filter| format!("count(CASE WHEN {filter} THEN 1 END)"));
+            return Ok((
+                sql,
+                Measure {
+                    contributes: filter.clone(),
+                    value: None,
+                    reveals: vec![Revealed { column: None, among: filter }],
+                },
+            ));
+        };
+        let (expression, kind) = self.expression(table, written, place)?;
+        self.note(by, table, &expression.columns);
+        let value = filter
+            .as_ref()
+            .map_or(expression.sql.clone(), |filter| format!("CASE WHEN {filter} THEN {} END", expression.sql));
+        let contributes = Some(format!("({value}) IS NOT NULL"));
+        let rows = |among: &Option<String>| Revealed { column: None, among: among.clone() };
+        // DataFusion's sums wrap around on overflow, so they are taken in a type that cannot overflow.
+        let sum = match kind {
+            ColumnType::Long => format!("sum(CAST({value} AS DECIMAL(20, 0)))"),
+            ColumnType::Decimal { precision: 28.., scale } => format!("sum(CAST({value} AS DECIMAL(60, {scale})))"),
+            _ => format!("sum({value})"),
+        };
+        let sql = match agg {
+            Aggregate::Count => {
+                return Ok((
+                    format!("count({value})"),
+                    Measure { reveals: vec![rows(&contributes)], contributes, value: None },
+                ));
+            }
+            // Where the values are unique, it is the number of rows.
+            Aggregate::CountDistinct => {
+                return Ok((
+                    format!("count(DISTINCT {value})"),
+                    Measure { reveals: vec![rows(&filter)], contributes, value: None },
+                ));
+            }
+            _ if !kind.is_numeric() => {
+                return Err(Error::invalid(format!("{place}: the {agg} of a {kind} has no meaning"))
+                    .hint("give `expr` a number"));
+            }
+            // Its avg() cuts a decimal's digits off instead of rounding them.
+            Aggregate::Average => format!("CAST({sum} AS DOUBLE) / nullif(count({value}), 0)"),
+            Aggregate::Sum | Aggregate::Ratio => sum,
+        };
+        let numeric = expression
+            .columns
+            .iter()
+            .filter(|column| self.expression(table, column, place).is_ok_and(|(_, kind)| kind.is_numeric()));
+        let mut reveals = Vec::from_iter(
+            numeric.map(|column| Revealed { column: Some(column.to_lowercase()), among: contributes.clone() }),
+        );
+        if reveals.is_empty() || written.to_uppercase().contains("CASE ") {
+            // It may be a count in all but name.
+            reveals.push(rows(&contributes));
+        } else if *agg == Aggregate::Average {
+            // Beside its sum, it gives away its count.
+            reveals.push(rows(&filter));
+        }
+        Ok((sql, Measure { contributes, value: Some(value), reveals }))
+    }
+
+    fn expression(&self, table: &TableName, written: &str, place: &str) -> Result<(Expression, ColumnType)> {
+        let (name, columns) = &self.tables[table];
+        let expression = Expression::parse(written, columns).map_err(|error| error.at(place))?;
+        // As a grouping key, an aggregate is refused along with any other mistake.
+        let described = self.sql.describe(&format!("SELECT {} AS value FROM {name} GROUP BY 1", expression.sql));
+        let schema = described.map_err(|failure| match failure {
+            QueryFailure::Query(cause) => Error::invalid(format!("{place}: {cause}"))
+                .hint("write it over one row, in DataFusion's dialect of SQL"),
+            QueryFailure::Ours(error) => error,
+        })?;
+        let kind =
+            schema.fields().first().and_then(|field| ColumnType::holding(field.data_type())).ok_or_else(|| {
+                Error::invalid(format!(
+                    "{place}: {} does not give a number, a text, a time or a boolean",
+                    text::clipped(written)
+                ))
+                .hint("cast it to one")
+            })?;
+        Ok((expression, kind))
+    }
+
+    fn note(&mut self, by: &str, table: &TableName, columns: &BTreeSet<String>) {
+        self.reads.extend(columns.iter().map(|column| Read {
+            by: by.to_owned(),
+            table: table.clone(),
+            column: column.clone(),
+        }));
+    }
+}
+
+impl Exporter<'_> {
+    /// Finds now whatever is wrong with a definition.
+    pub fn rehearse(&self) -> Result<()> {
+        for file in self.metrics.files() {
+            let mut binder = Binder::new(self, file)?;
+            binder.unit()?;
+            file.joins.iter().try_for_each(|join| binder.keys(join).map(drop))?;
+            file.row_filters
+                .iter()
+                .try_for_each(|filter| binder.condition(&filter.condition, "", &filter.place).map(drop))?;
+            file.dimensions.iter().try_for_each(|dimension| binder.dimension(dimension, &mut |_| Ok(0)).map(drop))?;
+            file.metrics.iter().try_for_each(|metric| binder.figure(metric).map(drop))?;
+        }
+        Ok(())
+    }
+}

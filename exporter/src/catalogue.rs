@@ -1,0 +1,82 @@
+//! What may be asked for, as one person may see it.
+
+use icelock_site::TableName;
+use icelock_trust::{Error, ErrorKind, Result};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::bind::Binder;
+use crate::metrics::MetricFile;
+use crate::{Dimension, Disclosure, Exporter, Freshness, Metric};
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct MetricView {
+    pub name: String,
+    /// The name of its metric file. The metrics of one request share one.
+    pub file: String,
+    pub table: TableName,
+    pub label: String,
+    pub formula: String,
+    pub definition: Metric,
+    /// Each has a `label` if it raises the file's.
+    pub dimensions: Vec<Dimension>,
+    pub disclosure: Disclosure,
+    /// Null if its table has no data that may be read.
+    pub freshness: Option<Freshness>,
+}
+
+impl Exporter<'_> {
+    /// All whose label `covers` holds for.
+    pub fn catalogue(&self, covers: &dyn Fn(&str) -> bool) -> Result<Vec<MetricView>> {
+        let files = self.metrics.files().iter().filter(|file| covers(&file.label.to_string()));
+        Ok(files.map(|file| self.views(file, covers)).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    pub fn describe(&self, name: &str, covers: &dyn Fn(&str) -> bool) -> Result<MetricView> {
+        let (file, found) = self.metrics.find(&[name.to_owned()], covers)?;
+        let view =
+            self.views(file, covers)?.into_iter().find(|view| found.iter().any(|metric| metric.name == view.name));
+        view.ok_or_else(|| {
+            Error::refused(format!("{name} reads a column that is classified above your clearance"))
+                .hint("choose another metric")
+        })
+    }
+
+    fn views(&self, file: &MetricFile, covers: &dyn Fn(&str) -> bool) -> Result<Vec<MetricView>> {
+        let freshness = match self.pin(file, &self.table(&file.table)?, None) {
+            Err(none) if none.kind == ErrorKind::Refused => None,
+            pinned => Some(pinned?),
+        };
+        let (mut binder, mut dimensions, mut views) = (Binder::new(self, file)?, Vec::new(), Vec::new());
+        let label_of = |name: &String, binder: &mut Binder<'_>| {
+            self.label_of(file, [name].into_iter(), &std::mem::take(&mut binder.reads))
+                .map(|(label, _)| label.to_string())
+        };
+        for dimension in &file.dimensions {
+            binder.dimension(dimension, &mut |_| Ok(0))?;
+            let label = label_of(&dimension.name, &mut binder)?;
+            dimensions.extend(
+                covers(&label).then(|| Dimension {
+                    label: (label != file.label.to_string()).then_some(label),
+                    ..dimension.clone()
+                }),
+            );
+        }
+        for metric in &file.metrics {
+            binder.figure(metric)?;
+            let label = label_of(&metric.name, &mut binder)?;
+            views.extend(covers(&label).then(|| MetricView {
+                name: metric.name.clone(),
+                file: file.name.clone(),
+                table: file.table.clone(),
+                formula: metric.formula(),
+                definition: metric.clone(),
+                dimensions: dimensions.clone(),
+                disclosure: file.disclosure.clone(),
+                freshness: freshness.clone(),
+                label,
+            }));
+        }
+        Ok(views)
+    }
+}

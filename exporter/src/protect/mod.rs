@@ -1,0 +1,187 @@
+//! Disclosure control: no figure leaves that is sensitive, or that would let a sensitive one be worked out.
+
+mod across;
+mod explain;
+mod groups;
+mod memory;
+
+use std::collections::BTreeSet;
+
+use arrow::datatypes::DataType;
+use icelock_disclosure::{Breach, Budget, TooLarge};
+use icelock_trust::{Check, Error, Report, Result};
+
+use self::explain::Explainer;
+pub use self::groups::Groups;
+pub use self::memory::{Remembered, Told};
+use crate::inquiry::{Figure, Inquiry, Key};
+use crate::metrics::Aggregate;
+use crate::permit::Plan;
+use crate::run::Answer;
+use crate::{Exporter, Sheet};
+
+const MOST_EXPLAINED: usize = 1000;
+/// Stands for a dimension's value in a total.
+pub const ALL: &str = "(all)";
+
+/// A result from which all that must be withheld is gone. Only this can be frozen.
+pub struct Protected {
+    pub sheet: Sheet,
+    /// Of the sheet's columns.
+    pub kinds: Vec<DataType>,
+    /// The first cells that lost a figure, by their dimensions, and why.
+    pub withheld: Sheet,
+    pub told: Told,
+    pub new_cells: u64,
+}
+
+/// Of one figure.
+#[derive(Clone)]
+enum Fate {
+    Leaves {
+        is_new: bool,
+    },
+    /// No row contributes.
+    Empty,
+    Fails(Breach),
+    WouldReveal {
+        with: BTreeSet<usize>,
+        breach: Breach,
+    },
+}
+
+impl Protected {
+    pub(crate) fn of(
+        exporter: &Exporter<'_>,
+        plan: &Plan<'_>,
+        answer: Answer,
+        groups: &Groups,
+        memory: &[Remembered],
+        report: &mut Report,
+    ) -> Result<Self> {
+        let (inquiry, Answer { mut kinds, rows }) = (&plan.inquiry, answer);
+        let (mut budget, refuse) = (Budget::of(exporter.site.exports.max_steps), |TooLarge| too_large("max_steps"));
+        let cells = groups.cells(inquiry, &mut budget).map_err(refuse)?;
+        let cell_of = |key: &Key| match cells.get(key) {
+            Some(cell) => Ok(&cell[..]),
+            // A total over no rows.
+            None if cells.is_empty() => Ok(&[][..]),
+            None => {
+                Err(Error::invalid(format!("{}: a dimension gives another value each time", plan.file.source.name))
+                    .hint("use nothing random in it"))
+            }
+        };
+        let cells = rows.iter().map(|(key, _)| cell_of(key)).collect::<Result<Vec<_>>>()?;
+        let mut fates = Vec::from_iter(cells.iter().map(|cell| {
+            Vec::from_iter(inquiry.figures.iter().map(|figure| first_pass(groups, inquiry, figure, cell)))
+        }));
+        let exposed = across::withhold(groups, inquiry, &cells, &mut fates, memory, &mut budget).map_err(refuse)?;
+
+        let (headings, dimensions) = (plan.headings(), plan.dimensions.len());
+        kinds.iter_mut().take(if inquiry.totals { dimensions } else { 0 }).for_each(|kind| *kind = DataType::Utf8);
+        let mut protected = Self {
+            withheld: Sheet {
+                columns: headings[..dimensions].iter().cloned().chain(["why".to_owned()]).collect(),
+                rows: Vec::new(),
+            },
+            sheet: Sheet { columns: headings, rows: Vec::new() },
+            told: Told { inquiry: inquiry.clone(), cells: Vec::new() },
+            new_cells: 0,
+            kinds,
+        };
+        let mut explainer = Explainer::new(plan, memory);
+        for ((key, figures), fates) in rows.into_iter().zip(fates) {
+            if let Some(why) = explainer.explain(&fates).filter(|_| protected.withheld.rows.len() < MOST_EXPLAINED) {
+                protected.withheld.rows.push(shown(&key, inquiry).chain([Some(why)]).collect());
+            }
+            protected.keep(plan, key, figures, &fates);
+        }
+        let detail = format!(
+            "{}; nothing that fails those can be worked out from all releases together",
+            plan.file.disclosure.describe()
+        );
+        report.ran(Check::Disclosure, detail, explainer.warnings(&exposed));
+        Ok(protected)
+    }
+
+    fn keep(&mut self, plan: &Plan<'_>, key: Key, figures: Vec<Option<String>>, fates: &[Fate]) {
+        let leaves = Vec::from_iter(fates.iter().map(|fate| matches!(fate, Fate::Leaves { .. })));
+        if !leaves.contains(&true) {
+            return;
+        }
+        let figures = figures.into_iter().zip(&leaves).zip(&plan.metrics).map(|((figure, leaves), metric)| {
+            let base =
+                plan.file.disclosure.round.filter(|_| ![Aggregate::Average, Aggregate::Ratio].contains(&metric.agg));
+            figure.filter(|_| *leaves).map(|figure| base.map_or(figure.clone(), |base| rounded(&figure, base)))
+        });
+        self.sheet.rows.push(shown(&key, &plan.inquiry).chain(figures).collect());
+        self.new_cells += u64::from(fates.iter().any(|fate| matches!(fate, Fate::Leaves { is_new: true })));
+        self.told.cells.push((key, leaves));
+    }
+}
+
+fn first_pass(groups: &Groups, inquiry: &Inquiry, figure: &Figure, cell: &[u32]) -> Fate {
+    for measure in &figure.measures {
+        let contributing = groups.narrowed(cell, &measure.contributes);
+        if contributing.is_empty() {
+            return Fate::Empty;
+        } else if let Some(breach) =
+            groups.judges(inquiry, measure).iter().find_map(|judge| judge.breach(contributing.iter().copied()).0)
+        {
+            return Fate::Fails(breach);
+        }
+    }
+    Fate::Leaves { is_new: false }
+}
+
+/// A value that could be taken for a total's gets one more pair of brackets.
+fn shown<'a>(key: &'a Key, inquiry: &'a Inquiry) -> impl Iterator<Item = Option<String>> + 'a {
+    key.values.iter().enumerate().map(|(place, value)| match value {
+        _ if !inquiry.totals => value.clone(),
+        _ if key.totalled >> place & 1 == 1 => Some(ALL.to_owned()),
+        Some(value) if value.contains(ALL) && value.trim_matches(['(', ')']) == "all" => Some(format!("({value})")),
+        _ => value.clone(),
+    })
+}
+
+/// To the nearest multiple, and a half away from zero. It works on the digits, since a sum can have more than a float keeps.
+fn rounded(figure: &str, base: u64) -> String {
+    let (whole, fraction) = figure.split_once('.').unwrap_or((figure, ""));
+    match whole
+        .parse::<i128>()
+        .ok()
+        .filter(|whole| whole.unsigned_abs() < 1 << 120 && fraction.bytes().all(|digit| digit.is_ascii_digit()))
+    {
+        Some(number) => {
+            let (halves, base) = (number.abs() * 2 + i128::from(fraction >= "5"), i128::from(base));
+            ((halves + base) / (2 * base) * base * if whole.starts_with('-') { -1 } else { 1 }).to_string()
+        }
+        None => figure
+            .parse()
+            .map_or(String::new(), |number: f64| ((number / base as f64).round() * base as f64).to_string()),
+    }
+}
+
+fn too_large(setting: &str) -> Error {
+    Error::refused("this request and the table's earlier releases are too large to be checked against each other").hint(format!(
+        "ask for fewer dimensions, or for those of earlier releases; withdraw exports that are not needed; or have `{setting}` raised under [exports]"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rounding_is_exact_and_takes_halves_away_from_zero() {
+        for (figure, rounded) in [
+            ("12", "10"),
+            ("12.49", "10"),
+            ("12.50", "15"),
+            ("-12.5", "-15"),
+            ("-0.2", "0"),
+            ("1e3", "1000"),
+            ("18446744073709551613", "18446744073709551615"),
+        ] {
+            assert_eq!(super::rounded(figure, 5), rounded);
+        }
+    }
+}

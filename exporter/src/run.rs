@@ -1,0 +1,132 @@
+//! Running a permitted query, and keeping of its result only what may leave.
+
+use arrow::datatypes::DataType;
+use icelock_contracts::show_cell;
+use icelock_lakehouse::{QueryFailure, Rows, quoted};
+use icelock_site::Lock;
+use icelock_trust::{Check, Error, Finding, Report, Result, text};
+
+use crate::inquiry::Key;
+use crate::permit::Plan;
+use crate::protect::{Groups, Protected, Told};
+use crate::{Exporter, Permitted, Sheet};
+
+/// What a query gave, before any of it is withheld.
+pub(crate) struct Answer {
+    pub kinds: Vec<DataType>,
+    pub rows: Vec<(Key, Vec<Option<String>>)>,
+}
+
+/// While this lives, no other request on the same table is protected, so record it before it is dropped.
+pub struct Computed {
+    /// `None` if the query failed, which `report` then says.
+    pub(crate) protected: Option<Protected>,
+    pub report: Report,
+    _turn: Lock,
+}
+
+impl Exporter<'_> {
+    pub fn compute(&self, permitted: &Permitted<'_>) -> Result<Computed> {
+        let (plan, mut report) = (permitted.plan(), Report::default());
+        let by_destination =
+            plan.destination.map(|destination| format!(" and by the destination {}", destination.name));
+        report.ran(
+            Check::Label,
+            format!("{}, covered by {}{}", plan.label, plan.requester.name, text::or_blank(by_destination)),
+            [],
+        );
+        let _turn = self.site.layout.lock(&format!("memory of {}", plan.table.name))?;
+        let protected = match self.answer_and_protect(permitted, &mut report) {
+            Ok(protected) => Some(protected),
+            Err(QueryFailure::Ours(error)) => return Err(error),
+            Err(QueryFailure::Query(cause)) => {
+                let problem = format!("kept the query on {} from giving a result", plan.file.source.name);
+                let finding =
+                    Finding::error(Check::Quality, problem).quoting(format!("{cause:?}"), plan.table.columns());
+                let hint =
+                    "a reviewer can read the cause: look for a cast, a division or a product that fails for some row";
+                report.fail("the query", finding.hint(hint));
+                None
+            }
+        };
+        let most = plan.destination.and_then(|destination| destination.max_rows).unwrap_or(self.site.exports.max_rows);
+        if protected.as_ref().is_some_and(|protected| protected.sheet.rows.len() as u64 > most) {
+            return Err(Error::refused(format!("the result has more than {}", text::counted(most, "row")))
+                .hint("ask for fewer dimensions or add a filter, or have `max_rows` raised"));
+        }
+        Ok(Computed { protected, report, _turn })
+    }
+
+    fn answer_and_protect(&self, permitted: &Permitted<'_>, report: &mut Report) -> Result<Protected, QueryFailure> {
+        let plan = permitted.plan();
+        let memory = self.recall(&plan.table, report)?;
+        let (groups, rows) = Groups::read(self, &plan.table, &plan.inquiry, &memory)?;
+        let answer = self.answer(plan, &permitted.sql(), &rows)?;
+        Ok(Protected::of(self, plan, answer, &groups, &memory, report)?)
+    }
+
+    fn answer(&self, plan: &Plan<'_>, query: &str, rows: &Rows) -> Result<Answer, QueryFailure> {
+        let mut sql = self.sql()?;
+        sql.register_table(&plan.table.name, rows)?;
+        for source in &plan.sources[1..] {
+            sql.register_table(&source.table, &self.table(&source.table)?.rows(Some(source.snapshot))?)?;
+        }
+        for lookup in plan.inquiry.lookups() {
+            let keys = Vec::from_iter(lookup.on.iter().map(|[_, theirs]| format!("({theirs})")));
+            let (table, known) = (&lookup.table, keys.join(" IS NOT NULL AND "));
+            let (namespace, name) = (quoted(table.namespace()), quoted(table.name()));
+            let repeated = format!(
+                "SELECT 1 FROM {namespace}.{name} WHERE {known} IS NOT NULL GROUP BY {} HAVING count(*) > 1 LIMIT 1",
+                keys.join(", ")
+            );
+            sql.run(&repeated, |batch| match batch.num_rows() {
+                0 => Ok(()),
+                _ => Err(Error::refused(format!(
+                    "{table} has several rows for one {}, so the join would count rows twice",
+                    keys.join(", ")
+                ))
+                .hint("have it joined on its key, or its repeated rows removed")
+                .into()),
+            })?;
+        }
+        let (dimensions, figures) = (plan.dimensions.len(), plan.metrics.len());
+        let kinds = sql
+            .describe(query)?
+            .fields()
+            .iter()
+            .take(dimensions + figures)
+            .map(|field| field.data_type().clone())
+            .collect();
+        let mut answer = Answer { kinds, rows: Vec::new() };
+        sql.run(query, |batch| {
+            for row in 0..batch.num_rows() {
+                let mut values =
+                    batch.columns().iter().map(|column| show_cell(column, row)).collect::<Result<Vec<_>>>()?;
+                let flags = values.split_off(dimensions + figures);
+                let totalled =
+                    flags.iter().zip(0..).map(|(flag, bit)| u32::from(flag.as_deref() == Some("1")) << bit).sum();
+                let figures = values.split_off(dimensions);
+                answer.rows.push((Key { totalled, values }, figures));
+            }
+            Ok(())
+        })?;
+        Ok(answer)
+    }
+}
+
+impl Computed {
+    /// `None` if the query failed.
+    pub fn sheet(&self) -> Option<&Sheet> {
+        self.protected.as_ref().map(|protected| &protected.sheet)
+    }
+
+    /// How many of its rows tell something that did not follow from earlier releases.
+    pub fn new_cells(&self) -> u64 {
+        self.protected.as_ref().map_or(0, |protected| protected.new_cells)
+    }
+
+    /// What the memory must keep, if anything leaves.
+    pub fn told(&self) -> Option<&impl serde::Serialize> {
+        self.protected.as_ref().map(|protected| &protected.told).filter(|told: &&Told| !told.cells.is_empty())
+    }
+}

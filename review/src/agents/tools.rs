@@ -1,0 +1,155 @@
+//! What each tool does. None takes SQL, gives a row of a table, or decides anything.
+
+use icelock_exporter::{Freshness, MetricView, Permitted};
+use icelock_ledger::{Event, Search};
+use icelock_site::{Agent, Tool};
+use icelock_trust::{Context, Error, Result, text};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::Visit;
+use super::arguments::{ExportBody, Named, NoArguments, Queried};
+
+const SNAPSHOTS_TOLD: u64 = 20;
+
+impl Visit<'_> {
+    pub fn run(&mut self, tool: Tool, agent: &Agent) -> Result<Value> {
+        match tool {
+            Tool::ListMetrics => self.list(),
+            Tool::DescribeMetric => serde_json::to_value(self.describe()?).or_fault("cannot encode the metric"),
+            Tool::QueryMetric => self.query(agent),
+            Tool::Lineage => self.lineage(),
+            Tool::RequestExport => self.export(),
+        }
+    }
+
+    fn list(&self) -> Result<Value> {
+        let NoArguments {} = self.arguments()?;
+        let brief = |view: MetricView| {
+            json!({
+                "name": view.name, "file": view.file, "description": view.definition.description.unwrap_or(view.formula), "label": view.label,
+                "dimensions": Vec::from_iter(view.dimensions.into_iter().map(|dimension| dimension.name)),
+            })
+        };
+        let views = self.gate.exporter().catalogue(&|label| self.covers(label))?;
+        Ok(json!({ "metrics": Vec::from_iter(views.into_iter().map(brief)) }))
+    }
+
+    fn describe(&mut self) -> Result<MetricView> {
+        let Named { metric } = self.arguments()?;
+        self.entry.metrics = vec![text::clipped(&metric)];
+        let view = self.gate.exporter().describe(&metric, &|label| self.covers(label))?;
+        (self.entry.table, self.entry.snapshot) =
+            (Some(view.table.clone()), view.freshness.as_ref().map(|freshness| freshness.snapshot));
+        self.record.decisions.push(format!("its label, {}, is covered", view.label));
+        Ok(view)
+    }
+
+    /// Who sent and who approved is no business of an agent's.
+    fn lineage(&mut self) -> Result<Value> {
+        let view = self.describe()?;
+        let published = Search {
+            table: Some(view.table.to_string()),
+            event: Some("published".to_owned()),
+            limit: Some(SNAPSHOTS_TOLD),
+            ..Search::default()
+        };
+        let mut snapshots = Vec::new();
+        for recorded in self.gate.ledger.read()?.search(&published)? {
+            let feed = recorded.entry.feed.as_ref().and_then(|feed| self.gate.site().feeds.get(feed));
+            let feed = feed.filter(|feed| self.caller.person.clearance.covers(&feed.label)).map(|feed| &feed.name);
+            snapshots.push(json!({ "snapshot": recorded.entry.snapshot, "time": recorded.time, "feed": feed, "delivery": feed.and(recorded.entry.request) }));
+        }
+        Ok(
+            json!({ "metric": view.name, "file": view.file, "formula": view.formula, "table": view.table, "freshness": view.freshness, "snapshots": snapshots }),
+        )
+    }
+
+    fn query(&mut self, agent: &Agent) -> Result<Value> {
+        let (query, exporter) = (self.arguments::<Queried>()?.query()?, self.gate.exporter());
+        self.entry.metrics = query.metrics.iter().map(|metric| text::clipped(metric)).collect();
+        self.gate.finish_unfinished(|_| false)?;
+        let permitted = exporter.permit(self.caller.person, &query, None)?;
+        let source = self.require_fresh(&permitted, true)?;
+        let computed = exporter.compute(&permitted)?;
+        let checks = computed
+            .report
+            .checks
+            .iter()
+            .map(|record| format!("{} {}: {}", record.check, record.outcome, record.detail));
+        self.record.decisions.extend(checks);
+        let sheet = computed
+            .sheet()
+            .cloned()
+            .ok_or_else(|| Error::refused("the query fails for some row").hint("tell whoever keeps the metric file"))?;
+        let calls = self.gate.ledger.read()?.search(&self.own_calls())?;
+        let spent: u64 = calls
+            .iter()
+            .map(|recorded| if let Event::Called { cells, .. } = recorded.entry.event { cells } else { 0 })
+            .sum();
+        let (left, needed) = (agent.cells.saturating_sub(spent), computed.new_cells());
+        if needed > left {
+            return Err(Error::refused(format!(
+                "this has more new cells than the {} left of your budget",
+                text::thousands(left)
+            ))
+            .hint("ask for fewer dimensions, or request an export"));
+        }
+        self.record.decisions.push(format!(
+            "{} of the {} left of its budget",
+            text::counted(needed, "new cell"),
+            text::thousands(left)
+        ));
+        self.computed = Some(computed);
+        Ok(json!({
+            "columns": sheet.columns, "rows": sheet.rows, "label": permitted.label().to_string(), "snapshot": source.snapshot, "as_of": source.as_of,
+            "cells_left": left - needed, "note": "An absent cell is empty or withheld. These figures must stay inside this site.",
+        }))
+    }
+
+    fn export(&mut self) -> Result<Value> {
+        let (ask, exporter) = (self.arguments::<ExportBody>()?.ask()?, self.gate.exporter());
+        self.entry.metrics = ask.query.metrics.iter().map(|metric| text::clipped(metric)).collect();
+        let rules = self.gate.begin_export(&ask.purpose)?;
+        let permitted = exporter.permit(self.caller.person, &ask.query, Some(&ask.destination))?;
+        self.require_fresh(&permitted, ask.query.as_of.is_none())?;
+        let id = exporter.freeze(&permitted, &ask, self.caller.sign_in.key(), rules)?;
+        self.entry.request = Some(id);
+        self.record.decisions.push(format!(
+            "its label, {}, is covered, also by {}",
+            permitted.label(),
+            ask.destination
+        ));
+        Ok(
+            json!({ "id": id, "state": self.gate.ledger.read()?.request(id)?.state, "label": permitted.label().to_string() }),
+        )
+    }
+
+    /// Also notes what it reads. A person is only warned of stale data, but an agent would pass it on as current.
+    fn require_fresh(&mut self, permitted: &Permitted<'_>, is_current: bool) -> Result<Freshness> {
+        let source = permitted.sources()[0].clone();
+        (self.entry.table, self.entry.snapshot, self.record.sql) =
+            (Some(source.table.clone()), Some(source.snapshot), Some(permitted.sql()));
+        if source.is_stale && is_current {
+            return Err(Error::refused(format!(
+                "the data is stale: {} last changed at {}",
+                source.table,
+                text::time(source.as_of)
+            ))
+            .hint("ask again after its next delivery"));
+        }
+        self.record.decisions.push(format!("the data is as of {}", text::time(source.as_of)));
+        Ok(source)
+    }
+
+    fn covers(&self, label: &str) -> bool {
+        self.caller.viewer().covers(self.gate.site(), label)
+    }
+
+    fn arguments<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(&self.record.arguments).map_err(|cause| {
+            Error::invalid(format!("the arguments cannot be read: {}", text::clipped(&cause.to_string())))
+                .hint("follow the tool's schema")
+        })
+    }
+}
