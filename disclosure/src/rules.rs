@@ -108,6 +108,16 @@ impl Shares {
 }
 
 impl Tally {
+    fn of_units(by_unit: &HashMap<Option<u32>, f64>) -> Self {
+        // In a fixed order, so that a sum on the very limit is judged alike each time.
+        let mut magnitudes = Vec::from_iter(by_unit.values().map(|value| value.abs()));
+        magnitudes.sort_unstable_by(f64::total_cmp);
+        let mut tally =
+            Self { units: by_unit.keys().flatten().count() as u64, total: magnitudes.iter().sum(), ..Self::default() };
+        magnitudes.iter().rev().take(MOST_DOMINANT).for_each(|magnitude| tally.rank(*magnitude));
+        tally
+    }
+
     fn rank(&mut self, magnitude: f64) {
         if let Some(place) = self.top.iter().position(|ranked| *ranked < magnitude) {
             self.top[place..].rotate_right(1);
@@ -145,13 +155,30 @@ impl Judge<'_> {
             }
         }
         if !by_unit.is_empty() {
-            // In a fixed order, so that a sum on the very limit is judged alike each time.
-            let mut magnitudes = Vec::from_iter(by_unit.values().map(|value| value.abs()));
-            magnitudes.sort_unstable_by(f64::total_cmp);
-            tally.total = magnitudes.iter().sum();
-            magnitudes.iter().rev().take(MOST_DOMINANT).for_each(|magnitude| tally.rank(*magnitude));
+            tally = Tally::of_units(&by_unit);
         }
         (rules.breach(&tally).filter(|_| steps > 0), steps)
+    }
+
+    /// For a set that passes as a whole, and is the change from one set to another of much the same size. A corrected
+    /// row stands on both sides, and must count once, and by its difference.
+    pub(crate) fn breach_of_change(&self, plus: &[u32], minus: &[u32]) -> Option<Breach> {
+        if plus.is_empty() || minus.is_empty() || !plus.iter().chain(minus).all(|group| self.shares.has(*group)) {
+            return None;
+        } else if self.shares.of_units.is_empty() {
+            let rows = |side: &[u32]| side.iter().map(|group| self.shares.of_rows[*group as usize].units).sum::<u64>();
+            return Some(rows(plus).max(rows(minus)))
+                .filter(|units| *units < self.rules.min_units)
+                .map(|units| Breach::Few { units });
+        }
+        let mut by_unit = HashMap::<_, f64>::new();
+        for (group, sign) in plus.iter().map(|group| (group, 1.0)).chain(minus.iter().map(|group| (group, -1.0))) {
+            self.shares.of_units[*group as usize]
+                .iter()
+                .for_each(|(unit, value)| *by_unit.entry(*unit).or_default() += sign * value);
+        }
+        let tally = Tally::of_units(&by_unit);
+        self.rules.breach(&tally).filter(|_| tally.total != 0.0)
     }
 
     /// Whether a union of safe sets is safe. It is not where one unit's values can cancel each other.

@@ -116,3 +116,16 @@ fn sums_are_judged_on_each_units_magnitude() {
     assert_eq!(judge(RULES, &[(1, 0.0), (2, 0.0), (3, 0.0)]), Some(Breach::Dominated));
     assert_eq!(judge(RULES, &[(1, 1.0), (2, 1.0), (3, f64::NAN)]), Some(Breach::Dominated));
 }
+
+#[test]
+fn a_change_is_judged_by_each_units_difference() {
+    let change = |rise: f64| {
+        let mut shares = Shares::default();
+        for unit in 0..10 {
+            shares.add_to_unit(0, Some(unit), 50_000.0);
+            shares.add_to_unit(1, Some(unit), 50_001.0 + if unit == 0 { rise } else { 0.0 });
+        }
+        Judge { rules: RULES, shares: &shares }.breach_of_change(&[1], &[0])
+    };
+    assert_eq!((change(0.0), change(20_000.0)), (None, Some(Breach::Dominated)));
+}

@@ -30,6 +30,7 @@ struct Weight {
     before: Number,
     /// Equal only for equal vectors.
     name: Number,
+    rows: i64,
 }
 
 struct Search<'a> {
@@ -37,6 +38,8 @@ struct Search<'a> {
     weights: Vec<Weight>,
     /// Groups that are sensitive alone. A set with none of these is safe, and so is each part of it.
     is_doubtful: Vec<bool>,
+    /// Some rows have taken the place of others.
+    has_corrections: bool,
     judged: HashSet<Number>,
     found: Found,
     budget: &'a mut Budget,
@@ -48,18 +51,24 @@ pub fn find(
     [after, before]: [&Probe; 2],
     budget: &mut Budget,
 ) -> Result<Found, TooLarge> {
-    let weights = after.0.iter().zip(&before.0).map(|(after, before)| Weight {
-        after: *after,
-        before: *before,
+    let weight = |(group, rows): (usize, &u64)| Weight {
+        after: after.0[group],
+        before: before.0[group],
         name: Number::random(),
-    });
+        rows: rows.cast_signed(),
+    };
+    let is_within = |a: &[bool], b: &[bool]| a.iter().zip(b).all(|(a, b)| a <= b);
+    let has_corrections =
+        problem.presences.iter().any(|a| problem.presences.iter().any(|b| !is_within(a, b) && !is_within(b, a)));
     let is_doubtful = |group| {
-        problem.judges.iter().any(|judge| !judge.is_additive() || judge.breach([group].into_iter()).0.is_some())
+        has_corrections
+            || problem.judges.iter().any(|judge| !judge.is_additive() || judge.breach([group].into_iter()).0.is_some())
     };
     let mut search = Search {
         problem,
-        weights: weights.collect(),
+        weights: problem.rows.iter().enumerate().map(weight).collect(),
         is_doubtful: (0..problem.rows.len() as u32).map(is_doubtful).collect(),
+        has_corrections,
         judged: HashSet::from([Number::ZERO]),
         found: Found { threats: Vec::new(), exposed: Vec::new() },
         budget,
@@ -176,21 +185,26 @@ impl Search<'_> {
         if !weight.after.is_zero() {
             return Ok(());
         }
+        let side = |wanted: bool| {
+            Vec::from_iter(members().filter(|(_, is_added)| *is_added == wanted).map(|(group, _)| group))
+        };
         for judge in &self.problem.judges {
-            let (breach, steps) = judge.breach(members().map(|(group, _)| group));
+            let (mut breach, mut steps) = judge.breach(members().map(|(group, _)| group));
+            if breach.is_none() && self.has_corrections && weight.rows.unsigned_abs() < judge.rules.min_units {
+                let (plus, minus) = (side(true), side(false));
+                (breach, steps) = (judge.breach_of_change(&plus, &minus), steps + 30 * (plus.len() + minus.len()));
+            }
             self.budget.spend(steps)?;
             let Some(breach) = breach else { continue };
             if !self.judged.insert(weight.name.min(-weight.name)) {
+                break;
             } else if weight.before.is_zero() {
                 self.found.exposed.push(breach);
-            } else {
-                let side = |wanted: bool| {
-                    Vec::from_iter(members().filter(|(_, is_added)| *is_added == wanted).map(|(group, _)| group))
-                };
-                let (plus, minus) = (side(true), side(false));
-                self.budget.keep(plus.len() + minus.len())?;
-                self.found.threats.push(Threat { plus, minus, breach });
+                break;
             }
+            let (plus, minus) = (side(true), side(false));
+            self.budget.keep(plus.len() + minus.len())?;
+            self.found.threats.push(Threat { plus, minus, breach });
             break;
         }
         Ok(())
@@ -216,7 +230,12 @@ impl Add for Weight {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { after: self.after + other.after, before: self.before + other.before, name: self.name + other.name }
+        Self {
+            after: self.after + other.after,
+            before: self.before + other.before,
+            name: self.name + other.name,
+            rows: self.rows + other.rows,
+        }
     }
 }
 
@@ -224,6 +243,11 @@ impl Sub for Weight {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
-        Self { after: self.after - other.after, before: self.before - other.before, name: self.name - other.name }
+        Self {
+            after: self.after - other.after,
+            before: self.before - other.before,
+            name: self.name - other.name,
+            rows: self.rows - other.rows,
+        }
     }
 }

@@ -8,7 +8,7 @@ use icelock_site::TableName;
 use icelock_trust::{Digest, Error, Result, text};
 
 use crate::Exporter;
-use crate::inquiry::{Figure, Lookup, Measure, Revealed, Term};
+use crate::inquiry::{Figure, Lookup, Measure, Revealed, Term, Total};
 use crate::metrics::{Aggregate, Dimension, Grain, Join, Metric, MetricFile};
 
 /// It knows the tables' columns, and reads no row.
@@ -54,7 +54,7 @@ impl<'a> Binder<'a> {
             (Some(grain), ColumnType::Date | ColumnType::Timestamp | ColumnType::Timestamptz)
                 if grain != Grain::Hour =>
             {
-                (format!("CAST(date_trunc('{grain}', {}) AS DATE)", expression.sql), ColumnType::Date)
+                (first_day(grain, &expression.sql), ColumnType::Date)
             }
             (Some(grain), _) => {
                 return Err(Error::invalid(format!("{place}: a {kind} has no {grain}"))
@@ -128,25 +128,22 @@ impl<'a> Binder<'a> {
     fn measure(&mut self, metric: &Metric, by: &str) -> Result<(String, Measure)> {
         let (Metric { agg, place, .. }, table) = (metric, &self.file.table);
         let filter = metric.filter.as_ref().map(|filter| self.condition(filter, by, place)).transpose()?;
+        let of = |total, among: &Option<String>| Revealed { total, among: among.clone() };
+        let count =
+            |contributes: Option<String>, reveals| Measure { contributes, value: None, is_average: false, reveals };
+        let counting =
+            |among: &Option<String>| count(among.clone(), vec![of(Total::Rows, among), of(Total::Counting, among)]);
         let Some(written) = &metric.expr else {
             let sql =
                 filter.as_ref().map_or("count(*)".to_owned(), |filter| format!("count(CASE WHEN {filter} THEN 1 END)"));
-            return Ok((
-                sql,
-                Measure {
-                    contributes: filter.clone(),
-                    value: None,
-                    reveals: vec![Revealed { column: None, among: filter }],
-                },
-            ));
+            return Ok((sql, counting(&filter)));
         };
         let (expression, kind) = self.expression(table, written, place)?;
         self.note(by, table, &expression.columns);
         let value = filter
             .as_ref()
             .map_or(expression.sql.clone(), |filter| format!("CASE WHEN {filter} THEN {} END", expression.sql));
-        let contributes = Some(format!("({value}) IS NOT NULL"));
-        let rows = |among: &Option<String>| Revealed { column: None, among: among.clone() };
+        let (contributes, normal) = (Some(format!("({value}) IS NOT NULL")), expression.normal_form());
         // DataFusion's sums wrap around on overflow, so they are taken in a type that cannot overflow.
         let sum = match kind {
             ColumnType::Long => format!("sum(CAST({value} AS DECIMAL(20, 0)))"),
@@ -154,18 +151,11 @@ impl<'a> Binder<'a> {
             _ => format!("sum({value})"),
         };
         let sql = match agg {
-            Aggregate::Count => {
-                return Ok((
-                    format!("count({value})"),
-                    Measure { reveals: vec![rows(&contributes)], contributes, value: None },
-                ));
-            }
-            // Where the values are unique, it is the number of rows.
+            Aggregate::Count => return Ok((format!("count({value})"), counting(&contributes))),
             Aggregate::CountDistinct => {
-                return Ok((
-                    format!("count(DISTINCT {value})"),
-                    Measure { reveals: vec![rows(&filter)], contributes, value: None },
-                ));
+                // Where the values are unique, it is the number of rows.
+                let reveals = vec![of(Total::Distinct(normal), &contributes), of(Total::Counting, &filter)];
+                return Ok((format!("count(DISTINCT {value})"), count(contributes, reveals)));
             }
             _ if !kind.is_numeric() => {
                 return Err(Error::invalid(format!("{place}: the {agg} of a {kind} has no meaning"))
@@ -179,25 +169,33 @@ impl<'a> Binder<'a> {
             .columns
             .iter()
             .filter(|column| self.expression(table, column, place).is_ok_and(|(_, kind)| kind.is_numeric()));
-        let mut reveals = Vec::from_iter(
-            numeric.map(|column| Revealed { column: Some(column.to_lowercase()), among: contributes.clone() }),
-        );
-        if reveals.is_empty() || written.to_uppercase().contains("CASE ") {
+        let (linked, is_average) =
+            (numeric.map(|column| Total::Reading(column.to_lowercase())), *agg == Aggregate::Average);
+        let mut reveals =
+            Vec::from_iter([Total::Sum(normal.clone())].into_iter().chain(linked).map(|total| of(total, &contributes)));
+        if reveals.len() == 1 || normal.contains("case ") {
             // It may be a count in all but name.
-            reveals.push(rows(&contributes));
-        } else if *agg == Aggregate::Average {
-            // Beside its sum, it gives away its count.
-            reveals.push(rows(&filter));
+            reveals.push(of(Total::Counting, &contributes));
+        } else if is_average {
+            // Where no value is null, its digits can tell the number of rows.
+            reveals.push(of(Total::Counting, &filter));
         }
-        Ok((sql, Measure { contributes, value: Some(value), reveals }))
+        Ok((sql, Measure { contributes, value: Some(value), is_average, reveals }))
     }
 
     fn expression(&self, table: &TableName, written: &str, place: &str) -> Result<(Expression, ColumnType)> {
         let (name, columns) = &self.tables[table];
         let expression = Expression::parse(written, columns).map_err(|error| error.at(place))?;
         // As a grouping key, an aggregate is refused along with any other mistake.
-        let described = self.sql.describe(&format!("SELECT {} AS value FROM {name} GROUP BY 1", expression.sql));
-        let schema = described.map_err(|failure| match failure {
+        let query = format!("SELECT {} AS value FROM {name} GROUP BY 1", expression.sql);
+        if self.sql.varies(&query) {
+            return Err(Error::invalid(format!(
+                "{place}: {} gives other values at other times",
+                text::clipped(written)
+            ))
+            .hint("a release must mean the same rows for ever: declare a date as a dimension, and ask with --where"));
+        }
+        let schema = self.sql.describe(&query).map_err(|failure| match failure {
             QueryFailure::Query(cause) => Error::invalid(format!("{place}: {cause}"))
                 .hint("write it over one row, in DataFusion's dialect of SQL"),
             QueryFailure::Ours(error) => error,
@@ -236,5 +234,17 @@ impl Exporter<'_> {
             file.metrics.iter().try_for_each(|metric| binder.figure(metric).map(drop))?;
         }
         Ok(())
+    }
+}
+
+/// Not by `date_trunc`, which goes through nanoseconds and so fails on 9999-12-31.
+fn first_day(grain: Grain, time: &str) -> String {
+    let (day, part) = (format!("CAST({time} AS DATE)"), |part: &str| format!("date_part('{part}', {time})"));
+    match grain {
+        Grain::Year => format!("make_date({}, 1, 1)", part("year")),
+        Grain::Quarter => format!("make_date({}, {} * 3 - 2, 1)", part("year"), part("quarter")),
+        Grain::Month => format!("make_date({}, {}, 1)", part("year"), part("month")),
+        Grain::Week => format!("CAST(CAST({day} AS INT) - ({} + 6) % 7 AS DATE)", part("dow")),
+        Grain::Day | Grain::Hour => day,
     }
 }

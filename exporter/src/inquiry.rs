@@ -61,14 +61,31 @@ pub struct Measure {
     pub contributes: Option<String>,
     /// What each adds, if it is a sum or an average.
     pub value: Option<String>,
+    pub is_average: bool,
+    /// The first is exactly what it is.
     pub reveals: Vec<Revealed>,
 }
 
-/// A recipient is taken to learn the total of `column`, or the number of rows, over a cell's rows for which `among` holds.
+/// A recipient is taken to learn a total over those of a cell's rows for which `among` holds.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Revealed {
-    pub column: Option<String>,
+    pub total: Total,
     pub among: Option<String>,
+}
+
+/// Figures of one kind can be added and subtracted. The last two only might be. They are kept apart from the exact
+/// kinds, because what they seem to give away already must not stop being protected there.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Total {
+    /// Of an expression, in a normal form.
+    Sum(String),
+    Distinct(String),
+    Rows,
+    /// Of anything that reads this numeric column.
+    Reading(String),
+    /// Of anything that can tell a number of rows.
+    Counting,
 }
 
 /// Which cell of a result.
@@ -96,14 +113,29 @@ impl Inquiry {
             .flat_map(|(place, figure)| figure.measures.iter().map(move |measure| (place, measure)))
     }
 
-    /// The columns whose totals it reveals, with `None` for the number of rows.
-    pub fn columns(&self) -> BTreeSet<&Option<String>> {
-        self.measures().flat_map(|(_, measure)| &measure.reveals).map(|revealed| &revealed.column).collect()
+    pub fn totals(&self) -> BTreeSet<&Total> {
+        self.measures().flat_map(|(_, measure)| &measure.reveals).map(|revealed| &revealed.total).collect()
     }
 
     /// Whether its figures can be added to or subtracted from that measure's.
     pub fn bears_on(&self, measure: &Measure) -> bool {
-        measure.reveals.iter().any(|revealed| self.columns().contains(&revealed.column))
+        self.totals().into_iter().any(|total| measure.reveals(total))
+    }
+
+    /// A sum and its average together tell how many rows have a value, so whichever is asked for second does.
+    pub fn after<'a>(&self, earlier: impl Iterator<Item = &'a Self> + Clone) -> Self {
+        let mut inquiry = self.clone();
+        for measure in inquiry.figures.iter_mut().flat_map(|figure| &mut figure.measures) {
+            let has_other_half = |one: &Self| {
+                one.measures()
+                    .any(|(_, other)| other.kind() == measure.kind() && other.is_average != measure.is_average)
+            };
+            if earlier.clone().any(has_other_half) || (measure.is_average && has_other_half(self)) {
+                measure.reveals.retain(|revealed| revealed.total != Total::Counting);
+                measure.reveals.push(Revealed { total: Total::Counting, among: measure.contributes.clone() });
+            }
+        }
+        inquiry
     }
 
     /// It gives the dimensions and the metrics under `names` and then, with totals, whether each dimension is totalled.
@@ -131,6 +163,16 @@ impl Inquiry {
         let columns =
             Vec::from_iter(values.zip(names).map(|(value, name)| format!("{value} AS {}", quoted(name))).chain(flags));
         format!("SELECT {}\nFROM {rows}{}", columns.join(",\n       "), if keys.is_empty() { "" } else { &grouping })
+    }
+}
+
+impl Measure {
+    pub fn kind(&self) -> Option<&Total> {
+        self.reveals.first().map(|revealed| &revealed.total)
+    }
+
+    pub fn reveals(&self, total: &Total) -> bool {
+        self.reveals.iter().any(|revealed| revealed.total == *total)
     }
 }
 

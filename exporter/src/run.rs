@@ -8,7 +8,7 @@ use icelock_trust::{Check, Error, Finding, Report, Result, text};
 
 use crate::inquiry::Key;
 use crate::permit::Plan;
-use crate::protect::{Groups, Protected, Told};
+use crate::protect::{Groups, Protected, Remembered, Told};
 use crate::{Exporter, Permitted, Sheet};
 
 /// What a query gave, before any of it is withheld.
@@ -22,6 +22,8 @@ pub struct Computed {
     /// `None` if the query failed, which `report` then says.
     pub(crate) protected: Option<Protected>,
     pub report: Report,
+    /// Its protection has a gap that a reviewer would be warned of.
+    pub needs_review: bool,
     _turn: Lock,
 }
 
@@ -36,16 +38,12 @@ impl Exporter<'_> {
             [],
         );
         let _turn = self.site.layout.lock(&format!("memory of {}", plan.table.name))?;
-        let protected = match self.answer_and_protect(permitted, &mut report) {
+        let memory = self.recall(&plan.table, &mut report)?;
+        let protected = match self.answer_and_protect(permitted, &memory, &mut report) {
             Ok(protected) => Some(protected),
             Err(QueryFailure::Ours(error)) => return Err(error),
             Err(QueryFailure::Query(cause)) => {
-                let problem = format!("kept the query on {} from giving a result", plan.file.source.name);
-                let finding =
-                    Finding::error(Check::Quality, problem).quoting(format!("{cause:?}"), plan.table.columns());
-                let hint =
-                    "a reviewer can read the cause: look for a cast, a division or a product that fails for some row";
-                report.fail("the query", finding.hint(hint));
+                report.fail("the query", self.blame(plan, &memory).quoting(format!("{cause:?}"), plan.table.columns()));
                 None
             }
         };
@@ -54,15 +52,36 @@ impl Exporter<'_> {
             return Err(Error::refused(format!("the result has more than {}", text::counted(most, "row")))
                 .hint("ask for fewer dimensions or add a filter, or have `max_rows` raised"));
         }
-        Ok(Computed { protected, report, _turn })
+        Ok(Computed { protected, report, needs_review: memory.iter().any(|known| known.has_expired), _turn })
     }
 
-    fn answer_and_protect(&self, permitted: &Permitted<'_>, report: &mut Report) -> Result<Protected, QueryFailure> {
+    fn answer_and_protect(
+        &self,
+        permitted: &Permitted<'_>,
+        memory: &[Remembered],
+        report: &mut Report,
+    ) -> Result<Protected, QueryFailure> {
         let plan = permitted.plan();
-        let memory = self.recall(&plan.table, report)?;
-        let (groups, rows) = Groups::read(self, &plan.table, &plan.inquiry, &memory)?;
+        let inquiry = plan.inquiry.after(memory.iter().map(|known| &known.told.inquiry));
+        let (groups, rows) = Groups::read(self, &plan.table, &inquiry, memory)?;
         let answer = self.answer(plan, &permitted.sql(), &rows)?;
-        Ok(Protected::of(self, plan, answer, &groups, &memory, report)?)
+        Ok(Protected::of(self, (plan, &inquiry), answer, &groups, memory, report)?)
+    }
+
+    /// For a query that failed: the request itself, or the remembered ones that can no longer be computed.
+    fn blame(&self, plan: &Plan<'_>, memory: &[Remembered]) -> Finding {
+        let fails = |with: &[Remembered]| Groups::read(self, &plan.table, &plan.inquiry, with).is_err();
+        let suspects = if fails(&[]) { &[] } else { memory };
+        let broken = Vec::from_iter(suspects.chunks(1).filter(|one| fails(one)).map(|one| format!("{:?}", one[0].id)));
+        if broken.is_empty() {
+            return Finding::error(
+                Check::Quality,
+                format!("kept the query on {} from giving a result", plan.file.source.name),
+            )
+            .hint("a reviewer can read the cause: look for a cast, a division or a product that fails for some row");
+        }
+        Finding::error(Check::Quality, format!("keeps this from being held against {}", text::list(&broken)))
+            .hint("restore the column or the table that those read, or accept the risk by listing them in `forget` under [exports]")
     }
 
     fn answer(&self, plan: &Plan<'_>, query: &str, rows: &Rows) -> Result<Answer, QueryFailure> {
@@ -118,11 +137,6 @@ impl Computed {
     /// `None` if the query failed.
     pub fn sheet(&self) -> Option<&Sheet> {
         self.protected.as_ref().map(|protected| &protected.sheet)
-    }
-
-    /// How many of its rows tell something that did not follow from earlier releases.
-    pub fn new_cells(&self) -> u64 {
-        self.protected.as_ref().map_or(0, |protected| protected.new_cells)
     }
 
     /// What the memory must keep, if anything leaves.

@@ -40,8 +40,16 @@ impl Gate {
 
     /// What an export leaves out is as sensitive as its table's own rows.
     pub(crate) fn sees_withheld(&self, viewer: Viewer<'_>, request: &Request) -> bool {
-        let mut feeds = request.table.iter().flat_map(|table| self.site().feeds_of(table));
-        !viewer.is_requester_of(request) && feeds.all(|feed| viewer.covers(self.site(), &feed.label.to_string()))
+        !viewer.is_requester_of(request)
+            && self.table_labels(request).iter().all(|label| viewer.covers(self.site(), label))
+    }
+
+    /// No one has told us what is in another engine's table, so it counts as the highest level.
+    pub(crate) fn table_labels(&self, request: &Request) -> Vec<String> {
+        let feeds = request.table.iter().flat_map(|table| self.site().feeds_of(table));
+        let labels = Vec::from_iter(feeds.map(|feed| feed.label.to_string()));
+        let is_foreign = labels.is_empty() && request.table.is_some() && request.id.kind == Kind::Export;
+        if is_foreign { vec![self.site().labels.top_level().to_owned()] } else { labels }
     }
 
     /// The labels that a column had when a request was checked, and has today. A viewer must cover them all.
@@ -54,7 +62,7 @@ impl Gate {
     /// Whether the viewer may see the values of a column of the request's table.
     pub(crate) fn sees_values(&self, viewer: Viewer<'_>, request: &Request, dossier: &Dossier, column: &str) -> bool {
         let site = self.site();
-        let of_table = request.table.iter().flat_map(|table| site.feeds_of(table)).map(|feed| feed.label.to_string());
+        let of_table = self.table_labels(request).into_iter();
         !viewer.is_requester_of(request)
             && !matches!(viewer, Viewer::Log)
             && of_table.chain(self.column_labels(request, dossier, column)).all(|label| viewer.covers(site, &label))

@@ -21,10 +21,11 @@ pub struct Agent {
     pub calls_per_minute: u32,
     /// In all, ever, since the memory forgets none of them.
     pub cells: u64,
+    pub pending_exports: usize,
 }
 
 impl Default for Agent {
     fn default() -> Self {
-        Self { tools: BTreeSet::new(), calls_per_minute: 60, cells: 1000 }
+        Self { tools: BTreeSet::new(), calls_per_minute: 60, cells: 1000, pending_exports: 3 }
     }
 }

@@ -63,10 +63,12 @@ pub struct Exports {
     pub max_groups: u64,
     /// Of the arithmetic that holds it against them.
     pub max_steps: u64,
+    /// Releases like `E-12`, and agents' queries like `entry 345`, that later ones are no longer protected against.
+    pub forget: Vec<String>,
 }
 
 impl Default for Exports {
     fn default() -> Self {
-        Self { max_rows: 100_000, max_groups: 2_000_000, max_steps: 50_000_000_000 }
+        Self { max_rows: 100_000, max_groups: 2_000_000, max_steps: 20_000_000_000, forget: Vec::new() }
     }
 }

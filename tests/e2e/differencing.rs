@@ -166,6 +166,52 @@ fn a_dominated_sum_is_withheld_whatever_its_sign() {
 }
 
 #[test]
+fn a_sum_is_protected_whatever_it_reads_and_whatever_read_its_column_before() {
+    let rows = [
+        ("north", "900", 900),
+        ("north", "50", 50),
+        ("north", "40", 40),
+        ("south", "9", 9),
+        ("south", "9", 9),
+        ("south", "9", 9),
+    ];
+    let site = spending(&rows);
+    let more =
+        "  - {name: noted, agg: sum, expr: CAST(note AS INT)}\n  - {name: padded, agg: sum, expr: amount + 5000}\n";
+    site.write("metrics/sales.yaml", site.read("metrics/sales.yaml") + more);
+    assert_eq!(site.figures("padded --by region"), "north,15990.00; south,15027.00");
+    assert_eq!(site.figures("revenue --by region --totals"), "south,27.00");
+    // With as much again from each of three more, the total is no longer dominated.
+    let site = spending(&[&rows[..], &[("o'hare", "500", 500); 3]].concat());
+    site.write("metrics/sales.yaml", site.read("metrics/sales.yaml") + more);
+    site.ask("padded --by region");
+    for metric in ["revenue", "noted"] {
+        assert_eq!(site.figures(&format!("{metric} --by region --totals")).matches(';').count(), 1, "{metric}");
+    }
+}
+
+#[test]
+fn a_sum_and_its_average_do_not_tell_that_few_values_are_missing() {
+    let site = Site::new();
+    site.publish(&Parcel::new(1, orders(1..=8).replace("8.50", "")));
+    assert_eq!(site.figures("orders mean_amount"), "8,4.5");
+    assert_eq!(site.figures("revenue"), "");
+}
+
+#[test]
+fn an_old_expression_that_fails_on_new_rows_blocks_nothing() {
+    let site = Site::new();
+    site.edit("metrics/sales.yaml", "- name: note", "- {name: code, expr: CAST(note AS INT)}");
+    site.publish(&Parcel::new(1, orders(1..=6).replace("Z,\n", "Z,7\n")));
+    assert_eq!(site.figures("orders --by code"), "7,6");
+    site.publish(&Parcel::new(2, orders(7..=7).replace("Z,\n", "Z,n/a\n")));
+    assert_eq!(site.figures("orders"), "");
+    site.edit("icelock.toml", "[people]", "[exports]\nforget = [\"E-1\"]\n[people]");
+    assert_eq!(site.figures("orders"), "7");
+    site.run("show E-3 --key senior").prints("not protected against E-1");
+}
+
+#[test]
 fn past_a_limit_a_request_is_refused_with_a_remedy() {
     for (setting, message) in [
         ("max_steps = 100", "`max_steps` raised"),

@@ -33,6 +33,22 @@ metrics:
 }
 
 #[test]
+fn grains_take_far_dates_and_nulls_and_times_can_be_filtered() {
+    let site = site("disclosure: {min_units: 1}
+dimensions:
+  - {name: due, expr: \"CASE id WHEN 1 THEN DATE '9999-12-31' WHEN 2 THEN DATE '1969-05-04' END\", grains: [day, week, month, quarter, year]}
+  - {name: time, expr: \"arrow_cast(placed_at, 'Time64(Microsecond)')\"}
+metrics: [{name: orders, agg: count}]");
+    let figures = site.figures(
+        "orders --by due.day,due.week,due.month,due.quarter,due.year --where time=12:00:00 --where time>=11:00:00",
+    );
+    assert_eq!(
+        figures,
+        "1969-05-04,1969-04-28,1969-05-01,1969-04-01,1969-01-01,1; 9999-12-31,9999-12-27,9999-12-01,9999-10-01,9999-01-01,1; ,,,,,22"
+    );
+}
+
+#[test]
 fn a_joined_dimension_pins_its_table_and_never_counts_a_row_twice() {
     let site = site(
         "disclosure: {min_units: 3}
@@ -94,6 +110,8 @@ fn a_wrong_definition_is_found_when_it_is_loaded() {
         ("metrics: [{name: m, agg: sum, expr: max(amount)}]", "over one row"),
         ("metrics: [{name: m, agg: sum, expr: region}]", "the sum of a string has no meaning"),
         ("metrics: [{name: m, agg: count, filter: amount}]", "not a condition"),
+        ("metrics: [{name: m, agg: count, filter: placed_at < now()}]", "other values at other times"),
+        ("metrics: [{name: m, agg: count, filter: placed_at < current_date}]", "other values at other times"),
         ("metrics: [{name: m, agg: ratio, numerator: m, denominator: m}]", "not a count or a sum"),
         ("metrics: []\ndimensions: [{name: region, grain: month}]", "a string has no month"),
         ("metrics: []\ndimensions: [{name: note, join: nothing}]", "no join"),

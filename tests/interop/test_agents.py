@@ -20,6 +20,7 @@ clearance = "INTERNAL"
 [agents.helper]
 tools = {TOOLS}
 cells = 20
+pending_exports = 2
 """
 EXPORT = {"metrics": ["flights"], "destination": "partner", "purpose": "a summary"}
 REFUSED = [
@@ -123,9 +124,14 @@ def test_agents_and_people_share_one_memory_and_limits_take_effect_at_once(site,
             assert (await answer(client, "query_metric", metric="flights", filters=["carrier!=OO"]))["rows"] == []
             export = site.ask("flights", "--where", "carrier!=OO")
             assert "with an agent's query" in export["findings"][0]["message"]
-            settings.write_text(settings.read_text().replace("'lineage', ", "") + "calls_per_minute = 3\n")
+            # A pending export of its own makes no cell free, and it may have only so many.
+            for _ in range(2):
+                await answer(client, "request_export", **EXPORT, dimensions=["dest"])
+            assert "2 exports pending" in await refusal(client, "request_export", EXPORT)
+            assert "budget" in await refusal(client, "query_metric", {"metric": "flights", "dimensions": ["dest"]})
+            settings.write_text(settings.read_text().replace("'lineage', ", "") + "calls_per_minute = 30\n")
             assert "not on your list" in await refusal(client, "lineage", {"metric": "flights"})
-            settings.write_text(settings.read_text().replace("minute = 3", "minute = 1"))
+            settings.write_text(settings.read_text().replace("minute = 30", "minute = 1"))
             assert "1 call a minute" in await refusal(client, "list_metrics", {})
 
     asyncio.run(converse())

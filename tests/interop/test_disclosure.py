@@ -155,7 +155,8 @@ def test_another_engines_table_is_followed_through_rewrites_and_holds(site, flig
     table.append(staff)
     table.manage_snapshots().create_tag(table.current_snapshot().snapshot_id, "year-end").commit()
     definition = "dimensions: [{name: team}]\nmetrics: [{name: pay, agg: sum, expr: pay}]"
-    (site.root / "metrics/staff.yaml").write_text(f"name: staff\ntable: other.staff\nlabel: INTERNAL\n{definition}")
+    header = "name: staff\ntable: other.staff\nlabel: INTERNAL\n"
+    (site.root / "metrics/staff.yaml").write_text(header + definition)
     site.run("init")
 
     def pay(*more):
@@ -167,5 +168,16 @@ def test_another_engines_table_is_followed_through_rewrites_and_holds(site, flig
     # One person's rise would be the difference between two releases.
     table.overwrite(staff.set_column(1, "pay", pa.array([150, *staff["pay"].to_pylist()[1:]])))
     assert pay() == [["b", "1302"]]
+    # Five people's rises are ten rows, old and new, and still only five people's.
+    table.overwrite(
+        staff.set_column(1, "pay", pa.array([pay + 50 * (n < 5) for n, pay in enumerate(staff["pay"].to_pylist())]))
+    )
+    assert pay() == [["b", "1302"]]
     assert pay("--as-of", "year-end") == [["a", "1230"], ["b", "1302"]]
     site.run("audit", "verify")
+    assert site.run("show", "E-3", "--key", "reviewer2")["export"]["withheld"] is None
+
+    table.update_schema().rename_column("team", "unit").commit()
+    (site.root / "metrics/staff.yaml").write_text(f"{header}metrics: [{{name: pay, agg: sum, expr: pay}}]")
+    stopped = site.run("export", "pay", "--to", "partner", "--purpose", "test", "--key", "analyst", status=1)
+    assert '"E-1"' in stopped["findings"][0]["message"] and "`forget`" in stopped["findings"][0]["hint"]

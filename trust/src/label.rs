@@ -144,6 +144,10 @@ impl LabelScheme {
         labels.reduce(|highest, label| highest.join(&label)).unwrap_or_else(|| plain(0))
     }
 
+    pub fn top_level(&self) -> &str {
+        self.levels.last().map_or("", String::as_str)
+    }
+
     /// Where a label's level stands among the site's, from 0.0 to 1.0.
     pub fn height(&self, label: &Label) -> f64 {
         label.rank as f64 / (self.levels.len() - 1).max(1) as f64

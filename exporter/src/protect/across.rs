@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use icelock_disclosure::{Breach, Budget, Cell, Judge, Problem, TooLarge, Verdict, choose};
 
 use super::{Fate, Groups, Remembered};
-use crate::inquiry::{Inquiry, Key, Measure};
+use crate::inquiry::{Inquiry, Key, Measure, Total};
 
 /// A request's cells, each with all its rows.
 pub type Cells = HashMap<Key, Cell>;
@@ -54,13 +54,13 @@ impl Groups {
     }
 
     /// What was ever grouped by or filtered on. The ranges of one dimension count as one, cut at each bound.
-    fn dimensions<'a>(&self, inquiries: impl Iterator<Item = &'a Inquiry>, column: &Option<String>) -> Vec<Vec<u32>> {
+    fn dimensions<'a>(&self, inquiries: impl Iterator<Item = &'a Inquiry>, total: &Total) -> Vec<Vec<u32>> {
         let mut sets = BTreeMap::<&String, BTreeSet<&String>>::new();
         for inquiry in inquiries {
             let among = inquiry
                 .measures()
                 .flat_map(|(_, measure)| &measure.reveals)
-                .filter(|revealed| revealed.column == *column);
+                .filter(|revealed| revealed.total == *total);
             for sql in inquiry.dimensions.iter().map(|term| &term.sql).chain(among.flat_map(|revealed| &revealed.among))
             {
                 sets.entry(sql).or_default().insert(sql);
@@ -105,10 +105,20 @@ pub fn withhold(
             ));
         }
     }
-    // Values before rows: an average that is withheld for its sum then costs no count.
-    for column in inquiry.columns().into_iter().rev() {
+    // Sums come before counts: an average that is withheld for its sum then costs no count.
+    for total in inquiry.totals() {
         let all = || memory.iter().map(|known| &known.told.inquiry).chain([inquiry]);
-        let dimensions = groups.dimensions(all(), column);
+        let kinds = BTreeSet::from_iter(
+            all()
+                .flat_map(Inquiry::measures)
+                .filter(|(_, measure)| measure.reveals(total))
+                .map(|(_, measure)| measure.kind()),
+        );
+        if kinds.len() == 1 && !kinds.contains(&Some(total)) {
+            // It links nothing, and its one kind is protected by itself.
+            continue;
+        }
+        let dimensions = groups.dimensions(all(), total);
         let mut problem = Problem {
             rows: &groups.rows,
             dimensions: dimensions.iter().map(Vec::as_slice).collect(),
@@ -117,9 +127,7 @@ pub fn withhold(
             ..Problem::default()
         };
         for one in all() {
-            for (_, measure) in
-                one.measures().filter(|(_, measure)| measure.reveals.iter().any(|revealed| revealed.column == *column))
-            {
+            for (_, measure) in one.measures().filter(|(_, measure)| measure.reveals(total)) {
                 let is_judged = |judge: &Judge<'_>| {
                     problem
                         .judges
@@ -127,12 +135,13 @@ pub fn withhold(
                         .any(|known| known.rules == judge.rules && std::ptr::eq(known.shares, judge.shares))
                 };
                 // No one dominates a number of rows.
-                let judges = groups.judges(one, measure).into_iter().take(if column.is_some() { 2 } else { 1 });
+                let judges =
+                    groups.judges(one, measure).into_iter().take(if *total == Total::Counting { 1 } else { 2 });
                 problem.judges.extend(Vec::from_iter(judges.filter(|judge| !is_judged(judge))));
             }
         }
         for (release, one, cells, told) in &earlier {
-            for (among, figures) in vectors(one, column) {
+            for (among, figures) in vectors(one, total) {
                 for (key, cell) in cells
                     .iter()
                     .map(|(key, cell)| (key, groups.narrowed(cell, among)))
@@ -146,26 +155,23 @@ pub fn withhold(
             }
         }
         problem.told.sort_unstable();
-        let (vectors, mut asked) = (vectors(inquiry, column), Vec::new());
+        let (vectors, mut asked) = (vectors(inquiry, total), Vec::new());
         for (among, figures) in &vectors {
             for (row, cell) in
                 cells.iter().map(|cell| groups.narrowed(cell, among)).enumerate().filter(|(_, cell)| !cell.is_empty())
             {
-                let is_asked = figures.iter().any(|figure| matches!(fates[row][*figure], Fate::Leaves { .. }));
+                let is_asked = figures.iter().any(|figure| matches!(fates[row][*figure], Fate::Leaves));
                 asked.extend(is_asked.then_some((row, figures)));
                 if is_asked { &mut problem.asked } else { &mut problem.untold }.push(cell);
             }
         }
         let outcome = choose(&problem, budget)?;
-        exposed.extend(outcome.exposed);
+        exposed.extend(outcome.exposed.into_iter().filter(|_| kinds.contains(&Some(total))));
         for ((row, figures), verdict) in asked.into_iter().zip(outcome.verdicts) {
+            let Verdict::Withheld { with, reveals } = verdict else { continue };
             for figure in figures {
-                match (&mut fates[row][*figure], &verdict) {
-                    (Fate::Leaves { is_new }, Verdict::New) => *is_new = true,
-                    (fate @ Fate::Leaves { .. }, Verdict::Withheld { with, reveals }) => {
-                        *fate = Fate::WouldReveal { with: with.clone(), breach: *reveals }
-                    }
-                    _ => {}
+                if matches!(fates[row][*figure], Fate::Leaves) {
+                    fates[row][*figure] = Fate::WouldReveal { with: with.clone(), breach: reveals };
                 }
             }
         }
@@ -173,14 +179,14 @@ pub fn withhold(
     Ok(exposed)
 }
 
-/// For each choice of rows over which it reveals a column's total, the figures that do.
-fn vectors<'a>(inquiry: &'a Inquiry, column: &Option<String>) -> BTreeMap<&'a Option<String>, Vec<usize>> {
+/// For each choice of rows over which it reveals a total, the figures that do.
+fn vectors<'a>(inquiry: &'a Inquiry, total: &Total) -> BTreeMap<&'a Option<String>, Vec<usize>> {
     let mut vectors = BTreeMap::<_, Vec<_>>::new();
     for (figure, measure) in inquiry.measures() {
         measure
             .reveals
             .iter()
-            .filter(|revealed| revealed.column == *column)
+            .filter(|revealed| revealed.total == *total)
             .for_each(|revealed| vectors.entry(&revealed.among).or_default().push(figure));
     }
     vectors

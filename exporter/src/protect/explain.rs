@@ -28,7 +28,7 @@ impl<'a> Explainer<'a> {
         for (fate, metric) in fates.iter().zip(&self.plan.metrics) {
             let threshold = disclosure.rules.min_units;
             let (rank, cause, detail) = match fate {
-                Fate::Leaves { .. } | Fate::Empty => continue,
+                Fate::Leaves | Fate::Empty => continue,
                 Fate::Fails(Breach::Few { units }) => (
                     0,
                     format!("fewer than {} contribute", disclosure.units(threshold)),
@@ -46,7 +46,7 @@ impl<'a> Explainer<'a> {
             };
             reasons.entry((rank, cause, detail)).or_default().push(&metric.name);
         }
-        let is_whole = fates.iter().all(|fate| !matches!(fate, Fate::Leaves { .. }));
+        let is_whole = fates.iter().all(|fate| !matches!(fate, Fate::Leaves));
         for ((rank, cause, _), metrics) in reasons.iter().take(if is_whole { 1 } else { usize::MAX }) {
             *self.counts.entry((*rank, cause.clone(), !is_whole)).or_default() +=
                 if is_whole { 1 } else { metrics.len() as u64 };

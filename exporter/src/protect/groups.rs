@@ -8,7 +8,7 @@ use arrow::row::{RowConverter, Rows as Encoded, SortField};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN, show_cell};
 use icelock_disclosure::Shares;
 use icelock_lakehouse::{QueryFailure, Rows, Sql, Table};
-use icelock_trust::{Context, Error, Result, text};
+use icelock_trust::{Context, Error, ErrorKind, Result, text};
 
 use super::Remembered;
 use crate::Exporter;
@@ -56,8 +56,24 @@ impl Groups {
         inquiry: &Inquiry,
         memory: &[Remembered],
     ) -> Result<(Self, Rows), QueryFailure> {
+        // An old cast may fail on a row that came later. It did not fail on the rows that it was asked of.
+        match Self::read_within(exporter, table, inquiry, memory, false) {
+            Err(QueryFailure::Query(_)) if !memory.is_empty() => {
+                Self::read_within(exporter, table, inquiry, memory, true)
+            }
+            read => read,
+        }
+    }
+
+    fn read_within(
+        exporter: &Exporter<'_>,
+        table: &Table,
+        inquiry: &Inquiry,
+        memory: &[Remembered],
+        is_guarded: bool,
+    ) -> Result<(Self, Rows), QueryFailure> {
         let all = || memory.iter().map(|known| &known.told.inquiry).chain([inquiry]);
-        let mut groups = Self::default();
+        let (mut groups, mut asked_of) = (Self::default(), BTreeMap::<&String, BTreeSet<i64>>::new());
         for one in all() {
             groups.snapshots.extend(Some(one.snapshot).filter(|snapshot| !groups.snapshots.contains(snapshot)));
             let mut keys = Vec::from_iter(one.dimensions.iter().map(|term| &term.sql));
@@ -72,6 +88,15 @@ impl Groups {
                     .shares
                     .extend([None, measure.value.clone()].map(|value| ((one.unit.clone(), value), Shares::default())));
             }
+            for sql in keys
+                .iter()
+                .copied()
+                .chain(one.measures().flat_map(|(_, measure)| &measure.value))
+                .chain(&one.unit)
+                .filter(|_| is_guarded)
+            {
+                asked_of.entry(sql).or_default().insert(one.snapshot);
+            }
             groups.keys.extend(keys.into_iter().map(|sql| (sql.clone(), Coded::default())));
         }
         let (mut sql, parts) = (exporter.sql()?, table.rows_by_presence(&groups.snapshots)?);
@@ -82,7 +107,10 @@ impl Groups {
             .fold(table.rows(None)?, |rows, (_, more)| rows.with(more));
         let mut joins = String::new();
         for lookup in BTreeSet::from_iter(all().flat_map(Inquiry::lookups)) {
-            let (joined, name) = (exporter.table(&lookup.table)?, format!("_table {}", lookup.name));
+            let joined = exporter.table(&lookup.table).map_err(|gone| {
+                if gone.kind == ErrorKind::Invalid { QueryFailure::Query(gone.message) } else { gone.into() }
+            })?;
+            let name = format!("_table {}", lookup.name);
             sql.register(
                 &name,
                 &joined
@@ -90,7 +118,7 @@ impl Groups {
             )?;
             joins += &lookup.join(&format!("\"{name}\""));
         }
-        let query = groups.query(&mut sql, table, &parts, &joins)?;
+        let query = groups.query(&mut sql, table, &parts, &joins, &asked_of)?;
         let parts = parts.into_iter().map(|(presence, _)| presence).collect();
         let mut reader = Reader {
             groups,
@@ -104,24 +132,47 @@ impl Groups {
     }
 
     /// It gives the keys, the parts that have the row, and then each tally's unit and value.
-    fn query(&self, sql: &mut Sql, table: &Table, parts: &[(Vec<bool>, Rows)], joins: &str) -> Result<Option<String>> {
+    fn query(
+        &self,
+        sql: &mut Sql,
+        table: &Table,
+        parts: &[(Vec<bool>, Rows)],
+        joins: &str,
+        asked_of: &BTreeMap<&String, BTreeSet<i64>>,
+    ) -> Result<Option<String>> {
         let mut sources = Vec::new();
         for (number, (_, rows)) in parts.iter().enumerate() {
             sql.register(&format!("part {number}"), rows)?;
             sources.push(format!("SELECT *, '{number}' AS \"_icelock part\" FROM \"part {number}\""));
         }
+        // Unless files were only ever added, one row can lie in several of them, and is put together again.
+        let is_nested = |a: &[bool], b: &[bool]| a.iter().zip(b).all(|(a, b)| a <= b);
+        let was_rewritten = parts.iter().any(|(a, _)| parts.iter().any(|(b, _)| !is_nested(a, b) && !is_nested(b, a)));
+        let guarded = |sql: &String| {
+            let Some(snapshots) = asked_of.get(sql).filter(|_| !was_rewritten) else { return sql.clone() };
+            let has_one = |presence: &[bool]| {
+                self.snapshots.iter().zip(presence).any(|(snapshot, is_in)| *is_in && snapshots.contains(snapshot))
+            };
+            let numbers = parts
+                .iter()
+                .zip(0..)
+                .filter(|((presence, _), _)| has_one(presence))
+                .map(|(_, number)| format!(", '{number}'"));
+            format!("CASE WHEN \"_icelock part\" IN (''{}) THEN {sql} END", numbers.collect::<String>())
+        };
         let tallied = self.shares.keys().flat_map(|(unit, value)| {
-            [unit.clone().unwrap_or("true".into()), format!("CAST({} AS DOUBLE)", value.as_deref().unwrap_or("1"))]
+            [
+                unit.as_ref().map_or("true".into(), guarded),
+                format!("CAST({} AS DOUBLE)", value.as_ref().map_or("1".into(), guarded)),
+            ]
         });
         let identity = [DELIVERY_COLUMN, RECORD_COLUMN]
             .map(str::to_owned)
             .into_iter()
             .filter(|column| table.columns().contains(column));
-        let columns = Vec::from_iter(self.keys.keys().cloned().chain(["\"_icelock part\"".to_owned()]).chain(tallied));
+        let columns =
+            Vec::from_iter(self.keys.keys().map(guarded).chain(["\"_icelock part\"".to_owned()]).chain(tallied));
         let shown = columns.len();
-        // Unless files were only ever added, one row can lie in several of them, and is put together again.
-        let is_nested = |a: &[bool], b: &[bool]| a.iter().zip(b).all(|(a, b)| a <= b);
-        let was_rewritten = parts.iter().any(|(a, _)| parts.iter().any(|(b, _)| !is_nested(a, b) && !is_nested(b, a)));
         let columns = Vec::from_iter(
             columns
                 .into_iter()

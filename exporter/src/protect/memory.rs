@@ -19,6 +19,9 @@ pub struct Told {
 pub struct Remembered {
     /// As a reviewer is told of it.
     pub name: String,
+    /// As `forget` names it.
+    pub id: String,
+    pub has_expired: bool,
     pub told: Told,
 }
 
@@ -32,9 +35,10 @@ impl Exporter<'_> {
                 ..Search::default()
             })
         };
+        let mut forgotten = Vec::new();
         for recorded in [entries("requested")?, entries("called")?].concat() {
-            let (name, told) = match (recorded.entry.event, recorded.entry.request) {
-                (Event::Called { told, .. }, _) => (format!("an agent's query (entry {})", recorded.position), told),
+            let (id, told) = match (recorded.entry.event, recorded.entry.request) {
+                (Event::Called { told, .. }, _) => (format!("entry {}", recorded.position), told),
                 (_, Some(id)) => {
                     let request = session.request(id)?;
                     let has_ended = matches!(
@@ -52,17 +56,33 @@ impl Exporter<'_> {
                 }
                 _ => continue,
             };
-            let told: Option<Told> = told.map(|told| session.annex(&told)).transpose()?;
-            memory.extend(
-                told.filter(|told| memory.iter().all(|known| known.told != *told))
-                    .map(|told| Remembered { name, told }),
+            let Some(told) = told else { continue };
+            if self.site.exports.forget.contains(&id) {
+                forgotten.push(id);
+                continue;
+            }
+            let (told, name): (Told, _) = (
+                session.annex(&told)?,
+                if id.starts_with("E-") { id.clone() } else { format!("an agent's query ({id})") },
+            );
+            if memory.iter().all(|known| known.told != told) {
+                memory.push(Remembered { name, id, has_expired: !table.has_snapshot(told.inquiry.snapshot), told });
+            }
+        }
+        if !forgotten.is_empty() {
+            let problem = format!(
+                "it is not protected against {}, as the site's `forget` says",
+                text::clipped(&text::list(forgotten))
+            );
+            report.ran(
+                Check::Disclosure,
+                "what the site has chosen to forget",
+                [Finding::warning(Check::Disclosure, problem)],
             );
         }
         // Another engine may expire its snapshots. What was asked is still known, and the nearest rows must serve.
         let (history, mut blurred) = (table.history(), Vec::new());
-        for Remembered { name, told } in
-            memory.iter_mut().filter(|known| !table.has_snapshot(known.told.inquiry.snapshot))
-        {
+        for Remembered { name, told, .. } in memory.iter_mut().filter(|known| known.has_expired) {
             told.inquiry.snapshot = history.first().map_or(told.inquiry.snapshot, |oldest| oldest.id);
             blurred.push(name.clone());
         }

@@ -32,15 +32,12 @@ pub struct Protected {
     /// The first cells that lost a figure, by their dimensions, and why.
     pub withheld: Sheet,
     pub told: Told,
-    pub new_cells: u64,
 }
 
 /// Of one figure.
 #[derive(Clone)]
 enum Fate {
-    Leaves {
-        is_new: bool,
-    },
+    Leaves,
     /// No row contributes.
     Empty,
     Fails(Breach),
@@ -53,13 +50,13 @@ enum Fate {
 impl Protected {
     pub(crate) fn of(
         exporter: &Exporter<'_>,
-        plan: &Plan<'_>,
+        (plan, inquiry): (&Plan<'_>, &Inquiry),
         answer: Answer,
         groups: &Groups,
         memory: &[Remembered],
         report: &mut Report,
     ) -> Result<Self> {
-        let (inquiry, Answer { mut kinds, rows }) = (&plan.inquiry, answer);
+        let Answer { mut kinds, rows } = answer;
         let (mut budget, refuse) = (Budget::of(exporter.site.exports.max_steps), |TooLarge| too_large("max_steps"));
         let cells = groups.cells(inquiry, &mut budget).map_err(refuse)?;
         let cell_of = |key: &Key| match cells.get(key) {
@@ -86,7 +83,6 @@ impl Protected {
             },
             sheet: Sheet { columns: headings, rows: Vec::new() },
             told: Told { inquiry: inquiry.clone(), cells: Vec::new() },
-            new_cells: 0,
             kinds,
         };
         let mut explainer = Explainer::new(plan, memory);
@@ -105,7 +101,7 @@ impl Protected {
     }
 
     fn keep(&mut self, plan: &Plan<'_>, key: Key, figures: Vec<Option<String>>, fates: &[Fate]) {
-        let leaves = Vec::from_iter(fates.iter().map(|fate| matches!(fate, Fate::Leaves { .. })));
+        let leaves = Vec::from_iter(fates.iter().map(|fate| matches!(fate, Fate::Leaves)));
         if !leaves.contains(&true) {
             return;
         }
@@ -115,7 +111,6 @@ impl Protected {
             figure.filter(|_| *leaves).map(|figure| base.map_or(figure.clone(), |base| rounded(&figure, base)))
         });
         self.sheet.rows.push(shown(&key, &plan.inquiry).chain(figures).collect());
-        self.new_cells += u64::from(fates.iter().any(|fate| matches!(fate, Fate::Leaves { is_new: true })));
         self.told.cells.push((key, leaves));
     }
 }
@@ -131,7 +126,7 @@ fn first_pass(groups: &Groups, inquiry: &Inquiry, figure: &Figure, cell: &[u32])
             return Fate::Fails(breach);
         }
     }
-    Fate::Leaves { is_new: false }
+    Fate::Leaves
 }
 
 /// A value that could be taken for a total's gets one more pair of brackets.
@@ -164,7 +159,7 @@ fn rounded(figure: &str, base: u64) -> String {
 
 fn too_large(setting: &str) -> Error {
     Error::refused("this request and the table's earlier releases are too large to be checked against each other").hint(format!(
-        "ask for fewer dimensions, or for those of earlier releases; withdraw exports that are not needed; or have `{setting}` raised under [exports]"
+        "ask for fewer dimensions, or for those of earlier releases; withdraw exports that are not needed; or, under [exports], have `{setting}` raised or old releases listed in `forget`"
     ))
 }
 

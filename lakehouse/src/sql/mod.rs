@@ -11,10 +11,11 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::MemorySchemaProvider;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::error::DataFusionError;
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
 use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
 use datafusion::sql::TableReference;
 use futures::StreamExt;
@@ -91,6 +92,17 @@ impl Sql {
         // Only the analyser finds operands of the wrong type.
         let plan = self.context.state().optimize(&plan).map_err(classify)?;
         Ok(plan.schema().inner().clone())
+    }
+
+    /// Whether it asks for the time, or for chance.
+    pub fn varies(&self, query: &str) -> bool {
+        let varies = |part: &Expr| {
+            Ok(matches!(part, Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable))
+        };
+        let in_node = |node: &LogicalPlan| {
+            Ok(node.expressions().iter().any(|expression| expression.exists(varies).unwrap_or(true)))
+        };
+        self.plan(query).is_ok_and(|plan| plan.exists(in_node).unwrap_or(true))
     }
 
     pub fn run(

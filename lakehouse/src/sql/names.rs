@@ -75,6 +75,19 @@ impl Expression {
         let sql = format!("{}{}", written.trim(), if written.contains("--") { "\n" } else { "" });
         refusal.break_value().map_or(Ok(Self { sql, columns: used }), Err)
     }
+
+    /// The same for spellings that differ only in spacing, case or the quoting of names.
+    pub fn normal_form(&self) -> String {
+        let word = |token: Token| match token {
+            Token::Whitespace(_) => None,
+            Token::Word(word) => Some(folded(&word.value)),
+            other => Some(other.to_string()),
+        };
+        Vec::from_iter(
+            Tokenizer::new(&GenericDialect, &self.sql).tokenize().unwrap_or_default().into_iter().filter_map(word),
+        )
+        .join(" ")
+    }
 }
 
 /// Parses exactly one query.

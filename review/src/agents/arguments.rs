@@ -71,7 +71,7 @@ impl Offer {
             }
             Tool::QueryMetric => (
                 "One metric's figures, for use inside this site only. A cell that is absent may be empty or withheld: never take it for zero. \
-                 Each new cell uses up some of your budget, and a repeated one does not.",
+                 Each cell uses up one of your budget, unless you repeat a query.",
                 schema_for!(Queried),
             ),
             Tool::Lineage => (

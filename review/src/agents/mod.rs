@@ -33,6 +33,8 @@ struct Visit<'a> {
     record: CallRecord,
     /// Set once its cells are to be told. It holds off other requests until they are on the ledger.
     computed: Option<Computed>,
+    /// How many of them count against the budget.
+    cells: u64,
 }
 
 impl Gate {
@@ -48,17 +50,14 @@ impl Gate {
         let _turn = self.site().layout.lock(&format!("agent {}", caller.person.name))?;
         let (entry, record) =
             (Entry::new(Event::Reopened).by(&caller.person.name), CallRecord { arguments, ..CallRecord::default() });
-        let mut visit = Visit { gate: self, caller, entry, record, computed: None };
+        let mut visit = Visit { gate: self, caller, entry, record, computed: None, cells: 0 };
         let answer = visit.admit(name).and_then(|(tool, agent)| visit.run(tool, &agent));
-        let Visit { entry, mut record, computed, .. } = visit;
+        let Visit { entry, mut record, computed, cells, .. } = visit;
         record.refusal = answer.as_ref().err().map(|error| error.message.clone());
         let status = answer.as_ref().map_or_else(|error| status(error.kind), |_| "answered").to_owned();
         self.ledger.write(|transaction| {
             let (call, told) = (transaction.attach(None, &record)?, computed.as_ref().and_then(Computed::told));
-            let (told, cells) = (
-                told.map(|told| transaction.attach(None, told)).transpose()?,
-                computed.as_ref().map_or(0, Computed::new_cells),
-            );
+            let told = told.map(|told| transaction.attach(None, told)).transpose()?;
             transaction.append(Entry {
                 event: Event::Called { tool: text::clipped(name), status, call, told, cells },
                 ..entry

@@ -1,14 +1,14 @@
 //! What each tool does. None takes SQL, gives a row of a table, or decides anything.
 
 use icelock_exporter::{Freshness, MetricView, Permitted};
-use icelock_ledger::{Event, Search};
+use icelock_ledger::{Event, Kind, Recorded, RequestFilter, Search, State};
 use icelock_site::{Agent, Tool};
 use icelock_trust::{Context, Error, Result, text};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::Visit;
 use super::arguments::{ExportBody, Named, NoArguments, Queried};
+use super::{CallRecord, Visit};
 
 const SNAPSHOTS_TOLD: u64 = 20;
 
@@ -19,7 +19,7 @@ impl Visit<'_> {
             Tool::DescribeMetric => serde_json::to_value(self.describe()?).or_fault("cannot encode the metric"),
             Tool::QueryMetric => self.query(agent),
             Tool::Lineage => self.lineage(),
-            Tool::RequestExport => self.export(),
+            Tool::RequestExport => self.export(agent),
         }
     }
 
@@ -82,35 +82,69 @@ impl Visit<'_> {
             .sheet()
             .cloned()
             .ok_or_else(|| Error::refused("the query fails for some row").hint("tell whoever keeps the metric file"))?;
-        let calls = self.gate.ledger.read()?.search(&self.own_calls())?;
-        let spent: u64 = calls
-            .iter()
-            .map(|recorded| if let Event::Called { cells, .. } = recorded.entry.event { cells } else { 0 })
-            .sum();
-        let (left, needed) = (agent.cells.saturating_sub(spent), computed.new_cells());
+        if computed.needs_review {
+            return Err(Error::refused(
+                "a snapshot that an earlier release read has expired, so a person must judge this",
+            )
+            .hint("request an export"));
+        }
+        let (spent, is_repeat) = self.spending(&source)?;
+        let (left, needed) = (agent.cells.saturating_sub(spent), if is_repeat { 0 } else { sheet.rows.len() as u64 });
         if needed > left {
             return Err(Error::refused(format!(
-                "this has more new cells than the {} left of your budget",
+                "this has more cells than the {} left of your budget",
                 text::thousands(left)
             ))
             .hint("ask for fewer dimensions, or request an export"));
         }
         self.record.decisions.push(format!(
             "{} of the {} left of its budget",
-            text::counted(needed, "new cell"),
+            text::counted(needed, "cell"),
             text::thousands(left)
         ));
-        self.computed = Some(computed);
+        (self.computed, self.cells) = (Some(computed), needed);
         Ok(json!({
             "columns": sheet.columns, "rows": sheet.rows, "label": permitted.label().to_string(), "snapshot": source.snapshot, "as_of": source.as_of,
             "cells_left": left - needed, "note": "An absent cell is empty or withheld. These figures must stay inside this site.",
         }))
     }
 
-    fn export(&mut self) -> Result<Value> {
+    /// How many cells it has been told in all, and whether this same query was answered on the same rows before.
+    fn spending(&self, source: &Freshness) -> Result<(u64, bool)> {
+        let (mut session, mut spent, mut is_repeat) = (self.gate.ledger.read()?, 0, false);
+        for Recorded { entry, .. } in session.search(&self.own_calls())? {
+            if let Event::Called { cells: cells @ 1.., call, .. } = entry.event {
+                spent += cells;
+                is_repeat |= entry.snapshot == Some(source.snapshot)
+                    && session.annex::<CallRecord>(&call)?.sql == self.record.sql;
+            }
+        }
+        Ok((spent, is_repeat))
+    }
+
+    /// Its pending exports hold their cells as anyone's do, so it may have only a few.
+    fn export(&mut self, agent: &Agent) -> Result<Value> {
         let (ask, exporter) = (self.arguments::<ExportBody>()?.ask()?, self.gate.exporter());
         self.entry.metrics = ask.query.metrics.iter().map(|metric| text::clipped(metric)).collect();
         let rules = self.gate.begin_export(&ask.purpose)?;
+        let pending =
+            RequestFilter { state: Some(State::Pending), kind: Some(Kind::Export), ..RequestFilter::default() };
+        if self
+            .gate
+            .ledger
+            .read()?
+            .requests(&pending)?
+            .iter()
+            .filter(|request| request.is_by(self.caller.person))
+            .count()
+            >= agent.pending_exports
+        {
+            return Err(Error::refused(format!(
+                "you may have {} pending",
+                text::counted(agent.pending_exports, "export")
+            ))
+            .hint("wait until one is decided"));
+        }
         let permitted = exporter.permit(self.caller.person, &ask.query, Some(&ask.destination))?;
         self.require_fresh(&permitted, ask.query.as_of.is_none())?;
         let id = exporter.freeze(&permitted, &ask, self.caller.sign_in.key(), rules)?;

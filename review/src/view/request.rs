@@ -179,12 +179,7 @@ impl Gate {
             .chain(details.profile.iter().flat_map(|profile| &profile.columns).map(|column| &column.name))
             .filter(|column| may_see(column));
         let has_withheld = details.export.as_ref().is_some_and(|export| export.withheld.is_some());
-        let of_table = request
-            .table
-            .iter()
-            .filter(|_| has_withheld)
-            .flat_map(|table| self.site().feeds_of(table))
-            .map(|feed| feed.label.to_string());
+        let of_table = self.table_labels(request).into_iter().filter(|_| has_withheld);
         let labels = shown
             .flat_map(|column| self.column_labels(request, dossier, column))
             .chain(request.label.clone())
