@@ -5,11 +5,14 @@ the memory treats as released.
 """
 
 import json
+import operator
 import random
 import subprocess
 import sys
 import tempfile
 import time
+import uuid
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 from pyiceberg.catalog.sql import SqlCatalog
+from pyiceberg.io.pyarrow import parquet_file_to_data_file
+from pyiceberg.manifest import ManifestEntry, ManifestEntryStatus, ManifestFile
 from pyiceberg.table import Table
 
 DIMENSIONS = ["month", "day", "hour", "carrier", "origin", "dest"]
@@ -68,14 +73,26 @@ def many_releases(site: Site, rows: pa.Table) -> None:
     print(f"then {len(rows.group_by(by).aggregate([]))} cells, of which {left} leave: {seconds:.1f} s", flush=True)
 
 
+def delivery(table: Table, commit: Any, rows: pa.Table) -> ManifestFile:
+    """A data file and a manifest of its own, as icelock writes for each delivery."""
+    path = f"{table.location().removeprefix('file://')}/{uuid.uuid4()}.parquet"
+    pq.write_table(rows.cast(table.schema().as_arrow()), path, compression="zstd")
+    file = parquet_file_to_data_file(table.io, table.metadata, path)
+    with commit.new_manifest_writer(table.spec()) as writer:
+        writer.add(ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, snapshot_id=None, data_file=file))
+    manifest: ManifestFile = writer.to_manifest_file()
+    return manifest
+
+
 def daily(site: Site, rows: pa.Table) -> None:
     table, size, times = site.declare("daily", rows.schema), len(rows) // 9000, []
     for day in range(30):
-        paths = [str(site.root / f"{number}.parquet") for number in range(day * 300, day * 300 + 300)]
-        for number, path in enumerate(paths, day * 300):
-            pq.write_table(rows.slice(number * size, size).cast(table.schema().as_arrow()), path)
-        table.add_files(paths, check_duplicate_files=False)
+        with table.transaction() as transaction, transaction.update_snapshot().fast_append() as commit:
+            manifests = [delivery(table, commit, rows.slice(n * size, size)) for n in range(day * 300, day * 300 + 300)]
+            commit._process_manifests = partial(operator.add, manifests)  # type: ignore[method-assign]
         times.append(site.export("daily.flights", "daily.miles", "--by", "carrier,dest")[0])
+    if len(list(table.scan().plan_files())) != 9000:
+        raise SystemExit("the table was not built as meant")
     print(f"30 daily exports over 9,000 files: the first took {times[0]:.1f} s, and the slowest {max(times):.1f} s")
 
 

@@ -152,7 +152,8 @@ def test_another_engines_table_is_followed_through_rewrites_and_holds(site, flig
     catalog.create_namespace("other")
     staff = pa.table({"team": ["a"] * 12 + ["b"] * 12, "pay": [100 + n // 2 for n in range(24)]})
     table = catalog.create_table("other.staff", staff.schema, location=f"file://{tmp_path}/elsewhere")
-    table.append(staff)
+    pq.write_table(staff.select(["pay", "team"]), tmp_path / "adopted.parquet")
+    table.add_files([str(tmp_path / "adopted.parquet")])
     table.manage_snapshots().create_tag(table.current_snapshot().snapshot_id, "year-end").commit()
     definition = "dimensions: [{name: team}]\nmetrics: [{name: pay, agg: sum, expr: pay}]"
     header = "name: staff\ntable: other.staff\nlabel: INTERNAL\n"

@@ -17,7 +17,7 @@ use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::arrow::{ArrowReaderBuilder, type_to_arrow_type};
 use iceberg::scan::FileScanTask;
-use iceberg::spec::{DataContentType, DataFile, PrimitiveType};
+use iceberg::spec::{DataContentType, DataFile, NameMapping, PrimitiveType};
 use icelock_trust::{Context, Error, Result};
 
 use super::names::folded;
@@ -128,6 +128,10 @@ impl Rows {
         let schema = self.table.metadata.current_schema();
         // Asked for no column, as by COUNT(*), the reader would read them all.
         let narrowest = schema.as_struct().fields().last().map(|field| field.id).filter(|_| self.field_ids.is_empty());
+        // Files that another engine has adopted may have no field ids, and would otherwise be read by position.
+        let mapping = self.table.metadata.properties().get("schema.name-mapping.default");
+        let mapping: Option<Arc<NameMapping>> =
+            mapping.map(|json| serde_json::from_str(json).map(Arc::new)).transpose()?;
         let task = |file: &DataFile| {
             FileScanTask::builder()
                 .with_file_size_in_bytes(file.file_size_in_bytes())
@@ -139,6 +143,7 @@ impl Rows {
                 .with_schema(schema.clone())
                 .with_project_field_ids(self.field_ids.iter().copied().chain(narrowest).collect())
                 .with_case_sensitive(true)
+                .with_name_mapping(mapping.clone())
                 .build()
         };
         let tasks: Vec<iceberg::Result<FileScanTask>> = self.files.iter().map(task).collect();
