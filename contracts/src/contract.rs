@@ -7,7 +7,7 @@ use icelock_site::Source;
 use icelock_site::yaml::Node;
 use icelock_trust::{Error, Label, LabelScheme, Result, text};
 
-use crate::{Column, JsonSchema, QualityRule, Reading, json_schema, odcs};
+use crate::{Column, ColumnType, JsonSchema, QualityRule, Reading, json_schema, odcs};
 
 /// The id of the request that brought a row in.
 pub const DELIVERY_COLUMN: &str = "_delivery";
@@ -106,6 +106,15 @@ impl Contract {
             reading: Reading::default(),
             frequency: None,
         }
+    }
+
+    /// For the files of a whole table. They have the columns of origin too, and rules on a delivery do not fit them.
+    pub fn for_stored_rows(mut self) -> Self {
+        let origin = [(DELIVERY_COLUMN, ColumnType::String), (RECORD_COLUMN, ColumnType::Long)];
+        self.columns.extend(
+            origin.map(|(name, kind)| Column { required: true, ..Column::new(name, kind, self.source.name.clone()) }),
+        );
+        Self { quality: Vec::new(), record_schema: None, ..self }
     }
 
     pub fn column(&self, name: &str) -> Option<&Column> {

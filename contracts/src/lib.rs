@@ -3,6 +3,7 @@
 mod bytes;
 mod cell;
 mod column;
+mod compare;
 mod contract;
 mod json_schema;
 mod json_text;

@@ -8,6 +8,12 @@ pub struct Pattern {
     engine: Engine,
 }
 
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.written == other.written
+    }
+}
+
 #[derive(Debug, Clone)]
 enum Engine {
     /// Linear in the value's length, and used wherever the two dialects agree.

@@ -140,6 +140,10 @@ impl ValueSet {
         }
     }
 
+    pub(crate) fn is_subset(&self, other: &Self) -> bool {
+        self.texts.is_subset(&other.texts) && self.numbers.is_subset(&other.numbers)
+    }
+
     pub fn count(&self) -> usize {
         self.texts.len() + self.numbers.len()
     }

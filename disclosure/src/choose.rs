@@ -88,8 +88,7 @@ fn withhold(threats: &[Threat], span: &Span, rows: &mut [Row<'_>], budget: &mut 
     let mut withheld = Vec::new();
     for (own, verdict) in derivations {
         if own.iter().all(|row| rows[*row].verdict == Verdict::New) {
-            let cost =
-                |row: &usize| (!dependency[*row].is_zero(), rows[*row].size / uses[*row].pow(2), rows[*row].cell);
+            let cost = |row: &usize| (!dependency[*row].is_zero(), rows[*row].size / uses[*row].pow(2), *row);
             // The earlier releases alone do not give a threat away, so each has a cell to withhold.
             let row = own.into_iter().min_by_key(cost).ok_or(TooLarge)?;
             rows[row].verdict = verdict;

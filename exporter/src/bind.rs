@@ -29,9 +29,16 @@ pub struct Read {
 
 impl<'a> Binder<'a> {
     pub fn new(exporter: &Exporter<'_>, file: &'a MetricFile) -> Result<Self> {
+        Self::over(exporter, file, false)
+    }
+
+    fn over(exporter: &Exporter<'_>, file: &'a MetricFile, as_designed: bool) -> Result<Self> {
         let mut binder = Self { file, sql: exporter.sql()?, tables: BTreeMap::new(), reads: Vec::new() };
         for name in BTreeSet::from_iter(file.joins.iter().map(|join| &join.table).chain([&file.table])) {
-            let table: Table = exporter.table(name).map_err(|error| error.at(&file.source.name))?;
+            let mut table: Table = exporter.table(name).map_err(|error| error.at(&file.source.name))?;
+            if let Some((design, _)) = exporter.designs.get(name).filter(|_| as_designed) {
+                table = design.evolution(&table)?.applied_to(&table)?;
+            }
             binder.tables.insert(name.clone(), (binder.sql.register_table(name, &table.rows(None)?)?, table.columns()));
         }
         Ok(binder)
@@ -224,16 +231,32 @@ impl Exporter<'_> {
     /// Finds now whatever is wrong with a definition.
     pub fn rehearse(&self) -> Result<()> {
         for file in self.metrics.files() {
-            let mut binder = Binder::new(self, file)?;
-            binder.unit()?;
-            file.joins.iter().try_for_each(|join| binder.keys(join).map(drop))?;
-            file.row_filters
-                .iter()
-                .try_for_each(|filter| binder.condition(&filter.condition, "", &filter.place).map(drop))?;
-            file.dimensions.iter().try_for_each(|dimension| binder.dimension(dimension, &mut |_| Ok(0)).map(drop))?;
-            file.metrics.iter().try_for_each(|metric| binder.figure(metric).map(drop))?;
+            // A metric file may be edited together with the contract, ahead of the change to its table.
+            self.bind_all(file, false).or_else(|error| self.bind_all(file, true).map_err(|_| error))?;
         }
         Ok(())
+    }
+
+    /// The metric files that would stop working once a table is changed to match its feed.
+    pub fn broken_by_change(&self, table: &TableName) -> Vec<String> {
+        let reads = |file: &&MetricFile| file.table == *table || file.joins.iter().any(|join| join.table == *table);
+        self.metrics
+            .files()
+            .iter()
+            .filter(reads)
+            .filter_map(|file| Some(self.bind_all(file, true).err()?.message))
+            .collect()
+    }
+
+    fn bind_all(&self, file: &MetricFile, as_designed: bool) -> Result<()> {
+        let mut binder = Binder::over(self, file, as_designed)?;
+        binder.unit()?;
+        file.joins.iter().try_for_each(|join| binder.keys(join).map(drop))?;
+        file.row_filters
+            .iter()
+            .try_for_each(|filter| binder.condition(&filter.condition, "", &filter.place).map(drop))?;
+        file.dimensions.iter().try_for_each(|dimension| binder.dimension(dimension, &mut |_| Ok(0)).map(drop))?;
+        file.metrics.iter().try_for_each(|metric| binder.figure(metric).map(drop))
     }
 }
 

@@ -57,7 +57,7 @@ impl Exporter<'_> {
             self.scan(&files.iter().map(|(_, csv)| csv.as_str()).collect::<String>(), &question, rules, &mut report)?;
         let label = describes.to_string();
         let frozen = Frozen {
-            opening: Entry::new(Event::Requested { key, destination: destination.name.clone(), label })
+            opening: Entry::new(Event::Requested { key, destination: destination.name.clone(), label, is_raw: false })
                 .by(&requester.name),
             export: ExportDossier {
                 document: Some(kind),

@@ -102,7 +102,12 @@ impl Exporter<'_> {
         let opening = Entry {
             table: Some(plan.table.name.clone()),
             metrics: question.metrics.iter().map(|metric| metric.name.clone()).collect(),
-            ..Entry::new(Event::Requested { key, destination: destination.clone(), label: label.clone() })
+            ..Entry::new(Event::Requested {
+                key,
+                destination: destination.clone(),
+                label: label.clone(),
+                is_raw: false,
+            })
         };
         let classified = self.classified.get(&plan.table.name).into_iter().flatten();
         let frozen = Frozen {

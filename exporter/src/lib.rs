@@ -5,6 +5,7 @@
 
 mod bind;
 mod catalogue;
+mod cleanse;
 mod document;
 mod encode;
 mod filter;
@@ -14,9 +15,11 @@ mod metrics;
 mod permit;
 mod pin;
 mod protect;
+mod recover;
 mod release;
 mod run;
 mod sheet;
+mod whole_table;
 
 use std::collections::BTreeMap;
 

@@ -142,6 +142,9 @@ impl<'a> Exporter<'a> {
                 .filter_map(|column| self.classified.get(table)?.get(column))
                 .fold(label, |label, other| label.join(other));
         }
+        let whole_tables = export.columns.keys().filter(|_| !export.table_files.is_empty());
+        label =
+            whole_tables.flat_map(|table| self.site.feeds_of(table)).fold(label, |label, feed| label.join(&feed.label));
         let is_its = |file: &&MetricFile| {
             export.definition.as_ref().is_some_and(|definition| definition.name == file.source.name)
         };
@@ -162,6 +165,9 @@ impl<'a> Exporter<'a> {
             (_, Err(cause)) => format!("the label of {id} can no longer be read: {cause}"),
             (_, Ok(today)) if today.to_string() != *label => {
                 format!("{id} is labelled {label}, and what it reads is now classified {today}")
+            }
+            (Some(destination), _) if request.is_exceptional && !destination.raw_tables => {
+                format!("the destination {} no longer allows raw tables", destination.name)
             }
             (Some(destination), Ok(today)) if destination.label.covers(&today) => return Ok(destination),
             _ => format!("the destination {} no longer covers the label {label}", export.destination),

@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use icelock_lakehouse::{SnapshotInfo, Table};
-use icelock_ledger::{Search, State};
+
 use icelock_site::TableName;
 use icelock_trust::{Error, Result, text};
 use schemars::JsonSchema;
@@ -15,7 +15,7 @@ use crate::metrics::MetricFile;
 pub struct Freshness {
     pub table: TableName,
     pub snapshot: i64,
-    /// When that snapshot was made.
+    /// When its rows last changed.
     pub as_of: DateTime<Utc>,
     /// It is older than the metric file's `stale_after`, or else than its feed's `frequency`.
     pub is_stale: bool,
@@ -37,24 +37,23 @@ impl Exporter<'_> {
 
     /// Main, or what `as_of` names: a hold, or a snapshot that main once was.
     pub(crate) fn pin(&self, file: &MetricFile, table: &Table, as_of: Option<&str>) -> Result<Freshness> {
-        let mut history = self.reviewed_history(table)?;
-        if let Some(wanted) = as_of {
-            let id = table.hold(wanted).or(wanted.parse().ok());
-            history.truncate(
-                history.iter().position(|snapshot| Some(snapshot.id) == id).map(|place| place + 1).ok_or_else(
-                    || {
-                        Error::refused(format!(
-                            "main of {} has no snapshot or hold {:?}",
-                            table.name,
-                            text::clipped(wanted)
-                        ))
-                        .hint("give the name of a hold, or an id from `icelock table history`")
-                    },
-                )?,
-            );
-        }
+        let snapshot = match as_of {
+            None => self.reviewed_main(table)?,
+            Some(wanted) => {
+                let id = table.hold(wanted).or(wanted.parse().ok());
+                Some(table.history().into_iter().find(|snapshot| Some(snapshot.id) == id).ok_or_else(|| {
+                    Error::refused(format!(
+                        "main of {} has no snapshot or hold {:?}",
+                        table.name,
+                        text::clipped(wanted)
+                    ))
+                    .hint("give the name of a hold, or an id from `icelock table history`")
+                })?)
+            }
+        };
         let allowed = file.stale_after.or(self.designs.get(&table.name).and_then(|(_, frequency)| *frequency));
-        let pinned = self.accounted_for(table, history.pop())?;
+        let pinned = self.accounted_for(table, snapshot)?;
+        let pinned = Freshness { as_of: table.rows_as_of(pinned.snapshot).unwrap_or(pinned.as_of), ..pinned };
         let is_stale =
             (Utc::now() - pinned.as_of).to_std().is_ok_and(|age| allowed.is_some_and(|allowed| age > allowed));
         Ok(Freshness { is_stale, ..pinned })
@@ -62,23 +61,33 @@ impl Exporter<'_> {
 
     /// For a request as of some time: under the hold of the same name, or else as it was then, or as it first was.
     pub(crate) fn pin_joined(&self, table: &Table, as_of: Option<(&str, DateTime<Utc>)>) -> Result<Freshness> {
-        let mut history = self.reviewed_history(table)?;
-        if let Some((name, time)) = as_of {
-            let held = history.iter().position(|snapshot| Some(snapshot.id) == table.hold(name));
-            history.truncate(held.or(history.iter().rposition(|snapshot| snapshot.time <= time)).unwrap_or(0) + 1);
-        }
-        self.accounted_for(table, history.pop())
+        let Some((name, time)) = as_of else { return self.accounted_for(table, self.reviewed_main(table)?) };
+        let (history, departures) = (table.history(), table.departures());
+        let then = departures.iter().find(|(_, left)| *left > time).map(|(id, _)| *id).or(table.main());
+        let find = |id: Option<i64>| history.iter().find(|snapshot| Some(snapshot.id) == id);
+        let earlier = history.iter().rfind(|snapshot| snapshot.time <= time).or(history.first());
+        self.accounted_for(
+            table,
+            find(table.hold(name)).or(find(then).filter(|then| then.time <= time)).or(earlier).cloned(),
+        )
     }
 
     /// Another process may be between its commit and its ledger entry; the snapshot before then serves.
-    fn reviewed_history(&self, table: &Table) -> Result<Vec<SnapshotInfo>> {
-        let (mut history, mut session) = (table.history(), self.ledger.read()?);
-        while let Some(id) = history.last().and_then(|snapshot| snapshot.request.as_ref()?.parse().ok())
-            && session.find(id)?.is_some_and(|request| request.state == State::Approved)
-        {
-            history.pop();
+    fn reviewed_main(&self, table: &Table) -> Result<Option<SnapshotInfo>> {
+        let last = self.ledger.read()?.last_commit(&table.name)?;
+        let recorded = last.as_ref().and_then(|last| last.main);
+        if recorded == table.main() || !table.is_ours() {
+            return Ok(table.main_info());
         }
-        Ok(history)
+        // Or one has gone further since the table was read.
+        let now = self.lakehouse.load(&table.name)?;
+        if !table.unrecorded(self.ledger, last.as_ref().map(|last| last.token.as_str()))?.is_empty() {
+            Ok(recorded.and_then(|recorded| table.snapshot_info(recorded)))
+        } else if now.properties_digest() != table.properties_digest() {
+            Ok(table.main_info())
+        } else {
+            Err(unaccounted(&table.name, table.main().unwrap_or_default()))
+        }
     }
 
     /// A table that has ever been a feed's must have got there by review.
@@ -87,23 +96,17 @@ impl Exporter<'_> {
         let snapshot = snapshot.ok_or_else(|| {
             Error::refused(format!("nothing has been published to {name} yet")).hint("ask again once it has data")
         })?;
-        let published = |snapshot| {
-            let search = Search {
-                snapshot,
-                table: Some(name.to_string()),
-                event: Some("published".to_owned()),
-                limit: Some(1),
-                ..Search::default()
-            };
-            self.ledger.read()?.search(&search).map(|found| !found.is_empty())
-        };
-        if !published(Some(snapshot.id))? && (self.designs.contains_key(name) || published(None)?) {
-            return Err(Error::refused(format!(
-                "main of {name} is at snapshot {}, which the ledger does not account for",
-                snapshot.id
-            ))
-            .hint("run `icelock audit verify`"));
+        let mut session = self.ledger.read()?;
+        if session.making(name, snapshot.id)?.is_empty()
+            && (self.designs.contains_key(name) || session.last_commit(name)?.is_some())
+        {
+            return Err(unaccounted(name, snapshot.id));
         }
         Ok(Freshness { table: name.clone(), snapshot: snapshot.id, as_of: snapshot.time, is_stale: false })
     }
+}
+
+fn unaccounted(table: &TableName, snapshot: i64) -> Error {
+    Error::refused(format!("main of {table} is at snapshot {snapshot}, which the ledger does not account for"))
+        .hint("run `icelock audit verify`")
 }

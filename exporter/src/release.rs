@@ -6,11 +6,13 @@ use std::path::Path;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use chrono::{TimeDelta, Utc};
+use icelock_lakehouse::RELEASE_PREFIX;
 use icelock_ledger::{Approved, Entry, Event, ExportDossier, Kind, Recorded, Request, State};
 use icelock_site::{Destination, durable};
 use icelock_trust::{
     Checksum, Context, Digest, Error, FileDigest, Headers, Listed, MANIFEST_SUFFIX, Manifest, Namespace, Result,
-    SIGNATURE_SUFFIX, SecretKey,
+    SIGNATURE_SUFFIX, SecretKey, Task,
 };
 use serde_json::json;
 
@@ -30,21 +32,40 @@ impl Exporter<'_> {
             Ok(destination) => destination,
             Err(objection) => return self.ledger.reopen(request, objection.message),
         };
+        if !request.has_begun_to_leave() {
+            self.require_open(request.table.iter().chain(export.joined.keys()))?;
+        }
+        self.hold(request, export, destination)?;
         let sequence = self.number(request, destination)?;
         let files = self.files(&approved, export, destination, sequence)?;
         durable::create_folder(&destination.path)?;
-        for (path, content) in files.iter().map(|(name, content)| (destination.path.join(name), content)) {
-            if path.exists() && fs_err::read(&path)? != *content {
+        let task = self.monitor.task("releasing", files.iter().map(|file| file.bytes).sum());
+        for (path, file) in files.iter().map(|file| (destination.path.join(&file.name), file)) {
+            if path.exists() && Digest::of_file(&path, &task)? != file.digest {
                 return Err(Error::fault(format!("{} exists, with other content", path.display()))
                     .hint("move that file away; the release then goes on"));
             }
         }
-        for (name, content) in &files {
-            self.vault.put(content)?;
-            self.put_in_place(&destination.path.join(name), content)?;
-        }
-        let files = files.iter().map(|(name, content)| FileDigest::of(name, content)).collect();
+        files.iter().try_for_each(|file| self.put_in_place(&destination.path.join(&file.name), &file.digest, &task))?;
         self.ledger.write(|transaction| transaction.append(Entry::about(request, Event::Released { files })))
+    }
+
+    /// What a release read must outlast maintenance: as evidence, and so that later ones can be held against it.
+    fn hold(&self, request: &Request, export: &ExportDossier, destination: &Destination) -> Result<()> {
+        let name = format!("{RELEASE_PREFIX}{}", request.id).replace('-', "_");
+        let until = TimeDelta::from_std(destination.retention)
+            .ok()
+            .and_then(|retention| Utc::now().checked_add_signed(retention));
+        let read = request.table.iter().zip(&export.snapshot).chain(&export.joined);
+        for (table, &snapshot) in read.filter(|(table, _)| self.designs.contains_key(table)) {
+            let mut turn = self.lakehouse.turn_for(table, self.ledger, self.monitor)?;
+            if turn.table.hold(&name).is_none() && turn.table.has_snapshot(snapshot) {
+                let entry =
+                    Entry::about(request, Event::Held { name: name.clone(), reason: None }).at_snapshot(snapshot);
+                turn.commit(|table| Ok(table.place_hold(&name, snapshot, until)?.recorded_as([entry.clone()])))?;
+            }
+        }
+        Ok(())
     }
 
     /// Numbers are given at release, so that a recipient sees a gap only where a release was lost.
@@ -53,26 +74,32 @@ impl Exporter<'_> {
             return Ok(sequence);
         }
         self.ledger.write(|transaction| {
-            let sequence =
-                transaction.last_sequence(Kind::Export, &destination.name, State::ALL, u64::MAX)?.unwrap_or(0) + 1;
+            let recorded = transaction.last_sequence(Kind::Export, &destination.name, State::ALL, u64::MAX)?;
+            let found =
+                transaction.all("reconciled", None)?.into_iter().filter_map(|recorded| match recorded.entry.event {
+                    Event::Reconciled { sequences, .. } => sequences.get(&destination.name).copied(),
+                    _ => None,
+                });
+            let sequence = found.chain(recorded).max().unwrap_or(0) + 1;
             transaction.append(Entry::about(request, Event::Numbered { sequence })).map(|()| sequence)
         })
     }
 
-    /// In the order in which they appear: the signature last, since it completes the release.
+    /// As the vault has them, in the order in which they appear: the signature last, since it completes the release.
     fn files(
         &self,
         approved: &Approved,
         export: &ExportDossier,
         destination: &Destination,
         sequence: u64,
-    ) -> Result<Vec<(String, Vec<u8>)>> {
+    ) -> Result<Vec<FileDigest>> {
         let (request, key): (_, SecretKey) = (approved.request(), self.site.layout.site_key()?);
         let mut session = self.ledger.read()?;
         let (csv, question): (String, Question) = (session.annex(&export.content)?, session.annex(&export.query)?);
         let history = session.history(request.id)?;
         let numbered = history.iter().find(|recorded| matches!(recorded.entry.event, Event::Numbered { .. }));
-        let rows = Sheet::from_csv(&csv).rows.len() as u64;
+        let is_table = !export.table_files.is_empty();
+        let rows = (!is_table).then(|| Sheet::from_csv(&csv).rows.len() as u64);
         let mut provenance = json!({
             "format": PROVENANCE_FORMAT,
             "site": question.site,
@@ -124,38 +151,59 @@ impl Exporter<'_> {
             ),
             None => (format!("{stem}.csv"), csv.into_bytes()),
         };
-        let mut files = vec![result, (format!("{stem}.provenance.json"), provenance.into_bytes())];
-        let has_one_table = more.is_empty();
-        files.extend(more.into_iter().map(|(name, csv)| (format!("{stem}.{name}.csv"), csv.into_bytes())));
+        let keep =
+            |(name, content): (String, Vec<u8>)| self.vault.put(&content).map(|_| FileDigest::of(name, &content));
+        let mut files = match is_table {
+            true => Vec::from_iter(
+                export
+                    .table_files
+                    .iter()
+                    .map(|file| FileDigest { name: format!("{stem}{}", file.name), ..file.clone() }),
+            ),
+            false => vec![keep(result)?],
+        };
+        files.push(keep((format!("{stem}.provenance.json"), provenance.into_bytes()))?);
+        let rows = rows.filter(|_| more.is_empty());
+        for (name, csv) in more {
+            files.push(keep((format!("{stem}.{name}.csv"), csv.into_bytes()))?);
+        }
         let manifest = Manifest {
             headers: Headers {
                 feed: Some(destination.feed.clone()),
                 sequence: Some(sequence),
                 label: Some(export.label.clone()),
-                rows: has_one_table.then_some(rows),
+                rows,
             },
-            files: files
-                .iter()
-                .map(|(name, content)| Listed::new(name.clone(), Checksum::Sha256(Digest::of(content))))
-                .collect(),
+            files: files.iter().map(|file| Listed::new(file.name.clone(), Checksum::Sha256(file.digest))).collect(),
         };
         let (manifest, name) = (manifest.to_text(), format!("{stem}{MANIFEST_SUFFIX}"));
         let signature = key.sign(Namespace::Manifest, manifest.as_bytes())?;
-        files.extend([(name.clone(), manifest.into()), (format!("{name}{SIGNATURE_SUFFIX}"), signature.into())]);
+        files.extend([
+            keep((name.clone(), manifest.into()))?,
+            keep((format!("{name}{SIGNATURE_SUFFIX}"), signature.into()))?,
+        ]);
         Ok(files)
     }
 
-    fn put_in_place(&self, path: &Path, content: &[u8]) -> Result<()> {
+    fn put_in_place(&self, path: &Path, digest: &Digest, task: &Task) -> Result<()> {
         if path.exists() {
             return durable::sync_folder(durable::parent(path));
         }
+        let copy_through = |drafts: &Path| {
+            let mut draft = durable::draft(drafts)?;
+            if Digest::copying(&mut fs_err::File::open(self.vault.path(digest))?, &mut draft, task)?.0 != *digest {
+                return Err(Error::fault(format!("the vault's copy of {} was altered", path.display()))
+                    .hint("run `icelock audit verify`"));
+            }
+            durable::publish(draft, path)
+        };
         // A diode sends whatever appears in its folder, so the draft is kept out of it where a rename allows that.
         let (scratch, folder) = (self.site.layout.scratch(), durable::parent(path));
         let is_same_file_system = fs_err::metadata(&scratch)?.dev() == fs_err::metadata(folder)?.dev();
         // Two mounts of one file system look alike, and still refuse the rename.
-        if is_same_file_system && durable::write_through(&scratch, path, content).is_ok() {
+        if is_same_file_system && copy_through(&scratch).is_ok() {
             return Ok(());
         }
-        durable::write(path, content)
+        copy_through(folder)
     }
 }

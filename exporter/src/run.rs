@@ -3,7 +3,7 @@
 use arrow::datatypes::DataType;
 use icelock_contracts::show_cell;
 use icelock_lakehouse::{QueryFailure, Rows, quoted};
-use icelock_site::Lock;
+use icelock_site::{Lock, TableName};
 use icelock_trust::{Check, Error, Finding, Report, Result, text};
 
 use crate::inquiry::Key;
@@ -37,7 +37,8 @@ impl Exporter<'_> {
             format!("{}, covered by {}{}", plan.label, plan.requester.name, text::or_blank(by_destination)),
             [],
         );
-        let _turn = self.site.layout.lock(&format!("memory of {}", plan.table.name))?;
+        let _turn = self.lock_memory(&plan.table.name)?;
+        self.require_open(plan.sources.iter().map(|source| &source.table))?;
         let memory = self.recall(&plan.table, &mut report)?;
         let protected = match self.answer_and_protect(permitted, &memory, &mut report) {
             Ok(protected) => Some(protected),
@@ -53,6 +54,11 @@ impl Exporter<'_> {
                 .hint("ask for fewer dimensions or add a filter, or have `max_rows` raised"));
         }
         Ok(Computed { protected, report, needs_review: memory.iter().any(|known| known.has_expired), _turn })
+    }
+
+    /// Take it before a table's turn, never during one.
+    pub fn lock_memory(&self, table: &TableName) -> Result<Lock> {
+        self.site.layout.lock(&format!("memory of {table}"))
     }
 
     fn answer_and_protect(

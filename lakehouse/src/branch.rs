@@ -1,142 +1,63 @@
 //! The life of a staging branch: staged, then either published to main or discarded.
 
 use iceberg::TableUpdate;
-use iceberg::spec::{DataFile, MAIN_BRANCH};
-use icelock_ledger::{Approved, RequestId, Staging};
+use icelock_ledger::{Approved, RequestId, Session, Staging};
 use icelock_site::{TableName, durable};
-use icelock_trust::{Check, Digest, Error, FileDigest, Finding, Monitor, Result, Task};
+use icelock_trust::{Check, Digest, Error, FileDigest, Finding, Result, Task};
 
 use crate::commit::Attempt;
-use crate::snapshot::{DIGEST_PROPERTY, REQUEST_PROPERTY};
-use crate::table::live_entries;
-use crate::{Lakehouse, Table, Written};
-
-pub enum Publication {
-    Published(OnMain),
-    /// Main was left alone.
-    Refused(Vec<Finding>),
-}
-
-/// A delivery's snapshot on main.
-pub struct OnMain {
-    pub snapshot: i64,
-    pub parent: Option<i64>,
-    pub record: Digest,
-    /// Its manifest list, then the manifests that it added.
-    pub files: Vec<FileDigest>,
-}
+use crate::manifests::{Draft, live_entries};
+use crate::snapshot::{Prepared, REQUEST, STAGED, is_staged};
+use crate::{Edit, Lakehouse, Step, Stored, Table, Written};
 
 impl Lakehouse {
-    /// Commits the files to a new branch, on top of main. `checked` is the table that they were written for.
-    pub fn stage(&self, checked: &Table, request: RequestId, written: &Written) -> Result<Staging> {
-        let branch = branch_of(request);
-        let properties = [("wap.id", request.to_string()), (REQUEST_PROPERTY, request.to_string())];
+    /// Commits the edit to a new branch, on top of the main that `checked` has.
+    pub fn stage(&self, checked: &Table, request: RequestId, written: &Written, edit: &Edit) -> Result<Staging> {
         self.retrying(&checked.name, || {
             let table = self
                 .find(&checked.name)?
                 .filter(|now| now.pointer != checked.pointer)
                 .unwrap_or_else(|| checked.clone());
-            if table.shape() != checked.shape() {
-                return Err(Error::fault(format!(
-                    "{} changed its columns while {request} was being checked",
-                    table.name
-                )));
+            if table.shape() != checked.shape() || checked.main().is_some_and(|base| !table.has_snapshot(base)) {
+                return Err(Error::fault(format!("{} changed while {request} was being checked", table.name))
+                    .hint("run the command again"));
             }
-            let prepared = table.prepare_append(&written.folder, &written.files, &properties)?;
-            let Attempt::Done(()) = self.commit(&table, &table.unchanged(&branch), prepared.updates(&branch))? else {
-                return table.abandon(&prepared).map(|()| Attempt::Conflict);
-            };
-            Ok(Attempt::Done(Staging {
-                branch: branch.clone(),
-                snapshot: prepared.snapshot.snapshot_id(),
-                base: checked.main(),
-                folder: written.folder.clone(),
-                shape: table.shape(),
-                manifest_list: prepared.manifest_list,
-                manifest: prepared.manifest,
-                data_files: written.digests.clone(),
-            }))
+            let (prepared, staging) = table.prepare_branch(checked.main(), request, written, edit, None)?;
+            Ok(match self.swap(&table, table.apply(prepared.updates(&branch_of(request)))?)? {
+                Attempt::Done(_) => Attempt::Done(staging),
+                Attempt::Conflict => Attempt::Conflict,
+            })
         })
     }
 
-    /// Replays exactly the staged files onto today's main, and drops the branch in the same commit.
-    /// Pointing main at the branch instead would drop whatever was published meanwhile.
-    ///
-    /// `recheck` repeats the checks that depend on main. It runs for each main that the delivery has not seen.
-    pub fn publish(
-        &self,
-        approved: &Approved,
-        monitor: &Monitor,
-        mut recheck: impl FnMut(&Table, &Written) -> Result<Vec<Finding>>,
-    ) -> Result<Publication> {
-        let request = approved.request();
-        let (Some(name), Some(digest), Some(staging)) = (&request.table, request.digest, approved.dossier().staging())
-        else {
-            return Err(Error::fault(format!("{} has nothing staged", request.id)));
-        };
-        let (mut checked_main, mut verified) = (staging.base, None);
-        self.retrying(name, || {
-            let table = self.load(name)?;
-            if let Some(on_main) = table.published(request.id, &digest)? {
-                return Ok(Attempt::Done(Publication::Published(on_main)));
-            }
-            let mut findings = table.branch_damage(staging);
-            if verified.is_none() && findings.is_empty() {
-                let task =
-                    monitor.task("verifying staged files", staging.data_files.iter().map(|file| file.bytes).sum());
-                findings = table.file_damage(staging, &task)?;
-                verified = findings.is_empty().then(|| table.staged_files(staging)).transpose()?;
-            }
-            if let Some(written) = verified.as_ref().filter(|_| findings.is_empty() && table.main() != checked_main) {
-                findings = recheck(&table, written)?;
-                checked_main = table.main();
-            }
-            let Some(written) = verified.as_ref().filter(|_| findings.is_empty()) else {
-                return Ok(Attempt::Done(Publication::Refused(findings)));
-            };
-            let properties = [
-                ("source-snapshot-id", staging.snapshot.to_string()),
-                ("published-wap-id", request.id.to_string()),
-                (REQUEST_PROPERTY, request.id.to_string()),
-                (DIGEST_PROPERTY, digest.to_string()),
-            ];
-            let prepared = table.prepare_append(&staging.folder, &written.files, &properties)?;
-            let mut updates = prepared.updates(MAIN_BRANCH);
-            updates.push(TableUpdate::RemoveSnapshotRef { ref_name: staging.branch.clone() });
-            let Attempt::Done(()) = self.commit(&table, &table.unchanged(&staging.branch), updates)? else {
-                return table.abandon(&prepared).map(|()| Attempt::Conflict);
-            };
-            let (info, files) = (table.info(&prepared.snapshot), vec![prepared.manifest_list, prepared.manifest]);
-            Ok(Attempt::Done(Publication::Published(OnMain {
-                snapshot: info.id,
-                parent: info.parent,
-                record: info.record,
-                files,
-            })))
-        })
-    }
-
-    /// Removes what one attempt to stage left: first its branch and snapshot, then its files. It can be repeated.
+    /// Removes what one attempt to stage left: first its branch and snapshots, then its files. It can be repeated.
     pub fn discard(&self, name: &TableName, request: RequestId, folder: &str) -> Result<()> {
+        let _turn = self.lock(name)?;
         self.retrying(name, || {
             let Some(table) = self.find(name)? else { return Ok(Attempt::Done(())) };
-            let is_in_folder = |list: &str| list.starts_with(&format!("metadata/{folder}/"));
-            if table.history().iter().any(|snapshot| is_in_folder(&snapshot.manifest_list)) {
+            let is_in_folder = |list: &str| table.name_of(list).starts_with(&format!("metadata/{folder}/"));
+            let staged = table.branch(&branch_of(request));
+            let ours = table.metadata.snapshots().filter(|snapshot| {
+                is_in_folder(snapshot.manifest_list())
+                    || (Some(snapshot.snapshot_id()) == staged && is_staged(snapshot))
+            });
+            let ours = Vec::from_iter(ours);
+            if ours.iter().any(|snapshot| !is_staged(snapshot) || Some(snapshot.snapshot_id()) == table.main()) {
                 return Err(Error::fault(format!("the files of {request} are on main, so they are not removed"))
                     .hint("run `icelock audit verify`"));
-            }
-            let ours =
-                table.metadata.snapshots().filter(|snapshot| is_in_folder(&table.name_of(snapshot.manifest_list())));
-            let (snapshot_ids, branch) =
-                (Vec::from_iter(ours.map(|snapshot| snapshot.snapshot_id())), branch_of(request));
-            if snapshot_ids.is_empty() {
+            } else if ours.is_empty() {
                 return Ok(Attempt::Done(()));
             }
             let updates = vec![
-                TableUpdate::RemoveSnapshotRef { ref_name: branch.clone() },
-                TableUpdate::RemoveSnapshots { snapshot_ids },
+                TableUpdate::RemoveSnapshotRef { ref_name: branch_of(request) },
+                TableUpdate::RemoveSnapshots {
+                    snapshot_ids: ours.iter().map(|snapshot| snapshot.snapshot_id()).collect(),
+                },
             ];
-            self.commit(&table, &table.unchanged(&branch), updates)
+            Ok(match self.swap(&table, table.apply(updates)?)? {
+                Attempt::Done(_) => Attempt::Done(()),
+                Attempt::Conflict => Attempt::Conflict,
+            })
         })?;
         ["data", "metadata"]
             .into_iter()
@@ -145,39 +66,57 @@ impl Lakehouse {
 }
 
 impl Table {
-    /// A commit can land though its answer was lost, so this is asked before each attempt.
-    pub fn published(&self, request: RequestId, digest: &Digest) -> Result<Option<OnMain>> {
-        let (request, digest) = (Some(request.to_string()), Some(digest.to_string()));
-        let Some(found) =
-            self.history().into_iter().find(|snapshot| snapshot.request == request && snapshot.digest == digest)
-        else {
-            return Ok(None);
-        };
-        let added =
-            self.manifests(Some(found.id))?.into_iter().filter(|manifest| manifest.added_snapshot_id == found.id);
-        let names =
-            std::iter::once(found.manifest_list).chain(added.map(|manifest| self.name_of(&manifest.manifest_path)));
-        let files = names.map(|name| self.digest_of(&name)).collect::<Result<_>>()?;
-        Ok(Some(OnMain { snapshot: found.id, parent: found.parent, record: found.record, files }))
+    /// Replays the edit onto today's main, and drops the branch in the same commit.
+    /// Pointing main at the branch instead would drop whatever was published meanwhile.
+    pub fn publish(&self, approved: &Approved, staging: &Staging, edit: &Edit) -> Result<Step> {
+        let request = approved.request();
+        let source =
+            [("source-snapshot-id", staging.snapshot.to_string()), ("published-wap-id", request.id.to_string())];
+        let drop_branch = Step::updating(vec![TableUpdate::RemoveSnapshotRef { ref_name: branch_of(request.id) }]);
+        Ok(self.advance(&staging.folder, edit, Some(request), &source)?.and(drop_branch))
     }
 
-    /// Whether the table and the branch are still what the reviewers could look at.
-    pub fn branch_damage(&self, staging: &Staging) -> Vec<Finding> {
-        let list = self.snapshot(staging.snapshot).ok().map(|snapshot| self.name_of(snapshot.manifest_list()));
-        if self.shape() != staging.shape {
-            vec![altered(format!("the columns or partitioning of {} were changed after staging", self.name))]
-        } else if self.branch(&staging.branch) != Some(staging.snapshot)
-            || list.as_ref() != Some(&staging.manifest_list.name)
+    /// Moves a delivery's branch onto today's main.
+    pub fn stage_again(
+        &self,
+        request: RequestId,
+        before: &Staging,
+        written: &Written,
+        edit: &Edit,
+    ) -> Result<(Step, Staging)> {
+        let (prepared, staging) =
+            self.prepare_branch(self.main(), request, written, edit, Some(before.manifest.clone()))?;
+        let mut step = Step::updating(prepared.updates(&branch_of(request)));
+        step.updates.push(TableUpdate::RemoveSnapshots { snapshot_ids: vec![before.snapshot] });
+        Ok((step, staging))
+    }
+
+    /// Whether the table and the branch are still what the reviewers could look at, reviewed changes apart.
+    pub fn branch_damage(&self, staging: &Staging, session: &mut Session<'_>) -> Result<Vec<Finding>> {
+        let Some(branch) = &staging.branch else { return Ok(Vec::new()) };
+        if self.shape() != staging.shape
+            && session.last_commit(&self.name)?.is_none_or(|last| last.shape != self.shape())
         {
-            vec![altered(format!("the branch {} was moved or removed after staging", staging.branch))]
-        } else {
-            Vec::new()
+            return Ok(vec![altered(format!(
+                "the columns or partitioning of {} were changed after staging",
+                self.name
+            ))]);
         }
+        let relocated = session.making(&self.name, staging.snapshot)?;
+        let mut records = relocated.iter().flat_map(|recorded| &recorded.entry.commit).flat_map(|commit| &commit.made);
+        let snapshot = self.snapshot_info(staging.snapshot).filter(|_| self.branch(branch) == Some(staging.snapshot));
+        let is_it = snapshot.is_some_and(|found| {
+            found.manifest_list == staging.manifest_list.name || records.any(|made| made.record == found.record)
+        });
+        Ok(Vec::from_iter((!is_it).then(|| altered(format!("the branch {branch} was moved or removed after staging")))))
     }
 
     pub fn file_damage(&self, staging: &Staging, task: &Task) -> Result<Vec<Finding>> {
+        let list = self.snapshot_info(staging.snapshot).map(|snapshot| snapshot.manifest_list);
+        // A restore writes a branch's manifests anew.
+        let is_as_staged = staging.branch.is_none() || list.as_ref() == Some(&staging.manifest_list.name);
         let mut findings = Vec::new();
-        for file in staging.data_files.iter().chain([&staging.manifest, &staging.manifest_list]) {
+        for file in staging.files().take(if is_as_staged { usize::MAX } else { staging.data_files.len() + 1 }) {
             findings.extend(
                 self.damage(file, task)?
                     .map(|damage| altered(format!("this staged file {damage}")).in_file(&file.name)),
@@ -187,14 +126,62 @@ impl Table {
     }
 
     /// From the very bytes whose digest was approved.
-    fn staged_files(&self, staging: &Staging) -> Result<Written> {
-        let manifest = fs_err::read(self.path(&staging.manifest.name))?;
-        if Digest::of(&manifest) != staging.manifest.digest {
-            return Err(Error::fault(format!("{} changed while it was being read", staging.manifest.name)));
-        }
-        let files = live_entries(&manifest)?;
-        let rows = files.iter().map(DataFile::record_count).sum();
+    pub fn staged_files(&self, staging: &Staging) -> Result<Written> {
+        let here = |file: &Stored| {
+            let base_name = file.uri().rsplit('/').next().unwrap_or_default();
+            file.moved_to(self.uri(&format!("data/{}/{base_name}", staging.folder)))
+        };
+        let files =
+            live_entries(&self.read_exactly(&staging.manifest)?, None)?.iter().map(here).collect::<Result<Vec<_>>>()?;
+        let rows = files.iter().map(Stored::rows).sum();
         Ok(Written { rows, folder: staging.folder.clone(), files, digests: staging.data_files.clone() })
+    }
+
+    pub(crate) fn read_exactly(&self, file: &FileDigest) -> Result<Vec<u8>> {
+        let content = Some(fs_err::read(self.path(&file.name))?).filter(|content| Digest::of(content) == file.digest);
+        content.ok_or_else(|| Error::fault(format!("{} changed while it was being read", file.name)))
+    }
+
+    fn prepare_branch(
+        &self,
+        base: Option<i64>,
+        request: RequestId,
+        written: &Written,
+        edit: &Edit,
+        manifest: Option<FileDigest>,
+    ) -> Result<(Prepared, Staging)> {
+        let properties = [(STAGED, request.to_string()), (REQUEST, request.to_string())];
+        let prepared = self.prepare(base, &written.folder, edit, &properties)?;
+        let snapshot = prepared.snapshot.snapshot_id();
+        let lists_the_delivery =
+            edit.removed.is_empty() && edit.written.is_empty() && edit.added.len() == written.files.len();
+        let manifest = match (manifest, &prepared.files[..]) {
+            (Some(manifest), _) => manifest,
+            (None, [only, _list]) if lists_the_delivery => only.clone(),
+            (None, _) => {
+                let mut draft = Draft { folder: &written.folder, files: prepared.files.clone() };
+                self.write_manifest(&mut draft, snapshot, &written.files)?;
+                durable::sync_folder(&self.path(&format!("metadata/{}", written.folder)))?;
+                draft.files.remove(prepared.files.len())
+            }
+        };
+        let others = prepared
+            .files
+            .iter()
+            .chain(&edit.written)
+            .filter(|file| ![&manifest, &prepared.manifest_list].contains(file));
+        let staging = Staging {
+            branch: Some(branch_of(request)),
+            folder: written.folder.clone(),
+            shape: self.shape(),
+            manifest_list: prepared.manifest_list.clone(),
+            data_files: written.digests.clone(),
+            other_files: others.cloned().collect(),
+            snapshot,
+            base,
+            manifest,
+        };
+        Ok((prepared, staging))
     }
 }
 
@@ -203,7 +190,7 @@ fn branch_of(request: RequestId) -> String {
     format!("staging_{request}").replace('-', "_")
 }
 
-fn altered(problem: String) -> Finding {
+pub(crate) fn altered(problem: String) -> Finding {
     Finding::error(Check::Checksum, problem)
         .hint("find out who can write to the warehouse, then have the delivery sent again")
 }

@@ -64,6 +64,16 @@ impl Catalog {
         query.fetch_optional(&mut *self.connection.lock().await).await.map_err(unavailable)
     }
 
+    pub async fn tables(&self) -> Result<Vec<String>> {
+        let sql = "SELECT table_namespace || '.' || table_name FROM iceberg_tables WHERE catalog_name = $1 ORDER BY 1";
+        sqlx::query_scalar(sql).bind(NAME).fetch_all(&mut *self.connection.lock().await).await.map_err(unavailable)
+    }
+
+    pub async fn copy_to(&self, path: &Path) -> Result<()> {
+        let query = sqlx::query("VACUUM INTO $1").bind(path.to_string_lossy());
+        query.execute(&mut *self.connection.lock().await).await.map(drop).map_err(unavailable)
+    }
+
     /// Moves the pointer if it still stands at `from`, and returns whether it did. After an error, that is unknown.
     pub async fn swap(&self, table: &TableName, from: Option<&str>, to: &str) -> Result<bool> {
         let sql = match from {

@@ -1,30 +1,47 @@
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use iceberg::spec::{
     FormatVersion, NestedField, PartitionSpec, PrimitiveType, Schema, SortOrder, TableMetadataBuilder, Transform, Type,
 };
-use icelock_contracts::{ColumnType, Contract, DELIVERY_COLUMN, RECORD_COLUMN};
+use icelock_contracts::{Column, ColumnType, Contract, DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_site::{Feed, PartitionField, TableName};
-use icelock_trust::{Context, Error, LabelScheme, Result, text};
+use icelock_trust::{Context, Error, Label, Result, text};
 use tokio::runtime::Handle;
 
-use crate::table::{FORMAT, FORMAT_PROPERTY, LABEL_PROPERTY, location_of};
+use crate::properties::{CLASSIFICATION, FORMAT, FORMAT_VERSION, LABEL, WATERMARK};
+use crate::table::location_of;
 use crate::{Table, types};
 
 /// The table that a contract and a partitioning call for.
 #[derive(Debug, Clone)]
 pub struct Design {
-    schema: Schema,
-    spec: PartitionSpec,
-    properties: HashMap<String, String>,
-    /// Columns whose values must stay out of the table's metadata.
-    pub(crate) classified: Vec<String>,
+    pub(crate) columns: Vec<Column>,
+    pub(crate) schema: Schema,
+    pub(crate) spec: PartitionSpec,
+    pub(crate) properties: HashMap<String, String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Labels {
+    pub table: Label,
+    /// Of each classified column. Its values stay out of the table's metadata.
+    pub columns: BTreeMap<String, Label>,
+}
+
+impl Labels {
+    pub fn highest(&self) -> Label {
+        self.columns.values().fold(self.table.clone(), |highest, label| highest.join(label))
+    }
 }
 
 impl Design {
     /// For rows that are only checked and thrown away.
     pub fn unpartitioned(contract: &Contract) -> Result<Self> {
+        Self::of_columns(contract.columns.clone()).map_err(|error| error.at(&contract.source.name))
+    }
+
+    fn of_columns(columns: Vec<Column>) -> Result<Self> {
         let origin = [
             (DELIVERY_COLUMN, PrimitiveType::String, "The icelock request that brought this row in."),
             (RECORD_COLUMN, PrimitiveType::Long, "This row's position in its delivery, from 1."),
@@ -34,20 +51,42 @@ impl Design {
             .zip(1..)
             .map(|((name, kind, doc), id)| NestedField::required(id, name, Type::Primitive(kind)).with_doc(doc).into());
         let mut last_id = 2;
-        let fields = contract.columns.iter().map(|column| types::field(column, &mut last_id)).chain(origin);
-        let properties = [(FORMAT_PROPERTY, &*FORMAT.to_string()), ("write.parquet.compression-codec", "zstd")];
+        let fields = columns.iter().map(|column| types::field(column, &mut last_id)).chain(origin);
+        let properties = [
+            (FORMAT, &*FORMAT_VERSION.to_string()),
+            ("write.parquet.compression-codec", "zstd"),
+            ("write.metadata.previous-versions-max", "10"),
+        ];
         Ok(Self {
-            schema: Schema::builder().with_fields(fields).build().or_invalid(&contract.source.name)?,
+            schema: Schema::builder().with_fields(fields).build().or_invalid("cannot lay out the columns")?,
             spec: PartitionSpec::unpartition_spec(),
             properties: properties.map(|(key, value)| (key.to_owned(), value.to_owned())).into(),
-            classified: Vec::new(),
+            columns,
         })
     }
 
-    pub fn of_feed(feed: &Feed, contract: &Contract, labels: &LabelScheme) -> Result<Self> {
-        let mut design = Self::unpartitioned(contract)?;
-        design.classified = contract.classified(labels)?.into_keys().collect();
-        design.properties.insert(LABEL_PROPERTY.to_owned(), feed.label.to_string());
+    pub fn of_feed(feed: &Feed, contract: &Contract, labels: &Labels) -> Result<Self> {
+        let described = |column: &Column| {
+            let label = labels.columns.get(&column.name).map(|label| format!("[classification: {label}]"));
+            let words = Vec::from_iter(column.description.clone().into_iter().chain(label));
+            let mut described = column.clone();
+            described.description = Some(words.join(" ")).filter(|words| !words.is_empty());
+            described
+        };
+        let mut design = Self::of_columns(contract.columns.iter().map(described).collect())?;
+        let facts = [
+            (LABEL, labels.table.to_string()),
+            ("icelock.highest-label", labels.highest().to_string()),
+            ("icelock.contract.id", contract.id.clone()),
+            ("icelock.contract.version", contract.version.clone()),
+            ("icelock.layer", feed.layer.clone()),
+        ];
+        design.properties.extend(facts.map(|(name, value)| (name.to_owned(), value)));
+        let classified = labels.columns.iter().filter(|(column, _)| contract.column(column).is_some());
+        design
+            .properties
+            .extend(classified.map(|(column, label)| (format!("{CLASSIFICATION}{column}"), label.to_string())));
+        design.properties.extend(watermark(feed, contract, labels)?.map(|column| (WATERMARK.to_owned(), column)));
         let place = format!("icelock.toml: partition_by of the feed {}", feed.name);
         let (mut spec, mut names) = (PartitionSpec::builder(design.schema.clone()), Vec::new());
         for field in &feed.partition_by {
@@ -80,25 +119,18 @@ impl Design {
         );
         let metadata =
             builder.and_then(TableMetadataBuilder::build).or_invalid(format_args!("cannot lay out {name}"))?.metadata;
-        Ok(Table::new(name, metadata, None, runtime))
+        let bare = Table::new(name, metadata, None, runtime);
+        // Only now are the fields' ids known.
+        bare.apply(self.evolution(&bare)?.updates)
     }
 
-    /// Staging never changes a schema, because all branches share it.
-    pub(crate) fn require_match(&self, table: &Table) -> Result<()> {
-        let stored = table.metadata.current_schema();
-        let (wanted, present) =
-            (describe(&self.schema, &self.spec), describe(stored, table.metadata.default_partition_spec()));
-        let only_in = |a: &[String], b: &[String], side: &str| {
-            let only: Vec<&String> = a.iter().filter(|line| !b.contains(line)).collect();
-            (!only.is_empty()).then(|| format!("only the {side} has {}", text::list(only)))
+    /// Whether they call for the same columns and partitioning.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        let lines = |design: &Self| {
+            let columns = design.schema.as_struct().fields().iter().map(|field| types::spelt(field, false));
+            BTreeSet::from_iter(columns.chain(partitioning(&design.schema, &design.spec)))
         };
-        let differences: Vec<String> =
-            only_in(&wanted, &present, "feed").into_iter().chain(only_in(&present, &wanted, "table")).collect();
-        if differences.is_empty() {
-            return Ok(());
-        }
-        Err(Error::invalid(format!("the feed no longer matches the table {}: {}", table.name, differences.join("; ")))
-            .hint("put the contract and partition_by back as they were, or give the feed a new table"))
+        lines(self) == lines(other)
     }
 
     fn transform(&self, field: &PartitionField, contract: &Contract) -> Result<Transform> {
@@ -108,7 +140,9 @@ impl Design {
             Error::invalid(format!("`{}` is neither a column of the contract nor a transform of one", field.column))
                 .hint(text::suggest(&field.column, contract.columns.iter().map(|column| column.name.as_str())))
         })?;
-        if self.classified.contains(&column.name) && !matches!(field.transform, Asked::Bucket(_)) {
+        if self.properties.contains_key(&format!("{CLASSIFICATION}{}", column.name))
+            && !matches!(field.transform, Asked::Bucket(_))
+        {
             return Err(Error::invalid(format!(
                 "{field} would copy values of a classified column into the table's metadata"
             ))
@@ -153,14 +187,30 @@ impl Design {
     }
 }
 
-fn describe(schema: &Schema, spec: &PartitionSpec) -> Vec<String> {
-    let columns = schema.as_struct().fields().iter().map(|field| types::spelt(field, false));
-    let partitions = spec.fields().iter().map(|field| {
-        format!(
-            "partitions by {} of {}",
-            field.transform,
-            schema.name_by_field_id(field.source_id).unwrap_or("a dropped column")
-        )
+/// `month(placed_at)`.
+pub(crate) fn partitioning(schema: &Schema, spec: &PartitionSpec) -> Vec<String> {
+    let each = spec
+        .fields()
+        .iter()
+        .map(|field| (field.transform, schema.name_by_field_id(field.source_id).unwrap_or_default()));
+    each.map(
+        |(transform, column)| {
+            if transform == Transform::Identity { column.to_owned() } else { format!("{transform}({column})") }
+        },
+    )
+    .collect()
+}
+
+fn watermark(feed: &Feed, contract: &Contract, labels: &Labels) -> Result<Option<String>> {
+    use ColumnType::{Date, Decimal, Int, Long, Timestamp, Timestamptz};
+    let fit = contract.columns.iter().filter(|column| {
+        matches!(column.kind, Int | Long | Decimal { .. } | Date | Timestamp | Timestamptz)
+            && !labels.columns.contains_key(&column.name)
     });
-    columns.chain(partitions).collect()
+    match &feed.watermark {
+Some(name) if fit.clone().all(|column| column.name != *name) => Err(Error::invalid(format!(
+"icelock.toml: the watermark of the feed {} is {name:?}, which is no unclassified column of dates, timestamps or exact numbers", feed.name
+)).hint(text::suggest(name, fit.map(|column| column.name.as_str())))),
+chosen => Ok(chosen.clone()),
+}
 }

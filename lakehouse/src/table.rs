@@ -1,46 +1,73 @@
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use iceberg::io::FileIO;
-use iceberg::spec::{DataFile, Manifest, ManifestFile, ManifestList, SnapshotRef, TableMetadata};
+use iceberg::spec::{SnapshotRef, SnapshotReference, TableMetadata};
 use icelock_site::TableName;
 use icelock_trust::{Context, Digest, Error, FileDigest, Result, Task, refuse_newer};
 use serde::de::IgnoredAny;
 use tokio::runtime::Handle;
 
-pub(crate) const FORMAT_PROPERTY: &str = "icelock.format-version";
-pub(crate) const LABEL_PROPERTY: &str = "icelock.label";
-pub(crate) const FORMAT: i64 = 1;
+use crate::properties::{COMMIT, FORMAT, FORMAT_VERSION, LABEL};
 
 /// One version of a table's metadata.
 #[derive(Debug, Clone)]
 pub struct Table {
     pub name: TableName,
     pub(crate) metadata: Arc<TableMetadata>,
+    /// The crate keeps its own list of these private.
+    pub(crate) refs: Arc<BTreeMap<String, SnapshotReference>>,
     /// The metadata file. `None` for a table that is not in the catalog yet.
     pub(crate) pointer: Option<String>,
+    /// Where its files lie. That is its location, except while it is being restored.
+    pub(crate) root: PathBuf,
     pub(crate) io: FileIO,
     pub(crate) runtime: Handle,
+}
+
+/// What the iceberg crate does not tell of the metadata.
+#[derive(serde::Deserialize, Default)]
+#[serde(default, rename_all = "kebab-case")]
+struct Lists {
+    snapshots: Vec<IgnoredAny>,
+    schemas: Vec<IgnoredAny>,
+    partition_specs: Vec<IgnoredAny>,
+    refs: Option<BTreeMap<String, SnapshotReference>>,
 }
 
 impl Table {
     pub(crate) fn new(name: &TableName, metadata: TableMetadata, pointer: Option<String>, runtime: &Handle) -> Self {
         Self {
             name: name.clone(),
+            root: local_path(metadata.location()).to_owned(),
             metadata: Arc::new(metadata),
+            refs: Arc::default(),
             pointer,
             io: FileIO::new_with_fs(),
             runtime: runtime.clone(),
         }
     }
 
-    pub(crate) fn parse(name: &TableName, json: &[u8], pointer: String, runtime: &Handle) -> Result<Self> {
-        let metadata: TableMetadata = serde_json::from_slice(json).or_fault(format_args!("cannot read {pointer}"))?;
-        require_distinct_ids(json, &metadata).map_err(|error| error.at(&pointer))?;
-        let format = metadata.properties().get(FORMAT_PROPERTY).and_then(|format| format.parse().ok());
-        refuse_newer(format_args!("the table {name}"), format.unwrap_or(FORMAT), FORMAT)?;
-        Ok(Self::new(name, metadata, Some(pointer), runtime))
+    pub(crate) fn parse(name: &TableName, json: &[u8], pointer: Option<String>, runtime: &Handle) -> Result<Self> {
+        let failed = format!("cannot read {}", pointer.clone().unwrap_or_else(|| format!("the metadata of {name}")));
+        let metadata: TableMetadata = serde_json::from_slice(json).or_fault(&failed)?;
+        let written: Lists = serde_json::from_slice(json).or_fault(&failed)?;
+        require_distinct_ids(&written, &metadata).map_err(|error| error.at(&failed))?;
+        let format = metadata.properties().get(FORMAT).and_then(|format| format.parse().ok());
+        refuse_newer(format_args!("the table {name}"), format.unwrap_or(FORMAT_VERSION), FORMAT_VERSION)?;
+        Ok(Self { refs: written.refs.unwrap_or_default().into(), ..Self::new(name, metadata, pointer, runtime) })
+    }
+
+    /// Otherwise another engine keeps it.
+    pub fn is_ours(&self) -> bool {
+        self.property(FORMAT).is_some()
+    }
+
+    /// Nothing is staged on it, and nothing has ever been decided for it.
+    pub fn is_unused(&self) -> bool {
+        self.metadata.snapshots().len() == 0 && self.property(COMMIT).is_none()
     }
 
     pub fn location(&self) -> &str {
@@ -64,6 +91,17 @@ impl Table {
         self.metadata.snapshot_by_id(id).is_some()
     }
 
+    /// Each name that a column once had and that none has now, with the name that it has.
+    pub fn former_names(&self) -> BTreeMap<String, String> {
+        let (now, taken) = (
+            self.metadata.current_schema().as_struct(),
+            Vec::from_iter(self.columns().iter().map(|name| name.to_lowercase())),
+        );
+        let earlier = self.metadata.schemas_iter().flat_map(|schema| schema.as_struct().fields());
+        let earlier = earlier.filter(|field| !taken.contains(&field.name.to_lowercase()));
+        earlier.filter_map(|field| Some((field.name.to_lowercase(), now.field_by_id(field.id)?.name.clone()))).collect()
+    }
+
     pub fn columns(&self) -> Vec<String> {
         self.metadata.current_schema().as_struct().fields().iter().map(|field| field.name.clone()).collect()
     }
@@ -71,7 +109,7 @@ impl Table {
     /// Changes with anything that changes what the same files mean: the table's identity, label, columns or partitioning.
     pub fn shape(&self) -> Digest {
         let metadata = &self.metadata;
-        let label = metadata.properties().get(LABEL_PROPERTY).cloned().unwrap_or_default();
+        let label = self.property(LABEL).unwrap_or_default();
         let mut lines = vec![format!(
             "table {} {} {} {label}",
             metadata.uuid(),
@@ -109,34 +147,17 @@ impl Table {
             .then(|| format!("was altered: its digest is {}, not {}", found.short(), file.digest.short())))
     }
 
-    /// The names of the data and delete files that a reader of this snapshot uses.
-    pub fn file_names(&self, snapshot: i64) -> Result<Vec<String>> {
-        Ok(self.live_files(Some(snapshot))?.iter().map(|file| self.name_of(file.file_path())).collect())
-    }
-
-    pub(crate) fn live_files(&self, snapshot: Option<i64>) -> Result<Vec<DataFile>> {
-        let mut files = Vec::new();
-        for listed in self.manifests(snapshot)? {
-            files.extend(live_entries(&fs_err::read(local_path(&listed.manifest_path))?)?);
-        }
-        Ok(files)
-    }
-
-    pub(crate) fn manifests(&self, snapshot: Option<i64>) -> Result<Vec<ManifestFile>> {
-        let Some(snapshot) = snapshot else { return Ok(Vec::new()) };
-        let location = self.snapshot(snapshot)?.manifest_list();
-        let list =
-            ManifestList::parse_with_version(&fs_err::read(local_path(location))?, self.metadata.format_version());
-        Ok(list.or_fault(format_args!("cannot read {location}"))?.entries().to_vec())
-    }
-
     pub(crate) fn snapshot(&self, id: i64) -> Result<&SnapshotRef> {
         self.metadata.snapshot_by_id(id).ok_or_else(|| Error::fault(format!("{} has no snapshot {id}", self.name)))
     }
 
     /// For a name relative to the table's location.
-    pub(crate) fn path(&self, name: &str) -> PathBuf {
-        local_path(self.location()).join(name)
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root.join(name)
+    }
+
+    pub(crate) fn read_uri(&self, uri: &str) -> Result<Vec<u8>> {
+        Ok(fs_err::read(uri.strip_prefix(&self.uri("")).map_or(local_path(uri).to_owned(), |name| self.path(name)))?)
     }
 
     pub(crate) fn uri(&self, name: &str) -> String {
@@ -150,15 +171,7 @@ impl Table {
 
 /// Where an id stands twice, the iceberg crate takes the last and other engines the first,
 /// so they would read another table than the one that we checked.
-fn require_distinct_ids(json: &[u8], parsed: &TableMetadata) -> Result<()> {
-    #[derive(serde::Deserialize, Default)]
-    #[serde(default, rename_all = "kebab-case")]
-    struct Lists {
-        snapshots: Vec<IgnoredAny>,
-        schemas: Vec<IgnoredAny>,
-        partition_specs: Vec<IgnoredAny>,
-    }
-    let written: Lists = serde_json::from_slice(json).or_fault("cannot read the metadata")?;
+fn require_distinct_ids(written: &Lists, parsed: &TableMetadata) -> Result<()> {
     if written.snapshots.len() > parsed.snapshots().len()
         || written.schemas.len() > parsed.schemas_iter().len()
         || written.partition_specs.len() > parsed.partition_specs_iter().len()
@@ -168,11 +181,6 @@ fn require_distinct_ids(json: &[u8], parsed: &TableMetadata) -> Result<()> {
         );
     }
     Ok(())
-}
-
-pub(crate) fn live_entries(manifest: &[u8]) -> Result<Vec<DataFile>> {
-    let manifest = Manifest::parse_avro(manifest).or_fault("cannot read an Iceberg manifest")?;
-    Ok(manifest.entries().iter().filter(|entry| entry.is_alive()).map(|entry| entry.data_file().clone()).collect())
 }
 
 pub(crate) fn local_path(location: &str) -> &Path {

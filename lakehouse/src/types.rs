@@ -26,20 +26,31 @@ pub fn field(column: &Column, last_id: &mut i32) -> NestedFieldRef {
 
 /// The crate's own spelling leaves out what is nested.
 pub fn spelt(field: &NestedField, with_ids: bool) -> String {
-    let inside = match &*field.field_type {
+    let id = if with_ids { format!(" #{}", field.id) } else { String::new() };
+    format!(
+        "{}{id} ({}{})",
+        field.name,
+        spelt_type(&field.field_type, with_ids),
+        if field.required { ", required" } else { "" }
+    )
+}
+
+pub fn spelt_type(kind: &Type, with_ids: bool) -> String {
+    let inside = Vec::from_iter(inside(kind).iter().map(|field| spelt(field, with_ids))).join(", ");
+    match kind {
+        Type::Struct(_) => format!("struct<{inside}>"),
+        nested if nested.is_nested() => format!("{nested}<{inside}>"),
+        flat => flat.to_string().replace(' ', ""),
+    }
+}
+
+pub fn inside(kind: &Type) -> Vec<NestedFieldRef> {
+    match kind {
         Type::Struct(fields) => fields.fields().to_vec(),
         Type::List(list) => vec![list.element_field.clone()],
         Type::Map(map) => vec![map.key_field.clone(), map.value_field.clone()],
         _ => Vec::new(),
-    };
-    let inside = Vec::from_iter(inside.iter().map(|field| spelt(field, with_ids))).join(", ");
-    let kind = match &*field.field_type {
-        Type::Struct(_) => format!("struct<{inside}>"),
-        nested if nested.is_nested() => format!("{nested}<{inside}>"),
-        flat => flat.to_string().replace(' ', ""),
-    };
-    let id = if with_ids { format!(" #{}", field.id) } else { String::new() };
-    format!("{}{id} ({kind}{})", field.name, if field.required { ", required" } else { "" })
+    }
 }
 
 /// Typed values as the table stores them: a struct's fields by name, a UUID as its bytes, a list of entries as a map.
@@ -89,7 +100,7 @@ pub fn queried(values: &ArrayRef, target: &DataType) -> Result<ArrayRef, ArrowEr
     }
 }
 
-fn primitive(kind: ColumnType) -> Option<PrimitiveType> {
+pub fn primitive(kind: ColumnType) -> Option<PrimitiveType> {
     Some(match kind {
         ColumnType::Boolean => PrimitiveType::Boolean,
         ColumnType::Int => PrimitiveType::Int,

@@ -1,32 +1,34 @@
 //! Writes a delivery's typed rows as new Parquet files.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
-use arrow::datatypes::SchemaRef;
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{FieldRef, SchemaRef};
 use iceberg::arrow::schema_to_arrow_schema;
-use iceberg::spec::{DataContentType, DataFile, DataFileBuilder, DataFileFormat, Struct};
+use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, Struct};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_site::durable;
-use icelock_trust::{Context, Error, FileDigest, Hasher, Result};
+use icelock_trust::{Context, Error, FileDigest, Hasher, Result, random_hex};
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::properties::WriterProperties;
 
 use crate::bounds::Statistics;
+use crate::manifests::Form;
 use crate::partition::Partitioner;
 use crate::sorter::Sorter;
-use crate::{Design, Table, types};
+use crate::{Stored, Table, types};
 
 const FILE_BYTES: usize = 256 << 20;
 
 pub struct DataWriter<'a> {
     output: Output<'a>,
-    delivery: String,
     partitioner: Partitioner,
     sorter: Sorter,
     most_partitions: u64,
@@ -34,11 +36,12 @@ pub struct DataWriter<'a> {
 }
 
 /// Data files that are whole and synced, and that no snapshot knows yet.
+#[derive(Clone)]
 pub struct Written {
     pub rows: u64,
     pub(crate) folder: String,
-    pub(crate) files: Vec<DataFile>,
-    pub(crate) digests: Vec<FileDigest>,
+    pub(crate) files: Vec<Stored>,
+    pub digests: Vec<FileDigest>,
 }
 
 struct OpenFile {
@@ -50,7 +53,10 @@ struct OpenFile {
 
 struct Output<'a> {
     table: &'a Table,
-    classified: &'a [String],
+    classified: BTreeMap<String, String>,
+    form: Arc<Form>,
+    /// Of each file's name.
+    prefix: String,
     schema: SchemaRef,
     started_files: usize,
     open_files: HashMap<Struct, OpenFile>,
@@ -59,27 +65,22 @@ struct Output<'a> {
 
 impl<'a> DataWriter<'a> {
     /// `folder` must be new for each attempt, so that no file is ever written twice.
-    pub fn new(
-        table: &'a Table,
-        design: &'a Design,
-        folder: &str,
-        delivery: &str,
-        scratch: &Path,
-        most_partitions: u64,
-    ) -> Result<Self> {
+    pub fn new(table: &'a Table, folder: &str, scratch: &Path, most_partitions: u64) -> Result<Self> {
         let schema =
             schema_to_arrow_schema(table.metadata.current_schema()).or_fault("cannot convert the table's schema")?;
         let written = Written { rows: 0, folder: folder.to_owned(), files: Vec::new(), digests: Vec::new() };
         Ok(Self {
             output: Output {
                 table,
-                classified: &design.classified,
+                classified: table.classified(),
+                form: table.form(),
+                prefix: String::new(),
                 schema: Arc::new(schema),
                 started_files: 0,
                 open_files: HashMap::new(),
                 written,
             },
-            delivery: delivery.to_owned(),
+
             partitioner: Partitioner::of(table)?,
             sorter: Sorter::new(scratch),
             most_partitions,
@@ -87,15 +88,65 @@ impl<'a> DataWriter<'a> {
         })
     }
 
+    /// For rows that are stored already, into a folder that may have other files.
+    pub fn rewriting(table: &'a Table, folder: &str, scratch: &Path) -> Result<Self> {
+        let mut writer = Self::new(table, folder, scratch, u64::MAX)?;
+        writer.output.prefix = format!("{}-", random_hex::<8>()?);
+        Ok(writer)
+    }
+
     /// Takes the next rows of the delivery. Their columns are matched to the table's by name.
-    pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+    pub fn write(&mut self, batch: &RecordBatch, delivery: &str) -> Result<()> {
+        let (first, count) = (self.rows.cast_signed() + 1, batch.num_rows());
+        self.write_columns(|name| match name {
+            DELIVERY_COLUMN => Some(Arc::new(StringArray::new_repeated(delivery, count))),
+            RECORD_COLUMN => Some(Arc::new(Int64Array::from_iter_values(first..first + count as i64))),
+            own => batch.column_by_name(own).cloned(),
+        })
+    }
+
+    /// For rows that have their origin.
+    pub fn write_stored(&mut self, batch: &RecordBatch) -> Result<()> {
+        self.write_columns(|name| batch.column_by_name(name).cloned())
+    }
+
+    pub fn write_columns(&mut self, column: impl Fn(&str) -> Option<ArrayRef>) -> Result<()> {
         if self.has_too_many_partitions() {
             return Ok(());
         }
-        let rows = self.with_origin(batch)?;
+        let stored = |field: &FieldRef| {
+            let values = column(field.name())
+                .ok_or_else(|| Error::fault(format!("the rows lack the column {}", field.name())))?;
+            types::stored(&values, field.data_type()).or_fault("the rows do not fit the table")
+        };
+        let columns = self.output.schema.fields().iter().map(stored).collect::<Result<_>>()?;
+        let rows =
+            RecordBatch::try_new(self.output.schema.clone(), columns).or_fault("the rows do not fit the table")?;
         self.rows += rows.num_rows() as u64;
         let groups = self.partitioner.group(&rows)?;
         self.sorter.add(rows, groups, &mut |key, rows, is_last| self.output.write(key, rows, is_last))
+    }
+
+    pub(crate) fn write_some(&mut self, batch: &RecordBatch, wanted: BooleanBuffer) -> Result<()> {
+        self.write_stored(&filter_record_batch(batch, &wanted.into()).or_fault("cannot choose rows")?)
+    }
+
+    /// `choose` is given each batch, the place of its first row in the file, and its length.
+    pub(crate) fn copy(
+        &mut self,
+        file: &Stored,
+        choose: impl Fn(&RecordBatch, usize, usize) -> Result<BooleanBuffer>,
+    ) -> Result<()> {
+        let mut first = 0;
+        self.output.table.read(file, |batch| {
+            first += batch.num_rows();
+            self.write_some(batch, choose(batch, first - batch.num_rows(), batch.num_rows())?)
+        })
+    }
+
+    /// For a writer that has no limit on partitions.
+    pub fn done(self) -> Result<Written> {
+        self.finish()?.ok_or_else(|| Error::fault("the rows fall into too many partitions"))
     }
 
     /// `None` if the rows touch too many partitions.
@@ -115,30 +166,6 @@ impl<'a> DataWriter<'a> {
     fn has_too_many_partitions(&self) -> bool {
         self.sorter.partitions() as u64 > self.most_partitions
     }
-
-    fn with_origin(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let (first, count) = (self.rows.cast_signed() + 1, batch.num_rows());
-        let column = |name: &str| -> Result<ArrayRef> {
-            Ok(match name {
-                DELIVERY_COLUMN => Arc::new(StringArray::new_repeated(&self.delivery, count)),
-                RECORD_COLUMN => Arc::new(Int64Array::from_iter_values(first..first + count as i64)),
-                own => batch
-                    .column_by_name(own)
-                    .cloned()
-                    .ok_or_else(|| Error::fault(format!("the rows lack the column {own}")))?,
-            })
-        };
-        let columns = self
-            .output
-            .schema
-            .fields()
-            .iter()
-            .map(|field| {
-                types::stored(&column(field.name())?, field.data_type()).or_fault("the rows do not fit the table")
-            })
-            .collect::<Result<_>>()?;
-        RecordBatch::try_new(self.output.schema.clone(), columns).or_fault("the rows do not fit the table")
-    }
 }
 
 impl Output<'_> {
@@ -146,7 +173,7 @@ impl Output<'_> {
     fn write(&mut self, key: &Struct, rows: &[RecordBatch], is_last: bool) -> Result<()> {
         let mut file = match self.open_files.remove(key) {
             Some(file) => file,
-            None if rows.is_empty() => return Ok(()),
+            None if rows.iter().all(|batch| batch.num_rows() == 0) => return Ok(()),
             None => self.start()?,
         };
         let failed = format!("cannot write {}", file.name);
@@ -169,7 +196,7 @@ impl Output<'_> {
 
     /// The path does not spell the partition, because partition values are cell values.
     fn start(&mut self) -> Result<OpenFile> {
-        let name = format!("data/{}/{:05}.parquet", self.written.folder, self.started_files);
+        let name = format!("data/{}/{}{:05}.parquet", self.written.folder, self.prefix, self.started_files);
         self.started_files += 1;
         let path = self.table.path(&name);
         durable::create_folder(durable::parent(&path))?;
@@ -198,7 +225,7 @@ impl Output<'_> {
         let fields = self.table.metadata.current_schema().as_struct().fields();
         // Iceberg keeps statistics for leaves, and needs none.
         let columns = || fields.iter().zip(&file.statistics).filter(|(field, _)| field.field_type.is_primitive());
-        let open_columns = || columns().filter(|(field, _)| !self.classified.contains(&field.name));
+        let open_columns = || columns().filter(|(field, _)| !self.classified.contains_key(&field.name));
         let bounds = |bound: fn(&Statistics, &_) -> Option<_>| {
             open_columns()
                 .filter_map(|(field, statistics)| {
@@ -227,7 +254,11 @@ impl Output<'_> {
             .lower_bounds(bounds(Statistics::lower))
             .upper_bounds(bounds(Statistics::upper))
             .build();
-        self.written.files.push(data_file.or_fault("cannot describe a data file")?);
+        self.written.files.push(Stored {
+            file: data_file.or_fault("cannot describe a data file")?,
+            form: self.form.clone(),
+            since: None,
+        });
         self.written.digests.push(digest);
         Ok(())
     }

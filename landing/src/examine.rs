@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use icelock_lakehouse::Edit;
 use icelock_ledger::{ContractRef, ImportDossier, Inspected, Request, RequestId, Search, SecondScanner, Waived};
-use icelock_trust::{Check, Finding, Report, Result, random_hex};
+use icelock_trust::{Check, Finding, Report, Result, TABLE_SUFFIX, random_hex};
 use icelock_validators::{Inspector, Labelling, RuleSet};
 
 use crate::Landing;
 use crate::admission::{Admission, Admitted, Authenticated, HOLDING};
-use crate::content::Content;
+use crate::content::{Content, Passed};
 use crate::profile::Profiler;
 use crate::publish::StagedFiles;
 use crate::seal::{Gathered, Sealed};
@@ -89,7 +90,7 @@ impl Landing<'_> {
     ) -> Result<Verdict> {
         let (id, feed) = (request.id, admitted.feed());
         let plan = self.feeds.plan(&feed.name)?;
-        let table = self.lakehouse.find_or_draft(&plan.table, &plan.design)?;
+        let table = self.lakehouse.find_or_draft(&plan.table, self.feeds.design(&plan.table)?)?;
         let staged = StagedFiles { table: plan.table.clone(), folder: format!("{id}-{}", random_hex::<8>()?) };
         self.ledger.write(|transaction| transaction.intend(id, &staged))?;
 
@@ -103,7 +104,7 @@ impl Landing<'_> {
         };
         let content = Content {
             contract: &plan.contract,
-            design: &plan.design,
+            mode: feed.mode,
             table: &table,
             referenced: Some(&self.referenced(plan)?),
             delivery: &id.to_string(),
@@ -120,8 +121,11 @@ impl Landing<'_> {
             sql: &|| self.sql(),
         };
         let (mut report, mut profiler) = (Report::default(), Profiler::new(&plan.contract));
-        let outcome = content
-            .check(&sealed.with_waivers(&case.import.waivers), stated_rows, &mut report, |batch| profiler.add(batch))?;
+        let (files, observe) = (sealed.with_waivers(&case.import.waivers), |batch: &_| profiler.add(batch));
+        let outcome = match files.iter().any(|file| file.name.ends_with(TABLE_SUFFIX)) {
+            true => content.check_table(&files, &mut report, observe)?,
+            false => content.check(&files, stated_rows, &mut report, observe)?,
+        };
         let contract = &plan.contract;
         case.report.extend(report);
         case.inspected = Some(Inspected {
@@ -139,12 +143,19 @@ impl Landing<'_> {
             object: contract.object.clone(),
             digest: contract.source.digest,
         });
-        match outcome.checked {
-            Some(checked) => {
-                case.rows_described = Some((profiler.finish(), outcome.landmarks));
-                self.lakehouse.stage(&table, id, checked.written()).map(|staging| Verdict::Staged(staging.into()))
+        let Some(checked) = outcome.checked else { return Ok(Verdict::Quarantined) };
+        case.rows_described = Some((profiler.finish(), outcome.landmarks));
+        let staging = match checked.into_inner() {
+            Passed::Rows(written, None) => self.lakehouse.stage(&table, id, &written, &Edit::append(&written))?,
+            Passed::Rows(written, Some(correction)) => {
+                self.weigh(request, &correction, case)?;
+                self.lakehouse.stage(&table, id, &written, &correction.edit)?
             }
-            None => Ok(Verdict::Quarantined),
-        }
+            Passed::Table { site, staging } => {
+                case.import.transferred_from = Some(site);
+                *staging
+            }
+        };
+        Ok(Verdict::Staged(staging.into()))
     }
 }

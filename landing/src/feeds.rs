@@ -2,8 +2,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use icelock_contracts::{Column, ColumnType, Contract, Relationship};
-use icelock_lakehouse::Design;
-use icelock_site::{Feed, Site, TableName};
+use icelock_lakehouse::{Design, Labels};
+use icelock_ledger::{Action, Commit, State};
+use icelock_site::{Feed, Mode, Site, TableName};
 use icelock_trust::{Error, Label, Result, text};
 
 use crate::Landing;
@@ -16,6 +17,8 @@ pub struct Feeds {
     pub classified: BTreeMap<TableName, BTreeMap<String, Label>>,
     /// For each table, its design, and the longest that one of its feeds may take between deliveries.
     pub designs: BTreeMap<TableName, (Design, Option<Duration>)>,
+    /// As they are written. All the above still has any higher label of the table itself, until a change lowers that.
+    pub wanted: BTreeMap<TableName, (Design, Labels)>,
 }
 
 pub(crate) struct FeedPlan {
@@ -27,18 +30,49 @@ pub(crate) struct FeedPlan {
 }
 
 impl Feeds {
-    pub fn load(site: &Site) -> Result<Self> {
-        let mut feeds = Self { plans: BTreeMap::new(), classified: BTreeMap::new(), designs: BTreeMap::new() };
+    /// `last` has each table's last commit. A feed whose label is lower than its table's gets that one.
+    pub fn load(site: &mut Site, last: &BTreeMap<TableName, Commit>) -> Result<Self> {
+        let mut feeds = Self {
+            plans: BTreeMap::new(),
+            classified: BTreeMap::new(),
+            designs: BTreeMap::new(),
+            wanted: BTreeMap::new(),
+        };
+        let (mut contracts, mut written) = (Vec::new(), BTreeMap::new());
         for feed in site.feeds.values() {
             let contract = Contract::parse(&feed.contract, feed.object.as_deref())?;
             require_label_column(feed, &contract)?;
-            let labels = feeds.classified.entry(feed.table.clone()).or_default();
-            for (column, label) in contract.classified(&site.labels)? {
-                labels.entry(column).and_modify(|highest| *highest = highest.join(&label)).or_insert(label);
+            if feed.mode == Mode::Upsert && contract.primary_key.is_empty() {
+                return Err(Error::invalid(format!(
+                    "icelock.toml: the feed {} upserts, and {} has no primary key",
+                    feed.name, feed.contract.name
+                ))
+                .hint("mark the key's columns with `primaryKey: true`"));
             }
-            let design = Design::of_feed(feed, &contract, &site.labels)?;
+            let labels = written
+                .entry(feed.table.clone())
+                .or_insert(Labels { table: feed.label.clone(), columns: BTreeMap::new() });
+            raise(labels, contract.classified(&site.labels)?);
+            contracts.push(contract);
+        }
+        for (feed, contract) in site.feeds.values_mut().zip(contracts) {
+            let (wanted, mut labels) = (&written[&feed.table], written[&feed.table].clone());
+            if let Some(last) = last.get(&feed.table) {
+                labels.table = labels.table.join(&site.labels.highest([&last.label]));
+                raise(
+                    &mut labels,
+                    last.classified.iter().map(|(column, label)| (column.clone(), site.labels.highest([label]))),
+                );
+            }
+            let as_written = Design::of_feed(feed, &contract, wanted)?;
+            feeds.wanted.entry(feed.table.clone()).or_insert((as_written, wanted.clone()));
+
+            let design = Design::of_feed(feed, &contract, &labels)
+                .map_err(|error| error.hint("have the column's classification lowered first, then use it so"))?;
             let (_, frequency) = feeds.designs.entry(feed.table.clone()).or_insert((design.clone(), None));
             *frequency = contract.frequency.max(*frequency);
+            feed.label = labels.table;
+            feeds.classified.insert(feed.table.clone(), labels.columns);
             feeds.plans.insert(
                 feed.name.clone(),
                 FeedPlan { table: feed.table.clone(), contract, design, targets: Vec::new() },
@@ -57,6 +91,20 @@ impl Feeds {
 
     pub fn frequency(&self, feed: &str) -> Option<Duration> {
         self.plans.get(feed)?.contract.frequency
+    }
+
+    /// The design of the table that they all fill, unless two feeds call for different ones.
+    pub fn design(&self, table: &TableName) -> Result<&Design> {
+        let undeclared =
+            || Error::invalid(format!("no feed fills {table}")).hint("declare its feed again in icelock.toml");
+        let (design, _) = self.designs.get(table).ok_or_else(undeclared)?;
+        match self.plans.iter().find(|(_, plan)| plan.table == *table && !plan.design.agrees_with(design)) {
+            Some((feed, _)) => {
+                Err(Error::invalid(format!("the feed {feed} no longer matches the other feeds of {table}"))
+                    .hint("give them all the same columns and partition_by"))
+            }
+            None => Ok(design),
+        }
     }
 
     pub(crate) fn plan(&self, feed: &str) -> Result<&FeedPlan> {
@@ -88,7 +136,9 @@ impl Feeds {
                 .hint("declare a feed for that object, or write namespace.table.column")
             })?;
         // Whether a row passes tells its sender whether the other table has that key.
-        if site.feeds_of(&target.table).any(|other| !feed.label.covers(&other.label)) {
+        let [own_label, their_label] = [&feed.table, &target.table].map(|table| &self.wanted[table].1.table);
+        if !own_label.covers(their_label) || site.feeds_of(&target.table).any(|other| !feed.label.covers(&other.label))
+        {
             return Err(Error::invalid(format!(
                 "the label of the feed {} does not cover that of {}, which it refers to",
                 feed.name, target.table
@@ -117,6 +167,12 @@ impl Feeds {
     }
 }
 
+fn raise(labels: &mut Labels, columns: impl IntoIterator<Item = (String, Label)>) {
+    for (column, label) in columns {
+        labels.columns.entry(column).and_modify(|highest| *highest = highest.join(&label)).or_insert(label);
+    }
+}
+
 fn require_label_column(feed: &Feed, contract: &Contract) -> Result<()> {
     match &feed.label_column {
         Some(name) if contract.column(name).is_none_or(|column| column.kind != ColumnType::String) => {
@@ -137,11 +193,32 @@ impl Landing<'_> {
         plan.targets.iter().map(load).collect()
     }
 
+    /// Why a table cannot take its feeds' deliveries yet. Staging never changes a schema, because all branches share it.
+    pub(crate) fn awaited(&self, name: &TableName) -> Result<Option<String>> {
+        let design = self.feeds.design(name)?;
+        if design.evolution(&self.lakehouse.find_or_draft(name, design)?)?.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(match self.ledger.read()?.changes(Action::Alter, Some(name))?.pop() {
+            Some(change) if change.is_open() => {
+                format!("waiting for {}, which changes {name} to match its feed", change.id)
+            }
+            Some(change) if change.state == State::Rejected => format!(
+                "waiting for the contract and partition_by to match {name} again, since {} was rejected",
+                change.id
+            ),
+            _ => format!("waiting for {name} to be changed to match its feed"),
+        }))
+    }
+
     /// Finds now what would otherwise hold up the next delivery: a rule's SQL that cannot run,
-    /// or a contract that no longer matches its table.
+    /// or a contract that no change could bring its table to.
     pub fn rehearse(&self) -> Result<()> {
         for plan in self.feeds.plans.values() {
-            let table = self.lakehouse.find_or_draft(&plan.table, &plan.design)?;
+            let design = self.feeds.design(&plan.table)?;
+            let table = self.lakehouse.find_or_draft(&plan.table, design)?;
+            let evolution = design.evolution(&table)?;
+            let table = if evolution.points.is_empty() { table } else { evolution.applied_to(&table)? };
             require_sound_queries(&plan.contract, &table, &|| self.sql())?;
         }
         Ok(())

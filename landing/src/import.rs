@@ -170,22 +170,43 @@ impl<'a> Landing<'a> {
         let _ours = self.site.layout.lock(&request.id.to_string())?;
         let (before, View { folder, is_final, unlisted }) = (arrival.clone(), view);
         arrival.came_in(delivery.archive.as_ref());
-        let judged =
-            self.gather(&delivery.authenticated, folder, arrival, is_final).and_then(|gathering| match gathering {
-                Gathering::Waiting(reason) if *arrival == before && request.blocked_on.as_ref() == Some(&reason) => {
-                    Ok(false)
+        let gathered = self.gather(&delivery.authenticated, folder, arrival, is_final).and_then(|gathering| {
+            match (gathering, &request.table) {
+                // Only once the vault has the files, since media may be gone by the next pass.
+                (Gathering::Done(gathered), Some(table)) => {
+                    if *arrival != before {
+                        self.ledger.write(|transaction| transaction.intend(request.id, arrival))?;
+                    }
+                    Ok(self.awaited(table)?.map_or(Gathering::Done(gathered), Gathering::Waiting))
                 }
-                Gathering::Waiting(reason) => self.ledger.write(|transaction| {
-                    transaction.intend(request.id, arrival)?;
-                    transaction.block(request.id, &reason).map(|()| false)
-                }),
-                Gathering::Done(gathered) => {
+                (other, _) => Ok(other),
+            }
+        });
+        let judged = gathered.and_then(|gathering| match gathering {
+            Gathering::Waiting(reason) if *arrival == before && request.blocked_on.as_ref() == Some(&reason) => {
+                Ok(false)
+            }
+            Gathering::Waiting(reason) => self.ledger.write(|transaction| {
+                transaction.intend(request.id, arrival)?;
+                transaction.block(request.id, &reason).map(|()| false)
+            }),
+            Gathering::Done(gathered) => {
+                if request.table.is_none() {
                     self.ledger.write(|transaction| transaction.intend(request.id, arrival))?;
-                    self.discard_staged(request.id)?;
-                    let (case, verdict) = self.examine(request, &delivery.authenticated, gathered, unlisted, rules)?;
-                    self.ledger.write(|transaction| self.record(transaction, request, case, verdict)).map(|()| true)
                 }
-            });
+                self.discard_staged(request.id)?;
+                let (case, verdict) = self.examine(request, &delivery.authenticated, gathered, unlisted, rules)?;
+                let original =
+                    if let Verdict::Duplicate(of) = verdict { Some(self.ledger.read()?.request(of)?) } else { None };
+                let files = Vec::from_iter(case.import.files.iter().map(|file| file.digest));
+                self.ledger.write(|transaction| self.record(transaction, request, case, verdict))?;
+                // A spill that is sent again must not come back into the vault.
+                original
+                    .filter(|original| original.state == State::Purged)
+                    .map_or(Ok(()), |_| self.erase_originals(request, files))
+                    .map(|()| true)
+            }
+        });
         let discarded = self.discard_staged(request.id);
         self.ledger.explaining(request.id, judged.and_then(|judged| discarded.map(|()| judged)))
     }

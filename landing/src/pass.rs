@@ -54,6 +54,7 @@ impl<'a> Landing<'a> {
     /// Requests for which `is_resting` holds are left for a later pass, so that a fault is not retried at full speed.
     pub fn pass(&self, origin: Origin<'_>, rules: &RuleSet, is_resting: impl Fn(RequestId) -> bool) -> Result<Pass> {
         let _intake = self.site.layout.lock("intake")?;
+        self.finish_erasing()?;
         let media = match origin {
             Origin::Inbox => None,
             Origin::Media(path, _) => Some(fs_err::canonicalize(path).or_invalid("cannot read the media")?),

@@ -23,6 +23,11 @@ impl Landing<'_> {
             ))
             .hint("`icelock list --kind import --state quarantined` lists those"));
         };
+        if let Some(purge) = request.concealed_by {
+            return Err(
+                Error::refused(format!("{purge} asks to purge {id}")).hint(format!("have {purge} decided first"))
+            );
+        }
         let findings = self.ledger.read()?.dossier(&request)?.findings;
         if self
             .ledger

@@ -14,6 +14,7 @@ impl Landing<'_> {
         let mut files = Vec::new();
         for file in &import.files {
             let path = self.vault.path(&file.digest);
+
             if Digest::of_file(&path, &self.monitor.task("verifying the vault", file.bytes))? != file.digest {
                 let finding = Finding::error(Check::Scan, "the vault's copy was altered, so it cannot be scanned");
                 return Ok(vec![finding.in_file(&file.name).hint("run `icelock audit verify`")]);
@@ -36,8 +37,9 @@ impl Landing<'_> {
         let scratch = self.site.layout.scratch();
         let inspector =
             Inspector { rules: Some(rules), ..Inspector::plain(&self.site.inspection, &scratch, self.monitor) };
-        let mut findings =
-            inspector.inspect(&files, Some(&self.approved_contract(&dossier)?), |_| Ok(()))?.report.findings;
+        let contract = self.approved_contract(&dossier)?;
+        let contract = if import.transferred_from.is_some() { contract.for_stored_rows() } else { contract };
+        let mut findings = inspector.inspect(&files, Some(&contract), |_| Ok(()))?.report.findings;
         // Whatever else stopped the inspection has left part of it unscanned, so that is kept too.
         findings.retain(|finding| {
             finding.is_error() || (finding.check == Check::Scan && !finding.problem.starts_with("waived"))

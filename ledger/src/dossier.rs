@@ -5,7 +5,7 @@ use icelock_trust::{CheckRecord, Digest, FileDigest, word_enum};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{RequestId, Waived};
+use crate::{ChangeDossier, Effect, RequestId, Waived};
 
 /// Everything that a reviewer vouches for. Its salted digest is the request's digest.
 /// It holds no cell values; the annexes that do are named by their own salted digests.
@@ -29,6 +29,7 @@ pub struct Dossier {
 pub enum Subject {
     Import(Box<ImportDossier>),
     Export(Box<ExportDossier>),
+    Change(Box<ChangeDossier>),
 }
 
 /// By what, and how, content was inspected.
@@ -64,7 +65,12 @@ pub struct ImportDossier {
     pub profile: Option<Digest>,
     /// An annex that tells which file and line each record came from.
     pub landmarks: Option<Digest>,
-    /// The effect: these rows are appended.
+    /// Of a correction. Without one, the rows are appended.
+    pub effect: Option<Effect>,
+    /// An annex with samples of the rows that a correction adds, changes and removes, and a digest of all of them.
+    pub difference: Option<Digest>,
+    /// Set if it is a whole table, to the name of the site that it comes from.
+    pub transferred_from: Option<String>,
     pub staging: Option<Staging>,
 }
 
@@ -80,7 +86,8 @@ pub struct ContractRef {
 /// A delivery's rows on their branch. File names are relative to the table's location.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Staging {
-    pub branch: String,
+    /// `None` for a whole table, which is in no catalog until it is approved.
+    pub branch: Option<String>,
     pub snapshot: i64,
     /// Main's snapshot when the delivery was checked against it.
     pub base: Option<i64>,
@@ -89,8 +96,18 @@ pub struct Staging {
     /// Of the table's identity, schema and partitioning.
     pub shape: Digest,
     pub manifest_list: FileDigest,
+    /// The manifest that lists `data_files`, or a whole table's metadata.
     pub manifest: FileDigest,
+    /// The delivery's rows.
     pub data_files: Vec<FileDigest>,
+    /// Whatever else its snapshot reads, and was written for it.
+    pub other_files: Vec<FileDigest>,
+}
+
+impl Staging {
+    pub fn files(&self) -> impl Iterator<Item = &FileDigest> {
+        self.data_files.iter().chain([&self.manifest, &self.manifest_list]).chain(&self.other_files)
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -118,12 +135,14 @@ pub struct ExportDossier {
     pub told: Option<Digest>,
     /// An annex with the names and bytes of a document's further CSV files.
     pub more: Option<Digest>,
+    /// A whole table's history and then its data files, as the vault keeps them.
+    pub table_files: Vec<FileDigest>,
     /// An annex with the cells that were left out, for the reviewers.
     pub withheld: Option<Digest>,
 }
 
 word_enum! {
-    DocumentKind { Receipt = "receipt", AuditReport = "audit_report" }
+    DocumentKind { Receipt = "receipt", AuditReport = "audit_report", Table = "table" }
 }
 
 impl ExportDossier {
@@ -144,6 +163,7 @@ impl ExportDossier {
             query: none,
             content: none,
             more: None,
+            table_files: Vec::new(),
             withheld: None,
         }
     }
@@ -153,14 +173,21 @@ impl Dossier {
     pub fn import(&self) -> Option<&ImportDossier> {
         match &self.subject {
             Subject::Import(import) => Some(import),
-            Subject::Export(_) => None,
+            _ => None,
         }
     }
 
     pub fn export(&self) -> Option<&ExportDossier> {
         match &self.subject {
             Subject::Export(export) => Some(export),
-            Subject::Import(_) => None,
+            _ => None,
+        }
+    }
+
+    pub fn change(&self) -> Option<&ChangeDossier> {
+        match &self.subject {
+            Subject::Change(change) => Some(change),
+            _ => None,
         }
     }
 
@@ -170,7 +197,8 @@ impl Dossier {
 
     pub(crate) fn annexes(&self) -> Vec<Digest> {
         let named = match &self.subject {
-            Subject::Import(import) => vec![import.profile, import.landmarks],
+            Subject::Import(import) => vec![import.profile, import.landmarks, import.difference],
+            Subject::Change(change) => vec![change.reason],
             Subject::Export(export) => vec![
                 Some(export.query),
                 Some(export.content),

@@ -1,12 +1,14 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
 use icelock_site::TableName;
-use icelock_trust::{Check, Digest, FileDigest, PublicKey};
+use icelock_trust::{Check, Digest, FileDigest, PublicKey, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Decision, Policy, Request, RequestId, SignIn, Staging, Waiver};
+use crate::{
+    Action, Commit, Decision, Elsewhere, Erasure, Policy, Request, RequestId, SignIn, Staging, Waiver, folder_of,
+};
 
 pub(crate) const ENTRY_FORMAT: i64 = 1;
 
@@ -32,6 +34,9 @@ pub struct Entry {
     pub table: Option<TableName>,
     pub snapshot: Option<i64>,
     pub metrics: Vec<String>,
+    /// Set if the table changed with this event.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<Box<Commit>>,
     #[serde(flatten)]
     pub event: Event,
 }
@@ -47,6 +52,8 @@ pub enum Event {
         site: String,
         digest: Digest,
         files: Vec<FileDigest>,
+        /// Set while those files await review: the version before, beyond which this one grants nothing.
+        limited_by: Option<Digest>,
         #[serde(flatten)]
         policy: Policy,
     },
@@ -64,6 +71,15 @@ pub enum Event {
     Requested {
         key: Option<PublicKey>,
         destination: String,
+        label: String,
+        /// Set for a whole table.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_raw: bool,
+    },
+    /// Opens a change.
+    Proposed {
+        key: Option<PublicKey>,
+        action: Action,
         label: String,
     },
     Staged {
@@ -95,7 +111,7 @@ pub enum Event {
         approvers: Vec<String>,
     },
     Rejected,
-    /// By whoever asked for it.
+    /// By whoever asked for it, or by icelock once it has been overtaken.
     Withdrawn,
     /// No one decided in time.
     Expired,
@@ -105,12 +121,57 @@ pub enum Event {
     },
     /// Back before the reviewers, unchanged.
     Reopened,
-    Published {
-        parent: Option<i64>,
-        /// Of the snapshot's time, summary and so on in the table's metadata.
-        record: Digest,
-        /// The Iceberg manifest list and manifest that this snapshot added.
-        files: Vec<FileDigest>,
+    Published,
+    Retracted {
+        by: RequestId,
+    },
+    /// Its values are shown to no one while a purge awaits review.
+    Concealed {
+        by: RequestId,
+    },
+    Revealed {
+        by: RequestId,
+    },
+    Purged {
+        by: RequestId,
+    },
+    Erased(Erasure),
+    /// A purge has taken rows out of the table's snapshots.
+    Cleansed {
+        /// Each snapshot that is still needed, and the one without those rows that stands for it.
+        replaced: Vec<[i64; 2]>,
+    },
+    /// What a retraction or a purge leaves for people to see to.
+    Listed(Elsewhere),
+    Held {
+        name: String,
+        /// An annex.
+        reason: Option<Digest>,
+    },
+    /// A table's descriptions and properties followed the configuration, or a label was raised.
+    Described,
+    Maintained(Maintained),
+    /// A restored table's metadata was written anew for its new place.
+    Relocated,
+    BackedUp {
+        path: String,
+    },
+    /// The ledger goes on from a backup. Whatever the original recorded after that is forgotten.
+    Restored {
+        path: String,
+    },
+    /// Exports may go on after a restore.
+    Reconciled {
+        /// An annex with the administrator's reason for accepting that releases may be forgotten.
+        accepted: Option<Digest>,
+        /// The number of each destination's last release, of those that were found.
+        sequences: BTreeMap<String, u64>,
+    },
+    /// A release that a restored ledger had forgotten.
+    Recalled {
+        name: String,
+        /// An annex with its cells, for the memory.
+        told: Digest,
     },
     /// The intent to release: from here on the release has its name.
     Numbered {
@@ -164,6 +225,41 @@ pub enum Event {
     },
 }
 
+/// What maintenance did, or would do.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Maintained {
+    pub compacted_files: usize,
+    pub compacted_into: usize,
+    /// They were read back, and found to be the same.
+    pub compacted_rows: u64,
+    pub merged_manifests: usize,
+    pub ended_holds: Vec<String>,
+    pub expired_snapshots: usize,
+    pub deleted_files: usize,
+    pub deleted_bytes: u64,
+    pub deleted_originals: usize,
+}
+
+impl std::fmt::Display for Maintained {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let parts = [
+            (self.compacted_files, "small file", format!("compacted into {}", self.compacted_into)),
+            (self.merged_manifests, "manifest", "merged".to_owned()),
+            (self.ended_holds.len(), "hold", "ended".to_owned()),
+            (self.expired_snapshots, "snapshot", "expired".to_owned()),
+            (
+                self.deleted_files,
+                "unreachable file",
+                format!("deleted ({})", text::counted(self.deleted_bytes, "byte")),
+            ),
+            (self.deleted_originals, "original", "deleted from the vault".to_owned()),
+        ];
+        let done = parts.iter().filter(|(count, ..)| *count > 0);
+        let done = text::list(done.map(|(count, noun, what)| format!("{} {what}", text::counted(*count, noun))));
+        f.write_str(if done.is_empty() { "nothing to do" } else { &done })
+    }
+}
+
 /// A disk or a tape, as the person who read it in described it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Media {
@@ -181,7 +277,16 @@ impl std::fmt::Display for Media {
 
 impl Entry {
     pub fn new(event: Event) -> Self {
-        Self { request: None, actor: None, feed: None, table: None, snapshot: None, metrics: Vec::new(), event }
+        Self {
+            request: None,
+            actor: None,
+            feed: None,
+            table: None,
+            snapshot: None,
+            metrics: Vec::new(),
+            commit: None,
+            event,
+        }
     }
 
     /// An entry that the searches for a request's feed, table and metrics find.
@@ -194,6 +299,16 @@ impl Entry {
             metrics: request.metrics.clone(),
             ..Self::new(event)
         }
+    }
+
+    pub fn on(table: &TableName, event: Event) -> Self {
+        Self { table: Some(table.clone()), ..Self::new(event) }
+    }
+
+    /// The files in its table's location that it gives a digest for.
+    pub fn table_files(&self) -> impl Iterator<Item = &FileDigest> {
+        let staging = if let Event::Staged { staging, .. } = &self.event { Some(staging) } else { None };
+        staging.into_iter().flat_map(Staging::files).chain(self.commit.iter().flat_map(|commit| &commit.files))
     }
 
     pub fn by(mut self, actor: &str) -> Self {
@@ -217,8 +332,16 @@ impl Entry {
         if let Event::SignedIn { once: Some(once), .. } = &self.event {
             terms.insert(term("once", once));
         }
-        if let Event::Staged { files, .. } = &self.event {
-            terms.extend(files.iter().map(|file| term("file", file.digest)));
+        terms.extend(self.event.delivered().iter().map(|file| term("file", file.digest)));
+        if let Some(table) = &self.table {
+            let folders = self.table_files().filter_map(|file| folder_of(&file.name));
+            terms.extend(folders.map(|folder| term("folder", format_args!("{table} {folder}"))));
+            if let Some(commit) = &self.commit {
+                terms.extend(
+                    [term("commit", table)].into_iter().chain((!commit.holds.is_empty()).then(|| term("hold", table))),
+                );
+                terms.extend(commit.made.iter().map(|made| term("made", format_args!("{table} {}", made.snapshot))));
+            }
         }
         terms.extend(self.metrics.iter().map(|metric| term("metric", metric)));
         terms
@@ -253,11 +376,47 @@ impl Event {
             Self::Rescanned { .. } => "rescanned",
             Self::Lapsed { .. } => "lapsed",
             Self::Reopened => "reopened",
-            Self::Published { .. } => "published",
+            Self::Published => "published",
+            Self::Proposed { .. } => "proposed",
+            Self::Retracted { .. } => "retracted",
+            Self::Concealed { .. } => "concealed",
+            Self::Revealed { .. } => "revealed",
+            Self::Purged { .. } => "purged",
+            Self::Erased(_) => "erased",
+            Self::Cleansed { .. } => "cleansed",
+            Self::Listed(_) => "listed",
+            Self::Held { .. } => "held",
+            Self::Described => "described",
+            Self::Maintained(_) => "maintained",
+            Self::Relocated => "relocated",
+            Self::BackedUp { .. } => "backed_up",
+            Self::Restored { .. } => "restored",
+            Self::Reconciled { .. } => "reconciled",
+            Self::Recalled { .. } => "recalled",
+
             Self::Numbered { .. } => "numbered",
             Self::Released { .. } => "released",
             Self::Denied { .. } => "denied",
             Self::SetAside { .. } => "set_aside",
+        }
+    }
+
+    /// The delivered files that a verdict names.
+    pub fn delivered(&self) -> &[FileDigest] {
+        match self {
+            Self::Staged { files, .. } | Self::Quarantined { files, .. } | Self::Duplicate { files, .. } => files,
+            _ => &[],
+        }
+    }
+
+    /// The dossier that a verdict names.
+    pub fn dossier(&self) -> Option<Digest> {
+        match self {
+            Self::Staged { digest, .. }
+            | Self::Frozen { digest }
+            | Self::Quarantined { digest, .. }
+            | Self::Duplicate { digest, .. } => Some(*digest),
+            _ => None,
         }
     }
 

@@ -2,10 +2,13 @@
 //!
 //! The log is the truth: a request is what its entries add up to, and [`Ledger::verify`] adds them up again.
 
+mod change;
 mod checkpoint;
+mod commit;
 mod decision;
 mod dossier;
 mod entry;
+mod erase;
 mod merkle;
 mod policy;
 mod proof;
@@ -18,12 +21,15 @@ mod verify;
 mod waiver;
 mod write;
 
+pub use change::{Action, ChangeDossier, Effect, Elsewhere, Point};
 pub use checkpoint::Checkpoint;
+pub use commit::{Commit, Hold, Made, folder_of};
 pub use decision::{Countersigned, Decision, SignIn, Statement, Verdict, reason_digest};
 pub use dossier::{
     ContractRef, DocumentKind, Dossier, ExportDossier, ImportDossier, Inspected, SecondScanner, Staging, Subject,
 };
-pub use entry::{Entry, Event, Media, Recorded};
+pub use entry::{Entry, Event, Maintained, Media, Recorded};
+pub use erase::Erasure;
 pub use policy::{Enrolled, Policy};
 pub use proof::Proved;
 pub use quorum::{Approved, Panel};

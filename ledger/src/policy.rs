@@ -15,6 +15,9 @@ pub struct Policy {
     pub people: BTreeMap<String, Enrolled>,
     pub feeds: BTreeMap<String, Quorum>,
     pub destinations: BTreeMap<String, Quorum>,
+    /// For changes that belong to no feed.
+    pub review: Quorum,
+    pub policy_changes: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -43,6 +46,8 @@ impl Policy {
         Self {
             labels: site.labels.clone(),
             people: people.collect(),
+            review: site.review.quorum.clone(),
+            policy_changes: site.review.policy_changes,
             feeds: site.feeds.values().map(|feed| (feed.name.clone(), feed.quorum.clone())).collect(),
             destinations: site
                 .destinations
@@ -53,8 +58,11 @@ impl Policy {
     }
 
     pub(crate) fn quorum(&self, request: &Request) -> Option<&Quorum> {
-        let of_feed = request.feed.as_ref().and_then(|feed| self.feeds.get(feed));
-        of_feed.or_else(|| self.destinations.get(request.destination.as_ref()?))
+        match (&request.feed, &request.destination) {
+            (Some(feed), _) => self.feeds.get(feed),
+            (_, Some(destination)) => self.destinations.get(destination),
+            _ => request.action.map(|_| &self.review),
+        }
     }
 
     /// Whether this was how the person could sign at that time, and they were a reviewer who was named and cleared.

@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use icelock_site::{Quorum, Site};
 use icelock_trust::{Error, Label, Person, Result, Role, text};
 
-use crate::{Dossier, Entry, Event, Ledger, Request, Search, Session, SignIn, State, Verdict};
+use crate::{Dossier, Entry, Event, Kind, Ledger, Request, Search, Session, SignIn, State, Verdict};
 
 /// Who may decide one request under today's configuration, and who has approved it.
 pub struct Panel<'a> {
@@ -57,6 +57,7 @@ impl<'a> Panel<'a> {
             (_, Some(name)) => {
                 (&site.destinations.get(name).ok_or_else(|| undeclared("destination", name))?.quorum, None)
             }
+            _ if request.action.is_some() => (&site.review.quorum, None),
             _ => return Err(Error::refused(format!("{} belongs to no feed, so no one can decide it", request.id))),
         };
         Ok(Self { site, request, quorum, label_today, approvers: Vec::new() })
@@ -91,7 +92,7 @@ impl<'a> Panel<'a> {
             Err(Error::refused(problem).hint(format!("`icelock show {id}` lists who can approve it")))
         };
         if verdict == Verdict::Approve && self.request.is_by(person) {
-            let did = if self.request.feed.is_some() { "sent" } else { "asked for" };
+            let did = if id.kind == Kind::Import { "sent" } else { "asked for" };
             return refuse(format!("{name} {did} {id}, and no one approves their own request"));
         }
         if !person.was(Role::Reviewer, at) {
@@ -105,6 +106,10 @@ impl<'a> Panel<'a> {
         if !covers_then || self.label_today.is_some_and(|label| !person.clearance.covers(label)) {
             return refuse(format!("the clearance of {name} ({}) does not cover the label of {id}", person.clearance));
         }
+        if let Some(purge) = self.request.concealed_by.filter(|_| verdict == Verdict::Approve) {
+            return Err(Error::refused(format!("{purge} asks to purge {id}, so it cannot be approved"))
+                .hint(format!("decide {purge} first")));
+        }
         if verdict == Verdict::Approve && self.is_by_revoked_key() {
             return Err(Error::refused(format!("the key that signed {id} was revoked, so it cannot be approved"))
                 .hint("reject it, and have it signed anew"));
@@ -116,7 +121,7 @@ impl<'a> Panel<'a> {
     }
 
     pub fn needed(&self) -> u32 {
-        self.quorum.approvals
+        self.request.approvals_under(self.quorum)
     }
 
     pub fn approvers(&self) -> &[String] {

@@ -3,14 +3,15 @@ use std::collections::BTreeSet;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::{DateTime, Utc};
-use icelock_trust::{Digest, Error, Result, Salt, refuse_newer, text};
+use icelock_site::TableName;
+use icelock_trust::{Digest, Error, Result, refuse_newer, text};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::entry::{ENTRY_FORMAT, term};
 use crate::store::{Argument, damaged, from_json};
 use crate::write::sealed;
-use crate::{Dossier, Kind, Recorded, Request, RequestId, Session, State};
+use crate::{Action, Dossier, Kind, Recorded, Request, RequestId, Session, State};
 
 /// Selects the requests that match every field that is set.
 #[derive(Debug, Clone, Default)]
@@ -42,10 +43,12 @@ pub struct Search {
     pub since: Option<DateTime<Utc>>,
     /// Excluded.
     pub until: Option<DateTime<Utc>>,
-    /// A file of a delivery that was staged.
+    /// A file of a delivery that was judged.
     pub file: Option<Digest>,
     /// A link or a challenge that was used to sign in.
     pub once: Option<Digest>,
+    /// One of the index's own terms.
+    pub term: Option<String>,
     /// Only entries before this position.
     pub before: Option<u64>,
     /// Only so many, the newest.
@@ -131,6 +134,7 @@ impl Session<'_> {
     pub fn search(&mut self, search: &Search) -> Result<Vec<Recorded>> {
         let terms = [
             search.request.map(|id| term("request", id)),
+            search.term.clone(),
             search.file.map(|file| term("file", file)),
             search.snapshot.map(|snapshot| term("snapshot", snapshot)),
             search.metric.as_ref().map(|metric| term("metric", metric)),
@@ -208,12 +212,35 @@ impl Session<'_> {
 
     /// Its salt and its exact JSON.
     pub fn annex_text(&mut self, digest: &Digest) -> Result<(String, String)> {
-        let sql = "SELECT salt, body FROM annexes WHERE digest = $1";
-        match self.rows::<(String, String)>(sql, vec![Argument::text(digest)])?.pop() {
-            Some((salt, body)) if Salt(salt.clone()).digest(&body) == *digest => Ok((salt, body)),
-            Some(_) => Err(damaged(format_args!("the annex {} no longer has its digest", digest.short()))),
-            None => Err(damaged(format_args!("the annex {} is missing", digest.short()))),
-        }
+        self.kept_text(digest)?.ok_or_else(|| {
+            Error::refused("that was erased by a purge").hint("`icelock list --kind change` lists the purges")
+        })
+    }
+
+    /// The newest entry of an event.
+    pub fn last(&mut self, event: &str) -> Result<Option<Recorded>> {
+        Ok(self.search(&Search { event: Some(event.to_owned()), limit: Some(1), ..Search::default() })?.pop())
+    }
+
+    /// Every entry of an event, about one table if that is given.
+    pub fn all(&mut self, event: &str, table: Option<&TableName>) -> Result<Vec<Recorded>> {
+        self.search(&Search {
+            event: Some(event.to_owned()),
+            table: table.map(TableName::to_string),
+            ..Search::default()
+        })
+    }
+
+    /// The changes of one sort, to one table or to none, oldest first.
+    pub fn changes(&mut self, action: Action, table: Option<&TableName>) -> Result<Vec<Request>> {
+        let all = self.requests(&RequestFilter { kind: Some(Kind::Change), ..RequestFilter::default() })?;
+        Ok(all.into_iter().filter(|change| change.action == Some(action) && change.table.as_ref() == table).collect())
+    }
+
+    /// Those of one kind that are pending or approved.
+    pub fn awaiting(&mut self, kind: Kind) -> Result<Vec<Request>> {
+        let filter = |state| RequestFilter { kind: Some(kind), state: Some(state), ..RequestFilter::default() };
+        Ok([self.requests(&filter(State::Pending))?, self.requests(&filter(State::Approved))?].concat())
     }
 
     pub fn dossier(&mut self, request: &Request) -> Result<Dossier> {

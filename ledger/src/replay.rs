@@ -41,7 +41,7 @@ impl Replay {
         self.requests.insert(id, request.clone());
         match &entry.event {
             // Approvals were for the digest before this one.
-            Event::Staged { .. } | Event::Frozen { .. } | Event::Published { .. } | Event::Released { .. } => {
+            Event::Staged { .. } | Event::Frozen { .. } | Event::Published | Event::Released { .. } => {
                 drop(self.approvers.remove(&id))
             }
             Event::Decided(decision) => self
@@ -54,7 +54,7 @@ impl Replay {
                     .policies
                     .get(configuration)
                     .and_then(|policy| policy.quorum(&request))
-                    .is_none_or(|quorum| valid < quorum.approvals as usize)
+                    .is_none_or(|quorum| valid < request.approvals_under(quorum) as usize)
                 {
                     return Err(Error::refused(format!(
                         "{id} was approved with only {}",

@@ -2,15 +2,15 @@ use std::fmt;
 use std::str::FromStr;
 
 use chrono::{DateTime, Utc};
-use icelock_site::TableName;
+use icelock_site::{Quorum, TableName};
 use icelock_trust::{Digest, Error, FileDigest, Person, PublicKey, Result, word_enum};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Recorded};
+use crate::{Action, Event, Recorded};
 
 word_enum! {
-    Kind { Import = "import", Export = "export" }
+    Kind { Import = "import", Export = "export", Change = "change" }
 }
 
 word_enum! {
@@ -25,10 +25,12 @@ word_enum! {
         Expired = "expired",
         Published = "published",
         Released = "released",
+        Retracted = "retracted",
+        Purged = "purged",
     }
 }
 
-/// `I-12` or `E-3`.
+/// `I-12`, `E-3` or `C-4`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(into = "String", try_from = "String")]
 pub struct RequestId {
@@ -36,14 +38,14 @@ pub struct RequestId {
     pub number: u32,
 }
 
-/// A delivery on its way in, or a release on its way out. It holds no cell values.
+/// A delivery on its way in, a release on its way out, or a change to what is there. It holds no cell values.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub id: RequestId,
     pub state: State,
     pub created_at: DateTime<Utc>,
     pub updated_at: DateTime<Utc>,
-    /// Who signed the delivery or asked for the export.
+    /// Who signed the delivery, or asked.
     pub by: Option<String>,
     pub by_key: Option<PublicKey>,
     /// What a clearance must cover to see the request.
@@ -60,6 +62,13 @@ pub struct Request {
     pub digest: Option<Digest>,
     /// The snapshot of main that an import became, or that an export read.
     pub snapshot: Option<i64>,
+    pub action: Option<Action>,
+    /// It needs two approvals, whatever its feed or destination says.
+    pub is_exceptional: bool,
+    /// The purge that awaits review, or that was carried out.
+    pub concealed_by: Option<RequestId>,
+    /// The vault no longer has its files.
+    pub lacks_originals: bool,
     /// Why it cannot go on yet. This is news, not history, so it is no part of the log.
     #[serde(skip)]
     pub blocked_on: Option<String>,
@@ -71,6 +80,14 @@ impl Request {
         self.by.as_ref() == Some(&person.name) || self.by_key.is_some_and(|key| person.held(&key).is_some())
     }
 
+    pub fn approvals_under(&self, quorum: &Quorum) -> u32 {
+        quorum.approvals.max(if self.is_exceptional { 2 } else { 1 })
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, State::Checking | State::Pending | State::Approved)
+    }
+
     pub fn has_begun_to_leave(&self) -> bool {
         self.id.kind == Kind::Export && self.sequence.is_some()
     }
@@ -79,7 +96,9 @@ impl Request {
     pub(crate) fn after(before: Option<Request>, id: RequestId, recorded: &Recorded) -> Result<Request> {
         let entry = &recorded.entry;
         let mut request = match (before, &entry.event) {
-            (None, Event::Received { .. } | Event::Requested { .. }) => Request::opened(id, recorded),
+            (None, Event::Received { .. } | Event::Requested { .. } | Event::Proposed { .. }) => {
+                Request::opened(id, recorded)
+            }
             (None, _) => return Err(Error::refused(format!("{id} has an entry before the one that opens it"))),
             (Some(mut request), event) => {
                 request.state = next_state(id.kind, request.state, event).ok_or_else(|| {
@@ -94,19 +113,28 @@ impl Request {
                 (request.signature, request.by_key) = (*signature, *key);
                 (request.sequence, request.label) = (*sequence, label.clone());
             }
-            Event::Requested { key, destination, label } => {
-                request.by_key = *key;
+            Event::Proposed { key, action, label } => {
+                (request.by_key, request.action, request.label) = (*key, Some(*action), Some(label.clone()));
+                request.is_exceptional = *action == Action::Purge;
+            }
+            Event::Concealed { by } | Event::Purged { by } => request.concealed_by = Some(*by),
+            Event::Revealed { .. } => request.concealed_by = None,
+            Event::Erased(erasure) => {
+                // When it was released or published must stay what it was.
+                return Ok(Request {
+                    lacks_originals: request.lacks_originals || !erasure.vault.is_empty(),
+                    ..request
+                });
+            }
+            Event::Requested { key, destination, label, is_raw } => {
+                (request.by_key, request.is_exceptional) = (*key, *is_raw);
                 (request.destination, request.label) = (Some(destination.clone()), Some(label.clone()));
                 request.snapshot = entry.snapshot;
             }
-            Event::Staged { digest, .. }
-            | Event::Frozen { digest }
-            | Event::Quarantined { digest, .. }
-            | Event::Duplicate { digest, .. } => request.digest = Some(*digest),
             Event::Rechecked => request.digest = None,
             Event::Numbered { sequence } => request.sequence = Some(*sequence),
-            Event::Published { .. } => request.snapshot = entry.snapshot,
-            _ => {}
+            Event::Published => request.snapshot = entry.snapshot,
+            other => request.digest = other.dossier().or(request.digest),
         }
         (request.updated_at, request.blocked_on) = (recorded.time, None);
         Ok(request)
@@ -131,6 +159,10 @@ impl Request {
             signature: None,
             digest: None,
             snapshot: None,
+            action: None,
+            is_exceptional: false,
+            concealed_by: None,
+            lacks_originals: false,
             blocked_on: None,
         }
     }
@@ -139,7 +171,8 @@ impl Request {
 fn next_state(kind: Kind, state: State, event: &Event) -> Option<State> {
     use State::{Approved, Checking, Duplicate, Pending, Published, Quarantined, Rejected, Released};
     Some(match (kind, state, event) {
-        (Kind::Import, Checking, Event::Staged { .. }) | (Kind::Export, Checking, Event::Frozen { .. }) => Pending,
+        (Kind::Import, Checking, Event::Staged { .. })
+        | (Kind::Export | Kind::Change, Checking, Event::Frozen { .. }) => Pending,
         (_, Checking, Event::Reopened) => Pending,
         (_, Checking, Event::Quarantined { .. }) => Quarantined,
         (Kind::Import, Checking, Event::Duplicate { .. }) => Duplicate,
@@ -148,11 +181,16 @@ fn next_state(kind: Kind, state: State, event: &Event) -> Option<State> {
         (_, Pending, Event::Decided(_)) => Pending,
         (_, Pending, Event::Approved { .. }) => Approved,
         (_, Pending, Event::Rejected) => Rejected,
-        (Kind::Export, Pending, Event::Withdrawn) => State::Withdrawn,
+        (Kind::Export | Kind::Change, Checking | Pending, Event::Withdrawn) => State::Withdrawn,
         (Kind::Export, Pending, Event::Expired) => State::Expired,
-        (_, Approved, Event::Lapsed { .. }) => Checking,
-        (Kind::Import, Approved, Event::Published { .. }) => Published,
-        (Kind::Export, Approved, Event::Numbered { .. }) => Approved,
+        (_, Pending | Approved, Event::Lapsed { .. }) => Checking,
+        (Kind::Import | Kind::Change, Approved, Event::Published) => Published,
+        (Kind::Import, Published, Event::Retracted { .. }) => State::Retracted,
+        (Kind::Import, _, Event::Purged { .. }) if state != State::Purged => State::Purged,
+        (Kind::Import, _, Event::Concealed { .. } | Event::Revealed { .. }) if state != State::Purged => state,
+        (_, _, Event::Erased(_)) => state,
+        (Kind::Change, Approved, Event::Cleansed { .. } | Event::Listed(_)) => Approved,
+        (Kind::Export, Approved, Event::Numbered { .. } | Event::Held { .. }) => Approved,
         (Kind::Export, Approved, Event::Released { .. }) => Released,
         _ => return None,
     })
@@ -163,6 +201,7 @@ impl fmt::Display for RequestId {
         let letter = match self.kind {
             Kind::Import => 'I',
             Kind::Export => 'E',
+            Kind::Change => 'C',
         };
         write!(f, "{letter}-{}", self.number)
     }
@@ -175,7 +214,8 @@ impl FromStr for RequestId {
         match text.split_once('-').map(|(letter, number)| (letter, number.parse())) {
             Some(("I" | "i", Ok(number))) => Ok(Self { kind: Kind::Import, number }),
             Some(("E" | "e", Ok(number))) => Ok(Self { kind: Kind::Export, number }),
-            _ => Err(Error::invalid(format!("{text:?} is not a request's id, such as I-12 or E-3"))),
+            Some(("C" | "c", Ok(number))) => Ok(Self { kind: Kind::Change, number }),
+            _ => Err(Error::invalid(format!("{text:?} is not a request's id, such as I-12, E-3 or C-4"))),
         }
     }
 }

@@ -34,6 +34,8 @@ CREATE TABLE annexes (
     body    TEXT NOT NULL
 );
 
+CREATE INDEX annexes_by_request ON annexes (request);
+
 -- What the entries of each request add up to. `channel` is the feed or the destination.
 -- `seal` is the site's signature over `body`, so that an edited row is never acted on.
 CREATE TABLE requests (

@@ -1,6 +1,7 @@
 //! The database connection, and all that is particular to its driver.
 
 use std::cell::OnceCell;
+use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -79,6 +80,11 @@ impl Ledger {
         self.begin("BEGIN")
     }
 
+    /// Writes the ledger as it is at one moment to a file that is empty or does not exist.
+    pub fn copy_to(&self, path: &Path) -> Result<()> {
+        self.outside_transactions().execute("VACUUM INTO $1", vec![Argument::text(path.display())])
+    }
+
     /// Runs `change` in one transaction, and signs the tree that results.
     pub fn write<T>(&self, change: impl FnOnce(&mut Transaction<'_>) -> Result<T>) -> Result<T> {
         let mut transaction = Transaction::resume(self.begin(BEGIN_WRITING)?)?;
@@ -102,9 +108,14 @@ impl Ledger {
         Ok(Self { connection: Mutex::new(Some(connection)), runtime, layout: layout.clone(), key, origin })
     }
 
-    fn begin(&self, statement: &str) -> Result<Session<'_>> {
+    pub(crate) fn outside_transactions(&self) -> Session<'_> {
         let connection = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut session = Session { connection, ledger: self, secret: OnceCell::new(), is_open: true };
+        Session { connection, ledger: self, secret: OnceCell::new(), is_open: false }
+    }
+
+    fn begin(&self, statement: &str) -> Result<Session<'_>> {
+        let mut session = self.outside_transactions();
+        session.is_open = true;
         session.script(statement)?;
         Ok(session)
     }

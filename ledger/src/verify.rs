@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use icelock_trust::{ErrorKind, Result, text};
+use icelock_trust::{Digest, Error, ErrorKind, Result, text};
 
 use crate::merkle::Frontier;
 use crate::read::parse_entry;
 use crate::store::{Argument, from_json};
 use crate::write::{RequestRow, request_row};
-use crate::{Checkpoint, Decision, Event, Ledger, Recorded, Replay, Request, RequestId, Session, Waiver};
+use crate::{Checkpoint, Decision, Event, Ledger, Recorded, Replay, Request, RequestId, Session, State, Waiver};
 
 const PAGE: u64 = 2000;
 
@@ -28,8 +28,12 @@ impl Ledger {
     /// transition table; every decision's signature; and all that is derived from the entries.
     /// `visit` sees each entry in order.
     pub fn verify(&self, outside: Option<&Checkpoint>, mut visit: impl FnMut(&Recorded)) -> Result<Verified> {
-        let mut auditor =
-            Auditor { session: self.read()?, verified: Verified::default(), replay: Replay::new(self.key) };
+        let mut auditor = Auditor {
+            session: self.read()?,
+            verified: Verified::default(),
+            replay: Replay::new(self.key),
+            erased: BTreeSet::new(),
+        };
         let mut checkpoints = auditor.checkpoints(outside)?;
         let mut frontier = Frontier::default();
         let mut first = i64::MIN;
@@ -78,6 +82,9 @@ impl Ledger {
         }
         (auditor.verified.requests, auditor.verified.decisions) =
             (std::mem::take(&mut auditor.replay.requests), auditor.replay.decisions);
+        for annex in std::mem::take(&mut auditor.erased) {
+            auditor.problem(format!("the annex {} was erased, and no tombstone names it", annex.short()));
+        }
         auditor.compare_requests()?;
         Ok(auditor.verified)
     }
@@ -87,6 +94,8 @@ struct Auditor<'a> {
     session: Session<'a>,
     verified: Verified,
     replay: Replay,
+    /// The annexes that are gone, and that no tombstone has named yet.
+    erased: BTreeSet<Digest>,
 }
 
 impl Auditor<'_> {
@@ -117,21 +126,38 @@ impl Auditor<'_> {
 
     /// Also requires each annex that the entry names.
     fn step(&mut self, recorded: &Recorded) -> Result<()> {
-        let annexes = match (self.replay.step(recorded)?, &recorded.entry.event) {
-            (
-                Some(request),
-                Event::Staged { .. } | Event::Frozen { .. } | Event::Quarantined { .. } | Event::Duplicate { .. },
-            ) => self.session.dossier(&request)?.annexes(),
-            (
-                _,
-                Event::Denied { reason, .. }
-                | Event::Decided(Decision { reason, .. })
-                | Event::Waived(Waiver { reason, .. }),
-            ) => vec![*reason],
-            (_, Event::Called { call, told, .. }) => told.iter().copied().chain([*call]).collect(),
-            _ => Vec::new(),
+        let (request, event) = (self.replay.step(recorded)?, &recorded.entry.event);
+        let annexes = match event {
+            Event::Denied { reason, .. }
+            | Event::Decided(Decision { reason, .. })
+            | Event::Waived(Waiver { reason, .. }) => vec![*reason],
+            Event::Held { reason, .. } | Event::Reconciled { accepted: reason, .. } => Vec::from_iter(*reason),
+            Event::Recalled { told, .. } => vec![*told],
+            Event::Called { call, told, .. } => told.iter().copied().chain([*call]).collect(),
+            Event::Retracted { by } | Event::Purged { by } => return self.require_approved(*by),
+            Event::Erased(erasure) => {
+                erasure.annexes.iter().for_each(|annex| _ = self.erased.remove(annex));
+                erasure.by.map(|by| self.require_approved(by)).transpose()?;
+                Vec::from_iter(erasure.memory.map(|[_, standing_in]| standing_in))
+            }
+            _ => match request.filter(|_| event.dossier().is_some()) {
+                Some(request) => self.session.dossier(&request)?.annexes(),
+                None => Vec::new(),
+            },
         };
-        annexes.iter().try_for_each(|annex| self.session.annex_text(annex).map(drop))
+        for annex in annexes {
+            if self.session.kept_text(&annex)?.is_none() {
+                self.erased.insert(annex);
+            }
+        }
+        Ok(())
+    }
+
+    fn require_approved(&self, change: RequestId) -> Result<()> {
+        match self.replay.requests.get(&change) {
+            Some(request) if request.action.is_some() && request.state == State::Approved => Ok(()),
+            _ => Err(Error::refused(format!("it carries out {change}, which was not approved"))),
+        }
     }
 
     fn compare_requests(&mut self) -> Result<()> {

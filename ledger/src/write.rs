@@ -7,9 +7,9 @@ use icelock_site::{Site, Vault};
 use icelock_trust::{Digest, Error, FileDigest, Namespace, PublicKey, Result, Salt};
 use serde::Serialize;
 
-use crate::entry::{ENTRY_FORMAT, term};
+use crate::entry::ENTRY_FORMAT;
 use crate::merkle::Frontier;
-use crate::read::parse_entry;
+
 use crate::store::{Argument, damaged, from_json, to_json};
 use crate::{Checkpoint, Entry, Event, Intent, Kind, Ledger, Policy, Recorded, Request, RequestId, Session};
 
@@ -61,6 +61,9 @@ impl<'a> Transaction<'a> {
         if let Some(id) = recorded.entry.request.filter(|_| recorded.entry.event.is_step()) {
             let request = Request::after(self.find(id)?, id, &recorded)?;
             self.store(&request, position)?;
+        }
+        if let Event::Erased(erasure) = &recorded.entry.event {
+            erasure.annexes.iter().try_for_each(|annex| self.erase(annex))?;
         }
         let body = to_json(&recorded)?;
         let time = Argument::number(recorded.time.timestamp_millis());
@@ -184,31 +187,48 @@ impl Session<'_> {
         Ok((frontier, head))
     }
 
-    fn configuration_in_force(&mut self) -> Result<Option<Digest>> {
-        let sql = "SELECT body FROM entries WHERE position = (SELECT MAX(position) FROM entry_terms WHERE term = $1)";
-        let last = self.rows::<(String,)>(sql, vec![Argument::text(term("event", "configured"))])?;
-        Ok(match last.first().map(|(body,)| parse_entry(body)).transpose()?.map(|recorded| recorded.entry.event) {
+    /// The version that was recorded last.
+    pub fn configuration_in_force(&mut self) -> Result<Option<Digest>> {
+        Ok(match self.last("configured")?.map(|recorded| recorded.entry.event) {
             Some(Event::Configured { digest, .. }) => Some(digest),
             _ => None,
         })
     }
 }
 
-impl Ledger {
-    /// Records the configuration, and keeps its files in the vault, unless it is the one recorded last.
-    pub fn enforce(&self, site: &Site, vault: &Vault) -> Result<()> {
-        if self.read()?.configuration_in_force()? == Some(site.digest) {
-            return Ok(());
-        }
+impl Entry {
+    /// Also keeps the configuration's files in the vault.
+    pub fn configured(site: &Site, vault: &Vault) -> Result<Self> {
         let mut files = Vec::new();
         for source in site.sources.values() {
             vault.put(&source.content)?;
             files.push(FileDigest::of(&source.name, &source.content));
         }
-        let event = Event::Configured { site: site.name.clone(), digest: site.digest, files, policy: Policy::of(site) };
-        self.write(|transaction| match transaction.configuration_in_force()? {
-            Some(digest) if digest == site.digest => Ok(()),
-            _ => transaction.append(Entry::new(event)),
+        let (digest, limited_by) = (site.digest, site.limited_by);
+        Ok(Self::new(Event::Configured {
+            site: site.name.clone(),
+            digest,
+            files,
+            limited_by,
+            policy: Policy::of(site),
+        }))
+    }
+}
+
+impl Ledger {
+    /// Records the configuration, unless it is the one recorded last. `follows` was in force when it was read.
+    pub fn enforce(&self, site: &Site, vault: &Vault, follows: Option<Digest>) -> Result<()> {
+        if self.read()?.configuration_in_force()? == Some(site.digest) {
+            return Ok(());
+        }
+        let entry = Entry::configured(site, vault)?;
+        self.write(|transaction| match transaction.last("configured")?.map(|recorded| recorded.entry.event) {
+            Some(Event::Configured { digest, .. }) if digest == site.digest => Ok(()),
+            // What this one widens was judged against another.
+            Some(Event::Configured { digest, policy, .. }) if policy.policy_changes && Some(digest) != follows => {
+                Err(Error::fault("the configuration changed while this was under way").hint("run the command again"))
+            }
+            _ => transaction.append(entry),
         })
     }
 

@@ -113,8 +113,10 @@ impl Gate {
             Decision { verdict, digest, reason, key, signature, countersigned, configuration: self.site().digest };
         transaction.append(Entry::about(&request, Event::Decided(decision)).by(&person.name))?;
         if ruling.verdict == Verdict::Reject {
-            if id.kind == Kind::Import {
-                self.landing().give_up_staged(transaction, &request)?;
+            match id.kind {
+                Kind::Import => self.landing().give_up_staged(transaction, &request)?,
+                Kind::Change => self.give_up_change(transaction, &request)?,
+                Kind::Export => {}
             }
             return transaction.append(Entry::about(&request, Event::Rejected));
         }

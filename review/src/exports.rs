@@ -3,10 +3,11 @@
 use chrono::{DateTime, TimeDelta, Utc};
 use icelock_exporter::{Ask, MetricView};
 use icelock_ledger::{Entry, Event, Kind, Request, RequestFilter, RequestId, State};
+use icelock_site::TableName;
 use icelock_trust::{Error, ErrorKind, Result, Role, text};
 use icelock_validators::RuleSet;
 
-use crate::{Caller, Gate, Viewer};
+use crate::{Caller, Gate, Sending, Viewer};
 
 impl Gate {
     pub fn metrics(&self, viewer: Viewer<'_>) -> Result<Vec<MetricView>> {
@@ -36,20 +37,43 @@ impl Gate {
         self.logging_denial("export", person, frozen, |entry| Entry { metrics, ..entry })
     }
 
+    /// Whoever asks must be cleared for every column, and two others must approve.
+    pub fn export_table(&self, caller: &Caller<'_>, table: &TableName, sending: &Sending) -> Result<RequestId> {
+        let (rules, person) = (self.begin_export(&sending.purpose)?, caller.person);
+        let is_cleared = self.site().feeds_of(table).any(|feed| person.clearance.covers(&feed.label));
+        let frozen = match (is_cleared, [Role::Analyst, Role::Auditor].into_iter().any(|role| person.is(role))) {
+            (_, false) => Err(Error::refused(format!("{} is neither an analyst nor an auditor", person.name))
+                .hint("have one of them ask")),
+            (false, _) => Err(Error::unknown(format!("there is no table {table} that you may see"))
+                .hint("name a feed's table within your clearance")),
+            _ => self.exporter().freeze_table(
+                table,
+                (person, caller.sign_in.key()),
+                &sending.destination,
+                &sending.purpose,
+                rules,
+            ),
+        };
+        self.logging_denial("table export", person, frozen, |entry| Entry { table: Some(table.clone()), ..entry })
+    }
+
     pub fn withdraw(&self, caller: &Caller<'_>, id: RequestId) -> Result<()> {
         self.begin_writing()?;
         self.finish_unfinished(|_| false)?;
         let (request, person) = (self.visible(caller.viewer(), id, "withdraw")?, caller.person);
         let withdrawn = self.ledger.write(|transaction| match transaction.request(id)? {
-            request if !caller.viewer().is_requester_of(&request) => {
-                Err(Error::refused(format!("{id} is not an export that {} asked for", person.name))
+            request if id.kind == Kind::Import || !request.is_by(person) => {
+                Err(Error::refused(format!("{id} is not an export or a change that {} asked for", person.name))
                     .hint("a reviewer can reject it"))
             }
             request if request.state != State::Pending => {
-                Err(Error::refused(format!("{id} is {}, and only a pending export can be withdrawn", request.state))
+                Err(Error::refused(format!("{id} is {}, and only a pending request can be withdrawn", request.state))
                     .hint(format!("see `icelock show {id}`")))
             }
-            request => transaction.append(Entry::about(&request, Event::Withdrawn).by(&person.name)),
+            request => {
+                self.give_up_change(transaction, &request)?;
+                transaction.append(Entry::about(&request, Event::Withdrawn).by(&person.name))
+            }
         });
         self.logging_denial("withdraw", person, withdrawn, |entry| Entry::about(&request, entry.event).by(&person.name))
     }

@@ -1,14 +1,15 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use icelock_exporter::{Exporter, Metrics};
+use icelock_exporter::Exporter;
 use icelock_lakehouse::Lakehouse;
-use icelock_landing::{Feeds, Landing, LookedInto, Origin, Pass};
+use icelock_landing::{Landing, LookedInto, Origin, Pass};
 use icelock_ledger::{Kind, Ledger, RequestFilter, RequestId, State};
 use icelock_site::{Layout, Site, Source, Vault};
 use icelock_trust::{Error, Monitor, Result};
-use icelock_validators::RuleSet;
 use tokio::runtime::Handle;
+
+use crate::configuration::Configuration;
 
 /// An open site. Its methods block, so a server calls them from a blocking thread.
 pub struct Gate {
@@ -20,15 +21,6 @@ pub struct Gate {
     /// Tells other processes that the scratch folder is in use.
     at_work: OnceLock<fs_err::File>,
     looked_into: LookedInto,
-}
-
-/// One version of the configuration, read in full.
-pub(crate) struct Configuration {
-    pub site: Site,
-    pub feeds: Feeds,
-    metrics: Metrics,
-    /// Compiled when first needed, because a large set takes seconds.
-    rules: OnceLock<Arc<RuleSet>>,
 }
 
 impl Gate {
@@ -44,7 +36,7 @@ impl Gate {
         );
         let gate = Self::assemble(site, ledger, lakehouse, Monitor::default())?;
         gate.rehearse(&gate.configuration)?;
-        gate.begin_writing()?;
+        gate.follow_configuration()?;
         Ok(created)
     }
 
@@ -87,9 +79,18 @@ impl Gate {
         self.rehearse(&self.configuration)
     }
 
+    /// Whether `written` would be read to what is in force here. A change that was approved since can alter that.
+    pub fn is_under(&self, written: &Site) -> bool {
+        written.digest == self.site().written_digest() && self.is_current()
+    }
+
+    pub(crate) fn is_current(&self) -> bool {
+        self.configuration.is_current(&self.ledger).unwrap_or(true)
+    }
+
     /// Puts another version of the configuration in force. If any part of it is broken, the present one stays.
     pub fn reconfigure(&mut self, site: Site) -> Result<()> {
-        let next = Configuration::read(site)?;
+        let next = Configuration::read(site, &self.ledger, &self.vault)?;
         if let Some(rules) =
             self.configuration.rules.get().filter(|rules| rules.digest == Source::digest_of_all(&next.site.rules))
         {
@@ -105,7 +106,9 @@ impl Gate {
         let rules = self.configuration.rules()?;
         self.begin_writing()?;
         let unfinished = self.finish_unfinished(&is_resting)?;
+        let unfollowed = self.follow_configuration().err();
         let mut pass = self.landing().pass(origin, rules, is_resting)?;
+        pass.faults.extend(unfollowed.map(|error| (None, error)));
         pass.faults.extend(unfinished.into_iter().map(|(id, error)| (Some(id), error)));
         Ok(pass)
     }
@@ -130,7 +133,7 @@ impl Gate {
             let mark = self.site().layout.claim_scratch()?;
             self.at_work.get_or_init(|| mark);
         }
-        self.ledger.enforce(self.site(), &self.vault)
+        self.ledger.enforce(self.site(), &self.vault, self.configuration.follows)
     }
 
     /// Finishes what a dead process or a fault left half done, and returns what still fails.
@@ -158,6 +161,7 @@ impl Gate {
         let request = self.ledger.read()?.request(id)?;
         let done = match (request.state, id.kind) {
             (State::Approved, Kind::Import) => self.landing().publish(&request),
+            (State::Approved, Kind::Change) => self.carry_out_change(&request),
             (State::Approved, Kind::Export) => self.exporter().release(&request),
             _ => self.landing().discard_staged(id),
         };
@@ -213,7 +217,7 @@ impl Gate {
     fn assemble(site: Site, ledger: Ledger, lakehouse: Lakehouse, monitor: Monitor) -> Result<Self> {
         let vault = Vault::open(&site.layout)?;
         Ok(Self {
-            configuration: Configuration::read(site)?.into(),
+            configuration: Configuration::read(site, &ledger, &vault)?.into(),
             ledger,
             lakehouse,
             vault,
@@ -221,19 +225,5 @@ impl Gate {
             at_work: OnceLock::new(),
             looked_into: LookedInto::default(),
         })
-    }
-}
-
-impl Configuration {
-    fn read(site: Site) -> Result<Self> {
-        Ok(Self { feeds: Feeds::load(&site)?, metrics: Metrics::load(&site)?, rules: OnceLock::new(), site })
-    }
-
-    pub(crate) fn rules(&self) -> Result<&RuleSet> {
-        if let Some(rules) = self.rules.get() {
-            return Ok(rules);
-        }
-        let compiled = RuleSet::compile(&self.site.rules)?;
-        Ok(self.rules.get_or_init(|| compiled.into()))
     }
 }

@@ -2,23 +2,30 @@
 
 mod agents;
 mod audit;
+mod changes;
+mod configuration;
 mod decide;
+mod declare;
 mod exports;
 mod gate;
 mod identity;
 mod lineage;
 mod papers;
 mod permissions;
+mod policy;
 mod pool;
 mod signing;
 mod status;
 mod tables;
+mod upkeep;
 mod view;
 mod waive;
 
 pub use agents::{CallRecord, ExportBody, Offer};
 pub use audit::{Audit, AuditEntry, AuditQuery, Rescan, Rescanned, describe, entries_as_csv, entries_as_lines};
+pub use changes::ChangeBody;
 pub use decide::Ruling;
+pub use declare::{Declaration, Declared};
 pub use gate::Gate;
 pub use identity::Caller;
 pub use lineage::{Lineage, Release, Stage, Trace, TracedDelivery, TracedRow};
@@ -28,8 +35,9 @@ pub use pool::Gates;
 pub use signing::{Presigned, Signing};
 pub use status::{DeliveryBrief, FeedStatus, Refusal};
 pub use tables::{SnapshotView, TableView};
+pub use upkeep::{BackedUp, HoldBody, HoldView, Reconciliation, Restored};
 pub use view::{
-    ApprovalsView, Bar, Batch, Choice, ColumnView, DecisionView, Details, EarlierRelease, ExportView, FindingView,
-    NamedSheet, Page, ProfileView, Queue, RequestQuery, RequestView, Step, Usual, Waiting,
+    ApprovalsView, Bar, Batch, ChangeView, Choice, ColumnView, DecisionView, Details, EarlierRelease, ExportView,
+    FindingView, NamedSheet, Page, ProfileView, Queue, RequestQuery, RequestView, Step, Usual, Waiting,
 };
 pub use waive::Plea;

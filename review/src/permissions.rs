@@ -64,6 +64,7 @@ impl Gate {
         let site = self.site();
         let of_table = self.table_labels(request).into_iter();
         !viewer.is_requester_of(request)
+            && request.concealed_by.is_none()
             && !matches!(viewer, Viewer::Log)
             && of_table.chain(self.column_labels(request, dossier, column)).all(|label| viewer.covers(site, &label))
     }

@@ -49,13 +49,11 @@ impl Gates {
 impl Current {
     /// A broken change leaves the last good configuration in force. The watcher reports it.
     fn refresh(&mut self) {
-        if self.read_at.elapsed() < REREAD_EVERY && self.gate.site().has_same_people() {
+        if self.read_at.elapsed() < REREAD_EVERY && self.gate.site().has_same_people() && self.gate.is_current() {
             return;
         }
         let changed = Site::load(&self.gate.site().layout).ok();
-        if let Some(site) =
-            changed.filter(|site| site.digest != self.gate.site().digest && Some(site.digest) != self.broken)
-        {
+        if let Some(site) = changed.filter(|site| !self.gate.is_under(site) && Some(site.digest) != self.broken) {
             let digest = site.digest;
             self.broken = self.gate.reconfigure(site).err().map(|_| digest);
         }

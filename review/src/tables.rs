@@ -1,14 +1,14 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
 use icelock_lakehouse::Table;
-use icelock_ledger::{Event, Kind, RequestFilter, RequestId, Search, State};
+use icelock_ledger::{Event, Kind, RequestFilter, RequestId, State};
 use icelock_site::TableName;
 use icelock_trust::{Error, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Gate, Viewer};
+use crate::{Gate, HoldView, Viewer};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TableView {
@@ -23,6 +23,11 @@ pub struct TableView {
     pub files: Option<u64>,
     pub bytes: Option<u64>,
     pub snapshots: usize,
+    /// Those that share their partition with another small one.
+    pub small_files: usize,
+    pub metadata_bytes: u64,
+    pub holds: Vec<HoldView>,
+    pub properties: BTreeMap<String, String>,
     pub pending: usize,
 }
 
@@ -39,6 +44,10 @@ pub struct SnapshotView {
     pub feed: Option<String>,
     pub sequence: Option<u64>,
     pub approvers: Vec<String>,
+    /// The ledger's event that made it, such as `published` or `maintained`.
+    pub event: Option<String>,
+    pub is_main: bool,
+    pub holds: Vec<String>,
 }
 
 impl Gate {
@@ -49,7 +58,8 @@ impl Gate {
         let view = |name: &TableName| {
             let table = self.lakehouse.find(name)?;
             let history = table.as_ref().map(|table| table.history()).unwrap_or_default();
-            let main = history.last();
+            let main = table.as_ref().and_then(Table::main_info);
+            let (main, small) = (main.as_ref(), self.site().maintenance.small_file);
             Ok(TableView {
                 table: name.clone(),
                 label: self.site().feeds_of(name).next().map(|feed| feed.label.to_string()),
@@ -61,23 +71,24 @@ impl Gate {
                 files: main.map_or(Some(0), |main| main.total_files),
                 bytes: main.map_or(Some(0), |main| main.total_bytes),
                 snapshots: history.len(),
+                small_files: table
+                    .as_ref()
+                    .map_or(Ok(0), |table| table.plan_compaction(small).map(|plan| plan.small_files))?,
+                metadata_bytes: table.as_ref().map_or(Ok(0), Table::metadata_bytes)?,
+                holds: table.as_ref().map(HoldView::all).unwrap_or_default(),
+                properties: table.as_ref().map(Table::properties).unwrap_or_default(),
                 pending: pending.iter().filter(|request| request.table.as_ref() == Some(name)).count(),
             })
         };
-        self.visible_tables(viewer).into_iter().map(view).collect()
+        self.table_names(viewer).into_iter().map(view).collect()
     }
 
     /// Oldest first.
     pub fn table_history(&self, viewer: Viewer<'_>, name: &TableName) -> Result<Vec<SnapshotView>> {
-        let table = self.visible_table(viewer, name, "table history")?;
-        let mut session = self.ledger.read()?;
-        let mut views = Vec::new();
-        for snapshot in table.map(|table| table.history()).unwrap_or_default() {
-            let published = session.search(&Search {
-                snapshot: Some(snapshot.id),
-                event: Some("published".to_owned()),
-                ..Search::default()
-            })?;
+        let Some(table) = self.visible_table(viewer, name, "table history")? else { return Ok(Vec::new()) };
+        let (mut session, mut views, holds) = (self.ledger.read()?, Vec::new(), table.holds());
+        for snapshot in table.history() {
+            let published = session.making(name, snapshot.id)?;
             let request = published
                 .first()
                 .and_then(|recorded| recorded.entry.request)
@@ -95,6 +106,13 @@ impl Gate {
                 sequence: request.as_ref().and_then(|request| request.sequence),
                 feed: request.and_then(|request| request.feed),
                 approvers: Event::last_approvers(&history).to_vec(),
+                event: published.first().map(|recorded| recorded.entry.event.name().to_owned()),
+                is_main: table.main() == Some(snapshot.id),
+                holds: holds
+                    .iter()
+                    .filter(|(_, hold)| hold.snapshot == snapshot.id)
+                    .map(|(name, _)| name.clone())
+                    .collect(),
             });
         }
         Ok(views)
@@ -103,7 +121,7 @@ impl Gate {
     /// `None` for one that is declared and has had no delivery yet.
     pub(crate) fn visible_table(&self, viewer: Viewer<'_>, name: &TableName, action: &str) -> Result<Option<Table>> {
         let table = self.lakehouse.find(name)?.filter(|_| viewer.sees_table(self.site(), name));
-        if table.is_none() && !self.visible_tables(viewer).contains(name) {
+        if table.is_none() && !self.table_names(viewer).contains(name) {
             return self.refuse(
                 viewer,
                 action,
@@ -114,7 +132,7 @@ impl Gate {
         Ok(table)
     }
 
-    fn visible_tables(&self, viewer: Viewer<'_>) -> BTreeSet<&TableName> {
+    pub fn table_names(&self, viewer: Viewer<'_>) -> BTreeSet<&TableName> {
         self.site()
             .feeds
             .values()

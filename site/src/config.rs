@@ -2,10 +2,12 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use icelock_trust::{Digest, Label, LabelScheme, Person, PublicKey};
+use icelock_trust::{Digest, Label, LabelScheme, Person, PublicKey, word_enum};
 use schemars::JsonSchema;
 
-use crate::{Agent, Console, Exports, FileFormat, Layout, Limits, PartitionField, Source, TableName};
+use crate::{
+    Agent, Console, Exports, FileFormat, Layout, Limits, Maintenance, PartitionField, Review, Source, TableName,
+};
 
 /// One version of a site's configuration, with every file that it is made of.
 #[derive(Debug, Clone)]
@@ -21,11 +23,15 @@ pub struct Site {
     pub destinations: BTreeMap<String, Destination>,
     pub exports: Exports,
     pub agents: BTreeMap<String, Agent>,
+    pub review: Review,
+    pub maintenance: Maintenance,
     pub rules: Vec<Source>,
     pub metrics: Vec<Source>,
     /// Every file above, with the settings and the keys, by name.
     pub sources: BTreeMap<String, Source>,
     pub digest: Digest,
+    /// Set while an edit awaits review: the version in force before, beyond which this one grants nothing.
+    pub limited_by: Option<Digest>,
 }
 
 #[derive(Debug, Clone)]
@@ -74,6 +80,18 @@ pub struct Feed {
     pub quorum: Quorum,
     pub partition_by: Vec<PartitionField>,
     pub formats: Vec<FileFormat>,
+    pub mode: Mode,
+    /// The percentage of the rows in its scope from which a delivery that removes them is warned about.
+    pub warn_removed: u8,
+    /// Such as bronze, silver or gold.
+    pub layer: String,
+    /// The column whose lowest and highest value the table's properties show.
+    pub watermark: Option<String>,
+}
+
+word_enum! {
+    /// What a delivery does to the rows that are there.
+    Mode { Append = "append", Replace = "replace", ReplacePartitions = "replace_partitions", Upsert = "upsert" }
 }
 
 #[derive(Debug, Clone)]
@@ -88,6 +106,10 @@ pub struct Destination {
     pub expires_after: Duration,
     /// In place of the site's.
     pub max_rows: Option<u64>,
+    /// How long the snapshots that a release read are held.
+    pub retention: Duration,
+    /// Whole tables may go there.
+    pub raw_tables: bool,
 }
 
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize, JsonSchema)]
@@ -106,6 +128,11 @@ impl Quorum {
 }
 
 impl Site {
+    /// Of the files as they are written, whatever part of them is in force.
+    pub fn written_digest(&self) -> Digest {
+        Source::digest_of_all(self.sources.values())
+    }
+
     /// Whether or not the key is valid today.
     pub fn holder_of(&self, key: &PublicKey) -> Option<&Person> {
         self.people.values().find(|person| person.held(key).is_some())

@@ -10,14 +10,34 @@ use toml::Spanned;
 use crate::layout::{METRICS, RULES, SETTINGS};
 use crate::settings_file::{self as file, SettingsFile, Text};
 use crate::sources::{read_folder, read_rules};
-use crate::{Destination, Feed, FileFormat, Inbox, Inspection, Layout, Limits, Quorum, Site, Source, TableName};
+use crate::upkeep::DAY;
+use crate::{
+    Destination, Feed, FileFormat, Inbox, Inspection, Layout, Limits, Mode, Quorum, Review, Site, Source, TableName,
+};
 
 impl Site {
     pub fn load(layout: &Layout) -> Result<Self> {
-        let settings = Source::read(layout.root(), Path::new(SETTINGS))?;
-        let written = SettingsFile::parse(&settings)?;
-        let reader = Reader { layout, settings: &settings };
+        let (root, metrics) = (layout.root(), Path::new(METRICS));
+        let folders = (read_rules(root, Path::new(RULES))?, read_folder(root, metrics, &["yaml", "yml"])?);
+        Self::read(layout, &|name| Source::read(root, Path::new(name)), folders)
+    }
 
+    /// An earlier version, from all the files that it was made of.
+    pub fn from_sources(layout: &Layout, sources: &[Source]) -> Result<Self> {
+        let find = |name: &str| {
+            let found = sources.iter().find(|source| source.name == name);
+            found.cloned().ok_or_else(|| Error::fault(format!("the recorded configuration lacks {name}")))
+        };
+        let under =
+            |folder| sources.iter().filter(|source| Path::new(&source.name).starts_with(folder)).cloned().collect();
+        Self::read(layout, &find, (under(RULES), under(METRICS)))
+    }
+
+    fn read(layout: &Layout, find: Find<'_>, (rules, metrics): (Vec<Source>, Vec<Source>)) -> Result<Self> {
+        let settings = find(SETTINGS)?;
+        let written = SettingsFile::parse(&settings)?;
+        let reader = Reader { layout, settings: &settings, find };
+        let no_one = Quorum { approvals: 1, reviewers: Some(Vec::new()), personal_signatures: false };
         let mut site = Self {
             layout: layout.clone(),
             name: written.name.clone(),
@@ -30,8 +50,11 @@ impl Site {
             destinations: BTreeMap::new(),
             exports: written.exports.clone(),
             agents: BTreeMap::new(),
-            rules: read_rules(layout.root(), Path::new(RULES))?,
-            metrics: read_folder(layout.root(), Path::new(METRICS), &["yaml", "yml"])?,
+            review: Review { policy_changes: false, quorum: no_one },
+            maintenance: reader.maintenance(&written.maintenance)?,
+            rules,
+            metrics,
+            limited_by: None,
             sources: BTreeMap::new(),
             digest: settings.digest,
         };
@@ -40,6 +63,7 @@ impl Site {
             let person = reader.person(&site, name, person, &mut sources)?;
             site.people.insert(person.name.clone(), person);
         }
+        site.review = reader.review(&site, &written.review)?;
         for (name, feed) in &written.feeds {
             let feed = reader.feed(&site, name, feed)?;
             sources.push(feed.contract.clone());
@@ -61,12 +85,15 @@ impl Site {
         }
         sources.extend(site.rules.iter().chain(&site.metrics).cloned());
         site.sources = sources.into_iter().map(|source| (source.name.clone(), source)).collect();
-        site.digest = Source::digest_of_all(site.sources.values());
+        site.digest = site.written_digest();
         Ok(site)
     }
 }
 
+type Find<'a> = &'a dyn Fn(&str) -> Result<Source>;
+
 pub(crate) struct Reader<'a> {
+    find: Find<'a>,
     pub layout: &'a Layout,
     settings: &'a Source,
 }
@@ -129,6 +156,16 @@ impl Reader<'_> {
         if feed.signers.get_ref().is_empty() {
             return self.refuse(&feed.signers, "a feed needs a signer".into(), "name at least one operator");
         }
+        if let Some(mode) = &feed.mode
+            && *mode.get_ref() == Mode::ReplacePartitions
+            && feed.partition_by.is_empty()
+        {
+            return self.refuse(
+                mode,
+                "this feed has no partitions to replace".into(),
+                "set partition_by, or use the mode replace",
+            );
+        }
         let partition_by = feed.partition_by.iter().map(|field| self.at(field, field.get_ref().parse()));
         Ok(Feed {
             name: self.name(name)?,
@@ -139,6 +176,10 @@ impl Reader<'_> {
             signers: self.people(site, feed.signers.get_ref(), Role::Operator)?,
             quorum: self.quorum(site, &feed.approvals, 1, &feed.reviewers, feed.personal_signatures)?,
             partition_by: partition_by.collect::<Result<_>>()?,
+            mode: feed.mode.as_ref().map_or(Mode::Append, |mode| *mode.get_ref()),
+            warn_removed: feed.warn_removed.unwrap_or(10),
+            layer: feed.layer.as_ref().map_or(Ok("bronze".to_owned()), |layer| self.name(layer))?,
+            watermark: feed.watermark.clone(),
             formats: feed.formats.clone().unwrap_or(FileFormat::ALL.to_vec()),
             table,
             label,
@@ -163,12 +204,14 @@ impl Reader<'_> {
                 destination.personal_signatures,
             )?,
             max_rows: destination.max_rows,
-            expires_after: self.duration(&destination.expires_after, Duration::from_secs(30 * 24 * 3600))?,
+            raw_tables: destination.raw_tables,
+            retention: self.duration(&destination.retention, 2557 * DAY)?,
+            expires_after: self.duration(&destination.expires_after, 30 * DAY)?,
             feed: self.name(destination.feed.as_ref().unwrap_or(name))?,
         })
     }
 
-    fn quorum(
+    pub fn quorum(
         &self,
         site: &Site,
         approvals: &Option<Spanned<u32>>,
@@ -234,11 +277,11 @@ impl Reader<'_> {
     }
 
     pub fn source(&self, path: &Text) -> Result<Source> {
-        let read = Source::read(self.layout.root(), Path::new(path.get_ref()));
+        let read = (self.find)(path.get_ref());
         self.at(path, read.map_err(|error| error.hint("paths in icelock.toml are relative to the site's folder")))
     }
 
-    fn size(&self, written: &Option<Text>, default: u64) -> Result<u64> {
+    pub fn size(&self, written: &Option<Text>, default: u64) -> Result<u64> {
         let Some(written) = written else { return Ok(default) };
         match written.get_ref().parse::<bytesize::ByteSize>() {
             Ok(size) => Ok(size.as_u64()),

@@ -9,7 +9,7 @@ use icelock_trust::Result;
 use crate::config_reader::Reader;
 use crate::settings_file::{self as file, Text};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Console {
     pub listen: Option<SocketAddr>,
     /// As people's browsers name it, without a slash at the end.
@@ -21,7 +21,7 @@ pub struct Console {
     pub oidc: Option<Oidc>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Tls {
     pub certificate: PathBuf,
     pub key: PathBuf,

@@ -1,5 +1,6 @@
 //! File operations that survive a power cut: data is synced before its name appears, and the name before we go on.
 
+use std::collections::BTreeMap;
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
@@ -52,6 +53,32 @@ pub fn remove_folder(folder: &Path) -> Result<()> {
         Err(error) => Err(error.into()),
         Ok(()) => sync_folder(parent(folder)),
     }
+}
+
+/// One that is already gone is fine.
+pub fn remove_file(path: &Path) -> Result<()> {
+    match fs_err::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Err(error) => Err(error.into()),
+        Ok(()) => sync_folder(parent(path)),
+    }
+}
+
+/// Every file under `folder`, by its name from there, with its size. What vanishes meanwhile is left out.
+pub fn files_under(folder: &Path) -> Result<BTreeMap<String, u64>> {
+    let mut files = BTreeMap::new();
+    for entry in walkdir::WalkDir::new(folder) {
+        match entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))) {
+            Ok((found, path)) if found.is_file() => {
+                files.insert(path.strip_prefix(folder).unwrap_or(&path).to_string_lossy().into_owned(), found.len());
+            }
+            Err(error) if error.io_error().is_none_or(|cause| cause.kind() != ErrorKind::NotFound) => {
+                return Err(Error::fault(format!("cannot list {}: {error}", folder.display())));
+            }
+            _ => {}
+        }
+    }
+    Ok(files)
 }
 
 pub fn parent(path: &Path) -> &Path {

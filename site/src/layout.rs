@@ -4,8 +4,8 @@ use icelock_trust::{Context, Error, PublicKey, Result, SecretKey};
 
 use crate::{Lock, durable};
 
-pub(crate) const SETTINGS: &str = "icelock.toml";
-pub(crate) const SITE_PUBLIC_KEY: &str = "keys/site.pub";
+pub const SETTINGS: &str = "icelock.toml";
+pub const SITE_PUBLIC_KEY: &str = "keys/site.pub";
 pub(crate) const RULES: &str = "rules";
 pub(crate) const METRICS: &str = "metrics";
 
@@ -69,7 +69,7 @@ impl Layout {
         self.state().join("locks")
     }
 
-    pub(crate) fn site_key_path(&self) -> PathBuf {
+    pub fn site_key_path(&self) -> PathBuf {
         self.state().join("site.key")
     }
 

@@ -6,7 +6,7 @@ use icelock_trust::{Error, Preset, Result, Role, refuse_newer, text};
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::{Agent, Exports, FileFormat, Source};
+use crate::{Agent, Exports, FileFormat, Mode, Source};
 
 const FORMAT: i64 = 1;
 
@@ -38,6 +38,29 @@ pub struct SettingsFile {
     pub exports: Exports,
     #[serde(default)]
     pub agents: BTreeMap<Text, Agent>,
+    #[serde(default)]
+    pub review: Review,
+    #[serde(default)]
+    pub maintenance: Maintenance,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default, deny_unknown_fields)]
+pub struct Review {
+    pub policy_changes: bool,
+    pub approvals: Option<Spanned<u32>>,
+    pub reviewers: Option<Vec<Text>>,
+    pub personal_signatures: bool,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Maintenance {
+    pub every: Option<Text>,
+    pub keep: Option<Text>,
+    pub max_snapshots: Option<usize>,
+    pub small_file: Option<Text>,
+    pub vault: Option<Text>,
 }
 
 #[derive(Deserialize)]
@@ -161,17 +184,13 @@ pub struct Feed {
     pub approvals: Option<Spanned<u32>>,
     #[serde(default)]
     pub personal_signatures: bool,
-    #[serde(rename = "mode")]
-    _mode: Option<Mode>,
+    pub mode: Option<Spanned<Mode>>,
+    pub warn_removed: Option<u8>,
+    pub layer: Option<Text>,
+    pub watermark: Option<String>,
     #[serde(default)]
     pub partition_by: Vec<Text>,
     pub formats: Option<Vec<FileFormat>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Mode {
-    Append,
 }
 
 #[derive(Deserialize)]
@@ -186,6 +205,9 @@ pub struct Destination {
     pub feed: Option<Text>,
     pub expires_after: Option<Text>,
     pub max_rows: Option<u64>,
+    pub retention: Option<Text>,
+    #[serde(default)]
+    pub raw_tables: bool,
 }
 
 impl SettingsFile {

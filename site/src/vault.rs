@@ -77,6 +77,11 @@ impl Vault {
         Ok(digest)
     }
 
+    /// One that is already gone is fine.
+    pub fn erase(&self, digest: &Digest) -> Result<()> {
+        durable::remove_file(&self.path(digest))
+    }
+
     pub fn read(&self, digest: &Digest) -> Result<Vec<u8>> {
         let content = fs_err::read(self.path(digest))?;
         if Digest::of(&content) != *digest {

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand, ValueEnum};
 use icelock_ledger::RequestId;
 use icelock_review::Span;
-use icelock_site::TableName;
 
 #[derive(Subcommand)]
 pub enum AuditCommand {
@@ -101,17 +100,6 @@ pub struct PeriodArgs {
 pub enum Format {
     Csv,
     Jsonl,
-}
-
-#[derive(Subcommand)]
-pub enum TableCommand {
-    /// List the feeds' tables
-    List,
-    /// List the snapshots of a table's main branch, and who let each in
-    History {
-        /// As namespace.table
-        table: TableName,
-    },
 }
 
 impl From<PeriodArgs> for Span {

@@ -1,6 +1,7 @@
 mod audit;
 mod requests;
 mod sender;
+mod upkeep;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -10,9 +11,10 @@ use clap::{Args, Parser, Subcommand};
 use icelock_ledger::{Kind, RequestId, State};
 use icelock_site::TableName;
 
-pub use self::audit::{AuditCommand, Format, ReportArgs, SearchArgs, TableCommand};
+pub use self::audit::{AuditCommand, Format, ReportArgs, SearchArgs};
 pub use self::requests::{ApproveArgs, ExportArgs, FeedCommand, MetricsCommand, RejectArgs, WaiveArgs};
 pub use self::sender::{CheckArgs, ContractCommand, InspectionArgs, PackArgs, Sequence, VerifyArgs};
+pub use self::upkeep::{NewFeed, PersonCommand, Reason, TableCommand};
 
 const EXIT_STATUS: &str = "Exit status: 0 done; 1 refused; 2 wrong usage or configuration; 3 a fault worth retrying.
 New here? Run `icelock demo`.";
@@ -122,17 +124,20 @@ pub enum Command {
     },
     /// Show each feed's last delivery, missing numbers, arrivals, refusals and lateness
     Status,
-    /// Tell a feed's sender what became of their deliveries
+    /// Add a feed, or tell its sender what became of their deliveries
     #[command(subcommand)]
     Feed(FeedCommand),
+    /// Add a person
+    #[command(subcommand)]
+    Person(PersonCommand),
     /// List what waits for your decision
     Queue,
     /// List requests
     List {
-        /// checking, pending, quarantined, duplicate, approved, rejected, withdrawn, expired, published or released
+        /// checking, pending, quarantined, duplicate, approved, rejected, withdrawn, expired, published, released, retracted or purged
         #[arg(long)]
         state: Option<State>,
-        /// import or export
+        /// import, export or change
         #[arg(long)]
         kind: Option<Kind>,
         /// Only this feed's deliveries
@@ -158,7 +163,21 @@ pub enum Command {
     Metrics(MetricsCommand),
     /// Ask for the release of declared metrics
     Export(ExportArgs),
-    /// Take back a pending export that you asked for
+    /// Ask to take a published delivery's rows off main
+    Retract {
+        /// Such as I-12
+        id: RequestId,
+        #[command(flatten)]
+        why: Reason,
+    },
+    /// Ask to delete every copy of a delivery that should never have come in. Its values are hidden at once
+    Purge {
+        /// Such as I-12
+        id: RequestId,
+        #[command(flatten)]
+        why: Reason,
+    },
+    /// Take back a pending export or change that you asked for
     Withdraw {
         /// Such as E-3
         id: RequestId,
@@ -184,7 +203,37 @@ pub enum Command {
     /// Search and verify the ledger, and write evidence and reports
     #[command(subcommand)]
     Audit(AuditCommand),
-    /// Look at the tables
+    /// Look at the tables, hold, roll back, maintain or transfer them
     #[command(subcommand)]
     Table(TableCommand),
+    /// Copy the site, while it runs. A second backup to the same place copies only what is new
+    Backup {
+        dir: PathBuf,
+        /// Leave out the site's private key. A restore then needs your own copy of it
+        #[arg(long)]
+        without_site_key: bool,
+    },
+    /// Make a site from a backup, and verify it. Needs no site
+    Restore {
+        /// The backup
+        dir: PathBuf,
+        /// A new or empty folder
+        #[arg(value_name = "SITE")]
+        into: PathBuf,
+        /// The site's private key, for a backup without it
+        #[arg(long, value_name = "FILE")]
+        site_key: Option<PathBuf>,
+    },
+    /// After a restore, tell the site what has left since its backup, so that exports can go on
+    Reconcile {
+        /// Folders with copies of each destination's releases, up to its last
+        #[arg(value_name = "DIR", required_unless_present = "accept")]
+        releases: Vec<PathBuf>,
+        /// Go on though some may be forgotten. That goes on the ledger
+        #[arg(long, requires = "reason")]
+        accept: bool,
+        /// Why that is acceptable
+        #[arg(long, value_name = "TEXT", requires = "accept")]
+        reason: Option<String>,
+    },
 }

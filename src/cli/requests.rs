@@ -5,6 +5,8 @@ use icelock_exporter::Format;
 use icelock_ledger::RequestId;
 use icelock_trust::Digest;
 
+use super::NewFeed;
+
 #[derive(Args)]
 pub struct ApproveArgs {
     /// Such as I-12 or E-3
@@ -90,6 +92,8 @@ pub struct ExportArgs {
 
 #[derive(Subcommand)]
 pub enum FeedCommand {
+    /// Declare a feed in icelock.toml with a contract drafted from samples, and print what that permits
+    Add(NewFeed),
     /// Ask for the release of a feed's states, gaps and reasons, for its sender
     Receipt {
         feed: String,

@@ -1,8 +1,8 @@
-//! What compliance staff read: the ledger and the tables' histories.
+//! What compliance staff read: the ledger, and where rows came from.
 
 use std::path::Path;
 
-use icelock_review::{AuditQuery, Span, entries_as_csv, entries_as_lines};
+use icelock_review::{Audit, AuditQuery, Span, entries_as_csv, entries_as_lines};
 use icelock_server::TraceBody;
 use icelock_site::TableName;
 use icelock_trust::{Context as _, Result, text};
@@ -35,6 +35,13 @@ pub fn trace(context: &Context, table: &TableName, filters: Vec<String>) -> Resu
 pub fn rescan(context: &Context, feed: Option<&str>) -> Result<Status> {
     let rescan = context.desk()?.rescan(feed)?;
     context.print(&rescan, render::rescan)?;
+    if rescan.without_originals > 0 {
+        let problem = format!(
+            "the vault no longer has the files of {}, which were not scanned",
+            text::counted(rescan.without_originals, "delivery")
+        );
+        terminal::warning(&problem, "", None);
+    }
     if !rescan.is_whole {
         terminal::warning(
             "deliveries above your clearance were not scanned",
@@ -56,18 +63,8 @@ pub fn verify(context: &Context, checkpoint: Option<&Path>) -> Result<Status> {
     });
     let audit = context.desk()?.verify(note.as_deref())?;
     context.print(&audit, |audit| if audit.verified { render::audit(audit) } else { String::new() })?;
-    if !audit.verified {
-        let details: String =
-            audit.problems.iter().map(|problem| format!("  {}\n", text::printable(problem))).collect();
-        let headline = format!("the site is not verified: {}", text::counted(audit.problems.len(), "problem"));
-        terminal::error_with_details(
-            &headline,
-            &details,
-            Some(
-                "keep a copy of the site as it is now, find out who changed it, and restore what was changed from a backup",
-            ),
-        );
-    } else if checkpoint.is_none() {
+    report_problems(&audit);
+    if audit.verified && checkpoint.is_none() {
         terminal::note(
             "Only a checkpoint that was kept elsewhere (--checkpoint) can show that the ledger was not cut back.",
         );
@@ -81,20 +78,13 @@ pub fn checkpoint(context: &Context) -> Result<Status> {
     Ok(Status::Done)
 }
 
-pub fn tables(context: &Context) -> Result<Status> {
-    let tables = context.desk()?.tables()?;
-    context.print(&tables, |tables| render::tables(tables))?;
-    if tables.is_empty() {
-        terminal::note("There are no tables that you may see.");
+pub fn report_problems(audit: &Audit) {
+    if !audit.verified {
+        let details: String =
+            audit.problems.iter().map(|problem| format!("  {}\n", text::printable(problem))).collect();
+        let headline = format!("the site is not verified: {}", text::counted(audit.problems.len(), "problem"));
+        let hint =
+            "keep a copy of the site as it is now, find out who changed it, and restore what was changed from a backup";
+        terminal::error_with_details(&headline, &details, Some(hint));
     }
-    Ok(Status::Done)
-}
-
-pub fn table_history(context: &Context, table: &TableName) -> Result<Status> {
-    let snapshots = context.desk()?.table_history(table)?;
-    context.print(&snapshots, |snapshots| render::snapshots(snapshots))?;
-    if snapshots.is_empty() {
-        terminal::note(&format!("Nothing has been published to {table} yet."));
-    }
-    Ok(Status::Done)
 }

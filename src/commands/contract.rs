@@ -24,8 +24,13 @@ pub fn lint(context: &Context, file: &Path, object: Option<&str>) -> Result<Stat
     Ok(Status::Done)
 }
 
-/// The draft is then held against its own samples, which shows what they leave open.
 pub fn infer(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> Result<Status> {
+    let Some(draft) = draft(context, files, allow_unsandboxed)? else { return Ok(Status::Refused) };
+    context.print(&json!({ "contract": draft }), |_| draft.clone()).map(|()| Status::Done)
+}
+
+/// It is then held against its own samples, which shows what they leave open.
+pub fn draft(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> Result<Option<String>> {
     context.stop_on_signals()?;
     let draft = match offline::infer(files, allow_unsandboxed, &context.monitor)?.map_err(unmasked) {
         Ok(draft) => draft,
@@ -35,12 +40,11 @@ pub fn infer(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> R
                 &render::findings(&findings, usize::MAX, ""),
                 render::first_hint(&findings),
             );
-            return Ok(Status::Refused);
+            return Ok(None);
         }
     };
-    context.print(&json!({ "contract": draft }), |_| draft.clone())?;
     let inspection = InspectionArgs { object: None, rules: None, allow_unsandboxed };
-    match precheck(context, &Source::new("the draft", draft.into_bytes()), &inspection, files, None) {
+    match precheck(context, &Source::new("the draft", draft.as_bytes()), &inspection, files, None) {
         Ok(checked) if checked.passed => {
             terminal::note("The samples pass this draft.");
             terminal::say(&render::findings(&checked.findings, usize::MAX, ""));
@@ -56,7 +60,7 @@ pub fn infer(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> R
         }
         Err(error) => terminal::warning(&error.message, "", error.hint.as_deref()),
     }
-    Ok(Status::Done)
+    Ok(Some(draft))
 }
 
 fn described(contract: &Contract) -> Value {

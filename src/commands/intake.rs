@@ -1,8 +1,8 @@
 use std::path::Path;
 
 use icelock_landing::{Origin, Pass};
-use icelock_ledger::{Media, RequestId, State};
-use icelock_review::{Gate, RequestView, Viewer};
+use icelock_ledger::{Kind, Media, RequestId, State};
+use icelock_review::{Gate, RequestQuery, RequestView, Viewer};
 use icelock_trust::{Error, Result};
 
 use crate::context::{Context, Status};
@@ -35,7 +35,7 @@ fn report(context: &Context, gate: &Gate, pass: &Pass, media: Option<&Path>) -> 
     let notices = notices(gate, pass, media.is_some())?;
     notices.iter().for_each(Notice::tell);
 
-    if let Some(media) = media.filter(|_| judged.is_empty() && pass.faults.is_empty()) {
+    if let Some(media) = media.filter(|_| judged.is_empty() && pass.faults.is_empty() && pass.waiting.is_empty()) {
         return Err(Error::refused(format!("there is no delivery in {}", media.display())).hint(
             "a delivery has a manifest NAME.sha256 and its signature NAME.sha256.sig; `icelock pack` writes both",
         ));
@@ -69,6 +69,7 @@ pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> 
             view.blocked_on.as_deref().unwrap_or("waiting")
         )));
     }
+    notices.extend(awaited_changes(gate)?.into_iter().map(Notice::Waiting));
     for (name, problem) in &pass.unsigned {
         notices.push(Notice::Waiting(format!(
             "{name} may still be arriving, and is quarantined once no unclaimed file has changed for {quiet_time}: {problem}"
@@ -92,6 +93,13 @@ pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> 
         notices.push(Notice::Fault { message, hint: error.hint.clone() });
     }
     Ok(notices)
+}
+
+/// Those that follow from the configuration. No one has asked for them, so no one would know.
+pub fn awaited_changes(gate: &Gate) -> Result<Vec<String>> {
+    let query = RequestQuery { state: Some(State::Pending), kind: Some(Kind::Change), ..RequestQuery::default() };
+    let unasked = gate.list(Viewer::Log, &query)?.items.into_iter().filter(|view| view.by.is_none());
+    Ok(unasked.map(|view| format!("{} awaits review: `icelock show {}`", render::title(&view), view.id)).collect())
 }
 
 impl Notice {

@@ -1,20 +1,23 @@
 mod agents;
 mod audit;
+mod backup;
 mod contract;
 mod decide;
+mod declare;
 mod intake;
 mod papers;
 mod requests;
 mod sender;
 pub mod serve;
 mod setup;
+mod tables;
 mod verify;
 
-use icelock_ledger::Media;
+use icelock_ledger::{Action, Media};
 use icelock_review::{RequestQuery, Sending};
 use icelock_trust::Result;
 
-use crate::cli::{AuditCommand, Command, ContractCommand, FeedCommand, MetricsCommand, TableCommand};
+use crate::cli::{AuditCommand, Command, ContractCommand, FeedCommand, MetricsCommand};
 use crate::context::{Context, Status};
 use crate::demo;
 
@@ -65,7 +68,13 @@ pub fn run(command: Command, context: &Context) -> Result<Status> {
         Command::Audit(AuditCommand::Lineage { period, out }) => {
             papers::lineage(context, &period.into(), out.as_deref())
         }
-        Command::Table(TableCommand::List) => audit::tables(context),
-        Command::Table(TableCommand::History { table }) => audit::table_history(context, &table),
+        Command::Table(command) => tables::run(context, command),
+        Command::Retract { id, why } => tables::undo(context, Action::Retract, id, why),
+        Command::Purge { id, why } => tables::undo(context, Action::Purge, id, why),
+        Command::Feed(FeedCommand::Add(feed)) => declare::feed(context, feed),
+        Command::Person(command) => declare::person(context, command),
+        Command::Backup { dir, without_site_key } => backup::backup(context, &dir, !without_site_key),
+        Command::Restore { dir, into, site_key } => backup::restore(context, &dir, &into, site_key.as_deref()),
+        Command::Reconcile { releases, reason, .. } => backup::reconcile(context, &releases, reason.as_deref()),
     }
 }

@@ -3,11 +3,11 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use icelock_landing::{Origin, Watcher};
-use icelock_ledger::RequestId;
-use icelock_review::{Gate, Viewer};
+use icelock_ledger::{Maintained, RequestId};
+use icelock_review::{Gate, Gates, Viewer};
 use icelock_server::{LONGEST_LINK, Server};
 use icelock_site::Site;
-use icelock_trust::{Context as _, Digest, Error, ErrorKind, Result};
+use icelock_trust::{Context as _, Digest, Error, ErrorKind, Monitor, Result};
 
 use serde_json::json;
 
@@ -15,6 +15,7 @@ use super::intake::{Notice, notices, views};
 use crate::context::{Context, Status};
 use crate::{render, terminal};
 
+const SCHEDULE_TICK: Duration = Duration::from_millis(250);
 const LONGEST_REST: Duration = Duration::from_secs(300);
 
 struct Service<'a> {
@@ -40,6 +41,39 @@ pub fn serve(
     let server = Server::start(&gate, address, context.runtime())?;
     terminal::note(&format!("The console is at {}. Sign in with `icelock login --key KEY`.", server.url()));
     on_ready(server.url())?;
+    let gates = Gates::new(&gate)?;
+    std::thread::scope(|scope| {
+        scope.spawn(|| maintain_on_schedule(&gates, &context.monitor));
+        watch_inbox(context, gate);
+    });
+    drop(server);
+    terminal::note("Stopped. Unfinished work is taken up at the next start.");
+    Ok(Status::Done)
+}
+
+/// Beside the watcher, so that a long compaction holds up no other table's deliveries.
+fn maintain_on_schedule(gates: &Gates, monitor: &Monitor) {
+    let mut last = None::<Instant>;
+    while !monitor.is_stopping() {
+        let _ = gates.with(|gate| {
+            if gate.site().maintenance.every.is_none_or(|every| last.is_some_and(|last| last.elapsed() < every)) {
+                return;
+            }
+            for table in gate.table_names(Viewer::Administrator) {
+                match gate.maintain(table, None, false) {
+                    Ok(done) if done == Maintained::default() => {}
+                    Ok(done) => terminal::note(&format!("Maintained {table}: {done}.")),
+                    Err(_) if monitor.is_stopping() => {}
+                    Err(error) => terminal::error(&error.at(format_args!("cannot maintain {table}"))),
+                }
+            }
+            last = Some(Instant::now());
+        });
+        std::thread::sleep(SCHEDULE_TICK);
+    }
+}
+
+fn watch_inbox(context: &Context, gate: Gate) {
     let mut watcher = watch(gate.site());
     let mut service = Service { context, gate, broken: None, resting: HashMap::new(), said: HashSet::new() };
     while !context.monitor.is_stopping() {
@@ -59,9 +93,6 @@ pub fn serve(
         }
         watcher.wait(service.gate.site().inbox.scan_every, &context.monitor);
     }
-    drop(server);
-    terminal::note("Stopped. Unfinished work is taken up at the next start.");
-    Ok(Status::Done)
 }
 
 pub fn login(context: &Context, lifetime: Duration) -> Result<Status> {
@@ -86,7 +117,7 @@ impl Service<'_> {
         let site = Site::load(&self.gate.site().layout)?;
         let digest = site.digest;
         match self.broken.take() {
-            _ if digest == self.gate.site().digest => return Ok(()),
+            _ if self.gate.is_under(&site) => return Ok(()),
             Some((broken, error)) if broken == digest => return Err(self.broken.insert((broken, error)).1.clone()),
             _ => {}
         }
@@ -95,7 +126,8 @@ impl Service<'_> {
             return Err(error);
         }
         self.resting.clear();
-        terminal::note(&format!("The changed configuration ({}) is now in force.", digest.short()));
+        let but = if self.gate.site().limited_by.is_some() { ", but for what awaits review" } else { "" };
+        terminal::note(&format!("The changed configuration ({}) is now in force{but}.", digest.short()));
         Ok(())
     }
 

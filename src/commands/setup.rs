@@ -12,6 +12,9 @@ pub fn init(context: &Context, folder: &Path) -> Result<Status> {
     context.require_no_server()?;
     let created = Vec::from_iter(Gate::init(folder, context.runtime())?.iter().map(|path| path.display().to_string()));
     context.print(&json!({ "site": folder.to_string_lossy(), "created": created }), |_| String::new())?;
+    super::intake::awaited_changes(&Gate::open(folder, context.runtime(), context.monitor.clone())?)?
+        .iter()
+        .for_each(|change| terminal::note(change));
     if created.is_empty() {
         terminal::note(&format!("The site in {} is complete, and its configuration is sound.", folder.display()));
         return Ok(Status::Done);

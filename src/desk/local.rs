@@ -3,9 +3,9 @@ use std::time::Duration;
 use icelock_exporter::MetricView;
 use icelock_ledger::{Checkpoint, RequestId, SignIn, Verdict};
 use icelock_review::{
-    Audit, AuditEntry, AuditQuery, Batch, Bundle, Caller, Choice, ExportBody, FeedStatus, Gate, Plea, Queue,
-    RequestQuery, RequestView, Rescan, Ruling, Sending, Signing, SnapshotView, Span, TableView, Trace, Viewer,
-    entries_as_lines,
+    Audit, AuditEntry, AuditQuery, Batch, Bundle, Caller, ChangeBody, Choice, ExportBody, FeedStatus, Gate, HoldBody,
+    HoldView, Plea, Queue, RequestQuery, RequestView, Rescan, Ruling, Sending, Signing, SnapshotView, Span, TableView,
+    Trace, Viewer, entries_as_lines,
 };
 use icelock_server::{TraceBody, console_url, sign_in_link};
 use icelock_site::TableName;
@@ -113,6 +113,18 @@ impl Desk for Local {
 
     fn table_history(&self, table: &TableName) -> Result<Vec<SnapshotView>> {
         self.gate.table_history(self.viewer("table history")?, table)
+    }
+
+    fn propose(&self, body: &ChangeBody) -> Result<RequestView> {
+        self.act(body.action.as_str(), |caller, _| self.gate.propose(caller, body))
+    }
+
+    fn hold(&self, table: &TableName, body: &HoldBody) -> Result<HoldView> {
+        self.gate.hold(&self.caller("table hold")?.0, table, body)
+    }
+
+    fn export_table(&self, table: &TableName, sending: &Sending) -> Result<RequestView> {
+        self.act("table export", |caller, _| self.gate.export_table(caller, table, sending))
     }
 
     fn trace(&self, table: &TableName, conditions: &TraceBody) -> Result<Trace> {

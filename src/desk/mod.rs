@@ -8,8 +8,8 @@ use std::time::Duration;
 use icelock_exporter::MetricView;
 use icelock_ledger::{Checkpoint, RequestId, Verdict};
 use icelock_review::{
-    Audit, AuditEntry, AuditQuery, Batch, Bundle, Choice, ExportBody, FeedStatus, Plea, Queue, RequestQuery,
-    RequestView, Rescan, Sending, SnapshotView, Span, TableView, Trace,
+    Audit, AuditEntry, AuditQuery, Batch, Bundle, ChangeBody, Choice, ExportBody, FeedStatus, HoldBody, HoldView, Plea,
+    Queue, RequestQuery, RequestView, Rescan, Sending, SnapshotView, Span, TableView, Trace,
 };
 use icelock_server::TraceBody;
 use icelock_site::TableName;
@@ -38,6 +38,9 @@ pub trait Desk {
     fn receipt(&self, feed: &str, sending: &Sending) -> Result<RequestView>;
     fn tables(&self) -> Result<Vec<TableView>>;
     fn table_history(&self, table: &TableName) -> Result<Vec<SnapshotView>>;
+    fn propose(&self, body: &ChangeBody) -> Result<RequestView>;
+    fn hold(&self, table: &TableName, body: &HoldBody) -> Result<HoldView>;
+    fn export_table(&self, table: &TableName, sending: &Sending) -> Result<RequestView>;
     fn trace(&self, table: &TableName, conditions: &TraceBody) -> Result<Trace>;
 
     fn search(&self, query: &AuditQuery) -> Result<Vec<AuditEntry>>;

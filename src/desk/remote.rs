@@ -5,8 +5,8 @@ use std::time::Duration;
 use icelock_exporter::MetricView;
 use icelock_ledger::{Checkpoint, RequestId, Statement, Verdict, Waiver};
 use icelock_review::{
-    Audit, AuditEntry, AuditQuery, Batch, Bundle, Choice, ExportBody, FeedStatus, Plea, Presigned, Queue, RequestQuery,
-    RequestView, Rescan, Sending, SnapshotView, Span, TableView, Trace,
+    Audit, AuditEntry, AuditQuery, Batch, Bundle, ChangeBody, Choice, ExportBody, FeedStatus, HoldBody, HoldView, Plea,
+    Presigned, Queue, RequestQuery, RequestView, Rescan, Sending, SnapshotView, Span, TableView, Trace,
 };
 use icelock_server::{
     Client, DecisionBody, Me, ReportBody, RescanBody, TraceBody, VerifyBody, WaiverBody, path_part, sign_in_link,
@@ -110,6 +110,18 @@ impl Desk for Client {
 
     fn table_history(&self, table: &TableName) -> Result<Vec<SnapshotView>> {
         self.get(&format!("/tables/{}/history", path_part(table)), NOTHING)
+    }
+
+    fn propose(&self, body: &ChangeBody) -> Result<RequestView> {
+        self.post("/changes", body)
+    }
+
+    fn hold(&self, table: &TableName, body: &HoldBody) -> Result<HoldView> {
+        self.post(&format!("/tables/{}/holds", path_part(table)), body)
+    }
+
+    fn export_table(&self, table: &TableName, sending: &Sending) -> Result<RequestView> {
+        self.post(&format!("/tables/{}/export", path_part(table)), sending)
     }
 
     fn trace(&self, table: &TableName, conditions: &TraceBody) -> Result<Trace> {

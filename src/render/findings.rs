@@ -49,6 +49,7 @@ pub fn cause(findings: &[FindingView]) -> String {
         Check::Contract => return format!("it breaks the contract in {}", text::counted(count, "place")),
         Check::Quality => "it did not pass a quality check",
         Check::Limit => "it is beyond a limit",
+        Check::Change => "it cannot be carried out",
         Check::Disclosure => "it would disclose too much",
     }
     .to_owned()

@@ -37,13 +37,19 @@ pub fn tables(tables: &[TableView]) -> String {
             or_blank(table.label.as_ref()),
             or_blank(table.rows.map(thousands)),
             or_blank(table.files.map(thousands)),
+            table.small_files.to_string(),
             or_blank(table.bytes.map(indicatif::HumanBytes)),
             table.snapshots.to_string(),
+            table.holds.len().to_string(),
+            indicatif::HumanBytes(table.metadata_bytes).to_string(),
             table.pending.to_string(),
             or_blank(table.updated_at.map(time)),
         ]
     };
-    headed(["TABLE", "LABEL", "ROWS", "FILES", "SIZE", "SNAPSHOTS", "PENDING", "UPDATED"], tables.iter().map(row))
+    headed(
+        ["TABLE", "LABEL", "ROWS", "FILES", "SMALL", "SIZE", "SNAPSHOTS", "HOLDS", "METADATA", "PENDING", "UPDATED"],
+        tables.iter().map(row),
+    )
 }
 
 pub fn snapshots(snapshots: &[SnapshotView]) -> String {
@@ -51,13 +57,17 @@ pub fn snapshots(snapshots: &[SnapshotView]) -> String {
         [
             snapshot.snapshot.to_string(),
             time(snapshot.time),
-            snapshot.request.map_or("NOT ON THE LEDGER".to_owned(), |id| id.to_string()),
+            snapshot.request.map(String::from).or(snapshot.event.clone()).unwrap_or("NOT ON THE LEDGER".to_owned()),
             or_blank(snapshot.feed.as_ref()),
             or_blank(snapshot.sequence),
             or_blank(snapshot.added_rows.map(thousands)),
             or_blank(snapshot.total_rows.map(thousands)),
             text::list(&snapshot.approvers),
+            text::list(snapshot.is_main.then_some("main").into_iter().chain(snapshot.holds.iter().map(String::as_str))),
         ]
     };
-    headed(["SNAPSHOT", "TIME", "REQUEST", "FEED", "SEQ", "ADDED", "TOTAL", "APPROVED BY"], snapshots.iter().map(row))
+    headed(
+        ["SNAPSHOT", "TIME", "REQUEST", "FEED", "SEQ", "ADDED", "TOTAL", "APPROVED BY", "KEPT AS"],
+        snapshots.iter().map(row),
+    )
 }

@@ -13,6 +13,7 @@ pub fn trace(trace: &Trace) -> String {
     };
     let delivery = |delivery: &TracedDelivery| {
         let known = facts([
+            ("Came there as", Some(delivery.origin.clone()).filter(|origin| origin.contains(':'))),
             ("Signed by", Some(text::list(delivery.signer.iter().chain(&delivery.signer_key)))),
             (
                 "Checks",

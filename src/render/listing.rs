@@ -27,7 +27,13 @@ pub fn requests(views: &[RequestView]) -> String {
         [
             view.id.to_string(),
             view.state.to_string(),
-            or_blank(view.feed.clone().or(view.destination.as_ref().map(|destination| format!("to {destination}")))),
+            or_blank(
+                view.change
+                    .as_ref()
+                    .map(|change| change.subject(view.table.as_ref()))
+                    .or(view.feed.clone())
+                    .or(view.destination.as_ref().map(|destination| format!("to {destination}"))),
+            ),
             or_blank(view.sequence),
             or_blank(view.rows.map(text::thousands)),
             or_blank(view.by.as_ref()),

@@ -1,5 +1,5 @@
 use icelock_ledger::{Kind, State, Waived};
-use icelock_review::{DecisionView, EarlierRelease, ExportView, RequestView, Step};
+use icelock_review::{ChangeView, DecisionView, EarlierRelease, ExportView, RequestView, Step};
 use icelock_trust::text::{self, printable};
 use icelock_trust::{FileDigest, Severity};
 
@@ -8,6 +8,11 @@ use super::{checks, columns, findings, headed, indented, or_blank, profile, sect
 /// `delivery I-12 (flights, sequence 41)`.
 pub fn title(view: &RequestView) -> String {
     match (view.kind, &view.feed) {
+        (Kind::Change, _) => format!(
+            "change {}{}",
+            view.id,
+            or_blank(view.change.as_ref().map(|change| format!(" ({})", change.subject(view.table.as_ref()))))
+        ),
         (Kind::Export, _) => format!(
             "export {}{}",
             view.id,
@@ -26,28 +31,47 @@ pub fn title(view: &RequestView) -> String {
     }
 }
 
-/// One line on where a request stands.
+/// One line on where a request stands, and for a change what it does.
 pub fn outcome(view: &RequestView) -> String {
     let rows = or_blank(view.rows.map(|rows| text::counted(rows, "row")));
     let detail = match view.state {
         State::Pending => {
-            let staged = view.branch.as_ref().map(|branch| format!("{rows} on the branch {branch}"));
+            let staged = view.branch.as_ref().map(|branch| {
+                format!("{} on the branch {branch}", view.effect.as_ref().map_or(rows, ToString::to_string))
+            });
             staged.into_iter().chain(awaited(view)).collect::<Vec<_>>().join("; ")
         }
+        State::Published if view.kind == Kind::Change => String::new(),
         State::Published => {
-            format!(
-                "{rows} added to main of {}, as snapshot {}",
-                or_blank(view.table.as_ref()),
-                or_blank(view.snapshot)
-            )
+            let done = view.effect.as_ref().map_or(format!("{rows} added to"), |effect| format!("{effect} on"));
+            format!("{done} main of {}, as snapshot {}", or_blank(view.table.as_ref()), or_blank(view.snapshot))
         }
+        State::Released if view.files.len() > 12 => text::counted(view.files.len(), "file"),
         State::Released => text::list(view.files.iter().map(|file| &file.name)),
+        State::Purged => or_blank(view.concealed_by.map(|purge| format!("see {purge}"))),
         State::Checking | State::Approved => or_blank(view.blocked_on.as_ref()),
-        State::Quarantined | State::Duplicate | State::Rejected | State::Withdrawn | State::Expired => String::new(),
+        State::Quarantined
+        | State::Duplicate
+        | State::Rejected
+        | State::Withdrawn
+        | State::Expired
+        | State::Retracted => String::new(),
     };
     let (article, colon) =
         (if view.state == State::Duplicate { "a " } else { "" }, if detail.is_empty() { "" } else { ": " });
-    printable(&format!("{} is {article}{}{colon}{detail}", title(view), view.state)) + "\n"
+    let change = view.change.as_ref().filter(|_| matches!(view.state, State::Pending | State::Published));
+    printable(&format!("{} is {article}{}{colon}{detail}", title(view), view.state))
+        + "\n"
+        + &or_blank(change.map(what_it_does))
+}
+
+fn what_it_does(change: &ChangeView) -> String {
+    let points = change
+        .points
+        .iter()
+        .map(|point| format!("- {}{}", point.text, if point.breaks { "  [may break consumers]" } else { "" }));
+    let leftovers = change.leftovers().into_iter().map(|(what, names)| format!("{what}: {names}"));
+    points.chain(leftovers).map(|line| indented(&line)).collect()
 }
 
 /// Everything that a reviewer needs, with what is wrong first.
@@ -75,6 +99,8 @@ pub fn request(view: &RequestView) -> String {
         ("Warnings", findings(&warnings, usize::MAX, "")),
         ("Drift", or_blank(profile.map(profile::drift))),
         ("Facts", facts(view)),
+        ("The edit", or_blank(view.change.as_ref().map(|change| indented(&change.diff.join("\n"))))),
+        ("Some of the rows that differ", or_blank(view.difference.as_ref().map(sheet))),
         ("Checks", checks(&view.checks)),
         ("Columns", or_blank(profile.map(profile::table))),
         ("Sample rows", or_blank(profile.map(profile::sample))),
@@ -107,6 +133,10 @@ fn facts(view: &RequestView) -> String {
     super::facts([
         (if view.kind == Kind::Import { "Signed by" } else { "Asked by" }, by),
         ("Purpose", export.map(|export| export.purpose.clone())),
+        ("Reason", view.change.as_ref().and_then(|change| change.reason.clone())),
+        ("Hidden by", view.concealed_by.map(|purge| purge.to_string())),
+        ("Whole table from", view.transferred_from.clone()),
+        ("Effect", view.effect.as_ref().map(|effect| format!("{}: {effect}", effect.mode))),
         ("Came on", view.media.as_ref().map(ToString::to_string)),
         ("Expires", view.expires_at.map(time)),
         ("Label", view.label.clone()),

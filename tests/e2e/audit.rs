@@ -146,7 +146,7 @@ fn a_table_that_was_changed_around_the_ledger_is_detected() {
             (metadata["current-snapshot-id"], metadata["refs"]["main"]["snapshot-id"]) = (to.clone(), to.clone());
         });
     };
-    let (first, staged) = (site.json("show I-1")["snapshot"].clone(), json!(site.refs()[1].1));
+    let (first, staged) = (site.json("show I-1")["snapshot"].clone(), json!(site.refs()[2].1));
     must_notice(&site, &pointer, || move_main(&first), "I-2 was published as snapshot");
     let export_from_unreviewed_rows = || {
         move_main(&staged);

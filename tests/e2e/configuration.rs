@@ -67,7 +67,7 @@ fn a_contract_that_no_longer_matches_its_table_holds_deliveries_without_refusing
     site.publish(&Parcel::new(1, orders(1..=4)));
     site.edit("contracts/orders.yaml", "decimal(7,2)", "decimal(9,3)");
     site.put("inbox", &Parcel::new(2, orders(5..=8)));
-    site.run("ingest").exits(2).says("only the feed has amount (decimal(9,3))");
+    site.run("ingest").exits(2).says("amount is decimal(7,2), which cannot become decimal(9,3)");
     site.edit("contracts/orders.yaml", "decimal(9,3)", "decimal(7,2)");
     site.run("ingest").exits(0).prints("I-2 (orders, sequence 2) is pending");
 }

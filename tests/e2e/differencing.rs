@@ -59,9 +59,9 @@ fn rejection_withdrawal_and_expiry_free_an_exports_cells() {
         if end.is_empty() {
             site.edit("icelock.toml", "approvals = 2", "approvals = 2\nexpires_after = \"1ms\"");
         } else {
-            site.run("withdraw E-1 --key both").exits(1).says("not an export that both asked for");
+            site.run("withdraw E-1 --key both").exits(1).says("not an export or a change that both asked for");
             site.run(end).exits(0);
-            site.run("withdraw E-1 --key analyst").exits(1).says("only a pending export");
+            site.run("withdraw E-1 --key analyst").exits(1).says("only a pending request");
         }
         assert_eq!(site.figures("orders --where region!=o'hare"), "18");
         site.run("audit verify").exits(0);

@@ -96,6 +96,21 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
             json!({ "metrics": ["orders"], "destination": "partner", "purpose": "p" }).to_string(),
             [401, 403, 403, 200, 403, 403, 403, 403],
         ),
+        (
+            "POST /api/v1/changes",
+            json!({ "action": "retract", "delivery": "I-2", "reason": "r" }).to_string(),
+            [401, 403, 403, 404, 403, 404, 404, 404],
+        ),
+        (
+            "POST /api/v1/tables/{table}/holds",
+            json!({ "name": "h", "for": "1d", "reason": "r" }).to_string(),
+            CLEARED_AUDITORS,
+        ),
+        (
+            "POST /api/v1/tables/{table}/export",
+            json!({ "destination": "partner", "purpose": "p" }).to_string(),
+            [401, 403, 403, 404, 403, 403, 403, 404],
+        ),
         ("GET /metrics", none(), SIGNED_IN),
         ("GET /api/v1/metrics", none(), SIGNED_IN),
         ("GET /api/v1/metrics/{name}", none(), [401, 404, 200, 200, 200, 404, 200, 200]),

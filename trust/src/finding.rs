@@ -18,6 +18,7 @@ word_enum! {
         Quality = "quality",
         Limit = "limit",
         Disclosure = "disclosure",
+        Change = "change",
     }
 }
 

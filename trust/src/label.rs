@@ -10,7 +10,7 @@ word_enum! {
 }
 
 /// The levels (lowest first) and categories that a site declares.
-#[derive(Debug, Clone, serde::Serialize, serde::Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize, JsonSchema)]
 pub struct LabelScheme {
     pub(crate) levels: Vec<String>,
     pub(crate) categories: Vec<String>,

@@ -23,8 +23,8 @@ pub use finding::{Check, CheckRecord, Finding, Outcome, Quote, Report, Severity}
 pub use key::{Namespace, PublicKey, SecretKey, SignatureFault, Signed};
 pub use label::{Label, LabelScheme, Preset};
 pub use manifest::{
-    Headers, Listed, MANIFEST_SUFFIX, Manifest, ManifestName, SIGNATURE_SUFFIX, SIGNATURE_SUFFIXES, name_inside,
-    normal_name,
+    Headers, Listed, MANIFEST_SUFFIX, Manifest, ManifestName, SIGNATURE_SUFFIX, SIGNATURE_SUFFIXES, TABLE_SUFFIX,
+    name_inside, normal_name,
 };
 pub use marking::{LONGEST_MARKING, Markings};
 pub use monitor::{Monitor, Progress, Task};

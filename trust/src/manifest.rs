@@ -10,6 +10,8 @@ pub const MANIFEST_SUFFIX: &str = ".sha256";
 pub const SIGNATURE_SUFFIX: &str = ".sig";
 /// The first is ours; the second is minisign's default.
 pub const SIGNATURE_SUFFIXES: [&str; 2] = [SIGNATURE_SUFFIX, ".minisig"];
+/// Of the file that makes a delivery a whole table.
+pub const TABLE_SUFFIX: &str = ".icelock-table.json";
 const FORMAT: u64 = 1;
 
 /// What `sha256sum` prints, under header comments.
@@ -53,7 +55,9 @@ impl Listed {
 
     /// Attachments are scanned and kept, but hold no rows.
     pub fn is_attachment(name: &str) -> bool {
-        name.ends_with(".provenance.json") || bag::is_tag_file(name.rsplit('/').next().unwrap_or(name))
+        name.ends_with(".provenance.json")
+            || name.ends_with(TABLE_SUFFIX)
+            || bag::is_tag_file(name.rsplit('/').next().unwrap_or(name))
     }
 }
 

@@ -2,7 +2,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use arrow::array::RecordBatch;
-use icelock_contracts::Contract;
+use icelock_contracts::{Contract, DELIVERY_COLUMN};
 use icelock_site::FileFormat;
 use icelock_trust::{Check, Digest, Finding, Monitor, Report, Result, text};
 use tempfile::TempDir;
@@ -59,9 +59,12 @@ impl<'a> Inspector<'a> {
         mut take: impl FnMut(RecordBatch) -> Result<()>,
     ) -> Result<Inspection> {
         let purpose = match contract {
-            Some(Contract { source, object, .. }) => {
-                Purpose::Read { name: source.name.clone(), text: source.text()?.to_owned(), object: object.clone() }
-            }
+            Some(contract @ Contract { source, object, .. }) => Purpose::Read {
+                name: source.name.clone(),
+                text: source.text()?.to_owned(),
+                object: object.clone(),
+                is_stored: contract.column(DELIVERY_COLUMN).is_some(),
+            },
             None => Purpose::Scan,
         };
         self.rounds(files, &purpose, contract, &mut take)

@@ -67,6 +67,8 @@ pub enum Purpose {
         name: String,
         text: String,
         object: String,
+        /// The rows have the columns of origin too.
+        is_stored: bool,
     },
     /// Unpack, and find out what contract would fit.
     Draft,
@@ -159,7 +161,7 @@ pub struct Summary {
 }
 
 /// Maps a record's position in the delivery to its file and line. Only jumps are stored.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Landmarks {
     pub(crate) files: Vec<String>,
     /// Record, file, line.

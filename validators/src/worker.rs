@@ -61,6 +61,7 @@ pub fn work_unconfined(
             name: source.name.clone(),
             text: source.text()?.to_owned(),
             object: Contract::parse(source, None)?.object,
+            is_stored: false,
         },
         None => Purpose::Draft,
     };
@@ -74,7 +75,10 @@ fn work(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Message> 
         labels: job.labelling.as_ref().map(Labels::new).transpose()?,
     };
     let contract = match &job.purpose {
-        Purpose::Read { name, text, object } => Contract::parse(&Source::new(name, text.as_bytes()), Some(object))?,
+        Purpose::Read { name, text, object, is_stored } => {
+            let contract = Contract::parse(&Source::new(name, text.as_bytes()), Some(object))?;
+            if *is_stored { contract.for_stored_rows() } else { contract }
+        }
         _ => Contract::blank(),
     };
     Worker { job, screen: &screen, output, findings: job.warnings.clone(), summary: Summary::default() }

@@ -1,5 +1,6 @@
 //! Metric files: the only questions that may be asked of a table.
 
+mod compare;
 mod disclosure;
 mod parse;
 

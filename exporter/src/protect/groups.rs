@@ -7,7 +7,7 @@ use arrow::datatypes::Float64Type;
 use arrow::row::{RowConverter, Rows as Encoded, SortField};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN, show_cell};
 use icelock_disclosure::Shares;
-use icelock_lakehouse::{QueryFailure, Rows, Sql, Table};
+use icelock_lakehouse::{QueryFailure, Rows, Sql, Table, quoted};
 use icelock_trust::{Context, Error, ErrorKind, Result, text};
 
 use super::Remembered;
@@ -111,10 +111,16 @@ impl Groups {
                 if gone.kind == ErrorKind::Invalid { QueryFailure::Query(gone.message) } else { gone.into() }
             })?;
             let name = format!("_table {}", lookup.name);
+            let snapshot = exporter
+                .ledger
+                .read()?
+                .replaced(&lookup.table)?
+                .get(&lookup.snapshot)
+                .copied()
+                .unwrap_or(lookup.snapshot);
             sql.register(
                 &name,
-                &joined
-                    .rows(Some(lookup.snapshot).filter(|snapshot| joined.has_snapshot(*snapshot)).or(joined.main()))?,
+                &joined.rows(Some(snapshot).filter(|snapshot| joined.has_snapshot(*snapshot)).or(joined.main()))?,
             )?;
             joins += &lookup.join(&format!("\"{name}\""));
         }
@@ -140,10 +146,14 @@ impl Groups {
         joins: &str,
         asked_of: &BTreeMap<&String, BTreeSet<i64>>,
     ) -> Result<Option<String>> {
+        // Earlier requests know a renamed column by the name that it had.
+        let former = String::from_iter(
+            table.former_names().iter().map(|(was, is)| format!(", {} AS {}", quoted(is), quoted(was))),
+        );
         let mut sources = Vec::new();
         for (number, (_, rows)) in parts.iter().enumerate() {
             sql.register(&format!("part {number}"), rows)?;
-            sources.push(format!("SELECT *, '{number}' AS \"_icelock part\" FROM \"part {number}\""));
+            sources.push(format!("SELECT *{former}, '{number}' AS \"_icelock part\" FROM \"part {number}\""));
         }
         // Unless files were only ever added, one row can lie in several of them, and is put together again.
         let is_nested = |a: &[bool], b: &[bool]| a.iter().zip(b).all(|(a, b)| a <= b);

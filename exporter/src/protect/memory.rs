@@ -1,9 +1,12 @@
 //! Every cell of a table that has left, is pending, or was told to an agent. It is read from the ledger each time,
 //! so a request that ends frees its cells by that alone.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use icelock_lakehouse::Table;
-use icelock_ledger::{Event, Search, State};
-use icelock_trust::{Check, Finding, Report, Result, text};
+use icelock_ledger::{Erasure, Event, Kind, Recorded, Session, State};
+use icelock_site::TableName;
+use icelock_trust::{Check, Digest, Finding, Report, Result, text};
 use serde::{Deserialize, Serialize};
 
 use crate::Exporter;
@@ -14,6 +17,8 @@ pub struct Told {
     pub inquiry: Inquiry,
     /// Each with, for each figure, whether it was told.
     pub cells: Vec<(Key, Vec<bool>)>,
+    /// Its snapshot only comes near the one that was read.
+    pub is_approximate: bool,
 }
 
 pub struct Remembered {
@@ -28,17 +33,12 @@ pub struct Remembered {
 impl Exporter<'_> {
     pub(crate) fn recall(&self, table: &Table, report: &mut Report) -> Result<Vec<Remembered>> {
         let (mut session, mut memory) = (self.ledger.read()?, Vec::<Remembered>::new());
-        let mut entries = |event: &str| {
-            session.search(&Search {
-                table: Some(table.name.to_string()),
-                event: Some(event.to_owned()),
-                ..Search::default()
-            })
-        };
-        let mut forgotten = Vec::new();
-        for recorded in [entries("requested")?, entries("called")?].concat() {
+        let (replaced, stand_ins, mut forgotten) =
+            (session.replaced(&table.name)?, stand_ins(&mut session, &table.name)?, Vec::new());
+        for recorded in tellings(&mut session, &table.name)? {
             let (id, told) = match (recorded.entry.event, recorded.entry.request) {
                 (Event::Called { told, .. }, _) => (format!("entry {}", recorded.position), told),
+                (Event::Recalled { name, told }, _) => (name, Some(told)),
                 (_, Some(id)) => {
                     let request = session.request(id)?;
                     let has_ended = matches!(
@@ -61,12 +61,18 @@ impl Exporter<'_> {
                 forgotten.push(id);
                 continue;
             }
-            let (told, name): (Told, _) = (
-                session.annex(&told)?,
-                if id.starts_with("E-") { id.clone() } else { format!("an agent's query ({id})") },
-            );
+            let mut told: Told = session.annex(stand_ins.get(&told).unwrap_or(&told))?;
+            let name = if id.starts_with("entry ") { format!("an agent's query ({id})") } else { id.clone() };
+            if let Some(purged) = replaced.get(&told.inquiry.snapshot) {
+                (told.inquiry.snapshot, told.is_approximate) = (*purged, true);
+            }
             if memory.iter().all(|known| known.told != told) {
-                memory.push(Remembered { name, id, has_expired: !table.has_snapshot(told.inquiry.snapshot), told });
+                memory.push(Remembered {
+                    name,
+                    id,
+                    has_expired: told.is_approximate || !table.has_snapshot(told.inquiry.snapshot),
+                    told,
+                });
             }
         }
         if !forgotten.is_empty() {
@@ -80,15 +86,17 @@ impl Exporter<'_> {
                 [Finding::warning(Check::Disclosure, problem)],
             );
         }
-        // Another engine may expire its snapshots. What was asked is still known, and the nearest rows must serve.
+        // Snapshots expire, and a purge changes them. What was asked is still known, and the nearest rows must serve.
         let (history, mut blurred) = (table.history(), Vec::new());
         for Remembered { name, told, .. } in memory.iter_mut().filter(|known| known.has_expired) {
-            told.inquiry.snapshot = history.first().map_or(told.inquiry.snapshot, |oldest| oldest.id);
+            if !table.has_snapshot(told.inquiry.snapshot) {
+                told.inquiry.snapshot = history.first().map_or(told.inquiry.snapshot, |oldest| oldest.id);
+            }
             blurred.push(name.clone());
         }
         if !blurred.is_empty() {
             let problem = format!(
-                "the snapshots that {} read have expired, so small changes since then may show",
+                "the snapshots that {} read have expired or lost rows, so small changes since then may show",
                 text::clipped(&text::list(blurred))
             );
             let finding = Finding::warning(Check::Disclosure, problem)
@@ -97,4 +105,45 @@ impl Exporter<'_> {
         }
         Ok(memory)
     }
+
+    /// Those of a table that the memory needs, and that no hold keeps: of waiting exports, and of what agents were told.
+    pub fn snapshots_in_use(&self, table: &TableName) -> Result<BTreeSet<i64>> {
+        let (mut session, mut used) = (self.ledger.read()?, Vec::new());
+        for request in session.awaiting(Kind::Export)? {
+            used.extend(request.snapshot.filter(|_| request.table.as_ref() == Some(table)));
+            used.extend(session.dossier(&request)?.export().and_then(|export| export.joined.get(table)));
+        }
+        for Recorded { position, entry, .. } in
+            [session.all("called", Some(table))?, session.all("recalled", Some(table))?].concat()
+        {
+            let name = match entry.event {
+                Event::Called { told: Some(_), .. } => format!("entry {position}"),
+                Event::Recalled { name, .. } => name,
+                _ => continue,
+            };
+            used.extend(entry.snapshot.filter(|_| !self.site.exports.forget.contains(&name)));
+        }
+        let replaced = session.replaced(table)?;
+        Ok(used.into_iter().map(|snapshot| replaced.get(&snapshot).copied().unwrap_or(snapshot)).collect())
+    }
+}
+
+/// The entries by which anything of a table was asked for, or told.
+pub fn tellings(session: &mut Session<'_>, table: &TableName) -> Result<Vec<Recorded>> {
+    Ok(["requested", "called", "recalled"]
+        .map(|event| session.all(event, Some(table)))
+        .into_iter()
+        .collect::<Result<Vec<_>>>()?
+        .concat())
+}
+
+/// For each annex of the memory that a purge erased, the one that stands for it now.
+pub fn stand_ins(session: &mut Session<'_>, table: &TableName) -> Result<BTreeMap<Digest, Digest>> {
+    let mut all = BTreeMap::new();
+    for recorded in session.all("erased", Some(table))? {
+        if let Event::Erased(Erasure { memory: Some([original, now]), .. }) = recorded.entry.event {
+            all.insert(original, now);
+        }
+    }
+    Ok(all)
 }

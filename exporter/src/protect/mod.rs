@@ -13,7 +13,7 @@ use icelock_trust::{Check, Error, Report, Result};
 
 use self::explain::Explainer;
 pub use self::groups::Groups;
-pub use self::memory::{Remembered, Told};
+pub use self::memory::{Remembered, Told, stand_ins};
 use crate::inquiry::{Figure, Inquiry, Key};
 use crate::metrics::Aggregate;
 use crate::permit::Plan;
@@ -82,7 +82,7 @@ impl Protected {
                 rows: Vec::new(),
             },
             sheet: Sheet { columns: headings, rows: Vec::new() },
-            told: Told { inquiry: inquiry.clone(), cells: Vec::new() },
+            told: Told { inquiry: inquiry.clone(), cells: Vec::new(), is_approximate: false },
             kinds,
         };
         let mut explainer = Explainer::new(plan, memory);
@@ -130,7 +130,7 @@ fn first_pass(groups: &Groups, inquiry: &Inquiry, figure: &Figure, cell: &[u32])
 }
 
 /// A value that could be taken for a total's gets one more pair of brackets.
-fn shown<'a>(key: &'a Key, inquiry: &'a Inquiry) -> impl Iterator<Item = Option<String>> + 'a {
+pub(crate) fn shown<'a>(key: &'a Key, inquiry: &'a Inquiry) -> impl Iterator<Item = Option<String>> + 'a {
     key.values.iter().enumerate().map(|(place, value)| match value {
         _ if !inquiry.totals => value.clone(),
         _ if key.totalled >> place & 1 == 1 => Some(ALL.to_owned()),
@@ -157,7 +157,7 @@ fn rounded(figure: &str, base: u64) -> String {
     }
 }
 
-fn too_large(setting: &str) -> Error {
+pub(crate) fn too_large(setting: &str) -> Error {
     Error::refused("this request and the table's earlier releases are too large to be checked against each other").hint(format!(
         "ask for fewer dimensions, or for those of earlier releases; withdraw exports that are not needed; or, under [exports], have `{setting}` raised or old releases listed in `forget`"
     ))

@@ -15,22 +15,22 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt, stream};
-use iceberg::arrow::{ArrowReaderBuilder, type_to_arrow_type};
-use iceberg::scan::FileScanTask;
-use iceberg::spec::{DataContentType, DataFile, NameMapping, PrimitiveType};
+use iceberg::arrow::type_to_arrow_type;
+
+use iceberg::spec::{DataContentType, ManifestFile, PrimitiveType};
 use icelock_trust::{Context, Error, Result};
 
 use super::names::folded;
 use crate::bounds::may_overlap;
-use crate::table::{live_entries, local_path};
-use crate::{Table, Written, types};
+use crate::read::Batches;
+use crate::{Stored, Table, Written, types};
 
 /// Some columns of some of a table's files. They are read by field id under the table's present schema,
 /// so a column that was added since a file was written reads as null.
 #[derive(Debug, Clone)]
 pub struct Rows {
     table: Table,
-    files: Vec<DataFile>,
+    files: Vec<Stored>,
     field_ids: Vec<i32>,
     schema: SchemaRef,
 }
@@ -43,15 +43,18 @@ impl Table {
 
     /// The rows of several snapshots, in parts, each with which of the snapshots have its files.
     pub fn rows_by_presence(&self, snapshots: &[i64]) -> Result<Vec<(Vec<bool>, Rows)>> {
-        let mut manifests = BTreeMap::<String, Vec<bool>>::new();
+        let mut manifests = BTreeMap::<String, (ManifestFile, Vec<bool>)>::new();
         for (place, snapshot) in snapshots.iter().enumerate() {
             for listed in self.manifests(Some(*snapshot))? {
-                manifests.entry(listed.manifest_path).or_insert_with(|| vec![false; snapshots.len()])[place] = true;
+                manifests
+                    .entry(listed.manifest_path.clone())
+                    .or_insert_with(|| (listed, vec![false; snapshots.len()]))
+                    .1[place] = true;
             }
         }
-        let manifests = Vec::from_iter(manifests);
-        let read = |some: &[(String, _)]| {
-            some.iter().map(|(path, _)| live_entries(&fs_err::read(local_path(path))?)).collect::<Result<Vec<_>>>()
+        let manifests = Vec::from_iter(manifests.into_values());
+        let read = |some: &[(ManifestFile, _)]| {
+            some.iter().map(|(listed, _)| self.entries(listed)).collect::<Result<Vec<_>>>()
         };
         let share = manifests.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from)).max(16);
         let entries = std::thread::scope(|scope| {
@@ -61,10 +64,10 @@ impl Table {
                 .map(|reader| reader.join().map_err(|_| Error::fault("cannot read an Iceberg manifest"))?)
                 .collect::<Result<Vec<_>>>()
         })?;
-        let mut files = BTreeMap::<String, (Vec<bool>, DataFile)>::new();
+        let mut files = BTreeMap::<String, (Vec<bool>, Stored)>::new();
         for ((_, presence), entries) in manifests.iter().zip(entries.into_iter().flatten()) {
             for file in entries {
-                let (known, _) = files.entry(file.file_path().to_owned()).or_insert((presence.clone(), file));
+                let (known, _) = files.entry(file.uri().to_owned()).or_insert((presence.clone(), file));
                 known.iter_mut().zip(presence).for_each(|(known, is_in)| *known |= is_in);
             }
         }
@@ -77,8 +80,8 @@ impl Table {
         self.rows_of(written.files.clone())
     }
 
-    fn rows_of(&self, files: Vec<DataFile>) -> Result<Rows> {
-        if files.iter().any(|file| file.content_type() != DataContentType::Data) {
+    pub(crate) fn rows_of(&self, files: Vec<Stored>) -> Result<Rows> {
+        if files.iter().any(|stored| stored.file.content_type() != DataContentType::Data) {
             return Err(Error::invalid(format!(
                 "{} has delete files, which icelock neither writes nor reads",
                 self.name
@@ -120,40 +123,16 @@ impl Rows {
     /// Leaves out the files whose bounds show that they share no combination of these columns with `other`.
     pub fn overlapping(mut self, other: &Rows, columns: &[String]) -> Result<Self> {
         let key = self.select(columns)?.field_ids;
-        self.files.retain(|file| other.files.iter().any(|new| may_overlap(file, new, &key)));
+        self.files.retain(|file| other.files.iter().any(|new| may_overlap(&file.file, &new.file, &key)));
         Ok(self)
     }
 
-    fn read(&self) -> iceberg::Result<iceberg::scan::ArrowRecordBatchStream> {
-        let schema = self.table.metadata.current_schema();
-        // Asked for no column, as by COUNT(*), the reader would read them all.
-        let narrowest = schema.as_struct().fields().last().map(|field| field.id).filter(|_| self.field_ids.is_empty());
-        // Files that another engine has adopted may have no field ids, and would otherwise be read by position.
-        let mapping = self.table.metadata.properties().get("schema.name-mapping.default");
-        let mapping: Option<Arc<NameMapping>> =
-            mapping.map(|json| serde_json::from_str(json).map(Arc::new)).transpose()?;
-        let task = |file: &DataFile| {
-            FileScanTask::builder()
-                .with_file_size_in_bytes(file.file_size_in_bytes())
-                .with_start(0)
-                .with_length(file.file_size_in_bytes())
-                .with_record_count(Some(file.record_count()))
-                .with_data_file_path(file.file_path().to_owned())
-                .with_data_file_format(file.file_format())
-                .with_schema(schema.clone())
-                .with_project_field_ids(self.field_ids.iter().copied().chain(narrowest).collect())
-                .with_case_sensitive(true)
-                .with_name_mapping(mapping.clone())
-                .build()
-        };
-        let tasks: Vec<iceberg::Result<FileScanTask>> = self.files.iter().map(task).collect();
-        let reader = ArrowReaderBuilder::new(self.table.io.clone(), iceberg::Runtime::try_current()?);
-        Ok(reader
-            .with_data_file_concurrency_limit(1)
-            .with_batch_size(8192)
-            .build()
-            .read(stream::iter(tasks).boxed())?
-            .stream())
+    fn read(&self) -> iceberg::Result<Batches> {
+        let columns = self.table.metadata.current_schema().as_struct();
+        self.table.batches(
+            &self.files,
+            &Vec::from_iter(self.field_ids.iter().filter_map(|id| columns.field_by_id(*id)).cloned()),
+        )
     }
 }
 

@@ -3,11 +3,14 @@
 mod keys;
 mod queries;
 mod references;
+mod whole_table;
 
 use arrow::array::RecordBatch;
 
 use icelock_contracts::{Contract, Measure};
-use icelock_lakehouse::{DataWriter, Design, Rows, Sql, Table, Written};
+use icelock_lakehouse::{Correction, DataWriter, Rows, Sql, Table, Written};
+use icelock_ledger::Staging;
+use icelock_site::Mode;
 use icelock_trust::{Check, Digest, Finding, Report, Result, text};
 use icelock_validators::{InputFile, Inspector, Landmarks, limit};
 
@@ -20,7 +23,7 @@ pub type NewSql<'a> = &'a dyn Fn() -> Result<Sql>;
 
 pub struct Content<'a> {
     pub contract: &'a Contract,
-    pub design: &'a Design,
+    pub mode: Mode,
     pub table: &'a Table,
     /// `None` on the sender's side, where what depends on the site's tables is listed as not run.
     pub referenced: Option<&'a [Referenced]>,
@@ -31,6 +34,7 @@ pub struct Content<'a> {
     pub sql: NewSql<'a>,
 }
 
+#[derive(Default)]
 pub struct Outcome {
     pub checked: Option<Checked>,
     pub rows: Option<u64>,
@@ -40,13 +44,22 @@ pub struct Outcome {
 }
 
 /// Data files whose rows passed every check on content. Only these can be staged.
-pub struct Checked(Written);
+pub struct Checked(Passed);
+
+pub enum Passed {
+    Rows(Written, Option<Box<Correction>>),
+    Table { site: String, staging: Box<Staging> },
+}
 
 /// A delivery's typed rows, for the checks that need all of them at once.
+#[derive(Clone)]
 struct Delivered<'a> {
     contract: &'a Contract,
     rows: Rows,
     count: u64,
+    /// Those of them that main gains.
+    fresh: Rows,
+    /// What stays of it.
     main: Option<Rows>,
     landmarks: &'a Landmarks,
     sql: NewSql<'a>,
@@ -62,17 +75,10 @@ impl Content<'_> {
     ) -> Result<Outcome> {
         require_sound_queries(self.contract, self.table, self.sql)?;
         let most_partitions = self.inspector.settings.limits.partitions;
-        let mut writer = DataWriter::new(
-            self.table,
-            self.design,
-            self.folder,
-            self.delivery,
-            self.inspector.scratch,
-            most_partitions,
-        )?;
-        let inspection = self
-            .inspector
-            .inspect(files, Some(self.contract), |batch| observe(&batch).and_then(|()| writer.write(&batch)))?;
+        let mut writer = DataWriter::new(self.table, self.folder, self.inspector.scratch, most_partitions)?;
+        let inspection = self.inspector.inspect(files, Some(self.contract), |batch| {
+            observe(&batch).and_then(|()| writer.write(&batch, self.delivery))
+        })?;
         report.extend(inspection.report);
         let mut outcome = Outcome {
             checked: None,
@@ -97,19 +103,16 @@ impl Content<'_> {
             return Ok(outcome);
         };
         check_row_count(rows, stated_rows, report);
-        let delivered = Delivered {
-            contract: self.contract,
-            rows: self.table.written_rows(&written)?,
-            count: rows,
-            main: (self.referenced.is_some() && needs_main(self.contract))
-                .then(|| self.table.rows(self.table.main()))
-                .transpose()?,
-            landmarks: &inspection.landmarks,
-            sql: self.sql,
-        };
-        let mut keys = Keys::new(&delivered);
-        keys.check_within(report)?;
-        keys.check_against_main(report)?;
+        let (key, inspector) = (self.contract.names(&self.contract.primary_key), &self.inspector);
+        let correct = || self.table.correct(&written, self.mode, &key, inspector.scratch, inspector.monitor);
+        let correction = (self.mode != Mode::Append).then(correct).transpose()?;
+        let mut delivered =
+            Delivered::new(self.contract, self.table.written_rows(&written)?, rows, &inspection.landmarks, self.sql);
+        if self.referenced.is_some() && needs_main(self.contract) {
+            delivered = delivered.beside(self.table, correction.as_ref())?;
+        }
+        Keys::new(&delivered).check_within(report)?;
+        delivered.check_keys_against_main(report)?;
         references::check(&delivered, &self.table.name, self.referenced, report)?;
         queries::check(&delivered, |_| true, report)?;
         for rule in &self.contract.quality {
@@ -122,7 +125,7 @@ impl Content<'_> {
             }
         }
         outcome.landmarks = inspection.landmarks.abridged();
-        outcome.checked = (!report.has_errors()).then_some(Checked(written));
+        outcome.checked = (!report.has_errors()).then(|| Checked(Passed::Rows(written, correction.map(Box::new))));
         Ok(outcome)
     }
 
@@ -143,8 +146,8 @@ impl Content<'_> {
 }
 
 impl Checked {
-    pub fn written(&self) -> &Written {
-        &self.0
+    pub fn into_inner(self) -> Passed {
+        self.0
     }
 }
 
@@ -153,15 +156,16 @@ pub fn recheck_against_main(
     contract: &Contract,
     table: &Table,
     written: &Written,
+    correction: Option<&Correction>,
     sql: NewSql<'_>,
 ) -> Result<Vec<Finding>> {
     if !needs_main(contract) {
         return Ok(Vec::new());
     }
-    let (rows, main) = (table.written_rows(written)?, Some(table.rows(table.main())?));
-    let delivered = Delivered { contract, rows, count: written.rows, main, landmarks: &Landmarks::default(), sql };
-    let mut report = Report::default();
-    Keys::new(&delivered).check_against_main(&mut report)?;
+    let (landmarks, mut report) = (Landmarks::default(), Report::default());
+    let delivered = Delivered::new(contract, table.written_rows(written)?, written.rows, &landmarks, sql)
+        .beside(table, correction)?;
+    delivered.check_keys_against_main(&mut report)?;
     queries::check(&delivered, queries::reads_table, &mut report)?;
     Ok(report.findings)
 }
@@ -189,7 +193,22 @@ fn check_row_count(rows: u64, stated: Option<u64>, report: &mut Report) {
     }
 }
 
-impl Delivered<'_> {
+impl<'a> Delivered<'a> {
+    fn new(contract: &'a Contract, rows: Rows, count: u64, landmarks: &'a Landmarks, sql: NewSql<'a>) -> Self {
+        Self { contract, fresh: rows.clone(), rows, count, main: None, landmarks, sql }
+    }
+
+    fn beside(self, table: &Table, correction: Option<&Correction>) -> Result<Self> {
+        Ok(match correction {
+            Some(Correction { kept, fresh, .. }) => Self { main: Some(kept.clone()), fresh: fresh.clone(), ..self },
+            None => Self { main: Some(table.rows(table.main())?), ..self },
+        })
+    }
+
+    fn check_keys_against_main(&self, report: &mut Report) -> Result<()> {
+        Keys::new(&Self { rows: self.fresh.clone(), ..self.clone() }).check_against_main(report)
+    }
+
     /// Gives a finding the file and line of a record, where those are known.
     fn locate(&self, finding: Finding, record: u64) -> Finding {
         match self.landmarks.locate(record) {

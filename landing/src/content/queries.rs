@@ -21,7 +21,7 @@ pub fn require_sound_queries(contract: &Contract, table: &Table, new_sql: NewSql
     if sql_rules(contract).next().is_none() {
         return Ok(());
     }
-    let sql = session(contract, &table.rows(None)?, None, new_sql)?;
+    let sql = session(contract, &table.rows(None)?, &table.rows(None)?, new_sql)?;
     for (rule, query) in sql_rules(contract) {
         let cause = match sql.describe(&expand(query, contract, rule)) {
             Ok(schema) => match &schema.fields()[..] {
@@ -44,7 +44,8 @@ pub(super) fn check(delivered: &Delivered<'_>, wanted: fn(&str) -> bool, report:
     if rules.is_empty() {
         return Ok(());
     }
-    let sql = session(contract, &delivered.rows, delivered.main.as_ref(), delivered.sql)?;
+    let whole = delivered.main.iter().fold(delivered.fresh.clone(), Rows::with);
+    let sql = session(contract, &delivered.rows, &whole, delivered.sql)?;
     for (rule, query) in rules {
         if reads_table(query) && delivered.main.is_none() {
             report.not_run(Check::Quality, format!("{}: needs the site", rule.name));
@@ -86,11 +87,10 @@ fn sql_rules(contract: &Contract) -> impl Iterator<Item = (&QualityRule, &str)> 
     })
 }
 
-fn session(contract: &Contract, rows: &Rows, main: Option<&Rows>, new_sql: NewSql<'_>) -> Result<Sql> {
-    let own = rows.select(&Vec::from_iter(contract.columns.iter().map(|column| column.name.clone())))?;
-    let mut sql = new_sql()?;
-    sql.register(&contract.object, &own)?;
-    sql.register(WHOLE_TABLE, &main.map_or(own.clone(), |main| own.with(main)))?;
+fn session(contract: &Contract, rows: &Rows, whole: &Rows, new_sql: NewSql<'_>) -> Result<Sql> {
+    let (own, mut sql) = (Vec::from_iter(contract.columns.iter().map(|column| column.name.clone())), new_sql()?);
+    sql.register(&contract.object, &rows.select(&own)?)?;
+    sql.register(WHOLE_TABLE, &whole.select(&own)?)?;
     Ok(sql)
 }
 

@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 
 use icelock_contracts::{Contract, show_value};
 use icelock_lakehouse::{Design, Sql};
-use icelock_site::{Inspection, Source, read_rules};
+use icelock_site::{Inspection, Mode, Source, read_rules};
 use icelock_trust::{Check, Context, Error, Listed, Monitor, Report, Result, text};
 use icelock_validators::{InputFile, Inspector, RuleSet};
 use tokio::runtime::Handle;
@@ -44,7 +44,7 @@ impl Checker<'_> {
         let design = Design::unpartitioned(&contract)?;
         let content = Content {
             contract: &contract,
-            design: &design,
+            mode: Mode::Append,
             table: &design.draft(&"check.rows".parse()?, &fs_err::canonicalize(scratch.path())?, self.runtime)?,
             referenced: None,
             delivery: "check",

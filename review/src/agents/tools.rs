@@ -84,7 +84,7 @@ impl Visit<'_> {
             .ok_or_else(|| Error::refused("the query fails for some row").hint("tell whoever keeps the metric file"))?;
         if computed.needs_review {
             return Err(Error::refused(
-                "a snapshot that an earlier release read has expired, so a person must judge this",
+                "a snapshot that an earlier release read has expired or lost rows, so a person must judge this",
             )
             .hint("request an export"));
         }

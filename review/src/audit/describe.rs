@@ -1,4 +1,4 @@
-use icelock_ledger::{Entry, Event};
+use icelock_ledger::{Elsewhere, Entry, Event};
 use icelock_trust::text::{self, counted, or_blank};
 
 /// An entry in a few words. `explanation` is a denial's reason.
@@ -9,6 +9,7 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
         Event::Configured { digest, files, .. } => format!("{} ({})", counted(files.len(), "file"), digest.short()),
         Event::Received { manifest, media: None, .. } => format!("{} from the inbox", manifest.name),
         Event::Received { manifest, media: Some(media), .. } => format!("{} from {media}", manifest.name),
+        Event::Requested { destination, is_raw: true, .. } => format!("the whole of {table}, to {destination}"),
         Event::Requested { destination, .. } if entry.metrics.is_empty() => format!("a document, to {destination}"),
         Event::Requested { destination, label, .. } => {
             format!("{} at snapshot {snapshot}, {label}, to {destination}", text::list(&entry.metrics))
@@ -25,7 +26,8 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
             format!("{} of {} match", matching.len(), counted(*deliveries, "delivery"))
         }
         Event::Staged { staging, .. } => {
-            format!("{} on {} of {table}", counted(staging.data_files.len(), "data file"), staging.branch)
+            let place = staging.branch.as_ref().map_or("as the whole".to_owned(), |branch| format!("on {branch}"));
+            format!("{} {place} of {table}", counted(staging.data_files.len(), "data file"))
         }
         Event::Frozen { digest } => format!("digest {}", digest.short()),
         Event::Quarantined { failed, .. } => format!("failed: {}", text::list(failed)),
@@ -40,7 +42,57 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
         Event::Waived(waiver) => format!("{} on file {}", waiver.rule, waiver.file.short()),
         Event::Approved { approvers, .. } => format!("by {}", text::list(approvers)),
         Event::Lapsed { cause } => cause.clone(),
-        Event::Published { .. } => format!("snapshot {snapshot} of {table}"),
+        Event::Published if entry.snapshot.is_none() => table,
+        Event::Published => format!("snapshot {snapshot} of {table}"),
+        Event::Proposed { action, .. } => text::list(
+            [action.as_str().replace('_', " ")].into_iter().chain(entry.table.as_ref().map(ToString::to_string)),
+        ),
+        Event::Retracted { by } | Event::Purged { by } => format!("by {by}"),
+        Event::Concealed { by } => format!("until {by} is decided"),
+        Event::Revealed { by } => format!("since {by} has ended"),
+        Event::Erased(erasure) => {
+            let why = erasure.by.map_or("as the vault's retention ended".to_owned(), |by| format!("by {by}"));
+            format!(
+                "{} and {} in the vault, {why}",
+                counted(erasure.annexes.len(), "record"),
+                counted(erasure.vault.len(), "file")
+            )
+        }
+        Event::Cleansed { replaced } => {
+            let deleted = entry.commit.as_ref().map_or(0, |commit| commit.expired.len());
+            format!("{} of {table} deleted, and {} of those written anew", counted(deleted, "snapshot"), replaced.len())
+        }
+        Event::Listed(elsewhere) => {
+            let Elsewhere { releases, holds, backups, also_in } = elsewhere;
+            text::list(
+                [
+                    (releases.len(), "release"),
+                    (holds.len(), "hold"),
+                    (backups.len(), "backup"),
+                    (also_in.len(), "other delivery"),
+                ]
+                .map(|(count, noun)| counted(count, noun)),
+            )
+        }
+        Event::Held { name, .. } => {
+            let until = entry
+                .commit
+                .as_ref()
+                .and_then(|commit| commit.holds.get(name)?.as_ref()?.until)
+                .map(|until| format!(" until {}", text::time(until)));
+            format!(
+                "{name}: snapshot {snapshot} of {table}{}{}",
+                or_blank(until),
+                or_blank(explanation.map(|reason| format!(": {reason}")))
+            )
+        }
+        Event::Described | Event::Relocated => table,
+        Event::Maintained(done) => format!("{table}: {done}"),
+        Event::BackedUp { path } => format!("to {path}"),
+        Event::Restored { path } => format!("from {path}"),
+        Event::Reconciled { accepted: None, .. } => "every release since the backup was found".to_owned(),
+        Event::Reconciled { .. } => format!("accepted that releases may be forgotten: {}", or_blank(explanation)),
+        Event::Recalled { name, .. } => name.clone(),
         Event::Numbered { sequence } => format!("release {sequence}"),
         Event::Released { files } => {
             or_blank(files.first().map(|file| format!("{} ({})", file.name, file.digest.short())))

@@ -5,7 +5,7 @@ mod rescan;
 mod search;
 mod tables;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use icelock_ledger::{Checkpoint, Event, Recorded};
 use icelock_trust::{Digest, FileDigest, Result};
@@ -43,10 +43,16 @@ impl Gate {
         self.require_auditor(viewer, "audit verify")?;
         let outside =
             checkpoint.map(|note| Checkpoint::verify(note, &self.site().layout.site_public_key()?)).transpose()?;
-        let (mut claims, mut originals) = (Claims::default(), BTreeMap::new());
+        let (mut claims, mut originals, mut named) = (Claims::default(), BTreeMap::new(), HashSet::new());
         let ledger = self.ledger.verify(outside.as_ref(), |recorded| {
             claims.note(recorded);
-            originals.extend(in_vault(recorded).into_iter().map(|file| (file.digest, (file, recorded.position))));
+            // A delivery that is staged again names its files again, though they may have been erased meanwhile.
+            let brought =
+                in_vault(recorded).into_iter().filter(|file| named.insert((recorded.entry.request, file.digest)));
+            originals.extend(brought.map(|file| (file.digest, (file, recorded.position))));
+            if let Event::Erased(erasure) = &recorded.entry.event {
+                erasure.vault.iter().for_each(|file| _ = originals.remove(file));
+            }
         })?;
         let mut audit = Audit {
             entries: ledger.entries,

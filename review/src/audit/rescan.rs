@@ -11,6 +11,8 @@ pub struct Rescan {
     pub deliveries: u64,
     /// Otherwise some are above the viewer's clearance, and were not scanned.
     pub is_whole: bool,
+    /// How many could not be scanned, because the vault's retention has ended.
+    pub without_originals: usize,
     pub matching: Vec<Rescanned>,
 }
 
@@ -37,13 +39,15 @@ impl Gate {
             channel: feed.map(str::to_owned),
             ..RequestFilter::default()
         };
-        let (published, hidden): (Vec<_>, Vec<_>) = self
+        let (mut published, hidden): (Vec<_>, Vec<_>) = self
             .ledger
             .read()?
             .requests(&filter)?
             .into_iter()
             .partition(|request| viewer.sees_request(self.site(), request));
+        let without_originals = published.extract_if(.., |request| request.lacks_originals).count();
         let mut rescan = Rescan {
+            without_originals,
             rules_digest: rules.digest,
             deliveries: published.len() as u64,
             is_whole: hidden.is_empty(),

@@ -126,7 +126,13 @@ impl Gate {
             entry.actor.as_ref().and_then(|actor| site.people.get(actor)).map(|person| person.clearance.to_string());
         let is_cleared = refused.as_ref().is_none_or(|clearance| viewer.covers(site, clearance));
         let (explanation, record) = match &entry.event {
-            Event::Denied { reason, .. } if is_cleared => (Some(session.annex(reason)?), None),
+            Event::Denied { reason, .. }
+            | Event::Held { reason: Some(reason), .. }
+            | Event::Reconciled { accepted: Some(reason), .. }
+                if is_cleared =>
+            {
+                (Some(session.annex(reason)?), None)
+            }
             Event::Called { call, .. } if is_cleared => {
                 session.annex(call).map(|record: CallRecord| (record.refusal.clone(), Some(record)))?
             }

@@ -1,11 +1,11 @@
-//! Whether each table is what the ledger says: nothing on main without review, nothing reviewed missing or altered.
+//! Whether each table is what the ledger says: nothing in it without review, nothing reviewed missing or altered.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use icelock_lakehouse::{SnapshotInfo, Table};
-use icelock_ledger::{Event, Kind, Recorded, RequestId, Staging};
+use icelock_lakehouse::Table;
+use icelock_ledger::{Commit, Entry, Event, Hold, Recorded, RequestId, Staging};
 use icelock_site::TableName;
-use icelock_trust::{Digest, Error, FileDigest, Result, Task, text};
+use icelock_trust::{Digest, Error, FileDigest, Result, text};
 
 use super::Audit;
 use crate::Gate;
@@ -13,51 +13,55 @@ use crate::Gate;
 /// What the ledger says that each table holds.
 #[derive(Default)]
 pub struct Claims {
-    tables: BTreeMap<TableName, BTreeMap<RequestId, Claim>>,
+    tables: BTreeMap<TableName, Claim>,
     /// Of the ledger, when this was read from it.
     size: u64,
 }
 
+/// Each file and snapshot is noted with what wrote it.
+#[derive(Default, Clone)]
 struct Claim {
-    digest: Digest,
-    staging: Staging,
-    stage: Stage,
-}
-
-enum Stage {
-    Pending,
-    /// A commit precedes its ledger entry, so this may be on its branch or already on main.
-    Approved,
-    Published {
-        snapshot: Option<i64>,
-        record: Digest,
-        files: Vec<FileDigest>,
-    },
+    last: Option<(Commit, String)>,
+    files: BTreeMap<String, (FileDigest, String)>,
+    snapshots: BTreeMap<i64, (Digest, String)>,
+    /// These go with their branches, which takes no commit on the ledger.
+    staged: BTreeSet<i64>,
+    holds: BTreeMap<String, Option<Hold>>,
+    waiting: BTreeMap<RequestId, Staging>,
 }
 
 impl Claims {
     pub fn note(&mut self, recorded: &Recorded) {
         self.size = recorded.position + 1;
         let entry = &recorded.entry;
-        let (Some(id), Some(table)) = (entry.request.filter(|id| id.kind == Kind::Import), &entry.table) else {
-            return;
-        };
-        let claims = self.tables.entry(table.clone()).or_default();
-        let stage = match &entry.event {
-            Event::Staged { digest, staging, .. } => {
-                return drop(
-                    claims.insert(id, Claim { digest: *digest, staging: staging.clone(), stage: Stage::Pending }),
-                );
+        if let Some(table) = entry.table.as_ref().filter(|table| {
+            entry.table_files().next().is_some() || entry.commit.is_some() || self.tables.contains_key(table)
+        }) {
+            self.tables.entry(table.clone()).or_default().note(entry);
+        }
+    }
+}
+
+impl Claim {
+    fn note(&mut self, entry: &Entry) {
+        let from = entry.request.map_or(format!("when it was {}", entry.event.name()), String::from);
+        self.files.extend(entry.table_files().map(|file| (file.name.clone(), (file.clone(), from.clone()))));
+        match (&entry.event, entry.request) {
+            (Event::Staged { staging, .. }, Some(id)) => {
+                self.staged.extend(staging.branch.as_ref().map(|_| staging.snapshot));
+                self.waiting.insert(id, staging.clone());
             }
-            Event::Rejected | Event::Quarantined { .. } => return drop(claims.remove(&id)),
-            Event::Reopened => Stage::Pending,
-            Event::Approved { .. } => Stage::Approved,
-            Event::Published { files, record, .. } => {
-                Stage::Published { snapshot: entry.snapshot, record: *record, files: files.clone() }
+            (Event::Rejected | Event::Quarantined { .. } | Event::Published | Event::Purged { .. }, Some(id)) => {
+                drop(self.waiting.remove(&id))
             }
-            _ => return,
-        };
-        claims.entry(id).and_modify(|claim| claim.stage = stage);
+            _ => {}
+        }
+        let Some(commit) = &entry.commit else { return };
+        self.snapshots.extend(commit.made.iter().map(|made| (made.snapshot, (made.record, from.clone()))));
+        commit.expired.iter().for_each(|id| _ = self.snapshots.remove(id));
+        self.holds.extend(commit.holds.clone());
+        let mover = self.last.take().filter(|(last, _)| last.main == commit.main).map_or(from, |(_, earlier)| earlier);
+        self.last = Some((Commit::clone(commit), mover));
     }
 }
 
@@ -71,6 +75,8 @@ impl Gate {
                 if found.problems.is_empty() || self.ledger.read()?.size()? == claims.size {
                     break;
                 }
+                // With main standing still, a long audit of a busy table can catch up.
+                let _turn = self.lakehouse.lock(&name)?;
                 let mut newer = Claims::default();
                 self.ledger.verify(None, |recorded| newer.note(recorded))?;
                 claims.size = newer.size;
@@ -84,13 +90,20 @@ impl Gate {
         Ok(())
     }
 
-    fn verify_table(&self, name: &TableName, claims: &BTreeMap<RequestId, Claim>) -> Result<Audit> {
+    fn verify_table(&self, name: &TableName, claim: &Claim) -> Result<Audit> {
         let mut found = Audit::default();
-        let bytes = claims.values().flat_map(|claim| &claim.staging.data_files).map(|file| file.bytes).sum();
-        let task = self.monitor.task("verifying data files", bytes);
         let checked = self.lakehouse.find(name).and_then(|table| match table {
-            Some(table) => compare(&table, claims, &task, &mut found),
-            None if claims.is_empty() => Ok(()),
+            Some(table) => {
+                let mut claim = claim.clone();
+                // A commit precedes its entries.
+                table
+                    .unrecorded(&self.ledger, claim.last.as_ref().map(|(last, _)| last.token.as_str()))?
+                    .iter()
+                    .for_each(|entry| claim.note(entry));
+                found.problems = differences(&table, &claim);
+                self.verify_files(&table, &claim, &mut found)
+            }
+            None if claim.last.is_none() && claim.waiting.values().all(|staging| staging.branch.is_none()) => Ok(()),
             None => Err(Error::refused("it is missing from the catalog")),
         });
         self.monitor.go_on()?;
@@ -98,68 +111,61 @@ impl Gate {
         found.problems.extend(checked.err().map(|cause| format!("the table cannot be read: {cause}")));
         Ok(found)
     }
+
+    /// A manifest's digest fixes the files that it lists, so each snapshot reads exactly what was recorded for it.
+    fn verify_files(&self, table: &Table, claim: &Claim, found: &mut Audit) -> Result<()> {
+        let (mut snapshots, mut names) =
+            (Vec::from_iter(table.history().iter().map(|snapshot| snapshot.id)), BTreeSet::new());
+        found.snapshots = snapshots.len();
+        for (id, staging) in &claim.waiting {
+            let damage = table.branch_damage(staging, &mut self.ledger.read()?)?;
+            snapshots.extend((damage.is_empty() && staging.branch.is_some()).then_some(staging.snapshot));
+            found.problems.extend(damage.into_iter().map(|finding| format!("{id}: {}", finding.problem)));
+            names.extend(staging.data_files.iter().chain([&staging.manifest]).map(|file| file.name.clone()));
+        }
+        names.extend(table.reachable(snapshots, |cause| {
+            found.problems.push(cause.message);
+            Ok(())
+        })?);
+        let task = self.monitor.task(
+            "verifying data files",
+            names.iter().filter_map(|name| claim.files.get(name)).map(|(file, _)| file.bytes).sum(),
+        );
+        for name in &names {
+            found.data_files += usize::from(name.starts_with("data/"));
+            found.problems.extend(match claim.files.get(name) {
+                Some((file, from)) => table.damage(file, &task)?.map(|damage| format!("{name} (from {from}) {damage}")),
+                None => Some(format!("a snapshot reads {name}, and the ledger does not account for it")),
+            });
+        }
+        Ok(())
+    }
 }
 
-fn compare(table: &Table, claims: &BTreeMap<RequestId, Claim>, task: &Task, found: &mut Audit) -> Result<()> {
-    let history = table.history();
-    let (mut unaccounted, mut approved_files) =
-        (BTreeSet::from_iter(history.iter().map(|snapshot| snapshot.id)), Vec::new());
-    found.snapshots = history.len();
-    if claims.values().any(|claim| claim.staging.shape != table.shape()) {
-        found.problems.push("its identity, label, columns or partitioning were changed without review".to_owned());
+fn differences(table: &Table, claim: &Claim) -> Vec<String> {
+    let (mut problems, last) = (Vec::new(), claim.last.as_ref());
+    if table.main() != last.and_then(|(last, _)| last.main) {
+        let recorded = last.and_then(|(last, from)| Some(format!("; {from} was published as snapshot {}", last.main?)));
+        let main = table.main().map_or("no snapshot".to_owned(), |main| format!("snapshot {main}"));
+        problems.push(format!("main is at {main}, and the ledger does not account for it{}", text::or_blank(recorded)));
     }
-    for (id, claim) in claims {
-        let staging = &claim.staging;
-        let is_its_snapshot = |snapshot: &&SnapshotInfo| match &claim.stage {
-            Stage::Pending => false,
-            Stage::Approved => snapshot.digest == Some(claim.digest.to_string()),
-            Stage::Published { snapshot: recorded, .. } => *recorded == Some(snapshot.id),
-        };
-        let on_main = history.iter().find(is_its_snapshot);
-        if let Some(snapshot) = on_main {
-            unaccounted.remove(&snapshot.id);
-            approved_files.extend(staging.data_files.iter().map(|file| file.name.clone()));
-        }
-        let metadata = match (&claim.stage, on_main) {
-            (Stage::Published { snapshot, record, files }, _) => {
-                let gone = format!(
-                    "{id} was published as snapshot {}, which main no longer has",
-                    snapshot.unwrap_or_default()
-                );
-                found.problems.extend(on_main.is_none().then_some(gone));
-                let edited = on_main.filter(|snapshot| snapshot.record != *record);
-                found.problems.extend(edited.map(|snapshot| {
-                    format!("what the metadata says of snapshot {} (from {id}) was altered", snapshot.id)
-                }));
-                files.iter().collect()
-            }
-            (_, Some(_)) => Vec::new(),
-            (_, None) => {
-                found.problems.extend(
-                    table.branch_damage(staging).into_iter().map(|finding| format!("{id}: {}", finding.problem)),
-                );
-                vec![&staging.manifest_list, &staging.manifest]
-            }
-        };
-        found.data_files += staging.data_files.len();
-        for file in staging.data_files.iter().chain(metadata) {
-            found
-                .problems
-                .extend(table.damage(file, task)?.map(|damage| format!("{} (from {id}) {damage}", file.name)));
-        }
+    if last.is_some_and(|(last, _)| last.shape != table.shape() || last.properties != table.properties_digest()) {
+        problems
+            .push("its identity, label, columns, partitioning or properties were changed without review".to_owned());
     }
-    found.problems.extend(
-        unaccounted
-            .iter()
-            .map(|snapshot| format!("snapshot {snapshot} is on main, and the ledger does not account for it")),
+    problems.extend(table.history().into_iter().filter_map(|snapshot| match claim.snapshots.get(&snapshot.id) {
+        Some((record, _)) if *record == snapshot.record => None,
+        Some((_, from)) => {
+            Some(format!("what the metadata says of snapshot {} (from {from}) was altered", snapshot.id))
+        }
+        None => Some(format!("it has snapshot {}, and the ledger does not account for it", snapshot.id)),
+    }));
+    let gone = claim.snapshots.iter().filter(|(id, _)| !table.has_snapshot(**id) && !claim.staged.contains(id));
+    problems.extend(
+        gone.map(|(id, (_, from))| format!("snapshot {id} (from {from}) is gone, and the ledger has not expired it")),
     );
-
-    let mut live_files = table.main().map(|main| table.file_names(main)).transpose()?.unwrap_or_default();
-    live_files.sort();
-    approved_files.sort();
-    if live_files != approved_files {
-        let (live, approved) = (text::counted(live_files.len(), "file"), approved_files.len());
-        found.problems.push(format!("main reads {live}, which are not the {approved} that were approved"));
-    }
-    Ok(())
+    let holds = table.holds();
+    let moved = claim.holds.iter().filter(|(name, hold)| hold.is_some() && holds.get(*name) != hold.as_ref());
+    problems.extend(moved.map(|(name, _)| format!("the hold {name} was changed or removed without review")));
+    problems
 }

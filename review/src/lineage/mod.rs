@@ -3,8 +3,10 @@
 mod open_lineage;
 mod trace;
 
+use std::collections::HashSet;
+
 use chrono::{DateTime, Utc};
-use icelock_ledger::{Recorded, Request, RequestId, Search, Session};
+use icelock_ledger::{Action, Entry, Event, Recorded, Request, RequestId, Search, Session};
 use icelock_site::TableName;
 use icelock_trust::Result;
 use schemars::JsonSchema;
@@ -19,7 +21,7 @@ const SNAPSHOTS_IN_A_PAGE: u64 = 12;
 pub struct Lineage {
     pub table: TableName,
     pub banner: String,
-    /// Oldest first. Each holds the rows of all before it.
+    /// Oldest first.
     pub snapshots: Vec<Stage>,
     /// The `before` of the next older page.
     pub older: Option<u64>,
@@ -29,10 +31,12 @@ pub struct Lineage {
 pub struct Stage {
     pub snapshot: Option<i64>,
     pub time: DateTime<Utc>,
-    pub delivery: RequestId,
+    /// The delivery or the change. Null for compaction.
+    pub delivery: Option<RequestId>,
     pub feed: Option<String>,
     pub sequence: Option<u64>,
     pub rows: Option<u64>,
+    pub action: Option<Action>,
     /// Those that read this very snapshot.
     pub releases: Vec<Release>,
 }
@@ -53,22 +57,35 @@ impl Gate {
     pub fn lineage(&self, viewer: Viewer<'_>, table: &TableName, before: Option<u64>) -> Result<Lineage> {
         self.visible_table(viewer, table, "lineage")?;
         let mut session = self.ledger.read()?;
-        let mut published =
-            session.search(&Search { before, limit: Some(SNAPSHOTS_IN_A_PAGE + 1), ..events(table, "published") })?;
+        let mut published = session.commits(table, before, Some(SNAPSHOTS_IN_A_PAGE + 1))?;
         let older = (published.len() as u64 > SNAPSHOTS_IN_A_PAGE).then(|| published.remove(0).position + 1);
         let mut snapshots = Vec::new();
-        for Recorded { time, entry, .. } in published {
+        let moves_main = |entry: &Entry| match entry.event {
+            Event::Published => true,
+            Event::Maintained(_) | Event::Cleansed { .. } => {
+                entry.commit.iter().flat_map(|commit| &commit.made).any(|made| Some(made.snapshot) == entry.snapshot)
+            }
+            _ => false,
+        };
+        for Recorded { time, entry, .. } in published.into_iter().filter(|recorded| moves_main(&recorded.entry)) {
             let request = entry.request.map(|id| session.request(id)).transpose()?;
-            let Some(request) = request.filter(|request| viewer.sees_request(self.site(), request)) else { continue };
+            if request.as_ref().is_some_and(|request| {
+                !viewer.sees_request(self.site(), request)
+                    || matches!(request.action, Some(Action::Alter | Action::LiftHold))
+            }) {
+                continue;
+            }
             let released = session.search(&Search { snapshot: entry.snapshot, ..events(table, "released") })?;
+            let dossier = request.as_ref().map(|request| session.dossier(request)).transpose()?;
             snapshots.push(Stage {
-                rows: session.dossier(&request)?.import().and_then(|import| import.rows),
+                rows: dossier.and_then(|dossier| dossier.import()?.rows),
+                action: request.as_ref().and_then(|request| request.action),
                 releases: self.releases(&mut session, viewer, released)?,
                 snapshot: entry.snapshot,
                 time,
-                delivery: request.id,
-                feed: request.feed,
-                sequence: request.sequence,
+                delivery: entry.request,
+                feed: entry.feed,
+                sequence: request.and_then(|request| request.sequence),
             });
         }
         let of_releases =
@@ -88,12 +105,34 @@ impl Gate {
         delivery: &Request,
     ) -> Result<Vec<Release>> {
         let Some(name) = &delivery.table else { return Ok(Vec::new()) };
-        let history = self.lakehouse.load(name)?.history();
-        let holding = std::collections::HashSet::<i64>::from_iter(
-            history.iter().map(|snapshot| snapshot.id).skip_while(|id| Some(*id) != delivery.snapshot),
+        // From the ledger, since the snapshots themselves may have expired.
+        let history = session.history(delivery.id)?;
+        let position = |is_it: fn(&Event) -> bool| {
+            history.iter().find(|recorded| is_it(&recorded.entry.event)).map(|recorded| recorded.position)
+        };
+        let Some(since) = position(|event| matches!(event, Event::Published)) else { return Ok(Vec::new()) };
+        let (until, purged) = (
+            position(|event| matches!(event, Event::Retracted { .. } | Event::Purged { .. })),
+            position(|event| matches!(event, Event::Purged { .. })),
         );
+        let commits = session
+            .commits(name, until, None)?
+            .into_iter()
+            .filter(|recorded| recorded.position >= since)
+            .filter_map(|recorded| recorded.entry.commit);
+        let holding = HashSet::<i64>::from_iter(commits.flat_map(|commit| commit.made).map(|made| made.snapshot));
         let mut released = Vec::new();
-        for recorded in session.search(&Search { event: Some("released".to_owned()), ..Search::default() })? {
+        for recorded in
+            session.search(&Search { event: Some("released".to_owned()), before: purged, ..Search::default() })?
+        {
+            // A whole table takes its older snapshots along.
+            if recorded.position > since
+                && recorded.entry.table.as_ref() == Some(name)
+                && recorded.entry.metrics.is_empty()
+            {
+                released.push(recorded);
+                continue;
+            }
             let snapshot = match recorded.entry.request {
                 _ if recorded.entry.table.as_ref() == Some(name) => recorded.entry.snapshot,
                 Some(id) => session

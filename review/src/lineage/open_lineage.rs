@@ -29,7 +29,11 @@ impl Gate {
         let mut events = Vec::new();
         for recorded in ended {
             let request = recorded.entry.request.map(|id| session.request(id)).transpose()?;
-            let Some(request) = request.filter(|request| viewer.sees_request(self.site(), request)) else { continue };
+            let Some(request) =
+                request.filter(|request| request.action.is_none() && viewer.sees_request(self.site(), request))
+            else {
+                continue;
+            };
             let table = Vec::from_iter(request.table.iter().map(|table| {
                 dataset(
                     format!("icelock://{site}"),

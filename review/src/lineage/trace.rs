@@ -31,6 +31,8 @@ pub struct Trace {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TracedDelivery {
     pub id: RequestId,
+    /// The rows' `_delivery`. For a table that was transferred, the other site's name and its own id.
+    pub origin: String,
     pub feed: Option<String>,
     pub sequence: Option<u64>,
     pub signer: Option<String>,
@@ -85,8 +87,11 @@ impl Gate {
         self.record_view(viewer, &what, |event| {
             vec![Entry { table: Some(name.clone()), snapshot, ..Entry::new(event) }]
         })?;
-        let deliveries =
-            records.into_iter().map(|(id, records)| self.traced(viewer, id, records)).collect::<Result<Vec<_>>>()?;
+        let mut deliveries = records
+            .into_iter()
+            .map(|(origin, records)| self.traced(viewer, name, origin, records))
+            .collect::<Result<Vec<_>>>()?;
+        deliveries.sort_by_key(|delivery| delivery.id);
         labels.extend(
             deliveries.iter().flat_map(|delivery| &delivery.releases).filter_map(|release| release.label.clone()),
         );
@@ -99,7 +104,7 @@ impl Gate {
         })
     }
 
-    fn matching(&self, table: &Table, filters: &[Filter]) -> Result<(u64, BTreeMap<RequestId, Vec<u64>>)> {
+    fn matching(&self, table: &Table, filters: &[Filter]) -> Result<(u64, BTreeMap<String, Vec<u64>>)> {
         let site = self.site();
         let mut sql =
             Sql::new(self.lakehouse.runtime(), &site.layout.scratch(), site.inspection.timeout, &self.monitor)?;
@@ -125,14 +130,14 @@ impl Gate {
             })?;
             conditions.push(filter.to_sql(&quoted(column), kind)?);
         }
-        let (mut matches, mut records) = (0, BTreeMap::<RequestId, Vec<u64>>::new());
+        let (mut matches, mut records) = (0, BTreeMap::<String, Vec<u64>>::new());
         let query =
             format!("SELECT {DELIVERY_COLUMN}, {RECORD_COLUMN} FROM \"rows\" WHERE {}", conditions.join(" AND "));
         sql.run(&query, |batch| {
             for row in 0..batch.num_rows().min(MOST_ROWS.saturating_sub(matches)) {
                 let [delivery, record] =
                     [0, 1].map(|column| show_cell(batch.column(column), row).map(Option::unwrap_or_default));
-                records.entry(delivery?.parse()?).or_default().extend(record?.parse::<u64>());
+                records.entry(delivery?).or_default().extend(record?.parse::<u64>());
             }
             matches += batch.num_rows();
             Ok(())
@@ -141,7 +146,23 @@ impl Gate {
         Ok((matches as u64, records))
     }
 
-    fn traced(&self, viewer: Viewer<'_>, id: RequestId, mut records: Vec<u64>) -> Result<TracedDelivery> {
+    fn traced(
+        &self,
+        viewer: Viewer<'_>,
+        table: &TableName,
+        origin: String,
+        mut records: Vec<u64>,
+    ) -> Result<TracedDelivery> {
+        // Rows that bear another site's name came with the whole table, which was the first thing to be published to it.
+        let whole = || {
+            self.ledger
+                .read()?
+                .all("published", Some(table))?
+                .first()
+                .and_then(|first| first.entry.request)
+                .ok_or_else(|| Error::refused(format!("the ledger does not account for the rows of {origin}")))
+        };
+        let id = if origin.contains(':') { whole() } else { origin.parse() }?;
         let request = self.visible(viewer, id, "trace")?;
         let mut session = self.ledger.read()?;
         let dossier = session.dossier(&request)?;
@@ -176,6 +197,7 @@ impl Gate {
             feed: request.feed,
             sequence: request.sequence,
             signer: request.by,
+            origin,
             snapshot: request.snapshot,
         })
     }

@@ -52,7 +52,7 @@ impl Gate {
         let positions = positions(&mut session, &dossier, &history)?;
         let (checkpoint, proved) = session.prove(&positions)?;
         // Even how many cells were withheld is kept from whoever receives the release.
-        let findings: Vec<Finding> = session.annex(&dossier.findings)?;
+        let findings: Vec<Finding> = session.kept(&dossier.findings)?.unwrap_or_default();
         let findings = Vec::from_iter(
             findings
                 .into_iter()
@@ -162,6 +162,12 @@ fn facts(request: &Request, dossier: &Dossier) -> Vec<(&'static str, String)> {
         ("Table", or_blank(request.table.as_ref())),
         ("Snapshot", or_blank(request.snapshot)),
         ("Metrics", text::list(&request.metrics)),
+        (
+            "Change",
+            Vec::from_iter(dossier.change().iter().flat_map(|change| &change.points).map(|point| point.text.as_str()))
+                .join("; "),
+        ),
+        ("Effect", or_blank(import.and_then(|import| import.effect.as_ref()))),
         ("Rows", or_blank(import.and_then(|import| import.rows).map(text::thousands))),
         (
             "Contract",

@@ -150,8 +150,11 @@ fn reconcile_feed(feed: &str, sheet: Sheet, asked_at: Option<DateTime<Utc>>, log
             );
         }
     }
-    let has_failed =
-        |state: &str| [State::Quarantined, State::Rejected, State::Checking].map(State::as_str).contains(&state);
+    let has_failed = |state: &str| {
+        [State::Quarantined, State::Rejected, State::Checking, State::Retracted, State::Purged]
+            .map(State::as_str)
+            .contains(&state)
+    };
     let settled =
         BTreeSet::from_iter(received.values().filter(|row| !has_failed(&row.state)).filter_map(|row| row.sequence));
     let (mut all, mut seen) = (Vec::new(), BTreeSet::new());

@@ -84,12 +84,13 @@ impl Gate {
             ("received", received),
             ("releases", reporter.releases()?),
             ("exports", reporter.exports()?),
+            ("changes", reporter.changes()?),
             ("gaps", Sheet::new(["feed", "first", "last"], gaps)),
             ("waivers", reporter.waivers()?),
             ("unclaimed", reporter.unclaimed()?),
             ("roles", reporter.roles()?),
         ];
-        totals.extend(sheets[1..6].iter().map(|(name, sheet)| ((*name).to_owned(), sheet.rows.len())));
+        totals.extend(sheets[1..7].iter().map(|(name, sheet)| ((*name).to_owned(), sheet.rows.len())));
         totals.push(("requests left out, as above the writer's clearance".to_owned(), reporter.hidden.len()));
         let totals = (
             "totals",
@@ -232,6 +233,25 @@ impl Reporter<'_> {
             ["id", "asked_at", "destination", "requester", "metrics", "state"],
             self.requests("requested")?.into_iter().map(row),
         ))
+    }
+
+    fn changes(&mut self) -> Result<Sheet> {
+        let mut rows = Vec::new();
+        for (recorded, request) in self.requests("proposed")? {
+            let deliveries = self.session.dossier(&request)?.change().map(|change| text::list(&change.deliveries));
+            let approvers = text::list(Event::last_approvers(&self.session.history(request.id)?));
+            rows.push([
+                request.id.to_string(),
+                text::time(recorded.time),
+                or_blank(request.action),
+                or_blank(request.table),
+                or_blank(deliveries),
+                or_blank(request.by),
+                request.state.to_string(),
+                approvers,
+            ]);
+        }
+        Ok(Sheet::new(["id", "asked_at", "action", "table", "deliveries", "requester", "state", "approvers"], rows))
     }
 
     fn waivers(&mut self) -> Result<Sheet> {

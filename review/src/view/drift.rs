@@ -30,8 +30,10 @@ impl Gate {
             ..RequestFilter::default()
         };
         let (mut requests, mut each) = (Vec::new(), Vec::new());
-        for request in
-            session.requests(&filter)?.into_iter().filter(|request| viewer.sees_request(self.site(), request))
+        for request in session
+            .requests(&filter)?
+            .into_iter()
+            .filter(|request| request.concealed_by.is_none() && viewer.sees_request(self.site(), request))
         {
             let dossier = session.dossier(&request)?;
             each.push(profile_of(session, &dossier)?);

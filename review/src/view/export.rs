@@ -69,7 +69,8 @@ impl Gate {
         depth: Depth,
         details: &mut Details,
     ) -> Result<()> {
-        let (question, is_requester): (Question, _) = (session.annex(&export.query)?, viewer.is_requester_of(request));
+        let (question, is_requester): (Question, _) =
+            (session.kept(&export.query)?.unwrap_or_default(), viewer.is_requester_of(request));
         if request.state == State::Pending {
             details.blocked_on =
                 self.exporter().still_permitted(request, export).err().map(|objection| objection.message);
@@ -80,8 +81,11 @@ impl Gate {
         let is_cleared =
             export.document.is_some() && !matches!(viewer, Viewer::Log) || viewer.covers(self.site(), &label_today);
         let has_result = request.state != State::Quarantined && may_know && is_cleared;
-        let result =
-            has_result.then(|| session.annex::<String>(&export.content)).transpose()?.map(|csv| Sheet::from_csv(&csv));
+        let result = has_result
+            .then(|| session.kept::<String>(&export.content))
+            .transpose()?
+            .flatten()
+            .map(|csv| Sheet::from_csv(&csv));
         (details.rows, details.label) =
             (result.as_ref().map(|sheet| sheet.rows.len() as u64), Some(export.label.clone()));
 
@@ -91,8 +95,9 @@ impl Gate {
         let withheld = export
             .withheld
             .filter(|_| has_rows && self.sees_withheld(viewer, request))
-            .map(|withheld| session.annex(&withheld))
-            .transpose()?;
+            .map(|withheld| session.kept(&withheld))
+            .transpose()?
+            .flatten();
         let (metrics, dimensions, filters) = asked(&question);
         details.export = Some(ExportView {
             earlier: if depth == Depth::Whole { self.earlier_releases(session, viewer, request)? } else { Vec::new() },
@@ -144,7 +149,7 @@ impl Gate {
                 && viewer.sees_request(self.site(), &other)
                 && let Some(export) = session.dossier(&other)?.export()
             {
-                let (metrics, dimensions, filters) = asked(&session.annex(&export.query)?);
+                let (metrics, dimensions, filters) = asked(&session.kept(&export.query)?.unwrap_or_default());
                 earlier.push(EarlierRelease {
                     id,
                     released_at: other.updated_at,

@@ -117,7 +117,10 @@ impl Gate {
         for request in session.requests(&RequestFilter { state: Some(State::Pending), ..RequestFilter::default() })? {
             if self.could_approve(viewer, &request) {
                 groups
-                    .entry((request.id.kind, request.feed.clone().or(request.destination.clone()).unwrap_or_default()))
+                    .entry((
+                        request.id.kind,
+                        request.feed.clone().or(request.destination.clone()).unwrap_or_else(|| "the site".to_owned()),
+                    ))
                     .or_default()
                     .push(request);
             }
@@ -146,7 +149,9 @@ impl Gate {
                             .chain([(request, &dossier)])
                     };
                     let is_open = |column: &str| {
-                        all().all(|(request, dossier)| self.column_labels(request, dossier, column).is_empty())
+                        all().all(|(request, dossier)| {
+                            request.concealed_by.is_none() && self.column_labels(request, dossier, column).is_empty()
+                        })
                     };
                     view.details.drift = baseline.drift(&profile_of(&mut session, &dossier)?, is_open);
                 }

@@ -1,5 +1,6 @@
 //! Requests as one viewer may see them. These types are also the JSON that programs read.
 
+mod change;
 mod drift;
 mod export;
 mod listing;
@@ -7,12 +8,14 @@ mod profile;
 mod request;
 
 use chrono::{DateTime, Utc};
-use icelock_ledger::{ContractRef, Inspected, Kind, Media, RequestId, SignIn, State, Verdict, Waived};
+use icelock_exporter::Sheet;
+use icelock_ledger::{ContractRef, Effect, Inspected, Kind, Media, RequestId, SignIn, State, Verdict, Waived};
 use icelock_site::TableName;
 use icelock_trust::{Check, CheckRecord, Digest, FileDigest, Finding, Severity};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::change::ChangeView;
 pub use self::export::{EarlierRelease, ExportView, NamedSheet};
 pub use self::listing::{Batch, Choice, Page, Queue, RequestQuery, Waiting};
 pub use self::profile::{Bar, ColumnView, ProfileView, Usual};
@@ -59,6 +62,15 @@ pub struct Details {
     /// Those that were in force when it was checked. While it is quarantined, all that someone has signed.
     pub waivers: Vec<Waived>,
     pub export: Option<ExportView>,
+    pub change: Option<ChangeView>,
+    /// What a correction does to main.
+    pub effect: Option<Effect>,
+    /// Samples of that. Not in lists.
+    pub difference: Option<Sheet>,
+    /// For a whole table, the site that it comes from.
+    pub transferred_from: Option<String>,
+    /// The purge that hides its values, or has erased them.
+    pub concealed_by: Option<RequestId>,
     /// In a queue: how it differs from earlier deliveries, in the columns that are not classified.
     pub drift: Vec<String>,
     /// Not in lists, and nor are the two below.
@@ -137,6 +149,11 @@ impl FindingView {
 }
 
 impl RequestView {
+    pub fn can_withdraw(&self) -> bool {
+        self.export.as_ref().is_some_and(|export| export.can_withdraw)
+            || self.change.as_ref().is_some_and(|change| change.can_withdraw)
+    }
+
     pub fn is_clean(&self) -> bool {
         self.findings.is_empty() && self.blocked_on.is_none()
     }

@@ -58,6 +58,7 @@ impl Gate {
             expires_at: self.expiry(request),
             snapshot: request.snapshot,
             manifest: request.manifest.clone(),
+            concealed_by: request.concealed_by,
             ..Details::default()
         };
         if request.digest.is_some() {
@@ -72,8 +73,10 @@ impl Gate {
                 && matches!(viewer, Viewer::Person(person) if person.is(Role::Reviewer));
             for Recorded { position, time, entry, .. } in history {
                 let reason = match &entry.event {
-                    Event::Waived(waiver) if !is_blind || viewer.name() == entry.actor.as_deref() => {
-                        Some(session.annex(&waiver.reason)?)
+                    Event::Waived(waiver)
+                        if request.concealed_by.is_none() && (!is_blind || viewer.name() == entry.actor.as_deref()) =>
+                    {
+                        session.kept(&waiver.reason)?
                     }
                     _ => None,
                 };
@@ -115,6 +118,7 @@ impl Gate {
                 Event::Decided(decision) => {
                     // A reason may well speak of withheld cells. A rejection's is meant for the requester, though.
                     let is_hidden = is_yet_to_judge
+                        || request.concealed_by.is_some()
                         || match viewer.is_requester_of(request) {
                             true => decision.verdict == Verdict::Approve,
                             false => {
@@ -161,10 +165,15 @@ impl Gate {
                 _ => import.waivers.clone(),
             };
             let has_branch = matches!(request.state, State::Pending | State::Approved);
-            details.branch = import.staging.as_ref().filter(|_| has_branch).map(|staging| staging.branch.clone());
-            if depth == Depth::Whole && import.profile.is_some() {
+            details.branch = import.staging.as_ref().filter(|_| has_branch).and_then(|staging| staging.branch.clone());
+            (details.effect, details.transferred_from) = (import.effect.clone(), import.transferred_from.clone());
+            if depth == Depth::Whole && import.profile.is_some() && request.concealed_by.is_none() {
+                details.difference = self.difference(session, viewer, request, dossier)?;
                 details.profile = Some(self.profile(session, viewer, &[(request.clone(), dossier.clone())])?);
             }
+        }
+        if let Some(change) = dossier.change() {
+            (details.rows, details.change) = (change.rows, self.change_view(session, viewer, request, change)?);
         }
         if let Some(export) = dossier.export() {
             self.add_export(session, viewer, request, export, depth, details)?;
@@ -172,7 +181,7 @@ impl Gate {
 
         // To the requester, a withheld cell must look like an empty one.
         let is_shown = |check: Check| !(viewer.is_requester_of(request) && check == Check::Disclosure);
-        let mut findings: Vec<Finding> = session.annex(&dossier.findings)?;
+        let mut findings: Vec<Finding> = session.kept(&dossier.findings)?.unwrap_or_default();
         findings.retain(|finding| is_shown(finding.check));
         let quoted = findings.iter().flat_map(|finding| &finding.quote).flat_map(|quote| &quote.columns);
         let shown = quoted
@@ -202,7 +211,9 @@ fn add_approvals(panel: &Panel<'_>, viewer: Viewer<'_>, details: &mut Details) {
         yours: Verdict::ALL.iter().copied().filter(may_give).collect(),
         personal_signatures: panel.needs_personal_signatures(),
     };
-    let blocked_on = if panel.is_by_revoked_key() {
+    let blocked_on = if details.concealed_by.is_some() {
+        Some("a purge of it awaits review")
+    } else if panel.is_by_revoked_key() {
         Some("the key that signed it was revoked, so it can only be rejected")
     } else if approvals.given.len() + approvals.can_approve.len() < approvals.needed as usize {
         Some("too few people may approve this to reach its quorum")

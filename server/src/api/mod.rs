@@ -4,8 +4,8 @@ mod bodies;
 
 use icelock_ledger::RequestId;
 use icelock_review::{
-    AuditEntry, AuditQuery, Bundle, ExportBody, Plea, RequestQuery, RequestView, Ruling, Sending, Signing, Span,
-    entries_as_csv, entries_as_lines,
+    AuditEntry, AuditQuery, Bundle, ChangeBody, ExportBody, HoldBody, Plea, RequestQuery, RequestView, Ruling, Sending,
+    Signing, Span, entries_as_csv, entries_as_lines,
 };
 use icelock_trust::{Error, Result, Role, text};
 use serde_json::json;
@@ -78,9 +78,18 @@ fn requests() -> Vec<Route> {
         Route::get("/api/v1/requests/{id}/evidence", "Signed evidence, as a tar file", |call, Nothing {}| {
             as_tar(&call.gate.evidence(call.viewer()?, call.parameter()?)?)
         }),
-        Route::post("/api/v1/requests/{id}/withdrawal", "Withdraw an export that I asked for", |call, Nothing {}| {
-            call.gate.withdraw(call.caller()?, call.parameter()?).and_then(|()| standing(call, call.parameter()?))
-        }),
+        Route::post(
+            "/api/v1/requests/{id}/withdrawal",
+            "Withdraw an export or a change that I asked for",
+            |call, Nothing {}| {
+                call.gate.withdraw(call.caller()?, call.parameter()?).and_then(|()| standing(call, call.parameter()?))
+            },
+        ),
+        Route::post(
+            "/api/v1/changes",
+            "Ask for a retraction, a purge, a rollback, a table's change or a hold's end",
+            |call, body: ChangeBody| standing(call, call.gate.propose(call.caller()?, &body)?),
+        ),
         Route::post("/api/v1/exports", "Ask for the release of declared metrics", |call, body: ExportBody| {
             standing(call, call.gate.export(call.caller()?, &body.ask()?)?)
         }),
@@ -129,6 +138,16 @@ fn feeds_and_tables() -> Vec<Route> {
             "/api/v1/tables/{table}/lineage",
             "From deliveries through snapshots to releases",
             |call, Before { before }| call.gate.lineage(call.viewer()?, &call.parameter()?, before).map(Json),
+        ),
+        Route::post("/api/v1/tables/{table}/holds", "Place a hold, or make one longer", |call, body: HoldBody| {
+            call.gate.hold(call.caller()?, &call.parameter()?, &body).map(Json)
+        }),
+        Route::post(
+            "/api/v1/tables/{table}/export",
+            "Ask for the release of the whole table",
+            |call, sending: Sending| {
+                standing(call, call.gate.export_table(call.caller()?, &call.parameter()?, &sending)?)
+            },
         ),
         Route::post("/api/v1/tables/{table}/trace", "From rows to their deliveries", |call, body: TraceBody| {
             call.gate.trace(call.viewer()?, &call.parameter()?, &body.parsed()?).map(Json)

@@ -105,7 +105,15 @@ pub fn request(call: &Call<'_>) -> Result<Response> {
             Sheet { columns: columns.clone(), rows: rows[first..].iter().take(ROWS_IN_A_PAGE).cloned().collect() };
         (shown, first + 1, (first + ROWS_IN_A_PAGE < rows.len()).then(|| page + 1))
     });
-    let title = format!("{} {}", if view.kind == Kind::Import { "Delivery" } else { "Export" }, view.id);
+    let title = format!(
+        "{} {}",
+        match view.kind {
+            Kind::Import => "Delivery",
+            Kind::Export => "Export",
+            Kind::Change => "Change",
+        },
+        view.id
+    );
     html(&RequestPage { frame: Frame::new(call, title, &view.banner), charts: charts.unwrap_or_default(), rows, view })
 }
 

@@ -45,7 +45,7 @@ pub fn mood(word: &str) -> (&'static str, &'static str) {
     match word {
         "passed" | "published" | "released" | "approved" | "approve" => ("good", "✓"),
         "warned" | "warning" => ("warn", "!"),
-        "failed" | "error" | "quarantined" | "rejected" | "reject" => ("bad", "✕"),
+        "failed" | "error" | "quarantined" | "rejected" | "reject" | "retracted" | "purged" => ("bad", "✕"),
         "pending" | "checking" => ("open", "…"),
         _ => ("plain", "–"),
     }
@@ -64,6 +64,7 @@ pub fn worst_first(checks: &[CheckRecord]) -> Vec<&CheckRecord> {
 /// What a request is about, in a few words.
 pub fn subject(view: &RequestView) -> String {
     match (&view.export, &view.feed) {
+        _ if let Some(change) = &view.change => change.subject(view.table.as_ref()),
         (Some(export), _) => {
             let what = export
                 .document

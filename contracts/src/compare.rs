@@ -1,0 +1,141 @@
+//! What one version of a contract lets through that another did not. What cannot be shown to be as strict counts as weaker.
+
+use icelock_trust::Severity;
+
+use crate::column::Test;
+use crate::quality::Expectation;
+use crate::{Column, Contract, Measure, QualityRule, Shape, ValueSet};
+
+impl Contract {
+    /// In words. Columns, types and labels are left out, since their table has its own review.
+    pub fn weaker_than(&self, before: &Self) -> Vec<String> {
+        let mut weaker = Vec::new();
+        for old in &before.columns {
+            let renamed = || self.columns.iter().find(|new| new.id.is_some() && new.id == old.id);
+            weaker.extend(self.column(&old.name).or_else(renamed).into_iter().flat_map(|new| of_column(new, old)));
+        }
+        let is_kept = |old: &&QualityRule| self.quality.iter().any(|new| new.implies(self, old, before));
+        weaker.extend(
+            before
+                .quality
+                .iter()
+                .filter(|old| !is_kept(old))
+                .map(|old| format!("the rule {} is weaker, or gone", old.name)),
+        );
+        let key = |contract: &Self| contract.names(&contract.primary_key);
+        if !before.primary_key.is_empty() && key(self) != key(before) {
+            weaker.push("the primary key is another, or gone".to_owned());
+        }
+        let references = |contract: &Self| {
+            let each = contract.relationships.iter();
+            Vec::from_iter(
+                each.map(|one| (contract.names(&one.columns), one.target.clone(), one.target_columns.clone())),
+            )
+        };
+        if references(self) != references(before) {
+            weaker.push("its relationships are others".to_owned());
+        }
+        let has_schema = before
+            .columns
+            .iter()
+            .flat_map(Column::family)
+            .flat_map(|column| &column.constraints)
+            .any(|constraint| matches!(constraint.test, Test::Fits(_)));
+        if (has_schema || before.record_schema.is_some()) && self.source.digest != before.source.digest {
+            weaker.push("its JSON Schema is another, and two cannot be compared".to_owned());
+        }
+        weaker
+    }
+}
+
+fn of_column(new: &Column, old: &Column) -> Vec<String> {
+    let flags = [(old.required && !new.required, "required"), (old.unique && !new.unique, "unique")];
+    let flags =
+        flags.into_iter().filter(|(is_lost, _)| *is_lost).map(|(_, flag)| format!("{} is no longer {flag}", old.name));
+    let lost = old.constraints.iter().filter(|old| !new.constraints.iter().any(|new| implies(&new.test, &old.test)));
+    let lost = lost.map(|constraint| format!("{} may now have a value that {}", old.name, constraint.breach));
+    let shape = (old.shape != Shape::default() && new.shape != old.shape)
+        .then(|| format!("the rules on what {} holds are others", old.name));
+    flags
+        .chain(lost)
+        .chain(shape)
+        .chain(new.children.iter().zip(&old.children).flat_map(|(new, old)| of_column(new, old)))
+        .collect()
+}
+
+fn implies(new: &Test, old: &Test) -> bool {
+    match (new, old) {
+        (Test::AtLeast(new) | Test::Above(new), Test::AtLeast(old)) | (Test::Above(new), Test::Above(old)) => {
+            new.as_cell() >= old.as_cell()
+        }
+        (Test::AtMost(new) | Test::Below(new), Test::AtMost(old)) | (Test::Below(new), Test::Below(old)) => {
+            new.as_cell() <= old.as_cell()
+        }
+        (Test::AtLeast(new), Test::Above(old)) => new.as_cell() > old.as_cell(),
+        (Test::AtMost(new), Test::Below(old)) => new.as_cell() < old.as_cell(),
+        (Test::MultipleOf(new), Test::MultipleOf(old)) => new.checked_rem(*old) == Some(0),
+        (Test::MinLength(new), Test::MinLength(old)) => new >= old,
+        (Test::MaxLength(new), Test::MaxLength(old)) => new <= old,
+        (Test::Matches(new), Test::Matches(old)) => new == old,
+        (Test::InFormat(new), Test::InFormat(old)) => format!("{new:?}") == format!("{old:?}"),
+        (Test::OneOf(new), Test::OneOf(old)) => new.is_subset(old),
+        (Test::Fits(_), Test::Fits(_)) => true,
+        _ => false,
+    }
+}
+
+impl QualityRule {
+    fn implies(&self, own: &Contract, old: &Self, theirs: &Contract) -> bool {
+        let same = |new: &[usize], old: &[usize]| own.names(new) == theirs.names(old);
+        // A rule that counts more rows as bad is stricter only if fewer of them are better.
+        let wants_few = old
+            .expectations
+            .iter()
+            .all(|one| matches!(one, Expectation::Be(0.0) | Expectation::Below(_) | Expectation::AtMost(_)));
+        let within = |less: &ValueSet, more: &ValueSet| less.is_subset(more) && (wants_few || more.is_subset(less));
+        let measures_as_much = match (&self.measure, &old.measure) {
+            (Measure::RowCount, Measure::RowCount) => true,
+            (Measure::Nulls { column }, Measure::Nulls { column: before }) => same(&[*column], &[*before]),
+            (Measure::Missing { column, values }, Measure::Missing { column: before, values: listed }) => {
+                same(&[*column], &[*before]) && within(listed, values)
+            }
+            (
+                Measure::Invalid { column, valid, pattern },
+                Measure::Invalid { column: before, valid: listed, pattern: matched },
+            ) => {
+                let lists = valid
+                    .as_ref()
+                    .zip(listed.as_ref())
+                    .map_or(valid.is_some() == listed.is_some(), |(new, old)| within(new, old));
+                same(&[*column], &[*before]) && lists && pattern == matched
+            }
+            (Measure::Duplicates { columns }, Measure::Duplicates { columns: before }) => same(columns, before),
+            (Measure::Sql { query: new }, Measure::Sql { query: before })
+            | (Measure::Text { description: new }, Measure::Text { description: before }) => {
+                new == before && self.column == old.column
+            }
+            _ => false,
+        };
+        // Both accept whole stretches between their bounds, so those and their neighbours tell all.
+        let bounds = self.expectations.iter().chain(&old.expectations).flat_map(|one| one.bounds());
+        let mut probes = bounds.flat_map(|bound| [bound.next_down(), bound, bound.next_up()]);
+        measures_as_much
+            && self.in_percent == old.in_percent
+            && (self.severity == Severity::Error || old.severity == Severity::Warning)
+            && probes.all(|measured| old.accepts(measured) || !self.accepts(measured))
+    }
+}
+
+impl Expectation {
+    fn bounds(self) -> [f64; 2] {
+        match self {
+            Self::Between(low, high) | Self::NotBetween(low, high) => [low, high],
+            Self::Be(value)
+            | Self::NotBe(value)
+            | Self::Above(value)
+            | Self::AtLeast(value)
+            | Self::Below(value)
+            | Self::AtMost(value) => [value; 2],
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! When nothing may leave for a while: during a purge, and after a restore, until the memory is whole again.
+
+use std::collections::HashMap;
+
+use icelock_disclosure::{Budget, TooLarge};
+use icelock_lakehouse::QueryFailure;
+use icelock_ledger::{Action, Entry, Event, Kind};
+use icelock_site::TableName;
+use icelock_trust::{Context, Digest, Error, Result};
+use serde::Deserialize;
+
+use crate::protect::{Groups, Told, shown, too_large};
+use crate::{Exporter, Filter, Query, Sheet};
+
+/// As much of a release's provenance file as it takes to ask its question again.
+#[derive(Deserialize)]
+struct Provenance {
+    requester: String,
+    destination: String,
+    snapshot: i64,
+    definition: Definition,
+    filters: Vec<Filter>,
+    totals: bool,
+}
+
+#[derive(Deserialize)]
+struct Definition {
+    name: String,
+    digest: Digest,
+    dimensions: Vec<Named>,
+    metrics: Vec<Named>,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    name: String,
+}
+
+impl Exporter<'_> {
+    pub fn awaits_reconciling(&self) -> Result<bool> {
+        let mut session = self.ledger.read()?;
+        let [restored, reconciled] =
+            [session.last("restored")?, session.last("reconciled")?].map(|last| last.map(|recorded| recorded.position));
+        Ok(restored > reconciled)
+    }
+
+    pub(crate) fn require_open<'t>(&self, tables: impl IntoIterator<Item = &'t TableName>) -> Result<()> {
+        if self.awaits_reconciling()? {
+            return Err(Error::refused(
+                "this site was restored from a backup and may have forgotten releases, so exports wait",
+            )
+            .hint("have the administrator run `icelock reconcile`"));
+        }
+        let (tables, mut session) = (Vec::from_iter(tables), self.ledger.read()?);
+        for change in session.awaiting(Kind::Change)?.iter().filter(|change| change.action == Some(Action::Purge)) {
+            let has_rows = session.dossier(change)?.change().is_some_and(|purge| purge.snapshot.is_some());
+            if let Some(table) = change.table.as_ref().filter(|table| has_rows && tables.contains(table)) {
+                return Err(Error::refused(format!(
+                    "rows of {table} may have to be purged, so nothing of it leaves for now"
+                ))
+                .hint(format!("try again once {} is decided", change.id)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a release that the ledger has forgotten back into the memory, from its verified files.
+    pub fn recall_release(&self, name: &str, provenance: &serde_json::Value, csv: &str) -> Result<()> {
+        let asked = Provenance::deserialize(provenance).or_invalid("its provenance file cannot be read")?;
+        let requester = self
+            .site
+            .people
+            .get(&asked.requester)
+            .ok_or_else(|| Error::refused(format!("{} is no longer declared", asked.requester)))?;
+        let mut query = Query {
+            metrics: asked
+                .definition
+                .metrics
+                .iter()
+                .map(|metric| format!("{}.{}", asked.definition.name, metric.name))
+                .collect(),
+            dimensions: asked.definition.dimensions.into_iter().map(|dimension| dimension.name).collect(),
+            filters: asked.filters,
+            totals: asked.totals,
+            as_of: None,
+        };
+        let (file, _) = self.metrics.find(&query.metrics, &|_| true)?;
+        if file.source.digest != asked.definition.digest {
+            return Err(Error::refused(format!("it was made from another version of {}", file.source.name)));
+        }
+        let is_exact = self.table(&file.table)?.has_snapshot(asked.snapshot);
+        query.as_of = is_exact.then(|| asked.snapshot.to_string());
+        let permitted = self.permit(requester, &query, Some(&asked.destination))?;
+        let (table, inquiry) = (&permitted.plan().table, permitted.plan().inquiry.clone());
+        let (groups, _) = Groups::read(self, table, &inquiry, &[]).map_err(|failure| match failure {
+            QueryFailure::Ours(error) => error,
+            QueryFailure::Query(_) => Error::refused("its query fails on the rows that are here"),
+        })?;
+        let keys = Vec::from_iter(
+            groups
+                .cells(&inquiry, &mut Budget::of(self.site.exports.max_steps))
+                .map_err(|TooLarge| too_large("max_steps"))?
+                .into_keys(),
+        );
+        let written =
+            Sheet { columns: Vec::new(), rows: keys.iter().map(|key| shown(key, &inquiry).collect()).collect() }
+                .defused();
+        let mut left = HashMap::new();
+        for mut row in Sheet::from_csv(csv)
+            .rows
+            .into_iter()
+            .filter(|row| row.len() == query.dimensions.len() + query.metrics.len())
+        {
+            let figures = row.split_off(query.dimensions.len());
+            left.insert(row, Vec::from_iter(figures.iter().map(Option::is_some)));
+        }
+        let cells =
+            keys.into_iter().zip(&written.rows).filter_map(|(key, row)| Some((key, left.get(row)?.clone()))).collect();
+        let snapshot = inquiry.snapshot;
+        self.ledger.write(|transaction| {
+            let told = transaction.attach(None, &Told { inquiry, cells, is_approximate: !is_exact })?;
+            transaction
+                .append(Entry::on(&table.name, Event::Recalled { name: name.to_owned(), told }).at_snapshot(snapshot))
+        })
+    }
+}

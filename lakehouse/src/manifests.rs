@@ -1,0 +1,207 @@
+//! Reading and writing the lists of a table's files.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
+
+use iceberg::spec::{
+    DataFile, DataFileBuilder, Manifest, ManifestFile, ManifestList, ManifestListWriter, ManifestWriterBuilder,
+    PartitionSpec, SchemaRef,
+};
+use icelock_site::durable;
+use icelock_trust::{Context, FileDigest, Result};
+
+use crate::Table;
+
+/// A commit that removes a file writes its whole manifest again, so none may be huge.
+pub(crate) const MOST_ENTRIES: usize = 2000;
+
+/// A data file, as a manifest lists it.
+#[derive(Debug, Clone)]
+pub struct Stored {
+    pub(crate) file: DataFile,
+    pub(crate) form: Arc<Form>,
+    /// The snapshot that added it, and that one's sequence number. `None` until there is one.
+    pub(crate) since: Option<(i64, i64)>,
+}
+
+/// The columns and the partitioning under which a file was written. Its manifests keep them, however the table
+/// evolves, since its bounds and its partition have those types.
+#[derive(Debug)]
+pub(crate) struct Form {
+    pub schema: SchemaRef,
+    pub spec: PartitionSpec,
+}
+
+impl Stored {
+    pub fn rows(&self) -> u64 {
+        self.file.record_count()
+    }
+
+    pub(crate) fn uri(&self) -> &str {
+        self.file.file_path()
+    }
+
+    /// The same file, in a table that lies elsewhere.
+    pub(crate) fn moved_to(&self, uri: String) -> Result<Self> {
+        let file = &self.file;
+        let moved = DataFileBuilder::default()
+            .content(file.content_type())
+            .file_path(uri)
+            .file_format(file.file_format())
+            .partition(file.partition().clone())
+            .partition_spec_id(self.form.spec.spec_id())
+            .record_count(file.record_count())
+            .file_size_in_bytes(file.file_size_in_bytes())
+            .column_sizes(file.column_sizes().clone())
+            .value_counts(file.value_counts().clone())
+            .null_value_counts(file.null_value_counts().clone())
+            .nan_value_counts(file.nan_value_counts().clone())
+            .lower_bounds(file.lower_bounds().clone())
+            .upper_bounds(file.upper_bounds().clone())
+            .build();
+        Ok(Self { file: moved.or_fault("cannot describe a data file")?, ..self.clone() })
+    }
+}
+
+impl Form {
+    pub fn key(&self) -> (i32, i32) {
+        (self.schema.schema_id(), self.spec.spec_id())
+    }
+}
+
+impl Table {
+    pub(crate) fn form(&self) -> Arc<Form> {
+        let spec = PartitionSpec::clone(self.metadata.default_partition_spec());
+        Arc::new(Form { schema: self.metadata.current_schema().clone(), spec })
+    }
+
+    pub fn file_name(&self, file: &Stored) -> String {
+        self.name_of(file.uri())
+    }
+
+    /// The names of all that a reader of these snapshots uses: manifest lists, manifests and data files.
+    /// `on_failure` is told of each that cannot be read, and may let the walk go on.
+    pub fn reachable(
+        &self,
+        snapshots: impl IntoIterator<Item = i64>,
+        mut on_failure: impl FnMut(icelock_trust::Error) -> Result<()>,
+    ) -> Result<BTreeSet<String>> {
+        let (mut names, mut seen) = (BTreeSet::new(), HashSet::new());
+        for id in snapshots {
+            names.insert(self.name_of(self.snapshot(id)?.manifest_list()));
+            for listed in self.manifests(Some(id)).or_else(|error| on_failure(error).map(|()| Vec::new()))? {
+                if seen.insert(listed.manifest_path.clone()) {
+                    names.insert(self.name_of(&listed.manifest_path));
+                    let files = self.entries(&listed).or_else(|error| on_failure(error).map(|()| Vec::new()))?;
+                    names.extend(files.iter().map(|file| self.file_name(file)));
+                }
+            }
+        }
+        Ok(names)
+    }
+
+    pub fn live_files(&self, snapshot: Option<i64>) -> Result<Vec<Stored>> {
+        Ok(self.manifests(snapshot)?.iter().map(|listed| self.entries(listed)).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    pub(crate) fn manifests(&self, snapshot: Option<i64>) -> Result<Vec<ManifestFile>> {
+        let Some(snapshot) = snapshot else { return Ok(Vec::new()) };
+        let location = self.snapshot(snapshot)?.manifest_list();
+        let list = ManifestList::parse_with_version(&self.read_uri(location)?, self.metadata.format_version());
+        Ok(list.or_fault(format_args!("cannot read {location}"))?.entries().to_vec())
+    }
+
+    pub(crate) fn entries(&self, listed: &ManifestFile) -> Result<Vec<Stored>> {
+        let inherited = (listed.added_snapshot_id, listed.sequence_number);
+        live_entries(&self.read_uri(&listed.manifest_path)?, Some(inherited))
+            .map_err(|error| error.at(&listed.manifest_path))
+    }
+
+    /// One manifest for each form, and more where there are very many files.
+    pub(crate) fn write_manifests(
+        &self,
+        draft: &mut Draft<'_>,
+        snapshot: i64,
+        files: &[Stored],
+    ) -> Result<Vec<ManifestFile>> {
+        let mut by_form = BTreeMap::<_, Vec<Stored>>::new();
+        files.iter().for_each(|file| by_form.entry(file.form.key()).or_default().push(file.clone()));
+        let groups = by_form.values().flat_map(|files| files.chunks(MOST_ENTRIES));
+        groups.map(|files| self.write_manifest(draft, snapshot, files)).collect()
+    }
+
+    /// The files must have one form.
+    pub(crate) fn write_manifest(
+        &self,
+        draft: &mut Draft<'_>,
+        snapshot: i64,
+        files: &[Stored],
+    ) -> Result<ManifestFile> {
+        let name = format!("metadata/{}/{snapshot}-m{}.avro", draft.folder, draft.files.len());
+        let form = files.first().map_or_else(|| self.form(), |file| file.form.clone());
+        durable::create_folder(durable::parent(&self.path(&name)))?;
+        let write = async {
+            let output = self.io.new_output(self.uri(&name))?;
+            let mut manifest =
+                ManifestWriterBuilder::new(output, Some(snapshot), form.schema.clone(), form.spec.clone())
+                    .build_v2_data();
+            for Stored { file, since, .. } in files {
+                match *since {
+                    // A negative sequence number is left out, and readers then take the snapshot's.
+                    None => manifest.add_file(file.clone(), -1),
+                    Some((id, sequence)) if id == snapshot => manifest.add_file(file.clone(), sequence),
+                    Some((id, sequence)) => manifest.add_existing_file(file.clone(), id, sequence, Some(sequence)),
+                }?;
+            }
+            manifest.write_manifest_file().await
+        };
+        let listed = self.runtime.block_on(write).or_fault(format_args!("cannot write a manifest of {}", self.name))?;
+        draft.files.push(self.sync(&name)?);
+        Ok(listed)
+    }
+
+    pub(crate) fn write_list(
+        &self,
+        draft: &mut Draft<'_>,
+        (id, parent, sequence): (i64, Option<i64>, i64),
+        manifests: Vec<ManifestFile>,
+    ) -> Result<FileDigest> {
+        let name = format!("metadata/{}/snap-{id}.avro", draft.folder);
+        let folder = self.path(&format!("metadata/{}", draft.folder));
+        durable::create_folder(&folder)?;
+        let write = async {
+            let mut list =
+                ManifestListWriter::v2(self.io.new_output(self.uri(&name))?.writer().await?, id, parent, sequence);
+            list.add_manifests(manifests.into_iter())?;
+            list.close().await
+        };
+        self.runtime.block_on(write).or_fault(format_args!("cannot write a manifest list of {}", self.name))?;
+        let list = draft.files.push_mut(self.sync(&name)?).clone();
+        durable::sync_folder(&folder).map(|()| list)
+    }
+
+    /// The crate's local storage does not sync everything that it writes.
+    fn sync(&self, name: &str) -> Result<FileDigest> {
+        fs_err::File::open(self.path(name))?.sync_all()?;
+        Ok(FileDigest::of(name, &fs_err::read(self.path(name))?))
+    }
+}
+
+/// Metadata files that are written and synced, and that no commit knows yet.
+pub(crate) struct Draft<'a> {
+    pub folder: &'a str,
+    pub files: Vec<FileDigest>,
+}
+
+pub(crate) fn live_entries(manifest: &[u8], inherited: Option<(i64, i64)>) -> Result<Vec<Stored>> {
+    let manifest = Manifest::parse_avro(manifest).or_fault("cannot read an Iceberg manifest")?;
+    let form =
+        Arc::new(Form { schema: manifest.metadata().schema.clone(), spec: manifest.metadata().partition_spec.clone() });
+    let stored = manifest.entries().iter().filter(|entry| entry.is_alive()).map(|entry| Stored {
+        file: entry.data_file().clone(),
+        form: form.clone(),
+        since: inherited
+            .map(|(id, sequence)| (entry.snapshot_id().unwrap_or(id), entry.sequence_number().unwrap_or(sequence))),
+    });
+    Ok(stored.collect())
+}

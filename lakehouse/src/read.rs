@@ -1,0 +1,132 @@
+//! Reading data files under the table's present columns, by field id.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, ListArray, MapArray, RecordBatch, RecordBatchOptions, StructArray, new_null_array,
+};
+use arrow::datatypes::{DataType, Fields, SchemaRef};
+use arrow::error::ArrowError;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+use iceberg::arrow::{ArrowReaderBuilder, schema_to_arrow_schema};
+use iceberg::scan::FileScanTask;
+use iceberg::spec::{NameMapping, NestedFieldRef, Schema, Type};
+use icelock_trust::{Context, Result};
+
+use crate::{Stored, Table, types};
+
+pub(crate) type Batches = BoxStream<'static, iceberg::Result<RecordBatch>>;
+
+impl Table {
+    /// All its columns, in the types in which they are stored.
+    pub fn read(&self, file: &Stored, visit: impl FnMut(&RecordBatch) -> Result<()>) -> Result<()> {
+        self.read_fields(file, self.metadata.current_schema().as_struct().fields(), visit)
+    }
+
+    pub(crate) fn read_fields(
+        &self,
+        file: &Stored,
+        fields: &[NestedFieldRef],
+        mut visit: impl FnMut(&RecordBatch) -> Result<()>,
+    ) -> Result<()> {
+        let failed = format!("cannot read {}", self.file_name(file));
+        let mut batches =
+            self.runtime.block_on(async { self.batches(std::slice::from_ref(file), fields) }).or_fault(&failed)?;
+        while let Some(batch) = self.runtime.block_on(batches.next()) {
+            visit(&batch.or_fault(&failed)?)?;
+        }
+        Ok(())
+    }
+
+    /// The crate's reader does not follow a change inside a nested column, so each file is read as it was written.
+    pub(crate) fn batches(&self, files: &[Stored], fields: &[NestedFieldRef]) -> iceberg::Result<Batches> {
+        let target: SchemaRef =
+            schema_to_arrow_schema(&Schema::builder().with_fields(fields.to_vec()).build()?)?.into();
+        // Files that another engine has adopted may have no field ids, and would otherwise be read by position.
+        let mapping = self.property("schema.name-mapping.default");
+        let mapping: Option<Arc<NameMapping>> =
+            mapping.map(|json| serde_json::from_str(json).map(Arc::new)).transpose()?;
+        let mut runs = Vec::new();
+        for run in files.chunk_by(|a, b| !self.is_ours() || a.form.key() == b.form.key()) {
+            let schema = if self.is_ours() { &run[0].form.schema } else { self.metadata.current_schema() };
+            let mut written =
+                Vec::from_iter(fields.iter().filter_map(|field| schema.as_struct().field_by_id(field.id)).cloned());
+            // Asked for no column, as by COUNT(*), the reader would read them all.
+            written.extend(schema.as_struct().fields().last().filter(|_| written.is_empty()).cloned());
+            let task = |Stored { file, .. }: &Stored| {
+                FileScanTask::builder()
+                    .with_file_size_in_bytes(file.file_size_in_bytes())
+                    .with_start(0)
+                    .with_length(file.file_size_in_bytes())
+                    .with_record_count(Some(file.record_count()))
+                    .with_data_file_path(file.file_path().to_owned())
+                    .with_data_file_format(file.file_format())
+                    .with_schema(schema.clone())
+                    .with_project_field_ids(written.iter().map(|field| field.id).collect())
+                    .with_case_sensitive(true)
+                    .with_name_mapping(mapping.clone())
+                    .build()
+            };
+            let tasks: Vec<iceberg::Result<FileScanTask>> = run.iter().map(task).collect();
+            let reader = ArrowReaderBuilder::new(self.io.clone(), iceberg::Runtime::try_current()?);
+            let batches = reader
+                .with_data_file_concurrency_limit(1)
+                .with_batch_size(8192)
+                .build()
+                .read(stream::iter(tasks).boxed())?
+                .stream();
+            let (fields, target) = (fields.to_vec(), target.clone());
+            runs.push(batches.map(move |batch| {
+                let batch = batch?;
+                let columns = conform_all(batch.columns(), batch.num_rows(), &written, &fields, target.fields())?;
+                let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+                Ok(RecordBatch::try_new_with_options(target.clone(), columns, &options)?)
+            }));
+        }
+        Ok(stream::iter(runs).map(iceberg::Result::Ok).try_flatten().boxed())
+    }
+}
+
+fn conform_all(
+    columns: &[ArrayRef],
+    rows: usize,
+    from: &[NestedFieldRef],
+    to: &[NestedFieldRef],
+    target: &Fields,
+) -> Result<Vec<ArrayRef>, ArrowError> {
+    let one = |(field, target): (&NestedFieldRef, &arrow::datatypes::FieldRef)| match from
+        .iter()
+        .zip(columns)
+        .find(|(old, _)| old.id == field.id)
+    {
+        Some((old, values)) => conform(values, &old.field_type, &field.field_type, target.data_type()),
+        None => Ok(new_null_array(target.data_type(), rows)),
+    };
+    to.iter().zip(target).map(one).collect()
+}
+
+fn conform(values: &ArrayRef, from: &Type, to: &Type, target: &DataType) -> Result<ArrayRef, ArrowError> {
+    let (old, new) = (types::inside(from), types::inside(to));
+    let entries = |values: &StructArray, fields: &Fields| {
+        StructArray::try_new(
+            fields.clone(),
+            conform_all(values.columns(), values.len(), &old, &new, fields)?,
+            values.nulls().cloned(),
+        )
+    };
+    Ok(match (values.data_type(), target) {
+        (same, _) if same == target => values.clone(),
+        (DataType::Struct(_), DataType::Struct(fields)) => Arc::new(entries(values.as_struct(), fields)?),
+        (DataType::List(_), DataType::List(element)) => {
+            let (_, offsets, items, nulls) = values.as_list::<i32>().clone().into_parts();
+            let items = conform(&items, &old[0].field_type, &new[0].field_type, element.data_type())?;
+            Arc::new(ListArray::try_new(element.clone(), offsets, items, nulls)?)
+        }
+        (DataType::Map(..), DataType::Map(entry, _)) if let DataType::Struct(fields) = entry.data_type() => {
+            let (_, offsets, pairs, nulls, _) = values.as_map().clone().into_parts();
+            Arc::new(MapArray::try_new(entry.clone(), offsets, entries(&pairs, fields)?, nulls, false)?)
+        }
+        _ => types::stored(values, target)?,
+    })
+}

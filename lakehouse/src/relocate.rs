@@ -1,0 +1,346 @@
+//! A table's whole history, apart from where it lies, and writing that out in another place. A restore and a
+//! transfer both go through here.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::Path;
+
+use chrono::Utc;
+use iceberg::spec::{MAIN_BRANCH, SnapshotLog, SnapshotReference, SnapshotRetention, Summary};
+use icelock_ledger::{Entry, Ledger, Staging};
+use icelock_site::{TableName, durable};
+use icelock_trust::{Context, Error, FileDigest, Finding, Monitor, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::commit::Attempt;
+use crate::manifests::Draft;
+use crate::snapshot::{AS_OF, is_staged, sizes, summary};
+use crate::table::{local_path, location_of};
+use crate::{Design, Lakehouse, Step, Stored, Table, Turn, Written, require_hold_name};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct History {
+    snapshots: Vec<Past>,
+    manifests: Vec<Group>,
+    /// When each became main.
+    log: Vec<SnapshotLog>,
+    refs: BTreeMap<String, SnapshotReference>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Past {
+    id: i64,
+    parent: Option<i64>,
+    sequence: i64,
+    time_ms: i64,
+    schema: Option<i32>,
+    summary: Summary,
+    /// Places in `manifests`.
+    manifests: Vec<usize>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Group {
+    /// The snapshot that wrote it, and that one's sequence number.
+    since: (i64, i64),
+    /// Each a place among the files, and the same for the snapshot that added it.
+    files: Vec<(usize, (i64, i64))>,
+}
+
+impl Table {
+    /// Also gives the data files, and the names of the metadata files that it was read from.
+    /// What leaves the site has no staged snapshot, and of the tags only the holds that people placed.
+    pub fn outline(&self, is_to_leave: bool) -> Result<(History, Vec<Stored>, BTreeSet<String>)> {
+        let mut refs = BTreeMap::clone(&self.refs);
+        refs.retain(|name, reference| {
+            !is_to_leave || name == MAIN_BRANCH || (!reference.is_branch() && require_hold_name(name).is_ok())
+        });
+        let mut history =
+            History { snapshots: Vec::new(), manifests: Vec::new(), log: self.metadata.history().to_vec(), refs };
+        let (mut files, mut read, mut places) = (Vec::new(), BTreeSet::new(), HashMap::<String, usize>::new());
+        let mut snapshots =
+            Vec::from_iter(self.metadata.snapshots().filter(|snapshot| !(is_to_leave && is_staged(snapshot))));
+        snapshots.sort_by_key(|snapshot| snapshot.sequence_number());
+        for snapshot in snapshots {
+            read.insert(self.name_of(snapshot.manifest_list()));
+            let mut manifests = Vec::new();
+            for listed in self.manifests(Some(snapshot.snapshot_id()))? {
+                if read.insert(self.name_of(&listed.manifest_path)) {
+                    let mut group =
+                        Group { since: (listed.added_snapshot_id, listed.sequence_number), files: Vec::new() };
+                    for file in self.entries(&listed)? {
+                        let place = *places.entry(file.uri().to_owned()).or_insert(files.len());
+                        group.files.push((place, file.since.unwrap_or(group.since)));
+                        files.extend((place == files.len()).then_some(file));
+                    }
+                    places.insert(listed.manifest_path.clone(), history.manifests.len());
+                    history.manifests.push(group);
+                }
+                manifests.push(places[&listed.manifest_path]);
+            }
+            history.snapshots.push(Past {
+                id: snapshot.snapshot_id(),
+                parent: snapshot.parent_snapshot_id(),
+                sequence: snapshot.sequence_number(),
+                time_ms: snapshot.timestamp_ms(),
+                schema: snapshot.schema_id().filter(|_| !is_to_leave),
+                summary: snapshot.summary().clone(),
+                manifests,
+            });
+        }
+        if is_to_leave {
+            history.snapshots.iter_mut().for_each(|past| {
+                past.summary.additional_properties.retain(|name, _| name == "total-records" || name == AS_OF)
+            });
+        }
+        Ok((history, files, read))
+    }
+
+    /// This table's columns and properties, with that history. `files` has, for each file of the history, those
+    /// that hold its rows here.
+    fn relocate(&self, history: &History, files: &[Vec<Stored>], folder: &str) -> Result<(Self, Vec<FileDigest>)> {
+        let (mut draft, mut manifests, mut snapshots) = (Draft { folder, files: Vec::new() }, Vec::new(), Vec::new());
+        for Group { since: (snapshot, sequence), files: members } in &history.manifests {
+            let members = members.iter().flat_map(|(place, since)| {
+                files[*place].iter().map(|file| Stored { since: Some(*since), ..file.clone() })
+            });
+            let mut written = self.write_manifests(&mut draft, *snapshot, &Vec::from_iter(members))?;
+            written.iter_mut().for_each(|listed| listed.sequence_number = *sequence);
+            manifests.push(written);
+        }
+        for past in &history.snapshots {
+            let listed = past.manifests.iter().flat_map(|place| manifests[*place].clone()).collect();
+            let list = self.write_list(&mut draft, (past.id, past.parent, past.sequence), listed)?;
+            let mut snapshot = json!({
+                "snapshot-id": past.id, "sequence-number": past.sequence, "timestamp-ms": past.time_ms, "summary": past.summary,
+                "manifest-list": self.uri(&list.name), "schema-id": past.schema.unwrap_or(self.metadata.current_schema_id()),
+            });
+            past.parent.into_iter().for_each(|parent| snapshot["parent-snapshot-id"] = json!(parent));
+            snapshots.push(snapshot);
+        }
+        let last_sequence =
+            history.snapshots.iter().map(|past| past.sequence).fold(self.metadata.last_sequence_number(), i64::max);
+        let table = self.edited([
+            ("snapshots", json!(snapshots)),
+            ("refs", json!(history.refs)),
+            ("snapshot-log", json!(history.log)),
+            ("current-snapshot-id", json!(history.refs.get(MAIN_BRANCH).map(|main| main.snapshot_id))),
+            ("last-sequence-number", json!(last_sequence)),
+        ])?;
+        Ok((table, draft.files))
+    }
+
+    fn edited<const N: usize>(&self, fields: [(&str, serde_json::Value); N]) -> Result<Self> {
+        let mut metadata = serde_json::to_value(&*self.metadata).or_fault("cannot encode a table's metadata")?;
+        fields.into_iter().for_each(|(name, value)| metadata[name] = value);
+        Self::parse(&self.name, metadata.to_string().as_bytes(), None, &self.runtime)
+    }
+
+    /// For a table that is in no catalog. `history` must have passed [`History::flaw`] for these files.
+    pub fn stage_whole(&self, history: &History, folder: &str, written: Vec<Written>) -> Result<(Self, Staging)> {
+        let (files, digests): (Vec<_>, Vec<_>) =
+            written.into_iter().map(|written| (written.files, written.digests)).unzip();
+        let mut history = history.clone();
+        for past in &mut history.snapshots {
+            let members = || past.manifests.iter().flat_map(|place| &history.manifests[*place].files);
+            let [added, all] = [true, false].map(|only_new| {
+                sizes(
+                    members().filter(|(_, (by, _))| !only_new || *by == past.id).flat_map(|(place, _)| &files[*place]),
+                )
+            });
+            let mut counts = summary(std::array::from_fn(|at| all[at] - added[at]), added, [0; 3]);
+            counts.extend(past.summary.additional_properties.remove_entry(AS_OF));
+            (past.summary.additional_properties, past.schema) = (counts, None);
+        }
+        let (table, mut other_files) = self.relocate(&history, &files, folder)?;
+        let main = table.main_info().ok_or_else(|| Error::fault("the table has no main"))?;
+        let manifest_list =
+            other_files.iter().position(|file| file.name == main.manifest_list).map(|at| other_files.remove(at));
+        let (name, metadata) = (
+            format!("metadata/{folder}/table.json"),
+            serde_json::to_vec(&*table.metadata).or_fault("cannot encode a table's metadata")?,
+        );
+        durable::write(&table.path(&name), &metadata)?;
+        let staging = Staging {
+            branch: None,
+            snapshot: main.id,
+            base: None,
+            folder: folder.to_owned(),
+            shape: table.shape(),
+            manifest_list: manifest_list.ok_or_else(|| Error::fault("main has no manifest list"))?,
+            manifest: FileDigest::of(name, &metadata),
+            data_files: digests.concat(),
+            other_files,
+        };
+        Ok((table, staging))
+    }
+}
+
+impl Lakehouse {
+    /// Writes the metadata of a table whose files were copied here from the warehouse `from`.
+    /// `None` for one that is not ours, or did not lie there.
+    pub fn adopt<'a>(
+        &'a self,
+        name: &TableName,
+        from: &Path,
+        folder: &str,
+        (ledger, monitor): (&'a Ledger, &'a Monitor),
+        entry: Entry,
+    ) -> Result<Option<Turn<'a>>> {
+        let (root, old_root) = (self.folder_of(name), from.join(name.namespace()).join(name.name()));
+        let Some(inside) =
+            self.pointer(name)?.and_then(|pointer| Some(local_path(&pointer).strip_prefix(&old_root).ok()?.to_owned()))
+        else {
+            return Ok(None);
+        };
+        let load = || {
+            Ok(self
+                .find_at(name, |_| Ok(root.join(&inside)))?
+                .filter(Table::is_ours)
+                .map(|table| Table { root: root.clone(), ..table }))
+        };
+        let Some(mut turn) = self.turn_on(name, ledger, monitor, load)? else { return Ok(None) };
+        turn.require_accounted()?;
+        let (history, files, read) = turn.table.outline(false)?;
+        turn.require_sound(&read)?;
+        let here = turn.table.edited([("location", json!(location_of(&root)?)), ("metadata-log", json!([]))])?;
+        let files = files
+            .iter()
+            .map(|file| Ok(vec![file.moved_to(here.uri(&turn.table.file_name(file)))?]))
+            .collect::<Result<Vec<_>>>()?;
+        let (after, files) = here.relocate(&history, &files, folder)?;
+        turn.put(after, Step { files, ..Step::default().recorded_as([entry]) }).map(|()| Some(turn))
+    }
+
+    /// The turn on a table that may not be in the catalog yet.
+    pub fn turn_or_draft<'a>(
+        &'a self,
+        name: &TableName,
+        design: &Design,
+        ledger: &'a Ledger,
+        monitor: &'a Monitor,
+    ) -> Result<Turn<'a>> {
+        let turn = self.turn_on(name, ledger, monitor, || self.find_or_draft(name, design).map(Some))?;
+        turn.ok_or_else(|| Error::fault(format!("cannot lay out {name}")))
+    }
+}
+
+impl Turn<'_> {
+    /// Puts a whole table that was staged into the catalog. Otherwise says why not.
+    pub fn publish_whole(&mut self, staging: &Staging, entry: Entry, monitor: &Monitor) -> Result<Vec<Finding>> {
+        let mut findings = self.table.file_damage(
+            staging,
+            &monitor.task("verifying staged files", staging.files().map(|file| file.bytes).sum()),
+        )?;
+        findings.extend(self.table.objection_to_transfer());
+        if !findings.is_empty() {
+            return Ok(findings);
+        }
+        let mut after =
+            Table::parse(&self.table.name, &self.table.read_exactly(&staging.manifest)?, None, &self.table.runtime)?;
+        let mut files = Vec::new();
+        // The site was restored to another place since.
+        if after.location() != self.table.location() {
+            let staged = Table { root: self.table.root.clone(), ..after };
+            let (history, stored, _) = staged.outline(false)?;
+            let stored = stored
+                .iter()
+                .map(|file| Ok(vec![file.moved_to(self.table.uri(&staged.file_name(file)))?]))
+                .collect::<Result<Vec<_>>>()?;
+            (after, files) = staged.edited([("location", json!(self.table.location()))])?.relocate(
+                &history,
+                &stored,
+                &format!("{}-moved", staging.folder),
+            )?;
+        }
+        self.put(after, Step { files, ..Step::default().recorded_as([entry]) }).map(|()| findings)
+    }
+
+    fn put(&mut self, after: Table, step: Step) -> Result<()> {
+        match self.install(after, step)? {
+            Attempt::Done(()) => Ok(()),
+            Attempt::Conflict => {
+                Err(Error::fault(format!("{} changed meanwhile", self.table.name)).hint("run the command again"))
+            }
+        }
+    }
+}
+
+impl Table {
+    pub fn objection_to_transfer(&self) -> Option<Finding> {
+        (!self.is_unused()).then(|| {
+            Finding::error(
+                icelock_trust::Check::Contract,
+                format!("it is a whole table, and {} is already in use", self.name),
+            )
+            .hint("give its feed a new table, and have it sent again")
+        })
+    }
+}
+
+impl History {
+    pub fn snapshots(&self) -> usize {
+        self.snapshots.len()
+    }
+
+    /// For one that came from outside, with so many rows in each of its files: why it is not a whole table's.
+    pub fn flaw(&self, rows: &[u64]) -> Option<String> {
+        let by_id = BTreeMap::from_iter(self.snapshots.iter().map(|past| (past.id, past)));
+        let is_past = |time_ms: i64| (0..=Utc::now().timestamp_millis()).contains(&time_ms);
+        let is_in_range = |(id, sequence): (i64, i64)| id > 0 && (0..1 << 53).contains(&sequence);
+        let mut unused = BTreeSet::from_iter(0..rows.len());
+        for past in &self.snapshots {
+            let groups = past
+                .manifests
+                .iter()
+                .map(|place| self.manifests.get(*place))
+                .collect::<Option<Vec<_>>>()
+                .unwrap_or_default();
+            let places = Vec::from_iter(groups.iter().flat_map(|group| &group.files).map(|(place, _)| *place));
+            let total = places.iter().map(|place| rows.get(*place)).sum::<Option<u64>>().map(|total| total.to_string());
+            let mut origins =
+                groups.iter().flat_map(|group| group.files.iter().map(|(_, since)| *since).chain([group.since]));
+            let problem = if groups.len() < past.manifests.len() || total.is_none() {
+                "reads a file that did not come with it"
+            } else if total.as_ref() != past.summary.additional_properties.get("total-records")
+                || BTreeSet::from_iter(&places).len() < places.len()
+            {
+                "has another number of rows than its files"
+            } else if !is_past(past.time_ms) {
+                "was made after the time on this machine's clock"
+            } else if !is_in_range((past.id, past.sequence))
+                || past
+                    .parent
+                    .and_then(|parent| by_id.get(&parent))
+                    .is_some_and(|parent| parent.sequence >= past.sequence)
+                || origins.any(|since| !is_in_range(since) || since.1 > past.sequence)
+            {
+                "is out of order"
+            } else {
+                places.iter().for_each(|place| _ = unused.remove(place));
+                continue;
+            };
+            return Some(format!("snapshot {} {problem}", past.id));
+        }
+        let is_fit = |(name, reference): (&String, &SnapshotReference)| {
+            let is_tag = matches!(reference.retention, SnapshotRetention::Tag { .. });
+            by_id.contains_key(&reference.snapshot_id)
+                && if is_tag { require_hold_name(name).is_ok() } else { name == MAIN_BRANCH }
+        };
+        let used = BTreeSet::from_iter(self.snapshots.iter().flat_map(|past| &past.manifests));
+        let main = self.refs.get(MAIN_BRANCH).map(|main| main.snapshot_id);
+        let problem = if by_id.len() < self.snapshots.len() || main.is_none() || !self.refs.iter().all(is_fit) {
+            "its snapshots, its main and its holds do not fit together"
+        } else if self.log.last().map(|last| last.snapshot_id) != main
+            || !self.log.is_sorted_by_key(|entry| entry.timestamp_ms)
+            || !self.log.iter().all(|entry| by_id.contains_key(&entry.snapshot_id) && is_past(entry.timestamp_ms))
+        {
+            "its snapshot log does not lead to main through its snapshots"
+        } else if !unused.is_empty() || used.len() < self.manifests.len() {
+            "it has a file that no snapshot reads"
+        } else {
+            return None;
+        };
+        Some(problem.to_owned())
+    }
+}

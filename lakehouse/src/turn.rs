@@ -1,0 +1,232 @@
+//! The one way in which main, the columns or the holds of a table change: one process at a time, from what the
+//! ledger last recorded, and with a record of its own.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use iceberg::TableUpdate;
+use iceberg::spec::MAIN_BRANCH;
+use icelock_ledger::{Commit, Entry, Ledger, Made, Request};
+use icelock_site::{Lock, TableName, durable};
+use icelock_trust::{Error, FileDigest, Monitor, Result, random_hex, text};
+
+use crate::commit::{Attempt, missing};
+use crate::properties::{COMMIT, LABEL};
+use crate::snapshot::{DIGEST, Prepared, REQUEST, move_branch};
+use crate::{Edit, Lakehouse, Table};
+
+/// Deliveries can be staged meanwhile, since that moves nothing but their own branches.
+pub struct Turn<'a> {
+    pub table: Table,
+    /// `None` before the table's first.
+    pub last: Option<Commit>,
+    lakehouse: &'a Lakehouse,
+    ledger: &'a Ledger,
+    monitor: &'a Monitor,
+    _lock: Lock,
+}
+
+/// One commit's work.
+#[derive(Default)]
+pub struct Step {
+    pub(crate) updates: Vec<TableUpdate>,
+    pub(crate) files: Vec<FileDigest>,
+    /// Older files that went into the new ones. Each is held against its digest, or an edit made around the ledger
+    /// would come out of the commit as ours.
+    pub(crate) copied: BTreeSet<String>,
+    /// The last one gets the commit.
+    pub entries: Vec<Entry>,
+}
+
+impl Lakehouse {
+    /// Waits for the table, and records what a dead process had committed. `None` if it is not in the catalog.
+    pub fn turn<'a>(&'a self, name: &TableName, ledger: &'a Ledger, monitor: &'a Monitor) -> Result<Option<Turn<'a>>> {
+        self.turn_on(name, ledger, monitor, || self.find(name))
+    }
+
+    /// For a table that must be there.
+    pub fn turn_for<'a>(&'a self, name: &TableName, ledger: &'a Ledger, monitor: &'a Monitor) -> Result<Turn<'a>> {
+        self.turn(name, ledger, monitor)?.ok_or_else(|| missing(name))
+    }
+
+    pub(crate) fn turn_on<'a>(
+        &'a self,
+        name: &TableName,
+        ledger: &'a Ledger,
+        monitor: &'a Monitor,
+        load: impl FnOnce() -> Result<Option<Table>>,
+    ) -> Result<Option<Turn<'a>>> {
+        let _lock = self.lock(name)?;
+        let Some(table) = load()? else { return Ok(None) };
+        let last = ledger.read()?.last_commit(name)?;
+        let mut turn = Turn { table, last, lakehouse: self, ledger, monitor, _lock };
+        let unrecorded = turn.table.unrecorded(ledger, turn.last.as_ref().map(|last| last.token.as_str()))?;
+        turn.record(unrecorded)?;
+        Ok(Some(turn))
+    }
+
+    pub fn lock(&self, name: &TableName) -> Result<Lock> {
+        self.layout.lock(&format!("table {name}"))
+    }
+}
+
+impl Turn<'_> {
+    /// `work` is run again, on the table as it then is, whenever a staging gets in between.
+    pub fn commit(&mut self, mut work: impl FnMut(&Table) -> Result<Step>) -> Result<()> {
+        let (lakehouse, name, mut is_first) = (self.lakehouse, self.table.name.clone(), true);
+        lakehouse.retrying(&name, || {
+            if !std::mem::take(&mut is_first) {
+                self.reload()?;
+            }
+            self.require_accounted()?;
+            let mut step = work(&self.table)?;
+            self.require_sound(&step.copied)?;
+            let after = self.table.apply(std::mem::take(&mut step.updates))?;
+            self.install(after, step)
+        })
+    }
+
+    pub fn reload(&mut self) -> Result<()> {
+        self.lakehouse.load(&self.table.name).map(|table| self.table = table)
+    }
+
+    pub fn require_accounted(&self) -> Result<()> {
+        let (table, last) = (&self.table, self.last.as_ref());
+        let problem = if table.main() != last.and_then(|last| last.main) {
+            format!(
+                "main of {} is at snapshot {}, which the ledger does not account for",
+                table.name,
+                text::or_blank(table.main())
+            )
+        } else if last.is_some_and(|last| last.shape != table.shape() || last.properties != table.properties_digest()) {
+            format!("the columns, partitioning or properties of {} were changed without review", table.name)
+        } else {
+            return Ok(());
+        };
+        Err(unsound(problem))
+    }
+
+    /// That these files are as the ledger has them.
+    pub fn require_sound(&self, names: &BTreeSet<String>) -> Result<()> {
+        let (table, known) = (&self.table, self.ledger.read()?.table_files(&self.table.name, names)?);
+        let task = self.monitor.task("verifying files", known.values().map(|file| file.bytes).sum());
+        for name in names {
+            let damage = known
+                .get(name)
+                .map_or(Ok(Some("is not on the ledger".to_owned())), |file| table.damage(file, &task))?;
+            damage.map_or(Ok(()), |damage| Err(unsound(format!("{name} of {} {damage}", table.name))))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn install(&mut self, after: Table, Step { files, mut entries, .. }: Step) -> Result<Attempt<()>> {
+        let token = random_hex::<16>()?;
+        let mut properties = after.watermarks(&self.table)?;
+        properties.push(TableUpdate::SetProperties { updates: [(COMMIT.to_owned(), token.clone())].into() });
+        let after = after.apply(properties)?;
+        if let Some(entry) = entries.last_mut() {
+            (entry.table, entry.snapshot) = (Some(after.name.clone()), entry.snapshot.or(after.main()));
+            entry.commit = Some(after.commit_since(&self.table, token.clone(), files).into());
+        }
+        let note = self.ledger.read()?.write_note(self.last.as_ref().map(|last| last.token.as_str()), &entries)?;
+        let path = after.path(&note_name(&token));
+        durable::create_folder(durable::parent(&path))?;
+        durable::write(&path, note.as_bytes())?;
+        let Attempt::Done(table) = self.lakehouse.swap(&self.table, after)? else { return Ok(Attempt::Conflict) };
+        self.table = table;
+        self.record(entries).map(Attempt::Done)
+    }
+
+    fn record(&mut self, entries: Vec<Entry>) -> Result<()> {
+        let Some(commit) = entries.last().and_then(|entry| entry.commit.clone()) else { return Ok(()) };
+        self.ledger.write(|transaction| entries.into_iter().try_for_each(|entry| transaction.append(entry)))?;
+        self.last = Some(*commit);
+        Ok(())
+    }
+}
+
+impl Table {
+    /// The entries of a commit that has landed after the one with this token, and that the ledger lacks so far.
+    pub fn unrecorded(&self, ledger: &Ledger, recorded: Option<&str>) -> Result<Vec<Entry>> {
+        let token = self.property(COMMIT).filter(|token| Some(*token) != recorded && text::is_plain_name(token));
+        let Some(path) = token.map(|token| self.path(&note_name(token))).filter(|path| path.exists()) else {
+            return Ok(Vec::new());
+        };
+        Ok(ledger.read()?.read_note(recorded, &fs_err::read_to_string(path)?)?.unwrap_or_default())
+    }
+
+    /// A new snapshot of main, for a request or for maintenance.
+    pub fn advance(
+        &self,
+        folder: &str,
+        edit: &Edit,
+        request: Option<&Request>,
+        more: &[(&str, String)],
+    ) -> Result<Step> {
+        let named =
+            request.map(|request| [(REQUEST, request.id.to_string()), (DIGEST, text::or_blank(request.digest))]);
+        let properties = Vec::from_iter(named.into_iter().flatten().chain(more.iter().cloned()));
+        Ok(Step::of(self.prepare(self.main(), folder, edit, &properties)?, edit, MAIN_BRANCH))
+    }
+
+    pub fn roll_back(&self, to: i64) -> Step {
+        Step::updating(vec![move_branch(MAIN_BRANCH, to)])
+    }
+
+    fn commit_since(&self, before: &Self, token: String, files: Vec<FileDigest>) -> Commit {
+        let made = self
+            .metadata
+            .snapshots()
+            .filter(|snapshot| before.metadata.snapshot_by_id(snapshot.snapshot_id()) != Some(snapshot));
+        let (now, then) = (self.holds(), before.holds());
+        let moved = now.keys().chain(then.keys()).filter(|name| now.get(*name) != then.get(*name));
+        Commit {
+            main: self.main(),
+            shape: self.shape(),
+            properties: self.properties_digest(),
+            label: self.property(LABEL).unwrap_or_default().to_owned(),
+            classified: self.classified(),
+            made: made
+                .map(|snapshot| Made { snapshot: snapshot.snapshot_id(), record: self.info(snapshot).record })
+                .collect(),
+            expired: before.snapshot_ids().into_iter().filter(|id| !self.has_snapshot(*id)).collect(),
+            holds: BTreeMap::from_iter(moved.map(|name| (name.clone(), now.get(name).copied()))),
+            token,
+            files,
+        }
+    }
+}
+
+impl Step {
+    pub fn recorded_as(self, entries: impl IntoIterator<Item = Entry>) -> Self {
+        Self { entries: entries.into_iter().collect(), ..self }
+    }
+
+    pub fn and(mut self, other: Self) -> Self {
+        self.updates.extend(other.updates);
+        self.files.extend(other.files);
+        self.copied.extend(other.copied);
+        self
+    }
+
+    pub(crate) fn updating(updates: Vec<TableUpdate>) -> Self {
+        Self { updates, ..Self::default() }
+    }
+
+    pub(crate) fn of(prepared: Prepared, edit: &Edit, branch: &str) -> Self {
+        let updates = prepared.updates(branch);
+        Self {
+            updates,
+            files: [prepared.files, edit.written.clone()].concat(),
+            copied: prepared.copied,
+            entries: Vec::new(),
+        }
+    }
+}
+
+pub(crate) fn note_name(token: &str) -> String {
+    format!("metadata/{token}.commit.json")
+}
+
+fn unsound(problem: String) -> Error {
+    Error::refused(problem).hint("run `icelock audit verify`, and restore what was changed from a backup")
+}

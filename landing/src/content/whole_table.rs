@@ -1,0 +1,147 @@
+//! A delivery that is another site's table, with its history. Its rows pass the same inspector as any others, and
+//! are written anew; of its metadata, only what [`Shipment`] says is taken over.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
+use icelock_contracts::{Contract, DELIVERY_COLUMN};
+use icelock_lakehouse::{DataWriter, Shipment, Written};
+use icelock_trust::{Check, Digest, Finding, Report, Result, TABLE_SUFFIX, text};
+use icelock_validators::{InputFile, Landmarks};
+
+use super::keys::Keys;
+use super::{Checked, Content, Delivered, Outcome, Passed};
+
+const LARGEST_DESCRIPTION: u64 = 256 << 20;
+
+impl Content<'_> {
+    pub fn check_table(
+        &self,
+        files: &[InputFile],
+        report: &mut Report,
+        mut observe: impl FnMut(&RecordBatch) -> Result<()>,
+    ) -> Result<Outcome> {
+        let (data, attachments): (Vec<_>, Vec<_>) = files.iter().cloned().partition(|file| file.holds_rows);
+        let scanned = self.inspector.inspect(&attachments, None, |_| Ok(()))?;
+        let mut outcome = Outcome { sandboxed: scanned.sandboxed, clamav: scanned.clamav, ..Outcome::default() };
+        report.extend(scanned.report);
+        if report.has_errors()
+            || !report.ran(
+                Check::Contract,
+                format!("a whole table, for {}", self.table.name),
+                self.table.objection_to_transfer(),
+            )
+        {
+            return Ok(outcome);
+        }
+        let shipment = match read_shipment(&attachments, &data)? {
+            Ok(shipment) => shipment,
+            Err(problem) => return Ok(refuse(report, problem, outcome)),
+        };
+        let mut written = Vec::new();
+        for group in &shipment.files {
+            let group = Vec::from_iter(
+                group.iter().filter_map(|digest| data.iter().find(|file| file.delivered == Some(*digest))).cloned(),
+            );
+            let Some(one) = self.take_in(&group, &shipment.site, report, &mut observe)? else { return Ok(outcome) };
+            written.push(one);
+        }
+        let rows = Vec::from_iter(written.iter().map(|written| written.rows));
+        if let Some(problem) = shipment.history.flaw(&rows) {
+            return Ok(refuse(report, problem, outcome));
+        }
+        let read = format!(
+            "{} in {}, scanned and read",
+            text::counted(rows.iter().sum::<u64>(), "row"),
+            text::counted(data.len(), "file")
+        );
+        report.ran(Check::Format, read, []);
+        let (table, staging) = self.table.stage_whole(&shipment.history, self.folder, written)?;
+        let snapshots = text::counted(shipment.history.snapshots(), "snapshot");
+        report.ran(
+            Check::Checksum,
+            format!("the log and every file of {snapshots} of {} from {}", shipment.table, shipment.site),
+            [],
+        );
+        outcome.rows = table.main_info().and_then(|main| main.total_rows);
+        let (landmarks, main) = (Landmarks::default(), table.rows(table.main())?);
+        let keyed = Contract { quality: Vec::new(), ..self.contract.clone() };
+        Keys::new(&Delivered::new(&keyed, main, outcome.rows.unwrap_or(0), &landmarks, self.sql))
+            .check_within(report)?;
+        if !self.contract.quality.is_empty() || !self.contract.relationships.is_empty() {
+            report.not_run(
+                Check::Quality,
+                "quality rules and relationships: they are about one delivery, not a table's history",
+            );
+        }
+        outcome.checked =
+            (!report.has_errors()).then(|| Checked(Passed::Table { site: shipment.site, staging: staging.into() }));
+        Ok(outcome)
+    }
+
+    /// `None` if they fail a check.
+    fn take_in(
+        &self,
+        files: &[InputFile],
+        site: &str,
+        report: &mut Report,
+        observe: &mut impl FnMut(&RecordBatch) -> Result<()>,
+    ) -> Result<Option<Written>> {
+        let mut writer = DataWriter::rewriting(self.table, self.folder, self.inspector.scratch)?;
+        // So that no row can pass for one that came through this site's own gate.
+        let from_there = |origins: &ArrayRef| -> Option<ArrayRef> {
+            Some(Arc::new(
+                origins
+                    .as_string_opt::<i32>()?
+                    .iter()
+                    .map(|id| Some(format!("{site}:{}", id?)))
+                    .collect::<StringArray>(),
+            ))
+        };
+        let inspection = self.inspector.inspect(files, Some(&self.contract.clone().for_stored_rows()), |batch| {
+            observe(&batch)?;
+            writer.write_columns(|name| {
+                if name == DELIVERY_COLUMN {
+                    from_there(batch.column_by_name(name)?)
+                } else {
+                    batch.column_by_name(name).cloned()
+                }
+            })
+        })?;
+        // One line for each check of each of thousands of files would bury the few that matter.
+        if !inspection.report.findings.is_empty() || !report.checks.iter().any(|record| record.check == Check::Format) {
+            report.extend(inspection.report);
+        }
+        inspection.rows.filter(|_| !report.has_errors()).map(|_| writer.done()).transpose()
+    }
+}
+
+fn read_shipment(attachments: &[InputFile], data: &[InputFile]) -> Result<Result<Shipment, String>> {
+    let described = Vec::from_iter(attachments.iter().filter(|file| file.name.ends_with(TABLE_SUFFIX)));
+    let shipment = match described[..] {
+        [only] if only.bytes <= LARGEST_DESCRIPTION => {
+            Shipment::parse(&fs_err::read(&only.path)?).map_err(|error| error.at(&only.name).message)
+        }
+        _ => Err("it must have one description, of at most 256 MiB".to_owned()),
+    };
+    Ok(shipment.and_then(|shipment| {
+        let named = BTreeSet::<Digest>::from_iter(shipment.files.iter().flatten().copied());
+        let come = BTreeSet::from_iter(data.iter().filter_map(|file| file.delivered));
+        match (named.difference(&come).count(), come.difference(&named).count()) {
+            (0, 0) if !shipment.site.is_empty() && shipment.site.len() <= 200 => Ok(shipment),
+            (0, 0) => Err("it does not name its site".to_owned()),
+            (0, extra) => Err(format!("it has {} that no snapshot reads", text::counted(extra, "file"))),
+            (missing, _) => Err(format!("it lacks {} that its snapshots read", text::counted(missing, "file"))),
+        }
+    }))
+}
+
+fn refuse(report: &mut Report, problem: String, outcome: Outcome) -> Outcome {
+    let finding = Finding::error(Check::Checksum, format!("this is no complete table: {problem}"));
+    report.fail(
+        "the table's history",
+        finding.hint("have the release of `icelock table export` sent again, whole and unchanged"),
+    );
+    outcome
+}

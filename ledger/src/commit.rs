@@ -1,0 +1,134 @@
+//! What the ledger knows of a table: each commit that moved its main, its columns or its holds.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use chrono::{DateTime, Utc};
+use icelock_site::TableName;
+use icelock_trust::{Digest, FileDigest, Result, refuse_newer};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::entry::{ENTRY_FORMAT, term};
+use crate::store::{from_json, to_json};
+use crate::{Entry, Event, Recorded, Search, Session};
+
+/// A table as one commit left it. File names are relative to the table's location.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Commit {
+    /// The table's property `icelock.commit` has it too, which shows whether this commit was its last.
+    pub token: String,
+    pub main: Option<i64>,
+    /// Of its identity, label, columns and partitioning.
+    pub shape: Digest,
+    pub properties: Digest,
+    pub label: String,
+    /// The label of each classified column.
+    pub classified: BTreeMap<String, String>,
+    pub made: Vec<Made>,
+    pub expired: Vec<i64>,
+    /// Those that it wrote.
+    pub files: Vec<FileDigest>,
+    /// Those that it placed, moved or, where null, lifted.
+    pub holds: BTreeMap<String, Option<Hold>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Made {
+    pub snapshot: i64,
+    /// Of its time, summary and so on in the table's metadata.
+    pub record: Digest,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Hold {
+    pub snapshot: i64,
+    /// Null for a tag that another tool made without an end.
+    pub until: Option<DateTime<Utc>>,
+}
+
+/// The entries that a commit calls for. It lies beside the table and lands with the commit, so that whoever
+/// comes after a crash can record them.
+#[derive(Serialize, Deserialize)]
+struct Note {
+    format: i64,
+    /// The JSON of the token of the commit before, and of the entries.
+    body: String,
+    seal: String,
+}
+
+impl Session<'_> {
+    pub fn last_commit(&mut self, table: &TableName) -> Result<Option<Commit>> {
+        let search = Search { term: Some(term("commit", table)), limit: Some(1), ..Search::default() };
+        Ok(self.search(&search)?.pop().and_then(|recorded| recorded.entry.commit).map(|commit| *commit))
+    }
+
+    /// The newest so many before a position, oldest first.
+    pub fn commits(&mut self, table: &TableName, before: Option<u64>, limit: Option<u64>) -> Result<Vec<Recorded>> {
+        self.search(&Search { term: Some(term("commit", table)), before, limit, ..Search::default() })
+    }
+
+    /// The entries that made a snapshot: the first, and one for each time that the table was moved elsewhere.
+    pub fn making(&mut self, table: &TableName, snapshot: i64) -> Result<Vec<Recorded>> {
+        self.search(&Search { term: Some(term("made", format_args!("{table} {snapshot}"))), ..Search::default() })
+    }
+
+    pub fn holds(&mut self, table: &TableName) -> Result<BTreeMap<String, Hold>> {
+        let found = self.search(&Search { term: Some(term("hold", table)), ..Search::default() })?;
+        let changes = found.into_iter().filter_map(|recorded| recorded.entry.commit).flat_map(|commit| commit.holds);
+        Ok(BTreeMap::from_iter(changes).into_iter().filter_map(|(name, hold)| Some((name, hold?))).collect())
+    }
+
+    /// For each snapshot that a purge replaced, the one that stands for it now.
+    pub fn replaced(&mut self, table: &TableName) -> Result<BTreeMap<i64, i64>> {
+        let mut all = BTreeMap::new();
+        for recorded in self.all("cleansed", Some(table))? {
+            let Event::Cleansed { replaced } = recorded.entry.event else { continue };
+            for [old, new] in replaced {
+                all.values_mut().filter(|now| **now == old).for_each(|now| *now = new);
+                all.insert(old, new);
+            }
+        }
+        Ok(all)
+    }
+
+    /// Those of a table's files that the ledger has a digest for.
+    pub fn table_files(&mut self, table: &TableName, names: &BTreeSet<String>) -> Result<BTreeMap<String, FileDigest>> {
+        let mut files = BTreeMap::new();
+        for folder in BTreeSet::from_iter(names.iter().filter_map(|name| folder_of(name))) {
+            let search = Search { term: Some(term("folder", format_args!("{table} {folder}"))), ..Search::default() };
+            for recorded in self.search(&search)? {
+                let wanted = recorded.entry.table_files().filter(|file| names.contains(&file.name));
+                files.extend(wanted.map(|file| (file.name.clone(), file.clone())));
+            }
+        }
+        Ok(files)
+    }
+
+    /// `previous` is the token of the commit that this one follows.
+    pub fn write_note(&self, previous: Option<&str>, entries: &[Entry]) -> Result<String> {
+        let body = to_json(&(previous, entries))?;
+        to_json(&Note { format: ENTRY_FORMAT, seal: BASE64.encode(self.secret()?.sign_raw(&sealed(&body))), body })
+    }
+
+    /// The entries of a note, if this site wrote it for the commit after `previous`.
+    pub fn read_note(&self, previous: Option<&str>, note: &str) -> Result<Option<Vec<Entry>>> {
+        let Ok(Note { format, body, seal }) = from_json(note) else { return Ok(None) };
+        refuse_newer("a commit's note", format, ENTRY_FORMAT)?;
+        if !BASE64.decode(seal).is_ok_and(|seal| self.ledger.key.verifies_raw(&sealed(&body), &seal)) {
+            return Ok(None);
+        }
+        let (follows, entries): (Option<String>, _) = from_json(&body)?;
+        Ok((follows.as_deref() == previous).then_some(entries))
+    }
+}
+
+/// Of `data/FOLDER/file` or `metadata/FOLDER/file`. Each piece of work writes into a folder of its own.
+pub fn folder_of(name: &str) -> Option<&str> {
+    Some(name.split_once('/')?.1.split_once('/')?.0)
+}
+
+fn sealed(body: &str) -> Vec<u8> {
+    [b"icelock commit\0", body.as_bytes()].concat()
+}

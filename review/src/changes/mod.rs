@@ -1,0 +1,216 @@
+//! Requests of the kind `change`: asking for one, and carrying it out once it is approved.
+
+mod follow;
+mod purge;
+mod retract;
+mod rollback;
+
+use icelock_lakehouse::Table;
+use icelock_ledger::{
+    Action, Approved, ChangeDossier, Dossier, Entry, Event, Kind, Request, RequestId, State, Subject, Transaction,
+};
+use icelock_site::{Feed, TableName};
+use icelock_trust::{Check, Digest, Error, Finding, Label, Report, Result, Role, random_hex};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Caller, Gate};
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ChangeBody {
+    pub action: Action,
+    /// For `retract` and `purge`.
+    pub delivery: Option<RequestId>,
+    /// For `alter`, `rollback` and `lift_hold`.
+    pub table: Option<TableName>,
+    /// A hold's name. For `rollback` it may also be a snapshot's id.
+    pub hold: Option<String>,
+    pub reason: String,
+}
+
+/// A change that can be put before its reviewers.
+#[derive(Clone)]
+struct Plan {
+    action: Action,
+    table: Option<TableName>,
+    /// Whose quorum decides. Without one, that of `[review]` does.
+    feed: Option<String>,
+    label: Label,
+    change: ChangeDossier,
+    warnings: Vec<Finding>,
+}
+
+impl Gate {
+    pub fn propose(&self, caller: &Caller<'_>, body: &ChangeBody) -> Result<RequestId> {
+        if body.reason.trim().is_empty() {
+            return Err(Error::invalid("a change needs a reason").hint("give one with --reason"));
+        }
+        self.begin_writing()?;
+        self.finish_unfinished(|_| false)?;
+        let (action, person) = (body.action, caller.person);
+        let delivery = body.delivery.map(|id| self.visible(caller.viewer(), id, action.as_str())).transpose()?;
+        body.table.as_ref().map(|table| self.visible_table(caller.viewer(), table, action.as_str())).transpose()?;
+        let signs = delivery
+            .iter()
+            .filter_map(|delivery| self.site().feeds.get(delivery.feed.as_ref()?))
+            .any(|feed| feed.signers.contains(&person.name));
+        let _asking = self.site().layout.lock("changes")?;
+        let plan = match (action, &delivery, &body.table, &body.hold) {
+            _ if !(person.is(Role::Reviewer) || person.is(Role::Auditor) || (signs && person.is(Role::Operator))) => {
+                Err(Error::refused(format!("{} may not ask for this change", person.name)).hint("have a reviewer or an auditor ask for it"))
+            }
+            (_, Some(other), ..) if other.id.kind != Kind::Import => Err(Error::refused(format!("{} is not a delivery", other.id)).hint("give an id like I-12")),
+            (Action::Retract, Some(delivery), None, None) => self.plan_retraction(delivery),
+            (Action::Purge, Some(delivery), None, None) => self.plan_purge(delivery),
+            (Action::Rollback, None, Some(table), Some(to)) => self.plan_rollback(table, to),
+            (Action::LiftHold, None, Some(table), Some(hold)) => self.plan_lifting(table, hold),
+            (Action::Alter, None, Some(table), None) => self.plan_alteration(&self.table_to_change(table)?).and_then(|plan| {
+                plan.ok_or_else(|| Error::refused(format!("{table} already matches its feed")).hint("edit the contract or icelock.toml first"))
+            }),
+            _ => Err(Error::invalid(format!("these are not the fields of a change of the sort {action}"))
+                .hint("give `delivery` for retract and purge, `table` for alter, and `table` and `hold` for rollback and lift_hold")),
+        };
+        let opened = plan.and_then(|plan| self.open_change(plan, Some((caller, &body.reason))));
+        self.logging_denial(action.as_str(), person, opened, |entry| Entry {
+            request: body.delivery,
+            table: body.table.clone(),
+            ..entry
+        })
+    }
+
+    /// The caller holds the request's lock.
+    pub(crate) fn carry_out_change(&self, request: &Request) -> Result<()> {
+        let dossier = self.ledger.read()?.dossier(request)?;
+        let change = dossier.change().ok_or_else(|| Error::fault(format!("{} is not a change", request.id)))?;
+        if request.action == Some(Action::Purge) {
+            return self.purge(request, change);
+        }
+        let turn = request
+            .table
+            .as_ref()
+            .map(|table| self.lakehouse.turn_for(table, &self.ledger, &self.monitor))
+            .transpose()?;
+        // Taking the turn has recorded what a dead process had committed, which may be this very change.
+        let request = &self.ledger.read()?.request(request.id)?;
+        if request.state != State::Approved {
+            return Ok(());
+        }
+        let Some(approved) = Approved::confirm(self.site(), &self.ledger, request)? else { return Ok(()) };
+        match (request.action, turn) {
+            (Some(Action::Retract), Some(turn)) => self.retract(turn, &approved, change),
+            (Some(Action::Rollback), Some(turn)) => self.roll_back(turn, &approved, change),
+            (Some(Action::LiftHold), Some(turn)) => self.lift(turn, &approved, change),
+            (Some(Action::Alter), Some(turn)) => self.alter(turn, &approved, change),
+            _ => self.put_in_force(&approved, change),
+        }
+    }
+
+    /// Part of the transaction that ends a change without carrying it out.
+    pub(crate) fn give_up_change(&self, transaction: &mut Transaction<'_>, request: &Request) -> Result<()> {
+        for id in transaction.dossier(request)?.change().into_iter().flat_map(|change| &change.deliveries) {
+            let delivery = transaction.request(*id)?;
+            if delivery.concealed_by == Some(request.id) {
+                transaction.append(Entry::about(&delivery, Event::Revealed { by: request.id }))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Without a requester, it follows from the configuration.
+    fn open_change(&self, plan: Plan, asked: Option<(&Caller<'_>, &String)>) -> Result<RequestId> {
+        let (key, label) = (asked.and_then(|(caller, _)| caller.sign_in.key()), plan.label.to_string());
+        let opening = Entry {
+            actor: asked.map(|(caller, _)| caller.person.name.clone()),
+            feed: plan.feed.clone(),
+            table: plan.table.clone(),
+            ..Entry::new(Event::Proposed { key, action: plan.action, label })
+        };
+        self.ledger.write(|transaction| {
+            for other in transaction.changes(plan.action, plan.table.as_ref())?.iter().filter(|other| other.is_open()) {
+                let subject =
+                    |change: &ChangeDossier| (change.deliveries.first().copied(), change.hold.clone(), change.snapshot);
+                if transaction.dossier(other)?.change().map(subject) == Some(subject(&plan.change)) {
+                    return Err(Error::refused(format!("{} already asks for this", other.id))
+                        .hint(format!("see `icelock show {}`", other.id)));
+                }
+            }
+            let request = transaction.open(Kind::Change, opening)?;
+            for id in plan.change.deliveries.iter().filter(|_| plan.action == Action::Purge) {
+                let delivery = transaction.request(*id)?;
+                transaction.append(Entry::about(&delivery, Event::Concealed { by: request.id }))?;
+            }
+            let reason = asked.map(|(_, reason)| transaction.attach(Some(request.id), reason)).transpose()?;
+            self.freeze_change(transaction, &request, plan, reason).map(|()| request.id)
+        })
+    }
+
+    fn freeze_change(
+        &self,
+        transaction: &mut Transaction<'_>,
+        request: &Request,
+        plan: Plan,
+        reason: Option<Digest>,
+    ) -> Result<()> {
+        let mut report = Report::default();
+        report.ran(Check::Change, "what it would do, and to whom", plan.warnings);
+        let dossier = Dossier {
+            request: request.id,
+            configuration: self.site().digest,
+            inspected: None,
+            findings: transaction.attach(Some(request.id), &report.findings)?,
+            checks: report.checks,
+            classified: Default::default(),
+            subject: Subject::Change(ChangeDossier { reason, ..plan.change }.into()),
+        };
+        let digest = transaction.attach(Some(request.id), &dossier)?;
+        transaction.append(Entry::about(request, Event::Frozen { digest }))
+    }
+
+    /// Ends a change that can no longer be carried out, or puts it before its reviewers as it now stands.
+    fn overtake(&self, request: &Request, cause: &str, instead: Option<Plan>) -> Result<()> {
+        self.ledger.write(|transaction| {
+            let reason = transaction.dossier(request)?.change().and_then(|change| change.reason);
+            transaction.append(Entry::about(request, Event::Lapsed { cause: cause.to_owned() }))?;
+            match instead {
+                Some(plan) => self.freeze_change(transaction, request, plan, reason),
+                None => transaction.append(Entry::about(request, Event::Withdrawn)),
+            }
+        })
+    }
+
+    /// Of a table's feeds, the one that is hardest to get past decides.
+    fn plan_for(&self, action: Action, table: &TableName, change: ChangeDossier) -> Result<Plan> {
+        let strictness =
+            |feed: &&Feed| (feed.quorum.approvals, feed.quorum.personal_signatures, feed.quorum.reviewers.is_some());
+        let feed = self.site().feeds_of(table).max_by_key(strictness);
+        let feed = feed.ok_or_else(|| {
+            Error::refused(format!("no feed fills {table}")).hint("declare its feed again in icelock.toml")
+        })?;
+        Ok(Plan {
+            action,
+            table: Some(table.clone()),
+            feed: Some(feed.name.clone()),
+            label: feed.label.clone(),
+            change,
+            warnings: Vec::new(),
+        })
+    }
+
+    fn table_to_change(&self, name: &TableName) -> Result<Table> {
+        let table = self.lakehouse.find(name)?.filter(|table| !table.is_unused());
+        table.ok_or_else(|| {
+            Error::refused(format!("nothing has been delivered to {name} yet"))
+                .hint("there is nothing to change until then")
+        })
+    }
+}
+
+/// A new folder, for the files that carrying it out writes.
+fn folder_for(request: &Request) -> Result<String> {
+    Ok(format!("{}-{}", request.id, random_hex::<8>()?))
+}
+
+fn warning(problem: impl Into<String>) -> Finding {
+    Finding::warning(Check::Change, problem)
+}

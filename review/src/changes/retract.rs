@@ -1,0 +1,126 @@
+//! Taking a published delivery's rows off main.
+
+use icelock_lakehouse::{Sieve, Table, Turn};
+use icelock_ledger::{
+    Action, Approved, ChangeDossier, Dossier, Elsewhere, Entry, Event, Kind, Point, Request, RequestFilter, State,
+};
+use icelock_trust::{Error, Result, text};
+
+use super::{Plan, folder_for, warning};
+use crate::{Gate, Viewer};
+
+impl Gate {
+    pub(super) fn plan_retraction(&self, delivery: &Request) -> Result<Plan> {
+        let (id, State::Published, Some(name)) = (delivery.id, delivery.state, &delivery.table) else {
+            return Err(Error::refused(format!(
+                "{} is {}, and only a published delivery can be retracted",
+                delivery.id, delivery.state
+            ))
+            .hint("a pending one can be rejected, and any can be purged"));
+        };
+        let (table, is_from, scratch) =
+            (self.lakehouse.load(name)?, self.is_from(delivery)?, self.site().layout.scratch());
+        let mut sieve = Sieve::new(&is_from, "", &scratch);
+        let (rows, elsewhere) = (sieve.count(&table, table.main())?, self.elsewhere(delivery, &table, &mut sieve)?);
+        let mut warnings = Vec::new();
+        let effect = self.ledger.read()?.dossier(delivery)?.import().and_then(|import| import.effect.clone());
+        if let Some(effect) = effect.filter(|effect| effect.changed + effect.removed > 0) {
+            let (gone, of) = (
+                text::counted(effect.changed + effect.removed, "row"),
+                text::clipped(&text::list(effect.overwrites.keys())),
+            );
+            let lost = warning(format!(
+                "{gone} of {of} will not come back: {id} changed {} of them, and removed {}",
+                effect.changed, effect.removed
+            ));
+            warnings.push(
+                lost.hint("have them sent again, or use `icelock table rollback` to return to the snapshot before it"),
+            );
+        }
+        let repeaters = text::clipped(&text::list(&elsewhere.also_in));
+        warnings.extend((!repeaters.is_empty()).then(|| {
+            warning(format!("rows that {repeaters} sent again unchanged go too, since they are still those of {id}"))
+        }));
+        let points = vec![Point::new(format!("remove the {} of {id} from main of {name}", text::counted(rows, "row")))];
+        let change = ChangeDossier {
+            points,
+            deliveries: vec![id],
+            rows: Some(rows),
+            snapshot: delivery.snapshot,
+            elsewhere,
+            ..ChangeDossier::default()
+        };
+        Ok(Plan { warnings, ..self.plan_about(Action::Retract, delivery, change) })
+    }
+
+    /// Its rows are looked for now, wherever compaction has put them since it was asked for.
+    pub(super) fn retract(&self, mut turn: Turn<'_>, approved: &Approved, change: &ChangeDossier) -> Result<()> {
+        let request = approved.request();
+        let delivery = change.deliveries.first().map(|id| self.ledger.read()?.request(*id)).transpose()?;
+        let Some(delivery) = delivery.filter(|delivery| delivery.state == State::Published) else {
+            return self.overtake(request, "its delivery is no longer published", None);
+        };
+        let (is_from, folder, scratch) = (self.is_from(&delivery)?, folder_for(request)?, self.site().layout.scratch());
+        let mut sieve = Sieve::new(&is_from, &folder, &scratch);
+        let (edit, elsewhere) =
+            (sieve.edit(&turn.table, turn.table.main())?, self.elsewhere(&delivery, &turn.table, &mut sieve)?);
+        let entries = [
+            Entry::about(&delivery, Event::Retracted { by: request.id }),
+            Entry::about(request, Event::Listed(elsewhere)),
+            Entry::about(request, Event::Published),
+        ];
+        turn.commit(|table| Ok(table.advance(&folder, &edit, Some(request), &[])?.recorded_as(entries.clone())))
+    }
+
+    /// Its own feed decides, if that is still declared.
+    pub(super) fn plan_about(&self, action: Action, delivery: &Request, change: ChangeDossier) -> Plan {
+        let feed = delivery.feed.as_ref().and_then(|feed| self.site().feeds.get(feed));
+        let label = self
+            .site()
+            .labels
+            .highest(delivery.label.clone().into_iter().chain(feed.map(|feed| feed.label.to_string())));
+        Plan {
+            action,
+            table: delivery.table.clone(),
+            feed: feed.map(|feed| feed.name.clone()),
+            label,
+            change,
+            warnings: Vec::new(),
+        }
+    }
+
+    /// Whether a `_delivery` is this one's. All the rows of a whole table bear the name of another site.
+    pub(super) fn is_from(&self, delivery: &Request) -> Result<impl Fn(&str) -> bool + use<>> {
+        let dossier = delivery.snapshot.map(|_| self.ledger.read()?.dossier(delivery)).transpose()?;
+        let (id, is_whole) = (
+            delivery.id.to_string(),
+            dossier.as_ref().and_then(Dossier::import).is_some_and(|import| import.transferred_from.is_some()),
+        );
+        Ok(move |origin: &str| origin == id || (is_whole && origin.contains(':')))
+    }
+
+    pub(super) fn elsewhere(&self, delivery: &Request, table: &Table, sieve: &mut Sieve<'_>) -> Result<Elsewhere> {
+        let mut elsewhere = Elsewhere::default();
+        for (name, hold) in table.holds() {
+            elsewhere.holds.extend((sieve.count(table, Some(hold.snapshot))? > 0).then_some(name));
+        }
+        let (is_from, mut session) = (self.is_from(delivery)?, self.ledger.read()?);
+        elsewhere.releases.extend(
+            self.releases_after(&mut session, Viewer::Administrator, delivery)?.iter().map(|release| release.id),
+        );
+        let imports = session.requests(&RequestFilter { kind: Some(Kind::Import), ..RequestFilter::default() })?;
+        let may_repeat = |other: &&Request| {
+            other.table == delivery.table
+                && other.digest.is_some()
+                && other.state != State::Purged
+                && other.updated_at >= delivery.created_at
+        };
+        for other in imports.iter().filter(may_repeat) {
+            let effect = session.dossier(other)?.import().and_then(|import| import.effect.clone());
+            elsewhere
+                .also_in
+                .extend(effect.filter(|effect| effect.repeats.keys().any(|origin| is_from(origin))).map(|_| other.id));
+        }
+        Ok(elsewhere)
+    }
+}

@@ -1,0 +1,204 @@
+//! A consistent copy of a site that is in use.
+//!
+//! The warehouse's and the vault's files never change, so all backups in one place share them. What does change goes
+//! into a new folder each time, and the index names that folder only once it is whole.
+
+use std::fs::Permissions;
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use chrono::{DateTime, Utc};
+use icelock_ledger::{Entry, Event};
+use icelock_site::{SITE_PUBLIC_KEY, durable};
+use icelock_trust::{Context, Error, Monitor, Result, random_hex, refuse_newer, text};
+use serde::{Deserialize, Serialize};
+
+use crate::Gate;
+
+const FORMAT: i64 = 1;
+const INDEX: &str = "backup.json";
+const GENERATION: &str = "site-";
+/// Under `state/` in the site.
+pub(super) const SHARED: [&str; 3] = ["warehouse", "vault", "set-aside"];
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct BackedUp {
+    pub format: i64,
+    pub site: String,
+    pub ledger: String,
+    pub entries: u64,
+    pub taken_at: DateTime<Utc>,
+    /// Where the site's warehouse was.
+    pub warehouse: PathBuf,
+    /// The folder with the configuration and the databases. Null until the first backup is whole.
+    pub generation: Option<String>,
+    pub has_site_key: bool,
+    pub copied_files: u64,
+    pub copied_bytes: u64,
+    /// Configuration files that lie outside the site's folder.
+    pub left_out: Vec<String>,
+}
+
+impl Gate {
+    pub fn back_up(&self, place: &Path, with_site_key: bool) -> Result<BackedUp> {
+        self.begin_writing()?;
+        self.finish_unfinished(|_| false)?;
+        let (layout, (place, mut index)) = (&self.site().layout, self.claim(place)?);
+        let path = place.to_string_lossy().into_owned();
+        // First, so that a purge lists even a backup that never got finished.
+        self.ledger.write(|transaction| transaction.append(Entry::new(Event::BackedUp { path: path.clone() })))?;
+        let copy_new = |index: &mut BackedUp| {
+            SHARED
+                .iter()
+                .try_for_each(|name| copy_new(&layout.state().join(name), &place.join(name), index, &self.monitor))
+        };
+        // The bulk is copied while the site goes on, so that it stands still only for what came meanwhile.
+        copy_new(&mut index)?;
+        let intake = layout.lock("intake")?;
+        let tables =
+            self.lakehouse.names()?.iter().map(|name| self.lakehouse.lock(name)).collect::<Result<Vec<_>>>()?;
+        let generation = format!("{GENERATION}{}", random_hex::<8>()?);
+        index.entries = self.ledger.read()?.size()?;
+        self.copy_generation(&place.join(&generation), with_site_key, &mut index)?;
+        copy_new(&mut index)?;
+        let present =
+            SHARED.iter().map(|name| durable::files_under(&layout.state().join(name))).collect::<Result<Vec<_>>>()?;
+        drop((tables, intake));
+        let index =
+            BackedUp { generation: Some(generation), has_site_key: with_site_key, taken_at: Utc::now(), ..index };
+        index.write(&place)?;
+        // Only now, since the backup before needed them. This is also how a purge reaches a backup.
+        for (name, present) in SHARED.iter().zip(present) {
+            let stale = durable::files_under(&place.join(name))?.into_keys().filter(|file| !present.contains_key(file));
+            stale.into_iter().try_for_each(|file| durable::remove_file(&place.join(name).join(file)))?;
+        }
+        for old in fs_err::read_dir(&place)? {
+            let name = old?.file_name().to_string_lossy().into_owned();
+            if name.starts_with(GENERATION) && Some(&name) != index.generation.as_ref() {
+                durable::remove_folder(&place.join(name))?;
+            }
+        }
+        Ok(index)
+    }
+
+    /// A place that is empty, or has an earlier backup of this very site.
+    fn claim(&self, place: &Path) -> Result<(PathBuf, BackedUp)> {
+        let (site, is_new) = (self.site(), !place.exists());
+        durable::create_private_folder(place)?;
+        let place = fs_err::canonicalize(place)?;
+        let doors = site
+            .destinations
+            .values()
+            .map(|destination| destination.path.clone())
+            .chain([site.inbox.path.clone(), site.layout.state()]);
+        if doors.into_iter().any(|door| place.starts_with(&door) || door.starts_with(&place)) {
+            is_new.then(|| fs_err::remove_dir(&place)).transpose()?;
+            return Err(Error::invalid(format!(
+                "{} overlaps the site's state, its inbox or a destination",
+                place.display()
+            ))
+            .hint("give the backup a folder of its own"));
+        }
+        let index = BackedUp {
+            format: FORMAT,
+            site: site.name.clone(),
+            ledger: self.origin().to_owned(),
+            entries: 0,
+            taken_at: Utc::now(),
+            warehouse: site.layout.warehouse(),
+            generation: None,
+            has_site_key: false,
+            copied_files: 0,
+            copied_bytes: 0,
+            left_out: Vec::new(),
+        };
+        let is_empty = fs_err::read_dir(&place)?.flatten().all(|entry| entry.file_name() == "lost+found");
+        if is_empty {
+            // It has every row, whatever its label.
+            fs_err::set_permissions(&place, Permissions::from_mode(0o700))?;
+            return index.write(&place).map(|()| (place, index));
+        }
+        let earlier = BackedUp::read(&place)
+            .map_err(|error| error.hint("name a new or empty folder, or one with this site's last backup"))?;
+        if earlier.ledger != index.ledger
+            || earlier.warehouse != index.warehouse
+            || earlier.entries > self.ledger.read()?.size()?
+        {
+            return Err(Error::invalid(format!(
+                "{} has a backup of another site, or of another copy of this one",
+                place.display()
+            ))
+            .hint("name a new folder"));
+        }
+        Ok((place, index))
+    }
+
+    /// It is laid out as a site is.
+    fn copy_generation(&self, folder: &Path, with_site_key: bool, index: &mut BackedUp) -> Result<()> {
+        let (layout, state) = (&self.site().layout, folder.join("state"));
+        durable::create_folder(&state)?;
+        let put = |name: &Path, content: &[u8]| {
+            durable::create_folder(durable::parent(&folder.join(name)))
+                .and_then(|()| durable::write(&folder.join(name), content))
+        };
+        for source in self.site().sources.values() {
+            match Path::new(&source.name) {
+                inside if inside.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) => {
+                    put(inside, &source.content)?
+                }
+                _ => index.left_out.push(source.name.clone()),
+            }
+        }
+        put(Path::new(SITE_PUBLIC_KEY), &fs_err::read(layout.root().join(SITE_PUBLIC_KEY))?)?;
+        let [ledger, catalog, key] = ["ledger.db", "catalog.db", "site.key"].map(|name| state.join(name));
+        self.ledger.copy_to(&ledger)?;
+        fs_err::set_permissions(&ledger, Permissions::from_mode(0o600))?;
+        self.lakehouse.copy_catalog_to(&catalog)?;
+        with_site_key.then(|| fs_err::copy(layout.site_key_path(), &key)).transpose()?;
+        [ledger, catalog, key]
+            .iter()
+            .filter(|file| file.exists())
+            .try_for_each(|file| fs_err::File::open(file)?.sync_all())?;
+        durable::sync_folder(&state)
+    }
+}
+
+impl BackedUp {
+    pub(super) fn read(place: &Path) -> Result<Self> {
+        let failed = format!("{} is not a backup", place.display());
+        let index: serde_json::Value =
+            serde_json::from_slice(&fs_err::read(place.join(INDEX)).or_invalid(&failed)?).or_invalid(&failed)?;
+        refuse_newer("the backup", index["format"].as_i64().unwrap_or(FORMAT), FORMAT)?;
+        let index = Self::deserialize(index).or_invalid(&failed)?;
+        Some(index)
+            .filter(|index| index.generation.as_deref().is_none_or(text::is_plain_name))
+            .ok_or_else(|| Error::invalid(failed))
+    }
+
+    fn write(&self, place: &Path) -> Result<()> {
+        durable::write(&place.join(INDEX), &serde_json::to_vec_pretty(self).or_fault("cannot describe the backup")?)
+    }
+}
+
+/// Copies the files that `to` lacks. One that vanishes meanwhile was not needed.
+pub(super) fn copy_new(from: &Path, to: &Path, counts: &mut BackedUp, monitor: &Monitor) -> Result<()> {
+    let (mut wanted, present) = (durable::files_under(from)?, durable::files_under(to)?);
+    wanted.retain(|name, bytes| present.get(name) != Some(bytes) && !name.ends_with(".part"));
+    let task = monitor.task("copying", wanted.values().sum());
+    for (name, bytes) in wanted {
+        let mut source = match fs_err::File::open(from.join(&name)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            opened => opened?,
+        };
+        let target = to.join(name);
+        durable::create_folder(durable::parent(&target))?;
+        let mut draft = durable::draft(durable::parent(&target))?;
+        draft.as_file().set_permissions(source.metadata()?.permissions())?;
+        std::io::copy(source.file_mut(), draft.as_file_mut())?;
+        durable::publish(draft, &target)?;
+        (counts.copied_files, counts.copied_bytes) = (counts.copied_files + 1, counts.copied_bytes + bytes);
+        task.advance(bytes)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,177 @@
+//! Housekeeping that changes no row.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use chrono::{TimeDelta, Utc};
+use icelock_lakehouse::{Listing, RELEASE_PREFIX, Spared, Table, Turn};
+use icelock_ledger::{Action, Entry, Event, Hold, Kind, Maintained};
+use icelock_site::TableName;
+use icelock_trust::{Error, Result, random_hex};
+
+use crate::{Gate, Viewer};
+
+impl Gate {
+    /// With `keep`, every snapshot that main left within that time stays, however many there are.
+    pub fn maintain(&self, name: &TableName, keep: Option<Duration>, is_dry: bool) -> Result<Maintained> {
+        self.visible_table(Viewer::Administrator, name, "table maintain")?;
+        self.begin_writing()?;
+        self.finish_unfinished(|_| is_dry)?;
+        let Some(turn) = self.lakehouse.turn(name, &self.ledger, &self.monitor)?.filter(|turn| turn.table.is_ours())
+        else {
+            return Ok(Maintained::default());
+        };
+        let compacted = self.compact(turn, is_dry)?;
+        let (expired, table) = self.expire(name, keep, is_dry)?;
+        let is_in_force =
+            |(name, _): &(String, Hold)| !name.starts_with(RELEASE_PREFIX) && !expired.ended_holds.contains(name);
+        let held = table
+            .holds()
+            .into_iter()
+            .filter(is_in_force)
+            .filter_map(|(_, hold)| table.snapshot_info(hold.snapshot))
+            .map(|snapshot| snapshot.time)
+            .max();
+        let retention = self
+            .site()
+            .maintenance
+            .vault
+            .map(|retention| self.landing().apply_retention(name, retention, held, is_dry));
+        let Maintained { compacted_files, compacted_into, compacted_rows, merged_manifests, .. } = compacted;
+        Ok(Maintained {
+            compacted_files,
+            compacted_into,
+            compacted_rows,
+            merged_manifests,
+            deleted_originals: retention.transpose()?.unwrap_or(0),
+            ..expired
+        })
+    }
+
+    fn compact(&self, mut turn: Turn<'_>, is_dry: bool) -> Result<Maintained> {
+        self.require_holds(&turn)?;
+        let plan = turn.table.plan_compaction(self.site().maintenance.small_file)?;
+        let mut done = Maintained {
+            compacted_files: plan.files(),
+            compacted_into: plan.groups,
+            compacted_rows: plan.rows(),
+            merged_manifests: plan.manifests,
+            ..Maintained::default()
+        };
+        if !is_dry && !plan.is_empty() {
+            let folder = format!("compacted-{}", random_hex::<8>()?);
+            let (edit, files) = plan.run(&turn.table, &folder, &self.site().layout.scratch(), &self.monitor)?;
+            done.compacted_into = files;
+            turn.commit(|table| {
+                Ok(table.advance(&folder, &edit, None, &[])?.recorded_as([Entry::new(Event::Maintained(done.clone()))]))
+            })?;
+        }
+        Ok(done)
+    }
+
+    fn expire(&self, name: &TableName, keep: Option<Duration>, is_dry: bool) -> Result<(Maintained, Table)> {
+        // An export that is being computed has pinned a snapshot that the ledger does not know of yet.
+        let _memory = self.exporter().lock_memory(name)?;
+        let mut turn = self.lakehouse.turn_for(name, &self.ledger, &self.monitor)?;
+        self.require_holds(&turn)?;
+        let has_ended = |until: Option<_>| until.is_some_and(|until| until <= Utc::now());
+        let ended_holds = Vec::from_iter(
+            turn.table.holds().into_iter().filter(|(_, hold)| has_ended(hold.until)).map(|(name, _)| name),
+        );
+        let expiring = &(&turn.table.snapshot_ids() - &turn.table.referenced(&ended_holds))
+            - &self.still_wanted(&turn.table, keep)?;
+        let mut done = Maintained { expired_snapshots: expiring.len(), ended_holds, ..Maintained::default() };
+        if !is_dry && done != Maintained::default() {
+            let entry = Entry::new(Event::Maintained(done.clone()));
+            turn.commit(|table| {
+                Ok(table.lift_holds(&done.ended_holds).and(table.expire(&expiring)).recorded_as([entry.clone()]))
+            })?;
+        }
+        let (listing, spared) = (turn.table.list()?, self.landing().spared(name)?);
+        let garbage = if is_dry {
+            turn.table.unreachable(listing, &spared, &expiring)?
+        } else {
+            self.garbage(&mut turn, listing, &spared)?
+        };
+        (done.deleted_files, done.deleted_bytes) = (garbage.len(), garbage.values().sum());
+        if !is_dry && !garbage.is_empty() {
+            let deleted = Maintained {
+                deleted_files: done.deleted_files,
+                deleted_bytes: done.deleted_bytes,
+                ..Maintained::default()
+            };
+            self.ledger.write(|transaction| transaction.append(Entry::on(name, Event::Maintained(deleted))))?;
+            turn.table.delete(garbage.keys())?;
+            self.require_holds(&turn)?;
+            require_whole(&turn.table)?;
+        }
+        Ok((done, turn.table))
+    }
+
+    /// What may be deleted. It is worked out only from metadata that is as the ledger has it.
+    pub(crate) fn garbage(
+        &self,
+        turn: &mut Turn<'_>,
+        listing: Listing,
+        spared: &Spared,
+    ) -> Result<BTreeMap<String, u64>> {
+        turn.reload()?;
+        self.require_holds(turn)?;
+        let garbage = turn.table.unreachable(listing, spared, &BTreeSet::new())?;
+        if garbage.keys().any(|name| !name.ends_with(".json")) {
+            let read = turn.table.reachable(turn.table.history().iter().map(|snapshot| snapshot.id), Err)?;
+            turn.require_sound(&read.into_iter().filter(|name| name.starts_with("metadata/")).collect())?;
+        }
+        Ok(garbage)
+    }
+
+    /// Those that main left a short while ago, and those that a request or the exports' memory needs.
+    fn still_wanted(&self, table: &Table, keep: Option<Duration>) -> Result<BTreeSet<i64>> {
+        let settings = &self.site().maintenance;
+        let since = TimeDelta::from_std(keep.unwrap_or(settings.keep))
+            .ok()
+            .and_then(|keep| Utc::now().checked_sub_signed(keep));
+        let left = BTreeMap::from_iter(table.departures());
+        let mut recent = Vec::from_iter(
+            table.history().iter().map(|snapshot| (*left.get(&snapshot.id).unwrap_or(&snapshot.time), snapshot.id)),
+        );
+        recent.retain(|(left, id)| Some(*left) > since && Some(*id) != table.main());
+        recent.sort_unstable();
+        let mut wanted = self.exporter().snapshots_in_use(&table.name)?;
+        wanted.extend(
+            recent
+                .iter()
+                .rev()
+                .take(if keep.is_some() { usize::MAX } else { settings.max_snapshots })
+                .map(|(_, id)| id),
+        );
+        let mut session = self.ledger.read()?;
+        for change in session.awaiting(Kind::Change)?.iter().filter(|change| change.action == Some(Action::Rollback)) {
+            wanted.extend(session.dossier(change)?.change().and_then(|change| change.snapshot));
+        }
+        Ok(wanted)
+    }
+
+    fn require_holds(&self, turn: &Turn<'_>) -> Result<()> {
+        turn.require_accounted()?;
+        let (name, present) = (&turn.table.name, turn.table.holds());
+        match self.ledger.read()?.holds(name)?.into_iter().find(|(hold, placed)| present.get(hold) != Some(placed)) {
+            Some((hold, _)) => Err(Error::refused(format!(
+                "the hold {hold} of {name} was changed or removed without review, so nothing is deleted"
+            ))
+            .hint("run `icelock audit verify`, and restore the table from a backup")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// That main, each hold and each branch still has all its files.
+fn require_whole(table: &Table) -> Result<()> {
+    match table.reachable(table.referenced(&[]), Err)?.into_iter().find(|name| !table.path(name).exists()) {
+        Some(name) => {
+            Err(Error::refused(format!("{name} of {} is missing, and main, a hold or a branch reads it", table.name))
+                .hint("run `icelock audit verify`, and restore it from a backup"))
+        }
+        None => Ok(()),
+    }
+}

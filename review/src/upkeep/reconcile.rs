@@ -1,0 +1,118 @@
+//! After a restore: what left between the backup and the loss of the site goes back into the exports' memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use icelock_landing::offline::{self, Verification};
+use icelock_ledger::{Entry, Event, Kind, State};
+use icelock_trust::{Error, ErrorKind, Result, text};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::Gate;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Reconciliation {
+    /// Releases that the ledger had forgotten, and that later exports are now protected against.
+    pub recalled: Vec<String>,
+    /// What they are not protected against.
+    pub gaps: Vec<String>,
+    pub exports_go_on: bool,
+}
+
+impl Gate {
+    /// `folders` hold copies of the releases since the backup. `accepted` is a reason for going on despite any gap.
+    pub fn reconcile(&self, folders: &[PathBuf], accepted: Option<&str>) -> Result<Reconciliation> {
+        if !self.exporter().awaits_reconciling()? {
+            return Err(Error::refused("this site has no restore to reconcile").hint("exports are not waiting for it"));
+        } else if accepted.is_some_and(|reason| reason.trim().is_empty()) {
+            return Err(Error::invalid("accepting the risk needs a reason").hint("give one with --reason"));
+        }
+        self.begin_writing()?;
+        let (key, mut found, mut numbers) = (
+            self.site().layout.site_public_key()?,
+            Reconciliation::default(),
+            BTreeMap::<String, BTreeSet<u64>>::new(),
+        );
+        for folder in folders {
+            for release in offline::verify(folder, &key, &self.monitor)?.0 {
+                match self.recall(&release, &mut numbers) {
+                    Ok(recalled) => found.recalled.extend(recalled),
+                    Err(fault) if fault.kind == ErrorKind::Fault => return Err(fault),
+                    Err(cause) => found.gaps.push(format!("{}: {cause}", release.manifest)),
+                }
+            }
+        }
+        for (destination, seen) in &numbers {
+            let known =
+                self.ledger.read()?.last_sequence(Kind::Export, destination, State::ALL, u64::MAX)?.unwrap_or(0);
+            let missing = (known + 1..seen.last().copied().unwrap_or(0)).filter(|number| !seen.contains(number));
+            found.gaps.extend(
+                missing.take(100).map(|number| format!("release {number} to {destination} is not among those given")),
+            );
+        }
+        let unseen = self.site().destinations.keys().filter(|name| !numbers.contains_key(*name));
+        found
+            .gaps
+            .extend(unseen.map(|name| format!("no release to {name} was given, so its last number is not known")));
+        found.gaps.extend(
+            (!self.site().agents.is_empty()).then(|| "what agents were told since the backup is not known".to_owned()),
+        );
+        found.exports_go_on = found.gaps.is_empty() || accepted.is_some();
+        if found.exports_go_on {
+            let sequences =
+                numbers.into_iter().filter_map(|(destination, seen)| Some((destination, *seen.last()?))).collect();
+            self.ledger.write(|transaction| {
+                let accepted = accepted
+                    .map(|reason| transaction.attach(None, &format!("{reason} ({})", text::list(&found.gaps))))
+                    .transpose()?;
+                transaction.append(Entry::new(Event::Reconciled { accepted, sequences }))
+            })?;
+            self.finish_unfinished(|_| false)?;
+        }
+        Ok(found)
+    }
+
+    /// `None` for one that the memory has already, or has no need of.
+    fn recall(&self, release: &Verification, numbers: &mut BTreeMap<String, BTreeSet<u64>>) -> Result<Option<String>> {
+        if let Some(finding) = release.findings.iter().find(|finding| finding.is_error()) {
+            return Err(Error::refused(&finding.problem));
+        }
+        let stem = release
+            .files
+            .iter()
+            .find_map(|name| name.strip_suffix(".provenance.json"))
+            .ok_or_else(|| Error::refused("it is not a release"))?;
+        let provenance: Value =
+            serde_json::from_slice(&release.read(&format!("{stem}.provenance.json"))?).unwrap_or_default();
+        let (destination, sequence) = provenance["destination"]
+            .as_str()
+            .zip(provenance["sequence"].as_u64())
+            .ok_or_else(|| Error::refused("it is not a release"))?;
+        numbers.entry(destination.to_owned()).or_default().insert(sequence);
+        let mut session = self.ledger.read()?;
+        let request = provenance["request"]
+            .as_str()
+            .and_then(|id| id.parse().ok())
+            .map(|id| session.find(id))
+            .transpose()?
+            .flatten();
+        let is_known = request.is_some_and(|request| {
+            request.state == State::Released && provenance["digest"] == text::or_blank(request.digest)
+        });
+        let was_recalled = session
+            .all("recalled", None)?
+            .iter()
+            .any(|recorded| matches!(&recorded.entry.event, Event::Recalled { name, .. } if name == stem));
+        drop(session);
+        if is_known || was_recalled || !provenance["document"].is_null() {
+            return Ok(None);
+        }
+        let csv = release
+            .read(&format!("{stem}.csv"))
+            .map_err(|_| Error::refused("only a release as CSV can be read back"))?;
+        self.exporter()
+            .recall_release(stem, &provenance, &String::from_utf8_lossy(&csv))
+            .map(|()| Some(stem.to_owned()))
+    }
+}
