@@ -1,18 +1,21 @@
 //! What one version of a contract lets through that another did not. What cannot be shown to be as strict counts as weaker.
 
-use icelock_trust::Severity;
+use icelock_trust::{LabelScheme, Severity};
 
 use crate::column::Test;
 use crate::quality::Expectation;
 use crate::{Column, Contract, Measure, QualityRule, Shape, ValueSet};
 
 impl Contract {
-    /// In words. Columns, types and labels are left out, since their table has its own review.
-    pub fn weaker_than(&self, before: &Self) -> Vec<String> {
+    /// In words. Which columns there are, and of what types, is left out: their table has its own review.
+    pub fn weaker_than(&self, before: &Self, scheme: &LabelScheme) -> Vec<String> {
         let mut weaker = Vec::new();
-        for old in &before.columns {
-            let renamed = || self.columns.iter().find(|new| new.id.is_some() && new.id == old.id);
-            weaker.extend(self.column(&old.name).or_else(renamed).into_iter().flat_map(|new| of_column(new, old)));
+        for (new, old) in paired(&self.columns, &before.columns) {
+            let [now, was] = [new, old].map(|column| scheme.highest(&column.classifications));
+            weaker.extend(
+                (!now.covers(&was)).then(|| format!("the classification of {} goes from {was} to {now}", old.name)),
+            );
+            weaker.extend(of_column(new, old));
         }
         let is_kept = |old: &&QualityRule| self.quality.iter().any(|new| new.implies(self, old, before));
         weaker.extend(
@@ -48,6 +51,18 @@ impl Contract {
     }
 }
 
+/// Each old column with every new one that could be taken for it.
+fn paired<'a>(new: &'a [Column], old: &'a [Column]) -> impl Iterator<Item = (&'a Column, &'a Column)> {
+    let is_it = |new: &Column, old: &Column| {
+        (new.id.is_some() && new.id == old.id)
+            || [Some(&new.name), new.id.as_ref(), new.physical_name.as_ref()].contains(&Some(&old.name))
+    };
+    // A list's element may have any name.
+    let are_single = new.len() == 1 && old.len() == 1;
+    old.iter()
+        .flat_map(move |old| new.iter().filter(move |new| are_single || is_it(new, old)).map(move |new| (new, old)))
+}
+
 fn of_column(new: &Column, old: &Column) -> Vec<String> {
     let flags = [(old.required && !new.required, "required"), (old.unique && !new.unique, "unique")];
     let flags =
@@ -59,7 +74,7 @@ fn of_column(new: &Column, old: &Column) -> Vec<String> {
     flags
         .chain(lost)
         .chain(shape)
-        .chain(new.children.iter().zip(&old.children).flat_map(|(new, old)| of_column(new, old)))
+        .chain(paired(&new.children, &old.children).flat_map(|(new, old)| of_column(new, old)))
         .collect()
 }
 

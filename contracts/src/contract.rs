@@ -114,7 +114,7 @@ impl Contract {
         self.columns.extend(
             origin.map(|(name, kind)| Column { required: true, ..Column::new(name, kind, self.source.name.clone()) }),
         );
-        Self { quality: Vec::new(), record_schema: None, ..self }
+        Self { quality: Vec::new(), ..self }
     }
 
     pub fn column(&self, name: &str) -> Option<&Column> {

@@ -7,7 +7,7 @@ use icelock_site::TableName;
 use icelock_trust::{Digest, ErrorKind, Result};
 
 use crate::Exporter;
-use crate::protect::{Groups, Told, stand_ins};
+use crate::protect::{Groups, Told};
 
 impl Exporter<'_> {
     /// For all that has read a table since a position on the ledger. The table no longer has the rows.
@@ -22,8 +22,8 @@ impl Exporter<'_> {
                 (Event::Called { told: Some(told), .. } | Event::Recalled { told, .. }, _, Some(own)) => {
                     if let Some((stale, rest)) = self.without_vanished(own, table, told)? {
                         self.ledger.write(|transaction| {
-                            let memory = Some([*told, transaction.attach(None, &rest)?]);
-                            let erasure = Erasure { by: Some(purge), annexes: vec![stale], vault: Vec::new(), memory };
+                            let replaced = vec![[stale, transaction.attach(None, &rest)?]];
+                            let erasure = Erasure { by: Some(purge), replaced, ..Erasure::default() };
                             transaction.append(Entry::on(own, Event::Erased(erasure)))
                         })?;
                     }
@@ -68,7 +68,7 @@ impl Exporter<'_> {
             ..Erasure::default()
         };
         if !has_left || vanished.is_some() || !export.table_files.is_empty() {
-            let told = vanished.as_ref().map(|(stale, _)| *stale).or(export.told);
+            let told = export.told.filter(|_| !has_left);
             erasure.annexes.extend([export.content, export.query].into_iter().chain(export.parquet).chain(told));
             let released = history.iter().flat_map(|recorded| {
                 if let Event::Released { files } = &recorded.entry.event {
@@ -80,8 +80,8 @@ impl Exporter<'_> {
             erasure.vault.extend(released.chain(&export.table_files).map(|file| file.digest));
         }
         self.ledger.write(|transaction| {
-            if let Some((told, (_, rest))) = export.told.zip(vanished) {
-                erasure.memory = Some([told, transaction.attach(Some(id), &rest)?]);
+            if let Some((stale, rest)) = vanished {
+                erasure.replaced.push([stale, transaction.attach(Some(id), &rest)?]);
             }
             let request: Request = transaction.request(id)?;
             if request.is_open() {
@@ -103,8 +103,8 @@ impl Exporter<'_> {
         original: &Digest,
     ) -> Result<Option<(Digest, Told)>> {
         let mut session = self.ledger.read()?;
-        let current = stand_ins(&mut session, own)?.get(original).copied().unwrap_or(*original);
-        let (mut told, replaced): (Told, _) = (session.annex(&current)?, session.replaced(own)?);
+        let Some((current, mut told)) = session.standing_for::<Told>(original)? else { return Ok(None) };
+        let replaced = session.replaced(own)?;
         drop(session);
         if own != purged && told.inquiry.lookups().iter().all(|lookup| lookup.table != *purged) {
             return Ok(None);

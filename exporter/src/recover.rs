@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use icelock_disclosure::{Budget, TooLarge};
 use icelock_lakehouse::QueryFailure;
-use icelock_ledger::{Action, Entry, Event, Kind};
+use icelock_ledger::{Entry, Event, Session};
 use icelock_site::TableName;
 use icelock_trust::{Context, Digest, Error, Result};
 use serde::Deserialize;
 
 use crate::protect::{Groups, Told, shown, too_large};
-use crate::{Exporter, Filter, Query, Sheet};
+use crate::{Exporter, Filter, Freshness, Query, Sheet};
 
 /// As much of a release's provenance file as it takes to ask its question again.
 #[derive(Deserialize)]
@@ -21,6 +21,7 @@ struct Provenance {
     definition: Definition,
     filters: Vec<Filter>,
     totals: bool,
+    sources: Vec<Freshness>,
 }
 
 #[derive(Deserialize)]
@@ -51,21 +52,25 @@ impl Exporter<'_> {
             )
             .hint("have the administrator run `icelock reconcile`"));
         }
-        let (tables, mut session) = (Vec::from_iter(tables), self.ledger.read()?);
-        for change in session.awaiting(Kind::Change)?.iter().filter(|change| change.action == Some(Action::Purge)) {
-            let has_rows = session.dossier(change)?.change().is_some_and(|purge| purge.snapshot.is_some());
-            if let Some(table) = change.table.as_ref().filter(|table| has_rows && tables.contains(table)) {
-                return Err(Error::refused(format!(
-                    "rows of {table} may have to be purged, so nothing of it leaves for now"
-                ))
-                .hint(format!("try again once {} is decided", change.id)));
+        Self::require_no_purge(&mut self.ledger.read()?, tables)
+    }
+
+    pub fn require_no_purge<'t>(
+        session: &mut Session<'_>,
+        tables: impl IntoIterator<Item = &'t TableName>,
+    ) -> Result<()> {
+        tables.into_iter().try_for_each(|table| match session.open_purge(table)? {
+            Some(purge) => {
+                Err(Error::refused(format!("rows of {table} may have to be purged, so nothing of it leaves for now"))
+                    .hint(format!("try again once {purge} is decided")))
             }
-        }
-        Ok(())
+            None => Ok(()),
+        })
     }
 
     /// Puts a release that the ledger has forgotten back into the memory, from its verified files.
-    pub fn recall_release(&self, name: &str, provenance: &serde_json::Value, csv: &str) -> Result<()> {
+    /// Returns whether it read rows that are all here; otherwise, little of it can be remembered.
+    pub fn recall_release(&self, name: &str, provenance: &serde_json::Value, csv: &str) -> Result<bool> {
         let asked = Provenance::deserialize(provenance).or_invalid("its provenance file cannot be read")?;
         let requester = self
             .site
@@ -88,9 +93,20 @@ impl Exporter<'_> {
         if file.source.digest != asked.definition.digest {
             return Err(Error::refused(format!("it was made from another version of {}", file.source.name)));
         }
-        let is_exact = self.table(&file.table)?.has_snapshot(asked.snapshot);
-        query.as_of = is_exact.then(|| asked.snapshot.to_string());
+        query.as_of = self.table(&file.table)?.has_snapshot(asked.snapshot).then(|| asked.snapshot.to_string());
         let permitted = self.permit(requester, &query, Some(&asked.destination))?;
+        let is_exact = permitted
+            .sources()
+            .iter()
+            .map(|source| source.snapshot)
+            .eq(asked.sources.iter().map(|source| source.snapshot));
+        let earlier = self.ledger.read()?.all("recalled", None)?;
+        if earlier
+            .iter()
+            .any(|recorded| matches!(&recorded.entry.event, Event::Recalled { name: known, .. } if known == name))
+        {
+            return Ok(is_exact);
+        }
         let (table, inquiry) = (&permitted.plan().table, permitted.plan().inquiry.clone());
         let (groups, _) = Groups::read(self, table, &inquiry, &[]).map_err(|failure| match failure {
             QueryFailure::Ours(error) => error,
@@ -121,6 +137,7 @@ impl Exporter<'_> {
             let told = transaction.attach(None, &Told { inquiry, cells, is_approximate: !is_exact })?;
             transaction
                 .append(Entry::on(&table.name, Event::Recalled { name: name.to_owned(), told }).at_snapshot(snapshot))
+                .map(|()| is_exact)
         })
     }
 }

@@ -9,7 +9,7 @@ use icelock_site::{Feed, PartitionField, TableName};
 use icelock_trust::{Context, Error, Label, Result, text};
 use tokio::runtime::Handle;
 
-use crate::properties::{CLASSIFICATION, FORMAT, FORMAT_VERSION, LABEL, WATERMARK};
+use crate::properties::{CLASSIFICATION, FORMAT, FORMAT_VERSION, HIGHEST_LABEL, LABEL, WATERMARK};
 use crate::table::location_of;
 use crate::{Table, types};
 
@@ -76,7 +76,7 @@ impl Design {
         let mut design = Self::of_columns(contract.columns.iter().map(described).collect())?;
         let facts = [
             (LABEL, labels.table.to_string()),
-            ("icelock.highest-label", labels.highest().to_string()),
+            (HIGHEST_LABEL, labels.highest().to_string()),
             ("icelock.contract.id", contract.id.clone()),
             ("icelock.contract.version", contract.version.clone()),
             ("icelock.layer", feed.layer.clone()),

@@ -1,6 +1,6 @@
 //! What a table says of itself, for other tools to read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Decimal128Array, Int32Array, Int64Array};
@@ -12,12 +12,13 @@ use iceberg::spec::{Datum, NestedField, Operation, PrimitiveLiteral};
 use icelock_contracts::show_cell;
 use icelock_trust::{Context, Digest, Result};
 
-use crate::Table;
+use crate::{Labels, Step, Table};
 
 pub(crate) const FORMAT_VERSION: i64 = 1;
 pub(crate) const FORMAT: &str = "icelock.format-version";
 pub(crate) const COMMIT: &str = "icelock.commit";
 pub(crate) const LABEL: &str = "icelock.label";
+pub(crate) const HIGHEST_LABEL: &str = "icelock.highest-label";
 /// Followed by a column's name.
 pub(crate) const CLASSIFICATION: &str = "icelock.classification.";
 /// Followed by a field's id: the `id` that the contract gives it, by which it is known again after a rename.
@@ -36,9 +37,9 @@ impl Table {
         ours.map(|(name, value)| (name.clone(), value.clone())).collect()
     }
 
-    /// Of those that are ours.
+    /// Of those that are ours, and of the log by which snapshots expire.
     pub fn properties_digest(&self) -> Digest {
-        Digest::of(serde_json::json!(self.properties()).to_string())
+        Digest::of(serde_json::json!([self.properties(), self.metadata.history()]).to_string())
     }
 
     /// The label of each classified column.
@@ -47,6 +48,36 @@ impl Table {
             .into_iter()
             .filter_map(|(name, label)| Some((name.strip_prefix(CLASSIFICATION)?.to_owned(), label)))
             .collect()
+    }
+
+    /// The labels of its classified columns under each name that those have had, and of those that are gone.
+    /// `known` is the same for the table `before` this commit.
+    pub(crate) fn once_classified(&self, before: &Self, known: BTreeMap<String, String>) -> BTreeMap<String, String> {
+        let names_of = |id: i32| {
+            self.metadata
+                .schemas_iter()
+                .filter_map(move |schema| Some(schema.as_struct().field_by_id(id)?.name.clone()))
+        };
+        let fields = self.metadata.current_schema().as_struct().fields();
+        let mut labels = known.into_iter().chain(before.classified()).collect::<BTreeMap<_, _>>();
+        labels.retain(|name, _| fields.iter().all(|field| names_of(field.id).all(|own| own != *name)));
+        let classified = self.classified();
+        for (field, label) in fields.iter().filter_map(|field| Some((field, classified.get(&field.name)?))) {
+            labels.extend(names_of(field.id).filter(|name| *name != field.name).map(|name| (name, label.clone())));
+        }
+        labels
+    }
+
+    /// Only the labels, by the columns' names in the table. `None` if it has them already.
+    pub fn labelled(&self, labels: &Labels) -> Option<Step> {
+        let columns = labels.columns.iter().filter(|(name, _)| self.columns().contains(name));
+        let mut updates = HashMap::from([
+            (LABEL.to_owned(), labels.table.to_string()),
+            (HIGHEST_LABEL.to_owned(), labels.highest().to_string()),
+        ]);
+        updates.extend(columns.map(|(name, label)| (format!("{CLASSIFICATION}{name}"), label.to_string())));
+        updates.retain(|name, label| self.property(name) != Some(label));
+        (!updates.is_empty()).then(|| Step::updating(vec![TableUpdate::SetProperties { updates }]))
     }
 
     /// Brings them up to date, from the bounds of main's files. `before` is the table before this commit.

@@ -98,7 +98,10 @@ impl Turn<'_> {
                 text::or_blank(table.main())
             )
         } else if last.is_some_and(|last| last.shape != table.shape() || last.properties != table.properties_digest()) {
-            format!("the columns, partitioning or properties of {} were changed without review", table.name)
+            format!(
+                "the columns, partitioning, properties or snapshot log of {} were changed without review",
+                table.name
+            )
         } else {
             return Ok(());
         };
@@ -125,7 +128,7 @@ impl Turn<'_> {
         let after = after.apply(properties)?;
         if let Some(entry) = entries.last_mut() {
             (entry.table, entry.snapshot) = (Some(after.name.clone()), entry.snapshot.or(after.main()));
-            entry.commit = Some(after.commit_since(&self.table, token.clone(), files).into());
+            entry.commit = Some(after.commit_since(&self.table, self.last.as_ref(), token.clone(), files).into());
         }
         let note = self.ledger.read()?.write_note(self.last.as_ref().map(|last| last.token.as_str()), &entries)?;
         let path = after.path(&note_name(&token));
@@ -172,7 +175,7 @@ impl Table {
         Step::updating(vec![move_branch(MAIN_BRANCH, to)])
     }
 
-    fn commit_since(&self, before: &Self, token: String, files: Vec<FileDigest>) -> Commit {
+    fn commit_since(&self, before: &Self, last: Option<&Commit>, token: String, files: Vec<FileDigest>) -> Commit {
         let made = self
             .metadata
             .snapshots()
@@ -185,6 +188,8 @@ impl Table {
             properties: self.properties_digest(),
             label: self.property(LABEL).unwrap_or_default().to_owned(),
             classified: self.classified(),
+            once_classified: self
+                .once_classified(before, last.map(|last| last.once_classified.clone()).unwrap_or_default()),
             made: made
                 .map(|snapshot| Made { snapshot: snapshot.snapshot_id(), record: self.info(snapshot).record })
                 .collect(),

@@ -19,6 +19,8 @@ pub struct Feeds {
     pub designs: BTreeMap<TableName, (Design, Option<Duration>)>,
     /// As they are written. All the above still has any higher label of the table itself, until a change lowers that.
     pub wanted: BTreeMap<TableName, (Design, Labels)>,
+    /// Like `classified`, by names that are no longer in use.
+    pub once_classified: BTreeMap<TableName, BTreeMap<String, String>>,
 }
 
 pub(crate) struct FeedPlan {
@@ -37,7 +39,14 @@ impl Feeds {
             classified: BTreeMap::new(),
             designs: BTreeMap::new(),
             wanted: BTreeMap::new(),
+            once_classified: BTreeMap::new(),
         };
+        for (table, last) in last {
+            let columns = last.classified.iter().map(|(column, label)| (column.clone(), site.labels.highest([label])));
+            feeds.classified.insert(table.clone(), columns.collect());
+            feeds.once_classified.insert(table.clone(), last.once_classified.clone());
+            site.table_labels.insert(table.clone(), site.labels.highest([&last.label]));
+        }
         let (mut contracts, mut written) = (Vec::new(), BTreeMap::new());
         for feed in site.feeds.values() {
             let contract = Contract::parse(&feed.contract, feed.object.as_deref())?;
@@ -57,13 +66,9 @@ impl Feeds {
         }
         for (feed, contract) in site.feeds.values_mut().zip(contracts) {
             let (wanted, mut labels) = (&written[&feed.table], written[&feed.table].clone());
-            if let Some(last) = last.get(&feed.table) {
-                labels.table = labels.table.join(&site.labels.highest([&last.label]));
-                raise(
-                    &mut labels,
-                    last.classified.iter().map(|(column, label)| (column.clone(), site.labels.highest([label]))),
-                );
-            }
+            labels.table =
+                site.table_labels.get(&feed.table).into_iter().fold(labels.table, |label, stored| label.join(stored));
+            raise(&mut labels, feeds.classified.get(&feed.table).cloned().unwrap_or_default());
             let as_written = Design::of_feed(feed, &contract, wanted)?;
             feeds.wanted.entry(feed.table.clone()).or_insert((as_written, wanted.clone()));
 

@@ -4,7 +4,7 @@ use icelock_contracts::Contract;
 use icelock_lakehouse::{Difference, Edit, Spared, Table, Turn, Written};
 use icelock_ledger::{Approved, Dossier, Entry, Event, Intent, Kind, Request, RequestId, Staging, State, Transaction};
 use icelock_site::{Source, TableName};
-use icelock_trust::{Error, Finding, Report, Result};
+use icelock_trust::{Check, Error, ErrorKind, Finding, Report, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::Landing;
@@ -66,7 +66,14 @@ impl Landing<'_> {
         if self.ledger.read()?.request(request.id)? != *request {
             return Ok(());
         }
-        let again = self.again(&turn.table, request, &dossier, staging)?;
+        let again = match self.again(&turn.table, request, &dossier, staging) {
+            // Its branch must go, whatever keeps it from getting a new one.
+            Err(hindrance) if hindrance.kind != ErrorKind::Fault => {
+                let finding = Finding::error(Check::Change, format!("it could not be staged again: {hindrance}"));
+                Again::of(self.case_of(&dossier)?, vec![finding.hint("once that is mended, run `icelock recheck`")])
+            }
+            other => other?,
+        };
         self.lapse(turn, request, staging, Again { news: Some(cause), ..again })
     }
 
@@ -213,7 +220,7 @@ impl Landing<'_> {
             return Ok(approved);
         }
         match self.awaited(&table.name)? {
-            Some(reason) => Err(Error::fault(format!("it is {reason}"))),
+            Some(reason) => Err(Error::refused(format!("it is {reason}"))),
             None => Ok(self.feeds.plan(request.feed.as_deref().unwrap_or_default())?.contract.clone()),
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use icelock_site::Mode;
-use icelock_trust::{Digest, word_enum};
+use icelock_trust::{Digest, text, word_enum};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -86,9 +86,8 @@ impl Point {
 
 impl std::fmt::Display for Effect {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let [changed, removed, unchanged] =
-            [self.changed, self.removed, self.unchanged].map(icelock_trust::text::thousands);
-        let added = icelock_trust::text::counted(self.added, "row");
+        let [changed, removed, unchanged] = [self.changed, self.removed, self.unchanged].map(text::thousands);
+        let added = text::counted(self.added, "row");
         write!(f, "{added} added, {changed} changed, {removed} removed, {unchanged} unchanged")
     }
 }

@@ -6,12 +6,12 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::{DateTime, Utc};
 use icelock_site::TableName;
-use icelock_trust::{Digest, FileDigest, Result, refuse_newer};
+use icelock_trust::{Digest, FileDigest, Result, refuse_newer, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::entry::{ENTRY_FORMAT, term};
-use crate::store::{from_json, to_json};
+use crate::store::{Argument, from_json, to_json};
 use crate::{Entry, Event, Recorded, Search, Session};
 
 /// A table as one commit left it. File names are relative to the table's location.
@@ -22,10 +22,13 @@ pub struct Commit {
     pub main: Option<i64>,
     /// Of its identity, label, columns and partitioning.
     pub shape: Digest,
+    /// Of its properties and its snapshot log.
     pub properties: Digest,
     pub label: String,
     /// The label of each classified column.
     pub classified: BTreeMap<String, String>,
+    /// The same by the names that those once had, and of those that were dropped. Old samples still have them.
+    pub once_classified: BTreeMap<String, String>,
     pub made: Vec<Made>,
     pub expired: Vec<i64>,
     /// Those that it wrote.
@@ -48,6 +51,41 @@ pub struct Hold {
     pub until: Option<DateTime<Utc>>,
 }
 
+/// What maintenance did, or would do.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Maintained {
+    pub compacted_files: usize,
+    pub compacted_into: usize,
+    /// They were read back, and found to be the same.
+    pub compacted_rows: u64,
+    pub merged_manifests: usize,
+    pub ended_holds: Vec<String>,
+    pub expired_snapshots: usize,
+    pub deleted_files: usize,
+    pub deleted_bytes: u64,
+    pub deleted_originals: usize,
+}
+
+impl std::fmt::Display for Maintained {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let parts = [
+            (self.compacted_files, "small file", format!("compacted into {}", self.compacted_into)),
+            (self.merged_manifests, "manifest", "merged".to_owned()),
+            (self.ended_holds.len(), "hold", "ended".to_owned()),
+            (self.expired_snapshots, "snapshot", "expired".to_owned()),
+            (
+                self.deleted_files,
+                "unreachable file",
+                format!("deleted ({})", text::counted(self.deleted_bytes, "byte")),
+            ),
+            (self.deleted_originals, "original", "deleted from the vault".to_owned()),
+        ];
+        let done = parts.iter().filter(|(count, ..)| *count > 0);
+        let done = text::list(done.map(|(count, noun, what)| format!("{} {what}", text::counted(*count, noun))));
+        f.write_str(if done.is_empty() { "nothing to do" } else { &done })
+    }
+}
+
 /// The entries that a commit calls for. It lies beside the table and lands with the commit, so that whoever
 /// comes after a crash can record them.
 #[derive(Serialize, Deserialize)]
@@ -62,6 +100,20 @@ impl Session<'_> {
     pub fn last_commit(&mut self, table: &TableName) -> Result<Option<Commit>> {
         let search = Search { term: Some(term("commit", table)), limit: Some(1), ..Search::default() };
         Ok(self.search(&search)?.pop().and_then(|recorded| recorded.entry.commit).map(|commit| *commit))
+    }
+
+    /// Of every table that has had one, whether or not a feed still fills it.
+    pub fn last_commits(&mut self) -> Result<BTreeMap<TableName, Commit>> {
+        let (mut all, mut after) = (BTreeMap::new(), term("commit", ""));
+        let sql = "SELECT term FROM entry_terms WHERE term > $1 ORDER BY term LIMIT 1";
+        while let Some((next,)) = self.rows::<(String,)>(sql, vec![Argument::text(&after)])?.pop()
+            && let Some(name) = next.strip_prefix(&term("commit", ""))
+        {
+            let table = name.parse()?;
+            all.extend(self.last_commit(&table)?.map(|commit| (table, commit)));
+            after = next;
+        }
+        Ok(all)
     }
 
     /// The newest so many before a position, oldest first.

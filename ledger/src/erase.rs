@@ -2,13 +2,14 @@
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use icelock_trust::{Digest, Error, Result, Salt};
+use icelock_trust::{Digest, Error, Result, Salt, text};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::store::{Argument, damaged, from_json};
-use crate::{Ledger, RequestId, Session, Transaction};
+use crate::store::{Argument, damaged, from_json, to_json};
+use crate::{Action, Kind, Ledger, RequestId, Session, Transaction};
+use icelock_site::TableName;
 
 /// A tombstone. The audit accepts that exactly these are gone.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -17,27 +18,68 @@ pub struct Erasure {
     pub by: Option<RequestId>,
     pub annexes: Vec<Digest>,
     pub vault: Vec<Digest>,
-    /// An annex of the exports' memory, and the one that stands for it from now on.
-    pub memory: Option<[Digest; 2]>,
+    /// Each an annex that is erased too, and the one without the purged values that stands for it from now on.
+    pub replaced: Vec<[Digest; 2]>,
+}
+
+pub(crate) enum Annex {
+    Kept { salt: String, body: String },
+    Erased(Option<Digest>),
+}
+
+impl Erasure {
+    /// Each annex that it erases, with any that stands for it.
+    pub(crate) fn each(&self) -> impl Iterator<Item = (Digest, Option<Digest>)> {
+        self.annexes.iter().map(|annex| (*annex, None)).chain(self.replaced.iter().map(|[old, new]| (*old, Some(*new))))
+    }
 }
 
 impl Session<'_> {
-    /// Like [`Session::annex`], with `None` for one that a purge erased.
+    /// Like [`Session::annex`], with `None` for one that a purge erased and did not replace.
     pub fn kept<T: DeserializeOwned>(&mut self, digest: &Digest) -> Result<Option<T>> {
-        self.kept_text(digest)?.map(|(_, body)| from_json(&body)).transpose()
+        Ok(self.standing_for(digest)?.map(|(_, content)| content))
     }
 
-    /// Its salt and its exact JSON.
-    pub(crate) fn kept_text(&mut self, digest: &Digest) -> Result<Option<(String, String)>> {
-        let (sql, key) = ("SELECT salt, body FROM annexes WHERE digest = $1", self.ledger.key);
-        match self.rows::<(String, String)>(sql, vec![Argument::text(digest)])?.pop() {
-            Some((salt, body)) if Salt(salt.clone()).digest(&body) == *digest => Ok(Some((salt, body))),
-            Some((_, seal)) if BASE64.decode(&seal).is_ok_and(|seal| key.verifies_raw(&sealed(digest), &seal)) => {
-                Ok(None)
-            }
-            Some(_) => Err(damaged(format_args!("the annex {} no longer has its digest", digest.short()))),
-            None => Err(damaged(format_args!("the annex {} is missing", digest.short()))),
+    /// The annex that is read in place of this one, which is itself until a purge replaces it.
+    pub fn standing_for<T: DeserializeOwned>(&mut self, digest: &Digest) -> Result<Option<(Digest, T)>> {
+        match self.stored_annex(digest)? {
+            Annex::Kept { body, .. } => Ok(Some((*digest, from_json(&body)?))),
+            Annex::Erased(None) => Ok(None),
+            Annex::Erased(Some(stand_in)) => self.standing_for(&stand_in),
         }
+    }
+
+    pub(crate) fn stored_annex(&mut self, digest: &Digest) -> Result<Annex> {
+        let sql = "SELECT salt, body FROM annexes WHERE digest = $1";
+        let found = self.rows::<(String, String)>(sql, vec![Argument::text(digest)])?.pop();
+        let (salt, body) = found.ok_or_else(|| damaged(format_args!("the annex {} is missing", digest.short())))?;
+        if Salt(salt.clone()).digest(&body) == *digest {
+            return Ok(Annex::Kept { salt, body });
+        }
+        match from_json::<(Option<Digest>, String)>(&body) {
+            Ok((stand_in, seal))
+                if BASE64
+                    .decode(&seal)
+                    .is_ok_and(|seal| self.ledger.key.verifies_raw(&sealed(digest, stand_in), &seal)) =>
+            {
+                Ok(Annex::Erased(stand_in))
+            }
+            _ => Err(damaged(format_args!("the annex {} no longer has its digest", digest.short()))),
+        }
+    }
+
+    /// A purge of rows that reached this table, which is not done yet.
+    pub fn open_purge(&mut self, table: &TableName) -> Result<Option<RequestId>> {
+        for change in self
+            .awaiting(Kind::Change)?
+            .iter()
+            .filter(|change| change.action == Some(Action::Purge) && change.table.as_ref() == Some(table))
+        {
+            if self.dossier(change)?.change().is_some_and(|purge| purge.snapshot.is_some()) {
+                return Ok(Some(change.id));
+            }
+        }
+        Ok(None)
     }
 
     /// Those that were attached to a request, and are not erased.
@@ -49,8 +91,8 @@ impl Session<'_> {
 
 impl Transaction<'_> {
     /// The site's signature takes its place, so that no one else can make a finding vanish.
-    pub(crate) fn erase(&mut self, digest: &Digest) -> Result<()> {
-        let seal = BASE64.encode(self.secret()?.sign_raw(&sealed(digest)));
+    pub(crate) fn erase(&mut self, digest: Digest, stand_in: Option<Digest>) -> Result<()> {
+        let seal = to_json(&(stand_in, BASE64.encode(self.secret()?.sign_raw(&sealed(&digest, stand_in)))))?;
         let sql = "UPDATE annexes SET salt = '', body = $1 WHERE digest = $2";
         self.execute(sql, vec![Argument::text(seal), Argument::text(digest)])
     }
@@ -69,6 +111,6 @@ impl Ledger {
     }
 }
 
-fn sealed(digest: &Digest) -> Vec<u8> {
-    [b"icelock erased\0".as_slice(), digest.bytes()].concat()
+fn sealed(digest: &Digest, stand_in: Option<Digest>) -> Vec<u8> {
+    format!("icelock erased\0{digest} {}", text::or_blank(stand_in)).into()
 }

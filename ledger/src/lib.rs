@@ -9,6 +9,7 @@ mod decision;
 mod dossier;
 mod entry;
 mod erase;
+mod event;
 mod merkle;
 mod policy;
 mod proof;
@@ -23,13 +24,14 @@ mod write;
 
 pub use change::{Action, ChangeDossier, Effect, Elsewhere, Point};
 pub use checkpoint::Checkpoint;
-pub use commit::{Commit, Hold, Made, folder_of};
+pub use commit::{Commit, Hold, Made, Maintained, folder_of};
 pub use decision::{Countersigned, Decision, SignIn, Statement, Verdict, reason_digest};
 pub use dossier::{
     ContractRef, DocumentKind, Dossier, ExportDossier, ImportDossier, Inspected, SecondScanner, Staging, Subject,
 };
-pub use entry::{Entry, Event, Maintained, Media, Recorded};
+pub use entry::{Entry, Recorded};
 pub use erase::Erasure;
+pub use event::{Event, Media};
 pub use policy::{Enrolled, Policy};
 pub use proof::Proved;
 pub use quorum::{Approved, Panel};

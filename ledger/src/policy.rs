@@ -58,11 +58,10 @@ impl Policy {
     }
 
     pub(crate) fn quorum(&self, request: &Request) -> Option<&Quorum> {
-        match (&request.feed, &request.destination) {
-            (Some(feed), _) => self.feeds.get(feed),
-            (_, Some(destination)) => self.destinations.get(destination),
-            _ => request.action.map(|_| &self.review),
-        }
+        let of_feed = request.feed.as_ref().and_then(|feed| self.feeds.get(feed));
+        of_feed
+            .or_else(|| self.destinations.get(request.destination.as_ref()?))
+            .or(request.action.map(|_| &self.review))
     }
 
     /// Whether this was how the person could sign at that time, and they were a reviewer who was named and cleared.

@@ -50,6 +50,11 @@ impl<'a> Panel<'a> {
                 .hint(format!("declare it again under [{what}s] in icelock.toml"))
         };
         let (quorum, label_today) = match (&request.feed, &request.destination) {
+            (feed, _)
+                if request.action.is_some() && feed.as_ref().is_none_or(|feed| !site.feeds.contains_key(feed)) =>
+            {
+                (&site.review.quorum, request.table_label(site))
+            }
             (Some(name), _) => {
                 let feed = site.feeds.get(name).ok_or_else(|| undeclared("feed", name))?;
                 (&feed.quorum, Some(&feed.label))
@@ -57,7 +62,7 @@ impl<'a> Panel<'a> {
             (_, Some(name)) => {
                 (&site.destinations.get(name).ok_or_else(|| undeclared("destination", name))?.quorum, None)
             }
-            _ if request.action.is_some() => (&site.review.quorum, None),
+
             _ => return Err(Error::refused(format!("{} belongs to no feed, so no one can decide it", request.id))),
         };
         Ok(Self { site, request, quorum, label_today, approvers: Vec::new() })

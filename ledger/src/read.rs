@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::entry::{ENTRY_FORMAT, term};
+use crate::erase::Annex;
 use crate::store::{Argument, damaged, from_json};
 use crate::write::sealed;
 use crate::{Action, Dossier, Kind, Recorded, Request, RequestId, Session, State};
@@ -207,14 +208,15 @@ impl Session<'_> {
 
     /// Reads an annex, and makes sure that it is the one that was named.
     pub fn annex<T: DeserializeOwned>(&mut self, digest: &Digest) -> Result<T> {
-        from_json(&self.annex_text(digest)?.1)
+        self.kept(digest)?.ok_or_else(erased)
     }
 
     /// Its salt and its exact JSON.
     pub fn annex_text(&mut self, digest: &Digest) -> Result<(String, String)> {
-        self.kept_text(digest)?.ok_or_else(|| {
-            Error::refused("that was erased by a purge").hint("`icelock list --kind change` lists the purges")
-        })
+        match self.stored_annex(digest)? {
+            Annex::Kept { salt, body } => Ok((salt, body)),
+            Annex::Erased(_) => Err(erased()),
+        }
     }
 
     /// The newest entry of an event.
@@ -279,6 +281,10 @@ pub(crate) fn parse_entry(body: &str) -> Result<Recorded> {
     }
     refuse_newer("a ledger entry", from_json::<Versioned>(body)?.format, ENTRY_FORMAT)?;
     from_json(body)
+}
+
+fn erased() -> Error {
+    Error::refused("that was erased by a purge").hint("`icelock list --kind change` lists the purges")
 }
 
 fn at_most(limit: Option<u64>) -> String {

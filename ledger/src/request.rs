@@ -2,8 +2,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use chrono::{DateTime, Utc};
-use icelock_site::{Quorum, TableName};
-use icelock_trust::{Digest, Error, FileDigest, Person, PublicKey, Result, word_enum};
+use icelock_site::{Quorum, Site, TableName};
+use icelock_trust::{Digest, Error, FileDigest, Label, Person, PublicKey, Result, word_enum};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -82,6 +82,11 @@ impl Request {
 
     pub fn approvals_under(&self, quorum: &Quorum) -> u32 {
         quorum.approvals.max(if self.is_exceptional { 2 } else { 1 })
+    }
+
+    /// An export has a label of its own, which may be lower.
+    pub fn table_label<'a>(&self, site: &'a Site) -> Option<&'a Label> {
+        site.table_labels.get(self.table.as_ref().filter(|_| self.id.kind != Kind::Export)?)
     }
 
     pub fn is_open(&self) -> bool {

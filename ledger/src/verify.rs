@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use icelock_trust::{Digest, Error, ErrorKind, Result, text};
 
+use crate::erase::Annex;
 use crate::merkle::Frontier;
 use crate::read::parse_entry;
 use crate::store::{Argument, from_json};
@@ -136,9 +137,9 @@ impl Auditor<'_> {
             Event::Called { call, told, .. } => told.iter().copied().chain([*call]).collect(),
             Event::Retracted { by } | Event::Purged { by } => return self.require_approved(*by),
             Event::Erased(erasure) => {
-                erasure.annexes.iter().for_each(|annex| _ = self.erased.remove(annex));
+                erasure.each().for_each(|(annex, _)| _ = self.erased.remove(&annex));
                 erasure.by.map(|by| self.require_approved(by)).transpose()?;
-                Vec::from_iter(erasure.memory.map(|[_, standing_in]| standing_in))
+                erasure.each().filter_map(|(_, stand_in)| stand_in).collect()
             }
             _ => match request.filter(|_| event.dossier().is_some()) {
                 Some(request) => self.session.dossier(&request)?.annexes(),
@@ -146,7 +147,7 @@ impl Auditor<'_> {
             },
         };
         for annex in annexes {
-            if self.session.kept_text(&annex)?.is_none() {
+            if matches!(self.session.stored_annex(&annex)?, Annex::Erased(_)) {
                 self.erased.insert(annex);
             }
         }

@@ -63,7 +63,7 @@ impl<'a> Transaction<'a> {
             self.store(&request, position)?;
         }
         if let Event::Erased(erasure) = &recorded.entry.event {
-            erasure.annexes.iter().try_for_each(|annex| self.erase(annex))?;
+            erasure.each().try_for_each(|(annex, stand_in)| self.erase(annex, stand_in))?;
         }
         let body = to_json(&recorded)?;
         let time = Argument::number(recorded.time.timestamp_millis());

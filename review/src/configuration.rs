@@ -1,6 +1,5 @@
 //! The configuration that is in force: as it is written, but for whatever still awaits review.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use icelock_exporter::Metrics;
@@ -20,8 +19,8 @@ pub(crate) struct Configuration {
     pub awaiting: Option<Awaiting>,
     /// The version that the ledger had when this one was read.
     pub follows: Option<Digest>,
-    /// How many changes had been carried out by then. Any of them may have lowered a label.
-    changes: usize,
+    /// Of whatever may have raised or lowered a table's label by then.
+    changes: (usize, Option<u64>),
     /// Compiled when first needed, because a large set takes seconds.
     pub rules: OnceLock<Arc<RuleSet>>,
 }
@@ -29,11 +28,8 @@ pub(crate) struct Configuration {
 impl Configuration {
     pub fn read(written: Site, ledger: &Ledger, vault: &Vault) -> Result<Self> {
         let mut session = ledger.read()?;
-        let (follows, changes) = (session.configuration_in_force()?, published_changes(&mut session)?);
-        let ((mut site, awaiting), mut last) = (policy::in_force(written, &mut session, vault)?, BTreeMap::new());
-        for feed in site.feeds.values() {
-            last.extend(session.last_commit(&feed.table)?.map(|commit| (feed.table.clone(), commit)));
-        }
+        let (follows, changes) = (session.configuration_in_force()?, label_changes(&mut session)?);
+        let ((mut site, awaiting), last) = (policy::in_force(written, &mut session, vault)?, session.last_commits()?);
         drop(session);
         let feeds = Feeds::load(&mut site, &last)?;
         Ok(Self { metrics: Metrics::load(&site)?, rules: OnceLock::new(), site, feeds, awaiting, follows, changes })
@@ -44,7 +40,12 @@ impl Configuration {
         let mut session = ledger.read()?;
         let recorded = session.configuration_in_force()?;
         Ok((recorded == Some(self.site.digest) || recorded == self.follows)
-            && published_changes(&mut session)? == self.changes)
+            && label_changes(&mut session)? == self.changes)
+    }
+
+    /// Whether a change has been carried out since it was read.
+    pub fn is_overtaken(&self, ledger: &Ledger) -> Result<bool> {
+        Ok(label_changes(&mut ledger.read()?)?.0 != self.changes.0)
     }
 
     pub fn rules(&self) -> Result<&RuleSet> {
@@ -56,7 +57,7 @@ impl Configuration {
     }
 }
 
-fn published_changes(session: &mut Session<'_>) -> Result<usize> {
+fn label_changes(session: &mut Session<'_>) -> Result<(usize, Option<u64>)> {
     let filter = RequestFilter { kind: Some(Kind::Change), state: Some(State::Published), ..RequestFilter::default() };
-    session.requests(&filter).map(|changes| changes.len())
+    Ok((session.requests(&filter)?.len(), session.last("described")?.map(|recorded| recorded.position)))
 }

@@ -1,3 +1,4 @@
+use icelock_exporter::Exporter;
 use icelock_ledger::{
     Countersigned, Decision, Entry, Event, Kind, Panel, Request, RequestId, SignIn, State, Statement, Transaction,
     Verdict,
@@ -126,7 +127,9 @@ impl Gate {
     /// No one approves a digest whose dossier cannot be produced, or an export that may no longer leave.
     fn require_current(&self, transaction: &mut Transaction<'_>, request: &Request) -> Result<()> {
         let dossier = transaction.dossier(request)?;
-        dossier.export().map_or(Ok(()), |export| self.exporter().still_permitted(request, export).map(drop))
+        let Some(export) = dossier.export() else { return Ok(()) };
+        Exporter::require_no_purge(transaction, request.table.iter().chain(export.joined.keys()))?;
+        self.exporter().still_permitted(request, export).map(drop)
     }
 
     /// Records that the quorum is complete, if it is.

@@ -26,6 +26,7 @@ pub struct Gate {
 impl Gate {
     /// Creates what the site in `folder` lacks, and returns the paths of what it created.
     pub fn init(folder: &Path, runtime: &Handle) -> Result<Vec<PathBuf>> {
+        Self::require_restored(folder)?;
         let (site, mut created) = icelock_site::init(folder)?;
         let layout = site.layout.clone();
         let missing = [layout.ledger(), layout.catalog()].map(|path| Some(path).filter(|path| !path.exists()));
@@ -41,6 +42,10 @@ impl Gate {
     }
 
     pub fn open(folder: &Path, runtime: &Handle, monitor: Monitor) -> Result<Self> {
+        Self::require_restored(folder).and_then(|()| Self::open_as_it_is(folder, runtime, monitor))
+    }
+
+    pub(crate) fn open_as_it_is(folder: &Path, runtime: &Handle, monitor: Monitor) -> Result<Self> {
         let layout = Layout::find(folder)?;
         let site = Site::load(&layout)?;
         Self::assemble(

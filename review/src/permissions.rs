@@ -47,7 +47,8 @@ impl Gate {
     /// No one has told us what is in another engine's table, so it counts as the highest level.
     pub(crate) fn table_labels(&self, request: &Request) -> Vec<String> {
         let feeds = request.table.iter().flat_map(|table| self.site().feeds_of(table));
-        let labels = Vec::from_iter(feeds.map(|feed| feed.label.to_string()));
+        let stored = request.table.iter().filter_map(|table| self.site().table_labels.get(table));
+        let labels = Vec::from_iter(feeds.map(|feed| &feed.label).chain(stored).map(ToString::to_string));
         let is_foreign = labels.is_empty() && request.table.is_some() && request.id.kind == Kind::Export;
         if is_foreign { vec![self.site().labels.top_level().to_owned()] } else { labels }
     }
@@ -56,7 +57,9 @@ impl Gate {
     pub(crate) fn column_labels(&self, request: &Request, dossier: &Dossier, column: &str) -> Vec<String> {
         let today =
             request.table.as_ref().and_then(|table| self.configuration.feeds.classified.get(table)?.get(column));
-        dossier.classified.get(column).cloned().into_iter().chain(today.map(ToString::to_string)).collect()
+        let once =
+            request.table.as_ref().and_then(|table| self.configuration.feeds.once_classified.get(table)?.get(column));
+        dossier.classified.get(column).into_iter().chain(once).cloned().chain(today.map(ToString::to_string)).collect()
     }
 
     /// Whether the viewer may see the values of a column of the request's table.
@@ -92,7 +95,8 @@ impl<'a> Viewer<'a> {
         let destination = request.destination.as_ref().and_then(|name| site.destinations.get(name));
         let quorum = feed.map(|feed| &feed.quorum).or(destination.map(|destination| &destination.quorum));
         let is_cleared = request.label.as_ref().is_none_or(|label| self.covers(site, label))
-            && feed.is_none_or(|feed| person.clearance.covers(&feed.label));
+            && feed.is_none_or(|feed| person.clearance.covers(&feed.label))
+            && request.table_label(site).is_none_or(|label| person.clearance.covers(label));
         // A request outlives its feed or destination, and stays in sight of the reviewers who are cleared for it.
         let reviews = quorum.map_or(request.label.is_some(), |quorum| quorum.names(&person.name));
         is_cleared

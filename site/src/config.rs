@@ -32,6 +32,8 @@ pub struct Site {
     pub digest: Digest,
     /// Set while an edit awaits review: the version in force before, beyond which this one grants nothing.
     pub limited_by: Option<Digest>,
+    /// As the ledger has them, whether or not a feed still fills the table.
+    pub table_labels: BTreeMap<TableName, Label>,
 }
 
 #[derive(Debug, Clone)]
@@ -122,6 +124,11 @@ pub struct Quorum {
 }
 
 impl Quorum {
+    /// By which the quorums of a table's feeds are compared.
+    pub fn strictness(&self) -> impl Ord + use<> {
+        (self.approvals, self.personal_signatures, self.reviewers.is_some())
+    }
+
     pub fn names(&self, reviewer: &str) -> bool {
         self.reviewers.as_ref().is_none_or(|named| named.iter().any(|name| name == reviewer))
     }

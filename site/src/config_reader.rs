@@ -55,6 +55,7 @@ impl Site {
             rules,
             metrics,
             limited_by: None,
+            table_labels: BTreeMap::new(),
             sources: BTreeMap::new(),
             digest: settings.digest,
         };

@@ -29,7 +29,14 @@ pub fn backup(context: &Context, place: &Path, with_site_key: bool) -> Result<St
             format!("these lie outside the site's folder, and were left out: {}", text::list(&backup.left_out));
         terminal::warning(&problem, "", Some("keep them yourself; a restored site looks for them by the same paths"));
     }
-    Ok(Status::Done)
+    if !backup.missing.is_empty() {
+        let details =
+            String::from_iter(backup.missing.iter().take(10).map(|file| ["  ", &text::printable(file), "\n"].concat()));
+        let hint =
+            "run `icelock audit verify`; if an earlier backup here had them, they are still under its warehouse/";
+        terminal::error_with_details("the site has lost files that its tables read", &details, Some(hint));
+    }
+    Ok(Status::refused_if(!backup.missing.is_empty()))
 }
 
 pub fn restore(context: &Context, place: &Path, into: &Path, site_key: Option<&Path>) -> Result<Status> {
@@ -49,6 +56,14 @@ pub fn restore(context: &Context, place: &Path, into: &Path, site_key: Option<&P
         let problem =
             format!("other engines' tables are still read from where they were: {}", text::list(&restored.not_moved));
         terminal::warning(&problem, "", Some("have those engines register them anew if that place is gone"));
+    }
+    if !restored.shared_doors.is_empty() {
+        let doors = text::list(restored.shared_doors.iter().map(|door| door.display()));
+        terminal::warning(
+            &format!("this site uses the same folders as the original: {doors}"),
+            "",
+            Some("if this is only a drill, change them in icelock.toml before you run `ingest` or `serve`"),
+        );
     }
     terminal::warning(
         "this site has forgotten whatever left since the backup, so exports wait",

@@ -115,7 +115,7 @@ pub fn openapi() -> Result<Status> {
 impl Service<'_> {
     fn reload(&mut self) -> Result<()> {
         let site = Site::load(&self.gate.site().layout)?;
-        let digest = site.digest;
+        let (digest, before) = (site.digest, self.gate.site().digest);
         match self.broken.take() {
             _ if self.gate.is_under(&site) => return Ok(()),
             Some((broken, error)) if broken == digest => return Err(self.broken.insert((broken, error)).1.clone()),
@@ -127,7 +127,9 @@ impl Service<'_> {
         }
         self.resting.clear();
         let but = if self.gate.site().limited_by.is_some() { ", but for what awaits review" } else { "" };
-        terminal::note(&format!("The changed configuration ({}) is now in force{but}.", digest.short()));
+        if self.gate.site().digest != before {
+            terminal::note(&format!("The changed configuration ({}) is now in force{but}.", digest.short()));
+        }
         Ok(())
     }
 

@@ -188,8 +188,8 @@ fn result(view: &RequestView, export: &ExportView) -> String {
             let more = export.more.iter().map(|more| format!("\n  {}:\n{}", printable(&more.name), sheet(&more.sheet)));
             sheet(rows) + &format!("  ({})\n", text::counted(rows.rows.len(), "row")) + &more.collect::<String>()
         }
-        None if view.state == State::Quarantined => String::new(),
-        None => "  Hidden: a requester sees values only after release, and no one above their clearance.\n".to_owned(),
+        None if view.state == State::Quarantined || view.concealed_by.is_some() => String::new(),
+        None => "  Hidden: a requester sees values only after release, no one above their clearance, and no one what was purged.\n".to_owned(),
     }
 }
 

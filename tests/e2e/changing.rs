@@ -143,6 +143,8 @@ fn each_edit_that_widens_access_waits_and_each_that_narrows_it_does_not() {
         (contract, "exclusiveMaximum: 10000", "maximum: 10000", "amount may now have a value that"),
         (contract, "mustBeLessOrEqualTo: 100", "mustBeLessThan: 102", "the rule volume is weaker"),
         (contract, "[north, south,", "[north, south, east,", "the rule known_region is weaker"),
+        (contract, "classification: restricted", "classification: internal", "the classification of card goes from"),
+        (settings, "[inspection]", "[limits]\nfiles = 99999", "a limit on deliveries is higher"),
         (metrics, "min_units: 3", "min_units: 2", "its rules go from"),
         (metrics, "- name: note", "- name: id", "the dimension id is new"),
         ("rules/starter.yar", "rule ", "private rule ", "scan rules in rules/starter.yar are changed"),
@@ -155,10 +157,7 @@ fn each_edit_that_widens_access_waits_and_each_that_narrows_it_does_not() {
         site.write(file, before);
         // Whatever an edit took away is given back only by review.
         if let [_, ..] = points(&site)[..] {
-            let id = site.json("list --kind change --state pending")[0]["id"].as_str().unwrap().to_owned();
-            ["senior", "reviewer"]
-                .into_iter()
-                .for_each(|key| drop(site.json(&format!("approve {id} --key {key} --reason fine"))));
+            site.carry_out(site.json("list --kind change --state pending")[0]["id"].as_str().unwrap());
         }
     }
     let narrowings = [
@@ -223,4 +222,63 @@ fn a_feed_is_added_from_a_sample_and_a_mistake_writes_nothing() {
     site.run("pack --feed parcels --sequence 1 --label INTERNAL --key operator --out inbox sample.csv").exits(0);
     let judged: Value = site.json("ingest");
     assert_eq!(json!([judged[0]["state"], judged[0]["rows"]]), json!(["pending", 2]));
+}
+
+#[test]
+fn a_raised_label_outlasts_its_columns_name_its_column_and_its_feed() {
+    let site = Site::new();
+    site.publish(&Parcel::new(1, orders(1..=4).replace("Z,\n", "Z,tender\n")));
+    let sees = || site.run("show I-1 --key reviewer").out.contains("tender");
+    site.write("metrics/sales.yaml", site.read("metrics/sales.yaml").replace("  - name: note\n", ""));
+    site.edit("contracts/orders.yaml", NOTE, "{name: remark, id: note, logicalType: string}");
+    site.run("ingest").exits(0);
+    site.run("approve C-1 --key senior --reason fine").exits(0);
+    assert!(sees());
+
+    // It is raised while another change waits, and taken back before that is decided.
+    let (plain, classified) = (
+        "{name: remark, id: note, logicalType: string}",
+        "{name: remark, id: note, logicalType: string, classification: restricted}",
+    );
+    site.edit("contracts/orders.yaml", plain, &format!("{classified}\n      - {{name: more, logicalType: string}}"));
+    assert_eq!(points(&site), ["add more (string), null in the rows that are there"]);
+    site.edit("contracts/orders.yaml", classified, plain);
+    assert!(
+        points(&site).contains(&"lower the classification of remark from RESTRICTED to PUBLIC".to_owned()) && !sees()
+    );
+
+    site.edit("contracts/orders.yaml", &format!("- {plain}"), "");
+    assert!(points(&site).contains(&"drop remark".to_owned()));
+    site.run("approve C-4 --key reviewer --reason fine").exits(1).says("does not cover");
+    site.run("approve C-4 --key senior --reason fine").exits(0);
+    assert!(!sees());
+
+    site.edit("icelock.toml", "label = \"CONFIDENTIAL\"", "label = \"RESTRICTED\"");
+    site.run("ingest").exits(0);
+    site.edit(
+        "icelock.toml",
+        "[feeds.orders]\ncontract = \"contracts/orders.yaml\"\ntable = \"sales.orders\"",
+        "[feeds.other]\ncontract = \"contracts/orders.yaml\"\ntable = \"sales.other\"",
+    );
+    site.run("show I-1 --key reviewer").exits(1);
+    site.run("show I-1 --key senior").exits(0).prints("tender");
+}
+
+#[test]
+fn a_rule_is_not_lost_by_a_rename_and_a_quorum_not_by_removing_its_feed() {
+    let site = under_policy();
+    site.edit("contracts/orders.yaml", "- name: region\n        logicalType: string\n        required: true\n        logicalTypeOptions: {minLength: 4,", "- name: area\n        id: region\n        logicalType: string\n        required: true\n        logicalTypeOptions: {");
+    assert!(points(&site).iter().any(|point| point.contains("region may now have a value that")));
+
+    let site = under_policy();
+    let strict = "[feeds.strict]\ncontract = \"contracts/orders.yaml\"\ntable = \"sales.orders\"\nlabel = \"CONFIDENTIAL\"\nsigners = [\"outsider\"]\napprovals = 2\npartition_by = [\"month(placed_at)\"]\n";
+    site.write("icelock.toml", site.read("icelock.toml") + strict);
+    site.run("table hold sales.orders --name court --for 1y --key auditor --reason case").exits(0);
+    site.run("ingest").exits(0);
+    site.carry_out("C-1");
+    site.edit("icelock.toml", strict, "");
+    assert_eq!(points(&site), ["without the feed strict, changes to sales.orders are more easily approved"]);
+    site.run("table lift sales.orders --name court --key auditor --reason over")
+        .exits(0)
+        .prints("it needs 2 approvals");
 }

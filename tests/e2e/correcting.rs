@@ -171,15 +171,13 @@ fn a_purge_hides_values_at_once_and_shows_them_again_if_it_is_rejected() {
     let spill = Parcel::new(1, orders(71..=71));
     site.stage(&spill);
     site.run("purge I-1 --key operator --reason spill").exits(0).prints("it needs 2 approvals");
-    site.run("show I-1").exits(0).hides("71.50").prints("a purge of it awaits review");
+    site.run("show I-1").exits(0).hides("71.50").prints("a purge of its rows awaits review");
     site.run("approve I-1 --key senior --reason fine").exits(1).says("C-1 asks to purge I-1");
     site.run("reject C-1 --key senior --reason harmless").exits(0);
     site.run("show I-1").exits(0).prints("71.50");
 
     site.run("purge I-1 --key operator --reason `spill after all`").exits(0);
-    ["senior", "reviewer"]
-        .into_iter()
-        .for_each(|key| drop(site.run(&format!("approve C-2 --key {key} --reason yes")).exits(0)));
+    site.carry_out("C-2");
     site.put("inbox", &spill);
     site.run("ingest").exits(0).prints("is a duplicate");
     assert!(!site.keeps(&spill.files[0].1) && site.data_files().is_empty());
@@ -190,4 +188,46 @@ fn a_purge_hides_values_at_once_and_shows_them_again_if_it_is_rejected() {
         "UPDATE annexes SET salt = '', body = (SELECT body FROM annexes WHERE salt = '') WHERE request = 'I-3'",
     );
     site.run("audit verify").exits(1).says("no longer has its digest");
+}
+
+#[test]
+fn a_retraction_that_would_now_remove_other_rows_is_decided_again_and_a_rollback_is_not_undone() {
+    let site = site_in("replace");
+    let first = site.main().unwrap();
+    site.publish(&Parcel::new(2, orders(1..=4)));
+    let second = site.main().unwrap();
+    site.run("retract I-1 --key operator --reason bad").exits(0).prints("remove the 4 rows");
+    site.run(&format!("table rollback sales.orders --to {first} --key auditor --reason short")).exits(0);
+    site.run("approve C-2 --key senior --reason fine").exits(0);
+    site.run("approve C-1 --key senior --reason fine").exits(0).prints("is pending").prints("remove the 12 rows");
+    site.run(&format!("table rollback sales.orders --to {second} --key auditor --reason again"))
+        .exits(1)
+        .says("it has the effect of I-2, which C-2 rolled back");
+}
+
+#[test]
+fn a_purge_reaches_other_requests_and_is_not_held_up_by_them_or_by_a_missing_feed() {
+    let site = Site::new();
+    let rule = "- {id: top, type: sql, query: \"SELECT max(id) FROM {table}\", mustBe: 1, severity: warning}";
+
+    site.edit("contracts/orders.yaml", "- {id: volume,", &format!("{rule}\n      - {{id: volume,"));
+    site.publish(&Parcel::new(1, orders(1..=4).replace("\n4,", "\n987654321,").replace("Z,\n", "Z,spilt\n")));
+    site.publish(&Parcel::new(2, orders(5..=8)));
+    let bystander = site.stage(&Parcel::new(3, orders(9..=9)));
+    assert_eq!(site.figures("orders --by note"), "spilt,4; ,4");
+    site.edit("contracts/orders.yaml", "name: card", "id: card\n        name: plastic");
+    site.run("ingest").exits(0);
+    site.run("approve C-1 --key senior --reason fine").exits(0);
+
+    site.run("show I-2").prints("987654321");
+    site.run("purge I-1 --key operator --reason spill").exits(0);
+    site.run("show I-2").exits(0).hides("987654321");
+    site.run("show E-1").exits(0).hides("spilt");
+    site.run("approve E-1 --key senior --reason fine").exits(1).says("may have to be purged");
+    site.edit("icelock.toml", "[feeds.orders]", "[feeds.renamed]");
+    site.carry_out("C-2");
+    assert_eq!(site.state(&bystander), "quarantined");
+    site.run("show I-2").exits(0).prints("[erased] is the result of the rule top");
+    assert!(!site.stores("987654321") && !site.stores("spilt"));
+    site.run("audit verify").exits(0);
 }

@@ -57,11 +57,23 @@ fn maintenance_passes_off_nothing_that_was_changed_around_the_ledger() {
     site.run("table maintain sales.orders").exits(1).says("was altered");
     site.write(&files[0], own);
 
+    let mut backdated: Value = serde_json::from_str(&metadata).unwrap();
+    backdated["snapshot-log"]
+        .as_array_mut()
+        .unwrap()
+        .iter_mut()
+        .for_each(|entry| entry["timestamp-ms"] = json!(1_000_000_000_000_i64));
+    fs::write(&pointer, backdated.to_string()).unwrap();
+    site.run("table maintain sales.orders").exits(1).says("snapshot log of sales.orders were changed without review");
+
     fs::write(&pointer, metadata.replace("\"court\"", "\"other\"")).unwrap();
     site.run("table maintain sales.orders --keep 0s")
         .exits(1)
         .says("the hold court of sales.orders was changed or removed");
-    site.run("audit verify").exits(1).says("the hold court was changed or removed");
+    site.run("audit verify")
+        .exits(1)
+        .says("the hold court was changed or removed")
+        .says("another tool made the tag other");
 }
 
 #[test]
@@ -207,4 +219,36 @@ fn a_whole_table_leaves_only_to_a_destination_that_is_made_for_it() {
     site.run("approve E-1 --key both --reason fine").exits(0).prints("is released");
     site.run("verify outbox/partner --signer keys/site.pub").exits(0);
     site.run("audit verify").exits(0);
+}
+
+#[test]
+fn a_release_of_rows_that_the_backup_lacks_is_a_gap_however_often_it_is_given() {
+    let site = site_with(1);
+    site.run("backup copy").exits(0);
+    site.publish(&Parcel::new(2, orders(1..=8)));
+    site.ask("revenue");
+    site.release("E-1");
+    site.run("restore copy new").exits(0);
+    (0..2).for_each(|_| {
+        _ = site.run("reconcile outbox/partner --site new").exits(1).says("it read rows that the backup lacks")
+    });
+}
+
+#[test]
+fn a_backup_keeps_what_its_site_has_lost_and_is_restored_with_no_path_into_the_original() {
+    let site = site_with(1);
+    let root = fs::canonicalize(site.root()).unwrap().display().to_string();
+    site.edit("icelock.toml", "[inbox]", &format!("[inbox]\npath = \"{root}/inbox\""));
+    site.edit("icelock.toml", "\"contracts/orders.yaml\"", &format!("'{root}/contracts/orders.yaml'"));
+    site.edit("icelock.toml", "\"outbox/partner\"", "\"../partner\"");
+    site.run("backup copy").exits(0);
+    fs::remove_file(site.path(&site.data_files()[0])).unwrap();
+    site.run("backup copy").exits(1).says("the site has lost files that its tables read");
+    site.run("table maintain sales.orders").exits(1).says("is missing, and main, a hold or a branch reads it");
+
+    site.write("new/unfinished-restore", "");
+    site.write("new/icelock.toml", "half a file");
+    site.run("list --site new").exits(2).says("run `icelock restore` again");
+    site.run("restore copy new").exits(0).prints("Verified").says("uses the same folders as the original");
+    assert!(!site.read("new/icelock.toml").contains(&root));
 }

@@ -107,3 +107,17 @@ def test_an_incomplete_table_is_refused_and_leaves_nothing_behind(near, far):
         assert message in request["findings"][0]["message"]
         assert [path for path in (far.site.root / "state/warehouse").rglob("*") if path.is_file()] == []
     assert far.site.run("table", "history", "lake.copy") == []
+
+
+def test_the_far_side_holds_a_table_to_its_own_json_schema(near, far):
+    def judge(longest, *command):
+        properties = {"id": {"type": "integer"}, "part": {"type": "string"}}
+        properties["worth"] = {"type": "string", "maxLength": longest}
+        schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", "type": "object", "properties": properties}
+        (far.site.root / "schema.json").write_text(json.dumps(schema | {"additionalProperties": False}))
+        return far.site.run(*command, status=int(longest < 6))[0]
+
+    settings = far.site.root / "icelock.toml"
+    settings.write_text(settings.read_text().replace(FEED, FEED.replace("contract.yaml", "schema.json")))
+    assert "loosen this feed's contract" in judge(3, "ingest")["findings"][0]["hint"]
+    assert judge(6, "recheck", "I-1")["state"] == "pending"

@@ -140,6 +140,15 @@ impl Finding {
         findings
     }
 
+    /// The result of a query belongs to no file, and may be a value from another delivery.
+    pub fn may_quote_the_table(&self) -> bool {
+        self.check == Check::Quality && self.quote.is_some() && self.file.is_none()
+    }
+
+    pub fn requote(&mut self, text: &str) {
+        self.quote.iter_mut().for_each(|quote| quote.text = text.to_owned());
+    }
+
     pub fn is_error(&self) -> bool {
         self.severity == Severity::Error
     }

@@ -1,7 +1,9 @@
 //! Holding typed values to their columns' constraints, and whole records to their schema.
 
 use arrow::array::{Array, AsArray};
-use icelock_contracts::{Cell, Column, ColumnType, JsonSchema, each_cell, json_of, show_value};
+use icelock_contracts::{
+    Cell, Column, ColumnType, DELIVERY_COLUMN, JsonSchema, RECORD_COLUMN, each_cell, json_of, show_value,
+};
 use icelock_trust::{Check, Digest, Finding, Result};
 use serde_json::Value;
 
@@ -135,7 +137,12 @@ impl Reader<'_> {
         let was_refused =
             |row| columns.iter().any(|typed| typed.misfits.binary_search_by_key(&row, |refused| refused.row).is_ok());
         for (row, line) in block.lines.iter().enumerate().filter(|(row, _)| !was_refused(*row)) {
-            let cells = self.contract.columns.iter().zip(columns);
+            let cells = self
+                .contract
+                .columns
+                .iter()
+                .zip(columns)
+                .filter(|(column, _)| ![DELIVERY_COLUMN, RECORD_COLUMN].contains(&&*column.name));
             let present = cells.filter(|(column, typed)| typed.array.is_valid(row) || column.is_kept_as_null);
             let record = present.map(|(column, typed)| Ok((column.name.clone(), json_of(column, &typed.array, row)?)));
             self.check_record(schema, Some(record.collect::<Result<_>>()?), *line, &mut block.tally);

@@ -1,12 +1,12 @@
 //! Every cell of a table that has left, is pending, or was told to an agent. It is read from the ledger each time,
 //! so a request that ends frees its cells by that alone.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use icelock_lakehouse::Table;
-use icelock_ledger::{Erasure, Event, Kind, Recorded, Session, State};
+use icelock_ledger::{Event, Kind, Recorded, Session, State};
 use icelock_site::TableName;
-use icelock_trust::{Check, Digest, Finding, Report, Result, text};
+use icelock_trust::{Check, Finding, Report, Result, text};
 use serde::{Deserialize, Serialize};
 
 use crate::Exporter;
@@ -33,8 +33,7 @@ pub struct Remembered {
 impl Exporter<'_> {
     pub(crate) fn recall(&self, table: &Table, report: &mut Report) -> Result<Vec<Remembered>> {
         let (mut session, mut memory) = (self.ledger.read()?, Vec::<Remembered>::new());
-        let (replaced, stand_ins, mut forgotten) =
-            (session.replaced(&table.name)?, stand_ins(&mut session, &table.name)?, Vec::new());
+        let (replaced, mut forgotten) = (session.replaced(&table.name)?, Vec::new());
         for recorded in tellings(&mut session, &table.name)? {
             let (id, told) = match (recorded.entry.event, recorded.entry.request) {
                 (Event::Called { told, .. }, _) => (format!("entry {}", recorded.position), told),
@@ -61,7 +60,7 @@ impl Exporter<'_> {
                 forgotten.push(id);
                 continue;
             }
-            let mut told: Told = session.annex(stand_ins.get(&told).unwrap_or(&told))?;
+            let mut told: Told = session.annex(&told)?;
             let name = if id.starts_with("entry ") { format!("an agent's query ({id})") } else { id.clone() };
             if let Some(purged) = replaced.get(&told.inquiry.snapshot) {
                 (told.inquiry.snapshot, told.is_approximate) = (*purged, true);
@@ -96,7 +95,7 @@ impl Exporter<'_> {
         }
         if !blurred.is_empty() {
             let problem = format!(
-                "the snapshots that {} read have expired or lost rows, so small changes since then may show",
+                "the snapshots that {} read have expired, lost rows or were not restored, so small changes since then may show",
                 text::clipped(&text::list(blurred))
             );
             let finding = Finding::warning(Check::Disclosure, problem)
@@ -129,21 +128,10 @@ impl Exporter<'_> {
 }
 
 /// The entries by which anything of a table was asked for, or told.
-pub fn tellings(session: &mut Session<'_>, table: &TableName) -> Result<Vec<Recorded>> {
+fn tellings(session: &mut Session<'_>, table: &TableName) -> Result<Vec<Recorded>> {
     Ok(["requested", "called", "recalled"]
         .map(|event| session.all(event, Some(table)))
         .into_iter()
         .collect::<Result<Vec<_>>>()?
         .concat())
-}
-
-/// For each annex of the memory that a purge erased, the one that stands for it now.
-pub fn stand_ins(session: &mut Session<'_>, table: &TableName) -> Result<BTreeMap<Digest, Digest>> {
-    let mut all = BTreeMap::new();
-    for recorded in session.all("erased", Some(table))? {
-        if let Event::Erased(Erasure { memory: Some([original, now]), .. }) = recorded.entry.event {
-            all.insert(original, now);
-        }
-    }
-    Ok(all)
 }

@@ -13,7 +13,7 @@ use icelock_trust::{Check, Error, Report, Result};
 
 use self::explain::Explainer;
 pub use self::groups::Groups;
-pub use self::memory::{Remembered, Told, stand_ins};
+pub use self::memory::{Remembered, Told};
 use crate::inquiry::{Figure, Inquiry, Key};
 use crate::metrics::Aggregate;
 use crate::permit::Plan;

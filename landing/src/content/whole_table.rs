@@ -99,16 +99,22 @@ impl Content<'_> {
                     .collect::<StringArray>(),
             ))
         };
-        let inspection = self.inspector.inspect(files, Some(&self.contract.clone().for_stored_rows()), |batch| {
-            observe(&batch)?;
-            writer.write_columns(|name| {
-                if name == DELIVERY_COLUMN {
-                    from_there(batch.column_by_name(name)?)
-                } else {
-                    batch.column_by_name(name).cloned()
-                }
-            })
-        })?;
+        let mut inspection =
+            self.inspector.inspect(files, Some(&self.contract.clone().for_stored_rows()), |batch| {
+                observe(&batch)?;
+                writer.write_columns(|name| {
+                    if name == DELIVERY_COLUMN {
+                        from_there(batch.column_by_name(name)?)
+                    } else {
+                        batch.column_by_name(name).cloned()
+                    }
+                })
+            })?;
+        for finding in inspection.report.findings.iter_mut().filter(|finding| finding.check == Check::Contract) {
+            finding.hint = Some(
+                "older snapshots must fit too: loosen this feed's contract, then run `icelock recheck`".to_owned(),
+            );
+        }
         // One line for each check of each of thousands of files would bury the few that matter.
         if !inspection.report.findings.is_empty() || !report.checks.iter().any(|record| record.check == Check::Format) {
             report.extend(inspection.report);
@@ -129,8 +135,14 @@ fn read_shipment(attachments: &[InputFile], data: &[InputFile]) -> Result<Result
         let named = BTreeSet::<Digest>::from_iter(shipment.files.iter().flatten().copied());
         let come = BTreeSet::from_iter(data.iter().filter_map(|file| file.delivered));
         match (named.difference(&come).count(), come.difference(&named).count()) {
-            (0, 0) if !shipment.site.is_empty() && shipment.site.len() <= 200 => Ok(shipment),
-            (0, 0) => Err("it does not name its site".to_owned()),
+            (0, 0)
+                if !shipment.site.is_empty()
+                    && shipment.site.len() <= 200
+                    && text::printable(&shipment.site) == shipment.site =>
+            {
+                Ok(shipment)
+            }
+            (0, 0) => Err("it does not name its site in plain text".to_owned()),
             (0, extra) => Err(format!("it has {} that no snapshot reads", text::counted(extra, "file"))),
             (missing, _) => Err(format!("it lacks {} that its snapshots read", text::counted(missing, "file"))),
         }

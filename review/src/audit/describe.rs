@@ -54,7 +54,7 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
             let why = erasure.by.map_or("as the vault's retention ended".to_owned(), |by| format!("by {by}"));
             format!(
                 "{} and {} in the vault, {why}",
-                counted(erasure.annexes.len(), "record"),
+                counted(erasure.annexes.len() + erasure.replaced.len(), "record"),
                 counted(erasure.vault.len(), "file")
             )
         }

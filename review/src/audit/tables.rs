@@ -150,8 +150,10 @@ fn differences(table: &Table, claim: &Claim) -> Vec<String> {
         problems.push(format!("main is at {main}, and the ledger does not account for it{}", text::or_blank(recorded)));
     }
     if last.is_some_and(|(last, _)| last.shape != table.shape() || last.properties != table.properties_digest()) {
-        problems
-            .push("its identity, label, columns, partitioning or properties were changed without review".to_owned());
+        problems.push(
+            "its identity, label, columns, partitioning, properties or snapshot log were changed without review"
+                .to_owned(),
+        );
     }
     problems.extend(table.history().into_iter().filter_map(|snapshot| match claim.snapshots.get(&snapshot.id) {
         Some((record, _)) if *record == snapshot.record => None,
@@ -167,5 +169,7 @@ fn differences(table: &Table, claim: &Claim) -> Vec<String> {
     let holds = table.holds();
     let moved = claim.holds.iter().filter(|(name, hold)| hold.is_some() && holds.get(*name) != hold.as_ref());
     problems.extend(moved.map(|(name, _)| format!("the hold {name} was changed or removed without review")));
+    let foreign = holds.keys().filter(|name| claim.holds.get(*name).is_none_or(Option::is_none));
+    problems.extend(foreign.map(|name| format!("another tool made the tag {name}; `icelock table lift` removes it")));
     problems
 }

@@ -1,6 +1,8 @@
 //! Changes that follow from an edit of the configuration: to a table's columns, partitioning or labels, and to policy.
 
-use icelock_lakehouse::{Table, Turn};
+use std::collections::BTreeMap;
+
+use icelock_lakehouse::{Design, Labels, Step, Table, Turn};
 use icelock_ledger::{Action, Approved, ChangeDossier, Entry, Event, Point, State};
 use icelock_site::{Site, TableName};
 use icelock_trust::{Error, Result, text};
@@ -16,6 +18,10 @@ impl Gate {
     pub fn follow_configuration(&self) -> Result<()> {
         self.begin_writing()?;
         let _asking = self.site().layout.lock("changes")?;
+        // A service that has kept its last good configuration must not undo what another process did under a newer one.
+        if !self.site().has_same_people() || !self.is_current() {
+            return Ok(());
+        }
         let tables = Vec::from_iter(self.configuration.feeds.designs.keys().map(|name| self.follow_feed(name)));
         self.keep_asking(Action::Policy, None, self.plan_policy())?;
         tables.into_iter().collect()
@@ -23,27 +29,42 @@ impl Gate {
 
     fn follow_feed(&self, name: &TableName) -> Result<()> {
         let design = self.configuration.feeds.design(name)?;
-        let Some(table) = self.lakehouse.find(name)?.filter(|table| !table.is_unused()) else {
+        let Some(mut table) = self.lakehouse.find(name)?.filter(|table| !table.is_unused()) else {
             return self.keep_asking(Action::Alter, Some(name), None);
         };
-        let needs_no_review = |table: &Table| {
-            design.evolution(table).map(|evolution| Some(evolution).filter(|it| it.points.is_empty() && !it.is_empty()))
+
+        if self.description(design, &table).is_some() {
+            let mut turn = self.lakehouse.turn_for(name, &self.ledger, &self.monitor)?;
+            // A label that another process has just lowered must not be put back by this one.
+            if !self.configuration.is_overtaken(&self.ledger)? && self.description(design, &turn.table).is_some() {
+                turn.commit(|table| {
+                    Ok(self.description(design, table).unwrap_or_default().recorded_as([Entry::new(Event::Described)]))
+                })?;
+            }
+            table = turn.table;
+        }
+        let plan = self.plan_alteration(&table);
+        self.keep_asking(Action::Alter, Some(name), plan.as_ref().ok().and_then(Clone::clone)).and(plan.map(drop))
+    }
+
+    /// What needs no review: descriptions and properties or, while the columns differ, at least the labels that are raised.
+    fn description(&self, design: &Design, table: &Table) -> Option<Step> {
+        let kept = match design.evolution(table) {
+            Ok(evolution) if evolution.points.is_empty() => return (!evolution.is_empty()).then(|| evolution.step()),
+            other => other.map(|evolution| evolution.kept).unwrap_or_default(),
         };
-        if !needs_no_review(&table).is_ok_and(|evolution| evolution.is_some()) {
-            let plan = self.plan_alteration(&table);
-            return self
-                .keep_asking(Action::Alter, Some(name), plan.as_ref().ok().and_then(Clone::clone))
-                .and(plan.map(drop));
+        let mut labels =
+            Labels { table: self.site().feeds_of(&table.name).next()?.label.clone(), columns: BTreeMap::new() };
+        for (column, label) in self.configuration.feeds.classified.get(&table.name)? {
+            for name in kept.get(column).into_iter().chain([column]) {
+                labels
+                    .columns
+                    .entry(name.clone())
+                    .and_modify(|highest| *highest = highest.join(label))
+                    .or_insert(label.clone());
+            }
         }
-        let mut turn = self.lakehouse.turn_for(name, &self.ledger, &self.monitor)?;
-        // A label that another process has just raised or lowered must not be put back by this one.
-        if !self.is_current() || needs_no_review(&turn.table)?.is_none() {
-            return Ok(());
-        }
-        turn.commit(|table| Ok(design.evolution(table)?.step().recorded_as([Entry::new(Event::Described)])))?;
-        let table = turn.table.clone();
-        drop(turn);
-        self.keep_asking(Action::Alter, Some(name), self.plan_alteration(&table)?)
+        table.labelled(&labels)
     }
 
     /// What was rejected is not asked for again by itself.
@@ -66,7 +87,8 @@ impl Gate {
             }
             _ => {}
         }
-        plan.filter(|_| self.is_current()).map_or(Ok(()), |plan| self.open_change(plan, None).map(drop))
+        let is_overtaken = self.configuration.is_overtaken(&self.ledger)?;
+        plan.filter(|_| !is_overtaken).map_or(Ok(()), |plan| self.open_change(plan, None).map(drop))
     }
 
     /// `None` if there is nothing for a reviewer to decide.
@@ -84,7 +106,10 @@ impl Gate {
                     .then(|| Point::new(format!("lower the table's label from {} to {}", last.label, wanted.table))),
             );
             for (column, was) in &last.classified {
-                let Some((column, _)) = evolution.kept.iter().find(|(_, stored)| *stored == column) else { continue };
+                let Some((column, _)) = evolution.kept.iter().find(|(_, stored)| *stored == column) else {
+                    plan.label = plan.label.join(&scheme.highest([was]));
+                    continue;
+                };
                 let now = wanted.columns.get(column).cloned().unwrap_or_else(|| scheme.highest([""; 0]));
                 if !scheme.covers(&now, was) {
                     points.push(Point::new(format!("lower the classification of {column} from {was} to {now}")));

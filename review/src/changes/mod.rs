@@ -9,7 +9,7 @@ use icelock_lakehouse::Table;
 use icelock_ledger::{
     Action, Approved, ChangeDossier, Dossier, Entry, Event, Kind, Request, RequestId, State, Subject, Transaction,
 };
-use icelock_site::{Feed, TableName};
+use icelock_site::TableName;
 use icelock_trust::{Check, Digest, Error, Finding, Label, Report, Result, Role, random_hex};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -181,9 +181,7 @@ impl Gate {
 
     /// Of a table's feeds, the one that is hardest to get past decides.
     fn plan_for(&self, action: Action, table: &TableName, change: ChangeDossier) -> Result<Plan> {
-        let strictness =
-            |feed: &&Feed| (feed.quorum.approvals, feed.quorum.personal_signatures, feed.quorum.reviewers.is_some());
-        let feed = self.site().feeds_of(table).max_by_key(strictness);
+        let feed = self.site().feeds_of(table).max_by_key(|feed| feed.quorum.strictness());
         let feed = feed.ok_or_else(|| {
             Error::refused(format!("no feed fills {table}")).hint("declare its feed again in icelock.toml")
         })?;

@@ -9,7 +9,7 @@ use icelock_ledger::{
     RequestId, Search, State,
 };
 use icelock_site::TableName;
-use icelock_trust::{Error, Result, text};
+use icelock_trust::{Error, Finding, Result, text};
 
 use super::{Plan, folder_for, warning};
 use crate::Gate;
@@ -167,7 +167,7 @@ impl Gate {
                 transaction.append(Entry::about(&delivery, Event::Purged { by }))?;
                 transaction.append(Entry::about(
                     &delivery,
-                    Event::Erased(Erasure { by: Some(by), annexes, vault, memory: None }),
+                    Event::Erased(Erasure { by: Some(by), annexes, vault, replaced: Vec::new() }),
                 ))
             })?;
         }
@@ -215,7 +215,44 @@ impl Gate {
         }
         let history = self.ledger.read()?.history(delivery.id)?;
         let published = history.iter().find(|recorded| matches!(recorded.entry.event, Event::Published));
-        self.exporter().cleanse(name, published.map_or(0, |recorded| recorded.position), request.id)
+        let since = published.map_or(0, |recorded| recorded.position);
+        self.erase_quotes(name, since, request.id)?;
+        self.exporter().cleanse(name, since, request.id)
+    }
+
+    /// A rule on the whole table may have given one of the purged values as its result, for any delivery since.
+    fn erase_quotes(&self, table: &TableName, since: u64, by: RequestId) -> Result<()> {
+        const ERASED: &str = "[erased]";
+        self.ledger.write(|transaction| {
+            let verdicts =
+                [transaction.all("staged", Some(table))?, transaction.all("quarantined", Some(table))?].concat();
+            for digest in verdicts
+                .iter()
+                .filter(|recorded| recorded.position > since)
+                .filter_map(|recorded| recorded.entry.event.dossier())
+            {
+                let dossier: Dossier = transaction.annex(&digest)?;
+                let Some((stale, before)) = transaction.standing_for::<Vec<Finding>>(&dossier.findings)? else {
+                    continue;
+                };
+                let mut findings = before.clone();
+                findings
+                    .iter_mut()
+                    .filter(|finding| finding.may_quote_the_table())
+                    .for_each(|finding| finding.requote(ERASED));
+                if findings != before {
+                    let (other, replaced) = (
+                        transaction.request(dossier.request)?,
+                        vec![[stale, transaction.attach(Some(dossier.request), &findings)?]],
+                    );
+                    transaction.append(Entry::about(
+                        &other,
+                        Event::Erased(Erasure { by: Some(by), replaced, ..Erasure::default() }),
+                    ))?;
+                }
+            }
+            Ok(())
+        })
     }
 
     /// A correction's samples show the rows that it overwrote. Returns the deliveries that had such samples.

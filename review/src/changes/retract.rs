@@ -60,13 +60,15 @@ impl Gate {
         let Some(delivery) = delivery.filter(|delivery| delivery.state == State::Published) else {
             return self.overtake(request, "its delivery is no longer published", None);
         };
+        let plan = self.plan_retraction(&delivery)?;
+        if (plan.change.rows, &plan.change.elsewhere.also_in) != (change.rows, &change.elsewhere.also_in) {
+            return self.overtake(request, "main has changed, and with it what this would remove", Some(plan));
+        }
         let (is_from, folder, scratch) = (self.is_from(&delivery)?, folder_for(request)?, self.site().layout.scratch());
-        let mut sieve = Sieve::new(&is_from, &folder, &scratch);
-        let (edit, elsewhere) =
-            (sieve.edit(&turn.table, turn.table.main())?, self.elsewhere(&delivery, &turn.table, &mut sieve)?);
+        let edit = Sieve::new(&is_from, &folder, &scratch).edit(&turn.table, turn.table.main())?;
         let entries = [
             Entry::about(&delivery, Event::Retracted { by: request.id }),
-            Entry::about(request, Event::Listed(elsewhere)),
+            Entry::about(request, Event::Listed(plan.change.elsewhere)),
             Entry::about(request, Event::Published),
         ];
         turn.commit(|table| Ok(table.advance(&folder, &edit, Some(request), &[])?.recorded_as(entries.clone())))
@@ -75,10 +77,7 @@ impl Gate {
     /// Its own feed decides, if that is still declared.
     pub(super) fn plan_about(&self, action: Action, delivery: &Request, change: ChangeDossier) -> Plan {
         let feed = delivery.feed.as_ref().and_then(|feed| self.site().feeds.get(feed));
-        let label = self
-            .site()
-            .labels
-            .highest(delivery.label.clone().into_iter().chain(feed.map(|feed| feed.label.to_string())));
+        let label = self.site().labels.highest(delivery.label.clone().into_iter().chain(self.table_labels(delivery)));
         Plan {
             action,
             table: delivery.table.clone(),

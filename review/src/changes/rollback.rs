@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use icelock_lakehouse::{Census, Table, Turn};
-use icelock_ledger::{Action, Approved, ChangeDossier, Entry, Event, Point, Request, RequestId, State};
+use icelock_ledger::{Action, Approved, ChangeDossier, Dossier, Entry, Event, Point, Request, RequestId, State};
 use icelock_site::TableName;
 use icelock_trust::{Error, ErrorKind, Result, text};
 
@@ -61,15 +61,28 @@ impl Gate {
                 Error::refused("main is there already").hint("choose an earlier snapshot from `icelock table history`")
             );
         }
-        let mut undone = Vec::<Request>::new();
+        let (mut undone, later) = (Vec::<Request>::new(), Vec::from_iter(later));
+        let earlier = BTreeSet::from_iter(
+            commits[..commits.len() - later.len()].iter().filter_map(|recorded| recorded.entry.request),
+        );
         for id in later
+            .into_iter()
             .filter(|recorded| matches!(recorded.entry.event, Event::Published))
             .filter_map(|recorded| recorded.entry.request)
         {
-            undone.extend(
-                Some(session.request(id)?)
-                    .filter(|request| request.action.is_none() && request.state == State::Published),
-            );
+            let request = session.request(id)?;
+            let dossier = (request.action == Some(Action::Rollback)).then(|| session.dossier(&request)).transpose()?;
+            if let Some(gone) = dossier
+                .iter()
+                .flat_map(Dossier::change)
+                .flat_map(|change| &change.deliveries)
+                .find(|id| earlier.contains(id))
+            {
+                return Err(Error::refused(format!("it has the effect of {gone}, which {id} rolled back"))
+                    .hint("have that delivery sent again"));
+            }
+            undone
+                .extend(Some(request).filter(|request| request.action.is_none() && request.state == State::Published));
         }
         let first = commits.first().and_then(|recorded| recorded.entry.request);
         for origin in Census::default().of(table, Some(to))?.into_keys() {

@@ -2,7 +2,7 @@
 
 use icelock_contracts::Contract;
 use icelock_site::{Destination, Feed, Quorum, Site};
-use icelock_trust::text;
+use icelock_trust::{LabelScheme, text};
 
 use super::Narrowing;
 
@@ -10,7 +10,7 @@ impl Narrowing {
     pub(super) fn feeds(&mut self, site: &mut Site, before: &Site) {
         site.feeds.retain(|name, feed| {
             match before.feeds.get(name) {
-                Some(old) => self.feed(feed, old),
+                Some(old) => self.feed(feed, old, &before.labels),
                 None => self.note(format!(
                     "the feed {name} is new: {} may {} {}, labelled {}",
                     text::list(&feed.signers),
@@ -21,6 +21,26 @@ impl Narrowing {
             }
             before.feeds.contains_key(name)
         });
+        // A feed also decides on changes to its table. It takes no more deliveries, and goes on deciding.
+        for gone in Vec::from_iter(before.feeds.values().filter(|old| !site.feeds.contains_key(&old.name))) {
+            let others = site.feeds_of(&gone.table).max_by_key(|feed| feed.quorum.strictness());
+            let (mut quorum, mut probe) =
+                (others.map_or(&site.review.quorum, |feed| &feed.quorum).clone(), Self::default());
+            probe.quorum("", &mut quorum, &gone.quorum);
+            if !probe.widenings.is_empty() {
+                self.note(format!(
+                    "without the feed {}, changes to {} are more easily approved",
+                    gone.name, gone.table
+                ));
+                let stays = Feed {
+                    name: gone.name.clone(),
+                    signers: Vec::new(),
+                    quorum: gone.quorum.clone(),
+                    ..others.unwrap_or(gone).clone()
+                };
+                site.feeds.insert(gone.name.clone(), stays);
+            }
+        }
     }
 
     pub(super) fn destinations(&mut self, site: &mut Site, before: &Site) {
@@ -58,7 +78,7 @@ impl Narrowing {
         }
     }
 
-    fn feed(&mut self, new: &mut Feed, old: &Feed) {
+    fn feed(&mut self, new: &mut Feed, old: &Feed, scheme: &LabelScheme) {
         let of = format!("the feed {}", old.name);
         for signer in new.signers.extract_if(.., |signer| !old.signers.contains(signer)) {
             self.note(format!("{signer} may sign for {of}"));
@@ -86,7 +106,7 @@ impl Narrowing {
         );
         let parsed = [&*new, old].map(|feed| Contract::parse(&feed.contract, feed.object.as_deref()));
         if let [Ok(new), Ok(old)] = parsed {
-            wider.extend(new.weaker_than(&old));
+            wider.extend(new.weaker_than(&old, scheme));
         }
         if !wider.is_empty() {
             // All that depends on the contract goes back with it.
@@ -109,6 +129,9 @@ impl Narrowing {
         let takes_more =
             new.max_rows != old.max_rows && new.max_rows.zip(old.max_rows).is_none_or(|(new, old)| new > old);
         self.undo(takes_more, &mut new.max_rows, &old.max_rows, |_| format!("{of} has another max_rows"));
+        self.undo(new.expires_after > old.expires_after, &mut new.expires_after, &old.expires_after, |_| {
+            format!("exports to {of} may wait longer")
+        });
         self.undo(new.retention < old.retention, &mut new.retention, &old.retention, |_| {
             format!("releases to {of} hold their snapshots for less time")
         });

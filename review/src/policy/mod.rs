@@ -7,7 +7,7 @@ mod people;
 use chrono::Utc;
 use icelock_exporter::Metrics;
 use icelock_ledger::{Event, Recorded, Session};
-use icelock_site::{Site, Source, Vault};
+use icelock_site::{Limits, Site, Source, Vault};
 use icelock_trust::{Digest, Error, FileDigest, Person, Result, Role, text};
 
 const MOST_DIFF_LINES: usize = 1000;
@@ -111,6 +111,23 @@ impl Narrowing {
         );
         self.undo(was.clamav.is_some() && inspection.clamav != was.clamav, &mut inspection.clamav, &was.clamav, |_| {
             "ClamAV is another, or gone".to_owned()
+        });
+        let each = |limits: &Limits| {
+            [
+                limits.file_size,
+                limits.files,
+                limits.expansion_ratio,
+                limits.nesting,
+                limits.record_size,
+                limits.cell_size,
+                limits.columns,
+                limits.partitions,
+            ]
+        };
+        let is_higher = each(&inspection.limits).iter().zip(each(&was.limits)).any(|(new, old)| *new > old);
+        self.undo(is_higher, &mut inspection.limits, &was.limits, |_| "a limit on deliveries is higher".to_owned());
+        self.undo(site.inbox.path != before.inbox.path, &mut site.inbox.path, &before.inbox.path, |path| {
+            format!("the inbox is at {}", path.display())
         });
         let (exports, was) = (&mut site.exports, &before.exports);
         self.undo(exports.max_rows > was.max_rows, &mut exports.max_rows, &was.max_rows, |rows| {

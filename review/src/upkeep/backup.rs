@@ -3,13 +3,14 @@
 //! The warehouse's and the vault's files never change, so all backups in one place share them. What does change goes
 //! into a new folder each time, and the index names that folder only once it is whole.
 
+use std::collections::HashSet;
 use std::fs::Permissions;
 use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use chrono::{DateTime, Utc};
-use icelock_ledger::{Entry, Event};
+use icelock_ledger::{Action, Entry, Event, Kind, State};
 use icelock_site::{SITE_PUBLIC_KEY, durable};
 use icelock_trust::{Context, Error, Monitor, Result, random_hex, refuse_newer, text};
 use serde::{Deserialize, Serialize};
@@ -29,8 +30,8 @@ pub struct BackedUp {
     pub ledger: String,
     pub entries: u64,
     pub taken_at: DateTime<Utc>,
-    /// Where the site's warehouse was.
-    pub warehouse: PathBuf,
+    /// Where the site was.
+    pub root: PathBuf,
     /// The folder with the configuration and the databases. Null until the first backup is whole.
     pub generation: Option<String>,
     pub has_site_key: bool,
@@ -38,12 +39,15 @@ pub struct BackedUp {
     pub copied_bytes: u64,
     /// Configuration files that lie outside the site's folder.
     pub left_out: Vec<String>,
+    /// What the site's tables read, and the site has lost.
+    pub missing: Vec<String>,
 }
 
 impl Gate {
     pub fn back_up(&self, place: &Path, with_site_key: bool) -> Result<BackedUp> {
         self.begin_writing()?;
         self.finish_unfinished(|_| false)?;
+        let _backing_up = self.site().layout.lock("backup")?;
         let (layout, (place, mut index)) = (&self.site().layout, self.claim(place)?);
         let path = place.to_string_lossy().into_owned();
         // First, so that a purge lists even a backup that never got finished.
@@ -56,23 +60,32 @@ impl Gate {
         // The bulk is copied while the site goes on, so that it stands still only for what came meanwhile.
         copy_new(&mut index)?;
         let intake = layout.lock("intake")?;
+        if let Some(purge) = self
+            .ledger
+            .read()?
+            .awaiting(Kind::Change)?
+            .iter()
+            .find(|change| change.action == Some(Action::Purge) && change.state == State::Approved)
+        {
+            return Err(Error::refused(format!(
+                "the purge {} is not finished, and a backup would copy what it is to delete",
+                purge.id
+            ))
+            .hint(format!("see `icelock show {}`", purge.id)));
+        }
         let tables =
             self.lakehouse.names()?.iter().map(|name| self.lakehouse.lock(name)).collect::<Result<Vec<_>>>()?;
         let generation = format!("{GENERATION}{}", random_hex::<8>()?);
         index.entries = self.ledger.read()?.size()?;
         self.copy_generation(&place.join(&generation), with_site_key, &mut index)?;
         copy_new(&mut index)?;
-        let present =
-            SHARED.iter().map(|name| durable::files_under(&layout.state().join(name))).collect::<Result<Vec<_>>>()?;
+        let stale = self.stale_in(&place, &mut index)?;
         drop((tables, intake));
         let index =
             BackedUp { generation: Some(generation), has_site_key: with_site_key, taken_at: Utc::now(), ..index };
         index.write(&place)?;
         // Only now, since the backup before needed them. This is also how a purge reaches a backup.
-        for (name, present) in SHARED.iter().zip(present) {
-            let stale = durable::files_under(&place.join(name))?.into_keys().filter(|file| !present.contains_key(file));
-            stale.into_iter().try_for_each(|file| durable::remove_file(&place.join(name).join(file)))?;
-        }
+        stale.iter().try_for_each(|file| durable::remove_file(file))?;
         for old in fs_err::read_dir(&place)? {
             let name = old?.file_name().to_string_lossy().into_owned();
             if name.starts_with(GENERATION) && Some(&name) != index.generation.as_ref() {
@@ -80,6 +93,39 @@ impl Gate {
             }
         }
         Ok(index)
+    }
+
+    /// The files of a backup that the site has deleted. One that it has merely lost may have no other copy, so that stays.
+    fn stale_in(&self, place: &Path, index: &mut BackedUp) -> Result<Vec<PathBuf>> {
+        let state = self.site().layout.state();
+        let tables = self.ledger.read()?.last_commits()?;
+        for name in tables.keys() {
+            let (table, mut unreadable) = (self.lakehouse.load(name)?, Vec::new());
+            let read = table.reachable(table.snapshot_ids(), |error| {
+                unreadable.push(error.message);
+                Ok(())
+            })?;
+            index.missing.extend(
+                read.into_iter()
+                    .filter(|file| !table.path(file).exists())
+                    .map(|file| format!("{name}: {file}"))
+                    .chain(unreadable),
+            );
+        }
+        let tombstones = self.ledger.read()?.all("erased", None)?.into_iter();
+        let erased = tombstones.flat_map(|recorded| {
+            if let Event::Erased(erasure) = recorded.entry.event { erasure.vault } else { Vec::new() }
+        });
+        let (erased, mut stale) =
+            (HashSet::<PathBuf>::from_iter(erased.map(|file| self.vault.path(&file))), Vec::new());
+        for name in SHARED.into_iter().filter(|name| *name != "warehouse" || index.missing.is_empty()) {
+            let is_deleted = |own: &PathBuf| !own.exists() && (name != "vault" || erased.contains(own));
+            let files = durable::files_under(&place.join(name))?
+                .into_keys()
+                .filter(|file| is_deleted(&state.join(name).join(file)) || file.ends_with(".part"));
+            stale.extend(files.map(|file| place.join(name).join(file)));
+        }
+        Ok(stale)
     }
 
     /// A place that is empty, or has an earlier backup of this very site.
@@ -106,7 +152,8 @@ impl Gate {
             ledger: self.origin().to_owned(),
             entries: 0,
             taken_at: Utc::now(),
-            warehouse: site.layout.warehouse(),
+            root: site.layout.root().to_owned(),
+            missing: Vec::new(),
             generation: None,
             has_site_key: false,
             copied_files: 0,
@@ -122,7 +169,7 @@ impl Gate {
         let earlier = BackedUp::read(&place)
             .map_err(|error| error.hint("name a new or empty folder, or one with this site's last backup"))?;
         if earlier.ledger != index.ledger
-            || earlier.warehouse != index.warehouse
+            || earlier.root != index.root
             || earlier.entries > self.ledger.read()?.size()?
         {
             return Err(Error::invalid(format!(
@@ -143,7 +190,7 @@ impl Gate {
                 .and_then(|()| durable::write(&folder.join(name), content))
         };
         for source in self.site().sources.values() {
-            match Path::new(&source.name) {
+            match Path::new(&source.name).strip_prefix(layout.root()).unwrap_or(Path::new(&source.name)) {
                 inside if inside.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) => {
                     put(inside, &source.content)?
                 }

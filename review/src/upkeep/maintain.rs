@@ -50,6 +50,7 @@ impl Gate {
 
     fn compact(&self, mut turn: Turn<'_>, is_dry: bool) -> Result<Maintained> {
         self.require_holds(&turn)?;
+        require_whole(&turn.table)?;
         let plan = turn.table.plan_compaction(self.site().maintenance.small_file)?;
         let mut done = Maintained {
             compacted_files: plan.files(),

@@ -100,19 +100,18 @@ impl Gate {
         let is_known = request.is_some_and(|request| {
             request.state == State::Released && provenance["digest"] == text::or_blank(request.digest)
         });
-        let was_recalled = session
-            .all("recalled", None)?
-            .iter()
-            .any(|recorded| matches!(&recorded.entry.event, Event::Recalled { name, .. } if name == stem));
         drop(session);
-        if is_known || was_recalled || !provenance["document"].is_null() {
+        if is_known || !provenance["document"].is_null() {
             return Ok(None);
         }
         let csv = release
             .read(&format!("{stem}.csv"))
             .map_err(|_| Error::refused("only a release as CSV can be read back"))?;
-        self.exporter()
-            .recall_release(stem, &provenance, &String::from_utf8_lossy(&csv))
-            .map(|()| Some(stem.to_owned()))
+        match self.exporter().recall_release(stem, &provenance, &String::from_utf8_lossy(&csv))? {
+            true => Ok(Some(stem.to_owned())),
+            false => {
+                Err(Error::refused("it read rows that the backup lacks, so a later export could be subtracted from it"))
+            }
+        }
     }
 }

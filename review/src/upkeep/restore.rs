@@ -2,11 +2,11 @@
 
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use icelock_lakehouse::Spared;
 use icelock_ledger::{Entry, Event};
-use icelock_site::{TableName, durable};
+use icelock_site::{SETTINGS, TableName, durable};
 use icelock_trust::{Context, Error, Monitor, Result, random_hex};
 use serde::Serialize;
 use tokio::runtime::Handle;
@@ -14,12 +14,17 @@ use tokio::runtime::Handle;
 use super::backup::{SHARED, copy_new};
 use crate::{Audit, BackedUp, Gate, Viewer};
 
+/// A file in the site's folder, until it is whole.
+const UNFINISHED_RESTORE: &str = "unfinished-restore";
+
 #[derive(Debug, Serialize)]
 pub struct Restored {
     pub backup: BackedUp,
     pub audit: Audit,
     /// Other engines' tables. The catalog still has them where they were.
     pub not_moved: Vec<TableName>,
+    /// The inbox and the destinations that lie outside the site, and so are the original's too.
+    pub shared_doors: Vec<PathBuf>,
 }
 
 impl Gate {
@@ -40,6 +45,9 @@ impl Gate {
                 Error::refused(format!("the backup in {} was never finished", place.display())).hint("restore another")
             );
         };
+        if folder.join(UNFINISHED_RESTORE).exists() {
+            empty(folder)?;
+        }
         if folder.read_dir().map_or(folder.exists(), |mut entries| entries.next().is_some()) {
             return Err(Error::invalid(format!("{} is not an empty folder", folder.display()))
                 .hint("name a new one; nothing is overwritten"));
@@ -50,15 +58,25 @@ impl Gate {
         }
         let was_there = folder.exists();
         let restored = lay_out(&generation, place, folder, site_key, monitor).and_then(|()| {
-            let gate = Self::open(folder, runtime, monitor.clone())?;
-            let not_moved = gate.move_in(place, &backup)?;
-            Ok(Restored { audit: gate.verify(Viewer::Administrator, None)?, backup, not_moved })
+            let gate = Self::open_as_it_is(folder, runtime, monitor.clone())?;
+            let (not_moved, site) = (gate.move_in(place, &backup)?, gate.site());
+            durable::remove_file(&folder.join(UNFINISHED_RESTORE))?;
+            let doors = site.destinations.values().map(|destination| &destination.path).chain([&site.inbox.path]);
+            let shared_doors = doors.filter(|door| !door.starts_with(site.layout.root())).cloned().collect();
+            Ok(Restored { audit: gate.verify(Viewer::Administrator, None)?, backup, not_moved, shared_doors })
         });
         if restored.is_err() {
-            durable::remove_folder(folder)?;
-            was_there.then(|| durable::create_folder(folder)).transpose()?;
+            if was_there { empty(folder) } else { durable::remove_folder(folder) }?;
         }
         restored
+    }
+
+    pub(crate) fn require_restored(folder: &Path) -> Result<()> {
+        match folder.join(UNFINISHED_RESTORE).exists() {
+            true => Err(Error::invalid(format!("the restore into {} was not finished", folder.display()))
+                .hint("run `icelock restore` again, with the same folders")),
+            false => Ok(()),
+        }
     }
 
     fn move_in(&self, place: &Path, backup: &BackedUp) -> Result<Vec<TableName>> {
@@ -68,8 +86,13 @@ impl Gate {
         let mut not_moved = Vec::new();
         for name in self.lakehouse.names()? {
             let (folder, entry) = (format!("restored-{}", random_hex::<8>()?), Entry::new(Event::Relocated));
-            let Some(turn) =
-                self.lakehouse.adopt(&name, &backup.warehouse, &folder, (&self.ledger, &self.monitor), entry)?
+            let Some(turn) = self.lakehouse.adopt(
+                &name,
+                &backup.root.join("state/warehouse"),
+                &folder,
+                (&self.ledger, &self.monitor),
+                entry,
+            )?
             else {
                 not_moved.push(name);
                 continue;
@@ -82,14 +105,35 @@ impl Gate {
     }
 }
 
+/// The folder itself stays, since it may be a mount point. The mark goes last.
+fn empty(folder: &Path) -> Result<()> {
+    for entry in fs_err::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            durable::remove_folder(&path)?;
+        } else if !path.ends_with(UNFINISHED_RESTORE) {
+            durable::remove_file(&path)?;
+        }
+    }
+    durable::remove_file(&folder.join(UNFINISHED_RESTORE))
+}
+
 fn lay_out(generation: &Path, place: &Path, folder: &Path, site_key: Option<&Path>, monitor: &Monitor) -> Result<()> {
     let (state, mut counts) = (folder.join("state"), BackedUp::read(place)?);
+    durable::create_folder(folder)?;
+    durable::write(&folder.join(UNFINISHED_RESTORE), b"")?;
     SHARED
         .iter()
         .filter(|name| **name != "warehouse")
         .try_for_each(|name| durable::create_private_folder(&state.join(name)))?;
     SHARED.iter().try_for_each(|name| copy_new(&place.join(name), &state.join(name), &mut counts, monitor))?;
     copy_new(generation, folder, &mut counts, monitor)?;
+    // A path into the old place would have this site take the original's deliveries.
+    let (settings, old) = (fs_err::read_to_string(folder.join(SETTINGS))?, counts.root.display());
+    let moved = ['"', '\'']
+        .iter()
+        .fold(settings.clone(), |text, quote| text.replace(&format!("{quote}{old}/"), &quote.to_string()));
+    (moved != settings).then(|| durable::write(&folder.join(SETTINGS), moved.as_bytes())).transpose()?;
     if let Some(key) = site_key {
         fs_err::copy(key, state.join("site.key")).or_invalid("cannot read the site's key")?;
         fs_err::set_permissions(state.join("site.key"), Permissions::from_mode(0o600))?;

@@ -51,7 +51,7 @@ impl Gate {
         }))
     }
 
-    /// They show older deliveries' rows too, so a purge of any of those hides them.
+    /// They show older deliveries' rows too, so a purge in their table hides them.
     pub(super) fn difference(
         &self,
         session: &mut Session<'_>,
@@ -59,16 +59,12 @@ impl Gate {
         request: &Request,
         dossier: &Dossier,
     ) -> Result<Option<Sheet>> {
-        let Some((effect, annex)) = dossier.import().and_then(|import| import.effect.as_ref().zip(import.difference))
-        else {
+        let Some(annex) = dossier.import().and_then(|import| import.difference) else {
             return Ok(None);
         };
         let Some(Difference { columns, samples, .. }) = session.kept(&annex)? else { return Ok(None) };
-        for purge in session.changes(Action::Purge, request.table.as_ref())?.iter().filter(|purge| purge.is_open()) {
-            let purged = session.dossier(purge)?.change().map(|change| change.deliveries.clone()).unwrap_or_default();
-            if effect.overwrites.keys().any(|origin| origin.parse().ok().is_none_or(|id| purged.contains(&id))) {
-                return Ok(None);
-            }
+        if request.table.as_ref().map(|table| session.open_purge(table)).transpose()?.flatten().is_some() {
+            return Ok(None);
         }
         let shown = Vec::from_iter(columns.iter().map(|column| self.sees_values(viewer, request, dossier, column)));
         let row = |(what, cells): (String, Vec<Option<String>>)| {

@@ -80,7 +80,11 @@ impl Gate {
         let label_today = self.exporter().label_today(export).map_or(export.label.clone(), |label| label.to_string());
         let is_cleared =
             export.document.is_some() && !matches!(viewer, Viewer::Log) || viewer.covers(self.site(), &label_today);
-        let has_result = request.state != State::Quarantined && may_know && is_cleared;
+        for table in request.table.iter().chain(export.joined.keys()) {
+            details.concealed_by = session.open_purge(table)?.or(details.concealed_by);
+        }
+        let has_result =
+            request.state != State::Quarantined && may_know && is_cleared && details.concealed_by.is_none();
         let result = has_result
             .then(|| session.kept::<String>(&export.content))
             .transpose()?
@@ -106,7 +110,11 @@ impl Gate {
             about: question.about,
             definition: export.definition.clone(),
             totals: question.totals,
-            format: if export.parquet.is_some() { Format::Parquet } else { Format::Csv },
+            format: if export.parquet.is_some() || !export.table_files.is_empty() {
+                Format::Parquet
+            } else {
+                Format::Csv
+            },
             sources: question.sources,
             changes: if has_rows && !is_requester { question.changes } else { Vec::new() },
             can_withdraw: is_requester && request.state == State::Pending,

@@ -183,6 +183,14 @@ impl Gate {
         let is_shown = |check: Check| !(viewer.is_requester_of(request) && check == Check::Disclosure);
         let mut findings: Vec<Finding> = session.kept(&dossier.findings)?.unwrap_or_default();
         findings.retain(|finding| is_shown(finding.check));
+        if let Some(table) = request.table.as_ref().filter(|_| findings.iter().any(Finding::may_quote_the_table))
+            && session.open_purge(table)?.is_some()
+        {
+            findings
+                .iter_mut()
+                .filter(|finding| finding.may_quote_the_table())
+                .for_each(|finding| finding.requote("[masked]"));
+        }
         let quoted = findings.iter().flat_map(|finding| &finding.quote).flat_map(|quote| &quote.columns);
         let shown = quoted
             .chain(details.profile.iter().flat_map(|profile| &profile.columns).map(|column| &column.name))
@@ -212,7 +220,7 @@ fn add_approvals(panel: &Panel<'_>, viewer: Viewer<'_>, details: &mut Details) {
         personal_signatures: panel.needs_personal_signatures(),
     };
     let blocked_on = if details.concealed_by.is_some() {
-        Some("a purge of it awaits review")
+        Some("a purge of its rows awaits review")
     } else if panel.is_by_revoked_key() {
         Some("the key that signed it was revoked, so it can only be rejected")
     } else if approvals.given.len() + approvals.can_approve.len() < approvals.needed as usize {

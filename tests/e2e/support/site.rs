@@ -167,6 +167,21 @@ impl Site {
         assert_eq!(self.json(&format!("approve {id} --key reviewer --reason fine"))["state"], "released");
     }
 
+    /// Has two reviewers approve a pending change.
+    #[track_caller]
+    pub fn carry_out(&self, id: &str) {
+        self.json(&format!("approve {id} --key senior --reason fine"));
+        assert_eq!(self.json(&format!("approve {id} --key reviewer --reason fine"))["state"], "published");
+    }
+
+    /// Whether these bytes stand as they are in any file that the site stores.
+    pub fn stores(&self, text: &str) -> bool {
+        let has = |name: &String| {
+            fs::read(self.path("state").join(name)).unwrap().windows(text.len()).any(|window| window == text.as_bytes())
+        };
+        self.files("state").iter().any(has)
+    }
+
     pub fn state(&self, id: &str) -> String {
         self.json(&format!("show {id}"))["state"].as_str().unwrap().to_owned()
     }
