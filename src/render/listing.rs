@@ -67,7 +67,7 @@ pub fn batch(batch: &Batch) -> String {
         [
             view.id.to_string(),
             or_blank(view.sequence),
-            or_blank(view.rows.map(text::thousands)),
+            view.effect.as_ref().map_or(or_blank(view.rows.map(text::thousands)), ToString::to_string),
             or_blank(view.by.as_ref()),
             or_blank(view.digest.map(|digest| digest.short())),
         ]

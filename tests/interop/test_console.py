@@ -240,3 +240,29 @@ def test_the_api_answers_as_its_openapi_document_says(console):
             jsonschema.validate(json.loads(answer.text()), {"allOf": [schema], "components": document["components"]})
             checked += 1
     assert checked >= 40
+
+
+def test_a_month_is_sent_again_and_its_first_delivery_purged(console):
+    settings, month = console.root / "icelock.toml", console.root / "january.csv"
+    settings.write_text(settings.read_text().replace("approvals = 1", 'approvals = 1\nmode = "replace_partitions"'))
+    digest = console.run("show", "I-1")["files"][0]["digest"].removeprefix("sha256:")
+    header, first, *rest = (console.root / "state/vault" / digest[:2] / digest).read_text().splitlines()
+    month.write_text("\n".join([header, first + "readmitted", *rest[:-2]]) + "\n")
+    headers = ["--feed", "admissions", "--sequence", 9, "--label", "CONFIDENTIAL"]
+    console.run("pack", *headers, "--key", "people/operator", "--out", "again", month)
+    (correction,) = console.run("ingest", "again")
+    second = console.enter("reviewer2")
+    second.goto(f"/requests/{correction['id']}")
+    expect(second.get_by_role("region", name="Rows that differ")).to_contain_text("readmitted")
+    assert not re.search(r"P1\d{5}", second.content())
+    console.picture(second, "correction")
+    decide(second, "Approve", "two were entered twice")
+
+    console.run("purge", "I-1", "--key", "people/auditor", "--reason", "it has patients of another trust")
+    for page in (second, console.enter("reviewer1")):
+        page.goto("/")
+        page.get_by_role("link", name="C-1").click()
+        expect(page.get_by_text("Releases to recall")).to_be_visible()
+        console.picture(page, "change")
+        decide(page, "Approve", "confirmed")
+    expect(page.get_by_role("heading", level=1)).to_contain_text("published")

@@ -178,7 +178,7 @@ def test_another_engines_table_is_followed_through_rewrites_and_holds(site, flig
     site.run("audit", "verify")
     assert site.run("show", "E-3", "--key", "reviewer2")["export"]["withheld"] is None
 
-    table.update_schema().rename_column("team", "unit").commit()
+    table.update_schema().delete_column("team").commit()
     (site.root / "metrics/staff.yaml").write_text(f"{header}metrics: [{{name: pay, agg: sum, expr: pay}}]")
     stopped = site.run("export", "pay", "--to", "partner", "--purpose", "test", "--key", "analyst", status=1)
     assert '"E-1"' in stopped["findings"][0]["message"] and "`forget`" in stopped["findings"][0]["hint"]

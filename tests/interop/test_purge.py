@@ -71,7 +71,7 @@ def test_a_published_spill_is_deleted_wherever_it_has_got_to(site, tmp_path):
     assert site.decide("approve", purge)["state"] == "pending"
     done = site.decide("approve", purge, "reviewer2")["change"]
     assert (done["releases"], done["backups"]) == (["E-1", "E-2", "E-3", "E-4"], [str(tmp_path / "backup")])
-    assert "court" in done["holds"]
+    assert ("court" in done["holds"], done["also_in"]) == (True, ["I-3", "I-4"])
     assert having(site.root) == {"outbox/partner", "outbox/far"}
 
     assert [row["id"] for row in years.rows()] == [*range(10), 10]

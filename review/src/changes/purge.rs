@@ -50,10 +50,10 @@ impl Gate {
         warnings.extend((!holds.is_empty()).then(|| {
             warning(format!("it overrides the holds {holds}: each moves to a copy of its snapshot without these rows"))
         }));
-        warnings.extend(
-            (!others.is_empty())
-                .then(|| warning(format!("{others} brought the same files or rows")).hint("purge each of them too")),
-        );
+        warnings.extend((!others.is_empty()).then(|| {
+            warning(format!("{others} brought the same files or rows, or changed those rows"))
+                .hint("purge each of them that has the spill too")
+        }));
         let change = ChangeDossier {
             points,
             deliveries,
@@ -115,7 +115,7 @@ impl Gate {
             .map(|name| self.lakehouse.load(name))
             .transpose()?
         {
-            Some(table) => (self.elsewhere(delivery, &table, &mut sieve)?, sieve.count(&table, table.main())?),
+            Some(table) => (self.elsewhere(delivery, &table, &mut sieve, true)?, sieve.count(&table, table.main())?),
             None => Default::default(),
         };
         let (originals, mut session) = (self.landing().originals(delivery)?, self.ledger.read()?);

@@ -21,7 +21,8 @@ impl Gate {
         let (table, is_from, scratch) =
             (self.lakehouse.load(name)?, self.is_from(delivery)?, self.site().layout.scratch());
         let mut sieve = Sieve::new(&is_from, "", &scratch);
-        let (rows, elsewhere) = (sieve.count(&table, table.main())?, self.elsewhere(delivery, &table, &mut sieve)?);
+        let (rows, elsewhere) =
+            (sieve.count(&table, table.main())?, self.elsewhere(delivery, &table, &mut sieve, false)?);
         let mut warnings = Vec::new();
         let effect = self.ledger.read()?.dossier(delivery)?.import().and_then(|import| import.effect.clone());
         if let Some(effect) = effect.filter(|effect| effect.changed + effect.removed > 0) {
@@ -98,7 +99,14 @@ impl Gate {
         Ok(move |origin: &str| origin == id || (is_whole && origin.contains(':')))
     }
 
-    pub(super) fn elsewhere(&self, delivery: &Request, table: &Table, sieve: &mut Sieve<'_>) -> Result<Elsewhere> {
+    /// A correction that changed one of its rows may have brought the other values of that row again.
+    pub(super) fn elsewhere(
+        &self,
+        delivery: &Request,
+        table: &Table,
+        sieve: &mut Sieve<'_>,
+        with_changed: bool,
+    ) -> Result<Elsewhere> {
         let mut elsewhere = Elsewhere::default();
         for (name, hold) in table.holds() {
             elsewhere.holds.extend((sieve.count(table, Some(hold.snapshot))? > 0).then_some(name));
@@ -116,9 +124,10 @@ impl Gate {
         };
         for other in imports.iter().filter(may_repeat) {
             let effect = session.dossier(other)?.import().and_then(|import| import.effect.clone());
-            elsewhere
-                .also_in
-                .extend(effect.filter(|effect| effect.repeats.keys().any(|origin| is_from(origin))).map(|_| other.id));
+            let origins = effect.iter().flat_map(|effect| {
+                effect.repeats.keys().chain(effect.overwrites.keys().filter(|_| with_changed && effect.changed > 0))
+            });
+            elsewhere.also_in.extend(origins.filter(|origin| is_from(origin)).take(1).map(|_| other.id));
         }
         Ok(elsewhere)
     }

@@ -110,7 +110,10 @@ impl ChangeView {
             ),
             (if is_purge { "Holds that it overrides" } else { "Holds that still contain them" }, holds.join(", ")),
             ("Backups to destroy, or to take again", backups.join(", ")),
-            (if is_purge { "Deliveries to purge too" } else { "Deliveries that repeated them" }, text::list(also_in)),
+            (
+                if is_purge { "Deliveries that may have it too" } else { "Deliveries that repeated them" },
+                text::list(also_in),
+            ),
         ];
         all.into_iter().filter(|(_, names)| !names.is_empty()).collect()
     }

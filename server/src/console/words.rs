@@ -72,7 +72,10 @@ pub fn subject(view: &RequestView) -> String {
             let by = Some(text::list(&export.dimensions)).filter(|by| !by.is_empty()).map(|by| format!(" by {by}"));
             format!("{what}{} to {}", opt(&by), opt(&view.destination))
         }
-        (_, Some(feed)) => format!("{feed}{}", opt(&view.sequence.map(|sequence| format!(", sequence {sequence}")))),
+        (_, Some(feed)) => {
+            let effect = view.effect.as_ref().map(|effect| format!(": {effect}"));
+            format!("{feed}{}{}", opt(&view.sequence.map(|sequence| format!(", sequence {sequence}"))), opt(&effect))
+        }
         _ => opt(&view.manifest.as_ref().map(|manifest| &manifest.name)),
     }
 }
