@@ -4,7 +4,7 @@ use std::path::Path;
 
 use icelock_ledger::{Action, RequestId};
 use icelock_site::{Feed, Mode, SETTINGS, Site, Source, durable};
-use icelock_trust::{Error, Person, Result, Role, text};
+use icelock_trust::{Error, ErrorKind, Person, Result, Role, text};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -67,7 +67,14 @@ impl Gate {
         durable::create_folder(durable::parent(&path))?;
         durable::write(&path, &file.content)?;
         replace(&layout.root().join(SETTINGS), &edited.content)?;
-        self.follow_configuration()?;
+        // A running service may record this edit, or the one before it, first.
+        for is_last in [false, false, true] {
+            match self.follow_configuration() {
+                Ok(()) if self.is_current() => break,
+                Err(error) if is_last || error.kind != ErrorKind::Fault => return Err(error),
+                _ => self.reconfigure(Site::load(&layout)?)?,
+            }
+        }
         let change = self
             .ledger
             .read()?
