@@ -16,7 +16,8 @@ import urllib.request
 from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "icelock"
-PACKAGES = {"servers": ["postgresql=18.6", "seaweedfs=4.18"], "trino": ["trino-server=434"]}
+POSTGRESQL = "postgresql=18.6"
+PACKAGES = {"servers": [POSTGRESQL, "seaweedfs=4.18"], "trino": ["trino-server=434"]}
 ACCESS_KEY = "enclave-access-key"
 SECRET_KEY = "enclave-secret-key"
 REGION = "us-east-1"
@@ -31,11 +32,15 @@ _taken = set()
 def installed(name):
     prefix = CACHE / name
     if not all(any(prefix.glob(f"conda-meta/{pin.replace('=', '-')}-*.json")) for pin in PACKAGES[name]):
-        if not shutil.which("micromamba"):
-            raise SystemExit(f"micromamba is needed to install {' and '.join(PACKAGES[name])}")
-        create = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--override-channels"]
-        subprocess.run([*create, "-c", "conda-forge", *PACKAGES[name]], check=True, stdout=2)
+        install(prefix, PACKAGES[name])
     return prefix
+
+
+def install(prefix, packages):
+    if not shutil.which("micromamba"):
+        raise SystemExit(f"micromamba is needed to install {' and '.join(packages)}")
+    create = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--override-channels"]
+    subprocess.run([*create, "-c", "conda-forge", *packages], check=True, stdout=2)
 
 
 def free_port():
@@ -97,7 +102,7 @@ class Server:
 
     def start(self):
         log = self.folder / "log"
-        with log.open("ab") as output:
+        with log.open("wb") as output:
             # In a session of its own, so that Ctrl-C reaches only the harness, which stops things in order.
             self.process = self.spawn(
                 cwd=self.folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
@@ -145,7 +150,8 @@ class Postgres(Server):
         if shutil.which("unshare") and subprocess.run([*wrapper, "true"], capture_output=True).returncode == 0:
             self.wrapper = wrapper
             return
-        shutil.copytree(self.programs.parent, self.folder / "copy", symlinks=True, ignore=lambda *_: ["weed"])
+        # A plain copy would not do, since the programs have their prefix written into them.
+        install(self.folder / "copy", [POSTGRESQL])
         os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
         self.programs = self.folder / "copy/bin"
         self.identity = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
@@ -171,11 +177,23 @@ class Postgres(Server):
         command = [self.programs / "psql", "-XqAt", "-v", "ON_ERROR_STOP=1", "-d", self.url(database, role)]
         return subprocess.run([*command, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
 
+    def require_tls(self, key_and_certificate):
+        data = self.folder / "data"
+        for name in ["server.key", "server.crt"]:
+            shutil.copy(key_and_certificate, data / name)
+            (data / name).chmod(0o600)
+            os.chown(data / name, data.stat().st_uid, data.stat().st_gid)
+        (data / "pg_hba.conf").write_text((data / "pg_hba.conf").read_text().replace("host ", "hostssl "))
+        (data / "postgresql.auto.conf").write_text("ssl = on\n")
+        self.restart()
+
+    def dump(self, database):
+        command = [self.programs / "pg_dump", "-d", self.url(database, "postgres")]
+        return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+
 
 class Seaweed(Server):
-    """S3 at `endpoint`, and an Iceberg REST catalog at `catalog`."""
-
-    stop_signal = signal.SIGTERM
+    """S3 at `endpoint`, and an Iceberg REST catalog at `catalog`. It is killed: an orderly stop takes 30 s."""
 
     def prepare(self):
         self.weed = installed("servers") / "bin/weed"
@@ -197,19 +215,17 @@ class Seaweed(Server):
         return subprocess.Popen(command, env=environment, **options)
 
     def ready(self):
-        assigned = get(f"http://127.0.0.1:{self.ports['master.port']}/dir/status") or b""
-        volumes = f"127.0.0.1:{self.ports['volume.port']}".encode() in assigned
-        return volumes and get(self.endpoint) is not None and get(f"{self.catalog}/v1/config") is not None
+        return get(self.endpoint) is not None and get(f"{self.catalog}/v1/config") is not None
 
     def populate(self):
         command = [self.weed, "shell", f"-master=127.0.0.1:{self.ports['master.port']}"]
         command += [f"-filer=127.0.0.1:{self.ports['filer.port']}"]
         script = f"s3.bucket.create -name {BUCKET}\n"
         subprocess.run(command, input=script, cwd=self.folder, capture_output=True, text=True, check=True)
+        # The master warms up for this long. Most writes hang meanwhile but some pass, so no probe tells when it ends.
+        time.sleep(15)
 
     def __exit__(self, *_):
-        # The data is about to go, and an orderly stop takes many seconds.
-        self.stop_signal = signal.SIGKILL
         super().__exit__()
         for port in getattr(self, "ports", {}).values():
             for number in (port, port + GRPC):

@@ -1,0 +1,95 @@
+"""The mock catalog's namespaces and tables. PyIceberg checks the requirements and applies the updates."""
+
+import json
+import uuid
+
+from pyiceberg.exceptions import CommitFailedException
+from pyiceberg.partitioning import PartitionSpec
+from pyiceberg.schema import Schema
+from pyiceberg.table import CommitTableRequest
+from pyiceberg.table.metadata import new_table_metadata
+from pyiceberg.table.sorting import SortOrder
+from pyiceberg.table.update import update_table_metadata
+from servers import BUCKET
+from web import Reply
+
+
+def error(status, kind, message=""):
+    return Reply(status, {"error": {"message": message or kind, "type": kind, "code": status}})
+
+
+class Tables:
+    """A name is a tuple: the levels of the namespace, and then the table's own."""
+
+    def __init__(self, s3, prefix):
+        self.s3, self.prefix = s3, prefix
+        self.namespaces = {}
+        self.tables = {}
+
+    def namespace(self, levels):
+        if levels not in self.namespaces:
+            raise error(404, "NoSuchNamespaceException")
+        return {"namespace": levels, "properties": self.namespaces[levels]}
+
+    def create_namespace(self, asked):
+        levels = tuple(asked["namespace"])
+        if levels in self.namespaces:
+            raise error(409, "AlreadyExistsException")
+        if levels[:-1]:
+            self.namespace(levels[:-1])
+        self.namespaces[levels] = asked.get("properties") or {}
+        return self.namespace(levels)
+
+    def metadata(self, name):
+        if name not in self.tables:
+            raise error(404, "NoSuchTableException")
+        return self.tables[name][1]
+
+    def load(self, name):
+        metadata = json.loads(self.metadata(name).model_dump_json())
+        return {"metadata-location": self.tables[name][0], "metadata": metadata}
+
+    def create(self, levels, asked):
+        self.namespace(levels)
+        name = (*levels, asked["name"])
+        if name in self.tables:
+            raise error(409, "AlreadyExistsException")
+        if asked.get("stage-create"):
+            raise error(406, "UnsupportedOperationException")
+        # As on real servers, the fields get new ids whatever the client has given them.
+        metadata = new_table_metadata(
+            Schema.model_validate(asked["schema"]),
+            PartitionSpec.model_validate(asked.get("partition-spec") or {}),
+            SortOrder.model_validate(asked.get("write-order") or {"order-id": 0}),
+            asked.get("location") or f"s3://{BUCKET}/{self.prefix}/{uuid.uuid4()}",
+            asked.get("properties") or {},
+        )
+        return self.store(name, metadata)
+
+    def commit(self, name, asked):
+        base = self.metadata(name)
+        try:
+            identifier = {"namespace": name[:-1], "name": name[-1]}
+            commit = CommitTableRequest.model_validate(asked | {"identifier": identifier})
+            for requirement in commit.requirements:
+                requirement.validate(base)
+            return self.store(name, update_table_metadata(base, commit.updates, True, self.tables[name][0]))
+        except CommitFailedException as conflict:
+            raise error(409, "CommitFailedException", str(conflict)) from None
+        except ValueError as mistake:
+            raise error(400, "BadRequestException", str(mistake)) from None
+
+    def store(self, name, metadata):
+        version = int(self.tables[name][0].rsplit("/", 1)[1][:5]) + 1 if name in self.tables else 0
+        location = f"{metadata.location}/metadata/{version:05}-{uuid.uuid4()}.metadata.json"
+        self.s3.put_object(Bucket=BUCKET, Key=key_of(location), Body=metadata.model_dump_json().encode())
+        self.tables[name] = location, metadata
+        return self.load(name)
+
+    def drop(self, name):
+        self.metadata(name)
+        del self.tables[name]
+
+
+def key_of(location):
+    return location.removeprefix(f"s3://{BUCKET}/")
