@@ -63,8 +63,7 @@ fn icelock(site: &Path, line: &str) -> Command {
 }
 
 fn fill(site: &Path) -> Result {
-    let runtime = tokio::runtime::Runtime::new()?;
-    let ledger = Ledger::open(&Layout::find(site)?, runtime.handle().clone())?;
+    let ledger = Ledger::open(&Layout::find(site)?)?;
     let first = ledger.read()?.request("I-1".parse()?)?;
     let (dossier, mut steps) =
         (ledger.read().and_then(|mut read| read.dossier(&first))?, ledger.read()?.history(first.id)?);

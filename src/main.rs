@@ -20,6 +20,9 @@ fn main() -> ExitCode {
         return worker::main();
     }
     let cli = cli::Cli::parse();
+    if cli.global.log_format == cli::LogFormat::Json {
+        terminal::log_as_json();
+    }
     let outcome = Context::new(cli.global).and_then(|context| commands::run(cli.command, &context));
     let status = outcome.unwrap_or_else(|error| {
         terminal::error(&error);

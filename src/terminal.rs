@@ -1,6 +1,7 @@
 //! Data goes to standard output; progress, prompts and messages to standard error.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,8 @@ use console::Style;
 use icelock_trust::text::printable;
 use icelock_trust::{Error, Monitor, Progress, Result};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+
+static LOGS_JSON: AtomicBool = AtomicBool::new(false);
 
 /// A reader that has had enough, such as `head`, is no failure.
 pub fn print(text: &str) -> Result<()> {
@@ -23,8 +26,29 @@ pub fn say(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
+/// From here on, each message is one line of JSON.
+pub fn log_as_json() {
+    LOGS_JSON.store(true, Ordering::Relaxed);
+}
+
+/// Returns `false` if messages are text.
+fn logged(level: &str, message: &str, details: &str, hint: Option<&str>) -> bool {
+    let line = || {
+        let mut line = serde_json::json!({ "time": chrono::Utc::now(), "level": level, "message": printable(message) });
+        Some(details.trim_end())
+            .filter(|details| !details.is_empty())
+            .into_iter()
+            .for_each(|details| line["details"] = details.into());
+        hint.into_iter().for_each(|hint| line["hint"] = printable(hint).into());
+        say(&format!("{line}\n"));
+    };
+    LOGS_JSON.load(Ordering::Relaxed).then(line).is_some()
+}
+
 pub fn note(message: &str) {
-    say(&format!("{}\n", printable(message)));
+    if !logged("info", message, "", None) {
+        say(&format!("{}\n", printable(message)));
+    }
 }
 
 pub fn error(error: &Error) {
@@ -40,6 +64,9 @@ pub fn warning(message: &str, details: &str, hint: Option<&str>) {
 }
 
 fn labelled(label: &str, style: Style, message: &str, details: &str, hint: Option<&str>) {
+    if logged(label, message, details, hint) {
+        return;
+    }
     let head = |label: &str, style: Style| style.bold().for_stderr().apply_to(format!("{label}:"));
     let hint = hint.map(|hint| format!("{} {}\n", head("hint", Style::new().cyan()), printable(hint)));
     say(&format!("{} {}\n{details}{}", head(label, style), printable(message), hint.unwrap_or_default()));

@@ -83,10 +83,15 @@ impl Rules {
 
 impl Shares {
     pub fn add_row(&mut self, group: u32, value: f64) {
-        self.largest = self.largest.max(value.abs());
+        self.add_rows(group, 1, value.abs(), &[value.abs()]);
+    }
+
+    /// By their number, the sum of their magnitudes, and the [`MOST_DOMINANT`] largest of those.
+    pub fn add_rows(&mut self, group: u32, rows: u64, total: f64, top: &[f64]) {
+        self.largest = top.iter().copied().fold(self.largest, f64::max);
         let tally = grown(&mut self.of_rows, group);
-        (tally.units, tally.total) = (tally.units + 1, tally.total + value.abs());
-        tally.rank(value.abs());
+        (tally.units, tally.total) = (tally.units + rows, tally.total + total);
+        top.iter().for_each(|magnitude| tally.rank(*magnitude));
     }
 
     /// Returns whether the unit is new to the group.

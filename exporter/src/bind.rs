@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_contracts::ColumnType;
-use icelock_lakehouse::{Expression, QueryFailure, Sql, Table, quoted};
+use icelock_lakehouse::{Expression, FIRST_DAY_OF, QueryFailure, Sql, Table, quoted};
 use icelock_site::TableName;
 use icelock_trust::{Digest, Error, Result, text};
 
@@ -155,6 +155,7 @@ impl<'a> Binder<'a> {
         let sum = match kind {
             ColumnType::Long => format!("sum(CAST({value} AS DECIMAL(20, 0)))"),
             ColumnType::Decimal { precision: 28.., scale } => format!("sum(CAST({value} AS DECIMAL(60, {scale})))"),
+            ColumnType::Float => format!("sum(CAST({value} AS DOUBLE))"),
             _ => format!("sum({value})"),
         };
         let sql = match agg {
@@ -204,7 +205,7 @@ impl<'a> Binder<'a> {
         }
         let schema = self.sql.describe(&query).map_err(|failure| match failure {
             QueryFailure::Query(cause) => Error::invalid(format!("{place}: {cause}"))
-                .hint("write it over one row, in DataFusion's dialect of SQL"),
+                .hint(format!("write it over one row, in {}'s dialect of SQL", self.sql.dialect())),
             QueryFailure::Ours(error) => error,
         })?;
         let kind =
@@ -260,14 +261,7 @@ impl Exporter<'_> {
     }
 }
 
-/// Not by `date_trunc`, which goes through nanoseconds and so fails on 9999-12-31.
 fn first_day(grain: Grain, time: &str) -> String {
-    let (day, part) = (format!("CAST({time} AS DATE)"), |part: &str| format!("date_part('{part}', {time})"));
-    match grain {
-        Grain::Year => format!("make_date({}, 1, 1)", part("year")),
-        Grain::Quarter => format!("make_date({}, {} * 3 - 2, 1)", part("year"), part("quarter")),
-        Grain::Month => format!("make_date({}, {}, 1)", part("year"), part("month")),
-        Grain::Week => format!("CAST(CAST({day} AS INT) - ({} + 6) % 7 AS DATE)", part("dow")),
-        Grain::Day | Grain::Hour => day,
-    }
+    let day = format!("CAST({time} AS DATE)");
+    if matches!(grain, Grain::Day | Grain::Hour) { day } else { format!("{FIRST_DAY_OF}('{grain}', {day})") }
 }

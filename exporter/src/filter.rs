@@ -47,7 +47,7 @@ fn literal(value: &str, kind: ColumnType) -> Result<String, icelock_contracts::M
     let time = |micros: i128| chrono::DateTime::from_timestamp_micros(micros as i64).unwrap_or_default();
     Ok(match (kind, kind.read(value)?) {
         (_, Cell::Text(text)) => string_literal(text),
-        (ColumnType::Float, Cell::Float(number)) => typed("FLOAT", (number as f32).to_string()),
+        (ColumnType::Float, Cell::Float(number)) => typed("REAL", (number as f32).to_string()),
         (_, Cell::Float(number)) => typed("DOUBLE", number.to_string()),
         (ColumnType::Boolean, Cell::Whole(flag)) => (flag != 0).to_string(),
         (ColumnType::Decimal { precision, scale }, Cell::Whole(digits)) => {
@@ -57,10 +57,10 @@ fn literal(value: &str, kind: ColumnType) -> Result<String, icelock_contracts::M
             typed(&format!("DECIMAL({precision}, {scale})"), format!("{sign}{whole}.{fraction:0width$}"))
         }
         (ColumnType::Date, Cell::Whole(days)) => typed("DATE", time(days * 86_400_000_000).date_naive().to_string()),
-        (ColumnType::Time, Cell::Whole(micros)) => string_literal(&time(micros).time().to_string()),
+        (ColumnType::Time, Cell::Whole(micros)) => format!("TIME '{}'", time(micros).time()),
         (ColumnType::Timestamp, Cell::Whole(micros)) => typed("TIMESTAMP(6)", time(micros).naive_utc().to_string()),
         (ColumnType::Timestamptz, Cell::Whole(micros)) => {
-            typed("TIMESTAMP(6) WITH TIME ZONE", time(micros).to_rfc3339())
+            typed("TIMESTAMP(6) WITH TIME ZONE", format!("{}+00:00", time(micros).naive_utc()))
         }
         (_, Cell::Whole(number)) => number.to_string(),
         (_, Cell::Bytes(_)) => return Err("cannot be compared with bytes".into()),

@@ -57,6 +57,6 @@ pub struct Exporter<'a> {
 
 impl Exporter<'_> {
     fn sql(&self) -> Result<Sql> {
-        Sql::new(self.lakehouse.runtime(), &self.site.layout.scratch(), self.site.inspection.timeout, self.monitor)
+        self.lakehouse.sql(self.site.inspection.timeout, self.monitor)
     }
 }

@@ -191,10 +191,8 @@ impl Exporter<'_> {
         }
         let copy_through = |drafts: &Path| {
             let mut draft = durable::draft(drafts)?;
-            if Digest::copying(&mut fs_err::File::open(self.vault.path(digest))?, &mut draft, task)?.0 != *digest {
-                return Err(Error::fault(format!("the vault's copy of {} was altered", path.display()))
-                    .hint("run `icelock audit verify`"));
-            }
+            self.vault.copy_out(digest, &mut draft, task)?;
+            self.site.layout.locks().confirm()?;
             durable::publish(draft, path)
         };
         // A diode sends whatever appears in its folder, so the draft is kept out of it where a rename allows that.

@@ -1,8 +1,8 @@
 //! The life of a staging branch: staged, then either published to main or discarded.
 
 use iceberg::TableUpdate;
-use icelock_ledger::{Approved, RequestId, Session, Staging};
-use icelock_site::{TableName, durable};
+use icelock_ledger::{Approved, RequestId, Session, Staging, write_id, write_of};
+use icelock_site::TableName;
 use icelock_trust::{Check, Digest, Error, FileDigest, Finding, Result, Task};
 
 use crate::commit::Attempt;
@@ -13,6 +13,7 @@ use crate::{Edit, Lakehouse, Step, Stored, Table, Written};
 impl Lakehouse {
     /// Commits the edit to a new branch, on top of the main that `checked` has.
     pub fn stage(&self, checked: &Table, request: RequestId, written: &Written, edit: &Edit) -> Result<Staging> {
+        let _guard = self.guard(&checked.name)?;
         self.retrying(&checked.name, || {
             let table = self
                 .find(&checked.name)?
@@ -23,7 +24,11 @@ impl Lakehouse {
                     .hint("run the command again"));
             }
             let (prepared, staging) = table.prepare_branch(checked.main(), request, written, edit, None)?;
-            Ok(match self.swap(&table, table.apply(prepared.updates(&branch_of(request)))?)? {
+            // An earlier attempt's commit may have landed late, when its files were gone.
+            let late = table.metadata.snapshot_for_ref(&branch_of(request)).filter(|snapshot| is_staged(snapshot));
+            let mut updates = prepared.updates(&branch_of(request));
+            updates.extend(late.map(|late| TableUpdate::RemoveSnapshots { snapshot_ids: vec![late.snapshot_id()] }));
+            Ok(match self.swap(&table, table.apply(updates)?)? {
                 Attempt::Done(_) => Attempt::Done(staging),
                 Attempt::Conflict => Attempt::Conflict,
             })
@@ -33,9 +38,12 @@ impl Lakehouse {
     /// Removes what one attempt to stage left: first its branch and snapshots, then its files. It can be repeated.
     pub fn discard(&self, name: &TableName, request: RequestId, folder: &str) -> Result<()> {
         let _turn = self.lock(name)?;
-        self.retrying(name, || {
-            let Some(table) = self.find(name)? else { return Ok(Attempt::Done(())) };
-            let is_in_folder = |list: &str| table.name_of(list).starts_with(&format!("metadata/{folder}/"));
+        let is_its = |name: &str| write_of(name) == Some(write_id(folder));
+        let files = self.retrying(name, || {
+            let Some(table) = self.find(name)? else {
+                return Ok(Attempt::Done((!self.is_rest()).then(|| self.files_of(name))));
+            };
+            let is_in_folder = |list: &str| is_its(&table.name_of(list));
             let staged = table.branch(&branch_of(request));
             let ours = table.metadata.snapshots().filter(|snapshot| {
                 is_in_folder(snapshot.manifest_list())
@@ -46,7 +54,7 @@ impl Lakehouse {
                 return Err(Error::fault(format!("the files of {request} are on main, so they are not removed"))
                     .hint("run `icelock audit verify`"));
             } else if ours.is_empty() {
-                return Ok(Attempt::Done(()));
+                return Ok(Attempt::Done(Some(table.files.clone())));
             }
             let updates = vec![
                 TableUpdate::RemoveSnapshotRef { ref_name: branch_of(request) },
@@ -55,13 +63,15 @@ impl Lakehouse {
                 },
             ];
             Ok(match self.swap(&table, table.apply(updates)?)? {
-                Attempt::Done(_) => Attempt::Done(()),
+                Attempt::Done(table) => Attempt::Done(Some(table.files)),
                 Attempt::Conflict => Attempt::Conflict,
             })
         })?;
-        ["data", "metadata"]
-            .into_iter()
-            .try_for_each(|kind| durable::remove_folder(&self.folder_of(name).join(kind).join(folder)))
+        let Some(files) = files else { return Ok(()) };
+        files.under("data").under(folder).clear()?;
+        files.delete(
+            files.under("metadata").list()?.keys().map(|name| format!("metadata/{name}")).filter(|name| is_its(name)),
+        )
     }
 }
 
@@ -138,7 +148,7 @@ impl Table {
     }
 
     pub(crate) fn read_exactly(&self, file: &FileDigest) -> Result<Vec<u8>> {
-        let content = Some(fs_err::read(self.path(&file.name))?).filter(|content| Digest::of(content) == file.digest);
+        let content = Some(self.files.read(&file.name)?).filter(|content| Digest::of(content) == file.digest);
         content.ok_or_else(|| Error::fault(format!("{} changed while it was being read", file.name)))
     }
 
@@ -161,7 +171,7 @@ impl Table {
             (None, _) => {
                 let mut draft = Draft { folder: &written.folder, files: prepared.files.clone() };
                 self.write_manifest(&mut draft, snapshot, &written.files)?;
-                durable::sync_folder(&self.path(&format!("metadata/{}", written.folder)))?;
+
                 draft.files.remove(prepared.files.len())
             }
         };

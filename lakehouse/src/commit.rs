@@ -1,24 +1,27 @@
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use iceberg::TableUpdate;
-use iceberg::spec::TableMetadata;
-use icelock_site::{Layout, TableName, durable};
+use iceberg::spec::{TableMetadata, TableMetadataBuildResult};
+use icelock_site::{Layout, Lock, TableName};
+use icelock_store::Store;
 use icelock_trust::{Context, Error, Result};
 use tokio::runtime::Handle;
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, RestCatalog, SqlCatalog};
 use crate::table::{local_path, location_of};
 use crate::{Design, Table};
 
 const ATTEMPTS: u32 = 50;
 
 /// A site's catalog and warehouse. Its methods block, so a server calls them from a blocking thread.
+#[derive(Clone)]
 pub struct Lakehouse {
-    catalog: Catalog,
+    pub(crate) catalog: Arc<Catalog>,
     pub(crate) layout: Layout,
-    runtime: Handle,
+    pub(crate) runtime: Handle,
 }
 
 /// Losing a race is an ordinary outcome of a commit.
@@ -30,56 +33,90 @@ pub(crate) enum Attempt<T> {
 impl Lakehouse {
     /// Opens the catalog, creating it if the site has none.
     pub fn create(layout: &Layout, runtime: Handle) -> Result<Self> {
-        Self::connect(layout, runtime, true)
+        Self::connect(layout, runtime, SqlCatalog::create)
     }
 
     pub fn open(layout: &Layout, runtime: Handle) -> Result<Self> {
-        Self::connect(layout, runtime, false)
+        Self::connect(layout, runtime, SqlCatalog::open)
     }
 
     pub fn runtime(&self) -> &Handle {
         &self.runtime
     }
 
+    pub fn is_rest(&self) -> bool {
+        matches!(*self.catalog, Catalog::Rest(_))
+    }
+
     pub fn find(&self, name: &TableName) -> Result<Option<Table>> {
         self.find_at(name, |pointer| {
             // Iceberg stores absolute paths, so a copied site would go on writing into the original.
-            if local_path(pointer).starts_with(self.folder_of(name)) {
-                return Ok(local_path(pointer).to_owned());
-            }
-            Err(Error::invalid(format!("the catalog has {name} at {pointer}, outside this site's warehouse"))
-                .hint("put the site back at its old path; `icelock backup` and `icelock restore` then move it"))
+            let inside = self.name_inside(name, pointer)?.ok_or_else(|| {
+                Error::invalid(format!("the catalog has {name} at {pointer}, outside this site's warehouse"))
+                    .hint("put the site back at its old path; `icelock backup` and `icelock restore` then move it")
+            })?;
+            self.files_of(name).find(inside)
         })
     }
 
     /// For reading only, so it may lie outside the warehouse, as another engine's may.
     pub fn find_anywhere(&self, name: &TableName) -> Result<Option<Table>> {
-        self.find_at(name, |pointer| Ok(local_path(pointer).to_owned()))
+        self.find_at(name, |pointer| {
+            let (folder, file) = pointer.rsplit_once('/').unwrap_or_default();
+            self.store_at(folder).find(file)
+        })
     }
 
-    pub(crate) fn find_at(&self, name: &TableName, locate: impl Fn(&str) -> Result<PathBuf>) -> Result<Option<Table>> {
+    /// `read` gives the file that an SQL catalog points at.
+    pub(crate) fn find_at(
+        &self,
+        name: &TableName,
+        read: impl Fn(&str) -> Result<Option<Vec<u8>>>,
+    ) -> Result<Option<Table>> {
+        let catalog = match &*self.catalog {
+            Catalog::Rest(catalog) => return catalog.load(name),
+            Catalog::Sql(catalog) => catalog,
+        };
         loop {
-            let Some(pointer) = self.pointer(name)? else { return Ok(None) };
-            match fs_err::read(locate(&pointer)?) {
+            let Some(pointer) = catalog.pointer(name)? else { return Ok(None) };
+            match read(&pointer)? {
+                Some(json) => {
+                    return Table::parse(
+                        name,
+                        &json,
+                        Some(pointer),
+                        |location| Ok(self.store_at(location)),
+                        &self.runtime,
+                    )
+                    .map(Some);
+                }
                 // A purge deletes the last version but one at once.
-                Err(_) if self.pointer(name)?.as_ref() != Some(&pointer) => {}
-                read => return Table::parse(name, &read?, Some(pointer), &self.runtime).map(Some),
+                None if catalog.pointer(name)?.as_ref() != Some(&pointer) => {}
+                None => {
+                    return Err(Error::fault(format!("the catalog has {name} at {pointer}, which is missing"))
+                        .hint("restore it from a backup"));
+                }
             }
         }
     }
 
-    pub(crate) fn pointer(&self, name: &TableName) -> Result<Option<String>> {
-        self.runtime.block_on(self.catalog.pointer(name))
-    }
-
     /// All in the catalog, those of other engines too.
     pub fn names(&self) -> Result<Vec<TableName>> {
-        Ok(self.runtime.block_on(self.catalog.tables())?.iter().flat_map(|name| name.parse()).collect())
+        let all = match &*self.catalog {
+            Catalog::Sql(catalog) => catalog.tables(),
+            Catalog::Rest(catalog) => catalog.tables(),
+        };
+        let mut names = Vec::from_iter(all?.iter().flat_map(|name| name.parse()));
+        names.sort();
+        Ok(names)
     }
 
-    /// Writes the catalog as it is at one moment to a file that does not exist.
-    pub fn copy_catalog_to(&self, path: &Path) -> Result<()> {
-        self.runtime.block_on(self.catalog.copy_to(path))
+    /// Fails unless the catalog answers.
+    pub fn ping(&self) -> Result<()> {
+        match &*self.catalog {
+            Catalog::Sql(catalog) => catalog.tables().map(drop),
+            Catalog::Rest(catalog) => catalog.ping(),
+        }
     }
 
     pub fn load(&self, name: &TableName) -> Result<Table> {
@@ -94,31 +131,84 @@ impl Lakehouse {
             // A table whose deliveries were all rejected holds nothing, so a corrected contract may replace it.
             unused => {
                 let pointer = unused.and_then(|table| table.pointer);
-                Ok(Table { pointer, ..design.draft(name, &self.folder_of(name), &self.runtime)? })
+                Ok(Table { pointer, ..design.draft(name, self.files_of(name), &self.runtime)? })
             }
         }
     }
 
-    pub(crate) fn folder_of(&self, name: &TableName) -> PathBuf {
-        self.layout.warehouse().join(name.namespace()).join(name.name())
+    /// The same, to write files for. A REST catalog says where those go, so there the table is created now.
+    pub fn find_or_create(&self, name: &TableName, design: &Design) -> Result<Table> {
+        let Catalog::Rest(catalog) = &*self.catalog else { return self.find_or_draft(name, design) };
+        if let Some(table) = catalog.load(name)?.filter(|table| !table.is_unused()) {
+            return Ok(table);
+        }
+        let _turn = self.lock_unless_held(name)?;
+        let fits = |table: &Table| design.evolution(table).is_ok_and(|evolution| evolution.points.is_empty());
+        let table = match catalog.load(name)? {
+            Some(table) if !table.is_unused() => return Ok(table),
+            Some(table) if !table.is_ours() => {
+                return Err(Error::fault(format!("another engine has made a table {name}"))
+                    .hint("have it dropped, or give the feed another table"));
+            }
+            Some(table) if fits(&table) => table,
+            unfit => {
+                unfit.map(|_| catalog.drop_table(name)).transpose()?;
+                let place = self.layout.storage().warehouse.as_ref().map(|_| self.files_of(name));
+                catalog.create(&design.draft(name, self.files_of(name), &self.runtime)?, place)?
+            }
+        };
+        // Some properties name fields by the ids that the server chose.
+        match design.evolution(&table)? {
+            described if described.is_empty() => Ok(table),
+            evolution => {
+                match self.swap(&table, table.apply(evolution.updates)?)? {
+                    Attempt::Done(table) => Ok(table),
+                    Attempt::Conflict => Err(Error::fault(format!("{name} changed while it was being created"))
+                        .hint("run the command again")),
+                }
+            }
+        }
+    }
+
+    /// Where the warehouse has a table. A REST catalog may have it anywhere.
+    pub(crate) fn files_of(&self, name: &TableName) -> Store {
+        self.layout.warehouse().under(name.namespace()).under(name.name())
+    }
+
+    pub(crate) fn name_inside<'p>(&self, name: &TableName, pointer: &'p str) -> Result<Option<&'p str>> {
+        let location = format!("{}/", location_of(&self.files_of(name))?);
+        Ok(local_path(pointer)
+            .to_str()
+            .zip(local_path(&location).to_str())
+            .and_then(|(file, folder)| file.strip_prefix(folder)))
     }
 
     /// The one way in which a table changes. After an error the outcome is unknown, and no file may be deleted.
     pub(crate) fn swap(&self, base: &Table, after: Table) -> Result<Attempt<Table>> {
-        let failed = format!("cannot change {}", base.name);
-        let json = serde_json::to_vec(&*after.metadata).or_fault(&failed)?;
-        let version = base.pointer.as_deref().and_then(version_of).map_or(0, |version| version + 1);
-        let path = after.path(&format!("metadata/{version:05}-{}.metadata.json", uuid::Uuid::new_v4()));
-        let location = location_of(&path)?;
+        let catalog = match &*self.catalog {
+            Catalog::Rest(catalog) => return self.layout.locks().confirm().and_then(|()| catalog.commit(base, &after)),
+            Catalog::Sql(catalog) => catalog,
+        };
+        let json = serde_json::to_vec(&*after.metadata).or_fault(format_args!("cannot change {}", base.name))?;
+        let name = version_name(base.pointer.as_deref().and_then(version_of).map_or(0, |version| version + 1));
+        let location = after.uri(&name);
         // The crate can write metadata that it then refuses to load.
-        let after = Table::parse(&base.name, &json, Some(location.clone()), &self.runtime)?;
-        durable::create_folder(durable::parent(&path))?;
-        durable::write(&path, &json)?;
-        if self.runtime.block_on(self.catalog.swap(&base.name, base.pointer.as_deref(), &location))? {
+        let after = after.version(&json, Some(location.clone()))?;
+        after.files.write(&name, &json)?;
+        if catalog.swap(&base.name, base.pointer.as_deref(), &location)? {
             return Ok(Attempt::Done(after));
         }
-        fs_err::remove_file(&path)?;
-        Ok(Attempt::Conflict)
+        after.files.delete([name]).map(|()| Attempt::Conflict)
+    }
+
+    /// For a commit outside a table's turn. A swap of the pointer sees every other commit, but no REST requirement
+    /// sees a snapshot expire, so there such commits wait for the table.
+    pub(crate) fn guard(&self, name: &TableName) -> Result<Option<Lock>> {
+        if self.is_rest() { self.lock_unless_held(name) } else { Ok(None) }
+    }
+
+    fn store_at(&self, location: &str) -> Store {
+        self.layout.storage().bucket(location).unwrap_or_else(|| Store::Folder(local_path(location).to_owned()))
     }
 
     /// `attempt` must load the table and build its snapshot anew each time: a commit to any branch
@@ -134,9 +224,16 @@ impl Lakehouse {
             .hint("run the command again"))
     }
 
-    fn connect(layout: &Layout, runtime: Handle, create: bool) -> Result<Self> {
-        let catalog = runtime.block_on(Catalog::open(&layout.catalog(), create))?;
-        Ok(Self { catalog, layout: layout.clone(), runtime })
+    fn connect(
+        layout: &Layout,
+        runtime: Handle,
+        sql: fn(icelock_store::Address) -> Result<SqlCatalog>,
+    ) -> Result<Self> {
+        let catalog = match layout.storage().catalog.as_ref().zip(layout.storage().s3.as_ref()) {
+            Some((rest, s3)) => Catalog::Rest(RestCatalog::new(rest, s3, &runtime)),
+            None => Catalog::Sql(sql(layout.catalog())?),
+        };
+        Ok(Self { catalog: catalog.into(), layout: layout.clone(), runtime })
     }
 }
 
@@ -168,17 +265,31 @@ impl Table {
         let builder = TableMetadata::clone(&self.metadata).into_builder(self.pointer.clone().filter(|_| !is_logged));
         let builder =
             updates.into_iter().try_fold(builder, |builder, update| update.apply(builder)).or_fault(&failed)?;
-        let metadata = builder.build().or_fault(&failed)?.metadata;
+        let TableMetadataBuildResult { metadata, changes, .. } = builder.build().or_fault(&failed)?;
+        let changes = self.changes.iter().cloned().chain(changes).collect();
         refs.retain(|_, reference| metadata.snapshot_by_id(reference.snapshot_id).is_some());
-        Ok(Self { metadata: metadata.into(), refs: refs.into(), ..self.clone() })
+        Ok(Self { metadata: metadata.into(), refs: refs.into(), changes, ..self.clone() })
     }
 }
 
 pub(crate) fn missing(name: &TableName) -> Error {
     Error::fault(format!("the table {name} is missing from the catalog"))
-        .hint("run `icelock audit verify`, and restore state/catalog.db from a backup")
+        .hint("run `icelock audit verify`, and restore the catalog from a backup")
 }
 
+pub(crate) fn version_name(version: u64) -> String {
+    format!("metadata/{version:05}-{}.metadata.json", uuid::Uuid::new_v4())
+}
+
+/// Of `00012-UUID.metadata.json`, or of `v12.metadata.json`.
 pub(crate) fn version_of(pointer: &str) -> Option<u64> {
-    Path::new(pointer).file_name()?.to_str()?.split('-').next()?.parse::<u32>().ok().map(u64::from)
+    Path::new(pointer)
+        .file_name()?
+        .to_str()?
+        .trim_start_matches('v')
+        .split(['-', '.'])
+        .next()?
+        .parse::<u32>()
+        .ok()
+        .map(u64::from)
 }

@@ -347,7 +347,7 @@ mod tests {
         let design =
             Design::unpartitioned(&Contract::parse(&Source::new("c", contract.as_bytes()), None).unwrap()).unwrap();
         let (runtime, folder) = (tokio::runtime::Runtime::new().unwrap(), tempfile::tempdir().unwrap());
-        let empty = design.draft(&"a.t".parse().unwrap(), folder.path(), runtime.handle()).unwrap();
+        let empty = design.scratch_table(folder.path(), runtime.handle()).unwrap();
         let write = |delivery: &str, ids: std::ops::Range<i64>, step: i64| {
             let columns: [(_, ArrayRef); 2] = [
                 ("id", Arc::new(Int64Array::from_iter_values(ids.clone()))),

@@ -1,11 +1,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::Path;
 
 use iceberg::spec::{
     FormatVersion, NestedField, PartitionSpec, PrimitiveType, Schema, SortOrder, TableMetadataBuilder, Transform, Type,
 };
 use icelock_contracts::{Column, ColumnType, Contract, DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_site::{Feed, PartitionField, TableName};
+use icelock_store::Store;
 use icelock_trust::{Context, Error, Label, Result, text};
 use tokio::runtime::Handle;
 
@@ -106,22 +106,27 @@ impl Design {
         self.schema.as_struct().fields().iter().map(|field| field.name.clone())
     }
 
-    /// A table in `folder` that no catalog knows.
-    pub fn draft(&self, name: &TableName, folder: &Path, runtime: &Handle) -> Result<Table> {
+    /// A table in `files` that no catalog knows.
+    pub(crate) fn draft(&self, name: &TableName, files: Store, runtime: &Handle) -> Result<Table> {
         let (schema, spec, properties) = (self.schema.clone(), self.spec.clone(), self.properties.clone());
         let builder = TableMetadataBuilder::new(
             schema,
             spec,
             SortOrder::unsorted_order(),
-            location_of(folder)?,
+            location_of(&files)?,
             FormatVersion::V2,
             properties,
         );
         let metadata =
             builder.and_then(TableMetadataBuilder::build).or_invalid(format_args!("cannot lay out {name}"))?.metadata;
-        let bare = Table::new(name, metadata, None, runtime);
+        let bare = Table::new(name, metadata, files, runtime);
         // Only now are the fields' ids known.
         bare.apply(self.evolution(&bare)?.updates)
+    }
+
+    /// A table in a folder, for rows that are only checked and thrown away.
+    pub fn scratch_table(&self, folder: &std::path::Path, runtime: &Handle) -> Result<Table> {
+        self.draft(&"check.rows".parse()?, Store::Folder(fs_err::canonicalize(folder)?), runtime)
     }
 
     /// Whether they call for the same columns and partitioning.

@@ -12,7 +12,7 @@ use icelock_ledger::Point;
 use icelock_trust::{Context, Error, Result, text};
 
 use crate::design::partitioning;
-use crate::properties::{COMMIT, CONTRACT_ID, MARKS};
+use crate::properties::{COMMIT, CONTRACT_ID, LOG_KEEPER, MARKS};
 use crate::{Design, Step, Table, types};
 
 pub struct Evolution {
@@ -206,8 +206,9 @@ impl Planner<'_> {
 
     fn finish(mut self) -> Result<Evolution> {
         let (table, updates) = (self.table, &mut self.evolution.updates);
-        let is_stale =
-            |name: &String| !self.properties.contains_key(name) && name != COMMIT && !MARKS.contains(&&**name);
+        let is_stale = |name: &String| {
+            !self.properties.contains_key(name) && name != COMMIT && name != LOG_KEEPER && !MARKS.contains(&&**name)
+        };
         let removals = Vec::from_iter(table.properties().into_keys().filter(is_stale));
         updates.extend((!removals.is_empty()).then_some(TableUpdate::RemoveProperties { removals }));
         self.properties.retain(|name, value| table.property(name) != Some(value) && name.starts_with("icelock."));

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use icelock_ledger::folder_of;
-use icelock_site::durable;
+use icelock_ledger::{write_id, write_of};
 use icelock_trust::Result;
 
 use crate::Table;
@@ -27,7 +26,7 @@ pub struct Spared {
 
 impl Table {
     pub fn list(&self) -> Result<Listing> {
-        durable::files_under(&self.root).map(Listing)
+        self.files.list().map(Listing)
     }
 
     /// With their sizes, once the `expiring` snapshots are gone too.
@@ -47,8 +46,8 @@ impl Table {
         let statistics = statistics.chain(self.metadata.partition_statistics_iter().map(|file| &file.statistics_path));
         used.extend(statistics.filter(|_| spared.has_versions).map(|uri| self.name_of(uri)));
         let version = self.pointer.as_deref().and_then(version_of);
-        let is_under_way = |name: &str| match folder_of(name) {
-            Some(folder) => spared.folders.contains(folder),
+        let is_under_way = |name: &str| match write_of(name) {
+            Some(id) => spared.folders.iter().any(|folder| write_id(folder) == id),
             None if name.ends_with(".metadata.json") => spared.has_versions && version_of(name) >= version,
             None => !spared.folders.is_empty() && name.ends_with(".part"),
         };
@@ -61,28 +60,15 @@ impl Table {
             .collect())
     }
 
-    pub fn delete<'a>(&self, names: impl IntoIterator<Item = &'a String>) -> Result<()> {
-        let mut folders = BTreeSet::new();
-        for name in names {
-            match fs_err::remove_file(self.path(name)) {
-                Err(error) if error.kind() != std::io::ErrorKind::NotFound => return Err(error.into()),
-                _ => folders.insert((durable::parent(&self.path(name)).to_owned(), folder_of(name).is_some())),
-            };
-        }
-        for (folder, is_of_one_write) in folders.iter().filter(|(folder, _)| folder.exists()) {
-            if !(*is_of_one_write && std::fs::remove_dir(folder).is_ok()) {
-                durable::sync_folder(folder)?;
-            }
-        }
-        ["data", "metadata"]
-            .map(|kind| self.path(kind))
-            .iter()
-            .filter(|folder| folder.exists())
-            .try_for_each(|folder| durable::sync_folder(folder))
+    /// Those of these files that are not there.
+    pub fn lacking(&self, mut names: BTreeSet<String>) -> Result<BTreeSet<String>> {
+        let present = self.files.list()?;
+        names.retain(|name| !present.contains_key(name));
+        Ok(names)
     }
 
     /// Of all that is not data.
     pub fn metadata_bytes(&self) -> Result<u64> {
-        Ok(durable::files_under(&self.path("metadata"))?.values().sum())
+        Ok(self.files.under("metadata").list()?.values().sum())
     }
 }

@@ -4,9 +4,11 @@
 
 mod bounds;
 mod branch;
+mod bucket_io;
 mod catalog;
 mod commit;
 mod compact;
+mod copy;
 mod correct;
 mod design;
 mod evolve;
@@ -41,7 +43,7 @@ pub use manifests::Stored;
 pub use origin::{Census, Sieve};
 pub use shipment::Shipment;
 pub use snapshot::{Edit, SnapshotInfo};
-pub use sql::{Expression, QueryFailure, Rows, Sql, quoted, string_literal};
+pub use sql::{Expression, FIRST_DAY_OF, QueryFailure, Rows, Sql, quoted, string_literal};
 pub use table::Table;
 pub use turn::{Step, Turn};
 pub use writer::{DataWriter, Written};

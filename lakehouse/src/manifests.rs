@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
+use iceberg::io::FileIO;
 use iceberg::spec::{
     DataFile, DataFileBuilder, Manifest, ManifestFile, ManifestList, ManifestListWriter, ManifestWriterBuilder,
     PartitionSpec, SchemaRef,
 };
-use icelock_site::durable;
+use icelock_ledger::write_id;
 use icelock_trust::{Context, FileDigest, Result};
 
 use crate::Table;
@@ -137,11 +138,11 @@ impl Table {
         snapshot: i64,
         files: &[Stored],
     ) -> Result<ManifestFile> {
-        let name = format!("metadata/{}/{snapshot}-m{}.avro", draft.folder, draft.files.len());
+        let name = format!("metadata/{}-m{}.avro", write_id(draft.folder), fastrand::u64(..1 << 53));
         let form = files.first().map_or_else(|| self.form(), |file| file.form.clone());
-        durable::create_folder(durable::parent(&self.path(&name)))?;
+        let memory = FileIO::new_with_memory();
         let write = async {
-            let output = self.io.new_output(self.uri(&name))?;
+            let output = memory.new_output(self.uri(&name))?;
             let mut manifest =
                 ManifestWriterBuilder::new(output, Some(snapshot), form.schema.clone(), form.spec.clone())
                     .build_v2_data();
@@ -156,7 +157,7 @@ impl Table {
             manifest.write_manifest_file().await
         };
         let listed = self.runtime.block_on(write).or_fault(format_args!("cannot write a manifest of {}", self.name))?;
-        draft.files.push(self.sync(&name)?);
+        draft.files.push(self.keep(&name, &memory)?);
         Ok(listed)
     }
 
@@ -166,24 +167,21 @@ impl Table {
         (id, parent, sequence): (i64, Option<i64>, i64),
         manifests: Vec<ManifestFile>,
     ) -> Result<FileDigest> {
-        let name = format!("metadata/{}/snap-{id}.avro", draft.folder);
-        let folder = self.path(&format!("metadata/{}", draft.folder));
-        durable::create_folder(&folder)?;
+        let (name, memory) =
+            (format!("metadata/snap-{id}-1-{}.avro", write_id(draft.folder)), FileIO::new_with_memory());
         let write = async {
             let mut list =
-                ManifestListWriter::v2(self.io.new_output(self.uri(&name))?.writer().await?, id, parent, sequence);
+                ManifestListWriter::v2(memory.new_output(self.uri(&name))?.writer().await?, id, parent, sequence);
             list.add_manifests(manifests.into_iter())?;
             list.close().await
         };
         self.runtime.block_on(write).or_fault(format_args!("cannot write a manifest list of {}", self.name))?;
-        let list = draft.files.push_mut(self.sync(&name)?).clone();
-        durable::sync_folder(&folder).map(|()| list)
+        Ok(draft.files.push_mut(self.keep(&name, &memory)?).clone())
     }
 
-    /// The crate's local storage does not sync everything that it writes.
-    fn sync(&self, name: &str) -> Result<FileDigest> {
-        fs_err::File::open(self.path(name))?.sync_all()?;
-        Ok(FileDigest::of(name, &fs_err::read(self.path(name))?))
+    fn keep(&self, name: &str, memory: &FileIO) -> Result<FileDigest> {
+        let content = self.runtime.block_on(async { memory.new_input(self.uri(name))?.read().await }).or_fault(name)?;
+        self.files.write(name, &content).map(|()| FileDigest::of(name, &content))
     }
 }
 

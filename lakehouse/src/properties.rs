@@ -17,6 +17,8 @@ use crate::{Labels, Step, Table};
 pub(crate) const FORMAT_VERSION: i64 = 1;
 pub(crate) const FORMAT: &str = "icelock.format-version";
 pub(crate) const COMMIT: &str = "icelock.commit";
+/// Set where a REST catalog writes the snapshot log, with times that we cannot know before a commit.
+pub(crate) const LOG_KEEPER: &str = "icelock.snapshot-log";
 pub(crate) const LABEL: &str = "icelock.label";
 pub(crate) const HIGHEST_LABEL: &str = "icelock.highest-label";
 /// Followed by a column's name.
@@ -39,7 +41,8 @@ impl Table {
 
     /// Of those that are ours, and of the log by which snapshots expire.
     pub fn properties_digest(&self) -> Digest {
-        Digest::of(serde_json::json!([self.properties(), self.metadata.history()]).to_string())
+        let log = Some(self.metadata.history()).filter(|_| self.property(LOG_KEEPER).is_none());
+        Digest::of(serde_json::json!([self.properties(), log]).to_string())
     }
 
     /// The label of each classified column.

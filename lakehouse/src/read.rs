@@ -69,7 +69,8 @@ impl Table {
                     .build()
             };
             let tasks: Vec<iceberg::Result<FileScanTask>> = run.iter().map(task).collect();
-            let reader = ArrowReaderBuilder::new(self.io.clone(), iceberg::Runtime::try_current()?);
+            let reader =
+                ArrowReaderBuilder::new(crate::bucket_io::reading(&self.files), iceberg::Runtime::try_current()?);
             let batches = reader
                 .with_data_file_concurrency_limit(1)
                 .with_batch_size(8192)

@@ -1,18 +1,17 @@
 //! Writing a table's history out in another place. A restore and a transfer both go through here.
 
-use std::path::Path;
-
 use iceberg::spec::MAIN_BRANCH;
-use icelock_ledger::{Entry, Ledger, Staging};
-use icelock_site::{TableName, durable};
+use icelock_ledger::{Entry, Ledger, Staging, new_folder, write_id};
+use icelock_site::TableName;
 use icelock_trust::{Check, Context, Error, FileDigest, Finding, Monitor, Result};
 use serde_json::json;
 
+use crate::catalog::Catalog;
 use crate::commit::Attempt;
 use crate::history::Group;
 use crate::manifests::Draft;
 use crate::snapshot::{AS_OF, sizes, summary};
-use crate::table::{local_path, location_of};
+use crate::table::location_of;
 use crate::{Design, History, Lakehouse, Step, Stored, Table, Turn, Written};
 
 impl Table {
@@ -53,7 +52,7 @@ impl Table {
     fn edited<const N: usize>(&self, fields: [(&str, serde_json::Value); N]) -> Result<Self> {
         let mut metadata = serde_json::to_value(&*self.metadata).or_fault("cannot encode a table's metadata")?;
         fields.into_iter().for_each(|(name, value)| metadata[name] = value);
-        Self::parse(&self.name, metadata.to_string().as_bytes(), None, &self.runtime)
+        self.version(metadata.to_string().as_bytes(), None)
     }
 
     /// For a table that is in no catalog. `history` must have passed [`History::flaw`] for these files.
@@ -77,10 +76,10 @@ impl Table {
         let manifest_list =
             other_files.iter().position(|file| file.name == main.manifest_list).map(|at| other_files.remove(at));
         let (name, metadata) = (
-            format!("metadata/{folder}/table.json"),
+            format!("metadata/{}.metadata.json", write_id(folder)),
             serde_json::to_vec(&*table.metadata).or_fault("cannot encode a table's metadata")?,
         );
-        durable::write(&table.path(&name), &metadata)?;
+        table.files.write(&name, &metadata)?;
         let staging = Staging {
             branch: None,
             snapshot: main.id,
@@ -97,29 +96,28 @@ impl Table {
 }
 
 impl Lakehouse {
-    /// Writes the metadata of a table whose files were copied here from the warehouse `from`.
-    /// `None` for one that is not ours, or did not lie there.
+    /// Writes the metadata of a table whose files were copied into the warehouse, unless that is done.
+    /// `None` for one that is not ours.
     pub fn adopt<'a>(
         &'a self,
         name: &TableName,
-        from: &Path,
-        folder: &str,
-        (ledger, monitor): (&'a Ledger, &'a Monitor),
+        ledger: &'a Ledger,
+        monitor: &'a Monitor,
         entry: Entry,
     ) -> Result<Option<Turn<'a>>> {
-        let (root, old_root) = (self.folder_of(name), from.join(name.namespace()).join(name.name()));
-        let Some(inside) =
-            self.pointer(name)?.and_then(|pointer| Some(local_path(&pointer).strip_prefix(&old_root).ok()?.to_owned()))
-        else {
-            return Ok(None);
-        };
+        let (root, folder) = (self.files_of(name), &new_folder("relocated"));
+        let copy_of = |pointer: &str| format!("metadata/{}", pointer.rsplit('/').next().unwrap_or_default());
+        let Catalog::Sql(catalog) = &*self.catalog else { return Ok(None) };
+        let Some(pointer) = catalog.pointer(name)? else { return Ok(None) };
         let load = || {
-            Ok(self
-                .find_at(name, |_| Ok(root.join(&inside)))?
-                .filter(Table::is_ours)
-                .map(|table| Table { root: root.clone(), ..table }))
+            let parse =
+                |json: Vec<u8>| Table::parse(name, &json, Some(pointer.clone()), |_| Ok(root.clone()), &self.runtime);
+            Ok(root.find(&copy_of(&pointer))?.map(parse).transpose()?.filter(Table::is_ours))
         };
         let Some(mut turn) = self.turn_on(name, ledger, monitor, load)? else { return Ok(None) };
+        if turn.table.location() == location_of(&root)? {
+            return Ok(Some(turn));
+        }
         turn.require_accounted()?;
         let (history, files, read) = turn.table.outline(false)?;
         turn.require_sound(&read)?;
@@ -156,12 +154,11 @@ impl Turn<'_> {
         if !findings.is_empty() {
             return Ok(findings);
         }
-        let mut after =
-            Table::parse(&self.table.name, &self.table.read_exactly(&staging.manifest)?, None, &self.table.runtime)?;
+        let mut after = self.table.version(&self.table.read_exactly(&staging.manifest)?, None)?;
         let mut files = Vec::new();
         // The site was restored to another place since.
         if after.location() != self.table.location() {
-            let staged = Table { root: self.table.root.clone(), ..after };
+            let staged = after;
             let (history, stored, _) = staged.outline(false)?;
             let stored = stored
                 .iter()
@@ -170,7 +167,7 @@ impl Turn<'_> {
             (after, files) = staged.edited([("location", json!(self.table.location()))])?.relocate(
                 &history,
                 &stored,
-                &format!("{}-moved", staging.folder),
+                &new_folder("relocated"),
             )?;
         }
         self.put(after, Step { files, ..Step::default().recorded_as([entry]) }).map(|()| findings)
@@ -188,6 +185,15 @@ impl Turn<'_> {
 
 impl Table {
     pub fn objection_to_transfer(&self) -> Option<Finding> {
+        if self.property(crate::properties::LOG_KEEPER).is_some() && self.is_unused() && self.pointer.is_some() {
+            let finding = Finding::error(
+                Check::Contract,
+                "it is a whole table, and a REST catalog cannot take in a table's past",
+            );
+            return Some(
+                finding.hint("have its rows sent as an ordinary delivery, or receive it at a site with an SQL catalog"),
+            );
+        }
         (!self.is_unused()).then(|| {
             Finding::error(Check::Contract, format!("it is a whole table, and {} is already in use", self.name))
                 .hint("give its feed a new table, and have it sent again")

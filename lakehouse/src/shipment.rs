@@ -40,7 +40,8 @@ impl Turn<'_> {
         let (history, stored, mut read) = self.table.outline(true)?;
         read.extend(stored.iter().map(|file| self.table.file_name(file)));
         self.require_sound(&read)?;
-        let (elsewhere, mut written) = (Table { root: into.to_owned(), ..self.table.clone() }, Vec::new());
+        let (elsewhere, mut written) =
+            (Table { files: icelock_store::Store::Folder(into.to_owned()), ..self.table.clone() }, Vec::new());
         for file in &stored {
             let mut writer = DataWriter::rewriting(&elsewhere, "leaving", into)?;
             self.table.read(file, |batch| writer.write_stored(batch))?;

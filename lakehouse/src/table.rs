@@ -1,11 +1,11 @@
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use iceberg::io::FileIO;
+use iceberg::TableUpdate;
 use iceberg::spec::{SnapshotRef, SnapshotReference, TableMetadata};
 use icelock_site::TableName;
+use icelock_store::Store;
 use icelock_trust::{Context, Digest, Error, FileDigest, Result, Task, refuse_newer};
 use serde::de::IgnoredAny;
 use tokio::runtime::Handle;
@@ -22,8 +22,9 @@ pub struct Table {
     /// The metadata file. `None` for a table that is not in the catalog yet.
     pub(crate) pointer: Option<String>,
     /// Where its files lie. That is its location, except while it is being restored.
-    pub(crate) root: PathBuf,
-    pub(crate) io: FileIO,
+    pub files: Store,
+    /// What makes it differ from the version that `pointer` names.
+    pub(crate) changes: Arc<[TableUpdate]>,
     pub(crate) runtime: Handle,
 }
 
@@ -38,26 +39,40 @@ struct Lists {
 }
 
 impl Table {
-    pub(crate) fn new(name: &TableName, metadata: TableMetadata, pointer: Option<String>, runtime: &Handle) -> Self {
+    pub(crate) fn new(name: &TableName, metadata: TableMetadata, files: Store, runtime: &Handle) -> Self {
+        let (metadata, runtime) = (Arc::new(metadata), runtime.clone());
         Self {
             name: name.clone(),
-            root: local_path(metadata.location()).to_owned(),
-            metadata: Arc::new(metadata),
+            metadata,
             refs: Arc::default(),
-            pointer,
-            io: FileIO::new_with_fs(),
-            runtime: runtime.clone(),
+            pointer: None,
+            files,
+            changes: Arc::default(),
+            runtime,
         }
     }
 
-    pub(crate) fn parse(name: &TableName, json: &[u8], pointer: Option<String>, runtime: &Handle) -> Result<Self> {
+    /// Another version of the same table.
+    pub(crate) fn version(&self, json: &[u8], pointer: Option<String>) -> Result<Self> {
+        Self::parse(&self.name, json, pointer, |_| Ok(self.files.clone()), &self.runtime)
+    }
+
+    /// `files` is given its location.
+    pub(crate) fn parse(
+        name: &TableName,
+        json: &[u8],
+        pointer: Option<String>,
+        files: impl FnOnce(&str) -> Result<Store>,
+        runtime: &Handle,
+    ) -> Result<Self> {
         let failed = format!("cannot read {}", pointer.clone().unwrap_or_else(|| format!("the metadata of {name}")));
         let metadata: TableMetadata = serde_json::from_slice(json).or_fault(&failed)?;
         let written: Lists = serde_json::from_slice(json).or_fault(&failed)?;
         require_distinct_ids(&written, &metadata).map_err(|error| error.at(&failed))?;
         let format = metadata.properties().get(FORMAT).and_then(|format| format.parse().ok());
         refuse_newer(format_args!("the table {name}"), format.unwrap_or(FORMAT_VERSION), FORMAT_VERSION)?;
-        Ok(Self { refs: written.refs.unwrap_or_default().into(), ..Self::new(name, metadata, pointer, runtime) })
+        let files = files(metadata.location())?;
+        Ok(Self { refs: written.refs.unwrap_or_default().into(), pointer, ..Self::new(name, metadata, files, runtime) })
     }
 
     /// Otherwise another engine keeps it.
@@ -138,11 +153,7 @@ impl Table {
 
     /// What is wrong with a file that the ledger recorded, if anything.
     pub fn damage(&self, file: &FileDigest, task: &Task) -> Result<Option<String>> {
-        let path = self.path(&file.name);
-        if fs_err::metadata(&path).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-            return Ok(Some("is missing".to_owned()));
-        }
-        let found = Digest::of_file(&path, task)?;
+        let Some(found) = self.files.digest(&file.name, task)? else { return Ok(Some("is missing".to_owned())) };
         Ok((found != file.digest)
             .then(|| format!("was altered: its digest is {}, not {}", found.short(), file.digest.short())))
     }
@@ -151,17 +162,16 @@ impl Table {
         self.metadata.snapshot_by_id(id).ok_or_else(|| Error::fault(format!("{} has no snapshot {id}", self.name)))
     }
 
-    /// For a name relative to the table's location.
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.root.join(name)
-    }
-
     pub(crate) fn read_uri(&self, uri: &str) -> Result<Vec<u8>> {
-        Ok(fs_err::read(uri.strip_prefix(&self.uri("")).map_or(local_path(uri).to_owned(), |name| self.path(name)))?)
+        match (uri.strip_prefix(&self.uri("")), self.files.locate(uri)) {
+            (Some(name), _) => self.files.read(name),
+            (None, Some((bucket, key))) => bucket.read(&key),
+            (None, None) => Ok(fs_err::read(local_path(uri))?),
+        }
     }
 
     pub(crate) fn uri(&self, name: &str) -> String {
-        format!("{}/{name}", self.location())
+        format!("{}/{name}", self.location().trim_end_matches('/'))
     }
 
     pub(crate) fn name_of(&self, uri: &str) -> String {
@@ -187,7 +197,8 @@ pub(crate) fn local_path(location: &str) -> &Path {
     Path::new(location.strip_prefix("file://").or(location.strip_prefix("file:")).unwrap_or(location))
 }
 
-pub(crate) fn location_of(path: &Path) -> Result<String> {
+pub(crate) fn location_of(files: &Store) -> Result<String> {
+    let Some(path) = files.folder() else { return Ok(files.to_string()) };
     // Readers take these two for the end of a URI's path, and do not undo percent-encoding.
     let plain = path.to_str().filter(|path| !path.contains(['#', '?']));
     plain.map(|path| format!("file://{path}")).ok_or_else(|| {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use iceberg::TableUpdate;
 use iceberg::spec::MAIN_BRANCH;
 use icelock_ledger::{Commit, Entry, Ledger, Made, Request};
-use icelock_site::{Lock, TableName, durable};
+use icelock_site::{Lock, TableName};
 use icelock_trust::{Error, FileDigest, Monitor, Result, random_hex, text};
 
 use crate::commit::{Attempt, missing};
@@ -65,7 +65,11 @@ impl Lakehouse {
     }
 
     pub fn lock(&self, name: &TableName) -> Result<Lock> {
-        self.layout.lock(&format!("table {name}"))
+        self.layout.lock(&lock_name(name))
+    }
+
+    pub(crate) fn lock_unless_held(&self, name: &TableName) -> Result<Option<Lock>> {
+        (!self.layout.locks().is_held_here(&lock_name(name))).then(|| self.lock(name)).transpose()
     }
 }
 
@@ -121,6 +125,11 @@ impl Turn<'_> {
         Ok(())
     }
 
+    /// Deletes files of the table, unless another worker has taken it over meanwhile.
+    pub fn delete<'n>(&self, names: impl IntoIterator<Item = &'n String>) -> Result<()> {
+        self.lakehouse.layout.locks().confirm().and_then(|()| self.table.files.delete(names))
+    }
+
     pub(crate) fn install(&mut self, after: Table, Step { files, mut entries, .. }: Step) -> Result<Attempt<()>> {
         let token = random_hex::<16>()?;
         let mut properties = after.watermarks(&self.table)?;
@@ -131,9 +140,7 @@ impl Turn<'_> {
             entry.commit = Some(after.commit_since(&self.table, self.last.as_ref(), token.clone(), files).into());
         }
         let note = self.ledger.read()?.write_note(self.last.as_ref().map(|last| last.token.as_str()), &entries)?;
-        let path = after.path(&note_name(&token));
-        durable::create_folder(durable::parent(&path))?;
-        durable::write(&path, note.as_bytes())?;
+        after.files.write(&note_name(&token), note.as_bytes())?;
         let Attempt::Done(table) = self.lakehouse.swap(&self.table, after)? else { return Ok(Attempt::Conflict) };
         self.table = table;
         self.record(entries).map(Attempt::Done)
@@ -151,10 +158,10 @@ impl Table {
     /// The entries of a commit that has landed after the one with this token, and that the ledger lacks so far.
     pub fn unrecorded(&self, ledger: &Ledger, recorded: Option<&str>) -> Result<Vec<Entry>> {
         let token = self.property(COMMIT).filter(|token| Some(*token) != recorded && text::is_plain_name(token));
-        let Some(path) = token.map(|token| self.path(&note_name(token))).filter(|path| path.exists()) else {
+        let Some(note) = token.map(|token| self.files.find(&note_name(token))).transpose()?.flatten() else {
             return Ok(Vec::new());
         };
-        Ok(ledger.read()?.read_note(recorded, &fs_err::read_to_string(path)?)?.unwrap_or_default())
+        Ok(ledger.read()?.read_note(recorded, &String::from_utf8_lossy(&note))?.unwrap_or_default())
     }
 
     /// A new snapshot of main, for a request or for maintenance.
@@ -228,8 +235,13 @@ impl Step {
     }
 }
 
+/// A table bucket takes only the kinds of file that Iceberg has, and of those only statistics may have any name.
 pub(crate) fn note_name(token: &str) -> String {
-    format!("metadata/{token}.commit.json")
+    format!("metadata/icelock-commit-{token}.stats")
+}
+
+fn lock_name(table: &TableName) -> String {
+    format!("table {table}")
 }
 
 fn unsound(problem: String) -> Error {

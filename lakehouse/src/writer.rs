@@ -57,6 +57,7 @@ struct Output<'a> {
     form: Arc<Form>,
     /// Of each file's name.
     prefix: String,
+    scratch: PathBuf,
     schema: SchemaRef,
     started_files: usize,
     open_files: HashMap<Struct, OpenFile>,
@@ -75,6 +76,7 @@ impl<'a> DataWriter<'a> {
                 classified: table.classified(),
                 form: table.form(),
                 prefix: String::new(),
+                scratch: scratch.to_owned(),
                 schema: Arc::new(schema),
                 started_files: 0,
                 open_files: HashMap::new(),
@@ -156,8 +158,8 @@ impl<'a> DataWriter<'a> {
         }
         self.sorter.finish(&mut |key, rows, is_last| self.output.write(key, rows, is_last))?;
         let Output { table, mut written, .. } = self.output;
-        if !written.files.is_empty() {
-            durable::sync_folder(&table.path(&format!("data/{}", written.folder)))?;
+        if let Some(root) = table.files.folder().filter(|_| !written.files.is_empty()) {
+            durable::sync_folder(&root.join("data").join(&written.folder))?;
         }
         written.digests.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Some(Written { rows: self.rows, ..written }))
@@ -198,14 +200,19 @@ impl Output<'_> {
     fn start(&mut self) -> Result<OpenFile> {
         let name = format!("data/{}/{}{:05}.parquet", self.written.folder, self.prefix, self.started_files);
         self.started_files += 1;
-        let path = self.table.path(&name);
+        let (path, spool) = match self.table.files.folder() {
+            Some(root) => (root.join(&name), None),
+            None => {
+                durable::draft(&self.scratch).map(|draft| (draft.path().to_owned(), Some(draft.into_temp_path())))?
+            }
+        };
         durable::create_folder(durable::parent(&path))?;
         let properties = WriterProperties::builder()
             .set_compression(Compression::ZSTD(ZstdLevel::default()))
             .set_column_dictionary_enabled(RECORD_COLUMN.into(), false)
             .set_column_encoding(RECORD_COLUMN.into(), Encoding::DELTA_BINARY_PACKED);
         let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-        let sink = Sink { path, handle: None, hasher: Hasher::default(), bytes: 0 };
+        let sink = Sink { path, spool, handle: None, hasher: Hasher::default(), bytes: 0 };
         let writer = ArrowWriter::try_new_with_options(sink, self.schema.clone(), options)
             .or_fault(format_args!("cannot write {name}"))?;
         Ok(OpenFile {
@@ -219,7 +226,10 @@ impl Output<'_> {
     fn close(&mut self, key: &Struct, mut file: OpenFile) -> Result<()> {
         let footer = file.writer.finish().or_fault(format_args!("cannot write {}", file.name))?;
         let sink = file.writer.inner_mut();
-        sink.open()?.sync_all()?;
+        match sink.spool.take() {
+            Some(spool) => self.table.files.upload(&spool, &file.name)?,
+            None => sink.open()?.sync_all()?,
+        }
         let digest = FileDigest { name: file.name, digest: sink.hasher.clone().finish(), bytes: sink.bytes };
 
         let fields = self.table.metadata.current_schema().as_struct().fields();
@@ -267,6 +277,8 @@ impl Output<'_> {
 /// Hashes what it writes, and holds a descriptor only while writing, so that partitions can outnumber descriptors.
 struct Sink {
     path: PathBuf,
+    /// Set if it is written here only to be uploaded.
+    spool: Option<tempfile::TempPath>,
     handle: Option<fs_err::File>,
     hasher: Hasher,
     bytes: u64,
@@ -274,7 +286,7 @@ struct Sink {
 
 impl Sink {
     fn open(&mut self) -> io::Result<&mut fs_err::File> {
-        let is_new = self.bytes == 0;
+        let is_new = self.bytes == 0 && self.spool.is_none();
         let handle = self
             .handle
             .take()

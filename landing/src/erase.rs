@@ -82,7 +82,7 @@ impl Landing<'_> {
         held: Option<DateTime<Utc>>,
         is_dry: bool,
     ) -> Result<usize> {
-        let _intake = self.site.layout.lock("intake")?;
+        let _intake = self.lock_intake()?;
         let before = TimeDelta::from_std(retention).ok().and_then(|retention| Utc::now().checked_sub_signed(retention));
         let is_held =
             |request: &Request| request.snapshot.is_some() && held.is_some_and(|held| request.created_at <= held);
@@ -132,10 +132,10 @@ impl Landing<'_> {
         self.finish_erasing()
     }
 
-    /// The caller holds the intake lock.
     pub(crate) fn finish_erasing(&self) -> Result<()> {
         let unfinished = self.ledger.read()?.intents::<Erasing>()?;
         unfinished.into_iter().try_for_each(|(id, Erasing(files))| {
+            self.site.layout.locks().confirm()?;
             files.iter().try_for_each(|file| self.vault.erase(file))?;
             self.ledger.write(|transaction| transaction.fulfil::<Erasing>(id))
         })

@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 
 use icelock_lakehouse::Edit;
-use icelock_ledger::{ContractRef, ImportDossier, Inspected, Request, RequestId, Search, SecondScanner, Waived};
-use icelock_trust::{Check, Finding, Report, Result, TABLE_SUFFIX, random_hex};
+use icelock_ledger::{
+    ContractRef, ImportDossier, Inspected, Request, RequestId, Search, SecondScanner, Waived, new_folder,
+};
+use icelock_trust::{Check, Finding, Report, Result, TABLE_SUFFIX};
 use icelock_validators::{Inspector, Labelling, RuleSet};
 
 use crate::Landing;
@@ -36,7 +38,7 @@ impl Landing<'_> {
         let verdict = match admission {
             Admission::Refused => Verdict::Quarantined,
             Admission::Duplicate(of) => Verdict::Duplicate(of),
-            Admission::Admitted(admitted) => match gathered.seal(self.vault, unlisted, &mut case.report) {
+            Admission::Admitted(admitted) => match gathered.seal(self, unlisted, &mut case.report)? {
                 Some(_) if let Some(of) = self.same_files(request, &case.import)? => {
                     let problem =
                         format!("these are the same files as those of {of}, and neither has a sequence number");
@@ -90,8 +92,8 @@ impl Landing<'_> {
     ) -> Result<Verdict> {
         let (id, feed) = (request.id, admitted.feed());
         let plan = self.feeds.plan(&feed.name)?;
-        let table = self.lakehouse.find_or_draft(&plan.table, self.feeds.design(&plan.table)?)?;
-        let staged = StagedFiles { table: plan.table.clone(), folder: format!("{id}-{}", random_hex::<8>()?) };
+        let table = self.lakehouse.find_or_create(&plan.table, self.feeds.design(&plan.table)?)?;
+        let staged = StagedFiles { table: plan.table.clone(), folder: new_folder(id) };
         self.ledger.write(|transaction| transaction.intend(id, &staged))?;
 
         let digests = Vec::from_iter(sealed.files().iter().filter_map(|file| file.delivered));
@@ -118,7 +120,7 @@ impl Landing<'_> {
                 scratch: &self.site.layout.scratch(),
                 monitor: self.monitor,
             },
-            sql: &|| self.sql(),
+            sql: &|purpose| self.sql(purpose),
         };
         let (mut report, mut profiler) = (Report::default(), Profiler::new(&plan.contract));
         let (files, observe) = (sealed.with_waivers(&case.import.waivers), |batch: &_| profiler.add(batch));

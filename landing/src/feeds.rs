@@ -224,7 +224,7 @@ impl Landing<'_> {
             let table = self.lakehouse.find_or_draft(&plan.table, design)?;
             let evolution = design.evolution(&table)?;
             let table = if evolution.points.is_empty() { table } else { evolution.applied_to(&table)? };
-            require_sound_queries(&plan.contract, &table, &|| self.sql())?;
+            require_sound_queries(&plan.contract, &table, &|purpose| self.sql(purpose))?;
         }
         Ok(())
     }

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use icelock_ledger::{Entry, Kind, Media, Request, RequestFilter, RequestId, State};
+use chrono::{DateTime, Utc};
+use icelock_ledger::{Entry, Kind, Media, Request, RequestId, State};
 use icelock_trust::{Check, Digest, Finding, Listed, Result, Task};
 use icelock_validators::RuleSet;
 
@@ -56,7 +57,25 @@ impl Delivery<'_> {
 }
 
 impl<'a> Landing<'a> {
-    /// The request for a delivery: the one that is already waiting for its files, or a new one.
+    /// What is known of a delivery's files now. `None` if its request has been judged meanwhile.
+    pub(crate) fn resume(
+        &self,
+        delivery: &Delivery<'_>,
+        id: RequestId,
+        media: Option<&Path>,
+    ) -> Result<Option<(Request, Arrival)>> {
+        let (request, known) =
+            self.ledger.read().and_then(|mut session| Ok((session.request(id)?, session.intent::<Arrival>(id)?)))?;
+        if request.state != State::Checking {
+            return Ok(None);
+        }
+        let is_here = |known: &Arrival| {
+            delivery.is_from_vault() || (known.media.as_deref() == media && known.manifest == delivery.envelope.name)
+        };
+        Ok(Some((request, self.keep(&delivery.envelope, known.filter(is_here), media)?)))
+    }
+
+    /// Opens a request for a delivery that has none.
     pub(crate) fn receive(
         &self,
         delivery: &Delivery<'_>,
@@ -64,19 +83,6 @@ impl<'a> Landing<'a> {
         described: Option<&Media>,
     ) -> Result<(Request, Arrival)> {
         let Delivery { envelope, authenticated, .. } = delivery;
-        let filter = RequestFilter {
-            state: Some(State::Checking),
-            manifest: Some(authenticated.digest()),
-            ..RequestFilter::default()
-        };
-        let waiting = self.ledger.read()?.requests(&filter)?.into_iter().find(|request| delivery.is_for(request));
-        if let Some(request) = waiting {
-            let known = self.ledger.read()?.intent::<Arrival>(request.id)?;
-            let is_here = |known: &Arrival| {
-                delivery.is_from_vault() || (known.media.as_deref() == media && known.manifest == envelope.name)
-            };
-            return Ok((request, self.keep(envelope, known.filter(is_here), media)?));
-        }
         let arrival = self.keep(envelope, None, media)?;
         // A bag cannot be read again from the vault without these.
         for (checksum, content) in authenticated.tags() {
@@ -99,7 +105,7 @@ impl<'a> Landing<'a> {
         archive: Option<&Archive>,
         media: Option<&Path>,
         described: Option<&Media>,
-    ) -> Result<(RequestId, Arrival)> {
+    ) -> Result<RequestId> {
         let mut arrival = self.keep(envelope, None, media)?;
         arrival.came_in(archive);
         let mut case = Case::default();
@@ -110,7 +116,7 @@ impl<'a> Landing<'a> {
         self.ledger.write(|transaction| {
             let request = transaction.open(Kind::Import, entry)?;
             transaction.intend(request.id, &arrival)?;
-            self.record(transaction, &request, case, Verdict::Quarantined).map(|()| (request.id, arrival))
+            self.record(transaction, &request, case, Verdict::Quarantined).map(|()| request.id)
         })
     }
 
@@ -150,15 +156,31 @@ impl<'a> Landing<'a> {
         let read = |digest: Option<Digest>| digest.map(|digest| self.vault.read(&digest)).transpose();
         let manifest = read(request.manifest.as_ref().map(|manifest| manifest.digest))?.unwrap_or_default();
         let envelope = Envelope::from_vault(name, manifest, read(request.signature)?);
-        let mut fetch = |tag: &Listed| self.vault.read(&self.vault.digest_of(&tag.checksum)?).ok();
-        let authenticated = Authenticated::new(self.site, &envelope, request.created_at, &mut fetch);
+        let authenticated = self.authenticate(&envelope, request.created_at, |tag| {
+            self.vault.digest_of(&tag.checksum)?.map_or(Ok(None), |digest| self.vault.find(&digest))
+        })?;
         let other_folder = media.map(|media| Folder::list(media).unwrap_or_default());
         let delivery =
             authenticated.ok().map(|authenticated| Delivery { envelope, authenticated, other_folder, archive: None });
         Ok(delivery.filter(|delivery| delivery.is_for(request)))
     }
 
+    /// A tag file that cannot be fetched is a fault of ours, and must not pass for one that is missing.
+    pub(crate) fn authenticate(
+        &self,
+        envelope: &Envelope,
+        received_at: DateTime<Utc>,
+        fetch: impl Fn(&Listed) -> Result<Option<Vec<u8>>>,
+    ) -> Result<Result<Authenticated<'a>, Box<Unauthenticated<'a>>>> {
+        let mut fault = None;
+        let outcome = Authenticated::new(self.site, envelope, received_at, &mut |tag| {
+            fetch(tag).map_err(|error| fault = Some(error)).ok()?
+        });
+        fault.map_or(Ok(outcome), Err)
+    }
+
     /// Returns `false` while files are still arriving. A fault of ours leaves the request as it is, and says why.
+    /// The caller holds the request's lock.
     pub(crate) fn judge(
         &self,
         delivery: &Delivery<'_>,
@@ -167,7 +189,6 @@ impl<'a> Landing<'a> {
         view: View<'_>,
         rules: &RuleSet,
     ) -> Result<bool> {
-        let _ours = self.site.layout.lock(&request.id.to_string())?;
         let (before, View { folder, is_final, unlisted }) = (arrival.clone(), view);
         arrival.came_in(delivery.archive.as_ref());
         let gathered = self.gather(&delivery.authenticated, folder, arrival, is_final).and_then(|gathering| {

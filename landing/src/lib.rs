@@ -30,6 +30,8 @@ use icelock_ledger::Ledger;
 use icelock_site::{Site, Vault};
 use icelock_trust::{Monitor, Result};
 
+use crate::content::Querying;
+
 pub use archived::LookedInto;
 pub use feeds::Feeds;
 pub use pass::{Origin, Pass};
@@ -50,7 +52,11 @@ pub struct Landing<'a> {
 }
 
 impl Landing<'_> {
-    fn sql(&self) -> Result<Sql> {
-        Sql::new(self.lakehouse.runtime(), &self.site.layout.scratch(), self.site.inspection.timeout, self.monitor)
+    fn sql(&self, purpose: Querying) -> Result<Sql> {
+        let timeout = self.site.inspection.timeout;
+        match purpose {
+            Querying::Keys => Sql::new(self.lakehouse.runtime(), &self.site.layout.scratch(), timeout, self.monitor),
+            Querying::Rules => self.lakehouse.sql(timeout, self.monitor),
+        }
     }
 }

@@ -154,7 +154,7 @@ impl Landing<'_> {
             .map(|effect| table.correct(&written, effect.mode, &key, &scratch, self.monitor))
             .transpose()?;
         let mut findings = if has_moved {
-            recheck_against_main(&contract, table, &written, correction.as_ref(), &|| self.sql())?
+            recheck_against_main(&contract, table, &written, correction.as_ref(), &|purpose| self.sql(purpose))?
         } else {
             Vec::new()
         };

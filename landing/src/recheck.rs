@@ -14,7 +14,7 @@ use crate::folder::{Stamp, beside_manifest};
 impl Landing<'_> {
     /// Puts a quarantined delivery back to `checking`. The next pass over the inbox judges it afresh.
     pub fn reopen(&self, id: RequestId) -> Result<()> {
-        let _intake = self.site.layout.lock("intake")?;
+        let _intake = self.site.layout.lock(crate::pass::INTAKE)?;
         let request = self.ledger.read()?.request(id)?;
         let (State::Quarantined, Some(manifest)) = (request.state, &request.manifest) else {
             return Err(Error::refused(format!(
@@ -48,15 +48,17 @@ impl Landing<'_> {
             .hint("have it sent again, which makes a new request")
         })?;
         // The signed digest says what the file is, so it does not matter which delivery brought it to the vault.
-        let in_vault = delivery.authenticated.manifest().files.iter().filter_map(|file| {
-            let digest = self.vault.digest_of(&file.checksum)?;
-            let bytes = self.vault.path(&digest).metadata().ok()?.len();
-            Some((
-                beside_manifest(&manifest.name, &file.name),
-                Seen { stamp: Stamp::default(), digest, bytes, in_vault: true },
-            ))
-        });
-        let arrival = Arrival { manifest: manifest.name.clone(), seen: in_vault.collect(), ..Arrival::default() };
+        let mut arrival = Arrival { manifest: manifest.name.clone(), ..Arrival::default() };
+        for file in &delivery.authenticated.manifest().files {
+            if let Some(digest) = self.vault.digest_of(&file.checksum)?
+                && let Some(bytes) = self.vault.size(&digest)?
+            {
+                arrival.seen.insert(
+                    beside_manifest(&manifest.name, &file.name),
+                    Seen { stamp: Stamp::default(), digest, bytes, in_vault: true },
+                );
+            }
+        }
         self.ledger.write(|transaction| {
             transaction.append(Entry::about(&request, Event::Rechecked))?;
             transaction.intend(id, &arrival)

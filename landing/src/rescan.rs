@@ -1,7 +1,7 @@
 //! Today's rules over what came in under yesterday's.
 
 use icelock_ledger::{Request, Waived};
-use icelock_trust::{Check, Digest, Finding, Result};
+use icelock_trust::{Check, Finding, Result};
 use icelock_validators::{InputFile, Inspector, RuleSet};
 
 use crate::Landing;
@@ -11,14 +11,14 @@ impl Landing<'_> {
     pub fn rescan(&self, request: &Request, rules: &RuleSet) -> Result<Vec<Finding>> {
         let dossier = self.ledger.read()?.dossier(request)?;
         let Some(import) = dossier.import() else { return Ok(Vec::new()) };
-        let mut files = Vec::new();
+        let (mut files, mut copies) = (Vec::new(), Vec::new());
         for file in &import.files {
-            let path = self.vault.path(&file.digest);
-
-            if Digest::of_file(&path, &self.monitor.task("verifying the vault", file.bytes))? != file.digest {
+            let task = self.monitor.task("verifying the vault", file.bytes);
+            if self.vault.damage(&file.digest, &task)?.is_some() {
                 let finding = Finding::error(Check::Scan, "the vault's copy was altered, so it cannot be scanned");
                 return Ok(vec![finding.in_file(&file.name).hint("run `icelock audit verify`")]);
             }
+            let path = copies.push_mut(self.vault.fetch(&file.digest, &task)?).path.clone();
             let waived = import
                 .waivers
                 .iter()

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use icelock_ledger::Waived;
-use icelock_site::Vault;
+use icelock_site::{LocalCopy, Vault};
 use icelock_trust::{Check, Checksum, Digest, FileDigest, Finding, Listed, Report, Result, Task, text};
 use icelock_validators::InputFile;
 
@@ -30,13 +30,15 @@ pub struct Gathered {
 /// Files in the vault that have the digests that were signed.
 pub struct Sealed {
     files: Vec<InputFile>,
+    _copies: Vec<LocalCopy>,
 }
 
 /// A file that a manifest lists, and its name within the folder.
 struct Wanted<'a> {
     file: &'a Listed,
     name: String,
-    vault: &'a Vault,
+    /// Of the content with its checksum, once that is known.
+    digest: Option<Digest>,
 }
 
 impl Landing<'_> {
@@ -48,12 +50,7 @@ impl Landing<'_> {
         arrival: &mut Arrival,
         is_final: bool,
     ) -> Result<Gathering> {
-        let listed = delivery.manifest().files.iter();
-        let wanted = Vec::from_iter(listed.map(|file| Wanted {
-            file,
-            vault: self.vault,
-            name: beside_manifest(&arrival.manifest, &file.name),
-        }));
+        let wanted = self.wanted(delivery, &arrival.manifest)?;
         // No amount of waiting makes a manifest match its own digest.
         let is_final = is_final || wanted.iter().any(|wanted| wanted.name == arrival.manifest);
 
@@ -61,7 +58,7 @@ impl Landing<'_> {
         for wanted in wanted.iter().filter(|wanted| !wanted.is_sealed(arrival)) {
             match folder.entries.get(&wanted.name).filter(|entry| entry.is_regular) {
                 Some(entry) => sources.push((wanted, Origin::Arrived(entry))),
-                None => match self.find_set_aside(wanted.file).filter(|_| arrival.media.is_none()) {
+                None => match self.find_set_aside(wanted.file)?.filter(|_| arrival.media.is_none()) {
                     Some(aside) => sources.push((wanted, Origin::SetAside(aside))),
                     None => absent.push(wanted),
                 },
@@ -76,6 +73,7 @@ impl Landing<'_> {
             }));
         }
         self.copy_sources(sources, folder, arrival, is_final)?;
+        let wanted = self.wanted(delivery, &arrival.manifest)?;
 
         let unsealed = Vec::from_iter(wanted.iter().filter(|wanted| !wanted.is_sealed(arrival)));
         if !is_final && !unsealed.is_empty() {
@@ -88,6 +86,17 @@ impl Landing<'_> {
             algorithm: wanted.last().map_or("SHA-256", |wanted| wanted.file.checksum.algorithm()),
             findings: unsealed.iter().map(|wanted| wanted.finding(folder, arrival)).collect(),
         }))
+    }
+
+    fn wanted<'d>(&self, delivery: &'d Authenticated<'_>, manifest: &str) -> Result<Vec<Wanted<'d>>> {
+        let one = |file: &'d Listed| {
+            Ok(Wanted {
+                file,
+                name: beside_manifest(manifest, &file.name),
+                digest: self.vault.digest_of(&file.checksum)?,
+            })
+        };
+        delivery.manifest().files.iter().map(one).collect()
     }
 
     fn copy_sources(
@@ -129,10 +138,7 @@ enum Origin<'a> {
 
 impl Wanted<'_> {
     fn is_sealed(&self, arrival: &Arrival) -> bool {
-        arrival
-            .seen
-            .get(&self.name)
-            .is_some_and(|seen| seen.in_vault && Some(seen.digest) == self.vault.digest_of(&self.file.checksum))
+        arrival.seen.get(&self.name).is_some_and(|seen| seen.in_vault && Some(seen.digest) == self.digest)
     }
 
     fn kept(&self, arrival: &Arrival) -> Option<FileDigest> {
@@ -165,7 +171,7 @@ impl Gathered {
         listed.chain(&self.archive).map(|file| file.name.clone()).collect()
     }
 
-    pub fn seal(self, vault: &Vault, unlisted: Vec<Finding>, report: &mut Report) -> Option<Sealed> {
+    pub fn seal(self, landing: &Landing<'_>, unlisted: Vec<Finding>, report: &mut Report) -> Result<Option<Sealed>> {
         let bytes: u64 = self.files.iter().map(|(file, _)| file.bytes).sum();
         let detail = format!(
             "{} of {}, {}",
@@ -173,17 +179,21 @@ impl Gathered {
             text::counted(self.files.len(), "file"),
             text::counted(bytes, "byte")
         );
-        let input = |(file, holds_rows): (FileDigest, bool)| InputFile {
-            path: vault.path(&file.digest),
+        if !report.ran(Check::Checksum, detail, self.findings.into_iter().chain(unlisted)) {
+            return Ok(None);
+        }
+        let task = landing.monitor.task("fetching from the vault", bytes);
+        let copies =
+            self.files.iter().map(|(file, _)| landing.vault.fetch(&file.digest, &task)).collect::<Result<Vec<_>>>()?;
+        let input = |((file, holds_rows), copy): ((FileDigest, bool), &LocalCopy)| InputFile {
+            path: copy.path.clone(),
             holds_rows,
             bytes: file.bytes,
             name: file.name,
             delivered: Some(file.digest),
             waived: Vec::new(),
         };
-        report
-            .ran(Check::Checksum, detail, self.findings.into_iter().chain(unlisted))
-            .then(|| Sealed { files: self.files.into_iter().map(input).collect() })
+        Ok(Some(Sealed { files: self.files.into_iter().zip(&copies).map(input).collect(), _copies: copies }))
     }
 }
 

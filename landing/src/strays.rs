@@ -24,9 +24,12 @@ fn kept_at(digest: &Digest, name: &str) -> PathBuf {
 
 impl Landing<'_> {
     /// The folder in which a file with this name and digest was set aside.
-    pub(crate) fn find_set_aside(&self, file: &Listed) -> Option<Folder> {
-        let path = self.site.layout.set_aside().join(kept_at(&self.vault.digest_of(&file.checksum)?, &file.name));
-        path.is_file().then(|| Folder::list(durable::parent(&path)).ok())?
+    pub(crate) fn find_set_aside(&self, file: &Listed) -> Result<Option<Folder>> {
+        let path = self
+            .vault
+            .digest_of(&file.checksum)?
+            .map(|digest| self.site.layout.set_aside().join(kept_at(&digest, &file.name)));
+        Ok(path.filter(|path| path.is_file()).and_then(|path| Folder::list(durable::parent(&path)).ok()))
     }
 
     /// `None` if the file has changed or gone since the inbox was listed.

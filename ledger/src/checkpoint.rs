@@ -14,8 +14,8 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub(crate) fn sign(size: u64, root: Digest, key: &SecretKey) -> Self {
-        let origin = Self::origin_of(&key.public());
+    pub(crate) fn sign(origin: &str, size: u64, root: Digest, key: &SecretKey) -> Self {
+        let origin = origin.to_owned();
         let body = format!("{origin}\n{size}\n{}\n", BASE64.encode(root.bytes()));
         let signature = [&key_id(&origin, &key.public())[..], &key.sign_raw(body.as_bytes())].concat();
         let note = format!("{body}\n\u{2014} {origin} {}\n", BASE64.encode(signature));
@@ -29,7 +29,7 @@ impl Checkpoint {
         let malformed =
             || Error::refused("this is not a checkpoint").hint("give a file that `icelock audit checkpoint` printed");
         let end = note.rfind("\n\n").ok_or_else(malformed)? + 1;
-        let (body, origin) = (&note[..end], Self::origin_of(key));
+        let (body, origin) = (&note[..end], note.lines().next().unwrap_or_default().to_owned());
         let is_ours = |line: &str| {
             let signature = line.strip_prefix(&format!("\u{2014} {origin} ")).and_then(|text| BASE64.decode(text).ok());
             let signature = signature.as_ref().and_then(|bytes| bytes.strip_prefix(&key_id(&origin, key)));
@@ -46,7 +46,7 @@ impl Checkpoint {
         Ok(Self { origin, size, root: root.into(), note })
     }
 
-    /// Derived from the key, so that it is unique and survives a renaming of the site.
+    /// Derived from the site's first key, so that it is unique and survives a renaming of the site.
     pub fn origin_of(key: &PublicKey) -> String {
         format!("icelock/{}", &Digest::of(key.bytes()).hex()[..32])
     }

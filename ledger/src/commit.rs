@@ -9,6 +9,8 @@ use icelock_site::TableName;
 use icelock_trust::{Digest, FileDigest, Result, refuse_newer, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+use uuid::fmt::Hyphenated;
 
 use crate::entry::{ENTRY_FORMAT, term};
 use crate::store::{Argument, from_json, to_json};
@@ -148,7 +150,7 @@ impl Session<'_> {
     /// Those of a table's files that the ledger has a digest for.
     pub fn table_files(&mut self, table: &TableName, names: &BTreeSet<String>) -> Result<BTreeMap<String, FileDigest>> {
         let mut files = BTreeMap::new();
-        for folder in BTreeSet::from_iter(names.iter().filter_map(|name| folder_of(name))) {
+        for folder in BTreeSet::from_iter(names.iter().filter_map(|name| write_of(name))) {
             let search = Search { term: Some(term("folder", format_args!("{table} {folder}"))), ..Search::default() };
             for recorded in self.search(&search)? {
                 let wanted = recorded.entry.table_files().filter(|file| names.contains(&file.name));
@@ -176,9 +178,24 @@ impl Session<'_> {
     }
 }
 
-/// Of `data/FOLDER/file` or `metadata/FOLDER/file`. Each piece of work writes into a folder of its own.
-pub fn folder_of(name: &str) -> Option<&str> {
-    Some(name.split_once('/')?.1.split_once('/')?.0)
+/// Each piece of work writes its data files into a folder of its own, whose name ends with a UUID.
+pub fn new_folder(purpose: impl std::fmt::Display) -> String {
+    format!("{purpose}-{}", Uuid::new_v4())
+}
+
+/// That UUID. It is also in the name of each metadata file that the same work writes.
+pub fn write_id(folder: &str) -> &str {
+    folder.get(folder.len().saturating_sub(Hyphenated::LENGTH)..).unwrap_or(folder)
+}
+
+/// The [`write_id`] of the work that wrote a file. A version of the table's metadata has none.
+pub fn write_of(name: &str) -> Option<&str> {
+    let id = match name.split_once('/')? {
+        ("data", rest) => write_id(rest.split_once('/')?.0),
+        (_, list) if list.starts_with("snap-") => write_id(list.strip_suffix(".avro")?),
+        (_, other) => other.get(..Hyphenated::LENGTH)?,
+    };
+    Uuid::try_parse(id).is_ok().then_some(id)
 }
 
 fn sealed(body: &str) -> Vec<u8> {

@@ -91,7 +91,7 @@ pub struct Staging {
     pub snapshot: i64,
     /// Main's snapshot when the delivery was checked against it.
     pub base: Option<i64>,
-    /// The folder, under both `data/` and `metadata/`, that holds this delivery's files and no others.
+    /// The folder under `data/` that holds this delivery's files and no others.
     pub folder: String,
     /// Of the table's identity, schema and partitioning.
     pub shape: Digest,

@@ -6,7 +6,7 @@ use icelock_trust::FileDigest;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Commit, Event, Request, RequestId, Staging, folder_of};
+use crate::{Commit, Event, Request, RequestId, Staging, write_of};
 
 pub(crate) const ENTRY_FORMAT: i64 = 1;
 
@@ -98,7 +98,7 @@ impl Entry {
         }
         terms.extend(self.event.delivered().iter().map(|file| term("file", file.digest)));
         if let Some(table) = &self.table {
-            let folders = self.table_files().filter_map(|file| folder_of(&file.name));
+            let folders = self.table_files().filter_map(|file| write_of(&file.name));
             terms.extend(folders.map(|folder| term("folder", format_args!("{table} {folder}"))));
             if let Some(commit) = &self.commit {
                 terms.extend(
@@ -113,5 +113,7 @@ impl Entry {
 }
 
 pub(crate) fn term(facet: &str, value: impl std::fmt::Display) -> String {
-    format!("{facet}={value}")
+    // PostgreSQL stores no zero byte, and indexes no long text.
+    let term = format!("{facet}={value}").replace('\0', "\u{fffd}");
+    term[..term.floor_char_boundary(1000)].to_owned()
 }

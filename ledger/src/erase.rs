@@ -102,6 +102,14 @@ impl Ledger {
     /// Writes the database anew, since its free pages and its write-ahead log still have what was erased.
     pub fn scrub(&self) -> Result<()> {
         let mut session = self.outside_transactions();
+        if let Some(server) = session.server()? {
+            // Without the right to, it would only warn.
+            return match server.can_scrub {
+                true => session.database.script("VACUUM (FULL) annexes"),
+                false => Err(Error::fault(format!("the role {} may not write the table `annexes` anew", server.role))
+                    .hint("apply deploy/postgres/grants.sql; the purge then goes on")),
+            };
+        }
         session.execute("VACUUM", Vec::new())?;
         match session.rows::<(i64, i64, i64)>("PRAGMA wal_checkpoint(TRUNCATE)", Vec::new())?.first() {
             Some((0, ..)) => Ok(()),

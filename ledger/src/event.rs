@@ -14,6 +14,17 @@ pub enum Event {
     Created {
         key: PublicKey,
     },
+    /// The site signs with another key from here on.
+    KeyRotated {
+        previous: PublicKey,
+        key: PublicKey,
+        /// An annex.
+        reason: Digest,
+    },
+    /// These parts of the site went from `state/` to the servers that `[storage]` names.
+    Moved {
+        parts: Vec<String>,
+    },
     /// A version of the configuration came into force. The vault keeps its files.
     Configured {
         site: String,
@@ -118,7 +129,7 @@ pub enum Event {
     /// A table's descriptions and properties followed the configuration, or a label was raised.
     Described,
     Maintained(Maintained),
-    /// A restored table's metadata was written anew for its new place.
+    /// A table's metadata was written anew for its new place, after a restore or a move.
     Relocated,
     BackedUp {
         path: String,
@@ -211,6 +222,8 @@ impl Event {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Created { .. } => "created",
+            Self::KeyRotated { .. } => "key_rotated",
+            Self::Moved { .. } => "moved",
             Self::Configured { .. } => "configured",
             Self::Received { .. } => "received",
             Self::Requested { .. } => "requested",

@@ -5,11 +5,13 @@
 mod change;
 mod checkpoint;
 mod commit;
+mod copy;
 mod decision;
 mod dossier;
 mod entry;
 mod erase;
 mod event;
+mod follow;
 mod merkle;
 mod policy;
 mod proof;
@@ -17,6 +19,8 @@ mod quorum;
 mod read;
 mod replay;
 mod request;
+mod rotate;
+mod server;
 mod store;
 mod verify;
 mod waiver;
@@ -24,7 +28,7 @@ mod write;
 
 pub use change::{Action, ChangeDossier, Effect, Elsewhere, Point};
 pub use checkpoint::Checkpoint;
-pub use commit::{Commit, Hold, Made, Maintained, folder_of};
+pub use commit::{Commit, Hold, Made, Maintained, new_folder, write_id, write_of};
 pub use decision::{Countersigned, Decision, SignIn, Statement, Verdict, reason_digest};
 pub use dossier::{
     ContractRef, DocumentKind, Dossier, ExportDossier, ImportDossier, Inspected, SecondScanner, Staging, Subject,
@@ -32,12 +36,14 @@ pub use dossier::{
 pub use entry::{Entry, Recorded};
 pub use erase::Erasure;
 pub use event::{Event, Media};
+pub use follow::Count;
 pub use policy::{Enrolled, Policy};
 pub use proof::Proved;
 pub use quorum::{Approved, Panel};
 pub use read::{Intent, RequestFilter, Search};
 pub use replay::Replay;
 pub use request::{Kind, Request, RequestId, State};
+pub use server::ServerFacts;
 pub use store::{Ledger, Session};
 pub use verify::Verified;
 pub use waiver::{WAIVER_SIGNERS, Waived, Waiver};

@@ -149,14 +149,14 @@ impl Session<'_> {
         // One term's index is walked from the newest entry back, and the others are only looked up.
         let (source, position) = match terms.is_empty() {
             true => ("entries e", "e.position"),
-            false => ("entry_terms t CROSS JOIN entries e ON e.position = t.position", "t.position"),
+            false => ("entry_terms t CROSS JOIN entries e", "t.position"),
         };
         let also = "EXISTS (SELECT 1 FROM entry_terms o WHERE o.term = $ AND o.position = t.position)";
         let (before, from, to) = (format!("{position} < $"), format!("{position} >= $"), format!("{position} <= $"));
         let mut conditions = Vec::from_iter(
             terms
                 .iter()
-                .zip(["t.term = $"].into_iter().chain(std::iter::repeat(also)))
+                .zip(["t.term = $ AND e.position = t.position"].into_iter().chain(std::iter::repeat(also)))
                 .map(|(term, test)| (test, Argument::text(term))),
         );
         conditions.extend(search.before.map(|position| (&*before, Argument::number(position))));
@@ -186,7 +186,7 @@ impl Session<'_> {
     fn put_rarest_first(&mut self, terms: &mut [String], search: &Search) -> Result<()> {
         let mut fewest = i64::MAX;
         for position in 0..if terms.len() > 1 && search.request.is_none() { terms.len() } else { 0 } {
-            let sql = "SELECT COUNT(*) FROM (SELECT 1 FROM entry_terms WHERE term = $1 LIMIT $2) AS some";
+            let sql = "SELECT COUNT(*) FROM (SELECT 1 FROM entry_terms WHERE term = $1 LIMIT $2) AS first_few";
             let found =
                 self.rows::<(i64,)>(sql, vec![Argument::text(&terms[position]), Argument::number(fewest.min(50_000))])?;
             if let Some((count,)) = found.into_iter().find(|(count,)| *count < fewest) {

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use icelock_trust::{Digest, Error, PublicKey, Result, text};
 
-use crate::{Checkpoint, Decision, Event, Policy, Recorded, Request, RequestId, SignIn, Verdict};
+use crate::{Decision, Event, Policy, Recorded, Request, RequestId, SignIn, Verdict};
 
 pub struct Replay {
+    /// As of the last entry.
     site_key: PublicKey,
     origin: String,
     pub requests: BTreeMap<RequestId, Request>,
@@ -19,9 +20,9 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub fn new(site_key: PublicKey) -> Self {
+    pub fn new(site_key: PublicKey, origin: &str) -> Self {
         Self {
-            origin: Checkpoint::origin_of(&site_key),
+            origin: origin.to_owned(),
             site_key,
             requests: BTreeMap::new(),
             decisions: 0,
@@ -35,6 +36,8 @@ impl Replay {
         let (entry, actor) = (&recorded.entry, recorded.entry.actor.as_deref().unwrap_or_default());
         if let Event::Configured { digest, policy, .. } = &entry.event {
             self.policies.insert(*digest, policy.clone());
+        } else if let Event::Created { key } | Event::KeyRotated { key, .. } = entry.event {
+            self.site_key = key;
         }
         let Some(id) = entry.request.filter(|_| entry.event.is_step()) else { return Ok(None) };
         let request = Request::after(self.requests.get(&id).cloned(), id, recorded)?;

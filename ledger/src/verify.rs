@@ -32,7 +32,7 @@ impl Ledger {
         let mut auditor = Auditor {
             session: self.read()?,
             verified: Verified::default(),
-            replay: Replay::new(self.key),
+            replay: Replay::new(self.key, self.origin()),
             erased: BTreeSet::new(),
         };
         let mut checkpoints = auditor.checkpoints(outside)?;
@@ -104,7 +104,7 @@ impl Auditor<'_> {
         let head = self.session.head().map(|(_, head)| head);
         let mut all = Vec::from_iter(self.note("the head", head)?.map(|head| ("the ledger's head", head)));
         for (size, note) in self.session.rows::<(i64, String)>("SELECT size, note FROM checkpoints", Vec::new())? {
-            let checkpoint = Checkpoint::verify(&note, &self.session.ledger.key);
+            let checkpoint = self.session.verify_checkpoint(&note);
             all.extend(
                 self.note(format_args!("checkpoint {size}"), checkpoint)?.map(|stored| ("a stored checkpoint", stored)),
             );
@@ -130,6 +130,7 @@ impl Auditor<'_> {
         let (request, event) = (self.replay.step(recorded)?, &recorded.entry.event);
         let annexes = match event {
             Event::Denied { reason, .. }
+            | Event::KeyRotated { reason, .. }
             | Event::Decided(Decision { reason, .. })
             | Event::Waived(Waiver { reason, .. }) => vec![*reason],
             Event::Held { reason, .. } | Event::Reconciled { accepted: reason, .. } => Vec::from_iter(*reason),

@@ -37,7 +37,7 @@ impl<'a> Transaction<'a> {
 
     pub(crate) fn commit(mut self) -> Result<()> {
         if self.frontier.size() > self.signed_size {
-            let head = Checkpoint::sign(self.frontier.size(), self.frontier.root(), self.secret()?);
+            let head = Checkpoint::sign(self.origin(), self.frontier.size(), self.frontier.root(), self.secret()?);
             let arguments = vec![Argument::text(to_json(&self.frontier)?), Argument::text(head.note)];
             self.execute("DELETE FROM head", Vec::new())?;
             self.execute("INSERT INTO head (frontier, note) VALUES ($1, $2)", arguments)?;
@@ -48,8 +48,8 @@ impl<'a> Transaction<'a> {
     /// Records the entry that opens a new request.
     pub fn open(&mut self, kind: Kind, entry: Entry) -> Result<Request> {
         let sql = "SELECT COALESCE(MAX(number), 0) + 1 FROM requests WHERE kind = $1";
-        let next = self.rows::<(u32,)>(sql, vec![Argument::text(kind)])?;
-        let id = RequestId { kind, number: next.first().map_or(1, |row| row.0) };
+        let next = self.rows::<(i64,)>(sql, vec![Argument::text(kind)])?;
+        let id = RequestId { kind, number: next.first().map_or(1, |row| row.0 as u32) };
         self.append(Entry { request: Some(id), ..entry })?;
         self.request(id)
     }
@@ -106,7 +106,7 @@ impl<'a> Transaction<'a> {
     /// Says why a request cannot go on yet. Its next step clears this.
     pub fn block(&mut self, id: RequestId, reason: &str) -> Result<()> {
         self.execute(
-            "UPDATE requests SET blocked_on = $1 WHERE id = $2",
+            "UPDATE requests SET blocked_on = $1 WHERE id = $2 AND state <> 'pending'",
             vec![Argument::text(reason), Argument::text(id)],
         )
     }
@@ -124,7 +124,7 @@ impl<'a> Transaction<'a> {
         )
     }
 
-    fn store(&mut self, request: &Request, position: u64) -> Result<()> {
+    pub(crate) fn store(&mut self, request: &Request, position: u64) -> Result<()> {
         let (id, kind, number, state, channel, sequence, manifest, body, made_by) = request_row(request)?;
         let sql =
             "INSERT INTO requests (id, opened, kind, number, state, channel, sequence, manifest, body, seal, made_by)

@@ -19,7 +19,7 @@ pub struct Gate {
     pub(crate) vault: Vault,
     pub(crate) monitor: Monitor,
     /// Tells other processes that the scratch folder is in use.
-    at_work: OnceLock<fs_err::File>,
+    pub(crate) at_work: OnceLock<fs_err::File>,
     looked_into: LookedInto,
 }
 
@@ -29,12 +29,14 @@ impl Gate {
         Self::require_restored(folder)?;
         let (site, mut created) = icelock_site::init(folder)?;
         let layout = site.layout.clone();
-        let missing = [layout.ledger(), layout.catalog()].map(|path| Some(path).filter(|path| !path.exists()));
-        let (ledger, lakehouse) =
-            (Ledger::create(&layout, runtime.clone())?, Lakehouse::create(&layout, runtime.clone())?);
-        created.extend(
-            missing.iter().flatten().filter_map(|path| path.strip_prefix(layout.root()).ok()).map(Path::to_owned),
-        );
+        let missing = ["state/ledger.db", "state/catalog.db"]
+            .map(PathBuf::from)
+            .map(|name| Some(name).filter(|name| !layout.root().join(name).exists()));
+        if Ledger::create(&layout)? && layout.storage().database.is_some() {
+            created.push(format!("the ledger in {}", layout.ledger()).into());
+        }
+        let (ledger, lakehouse) = (Ledger::open(&layout)?, Lakehouse::create(&layout, runtime.clone())?);
+        created.extend(missing.into_iter().flatten().filter(|name| layout.root().join(name).exists()));
         let gate = Self::assemble(site, ledger, lakehouse, Monitor::default())?;
         gate.rehearse(&gate.configuration)?;
         gate.follow_configuration()?;
@@ -42,18 +44,13 @@ impl Gate {
     }
 
     pub fn open(folder: &Path, runtime: &Handle, monitor: Monitor) -> Result<Self> {
-        Self::require_restored(folder).and_then(|()| Self::open_as_it_is(folder, runtime, monitor))
+        Self::require_restored(folder)?;
+        let layout = Layout::find(folder)?;
+        layout.require_moved().and_then(|()| Self::open_as_it_is(&layout, runtime, monitor))
     }
 
-    pub(crate) fn open_as_it_is(folder: &Path, runtime: &Handle, monitor: Monitor) -> Result<Self> {
-        let layout = Layout::find(folder)?;
-        let site = Site::load(&layout)?;
-        Self::assemble(
-            site,
-            Ledger::open(&layout, runtime.clone())?,
-            Lakehouse::open(&layout, runtime.clone())?,
-            monitor,
-        )
+    pub(crate) fn open_as_it_is(layout: &Layout, runtime: &Handle, monitor: Monitor) -> Result<Self> {
+        Self::assemble(Site::load(layout)?, Ledger::open(layout)?, Lakehouse::open(layout, runtime.clone())?, monitor)
     }
 
     /// The same site under the same configuration, with connections of its own.
@@ -61,7 +58,7 @@ impl Gate {
         let (layout, runtime) = (&self.site().layout, self.lakehouse.runtime());
         Ok(Self {
             configuration: self.configuration.clone(),
-            ledger: Ledger::open(layout, runtime.clone())?,
+            ledger: Ledger::open(layout)?,
             lakehouse: Lakehouse::open(layout, runtime.clone())?,
             vault: self.vault.clone(),
             monitor: self.monitor.clone(),

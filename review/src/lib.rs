@@ -6,8 +6,11 @@ mod changes;
 mod configuration;
 mod decide;
 mod declare;
+mod doctor;
 mod exports;
+mod forward;
 mod gate;
+mod health;
 mod identity;
 mod lineage;
 mod papers;
@@ -26,7 +29,10 @@ pub use audit::{Audit, AuditEntry, AuditQuery, Rescan, Rescanned, describe, entr
 pub use changes::ChangeBody;
 pub use decide::Ruling;
 pub use declare::{Declaration, Declared};
+pub use doctor::{Diagnosis, Opening, Probe};
+pub use forward::Follower;
 pub use gate::Gate;
+pub use health::Meter;
 pub use identity::Caller;
 pub use lineage::{Lineage, Release, Stage, Trace, TracedDelivery, TracedRow};
 pub use papers::{Bundle, EvidenceSummary, Reconciled, Sending, Span, reconcile, verify_evidence};
@@ -35,7 +41,7 @@ pub use pool::Gates;
 pub use signing::{Presigned, Signing};
 pub use status::{DeliveryBrief, FeedStatus, Refusal};
 pub use tables::{SnapshotView, TableView};
-pub use upkeep::{BackedUp, HoldBody, HoldView, Reconciliation, Restored};
+pub use upkeep::{BackedUp, HoldBody, HoldView, Moved, Reconciliation, Restored, Rotated};
 pub use view::{
     ApprovalsView, Bar, Batch, ChangeView, Choice, ColumnView, DecisionView, Details, EarlierRelease, ExportView,
     FindingView, NamedSheet, Page, ProfileView, Queue, RequestQuery, RequestView, Step, Usual, Waiting,

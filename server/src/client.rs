@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use icelock_store::http;
 use icelock_trust::{Context, Error, Namespace, PersonalKey, Result, text};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -12,7 +13,7 @@ use ureq::Agent;
 use ureq::http::Response;
 
 use crate::api::{Challenge, LARGEST_PAGE, SignInBody, Token};
-use crate::{outbound, proof};
+use crate::proof;
 
 pub struct Client {
     /// Without a slash at the end.
@@ -30,7 +31,7 @@ impl Client {
         if !url.starts_with("https://") && !url.starts_with("http://") {
             return Err(Error::invalid(format!("{url:?} is not the address of a server"))
                 .hint("write it like https://host.example:8470"));
-        } else if !outbound::is_private(url) && !allow_plain_http {
+        } else if !http::is_private(url) && !allow_plain_http {
             return Err(Error::invalid(format!("{url} is beyond this machine, and has no TLS"))
                 .hint("use https, or accept the risk with --allow-plain-http"));
         }
@@ -38,7 +39,7 @@ impl Client {
             url: url.trim_end_matches('/').to_owned(),
             site: String::new(),
             key,
-            agent: outbound::agent(ca, None)?,
+            agent: http::agent(ca, None)?,
             token: RefCell::default(),
         };
         client.site = client.challenge()?.site;

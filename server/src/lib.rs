@@ -9,11 +9,11 @@ mod listen;
 mod mcp;
 mod oidc;
 mod openapi;
-mod outbound;
 mod proof;
 mod route;
 mod sessions;
 mod throttle;
+mod watchdog;
 
 pub use api::{DecisionBody, Me, ReportBody, RescanBody, TraceBody, VerifyBody, WaiverBody};
 pub use client::{Client, path_part};
@@ -22,3 +22,4 @@ pub use listen::{Server, console_url};
 pub use mcp::{Toolbox, serve_stdio};
 pub use openapi::openapi;
 pub use proof::{LONGEST_LINK, sign_in_link};
+pub use watchdog::Watchdog;

@@ -10,6 +10,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use icelock_review::Gate;
 use icelock_site::{Site, Tls, durable};
+use icelock_store::http::{certificates, cryptography};
 use icelock_trust::{Context, Error, Result};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
@@ -20,7 +21,6 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio_rustls::TlsAcceptor;
 
 use crate::dispatch::{App, router};
-use crate::outbound::{certificates, cryptography};
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8470);
 const MOST_CONNECTIONS: usize = 512;
@@ -104,7 +104,7 @@ fn acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
     Ok(Arc::new(config.or_invalid("the certificate and the key under [console.tls] cannot be used")?).into())
 }
 
-async fn accept(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
+pub(crate) async fn accept(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
     let mut connections = JoinSet::new();
     loop {
         while connections.try_join_next().is_some()

@@ -7,6 +7,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use icelock_ledger::SignIn;
 use icelock_site::Oidc;
+use icelock_store::http;
 use icelock_trust::{Context, Digest, Error, Result, random_hex, text};
 use jsonwebtoken::jwk::JwkSet;
 use jsonwebtoken::{Algorithm, DecodingKey, Validation};
@@ -16,7 +17,6 @@ use serde_json::Value;
 use ureq::http::{Response, Uri};
 
 use crate::call::Call;
-use crate::outbound;
 
 pub const CALLBACK: &str = "/sign-in/oidc/callback";
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -67,7 +67,7 @@ pub fn finish(call: &Call<'_>) -> Result<SignIn> {
     })?;
 
     let (provider, endpoints) = discover(call)?;
-    let agent = outbound::agent(provider.ca.as_deref(), Some(TIMEOUT))?;
+    let agent = http::agent(provider.ca.as_deref(), Some(TIMEOUT))?;
     let mut request = agent.post(&endpoints.token_endpoint);
     if let Some(path) = &provider.client_secret_file {
         let secret = fs_err::read_to_string(path).or_invalid("cannot read `client_secret_file`")?;
@@ -138,12 +138,12 @@ fn discover<'a>(call: &Call<'a>) -> Result<(&'a Oidc, Endpoints)> {
     {
         return Ok((provider, endpoints.clone()));
     }
-    if !outbound::is_private(&provider.issuer) && !call.gate.site().console.allow_plain_http {
+    if !http::is_private(&provider.issuer) && !call.gate.site().console.allow_plain_http {
         return Err(Error::invalid("the identity provider would be reached by plain HTTP")
             .hint("give an https `issuer` under [console.oidc]"));
     }
     let url = format!("{}/.well-known/openid-configuration", provider.issuer.trim_end_matches('/'));
-    let endpoints: Endpoints = json(outbound::agent(provider.ca.as_deref(), Some(TIMEOUT))?.get(url).call())?;
+    let endpoints: Endpoints = json(http::agent(provider.ca.as_deref(), Some(TIMEOUT))?.get(url).call())?;
     let server = |url: &str| url.parse::<Uri>().ok().map(|uri| (uri.scheme().cloned(), uri.authority().cloned()));
     if endpoints.issuer != provider.issuer
         || [&endpoints.token_endpoint, &endpoints.jwks_uri].iter().any(|url| server(url) != server(&provider.issuer))

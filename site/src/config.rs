@@ -6,7 +6,8 @@ use icelock_trust::{Digest, Label, LabelScheme, Person, PublicKey, word_enum};
 use schemars::JsonSchema;
 
 use crate::{
-    Agent, Console, Exports, FileFormat, Layout, Limits, Maintenance, PartitionField, Review, Source, TableName,
+    Agent, Console, Exports, FileFormat, Layout, Limits, Maintenance, Monitoring, PartitionField, Review, Source,
+    Storage, TableName,
 };
 
 /// One version of a site's configuration, with every file that it is made of.
@@ -25,6 +26,9 @@ pub struct Site {
     pub agents: BTreeMap<String, Agent>,
     pub review: Review,
     pub maintenance: Maintenance,
+    pub monitoring: Monitoring,
+    /// As it is written. What is in use is in `layout`, since that changes only when a process starts.
+    pub storage: Storage,
     pub rules: Vec<Source>,
     pub metrics: Vec<Source>,
     /// Every file above, with the settings and the keys, by name.
@@ -151,6 +155,11 @@ impl Site {
         self.sources.values().filter(|source| !names.contains(&source.name)).all(|source| {
             std::fs::read(self.layout.root().join(&source.name)).is_ok_and(|content| content == *source.content)
         })
+    }
+
+    /// The inbox and the destinations.
+    pub fn doors(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.inbox.path].into_iter().chain(self.destinations.values().map(|destination| &destination.path))
     }
 
     pub fn keys(&self) -> impl Iterator<Item = PublicKey> {

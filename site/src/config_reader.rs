@@ -12,7 +12,8 @@ use crate::settings_file::{self as file, SettingsFile, Text};
 use crate::sources::{read_folder, read_rules};
 use crate::upkeep::DAY;
 use crate::{
-    Destination, Feed, FileFormat, Inbox, Inspection, Layout, Limits, Mode, Quorum, Review, Site, Source, TableName,
+    Destination, Feed, FileFormat, Inbox, Inspection, Layout, Limits, Mode, Quorum, Review, Site, Source, Storage,
+    TableName,
 };
 
 impl Site {
@@ -52,6 +53,8 @@ impl Site {
             agents: BTreeMap::new(),
             review: Review { policy_changes: false, quorum: no_one },
             maintenance: reader.maintenance(&written.maintenance)?,
+            monitoring: reader.monitoring(&written.monitoring)?,
+            storage: reader.storage(&written)?,
             rules,
             metrics,
             limited_by: None,
@@ -84,10 +87,27 @@ impl Site {
             }
             site.agents.insert(name.get_ref().clone(), agent.clone());
         }
+        if let Some((path, at)) = site.monitoring.ledger_file.as_ref().zip(written.monitoring.ledger_file.as_ref())
+            && site.doors().any(|door| path.starts_with(door))
+        {
+            return reader.refuse(
+                at,
+                "this lies in the inbox or a destination".into(),
+                "the ledger must not cross unreviewed: choose another place",
+            );
+        }
         sources.extend(site.rules.iter().chain(&site.metrics).cloned());
         site.sources = sources.into_iter().map(|source| (source.name.clone(), source)).collect();
         site.digest = site.written_digest();
         Ok(site)
+    }
+}
+
+impl Storage {
+    pub(crate) fn read(layout: &Layout) -> Result<Self> {
+        let find = |name: &str| Source::read(layout.root(), Path::new(name));
+        let settings = find(SETTINGS)?;
+        Reader { layout, settings: &settings, find: &find }.storage(&SettingsFile::parse(&settings)?)
     }
 }
 
@@ -248,7 +268,7 @@ impl Reader<'_> {
     }
 
     /// The inbox or a destination. Files leave the one and appear in the other, so neither may overlap our own.
-    fn door(&self, written: &Text) -> Result<PathBuf> {
+    pub fn door(&self, written: &Text) -> Result<PathBuf> {
         let mut path = PathBuf::new();
         for component in self.layout.root().join(written.get_ref()).components() {
             match component {

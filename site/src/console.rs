@@ -38,14 +38,13 @@ pub struct Oidc {
 }
 
 impl Reader<'_> {
+    pub(crate) fn address(&self, written: &Text) -> Result<SocketAddr> {
+        let refuse = |_| self.refuse(written, "this is not an address".into(), "write it like \"127.0.0.1:8470\"");
+        written.get_ref().parse().or_else(refuse)
+    }
+
     pub(crate) fn console(&self, console: &file::Console) -> Result<Console> {
         let path = |name: &String| self.layout.root().join(name);
-        let address = |written: &Text| {
-            written
-                .get_ref()
-                .parse()
-                .or_else(|_| self.refuse(written, "this is not an address".into(), "write it like \"127.0.0.1:8470\""))
-        };
         let url = |written: &Text, may_have_path: bool| {
             let rest = ["https://", "http://"].iter().find_map(|scheme| written.get_ref().strip_prefix(scheme));
             match rest.map(|rest| rest.trim_end_matches('/')) {
@@ -73,7 +72,7 @@ impl Reader<'_> {
             })
         };
         Ok(Console {
-            listen: console.listen.as_ref().map(address).transpose()?,
+            listen: console.listen.as_ref().map(|written| self.address(written)).transpose()?,
             url: console
                 .url
                 .as_ref()

@@ -14,6 +14,7 @@ pub fn init(folder: &Path) -> Result<(Site, Vec<PathBuf>)> {
     durable::create_folder(folder)?;
     created.file(fs_err::canonicalize(folder)?.join(SETTINGS), STARTER_SETTINGS)?;
     let layout = Layout::find(folder)?;
+    layout.require_moved()?;
     for name in ["contracts", METRICS, RULES, "keys", "outbox", "state"] {
         created.folder(layout.root().join(name))?;
     }
@@ -21,12 +22,18 @@ pub fn init(folder: &Path) -> Result<(Site, Vec<PathBuf>)> {
     if read_rules(layout.root(), Path::new(RULES))?.is_empty() {
         created.file(layout.root().join(RULES).join("starter.yar"), STARTER_RULES)?;
     }
-    if layout.catalog().exists() && !layout.ledger().exists() {
+    let [ledger, catalog, moved] = ["ledger.db", "catalog.db", "moved"].map(|name| layout.state().join(name).exists());
+    if (catalog || (moved && layout.storage().database.is_none())) && !ledger {
         return Err(Error::invalid("state/ledger.db is missing, and this site has been in use")
             .hint("restore it from a backup; a new ledger could not account for the tables"));
     }
-    durable::create_folder(&layout.warehouse())?;
-    for private in [layout.scratch(), layout.locks(), layout.set_aside()] {
+    layout
+        .warehouse()
+        .folder()
+        .filter(|_| layout.storage().catalog.is_none())
+        .map(durable::create_folder)
+        .transpose()?;
+    for private in [layout.scratch(), layout.lock_folder(), layout.set_aside()] {
         durable::create_private_folder(&private)?;
     }
     Vault::create(&layout)?;
@@ -44,7 +51,7 @@ pub fn init(folder: &Path) -> Result<(Site, Vec<PathBuf>)> {
 fn site_key(layout: &Layout, created: &mut Created) -> Result<()> {
     let (secret, public) = (layout.site_key_path(), layout.root().join(SITE_PUBLIC_KEY));
     if !secret.exists() {
-        if layout.ledger().exists() {
+        if layout.state().join("ledger.db").exists() {
             return Err(Error::invalid("state/site.key is missing, and this site's ledger was signed with it")
                 .hint("restore the key from a backup; a new one could not continue the ledger"));
         }

@@ -1,18 +1,22 @@
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use icelock_store::{Address, Locks, Store};
 use icelock_trust::{Context, Error, PublicKey, Result, SecretKey};
 
-use crate::{Lock, durable};
+use crate::{Lock, Storage, durable};
 
 pub const SETTINGS: &str = "icelock.toml";
 pub const SITE_PUBLIC_KEY: &str = "keys/site.pub";
 pub(crate) const RULES: &str = "rules";
 pub(crate) const METRICS: &str = "metrics";
 
-/// Where everything lies in a site's folder.
+/// Where everything of a site lies: in its folder, or on the servers that it names.
 #[derive(Debug, Clone)]
 pub struct Layout {
     root: PathBuf,
+    storage: Arc<Storage>,
+    locks: Locks,
 }
 
 impl Layout {
@@ -23,7 +27,22 @@ impl Layout {
             return Err(Error::invalid(format!("{} is not a site: it has no {SETTINGS}", shown.display()))
                 .hint("name the site with --site or ICELOCK_SITE, or make one with `icelock init`"));
         }
-        Ok(Self { root: fs_err::canonicalize(folder).or_invalid("cannot open the site")? })
+        let embedded = Self::embedded(&fs_err::canonicalize(folder).or_invalid("cannot open the site")?);
+        let storage = Storage::read(&embedded)?;
+        Ok(Self {
+            locks: Locks::new(embedded.lock_folder(), storage.database.as_ref()),
+            storage: storage.into(),
+            ..embedded
+        })
+    }
+
+    /// With everything under `state/`, whatever the settings in `root` say.
+    pub fn embedded(root: &Path) -> Self {
+        Self { root: root.to_owned(), storage: Arc::default(), locks: Locks::new(root.join("state/locks"), None) }
+    }
+
+    pub fn storage(&self) -> &Storage {
+        &self.storage
     }
 
     pub fn root(&self) -> &Path {
@@ -34,20 +53,72 @@ impl Layout {
         self.root.join("state")
     }
 
-    pub fn ledger(&self) -> PathBuf {
-        self.state().join("ledger.db")
+    pub fn ledger(&self) -> Address {
+        self.database("ledger.db", true)
     }
 
-    pub fn catalog(&self) -> PathBuf {
-        self.state().join("catalog.db")
+    /// Unless there is a REST catalog.
+    pub fn catalog(&self) -> Address {
+        self.database("catalog.db", false)
     }
 
-    pub fn warehouse(&self) -> PathBuf {
-        self.state().join("warehouse")
+    /// Unless a REST catalog places the tables.
+    pub fn warehouse(&self) -> Store {
+        self.store(&self.storage.warehouse, "warehouse")
     }
 
-    pub fn vault(&self) -> PathBuf {
-        self.state().join("vault")
+    pub fn vault(&self) -> Store {
+        self.store(&self.storage.vault, "vault")
+    }
+
+    /// What `[storage]` puts on a server, and `state/` still has.
+    pub fn left_behind(&self) -> Vec<&'static str> {
+        let Storage { database, warehouse, vault, catalog, .. } = &*self.storage;
+        let has_tables =
+            || fs_err::read_dir(self.state().join("warehouse")).is_ok_and(|mut tables| tables.next().is_some());
+        let parts = [
+            ("ledger.db", database.is_some()),
+            ("catalog.db", database.is_some() || catalog.is_some()),
+            ("warehouse", warehouse.is_some() && has_tables()),
+            ("vault", vault.is_some()),
+        ];
+        parts
+            .into_iter()
+            .filter(|(name, has_gone)| *has_gone && self.state().join(name).exists())
+            .map(|(name, _)| name)
+            .collect()
+    }
+
+    /// A site that began afresh on its servers would have forgotten all that it had recorded.
+    pub fn require_moved(&self) -> Result<()> {
+        match self.left_behind().first() {
+            _ if self.unfinished_move().exists() => {
+                Err(Error::invalid("this site is being moved, or its move was interrupted")
+                    .hint("run `icelock move` again, which finishes it"))
+            }
+            Some(name) => Err(Error::invalid(format!(
+                "[storage] in icelock.toml names a server for what is still in state/{name}"
+            ))
+            .hint("run `icelock move`, or take that setting out again")),
+            None => Ok(()),
+        }
+    }
+
+    /// With whatever is left behind still under `state/`.
+    pub fn before_the_move(&self) -> Self {
+        let (left, mut storage) = (self.left_behind(), Storage { trino: None, ..self.storage().clone() });
+        storage.database.take_if(|_| left.contains(&"ledger.db"));
+        storage.warehouse.take_if(|_| left.contains(&"warehouse"));
+        storage.vault.take_if(|_| left.contains(&"vault"));
+        Self {
+            locks: Locks::new(self.lock_folder(), storage.database.as_ref()),
+            storage: storage.into(),
+            root: self.root.clone(),
+        }
+    }
+
+    pub fn unfinished_move(&self) -> PathBuf {
+        self.state().join("unfinished-move")
     }
 
     /// Files from the inbox that no manifest claimed.
@@ -65,7 +136,11 @@ impl Layout {
         self.state().join("console.url")
     }
 
-    pub(crate) fn locks(&self) -> PathBuf {
+    pub fn locks(&self) -> &Locks {
+        &self.locks
+    }
+
+    pub(crate) fn lock_folder(&self) -> PathBuf {
         self.state().join("locks")
     }
 
@@ -75,17 +150,17 @@ impl Layout {
 
     /// Waits until no other process holds the lock of this name.
     pub fn lock(&self, name: &str) -> Result<Lock> {
-        Lock::wait(self.locks().join(name))
+        self.locks.wait(name)
     }
 
     /// The lock of this name, unless a living process holds it.
     pub fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
-        Lock::attempt(self.locks().join(name))
+        self.locks.attempt(name)
     }
 
     /// Empties [`Layout::scratch`] if no other process is at work, then marks this one as at work.
     pub fn claim_scratch(&self) -> Result<fs_err::File> {
-        let mark = fs_err::OpenOptions::new().create(true).append(true).open(self.locks().join("scratch"))?;
+        let mark = self.scratch_mark()?;
         if mark.file().try_lock().is_ok() {
             for left in fs_err::read_dir(self.scratch())? {
                 let left = left?.path();
@@ -96,8 +171,26 @@ impl Layout {
         Ok(mark)
     }
 
+    /// Keeps every other process of this machine from writing, or fails if one is at work.
+    pub fn claim_alone(&self) -> Result<fs_err::File> {
+        let mark = self.scratch_mark()?;
+        mark.file().try_lock().map_err(|_| {
+            Error::refused("another icelock is at work on this site").hint("stop `serve`, and let other commands end")
+        })?;
+        Ok(mark)
+    }
+
+    /// The key that a rotation is putting in place.
+    pub fn next_key_path(&self) -> PathBuf {
+        self.state().join("site.key.next")
+    }
+
     pub fn site_public_key(&self) -> Result<PublicKey> {
         self.require_initialised()?;
+        if self.next_key_path().exists() {
+            return Err(Error::invalid("the site's key is being rotated, or its rotation was interrupted")
+                .hint("run `icelock rotate-key` again, which finishes it"));
+        }
         PublicKey::read(&self.root.join(SITE_PUBLIC_KEY))
     }
 
@@ -111,11 +204,28 @@ impl Layout {
         Ok(key)
     }
 
-    pub(crate) fn read_site_key(&self) -> Result<SecretKey> {
+    pub fn read_site_key(&self) -> Result<SecretKey> {
         SecretKey::read(&self.site_key_path(), || {
             Err(Error::invalid("state/site.key has a passphrase, and icelock must sign with it unattended")
                 .hint("remove the passphrase with `ssh-keygen -p`, and protect the file by its permissions"))
         })
+    }
+
+    fn scratch_mark(&self) -> Result<fs_err::File> {
+        // A worker may have folders of its own for these, which are empty at its start.
+        [self.scratch(), self.lock_folder()].iter().try_for_each(|folder| durable::create_private_folder(folder))?;
+        Ok(fs_err::OpenOptions::new().create(true).append(true).open(self.lock_folder().join("scratch"))?)
+    }
+
+    fn database(&self, name: &str, has_log: bool) -> Address {
+        self.storage
+            .database
+            .clone()
+            .map_or(Address::File { path: self.state().join(name), has_log }, Address::Postgres)
+    }
+
+    fn store(&self, place: &Option<String>, name: &str) -> Store {
+        place.as_ref().and_then(|place| self.storage.bucket(place)).unwrap_or(Store::Folder(self.state().join(name)))
     }
 
     fn require_initialised(&self) -> Result<()> {

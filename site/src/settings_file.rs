@@ -6,7 +6,7 @@ use icelock_trust::{Error, Preset, Result, Role, refuse_newer, text};
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::{Agent, Exports, FileFormat, Mode, Source};
+use crate::{Access, Agent, Exports, FileFormat, Mode, Source};
 
 const FORMAT: i64 = 1;
 
@@ -42,6 +42,83 @@ pub struct SettingsFile {
     pub review: Review,
     #[serde(default)]
     pub maintenance: Maintenance,
+    #[serde(default)]
+    pub monitoring: Monitoring,
+    #[serde(default)]
+    pub storage: Storage,
+    #[serde(default)]
+    pub workers: Workers,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Monitoring {
+    pub listen: Option<Text>,
+    pub ledger_file: Option<Text>,
+    pub syslog: Option<Text>,
+    pub notify: Option<Spanned<Vec<String>>>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Workers {
+    pub lease: Option<Text>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default, deny_unknown_fields)]
+pub struct Storage {
+    pub database: Option<Text>,
+    pub password_file: Option<String>,
+    pub warehouse: Option<Text>,
+    pub vault: Option<Text>,
+    pub allow_plain_http: bool,
+    pub s3: Option<S3>,
+    pub catalog: Option<Catalog>,
+    pub trino: Option<Trino>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct S3 {
+    pub endpoint: Text,
+    pub region: Option<String>,
+    pub ca: Option<String>,
+    pub path_style: Option<bool>,
+    pub access_key_file: Option<String>,
+    pub secret_key_file: Option<String>,
+    pub session_token_file: Option<String>,
+    pub encryption: Option<Text>,
+    pub kms_key: Option<Text>,
+    pub part_size: Option<Text>,
+    pub timeout: Option<Text>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Catalog {
+    pub uri: Text,
+    pub warehouse: Option<String>,
+    pub prefix: Option<String>,
+    pub client_id: Option<String>,
+    pub client_secret_file: Option<String>,
+    pub token_url: Option<Text>,
+    pub scope: Option<String>,
+    pub token_file: Option<String>,
+    pub sigv4: Option<String>,
+    pub access: Option<Access>,
+    pub ca: Option<String>,
+    pub timeout: Option<Text>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Trino {
+    pub url: Text,
+    pub catalog: String,
+    pub user: Option<String>,
+    pub password_file: Option<String>,
+    pub ca: Option<String>,
 }
 
 #[derive(Deserialize, Default)]

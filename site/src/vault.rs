@@ -2,18 +2,20 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use icelock_store::Store;
 use icelock_trust::{Checksum, Context, Digest, Error, Result, Sha512Reader, Task, refuse_newer};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 use crate::{Layout, durable};
 
 const FORMAT: i64 = 1;
+const FORMAT_FILE: &str = "FORMAT";
 
 /// The private store of originals: delivered files, releases, and each version of the configuration.
 /// A file's name is its digest.
 #[derive(Debug, Clone)]
 pub struct Vault {
-    root: PathBuf,
+    store: Store,
     scratch: PathBuf,
 }
 
@@ -26,22 +28,44 @@ pub struct Hashed<'a> {
     draft: NamedTempFile,
 }
 
+/// One of the vault's files on this machine, for as long as this lives.
+pub struct LocalCopy {
+    pub path: PathBuf,
+    _fetched: Option<TempPath>,
+}
+
 impl Vault {
     pub(crate) fn create(layout: &Layout) -> Result<()> {
-        durable::create_private_folder(&layout.vault())?;
-        let version = layout.vault().join("FORMAT");
-        if version.exists() { Ok(()) } else { durable::write(&version, format!("{FORMAT}\n").as_bytes()) }
+        let store = layout.vault();
+        store.folder().map(durable::create_private_folder).transpose()?;
+        store.size(FORMAT_FILE)?.map_or_else(|| store.write(FORMAT_FILE, format!("{FORMAT}\n").as_bytes()), |_| Ok(()))
     }
 
     pub fn open(layout: &Layout) -> Result<Self> {
-        let version = fs_err::read_to_string(layout.vault().join("FORMAT")).or_invalid("cannot open the vault")?;
-        refuse_newer("the vault", version.trim().parse().or_invalid("state/vault/FORMAT")?, FORMAT)?;
-        Ok(Self { root: layout.vault(), scratch: layout.scratch() })
+        let vault = Self { store: layout.vault(), scratch: layout.scratch() };
+        vault.require_readable().map(|()| vault)
     }
 
-    pub fn path(&self, digest: &Digest) -> PathBuf {
+    pub fn require_readable(&self) -> Result<()> {
+        let version = self.store.find(FORMAT_FILE)?.ok_or_else(|| {
+            Error::invalid(format!("there is no vault at {}", self.store))
+                .hint("run `icelock init` for a new site, or restore it")
+        })?;
+        let version = String::from_utf8_lossy(&version)
+            .trim()
+            .parse()
+            .or_invalid(format_args!("{}/{FORMAT_FILE}", self.store))?;
+        refuse_newer("the vault", version, FORMAT)
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// Within its store.
+    pub fn name(digest: &Digest) -> String {
         let hex = digest.hex();
-        self.root.join(&hex[..2]).join(hex)
+        format!("{}/{hex}", &hex[..2])
     }
 
     /// Hashes while copying, so that what was hashed is what is stored, whatever happens to the source.
@@ -51,22 +75,50 @@ impl Vault {
         Ok(Hashed { digest, bytes, sha512: source.finish(), vault: self, draft })
     }
 
-    /// The SHA-256 of the content with this checksum, if that is known.
-    pub fn digest_of(&self, checksum: &Checksum) -> Option<Digest> {
-        match checksum {
-            Checksum::Sha256(digest) => Some(*digest),
-            other => fs_err::read_to_string(self.alias(other)).ok()?.parse().ok(),
+    /// Fails unless what it wrote has that digest.
+    pub fn copy_out(&self, digest: &Digest, to: &mut impl std::io::Write, task: &Task) -> Result<()> {
+        let name = Self::name(digest);
+        let mut source = self.store.open(&name)?.ok_or_else(|| self.store.missing(&name))?;
+        self.require_same(digest, Digest::copying(&mut source, to, task)?.0)
+    }
+
+    /// For the inspector, which reads only files.
+    pub fn fetch(&self, digest: &Digest, task: &Task) -> Result<LocalCopy> {
+        if let Some(folder) = self.store.folder() {
+            return Ok(LocalCopy { path: folder.join(Self::name(digest)), _fetched: None });
         }
+        let mut draft = durable::draft(&self.scratch)?;
+        self.copy_out(digest, &mut draft, task)?;
+        Ok(LocalCopy { path: draft.path().to_owned(), _fetched: Some(draft.into_temp_path()) })
+    }
+
+    pub fn size(&self, digest: &Digest) -> Result<Option<u64>> {
+        self.store.size(&Self::name(digest))
+    }
+
+    /// What is wrong with its copy, if anything.
+    pub fn damage(&self, digest: &Digest, task: &Task) -> Result<Option<String>> {
+        let name = Self::name(digest);
+        Ok(match self.store.digest(&name, task)? {
+            Some(found) if found == *digest => None,
+            Some(_) => Some(format!("was altered: {}/{name}", self.store)),
+            None => Some(format!("cannot be read: {}", self.store.missing(&name))),
+        })
+    }
+
+    /// The SHA-256 of the content with this checksum, if that is known.
+    pub fn digest_of(&self, checksum: &Checksum) -> Result<Option<Digest>> {
+        Ok(match checksum {
+            Checksum::Sha256(digest) => Some(*digest),
+            other => self.store.find(&alias(other))?.and_then(|digest| String::from_utf8(digest).ok()?.parse().ok()),
+        })
     }
 
     /// Notes that both are of the same content, so that a manifest in SHA-512 can find it again.
     pub fn remember(&self, sha512: &Checksum, digest: &Digest) -> Result<()> {
-        durable::create_private_folder(durable::parent(&self.alias(sha512)))?;
-        durable::write_through(&self.scratch, &self.alias(sha512), digest.to_string().as_bytes())
-    }
-
-    fn alias(&self, sha512: &Checksum) -> PathBuf {
-        self.root.join("sha512").join(sha512.hex())
+        let mut draft = durable::draft(&self.scratch)?;
+        std::io::Write::write_all(&mut draft, digest.to_string().as_bytes())?;
+        self.keep(draft, &alias(sha512))
     }
 
     pub fn put(&self, content: &[u8]) -> Result<Digest> {
@@ -79,16 +131,33 @@ impl Vault {
 
     /// One that is already gone is fine.
     pub fn erase(&self, digest: &Digest) -> Result<()> {
-        durable::remove_file(&self.path(digest))
+        self.store.delete([Self::name(digest)])
     }
 
     pub fn read(&self, digest: &Digest) -> Result<Vec<u8>> {
-        let content = fs_err::read(self.path(digest))?;
-        if Digest::of(&content) != *digest {
-            return Err(Error::fault(format!("{} no longer has its digest", self.path(digest).display()))
-                .hint("restore it from a backup; `icelock audit verify` lists every damaged file"));
+        self.find(digest)?.ok_or_else(|| self.store.missing(&Self::name(digest)))
+    }
+
+    pub fn find(&self, digest: &Digest) -> Result<Option<Vec<u8>>> {
+        let content = self.store.find(&Self::name(digest))?;
+        content.map(|content| self.require_same(digest, Digest::of(&content)).map(|()| content)).transpose()
+    }
+
+    fn keep(&self, draft: NamedTempFile, name: &str) -> Result<()> {
+        self.store
+            .folder()
+            .map(|folder| durable::create_private_folder(durable::parent(&folder.join(name))))
+            .transpose()?;
+        fs_err::set_permissions(draft.path(), std::fs::Permissions::from_mode(0o400))?;
+        self.store.keep(draft, name)
+    }
+
+    fn require_same(&self, digest: &Digest, found: Digest) -> Result<()> {
+        if found == *digest {
+            return Ok(());
         }
-        Ok(content)
+        Err(Error::fault(format!("{}/{} no longer has its digest", self.store, Self::name(digest)))
+            .hint("restore it from a backup; `icelock audit verify` lists every damaged file"))
     }
 }
 
@@ -98,10 +167,11 @@ impl Hashed<'_> {
     }
 
     pub fn keep(self) -> Result<()> {
-        let path = self.vault.path(&self.digest);
-        durable::create_private_folder(durable::parent(&path))?;
-        fs_err::set_permissions(self.draft.path(), std::fs::Permissions::from_mode(0o400))?;
-        durable::publish(self.draft, &path)?;
+        self.vault.keep(self.draft, &Vault::name(&self.digest))?;
         self.sha512.map_or(Ok(()), |sha512| self.vault.remember(&sha512, &self.digest))
     }
+}
+
+fn alias(sha512: &Checksum) -> String {
+    format!("sha512/{}", sha512.hex())
 }

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use icelock_ledger::{Kind, RequestId, State};
 use icelock_site::TableName;
 
@@ -52,6 +52,15 @@ pub struct Global {
     /// Print JSON on standard output
     #[arg(long, global = true)]
     pub json: bool,
+    /// The form of messages on standard error
+    #[arg(long, global = true, env = "ICELOCK_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
@@ -93,7 +102,12 @@ pub enum Command {
         /// Such as 0.0.0.0:8470 [default: `listen` under [console], or 127.0.0.1:8470]
         #[arg(long, value_name = "ADDR")]
         listen: Option<SocketAddr>,
+        /// Where to serve health and metrics [default: `listen` under [monitoring], or nowhere]
+        #[arg(long, value_name = "ADDR")]
+        monitor: Option<SocketAddr>,
     },
+    /// Check the site, this machine and the servers, and print every path and endpoint in use
+    Doctor,
     /// Print a link that signs you in to the console, once
     Login {
         /// How long it can be used, up to 1h
@@ -236,4 +250,12 @@ pub enum Command {
         #[arg(long, value_name = "TEXT", requires = "accept")]
         reason: Option<String>,
     },
+    /// Move what is in state/ to the servers that [storage] names, and verify it
+    Move,
+    /// Give the site a new key. Stop `serve` first
+    RotateKey(Reason),
+    /// Write the man pages into a folder. Needs no site
+    Man { dir: PathBuf },
+    /// Print completions for a shell. Needs no site
+    Completions { shell: clap_complete::Shell },
 }

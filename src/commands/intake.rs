@@ -2,7 +2,7 @@ use std::path::Path;
 
 use icelock_landing::{Origin, Pass};
 use icelock_ledger::{Kind, Media, RequestId, State};
-use icelock_review::{Gate, RequestQuery, RequestView, Viewer};
+use icelock_review::{Follower, Gate, RequestQuery, RequestView, Viewer};
 use icelock_trust::{Error, Result};
 
 use crate::context::{Context, Status};
@@ -34,6 +34,10 @@ fn report(context: &Context, gate: &Gate, pass: &Pass, media: Option<&Path>) -> 
     judged.iter().for_each(render::report_findings);
     let notices = notices(gate, pass, media.is_some())?;
     notices.iter().for_each(Notice::tell);
+    // The pass itself is done, and the entries wait for the next.
+    for fault in Follower::ALL.iter().filter_map(|follower| gate.forward(*follower).err()) {
+        terminal::warning(&fault.message, "", fault.hint.as_deref());
+    }
 
     if let Some(media) = media.filter(|_| judged.is_empty() && pass.faults.is_empty() && pass.waiting.is_empty()) {
         return Err(Error::refused(format!("there is no delivery in {}", media.display())).hint(

@@ -5,8 +5,10 @@ mod contract;
 mod decide;
 mod declare;
 mod intake;
+mod operate;
 mod papers;
 mod requests;
+mod schedule;
 mod sender;
 pub mod serve;
 mod setup;
@@ -33,7 +35,12 @@ pub fn run(command: Command, context: &Context) -> Result<Status> {
         Command::Check(arguments) => sender::check(context, &arguments),
         Command::Pack(arguments) => sender::pack(context, &arguments),
         Command::Verify(arguments) => verify::verify(context, &arguments),
-        Command::Serve { listen } => serve::serve(context, context.gate()?, listen, |_| Ok(())),
+        Command::Serve { listen, monitor } => serve::serve(context, context.gate()?, [listen, monitor], |_| Ok(())),
+        Command::Doctor => operate::doctor(context),
+        Command::Move => operate::move_site(context),
+        Command::RotateKey(why) => operate::rotate_key(context, &why.reason),
+        Command::Man { dir } => setup::man(&dir),
+        Command::Completions { shell } => setup::completions(shell),
         Command::Login { lifetime } => serve::login(context, lifetime),
         Command::Openapi => serve::openapi(),
         Command::Ingest { dir, media_id, brought_by } => {

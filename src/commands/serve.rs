@@ -1,21 +1,22 @@
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use icelock_landing::{Origin, Watcher};
-use icelock_ledger::{Maintained, RequestId};
-use icelock_review::{Gate, Gates, Viewer};
-use icelock_server::{LONGEST_LINK, Server};
+use icelock_ledger::RequestId;
+use icelock_review::{Follower, Gate, Gates, Meter, Viewer};
+use icelock_server::{LONGEST_LINK, Server, Watchdog};
 use icelock_site::Site;
-use icelock_trust::{Context as _, Digest, Error, ErrorKind, Monitor, Result};
+use icelock_trust::{Context as _, Digest, Error, ErrorKind, Result};
 
 use serde_json::json;
 
 use super::intake::{Notice, notices, views};
+use super::schedule;
 use crate::context::{Context, Status};
 use crate::{render, terminal};
 
-const SCHEDULE_TICK: Duration = Duration::from_millis(250);
 const LONGEST_REST: Duration = Duration::from_secs(300);
 
 struct Service<'a> {
@@ -33,47 +34,36 @@ struct Service<'a> {
 pub fn serve(
     context: &Context,
     gate: Gate,
-    address: Option<SocketAddr>,
+    [address, monitoring]: [Option<SocketAddr>; 2],
     on_ready: impl FnOnce(&str) -> Result<()>,
 ) -> Result<Status> {
     context.stop_on_signals()?;
     gate.check_configuration()?;
     let server = Server::start(&gate, address, context.runtime())?;
+    let meter = Arc::new(Meter::default());
+    let watchdog = monitoring
+        .or(gate.site().monitoring.listen)
+        .map(|address| Watchdog::start(&gate, meter.clone(), address, context.runtime()))
+        .transpose()?;
+    watchdog
+        .iter()
+        .for_each(|watchdog| terminal::note(&format!("Health and metrics are at http://{}/metrics", watchdog.address)));
     terminal::note(&format!("The console is at {}. Sign in with `icelock login --key KEY`.", server.url()));
     on_ready(server.url())?;
     let gates = Gates::new(&gate)?;
     std::thread::scope(|scope| {
-        scope.spawn(|| maintain_on_schedule(&gates, &context.monitor));
-        watch_inbox(context, gate);
+        scope.spawn(|| schedule::maintain(&gates, &context.monitor));
+        for follower in Follower::ALL {
+            scope.spawn(|| schedule::forward(&gates, *follower, &context.monitor));
+        }
+        watch_inbox(context, gate, &meter);
     });
-    drop(server);
+    drop((server, watchdog));
     terminal::note("Stopped. Unfinished work is taken up at the next start.");
     Ok(Status::Done)
 }
 
-/// Beside the watcher, so that a long compaction holds up no other table's deliveries.
-fn maintain_on_schedule(gates: &Gates, monitor: &Monitor) {
-    let mut last = None::<Instant>;
-    while !monitor.is_stopping() {
-        let _ = gates.with(|gate| {
-            if gate.site().maintenance.every.is_none_or(|every| last.is_some_and(|last| last.elapsed() < every)) {
-                return;
-            }
-            for table in gate.table_names(Viewer::Administrator) {
-                match gate.maintain(table, None, false) {
-                    Ok(done) if done == Maintained::default() => {}
-                    Ok(done) => terminal::note(&format!("Maintained {table}: {done}.")),
-                    Err(_) if monitor.is_stopping() => {}
-                    Err(error) => terminal::error(&error.at(format_args!("cannot maintain {table}"))),
-                }
-            }
-            last = Some(Instant::now());
-        });
-        std::thread::sleep(SCHEDULE_TICK);
-    }
-}
-
-fn watch_inbox(context: &Context, gate: Gate) {
+fn watch_inbox(context: &Context, gate: Gate, meter: &Meter) {
     let mut watcher = watch(gate.site());
     let mut service = Service { context, gate, broken: None, resting: HashMap::new(), said: HashSet::new() };
     while !context.monitor.is_stopping() {
@@ -87,6 +77,12 @@ fn watch_inbox(context: &Context, gate: Gate) {
         notices.extend(
             service.pass().unwrap_or_else(|error| vec![Notice::Fault { message: error.message, hint: error.hint }]),
         );
+        meter.note_pass(notices.iter().filter(|notice| matches!(notice, Notice::Fault { .. })).count());
+        if service.gate.site().storage != *service.gate.site().layout.storage() {
+            notices.push(Notice::Warning(
+                "[storage] or [workers] has changed, which takes effect only at the next start".to_owned(),
+            ));
+        }
         if !context.monitor.is_stopping() {
             notices.iter().filter(|notice| !service.said.contains(notice)).for_each(Notice::tell);
             service.said = notices.into_iter().collect();
@@ -136,7 +132,7 @@ impl Service<'_> {
     fn pass(&mut self) -> Result<Vec<Notice>> {
         let resting: HashSet<RequestId> =
             self.resting.iter().filter(|(_, (since, rest))| since.elapsed() < *rest).map(|(id, _)| *id).collect();
-        let pass = self.gate.ingest(Origin::Inbox, |id| resting.contains(&id))?;
+        let pass = self.gate.ingest(Origin::Watched, |id| resting.contains(&id))?;
         let faulted = pass.faulted();
         self.resting.retain(|id, _| resting.contains(id) || faulted.contains(id));
         for id in faulted {

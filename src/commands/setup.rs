@@ -1,10 +1,12 @@
 use std::path::Path;
 
+use clap::CommandFactory;
 use icelock_review::Gate;
 use icelock_site::durable;
 use icelock_trust::{Error, Result, SecretKey, text};
 use serde_json::json;
 
+use crate::cli::Cli;
 use crate::context::{Context, Status};
 use crate::terminal;
 
@@ -58,4 +60,16 @@ pub fn keygen(context: &Context, path: &Path, with_passphrase: bool) -> Result<S
         public_path.display()
     ));
     Ok(Status::Done)
+}
+
+pub fn man(folder: &Path) -> Result<Status> {
+    durable::create_folder(folder)?;
+    clap_mangen::generate_to(Cli::command(), folder).map_err(|cause| Error::from(cause).at(folder.display()))?;
+    Ok(Status::Done)
+}
+
+pub fn completions(shell: clap_complete::Shell) -> Result<Status> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "icelock", &mut script);
+    terminal::print(&String::from_utf8_lossy(&script)).map(|()| Status::Done)
 }

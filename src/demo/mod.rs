@@ -69,7 +69,7 @@ pub fn run(context: &Context, folder: Option<PathBuf>, is_served: bool, address:
         return story.invite().map(|()| Status::Done);
     }
     story.fill_queue()?;
-    serve(context, Gate::open(&story.site, context.runtime(), context.monitor.clone())?, address, |_| {
+    serve(context, Gate::open(&story.site, context.runtime(), context.monitor.clone())?, [address, None], |_| {
         story.print_links()
     })
 }

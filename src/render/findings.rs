@@ -21,15 +21,18 @@ pub fn findings(findings: &[FindingView], limit: usize, see_more: &str) -> Strin
 
 pub fn checks(checks: &[CheckRecord]) -> String {
     let row = |record: &CheckRecord| {
-        let outcome = match record.outcome {
-            Outcome::Passed => "passed",
-            Outcome::Warned => "WARNING",
-            Outcome::Failed => "FAILED",
-            Outcome::NotRun => "not run",
-        };
-        [outcome.to_owned(), record.check.to_string(), record.detail.clone()]
+        [outcome_word(record.outcome).to_owned(), record.check.to_string(), record.detail.clone()]
     };
     columns("  ", checks.iter().map(row))
+}
+
+pub(super) fn outcome_word(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Passed => "passed",
+        Outcome::Warned => "WARNING",
+        Outcome::Failed => "FAILED",
+        Outcome::NotRun => "not run",
+    }
 }
 
 /// Why these findings quarantine, in a few words and with no cell value.

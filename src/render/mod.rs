@@ -1,5 +1,6 @@
 //! Views as text for a terminal. File names, cells and reasons come from outside, so all pass through `printable`.
 
+mod diagnosis;
 mod findings;
 mod ledger;
 mod lineage;
@@ -13,6 +14,7 @@ mod status;
 use icelock_exporter::Sheet;
 use icelock_trust::text::{or_blank, printable, time};
 
+pub use self::diagnosis::diagnosis;
 pub use self::findings::{cause, checks, findings, first_hint, report_findings};
 pub use self::ledger::{audit, entries, snapshots, tables};
 pub use self::lineage::{rescan, trace};

@@ -1,12 +1,13 @@
-use std::fs;
-
 use serde_json::{Value, json};
 
 use crate::support::{Parcel, Site, orders};
 
 /// I-1 and I-2 are published, I-3 is pending, and E-1 is released.
 fn site() -> Site {
-    let site = Site::new();
+    in_use(Site::new())
+}
+
+fn in_use(site: Site) -> Site {
     site.publish(&Parcel::new(1, orders(1..=4)));
     site.publish(&Parcel::new(2, orders(5..=8)));
     site.stage(&Parcel::new(3, orders(9..=9)));
@@ -19,13 +20,12 @@ fn site() -> Site {
 
 /// Requires the audit to notice a change to one file, and then puts the file back.
 #[track_caller]
-fn must_notice(site: &Site, file: impl AsRef<std::path::Path>, change: impl FnOnce(), message: &str) {
-    let (path, original) = (site.root().join(&file), fs::read(site.root().join(&file)).unwrap());
+fn must_notice(site: &Site, file: &str, change: impl FnOnce(), message: &str) {
+    let original = site.bytes(file);
     change();
     let audit = site.run("audit verify --json").exits(1).says(message).json();
     assert_eq!(audit["verified"], false);
-    let _ = fs::remove_file(&path);
-    fs::write(path, original).unwrap();
+    site.write(file, original);
 }
 
 #[test]
@@ -52,7 +52,10 @@ fn every_edit_of_the_ledger_is_detected() {
         ),
         ("UPDATE requests SET seal = '' WHERE id = 'I-2'", "I-2 is not what its entries say"),
         ("DELETE FROM head", "it has no signed head"),
-        ("UPDATE checkpoints SET note = replace(note, size, size - 1)", "not signed by this site's key"),
+        (
+            "UPDATE checkpoints SET note = replace(note, CAST(size AS TEXT), CAST(size - 1 AS TEXT))",
+            "not signed by this site's key",
+        ),
         ("DELETE FROM entry_terms WHERE term = 'actor=senior'", "a search could miss it"),
         (
             "UPDATE requests SET body = replace(body, 'pending', 'approved') WHERE id = 'I-3'",
@@ -63,7 +66,9 @@ fn every_edit_of_the_ledger_is_detected() {
         ("UPDATE annexes SET body = '\"other\"' WHERE body = '\"safe\"'", "no longer has its digest"),
         ("DELETE FROM annexes WHERE body LIKE '%planning%'", "is missing"),
     ] {
-        must_notice(&site, "state/ledger.db", || drop(site.sql("ledger", statement)), message);
+        if !statement.starts_with("PRAGMA") || site.is_embedded() {
+            must_notice(&site, "state/ledger.db", || drop(site.sql("ledger", statement)), message);
+        }
     }
     site.run("audit verify").exits(0);
 }
@@ -87,7 +92,10 @@ fn editing_the_database_publishes_and_releases_nothing() {
 
     site.sql("ledger", "DELETE FROM entries WHERE position = (SELECT MAX(position) FROM entries)");
     site.run("reject E-2 --key senior --reason no").exits(1).says("the ledger was altered");
-    site.write("state/ledger.db", "not a database".repeat(100));
+    match site.is_embedded() {
+        true => site.write("state/ledger.db", "not a database".repeat(100)),
+        false => drop(site.sql("ledger", "DROP TABLE entries")),
+    }
     site.run("audit verify").exits(1).says("the ledger was altered or is damaged");
 }
 
@@ -95,7 +103,7 @@ fn editing_the_database_publishes_and_releases_nothing() {
 fn only_a_checkpoint_kept_elsewhere_shows_that_the_ledger_was_put_back() {
     let site = site();
     site.write("early.txt", site.run("audit checkpoint").out);
-    let earlier_ledger = fs::read(site.path("state/ledger.db")).unwrap();
+    let earlier_ledger = site.bytes("state/ledger.db");
     site.run("export nothing --to partner --purpose p --key analyst").exits(1);
     site.write("late.txt", site.run("audit checkpoint --key auditor").exits(0).out.replace('\n', "\r\n"));
     site.run("audit verify --checkpoint early.txt").exits(0);
@@ -128,18 +136,18 @@ fn a_changed_or_missing_file_is_detected() {
         (find("state/vault", &original, ""), "the vault's copy of orders-1.csv"),
     ] {
         must_notice(&site, &file, || site.write(&file, "other"), message);
-        must_notice(&site, &file, || fs::remove_file(site.path(&file)).unwrap(), message);
+        must_notice(&site, &file, || site.remove(&file), message);
     }
 }
 
 #[test]
 fn a_table_that_was_changed_around_the_ledger_is_detected() {
-    let site = site();
+    let site = in_use(Site::with_sql_catalog());
     let pointer = site.pointer().unwrap();
     let edit = |change: &dyn Fn(&mut Value)| {
-        let mut metadata: Value = serde_json::from_slice(&fs::read(&pointer).unwrap()).unwrap();
+        let mut metadata: Value = serde_json::from_slice(&site.bytes(&pointer)).unwrap();
         change(&mut metadata);
-        fs::write(&pointer, metadata.to_string()).unwrap();
+        site.write(&pointer, metadata.to_string());
     };
     let move_main = |to: &Value| {
         edit(&|metadata| {

@@ -74,10 +74,9 @@ fn a_contract_that_no_longer_matches_its_table_holds_deliveries_without_refusing
 
 #[test]
 fn each_stored_format_refuses_a_newer_version() {
-    let site = Site::new();
+    let site = Site::embedded();
     site.publish(&Parcel::new(1, orders(1..=4)));
-    let table =
-        site.pointer().unwrap().strip_prefix(site.root().canonicalize().unwrap()).unwrap().to_str().unwrap().to_owned();
+    let table = site.pointer().unwrap();
     let changes: [(&str, &dyn Fn()); 6] = [
         ("icelock.toml", &|| site.edit("icelock.toml", "name =", "format = 2\nnovelty = 1\nname =")),
         ("metrics/sales.yaml", &|| site.edit("metrics/sales.yaml", "name:", "format: 2\nnovelty: 1\nname:")),
@@ -96,7 +95,7 @@ fn each_stored_format_refuses_a_newer_version() {
 
 #[test]
 fn a_site_at_another_path_does_not_touch_the_old_warehouse() {
-    let (site, elsewhere) = (Site::new(), tempfile::tempdir().unwrap());
+    let (site, elsewhere) = (Site::embedded(), tempfile::tempdir().unwrap());
     site.stage(&Parcel::new(1, orders(1..=4)));
     for name in site.files("") {
         fs::create_dir_all(elsewhere.path().join(&name).parent().unwrap()).unwrap();

@@ -12,10 +12,10 @@ use crate::support::{ENDLESS_RULE, Parcel, Site, orders};
 fn approve_with_the_clock_behind(site: &Site) {
     site.stage(&Parcel::new(1, orders(1..=4)));
     let pointer = site.pointer().unwrap();
-    let sound = fs::read(&pointer).unwrap();
+    let sound = site.bytes(&pointer);
     let mut metadata: Value = serde_json::from_slice(&sound).unwrap();
     metadata["last-updated-ms"] = json!(metadata["last-updated-ms"].as_i64().unwrap() + 600_000);
-    fs::write(&pointer, metadata.to_string()).unwrap();
+    site.write(&pointer, metadata.to_string());
     let request = site
         .run("approve I-1 --key senior --reason fine --json")
         .exits(3)
@@ -23,14 +23,14 @@ fn approve_with_the_clock_behind(site: &Site) {
         .json();
     assert_eq!((&request["state"], site.main()), (&json!("approved"), None));
     assert!(request["blocked_on"].as_str().unwrap().contains("clock"));
-    fs::write(&pointer, sound).unwrap();
+    site.write(&pointer, sound);
 }
 
 #[test]
 fn a_commit_that_landed_without_its_ledger_entry_is_not_repeated() {
-    let site = Site::new();
+    let site = Site::with_sql_catalog();
     approve_with_the_clock_behind(&site);
-    let before_the_commit = fs::read(site.path("state/ledger.db")).unwrap();
+    let before_the_commit = site.bytes("state/ledger.db");
     site.run("approve I-1 --key senior --reason again").exits(0).prints("is published");
     let main = site.main();
 
@@ -43,7 +43,7 @@ fn a_commit_that_landed_without_its_ledger_entry_is_not_repeated() {
 
 #[test]
 fn an_approval_lapses_if_its_reviewer_is_removed_before_it_is_carried_out() {
-    let site = Site::new();
+    let site = Site::with_sql_catalog();
     approve_with_the_clock_behind(&site);
     site.edit("icelock.toml", "senior = {", "# senior = {");
     site.run("ingest").exits(0);
@@ -62,7 +62,7 @@ fn an_interrupted_release_is_finished_with_the_same_number_and_files() {
     site.run("approve E-1 --key senior --reason safe").exits(3).says("exists, with other content");
     assert_eq!(site.read("outbox/partner/partner-000001.sha256"), "someone else's");
     assert_eq!(site.files("outbox").len(), 1, "part of a release left though the rest could not");
-    let before_the_files = fs::read(site.path("state/ledger.db")).unwrap();
+    let before_the_files = site.bytes("state/ledger.db");
 
     fs::remove_file(site.path("outbox/partner/partner-000001.sha256")).unwrap();
     site.run("ingest").exits(0);
@@ -81,7 +81,7 @@ fn an_interrupted_release_is_finished_with_the_same_number_and_files() {
 
 #[test]
 fn a_fault_of_ours_never_quarantines_a_good_delivery() {
-    let site = Site::new();
+    let site = Site::embedded();
     site.write("state/warehouse/sales", "a file where a folder belongs");
     site.put("inbox", &Parcel::new(1, orders(1..=4)));
     assert_eq!(site.run("ingest --json").exits(3).says("I-1 cannot go on yet").json(), json!([]));

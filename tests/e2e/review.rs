@@ -83,18 +83,25 @@ fn a_stale_digest_signs_nothing() {
 
 #[test]
 fn a_staged_file_that_was_altered_never_reaches_main() {
-    for (ending, damage) in [(".parquet", "was altered"), ("-m0.avro", "was altered"), (".parquet", "is missing")] {
+    for (ending, damage) in [(".parquet", "was altered"), (".avro", "was altered"), (".parquet", "is missing")] {
         let site = site_with_pending("operator");
         let main = site.main();
+        let data = site.data_files().into_iter().find(|name| name.contains("/I-2-")).unwrap();
+        let is_its = |name: &String| {
+            icelock_ledger::write_of(name.trim_start_matches("sales/orders/")).is_some_and(|id| data.contains(id))
+        };
         let staged = site
             .files("state/warehouse")
             .into_iter()
-            .find(|name| name.contains("/I-2-") && name.ends_with(ending))
-            .unwrap();
-        let path = site.path("state/warehouse").join(staged);
-        let mut content = fs::read(&path).unwrap();
+            .find(|name| is_its(name) && name.ends_with(ending) && !name.contains("snap-"));
+        let staged = format!("state/warehouse/{}", staged.unwrap());
+        let mut content = site.bytes(&staged);
         content[10] ^= 1;
-        if damage == "is missing" { fs::remove_file(&path) } else { fs::write(&path, content) }.unwrap();
+        if damage == "is missing" {
+            site.remove(&staged)
+        } else {
+            site.write(&staged, content)
+        }
 
         let request = site
             .run("approve I-2 --key senior --reason fine --json")

@@ -2,15 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::datatypes::Float64Type;
-use arrow::row::{RowConverter, Rows as Encoded, SortField};
-use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN, show_cell};
+use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_disclosure::Shares;
 use icelock_lakehouse::{QueryFailure, Rows, Sql, Table, quoted};
-use icelock_trust::{Context, Error, ErrorKind, Result, text};
+use icelock_trust::{ErrorKind, Result, text};
 
 use super::Remembered;
+use super::reader::{Reader, summary};
 use crate::Exporter;
 use crate::inquiry::Inquiry;
 
@@ -35,17 +33,7 @@ pub struct Coded {
     /// For each group, its value's place in `texts`.
     pub codes: Vec<u32>,
     pub texts: Vec<Option<String>>,
-    places: HashMap<Option<String>, u32>,
-}
-
-struct Reader {
-    groups: Groups,
-    /// For each part of the table's files, the snapshots that have it.
-    parts: Vec<Vec<bool>>,
-    /// Several where equal rows are in different snapshots.
-    known: HashMap<Box<[u8]>, Vec<u32>>,
-    units: HashMap<Box<[u8]>, u32>,
-    room: u64,
+    pub(super) places: HashMap<Option<String>, u32>,
 }
 
 impl Groups {
@@ -126,15 +114,13 @@ impl Groups {
         }
         let query = groups.query(&mut sql, table, &parts, &joins, &asked_of)?;
         let parts = parts.into_iter().map(|(presence, _)| presence).collect();
-        let mut reader = Reader {
-            groups,
-            parts,
-            known: HashMap::new(),
-            units: HashMap::new(),
-            room: exporter.site.exports.max_groups,
-        };
-        query.map_or(Ok(()), |query| sql.run(&query, |batch| Ok(reader.add(batch)?)))?;
-        Ok((reader.groups, rows))
+        let query = query.map(|rows| if sql.is_trino() { summary(&rows, &groups) } else { rows });
+        let (mut reader, add) = (
+            Reader::new(groups, parts, exporter.site.exports.max_groups),
+            if sql.is_trino() { Reader::add_summary } else { Reader::add },
+        );
+        query.map_or(Ok(()), |query| sql.run(&query, |batch| Ok(add(&mut reader, batch)?)))?;
+        Ok((reader.groups, rows.within(Some(inquiry.snapshot))))
     }
 
     /// It gives the keys, the parts that have the row, and then each tally's unit and value.
@@ -192,8 +178,11 @@ impl Groups {
         );
         let rows =
             format!("SELECT {} FROM ({}) AS \"_icelock rows\"{joins}", columns.join(", "), sources.join(" UNION ALL "));
+        let joined = |n| {
+            if sql.is_trino() { format!("array_join(array_agg(c{n}), ',')") } else { format!("string_agg(c{n}, ',')") }
+        };
         let merged =
-            (0..shown).map(|n| if n == self.keys.len() { format!("string_agg(c{n}, ',')") } else { format!("c{n}") });
+            (0..shown).map(|n| if n == self.keys.len() { format!("{} AS c{n}", joined(n)) } else { format!("c{n}") });
         let by = (0..columns.len()).filter(|n| *n != self.keys.len()).map(|n| format!("c{n}"));
         let query = if was_rewritten {
             format!("SELECT {} FROM ({rows}) GROUP BY {}", text::list(merged), text::list(by))
@@ -209,87 +198,4 @@ impl Groups {
         let yes = coded.places.get(&Some("true".to_owned())).copied();
         move |group| Some(coded.codes[group as usize]) == yes
     }
-}
-
-impl Reader {
-    fn add(&mut self, batch: &RecordBatch) -> Result<()> {
-        let (keys, tallied) = batch.columns().split_at(self.groups.keys.len() + 1);
-        let (encoded, mut members) = (encode(keys)?, Vec::with_capacity(batch.num_rows()));
-        for (row, key) in encoded.iter().enumerate() {
-            match self.known.get(key.data()) {
-                Some(groups) => members.extend(groups.iter().map(|group| (row, *group))),
-                None => {
-                    let groups = self.open(keys, row)?;
-                    members.extend(groups.iter().map(|group| (row, *group)));
-                    self.known.insert(key.data().into(), groups);
-                }
-            }
-        }
-        members.iter().for_each(|(_, group)| self.groups.rows[*group as usize] += 1);
-        let mut added = 0;
-        for (((unit, _), shares), columns) in self.groups.shares.iter_mut().zip(tallied.chunks(2)) {
-            let values = columns[1]
-                .as_primitive_opt::<Float64Type>()
-                .ok_or_else(|| Error::fault("a metric's values are not numbers"))?;
-            let units = unit.as_ref().map(|_| encode(&columns[..1])).transpose()?;
-            for (row, group) in members.iter().copied().filter(|(row, _)| values.is_valid(*row)) {
-                let Some(units) = &units else {
-                    shares.add_row(group, values.value(row));
-                    continue;
-                };
-                let (key, next) = (units.row(row).data(), self.units.len() as u32);
-                let unit = columns[0].is_valid(row).then(|| {
-                    self.units.get(key).copied().unwrap_or_else(|| *self.units.entry(key.into()).or_insert(next))
-                });
-                added += u64::from(shares.add_to_unit(group, unit, values.value(row)));
-            }
-        }
-        // A unit's share takes about a tenth of a group's room.
-        self.take_room(added / 10)
-    }
-
-    fn open(&mut self, keys: &[ArrayRef], row: usize) -> Result<Vec<u32>> {
-        let mut copies = vec![0; self.groups.snapshots.len()];
-        for part in show_cell(&keys[keys.len() - 1], row)?.unwrap_or_default().split(',') {
-            let presence = part
-                .parse()
-                .ok()
-                .and_then(|part: usize| self.parts.get(part))
-                .ok_or_else(|| Error::fault("a row is in no file"))?;
-            copies.iter_mut().zip(presence).for_each(|(copies, is_in)| *copies += u32::from(*is_in));
-        }
-        let mut opened = Vec::new();
-        for copy in 0..copies.iter().copied().max().unwrap_or(0) {
-            self.take_room(1)?;
-            let (presence, groups) = (Vec::from_iter(copies.iter().map(|copies| *copies > copy)), &mut self.groups);
-            let place = groups.presences.iter().position(|known| *known == presence).unwrap_or(groups.presences.len());
-            groups.presences.extend((place == groups.presences.len()).then_some(presence));
-            groups.presence.push(place as u32);
-            for (coded, column) in groups.keys.values_mut().zip(keys) {
-                let text = match column.as_boolean_opt().filter(|flags| flags.is_valid(row)) {
-                    Some(flags) => Some(flags.value(row).to_string()),
-                    None => show_cell(column, row)?,
-                };
-                let place = coded.places.entry(text).or_insert_with_key(|text| {
-                    coded.texts.push(text.clone());
-                    coded.texts.len() as u32 - 1
-                });
-                coded.codes.push(*place);
-            }
-            opened.push(groups.rows.len() as u32);
-            groups.rows.push(0);
-        }
-        Ok(opened)
-    }
-
-    fn take_room(&mut self, groups: u64) -> Result<()> {
-        self.room = self.room.checked_sub(groups).ok_or_else(|| super::too_large("max_groups"))?;
-        Ok(())
-    }
-}
-
-fn encode(columns: &[ArrayRef]) -> Result<Encoded> {
-    let converter =
-        RowConverter::new(columns.iter().map(|column| SortField::new(column.data_type().clone())).collect());
-    converter.and_then(|converter| converter.convert_columns(columns)).or_fault("cannot compare the rows")
 }

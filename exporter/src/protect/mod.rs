@@ -4,6 +4,7 @@ mod across;
 mod explain;
 mod groups;
 mod memory;
+mod reader;
 
 use std::collections::BTreeSet;
 

@@ -1,44 +1,34 @@
-//! Read-only SQL over table files, in DataFusion.
+//! Read-only SQL over a table's rows, in DataFusion or in Trino.
 
+mod grain;
+mod local;
 mod names;
 mod overflow;
 mod rows;
+mod trino;
 
 use std::path::Path;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use datafusion::catalog::MemorySchemaProvider;
-use datafusion::common::tree_node::TreeNode;
-use datafusion::error::DataFusionError;
-use datafusion::execution::memory_pool::FairSpillPool;
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
-use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
-use datafusion::sql::TableReference;
-use futures::StreamExt;
-use icelock_contracts::UTC;
 use icelock_site::TableName;
-use icelock_trust::{Context, Error, Monitor, Result};
+use icelock_trust::{Error, Monitor, Result};
 use tokio::runtime::Handle;
 
-use self::names::folded;
+pub use self::grain::FIRST_DAY_OF;
+use self::local::Local;
 pub use self::names::{Expression, quoted, string_literal};
 pub use self::rows::Rows;
-
-/// For each thread. Sorting and grouping spill to disk beyond it.
-const MEMORY_BYTES: usize = 192 << 20;
-const MOST_THREADS: usize = 8;
+use self::trino::Trino;
+use crate::Lakehouse;
 
 /// A session that knows only the rows that were registered with it: no file, catalog or URL.
-pub struct Sql {
-    context: SessionContext,
+pub struct Sql(Engine);
 
-    runtime: Handle,
-    timeout: Duration,
-    monitor: Monitor,
+enum Engine {
+    Local(Local),
+    Trino(Box<Trino>),
 }
 
 pub enum QueryFailure {
@@ -53,56 +43,60 @@ impl From<Error> for QueryFailure {
     }
 }
 
+impl Lakehouse {
+    /// In the engine that the site has chosen for metrics and rules.
+    pub fn sql(&self, timeout: Duration, monitor: &Monitor) -> Result<Sql> {
+        match &self.layout.storage().trino {
+            Some(settings) => Ok(Sql(Engine::Trino(Trino::new(self, settings, timeout, monitor).into()))),
+            None => Sql::new(&self.runtime, &self.layout.scratch(), timeout, monitor),
+        }
+    }
+}
+
 impl Sql {
+    /// In this process.
     pub fn new(runtime: &Handle, scratch: &Path, timeout: Duration, monitor: &Monitor) -> Result<Self> {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
-        let environment = RuntimeEnvBuilder::new()
-            .with_memory_pool(Arc::new(FairSpillPool::new(MEMORY_BYTES * threads.max(2))))
-            .with_temp_file_path(scratch)
-            .build_arc();
-        let mut config = SessionConfig::new().with_target_partitions(threads).with_information_schema(false);
-        config.options_mut().execution.time_zone = Some(UTC.to_owned());
-        config.options_mut().sql_parser.map_string_types_to_utf8view = false;
-        let context =
-            SessionContext::new_with_config_rt(config, environment.or_fault("cannot start the query engine")?);
-        context.add_analyzer_rule(Arc::new(overflow::FailOnOverflow));
-        Ok(Self { context, runtime: runtime.clone(), timeout, monitor: monitor.clone() })
+        Ok(Self(Engine::Local(Local::new(runtime, scratch, timeout, monitor)?)))
+    }
+
+    pub fn is_trino(&self) -> bool {
+        matches!(self.0, Engine::Trino(_))
+    }
+
+    pub fn dialect(&self) -> &'static str {
+        if self.is_trino() { "Trino" } else { "DataFusion" }
     }
 
     pub fn register(&mut self, name: &str, rows: &Rows) -> Result<()> {
-        self.add(TableReference::bare(folded(name)), rows)
+        match &mut self.0 {
+            Engine::Local(local) => local.register(name, rows),
+            Engine::Trino(trino) => trino.register(name, rows),
+        }
     }
 
     /// Returns the table's name as SQL spells it.
     pub fn register_table(&mut self, name: &TableName, rows: &Rows) -> Result<String> {
-        if let Some(catalog) =
-            self.context.catalog("datafusion").filter(|catalog| catalog.schema(&folded(name.namespace())).is_none())
-        {
-            catalog
-                .register_schema(&folded(name.namespace()), Arc::new(MemorySchemaProvider::new()))
-                .or_fault("cannot register a namespace")?;
-        }
-        self.add(TableReference::partial(folded(name.namespace()), folded(name.name())), rows)?;
+        match &mut self.0 {
+            Engine::Local(local) => local.register_table(name, rows),
+            Engine::Trino(trino) => trino.register(&name.to_string(), rows),
+        }?;
         Ok(format!("{}.{}", quoted(name.namespace()), quoted(name.name())))
     }
 
     /// The columns that a query would give, without running it.
     pub fn describe(&self, query: &str) -> Result<SchemaRef, QueryFailure> {
-        let plan = self.plan(query)?;
-        // Only the analyser finds operands of the wrong type.
-        let plan = self.context.state().optimize(&plan).map_err(classify)?;
-        Ok(plan.schema().inner().clone())
+        match &self.0 {
+            Engine::Local(local) => local.describe(query),
+            Engine::Trino(trino) => trino.describe(query),
+        }
     }
 
     /// Whether it asks for the time, or for chance.
     pub fn varies(&self, query: &str) -> bool {
-        let varies = |part: &Expr| {
-            Ok(matches!(part, Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable))
-        };
-        let in_node = |node: &LogicalPlan| {
-            Ok(node.expressions().iter().any(|expression| expression.exists(varies).unwrap_or(true)))
-        };
-        self.plan(query).is_ok_and(|plan| plan.exists(in_node).unwrap_or(true))
+        match &self.0 {
+            Engine::Local(local) => local.varies(query),
+            Engine::Trino(_) => trino::varies(query),
+        }
     }
 
     pub fn run(
@@ -110,51 +104,9 @@ impl Sql {
         query: &str,
         mut take: impl FnMut(&RecordBatch) -> Result<(), QueryFailure>,
     ) -> Result<(), QueryFailure> {
-        let (plan, started) = (self.plan(query)?, Instant::now());
-        let task = self.monitor.task("querying", 0);
-        self.runtime.block_on(async {
-            let frame = self.context.execute_logical_plan(plan).await.map_err(classify)?;
-            let mut batches = frame.execute_stream().await.map_err(classify)?;
-            loop {
-                task.advance(0)?;
-                if started.elapsed() > self.timeout {
-                    return Err(QueryFailure::Query(format!("it did not finish within {} s", self.timeout.as_secs())));
-                }
-                match tokio::time::timeout(Duration::from_millis(100), batches.next()).await {
-                    Ok(Some(batch)) => take(&batch.map_err(classify)?)?,
-                    Ok(None) => return Ok(()),
-                    Err(_) => {}
-                }
-            }
-        })
-    }
-
-    fn plan(&self, query: &str) -> Result<LogicalPlan, QueryFailure> {
-        let statement = names::query(query).map_err(QueryFailure::Query)?;
-        let plan = self.runtime.block_on(self.context.state().statement_to_plan(statement)).map_err(classify)?;
-        let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
-        read_only.verify_plan(&plan).map_err(classify)?;
-        Ok(plan)
-    }
-
-    fn add(&mut self, name: TableReference, rows: &Rows) -> Result<()> {
-        self.context.register_table(name, Arc::new(rows.clone())).map(drop).or_fault("cannot register a table")
-    }
-}
-
-fn classify(error: DataFusionError) -> QueryFailure {
-    match error.find_root() {
-        cause if is_io(cause) => {
-            QueryFailure::Ours(Error::fault(format!("a query could not read or write its files: {cause}")))
+        match &self.0 {
+            Engine::Local(local) => local.run(query, take),
+            Engine::Trino(trino) => trino.run(query, &mut take),
         }
-        cause => QueryFailure::Query(cause.strip_backtrace().lines().next().unwrap_or_default().to_owned()),
-    }
-}
-
-fn is_io(error: &DataFusionError) -> bool {
-    match error {
-        DataFusionError::ArrowError(cause, _) => matches!(**cause, arrow::error::ArrowError::IoError(..)),
-        DataFusionError::External(cause) => cause.is::<iceberg::Error>(),
-        other => matches!(other, DataFusionError::IoError(_)),
     }
 }

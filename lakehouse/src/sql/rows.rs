@@ -29,16 +29,18 @@ use crate::{Stored, Table, Written, types};
 /// so a column that was added since a file was written reads as null.
 #[derive(Debug, Clone)]
 pub struct Rows {
-    table: Table,
-    files: Vec<Stored>,
-    field_ids: Vec<i32>,
+    pub(super) table: Table,
+    pub(super) files: Vec<Stored>,
+    /// One that has all the files, where that is known.
+    pub(super) snapshot: Option<i64>,
+    pub(super) field_ids: Vec<i32>,
     schema: SchemaRef,
 }
 
 impl Table {
     /// The rows of a snapshot, or none. An export pins its snapshot here.
     pub fn rows(&self, snapshot: Option<i64>) -> Result<Rows> {
-        self.rows_of(self.live_files(snapshot)?)
+        Ok(self.rows_of(self.live_files(snapshot)?)?.within(snapshot))
     }
 
     /// The rows of several snapshots, in parts, each with which of the snapshots have its files.
@@ -73,7 +75,14 @@ impl Table {
         }
         let mut parts = BTreeMap::<_, Vec<_>>::new();
         files.into_values().for_each(|(presence, file)| parts.entry(presence).or_default().push(file));
-        parts.into_iter().map(|(presence, files)| Ok((presence, self.rows_of(files)?))).collect()
+        let smallest = |presence: &[bool]| {
+            let having = snapshots.iter().zip(presence).filter(|(_, is_in)| **is_in).map(|(id, _)| *id);
+            having.min_by_key(|id| self.snapshot_info(*id).and_then(|snapshot| snapshot.total_files))
+        };
+        parts
+            .into_iter()
+            .map(|(presence, files)| Ok((presence.clone(), self.rows_of(files)?.within(smallest(&presence)))))
+            .collect()
     }
 
     pub fn written_rows(&self, written: &Written) -> Result<Rows> {
@@ -88,7 +97,13 @@ impl Table {
             ))
             .hint("for a feed's table, run `icelock audit verify`; have any other rewritten without them"));
         }
-        let all = Rows { table: self.clone(), files, field_ids: Vec::new(), schema: Arc::new(Schema::empty()) };
+        let all = Rows {
+            table: self.clone(),
+            files,
+            snapshot: None,
+            field_ids: Vec::new(),
+            schema: Arc::new(Schema::empty()),
+        };
         all.select(&self.columns())
     }
 }
@@ -117,7 +132,12 @@ impl Rows {
 
     pub fn with(mut self, more: &Rows) -> Self {
         self.files.extend(more.files.iter().cloned());
-        self
+        self.within(None)
+    }
+
+    /// Notes that this snapshot has all its files.
+    pub fn within(self, snapshot: Option<i64>) -> Self {
+        Self { snapshot, ..self }
     }
 
     /// Leaves out the files whose bounds show that they share no combination of these columns with `other`.
@@ -160,6 +180,7 @@ impl TableProvider for Rows {
         let share = |first| -> Arc<dyn PartitionStream> {
             Arc::new(Rows {
                 table: self.table.clone(),
+                snapshot: self.snapshot,
                 files: self.files.iter().skip(first).step_by(shares).cloned().collect(),
                 field_ids: projection.iter().map(|&column| self.field_ids[column]).collect(),
                 schema: schema.clone(),

@@ -135,7 +135,7 @@ impl<'a> Keys<'a> {
 
     /// `query` gives the key's columns, how many rows clash, one such record, and what it clashes with.
     pub fn clashes(&self, query: &str, main: Option<&Rows>) -> Result<Result<Clashes, String>> {
-        let mut sql = (self.delivered.sql)()?;
+        let mut sql = (self.delivered.sql)(super::Querying::Keys)?;
         sql.register("delivered", &self.delivered.rows)?;
         main.map(|main| sql.register("published", main)).transpose()?;
         let mut clashes = Clashes::default();

@@ -19,7 +19,14 @@ pub use self::queries::require_sound_queries;
 pub use self::references::Referenced;
 
 /// Starts a query session. Contracts that need none do not pay for one.
-pub type NewSql<'a> = &'a dyn Fn() -> Result<Sql>;
+pub type NewSql<'a> = &'a dyn Fn(Querying) -> Result<Sql>;
+
+/// Only a contract's own rules run in the engine that the site has chosen.
+#[derive(Clone, Copy)]
+pub enum Querying {
+    Keys,
+    Rules,
+}
 
 pub struct Content<'a> {
     pub contract: &'a Contract,

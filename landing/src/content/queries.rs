@@ -7,7 +7,7 @@ use icelock_contracts::{Contract, Measure, QualityRule, show_cell};
 use icelock_lakehouse::{QueryFailure, Rows, Sql, Table, quoted};
 use icelock_trust::{Check, Context, Error, Finding, Report, Result, Severity};
 
-use super::{Delivered, NewSql};
+use super::{Delivered, NewSql, Querying};
 
 /// What `{table}` stands for: main and the delivery together, as on its branch.
 const WHOLE_TABLE: &str = "_table";
@@ -32,7 +32,7 @@ pub fn require_sound_queries(contract: &Contract, table: &Table, new_sql: NewSql
             Err(QueryFailure::Ours(error)) => return Err(error),
         };
         return Err(Error::invalid(format!("{}: the query of the rule {} cannot run: {cause}", rule.place, rule.name))
-            .hint("write one SELECT in DataFusion's dialect; {object} stands for the delivery's rows, {property} for the rule's column"));
+            .hint(format!("write one SELECT in {}'s dialect; {{object}} stands for the delivery's rows, {{property}} for the rule's column", sql.dialect())));
     }
     Ok(())
 }
@@ -88,7 +88,8 @@ fn sql_rules(contract: &Contract) -> impl Iterator<Item = (&QualityRule, &str)> 
 }
 
 fn session(contract: &Contract, rows: &Rows, whole: &Rows, new_sql: NewSql<'_>) -> Result<Sql> {
-    let (own, mut sql) = (Vec::from_iter(contract.columns.iter().map(|column| column.name.clone())), new_sql()?);
+    let (own, mut sql) =
+        (Vec::from_iter(contract.columns.iter().map(|column| column.name.clone())), new_sql(Querying::Rules)?);
     sql.register(&contract.object, &rows.select(&own)?)?;
     sql.register(WHOLE_TABLE, &whole.select(&own)?)?;
     Ok(sql)

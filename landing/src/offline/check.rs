@@ -45,13 +45,13 @@ impl Checker<'_> {
         let content = Content {
             contract: &contract,
             mode: Mode::Append,
-            table: &design.draft(&"check.rows".parse()?, &fs_err::canonicalize(scratch.path())?, self.runtime)?,
+            table: &design.scratch_table(scratch.path(), self.runtime)?,
             referenced: None,
             delivery: "check",
             folder: "check",
 
             inspector: Inspector { rules: rules.as_ref(), ..Inspector::plain(&settings, scratch.path(), self.monitor) },
-            sql: &|| Sql::new(self.runtime, scratch.path(), settings.timeout, self.monitor),
+            sql: &|_| Sql::new(self.runtime, scratch.path(), settings.timeout, self.monitor),
         };
         let mut report = Report::default();
         let outcome = content.check(&files, None, &mut report, |batch| {
@@ -93,8 +93,8 @@ pub fn lint(source: &Source, object: Option<&str>, runtime: &Handle, monitor: &M
         (object.map_or_else(|| Contract::objects(source), |name| Ok(vec![name.to_owned()]))?, tempfile::tempdir()?);
     let one = |name: &String| {
         let contract = Contract::parse(source, Some(name))?;
-        let table = Design::unpartitioned(&contract)?.draft(&"check.rows".parse()?, scratch.path(), runtime)?;
-        require_sound_queries(&contract, &table, &|| {
+        let table = Design::unpartitioned(&contract)?.scratch_table(scratch.path(), runtime)?;
+        require_sound_queries(&contract, &table, &|_| {
             Sql::new(runtime, scratch.path(), Inspection::default().timeout, monitor)
         })?;
         Ok(contract)

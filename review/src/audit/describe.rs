@@ -6,6 +6,10 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
     let (table, snapshot) = (or_blank(entry.table.as_ref()), or_blank(entry.snapshot));
     match &entry.event {
         Event::Created { key } => format!("site key {}", key.fingerprint()),
+        Event::KeyRotated { previous, key, .. } => {
+            format!("site key {}, in place of {}", key.fingerprint(), previous.fingerprint())
+        }
+        Event::Moved { parts } => text::list(parts),
         Event::Configured { digest, files, .. } => format!("{} ({})", counted(files.len(), "file"), digest.short()),
         Event::Received { manifest, media: None, .. } => format!("{} from the inbox", manifest.name),
         Event::Received { manifest, media: Some(media), .. } => format!("{} from {media}", manifest.name),

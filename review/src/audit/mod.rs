@@ -8,7 +8,7 @@ mod tables;
 use std::collections::{BTreeMap, HashSet};
 
 use icelock_ledger::{Checkpoint, Event, Recorded};
-use icelock_trust::{Digest, FileDigest, Result};
+use icelock_trust::{FileDigest, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -41,8 +41,7 @@ impl Gate {
     /// `checkpoint` is one that was kept elsewhere. Only that can show that the whole site was put back in time.
     pub fn verify(&self, viewer: Viewer<'_>, checkpoint: Option<&str>) -> Result<Audit> {
         self.require_auditor(viewer, "audit verify")?;
-        let outside =
-            checkpoint.map(|note| Checkpoint::verify(note, &self.site().layout.site_public_key()?)).transpose()?;
+        let outside = checkpoint.map(|note| self.ledger.read()?.verify_checkpoint(note)).transpose()?;
         let (mut claims, mut originals, mut named) = (Claims::default(), BTreeMap::new(), HashSet::new());
         let ledger = self.ledger.verify(outside.as_ref(), |recorded| {
             claims.note(recorded);
@@ -65,11 +64,9 @@ impl Gate {
 
         let task = self.monitor.task("verifying the vault", originals.values().map(|(file, _)| file.bytes).sum());
         for (digest, (file, position)) in &originals {
-            let damage = match Digest::of_file(&self.vault.path(digest), &task) {
-                Ok(found) if found == *digest => continue,
-                Ok(_) => format!("was altered: {}", self.vault.path(digest).display()),
-                Err(cause) => format!("cannot be read: {cause}"),
-            };
+            let damage =
+                self.vault.damage(digest, &task).unwrap_or_else(|cause| Some(format!("cannot be read: {cause}")));
+            let Some(damage) = damage else { continue };
             self.monitor.go_on()?;
             audit.problems.push(format!("the vault's copy of {} (entry {position}) {damage}", file.name));
         }

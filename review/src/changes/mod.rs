@@ -10,7 +10,7 @@ use icelock_ledger::{
     Action, Approved, ChangeDossier, Dossier, Entry, Event, Kind, Request, RequestId, State, Subject, Transaction,
 };
 use icelock_site::TableName;
-use icelock_trust::{Check, Digest, Error, Finding, Label, Report, Result, Role, random_hex};
+use icelock_trust::{Check, Digest, Error, Finding, Label, Report, Result, Role};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -202,11 +202,6 @@ impl Gate {
                 .hint("there is nothing to change until then")
         })
     }
-}
-
-/// A new folder, for the files that carrying it out writes.
-fn folder_for(request: &Request) -> Result<String> {
-    Ok(format!("{}-{}", request.id, random_hex::<8>()?))
 }
 
 fn warning(problem: impl Into<String>) -> Finding {

@@ -6,12 +6,12 @@ use std::collections::BTreeSet;
 use icelock_lakehouse::{Sieve, Spared};
 use icelock_ledger::{
     Action, Approved, ChangeDossier, Dossier, Elsewhere, Entry, Erasure, Event, Kind, Point, Request, RequestFilter,
-    RequestId, Search, State,
+    RequestId, Search, State, new_folder,
 };
 use icelock_site::TableName;
 use icelock_trust::{Error, Finding, Result, text};
 
-use super::{Plan, folder_for, warning};
+use super::{Plan, warning};
 use crate::Gate;
 
 impl Gate {
@@ -66,7 +66,7 @@ impl Gate {
     }
 
     pub(super) fn purge(&self, request: &Request, change: &ChangeDossier) -> Result<()> {
-        let _intake = self.site().layout.lock("intake")?;
+        let _intake = self.landing().lock_intake()?;
         let first =
             *change.deliveries.first().ok_or_else(|| Error::fault(format!("{} names no delivery", request.id)))?;
         let delivery = self.ledger.read()?.request(first)?;
@@ -90,7 +90,7 @@ impl Gate {
             let (listing, spared) =
                 (turn.table.list()?, Spared { has_versions: false, ..self.landing().spared(table)? });
             let garbage = self.garbage(&mut turn, listing, &spared)?;
-            turn.table.delete(garbage.keys())?;
+            turn.delete(garbage.keys())?;
         }
         let tombstones = self.ledger.read()?.all("erased", None)?;
         for recorded in tombstones {
@@ -178,7 +178,8 @@ impl Gate {
     /// Of a delivery that was published: from every snapshot, and from what was made of them.
     fn cleanse(&self, name: &TableName, delivery: &Request, request: &Request) -> Result<()> {
         let _memory = self.exporter().lock_memory(name)?;
-        let (is_from, folder, scratch) = (self.is_from(delivery)?, folder_for(request)?, self.site().layout.scratch());
+        let (is_from, folder, scratch) =
+            (self.is_from(delivery)?, new_folder(request.id), self.site().layout.scratch());
         let mut sieve = Sieve::new(&is_from, &folder, &scratch);
         let mut turn = self.lakehouse.turn_for(name, &self.ledger, &self.monitor)?;
         let mut tainted = BTreeSet::new();

@@ -3,10 +3,11 @@
 use icelock_lakehouse::{Sieve, Table, Turn};
 use icelock_ledger::{
     Action, Approved, ChangeDossier, Dossier, Elsewhere, Entry, Event, Kind, Point, Request, RequestFilter, State,
+    new_folder,
 };
 use icelock_trust::{Error, Result, text};
 
-use super::{Plan, folder_for, warning};
+use super::{Plan, warning};
 use crate::{Gate, Viewer};
 
 impl Gate {
@@ -65,7 +66,8 @@ impl Gate {
         if (plan.change.rows, &plan.change.elsewhere.also_in) != (change.rows, &change.elsewhere.also_in) {
             return self.overtake(request, "main has changed, and with it what this would remove", Some(plan));
         }
-        let (is_from, folder, scratch) = (self.is_from(&delivery)?, folder_for(request)?, self.site().layout.scratch());
+        let (is_from, folder, scratch) =
+            (self.is_from(&delivery)?, new_folder(request.id), self.site().layout.scratch());
         let edit = Sieve::new(&is_from, &folder, &scratch).edit(&turn.table, turn.table.main())?;
         let entries = [
             Entry::about(&delivery, Event::Retracted { by: request.id }),

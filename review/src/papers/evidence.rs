@@ -145,6 +145,9 @@ fn positions(session: &mut Session<'_>, dossier: &Dossier, history: &[Recorded])
             |recorded| matches!(&recorded.entry.event, Event::Configured { digest, .. } if wanted.remove(digest)),
         ),
     );
+    // What the site signed before today's key is verified by the keys that these name.
+    let rotations = session.all("key_rotated", None)?;
+    entries.extend(session.last("created")?.filter(|_| !rotations.is_empty()).into_iter().chain(rotations));
     Ok(entries.iter().map(|recorded| recorded.position).collect())
 }
 

@@ -43,7 +43,7 @@ pub fn verify_evidence(folder: &Verification, site_key: &PublicKey) -> Result<Op
     }
     let (own, others): (Vec<_>, Vec<_>) =
         entries.iter().cloned().partition(|recorded| recorded.entry.request.is_none_or(|id| id == index.request));
-    let mut replay = Replay::new(*site_key);
+    let mut replay = Replay::new(*site_key, &checkpoint.origin);
     own.iter().try_for_each(|recorded| {
         replay.step(recorded).map(drop).map_err(|error| error.at(format_args!("entry {}", recorded.position)))
     })?;
@@ -100,7 +100,13 @@ fn verify_originals(
             return Err(Error::refused(format!("{name} is not the file that the ledger names")));
         }
     }
-    let signer = if dossier.import().is_some() { request.by_key } else { Some(*site_key) };
+    let released =
+        history.iter().position(|recorded| matches!(recorded.entry.event, Event::Released { .. })).unwrap_or(0);
+    let replaced = history[released..].iter().find_map(|recorded| match recorded.entry.event {
+        Event::KeyRotated { previous, .. } => Some(previous),
+        _ => None,
+    });
+    let signer = if dossier.import().is_some() { request.by_key } else { replaced.or(Some(*site_key)) };
     if originals.iter().any(|(name, _)| *name == MANIFEST) {
         let signed = Signed::verify_manifest(folder.read(MANIFEST)?, &folder.read(SIGNATURE)?, signer);
         if !signed.is_ok_and(|signed| Some(*signed.key()) == signer) {

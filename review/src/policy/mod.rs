@@ -102,6 +102,10 @@ impl Narrowing {
         self.undo(site.console != before.console, &mut site.console, &before.console, |_| {
             "the console is reached, or signed in to, in another way".to_owned()
         });
+        self.undo(site.monitoring != before.monitoring, &mut site.monitoring, &before.monitoring, |_| {
+            "the ledger, the metrics or notices go elsewhere".to_owned()
+        });
+
         let (inspection, was) = (&mut site.inspection, &before.inspection);
         self.undo(
             inspection.allow_unsandboxed && !was.allow_unsandboxed,

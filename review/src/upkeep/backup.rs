@@ -3,18 +3,19 @@
 //! The warehouse's and the vault's files never change, so all backups in one place share them. What does change goes
 //! into a new folder each time, and the index names that folder only once it is whole.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::Permissions;
-use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use chrono::{DateTime, Utc};
 use icelock_ledger::{Action, Entry, Event, Kind, State};
-use icelock_site::{SITE_PUBLIC_KEY, durable};
+use icelock_site::{Layout, SITE_PUBLIC_KEY, TableName, Vault, durable};
+use icelock_store::Store;
 use icelock_trust::{Context, Error, Monitor, Result, random_hex, refuse_newer, text};
 use serde::{Deserialize, Serialize};
 
+use super::rotate::former_key_name;
 use crate::Gate;
 
 const FORMAT: i64 = 1;
@@ -52,14 +53,18 @@ impl Gate {
         let path = place.to_string_lossy().into_owned();
         // First, so that a purge lists even a backup that never got finished.
         self.ledger.write(|transaction| transaction.append(Entry::new(Event::BackedUp { path: path.clone() })))?;
+        let ours = self.own_tables()?;
         let copy_new = |index: &mut BackedUp| {
-            SHARED
-                .iter()
-                .try_for_each(|name| copy_new(&layout.state().join(name), &place.join(name), index, &self.monitor))
+            for (name, store) in self.stores(&ours)? {
+                let (files, bytes) =
+                    copy_new(&store, &Store::Folder(place.join(name)), &layout.scratch(), &self.monitor)?;
+                (index.copied_files, index.copied_bytes) = (index.copied_files + files, index.copied_bytes + bytes);
+            }
+            Ok::<_, Error>(())
         };
         // The bulk is copied while the site goes on, so that it stands still only for what came meanwhile.
         copy_new(&mut index)?;
-        let intake = layout.lock("intake")?;
+        let intake = self.landing().lock_intake()?;
         if let Some(purge) = self
             .ledger
             .read()?
@@ -73,8 +78,7 @@ impl Gate {
             ))
             .hint(format!("see `icelock show {}`", purge.id)));
         }
-        let tables =
-            self.lakehouse.names()?.iter().map(|name| self.lakehouse.lock(name)).collect::<Result<Vec<_>>>()?;
+        let tables = ours.iter().map(|name| self.lakehouse.lock(name)).collect::<Result<Vec<_>>>()?;
         let generation = format!("{GENERATION}{}", random_hex::<8>()?);
         index.entries = self.ledger.read()?.size()?;
         self.copy_generation(&place.join(&generation), with_site_key, &mut index)?;
@@ -95,9 +99,29 @@ impl Gate {
         Ok(index)
     }
 
+    /// Those that a feed fills, or once did.
+    pub(super) fn own_tables(&self) -> Result<Vec<TableName>> {
+        let (recorded, declared) =
+            (self.ledger.read()?.last_commits()?, self.site().feeds.values().map(|feed| feed.table.clone()));
+        Ok(BTreeSet::from_iter(recorded.into_keys().chain(declared)).into_iter().collect())
+    }
+
+    /// Each with its folder in a backup.
+    fn stores(&self, ours: &[TableName]) -> Result<Vec<(PathBuf, Store)>> {
+        let tables = self
+            .lakehouse
+            .places(ours)?
+            .into_iter()
+            .map(|(folder, store)| (Path::new("warehouse").join(folder), store));
+        let others = [
+            ("vault".into(), self.vault.store().clone()),
+            ("set-aside".into(), Store::Folder(self.site().layout.set_aside())),
+        ];
+        Ok(tables.chain(others).collect())
+    }
+
     /// The files of a backup that the site has deleted. One that it has merely lost may have no other copy, so that stays.
     fn stale_in(&self, place: &Path, index: &mut BackedUp) -> Result<Vec<PathBuf>> {
-        let state = self.site().layout.state();
         let tables = self.ledger.read()?.last_commits()?;
         for name in tables.keys() {
             let (table, mut unreadable) = (self.lakehouse.load(name)?, Vec::new());
@@ -105,24 +129,26 @@ impl Gate {
                 unreadable.push(error.message);
                 Ok(())
             })?;
-            index.missing.extend(
-                read.into_iter()
-                    .filter(|file| !table.path(file).exists())
-                    .map(|file| format!("{name}: {file}"))
-                    .chain(unreadable),
-            );
+            index
+                .missing
+                .extend(table.lacking(read)?.into_iter().map(|file| format!("{name}: {file}")).chain(unreadable));
         }
         let tombstones = self.ledger.read()?.all("erased", None)?.into_iter();
         let erased = tombstones.flat_map(|recorded| {
             if let Event::Erased(erasure) = recorded.entry.event { erasure.vault } else { Vec::new() }
         });
-        let (erased, mut stale) =
-            (HashSet::<PathBuf>::from_iter(erased.map(|file| self.vault.path(&file))), Vec::new());
-        for name in SHARED.into_iter().filter(|name| *name != "warehouse" || index.missing.is_empty()) {
-            let is_deleted = |own: &PathBuf| !own.exists() && (name != "vault" || erased.contains(own));
+        let (erased, mut stale) = (HashSet::<String>::from_iter(erased.map(|file| Vault::name(&file))), Vec::new());
+        for (name, store) in self
+            .stores(&self.own_tables()?)?
+            .iter()
+            .filter(|(name, _)| !name.starts_with("warehouse") || index.missing.is_empty())
+        {
+            let own = store.list()?;
+            let is_deleted =
+                |file: &String| !own.contains_key(file) && (name != Path::new("vault") || erased.contains(file));
             let files = durable::files_under(&place.join(name))?
                 .into_keys()
-                .filter(|file| is_deleted(&state.join(name).join(file)) || file.ends_with(".part"));
+                .filter(|file| is_deleted(file) || file.ends_with(".part"));
             stale.extend(files.map(|file| place.join(name).join(file)));
         }
         Ok(stale)
@@ -133,12 +159,7 @@ impl Gate {
         let (site, is_new) = (self.site(), !place.exists());
         durable::create_private_folder(place)?;
         let place = fs_err::canonicalize(place)?;
-        let doors = site
-            .destinations
-            .values()
-            .map(|destination| destination.path.clone())
-            .chain([site.inbox.path.clone(), site.layout.state()]);
-        if doors.into_iter().any(|door| place.starts_with(&door) || door.starts_with(&place)) {
+        if site.doors().chain([&site.layout.state()]).any(|door| place.starts_with(door) || door.starts_with(&place)) {
             is_new.then(|| fs_err::remove_dir(&place)).transpose()?;
             return Err(Error::invalid(format!(
                 "{} overlaps the site's state, its inbox or a destination",
@@ -197,11 +218,18 @@ impl Gate {
                 _ => index.left_out.push(source.name.clone()),
             }
         }
-        put(Path::new(SITE_PUBLIC_KEY), &fs_err::read(layout.root().join(SITE_PUBLIC_KEY))?)?;
+        let former = (1..=self.ledger.read()?.former_keys()?.len()).map(former_key_name);
+        for name in former
+            .chain([format!("{SITE_PUBLIC_KEY}.sig")])
+            .filter(|name| layout.root().join(name).exists())
+            .chain([SITE_PUBLIC_KEY.to_owned()])
+        {
+            put(Path::new(&name), &fs_err::read(layout.root().join(&name))?)?;
+        }
         let [ledger, catalog, key] = ["ledger.db", "catalog.db", "site.key"].map(|name| state.join(name));
-        self.ledger.copy_to(&ledger)?;
-        fs_err::set_permissions(&ledger, Permissions::from_mode(0o600))?;
-        self.lakehouse.copy_catalog_to(&catalog)?;
+        let embedded = Layout::embedded(folder);
+        self.ledger.copy_to(embedded.ledger())?;
+        self.lakehouse.copy_catalog_to(embedded.catalog(), &self.own_tables()?, &embedded.warehouse())?;
         with_site_key.then(|| fs_err::copy(layout.site_key_path(), &key)).transpose()?;
         [ledger, catalog, key]
             .iter()
@@ -228,24 +256,18 @@ impl BackedUp {
     }
 }
 
-/// Copies the files that `to` lacks. One that vanishes meanwhile was not needed.
-pub(super) fn copy_new(from: &Path, to: &Path, counts: &mut BackedUp, monitor: &Monitor) -> Result<()> {
-    let (mut wanted, present) = (durable::files_under(from)?, durable::files_under(to)?);
+/// Copies the files that `to` lacks, and returns how many files and bytes. One that vanishes meanwhile was not needed.
+pub(super) fn copy_new(from: &Store, to: &Store, scratch: &Path, monitor: &Monitor) -> Result<(u64, u64)> {
+    let (mut wanted, present) = (from.list()?, to.list()?);
     wanted.retain(|name, bytes| present.get(name) != Some(bytes) && !name.ends_with(".part"));
-    let task = monitor.task("copying", wanted.values().sum());
+    // Whoever can write to a bucket chooses its keys.
+    wanted.retain(|name, _| Path::new(name).components().all(|part| matches!(part, Component::Normal(_))));
+    let (task, mut copied) = (monitor.task("copying", wanted.values().sum()), (0, 0));
     for (name, bytes) in wanted {
-        let mut source = match fs_err::File::open(from.join(&name)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => continue,
-            opened => opened?,
-        };
-        let target = to.join(name);
-        durable::create_folder(durable::parent(&target))?;
-        let mut draft = durable::draft(durable::parent(&target))?;
-        draft.as_file().set_permissions(source.metadata()?.permissions())?;
-        std::io::copy(source.file_mut(), draft.as_file_mut())?;
-        durable::publish(draft, &target)?;
-        (counts.copied_files, counts.copied_bytes) = (counts.copied_files + 1, counts.copied_bytes + bytes);
+        if from.copy_to(to, &name, scratch)? {
+            copied = (copied.0 + 1, copied.1 + bytes);
+        }
         task.advance(bytes)?;
     }
-    Ok(())
+    Ok(copied)
 }

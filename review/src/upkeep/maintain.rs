@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use chrono::{TimeDelta, Utc};
 use icelock_lakehouse::{Listing, RELEASE_PREFIX, Spared, Table, Turn};
-use icelock_ledger::{Action, Entry, Event, Hold, Kind, Maintained};
+use icelock_ledger::{Action, Entry, Event, Hold, Kind, Maintained, new_folder};
 use icelock_site::TableName;
-use icelock_trust::{Error, Result, random_hex};
+use icelock_trust::{Error, Result};
 
 use crate::{Gate, Viewer};
 
@@ -60,7 +60,7 @@ impl Gate {
             ..Maintained::default()
         };
         if !is_dry && !plan.is_empty() {
-            let folder = format!("compacted-{}", random_hex::<8>()?);
+            let folder = new_folder("compacted");
             let (edit, files) = plan.run(&turn.table, &folder, &self.site().layout.scratch(), &self.monitor)?;
             done.compacted_into = files;
             turn.commit(|table| {
@@ -102,7 +102,7 @@ impl Gate {
                 ..Maintained::default()
             };
             self.ledger.write(|transaction| transaction.append(Entry::on(name, Event::Maintained(deleted))))?;
-            turn.table.delete(garbage.keys())?;
+            turn.delete(garbage.keys())?;
             self.require_holds(&turn)?;
             require_whole(&turn.table)?;
         }
@@ -168,7 +168,7 @@ impl Gate {
 
 /// That main, each hold and each branch still has all its files.
 fn require_whole(table: &Table) -> Result<()> {
-    match table.reachable(table.referenced(&[]), Err)?.into_iter().find(|name| !table.path(name).exists()) {
+    match table.lacking(table.reachable(table.referenced(&[]), Err)?)?.pop_first() {
         Some(name) => {
             Err(Error::refused(format!("{name} of {} is missing, and main, a hold or a branch reads it", table.name))
                 .hint("run `icelock audit verify`, and restore it from a backup"))

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use icelock_lakehouse::Spared;
 use icelock_ledger::{Entry, Event};
-use icelock_site::{SETTINGS, TableName, durable};
-use icelock_trust::{Context, Error, Monitor, Result, random_hex};
+use icelock_site::{Layout, SETTINGS, TableName, durable, without_storage};
+use icelock_store::Store;
+use icelock_trust::{Context, Error, Monitor, Result};
 use serde::Serialize;
 use tokio::runtime::Handle;
 
@@ -23,7 +24,7 @@ pub struct Restored {
     pub audit: Audit,
     /// Other engines' tables. The catalog still has them where they were.
     pub not_moved: Vec<TableName>,
-    /// The inbox and the destinations that lie outside the site, and so are the original's too.
+    /// The inbox, the destinations and the ledger's file that lie outside the site, and so are the original's too.
     pub shared_doors: Vec<PathBuf>,
 }
 
@@ -58,10 +59,10 @@ impl Gate {
         }
         let was_there = folder.exists();
         let restored = lay_out(&generation, place, folder, site_key, monitor).and_then(|()| {
-            let gate = Self::open_as_it_is(folder, runtime, monitor.clone())?;
-            let (not_moved, site) = (gate.move_in(place, &backup)?, gate.site());
+            let gate = Self::open_as_it_is(&Layout::find(folder)?, runtime, monitor.clone())?;
+            let (not_moved, site) = (gate.move_in(place)?, gate.site());
             durable::remove_file(&folder.join(UNFINISHED_RESTORE))?;
-            let doors = site.destinations.values().map(|destination| &destination.path).chain([&site.inbox.path]);
+            let doors = site.doors().chain(&site.monitoring.ledger_file);
             let shared_doors = doors.filter(|door| !door.starts_with(site.layout.root())).cloned().collect();
             Ok(Restored { audit: gate.verify(Viewer::Administrator, None)?, backup, not_moved, shared_doors })
         });
@@ -79,27 +80,25 @@ impl Gate {
         }
     }
 
-    fn move_in(&self, place: &Path, backup: &BackedUp) -> Result<Vec<TableName>> {
+    fn move_in(&self, place: &Path) -> Result<Vec<TableName>> {
         let path = fs_err::canonicalize(place)?.to_string_lossy().into_owned();
         self.ledger.write(|transaction| transaction.append(Entry::new(Event::Restored { path })))?;
         self.begin_writing()?;
+        self.adopt_tables()
+    }
+
+    /// For tables whose files were copied into the warehouse. Returns those that are not ours.
+    pub(super) fn adopt_tables(&self) -> Result<Vec<TableName>> {
         let mut not_moved = Vec::new();
         for name in self.lakehouse.names()? {
-            let (folder, entry) = (format!("restored-{}", random_hex::<8>()?), Entry::new(Event::Relocated));
-            let Some(turn) = self.lakehouse.adopt(
-                &name,
-                &backup.root.join("state/warehouse"),
-                &folder,
-                (&self.ledger, &self.monitor),
-                entry,
-            )?
+            let Some(turn) = self.lakehouse.adopt(&name, &self.ledger, &self.monitor, Entry::new(Event::Relocated))?
             else {
                 not_moved.push(name);
                 continue;
             };
             // The metadata that it came with would lead a reader to the old place.
             let spared = Spared { has_versions: false, ..self.landing().spared(&name)? };
-            turn.table.delete(turn.table.unreachable(turn.table.list()?, &spared, &Default::default())?.keys())?;
+            turn.delete(turn.table.unreachable(turn.table.list()?, &spared, &Default::default())?.keys())?;
         }
         Ok(not_moved)
     }
@@ -119,20 +118,25 @@ fn empty(folder: &Path) -> Result<()> {
 }
 
 fn lay_out(generation: &Path, place: &Path, folder: &Path, site_key: Option<&Path>, monitor: &Monitor) -> Result<()> {
-    let (state, mut counts) = (folder.join("state"), BackedUp::read(place)?);
+    let (state, counts) = (folder.join("state"), BackedUp::read(place)?);
+    let copy = |from: &Path, to: &Path| {
+        copy_new(&Store::Folder(from.to_owned()), &Store::Folder(to.to_owned()), folder, monitor).map(drop)
+    };
     durable::create_folder(folder)?;
     durable::write(&folder.join(UNFINISHED_RESTORE), b"")?;
     SHARED
         .iter()
         .filter(|name| **name != "warehouse")
         .try_for_each(|name| durable::create_private_folder(&state.join(name)))?;
-    SHARED.iter().try_for_each(|name| copy_new(&place.join(name), &state.join(name), &mut counts, monitor))?;
-    copy_new(generation, folder, &mut counts, monitor)?;
+    SHARED.iter().try_for_each(|name| copy(&place.join(name), &state.join(name)))?;
+    copy(generation, folder)?;
     // A path into the old place would have this site take the original's deliveries.
     let (settings, old) = (fs_err::read_to_string(folder.join(SETTINGS))?, counts.root.display());
     let moved = ['"', '\'']
         .iter()
         .fold(settings.clone(), |text, quote| text.replace(&format!("{quote}{old}/"), &quote.to_string()));
+    // The original's servers would make this the original.
+    let moved = without_storage(&moved)?.unwrap_or(moved);
     (moved != settings).then(|| durable::write(&folder.join(SETTINGS), moved.as_bytes())).transpose()?;
     if let Some(key) = site_key {
         fs_err::copy(key, state.join("site.key")).or_invalid("cannot read the site's key")?;

@@ -2,7 +2,9 @@
 
 mod run;
 mod served;
+mod servers;
 mod site;
+mod stored;
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};

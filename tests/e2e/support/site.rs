@@ -1,20 +1,21 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use arrow::util::display::array_value_to_string;
 use icelock_trust::{Digest, Namespace, SecretKey};
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::Value;
-use sqlx::{Connection, Row, SqliteConnection};
 use tempfile::TempDir;
 
-use super::{Ran, Running, files_under, icelock};
+use super::servers::{Servers, storage_under_test};
+use super::{Ran, Running, icelock};
 
 const PEOPLE: [&str; 10] =
     ["operator", "trainee", "outsider", "both", "senior", "reviewer", "junior", "analyst", "auditor", "stranger"];
 
 /// Private keys lie in the site's folder under their owners' names, so `--key senior` works.
-pub struct Site(TempDir);
+pub struct Site {
+    folder: TempDir,
+    pub(super) servers: Option<Servers>,
+}
 
 /// A delivery, built without `icelock pack` so that it can be wrong in any way.
 #[derive(Clone)]
@@ -52,9 +53,27 @@ impl Parcel {
 }
 
 impl Site {
+    /// On the storage that is under test.
     pub fn new() -> Self {
-        let site = Self(tempfile::tempdir().unwrap());
-        site.write("icelock.toml", include_str!("icelock.toml"));
+        Self::on(storage_under_test().map(|kind| Servers::new(kind == "rest")))
+    }
+
+    /// For a test that edits what a REST catalog keeps to itself.
+    pub fn with_sql_catalog() -> Self {
+        Self::on(storage_under_test().map(|_| Servers::new(false)))
+    }
+
+    /// For a test of SQLite's files, or of the folders under `state/`.
+    pub fn embedded() -> Self {
+        Self::on(None)
+    }
+
+    fn on(servers: Option<Servers>) -> Self {
+        let site = Self { folder: tempfile::tempdir().unwrap(), servers };
+        site.write(
+            "icelock.toml",
+            include_str!("icelock.toml").to_owned() + &site.servers.as_ref().map(Servers::settings).unwrap_or_default(),
+        );
         site.write("contracts/orders.yaml", include_str!("orders.yaml"));
         site.write("metrics/sales.yaml", include_str!("sales.yaml"));
         for person in PEOPLE {
@@ -66,33 +85,26 @@ impl Site {
         site
     }
 
+    pub fn is_embedded(&self) -> bool {
+        self.servers.is_none()
+    }
+
+    pub fn is_rest(&self) -> bool {
+        self.servers.as_ref().is_some_and(|servers| servers.is_rest)
+    }
+
     pub fn root(&self) -> &Path {
-        self.0.path()
+        self.folder.path()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.root().join(name)
     }
 
-    /// In one step, so that a running service never reads half a file.
-    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
-        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
-        fs::write(self.path("draft"), content).unwrap();
-        fs::rename(self.path("draft"), self.path(name)).unwrap();
-    }
-
-    pub fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.path(name)).unwrap()
-    }
-
     #[track_caller]
     pub fn edit(&self, name: &str, from: &str, to: &str) {
         assert!(self.read(name).contains(from), "{from:?} is not in {name}");
         self.write(name, self.read(name).replacen(from, to, 1));
-    }
-
-    pub fn files(&self, folder: &str) -> Vec<String> {
-        files_under(&self.path(folder))
     }
 
     pub fn run(&self, line: &str) -> Ran {
@@ -174,44 +186,8 @@ impl Site {
         assert_eq!(self.json(&format!("approve {id} --key reviewer --reason fine"))["state"], "published");
     }
 
-    /// Whether these bytes stand as they are in any file that the site stores.
-    pub fn stores(&self, text: &str) -> bool {
-        let has = |name: &String| {
-            fs::read(self.path("state").join(name)).unwrap().windows(text.len()).any(|window| window == text.as_bytes())
-        };
-        self.files("state").iter().any(has)
-    }
-
     pub fn state(&self, id: &str) -> String {
         self.json(&format!("show {id}"))["state"].as_str().unwrap().to_owned()
-    }
-
-    /// The first column of each row, as text.
-    pub fn sql(&self, database: &str, statement: &str) -> Vec<String> {
-        tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let mut connection =
-                SqliteConnection::connect(self.path(&format!("state/{database}.db")).to_str().unwrap()).await.unwrap();
-            let rows = sqlx::raw_sql(statement).fetch_all(&mut connection).await.unwrap();
-            connection.close().await.unwrap();
-            rows.iter().map(|row| row.get(0)).collect()
-        })
-    }
-
-    /// The path of the orders table's metadata file.
-    pub fn pointer(&self) -> Option<PathBuf> {
-        let location =
-            self.sql("catalog", "SELECT metadata_location FROM iceberg_tables WHERE table_name = 'orders'").pop()?;
-        Some(location.strip_prefix("file://").unwrap().into())
-    }
-
-    /// The orders table's branches and their snapshots, read without icelock.
-    pub fn refs(&self) -> Vec<(String, i64)> {
-        let Some(pointer) = self.pointer() else { return Vec::new() };
-        let metadata: Value = serde_json::from_slice(&fs::read(pointer).unwrap()).unwrap();
-        let refs = metadata["refs"].as_object().into_iter().flatten();
-        let mut refs = Vec::from_iter(refs.map(|(name, to)| (name.clone(), to["snapshot-id"].as_i64().unwrap())));
-        refs.sort();
-        refs
     }
 
     pub fn main(&self) -> Option<i64> {
@@ -220,52 +196,6 @@ impl Site {
 
     pub fn rows_on_main(&self) -> u64 {
         self.json("table list")[0]["rows"].as_u64().unwrap()
-    }
-
-    /// Relative to the site.
-    pub fn data_files(&self) -> Vec<String> {
-        self.files("state/warehouse")
-            .into_iter()
-            .filter(|name| name.ends_with(".parquet"))
-            .map(|name| format!("state/warehouse/{name}"))
-            .collect()
-    }
-
-    /// The stored rows of one delivery, in its order, without the two columns of origin.
-    pub fn stored_rows(&self, id: &str) -> Vec<Vec<Option<String>>> {
-        let mut rows = Vec::new();
-        for name in self.data_files().iter().filter(|name| name.contains(&format!("/{id}-"))) {
-            for batch in ParquetRecordBatchReaderBuilder::try_new(fs::File::open(self.path(name)).unwrap())
-                .unwrap()
-                .build()
-                .unwrap()
-            {
-                let batch = batch.unwrap();
-                let cells = |row| {
-                    batch
-                        .columns()
-                        .iter()
-                        .map(|column| column.is_valid(row).then(|| array_value_to_string(column, row).unwrap()))
-                        .collect::<Vec<_>>()
-                };
-                rows.extend((0..batch.num_rows()).map(cells));
-            }
-        }
-        rows.sort_by_key(|row| row.last().unwrap().as_ref().unwrap().parse::<usize>().unwrap());
-        for (row, record) in rows.iter_mut().zip(1..) {
-            assert_eq!(row.split_off(row.len() - 2), [Some(id.to_owned()), Some(record.to_string())]);
-        }
-        rows
-    }
-
-    /// Whether the vault, or the folder of files that were set aside, has a file with this content.
-    pub fn keeps(&self, content: &[u8]) -> bool {
-        let has = |folder: &str| {
-            self.files(folder)
-                .iter()
-                .any(|name| fs::read(self.path(folder).join(name)).is_ok_and(|kept| kept == content))
-        };
-        has("state/vault") || has("state/set-aside")
     }
 
     /// Judges what lies in the inbox, and requires all that a refusal promises: the status, a finding of this check,

@@ -8,12 +8,12 @@ use icelock_trust::Result;
 /// An exclusive lock among the processes of one site. The kernel frees it when its holder dies,
 /// so whoever obtains it knows that unfinished work under it has no living owner.
 #[derive(Debug)]
-pub struct Lock {
+pub struct FileLock {
     file: File,
 }
 
-impl Lock {
-    pub(crate) fn wait(path: PathBuf) -> Result<Self> {
+impl FileLock {
+    pub fn wait(path: PathBuf) -> Result<Self> {
         loop {
             let file = open(&path)?;
             file.file().lock()?;
@@ -23,7 +23,7 @@ impl Lock {
         }
     }
 
-    pub(crate) fn attempt(path: PathBuf) -> Result<Option<Self>> {
+    pub fn attempt(path: PathBuf) -> Result<Option<Self>> {
         loop {
             let file = open(&path)?;
             match file.file().try_lock() {
@@ -36,7 +36,7 @@ impl Lock {
     }
 }
 
-impl Drop for Lock {
+impl Drop for FileLock {
     fn drop(&mut self) {
         // Removed while still held, or there would be one file for every request ever made.
         let _ = std::fs::remove_file(self.file.path());

@@ -66,3 +66,9 @@ CREATE TABLE intents (
     body    TEXT NOT NULL,
     PRIMARY KEY (kind, request)
 );
+
+-- How many entries each of the log's followers has been given.
+CREATE TABLE cursors (
+    name     TEXT PRIMARY KEY,
+    position BIGINT NOT NULL
+);

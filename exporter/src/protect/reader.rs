@@ -1,0 +1,165 @@
+//! Counting a query's rows into groups.
+
+use std::collections::HashMap;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::datatypes::{Float64Type, Int64Type};
+use arrow::row::{RowConverter, Rows as Encoded, SortField};
+use icelock_contracts::show_cell;
+use icelock_disclosure::MOST_DOMINANT;
+use icelock_trust::{Context, Error, Result, text};
+
+use super::Groups;
+
+/// For each tally of a summary: its unit, its number of values, the sums of those that are not negative and that are, and
+/// the largest magnitudes.
+const SUMMARY_WIDTH: usize = 4 + MOST_DOMINANT;
+
+pub struct Reader {
+    pub groups: Groups,
+    /// For each part of the table's files, the snapshots that have it.
+    parts: Vec<Vec<bool>>,
+    /// Several where equal rows are in different snapshots.
+    known: HashMap<Box<[u8]>, Vec<u32>>,
+    units: HashMap<Box<[u8]>, u32>,
+    room: u64,
+}
+
+impl Reader {
+    pub fn new(groups: Groups, parts: Vec<Vec<bool>>, room: u64) -> Self {
+        Self { groups, parts, known: HashMap::new(), units: HashMap::new(), room }
+    }
+
+    /// For each row, the groups that it is in.
+    fn place(&mut self, keys: &[ArrayRef]) -> Result<Vec<(usize, u32)>> {
+        let (encoded, mut members) = (encode(keys)?, Vec::with_capacity(keys[0].len()));
+        for (row, key) in encoded.iter().enumerate() {
+            match self.known.get(key.data()) {
+                Some(groups) => members.extend(groups.iter().map(|group| (row, *group))),
+                None => {
+                    let groups = self.open(keys, row)?;
+                    members.extend(groups.iter().map(|group| (row, *group)));
+                    self.known.insert(key.data().into(), groups);
+                }
+            }
+        }
+        Ok(members)
+    }
+
+    /// For the rows of [`summary`].
+    pub fn add_summary(&mut self, batch: &RecordBatch) -> Result<()> {
+        let (keys, rest) = batch.columns().split_at(self.groups.keys.len() + 1);
+        let (members, sizes, mut added) = (self.place(keys)?, numbers::<Int64Type>(&rest[0])?, 0);
+        members.iter().for_each(|(row, group)| self.groups.rows[*group as usize] += sizes.value(*row).unsigned_abs());
+        for (((unit, _), shares), columns) in self.groups.shares.iter_mut().zip(rest[1..].chunks(SUMMARY_WIDTH)) {
+            let (units, counts) = (encode(&columns[..1])?, numbers::<Int64Type>(&columns[1])?);
+            let figures = columns[2..].iter().map(numbers::<Float64Type>).collect::<Result<Vec<_>>>()?;
+            for (row, group) in members.iter().copied().filter(|(row, _)| counts.value(*row) > 0) {
+                let (above, below) = (figures[0].value(row), figures[1].value(row));
+                if unit.is_none() {
+                    let top =
+                        Vec::from_iter(figures[2..].iter().filter(|top| top.is_valid(row)).map(|top| top.value(row)));
+                    shares.add_rows(group, counts.value(row).unsigned_abs(), above - below, &top);
+                } else {
+                    let unit = columns[0].is_valid(row).then(|| number_of(units.row(row), &mut self.units));
+                    added +=
+                        [above, below].map(|sum| u64::from(shares.add_to_unit(group, unit, sum))).iter().sum::<u64>();
+                }
+            }
+        }
+        self.take_room(added / 10)
+    }
+
+    pub fn add(&mut self, batch: &RecordBatch) -> Result<()> {
+        let (keys, tallied) = batch.columns().split_at(self.groups.keys.len() + 1);
+        let members = self.place(keys)?;
+        members.iter().for_each(|(_, group)| self.groups.rows[*group as usize] += 1);
+        let mut added = 0;
+        for (((unit, _), shares), columns) in self.groups.shares.iter_mut().zip(tallied.chunks(2)) {
+            let values = numbers::<Float64Type>(&columns[1])?;
+            let units = unit.as_ref().map(|_| encode(&columns[..1])).transpose()?;
+            for (row, group) in members.iter().copied().filter(|(row, _)| values.is_valid(*row)) {
+                let Some(units) = &units else {
+                    shares.add_row(group, values.value(row));
+                    continue;
+                };
+                let unit = columns[0].is_valid(row).then(|| number_of(units.row(row), &mut self.units));
+                added += u64::from(shares.add_to_unit(group, unit, values.value(row)));
+            }
+        }
+        // A unit's share takes about a tenth of a group's room.
+        self.take_room(added / 10)
+    }
+
+    fn open(&mut self, keys: &[ArrayRef], row: usize) -> Result<Vec<u32>> {
+        let mut copies = vec![0; self.groups.snapshots.len()];
+        for part in show_cell(&keys[keys.len() - 1], row)?.unwrap_or_default().split(',') {
+            let presence = part
+                .parse()
+                .ok()
+                .and_then(|part: usize| self.parts.get(part))
+                .ok_or_else(|| Error::fault("a row is in no file"))?;
+            copies.iter_mut().zip(presence).for_each(|(copies, is_in)| *copies += u32::from(*is_in));
+        }
+        let mut opened = Vec::new();
+        for copy in 0..copies.iter().copied().max().unwrap_or(0) {
+            self.take_room(1)?;
+            let (presence, groups) = (Vec::from_iter(copies.iter().map(|copies| *copies > copy)), &mut self.groups);
+            let place = groups.presences.iter().position(|known| *known == presence).unwrap_or(groups.presences.len());
+            groups.presences.extend((place == groups.presences.len()).then_some(presence));
+            groups.presence.push(place as u32);
+            for (coded, column) in groups.keys.values_mut().zip(keys) {
+                let text = match column.as_boolean_opt().filter(|flags| flags.is_valid(row)) {
+                    Some(flags) => Some(flags.value(row).to_string()),
+                    None => show_cell(column, row)?,
+                };
+                let place = coded.places.entry(text).or_insert_with_key(|text| {
+                    coded.texts.push(text.clone());
+                    coded.texts.len() as u32 - 1
+                });
+                coded.codes.push(*place);
+            }
+            opened.push(groups.rows.len() as u32);
+            groups.rows.push(0);
+        }
+        Ok(opened)
+    }
+
+    fn take_room(&mut self, groups: u64) -> Result<()> {
+        self.room = self.room.checked_sub(groups).ok_or_else(|| super::too_large("max_groups"))?;
+        Ok(())
+    }
+}
+
+fn encode(columns: &[ArrayRef]) -> Result<Encoded> {
+    let converter =
+        RowConverter::new(columns.iter().map(|column| SortField::new(column.data_type().clone())).collect());
+    converter.and_then(|converter| converter.convert_columns(columns)).or_fault("cannot compare the rows")
+}
+
+/// The same rows, added up by Trino so that they need not all travel here. `rows` has the keys, and then each tally's unit and value.
+pub fn summary(rows: &str, groups: &Groups) -> String {
+    let first = groups.keys.len() + 1;
+    let (mut by, mut tallies) = (Vec::from_iter((0..first).map(|n| format!("c{n}"))), String::new());
+    let keys = by.join(", ");
+    for number in 0..groups.shares.len() {
+        let (unit, value) = (format!("c{}", first + 2 * number), format!("c{}", first + 2 * number + 1));
+        let top = text::list(
+            (1..=MOST_DOMINANT).map(|rank| format!("element_at(max(abs({value}), {MOST_DOMINANT}), {rank})")),
+        );
+        tallies += &format!(
+            ", {unit}, count({value}), sum(CASE WHEN {value} < 0 THEN 0 ELSE {value} END), sum(CASE WHEN {value} < 0 THEN {value} ELSE 0 END), {top}"
+        );
+        by.push(unit);
+    }
+    format!("SELECT {keys}, count(*){tallies} FROM ({rows}) GROUP BY {}", by.join(", "))
+}
+
+fn numbers<T: arrow::array::ArrowPrimitiveType>(column: &ArrayRef) -> Result<&arrow::array::PrimitiveArray<T>> {
+    column.as_primitive_opt().ok_or_else(|| Error::fault("a metric's values are not numbers"))
+}
+
+fn number_of(unit: arrow::row::Row<'_>, known: &mut HashMap<Box<[u8]>, u32>) -> u32 {
+    let next = known.len() as u32;
+    known.get(unit.data()).copied().unwrap_or_else(|| *known.entry(unit.data().into()).or_insert(next))
+}

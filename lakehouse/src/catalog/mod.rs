@@ -1,0 +1,14 @@
+//! The two kinds of catalog. With SQL we write a table's metadata and swap a pointer; with REST the server does both.
+
+mod access;
+mod client;
+mod rest;
+mod sql;
+
+pub use self::rest::RestCatalog;
+pub use self::sql::SqlCatalog;
+
+pub enum Catalog {
+    Sql(SqlCatalog),
+    Rest(RestCatalog),
+}

@@ -1,0 +1,139 @@
+//! Queries in this process, in DataFusion.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use datafusion::catalog::MemorySchemaProvider;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::error::DataFusionError;
+use datafusion::execution::memory_pool::FairSpillPool;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
+use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
+use datafusion::sql::TableReference;
+use futures::StreamExt;
+use icelock_contracts::UTC;
+use icelock_site::TableName;
+use icelock_trust::{Context, Error, Monitor, Result};
+use tokio::runtime::Handle;
+
+use super::names::{self, folded};
+use super::{QueryFailure, Rows, grain, overflow};
+
+/// For each thread. Sorting and grouping spill to disk beyond it.
+const MEMORY_BYTES: usize = 192 << 20;
+const MOST_THREADS: usize = 8;
+
+pub struct Local {
+    context: SessionContext,
+
+    runtime: Handle,
+    timeout: Duration,
+    monitor: Monitor,
+}
+
+impl Local {
+    pub fn new(runtime: &Handle, scratch: &Path, timeout: Duration, monitor: &Monitor) -> Result<Self> {
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(FairSpillPool::new(MEMORY_BYTES * threads.max(2))))
+            .with_temp_file_path(scratch)
+            .build_arc();
+        let mut config = SessionConfig::new().with_target_partitions(threads).with_information_schema(false);
+        config.options_mut().execution.time_zone = Some(UTC.to_owned());
+        config.options_mut().sql_parser.map_string_types_to_utf8view = false;
+        let context =
+            SessionContext::new_with_config_rt(config, environment.or_fault("cannot start the query engine")?);
+        context.register_udf(grain::function());
+        context.add_analyzer_rule(Arc::new(overflow::FailOnOverflow));
+        Ok(Self { context, runtime: runtime.clone(), timeout, monitor: monitor.clone() })
+    }
+
+    pub fn register(&mut self, name: &str, rows: &Rows) -> Result<()> {
+        self.add(TableReference::bare(folded(name)), rows)
+    }
+
+    pub fn register_table(&mut self, name: &TableName, rows: &Rows) -> Result<()> {
+        if let Some(catalog) =
+            self.context.catalog("datafusion").filter(|catalog| catalog.schema(&folded(name.namespace())).is_none())
+        {
+            catalog
+                .register_schema(&folded(name.namespace()), Arc::new(MemorySchemaProvider::new()))
+                .or_fault("cannot register a namespace")?;
+        }
+        self.add(TableReference::partial(folded(name.namespace()), folded(name.name())), rows)
+    }
+
+    pub fn describe(&self, query: &str) -> Result<SchemaRef, QueryFailure> {
+        let plan = self.plan(query)?;
+        // Only the analyser finds operands of the wrong type.
+        let plan = self.context.state().optimize(&plan).map_err(classify)?;
+        Ok(plan.schema().inner().clone())
+    }
+
+    pub fn varies(&self, query: &str) -> bool {
+        let varies = |part: &Expr| {
+            Ok(matches!(part, Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable))
+        };
+        let in_node = |node: &LogicalPlan| {
+            Ok(node.expressions().iter().any(|expression| expression.exists(varies).unwrap_or(true)))
+        };
+        self.plan(query).is_ok_and(|plan| plan.exists(in_node).unwrap_or(true))
+    }
+
+    pub fn run(
+        &self,
+        query: &str,
+        mut take: impl FnMut(&RecordBatch) -> Result<(), QueryFailure>,
+    ) -> Result<(), QueryFailure> {
+        let (plan, started) = (self.plan(query)?, Instant::now());
+        let task = self.monitor.task("querying", 0);
+        self.runtime.block_on(async {
+            let frame = self.context.execute_logical_plan(plan).await.map_err(classify)?;
+            let mut batches = frame.execute_stream().await.map_err(classify)?;
+            loop {
+                task.advance(0)?;
+                if started.elapsed() > self.timeout {
+                    return Err(QueryFailure::Query(format!("it did not finish within {} s", self.timeout.as_secs())));
+                }
+                match tokio::time::timeout(Duration::from_millis(100), batches.next()).await {
+                    Ok(Some(batch)) => take(&batch.map_err(classify)?)?,
+                    Ok(None) => return Ok(()),
+                    Err(_) => {}
+                }
+            }
+        })
+    }
+
+    fn plan(&self, query: &str) -> Result<LogicalPlan, QueryFailure> {
+        let statement = names::query(query).map_err(QueryFailure::Query)?;
+        let plan = self.runtime.block_on(self.context.state().statement_to_plan(statement)).map_err(classify)?;
+        let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
+        read_only.verify_plan(&plan).map_err(classify)?;
+        Ok(plan)
+    }
+
+    fn add(&mut self, name: TableReference, rows: &Rows) -> Result<()> {
+        self.context.register_table(name, Arc::new(rows.clone())).map(drop).or_fault("cannot register a table")
+    }
+}
+
+fn classify(error: DataFusionError) -> QueryFailure {
+    match error.find_root() {
+        cause if is_io(cause) => {
+            QueryFailure::Ours(Error::fault(format!("a query could not read or write its files: {cause}")))
+        }
+        cause => QueryFailure::Query(cause.strip_backtrace().lines().next().unwrap_or_default().to_owned()),
+    }
+}
+
+fn is_io(error: &DataFusionError) -> bool {
+    match error {
+        DataFusionError::ArrowError(cause, _) => matches!(**cause, arrow::error::ArrowError::IoError(..)),
+        DataFusionError::External(cause) => cause.is::<iceberg::Error>(),
+        other => matches!(other, DataFusionError::IoError(_)),
+    }
+}

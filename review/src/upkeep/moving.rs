@@ -1,0 +1,105 @@
+//! From `state/` to the servers that `[storage]` names. Each step can be repeated.
+
+use std::path::Path;
+
+use icelock_lakehouse::Lakehouse;
+use icelock_ledger::{Entry, Event, Ledger};
+use icelock_site::{Layout, TableName, durable};
+use icelock_trust::{Error, Monitor, Result, text};
+use serde::Serialize;
+use tokio::runtime::Handle;
+
+use super::backup::copy_new;
+use crate::{Audit, Gate, Viewer};
+
+#[derive(Debug, Serialize)]
+pub struct Moved {
+    /// By their names under `state/`.
+    pub parts: Vec<String>,
+    pub audit: Audit,
+    /// Other engines' tables. The catalog still has them where they were.
+    pub not_moved: Vec<TableName>,
+}
+
+impl Gate {
+    pub fn move_to_servers(folder: &Path, runtime: &Handle, monitor: &Monitor) -> Result<Moved> {
+        Self::require_restored(folder)?;
+        let target = Layout::find(folder)?;
+        let (alone, source, mark) = (target.claim_alone()?, Layout::embedded(target.root()), target.unfinished_move());
+        let open = |layout: &Layout| {
+            let (gate, alone) = (Self::open_as_it_is(layout, runtime, monitor.clone())?, alone.try_clone()?);
+            gate.at_work.get_or_init(|| alone);
+            gate.begin_writing().map(|()| gate)
+        };
+        if !mark.exists() {
+            require_room(&target)?;
+            open(&target.before_the_move())?.require_settled()?;
+            durable::write(&mark, target.left_behind().join(" ").as_bytes())?;
+        }
+        let (parts, left) =
+            (Vec::from_iter(fs_err::read_to_string(&mark)?.split(' ').map(str::to_owned)), target.left_behind());
+        for (name, from, to) in
+            [("vault", source.vault(), target.vault()), ("warehouse", source.warehouse(), target.warehouse())]
+        {
+            left.contains(&name).then(|| copy_new(&from, &to, &target.scratch(), monitor)).transpose()?;
+        }
+        if left.contains(&"ledger.db") {
+            Lakehouse::open(&source, runtime.clone())?.copy_catalog_to(target.catalog(), &[], &target.warehouse())?;
+            Ledger::open(&source)?.copy_to(target.ledger())?;
+        }
+        let moved = target.state().join("moved");
+        durable::create_private_folder(&moved)?;
+        for name in left {
+            fs_err::rename(target.state().join(name), moved.join(name))?;
+        }
+        durable::sync_folder(&moved).and_then(|()| durable::sync_folder(&target.state()))?;
+
+        let gate = open(&target)?;
+        let not_moved = if parts.iter().any(|part| part == "warehouse") { gate.adopt_tables()? } else { Vec::new() };
+        gate.ledger.write(|transaction| match transaction.last("moved")?.map(|recorded| recorded.entry.event) {
+            Some(Event::Moved { parts: recorded }) if recorded == parts => Ok(()),
+            _ => transaction.append(Entry::new(Event::Moved { parts: parts.clone() })),
+        })?;
+        let audit = gate.verify(Viewer::Administrator, None)?;
+        durable::remove_file(&mark).map(|()| Moved { parts, audit, not_moved })
+    }
+
+    /// That nothing is half done, and that the audit verifies.
+    pub(super) fn require_settled(&self) -> Result<()> {
+        if let Some((id, fault)) = self.finish_unfinished(|_| false)?.pop() {
+            return Err(fault.at(format_args!("{id} must be finished first")));
+        }
+        // Taking a turn records what a dead process had committed.
+        self.own_tables()?
+            .iter()
+            .try_for_each(|name| self.lakehouse.turn(name, &self.ledger, &self.monitor).map(drop))?;
+        match &self.verify(Viewer::Administrator, None)?.problems[..] {
+            [] => Ok(()),
+            problems => Err(Error::refused(format!(
+                "the audit finds {}, so nothing was changed",
+                text::counted(problems.len(), "problem")
+            ))
+            .hint("`icelock audit verify` lists them; before a move, run it without the new settings")),
+        }
+    }
+}
+
+fn require_room(target: &Layout) -> Result<()> {
+    let left = target.left_behind();
+    if left.is_empty() {
+        return Err(Error::invalid("[storage] in icelock.toml names no server for anything that is in state/")
+            .hint("set `database`, `warehouse` or `vault` there first"));
+    } else if target.storage().catalog.is_some() && left != ["vault"] {
+        return Err(Error::invalid("a REST catalog cannot take in a table's past")
+            .hint("move to the SQL catalog in PostgreSQL instead"));
+    }
+    let taken = |place: &dyn std::fmt::Display| {
+        Err(Error::refused(format!("{place} is in use, and nothing is overwritten")).hint("name an empty one"))
+    };
+    for (name, store) in [("vault", target.vault()), ("warehouse", target.warehouse())] {
+        if left.contains(&name) && !store.list()?.is_empty() {
+            return taken(&store);
+        }
+    }
+    if left.contains(&"ledger.db") && Ledger::exists_in(target.ledger())? { taken(&target.ledger()) } else { Ok(()) }
+}

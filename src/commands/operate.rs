@@ -1,0 +1,48 @@
+//! The administrator's commands on the site as a whole.
+
+use icelock_review::{Diagnosis, Gate};
+use icelock_trust::{Result, text};
+
+use super::audit::report_problems;
+use crate::context::{Context, Status};
+use crate::{render, terminal};
+
+pub fn doctor(context: &Context) -> Result<Status> {
+    context.require_no_server()?;
+    let diagnosis = Diagnosis::of(context.site(), context.runtime(), &context.monitor);
+    context.print(&diagnosis, render::diagnosis)?;
+    Ok(Status::refused_if(diagnosis.has_failed()))
+}
+
+pub fn move_site(context: &Context) -> Result<Status> {
+    context.require_no_server()?;
+    context.stop_on_signals()?;
+    let moved = Gate::move_to_servers(context.site(), context.runtime(), &context.monitor)?;
+    let verified = moved.audit.verified.then(|| render::audit(&moved.audit));
+    context.print(&moved, |moved| {
+        format!("Moved {} from state/.\n{}", text::list(&moved.parts), text::or_blank(verified))
+    })?;
+    report_problems(&moved.audit);
+    if !moved.not_moved.is_empty() {
+        let problem =
+            format!("other engines' tables are still read from where they were: {}", text::list(&moved.not_moved));
+        terminal::warning(
+            &problem,
+            "",
+            Some("have those engines register them anew; what was in the warehouse is now in state/moved/"),
+        );
+    }
+    terminal::note("The old copies are in state/moved/. Delete that once you are content: no purge reaches it.");
+    Ok(Status::refused_if(!moved.audit.verified))
+}
+
+pub fn rotate_key(context: &Context, reason: &str) -> Result<Status> {
+    context.require_no_server()?;
+    let rotated = Gate::rotate_key(context.site(), reason, context.runtime(), &context.monitor)?;
+    context.print(&rotated, |rotated| format!("The site's key is now {}.\n", rotated.fingerprint))?;
+    terminal::note(&format!(
+        "Give recipients keys/site.pub, with keys/site.pub.sig, which the old key signed. Earlier releases and evidence verify with {}. Take a new backup.",
+        rotated.former
+    ));
+    Ok(Status::Done)
+}

@@ -1,0 +1,54 @@
+//! What `serve` does beside watching the inbox. Each has a thread, so that none holds up another.
+
+use std::time::{Duration, Instant};
+
+use icelock_ledger::Maintained;
+use icelock_review::{Follower, Gates, Viewer};
+use icelock_trust::Monitor;
+
+use crate::terminal;
+
+const TICK: Duration = Duration::from_millis(50);
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+const REST_AFTER_A_FAULT: Duration = Duration::from_secs(3);
+
+pub fn maintain(gates: &Gates, monitor: &Monitor) {
+    let mut last = None::<Instant>;
+    while !monitor.is_stopping() {
+        let _ = gates.with(|gate| {
+            if gate.site().maintenance.every.is_none_or(|every| last.is_some_and(|last| last.elapsed() < every)) {
+                return;
+            }
+            for table in gate.table_names(Viewer::Administrator) {
+                match gate.maintain(table, None, false) {
+                    Ok(done) if done == Maintained::default() => {}
+                    Ok(done) => terminal::note(&format!("Maintained {table}: {done}.")),
+                    Err(_) if monitor.is_stopping() => {}
+                    Err(error) => terminal::error(&error.at(format_args!("cannot maintain {table}"))),
+                }
+            }
+            last = Some(Instant::now());
+        });
+        rest(LOOK_EVERY, monitor);
+    }
+}
+
+pub fn forward(gates: &Gates, follower: Follower, monitor: &Monitor) {
+    let mut said = None;
+    while !monitor.is_stopping() {
+        let fault = gates.with(|gate| gate.forward(follower)).flatten().err();
+        fault
+            .iter()
+            .filter(|fault| Some(&fault.message) != said.as_ref() && !monitor.is_stopping())
+            .for_each(terminal::error);
+        said = fault.map(|fault| fault.message);
+        rest(if said.is_some() { REST_AFTER_A_FAULT } else { LOOK_EVERY }, monitor);
+    }
+}
+
+fn rest(length: Duration, monitor: &Monitor) {
+    let started = Instant::now();
+    while started.elapsed() < length && !monitor.is_stopping() {
+        std::thread::sleep(TICK);
+    }
+}

@@ -1,0 +1,19 @@
+//! Where a site keeps things, on its own disk or on servers: files, a database, and locks.
+
+mod database;
+pub mod durable;
+mod file_lock;
+mod files;
+pub mod http;
+mod lease;
+mod lock;
+mod s3;
+mod secret;
+mod sigv4;
+
+pub use database::{Address, Argument, Database, Migration, Postgres, Record};
+pub use files::Store;
+pub use lock::{Lock, Locks};
+pub use s3::{Authority, S3, S3Settings};
+pub use secret::Secret;
+pub use sigv4::{Credentials, KeyFiles};
