@@ -57,7 +57,7 @@ fn literal(value: &str, kind: ColumnType) -> Result<String, icelock_contracts::M
             typed(&format!("DECIMAL({precision}, {scale})"), format!("{sign}{whole}.{fraction:0width$}"))
         }
         (ColumnType::Date, Cell::Whole(days)) => typed("DATE", time(days * 86_400_000_000).date_naive().to_string()),
-        (ColumnType::Time, Cell::Whole(micros)) => format!("TIME '{}'", time(micros).time()),
+        (ColumnType::Time, Cell::Whole(micros)) => typed("TIME(6)", time(micros).time().to_string()),
         (ColumnType::Timestamp, Cell::Whole(micros)) => typed("TIMESTAMP(6)", time(micros).naive_utc().to_string()),
         (ColumnType::Timestamptz, Cell::Whole(micros)) => {
             typed("TIMESTAMP(6) WITH TIME ZONE", format!("{}+00:00", time(micros).naive_utc()))

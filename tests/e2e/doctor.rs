@@ -47,8 +47,8 @@ fn each_fault_is_named_with_its_remedy() {
     fails("folders", "outbox/partner", "icelock init");
     site.edit("rules/starter.yar", "condition:", "conditio:");
     fails("configuration", "rules/starter.yar", "");
-    site.edit("icelock.toml", "[inbox]", "[inspection]\nmemory = \"1KiB\"\n[inbox]");
-    fails("sandbox", "", "");
+    site.edit("icelock.toml", "[inspection]", "[inspection]\nmemory = \"1KiB\"");
+    fails("sandbox", "memory", "[inspection]");
     site.remove("state/vault/FORMAT");
     fails("vault", "there is no vault", "restore");
     site.sql("ledger", "UPDATE entries SET body = replace(body, '\"time\":\"20', '\"time\":\"21')");

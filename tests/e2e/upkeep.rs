@@ -194,8 +194,10 @@ fn a_gap_must_be_accepted_on_the_ledger_and_a_damaged_backup_is_named() {
     };
     site.write(&find(".parquet"), "rotten");
     site.run("restore copy rotten").exits(1).says(".parquet (from I-1) was altered");
-    fs::remove_file(site.path(&find("-m0.avro"))).unwrap();
-    assert_ne!(site.run("restore copy broken").says("-m0.avro").status, Some(0));
+    let manifest =
+        site.files("copy").into_iter().find(|name| name.ends_with(".avro") && !name.contains("/snap-")).unwrap();
+    fs::remove_file(site.path(&format!("copy/{manifest}"))).unwrap();
+    assert_ne!(site.run("restore copy broken").says(manifest.rsplit('/').next().unwrap()).status, Some(0));
     assert!(!site.path("broken").exists());
 }
 

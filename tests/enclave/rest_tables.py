@@ -18,6 +18,13 @@ def error(status, kind, message=""):
     return Reply(status, {"error": {"message": message or kind, "type": kind, "code": status}})
 
 
+def require(requirement, base):
+    # PyIceberg also wants a table's first snapshot on main, which neither the specification nor a server does.
+    if requirement.type == "assert-ref-snapshot-id" and not base.snapshots and requirement.snapshot_id is None:
+        return
+    requirement.validate(base)
+
+
 class Tables:
     """A name is a tuple: the levels of the namespace, and then the table's own."""
 
@@ -72,7 +79,7 @@ class Tables:
             identifier = {"namespace": name[:-1], "name": name[-1]}
             commit = CommitTableRequest.model_validate(asked | {"identifier": identifier})
             for requirement in commit.requirements:
-                requirement.validate(base)
+                require(requirement, base)
             return self.store(name, update_table_metadata(base, commit.updates, True, self.tables[name][0]))
         except CommitFailedException as conflict:
             raise error(409, "CommitFailedException", str(conflict)) from None

@@ -15,7 +15,7 @@ def test_the_service_role_does_all_the_work_and_cannot_change_entries(site, plac
     role, password = place.add_role("service")
     grants = ROOT / "deploy/postgres/grants.sql"
     place.postgres.psql("-v", f"service={role}", "-f", grants, database=place.name, role="icelock")
-    site.storage |= {"database": place.url(role), "password_file": site.secret("database", password)}
+    site.storage.update(database=place.url(role), password_file=site.secret("database", password))
     site.configure()
     assert site.doctor()["database role"]["outcome"] == "passed"
     assert site.doctor(ICELOCK_DATABASE_USER="icelock")["database role"]["outcome"] == "warned"
@@ -67,7 +67,7 @@ def test_a_database_of_a_newer_version_is_refused(site, place):
     for part in parts:
         place.sql(f"UPDATE icelock_versions SET version = version + 100 WHERE part = '{part}'")
         for command in ["init", "ingest"]:
-            assert "newer" in site.fails(command, status=MISCONFIGURED), part
+            assert "reads up to version" in site.fails(command, status=MISCONFIGURED), part
         place.sql(f"UPDATE icelock_versions SET version = version - 100 WHERE part = '{part}'")
     assert place.sql("SELECT count(*) FROM entries") == entries
     site.run("ingest")

@@ -95,9 +95,22 @@ pub fn query(written: &str) -> Result<Statement, String> {
     let mut statements =
         parser(written).and_then(|mut parser| parser.parse_statements()).map_err(|cause| cause.to_string())?;
     match (statements.pop(), statements.is_empty()) {
-        (Some(query @ ast::Statement::Query(_)), true) => Ok(Statement::Statement(Box::new(query))),
+        (Some(mut query @ ast::Statement::Query(_)), true) => {
+            let _ = ast::visit_expressions_mut(&mut query, untype_time);
+            Ok(Statement::Statement(Box::new(query)))
+        }
         _ => Err("it must be a single SELECT".to_owned()),
     }
+}
+
+/// DataFusion has no `TIME(6)`, and cannot compare its `TIME` with a table's. A bare text takes the other side's type.
+fn untype_time(part: &mut Expr) -> ControlFlow<()> {
+    if let Expr::Cast { expr, data_type: ast::DataType::Time(Some(6), _), .. } = part
+        && let Expr::Value(_) = **expr
+    {
+        *part = *expr.clone();
+    }
+    ControlFlow::Continue(())
 }
 
 fn parser(written: &str) -> Result<Parser<'static>, ParserError> {

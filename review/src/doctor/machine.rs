@@ -92,6 +92,10 @@ pub fn disk(site: &Site) -> Result<Found> {
 
 /// By having it inspect a file.
 pub fn sandbox(site: &Site, monitor: &Monitor) -> Result<Found> {
+    if site.inspection.memory < 16 << 20 {
+        return Err(Error::invalid("the inspector has too little memory for any delivery")
+            .hint("raise `memory` under [inspection]"));
+    }
     let (_at_work, scratch) = (site.layout.claim_scratch()?, site.layout.scratch());
     let mut sample = durable::draft(&scratch)?;
     std::io::Write::write_all(&mut sample, b"sample")?;
