@@ -16,6 +16,9 @@ use icelock_validators::worker;
 use crate::context::{Context, Status};
 
 fn main() -> ExitCode {
+    // glibc maps each large buffer anew until it has seen a larger one freed. Rows pass in buffers of a few megabytes,
+    // and their page faults would cost as much as parsing them.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(30 << 20)));
     if std::env::args_os().nth(1).is_some_and(|argument| argument == worker::ARGUMENT) {
         return worker::main();
     }

@@ -82,7 +82,12 @@ pub fn each_cell<'a>(array: &'a dyn Array, mut visit: impl FnMut(usize, Cell<'a>
         array: &dyn Array,
         visit: &mut impl FnMut(usize, Cell<'a>),
     ) {
-        each(array.as_primitive::<T>().iter(), |value| Cell::Whole(value.into()), visit);
+        match array.as_primitive::<T>() {
+            full if full.null_count() == 0 => {
+                each(full.values().iter().map(Some), |value| Cell::Whole((*value).into()), visit)
+            }
+            some => each(some.iter(), |value| Cell::Whole(value.into()), visit),
+        }
     }
     let visit = &mut visit;
     match array.data_type() {

@@ -3,12 +3,13 @@ use std::fmt;
 
 use std::sync::Arc;
 
+use arrow::array::Array;
 use arrow::datatypes::{DataType, Field, TimeUnit};
 
 use crate::bytes::BytesText;
 use crate::string_format::StringFormat;
 use crate::time::TimeText;
-use crate::{Cell, JsonSchema, JsonText, Pattern, Shape, Value, ValueSet, json_text, number};
+use crate::{Cell, JsonSchema, JsonText, Pattern, Shape, Value, ValueSet, extremes, json_text, number};
 
 /// How Iceberg's Arrow types spell the zone of a `timestamptz`.
 pub const UTC: &str = "+00:00";
@@ -94,6 +95,16 @@ pub(crate) enum Test {
 }
 
 impl Constraint {
+    /// A quick yes, for a bound on whole numbers. A no says nothing.
+    pub fn is_met_by_extremes(&self, array: &dyn Array) -> bool {
+        use Test::{Above, AtLeast, AtMost, Below};
+        matches!(
+            self.test,
+            AtLeast(Value::Whole(_)) | Above(Value::Whole(_)) | AtMost(Value::Whole(_)) | Below(Value::Whole(_))
+        ) && extremes(array, |_| true)
+            .is_ok_and(|ends| ends.is_some_and(|ends| ends.iter().all(|end| self.holds(*end))))
+    }
+
     #[inline]
     pub fn holds(&self, cell: Cell<'_>) -> bool {
         match (&self.test, cell) {

@@ -82,8 +82,15 @@ impl Rules {
 }
 
 impl Shares {
+    #[inline]
     pub fn add_row(&mut self, group: u32, value: f64) {
-        self.add_rows(group, 1, value.abs(), &[value.abs()]);
+        match self.of_rows.get_mut(group as usize) {
+            // Most rows are not among the largest.
+            Some(tally) if value.abs() <= tally.top[MOST_DOMINANT - 1] => {
+                (tally.units, tally.total) = (tally.units + 1, tally.total + value.abs());
+            }
+            _ => self.add_rows(group, 1, value.abs(), &[value.abs()]),
+        }
     }
 
     /// By their number, the sum of their magnitudes, and the [`MOST_DOMINANT`] largest of those.

@@ -189,8 +189,7 @@ impl Exporter<'_> {
         if path.exists() {
             return durable::sync_folder(durable::parent(path));
         }
-        let copy_through = |drafts: &Path| {
-            let mut draft = durable::draft(drafts)?;
+        let copy_through = |mut draft| {
             self.vault.copy_out(digest, &mut draft, task)?;
             self.site.layout.locks().confirm()?;
             durable::publish(draft, path)
@@ -199,9 +198,9 @@ impl Exporter<'_> {
         let (scratch, folder) = (self.site.layout.scratch(), durable::parent(path));
         let is_same_file_system = fs_err::metadata(&scratch)?.dev() == fs_err::metadata(folder)?.dev();
         // Two mounts of one file system look alike, and still refuse the rename.
-        if is_same_file_system && copy_through(&scratch).is_ok() {
+        if is_same_file_system && durable::draft(&scratch).and_then(copy_through).is_ok() {
             return Ok(());
         }
-        copy_through(folder)
+        copy_through(durable::sole_draft(path)?)
     }
 }

@@ -3,8 +3,10 @@
 
 use arrow::array::Array;
 use iceberg::spec::{DataFile, Datum, PrimitiveType};
-use icelock_contracts::{Cell, Value, each_cell};
+use icelock_contracts::{Cell, Value, each_cell, extremes};
 use icelock_trust::Result;
+
+use crate::Stored;
 
 const LONGEST_TEXT_BOUND: usize = 32;
 
@@ -18,18 +20,26 @@ pub struct Statistics {
 impl Statistics {
     pub fn add(&mut self, array: &dyn Array) -> Result<()> {
         self.nulls += array.null_count() as u64;
-        let (mut range, mut nans) = (self.range.as_ref().map(|(low, high)| (low.as_cell(), high.as_cell())), 0);
-        each_cell(array, |_, cell| match (&mut range, cell) {
-            (_, Cell::Float(value)) if value.is_nan() => nans += 1,
-            (_, Cell::Bytes(_)) => {}
-            (None, _) => range = Some((cell, cell)),
-            (Some((low, _)), _) if cell < *low => *low = cell,
-            (Some((_, high)), _) if cell > *high => *high = cell,
-            _ => {}
-        })?;
-        self.range = range.map(|(low, high)| (low.to_value(), high.to_value()));
-        self.nans += nans;
+        if array.data_type().is_floating() {
+            each_cell(array, |_, cell| self.nans += u64::from(matches!(cell, Cell::Float(value) if value.is_nan())))?;
+        }
+        extremes(array, |value| !value.is_nan())?.into_iter().for_each(|ends| self.widen(ends));
         Ok(())
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        (self.nulls, self.nans) = (self.nulls + other.nulls, self.nans + other.nans);
+        other.range.iter().for_each(|(low, high)| self.widen([low.as_cell(), high.as_cell()]));
+    }
+
+    fn widen(&mut self, [lower, higher]: [Cell<'_>; 2]) {
+        let (low, high) = self.range.get_or_insert_with(|| (lower.to_value(), higher.to_value()));
+        if lower < low.as_cell() {
+            *low = lower.to_value();
+        }
+        if higher > high.as_cell() {
+            *high = higher.to_value();
+        }
     }
 
     pub fn lower(&self, kind: &PrimitiveType) -> Option<Datum> {
@@ -56,8 +66,15 @@ impl Statistics {
     }
 }
 
-/// Whether two files could hold the same value in each of these fields. Without bounds, they could.
-pub fn may_overlap(a: &DataFile, b: &DataFile, fields: &[i32]) -> bool {
+/// Whether two files could hold the same value in each of these fields. Unless bounds or partitions tell, they could.
+pub fn may_overlap(a: &Stored, b: &Stored, fields: &[i32]) -> bool {
+    let partitions = a.form.spec.fields().iter().zip(a.file.partition().iter().zip(b.file.partition().iter()));
+    let mut of_the_key =
+        partitions.filter(|(field, _)| a.form.key() == b.form.key() && fields.contains(&field.source_id));
+    if of_the_key.any(|(_, (own, theirs))| own != theirs) {
+        return false;
+    }
+    let (a, b) = (&a.file, &b.file);
     let is_wholly_below = |a: &DataFile, b: &DataFile, field| {
         let bounds = a.upper_bounds().get(field).zip(b.lower_bounds().get(field));
         bounds.is_some_and(|(high, low)| {

@@ -1,11 +1,11 @@
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use iceberg::TableUpdate;
 use iceberg::spec::{TableMetadata, TableMetadataBuildResult};
-use icelock_site::{Layout, Lock, TableName};
+use icelock_site::{Layout, Lock, TableName, failpoint};
 use icelock_store::Store;
 use icelock_trust::{Context, Error, Result};
 use tokio::runtime::Handle;
@@ -22,7 +22,12 @@ pub struct Lakehouse {
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) layout: Layout,
     pub(crate) runtime: Handle,
+    /// The metadata that was last read or written, and its text. With many branches, parsing it again would be most
+    /// of a small delivery's time.
+    last: Arc<Mutex<Option<Parsed>>>,
 }
+
+type Parsed = (Table, Vec<u8>);
 
 /// Losing a race is an ordinary outcome of a commit.
 pub(crate) enum Attempt<T> {
@@ -80,16 +85,7 @@ impl Lakehouse {
         loop {
             let Some(pointer) = catalog.pointer(name)? else { return Ok(None) };
             match read(&pointer)? {
-                Some(json) => {
-                    return Table::parse(
-                        name,
-                        &json,
-                        Some(pointer),
-                        |location| Ok(self.store_at(location)),
-                        &self.runtime,
-                    )
-                    .map(Some);
-                }
+                Some(json) => return self.parse(name, json, pointer).map(Some),
                 // A purge deletes the last version but one at once.
                 None if catalog.pointer(name)?.as_ref() != Some(&pointer) => {}
                 None => {
@@ -98,6 +94,18 @@ impl Lakehouse {
                 }
             }
         }
+    }
+
+    fn parse(&self, name: &TableName, json: Vec<u8>, pointer: String) -> Result<Table> {
+        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_it = |(table, text): &&(Table, _)| {
+            table.name == *name && table.pointer.as_ref() == Some(&pointer) && *text == json
+        };
+        if let Some((table, _)) = last.as_ref().filter(is_it) {
+            return Ok(Table { files: self.store_at(table.location()), ..table.clone() });
+        }
+        let table = Table::parse(name, &json, Some(pointer), |location| Ok(self.store_at(location)), &self.runtime)?;
+        Ok(last.insert((table, json)).0.clone())
     }
 
     /// All in the catalog, those of other engines too.
@@ -186,7 +194,10 @@ impl Lakehouse {
     /// The one way in which a table changes. After an error the outcome is unknown, and no file may be deleted.
     pub(crate) fn swap(&self, base: &Table, after: Table) -> Result<Attempt<Table>> {
         let catalog = match &*self.catalog {
-            Catalog::Rest(catalog) => return self.layout.locks().confirm().and_then(|()| catalog.commit(base, &after)),
+            Catalog::Rest(catalog) => {
+                self.layout.locks().confirm()?;
+                return failpoint::around("committing to the REST catalog", || catalog.commit(base, &after));
+            }
             Catalog::Sql(catalog) => catalog,
         };
         let json = serde_json::to_vec(&*after.metadata).or_fault(format_args!("cannot change {}", base.name))?;
@@ -196,6 +207,7 @@ impl Lakehouse {
         let after = after.version(&json, Some(location.clone()))?;
         after.files.write(&name, &json)?;
         if catalog.swap(&base.name, base.pointer.as_deref(), &location)? {
+            *self.last.lock().unwrap_or_else(PoisonError::into_inner) = Some((after.clone(), json));
             return Ok(Attempt::Done(after));
         }
         after.files.delete([name]).map(|()| Attempt::Conflict)
@@ -233,7 +245,7 @@ impl Lakehouse {
             Some((rest, s3)) => Catalog::Rest(RestCatalog::new(rest, s3, &runtime)),
             None => Catalog::Sql(sql(layout.catalog())?),
         };
-        Ok(Self { catalog: catalog.into(), layout: layout.clone(), runtime })
+        Ok(Self { catalog: catalog.into(), layout: layout.clone(), runtime, last: Arc::default() })
     }
 }
 

@@ -209,7 +209,7 @@ impl<'a> Comparison<'a> {
             None if self.mode == Mode::Upsert => {
                 let key =
                     Vec::from_iter(self.key.iter().map(|at| metadata.current_schema().as_struct().fields()[*at].id));
-                written.files.iter().any(|new| may_overlap(&old.file, &new.file, &key))
+                written.files.iter().any(|new| may_overlap(old, new, &key))
             }
             None => true,
         }

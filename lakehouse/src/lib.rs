@@ -11,6 +11,7 @@ mod compact;
 mod copy;
 mod correct;
 mod design;
+mod encode;
 mod evolve;
 mod garbage;
 mod hash;
@@ -23,6 +24,7 @@ mod properties;
 mod read;
 mod relocate;
 mod shipment;
+mod sink;
 mod snapshot;
 mod sorter;
 mod sql;
@@ -47,3 +49,7 @@ pub use sql::{Expression, FIRST_DAY_OF, QueryFailure, Rows, Sql, quoted, string_
 pub use table::Table;
 pub use turn::{Step, Turn};
 pub use writer::{DataWriter, Written};
+
+/// Asking reads several files of the control group.
+static CORES: std::sync::LazyLock<usize> =
+    std::sync::LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));

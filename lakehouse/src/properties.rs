@@ -89,10 +89,15 @@ impl Table {
         if is_same_column && self.main() == before.main() {
             return Ok(Vec::new());
         }
-        let remove = TableUpdate::RemoveProperties { removals: MARKS.map(str::to_owned).into() };
+        // A catalog may refuse to remove what is not there.
+        let remove = self
+            .property(MARKS[0])
+            .map(|_| TableUpdate::RemoveProperties { removals: MARKS.map(str::to_owned).into() });
         let field =
             self.property(WATERMARK).and_then(|name| self.metadata.current_schema().as_struct().field_by_name(name));
-        let (Some(field), Some(main)) = (field, self.metadata.current_snapshot()) else { return Ok(vec![remove]) };
+        let (Some(field), Some(main)) = (field, self.metadata.current_snapshot()) else {
+            return Ok(Vec::from_iter(remove));
+        };
         let is_append = is_same_column
             && main.summary().operation == Operation::Append
             && main.parent_snapshot_id().is_some_and(|parent| Some(parent) == before.main());
@@ -117,7 +122,9 @@ impl Table {
                 );
             }
         }
-        let Some((&low, &high)) = bounds.iter().min().zip(bounds.iter().max()) else { return Ok(vec![remove]) };
+        let Some((&low, &high)) = bounds.iter().min().zip(bounds.iter().max()) else {
+            return Ok(Vec::from_iter(remove));
+        };
         let marks = [shown(field, low)?, shown(field, high)?, format!("{low} {high}")];
         Ok(vec![TableUpdate::SetProperties { updates: MARKS.map(str::to_owned).into_iter().zip(marks).collect() }])
     }

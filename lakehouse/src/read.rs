@@ -18,6 +18,37 @@ use crate::{Stored, Table, types};
 
 pub(crate) type Batches = BoxStream<'static, iceberg::Result<RecordBatch>>;
 
+/// One of so many readers. Each takes its part of every large file, and its turn among the small ones.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Share {
+    pub number: usize,
+    pub of: usize,
+}
+
+impl Share {
+    pub const WHOLE: Self = Self { number: 0, of: 1 };
+    const LARGE_BYTES: u64 = 16 << 20;
+
+    pub fn is_large(file: &Stored) -> bool {
+        file.file.file_size_in_bytes() >= Self::LARGE_BYTES
+    }
+
+    pub fn files(self, all: &[Stored]) -> Vec<Stored> {
+        all.iter()
+            .enumerate()
+            .filter(|(at, file)| Self::is_large(file) || at % self.of == self.number)
+            .map(|(_, file)| file.clone())
+            .collect()
+    }
+
+    /// A row group belongs to the range that has its middle.
+    fn bytes_of(self, file: &Stored) -> std::ops::Range<u64> {
+        let size = file.file.file_size_in_bytes();
+        let cut = |number: usize| if number == self.of { size } else { size / self.of as u64 * number as u64 };
+        if Self::is_large(file) { cut(self.number)..cut(self.number + 1) } else { 0..size }
+    }
+}
+
 impl Table {
     /// All its columns, in the types in which they are stored.
     pub fn read(&self, file: &Stored, visit: impl FnMut(&RecordBatch) -> Result<()>) -> Result<()> {
@@ -31,8 +62,10 @@ impl Table {
         mut visit: impl FnMut(&RecordBatch) -> Result<()>,
     ) -> Result<()> {
         let failed = format!("cannot read {}", self.file_name(file));
-        let mut batches =
-            self.runtime.block_on(async { self.batches(std::slice::from_ref(file), fields) }).or_fault(&failed)?;
+        let mut batches = self
+            .runtime
+            .block_on(async { self.batches(std::slice::from_ref(file), fields, Share::WHOLE) })
+            .or_fault(&failed)?;
         while let Some(batch) = self.runtime.block_on(batches.next()) {
             visit(&batch.or_fault(&failed)?)?;
         }
@@ -40,7 +73,12 @@ impl Table {
     }
 
     /// The crate's reader does not follow a change inside a nested column, so each file is read as it was written.
-    pub(crate) fn batches(&self, files: &[Stored], fields: &[NestedFieldRef]) -> iceberg::Result<Batches> {
+    pub(crate) fn batches(
+        &self,
+        files: &[Stored],
+        fields: &[NestedFieldRef],
+        share: Share,
+    ) -> iceberg::Result<Batches> {
         let target: SchemaRef =
             schema_to_arrow_schema(&Schema::builder().with_fields(fields.to_vec()).build()?)?.into();
         // Files that another engine has adopted may have no field ids, and would otherwise be read by position.
@@ -54,11 +92,12 @@ impl Table {
                 Vec::from_iter(fields.iter().filter_map(|field| schema.as_struct().field_by_id(field.id)).cloned());
             // Asked for no column, as by COUNT(*), the reader would read them all.
             written.extend(schema.as_struct().fields().last().filter(|_| written.is_empty()).cloned());
-            let task = |Stored { file, .. }: &Stored| {
+            let task = |stored @ Stored { file, .. }: &Stored| {
+                let bytes = share.bytes_of(stored);
                 FileScanTask::builder()
                     .with_file_size_in_bytes(file.file_size_in_bytes())
-                    .with_start(0)
-                    .with_length(file.file_size_in_bytes())
+                    .with_start(bytes.start)
+                    .with_length(bytes.end - bytes.start)
                     .with_record_count(Some(file.record_count()))
                     .with_data_file_path(file.file_path().to_owned())
                     .with_data_file_format(file.file_format())

@@ -1,7 +1,6 @@
 //! Writes a delivery's typed rows as new Parquet files.
 
-use std::collections::{BTreeMap, HashMap};
-use std::io::{self, Write};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,20 +11,24 @@ use arrow::datatypes::{FieldRef, SchemaRef};
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, Struct};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
-use icelock_site::durable;
+use icelock_site::durable::{self, SyncAhead};
+use icelock_site::failpoint;
 use icelock_trust::{Context, Error, FileDigest, Hasher, Result, random_hex};
-use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::ArrowWriterOptions;
-use parquet::basic::{Compression, Encoding, ZstdLevel};
-use parquet::file::properties::WriterProperties;
+use parquet::arrow::ArrowSchemaConverter;
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::types::SchemaDescriptor;
 
 use crate::bounds::Statistics;
+use crate::encode::Underway;
 use crate::manifests::Form;
 use crate::partition::Partitioner;
+use crate::sink::Sink;
 use crate::sorter::Sorter;
 use crate::{Stored, Table, types};
 
 const FILE_BYTES: usize = 256 << 20;
+/// Each holds its rows in memory.
+const MOST_UNDERWAY: usize = 2;
 
 pub struct DataWriter<'a> {
     output: Output<'a>,
@@ -46,7 +49,7 @@ pub struct Written {
 
 struct OpenFile {
     name: String,
-    writer: ArrowWriter<Sink>,
+    writer: SerializedFileWriter<Sink>,
     statistics: Vec<Statistics>,
     rows: u64,
 }
@@ -59,6 +62,9 @@ struct Output<'a> {
     prefix: String,
     scratch: PathBuf,
     schema: SchemaRef,
+    leaves: Arc<SchemaDescriptor>,
+    /// Each with its partition, and whether it is that one's last. An empty one only closes its file.
+    underway: VecDeque<(Struct, Option<Underway>, bool)>,
     started_files: usize,
     open_files: HashMap<Struct, OpenFile>,
     written: Written,
@@ -77,6 +83,11 @@ impl<'a> DataWriter<'a> {
                 form: table.form(),
                 prefix: String::new(),
                 scratch: scratch.to_owned(),
+                leaves: ArrowSchemaConverter::new()
+                    .convert(&schema)
+                    .or_fault("cannot convert the table's schema")?
+                    .into(),
+                underway: VecDeque::new(),
                 schema: Arc::new(schema),
                 started_files: 0,
                 open_files: HashMap::new(),
@@ -157,6 +168,7 @@ impl<'a> DataWriter<'a> {
             return Ok(None);
         }
         self.sorter.finish(&mut |key, rows, is_last| self.output.write(key, rows, is_last))?;
+        self.output.store_all_but(0)?;
         let Output { table, mut written, .. } = self.output;
         if let Some(root) = table.files.folder().filter(|_| !written.files.is_empty()) {
             durable::sync_folder(&root.join("data").join(&written.folder))?;
@@ -171,23 +183,41 @@ impl<'a> DataWriter<'a> {
 }
 
 impl Output<'_> {
-    /// Writes one row group.
+    /// Has one row group written, though perhaps not yet.
     fn write(&mut self, key: &Struct, rows: &[RecordBatch], is_last: bool) -> Result<()> {
+        self.store_all_but(MOST_UNDERWAY - 1)?;
+        let start = || Underway::start(rows.to_vec(), self.schema.clone(), self.leaves.clone());
+        let group = rows.iter().any(|batch| batch.num_rows() > 0).then(start).transpose()?;
+        self.underway.push_back((key.clone(), group, is_last));
+        Ok(())
+    }
+
+    /// Also stores those that are ready anyway.
+    fn store_all_but(&mut self, left: usize) -> Result<()> {
+        loop {
+            let is_due = self.underway.len() > left;
+            let next =
+                self.underway.pop_front_if(|(_, group, _)| is_due || group.as_ref().is_none_or(Underway::is_done));
+            let Some((key, group, is_last)) = next else { return Ok(()) };
+            self.store(&key, group, is_last)?;
+        }
+    }
+
+    fn store(&mut self, key: &Struct, group: Option<Underway>, is_last: bool) -> Result<()> {
         let mut file = match self.open_files.remove(key) {
             Some(file) => file,
-            None if rows.iter().all(|batch| batch.num_rows() == 0) => return Ok(()),
+            None if group.is_none() => return Ok(()),
             None => self.start()?,
         };
-        let failed = format!("cannot write {}", file.name);
-        for batch in rows {
-            file.writer.write(batch).or_fault(&failed)?;
-            file.statistics
-                .iter_mut()
-                .zip(batch.columns())
-                .try_for_each(|(statistics, column)| statistics.add(column))?;
-            file.rows += batch.num_rows() as u64;
+        if let Some(encoded) = group.map(Underway::wait).transpose()? {
+            let appended = file.writer.next_row_group().and_then(|mut group| {
+                encoded.chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
+                group.close()
+            });
+            appended.or_fault(format_args!("cannot write {}", file.name))?;
+            file.statistics.iter_mut().zip(&encoded.statistics).for_each(|(all, more)| all.merge(more));
+            file.rows += encoded.rows;
         }
-        file.writer.flush().or_fault(&failed)?;
         if is_last || file.writer.bytes_written() >= FILE_BYTES {
             return self.close(key, file);
         }
@@ -207,13 +237,8 @@ impl Output<'_> {
             }
         };
         durable::create_folder(durable::parent(&path))?;
-        let properties = WriterProperties::builder()
-            .set_compression(Compression::ZSTD(ZstdLevel::default()))
-            .set_column_dictionary_enabled(RECORD_COLUMN.into(), false)
-            .set_column_encoding(RECORD_COLUMN.into(), Encoding::DELTA_BINARY_PACKED);
-        let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-        let sink = Sink { path, spool, handle: None, hasher: Hasher::default(), bytes: 0 };
-        let writer = ArrowWriter::try_new_with_options(sink, self.schema.clone(), options)
+        let sink = Sink { path, spool, handle: None, hasher: Hasher::default(), bytes: 0, ahead: SyncAhead::default() };
+        let writer = SerializedFileWriter::new(sink, self.leaves.root_schema_ptr(), Arc::default())
             .or_fault(format_args!("cannot write {name}"))?;
         Ok(OpenFile {
             name,
@@ -228,7 +253,10 @@ impl Output<'_> {
         let sink = file.writer.inner_mut();
         match sink.spool.take() {
             Some(spool) => self.table.files.upload(&spool, &file.name)?,
-            None => sink.open()?.sync_all()?,
+            None => failpoint::around(format_args!("syncing {}", file.name), || {
+                sink.ahead.finish()?;
+                Ok(sink.open()?.sync_all()?)
+            })?,
         }
         let digest = FileDigest { name: file.name, digest: sink.hasher.clone().finish(), bytes: sink.bytes };
 
@@ -270,40 +298,6 @@ impl Output<'_> {
             since: None,
         });
         self.written.digests.push(digest);
-        Ok(())
-    }
-}
-
-/// Hashes what it writes, and holds a descriptor only while writing, so that partitions can outnumber descriptors.
-struct Sink {
-    path: PathBuf,
-    /// Set if it is written here only to be uploaded.
-    spool: Option<tempfile::TempPath>,
-    handle: Option<fs_err::File>,
-    hasher: Hasher,
-    bytes: u64,
-}
-
-impl Sink {
-    fn open(&mut self) -> io::Result<&mut fs_err::File> {
-        let is_new = self.bytes == 0 && self.spool.is_none();
-        let handle = self
-            .handle
-            .take()
-            .map_or_else(|| fs_err::OpenOptions::new().create_new(is_new).append(true).open(&self.path), Ok)?;
-        Ok(self.handle.insert(handle))
-    }
-}
-
-impl Write for Sink {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.open()?.write_all(bytes)?;
-        self.hasher.update(bytes);
-        self.bytes += bytes.len() as u64;
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }

@@ -143,7 +143,7 @@ impl<'a> Authenticated<'a> {
         self.manifest.headers.label.clone().or_else(|| Some(self.feed()?.default_label.as_ref()?.to_string()))
     }
 
-    /// The caller holds the intake lock, so no other delivery can take the sequence number meanwhile.
+    /// The caller holds the feed's lock, so no other delivery can take the sequence number meanwhile.
     pub fn admit(&self, session: &mut Session<'_>, report: &mut Report) -> Result<Admission<'a>> {
         let feed = match self.feed_of_signer() {
             Ok(feed) => feed,

@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use icelock_site::failpoint;
 use icelock_trust::{Error, ManifestName, Result, SIGNATURE_SUFFIXES, bag, normal_name};
 use rustix::fs::{Access, AtFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize};
@@ -182,7 +183,9 @@ impl Folder {
         let remove = |parent: &OwnedFd, name: &OsStr| {
             rustix::fs::unlinkat(parent, name, AtFlags::empty()).and_then(|()| rustix::fs::fsync(parent))
         };
-        self.beside(entry, remove).map(drop)
+        failpoint::around(format_args!("removing {}", self.path(entry).display()), || {
+            self.beside(entry, remove).map(drop)
+        })
     }
 
     /// Returns `false` if `target` is on another file system.
@@ -192,7 +195,9 @@ impl Folder {
             Err(rustix::io::Errno::XDEV) => Ok(false),
             renamed => renamed.and_then(|()| rustix::fs::fsync(parent)).map(|()| true),
         };
-        Ok(self.beside(entry, rename)?.unwrap_or(true))
+        failpoint::around(format_args!("moving {}", self.path(entry).display()), || {
+            Ok(self.beside(entry, rename)?.unwrap_or(true))
+        })
     }
 
     /// Acts in an entry's own folder, reached one name at a time, so that no link can lead outside. `None` if it is gone.
@@ -226,7 +231,7 @@ impl Entry {
 }
 
 impl Stamp {
-    fn of(metadata: &Metadata) -> Self {
+    pub fn of(metadata: &Metadata) -> Self {
         Self { inode: metadata.ino(), bytes: metadata.len(), changed: (metadata.ctime(), metadata.ctime_nsec()) }
     }
 

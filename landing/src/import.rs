@@ -228,7 +228,9 @@ impl<'a> Landing<'a> {
                     .map(|()| true)
             }
         });
-        let discarded = self.discard_staged(request.id);
+        // A REST commit that got no answer may still land, so its files wait for the next pass.
+        let discarded =
+            if judged.is_err() && self.lakehouse.is_rest() { Ok(()) } else { self.discard_staged(request.id) };
         self.ledger.explaining(request.id, judged.and_then(|judged| discarded.map(|()| judged)))
     }
 
@@ -244,7 +246,7 @@ impl<'a> Landing<'a> {
             if arrival.seen.get(&name).is_none_or(|seen| seen.stamp != *stamp) {
                 arrival
                     .seen
-                    .insert(name, copy(self.vault, content.as_slice(), *stamp, None, true, &Task::unwatched())?);
+                    .insert(name, copy(self.vault, content.as_slice(), *stamp, None, || true, &Task::unwatched())?);
             }
         }
         Ok(arrival)

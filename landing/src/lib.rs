@@ -13,6 +13,7 @@ mod erase;
 mod examine;
 mod feeds;
 mod folder;
+mod hash;
 mod import;
 pub mod offline;
 mod pass;

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use icelock_ledger::Waived;
-use icelock_site::{LocalCopy, Vault};
+use icelock_site::{LocalCopy, Vault, failpoint};
 use icelock_trust::{Check, Checksum, Digest, FileDigest, Finding, Listed, Report, Result, Task, text};
 use icelock_validators::InputFile;
 
@@ -72,7 +72,7 @@ impl Landing<'_> {
                 None => format!("waiting for {} to arrive", some_of(&absent)),
             }));
         }
-        self.copy_sources(sources, folder, arrival, is_final)?;
+        let is_final = self.copy_sources(sources, folder, arrival, is_final)? && is_final;
         let wanted = self.wanted(delivery, &arrival.manifest)?;
 
         let unsealed = Vec::from_iter(wanted.iter().filter(|wanted| !wanted.is_sealed(arrival)));
@@ -99,17 +99,20 @@ impl Landing<'_> {
         delivery.manifest().files.iter().map(one).collect()
     }
 
+    /// Returns whether the sender left them alone meanwhile. If not, a mismatch says nothing about the delivery.
     fn copy_sources(
         &self,
         sources: Vec<(&Wanted<'_>, Origin<'_>)>,
         folder: &Folder,
         arrival: &mut Arrival,
         is_final: bool,
-    ) -> Result<()> {
+    ) -> Result<bool> {
+        let mut were_left_alone = true;
         let bytes =
             sources.iter().map(|(_, origin)| if let Origin::Arrived(entry) = origin { entry.stamp.bytes } else { 0 });
         let task = self.monitor.task("copying to the vault", bytes.sum());
         for (wanted, origin) in sources {
+            let listed = if let Origin::Arrived(entry) = origin { Some(entry.stamp) } else { None };
             let opened = match origin {
                 Origin::Arrived(entry)
                     if !is_final && !is_worth_hashing(entry.stamp, arrival.seen.get(&wanted.name)) =>
@@ -121,12 +124,18 @@ impl Landing<'_> {
                     aside.entries.get(base_name(&wanted.name)).map(|entry| aside.open(entry)).transpose()?.flatten()
                 }
             };
-            if let Some((source, stamp)) = opened {
-                let seen = copy(self.vault, source, stamp, Some(wanted.file.checksum), is_final, &task)?;
-                arrival.seen.insert(wanted.name.clone(), seen);
-            }
+            let Some((source, stamp)) = opened else {
+                were_left_alone &= listed.is_none();
+                continue;
+            };
+            failpoint::at(format_args!("reading {}", wanted.name))?;
+            let is_as_listed = || source.metadata().is_ok_and(|now| Stamp::of(&now) == listed.unwrap_or(stamp));
+            let seen =
+                copy(self.vault, &source, stamp, Some(wanted.file.checksum), || is_final && is_as_listed(), &task)?;
+            were_left_alone &= seen.in_vault;
+            arrival.seen.insert(wanted.name.clone(), seen);
         }
-        Ok(())
+        Ok(were_left_alone)
     }
 }
 
@@ -244,11 +253,11 @@ pub fn copy(
     source: impl Read,
     stamp: Stamp,
     stated: Option<Checksum>,
-    anyway: bool,
+    anyway: impl FnOnce() -> bool,
     task: &Task,
 ) -> Result<Seen> {
     let hashed = vault.copy_in(source, stated.is_some_and(|stated| stated.is_sha512()), task)?;
-    let in_vault = anyway || stated == Some(hashed.sha512.unwrap_or(Checksum::Sha256(hashed.digest)));
+    let in_vault = stated == Some(hashed.sha512.unwrap_or(Checksum::Sha256(hashed.digest))) || anyway();
     let seen = Seen { stamp, digest: hashed.digest, bytes: hashed.bytes, in_vault };
     if seen.in_vault {
         hashed.keep()?;

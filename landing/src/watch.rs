@@ -1,8 +1,6 @@
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, sync_channel};
-use std::time::{Duration, Instant};
 
-use icelock_trust::Monitor;
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
 
 /// Says when the inbox is worth another look. Events only hurry the periodic scan: they overflow,
@@ -13,8 +11,6 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    const TICK: Duration = Duration::from_millis(50);
-
     pub fn new(inbox: &Path) -> Self {
         let (changed, events) = sync_channel(1);
         // Our own reading of the inbox must not count as news.
@@ -33,15 +29,8 @@ impl Watcher {
         self.events.is_some()
     }
 
-    /// Returns soon after an event or a request to stop, and otherwise after `longest`.
-    pub fn wait(&self, longest: Duration, monitor: &Monitor) {
-        let started = Instant::now();
-        while started.elapsed() < longest && !monitor.is_stopping() {
-            // Sleeping first lets a burst of files be met by one pass.
-            std::thread::sleep(Self::TICK);
-            if self.events.as_ref().is_some_and(|(_, events)| events.try_recv().is_ok()) {
-                return;
-            }
-        }
+    /// Whether there was an event since this was last asked.
+    pub fn has_news(&self) -> bool {
+        self.events.as_ref().is_some_and(|(_, events)| events.try_recv().is_ok())
     }
 }

@@ -67,6 +67,13 @@ impl Gate {
         })
     }
 
+    /// One for another thread, under this one's configuration. A `spare` one saves connecting again.
+    pub fn lend(&self, spare: Option<Self>) -> Result<Self> {
+        let mut gate = spare.map_or_else(|| self.twin(), Ok)?;
+        gate.configuration = self.configuration.clone();
+        Ok(gate)
+    }
+
     /// The name of the site's ledger, which is part of all that people sign.
     pub fn origin(&self) -> &str {
         self.ledger.origin()
@@ -105,6 +112,12 @@ impl Gate {
 
     /// One pass over the inbox or over media. `is_resting` names requests to leave for a later pass.
     pub fn ingest(&self, origin: Origin<'_>, is_resting: impl Fn(RequestId) -> bool) -> Result<Pass> {
+        let pass = self.pass(origin, is_resting);
+        self.note_faults(&pass);
+        pass
+    }
+
+    fn pass(&self, origin: Origin<'_>, is_resting: impl Fn(RequestId) -> bool) -> Result<Pass> {
         let rules = self.configuration.rules()?;
         self.begin_writing()?;
         let unfinished = self.finish_unfinished(&is_resting)?;

@@ -36,9 +36,7 @@ impl Gates {
         let gate = {
             let mut current = self.first.lock().unwrap_or_else(PoisonError::into_inner);
             current.refresh();
-            let mut gate = idle().pop().map_or_else(|| current.gate.twin(), Ok)?;
-            gate.configuration = current.gate.configuration.clone();
-            gate
+            current.gate.lend(idle().pop())?
         };
         let outcome = work(&gate);
         idle().push(gate);

@@ -1,11 +1,14 @@
 //! Each feed's health, for the operators who cannot see past the diode.
 
 use std::collections::BTreeSet;
+use std::io::Write;
 
 use chrono::{DateTime, TimeDelta, Utc};
+use fs_err::os::unix::fs::OpenOptionsExt;
+use icelock_landing::Pass;
 use icelock_ledger::{Kind, Request, RequestFilter, RequestId, State};
-use icelock_site::Feed;
-use icelock_trust::{Finding, Result, text};
+use icelock_site::{Feed, TableName};
+use icelock_trust::{Error, ErrorKind, Finding, Result, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +30,10 @@ pub struct FeedStatus {
     pub label: String,
     /// The newest, for each number that nothing has passed under since.
     pub quarantined: Vec<Refusal>,
+    /// Approved and not carried out yet: those on its table, and those on no feed's.
+    pub held_up: Vec<DeliveryBrief>,
+    /// What the site's last pass could not do, and the next tries again. Only the administrator is told the causes.
+    pub faults: Vec<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -48,7 +55,48 @@ pub struct Refusal {
 
 impl Gate {
     pub fn status(&self, viewer: Viewer<'_>) -> Result<Vec<FeedStatus>> {
-        self.site().feeds.values().filter(|feed| viewer.sees_feed(feed)).map(|feed| self.feed_status(feed)).collect()
+        let mut approved = self
+            .ledger
+            .read()?
+            .requests(&RequestFilter { state: Some(State::Approved), ..RequestFilter::default() })?;
+        approved.retain(|request| viewer.sees_request(self.site(), request));
+        let faults = match (fs_err::read_to_string(self.site().layout.last_faults()), viewer) {
+            (Err(_), _) => Vec::new(),
+            (Ok(_), Viewer::Person(_)) => vec!["the administrator's `icelock status` says which".to_owned()],
+            (Ok(told), _) if told.is_empty() => vec!["it could not even be written down: is the disk full?".to_owned()],
+            (Ok(told), _) => told.lines().map(str::to_owned).collect(),
+        };
+        let status = |feed: &Feed| {
+            let is_others = |table: &TableName| *table != feed.table && self.site().feeds_of(table).next().is_some();
+            let held_up = approved.iter().filter(|request| !request.table.as_ref().is_some_and(is_others));
+            Ok(FeedStatus {
+                held_up: held_up.map(DeliveryBrief::of).collect(),
+                faults: faults.clone(),
+                ..self.feed_status(feed)?
+            })
+        };
+        self.site().feeds.values().filter(|feed| viewer.sees_feed(feed)).map(status).collect()
+    }
+
+    /// Failing to note them must not hide the faults themselves, so it gives no error.
+    pub(crate) fn note_faults(&self, pass: &Result<Pass>) {
+        let told = |id: Option<RequestId>, fault: &Error| {
+            format!("{}{}\n", text::or_blank(id.map(|id| format!("{id}: "))), fault.message.replace('\n', " "))
+        };
+        let lines: String = match pass {
+            _ if self.monitor.is_stopping() => return,
+            Ok(pass) => pass.faults.iter().take(MOST_REFUSALS).map(|(id, fault)| told(*id, fault)).collect(),
+            Err(fault) if fault.kind == ErrorKind::Fault => told(None, fault),
+            Err(_) => return,
+        };
+        let path = self.site().layout.last_faults();
+        let mut options = fs_err::OpenOptions::new();
+        options.create(true).write(true).truncate(true).mode(0o600);
+        let _ = if lines.is_empty() {
+            fs_err::remove_file(path)
+        } else {
+            options.open(path).and_then(|mut file| file.write_all(lines.as_bytes()))
+        };
     }
 
     pub(crate) fn feed_status(&self, feed: &Feed) -> Result<FeedStatus> {
@@ -101,6 +149,8 @@ impl Gate {
             }
         }
         Ok(FeedStatus {
+            held_up: Vec::new(),
+            faults: Vec::new(),
             label: feed.label.to_string(),
             quarantined,
             feed: feed.name.clone(),
@@ -123,6 +173,11 @@ impl FeedStatus {
 }
 
 impl DeliveryBrief {
+    /// Why it has not got further.
+    pub fn reason(&self) -> &str {
+        self.blocked_on.as_deref().unwrap_or("under way, or interrupted and left to the next pass")
+    }
+
     fn of(request: &Request) -> Self {
         let Request { id, sequence, state, created_at, .. } = *request;
         Self { id, sequence, state, received_at: created_at, blocked_on: request.blocked_on.clone() }

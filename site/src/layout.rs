@@ -1,5 +1,6 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use icelock_store::{Address, Locks, Store};
 use icelock_trust::{Context, Error, PublicKey, Result, SecretKey};
@@ -8,6 +9,7 @@ use crate::{Lock, Storage, durable};
 
 pub const SETTINGS: &str = "icelock.toml";
 pub const SITE_PUBLIC_KEY: &str = "keys/site.pub";
+const SCRATCH_MARK: &str = "scratch";
 pub(crate) const RULES: &str = "rules";
 pub(crate) const METRICS: &str = "metrics";
 
@@ -162,13 +164,31 @@ impl Layout {
     pub fn claim_scratch(&self) -> Result<fs_err::File> {
         let mark = self.scratch_mark()?;
         if mark.file().try_lock().is_ok() {
-            for left in fs_err::read_dir(self.scratch())? {
-                let left = left?.path();
-                if left.is_dir() { durable::remove_folder(&left)? } else { fs_err::remove_file(&left)? }
-            }
+            self.sweep(Duration::ZERO)?;
         }
         mark.file().lock_shared()?;
         Ok(mark)
+    }
+
+    /// Removes the locks of dead processes, and whatever in [`Layout::scratch`] has not changed for so long.
+    pub fn sweep(&self, age: Duration) -> Result<()> {
+        for left in fs_err::read_dir(self.scratch())?.flatten() {
+            let changed = left.metadata().and_then(|found| found.modified());
+            if age.is_zero() || changed.is_ok_and(|changed| changed.elapsed().is_ok_and(|since| since >= age)) {
+                let left = left.path();
+                if left.is_dir() { durable::remove_folder(&left)? } else { durable::remove_file(&left)? }
+            }
+        }
+        let files = Locks::new(self.lock_folder(), None);
+        for left in fs_err::read_dir(self.lock_folder())?.flatten().map(|left| left.file_name()) {
+            left.to_str().filter(|name| *name != SCRATCH_MARK).map(|name| files.attempt(name)).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// What kept the last pass from finishing its work. It is not in the ledger, which may be what failed.
+    pub fn last_faults(&self) -> PathBuf {
+        self.state().join("last-faults")
     }
 
     /// Keeps every other process of this machine from writing, or fails if one is at work.
@@ -214,7 +234,7 @@ impl Layout {
     fn scratch_mark(&self) -> Result<fs_err::File> {
         // A worker may have folders of its own for these, which are empty at its start.
         [self.scratch(), self.lock_folder()].iter().try_for_each(|folder| durable::create_private_folder(folder))?;
-        Ok(fs_err::OpenOptions::new().create(true).append(true).open(self.lock_folder().join("scratch"))?)
+        Ok(fs_err::OpenOptions::new().create(true).append(true).open(self.lock_folder().join(SCRATCH_MARK))?)
     }
 
     fn database(&self, name: &str, has_log: bool) -> Address {

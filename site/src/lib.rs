@@ -20,7 +20,7 @@ pub mod yaml;
 pub use agents::{Agent, Tool};
 pub use config::{Destination, Feed, Inbox, Inspection, Mode, Quorum, Site};
 pub use console::{Console, Oidc, Tls};
-pub use icelock_store::{Lock, durable};
+pub use icelock_store::{Lock, durable, failpoint};
 pub use init::init;
 pub use layout::{Layout, SETTINGS, SITE_PUBLIC_KEY};
 pub use limits::{Exports, FileFormat, Limits};

@@ -1,4 +1,4 @@
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
@@ -70,13 +70,17 @@ impl Vault {
 
     /// Hashes while copying, so that what was hashed is what is stored, whatever happens to the source.
     pub fn copy_in(&self, source: impl Read, with_sha512: bool, task: &Task) -> Result<Hashed<'_>> {
-        let (mut draft, mut source) = (durable::draft(&self.scratch)?, Sha512Reader::new(source, with_sha512));
-        let (digest, bytes) = Digest::copying(&mut source, &mut draft, task)?;
+        let (draft, mut source) = (durable::draft(&self.scratch)?, Sha512Reader::new(source, with_sha512));
+        let mut copy = durable::Syncing(draft.as_file(), durable::SyncAhead::default());
+        let copied =
+            Digest::copying(&mut source, &mut copy, task).and_then(|copied| Ok(copy.flush().map(|()| copied)?));
+        let (digest, bytes) =
+            copied.map_err(|fault| fault.at(format_args!("cannot copy a file to {}", self.scratch.display())))?;
         Ok(Hashed { digest, bytes, sha512: source.finish(), vault: self, draft })
     }
 
     /// Fails unless what it wrote has that digest.
-    pub fn copy_out(&self, digest: &Digest, to: &mut impl std::io::Write, task: &Task) -> Result<()> {
+    pub fn copy_out(&self, digest: &Digest, to: &mut impl Write, task: &Task) -> Result<()> {
         let name = Self::name(digest);
         let mut source = self.store.open(&name)?.ok_or_else(|| self.store.missing(&name))?;
         self.require_same(digest, Digest::copying(&mut source, to, task)?.0)
@@ -117,7 +121,7 @@ impl Vault {
     /// Notes that both are of the same content, so that a manifest in SHA-512 can find it again.
     pub fn remember(&self, sha512: &Checksum, digest: &Digest) -> Result<()> {
         let mut draft = durable::draft(&self.scratch)?;
-        std::io::Write::write_all(&mut draft, digest.to_string().as_bytes())?;
+        draft.write_all(digest.to_string().as_bytes())?;
         self.keep(draft, &alias(sha512))
     }
 

@@ -14,6 +14,7 @@ pub mod serve;
 mod setup;
 mod tables;
 mod verify;
+mod watching;
 
 use icelock_ledger::{Action, Media};
 use icelock_review::{RequestQuery, Sending};

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use icelock_review::FeedStatus;
 
 use super::{columns, headed, or_blank, sections, time};
@@ -18,9 +20,9 @@ pub fn status(feeds: &[FeedStatus]) -> String {
         ]
     };
     let arriving = feeds.iter().flat_map(|feed| {
-        feed.arriving.iter().map(|one| {
-            [one.id.to_string(), feed.feed.clone(), or_blank(one.sequence), or_blank(one.blocked_on.as_ref())]
-        })
+        feed.arriving
+            .iter()
+            .map(|one| [one.id.to_string(), feed.feed.clone(), or_blank(one.sequence), one.reason().to_owned()])
     });
     let quarantined = feeds.iter().flat_map(|feed| {
         feed.quarantined.iter().map(|one| {
@@ -32,6 +34,14 @@ pub fn status(feeds: &[FeedStatus]) -> String {
             [one.id.to_string(), feed.feed.clone(), or_blank(one.sequence), place, column, message]
         })
     });
+    let held_up = feeds.iter().flat_map(|feed| &feed.held_up).map(|one| (one.id, one.reason()));
+    let held_up = BTreeSet::from_iter(held_up).into_iter().map(|(id, reason)| [id.to_string(), reason.to_owned()]);
+    let faults = feeds.iter().take(1).flat_map(|feed| &feed.faults).map(|fault| [fault.clone()]);
     headed(["FEED", "LAST DELIVERY", "SEQ", "RECEIVED", "PENDING", "MISSING", "NEXT DUE"], feeds.iter().map(row))
-        + &sections([("Arriving", columns("  ", arriving)), ("Quarantined", columns("  ", quarantined))])
+        + &sections([
+            ("Arriving", columns("  ", arriving)),
+            ("Approved, and not carried out yet", columns("  ", held_up)),
+            ("Faults of the last pass, which the next tries again", columns("  ", faults)),
+            ("Quarantined", columns("  ", quarantined)),
+        ])
 }

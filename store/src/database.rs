@@ -11,7 +11,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteRow, SqliteSyn
 use sqlx::{ConnectOptions, Connection as _, Executor, FromRow, PgConnection, SqliteConnection};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::{Secret, http, lease};
+use crate::{Secret, failpoint, http, lease};
 
 /// Of its own, so that leases are renewed however busy the queries keep the other one.
 static RUNTIME: LazyLock<std::io::Result<Runtime>> =
@@ -151,7 +151,9 @@ impl Database {
 
     /// After an error it is unknown whether it did.
     pub fn commit(&mut self) -> Result<()> {
-        self.script("COMMIT").map(|()| self.is_in_transaction = false)
+        failpoint::around(format!("committing to {}", self.address), || {
+            self.script("COMMIT").map(|()| self.is_in_transaction = false)
+        })
     }
 
     /// Outside a transaction it does nothing.

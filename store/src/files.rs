@@ -11,7 +11,7 @@ use fs_err::os::unix::fs::FileExt;
 use icelock_trust::{Digest, Error, Result, Task};
 use tempfile::NamedTempFile;
 
-use crate::{Authority, S3, S3Settings, durable};
+use crate::{Authority, S3, S3Settings, durable, failpoint};
 
 /// Its methods take names that are relative to it. What they write is durable when they return.
 #[derive(Clone)]
@@ -172,7 +172,8 @@ impl Store {
         };
         let mut folders = BTreeSet::new();
         for name in names {
-            present(fs_err::remove_file(root.join(name.as_ref())))?;
+            let path = root.join(name.as_ref());
+            failpoint::around(format_args!("removing {}", path.display()), || present(fs_err::remove_file(&path)))?;
             folders.extend(Path::new(name.as_ref()).parent().map(Path::to_owned));
         }
         for folder in folders {

@@ -2,6 +2,7 @@
 
 mod database;
 pub mod durable;
+pub mod failpoint;
 mod file_lock;
 mod files;
 pub mod http;

@@ -12,8 +12,8 @@ use icelock_trust::{Context, Error, Result, text};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::KeyFiles;
 use crate::http::{Endpoint, Outgoing, Reply, encoded};
+use crate::{KeyFiles, failpoint};
 
 const ATTEMPTS: u32 = 4;
 const MOST_PARTS: u64 = 10_000;
@@ -185,8 +185,16 @@ impl S3 {
         outgoing
     }
 
-    /// Every call of ours can be repeated, since no name is ever given to two contents.
     fn send(&self, key: &str, outgoing: &Outgoing, body: &[u8], expected: &[u16]) -> Result<Reply> {
+        let send = || self.send_patiently(key, outgoing, body, expected);
+        match outgoing.method {
+            "GET" | "HEAD" => send(),
+            method => failpoint::around(format_args!("{method} s3://{}/{key}", self.bucket), send),
+        }
+    }
+
+    /// Every call of ours can be repeated, since no name is ever given to two contents.
+    fn send_patiently(&self, key: &str, outgoing: &Outgoing, body: &[u8], expected: &[u16]) -> Result<Reply> {
         let (mut tries, mut is_renewed) = (0, false);
         loop {
             let mut signed = outgoing.clone();

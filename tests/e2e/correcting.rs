@@ -185,7 +185,7 @@ fn a_purge_hides_values_at_once_and_shows_them_again_if_it_is_rejected() {
     site.stage(&Parcel::new(1, orders(1..=1)));
     site.sql(
         "ledger",
-        "UPDATE annexes SET salt = '', body = (SELECT body FROM annexes WHERE salt = '') WHERE request = 'I-3'",
+        "UPDATE annexes SET salt = '', body = (SELECT body FROM annexes WHERE salt = '' LIMIT 1) WHERE request = 'I-3'",
     );
     site.run("audit verify").exits(1).says("no longer has its digest");
 }

@@ -14,6 +14,8 @@ mod describing;
 mod differencing;
 mod doctor;
 mod export;
+mod failpoints;
+mod faults;
 mod inspector;
 mod keys;
 mod metrics;

@@ -80,7 +80,10 @@ class Tables:
             commit = CommitTableRequest.model_validate(asked | {"identifier": identifier})
             for requirement in commit.requirements:
                 require(requirement, base)
-            return self.store(name, update_table_metadata(base, commit.updates, True, self.tables[name][0]))
+            after = update_table_metadata(base, commit.updates, True, self.tables[name][0])
+            # PyIceberg forgets a snapshot's parent when that expires. Iceberg's Java and Rust libraries do not.
+            kept = [base.snapshot_by_id(snapshot.snapshot_id) or snapshot for snapshot in after.snapshots]
+            return self.store(name, after.model_copy(update={"snapshots": kept}))
         except CommitFailedException as conflict:
             raise error(409, "CommitFailedException", str(conflict)) from None
         except ValueError as mistake:

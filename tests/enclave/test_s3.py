@@ -80,7 +80,7 @@ def test_seaweedfs_encrypts_every_object(site, place):
 
 def test_a_part_size_that_s3_would_refuse(site, place):
     place.house(site).storage["s3"]["part_size"] = "4MiB"
-    assert "part_size" in site.configure().fails("init", status=MISCONFIGURED)
+    assert "5 MiB" in site.configure().fails("init", status=MISCONFIGURED)
 
 
 def test_missing_credentials_are_named_and_not_looked_for(site, place, front, bystander):

@@ -2,6 +2,7 @@ use std::fmt;
 use std::io::{self, Read, Write};
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::mpsc::{channel, sync_channel};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -45,20 +46,40 @@ impl Digest {
 
     /// Copies and hashes in one pass, so that the digest is that of the copy. Also returns the length.
     pub fn copying(from: &mut impl Read, to: &mut impl Write, task: &Task) -> Result<(Self, u64)> {
-        let (mut hasher, mut length) = (Hasher::default(), 0);
-        let mut buffer = vec![0; 256 << 10];
-        loop {
-            let read = match from.read(&mut buffer) {
-                Ok(0) => return Ok((hasher.finish(), length)),
-                Ok(read) => read,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                Err(error) => return Err(error.into()),
-            };
-            hasher.update(&buffer[..read]);
-            to.write_all(&buffer[..read])?;
-            length += read as u64;
-            task.advance(read as u64)?;
+        const PIECE_BYTES: u64 = 256 << 10;
+        const PIECES_AHEAD: usize = 8;
+        let mut length = 0;
+        let mut copy_a_piece = |mut piece: Vec<u8>| {
+            piece.clear();
+            let read = from.by_ref().take(PIECE_BYTES).read_to_end(&mut piece)? as u64;
+            to.write_all(&piece)?;
+            length += read;
+            task.advance(read).map(|()| (piece, read < PIECE_BYTES))
+        };
+        let (first, is_last) = copy_a_piece(Vec::new())?;
+        if is_last {
+            return Ok((Self::of(first), length));
         }
+        // Hashing takes as long as copying, so a second thread does it.
+        let digest = std::thread::scope(|scope| {
+            let ((send, pieces), (give_back, spare)) = (sync_channel::<Vec<u8>>(PIECES_AHEAD), channel());
+            let hashing = scope.spawn(move || {
+                let mut hasher = Hasher::default();
+                for piece in [first].into_iter().chain(pieces) {
+                    hasher.update(&piece);
+                    let _ = give_back.send(piece);
+                }
+                hasher.finish()
+            });
+            loop {
+                let (piece, is_last) = copy_a_piece(spare.try_recv().unwrap_or_default())?;
+                if send.send(piece).is_err() || is_last {
+                    drop(send);
+                    return hashing.join().map_err(|_| Error::fault("cannot compute a digest"));
+                }
+            }
+        })?;
+        Ok((digest, length))
     }
 
     pub fn from_hex(text: &str) -> Option<Self> {

@@ -231,7 +231,7 @@ pub fn read_frame(from: &mut impl Read) -> io::Result<(u8, Vec<u8>)> {
     if length > LONGEST_FRAME {
         return Err(io::Error::other("an oversized frame"));
     }
-    let mut payload = vec![0; length as usize];
-    from.read_exact(&mut payload)?;
-    Ok((tag, payload))
+    let mut payload = Vec::with_capacity(length as usize);
+    let is_whole = from.take(length.into()).read_to_end(&mut payload)? == length as usize;
+    if is_whole { Ok((tag, payload)) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
 }

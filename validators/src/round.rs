@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use arrow::ipc::reader::StreamReader;
+use arrow::ipc::reader::StreamDecoder;
 use icelock_contracts::Contract;
 use icelock_trust::{Check, Context, Error, Finding, Result, Task};
 
@@ -179,7 +179,7 @@ fn listen(
             continue;
         }
         if tag == protocol::ROWS {
-            let decode = || StreamReader::try_new(payload.as_slice(), None).ok()?.next()?.ok();
+            let decode = || StreamDecoder::new().decode(&mut payload.into()).ok()?;
             let batch = std::panic::catch_unwind(decode).ok().flatten();
             let Some(batch) = batch.filter(|batch| Some(batch.schema_ref()) == schema.as_ref()) else { break };
             heard.rows += batch.num_rows() as u64;

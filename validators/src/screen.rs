@@ -22,6 +22,13 @@ pub struct Screen<'a> {
     pub labels: Option<Labels<'a>>,
 }
 
+/// What one reading of a text file shows, without parsing it.
+#[derive(Default)]
+pub struct Glance {
+    pub markings: Vec<Finding>,
+    pub is_ascii: bool,
+}
+
 pub struct Labels<'a> {
     scheme: &'a LabelScheme,
     delivery: Label,
@@ -40,12 +47,14 @@ impl<'a> Labels<'a> {
         )
     }
 
-    /// In a file of text, with its title rows and its header. `newline` is what ends its lines.
-    pub fn markings_in(&self, file: &InputFile, newline: u8) -> Result<Vec<Finding>> {
+    /// At a file of text, with its title rows and its header. `newline` is what ends its lines.
+    pub fn glance(&self, file: &InputFile, newline: u8) -> Result<Glance> {
+        let mut is_ascii = true;
         let (mut source, mut piece, mut line, mut found) =
             (fs_err::File::open(&file.path)?, Vec::new(), 1, Vec::<Finding>::new());
         loop {
             let is_last = (source.by_ref().take(PIECE_BYTES).read_to_end(&mut piece)? as u64) < PIECE_BYTES;
+            is_ascii &= piece.is_ascii();
             // Cutting inside a word could make a marking of it, or of its rest.
             let breaks = |end: usize| {
                 piece[..end].iter().rposition(|byte| b"\n\r\t\";|".contains(byte)).filter(|at| end - at < 1 << 16)
@@ -59,7 +68,7 @@ impl<'a> Labels<'a> {
                 }
             }
             if is_last {
-                return Ok(found);
+                return Ok(Glance { markings: found, is_ascii });
             }
             let done = if end == piece.len() { end - LONGEST_MARKING } else { end };
             line += lines_before(done);

@@ -116,6 +116,9 @@ impl Reader<'_> {
                 }
             };
             for (rule, constraint) in part.column.constraints.iter().enumerate() {
+                if constraint.is_met_by_extremes(array) {
+                    continue;
+                }
                 each_cell(array, |value, cell| {
                     if !constraint.holds(cell) {
                         note(rule, value, &constraint.breach);

@@ -8,14 +8,14 @@ use std::process::ExitCode;
 
 use icelock_contracts::Contract;
 use icelock_site::{FileFormat, Source};
-use icelock_trust::{Check, Context, Finding, Result, text};
+use icelock_trust::{Check, Context, Error, Finding, Result, text};
 
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::columnar::{arrow_ipc, parquet};
 use crate::format::{is_litter, not_allowed, sniff};
 use crate::protocol::{self, Item, Job, Made, Message, Purpose, Summary};
 use crate::scan::Scan;
-use crate::screen::{Labels, Screen};
+use crate::screen::{Glance, Labels, Screen};
 use crate::tally::{Kind, Tally};
 use crate::unpack::{Failure, Unpacker};
 use crate::{Draft, InputFile, Inspector, csv, json, sandbox};
@@ -81,8 +81,15 @@ fn work(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Message> 
         }
         _ => Contract::blank(),
     };
-    Worker { job, screen: &screen, output, findings: job.warnings.clone(), summary: Summary::default() }
-        .inspect(&contract)
+    Worker {
+        job,
+        screen: &screen,
+        output,
+        findings: job.warnings.clone(),
+        glances: Vec::new(),
+        summary: Summary::default(),
+    }
+    .inspect(&contract)
 }
 
 struct Worker<'a> {
@@ -91,13 +98,21 @@ struct Worker<'a> {
     output: &'a mut File,
     /// From scanning and unpacking, and warnings on how files were read.
     findings: Vec<Finding>,
+    /// One for each item, if there are labels to hold the content against.
+    glances: Vec<Glance>,
     summary: Summary,
 }
 
 impl Worker<'_> {
     /// What a rule has flagged is not given to a parser as well, so each step runs only if all before it passed.
     fn inspect(mut self, contract: &Contract) -> Result<Message> {
-        self.scan_files()?;
+        let (job, screen) = (self.job, self.screen);
+        // A file is scanned in one piece, which leaves a core free.
+        self.glances = std::thread::scope(|scope| {
+            let glancing = scope.spawn(|| glance_at_all(job, screen));
+            self.scan_files()?;
+            glancing.join().map_err(|_| Error::fault("the search for markings failed"))?
+        })?;
         if self.job.purpose != Purpose::Scan && self.may_go_on() {
             let unpacked = self.unpack_files(contract)?;
             match &self.job.purpose {
@@ -146,8 +161,15 @@ impl Worker<'_> {
         for (position, item) in self.job.items.iter().enumerate().filter(|(_, item)| !item.is_seen) {
             self.say(&Message::Beginning { check: Check::Format, file: position })?;
             let Ok(format) = sniff(&item.file)? else { continue };
-            let mut unpacker =
-                Unpacker { job: self.job, position, contract, output: self.output, warnings: &mut self.findings };
+            let is_ascii = self.glances.get(position).is_some_and(|glance| glance.is_ascii);
+            let mut unpacker = Unpacker {
+                job: self.job,
+                position,
+                contract,
+                is_ascii,
+                output: self.output,
+                warnings: &mut self.findings,
+            };
             // Whether text is CSV or JSON, and whether a zip is a workbook, shows only later.
             let is_settled = matches!(format, FileFormat::Gzip | FileFormat::Zstd | FileFormat::Tar);
             let outcome = match self.job.purpose {
@@ -216,8 +238,7 @@ impl Worker<'_> {
         let mut known = HashSet::<(Option<String>, String)>::from_iter(
             findings.iter().map(|finding| (finding.file.clone(), finding.problem.clone())),
         );
-        for item in &self.job.items {
-            let is_sheet = matches!(item.made, Made::Sheet { .. });
+        for (item, glance) in self.job.items.iter().zip(&mut self.glances) {
             let mut markings = Vec::from_iter(
                 labels
                     .markings()
@@ -225,9 +246,7 @@ impl Worker<'_> {
                     .into_iter()
                     .map(|(_, marking)| item.file.attribute(marking)),
             );
-            if is_sheet || matches!(sniff(&item.file)?, Ok(FileFormat::Csv | FileFormat::Json)) {
-                markings.extend(labels.markings_in(&item.file, if is_sheet { b'\r' } else { b'\n' })?);
-            }
+            markings.append(&mut glance.markings);
             for marking in
                 markings.into_iter().filter(|marking| known.insert((marking.file.clone(), marking.problem.clone())))
             {
@@ -273,6 +292,16 @@ impl Worker<'_> {
     fn say(&mut self, message: &Message) -> Result<()> {
         Ok(protocol::write_json(self.output, message)?)
     }
+}
+
+fn glance_at_all(job: &Job, screen: &Screen<'_>) -> Result<Vec<Glance>> {
+    let (Some(labels), Purpose::Read { .. }) = (&screen.labels, &job.purpose) else { return Ok(Vec::new()) };
+    let glance = |item: &Item| match (&item.made, sniff(&item.file)?) {
+        (Made::Sheet { .. }, _) => labels.glance(&item.file, b'\r'),
+        (_, Ok(FileFormat::Csv | FileFormat::Json)) => labels.glance(&item.file, b'\n'),
+        _ => Ok(Glance::default()),
+    };
+    job.items.iter().map(glance).collect()
 }
 
 /// `a.csv.gz: gzip, UTF-16LE, CSV, split at ';'`.

@@ -1,10 +1,9 @@
 //! Counting a query's rows into groups.
 
-use std::collections::HashMap;
-
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::{Float64Type, Int64Type};
 use arrow::row::{RowConverter, Rows as Encoded, SortField};
+use foldhash::{HashMap, HashMapExt};
 use icelock_contracts::show_cell;
 use icelock_disclosure::MOST_DOMINANT;
 use icelock_trust::{Context, Error, Result, text};

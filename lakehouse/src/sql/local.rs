@@ -37,7 +37,7 @@ pub struct Local {
 
 impl Local {
     pub fn new(runtime: &Handle, scratch: &Path, timeout: Duration, monitor: &Monitor) -> Result<Self> {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        let threads = MOST_THREADS.min(*crate::CORES);
         let environment = RuntimeEnvBuilder::new()
             .with_memory_pool(Arc::new(FairSpillPool::new(MEMORY_BYTES * threads.max(2))))
             .with_temp_file_path(scratch)

@@ -22,7 +22,7 @@ use icelock_trust::{Context, Error, Result};
 
 use super::names::folded;
 use crate::bounds::may_overlap;
-use crate::read::Batches;
+use crate::read::{Batches, Share};
 use crate::{Stored, Table, Written, types};
 
 /// Some columns of some of a table's files. They are read by field id under the table's present schema,
@@ -35,6 +35,7 @@ pub struct Rows {
     pub(super) snapshot: Option<i64>,
     pub(super) field_ids: Vec<i32>,
     schema: SchemaRef,
+    share: Share,
 }
 
 impl Table {
@@ -58,7 +59,7 @@ impl Table {
         let read = |some: &[(ManifestFile, _)]| {
             some.iter().map(|(listed, _)| self.entries(listed)).collect::<Result<Vec<_>>>()
         };
-        let share = manifests.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from)).max(16);
+        let share = manifests.len().div_ceil(*crate::CORES).max(16);
         let entries = std::thread::scope(|scope| {
             let readers = Vec::from_iter(manifests.chunks(share).map(|some| scope.spawn(|| read(some))));
             readers
@@ -103,6 +104,7 @@ impl Table {
             snapshot: None,
             field_ids: Vec::new(),
             schema: Arc::new(Schema::empty()),
+            share: Share::WHOLE,
         };
         all.select(&self.columns())
     }
@@ -143,7 +145,7 @@ impl Rows {
     /// Leaves out the files whose bounds show that they share no combination of these columns with `other`.
     pub fn overlapping(mut self, other: &Rows, columns: &[String]) -> Result<Self> {
         let key = self.select(columns)?.field_ids;
-        self.files.retain(|file| other.files.iter().any(|new| may_overlap(&file.file, &new.file, &key)));
+        self.files.retain(|file| other.files.iter().any(|new| may_overlap(file, new, &key)));
         Ok(self)
     }
 
@@ -152,6 +154,7 @@ impl Rows {
         self.table.batches(
             &self.files,
             &Vec::from_iter(self.field_ids.iter().filter_map(|id| columns.field_by_id(*id)).cloned()),
+            self.share,
         )
     }
 }
@@ -176,12 +179,15 @@ impl TableProvider for Rows {
         let all: Vec<usize> = (0..self.field_ids.len()).collect();
         let projection = projection.unwrap_or(&all);
         let schema = Arc::new(self.schema.project(projection)?);
-        let shares = session.config().target_partitions().min(self.files.len()).max(1);
-        let share = |first| -> Arc<dyn PartitionStream> {
+        let most = if self.files.iter().any(Share::is_large) { usize::MAX } else { self.files.len().max(1) };
+        let shares = session.config().target_partitions().min(most);
+        let share = |number| -> Arc<dyn PartitionStream> {
+            let share = Share { number, of: shares };
             Arc::new(Rows {
                 table: self.table.clone(),
                 snapshot: self.snapshot,
-                files: self.files.iter().skip(first).step_by(shares).cloned().collect(),
+                files: share.files(&self.files),
+                share,
                 field_ids: projection.iter().map(|&column| self.field_ids[column]).collect(),
                 schema: schema.clone(),
             })

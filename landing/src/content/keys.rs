@@ -42,6 +42,12 @@ impl<'a> Keys<'a> {
         Self { delivered, repeats: HashMap::new() }
     }
 
+    /// That no value repeats in these sets of columns.
+    pub fn knowing(mut self, distinct: Vec<Vec<usize>>) -> Self {
+        self.repeats.extend(distinct.into_iter().map(|set| (set, Ok(Clashes::default()))));
+        self
+    }
+
     pub fn check_within(&mut self, report: &mut Report) -> Result<()> {
         let delivered = self.delivered;
         let earlier = |record: &str| match record.parse().ok().and_then(|record| delivered.landmarks.locate(record)) {

@@ -1,5 +1,6 @@
 //! The checks on what files contain. The site and a sender's `icelock check` run this same code.
 
+mod fingerprints;
 mod keys;
 mod queries;
 mod references;
@@ -14,6 +15,7 @@ use icelock_site::Mode;
 use icelock_trust::{Check, Digest, Finding, Report, Result, text};
 use icelock_validators::{InputFile, Inspector, Landmarks, limit};
 
+use self::fingerprints::Fingerprints;
 use self::keys::Keys;
 pub use self::queries::require_sound_queries;
 pub use self::references::Referenced;
@@ -83,8 +85,11 @@ impl Content<'_> {
         require_sound_queries(self.contract, self.table, self.sql)?;
         let most_partitions = self.inspector.settings.limits.partitions;
         let mut writer = DataWriter::new(self.table, self.folder, self.inspector.scratch, most_partitions)?;
+        let mut fingerprints = Fingerprints::new(self.contract, self.inspector.scratch);
         let inspection = self.inspector.inspect(files, Some(self.contract), |batch| {
-            observe(&batch).and_then(|()| writer.write(&batch, self.delivery))
+            observe(&batch)?;
+            fingerprints.add(&batch)?;
+            writer.write(&batch, self.delivery)
         })?;
         report.extend(inspection.report);
         let mut outcome = Outcome {
@@ -118,7 +123,7 @@ impl Content<'_> {
         if self.referenced.is_some() && needs_main(self.contract) {
             delivered = delivered.beside(self.table, correction.as_ref())?;
         }
-        Keys::new(&delivered).check_within(report)?;
+        Keys::new(&delivered).knowing(fingerprints.distinct()?).check_within(report)?;
         delivered.check_keys_against_main(report)?;
         references::check(&delivered, &self.table.name, self.referenced, report)?;
         queries::check(&delivered, |_| true, report)?;

@@ -2,15 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use arrow::array::{Array, RecordBatch};
-use icelock_contracts::{Cell, Column, ColumnType, Contract, Value, each_cell, show_value};
-use icelock_trust::{Result, text};
+use arrow::array::{Array, RecordBatch, UInt64Array};
+use arrow::compute::take;
+use icelock_contracts::{Cell, Column, ColumnType, Contract, Value, each_cell, extremes, show_value};
+use icelock_trust::{Context, Result, text};
 
-use super::sketch::{hash, mix};
 use super::{Bound, ColumnProfile, MOST_VALUES, Profile, SAMPLE_ROWS};
+
+use crate::hash::{hash, mix};
 
 /// About how many rows the bins are filled from.
 const BINNED_ROWS: u64 = 2048;
+/// Far more than there are values, so that few share one.
+const SLOTS: usize = 1024;
 
 pub struct Profiler<'a> {
     contract: &'a Contract,
@@ -26,8 +30,10 @@ pub struct Profiler<'a> {
 struct Gathered {
     profile: ColumnProfile,
     extremes: [Option<(Value, Bound)>; 2],
-    /// Each hash, its text and its count, until there are too many.
-    values: Vec<(u64, String, u64)>,
+    /// Each hash and its count, at the first free slot from where the hash points, until there are too many.
+    slots: Vec<(u64, u64)>,
+    /// Each value's slot and text.
+    values: Vec<(usize, String)>,
     drawn: Vec<(u64, f64)>,
 }
 
@@ -41,9 +47,11 @@ impl<'a> Profiler<'a> {
         let first = self.rows;
         self.rows += batch.num_rows() as u64;
         self.highest_lot = u64::MAX / (self.rows / BINNED_ROWS).next_power_of_two();
-        let lots = Vec::from_iter((first..self.rows).map(mix));
+        let lots = (first..self.rows).map(mix).enumerate();
+        let (drawn, lots): (Vec<u64>, Vec<u64>) =
+            lots.filter(|(_, lot)| *lot <= self.highest_lot).map(|(row, lot)| (row as u64, lot)).unzip();
         let columns = || self.contract.columns.iter().zip(batch.columns());
-        for (row, lot) in lots.iter().enumerate() {
+        for (row, lot) in drawn.iter().map(|row| *row as usize).zip(&lots) {
             if self.sample.len() < SAMPLE_ROWS || self.sample.last_key_value().is_some_and(|(last, _)| lot < last) {
                 let values = columns().map(|(column, array)| shown(column, array, row)).collect::<Result<_>>()?;
                 self.sample.insert(*lot, (first + row as u64, values));
@@ -52,10 +60,17 @@ impl<'a> Profiler<'a> {
                 }
             }
         }
-        self.columns
-            .iter_mut()
-            .zip(columns())
-            .try_for_each(|(gathered, (column, array))| gathered.add(column, array, &lots, self.highest_lot))
+        let drawn = UInt64Array::from(drawn);
+        for (gathered, (column, array)) in self.columns.iter_mut().zip(columns()) {
+            gathered.add(column, array)?;
+            gathered.drawn.retain(|(lot, _)| *lot <= self.highest_lot);
+            if array.data_type().is_primitive() {
+                each_cell(&take(array, &drawn, None).or_fault("cannot draw rows")?, |at, cell| {
+                    gathered.drawn.extend(number(column, cell).map(|number| (lots[at], number)));
+                })?;
+            }
+        }
+        Ok(())
     }
 
     pub fn finish(self) -> Profile {
@@ -66,8 +81,8 @@ impl<'a> Profiler<'a> {
             profile.range = low.zip(high).map(|((_, low), (_, high))| [low, high]);
             let is_counted = gathered.values.len() <= MOST_VALUES && !column.kind.is_nested();
             profile.values = is_counted.then(|| {
-                gathered.values.into_iter().fold(BTreeMap::new(), |mut values, (_, text, count)| {
-                    *values.entry(text).or_default() += count;
+                gathered.values.into_iter().fold(BTreeMap::new(), |mut values, (slot, text)| {
+                    *values.entry(text).or_default() += gathered.slots[slot].1;
                     values
                 })
             });
@@ -86,46 +101,58 @@ impl<'a> Profiler<'a> {
 }
 
 impl Gathered {
-    fn add(&mut self, column: &Column, array: &dyn Array, lots: &[u64], highest_lot: u64) -> Result<()> {
+    fn add(&mut self, column: &Column, array: &dyn Array) -> Result<()> {
         self.profile.nulls += array.null_count() as u64;
-        self.drawn.retain(|(lot, _)| *lot <= highest_lot);
-        let (mut ends, mut fresh) = (None::<[(usize, Cell<'_>); 2]>, Vec::new());
-        each_cell(array, |row, cell| {
-            let hash = hash(cell);
-            self.profile.sketch.see(hash);
-            if self.values.len() <= MOST_VALUES {
-                match self.values.iter_mut().find(|(known, ..)| *known == hash) {
-                    Some((.., count)) => *count += 1,
-                    None => {
-                        fresh.push((self.values.len(), row));
-                        self.values.push((hash, String::new(), 1));
-                    }
-                }
+        let known = self.values.len();
+        if known <= MOST_VALUES {
+            self.count(column, array)?;
+            if self.values.len() == known {
+                return Ok(());
             }
-            match (&mut ends, cell) {
-                (_, Cell::Float(number)) if !number.is_finite() => return,
-                (_, Cell::Bytes(_)) => return,
-                (None, _) => ends = Some([(row, cell); 2]),
-                (Some([low, _]), _) if cell < low.1 => *low = (row, cell),
-                (Some([_, high]), _) if cell > high.1 => *high = (row, cell),
-                _ => {}
-            }
-            if lots[row] <= highest_lot {
-                self.drawn.extend(number(column, cell).map(|number| (lots[row], number)));
-            }
-        })?;
-        for (position, row) in fresh {
-            self.values[position].1 = shown(column, array, row)?.unwrap_or_default();
         }
-        for (side, (row, cell)) in ends.into_iter().flatten().enumerate() {
-            if self.extremes[side]
-                .as_ref()
-                .is_none_or(|(known, _)| if side == 0 { cell < known.as_cell() } else { cell > known.as_cell() })
-            {
+        let sketch = &mut self.profile.sketch;
+        each_cell(
+            array,
+            #[inline(always)]
+            |_, cell| sketch.see(hash(cell)),
+        )?;
+        for (side, cell) in extremes(array, f64::is_finite)?.into_iter().flatten().enumerate() {
+            let is_beyond =
+                |(known, _): &(Value, _)| if side == 0 { cell < known.as_cell() } else { cell > known.as_cell() };
+            if self.extremes[side].as_ref().is_none_or(is_beyond) {
+                let mut found = 0;
+                each_cell(array, |row, other| found = if other == cell { row } else { found })?;
                 let bound =
-                    Bound { number: number(column, cell), text: shown(column, array, row)?.unwrap_or_default() };
+                    Bound { number: number(column, cell), text: shown(column, array, found)?.unwrap_or_default() };
                 self.extremes[side] = Some((cell.to_value(), bound));
             }
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, column: &Column, array: &dyn Array) -> Result<()> {
+        self.slots.resize(SLOTS, (0, 0));
+        let (slots, room, mut fresh) = (&mut self.slots[..SLOTS], MOST_VALUES - self.values.len(), Vec::new());
+        each_cell(
+            array,
+            #[inline(always)]
+            |row, cell| {
+                let hash = hash(cell);
+                let mut slot = hash as usize % SLOTS;
+                while slots[slot].0 != hash && slots[slot].1 > 0 {
+                    slot = (slot + 1) % SLOTS;
+                }
+                if slots[slot].1 == 0 {
+                    if fresh.len() > room {
+                        return;
+                    }
+                    fresh.push((slot, row));
+                }
+                slots[slot] = (hash, slots[slot].1 + 1);
+            },
+        )?;
+        for (slot, row) in fresh {
+            self.values.push((slot, shown(column, array, row)?.unwrap_or_default()));
         }
         Ok(())
     }

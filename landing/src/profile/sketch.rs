@@ -1,6 +1,5 @@
-//! HyperLogLog. Sketches are stored and added up years later, so the hash is our own and never changes.
+//! HyperLogLog.
 
-use icelock_contracts::Cell;
 use serde::{Deserialize, Serialize};
 
 const INDEX_BITS: u32 = 8;
@@ -29,26 +28,6 @@ impl Sketch {
     }
 }
 
-#[inline]
-pub fn mix(value: u64) -> u64 {
-    let value = (value ^ (value >> 32) ^ 0x9e37_79b9_7f4a_7c15).wrapping_mul(0xd6e8_feb8_6659_fd93);
-    let value = (value ^ (value >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
-    value ^ (value >> 32)
-}
-
-#[inline]
-pub fn hash(cell: Cell<'_>) -> u64 {
-    let bytes = match cell {
-        Cell::Whole(number) => return mix(number as u64 ^ ((number >> 64) as u64).wrapping_mul(31)),
-        Cell::Float(number) => return mix(number.to_bits()),
-        Cell::Text(text) => text.as_bytes(),
-        Cell::Bytes(bytes) => bytes,
-    };
-    let (words, rest) = bytes.as_chunks();
-    let last = rest.iter().fold(rest.len() as u64, |word, byte| word << 8 | u64::from(*byte));
-    mix(words.iter().fold(last, |hash, word| mix(hash) ^ u64::from_le_bytes(*word)))
-}
-
 impl Default for Sketch {
     fn default() -> Self {
         Self([0; REGISTERS])
@@ -71,7 +50,10 @@ impl From<String> for Sketch {
 
 #[cfg(test)]
 mod tests {
+    use icelock_contracts::Cell;
+
     use super::*;
+    use crate::hash::hash;
 
     #[test]
     fn estimates_are_near_and_survive_storage_and_addition() {

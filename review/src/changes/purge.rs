@@ -76,7 +76,10 @@ impl Gate {
                 return Ok(());
             }
             let (elsewhere, _) = self.left_by(&delivery, &change.deliveries)?;
-            self.ledger.write(|transaction| transaction.append(Entry::about(request, Event::Listed(elsewhere))))?;
+            let last = self.ledger.read()?.history(request.id)?.pop().map(|last| last.entry.event);
+            if !matches!(last, Some(Event::Listed(listed)) if listed == elsewhere) {
+                self.ledger.write(|transaction| transaction.append(Entry::about(request, Event::Listed(elsewhere))))?;
+            }
         }
         change.deliveries.iter().try_for_each(|id| self.bury(*id, request.id))?;
         let delivery = self.ledger.read()?.request(first)?;

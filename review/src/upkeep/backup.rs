@@ -5,12 +5,13 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs::Permissions;
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use chrono::{DateTime, Utc};
 use icelock_ledger::{Action, Entry, Event, Kind, State};
-use icelock_site::{Layout, SITE_PUBLIC_KEY, TableName, Vault, durable};
+use icelock_site::{Layout, SITE_PUBLIC_KEY, TableName, Vault, durable, failpoint};
 use icelock_store::Store;
 use icelock_trust::{Context, Error, Monitor, Result, random_hex, refuse_newer, text};
 use serde::{Deserialize, Serialize};
@@ -181,7 +182,9 @@ impl Gate {
             copied_bytes: 0,
             left_out: Vec::new(),
         };
-        let is_empty = fs_err::read_dir(&place)?.flatten().all(|entry| entry.file_name() == "lost+found");
+        let is_empty = fs_err::read_dir(&place)?
+            .flatten()
+            .all(|entry| entry.file_name() == "lost+found" || entry.file_name().to_string_lossy().ends_with(".part"));
         if is_empty {
             // It has every row, whatever its label.
             fs_err::set_permissions(&place, Permissions::from_mode(0o700))?;
@@ -228,7 +231,7 @@ impl Gate {
         }
         let [ledger, catalog, key] = ["ledger.db", "catalog.db", "site.key"].map(|name| state.join(name));
         let embedded = Layout::embedded(folder);
-        self.ledger.copy_to(embedded.ledger())?;
+        failpoint::around("copying the ledger", || self.ledger.copy_to(embedded.ledger()))?;
         self.lakehouse.copy_catalog_to(embedded.catalog(), &self.own_tables()?, &embedded.warehouse())?;
         with_site_key.then(|| fs_err::copy(layout.site_key_path(), &key)).transpose()?;
         [ledger, catalog, key]
@@ -252,7 +255,9 @@ impl BackedUp {
     }
 
     fn write(&self, place: &Path) -> Result<()> {
-        durable::write(&place.join(INDEX), &serde_json::to_vec_pretty(self).or_fault("cannot describe the backup")?)
+        let mut draft = durable::sole_draft(&place.join(INDEX))?;
+        draft.write_all(&serde_json::to_vec_pretty(self).or_fault("cannot describe the backup")?)?;
+        durable::publish(draft, &place.join(INDEX))
     }
 }
 

@@ -17,6 +17,12 @@ impl Gate {
         self.visible_table(Viewer::Administrator, name, "table maintain")?;
         self.begin_writing()?;
         self.finish_unfinished(|_| is_dry)?;
+        if !is_dry {
+            // While `serve` runs, age alone tells a dead process's files from a living one's.
+            self.site()
+                .layout
+                .sweep(Duration::from_hours(24).max(self.site().inspection.timeout.saturating_mul(10)))?;
+        }
         let Some(turn) = self.lakehouse.turn(name, &self.ledger, &self.monitor)?.filter(|turn| turn.table.is_ours())
         else {
             return Ok(Maintained::default());

@@ -110,6 +110,11 @@ impl Running {
         })
     }
 
+    pub fn wait_until_stopped(&self) {
+        let status = || fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        eventually("SIGSTOP", || status().contains("State:\tT").then_some(()));
+    }
+
     pub fn stop(self, signal: Signal) -> Ran {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
         self.finish()

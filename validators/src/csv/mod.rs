@@ -1,7 +1,9 @@
 //! CSV as RFC 4180 has it, in the dialects that people save. What is broken is refused, never repaired.
 
 mod chunks;
+mod grid;
 mod header;
+mod plain;
 mod records;
 mod sample;
 mod spelling;
@@ -13,13 +15,15 @@ use icelock_contracts::{Column, ColumnType, Misfit};
 use icelock_trust::{Check, Finding, Result, text};
 
 use self::chunks::{Chunk, Chunks};
+use self::grid::Grid;
 use self::header::Header;
+use self::plain::PlainColumn;
 use self::records::{Field, Records, is_empty};
 pub use self::sample::sample;
 pub use self::spelling::Spelling;
 use self::survey::{Evidence, Spellings};
 use crate::block::{Block, FileRead, Read, Reader};
-use crate::builder::ColumnBuilder;
+use crate::builder::{ColumnBuilder, Typed};
 use crate::columns::match_columns;
 use crate::protocol::Made;
 use crate::tally::Kind;
@@ -117,7 +121,7 @@ impl<'a> Table<'a> {
     }
 
     fn block(&self, chunk: &Chunk, spellings: &Spellings) -> Result<Block> {
-        let (reader, dialect, columns) = (self.reader, self.header.dialect, &self.reader.contract.columns);
+        let (reader, dialect) = (self.reader, self.header.dialect);
         let text = match str::from_utf8(&chunk.bytes) {
             _ if chunk.is_overlong => return Ok(Block::refused(self.overlong(chunk.line))),
             Ok(text) => text,
@@ -129,6 +133,59 @@ impl<'a> Table<'a> {
             }
         };
         let mut block = Block { source_bytes: text.len() as u64, ..Block::default() };
+        let grid = Grid::of(text, dialect, chunk.lines as usize, self.positions.len());
+        let (columns, has_unescaped) = match grid.filter(|grid| self.has_only_rows(grid)) {
+            Some(grid) => {
+                block.lines.extend(chunk.line..chunk.line + chunk.lines);
+                (self.by_column(&grid, spellings)?, false)
+            }
+            None => self.by_record(text, chunk, spellings, &mut block)?,
+        };
+        // Doubled quotes hide text from a scan of the raw file.
+        if reader.has_encoded_cells() || has_unescaped {
+            reader.screen_cells(&columns, &mut block);
+        }
+        reader.check_records(&columns, &mut block)?;
+        reader.check(columns, block)
+    }
+
+    /// No record of it could be one to skip or to refuse.
+    fn has_only_rows(&self, grid: &Grid<'_>) -> bool {
+        let (width, last_name) = (self.positions.len(), self.header.names.last().map_or("", String::as_str));
+        let is_row = |row| {
+            grid.length_of(row) as u64 <= self.reader.limits.record_size
+                && !grid.field(row, width - 1).text.ends_with(last_name)
+                && (0..width).any(|in_file| !grid.field(row, in_file).text.trim_ascii().is_empty())
+        };
+        !self.reader.is_sheet() && width == self.reader.contract.columns.len() && (0..grid.rows).all(is_row)
+    }
+
+    fn by_column(&self, grid: &Grid<'_>, spellings: &Spellings) -> Result<Vec<Typed>> {
+        let contract = self.reader.contract;
+        let mut order = Vec::from_iter(self.positions.iter().flatten().copied().zip(0..));
+        order.sort_unstable();
+        let read = |(position, in_file): (usize, usize)| {
+            let column = &contract.columns[position];
+            let plain = PlainColumn { grid, in_file, null_tokens: &contract.reading.null_tokens };
+            if let Some(array) = spellings.of_column[position].map_or_else(|| plain.read(column), |_| None) {
+                return Ok(Typed { array, misfits: Vec::new() });
+            }
+            let mut builder = ColumnBuilder::new(column, grid.rows);
+            (0..grid.rows).for_each(|row| self.push(&mut builder, position, spellings, &grid.field(row, in_file)));
+            builder.finish()
+        };
+        order.into_iter().map(read).collect()
+    }
+
+    /// Also returns whether some field had doubled quotes.
+    fn by_record(
+        &self,
+        text: &str,
+        chunk: &Chunk,
+        spellings: &Spellings,
+        block: &mut Block,
+    ) -> Result<(Vec<Typed>, bool)> {
+        let (reader, dialect, columns) = (self.reader, self.header.dialect, &self.reader.contract.columns);
         let expected_rows = (chunk.lines as usize + 1).min(text.len() / columns.len() + 1);
         let mut builders = Vec::from_iter(columns.iter().map(|column| ColumnBuilder::new(column, expected_rows)));
         let (mut records, mut fields) = (Records::new(text, dialect, chunk.line), Vec::with_capacity(columns.len()));
@@ -161,13 +218,7 @@ impl<'a> Table<'a> {
                 }
             }
         }
-        let columns = builders.into_iter().map(ColumnBuilder::finish).collect::<Result<Vec<_>>>()?;
-        // Doubled quotes hide text from a scan of the raw file.
-        if reader.has_encoded_cells() || records.has_unescaped {
-            reader.screen_cells(&columns, &mut block);
-        }
-        reader.check_records(&columns, &mut block)?;
-        reader.check(columns, block)
+        Ok((builders.into_iter().map(ColumnBuilder::finish).collect::<Result<_>>()?, records.has_unescaped))
     }
 
     /// The fields that have a name, each with its column in the contract.

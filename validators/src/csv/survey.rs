@@ -32,7 +32,16 @@ impl Evidence {
     pub fn weigh(&mut self, column: &Column, text: &str, line: u64) {
         let Some(rivals) = Spelling::rivals(column.kind).filter(|_| !column.has_format()) else { return };
         let is_plain = match column.kind.is_numeric() {
-            true => text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-'),
+            true => {
+                // Once the point is proven, another value that only it can read adds nothing.
+                let is_proof = |(_, places): &(&str, &str)| {
+                    self.proves[0]
+                        && matches!(places.len(), 1 | 2 | 4..)
+                        && places.bytes().all(|byte| byte.is_ascii_digit())
+                };
+                let whole = text.split_once('.').filter(is_proof).map_or(text, |(whole, _)| whole);
+                whole.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-')
+            }
             false => column.read(text).is_ok(),
         };
         if is_plain {

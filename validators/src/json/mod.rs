@@ -32,6 +32,8 @@ fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
     let mut builders =
         Vec::from_iter(contract.columns.iter().map(|column| ColumnBuilder::new(column, chunk.objects.len())));
     let mut positions: HashMap<String, Option<usize>> = HashMap::new();
+    // Objects mostly have their keys in the order of the one before.
+    let mut usual: Vec<(String, Option<usize>)> = Vec::new();
     for (range, line) in chunk.objects {
         let members = match serde_json::from_slice::<Members<'_>>(&chunk.bytes[range.clone()]) {
             Ok(Members(members)) => members,
@@ -51,11 +53,15 @@ fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
         };
         // A key that is left out is a null.
         let mut values = vec![None; contract.columns.len()];
-        for (Text(key), value) in members {
-            let position = positions
-                .get(&*key)
-                .copied()
-                .unwrap_or_else(|| *positions.entry(key.to_string()).or_insert(column_named(&contract.columns, &key)));
+        for (place, (Text(key), value)) in members.into_iter().enumerate() {
+            if usual.get(place).is_none_or(|(usual, _)| *usual != key) {
+                let position = positions.get(&*key).copied().unwrap_or_else(|| {
+                    *positions.entry(key.to_string()).or_insert(column_named(&contract.columns, &key))
+                });
+                usual.truncate(place);
+                usual.push((key.to_string(), position));
+            }
+            let position = usual[place].1;
             match position {
                 Some(position) if values[position].replace(value.get()).is_none() => {}
                 Some(position) => block.tally.note(Kind::Keys, || {
@@ -103,7 +109,7 @@ fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
 /// A date or a time in another spelling, if that can be read in one way only.
 fn respelt_moment(column: &Column, json: &str) -> Option<String> {
     let rivals = Spelling::rivals(column.kind).filter(|_| !column.kind.is_numeric() && !column.has_format())?;
-    let Text(text) = serde_json::from_str(json).ok().filter(|Text(text)| column.read(text).is_err())?;
+    let Text(text) = Text::of(json).filter(|Text(text)| column.read(text).is_err())?;
     match rivals.map(|spelling| spelling.respell(text.trim(), column.kind)) {
         [Some(one), Some(other)] if one != other => None,
         [one, other] => one.or(other).filter(|standard| column.read(standard).is_ok()),

@@ -16,6 +16,16 @@ pub struct Members<'a>(pub Vec<(Text<'a>, &'a RawValue)>);
 #[derive(Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
+impl<'a> Text<'a> {
+    /// `json` is one whole value. `None` unless it is a string of valid Unicode.
+    pub fn of(json: &'a str) -> Option<Self> {
+        match json.strip_prefix('"')?.strip_suffix('"')? {
+            escaped if escaped.contains('\\') => serde_json::from_str(json).ok(),
+            plain => Some(Self(plain.into())),
+        }
+    }
+}
+
 /// JSON that stands as text in a cell.
 pub fn push_embedded(builder: &mut ColumnBuilder<'_>, text: &str) {
     match serde_json::from_str::<&RawValue>(text).map(RawValue::get) {
@@ -32,7 +42,7 @@ pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, null_tokens: &[String])
         (first, ColumnType::Json) if first != Some(&b'"') || builder.column.json_text != JsonText::InString => {
             return builder.push_text(json);
         }
-        (Some(b'"'), _) => serde_json::from_str(json).map_err(|_| "is not valid Unicode".into()).map(|Text(text)| {
+        (Some(b'"'), _) => Text::of(json).ok_or("is not valid Unicode".into()).map(|Text(text)| {
             let is_null = kind != ColumnType::String
                 && !kind.is_bytes()
                 && (text.is_empty() || null_tokens.iter().any(|token| *token == text));
@@ -88,7 +98,7 @@ fn members(json: &str) -> Result<Vec<(Text<'_>, &RawValue)>, Misfit> {
 
 impl<'de> Deserialize<'de> for Members<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Members(Vec::new()))
+        deserializer.deserialize_map(Members(Vec::with_capacity(24)))
     }
 }
 

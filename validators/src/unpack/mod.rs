@@ -29,6 +29,8 @@ pub struct Unpacker<'a> {
     pub job: &'a Job,
     pub position: usize,
     pub contract: &'a Contract,
+    /// If that is known already.
+    pub is_ascii: bool,
     pub output: &'a mut File,
     /// What the reviewer should know.
     pub warnings: &'a mut Vec<Finding>,

@@ -22,7 +22,7 @@ impl Unpacker<'_> {
             (Some(utf16), _) => utf16,
             _ if start.starts_with(b"\xef\xbb\xbf") || !is_data => return Ok(false),
             (None, Some(stated)) => stated,
-            (None, None) if looks_western(fs_err::File::open(&file.path)?)? => {
+            (None, None) if !self.is_ascii && looks_western(fs_err::File::open(&file.path)?)? => {
                 self.warn("the file is not UTF-8, and was read as Windows-1252".into(), STATE_IT);
                 WINDOWS_1252
             }

@@ -1,0 +1,176 @@
+//! Each operation is killed before and after each of its durable writes, and has each of them fail. Run again, it must
+//! end as if nothing had happened.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{Parcel, Ran, Site, icelock, orders};
+
+/// A repeat of these is no repeat of the outcome.
+const REPEATABLE: [&str; 4] = ["denied", "maintained", "backed_up", "viewed"];
+
+#[derive(Debug, PartialEq)]
+struct Outcome {
+    states: Vec<String>,
+    events: BTreeMap<String, usize>,
+    table: Value,
+    /// By their names without numbers and random parts.
+    files: BTreeMap<String, usize>,
+}
+
+/// Once it has been tidied, and has verified.
+fn outcome(site: &Site) -> Outcome {
+    site.run("table maintain --keep 0s").exits(0);
+    site.run("audit verify").exits(0);
+    let (mut events, mut files) = (BTreeMap::new(), BTreeMap::new());
+    for entry in site.sql("ledger", "SELECT body FROM entries") {
+        let entry: Value = serde_json::from_str(&entry).unwrap();
+        let event = entry["event"].as_str().unwrap();
+        *events.entry(format!("{event} {}", entry["request"])).or_default() +=
+            usize::from(!REPEATABLE.contains(&event));
+    }
+    events.retain(|_, count| *count > 0);
+    let metadata = site.pointer().map(|pointer| site.read(&pointer) + &pointer).unwrap_or_default();
+    let version = |name: &str| name.rsplit('/').next().unwrap().split('-').next().unwrap().to_owned();
+    for name in site.files("") {
+        // A version that was written for the next commit stays until that commit has been made.
+        let is_version = name.starts_with("state/") && name.ends_with(".metadata.json");
+        let is_due = || metadata.contains(&name) || version(&name) >= version(&site.pointer().unwrap());
+        let is_backed_up_table = name.starts_with("copy/warehouse/");
+        if !((is_version && is_due()) || is_backed_up_table && !name.ends_with(".part")) {
+            *files.entry(name.replace(|c: char| c.is_ascii_hexdigit(), "")).or_default() += 1;
+        }
+    }
+    let table = &site.json("table list")[0];
+    Outcome {
+        states: site.sql("ledger", "SELECT id || ' ' || state FROM requests ORDER BY id"),
+        table: [&table["rows"], &table["files"], &table["snapshots"]].map(Value::clone).into(),
+        events,
+        files,
+    }
+}
+
+fn copy(from: &std::path::Path, to: &std::path::Path) {
+    std::fs::remove_dir_all(to).unwrap();
+    assert!(Command::new("cp").arg("-a").args([from, to]).status().unwrap().success());
+}
+
+/// `then` is what its user would do afterwards, and `check` looks at what a fault has left.
+fn try_each_point(site: &Site, line: &str, then: impl Fn(), check: impl Fn()) {
+    let (before, log) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    copy(site.root(), before.path());
+    Ran::of(icelock(site.root(), line).env("ICELOCK_FAILPOINT_LOG", log.path())).exits(0);
+    then();
+    let (expected, points) = (outcome(site), std::fs::read_to_string(log.path()).unwrap());
+    assert!(points.lines().count() >= 10 && !expected.states.concat().contains("approved"), "{points}");
+    for (name, number) in points.lines().zip(1..) {
+        let is_commit = name.contains(" committing ");
+        // An error after a file's writing leaves what a kill there does, and the next write's error follows it.
+        let error = if name.starts_with("before") { Some("full") } else { is_commit.then_some("lose") };
+        for action in ["kill"].into_iter().chain(error) {
+            eprintln!("{action} {name}");
+            copy(before.path(), site.root());
+            let ran = Ran::of(icelock(site.root(), line).env("ICELOCK_FAILPOINT", format!("{action} {number}")));
+            assert!(if action == "kill" { ran.status.is_none() } else { matches!(ran.status, Some(0 | 3)) }, "{ran:?}");
+            check();
+            then();
+            assert_eq!(outcome(site), expected);
+        }
+    }
+}
+
+/// Repeating a decision that had been recorded is refused, and finishes it all the same.
+fn try_deciding(site: &Site, line: &str) {
+    try_each_point(site, line, || assert!(matches!(site.run(line).status, Some(0 | 1))), || {});
+}
+
+/// Few files, since each is two more points.
+fn site_with(deliveries: u32) -> Site {
+    let site = Site::embedded();
+    site.edit("icelock.toml", "partition_by = [\"month(placed_at)\"]", "");
+    site.write("rules/starter.yar", "rule never { condition: false }");
+    (1..=deliveries).for_each(|n| _ = site.publish(&Parcel::new(n, orders(n * 10..=n * 10 + 5))));
+    site
+}
+
+#[test]
+fn import() {
+    let site = site_with(0);
+    site.put("inbox", &Parcel::new(1, orders(1..=4)));
+    try_each_point(&site, "ingest", || _ = site.run("ingest").exits(0), || {});
+}
+
+#[test]
+fn publish() {
+    let site = site_with(1);
+    site.stage(&Parcel::new(2, orders(1..=4)));
+    try_deciding(&site, "approve I-2 --key senior --reason fine");
+}
+
+#[test]
+fn reject() {
+    let site = site_with(1);
+    site.stage(&Parcel::new(2, orders(1..=4)));
+    try_deciding(&site, "reject I-2 --key senior --reason no");
+}
+
+#[test]
+fn release() {
+    let site = site_with(1);
+    // Otherwise a file's digest would decide whether its folder is created, and so how many points there are.
+    (0..=u8::MAX).for_each(|start| std::fs::create_dir_all(site.path(&format!("state/vault/{start:02x}"))).unwrap());
+    site.ask("orders");
+    site.json("approve E-1 --key senior --reason fine");
+    let line = "approve E-1 --key reviewer --reason fine";
+    let then = || {
+        site.run(line);
+        site.run("verify outbox/partner --signer keys/site.pub").exits(0);
+    };
+    // The signature completes a release, so it is never there without the rest.
+    let check = || assert!(site.files("outbox").len() == 4 || !site.files("outbox").concat().contains(".sig"));
+    try_each_point(&site, line, then, check);
+}
+
+#[test]
+fn change_of_columns() {
+    let site = site_with(1);
+    site.edit("contracts/orders.yaml", "- {name: note,", "- {name: more, logicalType: string}\n      - {name: note,");
+    site.run("ingest").exits(0).says("C-1");
+    try_deciding(&site, "approve C-1 --key senior --reason fine");
+}
+
+#[test]
+fn retraction() {
+    let site = site_with(2);
+    site.json("retract I-1 --key auditor --reason wrong");
+    try_deciding(&site, "approve C-1 --key senior --reason fine");
+}
+
+#[test]
+fn purge() {
+    let site = site_with(2);
+    site.json("purge I-1 --key auditor --reason spill");
+    site.json("approve C-1 --key reviewer --reason fine");
+    try_deciding(&site, "approve C-1 --key senior --reason fine");
+}
+
+#[test]
+fn maintenance() {
+    try_each_point(&site_with(2), "table maintain --keep 0s", || {}, || {});
+}
+
+#[test]
+fn backup() {
+    let site = site_with(1);
+    let restore = || {
+        let place = tempfile::tempdir().unwrap();
+        site.run(&format!("restore copy {}/new", place.path().display()))
+    };
+    let then = || {
+        site.run("backup copy").exits(0);
+        restore().exits(0);
+    };
+    try_each_point(&site, "backup copy", then, || {});
+}
