@@ -80,7 +80,7 @@ def test_a_stalled_worker_that_wakes_commits_nothing_and_deletes_nothing(request
     hold.release()
     stalled.process.send_signal(signal.SIGCONT)
 
-    # One table's deliveries are taken in order, so the next one shows that it is done with the last.
+    # One feed's deliveries are taken in order, so the next one shows that it is done with the last.
     site.pack(rows(12))
     stalled.wait_for_verdicts(1)
     assert [verdict["id"] for verdict in stalled.verdicts()] == ["I-3"]
