@@ -1,0 +1,238 @@
+"""`icelock ingest` beside its peers: python benches/ingest.py BINARY FOLDER [PART]...
+
+The parts are: csv formats key scale table small export. FOLDER keeps the generated data, and needs 20 GB for `scale`.
+docs/performance.md says what each part measures.
+"""
+
+import contextlib
+import importlib
+import itertools
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lineitem import Site, generate
+from peers import source
+
+SCALE = 0.5
+ROUNDS = int(os.environ.get("ROUNDS", "5"))
+MIB = 1 << 20
+
+
+@dataclass
+class Run:
+    seconds: float
+    memory: int
+    stored: int = 0
+
+
+def anonymous_memory(pid: str) -> int:
+    """Of a process and all that it has started."""
+    try:
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+        children = " ".join(task.read_text() for task in Path(f"/proc/{pid}/task").glob("*/children")).split()
+    except OSError:
+        return 0
+    own = sum(int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon"))
+    return own + sum(map(anonymous_memory, children))
+
+
+def measure(command: list[Any], folder: Path) -> tuple[Run, str]:
+    os.sync()
+    peak, ended, started = [0], threading.Event(), time.monotonic()
+    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    def sample() -> None:
+        while not ended.wait(0.05):
+            peak[0] = max(peak[0], anonymous_memory(str(process.pid)))
+
+    threading.Thread(target=sample).start()
+    printed, said = process.communicate()
+    ended.set()
+    if process.returncode:
+        sys.exit(f"{command}: {said}")
+    return Run(time.monotonic() - started, peak[0]), printed
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.monotonic()
+    work()
+    return time.monotonic() - started
+
+
+class Bench:
+    def __init__(self, binary: Path, folder: Path) -> None:
+        self.binary, self.folder, self.data = binary, folder, generate(folder, SCALE)
+        self.duckdb: Any = importlib.import_module("duckdb")
+
+    def site(self, has_key: bool = False, partition_by: tuple[str, ...] = ()) -> Site:
+        return Site(self.binary, self.folder / "site", has_key, partition_by)
+
+    def ingest(self, site: Site) -> Run:
+        run, printed = measure([self.binary, "ingest", "--json"], site.root)
+        assert {request["state"] for request in json.loads(printed)} == {"pending"}
+        return Run(run.seconds, run.memory, sum(path.stat().st_size for path in site.data_files()))
+
+    def peer(self, name: str, data: Path, site: Site, has_key: bool) -> Run:
+        out = self.folder / "peer"
+        shutil.rmtree(out, ignore_errors=True)
+        out.mkdir()
+        command = [sys.executable, Path(__file__).with_name("peers.py").resolve(), name, data, site.root, out]
+        run, printed = measure(command + ["key"] * has_key, out)
+        return Run(float(printed.split()[-1]), run.memory, sum(path.stat().st_size for path in out.rglob("*.parquet")))
+
+    def compare(self, title: str, data: Path, peers: list[str], has_key: bool = False) -> None:
+        runs: dict[str, list[Run]] = {name: [] for name in ["icelock", *peers]}
+        for _ in range(ROUNDS):
+            site = self.site(has_key)
+            site.pack(data)
+            for name in peers:
+                runs[name].append(self.peer(name, data, site, has_key))
+            runs["icelock"].append(self.ingest(site))
+        ours = statistics.median(run.seconds for run in runs["icelock"])
+        print(f"{title}, {data.stat().st_size / 1e6:.0f} MB")
+        for name, all_runs in runs.items():
+            times, stored = sorted(run.seconds for run in all_runs), all_runs[0].stored
+            seconds, memory = statistics.median(times), max(run.memory for run in all_runs) / MIB
+            line = f"  {name:9}{seconds:6.2f} s ({times[0]:.2f} to {times[-1]:.2f})"
+            line += f" {memory:5.0f} MiB {stored / 1e6:6.1f} MB"
+            ratios = (
+                f"  icelock: {seconds / ours:.2f} times as fast, files {runs['icelock'][0].stored / stored:.2f} times"
+            )
+            print(line + ratios * (name != "icelock"))
+
+    def csv(self) -> None:
+        self.compare("CSV", self.data, ["stitched", "duckdb", "polars"])
+
+    def key(self) -> None:
+        self.compare("CSV with a primary key", self.data, ["stitched", "duckdb"], has_key=True)
+
+    def formats(self) -> None:
+        for title, suffix in [("Parquet", ".parquet"), ("JSON Lines", ".jsonl"), ("CSV in gzip", ".csv.gz")]:
+            data = self.data.with_suffix(suffix)
+            if not data.exists():
+                self.duckdb.sql(f"COPY (FROM {source(self.data)}) TO '{data}'")
+            self.compare(title, data, ["stitched", "duckdb"])
+
+    def scale(self) -> None:
+        cases = [
+            ("plain", False, ()),
+            ("a primary key", True, ()),
+            ("2,000 partitions", False, ("bucket(2000, l_orderkey)",)),
+        ]
+        for title, has_key, partition_by in cases:
+            runs = []
+            for data in [self.data, generate(self.folder, SCALE * 10)]:
+                site = self.site(has_key, partition_by)
+                site.pack(data)
+                runs.append(self.ingest(site))
+            small, large = runs
+            print(f"Ten times the size, {title}: {small.seconds:.2f} s to {large.seconds:.1f} s,", end=" ")
+            print(
+                f"{large.seconds / small.seconds:.1f} times; {small.memory / MIB:.0f} to {large.memory / MIB:.0f} MiB"
+            )
+
+    def some_rows(self, first_order: int) -> Path:
+        with self.data.open() as lines:
+            header, *rows = itertools.islice(lines, 101)
+        keyed = (f"{first_order + number},{row.split(',', 1)[1]}" for number, row in enumerate(rows))
+        (self.folder / "some.csv").write_text(header + "".join(keyed))
+        return self.folder / "some.csv"
+
+    def table(self) -> None:
+        for title, data in [("100 rows", self.some_rows(1)), ("3 million rows", self.data)]:
+            site, times = self.site(has_key=True), []
+            for number in range(1, ROUNDS + 2):
+                site.pack(data if number == 1 else self.some_rows(number * 10**9))
+                times.append([self.ingest(site).seconds, timed(lambda: self.approve(site))])  # noqa: B023
+            staging, publishing = map(statistics.median, zip(*times[1:], strict=True))
+            print(f"100 keyed rows onto {title}: staged in {staging:.3f} s, published in {publishing:.3f} s")
+
+    def approve(self, site: Site) -> None:
+        site.run(f"approve I-{site.sequences['lineitem']} --key reviewer --reason fine")
+
+    def small(self) -> None:
+        site = self.site()
+        for number in range(1000):
+            site.pack(self.some_rows(number * 100))
+        print(f"1,000 deliveries of 100 rows to one table: staged in {self.ingest(site).seconds:.1f} s")
+        site = self.site()
+        with self.serving(site) as send:
+            alone = [send("other", self.some_rows(number * 100)) for number in range(ROUNDS)]
+            beside = []
+            for number in range(ROUNDS):
+                site.pack(self.data, out="large")
+                beside.append(send("other", self.some_rows(number * 100), behind="large"))
+        for title, times in [("alone", alone), ("just behind another feed's 380 MB", beside)]:
+            print(
+                f"From its last byte to pending, {title}: {statistics.median(times):.2f} s, at most {max(times):.2f} s"
+            )
+
+    @contextlib.contextmanager
+    def serving(self, site: Site) -> Iterator[Callable[..., float]]:
+        command = [self.binary, "serve", "--listen", "127.0.0.1:0", "--json"]
+        with subprocess.Popen(command, cwd=site.root, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as service:  # type: ignore[arg-type]
+            assert service.stdout and service.stderr
+            verdicts = map(json.loads, service.stdout)
+            next(line for line in service.stderr if b"Watching" in line)
+
+            def send(feed: str, data: Path, behind: str = "") -> float:
+                site.pack(data, feed, out="small")
+                for folder in filter(None, [behind, "small"]):
+                    for path in sorted((site.root / folder).iterdir()):
+                        path.rename(site.root / "inbox" / path.name)
+                started, times = time.monotonic(), {}
+                for verdict in itertools.islice(verdicts, 1 + bool(behind)):
+                    assert verdict["state"] == "pending"
+                    times[verdict["feed"]] = time.monotonic() - started
+                return times[feed]
+
+            try:
+                yield send
+            finally:
+                service.terminate()
+
+    def export(self) -> None:
+        site = self.site()
+        site.pack(self.data)
+        self.ingest(site)
+        self.approve(site)
+        dimensions = ["l_returnflag", "l_linestatus"]
+        sums = {"quantity": "l_quantity", "price": "l_extendedprice", "revenue": "l_extendedprice * (1 - l_discount)"}
+        metrics = [{"name": name, "agg": "sum", "expr": value} for name, value in sums.items()]
+        file = {"name": "pricing", "table": "tpch.lineitem", "label": "INTERNAL", "metrics": metrics}
+        file |= {"dimensions": [{"name": name} for name in dimensions], "disclosure": {"min_units": 10}}  # type: ignore[dict-item]
+        (site.root / "metrics/pricing.yaml").write_text(json.dumps(file))
+        figures = ", ".join(f"sum({value})" for value in sums.values())
+        files = list(map(str, site.data_files()))
+        query = f"SELECT {', '.join(dimensions)}, {figures} FROM read_parquet({files}) GROUP BY ALL"
+        ours, theirs = [], []
+        for number in range(1, ROUNDS + 1):
+            ask = f"export {' '.join(sums)} --by {','.join(dimensions)} --to partner --purpose bench --key analyst"
+            ours.append(timed(lambda: site.run(ask)))  # noqa: B023
+            site.run(f"withdraw E-{number} --key analyst")
+            theirs.append(timed(lambda: self.duckdb.connect().sql(query).fetchall()))
+        whole, peer = statistics.median(ours), statistics.median(theirs)
+        print(
+            f"An export, whole: {whole:.3f} s. DuckDB's query: {peer:.3f} s. That is {whole / peer:.1f} times as long."
+        )
+
+
+def main(binary: str, folder: str, *parts: str) -> None:
+    bench = Bench(Path(binary).resolve(), Path(folder).resolve())
+    for part in parts or ["csv", "formats", "key", "scale", "table", "small", "export"]:
+        getattr(bench, part)()
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
