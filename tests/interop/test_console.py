@@ -173,7 +173,7 @@ def test_several_deliveries_are_decided_together(console):
     page.get_by_label("Select I-6").check()
     page.get_by_label("Select I-7").check()
     page.get_by_role("button", name="Review the selected together").click()
-    expect(page.get_by_text("2,400")).to_have_count(1)
+    expect(page.get_by_text("2,400", exact=True)).to_have_count(1)
     decide(page, "Approve these", "routine")
     expect(page.get_by_text("published")).to_have_count(2)
     assert console.table("hospital.admissions").scan().to_arrow().num_rows == 4800

@@ -251,7 +251,8 @@ def test_the_units_filter_allows_every_call_that_icelock_makes(served):
         allowed = allowed - calls if line.startswith("~") else allowed | calls
     made, _ = served
     assert {"landlock_restrict_self", "seccomp", "inotify_add_watch", "accept4"} <= made
-    assert made - allowed == set()
+    # SQLite hands its journals to the database's owner only when it runs as root, which the unit never does.
+    assert made - allowed <= ({"fchown"} if os.geteuid() == 0 else set())
     assert not {"mount", "ptrace", "bpf", "setuid"} & allowed
 
 

@@ -77,4 +77,4 @@ def test_the_audit_finds_what_another_engine_appended(site, flights):
     table = site.table("aviation.flights")
     table.append(table.scan(limit=1).to_arrow())
     problems = site.run("audit", "verify", status=1)["problems"]
-    assert f"snapshot {table.current_snapshot().snapshot_id} is on main" in problems[0]
+    assert f"main is at snapshot {table.current_snapshot().snapshot_id}, and the ledger does not" in problems[0]
