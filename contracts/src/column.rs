@@ -105,6 +105,11 @@ impl Constraint {
             .is_ok_and(|ends| ends.is_some_and(|ends| ends.iter().all(|end| self.holds(*end))))
     }
 
+    /// Whether judging a text costs more than looking it up among those that were judged before.
+    pub fn is_costly(&self) -> bool {
+        matches!(self.test, Test::Matches(_) | Test::InFormat(_) | Test::Fits(_))
+    }
+
     #[inline]
     pub fn holds(&self, cell: Cell<'_>) -> bool {
         match (&self.test, cell) {

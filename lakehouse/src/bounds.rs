@@ -5,6 +5,8 @@ use arrow::array::Array;
 use iceberg::spec::{DataFile, Datum, PrimitiveType};
 use icelock_contracts::{Cell, Value, each_cell, extremes};
 use icelock_trust::Result;
+use parquet::data_type::ByteArray;
+use parquet::file::statistics::{Statistics as ChunkStatistics, ValueStatistics};
 
 use crate::Stored;
 
@@ -64,6 +66,21 @@ impl Statistics {
             high => datum(high, kind),
         }
     }
+
+    /// For a Parquet footer. A shortened bound must not claim to be a value, or an engine answers `min()` with it.
+    pub fn of_texts(&self) -> ChunkStatistics {
+        let bytes = |bound: Option<Datum>| Some(ByteArray::from(bound?.to_bytes().ok()?.into_vec()));
+        let (lower, upper) =
+            bytes(self.lower(&PrimitiveType::String)).zip(bytes(self.upper(&PrimitiveType::String))).unzip();
+        let is_whole =
+            |end: &Value| matches!(end.as_cell(), Cell::Text(text) if text.chars().nth(LONGEST_TEXT_BOUND).is_none());
+        let ends = self.range.as_ref().filter(|_| lower.is_some());
+        let statistics = ValueStatistics::new(lower, upper, None, Some(self.nulls), false);
+        statistics
+            .with_min_is_exact(ends.is_some_and(|(low, _)| is_whole(low)))
+            .with_max_is_exact(ends.is_some_and(|(_, high)| is_whole(high)))
+            .into()
+    }
 }
 
 /// Whether two files could hold the same value in each of these fields. Unless bounds or partitions tell, they could.
@@ -111,7 +128,9 @@ mod tests {
         statistics.add(&StringArray::from(vec!["a".repeat(100), "z".repeat(100)])).unwrap();
         assert_eq!(statistics.lower(&PrimitiveType::String), Some(Datum::string("a".repeat(32))));
         assert_eq!(statistics.upper(&PrimitiveType::String), Some(Datum::string("z".repeat(31) + "{")));
-        assert_eq!(statistics.nulls, 1);
+        let footer = statistics.of_texts();
+        assert_eq!((footer.min_bytes_opt(), footer.null_count_opt()), (Some(&[b'a'; 32][..]), Some(1)));
+        assert!(!footer.min_is_exact() && !footer.max_is_exact());
     }
 
     #[test]

@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, SchemaRef};
 use icelock_contracts::{Cell, each_cell};
 use icelock_trust::{Context, Error, Result};
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::basic::{Compression, Encoding, Type as PhysicalType, ZstdLevel};
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::SchemaDescriptor;
 
@@ -88,7 +88,20 @@ fn encode_column(
         let leaves = compute_leaves(batch.schema_ref().field(column), values).or_fault(failed)?;
         writers.iter_mut().zip(&leaves).try_for_each(|(writer, leaf)| writer.write(leaf)).or_fault(failed)?;
     }
-    Ok((writers.into_iter().map(ArrowColumnWriter::close).collect::<Result<_, _>>().or_fault(failed)?, statistics))
+    let mut chunks =
+        writers.into_iter().map(ArrowColumnWriter::close).collect::<Result<Vec<_>, _>>().or_fault(failed)?;
+    if let [chunk] = &mut chunks[..]
+        && is_text(batches, column)
+    {
+        let metadata = &mut chunk.close_mut().metadata;
+        *metadata = metadata.clone().into_builder().set_statistics(statistics.of_texts()).build().or_fault(failed)?;
+    }
+    Ok((chunks, statistics))
+}
+
+/// The crate would find such a column's bounds a second time, and more slowly. It is given ours.
+fn is_text(batches: &[RecordBatch], column: usize) -> bool {
+    batches.first().is_some_and(|batch| *batch.column(column).data_type() == DataType::Utf8)
 }
 
 /// A dictionary costs a lookup for each value, so a column has one only where that makes it smaller.
@@ -96,10 +109,14 @@ fn properties(batches: &[RecordBatch], rows: usize, leaves: &SchemaDescriptor) -
     let mut properties =
         WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default())).set_write_batch_size(8192);
     for (position, leaf) in leaves.columns().iter().enumerate().filter(|(_, leaf)| leaf.path().parts().len() == 1) {
-        if rows < RUNS * RUN_ROWS {
-            break;
+        let column = leaves.get_column_root_idx(position);
+        if is_text(batches, column) {
+            properties = properties.set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::None);
         }
-        let sample = Sample::of(batches, rows, leaves.get_column_root_idx(position))?;
+        if rows < RUNS * RUN_ROWS {
+            continue;
+        }
+        let sample = Sample::of(batches, rows, column)?;
         let (distinct, rows) = (sample.distinct(), rows as f64);
         let is_whole = matches!(leaf.physical_type(), PhysicalType::INT32 | PhysicalType::INT64);
         let with_dictionary = distinct.log2() + 32.0 * distinct / rows;

@@ -80,7 +80,7 @@ impl Vault {
     }
 
     /// Fails unless what it wrote has that digest.
-    pub fn copy_out(&self, digest: &Digest, to: &mut impl Write, task: &Task) -> Result<()> {
+    pub fn copy_out(&self, digest: &Digest, to: &mut (impl Write + Send), task: &Task) -> Result<()> {
         let name = Self::name(digest);
         let mut source = self.store.open(&name)?.ok_or_else(|| self.store.missing(&name))?;
         self.require_same(digest, Digest::copying(&mut source, to, task)?.0)

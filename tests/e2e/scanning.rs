@@ -73,6 +73,24 @@ fn rules_on_a_whole_file_work_on_a_large_one_and_at_any_offset() {
 }
 
 #[test]
+fn a_large_file_is_read_while_it_is_scanned_and_the_scan_still_decides() {
+    let site = Site::new();
+    site.write("rules/own.yar", "rule odd : review { strings: $a = \"ODDITY\" condition: $a }");
+    let large = |sequence, note: &str| {
+        let padded = orders(1..=900).replace("Z,", &format!("Z,{}", "x".repeat(10_000)));
+        Parcel::new(sequence, padded + orders(901..=901).replace("Z,", &format!("Z,{note}")).trim_start_matches(HEADER))
+    };
+    site.put("inbox", &large(1, &eicar()));
+    let request = site.must_quarantine("scan", "the rule eicar");
+    assert_eq!((&request["rows"], request["findings"].as_array().unwrap().len()), (&json!(null), 1), "{request:#}");
+
+    let request = site.json(&format!("show {}", site.stage(&large(1, "ODDITY"))));
+    let scans = request["checks"].as_array().unwrap().iter().filter(|record| record["check"] == "scan");
+    assert_eq!(Vec::from_iter(scans.map(|record| &record["outcome"])), ["warned"], "{request:#}");
+    assert!(request["findings"].to_string().contains("the rule odd") && request["rows"] == 901, "{request:#}");
+}
+
+#[test]
 fn doubled_quotes_hide_nothing_and_no_match_spans_two_cells() {
     let site = Site::new();
     site.write(

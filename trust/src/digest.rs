@@ -45,36 +45,40 @@ impl Digest {
     }
 
     /// Copies and hashes in one pass, so that the digest is that of the copy. Also returns the length.
-    pub fn copying(from: &mut impl Read, to: &mut impl Write, task: &Task) -> Result<(Self, u64)> {
+    pub fn copying(from: &mut impl Read, to: &mut (impl Write + Send), task: &Task) -> Result<(Self, u64)> {
         const PIECE_BYTES: u64 = 256 << 10;
         const PIECES_AHEAD: usize = 8;
         let mut length = 0;
-        let mut copy_a_piece = |mut piece: Vec<u8>| {
+        let mut read_a_piece = |mut piece: Vec<u8>| {
             piece.clear();
             let read = from.by_ref().take(PIECE_BYTES).read_to_end(&mut piece)? as u64;
-            to.write_all(&piece)?;
             length += read;
             task.advance(read).map(|()| (piece, read < PIECE_BYTES))
         };
-        let (first, is_last) = copy_a_piece(Vec::new())?;
+        let (first, is_last) = read_a_piece(Vec::new())?;
         if is_last {
+            to.write_all(&first)?;
             return Ok((Self::of(first), length));
         }
-        // Hashing takes as long as copying, so a second thread does it.
+        // Each piece goes round three threads: it is read, hashed, written, and used again.
         let digest = std::thread::scope(|scope| {
-            let ((send, pieces), (give_back, spare)) = (sync_channel::<Vec<u8>>(PIECES_AHEAD), channel());
+            let (to_hash, unhashed) = sync_channel::<Vec<u8>>(PIECES_AHEAD);
+            let ((to_write, unwritten), (give_back, spare)) = (sync_channel::<Vec<u8>>(PIECES_AHEAD), channel());
             let hashing = scope.spawn(move || {
                 let mut hasher = Hasher::default();
-                for piece in [first].into_iter().chain(pieces) {
-                    hasher.update(&piece);
-                    let _ = give_back.send(piece);
-                }
+                let mut hashed = [first].into_iter().chain(unhashed).inspect(|piece| hasher.update(piece));
+                let _ = hashed.try_for_each(|piece| to_write.send(piece));
                 hasher.finish()
             });
+            let writing = scope.spawn(move || {
+                unwritten.into_iter().try_for_each(|piece| to.write_all(&piece).map(|()| _ = give_back.send(piece)))
+            });
             loop {
-                let (piece, is_last) = copy_a_piece(spare.try_recv().unwrap_or_default())?;
-                if send.send(piece).is_err() || is_last {
-                    drop(send);
+                let (piece, is_last) = read_a_piece(spare.try_recv().unwrap_or_default())?;
+                if to_hash.send(piece).is_err() || is_last {
+                    drop(to_hash);
+                    // A failed write has cut the others short, so it is reported first.
+                    writing.join().map_err(|_| Error::fault("cannot copy a file"))??;
                     return hashing.join().map_err(|_| Error::fault("cannot compute a digest"));
                 }
             }
@@ -177,4 +181,20 @@ pub(crate) fn random_bytes<const BYTES: usize>() -> Result<[u8; BYTES]> {
     let mut bytes = [0; BYTES];
     getrandom::fill(&mut bytes).or_fault("the system gave no random numbers")?;
     Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_copy_is_whole_or_fails() {
+        let content = Vec::from_iter((0..9_000_001_u32).map(|at| (at % 251) as u8));
+        let mut copy = vec![0; content.len()];
+        let mut copy_into =
+            |room: usize| Digest::copying(&mut &content[..], &mut &mut copy[..room], &Task::unwatched());
+        assert!([0, 300_000, 9_000_000].into_iter().all(|room| copy_into(room).is_err()));
+        assert_eq!(copy_into(content.len()).unwrap(), (Digest::of(&content), 9_000_001));
+        assert!(copy == content);
+    }
 }

@@ -201,6 +201,21 @@ impl Report {
         outcome != Outcome::Failed
     }
 
+    /// Takes in the warnings of another report on a check that ran in two parts.
+    pub fn add_warnings(&mut self, check: Check, other: Report) {
+        let Some(theirs) =
+            other.checks.into_iter().find(|record| record.check == check && record.outcome == Outcome::Warned)
+        else {
+            return;
+        };
+        match self.checks.iter_mut().find(|record| record.check == check) {
+            Some(ours) if ours.outcome == Outcome::Passed => ours.outcome = Outcome::Warned,
+            Some(_) => {}
+            None => self.checks.push(theirs),
+        }
+        self.findings.splice(..0, other.findings.into_iter().filter(|finding| finding.check == check));
+    }
+
     pub fn fail(&mut self, detail: impl Into<String>, finding: Finding) {
         self.ran(finding.check, detail, [finding]);
     }

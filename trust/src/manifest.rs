@@ -81,7 +81,7 @@ impl<'a> ManifestName<'a> {
 
 /// File systems differ in how they store accents, so names are compared in one normal form.
 pub fn normal_name(name: &str) -> String {
-    name.nfc().collect()
+    if name.is_ascii() { name.to_owned() } else { name.nfc().collect() }
 }
 
 impl Manifest {

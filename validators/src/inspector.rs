@@ -131,6 +131,7 @@ impl<'a> Inspector<'a> {
             formats: self.formats.to_vec(),
             limits: self.settings.limits.clone(),
             has_rules: self.rules.is_some(),
+            scans_files: true,
             // Each thread holds a few blocks, so the memory limit also limits the threads.
             threads: std::thread::available_parallelism()
                 .map_or(1, usize::from)

@@ -3,6 +3,7 @@
 //! [`Inspector`] runs in the caller's process and parses no delivered byte. Everything that does runs under
 //! [`worker`], in a confined child process.
 
+mod beside;
 mod block;
 mod builder;
 mod clamav;

@@ -110,6 +110,8 @@ pub struct Job {
     pub purpose: Purpose,
     pub labelling: Option<Labelling>,
     pub has_rules: bool,
+    /// Otherwise another worker does, and this one holds only decoded cells against the rules.
+    pub scans_files: bool,
     pub threads: usize,
     pub memory: u64,
     pub timeout: Duration,

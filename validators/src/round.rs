@@ -50,6 +50,20 @@ impl Inspector<'_> {
             u64::from(job.has_rules && !item.is_seen) + u64::from(item.file.holds_rows && contract.is_some())
         };
         let task = self.monitor.task("inspecting", job.items.iter().map(|item| item.file.bytes * passes(item)).sum());
+        match job.is_worth_two_workers() {
+            true => self.scan_beside_reading(job, contract, members, take, &task),
+            false => self.run_worker(job, contract, members, take, &task),
+        }
+    }
+
+    pub(crate) fn run_worker(
+        &self,
+        job: &Job,
+        contract: Option<&Contract>,
+        members: &mut Members<'_>,
+        take: Take<'_>,
+        task: &Task,
+    ) -> Result<ControlFlow<Inspection, Vec<Finding>>> {
         let mut child = spawn()?;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((mut input, output), errors) = pipes.ok_or_else(|| Error::fault("the inspector has no pipes"))?;
@@ -66,7 +80,7 @@ impl Inspector<'_> {
             let rules = self.rules.map_or(&[][..], |rules| &rules.compiled);
             let _ = protocol::write_json(&mut input, job)
                 .and_then(|()| protocol::write_frame(&mut input, protocol::RULES, rules));
-            let listened = listen(output, contract, &task, &mut heard, members, take);
+            let listened = listen(output, contract, task, &mut heard, members, take);
             let _ = finished.send(listened.is_ok() && heard.last_word.is_none());
             let ended = watchdog.join().unwrap_or_else(|_| (Err(io::Error::other("the watchdog failed")), false));
             (listened, ended, last_words.join().unwrap_or_default())

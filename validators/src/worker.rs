@@ -146,7 +146,7 @@ impl Worker<'_> {
     }
 
     fn scan_files(&mut self) -> Result<()> {
-        let Some(scan) = &self.screen.scan else { return Ok(()) };
+        let Some(scan) = self.screen.scan.as_ref().filter(|_| self.job.scans_files) else { return Ok(()) };
         for (position, item) in self.job.items.iter().enumerate().filter(|(_, item)| !item.is_seen) {
             self.say(&Message::Beginning { check: Check::Scan, file: position })?;
             self.findings.extend(scan.file(&item.file)?);

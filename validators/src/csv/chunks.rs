@@ -6,7 +6,8 @@ use icelock_trust::Result;
 
 use super::records::{Dialect, closing_quote};
 
-const CHUNK_BYTES: usize = 1 << 20;
+/// With the places of its fields, so much stays in a core's own cache while each column is read from it.
+const CHUNK_BYTES: usize = 512 << 10;
 
 pub struct Chunk {
     pub bytes: Vec<u8>,

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, ArrowPrimitiveType, NullBufferBuilder, PrimitiveArray, StringArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{Date32Type, Decimal128Type, Int32Type, Int64Type};
-use chrono::NaiveDate;
 use icelock_contracts::{Column, ColumnType};
 
 use super::grid::{Grid, Span};
@@ -45,6 +44,10 @@ impl PlainColumn<'_> {
         column: &Column,
         read: impl Fn(Range<usize>) -> Option<T::Native>,
     ) -> Option<ArrayRef> {
+        // Other values are trimmed before they are held against the tokens, so such a token matches none.
+        if self.null_tokens.iter().any(|token| token != token.trim_ascii()) {
+            return None;
+        }
         let (mut values, mut nulls) = (Vec::with_capacity(self.grid.rows), Nulls::new(self.grid.rows));
         for row in 0..self.grid.rows {
             let Span { range, .. } = self.grid.span(row, self.in_file);
@@ -77,7 +80,8 @@ impl PlainColumn<'_> {
 
     #[inline(always)]
     fn is_null(&self, range: &Range<usize>) -> bool {
-        range.is_empty() || self.null_tokens.iter().any(|token| *token == self.grid.text[range.clone()])
+        let is_token = || self.null_tokens.iter().any(|token| *token == self.grid.text[range.clone()]);
+        range.is_empty() || (!self.null_tokens.is_empty() && is_token())
     }
 }
 
@@ -148,11 +152,17 @@ fn digits(text: &[u8], range: Range<usize>) -> Option<u64> {
 
 #[inline(always)]
 fn date(text: &[u8], range: Range<usize>) -> Option<i32> {
+    const DAYS_BEFORE_MONTH: [u32; 13] = [0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365];
+    const DAYS_BEFORE_1970: i32 = 719_162;
     let [y0, y1, y2, y3, b'-', m0, m1, b'-', d0, d1] = text[range] else { return None };
     let all = [y0, y1, y2, y3, m0, m1, d0, d1].map(|byte| u32::from(byte.wrapping_sub(b'0')));
     let [y0, y1, y2, y3, m0, m1, d0, d1] = Some(all).filter(|all| all.iter().all(|digit| *digit < 10))?;
-    let year = (y0 * 1000 + y1 * 100 + y2 * 10 + y3).cast_signed();
-    Some(NaiveDate::from_ymd_opt(year, m0 * 10 + m1, d0 * 10 + d1)?.to_epoch_days())
+    let (year, month, day) = (y0 * 1000 + y1 * 100 + y2 * 10 + y3, (m0 * 10 + m1) as usize, d0 * 10 + d1);
+    let is_leap = (year % 4 == 0) & ((year % 100 != 0) | (year % 400 == 0));
+    let days_of = |months: usize| Some(DAYS_BEFORE_MONTH.get(months)? + u32::from(is_leap & (months >= 2)));
+    let (in_year, years) = (days_of(month.checked_sub(1)?)? + day.checked_sub(1)?, year.checked_sub(1)?);
+    let days = years * 365 + years / 4 - years / 100 + years / 400 + in_year;
+    (in_year < days_of(month)?).then_some(days.cast_signed() - DAYS_BEFORE_1970)
 }
 
 #[cfg(test)]
