@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::process::Command;
+use std::time::Duration;
 
 use icelock_store::{Address, Database};
 use icelock_trust::Error;
@@ -112,8 +113,7 @@ fn a_file_that_is_rewritten_while_it_is_read_is_read_again() {
     let (site, content) = (Site::new(), orders(1..=4));
     site.lose_patience();
     site.put("inbox", &Parcel::new(1, content.clone()));
-    let reading = Running::start(icelock(site.root(), "ingest").env("ICELOCK_FAILPOINT", "stop reading orders-1.csv"));
-    reading.wait_until_stopped();
+    let reading = stalled_ingest(&site);
     fs::write(site.path("inbox/orders-1.csv"), &content[..50]).unwrap();
     reading.stop(Signal::CONT).exits(0).says("waiting for orders-1.csv");
     assert!(!site.keeps(&content.as_bytes()[..50]));
@@ -122,6 +122,59 @@ fn a_file_that_is_rewritten_while_it_is_read_is_read_again() {
     fs::write(site.path("inbox/orders-1.csv"), &content).unwrap();
     site.run("ingest").exits(0).prints("I-1 (orders, sequence 1) is pending");
     assert_eq!(site.stored_rows("I-1").len(), 4);
+}
+
+/// An `ingest` that has listed the inbox, and stands still in its first delivery.
+fn stalled_ingest(site: &Site) -> Running {
+    let reading = Running::start(icelock(site.root(), "ingest").env("ICELOCK_FAILPOINT", "stop reading orders-1.csv"));
+    reading.wait_until_stopped();
+    reading
+}
+
+#[test]
+fn time_spent_on_one_delivery_is_not_held_against_the_next() {
+    let site = Site::new();
+    site.edit("icelock.toml", "quiet_time = \"1h\"", "quiet_time = \"8s\"");
+    site.put("inbox", &Parcel::new(1, orders(1..=4)));
+    site.put("inbox", &Parcel::new(2, orders(5..=8)));
+    site.remove("inbox/orders-2.csv");
+    let reading = stalled_ingest(&site);
+    std::thread::sleep(Duration::from_secs(8));
+    site.write("inbox/orders-2.csv", orders(5..=8));
+    reading.stop(Signal::CONT).exits(0).says("waiting for orders-2.csv");
+    site.run("ingest").exits(0).prints("I-2 (orders, sequence 2) is pending");
+}
+
+#[test]
+fn a_file_stays_for_a_manifest_that_came_while_it_was_judged() {
+    let site = Site::new();
+    let (first, mut second) = (Parcel::new(1, orders(1..=4)), Parcel::new(2, orders(5..=8)));
+    second.files.extend(first.files.clone());
+    site.put("inbox", &first);
+    let reading = stalled_ingest(&site);
+    site.write("inbox/orders-2.sha256", second.manifest());
+    site.write("inbox/orders-2.sha256.sig", site.sign(second.signer, &second.manifest()));
+    reading.stop(Signal::CONT).exits(0).prints("I-1 (orders, sequence 1) is pending");
+    site.write("inbox/orders-2.csv", orders(5..=8));
+    site.run("ingest").exits(0).prints("I-2 (orders, sequence 2) is pending: 8 rows");
+    assert_eq!(site.files("inbox"), [""; 0]);
+}
+
+#[test]
+fn a_fault_stays_in_status_while_its_request_rests() {
+    let site = Site::new();
+    site.edit("icelock.toml", "[inbox]", "[inbox]\nscan_every = \"50ms\"");
+    site.publish(&Parcel::new(1, orders(1..=4)));
+    site.ask("orders");
+    site.json("approve E-1 --key senior --reason fine");
+    fs::remove_dir_all(site.path("outbox/partner")).unwrap();
+    site.write("outbox/partner", "in the way");
+    site.run("approve E-1 --key reviewer --reason fine").exits(3);
+    let service = site.start("serve --listen 127.0.0.1:0");
+    service.wait_for("outbox/partner");
+    std::thread::sleep(Duration::from_millis(500));
+    service.stop(Signal::TERM).exits(0);
+    site.run("status").exits(0).prints("Faults of the last pass");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use icelock_trust::{ManifestName, Result, SIGNATURE_SUFFIXES};
 
 use super::Walk;
 use crate::arrival::Arrival;
-use crate::folder::{base_name, beside_manifest};
+use crate::folder::{Folder, base_name, beside_manifest};
 
 impl Walk<'_> {
     /// What another process has judged, and not cleared away yet or ever.
@@ -25,6 +25,13 @@ impl Walk<'_> {
                 self.attempt(Some(request.id), cleared);
             }
         }
+    }
+
+    /// It may list a file that was just judged, so clearing is then left to the next pass, which knows its claims.
+    pub(super) fn has_unseen_manifest(&self) -> bool {
+        let stamp = |folder: &Folder, name: &str| folder.entries.get(name).map(|entry| entry.stamp);
+        let is_unseen = |now: &Folder| now.manifests().iter().any(|name| stamp(now, name) != stamp(&self.folder, name));
+        self.media.is_none() && Folder::list(&self.folder.root).is_ok_and(|now| is_unseen(&now))
     }
 
     /// Another process may have done it, or had the delivery checked again, since its verdict.

@@ -73,7 +73,11 @@ impl<'a> Walk<'a> {
 
     /// Returns whether it got a verdict.
     fn advance(&mut self, delivery: &Delivery<'a>, id: RequestId, unclaimed: &[String]) -> Result<bool> {
-        let _ours = self.landing.site.layout.lock(&id.to_string())?;
+        let (layout, authenticated) = (&self.landing.site.layout, &delivery.authenticated);
+        // One that names no feed can come through two at once, and the second must find the first judged.
+        let lock_manifest = || layout.lock(&format!("manifest {}", authenticated.digest().hex()));
+        let _only_copy = authenticated.manifest().headers.feed.is_none().then(lock_manifest).transpose()?;
+        let _ours = layout.lock(&id.to_string())?;
         let Some((request, mut arrival)) = self.landing.resume(delivery, id, self.media)? else { return Ok(false) };
         let request = &request;
         let names = delivery.names();
@@ -81,7 +85,7 @@ impl<'a> Walk<'a> {
         let drafts = unclaimed.iter().filter(|other| {
             names.iter().any(|name| !self.folder.entries.contains_key(name) && other.contains(base_name(name)))
         });
-        let has_waited = !delivery.is_from_vault() || age_of(request) >= self.landing.site.inbox.quiet_time;
+        let has_waited = !delivery.is_from_vault() || self.had_waited(age_of(request));
         let is_final = self.media.is_some() || (has_waited && self.is_quiet(names.iter().chain(drafts)));
         let (folder, unlisted) = (delivery.other_folder.as_ref().unwrap_or(&self.folder), self.unlisted(delivery));
         if !self.landing.judge(delivery, request, &mut arrival, View { folder, is_final, unlisted }, self.rules)? {

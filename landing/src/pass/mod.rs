@@ -6,6 +6,7 @@ mod judge;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use icelock_ledger::{Media, Request, RequestId, State};
 use icelock_site::Lock;
@@ -47,6 +48,7 @@ struct Walk<'a> {
     rules: &'a RuleSet,
     media: Option<&'a Path>,
     described: Option<&'a Media>,
+    listed: Instant,
     folder: Folder,
     /// As they were when the folder was listed. Only the holder of the intake lock adds or removes one.
     arrivals: Vec<(Request, Arrival)>,
@@ -78,6 +80,7 @@ impl Landing<'_> {
                 rules,
                 media: media.as_deref(),
                 described: if let Origin::Media(_, described) = origin { Some(described) } else { None },
+                listed: Instant::now(),
                 folder: Folder::list(media.as_deref().unwrap_or(&self.site.inbox.path))?,
                 arrivals: self.arrivals()?,
                 waits: !matches!(origin, Origin::Watched),
@@ -165,6 +168,9 @@ impl Walk<'_> {
             let judged = self.judge_all(feed.as_ref(), table.as_ref(), &deliveries, &unclaimed)?;
             let _intake =
                 (intake.is_none() && !judged.is_empty()).then(|| self.landing.site.layout.lock(INTAKE)).transpose()?;
+            if !judged.is_empty() && self.has_unseen_manifest() {
+                continue;
+            }
             for id in judged {
                 let cleared = self.clear(id);
                 self.attempt(Some(id), cleared);
@@ -193,7 +199,12 @@ impl Walk<'_> {
 
     fn is_quiet<'n>(&self, names: impl IntoIterator<Item = &'n String>) -> bool {
         let mut present = names.into_iter().filter_map(|name| self.folder.entries.get(name));
-        present.all(|entry| entry.stamp.age() >= self.landing.site.inbox.quiet_time)
+        present.all(|entry| self.had_waited(entry.stamp.age()))
+    }
+
+    /// Time counts only up to the listing, since this pass does not see what came later.
+    fn had_waited(&self, age: Duration) -> bool {
+        age.saturating_sub(self.listed.elapsed()) >= self.landing.site.inbox.quiet_time
     }
 
     /// One delivery's fault must not hold up the others.
