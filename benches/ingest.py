@@ -1,7 +1,7 @@
 """`icelock ingest` beside its peers: python benches/ingest.py BINARY FOLDER [PART]...
 
-The parts are: csv formats key scale table small export. FOLDER keeps the generated data, and needs 20 GB for `scale`.
-docs/performance.md says what each part measures.
+The parts are: csv signatures formats key scale table small export.
+FOLDER keeps the generated data, and needs 20 GB for `scale`. docs/performance.md says what each part measures.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lineitem import Site, generate
+from lineitem import Site, generate, markers, signatures
 from peers import source
 
 SCALE = 0.5
@@ -72,10 +72,11 @@ def timed(work: Callable[[], object]) -> float:
 class Bench:
     def __init__(self, binary: Path, folder: Path) -> None:
         self.binary, self.folder, self.data = binary, folder, generate(folder, SCALE)
+        self.rules = markers()
         self.duckdb: Any = importlib.import_module("duckdb")
 
     def site(self, has_key: bool = False, partition_by: tuple[str, ...] = ()) -> Site:
-        return Site(self.binary, self.folder / "site", has_key, partition_by)
+        return Site(self.binary, self.folder / "site", self.rules, has_key, partition_by)
 
     def ingest(self, site: Site) -> Run:
         run, printed = measure([self.binary, "ingest", "--json"], site.root)
@@ -112,6 +113,11 @@ class Bench:
 
     def csv(self) -> None:
         self.compare("CSV", self.data, ["stitched", "duckdb", "polars"])
+
+    def signatures(self) -> None:
+        self.rules = signatures()
+        self.compare("CSV against varied signatures", self.data, ["stitched", "duckdb"])
+        self.rules = markers()
 
     def key(self) -> None:
         self.compare("CSV with a primary key", self.data, ["stitched", "duckdb"], has_key=True)
@@ -202,8 +208,13 @@ class Bench:
                 service.terminate()
 
     def export(self) -> None:
+        (overhead, _), (whole, peer) = self.time_export(self.some_rows(1)), self.time_export(self.data)
+        print(f"An export, whole: {whole:.3f} s, and {overhead:.3f} s on 100 rows. DuckDB's query: {peer:.3f} s.")
+        print(f"  What the rows add takes {(whole - overhead) / peer:.1f} times as long as that query.")
+
+    def time_export(self, data: Path) -> tuple[float, float]:
         site = self.site()
-        site.pack(self.data)
+        site.pack(data)
         self.ingest(site)
         self.approve(site)
         dimensions = ["l_returnflag", "l_linestatus"]
@@ -221,15 +232,12 @@ class Bench:
             ours.append(timed(lambda: site.run(ask)))  # noqa: B023
             site.run(f"withdraw E-{number} --key analyst")
             theirs.append(timed(lambda: self.duckdb.connect().sql(query).fetchall()))
-        whole, peer = statistics.median(ours), statistics.median(theirs)
-        print(
-            f"An export, whole: {whole:.3f} s. DuckDB's query: {peer:.3f} s. That is {whole / peer:.1f} times as long."
-        )
+        return statistics.median(ours), statistics.median(theirs)
 
 
 def main(binary: str, folder: str, *parts: str) -> None:
     bench = Bench(Path(binary).resolve(), Path(folder).resolve())
-    for part in parts or ["csv", "formats", "key", "scale", "table", "small", "export"]:
+    for part in parts or ["csv", "signatures", "formats", "key", "scale", "table", "small", "export"]:
         getattr(bench, part)()
         sys.stdout.flush()
 

@@ -42,7 +42,12 @@ def generate(folder: Path, scale: float) -> Path:
     return path
 
 
-def rules() -> str:
+def markers() -> str:
+    """As a site's own list is: texts that begin alike, which a scanner passes over quickly."""
+    return "".join(f'rule r{n} {{ strings: $a = "MARKER_{n:04}_OF_A_LIST" condition: $a }}\n' for n in range(1000))
+
+
+def signatures() -> str:
     """As malware signatures are: text, wide text, bytes with gaps, and now and then an expression."""
     chance = random.Random(1)
 
@@ -70,13 +75,13 @@ def contract(has_key: bool) -> dict[str, Any]:
 
 
 class Site:
-    def __init__(self, binary: Path, root: Path, has_key: bool = False, partition_by: tuple[str, ...] = ()) -> None:
+    def __init__(self, binary: Path, root: Path, rules: str, has_key: bool, partition_by: tuple[str, ...]) -> None:
         shutil.rmtree(root, ignore_errors=True)
         (root / "rules").mkdir(parents=True)
         self.binary, self.root, self.sequences = binary, root, {"lineitem": 0, "other": 0}
         (root / "icelock.toml").write_text(f"{SETTINGS}partition_by = {json.dumps(partition_by)}\n")
         (root / "contract.yaml").write_text(json.dumps(contract(has_key)))
-        (root / "rules/bench.yar").write_text(rules())
+        (root / "rules/bench.yar").write_text(rules)
         for line in ["keygen operator", "keygen reviewer", "keygen analyst", "init"]:
             self.run(line)
 
