@@ -80,7 +80,7 @@ pub fn ask_secret(prompt: &str) -> Result<String> {
     let mut line = String::new();
     if io::stdin().is_terminal() || io::stdin().read_line(&mut line)? == 0 {
         return Err(Error::invalid("a passphrase is needed, and there is no terminal on which to ask for it")
-            .hint("run this in a terminal, or give the passphrase on standard input"));
+            .hint("run this in a terminal, or give the passphrase on standard input (a new one twice, on two lines)"));
     }
     Ok(line.trim_end_matches(['\r', '\n']).to_owned())
 }

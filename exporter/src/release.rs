@@ -80,7 +80,15 @@ impl Exporter<'_> {
                     Event::Reconciled { sequences, .. } => sequences.get(&destination.name).copied(),
                     _ => None,
                 });
-            let sequence = found.chain(recorded).max().unwrap_or(0) + 1;
+            // These may have been given to an earlier `reconcile` than the one that let exports go on.
+            let recalled =
+                transaction.all("recalled", None)?.into_iter().filter_map(|recorded| match recorded.entry.event {
+                    Event::Recalled { name, .. } => {
+                        name.strip_prefix(&destination.name)?.strip_prefix('-')?.parse().ok()
+                    }
+                    _ => None,
+                });
+            let sequence = found.chain(recalled).chain(recorded).max().unwrap_or(0) + 1;
             transaction.append(Entry::about(request, Event::Numbered { sequence })).map(|()| sequence)
         })
     }

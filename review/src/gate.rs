@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -112,8 +113,12 @@ impl Gate {
 
     /// One pass over the inbox or over media. `is_resting` names requests to leave for a later pass.
     pub fn ingest(&self, origin: Origin<'_>, is_resting: impl Fn(RequestId) -> bool) -> Result<Pass> {
-        let pass = self.pass(origin, is_resting);
-        self.note_faults(&pass);
+        let has_skipped = Cell::new(false);
+        let pass = self.pass(origin, |id| is_resting(id).then(|| has_skipped.set(true)).is_some());
+        // A request rests because of a fault, which lasts until it has been tried again.
+        if !has_skipped.get() || !pass.as_ref().is_ok_and(|pass| pass.faults.is_empty()) {
+            self.note_faults(&pass);
+        }
         pass
     }
 

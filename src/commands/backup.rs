@@ -81,7 +81,7 @@ pub fn reconcile(context: &Context, releases: &[PathBuf], accepted: Option<&str>
     })?;
     let gaps = String::from_iter(found.gaps.iter().map(|gap| ["  ", &text::printable(gap), "\n"].concat()));
     if !found.exports_go_on {
-        let hint = "give the missing releases, or accept the risk with --accept --reason TEXT";
+        let hint = "run the same command with the missing releases too, or add --accept --reason TEXT to it";
         terminal::error_with_details(
             "exports still wait, since they could be subtracted from what is forgotten",
             &gaps,

@@ -29,6 +29,8 @@ pub fn init(context: &Context, folder: &Path) -> Result<Status> {
         terminal::note(
             "Next: declare people, feeds and destinations in icelock.toml, then run `icelock init` again to check them.",
         );
+    } else {
+        terminal::note("The configuration is sound.");
     }
     Ok(Status::Done)
 }

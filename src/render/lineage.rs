@@ -1,6 +1,7 @@
 //! From rows and deliveries to the releases that drew on them.
 
 use icelock_review::{Release, Rescan, Rescanned, Trace, TracedDelivery, TracedRow};
+use icelock_trust::CheckRecord;
 use icelock_trust::text::{self, counted};
 
 use super::{facts, findings, headed, indented, or_blank, sections};
@@ -15,10 +16,7 @@ pub fn trace(trace: &Trace) -> String {
         let known = facts([
             ("Came there as", Some(delivery.origin.clone()).filter(|origin| origin.contains(':'))),
             ("Signed by", Some(text::list(delivery.signer.iter().chain(&delivery.signer_key)))),
-            (
-                "Checks",
-                Some(text::list(delivery.checks.iter().map(|record| format!("{} {}", record.check, record.outcome)))),
-            ),
+            ("Checks", Some(outcomes(&delivery.checks))),
             ("Approved by", Some(text::list(&delivery.approvers))),
             ("Snapshot", delivery.snapshot.map(|snapshot| snapshot.to_string())),
             ("Releases", Some(releases(&delivery.releases))),
@@ -55,4 +53,10 @@ fn name(id: impl std::fmt::Display, feed: Option<&String>, sequence: Option<u64>
 fn releases(releases: &[Release]) -> String {
     let named = releases.iter().map(|release| format!("{} to {}", release.id, or_blank(release.destination.as_ref())));
     if releases.is_empty() { "none has read it".to_owned() } else { text::list(named) }
+}
+
+fn outcomes(checks: &[CheckRecord]) -> String {
+    let mut outcomes = Vec::from_iter(checks.iter().map(|record| format!("{} {}", record.check, record.outcome)));
+    outcomes.dedup();
+    text::list(outcomes)
 }

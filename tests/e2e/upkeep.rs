@@ -188,6 +188,9 @@ fn a_gap_must_be_accepted_on_the_ledger_and_a_damaged_backup_is_named() {
     site.run("reconcile outbox/partner --site new").exits(1).says("release 1 to partner is not among those given");
     site.run("reconcile --accept --reason `it was only a total` --site new").exits(0);
     site.run("audit search --event reconciled --site new").exits(0).prints("it was only a total");
+    site.run("export orders --to partner --purpose p --key analyst --site new").exits(0);
+    site.run("approve E-1 --key senior --reason fine --site new").exits(0);
+    site.run("approve E-1 --key reviewer --reason fine --site new").exits(0).prints("partner-000003");
 
     let find = |ending: &str| {
         site.files("copy").into_iter().find(|name| name.ends_with(ending)).map(|name| format!("copy/{name}")).unwrap()

@@ -38,10 +38,13 @@ impl Gate {
         let mut points =
             vec![Point::new(format!("delete the files, samples, findings and reasons of {}", text::list(&deliveries)))];
         if let Some(table) = delivery.table.as_ref().filter(|_| delivery.snapshot.is_some()) {
-            points.push(Point::breaking(format!(
-                "delete its {} from main of {table}, and each older snapshot that has any",
-                text::counted(rows, "row")
-            )));
+            points.push(Point::breaking(match rows {
+                0 => format!("delete each older snapshot of {table} that has any of its rows"),
+                _ => format!(
+                    "delete its {} from main of {table}, and each older snapshot that has any",
+                    text::counted(rows, "row")
+                ),
+            }));
             points.push(Point::new("withdraw waiting exports that read them, and stage waiting deliveries again"));
         }
         let mut warnings = vec![warning("this cannot be undone")];

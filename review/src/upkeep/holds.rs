@@ -1,4 +1,4 @@
-use chrono::{DateTime, SubsecRound, TimeDelta, Utc};
+use chrono::{DateTime, Months, SubsecRound, TimeDelta, Utc};
 use icelock_lakehouse::{Table, require_hold_name};
 use icelock_ledger::{Entry, Event};
 use icelock_site::TableName;
@@ -88,8 +88,15 @@ impl HoldBody {
                 Error::invalid(format!("{:?} is not a length of time, of up to 200 years", text::clipped(&self.length)))
                     .hint("write it like 90d or 7y")
             })?;
-        Ok((Utc::now() + length).trunc_subsecs(3))
+        Ok(end_of(Utc::now(), length).trunc_subsecs(3))
     }
+}
+
+/// A year is read as 365.25 days, and a hold of some years must not end before that day of the calendar.
+fn end_of(start: DateTime<Utc>, length: TimeDelta) -> DateTime<Utc> {
+    const HOURS_IN_A_YEAR: i64 = 8766;
+    let years = u32::try_from(length.num_hours() / HOURS_IN_A_YEAR).unwrap_or(0);
+    (start + length).max(start.checked_add_months(Months::new(12 * years)).unwrap_or(start))
 }
 
 impl HoldView {
@@ -99,5 +106,16 @@ impl HoldView {
             .into_iter()
             .map(|(name, hold)| Self { name, snapshot: hold.snapshot, until: hold.until })
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn seven_years_reach_the_same_day_of_the_calendar() {
+        let (start, length) = ("2026-12-25T20:30:00Z".parse().unwrap(), humantime::parse_duration("7y").unwrap());
+        assert_eq!(end_of(start, TimeDelta::from_std(length).unwrap()).to_rfc3339(), "2033-12-25T20:30:00+00:00");
     }
 }
