@@ -77,8 +77,8 @@ fn a_large_file_is_read_while_it_is_scanned_and_the_scan_still_decides() {
     let site = Site::new();
     site.write("rules/own.yar", "rule odd : review { strings: $a = \"ODDITY\" condition: $a }");
     let large = |sequence, note: &str| {
-        let padded = orders(1..=900).replace("Z,", &format!("Z,{}", "x".repeat(10_000)));
-        Parcel::new(sequence, padded + orders(901..=901).replace("Z,", &format!("Z,{note}")).trim_start_matches(HEADER))
+        let padded = orders(1..=90).replace("Z,", &format!("Z,{}", "x".repeat(100_000)));
+        Parcel::new(sequence, padded + orders(91..=91).replace("Z,", &format!("Z,{note}")).trim_start_matches(HEADER))
     };
     site.put("inbox", &large(1, &eicar()));
     let request = site.must_quarantine("scan", "the rule eicar");
@@ -87,7 +87,7 @@ fn a_large_file_is_read_while_it_is_scanned_and_the_scan_still_decides() {
     let request = site.json(&format!("show {}", site.stage(&large(1, "ODDITY"))));
     let scans = request["checks"].as_array().unwrap().iter().filter(|record| record["check"] == "scan");
     assert_eq!(Vec::from_iter(scans.map(|record| &record["outcome"])), ["warned"], "{request:#}");
-    assert!(request["findings"].to_string().contains("the rule odd") && request["rows"] == 901, "{request:#}");
+    assert!(request["findings"].to_string().contains("the rule odd") && request["rows"] == 91, "{request:#}");
 }
 
 #[test]
