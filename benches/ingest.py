@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lineitem import Site, generate, markers, signatures
+from lineitem import COLUMNS, Site, generate, markers, signatures
 from peers import source
 
 SCALE = 0.5
@@ -99,6 +99,7 @@ class Bench:
             for name in peers:
                 runs[name].append(self.peer(name, data, site, has_key))
             runs["icelock"].append(self.ingest(site))
+        self.require_same_rows(data, site)
         ours = statistics.median(run.seconds for run in runs["icelock"])
         print(f"{title}, {data.stat().st_size / 1e6:.0f} MB")
         for name, all_runs in runs.items():
@@ -110,6 +111,11 @@ class Bench:
                 f"  icelock: {seconds / ours:.2f} times as fast, files {runs['icelock'][0].stored / stored:.2f} times"
             )
             print(line + ratios * (name != "icelock"))
+
+    def require_same_rows(self, data: Path, site: Site) -> None:
+        sources = [source(data), f"read_parquet({list(map(str, site.data_files()))})"]
+        given, stored = (f"SELECT count(*), sum(hash({', '.join(COLUMNS)})) FROM {rows}" for rows in sources)
+        assert self.duckdb.sql(given).fetchall() == self.duckdb.sql(stored).fetchall()
 
     def csv(self) -> None:
         self.compare("CSV", self.data, ["stitched", "duckdb", "polars"])

@@ -5,7 +5,7 @@ use arrow::compute::{max, min};
 use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Int32Type, Int64Type};
 use icelock_trust::Result;
 
-use crate::{Cell, each_cell};
+use crate::{Cell, each_cell, vectorized};
 
 /// Of floats, only those that `counts` admits are compared. Bytes have none.
 pub fn extremes<'a>(array: &'a dyn Array, counts: impl Fn(f64) -> bool) -> Result<Option<[Cell<'a>; 2]>> {
@@ -14,7 +14,7 @@ pub fn extremes<'a>(array: &'a dyn Array, counts: impl Fn(f64) -> bool) -> Resul
         DataType::Int64 => of_wholes::<Int64Type>(array),
         DataType::Date32 => of_wholes::<Date32Type>(array),
         DataType::Decimal128(..) => of_wholes::<Decimal128Type>(array),
-        DataType::Utf8 => of_texts(array.as_string()),
+        DataType::Utf8 => text_extremes(array.as_string()),
         _ => {
             let mut ends: Option<[Cell<'a>; 2]> = None;
             each_cell(array, |_, cell| match (&mut ends, cell) {
@@ -33,16 +33,23 @@ pub fn extremes<'a>(array: &'a dyn Array, counts: impl Fn(f64) -> bool) -> Resul
 fn of_wholes<T: ArrowPrimitiveType<Native: Into<i128> + Ord>>(array: &dyn Array) -> Option<[Cell<'static>; 2]> {
     let array = array.as_primitive::<T>();
     let ends = match array.values().first() {
-        Some(first) if array.null_count() == 0 => {
-            array.values().iter().fold([*first; 2], |[low, high], value| [low.min(*value), high.max(*value)])
-        }
+        Some(first) if array.null_count() == 0 => vectorized(
+            #[inline(always)]
+            || {
+                let (mut low, mut high) = (*first, *first);
+                for value in array.values().iter() {
+                    (low, high) = (low.min(*value), high.max(*value));
+                }
+                [low, high]
+            },
+        ),
         _ => [min(array)?, max(array)?],
     };
     Some(ends.map(|end| Cell::Whole(end.into())))
 }
 
 /// Most texts are told from both ends by their first eight bytes, which compare as one number.
-fn of_texts(array: &StringArray) -> Option<[Cell<'_>; 2]> {
+pub fn text_extremes(array: &StringArray) -> Option<[Cell<'_>; 2]> {
     let (bytes, offsets) = (array.value_data(), array.value_offsets());
     let key = |row: usize| {
         let (start, length) = (offsets[row] as usize, (offsets[row + 1] - offsets[row]) as usize);

@@ -13,20 +13,24 @@ mod odcs;
 mod pattern;
 mod quality;
 mod reading;
+mod recent;
 mod shape;
 mod string_format;
 mod time;
+mod vectorized;
 
 pub use cell::{Cell, Value, each_cell, json_of, show_cell, show_value};
 pub use column::{Column, ColumnType, Constraint, Misfit, UTC};
 pub use contract::{Contract, DELIVERY_COLUMN, RECORD_COLUMN, Relationship};
-pub use extremes::extremes;
+pub use extremes::{extremes, text_extremes};
 pub use json_schema::{Breach, JsonSchema};
 pub use json_text::JsonText;
 pub use pattern::Pattern;
 pub use quality::{Measure, QualityRule, ValueSet};
 pub use reading::Reading;
+pub use recent::{Recent, ShortText};
 pub use shape::Shape;
+pub use vectorized::vectorized;
 
 /// How deeply types may nest.
 pub const DEEPEST_NESTING: usize = 16;

@@ -34,7 +34,7 @@ impl Statistics {
         other.range.iter().for_each(|(low, high)| self.widen([low.as_cell(), high.as_cell()]));
     }
 
-    fn widen(&mut self, [lower, higher]: [Cell<'_>; 2]) {
+    pub fn widen(&mut self, [lower, higher]: [Cell<'_>; 2]) {
         let (low, high) = self.range.get_or_insert_with(|| (lower.to_value(), higher.to_value()));
         if lower < low.as_cell() {
             *low = lower.to_value();

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bounds::may_overlap;
 use crate::hash::{RowHash, Tally, row_hashes};
-use crate::partition::Partitioner;
+use crate::partition::{Members, Partitioner};
 use crate::{DataWriter, Edit, Rows, Stored, Table, Written};
 
 /// So many delivered rows are held against main at a time, at 48 bytes each.
@@ -265,7 +265,10 @@ impl<'a> Comparison<'a> {
             .group(batch)?
             .into_iter()
             .filter(|(partition, _)| partitions.contains(partition))
-            .flat_map(|(_, rows)| rows)
+            .flat_map(|(_, members)| match members {
+                Members::All => Vec::from_iter(0..batch.num_rows()),
+                Members::Some(rows) => rows,
+            })
             .collect())
     }
 

@@ -20,6 +20,12 @@ pub struct Partitioner {
     fields: Vec<Field>,
 }
 
+/// A partition's rows in one batch.
+pub enum Members {
+    All,
+    Some(Vec<usize>),
+}
+
 struct Field {
     /// The source's position among the table's columns.
     column: usize,
@@ -49,10 +55,10 @@ impl Partitioner {
     }
 
     /// Which rows, of a batch with the table's schema, belong to which partition.
-    pub fn group(&self, batch: &RecordBatch) -> Result<Vec<(Struct, Vec<usize>)>> {
+    pub fn group(&self, batch: &RecordBatch) -> Result<Vec<(Struct, Members)>> {
         let width = self.fields.len();
         if width == 0 {
-            return Ok(vec![(Struct::empty(), (0..batch.num_rows()).collect())]);
+            return Ok(vec![(Struct::empty(), Members::All)]);
         }
         let sources: Vec<ArrayRef> = self.fields.iter().map(|field| field.source(batch)).collect::<Result<_>>()?;
         let mut keys = vec![Key::Null; batch.num_rows() * width];
@@ -71,7 +77,9 @@ impl Partitioner {
         }
         let partition =
             |key: &[Key<'_>]| key.iter().zip(&self.fields).map(|(key, field)| field.literal(*key)).collect();
-        Ok(groups.into_iter().map(|(key, rows)| (partition(key), rows)).collect())
+        let members =
+            |rows: Vec<usize>| if rows.len() == batch.num_rows() { Members::All } else { Members::Some(rows) };
+        Ok(groups.into_iter().map(|(key, rows)| (partition(key), members(rows))).collect())
     }
 }
 

@@ -16,6 +16,8 @@ use arrow::ipc::writer::StreamWriter;
 use iceberg::spec::Struct;
 use icelock_trust::{Context, Result};
 
+use crate::partition::Members;
+
 /// These count Arrow's bytes in memory.
 const WINDOW_BYTES: usize = 64 << 20;
 const SMALLEST_ROW_GROUP_BYTES: usize = 16 << 20;
@@ -33,8 +35,8 @@ pub struct Sorter {
 
 #[derive(Default)]
 struct Partition {
-    /// Its rows in the window: which batch, and which row of it.
-    rows: Vec<(usize, usize)>,
+    /// Its rows in the window: which batch, and which rows of it.
+    rows: Vec<(usize, Members)>,
     /// Its earlier rows in the spill file: offset and length.
     spilled: Vec<(u64, usize)>,
 }
@@ -57,14 +59,18 @@ impl Sorter {
     }
 
     /// `groups` says which rows of `batch` belong to which partition.
-    pub fn add(&mut self, batch: RecordBatch, groups: Vec<(Struct, Vec<usize>)>, take: Take<'_>) -> Result<()> {
-        let number = self.window.len();
-        for (key, rows) in groups {
-            self.partitions.entry(key).or_default().rows.extend(rows.into_iter().map(|row| (number, row)));
+    pub fn add(&mut self, batch: RecordBatch, groups: Vec<(Struct, Members)>, take: Take<'_>) -> Result<()> {
+        for (key, members) in groups {
+            if let Members::Some(rows) = &members {
+                self.window_bytes += size_of_val(&rows[..]) + size_of::<(usize, Members)>();
+            }
+            self.partitions.entry(key).or_default().rows.push((self.window.len(), members));
         }
         self.window_bytes += size_of_rows(&batch);
         self.window.push(batch);
-        if self.window_bytes >= self.window_limit { self.empty_window(false, take) } else { Ok(()) }
+        // With nothing to sort, a smaller window has the encoder start sooner, on rows that are still in the cache.
+        let limit = if self.partitions.len() == 1 { self.window_limit / 2 } else { self.window_limit };
+        if self.window_bytes >= limit { self.empty_window(false, take) } else { Ok(()) }
     }
 
     pub fn finish(mut self, take: Take<'_>) -> Result<()> {
@@ -73,13 +79,8 @@ impl Sorter {
 
     fn empty_window(&mut self, is_last: bool, take: Take<'_>) -> Result<()> {
         let window = std::mem::take(&mut self.window);
-        let window_rows: usize = window.iter().map(RecordBatch::num_rows).sum();
         for (key, partition) in &mut self.partitions {
-            let fresh = match std::mem::take(&mut partition.rows) {
-                rows if rows.is_empty() => Vec::new(),
-                rows if rows.len() == window_rows => window.clone(),
-                rows => vec![interleave_record_batch(&Vec::from_iter(&window), &rows).or_fault("cannot sort rows")?],
-            };
+            let fresh = gather(&window, std::mem::take(&mut partition.rows))?;
             let spilled_bytes: usize = partition.spilled.iter().map(|(_, length)| length).sum();
             if is_last || spilled_bytes + fresh.iter().map(size_of_rows).sum::<usize>() >= SMALLEST_ROW_GROUP_BYTES {
                 let earlier = partition.spilled.drain(..).map(|place| self.spill.read(place));
@@ -123,11 +124,27 @@ impl Spill {
     }
 }
 
+/// In the order in which they came.
+fn gather(window: &[RecordBatch], members: Vec<(usize, Members)>) -> Result<Vec<RecordBatch>> {
+    if members.iter().all(|(_, members)| matches!(members, Members::All)) {
+        return Ok(members.iter().map(|(batch, _)| window[*batch].clone()).collect());
+    }
+    let (mut batches, mut places) = (Vec::new(), Vec::new());
+    for (number, (batch, members)) in members.into_iter().enumerate() {
+        batches.push(&window[batch]);
+        match members {
+            Members::All => places.extend((0..window[batch].num_rows()).map(|row| (number, row))),
+            Members::Some(rows) => places.extend(rows.into_iter().map(|row| (number, row))),
+        }
+    }
+    Ok(vec![interleave_record_batch(&batches, &places).or_fault("cannot sort rows")?])
+}
+
 /// Columns that came in one message share one buffer, which Arrow's own measure would count once for each.
 fn size_of_rows(batch: &RecordBatch) -> usize {
     let size =
         |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
-    batch.columns().iter().map(size).sum::<usize>() + batch.num_rows() * size_of::<(usize, usize)>()
+    batch.columns().iter().map(size).sum()
 }
 
 #[cfg(test)]
@@ -153,7 +170,8 @@ mod tests {
         };
         for first in (0..1400).step_by(70) {
             let column: ArrayRef = Arc::new(Int64Array::from_iter_values(first..first + 70));
-            let groups = (0..7).map(|remainder| (key(remainder), (remainder..70).step_by(7).collect())).collect();
+            let groups =
+                (0..7).map(|remainder| (key(remainder), Members::Some((remainder..70).step_by(7).collect()))).collect();
             sorter.add(RecordBatch::try_from_iter([("n", column)]).unwrap(), groups, &mut take).unwrap();
         }
         assert!(sorter.spill.length > 0);

@@ -211,7 +211,7 @@ impl Output<'_> {
         };
         if let Some(encoded) = group.map(Underway::wait).transpose()? {
             let appended = file.writer.next_row_group().and_then(|mut group| {
-                encoded.chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
+                encoded.chunks.into_iter().try_for_each(|chunk| chunk.append_to(&mut group))?;
                 group.close()
             });
             appended.or_fault(format_args!("cannot write {}", file.name))?;

@@ -3,7 +3,6 @@
 use arrow::array::Array as _;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use arrow::ipc::writer::StreamWriter;
 use icelock_contracts::{Cell, Contract, Measure, each_cell};
 use icelock_site::Limits;
 use icelock_trust::{Check, Context, Finding, Result};
@@ -11,6 +10,7 @@ use icelock_trust::{Check, Context, Finding, Result};
 use crate::InputFile;
 use crate::builder::Typed;
 use crate::protocol::Made;
+use crate::rows::Packed;
 use crate::screen::Screen;
 use crate::tally::{Kind, Tally};
 use crate::values::quote;
@@ -44,8 +44,8 @@ pub struct Reader<'a> {
 /// Consecutive rows, checked.
 #[derive(Default)]
 pub struct Block {
-    /// The rows as an Arrow IPC stream, if there are any and all could be typed.
-    pub encoded: Option<Vec<u8>>,
+    /// The rows, if there are any and all could be typed.
+    pub encoded: Option<Packed>,
     /// The line on which each row begins.
     pub lines: Vec<u64>,
     pub tally: Tally,
@@ -75,15 +75,9 @@ impl Reader<'_> {
         self.check_row_labels(&columns, &mut block);
         self.measure(&columns, &mut block)?;
         if block.tally.rows > 0 && !block.tally.is_incomplete() {
-            let encode = || {
-                let batch =
-                    RecordBatch::try_new(self.schema.clone(), columns.into_iter().map(|typed| typed.array).collect())?;
-                let mut writer =
-                    StreamWriter::try_new(Vec::with_capacity(batch.get_array_memory_size() + 4096), &self.schema)?;
-                writer.write(&batch)?;
-                writer.into_inner()
-            };
-            block.encoded = Some(encode().or_fault("cannot encode rows")?);
+            let batch =
+                RecordBatch::try_new(self.schema.clone(), columns.into_iter().map(|typed| typed.array).collect());
+            block.encoded = Some(Packed::of(&batch.or_fault("cannot encode rows")?));
         }
         Ok(block)
     }

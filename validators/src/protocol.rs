@@ -12,7 +12,7 @@ use crate::Draft;
 
 pub const JSON: u8 = b'J';
 pub const RULES: u8 = b'Y';
-/// An Arrow IPC stream with one batch.
+/// One batch, as [`crate::rows`] packs it.
 pub const ROWS: u8 = b'R';
 /// The next bytes of the member that was last announced.
 pub const BYTES: u8 = b'B';
@@ -179,8 +179,21 @@ impl Landmarks {
     /// Keeps memory bounded where every record spans several lines.
     const MOST: usize = 200_000;
 
-    /// Notes where the next record is.
-    pub(crate) fn push(&mut self, file: usize, line: u64) {
+    /// Notes where the next records are.
+    pub(crate) fn extend(&mut self, file: usize, lines: &[u64]) {
+        let is_unbroken =
+            lines.array_windows().fold(true, |so_far, [line, next]| so_far & (line.wrapping_add(1) == *next));
+        match lines {
+            [first, rest @ ..] if is_unbroken => {
+                self.push(file, *first);
+                self.records += rest.len() as u64;
+                self.known_records = if self.is_full { self.known_records } else { self.records };
+            }
+            _ => lines.iter().for_each(|line| self.push(file, *line)),
+        }
+    }
+
+    fn push(&mut self, file: usize, line: u64) {
         self.records += 1;
         let record = self.records;
         if self.starts.last().is_none_or(|(_, last)| *last != file) {
@@ -214,9 +227,13 @@ impl Landmarks {
     }
 }
 
+pub fn frame_header(tag: u8, length: usize) -> io::Result<[u8; 5]> {
+    let [a, b, c, d] = u32::try_from(length).map_err(io::Error::other)?.to_le_bytes();
+    Ok([tag, a, b, c, d])
+}
+
 pub fn write_frame(to: &mut impl Write, tag: u8, payload: &[u8]) -> io::Result<()> {
-    let [a, b, c, d] = u32::try_from(payload.len()).map_err(io::Error::other)?.to_le_bytes();
-    to.write_all(&[tag, a, b, c, d])?;
+    to.write_all(&frame_header(tag, payload.len())?)?;
     to.write_all(payload)?;
     to.flush()
 }

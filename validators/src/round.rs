@@ -8,13 +8,12 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use arrow::ipc::reader::StreamDecoder;
 use icelock_contracts::Contract;
 use icelock_trust::{Check, Context, Error, Finding, Result, Task};
 
 use crate::members::Members;
 use crate::protocol::{self, Item, Job, Message, Summary};
-use crate::{Inspection, Inspector, worker};
+use crate::{Inspection, Inspector, rows, worker};
 
 /// What the worker has said so far.
 #[derive(Default)]
@@ -193,9 +192,8 @@ fn listen(
             continue;
         }
         if tag == protocol::ROWS {
-            let decode = || StreamDecoder::new().decode(&mut payload.into()).ok()?;
-            let batch = std::panic::catch_unwind(decode).ok().flatten();
-            let Some(batch) = batch.filter(|batch| Some(batch.schema_ref()) == schema.as_ref()) else { break };
+            let unpack = || rows::unpack(payload, schema.as_ref()?);
+            let Some(batch) = std::panic::catch_unwind(unpack).ok().flatten() else { break };
             heard.rows += batch.num_rows() as u64;
             take(batch)?;
             continue;

@@ -42,10 +42,8 @@ impl Scan {
     pub fn cells(&self, file: &InputFile, cells: &[(usize, &[u8])], are_files: bool) -> Vec<(usize, Finding)> {
         let before = if are_files { &[][..] } else { BETWEEN_CELLS };
         let (mut scanner, mut found) = (self.scanner(), Vec::<(usize, Finding)>::new());
-        // What the cell before has too needs no second look.
-        let is_fresh = |(at, (_, cell)): &(usize, &(usize, &[u8]))| *at == 0 || cells[at - 1].1 != *cell;
         let mut joined = Vec::new();
-        for (_, (_, cell)) in cells.iter().enumerate().filter(|cell| !are_files && is_fresh(cell)) {
+        for (_, cell) in cells.iter().filter(|_| !are_files) {
             joined.extend_from_slice(before);
             joined.extend_from_slice(cell);
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::Read;
 
 use arrow::array::AsArray;
-use icelock_contracts::{Cell, ColumnType, each_cell};
+use icelock_contracts::{Cell, ColumnType, Recent, each_cell};
 use icelock_trust::{Check, Finding, LONGEST_MARKING, Label, LabelScheme, Markings, Result};
 
 use crate::InputFile;
@@ -113,9 +113,12 @@ impl Reader<'_> {
             matches!(part.column.kind, ColumnType::String | ColumnType::Json) || part.column.kind.is_bytes()
         }) {
             let (mut cells, mut decoded) = (Vec::new(), Vec::new());
+            // Only a text's first place is told, so a column of codes has few to search.
+            let (texts, mut seen) = (part.array.as_string_opt::<i32>(), Recent::new(part.array.len().min(1024)));
+            let mut is_repeat = |at| texts.is_some_and(|texts| seen.or_ask_about(texts, at, || at as u32) != at as u32);
             let _ = each_cell(part.array, |value, cell| match (part.row(value), cell) {
                 (Some(row), Cell::Bytes(bytes)) => cells.push((row, bytes)),
-                (Some(row), Cell::Text(text)) => {
+                (Some(row), Cell::Text(text)) if !is_repeat(value) => {
                     cells.push((row, text.as_bytes()));
                     if part.column.kind == ColumnType::Json && text.contains('\\') {
                         decoded.extend(strings_in(text).into_iter().map(|string| (row, string)));
@@ -123,6 +126,7 @@ impl Reader<'_> {
                 }
                 _ => {}
             });
+            cells.dedup_by_key(|(_, cell)| *cell);
             cells.extend(decoded.iter().map(|(row, string)| (*row, string.as_bytes())));
             let are_files = part.column.kind.is_bytes();
             let mut found =

@@ -1,11 +1,8 @@
 //! Holding typed values to their columns' constraints, and whole records to their schema.
 
-use std::hash::BuildHasher;
-
 use arrow::array::{Array, AsArray};
-use foldhash::fast::FixedState;
 use icelock_contracts::{
-    Cell, Column, ColumnType, DELIVERY_COLUMN, JsonSchema, RECORD_COLUMN, each_cell, json_of, show_value,
+    Cell, Column, ColumnType, DELIVERY_COLUMN, JsonSchema, RECORD_COLUMN, Recent, each_cell, json_of, show_value,
 };
 use icelock_trust::{Check, Digest, Finding, Result};
 use serde_json::Value;
@@ -68,25 +65,6 @@ impl<'a> Part<'a> {
     }
 }
 
-/// Texts that lately met a constraint. A column of codes has few, so each is judged about once in a block.
-struct Passed<'a>([Option<&'a str>; Passed::SLOTS]);
-
-impl<'a> Passed<'a> {
-    const SLOTS: usize = 256;
-
-    #[inline]
-    fn or_judge(&mut self, text: &'a str, judge: impl FnOnce() -> bool) -> bool {
-        let slot = &mut self.0[FixedState::default().hash_one(text) as usize % Self::SLOTS];
-        if *slot != Some(text) {
-            if !judge() {
-                return false;
-            }
-            *slot = Some(text);
-        }
-        true
-    }
-}
-
 impl Reader<'_> {
     pub(crate) fn check_values(&self, position: usize, typed: &Typed, block: &mut Block) -> Result<()> {
         let (column, Block { tally, lines, .. }) = (&self.contract.columns[position], block);
@@ -141,13 +119,19 @@ impl Reader<'_> {
                 if constraint.is_met_by_extremes(array) {
                     continue;
                 }
-                let (is_costly, mut passed) = (constraint.is_costly(), Passed([None; Passed::SLOTS]));
+                if let Some(texts) = array.as_string_opt::<i32>().filter(|_| constraint.is_costly()) {
+                    // A column of codes has few, so each is judged about once in a block.
+                    let mut verdicts = Recent::new(texts.len().min(1024));
+                    for value in (0..texts.len()).filter(|value| texts.is_valid(*value)) {
+                        let judge = || constraint.holds(Cell::Text(texts.value(value))).into();
+                        if verdicts.or_ask_about(texts, value, judge) == 0 {
+                            note(rule, value, &constraint.breach);
+                        }
+                    }
+                    continue;
+                }
                 each_cell(array, |value, cell| {
-                    let holds = match cell {
-                        Cell::Text(text) if is_costly => passed.or_judge(text, || constraint.holds(cell)),
-                        _ => constraint.holds(cell),
-                    };
-                    if !holds {
+                    if !constraint.holds(cell) {
                         note(rule, value, &constraint.breach);
                     }
                 })?;

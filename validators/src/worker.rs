@@ -283,8 +283,8 @@ impl Worker<'_> {
         tally.merge(block.tally);
         // Once a row is lost, the others are only checked: no table could be made from them.
         if let Some(rows) = block.encoded.filter(|_| !tally.is_incomplete()) {
-            block.lines.iter().for_each(|&line| self.summary.landmarks.push(file, line));
-            protocol::write_frame(self.output, protocol::ROWS, &rows)?;
+            self.summary.landmarks.extend(file, &block.lines);
+            rows.send(self.output)?;
         }
         self.say(&Message::Progress { bytes: block.source_bytes })
     }

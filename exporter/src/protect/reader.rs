@@ -1,10 +1,11 @@
 //! Counting a query's rows into groups.
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::compute::take_arrays;
 use arrow::datatypes::{Float64Type, Int64Type};
 use arrow::row::{RowConverter, Rows as Encoded, SortField};
 use foldhash::{HashMap, HashMapExt};
-use icelock_contracts::show_cell;
+use icelock_contracts::{Cell, Recent, each_cell, show_cell};
 use icelock_disclosure::MOST_DOMINANT;
 use icelock_trust::{Context, Error, Result, text};
 
@@ -31,16 +32,28 @@ impl Reader {
 
     /// For each row, the groups that it is in.
     fn place(&mut self, keys: &[ArrayRef]) -> Result<Vec<(usize, u32)>> {
-        let (encoded, mut members) = (encode(keys)?, Vec::with_capacity(keys[0].len()));
-        for (row, key) in encoded.iter().enumerate() {
+        let (mut twins, mut firsts) = (twins(keys), Vec::new());
+        for row in 0..twins.len() {
+            let is_first = twins[row] as usize == row;
+            twins[row] = if is_first { firsts.len() as u32 } else { twins[twins[row] as usize] };
+            firsts.extend(is_first.then_some(row as u32));
+        }
+        let keys = take_arrays(keys, &UInt32Array::from(firsts), None).or_fault("cannot compare the rows")?;
+        let (mut groups, mut ends) = (Vec::new(), vec![0]);
+        for (row, key) in encode(&keys)?.iter().enumerate() {
             match self.known.get(key.data()) {
-                Some(groups) => members.extend(groups.iter().map(|group| (row, *group))),
+                Some(known) => groups.extend(known),
                 None => {
-                    let groups = self.open(keys, row)?;
-                    members.extend(groups.iter().map(|group| (row, *group)));
-                    self.known.insert(key.data().into(), groups);
+                    let opened = self.open(&keys, row)?;
+                    groups.extend(&opened);
+                    self.known.insert(key.data().into(), opened);
                 }
             }
+            ends.push(groups.len());
+        }
+        let mut members = Vec::with_capacity(twins.len());
+        for (row, first) in twins.into_iter().map(|first| first as usize).enumerate() {
+            groups[ends[first]..ends[first + 1]].iter().for_each(|group| members.push((row, *group)));
         }
         Ok(members)
     }
@@ -130,6 +143,37 @@ impl Reader {
     }
 }
 
+/// For each row, an earlier one with the same keys that is its own twin, or else itself. It may overlook an equal row,
+/// which costs only time.
+fn twins(keys: &[ArrayRef]) -> Vec<u32> {
+    let rows = keys[0].len();
+    let (mut twins, slots) = (vec![0; rows], rows.min(1024));
+    for column in keys {
+        let mut same = Vec::from_iter(0..rows as u32);
+        if let Some(texts) = column.as_string_opt::<i32>() {
+            let mut recent = Recent::new(slots);
+            (0..rows).for_each(|row| same[row] = recent.or_ask_about(texts, row, || row as u32));
+        } else {
+            let mut recent = Recent::new(slots);
+            _ = each_cell(column, |row, cell| {
+                if let Cell::Whole(number) = cell
+                    && let Ok(number) = i64::try_from(number)
+                {
+                    same[row] = recent.or_ask(number, || row as u32);
+                }
+            });
+        }
+        if let Some(nulls) = column.nulls() {
+            (!nulls.inner()).set_indices().for_each(|row| same[row] = u32::MAX);
+        }
+        let mut recent = Recent::new(slots);
+        for ((twin, same), row) in twins.iter_mut().zip(same).zip(0..) {
+            *twin = recent.or_ask(i64::from(*twin) << 32 | i64::from(same), || row);
+        }
+    }
+    twins
+}
+
 fn encode(columns: &[ArrayRef]) -> Result<Encoded> {
     let converter =
         RowConverter::new(columns.iter().map(|column| SortField::new(column.data_type().clone())).collect());
@@ -161,4 +205,29 @@ fn numbers<T: arrow::array::ArrowPrimitiveType>(column: &ArrayRef) -> Result<&ar
 fn number_of(unit: arrow::row::Row<'_>, known: &mut HashMap<Box<[u8]>, u32>) -> u32 {
     let next = known.len() as u32;
     known.get(unit.data()).copied().unwrap_or_else(|| *known.entry(unit.data().into()).or_insert(next))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{Float64Array, Int64Array, StringArray};
+
+    use super::*;
+
+    #[test]
+    fn a_row_and_its_twin_have_the_same_keys() {
+        let cycle = |period: i64| (0..5000).map(move |row| Some(row * row % period).filter(|value| *value != 1));
+        let texts: ArrayRef = Arc::new(StringArray::from_iter(cycle(7).map(|value| Some("a".repeat(value? as usize)))));
+        let floats = Arc::new(Float64Array::from_iter(cycle(5).map(|value| Some(value? as f64))));
+        let numbers = |period| Arc::new(Int64Array::from_iter(cycle(period)));
+        for (other, most_firsts) in [(numbers(3) as ArrayRef, 100), (numbers(2003), 5000), (floats, 5000)] {
+            let keys = [texts.clone(), other];
+            let (twins, encoded) = (twins(&keys), encode(&keys).unwrap());
+            for (row, twin) in twins.iter().map(|twin| *twin as usize).enumerate() {
+                assert!(twin <= row && twins[twin] as usize == twin && encoded.row(twin) == encoded.row(row), "{row}");
+            }
+            assert!(twins.iter().zip(0..).filter(|(twin, row)| *twin == row).count() <= most_firsts);
+        }
+    }
 }

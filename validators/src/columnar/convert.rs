@@ -7,7 +7,7 @@ use arrow::array::{Array, ArrayRef, AsArray, ListArray, MapArray, UInt64Array, n
 use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Fields, Float64Type, Int64Type, TimeUnit, TimestampNanosecondType};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use icelock_contracts::{Cell, Column, ColumnType, Misfit, show_cell};
+use icelock_contracts::{Cell, Column, ColumnType, Misfit, extremes, show_cell};
 use icelock_trust::{Context, Result};
 
 use crate::builder::{ColumnBuilder, Typed};
@@ -157,6 +157,9 @@ impl Conversion {
                 }
             }
             Self::Renumber => renumber(source, column.kind, &mut builder)?,
+            Self::Retime { nanos_in_unit } if int96_nanos.is_none() && is_as_stored(source, nanos_in_unit, column) => {
+                return whole(with_type(source, column.kind.arrow())?);
+            }
             Self::Retime { nanos_in_unit } => {
                 let nanos = int96_nanos.and_then(|nanos| nanos.as_primitive_opt::<TimestampNanosecondType>());
                 let plain = if source.data_type().primitive_width() == Some(4) {
@@ -178,6 +181,13 @@ impl Conversion {
         }
         builder.finish()
     }
+}
+
+/// In the table's own unit, so that all values fit if the earliest and the latest do.
+fn is_as_stored(times: &ArrayRef, nanos_in_unit: i128, column: &Column) -> bool {
+    let fits = |end| matches!(end, Cell::Whole(units) if retime(units * nanos_in_unit, column.kind).is_ok());
+    nanos_in_unit == if column.kind == ColumnType::Date { DAY_IN_MICROS * 1000 } else { 1000 }
+        && extremes(times, |_| true).is_ok_and(|ends| ends.into_iter().flatten().all(fits))
 }
 
 fn fits_its_precision(array: &ArrayRef) -> bool {

@@ -3,9 +3,10 @@
 
 use std::ops::Range;
 
-use wide::u8x16;
+use icelock_contracts::vectorized;
 
 use super::records::{Dialect, Field};
+use crate::masks::{self, any_of};
 
 pub struct Grid<'a> {
     pub text: &'a str,
@@ -13,7 +14,8 @@ pub struct Grid<'a> {
     width: usize,
     /// Where each field begins, row by row, and then where the text ends.
     starts: Vec<u32>,
-    ends_in_crlf: bool,
+    /// For each column, how much stands between its field and the next.
+    gaps: Vec<usize>,
 }
 
 /// A field's place in the text, without its quotes.
@@ -32,12 +34,24 @@ impl<'a> Grid<'a> {
             return None;
         }
         let ends_in_crlf = bytes.ends_with(b"\r\n");
-        let grid = Self { text, rows: lines, width, starts: starts(bytes, dialect.delimiter, fields)?, ends_in_crlf };
-        let ending: &[u8] = if ends_in_crlf { b"\r\n" } else { b"\n" };
+        let starts = vectorized(
+            #[inline(always)]
+            || starts(bytes, dialect.delimiter, fields),
+        );
+        let gaps = (1..=width).map(|column| 1 + usize::from(ends_in_crlf && column == width)).collect();
+        let grid = Self::from_places(text, starts?, gaps);
+        let ends_well = |row: usize| match bytes[..grid.starts[row * width] as usize] {
+            [.., before, b'\n'] => before == b'\r' || !ends_in_crlf,
+            [b'\n'] => !ends_in_crlf,
+            _ => false,
+        };
         let returns = memchr::memchr_iter(b'\r', bytes).count();
-        let is_regular = returns == if ends_in_crlf { lines } else { 0 }
-            && (1..=lines).all(|row| bytes[..grid.starts[row * width] as usize].ends_with(ending));
+        let is_regular = returns == if ends_in_crlf { lines } else { 0 } && (1..=lines).all(ends_well);
         is_regular.then_some(grid)
+    }
+
+    pub fn from_places(text: &'a str, starts: Vec<u32>, gaps: Vec<usize>) -> Self {
+        Self { text, rows: (starts.len() - 1) / gaps.len(), width: gaps.len(), starts, gaps }
     }
 
     /// With its line end.
@@ -45,11 +59,24 @@ impl<'a> Grid<'a> {
         (self.starts[(row + 1) * self.width] - self.starts[row * self.width]) as usize
     }
 
+    /// Where each of a column's fields is, with its quotes.
+    #[inline(always)]
+    pub fn column(&self, column: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+        let (starts, width, after) = (&self.starts[column..], self.width, self.gaps[column]);
+        (0..self.rows).map(move |row| {
+            let end = starts[row * width + 1] as usize - after;
+            starts[row * width] as usize..end
+        })
+    }
+
     #[inline(always)]
     pub fn span(&self, row: usize, column: usize) -> Span {
         let at = row * self.width + column;
-        let after = 1 + usize::from(self.ends_in_crlf && column + 1 == self.width);
-        let (start, end) = (self.starts[at] as usize, self.starts[at + 1] as usize - after);
+        self.unquoted(self.starts[at] as usize..self.starts[at + 1] as usize - self.gaps[column])
+    }
+
+    #[inline(always)]
+    pub fn unquoted(&self, Range { start, end }: Range<usize>) -> Span {
         let is_quoted = self.text.as_bytes()[start] == b'"';
         Span { range: start + usize::from(is_quoted)..end - usize::from(is_quoted), is_quoted }
     }
@@ -60,25 +87,25 @@ impl<'a> Grid<'a> {
     }
 }
 
-/// `None` if a quote is misplaced, or there are not exactly so many fields. In each mask, a bit stands for a byte.
+/// `None` if a quote is misplaced, or there are not exactly so many fields.
+#[inline(always)]
 fn starts(bytes: &[u8], delimiter: u8, fields: usize) -> Option<Vec<u32>> {
     let (whole, rest) = bytes.as_chunks::<64>();
     let last = std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0));
     let (mut starts, mut found) = (vec![0; fields + 1 + 64], 1);
     // Carried from each piece to the next.
-    let (mut is_inside, mut follows_end, mut follows_closing) = (0_u64, 1, 0);
+    let (mut inside, mut follows_end, mut follows_closing) = (0, 1, 0);
     let mut misplaced = 0;
     for (piece, after) in whole.iter().chain([&last]).zip((1_u32..).step_by(64)) {
-        let quotes = mask(piece, |lanes| lanes.simd_eq(u8x16::splat(b'"')));
-        let breaks = mask(piece, |lanes| lanes.simd_eq(u8x16::splat(delimiter)) | lanes.simd_eq(u8x16::splat(b'\n')));
-        let inside = [1, 2, 4, 8, 16, 32].iter().fold(quotes, |odd, shift| odd ^ (odd << shift)) ^ is_inside;
+        let (quotes, breaks) = (any_of(piece, [b'"']), any_of(piece, [delimiter, b'\n']));
+        inside = masks::inside(quotes, inside);
         let (mut ends, opening, closing) = (breaks & !inside, quotes & inside, quotes & !inside);
         misplaced |= opening & !(ends << 1 | follows_end);
         let goes_on = (closing << 1 | follows_closing) & !ends;
         if goes_on != 0 {
-            misplaced |= goes_on & !mask(piece, |lanes| lanes.simd_eq(u8x16::splat(b'\r')));
+            misplaced |= goes_on & !any_of(piece, [b'\r']);
         }
-        (is_inside, follows_end, follows_closing) = (0_u64.wrapping_sub(inside >> 63), ends >> 63, closing >> 63);
+        (follows_end, follows_closing) = (ends >> 63, closing >> 63);
 
         let count = ends.count_ones() as usize;
         let room: &mut [u32; 64] = starts.get_mut(found..)?.first_chunk_mut()?;
@@ -96,13 +123,7 @@ fn starts(bytes: &[u8], delimiter: u8, fields: usize) -> Option<Vec<u32>> {
         found += count;
     }
     starts.truncate(found);
-    (misplaced == 0 && is_inside == 0 && found == fields + 1).then_some(starts)
-}
-
-#[inline(always)]
-fn mask(piece: &[u8; 64], test: impl Fn(u8x16) -> u8x16) -> u64 {
-    let quarters = piece.as_chunks::<16>().0.iter().rev();
-    quarters.fold(0, |mask, quarter| mask << 16 | u64::from(test(u8x16::from_array(*quarter)).to_bitmask()))
+    (misplaced == 0 && inside >> 63 == 0 && found == fields + 1).then_some(starts)
 }
 
 #[cfg(test)]

@@ -15,9 +15,9 @@ use icelock_contracts::{Column, ColumnType, Misfit};
 use icelock_trust::{Check, Finding, Result, text};
 
 use self::chunks::{Chunk, Chunks};
-use self::grid::Grid;
+pub use self::grid::Grid;
 use self::header::Header;
-use self::plain::PlainColumn;
+pub use self::plain::PlainColumn;
 use self::records::{Field, Records, is_empty};
 pub use self::sample::sample;
 pub use self::spelling::Spelling;
@@ -152,10 +152,16 @@ impl<'a> Table<'a> {
     /// No record of it could be one to skip or to refuse.
     fn has_only_rows(&self, grid: &Grid<'_>) -> bool {
         let (width, last_name) = (self.positions.len(), self.header.names.last().map_or("", String::as_str));
+        let bytes = |row, in_file| &grid.text.as_bytes()[grid.span(row, in_file).range];
+        // The last byte nearly always tells, and saves a call.
+        let ends_like_header = |last: &[u8]| {
+            last_name.as_bytes().last().is_none_or(|byte| last.last() == Some(byte))
+                && last.ends_with(last_name.as_bytes())
+        };
         let is_row = |row| {
             grid.length_of(row) as u64 <= self.reader.limits.record_size
-                && !grid.field(row, width - 1).text.ends_with(last_name)
-                && (0..width).any(|in_file| !grid.field(row, in_file).text.trim_ascii().is_empty())
+                && !ends_like_header(bytes(row, width - 1))
+                && (0..width).any(|in_file| !bytes(row, in_file).trim_ascii().is_empty())
         };
         !self.reader.is_sheet() && width == self.reader.contract.columns.len() && (0..grid.rows).all(is_row)
     }

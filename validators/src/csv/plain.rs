@@ -7,12 +7,14 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, ArrowPrimitiveType, NullBufferBuilder, PrimitiveArray, StringArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{Date32Type, Decimal128Type, Int32Type, Int64Type};
-use icelock_contracts::{Column, ColumnType};
+use icelock_contracts::{Column, ColumnType, vectorized};
 
 use super::grid::{Grid, Span};
 
 /// So many digits always fit in 64 bits.
 const MOST_DIGITS: usize = 18;
+const EACH_BYTE: u64 = u64::MAX / 0xff;
+const ZEROS: u64 = EACH_BYTE * b'0' as u64;
 
 pub struct PlainColumn<'a> {
     pub grid: &'a Grid<'a>,
@@ -25,56 +27,113 @@ impl PlainColumn<'_> {
         let text = self.grid.text.as_bytes();
         match column.kind {
             ColumnType::String => self.strings(),
-            ColumnType::Long => self.each::<Int64Type>(column, |range| scaled(text, range, 0)),
-            ColumnType::Int => self.each::<Int32Type>(column, |range| scaled(text, range, 0)?.try_into().ok()),
+            ColumnType::Long => self.numbers::<Int64Type>(column, 0, Some),
+            ColumnType::Int => self.numbers::<Int32Type>(column, 0, |value| value.try_into().ok()),
             ColumnType::Decimal { precision, scale } => {
                 let limit = 10_u64.saturating_pow(precision.into());
-                self.each::<Decimal128Type>(column, |range| {
-                    scaled(text, range, scale.into()).filter(|value| value.unsigned_abs() < limit).map(i128::from)
-                })
+                let within = move |value: i64| (value.unsigned_abs() < limit).then_some(value.into());
+                self.numbers::<Decimal128Type>(column, scale.into(), within)
             }
-            ColumnType::Date if !column.has_format() => self.each::<Date32Type>(column, |range| date(text, range)),
+            ColumnType::Date if !column.has_format() => self.each::<Date32Type>(
+                column,
+                #[inline(always)]
+                |range| date(text, range),
+                |range| date(text, range),
+            ),
             _ => None,
         }
     }
 
-    #[inline(always)]
+    fn numbers<T: ArrowPrimitiveType>(
+        &self,
+        column: &Column,
+        scale: usize,
+        narrow: impl Fn(i64) -> Option<T::Native> + Copy,
+    ) -> Option<ArrayRef> {
+        let text = self.grid.text.as_bytes();
+        let in_general = |range| narrow(scaled(text, range, scale)?);
+        match scale {
+            0 => self.each::<T>(
+                column,
+                #[inline(always)]
+                move |range| narrow(short(text, range, 0)?),
+                in_general,
+            ),
+            _ => self.each::<T>(
+                column,
+                #[inline(always)]
+                move |range| narrow(short(text, range, scale)?),
+                in_general,
+            ),
+        }
+    }
+
+    /// `quick` is tried first, on the field as it stands. It must take only what begins with a digit.
     fn each<T: ArrowPrimitiveType>(
         &self,
         column: &Column,
-        read: impl Fn(Range<usize>) -> Option<T::Native>,
+        quick: impl Fn(Range<usize>) -> Option<T::Native>,
+        in_general: impl Fn(Range<usize>) -> Option<T::Native>,
     ) -> Option<ArrayRef> {
         // Other values are trimmed before they are held against the tokens, so such a token matches none.
         if self.null_tokens.iter().any(|token| token != token.trim_ascii()) {
             return None;
         }
-        let (mut values, mut nulls) = (Vec::with_capacity(self.grid.rows), Nulls::new(self.grid.rows));
-        for row in 0..self.grid.rows {
-            let Span { range, .. } = self.grid.span(row, self.in_file);
-            values.push(if self.is_null(&range) { nulls.note(row) } else { read(range)? });
-        }
+        let may_be_quick =
+            !self.null_tokens.iter().any(|token| token.starts_with(|first: char| first.is_ascii_digit()));
+        let (mut values, mut nulls) = (vec![T::Native::default(); self.grid.rows], Nulls::new(self.grid.rows));
+        let mut with_care = |row, field| {
+            let Span { range, .. } = self.grid.unquoted(field);
+            if self.is_null(&range) { Some(nulls.note(row)) } else { in_general(range) }
+        };
+        let with_care: &mut dyn FnMut(_, _) -> _ = &mut with_care;
+        vectorized(
+            #[inline(always)]
+            || {
+                for (row, (value, field)) in values.iter_mut().zip(self.grid.column(self.in_file)).enumerate() {
+                    *value = match quick(field.clone()) {
+                        Some(read) if may_be_quick => read,
+                        _ => with_care(row, field)?,
+                    };
+                }
+                Some(())
+            },
+        )?;
         Some(Arc::new(PrimitiveArray::<T>::new(values.into(), nulls.finish()).with_data_type(column.kind.arrow())))
     }
 
     fn strings(&self) -> Option<ArrayRef> {
-        const STRIDE: usize = 32;
+        let lengths = self.grid.column(self.in_file).map(|field| field.len());
+        let (room, longest) = lengths.fold((0, 0), |(sum, longest), length| (sum + length, length.max(longest)));
+        i32::try_from(room).ok()?;
+        if longest <= 16 { self.strings_by::<16>(room) } else { self.strings_by::<64>(room) }
+    }
+
+    /// A copy of a fixed length needs no call. The next value overwrites the excess.
+    fn strings_by<const STRIDE: usize>(&self, room: usize) -> Option<ArrayRef> {
         let (text, rows) = (self.grid.text.as_bytes(), self.grid.rows);
-        let (mut bytes, mut ends, mut nulls) = (Vec::new(), Vec::with_capacity(rows + 1), Nulls::new(rows));
-        ends.push(0);
-        for row in 0..rows {
-            let Span { range, is_quoted } = self.grid.span(row, self.in_file);
-            let end = bytes.len() + range.len();
-            match text[range.start..].first_chunk::<STRIDE>() {
-                _ if !is_quoted && self.is_null(&range) => nulls.note(row),
-                // A copy of a fixed length needs no call.
-                Some(more) if range.len() <= STRIDE => {
-                    bytes.extend_from_slice(more);
-                    bytes.truncate(end);
+        let (mut bytes, mut ends, mut nulls) = (vec![0; room + STRIDE], vec![0; rows + 1], Nulls::new(rows));
+        vectorized(
+            #[inline(always)]
+            || {
+                let (bytes, mut at) = (&mut bytes[..], 0);
+                for (row, (end, field)) in ends[1..].iter_mut().zip(self.grid.column(self.in_file)).enumerate() {
+                    let Span { range, is_quoted } = self.grid.unquoted(field);
+                    let length = range.len();
+                    if self.is_null(&range) && !is_quoted {
+                        nulls.note::<()>(row);
+                    } else {
+                        match text[range.start..].first_chunk::<STRIDE>() {
+                            Some(more) if length <= STRIDE => bytes[at..at + STRIDE].copy_from_slice(more),
+                            _ => bytes[at..at + length].copy_from_slice(&text[range]),
+                        }
+                        at += length;
+                    }
+                    *end = at as i32;
                 }
-                _ => bytes.extend_from_slice(&text[range]),
-            }
-            ends.push(i32::try_from(bytes.len()).ok()?);
-        }
+            },
+        );
+        bytes.truncate(ends[rows] as usize);
         Some(Arc::new(StringArray::try_new(OffsetBuffer::new(ends.into()), bytes.into(), nulls.finish()).ok()?))
     }
 
@@ -108,6 +167,19 @@ impl Nulls {
     }
 }
 
+/// Up to eight bytes, with no sign and with all the places of the `scale` or none.
+#[inline(always)]
+fn short(text: &[u8], range: Range<usize>, scale: usize) -> Option<i64> {
+    let (length @ 1..=8, ..=6) = (range.end - range.start, scale) else { return None };
+    let ones = (u64::from_le_bytes(*text[..range.end].last_chunk()?) ^ ZEROS) & (u64::MAX << (64 - 8 * length));
+    let point = 56 - 8 * scale;
+    if scale > 0 && length > scale + 1 && (ones >> point) as u8 == b'.' ^ b'0' {
+        let (whole, fraction) = (ones & !(u64::MAX << point), ones & (u64::MAX << point << 8));
+        return of_eight(whole << 8 | fraction).map(u64::cast_signed);
+    }
+    Some((of_eight(ones)? * POWERS[scale]).cast_signed())
+}
+
 /// `-12.5`, times ten to the `scale`.
 #[inline(always)]
 fn scaled(text: &[u8], range: Range<usize>, scale: usize) -> Option<i64> {
@@ -136,34 +208,56 @@ const POWERS: [u64; MOST_DIGITS + 1] = {
 /// Up to eight are read as one word, with no branch on how many there are.
 #[inline(always)]
 fn digits(text: &[u8], range: Range<usize>) -> Option<u64> {
-    const EACH_BYTE: u64 = u64::MAX / 0xff;
     let (1..=8, Some(word)) = (range.len(), text[range.start..].first_chunk()) else {
         let all = Some(&text[range]).filter(|all| !all.is_empty() && all.iter().all(u8::is_ascii_digit))?;
         return Some(all.iter().fold(0, |sum, digit| sum * 10 + u64::from(digit - b'0')));
     };
-    let ones = (u64::from_le_bytes(*word) ^ (EACH_BYTE * u64::from(b'0'))) << (64 - 8 * range.len());
-    if (ones.wrapping_add(EACH_BYTE * (0x80 - 10)) | ones) & (EACH_BYTE * 0x80) != 0 {
-        return None;
-    }
-    let twos = (ones * 10 + (ones >> 8)) & 0x00ff_00ff_00ff_00ff;
+    of_eight((u64::from_le_bytes(*word) ^ ZEROS) << (64 - 8 * range.len()))
+}
+
+/// Each byte is a digit's value, the first in the lowest.
+#[inline(always)]
+fn of_eight(ones: u64) -> Option<u64> {
+    let twos = pairs(ones)? & 0x00ff_00ff_00ff_00ff;
     let fours = (twos * 100 + (twos >> 16)) & 0x0000_ffff_0000_ffff;
     Some((fours.wrapping_mul(10_000) + (fours >> 32)) & 0xffff_ffff)
 }
 
+/// In each byte, the number that its digit and the next one spell.
+#[inline(always)]
+fn pairs(ones: u64) -> Option<u64> {
+    let are_digits = (ones.wrapping_add(EACH_BYTE * (0x80 - 10)) | ones) & (EACH_BYTE * 0x80) == 0;
+    are_digits.then(|| ones * 10 + (ones >> 8))
+}
+
 #[inline(always)]
 fn date(text: &[u8], range: Range<usize>) -> Option<i32> {
-    const DAYS_BEFORE_MONTH: [u32; 13] = [0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365];
-    const DAYS_BEFORE_1970: i32 = 719_162;
-    let [y0, y1, y2, y3, b'-', m0, m1, b'-', d0, d1] = text[range] else { return None };
-    let all = [y0, y1, y2, y3, m0, m1, d0, d1].map(|byte| u32::from(byte.wrapping_sub(b'0')));
-    let [y0, y1, y2, y3, m0, m1, d0, d1] = Some(all).filter(|all| all.iter().all(|digit| *digit < 10))?;
-    let (year, month, day) = (y0 * 1000 + y1 * 100 + y2 * 10 + y3, (m0 * 10 + m1) as usize, d0 * 10 + d1);
-    let is_leap = (year % 4 == 0) & ((year % 100 != 0) | (year % 400 == 0));
-    let days_of = |months: usize| Some(DAYS_BEFORE_MONTH.get(months)? + u32::from(is_leap & (months >= 2)));
-    let (in_year, years) = (days_of(month.checked_sub(1)?)? + day.checked_sub(1)?, year.checked_sub(1)?);
-    let days = years * 365 + years / 4 - years / 100 + years / 400 + in_year;
-    (in_year < days_of(month)?).then_some(days.cast_signed() - DAYS_BEFORE_1970)
+    const DASHES: u64 = 0xff00_00ff_0000_0000;
+    /// For a common year and for a leap year.
+    const DAYS_BEFORE_MONTH: [[i32; 13]; 2] = [
+        [0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365],
+        [0, 31, 60, 91, 121, 152, 182, 213, 244, 274, 305, 335, 366],
+    ];
+    let [ref start @ .., tens, units] = *<&[u8; 10]>::try_from(text.get(range)?).ok()?;
+    let ones = u64::from_le_bytes(*start) ^ u64::from_le_bytes(*b"0000-00-");
+    let [tens, units] = [tens, units].map(|digit| i32::from(digit.wrapping_sub(b'0')));
+    let pairs = pairs(ones).filter(|_| ones & DASHES == 0 && units < 10)?.to_le_bytes().map(usize::from);
+    let (year, month, day) = (pairs[0] * 100 + pairs[2], pairs[5].checked_sub(1)?, tens * 10 + units);
+    let (next_year, this_year) = (*NEW_YEARS.get(year + 1)?, NEW_YEARS[year]);
+    let months = &DAYS_BEFORE_MONTH[usize::from(next_year - this_year == 366)];
+    let (next_month, in_year) = (*months.get(month + 1)?, months[month] + day);
+    (year > 0 && day > 0 && in_year <= next_month).then_some(this_year + in_year - 1)
 }
+
+/// The first day of each year, counted from 1970.
+static NEW_YEARS: [i32; 10_001] = {
+    let (mut days, mut year) = ([-719_528; 10_001], 0);
+    while year < 10_000 {
+        days[year + 1] = days[year] + 365 + (year % 4 == 0 && (year % 100 != 0 || year % 400 == 0)) as i32;
+        year += 1;
+    }
+    days
+};
 
 #[cfg(test)]
 mod tests {
@@ -173,8 +267,8 @@ mod tests {
 
     #[test]
     fn what_it_reads_the_contract_reads_alike() {
-        let (mut random, mut taken) = (fastrand::Rng::with_seed(2), [0; 2]);
-        for _ in 0..200_000 {
+        let (mut random, mut taken) = (fastrand::Rng::with_seed(2), [0; 3]);
+        for _ in 0..300_000 {
             let is_date = random.bool();
             let mut value = match is_date {
                 true => format!("{:04}-{:02}-{:02}", random.u32(..10_000), random.u32(..14), random.u32(..33)),
@@ -184,17 +278,19 @@ mod tests {
                 let at = random.usize(..value.len());
                 value.replace_range(at..=at, [".", ".", "-", ":", "/", " ", "e", "\u{7f}"][random.usize(..8)]);
             }
-            let (text, scale) = (format!("7.{value}{}", ["", ",99999999"][random.usize(..2)]), random.u8(..20));
-            let (read, kind) = match is_date {
-                true => (date(text.as_bytes(), 2..2 + value.len()).map(i128::from), ColumnType::Date),
-                false => (
-                    scaled(text.as_bytes(), 2..2 + value.len(), scale.into()).map(i128::from),
-                    ColumnType::Decimal { precision: 38, scale },
-                ),
+            let text = format!("777777.{value}{}", ["", ",99999999"][random.usize(..2)]);
+            let (text, range, most) = (text.as_bytes(), 7..7 + value.len(), [4, 20][random.usize(..2)]);
+            let scale = random.u8(..most);
+            let kind = if is_date { ColumnType::Date } else { ColumnType::Decimal { precision: 38, scale } };
+            let reads = match is_date {
+                true => [date(text, range).map(i64::from), None, None],
+                false => [None, scaled(text, range.clone(), scale.into()), short(text, range, scale.into())],
             };
-            if let Some(read) = read {
-                assert_eq!(kind.read(&value), Ok(Cell::Whole(read)), "{value} as {kind}");
-                taken[usize::from(is_date)] += 1;
+            for (read, taken) in reads.into_iter().zip(&mut taken) {
+                if let Some(read) = read {
+                    assert_eq!(kind.read(&value), Ok(Cell::Whole(read.into())), "{value} as {kind}");
+                    *taken += 1;
+                }
             }
         }
         assert!(taken.iter().all(|taken| *taken > 10_000), "{taken:?}");

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use icelock_trust::{Check, Finding, Result};
 
+use crate::masks::{self, any_of};
 use crate::overlong_record;
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -118,6 +119,27 @@ impl<R: Read> Iterator for Chunks<R> {
 }
 
 fn object_length(bytes: &[u8]) -> Option<usize> {
+    let (mut inside, mut depth) = (0, 0_usize);
+    for (number, piece) in bytes.as_chunks().0.iter().enumerate() {
+        if any_of(piece, [b'\\']) != 0 {
+            break;
+        }
+        inside = masks::inside(any_of(piece, [b'"']), inside);
+        let mut braces = any_of(piece, [b'{', b'}']) & !inside;
+        while braces != 0 {
+            let at = braces.trailing_zeros() as usize;
+            match piece[at] {
+                b'{' => depth += 1,
+                _ if depth <= 1 => return Some(number * 64 + at + 1),
+                _ => depth -= 1,
+            }
+            braces &= braces - 1;
+        }
+    }
+    object_length_with_escapes(bytes)
+}
+
+fn object_length_with_escapes(bytes: &[u8]) -> Option<usize> {
     let (mut at, mut depth) = (0, 0_usize);
     loop {
         at += memchr::memchr3(b'"', b'{', b'}', bytes.get(at..)?)? + 1;
@@ -156,6 +178,16 @@ mod tests {
                 |_| random.choice(["{}", "{\"a\":\"}\\\"\"}", "{", "}", "[", "]", ",", "\n", "\"", "\\"]).unwrap();
             let text: String = (0..8).map(piece).collect();
             assert_eq!(objects(&text, random.usize(1..6)), objects(&text, 1000), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn both_ways_find_the_same_end() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..20_000 {
+            let piece = |_| random.choice(["{", "}", "\"", "\"}\"", "some other bytes", "a few more of them"]).unwrap();
+            let text = String::from_iter(["{{"].into_iter().chain((0..40).map(piece)));
+            assert_eq!(object_length(text.as_bytes()), object_length_with_escapes(text.as_bytes()), "{text}");
         }
     }
 

@@ -1,23 +1,25 @@
 //! JSON Lines, and arrays of objects. Numbers are read from their own digits, never by way of a float.
 
 mod chunks;
+mod regular;
 mod value;
 
 use std::collections::HashMap;
 use std::io::{Seek, SeekFrom};
 
-use icelock_contracts::Column;
+use icelock_contracts::{Column, ColumnType};
 use icelock_site::Limits;
 use icelock_trust::{Check, Finding, Result};
 
 use self::chunks::{Chunk, Chunks};
+use self::regular::{Member, NULL, NUMBER, Regular, TEXT};
 pub use self::value::{Members, Text, push_embedded};
 use crate::block::{Block, FileRead, Read, Reader};
-use crate::builder::ColumnBuilder;
+use crate::builder::{ColumnBuilder, Typed};
 use crate::columns::{column_named, undeclared};
-use crate::csv::Spelling;
+use crate::csv::{PlainColumn, Spelling};
 use crate::format::first_bytes;
-use crate::tally::Kind;
+use crate::tally::{Kind, Tally};
 use crate::{InputFile, parallel};
 
 pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
@@ -29,12 +31,51 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
 
 fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
     let (contract, mut block) = (reader.contract, Block { source_bytes: chunk.bytes.len() as u64, ..Block::default() });
+    let columns = match contract.record_schema.is_none().then(|| Regular::of(&chunk, &contract.columns)).flatten() {
+        Some(regular) => by_column(reader, &chunk, &regular, &mut block)?,
+        None => by_object(reader, &chunk, &mut block)?,
+    };
+    if let Some(refusal) = chunk.refusal {
+        block.tally.note(Kind::Unreadable(refusal.check), || refusal.in_file(&reader.file.name));
+    }
+    if memchr::memchr(b'\\', &chunk.bytes).is_some() || reader.has_encoded_cells() {
+        // Escapes hide text from a scan of the raw file.
+        reader.screen_cells(&columns, &mut block);
+    }
+    reader.check(columns, block)
+}
+
+fn by_column(reader: &Reader<'_>, chunk: &Chunk, regular: &Regular<'_>, block: &mut Block) -> Result<Vec<Typed>> {
+    let (contract, Regular { grid, members }, null) = (reader.contract, regular, ["null".to_owned()]);
+    block.lines.extend(chunk.objects.iter().map(|(_, line)| line));
+    let read = |(position, (column, &Member { in_file, kinds })): (usize, (&Column, _))| {
+        let plain_kinds = match column.kind {
+            ColumnType::String => NULL | TEXT,
+            ColumnType::Date if contract.reading.null_tokens.is_empty() => NULL | TEXT,
+            ColumnType::Date => NULL,
+            _ => NULL | NUMBER,
+        };
+        let plain = PlainColumn { grid, in_file, null_tokens: if kinds & NULL == 0 { &[] } else { &null } };
+        if let Some(array) = (kinds & !plain_kinds == 0).then(|| plain.read(column)).flatten() {
+            return Ok(Typed { array, misfits: Vec::new() });
+        }
+        let mut builder = ColumnBuilder::new(column, grid.rows);
+        for (range, line) in grid.column(in_file).zip(&block.lines) {
+            push(reader, &mut builder, position, &grid.text[range], *line, &mut block.tally);
+        }
+        builder.finish()
+    };
+    contract.columns.iter().zip(members).enumerate().map(read).collect()
+}
+
+fn by_object(reader: &Reader<'_>, chunk: &Chunk, block: &mut Block) -> Result<Vec<Typed>> {
+    let contract = reader.contract;
     let mut builders =
         Vec::from_iter(contract.columns.iter().map(|column| ColumnBuilder::new(column, chunk.objects.len())));
     let mut positions: HashMap<String, Option<usize>> = HashMap::new();
     // Objects mostly have their keys in the order of the one before.
     let mut usual: Vec<(String, Option<usize>)> = Vec::new();
-    for (range, line) in chunk.objects {
+    for (range, line) in chunk.objects.iter().cloned() {
         let members = match serde_json::from_slice::<Members<'_>>(&chunk.bytes[range.clone()]) {
             Ok(Members(members)) => members,
             Err(cause) => {
@@ -78,32 +119,30 @@ fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
         }
         block.lines.push(line);
         for (position, (builder, value)) in builders.iter_mut().zip(values).enumerate() {
-            let (json, column) = (value.unwrap_or("null"), builder.column);
-            match respelt_moment(column, json).filter(|_| contract.record_schema.is_none()) {
-                Some(standard) => {
-                    builder.push(column.read(&standard), || json.to_owned());
-                    let told =
-                        Finding::warning(Check::Format, "a value was read from a spelling other than the standard one");
-                    block.tally.note(Kind::Respelt(position), || {
-                        told.in_file(&reader.file.name).on_line(line).in_column(&column.name)
-                    });
-                }
-                None => value::push(builder, json, &contract.reading.null_tokens),
-            }
+            push(reader, builder, position, value.unwrap_or("null"), line, &mut block.tally);
         }
         if let Some(schema) = &contract.record_schema {
             reader.check_record(schema, serde_json::from_slice(&chunk.bytes[range]).ok(), line, &mut block.tally);
         }
     }
-    if let Some(refusal) = chunk.refusal {
-        block.tally.note(Kind::Unreadable(refusal.check), || refusal.in_file(&reader.file.name));
-    }
-    let columns = builders.into_iter().map(ColumnBuilder::finish).collect::<Result<Vec<_>>>()?;
-    if chunk.bytes.contains(&b'\\') || reader.has_encoded_cells() {
-        // Escapes hide text from a scan of the raw file.
-        reader.screen_cells(&columns, &mut block);
-    }
-    reader.check(columns, block)
+    builders.into_iter().map(ColumnBuilder::finish).collect()
+}
+
+fn push(
+    reader: &Reader<'_>,
+    builder: &mut ColumnBuilder<'_>,
+    position: usize,
+    json: &str,
+    line: u64,
+    tally: &mut Tally,
+) {
+    let (contract, column) = (reader.contract, builder.column);
+    let Some(standard) = respelt_moment(column, json).filter(|_| contract.record_schema.is_none()) else {
+        return value::push(builder, json, &contract.reading.null_tokens);
+    };
+    builder.push(column.read(&standard), || json.to_owned());
+    let told = Finding::warning(Check::Format, "a value was read from a spelling other than the standard one");
+    tally.note(Kind::Respelt(position), || told.in_file(&reader.file.name).on_line(line).in_column(&column.name));
 }
 
 /// A date or a time in another spelling, if that can be read in one way only.
@@ -136,4 +175,62 @@ fn chunks(file: &InputFile, limits: &Limits) -> Result<Chunks<fs_err::File>> {
     let mut source = fs_err::File::open(&file.path)?;
     source.seek(SeekFrom::Start(if first_bytes(file)?.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 }))?;
     Ok(Chunks::new(source, limits.record_size))
+}
+
+#[cfg(test)]
+mod tests {
+    use icelock_contracts::Contract;
+    use icelock_site::Source;
+
+    use super::*;
+    use crate::protocol::Made;
+    use crate::screen::Screen;
+
+    #[test]
+    fn a_regular_chunk_gives_the_same_by_column_as_by_object() {
+        let kinds = ["string", "bigint", "date", "decimal(5,2)", "double", "boolean"];
+        let usual = ["\"a text of é and more, {too}\"", "-12", "\"2024-02-29\"", "1.50", "2e-3", "true"];
+        let odd = r#"null "null" "" "NA" "7" 007 0 1. 1.505 1E+2 - "3/25/2024" "a\\"b" [1] {} nul 1,"c0":1 "#;
+        let odd = Vec::from_iter(odd.split(' ').chain(usual).chain(["\"a\tb\"", " 1", "1 "]));
+        let columns = kinds.iter().zip(0..).map(|(kind, n)| format!("{{name: c{n}, physicalType: '{kind}'}}"));
+        let text = format!(
+            "{{apiVersion: v3.1.0, schema: [{{name: t, properties: [{}]}}]}}",
+            Vec::from_iter(columns).join(", ")
+        );
+        let mut contract = Contract::parse(&Source::new("c.yaml", text.as_bytes()), None).unwrap();
+        let file = InputFile {
+            name: "a".into(),
+            path: "a".into(),
+            bytes: 0,
+            holds_rows: true,
+            delivered: None,
+            waived: Vec::new(),
+        };
+        let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..10_000 {
+            contract.reading.null_tokens = ["NA", "2024-02-29", "-12"].map(String::from)[..random.usize(..4)].to_vec();
+            let (mut order, mut text) = (Vec::from_iter(0..kinds.len()), String::new());
+            random.shuffle(&mut order);
+            for _ in 0..4 {
+                let mut value = |n: usize| if random.u8(..12) == 0 { odd[random.usize(..odd.len())] } else { usual[n] };
+                text += &format!(
+                    "{{{}}}\n",
+                    Vec::from_iter(order.iter().map(|n| format!("\"c{n}\": {}", value(*n)))).join(",")
+                );
+            }
+            let chunk = Chunks::new(text.as_bytes(), 1000).next().unwrap().unwrap();
+            let Some(regular) = Regular::of(&chunk, &contract.columns) else { continue };
+            let (schema, screen) = (contract.arrow_schema(), &Screen { scan: None, labels: None });
+            let (made, limits) = (&Made::Delivered, &Limits::default());
+            let reader = Reader { file: &file, contract: &contract, schema, screen, made, limits, threads: 1 };
+            let [mut quick, mut careful] = [Block::default(), Block::default()];
+            let both = [by_column(&reader, &chunk, &regular, &mut quick), by_object(&reader, &chunk, &mut careful)];
+            let [by_column, by_object] = both.map(|columns| {
+                Vec::from_iter(columns.unwrap().into_iter().map(|typed| (typed.array, typed.misfits.len())))
+            });
+            assert_eq!((by_column, quick.lines), (by_object, careful.lines), "{text}");
+            taken += 1;
+        }
+        assert!(taken > 3000, "{taken}");
+    }
 }
