@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use arrow::array::{Array, RecordBatch, UInt64Array};
+use arrow::array::{Array, AsArray, RecordBatch, UInt64Array};
 use arrow::compute::take;
-use icelock_contracts::{Cell, Column, ColumnType, Contract, Value, each_cell, extremes, show_value};
+use icelock_contracts::{Cell, Column, ColumnType, Contract, Recent, Value, each_cell, extremes, show_value};
 use icelock_trust::{Context, Result, text};
 
 use super::{Bound, ColumnProfile, MOST_VALUES, Profile, SAMPLE_ROWS};
@@ -131,26 +131,40 @@ impl Gathered {
     }
 
     fn count(&mut self, column: &Column, array: &dyn Array) -> Result<()> {
-        self.slots.resize(SLOTS, (0, 0));
-        let (slots, room, mut fresh) = (&mut self.slots[..SLOTS], MOST_VALUES - self.values.len(), Vec::new());
-        each_cell(
-            array,
-            #[inline(always)]
-            |row, cell| {
-                let hash = hash(cell);
-                let mut slot = hash as usize % SLOTS;
-                while slots[slot].0 != hash && slots[slot].1 > 0 {
-                    slot = (slot + 1) % SLOTS;
+        // The extra slot counts whatever comes when there are too many values.
+        self.slots.resize(SLOTS + 1, (0, 0));
+        let (slots, room, mut fresh) = (&mut self.slots[..=SLOTS], MOST_VALUES - self.values.len(), Vec::new());
+        let mut slot_of = |slots: &mut [(u64, u64)], row, hash: u64| {
+            let mut slot = hash as usize % SLOTS;
+            while slots[slot].0 != hash && slots[slot].1 > 0 {
+                slot = (slot + 1) % SLOTS;
+            }
+            if slots[slot].1 == 0 {
+                if fresh.len() > room {
+                    return SLOTS;
                 }
-                if slots[slot].1 == 0 {
-                    if fresh.len() > room {
-                        return;
-                    }
-                    fresh.push((slot, row));
-                }
-                slots[slot] = (hash, slots[slot].1 + 1);
-            },
-        )?;
+                fresh.push((slot, row));
+                slots[slot].0 = hash;
+            }
+            slot
+        };
+        if let Some(texts) = array.as_string_opt::<i32>().filter(|_| array.null_count() == 0) {
+            let mut recent = Recent::new(array.len().min(SLOTS));
+            for row in 0..array.len() {
+                let ask = || slot_of(slots, row, hash(Cell::Text(texts.value(row)))) as u32;
+                let slot = recent.or_ask_about(texts, row, ask);
+                slots[slot as usize].1 += 1;
+            }
+        } else {
+            each_cell(
+                array,
+                #[inline(always)]
+                |row, cell| {
+                    let slot = slot_of(slots, row, hash(cell));
+                    slots[slot].1 += 1;
+                },
+            )?;
+        }
         for (slot, row) in fresh {
             self.values.push((slot, shown(column, array, row)?.unwrap_or_default()));
         }

@@ -14,7 +14,10 @@ impl Sketch {
     #[inline]
     pub fn see(&mut self, hash: u64) {
         let register = &mut self.0[hash as usize % REGISTERS];
-        *register = (*register).max(hash.leading_zeros() as u8 + 1);
+        // Few hashes raise their register, and this finds the others without counting zeros or storing.
+        if hash <= u64::MAX.unbounded_shr((*register).into()) {
+            *register = hash.leading_zeros() as u8 + 1;
+        }
     }
 
     pub fn add(&mut self, other: &Self) {

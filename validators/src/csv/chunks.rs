@@ -2,9 +2,11 @@
 
 use std::io::Read;
 
+use icelock_contracts::vectorized;
 use icelock_trust::Result;
 
 use super::records::{Dialect, closing_quote};
+use crate::masks::{self, any_of};
 
 /// With the places of its fields, so much stays in a core's own cache while each column is read from it.
 const CHUNK_BYTES: usize = 512 << 10;
@@ -34,6 +36,33 @@ impl<R: Read> Chunks<R> {
 
     /// Just past the last line end that is outside quotes. It looks only at quotes, so it is far faster than parsing.
     fn last_boundary(&self, bytes: &[u8]) -> Option<usize> {
+        let quick = vectorized(
+            #[inline(always)]
+            || self.last_boundary_by_masks(bytes),
+        );
+        quick.or_else(|| self.last_boundary_by_quotes(bytes))
+    }
+
+    /// `None` also if a quote stands within a field, where it opens nothing.
+    #[inline(always)]
+    fn last_boundary_by_masks(&self, bytes: &[u8]) -> Option<usize> {
+        let (whole, rest) = bytes.as_chunks::<64>();
+        let last = std::array::from_fn(|at| rest.get(at).copied().unwrap_or(b'x'));
+        let (mut inside, mut may_open_first, mut misplaced, mut boundary) = (0, 1, 0, 0);
+        for (number, piece) in whole.iter().chain([&last]).enumerate() {
+            let (quotes, newlines) = (any_of(piece, [b'"']), any_of(piece, [self.dialect.newline]));
+            inside = masks::inside(quotes, inside);
+            // After a closing quote, another makes the two stand for one.
+            let may_open_next = quotes | newlines | any_of(piece, [self.dialect.delimiter]);
+            misplaced |= quotes & inside & !(may_open_next << 1 | may_open_first);
+            may_open_first = may_open_next >> 63;
+            let ends = newlines & !inside;
+            boundary = if ends == 0 { boundary } else { (number + 1) * 64 - ends.leading_zeros() as usize };
+        }
+        (misplaced == 0 && boundary > 0).then_some(boundary)
+    }
+
+    fn last_boundary_by_quotes(&self, bytes: &[u8]) -> Option<usize> {
         let (mut outside_from, mut boundary) = (0, None);
         loop {
             let opens = |quote: &usize| self.dialect.begins_field(&bytes[..*quote]);
@@ -97,6 +126,23 @@ mod tests {
             ));
         }
         all
+    }
+
+    #[test]
+    fn masks_find_the_boundary_that_quotes_do() {
+        let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
+        let chunks = Chunks::new(std::io::empty(), DIALECT, 1, 1000);
+        let parts = ["a,", "bc\n", "\"d\ne\",", "\"\"\"f,\"\"\"\r\n", "\"\",", ",", "g", "\"", " ", "\r"];
+        for _ in 0..20_000 {
+            let kinds = random.usize(5..=parts.len());
+            let text: String = (0..random.usize(..70)).map(|_| parts[random.usize(..kinds)]).collect();
+            let bytes = &text.as_bytes()[..random.usize(..=text.len())];
+            if let Some(boundary) = chunks.last_boundary_by_masks(bytes) {
+                assert_eq!(Some(boundary), chunks.last_boundary_by_quotes(bytes), "{text:?}");
+                taken += 1;
+            }
+        }
+        assert!(taken > 5000, "{taken}");
     }
 
     #[test]
