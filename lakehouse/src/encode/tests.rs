@@ -113,7 +113,7 @@ fn steps_between_the_ends_of_a_type_wrap_around() {
     {
         let ends = [low, high, low, 0, high];
         let values = Int64Array::from_iter_values(
-            (0..4000).map(|row| ends.get(row % 1000 / 2 ^ 20).copied().unwrap_or(row as i64)),
+            (0..4000).map(|row| ends.get((row + 960) % 1000 / 2).copied().unwrap_or(row as i64)),
         );
         let encodings = round_trip(&cast(&values, &kind).unwrap(), &mut random);
         assert!(encodings.contains(&Encoding::DELTA_BINARY_PACKED), "{encodings:?}");
