@@ -171,7 +171,8 @@ mod tests {
             } else {
                 payload[at] = random.u8(..)
             }
-            match std::panic::catch_unwind(|| unpack(payload, batch.schema_ref())).ok().flatten() {
+            let schema = batch.schema();
+            match std::panic::catch_unwind(move || unpack(payload, &schema)).ok().flatten() {
                 Some(read) => read.columns().iter().for_each(|column| column.to_data().validate_full().unwrap()),
                 None => refused += 1,
             }
