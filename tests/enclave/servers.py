@@ -24,6 +24,8 @@ REGION = "us-east-1"
 BUCKET = "icelock"
 # SeaweedFS puts each gRPC port this far above its HTTP port.
 GRPC = 10000
+# Seconds until its master takes writes.
+WARM_UP = 15
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 _taken = set()
@@ -222,8 +224,23 @@ class Seaweed(Server):
         command += [f"-filer=127.0.0.1:{self.ports['filer.port']}"]
         script = f"s3.bucket.create -name {BUCKET}\n"
         subprocess.run(command, input=script, cwd=self.folder, capture_output=True, text=True, check=True)
-        # The master warms up for this long. Most writes hang meanwhile but some pass, so no probe tells when it ends.
-        time.sleep(15)
+        # A race at its start can leave the master spinning for good (SeaweedFS issue 10892), which takes a whole core.
+        for _ in range(3):
+            if self.warm_up() < 0.2:
+                break
+            self.restart()
+
+    def warm_up(self):
+        """Returns the share of a core that the server takes while it has no client."""
+
+        def seconds_used():
+            user, system = Path(f"/proc/{self.process.pid}/stat").read_text().split()[13:15]
+            return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+        before = seconds_used()
+        # Most writes hang meanwhile but some pass, so no probe tells when it ends.
+        time.sleep(WARM_UP)
+        return (seconds_used() - before) / WARM_UP
 
     def __exit__(self, *_):
         super().__exit__()
