@@ -241,7 +241,8 @@ def served(tmp_path_factory):
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGTERM)
     summaries = "".join(path.read_text() for path in folder.glob("*.calls"))
-    return set(re.findall(r"^\w+", summaries, re.MULTILINE)) - {"syscall", "total"}, metrics
+    # Only the table's rows: above it, strace names any thread that ended within a call.
+    return set(re.findall(r"^(\w+) *$", summaries, re.MULTILINE)) - {"syscall", "total"}, metrics
 
 
 def test_the_units_filter_allows_every_call_that_icelock_makes(served):
