@@ -1,4 +1,4 @@
-//! One connection to SQLite or PostgreSQL, and all that is particular to either.
+//! One connection to SQLite or PostgreSQL: its transactions, its migrations and its errors.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -6,18 +6,17 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use icelock_trust::{Context, Error, Result, refuse_newer};
-use sqlx::postgres::{PgConnectOptions, PgRow, PgSslMode};
+use sqlx::postgres::PgRow;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteRow, SqliteSynchronous};
 use sqlx::{ConnectOptions, Connection as _, Executor, FromRow, PgConnection, SqliteConnection};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::{Secret, failpoint, http, lease};
+use crate::{Postgres, failpoint, lease, postgres};
 
 /// Of its own, so that leases are renewed however busy the queries keep the other one.
 static RUNTIME: LazyLock<std::io::Result<Runtime>> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).thread_name("database").enable_all().build());
 
-const LONGEST_CONNECT: Duration = Duration::from_secs(15);
 /// A network that drops packets in silence must not hold a worker for ever.
 const LONGEST_STATEMENT: Duration = Duration::from_secs(900);
 
@@ -31,14 +30,7 @@ pub enum Address {
     Postgres(Postgres),
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct Postgres {
-    url: String,
-    pub password: Secret,
-    pub lease: Duration,
-}
-
-/// Its methods block. It connects again where the server was restarted between two transactions.
+/// Its methods block. It connects again where the server was restarted or replaced between two transactions.
 pub struct Database {
     address: Address,
     connection: Option<Connection>,
@@ -69,41 +61,6 @@ pub struct Migration {
 pub trait Record: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin {}
 impl<T: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin> Record for T {}
 
-impl Postgres {
-    /// No error repeats the URL.
-    pub fn new(url: &str, password: Secret, lease: Duration) -> Result<Self> {
-        let example = "write it like \"postgres://icelock@db.example/icelock\"";
-        let rest = ["postgres://", "postgresql://"].iter().find_map(|scheme| url.strip_prefix(scheme));
-        let rest = rest.ok_or_else(|| Error::invalid("this is not the URL of a PostgreSQL database").hint(example))?;
-        if rest.rsplit_once('@').is_some_and(|(user, _)| user.contains(':')) || rest.contains("password=") {
-            return Err(Error::invalid("this URL has a password in it, and every version of icelock.toml is kept")
-                .hint("take it out, and give it by `password_file` or PGPASSWORD"));
-        }
-        url.parse::<PgConnectOptions>()
-            .map_err(|cause| Error::invalid(format!("this URL cannot be read: {cause}")).hint(example))?;
-        Ok(Self { url: url.to_owned(), password, lease })
-    }
-
-    /// Whether the server's certificate is checked, or the connection stays on this machine.
-    pub fn is_private(&self) -> bool {
-        self.url.parse::<PgConnectOptions>().is_ok_and(|options| {
-            let host = options.get_host();
-            options.get_socket().is_some()
-                || host.starts_with('/')
-                || http::is_loopback(host)
-                || matches!(options.get_ssl_mode(), PgSslMode::VerifyFull | PgSslMode::VerifyCa)
-        })
-    }
-
-    fn options(&self) -> Result<PgConnectOptions> {
-        let options = self.url.parse::<PgConnectOptions>().or_invalid(self)?.application_name("icelock");
-        Ok(match std::env::var("ICELOCK_DATABASE_USER").ok().filter(|user| !user.is_empty()) {
-            Some(user) => options.username(&user),
-            None => self.password.find()?.iter().fold(options, |options, password| options.password(password)),
-        })
-    }
-}
-
 impl Database {
     pub fn connect(address: Address, damaged: fn(String) -> Error) -> Result<Self> {
         let mut database = Self::unconnected(address, damaged);
@@ -125,9 +82,13 @@ impl Database {
 
     /// A consistent view, until [`Database::roll_back`].
     pub fn begin_reading(&mut self) -> Result<()> {
-        self.script(if self.is_postgres() { "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" } else { "BEGIN" })?;
-        self.is_in_transaction = true;
-        Ok(())
+        let begin = match &self.address {
+            Address::File { .. } => "BEGIN".to_owned(),
+            Address::Postgres(server) => {
+                format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {}", server.primary_check())
+            }
+        };
+        self.begin(&begin)
     }
 
     /// Waits for the other writers of `table`, so that what the transaction reads stays true until it commits.
@@ -136,17 +97,18 @@ impl Database {
         let begin = match &self.address {
             Address::File { .. } => "BEGIN IMMEDIATE".to_owned(),
             // The time-out ends the transaction of a worker that stalls in it.
-            Address::Postgres(Postgres { lease, .. }) => format!(
-                "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {};
+            Address::Postgres(server) => format!(
+                "BEGIN ISOLATION LEVEL READ COMMITTED; {}; SET LOCAL idle_in_transaction_session_timeout = {};
                  SELECT pg_advisory_xact_lock(hashtext('icelock {table}'), hashtext(current_schema()))",
-                lease.as_millis()
+                server.primary_check(),
+                server.lease.as_millis()
             ),
         };
-        let begun = self.script(&begin);
-        self.is_in_transaction = true;
-        begun
-            .and_then(|()| if self.is_postgres() { lease::fence(self) } else { Ok(()) })
-            .inspect_err(|_| self.roll_back())
+        self.begin(&begin)?;
+        if self.is_postgres() {
+            lease::fence(self).inspect_err(|_| self.roll_back())?;
+        }
+        Ok(())
     }
 
     /// After an error it is unknown whether it did.
@@ -172,18 +134,25 @@ impl Database {
     }
 
     pub fn rows<T: Record>(&mut self, sql: &str, arguments: &[Argument]) -> Result<Vec<T>> {
-        macro_rules! bound {
-            ($text:expr) => {
-                arguments.iter().fold(sqlx::query_as(sql), |query, argument| match argument {
-                    Argument::Text(text) => query.bind(text.as_deref().map($text)),
-                    Argument::Number(number) => query.bind(*number),
-                })
-            };
-        }
+        let outside_transaction = match &self.address {
+            Address::Postgres(server) if !self.is_in_transaction => Some(server.clone()),
+            _ => None,
+        };
         self.run(async |connection| match connection {
-            Connection::Sqlite(sqlite) => bound!(|text| text).fetch_all(sqlite).await,
-            // Its texts cannot hold a zero byte. JSON has none, so this changes only what is searched for or shown.
-            Connection::Postgres(postgres) => bound!(|text| text.replace('\0', "\u{fffd}")).fetch_all(postgres).await,
+            Connection::Sqlite(sqlite) => {
+                let mut query = sqlx::query_as::<sqlx::Sqlite, T>(sql);
+                for argument in arguments {
+                    query = match argument {
+                        Argument::Text(text) => query.bind(text.as_deref()),
+                        Argument::Number(number) => query.bind(*number),
+                    };
+                }
+                query.fetch_all(sqlite).await
+            }
+            Connection::Postgres(session) => match &outside_transaction {
+                Some(server) => server.rows_alone::<T>(session, sql, arguments).await,
+                None => postgres::rows::<T>(session, sql, arguments).await,
+            },
         })
     }
 
@@ -194,7 +163,7 @@ impl Database {
     pub fn script(&mut self, sql: &str) -> Result<()> {
         self.run(async |connection| match connection {
             Connection::Sqlite(sqlite) => sqlite.execute(sql).await.map(drop),
-            Connection::Postgres(postgres) => postgres.execute(sql).await.map(drop),
+            Connection::Postgres(session) => postgres::script(session, sql).await,
         })
     }
 
@@ -228,6 +197,13 @@ impl Database {
         Ok(had)
     }
 
+    fn begin(&mut self, sql: &str) -> Result<()> {
+        let begun = self.script(sql);
+        // A script that fails after its BEGIN leaves a transaction to roll back.
+        self.is_in_transaction = true;
+        begun.inspect_err(|_| self.roll_back())
+    }
+
     /// A statement outside a transaction must be one that can be repeated.
     fn run<T>(&mut self, mut work: impl AsyncFnMut(&mut Connection) -> sqlx::Result<T>) -> Result<T> {
         loop {
@@ -240,8 +216,8 @@ impl Database {
                 None => self.open()?,
             };
             match within(self.patience, work(&mut connection))? {
-                Err(cause) if self.is_postgres() && is_lost(&cause) && may_be_stale => {}
-                Err(cause) if self.is_postgres() && is_lost(&cause) => return Err(self.explain(cause)),
+                Err(cause) if self.is_postgres() && postgres::is_unusable(&cause) && may_be_stale => {}
+                Err(cause) if self.is_postgres() && postgres::is_unusable(&cause) => return Err(self.explain(cause)),
                 outcome => {
                     self.connection = Some(connection);
                     return outcome.map_err(|cause| self.explain(cause));
@@ -261,8 +237,9 @@ impl Database {
                 };
                 within(self.patience, options.connect())?.map(Connection::Sqlite)
             }
-            Address::Postgres(postgres) => {
-                within(LONGEST_CONNECT, postgres.options()?.connect())?.map(Connection::Postgres)
+            Address::Postgres(server) => {
+                let hosts = server.hosts()?;
+                runtime()?.block_on(server.connect(&hosts)).map(Connection::Postgres)
             }
         };
         opened.map_err(|cause| self.explain(cause))
@@ -273,11 +250,7 @@ impl Database {
         const CORRUPT: i32 = 11;
         const NOT_A_DATABASE: i32 = 26;
         let code = cause.as_database_error().and_then(|error| error.code()).unwrap_or_default().into_owned();
-        let told = format!(
-            "{}: {}",
-            self.address,
-            cause.as_database_error().map_or(cause.to_string(), |error| error.message().to_owned())
-        );
+        let told = format!("{}: {}", self.address, postgres::message_of(&cause));
         let is_damage = match self.is_postgres() {
             true => ["42P01", "42703", "XX001", "XX002"].contains(&&*code),
             false => {
@@ -289,6 +262,8 @@ impl Database {
             "28000" | "28P01" | "3D000" | "3F000" => {
                 Error::invalid(told).hint("check `database` and `password_file` under [storage]")
             }
+            "25006" => Error::fault(told)
+                .hint("name the primary, or all the hosts, in `database` under [storage]; nothing is lost"),
             "42501" => Error::invalid(told)
                 .hint("run `icelock init` as the database's owner, and apply deploy/postgres/grants.sql"),
             _ if self.is_postgres() => {
@@ -334,23 +309,11 @@ impl fmt::Display for Address {
     }
 }
 
-impl fmt::Display for Postgres {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.url.split('?').next().unwrap_or_default())
-    }
-}
-
 fn within<T>(patience: Duration, work: impl Future<Output = sqlx::Result<T>>) -> Result<sqlx::Result<T>> {
-    let timed =
-        RUNTIME.as_ref().or_fault("cannot start")?.block_on(async { tokio::time::timeout(patience, work).await });
-    Ok(timed
-        .unwrap_or_else(|_| Err(std::io::Error::other(format!("no answer within {} s", patience.as_secs())).into())))
+    let timed = runtime()?.block_on(async { tokio::time::timeout(patience, work).await });
+    Ok(timed.unwrap_or_else(|_| Err(postgres::timed_out(patience))))
 }
 
-/// The server has ended the session, or cannot be reached.
-fn is_lost(cause: &sqlx::Error) -> bool {
-    match cause.as_database_error().and_then(|error| error.code()) {
-        Some(code) => code.starts_with("08") || code.starts_with("57P") || code == "25P03",
-        None => matches!(cause, sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::Protocol(_)),
-    }
+fn runtime() -> Result<&'static Runtime> {
+    RUNTIME.as_ref().or_fault("cannot start")
 }

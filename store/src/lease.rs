@@ -1,4 +1,7 @@
 //! Locks among workers on several machines. Only the database's clock counts.
+//!
+//! These statements have their values written into them, so that each is a single exchange with the server. With
+//! arguments it would take several, and a worker that stalled between two would keep its rows locked.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
@@ -6,10 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use icelock_trust::{Error, Result, random_hex};
 
 use crate::lock::held_leases;
-use crate::{Address, Argument, Database, Postgres};
-
-const ENDS: &str = "clock_timestamp() + $2::bigint * INTERVAL '1 millisecond'";
-const AMONG: &str = "holder = ANY (string_to_array($1, ' '))";
+use crate::postgres::literal;
+use crate::{Address, Database, Postgres};
 
 pub struct Leases {
     postgres: Postgres,
@@ -39,16 +40,20 @@ impl Leases {
     pub fn attempt(self: &Arc<Self>, name: &str) -> Result<Option<Lease>> {
         self.heartbeat.call_once(|| self.keep_alive());
         let holder = random_hex::<16>()?;
+        let name = literal(name);
         // One whose holder is in the middle of a transaction is left until that has ended.
-        let take_over = "DELETE FROM leases WHERE name IN
-                         (SELECT name FROM leases WHERE name = $1 AND ends_at < clock_timestamp() FOR UPDATE SKIP LOCKED) RETURNING 1";
-        let take = format!(
-            "INSERT INTO leases (holder, ends_at, name) VALUES ($1, {ENDS}, $3) ON CONFLICT DO NOTHING RETURNING 1"
+        let take_over = format!(
+            "DELETE FROM leases WHERE name IN
+             (SELECT name FROM leases WHERE name = {name} AND ends_at < clock_timestamp() FOR UPDATE SKIP LOCKED) RETURNING 1"
         );
-        let (arguments, mut database) =
-            ([Argument::text(&holder), self.length(), Argument::text(name)], locked(&self.database));
-        while database.rows::<()>(&take, &arguments)?.is_empty() {
-            if database.rows::<()>(take_over, &arguments[2..])?.is_empty() {
+        let take = format!(
+            "INSERT INTO leases (holder, ends_at, name) VALUES ({}, {}, {name}) ON CONFLICT DO NOTHING RETURNING 1",
+            literal(&holder),
+            self.end()
+        );
+        let mut database = locked(&self.database);
+        while database.rows::<()>(&take, &[])?.is_empty() {
+            if database.rows::<()>(&take_over, &[])?.is_empty() {
                 return Ok(None);
             }
         }
@@ -61,8 +66,8 @@ impl Leases {
         if holders.is_empty() {
             return Ok(());
         }
-        let sql = format!("UPDATE leases SET ends_at = {ENDS} WHERE {AMONG} RETURNING 1");
-        let renewed = locked(&self.database).rows::<()>(&sql, &[Argument::text(holders.join(" ")), self.length()])?;
+        let sql = format!("UPDATE leases SET ends_at = {} WHERE {} RETURNING 1", self.end(), held_by(holders));
+        let renewed = locked(&self.database).rows::<()>(&sql, &[])?;
         require_all(renewed.len(), holders)
     }
 
@@ -79,17 +84,17 @@ impl Leases {
         });
     }
 
-    fn length(&self) -> Argument {
-        Argument::number(self.postgres.lease.as_millis())
+    fn end(&self) -> String {
+        format!("clock_timestamp() + {} * INTERVAL '1 millisecond'", self.postgres.lease.as_millis())
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         locked(&self.leases.holders).remove(&self.holder);
+        let sql = format!("DELETE FROM leases WHERE holder = {}", literal(&self.holder));
         // Failing this, it ends by itself.
-        let _ = locked(&self.leases.database)
-            .execute("DELETE FROM leases WHERE holder = $1", &[Argument::text(&self.holder)]);
+        let _ = locked(&self.leases.database).execute(&sql, &[]);
     }
 }
 
@@ -99,11 +104,13 @@ pub fn fence(database: &mut Database) -> Result<()> {
     if holders.is_empty() {
         return Ok(());
     }
-    let pinned = database.rows::<()>(
-        &format!("SELECT 1 FROM leases WHERE {AMONG} FOR KEY SHARE"),
-        &[Argument::text(holders.join(" "))],
-    )?;
+    let pinned =
+        database.rows::<()>(&format!("SELECT 1 FROM leases WHERE {} FOR KEY SHARE", held_by(&holders)), &[])?;
     require_all(pinned.len(), &holders)
+}
+
+fn held_by(holders: &[String]) -> String {
+    format!("holder = ANY (string_to_array({}, ' '))", literal(&holders.join(" ")))
 }
 
 fn require_all(found: usize, holders: &[String]) -> Result<()> {

@@ -8,13 +8,16 @@ mod files;
 pub mod http;
 mod lease;
 mod lock;
+mod postgres;
+mod postgres_url;
 mod s3;
 mod secret;
 mod sigv4;
 
-pub use database::{Address, Argument, Database, Migration, Postgres, Record};
+pub use database::{Address, Argument, Database, Migration, Record};
 pub use files::Store;
 pub use lock::{Lock, Locks};
+pub use postgres::Postgres;
 pub use s3::{Authority, S3, S3Settings};
 pub use secret::Secret;
 pub use sigv4::{Credentials, KeyFiles};
