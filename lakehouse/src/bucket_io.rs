@@ -1,4 +1,5 @@
-//! Lets the iceberg crate's Parquet reader read from S3.
+//! Tables in S3: letting the iceberg crate's Parquet reader read there, and erasing their files' old versions.
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,8 +11,11 @@ use iceberg::io::{
     StorageFactory,
 };
 use iceberg::{Error, ErrorKind, Result};
+use icelock_site::TableName;
 use icelock_store::Store;
 use serde::{Deserialize, Serialize};
+
+use crate::Lakehouse;
 
 /// The crate asks that it can be serialised, which we never do.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -26,6 +30,20 @@ pub fn reading(files: &Store) -> FileIO {
     match files {
         Store::Folder(_) => FileIO::new_with_fs(),
         bucket => FileIOBuilder::new(Arc::new(BucketIo { files: Some(bucket.clone()) })).build(),
+    }
+}
+
+impl Lakehouse {
+    /// Deletes what a bucket with versioning has kept of the table's deleted files, and fails unless that is gone.
+    /// It does nothing on local files.
+    pub fn erase_old_versions(&self, name: &TableName) -> icelock_trust::Result<()> {
+        match self.find(name)? {
+            Some(table) => table.files.erase_old_versions(),
+            // No file is written for a table that a REST catalog does not have.
+            None if self.is_rest() => Ok(()),
+            // A first delivery that was quarantined has written files, and left no table.
+            None => self.files_of(name).erase_old_versions(),
+        }
     }
 }
 

@@ -195,9 +195,29 @@ impl Store {
         }
     }
 
-    /// Whether what is deleted stays behind as an old version.
+    /// Whether its bucket has versioning, or once had, so that what was deleted can still be there as an old version.
     pub fn keeps_versions(&self) -> Result<bool> {
-        if let Self::Bucket(s3, _) = self { s3.keeps_versions() } else { Ok(false) }
+        match self {
+            Self::Folder(_) => Ok(false),
+            Self::Bucket(s3, prefix) => s3.keeps_versions(prefix),
+        }
+    }
+
+    /// How many old versions and delete markers lie under it.
+    pub fn count_old_versions(&self) -> Result<usize> {
+        match self {
+            Self::Bucket(s3, prefix) if s3.keeps_versions(prefix)? => Ok(s3.old_versions(prefix)?.len()),
+            _ => Ok(0),
+        }
+    }
+
+    /// Deletes every old version and delete marker under it, and fails unless they are gone. Current files stay.
+    /// It can be repeated, and does nothing in a folder.
+    pub fn erase_old_versions(&self) -> Result<()> {
+        match self {
+            Self::Bucket(s3, prefix) if s3.keeps_versions(prefix)? => s3.erase_old_versions(prefix),
+            _ => Ok(()),
+        }
     }
 
     pub fn missing(&self, name: &str) -> Error {

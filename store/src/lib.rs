@@ -11,6 +11,7 @@ mod lock;
 mod postgres;
 mod postgres_url;
 mod s3;
+mod s3_versions;
 mod secret;
 mod sigv4;
 

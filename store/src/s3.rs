@@ -42,7 +42,8 @@ pub trait Authority: Send + Sync {
 pub struct S3 {
     pub(crate) bucket: String,
     settings: Arc<S3Settings>,
-    authority: Arc<dyn Authority>,
+    /// Without one, the site's own keys sign.
+    catalog: Option<Arc<dyn Authority>>,
 }
 
 #[derive(Deserialize, Default)]
@@ -51,7 +52,6 @@ struct Answer {
     code: String,
     message: String,
     upload_id: String,
-    status: String,
 }
 
 #[derive(Deserialize, Default)]
@@ -80,8 +80,8 @@ impl Authority for S3Settings {
 }
 
 impl S3 {
-    pub(crate) fn new(settings: &Arc<S3Settings>, bucket: &str, authority: Option<Arc<dyn Authority>>) -> Self {
-        Self { bucket: bucket.to_owned(), settings: settings.clone(), authority: authority.unwrap_or(settings.clone()) }
+    pub(crate) fn new(settings: &Arc<S3Settings>, bucket: &str, catalog: Option<Arc<dyn Authority>>) -> Self {
+        Self { bucket: bucket.to_owned(), settings: settings.clone(), catalog }
     }
 
     pub(crate) fn part_size(&self) -> u64 {
@@ -152,7 +152,7 @@ impl S3 {
         let (mut all, mut after) = (BTreeMap::new(), String::new());
         loop {
             let query = format!("{after}list-type=2&prefix={}", encoded(prefix));
-            let page: Page = xml(&self.send(prefix, &self.request("GET", "", &query), &[], &[])?)?;
+            let page: Page = xml(&self.send_with_any_credentials(prefix, &self.request("GET", "", &query), &[])?)?;
             let files = page.contents.into_iter().filter(|object| !object.key.ends_with('/'));
             all.extend(files.filter_map(|object| Some((object.key.strip_prefix(prefix)?.to_owned(), object.size))));
             after = match (page.is_truncated, page.next_continuation_token) {
@@ -165,11 +165,22 @@ impl S3 {
         }
     }
 
-    pub(crate) fn keeps_versions(&self) -> Result<bool> {
-        Ok(xml::<Answer>(&self.send("", &self.request("GET", "", "versioning="), &[], &[])?)?.status == "Enabled")
+    /// For a call that a catalog may not allow, such as a listing. The site's own keys are then tried.
+    pub(crate) fn send_with_any_credentials(&self, key: &str, outgoing: &Outgoing, expected: &[u16]) -> Result<Reply> {
+        let refusal = match self.send(key, outgoing, &[], expected) {
+            Err(refusal) if self.catalog.is_some() => refusal,
+            outcome => return outcome,
+        };
+        let own = Self::new(&self.settings, &self.bucket, None);
+        own.send(key, outgoing, &[], expected).map_err(|cause| {
+            Error::fault(format!("{refusal}; with the site's own credentials, {cause}")).hint(
+                "if the catalog allows no listing, as Lakekeeper's signer up to 0.13.3 does not, give the credentials \
+                 of [storage.s3] the right s3:ListBucket there; `icelock doctor` checks that",
+            )
+        })
     }
 
-    fn request(&self, method: &'static str, key: &str, query: &str) -> Outgoing {
+    pub(crate) fn request(&self, method: &'static str, key: &str, query: &str) -> Outgoing {
         let (url, path) = (&self.settings.endpoint.url, Vec::from_iter(key.split('/').map(encoded)).join("/"));
         let url = match self.settings.path_style {
             true => format!("{url}/{}{}{path}", self.bucket, if key.is_empty() { "" } else { "/" }),
@@ -185,7 +196,7 @@ impl S3 {
         outgoing
     }
 
-    fn send(&self, key: &str, outgoing: &Outgoing, body: &[u8], expected: &[u16]) -> Result<Reply> {
+    pub(crate) fn send(&self, key: &str, outgoing: &Outgoing, body: &[u8], expected: &[u16]) -> Result<Reply> {
         let send = || self.send_patiently(key, outgoing, body, expected);
         match outgoing.method {
             "GET" | "HEAD" => send(),
@@ -195,10 +206,15 @@ impl S3 {
 
     /// Every call of ours can be repeated, since no name is ever given to two contents.
     fn send_patiently(&self, key: &str, outgoing: &Outgoing, body: &[u8], expected: &[u16]) -> Result<Reply> {
-        let (mut tries, mut is_renewed) = (0, false);
+        let authority: &dyn Authority = match &self.catalog {
+            Some(catalog) => &**catalog,
+            None => &*self.settings,
+        };
+        let mut tries = 0;
+        let mut is_renewed = false;
         loop {
             let mut signed = outgoing.clone();
-            self.authority.sign(&mut signed, body)?;
+            authority.sign(&mut signed, body)?;
             let fault = match self.settings.endpoint.send(&signed, body) {
                 Ok(reply) if reply.is_success() => return Ok(reply),
                 Ok(reply)
@@ -207,7 +223,7 @@ impl S3 {
                 {
                     return Ok(reply);
                 }
-                Ok(Reply { status: 400 | 401 | 403, .. }) if !is_renewed && self.authority.renew() => {
+                Ok(Reply { status: 400 | 401 | 403, .. }) if !is_renewed && authority.renew() => {
                     is_renewed = true;
                     continue;
                 }
@@ -238,6 +254,6 @@ impl S3 {
     }
 }
 
-fn xml<T: DeserializeOwned>(reply: &Reply) -> Result<T> {
+pub(crate) fn xml<T: DeserializeOwned>(reply: &Reply) -> Result<T> {
     quick_xml::de::from_reader(reply.body.as_slice()).or_fault("cannot read the answer of S3")
 }

@@ -132,14 +132,18 @@ fn probe(store: &Store) -> Result<Found> {
         return Err(Error::fault(format!("{store} does not give back what was just written"))
             .hint("use storage that is consistent at once"));
     }
-    Ok(match store.keeps_versions() {
-        Ok(true) => risky(
-            format!("{store} keeps versions, so a purge would leave its files behind"),
-            "suspend the bucket's versioning, and expire its old versions",
+    let works = format!("{store} can be written, read and cleared");
+    if !store.keeps_versions()? {
+        return Ok(Found::Sound(works));
+    }
+    // The file that was just deleted has left a version, on which to try what a purge does.
+    let old_versions = store.under("data").under(&id).erase_old_versions().and_then(|()| store.count_old_versions());
+    Ok(match old_versions {
+        Err(error) => Found::Risky(error.at(format_args!("{store} keeps versions, and a purge could not finish"))),
+        Ok(0) => Found::Sound(format!("{works}; it keeps versions, has no old ones, and lets a purge delete them")),
+        Ok(count) => risky(
+            format!("{store} still has deleted files, in {}", text::counted(count, "old version")),
+            "have a lifecycle rule expire noncurrent versions and delete markers; otherwise only a purge deletes them",
         ),
-        Ok(false) => Found::Sound(format!("{store} can be written, read and cleared")),
-        Err(_) => {
-            Found::Sound(format!("{store} can be written, read and cleared; it does not say whether it keeps versions"))
-        }
     })
 }
