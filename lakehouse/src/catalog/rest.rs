@@ -8,7 +8,7 @@ use iceberg::{TableRequirement, TableUpdate};
 use icelock_site::{RestSettings, TableName};
 use icelock_store::http::{Outgoing, Reply, encoded};
 use icelock_store::{S3Settings, Store};
-use icelock_trust::{Context, Error, Result};
+use icelock_trust::{Context, Error, Result, random_hex};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
@@ -89,13 +89,27 @@ impl RestCatalog {
         });
         asked["properties"][LOG_KEEPER] = "catalog".into();
         asked["properties"]["format-version"] = "2".into();
-        place.iter().for_each(|place| asked["location"] = place.to_string().into());
-        let reply =
-            client.send(&client.delegating(Outgoing::new("POST", client.tables_url(name)?)), Some(&asked))??;
+        if let Some(place) = &place {
+            asked["location"] = place.to_string().into();
+        }
+        let creating = client.delegating(Outgoing::new("POST", client.tables_url(name)?));
+        let mut reply = client.send(&creating, Some(&asked))??;
+        // With soft deletion, Lakekeeper keeps a dropped table's location, and all under it, for days. Its `force`
+        // would free that, but would also override an administrator's protection, so the new table goes beside it.
+        if let Some(place) = &place
+            && is_location_taken(&reply)
+        {
+            asked["location"] = format!("{place}-{}", random_hex::<4>()?).into();
+            reply = client.send(&creating, Some(&asked))??;
+        }
         self.table(name, &client.parse(&reply, format_args!("create {name}"))?)
     }
 
     pub fn drop_table(&self, name: &TableName) -> Result<()> {
+        // Its successor may lie elsewhere, and a purge would then not find what rejected deliveries left here.
+        if let Some(table) = self.load(name)? {
+            table.files.erase_old_versions()?;
+        }
         let reply = self
             .client
             .send(&Outgoing::new("DELETE", format!("{}?purgeRequested=false", self.client.table_url(name)?)), None)??;
@@ -165,6 +179,11 @@ impl RestCatalog {
             }
         }
     }
+}
+
+fn is_location_taken(reply: &Reply) -> bool {
+    let answer = serde_json::from_slice::<Value>(&reply.body).unwrap_or_default();
+    !reply.is_success() && answer["error"]["type"] == "LocationAlreadyTaken"
 }
 
 /// That the table is still `base` in all that the protocol can ask about.
