@@ -2,9 +2,11 @@
 
 mod access;
 mod client;
+mod gzip;
 mod rest;
 mod sql;
 
+pub use self::gzip::metadata_json;
 pub use self::rest::RestCatalog;
 pub use self::sql::SqlCatalog;
 
