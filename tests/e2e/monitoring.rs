@@ -90,10 +90,9 @@ fn syslog_gets_what_it_missed_while_it_was_down() {
     let mut datagram = [0; 9000];
     let length = socket.recv(&mut datagram).unwrap();
     let first = String::from_utf8_lossy(&datagram[..length]);
-    assert!(
-        first.starts_with("<110>1 20") && first.contains(" icelock - ledger - {\"format\":1,\"position\":0,"),
-        "{first}"
-    );
+    let (header, text) = first.split_once("]: ").unwrap();
+    assert!(header.starts_with("<110>") && header.contains(" icelock["), "{first}");
+    assert!(text.starts_with("{\"format\":1,\"position\":0,"), "{first}");
 
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     site.edit("icelock.toml", "unix:log.socket", &format!("tcp://{}", server.local_addr().unwrap()));

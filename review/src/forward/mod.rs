@@ -2,6 +2,7 @@
 
 mod notify;
 mod ship;
+mod syslog;
 
 use icelock_ledger::Session;
 use icelock_trust::{Result, word_enum};
@@ -27,7 +28,7 @@ impl Gate {
         let settings = &self.site().monitoring;
         match (follower, &settings.ledger_file, &settings.syslog) {
             (Follower::File, Some(path), _) => self.ship(&name, |lines| ship::append(path, lines)),
-            (Follower::Syslog, _, Some(syslog)) => self.ship(&name, |lines| ship::send(syslog, lines)),
+            (Follower::Syslog, _, Some(server)) => self.ship(&name, |lines| syslog::send(server, lines)),
             _ => self.notify(&name),
         }
     }
