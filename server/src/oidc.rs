@@ -94,15 +94,40 @@ pub fn finish(call: &Call<'_>) -> Result<SignIn> {
     })?;
     let claims = verified_claims(id_token, &json(agent.get(&endpoints.jwks_uri).call())?, provider)?;
 
-    // Anyone can type an address into their own account.
-    let is_sound = claims["nonce"] == derived(secret, "nonce")
-        && (provider.claim != "email" || claims["email_verified"] == true)
+    let is_for_this_sign_in = claims["nonce"] == derived(secret, "nonce")
         && claims.get("azp").is_none_or(|party| *party == provider.client_id);
-    let subject = claims[&provider.claim].as_str().filter(|subject| is_sound && !subject.contains(char::is_control));
-    let subject = subject.ok_or_else(|| {
-        refusal(format!("the ID token is for another sign-in, or has no verified claim `{}`", provider.claim))
-    })?;
+    if !is_for_this_sign_in {
+        return Err(refusal("the ID token is for another sign-in"));
+    }
+    let subject = subject(&claims, &provider.claim)?;
     Ok(SignIn::Oidc { issuer: provider.issuer.clone(), subject: subject.to_owned() })
+}
+
+/// The value of `claim`, unless its holder could have chosen it.
+fn subject<'a>(claims: &'a Value, claim: &str) -> Result<&'a str> {
+    let subject = claims[claim].as_str().filter(|subject| !subject.contains(char::is_control));
+    let subject = subject.ok_or_else(|| refusal(format!("the ID token has no claim `{claim}`")))?;
+    // Anyone can type an address into their own account. The names of a guest in an Entra tenant (`tid`) come from
+    // the guest's own provider (`idp`), so they are no better.
+    let is_entra_guest = claims.get("tid").is_some() && claims.get("idp").is_some_and(|idp| *idp != claims["iss"]);
+    let needs_proof = match claim {
+        "email" => true,
+        "preferred_username" | "unique_name" | "upn" => is_entra_guest,
+        _ => false,
+    };
+    if needs_proof && verified_email(claims) != Some(subject) {
+        return Err(Error::refused(format!("the provider has not verified the claim `{claim}` of this account")).hint(
+            "verify the address there; with Microsoft Entra, set claim = \"oid\" under [console.oidc], \
+             or add the optional claims `email` and `xms_edov` to the ID token",
+        ));
+    }
+    Ok(subject)
+}
+
+/// Entra sends no `email_verified`. Its `xms_edov` says that the owner of the address's domain vouches for it.
+fn verified_email(claims: &Value) -> Option<&str> {
+    let verdict = claims.get("email_verified").or(claims.get("xms_edov"))?;
+    if verdict.as_bool() == Some(true) { claims["email"].as_str() } else { None }
 }
 
 fn verified_claims(id_token: &str, keys: &JwkSet, provider: &Oidc) -> Result<Value> {
