@@ -135,8 +135,10 @@ impl S3 {
         let folder = format!("{prefix}data/probe-{}/", random_hex::<16>()?);
         let key = format!("{folder}data/probe.parquet");
         self.put(&key, b"probe")?;
-        let reply = self.send(&key, &self.request("DELETE", &key, ""), &[], &[])?;
-        let has_marker = reply.header("x-amz-delete-marker") == Some("true");
+        let deleted = self.send(&key, &self.request("DELETE", &key, ""), &[], &[])?;
+        // While versioning is suspended, MinIO tells of the marker only when it is asked for the file.
+        let asked = self.send(&key, &self.request("HEAD", &key, ""), &[], &[404])?;
+        let has_marker = [deleted, asked].iter().any(|reply| reply.header("x-amz-delete-marker") == Some("true"));
         if has_marker {
             // The probe holds no data. Whoever needs the right to delete versions reports that it is lacking.
             let _ = self.erase_old_versions(&folder);
