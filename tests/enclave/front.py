@@ -24,6 +24,7 @@ class Identity:
     token: str | None
     prefix: str
     expires: float
+    may_list: str | None = None
 
     def environment(self):
         token = {"AWS_SESSION_TOKEN": self.token} if self.token else {}
@@ -67,11 +68,15 @@ class Front(Mock):
             hold.drop()
         super().__exit__()
 
-    def issue(self, prefix="", lifetime=None):
-        """Credentials for the keys under `prefix`. With a lifetime in seconds, they have a session token."""
+    def issue(self, prefix="", lifetime=None, may_list=None):
+        """Credentials for the keys under `prefix`. With a lifetime in seconds, they have a session token.
+
+        Under the prefix `may_list`, they can list the keys and do nothing else.
+        """
         token = lifetime and f"session/{secrets.token_hex(12)}+="
         expires = time.time() + lifetime if lifetime else math.inf
         identity = Identity(f"AK{secrets.token_hex(9).upper()}", f"s3-{secrets.token_hex(16)}", token, prefix, expires)
+        identity.may_list = may_list
         self.identities[identity.key] = identity
         return identity
 
@@ -107,7 +112,10 @@ class Front(Mock):
             raise refusal(400, "InvalidToken")
         if time.time() > identity.expires:
             raise refusal(400, "ExpiredToken")
-        if not all(key.startswith(identity.prefix) for key in keys_of(request.body, target)):
+        allowed = [identity.prefix]
+        if identity.may_list and "list-type" in request.query:
+            allowed.append(identity.may_list)
+        if not all(key.startswith(tuple(allowed)) for key in keys_of(request.body, target)):
             raise refusal(403, "AccessDenied")
 
     def forward(self, request, target):

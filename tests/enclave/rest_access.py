@@ -4,11 +4,11 @@ import base64
 import math
 import secrets
 import time
-from urllib.parse import parse_qsl, unquote_plus
+from urllib.parse import parse_qsl, unquote_plus, urlsplit
 
 from front import keys_of
 from rest_tables import error, key_of
-from servers import REGION
+from servers import BUCKET, REGION
 from web import Reply, is_signed, sign
 
 
@@ -112,6 +112,8 @@ class Signing:
         self.ticket = secrets.token_hex(8)
         # Changes the address that the signer answers with.
         self.redirect = lambda uri: uri
+        # Lakekeeper up to 0.13.3 signs no request that names a bucket and no key.
+        self.signs_listings = True
 
     def delegate(self, location):
         config = {"s3.remote-signing-enabled": "true"}
@@ -125,6 +127,8 @@ class Signing:
         tickets = (request.headers["X-Ticket"], (asked.get("properties") or {}).get("ticket"))
         if asked["region"] != REGION or not (self.properties or tickets == (self.ticket, self.ticket)):
             raise error(400, "BadRequestException", "the region or the remote-signing-config was not passed on")
+        if not self.signs_listings and urlsplit(asked["uri"]).path.strip("/") == BUCKET:
+            raise error(400, "UriNotS3", "URI does not match S3 host or path style")
         folders = tuple(key_of(location) + "/" for location in locations)
         if not all(key.startswith(folders) for key in keys_of(asked.get("body"), asked["uri"])):
             raise error(403, "ForbiddenException", "that is not in the table's folder")

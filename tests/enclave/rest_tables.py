@@ -32,6 +32,9 @@ class Tables:
         self.s3, self.prefix = s3, prefix
         self.namespaces = {}
         self.tables = {}
+        # As in Lakekeeper, a table that is deleted softly gives up its name and keeps its location.
+        self.deletes_softly = False
+        self.soft_deleted = []
 
     def namespace(self, levels):
         if levels not in self.namespaces:
@@ -71,6 +74,9 @@ class Tables:
             asked.get("location") or f"s3://{BUCKET}/{self.prefix}/{uuid.uuid4()}",
             asked.get("properties") or {},
         )
+        wanted = f"{metadata.location}/"
+        if any(wanted.startswith(taken) or taken.startswith(wanted) for taken in self.soft_deleted):
+            raise error(409, "LocationAlreadyTaken")
         return self.store(name, metadata)
 
     def commit(self, name, asked):
@@ -97,7 +103,9 @@ class Tables:
         return self.load(name)
 
     def drop(self, name):
-        self.metadata(name)
+        location = self.metadata(name).location
+        if self.deletes_softly:
+            self.soft_deleted.append(f"{location}/")
         del self.tables[name]
 
 

@@ -18,6 +18,8 @@ from pathlib import Path
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "icelock"
 POSTGRESQL = "postgresql=18.6"
 PACKAGES = {"servers": [POSTGRESQL, "seaweedfs=4.18"], "trino": ["trino-server=434"]}
+PACKAGES["minio"] = ["minio-server=2025.01.20.14.49.07"]
+DEBIAN_PACKAGES = ["pgbouncer", "rsyslog", "rsyslog-openssl"]
 ACCESS_KEY = "enclave-access-key"
 SECRET_KEY = "enclave-secret-key"
 REGION = "us-east-1"
@@ -43,6 +45,25 @@ def install(prefix, packages):
         raise SystemExit(f"micromamba is needed to install {' and '.join(packages)}")
     create = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--override-channels"]
     subprocess.run([*create, "-c", "conda-forge", *packages], check=True, stdout=2)
+
+
+def unpacked():
+    """A folder with the Debian packages and the libraries that they lack. Installing them would start their servers."""
+    root = CACHE / "debian"
+    if root.exists():
+        return root
+    CACHE.mkdir(parents=True, exist_ok=True)
+    if os.geteuid() == 0:
+        subprocess.run(["apt-get", "update", "-qq"], check=True, stdout=2)
+    simulate = ["apt-get", "install", "--simulate", "--reinstall", "--no-install-recommends", *DEBIAN_PACKAGES]
+    plan = subprocess.run(simulate, stdout=subprocess.PIPE, text=True, check=True).stdout
+    names = [line.split()[1] for line in plan.splitlines() if line.startswith("Inst ")]
+    with tempfile.TemporaryDirectory(dir=CACHE) as work:
+        subprocess.run(["apt-get", "download", "-qq", *names], cwd=work, check=True, stdout=2)
+        for package in Path(work).glob("*.deb"):
+            subprocess.run(["dpkg-deb", "--extract", package, "root"], cwd=work, check=True)
+        Path(work, "root").rename(root)
+    return root
 
 
 def free_port():
@@ -139,6 +160,9 @@ class Postgres(Server):
         self.wrapper, self.identity = [], {}
         if os.geteuid() == 0:
             self.leave_root()
+        self.create_data()
+
+    def create_data(self):
         initdb = [self.programs / "initdb", "-D", "data", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync"]
         subprocess.run([*self.wrapper, *initdb], cwd=self.folder, capture_output=True, check=True, **self.identity)
         (self.folder / "data/pg_hba.conf").write_text(

@@ -1,0 +1,56 @@
+"""A mock of one tenant of Microsoft Entra, whose ID tokens have the claims that Microsoft's reference describes."""
+
+import base64
+import json
+import time
+from urllib.parse import parse_qsl, urlencode
+
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import padding, rsa
+from web import Mock, Reply
+
+TENANT = "0b7c5d52-3f0e-4a57-9d5c-6a1e2f4b8c90"
+# The scope that each claim needs. There is never an `email_verified`.
+SCOPES = {"email": "email", "xms_edov": "email", "oid": "profile", "preferred_username": "profile"}
+
+
+def encoded(content):
+    return base64.urlsafe_b64encode(content).rstrip(b"=").decode()
+
+
+class Entra(Mock):
+    """Whoever visits is signed in at once, with the claims of `account`."""
+
+    def __init__(self):
+        super().__init__()
+        self.issuer = f"{self.url}/{TENANT}/v2.0"
+        self.key = rsa.generate_private_key(65537, 2048)
+        self.account = {}
+        self.asked = None
+
+    def answer(self, request):
+        tenant = f"{self.url}/{TENANT}"
+        match request.path.removeprefix(f"/{TENANT}/"):
+            case "v2.0/.well-known/openid-configuration":
+                endpoints = {f"{name}_endpoint": f"{tenant}/oauth2/v2.0/{name}" for name in ["authorization", "token"]}
+                return Reply(200, endpoints | {"issuer": self.issuer, "jwks_uri": f"{tenant}/discovery/v2.0/keys"})
+            case "discovery/v2.0/keys":
+                modulus = self.key.public_key().public_numbers().n.to_bytes(256)
+                key = {"kty": "RSA", "use": "sig", "kid": "1", "n": encoded(modulus), "e": "AQAB"}
+                return Reply(200, {"keys": [key]})
+            case "oauth2/v2.0/authorization":
+                self.asked = request.query
+                back = urlencode({"code": "granted", "state": self.asked["state"]})
+                return Reply(302, headers={"Location": f"{self.asked['redirect_uri']}?{back}"})
+            case "oauth2/v2.0/token" if dict(parse_qsl(request.body.decode()))["code"] == "granted":
+                return Reply(200, {"token_type": "Bearer", "id_token": self.id_token()})
+        return Reply(404)
+
+    def id_token(self):
+        scopes = self.asked["scope"].split()
+        claims = {name: value for name, value in self.account.items() if SCOPES.get(name, "openid") in scopes}
+        claims |= {"iss": self.issuer, "tid": TENANT, "aud": self.asked["client_id"], "nonce": self.asked["nonce"]}
+        claims |= {"sub": "differs-for-each-application", "ver": "2.0", "exp": int(time.time()) + 600}
+        header = {"typ": "JWT", "alg": "RS256", "kid": "1"}
+        signed = ".".join(encoded(json.dumps(part).encode()) for part in (header, claims))
+        return f"{signed}.{encoded(self.key.sign(signed.encode(), padding.PKCS1v15(), hashes.SHA256()))}"
