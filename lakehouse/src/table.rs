@@ -10,6 +10,7 @@ use icelock_trust::{Context, Digest, Error, FileDigest, Result, Task, refuse_new
 use serde::de::IgnoredAny;
 use tokio::runtime::Handle;
 
+use crate::catalog::metadata_json;
 use crate::properties::{COMMIT, FORMAT, FORMAT_VERSION, LABEL};
 
 /// One version of a table's metadata.
@@ -66,8 +67,9 @@ impl Table {
         runtime: &Handle,
     ) -> Result<Self> {
         let failed = format!("cannot read {}", pointer.clone().unwrap_or_else(|| format!("the metadata of {name}")));
-        let metadata: TableMetadata = serde_json::from_slice(json).or_fault(&failed)?;
-        let written: Lists = serde_json::from_slice(json).or_fault(&failed)?;
+        let json = metadata_json(json).map_err(|error| error.at(&failed))?;
+        let metadata: TableMetadata = serde_json::from_slice(&json).or_fault(&failed)?;
+        let written: Lists = serde_json::from_slice(&json).or_fault(&failed)?;
         require_distinct_ids(&written, &metadata).map_err(|error| error.at(&failed))?;
         let format = metadata.properties().get(FORMAT).and_then(|format| format.parse().ok());
         refuse_newer(format_args!("the table {name}"), format.unwrap_or(FORMAT_VERSION), FORMAT_VERSION)?;
