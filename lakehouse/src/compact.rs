@@ -1,16 +1,19 @@
-//! Many small files into few, with proof that no row changed.
+//! Many small files into few, and outdated files into ones that every engine reads, with proof that no row changed.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use icelock_trust::{Error, Monitor, Result};
 
+use crate::encode::is_misstated_by_crate;
 use crate::hash::{Tally, row_hashes};
 use crate::manifests::MOST_ENTRIES;
 use crate::{DataWriter, Edit, Stored, Table};
 
 /// Above this size, a file is written again only if the others add a good part to it.
 const CHEAP_TO_COPY: u64 = 1 << 20;
+/// No release wrote a delta encoding into a file with fewer rows.
+const FEWEST_DELTA_ROWS: u64 = 1024;
 
 /// What is worth doing to main.
 pub struct Compaction {
@@ -26,6 +29,7 @@ pub struct Compaction {
 impl Table {
     pub fn plan_compaction(&self, small: u64) -> Result<Compaction> {
         let (mut partitions, mut forms) = (HashMap::<_, Vec<Stored>>::new(), HashMap::<_, usize>::new());
+        let mut outdated = Vec::new();
         for listed in self.manifests(self.main())? {
             let files = self.entries(&listed)?;
             files
@@ -33,6 +37,7 @@ impl Table {
                 .filter(|_| files.len() < MOST_ENTRIES)
                 .into_iter()
                 .for_each(|file| *forms.entry(file.form.key()).or_default() += 1);
+            outdated.extend(files.iter().filter(|stored| is_outdated(stored)).cloned());
             for stored in files.into_iter().filter(|stored| stored.file.file_size_in_bytes() < small) {
                 partitions
                     .entry((stored.form.spec.spec_id(), stored.file.partition().clone()))
@@ -56,14 +61,27 @@ impl Table {
                 files.pop();
             }
             if files.len() > 1 {
-                plan.groups += 1;
-                plan.files.extend(files);
+                plan.files.extend(files.into_iter().filter(|stored| !is_outdated(stored)));
             }
         }
+        plan.files.extend(outdated);
+        let groups = plan.files.iter().map(|stored| (stored.form.spec.spec_id(), stored.file.partition()));
+        plan.groups = groups.collect::<HashSet<_>>().len();
         // Each delivery's rows stay together, and so do keys that rise.
         plan.files.sort_by_key(|file| file.since.map(|(_, sequence)| sequence));
         Ok(plan)
     }
+}
+
+/// Whether it may have a delta encoding, or a type that is not as Iceberg specifies. Only the writer that has neither
+/// fault records split offsets, so the manifest tells, and no footer is read.
+fn is_outdated(stored: &Stored) -> bool {
+    if stored.file.split_offsets().is_some_and(|offsets| !offsets.is_empty()) {
+        return false;
+    }
+    let fields = stored.form.schema.field_id_to_fields().values();
+    stored.rows() >= FEWEST_DELTA_ROWS
+        || fields.filter_map(|field| field.field_type.as_primitive_type()).any(is_misstated_by_crate)
 }
 
 impl Compaction {

@@ -53,6 +53,7 @@ impl Stored {
             .partition_spec_id(self.form.spec.spec_id())
             .record_count(file.record_count())
             .file_size_in_bytes(file.file_size_in_bytes())
+            .split_offsets(file.split_offsets().map(<[i64]>::to_vec))
             .column_sizes(file.column_sizes().clone())
             .value_counts(file.value_counts().clone())
             .null_value_counts(file.null_value_counts().clone())

@@ -14,12 +14,11 @@ use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_site::durable::{self, SyncAhead};
 use icelock_site::failpoint;
 use icelock_trust::{Context, Error, FileDigest, Hasher, Result, random_hex};
-use parquet::arrow::ArrowSchemaConverter;
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::SchemaDescriptor;
 
 use crate::bounds::Statistics;
-use crate::encode::Underway;
+use crate::encode::{Underway, parquet_schema};
 use crate::manifests::Form;
 use crate::partition::Partitioner;
 use crate::sink::Sink;
@@ -83,10 +82,7 @@ impl<'a> DataWriter<'a> {
                 form: table.form(),
                 prefix: String::new(),
                 scratch: scratch.to_owned(),
-                leaves: ArrowSchemaConverter::new()
-                    .convert(&schema)
-                    .or_fault("cannot convert the table's schema")?
-                    .into(),
+                leaves: Arc::new(parquet_schema(table.metadata.current_schema())?),
                 underway: VecDeque::new(),
                 schema: Arc::new(schema),
                 started_files: 0,
@@ -277,6 +273,8 @@ impl Output<'_> {
                 chunk.compressed_size().unsigned_abs();
         }
         let floats = columns().filter(|(field, _)| field.field_type.is_floating_type());
+        let first_chunks = footer.row_groups().iter().filter_map(|group| group.columns().first());
+        let offsets = Vec::from_iter(first_chunks.map(|chunk| chunk.byte_range().0.cast_signed()));
         let data_file = DataFileBuilder::default()
             .content(DataContentType::Data)
             .file_path(self.table.uri(&digest.name))
@@ -285,6 +283,8 @@ impl Output<'_> {
             .partition_spec_id(self.table.metadata.default_partition_spec_id())
             .record_count(file.rows)
             .file_size_in_bytes(digest.bytes)
+            // Engines split a file at these, and maintenance knows by them that it need not be written again.
+            .split_offsets(Some(offsets))
             .column_sizes(sizes)
             .value_counts(columns().map(|(field, _)| (field.id, file.rows)).collect())
             .null_value_counts(columns().map(|(field, statistics)| (field.id, statistics.nulls)).collect())

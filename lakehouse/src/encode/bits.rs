@@ -1,9 +1,7 @@
-//! Parquet's two encodings that pack numbers into bits.
+//! How Parquet packs dictionary codes and definition levels into bits.
 
 /// A packed run of so many has a header of one byte, as in the files that most readers were tested on.
 const LONGEST_PACKED_RUN: usize = 63 * 8;
-const BLOCK: usize = 256;
-const MINIBLOCK: usize = 64;
 
 #[inline(always)]
 pub fn width_of(largest: u64) -> usize {
@@ -37,37 +35,7 @@ pub fn run(value: u64, count: usize, width: usize, out: &mut Vec<u8>) {
     out.extend_from_slice(&value.to_le_bytes()[..width.div_ceil(8)]);
 }
 
-/// `DELTA_BINARY_PACKED`. Steps wrap around at the column's own width, as a reader's sums will.
-#[inline(always)]
-pub fn delta(values: &[i64], is_32_bits: bool, out: &mut Vec<u8>) {
-    for number in [BLOCK, BLOCK / MINIBLOCK, values.len()] {
-        varint(number as u64, out);
-    }
-    zigzag(values.first().copied().unwrap_or(0), out);
-    for (earlier, later) in values.chunks(BLOCK).zip(values.get(1..).unwrap_or_default().chunks(BLOCK)) {
-        let (mut steps, mut least) = ([0; BLOCK], i64::MAX);
-        for ((step, earlier), later) in steps.iter_mut().zip(earlier).zip(later) {
-            let exact = later.wrapping_sub(*earlier);
-            *step = if is_32_bits { i64::from(exact as i32) } else { exact };
-            least = least.min(*step);
-        }
-        steps[later.len()..].fill(least);
-        zigzag(least, out);
-        let widths = out.len();
-        out.extend([0; BLOCK / MINIBLOCK]);
-        for (number, steps) in steps.as_chunks::<MINIBLOCK>().0.iter().take(later.len().div_ceil(MINIBLOCK)).enumerate()
-        {
-            let (mut above, mut all) = ([0; MINIBLOCK], 0);
-            for (above, step) in above.iter_mut().zip(steps) {
-                *above = step.wrapping_sub(least).cast_unsigned();
-                all |= *above;
-            }
-            out[widths + number] = width_of(all) as u8;
-            pack(above.as_chunks().0, width_of(all), out);
-        }
-    }
-}
-
+/// A dictionary's codes have at most 32 bits.
 fn pack(groups: &[[u64; 8]], width: usize, out: &mut Vec<u8>) {
     macro_rules! each_width {
         ($($width:literal)*) => {
@@ -77,8 +45,7 @@ fn pack(groups: &[[u64; 8]], width: usize, out: &mut Vec<u8>) {
             }
         };
     }
-    each_width!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35 36 37 38 39 40
-        41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63 64);
+    each_width!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32);
 }
 
 /// With the width known to the compiler, every shift is a constant.
@@ -86,7 +53,7 @@ fn pack_as<const WIDTH: usize>(groups: &[[u64; 8]], out: &mut Vec<u8>) {
     let start = out.len();
     out.resize(start + groups.len() * WIDTH, 0);
     for (bytes, group) in out[start..].as_chunks_mut::<WIDTH>().0.iter_mut().zip(groups) {
-        let mut words = [0_u64; 9];
+        let mut words = [0_u64; 5];
         for (at, value) in group.iter().enumerate() {
             let (word, shift) = (at * WIDTH / 64, at * WIDTH % 64);
             words[word] |= value << shift;
@@ -98,10 +65,6 @@ fn pack_as<const WIDTH: usize>(groups: &[[u64; 8]], out: &mut Vec<u8>) {
             bytes.copy_from_slice(&word.to_le_bytes()[..bytes.len()]);
         }
     }
-}
-
-fn zigzag(number: i64, out: &mut Vec<u8>) {
-    varint(((number << 1) ^ (number >> 63)).cast_unsigned(), out);
 }
 
 fn varint(mut number: u64, out: &mut Vec<u8>) {

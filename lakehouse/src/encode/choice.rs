@@ -1,4 +1,4 @@
-//! Which encoding suits a column, judged by a sample of it.
+//! Whether a column gets a dictionary, judged by a sample of it.
 
 use std::collections::HashSet;
 
@@ -10,6 +10,10 @@ use parquet::basic::{Encoding, Type as PhysicalType};
 /// A sample is so many runs of neighbouring rows, spread over the row group.
 const RUNS: usize = 32;
 const RUN_ROWS: usize = 32;
+/// A column whose values repeat so many times in a row has few of them, though a sample meets each only once.
+const LONG_REPEAT: usize = 16;
+/// More integers than this would soon fill their dictionary, and looking them up would miss the processor's cache.
+const MOST_INTEGERS: f64 = 65_536.0;
 
 /// A dictionary costs a lookup for each value, so a column has one only where that makes it smaller.
 pub fn encoding(parts: &[&ArrayRef], stored: PhysicalType) -> Result<Encoding> {
@@ -18,23 +22,23 @@ pub fn encoding(parts: &[&ArrayRef], stored: PhysicalType) -> Result<Encoding> {
         return Ok(Encoding::RLE_DICTIONARY);
     }
     let sample = Sample::of(parts, rows)?;
-    let (distinct, rows) = (sample.distinct(), rows as f64);
-    let with_dictionary = distinct.log2() + 32.0 * distinct / rows;
-    Ok(match stored {
-        PhysicalType::INT32 | PhysicalType::INT64 if sample.bits_of_a_step() < with_dictionary + 2.0 => {
-            Encoding::DELTA_BINARY_PACKED
-        }
-        _ if distinct > rows / 2.0 => Encoding::PLAIN,
-        _ => Encoding::RLE_DICTIONARY,
-    })
+    if sample.values.len() * LONG_REPEAT <= sample.cells {
+        return Ok(Encoding::RLE_DICTIONARY);
+    }
+    let most = match stored {
+        // The compressor takes the unused bytes out of plain integers, which leaves a dictionary less to gain.
+        PhysicalType::INT32 | PhysicalType::INT64 => (rows as f64 / 4.0).min(MOST_INTEGERS),
+        _ => rows as f64 / 2.0,
+    };
+    Ok(if sample.distinct() > most { Encoding::PLAIN } else { Encoding::RLE_DICTIONARY })
 }
 
 #[derive(Default)]
 struct Sample {
     /// Each value's bytes, unless the one before it was the same.
     values: Vec<Vec<u8>>,
-    /// For each run of whole numbers, how many bits the steps within it need.
-    widths: Vec<u32>,
+    /// How many values were drawn, repeats included.
+    cells: usize,
 }
 
 impl Sample {
@@ -44,22 +48,18 @@ impl Sample {
         for part in parts {
             while let Some(start) = starts.next_if(|start| *start < first + part.len()) {
                 let run = part.slice(start - first, RUN_ROWS.min(first + part.len() - start));
-                let mut wholes = Vec::new();
                 each_cell(&run, |_, cell| {
                     sample.values.push(match cell {
-                        Cell::Whole(number) => wholes.push_mut(number).to_le_bytes().to_vec(),
+                        Cell::Whole(number) => number.to_le_bytes().to_vec(),
                         Cell::Float(number) => number.to_le_bytes().to_vec(),
                         Cell::Text(text) => text.as_bytes().iter().take(256).copied().collect(),
                         Cell::Bytes(bytes) => bytes.iter().take(256).copied().collect(),
                     })
                 })?;
-                let steps = || wholes.windows(2).map(|pair| pair[1].wrapping_sub(pair[0]));
-                sample.widths.extend(
-                    steps().max().zip(steps().min()).map(|(most, least)| 128 - most.abs_diff(least).leading_zeros()),
-                );
             }
             first += part.len();
         }
+        sample.cells = sample.values.len();
         sample.values.dedup();
         Ok(sample)
     }
@@ -72,9 +72,5 @@ impl Sample {
         } else {
             (drawn * drawn / (2.0 * (drawn - seen))).max(seen)
         }
-    }
-
-    fn bits_of_a_step(&self) -> f64 {
-        f64::from(self.widths.iter().sum::<u32>()) / self.widths.len().max(1) as f64
     }
 }

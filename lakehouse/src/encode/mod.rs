@@ -2,11 +2,15 @@
 //!
 //! Flat columns of integers and of text, which are most of any table, are encoded here, because the parquet crate's
 //! general writer takes several times as long. It frames the pages and the file, and encodes every other column.
+//!
+//! Values are only ever plain or in a dictionary. Impala, and Spark's vectorized reader with Iceberg before 1.10, read
+//! no other encoding.
 
 mod bits;
 mod choice;
 mod dictionary;
 mod pages;
+mod schema;
 #[cfg(test)]
 mod tests;
 mod texts;
@@ -24,11 +28,12 @@ use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory,
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::Result as ParquetResult;
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{WriterProperties, WriterVersion};
 use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
 use parquet::schema::types::{SchemaDescriptor, Type};
 
 use self::pages::{Pages, Workbench};
+pub use self::schema::{is_misstated_by_crate, parquet_schema};
 use crate::bounds::Statistics;
 
 const ROWS_FOR_EACH_THREAD: usize = 16 << 10;
@@ -138,6 +143,8 @@ fn in_general(
     encoding: Encoding,
 ) -> ParquetResult<Vec<Chunk>> {
     let properties = WriterProperties::builder()
+        // Under the second version, the crate falls back on delta encodings, and run-length encodes booleans.
+        .set_writer_version(WriterVersion::PARQUET_1_0)
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
         .set_write_batch_size(8192)
         .set_dictionary_enabled(encoding == Encoding::RLE_DICTIONARY);

@@ -102,21 +102,16 @@ fn the_crate_reads_back_every_kind_of_number() {
         };
         seen.extend(round_trip(&array, &mut random));
     }
-    assert!(seen.is_superset(&[Encoding::DELTA_BINARY_PACKED, Encoding::RLE_DICTIONARY].into()), "{seen:?}");
+    // Only definition levels are run-length encoded.
+    assert_eq!(seen, HashSet::from([Encoding::PLAIN, Encoding::RLE_DICTIONARY, Encoding::RLE]));
 }
 
 #[test]
-fn steps_between_the_ends_of_a_type_wrap_around() {
+fn rising_numbers_get_a_dictionary_only_if_they_repeat_at_length() {
     let mut random = Rng::with_seed(2);
-    for (kind, low, high) in
-        [(DataType::Int32, i32::MIN.into(), i32::MAX.into()), (DataType::Int64, i64::MIN, i64::MAX)]
-    {
-        let ends = [low, high, low, 0, high];
-        let values = Int64Array::from_iter_values(
-            (0..4000).map(|row| ends.get((row + 960) % 1000 / 2).copied().unwrap_or(row as i64)),
-        );
-        let encodings = round_trip(&cast(&values, &kind).unwrap(), &mut random);
-        assert!(encodings.contains(&Encoding::DELTA_BINARY_PACKED), "{encodings:?}");
+    for (repeats, has_dictionary) in [(1, false), (4, false), (1000, true)] {
+        let values: ArrayRef = Arc::new(Int64Array::from_iter_values((0..30_000).map(|row| row / repeats)));
+        assert_eq!(round_trip(&values, &mut random).contains(&Encoding::RLE_DICTIONARY), has_dictionary, "{repeats}");
     }
 }
 

@@ -11,9 +11,9 @@ use parquet::errors::Result;
 use parquet::file::metadata::ColumnIndexBuilder;
 use parquet::file::statistics::Statistics as ChunkStatistics;
 
+use super::Chunk;
 use super::dictionary::Dictionary;
 use super::pages::{self, Pages};
-use super::{Chunk, bits};
 use crate::bounds::Statistics;
 
 /// Appends an array's values that are not null.
@@ -83,16 +83,8 @@ pub fn encode(
             codes
                 .extend(values.iter().map(|value| u64::from(recent.or_ask(*value, || dictionary.code(*value, plain)))));
             pages.add_codes(&rows, &codes, dictionary.entries())?;
-        } else if wanted == Encoding::DELTA_BINARY_PACKED {
-            let page = pages.begin(&rows);
-            vectorized(
-                #[inline(always)]
-                || bits::delta(&values, is_32_bits, page),
-            );
-            pages.end(&rows, wanted)?;
         } else {
-            let page = pages.begin(&rows);
-            values.iter().for_each(|value| plain(*value, page));
+            all_plain(&values, is_32_bits, pages.begin(&rows));
             pages.end(&rows, Encoding::PLAIN)?;
         }
     }
@@ -111,4 +103,20 @@ pub fn encode(
     statistics.nulls = nulls;
     ends.into_iter().for_each(|(low, high)| statistics.widen([Cell::Whole(low.into()), Cell::Whole(high.into())]));
     Ok((pages.close(in_footer, Some(index))?.into(), statistics))
+}
+
+/// With the room made first, the compiler copies many values at a time.
+fn all_plain(values: &[i64], is_32_bits: bool, out: &mut Vec<u8>) {
+    let start = out.len();
+    if is_32_bits {
+        out.resize(start + 4 * values.len(), 0);
+        for (bytes, value) in out[start..].as_chunks_mut::<4>().0.iter_mut().zip(values) {
+            *bytes = (*value as i32).to_le_bytes();
+        }
+    } else {
+        out.resize(start + 8 * values.len(), 0);
+        for (bytes, value) in out[start..].as_chunks_mut::<8>().0.iter_mut().zip(values) {
+            *bytes = value.to_le_bytes();
+        }
+    }
 }

@@ -1,0 +1,47 @@
+//! A table's columns in the Parquet types that Iceberg's specification gives them.
+
+use std::sync::Arc;
+
+use iceberg::arrow::schema_to_arrow_schema;
+use iceberg::spec::{PrimitiveType, Schema};
+use icelock_trust::{Context, Result};
+use parquet::arrow::ArrowSchemaConverter;
+use parquet::basic::{LogicalType, Type as PhysicalType};
+use parquet::errors::Result as ParquetResult;
+use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
+
+pub fn parquet_schema(schema: &Schema) -> Result<SchemaDescriptor> {
+    let failed = "cannot convert the table's schema";
+    let arrow_schema = schema_to_arrow_schema(schema).or_fault(failed)?;
+    let converted = ArrowSchemaConverter::new().convert(&arrow_schema).or_fault(failed)?;
+    let root = corrected(&converted.root_schema_ptr(), schema).or_fault(failed)?;
+    Ok(SchemaDescriptor::new(root))
+}
+
+/// The parquet crate leaves a UUID without its annotation, and stores a decimal of one digit in 64 bits.
+pub fn is_misstated_by_crate(kind: &PrimitiveType) -> bool {
+    matches!(kind, PrimitiveType::Uuid | PrimitiveType::Decimal { precision: 1, .. })
+}
+
+fn corrected(node: &TypePtr, schema: &Schema) -> ParquetResult<TypePtr> {
+    let info = node.get_basic_info();
+    if node.is_group() {
+        let fields = node.get_fields().iter().map(|field| corrected(field, schema));
+        let fields = fields.collect::<ParquetResult<Vec<_>>>()?;
+        return Ok(Arc::new(Type::GroupType { basic_info: info.clone(), fields }));
+    }
+    let field = if info.has_id() { schema.field_by_id(info.id()) } else { None };
+    let leaf = match field.and_then(|field| field.field_type.as_primitive_type()) {
+        Some(PrimitiveType::Uuid) => Type::primitive_type_builder(info.name(), PhysicalType::FIXED_LEN_BYTE_ARRAY)
+            .with_length(16)
+            .with_logical_type(Some(LogicalType::Uuid)),
+        Some(PrimitiveType::Decimal { precision: ..=9, .. }) => {
+            Type::primitive_type_builder(info.name(), PhysicalType::INT32)
+                .with_precision(node.get_precision())
+                .with_scale(node.get_scale())
+                .with_logical_type(info.logical_type_ref().cloned())
+        }
+        _ => return Ok(node.clone()),
+    };
+    leaf.with_repetition(info.repetition()).with_id(Some(info.id())).build().map(Arc::new)
+}
