@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use iceberg::TableUpdate;
 use iceberg::spec::{
-    ListType, MapType, NestedField, NestedFieldRef, PrimitiveType, Schema, StructType, Type, UnboundPartitionField,
+    ListType, MapType, NestedField, NestedFieldRef, PartitionField, PrimitiveType, Schema, StructType, Type,
     UnboundPartitionSpec,
 };
 use icelock_contracts::{Column, ColumnType, DELIVERY_COLUMN, RECORD_COLUMN};
@@ -14,6 +14,10 @@ use icelock_trust::{Context, Error, Result, text};
 use crate::design::partitioning;
 use crate::properties::{COMMIT, CONTRACT_ID, LOG_KEEPER, MARKS};
 use crate::{Design, Step, Table, types};
+
+/// In place of an id, the schema or spec that the same commit adds.
+const LAST_ADDED: i32 = -1;
+const FIRST_PARTITION_ID: i32 = 1000;
 
 pub struct Evolution {
     /// How the columns and the partitioning differ. Descriptions and properties need no review, and are not among them.
@@ -48,10 +52,7 @@ impl Design {
         let schema = Schema::builder().with_fields(fields.into_iter().chain(origin.into_iter().cloned())).build();
         let schema = schema.or_invalid(format_args!("cannot change {}", table.name))?;
         if schema.as_struct() != stored.as_struct() {
-            planner.evolution.updates.extend([
-                TableUpdate::AddSchema { schema: schema.clone() },
-                TableUpdate::SetCurrentSchema { schema_id: -1 },
-            ]);
+            planner.switch_to_schema(&schema);
         }
         planner.partitioning(self, &schema)?;
         planner.finish()
@@ -176,31 +177,73 @@ impl Planner<'_> {
         Ok(())
     }
 
+    /// Iceberg's Java library does not take a schema that the table has had for the one last added, so that one is
+    /// named by its id.
+    fn switch_to_schema(&mut self, schema: &Schema) {
+        let earlier = self.table.metadata.schemas_iter().find(|earlier| earlier.as_struct() == schema.as_struct());
+        let updates = &mut self.evolution.updates;
+        match earlier {
+            Some(earlier) => updates.push(TableUpdate::SetCurrentSchema { schema_id: earlier.schema_id() }),
+            None => {
+                updates.push(TableUpdate::AddSchema { schema: schema.clone() });
+                updates.push(TableUpdate::SetCurrentSchema { schema_id: LAST_ADDED });
+            }
+        }
+    }
+
     fn partitioning(&mut self, design: &Design, schema: &Schema) -> Result<()> {
         let stored = self.table.metadata.default_partition_spec();
         let (before, after) = (partitioning(schema, stored), partitioning(&design.schema, &design.spec));
         if before == after {
             return Ok(());
         }
-        let fields = design.spec.fields().iter().filter_map(|wanted| {
-            let source_id = schema.field_id_by_name(design.schema.name_by_field_id(wanted.source_id)?)?;
-            let earlier = self.table.metadata.partition_specs_iter().flat_map(|spec| spec.fields());
-            let (same, others): (Vec<_>, Vec<_>) =
-                earlier.partition(|field| (field.source_id, field.transform) == (source_id, wanted.transform));
-            let mut name = same.first().map_or(&wanted.name, |field| &field.name).clone();
-            while same.is_empty() && others.iter().any(|other| other.name == name) {
-                name.push('_');
-            }
-            Some(UnboundPartitionField { source_id, field_id: None, name, transform: wanted.transform })
-        });
-        let spec = UnboundPartitionSpec::builder()
-            .add_partition_fields(fields)
-            .or_invalid("cannot partition the table")?
-            .build();
-        self.evolution.updates.extend([TableUpdate::AddSpec { spec }, TableUpdate::SetDefaultSpec { spec_id: -1 }]);
+        let fields = self.partition_fields(design, schema)?;
+        self.switch_to_spec(fields)?;
         let [before, after] =
             [before, after].map(|fields| if fields.is_empty() { "nothing".to_owned() } else { text::list(fields) });
         self.evolution.points.push(Point::new(format!("partition new files by {after}, not by {before}")));
+        Ok(())
+    }
+
+    /// Each has its id, because Iceberg's Java library numbers those without one from 1000 again, whatever is taken.
+    fn partition_fields(&self, design: &Design, schema: &Schema) -> Result<Vec<PartitionField>> {
+        let metadata = &self.table.metadata;
+        let earlier = Vec::from_iter(metadata.partition_specs_iter().flat_map(|spec| spec.fields()));
+        let mut last_id = metadata.last_partition_id().max(FIRST_PARTITION_ID - 1);
+        let mut fields = Vec::new();
+        for wanted in design.spec.fields() {
+            let source = design.schema.name_by_field_id(wanted.source_id);
+            let source_id = source
+                .and_then(|name| schema.field_id_by_name(name))
+                .ok_or_else(|| Error::fault(format!("{} lacks the column of {}", self.table.name, wanted.name)))?;
+            let transform = wanted.transform;
+            if let Some(same) = earlier.iter().find(|old| old.source_id == source_id && old.transform == transform) {
+                fields.push(PartitionField::clone(same));
+                continue;
+            }
+            let mut name = wanted.name.clone();
+            while earlier.iter().any(|old| old.name == name) {
+                name.push('_');
+            }
+            last_id += 1;
+            fields.push(PartitionField { source_id, field_id: last_id, name, transform });
+        }
+        Ok(fields)
+    }
+
+    /// A spec that the table has had is named by its id, for the same reason as a schema.
+    fn switch_to_spec(&mut self, fields: Vec<PartitionField>) -> Result<()> {
+        let earlier = self.table.metadata.partition_specs_iter().find(|spec| spec.fields() == fields.as_slice());
+        let updates = &mut self.evolution.updates;
+        match earlier {
+            Some(earlier) => updates.push(TableUpdate::SetDefaultSpec { spec_id: earlier.spec_id() }),
+            None => {
+                let fields = fields.into_iter().map(PartitionField::into_unbound);
+                let builder = UnboundPartitionSpec::builder().add_partition_fields(fields);
+                updates.push(TableUpdate::AddSpec { spec: builder.or_invalid("cannot partition the table")?.build() });
+                updates.push(TableUpdate::SetDefaultSpec { spec_id: LAST_ADDED });
+            }
+        }
         Ok(())
     }
 
