@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use iceberg::io::FileIO;
 use iceberg::spec::{
-    DataFile, DataFileBuilder, Manifest, ManifestFile, ManifestList, ManifestListWriter, ManifestWriterBuilder,
-    PartitionSpec, SchemaRef,
+    DataFile, DataFileBuilder, Manifest, ManifestFile, ManifestList, ManifestListWriter, ManifestWriter,
+    ManifestWriterBuilder, PartitionSpec, SchemaRef, Struct,
 };
 use icelock_ledger::write_id;
 use icelock_trust::{Context, FileDigest, Result};
@@ -40,6 +40,25 @@ impl Stored {
 
     pub(crate) fn uri(&self) -> &str {
         self.file.file_path()
+    }
+
+    /// Without its partition values, which are cell values or close to them.
+    pub(crate) fn without_partition(&self) -> Result<Self> {
+        let nulls = self.file.partition().iter().map(|_| None).collect();
+        Ok(Self { file: self.without_statistics(nulls)?, ..self.clone() })
+    }
+
+    fn without_statistics(&self, partition: Struct) -> Result<DataFile> {
+        DataFileBuilder::default()
+            .content(self.file.content_type())
+            .file_path(self.uri().to_owned())
+            .file_format(self.file.file_format())
+            .partition(partition)
+            .partition_spec_id(self.form.spec.spec_id())
+            .record_count(self.rows())
+            .file_size_in_bytes(self.file.file_size_in_bytes())
+            .build()
+            .or_fault("cannot describe a data file")
     }
 
     /// The same file, in a table that lies elsewhere.
@@ -119,17 +138,35 @@ impl Table {
             .map_err(|error| error.at(&listed.manifest_path))
     }
 
-    /// One manifest for each form, and more where there are very many files.
+    /// The snapshots, other than `tainted`, whose deleted entries may have the partition values of rows that
+    /// `tainted` hold. Where the parent has expired, nothing tells whose rows were deleted, so those count too.
+    pub fn listing_partitions_of(&self, tainted: &BTreeSet<i64>) -> Result<BTreeSet<i64>> {
+        let mut found = BTreeSet::new();
+        for snapshot in self.metadata.snapshots() {
+            let id = snapshot.snapshot_id();
+            let Some(parent) = snapshot.parent_snapshot_id() else { continue };
+            let may_be_theirs = tainted.contains(&parent) || !self.has_snapshot(parent);
+            if may_be_theirs && !tainted.contains(&id) && self.lists_deleted_partitions(id)? {
+                found.insert(id);
+            }
+        }
+        Ok(found)
+    }
+
+    fn lists_deleted_partitions(&self, snapshot: i64) -> Result<bool> {
+        let manifests = self.manifests(Some(snapshot))?;
+        let deletions = manifests.iter().filter(|listed| listed.has_deleted_files());
+        let mut summaries = deletions.flat_map(|listed| listed.partitions.iter().flatten());
+        Ok(summaries.any(|summary| summary.lower_bound.is_some()))
+    }
+
     pub(crate) fn write_manifests(
         &self,
         draft: &mut Draft<'_>,
         snapshot: i64,
         files: &[Stored],
     ) -> Result<Vec<ManifestFile>> {
-        let mut by_form = BTreeMap::<_, Vec<Stored>>::new();
-        files.iter().for_each(|file| by_form.entry(file.form.key()).or_default().push(file.clone()));
-        let groups = by_form.values().flat_map(|files| files.chunks(MOST_ENTRIES));
-        groups.map(|files| self.write_manifest(draft, snapshot, files)).collect()
+        grouped(files).iter().map(|files| self.write_manifest(draft, snapshot, files)).collect()
     }
 
     /// The files must have one form.
@@ -139,25 +176,52 @@ impl Table {
         snapshot: i64,
         files: &[Stored],
     ) -> Result<ManifestFile> {
+        self.write_entries(draft, snapshot, files, |manifest, Stored { file, since, .. }| {
+            let added = match *since {
+                // A negative sequence number is left out, and readers then take the snapshot's.
+                None => manifest.add_file(file.clone(), -1),
+                Some((id, sequence)) if id == snapshot => manifest.add_file(file.clone(), sequence),
+                Some((id, sequence)) => manifest.add_existing_file(file.clone(), id, sequence, Some(sequence)),
+            };
+            added.or_fault("cannot list a data file")
+        })
+    }
+
+    /// Lists the files as deleted by this snapshot, which is how a changelog learns of removed rows. The entries have
+    /// no bounds, since those are cell values, and manifests of their own, so that no later snapshot inherits them.
+    pub(crate) fn write_deletions(
+        &self,
+        draft: &mut Draft<'_>,
+        snapshot: i64,
+        files: &[Stored],
+    ) -> Result<Vec<ManifestFile>> {
+        let add = |manifest: &mut ManifestWriter, stored: &Stored| {
+            let file = stored.without_statistics(stored.file.partition().clone())?;
+            let sequence = stored.since.map_or(0, |(_, sequence)| sequence);
+            // Despite its name, this lists a data file as deleted.
+            manifest.add_delete_file(file, sequence, Some(sequence)).or_fault("cannot list a data file as deleted")
+        };
+        grouped(files).iter().map(|files| self.write_entries(draft, snapshot, files, add)).collect()
+    }
+
+    fn write_entries(
+        &self,
+        draft: &mut Draft<'_>,
+        snapshot: i64,
+        files: &[Stored],
+        add: impl Fn(&mut ManifestWriter, &Stored) -> Result<()>,
+    ) -> Result<ManifestFile> {
         let name = format!("metadata/{}-m{}.avro", write_id(draft.folder), fastrand::u64(..1 << 53));
+        let failed = format!("cannot write a manifest of {}", self.name);
         let form = files.first().map_or_else(|| self.form(), |file| file.form.clone());
         let memory = FileIO::new_with_memory();
-        let write = async {
-            let output = memory.new_output(self.uri(&name))?;
-            let mut manifest =
-                ManifestWriterBuilder::new(output, Some(snapshot), form.schema.clone(), form.spec.clone())
-                    .build_v2_data();
-            for Stored { file, since, .. } in files {
-                match *since {
-                    // A negative sequence number is left out, and readers then take the snapshot's.
-                    None => manifest.add_file(file.clone(), -1),
-                    Some((id, sequence)) if id == snapshot => manifest.add_file(file.clone(), sequence),
-                    Some((id, sequence)) => manifest.add_existing_file(file.clone(), id, sequence, Some(sequence)),
-                }?;
-            }
-            manifest.write_manifest_file().await
-        };
-        let listed = self.runtime.block_on(write).or_fault(format_args!("cannot write a manifest of {}", self.name))?;
+        let output = memory.new_output(self.uri(&name)).or_fault(&failed)?;
+        let mut manifest =
+            ManifestWriterBuilder::new(output, Some(snapshot), form.schema.clone(), form.spec.clone()).build_v2_data();
+        for file in files {
+            add(&mut manifest, file)?;
+        }
+        let listed = self.runtime.block_on(manifest.write_manifest_file()).or_fault(&failed)?;
         draft.files.push(self.keep(&name, &memory)?);
         Ok(listed)
     }
@@ -190,6 +254,13 @@ impl Table {
 pub(crate) struct Draft<'a> {
     pub folder: &'a str,
     pub files: Vec<FileDigest>,
+}
+
+/// One manifest's worth for each form, and more where there are very many files.
+fn grouped(files: &[Stored]) -> Vec<Vec<Stored>> {
+    let mut by_form = BTreeMap::<_, Vec<Stored>>::new();
+    files.iter().for_each(|file| by_form.entry(file.form.key()).or_default().push(file.clone()));
+    by_form.values().flat_map(|files| files.chunks(MOST_ENTRIES)).map(<[Stored]>::to_vec).collect()
 }
 
 pub(crate) fn live_entries(manifest: &[u8], inherited: Option<(i64, i64)>) -> Result<Vec<Stored>> {

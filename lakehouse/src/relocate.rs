@@ -1,6 +1,8 @@
 //! Writing a table's history out in another place. A restore and a transfer both go through here.
 
-use iceberg::spec::MAIN_BRANCH;
+use std::collections::HashSet;
+
+use iceberg::spec::{MAIN_BRANCH, Operation};
 use icelock_ledger::{Entry, Ledger, Staging, new_folder, write_id};
 use icelock_site::TableName;
 use icelock_trust::{Check, Context, Error, FileDigest, Finding, Monitor, Result};
@@ -8,9 +10,9 @@ use serde_json::json;
 
 use crate::catalog::Catalog;
 use crate::commit::Attempt;
-use crate::history::Group;
+use crate::history::{Group, Past};
 use crate::manifests::Draft;
-use crate::snapshot::{AS_OF, sizes, summary};
+use crate::snapshot::{AS_OF, STAGED, sizes, summary};
 use crate::table::location_of;
 use crate::{Design, History, Lakehouse, Step, Stored, Table, Turn, Written};
 
@@ -28,7 +30,8 @@ impl Table {
             manifests.push(written);
         }
         for past in &history.snapshots {
-            let listed = past.manifests.iter().flat_map(|place| manifests[*place].clone()).collect();
+            let mut listed = self.write_deletions(&mut draft, past.id, &removed_by(past, history, files))?;
+            listed.extend(past.manifests.iter().flat_map(|place| manifests[*place].clone()));
             let list = self.write_list(&mut draft, (past.id, past.parent, past.sequence), listed)?;
             let mut snapshot = json!({
                 "snapshot-id": past.id, "sequence-number": past.sequence, "timestamp-ms": past.time_ms, "summary": past.summary,
@@ -59,15 +62,16 @@ impl Table {
     pub fn stage_whole(&self, history: &History, folder: &str, written: Vec<Written>) -> Result<(Self, Staging)> {
         let (files, digests): (Vec<_>, Vec<_>) =
             written.into_iter().map(|written| (written.files, written.digests)).unzip();
+        let removals = Vec::from_iter(history.snapshots.iter().map(|past| sizes(&removed_by(past, history, &files))));
         let mut history = history.clone();
-        for past in &mut history.snapshots {
+        for (past, removed) in history.snapshots.iter_mut().zip(removals) {
             let members = || past.manifests.iter().flat_map(|place| &history.manifests[*place].files);
             let [added, all] = [true, false].map(|only_new| {
                 sizes(
                     members().filter(|(_, (by, _))| !only_new || *by == past.id).flat_map(|(place, _)| &files[*place]),
                 )
             });
-            let mut counts = summary(std::array::from_fn(|at| all[at] - added[at]), added, [0; 3]);
+            let mut counts = summary(std::array::from_fn(|at| all[at] - added[at] + removed[at]), added, removed);
             counts.extend(past.summary.additional_properties.remove_entry(AS_OF));
             (past.summary.additional_properties, past.schema) = (counts, None);
         }
@@ -93,6 +97,24 @@ impl Table {
         };
         Ok((table, staging))
     }
+}
+
+/// The files that a snapshot lists as deleted. A history holds only live files, so they are found from its parent's.
+fn removed_by(past: &Past, history: &History, files: &[Vec<Stored>]) -> Vec<Stored> {
+    let removes_rows = matches!(past.summary.operation, Operation::Delete | Operation::Overwrite);
+    if !removes_rows || past.summary.additional_properties.contains_key(STAGED) {
+        return Vec::new();
+    }
+    let Some(parent) = history.snapshots.iter().find(|other| Some(other.id) == past.parent) else { return Vec::new() };
+    let own = past.manifests.iter().flat_map(|place| &history.manifests[*place].files);
+    let kept = HashSet::<usize>::from_iter(own.map(|(place, _)| *place));
+    let mut removed = Vec::new();
+    for (place, since) in parent.manifests.iter().flat_map(|place| &history.manifests[*place].files) {
+        if !kept.contains(place) {
+            removed.extend(files[*place].iter().map(|file| Stored { since: Some(*since), ..file.clone() }));
+        }
+    }
+    removed
 }
 
 impl Lakehouse {

@@ -48,6 +48,8 @@ pub struct Edit {
     pub(crate) written: Vec<FileDigest>,
     /// It changes no row, and merges small manifests too.
     pub(crate) is_upkeep: bool,
+    /// No value of the removed rows may stay, not even their partition's.
+    pub(crate) is_purge: bool,
 }
 
 /// A snapshot whose files are written and synced, and which no metadata knows yet.
@@ -71,6 +73,18 @@ impl Edit {
         self.removed.extend_from_slice(from);
         self.added.extend(with.files);
         self.written.extend(with.digests);
+    }
+
+    /// The files to list as deleted. A changelog passes over upkeep, so that needs none.
+    fn deletions(&self) -> Result<Vec<Stored>> {
+        if self.is_upkeep {
+            Ok(Vec::new())
+        } else if self.is_purge {
+            // The files will be gone, so a changelog fails here, where it would otherwise leave the rows downstream.
+            self.removed.iter().map(Stored::without_partition).collect()
+        } else {
+            Ok(self.removed.clone())
+        }
     }
 
     fn operation(&self) -> Operation {
@@ -149,7 +163,7 @@ impl Table {
         }
     }
 
-    /// A removed file is simply left out. An entry that marked it as deleted would keep its bounds, which are cell values.
+    /// A staged snapshot lists no file as deleted: no changelog reads it, and a purge would have to replace it.
     pub(crate) fn prepare(
         &self,
         from: Option<i64>,
@@ -164,6 +178,9 @@ impl Table {
         let (mut carried, mut inherited, mut copied) = (edit.added.clone(), Vec::new(), edit.copied.clone());
         copied.extend(from.map(|from| self.snapshot(from)).transpose()?.map(|from| self.name_of(from.manifest_list())));
         for listed in self.manifests(from)? {
+            if !listed.has_added_files() && !listed.has_existing_files() {
+                continue;
+            }
             let files = if removed.is_empty() && !edit.is_upkeep { Vec::new() } else { self.entries(&listed)? };
             if (edit.is_upkeep && files.len() < MOST_ENTRIES) || files.iter().any(|file| removed.contains(file.uri())) {
                 copied.insert(self.name_of(&listed.manifest_path));
@@ -172,7 +189,11 @@ impl Table {
                 inherited.push(listed);
             }
         }
-        let manifests = [self.write_manifests(&mut draft, id, &carried)?, inherited].concat();
+        let mut manifests = self.write_manifests(&mut draft, id, &carried)?;
+        if properties.iter().all(|(key, _)| *key != STAGED) {
+            manifests.extend(self.write_deletions(&mut draft, id, &edit.deletions()?)?);
+        }
+        manifests.extend(inherited);
         let manifest_list = self.write_list(&mut draft, (id, from, sequence), manifests)?;
         let before = from.map(|from| self.snapshot(from)).transpose()?;
         let before = TOTALS.map(|what| before.and_then(|before| number(before, &format!("total-{what}"))).unwrap_or(0));
