@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, ListArray, MapArray, RecordBatch, RecordBatchOptions, StructArray, new_null_array,
+    Array, ArrayRef, AsArray, ListArray, MapArray, RecordBatch, RecordBatchOptions, StructArray, UInt32Array,
+    new_null_array,
 };
+use arrow::compute::take;
 use arrow::datatypes::{DataType, Fields, SchemaRef};
 use arrow::error::ArrowError;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
-use iceberg::arrow::{ArrowReaderBuilder, schema_to_arrow_schema};
+use iceberg::arrow::{ArrowReaderBuilder, schema_to_arrow_schema, type_to_arrow_type};
+use iceberg::metadata_columns::RESERVED_FIELD_ID_FILE;
 use iceberg::scan::FileScanTask;
-use iceberg::spec::{NameMapping, NestedFieldRef, Schema, Type};
+use iceberg::spec::{NameMapping, NestedFieldRef, Schema, Transform, Type};
 use icelock_trust::{Context, Result};
 
 use crate::{Stored, Table, types};
@@ -81,17 +84,24 @@ impl Table {
     ) -> iceberg::Result<Batches> {
         let target: SchemaRef =
             schema_to_arrow_schema(&Schema::builder().with_fields(fields.to_vec()).build()?)?.into();
-        // Files that another engine has adopted may have no field ids, and would otherwise be read by position.
-        let mapping = self.property("schema.name-mapping.default");
-        let mapping: Option<Arc<NameMapping>> =
-            mapping.map(|json| serde_json::from_str(json).map(Arc::new)).transpose()?;
+        let mapping = self.name_mapping(fields)?;
         let mut runs = Vec::new();
-        for run in files.chunk_by(|a, b| !self.is_ours() || a.form.key() == b.form.key()) {
+        for run in files.chunk_by(|a, b| self.are_read_alike(a, b)) {
             let schema = if self.is_ours() { &run[0].form.schema } else { self.metadata.current_schema() };
-            let mut written =
-                Vec::from_iter(fields.iter().filter_map(|field| schema.as_struct().field_by_id(field.id)).cloned());
-            // Asked for no column, as by COUNT(*), the reader would read them all.
-            written.extend(schema.as_struct().fields().last().filter(|_| written.is_empty()).cloned());
+            let (constant_fields, constants) = self.partition_columns(&run[0])?;
+            let is_in_file = |field: &&NestedFieldRef| constant_fields.iter().all(|constant| constant.id != field.id);
+            let wanted = fields.iter().filter_map(|field| schema.as_struct().field_by_id(field.id));
+            let mut written = Vec::from_iter(wanted.filter(is_in_file).cloned());
+            if written.is_empty() {
+                // Asked for no column, as by COUNT(*), the reader would read them all.
+                written.extend(schema.as_struct().fields().iter().rfind(is_in_file).cloned());
+            }
+            let mut field_ids = Vec::from_iter(written.iter().map(|field| field.id));
+            if !self.is_ours() {
+                // The reader takes a file's columns for the wanted ones if their types happen to agree, even where
+                // the file lacks those. With a column that no file has among them, it goes by field id.
+                field_ids.push(RESERVED_FIELD_ID_FILE);
+            }
             let task = |stored @ Stored { file, .. }: &Stored| {
                 let bytes = share.bytes_of(stored);
                 FileScanTask::builder()
@@ -102,7 +112,7 @@ impl Table {
                     .with_data_file_path(file.file_path().to_owned())
                     .with_data_file_format(file.file_format())
                     .with_schema(schema.clone())
-                    .with_project_field_ids(written.iter().map(|field| field.id).collect())
+                    .with_project_field_ids(field_ids.clone())
                     .with_case_sensitive(true)
                     .with_name_mapping(mapping.clone())
                     .build()
@@ -117,14 +127,63 @@ impl Table {
                 .read(stream::iter(tasks).boxed())?
                 .stream();
             let (fields, target) = (fields.to_vec(), target.clone());
+            let sources = Vec::from_iter(constant_fields.iter().chain(&written).cloned());
             runs.push(batches.map(move |batch| {
                 let batch = batch?;
-                let columns = conform_all(batch.columns(), batch.num_rows(), &written, &fields, target.fields())?;
+                let mut columns = Vec::new();
+                for constant in &constants {
+                    columns.push(take(constant.as_ref(), &UInt32Array::from_value(0, batch.num_rows()), None)?);
+                }
+                columns.extend_from_slice(batch.columns());
+                let columns = conform_all(&columns, batch.num_rows(), &sources, &fields, target.fields())?;
                 let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
                 Ok(RecordBatch::try_new_with_options(target.clone(), columns, &options)?)
             }));
         }
         Ok(stream::iter(runs).map(iceberg::Result::Ok).try_flatten().boxed())
+    }
+
+    /// Files that another engine has adopted may have no field ids, and would otherwise be read by position.
+    fn name_mapping(&self, fields: &[NestedFieldRef]) -> iceberg::Result<Option<Arc<NameMapping>>> {
+        let Some(json) = self.property("schema.name-mapping.default") else { return Ok(None) };
+        // The crate maps no name inside a column, and would read such a column as null.
+        if let Some(nested) = fields.iter().find(|field| !self.is_ours() && field.field_type.is_nested()) {
+            let problem = format!(
+                "{} has a name mapping, through which icelock cannot read the nested column {}; have its files \
+                 rewritten, and then its property schema.name-mapping.default removed",
+                self.name, nested.name
+            );
+            return Err(iceberg::Error::new(iceberg::ErrorKind::FeatureUnsupported, problem));
+        }
+        Ok(Some(Arc::new(serde_json::from_str(json)?)))
+    }
+
+    fn are_read_alike(&self, a: &Stored, b: &Stored) -> bool {
+        if self.is_ours() {
+            a.form.key() == b.form.key()
+        } else {
+            a.form.spec.spec_id() == b.form.spec.spec_id() && a.file.partition() == b.file.partition()
+        }
+    }
+
+    /// The columns that a file's identity partitions give, and each one's value as an array of one row. A file that
+    /// another engine adopted from a folder such as `region=north` has no such column itself. Ours have them all.
+    fn partition_columns(&self, stored: &Stored) -> iceberg::Result<(Vec<NestedFieldRef>, Vec<ArrayRef>)> {
+        let mut fields = Vec::new();
+        let mut values = Vec::new();
+        if self.is_ours() {
+            return Ok((fields, values));
+        }
+        let columns = self.metadata.current_schema().as_struct();
+        for (partition, value) in stored.form.spec.fields().iter().zip(stored.file.partition().iter()) {
+            if partition.transform == Transform::Identity
+                && let Some(field) = columns.field_by_id(partition.source_id)
+            {
+                values.push(types::from_literal(value, &type_to_arrow_type(&field.field_type)?)?);
+                fields.push(field.clone());
+            }
+        }
+        Ok((fields, values))
     }
 }
 

@@ -2,11 +2,16 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, FixedSizeBinaryArray, ListArray, MapArray, StringArray, StructArray};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Decimal128Array, FixedSizeBinaryArray, Float32Array,
+    Float64Array, Int32Array, Int64Array, ListArray, MapArray, StringArray, StructArray, new_null_array,
+};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType;
 use arrow::error::ArrowError;
-use iceberg::spec::{ListType, MapType, NestedField, NestedFieldRef, PrimitiveType, StructType, Type};
+use iceberg::spec::{
+    ListType, Literal, MapType, NestedField, NestedFieldRef, PrimitiveLiteral, PrimitiveType, StructType, Type,
+};
 use icelock_contracts::{Column, ColumnType};
 use uuid::Uuid;
 
@@ -87,6 +92,26 @@ pub fn stored(values: &ArrayRef, target: &DataType) -> Result<ArrayRef, ArrowErr
         }
         _ => cast_with_options(values, target, &CastOptions { safe: false, ..CastOptions::default() })?,
     })
+}
+
+/// A partition's value as an array of one row. The column may have been widened since the value was written.
+pub fn from_literal(value: Option<&Literal>, target: &DataType) -> Result<ArrayRef, ArrowError> {
+    let Some(value) = value else { return Ok(new_null_array(target, 1)) };
+    let bare: ArrayRef = match (value.as_primitive_literal(), target) {
+        (Some(PrimitiveLiteral::Boolean(value)), _) => Arc::new(BooleanArray::from(vec![value])),
+        (Some(PrimitiveLiteral::Int(value)), _) => Arc::new(Int32Array::from(vec![value])),
+        (Some(PrimitiveLiteral::Long(value)), _) => Arc::new(Int64Array::from(vec![value])),
+        (Some(PrimitiveLiteral::Float(value)), _) => Arc::new(Float32Array::from(vec![value.0])),
+        (Some(PrimitiveLiteral::Double(value)), _) => Arc::new(Float64Array::from(vec![value.0])),
+        (Some(PrimitiveLiteral::String(value)), _) => Arc::new(StringArray::from(vec![value])),
+        (Some(PrimitiveLiteral::Binary(value)), _) => Arc::new(BinaryArray::from_iter_values([value])),
+        (Some(PrimitiveLiteral::UInt128(uuid)), _) => Arc::new(BinaryArray::from_iter_values([uuid.to_be_bytes()])),
+        (Some(PrimitiveLiteral::Int128(unscaled)), DataType::Decimal128(precision, scale)) => {
+            Arc::new(Decimal128Array::from(vec![unscaled]).with_precision_and_scale(*precision, *scale)?)
+        }
+        _ => return Err(ArrowError::CastError(format!("a partition's value is not of the type {target}"))),
+    };
+    stored(&bare, target)
 }
 
 /// Stored values as queries see them.
