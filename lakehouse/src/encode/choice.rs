@@ -12,8 +12,8 @@ const RUNS: usize = 32;
 const RUN_ROWS: usize = 32;
 /// A column whose values repeat so many times in a row has few of them, though a sample meets each only once.
 const LONG_REPEAT: usize = 16;
-/// More integers than this would soon fill their dictionary, and looking them up would miss the processor's cache.
-const MOST_INTEGERS: f64 = 65_536.0;
+/// With more distinct integers than this, a dictionary makes a column no smaller, and slower to write.
+const MOST_INTEGERS: f64 = 32_768.0;
 
 /// A dictionary costs a lookup for each value, so a column has one only where that makes it smaller.
 pub fn encoding(parts: &[&ArrayRef], stored: PhysicalType) -> Result<Encoding> {
@@ -27,7 +27,7 @@ pub fn encoding(parts: &[&ArrayRef], stored: PhysicalType) -> Result<Encoding> {
     }
     let most = match stored {
         // The compressor takes the unused bytes out of plain integers, which leaves a dictionary less to gain.
-        PhysicalType::INT32 | PhysicalType::INT64 => (rows as f64 / 4.0).min(MOST_INTEGERS),
+        PhysicalType::INT32 | PhysicalType::INT64 => (rows as f64 / 8.0).min(MOST_INTEGERS),
         _ => rows as f64 / 2.0,
     };
     Ok(if sample.distinct() > most { Encoding::PLAIN } else { Encoding::RLE_DICTIONARY })
