@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use icelock_lakehouse::{SnapshotInfo, Table};
 
 use icelock_site::TableName;
-use icelock_trust::{Error, Result, text};
+use icelock_trust::{clock, Error, Result, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -55,7 +55,7 @@ impl Exporter<'_> {
         let pinned = self.accounted_for(table, snapshot)?;
         let pinned = Freshness { as_of: table.rows_as_of(pinned.snapshot).unwrap_or(pinned.as_of), ..pinned };
         let is_stale =
-            (Utc::now() - pinned.as_of).to_std().is_ok_and(|age| allowed.is_some_and(|allowed| age > allowed));
+            (clock::now() - pinned.as_of).to_std().is_ok_and(|age| allowed.is_some_and(|allowed| age > allowed));
         Ok(Freshness { is_stale, ..pinned })
     }
 

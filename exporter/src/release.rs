@@ -6,11 +6,11 @@ use std::path::Path;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use icelock_lakehouse::RELEASE_PREFIX;
 use icelock_ledger::{Approved, Entry, Event, ExportDossier, Kind, Recorded, Request, State};
 use icelock_site::{Destination, durable};
-use icelock_trust::{
+use icelock_trust::{clock, 
     Checksum, Context, Digest, Error, FileDigest, Headers, Listed, MANIFEST_SUFFIX, Manifest, Namespace, Result,
     SIGNATURE_SUFFIX, SecretKey, Task,
 };
@@ -55,7 +55,7 @@ impl Exporter<'_> {
         let name = format!("{RELEASE_PREFIX}{}", request.id).replace('-', "_");
         let until = TimeDelta::from_std(destination.retention)
             .ok()
-            .and_then(|retention| Utc::now().checked_add_signed(retention));
+            .and_then(|retention| clock::now().checked_add_signed(retention));
         let read = request.table.iter().zip(&export.snapshot).chain(&export.joined);
         for (table, &snapshot) in read.filter(|(table, _)| self.designs.contains_key(table)) {
             let mut turn = self.lakehouse.turn_for(table, self.ledger, self.monitor)?;

@@ -4,9 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use chrono::Utc;
 use icelock_trust::bag::{INFO, PAYLOAD_FOLDER};
-use icelock_trust::{Check, Finding, Manifest, Result, name_inside, text};
+use icelock_trust::{clock, Check, Finding, Manifest, Result, name_inside, text};
 use icelock_validators::{InputFile, Inspector, Opened, is_litter};
 use tempfile::TempDir;
 
@@ -102,7 +101,7 @@ impl<'a> Landing<'a> {
         }
         let Some((source, stamp)) = folder.open(entry)? else { return Ok(None) };
         let copy = self.vault.copy_in(source, false, &self.monitor.task("looking for a bag", stamp.bytes))?;
-        let (scratch, now) = (self.site.layout.scratch(), Utc::now());
+        let (scratch, now) = (self.site.layout.scratch(), clock::now());
         let inspector = Inspector::plain(&self.site.inspection, &scratch, self.monitor);
         let mut unpacked = Unpacked::of(&inspector, name, copy.path(), false)?;
         let Some(mut envelope) = unpacked.envelope.take() else { return Ok(None) };

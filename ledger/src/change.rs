@@ -19,6 +19,8 @@ word_enum! {
         LiftHold = "lift_hold",
         /// An edit of the configuration that widens access.
         Policy = "policy",
+        /// Returns a table to what the ledger recorded.
+        Repair = "repair",
     }
 }
 

@@ -9,6 +9,7 @@ use icelock_site::TableName;
 use icelock_trust::{Digest, FileDigest, Result, refuse_newer, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use uuid::Uuid;
 use uuid::fmt::Hyphenated;
 
@@ -96,6 +97,9 @@ struct Note {
     /// The JSON of the token of the commit before, and of the entries.
     body: String,
     seal: String,
+    /// A second copy of the table's metadata, for a repair. The ledger's digests vouch for it, so the seal need not.
+    #[serde(default)]
+    metadata: Option<Box<RawValue>>,
 }
 
 impl Session<'_> {
@@ -134,12 +138,11 @@ impl Session<'_> {
         Ok(BTreeMap::from_iter(changes).into_iter().filter_map(|(name, hold)| Some((name, hold?))).collect())
     }
 
-    /// For each snapshot that a purge replaced, the one that stands for it now.
+    /// For each snapshot that a purge or a repair replaced, the one that stands for it now.
     pub fn replaced(&mut self, table: &TableName) -> Result<BTreeMap<i64, i64>> {
         let mut all = BTreeMap::new();
-        for recorded in self.all("cleansed", Some(table))? {
-            let Event::Cleansed { replaced } = recorded.entry.event else { continue };
-            for [old, new] in replaced {
+        for recorded in self.all_of(&["cleansed", "repaired"], Some(table))? {
+            for &[old, new] in recorded.entry.event.replaced() {
                 all.values_mut().filter(|now| **now == old).for_each(|now| *now = new);
                 all.insert(old, new);
             }
@@ -161,14 +164,16 @@ impl Session<'_> {
     }
 
     /// `previous` is the token of the commit that this one follows.
-    pub fn write_note(&self, previous: Option<&str>, entries: &[Entry]) -> Result<String> {
+    pub fn write_note(&self, previous: Option<&str>, entries: &[Entry], metadata: Box<RawValue>) -> Result<String> {
         let body = to_json(&(previous, entries))?;
-        to_json(&Note { format: ENTRY_FORMAT, seal: BASE64.encode(self.secret()?.sign_raw(&sealed(&body))), body })
+        let format = entries.iter().map(|entry| entry.event.format()).fold(1, i64::max);
+        let seal = BASE64.encode(self.secret()?.sign_raw(&sealed(&body)));
+        to_json(&Note { format, seal, body, metadata: Some(metadata) })
     }
 
     /// The entries of a note, if this site wrote it for the commit after `previous`.
     pub fn read_note(&self, previous: Option<&str>, note: &str) -> Result<Option<Vec<Entry>>> {
-        let Ok(Note { format, body, seal }) = from_json(note) else { return Ok(None) };
+        let Ok(Note { format, body, seal, .. }) = from_json(note) else { return Ok(None) };
         refuse_newer("a commit's note", format, ENTRY_FORMAT)?;
         if !BASE64.decode(seal).is_ok_and(|seal| self.ledger.key.verifies_raw(&sealed(&body), &seal)) {
             return Ok(None);
@@ -176,6 +181,11 @@ impl Session<'_> {
         let (follows, entries): (Option<String>, _) = from_json(&body)?;
         Ok((follows.as_deref() == previous).then_some(entries))
     }
+}
+
+/// The copy of its table's metadata that a commit's note has.
+pub fn metadata_in_note(note: &[u8]) -> Option<Box<RawValue>> {
+    serde_json::from_slice::<Note>(note).ok()?.metadata
 }
 
 /// Each piece of work writes its data files into a folder of its own, whose name ends with a UUID.

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Commit, Event, Request, RequestId, Staging, write_of};
 
-pub(crate) const ENTRY_FORMAT: i64 = 1;
+/// The highest that this icelock reads.
+pub(crate) const ENTRY_FORMAT: i64 = 2;
 
 /// A leaf of the Merkle tree, as its JSON has it.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

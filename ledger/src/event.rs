@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use chrono::{DateTime, Utc};
 use icelock_trust::{Check, Digest, FileDigest, PublicKey};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -118,6 +119,22 @@ pub enum Event {
     Cleansed {
         /// Each snapshot that is still needed, and the one without those rows that stands for it.
         replaced: Vec<[i64; 2]>,
+    },
+    /// A repair has put the table back.
+    Repaired {
+        /// Each snapshot that is still needed and has lost rows for good, and the one that stands for it.
+        replaced: Vec<[i64; 2]>,
+        /// Other engines' data files, by their names under `state/set-aside/`.
+        set_aside: Vec<FileDigest>,
+    },
+    /// A wrong clock had dated the table's snapshots in the future. They now have the time of this entry.
+    Redated,
+    /// The administrator has vouched for the clock.
+    ClockConfirmed {
+        /// The time that the site had counted until then.
+        counted: DateTime<Utc>,
+        /// An annex.
+        reason: Digest,
     },
     /// What a retraction or a purge leaves for people to see to.
     Listed(Elsewhere),
@@ -252,6 +269,9 @@ impl Event {
             Self::Purged { .. } => "purged",
             Self::Erased(_) => "erased",
             Self::Cleansed { .. } => "cleansed",
+            Self::Repaired { .. } => "repaired",
+            Self::Redated => "redated",
+            Self::ClockConfirmed { .. } => "clock_confirmed",
             Self::Listed(_) => "listed",
             Self::Held { .. } => "held",
             Self::Described => "described",
@@ -266,6 +286,25 @@ impl Event {
             Self::Released { .. } => "released",
             Self::Denied { .. } => "denied",
             Self::SetAside { .. } => "set_aside",
+        }
+    }
+
+    /// The lowest version of the entries' format that has it, so that an older icelock refuses only what it cannot read.
+    pub(crate) fn format(&self) -> i64 {
+        match self {
+            Self::Proposed { action: Action::Repair, .. }
+            | Self::Repaired { .. }
+            | Self::Redated
+            | Self::ClockConfirmed { .. } => 2,
+            _ => 1,
+        }
+    }
+
+    /// The snapshots that lost rows with this event, each with the one that stands for it.
+    pub fn replaced(&self) -> &[[i64; 2]] {
+        match self {
+            Self::Cleansed { replaced } | Self::Repaired { replaced, .. } => replaced,
+            _ => &[],
         }
     }
 

@@ -13,6 +13,7 @@ mod erase;
 mod event;
 mod follow;
 mod merkle;
+mod originals;
 mod policy;
 mod proof;
 mod quorum;
@@ -28,7 +29,7 @@ mod write;
 
 pub use change::{Action, ChangeDossier, Effect, Elsewhere, Point};
 pub use checkpoint::Checkpoint;
-pub use commit::{Commit, Hold, Made, Maintained, new_folder, write_id, write_of};
+pub use commit::{Commit, Hold, Made, Maintained, metadata_in_note, new_folder, write_id, write_of};
 pub use decision::{Countersigned, Decision, SignIn, Statement, Verdict, reason_digest};
 pub use dossier::{
     ContractRef, DocumentKind, Dossier, ExportDossier, ImportDossier, Inspected, SecondScanner, Staging, Subject,
@@ -37,6 +38,7 @@ pub use entry::{Entry, Recorded};
 pub use erase::Erasure;
 pub use event::{Event, Media};
 pub use follow::Count;
+pub use originals::{Holder, Original, Originals};
 pub use policy::{Enrolled, Policy};
 pub use proof::Proved;
 pub use quorum::{Approved, Panel};

@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use icelock_site::{Quorum, Site};
-use icelock_trust::{Error, Label, Person, Result, Role, text};
+use icelock_trust::{clock, Error, Label, Person, Result, Role, text};
 
 use crate::{Dossier, Entry, Event, Kind, Ledger, Request, Search, Session, SignIn, State, Verdict};
 
@@ -87,7 +87,7 @@ impl<'a> Panel<'a> {
 
     /// Whether `person` may give this verdict, and if not, why.
     pub fn admit(&self, person: &Person, verdict: Verdict) -> Result<()> {
-        self.admit_at(person, verdict, Utc::now())
+        self.admit_at(person, verdict, clock::now())
     }
 
     /// What was approved under a lent role still counts after that has ended.
@@ -139,7 +139,7 @@ impl<'a> Panel<'a> {
 
     pub fn can_still_approve(&self) -> Vec<String> {
         let can_sign = |person: &&Person| {
-            person.keys.iter().any(|held| held.objection(Utc::now()).is_none())
+            person.keys.iter().any(|held| held.objection(clock::now()).is_none())
                 || (person.oidc.is_some() && !self.quorum.personal_signatures)
         };
         let admitted =

@@ -233,6 +233,16 @@ impl Session<'_> {
         })
     }
 
+    /// The same for several events, oldest first.
+    pub fn all_of(&mut self, events: &[&str], table: Option<&TableName>) -> Result<Vec<Recorded>> {
+        let mut all = Vec::new();
+        for event in events {
+            all.extend(self.all(event, table)?);
+        }
+        all.sort_by_key(|recorded| recorded.position);
+        Ok(all)
+    }
+
     /// The changes of one sort, to one table or to none, oldest first.
     pub fn changes(&mut self, action: Action, table: Option<&TableName>) -> Result<Vec<Request>> {
         let all = self.requests(&RequestFilter { kind: Some(Kind::Change), ..RequestFilter::default() })?;

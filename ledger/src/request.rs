@@ -194,7 +194,7 @@ fn next_state(kind: Kind, state: State, event: &Event) -> Option<State> {
         (Kind::Import, _, Event::Purged { .. }) if state != State::Purged => State::Purged,
         (Kind::Import, _, Event::Concealed { .. } | Event::Revealed { .. }) if state != State::Purged => state,
         (_, _, Event::Erased(_)) => state,
-        (Kind::Change, Approved, Event::Cleansed { .. } | Event::Listed(_)) => Approved,
+        (Kind::Change, Approved, Event::Cleansed { .. } | Event::Repaired { .. } | Event::Listed(_)) => Approved,
         (Kind::Export, Approved, Event::Numbered { .. } | Event::Held { .. }) => Approved,
         (Kind::Export, Approved, Event::Released { .. }) => Released,
         _ => return None,

@@ -2,12 +2,11 @@ use std::ops::{Deref, DerefMut};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use chrono::{SubsecRound, Utc};
+use chrono::SubsecRound;
 use icelock_site::{Site, Vault};
-use icelock_trust::{Digest, Error, FileDigest, Namespace, PublicKey, Result, Salt};
+use icelock_trust::{clock, Digest, Error, FileDigest, Namespace, PublicKey, Result, Salt};
 use serde::Serialize;
 
-use crate::entry::ENTRY_FORMAT;
 use crate::merkle::Frontier;
 
 use crate::store::{Argument, damaged, from_json, to_json};
@@ -57,7 +56,7 @@ impl<'a> Transaction<'a> {
     /// Records an entry, and moves its request along. A step that the request's state does not allow is refused.
     pub fn append(&mut self, entry: Entry) -> Result<()> {
         let position = self.frontier.size();
-        let recorded = Recorded { format: ENTRY_FORMAT, position, time: Utc::now().trunc_subsecs(3), entry };
+        let recorded = Recorded { format: entry.event.format(), position, time: clock::now().trunc_subsecs(3), entry };
         if let Some(id) = recorded.entry.request.filter(|_| recorded.entry.event.is_step()) {
             let request = Request::after(self.find(id)?, id, &recorded)?;
             self.store(&request, position)?;

@@ -5,9 +5,8 @@ use std::fmt::Write;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use chrono::Utc;
 use icelock_ledger::{Event, Kind, Session};
-use icelock_trust::{Check, Error, Result};
+use icelock_trust::{clock, Check, Error, Result};
 
 use crate::{Follower, Gate, Viewer};
 
@@ -72,7 +71,7 @@ impl Gate {
 impl Meter {
     pub fn note_pass(&self, faults: usize) {
         let mut samples = Samples::default();
-        samples.add("last_pass_timestamp_seconds", [], Utc::now().timestamp().unsigned_abs());
+        samples.add("last_pass_timestamp_seconds", [], clock::now().timestamp().unsigned_abs());
         samples.add("pass_faults", [], faults as u64);
         *self.pass.lock().unwrap_or_else(PoisonError::into_inner) = samples;
     }
@@ -174,7 +173,7 @@ fn of_requests(gate: &Gate, samples: &mut Samples) -> Result<()> {
         samples.add(
             "queue_age_seconds",
             [("kind", kind)],
-            oldest.get(kind).map_or(0, |since| (Utc::now() - *since).num_seconds().max(0).unsigned_abs()),
+            oldest.get(kind).map_or(0, |since| (clock::now() - *since).num_seconds().max(0).unsigned_abs()),
         );
     }
     for follower in Follower::ALL {

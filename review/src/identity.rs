@@ -1,8 +1,7 @@
 //! Who is calling, and the record of what they were refused and shown.
 
-use chrono::Utc;
 use icelock_ledger::{Entry, Event, Search, SignIn};
-use icelock_trust::{Digest, Error, ErrorKind, Person, PersonalKey, Result};
+use icelock_trust::{clock, Digest, Error, ErrorKind, Person, PersonalKey, Result};
 
 use crate::{Gate, Viewer};
 
@@ -38,7 +37,7 @@ impl Gate {
             return Err(Error::refused(format!("{what} belongs to no one at this site"))
                 .hint("use your own, or have this one declared under [people] in icelock.toml"));
         };
-        match sign_in.key().and_then(|key| person.held(&key)?.objection(Utc::now())) {
+        match sign_in.key().and_then(|key| person.held(&key)?.objection(clock::now())) {
             Some(objection) => Err(Error::refused(format!("this key of {} {objection}", person.name))
                 .hint("use a key that is valid today")),
             None => Ok(Caller { person, sign_in: sign_in.clone() }),

@@ -8,7 +8,7 @@ use fs_err::os::unix::fs::OpenOptionsExt;
 use icelock_landing::Pass;
 use icelock_ledger::{Kind, Request, RequestFilter, RequestId, State};
 use icelock_site::{Feed, TableName};
-use icelock_trust::{Error, ErrorKind, Finding, Result, text};
+use icelock_trust::{clock, Error, ErrorKind, Finding, Result, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -158,7 +158,7 @@ impl Gate {
             missing: gaps(&settled, highest),
             arriving: in_state(State::Checking).map(DeliveryBrief::of).collect(),
             pending: in_state(State::Pending).count(),
-            late: due_at.is_some_and(|due_at| due_at < Utc::now()),
+            late: due_at.is_some_and(|due_at| due_at < clock::now()),
             due_at,
         })
     }

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
-use chrono::Utc;
 use icelock_ledger::SignIn;
-use icelock_trust::{Digest, Error, Namespace, PersonalKey, PublicKey, Result, Salt, Signed, random_hex};
+use icelock_trust::{clock, Digest, Error, Namespace, PersonalKey, PublicKey, Result, Salt, Signed, random_hex};
 
 pub const LONGEST_LINK: Duration = Duration::from_secs(3600);
 const CHALLENGE_SECONDS: i64 = 300;
@@ -20,7 +19,7 @@ pub struct Challenges(Salt);
 pub fn sign_in_link(url: &str, site: &str, key: &PersonalKey, lifetime: Duration) -> Result<String> {
     let ticket = format!(
         "{}.{}",
-        Utc::now().timestamp() + lifetime.min(LONGEST_LINK).as_secs().cast_signed(),
+        clock::now().timestamp() + lifetime.min(LONGEST_LINK).as_secs().cast_signed(),
         random_hex::<16>()?
     );
     let signature = key.sign(Namespace::SignIn, statement(site, "link", &ticket).as_bytes())?;
@@ -49,7 +48,7 @@ impl Challenges {
     }
 
     pub fn issue(&self) -> Result<String> {
-        let open = format!("{}.{}", Utc::now().timestamp() + CHALLENGE_SECONDS, random_hex::<16>()?);
+        let open = format!("{}.{}", clock::now().timestamp() + CHALLENGE_SECONDS, random_hex::<16>()?);
         Ok(format!("{open}.{}", self.seal(&open)))
     }
 
@@ -80,7 +79,7 @@ fn check(site: &str, kind: &str, ticket: &str, signature: &[u8], longest: i64) -
         .split('.')
         .next()
         .and_then(|expiry| expiry.parse::<i64>().ok())
-        .map(|expiry| expiry.saturating_sub(Utc::now().timestamp()));
+        .map(|expiry| expiry.saturating_sub(clock::now().timestamp()));
     match left {
         Some(left) if left > longest => Err(refuse("lasts too long: check the clock of the machine that made it")),
         Some(1..) => Ok((*signed.key(), Digest::of(statement))),

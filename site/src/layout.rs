@@ -5,7 +5,7 @@ use std::time::Duration;
 use icelock_store::{Address, Locks, Store};
 use icelock_trust::{Context, Error, PublicKey, Result, SecretKey};
 
-use crate::{Lock, Storage, durable};
+use crate::{Lock, Storage, TableName, durable};
 
 pub const SETTINGS: &str = "icelock.toml";
 pub const SITE_PUBLIC_KEY: &str = "keys/site.pub";
@@ -131,6 +131,21 @@ impl Layout {
     /// Work in progress. Nothing in it outlives the process that wrote it.
     pub fn scratch(&self) -> PathBuf {
         self.state().join("scratch")
+    }
+
+    /// What is worked out from a table's files, and can be worked out again. It holds no cell value.
+    pub fn cache(&self, table: &TableName) -> PathBuf {
+        self.state().join("cache").join(table.to_string())
+    }
+
+    /// What `icelock move` has left of the embedded site.
+    pub fn moved(&self) -> PathBuf {
+        self.state().join("moved")
+    }
+
+    /// The site's own [count of time](crate::Clock).
+    pub fn clock_count(&self) -> PathBuf {
+        self.state().join("clock.json")
     }
 
     /// Where the last `serve` could be reached.

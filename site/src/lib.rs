@@ -1,6 +1,7 @@
 //! A site: its typed configuration, its folders, and the vault.
 
 mod agents;
+mod clock;
 mod config;
 mod config_reader;
 mod console;
@@ -18,6 +19,7 @@ mod vault;
 pub mod yaml;
 
 pub use agents::{Agent, Tool};
+pub use clock::{Clock, Time};
 pub use config::{Destination, Feed, Inbox, Inspection, Mode, Quorum, Site};
 pub use console::{Console, Oidc, Tls};
 pub use icelock_store::{Lock, durable, failpoint};

@@ -170,6 +170,11 @@ impl SecretKey {
         Ok(file.sync_all()?)
     }
 
+    /// Without a passphrase.
+    pub(crate) fn to_openssh(&self) -> Result<impl std::ops::Deref<Target = String>> {
+        self.ssh.to_openssh(LineEnding::LF).or_fault("cannot encode the key")
+    }
+
     pub fn public(&self) -> PublicKey {
         PublicKey(self.raw.verifying_key().to_bytes())
     }

@@ -3,7 +3,9 @@
 mod agent;
 pub mod bag;
 mod checksum;
+pub mod clock;
 mod digest;
+mod encryption;
 mod error;
 mod finding;
 mod key;

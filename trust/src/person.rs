@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Label, PublicKey, text, word_enum};
+use crate::{clock, Label, PublicKey, text, word_enum};
 
 word_enum! {
     Role { Operator = "operator", Reviewer = "reviewer", Analyst = "analyst", Auditor = "auditor", Agent = "agent" }
@@ -49,7 +49,7 @@ pub struct HeldKey {
 
 impl Person {
     pub fn is(&self, role: Role) -> bool {
-        self.was(role, Utc::now())
+        self.was(role, clock::now())
     }
 
     pub fn was(&self, role: Role, at: DateTime<Utc>) -> bool {

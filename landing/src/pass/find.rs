@@ -1,8 +1,7 @@
 //! Finding the deliveries: in the folder, in archives, and in the vault.
 
-use chrono::Utc;
 use icelock_ledger::State;
-use icelock_trust::{Digest, Result, SIGNATURE_SUFFIXES};
+use icelock_trust::{clock, Digest, Result, SIGNATURE_SUFFIXES};
 
 use super::Walk;
 use crate::admission::{Authenticated, Unauthenticated};
@@ -43,7 +42,7 @@ impl<'a> Walk<'a> {
         let waiting = self
             .waiting()
             .filter(|(request, _)| request.manifest.as_ref().is_some_and(|manifest| manifest.digest == digest));
-        let received_at = waiting.map(|(request, _)| request.created_at).min().unwrap_or_else(Utc::now);
+        let received_at = waiting.map(|(request, _)| request.created_at).min().unwrap_or_else(clock::now);
         self.landing.authenticate(envelope, received_at, |tag| match envelope.tag_in(&self.folder, tag) {
             // rsync sends a bag's first tag files before its payload, so they may have been set aside long ago.
             None => Ok(self

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use icelock_ledger::{Request, RequestId};
 use icelock_site::TableName;
-use icelock_trust::{Check, Finding, Result};
+use icelock_trust::{clock, Check, Finding, Result};
 
 use super::{Walk, deliveries_of};
 use crate::admission::Unauthenticated;
@@ -140,7 +140,7 @@ impl<'a> Walk<'a> {
 }
 
 fn age_of(request: &Request) -> Duration {
-    std::time::SystemTime::from(request.created_at).elapsed().unwrap_or_default()
+    (clock::now() - request.created_at).to_std().unwrap_or_default()
 }
 
 fn unlisted_warning(name: &str) -> Finding {

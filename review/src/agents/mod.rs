@@ -3,11 +3,11 @@
 mod arguments;
 mod tools;
 
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use icelock_exporter::Computed;
 use icelock_ledger::{Entry, Event, Search};
 use icelock_site::{Agent, Tool};
-use icelock_trust::{Error, ErrorKind, Person, Result, Role, text};
+use icelock_trust::{clock, Error, ErrorKind, Person, Result, Role, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -79,7 +79,7 @@ impl Visit<'_> {
     fn admit(&mut self, name: &str) -> Result<(Tool, Agent)> {
         let agent = self.gate.agent(self.caller.person)?;
         let recent = Search {
-            since: Some(Utc::now() - TimeDelta::minutes(1)),
+            since: Some(clock::now() - TimeDelta::minutes(1)),
             limit: Some(agent.calls_per_minute.into()),
             ..self.own_calls()
         };

@@ -90,7 +90,15 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
                 or_blank(explanation.map(|reason| format!(": {reason}")))
             )
         }
-        Event::Described | Event::Relocated => table,
+        Event::Repaired { replaced, set_aside } => format!(
+            "{table}, with {} set aside and {} that lost rows",
+            counted(set_aside.len(), "foreign file"),
+            counted(replaced.len(), "snapshot")
+        ),
+        Event::ClockConfirmed { counted, .. } => {
+            format!("in place of {}: {}", text::time(*counted), or_blank(explanation))
+        }
+        Event::Described | Event::Relocated | Event::Redated => table,
         Event::Maintained(done) => format!("{table}: {done}"),
         Event::BackedUp { path } => format!("to {path}"),
         Event::Restored { path } => format!("from {path}"),

@@ -5,7 +5,7 @@ use icelock_exporter::Sheet;
 use icelock_ledger::{Event, Recorded, RequestId, Search, Session};
 use icelock_site::Feed;
 use icelock_trust::text::{self, or_blank};
-use icelock_trust::{Context, Error, Result};
+use icelock_trust::{clock, Context, Error, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -191,7 +191,7 @@ pub(crate) fn period(since: Option<&str>, until: Option<&str>) -> Result<Period>
 
 /// A bare date means its start, plus `days`.
 fn moment(text: &str, days: i64) -> Result<DateTime<Utc>> {
-    let ago = || Utc::now().checked_sub_signed(TimeDelta::from_std(humantime::parse_duration(text).ok()?).ok()?);
+    let ago = || clock::now().checked_sub_signed(TimeDelta::from_std(humantime::parse_duration(text).ok()?).ok()?);
     let day =
         || text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc().checked_add_signed(TimeDelta::days(days));
     let instant = text.parse().or_else(|_| format!("{text}Z").parse()).ok();

@@ -10,11 +10,10 @@ use std::io::Read;
 use std::path::Path;
 
 use askama::Template;
-use chrono::Utc;
 use icelock_exporter::{Document, Sheet};
 use icelock_ledger::RequestId;
 use icelock_site::durable;
-use icelock_trust::{
+use icelock_trust::{clock, 
     Checksum, Context, Digest, Error, Headers, Listed, MANIFEST_SUFFIX, Manifest, Namespace, Result, SIGNATURE_SUFFIX,
     text,
 };
@@ -53,7 +52,7 @@ struct Summary<'a> {
 
 impl Gate {
     fn bundle(&self, name: String, mut files: BTreeMap<String, Vec<u8>>, summary: &Summary<'_>) -> Result<Bundle> {
-        let made = [("Site", format!("{} ({})", self.site().name, self.origin())), ("Written", text::time(Utc::now()))];
+        let made = [("Site", format!("{} ({})", self.site().name, self.origin())), ("Written", text::time(clock::now()))];
         let html = Summary { facts: &[summary.facts, &made].concat(), ..*summary }
             .render()
             .or_fault("cannot write the summary")?;
@@ -100,7 +99,7 @@ impl Bundle {
             let mut header = tar::Header::new_gnu();
             header.set_size(content.len() as u64);
             header.set_mode(0o644);
-            header.set_mtime(Utc::now().timestamp().unsigned_abs());
+            header.set_mtime(clock::now().timestamp().unsigned_abs());
             archive.append_data(&mut header, format!("{}/{name}", self.name), content.as_slice())?;
         }
         Ok(archive.into_inner()?)

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use chrono::{DateTime, Utc};
 use icelock_exporter::{Document, Sheet};
 use icelock_ledger::{DocumentKind, Entry, Event, Policy, Recorded, Request, RequestId, Search, Session, State};
-use icelock_trust::Result;
+use icelock_trust::{Result, clock};
 use icelock_trust::text::{self, or_blank};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -101,7 +101,7 @@ impl Gate {
             title: "Audit report".to_owned(),
             about: [
                 ("since", since.map_or("the beginning".to_owned(), text::time)),
-                ("until", text::time(until.unwrap_or_else(Utc::now))),
+                ("until", text::time(until.unwrap_or_else(clock::now))),
             ]
             .map(|(key, value)| (key.to_owned(), value))
             .into(),

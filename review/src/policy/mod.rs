@@ -4,11 +4,10 @@
 mod channels;
 mod people;
 
-use chrono::Utc;
 use icelock_exporter::Metrics;
 use icelock_ledger::{Event, Recorded, Session};
 use icelock_site::{Limits, Site, Source, Vault};
-use icelock_trust::{Digest, Error, FileDigest, Person, Result, Role, text};
+use icelock_trust::{clock, Digest, Error, FileDigest, Person, Result, Role, text};
 
 const MOST_DIFF_LINES: usize = 1000;
 
@@ -202,7 +201,7 @@ fn is_made_of(site: &Site, files: &[FileDigest]) -> bool {
 fn require_reviewers(site: &Site) -> Result<()> {
     let quorum = &site.review.quorum;
     let can_sign = |person: &Person| {
-        person.keys.iter().any(|held| held.objection(Utc::now()).is_none())
+        person.keys.iter().any(|held| held.objection(clock::now()).is_none())
             || (person.oidc.is_some() && !quorum.personal_signatures)
     };
     let able = site

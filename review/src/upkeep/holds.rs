@@ -2,7 +2,7 @@ use chrono::{DateTime, Months, SubsecRound, TimeDelta, Utc};
 use icelock_lakehouse::{Table, require_hold_name};
 use icelock_ledger::{Entry, Event};
 use icelock_site::TableName;
-use icelock_trust::{Error, Result, text};
+use icelock_trust::{clock, Error, Result, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -88,7 +88,7 @@ impl HoldBody {
                 Error::invalid(format!("{:?} is not a length of time, of up to 200 years", text::clipped(&self.length)))
                     .hint("write it like 90d or 7y")
             })?;
-        Ok(end_of(Utc::now(), length).trunc_subsecs(3))
+        Ok(end_of(clock::now(), length).trunc_subsecs(3))
     }
 }
 

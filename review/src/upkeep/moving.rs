@@ -47,7 +47,7 @@ impl Gate {
             Lakehouse::open(&source, runtime.clone())?.copy_catalog_to(target.catalog(), &[], &target.warehouse())?;
             Ledger::open(&source)?.copy_to(target.ledger())?;
         }
-        let moved = target.state().join("moved");
+        let moved = target.moved();
         durable::create_private_folder(&moved)?;
         for name in left {
             fs_err::rename(target.state().join(name), moved.join(name))?;

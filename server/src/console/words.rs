@@ -3,7 +3,7 @@
 use chrono::{DateTime, Utc};
 use icelock_ledger::State;
 use icelock_review::{DeliveryBrief, RequestView};
-use icelock_trust::{CheckRecord, Outcome, text};
+use icelock_trust::{clock, CheckRecord, Outcome, text};
 
 pub fn opt(value: &Option<impl ToString>) -> String {
     value.as_ref().map(ToString::to_string).unwrap_or_default()
@@ -23,7 +23,7 @@ pub fn when(moment: &Option<DateTime<Utc>>) -> String {
 
 /// In its largest unit: `3 hours`.
 pub fn waited(since: &Option<DateTime<Utc>>) -> String {
-    match since.map_or(0, |since| (Utc::now() - since).num_minutes()) {
+    match since.map_or(0, |since| (clock::now() - since).num_minutes()) {
         ..1 => "under a minute".to_owned(),
         minutes @ ..120 => text::counted(minutes, "minute"),
         minutes @ ..2880 => text::counted(minutes / 60, "hour"),
