@@ -263,8 +263,23 @@ fn grouped(files: &[Stored]) -> Vec<Vec<Stored>> {
     by_form.values().flat_map(|files| files.chunks(MOST_ENTRIES)).map(<[Stored]>::to_vec).collect()
 }
 
+/// Spark's `add_files` writes manifests of version 1 that leave their entries' snapshot ids to be inherited. The crate
+/// allows that only in version 2, whose reader takes the entries of version 1 too, so the header is made to say 2.
+fn parse_manifest(avro: &[u8]) -> iceberg::Result<Manifest> {
+    // The header's key and its value, each after its length.
+    const VERSION_1: &[u8] = b"\x1cformat-version\x021";
+    let refusal = match Manifest::parse_avro(avro) {
+        Ok(manifest) => return Ok(manifest),
+        Err(refusal) => refusal,
+    };
+    let Some(at) = avro.windows(VERSION_1.len()).position(|bytes| bytes == VERSION_1) else { return Err(refusal) };
+    let mut relabelled = avro.to_vec();
+    relabelled[at + VERSION_1.len() - 1] = b'2';
+    Manifest::parse_avro(&relabelled)
+}
+
 pub(crate) fn live_entries(manifest: &[u8], inherited: Option<(i64, i64)>) -> Result<Vec<Stored>> {
-    let manifest = Manifest::parse_avro(manifest).or_fault("cannot read an Iceberg manifest")?;
+    let manifest = parse_manifest(manifest).or_fault("cannot read an Iceberg manifest")?;
     let form =
         Arc::new(Form { schema: manifest.metadata().schema.clone(), spec: manifest.metadata().partition_spec.clone() });
     let stored = manifest.entries().iter().filter(|entry| entry.is_alive()).map(|entry| Stored {
