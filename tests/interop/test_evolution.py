@@ -75,6 +75,23 @@ def test_each_kind_of_change_keeps_field_ids_and_rewrites_nothing(site):
     assert site.run("audit", "verify")["verified"]
 
 
+def test_a_table_returns_to_an_earlier_spec_and_schema(site):
+    years = Years(site)
+    years.publish("append", [{"id": 0, "part": "a"}])
+    steps = [
+        (["bucket(4, id)", "part"], "worth", (1, [1001, 1000], 1)),
+        (["part"], "value", (0, [1000], 0)),
+    ]
+    for key, (partition_by, name, expected) in enumerate(steps, start=1):
+        years.partition_by = partition_by
+        years.columns[2]["name"] = name
+        years.alter()
+        years.publish("append", [{"id": key, "part": "a"}])
+        spec = site.table().spec()
+        assert (spec.spec_id, [field.field_id for field in spec.fields], site.table().schema().schema_id) == expected
+    assert [row["id"] for row in years.rows()] == [0, 1, 2]
+
+
 def test_rows_without_a_key_are_paired_off_one_by_one(site):
     entry = {"key": {"logicalType": "string"}, "value": {"logicalType": "integer"}}
     columns = [

@@ -19,7 +19,8 @@ class Copy:
         """Applies the changes since it last did. Returns how many rows were inserted and deleted."""
         table = register(self.spark, self.site)
         start = f", options => map('start-snapshot-id', '{self.position}')" if self.position else ""
-        self.spark.sql(f"CALL ice.system.create_changelog_view('{table}', changelog_view => 'changes'{start})")
+        arguments = f"table => '{table}', changelog_view => 'changes'{start}"
+        self.spark.sql(f"CALL ice.system.create_changelog_view({arguments})")
         changes = self.spark.table("changes").select("_change_type", *COLUMNS).collect()
         for kind, *row in changes:
             self.rows[tuple(row)] += {"INSERT": 1, "DELETE": -1}[kind]
