@@ -1,7 +1,7 @@
 //! Which snapshot of a table a request reads, and how old that is.
 
 use chrono::{DateTime, Utc};
-use icelock_lakehouse::{SnapshotInfo, Table};
+use icelock_lakehouse::{SnapshotInfo, Table, needs_repair};
 
 use icelock_site::TableName;
 use icelock_trust::{clock, Error, Result, text};
@@ -96,6 +96,9 @@ impl Exporter<'_> {
         let snapshot = snapshot.ok_or_else(|| {
             Error::refused(format!("nothing has been published to {name} yet")).hint("ask again once it has data")
         })?;
+        if self.designs.contains_key(name) {
+            self.lakehouse.require_accounted(name, self.ledger)?;
+        }
         let mut session = self.ledger.read()?;
         if session.making(name, snapshot.id)?.is_empty()
             && (self.designs.contains_key(name) || session.last_commit(name)?.is_some())
@@ -107,6 +110,5 @@ impl Exporter<'_> {
 }
 
 fn unaccounted(table: &TableName, snapshot: i64) -> Error {
-    Error::refused(format!("main of {table} is at snapshot {snapshot}, which the ledger does not account for"))
-        .hint("run `icelock audit verify`")
+    needs_repair(table, format!("main of {table} is at snapshot {snapshot}, which the ledger does not account for"))
 }

@@ -3,6 +3,7 @@
 use iceberg::TableUpdate;
 use icelock_ledger::{Approved, RequestId, Session, Staging, write_id, write_of};
 use icelock_site::TableName;
+use icelock_store::Store;
 use icelock_trust::{Check, Digest, Error, FileDigest, Finding, Result, Task};
 
 use crate::commit::Attempt;
@@ -13,7 +14,8 @@ use crate::{Edit, Lakehouse, Step, Stored, Table, Written};
 impl Lakehouse {
     /// Commits the edit to a new branch, on top of the main that `checked` has.
     pub fn stage(&self, checked: &Table, request: RequestId, written: &Written, edit: &Edit) -> Result<Staging> {
-        let _guard = self.guard(&checked.name)?;
+        self.require_sound_clock()?;
+let _guard = self.guard(&checked.name)?;
         self.retrying(&checked.name, || {
             let table = self
                 .find(&checked.name)?
@@ -67,12 +69,15 @@ impl Lakehouse {
                 Attempt::Conflict => Attempt::Conflict,
             })
         })?;
-        let Some(files) = files else { return Ok(()) };
-        files.under("data").under(folder).clear()?;
-        files.delete(
-            files.under("metadata").list()?.keys().map(|name| format!("metadata/{name}")).filter(|name| is_its(name)),
-        )
+        files.map_or(Ok(()), |files| remove_written(&files, folder))
     }
+}
+
+/// Deletes all that one piece of work wrote into a table's location.
+pub fn remove_written(files: &Store, folder: &str) -> Result<()> {
+    files.under("data").under(folder).clear()?;
+    let metadata = files.under("metadata").list()?.into_keys().map(|name| format!("metadata/{name}"));
+    files.delete(metadata.filter(|name| write_of(name) == Some(write_id(folder))))
 }
 
 impl Table {
@@ -196,7 +201,7 @@ impl Table {
 }
 
 /// Without a hyphen, so that SQL engines can name it unquoted.
-fn branch_of(request: RequestId) -> String {
+pub fn branch_of(request: RequestId) -> String {
     format!("staging_{request}").replace('-', "_")
 }
 

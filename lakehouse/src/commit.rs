@@ -88,10 +88,7 @@ impl Lakehouse {
                 Some(json) => return self.parse(name, json, pointer).map(Some),
                 // A purge deletes the last version but one at once.
                 None if catalog.pointer(name)?.as_ref() != Some(&pointer) => {}
-                None => {
-                    return Err(Error::fault(format!("the catalog has {name} at {pointer}, which is missing"))
-                        .hint("restore it from a backup"));
-                }
+                None => return Err(needs_repair(name, format!("the catalog has {name} at {pointer}, which is missing"))),
             }
         }
     }
@@ -179,9 +176,7 @@ impl Lakehouse {
     }
 
     /// Where the warehouse has a table. A REST catalog may have it anywhere.
-    pub(crate) fn files_of(&self, name: &TableName) -> Store {
-        self.layout.warehouse().under(name.namespace()).under(name.name())
-    }
+    pub fn files_of(&self, name: &TableName) -> Store { crate::folder_in(&self.layout.warehouse(), name) }
 
     pub(crate) fn name_inside<'p>(&self, name: &TableName, pointer: &'p str) -> Result<Option<&'p str>> {
         let location = format!("{}/", location_of(&self.files_of(name))?);
@@ -201,7 +196,9 @@ impl Lakehouse {
             Catalog::Sql(catalog) => catalog,
         };
         let json = serde_json::to_vec(&*after.metadata).or_fault(format_args!("cannot change {}", base.name))?;
-        let name = version_name(base.pointer.as_deref().and_then(version_of).map_or(0, |version| version + 1));
+        // A repair goes on from an earlier version than the catalog has, or from one that the catalog has lost.
+        let versions = [&base.pointer, &after.pointer].map(|pointer| pointer.as_deref().and_then(version_of));
+        let name = version_name(versions.into_iter().flatten().max().map_or(0, |version| version + 1));
         let location = after.uri(&name);
         // The crate can write metadata that it then refuses to load.
         let after = after.version(&json, Some(location.clone()))?;
@@ -219,7 +216,7 @@ impl Lakehouse {
         if self.is_rest() { self.lock_unless_held(name) } else { Ok(None) }
     }
 
-    fn store_at(&self, location: &str) -> Store {
+    pub(crate) fn store_at(&self, location: &str) -> Store {
         self.layout.storage().bucket(location).unwrap_or_else(|| Store::Folder(local_path(location).to_owned()))
     }
 
@@ -252,17 +249,6 @@ impl Lakehouse {
 impl Table {
     /// As it would be after these updates.
     pub(crate) fn apply(&self, updates: Vec<TableUpdate>) -> Result<Self> {
-        let behind = self.metadata.last_updated_ms() - chrono::Utc::now().timestamp_millis();
-        if behind > 0 {
-            return Err(Error::fault(format!(
-                "this machine's clock is {} s behind the last change to {}",
-                behind / 1000 + 1,
-                self.name
-            ))
-            .hint(
-                "set the clock right, or wait: a commit dated before its predecessor would make the table unreadable",
-            ));
-        }
         let (failed, mut refs) = (format!("cannot change {}", self.name), BTreeMap::clone(&self.refs));
         for update in &updates {
             match update {
@@ -275,18 +261,28 @@ impl Table {
         }
         let is_logged = self.metadata.metadata_log().last().map(|last| &last.metadata_file) == self.pointer.as_ref();
         let builder = TableMetadata::clone(&self.metadata).into_builder(self.pointer.clone().filter(|_| !is_logged));
-        let builder =
-            updates.into_iter().try_fold(builder, |builder, update| update.apply(builder)).or_fault(&failed)?;
+        // The crate dates a change by the snapshot that it adds, or else by its own reading of the clock. A snapshot
+        // that is added and removed at once gives it our time.
+        let has_time = updates.iter().any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
+        let stamp = if has_time { Vec::new() } else { self.time_stamp() };
+        let stamping = stamp.len();
+        let builder = stamp.into_iter().chain(updates).try_fold(builder, |builder, update| update.apply(builder));
+        let builder = builder.or_fault(&failed)?;
         let TableMetadataBuildResult { metadata, changes, .. } = builder.build().or_fault(&failed)?;
-        let changes = self.changes.iter().cloned().chain(changes).collect();
+        let changes = self.changes.iter().cloned().chain(changes.into_iter().skip(stamping)).collect();
         refs.retain(|_, reference| metadata.snapshot_by_id(reference.snapshot_id).is_some());
         Ok(Self { metadata: metadata.into(), refs: refs.into(), changes, ..self.clone() })
     }
 }
 
+/// For damage that `table repair` mends.
+pub fn needs_repair(name: &TableName, problem: impl Into<String>) -> Error {
+    Error::refused(problem)
+        .hint(format!("`icelock table repair {name} --key KEY --reason TEXT` shows what happened, and asks to undo it"))
+}
+
 pub(crate) fn missing(name: &TableName) -> Error {
-    Error::fault(format!("the table {name} is missing from the catalog"))
-        .hint("run `icelock audit verify`, and restore the catalog from a backup")
+    needs_repair(name, format!("the table {name} is missing from the catalog"))
 }
 
 pub(crate) fn version_name(version: u64) -> String {

@@ -119,7 +119,7 @@ impl Compaction {
             ))
             .hint("run `icelock audit verify`, and check the disk"));
         }
-        let (mut edit, count) = (Edit { is_upkeep: true, ..Edit::default() }, written.files.len());
+        let (mut edit, count) = (Edit::upkeep(), written.files.len());
         edit.replace(table, &self.files, written);
         Ok((edit, count))
     }

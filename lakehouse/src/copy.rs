@@ -1,41 +1,67 @@
-//! The catalog and the warehouse, as a backup or a move takes them.
+//! The catalog, as a backup or a move takes it.
 
-use icelock_site::TableName;
+use std::collections::BTreeMap;
+
+use icelock_site::{Layout, TableName};
 use icelock_store::{Address, Store};
-use icelock_trust::{Context, Result};
+use icelock_trust::Result;
 
-use crate::Lakehouse;
 use crate::catalog::{Catalog, SqlCatalog};
-use crate::commit::version_name;
+use crate::{Lakehouse, Table};
 
 impl Lakehouse {
-    /// Where the tables' files are, each place with the folder that it would have in a warehouse.
-    pub fn places(&self, ours: &[TableName]) -> Result<Vec<(String, Store)>> {
-        if !self.is_rest() {
-            return Ok(vec![(String::new(), self.layout.warehouse())]);
-        }
-        ours.iter()
-            .filter_map(|name| self.find(name).map(|table| Some((folder(name), table?.files))).transpose())
-            .collect()
+    /// Into an SQL catalog. Of a REST catalog nothing is taken, and of a lost one there is nothing to take.
+    pub fn copy_catalog_to(&self, address: Address) -> Result<()> {
+        self.catalog_copied_to(address).map(drop)
     }
 
-    /// Into an SQL catalog. Of a REST catalog only `ours` are taken, and their metadata is written into `warehouse`.
-    pub fn copy_catalog_to(&self, address: Address, ours: &[TableName], warehouse: &Store) -> Result<()> {
-        let copy = SqlCatalog::create(address)?;
-        if let Catalog::Sql(catalog) = &*self.catalog {
-            return catalog.copy_to(&copy);
-        }
-        for name in ours {
-            let (Some(table), file) = (self.find(name)?, version_name(0)) else { continue };
-            warehouse
-                .under(&folder(name))
-                .write(&file, &serde_json::to_vec(&*table.metadata).or_fault("cannot encode a table's metadata")?)?;
-            copy.swap(name, None, &table.uri(&file))?;
+    /// The same into an embedded site, with `ours` in place of what the catalog has under their names.
+    pub fn back_up_catalog(&self, to: &Layout, ours: &BTreeMap<TableName, Option<Table>>) -> Result<()> {
+        let copy = self.catalog_copied_to(to.catalog())?;
+        for (name, table) in ours {
+            copy.remove(name)?;
+            if let Some(table) = table {
+                copy.swap(name, None, &table.write_metadata_to(&folder_in(&to.warehouse(), name))?)?;
+            }
         }
         Ok(())
     }
+
+    /// A table of a site that was copied here, so that its metadata still names the place that it came from.
+    pub fn find_copied(&self, name: &TableName) -> Result<Option<Table>> {
+        let Catalog::Sql(catalog) = &*self.catalog else { return Ok(None) };
+        self.find_copied_in(catalog, name, &[self.files_of(name)])
+    }
+
+    /// The same in a backup, whose `shared` copy of the table's folder has its files.
+    pub fn find_backed_up(&self, name: &TableName, shared: &Store) -> Result<Option<Table>> {
+        let Catalog::Sql(catalog) = &*self.catalog else { return Ok(None) };
+        self.find_copied_in(catalog, name, &[shared.clone(), self.files_of(name)])
+    }
+
+    fn find_copied_in(&self, catalog: &SqlCatalog, name: &TableName, folders: &[Store]) -> Result<Option<Table>> {
+        let Some(pointer) = catalog.pointer(name)? else { return Ok(None) };
+        let file = format!("metadata/{}", pointer.rsplit('/').next().unwrap_or_default());
+        for folder in folders {
+            if let Some(json) = folder.find(&file)? {
+                return Table::parse(name, &json, Some(pointer), |_| Ok(folders[0].clone()), &self.runtime).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    fn catalog_copied_to(&self, address: Address) -> Result<SqlCatalog> {
+        let copy = SqlCatalog::create(address)?;
+        if let Catalog::Sql(catalog) = &*self.catalog
+            && !catalog.is_lost()?
+        {
+            catalog.copy_to(&copy)?;
+        }
+        Ok(copy)
+    }
 }
 
-fn folder(name: &TableName) -> String {
-    format!("{}/{}", name.namespace(), name.name())
+/// Where a warehouse has a table.
+pub fn folder_in(warehouse: &Store, name: &TableName) -> Store {
+    warehouse.under(name.namespace()).under(name.name())
 }

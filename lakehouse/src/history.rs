@@ -96,7 +96,7 @@ impl History {
     /// For one that came from outside, with so many rows in each of its files: why it is not a whole table's.
     pub fn flaw(&self, rows: &[u64]) -> Option<String> {
         let by_id = BTreeMap::from_iter(self.snapshots.iter().map(|past| (past.id, past)));
-        let is_past = |time_ms: i64| (0..=clock::now().timestamp_millis()).contains(&time_ms);
+        let is_past = |time_ms: i64| (0..=(clock::now() + clock::SKEW).timestamp_millis()).contains(&time_ms);
         let is_in_range = |(id, sequence): (i64, i64)| id > 0 && (0..1 << 53).contains(&sequence);
         let mut unused = BTreeSet::from_iter(0..rows.len());
         for past in &self.snapshots {

@@ -4,10 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use arrow::array::{AsArray, RecordBatch, StringArray};
+use arrow::datatypes::DataType;
 use iceberg::TableUpdate;
 use iceberg::spec::{MAIN_BRANCH, PrimitiveLiteral};
 use icelock_contracts::DELIVERY_COLUMN;
 use icelock_trust::{Error, Result};
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use crate::snapshot::{AS_OF, move_branch, time_of};
 use crate::{DataWriter, Edit, Step, Stored, Table, Written};
@@ -102,24 +105,15 @@ impl<'a> Sieve<'a> {
     /// Also returns each one's id, with that of the new one.
     pub fn replace(&mut self, table: &Table, snapshots: &BTreeSet<i64>) -> Result<(Step, Vec<[i64; 2]>)> {
         let (mut step, mut replaced, mut table) = (Step::default(), Vec::new(), table.clone());
-        let (main, holds) = (table.main(), table.holds());
-        for &old in snapshots {
-            let (edit, as_of) = (self.edit(&table, Some(old))?, [(AS_OF, time_of(table.snapshot(old)?).to_string())]);
-            let prepared =
-                table.prepare(Some(old), self.folder, &edit, if main == Some(old) { &[] } else { &as_of })?;
-            let (new, added) = (
-                prepared.snapshot.snapshot_id(),
-                vec![TableUpdate::AddSnapshot { snapshot: prepared.snapshot.clone() }],
-            );
-            table = table.apply(added.clone())?;
-            step = step.and(Step { updates: added, ..Step::of(prepared, &edit, MAIN_BRANCH) });
-            for (name, hold) in holds.iter().filter(|(_, hold)| hold.snapshot == old) {
-                step = step.and(table.place_hold(name, new, hold.until)?);
-            }
+let main = table.main();
+        // Main goes last, since a catalog's log must end with it.
+        for &old in snapshots.iter().filter(|id| main != Some(**id)).chain(snapshots.iter().find(|id| main == Some(**id))) {
+            let edit = Edit { is_purge: true, ..self.edit(&table, Some(old))? };
+            let (more, new) = table.stand_in(old, self.folder, &edit)?;
+            table = table.apply(more.updates.clone())?;
+            step = step.and(more);
             replaced.push([old, new]);
         }
-        step.updates
-            .extend(replaced.iter().find(|[old, _]| main == Some(*old)).map(|[_, new]| move_branch(MAIN_BRANCH, *new)));
         step.files.sort_by(|a, b| a.name.cmp(&b.name));
         step.files.dedup();
         Ok((step, replaced))
@@ -134,6 +128,40 @@ impl<'a> Sieve<'a> {
         }
         Ok(self.remainders[file.uri()].clone())
     }
+}
+
+impl Table {
+    /// Makes a snapshot from `old` that takes its place, for main and for every hold that has it. Also returns its id.
+    pub(crate) fn stand_in(&self, old: i64, folder: &str, edit: &Edit) -> Result<(Step, i64)> {
+        let is_main = self.main() == Some(old);
+        let as_of = [(AS_OF, time_of(self.snapshot(old)?).to_string())];
+        let prepared = self.prepare(Some(old), folder, edit, if is_main { &[] } else { &as_of })?;
+        let new = prepared.snapshot.snapshot_id();
+        let added = vec![TableUpdate::AddSnapshot { snapshot: prepared.snapshot.clone() }];
+        let with_new = self.apply(added.clone())?;
+        let mut step = Step { updates: added, ..Step::of(prepared, edit, MAIN_BRANCH) };
+        for (name, hold) in self.holds().iter().filter(|(_, hold)| hold.snapshot == old) {
+            step = step.and(with_new.place_hold(name, new, hold.until)?);
+        }
+        if is_main {
+            step.updates.push(move_branch(MAIN_BRANCH, new));
+        }
+        Ok((step, new))
+    }
+}
+
+/// The deliveries that have rows in a Parquet file. `None` if it cannot be read as one.
+pub fn origins_in(path: &Path) -> Option<BTreeSet<String>> {
+    let reader = ParquetRecordBatchReaderBuilder::try_new(std::fs::File::open(path).ok()?).ok()?;
+    let only = ProjectionMask::columns(reader.parquet_schema(), [DELIVERY_COLUMN]);
+    let mut origins = BTreeSet::new();
+    for batch in reader.with_projection(only).build().ok()? {
+        for column in batch.ok()?.columns() {
+            let texts = arrow::compute::cast(column, &DataType::Utf8).ok()?;
+            origins.extend(texts.as_string::<i32>().iter().flatten().map(str::to_owned));
+        }
+    }
+    Some(origins)
 }
 
 fn origins_of(batch: &RecordBatch) -> Result<&StringArray> {

@@ -1,19 +1,19 @@
 //! Writing a table's history out in another place. A restore and a transfer both go through here.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use iceberg::spec::{MAIN_BRANCH, Operation};
-use icelock_ledger::{Entry, Ledger, Staging, new_folder, write_id};
+use icelock_ledger::{Entry, Event, Ledger, Staging, new_folder, write_id};
 use icelock_site::TableName;
 use icelock_trust::{Check, Context, Error, FileDigest, Finding, Monitor, Result};
 use serde_json::json;
 
-use crate::catalog::Catalog;
 use crate::commit::Attempt;
 use crate::history::{Group, Past};
 use crate::manifests::Draft;
 use crate::snapshot::{AS_OF, STAGED, sizes, summary};
 use crate::table::location_of;
+use crate::versions::snapshot_json;
 use crate::{Design, History, Lakehouse, Step, Stored, Table, Turn, Written};
 
 impl Table {
@@ -50,12 +50,6 @@ impl Table {
             ("last-sequence-number", json!(last_sequence)),
         ])?;
         Ok((table, draft.files))
-    }
-
-    fn edited<const N: usize>(&self, fields: [(&str, serde_json::Value); N]) -> Result<Self> {
-        let mut metadata = serde_json::to_value(&*self.metadata).or_fault("cannot encode a table's metadata")?;
-        fields.into_iter().for_each(|(name, value)| metadata[name] = value);
-        self.version(metadata.to_string().as_bytes(), None)
     }
 
     /// For a table that is in no catalog. `history` must have passed [`History::flaw`] for these files.
@@ -119,37 +113,42 @@ fn removed_by(past: &Past, history: &History, files: &[Vec<Stored>]) -> Vec<Stor
 
 impl Lakehouse {
     /// Writes the metadata of a table whose files were copied into the warehouse, unless that is done.
-    /// `None` for one that is not ours.
+    /// `None` for one that is not ours. With `accepts_damage`, a snapshot whose metadata is damaged is taken as it is,
+    /// for a repair to see to.
     pub fn adopt<'a>(
         &'a self,
         name: &TableName,
         ledger: &'a Ledger,
         monitor: &'a Monitor,
-        entry: Entry,
+        accepts_damage: bool,
     ) -> Result<Option<Turn<'a>>> {
-        let (root, folder) = (self.files_of(name), &new_folder("relocated"));
-        let copy_of = |pointer: &str| format!("metadata/{}", pointer.rsplit('/').next().unwrap_or_default());
-        let Catalog::Sql(catalog) = &*self.catalog else { return Ok(None) };
-        let Some(pointer) = catalog.pointer(name)? else { return Ok(None) };
-        let load = || {
-            let parse =
-                |json: Vec<u8>| Table::parse(name, &json, Some(pointer.clone()), |_| Ok(root.clone()), &self.runtime);
-            Ok(root.find(&copy_of(&pointer))?.map(parse).transpose()?.filter(Table::is_ours))
-        };
+        let load = || Ok(self.find_copied(name)?.filter(Table::is_ours));
         let Some(mut turn) = self.turn_on(name, ledger, monitor, load)? else { return Ok(None) };
-        if turn.table.location() == location_of(&root)? {
+        let location = location_of(&self.files_of(name))?;
+        if turn.table.location() == location {
             return Ok(Some(turn));
         }
         turn.require_accounted()?;
-        let (history, files, read) = turn.table.outline(false)?;
+        let damaged = if accepts_damage { turn.unreadable_snapshots()? } else { BTreeSet::new() };
+        let (history, files, read) = turn.table.without(&damaged)?.outline(false)?;
         turn.require_sound(&read)?;
-        let here = turn.table.edited([("location", json!(location_of(&root)?)), ("metadata-log", json!([]))])?;
+        let here = turn.table.edited([("location", json!(location)), ("metadata-log", json!([]))])?;
         let files = files
             .iter()
             .map(|file| Ok(vec![file.moved_to(here.uri(&turn.table.file_name(file)))?]))
             .collect::<Result<Vec<_>>>()?;
-        let (after, files) = here.relocate(&history, &files, folder)?;
-        turn.put(after, Step { files, ..Step::default().recorded_as([entry]) }).map(|()| Some(turn))
+        let (mut after, files) = here.relocate(&history, &files, &new_folder("relocated"))?;
+        if !damaged.is_empty() {
+            let mut snapshots = after.metadata.snapshots().map(|made| snapshot_json(made)).collect::<Result<Vec<_>>>()?;
+            for id in damaged {
+                let old = turn.table.snapshot(id)?;
+                let list = here.uri(&turn.table.name_of(old.manifest_list()));
+                snapshots.push_mut(snapshot_json(old)?)["manifest-list"] = list.into();
+            }
+            after = here.edited([("snapshots", snapshots.into())])?;
+        }
+        let step = Step { files, ..Step::default().recorded_as([Entry::new(Event::Relocated)]) };
+        turn.put(after, step).map(|()| Some(turn))
     }
 
     /// The turn on a table that may not be in the catalog yet.
@@ -193,6 +192,15 @@ impl Turn<'_> {
             )?;
         }
         self.put(after, Step { files, ..Step::default().recorded_as([entry]) }).map(|()| findings)
+    }
+
+    /// Those whose manifest list or manifests are not as the ledger has them.
+    fn unreadable_snapshots(&self) -> Result<BTreeSet<i64>> {
+        let lacking = self.table.walk(self.table.snapshot_ids(), |name| {
+            let is_sound = name.starts_with("data/") || self.require_sound(&[name.to_owned()].into()).is_ok();
+            Ok(is_sound.then(|| self.table.files.clone()))
+        })?;
+        Ok(lacking.into_keys().collect())
     }
 
     fn put(&mut self, after: Table, step: Step) -> Result<()> {

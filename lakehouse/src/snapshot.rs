@@ -14,11 +14,13 @@ pub(crate) const REQUEST: &str = "icelock.request";
 pub(crate) const DIGEST: &str = "icelock.digest";
 /// Iceberg's own mark of a snapshot that is only staged.
 pub(crate) const STAGED: &str = "wap.id";
+/// Its value where no request's id is.
+pub(crate) const FOR_A_QUERY: &str = "query";
 /// Of a snapshot that stands for a purged one: when that was made, in milliseconds.
 pub(crate) const AS_OF: &str = "icelock.as-of";
 
 /// Of one that changed no row: when the last that did was made.
-const ROWS_AS_OF: &str = "icelock.rows-as-of";
+pub(crate) const ROWS_AS_OF: &str = "icelock.rows-as-of";
 
 /// A snapshot as people see it. Summaries are the table's own word; the ledger is the lasting record.
 #[derive(Debug, Clone)]
@@ -33,6 +35,8 @@ pub struct SnapshotInfo {
     pub total_bytes: Option<u64>,
     /// Relative to the table's location.
     pub manifest_list: String,
+    /// Whether its summary says that icelock staged it, for a delivery or for a query in Trino.
+    pub is_staged: bool,
     /// Of all that the metadata says about it.
     pub record: Digest,
 }
@@ -65,6 +69,11 @@ pub(crate) struct Prepared {
 impl Edit {
     pub fn append(written: &Written) -> Self {
         Self { added: written.files.clone(), ..Self::default() }
+    }
+
+    /// It changes no row.
+    pub fn upkeep() -> Self {
+        Self { is_upkeep: true, ..Self::default() }
     }
 
     /// Puts files that were written from the rows of `from` in its place.
@@ -159,7 +168,9 @@ impl Table {
             total_files: number(snapshot, "total-data-files"),
             total_bytes: number(snapshot, "total-files-size"),
             manifest_list: self.name_of(snapshot.manifest_list()),
-            record: Digest::of(record.to_string()),
+            is_staged: snapshot.summary().additional_properties.get(STAGED).is_some_and(|purpose| {
+ purpose == FOR_A_QUERY || snapshot.summary().additional_properties.get(REQUEST) == Some(purpose) }),
+record: Digest::of(record.to_string()),
         }
     }
 
@@ -173,7 +184,19 @@ impl Table {
     ) -> Result<Prepared> {
         // Below 2^53, so that the id survives JSON readers that hold every number in a float.
         let id = (uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 53) - 1)).max(1).cast_signed();
-        let (mut draft, sequence) = (Draft { folder, files: Vec::new() }, self.metadata.next_sequence_number());
+        self.prepare_as((id, self.metadata.next_sequence_number()), from, folder, edit, properties)
+    }
+
+    /// With a given id and sequence number.
+    pub(crate) fn prepare_as(
+        &self,
+        (id, sequence): (i64, i64),
+        from: Option<i64>,
+        folder: &str,
+        edit: &Edit,
+        properties: &[(&str, String)],
+    ) -> Result<Prepared> {
+        let mut draft = Draft { folder, files: Vec::new() };
         let removed = HashSet::<&str>::from_iter(edit.removed.iter().map(Stored::uri));
         let (mut carried, mut inherited, mut copied) = (edit.added.clone(), Vec::new(), edit.copied.clone());
         copied.extend(from.map(|from| self.snapshot(from)).transpose()?.map(|from| self.name_of(from.manifest_list())));
@@ -205,7 +228,7 @@ impl Table {
             .with_snapshot_id(id)
             .with_parent_snapshot_id(from)
             .with_sequence_number(sequence)
-            .with_timestamp_ms(Utc::now().timestamp_millis())
+            .with_timestamp_ms(self.next_time_ms())
             .with_manifest_list(self.uri(&manifest_list.name))
             .with_summary(Summary { operation: edit.operation(), additional_properties: summary })
             .with_schema_id(self.metadata.current_schema_id())

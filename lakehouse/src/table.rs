@@ -6,11 +6,12 @@ use iceberg::TableUpdate;
 use iceberg::spec::{SnapshotRef, SnapshotReference, TableMetadata};
 use icelock_site::TableName;
 use icelock_store::Store;
-use icelock_trust::{Context, Digest, Error, FileDigest, Result, Task, refuse_newer};
+use icelock_trust::{Digest, Error, FileDigest, Result, Task, refuse_newer};
 use serde::de::IgnoredAny;
 use tokio::runtime::Handle;
 
 use crate::catalog::metadata_json;
+use crate::commit::needs_repair;
 use crate::properties::{COMMIT, FORMAT, FORMAT_VERSION, LABEL};
 
 /// One version of a table's metadata.
@@ -67,10 +68,13 @@ impl Table {
         runtime: &Handle,
     ) -> Result<Self> {
         let failed = format!("cannot read {}", pointer.clone().unwrap_or_else(|| format!("the metadata of {name}")));
+        let damaged = |cause: &dyn std::fmt::Display| needs_repair(name, format!("{failed}: {cause}"));
         let json = metadata_json(json).map_err(|error| error.at(&failed))?;
-        let metadata: TableMetadata = serde_json::from_slice(&json).or_fault(&failed)?;
-        let written: Lists = serde_json::from_slice(&json).or_fault(&failed)?;
-        require_distinct_ids(&written, &metadata).map_err(|error| error.at(&failed))?;
+        let metadata: TableMetadata = serde_json::from_slice(&json).map_err(|cause| damaged(&cause))?;
+        let written: Lists = serde_json::from_slice(&json).map_err(|cause| damaged(&cause))?;
+        if has_repeated_ids(&written, &metadata) {
+            return Err(damaged(&"a snapshot, schema or partition spec stands twice"));
+        }
         let format = metadata.properties().get(FORMAT).and_then(|format| format.parse().ok());
         refuse_newer(format_args!("the table {name}"), format.unwrap_or(FORMAT_VERSION), FORMAT_VERSION)?;
         let files = files(metadata.location())?;
@@ -125,20 +129,20 @@ impl Table {
 
     /// Changes with anything that changes what the same files mean: the table's identity, label, columns or partitioning.
     pub fn shape(&self) -> Digest {
+        let current = [self.metadata.current_schema_id(), self.metadata.default_partition_spec_id()];
+        self.shape_when(self.property(LABEL).unwrap_or_default(), current, [i32::MAX; 2])
+    }
+
+    /// As it was when these were the ids of its schema and its partition spec, and of the `newest` of each.
+    pub(crate) fn shape_when(&self, label: &str, [schema, spec]: [i32; 2], newest: [i32; 2]) -> Digest {
         let metadata = &self.metadata;
-        let label = self.property(LABEL).unwrap_or_default();
-        let mut lines = vec![format!(
-            "table {} {} {} {label}",
-            metadata.uuid(),
-            metadata.current_schema_id(),
-            metadata.default_partition_spec_id()
-        )];
-        for schema in metadata.schemas_iter() {
+        let mut lines = vec![format!("table {} {schema} {spec} {label}", metadata.uuid())];
+        for schema in metadata.schemas_iter().filter(|schema| schema.schema_id() <= newest[0]) {
             for field in schema.as_struct().fields() {
                 lines.push(format!("column {} {}", schema.schema_id(), crate::types::spelt(field, true)));
             }
         }
-        for spec in metadata.partition_specs_iter() {
+        for spec in metadata.partition_specs_iter().filter(|spec| spec.spec_id() <= newest[1]) {
             for (position, field) in spec.fields().iter().enumerate() {
                 lines.push(format!(
                     "partition {} {position} {} {} {}",
@@ -166,7 +170,9 @@ impl Table {
 
     pub(crate) fn read_uri(&self, uri: &str) -> Result<Vec<u8>> {
         match (uri.strip_prefix(&self.uri("")), self.files.locate(uri)) {
-            (Some(name), _) => self.files.read(name),
+            (Some(name), _) => {
+self.files.find(name)?.ok_or_else(|| needs_repair(&self.name, format!("{name} of {} is missing", self.name)))
+}
             (None, Some((bucket, key))) => bucket.read(&key),
             (None, None) => Ok(fs_err::read(local_path(uri))?),
         }
@@ -183,16 +189,10 @@ impl Table {
 
 /// Where an id stands twice, the iceberg crate takes the last and other engines the first,
 /// so they would read another table than the one that we checked.
-fn require_distinct_ids(written: &Lists, parsed: &TableMetadata) -> Result<()> {
-    if written.snapshots.len() > parsed.snapshots().len()
+fn has_repeated_ids(written: &Lists, parsed: &TableMetadata) -> bool {
+    written.snapshots.len() > parsed.snapshots().len()
         || written.schemas.len() > parsed.schemas_iter().len()
         || written.partition_specs.len() > parsed.partition_specs_iter().len()
-    {
-        return Err(
-            Error::fault("a snapshot, schema or partition spec stands twice").hint("restore the table from a backup")
-        );
-    }
-    Ok(())
 }
 
 pub(crate) fn local_path(location: &str) -> &Path {

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use iceberg::TableUpdate;
 use iceberg::spec::MAIN_BRANCH;
-use icelock_ledger::{Commit, Entry, Ledger, Made, Request};
+use icelock_ledger::{Commit, Entry, Event, Ledger, Made, Request};
 use icelock_site::{Lock, TableName};
-use icelock_trust::{Error, FileDigest, Monitor, Result, random_hex, text};
+use icelock_trust::{Context, FileDigest, Monitor, Result, random_hex, text};
 
-use crate::commit::{Attempt, missing};
+use crate::commit::{Attempt, missing, needs_repair};
 use crate::properties::{COMMIT, LABEL};
 use crate::snapshot::{DIGEST, Prepared, REQUEST, move_branch};
 use crate::{Edit, Lakehouse, Table};
@@ -19,10 +19,10 @@ pub struct Turn<'a> {
     pub table: Table,
     /// `None` before the table's first.
     pub last: Option<Commit>,
-    lakehouse: &'a Lakehouse,
-    ledger: &'a Ledger,
-    monitor: &'a Monitor,
-    _lock: Lock,
+    pub(crate) lakehouse: &'a Lakehouse,
+    pub(crate) ledger: &'a Ledger,
+    pub(crate) monitor: &'a Monitor,
+    pub(crate) _lock: Lock,
 }
 
 /// One commit's work.
@@ -64,6 +64,23 @@ impl Lakehouse {
         Ok(Some(turn))
     }
 
+    /// That the catalog has the table as the ledger last recorded it. It waits for no commit that is under way.
+    pub fn require_accounted(&self, name: &TableName, ledger: &Ledger) -> Result<()> {
+        let token = |commit: &Option<Commit>| commit.as_ref().map(|commit| commit.token.clone());
+        loop {
+            let last = ledger.read()?.last_commit(name)?;
+            let Some(table) = self.find(name)? else {
+                return if last.is_some() { Err(missing(name)) } else { Ok(()) };
+            };
+            let Err(problem) = table.require_accounted(last.as_ref()) else { return Ok(()) };
+            if !table.unrecorded(ledger, token(&last).as_deref())?.is_empty() {
+                return Ok(());
+            } else if token(&ledger.read()?.last_commit(name)?) == token(&last) {
+                return Err(problem);
+            }
+        }
+    }
+
     pub fn lock(&self, name: &TableName) -> Result<Lock> {
         self.layout.lock(&lock_name(name))
     }
@@ -82,6 +99,10 @@ impl Turn<'_> {
                 self.reload()?;
             }
             self.require_accounted()?;
+            lakehouse.require_sound_clock()?;
+            if let Attempt::Conflict = self.mend_dates()? {
+                return Ok(Attempt::Conflict);
+            }
             let mut step = work(&self.table)?;
             self.require_sound(&step.copied)?;
             let after = self.table.apply(std::mem::take(&mut step.updates))?;
@@ -94,22 +115,7 @@ impl Turn<'_> {
     }
 
     pub fn require_accounted(&self) -> Result<()> {
-        let (table, last) = (&self.table, self.last.as_ref());
-        let problem = if table.main() != last.and_then(|last| last.main) {
-            format!(
-                "main of {} is at snapshot {}, which the ledger does not account for",
-                table.name,
-                text::or_blank(table.main())
-            )
-        } else if last.is_some_and(|last| last.shape != table.shape() || last.properties != table.properties_digest()) {
-            format!(
-                "the columns, partitioning, properties or snapshot log of {} were changed without review",
-                table.name
-            )
-        } else {
-            return Ok(());
-        };
-        Err(unsound(problem))
+        self.table.require_accounted(self.last.as_ref())
     }
 
     /// That these files are as the ledger has them.
@@ -120,7 +126,7 @@ impl Turn<'_> {
             let damage = known
                 .get(name)
                 .map_or(Ok(Some("is not on the ledger".to_owned())), |file| table.damage(file, &task))?;
-            damage.map_or(Ok(()), |damage| Err(unsound(format!("{name} of {} {damage}", table.name))))?;
+            damage.map_or(Ok(()), |damage| Err(needs_repair(&table.name, format!("{name} of {} {damage}", table.name))))?;
         }
         Ok(())
     }
@@ -130,7 +136,23 @@ impl Turn<'_> {
         self.lakehouse.layout.locks().confirm().and_then(|()| self.table.files.delete(names))
     }
 
-    pub(crate) fn install(&mut self, after: Table, Step { files, mut entries, .. }: Step) -> Result<Attempt<()>> {
+    /// Takes back the times that a wrong clock has put in the future, where the metadata is ours to write.
+    fn mend_dates(&mut self) -> Result<Attempt<()>> {
+        if !self.lakehouse.is_rest()
+            && let Some(redated) = self.table.redated()?
+        {
+            return self.install(redated, Step::default().recorded_as([Entry::new(Event::Redated)]));
+        }
+        Ok(Attempt::Done(()))
+    }
+
+    pub(crate) fn install(&mut self, after: Table, step: Step) -> Result<Attempt<()>> {
+        self.install_over(&self.table.clone(), after, step)
+    }
+
+    /// `base` is what the catalog has. Only in a repair is that another table than the ledger knows.
+    pub(crate) fn install_over(&mut self, base: &Table, after: Table, step: Step) -> Result<Attempt<()>> {
+        let Step { files, mut entries, .. } = step;
         let token = random_hex::<16>()?;
         let mut properties = after.watermarks(&self.table)?;
         properties.push(TableUpdate::SetProperties { updates: [(COMMIT.to_owned(), token.clone())].into() });
@@ -139,9 +161,11 @@ impl Turn<'_> {
             (entry.table, entry.snapshot) = (Some(after.name.clone()), entry.snapshot.or(after.main()));
             entry.commit = Some(after.commit_since(&self.table, self.last.as_ref(), token.clone(), files).into());
         }
-        let note = self.ledger.read()?.write_note(self.last.as_ref().map(|last| last.token.as_str()), &entries)?;
+        let metadata = serde_json::value::to_raw_value(&*after.metadata).or_fault("cannot encode a table's metadata")?;
+        let previous = self.last.as_ref().map(|last| last.token.as_str());
+        let note = self.ledger.read()?.write_note(previous, &entries, metadata)?;
         after.files.write(&note_name(&token), note.as_bytes())?;
-        let Attempt::Done(table) = self.lakehouse.swap(&self.table, after)? else { return Ok(Attempt::Conflict) };
+        let Attempt::Done(table) = self.lakehouse.swap(base, after)? else { return Ok(Attempt::Conflict) };
         self.table = table;
         self.record(entries).map(Attempt::Done)
     }
@@ -155,6 +179,18 @@ impl Turn<'_> {
 }
 
 impl Table {
+    fn require_accounted(&self, last: Option<&Commit>) -> Result<()> {
+        let name = &self.name;
+        let problem = if self.main() != last.and_then(|last| last.main) {
+            format!("main of {name} is at snapshot {}, which the ledger does not account for", text::or_blank(self.main()))
+        } else if last.is_some_and(|last| last.shape != self.shape() || last.properties != self.properties_digest()) {
+            format!("the columns, partitioning, properties or snapshot log of {name} were changed without review")
+        } else {
+            return Ok(());
+        };
+        Err(needs_repair(name, problem))
+    }
+
     /// The entries of a commit that has landed after the one with this token, and that the ledger lacks so far.
     pub fn unrecorded(&self, ledger: &Ledger, recorded: Option<&str>) -> Result<Vec<Entry>> {
         let token = self.property(COMMIT).filter(|token| Some(*token) != recorded && text::is_plain_name(token));
@@ -244,6 +280,3 @@ fn lock_name(table: &TableName) -> String {
     format!("table {table}")
 }
 
-fn unsound(problem: String) -> Error {
-    Error::refused(problem).hint("run `icelock audit verify`, and restore what was changed from a backup")
-}

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
-use icelock_ledger::{Entry, Erasure, Event, Intent, Request, RequestFilter, Search};
-use icelock_site::{TableName, durable};
-use icelock_trust::{Digest, Result};
+use icelock_ledger::{Entry, Erasure, Event, Intent, Kind, Originals, Request, RequestFilter, Search, State};
+use icelock_site::{Clock, TableName, durable};
+use icelock_trust::{Digest, FileDigest, Result, clock};
 
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +39,25 @@ impl Landing<'_> {
             Some(*file) != request.signature && Some(*file) != request.manifest.as_ref().map(|manifest| manifest.digest)
         });
         Ok(files)
+    }
+
+    /// Who needs each of the vault's files, with the deliveries that are arriving and the tables that wait to leave.
+    pub fn vault_holders(&self) -> Result<Originals> {
+        let mut session = self.ledger.read()?;
+        let mut originals = session.originals()?;
+        for (id, arrival) in session.intents::<Arrival>()? {
+            if session.request(id)?.state == State::Checking {
+                for (name, seen) in arrival.seen {
+                    originals.reserve(id, FileDigest { name, digest: seen.digest, bytes: seen.bytes });
+                }
+            }
+        }
+        for request in session.awaiting(Kind::Export)? {
+            for file in session.dossier(&request)?.export().into_iter().flat_map(|export| &export.table_files) {
+                originals.reserve(request.id, file.clone());
+            }
+        }
+        Ok(originals)
     }
 
     /// Removes a request's files from the inbox, and those that were set aside. The caller holds the intake lock.
@@ -83,38 +102,31 @@ impl Landing<'_> {
         is_dry: bool,
     ) -> Result<usize> {
         let _intake = self.lock_intake()?;
-        let before = TimeDelta::from_std(retention).ok().and_then(|retention| Utc::now().checked_sub_signed(retention));
+        let time = Clock::of(&self.site.layout).read()?;
+        let before = TimeDelta::from_std(retention).ok().and_then(|long| time.certain().checked_sub_signed(long));
+        let Some(before) = before else { return Ok(0) };
         let is_held =
             |request: &Request| request.snapshot.is_some() && held.is_some_and(|held| request.created_at <= held);
-        let is_due = |request: &Request| {
-            request.table.as_ref() == Some(table)
-                && !request.is_open()
-                && Some(request.updated_at) <= before
-                && !is_held(request)
-        };
-        let (all, arrivals) = self.ledger.read().and_then(|mut session| {
-            Ok((session.requests(&RequestFilter::default())?, session.intents::<Arrival>()?))
-        })?;
-        let arriving =
-            BTreeSet::from_iter(arrivals.iter().flat_map(|(_, arrival)| arrival.seen.values()).map(|seen| seen.digest));
-        let mut deleted = BTreeSet::new();
-        for request in all.iter().filter(|request| is_due(request) && !request.lacks_originals) {
-            let mut files = self.originals(request)?;
-            files.retain(|file| !arriving.contains(file));
-            for file in files.clone() {
-                let mut session = self.ledger.read()?;
-                for id in session
-                    .search(&Search { file: Some(file), ..Search::default() })?
-                    .iter()
-                    .filter_map(|recorded| recorded.entry.request)
-                {
-                    let other = session.request(id)?;
-                    // The vault keeps one copy for all who brought it. The last of them deletes it.
-                    if !is_due(&other) && !other.lacks_originals {
-                        files.remove(&file);
-                    }
-                }
+        let all = self.ledger.read()?.requests(&RequestFilter::default())?;
+        let mut due = Vec::new();
+        for request in all {
+            let has_ended = request.table.as_ref() == Some(table) && !request.is_open() && request.updated_at <= before;
+            // A release stays, but for the data files of a whole table.
+            let has_originals = !request.lacks_originals && (request.id.kind == Kind::Import || request.is_exceptional);
+            if has_ended && has_originals && !is_held(&request) && !self.is_backdated(&request, before, time.now)? {
+                due.push(request);
             }
+        }
+        if due.is_empty() {
+            return Ok(0);
+        }
+        let holders = self.vault_holders()?;
+        let due_ids = Vec::from_iter(due.iter().map(|request| request.id));
+        let mut deleted = BTreeSet::new();
+        for request in &due {
+            // The vault keeps one copy for all who need it, until the last of them is due.
+            let mut files = self.originals(request)?;
+            files.retain(|file| holders.other_holders(file, &due_ids).is_empty());
             deleted.extend(files.iter().copied());
             if !is_dry && !files.is_empty() {
                 self.erase_originals(request, files.into_iter().collect())?;
@@ -123,8 +135,25 @@ impl Landing<'_> {
         Ok(deleted.len())
     }
 
+    /// Whether a clock that was behind has dated the request's end: an earlier entry is from after that date.
+    fn is_backdated(&self, request: &Request, since: DateTime<Utc>, now: DateTime<Utc>) -> Result<bool> {
+        let mut session = self.ledger.read()?;
+        let history = session.history(request.id)?;
+        let before = history.iter().rfind(|recorded| recorded.time == request.updated_at).map(|end| end.position);
+        let since = Some(since + clock::SKEW);
+        let later = Search { since, until: Some(now), before, limit: Some(1), ..Search::default() };
+        Ok(!session.search(&later)?.is_empty())
+    }
+
+    /// A spill that is sent again must not come back into the vault.
+    pub(crate) fn erase_resend(&self, request: &Request, mut files: Vec<Digest>) -> Result<()> {
+        let holders = self.vault_holders()?;
+        files.retain(|file| holders.other_holders(file, &[request.id]).is_empty());
+        self.erase_originals(request, files)
+    }
+
     /// The tombstone comes first, so that the audit never misses a file that none names.
-    pub(crate) fn erase_originals(&self, request: &Request, vault: Vec<Digest>) -> Result<()> {
+    fn erase_originals(&self, request: &Request, vault: Vec<Digest>) -> Result<()> {
         self.ledger.write(|transaction| {
             transaction.intend(request.id, &Erasing(vault.clone()))?;
             transaction.append(Entry::about(request, Event::Erased(Erasure { vault, ..Erasure::default() })))

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use chrono::{DateTime, Utc};
 use icelock_ledger::{Entry, Kind, Media, Request, RequestId, State};
-use icelock_trust::{Check, Digest, Finding, Listed, Result, Task};
+use icelock_trust::{Check, Digest, ErrorKind, Finding, Listed, Result, Task};
 use icelock_validators::RuleSet;
 
 use crate::Landing;
@@ -198,7 +198,11 @@ impl<'a> Landing<'a> {
                     if *arrival != before {
                         self.ledger.write(|transaction| transaction.intend(request.id, arrival))?;
                     }
-                    Ok(self.awaited(table)?.map_or(Gathering::Done(gathered), Gathering::Waiting))
+                    let reason = match self.lakehouse.require_accounted(table, self.ledger) {
+ Err(damage) if damage.kind == ErrorKind::Refused => Some(format!("waiting for `icelock table repair {table}`: {damage}")),
+ checked => checked.and_then(|()| self.awaited(table))?,
+ };
+ Ok(reason.map_or(Gathering::Done(gathered), Gathering::Waiting))
                 }
                 (other, _) => Ok(other),
             }
@@ -221,10 +225,9 @@ impl<'a> Landing<'a> {
                     if let Verdict::Duplicate(of) = verdict { Some(self.ledger.read()?.request(of)?) } else { None };
                 let files = Vec::from_iter(case.import.files.iter().map(|file| file.digest));
                 self.ledger.write(|transaction| self.record(transaction, request, case, verdict))?;
-                // A spill that is sent again must not come back into the vault.
                 original
                     .filter(|original| original.state == State::Purged)
-                    .map_or(Ok(()), |_| self.erase_originals(request, files))
+                    .map_or(Ok(()), |_| self.erase_resend(request, files))
                     .map(|()| true)
             }
         });

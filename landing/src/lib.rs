@@ -20,7 +20,8 @@ mod pass;
 mod profile;
 mod publish;
 mod recheck;
-mod rescan;
+mod reread;
+
 mod seal;
 mod strays;
 mod verdict;

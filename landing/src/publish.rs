@@ -45,7 +45,11 @@ impl Landing<'_> {
         let Some(approved) = Approved::confirm(self.site, self.ledger, request)? else { return Ok(()) };
         let published = Entry::about(request, Event::Published);
         let again = match staging.branch {
-            Some(_) => self.again(&turn.table, request, &dossier, staging)?,
+            Some(_) => {
+ turn.require_accounted()?;
+ let damage = turn.table.branch_damage(staging, &mut self.ledger.read()?)?;
+ self.again(&turn.table, request, &dossier, staging, damage)?
+ }
             None => match turn.publish_whole(staging, published.clone(), self.monitor)? {
                 findings if findings.is_empty() => return Ok(()),
                 findings => Again::of(self.case_of(&dossier)?, findings),
@@ -66,7 +70,8 @@ impl Landing<'_> {
         if self.ledger.read()?.request(request.id)? != *request {
             return Ok(());
         }
-        let again = match self.again(&turn.table, request, &dossier, staging) {
+        // The new branch is made from the staged files alone, so what became of the old one does not matter.
+        let again = match self.again(&turn.table, request, &dossier, staging, Vec::new()) {
             // Its branch must go, whatever keeps it from getting a new one.
             Err(hindrance) if hindrance.kind != ErrorKind::Fault => {
                 let finding = Finding::error(Check::Change, format!("it could not be staged again: {hindrance}"));
@@ -130,8 +135,8 @@ impl Landing<'_> {
     }
 
     /// Repeats whatever depends on main. What a correction removes is worked out anew, so compaction does it no harm.
-    fn again(&self, table: &Table, request: &Request, dossier: &Dossier, staging: &Staging) -> Result<Again> {
-        let (mut case, mut damage) = (self.case_of(dossier)?, table.branch_damage(staging, &mut self.ledger.read()?)?);
+    fn again(&self, table: &Table, request: &Request, dossier: &Dossier, staging: &Staging, mut damage: Vec<Finding>) -> Result<Again> {
+let mut case = self.case_of(dossier)?;
         if damage.is_empty() {
             damage = table.file_damage(
                 staging,

@@ -66,6 +66,17 @@ impl Originals {
         }
     }
 
+    /// For a request that needs a file which no entry names yet.
+    pub fn reserve(&mut self, id: RequestId, file: FileDigest) {
+        let original = Original { file: file.clone(), position: 0, holders: BTreeSet::new() };
+        self.needed.entry(file.digest).or_insert(original).holders.insert(Holder::Content(id));
+    }
+
+    /// Who needs a file besides these requests.
+    pub fn other_holders(&self, file: &Digest, requests: &[RequestId]) -> Vec<Holder> {
+        self.holders(file).filter(|holder| !matches!(holder, Holder::Content(id) if requests.contains(id))).collect()
+    }
+
     pub fn needed(&self) -> impl Iterator<Item = &Original> {
         self.needed.values()
     }

@@ -1,10 +1,11 @@
 use icelock_exporter::Exporter;
 use icelock_ledger::{
-    Countersigned, Decision, Entry, Event, Kind, Panel, Request, RequestId, SignIn, State, Statement, Transaction,
+    Countersigned, Decision, Entry, Event, Kind, Panel, Request, RequestId, Session, SignIn, State, Statement, Transaction,
     Verdict,
 };
-use icelock_trust::{Digest, Error, Namespace, Result};
+use icelock_trust::{Digest, Error, ErrorKind, Namespace, Result};
 
+use crate::changes::has_begun;
 use crate::{Caller, Gate, Signing};
 
 /// A decision that is yet to be signed.
@@ -29,6 +30,9 @@ impl Gate {
         let person = caller.person;
         self.require_sight_from_afar(caller, id, action)?;
         let _ours = self.site().layout.lock(&id.to_string())?;
+        if ruling.verdict == Verdict::Reject {
+            self.record_what_has_landed(id)?;
+        }
         let recorded = self.ledger.write(|transaction| self.record_decision(transaction, caller, ruling));
         let request = self.ledger.read()?.find(id)?;
         let describe = |entry: Entry| match &request {
@@ -55,13 +59,30 @@ impl Gate {
         }
     }
 
+    /// A commit can land and its process die. What is on main must not be rejected.
+    fn record_what_has_landed(&self, id: RequestId) -> Result<()> {
+        let request = self.ledger.read()?.find(id)?.filter(|request| request.state == State::Approved);
+        let Some(table) = request.and_then(|request| request.table) else { return Ok(()) };
+        match self.lakehouse.turn(&table, &self.ledger, &self.monitor) {
+            Err(fault) if fault.kind == ErrorKind::Fault => Err(fault),
+            // A table that cannot be read is repaired to what the ledger says, which is without this request.
+            _ => Ok(()),
+        }
+    }
+
     fn record_decision(
         &self,
         transaction: &mut Transaction<'_>,
         caller: &Caller<'_>,
         ruling: &Ruling<'_>,
     ) -> Result<()> {
-        let request = transaction.request(ruling.request)?;
+        let mut request = transaction.request(ruling.request)?;
+        if ruling.verdict == Verdict::Reject && is_stuck(transaction, &request)? {
+            let cause = "it could not be carried out".to_owned();
+            transaction.append(Entry::about(&request, Event::Lapsed { cause }))?;
+            transaction.append(Entry::about(&request, Event::Reopened))?;
+            request = transaction.request(request.id)?;
+        }
         let (id, person) = (request.id, caller.person);
         let panel = Panel::convene(self.site(), &request, transaction)?;
         // Repeating the command after a fault, or after the quorum was lowered, is no second approval.
@@ -143,4 +164,12 @@ impl Gate {
             Event::Approved { configuration: self.site().digest, approvers: panel.approvers().to_vec() },
         ))
     }
+}
+
+/// Whether an approved request has failed to be carried out, and has changed nothing yet. It can then be rejected.
+pub(crate) fn is_stuck(session: &mut Session<'_>, request: &Request) -> Result<bool> {
+    if request.state != State::Approved || request.blocked_on.is_none() || request.has_begun_to_leave() {
+        return Ok(false);
+    }
+    Ok(!has_begun(session, request)?)
 }

@@ -3,7 +3,7 @@
 use chrono::{DateTime, TimeDelta, Utc};
 use icelock_exporter::{Ask, MetricView};
 use icelock_ledger::{Entry, Event, Kind, Request, RequestFilter, RequestId, State};
-use icelock_site::TableName;
+use icelock_site::{Clock, TableName};
 use icelock_trust::{Error, ErrorKind, Result, Role, text};
 use icelock_validators::RuleSet;
 
@@ -97,7 +97,8 @@ impl Gate {
     pub(crate) fn expire_exports(&self) -> Result<()> {
         let pending =
             RequestFilter { state: Some(State::Pending), kind: Some(Kind::Export), ..RequestFilter::default() };
-        let is_due = |request: &Request| self.expiry(request).is_some_and(|expiry| expiry <= Utc::now());
+        let now = Clock::of(&self.site().layout).read()?.certain();
+let is_due = |request: &Request| self.expiry(request).is_some_and(|expiry| expiry <= now);
         let due = Vec::from_iter(self.ledger.read()?.requests(&pending)?.into_iter().filter(is_due));
         due.iter().try_for_each(|request| {
             self.ledger.write(|transaction| match transaction.request(request.id)? {

@@ -1,13 +1,14 @@
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use icelock_exporter::Exporter;
-use icelock_lakehouse::Lakehouse;
+use icelock_lakehouse::{Lakehouse, needs_repair};
 use icelock_landing::{Landing, LookedInto, Origin, Pass};
 use icelock_ledger::{Kind, Ledger, RequestFilter, RequestId, State};
 use icelock_site::{Layout, Site, Source, Vault};
-use icelock_trust::{Error, Monitor, Result};
+use icelock_trust::{Error, ErrorKind, Monitor, Result};
 use tokio::runtime::Handle;
 
 use crate::configuration::Configuration;
@@ -36,12 +37,14 @@ impl Gate {
         if Ledger::create(&layout)? && layout.storage().database.is_some() {
             created.push(format!("the ledger in {}", layout.ledger()).into());
         }
-        let (ledger, lakehouse) = (Ledger::open(&layout)?, Lakehouse::create(&layout, runtime.clone())?);
+        let ledger = Ledger::open(&layout)?;
+        require_tables(&ledger, &Lakehouse::open(&layout, runtime.clone())?)?;
+        let lakehouse = Lakehouse::create(&layout, runtime.clone())?;
         created.extend(missing.into_iter().flatten().filter(|name| layout.root().join(name).exists()));
         let gate = Self::assemble(site, ledger, lakehouse, Monitor::default())?;
         gate.rehearse(&gate.configuration)?;
         gate.follow_configuration()?;
-        Ok(created)
+Ok(created)
     }
 
     pub fn open(folder: &Path, runtime: &Handle, monitor: Monitor) -> Result<Self> {
@@ -153,7 +156,8 @@ impl Gate {
             let mark = self.site().layout.claim_scratch()?;
             self.at_work.get_or_init(|| mark);
         }
-        self.ledger.enforce(self.site(), &self.vault, self.configuration.follows)
+        self.keep_counting()?;
+self.ledger.enforce(self.site(), &self.vault, self.configuration.follows)
     }
 
     /// Finishes what a dead process or a fault left half done, and returns what still fails.
@@ -246,4 +250,26 @@ impl Gate {
             looked_into: LookedInto::default(),
         })
     }
+}
+
+/// A site that has been in use is not made whole by an empty catalog.
+fn require_tables(ledger: &Ledger, lakehouse: &Lakehouse) -> Result<()> {
+    let mut session = ledger.read()?;
+    let mut used = BTreeSet::from_iter(session.last_commits()?.into_keys());
+    for request in session.awaiting(Kind::Import)? {
+        if session.dossier(&request)?.staging().is_some_and(|staging| staging.branch.is_some()) {
+            used.extend(request.table);
+        }
+    }
+    drop(session);
+    for name in &used {
+        match lakehouse.load(name) {
+            Err(damage) if damage.kind == ErrorKind::Refused => {
+                let problem = format!("this site has been in use, so `init` makes no new catalog for it: {damage}");
+                return Err(Error { kind: ErrorKind::Invalid, ..needs_repair(name, problem) });
+            }
+            loaded => drop(loaded?),
+        }
+    }
+    Ok(())
 }

@@ -23,7 +23,8 @@ pub fn init(folder: &Path) -> Result<(Site, Vec<PathBuf>)> {
         created.file(layout.root().join(RULES).join("starter.yar"), STARTER_RULES)?;
     }
     let [ledger, catalog, moved] = ["ledger.db", "catalog.db", "moved"].map(|name| layout.state().join(name).exists());
-    if (catalog || (moved && layout.storage().database.is_none())) && !ledger {
+    let has_tables = layout.state().join("warehouse").read_dir().is_ok_and(|mut tables| tables.next().is_some());
+    if (catalog || ((moved || has_tables) && layout.storage().database.is_none())) && !ledger {
         return Err(Error::invalid("state/ledger.db is missing, and this site has been in use")
             .hint("restore it from a backup; a new ledger could not account for the tables"));
     }

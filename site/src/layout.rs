@@ -19,6 +19,8 @@ pub struct Layout {
     root: PathBuf,
     storage: Arc<Storage>,
     locks: Locks,
+    /// Its databases are only read.
+    is_copy: bool,
 }
 
 impl Layout {
@@ -40,7 +42,13 @@ impl Layout {
 
     /// With everything under `state/`, whatever the settings in `root` say.
     pub fn embedded(root: &Path) -> Self {
-        Self { root: root.to_owned(), storage: Arc::default(), locks: Locks::new(root.join("state/locks"), None) }
+        let locks = Locks::new(root.join("state/locks"), None);
+        Self { root: root.to_owned(), storage: Arc::default(), locks, is_copy: false }
+    }
+
+    /// A backup's copy of a site, to be read and left as it is.
+    pub fn copy(root: &Path) -> Self {
+        Self { is_copy: true, ..Self::embedded(root) }
     }
 
     pub fn storage(&self) -> &Storage {
@@ -115,7 +123,7 @@ impl Layout {
         Self {
             locks: Locks::new(self.lock_folder(), storage.database.as_ref()),
             storage: storage.into(),
-            root: self.root.clone(),
+            ..self.clone()
         }
     }
 
@@ -253,10 +261,11 @@ impl Layout {
     }
 
     fn database(&self, name: &str, has_log: bool) -> Address {
-        self.storage
-            .database
-            .clone()
-            .map_or(Address::File { path: self.state().join(name), has_log }, Address::Postgres)
+        match &self.storage.database {
+            Some(server) => Address::Postgres(server.clone()),
+            None if self.is_copy => Address::Copy(self.state().join(name)),
+            None => Address::File { path: self.state().join(name), has_log },
+        }
     }
 
     fn store(&self, place: &Option<String>, name: &str) -> Store {

@@ -16,7 +16,7 @@ pub struct Maintenance {
     pub every: Option<Duration>,
     /// How long a snapshot is kept once main has moved on.
     pub keep: Duration,
-    /// Of those, only so many, the newest. Every commit writes the whole list of them.
+    /// Of those that compaction made and that repeat the rows of another, only so many, the newest.
     pub max_snapshots: usize,
     /// Files below this size are compacted.
     pub small_file: u64,

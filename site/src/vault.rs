@@ -161,7 +161,7 @@ impl Vault {
             return Ok(());
         }
         Err(Error::fault(format!("{}/{} no longer has its digest", self.store, Self::name(digest)))
-            .hint("restore it from a backup; `icelock audit verify` lists every damaged file"))
+            .hint("`icelock audit verify` lists every damaged file, and `icelock table repair` asks to restore it"))
     }
 }
 

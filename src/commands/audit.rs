@@ -84,7 +84,7 @@ pub fn report_problems(audit: &Audit) {
             audit.problems.iter().map(|problem| format!("  {}\n", text::printable(problem))).collect();
         let headline = format!("the site is not verified: {}", text::counted(audit.problems.len(), "problem"));
         let hint =
-            "keep a copy of the site as it is now, find out who changed it, and restore what was changed from a backup";
+            "find out who changed it; `icelock table repair` asks to mend a table and its originals, and a ledger needs a backup";
         terminal::error_with_details(&headline, &details, Some(hint));
     }
 }

@@ -27,6 +27,8 @@ pub enum Address {
         path: PathBuf,
         has_log: bool,
     },
+    /// A copy in one file, which nothing writes. It may lie on read-only media.
+    Copy(PathBuf),
     Postgres(Postgres),
 }
 
@@ -83,7 +85,7 @@ impl Database {
     /// A consistent view, until [`Database::roll_back`].
     pub fn begin_reading(&mut self) -> Result<()> {
         let begin = match &self.address {
-            Address::File { .. } => "BEGIN".to_owned(),
+            Address::File { .. } | Address::Copy(_) => "BEGIN".to_owned(),
             Address::Postgres(server) => {
                 format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {}", server.primary_check())
             }
@@ -95,7 +97,7 @@ impl Database {
     /// The leases that this thread holds cannot be taken over until then, and if one has been, this fails.
     pub fn begin_writing(&mut self, table: &str) -> Result<()> {
         let begin = match &self.address {
-            Address::File { .. } => "BEGIN IMMEDIATE".to_owned(),
+            Address::File { .. } | Address::Copy(_) => "BEGIN IMMEDIATE".to_owned(),
             // The time-out ends the transaction of a worker that stalls in it.
             Address::Postgres(server) => format!(
                 "BEGIN ISOLATION LEVEL READ COMMITTED; {}; SET LOCAL idle_in_transaction_session_timeout = {};
@@ -237,6 +239,10 @@ impl Database {
                 };
                 within(self.patience, options.connect())?.map(Connection::Sqlite)
             }
+            Address::Copy(path) => {
+                let options = SqliteConnectOptions::new().filename(path).read_only(true).immutable(true);
+                within(self.patience, options.connect())?.map(Connection::Sqlite)
+            }
             Address::Postgres(server) => {
                 let hosts = server.hosts()?;
                 runtime()?.block_on(server.connect(&hosts)).map(Connection::Postgres)
@@ -303,7 +309,7 @@ impl Argument {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::File { path, .. } => write!(f, "state/{}", path.file_name().unwrap_or_default().display()),
+            Self::File { path, .. } | Self::Copy(path) => write!(f, "state/{}", path.file_name().unwrap_or_default().display()),
             Self::Postgres(postgres) => postgres.fmt(f),
         }
     }

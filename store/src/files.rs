@@ -162,6 +162,19 @@ impl Store {
         other.keep(draft, name).map(|()| true)
     }
 
+    /// Like [`Store::copy_to`], but only if the file has this digest. Nothing is written otherwise.
+    pub fn copy_exactly(&self, other: &Self, name: &str, digest: &Digest, scratch: &Path, task: &Task) -> Result<bool> {
+        let Some(mut source) = self.open(name)? else { return Ok(false) };
+        let mut draft = other.draft(name, scratch)?;
+        if Digest::copying(&mut source, &mut draft, task)?.0 != *digest {
+            return Ok(false);
+        }
+        if let Self::Folder(folder) = self {
+            draft.as_file().set_permissions(fs_err::metadata(folder.join(name))?.permissions())?;
+        }
+        other.keep(draft, name).map(|()| true)
+    }
+
     /// One that is already gone is fine. A folder two levels down goes with its last file.
     pub fn delete<N: AsRef<str>>(&self, names: impl IntoIterator<Item = N>) -> Result<()> {
         let root = match self {
@@ -222,7 +235,7 @@ impl Store {
 
     pub fn missing(&self, name: &str) -> Error {
         Error::fault(format!("{self}/{name} is missing"))
-            .hint("run `icelock audit verify`, and restore it from a backup")
+            .hint("`icelock audit verify` lists what is lost, and `icelock table repair` asks to restore it")
     }
 }
 

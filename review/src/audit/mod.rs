@@ -1,22 +1,26 @@
 //! Reading the ledger, and holding it against everything that it describes.
 
+mod claim;
 mod describe;
+mod files;
 mod rescan;
 mod search;
 mod tables;
 
-use std::collections::{BTreeMap, HashSet};
-
-use icelock_ledger::{Checkpoint, Event, Recorded};
-use icelock_trust::{FileDigest, Result};
+use icelock_ledger::{Checkpoint, Ledger, Original, Originals};
+use icelock_site::Vault;
+use icelock_store::Store;
+use icelock_trust::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::claim::{Claim, Claims, Versions};
 pub use self::describe::describe;
+pub(crate) use self::files::{Damage, FileChecker};
 pub use self::rescan::{Rescan, Rescanned};
 pub(crate) use self::search::period;
 pub use self::search::{AuditEntry, AuditQuery, entries_as_csv, entries_as_lines};
-use self::tables::Claims;
+pub(crate) use self::tables::verify_table;
 use crate::{Gate, Viewer};
 
 /// What was verified, and what is wrong.
@@ -30,6 +34,9 @@ pub struct Audit {
     pub data_files: usize,
     pub vault_files: usize,
     pub problems: Vec<String>,
+/// The tables' files among those problems that are not there at all.
+#[serde(skip)]
+pub(crate) missing: Vec<String>,
 }
 
 impl Gate {
@@ -42,52 +49,55 @@ impl Gate {
     pub fn verify(&self, viewer: Viewer<'_>, checkpoint: Option<&str>) -> Result<Audit> {
         self.require_auditor(viewer, "audit verify")?;
         let outside = checkpoint.map(|note| self.ledger.read()?.verify_checkpoint(note)).transpose()?;
-        let (mut claims, mut originals, mut named) = (Claims::default(), BTreeMap::new(), HashSet::new());
-        let ledger = self.ledger.verify(outside.as_ref(), |recorded| {
-            claims.note(recorded);
-            // A delivery that is staged again names its files again, though they may have been erased meanwhile.
-            let brought =
-                in_vault(recorded).into_iter().filter(|file| named.insert((recorded.entry.request, file.digest)));
-            originals.extend(brought.map(|file| (file.digest, (file, recorded.position))));
-            if let Event::Erased(erasure) = &recorded.entry.event {
-                erasure.vault.iter().for_each(|file| _ = originals.remove(file));
-            }
-        })?;
-        let mut audit = Audit {
-            entries: ledger.entries,
-            checkpoints: ledger.checkpoints,
-            decisions: ledger.decisions,
-            problems: ledger.problems,
-            ..Audit::default()
-        };
-        self.verify_tables(claims, &mut audit)?;
+        self.audit(outside.as_ref(), &mut FileChecker::new(&self.monitor))
+    }
 
-        let task = self.monitor.task("verifying the vault", originals.values().map(|(file, _)| file.bytes).sum());
-        for (digest, (file, position)) in &originals {
-            let damage =
-                self.vault.damage(digest, &task).unwrap_or_else(|cause| Some(format!("cannot be read: {cause}")));
-            let Some(damage) = damage else { continue };
-            self.monitor.go_on()?;
-            audit.problems.push(format!("the vault's copy of {} (entry {position}) {damage}", file.name));
-        }
-        audit.vault_files = originals.len();
-        audit.verified = audit.problems.is_empty();
-        Ok(audit)
+    pub(crate) fn audit(&self, outside: Option<&Checkpoint>, files: &mut FileChecker<'_>) -> Result<Audit> {
+        let (mut audit, claims, originals) = Audit::of_ledger(&self.ledger, outside)?;
+        self.verify_tables(claims, files, &mut audit)?;
+        audit.finish_with_vault(self.vault.store(), &originals, files)
     }
 }
 
-fn in_vault(recorded: &Recorded) -> Vec<FileDigest> {
-    match &recorded.entry.event {
-        Event::Received { manifest, signature, .. } => {
-            let signature =
-                signature.map(|digest| FileDigest { name: format!("{}.sig", manifest.name), digest, bytes: 0 });
-            signature.into_iter().chain([manifest.clone()]).collect()
+impl Audit {
+    /// Also gives what the ledger says of the tables and of the vault.
+    pub(crate) fn of_ledger(ledger: &Ledger, outside: Option<&Checkpoint>) -> Result<(Self, Claims, Originals)> {
+        let mut claims = Claims::default();
+        let mut originals = Originals::default();
+        let verified = ledger.verify(outside, |recorded| {
+            claims.note(recorded);
+            originals.note(recorded);
+        })?;
+        let audit = Self {
+            entries: verified.entries,
+            checkpoints: verified.checkpoints,
+            decisions: verified.decisions,
+            problems: verified.problems,
+            ..Self::default()
+        };
+        Ok((audit, claims, originals))
+    }
+
+    pub(crate) fn finish_with_vault(
+        mut self,
+        vault: &Store,
+        originals: &Originals,
+        files: &mut FileChecker<'_>,
+    ) -> Result<Self> {
+        let bytes = originals.needed().map(|original| original.file.bytes).sum();
+        let task = files.monitor.task("verifying the vault", bytes);
+        for Original { file, position, .. } in originals.needed() {
+            self.vault_files += 1;
+            let name = Vault::name(&file.digest);
+            let damage = match files.damage(vault, &name, &file.digest, &task)? {
+                None => continue,
+                Some(Damage::Missing) => format!("cannot be read: {}", vault.missing(&name)),
+                Some(Damage::Altered { .. }) => format!("was altered: {vault}/{name}"),
+                Some(unreadable) => unreadable.to_string(),
+            };
+            self.problems.push(format!("the vault's copy of {} (entry {position}) {damage}", file.name));
         }
-        Event::Configured { files, .. }
-        | Event::Staged { files, .. }
-        | Event::Quarantined { files, .. }
-        | Event::Duplicate { files, .. }
-        | Event::Released { files } => files.clone(),
-        _ => Vec::new(),
+        self.verified = self.problems.is_empty();
+        Ok(self)
     }
 }

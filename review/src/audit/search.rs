@@ -127,7 +127,8 @@ impl Gate {
         let is_cleared = refused.as_ref().is_none_or(|clearance| viewer.covers(site, clearance));
         let (explanation, record) = match &entry.event {
             Event::Denied { reason, .. }
-            | Event::Held { reason: Some(reason), .. }
+            | Event::ClockConfirmed { reason, .. }
+| Event::Held { reason: Some(reason), .. }
             | Event::Reconciled { accepted: Some(reason), .. }
                 if is_cleared =>
             {

@@ -200,6 +200,15 @@ impl Gate {
         }
         let mut needed = self.exporter().snapshots_in_use(name)?;
         needed.extend(turn.table.holds().values().map(|hold| hold.snapshot).chain(turn.table.main()));
+        // A snapshot that removed the rows may still name their partitions, so it gives way to a copy that does not.
+        let mut naming = turn.table.listing_partitions_of(&tainted)?;
+        let commits = self.ledger.read()?.commits(name, None, None)?;
+        let earlier = commits.iter().take_while(|recorded| recorded.entry.request != Some(delivery.id));
+        for made in earlier.flat_map(|recorded| &recorded.entry.commit).flat_map(|commit| &commit.made) {
+            naming.remove(&made.snapshot);
+        }
+        needed.extend(&naming);
+        tainted.extend(naming);
         if !tainted.is_empty() {
             turn.commit(|table| {
                 let (step, replaced) = sieve.replace(table, &(&needed & &tainted))?;

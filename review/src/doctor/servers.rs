@@ -1,9 +1,9 @@
 //! The database, the vault, the warehouse, the catalog and Trino, each tried as the site would use it.
 
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use icelock_lakehouse::Lakehouse;
-use icelock_ledger::{Ledger, Search, ServerFacts, new_folder};
-use icelock_site::{Site, Vault};
+use icelock_ledger::{Ledger, ServerFacts, new_folder};
+use icelock_site::{Clock, Site, Vault};
 use icelock_store::Store;
 use icelock_trust::{Error, Monitor, Result, text};
 use tokio::runtime::Handle;
@@ -25,11 +25,11 @@ impl Diagnosis {
             Ok((ledger, size, server)) => {
                 self.note("database", Ok(database(site, size, server.as_ref())));
                 server.iter().for_each(|server| _ = self.note("database role", Ok(role(server))));
-                self.note("clock", clock(&ledger));
+                self.note("clock", clock(site, &ledger));
             }
             Err(error) => {
                 self.note("database", Err(error));
-                self.skip("clock", "it is held against the ledger");
+                self.skip("clock", "it is held against the database's");
             }
         }
         self.note("vault", Vault::open(layout).and_then(|vault| probe(vault.store())));
@@ -100,25 +100,24 @@ fn role(ServerFacts { role, can_change_entries, can_scrub, .. }: &ServerFacts) -
     }
 }
 
-fn clock(ledger: &Ledger) -> Result<Found> {
-    let (mut session, hint) = (ledger.read()?, "set this machine's clock, and keep it with the enclave's time server");
-    let last = session.search(&Search { limit: Some(1), ..Search::default() })?.pop().map(|recorded| recorded.time);
-    let (server, now) = (session.server()?, Utc::now());
-    match (last.map(|last| last - now), server.map(|server| (server.now - now).abs())) {
-        (Some(behind), _) if behind > LARGEST_SKEW => Err(Error::fault(format!(
-            "it is {} s behind the ledger's last entry, so commits wait",
-            behind.num_seconds()
-        ))
-        .hint(hint)),
-        (_, Some(apart)) if apart > LARGEST_SKEW => {
-            Ok(risky(format!("it is {} s from the database's", apart.num_seconds()), hint))
-        }
-        (_, apart) => Ok(Found::Sound(format!(
-            "{}, not behind the ledger{}",
-            text::time(now),
-            apart.map_or("", |_| ", and as the database's")
-        ))),
+fn clock(site: &Site, ledger: &Ledger) -> Result<Found> {
+    let time = Clock::of(&site.layout).read()?;
+    time.require_not_behind()?;
+    if let Err(Error { message, hint, .. }) = time.require_no_jump() {
+        return Ok(risky(message, &hint.unwrap_or_default()));
     }
+    let apart = ledger.read()?.server()?.map(|server| (server.now - time.now).abs());
+    Ok(match apart {
+        Some(apart) if apart > LARGEST_SKEW => risky(
+            format!("it is {} s from the database's", apart.num_seconds()),
+            "set this machine's clock, and keep it with the enclave's time server",
+        ),
+        _ => Found::Sound(format!(
+            "{}, with no jump against the site's count{}",
+            text::time(time.now),
+            apart.map_or("", |_| ", and as the database's")
+        )),
+    })
 }
 
 fn probe(store: &Store) -> Result<Found> {

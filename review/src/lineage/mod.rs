@@ -62,7 +62,8 @@ impl Gate {
         let mut snapshots = Vec::new();
         let moves_main = |entry: &Entry| match entry.event {
             Event::Published => true,
-            Event::Maintained(_) | Event::Cleansed { .. } => {
+            Event::Repaired { ref replaced, .. } => replaced.iter().any(|[_, new]| Some(*new) == entry.snapshot),
+Event::Maintained(_) | Event::Cleansed { .. } => {
                 entry.commit.iter().flat_map(|commit| &commit.made).any(|made| Some(made.snapshot) == entry.snapshot)
             }
             _ => false,

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use chrono::{TimeDelta, Utc};
-use icelock_lakehouse::{Listing, RELEASE_PREFIX, Spared, Table, Turn};
-use icelock_ledger::{Action, Entry, Event, Hold, Kind, Maintained, new_folder};
+use chrono::{DateTime, TimeDelta, Utc};
+use icelock_lakehouse::{Listing, RELEASE_PREFIX, Spared, Table, Turn, forget_files, needs_repair};
+use icelock_ledger::{Action, Entry, Event, Hold, Kind, Maintained, Recorded, new_folder};
 use icelock_site::TableName;
-use icelock_trust::{Error, Result};
+use icelock_trust::Result;
 
 use crate::{Gate, Viewer};
 
@@ -81,12 +81,19 @@ impl Gate {
         let _memory = self.exporter().lock_memory(name)?;
         let mut turn = self.lakehouse.turn_for(name, &self.ledger, &self.monitor)?;
         self.require_holds(&turn)?;
-        let has_ended = |until: Option<_>| until.is_some_and(|until| until <= Utc::now());
+        let now = self.time()?.certain();
+        let has_ended = |until: Option<_>| until.is_some_and(|until| until <= now);
         let ended_holds = Vec::from_iter(
             turn.table.holds().into_iter().filter(|(_, hold)| has_ended(hold.until)).map(|(name, _)| name),
         );
         let expiring = &(&turn.table.snapshot_ids() - &turn.table.referenced(&ended_holds))
-            - &self.still_wanted(&turn.table, keep)?;
+            - &self.still_wanted(&turn.table, keep, now)?;
+        for snapshot in expiring.iter().filter_map(|id| turn.table.snapshot_info(*id)) {
+            if !snapshot.is_staged && self.ledger.read()?.making(name, snapshot.id)?.is_empty() {
+                let problem = format!("another engine made snapshot {} of {name}, so nothing is deleted", snapshot.id);
+                return Err(needs_repair(name, problem));
+            }
+        }
         let mut done = Maintained { expired_snapshots: expiring.len(), ended_holds, ..Maintained::default() };
         if !is_dry && done != Maintained::default() {
             let entry = Entry::new(Event::Maintained(done.clone()));
@@ -109,6 +116,7 @@ impl Gate {
             };
             self.ledger.write(|transaction| transaction.append(Entry::on(name, Event::Maintained(deleted))))?;
             turn.delete(garbage.keys())?;
+forget_files(&self.site().layout.cache(name), garbage.keys())?;
             self.require_holds(&turn)?;
             require_whole(&turn.table)?;
         }
@@ -133,25 +141,12 @@ impl Gate {
     }
 
     /// Those that main left a short while ago, and those that a request or the exports' memory needs.
-    fn still_wanted(&self, table: &Table, keep: Option<Duration>) -> Result<BTreeSet<i64>> {
+    fn still_wanted(&self, table: &Table, keep: Option<Duration>, now: DateTime<Utc>) -> Result<BTreeSet<i64>> {
         let settings = &self.site().maintenance;
-        let since = TimeDelta::from_std(keep.unwrap_or(settings.keep))
-            .ok()
-            .and_then(|keep| Utc::now().checked_sub_signed(keep));
-        let left = BTreeMap::from_iter(table.departures());
-        let mut recent = Vec::from_iter(
-            table.history().iter().map(|snapshot| (*left.get(&snapshot.id).unwrap_or(&snapshot.time), snapshot.id)),
-        );
-        recent.retain(|(left, id)| Some(*left) > since && Some(*id) != table.main());
-        recent.sort_unstable();
-        let mut wanted = self.exporter().snapshots_in_use(&table.name)?;
-        wanted.extend(
-            recent
-                .iter()
-                .rev()
-                .take(if keep.is_some() { usize::MAX } else { settings.max_snapshots })
-                .map(|(_, id)| id),
-        );
+        let most_repeats = if keep.is_some() { usize::MAX } else { settings.max_snapshots };
+        let commits = self.ledger.read()?.commits(&table.name, None, None)?;
+        let mut wanted = recently_left(table, &commits, keep.unwrap_or(settings.keep), most_repeats, now);
+        wanted.extend(self.exporter().snapshots_in_use(&table.name)?);
         let mut session = self.ledger.read()?;
         for change in session.awaiting(Kind::Change)?.iter().filter(|change| change.action == Some(Action::Rollback)) {
             wanted.extend(session.dossier(change)?.change().and_then(|change| change.snapshot));
@@ -163,11 +158,8 @@ impl Gate {
         turn.require_accounted()?;
         let (name, present) = (&turn.table.name, turn.table.holds());
         match self.ledger.read()?.holds(name)?.into_iter().find(|(hold, placed)| present.get(hold) != Some(placed)) {
-            Some((hold, _)) => Err(Error::refused(format!(
-                "the hold {hold} of {name} was changed or removed without review, so nothing is deleted"
-            ))
-            .hint("run `icelock audit verify`, and restore the table from a backup")),
-            None => Ok(()),
+            Some((hold, _)) => Err(needs_repair(name, format!("the hold {hold} of {name} was changed or removed without review, so nothing is deleted"))),
+None => Ok(()),
         }
     }
 }
@@ -175,10 +167,53 @@ impl Gate {
 /// That main, each hold and each branch still has all its files.
 fn require_whole(table: &Table) -> Result<()> {
     match table.lacking(table.reachable(table.referenced(&[]), Err)?)?.pop_first() {
-        Some(name) => {
-            Err(Error::refused(format!("{name} of {} is missing, and main, a hold or a branch reads it", table.name))
-                .hint("run `icelock audit verify`, and restore it from a backup"))
-        }
-        None => Ok(()),
+        Some(name) => Err(needs_repair(&table.name, format!("{name} of {} is missing, and main, a hold or a branch reads it", table.name))),
+None => Ok(()),
     }
+}
+
+/// The snapshots whose rows main had within `keep`. A compaction repeats the rows of the snapshot before it, so of
+/// those that compaction made only the newest `most_repeats` are among them.
+fn recently_left(
+    table: &Table,
+    commits: &[Recorded],
+    keep: Duration,
+    most_repeats: usize,
+    now: DateTime<Utc>,
+) -> BTreeSet<i64> {
+    if keep.is_zero() {
+        return BTreeSet::new();
+    }
+    // The table's own log is cut short by each expiry, so the ledger tells the rest.
+    let mut left = BTreeMap::new();
+    let mut repeats = BTreeMap::new();
+    let mut main = None;
+    for Recorded { entry, time, .. } in commits {
+        let next = entry.commit.as_ref().and_then(|commit| commit.main);
+        if let (Some(old), Some(new)) = (main, next)
+            && old != new
+        {
+            left.insert(old, *time);
+            if matches!(entry.event, Event::Maintained(_)) {
+                repeats.insert(new, repeats.get(&old).copied().unwrap_or(old));
+            }
+        }
+        main = next;
+    }
+    left.extend(table.departures());
+    for (repeat, first) in &repeats {
+        if let Some(&time) = left.get(repeat) {
+            left.entry(*first).and_modify(|known| *known = time.max(*known));
+        }
+    }
+    let since = TimeDelta::from_std(keep).ok().and_then(|keep| now.checked_sub_signed(keep));
+    let mut recent = table.history();
+    recent.retain(|snapshot| Some(*left.get(&snapshot.id).unwrap_or(&snapshot.time)) > since);
+    let mut wanted = BTreeSet::from_iter(recent.iter().map(|snapshot| snapshot.id));
+    let is_spare = |id: &i64| Some(*id) != table.main() && repeats.get(id).is_some_and(|first| wanted.contains(first));
+    let spare = Vec::from_iter(recent.iter().rev().map(|snapshot| snapshot.id).filter(is_spare));
+    for id in spare.into_iter().skip(most_repeats) {
+        wanted.remove(&id);
+    }
+    wanted
 }

@@ -44,7 +44,7 @@ impl Gate {
             left.contains(&name).then(|| copy_new(&from, &to, &target.scratch(), monitor)).transpose()?;
         }
         if left.contains(&"ledger.db") {
-            Lakehouse::open(&source, runtime.clone())?.copy_catalog_to(target.catalog(), &[], &target.warehouse())?;
+            Lakehouse::open(&source, runtime.clone())?.copy_catalog_to(target.catalog())?;
             Ledger::open(&source)?.copy_to(target.ledger())?;
         }
         let moved = target.moved();

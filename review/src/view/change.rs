@@ -95,7 +95,8 @@ impl ChangeView {
             Action::Retract | Action::Purge => format!("{} {deliveries}", self.action),
             Action::Rollback => format!("roll back {table}"),
             Action::LiftHold => format!("lift a hold on {table}"),
-            Action::Policy => "widen access".to_owned(),
+            Action::Repair => format!("repair {table}"),
+Action::Policy => "widen access".to_owned(),
         }
     }
 

@@ -6,6 +6,7 @@ use icelock_ledger::{
 use icelock_trust::{Check, Finding, Result, Role};
 
 use super::{ApprovalsView, DecisionView, Details, FindingView, RequestView, Step};
+use crate::decide::is_stuck;
 use crate::{Gate, Viewer, describe};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,8 +21,11 @@ impl Gate {
         let request = self.visible(viewer, id, "show")?;
         self.record_view(viewer, "the request", |event| vec![Entry::about(&request, event)])?;
         let mut view = self.view(&mut self.ledger.read()?, viewer, &request, Depth::Whole)?;
-        if let Some(name) = request.table.as_ref().filter(|_| view.profile.is_some()) {
-            let main = self.lakehouse.find(name)?.and_then(|table| table.main_info());
+        // A request must stay in sight while its table cannot be read.
+        if let Some(name) = request.table.as_ref().filter(|_| view.profile.is_some())
+            && let Ok(table) = self.lakehouse.find(name)
+        {
+            let main = table.and_then(|table| table.main_info());
             view.details.table_rows = main.map_or(Some(0), |main| main.total_rows);
         }
         Ok(view)
@@ -89,6 +93,18 @@ impl Gate {
                 Ok(panel) => add_approvals(&panel, viewer, &mut details),
                 Err(undeclared) => details.blocked_on = Some(undeclared.message),
             }
+        } else if let Viewer::Person(person) = viewer
+            && is_stuck(session, request)?
+            && let Ok(panel) = Panel::convene(self.site(), request, session)
+            && panel.admit(person, Verdict::Reject).is_ok()
+        {
+            details.approvals = Some(ApprovalsView {
+                needed: panel.needed(),
+                given: panel.approvers().to_vec(),
+                can_approve: Vec::new(),
+                yours: vec![Verdict::Reject],
+                personal_signatures: panel.needs_personal_signatures(),
+            });
         }
         Ok(RequestView { id: request.id, kind: request.id.kind, state: request.state, details })
     }

@@ -9,7 +9,7 @@ use icelock_trust::{Result, text};
 
 use super::values::spelt;
 use crate::commit::Attempt;
-use crate::snapshot::STAGED;
+use crate::snapshot::{FOR_A_QUERY, STAGED};
 use crate::{Edit, Lakehouse, Rows, Stored, Table, quoted, string_literal};
 
 /// A snapshot of rows that are in none yet. No branch has it, and it goes when this does, or else with the next maintenance.
@@ -87,7 +87,7 @@ impl Exposed {
                 .find(&checked.name)?
                 .filter(|now| now.pointer != checked.pointer)
                 .unwrap_or_else(|| checked.clone());
-            let prepared = table.prepare(from, &folder, &edit, &[(STAGED, "query".to_owned())])?;
+            let prepared = table.prepare(from, &folder, &edit, &[(STAGED, FOR_A_QUERY.to_owned())])?;
             let (snapshot, files) =
                 (prepared.snapshot.snapshot_id(), prepared.files.into_iter().map(|file| file.name).collect());
             Ok(

@@ -1,0 +1,95 @@
+//! Reading a delivery again, from the vault: under today's scan rules, or to get back rows that a table has lost.
+
+use icelock_lakehouse::{DataWriter, Difference, Edit, Table, Written};
+use icelock_ledger::{Dossier, ImportDossier, Request};
+use icelock_site::LocalCopy;
+use icelock_trust::{Check, Finding, Result};
+use icelock_validators::{InputFile, Inspector, RuleSet};
+
+use crate::Landing;
+
+/// A delivery's files on this machine, for as long as this lives.
+struct Fetched {
+    files: Vec<InputFile>,
+    copies: Vec<LocalCopy>,
+}
+
+impl Landing<'_> {
+    /// What the scanners now say of a delivery's files, read as they were then. Nothing is changed.
+    pub fn rescan(&self, request: &Request, rules: &RuleSet) -> Result<Vec<Finding>> {
+        let dossier = self.ledger.read()?.dossier(request)?;
+        let Some(import) = dossier.import() else { return Ok(Vec::new()) };
+        let fetched = match self.fetch(import)? {
+            Ok(fetched) => fetched,
+            Err(damaged) => {
+                let finding = Finding::error(Check::Scan, "the vault's copy was altered, so it cannot be scanned");
+                return Ok(vec![finding.in_file(damaged).hint("run `icelock audit verify`")]);
+            }
+        };
+        let scratch = self.site.layout.scratch();
+        let inspector =
+            Inspector { rules: Some(rules), ..Inspector::plain(&self.site.inspection, &scratch, self.monitor) };
+        let contract = self.approved_contract(&dossier)?;
+        let contract = if import.transferred_from.is_some() { contract.for_stored_rows() } else { contract };
+        let mut findings = inspector.inspect(&fetched.files, Some(&contract), |_| Ok(()))?.report.findings;
+        // Whatever else stopped the inspection has left part of it unscanned, so that is kept too.
+        findings.retain(|finding| {
+            finding.is_error() || (finding.check == Check::Scan && !finding.problem.starts_with("waived"))
+        });
+        Ok(findings)
+    }
+
+    /// Works out again what a published delivery did to main. `staged` is its table as it was when the delivery was
+    /// checked, and `before` as it was just before publishing. `None` unless the outcome is the one that was approved.
+    pub fn repeat(
+        &self,
+        dossier: &Dossier,
+        staged: &Table,
+        before: &Table,
+        folder: &str,
+    ) -> Result<Option<(Written, Edit)>> {
+        let Some(import) = dossier.import() else { return Ok(None) };
+        let Ok(fetched) = self.fetch(import)? else { return Ok(None) };
+        let Some(stated) = &import.contract else { return Ok(None) };
+        if self.vault.damage(&stated.digest, &self.monitor.task("verifying the vault", 0))?.is_some() {
+            return Ok(None);
+        }
+        let contract = self.approved_contract(dossier)?;
+        let scratch = self.site.layout.scratch();
+        let mut writer = DataWriter::rewriting(staged, folder, &scratch)?;
+        let delivery = dossier.request.to_string();
+        let inspector = Inspector::plain(&self.site.inspection, &scratch, self.monitor);
+        let inspection = inspector.inspect(&fetched.files, Some(&contract), |batch| writer.write(&batch, &delivery))?;
+        if inspection.rows.is_none() || inspection.rows != import.rows {
+            return Ok(None);
+        }
+        let written = writer.done()?;
+        let Some(effect) = &import.effect else { return Ok(Some((written.clone(), Edit::append(&written)))) };
+        let key = before.names_of(&contract.names(&contract.primary_key), staged)?;
+        let correction = before.correct(&written, effect.mode, &key, &scratch, self.monitor)?;
+        let approved = import.difference.map(|annex| self.ledger.read()?.kept::<Difference>(&annex)).transpose()?;
+        let has_same_rows = approved.flatten().is_none_or(|seen| seen.fingerprint == correction.difference.fingerprint);
+        Ok((correction.effect == *effect && has_same_rows).then_some((written, correction.edit)))
+    }
+
+    /// Or the name of a file that the vault no longer has as it came.
+    fn fetch<'i>(&self, import: &'i ImportDossier) -> Result<Result<Fetched, &'i str>> {
+        let mut fetched = Fetched { files: Vec::new(), copies: Vec::new() };
+        for file in &import.files {
+            let task = self.monitor.task("verifying the vault", file.bytes);
+            if self.vault.damage(&file.digest, &task)?.is_some() {
+                return Ok(Err(&file.name));
+            }
+            let waivers = import.waivers.iter().filter(|waived| waived.file == file.digest);
+            fetched.files.push(InputFile {
+                name: file.name.clone(),
+                path: fetched.copies.push_mut(self.vault.fetch(&file.digest, &task)?).path.clone(),
+                bytes: file.bytes,
+                holds_rows: !import.attachments.contains(&file.name),
+                delivered: Some(file.digest),
+                waived: waivers.map(|waived| waived.rule.clone()).collect(),
+            });
+        }
+        Ok(Ok(fetched))
+    }
+}
