@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use arrow::error::ArrowError;
 use datafusion::catalog::MemorySchemaProvider;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::error::DataFusionError;
@@ -123,6 +124,15 @@ impl Local {
 
 fn classify(error: DataFusionError) -> QueryFailure {
     match error.find_root() {
+        cause if is_exhaustion(cause) => {
+            // The engine's own words name the query's expressions, and this error is logged.
+            let what = if cause.to_string().contains("disk") { "room in state/scratch/" } else { "memory" };
+            let fault =
+                Error::fault(format!("icelock ran out of {what} for a query, which says nothing about the data"));
+            QueryFailure::Ours(
+                fault.hint("run the command again; if this recurs, make the rule or the request simpler"),
+            )
+        }
         cause if is_io(cause) => {
             QueryFailure::Ours(Error::fault(format!("a query could not read or write its files: {cause}")))
         }
@@ -130,10 +140,41 @@ fn classify(error: DataFusionError) -> QueryFailure {
     }
 }
 
+fn is_exhaustion(error: &DataFusionError) -> bool {
+    match error {
+        DataFusionError::ArrowError(cause, _) => matches!(**cause, ArrowError::MemoryError(_)),
+        other => matches!(other, DataFusionError::ResourcesExhausted(_)),
+    }
+}
+
 fn is_io(error: &DataFusionError) -> bool {
     match error {
-        DataFusionError::ArrowError(cause, _) => matches!(**cause, arrow::error::ArrowError::IoError(..)),
-        DataFusionError::External(cause) => cause.is::<iceberg::Error>(),
+        DataFusionError::ArrowError(cause, _) => matches!(**cause, ArrowError::IoError(..)),
+        DataFusionError::External(cause) => cause.is::<iceberg::Error>() || cause.is::<std::io::Error>(),
+        // This is how the engine reports that it cannot open a file to spill to.
+        DataFusionError::Execution(message) => message.starts_with("(Hint: you may increase the file descriptor limit"),
         other => matches!(other, DataFusionError::IoError(_)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use icelock_trust::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    fn running_out_of_our_own_resources_is_a_fault() {
+        for (cause, said) in [
+            (DataFusionError::ResourcesExhausted("Failed to allocate 1 MB".into()), "ran out of memory"),
+            (DataFusionError::ResourcesExhausted("The used disk space is too much".into()), "state/scratch/"),
+            (DataFusionError::IoError(std::io::ErrorKind::StorageFull.into()), "could not read or write"),
+        ] {
+            let wrapped = DataFusionError::Shared(Arc::new(cause.context("while sorting")));
+            let QueryFailure::Ours(error) = classify(wrapped) else { panic!("the query is blamed: {said}") };
+            assert_eq!(error.kind, ErrorKind::Fault);
+            assert!(error.message.contains(said), "{error}");
+        }
+        assert!(matches!(classify(ArrowError::DivideByZero.into()), QueryFailure::Query(_)));
     }
 }

@@ -1,5 +1,6 @@
 //! Read-only SQL over a table's rows, in DataFusion or in Trino.
 
+mod depth;
 mod grain;
 mod local;
 mod names;
@@ -16,6 +17,7 @@ use icelock_site::TableName;
 use icelock_trust::{Error, Monitor, Result};
 use tokio::runtime::Handle;
 
+use self::depth::Bounds;
 pub use self::grain::FIRST_DAY_OF;
 use self::local::Local;
 pub use self::names::{Expression, quoted, string_literal};
@@ -83,16 +85,20 @@ impl Sql {
         Ok(format!("{}.{}", quoted(name.namespace()), quoted(name.name())))
     }
 
-    /// The columns that a query would give, without running it.
+    /// The columns that a query from the configuration would give, without running it.
     pub fn describe(&self, query: &str) -> Result<SchemaRef, QueryFailure> {
+        Bounds::WRITTEN.check_query(query)?;
         match &self.0 {
             Engine::Local(local) => local.describe(query),
             Engine::Trino(trino) => trino.describe(query),
         }
     }
 
-    /// Whether it asks for the time, or for chance.
+    /// Whether it asks for the time, or for chance. What is wrong with a query is left to [`Sql::describe`].
     pub fn varies(&self, query: &str) -> bool {
+        if let Err(QueryFailure::Query(_)) = Bounds::WRITTEN.check_query(query) {
+            return false;
+        }
         match &self.0 {
             Engine::Local(local) => local.varies(query),
             Engine::Trino(_) => trino::varies(query),
@@ -104,6 +110,7 @@ impl Sql {
         query: &str,
         mut take: impl FnMut(&RecordBatch) -> Result<(), QueryFailure>,
     ) -> Result<(), QueryFailure> {
+        Bounds::BUILT.check_query(query)?;
         match &self.0 {
             Engine::Local(local) => local.run(query, take),
             Engine::Trino(trino) => trino.run(query, &mut take),

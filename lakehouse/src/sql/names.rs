@@ -12,6 +12,9 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use icelock_trust::{Error, Result, text};
 
+use super::QueryFailure;
+use super::depth::Bounds;
+
 pub fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
@@ -39,13 +42,19 @@ impl Expression {
         if let Some(column) = find(written) {
             return Ok(Self { sql: quoted(column), columns: [column.clone()].into() });
         }
+        let invalid = |cause: String| {
+            Error::invalid(format!("{:?} is not one SQL expression: {cause}", text::clipped(written)))
+                .hint("correct `expr`")
+        };
+        Bounds::WRITTEN.check_expression(written).map_err(|failure| match failure {
+            QueryFailure::Query(cause) => invalid(cause),
+            QueryFailure::Ours(error) => error,
+        })?;
         let parsed = parser(written).and_then(|mut parser| {
             let expression = parser.parse_expr()?;
             parser.expect_token(&Token::EOF).map(|_| expression)
         });
-        let expression = parsed.map_err(|cause| {
-            Error::invalid(format!("{written:?} is not one SQL expression: {cause}")).hint("correct `expr`")
-        })?;
+        let expression = parsed.map_err(|cause| invalid(cause.to_string()))?;
         let mut used = BTreeSet::new();
         let refusal = visit_expressions(&expression, |part| match part {
             Expr::Identifier(name) => match find(&name.value) {
