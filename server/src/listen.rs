@@ -1,5 +1,7 @@
 //! The socket, TLS, and the life of each connection.
 
+mod connections;
+
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,13 +19,13 @@ use rustls::pki_types::pem::PemObject;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
-use tokio::task::{JoinHandle, JoinSet};
+use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
 
+use self::connections::{Activity, Connections};
 use crate::dispatch::{App, router};
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8470);
-const MOST_CONNECTIONS: usize = 512;
 /// For a handshake, for a request's headers, and between requests.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 
@@ -105,23 +107,22 @@ fn acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
 }
 
 pub(crate) async fn accept(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
-    let mut connections = JoinSet::new();
+    let mut connections = Connections::default();
     loop {
-        while connections.try_join_next().is_some()
-            || (connections.len() >= MOST_CONNECTIONS && connections.join_next().await.is_some())
-        {}
         let Ok((stream, peer)) = listener.accept().await else {
             // Out of descriptors, most likely, and some will be free again.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
         let (_, tls, router) = (stream.set_nodelay(true), tls.clone(), router.clone());
-        connections.spawn(async move {
+        connections.make_room().await;
+        let activity = Activity::waiting();
+        connections.spawn(peer.ip(), activity.clone(), async move {
             match tls {
-                None => converse(stream, peer, router).await,
+                None => converse(stream, peer, router, activity).await,
                 Some(tls) => {
                     if let Ok(Ok(stream)) = tokio::time::timeout(LONGEST_SILENCE, tls.accept(stream)).await {
-                        converse(stream, peer, router).await;
+                        converse(stream, peer, router, activity).await;
                     }
                 }
             }
@@ -129,11 +130,17 @@ pub(crate) async fn accept(listener: TcpListener, tls: Option<TlsAcceptor>, rout
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: SocketAddr, router: Router) {
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: SocketAddr, router: Router, activity: Activity) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(peer);
-        router.call(request)
+        let answering = router.call(request.map(|body| activity.watch(body)));
+        let activity = activity.clone();
+        async move {
+            let response = answering.await;
+            activity.begin_waiting();
+            response
+        }
     });
     let mut http = hyper::server::conn::http1::Builder::new();
     // A connection that fails is the other side's loss alone.
