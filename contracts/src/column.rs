@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Field, TimeUnit};
 use crate::bytes::BytesText;
 use crate::string_format::StringFormat;
 use crate::time::TimeText;
-use crate::{Cell, JsonSchema, JsonText, Pattern, Shape, Value, ValueSet, extremes, json_text, number};
+use crate::{Cell, JsonSchema, JsonText, OverBudget, Pattern, Shape, Value, ValueSet, extremes, json_text, number};
 
 /// How Iceberg's Arrow types spell the zone of a `timestamptz`.
 pub const UTC: &str = "+00:00";
@@ -110,6 +110,15 @@ impl Constraint {
         matches!(self.test, Test::Matches(_) | Test::InFormat(_) | Test::Fits(_))
     }
 
+    /// Like [`Constraint::holds`], but tells a breach from a pattern that ran out of budget.
+    pub fn judge(&self, text: &str) -> Result<bool, OverBudget> {
+        match &self.test {
+            Test::Matches(pattern) => pattern.matches(text),
+            Test::Fits(schema) => serde_json::from_str(text).map_or(Ok(false), |value| schema.judge(&value)),
+            _ => Ok(self.holds(Cell::Text(text))),
+        }
+    }
+
     #[inline]
     pub fn holds(&self, cell: Cell<'_>) -> bool {
         match (&self.test, cell) {
@@ -124,12 +133,9 @@ impl Constraint {
             }
             (Test::MinLength(least), Cell::Bytes(bytes)) => bytes.len() as u64 >= *least,
             (Test::MaxLength(most), Cell::Bytes(bytes)) => bytes.len() as u64 <= *most,
-            (Test::Fits(schema), Cell::Text(text)) => {
-                serde_json::from_str(text).is_ok_and(|value| schema.admits(&value))
-            }
+            (Test::Fits(_) | Test::Matches(_), Cell::Text(text)) => self.judge(text) == Ok(true),
             (Test::OneOf(values), _) => values.contains(cell),
             (Test::InFormat(format), Cell::Text(text)) => format.admits(text),
-            (Test::Matches(pattern), Cell::Text(text)) => pattern.matches(text),
             _ => false,
         }
     }

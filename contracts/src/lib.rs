@@ -25,7 +25,7 @@ pub use contract::{Contract, DELIVERY_COLUMN, RECORD_COLUMN, Relationship};
 pub use extremes::{extremes, text_extremes};
 pub use json_schema::{Breach, JsonSchema};
 pub use json_text::JsonText;
-pub use pattern::Pattern;
+pub use pattern::{OverBudget, Pattern};
 pub use quality::{Measure, QualityRule, ValueSet};
 pub use reading::Reading;
 pub use recent::{Recent, ShortText};

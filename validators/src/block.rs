@@ -3,7 +3,7 @@
 use arrow::array::Array as _;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use icelock_contracts::{Cell, Contract, Measure, each_cell};
+use icelock_contracts::{Cell, Contract, Measure, OverBudget, each_cell};
 use icelock_site::Limits;
 use icelock_trust::{Check, Context, Finding, Result};
 
@@ -50,6 +50,8 @@ pub struct Block {
     pub lines: Vec<u64>,
     pub tally: Tally,
     pub source_bytes: u64,
+    /// What columnar rows, and archives in cells, have expanded to.
+    pub decoded_bytes: u64,
 }
 
 impl Block {
@@ -100,11 +102,20 @@ impl Reader<'_> {
                 }
                 Measure::Invalid { column, valid, pattern } => {
                     let array = columns[*column].array.as_ref();
+                    let mut undecided = None;
                     each_cell(array, |row, cell| {
+                        let is_match = match (pattern, cell) {
+                            // Each further value could cost a whole budget too.
+                            _ if undecided.is_some() => return,
+                            (Some(pattern), Cell::Text(text)) => pattern.matches(text),
+                            _ => Ok(false),
+                        };
+                        if is_match == Err(OverBudget) {
+                            undecided = Some(row);
+                            return;
+                        }
                         let unlisted = valid.as_ref().filter(|valid| !valid.contains(cell));
-                        let unmatched = pattern
-                            .as_ref()
-                            .filter(|pattern| !matches!(cell, Cell::Text(text) if pattern.matches(text)));
+                        let unmatched = pattern.as_ref().filter(|_| is_match == Ok(false));
                         if unlisted.is_some() || unmatched.is_some() {
                             tally.note(Kind::Rule(number), || {
                                 let problem = match unmatched {
@@ -120,6 +131,11 @@ impl Reader<'_> {
                             });
                         }
                     })?;
+                    if let Some(row) = undecided {
+                        let column = &self.contract.columns[*column];
+                        tally
+                            .note(Kind::OverBudget, || quote(self.over_budget(lines[row]), column, column, array, row));
+                    }
                 }
                 Measure::RowCount | Measure::Duplicates { .. } | Measure::Sql { .. } | Measure::Text { .. } => {}
             }

@@ -9,6 +9,8 @@ use icelock_contracts::{Cell, Column, ColumnType, JsonText, Misfit};
 use icelock_trust::{Context, Result};
 use serde::de::IgnoredAny;
 
+use crate::json::{TOO_MANY_VALUES, has_too_many_values, push_embedded};
+
 /// Builds one typed column of a block.
 pub struct ColumnBuilder<'a> {
     pub column: &'a Column,
@@ -76,7 +78,13 @@ impl<'a> ColumnBuilder<'a> {
     #[inline]
     pub fn push_text(&mut self, text: &str) {
         match self.values {
-            Values::Nested(..) => crate::json::push_embedded(self, text),
+            Values::Nested(..) | Values::Text(_)
+                if (self.column.kind.is_nested() || self.column.kind == ColumnType::Json)
+                    && has_too_many_values(text.as_bytes()) =>
+            {
+                self.push(Err(TOO_MANY_VALUES.into()), String::new);
+            }
+            Values::Nested(..) => push_embedded(self, text),
             Values::Bytes(_) => {
                 let bytes = self.column.read_bytes(text);
                 self.push(bytes.as_deref().map(Cell::Bytes).map_err(Clone::clone), || text.to_owned());

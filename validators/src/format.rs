@@ -11,6 +11,9 @@ const SNIFFED_BYTES: u64 = 512;
 /// What a file is, judged by its first bytes and never by its name. An xlsx workbook counts as zip until it is opened.
 pub fn sniff(file: &InputFile) -> Result<Result<FileFormat, Finding>> {
     let start = first_bytes(file)?;
+    if let Some(format) = wrapping_of(&start) {
+        return Ok(Ok(format));
+    }
     let text = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&start).trim_ascii_start();
     let is_json = match text {
         [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]),
@@ -18,15 +21,11 @@ pub fn sniff(file: &InputFile) -> Result<Result<FileFormat, Finding>> {
         _ => false,
     };
     let name = match &start[..] {
-        _ if start.get(257..262) == Some(b"ustar") && start.contains(&0) => return Ok(Ok(FileFormat::Tar)),
         // A CSV file's first column may be called PAR1; Parquet goes on with a Thrift field header.
         [b'P', b'A', b'R', b'1', next, ..] if !next.is_ascii_graphic() && !b" \t\r\n".contains(next) => {
             return Ok(Ok(FileFormat::Parquet));
         }
         [b'A', b'R', b'R', b'O', b'W', b'1', 0, ..] | [0xff, 0xff, 0xff, 0xff, ..] => return Ok(Ok(FileFormat::Arrow)),
-        [0x1f, 0x8b, ..] => return Ok(Ok(FileFormat::Gzip)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => return Ok(Ok(FileFormat::Zstd)),
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => return Ok(Ok(FileFormat::Zip)),
         [] => "empty",
         [b'P', b'A', b'R', b'E', rest @ ..] if rest.contains(&0) => "encrypted Parquet",
         [0xd0, 0xcf, 0x11, 0xe0, ..] => "an encrypted Office file or an old xls workbook",
@@ -45,6 +44,18 @@ pub fn sniff(file: &InputFile) -> Result<Result<FileFormat, Finding>> {
     Ok(Err(
         refusal.hint("send CSV, JSON, Parquet, Arrow or xlsx without encryption: alone, or in gzip, zstd, zip or tar")
     ))
+}
+
+/// The archive or the compression that these bytes begin with, if any.
+pub fn wrapping_of(bytes: &[u8]) -> Option<FileFormat> {
+    let start = &bytes[..bytes.len().min(SNIFFED_BYTES as usize)];
+    match start {
+        _ if start.get(257..262) == Some(b"ustar") && start.contains(&0) => Some(FileFormat::Tar),
+        [0x1f, 0x8b, ..] => Some(FileFormat::Gzip),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(FileFormat::Zstd),
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Some(FileFormat::Zip),
+        _ => None,
+    }
 }
 
 pub fn not_allowed(format: FileFormat, allowed: &[FileFormat]) -> Finding {

@@ -13,6 +13,9 @@ use crate::protocol::{Item, Job, Purpose};
 use crate::round::Take;
 use crate::{Draft, InputFile, Labelling, Landmarks, RuleSet};
 
+const LEAST_MEMORY: u64 = 768 << 20;
+const MEMORY_FOR_EACH_BYTE: u64 = 32;
+
 /// Has files scanned and read by a worker process. A worker that crashes or runs away is a finding, not an error.
 #[derive(Clone, Copy)]
 pub struct Inspector<'a> {
@@ -123,6 +126,7 @@ impl<'a> Inspector<'a> {
     }
 
     pub(crate) fn job(&self, items: Vec<Item>, purpose: Purpose, warnings: Vec<Finding>) -> Job {
+        let memory = self.memory_for(&items);
         Job {
             items,
             warnings,
@@ -133,13 +137,21 @@ impl<'a> Inspector<'a> {
             has_rules: self.rules.is_some(),
             scans_files: true,
             // Each thread holds a few blocks, so the memory limit also limits the threads.
-            threads: std::thread::available_parallelism()
-                .map_or(1, usize::from)
-                .min((self.settings.memory >> 27).max(1) as usize),
-            memory: self.settings.memory,
+            threads: std::thread::available_parallelism().map_or(1, usize::from).min((memory >> 27).max(1) as usize),
+            memory,
             timeout: self.settings.timeout,
             allow_unsandboxed: self.settings.allow_unsandboxed,
         }
+    }
+
+    /// Decoders set aside what a file claims, in more ways than can be checked beforehand. So only large files get
+    /// all of the memory, and no small one can take gigabytes.
+    fn memory_for(&self, items: &[Item]) -> u64 {
+        let files: u64 = items.iter().map(|item| item.file.bytes).sum();
+        let rules = self.rules.map_or(0, |rules| rules.compiled.len() as u64);
+        let earned = (files + rules).saturating_mul(MEMORY_FOR_EACH_BYTE);
+        let free = (self.settings.memory / 6).max(LEAST_MEMORY);
+        free.saturating_add(earned).min(self.settings.memory)
     }
 }
 

@@ -29,6 +29,7 @@ mod unpack;
 mod values;
 pub mod worker;
 
+use icelock_site::Limits;
 use icelock_trust::{Check, Finding};
 
 pub use draft::{Draft, DraftColumn};
@@ -41,6 +42,10 @@ pub use rules::RuleSet;
 pub fn limit(setting: &str, problem: String) -> Finding {
     Finding::error(Check::Limit, problem)
         .hint(format!("send less at a time, or have `{setting}` raised under [limits]"))
+}
+
+fn overexpanded(limits: &Limits) -> Finding {
+    limit("expansion_ratio", format!("the delivery unpacks to more than {} times its size", limits.expansion_ratio))
 }
 
 fn overlong_record(longest: u64) -> Finding {

@@ -10,7 +10,7 @@ use icelock_trust::{Finding, Result, text};
 use tempfile::TempDir;
 
 use crate::protocol::{Item, Made};
-use crate::{InputFile, limit};
+use crate::{InputFile, limit, overexpanded};
 
 pub struct Members<'a> {
     pub items: Vec<Item>,
@@ -99,7 +99,7 @@ impl<'a> Members<'a> {
     }
 
     fn excess_of(&self, item: &Item) -> Option<Finding> {
-        let Limits { file_size, files, expansion_ratio, nesting, .. } = *self.limits;
+        let Limits { file_size, files, nesting, .. } = *self.limits;
         let wrappings =
             item.within.iter().chain([&item.made]).filter(|made| matches!(made, Made::Unpacked(_))).count() as u64;
         let finding = if item.file.bytes > file_size {
@@ -112,7 +112,7 @@ impl<'a> Members<'a> {
                 format!("this file is inside more than {} of archive or compression", text::counted(nesting, "layer")),
             )
         } else if self.unpacked_bytes > self.limits.most_unpacked(self.delivered_bytes) {
-            limit("expansion_ratio", format!("the delivery unpacks to more than {expansion_ratio} times its size"))
+            overexpanded(self.limits)
         } else {
             return None;
         };

@@ -109,7 +109,7 @@ impl Inspector<'_> {
                 let file = job.items.get(file).map(|item| item.file.name.clone());
                 Inspection::failed(
                     "the inspector did not finish",
-                    Finding { file, ..self.explain_death(check, status, timed_out, &last_words) },
+                    Finding { file, ..explain_death(job, check, status, timed_out, &last_words) },
                     sandboxed,
                 )
             }
@@ -138,21 +138,23 @@ impl Inspector<'_> {
         let _ = child.kill();
         (child.wait(), timed_out)
     }
+}
 
-    /// The worker's last words may quote data, so they are only searched, never repeated.
-    fn explain_death(&self, check: Check, status: ExitStatus, timed_out: bool, last_words: &str) -> Finding {
-        if timed_out {
-            let limit = humantime::format_duration(self.settings.timeout);
-            Finding::error(check, format!("the inspector did not finish within {limit}, so nothing counts as checked"))
-                .hint("send smaller deliveries, or raise `timeout` under [inspection]")
-        } else if last_words.contains("memory") {
-            let limit = bytesize::ByteSize(self.settings.memory);
-            Finding::error(Check::Limit, format!("the inspector crashed on reaching its memory limit of {limit}"))
-                .hint("check that the file is sound, or raise `memory` under [inspection]")
-        } else {
-            Finding::error(check, format!("the inspector crashed ({status}), so nothing counts as checked"))
-                .hint("write the file anew and send it again; `icelock check` shows whether it can be read")
-        }
+/// The worker's last words may quote data, so they are only searched, never repeated.
+fn explain_death(job: &Job, check: Check, status: ExitStatus, timed_out: bool, last_words: &str) -> Finding {
+    if timed_out {
+        let limit = humantime::format_duration(job.timeout);
+        Finding::error(check, format!("the inspector did not finish within {limit}, so nothing counts as checked"))
+            .hint("send smaller deliveries, or raise `timeout` under [inspection]")
+    } else if last_words.contains("memory") {
+        let limit = bytesize::ByteSize(job.memory);
+        Finding::error(Check::Limit, format!("the inspector stopped at its memory limit of {limit} for these files"))
+            .hint("check that the file is sound, or raise `memory` under [inspection]")
+    } else if last_words.contains("overflowed its stack") {
+        Finding::error(Check::Limit, "the file is nested too deeply to be read").hint("write it with less nesting")
+    } else {
+        Finding::error(check, format!("the inspector crashed ({status}), so nothing counts as checked"))
+            .hint("write the file anew and send it again; `icelock check` shows whether it can be read")
     }
 }
 

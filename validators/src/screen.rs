@@ -7,15 +7,18 @@ use arrow::array::AsArray;
 use icelock_contracts::{Cell, ColumnType, Recent, each_cell};
 use icelock_trust::{Check, Finding, LONGEST_MARKING, Label, LabelScheme, Markings, Result};
 
-use crate::InputFile;
 use crate::block::{Block, Reader};
 use crate::builder::Typed;
+use crate::format::wrapping_of;
 use crate::protocol::Labelling;
 use crate::scan::Scan;
 use crate::tally::Kind;
+use crate::unpack::{CellUnpacker, Failure};
 use crate::values::Part;
+use crate::{InputFile, overexpanded};
 
 const PIECE_BYTES: u64 = 1 << 20;
+const MEMBERS_AT_ONCE: usize = 10_000;
 
 pub struct Screen<'a> {
     pub scan: Option<Scan>,
@@ -129,18 +132,73 @@ impl Reader<'_> {
             cells.dedup_by_key(|(_, cell)| *cell);
             cells.extend(decoded.iter().map(|(row, string)| (*row, string.as_bytes())));
             let are_files = part.column.kind.is_bytes();
-            let mut found =
-                self.screen.scan.as_ref().map(|scan| scan.cells(self.file, &cells, are_files)).unwrap_or_default();
-            // Random bytes would spell a short marking every so often.
-            cells.retain(|(_, cell)| !are_files || str::from_utf8(cell).is_ok());
-            let markings = self.screen.labels.iter().flat_map(|labels| labels.markings_among(&cells));
-            found.extend(markings.map(|(row, finding)| (row, self.file.attribute(finding))));
+            let mut found = self.search(&cells, are_files);
+            if are_files {
+                found.extend(self.search_archives(&cells, &mut block.decoded_bytes));
+            }
             for (row, finding) in found {
-                block.tally.note(Kind::Matched(finding.check, finding.severity), || {
-                    finding.on_line(block.lines[row]).in_column(&column.name)
-                });
+                let kind = match finding.check {
+                    Check::Format | Check::Limit => Kind::Unreadable(finding.check),
+                    check => Kind::Matched(check, finding.severity),
+                };
+                block.tally.note(kind, || finding.on_line(block.lines[row]).in_column(&column.name));
             }
         }
+    }
+
+    /// For scan rules and markings. Each finding comes with its cell's row.
+    fn search(&self, cells: &[(usize, &[u8])], are_files: bool) -> Vec<(usize, Finding)> {
+        let mut found =
+            self.screen.scan.as_ref().map(|scan| scan.cells(self.file, cells, are_files)).unwrap_or_default();
+        let Some(labels) = &self.screen.labels else { return found };
+        let markings = if are_files {
+            // Random bytes would spell a short marking every so often.
+            labels
+                .markings_among(&Vec::from_iter(cells.iter().copied().filter(|(_, cell)| str::from_utf8(cell).is_ok())))
+        } else {
+            labels.markings_among(cells)
+        };
+        found.extend(markings.into_iter().map(|(row, finding)| (row, self.file.attribute(finding))));
+        found
+    }
+
+    /// Searches what is packed inside cells of bytes, up to the first finding that quarantines.
+    fn search_archives(&self, cells: &[(usize, &[u8])], decoded_bytes: &mut u64) -> Vec<(usize, Finding)> {
+        let mut unpacker = CellUnpacker::new(self.limits);
+        let mut found: Vec<(usize, Finding)> = Vec::new();
+        let mut members: Vec<(usize, Vec<u8>)> = Vec::new();
+        let mut searched_bytes = 0;
+        let mut archives = cells.iter().filter(|(_, cell)| wrapping_of(cell).is_some()).peekable();
+        while let Some(&(row, cell)) = archives.next() {
+            let refusal = match unpacker.unpack(cell) {
+                Ok(()) if *decoded_bytes + unpacker.unpacked_bytes <= self.limits.most_unpacked(self.file.bytes) => {
+                    None
+                }
+                Ok(()) => Some(overexpanded(self.limits)),
+                Err(Failure::Refused(finding)) => Some(*finding),
+                Err(Failure::Ours(error)) => Some(Finding::error(Check::Format, error.message)),
+            };
+            members.extend(unpacker.members.drain(..).map(|member| (row, member)));
+            // Starting a scanner costs more than a small member does, so many are searched together.
+            let is_enough = unpacker.unpacked_bytes - searched_bytes > PIECE_BYTES || members.len() > MEMBERS_AT_ONCE;
+            if refusal.is_none() && !is_enough && archives.peek().is_some() {
+                continue;
+            }
+            found.extend(
+                self.search(&Vec::from_iter(members.iter().map(|(row, member)| (*row, member.as_slice()))), true),
+            );
+            found.extend(refusal.map(|refusal| (row, refusal.in_file(&self.file.name))));
+            if found.iter().any(|(_, finding)| finding.is_error()) {
+                break;
+            }
+            members.clear();
+            searched_bytes = unpacker.unpacked_bytes;
+        }
+        *decoded_bytes += unpacker.unpacked_bytes;
+        for (_, finding) in &mut found {
+            finding.problem += " (in the archive that this value holds)";
+        }
+        found
     }
 
     pub(crate) fn check_row_labels(&self, columns: &[Typed], block: &mut Block) {

@@ -22,6 +22,8 @@ pub enum Kind {
     Respelt(usize),
     /// A file or a record could not be split into fields.
     Unreadable(Check),
+    /// A pattern ran out of budget on a value.
+    OverBudget,
     Columns,
     /// In JSON, each record names its own columns.
     Keys,
@@ -67,6 +69,11 @@ impl Tally {
     /// Whether some row could not be given its types.
     pub fn is_incomplete(&self) -> bool {
         self.has_unread_rows() || self.groups.keys().any(|kind| matches!(kind, Kind::Misfit(_) | Kind::Required(_)))
+    }
+
+    /// Each further value could cost a whole budget, so after one no more are held against patterns.
+    pub fn is_over_budget(&self) -> bool {
+        self.groups.contains_key(&Kind::OverBudget)
     }
 
     /// Removes the findings of one check, in file order.
@@ -129,7 +136,9 @@ impl Tally {
     }
 
     fn has_unread_rows(&self) -> bool {
-        self.groups.keys().any(|kind| matches!(kind, Kind::Unreadable(_) | Kind::Columns | Kind::Keys))
+        self.groups
+            .keys()
+            .any(|kind| matches!(kind, Kind::Unreadable(_) | Kind::OverBudget | Kind::Columns | Kind::Keys))
     }
 }
 
@@ -138,6 +147,7 @@ impl Kind {
         match self {
             Self::RowLabel => Check::Label,
             Self::Respelt(_) => Check::Format,
+            Self::OverBudget => Check::Limit,
             Self::Matched(check, _) | Self::Unreadable(check) => check,
             Self::Columns
             | Self::Keys

@@ -2,7 +2,8 @@
 
 use arrow::array::{Array, AsArray};
 use icelock_contracts::{
-    Cell, Column, ColumnType, DELIVERY_COLUMN, JsonSchema, RECORD_COLUMN, Recent, each_cell, json_of, show_value,
+    Cell, Column, ColumnType, DELIVERY_COLUMN, JsonSchema, OverBudget, RECORD_COLUMN, Recent, each_cell, json_of,
+    show_value,
 };
 use icelock_trust::{Check, Digest, Finding, Result};
 use serde_json::Value;
@@ -10,8 +11,13 @@ use serde_json::Value;
 use crate::block::{Block, Reader};
 use crate::builder::Typed;
 use crate::columns::column_named;
-use crate::limit;
 use crate::tally::{Kind, Tally};
+use crate::{json, limit};
+
+// A constraint's verdict on a text, as `Recent` remembers it.
+const HOLDS: u32 = 0;
+const BREACHED: u32 = 1;
+const UNDECIDED: u32 = 2;
 
 /// A column, or a field nested in it.
 pub struct Part<'a> {
@@ -73,6 +79,11 @@ impl Reader<'_> {
                 tally.count(Kind::Misfit(position), 1);
                 continue;
             };
+            if misfit == json::TOO_MANY_VALUES {
+                let crowded = json::too_many_values().in_file(&self.file.name).on_line(lines[refused.row]);
+                tally.note(Kind::Unreadable(Check::Limit), || crowded.in_column(&column.name));
+                continue;
+            }
             let problem = within(misfit, refused.path.iter().rev().map(String::as_str));
             tally.note(Kind::Misfit(position), || {
                 self.finding(Check::Contract, lines[refused.row], problem).of_cell(&column.name, written)
@@ -108,6 +119,7 @@ impl Reader<'_> {
                     }
                 })?;
             }
+            let mut undecided = None;
             let mut note = |rule: usize, value: usize, problem: &str| {
                 if let Some(row) = part.row(value) {
                     tally.note(Kind::Constraint(position, number, rule), || {
@@ -123,9 +135,19 @@ impl Reader<'_> {
                     // A column of codes has few, so each is judged about once in a block.
                     let mut verdicts = Recent::new(texts.len().min(1024));
                     for value in (0..texts.len()).filter(|value| texts.is_valid(*value)) {
-                        let judge = || constraint.holds(Cell::Text(texts.value(value))).into();
-                        if verdicts.or_ask_about(texts, value, judge) == 0 {
-                            note(rule, value, &constraint.breach);
+                        let judge = || match constraint.judge(texts.value(value)) {
+                            Ok(true) => HOLDS,
+                            Ok(false) => BREACHED,
+                            Err(OverBudget) => UNDECIDED,
+                        };
+                        match verdicts.or_ask_about(texts, value, judge) {
+                            BREACHED => note(rule, value, &constraint.breach),
+                            // Each further value could cost a whole budget too.
+                            UNDECIDED if part.row(value).is_some() => {
+                                undecided = Some(value);
+                                break;
+                            }
+                            _ => {}
                         }
                     }
                     continue;
@@ -141,8 +163,19 @@ impl Reader<'_> {
             {
                 part.column.shape_breach(array, value)?.iter().for_each(|problem| note(0, value, problem));
             }
+            if let Some(value) = undecided
+                && let Some(row) = part.row(value)
+            {
+                tally.note(Kind::OverBudget, || quote(self.over_budget(lines[row]), column, part.column, array, value));
+            }
         }
         Ok(())
+    }
+
+    /// It continues a sentence that begins with the value.
+    pub(crate) fn over_budget(&self, line: u64) -> Finding {
+        self.finding(Check::Limit, line, "takes too many steps to match against its pattern")
+            .hint("correct the value, or have the pattern written without look-ahead, look-behind and back-references")
     }
 
     /// For formats that are not JSON: each row, as the JSON that it stands for.
@@ -166,6 +199,9 @@ impl Reader<'_> {
 
     /// `record` is `None` if it is beyond what the validator can hold.
     pub fn check_record(&self, schema: &JsonSchema, record: Option<Value>, line: u64, tally: &mut Tally) {
+        if tally.is_over_budget() {
+            return;
+        }
         let Some(record) = record else {
             let problem = "this record has a number too large, or is nested too deeply, to be held to the schema";
             return tally.note(Kind::Keys, || self.finding(Check::Contract, line, problem));
@@ -182,6 +218,15 @@ impl Reader<'_> {
             }
         }
         for breach in schema.breaches(&record) {
+            if breach.is_over_budget {
+                let finding = match breach.path.first().and_then(|name| self.contract.column(name)) {
+                    Some(column) => {
+                        self.over_budget(line).in_column(&column.name).quoting(breach.value, vec![column.name.clone()])
+                    }
+                    None => self.over_budget(line),
+                };
+                return tally.note(Kind::OverBudget, || finding);
+            }
             tally.note(Kind::Keyword(Digest::of(&breach.keyword)), || {
                 match breach.path.first().and_then(|name| self.contract.column(name)) {
                     Some(column) => self

@@ -18,7 +18,7 @@ use crate::scan::Scan;
 use crate::screen::{Glance, Labels, Screen};
 use crate::tally::{Kind, Tally};
 use crate::unpack::{Failure, Unpacker};
-use crate::{Draft, InputFile, Inspector, csv, json, sandbox};
+use crate::{Draft, InputFile, Inspector, csv, json, overexpanded, sandbox};
 
 /// The program's only argument when it is to be a worker.
 pub const ARGUMENT: &str = "--inspection-worker";
@@ -81,6 +81,8 @@ fn work(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Message> 
         }
         _ => Contract::blank(),
     };
+    let delivered_bytes =
+        job.items.iter().filter(|item| item.made == Made::Delivered).map(|item| item.file.bytes).sum();
     Worker {
         job,
         screen: &screen,
@@ -88,6 +90,8 @@ fn work(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Message> 
         findings: job.warnings.clone(),
         glances: Vec::new(),
         summary: Summary::default(),
+        decoded_bytes: 0,
+        most_decoded: job.limits.most_unpacked(delivered_bytes),
     }
     .inspect(&contract)
 }
@@ -101,6 +105,8 @@ struct Worker<'a> {
     /// One for each item, if there are labels to hold the content against.
     glances: Vec<Glance>,
     summary: Summary,
+    decoded_bytes: u64,
+    most_decoded: u64,
 }
 
 impl Worker<'_> {
@@ -201,7 +207,15 @@ impl Worker<'_> {
         }
         for (position, item) in data {
             self.say(&Message::Beginning { check: Check::Format, file: position })?;
-            match self.read_file(position, item, contract, &mut tally)? {
+            let read = self.read_file(position, item, contract, &mut tally);
+            if self.decoded_bytes > self.most_decoded {
+                tally.note(Kind::Unreadable(Check::Limit), || overexpanded(&job.limits).in_file(&item.file.name));
+                break;
+            }
+            if tally.is_over_budget() {
+                break;
+            }
+            match read? {
                 Ok(Read { how, warnings }) => {
                     descriptions.push(describe(item, &how));
                     self.findings.extend(warnings.into_iter().map(|warning| warning.in_file(&item.file.name)));
@@ -279,8 +293,13 @@ impl Worker<'_> {
         }
     }
 
+    /// Past a limit on what the whole delivery may cost, it stops the reader with an error that is not reported.
     fn collect(&mut self, file: usize, block: Block, tally: &mut Tally) -> Result<()> {
         tally.merge(block.tally);
+        self.decoded_bytes = self.decoded_bytes.saturating_add(block.decoded_bytes);
+        if self.decoded_bytes > self.most_decoded || tally.is_over_budget() {
+            return Err(Error::fault("the delivery is beyond a limit"));
+        }
         // Once a row is lost, the others are only checked: no table could be made from them.
         if let Some(rows) = block.encoded.filter(|_| !tally.is_incomplete()) {
             self.summary.landmarks.extend(file, &block.lines);

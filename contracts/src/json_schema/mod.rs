@@ -9,15 +9,21 @@ use std::sync::Arc;
 use icelock_site::Source;
 use icelock_site::yaml::Node;
 use icelock_trust::{Error, Result, text};
+use jsonschema::error::ValidationErrorKind;
+use jsonschema::{PatternOptions, ValidationError};
 use serde_json::Value;
 
 use self::columns::Columns;
 use crate::contract::{find_column, unenforceable};
-use crate::{Contract, Reading};
+use crate::{Contract, OverBudget, Reading};
 
 pub const OBJECT: &str = "records";
 /// Under this key stands what JSON Schema has no keyword for.
 const EXTENSION: &str = "x-icelock";
+/// For a pattern that the library cannot match in linear time.
+const MOST_BACKTRACKS: usize = 200_000;
+/// The library gathers all of a record's breaches at once, so of a record with more values only the first is sought.
+const MOST_VALUES_EXPLAINED: usize = 10_000;
 
 #[derive(Debug, Clone)]
 pub struct JsonSchema {
@@ -33,12 +39,17 @@ pub struct Breach {
     /// It continues a sentence that begins with the value, and does not repeat it.
     pub problem: String,
     pub value: String,
+    /// A pattern ran out of budget, so the value may be sound.
+    pub is_over_budget: bool,
 }
 
 impl JsonSchema {
     pub(crate) fn compile(schema: &Value, root: &Node) -> Result<Self> {
-        let options =
-            jsonschema::options().offline().should_validate_formats(true).should_ignore_unknown_formats(false);
+        let options = jsonschema::options()
+            .offline()
+            .should_validate_formats(true)
+            .should_ignore_unknown_formats(false)
+            .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(MOST_BACKTRACKS));
         let validator = options.build(schema).map_err(|cause| {
             let place = cause.instance_path().to_string();
             unenforceable(
@@ -50,28 +61,50 @@ impl JsonSchema {
         Ok(Self { validator: Arc::new(validator) })
     }
 
-    pub fn admits(&self, value: &Value) -> bool {
-        self.validator.is_valid(value)
+    pub(crate) fn judge(&self, value: &Value) -> Result<bool, OverBudget> {
+        if self.validator.is_valid(value) {
+            return Ok(true);
+        }
+        match self.validator.validate(value) {
+            Err(error) if is_over_budget(&error) => Err(OverBudget),
+            _ => Ok(false),
+        }
     }
 
     pub fn breaches(&self, record: &Value) -> Vec<Breach> {
-        if self.admits(record) {
+        if self.validator.is_valid(record) {
             return Vec::new();
         }
-        let describe = |error: jsonschema::ValidationError<'_>| {
+        let describe = |error: ValidationError<'_>| {
             let keyword = error.schema_path().to_string();
             let path = error.instance_path().to_string();
             // The library's own words can hold other values, such as the names of unexpected properties.
             let problem = match error.kind() {
-                jsonschema::error::ValidationErrorKind::Required { property } => {
+                ValidationErrorKind::Required { property } => {
                     format!("lacks {property}, which is required")
                 }
                 _ => format!("breaks the schema at {keyword}"),
             };
             let path = path.split('/').skip(1).map(unescaped).collect();
-            Breach { path, problem, value: text::clipped(&error.instance().to_string()), keyword }
+            let value = text::clipped(&error.instance().to_string());
+            Breach { path, problem, value, keyword, is_over_budget: is_over_budget(&error) }
         };
+        if count_values(record) > MOST_VALUES_EXPLAINED {
+            return Vec::from_iter(self.validator.validate(record).err().map(describe));
+        }
         self.validator.iter_errors(record).map(describe).collect()
+    }
+}
+
+fn is_over_budget(error: &ValidationError<'_>) -> bool {
+    matches!(error.kind(), ValidationErrorKind::BacktrackLimitExceeded { .. })
+}
+
+fn count_values(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(count_values).sum::<usize>(),
+        Value::Object(members) => 1 + members.values().map(count_values).sum::<usize>(),
+        _ => 1,
     }
 }
 

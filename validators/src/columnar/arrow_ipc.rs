@@ -3,18 +3,20 @@
 use std::io::BufReader;
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, RecordBatchReader};
+use arrow::array::{Array, RecordBatch, RecordBatchReader};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef, TimeUnit};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::{FileReader, StreamReader};
+use icelock_contracts::DEEPEST_NESTING;
 use icelock_trust::{Check, Finding, Result};
 
 use super::Mapping;
-use super::framing::{require_blocks_within, require_messages_within};
+use super::framing::{TOO_DEEP, require_blocks_within, require_messages_within};
+use super::size::{plain_value_bytes, rows_in_batch};
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::format::first_bytes;
-use crate::{InputFile, parallel};
+use crate::{InputFile, overexpanded, parallel};
 
 const BATCH_ROWS: usize = 16_384;
 
@@ -42,14 +44,22 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
                 return;
             }
         };
+        // A column of nulls or of runs can claim any length, and each row takes at least a byte.
+        if batch.num_rows() as u64 > reader.limits.most_unpacked(reader.file.bytes) {
+            emit(Ok(Block::refused(overexpanded(reader.limits).in_file(&reader.file.name).on_line(line))));
+            return;
+        }
+        let row_bytes =
+            batch.columns().iter().map(|column| plain_value_bytes(&column.to_data())).fold(0, u64::saturating_add);
+        let batch_rows = rows_in_batch(BATCH_ROWS, row_bytes);
         let block = |offset: usize| match in_plain_types(
-            &batch.slice(offset, BATCH_ROWS.min(batch.num_rows() - offset)),
+            &batch.slice(offset, batch_rows.min(batch.num_rows() - offset)),
             &schema,
         ) {
             Ok(rows) => mapping.block(reader, &rows, line.saturating_add(offset as u64), 0, |_| None),
             Err(cause) => refuse(cause),
         };
-        (0..batch.num_rows()).step_by(BATCH_ROWS).map(block).all(emit);
+        (0..batch.num_rows()).step_by(batch_rows).map(block).all(emit);
     };
     parallel::in_order(reader.threads, numbered, work, |block| collect(block?))?;
     Ok(Ok(Read::plainly("Arrow IPC")))
@@ -110,6 +120,13 @@ fn in_plain_types(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch
 }
 
 fn unreadable(cause: &ArrowError) -> Finding {
+    if cause.to_string().contains("out of memory") {
+        return super::out_of_memory();
+    }
+    if cause.to_string().contains(TOO_DEEP) {
+        let problem = format!("the file's columns nest more than {DEEPEST_NESTING} deep");
+        return Finding::error(Check::Limit, problem).hint("write only the contract's columns");
+    }
     Finding::error(Check::Format, format!("the Arrow file cannot be read: {cause}"))
         .hint("the file is damaged: write it anew")
 }

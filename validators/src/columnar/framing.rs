@@ -6,6 +6,9 @@ use std::io::{Read, Seek, SeekFrom};
 use arrow::error::ArrowError;
 use arrow::ipc::{root_as_footer, root_as_message};
 
+/// How the library's verifier calls a message whose tables nest too deeply, as those of a deep schema do.
+pub const TOO_DEEP: &str = "DepthLimitReached";
+
 pub fn require_messages_within(stream: &mut (impl Read + Seek), size: u64) -> Result<(), ArrowError> {
     while stream.stream_position()? < size {
         let length = match number(stream)? {
@@ -16,7 +19,7 @@ pub fn require_messages_within(stream: &mut (impl Read + Seek), size: u64) -> Re
             break;
         }
         let message = bytes(stream, length, size)?;
-        let body = root_as_message(&message).map_err(|_| damaged())?.bodyLength();
+        let body = root_as_message(&message).map_err(malformed)?.bodyLength();
         fitting(body, size.saturating_sub(stream.stream_position()?))?;
         stream.seek(SeekFrom::Current(body))?;
     }
@@ -28,7 +31,7 @@ pub fn require_blocks_within(file: &mut (impl Read + Seek), size: u64) -> Result
     let length = number(file)?;
     file.seek(SeekFrom::Start(end - fitting(length.into(), end)?))?;
     let footer = bytes(file, length, size)?;
-    let footer = root_as_footer(&footer).map_err(|_| damaged())?;
+    let footer = root_as_footer(&footer).map_err(malformed)?;
     for block in footer.recordBatches().into_iter().chain(footer.dictionaries()).flatten() {
         [block.offset(), block.metaDataLength().into(), block.bodyLength()]
             .into_iter()
@@ -49,6 +52,10 @@ fn bytes(source: &mut impl Read, length: i32, size: u64) -> Result<Vec<u8>, Arro
 
 fn fitting(claimed: i64, room: u64) -> Result<u64, ArrowError> {
     u64::try_from(claimed).ok().filter(|claimed| *claimed <= room).ok_or_else(damaged)
+}
+
+fn malformed(cause: impl std::fmt::Debug) -> ArrowError {
+    if format!("{cause:?}") == TOO_DEEP { ArrowError::IpcError(TOO_DEEP.to_owned()) } else { damaged() }
 }
 
 fn damaged() -> ArrowError {

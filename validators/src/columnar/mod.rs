@@ -4,6 +4,9 @@ pub mod arrow_ipc;
 mod convert;
 mod framing;
 pub mod parquet;
+mod parquet_claims;
+mod size;
+mod thrift;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Schema};
@@ -58,9 +61,15 @@ impl Mapping {
         };
         let columns = self.0.iter().zip(&reader.contract.columns).map(convert).collect::<Result<Vec<_>>>()?;
         let lines = (0..batch.num_rows() as u64).map(|row| first_line.saturating_add(row)).collect();
-        let mut block = Block { lines, source_bytes, ..Block::default() };
+        let decoded_bytes = columns.iter().map(|typed| size::decoded_bytes(typed.array.as_ref())).sum();
+        let mut block = Block { lines, source_bytes, decoded_bytes, ..Block::default() };
         reader.screen_cells(&columns, &mut block);
         reader.check_records(&columns, &mut block)?;
         reader.check(columns, block)
     }
+}
+
+fn out_of_memory() -> Finding {
+    Finding::error(Check::Limit, "the file decodes to more than the inspector's memory limit")
+        .hint("check that the file is sound, or raise `memory` under [inspection]")
 }

@@ -11,7 +11,8 @@ use parquet::arrow::arrow_reader::{
 use parquet::basic::Type as PhysicalType;
 use parquet::errors::ParquetError;
 
-use super::Mapping;
+use super::size::rows_in_batch;
+use super::{Mapping, parquet_claims};
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::{InputFile, parallel};
 
@@ -52,6 +53,9 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
 }
 
 pub fn open(file: &InputFile) -> Result<Result<ArrowReaderMetadata, Finding>> {
+    if let Some(excess) = parquet_claims::footer_excess(file)? {
+        return Ok(Err(excess));
+    }
     // The writer's own Arrow schema only brings other layouts of the same values.
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
     Ok(ArrowReaderMetadata::load(fs_err::File::open(&file.path)?.file(), options).map_err(|cause| unreadable(&cause)))
@@ -113,7 +117,15 @@ impl<'a> Plan<'a> {
     ) -> Result<Result<(), ParquetError>> {
         let stated = self.metadata.metadata().row_group(group);
         let rows = stated.num_rows().max(1);
-        let batch_rows = (BATCH_BYTES / (stated.total_byte_size() / rows).max(1)).clamp(16, 16_384) as usize;
+        let row_bytes = match parquet_claims::row_bytes(self.reader.file, stated, self.reader.limits)? {
+            Ok(row_bytes) => row_bytes,
+            Err(excess) => {
+                emit(Ok(Block::refused(excess.in_file(&self.reader.file.name).on_line(first_line))));
+                return Ok(Ok(()));
+            }
+        };
+        let usual_rows = (BATCH_BYTES / (stated.total_byte_size() / rows).max(1)).clamp(16, 16_384) as usize;
+        let batch_rows = rows_in_batch(usual_rows, row_bytes);
         // Each reader opens the file for itself, because clones of one handle share their position.
         let open =
             |metadata: &ArrowReaderMetadata, columns| -> Result<Result<ParquetRecordBatchReader, ParquetError>> {
@@ -156,6 +168,10 @@ impl<'a> Plan<'a> {
 
 fn unreadable(cause: &dyn std::fmt::Display) -> Finding {
     let cause = cause.to_string();
+    // A page can unpack to more than its header says, and the decompressor then stops only at the memory limit.
+    if cause.contains("out of memory") {
+        return super::out_of_memory();
+    }
     let cause = ["Parquet argument error: ", "Parquet error: ", "External: "]
         .iter()
         .fold(cause, |cause, noise| cause.replace(noise, ""));

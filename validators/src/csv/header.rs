@@ -3,7 +3,7 @@
 use icelock_trust::{Check, Finding};
 
 use super::not_utf8;
-use super::records::{Dialect, Records, is_empty};
+use super::records::{Dialect, Records, is_empty, too_wide};
 use crate::block::Reader;
 use crate::columns::{HEADER_SEARCH_RECORDS, column_named};
 
@@ -18,6 +18,7 @@ pub struct Header {
     /// Where the rows begin: the offset and its line.
     pub end: (usize, u64),
     fault: Option<&'static str>,
+    is_too_wide: bool,
     known: usize,
 }
 
@@ -46,6 +47,7 @@ impl Header {
         let is_cut = text.len() < start.len() && !text.ends_with(['\r', '\n']);
         match best.map(|header| Header { end: (header.end.0 + skipped, header.end.1), ..header }) {
             Some(header) if is_cut && header.end.0 == text.len() => Err(not_utf8(reader, header.line).into()),
+            Some(Header { is_too_wide: true, line, .. }) => Err(too_wide(reader.limits).on_line(line).into()),
             Some(Header { fault: Some(fault), line, .. }) => Err(reader.finding(Check::Format, line, fault).into()),
             Some(header) => Ok(header),
             None if text.len() < start.len() => Err(not_utf8(reader, 1).into()),
@@ -58,13 +60,15 @@ impl Header {
 
     /// The first of the leading records that names most of the contract's columns.
     fn under(reader: &Reader<'_>, text: &str, dialect: Dialect, first_line: u64) -> Option<Self> {
-        let (mut records, mut fields, mut best) = (Records::new(text, dialect, first_line), Vec::new(), None::<Self>);
+        let mut records = Records::new(text, dialect, first_line).within(reader.limits);
+        let mut fields = Vec::new();
+        let mut best = None::<Self>;
         let mut titles = 0;
         while titles <= HEADER_SEARCH_RECORDS
             && best.as_ref().is_none_or(|best| best.known < reader.contract.columns.len())
             && let Some(record) = records.next(&mut fields)
         {
-            if is_empty(&fields) {
+            if is_empty(&fields) && !record.is_too_wide {
                 continue;
             }
             let considered = fields.iter().take(reader.limits.columns as usize + 1);
@@ -80,6 +84,7 @@ impl Header {
                     titles,
                     end: records.position(),
                     fault: record.fault,
+                    is_too_wide: record.is_too_wide,
                     known,
                 });
             }

@@ -18,7 +18,7 @@ use self::chunks::{Chunk, Chunks};
 pub use self::grid::Grid;
 use self::header::Header;
 pub use self::plain::PlainColumn;
-use self::records::{Field, Records, is_empty};
+use self::records::{Field, Records, is_empty, too_wide};
 pub use self::sample::sample;
 pub use self::spelling::Spelling;
 use self::survey::{Evidence, Spellings};
@@ -100,7 +100,8 @@ impl<'a> Table<'a> {
         for chunk in self.chunks()? {
             let chunk = chunk?;
             let Ok(text) = str::from_utf8(&chunk.bytes) else { break };
-            let (mut records, mut fields) = (Records::new(text, self.header.dialect, chunk.line), Vec::new());
+            let mut records = Records::new(text, self.header.dialect, chunk.line).within(self.reader.limits);
+            let mut fields = Vec::new();
             while let Some(record) = records.next(&mut fields) {
                 for (field, position) in
                     self.cells(if record.fault.is_none() && self.fits(&fields) { &fields } else { &[] })
@@ -194,11 +195,17 @@ impl<'a> Table<'a> {
         let (reader, dialect, columns) = (self.reader, self.header.dialect, &self.reader.contract.columns);
         let expected_rows = (chunk.lines as usize + 1).min(text.len() / columns.len() + 1);
         let mut builders = Vec::from_iter(columns.iter().map(|column| ColumnBuilder::new(column, expected_rows)));
-        let (mut records, mut fields) = (Records::new(text, dialect, chunk.line), Vec::with_capacity(columns.len()));
+        let mut records = Records::new(text, dialect, chunk.line).within(reader.limits);
+        let mut fields = Vec::with_capacity(columns.len());
         // A record of empty fields could be a row of nulls, unless the contract rules that out. So could an empty line,
         // if there is only one column.
         let has_no_null_rows = reader.is_sheet() || (columns.len() > 1 && columns.iter().any(|column| column.required));
         while let Some(record) = records.next(&mut fields) {
+            if record.is_too_wide {
+                let refusal = || too_wide(reader.limits).in_file(&reader.file.name).on_line(record.line);
+                block.tally.note(Kind::Unreadable(Check::Limit), refusal);
+                continue;
+            }
             if record.fault.is_none()
                 && is_empty(&fields)
                 && (!self.fits(&fields)

@@ -2,6 +2,12 @@
 
 use std::borrow::Cow;
 
+use icelock_site::Limits;
+use icelock_trust::{Finding, text};
+
+/// A spreadsheet can save so many fields, however few of them have a name.
+const WIDEST_SHEET: u64 = 1 << 14;
+
 #[derive(Debug, Clone, Copy)]
 pub struct Dialect {
     /// ASCII, so that it never falls inside a character.
@@ -42,6 +48,8 @@ pub struct Record {
     pub line: u64,
     pub length: usize,
     pub is_all_spaced: bool,
+    /// Its last fields were not kept.
+    pub is_too_wide: bool,
     pub fault: Option<&'static str>,
 }
 
@@ -50,13 +58,19 @@ pub struct Records<'a> {
     dialect: Dialect,
     offset: usize,
     line: u64,
+    most_fields: usize,
     /// Some field had doubled quotes.
     pub has_unescaped: bool,
 }
 
 impl<'a> Records<'a> {
     pub fn new(text: &'a str, dialect: Dialect, line: u64) -> Self {
-        Self { text, dialect, offset: 0, line, has_unescaped: false }
+        Self { text, dialect, offset: 0, line, most_fields: usize::MAX, has_unescaped: false }
+    }
+
+    /// An empty field is one byte in the file and 32 in memory, so no more are kept than a record may have.
+    pub fn within(self, limits: &Limits) -> Self {
+        Self { most_fields: limits.columns.max(WIDEST_SHEET) as usize, ..self }
     }
 
     /// The offset and line of the next record.
@@ -72,14 +86,18 @@ impl<'a> Records<'a> {
         }
         fields.clear();
         let (start, mut record) =
-            (self.offset, Record { line: self.line, length: 0, is_all_spaced: true, fault: None });
+            (self.offset, Record { line: self.line, length: 0, is_all_spaced: true, is_too_wide: false, fault: None });
         loop {
             let field = if bytes.get(self.offset) == Some(&b'"') {
                 Field { text: self.quoted(&mut record), is_quoted: true }
             } else {
                 Field { text: self.unquoted().into(), is_quoted: false }
             };
-            fields.push(field);
+            if fields.len() < self.most_fields {
+                fields.push(field);
+            } else {
+                record.is_too_wide = true;
+            }
             if bytes.get(self.offset) != Some(&self.dialect.delimiter) {
                 record.length = self.offset - start;
                 self.end_line();
@@ -139,6 +157,10 @@ pub fn closing_quote(bytes: &[u8], mut start: usize) -> Option<usize> {
         }
         start = quote + 2;
     }
+}
+
+pub fn too_wide(limits: &Limits) -> Finding {
+    crate::limit("columns", format!("this record has more than {}", text::counted(limits.columns, "field")))
 }
 
 pub fn is_empty(fields: &[Field<'_>]) -> bool {

@@ -8,7 +8,7 @@ use icelock_trust::{Check, Finding, Result};
 use super::HEADER_SEARCH_BYTES;
 use super::chunks::Chunks;
 use super::header::{DELIMITERS, newline_of, separator_line};
-use super::records::{Dialect, Records, is_empty};
+use super::records::{Dialect, Records, is_empty, too_wide};
 use crate::InputFile;
 use crate::columns::HEADER_SEARCH_RECORDS;
 
@@ -34,7 +34,7 @@ pub fn sample(
     let delimiters = stated.or(is_sheet.then_some(b',')).map_or(DELIMITERS.to_vec(), |only| vec![only]);
     let headers = delimiters.into_iter().rev().filter_map(|delimiter| {
         let dialect = Dialect { delimiter, newline, is_spaced: !is_sheet };
-        header(text, dialect, is_sheet).map(|(agreeing, header)| (agreeing, header, dialect))
+        header(text, dialect, is_sheet, limits).map(|(agreeing, header)| (agreeing, header, dialect))
     });
     let Some((_, header, dialect)) =
         headers.max_by_key(|(agreeing, header, _)| (header.names.len() > 1, *agreeing, header.names.len()))
@@ -48,8 +48,12 @@ pub fn sample(
     for chunk in Chunks::new(source, dialect, 1, limits.record_size) {
         let chunk = chunk?;
         let text = String::from_utf8_lossy(&chunk.bytes);
-        let (mut records, mut fields) = (Records::new(&text, dialect, 1), Vec::new());
-        while records.next(&mut fields).is_some() {
+        let mut records = Records::new(&text, dialect, 1).within(limits);
+        let mut fields = Vec::new();
+        while let Some(record) = records.next(&mut fields) {
+            if record.is_too_wide {
+                return Ok(Some(too_wide(limits)));
+            }
             if !is_empty(&fields) {
                 visit(&header.names, &Vec::from_iter(fields.iter().map(|field| &*field.text)));
             }
@@ -59,8 +63,10 @@ pub fn sample(
 }
 
 /// The first record of the usual length that is fuller than a title, and how many have that length.
-fn header(text: &str, dialect: Dialect, is_sheet: bool) -> Option<(usize, Leading)> {
-    let (mut records, mut fields, mut leading) = (Records::new(text, dialect, 1), Vec::new(), Vec::new());
+fn header(text: &str, dialect: Dialect, is_sheet: bool, limits: &Limits) -> Option<(usize, Leading)> {
+    let mut records = Records::new(text, dialect, 1).within(limits);
+    let mut fields = Vec::new();
+    let mut leading = Vec::new();
     while leading.len() < 2 * HEADER_SEARCH_RECORDS
         && let Some(record) = records.next(&mut fields)
     {

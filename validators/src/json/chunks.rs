@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use icelock_trust::{Check, Finding, Result};
 
+use super::size::{has_too_many_values, too_many_values};
 use crate::masks::{self, any_of};
 use crate::overlong_record;
 
@@ -17,6 +18,25 @@ pub struct Chunk {
     pub objects: Vec<(Range<usize>, u64)>,
     /// What is wrong after those objects. Nothing further is read.
     pub refusal: Option<Finding>,
+}
+
+impl Chunk {
+    /// Cuts it into chunks of at most so many objects.
+    pub fn cut(self, most_objects: usize) -> Vec<Self> {
+        if self.objects.len() <= most_objects {
+            return vec![self];
+        }
+        let mut pieces = Vec::new();
+        let mut start = 0;
+        for objects in self.objects.chunks(most_objects) {
+            let end = objects.last().map_or(start, |(range, _)| range.end);
+            let objects = objects.iter().map(|(range, line)| (range.start - start..range.end - start, *line)).collect();
+            pieces.push(Self { bytes: self.bytes[start..end].to_vec(), objects, refusal: None });
+            start = end;
+        }
+        pieces.push(Self { bytes: self.bytes[start..].to_vec(), objects: Vec::new(), refusal: self.refusal });
+        pieces
+    }
 }
 
 /// What may come next between objects.
@@ -63,6 +83,10 @@ impl<R: Read> Chunks<R> {
                 (Expect::Anything | Expect::Line | Expect::FirstElement | Expect::Element, b'{') => {
                     let Some(length) = object_length(&chunk.bytes[at..]) else { break };
                     if length as u64 > self.longest_record {
+                        break;
+                    }
+                    if has_too_many_values(&chunk.bytes[at..at + length]) {
+                        chunk.refusal = Some(too_many_values().on_line(self.line));
                         break;
                     }
                     chunk.objects.push((at..at + length, self.line));

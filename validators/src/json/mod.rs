@@ -2,6 +2,7 @@
 
 mod chunks;
 mod regular;
+mod size;
 mod value;
 
 use std::collections::HashMap;
@@ -9,10 +10,11 @@ use std::io::{Seek, SeekFrom};
 
 use icelock_contracts::{Column, ColumnType};
 use icelock_site::Limits;
-use icelock_trust::{Check, Finding, Result};
+use icelock_trust::{Check, Finding, Result, text};
 
 use self::chunks::{Chunk, Chunks};
 use self::regular::{Member, NULL, NUMBER, Regular, TEXT};
+pub use self::size::{MOST_VALUES, TOO_MANY_VALUES, has_too_many_values, too_many_values};
 pub use self::value::{Members, Text, push_embedded};
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::builder::{ColumnBuilder, Typed};
@@ -20,11 +22,18 @@ use crate::columns::{column_named, undeclared};
 use crate::csv::{PlainColumn, Spelling};
 use crate::format::first_bytes;
 use crate::tally::{Kind, Tally};
-use crate::{InputFile, parallel};
+use crate::{InputFile, limit, parallel};
+
+/// In one block. A key that is left out takes no room in the file, but its null does in memory.
+const MOST_CELLS: usize = 1 << 20;
 
 pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
-    let work =
-        |chunk: Result<Chunk>, emit: &mut dyn FnMut(_) -> bool| _ = emit(chunk.and_then(|chunk| block(reader, chunk)));
+    let fields = reader.contract.columns.iter().flat_map(|column| column.family()).count();
+    let most_objects = (MOST_CELLS / fields.max(1)).max(1);
+    let work = |chunk: Result<Chunk>, emit: &mut dyn FnMut(Result<Block>) -> bool| match chunk {
+        Ok(chunk) => _ = chunk.cut(most_objects).into_iter().all(|piece| emit(block(reader, piece))),
+        Err(fault) => _ = emit(Err(fault)),
+    };
     parallel::in_order(reader.threads, chunks(reader.file, reader.limits)?, work, |block| collect(block?))?;
     Ok(Ok(Read::plainly("JSON")))
 }
@@ -92,6 +101,12 @@ fn by_object(reader: &Reader<'_>, chunk: &Chunk, block: &mut Block) -> Result<Ve
                 continue;
             }
         };
+        if members.len() as u64 > reader.limits.columns {
+            let problem = format!("this record has more than {}", text::counted(reader.limits.columns, "key"));
+            let refusal = limit("columns", problem).in_file(&reader.file.name).on_line(line);
+            block.tally.note(Kind::Unreadable(Check::Limit), || refusal);
+            continue;
+        }
         // A key that is left out is a null.
         let mut values = vec![None; contract.columns.len()];
         for (place, (Text(key), value)) in members.into_iter().enumerate() {

@@ -7,7 +7,7 @@ use icelock_trust::{Listed, text};
 use zip::ZipArchive;
 
 use super::{Failure, Unpacked, Unpacker, damaged, refusal, unreadable};
-use crate::protocol::{Made, Purpose};
+use crate::protocol::{Job, Made, Purpose};
 
 impl Unpacker<'_> {
     pub(super) fn tar(&mut self, mut source: impl Read + Seek) -> Unpacked {
@@ -32,86 +32,35 @@ impl Unpacker<'_> {
         }
     }
 
-    /// Before a bag's signature is verified, only that and what it signs are unpacked.
-    fn is_wanted(&self, name: &str) -> bool {
-        let base = name.rsplit(['/', '\\']).next().unwrap_or(name);
-        let is_envelope = || base.starts_with("tagmanifest-") || base == icelock_trust::bag::DECLARATION;
-        self.job.purpose != Purpose::OpenBag { is_whole: false } || is_envelope()
-    }
-
     fn tar_members(&mut self, source: impl Read) -> Unpacked {
-        let mut archive = tar::Archive::new(source);
-        // Two archives that were joined end to end have zero blocks between them, and the second must not be lost.
-        archive.set_ignore_zeros(true);
-        for entry in archive.entries().map_err(unreadable)? {
-            let mut entry = entry.map_err(unreadable)?;
-            let (name, kind) = (String::from_utf8_lossy(&entry.path_bytes()).into_owned(), entry.header().entry_type());
-            if !self.is_wanted(&name) {
-                continue;
-            } else if kind.is_file() || kind.is_contiguous() {
-                let size = entry.size();
-                let mut content = entry.by_ref().take(size);
-                self.member(&name, FileFormat::Tar, &mut content)?;
-                if content.limit() > 0 {
-                    return Err(damaged(format_args!("it ends in the middle of {}", text::clipped(&name))));
-                }
-            } else if !kind.is_dir() && !kind.is_pax_global_extensions() {
-                return Err(not_a_file(&name));
-            }
-        }
-        Ok(())
+        let job = self.job;
+        each_tar_member(
+            source,
+            |name| is_wanted(job, name),
+            |name, content| self.member(name, FileFormat::Tar, content),
+        )
     }
 
     pub(super) fn zip(&mut self, source: impl Read + Seek) -> Unpacked {
+        let job = self.job;
         let mut archive = ZipArchive::new(source).map_err(damaged)?;
-        let is_workbook =
-            archive.index_for_name("xl/workbook.xml").is_some() && !matches!(self.job.purpose, Purpose::OpenBag { .. });
+        let is_workbook = is_workbook(&archive) && !matches!(job.purpose, Purpose::OpenBag { .. });
         self.require_allowed(if is_workbook { FileFormat::Xlsx } else { FileFormat::Zip })?;
         if is_workbook {
+            self.require_modest_parts(&mut archive)?;
             self.workbook()?;
         }
-        let mut extents = Vec::new();
-        for index in 0..archive.len() {
-            let stored = archive.by_index_raw(index).map_err(damaged)?;
-            let name = String::from_utf8_lossy(stored.name_raw()).into_owned();
-            extents.push((
-                stored.header_start(),
-                stored.data_start().unwrap_or(0).saturating_add(stored.compressed_size()),
-            ));
-            if !self.is_wanted(&name) {
-                continue;
-            } else if stored.encrypted() {
-                return Err(refusal(
-                    format!("{} is encrypted, so it cannot be scanned", text::clipped(&name)),
-                    "send it without a password",
-                ));
-            } else if stored.is_symlink() {
-                return Err(not_a_file(&name));
-            } else if (stored.is_dir() || name.ends_with('\\')) && stored.size() == 0 {
-                continue;
-            }
-            drop(stored);
-            let content = archive.by_index(index).map_err(damaged)?;
-            if is_workbook {
-                self.workbook_part(&name, content)?;
-            } else {
-                self.member(&name, FileFormat::Zip, content)?;
-            }
-        }
-        let (unique, directory) = (archive.len(), archive.central_directory_start());
-        if count_directory_entries(archive.into_inner(), directory)? > unique {
-            return Err(refusal(
-                "two of its members have the same name, so one would be lost".into(),
-                "give each its own name",
-            ));
-        }
-        if has_gaps(extents, directory) {
-            return Err(refusal(
-                "it has content that its directory does not list, as two joined zip files do".into(),
-                "pack all the files into one new archive",
-            ));
-        }
-        Ok(())
+        each_zip_member(
+            archive,
+            |name| is_wanted(job, name),
+            |name, content| {
+                if is_workbook {
+                    self.workbook_part(name, content)
+                } else {
+                    self.member(name, FileFormat::Zip, content)
+                }
+            },
+        )
     }
 
     fn member(&mut self, name: &str, format: FileFormat, content: impl Read) -> Unpacked {
@@ -119,6 +68,87 @@ impl Unpacker<'_> {
         let name = format!("{}/{}", archive.name, name.trim_start_matches("./"));
         self.send(name.clone(), archive.holds_rows && !Listed::is_attachment(&name), Made::Unpacked(format), content)
     }
+}
+
+pub(super) fn each_tar_member(
+    source: impl Read,
+    is_wanted: impl Fn(&str) -> bool,
+    mut visit: impl FnMut(&str, &mut dyn Read) -> Unpacked,
+) -> Unpacked {
+    let mut archive = tar::Archive::new(source);
+    // Two archives that were joined end to end have zero blocks between them, and the second must not be lost.
+    archive.set_ignore_zeros(true);
+    for entry in archive.entries().map_err(unreadable)? {
+        let mut entry = entry.map_err(unreadable)?;
+        let (name, kind) = (String::from_utf8_lossy(&entry.path_bytes()).into_owned(), entry.header().entry_type());
+        if !is_wanted(&name) {
+            continue;
+        } else if kind.is_file() || kind.is_contiguous() {
+            let size = entry.size();
+            let mut content = entry.by_ref().take(size);
+            visit(&name, &mut content)?;
+            if content.limit() > 0 {
+                return Err(damaged(format_args!("it ends in the middle of {}", text::clipped(&name))));
+            }
+        } else if !kind.is_dir() && !kind.is_pax_global_extensions() {
+            return Err(not_a_file(&name));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn each_zip_member(
+    mut archive: ZipArchive<impl Read + Seek>,
+    is_wanted: impl Fn(&str) -> bool,
+    mut visit: impl FnMut(&str, &mut dyn Read) -> Unpacked,
+) -> Unpacked {
+    let mut extents = Vec::new();
+    for index in 0..archive.len() {
+        let stored = archive.by_index_raw(index).map_err(damaged)?;
+        let name = String::from_utf8_lossy(stored.name_raw()).into_owned();
+        extents
+            .push((stored.header_start(), stored.data_start().unwrap_or(0).saturating_add(stored.compressed_size())));
+        if !is_wanted(&name) {
+            continue;
+        } else if stored.encrypted() {
+            return Err(refusal(
+                format!("{} is encrypted, so it cannot be scanned", text::clipped(&name)),
+                "send it without a password",
+            ));
+        } else if stored.is_symlink() {
+            return Err(not_a_file(&name));
+        } else if (stored.is_dir() || name.ends_with('\\')) && stored.size() == 0 {
+            continue;
+        }
+        drop(stored);
+        let mut content = archive.by_index(index).map_err(damaged)?;
+        visit(&name, &mut content)?;
+    }
+    let (unique, directory) = (archive.len(), archive.central_directory_start());
+    if count_directory_entries(archive.into_inner(), directory)? > unique {
+        return Err(refusal(
+            "two of its members have the same name, so one would be lost".into(),
+            "give each its own name",
+        ));
+    }
+    if has_gaps(extents, directory) {
+        return Err(refusal(
+            "it has content that its directory does not list, as two joined zip files do".into(),
+            "pack all the files into one new archive",
+        ));
+    }
+    Ok(())
+}
+
+pub(super) fn is_workbook(archive: &ZipArchive<impl Read + Seek>) -> bool {
+    archive.index_for_name("xl/workbook.xml").is_some()
+}
+
+/// Before a bag's signature is verified, only that and what it signs are unpacked.
+fn is_wanted(job: &Job, name: &str) -> bool {
+    let base = name.rsplit(['/', '\\']).next().unwrap_or(name);
+    let is_envelope = || base.starts_with("tagmanifest-") || base == icelock_trust::bag::DECLARATION;
+    job.purpose != Purpose::OpenBag { is_whole: false } || is_envelope()
 }
 
 /// An archive that was cut between two members would otherwise look whole.

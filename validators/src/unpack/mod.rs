@@ -4,6 +4,7 @@
 //! scan it whole. So rules on a file's size or first bytes work on every member, and one reader serves all wrappings.
 
 mod archive;
+mod cell;
 mod text;
 mod workbook;
 
@@ -14,6 +15,7 @@ use icelock_contracts::Contract;
 use icelock_site::FileFormat;
 use icelock_trust::{Check, Finding, Result};
 
+pub use self::cell::CellUnpacker;
 use crate::format::not_allowed;
 use crate::protocol::{self, Item, Job, Made, Message};
 

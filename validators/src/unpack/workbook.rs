@@ -3,19 +3,70 @@
 //! Text is quoted, and numbers, dates and booleans stand bare in their standard spelling. Rows end in CR alone,
 //! so that a finding's line is the sheet's row even where cells have line breaks.
 
-use std::io::{BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Seek};
 
 use calamine::{DataRef, ExcelDateTime, Reader as _, SheetType, SheetVisible, Xlsx};
 use icelock_site::FileFormat;
 use icelock_trust::{Check, Finding, text};
+use zip::ZipArchive;
 
-use super::{Failure, Unpacked, Unpacker, damaged, refusal};
+use super::{Failure, Unpacked, Unpacker, damaged, refusal, unreadable};
 use crate::columns::{HEADER_SEARCH_RECORDS, column_named};
 use crate::protocol::Made;
+use crate::{limit, overexpanded};
 
 type Workbook = Xlsx<BufReader<fs_err::File>>;
 
+/// The library keeps these parts in memory whole.
+const HELD_PARTS: [&str; 4] = ["sharedstrings.xml", "styles.xml", "workbook.xml", ".rels"];
+/// About what it sets aside for a tag in one of them, beyond the text.
+const BYTES_FOR_A_TAG: u64 = 8;
+/// No column has a longer name.
+const LONGEST_NAME: usize = 4096;
+
 impl Unpacker<'_> {
+    /// The library unpacks parts by itself and without a limit, so they are measured first.
+    pub(super) fn require_modest_parts(&self, archive: &mut ZipArchive<impl Read + Seek>) -> Unpacked {
+        let limits = &self.job.limits;
+        let most_unpacked = limits.most_unpacked(self.item().file.bytes);
+        let mut unpacked = 0;
+        let mut held = 0;
+        for index in 0..archive.len() {
+            // What is wrong with a part that cannot be opened is told when the parts are sent.
+            let Ok(part) = archive.by_index(index) else { continue };
+            let name = String::from_utf8_lossy(part.name_raw()).to_lowercase();
+            let is_held = HELD_PARTS.iter().any(|ending| name.ends_with(ending));
+            let mut part = BufReader::with_capacity(1 << 16, part);
+            let mut since_tag = 0;
+            loop {
+                let piece = part.fill_buf().map_err(unreadable)?;
+                let length = piece.len();
+                if length == 0 {
+                    break;
+                }
+                let tags = memchr::memchr_iter(b'<', piece).count() as u64;
+                part.consume(length);
+                unpacked += length as u64;
+                since_tag = if tags == 0 { since_tag + length as u64 } else { 0 };
+                if is_held {
+                    held += length as u64 + tags * BYTES_FOR_A_TAG;
+                }
+                let excess = if unpacked > most_unpacked {
+                    overexpanded(limits)
+                } else if since_tag > limits.cell_size {
+                    limit("cell_size", format!("a value is longer than {}", bytesize::ByteSize(limits.cell_size)))
+                } else if held > self.job.memory / 3 {
+                    Finding::error(Check::Limit, "the workbook's texts and styles would take too much memory")
+                        .hint("send the rows as CSV, or raise `memory` under [inspection]")
+                } else {
+                    continue;
+                };
+                return Err(Failure::Refused(excess.into()));
+            }
+        }
+        Ok(())
+    }
+
     /// Each visible sheet that has the contract's header is loaded. The others are scanned.
     pub(super) fn workbook(&mut self) -> Unpacked {
         let file = self.item().file.clone();
@@ -58,19 +109,7 @@ impl Unpacker<'_> {
     }
 
     pub(super) fn workbook_part(&mut self, name: &str, content: impl Read) -> Unpacked {
-        let lower = name.to_lowercase();
-        let active = [
-            ("vbaproject", "macros"),
-            ("macrosheets/", "macros"),
-            ("embeddings/", "an embedded object"),
-            ("activex/", "an ActiveX control"),
-        ];
-        if let Some((_, what)) = active.iter().find(|(mark, _)| lower.contains(mark)) {
-            let finding = Finding::error(Check::Scan, format!("the workbook has {what} ({})", text::clipped(name)));
-            return Err(Failure::Refused(
-                finding.hint("copy the values into a new, plain workbook, or send CSV").into(),
-            ));
-        }
+        require_inactive(name)?;
         self.send(format!("{}/{name}", self.item().file.name), false, Made::Unpacked(FileFormat::Xlsx), content)
     }
 
@@ -79,7 +118,12 @@ impl Unpacker<'_> {
         let mut cells = workbook.worksheet_cells_reader(name).map_err(damaged)?;
         let (mut rows, mut row, mut known) = (0, None, 0);
         while let Some(cell) = cells.next_cell().map_err(damaged)? {
-            let Ok(Some(field)) = field(cell.get_value()) else { continue };
+            // Any number of cells can refer to one long text.
+            let value = match cell.get_value() {
+                DataRef::SharedString(text) if text.len() > LONGEST_NAME => &DataRef::SharedString(" "),
+                value => value,
+            };
+            let Ok(Some(field)) = field(value) else { continue };
             if row.replace(cell.get_position().0) != row {
                 (rows, known) = (rows + 1, 0);
             }
@@ -130,6 +174,21 @@ impl Unpacker<'_> {
         }
         self.write(csv.as_bytes())
     }
+}
+
+pub(super) fn require_inactive(name: &str) -> Unpacked {
+    let lower = name.to_lowercase();
+    let active = [
+        ("vbaproject", "macros"),
+        ("macrosheets/", "macros"),
+        ("embeddings/", "an embedded object"),
+        ("activex/", "an ActiveX control"),
+    ];
+    if let Some((_, what)) = active.iter().find(|(mark, _)| lower.contains(mark)) {
+        let finding = Finding::error(Check::Scan, format!("the workbook has {what} ({})", text::clipped(name)));
+        return Err(Failure::Refused(finding.hint("copy the values into a new, plain workbook, or send CSV").into()));
+    }
+    Ok(())
 }
 
 fn field(value: &DataRef<'_>) -> Result<Option<String>, String> {

@@ -1,0 +1,62 @@
+//! How large rows are once they are decoded.
+
+use arrow::array::{Array, ArrayData, AsArray};
+use arrow::datatypes::DataType;
+
+/// No batch is planned to be larger, unless one row is.
+const LARGEST_BATCH: u64 = 32 << 20;
+
+/// As many of the `usual` rows as fit in a batch.
+pub fn rows_in_batch(usual: usize, row_bytes: u64) -> usize {
+    (LARGEST_BATCH / row_bytes.max(1)).clamp(1, usual as u64) as usize
+}
+
+/// Of a column in the contract's types. A null counts as one byte, so that a sparse table is not taken for a large one.
+pub fn decoded_bytes(array: &dyn Array) -> u64 {
+    let nulls = array.null_count();
+    let values = array.len() - nulls;
+    let span = |offsets: &[i32]| (offsets[offsets.len() - 1] - offsets[0]) as u64;
+    let content = match array.data_type() {
+        DataType::Utf8 => values as u64 + span(array.as_string::<i32>().value_offsets()),
+        DataType::Binary => values as u64 + span(array.as_binary::<i32>().value_offsets()),
+        DataType::List(_) => values as u64 + decoded_bytes(array.as_list::<i32>().values().as_ref()),
+        DataType::Struct(_) => array.as_struct().columns().iter().map(|field| decoded_bytes(field.as_ref())).sum(),
+        flat => (values * flat.primitive_width().unwrap_or(1)) as u64,
+    };
+    nulls as u64 + content
+}
+
+/// About how many bytes one value of an Arrow column takes in a plain layout. Dictionaries, runs and views can repeat
+/// a value at no cost, so for them it is the largest.
+pub fn plain_value_bytes(data: &ArrayData) -> u64 {
+    let rows = data.len().max(1) as u64;
+    let children = data.child_data();
+    let own = match data.data_type() {
+        DataType::Dictionary(..) | DataType::RunEndEncoded(..) => children.last().map_or(0, largest_value_bytes),
+        DataType::Utf8View | DataType::BinaryView => largest_value_bytes(data),
+        DataType::Utf8 | DataType::Binary | DataType::LargeUtf8 | DataType::LargeBinary => {
+            data.buffers().last().map_or(0, |bytes| bytes.len() as u64 / rows)
+        }
+        DataType::FixedSizeBinary(width) => u64::from(width.unsigned_abs()),
+        _ => children
+            .iter()
+            .map(|child| (child.len() as u64).div_ceil(rows).saturating_mul(plain_value_bytes(child)))
+            .fold(0, u64::saturating_add),
+    };
+    own.saturating_add(8)
+}
+
+fn largest_value_bytes(data: &ArrayData) -> u64 {
+    let array = arrow::array::make_array(data.clone());
+    let longest = match data.data_type() {
+        DataType::Utf8 => array.as_string::<i32>().offsets().lengths().max(),
+        DataType::LargeUtf8 => array.as_string::<i64>().offsets().lengths().max(),
+        DataType::Binary => array.as_binary::<i32>().offsets().lengths().max(),
+        DataType::LargeBinary => array.as_binary::<i64>().offsets().lengths().max(),
+        // A view begins with its length.
+        DataType::Utf8View => array.as_string_view().views().iter().map(|view| *view as u32 as usize).max(),
+        DataType::BinaryView => array.as_binary_view().views().iter().map(|view| *view as u32 as usize).max(),
+        _ => return plain_value_bytes(data),
+    };
+    longest.unwrap_or(0) as u64
+}
