@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::ast::{Expr, Select, TableFactor, Visit, Visitor}
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use icelock_trust::{Context, Error, text};
 
 use super::QueryFailure;
@@ -16,6 +16,9 @@ use super::QueryFailure;
 const STACK_BYTES: usize = 512 << 20;
 /// Types nest too, and the visitor does not follow them.
 const LONGEST_TYPE: usize = 200;
+/// The parser's own limit for expressions.
+const DEEPEST_PARENTHESES: usize = 50;
+const MOST_NESTED_TYPES: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct Bounds {
@@ -52,6 +55,9 @@ impl Bounds {
                 let most = text::thousands(self.most_operators as u64);
                 return Err(format!("it has more than {most} operators and keywords; list values with IN (...)"));
             }
+            if nests_unchecked(&tokens) {
+                return Err("its parentheses, types or intervals nest too deeply".to_owned());
+            }
             let mut parser = Parser::new(&GenericDialect).with_tokens_with_locations(tokens);
             let tree = parse(&mut parser).map_err(|cause| cause.to_string())?;
             tree.visit(&mut Measure { bounds: self, depth: 0, sources: 0 }).break_value().map_or(Ok(()), Err)
@@ -72,6 +78,32 @@ fn is_operator(token: &Token) -> bool {
         Token::Word(word) => !matches!(word.keyword, Keyword::NoKeyword | Keyword::WHEN | Keyword::THEN),
         _ => true,
     }
+}
+
+/// The parser does not count how deep it recurses into a type, or into the `INTERVAL` of an `INTERVAL`.
+fn nests_unchecked(tokens: &[TokenWithSpan]) -> bool {
+    let mut parentheses = 0_usize;
+    let mut nested_types = 0;
+    let mut previous = Keyword::NoKeyword;
+    for token in tokens {
+        let keyword = match &token.token {
+            Token::Whitespace(_) => continue,
+            Token::Word(word) => word.keyword,
+            _ => Keyword::NoKeyword,
+        };
+        match token.token {
+            Token::LParen => parentheses += 1,
+            Token::RParen => parentheses = parentheses.saturating_sub(1),
+            Token::Lt if matches!(previous, Keyword::ARRAY | Keyword::STRUCT) => nested_types += 1,
+            _ => {}
+        }
+        let repeats_interval = previous == Keyword::INTERVAL && keyword == Keyword::INTERVAL;
+        if repeats_interval || parentheses > DEEPEST_PARENTHESES || nested_types > MOST_NESTED_TYPES {
+            return true;
+        }
+        previous = keyword;
+    }
+    false
 }
 
 struct Measure {

@@ -133,8 +133,10 @@ impl<'a> Keys<'a> {
     fn key_sql(&self, columns: &[usize]) -> (String, String, String) {
         let names: Vec<String> = self.delivered.contract.names(columns).iter().map(|name| quoted(name)).collect();
         let is_never_null = columns.iter().any(|&column| self.delivered.contract.columns[column].required);
-        let known =
-            if is_never_null { "TRUE".to_owned() } else { format!("NOT ({} IS NULL)", names.join(" IS NULL AND ")) };
+        // One chain over very many columns would be too deep for the engine.
+        let are_null =
+            Vec::from_iter(names.chunks(100).map(|some| format!("({} IS NULL)", some.join(" IS NULL AND "))));
+        let known = if is_never_null { "TRUE".to_owned() } else { format!("NOT ({})", are_null.join(" AND ")) };
         let aliased = names.iter().enumerate().map(|(number, name)| format!("{name} AS key_{number}"));
         (text::list(aliased), text::list((0..names.len()).map(|number| format!("key_{number}"))), known)
     }

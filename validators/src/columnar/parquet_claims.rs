@@ -21,7 +21,7 @@ use crate::{InputFile, limit, overexpanded};
 const DEEPEST_SCHEMA: usize = 2 * DEEPEST_NESTING + 2;
 const MOST_SCHEMA_ELEMENTS: u64 = 3 * MOST_FIELDS as u64;
 /// No value of a smaller dictionary can make a batch large, so it is not read twice.
-const SMALL_DICTIONARY: u64 = 4096;
+const SMALL_DICTIONARY: u64 = 64;
 /// What a page holds beside one value: its length and its levels.
 const PAGE_OVERHEAD: u64 = 64;
 
@@ -84,7 +84,7 @@ pub fn row_bytes(file: &InputFile, group: &RowGroupMetaData, limits: &Limits) ->
         }
         let repeated_bytes = match chunk.column_type() {
             PhysicalType::BYTE_ARRAY if pages.dictionary_bytes > SMALL_DICTIONARY => longest_entry(&source, chunk),
-            PhysicalType::BYTE_ARRAY => pages.dictionary_bytes / 16,
+            PhysicalType::BYTE_ARRAY => pages.dictionary_bytes,
             _ => 0,
         };
         let value_bytes = fixed_bytes + pages.value_bytes.max(repeated_bytes);

@@ -3,8 +3,8 @@
 use arrow::array::{Array, ArrayData, AsArray};
 use arrow::datatypes::DataType;
 
-/// No batch is planned to be larger, unless one row is.
-const LARGEST_BATCH: u64 = 32 << 20;
+/// No batch is planned to be larger, unless one row is. Each thread may have a dozen waiting.
+const LARGEST_BATCH: u64 = 8 << 20;
 
 /// As many of the `usual` rows as fit in a batch.
 pub fn rows_in_batch(usual: usize, row_bytes: u64) -> usize {
