@@ -1,0 +1,11 @@
+"""A few short lives of a site. `python -m life` runs more, and longer ones."""
+
+import pytest
+from life.steps import live
+
+STEPS = 50
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_site_matches_the_model_after_each_step(tmp_path, seed):
+    live(tmp_path, seed, STEPS, print, restore_every=10)
