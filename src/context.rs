@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 
 use icelock_review::Gate;
 use icelock_server::Client;
-use icelock_trust::{Context as _, Error, ErrorKind, Monitor, PersonalKey, Result};
+use icelock_trust::{Context as _, Error, ErrorKind, Monitor, PersonalKey, Result, SecretKey};
 use serde::Serialize;
 use tokio::runtime::{Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
@@ -73,12 +73,13 @@ impl Context {
 
     pub fn key(&self) -> Result<Option<PersonalKey>> {
         let agent = std::env::var_os("SSH_AUTH_SOCK").filter(|socket| !socket.is_empty()).map(PathBuf::from);
-        let read = |path: &PathBuf| {
-            PersonalKey::open(path, agent.as_deref(), || {
-                terminal::ask_secret(&format!("Passphrase for {}: ", path.display()))
-            })
-        };
+        let read = |path: &PathBuf| PersonalKey::open(path, agent.as_deref(), || ask_passphrase(path));
         self.global.key.as_ref().map(read).transpose()
+    }
+
+    /// For decrypting, which ssh-agent cannot do.
+    pub fn secret_key(&self) -> Result<Option<SecretKey>> {
+        self.key_path().map(|path| SecretKey::read(path, || ask_passphrase(path))).transpose()
     }
 
     pub fn key_path(&self) -> Option<&Path> {
@@ -114,6 +115,10 @@ impl Context {
             terminal::print(&render(value))
         }
     }
+}
+
+fn ask_passphrase(path: &Path) -> Result<String> {
+    terminal::ask_secret(&format!("Passphrase for {}: ", path.display()))
 }
 
 pub fn key_is_needed(to: &str) -> Error {

@@ -114,7 +114,7 @@ impl Exporter<'_> {
         inquiry.snapshot = Some(snapshot).filter(|id| table.has_snapshot(*id)).or(table.main()).unwrap_or(snapshot);
         // A question that can no longer be computed cannot be shown to be clean.
         let cells = match Groups::read(self, &table, &inquiry, &[]) {
-            Ok((groups, _)) => groups
+            Ok(groups) => groups
                 .cells(&inquiry, &mut Budget::of(self.site.exports.max_steps))
                 .unwrap_or_else(|TooLarge| Default::default()),
             Err(QueryFailure::Ours(error)) if error.kind == ErrorKind::Fault => return Err(error),

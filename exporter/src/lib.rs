@@ -57,6 +57,6 @@ pub struct Exporter<'a> {
 
 impl Exporter<'_> {
     fn sql(&self) -> Result<Sql> {
-        self.lakehouse.sql(self.site.inspection.timeout, self.monitor)
+        Ok(self.lakehouse.sql(self.site.inspection.timeout, self.monitor)?.with_timeout_as_fault())
     }
 }

@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use icelock_lakehouse::{SnapshotInfo, Table, needs_repair};
 
 use icelock_site::TableName;
-use icelock_trust::{clock, Error, Result, text};
+use icelock_trust::{Error, Result, clock, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

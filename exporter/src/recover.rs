@@ -108,7 +108,7 @@ impl Exporter<'_> {
             return Ok(is_exact);
         }
         let (table, inquiry) = (&permitted.plan().table, permitted.plan().inquiry.clone());
-        let (groups, _) = Groups::read(self, table, &inquiry, &[]).map_err(|failure| match failure {
+        let groups = Groups::read(self, table, &inquiry, &[]).map_err(|failure| match failure {
             QueryFailure::Ours(error) => error,
             QueryFailure::Query(_) => Error::refused("its query fails on the rows that are here"),
         })?;

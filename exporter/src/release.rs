@@ -10,9 +10,9 @@ use chrono::TimeDelta;
 use icelock_lakehouse::RELEASE_PREFIX;
 use icelock_ledger::{Approved, Entry, Event, ExportDossier, Kind, Recorded, Request, State};
 use icelock_site::{Destination, durable};
-use icelock_trust::{clock, 
+use icelock_trust::{
     Checksum, Context, Digest, Error, FileDigest, Headers, Listed, MANIFEST_SUFFIX, Manifest, Namespace, Result,
-    SIGNATURE_SUFFIX, SecretKey, Task,
+    SIGNATURE_SUFFIX, SecretKey, Task, clock,
 };
 use serde_json::json;
 

@@ -69,8 +69,8 @@ impl Exporter<'_> {
     ) -> Result<Protected, QueryFailure> {
         let plan = permitted.plan();
         let inquiry = plan.inquiry.after(memory.iter().map(|known| &known.told.inquiry));
-        let (groups, rows) = Groups::read(self, &plan.table, &inquiry, memory)?;
-        let answer = self.answer(plan, &permitted.sql(), &rows)?;
+        let groups = Groups::read(self, &plan.table, &inquiry, memory)?;
+        let answer = self.answer(plan, &permitted.sql(), &plan.table.rows(Some(inquiry.snapshot))?)?;
         Ok(Protected::of(self, (plan, &inquiry), answer, &groups, memory, report)?)
     }
 

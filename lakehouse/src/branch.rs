@@ -15,7 +15,7 @@ impl Lakehouse {
     /// Commits the edit to a new branch, on top of the main that `checked` has.
     pub fn stage(&self, checked: &Table, request: RequestId, written: &Written, edit: &Edit) -> Result<Staging> {
         self.require_sound_clock()?;
-let _guard = self.guard(&checked.name)?;
+        let _guard = self.guard(&checked.name)?;
         self.retrying(&checked.name, || {
             let table = self
                 .find(&checked.name)?

@@ -88,7 +88,9 @@ impl Lakehouse {
                 Some(json) => return self.parse(name, json, pointer).map(Some),
                 // A purge deletes the last version but one at once.
                 None if catalog.pointer(name)?.as_ref() != Some(&pointer) => {}
-                None => return Err(needs_repair(name, format!("the catalog has {name} at {pointer}, which is missing"))),
+                None => {
+                    return Err(needs_repair(name, format!("the catalog has {name} at {pointer}, which is missing")));
+                }
             }
         }
     }
@@ -176,7 +178,9 @@ impl Lakehouse {
     }
 
     /// Where the warehouse has a table. A REST catalog may have it anywhere.
-    pub fn files_of(&self, name: &TableName) -> Store { crate::folder_in(&self.layout.warehouse(), name) }
+    pub fn files_of(&self, name: &TableName) -> Store {
+        crate::folder_in(&self.layout.warehouse(), name)
+    }
 
     pub(crate) fn name_inside<'p>(&self, name: &TableName, pointer: &'p str) -> Result<Option<&'p str>> {
         let location = format!("{}/", location_of(&self.files_of(name))?);

@@ -42,6 +42,21 @@ impl Stored {
         self.file.file_path()
     }
 
+    /// Enough of a description to read a file that was written under this schema of the table.
+    pub(crate) fn to_read(table: &Table, name: &str, schema: i32, rows: u64, bytes: u64) -> Result<Self> {
+        let failed = format!("cannot describe {name}");
+        let schema = table.metadata.schema_by_id(schema).ok_or_else(|| icelock_trust::Error::fault(&failed))?.clone();
+        let file = DataFileBuilder::default()
+            .content(iceberg::spec::DataContentType::Data)
+            .file_path(table.uri(name))
+            .file_format(iceberg::spec::DataFileFormat::Parquet)
+            .record_count(rows)
+            .file_size_in_bytes(bytes)
+            .build()
+            .or_fault(failed)?;
+        Ok(Self { file, form: Form { schema, spec: PartitionSpec::unpartition_spec() }.into(), since: None })
+    }
+
     /// Without its partition values, which are cell values or close to them.
     pub(crate) fn without_partition(&self) -> Result<Self> {
         let nulls = self.file.partition().iter().map(|_| None).collect();

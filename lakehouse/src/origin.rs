@@ -105,9 +105,11 @@ impl<'a> Sieve<'a> {
     /// Also returns each one's id, with that of the new one.
     pub fn replace(&mut self, table: &Table, snapshots: &BTreeSet<i64>) -> Result<(Step, Vec<[i64; 2]>)> {
         let (mut step, mut replaced, mut table) = (Step::default(), Vec::new(), table.clone());
-let main = table.main();
+        let main = table.main();
         // Main goes last, since a catalog's log must end with it.
-        for &old in snapshots.iter().filter(|id| main != Some(**id)).chain(snapshots.iter().find(|id| main == Some(**id))) {
+        for &old in
+            snapshots.iter().filter(|id| main != Some(**id)).chain(snapshots.iter().find(|id| main == Some(**id)))
+        {
             let edit = Edit { is_purge: true, ..self.edit(&table, Some(old))? };
             let (more, new) = table.stand_in(old, self.folder, &edit)?;
             table = table.apply(more.updates.clone())?;

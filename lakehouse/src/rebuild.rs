@@ -122,12 +122,14 @@ impl<'a> Rebuilder<'a> {
         self.snapshots.remove(&snapshot);
     }
 
-    /// How many rows a snapshot has lost. `None` if that is not known, since it has lost metadata too.
-    pub fn rows_lost(&self, id: i64) -> Result<Option<u64>> {
+    /// How many rows a snapshot has in the files that are `gone` for good. `None` if it has lost metadata too.
+    pub fn rows_lost(&self, id: i64, gone: &Lacking) -> Result<Option<u64>> {
         if self.absent.get(&id).into_iter().flatten().any(|name| !name.starts_with("data/")) {
             return Ok(None);
         }
-        Ok(Some(self.files_lost(id)?.iter().map(Stored::rows).sum()))
+        let is_gone =
+            |file: &&Stored| gone.get(&id).is_some_and(|names| names.contains(&self.recorded.file_name(file)));
+        Ok(Some(self.files_lost(id)?.iter().filter(is_gone).map(Stored::rows).sum()))
     }
 
     /// Snapshots that could not be made again are dropped. For those among them that are `needed`, what is left of
@@ -138,7 +140,7 @@ impl<'a> Rebuilder<'a> {
         let originals = self.recorded.metadata.snapshots().filter(|snapshot| damaged.contains(&snapshot.snapshot_id()));
         let mut table = self.recorded.with_snapshots(self.snapshots.values().chain(originals.map(AsRef::as_ref)))?;
         damaged.retain(|id| Some(*id) != left);
-let mut replaced = Vec::new();
+        let mut replaced = Vec::new();
         for &old in needed.intersection(&damaged) {
             let edit = Edit { removed: self.files_lost(old)?, ..Edit::default() };
             let (step, new) = table.stand_in(old, self.folder, &edit)?;
@@ -147,7 +149,8 @@ let mut replaced = Vec::new();
             replaced.push([old, new]);
         }
         let table = table.without(&damaged)?;
-        let read = table.reachable(table.history().iter().map(|snapshot| snapshot.id).filter(|id| Some(*id) != left), Err)?;
+        let read =
+            table.reachable(table.history().iter().map(|snapshot| snapshot.id).filter(|id| Some(*id) != left), Err)?;
         self.files.retain(|file| read.contains(&file.name));
         Ok(Rebuilt { table, step: Step { files: self.files, ..Step::default() }, replaced })
     }

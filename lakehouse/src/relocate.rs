@@ -139,7 +139,8 @@ impl Lakehouse {
             .collect::<Result<Vec<_>>>()?;
         let (mut after, files) = here.relocate(&history, &files, &new_folder("relocated"))?;
         if !damaged.is_empty() {
-            let mut snapshots = after.metadata.snapshots().map(|made| snapshot_json(made)).collect::<Result<Vec<_>>>()?;
+            let mut snapshots =
+                after.metadata.snapshots().map(|made| snapshot_json(made)).collect::<Result<Vec<_>>>()?;
             for id in damaged {
                 let old = turn.table.snapshot(id)?;
                 let list = here.uri(&turn.table.name_of(old.manifest_list()));

@@ -1,22 +1,21 @@
 //! Sets of rows by their identity, which is `_delivery` and `_record` in whatever file they lie.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use iceberg::spec::{NestedFieldRef, PrimitiveLiteral};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
-use icelock_site::durable;
-use icelock_trust::{Digest, Result};
+use icelock_trust::Result;
 use roaring::RoaringBitmap;
+use serde::de::Error as _;
+use serde::ser::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Stored, Table};
-
-/// Begins each file of the cache. One that begins otherwise is written anew.
-const FORMAT: &[u8] = b"icelock rows 1\n";
 
 /// For each delivery, its records. No delivery is without any.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -69,32 +68,38 @@ impl RowIds {
         self.combined(other, |own, theirs| theirs.map(|theirs| own & theirs).unwrap_or_default())
     }
 
-    fn combined(&self, other: &Self, combine: impl Fn(&RoaringBitmap, Option<&RoaringBitmap>) -> RoaringBitmap) -> Self {
+    fn combined(
+        &self,
+        other: &Self,
+        combine: impl Fn(&RoaringBitmap, Option<&RoaringBitmap>) -> RoaringBitmap,
+    ) -> Self {
         let sets = self.0.iter().map(|(delivery, own)| (delivery, combine(own, other.0.get(delivery))));
         Self(sets.filter(|(_, set)| !set.is_empty()).map(|(delivery, set)| (delivery.clone(), set)).collect())
     }
+}
 
-    fn encode(&self) -> std::io::Result<Vec<u8>> {
-        let mut bytes = FORMAT.to_vec();
+impl Serialize for RowIds {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut encoded = BTreeMap::new();
         for (delivery, records) in &self.0 {
-            bytes.extend((delivery.len() as u64).to_le_bytes());
-            bytes.extend(delivery.as_bytes());
-            records.serialize_into(&mut bytes)?;
+            let mut records = records.clone();
+            records.optimize();
+            let mut bytes = Vec::new();
+            records.serialize_into(&mut bytes).map_err(S::Error::custom)?;
+            encoded.insert(delivery, BASE64.encode(bytes));
         }
-        bytes.extend(Digest::of(&bytes).bytes());
-        Ok(bytes)
+        encoded.serialize(serializer)
     }
+}
 
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        let (content, digest) = bytes.split_last_chunk()?;
-        let mut rest = content.strip_prefix(FORMAT).filter(|_| Digest::of(content).bytes() == digest)?;
+impl<'de> Deserialize<'de> for RowIds {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut ids = Self::default();
-        while let Some((length, after)) = rest.split_first_chunk() {
-            let delivery;
-            (delivery, rest) = after.split_at_checked(usize::try_from(u64::from_le_bytes(*length)).ok()?)?;
-            ids.0.insert(String::from_utf8(delivery.to_vec()).ok()?, RoaringBitmap::deserialize_from(&mut rest).ok()?);
+        for (delivery, encoded) in BTreeMap::<String, String>::deserialize(deserializer)? {
+            let bytes = BASE64.decode(encoded).map_err(D::Error::custom)?;
+            ids.0.insert(delivery, RoaringBitmap::deserialize_from(&bytes[..]).map_err(D::Error::custom)?);
         }
-        Some(ids)
+        Ok(ids)
     }
 }
 
@@ -139,50 +144,32 @@ impl Table {
         Some([delivery?, record?]).filter(|_| self.is_ours())
     }
 
-    /// A file never changes, so its rows' identities are read once, and then kept in the folder `cache`.
-    pub(crate) fn row_ids(&self, file: &Stored, cache: &Path) -> Result<RowIds> {
-        let Some(fields) = self.identity_fields() else { return Ok(RowIds::default()) };
+    /// `None` unless each of its rows has an identity of its own.
+    pub(crate) fn row_ids(&self, file: &Stored) -> Result<Option<RowIds>> {
+        let Some(fields) = self.identity_fields() else { return Ok(None) };
         if let Some(ids) = from_bounds(file, &fields) {
-            return Ok(ids);
-        }
-        let path = cached(cache, &self.file_name(file));
-        if let Some(ids) = std::fs::read(&path).ok().and_then(|bytes| RowIds::decode(&bytes)) {
-            return Ok(ids);
+            return Ok(Some(ids));
         }
         let mut ids = RowIds::default();
         self.read_fields(file, &fields, |batch| {
             ids.add(batch);
             Ok(())
         })?;
-        ids.0.retain(|_, records| !records.is_empty());
+        // Differences of plain bitmaps are taken a word at a time.
         for records in ids.0.values_mut() {
-            records.optimize();
+            records.remove_run_compression();
         }
-        // It need not outlast a power cut, since its digest shows whether it is whole.
-        durable::create_private_folder(cache)?;
-        let mut draft = durable::draft(cache)?;
-        draft.write_all(&ids.encode()?)?;
-        draft.persist(path).map_err(|failed| failed.error)?;
-        Ok(ids)
+        Ok((ids.len() == file.rows()).then_some(ids))
     }
-}
-
-/// Removes what the folder `cache` has on these files of its table.
-pub fn forget_files<'n>(cache: &Path, names: impl IntoIterator<Item = &'n String>) -> Result<()> {
-    for path in names.into_iter().map(|name| cached(cache, name)).filter(|path| path.exists()) {
-        durable::remove_file(&path)?;
-    }
-    Ok(())
-}
-
-fn cached(cache: &Path, name: &str) -> PathBuf {
-    cache.join(Digest::of(name).hex())
 }
 
 /// For a file that has one unbroken range of one delivery's records.
 fn from_bounds(stored: &Stored, [delivery, record]: &[NestedFieldRef; 2]) -> Option<RowIds> {
     let bounds = |field: &NestedFieldRef| {
-        Some((stored.file.lower_bounds().get(&field.id)?.literal(), stored.file.upper_bounds().get(&field.id)?.literal()))
+        Some((
+            stored.file.lower_bounds().get(&field.id)?.literal(),
+            stored.file.upper_bounds().get(&field.id)?.literal(),
+        ))
     };
     let (PrimitiveLiteral::String(only), PrimitiveLiteral::String(same)) = bounds(delivery)? else { return None };
     let (PrimitiveLiteral::Long(first), PrimitiveLiteral::Long(last)) = bounds(record)? else { return None };
@@ -210,10 +197,8 @@ mod tests {
         let mut ids = RowIds::default();
         ids.add(&batch(&[("I-1", 1), ("I-1", 2), ("I-2", 2), ("I-1", 9), ("I-1", -1)]));
         ids.add(&batch(&[]));
-        let mut bytes = ids.encode().unwrap();
+        let stored: RowIds = serde_json::from_str(&serde_json::to_string(&ids).unwrap()).unwrap();
         let asked = batch(&[("I-1", 2), ("I-2", 1), ("I-2", 2), ("I-1", 9), ("I-3", 1), ("I-1", -1)]);
-        assert_eq!(RowIds::decode(&bytes).unwrap().contains_each(&asked), [true, false, true, true, false, false]);
-        bytes[30] ^= 1;
-        assert_eq!(RowIds::decode(&bytes), None);
+        assert_eq!(stored.contains_each(&asked), [true, false, true, true, false, false]);
     }
 }

@@ -169,8 +169,9 @@ impl Table {
             total_bytes: number(snapshot, "total-files-size"),
             manifest_list: self.name_of(snapshot.manifest_list()),
             is_staged: snapshot.summary().additional_properties.get(STAGED).is_some_and(|purpose| {
- purpose == FOR_A_QUERY || snapshot.summary().additional_properties.get(REQUEST) == Some(purpose) }),
-record: Digest::of(record.to_string()),
+                purpose == FOR_A_QUERY || snapshot.summary().additional_properties.get(REQUEST) == Some(purpose)
+            }),
+            record: Digest::of(record.to_string()),
         }
     }
 

@@ -170,9 +170,10 @@ impl Table {
 
     pub(crate) fn read_uri(&self, uri: &str) -> Result<Vec<u8>> {
         match (uri.strip_prefix(&self.uri("")), self.files.locate(uri)) {
-            (Some(name), _) => {
-self.files.find(name)?.ok_or_else(|| needs_repair(&self.name, format!("{name} of {} is missing", self.name)))
-}
+            (Some(name), _) => self
+                .files
+                .find(name)?
+                .ok_or_else(|| needs_repair(&self.name, format!("{name} of {} is missing", self.name))),
             (None, Some((bucket, key))) => bucket.read(&key),
             (None, None) => Ok(fs_err::read(local_path(uri))?),
         }

@@ -126,7 +126,9 @@ impl Turn<'_> {
             let damage = known
                 .get(name)
                 .map_or(Ok(Some("is not on the ledger".to_owned())), |file| table.damage(file, &task))?;
-            damage.map_or(Ok(()), |damage| Err(needs_repair(&table.name, format!("{name} of {} {damage}", table.name))))?;
+            damage.map_or(Ok(()), |damage| {
+                Err(needs_repair(&table.name, format!("{name} of {} {damage}", table.name)))
+            })?;
         }
         Ok(())
     }
@@ -161,7 +163,8 @@ impl Turn<'_> {
             (entry.table, entry.snapshot) = (Some(after.name.clone()), entry.snapshot.or(after.main()));
             entry.commit = Some(after.commit_since(&self.table, self.last.as_ref(), token.clone(), files).into());
         }
-        let metadata = serde_json::value::to_raw_value(&*after.metadata).or_fault("cannot encode a table's metadata")?;
+        let metadata =
+            serde_json::value::to_raw_value(&*after.metadata).or_fault("cannot encode a table's metadata")?;
         let previous = self.last.as_ref().map(|last| last.token.as_str());
         let note = self.ledger.read()?.write_note(previous, &entries, metadata)?;
         after.files.write(&note_name(&token), note.as_bytes())?;
@@ -182,7 +185,10 @@ impl Table {
     fn require_accounted(&self, last: Option<&Commit>) -> Result<()> {
         let name = &self.name;
         let problem = if self.main() != last.and_then(|last| last.main) {
-            format!("main of {name} is at snapshot {}, which the ledger does not account for", text::or_blank(self.main()))
+            format!(
+                "main of {name} is at snapshot {}, which the ledger does not account for",
+                text::or_blank(self.main())
+            )
         } else if last.is_some_and(|last| last.shape != self.shape() || last.properties != self.properties_digest()) {
             format!("the columns, partitioning, properties or snapshot log of {name} were changed without review")
         } else {
@@ -279,4 +285,3 @@ pub(crate) fn note_name(token: &str) -> String {
 fn lock_name(table: &TableName) -> String {
     format!("table {table}")
 }
-

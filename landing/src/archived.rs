@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use icelock_trust::bag::{INFO, PAYLOAD_FOLDER};
-use icelock_trust::{clock, Check, Finding, Manifest, Result, name_inside, text};
+use icelock_trust::{Check, Finding, Manifest, Result, clock, name_inside, text};
 use icelock_validators::{InputFile, Inspector, Opened, is_litter};
 use tempfile::TempDir;
 

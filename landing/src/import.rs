@@ -199,10 +199,12 @@ impl<'a> Landing<'a> {
                         self.ledger.write(|transaction| transaction.intend(request.id, arrival))?;
                     }
                     let reason = match self.lakehouse.require_accounted(table, self.ledger) {
- Err(damage) if damage.kind == ErrorKind::Refused => Some(format!("waiting for `icelock table repair {table}`: {damage}")),
- checked => checked.and_then(|()| self.awaited(table))?,
- };
- Ok(reason.map_or(Gathering::Done(gathered), Gathering::Waiting))
+                        Err(damage) if damage.kind == ErrorKind::Refused => {
+                            Some(format!("waiting for `icelock table repair {table}`: {damage}"))
+                        }
+                        checked => checked.and_then(|()| self.awaited(table))?,
+                    };
+                    Ok(reason.map_or(Gathering::Done(gathered), Gathering::Waiting))
                 }
                 (other, _) => Ok(other),
             }

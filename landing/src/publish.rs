@@ -46,10 +46,10 @@ impl Landing<'_> {
         let published = Entry::about(request, Event::Published);
         let again = match staging.branch {
             Some(_) => {
- turn.require_accounted()?;
- let damage = turn.table.branch_damage(staging, &mut self.ledger.read()?)?;
- self.again(&turn.table, request, &dossier, staging, damage)?
- }
+                turn.require_accounted()?;
+                let damage = turn.table.branch_damage(staging, &mut self.ledger.read()?)?;
+                self.again(&turn.table, request, &dossier, staging, damage)?
+            }
             None => match turn.publish_whole(staging, published.clone(), self.monitor)? {
                 findings if findings.is_empty() => return Ok(()),
                 findings => Again::of(self.case_of(&dossier)?, findings),
@@ -135,8 +135,15 @@ impl Landing<'_> {
     }
 
     /// Repeats whatever depends on main. What a correction removes is worked out anew, so compaction does it no harm.
-    fn again(&self, table: &Table, request: &Request, dossier: &Dossier, staging: &Staging, mut damage: Vec<Finding>) -> Result<Again> {
-let mut case = self.case_of(dossier)?;
+    fn again(
+        &self,
+        table: &Table,
+        request: &Request,
+        dossier: &Dossier,
+        staging: &Staging,
+        mut damage: Vec<Finding>,
+    ) -> Result<Again> {
+        let mut case = self.case_of(dossier)?;
         if damage.is_empty() {
             damage = table.file_damage(
                 staging,

@@ -15,7 +15,7 @@ use uuid::fmt::Hyphenated;
 
 use crate::entry::{ENTRY_FORMAT, term};
 use crate::store::{Argument, from_json, to_json};
-use crate::{Entry, Event, Recorded, Search, Session};
+use crate::{Entry, Recorded, Search, Session};
 
 /// A table as one commit left it. File names are relative to the table's location.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

@@ -126,6 +126,8 @@ pub enum Event {
         replaced: Vec<[i64; 2]>,
         /// Other engines' data files, by their names under `state/set-aside/`.
         set_aside: Vec<FileDigest>,
+        /// Files that the vault has lost for good.
+        lost: Vec<Digest>,
     },
     /// A wrong clock had dated the table's snapshots in the future. They now have the time of this entry.
     Redated,

@@ -7,8 +7,8 @@ use icelock_trust::{Digest, FileDigest, Result};
 use crate::{Erasure, Event, Recorded, RequestId, Session};
 
 /// The events that [`Originals::note`] heeds.
-const EVENTS: [&str; 8] =
-    ["configured", "received", "staged", "quarantined", "duplicate", "released", "erased", "purged"];
+const EVENTS: [&str; 9] =
+    ["configured", "received", "staged", "quarantined", "duplicate", "released", "erased", "purged", "repaired"];
 
 #[derive(Default)]
 pub struct Originals {
@@ -32,6 +32,15 @@ pub enum Holder {
     Envelope(RequestId),
     /// The files that a request brought, or released.
     Content(RequestId),
+}
+
+impl std::fmt::Display for Holder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Configuration => f.write_str("the configuration"),
+            Self::Envelope(id) | Self::Content(id) => id.fmt(f),
+        }
+    }
 }
 
 impl Session<'_> {
@@ -58,6 +67,7 @@ impl Originals {
             }
             (Event::Released { files }, Some(id)) => self.add(Holder::Content(id), files, recorded),
             (Event::Purged { .. }, Some(id)) => self.release_all(id),
+            (Event::Repaired { lost, .. }, _) => self.needed.retain(|file, _| !lost.contains(file)),
             (Event::Erased(erasure), Some(id)) => self.erase(id, erasure),
             (other, Some(id)) if !other.delivered().is_empty() => {
                 self.add(Holder::Content(id), other.delivered(), recorded);
@@ -88,6 +98,10 @@ impl Originals {
     /// Whether a tombstone names it, and nothing needs it.
     pub fn is_erased(&self, file: &Digest) -> bool {
         self.erased.contains(file) && !self.needed.contains_key(file)
+    }
+
+    pub fn erased(&self) -> impl Iterator<Item = &Digest> {
+        self.erased.iter().filter(|file| self.is_erased(file))
     }
 
     fn add(&mut self, holder: Holder, files: &[FileDigest], recorded: &Recorded) {

@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use icelock_site::{Quorum, Site};
-use icelock_trust::{clock, Error, Label, Person, Result, Role, text};
+use icelock_trust::{Error, Label, Person, Result, Role, clock, text};
 
 use crate::{Dossier, Entry, Event, Kind, Ledger, Request, Search, Session, SignIn, State, Verdict};
 
@@ -166,6 +166,15 @@ impl Approved {
         ledger
             .reopen(request, format!("today's configuration leaves {valid} of the {} needed", panel.needed()))
             .map(|()| None)
+    }
+
+    /// For a repair that has made its commit. It is finished whatever has become of its approvers.
+    pub fn begun(ledger: &Ledger, request: &Request) -> Result<Self> {
+        let mut session = ledger.read()?;
+        if !session.history(request.id)?.iter().any(|recorded| matches!(recorded.entry.event, Event::Repaired { .. })) {
+            return Err(Error::fault(format!("{} has not begun", request.id)));
+        }
+        Ok(Self { request: request.clone(), dossier: session.dossier(request)? })
     }
 
     pub fn request(&self) -> &Request {

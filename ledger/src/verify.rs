@@ -131,7 +131,7 @@ impl Auditor<'_> {
         let annexes = match event {
             Event::Denied { reason, .. }
             | Event::KeyRotated { reason, .. }
-| Event::ClockConfirmed { reason, .. }
+            | Event::ClockConfirmed { reason, .. }
             | Event::Decided(Decision { reason, .. })
             | Event::Waived(Waiver { reason, .. }) => vec![*reason],
             Event::Held { reason, .. } | Event::Reconciled { accepted: reason, .. } => Vec::from_iter(*reason),

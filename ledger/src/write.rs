@@ -4,7 +4,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::SubsecRound;
 use icelock_site::{Site, Vault};
-use icelock_trust::{clock, Digest, Error, FileDigest, Namespace, PublicKey, Result, Salt};
+use icelock_trust::{Digest, Error, FileDigest, Namespace, PublicKey, Result, Salt, clock};
 use serde::Serialize;
 
 use crate::merkle::Frontier;

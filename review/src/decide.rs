@@ -1,7 +1,7 @@
 use icelock_exporter::Exporter;
 use icelock_ledger::{
-    Countersigned, Decision, Entry, Event, Kind, Panel, Request, RequestId, Session, SignIn, State, Statement, Transaction,
-    Verdict,
+    Countersigned, Decision, Entry, Event, Kind, Panel, Request, RequestId, Session, SignIn, State, Statement,
+    Transaction, Verdict,
 };
 use icelock_trust::{Digest, Error, ErrorKind, Namespace, Result};
 

@@ -98,7 +98,7 @@ impl Gate {
         let pending =
             RequestFilter { state: Some(State::Pending), kind: Some(Kind::Export), ..RequestFilter::default() };
         let now = Clock::of(&self.site().layout).read()?.certain();
-let is_due = |request: &Request| self.expiry(request).is_some_and(|expiry| expiry <= now);
+        let is_due = |request: &Request| self.expiry(request).is_some_and(|expiry| expiry <= now);
         let due = Vec::from_iter(self.ledger.read()?.requests(&pending)?.into_iter().filter(is_due));
         due.iter().try_for_each(|request| {
             self.ledger.write(|transaction| match transaction.request(request.id)? {

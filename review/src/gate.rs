@@ -44,7 +44,7 @@ impl Gate {
         let gate = Self::assemble(site, ledger, lakehouse, Monitor::default())?;
         gate.rehearse(&gate.configuration)?;
         gate.follow_configuration()?;
-Ok(created)
+        Ok(created)
     }
 
     pub fn open(folder: &Path, runtime: &Handle, monitor: Monitor) -> Result<Self> {
@@ -157,7 +157,7 @@ Ok(created)
             self.at_work.get_or_init(|| mark);
         }
         self.keep_counting()?;
-self.ledger.enforce(self.site(), &self.vault, self.configuration.follows)
+        self.ledger.enforce(self.site(), &self.vault, self.configuration.follows)
     }
 
     /// Finishes what a dead process or a fault left half done, and returns what still fails.

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use icelock_ledger::{Event, Kind, Session};
-use icelock_trust::{clock, Check, Error, Result};
+use icelock_trust::{Check, Error, Result, clock};
 
 use crate::{Follower, Gate, Viewer};
 

@@ -1,7 +1,7 @@
 //! Who is calling, and the record of what they were refused and shown.
 
 use icelock_ledger::{Entry, Event, Search, SignIn};
-use icelock_trust::{clock, Digest, Error, ErrorKind, Person, PersonalKey, Result};
+use icelock_trust::{Digest, Error, ErrorKind, Person, PersonalKey, Result, clock};
 
 use crate::{Gate, Viewer};
 

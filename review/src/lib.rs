@@ -41,7 +41,9 @@ pub use pool::Gates;
 pub use signing::{Presigned, Signing};
 pub use status::{DeliveryBrief, FeedStatus, Refusal};
 pub use tables::{SnapshotView, TableView};
-pub use upkeep::{BackedUp, HoldBody, HoldView, Moved, Reconciliation, Restored, Rotated};
+pub use upkeep::{
+    BackedUp, HoldBody, HoldView, Moved, Reconciliation, RestoreOptions, Restored, Rotated, VerifiedBackup,
+};
 pub use view::{
     ApprovalsView, Bar, Batch, ChangeView, Choice, ColumnView, DecisionView, Details, EarlierRelease, ExportView,
     FindingView, NamedSheet, Page, ProfileView, Queue, RequestQuery, RequestView, Step, Usual, Waiting,

@@ -8,7 +8,7 @@ use fs_err::os::unix::fs::OpenOptionsExt;
 use icelock_landing::Pass;
 use icelock_ledger::{Kind, Request, RequestFilter, RequestId, State};
 use icelock_site::{Feed, TableName};
-use icelock_trust::{clock, Error, ErrorKind, Finding, Result, text};
+use icelock_trust::{Error, ErrorKind, Finding, Result, clock, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -120,16 +120,19 @@ impl Gate {
 
     /// `None` for one that is declared and has had no delivery yet.
     pub(crate) fn visible_table(&self, viewer: Viewer<'_>, name: &TableName, action: &str) -> Result<Option<Table>> {
-        let table = self.lakehouse.find(name)?.filter(|_| viewer.sees_table(self.site(), name));
-        if table.is_none() && !self.table_names(viewer).contains(name) {
-            return self.refuse(
-                viewer,
-                action,
-                Error::unknown(format!("there is no table {name} that you may see"))
-                    .hint("`icelock table list` shows yours"),
-            );
+        self.require_sight_of(viewer, name, action)?;
+        self.lakehouse.find(name)
+    }
+
+    /// It asks the catalog only about a table that no feed fills, so that a feed's table can be seen while that is lost.
+    pub(crate) fn require_sight_of(&self, viewer: Viewer<'_>, name: &TableName, action: &str) -> Result<()> {
+        if self.table_names(viewer).contains(name)
+            || (viewer.sees_table(self.site(), name) && self.lakehouse.find(name)?.is_some())
+        {
+            return Ok(());
         }
-        Ok(table)
+        let unknown = Error::unknown(format!("there is no table {name} that you may see"));
+        self.refuse(viewer, action, unknown.hint("`icelock table list` shows yours"))
     }
 
     pub fn table_names(&self, viewer: Viewer<'_>) -> BTreeSet<&TableName> {

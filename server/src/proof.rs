@@ -5,7 +5,7 @@ use std::time::Duration;
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
 use icelock_ledger::SignIn;
-use icelock_trust::{clock, Digest, Error, Namespace, PersonalKey, PublicKey, Result, Salt, Signed, random_hex};
+use icelock_trust::{Digest, Error, Namespace, PersonalKey, PublicKey, Result, Salt, Signed, clock, random_hex};
 
 pub const LONGEST_LINK: Duration = Duration::from_secs(3600);
 const CHALLENGE_SECONDS: i64 = 300;

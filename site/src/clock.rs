@@ -178,7 +178,8 @@ fn boot_id() -> String {
 
 fn uptime() -> Result<TimeDelta> {
     let text = fs_err::read_to_string("/proc/uptime").map_err(|cause| {
-        Error::invalid(format!("cannot count time: {cause}")).hint("under systemd, take `ProcSubset=pid` out of the unit")
+        Error::invalid(format!("cannot count time: {cause}"))
+            .hint("under systemd, take `ProcSubset=pid` out of the unit")
     })?;
     let seconds: f64 = text.split(' ').next().unwrap_or_default().parse().or_fault("cannot read /proc/uptime")?;
     Ok(TimeDelta::milliseconds((seconds * 1000.0) as i64))

@@ -28,6 +28,10 @@ pub fn init(folder: &Path) -> Result<(Site, Vec<PathBuf>)> {
         return Err(Error::invalid("state/ledger.db is missing, and this site has been in use")
             .hint("restore it from a backup; a new ledger could not account for the tables"));
     }
+    if ledger && layout.vault().folder().is_some_and(|vault| !vault.exists()) {
+        return Err(Error::invalid("state/vault is missing, and this site has been in use")
+            .hint("copy vault/ from a backup to state/vault, then run `icelock audit verify`; or restore the site"));
+    }
     layout
         .warehouse()
         .folder()

@@ -136,6 +136,11 @@ impl Layout {
         self.state().join("set-aside")
     }
 
+    /// Data files that other engines wrote into a table, and that a repair took out of it.
+    pub fn foreign_files(&self, table: &TableName) -> PathBuf {
+        self.set_aside().join("foreign").join(table.to_string())
+    }
+
     /// Work in progress. Nothing in it outlives the process that wrote it.
     pub fn scratch(&self) -> PathBuf {
         self.state().join("scratch")
@@ -143,7 +148,7 @@ impl Layout {
 
     /// What is worked out from a table's files, and can be worked out again. It holds no cell value.
     pub fn cache(&self, table: &TableName) -> PathBuf {
-        self.state().join("cache").join(table.to_string())
+        self.state().join("cache").join(format!("{table}.rows"))
     }
 
     /// What `icelock move` has left of the embedded site.

@@ -184,10 +184,11 @@ pub enum Command {
         #[command(flatten)]
         why: Reason,
     },
-    /// Ask to delete every copy of a delivery that should never have come in. Its values are hidden at once
+    /// Ask to delete every copy of deliveries that should never have come in. Their values are hidden at once
     Purge {
-        /// Such as I-12
-        id: RequestId,
+        /// Such as I-12. Several must be of one table
+        #[arg(value_name = "ID", required = true)]
+        ids: Vec<RequestId>,
         #[command(flatten)]
         why: Reason,
     },
@@ -217,17 +218,20 @@ pub enum Command {
     /// Search and verify the ledger, and write evidence and reports
     #[command(subcommand)]
     Audit(AuditCommand),
-    /// Look at the tables, hold, roll back, maintain or transfer them
+    /// Look at the tables, hold, roll back, repair, maintain or transfer them
     #[command(subcommand)]
     Table(TableCommand),
-    /// Copy the site, while it runs. A second backup to the same place copies only what is new
+    /// Copy the site, while it runs, and verify the copy. A second backup to the same place copies only what is new
     Backup {
         dir: PathBuf,
         /// Leave out the site's private key. A restore then needs your own copy of it
         #[arg(long)]
         without_site_key: bool,
+        /// Copy nothing: check the backup that is there. Needs no site
+        #[arg(long, conflicts_with = "without_site_key")]
+        verify: bool,
     },
-    /// Make a site from a backup, and verify it. Needs no site
+    /// Make a site from a backup, and verify it. It needs an auditor's --key, and no site
     Restore {
         /// The backup
         dir: PathBuf,
@@ -237,6 +241,9 @@ pub enum Command {
         /// The site's private key, for a backup without it
         #[arg(long, value_name = "FILE")]
         site_key: Option<PathBuf>,
+        /// Take the latest backup even if it is not sound, instead of the last one that is
+        #[arg(long)]
+        latest: bool,
     },
     /// After a restore, tell the site what has left since its backup, so that exports can go on
     Reconcile {
@@ -248,6 +255,15 @@ pub enum Command {
         accept: bool,
         /// Why that is acceptable
         #[arg(long, value_name = "TEXT", requires = "accept")]
+        reason: Option<String>,
+    },
+    /// Compare this machine's clock with the time that the site has counted
+    Clock {
+        /// Vouch for the clock after a jump, so that what has run out by it expires. That goes on the ledger
+        #[arg(long, requires = "reason")]
+        confirm: bool,
+        /// How you know that it is right
+        #[arg(long, value_name = "TEXT", requires = "confirm")]
         reason: Option<String>,
     },
     /// Move what is in state/ to the servers that [storage] names, and verify it

@@ -56,6 +56,13 @@ pub enum TableCommand {
         #[command(flatten)]
         why: Reason,
     },
+    /// Ask to return a table to what the ledger recorded, after another engine's commit or the loss of files
+    Repair {
+        #[command(flatten)]
+        of: Named,
+        #[command(flatten)]
+        why: Reason,
+    },
     /// Compact small files, expire snapshots, and delete what nothing reads
     Maintain {
         /// As namespace.table [default: each feed's]

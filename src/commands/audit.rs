@@ -83,8 +83,7 @@ pub fn report_problems(audit: &Audit) {
         let details: String =
             audit.problems.iter().map(|problem| format!("  {}\n", text::printable(problem))).collect();
         let headline = format!("the site is not verified: {}", text::counted(audit.problems.len(), "problem"));
-        let hint =
-            "find out who changed it; `icelock table repair` asks to mend a table and its originals, and a ledger needs a backup";
+        let hint = "find out who changed it; `icelock table repair` asks to mend a table and its originals, and a ledger needs a backup";
         terminal::error_with_details(&headline, &details, Some(hint));
     }
 }

@@ -1,6 +1,6 @@
 use std::path::{Path, PathBuf};
 
-use icelock_review::Gate;
+use icelock_review::{BackedUp, Gate, RestoreOptions};
 use icelock_trust::{Result, text};
 use indicatif::HumanBytes;
 
@@ -8,41 +8,98 @@ use super::audit::report_problems;
 use crate::context::{Context, Status};
 use crate::{render, terminal};
 
+/// So many problems are listed. `--json` has them all.
+const MOST_LISTED: usize = 20;
+
 pub fn backup(context: &Context, place: &Path, with_site_key: bool) -> Result<Status> {
     context.stop_on_signals()?;
     let backup = context.gate()?.back_up(place, with_site_key)?;
     context.print(&backup, |backup| {
-        let (entries, files) =
-            (text::counted(backup.entries, "ledger entry"), text::counted(backup.copied_files, "new file"));
+        let entries = text::counted(backup.entries, "ledger entry");
+        let files = text::counted(backup.copied_files, "new file");
         format!("Backed up to {}: {entries}, and {files} ({}).\n", place.display(), HumanBytes(backup.copied_bytes))
     })?;
-    if with_site_key {
-        let hint = "guard it as you guard the site, or use --without-site-key and keep state/site.key elsewhere";
-        terminal::warning(
-            "the backup has the site's private key, with which anyone can sign releases and ledgers in its name",
-            "",
-            Some(hint),
-        );
+    if backup.has_site_key {
+        let holders = text::printable(&text::list(&backup.key_holders));
+        terminal::note(&format!(
+            "Only {holders} can restore it: the backup has the site's private key, encrypted to theirs."
+        ));
+    } else if with_site_key {
+        let problem =
+            "the site's private key was left out, since no auditor or reviewer has a valid key to encrypt it to";
+        terminal::warning(problem, "", Some("keep a copy of state/site.key elsewhere, for `restore --site-key`"));
     }
     if !backup.left_out.is_empty() {
         let problem =
             format!("these lie outside the site's folder, and were left out: {}", text::list(&backup.left_out));
         terminal::warning(&problem, "", Some("keep them yourself; a restored site looks for them by the same paths"));
     }
-    if !backup.missing.is_empty() {
-        let details =
-            String::from_iter(backup.missing.iter().take(10).map(|file| ["  ", &text::printable(file), "\n"].concat()));
-        let hint =
-            "run `icelock audit verify`; if an earlier backup here had them, they are still under its warehouse/";
-        terminal::error_with_details("the site has lost files that its tables read", &details, Some(hint));
+    if !backup.damage.is_empty() {
+        let problem = if backup.missing.is_empty() {
+            "the site is damaged"
+        } else {
+            "the site has lost files that its tables read"
+        };
+        let sound = if backup.flaws.is_empty() { "this backup is sound all the same; " } else { "" };
+        let hint = format!("{sound}`icelock table repair TABLE` mends a table; then back up again");
+        terminal::error_with_details(problem, &listed(&backup.damage), Some(&hint));
     }
-    Ok(Status::refused_if(!backup.missing.is_empty()))
+    if !backup.flaws.is_empty() {
+        terminal::error_with_details("this backup is not sound", &listed(&backup.flaws), Some(&fallback(&backup)));
+    }
+    Ok(Status::refused_if(!backup.damage.is_empty() || !backup.flaws.is_empty()))
 }
 
-pub fn restore(context: &Context, place: &Path, into: &Path, site_key: Option<&Path>) -> Result<Status> {
+pub fn verify(context: &Context, place: &Path) -> Result<Status> {
     context.require_no_server()?;
     context.stop_on_signals()?;
-    let restored = Gate::restore(place, into, site_key, context.runtime(), &context.monitor)?;
+    let verified = Gate::verify_backup(place, context.runtime(), &context.monitor)?;
+    let (backup, audit) = (&verified.backup, &verified.audit);
+    let which = format!("backup of {} from {}", text::printable(&backup.site), text::time(backup.taken_at));
+    let done = format!("The {which} is sound.\n{}", render::audit(audit));
+    context.print(&verified, |_| if audit.verified { done } else { String::new() })?;
+    if !audit.verified {
+        let is_also_decayed = verified.last_sound_audit.as_ref().is_none_or(|earlier| !earlier.verified);
+        let hint = match is_also_decayed {
+            true => "back up to this place again, which copies whatever has decayed; or use another backup".to_owned(),
+            false => fallback(backup),
+        };
+        terminal::error_with_details(&format!("the {which} is not sound"), &listed(&audit.problems), Some(&hint));
+    }
+    if let Some(earlier) = verified.last_sound_audit.as_ref().filter(|earlier| !earlier.verified) {
+        terminal::error_with_details("the earlier backup that was kept has decayed", &listed(&earlier.problems), None);
+    }
+    Ok(Status::refused_if(!audit.verified))
+}
+
+/// For a backup that has flaws.
+fn fallback(backup: &BackedUp) -> String {
+    match &backup.last_sound {
+        Some(sound) => format!(
+            "the sound one from {} is kept: `icelock restore` takes that, and this one with --latest",
+            text::time(sound.taken_at)
+        ),
+        None => "this place has no sound one: keep your other backups".to_owned(),
+    }
+}
+
+fn listed(problems: &[String]) -> String {
+    let first = problems.iter().take(MOST_LISTED).map(|problem| format!("  {}\n", text::printable(problem)));
+    let more = problems.len().saturating_sub(MOST_LISTED);
+    first.chain((more > 0).then(|| format!("  ... and {more} more\n"))).collect()
+}
+
+pub fn restore(
+    context: &Context,
+    place: &Path,
+    into: &Path,
+    site_key: Option<&Path>,
+    is_latest: bool,
+) -> Result<Status> {
+    context.require_no_server()?;
+    context.stop_on_signals()?;
+    let options = RestoreOptions { site_key, holders_key: &|| context.secret_key(), is_latest };
+    let restored = Gate::restore(place, into, &options, context.runtime(), &context.monitor)?;
     let (backup, audit) = (&restored.backup, &restored.audit);
     let done = format!(
         "Restored {} as it was at {}, in {}.\n",
@@ -52,6 +109,14 @@ pub fn restore(context: &Context, place: &Path, into: &Path, site_key: Option<&P
     );
     context.print(&restored, |_| done + &if audit.verified { render::audit(audit) } else { String::new() })?;
     report_problems(audit);
+    if let Some(time) = restored.passed_over {
+        let problem = format!("a later backup, from {}, is not sound and was passed over", text::time(time));
+        terminal::warning(
+            &problem,
+            "",
+            Some("to have that one instead, restore with --latest, and then run `icelock table repair`"),
+        );
+    }
     if !restored.not_moved.is_empty() {
         let problem =
             format!("other engines' tables are still read from where they were: {}", text::list(&restored.not_moved));

@@ -38,6 +38,7 @@ pub fn run(command: Command, context: &Context) -> Result<Status> {
         Command::Verify(arguments) => verify::verify(context, &arguments),
         Command::Serve { listen, monitor } => serve::serve(context, context.gate()?, [listen, monitor], |_| Ok(())),
         Command::Doctor => operate::doctor(context),
+        Command::Clock { reason, .. } => operate::clock(context, reason.as_deref()),
         Command::Move => operate::move_site(context),
         Command::RotateKey(why) => operate::rotate_key(context, &why.reason),
         Command::Man { dir } => setup::man(&dir),
@@ -77,12 +78,15 @@ pub fn run(command: Command, context: &Context) -> Result<Status> {
             papers::lineage(context, &period.into(), out.as_deref())
         }
         Command::Table(command) => tables::run(context, command),
-        Command::Retract { id, why } => tables::undo(context, Action::Retract, id, why),
-        Command::Purge { id, why } => tables::undo(context, Action::Purge, id, why),
+        Command::Retract { id, why } => tables::undo(context, Action::Retract, &[id], why),
+        Command::Purge { ids, why } => tables::undo(context, Action::Purge, &ids, why),
         Command::Feed(FeedCommand::Add(feed)) => declare::feed(context, feed),
         Command::Person(command) => declare::person(context, command),
-        Command::Backup { dir, without_site_key } => backup::backup(context, &dir, !without_site_key),
-        Command::Restore { dir, into, site_key } => backup::restore(context, &dir, &into, site_key.as_deref()),
+        Command::Backup { dir, verify: true, .. } => backup::verify(context, &dir),
+        Command::Backup { dir, without_site_key, .. } => backup::backup(context, &dir, !without_site_key),
+        Command::Restore { dir, into, site_key, latest } => {
+            backup::restore(context, &dir, &into, site_key.as_deref(), latest)
+        }
         Command::Reconcile { releases, reason, .. } => backup::reconcile(context, &releases, reason.as_deref()),
     }
 }

@@ -14,6 +14,34 @@ pub fn doctor(context: &Context) -> Result<Status> {
     Ok(Status::refused_if(diagnosis.has_failed()))
 }
 
+/// With a reason, the clock is confirmed first.
+pub fn clock(context: &Context, confirmed_because: Option<&str>) -> Result<Status> {
+    let gate = context.gate()?;
+    let time = match confirmed_because {
+        Some(reason) => gate.confirm_clock(reason)?,
+        None => gate.time()?,
+    };
+    context.print(&time, |time| {
+        format!(
+            "This machine's clock says {}.\nThe site has counted to {}.\n",
+            text::time(time.now),
+            text::time(time.counted)
+        )
+    })?;
+    let objection = time.require_not_behind().and(time.require_no_jump()).err();
+    objection.iter().for_each(terminal::error);
+    Ok(Status::refused_if(objection.is_some()))
+}
+
+/// Maintenance goes on after a jump, by the time that the site has counted.
+pub fn warn_of_clock(gate: &Gate) {
+    if let Ok(time) = gate.time()
+        && let Err(jump) = time.require_no_jump()
+    {
+        terminal::warning(&jump.message, "", jump.hint.as_deref());
+    }
+}
+
 pub fn move_site(context: &Context) -> Result<Status> {
     context.require_no_server()?;
     context.stop_on_signals()?;
@@ -32,7 +60,7 @@ pub fn move_site(context: &Context) -> Result<Status> {
             Some("have those engines register them anew; what was in the warehouse is now in state/moved/"),
         );
     }
-    terminal::note("The old copies are in state/moved/. Delete that once you are content: no purge reaches it.");
+    terminal::note("The old copies are in state/moved/. Delete that once you are content.");
     Ok(Status::refused_if(!moved.audit.verified))
 }
 

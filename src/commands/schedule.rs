@@ -19,6 +19,7 @@ pub fn maintain(gates: &Gates, monitor: &Monitor) {
             if gate.site().maintenance.every.is_none_or(|every| last.is_some_and(|last| last.elapsed() < every)) {
                 return;
             }
+            super::operate::warn_of_clock(gate);
             for table in gate.table_names(Viewer::Administrator) {
                 match gate.maintain(table, None, false) {
                     Ok(done) if done == Maintained::default() => {}

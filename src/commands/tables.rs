@@ -8,6 +8,7 @@ use icelock_site::TableName;
 use icelock_trust::{Result, text};
 use serde::Serialize;
 
+use super::operate::warn_of_clock;
 use super::requests::tell;
 use crate::cli::{Reason, TableCommand};
 use crate::context::{Context, Status};
@@ -23,7 +24,10 @@ struct Upkeep {
 
 pub fn run(context: &Context, command: TableCommand) -> Result<Status> {
     let of_table = |action, table, hold, Reason { reason }| {
-        propose(context, &ChangeBody { action, delivery: None, table: Some(table), hold, reason })
+        propose(
+            context,
+            &ChangeBody { action, delivery: None, more_deliveries: Vec::new(), table: Some(table), hold, reason },
+        )
     };
     match command {
         TableCommand::List => list(context),
@@ -34,6 +38,7 @@ pub fn run(context: &Context, command: TableCommand) -> Result<Status> {
         TableCommand::Lift { of, name, why } => of_table(Action::LiftHold, of.table, Some(name), why),
         TableCommand::Rollback { of, to, why } => of_table(Action::Rollback, of.table, Some(to), why),
         TableCommand::Alter { of, why } => of_table(Action::Alter, of.table, None, why),
+        TableCommand::Repair { of, why } => of_table(Action::Repair, of.table, None, why),
         TableCommand::Maintain { table, keep, dry_run } => maintain(context, table, keep, dry_run),
         TableCommand::Export { of, to, purpose } => {
             tell(context, &context.desk()?.export_table(&of.table, &Sending { destination: to, purpose })?)
@@ -41,8 +46,10 @@ pub fn run(context: &Context, command: TableCommand) -> Result<Status> {
     }
 }
 
-pub fn undo(context: &Context, action: Action, id: RequestId, Reason { reason }: Reason) -> Result<Status> {
-    propose(context, &ChangeBody { action, delivery: Some(id), table: None, hold: None, reason })
+pub fn undo(context: &Context, action: Action, ids: &[RequestId], Reason { reason }: Reason) -> Result<Status> {
+    let delivery = ids.first().copied();
+    let more_deliveries = ids.iter().skip(1).copied().collect();
+    propose(context, &ChangeBody { action, delivery, more_deliveries, table: None, hold: None, reason })
 }
 
 fn propose(context: &Context, body: &ChangeBody) -> Result<Status> {
@@ -83,6 +90,7 @@ fn hold(context: &Context, table: &TableName, body: &HoldBody) -> Result<Status>
 fn maintain(context: &Context, only: Option<TableName>, keep: Option<Duration>, dry_run: bool) -> Result<Status> {
     context.stop_on_signals()?;
     let gate = context.gate()?;
+    warn_of_clock(&gate);
     let line =
         |Upkeep { table, done, .. }: &Upkeep| format!("{table}{}: {done}\n", if dry_run { " (dry run)" } else { "" });
     let upkeep = |table| gate.maintain(&table, keep, dry_run).map(|done| Upkeep { table, dry_run, done });

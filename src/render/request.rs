@@ -227,6 +227,11 @@ fn waiver(waived: &Waived) -> [String; 3] {
 
 fn next_step(view: &RequestView) -> String {
     let (id, Some(digest), Some(approvals)) = (view.id, view.digest, &view.approvals) else { return String::new() };
+    if view.state == State::Approved {
+        return format!(
+            "  It is tried again by the next command that writes. To give it up:\n  icelock reject {id} --key KEY --reason TEXT\n"
+        );
+    }
     let names = if approvals.can_approve.is_empty() { "no one".to_owned() } else { text::list(&approvals.can_approve) };
     format!(
         "  {} of {} given. Can still approve: {names}\n  icelock approve {id} --key KEY --reason TEXT --digest {digest}\n  icelock reject {id} --key KEY --reason TEXT{}\n",

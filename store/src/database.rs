@@ -309,7 +309,9 @@ impl Argument {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::File { path, .. } | Self::Copy(path) => write!(f, "state/{}", path.file_name().unwrap_or_default().display()),
+            Self::File { path, .. } | Self::Copy(path) => {
+                write!(f, "state/{}", path.file_name().unwrap_or_default().display())
+            }
             Self::Postgres(postgres) => postgres.fmt(f),
         }
     }

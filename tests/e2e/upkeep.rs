@@ -133,7 +133,7 @@ fn deliveries_backups_and_scheduled_maintenance_go_on_side_by_side() {
                 .then_some(())
         });
         backup.finish().exits(0);
-        site.run(&format!("restore copy restored-{sequence}")).exits(0).prints("Verified");
+        site.run(&format!("restore copy restored-{sequence} --key auditor")).exits(0).prints("Verified");
     }
     eventually("compaction", || (health(&site) == json!([96, 3, 0, 1])).then_some(()));
     site.run("audit verify").exits(0);
@@ -184,7 +184,7 @@ fn a_gap_must_be_accepted_on_the_ledger_and_a_damaged_backup_is_named() {
         site.release(id);
     }
     fs::remove_file(site.path("outbox/partner/partner-000001.sha256")).unwrap();
-    site.run("restore copy new").exits(0);
+    site.run("restore copy new --key auditor").exits(0);
     site.run("reconcile outbox/partner --site new").exits(1).says("release 1 to partner is not among those given");
     site.run("reconcile --accept --reason `it was only a total` --site new").exits(0);
     site.run("audit search --event reconciled --site new").exits(0).prints("it was only a total");
@@ -196,11 +196,14 @@ fn a_gap_must_be_accepted_on_the_ledger_and_a_damaged_backup_is_named() {
         site.files("copy").into_iter().find(|name| name.ends_with(ending)).map(|name| format!("copy/{name}")).unwrap()
     };
     site.write(&find(".parquet"), "rotten");
-    site.run("restore copy rotten").exits(1).says(".parquet (from I-1) was altered");
+    site.run("restore copy rotten --key auditor").exits(1).says(".parquet (from I-1) was altered");
     let manifest =
         site.files("copy").into_iter().find(|name| name.ends_with(".avro") && !name.contains("/snap-")).unwrap();
     fs::remove_file(site.path(&format!("copy/{manifest}"))).unwrap();
-    assert_ne!(site.run("restore copy broken").says(manifest.rsplit('/').next().unwrap()).status, Some(0));
+    assert_ne!(
+        site.run("restore copy broken --key auditor").says(manifest.rsplit('/').next().unwrap()).status,
+        Some(0)
+    );
     assert!(!site.path("broken").exists());
 }
 
@@ -236,7 +239,7 @@ fn a_release_of_rows_that_the_backup_lacks_is_a_gap_however_often_it_is_given() 
     site.publish(&Parcel::new(2, orders(1..=8)));
     site.ask("revenue");
     site.release("E-1");
-    site.run("restore copy new").exits(0);
+    site.run("restore copy new --key auditor").exits(0);
     (0..2).for_each(|_| {
         _ = site.run("reconcile outbox/partner --site new").exits(1).says("it read rows that the backup lacks")
     });
@@ -257,6 +260,9 @@ fn a_backup_keeps_what_its_site_has_lost_and_is_restored_with_no_path_into_the_o
     site.write("new/unfinished-restore", "");
     site.write("new/icelock.toml", "half a file");
     site.run("list --site new").exits(2).says("run `icelock restore` again");
-    site.run("restore copy new").exits(0).prints("Verified").says("uses the same folders as the original");
+    site.run("restore copy new --key auditor")
+        .exits(0)
+        .prints("Verified")
+        .says("uses the same folders as the original");
     assert!(!site.read("new/icelock.toml").contains(&root));
 }

@@ -50,7 +50,9 @@ audit checkpoint
 audit evidence I-1 --out evidence
 audit report --out report
 backup ../copy
-restore ../copy ../restored
+backup ../copy --verify
+restore ../copy ../restored --key people/auditor
+clock
 purge I-2 {BY}auditor
 rotate-key --reason yearly""".splitlines()
 
@@ -134,7 +136,8 @@ def test_a_released_site_opens_whole(archive, tmp_path):
     run("audit verify --checkpoint ../checkpoint.txt")
     for signed in ["outbox/health-board", "../evidence", "../report"]:
         run(f"verify {signed} --signer keys/site.1.pub")
-    assert run("restore ../backup ../restored")["audit"]["verified"]
+    assert run("backup ../backup --verify")["audit"]["verified"]
+    assert run("restore ../backup ../restored --key people/auditor")["audit"]["verified"]
 
     assert [request["state"] for request in run("ingest")] == ["pending"]
     assert run(f"approve I-6 {BY}reviewer1")["state"] == "published"

@@ -81,7 +81,7 @@ class Years:
         """Goes on in a copy, with the original gone."""
         backup, old = into.with_name(into.name + " backup"), self.site.root
         self.site.run("backup", backup)
-        assert self.site.run("restore", backup, into)["audit"]["verified"]
+        assert self.site.run("restore", backup, into, "--key", "auditor")["audit"]["verified"]
         for person in PEOPLE:
             shutil.copy(old / person, into)
         shutil.rmtree(old)

@@ -6,6 +6,7 @@ use crate::{Context, Error, PublicKey, Result, SecretKey};
 
 impl SecretKey {
     /// Any one of the recipients' private keys opens it.
+    #[expect(deprecated, reason = "people hold only their Ed25519 keys, and the crate would have post-quantum ones")]
     pub fn encrypt_to(&self, recipients: &[PublicKey]) -> Result<Vec<u8>> {
         let mut keys = Vec::new();
         for recipient in recipients {

@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{clock, Label, PublicKey, text, word_enum};
+use crate::{Label, PublicKey, clock, text, word_enum};
 
 word_enum! {
     Role { Operator = "operator", Reviewer = "reviewer", Analyst = "analyst", Auditor = "auditor", Agent = "agent" }

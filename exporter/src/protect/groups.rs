@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_disclosure::Shares;
-use icelock_lakehouse::{QueryFailure, Rows, Sql, Table, quoted};
+use icelock_lakehouse::{PART_COLUMN, QueryFailure, Table, quoted};
 use icelock_trust::{ErrorKind, Result, text};
 
 use super::Remembered;
+use super::matcher::Matcher;
 use super::reader::{Reader, summary};
+use super::source::Source;
 use crate::Exporter;
 use crate::inquiry::Inquiry;
 
@@ -37,13 +38,13 @@ pub struct Coded {
 }
 
 impl Groups {
-    /// Also gives the rows of the snapshot that `inquiry` reads. Each file is read once, however many snapshots have it.
+    /// Of the rows that `inquiry` reads, and of all that the memory has read.
     pub fn read(
         exporter: &Exporter<'_>,
         table: &Table,
         inquiry: &Inquiry,
         memory: &[Remembered],
-    ) -> Result<(Self, Rows), QueryFailure> {
+    ) -> Result<Self, QueryFailure> {
         // An old cast may fail on a row that came later. It did not fail on the rows that it was asked of.
         match Self::read_within(exporter, table, inquiry, memory, false) {
             Err(QueryFailure::Query(_)) if !memory.is_empty() => {
@@ -59,7 +60,7 @@ impl Groups {
         inquiry: &Inquiry,
         memory: &[Remembered],
         is_guarded: bool,
-    ) -> Result<(Self, Rows), QueryFailure> {
+    ) -> Result<Self, QueryFailure> {
         let all = || memory.iter().map(|known| &known.told.inquiry).chain([inquiry]);
         let (mut groups, mut asked_of) = (Self::default(), BTreeMap::<&String, BTreeSet<i64>>::new());
         for one in all() {
@@ -87,12 +88,8 @@ impl Groups {
             }
             groups.keys.extend(keys.into_iter().map(|sql| (sql.clone(), Coded::default())));
         }
-        let (mut sql, parts) = (exporter.sql()?, table.rows_by_presence(&groups.snapshots)?);
-        let asked = groups.snapshots.iter().position(|snapshot| *snapshot == inquiry.snapshot).unwrap_or(0);
-        let rows = parts
-            .iter()
-            .filter(|(presence, _)| presence[asked])
-            .fold(table.rows(None)?, |rows, (_, more)| rows.with(more));
+        let mut sql = exporter.sql()?;
+        let source = Source::register(&mut sql, table, &groups.snapshots, &exporter.site.layout.cache(&table.name))?;
         let mut joins = String::new();
         for lookup in BTreeSet::from_iter(all().flat_map(Inquiry::lookups)) {
             let joined = exporter.table(&lookup.table).map_err(|gone| {
@@ -112,49 +109,42 @@ impl Groups {
             )?;
             joins += &lookup.join(&format!("\"{name}\""));
         }
-        let query = groups.query(&mut sql, table, &parts, &joins, &asked_of)?;
-        let parts = parts.into_iter().map(|(presence, _)| presence).collect();
-        let query = query.map(|rows| if sql.is_trino() { summary(&rows, &groups) } else { rows });
-        let (mut reader, add) = (
-            Reader::new(groups, parts, exporter.site.exports.max_groups),
-            if sql.is_trino() { Reader::add_summary } else { Reader::add },
-        );
-        query.map_or(Ok(()), |query| sql.run(&query, |batch| Ok(add(&mut reader, batch)?)))?;
-        Ok((reader.groups, rows.within(Some(inquiry.snapshot))))
+        let query = groups.query(&source, sql.is_trino(), &joins, &asked_of);
+        let Source { parts, was_rewritten, .. } = source;
+        let is_empty = parts.is_empty();
+        let mut reader = Reader::new(groups, parts, exporter.site.exports.max_groups);
+        if is_empty {
+            return Ok(reader.groups);
+        } else if sql.is_trino() {
+            sql.run(&summary(&query, &reader.groups), |batch| Ok(reader.add_summary(batch)?))?;
+        } else if was_rewritten {
+            let mut matcher = Matcher::new(&mut reader);
+            sql.run(&query, |batch| Ok(matcher.add(batch)?))?;
+            matcher.finish()?;
+        } else {
+            sql.run(&query, |batch| Ok(reader.add(batch)?))?;
+        }
+        Ok(reader.groups)
     }
 
-    /// It gives the keys, the parts that have the row, and then each tally's unit and value.
+    /// It gives the keys, the part that has the row, and then each tally's unit and value. Where a row can lie in
+    /// several parts, Trino lists those, and our own engine gives what a [`Matcher`] takes.
     fn query(
         &self,
-        sql: &mut Sql,
-        table: &Table,
-        parts: &[(Vec<bool>, Rows)],
+        source: &Source,
+        is_trino: bool,
         joins: &str,
         asked_of: &BTreeMap<&String, BTreeSet<i64>>,
-    ) -> Result<Option<String>> {
-        // Earlier requests know a renamed column by the name that it had.
-        let former = String::from_iter(
-            table.former_names().iter().map(|(was, is)| format!(", {} AS {}", quoted(is), quoted(was))),
-        );
-        let mut sources = Vec::new();
-        for (number, (_, rows)) in parts.iter().enumerate() {
-            sql.register(&format!("part {number}"), rows)?;
-            sources.push(format!("SELECT *{former}, '{number}' AS \"_icelock part\" FROM \"part {number}\""));
-        }
-        // Unless files were only ever added, one row can lie in several of them, and is put together again.
-        let is_nested = |a: &[bool], b: &[bool]| a.iter().zip(b).all(|(a, b)| a <= b);
-        let was_rewritten = parts.iter().any(|(a, _)| parts.iter().any(|(b, _)| !is_nested(a, b) && !is_nested(b, a)));
+    ) -> String {
+        let part = quoted(PART_COLUMN);
         let guarded = |sql: &String| {
-            let Some(snapshots) = asked_of.get(sql).filter(|_| !was_rewritten) else { return sql.clone() };
+            let Some(snapshots) = asked_of.get(sql).filter(|_| !source.was_rewritten) else { return sql.clone() };
             let has_one = |presence: &[bool]| {
                 self.snapshots.iter().zip(presence).any(|(snapshot, is_in)| *is_in && snapshots.contains(snapshot))
             };
-            let numbers = parts
-                .iter()
-                .zip(0..)
-                .filter(|((presence, _), _)| has_one(presence))
-                .map(|(_, number)| format!(", '{number}'"));
-            format!("CASE WHEN \"_icelock part\" IN (''{}) THEN {sql} END", numbers.collect::<String>())
+            let numbers =
+                source.parts.iter().zip(0..).filter(|(presence, _)| has_one(presence)).map(|(_, number)| number);
+            format!("CASE WHEN {part} IN ({}) THEN {sql} END", text::list([-1].into_iter().chain(numbers)))
         };
         let tallied = self.shares.keys().flat_map(|(unit, value)| {
             [
@@ -162,34 +152,23 @@ impl Groups {
                 format!("CAST({} AS DOUBLE)", value.as_ref().map_or("1".into(), guarded)),
             ]
         });
-        let identity = [DELIVERY_COLUMN, RECORD_COLUMN]
-            .map(str::to_owned)
-            .into_iter()
-            .filter(|column| table.columns().contains(column));
-        let columns =
-            Vec::from_iter(self.keys.keys().map(guarded).chain(["\"_icelock part\"".to_owned()]).chain(tallied));
+        let mut columns = Vec::from_iter(self.keys.keys().map(guarded).chain([part.clone()]).chain(tallied));
         let shown = columns.len();
-        let columns = Vec::from_iter(
-            columns
-                .into_iter()
-                .chain(identity.filter(|_| was_rewritten))
-                .zip(0..)
-                .map(|(sql, n)| format!("{sql} AS c{n}")),
-        );
-        let rows =
-            format!("SELECT {} FROM ({}) AS \"_icelock rows\"{joins}", columns.join(", "), sources.join(" UNION ALL "));
-        let joined = |n| {
-            if sql.is_trino() { format!("array_join(array_agg(c{n}), ',')") } else { format!("string_agg(c{n}, ',')") }
-        };
-        let merged =
-            (0..shown).map(|n| if n == self.keys.len() { format!("{} AS c{n}", joined(n)) } else { format!("c{n}") });
-        let by = (0..columns.len()).filter(|n| *n != self.keys.len()).map(|n| format!("c{n}"));
-        let query = if was_rewritten {
-            format!("SELECT {} FROM ({rows}) GROUP BY {}", text::list(merged), text::list(by))
+        columns.extend(source.identity.iter().cloned());
+        let aliased = text::list(columns.iter().enumerate().map(|(place, sql)| format!("{sql} AS c{place}")));
+        let rows = format!("SELECT {aliased} FROM ({}) AS \"_icelock rows\"{joins}", source.sql);
+        if !source.was_rewritten {
+            return rows;
+        }
+        let place = self.keys.len();
+        let alike = text::list((0..columns.len()).filter(|n| *n != place).map(|n| format!("c{n}")));
+        if is_trino {
+            let column =
+                |n| if n == place { format!("array_join(array_agg(c{n}), ',') AS c{n}") } else { format!("c{n}") };
+            format!("SELECT {} FROM ({rows}) GROUP BY {alike}", text::list((0..shown).map(column)))
         } else {
-            rows
-        };
-        Ok(Some(query).filter(|_| !parts.is_empty()))
+            format!("SELECT {alike}, c{place}, count(*) FROM ({rows}) GROUP BY {alike}, c{place} ORDER BY {alike}")
+        }
     }
 
     /// Whether each group meets a condition.

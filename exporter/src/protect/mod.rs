@@ -3,8 +3,10 @@
 mod across;
 mod explain;
 mod groups;
+mod matcher;
 mod memory;
 mod reader;
+mod source;
 
 use std::collections::BTreeSet;
 

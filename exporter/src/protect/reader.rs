@@ -17,8 +17,11 @@ const SUMMARY_WIDTH: usize = 4 + MOST_DOMINANT;
 
 pub struct Reader {
     pub groups: Groups,
-    /// For each part of the table's files, the snapshots that have it.
-    parts: Vec<Vec<bool>>,
+    /// For each part of the table's rows, the snapshots that have it.
+    pub parts: Vec<Vec<bool>>,
+    /// For a row that lies in these parts, the place of each of its copies in the groups' `presences`.
+    copies: HashMap<String, Vec<u32>>,
+    presences: HashMap<Vec<bool>, u32>,
     /// Several where equal rows are in different snapshots.
     known: HashMap<Box<[u8]>, Vec<u32>>,
     units: HashMap<Box<[u8]>, u32>,
@@ -27,7 +30,15 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(groups: Groups, parts: Vec<Vec<bool>>, room: u64) -> Self {
-        Self { groups, parts, known: HashMap::new(), units: HashMap::new(), room }
+        Self {
+            groups,
+            parts,
+            copies: HashMap::new(),
+            presences: HashMap::new(),
+            known: HashMap::new(),
+            units: HashMap::new(),
+            room,
+        }
     }
 
     /// For each row, the groups that it is in.
@@ -83,7 +94,12 @@ impl Reader {
     }
 
     pub fn add(&mut self, batch: &RecordBatch) -> Result<()> {
-        let (keys, tallied) = batch.columns().split_at(self.groups.keys.len() + 1);
+        self.add_columns(batch.columns())
+    }
+
+    /// Any after the tallies are ignored.
+    pub fn add_columns(&mut self, columns: &[ArrayRef]) -> Result<()> {
+        let (keys, tallied) = columns.split_at(self.groups.keys.len() + 1);
         let members = self.place(keys)?;
         members.iter().for_each(|(_, group)| self.groups.rows[*group as usize] += 1);
         let mut added = 0;
@@ -104,22 +120,11 @@ impl Reader {
     }
 
     fn open(&mut self, keys: &[ArrayRef], row: usize) -> Result<Vec<u32>> {
-        let mut copies = vec![0; self.groups.snapshots.len()];
-        for part in show_cell(&keys[keys.len() - 1], row)?.unwrap_or_default().split(',') {
-            let presence = part
-                .parse()
-                .ok()
-                .and_then(|part: usize| self.parts.get(part))
-                .ok_or_else(|| Error::fault("a row is in no file"))?;
-            copies.iter_mut().zip(presence).for_each(|(copies, is_in)| *copies += u32::from(*is_in));
-        }
         let mut opened = Vec::new();
-        for copy in 0..copies.iter().copied().max().unwrap_or(0) {
+        for place in self.copies_in(show_cell(&keys[keys.len() - 1], row)?.unwrap_or_default())? {
             self.take_room(1)?;
-            let (presence, groups) = (Vec::from_iter(copies.iter().map(|copies| *copies > copy)), &mut self.groups);
-            let place = groups.presences.iter().position(|known| *known == presence).unwrap_or(groups.presences.len());
-            groups.presences.extend((place == groups.presences.len()).then_some(presence));
-            groups.presence.push(place as u32);
+            let groups = &mut self.groups;
+            groups.presence.push(place);
             for (coded, column) in groups.keys.values_mut().zip(keys) {
                 let text = match column.as_boolean_opt().filter(|flags| flags.is_valid(row)) {
                     Some(flags) => Some(flags.value(row).to_string()),
@@ -135,6 +140,30 @@ impl Reader {
             groups.rows.push(0);
         }
         Ok(opened)
+    }
+
+    /// `parts` are numbers, with commas between them.
+    fn copies_in(&mut self, parts: String) -> Result<Vec<u32>> {
+        if let Some(known) = self.copies.get(&parts) {
+            return Ok(known.clone());
+        }
+        let mut copies = vec![0; self.groups.snapshots.len()];
+        for part in parts.split(',') {
+            let presence = part.parse().ok().and_then(|part: usize| self.parts.get(part));
+            let presence = presence.ok_or_else(|| Error::fault("a row is in no file"))?;
+            copies.iter_mut().zip(presence).for_each(|(copies, is_in)| *copies += u32::from(*is_in));
+        }
+        let mut places = Vec::new();
+        for copy in 0..copies.iter().copied().max().unwrap_or(0) {
+            let presence = Vec::from_iter(copies.iter().map(|copies| *copies > copy));
+            let all = &mut self.groups.presences;
+            places.push(*self.presences.entry(presence).or_insert_with_key(|presence| {
+                all.push(presence.clone());
+                all.len() as u32 - 1
+            }));
+        }
+        self.copies.insert(parts, places.clone());
+        Ok(places)
     }
 
     fn take_room(&mut self, groups: u64) -> Result<()> {
@@ -174,7 +203,7 @@ fn twins(keys: &[ArrayRef]) -> Vec<u32> {
     twins
 }
 
-fn encode(columns: &[ArrayRef]) -> Result<Encoded> {
+pub fn encode(columns: &[ArrayRef]) -> Result<Encoded> {
     let converter =
         RowConverter::new(columns.iter().map(|column| SortField::new(column.data_type().clone())).collect());
     converter.and_then(|converter| converter.convert_columns(columns)).or_fault("cannot compare the rows")
@@ -198,7 +227,7 @@ pub fn summary(rows: &str, groups: &Groups) -> String {
     format!("SELECT {keys}, count(*){tallies} FROM ({rows}) GROUP BY {}", by.join(", "))
 }
 
-fn numbers<T: arrow::array::ArrowPrimitiveType>(column: &ArrayRef) -> Result<&arrow::array::PrimitiveArray<T>> {
+pub fn numbers<T: arrow::array::ArrowPrimitiveType>(column: &ArrayRef) -> Result<&arrow::array::PrimitiveArray<T>> {
     column.as_primitive_opt().ok_or_else(|| Error::fault("a metric's values are not numbers"))
 }
 

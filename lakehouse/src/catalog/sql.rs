@@ -80,13 +80,13 @@ impl SqlCatalog {
     pub fn pointer(&self, table: &TableName) -> Result<Option<String>> {
         let sql = "SELECT metadata_location FROM iceberg_tables WHERE catalog_name = $1 AND table_namespace = $2 AND table_name = $3";
         let mut rows = self.with(|database| database.rows::<(Option<String>,)>(sql, &key(table)))?;
-Ok(rows.pop().and_then(|(pointer,)| pointer))
+        Ok(rows.pop().and_then(|(pointer,)| pointer))
     }
 
     pub fn tables(&self) -> Result<Vec<String>> {
         let sql = "SELECT table_namespace || '.' || table_name FROM iceberg_tables WHERE catalog_name = $1";
         let rows = self.with(|database| database.rows::<(String,)>(sql, &[Argument::text(NAME)]))?;
-Ok(rows.into_iter().map(|(name,)| name).collect())
+        Ok(rows.into_iter().map(|(name,)| name).collect())
     }
 
     /// With whatever other engines keep in it. What `copy` has already stays as it is.
@@ -110,7 +110,7 @@ Ok(rows.into_iter().map(|(name,)| name).collect())
                 let places = icelock_trust::text::list((1..=count).map(|n| format!("${n}")));
                 let insert = format!("INSERT INTO {table} ({columns}) VALUES ({places}) ON CONFLICT DO NOTHING");
                 let select = format!("SELECT {columns}{padding} FROM {table}");
-for row in self.with(|database| database.rows::<(Cell, Cell, Cell, Cell, Cell, Cell)>(&select, &[]))? {
+                for row in self.with(|database| database.rows::<(Cell, Cell, Cell, Cell, Cell, Cell)>(&select, &[]))? {
                     copy.execute(&insert, &<[Cell; 6]>::from(row).map(Argument::Text)[..count])?;
                 }
             }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use arrow::error::ArrowError;
-use datafusion::catalog::MemorySchemaProvider;
+use datafusion::catalog::{MemorySchemaProvider, TableProvider};
 use datafusion::common::tree_node::TreeNode;
 use datafusion::error::DataFusionError;
 use datafusion::execution::memory_pool::FairSpillPool;
@@ -33,6 +33,8 @@ pub struct Local {
 
     runtime: Handle,
     timeout: Duration,
+    /// Otherwise running out of time is held against the query.
+    pub is_timeout_a_fault: bool,
     monitor: Monitor,
 }
 
@@ -50,11 +52,11 @@ impl Local {
             SessionContext::new_with_config_rt(config, environment.or_fault("cannot start the query engine")?);
         context.register_udf(grain::function());
         context.add_analyzer_rule(Arc::new(overflow::FailOnOverflow));
-        Ok(Self { context, runtime: runtime.clone(), timeout, monitor: monitor.clone() })
+        Ok(Self { context, runtime: runtime.clone(), timeout, is_timeout_a_fault: false, monitor: monitor.clone() })
     }
 
     pub fn register(&mut self, name: &str, rows: &Rows) -> Result<()> {
-        self.add(TableReference::bare(folded(name)), rows)
+        self.add(TableReference::bare(folded(name)), Arc::new(rows.clone()))
     }
 
     pub fn register_table(&mut self, name: &TableName, rows: &Rows) -> Result<()> {
@@ -65,7 +67,7 @@ impl Local {
                 .register_schema(&folded(name.namespace()), Arc::new(MemorySchemaProvider::new()))
                 .or_fault("cannot register a namespace")?;
         }
-        self.add(TableReference::partial(folded(name.namespace()), folded(name.name())), rows)
+        self.add(TableReference::partial(folded(name.namespace()), folded(name.name())), Arc::new(rows.clone()))
     }
 
     pub fn describe(&self, query: &str) -> Result<SchemaRef, QueryFailure> {
@@ -98,7 +100,7 @@ impl Local {
             loop {
                 task.advance(0)?;
                 if started.elapsed() > self.timeout {
-                    return Err(QueryFailure::Query(format!("it did not finish within {} s", self.timeout.as_secs())));
+                    return Err(self.timed_out());
                 }
                 match tokio::time::timeout(Duration::from_millis(100), batches.next()).await {
                     Ok(Some(batch)) => take(&batch.map_err(classify)?)?,
@@ -109,6 +111,17 @@ impl Local {
         })
     }
 
+    fn timed_out(&self) -> QueryFailure {
+        let seconds = self.timeout.as_secs();
+        if !self.is_timeout_a_fault {
+            return QueryFailure::Query(format!("it did not finish within {seconds} s"));
+        }
+        let fault = Error::fault(format!(
+            "icelock ran out of time for a query ({seconds} s), which says nothing about the data"
+        ));
+        QueryFailure::Ours(fault.hint("run the command again, or have `timeout` raised under [inspection]"))
+    }
+
     fn plan(&self, query: &str) -> Result<LogicalPlan, QueryFailure> {
         let statement = names::query(query).map_err(QueryFailure::Query)?;
         let plan = self.runtime.block_on(self.context.state().statement_to_plan(statement)).map_err(classify)?;
@@ -117,8 +130,8 @@ impl Local {
         Ok(plan)
     }
 
-    fn add(&mut self, name: TableReference, rows: &Rows) -> Result<()> {
-        self.context.register_table(name, Arc::new(rows.clone())).map(drop).or_fault("cannot register a table")
+    pub fn add(&mut self, name: TableReference, table: Arc<dyn TableProvider>) -> Result<()> {
+        self.context.register_table(name, table).map(drop).or_fault("cannot register a table")
     }
 }
 

@@ -5,14 +5,17 @@ mod grain;
 mod local;
 mod names;
 mod overflow;
+mod parted;
 mod rows;
 mod trino;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use datafusion::sql::TableReference;
 use icelock_site::TableName;
 use icelock_trust::{Error, Monitor, Result};
 use tokio::runtime::Handle;
@@ -21,9 +24,11 @@ use self::depth::Bounds;
 pub use self::grain::FIRST_DAY_OF;
 use self::local::Local;
 pub use self::names::{Expression, quoted, string_literal};
+pub use self::parted::PART_COLUMN;
+use self::parted::Parted;
 pub use self::rows::Rows;
 use self::trino::Trino;
-use crate::Lakehouse;
+use crate::{Lakehouse, Table};
 
 /// A session that knows only the rows that were registered with it: no file, catalog or URL.
 pub struct Sql(Engine);
@@ -61,6 +66,14 @@ impl Sql {
         Ok(Self(Engine::Local(Local::new(runtime, scratch, timeout, monitor)?)))
     }
 
+    /// For queries whose time depends on how much the site holds, and not on what someone sent.
+    pub fn with_timeout_as_fault(mut self) -> Self {
+        if let Engine::Local(local) = &mut self.0 {
+            local.is_timeout_a_fault = true;
+        }
+        self
+    }
+
     pub fn is_trino(&self) -> bool {
         matches!(self.0, Engine::Trino(_))
     }
@@ -74,6 +87,22 @@ impl Sql {
             Engine::Local(local) => local.register(name, rows),
             Engine::Trino(trino) => trino.register(name, rows),
         }
+    }
+
+    /// Registers each row of these snapshots once, with the number of its part in [`PART_COLUMN`], and returns for each
+    /// part which snapshots have it. `None` in Trino, and where rows have no identity. `cache` is a file.
+    pub fn register_snapshots(
+        &mut self,
+        name: &str,
+        table: &Table,
+        snapshots: &[i64],
+        cache: &Path,
+    ) -> Result<Option<Vec<Vec<bool>>>> {
+        let Engine::Local(local) = &mut self.0 else { return Ok(None) };
+        let Some(presence) = table.presence(snapshots, cache)? else { return Ok(None) };
+        let (parted, parts) = Parted::new(table, presence)?;
+        local.add(TableReference::bare(name), Arc::new(parted))?;
+        Ok(Some(parts))
     }
 
     /// Returns the table's name as SQL spells it.

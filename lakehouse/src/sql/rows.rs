@@ -149,6 +149,37 @@ impl Rows {
         Ok(self)
     }
 
+    /// The same columns of other files.
+    pub(super) fn of_files(&self, files: Vec<Stored>) -> Self {
+        Self {
+            table: self.table.clone(),
+            files,
+            snapshot: None,
+            field_ids: self.field_ids.clone(),
+            schema: self.schema.clone(),
+            share: Share::WHOLE,
+        }
+    }
+
+    /// Some of the columns, in a share for each of at most so many threads.
+    pub(super) fn shared_out(&self, columns: &[usize], threads: usize) -> datafusion::error::Result<Vec<Self>> {
+        let schema = Arc::new(self.schema.project(columns)?);
+        let most = if self.files.iter().any(Share::is_large) { usize::MAX } else { self.files.len().max(1) };
+        let shares = threads.min(most);
+        let share = |number| {
+            let share = Share { number, of: shares };
+            Self {
+                table: self.table.clone(),
+                snapshot: self.snapshot,
+                files: share.files(&self.files),
+                share,
+                field_ids: columns.iter().map(|&column| self.field_ids[column]).collect(),
+                schema: schema.clone(),
+            }
+        };
+        Ok((0..shares).map(share).collect())
+    }
+
     fn read(&self) -> iceberg::Result<Batches> {
         let columns = self.table.metadata.current_schema().as_struct();
         self.table.batches(
@@ -179,27 +210,9 @@ impl TableProvider for Rows {
         let all: Vec<usize> = (0..self.field_ids.len()).collect();
         let projection = projection.unwrap_or(&all);
         let schema = Arc::new(self.schema.project(projection)?);
-        let most = if self.files.iter().any(Share::is_large) { usize::MAX } else { self.files.len().max(1) };
-        let shares = session.config().target_partitions().min(most);
-        let share = |number| -> Arc<dyn PartitionStream> {
-            let share = Share { number, of: shares };
-            Arc::new(Rows {
-                table: self.table.clone(),
-                snapshot: self.snapshot,
-                files: share.files(&self.files),
-                share,
-                field_ids: projection.iter().map(|&column| self.field_ids[column]).collect(),
-                schema: schema.clone(),
-            })
-        };
-        Ok(Arc::new(StreamingTableExec::try_new(
-            schema.clone(),
-            (0..shares).map(share).collect(),
-            None,
-            [],
-            false,
-            limit,
-        )?))
+        let shares = self.shared_out(projection, session.config().target_partitions())?;
+        let shares = shares.into_iter().map(|share| Arc::new(share) as Arc<dyn PartitionStream>);
+        Ok(Arc::new(StreamingTableExec::try_new(schema, shares.collect(), None, [], false, limit)?))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Finding the deliveries: in the folder, in archives, and in the vault.
 
 use icelock_ledger::State;
-use icelock_trust::{clock, Digest, Result, SIGNATURE_SUFFIXES};
+use icelock_trust::{Digest, Result, SIGNATURE_SUFFIXES, clock};
 
 use super::Walk;
 use crate::admission::{Authenticated, Unauthenticated};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use icelock_ledger::{Request, RequestId};
 use icelock_site::TableName;
-use icelock_trust::{clock, Check, Finding, Result};
+use icelock_trust::{Check, Finding, Result, clock};
 
 use super::{Walk, deliveries_of};
 use crate::admission::Unauthenticated;

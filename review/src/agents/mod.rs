@@ -7,7 +7,7 @@ use chrono::TimeDelta;
 use icelock_exporter::Computed;
 use icelock_ledger::{Entry, Event, Search};
 use icelock_site::{Agent, Tool};
-use icelock_trust::{clock, Error, ErrorKind, Person, Result, Role, text};
+use icelock_trust::{Error, ErrorKind, Person, Result, Role, clock, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

@@ -85,37 +85,42 @@ impl Claim {
     }
 
     /// How a version of the table differs from what the ledger says, its files and staging branches apart.
-pub fn differences(&self, table: &Table) -> Vec<String> {
-    let (mut problems, last) = (Vec::new(), self.last.as_ref());
-    if table.main() != last.and_then(|(last, _)| last.main) {
-        let recorded = last.and_then(|(last, from)| Some(format!("; {from} was published as snapshot {}", last.main?)));
-        let main = table.main().map_or("no snapshot".to_owned(), |main| format!("snapshot {main}"));
-        problems.push(format!("main is at {main}, and the ledger does not account for it{}", text::or_blank(recorded)));
-    }
-    if last.is_some_and(|(last, _)| last.shape != table.shape() || last.properties != table.properties_digest()) {
-        problems.push(
-            "its identity, label, columns, partitioning, properties or snapshot log were changed without review"
-                .to_owned(),
-        );
-    }
-    problems.extend(table.history().into_iter().filter_map(|snapshot| match self.snapshots.get(&snapshot.id) {
-        Some((record, _)) if *record == snapshot.record => None,
-        Some((_, from)) => {
-            Some(format!("what the metadata says of snapshot {} (from {from}) was altered", snapshot.id))
+    pub fn differences(&self, table: &Table) -> Vec<String> {
+        let (mut problems, last) = (Vec::new(), self.last.as_ref());
+        if table.main() != last.and_then(|(last, _)| last.main) {
+            let recorded =
+                last.and_then(|(last, from)| Some(format!("; {from} was published as snapshot {}", last.main?)));
+            let main = table.main().map_or("no snapshot".to_owned(), |main| format!("snapshot {main}"));
+            problems
+                .push(format!("main is at {main}, and the ledger does not account for it{}", text::or_blank(recorded)));
         }
-        None => Some(format!("it has snapshot {}, and the ledger does not account for it", snapshot.id)),
-    }));
-    let gone = self.snapshots.iter().filter(|(id, _)| !table.has_snapshot(**id) && !self.staged.contains(id));
-    problems.extend(
-        gone.map(|(id, (_, from))| format!("snapshot {id} (from {from}) is gone, and the ledger has not expired it")),
-    );
-    let holds = table.holds();
-    let moved = self.holds.iter().filter(|(name, hold)| hold.is_some() && holds.get(*name) != hold.as_ref());
-    problems.extend(moved.map(|(name, _)| format!("the hold {name} was changed or removed without review")));
-    let foreign = holds.keys().filter(|name| self.holds.get(*name).is_none_or(Option::is_none));
-    problems.extend(foreign.map(|name| format!("another tool made the tag {name}; `icelock table lift` removes it")));
-    problems
-}
+        if last.is_some_and(|(last, _)| last.shape != table.shape() || last.properties != table.properties_digest()) {
+            problems.push(
+                "its identity, label, columns, partitioning, properties or snapshot log were changed without review"
+                    .to_owned(),
+            );
+        }
+        problems.extend(table.history().into_iter().filter_map(|snapshot| match self.snapshots.get(&snapshot.id) {
+            Some((record, _)) if *record == snapshot.record => None,
+            Some((_, from)) => {
+                Some(format!("what the metadata says of snapshot {} (from {from}) was altered", snapshot.id))
+            }
+            None => Some(format!("it has snapshot {}, and the ledger does not account for it", snapshot.id)),
+        }));
+        let gone = self.snapshots.iter().filter(|(id, _)| !table.has_snapshot(**id) && !self.staged.contains(id));
+        problems.extend(
+            gone.map(|(id, (_, from))| {
+                format!("snapshot {id} (from {from}) is gone, and the ledger has not expired it")
+            }),
+        );
+        let holds = table.holds();
+        let moved = self.holds.iter().filter(|(name, hold)| hold.is_some() && holds.get(*name) != hold.as_ref());
+        problems.extend(moved.map(|(name, _)| format!("the hold {name} was changed or removed without review")));
+        let foreign = holds.keys().filter(|name| self.holds.get(*name).is_none_or(Option::is_none));
+        problems
+            .extend(foreign.map(|name| format!("another tool made the tag {name}; `icelock table lift` removes it")));
+        problems
+    }
 
     pub fn note(&mut self, entry: &Entry) {
         let from = entry.request.map_or(format!("when it was {}", entry.event.name()), String::from);
@@ -138,7 +143,6 @@ pub fn differences(&self, table: &Table) -> Vec<String> {
         self.last = Some((Commit::clone(commit), mover));
     }
 }
-
 
 impl Gate {
     /// The caller holds the table's lock. `copies` are of its folder, and are searched last. The recorded version has

@@ -90,11 +90,18 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
                 or_blank(explanation.map(|reason| format!(": {reason}")))
             )
         }
-        Event::Repaired { replaced, set_aside } => format!(
-            "{table}, with {} set aside and {} that lost rows",
-            counted(set_aside.len(), "foreign file"),
-            counted(replaced.len(), "snapshot")
-        ),
+        Event::Repaired { replaced, set_aside, lost } => {
+            let parts = [
+                (set_aside.len(), "foreign file", "set aside"),
+                (replaced.len(), "snapshot", "left without some rows"),
+                (lost.len(), "original", "given up"),
+            ];
+            let parts = parts
+                .iter()
+                .filter(|(count, ..)| *count > 0)
+                .map(|(count, noun, what)| format!("{} {what}", counted(*count, noun)));
+            text::list([table].into_iter().chain(parts))
+        }
         Event::ClockConfirmed { counted, .. } => {
             format!("in place of {}: {}", text::time(*counted), or_blank(explanation))
         }

@@ -43,7 +43,14 @@ impl<'a> FileChecker<'a> {
     }
 
     /// Copies a file if it is sound, and returns whether it was.
-    pub fn copy(&mut self, [from, to]: [&Store; 2], name: &str, digest: &Digest, scratch: &Path, task: &Task) -> Result<bool> {
+    pub fn copy(
+        &mut self,
+        [from, to]: [&Store; 2],
+        name: &str,
+        digest: &Digest,
+        scratch: &Path,
+        task: &Task,
+    ) -> Result<bool> {
         let is_sound = match from.copy_exactly(to, name, digest, scratch, task) {
             Ok(is_sound) => is_sound,
             // The fault may lie with either side, and only one of the source is damage.

@@ -34,9 +34,9 @@ pub struct Audit {
     pub data_files: usize,
     pub vault_files: usize,
     pub problems: Vec<String>,
-/// The tables' files among those problems that are not there at all.
-#[serde(skip)]
-pub(crate) missing: Vec<String>,
+    /// The tables' files among those problems that are not there at all.
+    #[serde(skip)]
+    pub(crate) missing: Vec<String>,
 }
 
 impl Gate {

@@ -5,7 +5,7 @@ use icelock_exporter::Sheet;
 use icelock_ledger::{Event, Recorded, RequestId, Search, Session};
 use icelock_site::Feed;
 use icelock_trust::text::{self, or_blank};
-use icelock_trust::{clock, Context, Error, Result};
+use icelock_trust::{Context, Error, Result, clock};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -128,7 +128,7 @@ impl Gate {
         let (explanation, record) = match &entry.event {
             Event::Denied { reason, .. }
             | Event::ClockConfirmed { reason, .. }
-| Event::Held { reason: Some(reason), .. }
+            | Event::Held { reason: Some(reason), .. }
             | Event::Reconciled { accepted: Some(reason), .. }
                 if is_cleared =>
             {

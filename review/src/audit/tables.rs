@@ -11,7 +11,12 @@ use super::{Audit, Claim, Claims, FileChecker};
 use crate::Gate;
 
 impl Gate {
-    pub(super) fn verify_tables(&self, mut claims: Claims, files: &mut FileChecker<'_>, audit: &mut Audit) -> Result<()> {
+    pub(super) fn verify_tables(
+        &self,
+        mut claims: Claims,
+        files: &mut FileChecker<'_>,
+        audit: &mut Audit,
+    ) -> Result<()> {
         self.site().feeds.values().for_each(|feed| _ = claims.tables.entry(feed.table.clone()).or_default());
         for name in Vec::from_iter(claims.tables.keys().cloned()) {
             let mut found = verify_table(self.lakehouse.find(&name), &claims.tables[&name], &self.ledger, files)?;

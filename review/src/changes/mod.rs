@@ -2,12 +2,14 @@
 
 mod follow;
 mod purge;
+mod repair;
 mod retract;
 mod rollback;
 
 use icelock_lakehouse::Table;
 use icelock_ledger::{
-    Action, Approved, ChangeDossier, Dossier, Entry, Event, Kind, Request, RequestId, State, Subject, Transaction,
+    Action, Approved, ChangeDossier, Dossier, Entry, Event, Kind, Request, RequestId, Session, State, Subject,
+    Transaction,
 };
 use icelock_site::TableName;
 use icelock_trust::{Check, Digest, Error, Finding, Label, Report, Result, Role};
@@ -22,7 +24,10 @@ pub struct ChangeBody {
     pub action: Action,
     /// For `retract` and `purge`.
     pub delivery: Option<RequestId>,
-    /// For `alter`, `rollback` and `lift_hold`.
+    /// For `purge`: further deliveries to the same table.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more_deliveries: Vec<RequestId>,
+    /// For `alter`, `rollback`, `lift_hold` and `repair`.
     pub table: Option<TableName>,
     /// A hold's name. For `rollback` it may also be a snapshot's id.
     pub hold: Option<String>,
@@ -49,27 +54,23 @@ impl Gate {
         self.begin_writing()?;
         self.finish_unfinished(|_| false)?;
         let (action, person) = (body.action, caller.person);
-        let delivery = body.delivery.map(|id| self.visible(caller.viewer(), id, action.as_str())).transpose()?;
-        body.table.as_ref().map(|table| self.visible_table(caller.viewer(), table, action.as_str())).transpose()?;
-        let signs = delivery
-            .iter()
-            .filter_map(|delivery| self.site().feeds.get(delivery.feed.as_ref()?))
-            .any(|feed| feed.signers.contains(&person.name));
+        let named = body.delivery.iter().chain(&body.more_deliveries);
+        let deliveries =
+            named.map(|id| self.visible(caller.viewer(), *id, action.as_str())).collect::<Result<Vec<_>>>()?;
+        if let Some(table) = &body.table {
+            self.require_sight_of(caller.viewer(), table, action.as_str())?;
+        }
+        let signs = |delivery: &Request| {
+            let feed = delivery.feed.as_ref().and_then(|feed| self.site().feeds.get(feed));
+            feed.is_some_and(|feed| feed.signers.contains(&person.name))
+        };
+        let is_sender = person.is(Role::Operator) && !deliveries.is_empty() && deliveries.iter().all(signs);
         let _asking = self.site().layout.lock("changes")?;
-        let plan = match (action, &delivery, &body.table, &body.hold) {
-            _ if !(person.is(Role::Reviewer) || person.is(Role::Auditor) || (signs && person.is(Role::Operator))) => {
-                Err(Error::refused(format!("{} may not ask for this change", person.name)).hint("have a reviewer or an auditor ask for it"))
-            }
-            (_, Some(other), ..) if other.id.kind != Kind::Import => Err(Error::refused(format!("{} is not a delivery", other.id)).hint("give an id like I-12")),
-            (Action::Retract, Some(delivery), None, None) => self.plan_retraction(delivery),
-            (Action::Purge, Some(delivery), None, None) => self.plan_purge(delivery),
-            (Action::Rollback, None, Some(table), Some(to)) => self.plan_rollback(table, to),
-            (Action::LiftHold, None, Some(table), Some(hold)) => self.plan_lifting(table, hold),
-            (Action::Alter, None, Some(table), None) => self.plan_alteration(&self.table_to_change(table)?).and_then(|plan| {
-                plan.ok_or_else(|| Error::refused(format!("{table} already matches its feed")).hint("edit the contract or icelock.toml first"))
-            }),
-            _ => Err(Error::invalid(format!("these are not the fields of a change of the sort {action}"))
-                .hint("give `delivery` for retract and purge, `table` for alter, and `table` and `hold` for rollback and lift_hold")),
+        let plan = if person.is(Role::Reviewer) || person.is(Role::Auditor) || is_sender {
+            self.plan_change(body, &deliveries)
+        } else {
+            Err(Error::refused(format!("{} may not ask for this change", person.name))
+                .hint("have a reviewer or an auditor ask for it"))
         };
         let opened = plan.and_then(|plan| self.open_change(plan, Some((caller, &body.reason))));
         self.logging_denial(action.as_str(), person, opened, |entry| Entry {
@@ -79,12 +80,38 @@ impl Gate {
         })
     }
 
+    fn plan_change(&self, body: &ChangeBody, deliveries: &[Request]) -> Result<Plan> {
+        if let Some(other) = deliveries.iter().find(|other| other.id.kind != Kind::Import) {
+            return Err(Error::refused(format!("{} is not a delivery", other.id)).hint("give an id like I-12"));
+        }
+        match (body.action, deliveries, &body.table, &body.hold) {
+            (Action::Retract, [delivery], None, None) => self.plan_retraction(delivery),
+            (Action::Purge, [_, ..], None, None) => self.plan_purge(deliveries, None),
+            (Action::Rollback, [], Some(table), Some(to)) => self.plan_rollback(table, to),
+            (Action::LiftHold, [], Some(table), Some(hold)) => self.plan_lifting(table, hold),
+            (Action::Repair, [], Some(table), None) => self.plan_repair(table),
+            (Action::Alter, [], Some(table), None) => {
+                self.plan_alteration(&self.table_to_change(table)?)?.ok_or_else(|| {
+                    Error::refused(format!("{table} already matches its feed"))
+                        .hint("edit the contract or icelock.toml first")
+                })
+            }
+            (action, ..) => Err(Error::invalid(format!("these are not the fields of a change of the sort {action}"))
+                .hint(
+                    "give `delivery` for retract and purge, `table` for alter and repair, and `table` and `hold` for \
+                 rollback and lift_hold",
+                )),
+        }
+    }
+
     /// The caller holds the request's lock.
     pub(crate) fn carry_out_change(&self, request: &Request) -> Result<()> {
         let dossier = self.ledger.read()?.dossier(request)?;
         let change = dossier.change().ok_or_else(|| Error::fault(format!("{} is not a change", request.id)))?;
-        if request.action == Some(Action::Purge) {
-            return self.purge(request, change);
+        match (request.action, &request.table) {
+            (Some(Action::Purge), _) => return self.purge(request, change),
+            (Some(Action::Repair), Some(table)) => return self.repair(table, request, change),
+            _ => {}
         }
         let turn = request
             .table
@@ -136,10 +163,7 @@ impl Gate {
                 }
             }
             let request = transaction.open(Kind::Change, opening)?;
-            for id in plan.change.deliveries.iter().filter(|_| plan.action == Action::Purge) {
-                let delivery = transaction.request(*id)?;
-                transaction.append(Entry::about(&delivery, Event::Concealed { by: request.id }))?;
-            }
+
             let reason = asked.map(|(_, reason)| transaction.attach(Some(request.id), reason)).transpose()?;
             self.freeze_change(transaction, &request, plan, reason).map(|()| request.id)
         })
@@ -152,6 +176,14 @@ impl Gate {
         plan: Plan,
         reason: Option<Digest>,
     ) -> Result<()> {
+        if plan.action == Action::Purge {
+            for id in &plan.change.deliveries {
+                let delivery = transaction.request(*id)?;
+                if delivery.concealed_by.is_none() {
+                    transaction.append(Entry::about(&delivery, Event::Concealed { by: request.id }))?;
+                }
+            }
+        }
         let mut report = Report::default();
         report.ran(Check::Change, "what it would do, and to whom", plan.warnings);
         let dossier = Dossier {
@@ -201,6 +233,22 @@ impl Gate {
             Error::refused(format!("nothing has been delivered to {name} yet"))
                 .hint("there is nothing to change until then")
         })
+    }
+}
+
+/// Whether an approved change has done part of its work. It must then be finished.
+pub(crate) fn has_begun(session: &mut Session<'_>, request: &Request) -> Result<bool> {
+    match request.action {
+        Some(Action::Purge) => {
+            let dossier = session.dossier(request)?;
+            let Some(first) = dossier.change().and_then(|change| change.deliveries.first()) else { return Ok(false) };
+            Ok(session.request(*first)?.state == State::Purged)
+        }
+        Some(Action::Repair) => {
+            let history = session.history(request.id)?;
+            Ok(history.iter().any(|recorded| matches!(recorded.entry.event, Event::Repaired { .. })))
+        }
+        _ => Ok(false),
     }
 }
 

@@ -1,9 +1,10 @@
 //! Taking a published delivery's rows off main.
 
+use std::collections::BTreeSet;
+
 use icelock_lakehouse::{Sieve, Table, Turn};
 use icelock_ledger::{
-    Action, Approved, ChangeDossier, Dossier, Elsewhere, Entry, Event, Kind, Point, Request, RequestFilter, State,
-    new_folder,
+    Action, Approved, ChangeDossier, Elsewhere, Entry, Event, Kind, Point, Request, RequestFilter, State, new_folder,
 };
 use icelock_trust::{Error, Result, text};
 
@@ -19,11 +20,12 @@ impl Gate {
             ))
             .hint("a pending one can be rejected, and any can be purged"));
         };
+        let deliveries = std::slice::from_ref(delivery);
         let (table, is_from, scratch) =
-            (self.lakehouse.load(name)?, self.is_from(delivery)?, self.site().layout.scratch());
+            (self.lakehouse.load(name)?, self.is_from(deliveries)?, self.site().layout.scratch());
         let mut sieve = Sieve::new(&is_from, "", &scratch);
         let (rows, elsewhere) =
-            (sieve.count(&table, table.main())?, self.elsewhere(delivery, &table, &mut sieve, false)?);
+            (sieve.count(&table, table.main())?, self.elsewhere(deliveries, &table, &mut sieve, false)?);
         let mut warnings = Vec::new();
         let effect = self.ledger.read()?.dossier(delivery)?.import().and_then(|import| import.effect.clone());
         if let Some(effect) = effect.filter(|effect| effect.changed + effect.removed > 0) {
@@ -52,7 +54,7 @@ impl Gate {
             elsewhere,
             ..ChangeDossier::default()
         };
-        Ok(Plan { warnings, ..self.plan_about(Action::Retract, delivery, change) })
+        Ok(Plan { warnings, ..self.plan_about(Action::Retract, deliveries, change) })
     }
 
     /// Its rows are looked for now, wherever compaction has put them since it was asked for.
@@ -67,7 +69,7 @@ impl Gate {
             return self.overtake(request, "main has changed, and with it what this would remove", Some(plan));
         }
         let (is_from, folder, scratch) =
-            (self.is_from(&delivery)?, new_folder(request.id), self.site().layout.scratch());
+            (self.is_from(std::slice::from_ref(&delivery))?, new_folder(request.id), self.site().layout.scratch());
         let edit = Sieve::new(&is_from, &folder, &scratch).edit(&turn.table, turn.table.main())?;
         let entries = [
             Entry::about(&delivery, Event::Retracted { by: request.id }),
@@ -77,34 +79,37 @@ impl Gate {
         turn.commit(|table| Ok(table.advance(&folder, &edit, Some(request), &[])?.recorded_as(entries.clone())))
     }
 
-    /// Its own feed decides, if that is still declared.
-    pub(super) fn plan_about(&self, action: Action, delivery: &Request, change: ChangeDossier) -> Plan {
-        let feed = delivery.feed.as_ref().and_then(|feed| self.site().feeds.get(feed));
-        let label = self.site().labels.highest(delivery.label.clone().into_iter().chain(self.table_labels(delivery)));
+    /// Of their own feeds that are still declared, the one that is hardest to get past decides.
+    pub(super) fn plan_about(&self, action: Action, deliveries: &[Request], change: ChangeDossier) -> Plan {
+        let feeds = deliveries.iter().filter_map(|delivery| self.site().feeds.get(delivery.feed.as_ref()?));
+        let labels = deliveries
+            .iter()
+            .flat_map(|delivery| self.table_labels(delivery).into_iter().chain(delivery.label.clone()));
         Plan {
             action,
-            table: delivery.table.clone(),
-            feed: feed.map(|feed| feed.name.clone()),
-            label,
+            table: deliveries.iter().find_map(|delivery| delivery.table.clone()),
+            feed: feeds.max_by_key(|feed| feed.quorum.strictness()).map(|feed| feed.name.clone()),
+            label: self.site().labels.highest(labels),
             change,
             warnings: Vec::new(),
         }
     }
 
-    /// Whether a `_delivery` is this one's. All the rows of a whole table bear the name of another site.
-    pub(super) fn is_from(&self, delivery: &Request) -> Result<impl Fn(&str) -> bool + use<>> {
-        let dossier = delivery.snapshot.map(|_| self.ledger.read()?.dossier(delivery)).transpose()?;
-        let (id, is_whole) = (
-            delivery.id.to_string(),
-            dossier.as_ref().and_then(Dossier::import).is_some_and(|import| import.transferred_from.is_some()),
-        );
-        Ok(move |origin: &str| origin == id || (is_whole && origin.contains(':')))
+    /// Whether a `_delivery` is one of these. All the rows of a whole table bear the name of another site.
+    pub(super) fn is_from(&self, deliveries: &[Request]) -> Result<impl Fn(&str) -> bool + use<>> {
+        let ids = BTreeSet::from_iter(deliveries.iter().map(|delivery| delivery.id.to_string()));
+        let mut has_whole = false;
+        for delivery in deliveries.iter().filter(|delivery| delivery.snapshot.is_some()) {
+            let dossier = self.ledger.read()?.dossier(delivery)?;
+            has_whole |= dossier.import().is_some_and(|import| import.transferred_from.is_some());
+        }
+        Ok(move |origin: &str| ids.contains(origin) || (has_whole && origin.contains(':')))
     }
 
-    /// A correction that changed one of its rows may have brought the other values of that row again.
+    /// A correction that changed one of their rows may have brought the other values of that row again.
     pub(super) fn elsewhere(
         &self,
-        delivery: &Request,
+        deliveries: &[Request],
         table: &Table,
         sieve: &mut Sieve<'_>,
         with_changed: bool,
@@ -113,16 +118,18 @@ impl Gate {
         for (name, hold) in table.holds() {
             elsewhere.holds.extend((sieve.count(table, Some(hold.snapshot))? > 0).then_some(name));
         }
-        let (is_from, mut session) = (self.is_from(delivery)?, self.ledger.read()?);
-        elsewhere.releases.extend(
-            self.releases_after(&mut session, Viewer::Administrator, delivery)?.iter().map(|release| release.id),
-        );
+        let is_from = self.is_from(deliveries)?;
+        let mut session = self.ledger.read()?;
+        let mut releases = BTreeSet::new();
+        for delivery in deliveries.iter().filter(|delivery| delivery.snapshot.is_some()) {
+            releases.extend(
+                self.releases_after(&mut session, Viewer::Administrator, delivery)?.iter().map(|release| release.id),
+            );
+        }
+        elsewhere.releases.extend(releases);
         let imports = session.requests(&RequestFilter { kind: Some(Kind::Import), ..RequestFilter::default() })?;
         let may_repeat = |other: &&Request| {
-            other.table == delivery.table
-                && other.digest.is_some()
-                && other.state != State::Purged
-                && other.updated_at >= delivery.created_at
+            other.table.as_ref() == Some(&table.name) && other.digest.is_some() && other.state != State::Purged
         };
         for other in imports.iter().filter(may_repeat) {
             let effect = session.dossier(other)?.import().and_then(|import| import.effect.clone());

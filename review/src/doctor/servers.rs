@@ -104,7 +104,7 @@ fn clock(site: &Site, ledger: &Ledger) -> Result<Found> {
     let time = Clock::of(&site.layout).read()?;
     time.require_not_behind()?;
     if let Err(Error { message, hint, .. }) = time.require_no_jump() {
-        return Ok(risky(message, &hint.unwrap_or_default()));
+        return Ok(risky(message, hint.unwrap_or_default()));
     }
     let apart = ledger.read()?.server()?.map(|server| (server.now - time.now).abs());
     Ok(match apart {

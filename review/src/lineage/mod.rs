@@ -63,7 +63,7 @@ impl Gate {
         let moves_main = |entry: &Entry| match entry.event {
             Event::Published => true,
             Event::Repaired { ref replaced, .. } => replaced.iter().any(|[_, new]| Some(*new) == entry.snapshot),
-Event::Maintained(_) | Event::Cleansed { .. } => {
+            Event::Maintained(_) | Event::Cleansed { .. } => {
                 entry.commit.iter().flat_map(|commit| &commit.made).any(|made| Some(made.snapshot) == entry.snapshot)
             }
             _ => false,

@@ -13,9 +13,9 @@ use askama::Template;
 use icelock_exporter::{Document, Sheet};
 use icelock_ledger::RequestId;
 use icelock_site::durable;
-use icelock_trust::{clock, 
+use icelock_trust::{
     Checksum, Context, Digest, Error, Headers, Listed, MANIFEST_SUFFIX, Manifest, Namespace, Result, SIGNATURE_SUFFIX,
-    text,
+    clock, text,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -52,7 +52,8 @@ struct Summary<'a> {
 
 impl Gate {
     fn bundle(&self, name: String, mut files: BTreeMap<String, Vec<u8>>, summary: &Summary<'_>) -> Result<Bundle> {
-        let made = [("Site", format!("{} ({})", self.site().name, self.origin())), ("Written", text::time(clock::now()))];
+        let made =
+            [("Site", format!("{} ({})", self.site().name, self.origin())), ("Written", text::time(clock::now()))];
         let html = Summary { facts: &[summary.facts, &made].concat(), ..*summary }
             .render()
             .or_fault("cannot write the summary")?;

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use chrono::{DateTime, Utc};
 use icelock_exporter::{Document, Sheet};
 use icelock_ledger::{DocumentKind, Entry, Event, Policy, Recorded, Request, RequestId, Search, Session, State};
-use icelock_trust::{Result, clock};
 use icelock_trust::text::{self, or_blank};
+use icelock_trust::{Result, clock};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -7,7 +7,7 @@ mod people;
 use icelock_exporter::Metrics;
 use icelock_ledger::{Event, Recorded, Session};
 use icelock_site::{Limits, Site, Source, Vault};
-use icelock_trust::{clock, Digest, Error, FileDigest, Person, Result, Role, text};
+use icelock_trust::{Digest, Error, FileDigest, Person, Result, Role, clock, text};
 
 const MOST_DIFF_LINES: usize = 1000;
 

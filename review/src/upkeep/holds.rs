@@ -2,7 +2,7 @@ use chrono::{DateTime, Months, SubsecRound, TimeDelta, Utc};
 use icelock_lakehouse::{Table, require_hold_name};
 use icelock_ledger::{Entry, Event};
 use icelock_site::TableName;
-use icelock_trust::{clock, Error, Result, text};
+use icelock_trust::{Error, Result, clock, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
-use icelock_lakehouse::{Listing, RELEASE_PREFIX, Spared, Table, Turn, forget_files, needs_repair};
+use icelock_lakehouse::{Listing, RELEASE_PREFIX, Spared, Table, Turn, needs_repair};
 use icelock_ledger::{Action, Entry, Event, Hold, Kind, Maintained, Recorded, new_folder};
 use icelock_site::TableName;
 use icelock_trust::Result;
@@ -116,7 +116,7 @@ impl Gate {
             };
             self.ledger.write(|transaction| transaction.append(Entry::on(name, Event::Maintained(deleted))))?;
             turn.delete(garbage.keys())?;
-forget_files(&self.site().layout.cache(name), garbage.keys())?;
+
             self.require_holds(&turn)?;
             require_whole(&turn.table)?;
         }
@@ -158,8 +158,11 @@ forget_files(&self.site().layout.cache(name), garbage.keys())?;
         turn.require_accounted()?;
         let (name, present) = (&turn.table.name, turn.table.holds());
         match self.ledger.read()?.holds(name)?.into_iter().find(|(hold, placed)| present.get(hold) != Some(placed)) {
-            Some((hold, _)) => Err(needs_repair(name, format!("the hold {hold} of {name} was changed or removed without review, so nothing is deleted"))),
-None => Ok(()),
+            Some((hold, _)) => Err(needs_repair(
+                name,
+                format!("the hold {hold} of {name} was changed or removed without review, so nothing is deleted"),
+            )),
+            None => Ok(()),
         }
     }
 }
@@ -167,8 +170,11 @@ None => Ok(()),
 /// That main, each hold and each branch still has all its files.
 fn require_whole(table: &Table) -> Result<()> {
     match table.lacking(table.reachable(table.referenced(&[]), Err)?)?.pop_first() {
-        Some(name) => Err(needs_repair(&table.name, format!("{name} of {} is missing, and main, a hold or a branch reads it", table.name))),
-None => Ok(()),
+        Some(name) => Err(needs_repair(
+            &table.name,
+            format!("{name} of {} is missing, and main, a hold or a branch reads it", table.name),
+        )),
+        None => Ok(()),
     }
 }
 

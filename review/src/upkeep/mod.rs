@@ -1,6 +1,7 @@
 //! Keeping a site for years: holds, maintenance, backups, restoring, moving to servers, and a new key.
 
 mod backup;
+mod clock;
 mod holds;
 mod maintain;
 mod moving;
@@ -8,9 +9,9 @@ mod reconcile;
 mod restore;
 mod rotate;
 
-pub use self::backup::BackedUp;
+pub use self::backup::{BackedUp, VerifiedBackup};
 pub use self::holds::{HoldBody, HoldView};
 pub use self::moving::Moved;
 pub use self::reconcile::Reconciliation;
-pub use self::restore::Restored;
+pub use self::restore::{RestoreOptions, Restored};
 pub use self::rotate::Rotated;

@@ -41,7 +41,7 @@ impl Gate {
         for (name, from, to) in
             [("vault", source.vault(), target.vault()), ("warehouse", source.warehouse(), target.warehouse())]
         {
-            left.contains(&name).then(|| copy_new(&from, &to, &target.scratch(), monitor)).transpose()?;
+            left.contains(&name).then(|| copy_new([&from, &to], |_| true, &target.scratch(), monitor)).transpose()?;
         }
         if left.contains(&"ledger.db") {
             Lakehouse::open(&source, runtime.clone())?.copy_catalog_to(target.catalog())?;
@@ -55,7 +55,8 @@ impl Gate {
         durable::sync_folder(&moved).and_then(|()| durable::sync_folder(&target.state()))?;
 
         let gate = open(&target)?;
-        let not_moved = if parts.iter().any(|part| part == "warehouse") { gate.adopt_tables()? } else { Vec::new() };
+        let not_moved =
+            if parts.iter().any(|part| part == "warehouse") { gate.adopt_tables(false)? } else { Vec::new() };
         gate.ledger.write(|transaction| match transaction.last("moved")?.map(|recorded| recorded.entry.event) {
             Some(Event::Moved { parts: recorded }) if recorded == parts => Ok(()),
             _ => transaction.append(Entry::new(Event::Moved { parts: parts.clone() })),

@@ -1,27 +1,40 @@
 //! A site from a backup, in any place.
 
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use chrono::{DateTime, Utc};
+use fs_err::os::unix::fs::OpenOptionsExt;
 use icelock_lakehouse::Spared;
 use icelock_ledger::{Entry, Event};
-use icelock_site::{Layout, SETTINGS, TableName, durable, without_storage};
+use icelock_site::{Layout, SETTINGS, TableName, Vault, durable, without_storage};
 use icelock_store::Store;
-use icelock_trust::{Context, Error, Monitor, Result};
+use icelock_trust::{Context, Error, ErrorKind, Monitor, Result, SecretKey, text};
 use serde::Serialize;
 use tokio::runtime::Handle;
 
-use super::backup::{SHARED, copy_new};
+use super::backup::{ENCRYPTED_KEY, Place, copy_new};
+use crate::audit::FileChecker;
 use crate::{Audit, BackedUp, Gate, Viewer};
 
 /// A file in the site's folder, until it is whole.
 const UNFINISHED_RESTORE: &str = "unfinished-restore";
 
+pub struct RestoreOptions<'a> {
+    /// The site's own private key.
+    pub site_key: Option<&'a Path>,
+    /// Gives the key of someone who may open the backup's copy of that, if one was named.
+    pub holders_key: &'a dyn Fn() -> Result<Option<SecretKey>>,
+    /// The latest backup is restored whatever is wrong with it, instead of the last sound one.
+    pub is_latest: bool,
+}
+
 #[derive(Debug, Serialize)]
 pub struct Restored {
     pub backup: BackedUp,
     pub audit: Audit,
+    /// When a later backup was taken that has flaws, and was passed over.
+    pub passed_over: Option<DateTime<Utc>>,
     /// Other engines' tables. The catalog still has them where they were.
     pub not_moved: Vec<TableName>,
     /// The inbox, the destinations and the ledger's file that lie outside the site, and so are the original's too.
@@ -31,20 +44,17 @@ pub struct Restored {
 impl Gate {
     /// If it cannot be made whole, nothing is left of it. If it is whole and the audit finds a problem, it stays.
     pub fn restore(
-        place: &Path,
+        path: &Path,
         folder: &Path,
-        site_key: Option<&Path>,
+        options: &RestoreOptions<'_>,
         runtime: &Handle,
         monitor: &Monitor,
     ) -> Result<Restored> {
-        let backup = BackedUp::read(place).map_err(|error| Error {
-            hint: error.hint.or(Some("name the folder that `icelock backup` wrote".to_owned())),
-            ..error
-        })?;
-        let Some(generation) = backup.generation.as_ref().map(|generation| place.join(generation)) else {
-            return Err(
-                Error::refused(format!("the backup in {} was never finished", place.display())).hint("restore another")
-            );
+        let place = Place(path.to_owned());
+        let latest = place.finished_index()?;
+        let (backup, passed_over) = match &latest.last_sound {
+            Some(sound) if !options.is_latest => (BackedUp::clone(sound), Some(latest.taken_at)),
+            _ => (latest, None),
         };
         if folder.join(UNFINISHED_RESTORE).exists() {
             empty(folder)?;
@@ -52,19 +62,30 @@ impl Gate {
         if folder.read_dir().map_or(folder.exists(), |mut entries| entries.next().is_some()) {
             return Err(Error::invalid(format!("{} is not an empty folder", folder.display()))
                 .hint("name a new one; nothing is overwritten"));
-        } else if !backup.has_site_key && site_key.is_none() {
-            return Err(
-                Error::invalid("this backup was made without the site's key").hint("give the key with --site-key")
-            );
         }
+        if !options.is_latest
+            && let Some(problem) = place.decay(&backup, &mut FileChecker::new(monitor))?.first()
+        {
+            return Err(Error::refused(format!("this backup has decayed: {problem}"))
+                .hint("restore another, or add --latest to take what is left of this one"));
+        }
+        let key = site_key(&place, &backup, options)?;
+        let accepts_damage = options.is_latest || !backup.flaws.is_empty();
         let was_there = folder.exists();
-        let restored = lay_out(&generation, place, folder, site_key, monitor).and_then(|()| {
+        let restored = lay_out(&place, &backup, folder, &key, monitor).and_then(|()| {
             let gate = Self::open_as_it_is(&Layout::find(folder)?, runtime, monitor.clone())?;
-            let (not_moved, site) = (gate.move_in(place)?, gate.site());
+            let not_moved = gate.move_in(path, accepts_damage)?;
             durable::remove_file(&folder.join(UNFINISHED_RESTORE))?;
+            let site = gate.site();
             let doors = site.doors().chain(&site.monitoring.ledger_file);
             let shared_doors = doors.filter(|door| !door.starts_with(site.layout.root())).cloned().collect();
-            Ok(Restored { audit: gate.verify(Viewer::Administrator, None)?, backup, not_moved, shared_doors })
+            Ok(Restored {
+                audit: gate.verify(Viewer::Administrator, None)?,
+                backup,
+                passed_over,
+                not_moved,
+                shared_doors,
+            })
         });
         if restored.is_err() {
             if was_there { empty(folder) } else { durable::remove_folder(folder) }?;
@@ -80,25 +101,37 @@ impl Gate {
         }
     }
 
-    fn move_in(&self, place: &Path) -> Result<Vec<TableName>> {
+    fn move_in(&self, place: &Path, accepts_damage: bool) -> Result<Vec<TableName>> {
         let path = fs_err::canonicalize(place)?.to_string_lossy().into_owned();
         self.ledger.write(|transaction| transaction.append(Entry::new(Event::Restored { path })))?;
         self.begin_writing()?;
-        self.adopt_tables()
+        // The place keeps what was erased for as long as an earlier backup there needs it.
+        let holders = self.landing().vault_holders()?;
+        self.vault.store().delete(holders.erased().map(Vault::name))?;
+        self.adopt_tables(accepts_damage).map_err(|error| match error.kind {
+            ErrorKind::Refused => error.hint(
+                "`icelock backup --verify` lists this backup's damage; add --latest to restore what is left of it",
+            ),
+            _ => error,
+        })
     }
 
     /// For tables whose files were copied into the warehouse. Returns those that are not ours.
-    pub(super) fn adopt_tables(&self) -> Result<Vec<TableName>> {
+    pub(super) fn adopt_tables(&self, accepts_damage: bool) -> Result<Vec<TableName>> {
         let mut not_moved = Vec::new();
         for name in self.lakehouse.names()? {
-            let Some(turn) = self.lakehouse.adopt(&name, &self.ledger, &self.monitor, Entry::new(Event::Relocated))?
-            else {
+            let Some(turn) = self.lakehouse.adopt(&name, &self.ledger, &self.monitor, accepts_damage)? else {
                 not_moved.push(name);
                 continue;
             };
             // The metadata that it came with would lead a reader to the old place.
             let spared = Spared { has_versions: false, ..self.landing().spared(&name)? };
-            turn.delete(turn.table.unreachable(turn.table.list()?, &spared, &Default::default())?.keys())?;
+            match turn.table.unreachable(turn.table.list()?, &spared, &Default::default()) {
+                Ok(unread) => turn.delete(unread.keys())?,
+                // A repair may need any of them.
+                Err(_) if accepts_damage => {}
+                Err(error) => return Err(error),
+            }
         }
         Ok(not_moved)
     }
@@ -117,31 +150,51 @@ fn empty(folder: &Path) -> Result<()> {
     durable::remove_file(&folder.join(UNFINISHED_RESTORE))
 }
 
-fn lay_out(generation: &Path, place: &Path, folder: &Path, site_key: Option<&Path>, monitor: &Monitor) -> Result<()> {
-    let (state, counts) = (folder.join("state"), BackedUp::read(place)?);
-    let copy = |from: &Path, to: &Path| {
-        copy_new(&Store::Folder(from.to_owned()), &Store::Folder(to.to_owned()), folder, monitor).map(drop)
+/// The private key, as its file holds it.
+fn site_key(place: &Place, backup: &BackedUp, options: &RestoreOptions<'_>) -> Result<Vec<u8>> {
+    let generation = place.generation(backup);
+    if let Some(path) = options.site_key {
+        return fs_err::read(path).or_invalid("cannot read the site's key");
+    } else if !backup.has_site_key {
+        return Err(Error::invalid("this backup was made without the site's key").hint("give the key with --site-key"));
+    } else if backup.format == 1 {
+        return Ok(fs_err::read(Layout::copy(&generation).site_key_path())?);
+    }
+    let holders = text::list(&backup.key_holders);
+    let hint = format!("give the private key of {holders} with --key, or the site's own with --site-key");
+    let Some(key) = (options.holders_key)()? else {
+        return Err(Error::invalid("the site's key is encrypted in this backup").hint(hint));
     };
+    let opened = key.decrypt(&fs_err::read(generation.join(ENCRYPTED_KEY))?)?;
+    opened.ok_or_else(|| Error::refused("the site's key in this backup was not encrypted to your key").hint(hint))
+}
+
+fn lay_out(place: &Place, backup: &BackedUp, folder: &Path, site_key: &[u8], monitor: &Monitor) -> Result<()> {
+    let layout = Layout::embedded(folder);
     durable::create_folder(folder)?;
     durable::write(&folder.join(UNFINISHED_RESTORE), b"")?;
-    SHARED
-        .iter()
-        .filter(|name| **name != "warehouse")
-        .try_for_each(|name| durable::create_private_folder(&state.join(name)))?;
-    SHARED.iter().try_for_each(|name| copy(&place.join(name), &state.join(name)))?;
-    copy(generation, folder)?;
+    durable::create_private_folder(&layout.state().join("vault"))?;
+    durable::create_private_folder(&layout.set_aside())?;
+    for (from, to) in [
+        (place.warehouse(), layout.warehouse()),
+        (place.vault(), layout.vault()),
+        (place.set_aside(), Store::Folder(layout.set_aside())),
+        (Store::Folder(place.generation(backup)), Store::Folder(folder.to_owned())),
+    ] {
+        copy_new([&from, &to], |name| ![ENCRYPTED_KEY, "state/site.key"].contains(&name), folder, monitor)?;
+    }
+    let mut key = fs_err::OpenOptions::new().write(true).create_new(true).mode(0o600).open(layout.site_key_path())?;
+    key.write_all(site_key)?;
+    key.sync_all()?;
+    durable::sync_folder(&layout.state())?;
     // A path into the old place would have this site take the original's deliveries.
-    let (settings, old) = (fs_err::read_to_string(folder.join(SETTINGS))?, counts.root.display());
+    let (settings, old) = (fs_err::read_to_string(folder.join(SETTINGS))?, backup.root.display());
     let moved = ['"', '\'']
         .iter()
         .fold(settings.clone(), |text, quote| text.replace(&format!("{quote}{old}/"), &quote.to_string()));
     // The original's servers would make this the original.
     let moved = without_storage(&moved)?.unwrap_or(moved);
     (moved != settings).then(|| durable::write(&folder.join(SETTINGS), moved.as_bytes())).transpose()?;
-    if let Some(key) = site_key {
-        fs_err::copy(key, state.join("site.key")).or_invalid("cannot read the site's key")?;
-        fs_err::set_permissions(state.join("site.key"), Permissions::from_mode(0o600))?;
-    }
     // A site that had no rules gets none.
     let (_, created) = icelock_site::init(folder)?;
     created

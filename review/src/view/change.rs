@@ -96,7 +96,7 @@ impl ChangeView {
             Action::Rollback => format!("roll back {table}"),
             Action::LiftHold => format!("lift a hold on {table}"),
             Action::Repair => format!("repair {table}"),
-Action::Policy => "widen access".to_owned(),
+            Action::Policy => "widen access".to_owned(),
         }
     }
 

@@ -3,7 +3,7 @@
 use chrono::{DateTime, Utc};
 use icelock_ledger::State;
 use icelock_review::{DeliveryBrief, RequestView};
-use icelock_trust::{clock, CheckRecord, Outcome, text};
+use icelock_trust::{CheckRecord, Outcome, clock, text};
 
 pub fn opt(value: &Option<impl ToString>) -> String {
     value.as_ref().map(ToString::to_string).unwrap_or_default()

@@ -1,0 +1,158 @@
+//! A place that holds backups, and the file that says what is there.
+//!
+//! The warehouse's and the vault's files never change, so all backups in one place share them. What does change goes
+//! into a new folder each time, its generation, and the index names that folder only once it is whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use chrono::{DateTime, Utc};
+use icelock_lakehouse::folder_in;
+use icelock_ledger::Event;
+use icelock_site::{TableName, durable};
+use icelock_store::Store;
+use icelock_trust::{Context, Digest, Error, Result, refuse_newer, text};
+use serde::{Deserialize, Serialize};
+
+use crate::Gate;
+
+pub(super) const FORMAT: i64 = 2;
+pub(super) const GENERATION: &str = "site-";
+const INDEX: &str = "backup.json";
+/// In a generation.
+pub const ENCRYPTED_KEY: &str = "state/site.key.age";
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct BackedUp {
+    pub format: i64,
+    pub site: String,
+    pub ledger: String,
+    pub entries: u64,
+    pub taken_at: DateTime<Utc>,
+    /// Where the site was.
+    pub root: PathBuf,
+    /// The folder with the configuration and the databases. Null until the first backup is whole.
+    pub generation: Option<String>,
+    pub has_site_key: bool,
+    /// Whose keys open it. In format 1 it is not encrypted.
+    #[serde(default)]
+    pub key_holders: Vec<String>,
+    pub copied_files: u64,
+    pub copied_bytes: u64,
+    /// Configuration files that lie outside the site's folder.
+    pub left_out: Vec<String>,
+    /// What the site's tables read, and the site has lost.
+    pub missing: Vec<String>,
+    /// All that was wrong with the site.
+    #[serde(default)]
+    pub damage: Vec<String>,
+    /// What is wrong with this backup. Where an earlier one had what the site has lost, that is less.
+    #[serde(default)]
+    pub flaws: Vec<String>,
+    /// It is kept for as long as this one has flaws.
+    #[serde(default)]
+    pub last_sound: Option<Box<BackedUp>>,
+    /// Those in its generation.
+    #[serde(default)]
+    pub files: BTreeMap<String, Digest>,
+}
+
+pub struct Place(pub PathBuf);
+
+impl BackedUp {
+    /// Its own, and that of the last sound one.
+    pub(super) fn generations(&self) -> impl Iterator<Item = &String> {
+        self.generation.iter().chain(self.last_sound.iter().flat_map(|sound| &sound.generation))
+    }
+
+    /// Itself, if it is sound.
+    pub(super) fn or_last_sound(&self) -> Option<&Self> {
+        if self.generation.is_some() && self.flaws.is_empty() { Some(self) } else { self.last_sound.as_deref() }
+    }
+}
+
+impl Place {
+    pub fn index(&self) -> Result<BackedUp> {
+        let failed = format!("{} is not a backup", self.0.display());
+        let json = fs_err::read(self.0.join(INDEX)).or_invalid(&failed)?;
+        let index: serde_json::Value = serde_json::from_slice(&json).or_invalid(&failed)?;
+        refuse_newer("the backup", index["format"].as_i64().unwrap_or(FORMAT), FORMAT)?;
+        let index = BackedUp::deserialize(index).or_invalid(&failed)?;
+        if !index.generations().all(|name| text::is_plain_name(name)) {
+            return Err(Error::invalid(failed));
+        }
+        Ok(index)
+    }
+
+    /// For a place that a person names.
+    pub fn finished_index(&self) -> Result<BackedUp> {
+        let index = self.index().map_err(|error| Error {
+            hint: error.hint.or(Some("name the folder that `icelock backup` wrote".to_owned())),
+            ..error
+        })?;
+        if index.generation.is_none() {
+            let problem = format!("the backup in {} was never finished", self.0.display());
+            return Err(Error::refused(problem).hint("use another"));
+        }
+        Ok(index)
+    }
+
+    pub(super) fn write_index(&self, index: &BackedUp) -> Result<()> {
+        let path = self.0.join(INDEX);
+        let mut draft = durable::sole_draft(&path)?;
+        draft.write_all(&serde_json::to_vec_pretty(index).or_fault("cannot describe the backup")?)?;
+        durable::publish(draft, &path)
+    }
+
+    /// It is laid out as a site is.
+    pub fn generation(&self, backup: &BackedUp) -> PathBuf {
+        self.0.join(backup.generation.as_deref().unwrap_or(GENERATION))
+    }
+
+    pub fn warehouse(&self) -> Store {
+        Store::Folder(self.0.join("warehouse"))
+    }
+
+    pub fn vault(&self) -> Store {
+        Store::Folder(self.0.join("vault"))
+    }
+
+    pub fn set_aside(&self) -> Store {
+        Store::Folder(self.0.join("set-aside"))
+    }
+
+    /// The shared copy of a table's folder, and each generation's, which has its metadata.
+    pub fn folders_of(&self, table: &TableName) -> Vec<Store> {
+        let generations = self.generations().unwrap_or_default();
+        let own = generations.into_iter().map(|name| Store::Folder(self.0.join(name).join("state/warehouse")));
+        [self.warehouse()].into_iter().chain(own).map(|warehouse| folder_in(&warehouse, table)).collect()
+    }
+
+    /// Finished or not.
+    pub(super) fn generations(&self) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in fs_err::read_dir(&self.0)? {
+            names.push(entry?.file_name().to_string_lossy().into_owned());
+        }
+        names.retain(|name| name.starts_with(GENERATION));
+        Ok(names)
+    }
+}
+
+impl Gate {
+    /// Those that the ledger names and that can be reached now, the latest first.
+    pub(crate) fn known_backups(&self) -> Result<Vec<Place>> {
+        let mut seen = BTreeSet::new();
+        let mut places = Vec::new();
+        for recorded in self.ledger.read()?.all_of(&["backed_up", "restored"], None)?.into_iter().rev() {
+            if let Event::BackedUp { path } | Event::Restored { path } = recorded.entry.event
+                && Path::new(&path).is_dir()
+                && seen.insert(path.clone())
+            {
+                places.push(Place(path.into()));
+            }
+        }
+        Ok(places)
+    }
+}
