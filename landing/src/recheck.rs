@@ -16,13 +16,12 @@ impl Landing<'_> {
     pub fn reopen(&self, id: RequestId) -> Result<()> {
         let _intake = self.site.layout.lock(crate::pass::INTAKE)?;
         let request = self.ledger.read()?.request(id)?;
-        let (State::Quarantined, Some(manifest)) = (request.state, &request.manifest) else {
+        if request.state != State::Quarantined {
             return Err(Error::refused(format!(
                 "{id} is {}, and only a quarantined delivery can be checked again",
                 request.state
             ))
-            .hint("`icelock list --kind import --state quarantined` lists those"));
-        };
+            .hint("`icelock list --kind import --state quarantined` lists those")); }
         if let Some(purge) = request.concealed_by {
             return Err(
                 Error::refused(format!("{purge} asks to purge {id}")).hint(format!("have {purge} decided first"))
@@ -41,12 +40,22 @@ impl Landing<'_> {
             ))
             .hint("have the bag made anew, and sent again"));
         }
-        let delivery = self.delivery_from_vault(&request, &manifest.name, None)?.ok_or_else(|| {
+        let arrival = self.arrival_from_vault(&request)?.ok_or_else(|| {
             Error::refused(format!(
                 "{id} cannot be checked again: its signature or its manifest was not accepted, or its feed or signer has changed since"
             ))
             .hint("have it sent again, which makes a new request")
         })?;
+        self.ledger.write(|transaction| {
+            transaction.append(Entry::about(&request, Event::Rechecked))?;
+            transaction.intend(id, &arrival)
+        })
+    }
+
+    /// `None` if today's configuration would not have opened this request.
+    pub(crate) fn arrival_from_vault(&self, request: &Request) -> Result<Option<Arrival>> {
+        let Some(manifest) = &request.manifest else { return Ok(None) };
+        let Some(delivery) = self.delivery_from_vault(request, &manifest.name, None)? else { return Ok(None) };
         // The signed digest says what the file is, so it does not matter which delivery brought it to the vault.
         let mut arrival = Arrival { manifest: manifest.name.clone(), ..Arrival::default() };
         for file in &delivery.authenticated.manifest().files {
@@ -59,13 +68,10 @@ impl Landing<'_> {
                 );
             }
         }
-        self.ledger.write(|transaction| {
-            transaction.append(Entry::about(&request, Event::Rechecked))?;
-            transaction.intend(id, &arrival)
-        })
+        Ok(Some(arrival))
     }
 
-    /// For each sequence number, or manifest without one, that no other delivery has since taken, the last one that was quarantined.
+/// For each sequence number, or manifest without one, that no other delivery has since taken, the last one that was quarantined.
     pub fn backlog(&self, feed: &str) -> Result<Vec<RequestId>> {
         if !self.site.feeds.contains_key(feed) {
             return Err(Error::refused(format!("no feed {feed:?} is declared"))

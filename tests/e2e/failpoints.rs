@@ -157,6 +157,16 @@ fn purge() {
 }
 
 #[test]
+fn repair() {
+let site = site_with(1);
+site.remove(&site.data_files()[0]);
+site.remove("state/catalog.db");
+site.write("state/warehouse/sales/orders/data/foreign.parquet", "rows of another engine");
+site.json("table repair sales.orders --key auditor --reason lost");
+try_deciding(&site, "approve C-1 --key senior --reason fine");
+}
+
+#[test]
 fn maintenance() {
     try_each_point(&site_with(2), "table maintain --keep 0s", || {}, || {});
 }
@@ -166,7 +176,7 @@ fn backup() {
     let site = site_with(1);
     let restore = || {
         let place = tempfile::tempdir().unwrap();
-        site.run(&format!("restore copy {}/new", place.path().display()))
+        site.run(&format!("restore copy {}/new --key auditor", place.path().display()))
     };
     let then = || {
         site.run("backup copy").exits(0);

@@ -1,14 +1,12 @@
-//! Holds, maintenance, backups and whole tables.
-
-use std::fs;
+//! Holds, maintenance and whole tables.
 
 use serde_json::{Value, json};
 
-use crate::support::{Parcel, Ran, Site, eventually, icelock, orders};
+use crate::support::{Parcel, Site, eventually, orders};
 
 const HOLD: &str = "table hold sales.orders --reason case --key auditor --name";
 
-fn site_with(deliveries: u32) -> Site {
+pub fn site_with(deliveries: u32) -> Site {
     let site = Site::new();
     (1..=deliveries)
         .for_each(|sequence| _ = site.publish(&Parcel::new(sequence, orders(sequence * 12..=sequence * 12 + 11))));
@@ -140,74 +138,6 @@ fn deliveries_backups_and_scheduled_maintenance_go_on_side_by_side() {
 }
 
 #[test]
-fn a_restored_site_stands_alone_and_its_exports_wait_until_it_knows_what_has_left() {
-    let site = Site::new();
-    site.publish(&Parcel::new(1, orders(1..=12).replacen("Z,\n", "Z,rare\n", 1).replace("Z,\n", "Z,usual\n")));
-    site.run("backup copy").exits(0).says("the backup has the site's private key");
-    let pending = site.stage(&Parcel::new(2, orders(13..=24)));
-    let second = site.json("backup copy --without-site-key");
-    assert!(
-        second["copied_files"].as_u64().unwrap() < 15
-            && !site.files("copy").iter().any(|name| name.ends_with("site.key"))
-    );
-    assert_eq!(site.figures("orders --where note=usual"), "11");
-    site.release("E-1");
-
-    site.run("backup outbox/partner/copy").exits(2).says("overlaps");
-    Site::new().run(&format!("backup {}", site.path("copy").display())).exits(2).says("a backup of another site");
-    site.run("restore copy new").exits(2).says("--site-key");
-    site.run("restore copy new --site-key senior").exits(2).says("is not the public half");
-    site.run("restore copy keys --site-key state/site.key").exits(2).says("is not an empty folder");
-    site.run("restore copy new --site-key state/site.key").exits(0).prints("Verified").says("exports wait");
-    fs::remove_dir_all(site.path("state")).unwrap();
-
-    let run = |line: &str| Ran::of(icelock(site.root(), line).args(["--site", "new"]));
-    let export = "export orders --to partner --purpose p --key analyst";
-    run(export).exits(1).says("icelock reconcile");
-    run("reconcile outbox/partner").exits(0).prints("Recalled partner-000001");
-    run(export).exits(0);
-    run("show E-1").exits(0).prints("with partner-000001");
-    ["senior", "reviewer"]
-        .into_iter()
-        .for_each(|key| _ = run(&format!("approve E-1 --key {key} --reason fine")).exits(0));
-    assert!(site.path("new/outbox/partner/partner-000002.sha256").exists());
-    run(&format!("approve {pending} --key senior --reason fine")).exits(0).prints("is published");
-    run("audit verify").exits(0);
-}
-
-#[test]
-fn a_gap_must_be_accepted_on_the_ledger_and_a_damaged_backup_is_named() {
-    let site = site_with(1);
-    site.run("backup copy").exits(0);
-    for id in ["E-1", "E-2"] {
-        site.ask("orders");
-        site.release(id);
-    }
-    fs::remove_file(site.path("outbox/partner/partner-000001.sha256")).unwrap();
-    site.run("restore copy new --key auditor").exits(0);
-    site.run("reconcile outbox/partner --site new").exits(1).says("release 1 to partner is not among those given");
-    site.run("reconcile --accept --reason `it was only a total` --site new").exits(0);
-    site.run("audit search --event reconciled --site new").exits(0).prints("it was only a total");
-    site.run("export orders --to partner --purpose p --key analyst --site new").exits(0);
-    site.run("approve E-1 --key senior --reason fine --site new").exits(0);
-    site.run("approve E-1 --key reviewer --reason fine --site new").exits(0).prints("partner-000003");
-
-    let find = |ending: &str| {
-        site.files("copy").into_iter().find(|name| name.ends_with(ending)).map(|name| format!("copy/{name}")).unwrap()
-    };
-    site.write(&find(".parquet"), "rotten");
-    site.run("restore copy rotten --key auditor").exits(1).says(".parquet (from I-1) was altered");
-    let manifest =
-        site.files("copy").into_iter().find(|name| name.ends_with(".avro") && !name.contains("/snap-")).unwrap();
-    fs::remove_file(site.path(&format!("copy/{manifest}"))).unwrap();
-    assert_ne!(
-        site.run("restore copy broken --key auditor").says(manifest.rsplit('/').next().unwrap()).status,
-        Some(0)
-    );
-    assert!(!site.path("broken").exists());
-}
-
-#[test]
 fn a_whole_table_leaves_only_to_a_destination_that_is_made_for_it() {
     let site = site_with(1);
     let ask = |key: &str| site.run(&format!("table export sales.orders --to partner --purpose p --key {key}"));
@@ -232,37 +162,18 @@ fn a_whole_table_leaves_only_to_a_destination_that_is_made_for_it() {
     site.run("audit verify").exits(0);
 }
 
-#[test]
-fn a_release_of_rows_that_the_backup_lacks_is_a_gap_however_often_it_is_given() {
-    let site = site_with(1);
-    site.run("backup copy").exits(0);
-    site.publish(&Parcel::new(2, orders(1..=8)));
-    site.ask("revenue");
-    site.release("E-1");
-    site.run("restore copy new --key auditor").exits(0);
-    (0..2).for_each(|_| {
-        _ = site.run("reconcile outbox/partner --site new").exits(1).says("it read rows that the backup lacks")
-    });
-}
 
 #[test]
-fn a_backup_keeps_what_its_site_has_lost_and_is_restored_with_no_path_into_the_original() {
-    let site = site_with(1);
-    let root = fs::canonicalize(site.root()).unwrap().display().to_string();
-    site.edit("icelock.toml", "[inbox]", &format!("[inbox]\npath = \"{root}/inbox\""));
-    site.edit("icelock.toml", "\"contracts/orders.yaml\"", &format!("'{root}/contracts/orders.yaml'"));
-    site.edit("icelock.toml", "\"outbox/partner\"", "\"../partner\"");
-    site.run("backup copy").exits(0);
-    site.remove(&site.data_files()[0]);
-    site.run("backup copy").exits(1).says("the site has lost files that its tables read");
-    site.run("table maintain sales.orders").exits(1).says("is missing, and main, a hold or a branch reads it");
-
-    site.write("new/unfinished-restore", "");
-    site.write("new/icelock.toml", "half a file");
-    site.run("list --site new").exits(2).says("run `icelock restore` again");
-    site.run("restore copy new --key auditor")
-        .exits(0)
-        .prints("Verified")
-        .says("uses the same folders as the original");
-    assert!(!site.read("new/icelock.toml").contains(&root));
+fn within_keep_main_can_return_to_every_published_state() {
+    let site = Site::new();
+    site.edit("icelock.toml", "approvals = 1", "approvals = 1\nmode = \"replace\"");
+    site.edit("icelock.toml", "[people]", "[maintenance]\nmax_snapshots = 1\n[people]");
+    for sequence in 1..=4 {
+        site.publish(&Parcel::new(sequence, orders(sequence * 12..=sequence * 12 + sequence)));
+        site.run("table maintain").exits(0);
+    }
+    let first = &site.json("show I-1")["snapshot"];
+    site.run(&format!("table rollback sales.orders --to {first} --key auditor --reason wrong")).exits(0);
+    site.run("approve C-1 --key senior --reason fine").exits(0);
+    assert_eq!(site.rows_on_main(), 2);
 }

@@ -91,8 +91,25 @@ def test_a_prefix_that_is_in_use_is_refused_and_the_site_stays_whole(past, site,
 def test_a_backup_of_a_site_on_servers_restores_as_an_embedded_one(site, place):
     place.house(site).init().exercise()
     site.run("backup", site.folder / "backup")
-    assert site.run("restore", site.folder / "backup", site.folder / "restored")["audit"]["verified"]
+    assert site.run("restore", site.folder / "backup", site.folder / "restored", "--key", "auditor")["audit"]["verified"]
     with SqlCatalog("icelock", uri=f"sqlite:///{site.folder}/restored/state/catalog.db") as catalog:
         restored = catalog.load_table("lake.rows")
     assert restored.location().startswith("file:")
     assert history(restored) == history(place.table())
+
+
+def test_a_purge_reaches_what_the_move_left_behind(site, place):
+    site.init().publish(rows(0))
+    site.publish([row | {"part": "zz-spilled"} for row in rows(6)])
+    place.house(site).configure().run("move")
+
+    def having():
+        files = (path for path in (site.root / "state").rglob("*") if path.is_file())
+        return {path.relative_to(site.root).parts[:3] for path in files if b"zz-spilled" in path.read_bytes()}
+
+    assert having() == {("state", "moved", name) for name in ["ledger.db", "vault", "warehouse"]}
+    purge = site.as_auditor("purge", "I-2")
+    assert "delete state/moved/ledger.db" in str(purge["change"]["points"])
+    site.approve(purge["id"])
+    assert (having(), b"zz-spilled" in place.everything()) == (set(), False)
+    site.verify()

@@ -2,9 +2,10 @@
 
 use chrono::TimeDelta;
 use icelock_lakehouse::Lakehouse;
-use icelock_ledger::{Ledger, ServerFacts, new_folder};
+use icelock_ledger::{Ledger, Search, ServerFacts, new_folder};
 use icelock_site::{Clock, Site, Vault};
 use icelock_store::Store;
+use icelock_trust::clock::SKEW;
 use icelock_trust::{Error, Monitor, Result, text};
 use tokio::runtime::Handle;
 
@@ -106,7 +107,12 @@ fn clock(site: &Site, ledger: &Ledger) -> Result<Found> {
     if let Err(Error { message, hint, .. }) = time.require_no_jump() {
         return Ok(risky(message, hint.unwrap_or_default()));
     }
-    let apart = ledger.read()?.server()?.map(|server| (server.now - time.now).abs());
+    let last = ledger.read()?.search(&Search { limit: Some(1), ..Search::default() })?.pop();
+if let Some(last) = last.filter(|last| last.time > time.now + SKEW) {
+let problem = format!("it is behind the ledger, whose last entry is from {}", text::time(last.time));
+return Err(Error::fault(problem).hint("set this machine's clock right or, if it is right, run `icelock clock --confirm --reason TEXT`"));
+}
+let apart = ledger.read()?.server()?.map(|server| (server.now - time.now).abs());
     Ok(match apart {
         Some(apart) if apart > LARGEST_SKEW => risky(
             format!("it is {} s from the database's", apart.num_seconds()),

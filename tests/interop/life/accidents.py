@@ -58,9 +58,11 @@ def data_files(folder):
 
 
 def can_be_rebuilt(world, path):
-    """Rows are rebuilt from the vault by replaying deliveries, which a purged correction makes impossible."""
+    """Rows are rebuilt from the vault by replaying deliveries. A correction cannot be replayed without those before it."""
     purged = [world.model.deliveries[id] for id in world.model.deliveries_in("purged")]
-    if not any(delivery.publication and delivery.mode != "append" for delivery in purged):
+    first = min((delivery.publication for delivery in purged if delivery.publication), default=None)
+    corrections = [delivery for delivery in world.model.deliveries.values() if delivery.mode != "append"]
+    if first is None or all(correction.publication < first for correction in corrections):
         return True
     return any(copy.read_bytes() == path.read_bytes() for copy in world.backup.place.rglob(path.name))
 

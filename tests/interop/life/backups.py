@@ -55,7 +55,8 @@ def has_changed(backup):
 
 
 def back_up(world):
-    place = world.folder / world.chance.choice(["backup 1", "backup 1", "backup 2"])
+    # A restored site is another copy, and may not back up over the original.
+    place = world.folder / f"backup {world.chance.choice([1, 1, 2])} of {world.site.root.name}"
     ran = world.site.attempt("backup", place)
     if ran is None and place == world.backup.place:
         check_latest(world, may_be_newer=True)
@@ -92,3 +93,4 @@ def restore(world):
     # What the agent was told is always a gap, and only `--accept` goes past one.
     assert site.run("reconcile", *copies, "--accept", "--reason", "agreed")["exports_go_on"]
     world.model.has_forgotten_releases |= world.releases > world.backup.releases
+    back_up(world)

@@ -35,7 +35,8 @@ def note_statement(world, change):
     world.note(change.view, "pending")
     change.seen = effect_now(world.model, change.action, change.subject)
     change.seen_in = world.step
-    said = {name: change.view["change"][name] for name in change.seen}
+    said = change.view["change"] | {"rows": change.view["rows"]}
+    said = {name: said[name] for name in change.seen}
     said = {name: sorted(value) if isinstance(value, list) else value for name, value in said.items()}
     assert said == change.seen, f"{change.view['id']} says {said}, not {change.seen}"
 

@@ -123,8 +123,7 @@ impl Survey {
             points.push(Point::new(format!("stage {id} again, so that it is reviewed anew")));
         }
         for id in &self.without_their_files {
-            let point = format!("quarantine {id}, whose staged rows are lost; `icelock recheck {id}` stages it again");
-            points.push(Point::new(point));
+            points.push(Point::new(format!("check {id} again from the vault, since its staged rows are lost")));
         }
     }
 }

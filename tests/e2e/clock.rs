@@ -1,0 +1,68 @@
+//! A clock that jumps.
+
+use serde_json::json;
+
+use crate::support::{Parcel, Ran, Site, eventually, icelock, orders};
+use crate::upkeep::site_with;
+
+const YEAR: i64 = 366 * 24 * 3600;
+
+fn ahead_by(site: &Site, seconds: i64, line: &str) -> Ran {
+    site.write("offset", seconds.to_string());
+    Ran::of(icelock(site.root(), line).env("ICELOCK_TEST_CLOCK", site.path("offset")))
+}
+
+fn held_site() -> Site {
+    let site = site_with(1);
+    site.run("table hold sales.orders --name court --for 90d --key auditor --reason case").exits(0);
+    site.publish(&Parcel::new(2, orders(1..=3)));
+    site.edit("icelock.toml", "[people]", "[maintenance]\nevery = \"1h\"\nvault = \"30d\"\n[people]");
+    site
+}
+
+#[test]
+fn a_clock_that_is_a_year_ahead_for_a_while_ends_nothing_and_stops_nothing() {
+    let site = held_site();
+    site.ask("orders");
+    site.write("offset", YEAR.to_string());
+    let serve = crate::support::Running::start(
+        icelock(site.root(), "serve --listen 127.0.0.1:0").env("ICELOCK_TEST_CLOCK", site.path("offset")),
+    );
+    serve.wait_for("366 days ahead");
+    if !site.is_rest() {
+        eventually("compaction", || (site.json("table list")[0]["files"] == 3).then_some(()));
+    }
+    serve.stop(rustix::process::Signal::TERM).exits(0);
+    ahead_by(&site, YEAR, "clock").exits(1).says("icelock clock --confirm");
+
+    site.run("clock").exits(0);
+    site.publish(&Parcel::new(3, orders(4..=6)));
+    assert_eq!(json!([site.figures("orders --as-of court"), site.state("E-1")]), json!(["12", "pending"]));
+    assert!(site.keeps(orders(12..=23).as_bytes()));
+    site.run("backup copy").exits(0);
+    site.run("restore copy new --key auditor").exits(0);
+}
+
+#[test]
+fn once_a_person_has_confirmed_the_clock_what_has_run_out_expires() {
+    let site = held_site();
+    if site.is_rest() {
+        // The catalog has a clock of its own.
+        return;
+    }
+    assert_eq!(ahead_by(&site, YEAR, "table maintain sales.orders --json").exits(0).json()["ended_holds"], json!([]));
+    ahead_by(&site, YEAR, "clock --confirm --reason `we were off for a year`").exits(0);
+    assert_eq!(ahead_by(&site, YEAR, "table maintain sales.orders --json").exits(0).json()["ended_holds"], json!(["court"]));
+    site.run("audit search --event clock_confirmed").exits(0).prints("we were off for a year");
+}
+
+#[test]
+fn less_than_a_minute_of_skew_holds_nothing_up() {
+    let site = Site::with_sql_catalog();
+    for (sequence, seconds) in [(1, 25), (2, -25), (3, 0)] {
+        site.put("inbox", &Parcel::new(sequence, orders(sequence * 12..=sequence * 12 + 3)));
+        ahead_by(&site, seconds, "ingest").exits(0).prints("is pending");
+        ahead_by(&site, seconds, &format!("approve I-{sequence} --key senior --reason fine")).exits(0);
+    }
+    site.run("audit verify").exits(0);
+}
