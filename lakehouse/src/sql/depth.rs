@@ -1,9 +1,10 @@
 //! The parser, the planner and the engine all recurse over an expression, and `a + b + c` is as deep as it is long.
 //! So SQL is measured before any of them sees it.
 
+use std::collections::HashMap;
 use std::ops::ControlFlow;
 
-use datafusion::sql::sqlparser::ast::{Expr, Select, TableFactor, Visit, Visitor};
+use datafusion::sql::sqlparser::ast::{Expr, Query, Select, SetExpr, TableFactor, Visit, Visitor};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
@@ -19,6 +20,8 @@ const LONGEST_TYPE: usize = 200;
 /// The parser's own limit for expressions.
 const DEEPEST_PARENTHESES: usize = 50;
 const MOST_NESTED_TYPES: usize = 16;
+/// How many times `most_sources` the tables may be once each `WITH` clause is written out.
+const MOST_REUSE: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Bounds {
@@ -26,13 +29,16 @@ pub struct Bounds {
     deepest: usize,
     /// Each join, union and `WITH` clause makes the plan deeper.
     most_sources: usize,
+    /// Of expressions for which `is_copying` holds, each of which can double the plan.
+    deepest_copying: usize,
 }
 
 impl Bounds {
     /// For what someone wrote into the configuration.
-    pub const WRITTEN: Self = Self { most_operators: 5_000, deepest: 128, most_sources: 64 };
+    pub const WRITTEN: Self = Self { most_operators: 5_000, deepest: 128, most_sources: 64, deepest_copying: 8 };
     /// For a query that we have built around such expressions and a request's filters.
-    pub const BUILT: Self = Self { most_operators: 500_000, deepest: 256, most_sources: usize::MAX };
+    pub const BUILT: Self =
+        Self { most_operators: 500_000, deepest: 256, most_sources: usize::MAX, deepest_copying: usize::MAX };
 
     pub fn check_expression(self, sql: &str) -> Result<(), QueryFailure> {
         self.check(sql, |parser| parser.parse_expr())
@@ -60,7 +66,9 @@ impl Bounds {
             }
             let mut parser = Parser::new(&GenericDialect).with_tokens_with_locations(tokens);
             let tree = parse(&mut parser).map_err(|cause| cause.to_string())?;
-            tree.visit(&mut Measure { bounds: self, depth: 0, sources: 0 }).break_value().map_or(Ok(()), Err)
+            tree.visit(&mut Measure { bounds: self, depth: 0, copying: 0, sources: 0, reads: Reads::default() })
+                .break_value()
+                .map_or(Ok(()), Err)
         };
         let measured = std::thread::scope(|scope| {
             let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
@@ -106,10 +114,35 @@ fn nests_unchecked(tokens: &[TokenWithSpan]) -> bool {
     false
 }
 
+/// Whether the planner rewrites it into a form that has an operand twice.
+fn is_copying(part: &Expr) -> bool {
+    match part {
+        Expr::Between { .. } | Expr::InList { .. } => true,
+        Expr::Function(function) => {
+            let name = function.name.to_string().to_lowercase();
+            matches!(name.trim_matches(['"', '`']), "coalesce" | "ifnull" | "nvl")
+        }
+        _ => false,
+    }
+}
+
 struct Measure {
     bounds: Bounds,
     depth: usize,
+    copying: usize,
     sources: usize,
+    reads: Reads,
+}
+
+/// The planner copies a `WITH` clause for each use, so a chain of them can double the plan at each link.
+#[derive(Default)]
+struct Reads {
+    total: usize,
+    /// For each query that is being visited, the total at its start.
+    starts: Vec<usize>,
+    /// Of the clauses that have yet to be counted.
+    names: HashMap<*const Query, String>,
+    of_clause: HashMap<String, usize>,
 }
 
 impl Measure {
@@ -133,6 +166,13 @@ impl Visitor for Measure {
                 self.bounds.deepest
             ));
         }
+        self.copying += usize::from(is_copying(part));
+        if self.copying > self.bounds.deepest_copying {
+            return ControlFlow::Break(format!(
+                "it nests COALESCE, BETWEEN and IN more than {} deep; one COALESCE takes any number of values",
+                self.bounds.deepest_copying
+            ));
+        }
         if let Expr::Cast { data_type, .. } = part
             && data_type.to_string().len() > LONGEST_TYPE
         {
@@ -141,8 +181,37 @@ impl Visitor for Measure {
         ControlFlow::Continue(())
     }
 
-    fn post_visit_expr(&mut self, _part: &Expr) -> ControlFlow<String> {
+    fn post_visit_expr(&mut self, part: &Expr) -> ControlFlow<String> {
         self.depth -= 1;
+        self.copying -= usize::from(is_copying(part));
+        ControlFlow::Continue(())
+    }
+
+    /// A step after `|>`, and `VALUES` in a union, deepen the plan without a `SELECT`.
+    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<String> {
+        self.reads.starts.push(self.reads.total);
+        for clause in query.with.iter().flat_map(|with| &with.cte_tables) {
+            self.reads.names.insert(std::ptr::from_ref::<Query>(&clause.query), clause.alias.name.value.to_lowercase());
+        }
+        for _ in &query.pipe_operators {
+            self.count_source()?;
+        }
+        let mut pending: Vec<&SetExpr> = vec![&*query.body];
+        while let Some(part) = pending.pop() {
+            match part {
+                SetExpr::SetOperation { left, right, .. } => pending.extend([&**left, &**right]),
+                SetExpr::Select(_) | SetExpr::Query(_) => {}
+                _ => self.count_source()?,
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, query: &Query) -> ControlFlow<String> {
+        let start = self.reads.starts.pop().unwrap_or(0);
+        if let Some(name) = self.reads.names.remove(&std::ptr::from_ref(query)) {
+            self.reads.of_clause.insert(name, (self.reads.total - start).max(1));
+        }
         ControlFlow::Continue(())
     }
 
@@ -150,7 +219,16 @@ impl Visitor for Measure {
         self.count_source()
     }
 
-    fn pre_visit_table_factor(&mut self, _source: &TableFactor) -> ControlFlow<String> {
+    fn pre_visit_table_factor(&mut self, source: &TableFactor) -> ControlFlow<String> {
+        if let TableFactor::Table { name, .. } = source {
+            let name = name.to_string().to_lowercase();
+            let reads = self.reads.of_clause.get(name.trim_matches(['"', '`'])).copied().unwrap_or(1);
+            self.reads.total = self.reads.total.saturating_add(reads);
+        }
+        let most_reads = self.bounds.most_sources.saturating_mul(MOST_REUSE);
+        if self.reads.total > most_reads {
+            return ControlFlow::Break(format!("through its WITH clauses it reads more than {most_reads} tables"));
+        }
         self.count_source()
     }
 }
@@ -165,7 +243,7 @@ mod tests {
         assert!(passes(format!("SELECT a IN ({}0) FROM t", "1, 'x', ".repeat(10_000))));
         assert!(passes(format!("SELECT CASE {} END FROM t", "WHEN x = 1 THEN 'y' ".repeat(1000))));
         assert!(passes(format!("SELECT 1{}", " + 1".repeat(100))));
-        for link in [" + 1", " OR true", " IS NULL", "::INT", " UNION SELECT 1"] {
+        for link in [" + 1", " OR true", " IS NULL", "::INT", " UNION SELECT 1", " UNION VALUES (1)", " |> LIMIT 1"] {
             for length in [300, 3000, 300_000] {
                 assert!(!passes(format!("SELECT 1{}", link.repeat(length))), "{length} of {link}");
             }
