@@ -20,8 +20,8 @@ use crate::{Contract, OverBudget, Reading};
 pub const OBJECT: &str = "records";
 /// Under this key stands what JSON Schema has no keyword for.
 const EXTENSION: &str = "x-icelock";
-/// For a pattern that the library cannot match in linear time.
-const MOST_BACKTRACKS: usize = 200_000;
+/// For a pattern that the library cannot match in linear time. A sound one may go back once for each character.
+const MOST_BACKTRACKS: usize = 1_000_000;
 /// The library gathers all of a record's breaches at once, so of a record with more values only the first is sought.
 const MOST_VALUES_EXPLAINED: usize = 10_000;
 

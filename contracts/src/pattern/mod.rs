@@ -81,6 +81,7 @@ mod tests {
             (r"^\u00e9\x41\cJ\0$", "éA\n\0", true),
             (r"^\uD83D\uDE00\u{1F600}$", "😀😀", true),
             (r"^[^\uD800-\uDFFF]$", "a", true),
+            (r"^[^\p{Cc}\p{Cs}]\P{Cs}$", "ab", true),
             (r"^(?i:jfk)x$", "JFKx", true),
             (r"^(?i:jfk)x$", "JFKX", false),
             (r"^a{,2}\-\101]$", "a{,2}-A]", true),

@@ -314,7 +314,7 @@ impl<'a> Parser<'a> {
             'D' => return Some(Member::Set(format!("[^{DIGIT}]"))),
             'W' => return Some(Member::Set(format!("[^{WORD}]"))),
             'S' => return Some(Member::Set(format!("[^{SPACE}]"))),
-            'p' | 'P' if self.is_unicode => return Some(Member::Set(format!(r"\{escaped}{}}}", self.until('}')?))),
+            'p' | 'P' if self.is_unicode => return self.property(escaped),
             't' => 9,
             'n' => 10,
             'v' => 11,
@@ -336,6 +336,18 @@ impl<'a> Parser<'a> {
             other => u32::from(other),
         };
         Some(Member::CodePoint(code_point))
+    }
+
+    /// What follows `\p` or `\P`.
+    fn property(&mut self, letter: char) -> Option<Member> {
+        let name = self.until('}')?.strip_prefix('{')?;
+        // No text has a surrogate, and the regex crate does not know their category.
+        let is_surrogate = matches!(name.rsplit('=').next(), Some("Cs" | "Surrogate"));
+        Some(Member::Set(match (is_surrogate, letter) {
+            (true, 'p') => format!("[^{ANY}]"),
+            (true, _) => format!("[{ANY}]"),
+            (false, _) => format!(r"\{letter}{{{name}}}"),
+        }))
     }
 
     fn unicode_escape(&mut self) -> Option<u32> {
