@@ -27,11 +27,13 @@ pub struct CellUnpacker<'a> {
     files: u64,
     /// What `unpacked_bytes` may reach with the present cell.
     most_bytes: u64,
+    /// How many archives and compressed streams have been met.
+    wrappings: u64,
 }
 
 impl<'a> CellUnpacker<'a> {
     pub fn new(limits: &'a Limits) -> Self {
-        Self { limits, members: Vec::new(), unpacked_bytes: 0, files: 0, most_bytes: 0 }
+        Self { limits, members: Vec::new(), unpacked_bytes: 0, files: 0, most_bytes: 0, wrappings: 0 }
     }
 
     /// What came out before a failure is kept too.
@@ -48,14 +50,18 @@ impl<'a> CellUnpacker<'a> {
             let layers = text::counted(self.limits.nesting, "layer");
             return Err(beyond("nesting", format!("it has more than {layers} of archive or compression")));
         }
+        self.wrappings += 1;
+        let wrappings_before = self.wrappings;
         let outcome = match format {
             FileFormat::Gzip => self.member(flate2::bufread::MultiGzDecoder::new(bytes), layers + 1),
             FileFormat::Zstd => self.member(zstd::Decoder::with_buffer(bytes)?, layers + 1),
             FileFormat::Tar => each_tar_member(bytes, |_| true, |_, content| self.member(content, layers + 1)),
             _ => self.zip(bytes, layers + 1),
         };
+        // Bytes that unpack to another archive are no accident, and that archive's faults must not be lost.
+        let is_chance = self.wrappings == wrappings_before && may_be_chance(bytes, format);
         match outcome {
-            Err(Failure::Refused(finding)) if finding.check == Check::Format && may_be_chance(bytes, format) => Ok(()),
+            Err(Failure::Refused(finding)) if finding.check == Check::Format && is_chance => Ok(()),
             outcome => outcome,
         }
     }
