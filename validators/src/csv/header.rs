@@ -46,8 +46,8 @@ impl Header {
         });
         let is_cut = text.len() < start.len() && !text.ends_with(['\r', '\n']);
         match best.map(|header| Header { end: (header.end.0 + skipped, header.end.1), ..header }) {
-            Some(header) if is_cut && header.end.0 == text.len() => Err(not_utf8(reader, header.line).into()),
             Some(Header { is_too_wide: true, line, .. }) => Err(too_wide(reader.limits).on_line(line).into()),
+            Some(header) if is_cut && header.end.0 == text.len() => Err(not_utf8(reader, header.line).into()),
             Some(Header { fault: Some(fault), line, .. }) => Err(reader.finding(Check::Format, line, fault).into()),
             Some(header) => Ok(header),
             None if text.len() < start.len() => Err(not_utf8(reader, 1).into()),

@@ -48,7 +48,7 @@ pub struct Record {
     pub line: u64,
     pub length: usize,
     pub is_all_spaced: bool,
-    /// Its last fields were not kept.
+    /// Its last fields, and the text after it, were not read.
     pub is_too_wide: bool,
     pub fault: Option<&'static str>,
 }
@@ -93,11 +93,12 @@ impl<'a> Records<'a> {
             } else {
                 Field { text: self.unquoted().into(), is_quoted: false }
             };
-            if fields.len() < self.most_fields {
-                fields.push(field);
-            } else {
+            if fields.len() >= self.most_fields {
                 record.is_too_wide = true;
+                self.offset = bytes.len();
+                return Some(record);
             }
+            fields.push(field);
             if bytes.get(self.offset) != Some(&self.dialect.delimiter) {
                 record.length = self.offset - start;
                 self.end_line();
