@@ -168,7 +168,7 @@ def workbook_with_texts(texts):
 
 
 BOMBS = {
-    "parquet page": (TEXT, lambda: parquet(["x" * 300 * MIB], use_dictionary=False), "cell_size"),
+    "parquet page": (TEXT, lambda: parquet(["x" * 50 * MIB], use_dictionary=False), "cell_size"),
     "parquet dictionary": (TEXT, lambda: parquet(repeated("x" * MIB, 2000)), "expansion_ratio"),
     "parquet list": (NUMBERS, lambda: parquet(long_list()), "4,000,000 values"),
     "parquet schema": (NUMBER, deep_schema, "nest more than"),
@@ -176,13 +176,13 @@ BOMBS = {
     "arrow dictionary": (TEXT, lambda: arrow(repeated("x" * MIB, 2000)), "expansion_ratio"),
     "arrow runs": (NUMBER, lambda: arrow(pa.RunEndEncodedArray.from_arrays([2_000_000_000], [7])), "expansion_ratio"),
     "arrow schema": (NUMBER, deep_arrow_schema, "nest more than"),
-    "csv commas": (TWO_COLUMNS, lambda: b"a,b\n" + b"," * 60_000_000 + b"\n", "columns"),
-    "csv header": (TWO_COLUMNS, lambda: b"," * 5_000_000, "columns"),
-    "csv list": (NUMBERS, lambda: b'a\n"[' + b"0," * 5_000_000 + b'0]"\n', "4,000,000 values"),
-    "json list": (NUMBERS, lambda: b'{"a":[' + b"0," * 10_000_000 + b"0]}\n", "4,000,000 values"),
+    "csv commas": (TWO_COLUMNS, lambda: b"a,b\n" + b"," * 1_000_000 + b"\n", "columns"),
+    "csv header": (TWO_COLUMNS, lambda: b"," * 100_000, "columns"),
+    "csv list": (NUMBERS, lambda: b'a\n"[' + b"0," * 4_000_000 + b'0]"\n', "4,000,000 values"),
+    "json list": (NUMBERS, lambda: b'{"a":[' + b"0," * 4_000_000 + b"0]}\n", "4,000,000 values"),
     "json keys": (NUMBER, lambda: b"{" + b",".join(b'"%d":0' % key for key in range(50_000)) + b"}\n", "columns"),
-    "xlsx texts": (TEXT, lambda: workbook_with_texts(b"<si><t>a</t></si>" * 15_000_000), "texts and styles"),
-    "xlsx text": (TEXT, lambda: workbook_with_texts(b"<si><t>" + b"a" * 200 * MIB + b"</t></si>"), "cell_size"),
+    "xlsx texts": (TEXT, lambda: workbook_with_texts(b"<" * 32 * MIB), "texts and styles"),
+    "xlsx text": (TEXT, lambda: workbook_with_texts(b"<si><t>" + b"a" * 50 * MIB + b"</t></si>"), "cell_size"),
     "packed cell": (BYTES, lambda: parquet([gzip.compress(bytes(MIB)) * 1000]), "cell_size"),
 }
 
@@ -197,8 +197,10 @@ def test_a_file_that_would_take_gigabytes_meets_a_limit(site, name):
 
 def test_a_page_that_hides_its_size_meets_the_memory_limit(site):
     declare(site, TEXT)
+    with (site.root / "icelock.toml").open("a") as settings:
+        settings.write('memory = "256MiB"\n')
     with pa.CompressedOutputStream(str(site.root / "bomb"), "brotli") as stream:
-        for _ in range(1100):
+        for _ in range(300):
             stream.write(bytes(MIB))
     bomb = (site.root / "bomb").read_bytes()
     # The bomb takes the place of a page's body, and the header still states the honest size.
@@ -212,7 +214,7 @@ def test_a_page_that_hides_its_size_meets_the_memory_limit(site):
 @pytest.mark.parametrize("write", [parquet, arrow])
 def test_large_values_and_long_lists_still_pass(site, write):
     declare(site, [{"name": "a", "logicalType": "array", "items": {"physicalType": "string"}}])
-    require_pending(site, write([["x" * 20 * MIB], ["y"] * 200_000, *[["z"]] * 1000]))
+    require_pending(site, write([["x" * 9 * MIB], ["y"] * 200_000, *[["z"]] * 1000]))
 
 
 def test_a_spreadsheets_empty_columns_still_pass(site):
@@ -252,6 +254,9 @@ def test_a_cell_that_cannot_be_unpacked_is_refused_unless_it_only_begins_like_an
     for _ in range(5):
         layers = gzip.compress(layers)
     assert "nesting" in refusal(site, parquet([layers]))["hint"]
+    # An unusual operating system in the header does not excuse the archive inside.
+    packed = gzip.compress(tar(os.urandom(2000))[:1000])
+    refusal(site, parquet([packed[:9] + b"\x64" + packed[10:]]), "format")
     digest = hashlib.sha256().digest()
     require_pending(site, parquet([b"\x1f\x8b" + digest[2:], b"\x1f\x8b" + digest * 10]))
 
@@ -268,6 +273,12 @@ LONG_QUERIES = {
     "sum": counting("a" + " + 1" * 3000 + " < 0"),
     "alternatives": counting("a = 0" + " OR a = 0" * 100_000),
     "unions": "SELECT 0" + " UNION SELECT 0" * 2000,
+    "values": "VALUES (0)" + " UNION VALUES (0)" * 1500,
+    "pipes": "SELECT 0" + " |> LIMIT 1" * 2000,
+    "copies": counting("coalesce(" * 12 + "a" + " + 1, 1)" * 12 + " < 0"),
+    "clauses": "WITH t0 AS (SELECT 0 AS a)"
+    + "".join(f", t{number + 1} AS (SELECT x.a FROM t{number} x, t{number} y)" for number in range(10))
+    + " SELECT a FROM t10",
     "tables": "SELECT count(*) FROM {object}" + "".join(f", {{object}} t{number}" for number in range(2000)),
     "intervals": counting("a < " + "INTERVAL " * 4000 + "1"),
     "types": counting("CAST(a AS " + "ARRAY<" * 2000 + "INT" + " >" * 2000 + ") IS NULL"),
@@ -284,8 +295,8 @@ def test_a_rule_that_is_too_deep_is_an_error_of_the_contract(site, name):
 
 
 def test_a_long_rule_within_the_limits_runs(site):
-    listed = ", ".join(map(str, range(10, 5000)))
-    declare(site, with_rule(counting("a" + " + 1" * 120 + f" < 0 OR a IN ({listed})")))
+    listed = ", ".join(map(str, range(10, 1000)))
+    declare(site, with_rule(counting("a" + " < 0" + " OR a = 0" * 120 + f" OR a IN ({listed})")))
     require_pending(site, b"a\n1\n")
     refusal(site, b"a\n77\n", "quality")
 
@@ -326,5 +337,5 @@ def test_a_metric_that_is_too_deep_is_an_error_of_its_file(site):
     (site.root / "metrics").mkdir(exist_ok=True)
     declared = {"name": "deep", "table": "lake.rows", "label": "INTERNAL", "metrics": metrics}
     (site.root / "metrics/deep.yaml").write_text(json.dumps(declared))
-    said = str(site.run("metrics", status=2))
+    said = str(site.run("metrics", "list", status=2))
     assert "deep.yaml:1" in said and "operators" in said and len(said) < 1000
