@@ -83,26 +83,26 @@ impl Landing<'_> {
     }
 
     /// For a waiting delivery whose staged files are lost. The next pass judges it afresh, from the vault.
-/// The caller holds the intake lock too.
-pub fn check_again(&self, request: &Request) -> Result<()> {
-let cause = "its staged files were lost";
-let dossier = self.ledger.read()?.dossier(request)?;
-let mut case = self.case_of(&dossier)?;
-let finding = Finding::error(Check::Checksum, cause).hint("have the delivery sent again");
-case.report.fail("checked again in a repair", finding);
-let arrival = self.arrival_from_vault(request)?;
-self.ledger.write(|transaction| {
-self.give_up_staged(transaction, request)?;
-transaction.append(Entry::about(request, Event::Lapsed { cause: cause.to_owned() }))?;
-self.record(transaction, request, case, Verdict::Quarantined)?;
-let Some(arrival) = &arrival else { return Ok(()) };
-transaction.append(Entry::about(request, Event::Rechecked))?;
-transaction.intend(request.id, arrival)
-})?;
-self.discard_staged(request.id)
-}
+    /// The caller holds the intake lock too.
+    pub fn check_again(&self, request: &Request) -> Result<()> {
+        let cause = "its staged files were lost";
+        let dossier = self.ledger.read()?.dossier(request)?;
+        let mut case = self.case_of(&dossier)?;
+        let finding = Finding::error(Check::Checksum, cause).hint("have the delivery sent again");
+        case.report.fail("checked again in a repair", finding);
+        let arrival = self.arrival_from_vault(request)?;
+        self.ledger.write(|transaction| {
+            self.give_up_staged(transaction, request)?;
+            transaction.append(Entry::about(request, Event::Lapsed { cause: cause.to_owned() }))?;
+            self.record(transaction, request, case, Verdict::Quarantined)?;
+            let Some(arrival) = &arrival else { return Ok(()) };
+            transaction.append(Entry::about(request, Event::Rechecked))?;
+            transaction.intend(request.id, arrival)
+        })?;
+        self.discard_staged(request.id)
+    }
 
-/// Notes, in the transaction that ends a request, that its staged files are to be removed.
+    /// Notes, in the transaction that ends a request, that its staged files are to be removed.
     pub fn give_up_staged(&self, transaction: &mut Transaction<'_>, request: &Request) -> Result<()> {
         match (&request.table, transaction.dossier(request)?.staging()) {
             (Some(table), Some(staging)) => {

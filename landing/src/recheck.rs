@@ -21,7 +21,8 @@ impl Landing<'_> {
                 "{id} is {}, and only a quarantined delivery can be checked again",
                 request.state
             ))
-            .hint("`icelock list --kind import --state quarantined` lists those")); }
+            .hint("`icelock list --kind import --state quarantined` lists those"));
+        }
         if let Some(purge) = request.concealed_by {
             return Err(
                 Error::refused(format!("{purge} asks to purge {id}")).hint(format!("have {purge} decided first"))
@@ -71,7 +72,7 @@ impl Landing<'_> {
         Ok(Some(arrival))
     }
 
-/// For each sequence number, or manifest without one, that no other delivery has since taken, the last one that was quarantined.
+    /// For each sequence number, or manifest without one, that no other delivery has since taken, the last one that was quarantined.
     pub fn backlog(&self, feed: &str) -> Result<Vec<RequestId>> {
         if !self.site.feeds.contains_key(feed) {
             return Err(Error::refused(format!("no feed {feed:?} is declared"))

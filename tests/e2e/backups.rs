@@ -126,7 +126,8 @@ fn damage_that_an_earlier_backup_makes_good_is_named_and_leaves_the_backup_sound
     site.publish(&Parcel::new(2, orders(1..=3)));
     site.remove(&format!("state/warehouse/{manifest}"));
     site.flip_a_bit(&file);
-    let backup = site.run("backup copy --json").exits(1).says("is missing").says("this backup is sound all the same").json();
+    let backup =
+        site.run("backup copy --json").exits(1).says("is missing").says("this backup is sound all the same").json();
     assert_eq!((&backup["flaws"], &backup["last_sound"]), (&json!([]), &json!(null)));
     site.run("backup copy --verify").exits(0).prints("is sound");
     assert_eq!(rows_restored(&site, ""), 15);

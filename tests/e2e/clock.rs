@@ -52,7 +52,10 @@ fn once_a_person_has_confirmed_the_clock_what_has_run_out_expires() {
     }
     assert_eq!(ahead_by(&site, YEAR, "table maintain sales.orders --json").exits(0).json()["ended_holds"], json!([]));
     ahead_by(&site, YEAR, "clock --confirm --reason `we were off for a year`").exits(0);
-    assert_eq!(ahead_by(&site, YEAR, "table maintain sales.orders --json").exits(0).json()["ended_holds"], json!(["court"]));
+    assert_eq!(
+        ahead_by(&site, YEAR, "table maintain sales.orders --json").exits(0).json()["ended_holds"],
+        json!(["court"])
+    );
     site.run("audit search --event clock_confirmed").exits(0).prints("we were off for a year");
 }
 

@@ -158,12 +158,12 @@ fn purge() {
 
 #[test]
 fn repair() {
-let site = site_with(1);
-site.remove(&site.data_files()[0]);
-site.remove("state/catalog.db");
-site.write("state/warehouse/sales/orders/data/foreign.parquet", "rows of another engine");
-site.json("table repair sales.orders --key auditor --reason lost");
-try_deciding(&site, "approve C-1 --key senior --reason fine");
+    let site = site_with(1);
+    site.remove(&site.data_files()[0]);
+    site.remove("state/catalog.db");
+    site.write("state/warehouse/sales/orders/data/foreign.parquet", "rows of another engine");
+    site.json("table repair sales.orders --key auditor --reason lost");
+    try_deciding(&site, "approve C-1 --key senior --reason fine");
 }
 
 #[test]

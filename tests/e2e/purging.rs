@@ -19,7 +19,8 @@ fn site_in(mode: &str) -> Site {
 #[test]
 fn files_that_a_published_delivery_or_the_configuration_needs_stay() {
     let site = Site::new();
-    let (clean, spill, contract) = (orders(1..=6), "not,the,header\nzz-spill,1,2\n", site.read("contracts/orders.yaml"));
+    let (clean, spill, contract) =
+        (orders(1..=6), "not,the,header\nzz-spill,1,2\n", site.read("contracts/orders.yaml"));
     let both = with_file(Parcel::new(1, clean.clone()), "spill.csv", spill);
     site.put("inbox", &with_file(both, "contract.yaml", contract.clone()));
     site.run("ingest").exits(1);
@@ -43,7 +44,9 @@ fn files_that_a_published_delivery_or_the_configuration_needs_stay() {
 fn the_reviewers_are_told_if_the_spill_itself_must_stay() {
     let site = site_in("replace");
     site.stage(&Parcel::new(2, orders(1..=12)));
-    site.run("purge I-2 --key auditor --reason spill").exits(0).says("every file of I-2 stays in the vault, and so does the spill");
+    site.run("purge I-2 --key auditor --reason spill")
+        .exits(0)
+        .says("every file of I-2 stays in the vault, and so does the spill");
 }
 
 #[test]
@@ -53,7 +56,10 @@ fn on_a_replace_feed_the_earlier_extracts_are_named_and_purged_together() {
     (2..=4).for_each(|sequence| _ = site.publish(&Parcel::new(sequence, spilled(11 + sequence))));
     let asked = site.run("purge I-4 --key auditor --reason spill --json").exits(0).json();
     assert_eq!(asked["change"]["also_in"], json!(["I-1", "I-2", "I-3"]));
-    site.run("show C-1").exits(0).prints("leave the rows that came with I-1, I-2, I-3 first").prints("icelock purge I-4 I-1 I-2 I-3");
+    site.run("show C-1")
+        .exits(0)
+        .prints("leave the rows that came with I-1, I-2, I-3 first")
+        .prints("icelock purge I-4 I-1 I-2 I-3");
     site.run("withdraw C-1 --key auditor").exits(0);
 
     site.run("purge I-2 E-1 --key auditor --reason spill").exits(1);

@@ -10,7 +10,9 @@ const REPAIR: &str = "table repair sales.orders --key auditor --reason damaged";
 /// Each row of main, with its origin.
 fn rows(site: &Site) -> Vec<String> {
     let trace = site.json("trace sales.orders --where id>=0 --key auditor");
-    let of_delivery = |from: &Value| Vec::from_iter(from["rows"].as_array().unwrap().iter().map(|row| format!("{} {row}", from["id"])));
+    let of_delivery = |from: &Value| {
+        Vec::from_iter(from["rows"].as_array().unwrap().iter().map(|row| format!("{} {row}", from["id"])))
+    };
     let mut rows = Vec::from_iter(trace["deliveries"].as_array().unwrap().iter().flat_map(of_delivery));
     rows.sort();
     rows
@@ -107,10 +109,16 @@ fn a_lost_catalog_is_refused_by_init_and_rebuilt_by_a_repair() {
         site.publish(&Parcel::new(1, orders(1..=12)));
         let waiting = [site.stage(&Parcel::new(2, orders(13..=15))), site.stage(&Parcel::new(3, orders(16..=17)))];
         let refs = site.refs();
-        if is_deleted { site.remove("state/catalog.db") } else { site.write("state/catalog.db", "not a database") }
+        if is_deleted {
+            site.remove("state/catalog.db")
+        } else {
+            site.write("state/catalog.db", "not a database")
+        }
         site.run("init").exits(2).says("icelock table repair sales.orders");
         for id in &waiting {
-            site.run(&format!("approve {id} --key senior --reason fine")).exits(1).says("approved, but not carried out");
+            site.run(&format!("approve {id} --key senior --reason fine"))
+                .exits(1)
+                .says("approved, but not carried out");
         }
         site.run("show I-3 --key reviewer").exits(0).prints("icelock reject I-3");
         site.run("reject I-3 --key reviewer --reason stuck");

@@ -162,7 +162,6 @@ fn a_whole_table_leaves_only_to_a_destination_that_is_made_for_it() {
     site.run("audit verify").exits(0);
 }
 
-
 #[test]
 fn within_keep_main_can_return_to_every_published_state() {
     let site = Site::new();

@@ -108,11 +108,12 @@ fn clock(site: &Site, ledger: &Ledger) -> Result<Found> {
         return Ok(risky(message, hint.unwrap_or_default()));
     }
     let last = ledger.read()?.search(&Search { limit: Some(1), ..Search::default() })?.pop();
-if let Some(last) = last.filter(|last| last.time > time.now + SKEW) {
-let problem = format!("it is behind the ledger, whose last entry is from {}", text::time(last.time));
-return Err(Error::fault(problem).hint("set this machine's clock right or, if it is right, run `icelock clock --confirm --reason TEXT`"));
-}
-let apart = ledger.read()?.server()?.map(|server| (server.now - time.now).abs());
+    if let Some(last) = last.filter(|last| last.time > time.now + SKEW) {
+        let problem = format!("it is behind the ledger, whose last entry is from {}", text::time(last.time));
+        return Err(Error::fault(problem)
+            .hint("set this machine's clock right or, if it is right, run `icelock clock --confirm --reason TEXT`"));
+    }
+    let apart = ledger.read()?.server()?.map(|server| (server.now - time.now).abs());
     Ok(match apart {
         Some(apart) if apart > LARGEST_SKEW => risky(
             format!("it is {} s from the database's", apart.num_seconds()),

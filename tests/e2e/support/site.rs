@@ -187,17 +187,18 @@ impl Site {
     }
 
     /// Asks for the repair of the orders table and approves it. Returns what its reviewer was told.
-#[track_caller]
-pub fn repair(&self) -> Ran {
-self.run("audit verify").exits(1);
-let asked = self.json("table repair sales.orders --key auditor --reason damaged");
-let id = asked["id"].as_str().unwrap();
-let shown = self.run(&format!("show {id} --key senior")).exits(0);
-assert_eq!(self.json(&format!("approve {id} --key senior --reason fine"))["state"], "published");
-self.run("audit verify").exits(0);
-shown }
+    #[track_caller]
+    pub fn repair(&self) -> Ran {
+        self.run("audit verify").exits(1);
+        let asked = self.json("table repair sales.orders --key auditor --reason damaged");
+        let id = asked["id"].as_str().unwrap();
+        let shown = self.run(&format!("show {id} --key senior")).exits(0);
+        assert_eq!(self.json(&format!("approve {id} --key senior --reason fine"))["state"], "published");
+        self.run("audit verify").exits(0);
+        shown
+    }
 
-pub fn state(&self, id: &str) -> String {
+    pub fn state(&self, id: &str) -> String {
         self.json(&format!("show {id}"))["state"].as_str().unwrap().to_owned()
     }
 

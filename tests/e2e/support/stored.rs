@@ -51,12 +51,13 @@ impl Site {
     }
 
     pub fn flip_a_bit(&self, name: &str) {
-let mut content = self.bytes(name);
-let middle = content.len() / 2;
-content[middle] ^= 1;
-self.write(name, content); }
+        let mut content = self.bytes(name);
+        let middle = content.len() / 2;
+        content[middle] ^= 1;
+        self.write(name, content);
+    }
 
-pub fn files(&self, folder: &str) -> Vec<String> {
+    pub fn files(&self, folder: &str) -> Vec<String> {
         match self.place(folder) {
             Place::Bucket(store, inside) => store.under(inside).list().unwrap().into_keys().collect(),
             _ => files_under(&self.path(folder)),

@@ -137,13 +137,20 @@ impl Gate {
 
     fn stage_waiting_again(&self, survey: &Survey, table: &Table) -> Result<()> {
         let _intake = self.landing().lock_intake()?;
-let mut ids = survey.without_their_files.clone();
-ids.extend(survey.claim.without_their_branch(table, &mut self.ledger.read()?)?);
-for id in ids {
-let _ours = self.site().layout.lock(&id.to_string())?;
-let delivery = self.ledger.read()?.request(id)?;
-if !matches!(delivery.state, State::Pending | State::Approved) { continue; }
-if survey.without_their_files.contains(&id) { self.landing().check_again(&delivery)?; } else {
-self.landing().stage_again(&delivery, "its branch was lost, and its table was repaired")?; }
+        let mut ids = survey.without_their_files.clone();
+        ids.extend(survey.claim.without_their_branch(table, &mut self.ledger.read()?)?);
+        for id in ids {
+            let _ours = self.site().layout.lock(&id.to_string())?;
+            let delivery = self.ledger.read()?.request(id)?;
+            if !matches!(delivery.state, State::Pending | State::Approved) {
+                continue;
+            }
+            if survey.without_their_files.contains(&id) {
+                self.landing().check_again(&delivery)?;
+            } else {
+                self.landing().stage_again(&delivery, "its branch was lost, and its table was repaired")?;
+            }
+        }
+        Ok(())
+    }
 }
-Ok(()) } }
