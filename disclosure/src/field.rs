@@ -20,6 +20,11 @@ impl Number {
         self.0 == 0
     }
 
+    /// Itself if it is added, and its negative if it is taken away.
+    pub fn signed(self, is_added: bool) -> Self {
+        if is_added { self } else { -self }
+    }
+
     /// By Fermat's little theorem.
     pub fn inverse(self) -> Self {
         if self == Self::ONE || self == -Self::ONE {

@@ -6,18 +6,24 @@
 mod budget;
 mod choose;
 mod field;
+mod rows;
 mod rules;
 mod span;
 #[cfg(test)]
 mod tests;
 mod threats;
+mod timeline;
 
 pub use budget::{Budget, TooLarge};
 pub use choose::{Outcome, Verdict, choose};
 pub use rules::{Breach, Dominance, Judge, MOST_DOMINANT, Rules, Shares};
 
-/// Its groups, in ascending order.
-pub type Cell = Vec<u32>;
+/// The groups of one of a problem's `sets` that one snapshot has.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Cell {
+    pub set: u32,
+    pub snapshot: u32,
+}
 
 /// All the cells that add up one thing: rows, or one column's values.
 #[derive(Default)]
@@ -32,6 +38,8 @@ pub struct Problem<'a> {
     pub presences: &'a [Vec<bool>],
     /// A set is sensitive if any of these objects to it.
     pub judges: Vec<Judge<'a>>,
+    /// The groups that a cell has in any snapshot, in ascending order.
+    pub sets: Vec<Vec<u32>>,
     /// Cells that have left or are pending, each with the number of its release.
     pub told: Vec<(usize, Cell)>,
     /// Cells that were withheld, earlier or by the rules for one table.

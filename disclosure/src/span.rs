@@ -4,13 +4,15 @@
 //! taken out again by adding a column that only it has: that column absorbs whatever the cell would say.
 
 use crate::field::Number;
+use crate::timeline::Signed;
 use crate::{Budget, TooLarge};
 
 type Sparse = Vec<(u32, Number)>;
+/// The rows that hold a group, in ascending order, and whether each adds it or takes it away.
+type Column = Vec<(u32, bool)>;
 
 pub struct Span {
-    /// For each group, the rows that hold it, in ascending order.
-    columns: Vec<Vec<u32>>,
+    columns: Vec<Column>,
     removed: Vec<u32>,
     basis: Vec<Vector>,
     /// For each row, the vector that leads with it.
@@ -48,13 +50,13 @@ pub struct Deriver<'a> {
 impl Span {
     /// Small cells should come first: few columns share their rows, so little is filled in.
     pub fn of<'a>(
-        cells: impl Iterator<Item = &'a [u32]>,
+        cells: impl Iterator<Item = &'a [Signed]>,
         groups: usize,
         budget: &mut Budget,
     ) -> Result<Self, TooLarge> {
         let (mut columns, mut rows) = (vec![Vec::new(); groups], 0);
         for cell in cells {
-            cell.iter().for_each(|group| columns[*group as usize].push(rows as u32));
+            cell.iter().for_each(|(group, is_added)| columns[*group as usize].push((rows as u32, *is_added)));
             rows += 1;
         }
         let mut order = Vec::from_iter((0..groups as u32).filter(|group| !columns[*group as usize].is_empty()));
@@ -65,7 +67,7 @@ impl Span {
             Self { columns, removed: Vec::new(), basis: Vec::new(), leading: vec![None; rows], work, touched, size: 0 };
         // A column that leads with a row of its own needs no arithmetic, and stays sparse.
         for group in &order {
-            if span.leading[span.columns[*group as usize][0] as usize].is_none() {
+            if span.leading[span.columns[*group as usize][0].0 as usize].is_none() {
                 span.insert(Some(*group), &span.columns[*group as usize].clone(), budget)?;
             }
         }
@@ -76,13 +78,14 @@ impl Span {
         Ok(span)
     }
 
-    pub fn rows_of(&self, group: u32) -> &[u32] {
+    /// Two groups have the same column if, and only if, they are in the same cells.
+    pub fn column(&self, group: u32) -> &[(u32, bool)] {
         &self.columns[group as usize]
     }
 
     pub fn remove(&mut self, rows: &[u32], budget: &mut Budget) -> Result<(), TooLarge> {
         self.removed.extend(rows);
-        self.insert_all(rows.iter().map(|row| (None, vec![*row])), budget)
+        self.insert_all(rows.iter().map(|row| (None, vec![(*row, true)])), budget)
     }
 
     /// The probe that it would have without these rows.
@@ -101,7 +104,7 @@ impl Span {
         let mut weights = Vec::from_iter(self.columns.iter().map(|_| Number::random()));
         for (rows, weight) in self.columns.iter().zip(&weights) {
             budget.spend(rows.len() + 1)?;
-            rows.iter().for_each(|row| self.work[*row as usize] += *weight);
+            rows.iter().for_each(|(row, is_added)| self.work[*row as usize] += weight.signed(*is_added));
         }
         self.removed.iter().for_each(|row| self.work[*row as usize] += Number::random());
         (0..self.work.len()).for_each(|row| self.touched[row / 64] |= 1 << (row % 64));
@@ -149,13 +152,13 @@ impl Span {
     /// Most columns add nothing, and a dependency among the rows shows that at little cost: it holds in them too.
     fn insert_all(
         &mut self,
-        columns: impl IntoIterator<Item = (Option<u32>, Vec<u32>)>,
+        columns: impl IntoIterator<Item = (Option<u32>, Column)>,
         budget: &mut Budget,
     ) -> Result<(), TooLarge> {
         let (mut dependency, mut wasted) = (self.dependency(budget)?, 0);
         for (group, rows) in columns {
             budget.spend(rows.len())?;
-            if !rows.iter().map(|row| dependency[*row as usize]).sum::<Number>().is_zero() {
+            if !signed_sum(&rows, &dependency).is_zero() {
                 wasted += self.insert(group, &rows, budget)?;
             }
             if wasted > self.size + self.leading.len() {
@@ -166,9 +169,10 @@ impl Span {
     }
 
     /// Returns how many steps were wasted on a column that adds nothing.
-    fn insert(&mut self, group: Option<u32>, rows: &[u32], budget: &mut Budget) -> Result<usize, TooLarge> {
-        for row in rows.iter().map(|row| *row as usize) {
-            self.work[row] = Number::ONE;
+    fn insert(&mut self, group: Option<u32>, rows: &[(u32, bool)], budget: &mut Budget) -> Result<usize, TooLarge> {
+        for (row, is_added) in rows {
+            let row = *row as usize;
+            self.work[row] = Number::ONE.signed(*is_added);
             self.touched[row / 64] |= 1 << (row % 64);
         }
         let (made_from, left, steps) = self.reduce();
@@ -211,21 +215,20 @@ impl Span {
 }
 
 impl Probe {
-    pub fn weigh(&self, groups: &[u32]) -> Number {
-        groups.iter().map(|group| self.0[*group as usize]).sum()
+    pub fn weigh(&self, groups: &[Signed]) -> Number {
+        signed_sum(groups, &self.0)
     }
 }
 
 impl Deriver<'_> {
-    /// Rows from which `plus` less `minus` can be worked out. It must lie in the span.
-    pub fn rows_for(&self, plus: &[u32], minus: &[u32], budget: &mut Budget) -> Result<Vec<u32>, TooLarge> {
+    /// Multiples of rows that add up to these groups, which must lie in the span.
+    pub fn combination_for(&self, groups: &[Signed], budget: &mut Budget) -> Result<Sparse, TooLarge> {
         let Span { basis, leading, .. } = self.span;
         let (mut wanted, mut amounts) = (vec![Number::ZERO; basis.len()], vec![Number::ZERO; leading.len()]);
-        for (groups, sign) in [(plus, Number::ONE), (minus, -Number::ONE)] {
-            groups
-                .iter()
-                .filter_map(|group| self.of_group[*group as usize])
-                .for_each(|place| wanted[place as usize] = sign);
+        for (group, is_added) in groups {
+            if let Some(place) = self.of_group[*group as usize] {
+                wanted[place as usize] = Number::ONE.signed(*is_added);
+            }
         }
         let (mut rows, mut steps) = (Vec::new(), basis.len() + leading.len());
         for (place, vector) in basis.iter().enumerate() {
@@ -240,9 +243,13 @@ impl Deriver<'_> {
             if !amount.is_zero() {
                 self.in_rest[row].iter().for_each(|(earlier, value)| amounts[*earlier as usize] -= amount * *value);
                 steps += self.in_rest[row].len();
-                rows.push(row as u32);
+                rows.push((row as u32, amount));
             }
         }
         budget.spend(steps).map(|()| rows)
     }
+}
+
+fn signed_sum(places: &[(u32, bool)], numbers: &[Number]) -> Number {
+    places.iter().map(|(place, is_added)| numbers[*place as usize].signed(*is_added)).sum()
 }

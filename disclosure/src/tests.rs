@@ -1,5 +1,7 @@
 use super::*;
 
+type Groups = Vec<u32>;
+
 const RULES: Rules = Rules { min_units: 10, dominance: Some(Dominance { n: 2, k: 90 }), p_percent: Some(10) };
 
 fn counted(rows: &[u64]) -> Shares {
@@ -8,27 +10,31 @@ fn counted(rows: &[u64]) -> Shares {
     shares
 }
 
-fn outcome(rows: &[u64], dimensions: &[Vec<u32>], told: &[Cell], asked: &[Cell]) -> Outcome {
+fn outcome(rows: &[u64], dimensions: &[Vec<u32>], told: &[Groups], asked: &[Groups]) -> Outcome {
     let (shares, presence, presences) = (counted(rows), vec![0; rows.len()], [vec![true]]);
+    let cell = |set: usize| Cell { set: set as u32, snapshot: 0 };
     let problem = Problem {
         rows,
         dimensions: dimensions.iter().map(Vec::as_slice).collect(),
         presence: &presence,
         presences: &presences,
         judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares }],
-        told: told.iter().cloned().enumerate().collect(),
+        sets: [told, asked].concat(),
+        told: (0..told.len()).map(|set| (set, cell(set))).collect(),
         untold: Vec::new(),
-        asked: asked.to_vec(),
+        asked: (told.len()..told.len() + asked.len()).map(cell).collect(),
     };
     assert!(choose(&problem, &mut Budget::of(10)).is_err());
     choose(&problem, &mut Budget::of(u64::MAX)).unwrap()
 }
 
+fn rank(cells: &[&Groups], groups: u32) -> usize {
+    rank_of(cells.iter().map(|cell| (0..groups).map(|group| i128::from(cell.contains(&group))).collect()).collect())
+}
+
 /// By fraction-free elimination over the integers, which shares nothing with the code under test.
-fn rank(cells: &[&Cell], groups: usize) -> usize {
-    let mut matrix = Vec::from_iter(
-        cells.iter().map(|cell| Vec::from_iter((0..groups as u32).map(|group| i128::from(cell.contains(&group))))),
-    );
+fn rank_of(mut matrix: Vec<Vec<i128>>) -> usize {
+    let groups = matrix.first().map_or(0, Vec::len);
     let (mut rank, mut divisor) = (0, 1);
     for column in 0..groups {
         let Some(found) = (rank..matrix.len()).find(|row| matrix[*row][column] != 0) else { continue };
@@ -69,7 +75,7 @@ fn no_small_cell_of_any_grouping_ever_enters_the_span() {
         let rows =
             Vec::from_iter((0..27).map(|_| if random.u8(..3) > 0 { random.u64(1..5) } else { random.u64(5..40) }));
         let table = |by: u32, keep: &dyn Fn(usize) -> bool| {
-            let mut cells = std::collections::BTreeMap::<_, Cell>::new();
+            let mut cells = std::collections::BTreeMap::<_, Groups>::new();
             for group in (0..27).filter(|group| keep(*group)) {
                 cells.entry([0, 1, 2].map(|n| dimensions[n][group] * (by >> n & 1))).or_default().push(group as u32);
             }
@@ -77,7 +83,7 @@ fn no_small_cell_of_any_grouping_ever_enters_the_span() {
                 .into_values()
                 .partition::<Vec<_>, _>(|cell| cell.iter().map(|group| rows[*group as usize]).sum::<u64>() >= 10)
         };
-        let (small, mut told) = (Vec::from_iter((0..8).flat_map(|by| table(by, &|_| true).1)), Vec::<Cell>::new());
+        let (small, mut told) = (Vec::from_iter((0..8).flat_map(|by| table(by, &|_| true).1)), Vec::<Groups>::new());
         for _ in 0..8 {
             let (filtered, value) = (random.usize(..3), random.u32(..5));
             let asked = table(random.u32(..8), &|group| dimensions[filtered][group] != value).0;
@@ -99,6 +105,94 @@ fn no_small_cell_of_any_grouping_ever_enters_the_span() {
         assert!(small.iter().all(|cell| rank(&Vec::from_iter(told.iter().chain([cell])), 27) > known), "seed {seed}");
     }
     assert!(withheld > 100 && released > 2 * withheld, "{withheld} withheld, {released} released");
+}
+
+/// Rows come, go and come back, and each snapshot is asked for its total or for its three parts.
+#[test]
+fn no_small_change_between_snapshots_ever_enters_the_span() {
+    const GROUPS: usize = 24;
+    const SNAPSHOTS: u32 = 10;
+    let (mut withheld, mut released) = (0, 0);
+    for seed in 0..100 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let rows = Vec::from_iter((0..GROUPS).map(|group| if group < 3 { 50 } else { random.u64(1..12) }));
+        let presences = Vec::from_iter((0..GROUPS).map(|group| {
+            let mut is_in = group < 3 || random.bool();
+            let next = |_| {
+                is_in ^= group >= 3 && random.u8(..6) == 0;
+                is_in
+            };
+            Vec::from_iter((0..SNAPSHOTS).map(next))
+        }));
+        let presence = Vec::from_iter(0..GROUPS as u32);
+        let parts = Vec::from_iter(presence.iter().map(|group| group % 3));
+        let mut sets = Vec::from_iter((0..3).map(|part| Vec::from_iter((part..GROUPS as u32).step_by(3))));
+        sets.push(presence.clone());
+        let vector = |cell: Cell| {
+            Vec::from_iter((0..GROUPS).map(|group| {
+                i128::from(
+                    sets[cell.set as usize].contains(&(group as u32)) && presences[group][cell.snapshot as usize],
+                )
+            }))
+        };
+        let shares = counted(&rows);
+        let mut told = Vec::<(usize, Cell)>::new();
+        for snapshot in 0..SNAPSHOTS {
+            let asked = Vec::from_iter(if random.bool() { 0..3 } else { 3..4 }.map(|set| Cell { set, snapshot }));
+            let problem = Problem {
+                rows: &rows,
+                dimensions: vec![&parts],
+                presence: &presence,
+                presences: &presences,
+                judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares }],
+                sets: sets.clone(),
+                told: told.clone(),
+                untold: Vec::new(),
+                asked: asked.clone(),
+            };
+            let verdicts = choose(&problem, &mut Budget::of(u64::MAX)).unwrap().verdicts;
+            for (cell, verdict) in asked.into_iter().zip(verdicts) {
+                if matches!(verdict, Verdict::Withheld { .. }) {
+                    withheld += 1;
+                } else {
+                    released += 1;
+                    told.push((snapshot as usize, cell));
+                }
+            }
+        }
+        let matrix = Vec::from_iter(told.iter().map(|(_, cell)| vector(*cell)));
+        let known = rank_of(matrix.clone());
+        for (set, later) in (0..4).flat_map(|set| (0..SNAPSHOTS).map(move |later| (set, later))) {
+            for earlier in 0..later {
+                let [now, then] = [later, earlier].map(|snapshot| vector(Cell { set, snapshot }));
+                let change = Vec::from_iter(now.iter().zip(then).map(|(now, then)| now - then));
+                let side = |sign| change.iter().zip(&rows).filter(|(n, _)| **n == sign).map(|(_, rows)| rows).sum();
+                if (1..RULES.min_units).contains(&u64::max(side(1), side(-1))) {
+                    assert!(rank_of([&matrix[..], &[change]].concat()) > known, "seed {seed}");
+                }
+            }
+        }
+    }
+    assert!(withheld > 100 && released > withheld, "{withheld} withheld, {released} released");
+}
+
+#[test]
+fn a_withheld_change_names_only_the_release_that_it_would_be_subtracted_from() {
+    let rows = [50, 20, 20, 3];
+    let presences = Vec::from_iter((0..4).map(|first| Vec::from_iter((0..4).map(|snapshot| snapshot >= first))));
+    let shares = counted(&rows);
+    let problem = Problem {
+        rows: &rows,
+        presence: &[0, 1, 2, 3],
+        presences: &presences,
+        judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares }],
+        sets: vec![vec![0, 1, 2, 3]],
+        told: (0..3).map(|snapshot| (snapshot as usize, Cell { set: 0, snapshot })).collect(),
+        asked: vec![Cell { set: 0, snapshot: 3 }],
+        ..Problem::default()
+    };
+    let verdicts = choose(&problem, &mut Budget::of(u64::MAX)).unwrap().verdicts;
+    assert_eq!(verdicts, [Verdict::Withheld { with: [2].into(), reveals: Breach::Few { units: 3 } }]);
 }
 
 #[test]

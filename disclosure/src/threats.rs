@@ -2,17 +2,17 @@
 //!
 //! There are far too many sensitive ones to keep, so each is weighed as it is met, and judged only if it weighs nothing.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::ops::{Add, Sub};
 
 use crate::field::Number;
 use crate::span::{Probe, Span};
+use crate::timeline::{History, Signed, Timeline, Timelines};
 use crate::{Breach, Budget, Cell, Problem, TooLarge};
 
-/// `plus` less `minus`. The latter is empty unless it is the change from one snapshot or cell to another.
 pub struct Threat {
-    pub plus: Cell,
-    pub minus: Cell,
+    /// None is taken away, unless it is the change from one snapshot or cell to another.
+    pub groups: Vec<Signed>,
     pub breach: Breach,
 }
 
@@ -35,6 +35,7 @@ struct Weight {
 
 struct Search<'a> {
     problem: &'a Problem<'a>,
+    history: &'a History<'a>,
     weights: Vec<Weight>,
     /// Groups that are sensitive alone. A set with none of these is safe, and so is each part of it.
     is_doubtful: Vec<bool>,
@@ -47,6 +48,8 @@ struct Search<'a> {
 
 pub fn find(
     problem: &Problem<'_>,
+    history: &History<'_>,
+    timelines: &Timelines<'_>,
     span: &Span,
     [after, before]: [&Probe; 2],
     budget: &mut Budget,
@@ -57,15 +60,14 @@ pub fn find(
         name: Number::random(),
         rows: rows.cast_signed(),
     };
-    let is_within = |a: &[bool], b: &[bool]| a.iter().zip(b).all(|(a, b)| a <= b);
-    let has_corrections =
-        problem.presences.iter().any(|a| problem.presences.iter().any(|b| !is_within(a, b) && !is_within(b, a)));
+    let has_corrections = history.has_corrections();
     let is_doubtful = |group| {
         has_corrections
             || problem.judges.iter().any(|judge| !judge.is_additive() || judge.breach([group].into_iter()).0.is_some())
     };
     let mut search = Search {
         problem,
+        history,
         weights: problem.rows.iter().enumerate().map(weight).collect(),
         is_doubtful: (0..problem.rows.len() as u32).map(is_doubtful).collect(),
         has_corrections,
@@ -73,12 +75,12 @@ pub fn find(
         found: Found { threats: Vec::new(), exposed: Vec::new() },
         budget,
     };
-    let cells = Vec::from_iter(problem.told.iter().map(|(_, cell)| cell).chain(&problem.untold).chain(&problem.asked));
     // A group that is in no cell has no value for these metrics, or lies outside all that was asked for.
-    let mut groups = Vec::from_iter((0..problem.rows.len() as u32).filter(|group| !span.rows_of(*group).is_empty()));
-    search.cells_and_differences(&cells)?;
-    groups.sort_unstable_by_key(|group| span.rows_of(*group));
-    for finest in groups.chunk_by(|a, b| span.rows_of(*a) == span.rows_of(*b)) {
+    let mut groups = Vec::from_iter((0..problem.rows.len() as u32).filter(|group| !span.column(*group).is_empty()));
+    let cells = search.cells(timelines)?;
+    search.differences(&cells, timelines)?;
+    groups.sort_unstable_by_key(|group| span.column(*group));
+    for finest in groups.chunk_by(|a, b| span.column(*a) == span.column(*b)) {
         search.consider(search.weigh(finest), || finest.iter().map(|group| (*group, true)))?;
     }
     search.groupings(&mut groups, 0)?;
@@ -86,40 +88,72 @@ pub fn find(
 }
 
 impl Search<'_> {
-    /// Two cells are compared if they overlap and differ in little, be they nested or not.
-    fn cells_and_differences(&mut self, cells: &[&Cell]) -> Result<(), TooLarge> {
-        let (mut weighed, mut names) = (Vec::new(), HashSet::new());
-        weighed
-            .extend(cells.iter().map(|cell| (*cell, self.weigh(cell))).filter(|(_, weight)| names.insert(weight.name)));
-        let mut holding = vec![Vec::new(); self.weights.len()];
-        for (place, (cell, weight)) in weighed.iter().enumerate() {
-            self.consider(*weight, || cell.iter().map(|group| (*group, true)))?;
-            cell.iter().for_each(|group| holding[*group as usize].push(place as u32));
+    /// Returns each cell that was ever asked for, once.
+    fn cells(&mut self, timelines: &Timelines<'_>) -> Result<Vec<(Cell, Weight)>, TooLarge> {
+        let Problem { told, untold, asked, .. } = self.problem;
+        let mut names = HashSet::from([Number::ZERO]);
+        let mut cells = Vec::new();
+        {
+            let weight_of = timelines.sums(|group| self.weights[group as usize]);
+            let all = told.iter().map(|(_, cell)| cell).chain(untold).chain(asked);
+            cells.extend(all.map(|cell| (*cell, weight_of(*cell))).filter(|(_, weight)| names.insert(weight.name)));
         }
-        let mut compared_with = vec![usize::MAX; weighed.len()];
-        for (place, (cell, weight)) in weighed.iter().enumerate() {
-            // A cell that lacks the whole of a safe part of this one differs from it in more than a few units.
-            let is_safe = |length: &usize| {
-                self.problem.judges.iter().all(|judge| judge.breach(cell[..*length].iter().copied()).0.is_none())
-            };
-            let part = std::iter::successors(Some(1), |length| Some(length * 2))
-                .take_while(|length| *length < cell.len())
-                .find(is_safe);
-            for group in &cell[..part.unwrap_or(cell.len())] {
-                self.budget.spend(holding[*group as usize].len())?;
-                for other in holding[*group as usize].iter().map(|other| *other as usize) {
-                    let (other_cell, difference) = (weighed[other].0, weighed[other].1 - *weight);
-                    if difference.after.is_zero()
-                        && !difference.before.is_zero()
-                        && std::mem::replace(&mut compared_with[other], place) != place
-                    {
-                        self.budget.spend(cell.len().min(other_cell.len()))?;
-                        self.consider(difference, || apart(other_cell, cell))?;
+        for (cell, weight) in &cells {
+            self.consider(*weight, || timelines.groups(*cell).map(|group| (group, true)))?;
+        }
+        Ok(cells)
+    }
+
+    /// Two cells are compared if they overlap and differ in little, be they nested or not.
+    fn differences(&mut self, cells: &[(Cell, Weight)], timelines: &Timelines<'_>) -> Result<(), TooLarge> {
+        let sets = &self.problem.sets;
+        let mut holding = vec![Vec::new(); self.weights.len()];
+        for (set, groups) in (0_u32..).zip(sets) {
+            groups.iter().for_each(|group| holding[*group as usize].push(set));
+        }
+        // Most cells could be worked out before, and the difference of two such is no news. So each of those is
+        // compared only with the few that can be worked out now and could not before.
+        let mut all_of_set = vec![Vec::new(); sets.len()];
+        let mut new_of_set = vec![Vec::new(); sets.len()];
+        for (place, (cell, weight)) in cells.iter().enumerate() {
+            all_of_set[cell.set as usize].push(place);
+            if weight.after.is_zero() && !weight.before.is_zero() {
+                new_of_set[cell.set as usize].push(place);
+            }
+        }
+        let mut compared_with = vec![usize::MAX; cells.len()];
+        for (place, (cell, weight)) in cells.iter().enumerate() {
+            let candidates = if weight.before.is_zero() { &new_of_set } else { &all_of_set };
+            for group in self.safe_part(timelines.groups(*cell)) {
+                self.budget.spend(holding[group as usize].len())?;
+                for other in holding[group as usize].iter().flat_map(|set| &candidates[*set as usize]) {
+                    self.budget.spend(1)?;
+                    let (other_cell, other_weight) = cells[*other];
+                    let difference = other_weight - *weight;
+                    let is_news = difference.after.is_zero() && !difference.before.is_zero();
+                    if is_news && compared_with[*other] != place && self.history.has(group, other_cell.snapshot) {
+                        compared_with[*other] = place;
+                        self.budget.spend(sets[cell.set as usize].len().min(sets[other_cell.set as usize].len()))?;
+                        self.consider(difference, || timelines.difference(other_cell, *cell))?;
                     }
                 }
             }
         }
         Ok(())
+    }
+
+    /// The first few groups of a cell that are safe together, or else all. Another cell that lacks every one of them
+    /// differs from it in more than a few units.
+    fn safe_part(&self, mut groups: impl Iterator<Item = u32>) -> Vec<u32> {
+        let mut part = Vec::new();
+        loop {
+            let length = part.len();
+            part.extend(groups.by_ref().take(length.max(1)));
+            let is_safe = || self.problem.judges.iter().all(|judge| judge.breach(part.iter().copied()).0.is_none());
+            if part.len() == length || is_safe() {
+                return part;
+            }
+        }
     }
 
     /// This cell, and those into which each choice of the dimensions from `first` on splits it.
@@ -142,33 +176,21 @@ impl Search<'_> {
 
     /// The cell in each snapshot, and its change between any two.
     fn over_time(&mut self, cell: &[u32]) -> Result<(), TooLarge> {
-        let Problem { presence, presences, .. } = *self.problem;
-        let snapshots = presences.first().map_or(0, Vec::len);
-        let mut by_presence = HashMap::<u32, Weight>::new();
-        for run in cell.chunk_by(|a, b| presence[*a as usize] == presence[*b as usize]) {
-            let weight = by_presence.entry(presence[run[0] as usize]).or_default();
-            *weight = *weight + self.weigh(run);
-        }
-        // The last stands for no snapshot, so that a cell itself is one more change.
-        let mut versions = Vec::from_iter((0..=snapshots).map(|snapshot| (snapshot, Weight::default())));
-        for (presence, weight) in &by_presence {
-            let present = versions.iter_mut().zip(&presences[*presence as usize]).filter(|(_, is_in)| **is_in);
-            present.for_each(|((_, sum), _)| *sum = *sum + *weight);
-        }
-        self.budget.spend(10 * cell.len() + snapshots * (by_presence.len() + 10))?;
-        versions.sort_unstable_by_key(|(_, weight)| (weight.after, weight.name));
+        let timeline = Timeline::of(cell, self.history);
+        let mut versions = timeline.sums(|group| self.weights[group as usize]).0;
+        self.budget.spend(10 * (timeline.moves_between(0, u32::MAX).len() + cell.len() + versions.len()))?;
+        versions.sort_unstable_by_key(|(snapshot, weight)| (weight.after, weight.name, *snapshot));
         versions.dedup_by_key(|(_, weight)| weight.name);
-        let is_in =
-            |group: u32, snapshot: usize| presences[presence[group as usize] as usize].get(snapshot) == Some(&true);
         for alike in versions.chunk_by_mut(|a, b| a.1.after == b.1.after) {
             alike.sort_unstable_by_key(|(snapshot, _)| *snapshot);
             for (place, (later, weight)) in alike.iter().enumerate() {
+                self.budget.spend(place)?;
+                self.consider(*weight, || timeline.groups_in(*later).map(|group| (group, true)))?;
                 for (distance, (earlier, other)) in alike[..place].iter().rev().enumerate() {
                     // What is given away already is only reported, and for that the nearest changes do.
-                    if weight.before != other.before || distance == 0 || *later == snapshots {
-                        self.budget.spend(cell.len())?;
-                        let changed = || cell.iter().filter(|group| is_in(**group, *later) != is_in(**group, *earlier));
-                        self.consider(*weight - *other, || changed().map(|group| (*group, is_in(*group, *later))))?;
+                    if weight.before != other.before || distance == 0 {
+                        self.budget.spend(timeline.moves_between(*earlier, *later).len())?;
+                        self.consider(*weight - *other, || timeline.difference(*later, *earlier))?;
                     }
                 }
             }
@@ -177,7 +199,7 @@ impl Search<'_> {
     }
 
     /// `members` gives its groups, and whether each is added or taken away.
-    fn consider<I: Iterator<Item = (u32, bool)>>(
+    fn consider<I: Iterator<Item = Signed>>(
         &mut self,
         weight: Weight,
         members: impl Fn() -> I,
@@ -202,9 +224,9 @@ impl Search<'_> {
                 self.found.exposed.push(breach);
                 break;
             }
-            let (plus, minus) = (side(true), side(false));
-            self.budget.keep(plus.len() + minus.len())?;
-            self.found.threats.push(Threat { plus, minus, breach });
+            let groups = Vec::from_iter(members());
+            self.budget.keep(groups.len())?;
+            self.found.threats.push(Threat { groups, breach });
             break;
         }
         Ok(())
@@ -213,17 +235,6 @@ impl Search<'_> {
     fn weigh(&self, groups: &[u32]) -> Weight {
         groups.iter().fold(Weight::default(), |sum, group| sum + self.weights[*group as usize])
     }
-}
-
-/// The groups that are in just one of two cells, and whether that is the first.
-fn apart<'a>(mut first: &'a [u32], mut second: &'a [u32]) -> impl Iterator<Item = (u32, bool)> + 'a {
-    std::iter::from_fn(move || {
-        while !first.is_empty() && first.first() == second.first() {
-            (first, second) = (&first[1..], &second[1..]);
-        }
-        let is_first = second.first().is_none_or(|other| first.first().is_some_and(|own| own < other));
-        if is_first { &mut first } else { &mut second }.split_off_first().map(|group| (*group, is_first))
-    })
 }
 
 impl Add for Weight {

@@ -4,48 +4,19 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use icelock_disclosure::{Breach, Budget, Cell, Judge, Problem, TooLarge, Verdict, choose};
 
+use super::cells::{Split, Splits};
 use super::{Fate, Groups, Remembered};
 use crate::inquiry::{Inquiry, Key, Measure, Total};
 
-/// A request's cells, each with all its rows.
-pub type Cells = HashMap<Key, Cell>;
+/// The sets of one problem. Requests that split the rows alike share theirs.
+struct Sets<'a> {
+    groups: &'a Groups,
+    all: Vec<Vec<u32>>,
+    /// Where those of a split begin, once they are narrowed to a choice of rows.
+    starts: BTreeMap<(usize, &'a Option<String>), usize>,
+}
 
 impl Groups {
-    pub fn cells(&self, inquiry: &Inquiry, budget: &mut Budget) -> Result<Cells, TooLarge> {
-        let snapshot = self.snapshots.iter().position(|snapshot| *snapshot == inquiry.snapshot).unwrap_or(0);
-        let conditions = Vec::from_iter(inquiry.conditions.iter().map(|condition| self.meets(&condition.sql)));
-        let is_read = |group: &u32| {
-            self.presences[self.presence[*group as usize] as usize][snapshot]
-                && conditions.iter().all(|meets| meets(*group))
-        };
-        let mut read = Vec::from_iter((0..self.rows.len() as u32).filter(is_read));
-        let (keys, mut cells) =
-            (Vec::from_iter(inquiry.dimensions.iter().map(|term| &self.keys[&term.sql])), Cells::new());
-        for totalled in 0..if inquiry.totals { 1 << keys.len() } else { 1 } {
-            budget.keep(read.len())?;
-            let is_split = |place: usize| !inquiry.totals || totalled >> place & 1 == 0;
-            let splitting = Vec::from_iter(
-                keys.iter().enumerate().filter(|(place, _)| is_split(*place)).map(|(_, key)| &key.codes),
-            );
-            read.sort_unstable();
-            splitting.iter().for_each(|codes| read.sort_by_key(|group| codes[*group as usize]));
-            for cell in read.chunk_by(|a, b| splitting.iter().all(|codes| codes[*a as usize] == codes[*b as usize])) {
-                let values = keys.iter().enumerate().map(|(place, key)| {
-                    key.texts[key.codes[cell[0] as usize] as usize].clone().filter(|_| is_split(place))
-                });
-                cells.insert(Key { totalled, values: values.collect() }, cell.to_vec());
-            }
-        }
-        Ok(cells)
-    }
-
-    pub fn narrowed(&self, cell: &[u32], among: &Option<String>) -> Cell {
-        match among.as_ref().map(|condition| self.meets(condition)) {
-            Some(meets) => cell.iter().copied().filter(|group| meets(*group)).collect(),
-            None => cell.to_vec(),
-        }
-    }
-
     /// The threshold, and for a sum or an average all the rules.
     pub fn judges(&self, inquiry: &Inquiry, measure: &Measure) -> Vec<Judge<'_>> {
         let shares = |value: &Option<String>| &self.shares[&(inquiry.unit.clone(), value.clone())];
@@ -89,22 +60,13 @@ impl Groups {
 pub fn withhold(
     groups: &Groups,
     inquiry: &Inquiry,
-    cells: &[&[u32]],
+    splits: &Splits<'_>,
+    cells: &[(&Key, &[u32])],
     fates: &mut [Vec<Fate>],
     memory: &[Remembered],
     budget: &mut Budget,
 ) -> Result<Vec<Breach>, TooLarge> {
-    let (mut earlier, mut exposed) = (Vec::new(), Vec::new());
-    for (release, Remembered { told, .. }) in memory.iter().enumerate() {
-        if told.inquiry.measures().any(|(_, measure)| inquiry.bears_on(measure)) {
-            earlier.push((
-                release,
-                &told.inquiry,
-                groups.cells(&told.inquiry, budget)?,
-                HashMap::<_, _>::from_iter(told.cells.iter().map(|(key, told)| (key, told))),
-            ));
-        }
-    }
+    let mut exposed = Vec::new();
     // Sums come before counts: an average that is withheld for its sum then costs no count.
     for total in inquiry.totals() {
         let all = || memory.iter().map(|known| &known.told.inquiry).chain([inquiry]);
@@ -140,31 +102,44 @@ pub fn withhold(
                 problem.judges.extend(Vec::from_iter(judges.filter(|judge| !is_judged(judge))));
             }
         }
-        for (release, one, cells, told) in &earlier {
-            for (among, figures) in vectors(one, total) {
-                for (key, cell) in cells
-                    .iter()
-                    .map(|(key, cell)| (key, groups.narrowed(cell, among)))
-                    .filter(|(_, cell)| !cell.is_empty())
-                {
-                    match told.get(key).is_some_and(|told| figures.iter().any(|figure| told[*figure])) {
-                        true => problem.told.push((*release, cell)),
-                        false => problem.untold.push(cell),
+        let mut sets = Sets { groups, all: Vec::new(), starts: BTreeMap::new() };
+        for (release, Remembered { told, .. }) in memory.iter().enumerate() {
+            for (among, figures) in vectors(&told.inquiry, total) {
+                let split = splits.of(&told.inquiry);
+                let cell_at = sets.cells(&told.inquiry, split, among);
+                budget.keep(split.sets.len())?;
+                let mut is_told = vec![false; split.sets.len()];
+                for (key, leaves) in &told.cells {
+                    if let Some(place) = split.places.get(key) {
+                        is_told[*place] = figures.iter().any(|figure| leaves[*figure]);
+                    }
+                }
+                for (place, is_told) in is_told.into_iter().enumerate() {
+                    match is_told {
+                        true => problem.told.push((release, cell_at(place))),
+                        false => problem.untold.push(cell_at(place)),
                     }
                 }
             }
         }
-        problem.told.sort_unstable();
         let (vectors, mut asked) = (vectors(inquiry, total), Vec::new());
         for (among, figures) in &vectors {
-            for (row, cell) in
-                cells.iter().map(|cell| groups.narrowed(cell, among)).enumerate().filter(|(_, cell)| !cell.is_empty())
-            {
-                let is_asked = figures.iter().any(|figure| matches!(fates[row][*figure], Fate::Leaves));
-                asked.extend(is_asked.then_some((row, figures)));
-                if is_asked { &mut problem.asked } else { &mut problem.untold }.push(cell);
+            let split = splits.of(inquiry);
+            let cell_at = sets.cells(inquiry, split, among);
+            for (row, (key, cell)) in cells.iter().enumerate() {
+                if groups.narrowed(cell, among).is_empty() {
+                    continue;
+                }
+                let cell = cell_at(split.places[*key]);
+                if figures.iter().any(|figure| matches!(fates[row][*figure], Fate::Leaves)) {
+                    asked.push((row, figures));
+                    problem.asked.push(cell);
+                } else {
+                    problem.untold.push(cell);
+                }
             }
         }
+        problem.sets = sets.all;
         let outcome = choose(&problem, budget)?;
         exposed.extend(outcome.exposed.into_iter().filter(|_| kinds.contains(&Some(total))));
         for ((row, figures), verdict) in asked.into_iter().zip(outcome.verdicts) {
@@ -177,6 +152,19 @@ pub fn withhold(
         }
     }
     Ok(exposed)
+}
+
+impl<'a> Sets<'a> {
+    /// Gives the request's cell for each place in its split.
+    fn cells(&mut self, inquiry: &Inquiry, split: &Split, among: &'a Option<String>) -> impl Fn(usize) -> Cell + use<> {
+        let start = *self.starts.entry((split.number, among)).or_insert_with(|| {
+            let start = self.all.len();
+            self.all.extend(split.sets.iter().map(|set| self.groups.narrowed(set, among)));
+            start
+        });
+        let snapshot = self.groups.snapshot_of(inquiry) as u32;
+        move |place| Cell { set: (start + place) as u32, snapshot }
+    }
 }
 
 /// For each choice of rows over which it reveals a total, the figures that do.

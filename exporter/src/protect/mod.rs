@@ -1,6 +1,7 @@
 //! Disclosure control: no figure leaves that is sensitive, or that would let a sensitive one be worked out.
 
 mod across;
+mod cells;
 mod explain;
 mod groups;
 mod matcher;
@@ -14,6 +15,7 @@ use arrow::datatypes::DataType;
 use icelock_disclosure::{Breach, Budget, TooLarge};
 use icelock_trust::{Check, Error, Report, Result};
 
+use self::cells::Splits;
 use self::explain::Explainer;
 pub use self::groups::Groups;
 pub use self::memory::{Remembered, Told};
@@ -61,7 +63,10 @@ impl Protected {
     ) -> Result<Self> {
         let Answer { mut kinds, rows } = answer;
         let (mut budget, refuse) = (Budget::of(exporter.site.exports.max_steps), |TooLarge| too_large("max_steps"));
-        let cells = groups.cells(inquiry, &mut budget).map_err(refuse)?;
+        let earlier = memory.iter().map(|known| &known.told.inquiry);
+        let related = earlier.filter(|one| one.measures().any(|(_, measure)| inquiry.bears_on(measure)));
+        let splits = Splits::new(groups, related.chain([inquiry]), &mut budget).map_err(refuse)?;
+        let cells = groups.cells_in(splits.of(inquiry), inquiry);
         let cell_of = |key: &Key| match cells.get(key) {
             Some(cell) => Ok(&cell[..]),
             // A total over no rows.
@@ -71,11 +76,12 @@ impl Protected {
                     .hint("use nothing random in it"))
             }
         };
-        let cells = rows.iter().map(|(key, _)| cell_of(key)).collect::<Result<Vec<_>>>()?;
-        let mut fates = Vec::from_iter(cells.iter().map(|cell| {
+        let cells = rows.iter().map(|(key, _)| Ok((key, cell_of(key)?))).collect::<Result<Vec<_>>>()?;
+        let mut fates = Vec::from_iter(cells.iter().map(|(_, cell)| {
             Vec::from_iter(inquiry.figures.iter().map(|figure| first_pass(groups, inquiry, figure, cell)))
         }));
-        let exposed = across::withhold(groups, inquiry, &cells, &mut fates, memory, &mut budget).map_err(refuse)?;
+        let exposed =
+            across::withhold(groups, inquiry, &splits, &cells, &mut fates, memory, &mut budget).map_err(refuse)?;
 
         let (headings, dimensions) = (plan.headings(), plan.dimensions.len());
         kinds.iter_mut().take(if inquiry.totals { dimensions } else { 0 }).for_each(|kind| *kind = DataType::Utf8);
