@@ -91,7 +91,9 @@ def test_a_prefix_that_is_in_use_is_refused_and_the_site_stays_whole(past, site,
 def test_a_backup_of_a_site_on_servers_restores_as_an_embedded_one(site, place):
     place.house(site).init().exercise()
     site.run("backup", site.folder / "backup")
-    assert site.run("restore", site.folder / "backup", site.folder / "restored", "--key", "auditor")["audit"]["verified"]
+    assert site.run("restore", site.folder / "backup", site.folder / "restored", "--key", "auditor")["audit"][
+        "verified"
+    ]
     with SqlCatalog("icelock", uri=f"sqlite:///{site.folder}/restored/state/catalog.db") as catalog:
         restored = catalog.load_table("lake.rows")
     assert restored.location().startswith("file:")
