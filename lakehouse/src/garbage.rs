@@ -32,11 +32,21 @@ impl Table {
     /// With their sizes, once the `expiring` snapshots are gone too.
     pub fn unreachable(
         &self,
-        Listing(files): Listing,
+        listing: Listing,
         spared: &Spared,
         expiring: &BTreeSet<i64>,
     ) -> Result<BTreeMap<String, u64>> {
-        let mut used = self.reachable(self.snapshot_ids().difference(expiring).copied(), Err)?;
+        let used = self.reachable(self.snapshot_ids().difference(expiring).copied(), Err)?;
+        Ok(self.all_but(used, listing, spared))
+    }
+
+    /// The same, where the caller has worked out which files the snapshots read.
+    pub fn all_but(
+        &self,
+        mut used: BTreeSet<String>,
+        Listing(files): Listing,
+        spared: &Spared,
+    ) -> BTreeMap<String, u64> {
         let earlier =
             self.metadata.metadata_log().iter().map(|earlier| &earlier.metadata_file).filter(|_| spared.has_versions);
         used.extend(
@@ -52,12 +62,12 @@ impl Table {
             None => !spared.folders.is_empty() && name.ends_with(".part"),
         };
         let is_ours = |name: &str| name.starts_with("data/") || name.starts_with("metadata/");
-        Ok(files
+        files
             .into_iter()
             .filter(|(name, _)| {
                 is_ours(name) && !used.contains(name) && !spared.files.contains(name) && !is_under_way(name)
             })
-            .collect())
+            .collect()
     }
 
     /// Those of these files that are not there.

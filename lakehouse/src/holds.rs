@@ -33,6 +33,22 @@ impl Table {
         Ok(Step::updating(vec![TableUpdate::SetSnapshotRef { ref_name: name.to_owned(), reference }]))
     }
 
+    /// A version that has these holds and no other tag, as far as it has their snapshots.
+    pub fn with_holds(&self, wanted: &BTreeMap<String, Hold>) -> Result<Self> {
+        let present = self.holds();
+        let foreign = Vec::from_iter(present.keys().filter(|name| !wanted.contains_key(*name)).cloned());
+        let mut step = self.lift_holds(&foreign);
+        for (name, hold) in wanted {
+            if present.get(name) != Some(hold) && self.has_snapshot(hold.snapshot) {
+                step = step.and(self.place_hold(name, hold.snapshot, hold.until)?);
+            }
+        }
+        if step.updates.is_empty() {
+            return Ok(self.clone());
+        }
+        Ok(Self { pointer: self.pointer.clone(), ..self.apply(step.updates)? })
+    }
+
     pub fn lift_holds(&self, names: &[String]) -> Step {
         Step::updating(names.iter().map(|name| TableUpdate::RemoveSnapshotRef { ref_name: name.clone() }).collect())
     }

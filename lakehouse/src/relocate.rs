@@ -128,6 +128,10 @@ impl Lakehouse {
         if turn.table.location() == location {
             return Ok(Some(turn));
         }
+        if let Some(last) = &mut turn.last {
+            // A backup leaves out foreign snapshots that version 0.1.0 committed on top of. The audit checks the rest.
+            last.snapshots = None;
+        }
         turn.require_accounted()?;
         let damaged = if accepts_damage { turn.unreadable_snapshots()? } else { BTreeSet::new() };
         let (history, files, read) = turn.table.without(&damaged)?.outline(false)?;

@@ -59,9 +59,11 @@ impl Table {
             transitions.push((key, transition));
             from = Some(to);
         }
-        // A question about a few of the snapshots must not cost the others their place.
-        if has_news && transitions.len() >= known.len() {
-            write_cache(cache, &transitions)?;
+        if has_news {
+            // A question about a few of the snapshots must not cost the others their place.
+            let others = known.iter().take(if known.len() > transitions.len() { usize::MAX } else { 0 });
+            let own = transitions.iter().map(|(key, transition)| (key, transition));
+            write_cache(cache, &Vec::from_iter(own.chain(others)))?;
         }
         Ok(Some(transitions.into_iter().map(|(_, transition)| transition).collect()))
     }
@@ -131,7 +133,7 @@ fn read_cache(path: &Path) -> Option<BTreeMap<String, Transition>> {
 }
 
 /// It need not outlast a power cut, since its digest shows whether it is whole.
-fn write_cache(path: &Path, transitions: &[(String, Transition)]) -> Result<()> {
+fn write_cache(path: &Path, transitions: &[(&String, &Transition)]) -> Result<()> {
     let json = serde_json::to_vec(transitions).or_fault("cannot encode a set of rows")?;
     durable::create_private_folder(durable::parent(path))?;
     let mut draft = durable::draft(durable::parent(path))?;

@@ -7,11 +7,11 @@ use iceberg::TableUpdate;
 use iceberg::spec::MAIN_BRANCH;
 use icelock_ledger::{Commit, Entry, Event, Ledger, Made, Request};
 use icelock_site::{Lock, TableName};
-use icelock_trust::{Context, FileDigest, Monitor, Result, random_hex, text};
+use icelock_trust::{Context, Digest, FileDigest, Monitor, Result, random_hex, text};
 
 use crate::commit::{Attempt, missing, needs_repair};
 use crate::properties::{COMMIT, LABEL};
-use crate::snapshot::{DIGEST, Prepared, REQUEST, move_branch};
+use crate::snapshot::{DIGEST, Prepared, REQUEST, is_staged, move_branch};
 use crate::{Edit, Lakehouse, Table};
 
 /// Deliveries can be staged meanwhile, since that moves nothing but their own branches.
@@ -35,6 +35,8 @@ pub struct Step {
     pub(crate) copied: BTreeSet<String>,
     /// The last one gets the commit.
     pub entries: Vec<Entry>,
+    /// Snapshots that the ledger has and the table has lost for good, with the holds on them.
+    pub given_up: BTreeSet<i64>,
 }
 
 impl Lakehouse {
@@ -154,14 +156,21 @@ impl Turn<'_> {
 
     /// `base` is what the catalog has. Only in a repair is that another table than the ledger knows.
     pub(crate) fn install_over(&mut self, base: &Table, after: Table, step: Step) -> Result<Attempt<()>> {
-        let Step { files, mut entries, .. } = step;
+        let Step { files, mut entries, given_up, .. } = step;
         let token = random_hex::<16>()?;
         let mut properties = after.watermarks(&self.table)?;
         properties.push(TableUpdate::SetProperties { updates: [(COMMIT.to_owned(), token.clone())].into() });
         let after = after.apply(properties)?;
         if let Some(entry) = entries.last_mut() {
             (entry.table, entry.snapshot) = (Some(after.name.clone()), entry.snapshot.or(after.main()));
-            entry.commit = Some(after.commit_since(&self.table, self.last.as_ref(), token.clone(), files).into());
+            let mut commit = after.commit_since(&self.table, self.last.as_ref(), token.clone(), files);
+            if !given_up.is_empty() {
+                let holds = self.ledger.read()?.holds(&after.name)?;
+                let ended = holds.into_iter().filter(|(_, hold)| given_up.contains(&hold.snapshot));
+                commit.holds.extend(ended.map(|(name, _)| (name, None)));
+                commit.expired.extend(given_up);
+            }
+            entry.commit = Some(commit.into());
         }
         let metadata =
             serde_json::value::to_raw_value(&*after.metadata).or_fault("cannot encode a table's metadata")?;
@@ -191,10 +200,17 @@ impl Table {
             )
         } else if last.is_some_and(|last| last.shape != self.shape() || last.properties != self.properties_digest()) {
             format!("the columns, partitioning, properties or snapshot log of {name} were changed without review")
+        } else if last.and_then(|last| last.snapshots).is_some_and(|ids| ids != self.snapshots_digest()) {
+            format!("another engine has added a snapshot to {name}, or expired one")
         } else {
             return Ok(());
         };
         Err(needs_repair(name, problem))
+    }
+
+    fn snapshots_digest(&self) -> Digest {
+        let published = self.metadata.snapshots().filter(|snapshot| !is_staged(snapshot));
+        Digest::of(text::list(BTreeSet::from_iter(published.map(|snapshot| snapshot.snapshot_id()))))
     }
 
     /// The entries of a commit that has landed after the one with this token, and that the ledger lacks so far.
@@ -235,6 +251,7 @@ impl Table {
             main: self.main(),
             shape: self.shape(),
             properties: self.properties_digest(),
+            snapshots: Some(self.snapshots_digest()),
             label: self.property(LABEL).unwrap_or_default().to_owned(),
             classified: self.classified(),
             once_classified: self
@@ -272,7 +289,7 @@ impl Step {
             updates,
             files: [prepared.files, edit.written.clone()].concat(),
             copied: prepared.copied,
-            entries: Vec::new(),
+            ..Self::default()
         }
     }
 }

@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
-use icelock_ledger::{Entry, Erasure, Event, Intent, Kind, Originals, Request, RequestFilter, Search, State};
+use icelock_ledger::{
+    Entry, Erasure, Event, Intent, Kind, Originals, Request, RequestFilter, Search, State, Transaction,
+};
 use icelock_site::{Clock, TableName, durable};
-use icelock_trust::{Digest, FileDigest, Result, clock};
+use icelock_trust::{Digest, FileDigest, Result, Task, clock};
 
 use serde::{Deserialize, Serialize};
 
@@ -74,13 +76,11 @@ impl Landing<'_> {
                 .try_for_each(|entry| inbox.remove(entry))?;
         }
         // A manifest that was not authenticated is never parsed, so it is only searched for each digest.
-        let listed: String = self
-            .vault
-            .read(&manifest.digest)?
-            .iter()
-            .filter(|byte| **byte != 0)
-            .map(|byte| char::from(byte.to_ascii_lowercase()))
-            .collect();
+        let is_lost = self.vault.damage(&manifest.digest, &Task::unwatched())?.is_some();
+        let listed = if is_lost { Vec::new() } else { self.vault.read(&manifest.digest)? };
+        let listed = String::from_iter(
+            listed.iter().filter(|byte| **byte != 0).map(|byte| char::from(byte.to_ascii_lowercase())),
+        );
         let originals = String::from_iter(self.originals(request)?.iter().map(|digest| digest.hex() + " "));
         for folder in fs_err::read_dir(self.site.layout.set_aside())? {
             let (folder, is_named) =
@@ -93,27 +93,29 @@ impl Landing<'_> {
     }
 
     /// Deletes the originals of a table's requests that ended longer ago than `retention`, and returns how many.
-    /// Those that were published by the time of `held` stay.
+    /// Those that had come by the ledger's position `held`, and were published, stay.
     pub fn apply_retention(
         &self,
         table: &TableName,
         retention: Duration,
-        held: Option<DateTime<Utc>>,
+        held: Option<u64>,
         is_dry: bool,
     ) -> Result<usize> {
         let _intake = self.lock_intake()?;
         let time = Clock::of(&self.site.layout).read()?;
         let before = TimeDelta::from_std(retention).ok().and_then(|long| time.certain().checked_sub_signed(long));
         let Some(before) = before else { return Ok(0) };
-        let is_held =
-            |request: &Request| request.snapshot.is_some() && held.is_some_and(|held| request.created_at <= held);
+        let is_held = |request: &Request| -> Result<bool> {
+            let Some(held) = held.filter(|_| request.snapshot.is_some()) else { return Ok(false) };
+            Ok(self.ledger.read()?.history(request.id)?.first().is_some_and(|opening| opening.position <= held))
+        };
         let all = self.ledger.read()?.requests(&RequestFilter::default())?;
         let mut due = Vec::new();
         for request in all {
             let has_ended = request.table.as_ref() == Some(table) && !request.is_open() && request.updated_at <= before;
             // A release stays, but for the data files of a whole table.
             let has_originals = !request.lacks_originals && (request.id.kind == Kind::Import || request.is_exceptional);
-            if has_ended && has_originals && !is_held(&request) && !self.is_backdated(&request, before, time.now)? {
+            if has_ended && has_originals && !is_held(&request)? && !self.is_backdated(&request, before, time.now)? {
                 due.push(request);
             }
         }
@@ -129,7 +131,8 @@ impl Landing<'_> {
             files.retain(|file| holders.other_holders(file, &due_ids).is_empty());
             deleted.extend(files.iter().copied());
             if !is_dry && !files.is_empty() {
-                self.erase_originals(request, files.into_iter().collect())?;
+                self.ledger.write(|transaction| begin_erasing(transaction, request, files.into_iter().collect()))?;
+                self.finish_erasing()?;
             }
         }
         Ok(deleted.len())
@@ -145,20 +148,11 @@ impl Landing<'_> {
         Ok(!session.search(&later)?.is_empty())
     }
 
-    /// A spill that is sent again must not come back into the vault.
-    pub(crate) fn erase_resend(&self, request: &Request, mut files: Vec<Digest>) -> Result<()> {
+    /// Those of a request's files that nothing else needs.
+    pub(crate) fn needed_only_by(&self, request: &Request, mut files: Vec<Digest>) -> Result<Vec<Digest>> {
         let holders = self.vault_holders()?;
         files.retain(|file| holders.other_holders(file, &[request.id]).is_empty());
-        self.erase_originals(request, files)
-    }
-
-    /// The tombstone comes first, so that the audit never misses a file that none names.
-    fn erase_originals(&self, request: &Request, vault: Vec<Digest>) -> Result<()> {
-        self.ledger.write(|transaction| {
-            transaction.intend(request.id, &Erasing(vault.clone()))?;
-            transaction.append(Entry::about(request, Event::Erased(Erasure { vault, ..Erasure::default() })))
-        })?;
-        self.finish_erasing()
+        Ok(files)
     }
 
     pub(crate) fn finish_erasing(&self) -> Result<()> {
@@ -166,9 +160,18 @@ impl Landing<'_> {
         unfinished.into_iter().try_for_each(|(id, Erasing(files))| {
             self.site.layout.locks().confirm()?;
             files.iter().try_for_each(|file| self.vault.erase(file))?;
+            if self.ledger.read()?.request(id)?.state == State::Duplicate {
+                self.vault.store().erase_old_versions()?;
+            }
             self.ledger.write(|transaction| transaction.fulfil::<Erasing>(id))
         })
     }
+}
+
+/// The tombstone comes first, so that the audit never misses a file that none names.
+pub(crate) fn begin_erasing(transaction: &mut Transaction<'_>, request: &Request, vault: Vec<Digest>) -> Result<()> {
+    transaction.intend(request.id, &Erasing(vault.clone()))?;
+    transaction.append(Entry::about(request, Event::Erased(Erasure { vault, ..Erasure::default() })))
 }
 
 #[derive(Serialize, Deserialize)]

@@ -153,6 +153,13 @@ impl<'a> Landing<'a> {
         name: &str,
         media: Option<&Path>,
     ) -> Result<Option<Delivery<'a>>> {
+        for digest in request.manifest.iter().map(|manifest| manifest.digest).chain(request.signature) {
+            let is_lost = self.vault.damage(&digest, &Task::unwatched())?.is_some();
+            if is_lost && self.ledger.read()?.originals()?.holders(&digest).next().is_none() {
+                // A repair has given it up.
+                return Ok(None);
+            }
+        }
         let read = |digest: Option<Digest>| digest.map(|digest| self.vault.read(&digest)).transpose();
         let manifest = read(request.manifest.as_ref().map(|manifest| manifest.digest))?.unwrap_or_default();
         let envelope = Envelope::from_vault(name, manifest, read(request.signature)?);
@@ -225,12 +232,18 @@ impl<'a> Landing<'a> {
                 let (case, verdict) = self.examine(request, &delivery.authenticated, gathered, unlisted, rules)?;
                 let original =
                     if let Verdict::Duplicate(of) = verdict { Some(self.ledger.read()?.request(of)?) } else { None };
-                let files = Vec::from_iter(case.import.files.iter().map(|file| file.digest));
-                self.ledger.write(|transaction| self.record(transaction, request, case, verdict))?;
-                original
-                    .filter(|original| original.state == State::Purged)
-                    .map_or(Ok(()), |_| self.erase_resend(request, files))
-                    .map(|()| true)
+                if original.is_none_or(|original| original.state != State::Purged) {
+                    self.ledger.write(|transaction| self.record(transaction, request, case, verdict))?;
+                    return Ok(true);
+                }
+                // A spill that is sent again must not come back into the vault.
+                let files = self.needed_only_by(request, case.import.files.iter().map(|file| file.digest).collect())?;
+                self.ledger.write(|transaction| {
+                    self.record(transaction, request, case, verdict)?;
+                    crate::erase::begin_erasing(transaction, request, files)
+                })?;
+                self.finish_erasing()?;
+                Ok(true)
             }
         });
         // A REST commit that got no answer may still land, so its files wait for the next pass.

@@ -15,7 +15,7 @@ use uuid::fmt::Hyphenated;
 
 use crate::entry::{ENTRY_FORMAT, term};
 use crate::store::{Argument, from_json, to_json};
-use crate::{Entry, Recorded, Search, Session};
+use crate::{Entry, Event, Recorded, Search, Session};
 
 /// A table as one commit left it. File names are relative to the table's location.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -27,6 +27,9 @@ pub struct Commit {
     pub shape: Digest,
     /// Of its properties and its snapshot log.
     pub properties: Digest,
+    /// Of the ids of its snapshots that are on no staging branch. Version 0.1.0 did not record it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshots: Option<Digest>,
     pub label: String,
     /// The label of each classified column.
     pub classified: BTreeMap<String, String>,
@@ -148,6 +151,20 @@ impl Session<'_> {
             }
         }
         Ok(all)
+    }
+
+    /// Those of [`Self::replaced`] whose stand-in lacks some of their rows.
+    pub fn diminished(&mut self, table: &TableName) -> Result<BTreeSet<i64>> {
+        let mut diminished = BTreeSet::new();
+        for recorded in self.all_of(&["cleansed", "repaired"], Some(table))?.iter().rev() {
+            for [old, new] in recorded.entry.event.replaced() {
+                let is_whole = matches!(&recorded.entry.event, Event::Cleansed { whole, .. } if whole.contains(old));
+                if !is_whole || diminished.contains(new) {
+                    diminished.insert(*old);
+                }
+            }
+        }
+        Ok(diminished)
     }
 
     /// Those of a table's files that the ledger has a digest for.

@@ -119,6 +119,9 @@ pub enum Event {
     Cleansed {
         /// Each snapshot that is still needed, and the one without those rows that stands for it.
         replaced: Vec<[i64; 2]>,
+        /// Those of the former that had none of the rows, and only named their partitions.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        whole: Vec<i64>,
     },
     /// A repair has put the table back.
     Repaired {
@@ -305,7 +308,7 @@ impl Event {
     /// The snapshots that lost rows with this event, each with the one that stands for it.
     pub fn replaced(&self) -> &[[i64; 2]] {
         match self {
-            Self::Cleansed { replaced } | Self::Repaired { replaced, .. } => replaced,
+            Self::Cleansed { replaced, .. } | Self::Repaired { replaced, .. } => replaced,
             _ => &[],
         }
     }

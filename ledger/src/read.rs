@@ -255,6 +255,20 @@ impl Session<'_> {
         Ok([self.requests(&filter(State::Pending))?, self.requests(&filter(State::Approved))?].concat())
     }
 
+    /// No other request changes a table's rows between a purge's last approval and its end, so it does what it said.
+    pub fn require_no_purge_under_way(&mut self, table: &TableName) -> Result<()> {
+        let approved =
+            RequestFilter { kind: Some(Kind::Change), state: Some(State::Approved), ..RequestFilter::default() };
+        for change in self.requests(&approved)? {
+            if change.action == Some(crate::Action::Purge) && change.table.as_ref() == Some(table) {
+                let id = change.id;
+                return Err(Error::refused(format!("it waits for {id}, which is purging rows of {table}"))
+                    .hint(format!("it goes on by itself afterwards; `icelock show {id}` says if that is held up")));
+            }
+        }
+        Ok(())
+    }
+
     pub fn dossier(&mut self, request: &Request) -> Result<Dossier> {
         let digest = request.digest.ok_or_else(|| Error::refused(format!("{} is still being checked", request.id)))?;
         let dossier: Dossier = self.annex(&digest)?;

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fs_err::os::unix::fs::OpenOptionsExt;
-use icelock_site::{Layout, durable};
+use icelock_site::{Layout, Vault, durable};
 pub(crate) use icelock_store::Argument;
 use icelock_store::{Address, Database, Migration, Record};
 use icelock_trust::{Context, Error, PublicKey, Result, SecretKey};
@@ -43,6 +43,12 @@ impl Ledger {
         let mut session = ledger.begin_writing()?;
         if session.database.migrate(PART, MIGRATIONS)? > 0 {
             return session.commit().map(|()| false);
+        }
+        if Vault::is_used(layout)? {
+            let problem = format!("the ledger in {} is empty, and the vault has been in use", layout.ledger());
+            return Err(
+                Error::invalid(problem).hint("restore the site from a backup, or give a new site a vault of its own")
+            );
         }
         let mut transaction = Transaction::first(session);
         transaction.append(Entry::new(Event::Created { key }))?;

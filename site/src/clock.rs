@@ -32,6 +32,9 @@ pub struct Time {
     pub now: DateTime<Utc>,
     /// What the site's own count says.
     pub counted: DateTime<Utc>,
+    /// How much of the count was taken on the clock's word since this machine started.
+    #[serde(skip)]
+    caught_up: TimeDelta,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,6 +50,7 @@ struct Mark {
     counted: DateTime<Utc>,
     /// How far the clock was ahead of the count.
     lead_ms: i64,
+    caught_up_ms: i64,
 }
 
 impl Clock {
@@ -57,7 +61,7 @@ impl Clock {
     /// Before the count has begun, it is the clock's own time.
     pub fn read(&self) -> Result<Time> {
         let now = clock::now();
-        let Some(count) = self.load()? else { return Ok(Time { now, counted: now }) };
+        let Some(count) = self.load()? else { return Ok(Time::new(now, now)) };
         Ok(count.at(&boot_id(), uptime()?, now))
     }
 
@@ -67,7 +71,7 @@ impl Clock {
         let count = match self.load()? {
             Some(count) => count,
             None => {
-                let first = Mark { uptime_ms: 0, counted: last_known()?, lead_ms: 0 };
+                let first = Mark { uptime_ms: 0, counted: last_known()?, lead_ms: 0, caught_up_ms: 0 };
                 Count { format: FORMAT, boots: [(String::new(), first)].into() }
             }
         };
@@ -82,7 +86,7 @@ impl Clock {
     /// Sets the count to this time.
     pub fn confirm(&self, now: DateTime<Utc>) -> Result<()> {
         let count = Count { format: FORMAT, boots: BTreeMap::new() };
-        self.store(count, boot_id(), uptime()?, Time { now, counted: now })
+        self.store(count, boot_id(), uptime()?, Time::new(now, now))
     }
 
     fn store(&self, mut count: Count, boot: String, uptime: TimeDelta, time: Time) -> Result<()> {
@@ -91,7 +95,8 @@ impl Clock {
             count.boots.retain(|_, mark| Some(mark.counted) > oldest);
         }
         let (uptime_ms, lead_ms) = (uptime.num_milliseconds(), time.lead().num_milliseconds());
-        count.boots.insert(boot, Mark { uptime_ms, counted: time.counted, lead_ms });
+        let caught_up_ms = time.caught_up.num_milliseconds();
+        count.boots.insert(boot, Mark { uptime_ms, counted: time.counted, lead_ms, caught_up_ms });
         durable::write(&self.path, &serde_json::to_vec(&count).or_fault("cannot encode the count of time")?)
     }
 
@@ -112,14 +117,18 @@ impl Count {
         let Some(mark) = self.boots.get(boot) else {
             // Nothing tells how long ago this machine's start was after the last mark.
             let latest = self.boots.values().map(|mark| mark.counted).max();
-            return Time { now, counted: latest.unwrap_or(now) }.agreeing();
+            return Time::new(now, latest.unwrap_or(now)).agreeing();
         };
         let elapsed = (uptime - TimeDelta::milliseconds(mark.uptime_ms)).max(TimeDelta::zero());
-        let mut time = Time { now, counted: mark.counted.checked_add_signed(elapsed).unwrap_or(now) };
-        if time.lead().abs() <= LARGEST_PLAUSIBLE {
+        let counted = mark.counted.checked_add_signed(elapsed).unwrap_or(now);
+        let mut time = Time { now, counted, caught_up: TimeDelta::milliseconds(mark.caught_up_ms) };
+        if time.lead() < TimeDelta::zero() && -time.lead() <= time.caught_up + SKEW {
+            // The count had followed a clock that was ahead, and that clock has been put right.
+            time.follow(time.lead());
+        } else if time.lead().abs() <= LARGEST_PLAUSIBLE {
             // Only what the last reading showed too is believed.
             let before = TimeDelta::milliseconds(mark.lead_ms).clamp(-elapsed, elapsed);
-            time.counted += time.lead().clamp(before.min(TimeDelta::zero()), before.max(TimeDelta::zero()));
+            time.follow(time.lead().clamp(before.min(TimeDelta::zero()), before.max(TimeDelta::zero())));
         }
         time.agreeing()
     }
@@ -154,8 +163,17 @@ impl Time {
         Err(Error::fault(problem).hint(CONFIRM))
     }
 
+    fn new(now: DateTime<Utc>, counted: DateTime<Utc>) -> Self {
+        Self { now, counted, caught_up: TimeDelta::zero() }
+    }
+
+    fn follow(&mut self, step: TimeDelta) {
+        self.counted += step;
+        self.caught_up = (self.caught_up + step).clamp(TimeDelta::zero(), LARGEST_PLAUSIBLE);
+    }
+
     fn agreeing(self) -> Self {
-        if self.lead().abs() <= SKEW { Self { now: self.now, counted: self.now } } else { self }
+        if self.lead().abs() <= SKEW { Self { counted: self.now, ..self } } else { self }
     }
 
     fn apart(&self) -> String {
@@ -192,7 +210,12 @@ mod tests {
     /// In hours: how far the count has come, when the clock led it by `before` at the last mark and by `lead` now.
     fn counted(boot: &str, before: i64, elapsed: i64, lead: i64) -> i64 {
         let start = DateTime::UNIX_EPOCH + TimeDelta::days(20_000);
-        let mark = Mark { uptime_ms: 0, counted: start, lead_ms: TimeDelta::hours(before).num_milliseconds() };
+        let mark = Mark {
+            uptime_ms: 0,
+            counted: start,
+            lead_ms: TimeDelta::hours(before).num_milliseconds(),
+            caught_up_ms: 0,
+        };
         let count = Count { format: FORMAT, boots: [("first".to_owned(), mark)].into() };
         let time = count.at(boot, TimeDelta::hours(elapsed), start + TimeDelta::hours(elapsed + lead));
         (time.counted - start).num_hours()
@@ -204,6 +227,16 @@ mod tests {
             assert_eq!(counted("first", 0, 100, lead), 100);
         }
         assert_eq!(counted("after a restart", 0, 5, 48), 0);
+    }
+
+    #[test]
+    fn what_the_count_took_from_a_fast_clock_is_given_back_at_once() {
+        let counted = DateTime::UNIX_EPOCH + TimeDelta::days(20_000);
+        let mark = Mark { uptime_ms: 0, counted, lead_ms: 0, caught_up_ms: TimeDelta::hours(5).num_milliseconds() };
+        let count = Count { format: FORMAT, boots: [("first".to_owned(), mark)].into() };
+        let set_back = |hours| count.at("first", TimeDelta::zero(), counted - TimeDelta::hours(hours));
+        assert!(set_back(5).require_not_behind().is_ok());
+        assert!(set_back(6).require_not_behind().is_err());
     }
 
     #[test]

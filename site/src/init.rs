@@ -28,9 +28,12 @@ pub fn init(folder: &Path) -> Result<(Site, Vec<PathBuf>)> {
         return Err(Error::invalid("state/ledger.db is missing, and this site has been in use")
             .hint("restore it from a backup; a new ledger could not account for the tables"));
     }
-    if ledger && layout.vault().folder().is_some_and(|vault| !vault.exists()) {
-        return Err(Error::invalid("state/vault is missing, and this site has been in use")
-            .hint("copy vault/ from a backup to state/vault, then run `icelock audit verify`; or restore the site"));
+    let is_empty = |folder: &Path| !folder.read_dir().is_ok_and(|mut entries| entries.next().is_some());
+    if ledger && layout.vault().folder().is_some_and(is_empty) {
+        return Err(Error::invalid("state/vault is missing or empty, and this site has been in use").hint(
+            "mount it, or copy vault/ from a backup; if it is lost for good, write 1 to state/vault/FORMAT and run \
+             `icelock table repair` on each table",
+        ));
     }
     layout
         .warehouse()

@@ -138,7 +138,11 @@ impl Layout {
 
     /// Data files that other engines wrote into a table, and that a repair took out of it.
     pub fn foreign_files(&self, table: &TableName) -> PathBuf {
-        self.set_aside().join("foreign").join(table.to_string())
+        self.all_foreign_files().join(table.to_string())
+    }
+
+    pub fn all_foreign_files(&self) -> PathBuf {
+        self.set_aside().join("foreign")
     }
 
     /// Work in progress. Nothing in it outlives the process that wrote it.

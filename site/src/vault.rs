@@ -58,6 +58,11 @@ impl Vault {
         refuse_newer("the vault", version, FORMAT)
     }
 
+    /// Whether a site has ever put anything in it.
+    pub fn is_used(layout: &Layout) -> Result<bool> {
+        Ok(layout.vault().list()?.keys().any(|name| name.contains('/')))
+    }
+
     pub fn store(&self) -> &Store {
         &self.store
     }

@@ -204,3 +204,13 @@ fn only_an_auditor_opens_the_site_key_or_a_reviewer_where_there_is_none() {
     site.run("restore copy other --key auditor").exits(1);
     site.run("restore copy other --key junior").exits(0);
 }
+
+#[test]
+fn a_backup_that_has_the_site_key_is_kept_when_no_one_is_left_to_encrypt_it_to() {
+    let site = site_with(1);
+    site.run("backup copy").exits(0);
+    let lapsed = site.read("icelock.toml").replace("key = \"keys/", "keys = [{ until = 2001-01-01, file = \"keys/");
+    site.write("icelock.toml", lapsed.replace(".pub\"", ".pub\" }]"));
+    site.run("backup copy").exits(1).says("it lacks the site's key").says("is kept");
+    assert_eq!(rows_restored(&site, ""), 12);
+}

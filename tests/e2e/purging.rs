@@ -91,3 +91,26 @@ fn a_purge_whose_effect_has_changed_goes_back_to_its_reviewers() {
     site.carry_out("C-1");
     assert_eq!(site.rows_on_main(), 2);
 }
+
+#[test]
+fn a_resend_makes_no_other_delivery_suspect() {
+    let site = site_in("upsert");
+    let parcel = Parcel::new(2, orders(13..=15));
+    site.publish(&parcel);
+    site.put("inbox", &parcel);
+    site.run("ingest").prints("duplicate");
+    let asked = site.run("purge I-2 --key auditor --reason spill").exits(0).prints("I-2, I-3");
+    asked.hides("I-1");
+}
+
+#[test]
+fn a_release_that_read_none_of_the_purged_rows_stays_exactly_remembered() {
+    let site = site_in("replace");
+    site.publish(&Parcel::new(2, orders(21..=32)));
+    site.ask("orders");
+    site.release("E-1");
+    site.run("purge I-1 --key auditor --reason spill").exits(0);
+    site.carry_out("C-1");
+    site.ask("orders");
+    site.run("show E-2").exits(0).hides("lost rows");
+}

@@ -103,6 +103,60 @@ fn a_waiting_delivery_is_staged_again_or_checked_again() {
 }
 
 #[test]
+fn rows_that_a_backups_original_gives_back_are_not_said_to_be_lost() {
+    let site = site_with(2);
+    site.run("backup copy").exits(0);
+    site.run("table maintain --keep 0s").exits(0);
+    let before = rows(&site);
+    site.remove(&site.data_files()[0]);
+    site.remove(&original(&orders(12..=23)));
+    site.repair().prints("again from the vault").hides("for good");
+    assert_eq!(rows(&site), before);
+}
+
+#[test]
+fn a_delivery_whose_manifest_was_given_up_can_still_be_purged() {
+    let site = Site::new();
+    let parcel = Parcel::new(1, orders(1..=12));
+    site.publish(&parcel);
+    site.remove(&original(&parcel.manifest()));
+    site.repair().prints("give up the vault's copy");
+    site.run("purge I-1 --key auditor --reason spill").exits(0);
+    site.carry_out("C-2");
+    assert!(!site.keeps(orders(1..=12).as_bytes()));
+    site.run("audit verify").exits(0);
+}
+
+#[test]
+fn damage_to_any_page_of_the_catalog_is_repaired() {
+    const PAGE: usize = 4096;
+    let site = Site::embedded();
+    site.publish(&Parcel::new(1, orders(1..=12)));
+    let mut catalog = site.bytes("state/catalog.db");
+    for (page, id) in [(1, "C-1"), (2, "C-2")] {
+        catalog[page * PAGE..][..8].fill(0xff);
+        site.write("state/catalog.db", &catalog);
+        site.run("backup copy").exits(1).says("this backup is sound all the same");
+        site.run(REPAIR).exits(0);
+        site.run(&format!("approve {id} --key senior --reason fine")).exits(0).prints("is published");
+        site.run("audit verify").exits(0);
+        catalog = site.bytes("state/catalog.db");
+    }
+}
+
+#[test]
+fn init_makes_neither_a_ledger_nor_a_vault_in_the_place_of_an_emptied_one() {
+    let site = Site::embedded();
+    site.publish(&Parcel::new(1, orders(1..=12)));
+    std::fs::rename(site.path("state/vault"), site.path("unmounted")).unwrap();
+    std::fs::create_dir(site.path("state/vault")).unwrap();
+    site.run("init").exits(2).says("state/vault is missing or empty");
+    std::fs::rename(site.path("unmounted"), site.path("state/vault")).unwrap();
+    site.write("state/ledger.db", "");
+    site.run("init").exits(2).says("the vault has been in use");
+}
+
+#[test]
 fn a_lost_catalog_is_refused_by_init_and_rebuilt_by_a_repair() {
     for is_deleted in [true, false] {
         let site = Site::embedded();

@@ -16,9 +16,9 @@ def rows(keys):
     return [{"id": key, "part": "a", "value": "ours"} for key in keys]
 
 
-def append(table):
+def append(table, **where):
     row = {"id": 99, "part": "z", "value": "theirs", "_delivery": "notebook", "_record": 1}
-    table.append(pa.Table.from_pylist([row], schema=table.schema().as_arrow()))
+    table.append(pa.Table.from_pylist([row], schema=table.schema().as_arrow()), **where)
 
 
 @pytest.fixture
@@ -93,3 +93,27 @@ def test_a_purge_reaches_our_rows_in_a_file_that_was_set_aside(years):
     assert "into which another engine copied its rows" in str(purge["change"]["points"])
     years.approve(purge)
     assert set_aside(years.site) == []
+
+
+@pytest.mark.parametrize("change", ["untag", "tag"])
+def test_a_tag_is_repaired_after_our_commits_have_gone_on(years, tmp_path, change):
+    site, held = years.site, years.hold("court")["snapshot"]
+    tags = site.table().manage_snapshots()
+    (tags.remove_tag("court") if change == "untag" else tags.create_tag(held, "theirs")).commit()
+    years.publish("append", rows([6]))
+    assert site.run("backup", tmp_path / "backup", status=1)["flaws"] == []
+    repair(years)
+    assert (set(site.table().refs()), len(years.rows("court")), len(years.rows())) == ({"main", "court"}, 6, 7)
+
+
+def test_a_foreign_branch_stops_a_purge_until_its_rows_are_set_aside(years):
+    table = years.site.table()
+    table.manage_snapshots().create_branch(table.current_snapshot().snapshot_id, "theirs").commit()
+    append(years.site.table(), branch="theirs")
+    purge = years.ask("purge", "I-1")
+    years.site.decide("approve", purge)
+    assert "table repair" in years.site.run("approve", purge["id"], "--key", "reviewer2", "--reason", "fine", status=1)
+    repair(years)
+    years.site.run("ingest")
+    assert [row["id"] for row in years.rows()] == [3, 4, 5]
+    assert [[row["value"] for row in file] for file in set_aside(years.site)] == [["theirs"]]

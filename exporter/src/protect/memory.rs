@@ -34,6 +34,7 @@ impl Exporter<'_> {
     pub(crate) fn recall(&self, table: &Table, report: &mut Report) -> Result<Vec<Remembered>> {
         let (mut session, mut memory) = (self.ledger.read()?, Vec::<Remembered>::new());
         let (replaced, mut forgotten) = (session.replaced(&table.name)?, Vec::new());
+        let diminished = session.diminished(&table.name)?;
         for recorded in tellings(&mut session, &table.name)? {
             let (id, told) = match (recorded.entry.event, recorded.entry.request) {
                 (Event::Called { told, .. }, _) => (format!("entry {}", recorded.position), told),
@@ -63,7 +64,8 @@ impl Exporter<'_> {
             let mut told: Told = session.annex(&told)?;
             let name = if id.starts_with("entry ") { format!("an agent's query ({id})") } else { id.clone() };
             if let Some(purged) = replaced.get(&told.inquiry.snapshot) {
-                (told.inquiry.snapshot, told.is_approximate) = (*purged, true);
+                told.is_approximate |= diminished.contains(&told.inquiry.snapshot);
+                told.inquiry.snapshot = *purged;
             }
             if memory.iter().all(|known| known.told != told) {
                 memory.push(Remembered {

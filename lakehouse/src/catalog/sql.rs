@@ -51,8 +51,10 @@ impl SqlCatalog {
 
     pub fn open(address: Address) -> Result<Self> {
         let catalog = Self { address, connected: Mutex::default() };
-        catalog.is_lost()?;
-        Ok(catalog)
+        match catalog.with(|_| Ok(())) {
+            Err(error) if error.kind != ErrorKind::Refused => Err(error),
+            _ => Ok(catalog),
+        }
     }
 
     /// Makes an empty one in the place of one that is lost. A damaged file stays beside it.
@@ -70,8 +72,15 @@ impl SqlCatalog {
     }
 
     pub fn is_lost(&self) -> Result<bool> {
-        match self.tables() {
-            Ok(_) => Ok(false),
+        // Between them, these read each table and each index.
+        let queries = [
+            "SELECT max(metadata_location) FROM iceberg_tables",
+            "SELECT max(table_name) FROM iceberg_tables",
+            "SELECT max(property_value) FROM iceberg_namespace_properties",
+            "SELECT max(property_key) FROM iceberg_namespace_properties",
+        ];
+        match self.with(|database| queries.iter().try_for_each(|sql| database.rows::<()>(sql, &[]).map(drop))) {
+            Ok(()) => Ok(false),
             Err(error) if error.kind == ErrorKind::Refused => Ok(true),
             Err(error) => Err(error),
         }

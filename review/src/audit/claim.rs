@@ -34,7 +34,7 @@ pub struct Claim {
 pub struct Versions {
     /// An error if the catalog's version cannot be read.
     pub current: Result<Option<Table>>,
-    /// `None` if no version is left that agrees with the ledger.
+    /// `None` if no version is left that agrees with the ledger. It lacks any snapshot that no such version has.
     pub recorded: Option<Table>,
 }
 
@@ -86,6 +86,47 @@ impl Claim {
 
     /// How a version of the table differs from what the ledger says, its files and staging branches apart.
     pub fn differences(&self, table: &Table) -> Vec<String> {
+        let mut problems = self.damage(table);
+        let foreign = table.holds().into_keys().filter(|name| self.holds.get(name).is_none_or(Option::is_none));
+        problems
+            .extend(foreign.map(|name| format!("another tool made the tag {name}; `icelock table lift` removes it")));
+        problems
+    }
+
+    /// Those differences that only a repair undoes.
+    pub fn damage(&self, table: &Table) -> Vec<String> {
+        let mut problems = self.alterations(table);
+        for id in self.gone_from(table) {
+            let (_, from) = &self.snapshots[&id];
+            problems.push(format!("snapshot {id} (from {from}) is gone, and the ledger has not expired it"));
+        }
+        let holds = table.holds();
+        let moved = self.holds.iter().filter(|(name, hold)| hold.is_some() && holds.get(*name) != hold.as_ref());
+        problems.extend(moved.map(|(name, _)| format!("the hold {name} was changed or removed without review")));
+        problems
+    }
+
+    /// The snapshots that a version lacks.
+    pub fn gone_from(&self, table: &Table) -> BTreeSet<i64> {
+        self.snapshots.keys().copied().filter(|id| !table.has_snapshot(*id) && !self.staged.contains(id)).collect()
+    }
+
+    pub fn holds(&self) -> BTreeMap<String, Hold> {
+        self.holds.iter().filter_map(|(name, hold)| Some((name.clone(), (*hold)?))).collect()
+    }
+
+    /// Our own commits go on after another engine has changed a tag, so every version since may have that change.
+    /// `None` for a version that differs in more than can be undone here, lost snapshots apart.
+    fn undo_foreign_changes(&self, version: &Table) -> Option<Table> {
+        if version.main() != self.last.as_ref().and_then(|(last, _)| last.main) {
+            return None;
+        }
+        let foreign = version.history().into_iter().map(|snapshot| snapshot.id).filter(|id| !self.knows(*id));
+        let undone = version.without(&foreign.collect()).and_then(|own| own.with_holds(&self.holds())).ok()?;
+        (undone.is_ours() && self.alterations(&undone).is_empty()).then_some(undone)
+    }
+
+    fn alterations(&self, table: &Table) -> Vec<String> {
         let (mut problems, last) = (Vec::new(), self.last.as_ref());
         if table.main() != last.and_then(|(last, _)| last.main) {
             let recorded =
@@ -107,18 +148,6 @@ impl Claim {
             }
             None => Some(format!("it has snapshot {}, and the ledger does not account for it", snapshot.id)),
         }));
-        let gone = self.snapshots.iter().filter(|(id, _)| !table.has_snapshot(**id) && !self.staged.contains(id));
-        problems.extend(
-            gone.map(|(id, (_, from))| {
-                format!("snapshot {id} (from {from}) is gone, and the ledger has not expired it")
-            }),
-        );
-        let holds = table.holds();
-        let moved = self.holds.iter().filter(|(name, hold)| hold.is_some() && holds.get(*name) != hold.as_ref());
-        problems.extend(moved.map(|(name, _)| format!("the hold {name} was changed or removed without review")));
-        let foreign = holds.keys().filter(|name| self.holds.get(*name).is_none_or(Option::is_none));
-        problems
-            .extend(foreign.map(|name| format!("another tool made the tag {name}; `icelock table lift` removes it")));
         problems
     }
 
@@ -159,15 +188,17 @@ impl Gate {
             found => found,
         };
         let readable = current.as_ref().ok().and_then(Option::as_ref);
-        let mut best: Option<(Table, Vec<RequestId>)> = None;
+        // The best is the one that lacks the fewest snapshots, and then the fewest branches.
+        let mut best: Option<(Table, usize, Vec<RequestId>)> = None;
         let mut consider = |version: Table| -> Result<bool> {
-            if version.is_ours() && claim.differences(&version).is_empty() {
+            if let Some(version) = claim.undo_foreign_changes(&version) {
+                let gone = claim.gone_from(&version).len();
                 let lacking = claim.without_their_branch(&version, &mut self.ledger.read()?)?;
-                if best.as_ref().is_none_or(|(_, known)| lacking.len() < known.len()) {
-                    best = Some((version, lacking));
+                if best.as_ref().is_none_or(|(_, fewest, known)| (gone, lacking.len()) < (*fewest, known.len())) {
+                    best = Some((version, gone, lacking));
                 }
             }
-            Ok(best.as_ref().is_some_and(|(_, lacking)| lacking.is_empty()))
+            Ok(best.as_ref().is_some_and(|(_, gone, lacking)| *gone == 0 && lacking.is_empty()))
         };
         let is_current = readable.cloned().map(&mut consider).transpose()? == Some(true);
         if !is_current && (readable.is_some() || claim.has_entered_the_catalog()) {
@@ -177,7 +208,7 @@ impl Gate {
                 }
             }
         }
-        let Some((version, lacking)) = best else { return Ok(Versions { current, recorded: None }) };
+        let Some((version, _, lacking)) = best else { return Ok(Versions { current, recorded: None }) };
         let waiting = claim.waiting.keys().filter(|id| !lacking.contains(id));
         let branches = waiting.chain(under_way).filter_map(|id| version.branch(&branch_of(*id)));
         let kept = BTreeSet::from_iter(version.history().iter().map(|snapshot| snapshot.id).chain(branches));

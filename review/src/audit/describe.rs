@@ -62,7 +62,7 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
                 counted(erasure.vault.len(), "file")
             )
         }
-        Event::Cleansed { replaced } => {
+        Event::Cleansed { replaced, .. } => {
             let deleted = entry.commit.as_ref().map_or(0, |commit| commit.expired.len());
             format!("{} of {table} deleted, and {} of those written anew", counted(deleted, "snapshot"), replaced.len())
         }

@@ -124,6 +124,9 @@ impl Gate {
             return Ok(());
         }
         let Some(approved) = Approved::confirm(self.site(), &self.ledger, request)? else { return Ok(()) };
+        if let (Some(Action::Retract | Action::Rollback), Some(table)) = (request.action, &request.table) {
+            self.ledger.read()?.require_no_purge_under_way(table)?;
+        }
         match (request.action, turn) {
             (Some(Action::Retract), Some(turn)) => self.retract(turn, &approved, change),
             (Some(Action::Rollback), Some(turn)) => self.roll_back(turn, &approved, change),

@@ -46,8 +46,16 @@ fn recorded(digest: Digest, like: &Site, all: &[Recorded], vault: &Vault) -> Res
     });
     let (at, files, limited_by) =
         found.ok_or_else(|| Error::fault(format!("the ledger lacks the configuration {}", digest.short())))?;
-    let sources =
-        files.iter().map(|file| Ok(Source::new(&file.name, vault.read(&file.digest)?))).collect::<Result<Vec<_>>>()?;
+    let read = |file: &FileDigest| {
+        let unchanged = like.sources.values().find(|source| Digest::of(&source.content) == file.digest);
+        let content = unchanged.map_or_else(|| vault.read(&file.digest), |source| Ok(source.content.to_vec()));
+        content.map(|content| Source::new(&file.name, content)).map_err(|lost| {
+            let name = Vault::name(&file.digest);
+            lost.at(format_args!("cannot read the {} that is in force", file.name))
+                .hint(format!("copy vault/{name} from a backup into the vault, or put that version of the file back"))
+        })
+    };
+    let sources = files.iter().map(read).collect::<Result<Vec<_>>>()?;
     let written = Site::from_sources(&like.layout, &sources)?;
     let Some(limit) = limited_by else { return Ok((written.clone(), written)) };
     recorded(*limit, like, &all[..at], vault).map(|(before, approved)| (narrow(written, &before).0, approved))

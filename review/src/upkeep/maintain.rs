@@ -31,13 +31,12 @@ impl Gate {
         let (expired, table) = self.expire(name, keep, is_dry)?;
         let is_in_force =
             |(name, _): &(String, Hold)| !name.starts_with(RELEASE_PREFIX) && !expired.ended_holds.contains(name);
-        let held = table
-            .holds()
-            .into_iter()
-            .filter(is_in_force)
-            .filter_map(|(_, hold)| table.snapshot_info(hold.snapshot))
-            .map(|snapshot| snapshot.time)
-            .max();
+        // Positions on the ledger, since a clock may have been wrong.
+        let mut held = None;
+        for (_, hold) in table.holds().into_iter().filter(is_in_force) {
+            let making = self.ledger.read()?.making(name, hold.snapshot)?;
+            held = held.max(Some(making.first().map_or(u64::MAX, |first| first.position)));
+        }
         let retention = self
             .site()
             .maintenance

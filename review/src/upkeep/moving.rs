@@ -41,7 +41,9 @@ impl Gate {
         for (name, from, to) in
             [("vault", source.vault(), target.vault()), ("warehouse", source.warehouse(), target.warehouse())]
         {
-            left.contains(&name).then(|| copy_new([&from, &to], |_| true, &target.scratch(), monitor)).transpose()?;
+            left.contains(&name)
+                .then(|| copy_new([&from, &to], |_| true, Err, &target.scratch(), monitor))
+                .transpose()?;
         }
         if left.contains(&"ledger.db") {
             Lakehouse::open(&source, runtime.clone())?.copy_catalog_to(target.catalog())?;

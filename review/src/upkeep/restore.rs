@@ -126,12 +126,10 @@ impl Gate {
             };
             // The metadata that it came with would lead a reader to the old place.
             let spared = Spared { has_versions: false, ..self.landing().spared(&name)? };
-            match turn.table.unreachable(turn.table.list()?, &spared, &Default::default()) {
-                Ok(unread) => turn.delete(unread.keys())?,
-                // A repair may need any of them.
-                Err(_) if accepts_damage => {}
-                Err(error) => return Err(error),
-            }
+            // What only damaged metadata names stays in the backup, where a repair looks for it.
+            let on_damage = |damage| if accepts_damage { Ok(()) } else { Err(damage) };
+            let read = turn.table.reachable(turn.table.snapshot_ids(), on_damage)?;
+            turn.delete(turn.table.all_but(read, turn.table.list()?, &spared).keys())?;
         }
         Ok(not_moved)
     }
@@ -178,11 +176,13 @@ fn lay_out(place: &Place, backup: &BackedUp, folder: &Path, site_key: &[u8], mon
     for (from, to) in [
         (place.warehouse(), layout.warehouse()),
         (place.vault(), layout.vault()),
-        (place.set_aside(), Store::Folder(layout.set_aside())),
         (Store::Folder(place.generation(backup)), Store::Folder(folder.to_owned())),
     ] {
-        copy_new([&from, &to], |name| ![ENCRYPTED_KEY, "state/site.key"].contains(&name), folder, monitor)?;
+        copy_new([&from, &to], |name| ![ENCRYPTED_KEY, "state/site.key"].contains(&name), Err, folder, monitor)?;
     }
+    // The place may still have what a purge has deleted, for an earlier backup.
+    let was_set_aside = |name: &str| backup.set_aside.as_ref().is_none_or(|names| names.contains(name));
+    copy_new([&place.set_aside(), &Store::Folder(layout.set_aside())], was_set_aside, Err, folder, monitor)?;
     let mut key = fs_err::OpenOptions::new().write(true).create_new(true).mode(0o600).open(layout.site_key_path())?;
     key.write_all(site_key)?;
     key.sync_all()?;

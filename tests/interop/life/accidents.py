@@ -6,7 +6,7 @@ import pyarrow as pa
 from pyiceberg.expressions import EqualTo
 from pyiceberg.types import StringType
 
-from . import backups, deliveries
+from . import backups, deliveries, upkeep
 from .site import TABLE
 from .table import deliveries_in, in_pyiceberg, local
 
@@ -22,7 +22,8 @@ def commit_from_outside(world):
     past = [version.snapshot for version in model.versions if version.snapshot in ours.snapshots]
     unreferenced = [snapshot for snapshot in past if snapshot not in ours.refs.values()]
     branches = [f"staging_{id.replace('-', '_')}" for id in model.deliveries_in("pending")]
-    kind = world.chance.choice(["append", "append", "expire", "expire", "delete", "untag", "unbranch", "alter", "drop"])
+    kinds = ["append", "append", "expire", "expire", "delete", "tag", "untag", "branch", "unbranch", "alter", "drop"]
+    kind = world.chance.choice(kinds)
     with in_pyiceberg(world.site.root) as (catalog, table):
         if kind == "expire" and unreferenced:
             table.maintenance.expire_snapshots().by_id(world.chance.choice(unreferenced)).commit()
@@ -30,6 +31,11 @@ def commit_from_outside(world):
             table.delete(EqualTo("id", world.chance.choice(model.rows).values["id"]))
         elif kind == "untag" and model.holds:
             table.manage_snapshots().remove_tag(world.chance.choice(list(model.holds))).commit()
+        elif kind == "tag":
+            table.manage_snapshots().create_tag(ours.main, "foreign").commit()
+        elif kind == "branch":
+            table.manage_snapshots().create_branch(ours.main, "foreign").commit()
+            catalog.load_table(TABLE).append(foreign_rows(world, table), branch="foreign")
         elif kind == "unbranch" and branches:
             table.manage_snapshots().remove_branch(world.chance.choice(branches)).commit()
         elif kind == "alter":
@@ -48,7 +54,10 @@ def foreign_commit(world):
     before = data_files(world.site.root / "state/warehouse")
     kind = commit_from_outside(world)
     foreign = data_files(world.site.root / "state/warehouse") - before
-    repair(world, stops_commits=kind == "append")
+    if kind in ("tag", "untag") and world.happens(0.5):
+        # Our commits go on after a change of tags, and carry it along.
+        upkeep.hold(world)
+    repair(world, stops_commits=kind in ("append", "branch"))
     assert foreign <= data_files(world.site.root / "state/set-aside"), "foreign rows were not kept aside"
 
 
@@ -58,7 +67,7 @@ def data_files(folder):
 
 
 def can_be_rebuilt(world, path):
-    """Rows are rebuilt from the vault by replaying deliveries. A correction cannot be replayed without those before it."""
+    """Rows are rebuilt by replaying deliveries. A correction cannot be replayed without those before it."""
     purged = [world.model.deliveries[id] for id in world.model.deliveries_in("purged")]
     first = min((delivery.publication for delivery in purged if delivery.publication), default=None)
     corrections = [delivery for delivery in world.model.deliveries.values() if delivery.mode != "append"]

@@ -45,13 +45,14 @@ impl Gate {
         for made in earlier.iter().flat_map(|recorded| &recorded.entry.commit).flat_map(|commit| &commit.made) {
             naming.remove(&made.snapshot);
         }
+        let whole = Vec::from_iter(&naming - &tainted);
         needed.extend(&naming);
         tainted.extend(naming);
         if !tainted.is_empty() {
             turn.commit(|table| {
                 let (step, replaced) = sieve.replace(table, &(&needed & &tainted))?;
                 let still_there = &tainted & &table.snapshot_ids();
-                let cleansed = Entry::about(request, Event::Cleansed { replaced });
+                let cleansed = Entry::about(request, Event::Cleansed { replaced, whole: whole.clone() });
                 Ok(step.and(table.expire(&still_there)).recorded_as([cleansed]))
             })?;
         }

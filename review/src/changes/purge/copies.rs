@@ -69,12 +69,15 @@ impl Gate {
     pub(super) fn foreign_copies(&self, table: Option<&TableName>, deliveries: &[Request]) -> Result<ForeignCopies> {
         let mut copies = ForeignCopies::default();
         let Some(table) = table else { return Ok(copies) };
-        let folder = self.site().layout.foreign_files(table);
+        let layout = &self.site().layout;
         let is_from = self.is_from(deliveries)?;
-        for name in durable::files_under(&folder)?.into_keys() {
-            let path = folder.join(name);
+        // Another engine can copy rows into any table. Only in their own does another site's name stand for a delivery.
+        for name in durable::files_under(&layout.all_foreign_files())?.into_keys() {
+            let path = layout.all_foreign_files().join(name);
+            let is_own = path.starts_with(layout.foreign_files(table));
+            let is_spill = |origin: &String| is_from(origin) && (is_own || !origin.contains(':'));
             match origins_in(&path) {
-                Some(origins) if origins.iter().any(|origin| is_from(origin)) => copies.tainted.push(path),
+                Some(origins) if origins.iter().any(is_spill) => copies.tainted.push(path),
                 Some(_) => {}
                 None => copies.unreadable += 1,
             }

@@ -5,13 +5,14 @@ mod cleanse;
 mod copies;
 mod plan;
 
-use icelock_lakehouse::Spared;
+use icelock_lakehouse::{Spared, needs_repair};
 use icelock_ledger::{Approved, ChangeDossier, Elsewhere, Entry, Erasure, Event, Request, RequestId, State};
 use icelock_site::TableName;
 use icelock_trust::Result;
 
 use super::has_begun;
 use crate::Gate;
+use crate::audit::Claim;
 
 impl Gate {
     pub(super) fn purge(&self, request: &Request, change: &ChangeDossier) -> Result<()> {
@@ -47,8 +48,13 @@ impl Gate {
         }
         if let Some(table) = &request.table {
             // Taking the turn records what a dead process had committed, which may be one of these deliveries.
-            self.lakehouse.turn(table, &self.ledger, &self.monitor)?;
+            let turn = self.lakehouse.turn(table, &self.ledger, &self.monitor)?;
             self.lakehouse.require_accounted(table, &self.ledger)?;
+            // It could not be rejected once it had begun, and it must not take another engine's rows with it.
+            let claim = Claim::of(&mut self.ledger.read()?, table)?;
+            if let Some(damage) = turn.and_then(|turn| claim.damage(&turn.table).into_iter().next()) {
+                return Err(needs_repair(table, format!("{table} is not as the ledger recorded it: {damage}")));
+            }
         }
         let plan = self.plan_purge(&self.deliveries_of(approved)?, Some(request.id))?;
         if plan.change.points != approved.points || plan.change.elsewhere.holds != approved.elsewhere.holds {

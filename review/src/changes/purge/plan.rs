@@ -26,6 +26,7 @@ impl Gate {
     /// `own` is the purge's id, once it has one.
     pub(in crate::changes) fn plan_purge(&self, named: &[Request], own: Option<RequestId>) -> Result<Plan> {
         let table = sole_table(named)?;
+        self.require_one_quorum(named)?;
         let deliveries = self.with_resends(named, own)?;
         let ids = Vec::from_iter(deliveries.iter().map(|delivery| delivery.id));
         let mut statement = Statement { warnings: vec![warning("this cannot be undone")], ..Statement::default() };
@@ -56,6 +57,19 @@ impl Gate {
         change.elsewhere.also_in = related.into_iter().collect();
         change.elsewhere.backups = self.backups_with(&deliveries)?;
         Ok(Plan { warnings, ..self.plan_about(Action::Purge, &deliveries, change) })
+    }
+
+    /// A delivery without a declared feed is decided under `[review]`, which may name other people than a feed does.
+    fn require_one_quorum(&self, named: &[Request]) -> Result<()> {
+        let has_feed =
+            |delivery: &&Request| delivery.feed.as_ref().is_some_and(|feed| self.site().feeds.contains_key(feed));
+        let (with_feed, without): (Vec<_>, Vec<_>) = named.iter().partition(has_feed);
+        if with_feed.is_empty() || without.is_empty() {
+            return Ok(());
+        }
+        let ids = text::list(without.iter().map(|delivery| delivery.id));
+        Err(Error::refused(format!("no declared feed has {ids}, so other reviewers decide on that than on the rest"))
+            .hint(format!("ask for one purge of {ids}, and one of the rest")))
     }
 
     /// A resend that did not get as far as a branch is nothing but another copy.
@@ -147,19 +161,38 @@ impl Gate {
         let first = imports.iter().find(|import| import.snapshot.is_some()).map(|import| import.id);
         let delivery_of = |origin: &String| origin.parse().ok().or(first);
 
+        let manifest_of = |delivery: &Request| delivery.manifest.as_ref().map(|manifest| manifest.digest);
+        let was_compared = |resend: &Request| {
+            imports.iter().any(|import| effects.contains_key(&import.id) && manifest_of(import) == manifest_of(resend))
+        };
+        let mut uncompared = Vec::new();
         let mut repeated = BTreeSet::new();
         for delivery in deliveries {
             let feed = delivery.feed.as_ref().and_then(|feed| self.site().feeds.get(feed));
             if let Some(effect) = effects.get(&delivery.id) {
                 repeated.extend(effect.repeats.keys().filter_map(delivery_of));
-            } else if feed.is_some_and(|feed| feed.mode != Mode::Append)
-                && let Some(table) = self.lakehouse.find(name)?
-            {
-                // It was never held against main, so any of the rows there may be among its own.
-                statement.related.extend(Census::default().of(&table, table.main())?.keys().filter_map(delivery_of));
+            } else if feed.is_some_and(|feed| feed.mode != Mode::Append) && !was_compared(delivery) {
+                uncompared.push(delivery.id);
             }
         }
-        repeated.retain(|id| !statement.change.deliveries.contains(id));
+        if !uncompared.is_empty()
+            && let Some(table) = self.lakehouse.find(name)?
+        {
+            let census = Census::default().of(&table, table.main())?;
+            let mut on_main = BTreeSet::from_iter(census.keys().filter_map(delivery_of));
+            on_main.retain(|id| !statement.change.deliveries.contains(id));
+            if !on_main.is_empty() {
+                let problem = format!(
+                    "{} never got as far as a comparison with main, so the same rows may have come before with {}",
+                    text::list(uncompared),
+                    text::clipped(&text::list(on_main))
+                );
+                let hint = "look for the spill with `icelock trace`, and name each delivery that has it too";
+                statement.warnings.push(warning(problem).hint(hint));
+            }
+        }
+        repeated
+            .retain(|id| !statement.change.deliveries.contains(id) && imports.iter().any(|import| import.id == *id));
         if !repeated.is_empty() {
             let earlier = text::clipped(&text::list(&repeated));
             statement
@@ -246,9 +279,9 @@ impl Gate {
         for path in &foreign.tainted {
             statement.say(Point::new(format!("delete {}, into which another engine copied its rows", inside(path))));
         }
-        if let Some(table) = table.filter(|_| foreign.unreadable > 0) {
+        if foreign.unreadable > 0 {
             let files = text::counted(foreign.unreadable, "file");
-            let problem = format!("it cannot look into {files} in {}", inside(&layout.foreign_files(table)));
+            let problem = format!("it cannot look into {files} in {}", inside(&layout.all_foreign_files()));
             statement.warnings.push(warning(problem).hint("look for the spill there yourself"));
         }
         Ok(())

@@ -12,6 +12,7 @@ use icelock_ledger::{Action, Approved, ChangeDossier, Entry, Event, Request, Sta
 use icelock_site::{TableName, Vault, durable};
 use icelock_trust::{Digest, Error, ErrorKind, FileDigest, Result};
 
+use self::replay::Losses;
 use self::survey::{SoundCopy, Survey};
 use super::{Plan, has_begun};
 use crate::Gate;
@@ -21,16 +22,20 @@ impl Gate {
     pub(super) fn plan_repair(&self, name: &TableName) -> Result<Plan> {
         self.record_landed_commit(name)?;
         let _lock = self.lakehouse.lock(name)?;
-        let survey = self.survey(name, &mut FileChecker::new(&self.monitor))?;
+        let mut files = FileChecker::new(&self.monitor);
+        let survey = self.survey(name, &mut files)?;
         if survey.is_sound() {
             return Err(Error::refused(format!("{name} is as the ledger recorded it, so there is nothing to repair"))
                 .hint("`icelock audit verify` checks the rest of the site"));
         }
-        // Only doing it shows what can be made again.
-        let folder = new_folder("trial");
-        let losses = self.rebuild(&survey, &folder).map(|(_, losses)| losses);
-        remove_written(&survey.recorded.files, &folder)?;
-        let (points, warnings) = survey.statement(&losses?, &self.site().layout);
+        let mut losses = self.try_rebuilding(&survey)?;
+        if !losses.is_empty() && survey.has_copies() {
+            // Rows may be made again from files that only a backup has. Those are the recorded ones, so putting them
+            // back decides nothing.
+            self.restore_copies(&survey, &mut files)?;
+            losses = self.try_rebuilding(&self.survey(name, &mut files)?)?;
+        }
+        let (points, warnings) = survey.statement(&losses, &self.site().layout);
         let change = ChangeDossier { points, ..ChangeDossier::default() };
         Ok(Plan { warnings, ..self.plan_for(Action::Repair, name, change)? })
     }
@@ -68,6 +73,7 @@ impl Gate {
             lost: survey.originals.iter().map(|original| original.file.digest).collect(),
         };
         rebuilt.step = rebuilt.step.recorded_as([Entry::about(request, repaired)]);
+        rebuilt.step.given_up.clone_from(&survey.gone);
         let mut turn =
             self.lakehouse.turn_to_repair(&approved, survey.recorded.clone(), lock, &self.ledger, &self.monitor)?;
         turn.put_back(survey.current.as_ref(), rebuilt)?;
@@ -77,6 +83,14 @@ impl Gate {
         drop(memory);
         self.stage_waiting_again(&survey, &table)?;
         self.ledger.write(|transaction| transaction.append(Entry::about(request, Event::Published)))
+    }
+
+    /// Only doing it shows what can be made again.
+    fn try_rebuilding(&self, survey: &Survey) -> Result<Losses> {
+        let folder = new_folder("trial");
+        let losses = self.rebuild(survey, &folder).map(|(_, losses)| losses);
+        remove_written(&survey.recorded.files, &folder)?;
+        losses
     }
 
     /// A commit of our own whose process died is no damage.

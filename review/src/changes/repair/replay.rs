@@ -71,6 +71,10 @@ impl Gate {
 }
 
 impl Losses {
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && self.snapshots.is_empty() && self.unreadable_main.is_none()
+    }
+
     pub fn stand_ins(&self) -> BTreeSet<i64> {
         self.rows.keys().copied().collect()
     }
@@ -153,7 +157,7 @@ fn makings(commits: &[Recorded]) -> BTreeMap<i64, Making> {
                 Event::Published if commit.main == Some(id) => Making { from: main, request: entry.request, shape },
                 Event::Maintained(_) => Making { from: main, request: None, shape },
                 // Purged deliveries are left out of a replay, so the snapshot that was replaced is cleansed already.
-                Event::Cleansed { replaced } => {
+                Event::Cleansed { replaced, .. } => {
                     let Some([old, _]) = replaced.iter().find(|[_, new]| *new == id) else { continue };
                     Making { from: Some(*old), request: None, shape }
                 }

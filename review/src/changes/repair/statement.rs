@@ -24,11 +24,7 @@ impl Survey {
             warnings.push(warning(format!("another engine has written to {}", self.recorded.name)).hint(hint));
         }
         let has_lost_original = self.originals.iter().any(|original| original.copy.is_none());
-        if has_lost_original
-            || !losses.rows.is_empty()
-            || !losses.snapshots.is_empty()
-            || losses.unreadable_main.is_some()
-        {
+        if has_lost_original || !losses.is_empty() {
             let hint = "if a backup has them, reject this, mount the backup where it was taken, and ask again";
             warnings
                 .push(warning("some files are in no backup that can be reached, and cannot be made again").hint(hint));
@@ -101,7 +97,7 @@ impl Survey {
                 text::counted(rebuilt, "snapshot")
             )));
         }
-        let holds = table.holds();
+        let holds = self.claim.holds();
         let described = |id: i64| {
             let names =
                 holds.iter().filter(|(_, hold)| hold.snapshot == id).map(|(name, _)| format!("the hold {name}"));
@@ -118,7 +114,9 @@ impl Survey {
                 described(*id)
             )));
         }
-        points.extend(losses.snapshots.iter().map(|id| Point::breaking(format!("lose {} for good", described(*id)))));
+        points.extend(
+            losses.snapshots.union(&self.gone).map(|id| Point::breaking(format!("lose {} for good", described(*id)))),
+        );
         for id in &self.without_their_branch - &self.without_their_files {
             points.push(Point::new(format!("stage {id} again, so that it is reviewed anew")));
         }

@@ -18,6 +18,8 @@ pub(super) struct Survey {
     pub recorded: Table,
     /// How those two differ, in words.
     pub differences: Vec<String>,
+    /// Snapshots that another engine expired, and of which no record is left.
+    pub gone: BTreeSet<i64>,
     pub foreign_snapshots: Vec<SnapshotInfo>,
     pub foreign_files: BTreeSet<String>,
     /// Of the table.
@@ -63,6 +65,8 @@ impl Gate {
             Ok(None) => vec!["it is missing from the catalog".to_owned()],
             Err(damage) => vec![damage.message.clone()],
         };
+        let lasting = claim.differences(&recorded);
+        differences.retain(|difference| !lasting.contains(difference));
         let current = current.ok().flatten();
         let mut foreign_snapshots = Vec::new();
         let mut without_their_branch =
@@ -117,6 +121,7 @@ impl Gate {
         Ok(Survey {
             originals: self.damaged_originals(name, &vaults, files)?,
             files: damaged.into_values().collect(),
+            gone: claim.gone_from(&recorded),
             claim,
             current,
             recorded,
@@ -199,6 +204,7 @@ impl Gate {
 impl Survey {
     pub fn is_sound(&self) -> bool {
         self.differences.is_empty()
+            && self.gone.is_empty()
             && self.foreign_snapshots.is_empty()
             && self.foreign_files.is_empty()
             && self.files.is_empty()

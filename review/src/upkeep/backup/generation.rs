@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
+use chrono::{DateTime, Utc};
 use icelock_lakehouse::Table;
 use icelock_ledger::Ledger;
 use icelock_site::{Layout, SITE_PUBLIC_KEY, TableName, durable, failpoint};
-use icelock_trust::{Digest, PublicKey, Result, Role, clock};
+use icelock_trust::{Digest, PublicKey, Result, Role};
 
 use super::{BackedUp, ENCRYPTED_KEY, Place};
 use crate::Gate;
@@ -36,7 +37,7 @@ impl Gate {
         {
             put(path.strip_prefix(layout.root()).unwrap_or(&path), &fs_err::read(&path)?)?;
         }
-        let holders = self.key_holders();
+        let holders = self.key_holders(self.time()?.certain());
         if with_site_key && !holders.is_empty() {
             let recipients = Vec::from_iter(holders.values().flatten().copied());
             put(Path::new(ENCRYPTED_KEY), &layout.site_key()?.encrypt_to(&recipients)?)?;
@@ -66,11 +67,11 @@ impl Gate {
     }
 
     /// The auditors with their valid keys, or the reviewers where there is no auditor. A role that is lent does not count.
-    fn key_holders(&self) -> BTreeMap<String, Vec<PublicKey>> {
+    fn key_holders(&self, now: DateTime<Utc>) -> BTreeMap<String, Vec<PublicKey>> {
         let mut holders = BTreeMap::<String, Vec<PublicKey>>::new();
         for role in [Role::Auditor, Role::Reviewer] {
             for person in self.site().people.values().filter(|person| person.roles.contains(&role)) {
-                for held in person.keys.iter().filter(|held| held.objection(clock::now()).is_none()) {
+                for held in person.keys.iter().filter(|held| held.objection(now).is_none()) {
                     holders.entry(person.name.clone()).or_default().push(held.key);
                 }
             }

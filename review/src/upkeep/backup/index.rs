@@ -56,6 +56,9 @@ pub struct BackedUp {
     /// Those in its generation.
     #[serde(default)]
     pub files: BTreeMap<String, Digest>,
+    /// Those of the place's `set-aside/` that the site had. In format 1 it had all of them.
+    #[serde(default)]
+    pub set_aside: Option<BTreeSet<String>>,
 }
 
 pub struct Place(pub PathBuf);

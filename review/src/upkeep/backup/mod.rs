@@ -13,7 +13,8 @@ use std::path::Path;
 
 use icelock_ledger::{Action, Entry, Event, Kind, State};
 use icelock_site::{TableName, durable};
-use icelock_trust::{Error, ErrorKind, Result, clock, random_hex};
+use icelock_store::Store;
+use icelock_trust::{Error, Result, clock, random_hex};
 
 pub use self::index::BackedUp;
 pub(super) use self::index::{ENCRYPTED_KEY, Place};
@@ -32,7 +33,10 @@ impl Gate {
         let (place, earlier) = self.claim(path)?;
         let path = place.0.to_string_lossy().into_owned();
         // First, so that a purge lists even a backup that never got finished.
-        self.ledger.write(|transaction| transaction.append(Entry::new(Event::BackedUp { path: path.clone() })))?;
+        let record =
+            || self.ledger.write(|transaction| transaction.append(Entry::new(Event::BackedUp { path: path.clone() })));
+        record()?;
+        let entries_before = self.ledger.read()?.size()?;
         let ours = self.own_tables()?;
         let mut backup =
             BackedUp { generation: Some(format!("{GENERATION}{}", random_hex::<8>()?)), ..self.empty_index() };
@@ -42,16 +46,20 @@ impl Gate {
         copier.closed = self.unfinished_purges(&mut Vec::new())?;
         for name in &ours {
             // Taking a turn records what a dead process had committed.
-            match self.lakehouse.turn(name, &self.ledger, &self.monitor).map(|turn| turn.map(|turn| turn.table)) {
-                Ok(Some(table)) => copier.copy_ahead(&table)?,
-                Err(fault) if fault.kind == ErrorKind::Fault => return Err(fault),
-                _ => {}
+            // One that cannot be read is named by the audit below.
+            let turn = self.lakehouse.turn(name, &self.ledger, &self.monitor);
+            if let Some(table) = turn.ok().flatten().map(|turn| turn.table) {
+                copier.copy_ahead(&table)?;
             }
         }
         copier.copy_the_rest(&ours)?;
 
         let intake = self.landing().lock_intake()?;
         let locks = ours.iter().map(|name| self.lakehouse.lock(name)).collect::<Result<Vec<_>>>()?;
+        if self.ledger.read()?.size()? > entries_before {
+            // It will also have the deliveries that came meanwhile.
+            record()?;
+        }
         copier.closed = self.unfinished_purges(&mut backup.damage)?;
         let ledger = self.begin_generation(&place, with_site_key, &mut backup)?;
         let (of_ledger, claims, originals) = Audit::of_ledger(&ledger, None)?;
@@ -69,13 +77,20 @@ impl Gate {
         }
         copier.copy_the_rest(&ours)?;
         self.finish_generation(&place, &tables, &mut backup)?;
+        backup.set_aside = Some(Store::Folder(self.site().layout.set_aside()).list()?.into_keys().collect());
         let stale = copier.stale(&ours, &originals)?;
         drop((locks, intake));
 
-        let Copier { mut files, copied_files, copied_bytes, .. } = copier;
+        let Copier { mut files, copied_files, copied_bytes, unreadable, .. } = copier;
+        backup.damage.extend(unreadable);
         let of_site = self.audit(None, &mut files)?;
         backup.damage.extend(of_site.problems);
         backup.flaws = verify::audit(&place, &backup, self.lakehouse.runtime(), &mut files)?.problems;
+        if with_site_key && !backup.has_site_key && earlier.or_last_sound().is_some_and(|sound| sound.has_site_key) {
+            let flaw =
+                "it lacks the site's key, which the last one has, since no auditor or reviewer has a valid key now";
+            backup.flaws.push(flaw.to_owned());
+        }
         if !backup.flaws.is_empty() {
             backup.last_sound = earlier.or_last_sound().cloned().map(Box::new);
         }

@@ -8,7 +8,7 @@ use icelock_lakehouse::{Table, folder_in};
 use icelock_ledger::Originals;
 use icelock_site::{TableName, Vault};
 use icelock_store::Store;
-use icelock_trust::{Digest, Monitor, Result};
+use icelock_trust::{Digest, Error, Monitor, Result, Task};
 
 use super::Place;
 use crate::Gate;
@@ -24,12 +24,23 @@ pub(super) struct Copier<'a> {
     needed: BTreeMap<TableName, BTreeSet<String>>,
     pub copied_files: u64,
     pub copied_bytes: u64,
+    /// Why files that the ledger does not know could not be read.
+    pub unreadable: BTreeSet<String>,
 }
 
 impl<'a> Copier<'a> {
     pub fn new(gate: &'a Gate, place: &'a Place) -> Self {
         let files = FileChecker::new(&gate.monitor);
-        Self { gate, place, files, closed: BTreeSet::new(), needed: BTreeMap::new(), copied_files: 0, copied_bytes: 0 }
+        Self {
+            gate,
+            place,
+            files,
+            closed: BTreeSet::new(),
+            needed: BTreeMap::new(),
+            copied_files: 0,
+            copied_bytes: 0,
+            unreadable: BTreeSet::new(),
+        }
     }
 
     /// For a table that may change meanwhile.
@@ -41,7 +52,10 @@ impl<'a> Copier<'a> {
 
     /// Returns the table as the ledger has it, unless no such version is left. The caller holds its lock.
     pub fn copy_table(&mut self, name: &TableName, claim: &Claim) -> Result<Option<Table>> {
-        let table = self.gate.versions(name, claim, &self.place.folders_of(name), &[])?.recorded;
+        // One that cannot be read is left out, which the audits of the site and of the backup both say.
+        let versions = self.gate.versions(name, claim, &self.place.folders_of(name), &[]);
+        self.gate.monitor.go_on()?;
+        let table = versions.ok().and_then(|versions| versions.recorded);
         let source = table.as_ref().map_or_else(|| self.gate.lakehouse.files_of(name), |table| table.files.clone());
         let mut needed = BTreeSet::new();
         let mut find = |file: &str| {
@@ -130,7 +144,11 @@ impl<'a> Copier<'a> {
     }
 
     fn copy_unrecorded(&mut self, stores: [&Store; 2], is_wanted: impl Fn(&str) -> bool) -> Result<()> {
-        let (files, bytes) = copy_new(stores, is_wanted, &self.gate.site().layout.scratch(), &self.gate.monitor)?;
+        let note = |cause: Error| {
+            self.unreadable.insert(format!("a file was left out: {cause}"));
+            Ok(())
+        };
+        let (files, bytes) = copy_new(stores, is_wanted, note, &self.gate.site().layout.scratch(), &self.gate.monitor)?;
         self.copied_files += files;
         self.copied_bytes += bytes;
         Ok(())
@@ -142,6 +160,7 @@ impl<'a> Copier<'a> {
 pub fn copy_new(
     [from, to]: [&Store; 2],
     is_wanted: impl Fn(&str) -> bool,
+    mut on_unreadable: impl FnMut(Error) -> Result<()>,
     scratch: &Path,
     monitor: &Monitor,
 ) -> Result<(u64, u64)> {
@@ -152,8 +171,14 @@ pub fn copy_new(
     let task = monitor.task("copying", wanted.values().sum());
     let mut copied = (0, 0);
     for (name, bytes) in wanted {
-        if from.copy_to(to, &name, scratch)? {
-            copied = (copied.0 + 1, copied.1 + bytes);
+        match from.copy_to(to, &name, scratch) {
+            Ok(true) => copied = (copied.0 + 1, copied.1 + bytes),
+            Ok(false) => {}
+            // The fault may lie with either side.
+            Err(fault) => match from.digest(&name, &Task::unwatched()) {
+                Ok(_) => return Err(fault),
+                Err(cause) => on_unreadable(cause)?,
+            },
         }
         task.advance(bytes)?;
     }
