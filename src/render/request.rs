@@ -1,5 +1,5 @@
 use icelock_ledger::{Kind, State, Waived};
-use icelock_review::{ChangeView, DecisionView, EarlierRelease, ExportView, RequestView, Step};
+use icelock_review::{ChangeView, DecisionView, EarlierRelease, ExportView, FindingView, RequestView, Step};
 use icelock_trust::text::{self, printable};
 use icelock_trust::{FileDigest, Severity};
 
@@ -74,14 +74,20 @@ fn what_it_does(change: &ChangeView) -> String {
     points.chain(leftovers).map(|line| indented(&line)).collect()
 }
 
+fn with_hints(all: &[FindingView]) -> String {
+    let mut hints: Vec<&String> = Vec::new();
+    for hint in all.iter().filter_map(|finding| finding.hint.as_ref()) {
+        if !hints.contains(&hint) {
+            hints.push(hint);
+        }
+    }
+    findings(all, usize::MAX, "") + &columns("  hint: ", hints.into_iter().map(|hint| [hint.clone()]))
+}
+
 /// Everything that a reviewer needs, with what is wrong first.
 pub fn request(view: &RequestView) -> String {
     let of = |severity| Vec::from_iter(view.findings.iter().filter(|finding| finding.severity == severity).cloned());
     let (errors, warnings) = (of(Severity::Error), of(Severity::Warning));
-    let mut hints: Vec<&String> = Vec::new();
-    for hint in errors.iter().filter_map(|finding| finding.hint.as_ref()) {
-        hints.extend(Some(hint).filter(|hint| !hints.contains(hint)));
-    }
     let (export, profile) = (view.export.as_ref(), view.profile.as_ref());
     let step = |step: &Step| {
         [
@@ -92,11 +98,8 @@ pub fn request(view: &RequestView) -> String {
         ]
     };
     let all = [
-        (
-            "Errors",
-            findings(&errors, usize::MAX, "") + &columns("  hint: ", hints.into_iter().map(|hint| [hint.clone()])),
-        ),
-        ("Warnings", findings(&warnings, usize::MAX, "")),
+        ("Errors", with_hints(&errors)),
+        ("Warnings", with_hints(&warnings)),
         ("Drift", or_blank(profile.map(profile::drift))),
         ("Facts", facts(view)),
         ("The edit", or_blank(view.change.as_ref().map(|change| indented(&change.diff.join("\n"))))),

@@ -121,7 +121,11 @@ fn rows_restored(site: &Site, options: &str) -> u64 {
 fn damage_that_an_earlier_backup_makes_good_is_named_and_leaves_the_backup_sound() {
     let site = site_with(1);
     site.run("backup copy").exits(0);
-    let manifest = site.files("state/warehouse").into_iter().find(|name| name.ends_with("-m0.avro")).unwrap();
+    let manifest = site
+        .files("state/warehouse")
+        .into_iter()
+        .find(|name| name.ends_with(".avro") && !name.contains("/snap-"))
+        .unwrap();
     let file = site.data_files().remove(0);
     site.publish(&Parcel::new(2, orders(1..=3)));
     site.remove(&format!("state/warehouse/{manifest}"));
@@ -162,7 +166,7 @@ fn the_last_sound_backup_stays_until_there_is_a_newer_one() {
 fn a_backup_that_has_decayed_is_found_out_and_the_next_one_mends_it() {
     let site = site_with(1);
     site.run("backup copy").exits(0);
-    for ending in [".parquet", "-m0.avro", "ledger.db", "icelock.toml", "site.key.age", ".metadata.json"] {
+    for ending in [".parquet", ".avro", "ledger.db", "icelock.toml", "site.key.age", ".metadata.json"] {
         let name = site.files("copy").into_iter().find(|name| name.ends_with(ending)).unwrap();
         site.flip_a_bit(&format!("copy/{name}"));
         let before = site.files("copy");
@@ -182,8 +186,10 @@ fn a_lost_catalog_or_a_damaged_ledger_costs_the_backup_nothing() {
     site.remove("state/catalog.db");
     site.run("backup copy").exits(1).says("catalog is lost");
     assert_eq!(rows_restored(&site, ""), 15);
-    site.sql("ledger", "UPDATE entries SET body = replace(body, 'operator', 'outsider')");
+    site.sql("ledger", "UPDATE entries SET body = replace(body, 'orders-1', 'orders-7')");
     site.run("backup copy").exits(1).says("the ledger is damaged, so the last backup stays");
+    site.sql("ledger", "UPDATE entries SET body = replace(body, 'operator', 'outsider')");
+    site.run("backup copy").exits(1).says("the ledger was altered or is damaged");
     assert_eq!(rows_restored(&site, ""), 15);
 }
 
@@ -191,7 +197,9 @@ fn a_lost_catalog_or_a_damaged_ledger_costs_the_backup_nothing() {
 fn only_an_auditor_opens_the_site_key_or_a_reviewer_where_there_is_none() {
     let site = site_with(1);
     assert_eq!(site.json("backup copy")["key_holders"], json!(["auditor"]));
-    let has_a_key = |name: &String| site.bytes(&format!("copy/{name}")).windows(11).any(|text| text == b"PRIVATE KEY");
+    assert!(site.read("state/site.key").contains("OPENSSH PRIVATE KEY-----"));
+    let has_a_key =
+        |name: &String| site.bytes(&format!("copy/{name}")).windows(24).any(|text| text == b"OPENSSH PRIVATE KEY-----");
     assert!(!site.files("copy").iter().any(has_a_key));
     site.run("restore copy new").exits(2).says("give the private key of auditor with --key");
     site.run("restore copy new --key senior").exits(1).says("was not encrypted to your key");

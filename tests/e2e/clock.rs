@@ -2,15 +2,10 @@
 
 use serde_json::json;
 
-use crate::support::{Parcel, Ran, Site, eventually, icelock, orders};
+use crate::support::{Parcel, Site, eventually, icelock, orders};
 use crate::upkeep::site_with;
 
 const YEAR: i64 = 366 * 24 * 3600;
-
-fn ahead_by(site: &Site, seconds: i64, line: &str) -> Ran {
-    site.write("offset", seconds.to_string());
-    Ran::of(icelock(site.root(), line).env("ICELOCK_TEST_CLOCK", site.path("offset")))
-}
 
 fn held_site() -> Site {
     let site = site_with(1);
@@ -33,7 +28,7 @@ fn a_clock_that_is_a_year_ahead_for_a_while_ends_nothing_and_stops_nothing() {
         eventually("compaction", || (site.json("table list")[0]["files"] == 3).then_some(()));
     }
     serve.stop(rustix::process::Signal::TERM).exits(0);
-    ahead_by(&site, YEAR, "clock").exits(1).says("icelock clock --confirm");
+    site.run_ahead(YEAR, "clock").exits(1).says("icelock clock --confirm");
 
     site.run("clock").exits(0);
     site.publish(&Parcel::new(3, orders(4..=6)));
@@ -50,13 +45,24 @@ fn once_a_person_has_confirmed_the_clock_what_has_run_out_expires() {
         // The catalog has a clock of its own.
         return;
     }
-    assert_eq!(ahead_by(&site, YEAR, "table maintain sales.orders --json").exits(0).json()["ended_holds"], json!([]));
-    ahead_by(&site, YEAR, "clock --confirm --reason `we were off for a year`").exits(0);
+    assert_eq!(site.run_ahead(YEAR, "table maintain sales.orders --json").exits(0).json()["ended_holds"], json!([]));
+    site.run_ahead(YEAR, "clock --confirm --reason `we were off for a year`").exits(0);
     assert_eq!(
-        ahead_by(&site, YEAR, "table maintain sales.orders --json").exits(0).json()["ended_holds"],
+        site.run_ahead(YEAR, "table maintain sales.orders --json").exits(0).json()["ended_holds"],
         json!(["court"])
     );
     site.run("audit search --event clock_confirmed").exits(0).prints("we were off for a year");
+}
+
+#[test]
+fn a_table_that_a_wrong_clock_has_dated_can_be_partitioned_anew() {
+    let site = Site::with_sql_catalog();
+    site.publish(&Parcel::new(1, orders(1..=3)));
+    site.run_ahead(YEAR, "table hold sales.orders --name court --for 90d --key auditor --reason case").exits(0);
+    site.edit("icelock.toml", "approvals = 1", "approvals = 1\npartition_by = [\"bucket(4, id)\"]");
+    site.run("ingest").exits(0);
+    site.carry_out("C-1");
+    site.run("audit verify").exits(0);
 }
 
 #[test]
@@ -64,8 +70,8 @@ fn less_than_a_minute_of_skew_holds_nothing_up() {
     let site = Site::with_sql_catalog();
     for (sequence, seconds) in [(1, 25), (2, -25), (3, 0)] {
         site.put("inbox", &Parcel::new(sequence, orders(sequence * 12..=sequence * 12 + 3)));
-        ahead_by(&site, seconds, "ingest").exits(0).prints("is pending");
-        ahead_by(&site, seconds, &format!("approve I-{sequence} --key senior --reason fine")).exits(0);
+        site.run_ahead(seconds, "ingest").exits(0).prints("is pending");
+        site.run_ahead(seconds, &format!("approve I-{sequence} --key senior --reason fine")).exits(0);
     }
     site.run("audit verify").exits(0);
 }

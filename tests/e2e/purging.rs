@@ -29,7 +29,8 @@ fn files_that_a_published_delivery_or_the_configuration_needs_stay() {
         .exits(0)
         .prints("keep orders-1.csv in the vault, for I-2")
         .prints("keep contract.yaml in the vault, for the configuration")
-        .says("if the spill is in one, this purge does not remove it");
+        .says("it leaves 2 files that others need");
+    site.run("show C-1").exits(0).prints("if the spill is in one, this purge does not remove it");
     site.carry_out("C-1");
     assert_eq!([&*clean, &*contract, spill].map(|content| site.keeps(content.as_bytes())), [true, true, false]);
     site.run("audit verify").exits(0);

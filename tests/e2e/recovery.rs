@@ -4,26 +4,20 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::{ENDLESS_RULE, Parcel, Site, orders};
 
-/// Leaves I-1 approved but not published, by dating the table's last change in the future.
+/// Leaves I-1 approved but not published.
 fn approve_with_the_clock_behind(site: &Site) {
     site.stage(&Parcel::new(1, orders(1..=4)));
-    let pointer = site.pointer().unwrap();
-    let sound = site.bytes(&pointer);
-    let mut metadata: Value = serde_json::from_slice(&sound).unwrap();
-    metadata["last-updated-ms"] = json!(metadata["last-updated-ms"].as_i64().unwrap() + 600_000);
-    site.write(&pointer, metadata.to_string());
     let request = site
-        .run("approve I-1 --key senior --reason fine --json")
+        .run_ahead(-600, "approve I-1 --key senior --reason fine --json")
         .exits(3)
         .says("is approved, but not carried out yet")
         .json();
     assert_eq!((&request["state"], site.main()), (&json!("approved"), None));
     assert!(request["blocked_on"].as_str().unwrap().contains("clock"));
-    site.write(&pointer, sound);
 }
 
 #[test]

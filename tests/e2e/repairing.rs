@@ -179,10 +179,10 @@ fn a_lost_catalog_is_refused_by_init_and_rebuilt_by_a_repair() {
         assert_eq!(site.state("I-3"), "rejected");
 
         site.repair();
-        assert_eq!(site.refs(), refs[..2]);
+        assert_eq!(site.refs(), refs);
         site.run("init").exits(0);
         site.run("ingest").exits(0);
-        assert_eq!(json!([site.state("I-2"), site.rows_on_main()]), json!(["published", 15]));
+        assert_eq!(json!([site.state("I-2"), site.rows_on_main(), site.refs().len()]), json!(["published", 15, 1]));
         site.run("audit verify").exits(0);
     }
 }

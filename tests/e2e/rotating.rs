@@ -41,7 +41,7 @@ fn the_whole_history_verifies_under_a_new_site_key() {
         site.run(&format!("verify evidence/{id} --signer keys/site.pub")).exits(0);
     }
     site.run("backup copy").exits(0);
-    site.run("restore copy drill").exits(0);
+    site.run("restore copy drill --key auditor").exits(0);
     assert_eq!(site.read("drill/keys/site.1.pub"), site.read("keys/site.1.pub"));
 
     let Some(mut ssh_keygen) = tool("ssh-keygen") else { return };

@@ -111,6 +111,12 @@ impl Site {
         Ran::of(&mut icelock(self.root(), line))
     }
 
+    /// With the clock so many seconds ahead.
+    pub fn run_ahead(&self, seconds: i64, line: &str) -> Ran {
+        self.write("offset", seconds.to_string());
+        Ran::of(icelock(self.root(), line).env("ICELOCK_TEST_CLOCK", self.path("offset")))
+    }
+
     pub fn start(&self, line: &str) -> Running {
         Running::start(&mut icelock(self.root(), line))
     }
