@@ -121,14 +121,11 @@ fn rows_restored(site: &Site, options: &str) -> u64 {
 fn damage_that_an_earlier_backup_makes_good_is_named_and_leaves_the_backup_sound() {
     let site = site_with(1);
     site.run("backup copy").exits(0);
-    let manifest = site
-        .files("state/warehouse")
-        .into_iter()
-        .find(|name| name.ends_with(".avro") && !name.contains("/snap-"))
-        .unwrap();
+    let mut manifests = site.files("state/warehouse");
+    manifests.retain(|name| name.ends_with(".avro") && !name.contains("/snap-"));
     let file = site.data_files().remove(0);
     site.publish(&Parcel::new(2, orders(1..=3)));
-    site.remove(&format!("state/warehouse/{manifest}"));
+    manifests.iter().for_each(|name| site.remove(&format!("state/warehouse/{name}")));
     site.flip_a_bit(&file);
     let backup =
         site.run("backup copy --json").exits(1).says("is missing").says("this backup is sound all the same").json();

@@ -59,9 +59,9 @@ fn a_table_that_a_wrong_clock_has_dated_can_be_partitioned_anew() {
     let site = Site::with_sql_catalog();
     site.publish(&Parcel::new(1, orders(1..=3)));
     site.run_ahead(YEAR, "table hold sales.orders --name court --for 90d --key auditor --reason case").exits(0);
-    site.edit("icelock.toml", "approvals = 1", "approvals = 1\npartition_by = [\"bucket(4, id)\"]");
+    site.edit("icelock.toml", "month(placed_at)", "day(placed_at)");
     site.run("ingest").exits(0);
-    site.carry_out("C-1");
+    site.run("approve C-1 --key senior --reason fine").exits(0).prints("is published");
     site.run("audit verify").exits(0);
 }
 

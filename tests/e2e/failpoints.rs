@@ -66,6 +66,10 @@ fn try_each_point(site: &Site, line: &str, then: impl Fn(), check: impl Fn()) {
     let (expected, points) = (outcome(site), std::fs::read_to_string(log.path()).unwrap());
     assert!(points.lines().count() >= 10 && !expected.states.concat().contains("approved"), "{points}");
     for (name, number) in points.lines().zip(1..) {
+        // A backup copies dozens of these in the same way.
+        if (name.contains("copy/vault/") || name.contains("/keys/")) && number % 7 != 0 {
+            continue;
+        }
         let is_commit = name.contains(" committing ");
         // An error after a file's writing leaves what a kill there does, and the next write's error follows it.
         let error = if name.starts_with("before") { Some("full") } else { is_commit.then_some("lose") };

@@ -74,6 +74,24 @@ fn without_a_backup_rows_are_made_again_through_corrections_retractions_and_comp
 }
 
 #[test]
+fn a_delivery_that_waited_through_a_change_of_columns_is_made_again_under_its_own() {
+    let site = Site::new();
+    site.edit("icelock.toml", "approvals = 1", "approvals = 1\nmode = \"replace\"");
+    site.publish(&Parcel::new(1, orders(1..=12)));
+    site.stage(&Parcel::new(2, orders(4..=14)));
+    site.publish(&Parcel::new(3, orders(1..=3)));
+    site.edit("contracts/orders.yaml", "- {name: note,", "- {name: more, logicalType: string}\n      - {name: note,");
+    site.run("ingest").exits(0).says("C-1");
+    site.run("approve C-1 --key senior --reason fine").exits(0);
+    site.run("approve I-2 --key senior --reason fine").exits(0).prints("is pending");
+    site.run("approve I-2 --key senior --reason fine").exits(0).prints("is published");
+    let before = rows(&site);
+    site.data_files().iter().for_each(|name| site.remove(name));
+    site.repair().hides("for good");
+    assert_eq!(rows(&site), before);
+}
+
+#[test]
 fn what_is_lost_for_good_is_said_first_and_more_loss_goes_back_to_the_reviewers() {
     let site = site_with(2);
     site.remove(&file_of(&site, "I-1"));

@@ -113,7 +113,7 @@ impl Replay<'_, '_> {
         let folder = self.rebuilder.folder;
         let edit = match (request.id.kind, dossier.import(), dossier.change()) {
             (Kind::Import, Some(import), _) => {
-                let Some(staging) = import.staging.as_ref().filter(|staging| staging.branch.is_some()) else {
+                let Some(written_as) = shape_when_written(&gate.ledger.read()?.history(request.id)?) else {
                     return Ok(());
                 };
                 if request.state == State::Purged {
@@ -123,7 +123,7 @@ impl Replay<'_, '_> {
                     }
                     Edit::upkeep()
                 } else {
-                    let Some(staged) = self.rebuilder.as_it_was(None, staging.shape, &self.labels)? else {
+                    let Some(staged) = self.rebuilder.as_it_was(None, written_as, &self.labels)? else {
                         return Ok(());
                     };
                     let Some((written, edit)) = gate.landing().repeat(&dossier, &staged, &before, folder)? else {
@@ -142,6 +142,16 @@ impl Replay<'_, '_> {
         };
         self.rebuilder.make(id, &before, &edit)
     }
+}
+
+/// The table's shape when a delivery's rows were written to its branch. After a lapse it is staged again with the same
+/// files, under whatever columns the table has by then.
+fn shape_when_written(history: &[Recorded]) -> Option<Digest> {
+    history.windows(2).rev().find_map(|pair| match (&pair[0].entry.event, &pair[1].entry.event) {
+        (Event::Lapsed { .. }, _) => None,
+        (_, Event::Staged { staging, .. }) if staging.branch.is_some() => Some(staging.shape),
+        _ => None,
+    })
 }
 
 /// A restore or a repair writes a snapshot again, so only the first entry that names it counts.
