@@ -1,8 +1,10 @@
 """Damage from outside: another engine's commits, and files that are lost or altered. Each step ends with its repair."""
 
 import hashlib
+import time
 
 import pyarrow as pa
+import time_machine
 from pyiceberg.expressions import EqualTo
 from pyiceberg.types import StringType
 
@@ -17,14 +19,15 @@ def foreign_rows(world, table):
     return pa.Table.from_pylist([row | {"_delivery": "foreign", "_record": 1}], schema=table.schema().as_arrow())
 
 
-def commit_from_outside(world):
+def commit_from_outside(world, offset):
+    """By an engine whose clock is so many seconds ahead."""
     model, ours = world.model, world.table()
     past = [version.snapshot for version in model.versions if version.snapshot in ours.snapshots]
     unreferenced = [snapshot for snapshot in past if snapshot not in ours.refs.values()]
     branches = [f"staging_{id.replace('-', '_')}" for id in model.deliveries_in("pending")]
     kinds = ["append", "append", "expire", "expire", "delete", "tag", "untag", "branch", "unbranch", "alter", "drop"]
     kind = world.chance.choice(kinds)
-    with in_pyiceberg(world.site.root) as (catalog, table):
+    with time_machine.travel(time.time() + offset), in_pyiceberg(world.site.root) as (catalog, table):
         if kind == "expire" and unreferenced:
             table.maintenance.expire_snapshots().by_id(world.chance.choice(unreferenced)).commit()
         elif kind == "delete" and model.rows:
@@ -52,9 +55,12 @@ def commit_from_outside(world):
 def foreign_commit(world):
     world.site.run("table", "repair", TABLE, *world.site.signed("auditor"), status=1)
     before = data_files(world.site.root / "state/warehouse")
-    kind = commit_from_outside(world)
+    # An engine whose clock is behind the table's writes metadata that Iceberg refuses to read.
+    is_behind = world.happens(0.1)
+    offset = max(world.now + world.ahead, world.table().metadata["last-updated-ms"] / 1000 - time.time())
+    kind = commit_from_outside(world, 0 if is_behind else offset)
     foreign = data_files(world.site.root / "state/warehouse") - before
-    if kind in ("tag", "untag") and world.happens(0.5):
+    if kind in ("tag", "untag") and not is_behind and world.happens(0.5):
         # Our commits go on after a change of tags, and carry it along.
         upkeep.hold(world)
     repair(world, stops_commits=kind in ("append", "branch"))

@@ -92,5 +92,7 @@ def restore(world):
     copies = [world.folder / "copies"] if world.releases else []
     # What the agent was told is always a gap, and only `--accept` goes past one.
     assert site.run("reconcile", *copies, "--accept", "--reason", "agreed")["exports_go_on"]
+    recalled = {entry["snapshot"] for entry in site.run("audit", "search", "--event", "recalled")}
+    world.model.recalled += [version for version in world.model.versions if version.snapshot in recalled]
     world.model.has_forgotten_releases |= world.releases > world.backup.releases
     back_up(world)

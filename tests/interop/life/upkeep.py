@@ -24,7 +24,7 @@ def maintain(world):
         if world.must_have_passed(hold.until) or (world.may_have_passed(hold.until) and name not in table.tags):
             del model.holds[name]
     if keeps_nothing:
-        needed = [model.main, *model.told, *(hold.version for hold in model.holds.values())]
+        needed = [model.main, *model.told, *model.recalled, *(hold.version for hold in model.holds.values())]
         needed += [export.version for export in model.exports.values()]
         needed += [change.subject for change in model.changes.values()]
         for version in model.versions:
