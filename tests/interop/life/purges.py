@@ -25,8 +25,22 @@ def carry_out(world, ids):
         model.versions.remove(version)
         if version in refs:
             replace(model, version, table.refs[refs[version]], ids)
+    follow_copies(world, table)
     deliveries.follow_restaging(world)
     require_gone(model, world.site.root / "state")
+
+
+def follow_copies(world, table):
+    """A snapshot that removed the rows may name their partitions, so it gives way to a copy with the same rows."""
+    model = world.model
+    entries = world.site.run("audit", "search", "--event", "cleansed")
+    copies = {old: new for entry in entries for old, new in entry["replaced"] if old in entry.get("whole", [])}
+    for version in [version for version in model.versions if version.snapshot in copies]:
+        assert version.snapshot not in table.snapshots
+        for change in model.changes.values():
+            if change.subject is version:
+                change.subject = dataclasses.replace(version)
+        version.snapshot = copies[version.snapshot]
 
 
 def replace(model, version, snapshot, ids):
