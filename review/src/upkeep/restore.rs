@@ -170,7 +170,9 @@ fn site_key(place: &Place, backup: &BackedUp, options: &RestoreOptions<'_>) -> R
 fn lay_out(place: &Place, backup: &BackedUp, folder: &Path, site_key: &[u8], monitor: &Monitor) -> Result<()> {
     let layout = Layout::embedded(folder);
     durable::create_folder(folder)?;
-    durable::write(&folder.join(UNFINISHED_RESTORE), b"")?;
+    // Without a draft, which a crash would leave in a folder that has no mark yet.
+    fs_err::File::create(folder.join(UNFINISHED_RESTORE))?;
+    durable::sync_folder(folder)?;
     durable::create_private_folder(&layout.state().join("vault"))?;
     durable::create_private_folder(&layout.set_aside())?;
     for (from, to) in [
