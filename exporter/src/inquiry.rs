@@ -1,6 +1,6 @@
 //! A request in terms of SQL alone. The memory keeps it so, and needs no metric file to read it again years later.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_disclosure::Rules;
 use icelock_lakehouse::quoted;
@@ -136,6 +136,21 @@ impl Inquiry {
             }
         }
         inquiry
+    }
+
+    /// A total is the same under its column's new name. `former` has each name that a column had, with today's.
+    pub fn follow_renames(&mut self, former: &BTreeMap<String, String>) {
+        let measures = self.figures.iter_mut().flat_map(|figure| &mut figure.measures);
+        for revealed in measures.flat_map(|measure| &mut measure.reveals) {
+            let (Total::Sum(words) | Total::Distinct(words) | Total::Reading(words)) = &mut revealed.total else {
+                continue;
+            };
+            for (was, is) in former {
+                // A normal form has one space between its words.
+                let renamed = format!(" {words} ").replace(&format!(" {was} "), &format!(" {} ", is.to_lowercase()));
+                *words = renamed[1..renamed.len() - 1].to_owned();
+            }
+        }
     }
 
     /// It gives the dimensions and the metrics under `names` and then, with totals, whether each dimension is totalled.

@@ -35,10 +35,11 @@ impl Exporter<'_> {
         if !request.has_begun_to_leave() {
             self.require_open(request.table.iter().chain(export.joined.keys()))?;
         }
+        // Before it is numbered, since until then it can still be rejected.
+        durable::create_folder(&destination.path)?;
         self.hold(request, export, destination)?;
         let sequence = self.number(request, destination)?;
         let files = self.files(&approved, export, destination, sequence)?;
-        durable::create_folder(&destination.path)?;
         let task = self.monitor.task("releasing", files.iter().map(|file| file.bytes).sum());
         for (path, file) in files.iter().map(|file| (destination.path.join(&file.name), file)) {
             if path.exists() && Digest::of_file(&path, &task)? != file.digest {

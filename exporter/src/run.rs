@@ -39,6 +39,7 @@ impl Exporter<'_> {
         );
         let _turn = self.lock_memory(&plan.table.name)?;
         self.require_open(plan.sources.iter().map(|source| &source.table))?;
+        self.require_sound_files(plan)?;
         let memory = self.recall(&plan.table, &mut report)?;
         let protected = match self.answer_and_protect(permitted, &memory, &mut report) {
             Ok(protected) => Some(protected),
@@ -59,6 +60,21 @@ impl Exporter<'_> {
     /// Take it before a table's turn, never during one.
     pub fn lock_memory(&self, table: &TableName) -> Result<Lock> {
         self.site.layout.lock(&format!("memory of {table}"))
+    }
+
+    /// Parquet does not notice a flipped bit, and the wrong figure would be signed. Trino reads tables that are too
+    /// large to pass through here.
+    fn require_sound_files(&self, plan: &Plan<'_>) -> Result<()> {
+        if self.site.layout.storage().trino.is_some() {
+            return Ok(());
+        }
+        for source in plan.sources.iter().filter(|source| self.designs.contains_key(&source.table)) {
+            let table = self.table(&source.table)?;
+            // A manifest that cannot be read is among the names, and is reported as the damage that it is.
+            let names = table.reachable([source.snapshot], |_| Ok(()))?;
+            table.require_sound(&names, self.ledger, self.monitor)?;
+        }
+        Ok(())
     }
 
     fn answer_and_protect(

@@ -122,17 +122,7 @@ impl Turn<'_> {
 
     /// That these files are as the ledger has them.
     pub fn require_sound(&self, names: &BTreeSet<String>) -> Result<()> {
-        let (table, known) = (&self.table, self.ledger.read()?.table_files(&self.table.name, names)?);
-        let task = self.monitor.task("verifying files", known.values().map(|file| file.bytes).sum());
-        for name in names {
-            let damage = known
-                .get(name)
-                .map_or(Ok(Some("is not on the ledger".to_owned())), |file| table.damage(file, &task))?;
-            damage.map_or(Ok(()), |damage| {
-                Err(needs_repair(&table.name, format!("{name} of {} {damage}", table.name)))
-            })?;
-        }
-        Ok(())
+        self.table.require_sound(names, self.ledger, self.monitor)
     }
 
     /// Deletes files of the table, unless another worker has taken it over meanwhile.
@@ -191,6 +181,22 @@ impl Turn<'_> {
 }
 
 impl Table {
+    /// That these files are as the ledger has them.
+    pub fn require_sound(&self, names: &BTreeSet<String>, ledger: &Ledger, monitor: &Monitor) -> Result<()> {
+        let known = ledger.read()?.table_files(&self.name, names)?;
+        let task = monitor.task("verifying files", known.values().map(|file| file.bytes).sum());
+        for name in names {
+            let damage = match known.get(name) {
+                Some(file) => self.damage(file, &task)?,
+                None => Some("is not on the ledger".to_owned()),
+            };
+            if let Some(damage) = damage {
+                return Err(needs_repair(&self.name, format!("{name} of {} {damage}", self.name)));
+            }
+        }
+        Ok(())
+    }
+
     fn require_accounted(&self, last: Option<&Commit>) -> Result<()> {
         let name = &self.name;
         let problem = if self.main() != last.and_then(|last| last.main) {

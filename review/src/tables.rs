@@ -57,6 +57,8 @@ impl Gate {
         let pending = self.ledger.read()?.requests(&filter)?;
         let view = |name: &TableName| {
             let table = self.lakehouse.find(name)?;
+            let is_lost = table.is_none() && self.ledger.read()?.last_commit(name)?.is_some();
+            let without_main = if is_lost { None } else { Some(0) };
             let history = table.as_ref().map(|table| table.history()).unwrap_or_default();
             let main = table.as_ref().and_then(Table::main_info);
             let (main, small) = (main.as_ref(), self.site().maintenance.small_file);
@@ -67,9 +69,9 @@ impl Gate {
                 location: table.as_ref().map(|table| table.location().to_owned()),
                 snapshot: main.map(|main| main.id),
                 updated_at: main.map(|main| main.time),
-                rows: main.map_or(Some(0), |main| main.total_rows),
-                files: main.map_or(Some(0), |main| main.total_files),
-                bytes: main.map_or(Some(0), |main| main.total_bytes),
+                rows: main.map_or(without_main, |main| main.total_rows),
+                files: main.map_or(without_main, |main| main.total_files),
+                bytes: main.map_or(without_main, |main| main.total_bytes),
                 snapshots: history.len(),
                 small_files: table
                     .as_ref()

@@ -87,6 +87,10 @@ fn after_decision(view: &RequestView) -> Status {
     // Its approvals were complete, and then lapsed over something that the reviewers had not seen.
     let has_new_digest =
         view.state == State::Pending && view.approvals.as_ref().is_some_and(|approvals| approvals.given.is_empty());
+    if has_new_digest {
+        let hint = format!("look at it again with `icelock show {}`, whose timeline has the cause", view.id);
+        terminal::warning("its approvals have lapsed, since it is no longer what was approved", "", Some(&hint));
+    }
     if view.state == State::Quarantined || has_new_digest {
         render::report_findings(view);
     }

@@ -10,7 +10,12 @@ use crate::{render, terminal};
 
 pub fn ingest(context: &Context, media: Option<&Path>, described: &Media) -> Result<Status> {
     let gate = context.gate()?;
+    let query = RequestQuery { state: Some(State::Approved), ..RequestQuery::default() };
+    let held_up = Vec::from_iter(gate.list(Viewer::Administrator, &query)?.items.iter().map(|view| view.id));
     let pass = gate.ingest(media.map_or(Origin::Inbox, |folder| Origin::Media(folder, described)), |_| false)?;
+    for view in views(&gate, Viewer::Administrator, &held_up)?.iter().filter(|view| view.state != State::Approved) {
+        terminal::say(&render::outcome(view));
+    }
     report(context, &gate, &pass, media)
 }
 

@@ -62,6 +62,10 @@ fn list(context: &Context) -> Result<Status> {
     if tables.is_empty() {
         terminal::note("There are no tables that you may see.");
     }
+    for lost in tables.iter().filter(|view| view.location.is_none() && view.rows.is_none()) {
+        let hint = format!("`icelock table repair {} --key KEY --reason TEXT` asks to put it back", lost.table);
+        terminal::warning(&format!("the table {} is missing from the catalog", lost.table), "", Some(&hint));
+    }
     Ok(Status::Done)
 }
 

@@ -175,6 +175,18 @@ fn a_backup_that_has_decayed_is_found_out_and_the_next_one_mends_it() {
 }
 
 #[test]
+fn a_backup_outlasts_the_loss_of_its_index() {
+    let site = site_with(1);
+    for lose in [|site: &Site| site.remove("copy/backup.json"), |site: &Site| site.write("copy/backup.json", "{")] {
+        site.run("backup copy").exits(0);
+        site.run("backup copy --verify").exits(0);
+        lose(&site);
+        site.run("backup copy --verify").exits(1).says("backup.json is lost or damaged");
+        assert_eq!(rows_restored(&site, ""), 12);
+    }
+}
+
+#[test]
 fn a_lost_catalog_or_a_damaged_ledger_costs_the_backup_nothing() {
     let site = Site::embedded();
     site.publish(&Parcel::new(1, orders(1..=12)));

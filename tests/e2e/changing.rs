@@ -77,6 +77,20 @@ fn earlier_releases_still_protect_after_their_column_is_renamed() {
 }
 
 #[test]
+fn a_sum_is_the_same_sum_after_its_column_is_renamed() {
+    let site = Site::new();
+    site.publish(&Parcel::new(1, orders(1..=12)));
+    assert_eq!(site.figures("revenue"), "84.00");
+    site.edit("contracts/orders.yaml", "name: amount", "name: price\n        physicalName: amount");
+    site.write("metrics/sales.yaml", site.read("metrics/sales.yaml").replace(": amount", ": price"));
+    site.run("ingest").exits(0).says("C-1");
+    site.run("approve C-1 --key senior --reason fine").exits(0).prints("rename amount to price");
+    assert_eq!(site.figures("revenue"), "84.00");
+    site.publish(&Parcel::new(2, orders(13..=13).replace("amount", "price")));
+    assert_eq!(site.figures("revenue"), "");
+}
+
+#[test]
 fn a_label_is_raised_at_once_and_lowered_only_by_review() {
     let site = Site::new();
     site.publish(&Parcel::new(1, orders(1..=12)));

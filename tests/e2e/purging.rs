@@ -60,7 +60,7 @@ fn on_a_replace_feed_the_earlier_extracts_are_named_and_purged_together() {
     site.run("show C-1")
         .exits(0)
         .prints("leave the rows that came with I-1, I-2, I-3 first")
-        .prints("icelock purge I-4 I-1 I-2 I-3");
+        .prints("icelock purge I-4 ID...");
     site.run("withdraw C-1 --key auditor").exits(0);
 
     site.run("purge I-2 E-1 --key auditor --reason spill").exits(1);

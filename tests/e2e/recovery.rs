@@ -47,6 +47,22 @@ fn an_approval_lapses_if_its_reviewer_is_removed_before_it_is_carried_out() {
 }
 
 #[test]
+fn an_export_whose_destination_is_missing_can_be_rejected_or_leaves_later_and_aloud() {
+    let site = Site::new();
+    site.publish(&Parcel::new(1, orders(1..=12)));
+    fs::remove_dir_all(site.path("outbox/partner")).unwrap();
+    site.write("outbox/partner", "not a folder");
+    for id in ["E-1", "E-2"] {
+        site.ask("orders");
+        site.run(&format!("approve {id} --key senior --reason fine")).exits(0);
+        site.run(&format!("approve {id} --key reviewer --reason fine")).exits(3);
+    }
+    site.run("reject E-1 --key junior --reason stuck").prints("is rejected");
+    fs::remove_file(site.path("outbox/partner")).unwrap();
+    site.run("ingest").exits(0).says("export E-2").says("partner-000001");
+}
+
+#[test]
 fn an_interrupted_release_is_finished_with_the_same_number_and_files() {
     let site = Site::new();
     site.publish(&Parcel::new(1, orders(1..=4)));

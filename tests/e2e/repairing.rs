@@ -92,6 +92,33 @@ fn a_delivery_that_waited_through_a_change_of_columns_is_made_again_under_its_ow
 }
 
 #[test]
+fn nothing_is_exported_from_an_altered_file() {
+    let site = site_with(1);
+    site.flip_a_bit(&site.data_files()[0]);
+    site.run("export revenue --to partner --purpose p --key analyst").exits(1).says("was altered").says("table repair");
+    site.repair();
+    assert_eq!(site.figures("revenue"), "216.00");
+}
+
+#[test]
+fn a_backup_that_is_out_of_reach_is_named_before_anything_is_given_up() {
+    let site = site_with(1);
+    site.run("backup copy").exits(0);
+    std::fs::rename(site.path("copy"), site.path("unmounted")).unwrap();
+    site.remove(&original(&orders(12..=23)));
+    site.run(REPAIR).exits(0).says("/copy cannot be reached, and may have");
+}
+
+#[test]
+fn a_table_that_the_catalog_has_lost_is_not_shown_as_empty() {
+    let site = Site::embedded();
+    site.publish(&Parcel::new(1, orders(1..=12)));
+    site.sql("catalog", "DELETE FROM iceberg_tables");
+    assert_eq!(site.run("table list --json").exits(0).says("missing from the catalog").json()[0]["rows"], json!(null));
+    site.run("table maintain").exits(1).says("missing from the catalog");
+}
+
+#[test]
 fn what_is_lost_for_good_is_said_first_and_more_loss_goes_back_to_the_reviewers() {
     let site = site_with(2);
     site.remove(&file_of(&site, "I-1"));

@@ -35,6 +35,7 @@ impl Exporter<'_> {
         let (mut session, mut memory) = (self.ledger.read()?, Vec::<Remembered>::new());
         let (replaced, mut forgotten) = (session.replaced(&table.name)?, Vec::new());
         let diminished = session.diminished(&table.name)?;
+        let former_names = table.former_names();
         for recorded in tellings(&mut session, &table.name)? {
             let (id, told) = match (recorded.entry.event, recorded.entry.request) {
                 (Event::Called { told, .. }, _) => (format!("entry {}", recorded.position), told),
@@ -62,6 +63,7 @@ impl Exporter<'_> {
                 continue;
             }
             let mut told: Told = session.annex(&told)?;
+            told.inquiry.follow_renames(&former_names);
             let name = if id.starts_with("entry ") { format!("an agent's query ({id})") } else { id.clone() };
             if let Some(purged) = replaced.get(&told.inquiry.snapshot) {
                 told.is_approximate |= diminished.contains(&told.inquiry.snapshot);
@@ -97,7 +99,7 @@ impl Exporter<'_> {
         }
         if !blurred.is_empty() {
             let problem = format!(
-                "the snapshots that {} read have expired, lost rows or were not restored, so small changes since then may show",
+                "the snapshots that {} read have expired, lost rows to a purge or a repair, or were not restored, so small changes since then may show",
                 text::clipped(&text::list(blurred))
             );
             let finding = Finding::warning(Check::Disclosure, problem)

@@ -57,7 +57,7 @@ impl Bounds {
             let tokens = Tokenizer::new(&GenericDialect, sql)
                 .tokenize_with_location()
                 .map_err(|cause| ParserError::from(cause).to_string())?;
-            if tokens.iter().filter(|token| is_operator(&token.token)).count() > self.most_operators {
+            if operators(&tokens) > self.most_operators {
                 let most = text::thousands(self.most_operators as u64);
                 return Err(format!("it has more than {most} operators and keywords; list values with IN (...)"));
             }
@@ -77,6 +77,18 @@ impl Bounds {
         });
         measured?.map_err(QueryFailure::Query)
     }
+}
+
+/// The sign or the type that begins a value in a list is not counted.
+fn operators(tokens: &[TokenWithSpan]) -> usize {
+    let mut count = 0;
+    let mut follows_comma = false;
+    for token in tokens.iter().map(|token| &token.token).filter(|token| !matches!(token, Token::Whitespace(_))) {
+        let begins_value = follows_comma && matches!(token, Token::Minus | Token::Plus | Token::Word(_));
+        count += usize::from(is_operator(token) && !begins_value);
+        follows_comma = *token == Token::Comma;
+    }
+    count
 }
 
 /// Whether it can make a tree deeper. Long lists of values and of `CASE` branches cannot.
@@ -240,7 +252,7 @@ mod tests {
     #[test]
     fn long_lists_pass_and_long_chains_do_not() {
         let passes = |sql: String| Bounds::WRITTEN.check_query(&sql).is_ok();
-        assert!(passes(format!("SELECT a IN ({}0) FROM t", "1, 'x', ".repeat(10_000))));
+        assert!(passes(format!("SELECT a IN ({}0) FROM t", "1, -2, 'x', DATE '2024-01-01', ".repeat(10_000))));
         assert!(passes(format!("SELECT CASE {} END FROM t", "WHEN x = 1 THEN 'y' ".repeat(1000))));
         assert!(passes(format!("SELECT 1{}", " + 1".repeat(100))));
         for link in [" + 1", " OR true", " IS NULL", "::INT", " UNION SELECT 1", " UNION VALUES (1)", " |> LIMIT 1"] {

@@ -25,6 +25,9 @@ impl Gate {
         }
         let Some(turn) = self.lakehouse.turn(name, &self.ledger, &self.monitor)?.filter(|turn| turn.table.is_ours())
         else {
+            if self.lakehouse.find(name)?.is_none() {
+                self.lakehouse.require_accounted(name, &self.ledger)?;
+            }
             return Ok(Maintained::default());
         };
         let compacted = self.compact(turn, is_dry)?;

@@ -47,9 +47,9 @@ impl Gate {
         related.retain(|id| !change.deliveries.contains(id));
         if !related.is_empty() {
             let others = text::clipped(&text::list(&related));
-            let all = Vec::from_iter(change.deliveries.iter().chain(&related).map(RequestId::to_string)).join(" ");
+            let named = Vec::from_iter(change.deliveries.iter().map(RequestId::to_string)).join(" ");
             let hint = format!(
-                "purge each of them that has the spill too; for one request, withdraw this and run `icelock purge {all}`"
+                "purge only those of them that have the spill too; one request can name several: `icelock purge {named} ID...`"
             );
             warnings
                 .push(warning(format!("{others} brought the same files or rows, or changed those rows")).hint(hint));

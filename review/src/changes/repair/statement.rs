@@ -28,6 +28,10 @@ impl Survey {
             let hint = "if a backup has them, reject this, mount the backup where it was taken, and ask again";
             warnings
                 .push(warning("some files are in no backup that can be reached, and cannot be made again").hint(hint));
+            for place in self.out_of_reach.iter().take(MOST_NAMED) {
+                warnings
+                    .push(warning(format!("the backup in {place} cannot be reached, and may have them")).hint(hint));
+            }
         }
         if losses.unreadable_main.is_some() {
             let hint = "after this repair, use `icelock table rollback`, or restore the site from a backup";

@@ -34,6 +34,8 @@ pub(super) struct Survey {
     pub without_their_branch: BTreeSet<RequestId>,
     /// Waiting deliveries whose own rows are gone.
     pub without_their_files: BTreeSet<RequestId>,
+    /// The places of backups that the ledger names, and that are not there now.
+    pub out_of_reach: Vec<String>,
 }
 
 pub(super) struct Damaged {
@@ -55,7 +57,10 @@ impl Gate {
     /// The caller holds the table's lock.
     pub(super) fn survey(&self, name: &TableName, files: &mut FileChecker<'_>) -> Result<Survey> {
         let claim = Claim::of(&mut self.ledger.read()?, name)?;
-        let backups = self.known_backups()?;
+        let mut backups = self.known_backups()?;
+        let without_index = backups.iter().filter(|backup| backup.index().is_err());
+        let out_of_reach = without_index.map(|backup| backup.0.display().to_string()).collect();
+        backups.retain(|backup| backup.0.is_dir());
         let copies = Vec::from_iter(backups.iter().flat_map(|backup| backup.folders_of(name)));
         let Versions { current, recorded } =
             self.versions(name, &claim, &copies, &self.landing().with_loose_files()?)?;
@@ -132,6 +137,7 @@ impl Gate {
             broken,
             without_their_branch,
             without_their_files,
+            out_of_reach,
         })
     }
 

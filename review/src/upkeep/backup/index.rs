@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use chrono::{DateTime, Utc};
 use icelock_lakehouse::folder_in;
@@ -14,12 +14,15 @@ use icelock_site::{TableName, durable};
 use icelock_store::Store;
 use icelock_trust::{Context, Digest, Error, Result, refuse_newer, text};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::Gate;
 
 pub(super) const FORMAT: i64 = 2;
 pub(super) const GENERATION: &str = "site-";
 const INDEX: &str = "backup.json";
+/// Nothing in a place can be restored without its index, so it is there twice.
+const SPARE_INDEX: &str = "backup.spare.json";
 /// In a generation.
 pub const ENCRYPTED_KEY: &str = "state/site.key.age";
 
@@ -77,15 +80,29 @@ impl BackedUp {
 
 impl Place {
     pub fn index(&self) -> Result<BackedUp> {
-        let failed = format!("{} is not a backup", self.0.display());
-        let json = fs_err::read(self.0.join(INDEX)).or_invalid(&failed)?;
-        let index: serde_json::Value = serde_json::from_slice(&json).or_invalid(&failed)?;
-        refuse_newer("the backup", index["format"].as_i64().unwrap_or(FORMAT), FORMAT)?;
-        let index = BackedUp::deserialize(index).or_invalid(&failed)?;
-        if !index.generations().all(|name| text::is_plain_name(name)) {
-            return Err(Error::invalid(failed));
+        match self.read_index(INDEX)? {
+            Ok(index) => Ok(index),
+            Err(damage) => self.read_index(SPARE_INDEX)?.map_err(|_| damage),
         }
-        Ok(index)
+    }
+
+    pub(super) fn index_damage(&self) -> Result<Option<String>> {
+        Ok(self.read_index(INDEX)?.is_err().then(|| format!("{} is lost or damaged", self.0.join(INDEX).display())))
+    }
+
+    /// The outer error is for a newer format, and the inner one for damage.
+    fn read_index(&self, name: &str) -> Result<Result<BackedUp>> {
+        let failed = format!("{} is not a backup", self.0.display());
+        let json = fs_err::read(self.0.join(name)).or_invalid(&failed);
+        let index = match json.and_then(|json| serde_json::from_slice::<Value>(&json).or_invalid(&failed)) {
+            Ok(index) => index,
+            Err(damage) => return Ok(Err(damage)),
+        };
+        refuse_newer("the backup", index["format"].as_i64().unwrap_or(FORMAT), FORMAT)?;
+        Ok(match BackedUp::deserialize(index).or_invalid(&failed) {
+            Ok(index) if !index.generations().all(|name| text::is_plain_name(name)) => Err(Error::invalid(failed)),
+            read => read,
+        })
     }
 
     /// For a place that a person names.
@@ -102,10 +119,13 @@ impl Place {
     }
 
     pub(super) fn write_index(&self, index: &BackedUp) -> Result<()> {
-        let path = self.0.join(INDEX);
-        let mut draft = durable::sole_draft(&path)?;
-        draft.write_all(&serde_json::to_vec_pretty(index).or_fault("cannot describe the backup")?)?;
-        durable::publish(draft, &path)
+        let json = serde_json::to_vec_pretty(index).or_fault("cannot describe the backup")?;
+        for path in [INDEX, SPARE_INDEX].map(|name| self.0.join(name)) {
+            let mut draft = durable::sole_draft(&path)?;
+            draft.write_all(&json)?;
+            durable::publish(draft, &path)?;
+        }
+        Ok(())
     }
 
     /// It is laid out as a site is.
@@ -144,13 +164,12 @@ impl Place {
 }
 
 impl Gate {
-    /// Those that the ledger names and that can be reached now, the latest first.
+    /// Those that the ledger names, the latest first. Some may be out of reach.
     pub(crate) fn known_backups(&self) -> Result<Vec<Place>> {
         let mut seen = BTreeSet::new();
         let mut places = Vec::new();
         for recorded in self.ledger.read()?.all_of(&["backed_up", "restored"], None)?.into_iter().rev() {
             if let Event::BackedUp { path } | Event::Restored { path } = recorded.entry.event
-                && Path::new(&path).is_dir()
                 && seen.insert(path.clone())
             {
                 places.push(Place(path.into()));

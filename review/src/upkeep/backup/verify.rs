@@ -27,8 +27,11 @@ impl Gate {
         let place = Place(path.to_owned());
         let backup = place.finished_index()?;
         let mut files = FileChecker::new(monitor);
+        let mut latest = audit(&place, &backup, runtime, &mut files)?;
+        latest.problems.extend(place.index_damage()?);
+        latest.verified = latest.problems.is_empty();
         Ok(VerifiedBackup {
-            audit: audit(&place, &backup, runtime, &mut files)?,
+            audit: latest,
             last_sound_audit: backup
                 .last_sound
                 .as_ref()
