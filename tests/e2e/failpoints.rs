@@ -39,7 +39,9 @@ fn outcome(site: &Site) -> Outcome {
         let is_version = name.starts_with("state/") && name.ends_with(".metadata.json");
         let is_due = || metadata.contains(&name) || version(&name) >= version(&site.pointer().unwrap());
         let is_backed_up_table = name.starts_with("copy/warehouse/");
-        if !((is_version && is_due()) || is_backed_up_table && !name.ends_with(".part")) {
+        // A catalog that was half made is kept like any other damaged one.
+        let is_kept_aside = name == "state/catalog.db.damaged";
+        if !((is_version && is_due()) || is_kept_aside || is_backed_up_table && !name.ends_with(".part")) {
             *files.entry(name.replace(|c: char| c.is_ascii_hexdigit(), "")).or_default() += 1;
         }
     }

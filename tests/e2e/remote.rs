@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{HEADER, Parcel, Site, eicar, orders};
+use crate::support::{HEADER, Parcel, Site, eicar, eventually, orders};
 
 #[test]
 fn reading_commands_print_the_same_through_a_server() {
@@ -69,7 +69,9 @@ fn decisions_and_waivers_from_afar_bear_their_reviewers_own_signatures() {
     let waive = format!("waive I-2 --rule {rule} --reason harmless");
     served.run("senior", &waive).exits(0).says("Your waiver is signed");
     served.run("reviewer", "show I-2").hides("harmless\n");
-    assert_eq!(served.json("reviewer", &waive)["state"], "pending");
+    served.json("reviewer", &waive);
+    // The watcher may be the one that checks it again.
+    eventually("the new check", || (site.state("I-2") == "pending").then_some(()));
     served.run("auditor", "show I-2").prints(": harmless\n");
     assert_eq!(served.json("reviewer", "reject I-2 --reason no")["state"], "rejected");
 

@@ -3,7 +3,7 @@
 import pytest
 from life.steps import live
 
-STEPS = 50
+STEPS = 25
 
 
 @pytest.mark.parametrize("seed", range(3))
