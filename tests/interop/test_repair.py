@@ -47,7 +47,7 @@ def test_foreign_rows_are_kept_aside_and_what_was_stuck_goes_on(years, tmp_path)
     stuck, unwanted = years.send("append", rows([6])), years.send("append", rows([7]))
     append(site.table())
     for request in [stuck, unwanted]:
-        assert "table repair" in years.approve(request, status=1)
+        assert "the ledger does not account for" in years.approve(request, status=1)["blocked_on"]
     assert site.decide("reject", unwanted, "reviewer2")["state"] == "rejected"
     assert "table repair" in site.run("export", "n", "--to", "partner", "--purpose", "p", "--key", "analyst", status=1)
 
@@ -112,7 +112,8 @@ def test_a_foreign_branch_stops_a_purge_until_its_rows_are_set_aside(years):
     append(years.site.table(), branch="theirs")
     purge = years.ask("purge", "I-1")
     years.site.decide("approve", purge)
-    assert "table repair" in years.site.run("approve", purge["id"], "--key", "reviewer2", "--reason", "fine", status=1)
+    stuck = years.site.run("approve", purge["id"], "--key", "reviewer2", "--reason", "fine", status=1)
+    assert "another engine has added a snapshot" in stuck["blocked_on"]
     repair(years)
     years.site.run("ingest")
     assert [row["id"] for row in years.rows()] == [3, 4, 5]
