@@ -88,7 +88,9 @@ class Tables:
                 require(requirement, base)
             after = update_table_metadata(base, commit.updates, True, self.tables[name][0])
             # PyIceberg forgets a snapshot's parent when that expires. Iceberg's Java and Rust libraries do not.
-            kept = [base.snapshot_by_id(snapshot.snapshot_id) or snapshot for snapshot in after.snapshots]
+            added = [update.snapshot for update in commit.updates if update.action == "add-snapshot"]
+            as_sent = {snapshot.snapshot_id: snapshot for snapshot in [*base.snapshots, *added]}
+            kept = [as_sent[snapshot.snapshot_id] for snapshot in after.snapshots]
             return self.store(name, after.model_copy(update={"snapshots": kept}))
         except CommitFailedException as conflict:
             raise error(409, "CommitFailedException", str(conflict)) from None
