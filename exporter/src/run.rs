@@ -2,7 +2,7 @@
 
 use arrow::datatypes::DataType;
 use icelock_contracts::show_cell;
-use icelock_lakehouse::{QueryFailure, Rows, quoted};
+use icelock_lakehouse::{QueryFailure, Rows, Table, quoted};
 use icelock_site::{Lock, TableName};
 use icelock_trust::{Check, Error, Finding, Report, Result, text};
 
@@ -68,11 +68,16 @@ impl Exporter<'_> {
         if self.site.layout.storage().trino.is_some() {
             return Ok(());
         }
-        for source in plan.sources.iter().filter(|source| self.designs.contains_key(&source.table)) {
-            let table = self.table(&source.table)?;
+        let require_sound = |table: &Table, snapshot: i64| {
             // A manifest that cannot be read is among the names, and is reported as the damage that it is.
-            let names = table.reachable([source.snapshot], |_| Ok(()))?;
-            table.require_sound(&names, self.ledger, self.monitor)?;
+            table.require_sound(&table.reachable([snapshot], |_| Ok(()))?, self.ledger, self.monitor)
+        };
+        for source in plan.sources.iter().filter(|source| self.designs.contains_key(&source.table)) {
+            if source.table == plan.table.name {
+                require_sound(&plan.table, source.snapshot)?;
+            } else {
+                require_sound(&self.table(&source.table)?, source.snapshot)?;
+            }
         }
         Ok(())
     }

@@ -253,7 +253,7 @@ impl Lakehouse {
 impl Table {
     /// As it would be after these updates.
     pub(crate) fn apply(&self, updates: Vec<TableUpdate>) -> Result<Self> {
-        let (failed, mut refs) = (format!("cannot change {}", self.name), BTreeMap::clone(&self.refs));
+        let mut refs = BTreeMap::clone(&self.refs);
         for update in &updates {
             match update {
                 TableUpdate::SetSnapshotRef { ref_name, reference } => {
@@ -263,6 +263,17 @@ impl Table {
                 _ => {}
             }
         }
+        let (metadata, changes) = self.metadata_after(updates).or_fault(format_args!("cannot change {}", self.name))?;
+        let changes = self.changes.iter().cloned().chain(changes).collect();
+        refs.retain(|_, reference| metadata.snapshot_by_id(reference.snapshot_id).is_some());
+        Ok(Self { metadata: metadata.into(), refs: refs.into(), changes, ..self.clone() })
+    }
+
+    /// Also gives those of the updates that changed something.
+    pub(crate) fn metadata_after(
+        &self,
+        updates: Vec<TableUpdate>,
+    ) -> iceberg::Result<(TableMetadata, Vec<TableUpdate>)> {
         let is_logged = self.metadata.metadata_log().last().map(|last| &last.metadata_file) == self.pointer.as_ref();
         let builder = TableMetadata::clone(&self.metadata).into_builder(self.pointer.clone().filter(|_| !is_logged));
         // The crate dates a change by the snapshot that it adds, or else by its own reading of the clock. A snapshot
@@ -270,12 +281,9 @@ impl Table {
         let has_time = updates.iter().any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
         let stamp = if has_time { Vec::new() } else { self.time_stamp() };
         let stamping = stamp.len();
-        let builder = stamp.into_iter().chain(updates).try_fold(builder, |builder, update| update.apply(builder));
-        let builder = builder.or_fault(&failed)?;
-        let TableMetadataBuildResult { metadata, changes, .. } = builder.build().or_fault(&failed)?;
-        let changes = self.changes.iter().cloned().chain(changes.into_iter().skip(stamping)).collect();
-        refs.retain(|_, reference| metadata.snapshot_by_id(reference.snapshot_id).is_some());
-        Ok(Self { metadata: metadata.into(), refs: refs.into(), changes, ..self.clone() })
+        let builder = stamp.into_iter().chain(updates).try_fold(builder, |builder, update| update.apply(builder))?;
+        let TableMetadataBuildResult { metadata, changes, .. } = builder.build()?;
+        Ok((metadata, changes.into_iter().skip(stamping).collect()))
     }
 }
 

@@ -258,11 +258,7 @@ impl Planner<'_> {
         updates
             .extend((!self.properties.is_empty()).then_some(TableUpdate::SetProperties { updates: self.properties }));
         if !self.evolution.points.is_empty() {
-            let builder = iceberg::spec::TableMetadata::clone(&table.metadata).into_builder(None);
-            let mut dated = table.time_stamp().into_iter().chain(updates.iter().cloned());
-            let built =
-                dated.try_fold(builder, |builder, update| update.apply(builder)).and_then(|builder| builder.build());
-            built.map_err(|cause| {
+            table.metadata_after(updates.clone()).map_err(|cause| {
                 Error::invalid(format!("{} cannot be changed so: {}", table.name, cause.message()))
                     .hint("choose another name, or make the change in two steps")
             })?;
