@@ -139,9 +139,9 @@ class Model:
     publications: int = 0
     # The versions from which figures have left, and whether any left that a restored site cannot place.
     told: list = field(default_factory=list)
+    has_forgotten_releases: bool = False
     # The versions that stand for releases which left after the backup that the site was restored from.
     recalled: list = field(default_factory=list)
-    has_forgotten_releases: bool = False
     # The deliveries whose rows each damaged data file had, by the SHA-256 of its damaged bytes.
     damaged_files: dict = field(default_factory=dict)
 
