@@ -67,22 +67,38 @@ impl Gate {
             return self.overtake(request, "more has happened to the table since", Some(Plan { warnings, ..plan }));
         }
         let mut rebuilt = rebuilder.finish(&losses.stand_ins(), losses.unreadable_main)?;
+        let set_aside = self.set_aside_foreign(&survey)?;
+        // A repair that died after its commit has only the foreign files left to delete.
+        let is_committed = has_begun && survey.has_sound_table() && self.has_recorded(request, &set_aside)?;
         let repaired = Event::Repaired {
             replaced: rebuilt.replaced.clone(),
-            set_aside: self.set_aside_foreign(&survey)?,
+            set_aside,
             lost: survey.originals.iter().map(|original| original.file.digest).collect(),
         };
         rebuilt.step = rebuilt.step.recorded_as([Entry::about(request, repaired)]);
         rebuilt.step.given_up.clone_from(&survey.gone);
         let mut turn =
             self.lakehouse.turn_to_repair(&approved, survey.recorded.clone(), lock, &self.ledger, &self.monitor)?;
-        turn.put_back(survey.current.as_ref(), rebuilt)?;
+        if !is_committed {
+            turn.put_back(survey.current.as_ref(), rebuilt)?;
+        }
         turn.delete(&survey.foreign_files)?;
         let table = turn.table.clone();
         drop(turn);
         drop(memory);
         self.stage_waiting_again(&survey, &table)?;
         self.ledger.write(|transaction| transaction.append(Entry::about(request, Event::Published)))
+    }
+
+    /// Whether this repair's entries already name each of these files as set aside.
+    fn has_recorded(&self, request: &Request, files: &[FileDigest]) -> Result<bool> {
+        let mut named = Vec::new();
+        for recorded in self.ledger.read()?.history(request.id)? {
+            if let Event::Repaired { set_aside, .. } = recorded.entry.event {
+                named.extend(set_aside);
+            }
+        }
+        Ok(files.iter().all(|file| named.contains(file)))
     }
 
     /// Only doing it shows what can be made again.

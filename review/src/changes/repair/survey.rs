@@ -209,10 +209,14 @@ impl Gate {
 
 impl Survey {
     pub fn is_sound(&self) -> bool {
+        self.has_sound_table() && self.foreign_files.is_empty()
+    }
+
+    /// Whatever else lies in its folder.
+    pub fn has_sound_table(&self) -> bool {
         self.differences.is_empty()
             && self.gone.is_empty()
             && self.foreign_snapshots.is_empty()
-            && self.foreign_files.is_empty()
             && self.files.is_empty()
             && self.originals.is_empty()
     }
