@@ -206,6 +206,26 @@ fn a_retraction_that_would_now_remove_other_rows_is_decided_again_and_a_rollback
 }
 
 #[test]
+fn a_correction_that_was_only_staged_again_has_no_effect_on_the_snapshots_of_that_time() {
+    let site = site_in("upsert");
+    let raised = |sequence, id: u32, to: &str| Parcel::new(sequence, orders(id..=id).replace(".50", to));
+    let waiting = site.stage(&raised(2, 1, ".60"));
+    site.publish(&raised(3, 1, ".70"));
+    site.run(&format!("approve {waiting} --key senior --reason fine")).exits(0).prints("is pending");
+    site.publish(&raised(4, 2, ".80"));
+    let before = site.main().unwrap();
+    site.run(&format!("approve {waiting} --key senior --reason fine")).exits(0).prints("is published");
+
+    let roll_back = format!("table rollback sales.orders --to {before} --key auditor --reason bad");
+    site.run(&roll_back).exits(0).says("it retracts I-2");
+    site.run("approve C-1 --key senior --reason fine").exits(0).prints("is published");
+    site.publish(&raised(5, 3, ".90"));
+    site.run(&roll_back).exits(0).says("it retracts I-5");
+    site.run("approve C-2 --key senior --reason fine").exits(0).prints("is published");
+    assert_eq!(origins(&site), "I-1 10, I-3 1, I-4 1");
+}
+
+#[test]
 fn a_purge_reaches_other_requests_and_is_not_held_up_by_them_or_by_a_missing_feed() {
     let site = Site::new();
     let rule = "- {id: top, type: sql, query: \"SELECT max(id) FROM {table}\", mustBe: 1, severity: warning}";

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use icelock_lakehouse::{Census, Table, Turn};
-use icelock_ledger::{Action, Approved, ChangeDossier, Dossier, Entry, Event, Point, Request, RequestId, State};
+use icelock_ledger::{Action, Approved, ChangeDossier, Entry, Event, Point, Recorded, RequestId, State};
 use icelock_site::TableName;
 use icelock_trust::{Error, ErrorKind, Result, text};
 
@@ -61,28 +61,24 @@ impl Gate {
                 Error::refused("main is there already").hint("choose an earlier snapshot from `icelock table history`")
             );
         }
-        let (mut undone, later) = (Vec::<Request>::new(), Vec::from_iter(later));
-        let earlier = BTreeSet::from_iter(
-            commits[..commits.len() - later.len()].iter().filter_map(|recorded| recorded.entry.request),
-        );
-        for id in later
-            .into_iter()
-            .filter(|recorded| matches!(recorded.entry.event, Event::Published))
-            .filter_map(|recorded| recorded.entry.request)
-        {
+        let later = Vec::from_iter(later);
+        // A delivery that was staged again has a commit too, but its effect begins where it is published.
+        let published =
+            |recorded: &Recorded| recorded.entry.request.filter(|_| matches!(recorded.entry.event, Event::Published));
+        let earlier = BTreeSet::from_iter(commits[..commits.len() - later.len()].iter().filter_map(published));
+        let mut undone = Vec::new();
+        for id in later.into_iter().filter_map(published) {
             let request = session.request(id)?;
-            let dossier = (request.action == Some(Action::Rollback)).then(|| session.dossier(&request)).transpose()?;
-            if let Some(gone) = dossier
-                .iter()
-                .flat_map(Dossier::change)
-                .flat_map(|change| &change.deliveries)
-                .find(|id| earlier.contains(id))
-            {
-                return Err(Error::refused(format!("it has the effect of {gone}, which {id} rolled back"))
-                    .hint("have that delivery sent again"));
+            if request.action == Some(Action::Rollback) {
+                let dossier = session.dossier(&request)?;
+                let mut rolled_back = dossier.change().into_iter().flat_map(|change| &change.deliveries);
+                if let Some(gone) = rolled_back.find(|id| earlier.contains(id)) {
+                    return Err(Error::refused(format!("it has the effect of {gone}, which {id} rolled back"))
+                        .hint("have that delivery sent again"));
+                }
+            } else if request.action.is_none() && request.state == State::Published {
+                undone.push(request);
             }
-            undone
-                .extend(Some(request).filter(|request| request.action.is_none() && request.state == State::Published));
         }
         let first = commits.first().and_then(|recorded| recorded.entry.request);
         for origin in Census::default().of(table, Some(to))?.into_keys() {

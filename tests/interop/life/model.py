@@ -159,7 +159,7 @@ class Model:
         return [id for change in self.changes.values() if change.action == "purge" for id in change.subject]
 
     def is_export_blocked(self):
-        return bool(self.concealed())
+        return any(self.deliveries[id].publication for id in self.concealed())
 
     def effect(self, delivery):
         """None if it would repeat a key."""
