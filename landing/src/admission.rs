@@ -240,13 +240,13 @@ impl<'a> Authenticated<'a> {
         let first_missing = session.last_sequence(Kind::Import, &feed.name, &arrived, sequence)?.unwrap_or(0) + 1;
         let missing = match sequence.saturating_sub(first_missing) {
             0 => return Ok(None),
-            1 => format!("sequence {first_missing} has"),
-            _ => format!("sequences {first_missing} to {} have", sequence - 1),
+            1 => format!("sequence {first_missing}"),
+            _ => format!("sequences {first_missing} to {}", sequence - 1),
         };
-        let gap = Finding::warning(
-            Check::Sequence,
-            format!("there is a gap: {missing} not arrived, or not passed the checks"),
+        let problem = format!(
+            "there is a gap at {missing}: what belongs there has not arrived, has failed the checks, or was taken back"
         );
+        let gap = Finding::warning(Check::Sequence, problem);
         Ok(Some(gap.hint("what is missing can still be sent later")))
     }
 

@@ -285,7 +285,11 @@ impl Layout {
         if self.site_key_path().exists() {
             return Ok(());
         }
-        Err(Error::invalid(format!("the site in {} has no state/site.key", self.root.display()))
-            .hint("run `icelock init` there, which creates what is missing and overwrites nothing"))
+        let remedy = if self.root.join(SITE_PUBLIC_KEY).exists() {
+            "put back your copy of it, or have `icelock restore` open the one in a backup and copy that here"
+        } else {
+            "run `icelock init` there, which creates what is missing and overwrites nothing"
+        };
+        Err(Error::invalid(format!("the site in {} has no state/site.key", self.root.display())).hint(remedy))
     }
 }

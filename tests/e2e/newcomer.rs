@@ -50,6 +50,7 @@ fn init_creates_what_is_missing_and_overwrites_nothing() {
 
     fs::remove_file(site.join("state/site.key")).unwrap();
     run("init new").exits(2).says("restore the key");
+    run("audit verify --site new").exits(2).says("`icelock restore` open the one in a backup");
 }
 
 #[test]
