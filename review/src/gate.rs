@@ -25,6 +25,13 @@ pub struct Gate {
     looked_into: LookedInto,
 }
 
+#[derive(Default)]
+pub(crate) struct Finished {
+    pub carried_out: Vec<RequestId>,
+    /// What still fails. Each of these requests says why in `blocked_on`.
+    pub faults: Vec<(RequestId, Error)>,
+}
+
 impl Gate {
     /// Creates what the site in `folder` lacks, and returns the paths of what it created.
     pub fn init(folder: &Path, runtime: &Handle) -> Result<Vec<PathBuf>> {
@@ -128,11 +135,12 @@ impl Gate {
     fn pass(&self, origin: Origin<'_>, is_resting: impl Fn(RequestId) -> bool) -> Result<Pass> {
         let rules = self.configuration.rules()?;
         self.begin_writing()?;
-        let unfinished = self.finish_unfinished(&is_resting)?;
+        let finished = self.finish_unfinished(&is_resting)?;
         let unfollowed = self.follow_configuration().err();
         let mut pass = self.landing().pass(origin, rules, is_resting)?;
         pass.faults.extend(unfollowed.map(|error| (None, error)));
-        pass.faults.extend(unfinished.into_iter().map(|(id, error)| (Some(id), error)));
+        pass.carried_out = finished.carried_out;
+        pass.faults.extend(finished.faults.into_iter().map(|(id, error)| (Some(id), error)));
         Ok(pass)
     }
 
@@ -160,24 +168,24 @@ impl Gate {
         self.ledger.enforce(self.site(), &self.vault, self.configuration.follows)
     }
 
-    /// Finishes what a dead process or a fault left half done, and returns what still fails.
-    /// Each of those requests says why in `blocked_on`.
-    pub(crate) fn finish_unfinished(&self, skip: impl Fn(RequestId) -> bool) -> Result<Vec<(RequestId, Error)>> {
+    /// Finishes what a dead process or a fault left half done.
+    pub(crate) fn finish_unfinished(&self, skip: impl Fn(RequestId) -> bool) -> Result<Finished> {
         self.expire_exports()?;
-        let approved = self
-            .ledger
-            .read()?
-            .requests(&RequestFilter { state: Some(State::Approved), ..RequestFilter::default() })?;
-        let mut faults = Vec::new();
-        for id in
-            approved.iter().map(|request| request.id).chain(self.landing().with_loose_files()?).filter(|id| !skip(*id))
-        {
+        let filter = RequestFilter { state: Some(State::Approved), ..RequestFilter::default() };
+        let approved = Vec::from_iter(self.ledger.read()?.requests(&filter)?.iter().map(|request| request.id));
+        let mut finished = Finished::default();
+        for id in approved.iter().copied().chain(self.landing().with_loose_files()?).filter(|id| !skip(*id)) {
             // A lock that is held means that its owner is alive, and at work on this.
-            if let Some(_ours) = self.site().layout.try_lock(&id.to_string())? {
-                faults.extend(self.carry_out(id).err().map(|error| (id, error)));
+            let Some(_ours) = self.site().layout.try_lock(&id.to_string())? else { continue };
+            let is_approved = || Ok::<_, Error>(self.ledger.read()?.request(id)?.state == State::Approved);
+            let was_approved = is_approved()?;
+            match self.carry_out(id) {
+                Ok(()) if was_approved && !is_approved()? => finished.carried_out.push(id),
+                Ok(()) => {}
+                Err(fault) => finished.faults.push((id, fault)),
             }
         }
-        Ok(faults)
+        Ok(finished)
     }
 
     /// Does whatever a request's state calls for. The caller holds the request's lock.

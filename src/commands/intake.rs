@@ -10,12 +10,7 @@ use crate::{render, terminal};
 
 pub fn ingest(context: &Context, media: Option<&Path>, described: &Media) -> Result<Status> {
     let gate = context.gate()?;
-    let query = RequestQuery { state: Some(State::Approved), ..RequestQuery::default() };
-    let held_up = Vec::from_iter(gate.list(Viewer::Administrator, &query)?.items.iter().map(|view| view.id));
     let pass = gate.ingest(media.map_or(Origin::Inbox, |folder| Origin::Media(folder, described)), |_| false)?;
-    for view in views(&gate, Viewer::Administrator, &held_up)?.iter().filter(|view| view.state != State::Approved) {
-        terminal::say(&render::outcome(view));
-    }
     report(context, &gate, &pass, media)
 }
 
@@ -59,7 +54,7 @@ fn report(context: &Context, gate: &Gate, pass: &Pass, media: Option<&Path>) -> 
 /// Something that a pass has to say besides its verdicts.
 #[derive(PartialEq, Eq, Hash)]
 pub enum Notice {
-    Waiting(String),
+    Note(String),
     Warning(String),
     Fault { message: String, hint: Option<String> },
 }
@@ -71,24 +66,27 @@ pub fn views(gate: &Gate, viewer: Viewer<'_>, ids: &[RequestId]) -> Result<Vec<R
 pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> {
     let quiet_time = humantime::format_duration(gate.site().inbox.quiet_time);
     let mut notices = Vec::new();
+    for view in views(gate, Viewer::Log, &pass.carried_out)? {
+        notices.push(Notice::Note(format!("{} is {}: it had been approved earlier", render::title(&view), view.state)));
+    }
     for view in views(gate, Viewer::Log, &pass.waiting)? {
-        notices.push(Notice::Waiting(format!(
+        notices.push(Notice::Note(format!(
             "{} is {}",
             render::title(&view),
             view.blocked_on.as_deref().unwrap_or("waiting")
         )));
     }
-    notices.extend(awaited_changes(gate)?.into_iter().map(Notice::Waiting));
+    notices.extend(awaited_changes(gate)?.into_iter().map(Notice::Note));
     for (name, problem) in &pass.unsigned {
-        notices.push(Notice::Waiting(format!(
+        notices.push(Notice::Note(format!(
             "{name} may still be arriving, and is quarantined once no unclaimed file has changed for {quiet_time}: {problem}"
         )));
     }
     notices.extend(pass.unclaimed.iter().map(|name| match is_media {
         true => Notice::Warning(format!("no verified manifest lists {name}, so it was not loaded")),
-        false => Notice::Waiting(format!(
-            "no verified manifest lists {name} yet; it is set aside after {quiet_time} unchanged"
-        )),
+        false => {
+            Notice::Note(format!("no verified manifest lists {name} yet; it is set aside after {quiet_time} unchanged"))
+        }
     }));
     for aside in &pass.set_aside {
         notices.push(Notice::Warning(format!(
@@ -114,7 +112,7 @@ pub fn awaited_changes(gate: &Gate) -> Result<Vec<String>> {
 impl Notice {
     pub fn tell(&self) {
         match self {
-            Self::Waiting(message) => terminal::note(message),
+            Self::Note(message) => terminal::note(message),
             Self::Warning(message) => terminal::warning(message, "", None),
             Self::Fault { message, hint } => terminal::error_with_details(message, "", hint.as_deref()),
         }

@@ -32,6 +32,8 @@ pub enum Origin<'a> {
 #[derive(Default)]
 pub struct Pass {
     pub judged: Vec<RequestId>,
+    /// Requests that had been approved earlier, and that could be carried out only now.
+    pub carried_out: Vec<RequestId>,
     /// Deliveries whose files are still arriving.
     pub waiting: Vec<RequestId>,
     /// Manifests that are not authenticated yet, and why.

@@ -69,7 +69,7 @@ impl Gate {
 
     /// That nothing is half done, and that the audit verifies.
     pub(super) fn require_settled(&self) -> Result<()> {
-        if let Some((id, fault)) = self.finish_unfinished(|_| false)?.pop() {
+        if let Some((id, fault)) = self.finish_unfinished(|_| false)?.faults.pop() {
             return Err(fault.at(format_args!("{id} must be finished first")));
         }
         // Taking a turn records what a dead process had committed.
