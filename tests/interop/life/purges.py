@@ -53,6 +53,10 @@ def replace(model, version, snapshot, ids):
     for hold in model.holds.values():
         if hold.version is version:
             hold.version = cleansed
+    # The copy is now the nearest to what was told, so maintenance keeps it.
+    for remembered in (model.told, model.recalled):
+        if version in remembered:
+            remembered.append(cleansed)
 
 
 def require_gone(model, folder):
