@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use icelock_trust::{Context, Error, Result, refuse_newer};
 use sqlx::postgres::PgRow;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteRow, SqliteSynchronous};
-use sqlx::{ConnectOptions, Connection as _, Executor, FromRow, PgConnection, SqliteConnection};
+use sqlx::{Connection as _, FromRow, PgConnection};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::{Postgres, failpoint, lease, postgres};
+use crate::{Postgres, failpoint, lease, postgres, sqlite};
 
 /// Of its own, so that leases are renewed however busy the queries keep the other one.
 static RUNTIME: LazyLock<std::io::Result<Runtime>> =
@@ -35,7 +34,7 @@ pub enum Address {
 /// Its methods block. It connects again where the server was restarted or replaced between two transactions.
 pub struct Database {
     address: Address,
-    connection: Option<Connection>,
+    connection: Connection,
     is_in_transaction: bool,
     pub(crate) patience: Duration,
     /// Makes the error for a database that has lost its tables or its form, which no retry mends.
@@ -43,8 +42,9 @@ pub struct Database {
 }
 
 enum Connection {
-    Sqlite(SqliteConnection),
-    Postgres(PgConnection),
+    Sqlite(rusqlite::Connection),
+    /// None until it is first needed, and after it was lost.
+    Postgres(Postgres, Option<PgConnection>),
 }
 
 #[derive(Clone)]
@@ -60,18 +60,36 @@ pub struct Migration {
 }
 
 /// A tuple of texts and 64-bit numbers.
-pub trait Record: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin {}
-impl<T: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin> Record for T {}
+pub trait Record:
+    for<'r> TryFrom<&'r rusqlite::Row<'r>, Error = rusqlite::Error> + for<'r> FromRow<'r, PgRow> + Send + Unpin
+{
+}
+impl<T> Record for T where
+    T: for<'r> TryFrom<&'r rusqlite::Row<'r>, Error = rusqlite::Error> + for<'r> FromRow<'r, PgRow> + Send + Unpin
+{
+}
 
 impl Database {
     pub fn connect(address: Address, damaged: fn(String) -> Error) -> Result<Self> {
-        let mut database = Self::unconnected(address, damaged);
-        database.connection = Some(database.open()?);
-        Ok(database)
+        let opened = match &address {
+            Address::File { path, has_log } => sqlite::open(path, *has_log),
+            Address::Copy(path) => sqlite::open_unchanging(path),
+            Address::Postgres(server) => {
+                let mut database = Self::unconnected(server, damaged);
+                database.connection = Connection::Postgres(server.clone(), Some(database.open_session(server)?));
+                return Ok(database);
+            }
+        };
+        let connection = opened.map_err(|cause| sqlite::explain(&cause, &address, damaged))?;
+        Ok(Self::new(address, Connection::Sqlite(connection), damaged))
     }
 
-    pub(crate) fn unconnected(address: Address, damaged: fn(String) -> Error) -> Self {
-        Self { address, connection: None, is_in_transaction: false, patience: LONGEST_STATEMENT, damaged }
+    pub(crate) fn unconnected(server: &Postgres, damaged: fn(String) -> Error) -> Self {
+        Self::new(Address::Postgres(server.clone()), Connection::Postgres(server.clone(), None), damaged)
+    }
+
+    fn new(address: Address, connection: Connection, damaged: fn(String) -> Error) -> Self {
+        Self { address, connection, is_in_transaction: false, patience: LONGEST_STATEMENT, damaged }
     }
 
     pub fn address(&self) -> &Address {
@@ -136,26 +154,17 @@ impl Database {
     }
 
     pub fn rows<T: Record>(&mut self, sql: &str, arguments: &[Argument]) -> Result<Vec<T>> {
-        let outside_transaction = match &self.address {
-            Address::Postgres(server) if !self.is_in_transaction => Some(server.clone()),
-            _ => None,
-        };
-        self.run(async |connection| match connection {
-            Connection::Sqlite(sqlite) => {
-                let mut query = sqlx::query_as::<sqlx::Sqlite, T>(sql);
-                for argument in arguments {
-                    query = match argument {
-                        Argument::Text(text) => query.bind(text.as_deref()),
-                        Argument::Number(number) => query.bind(*number),
-                    };
-                }
-                query.fetch_all(sqlite).await
+        let server = match &self.connection {
+            Connection::Sqlite(file) => {
+                return sqlite::rows(file, sql, arguments)
+                    .map_err(|cause| sqlite::explain(&cause, &self.address, self.damaged));
             }
-            Connection::Postgres(session) => match &outside_transaction {
-                Some(server) => server.rows_alone::<T>(session, sql, arguments).await,
-                None => postgres::rows::<T>(session, sql, arguments).await,
-            },
-        })
+            Connection::Postgres(server, _) => server.clone(),
+        };
+        match self.is_in_transaction {
+            true => self.in_session(&server, async |session| postgres::rows::<T>(session, sql, arguments).await),
+            false => self.in_session(&server, async |session| server.rows_alone::<T>(session, sql, arguments).await),
+        }
     }
 
     pub fn execute(&mut self, sql: &str, arguments: &[Argument]) -> Result<()> {
@@ -163,10 +172,14 @@ impl Database {
     }
 
     pub fn script(&mut self, sql: &str) -> Result<()> {
-        self.run(async |connection| match connection {
-            Connection::Sqlite(sqlite) => sqlite.execute(sql).await.map(drop),
-            Connection::Postgres(session) => postgres::script(session, sql).await,
-        })
+        match &self.connection {
+            Connection::Sqlite(file) => {
+                file.execute_batch(sql).map_err(|cause| sqlite::explain(&cause, &self.address, self.damaged))
+            }
+            Connection::Postgres(server, _) => {
+                self.in_session(&server.clone(), async |session| postgres::script(session, sql).await)
+            }
+        }
     }
 
     /// How many of its migrations a part has had, which is 0 if it is not there. A newer one is refused.
@@ -207,64 +220,48 @@ impl Database {
     }
 
     /// A statement outside a transaction must be one that can be repeated.
-    fn run<T>(&mut self, mut work: impl AsyncFnMut(&mut Connection) -> sqlx::Result<T>) -> Result<T> {
+    fn in_session<T>(
+        &mut self,
+        server: &Postgres,
+        mut work: impl AsyncFnMut(&mut PgConnection) -> sqlx::Result<T>,
+    ) -> Result<T> {
         loop {
-            let may_be_stale = self.connection.is_some() && !self.is_in_transaction;
-            let mut connection = match self.connection.take() {
-                Some(connection) => connection,
+            let (mut session, may_be_stale) = match self.take_session() {
+                Some(session) => (session, !self.is_in_transaction),
                 None if self.is_in_transaction => {
                     return Err(self.explain(std::io::Error::other("the connection was lost").into()));
                 }
-                None => self.open()?,
+                None => (self.open_session(server)?, false),
             };
-            match within(self.patience, work(&mut connection))? {
-                Err(cause) if self.is_postgres() && postgres::is_unusable(&cause) && may_be_stale => {}
-                Err(cause) if self.is_postgres() && postgres::is_unusable(&cause) => return Err(self.explain(cause)),
+            match within(self.patience, work(&mut session))? {
+                Err(cause) if postgres::is_unusable(&cause) && may_be_stale => {}
+                Err(cause) if postgres::is_unusable(&cause) => return Err(self.explain(cause)),
                 outcome => {
-                    self.connection = Some(connection);
+                    self.connection = Connection::Postgres(server.clone(), Some(session));
                     return outcome.map_err(|cause| self.explain(cause));
                 }
             }
         }
     }
 
-    fn open(&self) -> Result<Connection> {
-        let opened = match &self.address {
-            Address::File { path, has_log } => {
-                let options = SqliteConnectOptions::new().filename(path).busy_timeout(Duration::from_secs(30));
-                // Without the log, a commit depends on the journal's removal, which only `Extra` syncs.
-                let options = match has_log {
-                    true => options.journal_mode(SqliteJournalMode::Wal).synchronous(SqliteSynchronous::Full),
-                    false => options.synchronous(SqliteSynchronous::Extra),
-                };
-                within(self.patience, options.connect())?.map(Connection::Sqlite)
-            }
-            Address::Copy(path) => {
-                let options = SqliteConnectOptions::new().filename(path).read_only(true).immutable(true);
-                within(self.patience, options.connect())?.map(Connection::Sqlite)
-            }
-            Address::Postgres(server) => {
-                let hosts = server.hosts()?;
-                runtime()?.block_on(server.connect(&hosts)).map(Connection::Postgres)
-            }
-        };
-        opened.map_err(|cause| self.explain(cause))
+    fn take_session(&mut self) -> Option<PgConnection> {
+        match &mut self.connection {
+            Connection::Sqlite(_) => None,
+            Connection::Postgres(_, session) => session.take(),
+        }
+    }
+
+    fn open_session(&self, server: &Postgres) -> Result<PgConnection> {
+        let hosts = server.hosts()?;
+        runtime()?.block_on(server.connect(&hosts)).map_err(|cause| self.explain(cause))
     }
 
     fn explain(&self, cause: sqlx::Error) -> Error {
-        const SQL_ERROR: i32 = 1;
-        const CORRUPT: i32 = 11;
-        const NOT_A_DATABASE: i32 = 26;
         let code = cause.as_database_error().and_then(|error| error.code()).unwrap_or_default().into_owned();
         let told = format!("{}: {}", self.address, postgres::message_of(&cause));
-        let is_damage = match self.is_postgres() {
-            true => ["42P01", "42703", "XX001", "XX002"].contains(&&*code),
-            false => {
-                code.parse::<i32>().is_ok_and(|code| [SQL_ERROR, CORRUPT, NOT_A_DATABASE].contains(&(code & 0xff)))
-            }
-        };
         match &*code {
-            _ if is_damage || matches!(cause, sqlx::Error::ColumnDecode { .. }) => (self.damaged)(told),
+            _ if matches!(cause, sqlx::Error::ColumnDecode { .. }) => (self.damaged)(told),
+            "42P01" | "42703" | "XX001" | "XX002" => (self.damaged)(told),
             "28000" | "28P01" | "3D000" | "3F000" => {
                 Error::invalid(told).hint("check `database` and `password_file` under [storage]")
             }
@@ -272,26 +269,17 @@ impl Database {
                 .hint("name the primary, or all the hosts, in `database` under [storage]; nothing is lost"),
             "42501" => Error::invalid(told)
                 .hint("run `icelock init` as the database's owner, and apply deploy/postgres/grants.sql"),
-            _ if self.is_postgres() => {
-                Error::fault(told).hint("check that server with `icelock doctor`; nothing is lost")
-            }
-            _ => Error::fault(told).hint("run the command again; nothing is lost"),
+            _ => Error::fault(told).hint("check that server with `icelock doctor`; nothing is lost"),
         }
     }
 }
 
 impl Drop for Database {
-    /// Closing folds SQLite's write-ahead log back, so that a site at rest has each database in one file.
     fn drop(&mut self) {
-        let close = |connection| async {
-            match connection {
-                Connection::Sqlite(sqlite) => sqlite.close().await,
-                Connection::Postgres(postgres) => postgres.close().await,
-            }
-        };
         // On a thread of its own, because the last owner may be an asynchronous task, which must not start another.
-        if let Some(connection) = self.connection.take() {
-            std::thread::scope(|scope| _ = scope.spawn(|| within(self.patience, close(connection))).join());
+        if let Some(session) = self.take_session() {
+            let patience = self.patience;
+            std::thread::scope(|scope| _ = scope.spawn(|| within(patience, session.close())).join());
         }
     }
 }

@@ -10,7 +10,7 @@ use icelock_trust::{Error, Result, random_hex};
 
 use crate::lock::held_leases;
 use crate::postgres::literal;
-use crate::{Address, Database, Postgres};
+use crate::{Database, Postgres};
 
 pub struct Leases {
     postgres: Postgres,
@@ -27,7 +27,7 @@ pub struct Lease {
 
 impl Leases {
     pub fn new(postgres: &Postgres) -> Arc<Self> {
-        let mut database = Database::unconnected(Address::Postgres(postgres.clone()), Error::fault);
+        let mut database = Database::unconnected(postgres, Error::fault);
         database.patience = postgres.lease;
         Arc::new(Self {
             postgres: postgres.clone(),

@@ -14,6 +14,7 @@ mod s3;
 mod s3_versions;
 mod secret;
 mod sigv4;
+mod sqlite;
 
 pub use database::{Address, Argument, Database, Migration, Record};
 pub use files::Store;
