@@ -177,15 +177,21 @@ impl Gate {
         for id in approved.iter().copied().chain(self.landing().with_loose_files()?).filter(|id| !skip(*id)) {
             // A lock that is held means that its owner is alive, and at work on this.
             let Some(_ours) = self.site().layout.try_lock(&id.to_string())? else { continue };
-            let is_approved = || Ok::<_, Error>(self.ledger.read()?.request(id)?.state == State::Approved);
-            let was_approved = is_approved()?;
-            match self.carry_out(id) {
-                Ok(()) if was_approved && !is_approved()? => finished.carried_out.push(id),
-                Ok(()) => {}
+            match self.finish(id) {
+                Ok(true) => finished.carried_out.push(id),
+                Ok(false) => {}
                 Err(fault) => finished.faults.push((id, fault)),
             }
         }
         Ok(finished)
+    }
+
+    /// Returns whether the request was approved, and has now been carried out.
+    fn finish(&self, id: RequestId) -> Result<bool> {
+        let state = || self.ledger.read()?.request(id).map(|request| request.state);
+        let before = state()?;
+        self.carry_out(id)?;
+        Ok(before == State::Approved && state()? != State::Approved)
     }
 
     /// Does whatever a request's state calls for. The caller holds the request's lock.
