@@ -43,7 +43,7 @@ impl Landing<'_> {
             return Ok(());
         }
         let Some(approved) = Approved::confirm(self.site, self.ledger, request)? else { return Ok(()) };
-        self.ledger.read()?.require_no_purge_under_way(&turn.table.name)?;
+        self.ledger.read()?.require_no_purge_or_repair(&turn.table.name)?;
         let published = Entry::about(request, Event::Published);
         let again = match staging.branch {
             Some(_) => {

@@ -255,16 +255,20 @@ impl Session<'_> {
         Ok([self.requests(&filter(State::Pending))?, self.requests(&filter(State::Approved))?].concat())
     }
 
-    /// No other request changes a table's rows between a purge's last approval and its end, so it does what it said.
-    pub fn require_no_purge_under_way(&mut self, table: &TableName) -> Result<()> {
+    /// No other request changes a table's rows between the last approval of a purge or a repair and its end, so that
+    /// it does what it said, and nothing is judged against a table that is half done.
+    pub fn require_no_purge_or_repair(&mut self, table: &TableName) -> Result<()> {
         let approved =
             RequestFilter { kind: Some(Kind::Change), state: Some(State::Approved), ..RequestFilter::default() };
-        for change in self.requests(&approved)? {
-            if change.action == Some(crate::Action::Purge) && change.table.as_ref() == Some(table) {
-                let id = change.id;
-                return Err(Error::refused(format!("it waits for {id}, which is purging rows of {table}"))
-                    .hint(format!("it goes on by itself afterwards; `icelock show {id}` says if that is held up")));
-            }
+        for change in self.requests(&approved)?.iter().filter(|change| change.table.as_ref() == Some(table)) {
+            let work = match change.action {
+                Some(crate::Action::Purge) => "purging rows of",
+                Some(crate::Action::Repair) => "repairing",
+                _ => continue,
+            };
+            let id = change.id;
+            return Err(Error::refused(format!("it waits for {id}, which is {work} {table}"))
+                .hint(format!("it goes on by itself afterwards; `icelock show {id}` says if that is held up")));
         }
         Ok(())
     }

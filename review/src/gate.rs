@@ -173,8 +173,20 @@ impl Gate {
         self.expire_exports()?;
         let filter = RequestFilter { state: Some(State::Approved), ..RequestFilter::default() };
         let approved = Vec::from_iter(self.ledger.read()?.requests(&filter)?.iter().map(|request| request.id));
+        let unfinished = approved.into_iter().chain(self.landing().with_loose_files()?);
+        let mut finished = self.finish_each(unfinished.filter(|id| !skip(*id)))?;
+        // A request may have been waiting for a purge or a repair that came after it.
+        if finished.carried_out.iter().any(|id| id.kind == Kind::Change) {
+            let again = self.finish_each(finished.faults.iter().map(|(id, _)| *id))?;
+            finished.carried_out.extend(again.carried_out);
+            finished.faults = again.faults;
+        }
+        Ok(finished)
+    }
+
+    fn finish_each(&self, ids: impl Iterator<Item = RequestId>) -> Result<Finished> {
         let mut finished = Finished::default();
-        for id in approved.iter().copied().chain(self.landing().with_loose_files()?).filter(|id| !skip(*id)) {
+        for id in ids {
             // A lock that is held means that its owner is alive, and at work on this.
             let Some(_ours) = self.site().layout.try_lock(&id.to_string())? else { continue };
             match self.finish(id) {

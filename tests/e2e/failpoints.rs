@@ -173,6 +173,17 @@ fn repair() {
 }
 
 #[test]
+fn repair_with_an_approved_delivery_behind_it() {
+    let site = site_with(1);
+    site.stage(&Parcel::new(2, orders(1..=4)));
+    site.remove(&site.pointer().unwrap());
+    site.run("approve I-2 --key senior --reason fine").exits(1);
+    site.run("table repair sales.orders --key auditor --reason lost").exits(0).prints("stage I-2 again");
+    try_deciding(&site, "approve C-1 --key senior --reason fine");
+    assert_eq!(site.state("I-2"), "pending");
+}
+
+#[test]
 fn maintenance() {
     try_each_point(&site_with(2), "table maintain --keep 0s", || {}, || {});
 }

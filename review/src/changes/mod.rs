@@ -125,7 +125,7 @@ impl Gate {
         }
         let Some(approved) = Approved::confirm(self.site(), &self.ledger, request)? else { return Ok(()) };
         if let (Some(Action::Retract | Action::Rollback), Some(table)) = (request.action, &request.table) {
-            self.ledger.read()?.require_no_purge_under_way(table)?;
+            self.ledger.read()?.require_no_purge_or_repair(table)?;
         }
         match (request.action, turn) {
             (Some(Action::Retract), Some(turn)) => self.retract(turn, &approved, change),

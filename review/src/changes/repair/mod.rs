@@ -68,7 +68,7 @@ impl Gate {
         }
         let mut rebuilt = rebuilder.finish(&losses.stand_ins(), losses.unreadable_main)?;
         let set_aside = self.set_aside_foreign(&survey)?;
-        // A repair that died after its commit has only the foreign files left to delete.
+        // A repair that died after its commit has only the foreign files left to delete, and deliveries to stage.
         let is_committed = has_begun && survey.has_sound_table() && self.has_recorded(request, &set_aside)?;
         let repaired = Event::Repaired {
             replaced: rebuilt.replaced.clone(),

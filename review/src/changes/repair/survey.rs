@@ -18,6 +18,8 @@ pub(super) struct Survey {
     pub recorded: Table,
     /// How those two differ, in words.
     pub differences: Vec<String>,
+    /// Whether the catalog needs no change. A branch that `recorded` lacks too can only be staged again.
+    is_as_recorded: bool,
     /// Snapshots that another engine expired, and of which no record is left.
     pub gone: BTreeSet<i64>,
     pub foreign_snapshots: Vec<SnapshotInfo>,
@@ -118,8 +120,10 @@ impl Gate {
         let in_place = |name: &str| Ok((is_ours(name) && !damaged.contains_key(name)).then(|| recorded.files.clone()));
         let absent = if damaged.is_empty() { broken.clone() } else { recorded.walk(snapshots, in_place)? };
 
+        let mut is_as_recorded = differences.is_empty();
         if let Some(current) = &current {
             let moved = claim.without_their_branch(current, &mut self.ledger.read()?)?;
+            is_as_recorded &= moved.iter().all(|id| without_their_branch.contains(id));
             differences.extend(moved.iter().map(|id| format!("the branch of {id} is not as it was staged")));
         }
         let vaults = Vec::from_iter(backups.iter().map(|backup| backup.vault()));
@@ -131,6 +135,7 @@ impl Gate {
             current,
             recorded,
             differences,
+            is_as_recorded,
             foreign_snapshots,
             foreign_files,
             absent,
@@ -209,12 +214,12 @@ impl Gate {
 
 impl Survey {
     pub fn is_sound(&self) -> bool {
-        self.has_sound_table() && self.foreign_files.is_empty()
+        self.has_sound_table() && self.differences.is_empty() && self.foreign_files.is_empty()
     }
 
-    /// Whatever else lies in its folder.
+    /// Whatever else lies in its folder, and whichever deliveries must be staged again.
     pub fn has_sound_table(&self) -> bool {
-        self.differences.is_empty()
+        self.is_as_recorded
             && self.gone.is_empty()
             && self.foreign_snapshots.is_empty()
             && self.files.is_empty()
