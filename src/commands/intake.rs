@@ -67,7 +67,9 @@ pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> 
     let quiet_time = humantime::format_duration(gate.site().inbox.quiet_time);
     let mut notices = Vec::new();
     for view in views(gate, Viewer::Log, &pass.carried_out)? {
-        notices.push(Notice::Note(format!("{} is {}: it had been approved earlier", render::title(&view), view.state)));
+        let outcome = render::outcome(&view);
+        let summary = outcome.lines().next().unwrap_or_default();
+        notices.push(Notice::Note(format!("{summary} (it had been approved earlier)")));
     }
     for view in views(gate, Viewer::Log, &pass.waiting)? {
         notices.push(Notice::Note(format!(

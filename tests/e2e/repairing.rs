@@ -226,7 +226,7 @@ fn a_lost_catalog_is_refused_by_init_and_rebuilt_by_a_repair() {
         site.repair();
         assert_eq!(site.refs(), refs);
         site.run("init").exits(0);
-        site.run("ingest").exits(0).says("is published: it had been approved earlier");
+        site.run("ingest").exits(0).says("is published: 3 rows added").says("it had been approved earlier");
         assert_eq!(json!([site.state("I-2"), site.rows_on_main(), site.refs().len()]), json!(["published", 15, 1]));
         site.run("audit verify").exits(0);
     }
