@@ -1,5 +1,8 @@
 //! The times in a table's metadata. Iceberg refuses metadata whose times run backwards, so they never do.
 
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
 use iceberg::TableUpdate;
 use iceberg::spec::{Operation, Snapshot, Summary};
 use icelock_site::Clock;
@@ -42,12 +45,13 @@ impl Table {
         vec![TableUpdate::AddSnapshot { snapshot }, TableUpdate::RemoveSnapshots { snapshot_ids: vec![UNUSED_ID] }]
     }
 
-    /// If a wrong clock has dated it in the future: the same with each such time brought back to now.
-    pub(crate) fn redated(&self) -> Result<Option<Self>> {
+    pub(crate) fn is_dated_in_the_future(&self) -> bool {
+        self.metadata.last_updated_ms() > (clock::now() + SKEW).timestamp_millis()
+    }
+
+    /// The same with each time in the future brought back to now. `ends` are those that its holds were given.
+    pub(crate) fn redated(&self, ends: &BTreeMap<String, DateTime<Utc>>) -> Result<Self> {
         let now = clock::now().timestamp_millis();
-        if self.metadata.last_updated_ms() <= now + SKEW.num_milliseconds() {
-            return Ok(None);
-        }
         let mut metadata = serde_json::to_value(&*self.metadata).or_fault("cannot encode a table's metadata")?;
         let bring_back = |time: &mut Value| *time = time.as_i64().unwrap_or(now).min(now).into();
         bring_back(&mut metadata["last-updated-ms"]);
@@ -62,11 +66,13 @@ impl Table {
             }
         }
         let table = self.version(metadata.to_string().as_bytes(), self.pointer.clone())?;
-        // A tag's age counts from its snapshot's time, so the holds are placed again to end when they did.
+        // A tag's age counts from its snapshot's time, so the holds are placed again. One that a purge or a repair moved
+        // to a snapshot dated after its end could not keep that end until now.
         let mut holds = Vec::new();
         for (name, hold) in self.holds() {
-            holds.extend(table.place_hold(&name, hold.snapshot, hold.until)?.updates);
+            let until = hold.until.map(|until| ends.get(&name).map_or(until, |end| until.min(*end)));
+            holds.extend(table.place_hold(&name, hold.snapshot, until)?.updates);
         }
-        table.apply(holds).map(Some)
+        table.apply(holds)
     }
 }

@@ -132,9 +132,9 @@ impl Turn<'_> {
 
     /// Takes back the times that a wrong clock has put in the future, where the metadata is ours to write.
     fn mend_dates(&mut self) -> Result<Attempt<()>> {
-        if !self.lakehouse.is_rest()
-            && let Some(redated) = self.table.redated()?
-        {
+        if !self.lakehouse.is_rest() && self.table.is_dated_in_the_future() {
+            let ends = self.ledger.read()?.ends_of_holds(&self.table.name)?;
+            let redated = self.table.redated(&ends)?;
             return self.install(redated, Step::default().recorded_as([Entry::new(Event::Redated)]));
         }
         Ok(Attempt::Done(()))

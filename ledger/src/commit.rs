@@ -141,6 +141,21 @@ impl Session<'_> {
         Ok(BTreeMap::from_iter(changes).into_iter().filter_map(|(name, hold)| Some((name, hold?))).collect())
     }
 
+    /// The end that each hold was given when it was placed, whichever snapshots it has moved to since.
+    pub fn ends_of_holds(&mut self, table: &TableName) -> Result<BTreeMap<String, DateTime<Utc>>> {
+        let mut ends = BTreeMap::new();
+        for Recorded { entry, .. } in self.search(&Search { term: Some(term("hold", table)), ..Search::default() })? {
+            for (name, hold) in entry.commit.into_iter().flat_map(|commit| commit.holds) {
+                match hold.and_then(|hold| hold.until) {
+                    Some(end) if matches!(entry.event, Event::Held { .. }) => _ = ends.insert(name, end),
+                    Some(end) => _ = ends.entry(name).or_insert(end),
+                    None => _ = ends.remove(&name),
+                }
+            }
+        }
+        Ok(ends)
+    }
+
     /// For each snapshot that a purge or a repair replaced, the one that stands for it now.
     pub fn replaced(&mut self, table: &TableName) -> Result<BTreeMap<i64, i64>> {
         let mut all = BTreeMap::new();

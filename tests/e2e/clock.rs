@@ -39,6 +39,26 @@ fn a_clock_that_is_a_year_ahead_for_a_while_ends_nothing_and_stops_nothing() {
 }
 
 #[test]
+fn a_hold_that_a_purge_moved_under_a_wrong_clock_keeps_its_end() {
+    let site = held_site();
+    if site.is_rest() {
+        // No commit is made there while the clock is far ahead.
+        return;
+    }
+    site.run_ahead(YEAR, "purge I-1 --key auditor --reason spill").exits(0);
+    for reviewer in ["reviewer", "senior"] {
+        site.run_ahead(YEAR, &format!("approve C-1 --key {reviewer} --reason fine")).exits(0);
+    }
+    site.publish(&Parcel::new(3, orders(4..=6)));
+    site.run("audit verify").exits(0);
+    for (days, ended) in [(89, json!([])), (91, json!(["court"]))] {
+        let ahead = days * 24 * 3600;
+        site.run_ahead(ahead, "clock --confirm --reason checked").exits(0);
+        assert_eq!(site.run_ahead(ahead, "table maintain sales.orders --json").exits(0).json()["ended_holds"], ended);
+    }
+}
+
+#[test]
 fn once_a_person_has_confirmed_the_clock_what_has_run_out_expires() {
     let site = held_site();
     if site.is_rest() {
