@@ -62,6 +62,15 @@ impl Ran {
         self
     }
 
+    /// For a text so short that the Base64 of a signature or a fingerprint can have it by chance.
+    #[track_caller]
+    pub fn hides_word(self, word: &str) -> Self {
+        let all = format!("{}\n{}", self.out, self.err);
+        let mut words = all.split(|c: char| !c.is_ascii_alphanumeric() && !"+/".contains(c));
+        assert!(words.all(|other| other != word), "{word:?} is in:\n{all}");
+        self
+    }
+
     #[track_caller]
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.out).unwrap_or_else(|_| panic!("not JSON:\n{}\n{}", self.out, self.err))
