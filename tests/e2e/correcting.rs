@@ -35,7 +35,7 @@ fn the_reviewer_sees_what_a_full_extract_adds_changes_and_removes() {
         .run("show I-2 --key reviewer")
         .exits(0)
         .prints("it removes 3 of the 12 rows in the table (25.0%)")
-        .hides_word("C5");
+        .hides_outside_base64("C5");
     let line = |start: &str| shown.out.lines().find(|line| line.trim_start().starts_with(start)).unwrap().to_owned();
     assert!(line("was ").contains("5.50") && line("now ").contains("5.75") && line("removed ").contains("[masked]"));
     site.serve().browser("senior").get("/requests/I-2").is(200).shows("Some of the rows that differ").shows("C5");

@@ -33,7 +33,7 @@ fn a_delivery_is_profiled_beside_the_earlier_ones() {
         .prints("40% fewer rows")
         .prints("the table has 100 today")
         .prints("[masked]")
-        .hides_word("C10");
+        .hides_outside_base64("C10");
     site.run("show I-3 --key senior").prints("C101");
 }
 

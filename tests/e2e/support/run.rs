@@ -64,10 +64,12 @@ impl Ran {
 
     /// For a text so short that the Base64 of a signature or a fingerprint can have it by chance.
     #[track_caller]
-    pub fn hides_word(self, word: &str) -> Self {
+    pub fn hides_outside_base64(self, text: &str) -> Self {
+        const SHORTEST_BASE64: usize = 16;
         let all = format!("{}\n{}", self.out, self.err);
-        let mut words = all.split(|c: char| !c.is_ascii_alphanumeric() && !"+/".contains(c));
-        assert!(words.all(|other| other != word), "{word:?} is in:\n{all}");
+        let words = all.split(|c: char| !c.is_ascii_alphanumeric() && !"+/".contains(c));
+        let is_shown = words.filter(|word| word.len() < SHORTEST_BASE64).any(|word| word.contains(text));
+        assert!(!is_shown, "{text:?} is in:\n{all}");
         self
     }
 
