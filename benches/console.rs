@@ -81,8 +81,10 @@ fn fill(site: &Path) -> Result {
                     transaction.attach(Some(request.id), &Dossier { request: request.id, ..dossier.clone() })?;
                 steps[1..].iter().try_for_each(|step| transaction.append(again(&step.entry, request.id, digest)))?;
                 for reviewer in ["reviewer1", "reviewer2"].into_iter().cycle().take(ENTRIES_IN_EACH - steps.len()) {
-                    transaction
-                        .append(Entry::about(&request, Event::Viewed { what: "the request".into() }).by(reviewer))?;
+                    transaction.append(
+                        Entry::about(&request, Event::Viewed { what: "the request".into(), disclosed: None })
+                            .by(reviewer),
+                    )?;
                 }
             }
             Ok(())

@@ -49,7 +49,7 @@ class Site:
         metrics = [{"name": "flights", "agg": "count"}, {"name": "miles", "agg": "sum", "expr": "distance"}]
         dimensions = [{"name": dimension} for dimension in DIMENSIONS]
         file = {"name": name, "table": f"bench.{name}", "label": "OPEN", "dimensions": dimensions, "metrics": metrics}
-        (self.root / f"metrics/{name}.yaml").write_text(json.dumps(file))
+        (self.root / f"metrics/{name}.yaml").write_text(json.dumps({**file, "disclosure": {"unit": "row"}}))
         return self.catalog.create_table(f"bench.{name}", schema)
 
     def export(self, *question: str) -> tuple[float, int]:

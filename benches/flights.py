@@ -1,6 +1,6 @@
 """The whole job on a year's worth of real data: python benches/flights.py BINARY DATA.
 
-DATA has `data/flights-2013-0N.csv.gz` and the example `site/`. The 90 days of flights arrive as daily deliveries, four
+DATA has `flights-2013-0N.csv.gz`, and the site is `examples/flights`. The 90 days of flights arrive as daily deliveries, four
 times over with the year changed. A correction follows every seventh, and maintenance every tenth. At each month's end
 five exports are released under the example's disclosure rules, and each figure in them is held against pyarrow's.
 """
@@ -207,12 +207,12 @@ def run(gate: Gate, data: Path, years: list[int]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
-    parser.add_argument("data", type=Path, help="the folder that has data/ and site/")
+    parser.add_argument("data", type=Path, help="the folder that has the flights")
     parser.add_argument("--years", type=int, choices=range(1, len(YEARS) + 1), default=len(YEARS))
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="make the site in this new folder, and leave it")
     options = parser.parse_args()
     with site_folder(options.keep) as root:
-        run(make_site(options.binary, options.data / "site", root), options.data / "data", YEARS[: options.years])
+        run(make_site(options.binary, Path(__file__).parents[1] / "examples/flights", root), options.data, YEARS[: options.years])
 
 
 if __name__ == "__main__":

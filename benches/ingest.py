@@ -227,7 +227,7 @@ class Bench:
         sums = {"quantity": "l_quantity", "price": "l_extendedprice", "revenue": "l_extendedprice * (1 - l_discount)"}
         metrics = [{"name": name, "agg": "sum", "expr": value} for name, value in sums.items()]
         file = {"name": "pricing", "table": "tpch.lineitem", "label": "INTERNAL", "metrics": metrics}
-        file |= {"dimensions": [{"name": name} for name in dimensions], "disclosure": {"min_units": 10}}  # type: ignore[dict-item]
+        file |= {"dimensions": [{"name": name} for name in dimensions], "disclosure": {"min_units": 10, "unit": "row"}}  # type: ignore[dict-item]
         (site.root / "metrics/pricing.yaml").write_text(json.dumps(file))
         figures = ", ".join(f"sum({value})" for value in sums.values())
         files = list(map(str, site.data_files()))

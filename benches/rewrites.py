@@ -50,6 +50,7 @@ METRICS = {
     "name": "sales",
     "table": "bench.sales",
     "label": "INTERNAL",
+    "disclosure": {"unit": "row"},
     "dimensions": [{"name": "region"}, {"name": "product"}],
     "metrics": [{"name": "orders", "agg": "count"}, {"name": "revenue", "agg": "sum", "expr": "amount"}],
 }

@@ -1,6 +1,5 @@
 use std::borrow::Cow;
 use std::fmt;
-
 use std::sync::Arc;
 
 use arrow::array::Array;
@@ -71,6 +70,8 @@ pub enum ColumnType {
     Map,
 }
 
+pub const DOES_NOT_MATCH: &str = "does not match its pattern";
+
 /// A condition on each value of a column.
 #[derive(Debug, Clone)]
 pub struct Constraint {
@@ -95,6 +96,15 @@ pub(crate) enum Test {
 }
 
 impl Constraint {
+    /// Stands for `breach` where that names a pattern or a bound, which tells what values the column has.
+    pub fn masked_breach(&self) -> Option<&'static str> {
+        match self.test {
+            Test::Matches(_) => Some(DOES_NOT_MATCH),
+            Test::AtLeast(_) | Test::Above(_) | Test::AtMost(_) | Test::Below(_) => Some("is outside its range"),
+            _ => None,
+        }
+    }
+
     /// A quick yes, for a bound on whole numbers. A no says nothing.
     pub fn is_met_by_extremes(&self, array: &dyn Array) -> bool {
         use Test::{Above, AtLeast, AtMost, Below};

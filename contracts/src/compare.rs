@@ -6,16 +6,27 @@ use crate::column::Test;
 use crate::quality::Expectation;
 use crate::{Column, Contract, Measure, QualityRule, Shape, ValueSet};
 
+/// One way in which a contract has become weaker.
+pub struct Weakening {
+    pub text: String,
+    /// What the text may quote of a column is as sensitive as that column, in either version.
+    pub classifications: Vec<String>,
+}
+
 impl Contract {
     /// In words. Which columns there are, and of what types, is left out: their table has its own review.
-    pub fn weaker_than(&self, before: &Self, scheme: &LabelScheme) -> Vec<String> {
+    pub fn weaker_than(&self, before: &Self, scheme: &LabelScheme) -> Vec<Weakening> {
         let mut weaker = Vec::new();
+        let mut of_columns = Vec::new();
         for (new, old) in paired(&self.columns, &before.columns) {
             let [now, was] = [new, old].map(|column| scheme.highest(&column.classifications));
             weaker.extend(
                 (!now.covers(&was)).then(|| format!("the classification of {} goes from {was} to {now}", old.name)),
             );
-            weaker.extend(of_column(new, old));
+            let classifications = [&new.classifications[..], &old.classifications].concat();
+            for text in of_column(new, old) {
+                of_columns.push(Weakening { text, classifications: classifications.clone() });
+            }
         }
         let is_kept = |old: &&QualityRule| self.quality.iter().any(|new| new.implies(self, old, before));
         weaker.extend(
@@ -47,7 +58,8 @@ impl Contract {
         if (has_schema || before.record_schema.is_some()) && self.source.digest != before.source.digest {
             weaker.push("its JSON Schema is another, and two cannot be compared".to_owned());
         }
-        weaker
+        let plain = weaker.into_iter().map(|text| Weakening { text, classifications: Vec::new() });
+        of_columns.into_iter().chain(plain).collect()
     }
 }
 

@@ -108,13 +108,13 @@ impl Contract {
         }
     }
 
-    /// For the files of a whole table. They have the columns of origin too, and rules on a delivery do not fit them.
+    /// For the files of a whole table. They have the columns of origin too.
     pub fn for_stored_rows(mut self) -> Self {
         let origin = [(DELIVERY_COLUMN, ColumnType::String), (RECORD_COLUMN, ColumnType::Long)];
         self.columns.extend(
             origin.map(|(name, kind)| Column { required: true, ..Column::new(name, kind, self.source.name.clone()) }),
         );
-        Self { quality: Vec::new(), ..self }
+        self
     }
 
     pub fn column(&self, name: &str) -> Option<&Column> {

@@ -20,7 +20,8 @@ mod time;
 mod vectorized;
 
 pub use cell::{Cell, Value, each_cell, json_of, show_cell, show_value};
-pub use column::{Column, ColumnType, Constraint, Misfit, UTC};
+pub use column::{Column, ColumnType, Constraint, DOES_NOT_MATCH, Misfit, UTC};
+pub use compare::Weakening;
 pub use contract::{Contract, DELIVERY_COLUMN, RECORD_COLUMN, Relationship};
 pub use extremes::{extremes, text_extremes};
 pub use json_schema::{Breach, JsonSchema};

@@ -16,7 +16,7 @@ mod timeline;
 
 pub use budget::{Budget, TooLarge};
 pub use choose::{Outcome, Verdict, choose};
-pub use rules::{Breach, Dominance, Judge, MOST_DOMINANT, Rules, Shares};
+pub use rules::{Breach, Counted, Dominance, Judge, MOST_DOMINANT, Rules, Shares};
 
 /// The groups of one of a problem's `sets` that one snapshot has.
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -1,6 +1,6 @@
 //! The rules for one cell: enough units, and none that dominates.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -24,9 +24,24 @@ pub struct Dominance {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Breach {
-    Few { units: u64 },
+    Few {
+        units: u64,
+    },
     Dominated,
     Estimable,
+    /// A count takes in its whole group, or all but so many units.
+    NearlyAll {
+        others: u64,
+    },
+}
+
+/// What a group's rows are to a count with a filter, or to a sum of zeros and ones.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Counted {
+    Yes,
+    No,
+    /// They have other values, so a sum that takes them in is no count.
+    Neither,
 }
 
 /// Who contributes how much to each group.
@@ -40,6 +55,10 @@ pub struct Shares {
     /// No unit's contribution to any set is larger.
     largest: f64,
     magnitudes: HashMap<Option<u32>, f64>,
+    /// Groups that may have any number of units, and so are taken to add none.
+    unknown: HashSet<u32>,
+    /// No group keeps more units than this. A threshold that is no higher gives the same verdicts.
+    cap: Option<usize>,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -55,6 +74,8 @@ struct Tally {
 pub struct Judge<'a> {
     pub rules: Rules,
     pub shares: &'a Shares,
+    /// For each group. With it, the threshold applies to those who are counted and to those who are not.
+    pub counted: Option<&'a [Counted]>,
 }
 
 impl Rules {
@@ -82,6 +103,15 @@ impl Rules {
 }
 
 impl Shares {
+    pub fn capped(units: usize) -> Self {
+        Self { cap: Some(units), ..Self::default() }
+    }
+
+    #[inline]
+    pub fn is_full(&self, group: u32) -> bool {
+        self.cap.is_some_and(|cap| self.of_units.get(group as usize).is_some_and(|units| units.len() > cap))
+    }
+
     #[inline]
     pub fn add_row(&mut self, group: u32, value: f64) {
         match self.of_rows.get_mut(group as usize) {
@@ -112,7 +142,20 @@ impl Shares {
         units.len() > known
     }
 
+    pub fn add_unknown(&mut self, group: u32) {
+        self.unknown.insert(group);
+    }
+
+    /// The units that contribute to a group. There are none where each row is one.
+    pub fn units_of(&self, group: u32) -> impl Iterator<Item = u32> {
+        self.of_units.get(group as usize).into_iter().flat_map(|units| units.keys().flatten().copied())
+    }
+
     fn has(&self, group: u32) -> bool {
+        self.is_known(group) || self.unknown.contains(&group)
+    }
+
+    fn is_known(&self, group: u32) -> bool {
         let group = group as usize;
         self.of_rows.get(group).is_some_and(|tally| tally.units > 0)
             || self.of_units.get(group).is_some_and(|units| !units.is_empty())
@@ -141,7 +184,35 @@ impl Tally {
 impl Judge<'_> {
     /// It has no say on a set with rows that its metric leaves out. Also returns how many steps it took.
     pub fn breach(&self, groups: impl Iterator<Item = u32>) -> (Option<Breach>, usize) {
-        let Self { rules, shares } = self;
+        match self.counted {
+            Some(counted) => self.breach_of_count(groups, counted),
+            None => self.breach_of_rules(groups),
+        }
+    }
+
+    fn breach_of_count(&self, groups: impl Iterator<Item = u32>, counted: &[Counted]) -> (Option<Breach>, usize) {
+        let (mut taken, mut others) = (Vec::new(), Vec::new());
+        for group in groups {
+            match counted[group as usize] {
+                Counted::Yes => taken.push(group),
+                Counted::No => others.push(group),
+                Counted::Neither => return (None, taken.len() + others.len()),
+            }
+        }
+        let steps = 10 * (taken.len() + others.len());
+        if taken.is_empty() {
+            return (None, steps);
+        }
+        let of_others = match self.breach_of_rules(others.iter().copied()).0 {
+            Some(Breach::Few { units }) => Some(Breach::NearlyAll { others: units }),
+            _ if others.is_empty() => Some(Breach::NearlyAll { others: 0 }),
+            _ => None,
+        };
+        (self.breach_of_rules(taken.into_iter()).0.or(of_others), steps)
+    }
+
+    fn breach_of_rules(&self, groups: impl Iterator<Item = u32>) -> (Option<Breach>, usize) {
+        let Self { rules, shares, .. } = self;
         let (mut tally, mut by_unit, mut steps) = (Tally::default(), HashMap::<_, f64>::new(), 0);
         for group in groups {
             if !shares.has(group) {
@@ -175,19 +246,27 @@ impl Judge<'_> {
     /// For a set that passes as a whole, and is the change from one set to another of much the same size. A corrected
     /// row stands on both sides, and must count once, and by its difference.
     pub(crate) fn breach_of_change(&self, plus: &[u32], minus: &[u32]) -> Option<Breach> {
-        if plus.is_empty() || minus.is_empty() || !plus.iter().chain(minus).all(|group| self.shares.has(*group)) {
+        let is_judged = self.counted.is_none()
+            && self.shares.cap.is_none()
+            && plus.iter().chain(minus).all(|group| self.shares.has(*group));
+        if plus.is_empty() || minus.is_empty() || !is_judged {
             return None;
         } else if self.shares.of_units.is_empty() {
-            let rows = |side: &[u32]| side.iter().map(|group| self.shares.of_rows[*group as usize].units).sum::<u64>();
+            let rows = |side: &[u32]| {
+                side.iter()
+                    .filter_map(|group| self.shares.of_rows.get(*group as usize))
+                    .map(|tally| tally.units)
+                    .sum::<u64>()
+            };
             return Some(rows(plus).max(rows(minus)))
                 .filter(|units| *units < self.rules.min_units)
                 .map(|units| Breach::Few { units });
         }
         let mut by_unit = HashMap::<_, f64>::new();
         for (group, sign) in plus.iter().map(|group| (group, 1.0)).chain(minus.iter().map(|group| (group, -1.0))) {
-            self.shares.of_units[*group as usize]
-                .iter()
-                .for_each(|(unit, value)| *by_unit.entry(*unit).or_default() += sign * value);
+            for (unit, value) in self.shares.of_units.get(*group as usize).into_iter().flatten() {
+                *by_unit.entry(*unit).or_default() += sign * value;
+            }
         }
         let tally = Tally::of_units(&by_unit);
         self.rules.breach(&tally).filter(|_| tally.total != 0.0)

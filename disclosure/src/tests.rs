@@ -18,7 +18,7 @@ fn outcome(rows: &[u64], dimensions: &[Vec<u32>], told: &[Groups], asked: &[Grou
         dimensions: dimensions.iter().map(Vec::as_slice).collect(),
         presence: &presence,
         presences: &presences,
-        judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares }],
+        judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares, counted: None }],
         sets: [told, asked].concat(),
         told: (0..told.len()).map(|set| (set, cell(set))).collect(),
         untold: Vec::new(),
@@ -144,7 +144,7 @@ fn no_small_change_between_snapshots_ever_enters_the_span() {
                 dimensions: vec![&parts],
                 presence: &presence,
                 presences: &presences,
-                judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares }],
+                judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares, counted: None }],
                 sets: sets.clone(),
                 told: told.clone(),
                 untold: Vec::new(),
@@ -185,7 +185,7 @@ fn a_withheld_change_names_only_the_release_that_it_would_be_subtracted_from() {
         rows: &rows,
         presence: &[0, 1, 2, 3],
         presences: &presences,
-        judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares }],
+        judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares, counted: None }],
         sets: vec![vec![0, 1, 2, 3]],
         told: (0..3).map(|snapshot| (snapshot as usize, Cell { set: 0, snapshot })).collect(),
         asked: vec![Cell { set: 0, snapshot: 3 }],
@@ -200,7 +200,7 @@ fn sums_are_judged_on_each_units_magnitude() {
     let judge = |rules: Rules, values: &[(u32, f64)]| {
         let mut shares = Shares::default();
         values.iter().zip(0..).for_each(|((unit, value), n)| _ = shares.add_to_unit(n % 2, Some(*unit), *value));
-        Judge { rules: Rules { min_units: 3, ..rules }, shares: &shares }.breach(0..2).0
+        Judge { rules: Rules { min_units: 3, ..rules }, shares: &shares, counted: None }.breach(0..2).0
     };
     assert_eq!(judge(RULES, &[(1, 5.0), (1, 5.0), (2, 5.0), (2, 5.0)]), Some(Breach::Few { units: 2 }));
     assert_eq!(judge(RULES, &[(1, -50.0), (2, 40.0), (3, 10.0)]), Some(Breach::Dominated));
@@ -219,7 +219,7 @@ fn a_change_is_judged_by_each_units_difference() {
             shares.add_to_unit(0, Some(unit), 50_000.0);
             shares.add_to_unit(1, Some(unit), 50_001.0 + if unit == 0 { rise } else { 0.0 });
         }
-        Judge { rules: RULES, shares: &shares }.breach_of_change(&[1], &[0])
+        Judge { rules: RULES, shares: &shares, counted: None }.breach_of_change(&[1], &[0])
     };
     assert_eq!((change(0.0), change(20_000.0)), (None, Some(Breach::Dominated)));
 }

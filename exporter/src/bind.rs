@@ -9,7 +9,7 @@ use icelock_trust::{Digest, Error, Result, text};
 
 use crate::Exporter;
 use crate::inquiry::{Figure, Lookup, Measure, Revealed, Term, Total};
-use crate::metrics::{Aggregate, Dimension, Grain, Join, Metric, MetricFile};
+use crate::metrics::{Aggregate, Dimension, EACH_ROW, Grain, Join, Metric, MetricFile};
 
 /// It knows the tables' columns, and reads no row.
 pub struct Binder<'a> {
@@ -19,6 +19,8 @@ pub struct Binder<'a> {
     tables: BTreeMap<TableName, (String, Vec<String>)>,
     /// What reads which column so that the result shows something of it.
     pub reads: Vec<Read>,
+    /// For each distinct count with a filter, by its metric's name: how many values of a cell the filter leaves out.
+    pub left_out: Vec<(String, String)>,
 }
 
 pub struct Read {
@@ -33,7 +35,8 @@ impl<'a> Binder<'a> {
     }
 
     fn over(exporter: &Exporter<'_>, file: &'a MetricFile, as_designed: bool) -> Result<Self> {
-        let mut binder = Self { file, sql: exporter.sql()?, tables: BTreeMap::new(), reads: Vec::new() };
+        let mut binder =
+            Self { file, sql: exporter.sql()?, tables: BTreeMap::new(), reads: Vec::new(), left_out: Vec::new() };
         for name in BTreeSet::from_iter(file.joins.iter().map(|join| &join.table).chain([&file.table])) {
             let mut table: Table = exporter.table(name).map_err(|error| error.at(&file.source.name))?;
             if let Some((design, _)) = exporter.designs.get(name).filter(|_| as_designed) {
@@ -71,9 +74,10 @@ impl<'a> Binder<'a> {
         self.note(name, table, &expression.columns);
         let Some(join) = join else { return Ok((Term { sql, lookup: None }, kind)) };
         let keys = self.keys(join)?;
-        // The joined table's copy of a key shows our own.
-        for [own, _] in keys.iter().filter(|[_, theirs]| !theirs.columns.is_disjoint(&expression.columns)) {
+        // A code table turns a key into its meaning, so whatever is looked up tells as much as the key does.
+        for [own, theirs] in &keys {
             self.note(name, &self.file.table, &own.columns);
+            self.note(name, table, &theirs.columns);
         }
         let (on, snapshot) =
             (Vec::from_iter(keys.into_iter().map(|pair| pair.map(|key| key.sql))), snapshot_of(table)?);
@@ -109,12 +113,14 @@ impl<'a> Binder<'a> {
     /// Units are only counted, so a classified one raises no label.
     pub fn unit(&self) -> Result<Option<String>> {
         let place = format!("{}, `unit`", self.file.source.name);
-        self.file
-            .disclosure
-            .unit
-            .as_ref()
-            .map(|unit| Ok(self.expression(&self.file.table, unit, &place)?.0.sql))
-            .transpose()
+        let (_, columns) = &self.tables[&self.file.table];
+        let has_column = |name: &str| columns.iter().any(|column| column.eq_ignore_ascii_case(name));
+        match self.file.disclosure.unit.as_deref() {
+            Some(unit) if unit != EACH_ROW || has_column(unit) => {
+                Ok(Some(self.expression(&self.file.table, unit, &place)?.0.sql))
+            }
+            _ => Ok(None),
+        }
     }
 
     pub fn keys(&self, join: &Join) -> Result<Vec<[Expression; 2]>> {
@@ -136,8 +142,14 @@ impl<'a> Binder<'a> {
         let (Metric { agg, place, .. }, table) = (metric, &self.file.table);
         let filter = metric.filter.as_ref().map(|filter| self.condition(filter, by, place)).transpose()?;
         let of = |total, among: &Option<String>| Revealed { total, among: among.clone() };
-        let count =
-            |contributes: Option<String>, reveals| Measure { contributes, value: None, is_average: false, reveals };
+        let count = |contributes: Option<String>, reveals| Measure {
+            contributes,
+            value: None,
+            is_average: false,
+            reveals,
+            distinct: None,
+            is_flag: false,
+        };
         let counting =
             |among: &Option<String>| count(among.clone(), vec![of(Total::Rows, among), of(Total::Counting, among)]);
         let Some(written) = &metric.expr else {
@@ -163,7 +175,11 @@ impl<'a> Binder<'a> {
             Aggregate::CountDistinct => {
                 // Where the values are unique, it is the number of rows.
                 let reveals = vec![of(Total::Distinct(normal), &contributes), of(Total::Counting, &filter)];
-                return Ok((format!("count(DISTINCT {value})"), count(contributes, reveals)));
+                let sql = format!("count(DISTINCT {value})");
+                if filter.is_some() {
+                    self.left_out.push((by.to_owned(), format!("count(DISTINCT {}) - {sql}", expression.sql)));
+                }
+                return Ok((sql, Measure { distinct: Some(value), ..count(contributes, reveals) }));
             }
             _ if !kind.is_numeric() => {
                 return Err(Error::invalid(format!("{place}: the {agg} of a {kind} has no meaning"))
@@ -188,7 +204,7 @@ impl<'a> Binder<'a> {
             // Where no value is null, its digits can tell the number of rows.
             reveals.push(of(Total::Counting, &filter));
         }
-        Ok((sql, Measure { contributes, value: Some(value), is_average, reveals }))
+        Ok((sql, Measure { contributes, value: Some(value), is_average, reveals, distinct: None, is_flag: false }))
     }
 
     fn expression(&self, table: &TableName, written: &str, place: &str) -> Result<(Expression, ColumnType)> {
@@ -231,7 +247,8 @@ impl<'a> Binder<'a> {
 impl Exporter<'_> {
     /// Finds now whatever is wrong with a definition.
     pub fn rehearse(&self) -> Result<()> {
-        for file in self.metrics.files() {
+        // What an edit that is not in force adds to a file can fail only the exports that it restricts.
+        for file in self.metrics.files().iter().filter(|file| !file.is_tightened) {
             // A metric file may be edited together with the contract, ahead of the change to its table.
             self.bind_all(file, false).or_else(|error| self.bind_all(file, true).map_err(|_| error))?;
         }

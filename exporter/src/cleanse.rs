@@ -56,9 +56,10 @@ impl Exporter<'_> {
             return self.cleanse_export(id, own, table, purge);
         }
         let has_left = request.state == State::Released;
+        let is_remembered = has_left || self.was_disclosed(&mut self.ledger.read()?, &request, export)?;
         let vanished = export
             .told
-            .filter(|_| has_left)
+            .filter(|_| is_remembered)
             .map(|told| self.without_vanished(own, table, &told))
             .transpose()?
             .flatten();
@@ -68,7 +69,7 @@ impl Exporter<'_> {
             ..Erasure::default()
         };
         if !has_left || vanished.is_some() || !export.table_files.is_empty() {
-            let told = export.told.filter(|_| !has_left);
+            let told = export.told.filter(|_| !is_remembered);
             erasure.annexes.extend([export.content, export.query].into_iter().chain(export.parquet).chain(told));
             let released = history.iter().flat_map(|recorded| {
                 if let Event::Released { files } = &recorded.entry.event {
@@ -121,6 +122,7 @@ impl Exporter<'_> {
             Err(_) => Default::default(),
         };
         told.cells.retain(|(key, _)| cells.contains_key(key));
+        told.forget_untold_values();
         if told.cells.is_empty() {
             // Its filters may name the very value.
             told.inquiry.conditions.clear();

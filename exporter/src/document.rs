@@ -61,6 +61,7 @@ impl Exporter<'_> {
                 .by(&requester.name),
             export: ExportDossier {
                 document: Some(kind),
+                is_escaped: true,
                 ..ExportDossier::to(destination.name.clone(), destination.label.to_string())
             },
             question: &question,

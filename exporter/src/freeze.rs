@@ -8,37 +8,13 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use icelock_ledger::{
     Dossier, Entry, Event, ExportDossier, Inspected, Kind, RequestId, Search, SecondScanner, Subject,
 };
-use icelock_site::durable;
+use icelock_site::{Source, durable};
 use icelock_trust::{Check, Context, Digest, FileDigest, Finding, PublicKey, Report, Result, text};
 use icelock_validators::{InputFile, Inspector, RuleSet};
-use serde::{Deserialize, Serialize};
 
 use crate::permit::Plan;
 use crate::protect::Protected;
-use crate::{Ask, Dimension, Disclosure, Exporter, Filter, Format, Freshness, Metric, Permitted, Sheet, encode};
-
-/// What was asked, and how it was answered. It leaves with the release, in the provenance file.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Question {
-    pub site: String,
-    pub purpose: String,
-    /// The metric file's name, or a document's title.
-    pub definition: String,
-    pub dimensions: Vec<Dimension>,
-    pub metrics: Vec<Metric>,
-    pub filters: Vec<Filter>,
-    /// The dimensions that it only filters on.
-    pub filtered: Vec<Dimension>,
-    pub totals: bool,
-    pub disclosure: Option<Disclosure>,
-    /// Of its table, and then of each joined one.
-    pub sources: Vec<Freshness>,
-    /// The lines of the metric file that differ from its last release's. They are for the reviewers, and do not leave.
-    pub changes: Vec<String>,
-    pub sql: String,
-    /// What a document covers: its feed, or its period.
-    pub about: BTreeMap<String, String>,
-}
+use crate::{Ask, Exporter, Format, Permitted, Question, Sheet, encode};
 
 /// An export that is ready to be recorded.
 pub(crate) struct Frozen<'a> {
@@ -65,6 +41,7 @@ impl Exporter<'_> {
     ) -> Result<RequestId> {
         let (plan, mut computed) = (permitted.plan(), self.compute(permitted)?);
         let (mut report, protected) = (std::mem::take(&mut computed.report), computed.protected.as_ref());
+        let (changes, changes_label) = self.changes(plan, &mut report)?.unzip();
         let question = Question {
             site: self.site.name.clone(),
             purpose: ask.purpose.clone(),
@@ -76,7 +53,9 @@ impl Exporter<'_> {
             totals: plan.inquiry.totals,
             disclosure: Some(plan.file.disclosure.clone()),
             sources: plan.sources.clone(),
-            changes: self.changes(plan, &mut report)?,
+            changes: changes.unwrap_or_default(),
+            changes_label,
+            row_filters: Some(plan.inquiry.row_filters()),
             sql: permitted.sql(),
             about: BTreeMap::new(),
         };
@@ -87,6 +66,7 @@ impl Exporter<'_> {
             )
         });
         report.ran(Check::Quality, format!("the data is as of {}", text::time(plan.sources[0].as_of)), stale);
+        self.warn_of_retracted_rows(plan, &mut report)?;
         let is_csv = ask.format == Format::Csv;
         let csv =
             protected.map(
@@ -109,6 +89,8 @@ impl Exporter<'_> {
                 is_raw: false,
             })
         };
+        let of_tables = plan.sources.iter().map(|source| self.site.label_of_table(&source.table));
+        let source_label = of_tables.fold(plan.label.clone(), |label, other| label.join(&other));
         let classified = self.classified.get(&plan.table.name).into_iter().flatten();
         let frozen = Frozen {
             opening: opening.by(&plan.requester.name).at_snapshot(snapshot),
@@ -118,6 +100,9 @@ impl Exporter<'_> {
                 definition: Some(FileDigest::of(&plan.file.source.name, &plan.file.source.content)),
                 names: plan.names().cloned().collect(),
                 columns: plan.columns(),
+                source_label: Some(source_label.to_string()),
+                ledger_size: Some(plan.ledger_size),
+                is_escaped: is_csv,
                 ..ExportDossier::to(destination, label)
             },
             question: &question,
@@ -130,8 +115,28 @@ impl Exporter<'_> {
         self.record(frozen, inspected, report)
     }
 
-    /// Since the last release from the same metric file. The vault keeps each version of it.
-    fn changes(&self, plan: &Plan<'_>, report: &mut Report) -> Result<Vec<String>> {
+    /// Main has none, but a hold or an older snapshot may.
+    fn warn_of_retracted_rows(&self, plan: &Plan<'_>, report: &mut Report) -> Result<()> {
+        for source in plan.sources.iter().filter(|_| plan.query.as_of.is_some()) {
+            let retracted = self.ledger.read()?.retracted_in(&source.table, source.snapshot)?;
+            if !retracted.is_empty() {
+                let problem = format!(
+                    "it reads {} from before the retraction of {}",
+                    source.table,
+                    text::clipped(&text::list(retracted))
+                );
+                report.ran(
+                    Check::Quality,
+                    "retractions since its snapshot",
+                    [Finding::warning(Check::Quality, problem)],
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Since the last release from the same metric file. The vault keeps each version of it. Also gives the lines' label.
+    fn changes(&self, plan: &Plan<'_>, report: &mut Report) -> Result<Option<(Vec<String>, String)>> {
         let (source, mut session) = (&plan.file.source, self.ledger.read()?);
         let search = Search {
             table: Some(plan.table.name.to_string()),
@@ -145,14 +150,15 @@ impl Exporter<'_> {
             let changed = (earlier.digest != Digest::of(&source.content))
                 .then(|| Finding::warning(Check::Quality, format!("{} has changed since {id} left", source.name)));
             report.ran(Check::Quality, format!("the definition, against that of {id}"), changed);
-            let before = String::from_utf8_lossy(&self.vault.read(&earlier.digest)?).into_owned();
-            let difference = similar::TextDiff::from_lines(before.as_str(), source.text()?)
+            let before = Source::new(&earlier.name, self.vault.read(&earlier.digest)?);
+            let difference = similar::TextDiff::from_lines(before.text()?, source.text()?)
                 .unified_diff()
                 .context_radius(2)
                 .to_string();
-            return Ok(difference.lines().map(str::to_owned).collect());
+            let label = self.label_of_definition(&before).join(&self.label_of_definition(source));
+            return Ok(Some((difference.lines().map(str::to_owned).collect(), label.to_string())));
         }
-        Ok(Vec::new())
+        Ok(None)
     }
 
     /// The purpose and the filters are free text that leaves too, so they are scanned with the rows.

@@ -18,6 +18,9 @@ pub struct Inquiry {
     pub totals: bool,
     pub rules: Rules,
     pub unit: Option<String>,
+    /// For a remembered one whose snapshot has lost rows: its place among those. Each has a version of its own.
+    #[serde(skip)]
+    pub version: Option<usize>,
 }
 
 /// A dimension.
@@ -64,6 +67,12 @@ pub struct Measure {
     pub is_average: bool,
     /// The first is exactly what it is.
     pub reveals: Vec<Revealed>,
+    /// Of a distinct count: the values that it counts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub distinct: Option<String>,
+    /// Its values are zeros and ones, in some cell at least, so that it counts the ones.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_flag: bool,
 }
 
 /// A recipient is taken to learn a total over those of a cell's rows for which `among` holds.
@@ -99,6 +108,14 @@ pub struct Key {
 impl Inquiry {
     pub fn terms(&self) -> impl Iterator<Item = &Term> {
         self.dimensions.iter().chain(self.conditions.iter().flat_map(|condition| &condition.on))
+    }
+
+    pub fn row_filters(&self) -> Vec<String> {
+        self.conditions
+            .iter()
+            .filter(|condition| condition.on.is_none())
+            .map(|condition| condition.sql.clone())
+            .collect()
     }
 
     pub fn lookups(&self) -> BTreeSet<&Lookup> {
@@ -184,6 +201,22 @@ impl Inquiry {
 impl Measure {
     pub fn kind(&self) -> Option<&Total> {
         self.reveals.first().map(|revealed| &revealed.total)
+    }
+
+    /// The condition of a count that has one.
+    pub fn counted(&self) -> Option<&String> {
+        self.contributes.as_ref().filter(|_| self.kind() == Some(&Total::Rows))
+    }
+
+    /// Of a flag: the conditions that its value is one, and that it is zero.
+    pub fn ones_and_zeros(&self) -> Option<[String; 2]> {
+        self.value.as_ref().filter(|_| self.is_flag).map(|value| [1, 0].map(|number| format!("({value}) = {number}")))
+    }
+
+    /// Every condition by which it tells rows apart.
+    pub fn conditions(&self) -> impl Iterator<Item = String> {
+        let among = self.reveals.iter().flat_map(|revealed| &revealed.among).chain(&self.contributes);
+        among.cloned().chain(self.ones_and_zeros().into_iter().flatten())
     }
 
     pub fn reveals(&self, total: &Total) -> bool {

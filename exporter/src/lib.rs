@@ -10,11 +10,13 @@ mod document;
 mod encode;
 mod filter;
 mod freeze;
+mod grounds;
 mod inquiry;
 mod metrics;
 mod permit;
 mod pin;
 mod protect;
+mod question;
 mod recover;
 mod release;
 mod run;
@@ -23,20 +25,19 @@ mod whole_table;
 
 use std::collections::BTreeMap;
 
-use icelock_lakehouse::{Design, Lakehouse, Sql};
-use icelock_ledger::Ledger;
-use icelock_site::{Site, TableName, Vault};
-use icelock_trust::{Label, Monitor, Result};
-
 pub use catalogue::MetricView;
 pub use document::Document;
 pub use encode::Format;
 pub use filter::Filter;
-pub use freeze::Question;
+use icelock_lakehouse::{Design, Lakehouse, Sql};
+use icelock_ledger::Ledger;
+use icelock_site::{Site, TableName, Vault};
+use icelock_trust::{Label, Monitor, Result};
 pub use metrics::{Dimension, Disclosure, Metric, Metrics};
 pub use permit::{Ask, Permitted, Query};
 pub use pin::Freshness;
 pub use protect::ALL;
+pub use question::Question;
 pub use run::Computed;
 pub use sheet::Sheet;
 

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use icelock_lakehouse::Table;
-use icelock_ledger::{ExportDossier, Request};
 use icelock_site::{Destination, TableName};
 use icelock_trust::{Error, Label, Person, Result, text};
 
@@ -51,6 +50,10 @@ pub(crate) struct Plan<'a> {
     pub filtered: Vec<Dimension>,
     pub metrics: Vec<Metric>,
     pub inquiry: Inquiry,
+    /// As [`Binder::left_out`].
+    pub left_out: Vec<(String, String)>,
+    /// How many entries the ledger had before the snapshots were chosen.
+    pub ledger_size: u64,
 }
 
 impl<'a> Exporter<'a> {
@@ -69,6 +72,7 @@ impl<'a> Exporter<'a> {
             dimensions.iter().map(|dimension| &dimension.name).chain(metrics.iter().map(|metric| &metric.name)),
         )?;
 
+        let ledger_size = self.ledger.read()?.size()?;
         let table = self.table(&file.table)?;
         let mut sources = vec![self.pin(file, &table, query.as_of.as_deref())?];
         let (snapshot, as_of) = (sources[0].snapshot, query.as_of.as_deref().map(|name| (name, sources[0].as_of)));
@@ -85,13 +89,9 @@ impl<'a> Exporter<'a> {
                 is_range: filter.is_range(),
             });
         }
-        for filter in &file.row_filters {
-            if filter.people.contains(&requester.name)
-                || destination.is_some_and(|to| filter.destinations.contains(&to.name))
-            {
-                let sql = binder.condition(&filter.condition, "a row filter", &filter.place)?;
-                conditions.push(Condition { sql, on: None, is_range: false });
-            }
+        for filter in file.row_filters_for(requester, destination) {
+            let sql = binder.condition(&filter.condition, "a row filter", &filter.place)?;
+            conditions.push(Condition { sql, on: None, is_range: false });
         }
         let inquiry = Inquiry {
             dimensions: dimensions
@@ -104,6 +104,7 @@ impl<'a> Exporter<'a> {
             unit: binder.unit()?,
             snapshot,
             conditions,
+            version: None,
         };
         let mut named = HashSet::<String>::from_iter(query.dimensions.iter().cloned());
         filtered.retain(|dimension| named.insert(dimension.name.clone()));
@@ -121,6 +122,8 @@ impl<'a> Exporter<'a> {
             filtered,
             metrics,
             inquiry,
+            left_out: binder.left_out,
+            ledger_size,
         };
         plan.label = self.covered_label(&plan)?;
         Ok(Permitted(plan))
@@ -131,48 +134,6 @@ impl<'a> Exporter<'a> {
             Error::refused(format!("no destination {:?} is declared", text::clipped(name)))
                 .hint(text::suggest(name, self.site.destinations.keys().map(String::as_str)))
         })
-    }
-
-    /// The label that a frozen export would get today. Classifications can be raised while it waits.
-    pub fn label_today(&self, export: &ExportDossier) -> Result<Label> {
-        let mut label = self.site.labels.parse(&export.label)?;
-        for (table, columns) in &export.columns {
-            label = columns
-                .iter()
-                .filter_map(|column| self.classified.get(table)?.get(column))
-                .fold(label, |label, other| label.join(other));
-        }
-        let whole_tables = export.columns.keys().filter(|_| !export.table_files.is_empty());
-        label =
-            whole_tables.flat_map(|table| self.site.feeds_of(table)).fold(label, |label, feed| label.join(&feed.label));
-        let is_its = |file: &&MetricFile| {
-            export.definition.as_ref().is_some_and(|definition| definition.name == file.source.name)
-        };
-        for file in self.metrics.files().iter().filter(is_its) {
-            label = label
-                .join(&file.label)
-                .join(&self.site.labels.highest(export.names.iter().flat_map(|name| file.labels_of(name))));
-        }
-        Ok(label)
-    }
-
-    /// The destination of a frozen export, provided that today's configuration still lets it leave as labelled.
-    pub fn still_permitted(&self, request: &Request, export: &ExportDossier) -> Result<&'a Destination> {
-        let (id, label) = (request.id, &export.label);
-        let problem = match (self.site.destinations.get(&export.destination), self.label_today(export)) {
-            (Some(destination), _) if request.has_begun_to_leave() => return Ok(destination),
-            (None, _) => format!("the destination {} is no longer declared", export.destination),
-            (_, Err(cause)) => format!("the label of {id} can no longer be read: {cause}"),
-            (_, Ok(today)) if today.to_string() != *label => {
-                format!("{id} is labelled {label}, and what it reads is now classified {today}")
-            }
-            (Some(destination), _) if request.is_exceptional && !destination.raw_tables => {
-                format!("the destination {} no longer allows raw tables", destination.name)
-            }
-            (Some(destination), Ok(today)) if destination.label.covers(&today) => return Ok(destination),
-            _ => format!("the destination {} no longer covers the label {label}", export.destination),
-        };
-        Err(Error::refused(problem).hint(format!("reject {id}, and have it asked for again")))
     }
 
     /// The file's label, raised by those of `names` and by each classified column that is read. Also says by what.

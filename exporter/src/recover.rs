@@ -134,7 +134,7 @@ impl Exporter<'_> {
             keys.into_iter().zip(&written.rows).filter_map(|(key, row)| Some((key, left.get(row)?.clone()))).collect();
         let snapshot = inquiry.snapshot;
         self.ledger.write(|transaction| {
-            let told = transaction.attach(None, &Told { inquiry, cells, is_approximate: !is_exact })?;
+            let told = transaction.attach(None, &Told { is_approximate: !is_exact, ..Told::new(inquiry, cells) })?;
             transaction
                 .append(Entry::on(&table.name, Event::Recalled { name: name.to_owned(), told }).at_snapshot(snapshot))
                 .map(|()| is_exact)

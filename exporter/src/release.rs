@@ -11,8 +11,8 @@ use icelock_lakehouse::RELEASE_PREFIX;
 use icelock_ledger::{Approved, Entry, Event, ExportDossier, Kind, Recorded, Request, State};
 use icelock_site::{Destination, durable};
 use icelock_trust::{
-    Checksum, Context, Digest, Error, FileDigest, Headers, Listed, MANIFEST_SUFFIX, Manifest, Namespace, Result,
-    SIGNATURE_SUFFIX, SecretKey, Task, clock,
+    Checksum, Context, Digest, Error, ErrorKind, FileDigest, Headers, Listed, MANIFEST_SUFFIX, Manifest, Namespace,
+    Result, SIGNATURE_SUFFIX, SecretKey, Task, clock, formula,
 };
 use serde_json::json;
 
@@ -28,8 +28,10 @@ impl Exporter<'_> {
         let Some(approved) = Approved::confirm(self.site, self.ledger, request)? else { return Ok(()) };
         let export =
             approved.dossier().export().ok_or_else(|| Error::fault(format!("{} is not an export", request.id)))?;
-        let destination = match self.still_permitted(request, export) {
+        let permitted = self.still_permitted(&mut self.ledger.read()?, request, export);
+        let destination = match permitted {
             Ok(destination) => destination,
+            Err(fault) if fault.kind == ErrorKind::Fault => return Err(fault),
             Err(objection) => return self.ledger.reopen(request, objection.message),
         };
         if !request.has_begun_to_leave() {
@@ -38,7 +40,7 @@ impl Exporter<'_> {
         // Before it is numbered, since until then it can still be rejected.
         durable::create_folder(&destination.path)?;
         self.hold(request, export, destination)?;
-        let sequence = self.number(request, destination)?;
+        let sequence = self.number(request, export, destination)?;
         let files = self.files(&approved, export, destination, sequence)?;
         let task = self.monitor.task("releasing", files.iter().map(|file| file.bytes).sum());
         for (path, file) in files.iter().map(|file| (destination.path.join(&file.name), file)) {
@@ -70,11 +72,13 @@ impl Exporter<'_> {
     }
 
     /// Numbers are given at release, so that a recipient sees a gap only where a release was lost.
-    fn number(&self, request: &Request, destination: &Destination) -> Result<u64> {
+    fn number(&self, request: &Request, export: &ExportDossier, destination: &Destination) -> Result<u64> {
         if let Some(sequence) = request.sequence {
             return Ok(sequence);
         }
         self.ledger.write(|transaction| {
+            // A retraction may have been carried out while the holds were placed. After this entry, nothing stops it.
+            self.still_permitted(transaction, request, export)?;
             let recorded = transaction.last_sequence(Kind::Export, &destination.name, State::ALL, u64::MAX)?;
             let found =
                 transaction.all("reconciled", None)?.into_iter().filter_map(|recorded| match recorded.entry.event {
@@ -104,7 +108,9 @@ impl Exporter<'_> {
     ) -> Result<Vec<FileDigest>> {
         let (request, key): (_, SecretKey) = (approved.request(), self.site.layout.site_key()?);
         let mut session = self.ledger.read()?;
-        let (csv, question): (String, Question) = (session.annex(&export.content)?, session.annex(&export.query)?);
+        let csv: String = session.annex(&export.content)?;
+        let question =
+            Question::of(&mut session, export)?.ok_or_else(|| Error::refused("a purge has erased its query"))?;
         let history = session.history(request.id)?;
         let numbered = history.iter().find(|recorded| matches!(recorded.entry.event, Event::Numbered { .. }));
         let is_table = !export.table_files.is_empty();
@@ -141,7 +147,7 @@ impl Exporter<'_> {
                 "sources": question.sources,
                 "filters": question.filters,
                 "totals": question.totals,
-                "sql": question.sql,
+                "sql": question.public_sql(),
                 "disclosure": question.disclosure,
             }),
         };
@@ -151,6 +157,11 @@ impl Exporter<'_> {
             provenance["disclosure"]["note"] = WITHHOLDING.into();
         }
         let more: Vec<(String, String)> = export.more.map(|more| session.annex(&more)).transpose()?.unwrap_or_default();
+        let has_escaped_values = |csv: &String| Sheet::from_csv(csv).has_escaped_values();
+        let is_escaped = export.is_escaped && more.iter().map(|(_, csv)| csv).chain([&csv]).any(has_escaped_values);
+        if export.is_escaped {
+            provenance["escaping"] = json!({ "scheme": formula::SCHEME, "undo": formula::HOW_TO_UNDO });
+        }
         let stem = format!("{}-{sequence:06}", destination.name);
         let provenance = serde_json::to_string_pretty(&provenance).or_fault("cannot encode the provenance")? + "\n";
         let result = match export.parquet {
@@ -182,6 +193,7 @@ impl Exporter<'_> {
                 sequence: Some(sequence),
                 label: Some(export.label.clone()),
                 rows,
+                is_escaped,
             },
             files: files.iter().map(|file| Listed::new(file.name.clone(), Checksum::Sha256(file.digest))).collect(),
         };

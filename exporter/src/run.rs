@@ -8,13 +8,15 @@ use icelock_trust::{Check, Error, Finding, Report, Result, text};
 
 use crate::inquiry::Key;
 use crate::permit::Plan;
-use crate::protect::{Groups, Protected, Remembered, Told};
+use crate::protect::{Groups, Protected, Remembered, Told, probes};
 use crate::{Exporter, Permitted, Sheet};
 
 /// What a query gave, before any of it is withheld.
 pub(crate) struct Answer {
     pub kinds: Vec<DataType>,
     pub rows: Vec<(Key, Vec<Option<String>>)>,
+    /// For each row, what each of the plan's probes gave.
+    pub probed: Vec<Vec<i64>>,
 }
 
 /// While this lives, no other request on the same table is protected, so record it before it is dropped.
@@ -30,6 +32,7 @@ pub struct Computed {
 impl Exporter<'_> {
     pub fn compute(&self, permitted: &Permitted<'_>) -> Result<Computed> {
         let (plan, mut report) = (permitted.plan(), Report::default());
+        plan.file.require_safe_rules(self.site)?;
         let by_destination =
             plan.destination.map(|destination| format!(" and by the destination {}", destination.name));
         report.ran(
@@ -89,9 +92,10 @@ impl Exporter<'_> {
         report: &mut Report,
     ) -> Result<Protected, QueryFailure> {
         let plan = permitted.plan();
-        let inquiry = plan.inquiry.after(memory.iter().map(|known| &known.told.inquiry));
+        let answer = self.answer(plan, &plan.table.rows(Some(plan.inquiry.snapshot))?)?;
+        let mut inquiry = plan.inquiry.after(memory.iter().map(|known| &known.told.inquiry));
+        probes::mark_flags(plan, &answer, &mut inquiry);
         let groups = Groups::read(self, &plan.table, &inquiry, memory)?;
-        let answer = self.answer(plan, &permitted.sql(), &plan.table.rows(Some(inquiry.snapshot))?)?;
         Ok(Protected::of(self, (plan, &inquiry), answer, &groups, memory, report)?)
     }
 
@@ -111,7 +115,9 @@ impl Exporter<'_> {
             .hint("restore the column or the table that those read, or accept the risk by listing them in `forget` under [exports]")
     }
 
-    fn answer(&self, plan: &Plan<'_>, query: &str, rows: &Rows) -> Result<Answer, QueryFailure> {
+    fn answer(&self, plan: &Plan<'_>, rows: &Rows) -> Result<Answer, QueryFailure> {
+        let probes = probes::of(plan);
+        let query = &probes::query(plan, &probes);
         let mut sql = self.sql()?;
         sql.register_table(&plan.table.name, rows)?;
         for source in &plan.sources[1..] {
@@ -143,12 +149,16 @@ impl Exporter<'_> {
             .take(dimensions + figures)
             .map(|field| field.data_type().clone())
             .collect();
-        let mut answer = Answer { kinds, rows: Vec::new() };
+        let mut answer = Answer { kinds, rows: Vec::new(), probed: Vec::new() };
         sql.run(query, |batch| {
             for row in 0..batch.num_rows() {
                 let mut values =
                     batch.columns().iter().map(|column| show_cell(column, row)).collect::<Result<Vec<_>>>()?;
-                let flags = values.split_off(dimensions + figures);
+                let flags = values.split_off(dimensions + figures + probes.len());
+                let probed = values.split_off(dimensions + figures).into_iter();
+                answer
+                    .probed
+                    .push(probed.map(|count| count.and_then(|count| count.parse().ok()).unwrap_or(0)).collect());
                 let totalled =
                     flags.iter().zip(0..).map(|(flag, bit)| u32::from(flag.as_deref() == Some("1")) << bit).sum();
                 let figures = values.split_off(dimensions);

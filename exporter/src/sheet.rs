@@ -1,3 +1,4 @@
+use icelock_trust::formula;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -17,12 +18,13 @@ impl Sheet {
 
     /// With an apostrophe before whatever a spreadsheet would run as a formula.
     pub fn defused(mut self) -> Self {
-        let is_number = |cell: &str| cell.starts_with('-') && cell.parse::<f64>().is_ok_and(f64::is_finite);
-        let cells = self.rows.iter_mut().flatten().flatten().filter(|cell| !is_number(cell));
-        cells
-            .filter(|cell| cell.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r', '\n']))
-            .for_each(|cell| cell.insert(0, '\''));
+        self.rows.iter_mut().flatten().flatten().for_each(formula::escape);
         self
+    }
+
+    /// Of one that was [`Sheet::defused`].
+    pub fn has_escaped_values(&self) -> bool {
+        self.rows.iter().flatten().flatten().any(|value| formula::unescape(value) != value)
     }
 
     pub fn to_csv(&self) -> String {

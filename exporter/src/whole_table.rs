@@ -33,6 +33,7 @@ impl Exporter<'_> {
             return Err(Error::refused(format!("with all its columns {name} is labelled {label}, which both your clearance and the destination's label must cover"))
                 .hint("choose another destination, or have someone else ask"));
         }
+        let ledger_size = self.ledger.read()?.size()?;
         let _memory = self.lock_memory(name)?;
         self.require_open([name])?;
         let turn = self.lakehouse.turn(name, self.ledger, self.monitor)?;
@@ -91,6 +92,8 @@ impl Exporter<'_> {
                 snapshot: Some(main),
                 columns: BTreeMap::from([(name.clone(), table.columns().into_iter().collect())]),
                 table_files,
+                source_label: Some(label.to_string()),
+                ledger_size: Some(ledger_size),
                 ..ExportDossier::to(destination.name.clone(), label.to_string())
             },
             question: &question,

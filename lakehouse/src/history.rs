@@ -93,6 +93,14 @@ impl History {
         self.snapshots.len()
     }
 
+    /// The places of the files that main reads.
+    pub fn files_of_main(&self) -> Vec<usize> {
+        let main = self.refs.get(MAIN_BRANCH).map(|main| main.snapshot_id);
+        let places = self.snapshots.iter().filter(|past| Some(past.id) == main).flat_map(|past| &past.manifests);
+        let groups = places.filter_map(|place| self.manifests.get(*place));
+        groups.flat_map(|group| &group.files).map(|(place, _)| *place).collect()
+    }
+
     /// For one that came from outside, with so many rows in each of its files: why it is not a whole table's.
     pub fn flaw(&self, rows: &[u64]) -> Option<String> {
         let by_id = BTreeMap::from_iter(self.snapshots.iter().map(|past| (past.id, past)));

@@ -1,6 +1,6 @@
 //! What a table says of itself, for other tools to read.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Decimal128Array, Int32Array, Int64Array};
@@ -9,7 +9,7 @@ use arrow::datatypes::DataType;
 use iceberg::TableUpdate;
 use iceberg::arrow::type_to_arrow_type;
 use iceberg::spec::{Datum, NestedField, Operation, PrimitiveLiteral};
-use icelock_contracts::show_cell;
+use icelock_contracts::{Column, show_cell};
 use icelock_trust::{Context, Digest, Result};
 
 use crate::{Labels, Step, Table};
@@ -69,6 +69,21 @@ impl Table {
             labels.extend(names_of(field.id).filter(|name| *name != field.name).map(|name| (name, label.clone())));
         }
         labels
+    }
+
+    /// Each column that a contract's could be taken for, by its name here, with every name that it has had.
+    pub fn columns_meant_by(&self, column: &Column) -> BTreeMap<String, BTreeSet<String>> {
+        let is_it = |field: &NestedField| {
+            let id = self.property(&format!("{CONTRACT_ID}{}", field.id));
+            (id.is_some() && id == column.id.as_deref())
+                || [Some(&column.name), column.id.as_ref(), column.physical_name.as_ref()].contains(&Some(&field.name))
+        };
+        let names = |id: i32| {
+            let versions = self.metadata.schemas_iter().filter_map(|schema| schema.as_struct().field_by_id(id));
+            versions.map(|field| field.name.clone()).collect()
+        };
+        let fields = self.metadata.current_schema().as_struct().fields().iter().filter(|field| is_it(field));
+        fields.map(|field| (field.name.clone(), names(field.id))).collect()
     }
 
     /// Only the labels, by the columns' names in the table. `None` if it has them already.

@@ -19,11 +19,7 @@ pub struct Sink {
 
 impl Sink {
     pub fn open(&mut self) -> io::Result<&mut fs_err::File> {
-        let is_new = self.bytes == 0 && self.spool.is_none();
-        let handle = self
-            .handle
-            .take()
-            .map_or_else(|| fs_err::OpenOptions::new().create_new(is_new).append(true).open(&self.path), Ok)?;
+        let handle = self.handle.take().map_or_else(|| fs_err::OpenOptions::new().append(true).open(&self.path), Ok)?;
         Ok(self.handle.insert(handle))
     }
 }

@@ -13,6 +13,7 @@ use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, Struct};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_site::durable::{self, SyncAhead};
 use icelock_site::failpoint;
+use icelock_store::private;
 use icelock_trust::{Context, Error, FileDigest, Hasher, Result, random_hex};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::SchemaDescriptor;
@@ -227,12 +228,16 @@ impl Output<'_> {
         let name = format!("data/{}/{}{:05}.parquet", self.written.folder, self.prefix, self.started_files);
         self.started_files += 1;
         let (path, spool) = match self.table.files.folder() {
-            Some(root) => (root.join(&name), None),
+            Some(root) => {
+                private::create_file(&root.join(&name))?;
+                (root.join(&name), None)
+            }
+
             None => {
                 durable::draft(&self.scratch).map(|draft| (draft.path().to_owned(), Some(draft.into_temp_path())))?
             }
         };
-        durable::create_folder(durable::parent(&path))?;
+
         let sink = Sink { path, spool, handle: None, hasher: Hasher::default(), bytes: 0, ahead: SyncAhead::default() };
         let writer = SerializedFileWriter::new(sink, self.leaves.root_schema_ptr(), Arc::default())
             .or_fault(format_args!("cannot write {name}"))?;

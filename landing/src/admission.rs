@@ -4,7 +4,8 @@ use chrono::{DateTime, Utc};
 use icelock_ledger::{Kind, RequestFilter, RequestId, Session, State};
 use icelock_site::{Feed, Site};
 use icelock_trust::{
-    Check, Checksum, Digest, Finding, Listed, Manifest, Person, PublicKey, Report, Result, SignatureFault, Signed, text,
+    Check, Checksum, Digest, Finding, Listed, Manifest, Person, PublicKey, Report, Result, Role, SignatureFault,
+    Signed, text,
 };
 
 use crate::envelope::{Envelope, FetchTag};
@@ -99,6 +100,12 @@ impl<'a> Authenticated<'a> {
                 Finding::error(Check::Signature, problem).hint("have one of the feed's signers sign it"),
             ));
         }
+        if !signer.was(Role::Operator, at) {
+            let problem =
+                format!("the manifest is signed by {}, who did not have the role operator when it came", signer.name);
+            let hint = "have another of the feed's signers sign it, or have the role lent again";
+            return Err(refuse(Finding::error(Check::Signature, problem).hint(hint)));
+        }
         if let Some(objection) = signer.held(signed.key()).and_then(|held| held.objection(at)) {
             let problem = format!("the manifest is signed with a key of {} that {objection}", signer.name);
             return Err(refuse(
@@ -141,6 +148,13 @@ impl<'a> Authenticated<'a> {
     /// As the manifest states it, or else the feed's default.
     pub fn label(&self) -> Option<String> {
         self.manifest.headers.label.clone().or_else(|| Some(self.feed()?.default_label.as_ref()?.to_string()))
+    }
+
+    /// The label of its names, unless its feed's label covers that. A delivery that states none may be any feed's.
+    pub fn label_beyond_feed(&self) -> Option<String> {
+        let Some(written) = self.label() else { return Some(self.site.highest_feed_label().to_string()) };
+        let is_covered = self.feed().is_some_and(|feed| self.site.labels.covers(&feed.label, &written));
+        (!is_covered).then(|| text::clipped(&written))
     }
 
     /// The caller holds the feed's lock, so no other delivery can take the sequence number meanwhile.

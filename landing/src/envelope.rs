@@ -65,12 +65,13 @@ impl Envelope {
         key: Option<PublicKey>,
         sequence: Option<u64>,
         feed: Option<&Feed>,
+        declared: Option<String>,
         media: Option<&Media>,
     ) -> Entry {
         let (manifest, signature) =
             (FileDigest::of(&self.name, &self.manifest), self.signature.as_ref().map(Digest::of));
         let label = feed.map(|feed| feed.label.to_string());
-        let event = Event::Received { manifest, signature, key, sequence, label, media: media.cloned() };
+        let event = Event::Received { manifest, signature, key, sequence, label, declared, media: media.cloned() };
         Entry {
             feed: feed.map(|feed| feed.name.clone()),
             table: feed.map(|feed| feed.table.clone()),

@@ -1,16 +1,12 @@
 //! A delivery that has fully arrived, through its checks and onto a branch.
 
-use std::collections::BTreeSet;
-
 use icelock_lakehouse::Edit;
-use icelock_ledger::{
-    ContractRef, ImportDossier, Inspected, Request, RequestId, Search, SecondScanner, Waived, new_folder,
-};
-use icelock_trust::{Check, Finding, Report, Result, TABLE_SUFFIX};
+use icelock_ledger::{ContractRef, ImportDossier, Inspected, Request, SecondScanner, Waived, new_folder};
+use icelock_trust::{Finding, Report, Result, TABLE_SUFFIX};
 use icelock_validators::{Inspector, Labelling, RuleSet};
 
 use crate::Landing;
-use crate::admission::{Admission, Admitted, Authenticated, HOLDING};
+use crate::admission::{Admission, Admitted, Authenticated};
 use crate::content::{Content, Passed};
 use crate::profile::Profiler;
 use crate::publish::StagedFiles;
@@ -31,6 +27,7 @@ impl Landing<'_> {
             label: label.map(|label| label.to_string()),
             files: gathered.files(),
             attachments: gathered.attachments(),
+            is_escaped: delivery.manifest().headers.is_escaped,
             ..ImportDossier::default()
         };
         let mut case = Case { import, ..Case::default() };
@@ -39,46 +36,16 @@ impl Landing<'_> {
             Admission::Refused => Verdict::Quarantined,
             Admission::Duplicate(of) => Verdict::Duplicate(of),
             Admission::Admitted(admitted) => match gathered.seal(self, unlisted, &mut case.report)? {
-                Some(_) if let Some(of) = self.same_files(request, &case.import)? => {
-                    let problem =
-                        format!("these are the same files as those of {of}, and neither has a sequence number");
-                    case.report.ran(
-                        Check::Sequence,
-                        format!("a duplicate of {of}"),
-                        [Finding::warning(Check::Sequence, problem)],
-                    );
-                    Verdict::Duplicate(of)
-                }
-                Some(sealed) => {
-                    self.stage(request, &admitted, &sealed, delivery.manifest().headers.rows, rules, &mut case)?
-                }
+                Some(sealed) => match self.check_repeats(request, admitted.feed(), &case.import, &mut case.report)? {
+                    Some(of) => Verdict::Duplicate(of),
+                    None => {
+                        self.stage(request, &admitted, &sealed, delivery.manifest().headers.rows, rules, &mut case)?
+                    }
+                },
                 None => Verdict::Quarantined,
             },
         };
         Ok((case, verdict))
-    }
-
-    /// Without a number, nothing else keeps files from loading once for each list of checksums that names them.
-    fn same_files(&self, request: &Request, import: &ImportDossier) -> Result<Option<RequestId>> {
-        let data = |import: &ImportDossier| {
-            BTreeSet::from_iter(
-                import.files.iter().filter(|file| !import.attachments.contains(&file.name)).map(|file| file.digest),
-            )
-        };
-        let (own, mut session) = (data(import), self.ledger.read()?);
-        let Some(first) = own.first().filter(|_| request.sequence.is_none()) else { return Ok(None) };
-        for recorded in
-            session.search(&Search { file: Some(*first), feed: request.feed.clone(), ..Search::default() })?
-        {
-            let Some(other) = recorded.entry.request.map(|id| session.request(id)).transpose()? else { continue };
-            if other.sequence.is_none()
-                && HOLDING.contains(&other.state)
-                && session.dossier(&other)?.import().is_some_and(|theirs| data(theirs) == own)
-            {
-                return Ok(Some(other.id));
-            }
-        }
-        Ok(None)
     }
 
     fn stage(
@@ -123,7 +90,7 @@ impl Landing<'_> {
             sql: &|purpose| self.sql(purpose),
         };
         let (mut report, mut profiler) = (Report::default(), Profiler::new(&plan.contract));
-        let (files, observe) = (sealed.with_waivers(&case.import.waivers), |batch: &_| profiler.add(batch));
+        let (files, observe) = (sealed.for_inspection(&case.import), |batch: &_| profiler.add(batch));
         let outcome = match files.iter().any(|file| file.name.ends_with(TABLE_SUFFIX)) {
             true => content.check_table(&files, &mut report, observe)?,
             false => content.check(&files, stated_rows, &mut report, observe)?,

@@ -21,6 +21,7 @@ pub struct Feeds {
     pub wanted: BTreeMap<TableName, (Design, Labels)>,
     /// Like `classified`, by names that are no longer in use.
     pub once_classified: BTreeMap<TableName, BTreeMap<String, String>>,
+    pub unplaced: Vec<(TableName, crate::Unplaced)>,
 }
 
 pub(crate) struct FeedPlan {
@@ -28,7 +29,7 @@ pub(crate) struct FeedPlan {
     pub contract: Contract,
     pub design: Design,
     /// For each of its relationships, the table and the columns that it refers to.
-    targets: Vec<(TableName, Vec<String>)>,
+    pub targets: Vec<(TableName, Vec<String>)>,
 }
 
 impl Feeds {
@@ -40,6 +41,7 @@ impl Feeds {
             designs: BTreeMap::new(),
             wanted: BTreeMap::new(),
             once_classified: BTreeMap::new(),
+            unplaced: Vec::new(),
         };
         for (table, last) in last {
             let columns = last.classified.iter().map(|(column, label)| (column.clone(), site.labels.highest([label])));
@@ -92,6 +94,11 @@ impl Feeds {
             feeds.plans.entry(feed.name.clone()).and_modify(|plan| plan.targets = targets);
         }
         Ok(feeds)
+    }
+
+    /// Each feed's, with its table.
+    pub fn contracts(&self) -> impl Iterator<Item = (TableName, Contract)> {
+        self.plans.values().map(|plan| (plan.table.clone(), plan.contract.clone()))
     }
 
     pub fn frequency(&self, feed: &str) -> Option<Duration> {

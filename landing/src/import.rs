@@ -89,8 +89,13 @@ impl<'a> Landing<'a> {
             self.vault.copy_in(content.as_slice(), checksum.is_sha512(), &Task::unwatched())?.keep()?;
         }
         let (feed, signer) = (authenticated.feed(), authenticated.signer());
-        let entry =
-            envelope.received(Some(authenticated.key()), authenticated.manifest().headers.sequence, feed, described);
+        let entry = envelope.received(
+            Some(authenticated.key()),
+            authenticated.manifest().headers.sequence,
+            feed,
+            authenticated.label_beyond_feed(),
+            described,
+        );
         let request = self.ledger.write(|transaction| {
             let request = transaction.open(Kind::Import, entry.by(&signer.name))?;
             transaction.intend(request.id, &arrival).map(|()| request)
@@ -111,7 +116,8 @@ impl<'a> Landing<'a> {
         let mut case = Case::default();
         case.import.files.extend(arrival.kept_archive());
         case.report.fail("the manifest and its signature", refusal.finding.in_file(&envelope.name));
-        let entry = envelope.received(refusal.key, None, None, described);
+        let entry =
+            envelope.received(refusal.key, None, None, Some(self.site.highest_feed_label().to_string()), described);
         let entry = Entry { actor: refusal.signer.map(|signer| signer.name.clone()), ..entry };
         self.ledger.write(|transaction| {
             let request = transaction.open(Kind::Import, entry)?;

@@ -6,6 +6,7 @@
 mod admission;
 mod archived;
 mod arrival;
+mod classified;
 mod content;
 mod correction;
 mod envelope;
@@ -20,6 +21,7 @@ mod pass;
 mod profile;
 mod publish;
 mod recheck;
+mod repeats;
 mod reread;
 
 mod seal;
@@ -27,19 +29,19 @@ mod strays;
 mod verdict;
 mod watch;
 
+pub use archived::LookedInto;
+pub use classified::Unplaced;
+pub use feeds::Feeds;
 use icelock_lakehouse::{Lakehouse, Sql};
 use icelock_ledger::Ledger;
 use icelock_site::{Site, Vault};
 use icelock_trust::{Monitor, Result};
-
-use crate::content::Querying;
-
-pub use archived::LookedInto;
-pub use feeds::Feeds;
 pub use pass::{Origin, Pass};
 pub use profile::{ColumnProfile, Profile};
 pub use strays::SetAside;
 pub use watch::Watcher;
+
+use crate::content::Querying;
 
 /// The parts of a site that the way in works with.
 #[derive(Clone, Copy)]

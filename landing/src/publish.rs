@@ -8,7 +8,7 @@ use icelock_trust::{Check, Error, ErrorKind, Finding, Report, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::Landing;
-use crate::content::recheck_against_main;
+use crate::content::{recheck_against_main, recheck_relationships};
 use crate::verdict::{Case, Verdict};
 
 /// A staged delivery, held against the table as it is now.
@@ -177,7 +177,8 @@ impl Landing<'_> {
         let (written, known, effect) =
             (table.staged_files(staging)?, case.report.findings.clone(), case.import.effect.clone());
         let has_moved = table.main() != staging.base || table.shape() != staging.shape;
-        if !has_moved && effect.is_none() {
+        let dangling = self.dangling_rows(table, request, &written)?;
+        if !has_moved && effect.is_none() && dangling.is_empty() {
             return Ok(Again { replay: Some((written.clone(), Edit::append(&written))), news: None, case });
         }
         let (contract, scratch) = (self.contract_for(table, request, dossier)?, self.site.layout.scratch());
@@ -191,6 +192,7 @@ impl Landing<'_> {
         } else {
             Vec::new()
         };
+        findings.extend(dangling);
         // The reviewers have already accepted these warnings.
         let is_new =
             |finding: &Finding| finding.is_error() || !known.iter().any(|known| known.problem == finding.problem);
@@ -213,6 +215,28 @@ impl Landing<'_> {
             has_another_effect.then_some("main has changed, and with it what this delivery would do").or(again.news);
         let edit = correction.map_or_else(|| Edit::append(&written), |correction| correction.edit);
         Ok(Again { replay: (!again.case.report.has_errors()).then_some((written, edit)), ..again })
+    }
+
+    /// Findings on rows that refer to rows which have left their table since this delivery was staged.
+    fn dangling_rows(&self, table: &Table, request: &Request, written: &Written) -> Result<Vec<Finding>> {
+        let plan = self.feeds.plan(request.feed.as_deref().unwrap_or_default());
+        let Some(plan) = plan.ok().filter(|plan| plan.table == table.name) else { return Ok(Vec::new()) };
+        let mut session = self.ledger.read()?;
+        let history = session.history(request.id)?;
+        let staged = history.iter().rfind(|recorded| matches!(recorded.entry.event, Event::Staged { .. }));
+        let mut has_changed = false;
+        for (target, _) in &plan.targets {
+            let last = session.commits(target, None, Some(1))?.pop();
+            has_changed |= last.map(|last| last.position) > staged.map(|staged| staged.position);
+        }
+        drop(session);
+        if !has_changed {
+            return Ok(Vec::new());
+        }
+        if let Some(reason) = self.awaited(&table.name)? {
+            return Err(Error::refused(format!("it is {reason}")));
+        }
+        recheck_relationships(&plan.contract, table, written, &self.referenced(plan)?, &|purpose| self.sql(purpose))
     }
 
     /// An error quarantines the delivery. Anything else that is new gives it a new digest, so the reviewers decide again.

@@ -87,6 +87,7 @@ impl Landing<'_> {
                 bytes: file.bytes,
                 holds_rows: !import.attachments.contains(&file.name),
                 delivered: Some(file.digest),
+                is_escaped: import.is_escaped,
                 waived: waivers.map(|waived| waived.rule.clone()).collect(),
             });
         }

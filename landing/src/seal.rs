@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use icelock_ledger::Waived;
+use icelock_ledger::ImportDossier;
 use icelock_site::{LocalCopy, Vault, failpoint};
 use icelock_trust::{Check, Checksum, Digest, FileDigest, Finding, Listed, Report, Result, Task, text};
 use icelock_validators::InputFile;
@@ -201,6 +201,7 @@ impl Gathered {
             name: file.name,
             delivered: Some(file.digest),
             waived: Vec::new(),
+            is_escaped: false,
         };
         Ok(Some(Sealed { files: self.files.into_iter().zip(&copies).map(input).collect(), _copies: copies }))
     }
@@ -211,7 +212,9 @@ impl Sealed {
         &self.files
     }
 
-    pub fn with_waivers(&self, waivers: &[Waived]) -> Vec<InputFile> {
+    /// With what the dossier says about how to read them.
+    pub fn for_inspection(&self, import: &ImportDossier) -> Vec<InputFile> {
+        let waivers = &import.waivers;
         let rules = |file: &InputFile| {
             waivers
                 .iter()
@@ -219,7 +222,10 @@ impl Sealed {
                 .map(|waived| waived.rule.clone())
                 .collect()
         };
-        self.files.iter().map(|file| InputFile { waived: rules(file), ..file.clone() }).collect()
+        self.files
+            .iter()
+            .map(|file| InputFile { waived: rules(file), is_escaped: import.is_escaped, ..file.clone() })
+            .collect()
     }
 }
 

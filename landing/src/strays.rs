@@ -58,8 +58,12 @@ impl Landing<'_> {
         durable::create_folder(durable::parent(&target))?;
         let kept_at = target.strip_prefix(layout.root()).unwrap_or(&target).to_owned();
         let record = || {
-            let event =
-                Event::SetAside { name: name.to_owned(), digest, kept_at: kept_at.to_string_lossy().into_owned() };
+            let event = Event::SetAside {
+                name: name.to_owned(),
+                digest,
+                kept_at: kept_at.to_string_lossy().into_owned(),
+                label: Some(self.site.highest_feed_label().to_string()),
+            };
             self.ledger.write(|transaction| transaction.append(Entry::new(event)))
         };
         match copy {

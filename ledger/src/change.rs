@@ -30,6 +30,9 @@ pub struct ChangeDossier {
     pub points: Vec<Point>,
     /// Of the configuration's files, against those in force.
     pub diff: Vec<String>,
+    /// The label of each of those files, in either version.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub file_labels: BTreeMap<String, String>,
     /// The deliveries that it retracts or purges.
     pub deliveries: Vec<RequestId>,
     /// How many rows leave main.
@@ -50,12 +53,18 @@ pub struct Point {
     pub text: String,
     /// Whoever reads the table may have to change their queries.
     pub breaks: bool,
+    /// Set in a change of policy, whose own label is the lowest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
 }
 
 /// Where else the rows of a delivery are, or have shown.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Elsewhere {
     pub releases: Vec<RequestId>,
+    /// Exports that read the rows and have not left. They can then only be rejected or withdrawn.
+    #[serde(default)]
+    pub pending_exports: Vec<RequestId>,
     pub holds: Vec<String>,
     pub backups: Vec<String>,
     /// Other deliveries that brought the same files or rows.
@@ -78,11 +87,11 @@ pub struct Effect {
 
 impl Point {
     pub fn new(text: impl Into<String>) -> Self {
-        Self { text: text.into(), breaks: false }
+        Self { text: text.into(), breaks: false, label: None }
     }
 
     pub fn breaking(text: impl Into<String>) -> Self {
-        Self { text: text.into(), breaks: true }
+        Self { text: text.into(), breaks: true, label: None }
     }
 }
 

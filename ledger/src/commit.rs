@@ -15,7 +15,7 @@ use uuid::fmt::Hyphenated;
 
 use crate::entry::{ENTRY_FORMAT, term};
 use crate::store::{Argument, from_json, to_json};
-use crate::{Entry, Event, Recorded, Search, Session};
+use crate::{Entry, Event, Recorded, RequestId, Search, Session};
 
 /// A table as one commit left it. File names are relative to the table's location.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -168,14 +168,17 @@ impl Session<'_> {
         Ok(all)
     }
 
-    /// Those of [`Self::replaced`] whose stand-in lacks some of their rows.
-    pub fn diminished(&mut self, table: &TableName) -> Result<BTreeSet<i64>> {
-        let mut diminished = BTreeSet::new();
-        for recorded in self.all_of(&["cleansed", "repaired"], Some(table))?.iter().rev() {
-            for [old, new] in recorded.entry.event.replaced() {
-                let is_whole = matches!(&recorded.entry.event, Event::Cleansed { whole, .. } if whole.contains(old));
-                if !is_whole || diminished.contains(new) {
-                    diminished.insert(*old);
+    /// Those of [`Self::replaced`] whose stand-in lacks some of their rows, each with the changes that took those.
+    pub fn diminished(&mut self, table: &TableName) -> Result<BTreeMap<i64, BTreeSet<RequestId>>> {
+        let mut diminished = BTreeMap::<i64, BTreeSet<RequestId>>::new();
+        for Recorded { entry, .. } in self.all_of(&["cleansed", "repaired"], Some(table))?.iter().rev() {
+            for [old, new] in entry.event.replaced() {
+                let mut changes = diminished.get(new).cloned().unwrap_or_default();
+                if !matches!(&entry.event, Event::Cleansed { whole, .. } if whole.contains(old)) {
+                    changes.extend(entry.request);
+                }
+                if !changes.is_empty() {
+                    diminished.insert(*old, changes);
                 }
             }
         }

@@ -57,6 +57,9 @@ pub struct ImportDossier {
     pub files: Vec<FileDigest>,
     /// Those of the files that hold no rows.
     pub attachments: Vec<String>,
+    /// Its manifest says that apostrophes were put before formulas in them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_escaped: bool,
     pub contract: Option<ContractRef>,
     /// Those that were in force when it was checked.
     pub waivers: Vec<Waived>,
@@ -139,6 +142,15 @@ pub struct ExportDossier {
     pub table_files: Vec<FileDigest>,
     /// An annex with the cells that were left out, for the reviewers.
     pub withheld: Option<Digest>,
+    /// The label of the rows behind it, in all the tables that it read. Version 0.1.0 did not record it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source_label: Option<String>,
+    /// How many entries the ledger had before its snapshots were chosen. Version 0.1.0 did not record it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ledger_size: Option<u64>,
+    /// The apostrophes before formulas in its CSV files can be taken off again. Those of version 0.1.0 cannot.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_escaped: bool,
 }
 
 word_enum! {
@@ -165,6 +177,9 @@ impl ExportDossier {
             more: None,
             table_files: Vec::new(),
             withheld: None,
+            source_label: None,
+            ledger_size: None,
+            is_escaped: false,
         }
     }
 }

@@ -43,6 +43,9 @@ pub enum Event {
         key: Option<PublicKey>,
         sequence: Option<u64>,
         label: Option<String>,
+        /// The label of the delivery's own names, where the feed's does not cover that. It may be unreadable.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        declared: Option<String>,
         /// Set if it did not come through the inbox.
         media: Option<Media>,
     },
@@ -187,6 +190,9 @@ pub enum Event {
         key: Option<PublicKey>,
         /// An annex with the reason, which may repeat what was typed.
         reason: Digest,
+        /// Of the reason: the clearance of the person for whom it was worded.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        label: Option<String>,
     },
     SignedIn {
         #[serde(flatten)]
@@ -197,6 +203,10 @@ pub enum Event {
     /// Someone was shown data, or was handed a record of it.
     Viewed {
         what: String,
+        /// For an export: whether its figures were shown to someone who may not see the rows behind them.
+        /// The memory then keeps them, whatever becomes of the export.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        disclosed: Option<bool>,
     },
     /// An agent called a tool.
     Called {
@@ -209,6 +219,9 @@ pub enum Event {
         told: Option<Digest>,
         /// How many of those count against its budget.
         cells: u64,
+        /// Its query was run and told no cell, which tells something too.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        was_fruitless: bool,
     },
     /// Today's rules were run over what was published.
     Rescanned {
@@ -222,6 +235,9 @@ pub enum Event {
         /// `None` for a link or a device, which is never opened.
         digest: Option<Digest>,
         kept_at: String,
+        /// The highest that any feed had, since the file may have been meant for any.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        label: Option<String>,
     },
 }
 
@@ -300,6 +316,8 @@ impl Event {
             Self::Proposed { action: Action::Repair, .. }
             | Self::Repaired { .. }
             | Self::Redated
+            | Self::Received { declared: Some(_), .. }
+            | Self::Viewed { disclosed: Some(true), .. }
             | Self::ClockConfirmed { .. } => 2,
             _ => 1,
         }

@@ -80,11 +80,6 @@ impl<'a> Panel<'a> {
         self.quorum.personal_signatures
     }
 
-    /// Whether the key that sent or asked for the request has been revoked since.
-    pub fn is_by_revoked_key(&self) -> bool {
-        self.request.by_key.and_then(|key| self.site.holder_of(&key)?.held(&key)).is_some_and(|held| held.revoked)
-    }
-
     /// Whether `person` may give this verdict, and if not, why.
     pub fn admit(&self, person: &Person, verdict: Verdict) -> Result<()> {
         self.admit_at(person, verdict, clock::now())
@@ -115,9 +110,11 @@ impl<'a> Panel<'a> {
             return Err(Error::refused(format!("{purge} asks to purge {id}, so it cannot be approved"))
                 .hint(format!("decide {purge} first")));
         }
-        if verdict == Verdict::Approve && self.is_by_revoked_key() {
-            return Err(Error::refused(format!("the key that signed {id} was revoked, so it cannot be approved"))
-                .hint("reject it, and have it signed anew"));
+        if verdict == Verdict::Approve
+            && let Some(objection) = self.request.objection_to_author(self.site)
+        {
+            return Err(Error::refused(format!("{objection}, so it cannot be approved"))
+                .hint("reject it, and have it signed anew by someone who may"));
         }
         if verdict == Verdict::Approve && self.approvers.contains(name) {
             return refuse(format!("{name} has already approved {id}, and one person counts once"));
@@ -162,10 +159,11 @@ impl Approved {
             return Ok(Some(Self { request: request.clone(), dossier: session.dossier(request)? }));
         }
         drop(session);
-        let valid = text::counted(panel.approvers.len(), "valid approval");
-        ledger
-            .reopen(request, format!("today's configuration leaves {valid} of the {} needed", panel.needed()))
-            .map(|()| None)
+        let cause = request.objection_to_author(site).unwrap_or_else(|| {
+            let valid = text::counted(panel.approvers.len(), "valid approval");
+            format!("today's configuration leaves {valid} of the {} needed", panel.needed())
+        });
+        ledger.reopen(request, cause).map(|()| None)
     }
 
     /// For a repair that has made its commit. It is finished whatever has become of its approvers.

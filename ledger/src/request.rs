@@ -50,6 +50,9 @@ pub struct Request {
     pub by_key: Option<PublicKey>,
     /// What a clearance must cover to see the request.
     pub label: Option<String>,
+    /// What it must also cover to see the names of a delivery's files. It may be unreadable.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub declared: Option<String>,
     pub feed: Option<String>,
     pub destination: Option<String>,
     pub table: Option<TableName>,
@@ -93,6 +96,11 @@ impl Request {
         matches!(self.state, State::Checking | State::Pending | State::Approved)
     }
 
+    /// An export that is over, and has not left.
+    pub fn was_given_up(&self) -> bool {
+        matches!(self.state, State::Quarantined | State::Rejected | State::Withdrawn | State::Expired)
+    }
+
     pub fn has_begun_to_leave(&self) -> bool {
         self.id.kind == Kind::Export && self.sequence.is_some()
     }
@@ -113,7 +121,8 @@ impl Request {
             }
         };
         match &entry.event {
-            Event::Received { manifest, signature, key, sequence, label, .. } => {
+            Event::Received { manifest, signature, key, sequence, label, declared, .. } => {
+                request.declared.clone_from(declared);
                 request.manifest = Some(manifest.clone());
                 (request.signature, request.by_key) = (*signature, *key);
                 (request.sequence, request.label) = (*sequence, label.clone());
@@ -155,6 +164,7 @@ impl Request {
             by: entry.actor.clone(),
             by_key: None,
             label: None,
+            declared: None,
             feed: entry.feed.clone(),
             destination: None,
             table: entry.table.clone(),

@@ -4,11 +4,10 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::SubsecRound;
 use icelock_site::{Site, Vault};
-use icelock_trust::{Digest, Error, FileDigest, Namespace, PublicKey, Result, Salt, clock};
+use icelock_trust::{Digest, Error, FileDigest, Namespace, Person, PublicKey, Result, Salt, clock};
 use serde::Serialize;
 
 use crate::merkle::Frontier;
-
 use crate::store::{Argument, damaged, from_json, to_json};
 use crate::{Checkpoint, Entry, Event, Intent, Kind, Ledger, Policy, Recorded, Request, RequestId, Session};
 
@@ -224,7 +223,9 @@ impl Ledger {
         self.write(|transaction| match transaction.last("configured")?.map(|recorded| recorded.entry.event) {
             Some(Event::Configured { digest, .. }) if digest == site.digest => Ok(()),
             // What this one widens was judged against another.
-            Some(Event::Configured { digest, policy, .. }) if policy.policy_changes && Some(digest) != follows => {
+            Some(Event::Configured { digest, policy, .. })
+                if (policy.policy_changes || site.review.policy_changes) && Some(digest) != follows =>
+            {
                 Err(Error::fault("the configuration changed while this was under way").hint("run the command again"))
             }
             _ => transaction.append(entry),
@@ -236,12 +237,15 @@ impl Ledger {
         &self,
         action: &str,
         key: Option<PublicKey>,
+        person: Option<&Person>,
         refusal: &Error,
         describe: impl FnOnce(Event) -> Entry,
     ) -> Result<()> {
         self.write(|transaction| {
             let reason = transaction.attach(None, &refusal.message)?;
-            transaction.append(describe(Event::Denied { action: action.to_owned(), key, reason }))
+            let label = person.map(|person| person.clearance.to_string());
+            let entry = describe(Event::Denied { action: action.to_owned(), key, reason, label });
+            transaction.append(Entry { actor: person.map(|person| person.name.clone()), ..entry })
         })
     }
 

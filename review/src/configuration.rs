@@ -3,9 +3,10 @@
 use std::sync::{Arc, OnceLock};
 
 use icelock_exporter::Metrics;
+use icelock_lakehouse::Lakehouse;
 use icelock_landing::Feeds;
 use icelock_ledger::{Kind, Ledger, RequestFilter, Session, State};
-use icelock_site::{Site, Vault};
+use icelock_site::{Site, Source, Vault};
 use icelock_trust::{Digest, Result};
 use icelock_validators::RuleSet;
 
@@ -17,6 +18,8 @@ pub(crate) struct Configuration {
     pub metrics: Metrics,
     /// What the files grant, and `site` does not.
     pub awaiting: Option<Awaiting>,
+    /// What would be in force then. It must be sound before anyone is asked to approve it.
+    pub wanted: Option<Box<Configuration>>,
     /// The version that the ledger had when this one was read.
     pub follows: Option<Digest>,
     /// Of whatever may have raised or lowered a table's label by then.
@@ -26,13 +29,37 @@ pub(crate) struct Configuration {
 }
 
 impl Configuration {
-    pub fn read(written: Site, ledger: &Ledger, vault: &Vault) -> Result<Self> {
+    pub fn read(written: Site, ledger: &Ledger, vault: &Vault, lakehouse: &Lakehouse) -> Result<Self> {
+        Metrics::require_known_names(&written)?;
         let mut session = ledger.read()?;
-        let (follows, changes) = (session.configuration_in_force()?, label_changes(&mut session)?);
-        let ((mut site, awaiting), last) = (policy::in_force(written, &mut session, vault)?, session.last_commits()?);
+        let follows = session.configuration_in_force()?;
+        let changes = label_changes(&mut session)?;
+        let (site, awaiting) = policy::in_force(written.clone(), &mut session, vault)?;
+        let last = session.last_commits()?;
         drop(session);
-        let feeds = Feeds::load(&mut site, &last)?;
-        Ok(Self { metrics: Metrics::load(&site)?, rules: OnceLock::new(), site, feeds, awaiting, follows, changes })
+
+        let load = |mut site: Site| -> Result<Self> {
+            let feeds = Feeds::load(&mut site, &last)?;
+            let metrics = Metrics::load(&site)?;
+            Ok(Self { site, feeds, metrics, awaiting: None, wanted: None, follows, changes, rules: OnceLock::new() })
+        };
+        let wanted = awaiting.as_ref().map(|_| load(written)).transpose()?;
+        let mut configuration = Self { awaiting, ..load(site)? };
+        let mut contracts = Vec::new();
+        if let Some(wanted) = wanted {
+            configuration.metrics.tighten(&wanted.site.metrics, &configuration.site);
+            contracts.extend(wanted.feeds.contracts());
+            configuration.wanted = Some(wanted.into());
+        }
+        configuration.feeds.classify_at_once(&configuration.site, contracts, &last, lakehouse)?;
+        Ok(configuration)
+    }
+
+    /// Takes over the scan rules of another version, if they are the same and are compiled.
+    pub fn share_rules_of(&self, other: &Self) {
+        if let Some(rules) = other.rules.get().filter(|rules| rules.digest == Source::digest_of_all(&self.site.rules)) {
+            self.rules.get_or_init(|| rules.clone());
+        }
     }
 
     /// Whether the same files would still be read to the same result.

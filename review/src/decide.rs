@@ -1,11 +1,12 @@
 use icelock_exporter::Exporter;
 use icelock_ledger::{
-    Countersigned, Decision, Entry, Event, Kind, Panel, Request, RequestId, Session, SignIn, State, Statement,
-    Transaction, Verdict,
+    Countersigned, Decision, Entry, Event, Kind, Panel, Recorded, Request, RequestId, Session, SignIn, State,
+    Statement, Transaction, Verdict,
 };
 use icelock_trust::{Digest, Error, ErrorKind, Namespace, Result};
 
 use crate::changes::has_begun;
+use crate::view::THE_REQUEST;
 use crate::{Caller, Gate, Signing};
 
 /// A decision that is yet to be signed.
@@ -13,7 +14,8 @@ pub struct Ruling<'a> {
     pub request: RequestId,
     pub verdict: Verdict,
     pub reason: &'a str,
-    /// The digest that the reviewer looked at. If the request has another, nothing is signed.
+    /// The digest that the reviewer looked at. If the request has another, nothing is signed. Without one, nothing is
+    /// approved that has changed since they could have seen it.
     pub digest: Option<Digest>,
     pub signing: Signing<'a>,
 }
@@ -112,6 +114,11 @@ impl Gate {
         }
         if ruling.verdict == Verdict::Approve {
             self.require_current(transaction, &request)?;
+            if ruling.digest.is_none() && has_changed_since_seen(transaction, id, &person.name)? {
+                return Err(Error::refused(format!("{id} has changed since you may have seen it")).hint(format!(
+                    "look again with `icelock show {id} --key KEY`, or give the digest that you saw with --digest"
+                )));
+            }
         }
 
         let countersigned = matches!(ruling.signing, Signing::Site)
@@ -150,7 +157,7 @@ impl Gate {
         let dossier = transaction.dossier(request)?;
         let Some(export) = dossier.export() else { return Ok(()) };
         Exporter::require_no_purge(transaction, request.table.iter().chain(export.joined.keys()))?;
-        self.exporter().still_permitted(request, export).map(drop)
+        self.exporter().still_permitted(transaction, request, export).map(drop)
     }
 
     /// Records that the quorum is complete, if it is.
@@ -164,6 +171,24 @@ impl Gate {
             Event::Approved { configuration: self.site().digest, approvers: panel.approvers().to_vec() },
         ))
     }
+}
+
+/// Lists and the administrator's views are not recorded, so whoever has never been shown it may know any version
+/// that was before the reviewers.
+fn has_changed_since_seen(session: &mut Session<'_>, id: RequestId, person: &str) -> Result<bool> {
+    let mut versions_under_review = 0;
+    let mut has_seen_the_latest = None;
+    for Recorded { entry, .. } in session.history(id)? {
+        if entry.event.dossier().is_some() {
+            versions_under_review += usize::from(matches!(entry.event, Event::Staged { .. } | Event::Frozen { .. }));
+            has_seen_the_latest = has_seen_the_latest.and(Some(false));
+        } else if matches!(&entry.event, Event::Viewed { what, .. } if what == THE_REQUEST)
+            && entry.actor.as_deref() == Some(person)
+        {
+            has_seen_the_latest = Some(true);
+        }
+    }
+    Ok(!has_seen_the_latest.unwrap_or(versions_under_review <= 1))
 }
 
 /// Whether an approved request has failed to be carried out, and has changed nothing yet. It can then be rejected.

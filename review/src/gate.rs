@@ -7,15 +7,18 @@ use icelock_exporter::Exporter;
 use icelock_lakehouse::{Lakehouse, needs_repair};
 use icelock_landing::{Landing, LookedInto, Origin, Pass};
 use icelock_ledger::{Kind, Ledger, RequestFilter, RequestId, State};
-use icelock_site::{Layout, Site, Source, Vault};
+use icelock_site::{Layout, Site, Vault};
 use icelock_trust::{Error, ErrorKind, Monitor, Result};
 use tokio::runtime::Handle;
 
 use crate::configuration::Configuration;
+use crate::reload::BrokenEdit;
 
 /// An open site. Its methods block, so a server calls them from a blocking thread.
 pub struct Gate {
     pub(crate) configuration: Arc<Configuration>,
+    /// Set while a service goes on under an earlier version than the files have.
+    pub(crate) broken: Option<BrokenEdit>,
     pub(crate) ledger: Ledger,
     pub(crate) lakehouse: Lakehouse,
     pub(crate) vault: Vault,
@@ -51,6 +54,7 @@ impl Gate {
         let gate = Self::assemble(site, ledger, lakehouse, Monitor::default())?;
         gate.rehearse(&gate.configuration)?;
         gate.follow_configuration()?;
+        gate.site().share_warehouse()?;
         Ok(created)
     }
 
@@ -69,6 +73,7 @@ impl Gate {
         let (layout, runtime) = (&self.site().layout, self.lakehouse.runtime());
         Ok(Self {
             configuration: self.configuration.clone(),
+            broken: self.broken.clone(),
             ledger: Ledger::open(layout)?,
             lakehouse: Lakehouse::open(layout, runtime.clone())?,
             vault: self.vault.clone(),
@@ -82,6 +87,7 @@ impl Gate {
     pub fn lend(&self, spare: Option<Self>) -> Result<Self> {
         let mut gate = spare.map_or_else(|| self.twin(), Ok)?;
         gate.configuration = self.configuration.clone();
+        gate.broken.clone_from(&self.broken);
         Ok(gate)
     }
 
@@ -94,31 +100,18 @@ impl Gate {
         &self.configuration.site
     }
 
+    /// For each metric file from which nothing can be exported, why not.
+    pub fn unusable_metrics(&self) -> Vec<Error> {
+        self.configuration.metrics.refusals(self.site())
+    }
+
     /// Finds now whatever in the configuration would hold up the next delivery.
     pub fn check_configuration(&self) -> Result<()> {
         self.rehearse(&self.configuration)
     }
 
-    /// Whether `written` would be read to what is in force here. A change that was approved since can alter that.
-    pub fn is_under(&self, written: &Site) -> bool {
-        written.digest == self.site().written_digest() && self.is_current()
-    }
-
     pub(crate) fn is_current(&self) -> bool {
         self.configuration.is_current(&self.ledger).unwrap_or(true)
-    }
-
-    /// Puts another version of the configuration in force. If any part of it is broken, the present one stays.
-    pub fn reconfigure(&mut self, site: Site) -> Result<()> {
-        let next = Configuration::read(site, &self.ledger, &self.vault)?;
-        if let Some(rules) =
-            self.configuration.rules.get().filter(|rules| rules.digest == Source::digest_of_all(&next.site.rules))
-        {
-            next.rules.get_or_init(|| rules.clone());
-        }
-        self.rehearse(&next)?;
-        self.configuration = next.into();
-        Ok(())
     }
 
     /// One pass over the inbox or over media. `is_resting` names requests to leave for a later pass.
@@ -136,6 +129,7 @@ impl Gate {
         let rules = self.configuration.rules()?;
         self.begin_writing()?;
         let finished = self.finish_unfinished(&is_resting)?;
+        self.require_signers()?;
         let unfollowed = self.follow_configuration().err();
         let mut pass = self.landing().pass(origin, rules, is_resting)?;
         pass.faults.extend(unfollowed.map(|error| (None, error)));
@@ -160,6 +154,10 @@ impl Gate {
 
     /// Before anything is written, the configuration under which it happens is on the ledger.
     pub(crate) fn begin_writing(&self) -> Result<()> {
+        self.require_people()?;
+        self.site().close_warehouse()?;
+        // A service may lack the right to change a file's group. `init` and `doctor` say so, and until then it is closed.
+        let _ = self.site().share_warehouse();
         if self.at_work.get().is_none() {
             let mark = self.site().layout.claim_scratch()?;
             self.at_work.get_or_init(|| mark);
@@ -253,7 +251,7 @@ impl Gate {
         }
     }
 
-    fn rehearse(&self, configuration: &Configuration) -> Result<()> {
+    pub(crate) fn rehearse(&self, configuration: &Configuration) -> Result<()> {
         let inbox = &configuration.site.inbox.path;
         if !inbox.is_dir() {
             return Err(Error::invalid(format!("the inbox {} is not a folder", inbox.display()))
@@ -261,13 +259,20 @@ impl Gate {
         }
         configuration.rules()?;
         self.exporter_under(configuration).rehearse()?;
-        self.landing_under(configuration).rehearse()
+        self.landing_under(configuration).rehearse()?;
+        let Some(wanted) = &configuration.wanted else { return Ok(()) };
+        wanted.share_rules_of(configuration);
+        self.rehearse(wanted)
     }
 
     fn assemble(site: Site, ledger: Ledger, lakehouse: Lakehouse, monitor: Monitor) -> Result<Self> {
         let vault = Vault::open(&site.layout)?;
+        let configuration = Configuration::read(site, &ledger, &vault, &lakehouse)?;
+        // Any command closes the warehouse of an older site. One that only reads need not be able to.
+        let _ = configuration.site.close_warehouse();
         Ok(Self {
-            configuration: Configuration::read(site, &ledger, &vault)?.into(),
+            configuration: configuration.into(),
+            broken: None,
             ledger,
             lakehouse,
             vault,

@@ -57,6 +57,7 @@ struct Samples(BTreeMap<(&'static str, String), u64>);
 
 impl Gate {
     pub fn require_ready(&self) -> Result<()> {
+        self.require_people()?;
         self.ledger.read()?.signed_head()?;
         self.vault.require_readable()?;
         self.lakehouse.ping()?;

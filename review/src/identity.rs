@@ -32,6 +32,7 @@ impl Gate {
 
     /// Under today's configuration, so that removing a person or a key ends what they had begun.
     pub fn recognise(&self, sign_in: &SignIn) -> Result<Caller<'_>> {
+        self.require_people()?;
         let Some(person) = sign_in.person(self.site()) else {
             let what = sign_in.key().map_or("this account".to_owned(), |key| format!("the key {}", key.fingerprint()));
             return Err(Error::refused(format!("{what} belongs to no one at this site"))
@@ -58,13 +59,12 @@ impl Gate {
     }
 
     pub fn deny_sign_in(&self, action: &str, sign_in: &SignIn, refusal: &Error) -> Result<()> {
-        let actor = sign_in.person(self.site()).map(|person| person.name.clone());
-        self.ledger.deny(action, sign_in.key(), refusal, |event| Entry { actor, ..Entry::new(event) })
+        self.ledger.deny(action, sign_in.key(), sign_in.person(self.site()), refusal, Entry::new)
     }
 
     /// For someone who has not even shown a key. The caller keeps these few.
     pub fn deny_anonymous(&self, action: &str, refusal: &Error) -> Result<()> {
-        self.ledger.deny(action, None, refusal, Entry::new)
+        self.ledger.deny(action, None, None, refusal, Entry::new)
     }
 
     /// Passes a result on, and puts it on the ledger if it is a refusal. `describe` adds what was asked for.
@@ -78,7 +78,7 @@ impl Gate {
         if let Some(refusal) =
             result.as_ref().err().filter(|error| matches!(error.kind, ErrorKind::Refused | ErrorKind::Unknown))
         {
-            self.ledger.deny(action, None, refusal, |event| describe(Entry::new(event).by(&person.name)))?;
+            self.ledger.deny(action, None, Some(person), refusal, |event| describe(Entry::new(event)))?;
         }
         result
     }
@@ -99,7 +99,7 @@ impl Gate {
     ) -> Result<()> {
         let Viewer::Person(person) = viewer else { return Ok(()) };
         self.begin_writing()?;
-        let entries = describe(Event::Viewed { what: what.to_owned() });
+        let entries = describe(Event::Viewed { what: what.to_owned(), disclosed: None });
         self.ledger
             .write(|transaction| entries.into_iter().try_for_each(|entry| transaction.append(entry.by(&person.name))))
     }

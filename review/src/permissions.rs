@@ -1,10 +1,12 @@
-//! Who may see what. Who may decide is the ledger's `Panel`.
+//! Whose business a request, a feed or a table is. What they are shown of it is for `sight` to say, and who may
+//! decide for the ledger's `Panel`.
 
-use icelock_ledger::{Dossier, Entry, Kind, Request, RequestId};
+use icelock_ledger::{Entry, Kind, Request, RequestId};
 use icelock_site::{Feed, Site, TableName};
-use icelock_trust::{Error, Person, Result, Role, text};
+use icelock_trust::{Error, Person, Result, Role, clock, text};
 
 use crate::Gate;
+use crate::sight::{Content, Marking, Sight};
 
 #[derive(Clone, Copy)]
 pub enum Viewer<'a> {
@@ -38,40 +40,6 @@ impl Gate {
         })
     }
 
-    /// What an export leaves out is as sensitive as its table's own rows.
-    pub(crate) fn sees_withheld(&self, viewer: Viewer<'_>, request: &Request) -> bool {
-        !viewer.is_requester_of(request)
-            && self.table_labels(request).iter().all(|label| viewer.covers(self.site(), label))
-    }
-
-    /// No one has told us what is in another engine's table, so it counts as the highest level.
-    pub(crate) fn table_labels(&self, request: &Request) -> Vec<String> {
-        let feeds = request.table.iter().flat_map(|table| self.site().feeds_of(table));
-        let stored = request.table.iter().filter_map(|table| self.site().table_labels.get(table));
-        let labels = Vec::from_iter(feeds.map(|feed| &feed.label).chain(stored).map(ToString::to_string));
-        let is_foreign = labels.is_empty() && request.table.is_some() && request.id.kind == Kind::Export;
-        if is_foreign { vec![self.site().labels.top_level().to_owned()] } else { labels }
-    }
-
-    /// The labels that a column had when a request was checked, and has today. A viewer must cover them all.
-    pub(crate) fn column_labels(&self, request: &Request, dossier: &Dossier, column: &str) -> Vec<String> {
-        let today =
-            request.table.as_ref().and_then(|table| self.configuration.feeds.classified.get(table)?.get(column));
-        let once =
-            request.table.as_ref().and_then(|table| self.configuration.feeds.once_classified.get(table)?.get(column));
-        dossier.classified.get(column).into_iter().chain(once).cloned().chain(today.map(ToString::to_string)).collect()
-    }
-
-    /// Whether the viewer may see the values of a column of the request's table.
-    pub(crate) fn sees_values(&self, viewer: Viewer<'_>, request: &Request, dossier: &Dossier, column: &str) -> bool {
-        let site = self.site();
-        let of_table = self.table_labels(request).into_iter();
-        !viewer.is_requester_of(request)
-            && request.concealed_by.is_none()
-            && !matches!(viewer, Viewer::Log)
-            && of_table.chain(self.column_labels(request, dossier, column)).all(|label| viewer.covers(site, &label))
-    }
-
     pub fn require_auditor(&self, viewer: Viewer<'_>, action: &str) -> Result<()> {
         match viewer {
             Viewer::Person(person) if !person.is(Role::Auditor) => {
@@ -94,23 +62,24 @@ impl<'a> Viewer<'a> {
         let feed = request.feed.as_ref().and_then(|name| site.feeds.get(name));
         let destination = request.destination.as_ref().and_then(|name| site.destinations.get(name));
         let quorum = feed.map(|feed| &feed.quorum).or(destination.map(|destination| &destination.quorum));
-        let is_cleared = request.label.as_ref().is_none_or(|label| self.covers(site, label))
-            && feed.is_none_or(|feed| person.clearance.covers(&feed.label))
-            && request.table_label(site).is_none_or(|label| person.clearance.covers(label));
         // A request outlives its feed or destination, and stays in sight of the reviewers who are cleared for it.
         let reviews = quorum.map_or(request.label.is_some(), |quorum| quorum.names(&person.name));
-        is_cleared
-            && (person.is(Role::Auditor)
-                || (person.is(Role::Reviewer) && reviews)
-                || feed.is_some_and(|feed| feed.signers.contains(&person.name))
-                || self.made(request))
+        let is_theirs = match request.id.kind {
+            Kind::Import => person.is(Role::Operator),
+            Kind::Export | Kind::Change => person.has_a_role(),
+        };
+        let is_their_business = person.is(Role::Auditor)
+            || (person.is(Role::Reviewer) && reviews)
+            || feed.is_some_and(|feed| feed.has_signer(person, clock::now()))
+            || (is_theirs && self.made(request));
+        is_their_business && Sight::new(site, self).admits(&Marking::of_request(site, request))
     }
 
     pub(crate) fn sees_feed(self, feed: &Feed) -> bool {
         let Self::Person(person) = self else { return true };
         let reviews = person.is(Role::Reviewer) && feed.quorum.names(&person.name);
         person.clearance.covers(&feed.label)
-            && (person.is(Role::Auditor) || reviews || feed.signers.contains(&person.name))
+            && (person.is(Role::Auditor) || reviews || feed.has_signer(person, clock::now()))
     }
 
     /// An agent sees them through its tools alone.
@@ -130,11 +99,7 @@ impl<'a> Viewer<'a> {
 
     /// For a label that was stored as text.
     pub(crate) fn covers(self, site: &Site, label: &str) -> bool {
-        match self {
-            Self::Administrator => true,
-            Self::Log => false,
-            Self::Person(person) => site.labels.covers(&person.clearance, label),
-        }
+        Sight::new(site, self).admits(&Marking::written(&site.labels, label).holding(Content::Values))
     }
 
     fn made(self, request: &Request) -> bool {

@@ -3,12 +3,11 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use icelock_site::Site;
-use icelock_trust::{Digest, Result};
+use icelock_trust::Result;
 
 use crate::Gate;
 
-/// Rules and metric files can be many, so they are read again only this often. People are, for every call.
+/// Scan rules can be many, and new files are not looked for, so those are read only this often. The rest is, for every call.
 const REREAD_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Gates {
@@ -19,16 +18,11 @@ pub struct Gates {
 struct Current {
     gate: Gate,
     read_at: Instant,
-    /// A version that was found broken, so that it is not compiled again for every call.
-    broken: Option<Digest>,
 }
 
 impl Gates {
     pub fn new(gate: &Gate) -> Result<Self> {
-        Ok(Self {
-            first: Mutex::new(Current { gate: gate.twin()?, read_at: Instant::now(), broken: None }),
-            idle: Mutex::default(),
-        })
+        Ok(Self { first: Mutex::new(Current { gate: gate.twin()?, read_at: Instant::now() }), idle: Mutex::default() })
     }
 
     pub fn with<T>(&self, work: impl FnOnce(&Gate) -> T) -> Result<T> {
@@ -45,16 +39,17 @@ impl Gates {
 }
 
 impl Current {
-    /// A broken change leaves the last good configuration in force. The watcher reports it.
+    /// The watcher reports an edit that is broken.
     fn refresh(&mut self) {
-        if self.read_at.elapsed() < REREAD_EVERY && self.gate.site().has_same_people() && self.gate.is_current() {
+        let gate = &mut self.gate;
+        if self.read_at.elapsed() < REREAD_EVERY
+            && gate.broken.is_none()
+            && gate.site().has_same_access()
+            && gate.is_current()
+        {
             return;
         }
-        let changed = Site::load(&self.gate.site().layout).ok();
-        if let Some(site) = changed.filter(|site| !self.gate.is_under(site) && Some(site.digest) != self.broken) {
-            let digest = site.digest;
-            self.broken = self.gate.reconfigure(site).err().map(|_| digest);
-        }
+        let _ = gate.reload();
         self.read_at = Instant::now();
     }
 }

@@ -6,12 +6,13 @@ use std::io::Write;
 use chrono::{DateTime, TimeDelta, Utc};
 use fs_err::os::unix::fs::OpenOptionsExt;
 use icelock_landing::Pass;
-use icelock_ledger::{Kind, Request, RequestFilter, RequestId, State};
+use icelock_ledger::{Kind, Request, RequestFilter, RequestId, Session, State};
 use icelock_site::{Feed, TableName};
-use icelock_trust::{Error, ErrorKind, Finding, Result, clock, text};
+use icelock_trust::{Error, ErrorKind, Result, clock, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::sight::{Content, Marking, Sight};
 use crate::{FindingView, Gate, Viewer};
 
 const MOST_REFUSALS: usize = 10;
@@ -28,6 +29,8 @@ pub struct FeedStatus {
     pub due_at: Option<DateTime<Utc>>,
     pub late: bool,
     pub label: String,
+    /// The highest label of anything here.
+    pub banner: String,
     /// The newest, for each number that nothing has passed under since.
     pub quarantined: Vec<Refusal>,
     /// Approved and not carried out yet: those on its table, and those on no feed's.
@@ -69,11 +72,11 @@ impl Gate {
         let status = |feed: &Feed| {
             let is_others = |table: &TableName| *table != feed.table && self.site().feeds_of(table).next().is_some();
             let held_up = approved.iter().filter(|request| !request.table.as_ref().is_some_and(is_others));
-            Ok(FeedStatus {
-                held_up: held_up.map(DeliveryBrief::of).collect(),
-                faults: faults.clone(),
-                ..self.feed_status(feed)?
-            })
+            let sight = Sight::new(self.site(), viewer).no_deeper_than(Content::Names);
+            let status = self.feed_status(&sight, feed)?;
+            let held_up =
+                held_up.map(|request| self.brief(&mut self.ledger.read()?, &sight, request)).collect::<Result<_>>()?;
+            Ok(FeedStatus { held_up, faults: faults.clone(), banner: sight.banner().to_string(), ..status })
         };
         self.site().feeds.values().filter(|feed| viewer.sees_feed(feed)).map(status).collect()
     }
@@ -99,7 +102,7 @@ impl Gate {
         };
     }
 
-    pub(crate) fn feed_status(&self, feed: &Feed) -> Result<FeedStatus> {
+    pub(crate) fn feed_status(&self, sight: &Sight<'_>, feed: &Feed) -> Result<FeedStatus> {
         let mut session = self.ledger.read()?;
         let (settled, mut requests) = (session.sequences(&feed.name)?, Vec::new());
         // Of the states in which requests stay for good, the newest tells all that is needed.
@@ -139,28 +142,36 @@ impl Gate {
             if quarantined.len() < MOST_REFUSALS
                 && quarantined.iter().all(|newer| newer.sequence.is_none() || newer.sequence != request.sequence)
             {
-                let findings = session.dossier(request)?.findings;
-                let finding = session
-                    .annex::<Vec<Finding>>(&findings)?
-                    .into_iter()
-                    .next()
-                    .map(|finding| FindingView::new(finding, |_| false));
+                let finding = self.contents(&mut session, request)?.findings(sight, &mut session)?.into_iter().next();
                 quarantined.push(Refusal { id: request.id, sequence: request.sequence, finding });
             }
         }
+        let arriving =
+            in_state(State::Checking).map(|request| self.brief(&mut session, sight, request)).collect::<Result<_>>()?;
+        let last = requests.last().map(|request| self.brief(&mut session, sight, request)).transpose()?;
         Ok(FeedStatus {
             held_up: Vec::new(),
             faults: Vec::new(),
-            label: feed.label.to_string(),
+            label: sight.reveal_text(Marking::of(feed.label.clone()).on(feed.label.to_string())),
+            banner: sight.banner().to_string(),
             quarantined,
             feed: feed.name.clone(),
-            last: requests.last().map(DeliveryBrief::of),
+            last,
             missing: gaps(&settled, highest),
-            arriving: in_state(State::Checking).map(DeliveryBrief::of).collect(),
+            arriving,
             pending: in_state(State::Pending).count(),
             late: due_at.is_some_and(|due_at| due_at < clock::now()),
             due_at,
         })
+    }
+
+    fn brief(&self, session: &mut Session<'_>, sight: &Sight<'_>, request: &Request) -> Result<DeliveryBrief> {
+        let Request { id, sequence, state, created_at, .. } = *request;
+        let blocked_on = match request.blocked_on.clone() {
+            Some(reason) => Some(sight.reveal_text(self.contents(session, request)?.of_names().on(reason))),
+            None => None,
+        };
+        Ok(DeliveryBrief { id, sequence, state, received_at: created_at, blocked_on })
     }
 }
 
@@ -176,11 +187,6 @@ impl DeliveryBrief {
     /// Why it has not got further.
     pub fn reason(&self) -> &str {
         self.blocked_on.as_deref().unwrap_or("under way, or interrupted and left to the next pass")
-    }
-
-    fn of(request: &Request) -> Self {
-        let Request { id, sequence, state, created_at, .. } = *request;
-        Self { id, sequence, state, received_at: created_at, blocked_on: request.blocked_on.clone() }
     }
 }
 

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use icelock_ledger::{Entry, Event, Panel, RequestId, State, Transaction, Verdict, Waived, Waiver};
-use icelock_trust::{Digest, Error, FileDigest, Finding, Namespace, Result, Severity, text};
+use icelock_trust::{Digest, Error, FileDigest, Namespace, Result, Severity, text};
 
+use crate::sight::Sight;
 use crate::{Caller, Gate, RequestView, Signing};
 
 /// A waiver that is yet to be signed.
@@ -51,11 +52,13 @@ impl Gate {
             .hint(format!("see `icelock show {id}`")));
         };
         let dossier = transaction.dossier(&request)?;
-        let findings: Vec<Finding> = transaction.annex(&dossier.findings)?;
+        let sight = Sight::new(self.site(), caller.viewer());
+        let contents = self.contents(transaction, &request)?;
+        let findings = contents.findings(&sight, transaction)?;
         let matches = BTreeSet::from_iter(
             findings
                 .iter()
-                .filter(|finding| finding.is_error())
+                .filter(|finding| finding.severity == Severity::Error)
                 .filter_map(|error| error.rule.as_deref().zip(error.file_digest)),
         );
         let (rule, file) = plea.only_match(&matches, dossier.import().map_or(&[], |import| &import.files))?;

@@ -133,6 +133,13 @@ fn answer(app: &App, gate: &Gate, route: &Route, parts: &Parts, body: &Bytes, pa
         if is_for_a_browser { console::error_page(call, status, error) } else { as_json(status, error) }
     };
 
+    // Sessions are kept, since their people are most likely still there once the files are mended.
+    if let Err(error) = gate.require_people()
+        && !route.path.starts_with("/assets/")
+        && !route.path.ends_with("/health")
+    {
+        return fail(&call, StatusCode::SERVICE_UNAVAILABLE, &error);
+    }
     let bearer = call.header(header::AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));
     let session = bearer
         .or(call.cookie("session"))

@@ -2,7 +2,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use icelock_trust::{Digest, Label, LabelScheme, Person, PublicKey, word_enum};
+use chrono::{DateTime, Utc};
+use icelock_trust::{Digest, Label, LabelScheme, Person, PublicKey, Role, word_enum};
 use schemars::JsonSchema;
 
 use crate::{
@@ -29,6 +30,8 @@ pub struct Site {
     pub monitoring: Monitoring,
     /// As it is written. What is in use is in `layout`, since that changes only when a process starts.
     pub storage: Storage,
+    /// Its members may read a warehouse that is a folder. No other account may.
+    pub warehouse_group: Option<String>,
     pub rules: Vec<Source>,
     pub metrics: Vec<Source>,
     /// Every file above, with the settings and the keys, by name.
@@ -89,6 +92,8 @@ pub struct Feed {
     pub mode: Mode,
     /// The percentage of the rows in its scope from which a delivery that removes them is warned about.
     pub warn_removed: u8,
+    /// A file that an appending feed brings again holds new rows, however like the old they are.
+    pub allow_repeats: bool,
     /// Such as bronze, silver or gold.
     pub layer: String,
     /// The column whose lowest and highest value the table's properties show.
@@ -127,6 +132,13 @@ pub struct Quorum {
     pub personal_signatures: bool,
 }
 
+impl Feed {
+    /// Being named is not enough, since a role can be lent and end.
+    pub fn has_signer(&self, person: &Person, at: DateTime<Utc>) -> bool {
+        self.signers.contains(&person.name) && person.was(Role::Operator, at)
+    }
+}
+
 impl Quorum {
     /// By which the quorums of a table's feeds are compared.
     pub fn strictness(&self) -> impl Ord + use<> {
@@ -149,12 +161,31 @@ impl Site {
         self.people.values().find(|person| person.held(key).is_some())
     }
 
-    /// Whether the files that say who may do what are still those that were read. It is cheap enough to ask each time.
-    pub fn has_same_people(&self) -> bool {
-        let names = HashSet::<&String>::from_iter(self.rules.iter().chain(&self.metrics).map(|source| &source.name));
+    /// Whether the files that say who may see and do what are still those that were read. It is cheap enough to ask
+    /// each time, which it would not be with the scan rules.
+    pub fn has_same_access(&self) -> bool {
+        let names = HashSet::<&String>::from_iter(self.rules.iter().map(|source| &source.name));
         self.sources.values().filter(|source| !names.contains(&source.name)).all(|source| {
             std::fs::read(self.layout.root().join(&source.name)).is_ok_and(|content| content == *source.content)
         })
+    }
+
+    /// The lowest label that covers every feed and table. A file that no feed has claimed may be any of theirs.
+    pub fn highest_feed_label(&self) -> Label {
+        let labels = self.feeds.values().map(|feed| &feed.label).chain(self.table_labels.values()).cloned();
+        labels.reduce(|highest, label| highest.join(&label)).unwrap_or_else(|| self.labels.top())
+    }
+
+    /// Of a table's rows, apart from their classified columns. No one has told us what is in another engine's table,
+    /// so that counts as the highest level.
+    pub fn label_of_table(&self, table: &TableName) -> Label {
+        self.known_label_of(table).unwrap_or_else(|| self.labels.top())
+    }
+
+    /// `None` for a table that no feed fills or has filled.
+    pub fn known_label_of(&self, table: &TableName) -> Option<Label> {
+        let labels = self.feeds_of(table).map(|feed| &feed.label).chain(self.table_labels.get(table)).cloned();
+        labels.reduce(|highest, label| highest.join(&label))
     }
 
     /// The inbox and the destinations.

@@ -51,10 +51,11 @@ impl Site {
             destinations: BTreeMap::new(),
             exports: written.exports.clone(),
             agents: BTreeMap::new(),
-            review: Review { policy_changes: false, quorum: no_one },
+            review: Review { setting: None, policy_changes: false, quorum: no_one, has_stated_approvals: false },
             maintenance: reader.maintenance(&written.maintenance)?,
             monitoring: reader.monitoring(&written.monitoring)?,
             storage: reader.storage(&written)?,
+            warehouse_group: written.storage.warehouse_group.clone(),
             rules,
             metrics,
             limited_by: None,
@@ -111,12 +112,12 @@ impl Storage {
     }
 }
 
-type Find<'a> = &'a dyn Fn(&str) -> Result<Source>;
+pub(crate) type Find<'a> = &'a dyn Fn(&str) -> Result<Source>;
 
 pub(crate) struct Reader<'a> {
-    find: Find<'a>,
+    pub find: Find<'a>,
     pub layout: &'a Layout,
-    settings: &'a Source,
+    pub settings: &'a Source,
 }
 
 impl Reader<'_> {
@@ -132,7 +133,7 @@ impl Reader<'_> {
         })
     }
 
-    fn labels(&self, written: &Spanned<file::Labels>) -> Result<LabelScheme> {
+    pub fn labels(&self, written: &Spanned<file::Labels>) -> Result<LabelScheme> {
         let file::Labels { levels, preset, categories, aliases } = written.get_ref();
         let mut scheme = match (levels, preset) {
             (Some(levels), None) => self.at(written, LabelScheme::new(levels, categories)),
@@ -199,6 +200,7 @@ impl Reader<'_> {
             partition_by: partition_by.collect::<Result<_>>()?,
             mode: feed.mode.as_ref().map_or(Mode::Append, |mode| *mode.get_ref()),
             warn_removed: feed.warn_removed.unwrap_or(10),
+            allow_repeats: feed.allow_repeats,
             layer: feed.layer.as_ref().map_or(Ok("bronze".to_owned()), |layer| self.name(layer))?,
             watermark: feed.watermark.clone(),
             formats: feed.formats.clone().unwrap_or(FileFormat::ALL.to_vec()),

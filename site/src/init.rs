@@ -39,7 +39,7 @@ pub fn init(folder: &Path) -> Result<(Site, Vec<PathBuf>)> {
         .warehouse()
         .folder()
         .filter(|_| layout.storage().catalog.is_none())
-        .map(durable::create_folder)
+        .map(durable::create_private_folder)
         .transpose()?;
     for private in [layout.scratch(), layout.lock_folder(), layout.set_aside()] {
         durable::create_private_folder(&private)?;

@@ -1,5 +1,6 @@
 //! A site: its typed configuration, its folders, and the vault.
 
+mod access;
 mod agents;
 mod clock;
 mod config;
@@ -16,8 +17,10 @@ mod storage;
 mod table;
 mod upkeep;
 mod vault;
+mod warehouse;
 pub mod yaml;
 
+pub use access::EditedAccess;
 pub use agents::{Agent, Tool};
 pub use clock::{Clock, Time};
 pub use config::{Destination, Feed, Inbox, Inspection, Mode, Quorum, Site};

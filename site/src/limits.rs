@@ -65,10 +65,21 @@ pub struct Exports {
     pub max_steps: u64,
     /// Releases like `E-12`, and agents' queries like `entry 345`, that later ones are no longer protected against.
     pub forget: Vec<String>,
+    /// The lowest `min_units` that a metric file may have.
+    pub floor: u64,
+    /// The metric files that may go below it, by their paths.
+    pub below_floor: Vec<String>,
 }
 
 impl Default for Exports {
     fn default() -> Self {
-        Self { max_rows: 100_000, max_groups: 2_000_000, max_steps: 20_000_000_000, forget: Vec::new() }
+        Self {
+            max_rows: 100_000,
+            max_groups: 2_000_000,
+            max_steps: 20_000_000_000,
+            forget: Vec::new(),
+            floor: 10,
+            below_floor: Vec::new(),
+        }
     }
 }

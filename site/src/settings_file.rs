@@ -71,6 +71,7 @@ pub struct Storage {
     pub database: Option<Text>,
     pub password_file: Option<String>,
     pub warehouse: Option<Text>,
+    pub warehouse_group: Option<String>,
     pub vault: Option<Text>,
     pub allow_plain_http: bool,
     pub s3: Option<S3>,
@@ -124,7 +125,7 @@ pub struct Trino {
 #[derive(Deserialize, Default)]
 #[serde(default, deny_unknown_fields)]
 pub struct Review {
-    pub policy_changes: bool,
+    pub policy_changes: Option<bool>,
     pub approvals: Option<Spanned<u32>>,
     pub reviewers: Option<Vec<Text>>,
     pub personal_signatures: bool,
@@ -263,6 +264,8 @@ pub struct Feed {
     pub personal_signatures: bool,
     pub mode: Option<Spanned<Mode>>,
     pub warn_removed: Option<u8>,
+    #[serde(default)]
+    pub allow_repeats: bool,
     pub layer: Option<Text>,
     pub watermark: Option<String>,
     #[serde(default)]

@@ -5,8 +5,7 @@ use std::time::Duration;
 use icelock_trust::Result;
 
 use crate::config_reader::Reader;
-use crate::settings_file as file;
-use crate::{Quorum, Site};
+use crate::{Quorum, Site, settings_file as file};
 
 pub(crate) const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -26,9 +25,14 @@ pub struct Maintenance {
 
 #[derive(Debug, Clone)]
 pub struct Review {
+    /// `policy_changes`, as it is written.
+    pub setting: Option<bool>,
+    /// Whether an edit that widens access awaits review. Without the setting, that depends on the ledger.
     pub policy_changes: bool,
     /// For what belongs to no feed and no destination.
     pub quorum: Quorum,
+    /// Otherwise the quorum is two, or as many reviewers as there are.
+    pub has_stated_approvals: bool,
 }
 
 impl Reader<'_> {
@@ -45,6 +49,11 @@ impl Reader<'_> {
 
     pub(crate) fn review(&self, site: &Site, written: &file::Review) -> Result<Review> {
         let quorum = self.quorum(site, &written.approvals, 2, &written.reviewers, written.personal_signatures)?;
-        Ok(Review { policy_changes: written.policy_changes, quorum })
+        Ok(Review {
+            setting: written.policy_changes,
+            policy_changes: written.policy_changes == Some(true),
+            quorum,
+            has_stated_approvals: written.approvals.is_some(),
+        })
     }
 }

@@ -132,5 +132,5 @@ fn report(view: &CheckView) {
 
 /// These are the user's own files.
 pub fn unmasked(findings: Vec<Finding>) -> Vec<FindingView> {
-    findings.into_iter().map(|finding| FindingView::new(finding, |_| true)).collect()
+    findings.into_iter().map(FindingView::unmasked).collect()
 }

@@ -14,9 +14,11 @@ pub fn init(context: &Context, folder: &Path) -> Result<Status> {
     context.require_no_server()?;
     let created = Vec::from_iter(Gate::init(folder, context.runtime())?.iter().map(|path| path.display().to_string()));
     context.print(&json!({ "site": folder.to_string_lossy(), "created": created }), |_| String::new())?;
-    super::intake::awaited_changes(&Gate::open(folder, context.runtime(), context.monitor.clone())?)?
-        .iter()
-        .for_each(|change| terminal::note(change));
+    let gate = Gate::open(folder, context.runtime(), context.monitor.clone())?;
+    super::intake::awaited_changes(&gate)?.iter().for_each(|change| terminal::note(change));
+    for refusal in gate.unusable_metrics() {
+        terminal::warning(&refusal.message, "", refusal.hint.as_deref());
+    }
     if created.is_empty() {
         terminal::note(&format!("The site in {} is complete, and its configuration is sound.", folder.display()));
         return Ok(Status::Done);

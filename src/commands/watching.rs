@@ -9,7 +9,7 @@ use icelock_landing::{Origin, Pass, Watcher};
 use icelock_ledger::RequestId;
 use icelock_review::{Gate, Meter, Viewer};
 use icelock_site::Site;
-use icelock_trust::{Context as _, Digest, Error, ErrorKind, Result};
+use icelock_trust::{Context as _, Error, Result};
 
 use super::intake::{Notice, notices, views};
 use crate::context::Context;
@@ -27,8 +27,6 @@ struct Service<'a> {
     meter: &'a Meter,
     gate: Gate,
     spare: Vec<Gate>,
-    /// A version of the configuration that was found broken, so that it is not compiled again at every pass.
-    broken: Option<(Digest, Error)>,
     /// For each request that met a fault: when, and how long it is left alone.
     resting: HashMap<RequestId, (Instant, Duration)>,
     /// What the last passes had to say. Only what is new is said.
@@ -46,15 +44,8 @@ struct Running<'scope> {
 
 pub fn watch_inbox(context: &Context, gate: Gate, meter: &Meter) {
     let mut watcher = watch(gate.site());
-    let mut service = Service {
-        context,
-        meter,
-        gate,
-        spare: Vec::new(),
-        broken: None,
-        resting: HashMap::new(),
-        said: HashSet::new(),
-    };
+    let mut service =
+        Service { context, meter, gate, spare: Vec::new(), resting: HashMap::new(), said: HashSet::new() };
     std::thread::scope(|scope| {
         let (mut running, mut last_busy) = (Vec::<Running<'_>>::new(), Instant::now());
         let (mut is_due, mut helpers, mut latest) = (true, 0, None);
@@ -89,10 +80,8 @@ impl Service<'_> {
         watcher: &mut Watcher,
         is_alone: bool,
     ) -> Option<Running<'scope>> {
-        let mut notices = Vec::from_iter(self.reload().err().map(|error| Notice::Fault {
-            message: format!("the changed configuration is broken, so the last good one stays in force: {error}"),
-            hint: error.hint,
-        }));
+        let broken = self.reload().err().map(|error| Notice::Fault { message: error.message, hint: error.hint });
+        let mut notices = Vec::from_iter(broken);
         let site = self.gate.site();
         if watcher.inbox() != site.inbox.path {
             *watcher = watch(site);
@@ -166,21 +155,16 @@ impl Service<'_> {
     }
 
     fn reload(&mut self) -> Result<()> {
-        let site = Site::load(&self.gate.site().layout)?;
-        let (digest, before) = (site.digest, self.gate.site().digest);
-        match self.broken.take() {
-            _ if self.gate.is_under(&site) => return Ok(()),
-            Some((broken, error)) if broken == digest => return Err(self.broken.insert((broken, error)).1.clone()),
-            _ => {}
-        }
-        if let Err(error) = self.gate.reconfigure(site) {
-            self.broken = (error.kind == ErrorKind::Invalid).then(|| (digest, error.clone()));
-            return Err(error);
-        }
-        self.resting.clear();
-        let but = if self.gate.site().limited_by.is_some() { ", but for what awaits review" } else { "" };
-        if self.gate.site().digest != before {
-            terminal::note(&format!("The changed configuration ({}) is now in force{but}.", digest.short()));
+        let before = (self.gate.site().digest, self.gate.unapplied());
+        self.gate.reload()?;
+        let site = self.gate.site();
+        if (site.digest, self.gate.unapplied()) != before {
+            self.resting.clear();
+            let but = if site.limited_by.is_some() { ", but for what awaits review" } else { "" };
+            terminal::note(&format!(
+                "The changed configuration ({}) is now in force{but}.",
+                site.written_digest().short()
+            ));
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ table: hospital.admissions
 label: INTERNAL
 disclosure:
   min_units: 10
+  unit: patient_id
 dimensions:
   - name: month
     expr: to_char(admitted_at, '%Y-%m')

@@ -38,7 +38,7 @@ impl Desk for Client {
     }
 
     fn standing(&self, id: RequestId) -> Option<RequestView> {
-        self.show(id).ok()
+        summary(self, id).ok()
     }
 
     fn batch(&self, feed: &str, choice: &Choice) -> Result<Batch> {
@@ -52,9 +52,10 @@ impl Desk for Client {
         reason: &str,
         digest: Option<Digest>,
     ) -> Result<RequestView> {
+        let was_shown = digest.is_some();
         let digest = match digest {
             Some(digest) => digest,
-            None => self.show(request)?.digest.ok_or_else(|| {
+            None => summary(self, request)?.digest.ok_or_else(|| {
                 Error::refused(format!("{request} is still being checked, and only a pending request can be decided"))
                     .hint(format!("see `icelock show {request}`"))
             })?,
@@ -64,12 +65,12 @@ impl Desk for Client {
         let signed = Some(Presigned::new(&self.key, Namespace::Decision, reason, statement)?);
         self.post(
             &format!("/requests/{request}/decision"),
-            &DecisionBody { verdict, digest, reason: reason.to_owned(), signed },
+            &DecisionBody { verdict, digest, was_shown, reason: reason.to_owned(), signed },
         )
     }
 
     fn waive(&self, plea: &Plea<'_>) -> Result<RequestView> {
-        let view = self.show(plea.request)?;
+        let view = summary(self, plea.request)?;
         let ((rule, file), feed) = (plea.match_in(&view)?, view.feed.as_deref().unwrap_or_default());
         let signed = Presigned::new(&self.key, Namespace::Waiver, plea.reason, |reason| {
             Waiver::text(&self.site, feed, rule, file, reason)
@@ -163,4 +164,9 @@ impl Desk for Client {
     fn rescan(&self, feed: Option<&str>) -> Result<Rescan> {
         self.post("/audit/rescan", &RescanBody { feed: feed.map(str::to_owned) })
     }
+}
+
+/// Unlike `show`, it does not count as a look at the request.
+fn summary(client: &Client, id: RequestId) -> Result<RequestView> {
+    client.get(&format!("/requests/{id}/summary"), NOTHING)
 }

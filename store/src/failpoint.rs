@@ -7,6 +7,8 @@
 //! - `kill` and `stop` send this process SIGKILL and SIGSTOP;
 //! - `lose` gives an error there, as when a reply is lost;
 //! - `full` gives an error there and at every later point, as on a full disk.
+//!
+//! `ICELOCK_FAILPOINT=unmask` switches masking off, so that the test for leaks can show that it would find one.
 
 use std::fmt::Display;
 
@@ -16,6 +18,10 @@ pub fn around<T>(name: impl Display, write: impl FnOnce() -> Result<T>) -> Resul
     at(format_args!("before {name}"))?;
     let outcome = write()?;
     at(format_args!("after {name}")).map(|()| outcome)
+}
+
+pub fn is_unmasked() -> bool {
+    cfg!(feature = "failpoints") && std::env::var_os("ICELOCK_FAILPOINT").is_some_and(|action| action == "unmask")
 }
 
 #[cfg(not(feature = "failpoints"))]

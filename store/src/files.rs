@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::io::{self, Cursor, ErrorKind, Read};
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use fs_err::os::unix::fs::FileExt;
 use icelock_trust::{Digest, Error, Result, Task};
 use tempfile::NamedTempFile;
 
-use crate::{Authority, S3, S3Settings, durable, failpoint};
+use crate::{Authority, S3, S3Settings, durable, failpoint, private};
 
 /// Its methods take names that are relative to it. What they write is durable when they return.
 #[derive(Clone)]
@@ -114,7 +115,9 @@ impl Store {
         match self {
             Self::Folder(folder) => {
                 let path = folder.join(name);
-                durable::create_folder(durable::parent(&path)).and_then(|()| durable::write(&path, content))
+                let mut draft = private::draft(durable::parent(&path))?;
+                io::Write::write_all(&mut draft, content)?;
+                durable::publish(draft, &path)
             }
             Self::Bucket(s3, prefix) => s3.put(&format!("{prefix}{name}"), content),
         }
@@ -123,8 +126,7 @@ impl Store {
     /// A file that [`Store::keep`] can give this name.
     pub fn draft(&self, name: &str, scratch: &Path) -> Result<NamedTempFile> {
         let Self::Folder(folder) = self else { return durable::draft(scratch) };
-        let path = folder.join(name);
-        durable::create_folder(durable::parent(&path)).and_then(|()| durable::draft(durable::parent(&path)))
+        private::draft(durable::parent(&folder.join(name)))
     }
 
     pub fn keep(&self, draft: NamedTempFile, name: &str) -> Result<()> {
@@ -140,7 +142,7 @@ impl Store {
         match self {
             Self::Folder(folder) => {
                 let mut draft = self.draft(name, folder)?;
-                draft.as_file().set_permissions(source.metadata()?.permissions())?;
+                keep_private(&draft, &source.metadata()?)?;
                 io::copy(source.file_mut(), draft.as_file_mut())?;
                 self.keep(draft, name)
             }
@@ -170,7 +172,7 @@ impl Store {
             return Ok(false);
         }
         if let Self::Folder(folder) = self {
-            draft.as_file().set_permissions(fs_err::metadata(folder.join(name))?.permissions())?;
+            keep_private(&draft, &fs_err::metadata(folder.join(name))?)?;
         }
         other.keep(draft, name).map(|()| true)
     }
@@ -274,6 +276,15 @@ impl Read for Download {
         }
         self.part.read(into)
     }
+}
+
+/// In a private folder, a copy is as private as its neighbours. Elsewhere it is as private as its source.
+fn keep_private(copy: &NamedTempFile, source: &std::fs::Metadata) -> Result<()> {
+    let folder = fs_err::metadata(durable::parent(copy.path()))?;
+    if folder.mode() & 0o007 != 0 {
+        copy.as_file().set_permissions(source.permissions())?;
+    }
+    Ok(())
 }
 
 fn present<T>(result: io::Result<T>) -> Result<Option<T>> {

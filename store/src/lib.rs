@@ -10,6 +10,7 @@ mod lease;
 mod lock;
 mod postgres;
 mod postgres_url;
+pub mod private;
 mod s3;
 mod s3_versions;
 mod secret;

@@ -15,7 +15,7 @@ fn points(site: &Site) -> Vec<String> {
 
 fn under_policy() -> Site {
     let site = Site::new();
-    site.edit("icelock.toml", "[people]", "[review]\npolicy_changes = true\n[people]");
+    site.edit("icelock.toml", "policy_changes = false", "policy_changes = true");
     site.publish(&Parcel::new(1, orders(1..=12)));
     site
 }
@@ -150,9 +150,12 @@ fn each_edit_that_widens_access_waits_and_each_that_narrows_it_does_not() {
             "both may sign for the feed returns",
         ),
         (settings, "approvals = 1", "approvals = 1\nmode = \"replace\"", "its mode is replace"),
-        (settings, "policy_changes = true", "", "no longer reviewed"),
+        (settings, "policy_changes = true", "policy_changes = false", "no longer reviewed"),
         (settings, "[inspection]", "[inspection]\nallow_unsandboxed = true", "without the sandbox"),
-        (settings, "[inspection]", "[exports]\nforget = [\"E-1\"]", "no longer protected against E-1"),
+        (settings, "floor = 1", "floor = 1\nforget = [\"E-1\"]", "no longer protected against E-1"),
+        (settings, "floor = 1", "floor = 0", "as low as 0"),
+        (settings, "floor = 1", "floor = 1\nbelow_floor = [\"metrics/sales.yaml\"]", "may have any `min_units`"),
+        (settings, "approvals = 1", "approvals = 1\nallow_repeats = true", "loads a file again"),
         (settings, "[\"HR\"]", "[\"HR\", \"LEGAL\"]", "the levels, categories or aliases are others"),
         (contract, "exclusiveMaximum: 10000", "maximum: 10000", "amount may now have a value that"),
         (contract, "mustBeLessOrEqualTo: 100", "mustBeLessThan: 102", "the rule volume is weaker"),
@@ -214,7 +217,11 @@ fn a_new_reviewer_counts_only_once_approved_and_the_same_edit_removes_another_at
     drop(served);
     site.run("audit verify").exits(0);
 
-    site.edit("icelock.toml", "policy_changes = true", "policy_changes = true\nreviewers = [\"senior\"]");
+    site.edit(
+        "icelock.toml",
+        "policy_changes = true",
+        "policy_changes = true\napprovals = 2\nreviewers = [\"senior\"]",
+    );
     site.run("ingest").exits(2).says("this would leave 1 reviewer to approve changes of policy");
 }
 

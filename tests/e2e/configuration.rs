@@ -7,24 +7,24 @@ fn a_mistake_is_named_with_its_place_and_its_remedy() {
     let site = Site::new();
     let (toml, contract, metrics) = ("icelock.toml", "contracts/orders.yaml", "metrics/sales.yaml");
     for (file, good, bad, place_and_cause, remedy) in [
-        (toml, "signers =", "singers =", "icelock.toml:27: unknown key `singers`", "did you mean `signers`?"),
-        (toml, "[\"analyst\"]", "[\"analist\"]", "icelock.toml:20: unknown value `analist`", "did you mean `analyst`?"),
+        (toml, "signers =", "singers =", "icelock.toml:33: unknown key `singers`", "did you mean `signers`?"),
+        (toml, "[\"analyst\"]", "[\"analist\"]", "icelock.toml:26: unknown value `analist`", "did you mean `analyst`?"),
         (toml, "\"1h\"", "\"soon\"", "icelock.toml:8: \"soon\" is not a length of time", "\"10m\""),
-        (toml, "approvals = 1", "approvals = 0", "icelock.toml:28: nothing passes without review", "1 or more"),
+        (toml, "approvals = 1", "approvals = 0", "icelock.toml:34: nothing passes without review", "1 or more"),
         (toml, "keys/junior.pub", "keys/senior.pub", "have the same key", "give each their own key"),
-        (toml, "keys/junior.pub", "junior", "icelock.toml:19: junior: this is a private key", ".pub"),
+        (toml, "keys/junior.pub", "junior", "icelock.toml:25: junior: this is a private key", ".pub"),
         (
             toml,
             "[\"outsider\"]",
             "[\"senior\"]",
-            "icelock.toml:35: senior does not have the role operator",
+            "icelock.toml:41: senior does not have the role operator",
             "[people.senior]",
         ),
         (
             toml,
             "outbox/partner",
             "outbox/../state",
-            "icelock.toml:38: \"outbox/../state\" overlaps",
+            "icelock.toml:44: \"outbox/../state\" overlaps",
             "a folder of its own",
         ),
         (

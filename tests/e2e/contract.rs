@@ -72,6 +72,7 @@ fn only_the_severity_warning_reaches_the_reviewer() {
         .exits(0)
         .prints("Warnings\n  amount  rule amount_present: 2 nulls (50.00%); must be less than 50%");
 
+    site.run(&format!("reject {id} --key senior --reason gaps")).exits(0);
     site.edit("contracts/orders.yaml", "severity: warning", "severity: info");
     site.put("inbox", &Parcel::new(3, half_without_amounts));
     site.must_quarantine("quality", "rule amount_present");
@@ -177,6 +178,6 @@ fn a_warning_that_arises_only_at_publishing_goes_back_to_the_reviewers() {
         .exits(0)
         .prints("is pending")
         .says("8 is the result of the rule no_future");
-    site.run("approve I-1 --key senior --reason `still fine`").exits(0).prints("is published");
+    site.approve_after_looking("I-1", "senior").exits(0).prints("is published");
     site.run("audit verify").exits(0);
 }

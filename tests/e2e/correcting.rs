@@ -64,7 +64,7 @@ fn approvals_lapse_only_if_main_has_changed_what_a_correction_does() {
     site.run(&again).exits(1).says("what you looked at is not what you would sign");
     site.run(&format!("show {older}")).exits(0).prints("1.80");
     assert_eq!(origins(&site), "I-1 10, I-3 1, I-4 1");
-    site.run(&format!("approve {older} --key senior --reason meant")).exits(0).prints("is published");
+    site.approve_after_looking(&older, "senior").exits(0).prints("is published");
     assert_eq!(origins(&site), "I-1 10, I-2 1, I-3 1");
     site.run("audit verify").exits(0);
 }
@@ -155,7 +155,7 @@ fn what_a_retraction_does_not_bring_back_a_rollback_does() {
     site.publish(&Parcel::new(3, orders(14..=14)));
     site.run("table maintain sales.orders --keep 0s").exits(0);
     site.run("approve C-2 --key senior --reason fine").exits(0).prints("is pending").says("it retracts I-2, I-3");
-    site.run("approve C-2 --key senior --reason fine").exits(0).prints("is published");
+    site.approve_after_looking("C-2", "senior").exits(0).prints("is published");
     assert_eq!(
         (site.main(), origins(&site), site.state("I-3")),
         (Some(first), "I-1 12".to_owned(), "retracted".to_owned())
@@ -214,7 +214,7 @@ fn a_correction_that_was_only_staged_again_has_no_effect_on_the_snapshots_of_tha
     site.run(&format!("approve {waiting} --key senior --reason fine")).exits(0).prints("is pending");
     site.publish(&raised(4, 2, ".80"));
     let before = site.main().unwrap();
-    site.run(&format!("approve {waiting} --key senior --reason fine")).exits(0).prints("is published");
+    site.approve_after_looking(&waiting, "senior").exits(0).prints("is published");
 
     let roll_back = format!("table rollback sales.orders --to {before} --key auditor --reason bad");
     site.run(&roll_back).exits(0).says("it retracts I-2");

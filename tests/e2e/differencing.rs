@@ -40,7 +40,7 @@ fn a_total_and_all_but_a_small_group_do_not_both_leave() {
 #[test]
 fn the_memory_spans_destinations_and_metric_files() {
     let site = site();
-    site.write("metrics/other.yaml", "name: other\ntable: sales.orders\nlabel: INTERNAL\ndisclosure: {min_units: 1}\nmetrics: [{name: cents, agg: sum, expr: AMOUNT * 100, filter: length(region) = 5}]");
+    site.write("metrics/other.yaml", "name: other\ntable: sales.orders\nlabel: INTERNAL\ndisclosure: {min_units: 1, unit: row}\nmetrics: [{name: cents, agg: sum, expr: AMOUNT * 100, filter: length(region) = 5}]");
     site.edit(
         "icelock.toml",
         "[destinations.partner]",
@@ -137,7 +137,7 @@ fn thresholds_count_the_units_that_contribute() {
         ("south", "b", 5),
         ("south", "c", 5),
     ]);
-    site.edit("metrics/sales.yaml", "min_units: 3", "min_units: 3, unit: note");
+    site.edit("metrics/sales.yaml", "unit: row", "unit: note");
     assert_eq!(site.figures("orders revenue --by region"), "south,3,15.00");
     site.run("show E-1 --key senior").prints("only 2 units (note)");
     assert_eq!(site.figures("orders"), "");
@@ -206,7 +206,7 @@ fn an_old_expression_that_fails_on_new_rows_blocks_nothing() {
     assert_eq!(site.figures("orders --by code"), "7,6");
     site.publish(&Parcel::new(2, orders(7..=7).replace("Z,\n", "Z,n/a\n")));
     assert_eq!(site.figures("orders"), "");
-    site.edit("icelock.toml", "[people]", "[exports]\nforget = [\"E-1\"]\n[people]");
+    site.edit("icelock.toml", "[exports]", "[exports]\nforget = [\"E-1\"]");
     assert_eq!(site.figures("orders"), "7");
     site.run("show E-3 --key senior").prints("not protected against E-1");
 }
@@ -219,7 +219,7 @@ fn past_a_limit_a_request_is_refused_with_a_remedy() {
         ("max_rows = 1", "more than 1 row"),
     ] {
         let site = site();
-        site.edit("icelock.toml", "[people]", &format!("[exports]\n{setting}\n[people]"));
+        site.edit("icelock.toml", "[exports]", &format!("[exports]\n{setting}"));
         site.run("export orders --by region --to partner --purpose p --key analyst").exits(1).says(message);
         assert_eq!(site.json("list --kind export"), json!([]));
     }

@@ -36,8 +36,8 @@ fn release(site: &Site, id: &str) -> Value {
 #[test]
 fn a_release_holds_the_reviewed_bytes_signed_and_with_their_provenance() {
     let site = site();
-    let (id, snapshot) = (ask(&site, "orders revenue mean_amount regions --by region"), site.main());
-    site.run(&format!("show {id} --key junior"))
+    let (id, snapshot) = (ask(&site, "orders revenue mean_amount --by region"), site.main());
+    site.run(&format!("show {id} --key senior"))
         .prints("GROUP BY 1")
         .prints("north   4       18.00    4.5")
         .prints("1 cell withheld")
@@ -56,7 +56,7 @@ fn a_release_holds_the_reviewed_bytes_signed_and_with_their_provenance() {
     );
     assert_eq!(
         site.read("outbox/partner/partner-000001.csv"),
-        "region,orders,revenue,mean_amount,regions\nnorth,4,18.00,4.5,1\nsouth,4,,,1\n"
+        "region,orders,revenue,mean_amount\nnorth,4,18.00,4.5\nsouth,4,,\n"
     );
     assert!(
         site.read("outbox/partner/partner-000001.sha256")
@@ -214,7 +214,10 @@ fn a_label_that_is_raised_while_an_export_waits_hides_it_and_stops_it() {
     let id = ask(&site, "revenue --by region");
     site.run(&format!("approve {id} --key junior --reason safe")).exits(0);
     site.edit("contracts/orders.yaml", "- name: amount\n", "- name: amount\n        classification: confidential\n");
-    site.run(&format!("show {id} --key junior")).exits(0).prints("is now classified CONFIDENTIAL").hides("18.00");
+    site.run(&format!("show {id} --key junior"))
+        .exits(0)
+        .prints("is now classified above your clearance")
+        .hides("18.00");
     site.run(&format!("approve {id} --key senior --reason safe")).exits(1).says("is now classified CONFIDENTIAL");
     site.run(&format!("reject {id} --key senior --reason stale")).exits(0);
     assert!(site.files("outbox").is_empty());

@@ -188,7 +188,8 @@ fn a_slow_delivery_holds_up_no_other_feed_even_of_its_own_table() {
     site.publish(&Parcel::new(1, orders(1..=4)));
     site.edit("icelock.toml", "[inbox]", "[inbox]\nscan_every = \"1h\"");
     site.write("rules/endless.yar", ENDLESS_RULE.replace("condition:", "condition: filesize > 1000 and"));
-    let small = |sequence| Parcel::new(sequence, orders(5..=8)).header("orders", "returns").signed_by("outsider");
+    let small =
+        |sequence| Parcel::new(sequence, orders(5..=5 + sequence)).header("orders", "returns").signed_by("outsider");
     site.put("inbox", &Parcel::new(9, orders(10..=90)));
     site.put("inbox", &small(1));
     let service = site.start("serve --listen 127.0.0.1:0");

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::support::{Parcel, Site, orders};
 
 fn declare(site: &Site, more: &str) {
-    site.write("metrics/sales.yaml", format!("name: sales\ntable: sales.orders\nlabel: PUBLIC\n{more}"));
+    let unit = if more.contains("disclosure:") { "" } else { "disclosure: {unit: row}\n" };
+    site.write("metrics/sales.yaml", format!("name: sales\ntable: sales.orders\nlabel: PUBLIC\n{unit}{more}"));
 }
 
 fn site(more: &str) -> Site {
@@ -17,7 +18,7 @@ fn site(more: &str) -> Site {
 
 #[test]
 fn ratios_filters_grains_and_rounding() {
-    let site = site("disclosure: {min_units: 3, round: 5}
+    let site = site("disclosure: {unit: row, min_units: 3, round: 5}
 dimensions: [{name: placed, expr: placed_at, grains: [week, month, quarter]}, {name: year, expr: placed_at, grain: year}]
 metrics:
   - {name: northern_share, agg: ratio, numerator: northern, denominator: orders}
@@ -34,7 +35,7 @@ metrics:
 
 #[test]
 fn grains_take_far_dates_and_nulls_and_times_can_be_filtered() {
-    let site = site("disclosure: {min_units: 1}
+    let site = site("disclosure: {unit: row, min_units: 1}
 dimensions:
   - {name: due, expr: \"CASE id WHEN 1 THEN DATE '9999-12-31' WHEN 2 THEN DATE '1969-05-04' END\", grains: [day, week, month, quarter, year]}
   - {name: time, expr: \"arrow_cast(placed_at, 'Time64(Microsecond)')\"}
@@ -51,7 +52,7 @@ metrics: [{name: orders, agg: count}]");
 #[test]
 fn a_joined_dimension_pins_its_table_and_never_counts_a_row_twice() {
     let site = site(
-        "disclosure: {min_units: 3}
+        "disclosure: {unit: row, min_units: 3}
 joins: [{name: regions, table: sales.returns, on: {region: region}}]
 dimensions: [{name: manager, join: regions, expr: upper(note)}]
 metrics: [{name: orders, agg: count}]",

@@ -179,7 +179,8 @@ fn a_key_with_a_passphrase_is_asked_for_it() {
 
 #[test]
 fn the_flights_data_passes_its_contract_with_its_nulls_counted() {
-    let (Some(data), Some(example)) = (test_data("data"), test_data("site")) else { return };
+    let Some(data) = test_data("data") else { return };
+    let example = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/flights");
     let folder = tempfile::tempdir().unwrap();
     let mut february = String::new();
     flate2::read::GzDecoder::new(fs::File::open(data.join("flights-2013-02.csv.gz")).unwrap())

@@ -89,7 +89,8 @@ fn a_purge_whose_effect_has_changed_goes_back_to_its_reviewers() {
     site.run("approve C-1 --key reviewer --reason fine").exits(0);
     site.run("approve C-1 --key senior --reason fine").exits(0).prints("is pending").prints("delete its 2 rows");
     assert_eq!(json!([site.state("I-1"), site.rows_on_main()]), json!(["published", 4]));
-    site.carry_out("C-1");
+    site.approve_after_looking("C-1", "reviewer").exits(0);
+    site.approve_after_looking("C-1", "senior").exits(0).prints("is published");
     assert_eq!(site.rows_on_main(), 2);
 }
 

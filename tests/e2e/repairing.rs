@@ -84,7 +84,7 @@ fn a_delivery_that_waited_through_a_change_of_columns_is_made_again_under_its_ow
     site.run("ingest").exits(0).says("C-1");
     site.run("approve C-1 --key senior --reason fine").exits(0);
     site.run("approve I-2 --key senior --reason fine").exits(0).prints("is pending");
-    site.run("approve I-2 --key senior --reason fine").exits(0).prints("is published");
+    site.approve_after_looking("I-2", "senior").exits(0).prints("is published");
     let before = rows(&site);
     site.data_files().iter().for_each(|name| site.remove(name));
     site.repair().hides("for good");
@@ -126,7 +126,7 @@ fn what_is_lost_for_good_is_said_first_and_more_loss_goes_back_to_the_reviewers(
     site.run(REPAIR).exits(0).prints("lose 4 rows of snapshot").prints("give up the vault's copy of orders-1.csv");
     site.remove(&file_of(&site, "I-1"));
     site.run("approve C-1 --key senior --reason fine").exits(0).prints("is pending").prints("lose 8 rows of snapshot");
-    site.run("approve C-1 --key senior --reason fine").exits(0).prints("is published");
+    site.approve_after_looking("C-1", "senior").exits(0).prints("is published");
     assert_eq!(site.rows_on_main(), 16);
     site.run("audit verify").exits(0);
     site.run("backup copy").exits(0);
@@ -142,7 +142,7 @@ fn a_waiting_delivery_is_staged_again_or_checked_again() {
     assert_eq!([site.state(&first), site.state(&second)], ["pending", "checking"]);
     site.run("ingest").exits(0);
     for id in [first, second] {
-        site.run(&format!("approve {id} --key senior --reason fine")).exits(0).prints("is published");
+        site.approve_after_looking(&id, "senior").exits(0).prints("is published");
     }
     assert_eq!(site.rows_on_main(), 18);
 }

@@ -54,6 +54,7 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
         ("GET /api/v1/requests", none(), SIGNED_IN),
         ("GET /requests/{id}", none(), OF_THE_FEED),
         ("GET /api/v1/requests/{id}", none(), OF_THE_FEED),
+        ("GET /api/v1/requests/{id}/summary", none(), OF_THE_FEED),
         ("GET /api/v1/requests/{id}/evidence", none(), CLEARED_AUDITORS),
         ("GET /feeds", none(), SIGNED_IN),
         ("GET /api/v1/feeds", none(), SIGNED_IN),

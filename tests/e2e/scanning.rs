@@ -32,7 +32,9 @@ fn two_reviewers_waive_one_rule_on_one_file() {
     site.run("reject I-1 --key senior --reason later").exits(0);
     site.put("inbox", &noted(2, "<script> is another tag"));
     site.must_quarantine("scan", "the rule script");
-    site.stage(&Parcel { files: parcel.files.clone(), ..Parcel::new(3, "") });
+    let again = site.stage(&Parcel { files: parcel.files.clone(), ..Parcel::new(3, "") });
+    site.run(&format!("reject {again} --key senior --reason later")).exits(0);
+
     site.write("rules/more.yar", "rule other { strings: $a = \"is a tag\" condition: $a }");
     site.put("inbox", &Parcel { files: parcel.files, ..Parcel::new(4, "") });
     site.must_quarantine("scan", "the rule other");

@@ -31,7 +31,7 @@ fn a_broken_change_is_reported_once_and_the_last_good_configuration_stays() {
     for ((file, good, bad, message), sequence) in breakages.into_iter().zip(1..) {
         site.edit(file, good, bad);
         service.wait_for(message);
-        site.put("inbox", &Parcel::new(sequence, orders(1..=4)));
+        site.put("inbox", &Parcel::new(sequence, orders(sequence..=4)));
         service.wait_for(&format!("sequence {sequence}) is pending"));
         site.edit(file, bad, good);
     }

@@ -16,7 +16,7 @@ fn accepts(program: &str, keygen: &[&str], signings: &[&str]) {
     keygen.iter().for_each(run);
     site.lose_patience();
     for (signing, sequence) in signings.iter().zip(1..) {
-        let parcel = Parcel::new(sequence, orders(1..=4));
+        let parcel = Parcel::new(sequence, orders(sequence..=sequence));
         site.write("m.sha256", parcel.manifest());
         run(signing);
         let name = site.files("").into_iter().find(|name| name.starts_with("m.sha256.")).unwrap();

@@ -18,7 +18,7 @@ COLUMNS = [
     {"name": "part", "logicalType": "string", "required": True},
     {"name": "value", "logicalType": "string"},
 ]
-METRICS = {"name": "m", "table": "lake.rows", "label": "INTERNAL", "disclosure": {"min_units": 3}}
+METRICS = {"name": "m", "table": "lake.rows", "label": "INTERNAL", "disclosure": {"min_units": 3, "unit": "row"}}
 METRICS |= {"dimensions": [{"name": "part"}], "metrics": [{"name": "n", "agg": "count"}]}
 REFUSED, MISCONFIGURED, FAULT = 1, 2, 3
 
@@ -52,6 +52,8 @@ class Site:
                 for person, role in PEOPLE.items()
             },
             "destinations": {"partner": {"path": "outbox/partner", "label": "INTERNAL"}},
+            "review": {"policy_changes": False},
+            "exports": {"floor": 1},
             "feeds": {},
         }
         self.add_feed("rows", "lake.rows")

@@ -13,10 +13,12 @@ import pyarrow.parquet as pq
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 
-BINARY = Path(os.environ.get("ICELOCK_BINARY", Path(__file__).parents[2] / "target/debug/icelock")).resolve()
+ROOT = Path(__file__).parents[2]
+BINARY = Path(os.environ.get("ICELOCK_BINARY", ROOT / "target/debug/icelock")).resolve()
 SETTINGS = """
 name = "interop"
 labels.levels = ["PUBLIC", "INTERNAL", "RESTRICTED"]
+review.policy_changes = false
 people.operator = {{ key = "keys/operator.pub", roles = ["operator"], clearance = "INTERNAL" }}
 people.reviewer1 = {{ key = "keys/reviewer1.pub", roles = ["reviewer"], clearance = "INTERNAL" }}
 
@@ -101,9 +103,9 @@ def lacking(what):
 @pytest.fixture
 def flights(site, shared):
     """January and March are published, out of order. February is pending."""
-    shutil.copytree(shared / "site", site.root, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    for folder in [site.root, site.root / "contracts", site.root / "metrics"]:
-        folder.chmod(0o755)
+    shutil.copytree(ROOT / "examples/flights", site.root, dirs_exist_ok=True)
+    with (site.root / "icelock.toml").open("a") as settings:
+        settings.write("\n[review]\npolicy_changes = false\n")
     site.start(["operator", "reviewer1", "reviewer2", "analyst", "auditor"])
     requests = []
     for month in (1, 2, 3):

@@ -12,7 +12,7 @@ from pyiceberg.typedef import Record
 from years import Years
 
 SCHEMA = pa.schema({"amount": pa.int64(), "bonus": pa.int64(), "region": pa.string(), "day": pa.date32()})
-METRICS = {"name": "sales", "table": "other.sales", "label": "INTERNAL"}
+METRICS = {"name": "sales", "table": "other.sales", "label": "INTERNAL", "disclosure": {"unit": "row"}}
 METRICS["dimensions"] = [{"name": "region"}, {"name": "day"}]
 METRICS["metrics"] = [
     {"name": "total", "agg": "sum", "expr": "amount"},

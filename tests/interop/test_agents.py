@@ -47,7 +47,7 @@ def url(site, flights):
     with open(site.root / "icelock.toml", "a") as settings:
         settings.write(AGENTS)
     more = "{name: secret, agg: count, label: RESTRICTED}, {name: aircraft, agg: count_distinct, expr: tailnum}"
-    header = "name: more\ntable: aviation.flights\nlabel: INTERNAL\nstale_after: 1ms\n"
+    header = "name: more\ntable: aviation.flights\nlabel: INTERNAL\nstale_after: 1ms\ndisclosure: {unit: row}\n"
     (site.root / "metrics/more.yaml").write_text(f"{header}metrics: [{{name: old, agg: count}}, {more}]")
     command = [BINARY, "serve", "--listen", "127.0.0.1:0"]
     with subprocess.Popen(command, cwd=site.root, stderr=subprocess.PIPE, text=True) as server:

@@ -156,7 +156,7 @@ def test_another_engines_table_is_followed_through_rewrites_and_holds(site, flig
     table.add_files([str(tmp_path / "adopted.parquet")])
     table.manage_snapshots().create_tag(table.current_snapshot().snapshot_id, "year-end").commit()
     definition = "dimensions: [{name: team}]\nmetrics: [{name: pay, agg: sum, expr: pay}]"
-    header = "name: staff\ntable: other.staff\nlabel: INTERNAL\n"
+    header = "name: staff\ntable: other.staff\nlabel: INTERNAL\ndisclosure: {unit: row}\n"
     (site.root / "metrics/staff.yaml").write_text(header + definition)
     site.run("init")
 

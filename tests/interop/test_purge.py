@@ -12,7 +12,7 @@ import pytest
 from years import Years
 
 SPILL = "zz-spilled-4471"
-METRICS = {"name": "m", "table": "lake.rows", "label": "INTERNAL", "disclosure": {"min_units": 3}}
+METRICS = {"name": "m", "table": "lake.rows", "label": "INTERNAL", "disclosure": {"min_units": 3, "unit": "row"}}
 METRICS |= {"dimensions": [{"name": "part"}, {"name": "value"}], "metrics": [{"name": "n", "agg": "count"}]}
 
 

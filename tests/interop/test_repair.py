@@ -8,7 +8,7 @@ import pytest
 from pyiceberg.expressions import EqualTo
 from years import Years
 
-METRICS = {"name": "m", "table": "lake.rows", "label": "INTERNAL", "disclosure": {"min_units": 1}}
+METRICS = {"name": "m", "table": "lake.rows", "label": "INTERNAL", "disclosure": {"min_units": 1, "unit": "row"}}
 METRICS |= {"metrics": [{"name": "n", "agg": "count"}]}
 
 

@@ -10,6 +10,7 @@ METRICS = {
     "name": "sales",
     "table": "other.sales",
     "label": "INTERNAL",
+    "disclosure": {"unit": "row"},
     "dimensions": [{"name": "region"}, {"name": "year"}, {"name": "day"}],
     "metrics": [
         {"name": "total", "agg": "sum", "expr": "amount"},

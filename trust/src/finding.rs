@@ -57,6 +57,9 @@ pub struct Finding {
     pub hint: Option<String>,
     /// How many occurrences this finding stands for.
     pub count: u64,
+    /// Set for a finding on disclosure that says how the check was made, and nothing about any row.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_about_method: bool,
 }
 
 /// Data quoted by a finding. It is kept apart so that it can be masked.
@@ -65,6 +68,12 @@ pub struct Quote {
     pub text: String,
     /// The columns that the text comes from.
     pub columns: Vec<String>,
+    /// Set for the result of a query that read nothing but the delivery.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_from_delivery: bool,
+    /// Stands for the problem wherever the text is masked, if that names a pattern or a bound of those columns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub masked_problem: Option<String>,
 }
 
 impl Finding {
@@ -84,6 +93,7 @@ impl Finding {
             file_digest: None,
             hint: None,
             count: 1,
+            is_about_method: false,
         }
     }
 
@@ -116,7 +126,15 @@ impl Finding {
     }
 
     pub fn quoting(mut self, text: String, columns: Vec<String>) -> Self {
-        self.quote = Some(Quote { text, columns });
+        self.quote = Some(Quote { text, columns, is_from_delivery: false, masked_problem: None });
+        self
+    }
+
+    /// For a finding that has its quote already.
+    pub fn masked_as(mut self, problem: Option<&str>) -> Self {
+        if let Some(quote) = &mut self.quote {
+            quote.masked_problem = problem.map(str::to_owned);
+        }
         self
     }
 
@@ -142,7 +160,9 @@ impl Finding {
 
     /// The result of a query belongs to no file, and may be a value from another delivery.
     pub fn may_quote_the_table(&self) -> bool {
-        self.check == Check::Quality && self.quote.is_some() && self.file.is_none()
+        self.check == Check::Quality
+            && self.file.is_none()
+            && self.quote.as_ref().is_some_and(|quote| !quote.is_from_delivery)
     }
 
     pub fn requote(&mut self, text: &str) {
@@ -153,16 +173,12 @@ impl Finding {
         self.severity == Severity::Error
     }
 
-    /// The finding in words, for a viewer who may see the columns for which `may_see` holds.
-    pub fn message(&self, may_see: impl Fn(&str) -> bool) -> String {
-        match &self.quote {
-            None => self.offset.map_or(self.problem.clone(), |offset| {
-                format!("{}, at byte {}", self.problem, text::thousands(offset))
-            }),
-            Some(quote) if quote.columns.iter().all(|column| may_see(column)) => {
-                format!("{} {}", quote.text, self.problem)
-            }
-            Some(_) => format!("[masked] {}", self.problem),
+    /// The finding in words, with whatever it quotes.
+    pub fn message(&self) -> String {
+        match (&self.quote, self.offset) {
+            (Some(quote), _) => format!("{} {}", quote.text, self.problem),
+            (None, Some(offset)) => format!("{}, at byte {}", self.problem, text::thousands(offset)),
+            (None, None) => self.problem.clone(),
         }
     }
 }

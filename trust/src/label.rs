@@ -1,6 +1,7 @@
-use schemars::JsonSchema;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+
+use schemars::JsonSchema;
 
 use crate::{Error, Result, text, word_enum};
 
@@ -132,20 +133,21 @@ impl LabelScheme {
 
     /// The lowest label that covers all these, which were stored as text. One that no longer parses counts as the highest.
     pub fn highest(&self, written: impl IntoIterator<Item = impl AsRef<str>>) -> Label {
-        let plain = |rank: usize| Label {
-            rank,
-            level: self.levels[rank].clone(),
-            categories: BTreeSet::new(),
-            releasable_to: BTreeSet::new(),
-        };
-        let labels = written
-            .into_iter()
-            .map(|label| self.parse(label.as_ref()).unwrap_or_else(|_| plain(self.levels.len() - 1)));
-        labels.reduce(|highest, label| highest.join(&label)).unwrap_or_else(|| plain(0))
+        let labels = written.into_iter().map(|label| self.parse(label.as_ref()).unwrap_or_else(|_| self.top()));
+        labels.reduce(|highest, label| highest.join(&label)).unwrap_or_else(|| self.lowest())
     }
 
-    pub fn top_level(&self) -> &str {
-        self.levels.last().map_or("", String::as_str)
+    pub fn lowest(&self) -> Label {
+        self.plain(0)
+    }
+
+    /// The highest level, with nothing added.
+    pub fn top(&self) -> Label {
+        self.plain(self.levels.len() - 1)
+    }
+
+    fn plain(&self, rank: usize) -> Label {
+        Label { rank, level: self.levels[rank].clone(), categories: BTreeSet::new(), releasable_to: BTreeSet::new() }
     }
 
     /// Where a label's level stands among the site's, from 0.0 to 1.0.

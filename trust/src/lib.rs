@@ -8,6 +8,7 @@ mod digest;
 mod encryption;
 mod error;
 mod finding;
+pub mod formula;
 mod key;
 mod label;
 mod manifest;

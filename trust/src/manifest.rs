@@ -27,6 +27,8 @@ pub struct Headers {
     pub sequence: Option<u64>,
     pub label: Option<String>,
     pub rows: Option<u64>,
+    /// Values in its CSV files are escaped by [`crate::formula::escape`].
+    pub is_escaped: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -114,11 +116,17 @@ impl Manifest {
     }
 
     pub fn to_text(&self) -> String {
-        let Headers { feed, sequence, label, rows } = self.headers.clone();
+        let Headers { feed, sequence, label, rows, is_escaped } = self.headers.clone();
         let number = |number: Option<u64>| number.map(|number| number.to_string());
         let mut out = String::new();
-        for (name, value) in [("Feed", feed), ("Sequence", number(sequence)), ("Label", label), ("Rows", number(rows))]
-        {
+        let escaping = is_escaped.then(|| crate::formula::SCHEME.to_owned());
+        for (name, value) in [
+            ("Feed", feed),
+            ("Sequence", number(sequence)),
+            ("Label", label),
+            ("Rows", number(rows)),
+            ("Escaping", escaping),
+        ] {
             if let Some(value) = value {
                 let _ = writeln!(out, "# {name}: {value}");
             }
@@ -149,6 +157,7 @@ impl Headers {
             "sequence" => self.sequence.replace(number()?).is_some(),
             "label" => self.label.replace(value.to_owned()).is_some(),
             "rows" => self.rows.replace(number()?).is_some(),
+            "escaping" if value == crate::formula::SCHEME => std::mem::replace(&mut self.is_escaped, true),
             "manifest-format" if number()? > FORMAT => {
                 return Err(format!("the manifest has format version {value}, and this icelock reads up to {FORMAT}"));
             }
@@ -266,6 +275,7 @@ mod tests {
                 sequence: random.bool().then(|| random.u64(..1 << 53)),
                 label: random.bool().then(|| "TLP:AMBER//X".into()),
                 rows: random.bool().then(|| random.u64(..1000)),
+                is_escaped: random.bool(),
             };
             let manifest = Manifest { headers, files };
             let text = if random.bool() { manifest.to_text() } else { manifest.to_text().replace('\n', "\r\n") };

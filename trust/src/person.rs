@@ -52,6 +52,11 @@ impl Person {
         self.was(role, clock::now())
     }
 
+    /// Someone whose only role was lent, and has ended, has none.
+    pub fn has_a_role(&self) -> bool {
+        Role::ALL.iter().any(|role| self.is(*role))
+    }
+
     pub fn was(&self, role: Role, at: DateTime<Utc>) -> bool {
         self.roles.contains(&role) || self.lent.iter().any(|lent| lent.gives(role, at))
     }

@@ -1,7 +1,6 @@
 //! What every format's reader shares: checking a block of typed rows.
 
-use arrow::array::Array as _;
-use arrow::array::RecordBatch;
+use arrow::array::{Array as _, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use icelock_contracts::{Cell, Contract, Measure, OverBudget, each_cell};
 use icelock_site::Limits;
@@ -128,6 +127,7 @@ impl Reader<'_> {
                                 let finding = rule.finding(problem).in_file(&self.file.name).on_line(lines[row]);
                                 let column = &self.contract.columns[*column];
                                 quote(finding, column, column, array, row)
+                                    .masked_as(unmatched.map(|_| icelock_contracts::DOES_NOT_MATCH))
                             });
                         }
                     })?;

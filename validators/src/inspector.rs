@@ -67,6 +67,7 @@ impl<'a> Inspector<'a> {
                 text: source.text()?.to_owned(),
                 object: object.clone(),
                 is_stored: contract.column(DELIVERY_COLUMN).is_some(),
+                has_rules: !contract.quality.is_empty(),
             },
             None => Purpose::Scan,
         };

@@ -31,6 +31,8 @@ pub struct InputFile {
     pub delivered: Option<Digest>,
     /// The rules that reviewers have waived for that file.
     pub waived: Vec<String>,
+    /// Its manifest says that apostrophes were put before formulas. The CSV reader takes them off again.
+    pub is_escaped: bool,
 }
 
 impl InputFile {
@@ -69,6 +71,8 @@ pub enum Purpose {
         object: String,
         /// The rows have the columns of origin too.
         is_stored: bool,
+        /// Otherwise the files are only some of those that its quality rules are about.
+        has_rules: bool,
     },
     /// Unpack, and find out what contract would fit.
     Draft,

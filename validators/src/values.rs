@@ -120,10 +120,10 @@ impl Reader<'_> {
                 })?;
             }
             let mut undecided = None;
-            let mut note = |rule: usize, value: usize, problem: &str| {
+            let mut note = |rule: usize, value: usize, problem: &str, masked: Option<&str>| {
                 if let Some(row) = part.row(value) {
                     tally.note(Kind::Constraint(position, number, rule), || {
-                        quote(breach(row, problem), column, part.column, array, value)
+                        quote(breach(row, problem), column, part.column, array, value).masked_as(masked)
                     });
                 }
             };
@@ -141,7 +141,7 @@ impl Reader<'_> {
                             Err(OverBudget) => UNDECIDED,
                         };
                         match verdicts.or_ask_about(texts, value, judge) {
-                            BREACHED => note(rule, value, &constraint.breach),
+                            BREACHED => note(rule, value, &constraint.breach, constraint.masked_breach()),
                             // Each further value could cost a whole budget too.
                             UNDECIDED if part.row(value).is_some() => {
                                 undecided = Some(value);
@@ -154,14 +154,14 @@ impl Reader<'_> {
                 }
                 each_cell(array, |value, cell| {
                     if !constraint.holds(cell) {
-                        note(rule, value, &constraint.breach);
+                        note(rule, value, &constraint.breach, constraint.masked_breach());
                     }
                 })?;
             }
             for value in
                 (0..if part.column.kind.is_nested() { array.len() } else { 0 }).filter(|&value| array.is_valid(value))
             {
-                part.column.shape_breach(array, value)?.iter().for_each(|problem| note(0, value, problem));
+                part.column.shape_breach(array, value)?.iter().for_each(|problem| note(0, value, problem, None));
             }
             if let Some(value) = undecided
                 && let Some(row) = part.row(value)

@@ -62,6 +62,7 @@ pub fn work_unconfined(
             text: source.text()?.to_owned(),
             object: Contract::parse(source, None)?.object,
             is_stored: false,
+            has_rules: true,
         },
         None => Purpose::Draft,
     };
@@ -75,9 +76,10 @@ fn work(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Message> 
         labels: job.labelling.as_ref().map(Labels::new).transpose()?,
     };
     let contract = match &job.purpose {
-        Purpose::Read { name, text, object, is_stored } => {
+        Purpose::Read { name, text, object, is_stored, has_rules } => {
             let contract = Contract::parse(&Source::new(name, text.as_bytes()), Some(object))?;
-            if *is_stored { contract.for_stored_rows() } else { contract }
+            let contract = if *is_stored { contract.for_stored_rows() } else { contract };
+            if *has_rules { contract } else { Contract { quality: Vec::new(), ..contract } }
         }
         _ => Contract::blank(),
     };

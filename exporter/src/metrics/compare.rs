@@ -1,9 +1,10 @@
 //! What one version of a metric file lets out that another did not.
 
 use icelock_site::{Site, Source};
+use icelock_trust::Label;
 use serde_json::json;
 
-use super::{Disclosure, MetricFile, Metrics};
+use super::{Dimension, Disclosure, Metric, MetricFile, Metrics};
 
 impl Metrics {
     /// In words. Each version is read under its own configuration. What cannot be shown to be as strict counts as wider.
@@ -53,20 +54,37 @@ impl Metrics {
         wider
     }
 
-    pub fn can_be_read(source: &Source, site: &Site) -> bool {
-        MetricFile::parse(source, site).is_ok()
+    /// Of all that these files declare.
+    pub fn highest_label<'a>(sources: impl Iterator<Item = &'a Source>, site: &Site) -> Label {
+        let labels = sources
+            .map(|source| MetricFile::parse(source, site).map_or(site.labels.top(), |file| file.highest_label(site)));
+        labels.fold(site.labels.lowest(), |highest, label| highest.join(&label))
     }
 }
 
 impl Disclosure {
-    fn is_as_strict_as(&self, old: &Self) -> bool {
+    pub(crate) fn is_as_strict_as(&self, old: &Self) -> bool {
         let (new_rules, old_rules) = (self.rules, old.rules);
         new_rules.min_units >= old_rules.min_units
             && new_rules.p_percent >= old_rules.p_percent
             && old_rules
                 .dominance
                 .is_none_or(|was| new_rules.dominance.is_some_and(|is| is.n >= was.n && is.k <= was.k))
-            && (old.unit.is_none() || self.unit == old.unit)
+            && (old.unit_column().is_none() || self.unit == old.unit)
             && old.round.is_none_or(|was| self.round.is_some_and(|is| is.is_multiple_of(was)))
+    }
+}
+
+impl Dimension {
+    /// Whatever its description and its label.
+    pub(crate) fn means_the_same_as(&self, other: &Self) -> bool {
+        (&self.name, &self.expr, self.grain, &self.join) == (&other.name, &other.expr, other.grain, &other.join)
+    }
+}
+
+impl Metric {
+    /// Whatever its description and its label.
+    pub(crate) fn means_the_same_as(&self, other: &Self) -> bool {
+        self.name == other.name && self.formula() == other.formula()
     }
 }

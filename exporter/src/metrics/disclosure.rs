@@ -11,11 +11,14 @@ use serde::{Deserialize, Serialize};
 /// Those that UK research enclaves apply.
 const USUAL: Rules = Rules { min_units: 10, dominance: Some(Dominance { n: 2, k: 90 }), p_percent: Some(10) };
 
+/// As a `unit`.
+pub const EACH_ROW: &str = "row";
+
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Disclosure {
     #[serde(flatten)]
     pub rules: Rules,
-    /// What identifies a person or a firm. Without it, each row is a unit.
+    /// What identifies a person or a firm, or `row` where each row is one. Without it, nothing can be exported.
     pub unit: Option<String>,
     /// Counts and sums are rounded to a multiple of this.
     pub round: Option<u64>,
@@ -52,9 +55,12 @@ impl Disclosure {
 
     /// `10 rows`, or `3 units (patient_id)`.
     pub fn units(&self, count: u64) -> String {
-        self.unit
-            .as_ref()
+        self.unit_column()
             .map_or(text::counted(count, "row"), |unit| format!("{} ({unit})", text::counted(count, "unit")))
+    }
+
+    pub(super) fn unit_column(&self) -> Option<&str> {
+        self.unit.as_deref().filter(|unit| *unit != EACH_ROW)
     }
 
     pub fn describe(&self) -> String {

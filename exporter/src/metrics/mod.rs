@@ -2,16 +2,18 @@
 
 mod compare;
 mod disclosure;
+mod label;
 mod parse;
+mod tighten;
 
 use std::time::Duration;
 
-use icelock_site::{Site, Source, TableName};
-use icelock_trust::{Error, Label, Result, text, word_enum};
+use icelock_site::{Destination, Exports, Site, Source, TableName};
+use icelock_trust::{Error, Label, Person, Result, text, word_enum};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::disclosure::Disclosure;
+pub use self::disclosure::{Disclosure, EACH_ROW};
 
 pub struct Metrics(Vec<MetricFile>);
 
@@ -26,6 +28,8 @@ pub struct MetricFile {
     pub row_filters: Vec<RowFilter>,
     pub dimensions: Vec<Dimension>,
     pub metrics: Vec<Metric>,
+    /// It has the restrictions of an edit that is not in force.
+    pub is_tightened: bool,
 }
 
 /// Many rows of the file's table to one of `table`.
@@ -107,6 +111,16 @@ impl Metrics {
         Ok(Self(files))
     }
 
+    /// For the files as they are written. One that is in force may name someone who has been removed since.
+    pub fn require_known_names(site: &Site) -> Result<()> {
+        site.metrics.iter().try_for_each(|source| parse::require_known_names(source, site))
+    }
+
+    /// For each file from which nothing can be exported, why not.
+    pub fn refusals(&self, site: &Site) -> Vec<Error> {
+        self.0.iter().filter_map(|file| file.require_safe_rules(site).err()).collect()
+    }
+
     pub(crate) fn files(&self) -> &[MetricFile] {
         &self.0
     }
@@ -156,6 +170,35 @@ impl MetricFile {
                 text::clipped(name)
             ))
             .hint(text::suggest(name, visible().map(|dimension| dimension.name.as_str())))
+        })
+    }
+
+    /// It is no error of the configuration, so that the rest of the site goes on working.
+    pub fn require_safe_rules(&self, site: &Site) -> Result<()> {
+        let name = &self.source.name;
+        if self.disclosure.unit.is_none() {
+            return Err(Error::refused(format!("{name} does not say what a unit is, so nothing of it can be exported")).hint(
+                "under its `disclosure`, add `unit: COLUMN` with the column that identifies a person or a firm, or `unit: row` if no two rows are about the same one",
+            ));
+        }
+        let min_units = self.disclosure.rules.min_units;
+        let Exports { floor, below_floor, .. } = &site.exports;
+        if min_units < *floor && !below_floor.contains(name) {
+            return Err(Error::refused(format!(
+                "{name} has `min_units: {min_units}`, which is below this site's floor of {floor}"
+            ))
+            .hint(format!("raise it, or have `below_floor = [{name:?}]` added under [exports] in icelock.toml")));
+        }
+        Ok(())
+    }
+
+    pub fn row_filters_for(
+        &self,
+        person: &Person,
+        destination: Option<&Destination>,
+    ) -> impl Iterator<Item = &RowFilter> {
+        self.row_filters.iter().filter(move |filter| {
+            filter.people.contains(&person.name) || destination.is_some_and(|to| filter.destinations.contains(&to.name))
         })
     }
 

@@ -37,11 +37,8 @@ impl MetricFile {
             stale_after: root.get("stale_after").map(duration).transpose()?,
             disclosure: Disclosure::parse(root.get("disclosure"))?,
             joins: root.list_of("joins")?.iter().map(join).collect::<Result<_>>()?,
-            row_filters: root
-                .list_of("row_filters")?
-                .iter()
-                .map(|node| row_filter(node, site))
-                .collect::<Result<_>>()?,
+            row_filters: root.list_of("row_filters")?.iter().map(row_filter).collect::<Result<_>>()?,
+            is_tightened: false,
             dimensions: Vec::new(),
             metrics: Vec::new(),
         };
@@ -164,19 +161,30 @@ fn join(node: &Node) -> Result<Join> {
 }
 
 /// A misspelt name would leave someone unfiltered.
-fn row_filter(node: &Node, site: &Site) -> Result<RowFilter> {
+pub(super) fn require_known_names(source: &Source, site: &Site) -> Result<()> {
+    let people = Vec::from_iter(site.people.keys());
+    let destinations = Vec::from_iter(site.destinations.keys());
+    for filter in Node::parse(source)?.list_of("row_filters")? {
+        for (key, known) in [("people", &people), ("destinations", &destinations)] {
+            for node in filter.list_of(key)? {
+                let name = node.text()?;
+                if known.iter().all(|known| *known != name) {
+                    return Err(node
+                        .error(format!("{name:?} is not among the site's {key}"))
+                        .hint(text::suggest(name, known.iter().map(|known| known.as_str()))));
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn row_filter(node: &Node) -> Result<RowFilter> {
     node.allow(&[&["people", "destinations", "where"]])?;
-    let names = |key: &str, known: Vec<&String>| {
-        let declared = |node: &Node| match node.text()? {
-            name if known.iter().any(|known| *known == name) => Ok(name.to_owned()),
-            name => Err(node
-                .error(format!("{name:?} is not among the site's {key}"))
-                .hint(text::suggest(name, known.iter().map(|known| known.as_str())))),
-        };
-        node.list_of(key)?.iter().map(declared).collect::<Result<Vec<_>>>()
-    };
-    let (people, destinations) =
-        (names("people", site.people.keys().collect())?, names("destinations", site.destinations.keys().collect())?);
+    let names =
+        |key: &str| node.list_of(key)?.iter().map(|name| Ok(name.text()?.to_owned())).collect::<Result<Vec<_>>>();
+    let people = names("people")?;
+    let destinations = names("destinations")?;
     if people.is_empty() && destinations.is_empty() {
         return Err(node.error("this row filter is for no one").hint("list `people` or `destinations`"));
     }

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use icelock_disclosure::{Breach, Budget, Cell, Judge, Problem, TooLarge, Verdict, choose};
+use icelock_disclosure::{Breach, Budget, Cell, Counted, Judge, Problem, TooLarge, Verdict, choose};
 
 use super::cells::{Split, Splits};
+use super::judges::group_of;
 use super::{Fate, Groups, Remembered};
 use crate::inquiry::{Inquiry, Key, Measure, Total};
 
@@ -16,24 +17,69 @@ struct Sets<'a> {
     starts: BTreeMap<(usize, &'a Option<String>), usize>,
 }
 
-impl Groups {
-    /// The threshold, and for a sum or an average all the rules.
-    pub fn judges(&self, inquiry: &Inquiry, measure: &Measure) -> Vec<Judge<'_>> {
-        let shares = |value: &Option<String>| &self.shares[&(inquiry.unit.clone(), value.clone())];
-        let of_values = measure.value.is_some().then(|| Judge { rules: inquiry.rules, shares: shares(&measure.value) });
-        [Judge { rules: inquiry.rules.threshold_only(), shares: shares(&None) }].into_iter().chain(of_values).collect()
+/// What the cells of one problem have in common.
+#[derive(Clone, Copy)]
+enum Topic<'a> {
+    Total(&'a Total),
+    /// They count the same rows. Here each stands for its whole group, which no one knows to be all counted.
+    Share(&'a [Counted]),
+}
+
+impl<'a> Topic<'a> {
+    /// Sums come before counts: an average that is withheld for its sum then costs no count.
+    fn all(groups: &'a Groups, inquiry: &'a Inquiry) -> Vec<Self> {
+        let mut topics = Vec::from_iter(inquiry.totals().into_iter().map(Self::Total));
+        for counted in inquiry.measures().filter_map(|(_, measure)| groups.counted_by(measure)) {
+            if !topics.iter().any(|topic| matches!(topic, Self::Share(known) if *known == counted)) {
+                topics.push(Self::Share(counted));
+            }
+        }
+        topics
     }
 
+    /// Each choice of a cell's rows over which a measure tells of this.
+    fn told_by<'m>(self, groups: &Groups, measure: &'m Measure) -> Vec<&'m Option<String>> {
+        match self {
+            Self::Total(total) => measure
+                .reveals
+                .iter()
+                .filter(|revealed| revealed.total == *total)
+                .map(|revealed| &revealed.among)
+                .collect(),
+            Self::Share(counted) => match groups.counted_by(measure) {
+                Some(own) if std::ptr::eq(own, counted) || own == counted => vec![group_of(measure)],
+                _ => Vec::new(),
+            },
+        }
+    }
+
+    fn judges<'g>(self, groups: &'g Groups, inquiry: &Inquiry, measure: &Measure) -> Vec<Judge<'g>> {
+        let mut judges = vec![groups.judge_of_units(inquiry)];
+        match self {
+            // No one dominates a number of rows.
+            Self::Total(Total::Counting) => {}
+            Self::Total(_) => {
+                judges.extend(groups.judge_of_values(inquiry, measure));
+                judges.extend(groups.judge_of_distinct(inquiry, measure));
+            }
+            Self::Share(_) => judges.extend(groups.judge_of_count(inquiry, measure)),
+        }
+        judges
+    }
+
+    /// Whether a breach of it is worth a warning, as opposed to one that is only guarded against as a precaution.
+    fn is_exact(self, kinds: &BTreeSet<Option<&Total>>) -> bool {
+        matches!(self, Self::Total(total) if kinds.contains(&Some(total)))
+    }
+}
+
+impl Groups {
     /// What was ever grouped by or filtered on. The ranges of one dimension count as one, cut at each bound.
-    fn dimensions<'a>(&self, inquiries: impl Iterator<Item = &'a Inquiry>, total: &Total) -> Vec<Vec<u32>> {
+    fn dimensions<'a>(&self, inquiries: impl Iterator<Item = &'a Inquiry>, topic: Topic<'_>) -> Vec<Vec<u32>> {
         let mut sets = BTreeMap::<&String, BTreeSet<&String>>::new();
         for inquiry in inquiries {
-            let among = inquiry
-                .measures()
-                .flat_map(|(_, measure)| &measure.reveals)
-                .filter(|revealed| revealed.total == *total);
-            for sql in inquiry.dimensions.iter().map(|term| &term.sql).chain(among.flat_map(|revealed| &revealed.among))
-            {
+            let among = inquiry.measures().flat_map(|(_, measure)| topic.told_by(self, measure));
+            for sql in inquiry.dimensions.iter().map(|term| &term.sql).chain(among.flatten()) {
                 sets.entry(sql).or_default().insert(sql);
             }
             for condition in &inquiry.conditions {
@@ -67,20 +113,17 @@ pub fn withhold(
     budget: &mut Budget,
 ) -> Result<Vec<Breach>, TooLarge> {
     let mut exposed = Vec::new();
-    // Sums come before counts: an average that is withheld for its sum then costs no count.
-    for total in inquiry.totals() {
+    for topic in Topic::all(groups, inquiry) {
         let all = || memory.iter().map(|known| &known.told.inquiry).chain([inquiry]);
+        let bears_on_it = |(_, measure): &(usize, &Measure)| !topic.told_by(groups, measure).is_empty();
         let kinds = BTreeSet::from_iter(
-            all()
-                .flat_map(Inquiry::measures)
-                .filter(|(_, measure)| measure.reveals(total))
-                .map(|(_, measure)| measure.kind()),
+            all().flat_map(Inquiry::measures).filter(bears_on_it).map(|(_, measure)| measure.kind()),
         );
-        if kinds.len() == 1 && !kinds.contains(&Some(total)) {
+        if matches!(topic, Topic::Total(_)) && kinds.len() == 1 && !topic.is_exact(&kinds) {
             // It links nothing, and its one kind is protected by itself.
             continue;
         }
-        let dimensions = groups.dimensions(all(), total);
+        let dimensions = groups.dimensions(all(), topic);
         let mut problem = Problem {
             rows: &groups.rows,
             dimensions: dimensions.iter().map(Vec::as_slice).collect(),
@@ -89,22 +132,21 @@ pub fn withhold(
             ..Problem::default()
         };
         for one in all() {
-            for (_, measure) in one.measures().filter(|(_, measure)| measure.reveals(total)) {
-                let is_judged = |judge: &Judge<'_>| {
-                    problem
-                        .judges
-                        .iter()
-                        .any(|known| known.rules == judge.rules && std::ptr::eq(known.shares, judge.shares))
+            for judge in one.measures().filter(bears_on_it).flat_map(|(_, measure)| topic.judges(groups, one, measure))
+            {
+                let is_the_same = |known: &Judge<'_>| {
+                    known.rules == judge.rules
+                        && std::ptr::eq(known.shares, judge.shares)
+                        && known.counted.is_some() == judge.counted.is_some()
                 };
-                // No one dominates a number of rows.
-                let judges =
-                    groups.judges(one, measure).into_iter().take(if *total == Total::Counting { 1 } else { 2 });
-                problem.judges.extend(Vec::from_iter(judges.filter(|judge| !is_judged(judge))));
+                if !problem.judges.iter().any(is_the_same) {
+                    problem.judges.push(judge);
+                }
             }
         }
         let mut sets = Sets { groups, all: Vec::new(), starts: BTreeMap::new() };
         for (release, Remembered { told, .. }) in memory.iter().enumerate() {
-            for (among, figures) in vectors(&told.inquiry, total) {
+            for (among, figures) in vectors(groups, &told.inquiry, topic) {
                 let split = splits.of(&told.inquiry);
                 let cell_at = sets.cells(&told.inquiry, split, among);
                 budget.keep(split.sets.len())?;
@@ -122,7 +164,7 @@ pub fn withhold(
                 }
             }
         }
-        let (vectors, mut asked) = (vectors(inquiry, total), Vec::new());
+        let (vectors, mut asked) = (vectors(groups, inquiry, topic), Vec::new());
         for (among, figures) in &vectors {
             let split = splits.of(inquiry);
             let cell_at = sets.cells(inquiry, split, among);
@@ -141,7 +183,7 @@ pub fn withhold(
         }
         problem.sets = sets.all;
         let outcome = choose(&problem, budget)?;
-        exposed.extend(outcome.exposed.into_iter().filter(|_| kinds.contains(&Some(total))));
+        exposed.extend(outcome.exposed.into_iter().filter(|_| topic.is_exact(&kinds)));
         for ((row, figures), verdict) in asked.into_iter().zip(outcome.verdicts) {
             let Verdict::Withheld { with, reveals } = verdict else { continue };
             for figure in figures {
@@ -167,15 +209,13 @@ impl<'a> Sets<'a> {
     }
 }
 
-/// For each choice of rows over which it reveals a total, the figures that do.
-fn vectors<'a>(inquiry: &'a Inquiry, total: &Total) -> BTreeMap<&'a Option<String>, Vec<usize>> {
+/// For each choice of rows over which it tells of a topic, the figures that do.
+fn vectors<'a>(groups: &Groups, inquiry: &'a Inquiry, topic: Topic<'_>) -> BTreeMap<&'a Option<String>, Vec<usize>> {
     let mut vectors = BTreeMap::<_, Vec<_>>::new();
     for (figure, measure) in inquiry.measures() {
-        measure
-            .reveals
-            .iter()
-            .filter(|revealed| revealed.total == *total)
-            .for_each(|revealed| vectors.entry(&revealed.among).or_default().push(figure));
+        for among in topic.told_by(groups, measure) {
+            vectors.entry(among).or_default().push(figure);
+        }
     }
     vectors
 }

@@ -69,8 +69,13 @@ impl Groups {
         cells
     }
 
-    /// Its place in `snapshots`.
+    /// Its place in each of `presences`.
     pub fn snapshot_of(&self, inquiry: &Inquiry) -> usize {
+        inquiry.version.map_or_else(|| self.stand_in_of(inquiry), |version| self.snapshots.len() + version)
+    }
+
+    /// The place in `snapshots` of the rows that it read and that are still there.
+    pub(super) fn stand_in_of(&self, inquiry: &Inquiry) -> usize {
         self.snapshots.iter().position(|snapshot| *snapshot == inquiry.snapshot).unwrap_or(0)
     }
 

@@ -34,6 +34,20 @@ impl<'a> Explainer<'a> {
                     format!("fewer than {} contribute", disclosure.units(threshold)),
                     Some(format!("only {}", disclosure.units(*units))),
                 ),
+                Fate::FewValues(values) => (
+                    0,
+                    format!("fewer than {} are counted", text::counted(threshold, "distinct value")),
+                    Some(format!("only {}", text::counted(*values, "distinct value"))),
+                ),
+                Fate::Fails(Breach::NearlyAll { others }) => (
+                    1,
+                    "the count takes in all, or nearly all, of its group".to_owned(),
+                    Some(if *others == 0 {
+                        "it counts all of its group".to_owned()
+                    } else {
+                        format!("it counts all but {others} of its group")
+                    }),
+                ),
                 Fate::Fails(Breach::Dominated) => (1, "the largest contributors dominate".to_owned(), None),
                 Fate::Fails(Breach::Estimable) => (1, "the largest contributor could be estimated".to_owned(), None),
                 Fate::WouldReveal { with, breach } if with.is_empty() => {
@@ -81,7 +95,9 @@ impl<'a> Explainer<'a> {
 
 fn group(breach: Breach) -> String {
     match breach {
+        Breach::Few { units: 0 } => "rows that are gone, or that have no unit".to_owned(),
         Breach::Few { units } => format!("a group of {units}"),
+        Breach::NearlyAll { .. } => "a count that takes in all, or nearly all, of its group".to_owned(),
         Breach::Dominated | Breach::Estimable => "a sum that its largest contributors dominate".to_owned(),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use icelock_disclosure::Shares;
+use icelock_disclosure::{Counted, Shares};
 use icelock_lakehouse::{PART_COLUMN, QueryFailure, Table, quoted};
 use icelock_trust::{ErrorKind, Result, text};
 
@@ -24,9 +24,11 @@ pub struct Groups {
     pub snapshots: Vec<i64>,
     /// For each group, its place in `presences`.
     pub presence: Vec<u32>,
-    /// Each says, for each of `snapshots`, whether the rows are in it.
+    /// Each says whether the rows are in each of `snapshots`, and then in each version from before a purge.
     pub presences: Vec<Vec<bool>>,
     pub shares: BTreeMap<Tallied, Shares>,
+    /// By the SQL of a count's condition, or of a flag's value.
+    pub(super) counted: BTreeMap<String, Vec<Counted>>,
 }
 
 #[derive(Default)]
@@ -34,7 +36,18 @@ pub struct Coded {
     /// For each group, its value's place in `texts`.
     pub codes: Vec<u32>,
     pub texts: Vec<Option<String>>,
-    pub(super) places: HashMap<Option<String>, u32>,
+    places: HashMap<Option<String>, u32>,
+}
+
+impl Coded {
+    /// For the next group.
+    pub(super) fn push(&mut self, text: Option<String>) {
+        let place = self.places.entry(text).or_insert_with_key(|text| {
+            self.texts.push(text.clone());
+            self.texts.len() as u32 - 1
+        });
+        self.codes.push(*place);
+    }
 }
 
 impl Groups {
@@ -46,12 +59,16 @@ impl Groups {
         memory: &[Remembered],
     ) -> Result<Self, QueryFailure> {
         // An old cast may fail on a row that came later. It did not fail on the rows that it was asked of.
-        match Self::read_within(exporter, table, inquiry, memory, false) {
+        let mut groups = match Self::read_within(exporter, table, inquiry, memory, false) {
             Err(QueryFailure::Query(_)) if !memory.is_empty() => {
                 Self::read_within(exporter, table, inquiry, memory, true)
             }
             read => read,
-        }
+        }?;
+        groups.add_purged(memory);
+        let all = memory.iter().map(|known| &known.told.inquiry).chain([inquiry]).flat_map(Inquiry::measures);
+        groups.sort_counted(all.map(|(_, measure)| measure).filter(|measure| inquiry.bears_on(measure)));
+        Ok(groups)
     }
 
     fn read_within(
@@ -62,31 +79,34 @@ impl Groups {
         is_guarded: bool,
     ) -> Result<Self, QueryFailure> {
         let all = || memory.iter().map(|known| &known.told.inquiry).chain([inquiry]);
-        let (mut groups, mut asked_of) = (Self::default(), BTreeMap::<&String, BTreeSet<i64>>::new());
+        let mut groups = Self::default();
+        let mut asked_of = BTreeMap::<String, BTreeSet<i64>>::new();
+        let mut distinct = BTreeSet::new();
         for one in all() {
             groups.snapshots.extend(Some(one.snapshot).filter(|snapshot| !groups.snapshots.contains(snapshot)));
-            let mut keys = Vec::from_iter(one.dimensions.iter().map(|term| &term.sql));
+            let mut keys = Vec::from_iter(one.dimensions.iter().map(|term| term.sql.clone()));
             for condition in &one.conditions {
-                keys.extend(
-                    condition.on.iter().filter(|_| !condition.is_range).map(|term| &term.sql).chain([&condition.sql]),
-                );
+                keys.extend(condition.on.iter().filter(|_| !condition.is_range).map(|term| term.sql.clone()));
+                keys.push(condition.sql.clone());
             }
             for (_, measure) in one.measures().filter(|(_, measure)| inquiry.bears_on(measure)) {
-                keys.extend(measure.reveals.iter().flat_map(|revealed| &revealed.among).chain(&measure.contributes));
+                keys.extend(measure.conditions());
                 groups
                     .shares
                     .extend([None, measure.value.clone()].map(|value| ((one.unit.clone(), value), Shares::default())));
+                distinct.extend(&measure.distinct);
             }
-            for sql in keys
-                .iter()
-                .copied()
-                .chain(one.measures().flat_map(|(_, measure)| &measure.value))
-                .chain(&one.unit)
-                .filter(|_| is_guarded)
-            {
-                asked_of.entry(sql).or_default().insert(one.snapshot);
+            if is_guarded {
+                let values = one.measures().flat_map(|(_, measure)| measure.value.iter().chain(&measure.distinct));
+                for sql in keys.iter().chain(values).chain(&one.unit) {
+                    asked_of.entry(sql.clone()).or_default().insert(one.snapshot);
+                }
             }
-            groups.keys.extend(keys.into_iter().map(|sql| (sql.clone(), Coded::default())));
+            groups.keys.extend(keys.into_iter().map(|sql| (sql, Coded::default())));
+        }
+        let highest_threshold = all().map(|one| one.rules.min_units).max().unwrap_or(0);
+        for value in distinct {
+            groups.shares.entry((Some(value.clone()), None)).or_insert(Shares::capped(highest_threshold as usize));
         }
         let mut sql = exporter.sql()?;
         let source = Source::register(&mut sql, table, &groups.snapshots, &exporter.site.layout.cache(&table.name))?;
@@ -134,7 +154,7 @@ impl Groups {
         source: &Source,
         is_trino: bool,
         joins: &str,
-        asked_of: &BTreeMap<&String, BTreeSet<i64>>,
+        asked_of: &BTreeMap<String, BTreeSet<i64>>,
     ) -> String {
         let part = quoted(PART_COLUMN);
         let guarded = |sql: &String| {

@@ -4,8 +4,11 @@ mod across;
 mod cells;
 mod explain;
 mod groups;
+mod judges;
 mod matcher;
 mod memory;
+pub mod probes;
+mod purged;
 mod reader;
 mod source;
 
@@ -19,7 +22,7 @@ use self::cells::Splits;
 use self::explain::Explainer;
 pub use self::groups::Groups;
 pub use self::memory::{Remembered, Told};
-use crate::inquiry::{Figure, Inquiry, Key};
+use crate::inquiry::{Inquiry, Key};
 use crate::metrics::Aggregate;
 use crate::permit::Plan;
 use crate::run::Answer;
@@ -46,6 +49,8 @@ enum Fate {
     /// No row contributes.
     Empty,
     Fails(Breach),
+    /// A distinct count is itself below the threshold.
+    FewValues(u64),
     WouldReveal {
         with: BTreeSet<usize>,
         breach: Breach,
@@ -61,7 +66,7 @@ impl Protected {
         memory: &[Remembered],
         report: &mut Report,
     ) -> Result<Self> {
-        let Answer { mut kinds, rows } = answer;
+        let Answer { mut kinds, rows, probed } = answer;
         let (mut budget, refuse) = (Budget::of(exporter.site.exports.max_steps), |TooLarge| too_large("max_steps"));
         let earlier = memory.iter().map(|known| &known.told.inquiry);
         let related = earlier.filter(|one| one.measures().any(|(_, measure)| inquiry.bears_on(measure)));
@@ -78,8 +83,9 @@ impl Protected {
         };
         let cells = rows.iter().map(|(key, _)| Ok((key, cell_of(key)?))).collect::<Result<Vec<_>>>()?;
         let mut fates = Vec::from_iter(cells.iter().map(|(_, cell)| {
-            Vec::from_iter(inquiry.figures.iter().map(|figure| first_pass(groups, inquiry, figure, cell)))
+            Vec::from_iter(inquiry.figures.iter().map(|figure| groups.fate_alone(inquiry, figure, cell)))
         }));
+        probes::withhold_nearly_all(plan, &probed, &mut fates);
         let exposed =
             across::withhold(groups, inquiry, &splits, &cells, &mut fates, memory, &mut budget).map_err(refuse)?;
 
@@ -91,7 +97,7 @@ impl Protected {
                 rows: Vec::new(),
             },
             sheet: Sheet { columns: headings, rows: Vec::new() },
-            told: Told { inquiry: inquiry.clone(), cells: Vec::new(), is_approximate: false },
+            told: Told::new(inquiry.clone(), Vec::new()),
             kinds,
         };
         let mut explainer = Explainer::new(plan, memory);
@@ -122,20 +128,6 @@ impl Protected {
         self.sheet.rows.push(shown(&key, &plan.inquiry).chain(figures).collect());
         self.told.cells.push((key, leaves));
     }
-}
-
-fn first_pass(groups: &Groups, inquiry: &Inquiry, figure: &Figure, cell: &[u32]) -> Fate {
-    for measure in &figure.measures {
-        let contributing = groups.narrowed(cell, &measure.contributes);
-        if contributing.is_empty() {
-            return Fate::Empty;
-        } else if let Some(breach) =
-            groups.judges(inquiry, measure).iter().find_map(|judge| judge.breach(contributing.iter().copied()).0)
-        {
-            return Fate::Fails(breach);
-        }
-    }
-    Fate::Leaves
 }
 
 /// A value that could be taken for a total's gets one more pair of brackets.

@@ -83,7 +83,7 @@ impl Reader {
                     let top =
                         Vec::from_iter(figures[2..].iter().filter(|top| top.is_valid(row)).map(|top| top.value(row)));
                     shares.add_rows(group, counts.value(row).unsigned_abs(), above - below, &top);
-                } else {
+                } else if !shares.is_full(group) {
                     let unit = columns[0].is_valid(row).then(|| number_of(units.row(row), &mut self.units));
                     added +=
                         [above, below].map(|sum| u64::from(shares.add_to_unit(group, unit, sum))).iter().sum::<u64>();
@@ -111,6 +111,9 @@ impl Reader {
                     shares.add_row(group, values.value(row));
                     continue;
                 };
+                if shares.is_full(group) {
+                    continue;
+                }
                 let unit = columns[0].is_valid(row).then(|| number_of(units.row(row), &mut self.units));
                 added += u64::from(shares.add_to_unit(group, unit, values.value(row)));
             }
@@ -130,11 +133,7 @@ impl Reader {
                     Some(flags) => Some(flags.value(row).to_string()),
                     None => show_cell(column, row)?,
                 };
-                let place = coded.places.entry(text).or_insert_with_key(|text| {
-                    coded.texts.push(text.clone());
-                    coded.texts.len() as u32 - 1
-                });
-                coded.codes.push(*place);
+                coded.push(text);
             }
             opened.push(groups.rows.len() as u32);
             groups.rows.push(0);

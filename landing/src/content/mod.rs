@@ -7,7 +7,6 @@ mod references;
 mod whole_table;
 
 use arrow::array::RecordBatch;
-
 use icelock_contracts::{Contract, Measure};
 use icelock_lakehouse::{Correction, DataWriter, Rows, Sql, Table, Written};
 use icelock_ledger::Staging;
@@ -125,8 +124,16 @@ impl Content<'_> {
         }
         Keys::new(&delivered).knowing(fingerprints.distinct()?).check_within(report)?;
         delivered.check_keys_against_main(report)?;
-        references::check(&delivered, &self.table.name, self.referenced, report)?;
-        queries::check(&delivered, |_| true, report)?;
+        self.check_rules(&delivered, report)?;
+        outcome.landmarks = inspection.landmarks.abridged();
+        outcome.checked = (!report.has_errors()).then(|| Checked(Passed::Rows(written, correction.map(Box::new))));
+        Ok(outcome)
+    }
+
+    /// The relationships, and the rules in SQL and in prose.
+    fn check_rules(&self, delivered: &Delivered<'_>, report: &mut Report) -> Result<()> {
+        references::check(delivered, &self.table.name, self.referenced, report)?;
+        queries::check(delivered, |_| true, report)?;
         for rule in &self.contract.quality {
             if let Measure::Text { description } = &rule.measure {
                 report.ran(
@@ -136,9 +143,7 @@ impl Content<'_> {
                 );
             }
         }
-        outcome.landmarks = inspection.landmarks.abridged();
-        outcome.checked = (!report.has_errors()).then(|| Checked(Passed::Rows(written, correction.map(Box::new))));
-        Ok(outcome)
+        Ok(())
     }
 
     fn leave_unchecked(&self, report: &mut Report) {
@@ -179,6 +184,21 @@ pub fn recheck_against_main(
         .beside(table, correction)?;
     delivered.check_keys_against_main(&mut report)?;
     queries::check(&delivered, queries::reads_table, &mut report)?;
+    Ok(report.findings)
+}
+
+/// Repeats the relationships, since the rows that they refer to may have gone.
+pub fn recheck_relationships(
+    contract: &Contract,
+    table: &Table,
+    written: &Written,
+    referenced: &[Referenced],
+    sql: NewSql<'_>,
+) -> Result<Vec<Finding>> {
+    let landmarks = Landmarks::default();
+    let delivered = Delivered::new(contract, table.written_rows(written)?, written.rows, &landmarks, sql);
+    let mut report = Report::default();
+    references::check(&delivered, &table.name, Some(referenced), &mut report)?;
     Ok(report.findings)
 }
 

@@ -51,11 +51,12 @@ pub(super) fn check(delivered: &Delivered<'_>, wanted: fn(&str) -> bool, report:
             report.not_run(Check::Quality, format!("{}: needs the site", rule.name));
             continue;
         }
+        let is_from_delivery = !reads_table(query) && !query.contains(WHOLE_TABLE);
         let query = expand(query, contract, rule);
         // A result can be a cell's value, as that of `SELECT max(salary)` is.
         let is_named = |name: &&String| query.to_lowercase().contains(&name.to_lowercase());
         let sources = Vec::from_iter(contract.columns.iter().map(|column| &column.name).filter(is_named).cloned());
-        let finding = match single_value(&sql, &query) {
+        let mut finding = match single_value(&sql, &query) {
             Ok((measured, _)) if rule.accepts(measured) => None,
             Ok((_, shown)) => Some(
                 rule.finding(format!("is the result of the rule {}; it {}", rule.name, rule.requirement()))
@@ -75,6 +76,9 @@ pub(super) fn check(delivered: &Delivered<'_>, wanted: fn(&str) -> bool, report:
             }
             Err(QueryFailure::Ours(error)) => return Err(error),
         };
+        if let Some(quote) = finding.as_mut().and_then(|finding| finding.quote.as_mut()) {
+            quote.is_from_delivery = is_from_delivery;
+        }
         report.ran(Check::Quality, format!("{}: SQL; {}", rule.name, rule.requirement()), finding);
     }
     Ok(())

@@ -8,7 +8,7 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use icelock_contracts::{Contract, DELIVERY_COLUMN};
 use icelock_lakehouse::{DataWriter, Shipment, Written};
 use icelock_trust::{Check, Digest, Finding, Report, Result, TABLE_SUFFIX, text};
-use icelock_validators::{InputFile, Landmarks};
+use icelock_validators::{InputFile, Inspector, Landmarks};
 
 use super::keys::Keys;
 use super::{Checked, Content, Delivered, Outcome, Passed};
@@ -39,12 +39,15 @@ impl Content<'_> {
             Ok(shipment) => shipment,
             Err(problem) => return Ok(refuse(report, problem, outcome)),
         };
+        let files_of = |group: &[Digest]| {
+            let delivered = group.iter().filter_map(|digest| data.iter().find(|file| file.delivered == Some(*digest)));
+            Vec::from_iter(delivered.cloned())
+        };
         let mut written = Vec::new();
         for group in &shipment.files {
-            let group = Vec::from_iter(
-                group.iter().filter_map(|digest| data.iter().find(|file| file.delivered == Some(*digest))).cloned(),
-            );
-            let Some(one) = self.take_in(&group, &shipment.site, report, &mut observe)? else { return Ok(outcome) };
+            let Some(one) = self.take_in(&files_of(group), &shipment.site, report, &mut observe)? else {
+                return Ok(outcome);
+            };
             written.push(one);
         }
         let rows = Vec::from_iter(written.iter().map(|written| written.rows));
@@ -65,19 +68,34 @@ impl Content<'_> {
             [],
         );
         outcome.rows = table.main_info().and_then(|main| main.total_rows);
-        let (landmarks, main) = (Landmarks::default(), table.rows(table.main())?);
-        let keyed = Contract { quality: Vec::new(), ..self.contract.clone() };
-        Keys::new(&Delivered::new(&keyed, main, outcome.rows.unwrap_or(0), &landmarks, self.sql))
-            .check_within(report)?;
-        if !self.contract.quality.is_empty() || !self.contract.relationships.is_empty() {
-            report.not_run(
-                Check::Quality,
-                "quality rules and relationships: they are about one delivery, not a table's history",
-            );
-        }
+
+        // Older snapshots may have rows that were retracted for breaking a rule, so the rules are held against main.
+        let groups = shipment.history.files_of_main().into_iter().filter_map(|place| shipment.files.get(place));
+        self.count_for_rules(&Vec::from_iter(groups.flat_map(|group| files_of(group))), report)?;
+        let landmarks = Landmarks::default();
+        let main =
+            Delivered::new(self.contract, table.rows(table.main())?, outcome.rows.unwrap_or(0), &landmarks, self.sql);
+        Keys::new(&main).check_within(report)?;
+        self.check_rules(&Delivered { main: Some(table.rows(None)?), ..main }, report)?;
         outcome.checked =
             (!report.has_errors()).then(|| Checked(Passed::Table { site: shipment.site, staging: staging.into() }));
         Ok(outcome)
+    }
+
+    /// The rules that count rows need all of main's files at once. These have passed every other check.
+    fn count_for_rules(&self, files: &[InputFile], report: &mut Report) -> Result<()> {
+        if self.contract.quality.is_empty() {
+            return Ok(());
+        }
+        let contract = self.contract.clone().for_stored_rows();
+        let inspector = Inspector { rules: None, labelling: None, ..self.inspector };
+        let mut counted = inspector.inspect(files, Some(&contract), |_| Ok(()))?.report;
+        if counted.failed().iter().all(|check| *check == Check::Quality) {
+            counted.checks.retain(|record| record.check == Check::Quality);
+            counted.findings.retain(|finding| finding.check == Check::Quality);
+        }
+        report.extend(counted);
+        Ok(())
     }
 
     /// `None` if they fail a check.
@@ -99,17 +117,17 @@ impl Content<'_> {
                     .collect::<StringArray>(),
             ))
         };
-        let mut inspection =
-            self.inspector.inspect(files, Some(&self.contract.clone().for_stored_rows()), |batch| {
-                observe(&batch)?;
-                writer.write_columns(|name| {
-                    if name == DELIVERY_COLUMN {
-                        from_there(batch.column_by_name(name)?)
-                    } else {
-                        batch.column_by_name(name).cloned()
-                    }
-                })
-            })?;
+        let contract = Contract { quality: Vec::new(), ..self.contract.clone().for_stored_rows() };
+        let mut inspection = self.inspector.inspect(files, Some(&contract), |batch| {
+            observe(&batch)?;
+            writer.write_columns(|name| {
+                if name == DELIVERY_COLUMN {
+                    from_there(batch.column_by_name(name)?)
+                } else {
+                    batch.column_by_name(name).cloned()
+                }
+            })
+        })?;
         for finding in inspection.report.findings.iter_mut().filter(|finding| finding.check == Check::Contract) {
             finding.hint = Some(
                 "older snapshots must fit too: loosen this feed's contract, then run `icelock recheck`".to_owned(),

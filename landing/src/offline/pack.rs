@@ -61,6 +61,7 @@ impl Parcel<'_> {
             sequence: Some(self.sequence),
             label: Some(self.label.trim().to_owned()),
             rows: self.rows,
+            is_escaped: false,
         };
         let files: Vec<PathBuf> = listed.iter().map(|file| out.join(&file.name)).collect();
 

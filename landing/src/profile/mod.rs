@@ -70,6 +70,11 @@ impl Profile {
 }
 
 impl ColumnProfile {
+    /// With its name and its type, and nothing about its values.
+    pub fn blank(&self) -> Self {
+        Self { name: self.name.clone(), kind: self.kind.clone(), ..Self::default() }
+    }
+
     /// Exact if `values` is set, and otherwise within about 7%.
     pub fn distinct(&self, rows: u64) -> u64 {
         self.values

@@ -35,6 +35,8 @@ struct Visit<'a> {
     computed: Option<Computed>,
     /// How many of them count against the budget.
     cells: u64,
+    /// Set once its query has been run on the rows.
+    has_run: bool,
 }
 
 impl Gate {
@@ -50,16 +52,23 @@ impl Gate {
         let _turn = self.site().layout.lock(&format!("agent {}", caller.person.name))?;
         let (entry, record) =
             (Entry::new(Event::Reopened).by(&caller.person.name), CallRecord { arguments, ..CallRecord::default() });
-        let mut visit = Visit { gate: self, caller, entry, record, computed: None, cells: 0 };
+        let mut visit = Visit { gate: self, caller, entry, record, computed: None, cells: 0, has_run: false };
         let answer = visit.admit(name).and_then(|(tool, agent)| visit.run(tool, &agent));
-        let Visit { entry, mut record, computed, cells, .. } = visit;
+        let Visit { entry, mut record, computed, cells, has_run, .. } = visit;
         record.refusal = answer.as_ref().err().map(|error| error.message.clone());
         let status = answer.as_ref().map_or_else(|error| status(error.kind), |_| "answered").to_owned();
         self.ledger.write(|transaction| {
             let (call, told) = (transaction.attach(None, &record)?, computed.as_ref().and_then(Computed::told));
             let told = told.map(|told| transaction.attach(None, told)).transpose()?;
             transaction.append(Entry {
-                event: Event::Called { tool: text::clipped(name), status, call, told, cells },
+                event: Event::Called {
+                    tool: text::clipped(name),
+                    status,
+                    call,
+                    told,
+                    cells,
+                    was_fruitless: has_run && told.is_none(),
+                },
                 ..entry
             })
         })?;

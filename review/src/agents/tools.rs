@@ -12,6 +12,16 @@ use super::{CallRecord, Visit};
 
 const SNAPSHOTS_TOLD: u64 = 20;
 
+/// What an agent has had so far.
+#[derive(Default)]
+struct Spending {
+    cells: u64,
+    /// Queries that gave no cell, or too many. Each still tells something of the rows, so they are limited too.
+    fruitless: u64,
+    /// This same query was answered on the same rows before.
+    is_repeat: bool,
+}
+
 impl Visit<'_> {
     pub fn run(&mut self, tool: Tool, agent: &Agent) -> Result<Value> {
         match tool {
@@ -71,6 +81,18 @@ impl Visit<'_> {
         self.gate.finish_unfinished(|_| false)?;
         let permitted = exporter.permit(self.caller.person, &query, None)?;
         let source = self.require_fresh(&permitted, true)?;
+        let Spending { cells, fruitless, is_repeat } = self.spending(&source)?;
+        let left = agent.cells.saturating_sub(cells);
+        // Before any row is read, so that the refusal cannot depend on what is there.
+        if left == 0 && !is_repeat {
+            return Err(
+                Error::refused("nothing is left of your budget").hint("repeat an earlier query, or request an export")
+            );
+        } else if fruitless >= agent.cells && !is_repeat {
+            return Err(Error::refused("as many of your queries have given no cell as your budget has cells")
+                .hint("repeat an earlier query, or request an export"));
+        }
+        self.has_run = true;
         let computed = exporter.compute(&permitted)?;
         let checks = computed
             .report
@@ -88,8 +110,7 @@ impl Visit<'_> {
             )
             .hint("request an export"));
         }
-        let (spent, is_repeat) = self.spending(&source)?;
-        let (left, needed) = (agent.cells.saturating_sub(spent), if is_repeat { 0 } else { sheet.rows.len() as u64 });
+        let needed = if is_repeat { 0 } else { sheet.rows.len() as u64 };
         if needed > left {
             return Err(Error::refused(format!(
                 "this has more cells than the {} left of your budget",
@@ -109,17 +130,19 @@ impl Visit<'_> {
         }))
     }
 
-    /// How many cells it has been told in all, and whether this same query was answered on the same rows before.
-    fn spending(&self, source: &Freshness) -> Result<(u64, bool)> {
-        let (mut session, mut spent, mut is_repeat) = (self.gate.ledger.read()?, 0, false);
+    #[expect(clippy::disallowed_methods, reason = "the agent's own SQL is only compared")]
+    fn spending(&self, source: &Freshness) -> Result<Spending> {
+        let mut session = self.gate.ledger.read()?;
+        let mut spending = Spending::default();
         for Recorded { entry, .. } in session.search(&self.own_calls())? {
-            if let Event::Called { cells: cells @ 1.., call, .. } = entry.event {
-                spent += cells;
-                is_repeat |= entry.snapshot == Some(source.snapshot)
-                    && session.annex::<CallRecord>(&call)?.sql == self.record.sql;
+            let Event::Called { cells, call, was_fruitless, .. } = entry.event else { continue };
+            spending.cells += cells;
+            spending.fruitless += u64::from(was_fruitless);
+            if cells > 0 && entry.snapshot == Some(source.snapshot) {
+                spending.is_repeat |= session.annex::<CallRecord>(&call)?.sql == self.record.sql;
             }
         }
-        Ok((spent, is_repeat))
+        Ok(spending)
     }
 
     /// Its pending exports hold their cells as anyone's do, so it may have only a few.

@@ -25,7 +25,7 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
                 .chain(explanation.map(str::to_owned));
             Vec::from_iter(said.filter(|part| !part.is_empty())).join(": ")
         }
-        Event::Viewed { what } => what.clone(),
+        Event::Viewed { what, .. } => what.clone(),
         Event::Rescanned { deliveries, matching, .. } => {
             format!("{} of {} match", matching.len(), counted(*deliveries, "delivery"))
         }
@@ -67,7 +67,7 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
             format!("{} of {table} deleted, and {} of those written anew", counted(deleted, "snapshot"), replaced.len())
         }
         Event::Listed(elsewhere) => {
-            let Elsewhere { releases, holds, backups, also_in } = elsewhere;
+            let Elsewhere { releases, holds, backups, also_in, .. } = elsewhere;
             text::list(
                 [
                     (releases.len(), "release"),

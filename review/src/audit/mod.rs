@@ -21,6 +21,7 @@ pub use self::rescan::{Rescan, Rescanned};
 pub(crate) use self::search::period;
 pub use self::search::{AuditEntry, AuditQuery, entries_as_csv, entries_as_lines};
 pub(crate) use self::tables::verify_table;
+use crate::sight::{Marking, Sight};
 use crate::{Gate, Viewer};
 
 /// What was verified, and what is wrong.
@@ -49,7 +50,15 @@ impl Gate {
     pub fn verify(&self, viewer: Viewer<'_>, checkpoint: Option<&str>) -> Result<Audit> {
         self.require_auditor(viewer, "audit verify")?;
         let outside = checkpoint.map(|note| self.ledger.read()?.verify_checkpoint(note)).transpose()?;
-        self.audit(outside.as_ref(), &mut FileChecker::new(&self.monitor))
+        let mut audit = self.audit(outside.as_ref(), &mut FileChecker::new(&self.monitor))?;
+        // A problem may name any feed's files.
+        let sight = Sight::new(self.site(), viewer);
+        let reveal = |problem| sight.reveal(Marking::of(self.site().highest_feed_label()).on(problem));
+        let unspecified =
+            || "a problem that may be above your clearance: the administrator's `audit verify` names it".to_owned();
+        audit.problems =
+            audit.problems.into_iter().map(|problem| reveal(problem).unwrap_or_else(unspecified)).collect();
+        Ok(audit)
     }
 
     pub(crate) fn audit(&self, outside: Option<&Checkpoint>, files: &mut FileChecker<'_>) -> Result<Audit> {

@@ -3,6 +3,7 @@ use icelock_trust::{Digest, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::sight::{Content, Sight};
 use crate::{FindingView, Gate, Release, Viewer};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -53,12 +54,13 @@ impl Gate {
             is_whole: hidden.is_empty(),
             matching: Vec::new(),
         };
+        let sight = Sight::new(self.site(), viewer).no_deeper_than(Content::Names);
         for request in published {
-            let findings = Vec::from_iter(
-                self.landing().rescan(&request, rules)?.into_iter().map(|finding| FindingView::new(finding, |_| false)),
-            );
+            let contents = self.contents(&mut self.ledger.read()?, &request)?;
+            let matches = self.landing().rescan(&request, rules)?.into_iter();
+            let findings = Vec::from_iter(matches.filter_map(|finding| contents.finding(&sight, finding)));
             if !findings.is_empty() {
-                let releases = self.releases_after(&mut self.ledger.read()?, viewer, &request)?;
+                let releases = self.releases_after(&mut self.ledger.read()?, &sight, &request)?;
                 rescan.matching.push(Rescanned {
                     id: request.id,
                     feed: request.feed,

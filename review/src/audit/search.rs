@@ -1,15 +1,12 @@
-use std::collections::HashMap;
-
 use chrono::{DateTime, NaiveDate, NaiveTime, TimeDelta, Utc};
 use icelock_exporter::Sheet;
-use icelock_ledger::{Event, Recorded, RequestId, Search, Session};
-use icelock_site::Feed;
+use icelock_ledger::{Recorded, RequestId, Search};
 use icelock_trust::text::{self, or_blank};
 use icelock_trust::{Context, Error, Result, clock};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::describe;
+use crate::sight::Entries;
 use crate::{CallRecord, Gate, Page, Viewer};
 
 /// How many entries one page may pass over that its viewer may not see.
@@ -72,7 +69,8 @@ impl Gate {
             limit: limit.map(|limit| limit.saturating_add(1)),
             ..Search::default()
         };
-        let (mut session, mut items, mut labels, mut skipped) = (self.ledger.read()?, Vec::new(), HashMap::new(), 0);
+        let (mut session, mut items, mut skipped) = (self.ledger.read()?, Vec::new(), 0);
+        let mut entries = Entries::new(self, viewer);
         let older = 'pages: loop {
             let found = session.search(&search)?;
             let is_last = search.limit.is_none_or(|limit| (found.len() as u64) < limit);
@@ -81,7 +79,9 @@ impl Gate {
                     break 'pages Some(recorded.position + 1);
                 }
                 search.before = Some(recorded.position);
-                let entry = self.entry(&mut session, viewer, recorded, &mut labels)?;
+                // To be found by a metric's name would tell that name, where it is hidden.
+                let is_found = |shown: &AuditEntry| query.metric.is_none() || !shown.recorded.entry.metrics.is_empty();
+                let entry = entries.show(&mut session, recorded)?.filter(is_found);
                 skipped += usize::from(entry.is_none());
                 items.extend(entry);
             }
@@ -91,62 +91,6 @@ impl Gate {
         };
         items.reverse();
         Ok(Page { items, older: older.map(|position| position.to_string()) })
-    }
-
-    /// `labels` remembers, for each request, whether it is visible and its label.
-    fn entry(
-        &self,
-        session: &mut Session<'_>,
-        viewer: Viewer<'_>,
-        recorded: Recorded,
-        labels: &mut HashMap<RequestId, (bool, Option<String>)>,
-    ) -> Result<Option<AuditEntry>> {
-        let (site, entry) = (self.site(), &recorded.entry);
-        let matching = if let Event::Rescanned { matching, .. } = &entry.event { &matching[..] } else { &[] };
-        let (mut is_visible, mut told) = (true, Vec::new());
-        for id in entry.request.iter().chain(matching) {
-            if !labels.contains_key(id) {
-                let request = session.request(*id)?;
-                labels.insert(*id, (viewer.sees_request(site, &request), request.label));
-            }
-            is_visible &= labels[id].0;
-            told.extend(labels[id].1.clone());
-        }
-        // A trace or a rescan is about no request, and still names a table or a feed.
-        let is_named = |feed: &&Feed| {
-            entry.request.is_none()
-                && (entry.table.as_ref() == Some(&feed.table) || entry.feed.as_ref() == Some(&feed.name))
-        };
-        for feed in site.feeds.values().filter(is_named) {
-            is_visible &= viewer.sees_feed(feed);
-            told.push(feed.label.to_string());
-        }
-        // A refusal is worded for the person who was refused, and may name what only they are cleared to know of.
-        let refused =
-            entry.actor.as_ref().and_then(|actor| site.people.get(actor)).map(|person| person.clearance.to_string());
-        let is_cleared = refused.as_ref().is_none_or(|clearance| viewer.covers(site, clearance));
-        let (explanation, record) = match &entry.event {
-            Event::Denied { reason, .. }
-            | Event::ClockConfirmed { reason, .. }
-            | Event::Held { reason: Some(reason), .. }
-            | Event::Reconciled { accepted: Some(reason), .. }
-                if is_cleared =>
-            {
-                (Some(session.annex(reason)?), None)
-            }
-            Event::Called { call, .. } if is_cleared => {
-                session.annex(call).map(|record: CallRecord| (record.refusal.clone(), Some(record)))?
-            }
-            _ => (None, None),
-        };
-        told.extend(refused.filter(|_| explanation.is_some() || record.is_some()));
-        Ok(is_visible.then(|| AuditEntry {
-            detail: describe(&recorded.entry, explanation.as_deref()),
-            explanation,
-            call_record: record,
-            banner: (!told.is_empty()).then(|| site.labels.highest(&told).to_string()),
-            recorded,
-        }))
     }
 }
 

@@ -8,7 +8,7 @@ use icelock_site::{Site, TableName};
 use icelock_trust::{Error, Result, text};
 
 use super::{Plan, warning};
-use crate::Gate;
+use crate::{Gate, policy};
 
 const EDITED_AGAIN: &str = "the configuration was edited again";
 
@@ -19,7 +19,7 @@ impl Gate {
         self.begin_writing()?;
         let _asking = self.site().layout.lock("changes")?;
         // A service that has kept its last good configuration must not undo what another process did under a newer one.
-        if !self.site().has_same_people() || !self.is_current() {
+        if self.broken.is_some() || !self.site().has_same_access() || !self.is_current() {
             return Ok(());
         }
         let tables = Vec::from_iter(self.configuration.feeds.designs.keys().map(|name| self.follow_feed(name)));
@@ -71,7 +71,9 @@ impl Gate {
     fn keep_asking(&self, action: Action, table: Option<&TableName>, plan: Option<Plan>) -> Result<()> {
         let last = self.ledger.read()?.changes(action, table)?.pop();
         let asked = last.as_ref().map(|last| self.ledger.read()?.dossier(last)).transpose()?;
-        let asks = |change: &ChangeDossier| (change.points.clone(), change.configuration_wanted);
+        let asks = |change: &ChangeDossier| {
+            (Vec::from_iter(change.points.iter().map(|point| point.text.clone())), change.configuration_wanted)
+        };
         let is_same = asked.as_ref().and_then(|dossier| dossier.change()).map(asks)
             == plan.as_ref().map(|plan| asks(&plan.change));
         match last {
@@ -110,7 +112,7 @@ impl Gate {
                     plan.label = plan.label.join(&scheme.highest([was]));
                     continue;
                 };
-                let now = wanted.columns.get(column).cloned().unwrap_or_else(|| scheme.highest([""; 0]));
+                let now = wanted.columns.get(column).cloned().unwrap_or_else(|| scheme.lowest());
                 if !scheme.covers(&now, was) {
                     points.push(Point::new(format!("lower the classification of {column} from {was} to {now}")));
                     plan.label = plan.label.join(&scheme.highest([was]));
@@ -152,9 +154,11 @@ impl Gate {
 
     fn plan_policy(&self) -> Option<Plan> {
         let awaiting = self.configuration.awaiting.as_ref()?;
+        let (diff, file_labels) = self.diff(&awaiting.approved, &self.configuration.wanted.as_ref()?.site);
         let change = ChangeDossier {
-            points: awaiting.widenings.iter().map(Point::new).collect(),
-            diff: awaiting.diff.clone(),
+            points: awaiting.widenings.clone(),
+            diff,
+            file_labels,
             configuration_wanted: Some(self.site().written_digest()),
             ..ChangeDossier::default()
         };
@@ -162,7 +166,7 @@ impl Gate {
             action: Action::Policy,
             table: None,
             feed: None,
-            label: self.site().labels.highest([""; 0]),
+            label: self.site().labels.lowest(),
             change,
             warnings: Vec::new(),
         })
@@ -173,6 +177,7 @@ impl Gate {
         if Some(written.digest) != change.configuration_wanted {
             return self.overtake(approved.request(), EDITED_AGAIN, None);
         }
+        let written = policy::approved(written, &mut self.ledger.read()?)?;
         let configured = Entry::configured(&written, &self.vault)?;
         self.ledger.write(|transaction| {
             if transaction.configuration_in_force()? != Some(self.site().digest) {

@@ -12,7 +12,7 @@ use icelock_ledger::{
     Transaction,
 };
 use icelock_site::TableName;
-use icelock_trust::{Check, Digest, Error, Finding, Label, Report, Result, Role};
+use icelock_trust::{Check, Digest, Error, Finding, Label, Report, Result, Role, clock};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -62,9 +62,9 @@ impl Gate {
         }
         let signs = |delivery: &Request| {
             let feed = delivery.feed.as_ref().and_then(|feed| self.site().feeds.get(feed));
-            feed.is_some_and(|feed| feed.signers.contains(&person.name))
+            feed.is_some_and(|feed| feed.has_signer(person, clock::now()))
         };
-        let is_sender = person.is(Role::Operator) && !deliveries.is_empty() && deliveries.iter().all(signs);
+        let is_sender = !deliveries.is_empty() && deliveries.iter().all(signs);
         let _asking = self.site().layout.lock("changes")?;
         let plan = if person.is(Role::Reviewer) || person.is(Role::Auditor) || is_sender {
             self.plan_change(body, &deliveries)

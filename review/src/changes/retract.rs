@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use icelock_contracts::DELIVERY_COLUMN;
 use icelock_lakehouse::{Sieve, Table, Turn};
 use icelock_ledger::{
     Action, Approved, ChangeDossier, Elsewhere, Entry, Event, Kind, Point, Request, RequestFilter, State, new_folder,
@@ -9,6 +10,7 @@ use icelock_ledger::{
 use icelock_trust::{Error, Result, text};
 
 use super::{Plan, warning};
+use crate::sight::Sight;
 use crate::{Gate, Viewer};
 
 impl Gate {
@@ -82,9 +84,10 @@ impl Gate {
     /// Of their own feeds that are still declared, the one that is hardest to get past decides.
     pub(super) fn plan_about(&self, action: Action, deliveries: &[Request], change: ChangeDossier) -> Plan {
         let feeds = deliveries.iter().filter_map(|delivery| self.site().feeds.get(delivery.feed.as_ref()?));
-        let labels = deliveries
-            .iter()
-            .flat_map(|delivery| self.table_labels(delivery).into_iter().chain(delivery.label.clone()));
+        let tables = deliveries.iter().filter_map(|delivery| self.site().known_label_of(delivery.table.as_ref()?));
+        let labels = tables
+            .map(|label| label.to_string())
+            .chain(deliveries.iter().filter_map(|delivery| delivery.label.clone()));
         Plan {
             action,
             table: deliveries.iter().find_map(|delivery| delivery.table.clone()),
@@ -106,6 +109,14 @@ impl Gate {
         Ok(move |origin: &str| ids.contains(origin) || (has_whole && origin.contains(':')))
     }
 
+    /// The same, as a condition in SQL.
+    pub(super) fn is_from_in_sql(&self, deliveries: &[Request]) -> Result<String> {
+        let ids = text::list(deliveries.iter().map(|delivery| format!("'{}'", delivery.id)));
+        let whole =
+            if self.is_from(deliveries)?(":") { format!(" OR {DELIVERY_COLUMN} LIKE '%:%'") } else { String::new() };
+        Ok(format!("({DELIVERY_COLUMN} IN ({ids}){whole})"))
+    }
+
     /// A correction that changed one of their rows may have brought the other values of that row again.
     pub(super) fn elsewhere(
         &self,
@@ -123,10 +134,13 @@ impl Gate {
         let mut releases = BTreeSet::new();
         for delivery in deliveries.iter().filter(|delivery| delivery.snapshot.is_some()) {
             releases.extend(
-                self.releases_after(&mut session, Viewer::Administrator, delivery)?.iter().map(|release| release.id),
+                self.releases_after(&mut session, &Sight::new(self.site(), Viewer::Administrator), delivery)?
+                    .iter()
+                    .map(|release| release.id),
             );
         }
         elsewhere.releases.extend(releases);
+        elsewhere.pending_exports = session.pending_exports_of(deliveries)?;
         let imports = session.requests(&RequestFilter { kind: Some(Kind::Import), ..RequestFilter::default() })?;
         let may_repeat = |other: &&Request| {
             other.table.as_ref() == Some(&table.name) && other.digest.is_some() && other.state != State::Purged

@@ -8,6 +8,7 @@ use icelock_site::TableName;
 use icelock_trust::{Error, ErrorKind, Result, text};
 
 use super::{Plan, warning};
+use crate::sight::Sight;
 use crate::{Gate, Viewer};
 
 impl Gate {
@@ -93,7 +94,9 @@ impl Gate {
         let mut releases = BTreeSet::new();
         for delivery in &undone {
             releases.extend(
-                self.releases_after(&mut session, Viewer::Administrator, delivery)?.iter().map(|release| release.id),
+                self.releases_after(&mut session, &Sight::new(self.site(), Viewer::Administrator), delivery)?
+                    .iter()
+                    .map(|release| release.id),
             );
         }
         let [then, now] = [Some(&target), table.main_info().as_ref()]
@@ -111,6 +114,7 @@ impl Gate {
             ..ChangeDossier::default()
         };
         change.elsewhere.releases.extend(releases);
+        change.elsewhere.pending_exports = session.pending_exports_of(&undone)?;
         let warnings = Vec::from_iter(
             (!undone.is_empty())
                 .then(|| warning(format!("it retracts {}", text::clipped(&text::list(&change.deliveries))))),

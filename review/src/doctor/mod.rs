@@ -7,12 +7,12 @@ mod servers;
 use std::path::Path;
 
 use icelock_site::{Layout, Site};
-use icelock_trust::{Error, Monitor, Outcome, Result, text};
+use icelock_trust::{Error, Monitor, Outcome, Result, Role, text};
 use serde::Serialize;
 use tokio::runtime::Handle;
 
 pub use self::boundary::Opening;
-use crate::Gate;
+use crate::{Gate, policy};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Diagnosis {
@@ -87,10 +87,20 @@ impl Diagnosis {
 
 fn configuration(gate: &Gate) -> Result<Found> {
     let (site, rules) = (gate.site(), gate.configuration.rules()?.count);
+    site.close_warehouse().and_then(|()| site.share_warehouse())?;
+    if let Some(refusal) = gate.unusable_metrics().into_iter().next() {
+        return Ok(Found::Risky(refusal));
+    }
+    let keys = site.people.values().filter(|person| person.is(Role::Reviewer)).flat_map(|person| &person.keys);
+    let has_no_spare = site.review.policy_changes && policy::able_reviewers(site) < 2 && keys.count() < 2;
     Ok(match site.limited_by {
         Some(_) => risky(
             "part of it awaits review, and is not in force",
             "`icelock list --kind change --state pending` shows what",
+        ),
+        None if has_no_spare => risky(
+            "one key approves every edit, and could not be replaced if it were lost",
+            "declare a second reviewer, or a spare key that is kept safe",
         ),
         None if rules == 0 => risky("it has no scan rule", "put a maintained YARA rule set in rules/"),
         None => Found::Sound(text::list(

@@ -3,8 +3,6 @@
 mod open_lineage;
 mod trace;
 
-use std::collections::HashSet;
-
 use chrono::{DateTime, Utc};
 use icelock_ledger::{Action, Entry, Event, Recorded, Request, RequestId, Search, Session};
 use icelock_site::TableName;
@@ -13,6 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::trace::{Trace, TracedDelivery, TracedRow};
+use crate::sight::Sight;
 use crate::{Gate, Viewer};
 
 const SNAPSHOTS_IN_A_PAGE: u64 = 12;
@@ -59,6 +58,7 @@ impl Gate {
         let mut session = self.ledger.read()?;
         let mut published = session.commits(table, before, Some(SNAPSHOTS_IN_A_PAGE + 1))?;
         let older = (published.len() as u64 > SNAPSHOTS_IN_A_PAGE).then(|| published.remove(0).position + 1);
+        let sight = Sight::new(self.site(), viewer);
         let mut snapshots = Vec::new();
         let moves_main = |entry: &Entry| match entry.event {
             Event::Published => true,
@@ -81,7 +81,7 @@ impl Gate {
             snapshots.push(Stage {
                 rows: dossier.and_then(|dossier| dossier.import()?.rows),
                 action: request.as_ref().and_then(|request| request.action),
-                releases: self.releases(&mut session, viewer, released)?,
+                releases: self.releases(&mut session, &sight, released)?,
                 snapshot: entry.snapshot,
                 time,
                 delivery: entry.request,
@@ -89,12 +89,7 @@ impl Gate {
                 sequence: request.and_then(|request| request.sequence),
             });
         }
-        let of_releases =
-            snapshots.iter().flat_map(|stage| &stage.releases).filter_map(|release| release.label.clone());
-        let banner = self
-            .site()
-            .labels
-            .highest(of_releases.chain(self.site().feeds_of(table).map(|feed| feed.label.to_string())));
+        let banner = sight.banner().join(&self.site().label_of_table(table));
         Ok(Lineage { table: table.clone(), banner: banner.to_string(), snapshots, older })
     }
 
@@ -102,7 +97,7 @@ impl Gate {
     pub(crate) fn releases_after(
         &self,
         session: &mut Session<'_>,
-        viewer: Viewer<'_>,
+        sight: &Sight<'_>,
         delivery: &Request,
     ) -> Result<Vec<Release>> {
         let Some(name) = &delivery.table else { return Ok(Vec::new()) };
@@ -112,16 +107,8 @@ impl Gate {
             history.iter().find(|recorded| is_it(&recorded.entry.event)).map(|recorded| recorded.position)
         };
         let Some(since) = position(|event| matches!(event, Event::Published)) else { return Ok(Vec::new()) };
-        let (until, purged) = (
-            position(|event| matches!(event, Event::Retracted { .. } | Event::Purged { .. })),
-            position(|event| matches!(event, Event::Purged { .. })),
-        );
-        let commits = session
-            .commits(name, until, None)?
-            .into_iter()
-            .filter(|recorded| recorded.position >= since)
-            .filter_map(|recorded| recorded.entry.commit);
-        let holding = HashSet::<i64>::from_iter(commits.flat_map(|commit| commit.made).map(|made| made.snapshot));
+        let purged = position(|event| matches!(event, Event::Purged { .. }));
+        let holding = session.snapshots_with(delivery)?;
         let mut released = Vec::new();
         for recorded in
             session.search(&Search { event: Some("released".to_owned()), before: purged, ..Search::default() })?
@@ -145,16 +132,17 @@ impl Gate {
             };
             released.extend(snapshot.filter(|snapshot| holding.contains(snapshot)).map(|_| recorded));
         }
-        self.releases(session, viewer, released)
+        self.releases(session, sight, released)
     }
 
-    fn releases(&self, session: &mut Session<'_>, viewer: Viewer<'_>, released: Vec<Recorded>) -> Result<Vec<Release>> {
-        let mut requests = released
-            .iter()
-            .filter_map(|recorded| recorded.entry.request)
-            .map(|id| session.request(id))
-            .collect::<Result<Vec<_>>>()?;
-        requests.retain(|request| viewer.sees_request(self.site(), request));
+    fn releases(&self, session: &mut Session<'_>, sight: &Sight<'_>, released: Vec<Recorded>) -> Result<Vec<Release>> {
+        let mut requests = Vec::new();
+        for id in released.iter().filter_map(|recorded| recorded.entry.request) {
+            let request = session.request(id)?;
+            if sight.viewer.sees_request(self.site(), &request) {
+                requests.extend(sight.reveal(self.contents(session, &request)?.of_names().on(request)));
+            }
+        }
         let release = |Request { id, destination, sequence, updated_at, metrics, snapshot, label, .. }| Release {
             id,
             destination,

@@ -13,6 +13,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Release;
+use crate::sight::{Marking, Sight};
 use crate::{Gate, Viewer};
 
 const MOST_ROWS: usize = 100;
@@ -64,20 +65,18 @@ impl Gate {
         if filters.is_empty() {
             return Err(Error::invalid("a trace needs a condition").hint("give one like COLUMN=VALUE"));
         }
-        let mut labels = Vec::from_iter(self.site().feeds_of(name).map(|feed| feed.label.to_string()));
-        for (column, label) in self.configuration.feeds.classified.get(name).into_iter().flatten() {
-            if filters.iter().any(|filter| filter.dimension.to_lowercase() == column.to_lowercase()) {
-                if !viewer.covers(self.site(), &label.to_string()) {
-                    return self.refuse(
-                        viewer,
-                        "trace",
-                        Error::refused(format!(
-                            "{column} is classified above your clearance, so you cannot filter on it"
-                        ))
-                        .hint("trace by other columns"),
-                    );
-                }
-                labels.push(label.to_string());
+        let sight = Sight::new(self.site(), viewer);
+        let of_table = Marking::of(self.site().label_of_table(name));
+        let columns = table.as_ref().map(Table::columns).unwrap_or_default();
+        for filter in filters {
+            let column = columns.iter().find(|column| column.to_lowercase() == filter.dimension.to_lowercase());
+            let column = column.unwrap_or(&filter.dimension);
+            let labels = self.configuration.feeds.labels_of(name, column);
+            // Which rows match tells their values.
+            if sight.reveal(of_table.clone().and_written(&self.site().labels, labels).on(())).is_none() {
+                let refusal =
+                    Error::refused(format!("{column} is classified above your clearance, so you cannot filter on it"));
+                return self.refuse(viewer, "trace", refusal.hint("trace by other columns"));
             }
         }
         let (matches, records) =
@@ -89,19 +88,10 @@ impl Gate {
         })?;
         let mut deliveries = records
             .into_iter()
-            .map(|(origin, records)| self.traced(viewer, name, origin, records))
+            .map(|(origin, records)| self.traced(&sight, name, origin, records))
             .collect::<Result<Vec<_>>>()?;
         deliveries.sort_by_key(|delivery| delivery.id);
-        labels.extend(
-            deliveries.iter().flat_map(|delivery| &delivery.releases).filter_map(|release| release.label.clone()),
-        );
-        Ok(Trace {
-            table: name.clone(),
-            banner: self.site().labels.highest(labels).to_string(),
-            snapshot,
-            matches,
-            deliveries,
-        })
+        Ok(Trace { table: name.clone(), banner: sight.banner().to_string(), snapshot, matches, deliveries })
     }
 
     fn matching(&self, table: &Table, filters: &[Filter]) -> Result<(u64, BTreeMap<String, Vec<u64>>)> {
@@ -148,7 +138,7 @@ impl Gate {
 
     fn traced(
         &self,
-        viewer: Viewer<'_>,
+        sight: &Sight<'_>,
         table: &TableName,
         origin: String,
         mut records: Vec<u64>,
@@ -163,13 +153,14 @@ impl Gate {
                 .ok_or_else(|| Error::refused(format!("the ledger does not account for the rows of {origin}")))
         };
         let id = if origin.contains(':') { whole() } else { origin.parse() }?;
-        let request = self.visible(viewer, id, "trace")?;
+        let request = self.visible(sight.viewer, id, "trace")?;
         let mut session = self.ledger.read()?;
         let dossier = session.dossier(&request)?;
         let (files, landmarks) =
             dossier.import().map_or((&[][..], None), |import| (&import.files[..], import.landmarks));
-        let landmarks: Landmarks =
-            landmarks.map(|landmarks| session.annex(&landmarks)).transpose()?.unwrap_or_default();
+        let of_names = self.contents(&mut session, &request)?.of_names();
+        let landmarks = landmarks.map(|annex| sight.open::<Landmarks>(&mut session, of_names.on(annex)));
+        let landmarks = landmarks.transpose()?.flatten().unwrap_or_default();
         let row = |record| {
             let member = landmarks.file_of(record);
             let holds = |file: &&FileDigest| {
@@ -190,7 +181,7 @@ impl Gate {
         Ok(TracedDelivery {
             rows: records.into_iter().map(row).collect(),
             approvers: Event::last_approvers(&session.history(id)?).to_vec(),
-            releases: self.releases_after(&mut session, viewer, &request)?,
+            releases: self.releases_after(&mut session, sight, &request)?,
             checks: dossier.checks.clone(),
             signer_key: request.by_key.map(|key| key.fingerprint()),
             id,

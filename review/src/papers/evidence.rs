@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use icelock_exporter::Sheet;
 use icelock_ledger::{Dossier, Entry, Event, Recorded, Request, RequestId, Search, Session};
 use icelock_trust::text::{self, or_blank};
-use icelock_trust::{Check, Digest, Error, Finding, MANIFEST_SUFFIX, Result, SIGNATURE_SUFFIX};
+use icelock_trust::{Check, Digest, Error, MANIFEST_SUFFIX, Result, SIGNATURE_SUFFIX};
 use serde::{Deserialize, Serialize};
 
 use super::{Bundle, FORMAT, Summary, pretty};
+use crate::sight::{Content, Sight};
 use crate::{FindingView, Gate, Viewer, describe};
 
 pub const INDEX: &str = "evidence.json";
@@ -21,6 +22,8 @@ pub const MANIFEST: &str = "manifest.txt";
 pub const SIGNATURE: &str = "manifest.signature";
 /// The contract, or the metric file.
 pub const TERMS: &str = "terms.txt";
+/// The version of evidence that leaves them out, for a writer who is not cleared for the values that they name.
+pub const FORMAT_WITHOUT_TERMS: i64 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub struct Index {
@@ -44,26 +47,27 @@ impl Gate {
         }
         self.record_view(viewer, "its evidence", |event| vec![Entry::about(&request, event)])?;
         let mut session = self.ledger.read()?;
-        let dossier = session.dossier(&request)?;
-        let (salt, dossier_text) =
-            request.digest.map(|digest| session.annex_text(&digest)).transpose()?.unwrap_or_default();
+        let contents = self.contents(&mut session, &request)?;
+        let sight = Sight::new(self.site(), viewer).no_deeper_than(Content::Names);
+        let (Some(dossier), Some((salt, dossier_text))) =
+            (&contents.dossier, contents.dossier_text(&sight, &mut session)?)
+        else {
+            drop(session);
+            let refusal =
+                Error::refused(format!("the evidence of {id} has names or lines that are above your clearance"));
+            return self.refuse(viewer, "audit evidence", refusal.hint("have another auditor write it"));
+        };
         let history =
             Vec::from_iter(session.history(id)?.into_iter().filter(|recorded| recorded.entry.event.is_step()));
-        let positions = positions(&mut session, &dossier, &history)?;
+        let positions = positions(&mut session, dossier, &history)?;
         let (checkpoint, proved) = session.prove(&positions)?;
         // Even how many cells were withheld is kept from whoever receives the release.
-        let findings: Vec<Finding> = session.kept(&dossier.findings)?.unwrap_or_default();
-        let findings = Vec::from_iter(
-            findings
-                .into_iter()
-                .filter(|finding| finding.check != Check::Disclosure)
-                .map(|finding| FindingView::new(finding, |_| false)),
-        );
+        let mut findings = contents.findings(&sight, &mut session)?;
+        findings.retain(|finding| finding.check != Check::Disclosure);
         drop(session);
 
         let mut files = BTreeMap::from(
             [
-                (INDEX, pretty(&Index { format: FORMAT, request: id, salt })?),
                 (DOSSIER, dossier_text.into_bytes()),
                 (ENTRIES, pretty(&proved)?),
                 (CHECKPOINT, checkpoint.note.into_bytes()),
@@ -72,19 +76,27 @@ impl Gate {
             ]
             .map(|(name, content)| (name.to_owned(), content)),
         );
-        for (name, digest) in originals(&request, &dossier, &history) {
-            files.insert(name.to_owned(), self.vault.read(&digest)?);
+        let mut format = FORMAT;
+        for (name, digest) in originals(&request, dossier, &history) {
+            let content = self.vault.read(&digest)?;
+            match if name == TERMS { contents.terms(&sight, content) } else { Some(content) } {
+                Some(content) => _ = files.insert(name.to_owned(), content),
+                None => format = FORMAT_WITHOUT_TERMS,
+            }
         }
-        let (title, banner) = (format!("Evidence for {id}"), self.site().labels.highest(&request.label).to_string());
+        files.insert(INDEX.to_owned(), pretty(&Index { format, request: id, salt })?);
+        let mut facts = facts(&request, dossier);
+        if format == FORMAT_WITHOUT_TERMS {
+            facts.push((
+                "Left out",
+                "the contract or the metric file, which is above the writer's clearance".to_owned(),
+            ));
+        }
+        let (title, banner) = (format!("Evidence for {id}"), sight.banner().to_string());
         self.bundle(
             format!("evidence-{id}"),
             files,
-            &Summary {
-                title: &title,
-                banner: &banner,
-                facts: &facts(&request, &dossier),
-                sheets: &sheets(&dossier, &findings, &history),
-            },
+            &Summary { title: &title, banner: &banner, facts: &facts, sheets: &sheets(dossier, &findings, &history) },
         )
     }
 }

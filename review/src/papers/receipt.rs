@@ -7,11 +7,12 @@ use icelock_exporter::{Document, Sheet};
 use icelock_landing::offline::{Sent, Verification};
 use icelock_ledger::{DocumentKind, Kind, Request, RequestFilter, RequestId, Session, State};
 use icelock_trust::text::{self, or_blank};
-use icelock_trust::{Check, Digest, Error, Finding, Result};
+use icelock_trust::{Check, Digest, Error, Result, Severity};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::Sending;
+use crate::sight::{Content, Sight};
 use crate::{Caller, FindingView, Gate};
 
 const COLUMNS: [&str; 6] = ["sequence", "manifest", "received_at", "state", "reasons", "signer"];
@@ -35,7 +36,8 @@ impl Gate {
     pub fn receipt(&self, caller: &Caller<'_>, feed: &str, sending: &Sending) -> Result<RequestId> {
         let viewer = caller.viewer();
         let feed = self.visible_feed(viewer, feed, "feed receipt")?;
-        let gaps = self.feed_status(feed)?.missing;
+        let sight = Sight::new(self.site(), viewer).no_deeper_than(Content::Names);
+        let gaps = self.feed_status(&Sight::new(self.site(), viewer), feed)?.missing;
         let mut session = self.ledger.read()?;
         let mut requests = session.requests(&RequestFilter {
             kind: Some(Kind::Import),
@@ -45,8 +47,8 @@ impl Gate {
         requests.retain(|request| viewer.sees_request(self.site(), request) && request.by.is_some());
         let mut rows = Vec::new();
         for request in &requests {
-            let (manifest, reasons) =
-                (request.manifest.as_ref().map(|manifest| manifest.digest), reasons(&mut session, request)?);
+            let manifest = request.manifest.as_ref().map(|manifest| manifest.digest);
+            let reasons = self.reasons(&mut session, &sight, request)?;
             rows.push([
                 or_blank(request.sequence),
                 or_blank(manifest),
@@ -75,34 +77,27 @@ impl Gate {
                 "deliveries".to_owned(),
                 Sheet::new(COLUMNS, rows.into_iter().chain(gaps.into_iter().map(gap))),
             )],
-            describes: feed.label.clone(),
+            describes: feed.label.join(&sight.banner()),
         };
         self.send(caller, "feed receipt", sending, document)
     }
-}
 
-/// The check, the place and the problem. That of a scan or a label could name one of the site's rules, or a marking that was found.
-fn reasons(session: &mut Session<'_>, request: &Request) -> Result<String> {
-    match request.state {
-        State::Quarantined => {}
-        State::Checking => return Ok("it had not arrived whole, or was still being checked".to_owned()),
-        _ => return Ok(String::new()),
+    /// The check, the place and the problem. That of a scan or a label could name one of the site's rules, or a marking that was found.
+    fn reasons(&self, session: &mut Session<'_>, sight: &Sight<'_>, request: &Request) -> Result<String> {
+        match request.state {
+            State::Quarantined => {}
+            State::Checking => return Ok("it had not arrived whole, or was still being checked".to_owned()),
+            _ => return Ok(String::new()),
+        }
+        let reason = |finding: FindingView| {
+            let place = [finding.file, finding.line.map(|line| format!("line {line}")), finding.column];
+            let problem = Some(finding.message).filter(|_| !matches!(finding.check, Check::Scan | Check::Label));
+            format!("{}: {}", finding.check, text::list(place.into_iter().flatten().chain(problem)))
+        };
+        let findings = self.contents(session, request)?.findings(sight, session)?;
+        let errors = findings.into_iter().filter(|finding| finding.severity == Severity::Error);
+        Ok(Vec::from_iter(errors.take(5).map(reason)).join("; "))
     }
-    let findings = session.dossier(request)?.findings;
-    let reason = |finding: &Finding| {
-        let finding = FindingView::new(finding.clone(), |_| false);
-        let place = [finding.line.map(|line| format!("line {line}")), finding.column.clone()];
-        let problem = Some(finding.message).filter(|_| !matches!(finding.check, Check::Scan | Check::Label));
-        format!(
-            "{}: {}",
-            finding.check,
-            text::list(finding.file.clone().into_iter().chain(place.into_iter().flatten()).chain(problem))
-        )
-    };
-    Ok(Vec::from_iter(
-        session.annex::<Vec<Finding>>(&findings)?.iter().filter(|finding| finding.is_error()).take(5).map(reason),
-    )
-    .join("; "))
 }
 
 /// Holds each feed's newest receipt, among verified releases, against a sender's log.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
 use icelock_exporter::{Document, Sheet};
-use icelock_ledger::{DocumentKind, Entry, Event, Policy, Recorded, Request, RequestId, Search, Session, State};
+use icelock_ledger::{DocumentKind, Entry, Event, Kind, Policy, Recorded, Request, RequestId, Search, Session, State};
 use icelock_trust::text::{self, or_blank};
 use icelock_trust::{Result, clock};
 use schemars::JsonSchema;
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Bundle, FORMAT, Sending, Summary, pretty};
 use crate::audit::period;
+use crate::sight::{Marking, Sight};
 use crate::{Caller, Gate, Viewer};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -117,13 +118,26 @@ impl Reporter<'_> {
         for recorded in self.session.search(&Search { event: Some(event.to_owned()), ..self.within.clone() })? {
             match recorded.entry.request.map(|id| self.session.request(id)).transpose()? {
                 Some(request) if self.viewer.sees_request(self.gate.site(), &request) => {
-                    self.labels.extend(request.label.clone());
+                    let sight = Sight::new(self.gate.site(), self.viewer);
+                    let Some(request) = sight.reveal(self.of_row(&request)?.on(request)) else {
+                        self.hidden.insert(recorded.entry.request);
+                        continue;
+                    };
+                    self.labels.push(sight.banner().to_string());
                     visible.push((recorded, request));
                 }
                 _ => drop(self.hidden.insert(recorded.entry.request)),
             }
         }
         Ok(visible)
+    }
+
+    /// A row names an export's metrics, and no delivery's files.
+    fn of_row(&mut self, request: &Request) -> Result<Marking> {
+        match request.id.kind {
+            Kind::Export => Ok(self.gate.contents(&mut self.session, request)?.of_names()),
+            Kind::Import | Kind::Change => Ok(Marking::of_request(self.gate.site(), request)),
+        }
     }
 
     /// Each with the state that it has now, and how many have each.

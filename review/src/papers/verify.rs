@@ -7,7 +7,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::evidence::{
-    CHECKPOINT, DECISIONS, DOSSIER, ENTRIES, INDEX, Index, MANIFEST, SIGNATURE, decisions, originals,
+    CHECKPOINT, DECISIONS, DOSSIER, ENTRIES, FORMAT_WITHOUT_TERMS, INDEX, Index, MANIFEST, SIGNATURE, TERMS, decisions,
+    originals,
 };
 use super::{FORMAT, pretty};
 
@@ -30,7 +31,7 @@ pub fn verify_evidence(folder: &Verification, site_key: &PublicKey) -> Result<Op
     refuse_newer(
         "the evidence",
         json::<serde_json::Value>(folder, INDEX)?["format"].as_i64().unwrap_or(FORMAT),
-        FORMAT,
+        FORMAT_WITHOUT_TERMS,
     )?;
     let index: Index = json(folder, INDEX)?;
     let checkpoint = Checkpoint::verify(&String::from_utf8_lossy(&folder.read(CHECKPOINT)?), site_key)?;
@@ -75,7 +76,7 @@ pub fn verify_evidence(folder: &Verification, site_key: &PublicKey) -> Result<Op
     if pretty(&json::<Vec<Recorded>>(folder, DECISIONS)?)? != pretty(&decisions(&own))? {
         return Err(Error::refused(format!("{DECISIONS} is not what the ledger's entries say")));
     }
-    verify_originals(folder, &request, &dossier, &own, site_key)?;
+    verify_originals(folder, index.format, &request, &dossier, &own, site_key)?;
     let (approvers, decisions) = (Event::last_approvers(&own).to_vec(), replay.decisions);
     Ok(Some(EvidenceSummary {
         request: request.id,
@@ -89,12 +90,14 @@ pub fn verify_evidence(folder: &Verification, site_key: &PublicKey) -> Result<Op
 
 fn verify_originals(
     folder: &Verification,
+    format: i64,
     request: &Request,
     dossier: &Dossier,
     history: &[Recorded],
     site_key: &PublicKey,
 ) -> Result<()> {
-    let originals = originals(request, dossier, history);
+    let mut originals = originals(request, dossier, history);
+    originals.retain(|(name, _)| *name != TERMS || format != FORMAT_WITHOUT_TERMS);
     for (name, digest) in &originals {
         if Digest::of(folder.read(name)?) != *digest {
             return Err(Error::refused(format!("{name} is not the file that the ledger names")));

@@ -1,6 +1,6 @@
 //! The ways in and out, and who decides on them.
 
-use icelock_contracts::Contract;
+use icelock_contracts::{Contract, Weakening};
 use icelock_site::{Destination, Feed, Quorum, Site};
 use icelock_trust::{LabelScheme, text};
 
@@ -94,6 +94,9 @@ impl Narrowing {
         self.undo(new.warn_removed > old.warn_removed, &mut new.warn_removed, &old.warn_removed, |percent| {
             format!("{of} warns only when {percent}% of rows are removed")
         });
+        self.undo(new.allow_repeats && !old.allow_repeats, &mut new.allow_repeats, &false, |_| {
+            format!("{of} loads a file again that it has had before")
+        });
         self.undo(!new.label.covers(&old.label), &mut new.label, &old.label, |label| {
             format!("the label of {of} goes from {} to {label}", old.label)
         });
@@ -104,16 +107,22 @@ impl Narrowing {
             (old.label_column.is_some() && new.label_column != old.label_column)
                 .then(|| "its label_column is another, or gone".to_owned()),
         );
-        let parsed = [&*new, old].map(|feed| Contract::parse(&feed.contract, feed.object.as_deref()));
-        if let [Ok(new), Ok(old)] = parsed {
-            wider.extend(new.weaker_than(&old, scheme));
+        let mut is_wider = !wider.is_empty();
+        wider.into_iter().for_each(|widening| self.note(format!("{of}: {widening}")));
+        if new.contract.digest != old.contract.digest || new.object != old.object {
+            let parsed = [&*new, old].map(|feed| Contract::parse(&feed.contract, feed.object.as_deref()));
+            if let [Ok(edited), Ok(before)] = parsed {
+                for Weakening { text, classifications } in edited.weaker_than(&before, scheme) {
+                    self.note_labelled(format!("{of}: {text}"), &new.label.join(&scheme.highest(classifications)));
+                    is_wider = true;
+                }
+            }
         }
-        if !wider.is_empty() {
+        if is_wider {
             // All that depends on the contract goes back with it.
-            let Feed { signers, formats, quorum, default_label, warn_removed, label, .. } = new.clone();
-            *new = Feed { signers, formats, quorum, default_label, warn_removed, label, ..old.clone() };
+            let Feed { signers, formats, quorum, default_label, warn_removed, allow_repeats, label, .. } = new.clone();
+            *new = Feed { signers, formats, quorum, default_label, warn_removed, allow_repeats, label, ..old.clone() };
         }
-        self.widenings.extend(wider.into_iter().map(|widening| format!("{of}: {widening}")));
     }
 
     fn destination(&mut self, new: &mut Destination, old: &Destination) {

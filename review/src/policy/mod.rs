@@ -2,52 +2,96 @@
 //! away is taken at once.
 
 mod channels;
+mod diff;
 mod people;
+mod quorum;
 
 use icelock_exporter::Metrics;
-use icelock_ledger::{Event, Recorded, Session};
+use icelock_ledger::{Event, Point, Recorded, Session};
 use icelock_site::{Limits, Site, Source, Vault};
-use icelock_trust::{Digest, Error, FileDigest, Person, Result, Role, clock, text};
+use icelock_trust::{Digest, Error, FileDigest, Label, Result, text};
 
-const MOST_DIFF_LINES: usize = 1000;
+pub use self::quorum::able_reviewers;
+use self::quorum::{is_in_use, is_reviewed, require_reviewers, settle};
 
 pub struct Awaiting {
-    pub widenings: Vec<String>,
-    pub diff: Vec<String>,
+    pub widenings: Vec<Point>,
+    /// The last version that was in force as it was written.
+    pub approved: Site,
 }
 
 /// Notes each way in which an edit widens access, and puts that part back as it was.
 #[derive(Default)]
 struct Narrowing {
-    widenings: Vec<String>,
+    widenings: Vec<Point>,
+    is_in_use: bool,
 }
 
 pub fn in_force(written: Site, session: &mut Session<'_>, vault: &Vault) -> Result<(Site, Option<Awaiting>)> {
-    let basis = match session.last("configured")?.map(|recorded| recorded.entry.event) {
-        Some(Event::Configured { files, limited_by, .. }) if is_made_of(&written, &files) => match limited_by {
-            None => return Ok((written, None)),
-            limit => limit,
-        },
-        Some(Event::Configured { digest, policy, .. }) if policy.policy_changes => Some(digest),
-        _ => None,
+    let is_in_use = is_in_use(session)?;
+    let (basis, approvals) = match session.last("configured")?.map(|recorded| recorded.entry.event) {
+        Some(Event::Configured { files, limited_by, policy, .. }) if is_made_of(&written, &files) => {
+            let approvals = Some(policy.review.approvals);
+            if limited_by.is_none() {
+                return Ok((settle(written, is_in_use, approvals), None));
+            }
+            (limited_by, approvals)
+        }
+        Some(Event::Configured { digest, policy, .. }) if policy.policy_changes || is_in_use => (Some(digest), None),
+        _ => (None, None),
     };
-    let Some(basis) = basis else { return require_reviewers(&written).map(|()| (written, None)) };
-    let (before, approved) = recorded(basis, &written, &session.all("configured", None)?, vault)?;
-    let (site, widenings) = narrow(written.clone(), &before);
-    require_reviewers(&site).and_then(|()| require_reviewers(&written))?;
-    Ok((site, (!widenings.is_empty()).then(|| Awaiting { widenings, diff: diff(&approved, &written) })))
+    let earlier = basis.map(|basis| recorded(basis, &written, &session.all("configured", None)?, vault, is_in_use));
+    let settled = settle(written.clone(), is_in_use, None);
+    let Some((before, approved)) = earlier.transpose()?.filter(|(before, _)| is_reviewed(before, is_in_use)) else {
+        return require_reviewers(&settled).map(|()| (settled, None));
+    };
+    let (site, widenings) = narrow(written, &before, is_in_use);
+    let site = settle(site, is_in_use, approvals);
+    if approvals.is_none() {
+        require_reviewers(&site)?;
+        require_reviewers(&settled)?;
+    }
+    Ok((site, (!widenings.is_empty()).then_some(Awaiting { widenings, approved })))
+}
+
+/// For a version that has been approved as a whole.
+pub fn approved(written: Site, session: &mut Session<'_>) -> Result<Site> {
+    Ok(settle(written, is_in_use(session)?, None))
+}
+
+/// The files of the version that the ledger has last. `like` may have some of them at hand.
+pub fn last_recorded(like: &Site, session: &mut Session<'_>, vault: &Vault) -> Result<Site> {
+    match session.last("configured")?.map(|recorded| recorded.entry.event) {
+        Some(Event::Configured { files, .. }) => from_vault(&files, like, vault),
+        _ => Err(Error::fault("the ledger has no configuration")),
+    }
+}
+
+/// The version in force, less whatever `edited` takes away.
+pub fn restricted(in_force: &Site, mut edited: Site) -> Site {
+    Narrowing::default().access(&mut edited, in_force);
+    edited
 }
 
 /// That version as it was in force, and the last before it that was in force as written.
-fn recorded(digest: Digest, like: &Site, all: &[Recorded], vault: &Vault) -> Result<(Site, Site)> {
+fn recorded(digest: Digest, like: &Site, all: &[Recorded], vault: &Vault, is_in_use: bool) -> Result<(Site, Site)> {
     let found = all.iter().enumerate().rev().find_map(|(at, recorded)| match &recorded.entry.event {
         Event::Configured { digest: own, files, limited_by, .. } if *own == digest => Some((at, files, limited_by)),
         _ => None,
     });
     let (at, files, limited_by) =
         found.ok_or_else(|| Error::fault(format!("the ledger lacks the configuration {}", digest.short())))?;
+    let written = from_vault(files, like, vault)?;
+    let Some(limit) = limited_by else { return Ok((written.clone(), written)) };
+    let (before, approved) = recorded(*limit, like, &all[..at], vault, is_in_use)?;
+    // Its name on the ledger stands, even where a later icelock finds other widenings in it.
+    let site = Site { digest, limited_by: *limited_by, ..narrow(written, &before, is_in_use).0 };
+    Ok((site, approved))
+}
+
+fn from_vault(files: &[FileDigest], like: &Site, vault: &Vault) -> Result<Site> {
     let read = |file: &FileDigest| {
-        let unchanged = like.sources.values().find(|source| Digest::of(&source.content) == file.digest);
+        let unchanged = like.sources.values().find(|source| source.digest == file.digest);
         let content = unchanged.map_or_else(|| vault.read(&file.digest), |source| Ok(source.content.to_vec()));
         content.map(|content| Source::new(&file.name, content)).map_err(|lost| {
             let name = Vault::name(&file.digest);
@@ -55,42 +99,55 @@ fn recorded(digest: Digest, like: &Site, all: &[Recorded], vault: &Vault) -> Res
                 .hint(format!("copy vault/{name} from a backup into the vault, or put that version of the file back"))
         })
     };
-    let sources = files.iter().map(read).collect::<Result<Vec<_>>>()?;
-    let written = Site::from_sources(&like.layout, &sources)?;
-    let Some(limit) = limited_by else { return Ok((written.clone(), written)) };
-    recorded(*limit, like, &all[..at], vault).map(|(before, approved)| (narrow(written, &before).0, approved))
+    Site::from_sources(&like.layout, &files.iter().map(read).collect::<Result<Vec<_>>>()?)
 }
 
-fn narrow(mut site: Site, before: &Site) -> (Site, Vec<String>) {
-    let (mut narrowing, written) = (Narrowing::default(), site.clone());
+fn narrow(mut site: Site, before: &Site, is_in_use: bool) -> (Site, Vec<Point>) {
+    let mut narrowing = Narrowing { widenings: Vec::new(), is_in_use };
+    let written = site.clone();
     if site.labels == before.labels {
-        narrowing.people(&mut site, before);
-        narrowing.feeds(&mut site, before);
-        narrowing.destinations(&mut site, before);
-        narrowing.settings(&mut site, before);
+        narrowing.access(&mut site, before);
         narrowing.rules(&mut site, before);
         narrowing.metrics(&mut site, &written, before);
     } else {
-        // No label of the one can be held against one of the other, so only who may sign is narrowed.
+        // No label of the one can be held against one of the other, so the edit is read in the old scheme's words.
         narrowing.note("the levels, categories or aliases are others, and with them the meaning of every label");
         let mut people = site.people;
-        people
-            .iter_mut()
-            .filter_map(|(name, person)| Some((person, before.people.get(name)?)))
-            .for_each(|(new, old)| new.clearance = old.clearance.clone());
-        site = Site { people, sources: site.sources, digest: site.digest, ..before.clone() };
-        narrowing.people(&mut site, before);
+        for (new, old) in people.iter_mut().filter_map(|(name, person)| Some((person, before.people.get(name)?))) {
+            new.clearance = old.clearance.clone();
+        }
+        narrowing.people(&mut Site { people, ..before.clone() }, before);
+        let edited = before
+            .with_access_of(&written)
+            .map_or_else(|_| Site { people: Default::default(), ..before.clone() }, |edited| edited.site);
+        site = Site { sources: site.sources, digest: site.digest, ..restricted(before, edited) };
+        site.metrics.retain(|old| written.metrics.iter().any(|new| new.name == old.name));
     }
     if !narrowing.widenings.is_empty() {
         (site.digest, site.limited_by) =
             (Digest::of(format!("{} within {}", site.digest, before.digest)), Some(before.digest));
+    }
+    for point in &mut narrowing.widenings {
+        point.label.get_or_insert_with(|| before.labels.lowest().to_string());
     }
     (site, narrowing.widenings)
 }
 
 impl Narrowing {
     fn note(&mut self, widening: impl Into<String>) {
-        self.widenings.push(widening.into());
+        self.widenings.push(Point::new(widening));
+    }
+
+    /// For one that may quote a contract or a metric file.
+    fn note_labelled(&mut self, widening: String, label: &Label) {
+        self.widenings.push(Point { label: Some(label.to_string()), ..Point::new(widening) });
+    }
+
+    fn access(&mut self, site: &mut Site, before: &Site) {
+        self.people(site, before);
+        self.feeds(site, before);
+        self.destinations(site, before);
+        self.settings(site, before);
     }
 
     fn undo<T: Clone>(&mut self, is_wider: bool, new: &mut T, old: &T, widening: impl FnOnce(&T) -> String) {
@@ -101,11 +158,23 @@ impl Narrowing {
     }
 
     fn settings(&mut self, site: &mut Site, before: &Site) {
+        let is_switched_off = is_reviewed(before, self.is_in_use) && !is_reviewed(site, self.is_in_use);
         let (review, was) = (&mut site.review, &before.review);
-        self.undo(!review.policy_changes, &mut review.policy_changes, &was.policy_changes, |_| {
+        self.undo(is_switched_off, &mut review.setting, &was.setting, |_| {
             "edits of the configuration are no longer reviewed".to_owned()
         });
+        if was.has_stated_approvals && !review.has_stated_approvals && was.quorum.approvals > 1 {
+            self.note("a change of policy needs fewer approvals whenever there are fewer reviewers");
+            review.has_stated_approvals = true;
+            review.quorum.approvals = was.quorum.approvals;
+        } else if review.quorum.approvals < was.quorum.approvals {
+            review.has_stated_approvals = was.has_stated_approvals;
+        }
         self.quorum("a change of policy", &mut review.quorum, &was.quorum);
+        if site.warehouse_group.is_some() && site.warehouse_group != before.warehouse_group {
+            let group = text::or_blank(site.warehouse_group.take());
+            self.note(format!("the members of the group {group} may read the warehouse"));
+        }
         self.undo(site.console != before.console, &mut site.console, &before.console, |_| {
             "the console is reached, or signed in to, in another way".to_owned()
         });
@@ -144,6 +213,12 @@ impl Narrowing {
         self.undo(exports.max_rows > was.max_rows, &mut exports.max_rows, &was.max_rows, |rows| {
             format!("a release may have {}", text::counted(*rows, "row"))
         });
+        self.undo(exports.floor < was.floor, &mut exports.floor, &was.floor, |floor| {
+            format!("a metric file may have a `min_units` as low as {floor}")
+        });
+        for file in exports.below_floor.extract_if(.., |file| !was.below_floor.contains(file)) {
+            self.note(format!("{file} may have any `min_units`"));
+        }
         for forgotten in exports.forget.extract_if(.., |id| !was.forget.contains(id)) {
             self.note(format!("exports are no longer protected against {forgotten}"));
         }
@@ -162,7 +237,9 @@ impl Narrowing {
         let mut rules = Vec::new();
         for old in &before.rules {
             let new = site.rules.iter().find(|new| new.name == old.name).filter(|new| only_adds(new, &old.content));
-            self.widenings.extend(new.is_none().then(|| format!("scan rules in {} are changed, or gone", old.name)));
+            if new.is_none() {
+                self.note(format!("scan rules in {} are changed, or gone", old.name));
+            }
             rules.push(new.unwrap_or(old).clone());
         }
         for new in site.rules.iter().filter(|new| before.rules.iter().all(|old| old.name != new.name)) {
@@ -186,14 +263,12 @@ impl Narrowing {
                 Some(old) => Metrics::wider_than((&new, written), (old, before)),
                 None => vec!["it is new".to_owned()],
             };
-            // One that names someone who is not, or no longer, in force gives way to the other.
-            let fit = [Some(&new).filter(|_| wider.is_empty()), old]
-                .into_iter()
-                .flatten()
-                .find(|source| Metrics::can_be_read(source, site));
-            let is_broken = fit.is_none() && !Metrics::can_be_read(&new, written);
-            site.metrics.extend(fit.or(Some(&new).filter(|_| is_broken)).cloned());
-            self.widenings.extend(wider.into_iter().map(|widening| format!("{}: {widening}", new.name)));
+            // The names of its metrics and dimensions are as sensitive as the highest label that it declares.
+            let label = Metrics::highest_label([Some(&new), old].into_iter().flatten(), written);
+            for widening in &wider {
+                self.note_labelled(format!("{}: {widening}", new.name), &label);
+            }
+            site.metrics.extend(if wider.is_empty() { Some(new) } else { old.cloned() });
         }
     }
 }
@@ -203,41 +278,4 @@ fn is_made_of(site: &Site, files: &[FileDigest]) -> bool {
         .values()
         .map(|source| (&source.name, source.digest))
         .eq(files.iter().map(|file| (&file.name, file.digest)))
-}
-
-/// Otherwise no one could ever approve the edit that would mend it.
-fn require_reviewers(site: &Site) -> Result<()> {
-    let quorum = &site.review.quorum;
-    let can_sign = |person: &Person| {
-        person.keys.iter().any(|held| held.objection(clock::now()).is_none())
-            || (person.oidc.is_some() && !quorum.personal_signatures)
-    };
-    let able = site
-        .people
-        .values()
-        .filter(|person| person.is(Role::Reviewer) && quorum.names(&person.name) && can_sign(person))
-        .count();
-    if site.review.policy_changes && able < quorum.approvals as usize {
-        let (able, needed) = (text::counted(able, "reviewer"), quorum.approvals);
-        return Err(Error::invalid(format!(
-            "icelock.toml: this would leave {able} to approve changes of policy, which need {needed}"
-        ))
-        .hint("have a new reviewer, or a new key, approved before you remove the old one"));
-    }
-    Ok(())
-}
-
-fn diff(old: &Site, new: &Site) -> Vec<String> {
-    let text_in = |site: &Site, name: &str| {
-        text::or_blank(site.sources.get(name).map(|source| String::from_utf8_lossy(&source.content).into_owned()))
-    };
-    let of_file = |name: &String| {
-        let (before, after) = (text_in(old, name), text_in(new, name));
-        similar::TextDiff::from_lines(&before, &after).unified_diff().context_radius(2).header(name, name).to_string()
-    };
-    let names = std::collections::BTreeSet::from_iter(old.sources.keys().chain(new.sources.keys()));
-    let mut lines = Vec::from_iter(String::from_iter(names.into_iter().map(of_file)).lines().map(str::to_owned));
-    let rest = lines.split_off(lines.len().min(MOST_DIFF_LINES)).len();
-    lines.extend((rest > 0).then(|| format!("... and {}", text::counted(rest, "more line"))));
-    lines
 }

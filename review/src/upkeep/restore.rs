@@ -174,6 +174,7 @@ fn lay_out(place: &Place, backup: &BackedUp, folder: &Path, site_key: &[u8], mon
     fs_err::File::create(folder.join(UNFINISHED_RESTORE))?;
     durable::sync_folder(folder)?;
     durable::create_private_folder(&layout.state().join("vault"))?;
+    durable::create_private_folder(&layout.state().join("warehouse"))?;
     durable::create_private_folder(&layout.set_aside())?;
     for (from, to) in [
         (place.warehouse(), layout.warehouse()),

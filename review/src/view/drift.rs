@@ -1,10 +1,13 @@
 //! How a delivery differs from the feed's earlier ones.
 
+use std::collections::BTreeSet;
+
 use icelock_landing::{ColumnProfile, Profile};
-use icelock_ledger::{Dossier, Kind, Request, RequestFilter, Session, State};
+use icelock_ledger::{Kind, Request, RequestFilter, Session, State};
 use icelock_trust::{Result, text};
 
-use crate::{Gate, Viewer};
+use crate::Gate;
+use crate::sight::{SeenProfile, Sight};
 
 const EARLIER_DELIVERIES: u64 = 10;
 /// Among fewer rows, a share says little.
@@ -15,12 +18,13 @@ pub struct Baseline {
     pub each: Vec<Profile>,
     pub together: Profile,
     pub usual_rows: Option<u64>,
-    requests: Vec<(Request, Dossier)>,
+    /// The columns that its viewer may not see in one of them or more.
+    pub masked: BTreeSet<String>,
 }
 
 impl Gate {
     /// What is published is held against what came before it, and what waits against what is there now.
-    pub(super) fn baseline(&self, session: &mut Session<'_>, viewer: Viewer<'_>, of: &Request) -> Result<Baseline> {
+    pub(super) fn baseline(&self, session: &mut Session<'_>, sight: &Sight<'_>, of: &Request) -> Result<Baseline> {
         let filter = RequestFilter {
             state: Some(State::Published),
             kind: Some(Kind::Import),
@@ -29,42 +33,36 @@ impl Gate {
             limit: Some(EARLIER_DELIVERIES),
             ..RequestFilter::default()
         };
-        let (mut requests, mut each) = (Vec::new(), Vec::new());
+        let mut masked = BTreeSet::new();
+        let mut each = Vec::new();
         for request in session
             .requests(&filter)?
             .into_iter()
-            .filter(|request| request.concealed_by.is_none() && viewer.sees_request(self.site(), request))
+            .filter(|request| request.concealed_by.is_none() && sight.viewer.sees_request(self.site(), request))
         {
-            let dossier = session.dossier(&request)?;
-            each.push(profile_of(session, &dossier)?);
-            requests.push((request, dossier));
+            let seen = self.contents(session, &request)?.profile(sight, session)?;
+            each.push(seen.profile);
+            masked.extend(seen.masked);
         }
         Ok(Baseline {
             together: Profile::sum(&each),
             usual_rows: median(each.iter().map(|profile| profile.rows)),
             each,
-            requests,
+            masked,
         })
     }
 }
 
 impl Baseline {
-    pub fn requests(&self) -> &[(Request, Dossier)] {
-        &self.requests
-    }
-
-    pub fn drift(&self, one: &Profile, may_see: impl Fn(&str) -> bool) -> Vec<String> {
+    pub fn drift(&self, SeenProfile { profile: one, masked }: &SeenProfile) -> Vec<String> {
+        let is_seen = |name: &String| !masked.contains(name) && !self.masked.contains(name);
         let of_column = |column: &ColumnProfile| {
             let usual = self.together.columns.iter().find(|usual| usual.name == column.name)?;
             Some(column_drift((column, one.rows), (usual, self.together.rows), self.each.len()))
         };
-        let of_columns = one.columns.iter().filter(|column| may_see(&column.name)).filter_map(of_column).flatten();
+        let of_columns = one.columns.iter().filter(|column| is_seen(&column.name)).filter_map(of_column).flatten();
         self.usual_rows.and_then(|usual| volume_drift(one.rows, usual)).into_iter().chain(of_columns).collect()
     }
-}
-
-pub fn profile_of(session: &mut Session<'_>, dossier: &Dossier) -> Result<Profile> {
-    dossier.import().and_then(|import| import.profile).map_or(Ok(Profile::default()), |digest| session.annex(&digest))
 }
 
 fn volume_drift(rows: u64, usual: u64) -> Option<String> {

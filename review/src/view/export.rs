@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Details;
 use super::request::Depth;
-use crate::{Gate, Viewer};
+use crate::Gate;
+use crate::sight::{Contents, Sight};
 
 const MOST_EARLIER: u64 = 20;
 
@@ -32,6 +33,7 @@ pub struct ExportView {
     /// How the metric file differs from that of its last release, as a diff. Never for the requester.
     pub changes: Vec<String>,
     pub can_withdraw: bool,
+    /// Its row filters are shown only to those who may see the withheld cells.
     pub sql: String,
     pub result: Option<Sheet>,
     /// A document's further files.
@@ -63,76 +65,69 @@ impl Gate {
     pub(super) fn add_export(
         &self,
         session: &mut Session<'_>,
-        viewer: Viewer<'_>,
-        request: &Request,
+        sight: &Sight<'_>,
+        contents: &Contents<'_>,
         export: &ExportDossier,
         depth: Depth,
         details: &mut Details,
     ) -> Result<()> {
-        let (question, is_requester): (Question, _) =
-            (session.kept(&export.query)?.unwrap_or_default(), viewer.is_requester_of(request));
-        if request.state == State::Pending {
+        let request = &contents.request;
+        if request.state == State::Pending
+            && let Err(objection) = self.exporter().still_permitted(session, request, export)
+        {
+            let may_name_a_metric = sight.reveal(contents.of_names().on(objection.message));
             details.blocked_on =
-                self.exporter().still_permitted(request, export).err().map(|objection| objection.message);
+                may_name_a_metric.or(Some("what it reads is now classified above your clearance".to_owned()));
         }
-        // Even the number of rows would tell the requester which cells are small.
-        let may_know = !is_requester || request.state == State::Released;
-        let label_today = self.exporter().label_today(export).map_or(export.label.clone(), |label| label.to_string());
-        let is_cleared =
-            export.document.is_some() && !matches!(viewer, Viewer::Log) || viewer.covers(self.site(), &label_today);
-        for table in request.table.iter().chain(export.joined.keys()) {
-            details.concealed_by = session.open_purge(table)?.or(details.concealed_by);
-        }
-        let has_result =
-            request.state != State::Quarantined && may_know && is_cleared && details.concealed_by.is_none();
-        let result = has_result
-            .then(|| session.kept::<String>(&export.content))
-            .transpose()?
-            .flatten()
-            .map(|csv| Sheet::from_csv(&csv));
-        (details.rows, details.label) =
-            (result.as_ref().map(|sheet| sheet.rows.len() as u64), Some(export.label.clone()));
+        let question = contents.question(sight, session)?;
+        let result = contents.result(sight, session, &question)?;
+        details.concealed_by = contents.open_purge.or(details.concealed_by);
+        details.rows = result.as_ref().map(|sheet| sheet.rows.len() as u64);
+        details.label = Some(export.label.clone());
 
-        let has_rows = has_result && depth == Depth::Whole;
-        let more: Vec<(String, String)> =
-            export.more.filter(|_| has_rows).map(|more| session.annex(&more)).transpose()?.unwrap_or_default();
-        let withheld = export
-            .withheld
-            .filter(|_| has_rows && self.sees_withheld(viewer, request))
-            .map(|withheld| session.kept(&withheld))
-            .transpose()?
-            .flatten();
+        let more = contents.more(&question);
         let (metrics, dimensions, filters) = asked(&question);
-        details.export = Some(ExportView {
-            earlier: if depth == Depth::Whole { self.earlier_releases(session, viewer, request)? } else { Vec::new() },
+        let is_parquet = export.parquet.is_some() || !export.table_files.is_empty();
+        let view = details.export.insert(ExportView {
             purpose: question.purpose,
             document: export.document,
             about: question.about,
-            definition: export.definition.clone(),
-            totals: question.totals,
-            format: if export.parquet.is_some() || !export.table_files.is_empty() {
-                Format::Parquet
-            } else {
-                Format::Csv
-            },
-            sources: question.sources,
-            changes: if has_rows && !is_requester { question.changes } else { Vec::new() },
-            can_withdraw: is_requester && request.state == State::Pending,
-            sql: question.sql,
-            result: result.filter(|_| has_rows),
-            more: more.into_iter().map(|(name, csv)| NamedSheet { name, sheet: Sheet::from_csv(&csv) }).collect(),
             metrics,
             dimensions,
             filters,
-            withheld,
+            definition: export.definition.clone(),
+            totals: question.totals,
+            format: if is_parquet { Format::Parquet } else { Format::Csv },
+            sources: question.sources,
+            can_withdraw: sight.viewer.is_requester_of(request) && request.state == State::Pending,
+            sql: question.sql,
+            changes: Vec::new(),
+            result: None,
+            more: Vec::new(),
+            withheld: None,
+            earlier: Vec::new(),
         });
+        if depth == Depth::Brief {
+            return Ok(());
+        }
+        view.changes = question.changes;
+        view.result = result;
+        view.earlier = self.earlier_releases(session, sight, request)?;
+        if let Some(withheld) = contents.withheld() {
+            view.withheld = sight.open(session, withheld)?;
+        }
+        if let Some(more) = more {
+            let files: Vec<(String, String)> = sight.open(session, more)?.unwrap_or_default();
+            view.more =
+                files.into_iter().map(|(name, csv)| NamedSheet { name, sheet: Sheet::from_csv(&csv) }).collect();
+        }
         Ok(())
     }
 
     fn earlier_releases(
         &self,
         session: &mut Session<'_>,
-        viewer: Viewer<'_>,
+        sight: &Sight<'_>,
         request: &Request,
     ) -> Result<Vec<EarlierRelease>> {
         let mut released = BTreeMap::new();
@@ -143,21 +138,14 @@ impl Gate {
                 limit: Some(MOST_EARLIER),
                 ..Search::default()
             };
-            released.extend(
-                session
-                    .search(&search)?
-                    .into_iter()
-                    .filter_map(|recorded| Some((recorded.position, recorded.entry.request?))),
-            );
+            let found = session.search(&search)?.into_iter();
+            released.extend(found.filter_map(|recorded| Some((recorded.position, recorded.entry.request?))));
         }
         let mut earlier = Vec::new();
         for id in released.into_values().rev().filter(|id| *id != request.id).take(MOST_EARLIER as usize) {
             let other = session.request(id)?;
-            if other.table == request.table
-                && viewer.sees_request(self.site(), &other)
-                && let Some(export) = session.dossier(&other)?.export()
-            {
-                let (metrics, dimensions, filters) = asked(&session.kept(&export.query)?.unwrap_or_default());
+            if other.table == request.table && sight.viewer.sees_request(self.site(), &other) {
+                let (metrics, dimensions, filters) = asked(&self.contents(session, &other)?.asked(sight, session)?);
                 earlier.push(EarlierRelease {
                     id,
                     released_at: other.updated_at,

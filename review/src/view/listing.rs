@@ -7,9 +7,9 @@ use icelock_trust::{Digest, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::drift::profile_of;
 use super::request::Depth;
 use super::{ProfileView, RequestView};
+use crate::sight::{Content, Sight};
 use crate::{Gate, Viewer};
 
 /// How many more are read at a time, where the viewer may not see the first ones.
@@ -128,10 +128,12 @@ impl Gate {
         let (share, mut queue) = ((SHOWN_IN_A_QUEUE / groups.len().max(1)).max(5), Vec::new());
         for ((kind, name), pending) in groups {
             let mut group = Waiting { kind, name, requests: Vec::new(), more: pending.len() };
+            // Reading a queue is not recorded, so it shows no classified value.
+            let sight = Sight::new(self.site(), viewer).no_deeper_than(Content::Values);
             let baseline = pending
                 .first()
                 .filter(|_| kind == Kind::Import)
-                .map(|first| self.baseline(&mut session, viewer, first))
+                .map(|first| self.baseline(&mut session, &sight, first))
                 .transpose()?;
             for request in &pending {
                 if group.requests.len() == share {
@@ -140,20 +142,10 @@ impl Gate {
                 group.more -= 1;
                 let mut view = self.view(&mut session, viewer, request, Depth::Brief)?;
                 if let Some(baseline) = &baseline {
-                    let dossier = session.dossier(request)?;
-                    let all = || {
-                        baseline
-                            .requests()
-                            .iter()
-                            .map(|(request, dossier)| (request, dossier))
-                            .chain([(request, &dossier)])
-                    };
-                    let is_open = |column: &str| {
-                        all().all(|(request, dossier)| {
-                            request.concealed_by.is_none() && self.column_labels(request, dossier, column).is_empty()
-                        })
-                    };
-                    view.details.drift = baseline.drift(&profile_of(&mut session, &dossier)?, is_open);
+                    let profile = self.contents(&mut session, request)?.profile(&sight, &mut session)?;
+                    view.details.drift = baseline.drift(&profile);
+                    let banner = self.site().labels.highest(&view.banner).join(&sight.banner());
+                    view.details.banner = Some(banner.to_string());
                 }
                 group.requests.extend(Some(view).filter(|view| awaits(viewer, view)));
             }
@@ -189,26 +181,25 @@ impl Gate {
             }
             let view = self.view(&mut session, viewer, request, Depth::Brief)?;
             if view.is_clean() && awaits(viewer, &view) {
-                members.push((request.clone(), session.dossier(request)?));
+                members.push(self.contents(&mut session, request)?);
                 requests.push(view);
             }
         }
-        let profile = self.profile(&mut session, viewer, &members)?;
+        let sight = Sight::new(self.site(), viewer);
+        let profile = self.profile(&mut session, &sight, &members)?;
         drop(session);
         self.record_view(viewer, "a combined profile", |event| {
-            members.iter().map(|(request, _)| Entry::about(request, event.clone())).collect()
+            members.iter().map(|member| Entry::about(&member.request, event.clone())).collect()
         })?;
-        let shown = || profile.columns.iter().filter(|column| !column.masked);
-        let labels = members.iter().flat_map(|(request, dossier)| {
-            shown().flat_map(|column| self.column_labels(request, dossier, &column.name))
-        });
+        let banners = requests.iter().flat_map(|view| &view.banner);
+        let banner = self.site().labels.highest(banners).join(&sight.banner()).join(&self.site().feeds[feed].label);
         let listed: String =
-            members.iter().filter_map(|(request, _)| Some(format!("{} {}\n", request.id, request.digest?))).collect();
+            requests.iter().filter_map(|view| Some(format!("{} {}\n", view.id, view.digest?))).collect();
         Ok(Batch {
             feed: feed.to_owned(),
             digest: Digest::of(listed),
             left_out: pending.len() - requests.len(),
-            banner: self.site().labels.highest(labels.chain([self.site().feeds[feed].label.to_string()])).to_string(),
+            banner: banner.to_string(),
             requests,
             profile,
         })
@@ -217,6 +208,7 @@ impl Gate {
     fn could_approve(&self, viewer: Viewer<'_>, request: &Request) -> bool {
         let Viewer::Person(person) = viewer else { return true };
         !request.is_by(person)
+            && viewer.sees_request(self.site(), request)
             && Panel::empty(self.site(), request).is_ok_and(|panel| panel.admit(person, Verdict::Reject).is_ok())
     }
 }

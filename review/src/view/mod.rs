@@ -19,6 +19,7 @@ pub use self::change::ChangeView;
 pub use self::export::{EarlierRelease, ExportView, NamedSheet};
 pub use self::listing::{Batch, Choice, Page, Queue, RequestQuery, Waiting};
 pub use self::profile::{Bar, ColumnView, ProfileView, Usual};
+pub(crate) use self::request::THE_REQUEST;
 
 /// A field that does not apply, or that the viewer may not see, is null or empty.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -129,12 +130,10 @@ pub struct Step {
 }
 
 impl FindingView {
-    /// Values are masked unless `may_see` holds for each column that they come from.
-    pub fn new(finding: Finding, may_see: impl Fn(&str) -> bool) -> Self {
-        let message = finding.message(&may_see);
-        let Finding { check, severity, file, line, column, is_undeclared, rule, file_digest, hint, count, .. } =
-            finding;
-        let column = column.map(|name| if is_undeclared && !may_see(&name) { "[masked]".to_owned() } else { name });
+    /// For someone who holds the files themselves, as a sender does.
+    pub fn unmasked(finding: Finding) -> Self {
+        let message = finding.message();
+        let Finding { check, severity, file, line, column, rule, file_digest, hint, count, .. } = finding;
         Self { check, severity, message, file, line, column, rule, file_digest, hint, count }
     }
 

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use icelock_exporter::Sheet;
 use icelock_landing::{ColumnProfile, Profile};
-use icelock_ledger::{Dossier, Request, RequestId, Session};
+use icelock_ledger::{RequestId, Session};
 use icelock_trust::{Result, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::drift::{Baseline, median, percent, profile_of};
-use crate::{Gate, Viewer};
+use super::drift::{Baseline, median, percent};
+use crate::Gate;
+use crate::sight::{Contents, Sight};
 
 const MOST_BARS: usize = 8;
 const MOST_DRIFTS: usize = 30;
@@ -66,42 +67,28 @@ impl Gate {
     pub(crate) fn profile(
         &self,
         session: &mut Session<'_>,
-        viewer: Viewer<'_>,
-        requests: &[(Request, Dossier)],
+        sight: &Sight<'_>,
+        requests: &[Contents<'_>],
     ) -> Result<ProfileView> {
-        let Some((first, _)) = requests.first() else { return Ok(ProfileView::default()) };
-        let baseline = self.baseline(session, viewer, first)?;
-        let own = requests.iter().map(|(_, dossier)| profile_of(session, dossier)).collect::<Result<Vec<_>>>()?;
-        let now = Profile::sum(&own);
-        let may_see = |name: &str| {
-            requests
-                .iter()
-                .chain(baseline.requests())
-                .all(|(request, dossier)| self.sees_values(viewer, request, dossier, name))
-        };
+        let Some(first) = requests.first() else { return Ok(ProfileView::default()) };
+        let baseline = self.baseline(session, sight, &first.request)?;
+        let own = requests.iter().map(|contents| contents.profile(sight, session)).collect::<Result<Vec<_>>>()?;
+        let now = Profile::sum(&Vec::from_iter(own.iter().map(|seen| seen.profile.clone())));
+        // A sum of profiles is wrong wherever one of them is blank.
+        let is_whole =
+            |name: &String| !baseline.masked.contains(name) && own.iter().all(|seen| !seen.masked.contains(name));
         let columns = Vec::from_iter(
-            now.columns.iter().map(|column| ColumnView::new(column, now.rows, &baseline, may_see(&column.name))),
+            now.columns.iter().map(|column| ColumnView::new(column, now.rows, &baseline, is_whole(&column.name))),
         );
-        let drift_of =
-            |one| baseline.drift(one, |name| columns.iter().any(|column| column.name == name && !column.masked));
-        let mask = |row: Vec<Option<String>>| {
-            row.into_iter()
-                .zip(&columns)
-                .map(|(cell, column)| if column.masked { Some("[masked]".to_owned()) } else { cell })
-                .collect()
-        };
         Ok(ProfileView {
             rows: now.rows,
             earlier: baseline.each.len(),
             usual_rows: baseline.usual_rows,
             drift: match &own[..] {
-                [only] => drift_of(only),
-                _ => by_delivery(requests.iter().map(|(request, _)| request.id).zip(own.iter().map(drift_of))),
+                [only] => baseline.drift(only),
+                _ => by_delivery(requests.iter().zip(&own).map(|(one, seen)| (one.request.id, baseline.drift(seen)))),
             },
-            sample: Sheet {
-                columns: columns.iter().map(|column| column.name.clone()).collect(),
-                rows: now.sample.into_iter().map(mask).collect(),
-            },
+            sample: Sheet { columns: columns.iter().map(|column| column.name.clone()).collect(), rows: now.sample },
             columns,
         })
     }

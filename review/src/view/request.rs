@@ -1,13 +1,15 @@
 //! One request, put together for one viewer.
 
-use icelock_ledger::{
-    Dossier, Entry, Event, Kind, Panel, Recorded, Request, RequestId, Search, Session, State, Verdict,
-};
-use icelock_trust::{Check, Finding, Result, Role};
+use icelock_ledger::{Entry, Event, Panel, Recorded, Request, RequestId, Session, State, Verdict};
+use icelock_trust::{Result, Role};
 
-use super::{ApprovalsView, DecisionView, Details, FindingView, RequestView, Step};
+use super::{ApprovalsView, DecisionView, Details, RequestView, Step};
 use crate::decide::is_stuck;
+use crate::sight::{Contents, Sight};
 use crate::{Gate, Viewer, describe};
+
+/// What the ledger says that someone viewed, when they were shown all that they may see of a request.
+pub const THE_REQUEST: &str = "the request";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Depth {
@@ -19,8 +21,17 @@ pub enum Depth {
 impl Gate {
     pub fn show(&self, viewer: Viewer<'_>, id: RequestId) -> Result<RequestView> {
         let request = self.visible(viewer, id, "show")?;
-        self.record_view(viewer, "the request", |event| vec![Entry::about(&request, event)])?;
-        let mut view = self.view(&mut self.ledger.read()?, viewer, &request, Depth::Whole)?;
+        let contents = self.contents(&mut self.ledger.read()?, &request)?;
+        let is_export = contents.dossier.as_ref().is_some_and(|dossier| dossier.export().is_some());
+        let disclosed = is_export.then(|| contents.would_disclose(&Sight::new(self.site(), viewer)));
+        let viewed = Event::Viewed { what: THE_REQUEST.to_owned(), disclosed };
+        self.record_view(viewer, THE_REQUEST, |_| vec![Entry::about(&request, viewed.clone())])?;
+
+        // It is read again, so that nothing is shown of an export that was given up before the view was on record.
+        let mut session = self.ledger.read()?;
+        let request = session.request(id)?;
+        let mut view = self.view(&mut session, viewer, &request, Depth::Whole)?;
+        drop(session);
         // A request must stay in sight while its table cannot be read.
         if let Some(name) = request.table.as_ref().filter(|_| view.profile.is_some())
             && let Ok(table) = self.lakehouse.find(name)
@@ -29,6 +40,12 @@ impl Gate {
             view.details.table_rows = main.map_or(Some(0), |main| main.total_rows);
         }
         Ok(view)
+    }
+
+    /// As a list has it. That is no view of its data, and is not recorded.
+    pub fn summary(&self, viewer: Viewer<'_>, id: RequestId) -> Result<RequestView> {
+        let request = self.visible(viewer, id, "show")?;
+        self.view(&mut self.ledger.read()?, viewer, &request, Depth::Brief)
     }
 
     /// Where a request stands, as a list has it. To one who may not see it, only its state.
@@ -48,49 +65,92 @@ impl Gate {
         request: &Request,
         depth: Depth,
     ) -> Result<RequestView> {
-        let mut details = Details {
+        let contents = self.contents(session, request)?;
+        let sight = Sight::new(self.site(), viewer);
+        let facts = Details {
             feed: request.feed.clone(),
             sequence: request.sequence,
             digest: request.digest,
-            blocked_on: request.blocked_on.clone(),
             table: request.table.clone(),
             destination: request.destination.clone(),
-            banner: request.label.clone(),
             by: request.by.clone(),
             created_at: Some(request.created_at),
             updated_at: Some(request.updated_at),
             expires_at: self.expiry(request),
             snapshot: request.snapshot,
-            manifest: request.manifest.clone(),
             concealed_by: request.concealed_by,
             ..Details::default()
         };
-        if request.digest.is_some() {
-            let dossier = session.dossier(request)?;
-            self.add_dossier(session, viewer, request, &dossier, depth, &mut details)?;
-        }
-        let mut history = session.search(&Search { request: Some(request.id), ..Search::default() })?;
+        let mut details = sight.reveal(contents.of_request().on(facts)).ok_or_else(|| request.id.unknown())?;
+        details.manifest = request.manifest.as_ref().map(|manifest| contents.file(&sight, manifest));
+        details.blocked_on = request.blocked_on.clone().map(|reason| sight.reveal_text(contents.of_names().on(reason)));
+        self.add_dossier(session, &sight, &contents, depth, &mut details)?;
+
+        let mut history = session.history(request.id)?;
         history.retain(|recorded| recorded.entry.event.is_step());
-        self.add_history(session, viewer, request, &history, &mut details)?;
+        add_history(session, &sight, &contents, &history, &mut details)?;
         if depth == Depth::Whole {
-            let is_blind = request.state == State::Quarantined
-                && matches!(viewer, Viewer::Person(person) if person.is(Role::Reviewer));
-            for Recorded { position, time, entry, .. } in history {
-                let reason = match &entry.event {
-                    Event::Waived(waiver)
-                        if request.concealed_by.is_none() && (!is_blind || viewer.name() == entry.actor.as_deref()) =>
-                    {
-                        session.kept(&waiver.reason)?
-                    }
-                    _ => None,
-                };
-                let (event, detail) = (entry.event.name().to_owned(), describe(&entry, None));
-                details.timeline.push(Step { position, at: time, event, detail, reason, actor: entry.actor });
+            details.timeline = timeline(session, &sight, &contents, history)?;
+        }
+        self.add_panel(session, viewer, request, &mut details)?;
+        details.banner = (request.label.is_some() || !sight.banner().is_lowest()).then(|| sight.banner().to_string());
+        Ok(RequestView { id: request.id, kind: request.id.kind, state: request.state, details })
+    }
+
+    fn add_dossier(
+        &self,
+        session: &mut Session<'_>,
+        sight: &Sight<'_>,
+        contents: &Contents<'_>,
+        depth: Depth,
+        details: &mut Details,
+    ) -> Result<()> {
+        let (request, Some(dossier)) = (&contents.request, &contents.dossier) else { return Ok(()) };
+        if let Some(import) = dossier.import() {
+            details.rows = import.rows;
+            details.label.clone_from(&import.label);
+            details.files = import.files.iter().map(|file| contents.file(sight, file)).collect();
+            details.contract.clone_from(&import.contract);
+            details.waivers = match request.state {
+                State::Quarantined => session.waived(
+                    self.site(),
+                    request,
+                    &Vec::from_iter(import.files.iter().map(|file| file.digest)),
+                )?,
+                _ => import.waivers.clone(),
+            };
+            let has_branch = matches!(request.state, State::Pending | State::Approved);
+            details.branch = import.staging.as_ref().filter(|_| has_branch).and_then(|staging| staging.branch.clone());
+            details.effect.clone_from(&import.effect);
+            details.transferred_from.clone_from(&import.transferred_from);
+            if depth == Depth::Whole && import.profile.is_some() && request.concealed_by.is_none() {
+                details.difference = contents.difference(sight, session)?;
+                details.profile = Some(self.profile(session, sight, std::slice::from_ref(contents))?);
             }
         }
+        if let Some(change) = dossier.change() {
+            details.rows = change.rows;
+            details.change = super::change::view(session, sight, contents, change)?;
+        }
+        if let Some(export) = dossier.export() {
+            self.add_export(session, sight, contents, export, depth, details)?;
+        }
+        details.findings = contents.findings(sight, session)?;
+        details.checks = contents.checks(sight);
+        details.inspection.clone_from(&dossier.inspected);
+        Ok(())
+    }
+
+    fn add_panel(
+        &self,
+        session: &mut Session<'_>,
+        viewer: Viewer<'_>,
+        request: &Request,
+        details: &mut Details,
+    ) -> Result<()> {
         if request.state == State::Pending {
             match Panel::convene(self.site(), request, session) {
-                Ok(panel) => add_approvals(&panel, viewer, &mut details),
+                Ok(panel) => add_approvals(&panel, viewer, request.objection_to_author(self.site()), details),
                 Err(undeclared) => details.blocked_on = Some(undeclared.message),
             }
         } else if let Viewer::Person(person) = viewer
@@ -106,126 +166,85 @@ impl Gate {
                 personal_signatures: panel.needs_personal_signatures(),
             });
         }
-        Ok(RequestView { id: request.id, kind: request.id.kind, state: request.state, details })
-    }
-
-    fn add_history(
-        &self,
-        session: &mut Session<'_>,
-        viewer: Viewer<'_>,
-        request: &Request,
-        history: &[Recorded],
-        details: &mut Details,
-    ) -> Result<()> {
-        let has_decided = |name: &String| {
-            history.iter().any(|recorded| recorded.entry.actor.as_ref() == Some(name) && matches!(&recorded.entry.event, Event::Decided(decision) if Some(decision.digest) == request.digest))
-        };
-        // Each reviewer judges for themselves. A service's log could be read by any of them.
-        let is_yet_to_judge = matches!(request.state, State::Pending | State::Checking)
-            && match viewer {
-                Viewer::Person(person) => {
-                    (person.is(Role::Reviewer) || !person.lent.is_empty()) && !has_decided(&person.name)
-                }
-                Viewer::Log => true,
-                Viewer::Administrator => false,
-            };
-        for Recorded { entry, time, .. } in history {
-            match &entry.event {
-                Event::Decided(decision) => {
-                    // A reason may well speak of withheld cells. A rejection's is meant for the requester, though.
-                    let is_hidden = is_yet_to_judge
-                        || request.concealed_by.is_some()
-                        || match viewer.is_requester_of(request) {
-                            true => decision.verdict == Verdict::Approve,
-                            false => {
-                                request.id.kind == Kind::Export
-                                    && !self.sees_withheld(viewer, request)
-                                    && viewer.name() != entry.actor.as_deref()
-                            }
-                        };
-                    details.decisions.push(DecisionView {
-                        by: entry.actor.clone(),
-                        verdict: decision.verdict,
-                        reason: (!is_hidden).then(|| session.annex(&decision.reason)).transpose()?,
-                        at: *time,
-                        signed_in: decision.countersigned.clone().map(|countersigned| countersigned.sign_in),
-                    });
-                }
-                Event::Released { files } => details.files = files.clone(),
-                Event::Received { media, .. } => details.media = media.clone(),
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    fn add_dossier(
-        &self,
-        session: &mut Session<'_>,
-        viewer: Viewer<'_>,
-        request: &Request,
-        dossier: &Dossier,
-        depth: Depth,
-        details: &mut Details,
-    ) -> Result<()> {
-        let may_see = |column: &str| self.sees_values(viewer, request, dossier, column);
-        if let Some(import) = dossier.import() {
-            (details.rows, details.label) = (import.rows, import.label.clone());
-            (details.files, details.contract) = (import.files.clone(), import.contract.clone());
-            details.waivers = match request.state {
-                State::Quarantined => session.waived(
-                    self.site(),
-                    request,
-                    &Vec::from_iter(import.files.iter().map(|file| file.digest)),
-                )?,
-                _ => import.waivers.clone(),
-            };
-            let has_branch = matches!(request.state, State::Pending | State::Approved);
-            details.branch = import.staging.as_ref().filter(|_| has_branch).and_then(|staging| staging.branch.clone());
-            (details.effect, details.transferred_from) = (import.effect.clone(), import.transferred_from.clone());
-            if depth == Depth::Whole && import.profile.is_some() && request.concealed_by.is_none() {
-                details.difference = self.difference(session, viewer, request, dossier)?;
-                details.profile = Some(self.profile(session, viewer, &[(request.clone(), dossier.clone())])?);
-            }
-        }
-        if let Some(change) = dossier.change() {
-            (details.rows, details.change) = (change.rows, self.change_view(session, viewer, request, change)?);
-        }
-        if let Some(export) = dossier.export() {
-            self.add_export(session, viewer, request, export, depth, details)?;
-        }
-
-        // To the requester, a withheld cell must look like an empty one.
-        let is_shown = |check: Check| !(viewer.is_requester_of(request) && check == Check::Disclosure);
-        let mut findings: Vec<Finding> = session.kept(&dossier.findings)?.unwrap_or_default();
-        findings.retain(|finding| is_shown(finding.check));
-        if let Some(table) = request.table.as_ref().filter(|_| findings.iter().any(Finding::may_quote_the_table))
-            && session.open_purge(table)?.is_some()
-        {
-            findings
-                .iter_mut()
-                .filter(|finding| finding.may_quote_the_table())
-                .for_each(|finding| finding.requote("[masked]"));
-        }
-        let quoted = findings.iter().flat_map(|finding| &finding.quote).flat_map(|quote| &quote.columns);
-        let shown = quoted
-            .chain(details.profile.iter().flat_map(|profile| &profile.columns).map(|column| &column.name))
-            .filter(|column| may_see(column));
-        let has_withheld = details.export.as_ref().is_some_and(|export| export.withheld.is_some());
-        let of_table = self.table_labels(request).into_iter().filter(|_| has_withheld);
-        let labels = shown
-            .flat_map(|column| self.column_labels(request, dossier, column))
-            .chain(request.label.clone())
-            .chain(of_table);
-        details.banner = Some(self.site().labels.highest(labels).to_string());
-        details.findings = findings.into_iter().map(|finding| FindingView::new(finding, may_see)).collect();
-        details.checks = dossier.checks.iter().filter(|record| is_shown(record.check)).cloned().collect();
-        details.inspection = dossier.inspected.clone();
         Ok(())
     }
 }
 
-fn add_approvals(panel: &Panel<'_>, viewer: Viewer<'_>, details: &mut Details) {
+fn add_history(
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    contents: &Contents<'_>,
+    history: &[Recorded],
+    details: &mut Details,
+) -> Result<()> {
+    let request = &contents.request;
+    let has_decided = |name: &String| {
+        history.iter().any(|Recorded { entry, .. }| {
+            entry.actor.as_ref() == Some(name)
+                && matches!(&entry.event, Event::Decided(decision) if Some(decision.digest) == request.digest)
+        })
+    };
+    // Each reviewer judges for themselves. A service's log could be read by any of them.
+    let is_yet_to_judge = matches!(request.state, State::Pending | State::Checking)
+        && match sight.viewer {
+            Viewer::Person(person) => {
+                (person.is(Role::Reviewer) || !person.lent.is_empty()) && !has_decided(&person.name)
+            }
+            Viewer::Log => true,
+            Viewer::Administrator => false,
+        };
+    for Recorded { entry, time, .. } in history {
+        match &entry.event {
+            Event::Decided(decision) => {
+                let reason = contents.reason_for(sight, decision, entry.actor.as_deref());
+                details.decisions.push(DecisionView {
+                    by: entry.actor.clone(),
+                    verdict: decision.verdict,
+                    reason: if is_yet_to_judge { None } else { sight.open(session, reason)? },
+                    at: *time,
+                    signed_in: decision.countersigned.clone().map(|countersigned| countersigned.sign_in),
+                });
+            }
+            Event::Released { files } => details.files.clone_from(files),
+            Event::Received { media, .. } => details.media.clone_from(media),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn timeline(
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    contents: &Contents<'_>,
+    history: Vec<Recorded>,
+) -> Result<Vec<Step>> {
+    let is_yet_to_judge = contents.request.state == State::Quarantined
+        && matches!(sight.viewer, Viewer::Person(person) if person.is(Role::Reviewer));
+    let mut steps = Vec::new();
+    for Recorded { position, time, entry, .. } in history {
+        let reason = match &entry.event {
+            Event::Waived(waiver) if !is_yet_to_judge || sight.viewer.name() == entry.actor.as_deref() => {
+                sight.open(session, contents.remark(waiver.reason))?
+            }
+            _ => None,
+        };
+        let has_names = matches!(entry.event, Event::Received { .. } | Event::Requested { .. } | Event::Lapsed { .. });
+        let marking = if has_names { contents.of_names() } else { contents.of_request() };
+        let detail = sight.reveal_text(marking.on(describe(&entry, None)));
+        steps.push(Step {
+            position,
+            at: time,
+            event: entry.event.name().to_owned(),
+            detail,
+            reason,
+            actor: entry.actor,
+        });
+    }
+    Ok(steps)
+}
+
+fn add_approvals(panel: &Panel<'_>, viewer: Viewer<'_>, objection_to_author: Option<String>, details: &mut Details) {
     let may_give =
         |verdict: &Verdict| matches!(viewer, Viewer::Person(person) if panel.admit(person, *verdict).is_ok());
     let approvals = ApprovalsView {
@@ -235,16 +254,15 @@ fn add_approvals(panel: &Panel<'_>, viewer: Viewer<'_>, details: &mut Details) {
         yours: Verdict::ALL.iter().copied().filter(may_give).collect(),
         personal_signatures: panel.needs_personal_signatures(),
     };
-    let blocked_on = if details.concealed_by.is_some() {
-        Some("a purge of its rows awaits review")
-    } else if panel.is_by_revoked_key() {
-        Some("the key that signed it was revoked, so it can only be rejected")
+    if details.concealed_by.is_some() {
+        details.blocked_on = Some("a purge of its rows awaits review".to_owned());
+    } else if let Some(objection) = objection_to_author {
+        details.blocked_on = Some(format!("{objection}, so it can only be rejected"));
     } else if approvals.given.len() + approvals.can_approve.len() < approvals.needed as usize {
-        Some("too few people may approve this to reach its quorum")
-    } else {
-        (panel.is_complete() && details.blocked_on.is_none())
-            .then_some("it has all the approvals that it now needs: one of its approvers must approve again")
-    };
-    details.blocked_on = blocked_on.map(str::to_owned).or(details.blocked_on.take());
+        details.blocked_on = Some("too few people may approve this to reach its quorum".to_owned());
+    } else if panel.is_complete() && details.blocked_on.is_none() {
+        details.blocked_on =
+            Some("it has all the approvals that it now needs: one of its approvers must approve again".to_owned());
+    }
     details.approvals = Some(approvals);
 }

@@ -2,7 +2,7 @@
 
 use icelock_exporter::Filter;
 use icelock_ledger::Verdict;
-use icelock_review::Presigned;
+use icelock_review::{Presigned, Unapplied};
 use icelock_trust::{Digest, Result, Role};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -38,6 +38,8 @@ pub struct Me {
     /// With those that are lent to them today.
     pub roles: Vec<Role>,
     pub clearance: String,
+    /// Set while an edit of the configuration is not in force.
+    pub unapplied_edit: Option<Unapplied>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -46,6 +48,10 @@ pub struct DecisionBody {
     pub verdict: Verdict,
     /// The request's digest, as it was shown.
     pub digest: Digest,
+    /// False if a program fetched the digest for someone who gave none. A request that has changed since they may
+    /// have seen it is then not approved.
+    #[serde(default = "yes")]
+    pub was_shown: bool,
     pub reason: String,
     /// In the namespace `icelock-decision`. Only a browser's session may leave it out.
     pub signed: Option<Presigned>,
@@ -101,4 +107,8 @@ impl TraceBody {
     pub fn parsed(&self) -> Result<Vec<Filter>> {
         self.filters.iter().map(|filter| filter.parse()).collect()
     }
+}
+
+fn yes() -> bool {
+    true
 }

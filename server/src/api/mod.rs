@@ -42,7 +42,12 @@ fn access() -> Vec<Route> {
         Route::get("/api/v1/me", "Who is signed in", |call, Nothing {}| {
             let person = call.caller()?.person;
             let roles = Role::ALL.iter().copied().filter(|role| person.is(*role)).collect();
-            Ok(Json(Me { person: person.name.clone(), roles, clearance: person.clearance.to_string() }))
+            Ok(Json(Me {
+                person: person.name.clone(),
+                roles,
+                clearance: person.clearance.to_string(),
+                unapplied_edit: call.gate.unapplied(),
+            }))
         }),
         Route::get("/api/v1/openapi.json", "This document", |_, Nothing {}| Ok(Json(openapi()))),
     ]
@@ -57,12 +62,21 @@ fn requests() -> Vec<Route> {
         Route::get("/api/v1/requests/{id}", "One request, with its profile or its rows", |call, Nothing {}| {
             call.gate.show(call.viewer()?, call.parameter()?).map(Json)
         }),
+        Route::get("/api/v1/requests/{id}/summary", "One request, as a list has it", |call, Nothing {}| {
+            call.gate.summary(call.viewer()?, call.parameter()?).map(Json)
+        }),
         Route::post("/api/v1/requests/{id}/decision", "Approve or reject", |call, body: DecisionBody| {
             let (request, signing) =
                 (call.parameter()?, body.signed.as_ref().map_or(Signing::Site, Signing::Presigned));
             call.gate.decide(
                 call.caller()?,
-                &Ruling { request, verdict: body.verdict, reason: &body.reason, digest: Some(body.digest), signing },
+                &Ruling {
+                    request,
+                    verdict: body.verdict,
+                    reason: &body.reason,
+                    digest: body.was_shown.then_some(body.digest),
+                    signing,
+                },
             )?;
             standing(call, request)
         }),

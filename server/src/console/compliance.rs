@@ -60,7 +60,7 @@ struct AuditPage {
 pub fn feeds(call: &Call<'_>) -> Result<Response> {
     let (feeds, destinations) =
         (call.gate.status(call.viewer()?)?, call.gate.site().destinations.keys().cloned().collect());
-    html(&FeedsPage { frame: Frame::new(call, "Feeds", feeds.iter().map(|feed| &feed.label)), feeds, destinations })
+    html(&FeedsPage { frame: Frame::new(call, "Feeds", feeds.iter().map(|feed| &feed.banner)), feeds, destinations })
 }
 
 pub fn receipt(call: &Call<'_>) -> Result<Response> {

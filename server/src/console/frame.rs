@@ -3,6 +3,7 @@
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
+use icelock_review::Unapplied;
 use icelock_trust::{Context, Error, Result, Role, text};
 
 use crate::call::Call;
@@ -15,6 +16,8 @@ pub struct Frame {
     pub banner: String,
     /// From 0 to 3. The banner's text says the same as its colour.
     pub tone: u8,
+    /// Set while an edit of the configuration is not in force.
+    pub notice: Option<&'static str>,
     pub person: Option<String>,
     pub csrf: String,
     pub is_auditor: bool,
@@ -51,6 +54,10 @@ impl Frame {
             url: call.app.url.clone(),
             tone: (site.labels.height(&banner) * 3.0).round() as u8,
             banner: banner.to_string(),
+            notice: person.and(call.gate.unapplied()).map(|why| match why {
+                Unapplied::Broken => "An edit of the configuration is broken, and is not in force, except for the access that it takes away. The administrator's icelock init says where.",
+                Unapplied::AwaitingReview => "An edit of the configuration awaits review, and is not in force, except for the access that it takes away.",
+            }),
             person: person.map(|person| person.name.clone()),
             csrf: call.signed_in.as_ref().map(|(_, session)| session.csrf.clone()).unwrap_or_default(),
             is_auditor: has(Role::Auditor),

@@ -12,7 +12,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use self::run::{Ran, Running, icelock};
-pub use self::served::Visitor;
+pub use self::served::{Served, Visitor};
 pub use self::site::{Parcel, Site};
 
 pub const HEADER: &str = "id,region,amount,card,placed_at,note\n";

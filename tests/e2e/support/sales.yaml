@@ -1,7 +1,7 @@
 name: sales
 table: sales.orders
 label: INTERNAL
-disclosure: {min_units: 3}
+disclosure: {min_units: 3, unit: row}
 dimensions:
   - name: region
   - name: note

@@ -1,6 +1,7 @@
 //! A site's own server on a free port of this machine, and people who talk HTTP to it.
 
 use icelock_trust::Namespace;
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use ureq::Agent;
 use ureq::http::{HeaderMap, Request};
@@ -10,7 +11,7 @@ use super::{Ran, Running, Site, icelock};
 pub struct Served<'a> {
     pub url: String,
     site: &'a Site,
-    _running: Running,
+    running: Running,
 }
 
 #[derive(Clone)]
@@ -28,13 +29,25 @@ pub struct Answer {
 
 impl Site {
     pub fn serve(&self) -> Served<'_> {
-        let running = self.start("serve --listen 127.0.0.1:0");
+        self.served_by(self.start("serve --listen 127.0.0.1:0"))
+    }
+
+    pub fn served_by(&self, running: Running) -> Served<'_> {
         running.wait_for("The console is at");
-        Served { url: self.read("state/console.url"), site: self, _running: running }
+        Served { url: self.read("state/console.url"), site: self, running }
     }
 }
 
 impl Served<'_> {
+    #[track_caller]
+    pub fn wait_for(&self, text: &str) {
+        self.running.wait_for(text);
+    }
+
+    pub fn stop(self) -> Ran {
+        self.running.stop(Signal::TERM)
+    }
+
     /// From a folder that holds no site.
     pub fn run(&self, person: &str, line: &str) -> Ran {
         Ran::of(icelock(&self.site.path("keys"), line).args(["--server", &self.url, "--key", &format!("../{person}")]))

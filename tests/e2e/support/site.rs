@@ -76,13 +76,15 @@ impl Site {
         );
         site.write("contracts/orders.yaml", include_str!("orders.yaml"));
         site.write("metrics/sales.yaml", include_str!("sales.yaml"));
-        for person in PEOPLE {
-            let key = SecretKey::generate().unwrap();
-            key.write(&site.path(person), None).unwrap();
-            site.write(&format!("keys/{person}.pub"), key.public().to_string());
-        }
+        PEOPLE.into_iter().for_each(|person| site.make_key(person));
         site.run("init").exits(0);
         site
+    }
+
+    pub fn make_key(&self, person: &str) {
+        let key = SecretKey::generate().unwrap();
+        key.write(&self.path(person), None).unwrap();
+        self.write(&format!("keys/{person}.pub"), key.public().to_string());
     }
 
     pub fn is_embedded(&self) -> bool {
@@ -176,6 +178,12 @@ impl Site {
             Vec::from_iter(row.as_array().unwrap().iter().map(|cell| cell.as_str().unwrap_or(""))).join(",")
         };
         Vec::from_iter(rows.as_array().unwrap().iter().map(line)).join("; ")
+    }
+
+    /// Has a reviewer look at a request and approve it, which they must do in that order once it has changed.
+    pub fn approve_after_looking(&self, id: &str, reviewer: &str) -> Ran {
+        self.run(&format!("show {id} --key {reviewer}")).exits(0);
+        self.run(&format!("approve {id} --key {reviewer} --reason fine"))
     }
 
     /// Has two reviewers approve a pending export.

@@ -135,7 +135,7 @@ impl<'a> Table<'a> {
         };
         let mut block = Block { source_bytes: text.len() as u64, ..Block::default() };
         let grid = Grid::of(text, dialect, chunk.lines as usize, self.positions.len());
-        let (columns, has_unescaped) = match grid.filter(|grid| self.has_only_rows(grid)) {
+        let (columns, has_unescaped) = match grid.filter(|grid| self.has_only_rows(grid) && !reader.file.is_escaped) {
             Some(grid) => {
                 block.lines.extend(chunk.line..chunk.line + chunk.lines);
                 (self.by_column(&grid, spellings)?, false)
@@ -282,6 +282,7 @@ impl<'a> Table<'a> {
         if self.is_null(field, column) {
             return builder.push_null();
         }
+        let value = if self.reader.file.is_escaped { icelock_trust::formula::unescape(value) } else { value };
         let respelt = match spellings.of_column[position] {
             _ if self.is_sheet_number(field, column) => Some(sheet_number(value, column.kind)),
             // A date in the standard spelling means the same in any column. A number such as `1.5` does not.

@@ -220,6 +220,7 @@ mod tests {
             holds_rows: true,
             delivered: None,
             waived: Vec::new(),
+            is_escaped: false,
         };
         let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
         for _ in 0..10_000 {

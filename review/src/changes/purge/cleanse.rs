@@ -1,4 +1,5 @@
 //! Taking published rows out of every snapshot, and out of what was made of them.
+#![expect(clippy::disallowed_methods, reason = "annexes are read here to be erased, and are shown to no one")]
 
 use std::collections::BTreeSet;
 
@@ -23,6 +24,7 @@ impl Gate {
                 tainted.insert(snapshot);
             }
         }
+        self.exporter().note_purge(&turn.table, &self.is_from_in_sql(deliveries)?, &tainted, request.id)?;
         let mut to_stage_again = self.erase_samples(name, &is_from, request.id)?;
         let waiting = self.ledger.read()?.awaiting(Kind::Import)?;
         for other in waiting.iter().filter(|other| other.table.as_ref() == Some(name)) {

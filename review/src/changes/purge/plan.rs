@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use icelock_lakehouse::{Census, Sieve, Table};
 use icelock_ledger::{Action, ChangeDossier, Effect, Holder, Kind, Point, Request, RequestFilter, RequestId, State};
 use icelock_site::{Mode, TableName};
-use icelock_trust::{Digest, Error, Finding, Result, text};
+use icelock_trust::{Check, Digest, Error, Finding, Outcome, Result, text};
 
 use crate::Gate;
 use crate::changes::{Plan, warning};
@@ -306,7 +306,14 @@ impl Gate {
 
     /// Another request's name for the same file may be above these reviewers' clearance.
     fn name_in(&self, delivery: &Request, digest: &Digest) -> Result<Option<String>> {
-        let history = self.ledger.read()?.history(delivery.id)?;
+        // So may its own, if it is labelled above its feed or belongs to none. The purge has only the feed's label.
+        let mut session = self.ledger.read()?;
+        let dossier = delivery.digest.map(|_| session.dossier(delivery)).transpose()?;
+        let mut checks = dossier.iter().flat_map(|dossier| &dossier.checks);
+        if !checks.any(|record| record.check == Check::Label && record.outcome == Outcome::Passed) {
+            return Ok(None);
+        }
+        let history = session.history(delivery.id)?;
         let mut files = history.iter().flat_map(|recorded| recorded.entry.event.delivered());
         Ok(files.find(|file| file.digest == *digest).map(|file| file.name.clone()))
     }

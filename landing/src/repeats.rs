@@ -1,0 +1,133 @@
+//! Files that have come before. Loaded again, they would double their rows, and lift a small group over a threshold.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use icelock_ledger::{ImportDossier, Request, RequestId, Search, Session, State};
+use icelock_site::{Feed, Mode};
+use icelock_trust::{Check, Digest, FileDigest, Finding, Report, Result, text};
+
+use crate::Landing;
+use crate::admission::HOLDING;
+
+const IF_REAL: &str = "if such repeats are new rows, set `allow_repeats = true` on the feed, and have it sent again";
+
+/// An earlier delivery of the same file to the same table.
+struct Earlier {
+    id: RequestId,
+    /// No correction has taken any of its rows off main.
+    is_whole: bool,
+}
+
+impl Landing<'_> {
+    /// Returns the delivery of which this one is a duplicate. One that repeats only some files gets a warning.
+    pub(crate) fn check_repeats(
+        &self,
+        request: &Request,
+        feed: &Feed,
+        import: &ImportDossier,
+        report: &mut Report,
+    ) -> Result<Option<RequestId>> {
+        let mut session = self.ledger.read()?;
+        if let Some(of) = unnumbered_twin(&mut session, request, import)? {
+            let problem = format!("these are the same files as those of {of}, and neither has a sequence number");
+            report.ran(Check::Sequence, format!("a duplicate of {of}"), [Finding::warning(Check::Sequence, problem)]);
+            return Ok(Some(of));
+        }
+        if feed.mode != Mode::Append || feed.allow_repeats {
+            return Ok(None);
+        }
+
+        let mut earlier = BTreeMap::new();
+        for digest in digests(import) {
+            earlier.extend(last_delivery_of(&mut session, request, digest)?.map(|found| (digest, found)));
+        }
+        let originals = BTreeSet::from_iter(earlier.values().map(|found| found.id));
+        let is_all_there = earlier.len() == digests(import).len() && earlier.values().all(|found| found.is_whole);
+        if is_all_there && let Some(of) = originals.first() {
+            let problem = format!("all its files came with {} already", text::clipped(&text::list(&originals)));
+            let finding = Finding::warning(Check::Sequence, problem).hint(IF_REAL);
+            report.ran(Check::Sequence, format!("a duplicate of {of}"), [finding]);
+            return Ok(Some(*of));
+        }
+
+        let mut seen = BTreeSet::new();
+        let mut warnings = Vec::new();
+        for file in data_files(import) {
+            let is_first = seen.insert(file.digest);
+            let problem = match earlier.get(&file.digest) {
+                Some(found) => format!("this file came with {} already, so its rows would count twice", found.id),
+                None if !is_first => "this file is a copy of another here, so its rows would count twice".to_owned(),
+                None => continue,
+            };
+            let hint = "reject the delivery, unless the file has no rows or they are really new";
+            warnings.push(Finding::warning(Check::Sequence, problem).in_file(&file.name).hint(hint));
+        }
+        if !warnings.is_empty() {
+            report.ran(Check::Sequence, "files that have come before", Finding::first_few(warnings));
+        }
+        Ok(None)
+    }
+}
+
+fn data_files(import: &ImportDossier) -> impl Iterator<Item = &FileDigest> {
+    import.files.iter().filter(|file| !import.attachments.contains(&file.name))
+}
+
+fn digests(import: &ImportDossier) -> BTreeSet<Digest> {
+    data_files(import).map(|file| file.digest).collect()
+}
+
+/// The deliveries to the same table that brought this file, and that are on main or on their way there. Newest first.
+fn holding(session: &mut Session<'_>, request: &Request, file: Digest) -> Result<Vec<(Request, ImportDossier)>> {
+    let table = request.table.as_ref().map(ToString::to_string);
+    let verdicts = session.search(&Search { file: Some(file), table, ..Search::default() })?;
+    let mut holding = Vec::new();
+    for id in BTreeSet::from_iter(verdicts.into_iter().filter_map(|recorded| recorded.entry.request)).into_iter().rev()
+    {
+        let other = session.request(id)?;
+        if HOLDING.contains(&other.state)
+            && let Some(import) = session.dossier(&other)?.import()
+        {
+            holding.push((other, import.clone()));
+        }
+    }
+    Ok(holding)
+}
+
+/// Without a number, nothing else keeps files from loading once for each list of checksums that names them.
+fn unnumbered_twin(session: &mut Session<'_>, request: &Request, import: &ImportDossier) -> Result<Option<RequestId>> {
+    let own = digests(import);
+    let (Some(first), None) = (own.first(), request.sequence) else { return Ok(None) };
+    let is_twin = |(other, theirs): &(Request, ImportDossier)| {
+        other.feed == request.feed && other.sequence.is_none() && digests(theirs) == own
+    };
+    Ok(holding(session, request, *first)?.into_iter().rfind(is_twin).map(|(other, _)| other.id))
+}
+
+fn last_delivery_of(session: &mut Session<'_>, request: &Request, file: Digest) -> Result<Option<Earlier>> {
+    for (other, import) in holding(session, request, file)? {
+        // A feed that has nothing to report sends the same header day after day.
+        let rows = import.rows.unwrap_or(0);
+        let overwritten = overwritten_rows(session, &other)?;
+        if rows > overwritten && digests(&import).contains(&file) {
+            return Ok(Some(Earlier { id: other.id, is_whole: overwritten == 0 }));
+        }
+    }
+    Ok(None)
+}
+
+/// How many of a delivery's rows the corrections since have changed or removed.
+fn overwritten_rows(session: &mut Session<'_>, delivery: &Request) -> Result<u64> {
+    let published = session.all("published", delivery.table.as_ref())?;
+    let since = published.iter().filter_map(|recorded| recorded.entry.request).skip_while(|id| *id != delivery.id);
+    let mut rows = 0;
+    for id in since.skip(1) {
+        let later = session.request(id)?;
+        if later.state == State::Published
+            && let Some(effect) = session.dossier(&later)?.import().and_then(|import| import.effect.as_ref())
+        {
+            rows += effect.overwrites.get(&delivery.id.to_string()).unwrap_or(&0);
+        }
+    }
+    Ok(rows)
+}

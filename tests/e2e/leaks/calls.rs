@@ -1,0 +1,146 @@
+//! Every route, command and tool, with what to send to it. A word in braces stands for each thing of that kind.
+
+use serde_json::{Value, json};
+
+pub const TOOLS: [&str; 5] = ["list_metrics", "describe_metric", "query_metric", "lineage", "request_export"];
+pub const FEEDS: [&str; 5] = ["orders", "returns", "fixes", "notices", "codes"];
+pub const TABLES: [&str; 3] = ["sales.orders", "sales.notices", "sales.codes"];
+
+/// Every route that answers `GET` is called as it stands. These are called besides.
+pub const SEARCHES: [&str; 5] = [
+    "/requests?state=quarantined",
+    "/audit?request={id}",
+    "/audit?event=denied&actor=stranger",
+    "/audit?event=set_aside",
+    "/audit?event=called",
+];
+
+/// None of these changes a request that is there. Decisions are given a wrong digest for that reason.
+pub fn posts() -> Vec<(&'static str, String)> {
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let sending = json!({ "destination": "slow", "purpose": "p" }).to_string();
+    let waiver = json!({ "rule": "r", "file": digest, "reason": "r", "signed": { "salt": "", "signature": "" } });
+    let none = String::new;
+    vec![
+        ("/api/v1/sign-in/challenge", none()),
+        ("/api/v1/sign-in", none()),
+        ("/trace", "table={table}&conditions=id%3D32".to_owned()),
+        ("/api/v1/tables/{table}/trace", json!({ "filters": ["id=32"] }).to_string()),
+        ("/api/v1/audit/checkpoint", none()),
+        ("/api/v1/audit/verify", none()),
+        ("/api/v1/audit/rescan", none()),
+        ("/api/v1/audit/report", sending.clone()),
+        ("/requests/{id}", format!("verdict=approve&reason=r&digest={digest}")),
+        ("/api/v1/requests/{id}/decision", json!({ "verdict": "reject", "reason": "r", "digest": digest }).to_string()),
+        ("/api/v1/requests/{id}/waiver", waiver.to_string()),
+        ("/feeds/{feed}/batch", format!("verdict=approve&reason=r&item=I-4+{digest}")),
+        ("/feeds/{feed}/receipt", "destination=slow&purpose=p".to_owned()),
+        ("/api/v1/feeds/{feed}/receipt", sending),
+        ("/api/v1/exports", export("fourth").to_string()),
+        ("/api/v1/changes", json!({ "action": "retract", "delivery": "{id}", "reason": "r" }).to_string()),
+        ("/api/v1/tables/{table}/holds", json!({ "name": "h", "for": "1d", "reason": "r" }).to_string()),
+        ("/api/v1/tables/{table}/export", json!({ "destination": "high", "purpose": "p" }).to_string()),
+        ("/metrics", "metric=orders&destination=slow&purpose=p".to_owned()),
+    ]
+}
+
+/// These change what others see, so they come last.
+pub const LAST_POSTS: [&str; 3] = ["/requests/{id}/withdrawal", "/api/v1/requests/{id}/withdrawal", "/sign-out"];
+/// These are given each of [`tool_calls`].
+pub const TOOL_ROUTES: [&str; 2] = ["/api/v1/tools/{name}", "/mcp"];
+
+pub fn tool_calls() -> Vec<(&'static str, Value)> {
+    let query = |dimension: &str| ("query_metric", json!({ "metric": "orders", "dimensions": [dimension] }));
+    vec![
+        ("list_metrics", json!({})),
+        ("describe_metric", json!({ "metric": "orders" })),
+        ("describe_metric", json!({ "metric": "unknown" })),
+        ("lineage", json!({ "metric": "orders" })),
+        query("first"),
+        query("fourth"),
+        query("meaning"),
+        query("card"),
+        ("request_export", export("meaning")),
+    ]
+}
+
+/// What one writes into `out` counts as its output.
+pub const READING_COMMANDS: [&str; 24] = [
+    "doctor",
+    "login",
+    "status",
+    "queue",
+    "list",
+    "clock",
+    "show {id}",
+    "approve --feed {feed} --clean --dry-run",
+    "metrics list",
+    "metrics show orders",
+    "metrics show unknown",
+    "trace sales.orders --where id=32",
+    "trace sales.orders --where card=C1",
+    "rescan",
+    "audit search",
+    "audit search --json",
+    "audit search --format csv",
+    "audit verify",
+    "audit checkpoint",
+    "audit evidence {id} --out out",
+    "audit report --out out",
+    "audit lineage",
+    "table list",
+    "table history {table}",
+];
+
+pub const WRITING_COMMANDS: [&str; 17] = [
+    "export orders --by fourth --to slow --purpose p",
+    "feed receipt orders --to slow",
+    "table export sales.orders --to high --purpose p",
+    "table hold sales.orders --name h --for 1d --reason r",
+    "table lift sales.orders --name case --reason r",
+    "table rollback sales.orders --to case --reason r",
+    "table alter sales.notices --reason r",
+    "table repair sales.orders --reason r",
+    "recheck --feed orders",
+    "recheck --feed notices",
+    "waive I-10 --rule marking --reason r",
+    "approve {id} --reason r",
+    "reject I-5 --reason r",
+    "reject E-5 --reason r",
+    "withdraw E-4",
+    "retract I-1 --reason r",
+    "purge I-4 --reason r",
+];
+
+/// These are run apart, since one needs a server and the other reads its input.
+pub const AGENT_COMMANDS: [&str; 2] = ["token", "mcp"];
+
+/// These need no site, or are the administrator's, who reads everything. The log of `serve` is searched.
+pub const COMMANDS_OF_NO_ROLE: [&str; 22] = [
+    "demo",
+    "init",
+    "keygen",
+    "contract lint",
+    "contract infer",
+    "check",
+    "pack",
+    "verify",
+    "serve",
+    "openapi",
+    "ingest",
+    "feed add",
+    "person add",
+    "table maintain",
+    "backup",
+    "restore",
+    "reconcile",
+    "move",
+    "rotate-key",
+    "man",
+    "completions",
+    "help",
+];
+
+fn export(dimension: &str) -> Value {
+    json!({ "metrics": ["orders"], "dimensions": [dimension], "destination": "slow", "purpose": "p" })
+}

@@ -1,0 +1,130 @@
+//! The marker test. A word is planted in each place that can hold classified text, and then each role, at each
+//! clearance, calls everything on requests in every state.
+//!
+//! A new place gets a marker in `markers` and `scene`. A new route, command or tool fails here until it is in `calls`.
+
+mod calls;
+mod markers;
+mod scene;
+mod tour;
+
+use std::collections::BTreeSet;
+
+use serde_json::json;
+
+use self::markers::{Kind, MARKERS, Marker, Viewer};
+use self::tour::Tour;
+use crate::support::{Running, Site, files_under, icelock};
+
+#[test]
+fn no_marker_reaches_anyone_who_may_not_see_it() {
+    let site = scene::site();
+    let served = site.serve();
+    scene::play(&site, &served);
+    let listed = site.json("list");
+    let states = BTreeSet::from_iter(listed.as_array().unwrap().iter().map(|one| one["state"].as_str().unwrap()));
+    assert_eq!(states, BTreeSet::from_iter(every_state(&site).iter().map(String::as_str)));
+
+    let mut tour = Tour::new(&site, &served);
+    for viewer in Viewer::all() {
+        tour.get_every_route(viewer);
+        tour.run(viewer, &calls::READING_COMMANDS);
+    }
+    for viewer in Viewer::all() {
+        tour.call_every_tool(viewer);
+        tour.post(viewer, calls::posts());
+    }
+    for viewer in Viewer::all() {
+        tour.run(viewer, &calls::WRITING_COMMANDS);
+        tour.post(viewer, calls::LAST_POSTS.map(|path| (path, String::new())));
+    }
+    assert!(tour.leaks.is_empty(), "{:#?}", tour.leaks);
+    // A marker that no one finds may not be where it should be.
+    let readable = MARKERS.iter().filter(|marker| !marker.roles.is_empty());
+    assert_eq!(tour.rightly_seen, BTreeSet::from_iter(readable.map(|marker| marker.word)));
+
+    let stopped = served.stop();
+    let logs = stopped.out + &stopped.err + &text_under(&site, "logs");
+    assert!(logs.contains("zq_stray") && site.read("logs/notices").contains("I-1"));
+    let logged = Marker::all_in(&logs).filter(|marker| marker.kind != Kind::Name);
+    assert_eq!(Vec::from_iter(logged.map(|marker| marker.word)), [""; 0]);
+    let left = text_under(&site, "outbox");
+    assert_eq!(Vec::from_iter(Marker::all_in(&left).map(|marker| marker.word)), ["zq_released"]);
+}
+
+#[test]
+fn without_the_masking_function_the_markers_come_out() {
+    let site = scene::site();
+    scene::play(&site, &site.serve());
+    let mut serve = icelock(site.root(), "serve --listen 127.0.0.1:0");
+    let served = site.served_by(Running::start(serve.env("ICELOCK_FAILPOINT", "unmask")));
+    let mut tour = Tour::new(&site, &served);
+    Viewer::all().for_each(|viewer| tour.get_every_route(viewer));
+    let masked = [
+        "zq_card",
+        "zq_bad_card",
+        "zq_pattern",
+        "zq_header",
+        "zq_was",
+        "zq_concealed",
+        "zq_above_its_feed",
+        "zq_stray",
+        "zq_pending",
+        "zq_withdrawn",
+        "zq_withheld",
+        "zq_joined",
+        "zq_row_filter",
+        "zq_reason",
+        "zq_new_pattern",
+        "zq_denial",
+        "zq_call",
+    ];
+    assert_eq!(Vec::from_iter(masked.into_iter().filter(|word| !tour.leaked.contains(word))), [""; 0]);
+}
+
+#[test]
+fn every_route_command_and_tool_is_called() {
+    let posted = calls::posts().into_iter().map(|(path, _)| path).chain(calls::LAST_POSTS).chain(calls::TOOL_ROUTES);
+    let routes = icelock_server::served();
+    assert_eq!(
+        BTreeSet::from_iter(posted.map(|path| format!("POST {path}"))),
+        BTreeSet::from_iter(routes.into_iter().filter(|route| !route.starts_with("GET "))),
+    );
+
+    let site = Site::embedded();
+    let lines = [&calls::READING_COMMANDS[..], &calls::WRITING_COMMANDS, &calls::AGENT_COMMANDS].concat();
+    let is_called = |command: &str| lines.iter().any(|line| format!("{line} ").starts_with(&format!("{command} ")));
+    let commands = commands_under(&site, "");
+    let uncalled = BTreeSet::from_iter(commands.iter().map(String::as_str).filter(|command| !is_called(command)));
+    assert_eq!(uncalled, BTreeSet::from(calls::COMMANDS_OF_NO_ROLE));
+
+    let offered = site.run("openapi").exits(0).json()["components"]["schemas"]["Tool"]["enum"].clone();
+    assert_eq!(offered, json!(calls::TOOLS));
+    let called = calls::tool_calls().into_iter().map(|(tool, _)| tool);
+    assert_eq!(BTreeSet::from_iter(called), BTreeSet::from(calls::TOOLS));
+}
+
+fn commands_under(site: &Site, parent: &str) -> Vec<String> {
+    let help = site.run(&format!("{parent} --help")).exits(0).out;
+    let Some((_, listing)) = help.split_once("Commands:\n") else { return vec![parent.trim().to_owned()] };
+    let lines = listing.lines().take_while(|line| !line.is_empty()).filter(|line| !line.starts_with("   "));
+    let mut commands = Vec::new();
+    for name in lines.map(|line| line.split_whitespace().next().unwrap()) {
+        match name {
+            "help" => commands.push(name.to_owned()),
+            _ => commands.extend(commands_under(site, &format!("{parent} {name}"))),
+        }
+    }
+    commands
+}
+
+fn every_state(site: &Site) -> Vec<String> {
+    let help = site.run("list -h").exits(0).out;
+    let names = help.split_once("--state <STATE>").unwrap().1.split_once("--kind").unwrap().0;
+    names.split([',', ' ', '\n']).filter(|word| !["", "or"].contains(word)).map(str::to_owned).collect()
+}
+
+fn text_under(site: &Site, folder: &str) -> String {
+    let read = |name: String| String::from_utf8_lossy(&site.bytes(&format!("{folder}/{name}"))).into_owned();
+    files_under(&site.path(folder)).into_iter().map(read).collect()
+}

@@ -1,0 +1,229 @@
+//! A site with every marker in its place, and a request in every state.
+
+use std::ops::RangeInclusive;
+
+use serde_json::json;
+
+use super::markers::{LEVELS, Viewer};
+use crate::support::{HEADER, Parcel, Served, Site, eventually};
+
+const SETTINGS: &str = r#"
+[monitoring]
+ledger_file = "logs/ledger.jsonl"
+notify = ["tee", "-a", "ROOT/logs/notices"]
+
+[feeds.fixes]
+contract = "contracts/orders.yaml"
+table = "sales.orders"
+label = "CONFIDENTIAL"
+signers = ["operator0", "operator1", "operator2", "operator3"]
+partition_by = ["month(placed_at)"]
+mode = "upsert"
+
+[feeds.notices]
+contract = "contracts/notices.yaml"
+table = "sales.notices"
+label = "INTERNAL"
+signers = ["operator", "operator0", "operator1", "operator2", "operator3"]
+
+[feeds.codes]
+contract = "contracts/codes.yaml"
+table = "sales.codes"
+label = "RESTRICTED"
+signers = ["both"]
+
+[destinations]
+# No viewer's approval is the last for these.
+slow = { path = "outbox/slow", label = "INTERNAL", approvals = 5 }
+high = { path = "outbox/high", label = "RESTRICTED", approvals = 3, raw_tables = true }
+hasty = { path = "outbox/hasty", label = "INTERNAL", expires_after = "1s" }
+jammed = { path = "outbox/jammed", label = "INTERNAL" }
+"#;
+
+const CODES: &str = "apiVersion: v3.1.0
+kind: DataContract
+id: codes
+version: 1.0.0
+status: active
+schema:
+  - name: codes
+    properties:
+      - {name: code, logicalType: string}
+      - {name: meaning, logicalType: string}
+";
+
+/// Each of the first four dimensions shows the notes of other rows.
+const METRICS: &str = r#"name: sales
+table: sales.orders
+label: INTERNAL
+disclosure: {min_units: 3, unit: row}
+joins:
+  - {name: codes, table: sales.codes, on: {region: code}}
+row_filters:
+  - {destinations: [partner, slow], people: [agent1, agent2, agent3], where: "note <> 'zq_row_filter'"}
+dimensions:
+  - {name: first, expr: CASE WHEN id <= 10 THEN note END}
+  - {name: second, expr: CASE WHEN id BETWEEN 11 AND 20 THEN note END}
+  - {name: third, expr: CASE WHEN id BETWEEN 21 AND 30 THEN note END}
+  - {name: fourth, expr: CASE WHEN id = 31 THEN note END}
+  - {name: meaning, join: codes, expr: meaning}
+  - {name: card}
+metrics:
+  - {name: orders, agg: count}
+  - {name: zq_metric, agg: count, label: RESTRICTED}
+"#;
+
+pub fn site() -> Site {
+    let site = Site::new();
+    let mut people = "[people]\n".to_owned();
+    let mut agents = String::new();
+    for viewer in Viewer::all() {
+        let (name, role, clearance) = (viewer.name(), viewer.role, LEVELS[viewer.level]);
+        site.make_key(&name);
+        people += &format!("{name} = {{ key = 'keys/{name}.pub', roles = ['{role}'], clearance = '{clearance}' }}\n");
+        if role == "agent" {
+            agents += &format!("[agents.{name}]\ntools = {:?}\ncalls_per_minute = 1000\n", super::calls::TOOLS);
+        }
+    }
+    people += "stranger = { key = 'keys/stranger.pub', roles = ['auditor'], clearance = 'RESTRICTED' }\n";
+    site.edit("icelock.toml", "[people]\n", &people);
+    let settings = SETTINGS.replace("ROOT", site.root().to_str().unwrap());
+    site.write("icelock.toml", site.read("icelock.toml") + &settings + &agents);
+    site.write("contracts/codes.yaml", CODES);
+    site.write("contracts/notices.yaml", CODES);
+    site.write("metrics/sales.yaml", METRICS);
+    site.edit("contracts/orders.yaml", r"'^C\d+$'", r"'^(C\d+|zq_c[a]rd|zq_pattern)$'");
+    site.write("logs/notices", "");
+    site.run("init").exits(0);
+    site
+}
+
+/// The service does all that it would do, so that its log has all that it would say.
+pub fn play(site: &Site, served: &Served<'_>) {
+    deliver_sound_files(site);
+    deliver_bad_files(site);
+    ask_for_exports(site);
+    ask_for_changes(site);
+
+    site.run("trace sales.zq_denial --where id=1 --key stranger").exits(1);
+    site.edit("icelock.toml", "stranger = ", "# stranger = ");
+    served.program("agent3").post("/api/v1/tools/describe_metric", json!({ "metric": "zq_call" }));
+
+    site.write("inbox/zq_stray.csv", "a\n");
+    site.lose_patience();
+    eventually("the stray file to be set aside", || site.files("inbox").is_empty().then_some(()));
+
+    site.edit("icelock.toml", "policy_changes = false", "policy_changes = true");
+    site.run("init").exits(0);
+    site.edit("contracts/orders.yaml", "zq_pattern", "zq_pattern|zq_new_pattern");
+    site.run("init").exits(0);
+
+    // An export stays approved for as long as its folder cannot be written.
+    let jammed = request(site, "export orders --to jammed --purpose planning --key analyst2");
+    std::fs::remove_dir_all(site.path("outbox/jammed")).unwrap();
+    site.write("outbox/jammed", "");
+    site.json(&format!("approve {jammed} --key senior --reason fine"));
+    site.run(&format!("approve {jammed} --key reviewer --reason fine"));
+}
+
+fn deliver_sound_files(site: &Site) {
+    let notes = [(1..=10, "zq_released"), (11..=20, "zq_pending"), (21..=30, "zq_withdrawn"), (31..=31, "zq_withheld")];
+    let mut all = HEADER.to_owned() + &notes.map(|(ids, note)| rows(ids, note)).concat() + &rows(33..=40, "plain");
+    all += "32,o'hare,1.50,zq_card,2024-01-15T12:00:00Z,zq_was\n";
+    let first = named("zq_file", "orders", 1, all);
+    publish(site, &first);
+    assert_eq!(site.state(&deliver(site, &Parcel { name: "again".to_owned(), ..first })), "duplicate");
+    let codes = "code,meaning\nnorth,land\nsouth,land\no'hare,zq_joined\n";
+    publish(site, &named("codes", "codes", 1, codes).signed_by("both"));
+
+    deliver(site, &named("waiting", "orders", 2, HEADER.to_owned() + &rows(41..=42, "zq_cell")));
+    let correction = HEADER.to_owned() + &rows(32..=32, "zq_correction");
+    deliver(site, &named("correction", "fixes", 1, correction).signed_by("operator3"));
+    let unwanted = deliver(site, &named("unwanted", "orders", 3, HEADER.to_owned() + &rows(43..=43, "plain")));
+    site.json(&format!("reject {unwanted} --key senior --reason zq_remark"));
+
+    publish(site, &named("notice", "notices", 1, "code,meaning\na,plain\n"));
+    let mistaken = publish(site, &named("mistaken", "notices", 2, "code,meaning\nb,plain\n"));
+    let retraction = request(site, &format!("retract {mistaken} --key auditor --reason mistaken"));
+    site.json(&format!("approve {retraction} --key senior --reason fine"));
+    let spill = publish(site, &named("spill", "notices", 3, "code,meaning\nc,zq_purged\n"));
+    site.run(&format!("show {spill} --key senior")).prints("zq_purged");
+    site.carry_out(&request(site, &format!("purge {spill} --key auditor --reason spill")));
+}
+
+fn deliver_bad_files(site: &Site) {
+    let parcels = [
+        named("values", "orders", 4, format!("{HEADER}50,north,zq_bad_amount,zq_bad_card,2024-01-15T12:00:00Z,\n")),
+        named("header", "orders", 5, HEADER.replace("note", "note,zq_header") + &rows(51..=51, "plain,x")),
+        named("zq_above_its_feed", "notices", 4, "code,meaning\nd,plain\n").header("INTERNAL", "CONFIDENTIAL"),
+        named("zq_unknown_signer", "notices", 5, "code,meaning\ne,plain\n").signed_by("unknown"),
+    ];
+    site.make_key("unknown");
+    for parcel in parcels {
+        assert_eq!(site.state(&deliver(site, &parcel)), "quarantined");
+    }
+}
+
+fn ask_for_exports(site: &Site) {
+    let ask = |question: &str| request(site, &format!("export orders {question} --purpose planning --key analyst2"));
+    site.release(&ask("--by first --to partner"));
+    let pending = ask("--by second --to slow");
+    site.json(&format!("approve {pending} --key senior --reason zq_reason"));
+    site.json(&format!("withdraw {} --key analyst2", ask("--by third --to slow")));
+    ask("--by fourth --to slow");
+    ask("--by meaning --to slow");
+    site.json(&format!("reject {} --key senior --reason no", ask("--to slow")));
+    let hasty = ask("--to hasty");
+    eventually("the export to expire", || (site.state(&hasty) == "expired").then_some(()));
+    site.json("export zq_metric --where card!=zq_where --to high --purpose zq_purpose --key both");
+
+    site.json("table export sales.orders --to high --purpose copy --key auditor");
+    site.json("feed receipt orders --to slow --key operator");
+    site.json("audit report --to slow --purpose return --key auditor");
+    site.json("table hold sales.orders --name case --for 1d --reason zq_hold --key auditor");
+}
+
+fn ask_for_changes(site: &Site) {
+    let spill = HEADER.to_owned() + &rows(60..=60, "zq_concealed");
+    let spill = deliver(site, &named("returned", "returns", 1, spill).signed_by("outsider"));
+    site.run(&format!("show {spill} --key senior")).prints("zq_concealed");
+    site.json(&format!("purge {spill} --key auditor --reason spill"));
+
+    // A delivery is being checked for as long as the change of its table waits.
+    site.write("contracts/notices.yaml", CODES.to_owned() + "      - {name: more, logicalType: string}\n");
+    site.run("init").exits(0);
+    site.put("inbox", &named("early", "notices", 6, "code,meaning,more\nf,plain,plain\n"));
+    eventually("the delivery to wait", || site.json("list --state checking")[0]["blocked_on"].as_str().map(drop));
+}
+
+fn rows(ids: RangeInclusive<u32>, note: &str) -> String {
+    let row =
+        |id: u32| format!("{id},{},1.50,C{id},2024-01-15T12:00:00Z,{note}\n", ["south", "north"][id as usize % 2]);
+    ids.map(row).collect()
+}
+
+fn named(name: &str, feed: &str, sequence: u32, content: impl Into<Vec<u8>>) -> Parcel {
+    let files = vec![(format!("{name}.csv"), content.into())];
+    Parcel { name: name.to_owned(), files, ..Parcel::new(sequence, "").header("orders", feed) }
+}
+
+/// Returns its id, once the service has judged it.
+fn deliver(site: &Site, parcel: &Parcel) -> String {
+    let id = format!("I-{}", site.json("list --kind import").as_array().unwrap().len() + 1);
+    site.put("inbox", parcel);
+    eventually(&parcel.name, || {
+        let shown = site.run(&format!("show {id} --json"));
+        (shown.status == Some(0) && shown.json()["state"] != "checking").then_some(())
+    });
+    id
+}
+
+fn publish(site: &Site, parcel: &Parcel) -> String {
+    let id = deliver(site, parcel);
+    assert_eq!(site.json(&format!("approve {id} --key senior --reason fine"))["state"], "published");
+    id
+}
+
+fn request(site: &Site, line: &str) -> String {
+    site.json(line)["id"].as_str().unwrap().to_owned()
+}
