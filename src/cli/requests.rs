@@ -30,7 +30,7 @@ pub struct ApproveArgs {
     /// Why. It is signed with the decision
     #[arg(long, value_name = "TEXT", required_unless_present = "dry_run")]
     pub reason: Option<String>,
-    /// Decide only on this digest, the one that `show` or --dry-run printed
+    /// Decide only on this digest, the one that `show` or --dry-run printed [default: the one that you last saw]
     #[arg(long)]
     pub digest: Option<Digest>,
 }

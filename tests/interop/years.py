@@ -25,7 +25,8 @@ class Years:
     def configure(self):
         contract = {"apiVersion": "v3.1.0", "schema": [{"name": "rows", "properties": self.columns}]}
         (self.site.root / "contract.yaml").write_text(json.dumps(contract))
-        lines = [f'name = "{self.name}"', 'labels.levels = ["PUBLIC", "INTERNAL", "RESTRICTED"]', self.more]
+        lines = [f'name = "{self.name}"', 'labels.levels = ["PUBLIC", "INTERNAL", "RESTRICTED"]']
+        lines += ["review.policy_changes = false", "exports.floor = 1", self.more]
         for person, role in PEOPLE.items():
             lines += [
                 f'people.{person} = {{ key = "keys/{person}.pub", roles = ["{role}"], clearance = "RESTRICTED" }}'

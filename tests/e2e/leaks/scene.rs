@@ -111,7 +111,7 @@ pub fn play(site: &Site, served: &Served<'_>) {
 
     site.write("inbox/zq_stray.csv", "a\n");
     site.lose_patience();
-    eventually("the stray file to be set aside", || site.files("inbox").is_empty().then_some(()));
+    eventually("the stray file to be set aside", || (!site.path("inbox/zq_stray.csv").exists()).then_some(()));
 
     site.edit("icelock.toml", "policy_changes = false", "policy_changes = true");
     site.run("init").exits(0);

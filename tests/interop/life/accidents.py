@@ -126,7 +126,7 @@ def damage_file(world):
 
 def get_stuck(world):
     """Approves a delivery that cannot be published yet. Returns its id, unless it is then rejected."""
-    id = world.chance.choice(deliveries.decidable(world.model))
+    id = world.chance.choice(deliveries.approvable(world.model))
     world.site.call("approve", id, *world.site.signed("reviewer1")).require(1, 3)
     assert world.site.states()[id] == "approved"
     world.model.states[id] = "approved"
@@ -146,7 +146,7 @@ def repair(world, stops_commits):
     if world.happens(0.5):
         backups.back_up_damaged_site(world)
     stuck = waiting = None
-    if stops_commits and deliveries.decidable(model) and world.happens(0.5):
+    if stops_commits and deliveries.approvable(model) and world.happens(0.5):
         stuck = get_stuck(world)
     elif stops_commits and world.happens(0.5):
         waiting, _ = deliveries.send(world, model.design)

@@ -2,7 +2,7 @@
 
 import copy
 
-from . import deliveries
+from . import deliveries, edits
 from .model import COLUMNS, Design
 
 PARTITIONINGS = [["part"], ["truncate(16, id)"], ["part", "truncate(16, id)"]]
@@ -32,11 +32,7 @@ def redesign(world):
 
 def propose(world, wanted):
     world.log(f"  {[column['name'] for column in wanted.columns]} by {wanted.partition_by}")
-    world.site.configure(wanted)
-    world.site.insist("ingest").require(0)
-    view = world.site.run("show", world.model.next_id("C"))
-    world.note(view, "pending")
-    world.model.alteration = (view, wanted)
+    world.model.alteration = (edits.put_in_force(world, wanted, world.model.rules), wanted)
 
 
 def alter(world):
@@ -46,7 +42,7 @@ def alter(world):
         propose(world, Design([*design.columns, new_column(world)], design.partition_by))
         world.note(world.site.decide("reject", world.model.alteration[0]), "rejected")
         world.model.alteration = None
-        world.site.configure(design)
+        assert not edits.put_in_force(world, design, world.model.rules)
         return
     wanted = redesign(world)
     propose(world, wanted)

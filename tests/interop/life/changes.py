@@ -115,6 +115,7 @@ def carry_out_rollback(world, target):
     undone = published_since(model, target)
     for id in undone:
         model.states[id] = "retracted"
+        model.retracted.add(id)
     for version in model.versions:
         version.is_undone |= any(model.deliveries[id].publication <= version.publications for id in undone)
     if world.table().main == target.snapshot:
@@ -128,6 +129,7 @@ def carry_out(world, change):
     match change.action:
         case "retract":
             model.states[change.subject[0]] = "retracted"
+            model.retracted.add(change.subject[0])
             world.move_main([row for row in model.rows if row.delivery not in change.subject])
         case "rollback":
             carry_out_rollback(world, change.subject)

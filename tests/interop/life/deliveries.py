@@ -68,20 +68,35 @@ def send(world, design, may_be_unsound=False):
     for path, file in zip(paths, files, strict=True):
         path.write_bytes(file.content)
     headers = ["--feed", mode, "--sequence", world.sequences[mode], "--label", "INTERNAL"]
-    world.site.run("pack", *headers, "--key", world.site.key("operator"), "--out", "inbox", *paths)
+    sender = world.model.rules.operator
+    world.site.run("pack", *headers, "--key", world.site.key(sender), "--out", "inbox", *paths)
     id = world.model.next_id("I")
     records = [values for file in files for values in file.records]
     rows = [Row(id, record, values) for record, values in enumerate(records, 1)]
     digests = [hashlib.sha256(file.content).hexdigest() for file in files]
-    world.model.deliveries[id] = Delivery(mode, rows, digests)
+    world.model.deliveries[id] = Delivery(mode, rows, digests, sender)
     world.model.states[id] = "checking"
     world.log(f"  {id} has the keys {[values['id'] for values in records]}")
     return id, all(file.is_sound for file in files)
 
 
+def repeats(model, id, *states):
+    """Whether it appends only files that deliveries in these states have brought."""
+    others = [other for other in model.deliveries_in(*states) if other != id]
+    brought = {digest for other in others for digest in model.deliveries[other].files}
+    return model.deliveries[id].mode == "append" and set(model.deliveries[id].files) <= brought
+
+
 def note_verdict(world, view, is_sound=True):
     """For a delivery that has just been staged or quarantined, or staged again."""
-    delivery = world.model.deliveries[view["id"]]
+    model, id = world.model, view["id"]
+    delivery = model.deliveries[id]
+    # A published file may come again once corrections have taken its rows, and its keys show when they have not.
+    if view["state"] == "duplicate":
+        assert repeats(model, id, "pending", "approved", "published"), f"{id} is no duplicate"
+        world.note(view, "duplicate")
+        return
+    assert delivery.view or not repeats(model, id, "pending") or repeats(model, id, "published"), f"{id} is a duplicate"
     effect = world.model.effect(delivery) if is_sound else None
     if world.note(view, "pending" if effect else "quarantined") == "quarantined":
         return
@@ -124,8 +139,15 @@ def decidable(model):
     return [id for id in model.deliveries_in("pending") if id not in model.concealed()]
 
 
+def approvable(model):
+    return [id for id in decidable(model) if model.deliveries[id].sender == model.rules.operator]
+
+
 def approve(world, id):
     delivery = world.model.deliveries[id]
+    if id not in approvable(world.model):
+        world.site.require_stopped(delivery.view, ["is no longer declared"])
+        return
     note_approval(world, world.site.approve(delivery.view))
     if world.model.states[id] == "pending" and world.happens(0.5):
         note_approval(world, world.site.approve(delivery.view))
@@ -147,7 +169,7 @@ def deliver(world):
 
 def decide_delivery(world):
     id = world.chance.choice(decidable(world.model))
-    if world.happens(0.85):
+    if world.happens(0.85 if id in approvable(world.model) else 0.4):
         approve(world, id)
     else:
         world.note(world.site.decide("reject", world.model.deliveries[id].view), "rejected")

@@ -3,12 +3,13 @@
 import csv
 import shutil
 
-from .model import EXPORTS_EXPIRE, RELEASES_HOLD, Export, Hold
+from .model import EXPORTS_EXPIRE, HIGH, RELEASES_HOLD, Export, Hold
 from .questions import Question, as_text
 
 
 def export_words(world, question):
-    return ["export", *question.words(), "--to", "partner", "--purpose", "test", "--key", world.site.key("analyst")]
+    key = world.site.key(world.model.rules.analyst)
+    return ["export", *question.words(), "--to", "partner", "--purpose", "test", "--key", key]
 
 
 def ask(world):
@@ -24,9 +25,33 @@ def ask(world):
     view = world.site.run("show", id)
     world.note(view, "pending")
     result = view["export"]["result"]["rows"]
-    question.check(result, version.rows)
-    model.exports[id] = Export(view, version, result, world.deadline(EXPORTS_EXPIRE), model.publications)
+    rows = [row for row in version.rows if not (model.rules.has_row_filter and row.values["part"] == "c")]
+    question.check(result, rows, model.rules.min_units)
+    grounds = (question, model.rules, model.design, model.deliveries_in("published"))
+    model.exports[id] = Export(view, version, result, world.deadline(EXPORTS_EXPIRE), model.publications, *grounds)
     return id
+
+
+def objections(model, export):
+    """Words from each reason why it may no longer leave."""
+    then, now, question = export.rules, model.rules, export.question
+    is_protected = question.metrics == ["payroll"]
+
+    def is_high(rules):
+        return rules.metric_label == HIGH or (is_protected and rules.pay_label == HIGH)
+
+    read = [id for id in export.published if model.deliveries[id].publication <= export.version.publications]
+    reads_value = "value" in question.by or "value!=y" in question.filters
+    reasons = {
+        "is no longer declared": then.analyst != now.analyst,
+        "is now classified": is_high(now) and not is_high(then),
+        "has retracted since": any(id in model.retracted for id in read),
+        "is no longer in force": is_protected and not now.has_protected_file,
+        "has stricter rules now": is_protected and now.min_units > then.min_units,
+        "has a row filter": now.has_row_filter and not then.has_row_filter,
+        "no longer declares value": reads_value and model.design.name_of("value") != export.design.name_of("value"),
+    }
+    return [words for words, holds in reasons.items() if holds]
 
 
 def require_refusal(world, cause):
@@ -36,12 +61,15 @@ def require_refusal(world, cause):
 
 
 def withdraw(world, id):
-    del world.model.exports[id]
-    world.note(world.site.run("withdraw", id, "--key", world.site.key("analyst")), "withdrawn")
+    analyst = world.model.exports.pop(id).rules.analyst
+    world.note(world.site.run("withdraw", id, "--key", world.site.key(analyst)), "withdrawn")
 
 
 def release(world, id):
     model = world.model
+    if reasons := objections(model, model.exports[id]):
+        world.site.require_stopped(model.exports[id].view, reasons)
+        return
     export = model.exports.pop(id)
     world.note(world.site.approve(export.view), "released")
     world.releases += 1
@@ -58,7 +86,7 @@ def release(world, id):
 
 def export(world):
     id = ask(world)
-    if world.happens(0.6):
+    if world.happens(0.45):
         release(world, id)
 
 
@@ -66,7 +94,7 @@ def decide_export(world):
     id = world.chance.choice(list(world.model.exports))
     if world.happens(0.6) and not world.model.is_export_blocked():
         release(world, id)
-    elif world.happens(0.5):
+    elif world.happens(0.5) or world.model.exports[id].rules.analyst != world.model.rules.analyst:
         world.note(world.site.decide("reject", world.model.exports.pop(id).view), "rejected")
     else:
         withdraw(world, id)
@@ -95,5 +123,5 @@ def query(world):
         assert is_blurred or model.has_forgotten_releases, answer
         assert "a person must judge" in answer["error"]["message"], answer
     else:
-        question.check(answer["rows"], model.rows)
+        question.check(answer["rows"], model.rows, model.rules.min_units)
         model.told.append(model.main)

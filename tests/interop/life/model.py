@@ -8,6 +8,7 @@ DAY = 24 * 3600
 KEEP = 30 * DAY
 EXPORTS_EXPIRE = 30 * DAY
 RELEASES_HOLD = 365 * DAY
+LOW, HIGH = "INTERNAL", "CONFIDENTIAL"
 MODES = ["append", "upsert", "replace", "replace_partitions"]
 COLUMNS = [
     {"name": "id", "id": "id", "logicalType": "integer", "physicalType": "int", "primaryKey": True},
@@ -44,6 +45,22 @@ class Design(NamedTuple):
         return tuple(PARTITION_FIELDS[name](row.values) for name in self.partition_by)
 
 
+class Rules(NamedTuple):
+    """What the configuration says, apart from the table's design."""
+
+    # Whether `policy_changes` is left on.
+    is_reviewed: bool = True
+    operator: str = "operator"
+    analyst: str = "analyst"
+    feed_label: str = LOW
+    pay_label: str | None = None
+    metric_label: str = LOW
+    min_units: int = 3
+    has_protected_file: bool = True
+    # It keeps the part `c` from the destination.
+    has_row_filter: bool = False
+
+
 class Effect(NamedTuple):
     """Of a delivery on main."""
 
@@ -78,6 +95,7 @@ class Delivery:
     rows: list
     # The SHA-256 of each of its files.
     files: list
+    sender: str
     # Its place among the publications, from 1.
     publication: int = 0
     # While it is pending: the request as its reviewer saw it, and the effect that it had then.
@@ -121,6 +139,11 @@ class Export:
     result: list
     expires: Deadline
     publications: int
+    # What it was asked for under, and the deliveries that were published then.
+    question: object
+    rules: Rules
+    design: Design
+    published: list
 
 
 @dataclass
@@ -128,9 +151,14 @@ class Model:
     design: Design = Design(COLUMNS, ["part"])
     # The change that waits to give the table another design, and that design.
     alteration: tuple | None = None
+    rules: Rules = Rules()
+    # The change that waits to put other rules in force, and those rules.
+    widening: tuple | None = None
     # Of every request, by its id.
     states: dict = field(default_factory=dict)
     deliveries: dict = field(default_factory=dict)
+    # The deliveries that were ever retracted. A purge does not take them off this list.
+    retracted: set = field(default_factory=set)
     changes: dict = field(default_factory=dict)
     exports: dict = field(default_factory=dict)
     holds: dict = field(default_factory=dict)

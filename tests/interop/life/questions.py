@@ -4,8 +4,6 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
-from .site import MIN_UNITS
-
 DIMENSIONS = {
     "part": lambda values: values["part"],
     "value": lambda values: values.get("value") or "",
@@ -32,7 +30,8 @@ class Question(NamedTuple):
     @classmethod
     def choose(cls, world, is_for_agent=False):
         chance = world.chance
-        metrics = chance.choice([["n"], ["total"], ["payroll"]] + ([] if is_for_agent else [["n", "total"]] * 2))
+        choices = [["n"], ["total"]] + [["payroll"]] * world.model.rules.has_protected_file
+        metrics = chance.choice(choices + ([] if is_for_agent else [["n", "total"]] * 2))
         by = chance.sample(list(DIMENSIONS), chance.choice([0, 1, 1, 2]))
         filters = chance.sample(list(FILTERS), chance.choice([0, 0, 1]))
         return cls(metrics, by, filters, has_totals=bool(by) and not is_for_agent and world.happens(0.3))
@@ -54,14 +53,14 @@ class Question(NamedTuple):
                     cells[key].append(row.values)
         return cells
 
-    def check(self, result, rows):
+    def check(self, result, rows, min_units):
         """Open figures must all be there. Protected ones may be withheld, and those of few rows must be."""
         cells = self.cells(rows)
         real = {key: [str(METRICS[name](values)) for name in self.metrics] for key, values in cells.items()}
         given = {tuple(row[: len(self.by)]): row[len(self.by) :] for row in as_text(result)}
         assert len(given) == len(result), f"a cell stands twice in {result}"
         if self.metrics == ["payroll"]:
-            real = {key: figures for key, figures in real.items() if key in given and len(cells[key]) >= MIN_UNITS}
+            real = {key: figures for key, figures in real.items() if key in given and len(cells[key]) >= min_units}
         assert given == real, f"{self} gave {given}, not {real}"
 
 

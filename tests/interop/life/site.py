@@ -12,28 +12,28 @@ from typing import NamedTuple
 
 from conftest import BINARY
 
-from .model import EXPORTS_EXPIRE, KEEP, MODES, RELEASES_HOLD
+from .model import EXPORTS_EXPIRE, HIGH, KEEP, LOW, MODES, RELEASES_HOLD
 
 TABLE = "lake.rows"
+# Besides the operator and the analyst, who come and go.
 PEOPLE = {
-    "operator": "operator",
     "reviewer1": "reviewer",
     "reviewer2": "reviewer",
+    "junior": "reviewer",
     "auditor": "auditor",
-    "analyst": "analyst",
     "agent": "agent",
 }
 FORBIDDEN = "forbidden-word"
-MIN_UNITS = 3
 TIMEOUT = 300
 SETTINGS = f"""name = "life"
-labels.levels = ["PUBLIC", "INTERNAL"]
+labels.levels = ["PUBLIC", "{LOW}", "{HIGH}"]
+exports.below_floor = ["metrics/open.yaml", "metrics/protected.yaml"]
 maintenance = {{ keep = "{KEEP}s", max_snapshots = 4 }}
 agents.agent = {{ tools = ["query_metric"], calls_per_minute = 100000, cells = 100000 }}
 
 [destinations.partner]
 path = "outbox/partner"
-label = "INTERNAL"
+label = "{HIGH}"
 approvals = 1
 expires_after = "{EXPORTS_EXPIRE}s"
 retention = "{RELEASES_HOLD}s"
@@ -42,15 +42,15 @@ PERSON = """
 [people.{name}]
 key = "keys/{name}.pub"
 roles = ["{role}"]
-clearance = "INTERNAL"
+clearance = "{clearance}"
 """
 FEED = """
 [feeds.{mode}]
 mode = "{mode}"
 contract = "contract.yaml"
 table = "{table}"
-label = "INTERNAL"
-signers = ["operator"]
+label = "{rules.feed_label}"
+signers = ["{rules.operator}"]
 partition_by = {partition_by}
 watermark = "id"
 """
@@ -76,25 +76,36 @@ class Site:
         # While this is set, it gives the failpoint of each command that is attempted.
         self.next_failpoint = None
 
-    def start(self, design):
+    def start(self, design, rules):
         for name in ["keys", "metrics", "rules"]:
             (self.root / name).mkdir(parents=True)
         (self.folder / "keys").mkdir()
         self.set_clock(0)
-        for person in PEOPLE:
-            self.run("keygen", self.key(person))
-            shutil.copy(f"{self.key(person)}.pub", self.root / "keys")
-        self.configure(design)
+        for person in [*PEOPLE, rules.operator, rules.analyst]:
+            self.add_key(person)
+        self.configure(design, rules)
         # The starter rules take longer to compile than most commands take to run.
         (self.root / "rules/starter.yar").write_text(f'rule word {{ strings: $a = "{FORBIDDEN}" condition: $a }}')
         self.run("init")
 
-    def configure(self, design):
-        contract = {"apiVersion": "v3.1.0", "schema": [{"name": "rows", "properties": design.columns}]}
+    def add_key(self, person):
+        self.run("keygen", self.key(person))
+        shutil.copy(f"{self.key(person)}.pub", self.root / "keys")
+
+    def configure(self, design, rules):
+        classification = {"classification": rules.pay_label} if rules.pay_label else {}
+        columns = [column | classification if column["id"] == "pay" else column for column in design.columns]
+        contract = {"apiVersion": "v3.1.0", "schema": [{"name": "rows", "properties": columns}]}
         (self.root / "contract.yaml").write_text(json.dumps(contract))
-        people = [PERSON.format(name=name, role=role) for name, role in PEOPLE.items()]
-        feeds = [FEED.format(mode=mode, table=TABLE, partition_by=json.dumps(design.partition_by)) for mode in MODES]
-        (self.root / "icelock.toml").write_text("".join([SETTINGS, *people, *feeds]))
+        sections = [SETTINGS] if rules.is_reviewed else [SETTINGS, "[review]\npolicy_changes = false\n"]
+        for name, role in (PEOPLE | {rules.operator: "operator", rules.analyst: "analyst"}).items():
+            sections.append(PERSON.format(name=name, role=role, clearance=LOW if name == "junior" else HIGH))
+        partition_by = json.dumps(design.partition_by)
+        sections += [FEED.format(mode=mode, table=TABLE, partition_by=partition_by, rules=rules) for mode in MODES]
+        (self.root / "icelock.toml").write_text("".join(sections))
+        self.write_metric_files(design, rules)
+
+    def write_metric_files(self, design, rules):
         dimensions = [
             {"name": "part"},
             {"name": "value", "expr": design.name_of("value")},
@@ -103,12 +114,17 @@ class Site:
         # The protected sum has a column of its own, or its threshold would apply to the open figures too.
         files = {
             "open": (1, [{"name": "n", "agg": "count"}, {"name": "total", "agg": "sum", "expr": "amount"}]),
-            "protected": (MIN_UNITS, [{"name": "payroll", "agg": "sum", "expr": "pay"}]),
+            "protected": (rules.min_units, [{"name": "payroll", "agg": "sum", "expr": "pay"}]),
         }
         for name, (min_units, metrics) in files.items():
-            file = {"name": name, "table": TABLE, "label": "INTERNAL", "disclosure": {"min_units": min_units}}
-            file |= {"dimensions": dimensions, "metrics": metrics}
+            file = {"name": name, "table": TABLE, "label": rules.metric_label}
+            file |= {"disclosure": {"min_units": min_units, "unit": "row"}, "dimensions": dimensions}
+            file["metrics"] = metrics
+            if rules.has_row_filter:
+                file["row_filters"] = [{"destinations": ["partner"], "where": "part <> 'c'"}]
             (self.root / f"metrics/{name}.yaml").write_text(json.dumps(file))
+        if not rules.has_protected_file:
+            (self.root / "metrics/protected.yaml").unlink()
 
     def set_clock(self, offset):
         self.log(f"  the clock's offset is {offset}")
@@ -173,6 +189,12 @@ class Site:
         # A decision that had been recorded is refused the second time, and carried out all the same.
         self.call(*words).require(0, 1)
         return self.run("show", view["id"])
+
+    def require_stopped(self, view, reasons):
+        """That the request cannot be approved, for one of these reasons."""
+        ran = self.call("approve", view["id"], *self.signed("reviewer1"), "--digest", view["digest"])
+        ran.require(1)
+        assert any(reason in ran.errors for reason in reasons), f"{ran.errors} gives none of {reasons}"
 
     def approve(self, view):
         """By as many as it needs. It is pending afterwards only if it has gone back to them."""

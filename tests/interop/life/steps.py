@@ -1,6 +1,6 @@
 """Which step comes next, and what must hold after each."""
 
-from . import accidents, alterations, backups, changes, clock, deliveries, exports, upkeep
+from . import accidents, alterations, backups, changes, clock, deliveries, edits, exports, upkeep
 from .comparison import require_as_modelled, require_same_in_pyiceberg
 from .world import World
 
@@ -13,11 +13,17 @@ def weights(world):
     model = world.model
     # While the columns wait for review, a delivery can be neither staged nor staged again.
     is_settled = model.alteration is None
+    # Another edit would withdraw the change that waits for the last one.
+    may_edit = is_settled and model.widening is None
     is_clock_right = not world.ahead
     return {
         deliveries.deliver: 20 * is_settled,
         deliveries.decide_delivery: 5 * len(deliveries.decidable(model)) * is_settled,
-        alterations.alter: 4 * is_settled,
+        edits.narrow: 4 * may_edit,
+        edits.widen: 3 * may_edit,
+        edits.replace_person: 2 * may_edit,
+        edits.approve_widening: 12 * (model.widening is not None),
+        alterations.alter: 4 * may_edit,
         alterations.approve_alteration: 15 * (not is_settled),
         changes.retract: 3 * bool(changes.retractable(model)) * is_settled,
         changes.roll_back: 4 * is_settled,
@@ -55,6 +61,7 @@ def check(world, must_restore):
     else:
         exports.withdraw(world, exports.ask(world))
     require_as_modelled(site, site.root, model)
+    edits.require_sight_as_labelled(world)
     if world.step % BETWEEN_SCANS == 0:
         require_same_in_pyiceberg(site.root, model)
     assert site.run("audit", "verify")["verified"]
@@ -65,7 +72,8 @@ def check(world, must_restore):
 def live(folder, seed, steps, log, restore_every=1):
     """The latest backup is restored whenever any of its files has changed, and also every `restore_every` steps."""
     world = World(folder, seed, log)
-    world.site.start(world.model.design)
+    world.model.rules = world.model.rules._replace(is_reviewed=seed % 4 != 3)
+    world.site.start(world.model.design, world.model.rules)
     deliveries.deliver(world)
     backups.back_up(world)
     check(world, must_restore=True)
