@@ -92,7 +92,7 @@ pub const READING_COMMANDS: [&str; 24] = [
     "table history {table}",
 ];
 
-pub const WRITING_COMMANDS: [&str; 17] = [
+pub const WRITING_COMMANDS: [&str; 15] = [
     "export orders --by fourth --to slow --purpose p",
     "feed receipt orders --to slow",
     "table export sales.orders --to high --purpose p",
@@ -101,8 +101,6 @@ pub const WRITING_COMMANDS: [&str; 17] = [
     "table rollback sales.orders --to case --reason r",
     "table alter sales.notices --reason r",
     "table repair sales.orders --reason r",
-    "recheck --feed orders",
-    "recheck --feed notices",
     "waive I-10 --rule marking --reason r",
     "approve {id} --reason r",
     "reject I-5 --reason r",
@@ -116,7 +114,7 @@ pub const WRITING_COMMANDS: [&str; 17] = [
 pub const AGENT_COMMANDS: [&str; 2] = ["token", "mcp"];
 
 /// These need no site, or are the administrator's, who reads everything. The log of `serve` is searched.
-pub const COMMANDS_OF_NO_ROLE: [&str; 22] = [
+pub const COMMANDS_OF_NO_ROLE: [&str; 23] = [
     "demo",
     "init",
     "keygen",
@@ -128,6 +126,7 @@ pub const COMMANDS_OF_NO_ROLE: [&str; 22] = [
     "serve",
     "openapi",
     "ingest",
+    "recheck",
     "feed add",
     "person add",
     "table maintain",

@@ -70,7 +70,7 @@ pub const MARKERS: [Marker; 29] = [
     Marker::new("zq_new_pattern", RESTRICTED, JUDGES, Kind::Value),
     Marker::new("zq_hold", CONFIDENTIAL, JUDGES, Kind::Value),
     Marker::new("zq_denial", RESTRICTED, AUDITORS, Kind::Value),
-    Marker::new("zq_call", RESTRICTED, AUDITORS, Kind::Value),
+    Marker::new("zq_call", RESTRICTED, AUDITORS, Kind::Name),
 ];
 
 impl Marker {

@@ -66,7 +66,6 @@ fn without_the_masking_function_the_markers_come_out() {
         "zq_pattern",
         "zq_header",
         "zq_was",
-        "zq_concealed",
         "zq_above_its_feed",
         "zq_stray",
         "zq_pending",

@@ -49,18 +49,29 @@ impl<'a> Tour<'a> {
         }
     }
 
-    pub fn run(&mut self, viewer: Viewer, lines: &[&str]) {
-        for line in Vec::from_iter(lines.iter().flat_map(|line| self.expanded(line))) {
-            let ran = self.site.run(&format!("{line} --key {}", viewer.name()));
-            assert!(!ran.err.contains("Usage:"), "{line}: {}", ran.err);
-            let mut output = ran.out + &ran.err;
-            let out = self.site.path("out");
-            if out.exists() {
-                files_under(&out).iter().for_each(|name| output += &self.site.read(&format!("out/{name}")));
-                std::fs::remove_dir_all(out).unwrap();
+    pub fn run(&mut self, viewer: Viewer, templates: &[&str]) {
+        for template in templates {
+            for line in self.expanded(template) {
+                let output = self.output_of(&format!("{line} --key {}", viewer.name()));
+                self.judge(viewer, &line, &output);
+                // A process is dear, and this refusal is the same for every request.
+                if output.contains("does not have the role") {
+                    break;
+                }
             }
-            self.judge(viewer, &line, &output);
         }
+    }
+
+    fn output_of(&self, line: &str) -> String {
+        let ran = self.site.run(line);
+        assert!(!ran.err.contains("Usage:"), "{line}: {}", ran.err);
+        let mut output = ran.out + &ran.err;
+        let out = self.site.path("out");
+        if out.exists() {
+            files_under(&out).iter().for_each(|name| output += &self.site.read(&format!("out/{name}")));
+            std::fs::remove_dir_all(out).unwrap();
+        }
+        output
     }
 
     /// By the API, by MCP over HTTP, and by MCP over standard input and output.
