@@ -209,7 +209,10 @@ impl<'a> Binder<'a> {
 
     fn expression(&self, table: &TableName, written: &str, place: &str) -> Result<(Expression, ColumnType)> {
         let (name, columns) = &self.tables[table];
-        let expression = Expression::parse(written, columns).map_err(|error| error.at(place))?;
+        let expression = Expression::parse(written, columns).map_err(|error| match self.file.is_tightened {
+            true => error.at(place).hint("that is the version in force; an edit of the file has not been approved yet"),
+            false => error.at(place),
+        })?;
         // As a grouping key, an aggregate is refused along with any other mistake.
         let query = format!("SELECT {} AS value FROM {name} GROUP BY 1", expression.sql);
         if self.sql.varies(&query) {

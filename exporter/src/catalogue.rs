@@ -33,13 +33,23 @@ impl Exporter<'_> {
     }
 
     pub fn describe(&self, name: &str, covers: &dyn Fn(&str) -> bool) -> Result<MetricView> {
-        let (file, found) = self.metrics.find(&[name.to_owned()], covers)?;
+        let (file, found) = self.metrics.find(&[name.to_owned()], covers, &|| self.listed_metrics(covers))?;
         let view =
             self.views(file, covers)?.into_iter().find(|view| found.iter().any(|metric| metric.name == view.name));
         view.ok_or_else(|| {
             Error::refused(format!("{name} reads a column that is classified above your clearance"))
                 .hint("choose another metric")
         })
+    }
+
+    /// For a hint, which must name nothing that the catalogue hides.
+    pub(crate) fn listed_metrics(&self, covers: &dyn Fn(&str) -> bool) -> Vec<String> {
+        self.catalogue(covers).unwrap_or_default().into_iter().map(|view| view.name).collect()
+    }
+
+    pub(crate) fn listed_dimensions(&self, file: &MetricFile, covers: &dyn Fn(&str) -> bool) -> Vec<String> {
+        let first = self.views(file, covers).unwrap_or_default().into_iter().take(1);
+        first.flat_map(|view| view.dimensions).map(|dimension| dimension.name).collect()
     }
 
     fn views(&self, file: &MetricFile, covers: &dyn Fn(&str) -> bool) -> Result<Vec<MetricView>> {

@@ -21,7 +21,11 @@ impl<'a> Exporter<'a> {
             Some(destination) if request.has_begun_to_leave() => return Ok(destination),
             Some(destination) => match self.objection(session, request, export, destination)? {
                 Some(objection) => objection,
-                None => return Ok(destination),
+                None => {
+                    let mut tables = request.table.iter().chain(export.joined.keys());
+                    tables.try_for_each(|table| self.metrics.require_not_suspended(table))?;
+                    return Ok(destination);
+                }
             },
         };
         Err(Error::refused(objection).hint(format!("reject {}, and have it asked for again", request.id)))
@@ -75,6 +79,12 @@ impl<'a> Exporter<'a> {
         }
         if let Some([delivery, change]) = session.retracted_from(request, export)? {
             return Ok(Some(format!("{} read the rows of {delivery}, which {change} has retracted since", request.id)));
+        }
+        if request.is_exceptional
+            && let Some((table, requester)) = request.table.as_ref().zip(request.author(self.site))
+            && let Err(refusal) = self.require_unfiltered(table, requester, destination)
+        {
+            return Ok(Some(refusal.message));
         }
         let Some(question) = Question::of(session, export)? else {
             return Ok(Some("a purge has erased its query".to_owned()));

@@ -60,9 +60,10 @@ impl<'a> Exporter<'a> {
     /// The caller has checked the requester's role.
     pub fn permit(&self, requester: &'a Person, query: &'a Query, destination: Option<&str>) -> Result<Permitted<'a>> {
         let covers = |label: &str| self.site.labels.covers(&requester.clearance, label);
-        let (file, metrics) = self.metrics.find(&query.metrics, &covers)?;
+        let (file, metrics) = self.metrics.find(&query.metrics, &covers, &|| self.listed_metrics(&covers))?;
+        let listed = || self.listed_dimensions(file, &covers);
         let declared = |names: Vec<&String>| {
-            names.into_iter().map(|name| file.dimension(name, &covers).cloned()).collect::<Result<Vec<_>>>()
+            names.into_iter().map(|name| file.dimension(name, &covers, &listed).cloned()).collect::<Result<Vec<_>>>()
         };
         let dimensions = declared(query.dimensions.iter().collect())?;
         let mut filtered = declared(query.filters.iter().map(|filter| &filter.dimension).collect())?;

@@ -52,6 +52,8 @@ impl Exporter<'_> {
             )
             .hint("have the administrator run `icelock reconcile`"));
         }
+        let tables = Vec::from_iter(tables);
+        tables.iter().try_for_each(|table| self.metrics.require_not_suspended(table))?;
         Self::require_no_purge(&mut self.ledger.read()?, tables)
     }
 
@@ -89,7 +91,7 @@ impl Exporter<'_> {
             totals: asked.totals,
             as_of: None,
         };
-        let (file, _) = self.metrics.find(&query.metrics, &|_| true)?;
+        let (file, _) = self.metrics.find(&query.metrics, &|_| true, &Vec::new)?;
         if file.source.digest != asked.definition.digest {
             return Err(Error::refused(format!("it was made from another version of {}", file.source.name)));
         }

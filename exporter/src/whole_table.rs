@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use icelock_ledger::{DocumentKind, Entry, Event, ExportDossier, Kind, RequestFilter, RequestId, State};
-use icelock_site::TableName;
+use icelock_site::{Destination, TableName};
 use icelock_trust::{
     Check, Context, Error, FileDigest, Finding, Person, PublicKey, Report, Result, TABLE_SUFFIX, text,
 };
@@ -33,6 +33,7 @@ impl Exporter<'_> {
             return Err(Error::refused(format!("with all its columns {name} is labelled {label}, which both your clearance and the destination's label must cover"))
                 .hint("choose another destination, or have someone else ask"));
         }
+        self.require_unfiltered(name, requester, destination)?;
         let ledger_size = self.ledger.read()?.size()?;
         let _memory = self.lock_memory(name)?;
         self.require_open([name])?;
@@ -118,5 +119,15 @@ impl Exporter<'_> {
             retracted.map(|ids| format!("older snapshots may hold rows of the retracted {}", text::clipped(&ids))),
         );
         Ok(problems.map(|problem| Finding::warning(Check::Label, problem)).collect())
+    }
+
+    /// A whole table would bring the very rows that a row filter keeps back.
+    pub(crate) fn require_unfiltered(&self, table: &TableName, requester: &Person, to: &Destination) -> Result<()> {
+        let Some(file) = self.metrics.filtering(table, requester, to) else { return Ok(()) };
+        Err(Error::refused(format!(
+            "{file} keeps some rows of {table} from {} or from the destination {}, so it cannot leave whole",
+            requester.name, to.name
+        ))
+        .hint("choose another destination, have someone else ask, or have that row filter removed"))
     }
 }

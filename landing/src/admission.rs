@@ -1,7 +1,7 @@
 //! The checks that need only the manifest: signature, sequence and label.
 
 use chrono::{DateTime, Utc};
-use icelock_ledger::{Kind, RequestFilter, RequestId, Session, State};
+use icelock_ledger::{Kind, Request, RequestFilter, RequestId, Session, State};
 use icelock_site::{Feed, Site};
 use icelock_trust::{
     Check, Checksum, Digest, Finding, Listed, Manifest, Person, PublicKey, Report, Result, Role, SignatureFault,
@@ -169,16 +169,19 @@ impl<'a> Authenticated<'a> {
         report.ran(Check::Signature, format!("signed by {} with {}", self.signer.name, self.key.fingerprint()), []);
 
         let same = session.requests(&RequestFilter { manifest: Some(self.digest), ..RequestFilter::default() })?;
-        // A resend of what was quarantined is checked afresh.
-        if let Some(original) =
-            same.iter().find(|other| !matches!(other.state, State::Checking | State::Quarantined | State::Duplicate))
-        {
+        // A resend of what was quarantined is checked afresh, and so is what was rejected under another key.
+        let is_original = |other: &&Request| match other.state {
+            State::Checking | State::Quarantined | State::Duplicate => false,
+            State::Rejected => other.by_key.is_none_or(|key| key == self.key),
+            _ => true,
+        };
+        if let Some(original) = same.iter().find(is_original) {
             let problem = format!("this is the same manifest as {}, which is {}", original.id, original.state);
-            report.ran(
-                Check::Sequence,
-                format!("a duplicate of {}", original.id),
-                [Finding::warning(Check::Sequence, problem)],
-            );
+            let mut finding = Finding::warning(Check::Sequence, problem);
+            if matches!(original.state, State::Rejected | State::Retracted) {
+                finding = finding.hint("to have the same files reviewed again, send them under another number or name");
+            }
+            report.ran(Check::Sequence, format!("a duplicate of {}", original.id), [finding]);
             return Ok(Admission::Duplicate(original.id));
         }
         let sequence = self.manifest.headers.sequence;

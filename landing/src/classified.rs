@@ -28,6 +28,12 @@ impl Feeds {
         labels.chain(self.once_classified.get(table).and_then(|columns| columns.get(column)).cloned()).collect()
     }
 
+    /// For a table of which any column may have been raised to any level.
+    pub fn mask_all_columns(&mut self, site: &Site, table: &TableName) {
+        let unplaced = Unplaced { label: site.labels.top(), except: BTreeSet::new(), is_provisional: false };
+        self.unplaced.push((table.clone(), unplaced));
+    }
+
     /// Raising a classification applies at once, although the table records it only with its next commit.
     /// `edited` has contracts that are not in force, and whose classifications apply all the same.
     pub fn classify_at_once(
@@ -37,8 +43,6 @@ impl Feeds {
         last: &BTreeMap<TableName, Commit>,
         lakehouse: &Lakehouse,
     ) -> Result<()> {
-        // An edit may speak of labels that are not in force either.
-        let edited = edited.into_iter().filter(|(_, contract)| contract.classified(&site.labels).is_ok());
         for (table, contract) in Vec::from_iter(self.contracts()).into_iter().chain(edited) {
             let mut unrecorded = contract.classified(&site.labels)?;
             let recorded = last.get(&table).map(|commit| &commit.classified);

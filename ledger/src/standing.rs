@@ -14,7 +14,7 @@ impl Request {
         }
     }
 
-    /// Why it can only be rejected. A key or a loan that has merely run out since then is no reason.
+    /// Why it cannot be approved. A key or a loan that has merely run out since then is no reason.
     pub fn objection_to_author(&self, site: &Site) -> Option<String> {
         let (id, name) = (self.id, self.by.as_ref()?);
         let did = if id.kind == Kind::Import { "sent" } else { "asked for" };

@@ -2,11 +2,12 @@
 
 use std::sync::{Arc, OnceLock};
 
+use icelock_contracts::Contract;
 use icelock_exporter::Metrics;
 use icelock_lakehouse::Lakehouse;
 use icelock_landing::Feeds;
 use icelock_ledger::{Kind, Ledger, RequestFilter, Session, State};
-use icelock_site::{Site, Source, Vault};
+use icelock_site::{Feed, SETTINGS, Site, Source, TableName, Vault};
 use icelock_trust::{Digest, Result};
 use icelock_validators::RuleSet;
 
@@ -48,11 +49,34 @@ impl Configuration {
         let mut contracts = Vec::new();
         if let Some(wanted) = wanted {
             configuration.metrics.tighten(&wanted.site.metrics, &configuration.site);
-            contracts.extend(wanted.feeds.contracts());
+            for feed in wanted.site.feeds.values() {
+                if configuration.site.labels.parse(&feed.label.to_string()).is_err() {
+                    configuration.hold_back(&feed.table, SETTINGS);
+                }
+                contracts.extend(configuration.edited_contract(feed, Some(&feed.contract)));
+            }
             configuration.wanted = Some(wanted.into());
         }
         configuration.feeds.classify_at_once(&configuration.site, contracts, &last, lakehouse)?;
         Ok(configuration)
+    }
+
+    /// A version of a feed's contract that is not in force, with its table. If it is gone, or if it or its labels cannot
+    /// be read, the table is held back.
+    pub fn edited_contract(&mut self, feed: &Feed, edited: Option<&Source>) -> Option<(TableName, Contract)> {
+        let contract = edited.and_then(|source| Contract::parse(source, feed.object.as_deref()).ok());
+        let Some(contract) = contract.filter(|contract| contract.classified(&self.site.labels).is_ok()) else {
+            self.hold_back(&feed.table, &feed.contract.name);
+            return None;
+        };
+        Some((feed.table.clone(), contract))
+    }
+
+    /// An edit of `file` that cannot be read may have raised any label of the table, so nothing of it is exported, and
+    /// only the highest level sees its values.
+    pub fn hold_back(&mut self, table: &TableName, file: &str) {
+        self.feeds.mask_all_columns(&self.site, table);
+        self.metrics.suspend(table, file);
     }
 
     /// Takes over the scan rules of another version, if they are the same and are compiled.

@@ -237,7 +237,7 @@ impl Gate {
         self.exporter_under(&self.configuration)
     }
 
-    fn exporter_under<'a>(&'a self, configuration: &'a Configuration) -> Exporter<'a> {
+    pub(crate) fn exporter_under<'a>(&'a self, configuration: &'a Configuration) -> Exporter<'a> {
         let Self { ledger, lakehouse, vault, monitor, .. } = self;
         Exporter {
             site: &configuration.site,

@@ -35,8 +35,9 @@ impl Gate {
         self.require_people()?;
         let Some(person) = sign_in.person(self.site()) else {
             let what = sign_in.key().map_or("this account".to_owned(), |key| format!("the key {}", key.fingerprint()));
-            return Err(Error::refused(format!("{what} belongs to no one at this site"))
-                .hint("use your own, or have this one declared under [people] in icelock.toml"));
+            return Err(Error::refused(format!("{what} belongs to no one at this site")).hint(
+                "use your own, or have this one declared under [people] in icelock.toml, and that edit approved",
+            ));
         };
         match sign_in.key().and_then(|key| person.held(&key)?.objection(clock::now())) {
             Some(objection) => Err(Error::refused(format!("this key of {} {objection}", person.name))

@@ -1,8 +1,8 @@
 //! Following the configuration's files while a service runs. An edit that is broken grants nothing, and whatever it
 //! takes away is taken all the same.
 
-use icelock_contracts::Contract;
-use icelock_site::{EditedAccess, Site, Source};
+use icelock_ledger::{Action, State};
+use icelock_site::{EditedAccess, SETTINGS, Site, Source};
 use icelock_trust::{Digest, Error, ErrorKind, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -73,6 +73,11 @@ impl Gate {
         self.broken.as_ref().map(|_| Unapplied::Broken).or(awaiting)
     }
 
+    pub fn is_edit_rejected(&self) -> Result<bool> {
+        let last = self.ledger.read()?.changes(Action::Policy, None)?.pop();
+        Ok(self.configuration.awaiting.is_some() && last.is_some_and(|change| change.state == State::Rejected))
+    }
+
     /// Whoever is told of this may not be signed in, so it does not quote the files.
     pub fn require_people(&self) -> Result<()> {
         self.require_not_stopped(Stopped::Everything, "so nothing is admitted, decided or shown")
@@ -103,16 +108,18 @@ impl Gate {
         let recorded = policy::last_recorded(self.site(), &mut self.ledger.read()?, &self.vault)?;
         let mut next = Configuration::read(recorded, &self.ledger, &self.vault, &self.lakehouse)?;
         next.share_rules_of(&self.configuration);
-        let EditedAccess { site: edited, has_unreadable_signers } = next.site.with_access_on_disk()?;
+        let EditedAccess { site: edited, has_unreadable_signers, unlabelled } = next.site.with_access_on_disk()?;
         next.site = policy::restricted(&next.site, edited);
+        unlabelled.iter().for_each(|table| next.hold_back(table, SETTINGS));
 
-        let on_disk = |source: &Source| Source::read(next.site.layout.root(), source.name.as_ref()).ok();
+        let on_disk = |source: &Source| Source::read(self.site().layout.root(), source.name.as_ref()).ok();
         next.metrics.tighten(&Vec::from_iter(next.site.metrics.iter().filter_map(on_disk)), &next.site);
-        let contracts = next.site.feeds.values().filter_map(|feed| {
-            Some((feed.table.clone(), Contract::parse(&on_disk(&feed.contract)?, feed.object.as_deref()).ok()?))
-        });
+        let mut contracts = Vec::new();
+        for feed in next.site.feeds.clone().values() {
+            contracts.extend(next.edited_contract(feed, on_disk(&feed.contract).as_ref()));
+        }
         let last = self.ledger.read()?.last_commits()?;
-        next.feeds.classify_at_once(&next.site, contracts.collect(), &last, &self.lakehouse)?;
+        next.feeds.classify_at_once(&next.site, contracts, &last, &self.lakehouse)?;
         self.configuration = next.into();
         Ok(if has_unreadable_signers { Stopped::Intake } else { Stopped::Nothing })
     }

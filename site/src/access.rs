@@ -12,7 +12,7 @@ use toml::{Spanned, Table, Value};
 
 use crate::config_reader::{Find, Reader};
 use crate::layout::SETTINGS;
-use crate::{Quorum, Site, Source, settings_file as file};
+use crate::{Quorum, Site, Source, TableName, settings_file as file};
 
 /// A site with the people, signers, reviewers, labels and agents of an edit. It has none that the site had not, but
 /// those may have more than they had, so it must still be held against the site.
@@ -20,6 +20,8 @@ pub struct EditedAccess {
     pub site: Site,
     /// The entry of a feed or of one of its signers cannot be read, so no one can say whose deliveries are welcome.
     pub has_unreadable_signers: bool,
+    /// The tables of the feeds whose labels cannot be read.
+    pub unlabelled: Vec<TableName>,
 }
 
 /// What a feed, a destination or `[review]` says about access.
@@ -55,7 +57,7 @@ impl Site {
             return Err(unreadable());
         }
         let reader = Reader { layout: &self.layout, settings: &settings, find };
-        let mut edited = EditedAccess { site: self.clone(), has_unreadable_signers: false };
+        let mut edited = EditedAccess { site: self.clone(), has_unreadable_signers: false, unlabelled: Vec::new() };
         edited.read_people(&reader, &edit);
         edited.read_feeds(&edit);
         edited.read_destinations(&edit);
@@ -111,8 +113,9 @@ impl EditedAccess {
             let Some(written) = entry(edit, "feeds", &name) else { continue };
             let channel = parsed(written).unwrap_or_else(Channel::closed);
             channel.apply_to(&mut feed.quorum);
-            if let Some(label) = channel.label.and_then(|label| self.site.labels.parse(&label).ok()) {
-                feed.label = label;
+            match channel.label.and_then(|label| self.site.labels.parse(&label).ok()) {
+                Some(label) => feed.label = label,
+                None => self.unlabelled.push(feed.table.clone()),
             }
             self.has_unreadable_signers |= channel.signers.is_none();
             feed.signers = channel.signers.unwrap_or_default();
@@ -127,9 +130,8 @@ impl EditedAccess {
             let Some(channel) = entry(edit, "destinations", name).and_then(parsed::<Channel>) else { return false };
             channel.apply_to(&mut destination.quorum);
             destination.raw_tables = channel.raw_tables;
-            if let Some(label) = channel.label.and_then(|label| scheme.parse(&label).ok()) {
-                destination.label = label;
-            }
+            let Some(label) = channel.label.and_then(|label| scheme.parse(&label).ok()) else { return false };
+            destination.label = label;
             true
         });
     }

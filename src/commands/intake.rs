@@ -107,8 +107,17 @@ pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> 
 /// Those that follow from the configuration. No one has asked for them, so no one would know.
 pub fn awaited_changes(gate: &Gate) -> Result<Vec<String>> {
     let query = RequestQuery { state: Some(State::Pending), kind: Some(Kind::Change), ..RequestQuery::default() };
-    let unasked = gate.list(Viewer::Log, &query)?.items.into_iter().filter(|view| view.by.is_none());
-    Ok(unasked.map(|view| format!("{} awaits review: `icelock show {}`", render::title(&view), view.id)).collect())
+    let pending = gate.list(Viewer::Log, &query)?.items;
+    let mut notes = Vec::new();
+    for view in pending.iter().filter(|view| view.by.is_none()) {
+        notes.push(format!("{} awaits review: `icelock show {}`", render::title(view), view.id));
+    }
+    if gate.is_edit_rejected()? {
+        notes.push(
+            "An edit of the configuration was rejected, and is not in force. Undo it, or edit it again.".to_owned(),
+        );
+    }
+    Ok(notes)
 }
 
 impl Notice {

@@ -103,7 +103,7 @@ fn an_export_that_was_approved_and_has_not_left_is_stopped_too() {
 }
 
 #[test]
-fn a_delivery_whose_sender_has_lost_their_standing_can_only_be_rejected() {
+fn a_delivery_whose_sender_has_lost_their_standing_must_be_signed_anew() {
     let site = Site::new();
     site.stage(&Parcel::new(1, orders(1..=12)));
     let before = site.read(SETTINGS);
@@ -122,6 +122,8 @@ fn a_delivery_whose_sender_has_lost_their_standing_can_only_be_rejected() {
         site.run("approve I-1 --key senior --reason fine").exits(1).says(reason);
     }
     assert_eq!(site.json("reject I-1 --key senior --reason gone")["state"], "rejected");
+    site.publish(&Parcel::new(1, orders(1..=12)).signed_by("both"));
+
     site.run("audit verify").exits(0);
 }
 

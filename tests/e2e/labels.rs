@@ -36,6 +36,8 @@ fn a_joined_dimension_takes_the_label_of_its_key() {
     site.edit("metrics/sales.yaml", "dimensions:", &format!("{join}\n  - {{name: tier, join: codes, expr: meaning}}"));
 
     site.run("metrics show orders --key analyst").exits(0).prints("region").hides("tier");
+    site.run("export orders --by zzz --to partner --purpose p --key analyst").exits(1).says("region").hides("tier");
+    site.run("metrics show card --key analyst").exits(1).hides("cards");
     for question in ["--by tier", "--where tier=gold"] {
         site.run(&format!("export orders {question} --to partner --purpose p --key analyst")).exits(1).hides("gold");
         site.run(&format!("export orders {question} --to partner --purpose p --key both")).exits(1).says("RESTRICTED");
@@ -112,4 +114,28 @@ fn evidence_leaves_out_a_contract_that_is_above_its_auditor_and_still_verifies()
         assert_eq!(site.files(folder).contains(&"terms.txt".to_owned()), has_contract);
         site.run(&format!("verify {folder} --signer keys/site.pub")).exits(0);
     }
+}
+
+#[test]
+fn a_table_does_not_leave_whole_for_a_destination_that_a_row_filter_names() {
+    let site = published();
+    let far = "[destinations.far]\npath = 'outbox/far'\nlabel = 'RESTRICTED'\nraw_tables = true\n";
+    site.write("icelock.toml", site.read("icelock.toml") + far);
+    let transfer = "table export sales.orders --to far --purpose copy --key auditor";
+    site.run(transfer).exits(0);
+    site.edit("metrics/sales.yaml", "dimensions:", "row_filters: [{destinations: [far], where: id > 3}]\ndimensions:");
+    for line in [transfer, "approve E-1 --key senior --reason fine"] {
+        site.run(line).exits(1).says("metrics/sales.yaml keeps some rows of sales.orders");
+    }
+}
+
+#[test]
+fn the_bound_of_a_rule_on_a_classified_column_is_masked() {
+    let site = Site::new();
+    let rule = "{id: card_once, type: sql, query: 'SELECT max(length(card)) FROM {object}', mustBeGreaterThan: 4711}";
+    site.edit("contracts/orders.yaml", "{id: card_once, metric: duplicateValues, mustBe: 0}", rule);
+    site.put("inbox", &Parcel::new(1, orders(1..=4)));
+    site.run("ingest").exits(1);
+    site.run("show I-1 --key senior").prints("must be greater than 4711");
+    site.run("show I-1 --key reviewer").prints("is out of bounds").hides("than 4711");
 }

@@ -129,3 +129,69 @@ fn an_edit_that_awaits_review_is_checked_as_a_whole_first() {
     site.run("init").exits(0);
     assert_eq!(site.json("list --kind change").as_array().unwrap().len(), 1);
 }
+
+/// With E-1 pending, and a note that `reviewer` may read.
+fn with_tender_notes(site: Site) -> Site {
+    site.publish(&Parcel::new(1, orders(1..=12).replace("Z,\n", "Z,tender\n")));
+    site.ask("orders --by note");
+    site
+}
+
+#[test]
+fn a_contract_a_metric_file_or_a_label_that_cannot_be_read_holds_its_table_back() {
+    let site = with_tender_notes(Site::new());
+    let served = site.serve();
+    let slips = [
+        ("contracts/orders.yaml", "{name: note,", "{name: note, requird: true,", true),
+        ("contracts/orders.yaml", "{name: note,", "{name: note, classification: restrictd,", true),
+        (SETTINGS, "label = \"CONFIDENTIAL\"", "label = \"RESTRICTD\"", true),
+        ("metrics/sales.yaml", "dimensions:", "descripton: x\ndimensions:", false),
+    ];
+    for (file, from, to, is_masked) in slips {
+        let before = site.read(file);
+        site.edit(file, from, to);
+        let held_back = format!("an edit of {file} is not in force and may restrict sales.orders");
+        served.run("senior", "approve E-1 --reason fine").exits(1).says(&held_back);
+        served.run("analyst", "export orders --to partner --purpose p").exits(1).says(&held_back);
+        assert_eq!(served.run("reviewer", "show I-1").exits(0).out.contains("tender"), !is_masked);
+        site.write(file, before);
+    }
+    served.run("reviewer", "show I-1").exits(0).prints("tender");
+    site.release("E-1");
+}
+
+#[test]
+fn a_new_category_applies_at_once_and_a_clearance_for_it_waits() {
+    let site = with_tender_notes(with_defaults());
+    site.edit(SETTINGS, "[\"HR\"]", "[\"HR\", \"MED\"]");
+    site.edit(
+        SETTINGS,
+        "[\"reviewer\"], clearance = \"RESTRICTED\"",
+        "[\"reviewer\"], clearance = \"RESTRICTED//MED\"",
+    );
+    site.edit("contracts/orders.yaml", "{name: note,", "{name: note, classification: INTERNAL//MED,");
+    site.run("init").exits(0);
+    site.run("show I-1 --key senior").exits(0).hides("tender");
+    site.run("approve E-1 --key reviewer --reason fine").exits(1);
+    site.carry_out("C-1");
+    site.run("show I-1 --key senior").exits(0).prints("tender");
+    site.run("audit verify").exits(0);
+}
+
+#[test]
+fn an_edit_of_the_levels_lists_its_other_widenings_and_holds_back_what_has_a_new_one() {
+    let site = with_tender_notes(with_defaults());
+    site.edit(SETTINGS, "\"CONFIDENTIAL\", \"RESTRICTED\"]", "\"CONFIDENTIAL\", \"SECRET\", \"RESTRICTED\"]");
+    site.edit(SETTINGS, "[\"reviewer\"], clearance = \"INTERNAL\"", "[\"reviewer\"], clearance = \"SECRET\"");
+    site.edit("contracts/orders.yaml", "{name: note,", "{name: note, classification: SECRET,");
+    site.edit("contracts/orders.yaml", "minLength: 4, ", "");
+    site.run("init").exits(0);
+    site.run("show I-1 --key reviewer").exits(0).hides("tender");
+    site.run("approve E-1 --key reviewer --reason fine").exits(1).says("may restrict sales.orders");
+    let points = site.json("show C-1 --key senior")["change"]["points"].to_string();
+    assert!(points.contains("junior goes from INTERNAL to SECRET") && points.contains("region"), "{points}");
+    assert!(!points.contains("senior") && !points.contains("label of the feed"), "{points}");
+
+    site.json("reject C-1 --key senior --reason no");
+    site.run("init").exits(0).says("An edit of the configuration was rejected");
+}

@@ -110,6 +110,8 @@ fn the_cells_that_a_small_purge_changed_are_withheld_and_those_of_a_large_one_ar
         site.json("purge I-3 --key auditor --reason spill");
         site.carry_out("C-1");
         assert_eq!(site.figures("revenue --by region"), expected);
+        site.run("show E-2").exits(0).hides("protected less exactly");
+
         site.run("audit verify").exits(0);
     }
 }

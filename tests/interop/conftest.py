@@ -28,6 +28,7 @@ table = "lake.rows"
 label = "INTERNAL"
 signers = ["operator"]
 partition_by = {partition_by}
+allow_repeats = true
 """
 
 

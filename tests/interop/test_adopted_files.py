@@ -17,7 +17,7 @@ METRICS["dimensions"] = [{"name": "region"}, {"name": "day"}]
 METRICS["metrics"] = [
     {"name": "total", "agg": "sum", "expr": "amount"},
     {"name": "sales", "agg": "count"},
-    {"name": "unrewarded", "agg": "count", "filter": "bonus IS NULL"},
+    {"name": "unrewarded", "agg": "sum", "expr": "amount", "filter": "bonus IS NULL"},
 ]
 
 
@@ -57,4 +57,4 @@ def test_a_missing_column_is_taken_from_its_identity_partition(result):
 
 
 def test_a_missing_column_is_not_read_from_another_of_its_type(result):
-    assert result("unrewarded") == [["20"]]
+    assert result("unrewarded") == [["300"]]

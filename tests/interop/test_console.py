@@ -39,6 +39,15 @@ class Console(Site):
         expect(page.locator("header")).to_contain_text(person)
         return page
 
+    def put_edit_in_force(self):
+        self.run("init")
+        for reviewer in ["reviewer1", "reviewer2"]:
+            page = self.enter(reviewer)
+            page.goto("/requests/C-1")
+            expect(page.get_by_text("is not in force")).to_be_visible()
+            decide(page, "Approve", "as agreed")
+            self.links[reviewer] = self.run("login", "--key", f"people/{reviewer}")["url"]
+
     def picture(self, page, name):
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), f"{name} is wider than the window"
         path = Path(os.environ.get("ICELOCK_SCREENSHOTS", self.root)) / f"{name}.png"
@@ -197,6 +206,7 @@ def test_signing_in_through_an_openid_provider(console, provider):
     declared = settings.read_text().replace('key = "keys/reviewer2.pub"', 'key = "keys/reviewer2.pub"\noidc = "r2"')
     oidc = f'\n[console.oidc]\nissuer = "{provider}"\nclient_id = "icelock"\nclient_secret_file = "secret"\n'
     settings.write_text(declared + oidc)
+    console.put_edit_in_force()
 
     def sign_in(name):
         page = console.page()
@@ -245,6 +255,7 @@ def test_the_api_answers_as_its_openapi_document_says(console):
 def test_a_month_is_sent_again_and_its_first_delivery_purged(console):
     settings, month = console.root / "icelock.toml", console.root / "january.csv"
     settings.write_text(settings.read_text().replace("approvals = 1", 'approvals = 1\nmode = "replace_partitions"'))
+    console.put_edit_in_force()
     digest = console.run("show", "I-1")["files"][0]["digest"].removeprefix("sha256:")
     header, first, *rest = (console.root / "state/vault" / digest[:2] / digest).read_text().splitlines()
     month.write_text("\n".join([header, first + "readmitted", *rest[:-2]]) + "\n")
@@ -261,7 +272,7 @@ def test_a_month_is_sent_again_and_its_first_delivery_purged(console):
     console.run("purge", "I-1", "--key", "people/auditor", "--reason", "it has patients of another trust")
     for page in (second, console.enter("reviewer1")):
         page.goto("/")
-        page.get_by_role("link", name="C-1").click()
+        page.get_by_role("link", name="C-2").click()
         expect(page.get_by_text("Releases to recall")).to_be_visible()
         console.picture(page, "change")
         decide(page, "Approve", "confirmed")

@@ -222,6 +222,9 @@ def served(tmp_path_factory):
     run(*strace, folder / "demo.calls", BINARY, "demo", site)
     with (site / "icelock.toml").open("a") as settings:
         settings.write('\n[monitoring]\nledger_file = "ledger.jsonl"\n')
+    run(BINARY, "init", cwd=site)
+    for reviewer in ["reviewer1", "reviewer2"]:
+        run(BINARY, "approve", "C-1", "--reason", "agreed", "--key", f"people/{reviewer}", cwd=site)
     assert attempt(
         BINARY, "export", "no_such", "--to", "nowhere", "--purpose", "test", "--key", "people/operator", cwd=site
     ).returncode

@@ -18,7 +18,7 @@ COMMANDS = f"""init
 keygen people/newcomer
 contract lint contracts/admissions.odcs.yaml
 check --contract contracts/admissions.odcs.yaml sender/2025-01.csv
-pack --feed admissions --sequence 5 --label INTERNAL --key people/operator --out inbox sender/2025-01.csv
+pack --feed admissions --sequence 5 --label INTERNAL --key people/operator --out inbox sender/2025-03.csv
 verify outbox/health-board --signer keys/site.pub
 ingest
 recheck I-5

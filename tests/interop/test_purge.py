@@ -80,7 +80,7 @@ def test_a_published_spill_is_deleted_wherever_it_has_got_to(site, tmp_path):
     assert site.run("show", total["id"])["export"]["result"]["rows"] == [["20"]]
     for request in waiting:
         assert years.approve(site.run("show", request["id"]))["state"] == "published"
-    assert "lost rows" in str(site.ask("n", "--by", "part")["findings"])
+    assert "lost rows" not in str(site.ask("n", "--by", "part")["findings"])
     assert site.run("audit", "verify")["verified"]
     site.run("audit", "evidence", spill["id"], "--out", tmp_path / "evidence", "--key", "auditor")
     site.run("verify", tmp_path / "evidence", "--signer", "keys/site.pub")

@@ -53,7 +53,8 @@ class Years:
     def approve(self, request, status=0):
         """By as many as it needs."""
         for reviewer in ["reviewer1", "reviewer2"][: request["approvals"]["needed"]]:
-            decided = self.site.run("approve", request["id"], "--key", reviewer, "--reason", "fine", status=status)
+            signed = ["--key", reviewer, "--reason", "fine", "--digest", request["digest"]]
+            decided = self.site.run("approve", request["id"], *signed, status=status)
         return decided
 
     def publish(self, mode, rows):

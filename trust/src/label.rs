@@ -98,6 +98,13 @@ impl LabelScheme {
         Ok(())
     }
 
+    /// Whether it has at most further categories, so that every label of `earlier` means what it did.
+    pub fn extends(&self, earlier: &Self) -> bool {
+        self.levels == earlier.levels
+            && self.aliases == earlier.aliases
+            && earlier.categories.iter().all(|category| self.categories.contains(category))
+    }
+
     pub(crate) fn meant(&self, word: &str) -> String {
         let word = canonical(word);
         self.aliases.get(&word).cloned().unwrap_or(word)

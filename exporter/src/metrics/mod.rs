@@ -6,6 +6,7 @@ mod label;
 mod parse;
 mod tighten;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use icelock_site::{Destination, Exports, Site, Source, TableName};
@@ -15,7 +16,11 @@ use serde::{Deserialize, Serialize};
 
 pub use self::disclosure::{Disclosure, EACH_ROW};
 
-pub struct Metrics(Vec<MetricFile>);
+pub struct Metrics {
+    files: Vec<MetricFile>,
+    /// Each table from which nothing is exported for now, with the file whose edit is the cause.
+    suspended: BTreeMap<TableName, String>,
+}
 
 pub struct MetricFile {
     pub source: Source,
@@ -108,7 +113,7 @@ impl Metrics {
             }
             files.push(file);
         }
-        Ok(Self(files))
+        Ok(Self { files, suspended: BTreeMap::new() })
     }
 
     /// For the files as they are written. One that is in force may name someone who has been removed since.
@@ -118,28 +123,39 @@ impl Metrics {
 
     /// For each file from which nothing can be exported, why not.
     pub fn refusals(&self, site: &Site) -> Vec<Error> {
-        self.0.iter().filter_map(|file| file.require_safe_rules(site).err()).collect()
+        self.files.iter().filter_map(|file| file.require_safe_rules(site).err()).collect()
+    }
+
+    /// The metric file that keeps some of a table's rows from a person or a destination.
+    pub(crate) fn filtering(&self, table: &TableName, person: &Person, destination: &Destination) -> Option<&str> {
+        let mut files = self.files.iter().filter(|file| file.table == *table);
+        let file = files.find(|file| file.row_filters_for(person, Some(destination)).next().is_some())?;
+        Some(&file.source.name)
     }
 
     pub(crate) fn files(&self) -> &[MetricFile] {
-        &self.0
+        &self.files
     }
 
     /// The one file that declares all these metrics, among those that `covers` holds for.
-    /// A name may be given as `file.metric`.
-    pub(crate) fn find(&self, names: &[String], covers: &dyn Fn(&str) -> bool) -> Result<(&MetricFile, Vec<Metric>)> {
-        let visible = || self.0.iter().filter(|file| covers(&file.label.to_string()));
+    /// A name may be given as `file.metric`. `listed` gives the names that a hint may suggest.
+    pub(crate) fn find(
+        &self,
+        names: &[String],
+        covers: &dyn Fn(&str) -> bool,
+        listed: &dyn Fn() -> Vec<String>,
+    ) -> Result<(&MetricFile, Vec<Metric>)> {
+        let visible = || self.files.iter().filter(|file| covers(&file.label.to_string()));
         let of =
             |file: &MetricFile, name: &str| file.metric(name).filter(|metric| metric.labels().all(covers)).cloned();
         if names.is_empty() {
             return Err(Error::invalid("no metric is named").hint("name at least one"));
         } else if let Some(unknown) = names.iter().find(|name| visible().all(|file| of(file, name).is_none())) {
-            let known = visible().flat_map(|file| &file.metrics).filter(|metric| metric.labels().all(covers));
             return Err(Error::refused(format!(
                 "no metric {:?} is declared within your clearance",
                 text::clipped(unknown)
             ))
-            .hint(text::suggest(unknown, known.map(|metric| metric.name.as_str()))));
+            .hint(text::suggest(unknown, listed().iter().map(String::as_str))));
         }
         let mut complete = visible()
             .filter_map(|file| Some((file, names.iter().map(|name| of(file, name)).collect::<Option<Vec<_>>>()?)));
@@ -160,16 +176,21 @@ impl Metrics {
 }
 
 impl MetricFile {
-    /// One whose own label is not covered is as good as undeclared.
-    pub fn dimension(&self, name: &str, covers: &dyn Fn(&str) -> bool) -> Result<&Dimension> {
-        let visible = || self.dimensions.iter().filter(|dimension| dimension.label.as_deref().is_none_or(covers));
-        visible().find(|dimension| dimension.name == name).ok_or_else(|| {
+    /// One whose own label is not covered is as good as undeclared. `listed` gives the names that a hint may suggest.
+    pub fn dimension(
+        &self,
+        name: &str,
+        covers: &dyn Fn(&str) -> bool,
+        listed: &dyn Fn() -> Vec<String>,
+    ) -> Result<&Dimension> {
+        let mut visible = self.dimensions.iter().filter(|dimension| dimension.label.as_deref().is_none_or(covers));
+        visible.find(|dimension| dimension.name == name).ok_or_else(|| {
             Error::refused(format!(
                 "{} declares no dimension {:?} within your clearance",
                 self.name,
                 text::clipped(name)
             ))
-            .hint(text::suggest(name, visible().map(|dimension| dimension.name.as_str())))
+            .hint(text::suggest(name, listed().iter().map(String::as_str)))
         })
     }
 

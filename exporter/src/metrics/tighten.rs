@@ -1,20 +1,35 @@
 //! An edit of a metric file may await review, or lie beside a broken one. What it takes away is taken all the same.
 
 use icelock_disclosure::Dominance;
-use icelock_site::{Site, Source};
+use icelock_site::{Site, Source, TableName};
+use icelock_trust::{Error, Result};
 
 use super::{Disclosure, MetricFile, Metrics};
 
 impl Metrics {
-    /// `edited` has the files as they are written. One that cannot be read changes nothing.
+    /// `edited` has the files as they are written. One that cannot be read may have tightened anything.
     pub fn tighten(&mut self, edited: &[Source], site: &Site) {
-        self.0.retain(|file| edited.iter().any(|new| new.name == file.source.name));
-        for file in &mut self.0 {
+        self.files.retain(|file| edited.iter().any(|new| new.name == file.source.name));
+        for file in &mut self.files {
             let changed = edited.iter().find(|new| new.name == file.source.name && new.digest != file.source.digest);
-            if let Some(Ok(new)) = changed.map(|new| MetricFile::parse(new, site)) {
-                file.tighten(new, site);
+            match changed.map(|new| MetricFile::parse(new, site)) {
+                Some(Ok(new)) => file.tighten(new, site),
+                Some(Err(_)) => _ = self.suspended.insert(file.table.clone(), file.source.name.clone()),
+                None => {}
             }
         }
+    }
+
+    pub fn suspend(&mut self, table: &TableName, edited_file: &str) {
+        self.suspended.insert(table.clone(), edited_file.to_owned());
+    }
+
+    pub(crate) fn require_not_suspended(&self, table: &TableName) -> Result<()> {
+        let Some(file) = self.suspended.get(table) else { return Ok(()) };
+        Err(Error::refused(format!(
+            "an edit of {file} is not in force and may restrict {table}, so nothing of that table is exported meanwhile"
+        ))
+        .hint("have the edit mended, approved or undone; `icelock init` says which it needs"))
     }
 }
 

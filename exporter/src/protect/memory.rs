@@ -65,11 +65,9 @@ impl Exporter<'_> {
             }
             let Some(mut told) = session.kept::<Told>(&annex)? else { continue };
             told.inquiry.follow_renames(&former_names);
-            if let Some(changes) = diminished.get(&told.inquiry.snapshot) {
+            if diminished.get(&told.inquiry.snapshot).is_some_and(|changes| !changes.is_subset(&told.purges)) {
                 told.is_approximate = true;
-                if !changes.is_subset(&told.purges) {
-                    told.assume_that_every_cell_lost_rows();
-                }
+                told.assume_that_every_cell_lost_rows();
             }
             told.inquiry.snapshot = replaced.get(&told.inquiry.snapshot).copied().unwrap_or(told.inquiry.snapshot);
             let lasting_annexes = Vec::from_iter(is_lasting.then_some(annex));
@@ -107,8 +105,9 @@ impl Exporter<'_> {
                 "the snapshots that {} read have expired, lost rows to a purge or a repair, or were not restored, so they are protected less exactly",
                 text::clipped(&text::list(blurred))
             );
-            let finding = on_method(problem)
-                .hint("compare with those releases yourself, and have their snapshots kept from now on");
+            let finding = on_method(problem).hint(
+                "compare with those releases yourself; agents are refused until `forget` under [exports] names them",
+            );
             report.ran(Check::Disclosure, "the snapshots of earlier releases", [finding]);
         }
         Ok(memory)

@@ -56,11 +56,17 @@ pub(super) fn check(delivered: &Delivered<'_>, wanted: fn(&str) -> bool, report:
         // A result can be a cell's value, as that of `SELECT max(salary)` is.
         let is_named = |name: &&String| query.to_lowercase().contains(&name.to_lowercase());
         let sources = Vec::from_iter(contract.columns.iter().map(|column| &column.name).filter(is_named).cloned());
+        // The bound that such a result is held to tells of that column too.
+        let is_classified =
+            |name: &String| contract.column(name).is_some_and(|column| !column.classifications.is_empty());
+        let requirement =
+            if sources.iter().any(is_classified) { "must meet its bound".to_owned() } else { rule.requirement() };
         let mut finding = match single_value(&sql, &query) {
             Ok((measured, _)) if rule.accepts(measured) => None,
             Ok((_, shown)) => Some(
                 rule.finding(format!("is the result of the rule {}; it {}", rule.name, rule.requirement()))
-                    .quoting(shown, sources),
+                    .quoting(shown, sources)
+                    .masked_as(Some(&format!("is the result of the rule {}, and is out of bounds", rule.name))),
             ),
             // A check that could not run is never a pass, however mild the rule.
             Err(QueryFailure::Query(cause)) => {
@@ -79,7 +85,7 @@ pub(super) fn check(delivered: &Delivered<'_>, wanted: fn(&str) -> bool, report:
         if let Some(quote) = finding.as_mut().and_then(|finding| finding.quote.as_mut()) {
             quote.is_from_delivery = is_from_delivery;
         }
-        report.ran(Check::Quality, format!("{}: SQL; {}", rule.name, rule.requirement()), finding);
+        report.ran(Check::Quality, format!("{}: SQL; {requirement}", rule.name), finding);
     }
     Ok(())
 }

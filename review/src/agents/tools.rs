@@ -85,12 +85,11 @@ impl Visit<'_> {
         let left = agent.cells.saturating_sub(cells);
         // Before any row is read, so that the refusal cannot depend on what is there.
         if left == 0 && !is_repeat {
-            return Err(
-                Error::refused("nothing is left of your budget").hint("repeat an earlier query, or request an export")
-            );
+            return Err(Error::refused("nothing is left of your budget")
+                .hint("request an export, or repeat an earlier query on a table that has not changed since"));
         } else if fruitless >= agent.cells && !is_repeat {
             return Err(Error::refused("as many of your queries have given no cell as your budget has cells")
-                .hint("repeat an earlier query, or request an export"));
+                .hint("request an export, or repeat an earlier query on a table that has not changed since"));
         }
         self.has_run = true;
         let computed = exporter.compute(&permitted)?;
@@ -108,7 +107,7 @@ impl Visit<'_> {
             return Err(Error::refused(
                 "a snapshot that an earlier release read has expired or lost rows, so a person must judge this",
             )
-            .hint("request an export"));
+            .hint("request an export, whose reviewers are told which release it is, and how to end this"));
         }
         let needed = if is_repeat { 0 } else { sheet.rows.len() as u64 };
         if needed > left {

@@ -130,12 +130,18 @@ impl Gate {
             plan.warnings
                 .push(dropped.hint("to rename a column instead, give the new name `id: OLD_NAME` in the contract"));
         }
-        let broken = if evolution.points.is_empty() { Vec::new() } else { self.exporter().broken_by_change(name) };
-        plan.warnings.extend(
-            broken
-                .into_iter()
-                .map(|cause| warning(format!("a metric file would break: {cause}")).hint("have it edited first")),
-        );
+        if !evolution.points.is_empty() {
+            let wanted = self.configuration.wanted.as_ref();
+            let is_mended = wanted.is_some_and(|wanted| self.exporter_under(wanted).broken_by_change(name).is_empty());
+            let hint = if is_mended {
+                "approve its edit too, which waits as a change of policy"
+            } else {
+                "have it edited first"
+            };
+            for cause in self.exporter().broken_by_change(name) {
+                plan.warnings.push(warning(format!("a metric file would break: {cause}")).hint(hint));
+            }
+        }
         Ok(Some(plan).filter(|plan| !plan.change.points.is_empty()))
     }
 

@@ -95,8 +95,8 @@ fn configuration(gate: &Gate) -> Result<Found> {
     let has_no_spare = site.review.policy_changes && policy::able_reviewers(site) < 2 && keys.count() < 2;
     Ok(match site.limited_by {
         Some(_) => risky(
-            "part of it awaits review, and is not in force",
-            "`icelock list --kind change --state pending` shows what",
+            "part of it awaits review or was rejected, and is not in force",
+            "`icelock list --kind change` shows which",
         ),
         None if has_no_spare => risky(
             "one key approves every edit, and could not be replaced if it were lost",

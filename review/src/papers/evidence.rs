@@ -38,7 +38,7 @@ impl Gate {
     pub fn evidence(&self, viewer: Viewer<'_>, id: RequestId) -> Result<Bundle> {
         self.require_auditor(viewer, "audit evidence")?;
         let request = self.visible(viewer, id, "audit evidence")?;
-        if viewer.is_requester_of(&request) {
+        if viewer.is_requester_of(&request) && !request.metrics.is_empty() {
             let refusal =
                 Error::refused(format!("you asked for {id}, and its evidence tells whether cells were withheld"));
             return self.refuse(viewer, "audit evidence", refusal.hint("have another auditor write it"));

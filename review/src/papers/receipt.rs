@@ -91,7 +91,11 @@ impl Gate {
         }
         let reason = |finding: FindingView| {
             let place = [finding.file, finding.line.map(|line| format!("line {line}")), finding.column];
-            let problem = Some(finding.message).filter(|_| !matches!(finding.check, Check::Scan | Check::Label));
+            let problem = match finding.check {
+                Check::Scan => None,
+                Check::Label => Some("its label is unknown or not allowed, or its content is above it".to_owned()),
+                _ => Some(finding.message),
+            };
             format!("{}: {}", finding.check, text::list(place.into_iter().flatten().chain(problem)))
         };
         let findings = self.contents(session, request)?.findings(sight, session)?;

@@ -10,7 +10,7 @@ impl Narrowing {
     pub(super) fn feeds(&mut self, site: &mut Site, before: &Site) {
         site.feeds.retain(|name, feed| {
             match before.feeds.get(name) {
-                Some(old) => self.feed(feed, old, &before.labels),
+                Some(old) => self.feed(feed, old, &site.labels),
                 None => self.note(format!(
                     "the feed {name} is new: {} may {} {}, labelled {}",
                     text::list(&feed.signers),

@@ -45,7 +45,7 @@ impl Gate {
         self.label_in(site, site.sources.get(name)?)
     }
 
-    /// Under the scheme that is in force. `None` if that cannot read it.
+    /// Under the scheme that is in force, whose highest level stands for any label that it lacks. `None` if the file cannot be read.
     fn label_in(&self, version: &Site, source: &Source) -> Option<Label> {
         let site = self.site();
         let is_it = |other: &Source| other.name == source.name;
@@ -70,8 +70,6 @@ impl Gate {
                 labels.extend(columns.into_iter().flat_map(|column| column.classifications));
             }
         }
-        labels
-            .iter()
-            .try_fold(site.labels.lowest(), |highest, label| Some(highest.join(&site.labels.parse(label).ok()?)))
+        Some(site.labels.highest(labels))
     }
 }

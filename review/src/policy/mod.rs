@@ -105,18 +105,13 @@ fn from_vault(files: &[FileDigest], like: &Site, vault: &Vault) -> Result<Site> 
 fn narrow(mut site: Site, before: &Site, is_in_use: bool) -> (Site, Vec<Point>) {
     let mut narrowing = Narrowing { widenings: Vec::new(), is_in_use };
     let written = site.clone();
-    if site.labels == before.labels {
+    if site.labels.extends(&before.labels) {
         narrowing.access(&mut site, before);
         narrowing.rules(&mut site, before);
         narrowing.metrics(&mut site, &written, before);
     } else {
+        narrowing.other_labels(&written, before);
         // No label of the one can be held against one of the other, so the edit is read in the old scheme's words.
-        narrowing.note("the levels, categories or aliases are others, and with them the meaning of every label");
-        let mut people = site.people;
-        for (new, old) in people.iter_mut().filter_map(|(name, person)| Some((person, before.people.get(name)?))) {
-            new.clearance = old.clearance.clone();
-        }
-        narrowing.people(&mut Site { people, ..before.clone() }, before);
         let edited = before
             .with_access_of(&written)
             .map_or_else(|_| Site { people: Default::default(), ..before.clone() }, |edited| edited.site);
@@ -148,6 +143,31 @@ impl Narrowing {
         self.feeds(site, before);
         self.destinations(site, before);
         self.settings(site, before);
+    }
+
+    /// Notes all that an edit with another scheme of labels widens, under the meanings that it gives them.
+    fn other_labels(&mut self, written: &Site, before: &Site) {
+        self.note(
+            "the levels, categories or aliases are others; whatever was stored under a name that is gone is hidden from everyone, unless that name stays as an alias",
+        );
+        let scheme = &written.labels;
+        let reread =
+            |label: &mut Label, otherwise: Label| *label = scheme.parse(&label.to_string()).unwrap_or(otherwise);
+        let mut earlier = Site { labels: scheme.clone(), ..before.clone() };
+        earlier.people.values_mut().for_each(|person| reread(&mut person.clearance, scheme.lowest()));
+        earlier.destinations.values_mut().for_each(|destination| reread(&mut destination.label, scheme.lowest()));
+        for feed in earlier.feeds.values_mut() {
+            reread(&mut feed.label, scheme.top());
+            feed.default_label.iter_mut().for_each(|label| reread(label, scheme.top()));
+        }
+        let mut edited = written.clone();
+        self.access(&mut edited, &earlier);
+        self.rules(&mut edited, &earlier);
+        self.metrics(&mut edited, written, &earlier);
+        // Its reviewers have clearances in the old words.
+        for label in self.widenings.iter_mut().filter_map(|point| point.label.as_mut()) {
+            *label = before.labels.highest([&*label]).to_string();
+        }
     }
 
     fn undo<T: Clone>(&mut self, is_wider: bool, new: &mut T, old: &T, widening: impl FnOnce(&T) -> String) {

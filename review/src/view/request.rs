@@ -257,7 +257,7 @@ fn add_approvals(panel: &Panel<'_>, viewer: Viewer<'_>, objection_to_author: Opt
     if details.concealed_by.is_some() {
         details.blocked_on = Some("a purge of its rows awaits review".to_owned());
     } else if let Some(objection) = objection_to_author {
-        details.blocked_on = Some(format!("{objection}, so it can only be rejected"));
+        details.blocked_on = Some(format!("{objection}, so it cannot be approved"));
     } else if approvals.given.len() + approvals.can_approve.len() < approvals.needed as usize {
         details.blocked_on = Some("too few people may approve this to reach its quorum".to_owned());
     } else if panel.is_complete() && details.blocked_on.is_none() {

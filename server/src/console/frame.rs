@@ -56,7 +56,7 @@ impl Frame {
             banner: banner.to_string(),
             notice: person.and(call.gate.unapplied()).map(|why| match why {
                 Unapplied::Broken => "An edit of the configuration is broken, and is not in force, except for the access that it takes away. The administrator's icelock init says where.",
-                Unapplied::AwaitingReview => "An edit of the configuration awaits review, and is not in force, except for the access that it takes away.",
+                Unapplied::AwaitingReview => "An edit of the configuration has not been approved, and is not in force, except for the access that it takes away.",
             }),
             person: person.map(|person| person.name.clone()),
             csrf: call.signed_in.as_ref().map(|(_, session)| session.csrf.clone()).unwrap_or_default(),

@@ -127,7 +127,8 @@ def damage_file(world):
 def get_stuck(world):
     """Approves a delivery that cannot be published yet. Returns its id, unless it is then rejected."""
     id = world.chance.choice(deliveries.approvable(world.model))
-    world.site.call("approve", id, *world.site.signed("reviewer1")).require(1, 3)
+    digest = world.model.deliveries[id].view["digest"]
+    world.site.call("approve", id, *world.site.signed("reviewer1"), "--digest", digest).require(1, 3)
     assert world.site.states()[id] == "approved"
     world.model.states[id] = "approved"
     if world.happens(0.6):
