@@ -156,7 +156,7 @@ fn each_edit_that_widens_access_waits_and_each_that_narrows_it_does_not() {
         (settings, "floor = 1", "floor = 0", "as low as 0"),
         (settings, "floor = 1", "floor = 1\nbelow_floor = [\"metrics/sales.yaml\"]", "may have any `min_units`"),
         (settings, "approvals = 1", "approvals = 1\nallow_repeats = true", "loads a file again"),
-        (settings, "[\"HR\"]", "[\"HR\", \"LEGAL\"]", "the levels, categories or aliases are others"),
+        (settings, "[\"HR\"]", "[\"LEGAL\"]", "the levels, categories or aliases are others"),
         (contract, "exclusiveMaximum: 10000", "maximum: 10000", "amount may now have a value that"),
         (contract, "mustBeLessOrEqualTo: 100", "mustBeLessThan: 102", "the rule volume is weaker"),
         (contract, "[north, south,", "[north, south, east,", "the rule known_region is weaker"),

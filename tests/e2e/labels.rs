@@ -136,6 +136,6 @@ fn the_bound_of_a_rule_on_a_classified_column_is_masked() {
     site.edit("contracts/orders.yaml", "{id: card_once, metric: duplicateValues, mustBe: 0}", rule);
     site.put("inbox", &Parcel::new(1, orders(1..=4)));
     site.run("ingest").exits(1);
-    site.run("show I-1 --key senior").prints("must be greater than 4711");
+    site.run("show I-1 --key senior").prints("must be more than 4711");
     site.run("show I-1 --key reviewer").prints("is out of bounds").hides("than 4711");
 }

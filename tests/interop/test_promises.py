@@ -18,7 +18,7 @@ COMMANDS = f"""init
 keygen people/newcomer
 contract lint contracts/admissions.odcs.yaml
 check --contract contracts/admissions.odcs.yaml sender/2025-01.csv
-pack --feed admissions --sequence 5 --label INTERNAL --key people/operator --out inbox sender/2025-03.csv
+pack --feed admissions --sequence 5 --label INTERNAL --key people/operator --out inbox sender/2025-01.csv
 verify outbox/health-board --signer keys/site.pub
 ingest
 recheck I-5
@@ -99,6 +99,9 @@ def shape(value, path=""):
 
 def test_the_json(tmp_path):
     printed("demo site", tmp_path)
+    # The very same file would be a duplicate, which has fewer fields than a quarantined delivery.
+    with (tmp_path / "site/sender/2025-01.csv").open("a") as again:
+        again.write("\n")
     text = ""
     for line in COMMANDS:
         fields = sorted(shape(json.loads(printed(f"{line} --json", tmp_path / "site"))))
@@ -134,13 +137,14 @@ def test_a_released_site_opens_whole(archive, tmp_path):
         now = run(line)
         assert is_within(then, now[: len(then)] if line == "audit search" else now), line
     run("audit verify --checkpoint ../checkpoint.txt")
-    for signed in ["outbox/health-board", "../evidence", "../report"]:
+    for signed in ["outbox/health-board", "../report", *(f"../{path.name}" for path in tmp_path.glob("evidence*"))]:
         run(f"verify {signed} --signer keys/site.1.pub")
     assert run("backup ../backup --verify")["audit"]["verified"]
     assert run("restore ../backup ../restored --key people/auditor")["audit"]["verified"]
 
     assert [request["state"] for request in run("ingest")] == ["pending"]
-    assert run(f"approve I-6 {BY}reviewer1")["state"] == "published"
+    digest = run("show I-6")["digest"]
+    assert run(f"approve I-6 --digest {digest} {BY}reviewer1")["state"] == "published"
     metric_file = tmp_path / "site/metrics/ward_activity.yaml"
     if "unit:" not in metric_file.read_text():
         # The upgrade step.

@@ -121,3 +121,27 @@ def test_the_far_side_holds_a_table_to_its_own_json_schema(near, far):
     settings.write_text(settings.read_text().replace(FEED, FEED.replace("contract.yaml", "schema.json")))
     assert "loosen this feed's contract" in judge(3, "ingest")["findings"][0]["hint"]
     assert judge(6, "recheck", "I-1")["state"] == "pending"
+
+
+NO_NULLS = {"metric": "nullValues", "mustBe": 0}
+
+
+@pytest.mark.parametrize(
+    ("column", "demand", "state"),
+    [
+        (2, {"quality": [NO_NULLS]}, "quarantined"),
+        (2, {"quality": [NO_NULLS | {"severity": "warning"}]}, "pending"),
+        (0, {"quality": [{"type": "sql", "query": "SELECT max(id) FROM {object}", "mustBe": 8}]}, "quarantined"),
+        (0, {"relationships": [{"to": "lake.rows.id"}]}, "quarantined"),
+    ],
+)
+def test_the_far_side_runs_its_rules_and_relationships_on_main(far, column, demand, state):
+    far.columns[column] |= demand
+    contract = {"apiVersion": "v3.1.0", "schema": [{"name": "copy", "properties": far.columns}]}
+    (far.site.root / "strict.yaml").write_text(json.dumps(contract))
+    settings = far.site.root / "icelock.toml"
+    settings.write_text(settings.read_text().replace(FEED, FEED.replace("contract.yaml", "strict.yaml")))
+    (request,) = far.site.run("ingest", status=int(state == "quarantined"))
+    assert request["state"] == state
+    assert {finding["check"] for finding in request["findings"]} & {"quality", "contract"}, request["findings"]
+    assert far.site.run("approve", "--feed", "far", "--clean", "--reason", "routine", "--key", "reviewer1") == []
