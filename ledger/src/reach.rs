@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use icelock_site::TableName;
 use icelock_trust::Result;
 
-use crate::{Event, ExportDossier, Kind, Request, RequestId, Session};
+use crate::{Event, ExportDossier, Kind, Recorded, Request, RequestId, Session};
 
 impl Session<'_> {
     /// Those that were made while it was published. A later correction may have taken its rows out of some.
@@ -18,9 +18,19 @@ impl Session<'_> {
             return Ok(HashSet::new());
         };
         let until = position(|event| matches!(event, Event::Retracted { .. } | Event::Purged { .. }));
-        let commits = self.commits(table, until, None)?.into_iter().filter(|recorded| recorded.position >= since);
-        let made = commits.filter_map(|recorded| recorded.entry.commit).flat_map(|commit| commit.made);
-        Ok(made.map(|made| made.snapshot).collect())
+        let mut known = HashSet::new();
+        let mut holding = HashSet::new();
+        for Recorded { position, entry, .. } in self.commits(table, until, None)? {
+            for made in entry.commit.iter().flat_map(|commit| &commit.made) {
+                // A restore or a repair makes old snapshots again, and a purge makes copies of them.
+                let is_new = known.insert(made.snapshot);
+                let original = entry.event.replaced().iter().find(|[_, copy]| *copy == made.snapshot);
+                if is_new && position >= since && original.is_none_or(|[old, _]| holding.contains(old)) {
+                    holding.insert(made.snapshot);
+                }
+            }
+        }
+        Ok(holding)
     }
 
     /// The exports that read any of these deliveries, and have not left.

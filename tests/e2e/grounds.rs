@@ -177,3 +177,21 @@ fn a_delivery_is_not_published_once_the_rows_that_it_refers_to_are_gone() {
     site.run("approve I-2 --key senior --reason fine");
     assert_eq!(site.state("I-2"), "quarantined");
 }
+
+#[test]
+fn a_retraction_after_a_restore_does_not_stop_an_export_that_never_read_those_rows() {
+    let site = Site::embedded();
+    site.publish(&Parcel::new(1, orders(1..=12)));
+    site.ask("orders --by region");
+    site.publish(&Parcel::new(2, orders(13..=24)));
+    let elsewhere = tempfile::tempdir().unwrap();
+    let [backup, restored] = ["backup", "restored"].map(|name| elsewhere.path().join(name).display().to_string());
+    site.run(&format!("backup {backup}")).exits(0);
+    site.run(&format!("restore {backup} {restored} --key auditor")).exits(0);
+    let run = |line: &str| site.run(&format!("--site {restored} {line}")).exits(0);
+    run("reconcile --accept --reason none");
+    run("retract I-2 --key auditor --reason wrong").hides("E-1");
+    run("approve C-1 --key senior --reason fine");
+    run("approve E-1 --key senior --reason fine");
+    run("approve E-1 --key reviewer --reason fine").prints("is released");
+}
