@@ -1,8 +1,9 @@
 """The whole job on a year's worth of real data: python benches/flights.py BINARY DATA.
 
-DATA has `flights-2013-0N.csv.gz`, and the site is `examples/flights`. The 90 days of flights arrive as daily deliveries, four
-times over with the year changed. A correction follows every seventh, and maintenance every tenth. At each month's end
-five exports are released under the example's disclosure rules, and each figure in them is held against pyarrow's.
+DATA has `flights-2013-0N.csv.gz`, and the site is `examples/flights`. The 90 days of flights arrive as daily
+deliveries, four times over with the year changed. A correction follows every seventh, and maintenance every tenth. At
+each month's end five exports are released under the example's disclosure rules, and each figure in them is held against
+pyarrow's.
 """
 
 import argparse
@@ -212,7 +213,11 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="make the site in this new folder, and leave it")
     options = parser.parse_args()
     with site_folder(options.keep) as root:
-        run(make_site(options.binary, Path(__file__).parents[1] / "examples/flights", root), options.data, YEARS[: options.years])
+        run(
+            make_site(options.binary, Path(__file__).parents[1] / "examples/flights", root),
+            options.data,
+            YEARS[: options.years],
+        )
 
 
 if __name__ == "__main__":

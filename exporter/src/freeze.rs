@@ -135,7 +135,8 @@ impl Exporter<'_> {
         Ok(())
     }
 
-    /// Since the last release from the same metric file. The vault keeps each version of it. Also gives the lines' label.
+    /// Since the last release from the same metric file. The vault keeps each version of it. Also gives the lines'
+    /// label.
     fn changes(&self, plan: &Plan<'_>, report: &mut Report) -> Result<Option<(Vec<String>, String)>> {
         let (source, mut session) = (&plan.file.source, self.ledger.read()?);
         let search = Search {

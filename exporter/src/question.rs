@@ -32,7 +32,8 @@ pub struct Question {
     /// The label of those lines.
     #[serde(default)]
     pub changes_label: Option<String>,
-    /// With its row filters. Those are as secret as the rows that they hide, so [`Question::public_sql`] leaves instead.
+    /// With its row filters. Those are as secret as the rows that they hide, so [`Question::public_sql`] leaves
+    /// instead.
     pub sql: String,
     /// Each as it stands in `sql`. `None` if they are not known.
     #[serde(default)]

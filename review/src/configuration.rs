@@ -61,8 +61,8 @@ impl Configuration {
         Ok(configuration)
     }
 
-    /// A version of a feed's contract that is not in force, with its table. If it is gone, or if it or its labels cannot
-    /// be read, the table is held back.
+    /// A version of a feed's contract that is not in force, with its table. If it is gone, or if it or its labels
+    /// cannot be read, the table is held back.
     pub fn edited_contract(&mut self, feed: &Feed, edited: Option<&Source>) -> Option<(TableName, Contract)> {
         let contract = edited.and_then(|source| Contract::parse(source, feed.object.as_deref()).ok());
         let Some(contract) = contract.filter(|contract| contract.classified(&self.site.labels).is_ok()) else {

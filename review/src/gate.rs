@@ -156,7 +156,8 @@ impl Gate {
     pub(crate) fn begin_writing(&self) -> Result<()> {
         self.require_people()?;
         self.site().close_warehouse()?;
-        // A service may lack the right to change a file's group. `init` and `doctor` say so, and until then it is closed.
+        // A service may lack the right to change a file's group. `init` and `doctor` say so, and until then it is
+        // closed.
         let _ = self.site().share_warehouse();
         if self.at_work.get().is_none() {
             let mark = self.site().layout.claim_scratch()?;

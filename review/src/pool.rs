@@ -7,7 +7,8 @@ use icelock_trust::Result;
 
 use crate::Gate;
 
-/// Scan rules can be many, and new files are not looked for, so those are read only this often. The rest is, for every call.
+/// Scan rules can be many, and new files are not looked for, so those are read only this often. The rest is, for every
+/// call.
 const REREAD_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Gates {

@@ -114,7 +114,12 @@ class Twins:
         place.house(self.remote).storage["trino"] = {"url": server.url, "catalog": place.name, "user": "icelock"}
         columns = [{"name": "id", "logicalType": "integer", "primaryKey": True}]
         columns += [{"name": name, "id": name} | kind for name, kind in TYPES.items()]
-        file = {"name": "rows", "table": "lake.rows", "label": "INTERNAL", "disclosure": {"min_units": 3, "unit": "row"}}
+        file = {
+            "name": "rows",
+            "table": "lake.rows",
+            "label": "INTERNAL",
+            "disclosure": {"min_units": 3, "unit": "row"},
+        }
         file |= {"joins": [{"name": "parts", "table": "lake.parts", "on": {"part": "part"}}]}
         file |= {"dimensions": DIMENSIONS, "metrics": MEASURES}
         by_person = file | {"name": "persons", "disclosure": {"min_units": 3, "unit": "person"}}

@@ -58,7 +58,8 @@ impl Groups {
         Some(Judge { rules: inquiry.rules.threshold_only(), shares, counted: None })
     }
 
-    /// For a count with a filter, and for a flag: the threshold, on those whom it counts and on the rest of their group.
+    /// For a count with a filter, and for a flag: the threshold, on those whom it counts and on the rest of their
+    /// group.
     pub(super) fn judge_of_count(&self, inquiry: &Inquiry, measure: &Measure) -> Option<Judge<'_>> {
         let counted = self.counted_by(measure).filter(|_| inquiry.rules.min_units > 1)?;
         Some(Judge { counted: Some(counted), ..self.judge_of_units(inquiry) })

@@ -1,7 +1,8 @@
 //! Purged rows are still in the figures that left before the purge, so a later figure could be subtracted from those.
 //!
 //! Before the rows go, the memory notes how many units of them lay in which of its cells. It keeps no value of theirs
-//! that has not left as the name of a cell. From then on they are groups like any other, which only the earlier requests have.
+//! that has not left as the name of a cell. From then on they are groups like any other, which only the earlier
+//! requests have.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 

@@ -82,7 +82,8 @@ impl Gate {
         self.send(caller, "feed receipt", sending, document)
     }
 
-    /// The check, the place and the problem. That of a scan or a label could name one of the site's rules, or a marking that was found.
+    /// The check, the place and the problem. That of a scan or a label could name one of the site's rules, or a marking
+    /// that was found.
     fn reasons(&self, session: &mut Session<'_>, sight: &Sight<'_>, request: &Request) -> Result<String> {
         match request.state {
             State::Quarantined => {}

@@ -45,7 +45,8 @@ impl Gate {
         self.label_in(site, site.sources.get(name)?)
     }
 
-    /// Under the scheme that is in force, whose highest level stands for any label that it lacks. `None` if the file cannot be read.
+    /// Under the scheme that is in force, whose highest level stands for any label that it lacks. `None` if the file
+    /// cannot be read.
     fn label_in(&self, version: &Site, source: &Source) -> Option<Label> {
         let site = self.site();
         let is_it = |other: &Source| other.name == source.name;

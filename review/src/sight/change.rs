@@ -1,4 +1,5 @@
-//! The labels of what a change of policy shows. Every reviewer sees that it waits, and each line has a label of its own.
+//! The labels of what a change of policy shows. Every reviewer sees that it waits, and each line has a label of its
+//! own.
 
 use icelock_ledger::{Action, ChangeDossier, Dossier, Point};
 
