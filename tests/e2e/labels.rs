@@ -5,17 +5,7 @@ use serde_json::json;
 
 use crate::support::{Parcel, Site, orders};
 
-const CODES: &str = "apiVersion: v3.1.0
-kind: DataContract
-id: codes
-version: 1.0.0
-status: active
-schema:
-  - name: codes
-    properties:
-      - {name: code, logicalType: string}
-      - {name: meaning, logicalType: string}
-";
+const CODES: &str = include_str!("support/codes.yaml");
 
 fn published() -> Site {
     let site = Site::new();

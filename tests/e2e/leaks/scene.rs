@@ -40,17 +40,7 @@ hasty = { path = "outbox/hasty", label = "INTERNAL", expires_after = "1s" }
 jammed = { path = "outbox/jammed", label = "INTERNAL" }
 "#;
 
-const CODES: &str = "apiVersion: v3.1.0
-kind: DataContract
-id: codes
-version: 1.0.0
-status: active
-schema:
-  - name: codes
-    properties:
-      - {name: code, logicalType: string}
-      - {name: meaning, logicalType: string}
-";
+const CODES: &str = include_str!("../support/codes.yaml");
 
 /// Each of the first four dimensions shows the notes of other rows.
 const METRICS: &str = r#"name: sales
