@@ -15,7 +15,7 @@ METRICS = {
     "metrics": [
         {"name": "total", "agg": "sum", "expr": "amount"},
         {"name": "sales", "agg": "count"},
-        {"name": "unrewarded", "agg": "count", "filter": "bonus IS NULL"},
+        {"name": "unrewarded", "agg": "sum", "expr": "amount", "filter": "bonus IS NULL"},
     ],
 }
 
@@ -41,4 +41,4 @@ def test_partition_columns_are_taken_from_the_partitions(spark, site, tmp_path):
     assert result("total", "--by", "region") == [["north", "100"], ["south", "200"]]
     assert result("total", "--by", "day") == [["2024-05-01", "100"], ["2025-06-02", "200"]]
     assert result("sales", "--by", "year") == [["2024", "10"], ["2025", "10"]]
-    assert result("unrewarded") == [["20"]]
+    assert result("unrewarded") == [["300"]]
