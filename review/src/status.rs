@@ -88,6 +88,7 @@ impl Gate {
         };
         let lines: String = match pass {
             _ if self.monitor.is_stopping() => return,
+            Ok(pass) if pass.is_outdated => return,
             Ok(pass) => pass.faults.iter().take(MOST_REFUSALS).map(|(id, fault)| told(*id, fault)).collect(),
             Err(fault) if fault.kind == ErrorKind::Fault => told(None, fault),
             Err(_) => return,

@@ -1,11 +1,13 @@
 use std::collections::{BTreeMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use icelock_trust::{Digest, Label, LabelScheme, Person, PublicKey, Role, word_enum};
 use schemars::JsonSchema;
 
+use crate::layout::RULES;
+use crate::sources::read_rules;
 use crate::{
     Agent, Console, Exports, FileFormat, Layout, Limits, Maintenance, Monitoring, PartitionField, Review, Source,
     Storage, TableName,
@@ -168,6 +170,17 @@ impl Site {
         self.sources.values().filter(|source| !names.contains(&source.name)).all(|source| {
             std::fs::read(self.layout.root().join(&source.name)).is_ok_and(|content| content == *source.content)
         })
+    }
+
+    /// Of this version's files and the scan rules as they are now, even if they are broken. It only serves to notice
+    /// an edit, so a file that cannot be read is left out.
+    pub fn digest_on_disk(&self) -> Digest {
+        let root = self.layout.root();
+        let rule_names = HashSet::<&String>::from_iter(self.rules.iter().map(|source| &source.name));
+        let other_names = self.sources.keys().filter(|name| !rule_names.contains(name));
+        let mut sources = Vec::from_iter(other_names.filter_map(|name| Source::read(root, Path::new(name)).ok()));
+        sources.extend(read_rules(root, Path::new(RULES)).unwrap_or_default());
+        Source::digest_of_all(&sources)
     }
 
     /// The lowest label that covers every feed and table. A file that no feed has claimed may be any of theirs.

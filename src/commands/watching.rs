@@ -80,6 +80,7 @@ impl Service<'_> {
         watcher: &mut Watcher,
         is_alone: bool,
     ) -> Option<Running<'scope>> {
+        let configuration = self.gate.site().digest_on_disk();
         let broken = self.reload().err().map(|error| Notice::Fault { message: error.message, hint: error.hint });
         let mut notices = Vec::from_iter(broken);
         let site = self.gate.site();
@@ -102,22 +103,25 @@ impl Service<'_> {
         let left_to_rest = HashSet::from_iter(self.resting.iter().filter(is_resting).map(|(id, _)| *id));
         let skipped = left_to_rest.clone();
         let thread = scope.spawn(move || {
-            let pass = gate.ingest(Origin::Watched, |id| skipped.contains(&id));
+            let pass = gate.ingest(Origin::Watched { configuration }, |id| skipped.contains(&id));
             (gate, pass)
         });
         Some(Running { thread, started: Instant::now(), notices, left_to_rest, is_alone })
     }
 
-    /// Returns whether other passes may have left deliveries to this one that it never saw.
+    /// Returns whether another pass is due: this one met an edit of the configuration, or others may have left
+    /// deliveries to it that it never saw.
     fn finish(&mut self, Running { thread, notices, left_to_rest, is_alone, .. }: Running<'_>) -> bool {
         let pass = thread.join().map_err(|_| Error::fault("a pass over the inbox crashed")).and_then(|(gate, pass)| {
             self.spare.push(gate);
             pass
         });
         let has_judged = pass.as_ref().is_ok_and(|pass| !pass.judged.is_empty());
+        let is_outdated = pass.as_ref().is_ok_and(|pass| pass.is_outdated);
+        let has_seen_all = is_alone && !is_outdated;
         let more = pass.and_then(|pass| {
             let faulted = pass.faulted();
-            self.resting.retain(|id, _| !is_alone || left_to_rest.contains(id) || faulted.contains(id));
+            self.resting.retain(|id, _| !has_seen_all || left_to_rest.contains(id) || faulted.contains(id));
             for id in faulted {
                 let rest =
                     self.resting.get(&id).map_or(Duration::from_secs(1), |(_, rest)| (*rest * 2).min(LONGEST_REST));
@@ -125,8 +129,8 @@ impl Service<'_> {
             }
             self.report(&pass)
         });
-        self.say(notices, more, is_alone);
-        has_judged && !is_alone
+        self.say(notices, more, has_seen_all);
+        is_outdated || (has_judged && !is_alone)
     }
 
     fn report(&self, pass: &Pass) -> Result<Vec<Notice>> {
@@ -143,13 +147,13 @@ impl Service<'_> {
         notices(&self.gate, pass, false)
     }
 
-    /// Only a pass that was alone has seen everything, so only its silence shows that something is over.
-    fn say(&mut self, mut notices: Vec<Notice>, more: Result<Vec<Notice>>, is_alone: bool) {
+    /// Only the silence of a pass that has seen everything shows that something is over.
+    fn say(&mut self, mut notices: Vec<Notice>, more: Result<Vec<Notice>>, has_seen_all: bool) {
         notices.extend(more.unwrap_or_else(|error| vec![Notice::Fault { message: error.message, hint: error.hint }]));
         self.meter.note_pass(notices.iter().filter(|notice| matches!(notice, Notice::Fault { .. })).count());
         if !self.context.monitor.is_stopping() {
             notices.iter().filter(|notice| !self.said.contains(notice)).for_each(Notice::tell);
-            self.said.retain(|_| !is_alone);
+            self.said.retain(|_| !has_seen_all);
             self.said.extend(notices);
         }
     }

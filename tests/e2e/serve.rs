@@ -1,6 +1,6 @@
 use rustix::process::Signal;
 
-use crate::support::{ENDLESS_RULE, Parcel, Site, orders};
+use crate::support::{ENDLESS_RULE, Parcel, Running, Site, icelock, orders};
 
 #[test]
 fn a_file_event_brings_a_pass_long_before_the_periodic_scan() {
@@ -41,6 +41,30 @@ fn a_broken_change_is_reported_once_and_the_last_good_configuration_stays() {
     service.wait_for("I-5 (orders-5.sha256) is quarantined");
     let stopped = service.stop(Signal::INT).exits(0);
     assert_eq!(stopped.err.matches("the last good one stays in force").count(), 4, "{}", stopped.err);
+}
+
+#[test]
+fn a_delivery_that_arrives_after_an_edit_is_judged_under_it_even_by_a_pass_that_began_before() {
+    let edits = [
+        ("icelock.toml", "[\"operator\", \"trainee\"", "[\"trainee\"", "is quarantined"),
+        ("rules/new.yar", "", "rule customer { strings: $c = \"C2\" condition: $c }", "is quarantined"),
+        ("icelock.toml", "[people]", "[people", "nothing is admitted"),
+    ];
+    for (file, before, after, outcome) in edits {
+        let site = Site::new();
+        site.edit("icelock.toml", "[inbox]", "[inbox]\nscan_every = \"1h\"");
+        let service = Running::start(icelock(site.root(), "serve").env("ICELOCK_FAILPOINT", "stop listing the inbox"));
+        service.wait_until_stopped();
+        if before.is_empty() {
+            site.write(file, after);
+        } else {
+            site.edit(file, before, after);
+        }
+        site.put("inbox", &Parcel::new(1, orders(1..=4)));
+        service.resume();
+        service.wait_for(outcome);
+        service.stop(Signal::TERM).exits(0).hides("is pending");
+    }
 }
 
 #[test]

@@ -9,8 +9,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use icelock_ledger::{Media, Request, RequestId, State};
-use icelock_site::Lock;
-use icelock_trust::{Context, Error, Result, text};
+use icelock_site::{Lock, failpoint};
+use icelock_trust::{Context, Digest, Error, Result, text};
 use icelock_validators::RuleSet;
 
 use crate::archived::may_be_bag;
@@ -23,8 +23,9 @@ use crate::{Landing, SetAside};
 pub enum Origin<'a> {
     /// Files may still be arriving, and leave once they are judged.
     Inbox,
-    /// The same, but a feed whose deliveries another pass is judging is left to it.
-    Watched,
+    /// The same, but a feed whose deliveries another pass is judging is left to it. `configuration` is
+    /// `Site::digest_on_disk` from just before the configuration was read.
+    Watched { configuration: Digest },
     /// Complete: judged at once, and left untouched.
     Media(&'a Path, &'a Media),
 }
@@ -43,6 +44,8 @@ pub struct Pass {
     pub set_aside: Vec<SetAside>,
     /// What could not be done. It is tried again by the next pass.
     pub faults: Vec<(Option<RequestId>, Error)>,
+    /// The configuration was edited after this pass began, so the inbox is left to a pass that has read the edit.
+    pub is_outdated: bool,
 }
 
 struct Walk<'a> {
@@ -66,7 +69,7 @@ impl Landing<'_> {
     /// Requests for which `is_resting` holds are left for a later pass, so that a fault is not retried at full speed.
     pub fn pass(&self, origin: Origin<'_>, rules: &RuleSet, is_resting: impl Fn(RequestId) -> bool) -> Result<Pass> {
         let media = match origin {
-            Origin::Inbox | Origin::Watched => None,
+            Origin::Inbox | Origin::Watched { .. } => None,
             Origin::Media(path, _) => Some(fs_err::canonicalize(path).or_invalid("cannot read the media")?),
         };
         if media.as_ref().is_some_and(|media| !media.is_dir() && !may_be_bag(&media.to_string_lossy())) {
@@ -77,6 +80,7 @@ impl Landing<'_> {
         loop {
             let intake = self.site.layout.lock(INTAKE)?;
             self.finish_erasing()?;
+            failpoint::at("listing the inbox")?;
             let mut walk = Walk {
                 landing: *self,
                 rules,
@@ -85,12 +89,16 @@ impl Landing<'_> {
                 listed: Instant::now(),
                 folder: Folder::list(media.as_deref().unwrap_or(&self.site.inbox.path))?,
                 arrivals: self.arrivals()?,
-                waits: !matches!(origin, Origin::Watched),
+                waits: !matches!(origin, Origin::Watched { .. }),
                 has_copies: false,
                 claims: HashMap::new(),
                 pass: &mut pass,
             };
-            walk.run(intake, &is_resting)?;
+            if walk.is_outdated(origin) {
+                walk.pass.is_outdated = true;
+            } else {
+                walk.run(intake, &is_resting)?;
+            }
             if !walk.has_copies {
                 pass.judged.sort();
                 return Ok(pass);
@@ -179,6 +187,14 @@ impl Walk<'_> {
             }
         }
         Ok(())
+    }
+
+    /// A pass can wait long for the intake lock, and the listing may then hold files that came after an edit, such as
+    /// the removal of their signer. So this is asked after the listing.
+    fn is_outdated(&self, origin: Origin<'_>) -> bool {
+        let Origin::Watched { configuration } = origin else { return false };
+        let has_work = !self.folder.entries.is_empty() || !self.arrivals.is_empty();
+        has_work && self.landing.site.digest_on_disk() != configuration
     }
 
     /// Whether the inbox still has the very file that an arrival has taken in.
