@@ -166,8 +166,7 @@ impl Site {
     /// Whether the files that say who may see and do what are still those that were read. It is cheap enough to ask
     /// each time, which it would not be with the scan rules.
     pub fn has_same_access(&self) -> bool {
-        let names = HashSet::<&String>::from_iter(self.rules.iter().map(|source| &source.name));
-        self.sources.values().filter(|source| !names.contains(&source.name)).all(|source| {
+        self.sources_without_rules().all(|source| {
             std::fs::read(self.layout.root().join(&source.name)).is_ok_and(|content| content == *source.content)
         })
     }
@@ -176,11 +175,15 @@ impl Site {
     /// an edit, so a file that cannot be read is left out.
     pub fn digest_on_disk(&self) -> Digest {
         let root = self.layout.root();
-        let rule_names = HashSet::<&String>::from_iter(self.rules.iter().map(|source| &source.name));
-        let other_names = self.sources.keys().filter(|name| !rule_names.contains(name));
-        let mut sources = Vec::from_iter(other_names.filter_map(|name| Source::read(root, Path::new(name)).ok()));
+        let on_disk = |source: &Source| Source::read(root, Path::new(&source.name)).ok();
+        let mut sources = Vec::from_iter(self.sources_without_rules().filter_map(on_disk));
         sources.extend(read_rules(root, Path::new(RULES)).unwrap_or_default());
         Source::digest_of_all(&sources)
+    }
+
+    fn sources_without_rules(&self) -> impl Iterator<Item = &Source> {
+        let rules = HashSet::<&String>::from_iter(self.rules.iter().map(|source| &source.name));
+        self.sources.values().filter(move |source| !rules.contains(&source.name))
     }
 
     /// The lowest label that covers every feed and table. A file that no feed has claimed may be any of theirs.

@@ -61,7 +61,7 @@ fn a_delivery_that_arrives_after_an_edit_is_judged_under_it_even_by_a_pass_that_
             site.edit(file, before, after);
         }
         site.put("inbox", &Parcel::new(1, orders(1..=4)));
-        service.resume();
+        service.signal(Signal::CONT);
         service.wait_for(outcome);
         service.stop(Signal::TERM).exits(0).hides("is pending");
     }

@@ -126,12 +126,12 @@ impl Running {
         eventually("SIGSTOP", || status().contains("State:\tT").then_some(()));
     }
 
-    pub fn resume(&self) {
-        kill_process(Pid::from_child(&self.child), Signal::CONT).unwrap();
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
     pub fn stop(self, signal: Signal) -> Ran {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        self.signal(signal);
         self.finish()
     }
 
