@@ -8,7 +8,9 @@ use arrow::datatypes::{DataType, Field, TimeUnit};
 use crate::bytes::BytesText;
 use crate::string_format::StringFormat;
 use crate::time::TimeText;
-use crate::{Cell, JsonSchema, JsonText, OverBudget, Pattern, Shape, Value, ValueSet, extremes, json_text, number};
+use crate::{
+    Cell, JsonSchema, JsonText, Notation, OverBudget, Pattern, Shape, Value, ValueSet, extremes, json_text, number,
+};
 
 /// How Iceberg's Arrow types spell the zone of a `timestamptz`.
 pub const UTC: &str = "+00:00";
@@ -35,9 +37,12 @@ pub struct Column {
     /// A struct's fields, a list's element, or a map's entry, which is a struct of its key and its value.
     pub children: Vec<Column>,
     pub shape: Shape,
+    pub notation: Notation,
     pub(crate) time_text: TimeText,
     pub(crate) bytes_text: BytesText,
     pub json_text: JsonText,
+    /// The `enum` of a JSON Schema, which the schema itself enforces.
+    pub(crate) listed_texts: Vec<String>,
     /// A JSON Schema requires its key, so a null in it stands for JSON's null and not for absence.
     pub is_kept_as_null: bool,
 }
@@ -87,6 +92,11 @@ pub(crate) enum Test {
     AtMost(Value),
     Below(Value),
     MultipleOf(i128),
+    /// Of a float, as it is written most briefly. The step is without its point.
+    FloatMultipleOf {
+        step: i128,
+        places: u8,
+    },
     MinLength(u64),
     MaxLength(u64),
     Matches(Pattern),
@@ -137,6 +147,14 @@ impl Constraint {
             (Test::AtMost(bound), _) => cell <= bound.as_cell(),
             (Test::Below(bound), _) => cell < bound.as_cell(),
             (Test::MultipleOf(step), Cell::Whole(number)) => number % step == 0,
+            (Test::FloatMultipleOf { step, places }, Cell::Float(float)) => {
+                // A 32-bit float has a shorter spelling than the 64-bit one of the same value.
+                let is_multiple = |written: String| {
+                    number::scaled(&written, *places).is_ok_and(|scaled| scaled.exact && scaled.floor % step == 0)
+                };
+                is_multiple(float.to_string())
+                    || (f64::from(float as f32) == float && is_multiple((float as f32).to_string()))
+            }
             (Test::MinLength(least), Cell::Text(text)) => text.chars().count() as u64 >= *least,
             (Test::MaxLength(most), Cell::Text(text)) => {
                 text.len() as u64 <= *most || text.chars().count() as u64 <= *most
@@ -166,9 +184,11 @@ impl Column {
             place,
             children: Vec::new(),
             shape: Shape::default(),
+            notation: Notation::default(),
             time_text: TimeText::default(),
             bytes_text: BytesText::default(),
             json_text: JsonText::default(),
+            listed_texts: Vec::new(),
             is_kept_as_null: false,
         }
     }
@@ -216,7 +236,18 @@ impl Column {
 
     /// Like [`Column::read`], whatever the column's `format`.
     pub fn read_standard<'a>(&self, text: &'a str) -> Result<Cell<'a>, Misfit> {
-        self.kind.read_as(&TimeText { format: None, assumed_zone: self.time_text.assumed_zone }, text)
+        self.kind.read_as(&TimeText { assumed_zone: self.time_text.assumed_zone, ..TimeText::default() }, text)
+    }
+
+    /// Whether the column's `enum` has this text.
+    pub fn lists(&self, text: &str) -> bool {
+        let has_it = |constraint: &Constraint| matches!(&constraint.test, Test::OneOf(values) if values.contains(Cell::Text(text)));
+        self.constraints.iter().any(has_it) || self.listed_texts.iter().any(|listed| listed == text)
+    }
+
+    /// What the contract says that numbers in this column of dates or timestamps count from.
+    pub fn epoch(&self) -> Option<crate::Epoch> {
+        self.time_text.counting.map(|(epoch, _)| epoch)
     }
 
     /// Whether the contract says how its dates or times are written.

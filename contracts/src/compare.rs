@@ -36,6 +36,12 @@ impl Contract {
                 .filter(|old| !is_kept(old))
                 .map(|old| format!("the rule {} is weaker, or gone", old.name)),
         );
+        let patterns = |contract: &Self| {
+            Vec::from_iter(contract.reading.trailer_patterns.iter().map(|pattern| pattern.written.clone()))
+        };
+        if patterns(before).iter().any(|pattern| !patterns(self).contains(pattern)) {
+            weaker.push("its trailer pattern is another, or gone".to_owned());
+        }
         let key = |contract: &Self| contract.names(&contract.primary_key);
         if !before.primary_key.is_empty() && key(self) != key(before) {
             weaker.push("the primary key is another, or gone".to_owned());
@@ -101,6 +107,9 @@ fn implies(new: &Test, old: &Test) -> bool {
         (Test::AtLeast(new), Test::Above(old)) => new.as_cell() > old.as_cell(),
         (Test::AtMost(new), Test::Below(old)) => new.as_cell() < old.as_cell(),
         (Test::MultipleOf(new), Test::MultipleOf(old)) => new.checked_rem(*old) == Some(0),
+        (Test::FloatMultipleOf { step, places }, Test::FloatMultipleOf { step: old, places: before }) => {
+            places == before && step.checked_rem(*old) == Some(0)
+        }
         (Test::MinLength(new), Test::MinLength(old)) => new >= old,
         (Test::MaxLength(new), Test::MaxLength(old)) => new <= old,
         (Test::Matches(new), Test::Matches(old)) => new == old,

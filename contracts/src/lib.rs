@@ -5,6 +5,7 @@ mod cell;
 mod column;
 mod compare;
 mod contract;
+mod epoch;
 mod extremes;
 mod json_schema;
 mod json_text;
@@ -23,14 +24,16 @@ pub use cell::{Cell, Value, each_cell, json_of, show_cell, show_value};
 pub use column::{Column, ColumnType, Constraint, DOES_NOT_MATCH, Misfit, UTC};
 pub use compare::Weakening;
 pub use contract::{Contract, DELIVERY_COLUMN, RECORD_COLUMN, Relationship};
+pub use epoch::{Epoch, TOO_FINE, millis_of_day};
 pub use extremes::{extremes, text_extremes};
 pub use json_schema::{Breach, JsonSchema};
 pub use json_text::JsonText;
 pub use pattern::{OverBudget, Pattern};
 pub use quality::{Measure, QualityRule, ValueSet};
-pub use reading::Reading;
+pub use reading::{Claim, MergedCells, Notation, Preset, Reading, TrailerPattern};
 pub use recent::{Recent, ShortText};
 pub use shape::Shape;
+pub use time::TimeFormat;
 pub use vectorized::vectorized;
 
 /// How deeply types may nest.

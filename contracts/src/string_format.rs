@@ -2,8 +2,10 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use icelock_trust::word_enum;
 
+use crate::time::is_iso;
+
 word_enum! {
-    /// The `format`s of a string that ODCS names.
+    /// The `format`s of a string that ODCS names, and those for time that datacontract-cli takes over from JSON Schema.
     StringFormat {
         Email = "email",
         Uuid = "uuid",
@@ -11,6 +13,10 @@ word_enum! {
         Hostname = "hostname",
         Ipv4 = "ipv4",
         Ipv6 = "ipv6",
+        Date = "date",
+        /// With or without a zone, since the importers write it for both.
+        DateTime = "date-time",
+        Time = "time",
         /// Base64.
         Byte = "byte",
         /// These two are advice to a user interface, and admit any text.
@@ -48,6 +54,9 @@ impl StringFormat {
                 };
                 text.len() <= 253 && text.split('.').all(is_label)
             }
+            Self::Date => is_iso(text, true, false),
+            Self::DateTime => is_iso(text, true, true),
+            Self::Time => is_iso(text, false, true),
             Self::Ipv4 => text.parse::<Ipv4Addr>().is_ok(),
             Self::Ipv6 => text.parse::<Ipv6Addr>().is_ok(),
             Self::Byte => {

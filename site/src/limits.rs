@@ -8,6 +8,8 @@ word_enum! {
         Json = "json",
         Parquet = "parquet",
         Arrow = "arrow",
+        Avro = "avro",
+        Xml = "xml",
         Xlsx = "xlsx",
         Gzip = "gzip",
         Zstd = "zstd",

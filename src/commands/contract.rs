@@ -29,7 +29,7 @@ pub fn infer(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> R
     context.print(&json!({ "contract": draft }), |_| draft.clone()).map(|()| Status::Done)
 }
 
-/// It is then held against its own samples, which shows what they leave open.
+/// `None` unless the draft accepts its own samples.
 pub fn draft(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> Result<Option<String>> {
     context.stop_on_signals()?;
     let draft = match offline::infer(files, allow_unsandboxed, &context.monitor)?.map_err(unmasked) {
@@ -44,22 +44,18 @@ pub fn draft(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> R
         }
     };
     let inspection = InspectionArgs { object: None, rules: None, allow_unsandboxed };
-    match precheck(context, &Source::new("the draft", draft.as_bytes()), &inspection, files, None) {
-        Ok(checked) if checked.passed => {
-            terminal::note("The samples pass this draft.");
-            terminal::say(&render::findings(&checked.findings, usize::MAX, ""));
-        }
-        Ok(mut checked) => {
-            checked.findings.retain(|finding| finding.severity == Severity::Error);
-            let details = render::findings(&checked.findings, usize::MAX, "");
-            terminal::warning(
-                "the samples do not pass this draft until you complete it",
-                &details,
-                render::first_hint(&checked.findings),
-            );
-        }
-        Err(error) => terminal::warning(&error.message, "", error.hint.as_deref()),
+    let mut checked = precheck(context, &Source::new("the draft", draft.as_bytes()), &inspection, files, None)?;
+    if !checked.passed {
+        checked.findings.retain(|finding| finding.severity == Severity::Error);
+        terminal::error_with_details(
+            "no draft accepts these samples",
+            &render::findings(&checked.findings, usize::MAX, ""),
+            render::first_hint(&checked.findings).or(Some("correct the samples, or draft from others and edit that")),
+        );
+        return Ok(None);
     }
+    terminal::note("The samples pass this draft.");
+    terminal::say(&render::findings(&checked.findings, usize::MAX, ""));
     Ok(Some(draft))
 }
 

@@ -8,6 +8,7 @@ use icelock_trust::{Check, Context, Finding, Result};
 
 use crate::InputFile;
 use crate::builder::Typed;
+use crate::partitions::PartitionValue;
 use crate::protocol::Made;
 use crate::rows::Packed;
 use crate::screen::Screen;
@@ -36,6 +37,7 @@ pub struct Reader<'a> {
     pub schema: SchemaRef,
     pub screen: &'a Screen<'a>,
     pub made: &'a Made,
+    pub partitions: &'a [PartitionValue],
     pub limits: &'a Limits,
     pub threads: usize,
 }

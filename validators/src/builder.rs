@@ -104,6 +104,14 @@ impl<'a> ColumnBuilder<'a> {
         }
     }
 
+    /// Like [`ColumnBuilder::push_text`], for a value that a program wrote in the standard spelling, whatever the column's `format`.
+    pub fn push_standard(&mut self, text: &str) {
+        match self.column.read_standard(text) {
+            Ok(cell) if self.column.has_format() => self.push(Ok(cell), String::new),
+            _ => self.push_text(text),
+        }
+    }
+
     /// Takes what reading a value as this column's type gave. `written` is asked for only to quote a misfit.
     #[inline]
     pub fn push(&mut self, read: Result<Cell<'_>, Misfit>, written: impl FnOnce() -> String) {

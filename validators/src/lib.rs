@@ -16,7 +16,9 @@ mod inspector;
 mod json;
 mod masks;
 mod members;
+mod names;
 mod parallel;
+mod partitions;
 mod protocol;
 mod round;
 mod rows;
@@ -24,17 +26,19 @@ mod rules;
 mod sandbox;
 mod scan;
 mod screen;
+mod sheet_cell;
 mod tally;
 mod unpack;
 mod values;
 pub mod worker;
+mod xml;
 
 use icelock_site::Limits;
 use icelock_trust::{Check, Finding};
 
-pub use draft::{Draft, DraftColumn};
-pub use format::is_litter;
+pub use draft::{Draft, DraftColumn, Setting};
 pub use inspector::{Inspection, Inspector, Opened};
+pub use names::{flat_name, is_job_marker, is_litter, unfinished_table};
 pub use protocol::{InputFile, Labelling, Landmarks};
 pub use rules::RuleSet;
 

@@ -9,6 +9,7 @@ use icelock_trust::{Check, Digest, Finding, LabelScheme, Report, Severity};
 use serde::{Deserialize, Serialize};
 
 use crate::Draft;
+use crate::names::{is_job_marker, is_job_part, is_litter};
 
 pub const JSON: u8 = b'J';
 pub const RULES: u8 = b'Y';
@@ -36,6 +37,12 @@ pub struct InputFile {
 }
 
 impl InputFile {
+    /// Whether its rows are to be read.
+    pub(crate) fn is_data(&self) -> bool {
+        let is_empty_part = self.bytes == 0 && is_job_part(&self.name);
+        self.holds_rows && !is_litter(&self.name) && !is_job_marker(&self.name) && !is_empty_part
+    }
+
     /// Says that a rule matched in this file. If it was waived here, it only warns.
     pub(crate) fn attribute(&self, finding: Finding) -> Finding {
         let finding =
@@ -97,8 +104,11 @@ pub struct Item {
 pub enum Made {
     Delivered,
     Unpacked(FileFormat),
-    /// From the encoding of this name.
-    Decoded(String),
+    Decoded {
+        encoding: String,
+        /// The file itself names its encoding.
+        is_marked: bool,
+    },
     Sheet {
         counts_from_1904: bool,
     },

@@ -25,13 +25,6 @@ pub struct Screen<'a> {
     pub labels: Option<Labels<'a>>,
 }
 
-/// What one reading of a text file shows, without parsing it.
-#[derive(Default)]
-pub struct Glance {
-    pub markings: Vec<Finding>,
-    pub is_ascii: bool,
-}
-
 pub struct Labels<'a> {
     scheme: &'a LabelScheme,
     delivery: Label,
@@ -50,14 +43,12 @@ impl<'a> Labels<'a> {
         )
     }
 
-    /// At a file of text, with its title rows and its header. `newline` is what ends its lines.
-    pub fn glance(&self, file: &InputFile, newline: u8) -> Result<Glance> {
-        let mut is_ascii = true;
+    /// The markings in a file of text, with its title rows and its header. `newline` is what ends its lines.
+    pub fn glance(&self, file: &InputFile, newline: u8) -> Result<Vec<Finding>> {
         let (mut source, mut piece, mut line, mut found) =
             (fs_err::File::open(&file.path)?, Vec::new(), 1, Vec::<Finding>::new());
         loop {
             let is_last = (source.by_ref().take(PIECE_BYTES).read_to_end(&mut piece)? as u64) < PIECE_BYTES;
-            is_ascii &= piece.is_ascii();
             // Cutting inside a word could make a marking of it, or of its rest.
             let breaks = |end: usize| {
                 piece[..end].iter().rposition(|byte| b"\n\r\t\";|".contains(byte)).filter(|at| end - at < 1 << 16)
@@ -71,7 +62,7 @@ impl<'a> Labels<'a> {
                 }
             }
             if is_last {
-                return Ok(Glance { markings: found, is_ascii });
+                return Ok(found);
             }
             let done = if end == piece.len() { end - LONGEST_MARKING } else { end };
             line += lines_before(done);
@@ -100,10 +91,8 @@ impl<'a> Labels<'a> {
 impl Reader<'_> {
     /// Whether some column's values are not what a text file's bytes show.
     pub fn has_encoded_cells(&self) -> bool {
-        self.contract
-            .columns
-            .iter()
-            .any(|column| column.kind.is_nested() || column.kind.is_bytes() || column.kind == ColumnType::Json)
+        let is_encoded = |kind: ColumnType| kind.is_nested() || kind.is_bytes() || kind == ColumnType::Json;
+        !self.partitions.is_empty() || self.contract.columns.iter().any(|column| is_encoded(column.kind))
     }
 
     /// For values that were kept from a search of the raw file, by being compressed, escaped or encoded.

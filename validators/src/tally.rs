@@ -20,6 +20,9 @@ pub enum Kind {
     Matched(Check, Severity),
     RowLabel,
     Respelt(usize),
+    UndeclaredNull(usize),
+    /// A line that the contract skips, and that reads as a row.
+    SkippedRow,
     /// A file or a record could not be split into fields.
     Unreadable(Check),
     /// A pattern ran out of budget on a value.
@@ -146,7 +149,7 @@ impl Kind {
     fn check(self) -> Check {
         match self {
             Self::RowLabel => Check::Label,
-            Self::Respelt(_) => Check::Format,
+            Self::Respelt(_) | Self::UndeclaredNull(_) | Self::SkippedRow => Check::Format,
             Self::OverBudget => Check::Limit,
             Self::Matched(check, _) | Self::Unreadable(check) => check,
             Self::Columns
@@ -163,7 +166,7 @@ impl Kind {
     fn examples(self) -> usize {
         match self {
             Self::Columns => 50,
-            Self::Respelt(_) => 1,
+            Self::Respelt(_) | Self::UndeclaredNull(_) => 1,
             _ => EXAMPLES,
         }
     }

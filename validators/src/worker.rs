@@ -11,14 +11,15 @@ use icelock_site::{FileFormat, Source};
 use icelock_trust::{Check, Context, Error, Finding, Result, text};
 
 use crate::block::{Block, FileRead, Read, Reader};
-use crate::columnar::{arrow_ipc, parquet};
-use crate::format::{is_litter, not_allowed, sniff};
+use crate::columnar::{arrow_ipc, avro, parquet};
+use crate::format::{not_allowed, sniff, unknown_binary};
+use crate::names::{is_job_marker, is_litter, unfinished_table};
 use crate::protocol::{self, Item, Job, Made, Message, Purpose, Summary};
 use crate::scan::Scan;
-use crate::screen::{Glance, Labels, Screen};
+use crate::screen::{Labels, Screen};
 use crate::tally::{Kind, Tally};
 use crate::unpack::{Failure, Unpacker};
-use crate::{Draft, InputFile, Inspector, csv, json, overexpanded, sandbox};
+use crate::{Draft, InputFile, Inspector, csv, json, overexpanded, partitions, sandbox, xml};
 
 /// The program's only argument when it is to be a worker.
 pub const ARGUMENT: &str = "--inspection-worker";
@@ -104,8 +105,8 @@ struct Worker<'a> {
     output: &'a mut File,
     /// From scanning and unpacking, and warnings on how files were read.
     findings: Vec<Finding>,
-    /// One for each item, if there are labels to hold the content against.
-    glances: Vec<Glance>,
+    /// The markings in each item, if there are labels to hold the content against.
+    glances: Vec<Vec<Finding>>,
     summary: Summary,
     decoded_bytes: u64,
     most_decoded: u64,
@@ -166,18 +167,26 @@ impl Worker<'_> {
     /// Returns the positions of the files that were replaced by what they hold.
     fn unpack_files(&mut self, contract: &Contract) -> Result<Vec<usize>> {
         let mut unpacked = Vec::new();
+        let mut with_rows = self.job.items.iter().filter(|item| item.file.holds_rows);
+        if !matches!(self.job.purpose, Purpose::OpenBag { .. })
+            && let Some(refusal) = with_rows.find_map(|item| unfinished_table(&item.file.name))
+        {
+            self.findings.push(refusal);
+            return Ok(unpacked);
+        }
         for (position, item) in self.job.items.iter().enumerate().filter(|(_, item)| !item.is_seen) {
             self.say(&Message::Beginning { check: Check::Format, file: position })?;
-            let Ok(format) = sniff(&item.file)? else { continue };
-            let is_ascii = self.glances.get(position).is_some_and(|glance| glance.is_ascii);
-            let mut unpacker = Unpacker {
-                job: self.job,
-                position,
-                contract,
-                is_ascii,
-                output: self.output,
-                warnings: &mut self.findings,
+            let is_stated_text = contract.reading.encoding.is_some_and(|encoding| !encoding.is_ascii_compatible());
+            let format = match sniff(&item.file)? {
+                Ok(format) => format,
+                // UTF-16 without its mark can look like anything binary.
+                Err(refusal) if is_stated_text && refusal == unknown_binary().in_file(&item.file.name) => {
+                    FileFormat::Csv
+                }
+                Err(_) => continue,
             };
+            let mut unpacker =
+                Unpacker { job: self.job, position, contract, output: self.output, warnings: &mut self.findings };
             // Whether text is CSV or JSON, and whether a zip is a workbook, shows only later.
             let is_settled = matches!(format, FileFormat::Gzip | FileFormat::Zstd | FileFormat::Tar);
             let outcome = match self.job.purpose {
@@ -196,18 +205,14 @@ impl Worker<'_> {
 
     fn read_files(&mut self, contract: &Contract) -> Result<()> {
         let (job, mut tally, mut descriptions) = (self.job, Tally::default(), Vec::new());
-        let (litter, data): (Vec<_>, Vec<_>) = job
-            .items
-            .iter()
-            .enumerate()
-            .filter(|(_, item)| item.file.holds_rows)
-            .partition(|(_, item)| is_litter(&item.file.name));
-        if let Some((_, first)) = litter.first() {
+        let is_stray = |file: &&InputFile| file.holds_rows && is_litter(&file.name) && !is_job_marker(&file.name);
+        let litter = Vec::from_iter(job.items.iter().map(|item| &item.file).filter(is_stray));
+        if let Some(first) = litter.first() {
             let problem =
                 format!("{} of litter, such as this one, did not count as data", text::counted(litter.len(), "file"));
-            self.findings.push(Finding::warning(Check::Format, problem).in_file(&first.file.name));
+            self.findings.push(Finding::warning(Check::Format, problem).in_file(&first.name));
         }
-        for (position, item) in data {
+        for (position, item) in job.items.iter().enumerate().filter(|(_, item)| item.file.is_data()) {
             self.say(&Message::Beginning { check: Check::Format, file: position })?;
             let read = self.read_file(position, item, contract, &mut tally);
             if self.decoded_bytes > self.most_decoded {
@@ -262,7 +267,7 @@ impl Worker<'_> {
                     .into_iter()
                     .map(|(_, marking)| item.file.attribute(marking)),
             );
-            markings.append(&mut glance.markings);
+            markings.append(glance);
             for marking in
                 markings.into_iter().filter(|marking| known.insert((marking.file.clone(), marking.problem.clone())))
             {
@@ -275,7 +280,17 @@ impl Worker<'_> {
 
     fn read_file(&mut self, position: usize, item: &Item, contract: &Contract, tally: &mut Tally) -> Result<FileRead> {
         let Job { threads, limits, formats, .. } = self.job;
+        let reading = &contract.reading;
+        // An export without a header is empty if its table was.
+        if item.file.bytes == 0 && !reading.header.unwrap_or(reading.preset.is_none()) {
+            return Ok(Ok(Read::plainly("empty")));
+        }
+        let partitions = match partitions::values_of(&item.file.name, contract)? {
+            Ok(partitions) => partitions,
+            Err(refusal) => return Ok(Err(vec![refusal])),
+        };
         let reader = Reader {
+            partitions: &partitions,
             file: &item.file,
             made: &item.made,
             contract,
@@ -285,12 +300,20 @@ impl Worker<'_> {
             threads: *threads,
         };
         let collect = |block| self.collect(position, block, tally);
-        match if reader.is_sheet() { Ok(FileFormat::Xlsx) } else { sniff(&item.file)? } {
+        let format = match sniff(&item.file)? {
+            _ if reader.is_sheet() => Ok(FileFormat::Xlsx),
+            // A file without a header may begin with a value that is JSON or XML.
+            Ok(FileFormat::Json | FileFormat::Xml) if reading.is_about_text() => Ok(FileFormat::Csv),
+            sniffed => sniffed,
+        };
+        match format {
             Err(refusal) => Ok(Err(vec![refusal])),
             Ok(format) if !formats.contains(&format) => Ok(Err(vec![not_allowed(format, formats)])),
             Ok(FileFormat::Json) => json::read(&reader, collect),
             Ok(FileFormat::Parquet) => parquet::read(&reader, collect),
             Ok(FileFormat::Arrow) => arrow_ipc::read(&reader, collect),
+            Ok(FileFormat::Avro) => avro::read(&reader, collect),
+            Ok(FileFormat::Xml) => xml::read(&reader, collect),
             Ok(_) => csv::read(&reader, collect),
         }
     }
@@ -315,12 +338,12 @@ impl Worker<'_> {
     }
 }
 
-fn glance_at_all(job: &Job, screen: &Screen<'_>) -> Result<Vec<Glance>> {
+fn glance_at_all(job: &Job, screen: &Screen<'_>) -> Result<Vec<Vec<Finding>>> {
     let (Some(labels), Purpose::Read { .. }) = (&screen.labels, &job.purpose) else { return Ok(Vec::new()) };
     let glance = |item: &Item| match (&item.made, sniff(&item.file)?) {
         (Made::Sheet { .. }, _) => labels.glance(&item.file, b'\r'),
-        (_, Ok(FileFormat::Csv | FileFormat::Json)) => labels.glance(&item.file, b'\n'),
-        _ => Ok(Glance::default()),
+        (_, Ok(FileFormat::Csv | FileFormat::Json | FileFormat::Xml)) => labels.glance(&item.file, b'\n'),
+        _ => Ok(Vec::new()),
     };
     job.items.iter().map(glance).collect()
 }
@@ -329,7 +352,7 @@ fn glance_at_all(job: &Job, screen: &Screen<'_>) -> Result<Vec<Glance>> {
 fn describe(item: &Item, how: &str) -> String {
     let wrappings = item.within.iter().chain([&item.made]).filter_map(|made| match made {
         Made::Unpacked(format) => Some(format.as_str()),
-        Made::Decoded(encoding) => Some(encoding.as_str()),
+        Made::Decoded { encoding, .. } => Some(encoding.as_str()),
         Made::Delivered | Made::Sheet { .. } => None,
     });
     format!("{}: {}", item.file.name, text::list(wrappings.chain([how])))

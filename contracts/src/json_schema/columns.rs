@@ -3,23 +3,23 @@
 use icelock_site::yaml::Node;
 use icelock_trust::Result;
 
-use super::EXTENSION;
 use super::joined::Joined;
+use super::{EXTENSION, settings};
 use crate::contract::{check_name, unenforceable};
 use crate::odcs::Physical;
-use crate::{Column, ColumnType, DEEPEST_NESTING, JsonText, MOST_FIELDS, Reading};
+use crate::{Column, ColumnType, DEEPEST_NESTING, JsonText, MOST_FIELDS, Notation};
 
 pub struct Columns<'a> {
     root: &'a Node,
-    reading: &'a Reading,
+    notation: &'a Notation,
     /// What is being laid out, outermost first. A schema that contains itself has no fixed columns.
     open: Vec<&'a Node>,
     count: usize,
 }
 
 impl<'a> Columns<'a> {
-    pub fn new(root: &'a Node, reading: &'a Reading) -> Self {
-        Self { root, reading, open: Vec::new(), count: 0 }
+    pub fn new(root: &'a Node, notation: &'a Notation) -> Self {
+        Self { root, notation, open: Vec::new(), count: 0 }
     }
 
     pub fn of_table(mut self) -> Result<Vec<Column>> {
@@ -97,7 +97,11 @@ impl<'a> Columns<'a> {
         column.bytes_text = joined.bytes_text().unwrap_or_default();
         column.json_text =
             if types.is_empty() || types.contains(&"string") { JsonText::ValueOrString } else { JsonText::Value };
-        column.time_text.format = self.reading.date_format.clone().filter(|_| column.kind == ColumnType::Date);
+        let own = joined.all(EXTENSION).flat_map(|extension| settings(extension, Notation::SETTINGS));
+        column.notation = self.notation.with(&Vec::from_iter(own))?;
+        column.time_text = column.notation.time_text(column.kind, None);
+        let listed = joined.all("enum").flat_map(|values| values.list().unwrap_or_default());
+        column.listed_texts = listed.filter_map(|value| value.text().ok()).map(str::to_owned).collect();
         if let Some(written) = joined.all(EXTENSION).find_map(|extension| extension.get("physicalType")) {
             column.kind = stored_number(written, column.kind)?;
         }
@@ -114,7 +118,7 @@ impl<'a> Columns<'a> {
             Joined::of(self.root, schemas).everything().into_iter().filter(|schema| !std::ptr::eq(*schema, self.root))
         {
             let Some(extension) = schema.get(EXTENSION) else { continue };
-            extension.allow(&[&["classification", "physicalType"]])?;
+            extension.allow(&[&["classification", "physicalType"], Notation::SETTINGS])?;
             found.extend(extension.text_of("classification")?.map(str::to_owned));
         }
         Ok(found)

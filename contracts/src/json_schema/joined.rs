@@ -6,6 +6,9 @@ use super::at_pointer;
 use crate::ColumnType;
 use crate::bytes::BytesText;
 
+/// A schema can refer to itself, so choices within choices are followed only so far. Beyond that, any type will do.
+const DEEPEST_CHOICE: usize = 4;
+
 pub struct Joined<'a> {
     root: &'a Node,
     /// All of these apply.
@@ -68,18 +71,12 @@ impl<'a> Joined<'a> {
             .any(|name| name.text().is_ok_and(|name| name == property))
     }
 
-    /// Sorted. Those that are stated, or else those of the listed values or of the choices.
+    /// Sorted. Those that are stated, or else those of the listed values or of the choices. None if any type will do.
     pub fn types(&self) -> Vec<&'a str> {
-        let of = |schema: &'a Node| {
-            let stated = schema.get("type").map(|kind| kind.list().unwrap_or(std::slice::from_ref(kind)));
-            let values = list(schema, "enum").iter().chain(schema.get("const"));
-            stated.map_or(values.map(type_of).collect(), |stated| {
-                Vec::from_iter(stated.iter().filter_map(|kind| kind.text().ok()))
-            })
-        };
-        let mut types = self.parts.iter().map(|part| of(part)).find(|types| !types.is_empty());
-        let choices = self.with_branches();
-        let mut types = types.take().unwrap_or_else(|| choices.parts.iter().flat_map(|part| of(part)).collect());
+        let mut types = self.narrowed_to(DEEPEST_CHOICE).unwrap_or_default();
+        if types.is_empty() {
+            return types;
+        }
         let may_be_null = self
             .parts
             .iter()
@@ -90,6 +87,30 @@ impl<'a> Joined<'a> {
         types.sort_unstable();
         types.dedup();
         types
+    }
+
+    /// A choice narrows the type only if each of its branches does. So do `then` and `else`.
+    fn narrowed_to(&self, depth: usize) -> Option<Vec<&'a str>> {
+        let own = |schema: &&'a Node| {
+            let stated = schema.get("type").map(|kind| kind.list().unwrap_or(std::slice::from_ref(kind)));
+            let types = match stated {
+                Some(stated) => Vec::from_iter(stated.iter().filter_map(|kind| kind.text().ok())),
+                None => list(schema, "enum").iter().chain(schema.get("const")).map(type_of).collect(),
+            };
+            Some(types).filter(|types| !types.is_empty())
+        };
+        let of_all = |branches: Vec<&'a Node>| {
+            let deeper = depth.checked_sub(1)?;
+            let possible = branches.into_iter().filter(|branch| !branch.flag().is_ok_and(|admits| !admits));
+            let each = possible.map(|branch| Self::of(self.root, vec![branch]).narrowed_to(deeper));
+            Some(each.collect::<Option<Vec<_>>>()?.concat()).filter(|types| !types.is_empty())
+        };
+        let choices = self.parts.iter().flat_map(|part| {
+            let outcomes = part.get("then").zip(part.get("else")).map(<[_; 2]>::from);
+            let listed = ["anyOf", "oneOf"].map(|keyword| Vec::from_iter(list(part, keyword)));
+            listed.into_iter().chain(outcomes.map(Vec::from))
+        });
+        self.parts.iter().find_map(own).or_else(|| choices.into_iter().find_map(of_all))
     }
 
     pub fn bytes_text(&self) -> Option<BytesText> {

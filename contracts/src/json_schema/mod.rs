@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use self::columns::Columns;
 use crate::contract::{find_column, unenforceable};
-use crate::{Contract, OverBudget, Reading};
+use crate::{Contract, Notation, OverBudget, Reading};
 
 pub const OBJECT: &str = "records";
 /// Under this key stands what JSON Schema has no keyword for.
@@ -120,13 +120,14 @@ pub fn read(source: &Source, root: &Node) -> Result<Contract> {
     let record_schema = JsonSchema::compile(&schema, root)?;
     let (mut contract, extension) = (Contract::named(source, OBJECT), root.get(EXTENSION));
     if let Some(extension) = extension {
-        extension.allow(&[&Reading::SETTINGS, &["primaryKey", "version"]])?;
-        for (name, value) in Reading::SETTINGS.into_iter().filter_map(|name| Some((name, extension.get(name)?))) {
+        extension.allow(&[Reading::SETTINGS, Notation::SETTINGS, &["primaryKey", "version"]])?;
+        for (name, value) in settings(extension, &[Reading::SETTINGS, Notation::SETTINGS].concat()) {
             contract.reading.set(name, value)?;
         }
         contract.version = extension.text_of("version")?.map_or(contract.version, str::to_owned);
     }
-    contract.columns = Columns::new(root, &contract.reading).of_table()?;
+    contract.columns = Columns::new(root, &contract.reading.notation).of_table()?;
+    contract.reading.require_consistent(&contract.columns)?;
     for name in extension.map_or(Ok(&[][..]), |extension| extension.list_of("primaryKey"))? {
         let position = find_column(name, name.text()?, &contract.columns)?;
         if contract.columns[position].kind.is_nested() {
@@ -137,6 +138,11 @@ pub fn read(source: &Source, root: &Node) -> Result<Contract> {
     }
     let id = root.text_of("$id")?.or(root.text_of("title")?).unwrap_or(OBJECT).to_owned();
     Ok(Contract { id, record_schema: Some(record_schema), ..contract })
+}
+
+/// Those of the `known` settings that stand under an `x-icelock`.
+fn settings<'a>(extension: &'a Node, known: &[&'static str]) -> Vec<(&'static str, &'a Node)> {
+    known.iter().filter_map(|name| Some((*name, extension.get(name)?))).collect()
 }
 
 fn at_pointer<'a>(root: &'a Node, pointer: &str) -> Option<&'a Node> {

@@ -59,7 +59,7 @@ pub fn read(
         }
         _ => {
             options.allow(&[RANGE_KEYS, &["timezone", "defaultTimezone"]])?;
-            let iso = TimeText { format: None, assumed_zone: zone.or(Some(chrono_tz::UTC)) };
+            let iso = TimeText { assumed_zone: zone.or(Some(chrono_tz::UTC)), ..TimeText::default() };
             constraints.extend(range(options, |bound| {
                 let written = bound.text()?;
                 let cell = kind.read_as(time_text, written).or_else(|_| kind.read_as(&iso, written));
@@ -164,18 +164,28 @@ fn number_bound(kind: ColumnType, node: &Node) -> Result<(Value, bool)> {
 
 fn multiple_of(kind: ColumnType, node: &Node) -> Result<Constraint> {
     let written = node.text()?;
-    match scale_of(kind).map(|scale| scaled(written, scale)) {
-        Some(Ok(Scaled { floor: step @ 1.., exact: true })) => {
-            Ok(Constraint { test: Test::MultipleOf(step), breach: format!("is not a multiple of {written}") })
+    let breach = format!("is not a multiple of {written}");
+    let is_exact = |places: &u8| scaled(written, *places).is_ok_and(|step| step.exact);
+    let places = scale_of(kind).or_else(|| (0..=15).find(is_exact));
+    match places.map(|places| (places, scaled(written, places))) {
+        Some((_, Ok(Scaled { floor: step @ 1.., exact: true }))) if scale_of(kind).is_some() => {
+            Ok(Constraint { test: Test::MultipleOf(step), breach })
+        }
+        Some((places, Ok(Scaled { floor: step @ 1.., exact: true }))) => {
+            Ok(Constraint { test: Test::FloatMultipleOf { step, places }, breach })
         }
         _ => Err(unenforceable(node, format_args!("multipleOf {written} on a column of type {kind}"))
             .hint("use a positive step, and a physicalType such as decimal(15,2) that can hold it")),
     }
 }
 
-/// ODCS names number formats as Rust names its types.
+/// ODCS names number formats as Rust names its types. datacontract-cli passes OpenAPI's names on.
 fn width(kind: ColumnType, node: &Node) -> Result<Vec<Constraint>> {
-    let format = node.text()?;
+    let format = &match node.text()? {
+        "float" => "f32".to_owned(),
+        "double" => "f64".to_owned(),
+        other => other.replacen("uint", "u", 1).replacen("int", "i", 1),
+    };
     let bits =
         format.get(1..).and_then(|bits| bits.parse::<u32>().ok()).filter(|bits| [8, 16, 32, 64, 128].contains(bits));
     // No column holds more than 64 bits, so a wider format restricts only the sign.

@@ -17,7 +17,7 @@ use icelock_trust::Result;
 
 pub use self::physical::Physical;
 use crate::contract::unenforceable;
-use crate::{Contract, Reading};
+use crate::{Contract, Notation, Reading};
 
 const CONTRACT_KEYS: &[&str] = &[
     "apiVersion",
@@ -96,7 +96,8 @@ pub fn read(source: &Source, root: &Node, name: &str) -> Result<Contract> {
         .find(is_chosen)
         .ok_or_else(|| root.error(format!("there is no object {name}")))?;
     let (reading, properties) = (reading(root, object)?, object.list_of("properties")?);
-    let columns = property::Properties::new(&reading).fields(object, 0)?;
+    let columns = property::Properties::new(&reading.notation).fields(object, 0)?;
+    reading.require_consistent(&columns)?;
     let mut quality = Vec::new();
     for (position, node) in properties.iter().enumerate() {
         quality.extend(rules::read(node, &columns, Some(position))?);
@@ -160,17 +161,31 @@ fn frequency(root: &Node) -> Result<Option<Duration>> {
 }
 
 fn reading(root: &Node, object: &Node) -> Result<Reading> {
-    let loosely = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "").trim_end_matches('s').to_owned();
+    let known = [Reading::SETTINGS, Notation::SETTINGS].concat();
     let mut reading = Reading::default();
-    for custom in root.list_of("customProperties")?.iter().chain(object.list_of("customProperties")?) {
+    for element in [root, object] {
+        for (name, value) in settings(element, &known)? {
+            reading.set(name, value)?;
+        }
+    }
+    Ok(reading)
+}
+
+/// Those of an element's custom properties that are `known`. The others belong to other tools, unless one is a near miss.
+fn settings<'a>(element: &'a Node, known: &[&str]) -> Result<Vec<(&'a str, &'a Node)>> {
+    let loosely = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "").trim_end_matches('s').to_owned();
+    let mut settings = Vec::new();
+    for custom in element.list_of("customProperties")? {
         let name = custom.require("property")?.text()?;
-        let Some(ours) = Reading::SETTINGS.into_iter().find(|ours| loosely(ours) == loosely(name)) else { continue };
-        if ours != name {
+        let Some(ours) = known.iter().find(|ours| loosely(ours) == loosely(name)) else { continue };
+        if *ours != name {
             return Err(custom
                 .error(format!("unknown custom property `{name}`"))
                 .hint(format!("did you mean `{ours}`?")));
         }
-        reading.set(name, custom.require("value")?)?;
+        let no_value =
+            || custom.error(format!("`{name}` has no value")).hint("add one; NULL and # need quotes in YAML");
+        settings.push((name, custom.get("value").ok_or_else(no_value)?));
     }
-    Ok(reading)
+    Ok(settings)
 }

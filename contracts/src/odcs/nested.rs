@@ -5,6 +5,7 @@ use icelock_trust::Result;
 use serde_json::json;
 
 use super::constraints::within;
+use super::physical::Physical;
 use super::property::Properties;
 use crate::column::Test;
 use crate::contract::{find_column, unenforceable};
@@ -15,7 +16,7 @@ const OBJECT_OPTIONS: &[&str] = &["minProperties", "maxProperties", "required"];
 const VECTOR_OPTIONS: &[&str] =
     &["dimensions", "elementType", "normalized", "distanceMetric", "embeddingModel", "embeddingModelVersion"];
 
-impl Properties<'_> {
+impl Properties {
     /// `None` for a property that is not nested.
     pub(super) fn nested(&mut self, node: &Node, name: &str, depth: usize) -> Result<Option<Column>> {
         let parts = [("properties", "object"), ("items", "array"), ("map", "map")];
@@ -26,6 +27,11 @@ impl Properties<'_> {
             return Err(node
                 .error(format!("{name} has `{key}`, which belongs to the logicalType {needed}"))
                 .hint("correct one of the two"));
+        }
+        // datacontract-cli calls bytes an array.
+        let physical = node.text_of("physicalType")?.map(Physical::parse).and_then(|physical| physical.kind().ok()?);
+        if logical == "array" && node.get("items").is_none() && physical.is_some_and(ColumnType::is_bytes) {
+            return Ok(None);
         }
         let known = match logical {
             "object" => OBJECT_OPTIONS,

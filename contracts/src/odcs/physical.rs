@@ -24,6 +24,15 @@ impl Physical {
         }
     }
 
+    /// For a column that has no logical type, and a physical one that [`Physical::kind`] does not know. Text loses nothing.
+    pub fn fallback(&self) -> ColumnType {
+        match self.name.split(['<', ' ']).next().unwrap_or_default() {
+            "map" | "struct" | "array" | "record" | "object" => ColumnType::Json,
+            "raw" => ColumnType::Binary,
+            _ => ColumnType::String,
+        }
+    }
+
     /// `None` for a name that only the sender's database knows; the logical type then decides.
     pub fn kind(&self) -> Result<Option<ColumnType>, String> {
         Ok(Some(match (self.name.as_str(), self.sizes.as_slice()) {
@@ -42,9 +51,8 @@ impl Physical {
             ("date", _) => ColumnType::Date,
             ("time", _) => ColumnType::Time,
             ("timestamp" | "datetime" | "timestamp_ntz" | "timestamp without time zone", _) => ColumnType::Timestamp,
-            ("timestamptz" | "timestamp_tz" | "timestamp_ltz" | "timestamp with time zone", _) => {
-                ColumnType::Timestamptz
-            }
+            ("timestamptz" | "timestamp_tz" | "timestamp_ltz" | "timestamp with time zone", _)
+            | ("datetimeoffset" | "timestamp with local time zone", _) => ColumnType::Timestamptz,
             ("string" | "text" | "char" | "varchar" | "nchar" | "nvarchar" | "varchar2" | "character varying", _) => {
                 ColumnType::String
             }

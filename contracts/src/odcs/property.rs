@@ -6,14 +6,14 @@ use icelock_site::yaml::Node;
 use icelock_trust::{Result, text};
 
 use super::physical::Physical;
-use super::rules::value_set;
-use super::{ELEMENT_KEYS, constraints};
+use super::rules::{allowed_values, value_set};
+use super::{ELEMENT_KEYS, constraints, settings};
 use crate::bytes::BytesText;
 use crate::column::Test;
 use crate::contract::{check_name, unenforceable};
 use crate::reading::time_format;
 use crate::time::TimeText;
-use crate::{Column, ColumnType, Constraint, DEEPEST_NESTING, JsonText, MOST_FIELDS, Reading};
+use crate::{Column, ColumnType, Constraint, DEEPEST_NESTING, JsonText, MOST_FIELDS, Notation};
 
 const PROPERTY_KEYS: &[&str] = &[
     "primaryKey",
@@ -38,15 +38,16 @@ const PROPERTY_KEYS: &[&str] = &[
 const LOGICAL_TYPES: [&str; 11] =
     ["string", "integer", "number", "boolean", "date", "timestamp", "time", "object", "array", "map", "vector"];
 
-pub struct Properties<'a> {
-    reading: &'a Reading,
+pub struct Properties {
+    /// That of the contract, or of the property whose fields are being read.
+    notation: Notation,
     /// YAML's aliases can make a short file describe any number.
     count: usize,
 }
 
-impl<'a> Properties<'a> {
-    pub fn new(reading: &'a Reading) -> Self {
-        Self { reading, count: 0 }
+impl Properties {
+    pub fn new(notation: &Notation) -> Self {
+        Self { notation: notation.clone(), count: 0 }
     }
 
     /// The `properties` of an object, which is the table itself at depth 0.
@@ -68,12 +69,21 @@ impl<'a> Properties<'a> {
                 .error("the contract has too many fields, or nests them too deeply")
                 .hint("flatten or split it"));
         }
-        let column = match self.nested(node, name, depth)? {
+        let own = self.notation.with(&settings(node, Notation::SETTINGS)?)?;
+        let outer = std::mem::replace(&mut self.notation, own);
+        let mut column = match self.nested(node, name, depth)? {
             Some(nested) => nested,
-            None => flat(node, name, self.reading)?,
+            None => flat(node, name, &self.notation)?,
         };
+        let notation = std::mem::replace(&mut self.notation, outer);
         let (is_key, unique) = (node.flag_of("primaryKey")? == Some(true), node.flag_of("unique")? == Some(true));
-        let has_rules = !node.list_of("quality")?.is_empty() || !node.list_of("relationships")?.is_empty();
+        let mut has_rules = !node.list_of("relationships")?.is_empty();
+        for rule in node.list_of("quality")? {
+            match allowed_values(rule).filter(|_| depth > 0 && !column.kind.is_nested()) {
+                Some(list) => column.constraints.push(one_of(list, &column)?),
+                None => has_rules = true,
+            }
+        }
         if ((is_key || unique) && (depth > 0 || column.kind.is_nested())) || (has_rules && depth > 0) {
             return Err(unenforceable(
                 node,
@@ -95,12 +105,13 @@ impl<'a> Properties<'a> {
                 .into_iter()
                 .collect(),
             unique,
+            notation,
             ..column
         })
     }
 }
 
-fn flat(node: &Node, name: &str, reading: &Reading) -> Result<Column> {
+fn flat(node: &Node, name: &str, notation: &Notation) -> Result<Column> {
     let physical = node.text_of("physicalType")?.map(Physical::parse).unwrap_or_default();
     let options = node.get("logicalTypeOptions");
     let option = |key| options.and_then(|options| options.get(key));
@@ -118,8 +129,9 @@ fn flat(node: &Node, name: &str, reading: &Reading) -> Result<Column> {
     }
     let mut time_text = TimeText::default();
     if matches!(kind, ColumnType::Date | ColumnType::Time | ColumnType::Timestamp | ColumnType::Timestamptz) {
-        let fallback = reading.date_format.clone().filter(|_| kind == ColumnType::Date);
-        time_text.format = option("format").map(time_format).transpose()?.or(fallback);
+        // These are JSON Schema's names for ISO 8601.
+        let pattern = option("format").filter(|format| !matches!(format.text(), Ok("date" | "date-time" | "time")));
+        time_text = notation.time_text(kind, pattern.map(time_format).transpose()?);
     }
     let zone = option("defaultTimezone").map(time_zone).transpose()?;
     // `timezone: true` promises a zone in every value, so none is assumed for one that lacks it.
@@ -136,11 +148,16 @@ fn flat(node: &Node, name: &str, reading: &Reading) -> Result<Column> {
         time_text,
         ..Column::new(name, kind, node.place())
     };
-    if let Some(values) = node.get("enum").map(|list| value_set(list, &column)).transpose()? {
-        let breach = format!("is not one of the {} allowed values", values.count());
-        column.constraints.push(Constraint { test: Test::OneOf(values), breach });
+    if let Some(list) = node.get("enum") {
+        column.constraints.push(one_of(list, &column)?);
     }
     Ok(column)
+}
+
+fn one_of(list: &Node, column: &Column) -> Result<Constraint> {
+    let values = value_set(list, column)?;
+    let breach = format!("is not one of the {} allowed values", values.count());
+    Ok(Constraint { test: Test::OneOf(values), breach })
 }
 
 fn time_zone(node: &Node) -> Result<chrono_tz::Tz> {
@@ -168,21 +185,20 @@ fn kind(node: &Node, name: &str, physical: &Physical, format: Option<&str>) -> R
         | (Some("date"), Some(kind @ (Time | Timestamp | Timestamptz)))
         | (Some("timestamp"), Some(kind @ Timestamptz)) => kind,
         (Some("string"), Some(kind)) if kind.is_bytes() || matches!(kind, ColumnType::Uuid | ColumnType::Json) => kind,
-(Some("string"), _) => String,
+        (Some("array"), Some(kind)) if kind.is_bytes() => kind,
+        (Some("string"), _) => String,
         (Some("integer"), _) if matches!(format, Some("i8" | "i16" | "i32" | "u8" | "u16")) => Int,
         (Some("integer"), _) => Long,
         (Some("number"), _) if format == Some("f32") => Float,
         (Some("number"), _) => Double,
         (Some("boolean"), _) => Boolean,
+        (Some("date"), None) if format == Some("date-time") => Timestamp,
         (Some("date"), _) => Date,
         (Some("timestamp"), _) => Timestamp,
         (Some("time"), _) => Time,
         (Some(unknown), _) => {
             return Err(node.error(format!("`{unknown}` is not a logicalType")).hint(text::suggest(unknown, LOGICAL_TYPES)));
         }
-        (None, None) => {
-            let hint = format!("give it a logicalType: {}", text::list(LOGICAL_TYPES));
-            return Err(node.error(format!("the column {name} has no type that icelock knows")).hint(hint));
-        }
+        (None, None) => physical.fallback(),
     })
 }

@@ -5,6 +5,7 @@ use icelock_trust::{Result, Severity, text};
 
 use super::constraints;
 use crate::contract::{find_column, unenforceable};
+use crate::number::scaled;
 use crate::quality::Expectation;
 use crate::{Column, ColumnType, Measure, QualityRule, ValueSet};
 
@@ -29,6 +30,7 @@ const RULE_KEYS: &[&str] = &[
     "tags",
     "authoritativeDefinitions",
     "customProperties",
+    "validValues",
 ];
 const OPERATORS: &[&str] = &[
     "mustBe",
@@ -40,6 +42,8 @@ const OPERATORS: &[&str] = &[
     "mustBeBetween",
     "mustNotBeBetween",
 ];
+/// The rules of ODCS 3.0 that count what must not be there, and so need no operator.
+const CHECKS: [&str; 6] = ["nullCheck", "uniqueCheck", "validValues", "minCheck", "maxCheck", "between"];
 const METRICS: [&str; 5] = ["nullValues", "missingValues", "invalidValues", "duplicateValues", "rowCount"];
 
 /// The rules of one element: the column at `position`, or the object.
@@ -63,6 +67,11 @@ fn rule(node: &Node, columns: &[Column], position: Option<usize>) -> Result<Qual
         (None, None) => metric.unwrap_or(kind).to_owned(),
     };
     node.allow(&[RULE_KEYS, OPERATORS])?;
+    if let Some(list) = node.get("validValues").filter(|_| !matches!(metric, Some("validValues" | "invalidValues"))) {
+        return Err(list
+            .error(format!("the rule {name} does not use `validValues`"))
+            .hint("give it `rule: validValues`"));
+    }
     let is_warning = node.text_of("severity")?.is_some_and(|severity| severity.eq_ignore_ascii_case("warning"));
     let measure = match kind {
         "library" if node.get("query").is_none() => library(node, &name, metric, columns, position)?,
@@ -87,7 +96,10 @@ fn rule(node: &Node, columns: &[Column], position: Option<usize>) -> Result<Qual
         return Err(unenforceable(node, format_args!("the rule {name}, which compares maps"))
             .hint("name other columns under `arguments: {properties: [...]}`"));
     }
-    let expectations = expectations(node)?;
+    let mut expectations = expectations(node)?;
+    if expectations.is_empty() && metric.is_some_and(|metric| CHECKS.contains(&metric)) {
+        expectations.push(Expectation::Be(0.0));
+    }
     if expectations.is_empty() && !matches!(measure, Measure::Text { .. }) {
         return Err(node
             .error(format!("the rule {name} does not say what its result must be"))
@@ -95,6 +107,9 @@ fn rule(node: &Node, columns: &[Column], position: Option<usize>) -> Result<Qual
     }
     let in_percent = match (node.text_of("unit")?, &measure) {
         // A query computes its own unit.
+        (Some("percent"), Measure::Sql { .. }) if metric.is_some() => {
+            return Err(unenforceable(node, format_args!("the rule {name} in percent")).hint("count rows"));
+        }
         (None | Some("rows"), _) | (_, Measure::Sql { .. } | Measure::Text { .. }) => false,
         (Some("percent"), measure) if !matches!(measure, Measure::RowCount) => true,
         (Some(unit), _) => {
@@ -124,8 +139,10 @@ fn library(
         })
     };
     Ok(match metric {
-        "rowCount" => allow(&[]).map(|()| Measure::RowCount)?,
-        "nullValues" | "nullCount" => allow(&[]).and(own_column()).map(|column| Measure::Nulls { column })?,
+        "rowCount" | "countCheck" => allow(&[]).map(|()| Measure::RowCount)?,
+        "nullValues" | "nullCount" | "nullCheck" => {
+            allow(&[]).and(own_column()).map(|column| Measure::Nulls { column })?
+        }
         "missingValues" => {
             allow(&["missingValues"])?;
             let column = own_column()?;
@@ -136,10 +153,16 @@ fn library(
             listed.into_iter().filter_map(|text| columns[column].read(text).ok()).for_each(|cell| values.insert(cell));
             Measure::Missing { column, values }
         }
-        "invalidValues" => {
+        "minCheck" | "maxCheck" | "between" => {
+            allow(&[]).and_then(|()| out_of_bounds(rule, metric, &columns[own_column()?]))?
+        }
+        "invalidValues" | "validValues" => {
             allow(&["validValues", "pattern"])?;
             let column = own_column()?;
-            let valid = argument("validValues").map(|list| value_set(list, &columns[column])).transpose()?;
+            let valid = argument("validValues")
+                .or(rule.get("validValues"))
+                .map(|list| value_set(list, &columns[column]))
+                .transpose()?;
             let pattern = argument("pattern").map(constraints::pattern).transpose()?;
             if valid.is_none() && pattern.is_none() {
                 let hint = "give `validValues` or `pattern` under `arguments`";
@@ -153,7 +176,7 @@ fn library(
             }
             Measure::Invalid { column, valid, pattern }
         }
-        "duplicateValues" | "duplicateCount" => match position {
+        "duplicateValues" | "duplicateCount" | "uniqueCheck" => match position {
             Some(column) => allow(&[]).map(|()| Measure::Duplicates { columns: vec![column] })?,
             None => {
                 allow(&["properties"])?;
@@ -173,6 +196,42 @@ fn library(
                 .hint(text::suggest(unknown, METRICS)));
         }
     })
+}
+
+/// ODCS 3.0 gives the bounds as the rule's custom properties. `between` excludes both, as `mustBeBetween` does.
+fn out_of_bounds(rule: &Node, metric: &str, column: &Column) -> Result<Measure> {
+    let bound = |name: &str| {
+        let is_it = |custom: &&Node| custom.text_of("property").is_ok_and(|own| own == Some(name));
+        let value = rule.list_of("customProperties")?.iter().find(is_it).and_then(|custom| custom.get("value"));
+        let number = value
+            .and_then(|value| value.text().ok())
+            .filter(|text| column.kind.is_numeric() && scaled(text, 0).is_ok());
+        number.ok_or_else(|| {
+            unenforceable(rule, format_args!("{metric} without a `{name}` for a column of numbers")).hint(
+                "give it as a custom property of the rule, or use `minimum` and `maximum` under logicalTypeOptions",
+            )
+        })
+    };
+    let breach = match metric {
+        "minCheck" => format!("{{property}} < {}", bound("min")?),
+        "maxCheck" => format!("{{property}} > {}", bound("max")?),
+        _ => format!("{{property}} <= {} OR {{property}} >= {}", bound("min")?, bound("max")?),
+    };
+    Ok(Measure::Sql { query: format!("SELECT count(*) FROM {{object}} WHERE {breach}") })
+}
+
+/// The list of a rule that says no more than an `enum` does, which is how datacontract-cli writes one.
+pub fn allowed_values(rule: &Node) -> Option<&Node> {
+    let is = |key: &str, text: &str| {
+        rule.text_of(key).is_ok_and(|own| own.is_some_and(|own| own.eq_ignore_ascii_case(text)))
+    };
+    let arguments = rule.get("arguments").filter(|arguments| arguments.entries().len() == 1)?;
+    let operators = OPERATORS.iter().filter(|operator| rule.get(operator).is_some()).count();
+    let is_strict = operators == 1
+        && is("mustBe", "0")
+        && !is("severity", "warning")
+        && rule.allow(&[RULE_KEYS, OPERATORS]).is_ok();
+    arguments.get("validValues").filter(|_| is("metric", "invalidValues") && is_strict)
 }
 
 /// An item is a value, or an object that has one under `value`.

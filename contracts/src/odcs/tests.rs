@@ -25,6 +25,11 @@ fn logical_and_physical_types_settle_the_stored_type() {
         ("logicalType: string, physicalType: bytea", ColumnType::Binary),
         ("physicalType: fixed(4)", ColumnType::Fixed(4)),
         ("logicalType: object", ColumnType::Json),
+        ("logicalType: array, physicalType: bytes", ColumnType::Binary),
+        ("logicalType: timestamp, physicalType: datetimeoffset(7)", ColumnType::Timestamptz),
+        ("logicalType: date, physicalType: timestamp, logicalTypeOptions: {format: date-time}", ColumnType::Timestamp),
+        ("physicalType: 'map<string,bigint>'", ColumnType::Json),
+        ("physicalType: CLOB", ColumnType::String),
     ] {
         assert_eq!(with_property(property).unwrap().columns[0].kind, kind, "{property}");
     }
@@ -44,6 +49,9 @@ fn bounds_hold_exactly_at_their_edges() {
         ("'decimal(5,2)'", "exclusiveMaximum: 1", "0.99", "1.00"),
         ("'decimal(5,2)'", "multipleOf: 0.05", "1.15", "1.16"),
         ("float", "maximum: 0.1", "0.1", "0.11"),
+        ("double", "multipleOf: 0.01", "19.99", "19.995"),
+        ("float", "multipleOf: 0.05", "1.15", "1.16"),
+        ("bigint", "format: int32", "2147483647", "2147483648"),
         ("double", "minimum: 0", "0", "NaN"),
         ("date", "minimum: 2020-01-01, format: dd.MM.yyyy", "01.01.2020", "31.12.2019"),
         ("'varchar(2)'", "minLength: 1", "äö", "abc"),
@@ -93,6 +101,8 @@ fn enums_and_string_formats_hold() {
         ("logicalTypeOptions: {format: uri}", "urn:a%20b", "urn:a b"),
         ("logicalTypeOptions: {format: hostname}", "a-1.example", "-a.example"),
         ("logicalTypeOptions: {format: ipv4}", "192.0.2.1", "192.0.2.256"),
+        ("logicalTypeOptions: {format: date-time}", "2024-01-31T10:00:00+01:00", "2024-01-31"),
+        ("logicalTypeOptions: {format: date}", "2024-02-29", "2023-02-29"),
         ("logicalTypeOptions: {format: byte}", "YQ==", "YQ="),
     ] {
         let property = format!("logicalType: string, {rule}");

@@ -107,16 +107,34 @@ fn session(contract: &Contract, rows: &Rows, whole: &Rows, new_sql: NewSql<'_>) 
 
 fn expand(query: &str, contract: &Contract, rule: &QualityRule) -> String {
     let column = rule.column.as_deref();
-    let names =
-        [("object", Some(&*contract.object)), ("table", Some(WHOLE_TABLE)), ("property", column), ("column", column)];
+    let object = Some(&*contract.object);
     let mut query = query.to_owned();
+    // datacontract-cli puts the server's names before the object. Here, the rows stand in no schema.
+    for qualifier in ["project", "catalog", "database", "dataset", "schema"] {
+        for spelling in spellings(qualifier) {
+            query = query.replace(&format!("{spelling}."), "");
+        }
+    }
+    let names = [
+        ("object", object),
+        ("model", object),
+        ("table", Some(WHOLE_TABLE)),
+        ("property", column),
+        ("column", column),
+        ("field", column),
+    ];
     for (placeholder, name) in names.into_iter().filter_map(|(placeholder, name)| Some((placeholder, quoted(name?)))) {
-        for spelling in [format!("\"{{{placeholder}}}\""), format!("${{{placeholder}}}"), format!("{{{placeholder}}}")]
-        {
+        for spelling in spellings(placeholder) {
             query = query.replace(&spelling, &name);
         }
     }
     query
+}
+
+/// The longest come first, so that no quote or dollar sign is left behind.
+fn spellings(placeholder: &str) -> Vec<String> {
+    let in_quotes = |quote| ["$", ""].map(|dollar| format!("{quote}{dollar}{{{placeholder}}}{quote}"));
+    ["\"", "`", "'", ""].into_iter().flat_map(in_quotes).collect()
 }
 
 /// As a number, and as it is shown.

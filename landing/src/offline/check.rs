@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 use icelock_contracts::{Contract, show_value};
 use icelock_lakehouse::{Design, Sql};
 use icelock_site::{Inspection, Mode, Source, read_rules};
-use icelock_trust::{Check, Context, Error, Listed, Monitor, Report, Result, text};
-use icelock_validators::{InputFile, Inspector, RuleSet};
+use icelock_trust::{Check, Monitor, Report, Result, text};
+use icelock_validators::{Inspector, RuleSet};
 use tokio::runtime::Handle;
 
+use super::inputs::input_files;
 use crate::content::{Content, require_sound_queries};
 
 /// The site's checks on content, on the sender's side.
@@ -38,7 +39,7 @@ impl Checker<'_> {
                 RuleSet::compile(&read_rules(Path::new(""), folder)?).map_err(|error| error.at(folder.display()))
             })
             .transpose()?;
-        let files = paths.iter().map(|path| input_file(path)).collect::<Result<Vec<_>>>()?;
+        let files = input_files(paths)?;
         let settings = Inspection { allow_unsandboxed: self.allow_unsandboxed, ..Inspection::default() };
         let scratch = private_folder()?;
         let design = Design::unpartitioned(&contract)?;
@@ -104,22 +105,4 @@ pub fn lint(source: &Source, object: Option<&str>, runtime: &Handle, monitor: &M
 
 pub(super) fn private_folder() -> Result<tempfile::TempDir> {
     Ok(tempfile::Builder::new().prefix("icelock-").permissions(std::fs::Permissions::from_mode(0o700)).tempdir()?)
-}
-
-pub(super) fn input_file(path: &Path) -> Result<InputFile> {
-    let metadata = fs_err::metadata(path).or_invalid("cannot read a data file")?;
-    if !metadata.is_file() {
-        return Err(
-            Error::invalid(format!("{} is not a regular file", path.display())).hint("name each data file itself")
-        );
-    }
-    fs_err::File::open(path).or_invalid("cannot read a data file")?;
-    let name = path.to_string_lossy().into_owned();
-    Ok(InputFile {
-        path: fs_err::canonicalize(path)?,
-        bytes: metadata.len(),
-        holds_rows: !Listed::is_attachment(&name),
-        name,
-        ..InputFile::default()
-    })
 }

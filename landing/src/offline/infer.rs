@@ -5,13 +5,14 @@ use std::path::PathBuf;
 
 use icelock_site::Inspection;
 use icelock_trust::{Check, Finding, Monitor, Result};
-use icelock_validators::{DraftColumn, Inspector};
+use icelock_validators::{DraftColumn, Inspector, Setting};
 
-use super::check::{input_file, private_folder};
+use super::check::private_folder;
+use super::inputs::input_files;
 
 /// The contract's text, or why the files cannot be read.
 pub fn infer(paths: &[PathBuf], allow_unsandboxed: bool, monitor: &Monitor) -> Result<Result<String, Vec<Finding>>> {
-    let files = paths.iter().map(|path| input_file(path)).collect::<Result<Vec<_>>>()?;
+    let files = input_files(paths)?;
     let (settings, scratch) = (Inspection { allow_unsandboxed, ..Inspection::default() }, private_folder()?);
     let inspection = Inspector::plain(&settings, scratch.path(), monitor).draft(&files)?;
     let draft = match inspection.draft {
@@ -32,18 +33,27 @@ pub fn infer(paths: &[PathBuf], allow_unsandboxed: bool, monitor: &Monitor) -> R
          apiVersion: v3.2.0\nkind: DataContract\nid: {name}\nversion: 0.1.0\nstatus: draft\nschema:\n  - name: {name}\n"
     );
     properties(&mut yaml, &draft.columns, 4);
+    if !draft.settings.is_empty() {
+        yaml += "# How the files are read. These are guesses from the samples: check each one.\n";
+    }
     for (column, token) in &draft.doubtful_nulls {
+        let column = scalar(column);
         let _ = writeln!(
             yaml,
-            "# {token} is also read as null in {}, which holds text. Where it is a value, it needs quotes.",
-            scalar(column)
+            "# {token} is also read as null in {column}, which holds text. If it is a value there, give that column `nullTokens` of its own."
         );
     }
-    if !draft.null_tokens.is_empty() {
-        let tokens = serde_json::Value::from(draft.null_tokens);
-        let _ = write!(yaml, "customProperties:\n  - property: nullTokens\n    value: {tokens}\n");
-    }
+    custom_properties(&mut yaml, &draft.settings, 0);
     Ok(Ok(yaml))
+}
+
+fn custom_properties(yaml: &mut String, settings: &[Setting], indent: usize) {
+    if !settings.is_empty() {
+        let _ = writeln!(yaml, "{:indent$}customProperties:", "");
+    }
+    for Setting { name, value } in settings {
+        let _ = writeln!(yaml, "{0:indent$}  - property: {name}\n{0:indent$}    value: {value}", "");
+    }
 }
 
 fn properties(yaml: &mut String, columns: &[DraftColumn], indent: usize) {
@@ -63,6 +73,14 @@ fn definition(yaml: &mut String, column: &DraftColumn, indent: usize) {
     if column.required {
         line("required: true".to_owned());
     }
+    if let Some(format) = &column.format {
+        line(format!(
+            "logicalTypeOptions: {{format: {}}}  # a guess: check the order of day and month",
+            scalar(format)
+        ));
+    }
+    custom_properties(yaml, &column.settings, indent);
+    let mut line = |text: String| _ = writeln!(yaml, "{:indent$}{text}", "");
     match (column.logical_type.as_str(), &column.children[..]) {
         ("array", [items]) => {
             line("items:".to_owned());

@@ -2,6 +2,7 @@
 
 mod check;
 mod infer;
+mod inputs;
 mod pack;
 mod sent_log;
 mod verify;

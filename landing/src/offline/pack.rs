@@ -5,9 +5,13 @@ use icelock_trust::{
     Checksum, Digest, Error, Headers, Listed, MANIFEST_SUFFIX, Manifest, Monitor, Namespace, PersonalKey, Result,
     SIGNATURE_SUFFIX, Task, normal_name, text,
 };
+use icelock_validators::{flat_name, is_job_marker, unfinished_table};
 use serde::Serialize;
 
-use super::check::input_file;
+use super::inputs::input_files;
+
+/// That of most file systems.
+const LONGEST_NAME: usize = 255;
 
 /// A delivery to be written.
 pub struct Parcel<'a> {
@@ -40,13 +44,28 @@ impl Parcel<'_> {
             return Err(Error::invalid(format!("{:?} cannot be a label", self.label))
                 .hint("give one of the site's levels, such as INTERNAL"));
         }
-        let inputs = self.files.iter().map(|path| input_file(path)).collect::<Result<Vec<_>>>()?;
+        let mut inputs = input_files(self.files)?;
+        // A flat name would hide such a folder from the site.
+        if let Some(refusal) = inputs.iter().find_map(|input| unfinished_table(&input.name)) {
+            let file = refusal.file.unwrap_or_default();
+            return Err(Error::refused(refusal.problem).at(file).hint(refusal.hint.unwrap_or_default()));
+        }
+        if !inputs.iter().all(|input| is_job_marker(&input.name)) {
+            inputs.retain(|input| !is_job_marker(&input.name));
+        }
         durable::create_folder(out)?;
         let stem = format!("{}-{:06}", self.feed, self.sequence);
         let task = monitor.task("packing", inputs.iter().map(|input| input.bytes).sum());
         let (mut listed, mut drafts, mut digests) = (Vec::<Listed>::new(), Vec::new(), Vec::new());
-        for (path, input) in self.files.iter().zip(&inputs) {
-            let name = normal_name(&format!("{stem}.{}", path.file_name().unwrap_or_default().to_string_lossy()));
+        for input in &inputs {
+            let name = normal_name(&flat_name(&stem, &input.name));
+            if name.len() > LONGEST_NAME {
+                return Err(Error::invalid(format!(
+                    "{} would get a name of more than {LONGEST_NAME} bytes",
+                    input.name
+                ))
+                .hint("put the files in a tar or zip archive, and pack that"));
+            }
             if listed.iter().any(|other| other.name.to_lowercase() == name.to_lowercase()) {
                 return Err(Error::invalid(format!("two files would both be called {name}")).hint("rename one of them"));
             }

@@ -12,6 +12,7 @@ use icelock_contracts::DEEPEST_NESTING;
 use icelock_trust::{Check, Finding, Result};
 
 use super::Mapping;
+use super::calendar::Calendar;
 use super::framing::{TOO_DEEP, require_blocks_within, require_messages_within};
 use super::size::{plain_value_bytes, rows_in_batch};
 use crate::block::{Block, FileRead, Read, Reader};
@@ -25,7 +26,7 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
         Ok(opened) => opened,
         Err(refusal) => return Ok(Err(vec![refusal])),
     };
-    let mapping = match Mapping::new(reader, &schema, &[]) {
+    let mapping = match Mapping::new(reader, &schema, &[], Calendar::default()) {
         Ok(mapping) => mapping,
         Err(refusals) => return Ok(Err(refusals)),
     };
@@ -80,9 +81,13 @@ pub fn open(file: &InputFile) -> Result<Result<(Batches, SchemaRef), Finding>> {
             .map(|batches| Box::new(batches) as _)
     };
     Ok(opened.map_err(|cause| unreadable(&cause)).map(|batches| {
-        let schema = Schema::new(Vec::from_iter(batches.schema().fields().iter().map(plain_field)));
-        (batches, Arc::new(schema))
+        let schema = plain_schema(&batches.schema());
+        (batches, schema)
     }))
+}
+
+pub(super) fn plain_schema(schema: &Schema) -> SchemaRef {
+    Arc::new(Schema::new(Vec::from_iter(schema.fields().iter().map(plain_field))))
 }
 
 /// Arrow has several layouts for the same values.
@@ -109,7 +114,7 @@ fn plain_field(field: &FieldRef) -> FieldRef {
     Field::new(field.name(), plain(field.data_type()), field.is_nullable()).into()
 }
 
-fn in_plain_types(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, ArrowError> {
+pub(super) fn in_plain_types(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, ArrowError> {
     let strict = CastOptions { safe: false, ..CastOptions::default() };
     let columns = batch
         .columns()

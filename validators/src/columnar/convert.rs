@@ -10,6 +10,7 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use icelock_contracts::{Cell, Column, ColumnType, Misfit, extremes, show_cell};
 use icelock_trust::{Context, Result};
 
+use super::calendar::{Calendar, FIRST_SURE_DAY, rebased_day, unsure_timestamp};
 use crate::builder::{ColumnBuilder, Typed};
 use crate::columns::column_named;
 
@@ -27,9 +28,13 @@ pub enum Conversion {
     Renumber,
     Retime {
         nanos_in_unit: i128,
+        /// The writer counts early days in the Julian calendar.
+        is_legacy: bool,
     },
     /// A time without a zone, in the contract's `defaultTimezone`.
-    Localise,
+    Localise {
+        is_legacy: bool,
+    },
     /// Sixteen bytes.
     ToUuid,
     /// For each of the contract's fields, its position in the source.
@@ -39,9 +44,11 @@ pub enum Conversion {
 
 impl Conversion {
     /// `None` if the two types mean different things. An INT96 timestamp does not say whether it has a zone.
-    pub fn between(source: &DataType, is_int96: bool, column: &Column) -> Option<Self> {
+    pub fn between(source: &DataType, is_int96: bool, calendar: Calendar, column: &Column) -> Option<Self> {
         use ColumnType::{Boolean, Date, Decimal, Double, Float, Int, Long, String, Time, Timestamp, Timestamptz};
+        let is_legacy = if is_int96 { calendar.is_legacy_in_int96 } else { calendar.is_legacy };
         let retime = |unit: &TimeUnit| Self::Retime {
+            is_legacy,
             nanos_in_unit: match unit {
                 TimeUnit::Second => 1_000_000_000,
                 TimeUnit::Millisecond => 1_000_000,
@@ -63,32 +70,37 @@ impl Conversion {
             (DataType::Struct(fields), ColumnType::Struct) if fields.len() == column.children.len() => {
                 let position =
                     |child| fields.iter().position(|field| column_named(&column.children, field.name()) == Some(child));
-                Self::fields(fields, (0..fields.len()).map(position), column)?
+                Self::fields(fields, (0..fields.len()).map(position), calendar, column)?
             }
             (DataType::List(item), ColumnType::List) => {
-                Self::Items(Self::between(item.data_type(), false, &column.children[0])?.into())
+                Self::Items(Self::between(item.data_type(), false, calendar, &column.children[0])?.into())
             }
             // A map's key and value are known by their positions.
             (DataType::Map(entry, _), ColumnType::Map) => match entry.data_type() {
                 DataType::Struct(fields) => {
-                    Self::Items(Self::fields(fields, [Some(0), Some(1)], &column.children[0])?.into())
+                    Self::Items(Self::fields(fields, [Some(0), Some(1)], calendar, &column.children[0])?.into())
                 }
                 _ => return None,
             },
             (number, Int | Long | Float | Double | Decimal { .. }) if number.is_numeric() => Self::Renumber,
-            (DataType::Date32, Date) => Self::Retime { nanos_in_unit: DAY_IN_MICROS * 1000 },
+            (DataType::Date32, Date) => Self::Retime { nanos_in_unit: DAY_IN_MICROS * 1000, is_legacy },
             (DataType::Time32(unit) | DataType::Time64(unit), Time)
             | (DataType::Timestamp(unit, None), Timestamp | Date)
             | (DataType::Timestamp(unit, Some(_)), Timestamptz) => retime(unit),
             (DataType::Timestamp(unit, None), Timestamptz) if is_int96 => retime(unit),
-            (DataType::Timestamp(_, None), Timestamptz) if column.has_default_zone() => Self::Localise,
+            (DataType::Timestamp(_, None), Timestamptz) if column.has_default_zone() => Self::Localise { is_legacy },
             _ => return None,
         })
     }
 
-    fn fields(fields: &Fields, positions: impl IntoIterator<Item = Option<usize>>, column: &Column) -> Option<Self> {
+    fn fields(
+        fields: &Fields,
+        positions: impl IntoIterator<Item = Option<usize>>,
+        calendar: Calendar,
+        column: &Column,
+    ) -> Option<Self> {
         let field = |(position, child): (Option<usize>, _)| {
-            Some((position?, Self::between(fields.get(position?)?.data_type(), false, child)?))
+            Some((position?, Self::between(fields.get(position?)?.data_type(), false, calendar, child)?))
         };
         positions.into_iter().zip(&column.children).map(field).collect::<Option<_>>().map(Self::Fields)
     }
@@ -121,9 +133,12 @@ impl Conversion {
                 let items = conversion.apply(&items, None, &column.children[0])?;
                 return Typed::nested(column, vec![items], Some(offsets), nulls, Vec::new());
             }
-            Self::Localise => {
+            Self::Localise { is_legacy } => {
                 for row in 0..source.len() {
                     match show_cell(source, row) {
+                        Ok(Some(local)) if is_legacy && local.as_str() < "1900" => {
+                            builder.push(Err(unsure_timestamp()), || local.clone());
+                        }
                         Ok(Some(local)) => builder.push(column.read_standard(&local), || local.clone()),
                         Ok(None) => builder.push_null(),
                         Err(_) => builder.push(Err("lies outside the years 0 to 9999".into()), Default::default),
@@ -157,10 +172,12 @@ impl Conversion {
                 }
             }
             Self::Renumber => renumber(source, column.kind, &mut builder)?,
-            Self::Retime { nanos_in_unit } if int96_nanos.is_none() && is_as_stored(source, nanos_in_unit, column) => {
+            Self::Retime { nanos_in_unit, is_legacy: false }
+                if int96_nanos.is_none() && is_as_stored(source, nanos_in_unit, column) =>
+            {
                 return whole(with_type(source, column.kind.arrow())?);
             }
-            Self::Retime { nanos_in_unit } => {
+            Self::Retime { nanos_in_unit, is_legacy } => {
                 let nanos = int96_nanos.and_then(|nanos| nanos.as_primitive_opt::<TimestampNanosecondType>());
                 let plain = if source.data_type().primitive_width() == Some(4) {
                     cast_to(&DataType::Int32)?
@@ -174,7 +191,9 @@ impl Conversion {
                         continue;
                     };
                     let was_cut = nanos.is_some_and(|nanos| nanos.value(row) != value.wrapping_mul(1000));
-                    let read = retime(i128::from(value) * nanos_in_unit + i128::from(was_cut), column.kind);
+                    let stored = i128::from(value) * nanos_in_unit + i128::from(was_cut);
+                    let meant = if is_legacy { rebased(stored, source.data_type()) } else { Ok(stored) };
+                    let read = meant.and_then(|nanos| retime(nanos, column.kind));
                     builder.push(read, || show_cell(source, row).ok().flatten().unwrap_or_else(|| value.to_string()));
                 }
             }
@@ -238,6 +257,16 @@ fn with_type(array: &ArrayRef, data_type: DataType) -> Result<ArrayRef> {
         .build()
         .map(arrow::array::make_array)
         .or_fault("cannot convert a column")
+}
+
+/// What a writer with the legacy calendar meant by so many nanoseconds since 1970.
+fn rebased(nanos: i128, stored_as: &DataType) -> Result<i128, Misfit> {
+    let day = nanos.div_euclid(DAY_IN_MICROS * 1000);
+    match stored_as {
+        DataType::Date32 => Ok(rebased_day(day)? * DAY_IN_MICROS * 1000),
+        _ if day < FIRST_SURE_DAY && DAYS.contains(&day) => Err(unsure_timestamp()),
+        _ => Ok(nanos),
+    }
 }
 
 fn retime(nanos: i128, target: ColumnType) -> Result<Cell<'static>, Misfit> {

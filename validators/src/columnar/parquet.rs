@@ -11,6 +11,7 @@ use parquet::arrow::arrow_reader::{
 use parquet::basic::Type as PhysicalType;
 use parquet::errors::ParquetError;
 
+use super::calendar::Calendar;
 use super::size::rows_in_batch;
 use super::{Mapping, parquet_claims};
 use crate::block::{Block, FileRead, Read, Reader};
@@ -92,7 +93,11 @@ impl<'a> Plan<'a> {
             )]);
         }
         let schema = Arc::new(Schema::new(fields));
-        let mapping = Mapping::new(reader, &schema, &int96_columns)?;
+        let stated = |key: &str| {
+            let pair = file.file_metadata().key_value_metadata()?.iter().find(|pair| pair.key == key)?;
+            Some(pair.value.as_deref().unwrap_or_default())
+        };
+        let mapping = Mapping::new(reader, &schema, &int96_columns, Calendar::of_writer(stated))?;
         let in_micros = ArrowReaderOptions::new().with_schema(schema);
         let metadata = if int96_columns.is_empty() {
             Ok(plain.clone())

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use icelock_contracts::vectorized;
 
-use super::records::{Dialect, Field};
+use super::records::Field;
 use crate::masks::{self, any_of};
 
 pub struct Grid<'a> {
@@ -27,16 +27,15 @@ pub struct Span {
 impl<'a> Grid<'a> {
     /// `None` unless each of the `lines` is a record of `width` fields, all end alike, and each quote is the first or
     /// the last byte of a quoted field.
-    pub fn of(text: &'a str, dialect: Dialect, lines: usize, width: usize) -> Option<Self> {
+    pub fn of(text: &'a str, delimiter: u8, lines: usize, width: usize) -> Option<Self> {
         let (bytes, fields) = (text.as_bytes(), lines.checked_mul(width)?);
-        let is_candidate = !dialect.is_spaced && dialect.newline == b'\n' && bytes.ends_with(b"\n");
-        if !is_candidate || fields > bytes.len() || u32::try_from(bytes.len()).is_err() {
+        if !bytes.ends_with(b"\n") || fields > bytes.len() || u32::try_from(bytes.len()).is_err() {
             return None;
         }
         let ends_in_crlf = bytes.ends_with(b"\r\n");
         let starts = vectorized(
             #[inline(always)]
-            || starts(bytes, dialect.delimiter, fields),
+            || starts(bytes, delimiter, fields),
         );
         let gaps = (1..=width).map(|column| 1 + usize::from(ends_in_crlf && column == width)).collect();
         let grid = Self::from_places(text, starts?, gaps);
@@ -128,13 +127,14 @@ fn starts(bytes: &[u8], delimiter: u8, fields: usize) -> Option<Vec<u32>> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::dialect::Dialect;
     use super::super::records::Records;
     use super::*;
 
     #[test]
     fn what_it_takes_it_splits_as_the_careful_reader_does() {
         let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
-        let dialect = Dialect { delimiter: b',', newline: b'\n', is_spaced: false };
+        let dialect = &Dialect::rfc_4180(",", b'\n');
         for _ in 0..30_000 {
             let (width, ending) = (random.usize(1..80), ["\n", "\r\n"][random.usize(..2)]);
             let kinds = random.usize(1..=6);
@@ -148,7 +148,7 @@ mod tests {
                 let at = text.floor_char_boundary(random.usize(..text.len()));
                 text.insert_str(at, ["\"", "\"\"", ",", "\n", "\r", "\r\n", "x"][random.usize(..7)]);
             }
-            let Some(grid) = Grid::of(&text, dialect, text.matches('\n').count(), width) else { continue };
+            let Some(grid) = Grid::of(&text, b',', text.matches('\n').count(), width) else { continue };
             taken += 1;
             let (mut records, mut fields) = (Records::new(&text, dialect, 0), Vec::new());
             for row in 0..grid.rows {

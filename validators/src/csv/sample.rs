@@ -1,84 +1,316 @@
-//! Reading a file for which there is no contract yet, so that only its own shape can settle its dialect.
+//! Reading a file for which there is no contract yet. Its dialect is guessed from its shape, and each guess is a setting.
 
 use std::io::{Read, Seek, SeekFrom};
 
+use icelock_contracts::{ColumnType, Preset, Reading};
 use icelock_site::Limits;
 use icelock_trust::{Check, Finding, Result};
+use serde_json::json;
 
 use super::HEADER_SEARCH_BYTES;
+use super::candidates::{self, DELIMITERS, separator_line, underline};
 use super::chunks::Chunks;
-use super::header::{DELIMITERS, newline_of, separator_line};
-use super::records::{Dialect, Records, is_empty, too_wide};
-use crate::InputFile;
-use crate::columns::HEADER_SEARCH_RECORDS;
+use super::dialect::Dialect;
+use super::doubts::Backslashes;
+use super::records::{Field, Records, is_empty, split_line, too_wide};
+use super::spelling::Spelling;
+use super::tail::{Label, Line, Tail};
+use crate::columns::{HEADER_SEARCH_RECORDS, is_index_name};
+use crate::sheet_cell::SheetCell;
+use crate::{InputFile, Setting};
 
-/// A record near the start of the file.
+pub struct Sample {
+    pub settings: Vec<Setting>,
+    /// Empty for a column that is not loaded.
+    pub names: Vec<String>,
+    pub delimiter: String,
+    dialect: Dialect,
+    is_sheet: bool,
+    /// Where the rows begin and end.
+    start: u64,
+    end: u64,
+}
+
+/// One way to split the beginning of a file.
+struct Candidate {
+    settings: Vec<Setting>,
+    dialect: Dialect,
+    has_preset: bool,
+    /// The sound records that have something in them.
+    leading: Vec<Leading>,
+    faults: usize,
+}
+
 struct Leading {
-    names: Vec<String>,
+    values: Vec<String>,
+    line: u64,
+    start: usize,
     end: usize,
 }
 
-/// Gives `visit` the names of the columns and each record's values.
-pub fn sample(
-    file: &InputFile,
-    is_sheet: bool,
-    limits: &Limits,
-    mut visit: impl FnMut(&[String], &[&str]),
-) -> Result<Option<Finding>> {
-    let (mut source, mut bytes) = (fs_err::File::open(&file.path)?, Vec::new());
-    source.by_ref().take(HEADER_SEARCH_BYTES).read_to_end(&mut bytes)?;
-    let whole = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    let text = whole.trim_start_matches('\u{feff}');
-    let (stated, skipped) = separator_line(text).unzip();
-    let (text, newline) = (&text[skipped.unwrap_or(0)..], newline_of(&bytes, is_sheet));
-    let delimiters = stated.or(is_sheet.then_some(b',')).map_or(DELIMITERS.to_vec(), |only| vec![only]);
-    let headers = delimiters.into_iter().rev().filter_map(|delimiter| {
-        let dialect = Dialect { delimiter, newline, is_spaced: !is_sheet };
-        header(text, dialect, is_sheet, limits).map(|(agreeing, header)| (agreeing, header, dialect))
-    });
-    let Some((_, header, dialect)) =
-        headers.max_by_key(|(agreeing, header, _)| (header.names.len() > 1, *agreeing, header.names.len()))
-    else {
-        return Ok(Some(
-            Finding::error(Check::Format, "the file has no header line").hint("begin it with the names of its columns"),
-        ));
-    };
-    visit(&header.names, &[]);
-    source.seek(SeekFrom::Start((whole.len() - text.len() + header.end) as u64))?;
-    for chunk in Chunks::new(source, dialect, 1, limits.record_size) {
-        let chunk = chunk?;
-        let text = String::from_utf8_lossy(&chunk.bytes);
-        let mut records = Records::new(&text, dialect, 1).within(limits);
-        let mut fields = Vec::new();
-        while let Some(record) = records.next(&mut fields) {
-            if record.is_too_wide {
-                return Ok(Some(too_wide(limits)));
+impl Sample {
+    pub fn of(file: &InputFile, is_sheet: bool, limits: &Limits) -> Result<Result<Self, Finding>> {
+        let mut bytes = Vec::new();
+        fs_err::File::open(&file.path)?.take(HEADER_SEARCH_BYTES).read_to_end(&mut bytes)?;
+        let whole = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+        let unmarked = whole.trim_start_matches('\u{feff}');
+        let (separator, skipped) = separator_line(unmarked).unzip();
+        let text = &unmarked[skipped.unwrap_or(0)..];
+        let first_line = 1 + u64::from(skipped.is_some());
+
+        let mut split = Vec::new();
+        for (reading, settings) in readings(text, separator, is_sheet) {
+            let dialects = candidates::of(&reading, text, separator, is_sheet).unwrap_or_default();
+            // The spaced dialect, which comes last, reads a file without spaces too.
+            split.extend(dialects.into_iter().next_back().map(|dialect| Candidate {
+                settings,
+                has_preset: reading.preset.is_some(),
+                ..Candidate::of(text, dialect, first_line, limits)
+            }));
+        }
+        let best = split.into_iter().rev().max_by_key(|candidate| candidate.score(is_sheet));
+        let Some(mut sample) = best.and_then(|best| best.into_sample(is_sheet)) else {
+            let refusal = Finding::error(Check::Format, "the file has no header line");
+            return Ok(Err(refusal.hint("begin it with the names of its columns")));
+        };
+        sample.start += (whole.len() - text.len()) as u64;
+        sample.guess_trailer(&Tail::read(file, sample.start, &sample.dialect)?, limits);
+        Ok(Ok(sample))
+    }
+
+    /// Gives `visit` each record's values, with the empty text for a null.
+    pub fn each_record(
+        &mut self,
+        file: &InputFile,
+        limits: &Limits,
+        mut visit: impl FnMut(&[String], &[&str]),
+    ) -> Result<Option<Finding>> {
+        let mut source = fs_err::File::open(&file.path)?;
+        source.seek(SeekFrom::Start(self.start))?;
+        let mut has_index = false;
+        let mut has_merged_cells = false;
+        for chunk in Chunks::new(source.take(self.end.saturating_sub(self.start)), &self.dialect, 1, limits) {
+            let chunk = chunk?;
+            let text = String::from_utf8_lossy(&chunk.bytes);
+            let mut records = Records::new(&text, &self.dialect, 1).within(limits);
+            let mut fields = Vec::new();
+            while let Some(record) = records.next(&mut fields) {
+                if record.is_too_wide {
+                    return Ok(Some(too_wide(limits)));
+                }
+                if !record.is_comment && (!is_empty(&fields) || fields.len() == self.names.len()) {
+                    let values = Vec::from_iter(fields.iter().map(|field| self.value(field)));
+                    has_index |= self.names[0].is_empty() && !values[0].trim().is_empty();
+                    has_merged_cells |=
+                        self.is_sheet && fields.iter().any(|field| field.text == crate::sheet_cell::COVERED);
+                    visit(&self.names, &values);
+                }
             }
-            if !is_empty(&fields) {
-                visit(&header.names, &Vec::from_iter(fields.iter().map(|field| &*field.text)));
+        }
+        let is_ignored = self.settings.iter().any(|setting| setting.name == "ignoreColumns");
+        self.settings.extend((has_index && !is_ignored).then(|| Setting::new("ignoreColumns", json!([""]))));
+        self.settings.extend(has_merged_cells.then(|| Setting::new("mergedCells", "repeat")));
+        Ok(None)
+    }
+
+    fn value<'f>(&self, field: &'f Field<'_>) -> &'f str {
+        match &*field.text {
+            text if field.is_quoted => text,
+            text if self.is_sheet && !text.is_empty() => SheetCell::of(text).shown(),
+            text if self.dialect.null_sequence.as_deref() == Some(text) => "",
+            text => text,
+        }
+    }
+
+    /// The last lines that are short, or that have the wording of a total or a note.
+    fn guess_trailer(&mut self, tail: &Tail, limits: &Limits) {
+        const MOST_LINES: usize = 5;
+        let width = self.names.len();
+        let is_trailer = |line: &&Line| {
+            let Some(fields) = split_line(&line.text, &self.dialect, limits) else { return true };
+            let is_short = fields.len() < width && !self.is_sheet && !line.text.contains('"');
+            is_short || matches!(Label::of(&fields, width), Some(Label::Total | Label::Note))
+        };
+        let written =
+            || tail.lines.iter().filter(|line| !line.is_blank(&self.dialect) && !line.is_comment(&self.dialect));
+        let lines = Vec::from_iter(written().take_while(is_trailer).take(MOST_LINES));
+        // A line with a quote in it may be the end of a long value.
+        let is_sure =
+            lines.len() < written().count() && lines.iter().all(|line| line.text.matches('"').count() % 2 == 0);
+        self.end = tail.end;
+        if let Some(first) = lines.last().filter(|_| is_sure) {
+            self.end = first.offset;
+            // That dialect knows its own trailer.
+            if !self.settings.contains(&Setting::new("dialect", Preset::Sqlcmd.as_str())) {
+                self.settings.push(Setting::new("trailerRows", lines.len()));
             }
         }
     }
-    Ok(None)
 }
 
-/// The first record of the usual length that is fuller than a title, and how many have that length.
-fn header(text: &str, dialect: Dialect, is_sheet: bool, limits: &Limits) -> Option<(usize, Leading)> {
-    let mut records = Records::new(text, dialect, 1).within(limits);
-    let mut fields = Vec::new();
-    let mut leading = Vec::new();
-    while leading.len() < 2 * HEADER_SEARCH_RECORDS
-        && let Some(record) = records.next(&mut fields)
-    {
-        if record.fault.is_none() && !is_empty(&fields) {
-            let names = fields.iter().map(|field| field.text.trim().to_owned()).collect();
-            leading.push(Leading { names, end: records.position().0 });
+/// The likeliest come first.
+fn readings(text: &str, separator: Option<&str>, is_sheet: bool) -> Vec<(Reading, Vec<Setting>)> {
+    if is_sheet {
+        return vec![(Reading::default(), Vec::new())];
+    }
+    let mut base = (Reading::default(), Vec::new());
+    if text.starts_with("# ") {
+        base.0.comment_prefixes.push("#".to_owned());
+        base.1.push(Setting::new("commentChar", "#"));
+    }
+    let with_preset = |(mut reading, mut settings): (Reading, Vec<Setting>), preset: Preset| {
+        reading.preset = Some(preset);
+        settings.insert(0, Setting::new("dialect", preset.as_str()));
+        (reading, settings)
+    };
+    if underline(text).is_some() {
+        return vec![with_preset(base, Preset::Sqlcmd)];
+    }
+    let mut backslashes = Backslashes::default();
+    for value in text.split(['\t', '|', ',', '\r', '\n']) {
+        backslashes.see(value, 0);
+    }
+    let has_escapes = !backslashes.has_stray && (backslashes.escape.is_some() || backslashes.has_null);
+    let has_raw_breaks = ["\\\n", "\\\t", "\\0"].iter().any(|escape| text.contains(escape));
+    let mut readings = Vec::new();
+    for delimiter in delimiters(text, separator) {
+        let mut split = base.clone();
+        split.0.delimiter = Some(delimiter.clone());
+        split.1.push(Setting::new("delimiter", delimiter.as_str()));
+        let knows_quotes = delimiter == "," || delimiter == ";";
+        if text.contains('\0') {
+            readings.push(with_preset(split.clone(), Preset::Bcp));
+        }
+        if has_escapes && (!knows_quotes || backslashes.has_null) {
+            let mut escaped =
+                with_preset(split.clone(), if has_raw_breaks { Preset::Mysql } else { Preset::PostgresText });
+            if text.starts_with('"') || text.contains(&format!("{delimiter}\"")) && knows_quotes {
+                escaped = with_preset(split.clone(), Preset::Mysql);
+                escaped.0.quote = Some(Some(b'"'));
+                escaped.1.push(Setting::new("quoteChar", "\""));
+            }
+            readings.push(escaped);
+        }
+        let mut quoted = split.clone();
+        quoted.1.extend((!knows_quotes && text.contains('"')).then(|| Setting::new("quoteChar", "\"")));
+        readings.push(quoted);
+        if text.contains("\\\"") {
+            readings.push(with_preset(split.clone(), Preset::Spark));
+        }
+        if text.contains('"') {
+            split.0.quote = Some(None);
+            split.1.push(Setting::new("quoteChar", "none"));
+            readings.push(split);
         }
     }
-    let agreeing = |length: usize| leading.iter().filter(|record| record.names.len() == length).count();
-    let (agreeing, usual) = leading.iter().map(|record| (agreeing(record.names.len()), record.names.len())).max()?;
-    leading.retain(|record| is_sheet || record.names.len() == usual);
-    let filled = |record: &Leading| record.names.iter().filter(|name| !name.is_empty()).count();
-    let fullest = leading.iter().map(filled).max()?;
-    leading.into_iter().find(|record| filled(record) * 2 > fullest).map(|header| (agreeing, header))
+    readings
+}
+
+/// The usual ones, after any other run of marks that parts all the names on the first line.
+fn delimiters(text: &str, separator: Option<&str>) -> Vec<String> {
+    if let Some(stated) = separator {
+        return vec![stated.to_owned()];
+    }
+    let is_mark = |c: char| "|~^\u{1}\u{1f}¦§".contains(c);
+    let first_line = text.lines().next().unwrap_or_default();
+    let mut runs = first_line.split(|c| !is_mark(c)).filter(|run| !run.is_empty());
+    let unusual = runs.next().filter(|first| !DELIMITERS.contains(first) && runs.all(|run| run == *first));
+    unusual.into_iter().chain(DELIMITERS).map(str::to_owned).collect()
+}
+
+impl Candidate {
+    fn of(text: &str, dialect: Dialect, first_line: u64, limits: &Limits) -> Self {
+        let mut records = Records::new(text, &dialect, first_line).within(limits);
+        let mut fields = Vec::new();
+        let mut leading = Vec::new();
+        let mut faults = 0;
+        while leading.len() + faults < 20 * HEADER_SEARCH_RECORDS {
+            let start = records.position().0;
+            let Some(record) = records.next(&mut fields) else { break };
+            if record.fault.is_some() {
+                faults += 1;
+            } else if !is_empty(&fields) {
+                let values = fields.iter().map(|field| field.text.trim().to_owned()).collect();
+                leading.push(Leading { values, line: record.line, start, end: records.position().0 });
+            }
+        }
+        Self { settings: Vec::new(), dialect, has_preset: false, leading, faults }
+    }
+
+    /// The usual number of fields, after how many records have it.
+    fn usual_width(&self) -> Option<(usize, usize)> {
+        let mut counts = std::collections::BTreeMap::<usize, usize>::new();
+        for record in &self.leading {
+            *counts.entry(record.values.len()).or_default() += 1;
+        }
+        counts.into_iter().map(|(width, agreeing)| (agreeing, width)).max()
+    }
+
+    fn score(&self, is_sheet: bool) -> (bool, isize) {
+        let (agreeing, width) = self.usual_width().unwrap_or_default();
+        let others = self.leading.len() - agreeing + self.faults;
+        (width > 1 || is_sheet, agreeing as isize - 2 * others as isize)
+    }
+
+    /// The header is the first record of the usual width that is fuller than a title.
+    fn into_sample(mut self, is_sheet: bool) -> Option<Sample> {
+        let (_, width) = self.usual_width()?;
+        let filled = |record: &Leading| record.values.iter().filter(|value| !value.is_empty()).count();
+        // R leaves the column of row names out of its header.
+        let is_rs = |record: &Leading| record.values.len() + 1 == width && record.line == 1 && width > 2;
+        let has_row_names = !is_sheet
+            && matches!(&self.leading[..], [header, first, ..] if is_rs(header) && first.values[0] == "1" && !is_data(&header.values));
+        if has_row_names {
+            self.leading[0].values.insert(0, String::new());
+        }
+        let is_whole = |record: &&Leading| is_sheet || record.values.len() == width;
+        let fullest = self.leading.iter().filter(is_whole).map(filled).max()?;
+        let at = self.leading.iter().position(|record| {
+            is_whole(&record) && filled(record) * 2 >= fullest + usize::from(!record.values[0].is_empty())
+        })?;
+        let first = &self.leading[at];
+        let is_sqlcmd = self.settings.contains(&Setting::new("dialect", Preset::Sqlcmd.as_str()));
+        let has_header = is_sqlcmd || !is_data(&first.values);
+        let mut settings = self.settings;
+        if has_header && DELIMITERS.contains(&&*self.dialect.delimiter) && !self.has_preset {
+            settings.retain(|setting| setting.name != "delimiter");
+        }
+        if !has_header || self.has_preset {
+            settings.push(Setting::new("header", has_header));
+        }
+        match (at, has_header) {
+            (0, _) => {}
+            (_, true) => settings.push(Setting::new("headerRows", json!([first.line]))),
+            (_, false) => settings.push(Setting::new("commentRows", Vec::from_iter(1..first.line))),
+        }
+        let shown = |name: &String| name.trim_end_matches(crate::sheet_cell::FORMATTED).to_owned();
+        let mut names = match has_header {
+            true if is_sheet => first.values.iter().map(shown).collect(),
+            true => first.values.clone(),
+            false => Vec::from_iter((1..=first.values.len()).map(|number| format!("column_{number}"))),
+        };
+        if is_index_name(&names[0]) {
+            settings.push(Setting::new("ignoreColumns", json!([std::mem::take(&mut names[0])])));
+        }
+        let start = match self.leading.get(at + 1) {
+            Some(dashes) if is_sqlcmd => dashes.end,
+            _ if has_header => first.end,
+            _ => first.start,
+        };
+        let delimiter = self.dialect.delimiter.clone();
+        Some(Sample { settings, names, delimiter, dialect: self.dialect, is_sheet, start: start as u64, end: 0 })
+    }
+}
+
+/// No one calls a column by a date, or by a number that is no year.
+fn is_data(values: &[String]) -> bool {
+    let is_year = |value: &str| value.parse::<u32>().is_ok_and(|year| (1900..2200).contains(&year));
+    let is_value = |value: &String| {
+        let is_spelt =
+            |kind| Spelling::rivals(kind).into_iter().flatten().any(|spelling| spelling.respell(value, kind).is_some());
+        value == r"\N"
+            || value.contains('@')
+            || (!is_year(value) && [ColumnType::Double, ColumnType::Timestamp].into_iter().any(is_spelt))
+    };
+    values.iter().any(is_value)
 }

@@ -1,7 +1,9 @@
 //! Numbers and dates as people write them, respelt in the standard way. The strict reader then has the last word.
 
-use chrono::{NaiveDate, TimeDelta};
-use icelock_contracts::ColumnType;
+use std::borrow::Cow;
+
+use chrono::NaiveDate;
+use icelock_contracts::{Column, ColumnType};
 
 const MONTHS: [&str; 12] = [
     "january",
@@ -27,8 +29,6 @@ pub enum Spelling {
     DecimalComma,
     DayFirst,
     MonthFirst,
-    /// Days since 30 December 1899, as spreadsheets count them.
-    Serial,
 }
 
 impl Spelling {
@@ -42,12 +42,21 @@ impl Spelling {
         }
     }
 
+    /// What the contract says about a column of numbers.
+    pub fn stated_for(column: &Column) -> Option<Self> {
+        match column.notation.decimal_comma {
+            _ if !column.kind.is_numeric() => None,
+            Some(true) => Some(Self::DecimalComma),
+            Some(false) => Some(Self::DecimalPoint),
+            None => None,
+        }
+    }
+
     /// `None` if `text` is not written in this way.
     pub fn respell(self, text: &str, kind: ColumnType) -> Option<String> {
         match self {
             Self::DecimalPoint => number(text, '.', ','),
             Self::DecimalComma => number(text, ',', '.'),
-            Self::Serial => serial(text, kind),
             _ if kind == ColumnType::Time => time(text),
             Self::DayFirst | Self::MonthFirst => moment(text, self == Self::DayFirst, kind),
         }
@@ -59,9 +68,49 @@ impl Spelling {
             Self::DecimalComma => "with a decimal comma",
             Self::DayFirst => "with the day before the month",
             Self::MonthFirst => "with the month before the day",
-            Self::Serial => "as spreadsheet serial numbers",
         }
     }
+}
+
+/// `12.50-` and `(12.50)` as `-12.50`, where that form is allowed. Any other text stays as it is.
+#[inline]
+pub fn with_leading_minus(text: &str, has_trailing_minus: bool, has_brackets: bool) -> Cow<'_, str> {
+    let (sign, magnitude) = match text.as_bytes() {
+        [.., b'-'] if has_trailing_minus => ("-", &text[..text.len() - 1]),
+        [.., b'+'] if has_trailing_minus => ("+", &text[..text.len() - 1]),
+        [b'(', .., b')'] if has_brackets => ("-", &text[1..text.len() - 1]),
+        _ => return text.into(),
+    };
+    let magnitude = magnitude.trim();
+    let is_unsigned = magnitude.starts_with(|first: char| first.is_ascii_digit() || first == '.' || first == ',');
+    if is_unsigned { format!("{sign}{magnitude}").into() } else { text.into() }
+}
+
+/// Whether a number's exponent stands for zeros that may have been other digits, as in `1.23457E+11`.
+///
+/// Spreadsheets write `E+`, and C's `%g` writes `e+` after up to six digits. R writes `1e+05` and Java `1.5E7` only
+/// for what is exactly that, as far as a float can tell.
+#[inline]
+pub fn has_lost_digits(number: &str) -> bool {
+    let Some(at) = number.bytes().position(|byte| byte | 0x20 == b'e') else { return false };
+    let (mantissa, exponent) = number.split_at(at);
+    let Ok(power) = exponent[1..].parse::<i64>() else { return false };
+    let (whole, fraction) = mantissa.trim_start_matches(['-', '+']).split_once('.').unwrap_or((mantissa, ""));
+    let digits = whole.trim_start_matches(['-', '+']).len() + fraction.len();
+    let is_padded = power > fraction.len() as i64 && mantissa.contains(|digit| ('1'..='9').contains(&digit));
+    is_padded && (power >= 15 || exponent.starts_with("E+") || (exponent.starts_with("e+") && digits >= 3))
+}
+
+/// In a column of text, only the very form in which a spreadsheet saves a number of twelve digits or more.
+#[inline]
+pub fn is_cut_identifier(text: &str) -> bool {
+    let [b'1'..=b'9', places @ .., b'E', b'+', tens, units] = text.as_bytes() else { return false };
+    let has_places = match places {
+        [] => true,
+        [b'.' | b',', digits @ ..] => digits.len() <= 5 && digits.iter().all(u8::is_ascii_digit),
+        _ => false,
+    };
+    has_places && tens.is_ascii_digit() && units.is_ascii_digit() && [*tens, *units] >= *b"11"
 }
 
 fn is_digits(text: &str) -> bool {
@@ -97,20 +146,6 @@ fn number(text: &str, point: char, other_mark: char) -> Option<String> {
             fraction.map(|fraction| format!(".{fraction}")).unwrap_or_default()
         )
     })
-}
-
-/// Only the years 1927 to 2173, so that a stray count or year is not taken for a date.
-fn serial(text: &str, kind: ColumnType) -> Option<String> {
-    let days: f64 = text
-        .replace(',', ".")
-        .parse()
-        .ok()
-        .filter(|days| (10_000.0..100_000.0).contains(days) && kind != ColumnType::Time)?;
-    // Ten decimal places are exact to the second, and a spreadsheet seldom writes more.
-    let moment = NaiveDate::from_ymd_opt(1899, 12, 30)?.and_hms_opt(0, 0, 0)?
-        + TimeDelta::seconds((days * 86_400.0).round() as i64);
-    let is_exact = ((days * 86_400.0).round() - days * 86_400.0).abs() < 0.05;
-    is_exact.then(|| if days.fract() == 0.0 { moment.date().to_string() } else { moment.to_string() })
 }
 
 fn moment(text: &str, is_day_first: bool, kind: ColumnType) -> Option<String> {
@@ -169,7 +204,7 @@ fn time(text: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use super::Spelling::{DayFirst, DecimalComma, DecimalPoint, MonthFirst, Serial};
+    use super::Spelling::{DayFirst, DecimalComma, DecimalPoint, MonthFirst};
     use super::*;
 
     #[test]
@@ -192,10 +227,18 @@ mod tests {
             (DayFirst, date, "03/04/24", None),
             (MonthFirst, date, "13/04/2024", None),
             (MonthFirst, timestamp, "1/2/2024 1:05 pm", Some("2024-01-02T13:05")),
-            (Serial, timestamp, "45292.75", Some("2024-01-01 18:00:00")),
-            (Serial, date, "2024", None),
         ] {
             assert_eq!(spelling.respell(text, kind).as_deref(), respelt, "{text}");
+        }
+    }
+
+    #[test]
+    fn an_exponent_may_not_stand_for_digits_that_were_cut() {
+        for cut in ["1.23457E+11", "1E+11", "-1.23457e+06", "1e+16", "4.68769E17"] {
+            assert!(has_lost_digits(cut), "{cut}");
+        }
+        for exact in ["1e+05", "1.5e+07", "1.2345678E7", "1.0E10", "1.23456789012E+11", "1.5E-03", "0E+00", "east"] {
+            assert!(!has_lost_digits(exact), "{exact}");
         }
     }
 }

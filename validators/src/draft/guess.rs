@@ -1,14 +1,25 @@
 //! What has been seen of one column.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use arrow::datatypes::DataType;
 use icelock_contracts::{ColumnType, DEEPEST_NESTING, MOST_FIELDS};
 use serde_json::value::RawValue;
 
+use super::DraftColumn;
 use super::text::{Texts, Written};
-use super::{Draft, DraftColumn};
+use crate::csv::Spelling;
 use crate::json::{Members, Text};
+use crate::xml::Element;
+
+/// What the columns settle for the contract as a whole.
+#[derive(Default)]
+pub struct Shared {
+    pub mark: Option<Spelling>,
+    pub null_tokens: BTreeSet<String>,
+    /// A column of text, and a token that it holds.
+    pub doubtful_nulls: Vec<(String, String)>,
+}
 
 #[derive(Default)]
 pub struct Guess {
@@ -21,6 +32,8 @@ pub struct Guess {
     form: Option<ColumnType>,
     is_mixed: bool,
     is_from_json: bool,
+    /// In XML, some parent has it more than once.
+    is_repeated: bool,
     children: Vec<(String, Guess)>,
     positions: HashMap<String, usize>,
 }
@@ -29,13 +42,47 @@ impl Guess {
     /// Without values, it only learns the names.
     pub fn see_record(&mut self, names: &[String], values: &[&str]) {
         self.take_form(ColumnType::Struct);
-        self.values += u64::from(!values.is_empty());
+        self.values += u64::from(values.iter().any(|value| !value.trim().is_empty()));
         for (position, name) in names.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
             let column = self.child(name);
             if let Some(text) = values.get(position).filter(|text| !text.trim().is_empty()) {
                 column.see_text(text, Written::Cell);
             }
         }
+    }
+
+    /// It is no row, so the column never counts as required.
+    pub fn see_partition(&mut self, key: &str, value: Option<&str>) {
+        let column = self.child(key);
+        if let Some(text) = value {
+            column.texts.get_or_insert_default().see(text, Written::Cell);
+        }
+    }
+
+    /// The text of an element that has children too is a field of the element's own name.
+    pub fn see_element(&mut self, element: &Element, depth: usize) {
+        if (element.children.is_empty() && depth > 0) || depth >= DEEPEST_NESTING {
+            if element.has_text() {
+                self.see_text(&element.text, Written::Cell);
+            }
+            return;
+        }
+        self.take_form(ColumnType::Struct);
+        self.values += 1;
+        let mut names = BTreeSet::new();
+        for child in &element.children {
+            let field = self.child(&child.name);
+            field.is_repeated |= !names.insert(&child.name);
+            field.see_element(child, depth + 1);
+        }
+        if element.has_text() {
+            self.child(&element.name).see_text(&element.text, Written::Cell);
+        }
+    }
+
+    /// Its own, and those of all that is nested in it.
+    pub fn all_texts(&self) -> Vec<&Texts> {
+        self.texts.iter().chain(self.children.iter().flat_map(|(_, child)| child.all_texts())).collect()
     }
 
     pub fn see_json(&mut self, json: &str, depth: usize) {
@@ -102,25 +149,39 @@ impl Guess {
         }
     }
 
-    pub fn conclude(self, name: String, required: bool, draft: &mut Draft) -> DraftColumn {
-        let (values, flat) = (self.values, self.texts.as_ref().map(Texts::conclude));
+    pub fn conclude(mut self, name: String, required: bool, shared: &mut Shared) -> DraftColumn {
+        if std::mem::take(&mut self.is_repeated) {
+            let children = vec![self.conclude("element".to_owned(), false, shared)];
+            return DraftColumn { name, logical_type: "array".to_owned(), children, ..DraftColumn::default() };
+        }
+        let values = self.values;
+        let flat = self.texts.as_ref().map(|texts| texts.conclude(shared.mark));
         let kind = match (self.form, self.stated, &flat) {
             _ if self.is_mixed || (!name.is_empty() && self.has_data_for_keys()) => ColumnType::Json,
             (Some(form), None, None) if !self.children.is_empty() => form,
             (Some(_), ..) => ColumnType::Json,
             (None, Some(stated), _) => stated,
-            (None, None, flat) => flat.as_ref().map_or(ColumnType::String, |(kind, _)| *kind),
+            (None, None, flat) => flat.as_ref().map_or(ColumnType::String, |flat| flat.kind),
         };
-        let tokens = flat.map(|(_, tokens)| tokens).unwrap_or_default();
-        let possible = Vec::from_iter(self.texts.iter().flat_map(Texts::possible_nulls));
-        let required = required && possible.is_empty();
-        draft
-            .doubtful_nulls
-            .extend(possible.into_iter().filter(|token| !tokens.contains(token)).map(|token| (name.clone(), token)));
-        draft.null_tokens.extend(tokens);
+        let (format, settings) =
+            flat.filter(|flat| flat.kind == kind).map(|flat| (flat.format, flat.settings)).unwrap_or_default();
+        let tokens =
+            Vec::from_iter(self.texts.iter().flat_map(|texts| &texts.null_tokens).map(|token| token.to_string()));
+        let required = required && tokens.is_empty();
+        if !settings.iter().any(|setting| setting.name == "nullTokens") {
+            for token in tokens {
+                // In a column of text, only what databases write is taken for a null by itself.
+                if !matches!(kind, ColumnType::String | ColumnType::Json) || token == "NULL" || token == r"\N" {
+                    shared.null_tokens.insert(token.clone());
+                }
+                if kind == ColumnType::String {
+                    shared.doubtful_nulls.push((name.clone(), token));
+                }
+            }
+        }
         let child = |(name, guess): (String, Guess)| {
             let required = kind == ColumnType::Struct && values > 0 && guess.values >= values;
-            guess.conclude(name, required, draft)
+            guess.conclude(name, required, shared)
         };
         let children = self.children.into_iter().filter(|_| kind.is_nested()).map(child).collect();
         let (logical, is_said) = match kind {
@@ -146,7 +207,9 @@ impl Guess {
             name,
             logical_type: logical.to_owned(),
             physical_type: (!is_said).then_some(physical),
+            format,
             required,
+            settings,
             children,
         }
     }

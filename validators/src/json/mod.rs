@@ -6,9 +6,9 @@ mod size;
 mod value;
 
 use std::collections::HashMap;
-use std::io::{Seek, SeekFrom};
+use std::io::{Read as _, Seek, SeekFrom, Take};
 
-use icelock_contracts::{Column, ColumnType};
+use icelock_contracts::{Column, ColumnType, json_of};
 use icelock_site::Limits;
 use icelock_trust::{Check, Finding, Result, text};
 
@@ -18,9 +18,9 @@ pub use self::size::{MOST_VALUES, TOO_MANY_VALUES, has_too_many_values, too_many
 pub use self::value::{Members, Text, push_embedded};
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::builder::{ColumnBuilder, Typed};
-use crate::columns::{column_named, undeclared};
+use crate::columns::{column_named, is_ignored, undeclared};
 use crate::csv::{PlainColumn, Spelling};
-use crate::format::first_bytes;
+use crate::format::{UTF_8_MARK, first_bytes};
 use crate::tally::{Kind, Tally};
 use crate::{InputFile, limit, parallel};
 
@@ -44,6 +44,7 @@ fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
         Some(regular) => by_column(reader, &chunk, &regular, &mut block)?,
         None => by_object(reader, &chunk, &mut block)?,
     };
+    let columns = reader.with_partitions(columns.into_iter().map(Some).collect(), &mut block)?;
     if let Some(refusal) = chunk.refusal {
         block.tally.note(Kind::Unreadable(refusal.check), || refusal.in_file(&reader.file.name));
     }
@@ -60,7 +61,7 @@ fn by_column(reader: &Reader<'_>, chunk: &Chunk, regular: &Regular<'_>, block: &
     let read = |(position, (column, &Member { in_file, kinds })): (usize, (&Column, _))| {
         let plain_kinds = match column.kind {
             ColumnType::String => NULL | TEXT,
-            ColumnType::Date if contract.reading.null_tokens.is_empty() => NULL | TEXT,
+            ColumnType::Date if column.notation.null_tokens.is_empty() => NULL | TEXT,
             ColumnType::Date => NULL,
             _ => NULL | NUMBER,
         };
@@ -125,6 +126,7 @@ fn by_object(reader: &Reader<'_>, chunk: &Chunk, block: &mut Block) -> Result<Ve
                         .finding(Check::Contract, line, "this key stands twice")
                         .in_column(&contract.columns[position].name)
                 }),
+                None if is_ignored(contract, &key) => {}
                 None => block.tally.note(Kind::Keys, || {
                     undeclared(&key, contract.columns.iter().map(|column| column.name.as_str()))
                         .in_file(&reader.file.name)
@@ -137,10 +139,25 @@ fn by_object(reader: &Reader<'_>, chunk: &Chunk, block: &mut Block) -> Result<Ve
             push(reader, builder, position, value.unwrap_or("null"), line, &mut block.tally);
         }
         if let Some(schema) = &contract.record_schema {
-            reader.check_record(schema, serde_json::from_slice(&chunk.bytes[range]).ok(), line, &mut block.tally);
+            reader.check_record(schema, as_loaded(reader, &chunk.bytes[range])?, line, &mut block.tally);
         }
     }
     builders.into_iter().map(ColumnBuilder::finish).collect()
+}
+
+/// A record as its schema is to judge it: without ignored keys, and with the values of its folder.
+fn as_loaded(reader: &Reader<'_>, json: &[u8]) -> Result<Option<serde_json::Value>> {
+    let Ok(mut record) = serde_json::from_slice::<serde_json::Map<_, _>>(json) else { return Ok(None) };
+    if !reader.contract.reading.ignored_names.is_empty() {
+        record.retain(|key, _| !is_ignored(reader.contract, key));
+    }
+    for partition in reader.partitions {
+        let column = &reader.contract.columns[partition.position];
+        if partition.value.is_valid(0) || column.is_kept_as_null {
+            record.entry(&column.name).or_insert(json_of(column, &partition.value, 0)?);
+        }
+    }
+    Ok(Some(record.into()))
 }
 
 fn push(
@@ -153,7 +170,7 @@ fn push(
 ) {
     let (contract, column) = (reader.contract, builder.column);
     let Some(standard) = respelt_moment(column, json).filter(|_| contract.record_schema.is_none()) else {
-        return value::push(builder, json, &contract.reading.null_tokens);
+        return value::push(builder, json, true);
     };
     builder.push(column.read(&standard), || json.to_owned());
     let told = Finding::warning(Check::Format, "a value was read from a spelling other than the standard one");
@@ -186,10 +203,16 @@ pub fn sample(file: &InputFile, limits: &Limits, mut visit: impl FnMut(&str)) ->
     Ok(None)
 }
 
-fn chunks(file: &InputFile, limits: &Limits) -> Result<Chunks<fs_err::File>> {
+/// Without a byte-order mark, and without DOS's final Ctrl-Z.
+fn chunks(file: &InputFile, limits: &Limits) -> Result<Chunks<Take<fs_err::File>>> {
     let mut source = fs_err::File::open(&file.path)?;
-    source.seek(SeekFrom::Start(if first_bytes(file)?.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 }))?;
-    Ok(Chunks::new(source, limits.record_size))
+    let mut last = Vec::new();
+    source.seek(SeekFrom::Start(file.bytes.saturating_sub(1)))?;
+    source.read_to_end(&mut last)?;
+    let start = if first_bytes(file)?.starts_with(UTF_8_MARK) { UTF_8_MARK.len() as u64 } else { 0 };
+    let length = if last == [0x1a] { file.bytes.saturating_sub(start + 1) } else { u64::MAX };
+    source.seek(SeekFrom::Start(start))?;
+    Ok(Chunks::new(source.take(length), limits.record_size))
 }
 
 #[cfg(test)]
@@ -224,7 +247,8 @@ mod tests {
         };
         let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
         for _ in 0..10_000 {
-            contract.reading.null_tokens = ["NA", "2024-02-29", "-12"].map(String::from)[..random.usize(..4)].to_vec();
+            let null_tokens = ["NA", "2024-02-29", "-12"].map(String::from)[..random.usize(..4)].to_vec();
+            contract.columns.iter_mut().for_each(|column| column.notation.null_tokens = null_tokens.clone());
             let (mut order, mut text) = (Vec::from_iter(0..kinds.len()), String::new());
             random.shuffle(&mut order);
             for _ in 0..4 {
@@ -238,7 +262,8 @@ mod tests {
             let Some(regular) = Regular::of(&chunk, &contract.columns) else { continue };
             let (schema, screen) = (contract.arrow_schema(), &Screen { scan: None, labels: None });
             let (made, limits) = (&Made::Delivered, &Limits::default());
-            let reader = Reader { file: &file, contract: &contract, schema, screen, made, limits, threads: 1 };
+            let reader =
+                Reader { file: &file, contract: &contract, schema, screen, made, partitions: &[], limits, threads: 1 };
             let [mut quick, mut careful] = [Block::default(), Block::default()];
             let both = [by_column(&reader, &chunk, &regular, &mut quick), by_object(&reader, &chunk, &mut careful)];
             let [by_column, by_object] = both.map(|columns| {

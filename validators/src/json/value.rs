@@ -29,13 +29,13 @@ impl<'a> Text<'a> {
 /// JSON that stands as text in a cell.
 pub fn push_embedded(builder: &mut ColumnBuilder<'_>, text: &str) {
     match serde_json::from_str::<&RawValue>(text).map(RawValue::get) {
-        Ok(json) if !json.starts_with('"') => push(builder, json, &[]),
+        Ok(json) if !json.starts_with('"') => push(builder, json, false),
         _ => builder.push(Err(format!("is not a {} in JSON", builder.column.kind).into()), || text.to_owned()),
     }
 }
 
-/// `json` is one whole value.
-pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, null_tokens: &[String]) {
+/// `json` is one whole value. Null tokens belong to a file, and not to JSON that stands in one of its cells.
+pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, has_null_tokens: bool) {
     let kind = builder.column.kind;
     let pushed = match (json.as_bytes().first(), kind) {
         (Some(b'n'), _) => return builder.push_null(),
@@ -45,22 +45,22 @@ pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, null_tokens: &[String])
         (Some(b'"'), _) => Text::of(json).ok_or("is not valid Unicode".into()).map(|Text(text)| {
             let is_null = kind != ColumnType::String
                 && !kind.is_bytes()
-                && (text.is_empty() || null_tokens.iter().any(|token| *token == text));
+                && (text.is_empty() || (has_null_tokens && builder.column.is_null_token(&text)));
             if is_null { builder.push_null() } else { builder.push_text(&text) }
         }),
-        (Some(b'{'), ColumnType::Struct) => push_struct(builder, json, null_tokens),
+        (Some(b'{'), ColumnType::Struct) => push_struct(builder, json, has_null_tokens),
         (Some(b'{'), ColumnType::Map) => members(json).map(|members| {
             let entries = &mut builder.children[0];
             for (Text(key), value) in members {
                 entries.children[0].push_text(&key);
-                push(&mut entries.children[1], value.get(), null_tokens);
+                push(&mut entries.children[1], value.get(), has_null_tokens);
                 entries.close_nested(true);
             }
             builder.close_nested(true);
         }),
         (Some(b'['), ColumnType::List) => {
             serde_json::from_str::<Vec<&RawValue>>(json).map_err(|_| "is not valid JSON".into()).map(|items| {
-                items.iter().for_each(|item| push(&mut builder.children[0], item.get(), null_tokens));
+                items.iter().for_each(|item| push(&mut builder.children[0], item.get(), has_null_tokens));
                 builder.close_nested(true);
             })
         }
@@ -75,7 +75,7 @@ pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, null_tokens: &[String])
     }
 }
 
-fn push_struct(builder: &mut ColumnBuilder<'_>, json: &str, null_tokens: &[String]) -> Result<(), Misfit> {
+fn push_struct(builder: &mut ColumnBuilder<'_>, json: &str, has_null_tokens: bool) -> Result<(), Misfit> {
     let (fields, mut values) = (&builder.column.children, vec![None; builder.children.len()]);
     for (Text(key), value) in members(json)? {
         let position = column_named(fields, &key).ok_or("has a key that is not in the contract")?;
@@ -87,7 +87,7 @@ fn push_struct(builder: &mut ColumnBuilder<'_>, json: &str, null_tokens: &[Strin
         .children
         .iter_mut()
         .zip(values)
-        .for_each(|(field, value)| push(field, value.unwrap_or("null"), null_tokens));
+        .for_each(|(field, value)| push(field, value.unwrap_or("null"), has_null_tokens));
     builder.close_nested(true);
     Ok(())
 }

@@ -6,7 +6,9 @@ use icelock_site::FileFormat;
 use icelock_trust::{Listed, text};
 use zip::ZipArchive;
 
+use super::workbook::{Document, document_in};
 use super::{Failure, Unpacked, Unpacker, damaged, refusal, unreadable};
+use crate::format::cannot_load;
 use crate::protocol::{Job, Made, Purpose};
 
 impl Unpacker<'_> {
@@ -44,11 +46,17 @@ impl Unpacker<'_> {
     pub(super) fn zip(&mut self, source: impl Read + Seek) -> Unpacked {
         let job = self.job;
         let mut archive = ZipArchive::new(source).map_err(damaged)?;
-        let is_workbook = is_workbook(&archive) && !matches!(job.purpose, Purpose::OpenBag { .. });
+        let document = if matches!(job.purpose, Purpose::OpenBag { .. }) { None } else { document_in(&mut archive) };
+        if let Some(Document::Other(what)) = document
+            && self.item().file.holds_rows
+        {
+            return Err(Failure::Refused(cannot_load(what, "save the rows as xlsx or CSV").into()));
+        }
+        let is_workbook = document == Some(Document::Workbook);
         self.require_allowed(if is_workbook { FileFormat::Xlsx } else { FileFormat::Zip })?;
         if is_workbook {
             self.require_modest_parts(&mut archive)?;
-            self.workbook()?;
+            self.workbook(&mut archive)?;
         }
         each_zip_member(
             archive,
@@ -125,23 +133,20 @@ pub(super) fn each_zip_member(
         visit(&name, &mut content)?;
     }
     let (unique, directory) = (archive.len(), archive.central_directory_start());
-    if count_directory_entries(archive.into_inner(), directory)? > unique {
+    let mut source = archive.into_inner();
+    if count_directory_entries(&mut source, directory)? > unique {
         return Err(refusal(
             "two of its members have the same name, so one would be lost".into(),
             "give each its own name",
         ));
     }
-    if has_gaps(extents, directory) {
+    if has_unlisted_content(&mut source, extents, directory)? {
         return Err(refusal(
             "it has content that its directory does not list, as two joined zip files do".into(),
             "pack all the files into one new archive",
         ));
     }
     Ok(())
-}
-
-pub(super) fn is_workbook(archive: &ZipArchive<impl Read + Seek>) -> bool {
-    archive.index_for_name("xl/workbook.xml").is_some()
 }
 
 /// Before a bag's signature is verified, only that and what it signs are unpacked.
@@ -164,17 +169,21 @@ fn not_a_file(name: &str) -> Failure {
     refusal(format!("{} is a link, a device or a sparse file", text::clipped(name)), "pack regular files only")
 }
 
-/// Whether more than a data descriptor lies before any member, or before the directory.
-fn has_gaps(mut extents: Vec<(u64, u64)>, directory: u64) -> bool {
+/// Whether anything but a data descriptor or padding lies before any member, or before the directory.
+fn has_unlisted_content(mut source: impl Read + Seek, mut extents: Vec<(u64, u64)>, directory: u64) -> Unpacked<bool> {
     const LONGEST_DESCRIPTOR: u64 = 24;
     extents.sort_unstable();
     let ends = [0].into_iter().chain(extents.iter().map(|(_, end)| *end));
-    extents
-        .iter()
-        .map(|(start, _)| *start)
-        .chain([directory])
-        .zip(ends)
-        .any(|(start, end)| start.saturating_sub(end) > LONGEST_DESCRIPTOR)
+    for (start, end) in extents.iter().map(|(start, _)| *start).chain([directory]).zip(ends) {
+        let Some(length @ 1..) = start.checked_sub(end.saturating_add(LONGEST_DESCRIPTOR)) else { continue };
+        source.seek(SeekFrom::Start(end + LONGEST_DESCRIPTOR))?;
+        for byte in BufReader::new(source.by_ref().take(length)).bytes() {
+            if byte? != 0 {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
 }
 
 /// The zip crate keeps one entry for each name, and does not say that it dropped the others.

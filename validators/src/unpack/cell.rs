@@ -7,8 +7,8 @@ use icelock_site::{FileFormat, Limits};
 use icelock_trust::{Check, text};
 use zip::ZipArchive;
 
-use super::archive::{each_tar_member, each_zip_member, is_workbook};
-use super::workbook::require_inactive;
+use super::archive::{each_tar_member, each_zip_member};
+use super::workbook::{Document, document_in, require_inactive};
 use super::{Failure, Unpacked, damaged, unreadable};
 use crate::format::{utf16_of, wrapping_of};
 use crate::limit;
@@ -67,8 +67,8 @@ impl<'a> CellUnpacker<'a> {
     }
 
     fn zip(&mut self, bytes: &[u8], layers: u64) -> Unpacked {
-        let archive = ZipArchive::new(Cursor::new(bytes)).map_err(damaged)?;
-        let is_workbook = is_workbook(&archive);
+        let mut archive = ZipArchive::new(Cursor::new(bytes)).map_err(damaged)?;
+        let is_workbook = document_in(&mut archive) == Some(Document::Workbook);
         each_zip_member(
             archive,
             |_| true,

@@ -31,8 +31,6 @@ pub struct Unpacker<'a> {
     pub job: &'a Job,
     pub position: usize,
     pub contract: &'a Contract,
-    /// If that is known already.
-    pub is_ascii: bool,
     pub output: &'a mut File,
     /// What the reviewer should know.
     pub warnings: &'a mut Vec<Finding>,
@@ -54,7 +52,9 @@ impl Unpacker<'_> {
             }
             FileFormat::Tar => self.tar(source)?,
             FileFormat::Zip => self.zip(source)?,
-            FileFormat::Csv | FileFormat::Json if matches!(item.made, Made::Delivered | Made::Unpacked(_)) => {
+            FileFormat::Csv | FileFormat::Json | FileFormat::Xml
+                if matches!(item.made, Made::Delivered | Made::Unpacked(_)) =>
+            {
                 return self.transcode();
             }
             _ => return Ok(false),

@@ -2,36 +2,42 @@
 
 use std::io::Read;
 
-use encoding_rs::{CoderResult, DecoderResult, Encoding, UTF_8, WINDOWS_1252};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{CoderResult, DecoderResult, Encoding, MACINTOSH, UTF_8};
 use icelock_trust::Result;
+use quick_xml::events::Event;
 
 use super::{Unpacked, Unpacker, refusal};
-use crate::format::{first_bytes, is_litter, utf16_of};
-use crate::protocol::Made;
+use crate::InputFile;
+use crate::format::{STATE_ENCODING, first_bytes, utf16_of};
+use crate::protocol::{Made, Purpose};
 
 const BLOCK: u64 = 1 << 20;
-const STATE_IT: &str = "save the file as UTF-8, or state its `encoding` in the contract's customProperties";
 
 impl Unpacker<'_> {
-    /// Returns whether the file was in another encoding. One that is in none that we can tell is left to its reader,
-    /// which names the first bad line.
+    /// Returns whether the file was in another encoding. One that claims to be UTF-8 and is not is left to its
+    /// reader, which names the first bad line.
     pub(super) fn transcode(&mut self) -> Unpacked<bool> {
         let file = self.item().file.clone();
-        let (start, is_data) = (first_bytes(&file)?, file.holds_rows && !is_litter(&file.name));
-        let encoding = match (utf16_of(&start), self.contract.reading.encoding) {
-            (Some(utf16), _) => utf16,
-            _ if start.starts_with(b"\xef\xbb\xbf") || !is_data => return Ok(false),
-            (None, Some(stated)) => stated,
-            (None, None) if !self.is_ascii && looks_western(fs_err::File::open(&file.path)?)? => {
-                self.warn("the file is not UTF-8, and was read as Windows-1252".into(), STATE_IT);
-                WINDOWS_1252
-            }
-            (None, None) => UTF_8,
+        let start = first_bytes(&file)?;
+        let is_data = file.is_data();
+        let own = Encoding::for_bom(&start).map(|(marked, _)| marked).or_else(|| declared_by_xml(&start));
+        let encoding = match own.or(self.contract.reading.encoding.filter(|_| is_data)) {
+            Some(known) => known,
+            None if !is_data => utf16_of(&start).unwrap_or(UTF_8),
+            None if self.job.purpose == Purpose::Draft => utf16_of(&start).map_or_else(|| guess(&file), Ok)?,
+            None => UTF_8,
         };
+        if let Some(unmarked) = utf16_of(&start).filter(|_| encoding == UTF_8) {
+            let hint =
+                format!("state `encoding: {}` in the contract's customProperties", unmarked.name().to_lowercase());
+            return Err(refusal("the file looks like UTF-16 text without a byte-order mark".into(), &hint));
+        }
         if encoding == UTF_8 {
             return Ok(false);
         }
-        self.begin(file.name, file.holds_rows, Made::Decoded(encoding.name().to_owned()))?;
+        let made = Made::Decoded { encoding: encoding.name().to_owned(), is_marked: own.is_some() };
+        self.begin(file.name, file.holds_rows, made)?;
         self.decode(encoding, is_data, fs_err::File::open(&file.path)?).map(|()| true)
     }
 
@@ -41,6 +47,10 @@ impl Unpacker<'_> {
         loop {
             let mut bytes = Vec::new();
             let is_last = (source.by_ref().take(BLOCK).read_to_end(&mut bytes)? as u64) < BLOCK;
+            // DOS's Ctrl-Z is one byte, even after UTF-16.
+            if is_last && bytes.len() % 2 == 1 {
+                bytes.pop_if(|last| *last == 0x1a);
+            }
             let mut text = String::with_capacity(bytes.len() * 3 + 16);
             let is_sound = if is_data {
                 decoder.decode_to_string_without_replacement(&bytes, &mut text, is_last).0 == DecoderResult::InputEmpty
@@ -49,7 +59,7 @@ impl Unpacker<'_> {
             };
             line += text.matches('\n').count();
             if !is_sound {
-                return Err(refusal(format!("line {line} is not {} text", encoding.name()), STATE_IT));
+                return Err(refusal(format!("line {line} is not {} text", encoding.name()), STATE_ENCODING));
             }
             self.write(text.as_bytes())?;
             if is_last {
@@ -59,35 +69,26 @@ impl Unpacker<'_> {
     }
 }
 
-/// Whether a file is not UTF-8 but could well be Windows-1252: it has no byte that Windows-1252 lacks, its accents stand
-/// among plain letters (Cyrillic or Japanese text has long runs of high bytes), and what is valid UTF-8 in it is so by
-/// chance, as `ß“` is. A Latin letter or a dash in UTF-8 is no chance: such a file is mixed.
-fn looks_western(mut source: impl Read) -> Result<bool> {
-    let (mut bytes, mut high, mut in_runs, mut run, mut valid) = (Vec::new(), 0_u64, 0_u64, 0_u64, 0_u64);
+/// A declaration that can be read as ASCII is not in UTF-16, whatever it says.
+fn declared_by_xml(start: &[u8]) -> Option<&'static Encoding> {
+    let Ok(Event::Decl(declaration)) = quick_xml::Reader::from_reader(start).read_event() else { return None };
+    Encoding::for_label_no_replacement(declaration.encoding()?.ok()?.as_bytes()).map(Encoding::output_encoding)
+}
+
+/// Only a draft guesses, and it says so.
+fn guess(file: &InputFile) -> Result<&'static Encoding> {
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    let mut source = fs_err::File::open(&file.path)?;
     loop {
+        let mut bytes = Vec::new();
         let is_last = (source.by_ref().take(BLOCK).read_to_end(&mut bytes)? as u64) < BLOCK;
-        // A character may be cut by the end of the block, so high bytes there wait for the next.
-        let waiting = if is_last { 0 } else { bytes.iter().rev().take(8).take_while(|byte| !byte.is_ascii()).count() };
-        let block = &bytes[..bytes.len() - waiting];
-        if !block.is_ascii() {
-            for c in block.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| !c.is_ascii()) {
-                if matches!(c, '\u{a0}'..='\u{17f}' | '\u{2000}'..='\u{20ff}') {
-                    return Ok(false);
-                }
-                valid += c.len_utf8() as u64;
-            }
-            if block.iter().any(|byte| b"\x81\x8d\x8f\x90\x9d".contains(byte)) {
-                return Ok(false);
-            }
-            for byte in block {
-                run = if byte.is_ascii() { 0 } else { run + 1 };
-                high += u64::from(run > 0);
-                in_runs += u64::from(run > 2);
-            }
+        let has_other_letters = detector.feed(&bytes, is_last);
+        // The detector is slow once it has more than ASCII to weigh, and one such block is plenty.
+        if is_last || has_other_letters {
+            let guessed = detector.guess(None, Utf8Detection::Allow);
+            // The detector does not know Mac Roman, and only old Mac programs end their lines in CR alone.
+            let is_from_mac = guessed != UTF_8 && bytes.contains(&b'\r') && !bytes.contains(&b'\n');
+            return Ok(if is_from_mac { MACINTOSH } else { guessed });
         }
-        if is_last {
-            return Ok(high > 0 && valid * 2 <= high && in_runs * 5 < high);
-        }
-        bytes.drain(..bytes.len() - waiting);
     }
 }

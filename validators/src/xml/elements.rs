@@ -1,0 +1,239 @@
+//! Finds the records of an XML file, each as a small tree. No DTD is read, so no entity can be declared.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use icelock_site::Limits;
+use icelock_trust::{Check, Finding, text};
+use quick_xml::XmlVersion;
+use quick_xml::events::{BytesStart, Event};
+
+use crate::json::{MOST_VALUES, too_many_values};
+use crate::limit;
+
+const DEEPEST: usize = 64;
+
+/// An element or an attribute. Names have no prefix.
+#[derive(Default)]
+pub struct Element {
+    pub name: String,
+    pub text: String,
+    pub is_nil: bool,
+    /// Its attributes come first.
+    pub children: Vec<Element>,
+    pub is_attribute: bool,
+    pub line: u64,
+}
+
+pub enum Found {
+    Record(Element),
+    /// An element that has ended outside every record. It has only its attributes and those children that have none.
+    Other(Element),
+}
+
+pub struct Elements<'a, R> {
+    reader: quick_xml::Reader<Metered<R>>,
+    record_name: &'a str,
+    limits: &'a Limits,
+    buffer: Vec<u8>,
+    /// Outermost first.
+    open: Vec<Element>,
+    /// How many elements are around the open record.
+    record_depth: Option<usize>,
+    values: usize,
+    has_root: bool,
+}
+
+/// Counts lines, and stops where one record or one text is too long to hold.
+struct Metered<R> {
+    source: BufReader<R>,
+    line: u64,
+    bytes: u64,
+    most_bytes: u64,
+}
+
+impl<'a, R: Read> Elements<'a, R> {
+    pub fn new(source: R, record_name: &'a str, limits: &'a Limits) -> Self {
+        let metered = Metered { source: BufReader::with_capacity(1 << 16, source), line: 1, bytes: 0, most_bytes: 0 };
+        let mut reader = quick_xml::Reader::from_reader(metered);
+        reader.config_mut().expand_empty_elements = true;
+        let (buffer, open) = (Vec::new(), Vec::new());
+        Self { reader, record_name, limits, buffer, open, record_depth: None, values: 0, has_root: false }
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.reader.get_ref().bytes
+    }
+
+    /// How many elements are open.
+    pub fn depth(&self) -> usize {
+        self.open.len()
+    }
+
+    /// `None` at the end of the file.
+    pub fn next(&mut self) -> Result<Option<Found>, Box<Finding>> {
+        let mut buffer = std::mem::take(&mut self.buffer);
+        let found = self.next_into(&mut buffer);
+        self.buffer = buffer;
+        found.map_err(|refusal| refusal.on_line(self.reader.get_ref().line).into())
+    }
+
+    fn next_into(&mut self, buffer: &mut Vec<u8>) -> Result<Option<Found>, Box<Finding>> {
+        loop {
+            if self.record_depth.is_none() {
+                let metered = self.reader.get_mut();
+                metered.most_bytes = metered.bytes.saturating_add(self.limits.record_size);
+                self.values = 0;
+            }
+            buffer.clear();
+            match self.reader.read_event_into(buffer).map_err(|cause| self.unreadable(&cause))? {
+                Event::Start(start) => self.begin(&start)?,
+                Event::End(_) => {
+                    if let Some(found) = self.end() {
+                        return Ok(Some(found));
+                    }
+                }
+                Event::Text(text) => self.add_text(&text.xml10_content())?,
+                Event::CData(text) => self.add_text(&text.xml10_content())?,
+                Event::GeneralRef(reference) => {
+                    let written = format!("&{};", &*reference);
+                    self.add_text(&quick_xml::escape::unescape(&written).map_err(|_| foreign_entity())?)?;
+                }
+                Event::DocType(_) => {
+                    let refusal =
+                        Finding::error(Check::Format, "the XML has a DTD, which could change what its text means");
+                    return Err(refusal.hint("have it written without its DOCTYPE and without entities").into());
+                }
+                Event::Eof if self.open.is_empty() && self.has_root => return Ok(None),
+                Event::Eof => return Err(malformed("it ends before its elements are closed")),
+                Event::Decl(_) | Event::PI(_) | Event::Comment(_) | Event::Empty(_) => {}
+            }
+        }
+    }
+
+    fn begin(&mut self, start: &BytesStart<'_>) -> Result<(), Box<Finding>> {
+        let line = self.reader.get_ref().line;
+        let mut element = Element { name: start.local_name().as_ref().to_owned(), line, ..Element::default() };
+        for attribute in start.attributes() {
+            let attribute = attribute.map_err(|_| malformed("an attribute is repeated, or lacks its quotes"))?;
+            let value = attribute.normalized_value(XmlVersion::Implicit1_0).map_err(|_| foreign_entity())?;
+            let (name, prefix) = attribute.key.decompose();
+            match (prefix.as_ref().map(AsRef::as_ref), name.as_ref()) {
+                (Some(_), "nil") => element.is_nil = matches!(value.trim(), "true" | "1"),
+                // These are about the document, and are no data.
+                (Some("xmlns" | "xsi"), _) | (None, "xmlns") | (Some("xml"), "space") => {}
+                (_, name) => {
+                    let (name, text) = (name.to_owned(), value.into_owned());
+                    element.children.push(Element { name, text, is_attribute: true, line, ..Element::default() });
+                }
+            }
+            if element.children.len() as u64 > self.limits.columns {
+                let most = text::counted(self.limits.columns, "attribute");
+                return Err(limit("columns", format!("this element has more than {most}")).into());
+            }
+        }
+        // MySQL writes each value so.
+        if element.name == "field" && matches!(&element.children[..], [only] if only.name == "name") {
+            element.name = element.children.remove(0).text;
+        }
+        self.values += 1 + element.children.len();
+        if self.values > MOST_VALUES / 4 {
+            return Err(too_many_values().into());
+        }
+        if self.open.len() >= DEEPEST {
+            return Err(Finding::error(Check::Limit, format!("elements nest more than {DEEPEST} deep"))
+                .hint("flatten them")
+                .into());
+        }
+        if self.record_depth.is_none() && element.name == self.record_name {
+            self.record_depth = Some(self.open.len());
+        }
+        self.has_root = true;
+        self.open.push(element);
+        Ok(())
+    }
+
+    fn end(&mut self) -> Option<Found> {
+        let element = self.open.pop()?;
+        if self.record_depth == Some(self.open.len()) {
+            self.record_depth = None;
+            return Some(Found::Record(element));
+        }
+        let is_leaf = element.children.is_empty();
+        match self.open.last_mut() {
+            Some(parent) if self.record_depth.is_some() => parent.children.push(element),
+            Some(parent) if is_leaf && (parent.children.len() as u64) < self.limits.columns => {
+                parent.children.push(element)
+            }
+            _ => return Some(Found::Other(element)),
+        }
+        None
+    }
+
+    fn add_text(&mut self, text: &str) -> Result<(), Box<Finding>> {
+        // A final Ctrl-Z is DOS's end of file.
+        let is_space = text.trim_matches([' ', '\t', '\r', '\n', '\u{1a}']).is_empty();
+        match self.open.last_mut() {
+            Some(element) if self.record_depth.is_some() => element.text += text,
+            // Outside the records, it only matters whether there is any.
+            Some(element) if element.text.is_empty() && !is_space => element.text += text,
+            None if !is_space => return Err(malformed("there is text outside its elements")),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The library's own words can quote the file.
+    fn unreadable(&self, cause: &quick_xml::Error) -> Box<Finding> {
+        let metered = self.reader.get_ref();
+        match cause {
+            _ if metered.bytes > metered.most_bytes => {
+                let longest = bytesize::ByteSize(self.limits.record_size);
+                limit("record_size", format!("this record is longer than {longest}")).into()
+            }
+            quick_xml::Error::Encoding(_) => {
+                Finding::error(Check::Format, "this line is not UTF-8 text").hint(crate::format::STATE_ENCODING).into()
+            }
+            quick_xml::Error::IllFormed(_) => malformed("its tags do not pair up, or an & stands by itself"),
+            _ => malformed("a tag is not closed"),
+        }
+    }
+}
+
+fn malformed(cause: &str) -> Box<Finding> {
+    let refusal = Finding::error(Check::Format, format!("this is not well-formed XML: {cause}"));
+    refusal.hint("the file is damaged or cut short: have it written anew").into()
+}
+
+fn foreign_entity() -> Box<Finding> {
+    let refusal = Finding::error(Check::Format, "this line has an entity that is not one of XML's own");
+    refusal.hint("have the character itself written, or its number, as in &#160;").into()
+}
+
+impl<R: Read> Read for Metered<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let length = self.fill_buf()?.read(into)?;
+        self.consume(length);
+        Ok(length)
+    }
+}
+
+impl<R: Read> BufRead for Metered<R> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.bytes > self.most_bytes {
+            return Err(io::Error::other("a record is too long"));
+        }
+        self.source.fill_buf()
+    }
+
+    fn consume(&mut self, length: usize) {
+        self.line += memchr::memchr_iter(b'\n', &self.source.buffer()[..length]).count() as u64;
+        self.bytes += length as u64;
+        self.source.consume(length);
+    }
+}
+
+impl Element {
+    pub fn has_text(&self) -> bool {
+        !self.text.trim_ascii().is_empty()
+    }
+}
