@@ -90,11 +90,11 @@ impl Epoch {
 pub fn millis_of_day(days: f64, may_round: bool) -> Result<i64, Misfit> {
     let millis = (days - days.floor()) * DAY_IN_MILLIS;
     let nearest = millis.round();
-    // Writers give 15 to 17 digits, of which the date takes up to seven.
-    let last_digit = 10_f64.powf(days.abs().max(1.0).log10().floor() - 14.0) * DAY_IN_MILLIS;
-    let places = days.to_string().split_once('.').map_or(0, |(_, fraction)| fraction.len());
-    let written_digit = 10_f64.powi(-(places as i32)) * DAY_IN_MILLIS;
-    let tolerance = if places >= 8 { written_digit.max(last_digit / 10.0) * 0.6 } else { 0.0 }.max(0.001);
+    // Writers give 15 digits or more and drop final zeros. Some give only eight places, which is still within a millisecond.
+    let places = days.to_string().split_once('.').map_or(0, |(_, fraction)| fraction.len()) as i32;
+    let places_of_15_digits = 14 - days.abs().max(1.0).log10() as i32;
+    let last_digit = 10_f64.powi(-if places >= 8 { places } else { places_of_15_digits });
+    let tolerance = ((last_digit / 2.0 + (days.next_up() - days)) * DAY_IN_MILLIS).max(0.001);
     let is_exact = (millis - nearest).abs() <= tolerance && nearest < DAY_IN_MILLIS;
     if is_exact || may_round { Ok(nearest as i64) } else { Err(TOO_FINE.into()) }
 }

@@ -24,8 +24,21 @@ const WORKBOOK: [(&str, &str); 3] = [
     ),
 ];
 
+/// One is chosen by the input's length.
+const SETTINGS: [&str; 8] = [
+    "{property: dialect, value: mysql}, {property: quoteChar, value: '\"'}",
+    "{property: dialect, value: postgres-text}",
+    "{property: dialect, value: bcp}, {property: ignoreColumns, value: [2]}",
+    "{property: dialect, value: sqlcmd}",
+    "{property: dialect, value: spark}, {property: commentChar, value: '#'}",
+    "{property: fieldWidths, value: [1, 2, 3, 4, 5, 6, 7]}, {property: header, value: false}",
+    "{property: delimiter, value: '||'}, {property: headerRows, value: [1, 2]}, {property: epoch, value: excel}",
+    "{property: trailerPattern, value: 'T,{rows},{sum(d)}'}, {property: negativeNumbers, value: [brackets, trailing-minus]}",
+];
+
 pub fn csv(input: &[u8]) {
     work(input, Some(FLAT));
+    work_under(input, Some(FLAT), SETTINGS[input.len() % SETTINGS.len()]);
     work(input, None);
 }
 
@@ -51,14 +64,18 @@ pub fn archive(input: &[u8]) {
     work(&workbook.finish().unwrap().into_inner(), Some(FLAT));
 }
 
-/// Whatever is wrong with a file is a finding. An error would have the site try it again for ever.
 fn work(content: &[u8], properties: Option<&str>) {
+    work_under(content, properties, "{property: recordElement, value: row}");
+}
+
+/// Whatever is wrong with a file is a finding. An error would have the site try it again for ever.
+fn work_under(content: &[u8], properties: Option<&str>, settings: &str) {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(content).unwrap();
     let contract = properties.map(|properties| {
         Source::new(
             "c",
-            format!("{{apiVersion: v3.2.0, schema: [{{name: t, properties: [{properties}]}}]}}").into_bytes(),
+            format!("{{apiVersion: v3.2.0, customProperties: [{settings}], schema: [{{name: t, properties: [{properties}]}}]}}").into_bytes(),
         )
     });
     let labelling = Labelling {

@@ -5,11 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use icelock_ledger::{ImportDossier, Request, RequestId, Search, Session, State};
 use icelock_site::{Feed, Mode};
 use icelock_trust::{Check, Digest, FileDigest, Finding, Report, Result, text};
+use icelock_validators::{Partition, is_job_marker, partitions};
 
 use crate::Landing;
 use crate::admission::HOLDING;
 
 const IF_REAL: &str = "if such repeats are new rows, set `allow_repeats = true` on the feed, and have it sent again";
+
+/// The same bytes in the folder of another partition are other rows.
+type Identity = (Digest, Vec<Partition>);
 
 /// An earlier delivery of the same file to the same table.
 struct Earlier {
@@ -38,11 +42,11 @@ impl Landing<'_> {
         }
 
         let mut earlier = BTreeMap::new();
-        for digest in digests(import) {
-            earlier.extend(last_delivery_of(&mut session, request, digest)?.map(|found| (digest, found)));
+        for file in identities(import) {
+            earlier.extend(last_delivery_of(&mut session, request, &file)?.map(|found| (file, found)));
         }
         let originals = BTreeSet::from_iter(earlier.values().map(|found| found.id));
-        let is_all_there = earlier.len() == digests(import).len() && earlier.values().all(|found| found.is_whole);
+        let is_all_there = earlier.len() == identities(import).len() && earlier.values().all(|found| found.is_whole);
         if is_all_there && let Some(of) = originals.first() {
             let problem = format!("all its files came with {} already", text::clipped(&text::list(&originals)));
             let finding = Finding::warning(Check::Sequence, problem).hint(IF_REAL);
@@ -53,8 +57,8 @@ impl Landing<'_> {
         let mut seen = BTreeSet::new();
         let mut warnings = Vec::new();
         for file in data_files(import) {
-            let is_first = seen.insert(file.digest);
-            let problem = match earlier.get(&file.digest) {
+            let is_first = seen.insert(identity(file));
+            let problem = match earlier.get(&identity(file)) {
                 Some(found) => format!("this file came with {} already, so its rows would count twice", found.id),
                 None if !is_first => "this file is a copy of another here, so its rows would count twice".to_owned(),
                 None => continue,
@@ -70,11 +74,16 @@ impl Landing<'_> {
 }
 
 fn data_files(import: &ImportDossier) -> impl Iterator<Item = &FileDigest> {
-    import.files.iter().filter(|file| !import.attachments.contains(&file.name))
+    let has_rows = |file: &&FileDigest| file.bytes > 0 && !is_job_marker(&file.name);
+    import.files.iter().filter(has_rows).filter(|file| !import.attachments.contains(&file.name))
 }
 
-fn digests(import: &ImportDossier) -> BTreeSet<Digest> {
-    data_files(import).map(|file| file.digest).collect()
+fn identity(file: &FileDigest) -> Identity {
+    (file.digest, partitions(&file.name))
+}
+
+fn identities(import: &ImportDossier) -> BTreeSet<Identity> {
+    data_files(import).map(identity).collect()
 }
 
 /// The deliveries to the same table that brought this file, and that are on main or on their way there. Newest first.
@@ -96,20 +105,20 @@ fn holding(session: &mut Session<'_>, request: &Request, file: Digest) -> Result
 
 /// Without a number, nothing else keeps files from loading once for each list of checksums that names them.
 fn unnumbered_twin(session: &mut Session<'_>, request: &Request, import: &ImportDossier) -> Result<Option<RequestId>> {
-    let own = digests(import);
-    let (Some(first), None) = (own.first(), request.sequence) else { return Ok(None) };
+    let own = identities(import);
+    let (Some((first, _)), None) = (own.first(), request.sequence) else { return Ok(None) };
     let is_twin = |(other, theirs): &(Request, ImportDossier)| {
-        other.feed == request.feed && other.sequence.is_none() && digests(theirs) == own
+        other.feed == request.feed && other.sequence.is_none() && identities(theirs) == own
     };
     Ok(holding(session, request, *first)?.into_iter().rfind(is_twin).map(|(other, _)| other.id))
 }
 
-fn last_delivery_of(session: &mut Session<'_>, request: &Request, file: Digest) -> Result<Option<Earlier>> {
-    for (other, import) in holding(session, request, file)? {
+fn last_delivery_of(session: &mut Session<'_>, request: &Request, file: &Identity) -> Result<Option<Earlier>> {
+    for (other, import) in holding(session, request, file.0)? {
         // A feed that has nothing to report sends the same header day after day.
         let rows = import.rows.unwrap_or(0);
         let overwritten = overwritten_rows(session, &other)?;
-        if rows > overwritten && digests(&import).contains(&file) {
+        if rows > overwritten && identities(&import).contains(file) {
             return Ok(Some(Earlier { id: other.id, is_whole: overwritten == 0 }));
         }
     }

@@ -14,7 +14,7 @@ pub struct CheckArgs {
     /// Print the typed rows, one JSON object to a line, in place of the checks
     #[arg(long)]
     pub rows: bool,
-    /// Data files, taken together as one delivery
+    /// Data files or folders, taken together as one delivery
     #[arg(required = true)]
     pub data: Vec<PathBuf>,
 }
@@ -54,7 +54,7 @@ pub struct PackArgs {
     pub contract: Option<PathBuf>,
     #[command(flatten)]
     pub inspection: InspectionArgs,
-    /// The files to send
+    /// The files or folders to send
     #[arg(required = true)]
     pub data: Vec<PathBuf>,
 }

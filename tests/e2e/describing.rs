@@ -179,7 +179,8 @@ fn a_draft_fits_its_samples_and_holds_none_of_their_values() {
         let columns = run(&draft, "contract lint c --json", "").exits(0).json()["objects"][0]["columns"].clone();
         assert_eq!(Value::from_iter(columns.as_array().unwrap().iter().map(|column| column["type"].clone())), types);
     }
-    run("", "contract infer data", "day\n03/04/2024\n").exits(0).says("do not pass this draft").says("`format`");
+    run("", "contract infer data", "day\n03/04/2024\n").exits(0).prints("format: \"d/M/yyyy\"").prints("a guess");
+    run("", "contract infer data", "id\n1\n1.23457E+11\n").exits(1).says("has lost digits").hides("apiVersion");
     run("", "contract infer data", "%PDF-1.4").exits(1).says("a PDF document");
 }
 
@@ -195,6 +196,44 @@ fn each_odcs_example_loads_or_is_refused_by_the_name_of_a_rule() {
             _ => linted.exits(0),
         };
     }
+}
+
+#[test]
+fn the_contracts_of_datacontract_cli_load_unless_they_are_invalid_or_have_a_rule_that_cannot_run() {
+    let Some(corpus) = test_data("corpora/datacontract-cli") else { return };
+    let mut loaded = 0;
+    for name in crate::support::files_under(&corpus).iter().filter(|name| *name != "LICENSE") {
+        let linted = Ran::of(&mut icelock(&corpus, &format!("contract lint {name}")));
+        assert!([Some(0), Some(2)].contains(&linted.status), "{name}: {}", linted.err);
+        assert!(!linted.err.contains("found: {") && !linted.err.contains("string format"), "{}", linted.err);
+        loaded += usize::from(linted.status == Some(0));
+    }
+    assert!(loaded >= 70, "{loaded}");
+}
+
+#[test]
+fn the_rules_of_odcs_3_0_and_the_placeholders_of_datacontract_cli_are_enforced() {
+    let bounds = "customProperties: [{property: min, value: 0}, {property: max, value: 5}]";
+    for (rule, inside, outside) in [
+        ("rule: nullCheck".to_owned(), "a,1", "a,"),
+        ("rule: validValues, validValues: [1, 2]".to_owned(), "a,2", "a,3"),
+        ("rule: uniqueCheck".to_owned(), "a,1\nb,2", "a,1\nb,1"),
+        (format!("rule: minCheck, {bounds}"), "a,0", "a,-1"),
+        (format!("rule: between, {bounds}"), "a,4", "a,5"),
+        ("query: 'SELECT max(${field}) FROM ${schema}.${model}', mustBe: 1".to_owned(), "a,1", "a,2"),
+    ] {
+        let contract = format!(
+            "{{apiVersion: v3.0.2, schema: [{{name: t, properties: [{{name: s, logicalType: string}},
+             {{name: n, logicalType: integer, quality: [{{{rule}}}]}}]}}]}}"
+        );
+        check(&contract, format!("s,n\n{inside}\n")).exits(0);
+        check(&contract, format!("s,n\n{outside}\n")).exits(1).says("rule");
+    }
+    let nested =
+        "{apiVersion: v3.1.0, schema: [{name: t, properties: [{name: o, properties: [{name: s, logicalType: string,
+        quality: [{metric: invalidValues, arguments: {validValues: [a]}, mustBe: 0}]}]}]}]}";
+    check(nested, r#"{"o": {"s": "a"}}"#).exits(0);
+    check(nested, r#"{"o": {"s": "b"}}"#).exits(1).says("allowed values");
 }
 
 #[test]
@@ -259,7 +298,7 @@ fn sql_reaches_into_nested_values_and_json_dates_are_read_where_they_leave_no_do
 
 #[test]
 fn a_draft_takes_no_row_for_its_header_and_no_key_that_is_data() {
-    run("", "contract infer data", ",a,b\n0,x,1.5\n1,y,2.5\n").exits(0).prints("name: a").says("a column with no name");
+    run("", "contract infer data", ",a,b\n0,x,1.5\n1,y,2.5\n").exits(0).prints("name: a").prints("ignoreColumns");
     run("", "contract infer data", r#"{"owed": {"a@example.org": 1}}"#).exits(0).hides("example.org");
     run("", "contract infer data", "c,n\nNA,1\n12E3,NA\n")
         .exits(0)

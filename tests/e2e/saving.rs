@@ -61,11 +61,8 @@ fn what_leaves_no_doubt_is_read_without_a_warning() {
         lines.to_owned(),
         format!("\u{feff}[\n{}\n]\n", lines.replace("}\n", "},\n")),
     ];
-    let encoded = [
-        utf16(&format!("\u{feff}{CLEAN}"), u16::to_be_bytes),
-        utf16(CLEAN, u16::to_le_bytes),
-        utf16(&format!("\u{feff}{lines}"), u16::to_le_bytes),
-    ];
+    let encoded =
+        [utf16(&format!("\u{feff}{CLEAN}"), u16::to_be_bytes), utf16(&format!("\u{feff}{lines}"), u16::to_le_bytes)];
     for content in texts.map(String::into_bytes).into_iter().chain(encoded) {
         assert_eq!(check("", &content).exits(0).hides("warning").out, ROWS, "{}", String::from_utf8_lossy(&content));
     }
@@ -76,13 +73,11 @@ fn what_was_inferred_is_told_to_the_reviewer() {
     let german = "full_name;born;pay;units;active\nZoë, €;03.04.2024;1.234,5;1.200;1\nAl;31.01.2024;-0,25;;0\n";
     let dated = |first, second| CLEAN.replace("2024-04-03", first).replace("2024-01-31", second).into_bytes();
     for (content, warning) in [
-        (windows_1252(CLEAN), "was read as Windows-1252"),
         (german.into(), "units  the values were read with a decimal comma"),
         (CLEAN.replace("1234.5,1200", "\"1,234.5\",\"1,200\"").into(), "thousands separators"),
         (dated("3/4/2024", "31/1/2024"), "with the day before the month"),
         (dated("4/3/2024 0:00", "1/31/2024 0:00"), "with the month before the day"),
         (dated("3 Apr 2024", "\"January 31, 2024\""), "a spelling other than the standard one"),
-        (dated("45385", "45322"), "as spreadsheet serial numbers"),
         (format!("Payroll, April\nborn,before 2025\n\n{CLEAN}").into(), "data:4  2 lines above the header"),
     ] {
         assert_eq!(check("", content).exits(0).says(warning).out, ROWS, "{warning}");
@@ -103,6 +98,11 @@ fn what_is_ambiguous_is_refused_until_the_contract_settles_it() {
         (semicolons("a,,1~234,,"), "`decimalSeparator`", "decimalSeparator, value: ','", "1.234"),
         (semicolons("a,,,1.000,"), "\"1.000\" is ambiguous", "decimalSeparator, value: ','", "\"1000\""),
         (cyrillic, "state its `encoding`", "encoding, value: windows-1251", "Иванов"),
+        (windows_1252(CLEAN), "state its `encoding`", "encoding, value: windows-1252", "Zoë, €"),
+        (utf16(CLEAN, u16::to_le_bytes), "`encoding: utf-16le`", "encoding, value: utf-16le", "Zoë, €"),
+        (semicolons("a,45385,,,"), "state the `epoch`", "epoch, value: excel", "2024-04-03"),
+        (semicolons("a,23406,,,"), "state the `epoch`", "epoch, value: sas", "2024-01-31"),
+        (semicolons("a,,,1.5E+12,"), "has lost digits", "scientificNotation, value: true", "1500000000000"),
     ] {
         check("", &content).exits(1).says(refusal);
         check(&format!("{{property: {setting}}}"), &content).exits(0).hides("warning").prints(read);
@@ -153,11 +153,6 @@ fn no_row_is_taken_for_an_empty_line_or_a_title() {
     check("", format!("{}a,,,,\n{HEADER}b,,,,\n", HEADER.replace("pay", "wage")))
         .exits(1)
         .says("wage  this column is not in the contract");
-}
-
-#[test]
-fn bytes_that_are_utf_8_by_chance_do_not_hide_windows_1252() {
-    check("", [HEADER.as_bytes(), b"\x84Gru\xdf\x93 aus K\xf6ln,,,,\n"].concat()).exits(0).prints("„Gruß“ aus Köln");
 }
 
 #[test]

@@ -67,8 +67,8 @@ def test_a_workbook_with_a_title_and_a_sheet_of_notes(declared, counts_from_1904
     [
         ("B5", 1.005, 5, "has more than 2 decimal places"),
         ("A5", 1.2345678901234567e19, 5, "more digits than a spreadsheet keeps"),
-        ("B5", "=1+1", None, "a formula that was never calculated"),
-        ("B5", "#DIV/0!", None, "row 5, column 2"),
+        ("B5", "=1+1", 5, "a formula that was never calculated"),
+        ("B5", "#DIV/0!", 5, "is an error of the spreadsheet"),
         ("XFD1048576", "far off", 1048576, "a value in a column with no name"),
     ],
 )

@@ -173,8 +173,7 @@ def test_mariadb_xml(mariadb, path):
     path.write_bytes(mariadb.run(MARIADB_QUERY, "--xml"))
     # The client writes a CR as it is, which XML defines to be a line feed.
     rows = changed(table("instant"), "note", lambda text: text.replace("\r\n", "\n").replace("\r", "\n"))
-    # An empty element is null in any column but a text column.
-    assert_reads_back(path, {"recordElement": "row"}, changed(rows, "raw", lambda raw: raw or None), HEX)
+    assert_reads_back(path, {"recordElement": "row"}, rows, HEX)
 
 
 @pytest.mark.parametrize("delimiter", [",", "\t"])

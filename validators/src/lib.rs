@@ -38,7 +38,7 @@ use icelock_trust::{Check, Finding};
 
 pub use draft::{Draft, DraftColumn, Setting};
 pub use inspector::{Inspection, Inspector, Opened};
-pub use names::{flat_name, is_job_marker, is_litter, unfinished_table};
+pub use names::{Partition, flat_name, is_job_marker, is_litter, partitions, unfinished_table};
 pub use protocol::{InputFile, Labelling, Landmarks};
 pub use rules::RuleSet;
 

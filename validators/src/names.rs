@@ -8,7 +8,7 @@ const NULL_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
 const ARCHIVE_ENDINGS: [&str; 6] = [".zip", ".tar", ".gz", ".tgz", ".zst", ".xlsx"];
 
 /// A folder called `key=value`.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Partition {
     pub key: String,
     pub value: Option<String>,

@@ -27,7 +27,7 @@ impl<'a> SheetCell<'a> {
         match bare.as_bytes() {
             _ if bare == COVERED => Self::Covered,
             [b'#', ..] => Self::Unusable(bare),
-            [b'T' | b'F', ..] => Self::Boolean(bare),
+            [b't' | b'f', ..] => Self::Boolean(bare),
             _ if let Some(number) = bare.strip_suffix(FORMATTED) => Self::FormattedNumber(number),
             [_, rest @ ..] if rest.contains(&b'-') || rest.contains(&b':') => Self::Moment(bare),
             _ => Self::Number(bare),

@@ -86,7 +86,12 @@ impl Reader<'_> {
             }
             let problem = within(misfit, refused.path.iter().rev().map(String::as_str));
             tally.note(Kind::Misfit(position), || {
-                self.finding(Check::Contract, lines[refused.row], problem).of_cell(&column.name, written)
+                let finding = |problem| self.finding(Check::Contract, lines[refused.row], problem);
+                match written.as_str() {
+                    // A merged cell or a formula without a result has nothing to quote.
+                    "" if self.is_sheet() => finding(format!("this cell {problem}")).in_column(&column.name),
+                    _ => finding(problem).of_cell(&column.name, written),
+                }
             });
         }
         let was_refused = |row| typed.misfits.binary_search_by_key(&row, |refused| refused.row).is_ok();

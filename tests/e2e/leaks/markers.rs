@@ -37,7 +37,7 @@ pub enum Kind {
     Released,
 }
 
-pub const MARKERS: [Marker; 29] = [
+pub const MARKERS: [Marker; 32] = [
     // Deliveries.
     Marker::new("zq_cell", CONFIDENTIAL, JUDGES, Kind::Value),
     Marker::new("zq_card", RESTRICTED, JUDGES, Kind::Value),
@@ -50,6 +50,9 @@ pub const MARKERS: [Marker; 29] = [
     Marker::new("zq_remark", CONFIDENTIAL, JUDGES, Kind::Value),
     Marker::new("zq_concealed", RESTRICTED, NO_ONE, Kind::Value),
     Marker::new("zq_purged", RESTRICTED, NO_ONE, Kind::Value),
+    Marker::new("zq_title", RESTRICTED, NO_ONE, Kind::Value),
+    Marker::new("zq_trailer", RESTRICTED, NO_ONE, Kind::Value),
+    Marker::new("zq_markup", RESTRICTED, NO_ONE, Kind::Value),
     // The names of files.
     Marker::new("zq_file", CONFIDENTIAL, JUDGES, Kind::Name),
     Marker::new("zq_above_its_feed", CONFIDENTIAL, JUDGES_AND_SENDERS, Kind::Name),

@@ -83,6 +83,11 @@ pub fn site() -> Site {
     site.write("contracts/notices.yaml", CODES);
     site.write("metrics/sales.yaml", METRICS);
     site.edit("contracts/orders.yaml", r"'^C\d+$'", r"'^(C\d+|zq_c[a]rd|zq_pattern)$'");
+    site.edit(
+        "contracts/orders.yaml",
+        "customProperties:\n",
+        "customProperties:\n  - {property: recordElement, value: row}\n",
+    );
     site.write("logs/notices", "");
     site.run("init").exits(0);
     site
@@ -94,6 +99,7 @@ pub fn play(site: &Site, served: &Served<'_>) {
     deliver_bad_files(site);
     ask_for_exports(site);
     ask_for_changes(site);
+    deliver_stray_lines(site);
 
     site.run("trace sales.zq_denial --where id=1 --key stranger").exits(1);
     site.edit("icelock.toml", "stranger = ", "# stranger = ");
@@ -152,6 +158,18 @@ fn deliver_bad_files(site: &Site) {
     for parcel in parcels {
         assert_eq!(site.state(&deliver(site, &parcel)), "quarantined");
     }
+}
+
+/// What stands outside the rows belongs to no column, so no label says who may see it.
+fn deliver_stray_lines(site: &Site) {
+    let files = [
+        ("title.csv", format!("{}{HEADER}", rows(70..=70, "zq_title"))),
+        ("total.csv", format!("{HEADER}{}Total,zq_trailer\n", rows(71..=72, "plain"))),
+        ("tags.xml", "<rows><zq_markup></rows>".to_owned()),
+    ];
+    let files = Vec::from_iter(files.map(|(name, content)| (name.to_owned(), content.into())));
+    let id = deliver(site, &Parcel { files, ..named("stray", "orders", 6, "") });
+    site.run(&format!("show {id}")).prints("above the header").prints("has 2 fields").prints("well-formed");
 }
 
 fn ask_for_exports(site: &Site) {

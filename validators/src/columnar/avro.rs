@@ -119,13 +119,15 @@ impl Container {
         if stored.rows > reader.limits.most_unpacked(stored.bytes.len() as u64) {
             return Err(overexpanded(reader.limits));
         }
-        // Told of more rows than there can be, the library stops where the bytes do, and we compare the counts.
-        let framing = [write_count(u32::MAX.into()), write_count(stored.bytes.len() as u64)].concat();
+        // The library is told of more rows than there can be, and asked for those that the block states. Any bytes
+        // that are left then make a second batch or an error.
+        let framing = [write_count(2 * stored.rows + 2), write_count(stored.bytes.len() as u64)].concat();
         let file =
             self.header.as_slice().chain(framing.as_slice()).chain(stored.bytes.as_slice()).chain(&self.sync[..]);
-        let batches = ReaderBuilder::new().with_batch_size(stored.rows as usize + 1).build(file);
-        match batches.and_then(|mut batches| batches.next().transpose()).map_err(|cause| unreadable(&cause))? {
-            Some(rows) if rows.num_rows() as u64 == stored.rows => Ok(rows),
+        let batches = ReaderBuilder::new().with_batch_size(stored.rows.max(1) as usize).build(file);
+        let mut batches = batches.map_err(|cause| unreadable(&cause))?;
+        match batches.next().transpose().map_err(|cause| unreadable(&cause))? {
+            Some(rows) if rows.num_rows() as u64 == stored.rows && batches.next().is_none() => Ok(rows),
             None if stored.rows == 0 => Ok(RecordBatch::new_empty(Arc::clone(&self.schema))),
             _ => Err(unreadable(&"a block does not have the rows that it states")),
         }

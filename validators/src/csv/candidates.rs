@@ -31,7 +31,10 @@ pub fn of(
     let mut dialects = Vec::new();
     for delimiter in delimiters {
         let mut dialect = Dialect::stated(reading, delimiter, newline);
-        if dialect.terminator.is_none() && matches!(reading.preset, Some(Preset::Mysql | Preset::Bcp)) {
+        if dialect.terminator.is_none()
+            && text.contains('\n')
+            && matches!(reading.preset, Some(Preset::Mysql | Preset::Bcp))
+        {
             dialect = with_one_line_end(dialect, reading, text)?;
         }
         let may_be_spaced = reading.preset.is_none() && reading.skip_initial_space.is_none();
@@ -84,7 +87,7 @@ fn of_sqlcmd(reading: &Reading, text: &str, newline: u8) -> Option<Dialect> {
 
 /// A header near the start, and the line of dashes under it.
 pub fn underline(text: &str) -> Option<(&str, &str)> {
-    let lines = || text.lines().take(HEADER_SEARCH_RECORDS);
+    let lines = || text.split(['\r', '\n']).filter(|line| !line.is_empty()).take(HEADER_SEARCH_RECORDS);
     lines().zip(lines().skip(1)).find(|(header, dashes)| underlines(header, dashes))
 }
 
@@ -99,9 +102,19 @@ pub fn underlines(header: &str, dashes: &str) -> bool {
         && header.chars().zip(dashes.chars()).all(is_in_place)
 }
 
+/// CR if the first line ends in that alone. A line break in quotes or after a backslash may be a value's own.
 pub fn newline_of(text: &str) -> u8 {
-    let after_returns = text.bytes().skip_while(|byte| !matches!(byte, b'\r' | b'\n')).find(|byte| *byte != b'\r');
-    if text.contains('\r') && after_returns != Some(b'\n') { b'\r' } else { b'\n' }
+    let is_lone_cr = |rest: &str| rest.starts_with('\r') && !rest.trim_start_matches('\r').starts_with('\n');
+    let mut is_in_quotes = false;
+    let mut is_escaped = false;
+    let ends_line = |mark: char| {
+        let is_bare = !std::mem::replace(&mut is_escaped, false);
+        is_escaped = is_bare && mark == '\\';
+        is_in_quotes ^= is_bare && mark == '"';
+        is_bare && !is_in_quotes && matches!(mark, '\r' | '\n')
+    };
+    let first_end = text.find(ends_line).or_else(|| text.find(['\r', '\n']));
+    if first_end.is_some_and(|at| is_lone_cr(&text[at..])) { b'\r' } else { b'\n' }
 }
 
 /// Excel's `sep=;` on the first line: the delimiter, and the line's length.

@@ -106,7 +106,7 @@ pub fn push_as_stated(builder: &mut ColumnBuilder<'_>, text: &str) {
     let bare = if is_text { text } else { text.trim_ascii() };
     if is_text && column.is_doubtful_null(bare) {
         builder.push(Err(doubtful_null()), || text.to_owned());
-    } else if column.is_null_token(bare) || (bare.is_empty() && !is_text) {
+    } else if column.is_null_token(bare) || (bare.is_empty() && !is_text && !column.kind.is_bytes()) {
         builder.push_null();
     } else {
         push_spelt(builder, text, Spelling::stated_for(column), true);
@@ -243,7 +243,10 @@ fn push_sheet_cell(builder: &mut ColumnBuilder<'_>, cell: SheetCell<'_>, made: &
 /// A spreadsheet computes in floats and shows 15 digits, so 0.1 + 0.2 is 0.3 to its user, and a 16th digit is lost.
 pub(super) fn sheet_number(value: &str, column: &Column) -> Result<String, Misfit> {
     let Ok(number) = value.parse::<f64>() else { return Ok(value.to_owned()) };
-    if matches!(column.kind, ColumnType::Float | ColumnType::Double) || column.epoch().is_some() {
+    if matches!(column.kind, ColumnType::Float | ColumnType::Double) {
+        // Written out, a large float would seem to claim its final zeros as digits.
+        Ok(if number.abs() < 1e15 { value.to_owned() } else { format!("{number:e}") })
+    } else if column.epoch().is_some() {
         Ok(value.to_owned())
     } else if number.abs() >= 1e15 {
         Err("has more digits than a spreadsheet keeps: format the cell as text".into())

@@ -56,6 +56,8 @@ impl<'a, R: Read> Chunks<'a, R> {
             Err(error) if error.error_len().is_some() => return Some(bytes.len()),
             Err(cut) => str::from_utf8(&bytes[..cut.valid_up_to()]).ok()?,
         };
+        // A line end that begins with CR may go on.
+        let text = text.trim_end_matches('\r');
         let has_quotes = self.dialect.quote.is_some_and(|quote| memchr::memchr(quote, bytes).is_some());
         let from = if has_quotes { 0 } else { self.last_sure_line_start(text) };
         let mut records = Records::new(&text[from..], self.dialect, 1).within(self.limits);

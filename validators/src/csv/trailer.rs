@@ -217,7 +217,10 @@ impl Last {
     fn as_lost_row(&self, table: &Table<'_>) -> Option<Finding> {
         let fields = self.fields.as_ref()?;
         let filled = fields.iter().filter(|field| !field.is_blank()).count();
-        let is_note = filled == 1 && fields.len() > 1 && !table.reads_as_typed_row(fields);
+        // Fixed widths cut a note into pieces.
+        let whole_line = [Field { text: self.text.as_str().into(), is_quoted: false }];
+        let is_cut_note = table.header.dialect.fixed.is_some() && Label::of(&whole_line, 2) == Some(Label::Note);
+        let is_note = is_cut_note || (filled == 1 && fields.len() > 1 && !table.reads_as_typed_row(fields));
         let is_unlabelled_total = fields[0].is_blank() && filled < fields.len();
         let is_row = table.reads_as_row(fields)
             && !is_note

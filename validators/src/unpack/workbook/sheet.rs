@@ -184,7 +184,7 @@ pub fn field(value: &DataRef<'_>, style: Option<&Style>, epoch: Epoch, reading: 
         }
         DataRef::Int(whole) => Some(number(*whole as f64, format)),
         DataRef::Float(float) => Some(number(*float, format)),
-        DataRef::Bool(flag) => Some(if *flag { "TRUE" } else { "FALSE" }.to_owned()),
+        DataRef::Bool(flag) => Some(flag.to_string()),
         DataRef::DateTime(moment) => Some(iso(moment, epoch, reading.rounds_sheet_times)),
         DataRef::DateTimeIso(iso) if is_plain_iso(iso) => {
             Some(iso.trim_end_matches('Z').trim_end_matches("T00:00:00").to_owned())
