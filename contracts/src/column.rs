@@ -230,6 +230,10 @@ impl Column {
         self.bytes_text.decode(text.trim_ascii())
     }
 
+    pub fn has_bytes_format(&self) -> bool {
+        self.bytes_text != BytesText::Unstated
+    }
+
     pub fn has_default_zone(&self) -> bool {
         self.time_text.assumed_zone.is_some()
     }

@@ -8,7 +8,7 @@ use crate::number::{Scaled, scaled};
 use crate::{ColumnType, Misfit};
 
 const DAY_IN_MILLIS: f64 = 86_400_000.0;
-const OUT_OF_RANGE: &str = "lies outside the years 0 to 9999";
+const OUT_OF_RANGE: &str = "lies outside the years 0 to 9999: check its `epoch` and `epochUnit`";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Epoch {

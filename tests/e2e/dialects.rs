@@ -37,7 +37,14 @@ pub fn rows(ran: Ran) -> String {
 #[test]
 fn each_form_is_refused_by_the_name_of_its_setting_and_then_read() {
     let two = "north~2~a\nsouth~3~b";
-    let cases: [(&str, &str, &[&str], &str); 15] = [
+    let cases: [(&str, &str, &[&str], &str); 17] = [
+        ("site|qty|note\nnorth|2|a|\nsouth|3|b|\n", "ends in a delimiter", &["ignoreColumns: ['']"], two),
+        (
+            "site,qty,note\nnorth,2,a\nsouth,3,b\nT0020005\n",
+            "`trailerPattern`",
+            &["trailerPattern: 'T{rows:3}{sum(qty)}'"],
+            two,
+        ),
         ("north,2,a\nsouth,3,b\n", "`header: false`", &["header: false"], two),
         ("x,north,2,a\ny,south,3,b\n", "`header: false`", &["header: false", "ignoreColumns: [1]"], two),
         ("site~^qty~^note\nnorth~^2~^a\nsouth~^3~^b\n", "`delimiter`", &["delimiter: '~^'"], two),
@@ -51,7 +58,7 @@ fn each_form_is_refused_by_the_name_of_its_setting_and_then_read() {
         (
             "\"site\",\"qty\",\"note\"\n\"1\",\"north\",2,\"a\"\n",
             "R's row names",
-            &["ignoreColumns: ['']"],
+            &["ignoreColumns: [row.names]"],
             "north~2~a",
         ),
         ("site,qty,note\nnorth,2,a\nsouth,3,b\n,5,\n", "looks like a total", &["trailerRows: 1"], two),
@@ -88,6 +95,8 @@ fn each_preset_has_its_tools_defaults() {
     }
     let lost_row = "site,qty,note\n----,---,----\na,1,b\n\n(2 rows affected)\n";
     check(&["dialect: sqlcmd"], lost_row).exits(1).says("data:5  the trailer's count does not match the file's 1 row");
+    assert_eq!(rows(check(&["dialect: sqlcmd"], "a   ,   1,NULL  \n")), "a~1~∅");
+    check(&["lineTerminator: '\\n'"], "site,qty,note\r\na,1,b\r\n").exits(1).says("ends in CRLF");
     check(&["dialect: mysql"], "C:\\Users\t1\ta\n").exits(1).says("an escape that stands for no character");
 }
 
@@ -107,6 +116,30 @@ fn a_trailer_is_held_against_the_rows() {
 }
 
 #[test]
+fn no_setting_lets_a_damaged_file_give_other_rows() {
+    for (setting, content, refusal) in [
+        ("ignoreColumns: ['']", "site,qty,note\n1,10,50,a\n", "this record has 4 fields"),
+        ("trailerRows: 1", "site,qty,note\nnorth,2,a\nsou", "or the start of one"),
+        ("trailerRows: 1", "site,qty,note\nnorth,2,a\nsouth,3,\"b", "or the start of one"),
+        (
+            "trailerRows: 1",
+            "site,qty,note\na,1,\nb,2,\nTotal,3,\nEnd of report\n",
+            "before the trailer looks like a total",
+        ),
+        ("dialect: spark", "note,7,stie\n", "could be a header or a row"),
+        ("header: false", "a,1,b\n\u{feff}c,2,d\n", "another file begins on this line"),
+        ("header: true", "site,qty,note\na,1,b\nSite,Qty,Note\n", "repeats the header"),
+        ("header: true", "site,qty,note\na,3,b\nc,4,d\nAll,7,\n", "looks like a total"),
+        ("decimalSeparator: ','", r#"{"qty": "1.5"}"#, "is not written with a decimal comma"),
+        ("header: true", r#"{"qty": "1.000"}"#, "is ambiguous"),
+    ] {
+        check(&[setting], content).exits(1).says(refusal);
+    }
+    check(&["commentChar: '#'"], "site,qty,note\n#red,1,a\n").exits(0).says("`commentChar` skips it");
+    check(&["encoding: windows-1252"], "site,qty,note\né,1,a\n").exits(0).says("is valid UTF-8 too");
+}
+
+#[test]
 fn what_only_resembles_a_doubt_is_read_as_it_stands() {
     for (content, expected) in [
         ("site\tqty\tnote\na\t1\tC:\\temp\\new\n", "a~1~C:\\temp\\new"),
@@ -114,10 +147,28 @@ fn what_only_resembles_a_doubt_is_read_as_it_stands() {
         ("site,qty,note\na\\nb,1,\"x\ny,2\"\n", "a\\nb~1~x\ny,2"),
         ("site\tqty\tnote\n\"5\"\" pipe\"\t1\t\"x\ny\"\nb\t2\t\"NULL\"\n", "5\" pipe~1~x\ny\nb~2~NULL"),
         ("site,qty,note\nTotal,1,a\nb,2,c\nTotal Wine,5,d\n", "Total~1~a\nb~2~c\nTotal Wine~5~d"),
+        ("site,qty,note\na,1,b\nTR,2,c\n", "a~1~b\nTR~2~c"),
+        ("site,qty,note\na,1,b\nSparrows Point,,\n", "a~1~b\nSparrows Point~∅~∅"),
         ("site,qty,note\na,1e+05,1E+5\nlast,,\n", "a~100000~1E+5\nlast~∅~∅"),
     ] {
         assert_eq!(rows(check(&[], content).hides("warning")), expected);
     }
+}
+
+#[test]
+fn three_places_are_in_doubt_only_where_they_could_be_thousands() {
+    let check = |kind, content| {
+        check_under(&contract(&format!("{{name: a}}, {{name: n, physicalType: '{kind}'}}"), &[]), content)
+    };
+    assert_eq!(rows(check("double", "a,n\nx,12.500\n")), "x~12.5");
+    assert_eq!(rows(check("decimal(9,3)", "a\tn\nx\t12.500\n")), "x~12.500");
+    assert_eq!(rows(check("double", "a\tn\nx\t12.500\ny\t0.250\n")), "x~12.5\ny~0.25");
+    for (kind, content) in
+        [("double", "a\tn\nx\t12.500\n"), ("decimal(9,3)", "a|n\nx|12.500\ny|850\n"), ("int", "a|n\nx|1,500\n")]
+    {
+        check(kind, content).exits(1).says("is ambiguous").says("`decimalSeparator`");
+    }
+    check_under(&contract("{name: a}", &[]), "a\nx\n(1 row)\n").exits(1).says("looks like a note");
 }
 
 #[test]

@@ -48,7 +48,7 @@ fn a_folder_keeps_its_partition_values_in_a_manifest_and_through_pack() {
 fn the_same_bytes_in_another_partition_are_no_duplicate() {
     let site = Site::new();
     site.edit("contracts/orders.yaml", "primaryKey: true", "required: true");
-    site.edit("contracts/orders.yaml", "unique: true", "required: false");
+    site.edit("contracts/orders.yaml", "          - {id: card_once, metric: duplicateValues, mustBe: 0}\n", "");
     for (sequence, region, state) in [(1, "north", "pending"), (2, "south", "pending"), (3, "south", "duplicate")] {
         let files = vec![(format!("out/region={region}/part-0.csv"), part(1).into())];
         site.put("inbox", &Parcel { files, ..Parcel::new(sequence, "") });
@@ -65,10 +65,16 @@ fn a_folder_that_would_give_wrong_rows_is_refused() {
         ("out/region=north/day=1/part-0.csv", part(1), "contract", "folder gives a value to this column"),
         ("out/region=north/amount=x/part-0.csv", part(1), "contract", "in the name of the file's folder"),
         ("out/region=north/_temporary/0/part-0.csv", part(1), "format", "has not finished"),
+        ("out/.spark-staging-1/region=north/part-0.csv", part(1), "format", "has not finished"),
+        ("out/region=north/_started_7", String::new(), "format", "never committed"),
         ("out/_delta_log/0.json", "{}".to_owned(), "format", "a Delta Lake table"),
         ("out/region=north/orders.csv", String::new(), "format", "the file is empty"),
     ] {
         site.put("inbox", &Parcel { files: vec![(name.to_owned(), content.into())], ..Parcel::new(1, "") });
         site.must_quarantine(check, refusal);
     }
+    let commit =
+        ("out/region=north/_committed_7".to_owned(), br#"{"added": [], "removed": ["part-00000.csv"]}"#.to_vec());
+    site.put("inbox", &Parcel { files: vec![commit, (NORTH.to_owned(), part(1).into())], ..Parcel::new(1, "") });
+    site.must_quarantine("format", "a later write has removed this part");
 }

@@ -134,6 +134,7 @@ fn a_value_that_fits_no_spelling_of_its_column_is_refused() {
 fn json_loses_no_key_and_no_digit() {
     for (second, message) in [
         (r#"{"full_name": "b", "units": 1.9}"#, "data:2  units  \"1.9\" is not an integer"),
+        (r#"{"full_name": "b", "units": 1.2346e+11}"#, "has lost digits"),
         (r#"{"full_name": "b", "unit": 1}"#, "did you mean `units`?"),
         (r#"{"full_name": "b", "full_name": "c"}"#, "this key stands twice"),
         (r#"{"full_name": 7}"#, "is not a JSON string"),

@@ -38,6 +38,8 @@ fn nothing_is_lost_and_no_entity_is_expanded() {
         ("<a><row><note lang='en'>x</note></row></a>", "has attributes or elements in it"),
         ("<a><row id='1'>loose</row></a>", "not in the contract"),
         ("<a><row id='1'/><Row id='2' note='x' tags='y'/></a>", "has the columns of a record, and another name"),
+        ("<a><day note='x'><row id='1'/></day></a>", "a value outside the records, and none in them"),
+        ("<a><row id='1'/><diffgr:before><row id='1'/></diffgr:before></a>", "earlier versions of its rows"),
         ("<a><item id='1'/></a>", "no <row> element"),
         (&format!("<a>{}", "<b>".repeat(100)), "nest more than 64 deep"),
     ] {

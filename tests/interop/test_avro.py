@@ -58,6 +58,12 @@ def test_a_file_that_is_cut_or_miscounted_loses_no_row(tmp_path):
         assert reading.rows is None and "the Avro file cannot be read" in reading.said, reading.said
 
 
+def test_a_number_is_a_date_only_under_an_epoch(tmp_path):
+    (tmp_path / "rows.avro").write_bytes(avro({"day": "double"}, [{"day": 23406.0}]))
+    assert read(contract_for({"day": "date"}, {}), tmp_path / "rows.avro").rows is None
+    assert read(contract_for({"day": "date"}, {"epoch": "sas"}), tmp_path / "rows.avro").rows == [{"day": NOON.date()}]
+
+
 def test_sparks_legacy_calendar_is_converted_or_refused(tmp_path):
     legacy = {"org.apache.spark.version": "3.5.1", "org.apache.spark.legacyDateTime": ""}
     (tmp_path / "days.avro").write_bytes(

@@ -75,6 +75,16 @@ def test_a_total_under_the_rows_is_refused_or_checked(tmp_path):
     assert "add up to another" in reading_of(book, tmp_path, trailerPattern="Total,{sum(qty)}").said
 
 
+def test_a_formula_that_adds_up_the_rows_above_is_no_row(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "rows.xlsx") as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate([HEADER, ["a", 1], ["a", 2], ["both"], ["b", 4]]):
+            sheet.write_row(number, 0, row)
+        sheet.write_formula("B4", "=SUBTOTAL(9,B2:B3)", value=3)
+    assert "adds up the rows above" in read(contract_for(KINDS, {}), tmp_path / "rows.xlsx").said
+    assert len(values(read(contract_for(KINDS, {"commentRows": [4]}), tmp_path / "rows.xlsx"))) == 3
+
+
 def test_a_formula_counts_only_if_it_has_a_result_and_is_loaded(tmp_path):
     with xlsxwriter.Workbook(tmp_path / "rows.xlsx") as book:
         sheet = book.add_worksheet()

@@ -9,7 +9,11 @@ use icelock_contracts::{Cell, Column, ColumnType, JsonText, Misfit};
 use icelock_trust::{Context, Result};
 use serde::de::IgnoredAny;
 
+use crate::csv::loses_digits;
 use crate::json::{TOO_MANY_VALUES, has_too_many_values, push_embedded};
+
+pub const LOST_DIGITS: &str = "has lost digits to scientific notation, as a spreadsheet saves long numbers: have it \
+                               exported in full, or state `scientificNotation: true` if it is exact";
 
 /// Builds one typed column of a block.
 pub struct ColumnBuilder<'a> {
@@ -100,6 +104,7 @@ impl<'a> ColumnBuilder<'a> {
             {
                 self.push(Ok(Cell::Text(&serde_json::Value::from(text).to_string())), String::new);
             }
+            _ if loses_digits(self.column, text.trim_ascii()) => self.push(Err(LOST_DIGITS.into()), || text.to_owned()),
             _ => self.push(self.column.read(text), || text.to_owned()),
         }
     }

@@ -7,6 +7,8 @@ use crate::block::Reader;
 
 /// How many title rows may stand above a header.
 pub const HEADER_SEARCH_RECORDS: usize = 50;
+/// R's name for the first field of its rows, which its header leaves out.
+pub const ROW_NAMES: &str = "row.names";
 pub const INDEX_HINT: &str = "the first column is the index that pandas and R write: state `ignoreColumns: ['']` in the \
                               contract's customProperties, or write the file with index=False or row.names=FALSE";
 
@@ -79,7 +81,7 @@ pub fn match_columns(reader: &Reader<'_>, names: &[&str]) -> Result<Vec<Option<u
 /// What pandas and R call an index that has no name, when they write it or read it back.
 pub fn is_index_name(name: &str) -> bool {
     let level = name.strip_prefix("__index_level_").and_then(|rest| rest.strip_suffix("__"));
-    level.is_some_and(|level| level.parse::<u8>().is_ok()) || ["Unnamed: 0", "...1", "row.names"].contains(&name)
+    level.is_some_and(|level| level.parse::<u8>().is_ok()) || ["Unnamed: 0", "...1", ROW_NAMES].contains(&name)
 }
 
 /// A hint names the column only where that is no value.

@@ -105,7 +105,7 @@ fn foreign_binary(start: &[u8]) -> Option<(&'static str, &'static str)> {
     if let Some((_, what, hint)) = MARKS.iter().find(|(mark, ..)| start.starts_with(mark)) {
         return Some((what, hint));
     }
-    let has_controls = start.iter().any(|byte| matches!(byte, 0..=8 | 0x0e..=0x19));
+    let has_controls = start.iter().any(|byte| matches!(byte, 1..=8 | 0x0e..=0x19));
     let is_utf_8 = str::from_utf8(start).map_or_else(|error| error.error_len().is_none(), |_| true);
     Some(match start {
         [] => ("empty", "have it exported again; a file without rows still needs its header"),
@@ -114,11 +114,12 @@ fn foreign_binary(start: &[u8]) -> Option<(&'static str, &'static str)> {
         [b'O', b'R', b'C', ..] if has_controls && (!is_utf_8 || start.contains(&0)) => ("ORC", SEND_ANOTHER),
         [_, _, _, _, _, _, _, _, b'D', b'U', b'C', b'K', ..] if has_controls => ("a DuckDB database", SEND_ANOTHER),
         [0x80, 2..=5, ..] => ("a Python pickle", SEND_ANOTHER),
-        [b'M', b'Z', ..] if start.contains(&0) => ("a program", SEND_ANOTHER),
+        [b'M', b'Z', ..] if has_controls && start.contains(&0) => ("a program", SEND_ANOTHER),
         _ if has_controls && is_openpgp_encrypted(start) => ("encrypted with OpenPGP", DECRYPT),
         [0x30, 0x80..=0x84, ..] if has_enveloped_data(start) => ("encrypted with CMS (S/MIME)", DECRYPT),
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return None,
         _ if utf16_of(start).is_some() => return None,
+        _ if !is_utf_8 && is_ebcdic(start) => ("EBCDIC text", "convert it to UTF-8, as with iconv -f cp037"),
         _ if has_stray_nul(start) => ("binary", SEND_ANOTHER),
         _ => return None,
     })
@@ -141,6 +142,12 @@ fn has_enveloped_data(start: &[u8]) -> bool {
     let head = &start[..start.len().min(24)];
     let kinds: [&[u8]; 2] = [b"\x2a\x86\x48\x86\xf7\x0d\x01\x07\x03", b"\x2a\x86\x48\x86\xf7\x0d\x01\x09\x10\x01\x17"];
     kinds.iter().any(|kind| memchr::memmem::find(head, kind).is_some())
+}
+
+/// Its space is 0x40, its letters and digits lie above 0x80, and below its space it has only controls.
+fn is_ebcdic(start: &[u8]) -> bool {
+    let is_printable = |byte: &u8| *byte >= 0x40 || [0x05, 0x0d, 0x15, 0x25].contains(byte);
+    start.contains(&0x40) && start.iter().any(|byte| (0xf0..=0xf9).contains(byte)) && start.iter().all(is_printable)
 }
 
 /// bcp writes the empty string as one NUL between its delimiters.

@@ -13,6 +13,7 @@ mod csv;
 mod draft;
 mod format;
 mod inspector;
+mod job_output;
 mod json;
 mod masks;
 mod members;

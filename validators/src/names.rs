@@ -26,14 +26,19 @@ pub fn is_litter(name: &str) -> bool {
 /// What Spark, Hadoop and Databricks write beside the parts of a job's output.
 pub fn is_job_marker(name: &str) -> bool {
     let base = base_name(name);
-    let is_numbered =
-        |prefix| base.strip_prefix(prefix).is_some_and(|id: &str| id.bytes().all(|byte| byte.is_ascii_digit()));
-    ["_SUCCESS", "_metadata", "_common_metadata"].contains(&base)
-        || base.ends_with("._SUCCESS")
+    // `pack` puts the feed's name and any partitions before a file's own.
+    let own = base.rsplit(['.', ',']).next().unwrap_or(base);
+    ["_SUCCESS", "_metadata", "_common_metadata"].contains(&own)
         || base.ends_with("_$folder$")
         || (base.ends_with(".crc") && (base.starts_with('.') || base.contains("..part-")))
-        || is_numbered("_committed_")
-        || is_numbered("_started_")
+        || commit_marker(name, "_committed_").is_some()
+        || commit_marker(name, "_started_").is_some()
+}
+
+/// Databricks marks the start and the commit of each write with a file. This gives that write's number.
+pub fn commit_marker<'a>(name: &'a str, kind: &str) -> Option<&'a str> {
+    let number = base_name(name).rsplit(['.', ',']).next()?.strip_prefix(kind)?;
+    number.trim_start_matches("vacuum").bytes().all(|byte| byte.is_ascii_digit()).then_some(number)
 }
 
 /// Whether a job called the file so, which writes an empty one for a task that had no rows.
@@ -49,16 +54,32 @@ pub fn is_job_part(name: &str) -> bool {
 
 /// The refusal for a file in a folder whose files together are not its rows.
 pub fn unfinished_table(name: &str) -> Option<Finding> {
-    let (problem, hint) = folders(name).find_map(|folder| match folder {
-        "_temporary" => {
-            Some(("the job that wrote this folder has not finished", "send its output once `_SUCCESS` is there"))
-        }
-        "_delta_log" => {
-            Some(("this is a Delta Lake table, whose files include deleted rows", "write its rows out as Parquet"))
-        }
-        ".hoodie" => Some(("this is a Hudi table, whose files include replaced rows", "write its rows out as Parquet")),
-        _ => None,
-    })?;
+    const EXPORT: &str = "write its rows out to a new folder, as Parquet";
+    let begins =
+        |beginnings: &[&str]| folders(name).any(|folder| beginnings.iter().any(|start| folder.starts_with(start)));
+    let is_in = |wanted: &str| folders(name).any(|folder| folder == wanted);
+    let is_hive_acid = |folder: &str| {
+        let numbers = ["base_", "delta_", "delete_delta_"].iter().find_map(|kind| folder.strip_prefix(kind));
+        numbers.is_some_and(|numbers| numbers.bytes().take_while(u8::is_ascii_digit).count() == 7)
+    };
+    let (problem, hint) = if is_in("_temporary")
+        || begins(&[".spark-staging", ".hive-staging"])
+        || name.ends_with("._COPYING_")
+    {
+        ("the job that wrote this folder has not finished", "send its output once it has, without what it left behind")
+    } else if is_in("_delta_log") {
+        ("this is a Delta Lake table, whose files include deleted rows", EXPORT)
+    } else if is_in(".hoodie") {
+        ("this is a Hudi table, whose files include replaced rows", EXPORT)
+    } else if is_in("metadata") && name.ends_with(".metadata.json") {
+        ("this is an Iceberg table, whose files include deleted rows", EXPORT)
+    } else if is_in("_spark_metadata") {
+        ("this is the output of a Spark stream, whose files include those of failed batches", EXPORT)
+    } else if folders(name).any(is_hive_acid) {
+        ("this is a transactional Hive table, whose files include replaced rows", EXPORT)
+    } else {
+        return None;
+    };
     Some(Finding::error(Check::Format, problem).in_file(name).hint(hint))
 }
 
@@ -99,7 +120,7 @@ pub fn flat_name(stem: &str, path: &str) -> String {
 fn partition_folders(name: &str) -> impl Iterator<Item = &str> {
     folders(name).filter(|folder| {
         let is_archive = ARCHIVE_ENDINGS.iter().any(|ending| folder.to_lowercase().ends_with(ending));
-        let is_key = |key: &str| !key.is_empty() && !key.contains(',');
+        let is_key = |key: &str| !key.is_empty() && key.chars().all(|c| c.is_alphanumeric() || "_-.% ".contains(c));
         !is_archive && folder.split_once('=').is_some_and(|(key, _)| is_key(key))
     })
 }

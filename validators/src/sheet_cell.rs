@@ -7,12 +7,15 @@ pub const TOO_FINE: &str = "#TOO-FINE";
 pub const NO_DATE: &str = "#NO-DATE";
 /// Follows a number that is shown through a format.
 pub const FORMATTED: char = '~';
+/// Follows the result of a formula that adds up cells above it.
+pub const TOTAL: char = '=';
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum SheetCell<'a> {
     /// With the leading zeros that its format gives it.
     Number(&'a str),
     FormattedNumber(&'a str),
+    Total(&'a str),
     Boolean(&'a str),
     /// A date or a time, in ISO 8601.
     Moment(&'a str),
@@ -28,6 +31,7 @@ impl<'a> SheetCell<'a> {
             _ if bare == COVERED => Self::Covered,
             [b'#', ..] => Self::Unusable(bare),
             [b't' | b'f', ..] => Self::Boolean(bare),
+            _ if let Some(total) = bare.strip_suffix(TOTAL) => Self::Total(total),
             _ if let Some(number) = bare.strip_suffix(FORMATTED) => Self::FormattedNumber(number),
             [_, rest @ ..] if rest.contains(&b'-') || rest.contains(&b':') => Self::Moment(bare),
             _ => Self::Number(bare),
@@ -36,7 +40,11 @@ impl<'a> SheetCell<'a> {
 
     pub fn shown(self) -> &'a str {
         match self {
-            Self::Number(text) | Self::FormattedNumber(text) | Self::Boolean(text) | Self::Moment(text) => text,
+            Self::Number(text)
+            | Self::FormattedNumber(text)
+            | Self::Total(text)
+            | Self::Boolean(text)
+            | Self::Moment(text) => text,
             Self::Unusable(UNCALCULATED | TOO_FINE | NO_DATE) | Self::Covered => "",
             Self::Unusable(error) => error,
         }

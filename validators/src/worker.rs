@@ -13,13 +13,13 @@ use icelock_trust::{Check, Context, Error, Finding, Result, text};
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::columnar::{arrow_ipc, avro, parquet};
 use crate::format::{not_allowed, sniff, unknown_binary};
-use crate::names::{is_job_marker, is_litter, unfinished_table};
+use crate::names::{is_job_marker, is_litter};
 use crate::protocol::{self, Item, Job, Made, Message, Purpose, Summary};
 use crate::scan::Scan;
 use crate::screen::{Labels, Screen};
 use crate::tally::{Kind, Tally};
 use crate::unpack::{Failure, Unpacker};
-use crate::{Draft, InputFile, Inspector, csv, json, overexpanded, partitions, sandbox, xml};
+use crate::{Draft, InputFile, Inspector, csv, job_output, json, overexpanded, partitions, sandbox, xml};
 
 /// The program's only argument when it is to be a worker.
 pub const ARGUMENT: &str = "--inspection-worker";
@@ -167,9 +167,9 @@ impl Worker<'_> {
     /// Returns the positions of the files that were replaced by what they hold.
     fn unpack_files(&mut self, contract: &Contract) -> Result<Vec<usize>> {
         let mut unpacked = Vec::new();
-        let mut with_rows = self.job.items.iter().filter(|item| item.file.holds_rows);
+        let with_rows = Vec::from_iter(self.job.items.iter().map(|item| &item.file).filter(|file| file.holds_rows));
         if !matches!(self.job.purpose, Purpose::OpenBag { .. })
-            && let Some(refusal) = with_rows.find_map(|item| unfinished_table(&item.file.name))
+            && let Some(refusal) = job_output::refusal(&with_rows)?
         {
             self.findings.push(refusal);
             return Ok(unpacked);

@@ -38,16 +38,28 @@ impl TrailerPattern {
         while let Some((literal, after)) = rest.split_once('{') {
             let (placeholder, after) = after.split_once('}').ok_or("a brace in this pattern is never closed")?;
             regex += &regex::escape(literal);
-            if placeholder == "any" {
-                regex += ".*?";
-            } else {
-                let claim = claim(placeholder).ok_or_else(|| format!("{{{placeholder}}} is not a placeholder"))?;
-                regex += match claim {
-                    Claim::Rows { .. } => r#" *"?([0-9]+(?:[,.' ][0-9]{3})*)"? *"#,
-                    Claim::Sum { .. } => r#" *"?([-+(]?[0-9.,'\u{a0}\u{202f} ]*[0-9][-+)]?)"? *"#,
+            let (placeholder, width) =
+                match placeholder.rsplit_once(':').map(|(name, width)| (name, width.parse::<u8>())) {
+                    Some((name, Ok(width @ 1..))) => (name, Some(width)),
+                    _ => (placeholder, None),
                 };
-                claims.push(claim);
+            if width.is_none() && after.starts_with('{') {
+                return Err(format!(
+                    "nothing shows where {{{placeholder}}} ends: give its width, as in {{{placeholder}:6}}"
+                ));
             }
+            let claim = match placeholder {
+                "any" => None,
+                _ => Some(claim(placeholder).ok_or_else(|| format!("{{{placeholder}}} is not a placeholder"))?),
+            };
+            regex += &match (&claim, width) {
+                (None, None) => ".*?".to_owned(),
+                (None, Some(width)) => format!(".{{{width}}}"),
+                (Some(_), Some(width)) => format!("([-+()0-9., ]{{{width}}})"),
+                (Some(Claim::Rows { .. }), None) => r#" *"?([0-9]+(?:[,.' ][0-9]{3})*)"? *"#.to_owned(),
+                (Some(Claim::Sum { .. }), None) => r#" *"?([-+(]?[0-9.,'\u{a0}\u{202f} ]*[0-9][-+)]?)"? *"#.to_owned(),
+            };
+            claims.extend(claim);
             rest = after;
         }
         // Spreadsheets pad a short line with delimiters.

@@ -50,9 +50,8 @@ impl Parcel<'_> {
             let file = refusal.file.unwrap_or_default();
             return Err(Error::refused(refusal.problem).at(file).hint(refusal.hint.unwrap_or_default()));
         }
-        if !inputs.iter().all(|input| is_job_marker(&input.name)) {
-            inputs.retain(|input| !is_job_marker(&input.name));
-        }
+        // Diodes and copying tools treat hidden files in their own ways, and the manifest has better checksums.
+        inputs.retain(|input| !(is_job_marker(&input.name) && input.name.ends_with(".crc")));
         durable::create_folder(out)?;
         let stem = format!("{}-{:06}", self.feed, self.sequence);
         let task = monitor.task("packing", inputs.iter().map(|input| input.bytes).sum());

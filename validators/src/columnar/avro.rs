@@ -166,7 +166,7 @@ fn unreadable(cause: &dyn std::fmt::Display) -> Finding {
     if cause.contains("out of memory") {
         return super::out_of_memory();
     }
-    let hint = match cause.to_lowercase().contains("codec") {
+    let hint = match ["codec", "feature"].iter().any(|word| cause.to_lowercase().contains(word)) {
         true => "write it with deflate, snappy or zstandard",
         false => "the file is damaged: write it anew",
     };

@@ -13,6 +13,7 @@ use icelock_trust::{Context, Result};
 use super::calendar::{Calendar, FIRST_SURE_DAY, rebased_day, unsure_timestamp};
 use crate::builder::{ColumnBuilder, Typed};
 use crate::columns::column_named;
+use crate::csv::push_string;
 
 const DAY_IN_MICROS: i128 = 86_400_000_000;
 /// The years 0 to 9999, as in text files. Many engines cannot read others.
@@ -35,6 +36,8 @@ pub enum Conversion {
     Localise {
         is_legacy: bool,
     },
+    /// A number that counts from the contract's `epoch`.
+    FromCount,
     /// Sixteen bytes.
     ToUuid,
     /// For each of the contract's fields, its position in the source.
@@ -83,6 +86,9 @@ impl Conversion {
                 _ => return None,
             },
             (number, Int | Long | Float | Double | Decimal { .. }) if number.is_numeric() => Self::Renumber,
+            (number, Date | Timestamp | Timestamptz) if number.is_numeric() && column.epoch().is_some() => {
+                Self::FromCount
+            }
             (DataType::Date32, Date) => Self::Retime { nanos_in_unit: DAY_IN_MICROS * 1000, is_legacy },
             (DataType::Time32(unit) | DataType::Time64(unit), Time)
             | (DataType::Timestamp(unit, None), Timestamp | Date)
@@ -153,6 +159,14 @@ impl Conversion {
                     }
                 }
             }
+            Self::FromCount => {
+                for count in cast_to(&DataType::Utf8)?.as_string::<i32>() {
+                    match count {
+                        Some(count) => builder.push_text(count),
+                        None => builder.push_null(),
+                    }
+                }
+            }
             Self::Widen => return whole(cast_to(&column.kind.arrow())?),
             // A decimal's stated precision is a claim, so even the same type has its values checked.
             Self::Renumber if *source.data_type() == column.kind.arrow() && fits_its_precision(source) => {
@@ -165,7 +179,9 @@ impl Conversion {
                         continue;
                     };
                     match str::from_utf8(bytes) {
-                        Ok(text) => builder.push_text(text),
+                        // A table's own files hold JSON as text, and must read back as they are.
+                        Ok(text) if column.kind == ColumnType::Json => builder.push_text(text),
+                        Ok(text) => push_string(&mut builder, text),
                         Err(_) => builder
                             .push(Err("is not UTF-8 text".into()), || String::from_utf8_lossy(bytes).into_owned()),
                     }

@@ -37,6 +37,9 @@ impl Mapping {
                 None => {
                     let hint = match stored {
                         DataType::Timestamp(..) => "write it with a zone exactly if the contract sets `timezone: true`",
+                        number if number.is_numeric() && !column.kind.is_numeric() => {
+                            "write the column in the contract's type; for dates that are numbers, state their `epoch`"
+                        }
                         _ => "write the column in the contract's type",
                     };
                     let problem = format!(

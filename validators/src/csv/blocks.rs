@@ -9,11 +9,12 @@ use super::doubts::Doubts;
 use super::grid::Grid;
 use super::layout::Slot;
 use super::plain::PlainColumn;
-use super::records::{Field, Record, Records, is_empty, too_wide};
-use super::trailer::Sum;
+use super::records::{Fault, Field, Record, Records, is_empty, too_wide};
+use super::sum::Sum;
 use super::{Body, Table, not_utf8};
 use crate::block::Block;
 use crate::builder::{ColumnBuilder, Typed};
+use crate::format::UTF_8_MARK;
 use crate::overlong_record;
 use crate::tally::Kind;
 
@@ -113,6 +114,7 @@ impl Body<'_> {
             || dialect.newline != b'\n'
             || dialect.null_sequence.is_some()
             || layout.slots.contains(&Slot::Unnamed)
+            || (header.names.is_none() && memchr::memmem::find(text.as_bytes(), UTF_8_MARK).is_some())
             || reader.contract.reading.comment_rows.iter().any(|line| lines.contains(line))
             || (self.table.watches_quotes() && memchr::memchr(b'"', text.as_bytes()).is_some());
         if needs_records {
@@ -124,8 +126,9 @@ impl Body<'_> {
         let bytes = |row, in_file| &grid.text.as_bytes()[grid.span(row, in_file).range];
         // The last byte nearly always tells, and saves a call.
         let ends_like_header = |last: &[u8]| {
-            last_name.is_some_and(|name| {
-                name.as_bytes().last().is_none_or(|byte| last.last() == Some(byte)) && last.ends_with(name.as_bytes())
+            last_name.map(String::as_bytes).is_some_and(|name| {
+                name.last().is_none_or(|byte| last.last().is_some_and(|own| own.eq_ignore_ascii_case(byte)))
+                    && last.get(last.len().wrapping_sub(name.len())..).is_some_and(|end| end.eq_ignore_ascii_case(name))
             })
         };
         let is_row = |row| {
@@ -215,18 +218,22 @@ impl Body<'_> {
     /// Whether the record is a comment or a blank, which are counted.
     fn skips(&self, record: &Record<'_>, fields: &[Field<'_>], block: &mut Block, observed: &mut Observed) -> bool {
         let Table { reader, layout, .. } = self.table;
-        if record.is_comment {
-            observed.comments += 1;
-            return true;
-        }
-        if record.is_too_wide || record.fault == Some(super::records::Fault::UnclosedQuote) {
+        if record.is_too_wide || record.fault == Some(Fault::UnclosedQuote) {
             return false;
         }
-        let is_one_line = reader.is_sheet() || !record.written.contains(['\r', '\n']);
-        if is_one_line && reader.contract.reading.comment_rows.binary_search(&record.line).is_ok() {
+        let is_listed = || {
+            let is_one_line = reader.is_sheet() || !record.written.contains(['\r', '\n']);
+            is_one_line && reader.contract.reading.comment_rows.binary_search(&record.line).is_ok()
+        };
+        if record.is_comment || (!reader.contract.reading.comment_rows.is_empty() && is_listed()) {
             observed.comments += 1;
-            if self.table.reads_as_typed_row(fields) {
-                let warning = Finding::warning(Check::Format, "this line reads as a row, and `commentRows` skips it");
+            let (setting, is_row) = match record.is_comment {
+                true => ("commentChar", self.table.is_row_in_comment(record.written)),
+                false => ("commentRows", self.table.reads_as_typed_row(fields)),
+            };
+            if is_row {
+                let warning =
+                    Finding::warning(Check::Format, format!("this line reads as a row, and `{setting}` skips it"));
                 block.tally.note(Kind::SkippedRow, || warning.in_file(&reader.file.name).on_line(record.line));
             }
             return true;
@@ -264,6 +271,12 @@ impl Body<'_> {
             }
             return Some(Finding::error(Check::Format, problem).hint(hint));
         }
+        if header.names.is_none() && reader.contract.reading.preset.is_none() && record.written.starts_with('\u{feff}')
+        {
+            let refusal =
+                Finding::error(Check::Format, "a byte-order mark shows that another file begins on this line");
+            return Some(refusal.hint("send joined files one by one"));
+        }
         if self.repeats_header(fields) {
             return Some(
                 Finding::error(Check::Format, "this line repeats the header").hint("send joined files one by one"),
@@ -275,7 +288,8 @@ impl Body<'_> {
     /// With one column, a value may well equal the column's name.
     #[inline]
     fn repeats_header(&self, fields: &[Field<'_>]) -> bool {
-        let is_name = |(field, name): (&Field<'_>, &String)| field.text.trim_start_matches('\u{feff}') == name;
+        let is_name =
+            |(field, name): (&Field<'_>, &String)| field.text.trim_start_matches('\u{feff}').eq_ignore_ascii_case(name);
         let names = self.table.header.names.as_ref();
         fields.len() > 1 && names.is_some_and(|names| fields.iter().zip(names).rev().all(is_name))
     }

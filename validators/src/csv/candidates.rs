@@ -97,7 +97,6 @@ pub fn underlines(header: &str, dashes: &str) -> bool {
     let is_in_place = |(above, below): (char, char)| below == '-' || (Some(below) == mark && above == below);
     dashes.starts_with('-')
         && dashes.ends_with('-')
-        && dashes.contains("--")
         && header.chars().count() == dashes.chars().count()
         && header.chars().zip(dashes.chars()).all(is_in_place)
 }

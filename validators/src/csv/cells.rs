@@ -1,22 +1,20 @@
 //! One field into its typed column.
 
 use arrow::array::{ArrayRef, AsArray};
-use icelock_contracts::{Column, ColumnType, Epoch, Misfit};
+use icelock_contracts::{Column, ColumnType, Epoch, Misfit, Preset};
 use icelock_trust::{Check, Finding};
 
 use super::doubts::Doubts;
 use super::records::Field;
-use super::spelling::{Spelling, has_lost_digits, is_cut_identifier, with_leading_minus};
+use super::spelling::{Spelling, is_cut_identifier, loses_digits, with_leading_minus};
 use super::{Body, Table};
-use crate::builder::ColumnBuilder;
+use crate::builder::{ColumnBuilder, LOST_DIGITS};
 use crate::protocol::Made;
 use crate::sheet_cell::{self, SheetCell};
 use crate::tally::{Kind, Tally};
 
 /// What databases write for a null.
 const USUAL_NULLS: [&str; 2] = [r"\N", "NULL"];
-const LOST_DIGITS: &str = "has lost digits to scientific notation, as a spreadsheet saves long numbers: have it \
-                           exported in full, or state `scientificNotation: true` if it is exact";
 
 impl Table<'_> {
     /// Quotes make a text what it says: `""` is the empty string and `"NA"` is Namibia. A sheet has no quotes to say so.
@@ -66,6 +64,13 @@ impl Body<'_> {
         }
         let is_escaped = table.reader.file.is_escaped;
         let value = if is_escaped { icelock_trust::formula::unescape(&field.text) } else { &field.text };
+        if column.kind.is_bytes()
+            && !column.has_bytes_format()
+            && table.reader.contract.reading.preset == Some(Preset::Mysql)
+        {
+            let raw = "may be raw bytes, as MySQL writes them: have the column exported with HEX(), and give it `format: hex`";
+            return builder.push(Err(raw.into()), || value.to_owned());
+        }
         if !is_text {
             return push_spelt(builder, value, self.spellings.of_column[position], self.spellings.point_is_proven);
         }
@@ -109,7 +114,19 @@ pub fn push_as_stated(builder: &mut ColumnBuilder<'_>, text: &str) {
     } else if column.is_null_token(bare) || (bare.is_empty() && !is_text && !column.kind.is_bytes()) {
         builder.push_null();
     } else {
-        push_spelt(builder, text, Spelling::stated_for(column), true);
+        push_spelt(builder, text, Spelling::stated_for(column), false);
+    }
+}
+
+/// For a string in a format that has types. It stays as it is in a column of text, and is otherwise read as the contract says.
+pub fn push_string(builder: &mut ColumnBuilder<'_>, text: &str) {
+    let column = builder.column;
+    if column.kind == ColumnType::String || column.kind.is_bytes() {
+        builder.push_text(text);
+    } else if column.is_null_token(text) {
+        builder.push_null();
+    } else {
+        push_spelt(builder, text, Spelling::stated_for(column), false);
     }
 }
 
@@ -124,10 +141,16 @@ fn push_spelt(builder: &mut ColumnBuilder<'_>, value: &str, spelling: Option<Spe
             Ok(standard) => return builder.push(explained(column, value, column.read(&standard)), || value.to_owned()),
             Err(misfit) => Err(misfit),
         },
+        _ if column.epoch().is_some()
+            && column.notation.decimal_comma == Some(true)
+            && let Some(count) = Spelling::DecimalComma.respell(value.trim(), ColumnType::Double) =>
+        {
+            Ok(count)
+        }
         // A date in the standard spelling means the same in any column.
         (_, Some(spelling)) if let Some(standard) = spelling.respell(value.trim(), column.kind) => Ok(standard),
         (ColumnType::String, _) => return builder.push_text(value),
-        _ if USUAL_NULLS.contains(&value.trim()) && !column.kind.is_bytes() && column.kind != ColumnType::Json => {
+        _ if may_mean_null(value.trim()) && !column.kind.is_bytes() && column.kind != ColumnType::Json => {
             return builder.push(explained(column, value, column.read(value)), || value.to_owned());
         }
         _ => return builder.push_text(value),
@@ -163,8 +186,7 @@ pub(super) fn standard_number<'t>(
         }
         _ => signed,
     };
-    let is_float = matches!(column.kind, ColumnType::Float | ColumnType::Double);
-    if !is_float && !notation.allows_scientific && has_lost_digits(&standard) {
+    if loses_digits(column, &standard) {
         return Err(LOST_DIGITS.into());
     }
     Ok(standard)
@@ -180,7 +202,7 @@ fn explained<T>(column: &Column, value: &str, read: Result<T, Misfit>) -> Result
             let mut spellings = Spelling::rivals(column.kind).into_iter().flatten();
             signed != value && spellings.any(|spelling| spelling.respell(&signed, column.kind).is_some())
         };
-        let remedy = if USUAL_NULLS.contains(&value) || ["NA", "N/A", "null"].contains(&value) {
+        let remedy = if may_mean_null(value) {
             "If it means null, state it in `nullTokens`"
         } else if !column.notation.has_trailing_minus && is_negative_with(true, false) {
             "If it is negative, state `negativeNumbers: trailing-minus`"
@@ -191,6 +213,11 @@ fn explained<T>(column: &Column, value: &str, read: Result<T, Misfit>) -> Result
         };
         format!("{misfit}. {remedy}").into()
     })
+}
+
+fn may_mean_null(text: &str) -> bool {
+    USUAL_NULLS.contains(&text)
+        || ["NA", "N/A", "null", "None", "NaT", "0000-00-00", "0000-00-00 00:00:00"].contains(&text)
 }
 
 fn doubtful_null() -> Misfit {
@@ -223,6 +250,9 @@ fn push_sheet_cell(builder: &mut ColumnBuilder<'_>, cell: SheetCell<'_>, made: &
         SheetCell::Moment(moment) => return builder.push(column.read_standard(moment), || moment.to_owned()),
         SheetCell::FormattedNumber(_) if is_text => {
             "is shown through a number format, so its text is ambiguous: have it formatted as text, or state `ignoreNumberFormats: true`"
+        }
+        SheetCell::Total(_) => {
+            "is a formula that adds up the rows above, so this is no row: state `trailerPattern` or `commentRows`, or have it removed"
         }
         SheetCell::Boolean(flag) => return builder.push_text(flag),
         SheetCell::Number(number) | SheetCell::FormattedNumber(number) => {

@@ -19,6 +19,8 @@ pub struct Dialect {
     pub null_sequence: Option<String>,
     /// One NUL byte is the empty string.
     pub has_nul_for_empty: bool,
+    /// Spaces after a value are never its own.
+    pub has_padding: bool,
     pub comment_prefixes: Vec<String>,
     pub fixed: Option<FixedWidths>,
 }
@@ -59,6 +61,7 @@ impl Dialect {
             escape: None,
             null_sequence: None,
             has_nul_for_empty: false,
+            has_padding: false,
             comment_prefixes: Vec::new(),
             fixed: None,
         }
@@ -96,6 +99,7 @@ impl Dialect {
             escape: escape.filter(|_| !escapes_by_doubling).map(|mark| Escape { mark, rules }),
             null_sequence: null_sequence.map(str::to_owned),
             has_nul_for_empty: reading.preset == Some(Preset::Bcp),
+            has_padding: reading.preset == Some(Preset::Sqlcmd),
             comment_prefixes: reading.comment_prefixes.clone(),
             fixed: is_fixed.then(|| FixedWidths { widths: reading.field_widths.clone(), is_delimited: false }),
         }
@@ -116,6 +120,7 @@ impl Dialect {
         let has_standard_quotes = self.quote == Some(b'"') && self.doubles_quotes;
         let is_standard = (has_standard_quotes || (lacks(self.quote) && lacks(Some(b'"'))))
             && lacks(self.escape.map(|escape| escape.mark))
+            && !self.has_padding
             && lacks(self.has_nul_for_empty.then_some(0));
         if is_standard { self.simple_delimiter() } else { None }
     }

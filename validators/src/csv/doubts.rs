@@ -214,20 +214,37 @@ impl Table<'_> {
 
     /// Whether the record has the header's shape, and each value fits its column in some spelling.
     pub(super) fn reads_as_row(&self, fields: &[Field<'_>]) -> bool {
-        let fits = |(field, position): (&Field<'_>, usize)| {
-            let column = &self.reader.contract.columns[position];
-            if self.is_null(field, column) {
-                return !column.required;
-            }
-            let shown = self.typed_cell(field).map_or(&*field.text, SheetCell::shown);
-            let signed = with_leading_minus(shown.trim(), true, true);
-            let mut spellings = Spelling::rivals(column.kind).into_iter().flatten();
-            column.kind.is_nested()
-                || column.kind.is_bytes()
-                || column.read(shown).or_else(|_| column.read_standard(shown)).is_ok()
-                || spellings.any(|spelling| spelling.respell(&signed, column.kind).is_some())
-        };
+        let fits = |(field, position)| self.fits_column(field, position);
         self.layout.fits(fields, self.reader.is_sheet()) && !is_empty(fields) && self.layout.cells(fields).all(fits)
+    }
+
+    fn fits_column(&self, field: &Field<'_>, position: usize) -> bool {
+        let column = &self.reader.contract.columns[position];
+        if self.is_null(field, column) {
+            return !column.required;
+        }
+        let shown = self.typed_cell(field).map_or(&*field.text, SheetCell::shown);
+        let signed = with_leading_minus(shown.trim(), true, true);
+        let mut spellings = Spelling::rivals(column.kind).into_iter().flatten();
+        column.kind.is_nested()
+            || column.kind.is_bytes()
+            || column.read(shown).or_else(|_| column.read_standard(shown)).is_ok()
+            || spellings.any(|spelling| spelling.respell(&signed, column.kind).is_some())
+    }
+
+    /// Whether a comment line would be a row if it were none.
+    pub(super) fn is_row_in_comment(&self, line: &str) -> bool {
+        let plain = Dialect { comment_prefixes: Vec::new(), ..self.header.dialect.clone() };
+        split_line(line, &plain, self.reader.limits).is_some_and(|fields| self.reads_as_typed_row(&fields))
+    }
+
+    /// Whether a record could be a row that was cut or damaged. A sentence by itself is a note.
+    pub(super) fn begins_like_row(&self, fields: &[Field<'_>]) -> bool {
+        let mut filled = self.layout.cells(fields).filter(|(field, _)| !field.is_blank());
+        let Some((first, position)) = filled.next() else { return false };
+        let is_text = self.reader.contract.columns[position].kind == ColumnType::String;
+        let is_sentence = is_text && filled.next().is_none() && first.text.trim().contains(' ');
+        !is_sentence && self.fits_column(first, position)
     }
 
     /// Any text fits a column of text, so only a value of another type shows that a record is a row.

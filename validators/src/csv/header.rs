@@ -92,8 +92,12 @@ impl Start<'_> {
         let is_underlined = reading.preset == Some(Preset::Sqlcmd) && candidates::underline(self.text).is_some();
         match reading.header {
             None if is_underlined || (names_columns && !is_lone_text) => return Ok(None),
-            None if names_columns => {
-                let doubt = self.reader.finding(Check::Format, line, "this line could be the header or a value");
+            None if self.known_among(&first) > 0 => {
+                let doubt = self.reader.finding(
+                    Check::Format,
+                    line,
+                    "this line has the name of a column, so it could be a header or a row",
+                );
                 return Err(doubt
                     .hint("state `header: true` or `header: false` in the contract's customProperties")
                     .into());

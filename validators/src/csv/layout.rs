@@ -7,7 +7,7 @@ use super::candidates::underlines;
 use super::header::Header;
 use super::records::{Field, Records, is_empty};
 use crate::block::Reader;
-use crate::columns::{INDEX_HINT, match_columns};
+use crate::columns::{INDEX_HINT, ROW_NAMES, match_columns};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Slot {
@@ -39,6 +39,12 @@ impl Layout {
             }
             return Ok(Self { slots, start: header.end });
         };
+        // Names are trimmed and values are not, so each row's last would keep the CR.
+        if names.last().is_some_and(|name| name.ends_with('\r')) && !reader.is_sheet() {
+            let refusal =
+                reader.finding(Check::Format, header.line, "this line ends in CRLF, and the contract says otherwise");
+            return Err(vec![refusal.hint("correct or remove `lineTerminator` in the contract's customProperties")]);
+        }
         let on_its_line =
             |refusals: Vec<Finding>| Vec::from_iter(refusals.into_iter().map(|one| one.on_line(header.line)));
         let mut layout = Self { slots: named_slots(reader, names).map_err(on_its_line)?, start: header.end };
@@ -46,19 +52,23 @@ impl Layout {
         Ok(layout)
     }
 
-    /// sqlcmd underlines its header. R's `write.table` leaves the column of row names out of its header.
+    /// sqlcmd underlines its header. R's `write.table` leaves its row names out of the header, and other programs
+    /// end only their rows in a delimiter.
     fn look_under_header(&mut self, reader: &Reader<'_>, header: &Header, text: &str) -> Result<(), Box<Finding>> {
         let reading = &reader.contract.reading;
         let (above, under) = text.split_at_checked(header.end.0).unwrap_or((text, ""));
         let mut records = Records::new(under, &header.dialect, header.end.1).within(reader.limits);
         let mut fields = Vec::new();
         let Some(first) = records.next(&mut fields) else { return Ok(()) };
-        if reading.comment_rows.contains(&first.line) || first.fault.is_some() || reader.is_sheet() {
+        if reading.comment_rows.contains(&first.line) || first.is_comment || first.fault.is_some() || reader.is_sheet()
+        {
             return Ok(());
         }
         let header_line = above.trim_end_matches(['\r', '\n']).rsplit(['\r', '\n']).next().unwrap_or_default();
-        if underlines(header_line, first.written) {
-            if reading.preset != Some(Preset::Sqlcmd) {
+        let is_sqlcmd = reading.preset == Some(Preset::Sqlcmd);
+        // Single dashes also stand for missing values.
+        if underlines(header_line, first.written) && (is_sqlcmd || first.written.contains("--")) {
+            if !is_sqlcmd {
                 let hint = format!(
                     "state `dialect: sqlcmd` or `commentRows: [{}]` in the contract's customProperties",
                     first.line
@@ -70,14 +80,12 @@ impl Layout {
             }
             self.start = (header.end.0 + records.position().0, records.position().1);
         }
-        let has_row_names = header.is_quoted && fields.len() == self.slots.len() + 1 && fields[0].is_quoted;
-        let is_numbered = fields.len() == self.slots.len() + 1 && fields[0].text == "1";
-        if has_row_names || is_numbered {
-            if reading.ignored_names.iter().any(String::is_empty) && !self.slots.contains(&Slot::Ignored) {
+        let ignores = |name: &str| reading.ignored_names.iter().any(|ignored| ignored == name);
+        if fields.len() == self.slots.len() + 1 {
+            if ignores(ROW_NAMES) {
                 self.slots.insert(0, Slot::Ignored);
-            } else if has_row_names && fields[0].text == "1" {
-                let problem = "the records begin with one more field than the header has: R's row names";
-                return Err(reader.finding(Check::Format, first.line, problem).hint(INDEX_HINT).into());
+            } else if ignores("") && fields.last().is_some_and(Field::is_blank) {
+                self.slots.push(Slot::Unnamed);
             }
         }
         Ok(())
@@ -110,10 +118,20 @@ impl Layout {
             return ("this record has a value in a column with no name".to_owned(), hint);
         }
         let has = text::counted(fields.len(), "field");
-        if has_header {
+        let has_one_more = has_header && fields.len() == self.slots.len() + 1;
+        let has_more = || format!("this record has {has}, and the header has {}", self.slots.len());
+        if has_one_more && fields.last().is_some_and(|last| last.text.is_empty() && !last.is_quoted) {
+            let hint = "put a value in double quotes if it has a delimiter; if every row ends in a delimiter, state \
+                        `ignoreColumns: ['']` in the contract's customProperties";
+            (has_more(), hint)
+        } else if has_one_more && fields[0].is_quoted && fields[0].text.parse::<u64>().is_ok() {
+            let hint = "if each row begins with R's row names, state `ignoreColumns: [row.names]` in the contract's \
+                        customProperties, or write the file with row.names=FALSE";
+            (has_more(), hint)
+        } else if has_header {
             let hint = "put a value in double quotes if it has a delimiter, a quote or a line break, and double its quotes; \
                         for a file in another form, state its `dialect`, `delimiter` or `commentChar` in the contract";
-            (format!("this record has {has}, and the header has {}", self.slots.len()), hint)
+            (has_more(), hint)
         } else {
             let hint = "without a header, the fields are the contract's columns in order: check its `delimiter`, \
                         and list other fields by position in `ignoreColumns` and other lines in `commentRows`";

@@ -126,7 +126,8 @@ impl<'a> Records<'a> {
     /// A quote inside such a field is an ordinary character, as in `5" pipe`.
     #[inline]
     fn unquoted(&mut self, record: &mut Record<'a>) -> Field<'a> {
-        let written = self.up_to_field_end();
+        let padded = self.up_to_field_end();
+        let written = if self.dialect.has_padding { padded.trim_end_matches(' ') } else { padded };
         if written == "\0" && self.dialect.has_nul_for_empty {
             return Field { text: "".into(), is_quoted: true };
         }

@@ -15,8 +15,8 @@ use super::doubts::Backslashes;
 use super::records::{Field, Records, is_empty, split_line, too_wide};
 use super::spelling::Spelling;
 use super::tail::{Label, Line, Tail};
-use crate::columns::{HEADER_SEARCH_RECORDS, is_index_name};
-use crate::sheet_cell::SheetCell;
+use crate::columns::{HEADER_SEARCH_RECORDS, ROW_NAMES, is_index_name};
+use crate::sheet_cell::{COVERED, FORMATTED, SheetCell};
 use crate::{InputFile, Setting};
 
 pub struct Sample {
@@ -101,8 +101,7 @@ impl Sample {
                 if !record.is_comment && (!is_empty(&fields) || fields.len() == self.names.len()) {
                     let values = Vec::from_iter(fields.iter().map(|field| self.value(field)));
                     has_index |= self.names[0].is_empty() && !values[0].trim().is_empty();
-                    has_merged_cells |=
-                        self.is_sheet && fields.iter().any(|field| field.text == crate::sheet_cell::COVERED);
+                    has_merged_cells |= self.is_sheet && fields.iter().any(|field| field.text == COVERED);
                     visit(&self.names, &values);
                 }
             }
@@ -122,14 +121,20 @@ impl Sample {
         }
     }
 
-    /// The last lines that are short, or that have the wording of a total or a note.
+    /// The last lines that have the wording of a total, a count or a note. One that is merely short may have been cut.
     fn guess_trailer(&mut self, tail: &Tail, limits: &Limits) {
         const MOST_LINES: usize = 5;
         let width = self.names.len();
         let is_trailer = |line: &&Line| {
-            let Some(fields) = split_line(&line.text, &self.dialect, limits) else { return true };
-            let is_short = fields.len() < width && !self.is_sheet && !line.text.contains('"');
-            is_short || matches!(Label::of(&fields, width), Some(Label::Total | Label::Note))
+            let is_sqlcmds = self.dialect.has_padding && line.text.starts_with('(');
+            let Some(fields) = split_line(&line.text, &self.dialect, limits).filter(|_| !is_sqlcmds) else {
+                return is_sqlcmds;
+            };
+            match Label::of(&fields, width) {
+                Some(Label::Total | Label::Note) => true,
+                Some(Label::Marker) => fields.len() < width || fields[0].text.len() > 1,
+                Some(Label::Heading) | None => false,
+            }
         };
         let written =
             || tail.lines.iter().filter(|line| !line.is_blank(&self.dialect) && !line.is_comment(&self.dialect));
@@ -163,7 +168,7 @@ fn readings(text: &str, separator: Option<&str>, is_sheet: bool) -> Vec<(Reading
         settings.insert(0, Setting::new("dialect", preset.as_str()));
         (reading, settings)
     };
-    if underline(text).is_some() {
+    if underline(text).is_some_and(|(_, dashes)| dashes.contains("--")) {
         return vec![with_preset(base, Preset::Sqlcmd)];
     }
     let mut backslashes = Backslashes::default();
@@ -215,7 +220,9 @@ fn delimiters(text: &str, separator: Option<&str>) -> Vec<String> {
     let first_line = text.lines().next().unwrap_or_default();
     let mut runs = first_line.split(|c| !is_mark(c)).filter(|run| !run.is_empty());
     let unusual = runs.next().filter(|first| !DELIMITERS.contains(first) && runs.all(|run| run == *first));
-    unusual.into_iter().chain(DELIMITERS).map(str::to_owned).collect()
+    // R's write.table parts its quoted names with spaces.
+    let space = (first_line.starts_with('"') && first_line.contains("\" \"")).then_some(" ");
+    unusual.into_iter().chain(space).chain(DELIMITERS).map(str::to_owned).collect()
 }
 
 impl Candidate {
@@ -256,12 +263,14 @@ impl Candidate {
     fn into_sample(mut self, is_sheet: bool) -> Option<Sample> {
         let (_, width) = self.usual_width()?;
         let filled = |record: &Leading| record.values.iter().filter(|value| !value.is_empty()).count();
-        // R leaves the column of row names out of its header.
-        let is_rs = |record: &Leading| record.values.len() + 1 == width && record.line == 1 && width > 2;
-        let has_row_names = !is_sheet
-            && matches!(&self.leading[..], [header, first, ..] if is_rs(header) && first.values[0] == "1" && !is_data(&header.values));
-        if has_row_names {
-            self.leading[0].values.insert(0, String::new());
+        let lacks_a_name =
+            !is_sheet && self.leading.len() > 1 && self.leading[0].values.len() + 1 == width && width > 2;
+        let rows = || self.leading.iter().skip(1);
+        if lacks_a_name && rows().all(|row| row.values.last().is_some_and(String::is_empty)) {
+            self.leading[0].values.push(String::new());
+            self.settings.push(Setting::new("ignoreColumns", json!([""])));
+        } else if lacks_a_name && rows().zip(1..).all(|(row, number)| row.values[0] == number.to_string()) {
+            self.leading[0].values.insert(0, ROW_NAMES.to_owned());
         }
         let is_whole = |record: &&Leading| is_sheet || record.values.len() == width;
         let fullest = self.leading.iter().filter(is_whole).map(filled).max()?;
@@ -270,7 +279,8 @@ impl Candidate {
         })?;
         let first = &self.leading[at];
         let is_sqlcmd = self.settings.contains(&Setting::new("dialect", Preset::Sqlcmd.as_str()));
-        let has_header = is_sqlcmd || !is_data(&first.values);
+        let has_header =
+            is_sqlcmd || !is_data(&first.values, self.leading.get(at + 1).map_or(&[], |next| &next.values));
         let mut settings = self.settings;
         if has_header && DELIMITERS.contains(&&*self.dialect.delimiter) && !self.has_preset {
             settings.retain(|setting| setting.name != "delimiter");
@@ -283,7 +293,7 @@ impl Candidate {
             (_, true) => settings.push(Setting::new("headerRows", json!([first.line]))),
             (_, false) => settings.push(Setting::new("commentRows", Vec::from_iter(1..first.line))),
         }
-        let shown = |name: &String| name.trim_end_matches(crate::sheet_cell::FORMATTED).to_owned();
+        let shown = |name: &String| name.trim_end_matches(FORMATTED).to_owned();
         let mut names = match has_header {
             true if is_sheet => first.values.iter().map(shown).collect(),
             true => first.values.clone(),
@@ -302,15 +312,23 @@ impl Candidate {
     }
 }
 
-/// No one calls a column by a date, or by a number that is no year.
-fn is_data(values: &[String]) -> bool {
-    let is_year = |value: &str| value.parse::<u32>().is_ok_and(|year| (1900..2200).contains(&year));
-    let is_value = |value: &String| {
-        let is_spelt =
-            |kind| Spelling::rivals(kind).into_iter().flatten().any(|spelling| spelling.respell(value, kind).is_some());
-        value == r"\N"
-            || value.contains('@')
-            || (!is_year(value) && [ColumnType::Double, ColumnType::Timestamp].into_iter().any(is_spelt))
+/// Whether a first record is more like the `next` than like a header. Columns may be called by years, by dates above
+/// numbers, or by their positions, as pandas calls them.
+fn is_data(values: &[String], next: &[String]) -> bool {
+    let is_spelt = |value: &str, kind| {
+        Spelling::rivals(kind).into_iter().flatten().any(|spelling| spelling.respell(value, kind).is_some())
     };
-    values.iter().any(is_value)
+    let kind_of =
+        |value: &str| [ColumnType::Double, ColumnType::Timestamp].into_iter().find(|kind| is_spelt(value, *kind));
+    let is_year = |value: &str| value.parse::<u32>().is_ok_and(|year| (1900..2200).contains(&year));
+    let is_address =
+        |value: &str| value.split_once('@').is_some_and(|(name, host)| !name.is_empty() && host.contains('.'));
+    let is_value = |(position, value): (usize, &String)| {
+        let below = next.get(position).and_then(|below| kind_of(below));
+        let is_like_below = kind_of(value).is_some_and(|kind| below.is_none_or(|below| below == kind));
+        value == r"\N" || is_address(value) || (is_like_below && !is_year(value))
+    };
+    let are_positions =
+        values.len() > 1 && values.iter().enumerate().all(|(position, name)| *name == position.to_string());
+    !are_positions && values.iter().enumerate().any(is_value)
 }

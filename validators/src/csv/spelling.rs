@@ -86,12 +86,19 @@ pub fn with_leading_minus(text: &str, has_trailing_minus: bool, has_brackets: bo
     if is_unsigned { format!("{sign}{magnitude}").into() } else { text.into() }
 }
 
+/// A float claims no more digits than it is written with, and an exact type would claim the zeros too.
+#[inline]
+pub fn loses_digits(column: &Column, number: &str) -> bool {
+    let is_exact = matches!(column.kind, ColumnType::Int | ColumnType::Long | ColumnType::Decimal { .. });
+    is_exact && !column.notation.allows_scientific && has_lost_digits(number)
+}
+
 /// Whether a number's exponent stands for zeros that may have been other digits, as in `1.23457E+11`.
 ///
 /// Spreadsheets write `E+`, and C's `%g` writes `e+` after up to six digits. R writes `1e+05` and Java `1.5E7` only
 /// for what is exactly that, as far as a float can tell.
 #[inline]
-pub fn has_lost_digits(number: &str) -> bool {
+fn has_lost_digits(number: &str) -> bool {
     let Some(at) = number.bytes().position(|byte| byte | 0x20 == b'e') else { return false };
     let (mantissa, exponent) = number.split_at(at);
     let Ok(power) = exponent[1..].parse::<i64>() else { return false };

@@ -105,8 +105,8 @@ impl Evidence {
 
     /// A writer keeps the zeros of `12.500` only if it gives each value its column's places.
     fn suggests_thousands(&self, column: &Column) -> bool {
-        let has_fewer_places = matches!(column.kind, ColumnType::Decimal { scale: ..3, .. });
-        self.has_kept_zeros && (self.has_unmarked_numbers || has_fewer_places)
+        let has_three_places = matches!(column.kind, ColumnType::Decimal { scale: 3, .. });
+        self.has_kept_zeros && (self.has_unmarked_numbers || !has_three_places)
     }
 
     /// A column's own values decide, and where they cannot, the file's other columns of its kind.

@@ -34,20 +34,21 @@ const TOTAL_WORDS: [&str; 18] = [
     "итого",
     "合計",
 ];
-const TRAILER_WORDS: [&str; 8] = ["t", "tr", "trl", "trlr", "trailer", "eof", "end", "footer"];
-const NOTE_WORDS: [&str; 12] = [
-    "rows",
-    "row(s)",
-    "records",
-    "record count",
-    "row count",
-    "end of report",
-    "end of file",
+/// These name a total too, and as often a row.
+const SUMMARY_WORDS: [&str; 5] = ["all", "overall", "result", "ergebnis", "summary"];
+const TRAILER_WORDS: [&str; 7] = ["t", "trl", "trlr", "trailer", "eof", "footer", "count"];
+const COUNTED_WORDS: [&str; 5] = ["row", "rows", "record", "records", "lines"];
+const COUNTING_WORDS: [&str; 8] = ["total", "number", "no", "of", "count", "exported", "selected", "written"];
+const NOTE_BEGINNINGS: [&str; 9] = [
+    "end of ",
     "generated ",
+    "report generated ",
     "exported ",
     "printed ",
+    "created on ",
     "source:",
     "note:",
+    "notes:",
 ];
 
 pub struct Tail {
@@ -68,7 +69,7 @@ pub struct Line {
 /// Why a last record may be no row.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
 pub enum Label {
-    /// A word such as `TRL` stands first. It counts if the record has the number of rows.
+    /// Words such as `TRL` or `Row count` stand first. It counts if the record has the number of rows.
     Marker,
     /// A text begins or ends with a word such as `Total`. It counts if the record has a column's sum.
     Heading,
@@ -128,16 +129,26 @@ impl Label {
             first.strip_prefix(word).is_some_and(|rest| rest.starts_with([' ', ':']))
                 || first.strip_suffix(word).is_some_and(|rest| rest.ends_with(' '))
         };
-        let is_alone = filled.len() == 1 && width > 1 && !fields[0].is_blank();
-        let is_wordy = first.contains(' ') && NOTE_WORDS.iter().any(|word| first.contains(word));
-        if is_alone && (is_wordy || first == "eof") {
+        let is_alone = filled.len() == 1 && !fields[0].is_blank() && (width > 1 || first.starts_with('('));
+        let words = || {
+            first
+                .split([' ', ':', '='])
+                .map(|word| word.trim_matches(['(', ')', '.']).trim_end_matches("(s"))
+                .filter(|word| !word.is_empty())
+        };
+        let speaks_of_rows = words().any(|word| COUNTED_WORDS.contains(&word));
+        let is_count = speaks_of_rows && words().any(|word| word.starts_with(|digit: char| digit.is_ascii_digit()));
+        let names_count =
+            speaks_of_rows && words().all(|word| COUNTED_WORDS.contains(&word) || COUNTING_WORDS.contains(&word));
+        let is_note = is_count || first == "eof" || NOTE_BEGINNINGS.iter().any(|words| first.starts_with(words));
+        if is_alone && is_note {
             Some(Self::Note)
         } else if TOTAL_WORDS.contains(&first.as_str()) {
             Some(Self::Total)
-        } else if TOTAL_WORDS.iter().any(is_heading) {
-            Some(Self::Heading)
-        } else if TRAILER_WORDS.contains(&first.as_str()) || NOTE_WORDS.iter().any(|word| first.contains(word)) {
+        } else if names_count || TRAILER_WORDS.contains(&first.as_str()) {
             Some(Self::Marker)
+        } else if TOTAL_WORDS.iter().any(is_heading) || SUMMARY_WORDS.contains(&first.as_str()) {
+            Some(Self::Heading)
         } else {
             None
         }

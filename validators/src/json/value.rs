@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 
 use crate::builder::ColumnBuilder;
 use crate::columns::column_named;
+use crate::csv::push_string;
 
 /// An object's members in their order. A map would drop a repeated key without a word.
 pub struct Members<'a>(pub Vec<(Text<'a>, &'a RawValue)>);
@@ -34,8 +35,8 @@ pub fn push_embedded(builder: &mut ColumnBuilder<'_>, text: &str) {
     }
 }
 
-/// `json` is one whole value. Null tokens belong to a file, and not to JSON that stands in one of its cells.
-pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, has_null_tokens: bool) {
+/// `json` is one whole value. The contract's settings for values hold for a file, and not for JSON that stands in one of its cells.
+pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, follows_settings: bool) {
     let kind = builder.column.kind;
     let pushed = match (json.as_bytes().first(), kind) {
         (Some(b'n'), _) => return builder.push_null(),
@@ -43,24 +44,26 @@ pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, has_null_tokens: bool) 
             return builder.push_text(json);
         }
         (Some(b'"'), _) => Text::of(json).ok_or("is not valid Unicode".into()).map(|Text(text)| {
-            let is_null = kind != ColumnType::String
-                && !kind.is_bytes()
-                && (text.is_empty() || (has_null_tokens && builder.column.is_null_token(&text)));
-            if is_null { builder.push_null() } else { builder.push_text(&text) }
+            let is_null = kind != ColumnType::String && !kind.is_bytes() && text.is_empty();
+            match (is_null, follows_settings) {
+                (true, _) => builder.push_null(),
+                (false, true) => push_string(builder, &text),
+                (false, false) => builder.push_text(&text),
+            }
         }),
-        (Some(b'{'), ColumnType::Struct) => push_struct(builder, json, has_null_tokens),
+        (Some(b'{'), ColumnType::Struct) => push_struct(builder, json, follows_settings),
         (Some(b'{'), ColumnType::Map) => members(json).map(|members| {
             let entries = &mut builder.children[0];
             for (Text(key), value) in members {
                 entries.children[0].push_text(&key);
-                push(&mut entries.children[1], value.get(), has_null_tokens);
+                push(&mut entries.children[1], value.get(), follows_settings);
                 entries.close_nested(true);
             }
             builder.close_nested(true);
         }),
         (Some(b'['), ColumnType::List) => {
             serde_json::from_str::<Vec<&RawValue>>(json).map_err(|_| "is not valid JSON".into()).map(|items| {
-                items.iter().for_each(|item| push(&mut builder.children[0], item.get(), has_null_tokens));
+                items.iter().for_each(|item| push(&mut builder.children[0], item.get(), follows_settings));
                 builder.close_nested(true);
             })
         }
@@ -75,7 +78,7 @@ pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, has_null_tokens: bool) 
     }
 }
 
-fn push_struct(builder: &mut ColumnBuilder<'_>, json: &str, has_null_tokens: bool) -> Result<(), Misfit> {
+fn push_struct(builder: &mut ColumnBuilder<'_>, json: &str, follows_settings: bool) -> Result<(), Misfit> {
     let (fields, mut values) = (&builder.column.children, vec![None; builder.children.len()]);
     for (Text(key), value) in members(json)? {
         let position = column_named(fields, &key).ok_or("has a key that is not in the contract")?;
@@ -87,7 +90,7 @@ fn push_struct(builder: &mut ColumnBuilder<'_>, json: &str, has_null_tokens: boo
         .children
         .iter_mut()
         .zip(values)
-        .for_each(|(field, value)| push(field, value.unwrap_or("null"), has_null_tokens));
+        .for_each(|(field, value)| push(field, value.unwrap_or("null"), follows_settings));
     builder.close_nested(true);
     Ok(())
 }

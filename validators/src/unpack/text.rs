@@ -44,12 +44,20 @@ impl Unpacker<'_> {
     /// What is only scanned may be a binary file that merely begins like text, so there bad bytes are replaced.
     fn decode(&mut self, encoding: &'static Encoding, is_data: bool, mut source: impl Read) -> Unpacked {
         let (mut decoder, mut line) = (encoding.new_decoder_with_bom_removal(), 1);
+        let mut may_be_utf_8 = is_data && encoding.is_ascii_compatible();
         loop {
             let mut bytes = Vec::new();
             let is_last = (source.by_ref().take(BLOCK).read_to_end(&mut bytes)? as u64) < BLOCK;
             // DOS's Ctrl-Z is one byte, even after UTF-16.
             if is_last && bytes.len() % 2 == 1 {
                 bytes.pop_if(|last| *last == 0x1a);
+            }
+            let is_telling = may_be_utf_8 && !bytes.is_ascii();
+            may_be_utf_8 &= !is_telling;
+            if is_telling && is_utf_8(&bytes) {
+                let problem =
+                    format!("the file was read as {}, as the contract states, and is valid UTF-8 too", encoding.name());
+                self.warn(problem, "if its accents are garbled, reject it, and correct the contract's `encoding`");
             }
             let mut text = String::with_capacity(bytes.len() * 3 + 16);
             let is_sound = if is_data {
@@ -67,6 +75,11 @@ impl Unpacker<'_> {
             }
         }
     }
+}
+
+/// The last character may be cut.
+fn is_utf_8(bytes: &[u8]) -> bool {
+    str::from_utf8(bytes).map_or_else(|error| error.error_len().is_none() && bytes.len() as u64 == BLOCK, |_| true)
 }
 
 /// A declaration that can be read as ASCII is not in UTF-16, whatever it says.

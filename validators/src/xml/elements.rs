@@ -118,9 +118,9 @@ impl<'a, R: Read> Elements<'a, R> {
             let value = attribute.normalized_value(XmlVersion::Implicit1_0).map_err(|_| foreign_entity())?;
             let (name, prefix) = attribute.key.decompose();
             match (prefix.as_ref().map(AsRef::as_ref), name.as_ref()) {
-                (Some(_), "nil") => element.is_nil = matches!(value.trim(), "true" | "1"),
+                (Some(_), "nil") | (Some("m"), "null") => element.is_nil = matches!(value.trim(), "true" | "1"),
                 // These are about the document, and are no data.
-                (Some("xmlns" | "xsi"), _) | (None, "xmlns") | (Some("xml"), "space") => {}
+                (Some("xmlns" | "xsi"), _) | (None, "xmlns") | (Some("xml"), "space") | (Some("m"), "type") => {}
                 (_, name) => {
                     let (name, text) = (name.to_owned(), value.into_owned());
                     element.children.push(Element { name, text, is_attribute: true, line, ..Element::default() });
@@ -130,6 +130,10 @@ impl<'a, R: Read> Elements<'a, R> {
                 let most = text::counted(self.limits.columns, "attribute");
                 return Err(limit("columns", format!("this element has more than {most}")).into());
             }
+        }
+        if start.name().as_ref() == "diffgr:before" {
+            let refusal = Finding::error(Check::Format, "this DiffGram has earlier versions of its rows too");
+            return Err(refusal.hint("have it written with XmlWriteMode.IgnoreSchema").into());
         }
         // MySQL writes each value so.
         if element.name == "field" && matches!(&element.children[..], [only] if only.name == "name") {

@@ -33,6 +33,9 @@ struct Chunk {
     outside: Vec<u64>,
 }
 
+/// For each column: the first line outside the records that gives it a value, and whether any record does.
+type Sources = Vec<(Option<u64>, bool)>;
+
 pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
     let Some(record_name) = &reader.contract.reading.record_element else {
         let refusal =
@@ -40,8 +43,9 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
         return Ok(Err(vec![refusal.hint("state `recordElement` in the contract's customProperties")]));
     };
     let mut elements = Some(open(reader.file, record_name, reader.limits)?);
+    let mut sources = vec![(None, false); reader.contract.columns.len()];
     let chunks = std::iter::from_fn(|| {
-        let (chunk, is_last) = next_chunk(reader, elements.as_mut()?);
+        let (chunk, is_last) = next_chunk(reader, elements.as_mut()?, &mut sources);
         if is_last {
             elements = None;
         }
@@ -62,6 +66,17 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
         collect(block)
     })?;
 
+    let mut misplaced =
+        sources.iter().zip(&reader.contract.columns).filter(|((_, is_in_record), _)| has_records && !is_in_record);
+    if let Some((line, column)) = misplaced.find_map(|((line, _), column)| Some(((*line)?, column))) {
+        let refusal =
+            reader.finding(Check::Format, line, "this column has a value outside the records, and none in them");
+        return Ok(Err(vec![
+            refusal
+                .in_column(&column.name)
+                .hint("have it written into each record, or list its element in `ignoreColumns`"),
+        ]));
+    }
     let mut read = Read::plainly("XML");
     if let Some(line) = first_outside {
         if !has_records {
@@ -70,7 +85,9 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
             return Ok(Err(vec![refusal.hint("correct `recordElement` in the contract's customProperties")]));
         }
         let problem = format!("{} outside the records did not count as data", text::counted(outside_count, "element"));
-        read.warnings.push(Finding::warning(Check::Format, problem).on_line(line));
+        read.warnings.push(
+            Finding::warning(Check::Format, problem).on_line(line).hint("list them in the contract's `ignoreColumns`"),
+        );
     }
     Ok(Ok(read))
 }
@@ -82,24 +99,39 @@ fn open<'a>(file: &InputFile, record_name: &'a str, limits: &'a Limits) -> Resul
 }
 
 /// Also returns whether it is the last.
-fn next_chunk(reader: &Reader<'_>, elements: &mut Elements<'_, fs_err::File>) -> (Chunk, bool) {
+fn next_chunk(reader: &Reader<'_>, elements: &mut Elements<'_, fs_err::File>, sources: &mut Sources) -> (Chunk, bool) {
     let columns = &reader.contract.columns;
     let most_records = MOST_CELLS / columns.iter().flat_map(Column::family).count().max(1) + 1;
     let start = elements.bytes_read();
     let mut chunk = Chunk::default();
     while chunk.bytes < CHUNK_BYTES && chunk.records.len() < most_records {
         match elements.next() {
-            Ok(Some(Found::Record(record))) => chunk.records.push(record),
-            Ok(Some(Found::Other(other))) => {
+            Ok(Some(Found::Record(record))) => {
+                if sources.iter().any(|(_, is_in_record)| !is_in_record) {
+                    for position in record.children.iter().filter_map(|child| column_named(columns, &child.name)) {
+                        sources[position].1 = true;
+                    }
+                }
+                chunk.records.push(record);
+            }
+            Ok(Some(Found::Other(other))) if is_ignored(reader.contract, &other.name) => {}
+            Ok(Some(Found::Other(mut other))) => {
+                other.children.retain(|child| !is_ignored(reader.contract, &child.name));
                 let known = other.children.iter().filter(|child| column_named(columns, &child.name).is_some()).count();
                 if known * 2 > columns.len() {
                     let problem = "this element has the columns of a record, and another name";
                     let refusal = Finding::error(Check::Format, problem).on_line(other.line);
-                    chunk.refusal = Some(refusal.hint("have it renamed, or correct `recordElement` in the contract"));
+                    chunk.refusal =
+                        Some(refusal.hint("have it renamed, correct `recordElement`, or list it in `ignoreColumns`"));
                     return (chunk, true);
                 }
                 // The attributes of the root describe the document.
                 let is_value = |child: &Element| child.has_text() && !(child.is_attribute && elements.depth() == 0);
+                for child in other.children.iter().filter(|child| is_value(child)) {
+                    if let Some(position) = column_named(columns, &child.name) {
+                        sources[position].0.get_or_insert(child.line);
+                    }
+                }
                 if other.has_text() || other.children.iter().any(is_value) {
                     chunk.outside.push(other.line);
                 }

@@ -36,6 +36,8 @@ pub struct Features {
     /// Each of these lists is in order.
     pub hidden_rows: Vec<u32>,
     pub uncalculated: Vec<Place>,
+    /// Formulas that add up cells above them.
+    pub sums: Vec<Place>,
     pub merged: Vec<Area>,
     pub hidden_columns: Vec<RangeInclusive<u32>>,
     /// The Total Rows of its tables.
@@ -105,6 +107,7 @@ impl Package {
         }
         features.hidden_rows.sort_unstable();
         features.uncalculated.sort_unstable();
+        features.sums.sort_unstable();
         features.merged.sort_by_key(|area| *area.rows.start());
         Ok(features)
     }
@@ -120,6 +123,7 @@ struct Outline {
     has_formula: bool,
     is_text: bool,
     is_in_value: bool,
+    is_in_formula: bool,
     /// Of a cell with a formula.
     result: String,
 }
@@ -128,10 +132,14 @@ impl Outline {
     fn see(&mut self, event: &Event<'_>, package: &Package) {
         match event {
             Event::Start(start) => self.begin(start),
+            Event::Text(formula) if self.is_in_formula && adds_up_above(formula, self.place) => {
+                self.features.sums.push(self.place)
+            }
             Event::Text(text) if self.is_in_value && self.has_formula => self.result += text,
             Event::GeneralRef(_) if self.is_in_value && self.has_formula => self.result += "&",
             Event::End(end) => {
                 self.is_in_value = false;
+                self.is_in_formula = false;
                 let is_placeholder = package.has_placeholders && ["", "0"].contains(&self.result.trim());
                 let is_missing = self.result.is_empty() && !self.is_text;
                 if end.local_name().as_ref() == "c"
@@ -164,7 +172,10 @@ impl Outline {
                 self.is_text = attribute(start, "t").is_some_and(|kind| kind == "str" || kind == "inlineStr");
                 self.result.clear();
             }
-            "f" => self.has_formula = true,
+            "f" => {
+                self.has_formula = true;
+                self.is_in_formula = true;
+            }
             "v" | "t" => self.is_in_value = true,
             "col" if flag(start, "hidden") == Some(true) => {
                 self.features.hidden_columns.extend(number("min").zip(number("max")).map(|(first, last)| first..=last));
@@ -173,6 +184,14 @@ impl Outline {
             _ => {}
         }
     }
+}
+
+/// `SUM(B2:B7)` or `SUBTOTAL(9,B2:B7)` in the column B, further down.
+fn adds_up_above(formula: &str, (row, column): Place) -> bool {
+    let arguments =
+        formula.strip_prefix("SUM(").or(formula.strip_prefix("SUBTOTAL(")).and_then(|rest| rest.strip_suffix(')'));
+    let range = arguments.and_then(|arguments| arguments.rsplit(',').next()).filter(|range| range.contains(':'));
+    range.and_then(area).is_some_and(|area| area.columns == (column..=column) && *area.rows.end() < row)
 }
 
 struct Parts<'a, R> {

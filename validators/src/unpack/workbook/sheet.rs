@@ -12,7 +12,7 @@ use icelock_trust::{Check, Finding, text};
 
 use super::Workbook;
 use super::package::{Area, Features};
-use crate::sheet_cell::{COVERED, FORMATTED, NO_DATE, TOO_FINE, UNCALCULATED};
+use crate::sheet_cell::{COVERED, FORMATTED, NO_DATE, TOO_FINE, TOTAL, UNCALCULATED};
 use crate::unpack::{Unpacked, Unpacker, damaged};
 
 /// These are the largest that a workbook can have, and they bound the padding between cells.
@@ -51,7 +51,13 @@ impl Unpacker<'_> {
                 Ok(_) => Some(UNCALCULATED.to_owned()),
                 Err(_) => field(cell.get_value(), cells.styles().get(style), epoch, writer.reading),
             };
-            let Some(field) = field else { continue };
+            let Some(mut field) = field else { continue };
+            if let DataRef::Float(total) = cell.get_value()
+                && field != UNCALCULATED
+                && writer.features.sums.binary_search(&place).is_ok()
+            {
+                field = format!("{total}{TOTAL}");
+            }
             if last.replace(place) >= Some(place) || row >= MOST_ROWS || column >= MOST_COLUMNS {
                 return Err(damaged("its cells are out of order or out of range"));
             }
