@@ -245,7 +245,10 @@ impl Column {
 
     /// Whether the column's `enum` has this text.
     pub fn lists(&self, text: &str) -> bool {
-        let has_it = |constraint: &Constraint| matches!(&constraint.test, Test::OneOf(values) if values.contains(Cell::Text(text)));
+        let has_it = |constraint: &Constraint| match &constraint.test {
+            Test::OneOf(values) => values.contains(Cell::Text(text)),
+            _ => false,
+        };
         self.constraints.iter().any(has_it) || self.listed_texts.iter().any(|listed| listed == text)
     }
 

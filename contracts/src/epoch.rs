@@ -90,7 +90,8 @@ impl Epoch {
 pub fn millis_of_day(days: f64, may_round: bool) -> Result<i64, Misfit> {
     let millis = (days - days.floor()) * DAY_IN_MILLIS;
     let nearest = millis.round();
-    // Writers give 15 digits or more and drop final zeros. Some give only eight places, which is still within a millisecond.
+    // Writers give 15 digits or more and drop final zeros. Some give only eight places, which is still within a
+    // millisecond.
     let places = days.to_string().split_once('.').map_or(0, |(_, fraction)| fraction.len()) as i32;
     let places_of_15_digits = 14 - days.abs().max(1.0).log10() as i32;
     let last_digit = 10_f64.powi(-if places >= 8 { places } else { places_of_15_digits });

@@ -18,6 +18,7 @@ mod recent;
 mod shape;
 mod string_format;
 mod time;
+mod time_format;
 mod vectorized;
 
 pub use cell::{Cell, Value, each_cell, json_of, show_cell, show_value};
@@ -33,7 +34,7 @@ pub use quality::{Measure, QualityRule, ValueSet};
 pub use reading::{Claim, MergedCells, Notation, Preset, Reading, TrailerPattern};
 pub use recent::{Recent, ShortText};
 pub use shape::Shape;
-pub use time::TimeFormat;
+pub use time_format::TimeFormat;
 pub use vectorized::vectorized;
 
 /// How deeply types may nest.

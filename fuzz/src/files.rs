@@ -33,7 +33,8 @@ const SETTINGS: [&str; 8] = [
     "{property: dialect, value: spark}, {property: commentChar, value: '#'}",
     "{property: fieldWidths, value: [1, 2, 3, 4, 5, 6, 7]}, {property: header, value: false}",
     "{property: delimiter, value: '||'}, {property: headerRows, value: [1, 2]}, {property: epoch, value: excel}",
-    "{property: trailerPattern, value: 'T,{rows},{sum(d)}'}, {property: negativeNumbers, value: [brackets, trailing-minus]}",
+    "{property: trailerPattern, value: 'T,{rows},{sum(d)}'}, {property: negativeNumbers, value: [brackets, \
+     trailing-minus]}",
 ];
 
 pub fn csv(input: &[u8]) {
@@ -73,10 +74,9 @@ fn work_under(content: &[u8], properties: Option<&str>, settings: &str) {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(content).unwrap();
     let contract = properties.map(|properties| {
-        Source::new(
-            "c",
-            format!("{{apiVersion: v3.2.0, customProperties: [{settings}], schema: [{{name: t, properties: [{properties}]}}]}}").into_bytes(),
-        )
+        let schema = format!("[{{name: t, properties: [{properties}]}}]");
+        let text = format!("{{apiVersion: v3.2.0, customProperties: [{settings}], schema: {schema}}}");
+        Source::new("c", text.into_bytes())
     });
     let labelling = Labelling {
         scheme: LabelScheme::preset(Preset::Us, &[]).unwrap(),

@@ -109,7 +109,8 @@ impl<'a> ColumnBuilder<'a> {
         }
     }
 
-    /// Like [`ColumnBuilder::push_text`], for a value that a program wrote in the standard spelling, whatever the column's `format`.
+    /// Like [`ColumnBuilder::push_text`], for a value that a program wrote in the standard spelling, whatever the
+    /// column's `format`.
     pub fn push_standard(&mut self, text: &str) {
         match self.column.read_standard(text) {
             Ok(cell) if self.column.has_format() => self.push(Ok(cell), String::new),

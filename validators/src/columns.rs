@@ -9,8 +9,8 @@ use crate::block::Reader;
 pub const HEADER_SEARCH_RECORDS: usize = 50;
 /// R's name for the first field of its rows, which its header leaves out.
 pub const ROW_NAMES: &str = "row.names";
-pub const INDEX_HINT: &str = "the first column is the index that pandas and R write: state `ignoreColumns: ['']` in the \
-                              contract's customProperties, or write the file with index=False or row.names=FALSE";
+pub const INDEX_HINT: &str = "the first column is the index that pandas and R write: state `ignoreColumns: \
+                              ['']` in the contract's customProperties, or write the file with index=False or row.names=FALSE";
 
 /// The contract's column that a file means by `name`. Case and surrounding spaces do not matter. Nor do spaces,
 /// `_` and `-` between words, where only one column fits.
@@ -54,8 +54,8 @@ pub fn match_columns(reader: &Reader<'_>, names: &[&str]) -> Result<Vec<Option<u
         // These names are not repeated, because they may be a row of data.
         let expected = text::clipped(&text::list(columns.iter().map(|column| &column.name)));
         let hint = format!(
-            "begin the file with a header that names them: {expected}. Or describe it in the contract's customProperties, \
-             with `header: false`, `delimiter`, `fieldWidths` or `dialect`"
+            "begin the file with a header that names them: {expected}. Or describe it in the contract's \
+             customProperties, with `header: false`, `delimiter`, `fieldWidths` or `dialect`"
         );
         return Err(vec![problem("the file names few or none of the contract's columns").hint(hint)]);
     }

@@ -8,7 +8,8 @@ use icelock_trust::{Check, Finding, Result, text};
 use crate::InputFile;
 
 pub const UTF_8_MARK: &[u8] = b"\xef\xbb\xbf";
-pub const STATE_ENCODING: &str = "state its `encoding` in the contract's customProperties, such as windows-1252 or macintosh, or save the file as UTF-8";
+pub const STATE_ENCODING: &str = "state its `encoding` in the contract's customProperties, such as windows-1252 \
+                                  or macintosh, or save the file as UTF-8";
 /// Enough for tar's mark, which is the furthest in.
 const SNIFFED_BYTES: u64 = 512;
 const SEND_ANOTHER: &str = "send CSV, JSON, XML, Parquet, Avro, Arrow or xlsx: alone, or in gzip, zstd, zip or tar";

@@ -1,4 +1,5 @@
-//! How a sheet's cell that is not text stands in the CSV that is made of the sheet. Text is quoted there, and these are bare.
+//! How a sheet's cell that is not text stands in the CSV that is made of the sheet. Text is quoted there, and these are
+//! bare.
 
 /// It is white space, so that it counts as empty in a title or a blank row.
 pub const COVERED: &str = "\u{c}";

@@ -171,7 +171,8 @@ fn reading(root: &Node, object: &Node) -> Result<Reading> {
     Ok(reading)
 }
 
-/// Those of an element's custom properties that are `known`. The others belong to other tools, unless one is a near miss.
+/// Those of an element's custom properties that are `known`. The others belong to other tools, unless one is a near
+/// miss.
 fn settings<'a>(element: &'a Node, known: &[&str]) -> Result<Vec<(&'a str, &'a Node)>> {
     let loosely = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "").trim_end_matches('s').to_owned();
     let mut settings = Vec::new();

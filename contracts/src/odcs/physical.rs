@@ -24,7 +24,8 @@ impl Physical {
         }
     }
 
-    /// For a column that has no logical type, and a physical one that [`Physical::kind`] does not know. Text loses nothing.
+    /// For a column that has no logical type, and a physical one that [`Physical::kind`] does not know. Text loses
+    /// nothing.
     pub fn fallback(&self) -> ColumnType {
         match self.name.split(['<', ' ']).next().unwrap_or_default() {
             "map" | "struct" | "array" | "record" | "object" => ColumnType::Json,

@@ -6,8 +6,8 @@ use icelock_trust::Result;
 use super::{each, items, null_text, word};
 use crate::contract::unenforceable;
 use crate::epoch::{Epoch, EpochUnit};
-use crate::time::{TimeFormat, TimeText};
-use crate::{Column, ColumnType};
+use crate::time::TimeText;
+use crate::{Column, ColumnType, TimeFormat};
 
 #[derive(Debug, Clone, Default)]
 pub struct Notation {

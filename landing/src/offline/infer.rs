@@ -40,7 +40,8 @@ pub fn infer(paths: &[PathBuf], allow_unsandboxed: bool, monitor: &Monitor) -> R
         let column = scalar(column);
         let _ = writeln!(
             yaml,
-            "# {token} is also read as null in {column}, which holds text. If it is a value there, give that column `nullTokens` of its own."
+            "# {token} is also read as null in {column}, which holds text. If it is a value there, give that \
+             column `nullTokens` of its own."
         );
     }
     custom_properties(&mut yaml, &draft.settings, 0);

@@ -53,16 +53,14 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
         Some(stored.map_err(|cause| unreadable(&cause).on_line(line)))
     });
     let work = |stored: Result<StoredBlock, Finding>, emit: &mut dyn FnMut(Result<Block>) -> bool| {
-        let decoded = stored.and_then(|stored| {
-            let rows = container.decode(&stored, reader).map_err(|refusal| refusal.on_line(stored.first_line))?;
-            Ok((stored, rows))
-        });
-        let (stored, rows) = match decoded {
-            Ok(decoded) => decoded,
-            Err(refusal) => {
-                emit(Ok(Block::refused(refusal.in_file(&reader.file.name))));
-                return;
-            }
+        let mut refuse = |refusal: Finding| _ = emit(Ok(Block::refused(refusal.in_file(&reader.file.name))));
+        let stored = match stored {
+            Ok(stored) => stored,
+            Err(refusal) => return refuse(refusal),
+        };
+        let rows = match container.decode(&stored, reader) {
+            Ok(rows) => rows,
+            Err(refusal) => return refuse(refusal.on_line(stored.first_line)),
         };
         let row_bytes =
             rows.columns().iter().map(|column| plain_value_bytes(&column.to_data())).fold(0, u64::saturating_add);
@@ -114,10 +112,10 @@ impl Container {
         Ok(Some(StoredBlock { first_line, rows, bytes }))
     }
 
-    fn decode(&self, stored: &StoredBlock, reader: &Reader<'_>) -> Result<RecordBatch, Finding> {
+    fn decode(&self, stored: &StoredBlock, reader: &Reader<'_>) -> Result<RecordBatch, Box<Finding>> {
         // Each row takes at least a byte.
         if stored.rows > reader.limits.most_unpacked(stored.bytes.len() as u64) {
-            return Err(overexpanded(reader.limits));
+            return Err(overexpanded(reader.limits).into());
         }
         // The library is told of more rows than there can be, and asked for those that the block states. Any bytes
         // that are left then make a second batch or an error.
@@ -129,7 +127,7 @@ impl Container {
         match batches.next().transpose().map_err(|cause| unreadable(&cause))? {
             Some(rows) if rows.num_rows() as u64 == stored.rows && batches.next().is_none() => Ok(rows),
             None if stored.rows == 0 => Ok(RecordBatch::new_empty(Arc::clone(&self.schema))),
-            _ => Err(unreadable(&"a block does not have the rows that it states")),
+            _ => Err(unreadable(&"a block does not have the rows that it states").into()),
         }
     }
 }

@@ -17,7 +17,8 @@ use crate::tally::{Kind, Tally};
 const USUAL_NULLS: [&str; 2] = [r"\N", "NULL"];
 
 impl Table<'_> {
-    /// Quotes make a text what it says: `""` is the empty string and `"NA"` is Namibia. A sheet has no quotes to say so.
+    /// Quotes make a text what it says: `""` is the empty string and `"NA"` is Namibia. A sheet has no quotes to say
+    /// so.
     #[inline]
     pub(super) fn is_null(&self, field: &Field<'_>, column: &Column) -> bool {
         let null_sequence = self.header.dialect.null_sequence.as_deref();
@@ -68,7 +69,8 @@ impl Body<'_> {
             && !column.has_bytes_format()
             && table.reader.contract.reading.preset == Some(Preset::Mysql)
         {
-            let raw = "may be raw bytes, as MySQL writes them: have the column exported with HEX(), and give it `format: hex`";
+            let raw = "may be raw bytes, as MySQL writes them: have the column exported with HEX(), and give it \
+                       `format: hex`";
             return builder.push(Err(raw.into()), || value.to_owned());
         }
         if !is_text {
@@ -118,7 +120,8 @@ pub fn push_as_stated(builder: &mut ColumnBuilder<'_>, text: &str) {
     }
 }
 
-/// For a string in a format that has types. It stays as it is in a column of text, and is otherwise read as the contract says.
+/// For a string in a format that has types. It stays as it is in a column of text, and is otherwise read as the
+/// contract says.
 pub fn push_string(builder: &mut ColumnBuilder<'_>, text: &str) {
     let column = builder.column;
     if column.kind == ColumnType::String || column.kind.is_bytes() {
@@ -221,7 +224,8 @@ fn may_mean_null(text: &str) -> bool {
 }
 
 fn doubtful_null() -> Misfit {
-    "is ambiguous: it is a null token of the contract and an allowed value. State `nullTokens` on this column, as [] if it has none"
+    "is ambiguous: it is a null token of the contract and an allowed value. State `nullTokens` on this column, \
+     as [] if it has none"
         .into()
 }
 
@@ -237,7 +241,8 @@ fn push_sheet_cell(builder: &mut ColumnBuilder<'_>, cell: SheetCell<'_>, made: &
             "is a formula that was never calculated: open the workbook in a spreadsheet, recalculate it and save it"
         }
         SheetCell::Unusable(sheet_cell::TOO_FINE) => {
-            "is a time finer than the millisecond that a sheet holds: state `roundSheetTimes: true` to round it, or have it sent as text"
+            "is a time finer than the millisecond that a sheet holds: state `roundSheetTimes: true` to round \
+             it, or have it sent as text"
         }
         SheetCell::Unusable(sheet_cell::NO_DATE) => {
             "is a date before March 1900, which spreadsheets count differently: have it sent as text"
@@ -249,10 +254,12 @@ fn push_sheet_cell(builder: &mut ColumnBuilder<'_>, cell: SheetCell<'_>, made: &
         }
         SheetCell::Moment(moment) => return builder.push(column.read_standard(moment), || moment.to_owned()),
         SheetCell::FormattedNumber(_) if is_text => {
-            "is shown through a number format, so its text is ambiguous: have it formatted as text, or state `ignoreNumberFormats: true`"
+            "is shown through a number format, so its text is ambiguous: have it formatted as text, or state \
+             `ignoreNumberFormats: true`"
         }
         SheetCell::Total(_) => {
-            "is a formula that adds up the rows above, so this is no row: state `trailerPattern` or `commentRows`, or have it removed"
+            "is a formula that adds up the rows above, so this is no row: state `trailerPattern` or \
+             `commentRows`, or have it removed"
         }
         SheetCell::Boolean(flag) => return builder.push_text(flag),
         SheetCell::Number(number) | SheetCell::FormattedNumber(number) => {

@@ -37,7 +37,8 @@ impl<'a, R: Read> Chunks<'a, R> {
         Self { source: Some(source), limits, dialect, line, left_over: Vec::new(), chunk_bytes: CHUNK_BYTES }
     }
 
-    /// Just past the last line end that ends a record. In standard CSV it looks only at quotes, which is far faster than parsing.
+    /// Just past the last line end that ends a record. In standard CSV it looks only at quotes, which is far faster
+    /// than parsing.
     fn last_boundary(&self, bytes: &[u8]) -> Option<usize> {
         let Some(delimiter) = self.dialect.standard_delimiter_for(bytes) else {
             return self.last_boundary_by_records(bytes);

@@ -136,7 +136,8 @@ impl Dialect {
 }
 
 impl Escape {
-    /// What the escape before `rest` stands for, and how many bytes of `rest` that takes. `None` if it stands for nothing.
+    /// What the escape before `rest` stands for, and how many bytes of `rest` that takes. `None` if it stands for
+    /// nothing.
     pub fn decode(self, rest: &[u8], dialect: &Dialect) -> Option<(u8, usize)> {
         use EscapeRules::{Common, Mysql, Postgres, Spark};
         let number = |digits: &[u8], radix: u32, most: usize| {

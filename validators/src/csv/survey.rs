@@ -12,7 +12,8 @@ use super::spelling::{Spelling, with_leading_minus};
 use crate::sheet_cell::SheetCell;
 
 /// A file that has only standard spellings up to here is taken to go on so, which saves a pass over it.
-/// A later value in another spelling is then refused, not misread. Files with semicolons are surveyed whole, and so are sheets.
+/// A later value in another spelling is then refused, not misread. Files with semicolons are surveyed whole, and so are
+/// sheets.
 const SURVEYED_BYTES: usize = 8 << 20;
 
 /// What the values of one column say about its two rival spellings.

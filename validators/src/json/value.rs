@@ -35,7 +35,8 @@ pub fn push_embedded(builder: &mut ColumnBuilder<'_>, text: &str) {
     }
 }
 
-/// `json` is one whole value. The contract's settings for values hold for a file, and not for JSON that stands in one of its cells.
+/// `json` is one whole value. The contract's settings for values hold for a file, and not for JSON that stands in one
+/// of its cells.
 pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, follows_settings: bool) {
     let kind = builder.column.kind;
     let pushed = match (json.as_bytes().first(), kind) {

@@ -1,7 +1,7 @@
 //! One sheet as CSV, row by row, so that one far-off cell costs no memory.
 //!
-//! Text is quoted, and every other cell stands bare, as [`crate::sheet_cell`] describes. Rows end in CR alone, so that a
-//! finding's line is the sheet's row even where cells have line breaks.
+//! Text is quoted, and every other cell stands bare, as [`crate::sheet_cell`] describes. Rows end in CR alone, so that
+//! a finding's line is the sheet's row even where cells have line breaks.
 
 use std::collections::BTreeMap;
 
