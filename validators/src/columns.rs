@@ -10,7 +10,8 @@ pub const HEADER_SEARCH_RECORDS: usize = 50;
 /// R's name for the first field of its rows, which its header leaves out.
 pub const ROW_NAMES: &str = "row.names";
 pub const INDEX_HINT: &str = "the first column is the index that pandas and R write: state `ignoreColumns: \
-                              ['']` in the contract's customProperties, or write the file with index=False or row.names=FALSE";
+                              ['']` in the contract's customProperties, or write the file with index=False or \
+                              row.names=FALSE";
 
 /// The contract's column that a file means by `name`. Case and surrounding spaces do not matter. Nor do spaces,
 /// `_` and `-` between words, where only one column fits.

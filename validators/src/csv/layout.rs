@@ -130,7 +130,8 @@ impl Layout {
             (has_more(), hint)
         } else if has_header {
             let hint = "put a value in double quotes if it has a delimiter, a quote or a line break, and double \
-                        its quotes; for a file in another form, state its `dialect`, `delimiter` or `commentChar` in the contract";
+                        its quotes; for a file in another form, state its `dialect`, `delimiter` or \
+                        `commentChar` in the contract";
             (has_more(), hint)
         } else {
             let hint = "without a header, the fields are the contract's columns in order: check its `delimiter`, \

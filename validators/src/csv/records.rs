@@ -193,15 +193,21 @@ impl<'a> Records<'a> {
         }
         let escape = self.unquoted_escape().map(|escape| escape.mark);
         let delimiter = self.dialect.delimiter.as_bytes();
-        while let Some(&byte) = bytes.get(self.offset) {
+        let line_end = self.dialect.terminator.as_ref().map_or(b'\n', |end| end.as_bytes()[0]);
+        let marks = [delimiter[0], line_end, b'\r', escape.unwrap_or(line_end)];
+        while let Some(skipped) =
+            bytes.get(self.offset..).and_then(|rest| rest.iter().position(|byte| marks.contains(byte)))
+        {
+            self.offset += skipped;
+            let byte = bytes[self.offset];
             let is_delimiter = byte == delimiter[0] && bytes[self.offset..].starts_with(delimiter);
             if is_delimiter || self.line_end_at(self.offset).is_some() {
-                break;
+                return &self.text[start..self.offset];
             }
             self.offset += if Some(byte) == escape { 2 } else { 1 };
         }
-        self.offset = self.offset.min(bytes.len());
-        &self.text[start..self.offset]
+        self.offset = bytes.len();
+        &self.text[start..]
     }
 
     fn rest_of_line(&mut self) -> &'a str {

@@ -7,10 +7,11 @@ use icelock_trust::{Check, Finding, text};
 use quick_xml::XmlVersion;
 use quick_xml::events::{BytesStart, Event};
 
-use crate::json::{MOST_VALUES, too_many_values};
 use crate::limit;
 
 const DEEPEST: usize = 64;
+/// In one record. An element of four bytes takes about a hundred in memory.
+const MOST_VALUES: usize = 1_000_000;
 
 /// An element or an attribute. Names have no prefix.
 #[derive(Default)]
@@ -140,8 +141,9 @@ impl<'a, R: Read> Elements<'a, R> {
             element.name = element.children.remove(0).text;
         }
         self.values += 1 + element.children.len();
-        if self.values > MOST_VALUES / 4 {
-            return Err(too_many_values().into());
+        if self.values > MOST_VALUES {
+            let problem = format!("this record has more than {}", text::counted(MOST_VALUES, "value"));
+            return Err(Finding::error(Check::Limit, problem).hint("spread them over several records").into());
         }
         if self.open.len() >= DEEPEST {
             return Err(Finding::error(Check::Limit, format!("elements nest more than {DEEPEST} deep"))
