@@ -31,7 +31,7 @@ pub use json_schema::{Breach, JsonSchema};
 pub use json_text::JsonText;
 pub use pattern::{OverBudget, Pattern};
 pub use quality::{Measure, QualityRule, ValueSet};
-pub use reading::{Claim, MergedCells, Notation, Preset, Reading, TrailerPattern};
+pub use reading::{Claim, MergedCells, Notation, Preset, Reading, TextFormulas, TrailerPattern};
 pub use recent::{Recent, ShortText};
 pub use shape::Shape;
 pub use time_format::TimeFormat;

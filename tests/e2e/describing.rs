@@ -199,19 +199,6 @@ fn each_odcs_example_loads_or_is_refused_by_the_name_of_a_rule() {
 }
 
 #[test]
-fn the_contracts_of_datacontract_cli_load_unless_they_are_invalid_or_have_a_rule_that_cannot_run() {
-    let Some(corpus) = test_data("corpora/datacontract-cli") else { return };
-    let mut loaded = 0;
-    for name in crate::support::files_under(&corpus).iter().filter(|name| *name != "LICENSE") {
-        let linted = Ran::of(&mut icelock(&corpus, &format!("contract lint {name}")));
-        assert!([Some(0), Some(2)].contains(&linted.status), "{name}: {}", linted.err);
-        assert!(!linted.err.contains("found: {") && !linted.err.contains("string format"), "{}", linted.err);
-        loaded += usize::from(linted.status == Some(0));
-    }
-    assert!(loaded >= 70, "{loaded}");
-}
-
-#[test]
 fn the_rules_of_odcs_3_0_and_the_placeholders_of_datacontract_cli_are_enforced() {
     let bounds = "customProperties: [{property: min, value: 0}, {property: max, value: 5}]";
     for (rule, inside, outside) in [

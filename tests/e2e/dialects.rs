@@ -37,7 +37,7 @@ pub fn rows(ran: Ran) -> String {
 #[test]
 fn each_form_is_refused_by_the_name_of_its_setting_and_then_read() {
     let two = "north~2~a\nsouth~3~b";
-    let cases: [(&str, &str, &[&str], &str); 17] = [
+    let cases: [(&str, &str, &[&str], &str); 21] = [
         ("site|qty|note\nnorth|2|a|\nsouth|3|b|\n", "ends in a delimiter", &["ignoreColumns: ['']"], two),
         (
             "site,qty,note\nnorth,2,a\nsouth,3,b\nT0020005\n",
@@ -64,6 +64,15 @@ fn each_form_is_refused_by_the_name_of_its_setting_and_then_read() {
         ("site,qty,note\nnorth,2,a\nsouth,3,b\n,5,\n", "looks like a total", &["trailerRows: 1"], two),
         ("site,qty,note\nnorth,2,a\nsouth,3,b\n\nSee page 2,,\n", "looks like a note", &["trailerRows: 1"], two),
         ("site,qty,note\nnorth,2,a\nTotal,3,b\n", "`trailerRows: 0`", &["trailerRows: 0"], "north~2~a\nTotal~3~b"),
+        (
+            "site,qty,note\nWine,2,a\nTotal Wine,3,b\n",
+            "looks like a subtotal",
+            &["trailerRows: 0"],
+            "Wine~2~a\nTotal Wine~3~b",
+        ),
+        ("site,qty,note\n=\"007\",=\"2\",=\"\"\n", "`textFormulas`", &["textFormulas: unwrap"], "007~2~"),
+        ("site,qty,note\n\"=\"\"0,7\"\"\",=\"\",=A1\n", "`textFormulas`", &["textFormulas: unwrap"], "0,7~∅~=A1"),
+        ("site,qty,note\n=\"007\",2,a\n", "`textFormulas`", &["textFormulas: keep"], "=\"007\"~2~a"),
         ("site\tqty\tnote\n\"Blue\"\t2\ta\nRed\t3\tb\n", "`quoteChar`", &["quoteChar: none"], "\"Blue\"~2~a\nRed~3~b"),
     ];
     for (content, refusal, settings, expected) in cases {
@@ -130,6 +139,8 @@ fn no_setting_lets_a_damaged_file_give_other_rows() {
         ("header: false", "a,1,b\n\u{feff}c,2,d\n", "another file begins on this line"),
         ("header: true", "site,qty,note\na,1,b\nSite,Qty,Note\n", "repeats the header"),
         ("header: true", "site,qty,note\na,3,b\nc,4,d\nAll,7,\n", "looks like a total"),
+        ("header: true", "site,qty,note\nN,3,\nN Total,3,\nS,1,\n,4,\nS Total,5,\n", "without subtotals"),
+        ("textFormulas: unwrap", "site;qty;note\na;=\"1.000\";b\n", "is ambiguous"),
         ("decimalSeparator: ','", r#"{"qty": "1.5"}"#, "is not written with a decimal comma"),
         ("header: true", r#"{"qty": "1.000"}"#, "is ambiguous"),
     ] {
@@ -147,6 +158,7 @@ fn what_only_resembles_a_doubt_is_read_as_it_stands() {
         ("site,qty,note\na\\nb,1,\"x\ny,2\"\n", "a\\nb~1~x\ny,2"),
         ("site\tqty\tnote\n\"5\"\" pipe\"\t1\t\"x\ny\"\nb\t2\t\"NULL\"\n", "5\" pipe~1~x\ny\nb~2~NULL"),
         ("site,qty,note\nTotal,1,a\nb,2,c\nTotal Wine,5,d\n", "Total~1~a\nb~2~c\nTotal Wine~5~d"),
+        ("site,qty,note\n=\"a\"&\"b\",1,c\n", "=\"a\"&\"b\"~1~c"),
         ("site,qty,note\na,1,b\nTR,2,c\n", "a~1~b\nTR~2~c"),
         ("site,qty,note\na,1,b\nSparrows Point,,\n", "a~1~b\nSparrows Point~∅~∅"),
         ("site,qty,note\na,1e+05,1E+5\nlast,,\n", "a~100000~1E+5\nlast~∅~∅"),

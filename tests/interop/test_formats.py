@@ -89,13 +89,13 @@ def test_macros_and_embedded_objects_quarantine_a_workbook(declared, part):
     assert (finding["check"], part in finding["message"]) == ("scan", True)
 
 
-def test_a_hidden_sheet_is_never_loaded(declared):
+def test_a_hidden_sheet_is_not_loaded_unasked(declared):
     book = workbook()
     book.active.sheet_state = "hidden"
     book.create_sheet("Visible")["A1"] = "Nothing here"
     book.active = 1
     book.save(declared.root / "rows.xlsx")
-    assert declared.deliver("rows.xlsx", status=1)["findings"][0]["file"].endswith("/Visible")
+    assert "is hidden" in declared.deliver("rows.xlsx", status=1)["findings"][0]["message"]
 
 
 def test_a_zip_that_was_written_as_a_stream(declared):

@@ -67,6 +67,19 @@ def test_the_contract_chooses_among_sheets(tmp_path):
     assert 'no sheet "Feb"' in reading_of(book, tmp_path, sheetName="Feb").said
 
 
+def test_a_hidden_sheet_of_rows_is_neither_loaded_nor_dropped_unasked(tmp_path):
+    book = workbook(HEADER, ["a", 1, DAY])
+    hidden = book.create_sheet("Earlier")
+    hidden.sheet_state = "hidden"
+    hidden.append(HEADER)
+    assert values(reading_of(book, tmp_path)) == [["a", 1, DAY]]
+    hidden.append(["b", 2, DAY])
+    refused = reading_of(book, tmp_path)
+    assert refused.rows is None and "`sheetName`" in refused.said
+    assert values(reading_of(book, tmp_path, sheetName="Sheet")) == [["a", 1, DAY]]
+    assert values(reading_of(book, tmp_path, sheetName=["Sheet", "Earlier"])) == [["a", 1, DAY], ["b", 2, DAY]]
+
+
 def test_a_total_under_the_rows_is_refused_or_checked(tmp_path):
     book = workbook(HEADER, ["a", 1, DAY], ["b", 2, DAY], [], ["Total", 3])
     assert "looks like a total" in reading_of(book, tmp_path).said

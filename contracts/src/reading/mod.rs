@@ -6,8 +6,8 @@ mod trailer;
 use icelock_site::yaml::Node;
 use icelock_trust::{Result, text, word_enum};
 
-pub use self::notation::Notation;
 pub(crate) use self::notation::time_format;
+pub use self::notation::{Notation, TextFormulas};
 pub use self::trailer::{Claim, TrailerPattern};
 use crate::Column;
 

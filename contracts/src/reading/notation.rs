@@ -1,13 +1,18 @@
 //! How values are written. A column's own setting replaces the contract's.
 
 use icelock_site::yaml::Node;
-use icelock_trust::Result;
+use icelock_trust::{Result, word_enum};
 
 use super::{each, items, null_text, word};
 use crate::contract::unenforceable;
 use crate::epoch::{Epoch, EpochUnit};
 use crate::time::TimeText;
 use crate::{Column, ColumnType, TimeFormat};
+
+word_enum! {
+    /// What `="00123"` stands for: the text in its quotes, or itself.
+    TextFormulas { Unwrap = "unwrap", Keep = "keep" }
+}
 
 #[derive(Debug, Clone, Default)]
 pub struct Notation {
@@ -18,6 +23,7 @@ pub struct Notation {
     pub has_trailing_minus: bool,
     pub has_brackets: bool,
     pub allows_scientific: bool,
+    pub text_formulas: Option<TextFormulas>,
     date_format: Option<TimeFormat>,
     first_year: Option<i32>,
     epoch: Option<Epoch>,
@@ -30,6 +36,7 @@ impl Notation {
         "decimalSeparator",
         "negativeNumbers",
         "scientificNotation",
+        "textFormulas",
         "dateFormat",
         "twoDigitYearStart",
         "epoch",
@@ -56,6 +63,7 @@ impl Notation {
             "decimalSeparator" => self.decimal_comma = Some(is_comma(value)?),
             "negativeNumbers" => self.set_negatives(value)?,
             "scientificNotation" => self.allows_scientific = value.flag()?,
+            "textFormulas" => self.text_formulas = Some(word(value)?),
             "dateFormat" => self.date_format = Some(time_format(value)?),
             "twoDigitYearStart" => self.first_year = Some(first_year(value)?),
             "epoch" => self.epoch = Some(Epoch::parse(value)?),

@@ -7,6 +7,7 @@ use icelock_trust::{Check, Finding};
 use super::doubts::Doubts;
 use super::records::Field;
 use super::spelling::{Spelling, is_cut_identifier, loses_digits, with_leading_minus};
+use super::text_formula::text_in_formula;
 use super::{Body, Table};
 use crate::builder::{ColumnBuilder, LOST_DIGITS};
 use crate::protocol::Made;
@@ -65,6 +66,14 @@ impl Body<'_> {
         }
         let is_escaped = table.reader.file.is_escaped;
         let value = if is_escaped { icelock_trust::formula::unescape(&field.text) } else { &field.text };
+        let value = match table.unwrapped(value, column) {
+            Ok(unwrapped) => unwrapped,
+            Err(misfit) => return builder.push(Err(misfit), || value.to_owned()),
+        };
+        let value = &*value;
+        if value.is_empty() && !is_text && !column.kind.is_bytes() {
+            return builder.push_null();
+        }
         if column.kind.is_bytes()
             && !column.has_bytes_format()
             && table.reader.contract.reading.preset == Some(Preset::Mysql)
@@ -103,7 +112,8 @@ pub fn needs_care(array: &ArrayRef) -> bool {
         return true;
     }
     let has = |mark: &str| memchr::memmem::find(bytes, mark.as_bytes()).is_some();
-    (has("NULL") || has("E+")) && texts.iter().flatten().any(|text| text == "NULL" || is_cut_identifier(text))
+    let is_odd = |text: &str| text == "NULL" || is_cut_identifier(text) || text_in_formula(text).is_some();
+    (has("NULL") || has("E+") || has("=\"")) && texts.iter().flatten().any(is_odd)
 }
 
 /// For a format that is text throughout and from which nothing is inferred.

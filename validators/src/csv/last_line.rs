@@ -121,6 +121,7 @@ impl Last {
         match label {
             Some(Label::Heading | Label::Total) if filled().any(is_sum) => Some("a total"),
             Some(Label::Heading) if needs_proof && is_subtotal && observed.rows > 2 => Some("a subtotal"),
+            Some(Label::GroupTotal) if filled().skip(1).any(|(field, _)| is_number(field)) => Some("a subtotal"),
             Some(Label::Note) => Some("a note"),
             Some(_) if is_misfit() => Some("a trailer"),
             _ if needs_proof => None,

@@ -19,6 +19,7 @@ mod spelling;
 mod sum;
 mod survey;
 mod tail;
+mod text_formula;
 mod trailer;
 
 use std::io::{Read as _, Seek, SeekFrom, Take};
@@ -36,6 +37,7 @@ pub use self::sample::Sample;
 pub use self::spelling::{Spelling, is_cut_identifier, loses_digits, with_leading_minus};
 use self::survey::Spellings;
 use self::tail::Tail;
+pub use self::text_formula::text_in_formula;
 use self::trailer::Trailer;
 use crate::block::{Block, FileRead, Read, Reader};
 use crate::format::UTF_8_MARK;

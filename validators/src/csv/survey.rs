@@ -150,7 +150,9 @@ impl Spellings {
                     match table.typed_cell(field) {
                         Some(SheetCell::Moment(iso)) => evidence[position].see_date_cell(iso, record.line),
                         None if !table.is_null(field, column) => {
-                            evidence[position].weigh(column, field.text.trim(), record.line);
+                            if let Ok(value) = table.unwrapped(&field.text, column) {
+                                evidence[position].weigh(column, value.trim(), record.line);
+                            }
                         }
                         _ => {}
                     }

@@ -6,7 +6,7 @@ use icelock_trust::{Check, Finding};
 use super::blocks::Observed;
 use super::last_line::{Last, missing_trailer};
 use super::records::{Field, is_empty, split_line};
-use super::tail::{Label, Line, Tail};
+use super::tail::{Label, Line, Tail, totalled_group};
 use super::{Body, Table};
 
 /// In any of its languages.
@@ -15,6 +15,9 @@ const SQLCMD_TRAILER: &str = "({rows} {any})";
 const POSTGRES_TRAILER: &str = r"\.";
 const STATE_TRAILER: &str = "if it is a trailer, describe it in the contract's customProperties, as \
     `trailerPattern: 'Total,{sum(COLUMN)}'` or `trailerRows: 1`; if it is a row, state `trailerRows: 0`";
+/// Skipping the last would leave those of the other groups among the rows.
+const REMOVE_SUBTOTALS: &str =
+    "have the file exported without subtotals; if this is a row, state `trailerRows: 0` in the contract";
 
 pub struct Trailer {
     /// The offset at which the rows end.
@@ -105,7 +108,13 @@ impl Trailer {
         let lone_texts = written.iter().map_while(|line| lone_text(table, line));
         let has_note = lone_texts.into_iter().any(|fields| Label::of(&fields, width) == Some(Label::Note));
         let is_note = has_note || (self.stated.is_empty() && is_set_apart(table, tail));
-        let label = if is_note { Some(Label::Note) } else { Label::of(fields, width) };
+        let label = if is_note {
+            Some(Label::Note)
+        } else if self.stated.is_empty() && totals_group_above(table, fields, &written[1..]) {
+            Some(Label::GroupTotal)
+        } else {
+            Label::of(fields, width)
+        };
         let is_number = |position: &usize| columns[*position].kind.is_numeric();
         let numbers = Vec::from_iter(filled().map(|(_, position)| position).filter(is_number));
         let has_only_numbers = filled().count() == numbers.len() && fields.first().is_some_and(Field::is_blank);
@@ -126,6 +135,7 @@ impl Trailer {
             && let Some(what) = last.looks_like(*label, body, observed, !self.stated.is_empty())
         {
             let (place, hint) = match self.stated.is_empty() {
+                true if *label == Some(Label::GroupTotal) => ("last line", REMOVE_SUBTOTALS),
                 true => ("last line", STATE_TRAILER),
                 false => (
                     "line before the trailer",
@@ -144,6 +154,15 @@ impl Trailer {
         }
         refusals
     }
+}
+
+/// Whether the record's first text names a total of a value that stands in the same column above it.
+fn totals_group_above(table: &Table<'_>, fields: &[Field<'_>], above: &[&Line]) -> bool {
+    let Some(place) = fields.iter().position(|field| !field.is_blank()) else { return false };
+    let Some(group) = totalled_group(&fields[place].text) else { return false };
+    let mut records =
+        above.iter().filter_map(|line| split_line(&line.text, &table.header.dialect, table.reader.limits));
+    records.any(|record| record.get(place).is_some_and(|field| field.text.trim().to_lowercase() == group))
 }
 
 /// The fields of a line that has words in its first and nothing else.

@@ -8,7 +8,7 @@ use icelock_contracts::TimeFormat;
 use serde_json::json;
 
 use super::Setting;
-use crate::csv::{Spelling, is_cut_identifier, with_leading_minus};
+use crate::csv::{Spelling, is_cut_identifier, text_in_formula, with_leading_minus};
 
 const USUAL_NULL_TOKENS: [&str; 8] = ["NA", "N/A", "n/a", "NULL", "null", "\\N", "None", "#N/A"];
 const WIDEST_DECIMAL: ColumnType = Decimal { precision: 38, scale: 18 };
@@ -57,6 +57,7 @@ pub struct Texts {
     negatives: BTreeSet<&'static str>,
     has_marks: bool,
     has_bare_json: bool,
+    has_text_formulas: bool,
     /// Some value is more than two capitals, as no country code is.
     has_other_than_codes: bool,
 }
@@ -91,6 +92,7 @@ impl Default for Texts {
             negatives: BTreeSet::new(),
             has_marks: false,
             has_bare_json: false,
+            has_text_formulas: false,
             has_other_than_codes: false,
         }
     }
@@ -104,6 +106,7 @@ impl Texts {
             return;
         }
         self.has_bare_json |= written == Written::JsonBare;
+        self.has_text_formulas |= written == Written::Cell && text_in_formula(text).is_some();
         self.has_other_than_codes |= text.len() != 2 || !text.bytes().all(|byte| byte.is_ascii_uppercase());
         self.longest = self.longest.max(text.len());
         self.see_as_date(text, written);
@@ -200,6 +203,9 @@ impl Texts {
         }
         if kind.is_numeric() && mark.is_some() && own_mark != mark {
             settings.extend(own_mark.map(Setting::of_decimal_mark));
+        }
+        if self.has_text_formulas {
+            settings.push(Setting::new("textFormulas", "unwrap"));
         }
         // Among country codes, NA is Namibia.
         if kind == ColumnType::String

@@ -73,6 +73,10 @@ impl Unpacker<'_> {
                 );
                 return Err(refusal(problem, &format!("have its header corrected, or {state}")));
             }
+            if !sheet.is_visible && sheet.has_rows_under_header(self.contract) {
+                let problem = format!("the sheet {name:?} has rows of this table, and is hidden");
+                return Err(refusal(problem, &format!("have it shown or removed, or {state}")));
+            }
             self.warn(
                 format!("the sheet {name:?} is hidden or lacks the contract's header, and was not loaded"),
                 state,
@@ -141,7 +145,11 @@ fn choose_for_draft(sheets: &mut [Sheet]) {
 
 impl Sheet {
     fn has_header(&self, contract: &Contract) -> bool {
-        self.leading.iter().any(|row| known_among(row, contract) * 2 > contract.columns.len())
+        self.leading.iter().any(|row| is_header(row, contract))
+    }
+
+    fn has_rows_under_header(&self, contract: &Contract) -> bool {
+        self.leading.iter().rev().skip(1).any(|row| is_header(row, contract))
     }
 
     /// Its rows have the table's width, or some row names one of its columns among other names.
@@ -159,6 +167,8 @@ impl Sheet {
     }
 }
 
-fn known_among(row: &[String], contract: &Contract) -> usize {
-    row.iter().filter(|name| column_named(&contract.columns, name).is_some()).count()
+/// Whether the row names most of the contract's columns.
+fn is_header(row: &[String], contract: &Contract) -> bool {
+    let known = row.iter().filter(|name| column_named(&contract.columns, name).is_some()).count();
+    known * 2 > contract.columns.len()
 }
