@@ -1,12 +1,14 @@
 //! Reading a delivery again, from the vault: under today's scan rules, or to get back rows that a table has lost.
 
+use icelock_contracts::Contract;
 use icelock_lakehouse::{DataWriter, Difference, Edit, Table, Written};
 use icelock_ledger::{Dossier, ImportDossier, Request};
 use icelock_site::LocalCopy;
 use icelock_trust::{Check, Finding, Result};
 use icelock_validators::{InputFile, Inspector, RuleSet};
 
-use crate::Landing;
+use crate::profile::Profiler;
+use crate::{Landing, Profile};
 
 /// A delivery's files on this machine, for as long as this lives.
 struct Fetched {
@@ -29,20 +31,27 @@ impl Landing<'_> {
         let scratch = self.site.layout.scratch();
         let inspector =
             Inspector { rules: Some(rules), ..Inspector::plain(&self.site.inspection, &scratch, self.monitor) };
-        let contract = self.approved_contract(&dossier)?;
-        let contract = if import.transferred_from.is_some() { contract.for_stored_rows() } else { contract };
-        let mut findings = inspector.inspect(&fetched.files, Some(&contract), |_| Ok(()))?.report.findings;
-        // Whatever else stopped the inspection has left part of it unscanned, so that is kept too.
-        findings.retain(|finding| {
-            finding.is_error() || (finding.check == Check::Scan && !finding.problem.starts_with("waived"))
-        });
-        Ok(findings)
+        let mut first_failure = None;
+        for contract in self.contracts_to_try(request, &dossier)? {
+            let contract = if import.transferred_from.is_some() { contract.for_stored_rows() } else { contract };
+            let mut findings = inspector.inspect(&fetched.files, Some(&contract), |_| Ok(()))?.report.findings;
+            // Whatever else stopped the inspection has left part of it unscanned, so that is kept too.
+            findings.retain(|finding| {
+                finding.is_error() || (finding.check == Check::Scan && !finding.problem.starts_with("waived"))
+            });
+            if findings.iter().all(|finding| finding.check == Check::Scan) {
+                return Ok(findings);
+            }
+            first_failure.get_or_insert(findings);
+        }
+        Ok(first_failure.unwrap_or_default())
     }
 
     /// Works out again what a published delivery did to main. `staged` is its table as it was when the delivery was
     /// checked, and `before` as it was just before publishing. `None` unless the outcome is the one that was approved.
     pub fn repeat(
         &self,
+        request: &Request,
         dossier: &Dossier,
         staged: &Table,
         before: &Table,
@@ -54,22 +63,57 @@ impl Landing<'_> {
         if self.vault.damage(&stated.digest, &self.monitor.task("verifying the vault", 0))?.is_some() {
             return Ok(None);
         }
-        let contract = self.approved_contract(dossier)?;
+        let contracts = self.contracts_to_try(request, dossier)?;
+        let Some(contract) = self.giving_approved_rows(&contracts, import, &fetched)? else { return Ok(None) };
         let scratch = self.site.layout.scratch();
         let mut writer = DataWriter::rewriting(staged, folder, &scratch)?;
         let delivery = dossier.request.to_string();
         let inspector = Inspector::plain(&self.site.inspection, &scratch, self.monitor);
-        let inspection = inspector.inspect(&fetched.files, Some(&contract), |batch| writer.write(&batch, &delivery))?;
+        let inspection = inspector.inspect(&fetched.files, Some(contract), |batch| writer.write(&batch, &delivery))?;
         if inspection.rows.is_none() || inspection.rows != import.rows {
             return Ok(None);
         }
         let written = writer.done()?;
         let Some(effect) = &import.effect else { return Ok(Some((written.clone(), Edit::append(&written)))) };
-        let key = before.names_of(&contract.names(&contract.primary_key), staged)?;
+        let key = before.names_of(&contracts[0].names(&contracts[0].primary_key), staged)?;
         let correction = before.correct(&written, effect.mode, &key, &scratch, self.monitor)?;
         let approved = import.difference.map(|annex| self.ledger.read()?.kept::<Difference>(&annex)).transpose()?;
         let has_same_rows = approved.flatten().is_none_or(|seen| seen.fingerprint == correction.difference.fingerprint);
         Ok((correction.effect == *effect && has_same_rows).then_some((written, correction.edit)))
+    }
+
+    /// The contract of the delivery's time, and then its feed's of today. A later version of icelock can need a setting
+    /// to read what an earlier one accepted, and a site can add that only to today's contract. There is at least one.
+    fn contracts_to_try(&self, request: &Request, dossier: &Dossier) -> Result<Vec<Contract>> {
+        let plan = request.feed.as_deref().and_then(|feed| self.feeds.plan(feed).ok());
+        let todays = plan.map(|plan| plan.contract.clone());
+        match (self.approved_contract(dossier), todays) {
+            (Ok(then), Some(today)) if then.source.digest != today.source.digest => Ok(vec![then, today]),
+            (Ok(only), _) | (Err(_), Some(only)) => Ok(vec![only]),
+            (Err(error), None) => Err(error),
+        }
+    }
+
+    /// The first contract under which the files have the profile that the reviewers saw. No row is written for this, so
+    /// a contract that fails leaves no file behind.
+    fn giving_approved_rows<'c>(
+        &self,
+        contracts: &'c [Contract],
+        import: &ImportDossier,
+        fetched: &Fetched,
+    ) -> Result<Option<&'c Contract>> {
+        let Some(annex) = import.profile else { return Ok(None) };
+        let Some(approved) = self.ledger.read()?.kept::<Profile>(&annex)? else { return Ok(None) };
+        let scratch = self.site.layout.scratch();
+        let inspector = Inspector::plain(&self.site.inspection, &scratch, self.monitor);
+        for contract in contracts {
+            let mut profiler = Profiler::new(contract);
+            let inspection = inspector.inspect(&fetched.files, Some(contract), |batch| profiler.add(&batch))?;
+            if inspection.rows.is_some() && approved.is_matched_by(&profiler.finish()) {
+                return Ok(Some(contract));
+            }
+        }
+        Ok(None)
     }
 
     /// Or the name of a file that the vault no longer has as it came.

@@ -5,8 +5,10 @@ import os
 import re
 import shutil
 import subprocess
+from datetime import date
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from conftest import BINARY, lacking
 
@@ -118,20 +120,26 @@ def is_within(then, now):
     return then == now
 
 
-@pytest.mark.parametrize("archive", sorted(PROMISES.glob("site-*.tar.gz")), ids=lambda path: path.name)
-def test_a_released_site_opens_whole(archive, tmp_path):
-    subprocess.run(["tar", "-xpzf", archive, "--no-same-owner"], cwd=tmp_path, check=True)
+def unpacked(archive, folder):
+    """Returns a function that runs a command in the archive's site."""
+    subprocess.run(["tar", "-xpzf", archive, "--no-same-owner"], cwd=folder, check=True)
     unshare = [shutil.which("unshare") or lacking("unshare"), "--map-root-user", "--mount", "sh", "-c"]
 
-    def run(line, site="site"):
+    def run(line, site="site", status=0):
         # Iceberg stores absolute paths.
         script = f'mount --bind "$0" /srv && cd /srv/{site} && exec "$@"'
         ran = subprocess.run(
-            [*unshare, script, tmp_path, BINARY, *line.split(), "--json"], env=ENVIRONMENT, capture_output=True
+            [*unshare, script, folder, BINARY, *line.split(), "--json"], env=ENVIRONMENT, capture_output=True
         )
-        assert ran.returncode == 0, (line, ran.stderr.decode())
+        assert ran.returncode == status, (line, ran.stderr.decode())
         return json.loads(ran.stdout)
 
+    return run
+
+
+@pytest.mark.parametrize("archive", sorted(PROMISES.glob("site-*.tar.gz")), ids=lambda path: path.name)
+def test_a_released_site_opens_whole(archive, tmp_path):
+    run = unpacked(archive, tmp_path)
     run("init")
     for line, then in json.loads((tmp_path / "answers.json").read_text()).items():
         now = run(line)
@@ -153,4 +161,48 @@ def test_a_released_site_opens_whole(archive, tmp_path):
     assert export["state"] == "pending"
     run("table maintain --keep 0s")
     assert run("table list")[0]["rows"] == 2400
+    assert run("audit verify")["verified"]
+
+
+def test_what_a_release_read_by_guessing_is_read_again_under_todays_settings(tmp_path):
+    run = unpacked(PROMISES / "guessed-site.tar.gz", tmp_path)
+    contract = tmp_path / "site/contract.yaml"
+    as_released = contract.read_text()
+
+    def state(**settings):
+        properties = [{"property": name, "value": value} for name, value in settings.items()]
+        contract.write_text(f"{as_released}customProperties: {json.dumps(properties)}\n")
+
+    def data_files():
+        return list((tmp_path / "site/state/warehouse").rglob("*.parquet"))
+
+    def rows():
+        return {tuple(row.values()) for path in data_files() for row in pq.read_table(path).to_pylist()}
+
+    def ask_for_repair():
+        asked = run(f"table repair lake.visits {by}auditor")
+        return asked["id"], " ".join(point["text"] for point in asked["change"]["points"])
+
+    by = "--reason fine --key "
+    run("init")
+    before = rows()
+    assert {("Zürich", date(2024, 1, 30), "I-1", 1), ("Bern", date(2024, 2, 1), "I-2", 1)} < before
+    unread = run("rescan --key auditor", status=1)["matching"]
+    assert ["`encoding" in str(unread[0]), "`epoch" in str(unread[1])] == [True, True]
+    state(encoding="windows-1252", epoch="excel")
+    assert run("rescan --key auditor")["matching"] == []
+
+    for path in data_files():
+        path.unlink()
+    # Each of these reads every row, and gives values that no reviewer saw.
+    for encoding, epoch in [("macintosh", "excel"), ("windows-1252", "excel-1904")]:
+        state(encoding=encoding, epoch=epoch)
+        request, points = ask_for_repair()
+        assert "for good" in points
+        run(f"reject {request} {by}reviewer")
+    state(encoding="windows-1252", epoch="excel")
+    request, points = ask_for_repair()
+    assert "for good" not in points
+    assert run(f"approve {request} {by}reviewer")["state"] == "published"
+    assert rows() == before
     assert run("audit verify")["verified"]

@@ -67,12 +67,33 @@ impl Profile {
         sum.sample = (0..wanted).map(|n| rows[n * rows.len() / wanted + n % (rows.len() / wanted)].clone()).collect();
         sum
     }
+
+    /// Whether `other` could be of the same rows, perhaps with more columns. Ranges and bins are left out, because they
+    /// can depend on where batches end.
+    pub(crate) fn is_matched_by(&self, other: &Self) -> bool {
+        let has_match = |(place, column): (usize, &ColumnProfile)| {
+            let Some(other_place) = other.columns.iter().position(|other| other.name == column.name) else {
+                return false;
+            };
+            let own_sample = self.sample.iter().map(|row| row.get(place));
+            let other_sample = other.sample.iter().map(|row| row.get(other_place));
+            column.has_counts_of(&other.columns[other_place]) && own_sample.eq(other_sample)
+        };
+        self.rows == other.rows && self.columns.iter().enumerate().all(has_match)
+    }
 }
 
 impl ColumnProfile {
     /// With its name and its type, and nothing about its values.
     pub fn blank(&self) -> Self {
         Self { name: self.name.clone(), kind: self.kind.clone(), ..Self::default() }
+    }
+
+    fn has_counts_of(&self, other: &Self) -> bool {
+        self.kind == other.kind
+            && self.nulls == other.nulls
+            && self.values == other.values
+            && self.sketch == other.sketch
     }
 
     /// Exact if `values` is set, and otherwise within about 7%.

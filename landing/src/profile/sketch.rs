@@ -6,7 +6,7 @@ const INDEX_BITS: u32 = 8;
 const REGISTERS: usize = 1 << INDEX_BITS;
 
 /// Stored as one character for each register.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(into = "String", from = "String")]
 pub struct Sketch([u8; REGISTERS]);
 

@@ -126,7 +126,8 @@ impl Replay<'_, '_> {
                     let Some(staged) = self.rebuilder.as_it_was(None, written_as, &self.labels)? else {
                         return Ok(());
                     };
-                    let Some((written, edit)) = gate.landing().repeat(&dossier, &staged, &before, folder)? else {
+                    let Some((written, edit)) = gate.landing().repeat(&request, &dossier, &staged, &before, folder)?
+                    else {
                         return Ok(());
                     };
                     self.rebuilder.note(&written);
