@@ -59,8 +59,7 @@ fn without_the_masking_function_the_markers_come_out() {
     let mut serve = icelock(site.root(), "serve --listen 127.0.0.1:0");
     let served = site.served_by(Running::start(serve.env("ICELOCK_FAILPOINT", "unmask")));
     let mut tour = Tour::new(&site, &served);
-    Viewer::all().for_each(|viewer| tour.get_every_route(viewer));
-    let masked = [
+    let mut masked = vec![
         "zq_card",
         "zq_bad_card",
         "zq_pattern",
@@ -78,7 +77,14 @@ fn without_the_masking_function_the_markers_come_out() {
         "zq_denial",
         "zq_call",
     ];
-    assert_eq!(Vec::from_iter(masked.into_iter().filter(|word| !tour.leaked.contains(word))), [""; 0]);
+    for viewer in Viewer::all() {
+        tour.get_every_route(viewer);
+        masked.retain(|word| !tour.leaked.contains(word));
+        if masked.is_empty() {
+            break;
+        }
+    }
+    assert_eq!(masked, [""; 0]);
 }
 
 #[test]
