@@ -32,8 +32,8 @@ pub fn infer(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> R
 /// `None` unless the draft accepts its own samples.
 pub fn draft(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> Result<Option<String>> {
     context.stop_on_signals()?;
-    let draft = match offline::infer(files, allow_unsandboxed, &context.monitor)?.map_err(unmasked) {
-        Ok(draft) => draft,
+    let drafts = match offline::infer(files, allow_unsandboxed, &context.monitor)?.map_err(unmasked) {
+        Ok(drafts) => drafts,
         Err(findings) => {
             terminal::error_with_details(
                 "no contract can be drafted from these files",
@@ -44,19 +44,23 @@ pub fn draft(context: &Context, files: &[PathBuf], allow_unsandboxed: bool) -> R
         }
     };
     let inspection = InspectionArgs { object: None, rules: None, allow_unsandboxed };
-    let mut checked = precheck(context, &Source::new("the draft", draft.as_bytes()), &inspection, files, None)?;
-    if !checked.passed {
-        checked.findings.retain(|finding| finding.severity == Severity::Error);
-        terminal::error_with_details(
-            "no draft accepts these samples",
-            &render::findings(&checked.findings, usize::MAX, ""),
-            render::first_hint(&checked.findings).or(Some("correct the samples, or draft from others and edit that")),
-        );
-        return Ok(None);
+    let mut refusals = Vec::new();
+    for draft in drafts {
+        let checked = precheck(context, &Source::new("the draft", draft.as_bytes()), &inspection, files, None)?;
+        if checked.passed {
+            terminal::note("The samples pass this draft.");
+            terminal::say(&render::findings(&checked.findings, usize::MAX, ""));
+            return Ok(Some(draft));
+        }
+        refusals = checked.findings;
     }
-    terminal::note("The samples pass this draft.");
-    terminal::say(&render::findings(&checked.findings, usize::MAX, ""));
-    Ok(Some(draft))
+    refusals.retain(|finding| finding.severity == Severity::Error);
+    terminal::error_with_details(
+        "no draft accepts these samples",
+        &render::findings(&refusals, usize::MAX, ""),
+        render::first_hint(&refusals).or(Some("correct the samples, or draft from others and edit that")),
+    );
+    Ok(None)
 }
 
 fn described(contract: &Contract) -> Value {

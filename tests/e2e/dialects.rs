@@ -64,14 +64,14 @@ fn each_form_is_refused_by_the_name_of_its_setting_and_then_read() {
         ("site,qty,note\nnorth,2,a\nsouth,3,b\n,5,\n", "looks like a total", &["trailerRows: 1"], two),
         ("site,qty,note\nnorth,2,a\nsouth,3,b\n\nSee page 2,,\n", "looks like a note", &["trailerRows: 1"], two),
         ("site,qty,note\nnorth,2,a\nTotal,3,b\n", "`trailerRows: 0`", &["trailerRows: 0"], "north~2~a\nTotal~3~b"),
-        (
-            "site,qty,note\nWine,2,a\nTotal Wine,3,b\n",
-            "looks like a subtotal",
-            &["trailerRows: 0"],
-            "Wine~2~a\nTotal Wine~3~b",
-        ),
         ("site,qty,note\n=\"007\",=\"2\",=\"\"\n", "`textFormulas`", &["textFormulas: unwrap"], "007~2~"),
         ("site,qty,note\n\"=\"\"0,7\"\"\",=\"\",=A1\n", "`textFormulas`", &["textFormulas: unwrap"], "0,7~∅~=A1"),
+        (
+            "=\"site\",qty,note\n =\"7\" ,=\"NA\",a\n",
+            "`textFormulas`",
+            &["textFormulas: unwrap", "nullTokens: [NA]"],
+            "7~∅~a",
+        ),
         ("site,qty,note\n=\"007\",2,a\n", "`textFormulas`", &["textFormulas: keep"], "=\"007\"~2~a"),
         ("site\tqty\tnote\n\"Blue\"\t2\ta\nRed\t3\tb\n", "`quoteChar`", &["quoteChar: none"], "\"Blue\"~2~a\nRed~3~b"),
     ];
@@ -139,7 +139,7 @@ fn no_setting_lets_a_damaged_file_give_other_rows() {
         ("header: false", "a,1,b\n\u{feff}c,2,d\n", "another file begins on this line"),
         ("header: true", "site,qty,note\na,1,b\nSite,Qty,Note\n", "repeats the header"),
         ("header: true", "site,qty,note\na,3,b\nc,4,d\nAll,7,\n", "looks like a total"),
-        ("header: true", "site,qty,note\nN,3,\nN Total,3,\nS,1,\n,4,\nS Total,5,\n", "without subtotals"),
+        ("textFormulas: unwrap", "site,qty,note\na,2,\nb,3,\n=\"Total\",5,\n", "looks like a total"),
         ("textFormulas: unwrap", "site;qty;note\na;=\"1.000\";b\n", "is ambiguous"),
         ("decimalSeparator: ','", r#"{"qty": "1.5"}"#, "is not written with a decimal comma"),
         ("header: true", r#"{"qty": "1.000"}"#, "is ambiguous"),
@@ -148,6 +148,37 @@ fn no_setting_lets_a_damaged_file_give_other_rows() {
     }
     check(&["commentChar: '#'"], "site,qty,note\n#red,1,a\n").exits(0).says("`commentChar` skips it");
     check(&["encoding: windows-1252"], "site,qty,note\né,1,a\n").exits(0).says("is valid UTF-8 too");
+}
+
+#[test]
+fn subtotals_are_refused_under_any_trailer_unless_the_contract_keeps_them() {
+    let file = |north: &str, south: &str, end: &str| {
+        format!("site,qty,note\nNorth,1,a\n,2,b\n{north}\nSouth,4,a\nSouth,5,b\n{south}\n{end}")
+    };
+    for (north, south) in [
+        ("North Total,3,", "South Total,9,"),
+        ("Total for North,3,", "Total (South),9,"),
+        ("Subtotal,3,", "Subtotal,9,"),
+        ("North,3,Total", "South,9,Total"),
+        ("North Ergebnis,3,", "South,1,c"),
+    ] {
+        for (setting, end) in [("header: true", ""), ("trailerRows: 1", ""), ("trailerRows: 2", "Grand Total,12,\n")] {
+            check(&[setting], file(north, south, end)).exits(1).says("data:4  this line looks like a subtotal");
+        }
+    }
+    let subtotalled = file("North Total,3,", "South Total,9,", "TRL,6\n");
+    let kept = check(&["keepSubtotals: true", "trailerPattern: 'TRL,{rows}'"], &subtotalled);
+    assert_eq!(rows(kept).lines().count(), 6);
+    let skipped = check(&["commentRows: [4, 7]", "trailerPattern: 'TRL,{any}'"], &subtotalled);
+    assert_eq!(rows(skipped), "North~1~a\n∅~2~b\nSouth~4~a\nSouth~5~b");
+
+    let long_groups =
+        format!("site,qty,note\n{}N Total,500,\n{}S Total,900,\n", "N,1,\n".repeat(500), "S,3,\n".repeat(300));
+    check(&[], long_groups).exits(1).says("data:803  this line looks like a subtotal");
+    let products = "site,qty,note\nCrest,3,a\nColgate,4,b\nColgate Total,7,c\nTRL,3\n";
+    check(&["trailerPattern: 'TRL,{rows}'"], products.replace(",7,", ",5,")).exits(0);
+    check(&["trailerPattern: 'TRL,{rows}'"], products.replace("TRL,3", "Elmex,1,d\nTRL,4")).exits(0);
+    check(&["trailerRows: 1"], "site,qty,note\na,0,\nb,1,\nc,2,\nTotal,3,\n").exits(0);
 }
 
 #[test]

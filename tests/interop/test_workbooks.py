@@ -77,7 +77,20 @@ def test_a_hidden_sheet_of_rows_is_neither_loaded_nor_dropped_unasked(tmp_path):
     refused = reading_of(book, tmp_path)
     assert refused.rows is None and "`sheetName`" in refused.said
     assert values(reading_of(book, tmp_path, sheetName="Sheet")) == [["a", 1, DAY]]
-    assert values(reading_of(book, tmp_path, sheetName=["Sheet", "Earlier"])) == [["a", 1, DAY], ["b", 2, DAY]]
+    earlier = reading_of(book, tmp_path, sheetName="Earlier")
+    assert values(earlier) == [["b", 2, DAY]]
+    assert '"Earlier" is hidden, and was loaded' in earlier.said and '"Sheet" has rows of this table' in earlier.said
+
+
+def test_a_draft_names_its_sheets_only_if_it_must(site):
+    book = workbook(HEADER, ["a", 1, DAY], ["b", 2, DAY])
+    other = book.create_sheet("Other")
+    other.sheet_state = "hidden"
+    for rows, is_named in [([["red"], ["blue"]], False), ([HEADER, ["c", 3, DAY]], True)]:
+        for row in rows:
+            other.append(row)
+        book.save(site.root / "rows.xlsx")
+        assert ("sheetName" in site.run("contract", "infer", "rows.xlsx")["contract"]) == is_named
 
 
 def test_a_total_under_the_rows_is_refused_or_checked(tmp_path):

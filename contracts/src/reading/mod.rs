@@ -54,6 +54,7 @@ pub struct Reading {
     pub skip_blank_rows: Option<bool>,
     pub trailer_rows: Option<usize>,
     pub trailer_patterns: Vec<TrailerPattern>,
+    pub keeps_subtotals: bool,
     pub ignored_names: Vec<String>,
     /// Counted from 0.
     pub ignored_positions: Vec<usize>,
@@ -90,6 +91,7 @@ impl Reading {
         "skipBlankRows",
         "trailerRows",
         "trailerPattern",
+        "keepSubtotals",
         "ignoreColumns",
         "sheetName",
         "sheetNumber",
@@ -125,6 +127,7 @@ impl Reading {
             "sheetName" => self.sheet_names = each(value, some_text)?,
             "sheetNumber" => self.sheet_numbers = each(value, from_one)?,
             "mergedCells" => self.merged_cells = Some(word(value)?),
+            "keepSubtotals" => self.keeps_subtotals = value.flag()?,
             "roundSheetTimes" => self.rounds_sheet_times = value.flag()?,
             "ignoreNumberFormats" => self.ignores_number_formats = value.flag()?,
             "recordElement" => self.record_element = Some(element_name(value)?),

@@ -5,17 +5,21 @@ use std::path::PathBuf;
 
 use icelock_site::Inspection;
 use icelock_trust::{Check, Finding, Monitor, Result};
-use icelock_validators::{DraftColumn, Inspector, Setting};
+use icelock_validators::{Draft, DraftColumn, Inspector, Setting};
 
 use super::check::private_folder;
 use super::inputs::input_files;
 
-/// The contract's text, or why the files cannot be read.
-pub fn infer(paths: &[PathBuf], allow_unsandboxed: bool, monitor: &Monitor) -> Result<Result<String, Vec<Finding>>> {
+/// The texts of contracts that may fit, the best first, or why the files cannot be read.
+pub fn infer(
+    paths: &[PathBuf],
+    allow_unsandboxed: bool,
+    monitor: &Monitor,
+) -> Result<Result<Vec<String>, Vec<Finding>>> {
     let files = input_files(paths)?;
     let (settings, scratch) = (Inspection { allow_unsandboxed, ..Inspection::default() }, private_folder()?);
     let inspection = Inspector::plain(&settings, scratch.path(), monitor).draft(&files)?;
-    let draft = match inspection.draft {
+    let mut draft = match inspection.draft {
         _ if inspection.report.has_errors() => return Ok(Err(inspection.report.findings)),
         Some(draft) if !draft.columns.is_empty() => draft,
         _ => {
@@ -27,6 +31,16 @@ pub fn infer(paths: &[PathBuf], allow_unsandboxed: bool, monitor: &Monitor) -> R
     };
     let file_name = paths.first().and_then(|path| path.file_name()).unwrap_or_default().to_string_lossy();
     let name = scalar(file_name.split('.').find(|part| !part.is_empty()).unwrap_or("rows"));
+    let mut drafts = vec![contract(&name, &draft)];
+    // Naming the samples' sheets would shut out the next delivery's, so that is done only if it must be.
+    if let Some(place) = draft.settings.iter().position(|setting| setting.name == "sheetName") {
+        draft.settings.remove(place);
+        drafts.insert(0, contract(&name, &draft));
+    }
+    Ok(Ok(drafts))
+}
+
+fn contract(name: &str, draft: &Draft) -> String {
     let mut yaml = format!(
         "# A draft from samples. `required` says only that no sample lacked the value: remove it where a delivery may.\n\
          # Add what samples cannot show: the primary key, classifications, ranges and allowed values.\n\
@@ -45,7 +59,7 @@ pub fn infer(paths: &[PathBuf], allow_unsandboxed: bool, monitor: &Monitor) -> R
         );
     }
     custom_properties(&mut yaml, &draft.settings, 0);
-    Ok(Ok(yaml))
+    yaml
 }
 
 fn custom_properties(yaml: &mut String, settings: &[Setting], indent: usize) {

@@ -1,5 +1,7 @@
 //! One field into its typed column.
 
+use std::borrow::Cow;
+
 use arrow::array::{ArrayRef, AsArray};
 use icelock_contracts::{Column, ColumnType, Epoch, Misfit, Preset};
 use icelock_trust::{Check, Finding};
@@ -70,8 +72,9 @@ impl Body<'_> {
             Ok(unwrapped) => unwrapped,
             Err(misfit) => return builder.push(Err(misfit), || value.to_owned()),
         };
+        let is_formula = matches!(value, Cow::Owned(_));
         let value = &*value;
-        if value.is_empty() && !is_text && !column.kind.is_bytes() {
+        if is_formula && !is_text && (value.is_empty() || column.is_null_token(value)) {
             return builder.push_null();
         }
         if column.kind.is_bytes()
@@ -179,7 +182,7 @@ pub(super) fn standard_number<'t>(
     written: &'t str,
     spelling: Option<Spelling>,
     point_is_proven: bool,
-) -> Result<std::borrow::Cow<'t, str>, Misfit> {
+) -> Result<Cow<'t, str>, Misfit> {
     let notation = &column.notation;
     let signed = with_leading_minus(written, notation.has_trailing_minus, notation.has_brackets);
     let is_integer = matches!(column.kind, ColumnType::Int | ColumnType::Long);

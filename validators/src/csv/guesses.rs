@@ -10,6 +10,7 @@ use super::dialect::Dialect;
 use super::doubts::Backslashes;
 use super::records::{Records, is_empty};
 use super::spelling::Spelling;
+use super::text_formula::text_in_formula;
 use crate::Setting;
 use crate::columns::{HEADER_SEARCH_RECORDS, ROW_NAMES, is_index_name};
 use crate::sheet_cell::FORMATTED;
@@ -189,7 +190,7 @@ impl Candidate {
         let shown = |name: &String| name.trim_end_matches(FORMATTED).to_owned();
         let mut names = match has_header {
             true if is_sheet => first.values.iter().map(shown).collect(),
-            true => first.values.clone(),
+            true => first.values.iter().map(|name| text_in_formula(name).unwrap_or_else(|| name.clone())).collect(),
             false => Vec::from_iter((1..=first.values.len()).map(|number| format!("column_{number}"))),
         };
         if is_index_name(&names[0]) {

@@ -7,6 +7,7 @@ use super::candidates::{self, separator_line};
 use super::dialect::Dialect;
 use super::not_utf8;
 use super::records::{Fault, Field, Record, Records, is_empty, too_wide};
+use super::text_formula::text_in_formula;
 use crate::block::Reader;
 use crate::columns::{HEADER_SEARCH_RECORDS, column_named};
 use crate::sheet_cell::SheetCell;
@@ -250,6 +251,9 @@ impl Start<'_> {
 
     fn name(&self, field: &Field<'_>) -> String {
         let is_typed = self.reader.is_sheet() && !field.is_quoted;
-        if is_typed { SheetCell::of(&field.text).shown() } else { &field.text }.to_owned()
+        if is_typed {
+            return SheetCell::of(&field.text).shown().to_owned();
+        }
+        text_in_formula(&field.text).unwrap_or_else(|| field.text.to_string())
     }
 }

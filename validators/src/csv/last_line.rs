@@ -6,6 +6,7 @@ use icelock_trust::{Check, Finding, text};
 use super::blocks::Observed;
 use super::records::{Field, split_line};
 use super::tail::{Label, Line};
+use super::text_formula::text_in_formula;
 use super::{Body, Table};
 use crate::sheet_cell::SheetCell;
 
@@ -25,7 +26,10 @@ pub fn missing_trailer(problem: impl Into<String>) -> Finding {
 
 impl Last {
     pub(super) fn of(table: &Table<'_>, line: &Line) -> Self {
-        let owned = |field: Field<'_>| Field { text: field.text.into_owned().into(), is_quoted: field.is_quoted };
+        let owned = |field: Field<'_>| {
+            let text = text_in_formula(&field.text).unwrap_or_else(|| field.text.into_owned());
+            Field { text: text.into(), is_quoted: field.is_quoted }
+        };
         let fields = split_line(&line.text, &table.header.dialect, table.reader.limits);
         let fields = fields.map(|fields| Vec::from_iter(fields.into_iter().map(owned)));
         let text = match &fields {
@@ -39,7 +43,7 @@ impl Last {
 
     pub(super) fn breach_of(&self, pattern: &TrailerPattern, body: &Body<'_>, observed: &Observed) -> Option<Finding> {
         // Whether a writer quotes the trailer's texts is beside the point.
-        let unquoted = self.text.replace('"', "");
+        let unquoted = self.text.replace("=\"", "").replace('"', "");
         let Some(claims) = pattern.claims_of(&self.text).or_else(|| pattern.claims_of(&unquoted)) else {
             return Some(missing_trailer(format!("this line is not the trailer {:?}", pattern.written)));
         };
@@ -117,11 +121,8 @@ impl Last {
         };
         let is_number = |field: &Field<'_>| shown(table, field).contains(|digit: char| digit.is_ascii_digit());
         let is_misfit = || !table.reads_as_row(fields);
-        let is_subtotal = fields.iter().any(|field| field.text.ends_with(" Total")) && filled().count() > 1;
         match label {
             Some(Label::Heading | Label::Total) if filled().any(is_sum) => Some("a total"),
-            Some(Label::Heading) if needs_proof && is_subtotal && observed.rows > 2 => Some("a subtotal"),
-            Some(Label::GroupTotal) if filled().skip(1).any(|(field, _)| is_number(field)) => Some("a subtotal"),
             Some(Label::Note) => Some("a note"),
             Some(_) if is_misfit() => Some("a trailer"),
             _ if needs_proof => None,
@@ -133,6 +134,6 @@ impl Last {
     }
 }
 
-fn shown<'f>(table: &Table<'_>, field: &'f Field<'_>) -> &'f str {
+pub(super) fn shown<'f>(table: &Table<'_>, field: &'f Field<'_>) -> &'f str {
     table.typed_cell(field).map_or(&field.text, SheetCell::shown)
 }

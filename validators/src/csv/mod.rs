@@ -16,6 +16,7 @@ mod records;
 mod resemblance;
 mod sample;
 mod spelling;
+mod subtotals;
 mod sum;
 mod survey;
 mod tail;

@@ -102,7 +102,7 @@ impl Sample {
             match Label::of(&fields, width) {
                 Some(Label::Total | Label::Note) => true,
                 Some(Label::Marker) => fields.len() < width || fields[0].text.len() > 1,
-                Some(Label::Heading | Label::GroupTotal) | None => false,
+                Some(Label::Heading) | None => false,
             }
         };
         let written =

@@ -14,7 +14,7 @@ const MOST_LINES: usize = 200;
 /// DOS marks the end of a text with it, and `copy a+b` still does.
 const CTRL_Z: u8 = 0x1a;
 
-const TOTAL_WORDS: [&str; 18] = [
+pub const TOTAL_WORDS: [&str; 18] = [
     "total",
     "totals",
     "grand total",
@@ -74,8 +74,6 @@ pub enum Label {
     /// A text begins or ends with a word such as `Total`. It counts if the record has a column's sum.
     Heading,
     Total,
-    /// As `North Total`, under rows of `North`.
-    GroupTotal,
     Note,
 }
 
@@ -119,16 +117,6 @@ impl Line {
     pub fn is_comment(&self, dialect: &Dialect) -> bool {
         dialect.comment_prefixes.iter().any(|prefix| self.text.starts_with(prefix))
     }
-}
-
-/// The `North` of `North Total` or of `Total North`, in lower case.
-pub fn totalled_group(text: &str) -> Option<String> {
-    let text = text.trim_matches([' ', ':', '*']).to_lowercase();
-    TOTAL_WORDS.iter().find_map(|word| {
-        let before = text.strip_suffix(word).and_then(|group| group.strip_suffix(' '));
-        let after = text.strip_prefix(word).and_then(|group| group.strip_prefix([' ', ':']));
-        before.or(after).map(|group| group.trim().to_owned())
-    })
 }
 
 impl Label {

@@ -12,7 +12,7 @@ const AMBIGUOUS: &str = "is ambiguous: a spreadsheet would show only the text in
 /// What a spreadsheet shows for the value, if that is a formula of one quoted text.
 #[inline]
 pub fn text_in_formula(value: &str) -> Option<String> {
-    let quoted = value.strip_prefix("=\"")?.strip_suffix('"')?;
+    let quoted = value.trim_ascii().strip_prefix("=\"")?.strip_suffix('"')?;
     if quoted.replace("\"\"", "").contains('"') {
         return None;
     }

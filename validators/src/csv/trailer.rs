@@ -6,8 +6,8 @@ use icelock_trust::{Check, Finding};
 use super::blocks::Observed;
 use super::last_line::{Last, missing_trailer};
 use super::records::{Field, is_empty, split_line};
-use super::tail::{Label, Line, Tail, totalled_group};
-use super::{Body, Table};
+use super::tail::{Label, Line, Tail};
+use super::{Body, Table, subtotals};
 
 /// In any of its languages.
 const SQLCMD_TRAILER: &str = "({rows} {any})";
@@ -15,9 +15,6 @@ const SQLCMD_TRAILER: &str = "({rows} {any})";
 const POSTGRES_TRAILER: &str = r"\.";
 const STATE_TRAILER: &str = "if it is a trailer, describe it in the contract's customProperties, as \
     `trailerPattern: 'Total,{sum(COLUMN)}'` or `trailerRows: 1`; if it is a row, state `trailerRows: 0`";
-/// Skipping the last would leave those of the other groups among the rows.
-const REMOVE_SUBTOTALS: &str =
-    "have the file exported without subtotals; if this is a row, state `trailerRows: 0` in the contract";
 
 pub struct Trailer {
     /// The offset at which the rows end.
@@ -31,6 +28,8 @@ pub struct Trailer {
     stated: Vec<(Last, Option<TrailerPattern>)>,
     /// The last record that is read as a row, if it may be none.
     suspect: Option<(Last, Option<Label>)>,
+    /// For each subtotal, how many line ends lie between its start and the end of the text.
+    subtotals: Vec<u64>,
 }
 
 impl Trailer {
@@ -63,12 +62,16 @@ impl Trailer {
             is_missing: patterns.len() > written.len(),
             stated: Vec::new(),
             suspect: None,
+            subtotals: Vec::new(),
         };
         if let Some((stated, rows)) = written.split_at_checked(patterns.len()) {
             trailer.take_stated(table, tail, stated, patterns);
             // A database writes no totals or notes of its own accord.
             if reading.trailer_rows != Some(0) && reading.preset.is_none() {
                 trailer.take_suspect(table, tail, rows);
+                if !reading.keeps_subtotals {
+                    trailer.subtotals = subtotals::find(table, &written, stated.len());
+                }
             }
         }
         trailer
@@ -108,13 +111,7 @@ impl Trailer {
         let lone_texts = written.iter().map_while(|line| lone_text(table, line));
         let has_note = lone_texts.into_iter().any(|fields| Label::of(&fields, width) == Some(Label::Note));
         let is_note = has_note || (self.stated.is_empty() && is_set_apart(table, tail));
-        let label = if is_note {
-            Some(Label::Note)
-        } else if self.stated.is_empty() && totals_group_above(table, fields, &written[1..]) {
-            Some(Label::GroupTotal)
-        } else {
-            Label::of(fields, width)
-        };
+        let label = if is_note { Some(Label::Note) } else { Label::of(fields, width) };
         let is_number = |position: &usize| columns[*position].kind.is_numeric();
         let numbers = Vec::from_iter(filled().map(|(_, position)| position).filter(is_number));
         let has_only_numbers = filled().count() == numbers.len() && fields.first().is_some_and(Field::is_blank);
@@ -125,17 +122,23 @@ impl Trailer {
     }
 
     pub(super) fn judge(&self, body: &Body<'_>, observed: &Observed) -> Vec<Finding> {
-        let line_of = |last: &Last| (observed.end_line + self.lines_after_body).saturating_sub(last.lines_to_end);
+        let line_at = |lines_to_end: u64| (observed.end_line + self.lines_after_body).saturating_sub(lines_to_end);
+        let line_of = |last: &Last| line_at(last.lines_to_end);
+        let comment_rows = &body.table.reader.contract.reading.comment_rows;
         if self.is_missing {
             return vec![missing_trailer("the file ends before the trailer that the contract describes")];
         }
+        // No other finding is given, because a stated trailer would leave the earlier subtotals among the rows.
+        if let Some(line) = self.subtotals.iter().rev().copied().map(line_at).find(|line| !comment_rows.contains(line))
+        {
+            return vec![subtotals::refusal().on_line(line)];
+        }
         let mut refusals = Vec::new();
         if let Some((last, label)) = &self.suspect
-            && !body.table.reader.contract.reading.comment_rows.contains(&line_of(last))
+            && !comment_rows.contains(&line_of(last))
             && let Some(what) = last.looks_like(*label, body, observed, !self.stated.is_empty())
         {
             let (place, hint) = match self.stated.is_empty() {
-                true if *label == Some(Label::GroupTotal) => ("last line", REMOVE_SUBTOTALS),
                 true => ("last line", STATE_TRAILER),
                 false => (
                     "line before the trailer",
@@ -154,15 +157,6 @@ impl Trailer {
         }
         refusals
     }
-}
-
-/// Whether the record's first text names a total of a value that stands in the same column above it.
-fn totals_group_above(table: &Table<'_>, fields: &[Field<'_>], above: &[&Line]) -> bool {
-    let Some(place) = fields.iter().position(|field| !field.is_blank()) else { return false };
-    let Some(group) = totalled_group(&fields[place].text) else { return false };
-    let mut records =
-        above.iter().filter_map(|line| split_line(&line.text, &table.header.dialect, table.reader.limits));
-    records.any(|record| record.get(place).is_some_and(|field| field.text.trim().to_lowercase() == group))
 }
 
 /// The fields of a line that has words in its first and nothing else.

@@ -41,6 +41,7 @@ impl Unpacker<'_> {
         }
         if !reading.sheet_names.is_empty() || !reading.sheet_numbers.is_empty() {
             choose_stated(&mut sheets, self.contract)?;
+            self.warn_of_odd_choice(&sheets);
         } else if !sheets.iter().any(|sheet| sheet.is_visible) {
             return Err(refusal(
                 "the workbook has no visible sheet with a value in it".into(),
@@ -52,6 +53,23 @@ impl Unpacker<'_> {
             self.choose_by_header(&mut sheets)?;
         }
         Ok(sheets)
+    }
+
+    /// A sheet's name or place can come to mean another sheet than it did when the contract was written.
+    fn warn_of_odd_choice(&mut self, sheets: &[Sheet]) {
+        for sheet in sheets {
+            let oddity = if sheet.holds_rows && !sheet.is_visible {
+                "is hidden, and was loaded"
+            } else if !sheet.holds_rows && sheet.is_visible && sheet.has_rows_under_header(self.contract) {
+                "has rows of this table, and was not loaded"
+            } else {
+                continue;
+            };
+            self.warn(
+                format!("the sheet {:?} {oddity}, as the contract states", text::clipped(&sheet.name)),
+                "if that is wrong, reject this, and correct `sheetName` or `sheetNumber` in the contract",
+            );
+        }
     }
 
     fn choose_by_header(&mut self, sheets: &mut [Sheet]) -> Unpacked {
@@ -77,10 +95,8 @@ impl Unpacker<'_> {
                 let problem = format!("the sheet {name:?} has rows of this table, and is hidden");
                 return Err(refusal(problem, &format!("have it shown or removed, or {state}")));
             }
-            self.warn(
-                format!("the sheet {name:?} is hidden or lacks the contract's header, and was not loaded"),
-                state,
-            );
+            let cause = if sheet.is_visible { "lacks the contract's header" } else { "is hidden" };
+            self.warn(format!("the sheet {name:?} {cause}, and was not loaded"), state);
         }
         Ok(())
     }
