@@ -128,6 +128,7 @@ fn a_trailer_is_held_against_the_rows() {
 fn no_setting_lets_a_damaged_file_give_other_rows() {
     for (setting, content, refusal) in [
         ("ignoreColumns: ['']", "site,qty,note\n1,10,50,a\n", "this record has 4 fields"),
+        ("trailerRows: 1", "site,qty,note\nnorth,2,a\nTotal Wine,5,b\n", "reads as a row"),
         ("trailerRows: 1", "site,qty,note\nnorth,2,a\nsou", "or the start of one"),
         ("trailerRows: 1", "site,qty,note\nnorth,2,a\nsouth,3,\"b", "or the start of one"),
         (

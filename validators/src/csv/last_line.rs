@@ -91,10 +91,14 @@ impl Last {
         let whole_line = [Field { text: self.text.as_str().into(), is_quoted: false }];
         let is_cut_note = table.header.dialect.fixed.is_some() && Label::of(&whole_line, 2) == Some(Label::Note);
         let is_unlabelled_total = fields[0].is_blank() && fields.len() > 1;
+        let is_full_row = table.reads_as_row(fields) && table.layout.cells(fields).all(|(field, _)| !field.is_blank());
+        // A product's name can begin or end with "Total" too.
+        let label = Label::of(fields, table.layout.slots.len());
+        let is_labelled = label.is_some_and(|label| label != Label::Heading || !is_full_row);
         is_cut_note
             || is_unlabelled_total
             || fields.iter().any(|field| matches!(table.typed_cell(field), Some(SheetCell::Total(_))))
-            || Label::of(fields, table.layout.slots.len()).is_some()
+            || is_labelled
     }
 
     /// The sums include this record, so a total is half of its column's sum. Before a stated trailer, no setting

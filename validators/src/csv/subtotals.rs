@@ -1,4 +1,5 @@
-//! Lines that add up a group of the rows. A file that has them has one near its end, so only its last lines are searched.
+//! Lines that add up a group of the rows. A file that has them has one near its end, so only its last lines are
+//! searched.
 
 use icelock_trust::{Check, Finding};
 
@@ -15,6 +16,7 @@ const LONG_GROUP: usize = 100;
 
 struct Record {
     fields: Vec<Field<'static>>,
+    numbers: Vec<f64>,
     lines_to_end: u64,
     /// If it has the wording of a total: the other words of that label, which name its group.
     group: Option<Vec<String>>,
@@ -28,7 +30,8 @@ pub(super) fn find(table: &Table<'_>, lines: &[&Line], trailer_lines: usize) -> 
     for (from_end, line) in lines.iter().enumerate() {
         let Some(fields) = Last::of(table, line).fields else { continue };
         if table.layout.fits(&fields, table.reader.is_sheet()) {
-            records.push(Record { group: group_in_label(table, &fields), fields, lines_to_end: line.lines_to_end });
+            let group = group_in_label(table, &fields);
+            records.push(Record { group, numbers: numbers(table, &fields), fields, lines_to_end: line.lines_to_end });
             in_trailer += usize::from(from_end < trailer_lines);
         }
     }
@@ -56,12 +59,8 @@ impl Record {
         if !is_in_trailer && rows.len() == above.len() && rows.len() >= LONG_GROUP && rows.iter().all(has_group) {
             return true;
         }
-        let columns = &table.reader.contract.columns;
-        let numeric = (0..columns.len()).filter(|position| columns[*position].kind.is_numeric());
-        let readings =
-            numeric.flat_map(|position| [Spelling::DecimalPoint, Spelling::DecimalComma].map(|mark| (position, mark)));
-        for (position, mark) in readings {
-            let number = |record: &Self| record.number(table, position, mark).unwrap_or(0.0);
+        for place in 0..self.numbers.len() {
+            let number = |record: &Self| record.numbers[place];
             let figure = number(self);
             let is_figure = |sum: f64| figure != 0.0 && (sum - figure).abs() <= figure.abs() * 1e-9;
             let mut sum = 0.0;
@@ -77,12 +76,22 @@ impl Record {
         }
         false
     }
+}
 
-    fn number(&self, table: &Table<'_>, position: usize, mark: Spelling) -> Option<f64> {
-        let (field, _) = table.layout.cells(&self.fields).find(|(_, own)| *own == position)?;
-        let signed = with_leading_minus(shown(table, field).trim(), true, true);
-        mark.respell(&signed, table.reader.contract.columns[position].kind)?.parse().ok()
+/// Two for each of the contract's columns: its value with a decimal point, and with a decimal comma. What is no such
+/// number counts as 0.
+fn numbers(table: &Table<'_>, fields: &[Field<'_>]) -> Vec<f64> {
+    let columns = &table.reader.contract.columns;
+    let mut numbers = vec![[0.0; 2]; columns.len()];
+    for (field, position) in table.layout.cells(fields) {
+        let kind = columns[position].kind;
+        if kind.is_numeric() {
+            let signed = with_leading_minus(shown(table, field).trim(), true, true);
+            let read = |mark: Spelling| mark.respell(&signed, kind)?.parse().ok();
+            numbers[position] = [Spelling::DecimalPoint, Spelling::DecimalComma].map(|mark| read(mark).unwrap_or(0.0));
+        }
     }
+    numbers.into_flattened()
 }
 
 /// Ignored columns count too. A value that its column's `enum` lists is no label.
