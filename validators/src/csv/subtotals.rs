@@ -31,9 +31,16 @@ pub(super) fn find(table: &Table<'_>, lines: &[&Line], trailer_lines: usize) -> 
         let Some(fields) = Last::of(table, line).fields else { continue };
         if table.layout.fits(&fields, table.reader.is_sheet()) {
             let group = group_in_label(table, &fields);
-            records.push(Record { group, numbers: numbers(table, &fields), fields, lines_to_end: line.lines_to_end });
+            records.push(Record { group, numbers: Vec::new(), fields, lines_to_end: line.lines_to_end });
             in_trailer += usize::from(from_end < trailer_lines);
         }
+    }
+    // Nearly every file has no such wording, and then its numbers need not be read.
+    if records.iter().all(|record| record.group.is_none()) {
+        return Vec::new();
+    }
+    for record in &mut records {
+        record.numbers = numbers(table, &record.fields);
     }
     let is_subtotal =
         |at: &usize| records[*at].is_subtotal(table, &records[at + 1..], &records[..*at], *at < in_trailer);
