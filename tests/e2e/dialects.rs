@@ -176,6 +176,8 @@ fn subtotals_are_refused_under_any_trailer_unless_the_contract_keeps_them() {
     let long_groups =
         format!("site,qty,note\n{}N Total,500,\n{}S Total,900,\n", "N,1,\n".repeat(500), "S,3,\n".repeat(300));
     check(&[], long_groups).exits(1).says("data:803  this line looks like a subtotal");
+    let pivot = format!("site,qty,note\nS,1,\n{}S Total,300,\nGrand Total,300,\n", ",1,\n".repeat(299));
+    check(&["trailerRows: 1"], pivot).exits(1).says("data:302  this line looks like a subtotal");
     let products = "site,qty,note\nCrest,3,a\nColgate,4,b\nColgate Total,7,c\nTRL,3\n";
     check(&["trailerPattern: 'TRL,{rows}'"], products.replace(",7,", ",5,")).exits(0);
     check(&["trailerPattern: 'TRL,{rows}'"], products.replace("TRL,3", "Elmex,1,d\nTRL,4")).exits(0);

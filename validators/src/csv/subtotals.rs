@@ -55,7 +55,7 @@ pub(super) fn refusal() -> Finding {
 }
 
 impl Record {
-    /// `above` has the nearest record first.
+    /// `above` has the nearest record first, and `below` has it last.
     fn is_subtotal(&self, table: &Table<'_>, above: &[Self], below: &[Self], is_in_trailer: bool) -> bool {
         let Some(group) = &self.group else { return false };
         let rows = Vec::from_iter(above.iter().take_while(|record| record.group.is_none()));
@@ -63,7 +63,11 @@ impl Record {
         let farthest_of_group = rows.iter().rposition(has_group);
         let is_followed_by_rows = !is_in_trailer
             && below.iter().any(|record| record.group.is_none() && table.reads_as_typed_row(&record.fields));
-        if !is_in_trailer && rows.len() == above.len() && rows.len() >= LONG_GROUP && rows.iter().all(has_group) {
+        let is_under_long_group = !is_in_trailer && rows.len() == above.len() && rows.len() >= LONG_GROUP;
+        // A pivot table names a group only in its first row, so there the grand total below is the only sign.
+        let is_above_grand_total =
+            !group.is_empty() && below.last().is_some_and(|next| next.group.as_ref().is_some_and(Vec::is_empty));
+        if is_under_long_group && (is_above_grand_total || rows.iter().all(has_group)) {
             return true;
         }
         for place in 0..self.numbers.len() {
