@@ -65,7 +65,7 @@ def unpacked_bundle(folder, *options):
 
 def verify(bundle):
     """With the manual's own commands."""
-    manual = (ROOT / "docs/operations.md").read_text()
+    manual = (ROOT / "docs/guides/install.md").read_text()
     (commands,) = [block for block in re.findall(r"```sh\n(.*?)```", manual, re.DOTALL) if "SHA256SUMS.sig" in block]
     return attempt("bash", "-c", commands, cwd=bundle, HOME=str(bundle.parent))
 
@@ -81,7 +81,8 @@ def test_the_bundle_verifies_and_is_complete(bundle):
     assert verify(bundle).returncode == 0
     copied = re.findall(r"^COPY (.+) \S+$", (DEPLOY / "Containerfile").read_text(), re.MULTILINE)
     shared = ["man/man1/icelock.1", "man/man1/icelock-serve.1", "bash-completion/*/*", "zsh/*/_icelock", "fish/*/*"]
-    for name in [*" ".join(copied).split(), "docs/operations.md", "deploy/systemd/*", *(f"share/{n}" for n in shared)]:
+    installed = ["docs/guides/install.md", "deploy/systemd/*", *(f"share/{n}" for n in shared)]
+    for name in [*" ".join(copied).split(), *installed]:
         assert any(path.stat().st_size for path in bundle.glob(name)), name
     assert not (bundle / "source").exists()
 

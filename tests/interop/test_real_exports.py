@@ -1,4 +1,4 @@
-"""One awkward table, exported by real tools and read back with the settings that docs/reading.md gives for them.
+"""One awkward table, exported by real tools and read back with the settings in docs/reference/reading.md.
 
 Where a writer cannot carry a value, its test says what becomes of it. The comparison itself is always exact.
 """
