@@ -5,8 +5,10 @@ use std::env::var;
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    if var("PROFILE").is_ok_and(|name| name == "debug") && var("TARGET").is_ok_and(|name| name.ends_with("-linux-gnu"))
-    {
+
+    let is_debug = var("PROFILE").is_ok_and(|name| name == "debug");
+    let is_linux_gnu = var("TARGET").is_ok_and(|name| name.ends_with("-linux-gnu"));
+    if is_debug && is_linux_gnu {
         println!("cargo::rustc-link-arg-bins=-no-pie");
     }
 }

@@ -1,14 +1,14 @@
 use std::path::{Path, PathBuf};
 
+use icelock_api::{Backend, Client, key_is_needed};
+use icelock_base::{Context as _, Error, ErrorKind, Monitor, Result};
 use icelock_review::Gate;
-use icelock_server::Client;
-use icelock_trust::{Context as _, Error, ErrorKind, Monitor, PersonalKey, Result, SecretKey};
+use icelock_trust::{PersonalKey, SecretKey};
 use serde::Serialize;
 use tokio::runtime::{Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::Global;
-use crate::desk::{Desk, Local};
 use crate::terminal;
 
 /// The exit status. Where several apply, the highest wins.
@@ -56,11 +56,11 @@ impl Context {
     }
 
     /// For people's commands.
-    pub fn desk(&self) -> Result<Box<dyn Desk>> {
-        Ok(match self.client()? {
-            Some(client) => Box::new(client),
-            None => Box::new(Local { gate: self.gate()?, key: self.key()? }),
-        })
+    pub fn backend(&self) -> Result<Backend> {
+        if let Some(client) = self.client()? {
+            return Ok(Backend::Remote(Box::new(client)));
+        }
+        Ok(Backend::Local { gate: Box::new(self.gate()?), key: self.key()?.map(Box::new) })
     }
 
     pub fn client(&self) -> Result<Option<Client>> {
@@ -119,10 +119,6 @@ impl Context {
 
 fn ask_passphrase(path: &Path) -> Result<String> {
     terminal::ask_secret(&format!("Passphrase for {}: ", path.display()))
-}
-
-pub fn key_is_needed(to: &str) -> Error {
-    Error::invalid(format!("a personal key is needed to {to}")).hint("give your private key with --key or ICELOCK_KEY")
 }
 
 impl Status {

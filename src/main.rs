@@ -1,10 +1,13 @@
-//! The command line. It parses, calls the crates below, and prints; no rule lives here.
+//! The command line: it parses the arguments, calls an operation or an administrator's task, and prints the result.
+//!
+//! It may touch the terminal, and the files that the user names. It holds no rule on who may see or do what, and never
+//! touches a site's storage itself. Start with [`commands`].
 
 mod cli;
 mod commands;
 mod context;
 mod demo;
-mod desk;
+mod logging;
 mod render;
 mod terminal;
 
@@ -23,9 +26,7 @@ fn main() -> ExitCode {
         return worker::main();
     }
     let cli = cli::Cli::parse();
-    if cli.global.log_format == cli::LogFormat::Json {
-        terminal::log_as_json();
-    }
+    logging::start(cli.global.log_format, cli.global.log_level);
     let outcome = Context::new(cli.global).and_then(|context| commands::run(cli.command, &context));
     let status = outcome.unwrap_or_else(|error| {
         terminal::error(&error);

@@ -1,16 +1,14 @@
 //! Data goes to standard output; progress, prompts and messages to standard error.
 
-use std::io::{self, IsTerminal, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::io::{
+    IsTerminal, Write, {self},
+};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use console::Style;
-use icelock_trust::text::printable;
-use icelock_trust::{Error, Monitor, Progress, Result};
+use icelock_base::text::printable;
+use icelock_base::{Error, Monitor, Progress, Result};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-
-static LOGS_JSON: AtomicBool = AtomicBool::new(false);
 
 /// A reader that has had enough, such as `head`, is no failure.
 pub fn print(text: &str) -> Result<()> {
@@ -26,50 +24,22 @@ pub fn say(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
-/// From here on, each message is one line of JSON.
-pub fn log_as_json() {
-    LOGS_JSON.store(true, Ordering::Relaxed);
-}
-
-/// Returns `false` if messages are text.
-fn logged(level: &str, message: &str, details: &str, hint: Option<&str>) -> bool {
-    let line = || {
-        let mut line = serde_json::json!({ "time": chrono::Utc::now(), "level": level, "message": printable(message) });
-        Some(details.trim_end())
-            .filter(|details| !details.is_empty())
-            .into_iter()
-            .for_each(|details| line["details"] = details.into());
-        hint.into_iter().for_each(|hint| line["hint"] = printable(hint).into());
-        say(&format!("{line}\n"));
-    };
-    LOGS_JSON.load(Ordering::Relaxed).then(line).is_some()
-}
-
 pub fn note(message: &str) {
-    if !logged("info", message, "", None) {
-        say(&format!("{}\n", printable(message)));
-    }
+    tracing::info!("{message}");
 }
 
 pub fn error(error: &Error) {
     error_with_details(&error.message, "", error.hint.as_deref());
 }
 
+/// `details` are further lines that are already safe to print.
 pub fn error_with_details(message: &str, details: &str, hint: Option<&str>) {
-    labelled("error", Style::new().red(), message, details, hint);
+    tracing::error!(details, hint, "{message}");
 }
 
+/// `details` are further lines that are already safe to print.
 pub fn warning(message: &str, details: &str, hint: Option<&str>) {
-    labelled("warning", Style::new().yellow(), message, details, hint);
-}
-
-fn labelled(label: &str, style: Style, message: &str, details: &str, hint: Option<&str>) {
-    if logged(label, message, details, hint) {
-        return;
-    }
-    let head = |label: &str, style: Style| style.bold().for_stderr().apply_to(format!("{label}:"));
-    let hint = hint.map(|hint| format!("{} {}\n", head("hint", Style::new().cyan()), printable(hint)));
-    say(&format!("{} {}\n{details}{}", head(label, style), printable(message), hint.unwrap_or_default()));
+    tracing::warn!(details, hint, "{message}");
 }
 
 /// From the terminal, unseen. Without a terminal, the next line of standard input.
@@ -103,7 +73,7 @@ pub fn progress_bars() -> Monitor {
         return Monitor::default();
     }
     let open = Mutex::new(Vec::<(ProgressBar, Instant)>::new());
-    Monitor::showing(move |progress| {
+    Monitor::with_display(move |progress| {
         let mut open = open.lock().unwrap_or_else(PoisonError::into_inner);
         match progress {
             Progress::Started { doing, bytes } => {

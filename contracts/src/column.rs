@@ -1,3 +1,5 @@
+//! A column of a contract: its type, its constraints, and how its values are read from text.
+
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
@@ -5,45 +7,47 @@ use std::sync::Arc;
 use arrow::array::Array;
 use arrow::datatypes::{DataType, Field, TimeUnit};
 
-use crate::bytes::BytesText;
+use crate::bytes::BytesEncoding;
 use crate::string_format::StringFormat;
 use crate::time::TimeText;
 use crate::{
     Cell, JsonSchema, JsonText, Notation, OverBudget, Pattern, Shape, Value, ValueSet, extremes, json_text, number,
 };
 
-/// How Iceberg's Arrow types spell the zone of a `timestamptz`.
+/// The zone of a `timestamptz`, as Iceberg's Arrow types spell it.
 pub const UTC: &str = "+00:00";
 
-/// Why a value cannot be stored, as the rest of a sentence that begins with the value.
-pub type Misfit = Cow<'static, str>;
+/// The reason why a value cannot be stored, as the rest of a sentence that begins with the value.
+pub type ConversionError = Cow<'static, str>;
 
+/// A column of a table, or a field that is nested in one.
 #[derive(Debug, Clone)]
 pub struct Column {
     pub name: String,
-    /// By which a relationship may refer to it.
+    /// The id by which a relationship may refer to the column.
     pub id: Option<String>,
-    /// Another name by which a file may call it.
+    /// Another name by which a file may call the column.
     pub physical_name: Option<String>,
     pub description: Option<String>,
     pub kind: ColumnType,
     pub required: bool,
     pub unique: bool,
-    /// With those of all that is nested in it.
+    /// The classifications of the column and of every field that is nested in it.
     pub classifications: Vec<String>,
     pub constraints: Vec<Constraint>,
-    /// `file:line` in the contract.
+    /// The `file:line` at which the contract declares the column.
     pub place: String,
     /// A struct's fields, a list's element, or a map's entry, which is a struct of its key and its value.
     pub children: Vec<Column>,
     pub shape: Shape,
     pub notation: Notation,
     pub(crate) time_text: TimeText,
-    pub(crate) bytes_text: BytesText,
+    pub(crate) bytes_encoding: BytesEncoding,
     pub json_text: JsonText,
-    /// The `enum` of a JSON Schema, which the schema itself enforces.
+    /// The texts in the column's `enum` in a JSON Schema, which the schema itself enforces.
     pub(crate) listed_texts: Vec<String>,
-    /// A JSON Schema requires its key, so a null in it stands for JSON's null and not for absence.
+    /// Whether a JSON Schema requires the column's key, in which case a null stands for JSON's null and not for
+    /// absence.
     pub is_kept_as_null: bool,
 }
 
@@ -64,7 +68,7 @@ pub enum ColumnType {
     Timestamp,
     Timestamptz,
     String,
-    /// Text until it is stored, and again in queries, so that all that holds for a string holds for it.
+    /// A UUID is text until it is stored, and again in queries, so whatever holds for a string holds for it too.
     Uuid,
     /// A value whose structure the contract leaves open. It is stored as a string.
     Json,
@@ -75,16 +79,18 @@ pub enum ColumnType {
     Map,
 }
 
+/// The message for a value that fails a pattern, when the pattern itself may not be shown.
 pub const DOES_NOT_MATCH: &str = "does not match its pattern";
 
 /// A condition on each value of a column.
 #[derive(Debug, Clone)]
 pub struct Constraint {
     pub(crate) test: Test,
-    /// What is said of a value that fails it.
+    /// The message for a value that fails the condition, as the rest of a sentence that begins with the value.
     pub breach: String,
 }
 
+/// The condition that a [`Constraint`] tests.
 #[derive(Debug, Clone)]
 pub(crate) enum Test {
     AtLeast(Value),
@@ -92,7 +98,8 @@ pub(crate) enum Test {
     AtMost(Value),
     Below(Value),
     MultipleOf(i128),
-    /// Of a float, as it is written most briefly. The step is without its point.
+    /// The shortest decimal spelling of a float must be a multiple of the step. `step` is written without its decimal
+    /// point, and has `places` decimal places.
     FloatMultipleOf {
         step: i128,
         places: u8,
@@ -106,39 +113,53 @@ pub(crate) enum Test {
 }
 
 impl Constraint {
-    /// Stands for `breach` where that names a pattern or a bound, which tells what values the column has.
+    /// Returns a message to show instead of `breach` if that names a pattern or a bound, which would reveal what values
+    /// the column has.
     pub fn masked_breach(&self) -> Option<&'static str> {
         match self.test {
             Test::Matches(_) => Some(DOES_NOT_MATCH),
             Test::AtLeast(_) | Test::Above(_) | Test::AtMost(_) | Test::Below(_) => Some("is outside its range"),
-            _ => None,
+            Test::MultipleOf(_)
+            | Test::FloatMultipleOf { .. }
+            | Test::MinLength(_)
+            | Test::MaxLength(_)
+            | Test::InFormat(_)
+            | Test::OneOf(_)
+            | Test::Fits(_) => None,
         }
     }
 
-    /// A quick yes, for a bound on whole numbers. A no says nothing.
+    /// Returns true if this is a bound on integers that the least and the greatest value of `array` both meet. It is a
+    /// shortcut: false does not mean that any value fails.
     pub fn is_met_by_extremes(&self, array: &dyn Array) -> bool {
-        use Test::{Above, AtLeast, AtMost, Below};
-        matches!(
-            self.test,
-            AtLeast(Value::Whole(_)) | Above(Value::Whole(_)) | AtMost(Value::Whole(_)) | Below(Value::Whole(_))
-        ) && extremes(array, |_| true)
-            .is_ok_and(|ends| ends.is_some_and(|ends| ends.iter().all(|end| self.holds(*end))))
+        let (Test::AtLeast(bound) | Test::Above(bound) | Test::AtMost(bound) | Test::Below(bound)) = &self.test else {
+            return false;
+        };
+        if !matches!(bound, Value::Integer(_)) {
+            return false;
+        }
+        let Ok(Some([min, max])) = extremes(array, |_| true) else { return false };
+        self.holds(min) && self.holds(max)
     }
 
-    /// Whether judging a text costs more than looking it up among those that were judged before.
+    /// Returns whether checking a text costs more than looking it up among those that were checked before.
     pub fn is_costly(&self) -> bool {
         matches!(self.test, Test::Matches(_) | Test::InFormat(_) | Test::Fits(_))
     }
 
-    /// Like [`Constraint::holds`], but tells a breach from a pattern that ran out of budget.
-    pub fn judge(&self, text: &str) -> Result<bool, OverBudget> {
+    /// Checks a text as [`Constraint::holds`] does, but tells a breach from a pattern that ran out of budget.
+    pub fn check_text(&self, text: &str) -> Result<bool, OverBudget> {
         match &self.test {
             Test::Matches(pattern) => pattern.matches(text),
-            Test::Fits(schema) => serde_json::from_str(text).map_or(Ok(false), |value| schema.judge(&value)),
+            Test::Fits(schema) => match serde_json::from_str(text) {
+                Ok(value) => schema.accepts(&value),
+                Err(_) => Ok(false),
+            },
             _ => Ok(self.holds(Cell::Text(text))),
         }
     }
 
+    /// Returns whether a value meets the condition. A pattern that runs out of budget counts as not met.
     #[inline]
     pub fn holds(&self, cell: Cell<'_>) -> bool {
         match (&self.test, cell) {
@@ -146,27 +167,34 @@ impl Constraint {
             (Test::Above(bound), _) => cell > bound.as_cell(),
             (Test::AtMost(bound), _) => cell <= bound.as_cell(),
             (Test::Below(bound), _) => cell < bound.as_cell(),
-            (Test::MultipleOf(step), Cell::Whole(number)) => number % step == 0,
-            (Test::FloatMultipleOf { step, places }, Cell::Float(float)) => {
-                // A 32-bit float has a shorter spelling than the 64-bit one of the same value.
-                let is_multiple = |written: String| {
-                    number::scaled(&written, *places).is_ok_and(|scaled| scaled.exact && scaled.floor % step == 0)
-                };
-                is_multiple(float.to_string())
-                    || (f64::from(float as f32) == float && is_multiple((float as f32).to_string()))
+            (Test::MultipleOf(step), Cell::Integer(number)) => number % step == 0,
+            (Test::FloatMultipleOf { step, places }, Cell::Float(float)) => is_float_multiple(float, *step, *places),
+            (Test::MinLength(min), Cell::Text(text)) => text.chars().count() as u64 >= *min,
+            (Test::MaxLength(max), Cell::Text(text)) => {
+                // A text has no more characters than bytes, so most texts need not be counted.
+                text.len() as u64 <= *max || text.chars().count() as u64 <= *max
             }
-            (Test::MinLength(least), Cell::Text(text)) => text.chars().count() as u64 >= *least,
-            (Test::MaxLength(most), Cell::Text(text)) => {
-                text.len() as u64 <= *most || text.chars().count() as u64 <= *most
-            }
-            (Test::MinLength(least), Cell::Bytes(bytes)) => bytes.len() as u64 >= *least,
-            (Test::MaxLength(most), Cell::Bytes(bytes)) => bytes.len() as u64 <= *most,
-            (Test::Fits(_) | Test::Matches(_), Cell::Text(text)) => self.judge(text) == Ok(true),
+            (Test::MinLength(min), Cell::Bytes(bytes)) => bytes.len() as u64 >= *min,
+            (Test::MaxLength(max), Cell::Bytes(bytes)) => bytes.len() as u64 <= *max,
+            (Test::Fits(_) | Test::Matches(_), Cell::Text(text)) => self.check_text(text) == Ok(true),
             (Test::OneOf(values), _) => values.contains(cell),
             (Test::InFormat(format), Cell::Text(text)) => format.admits(text),
             _ => false,
         }
     }
+}
+
+/// Tests [`Test::FloatMultipleOf`].
+fn is_float_multiple(float: f64, step: i128, places: u8) -> bool {
+    let is_multiple =
+        |written: String| number::scaled(&written, places).is_ok_and(|scaled| scaled.exact && scaled.floor % step == 0);
+    if is_multiple(float.to_string()) {
+        return true;
+    }
+
+    // A 32-bit float has a shorter spelling than the 64-bit one of the same value.
+    let narrowed = float as f32;
+    f64::from(narrowed) == float && is_multiple(narrowed.to_string())
 }
 
 impl Column {
@@ -186,20 +214,21 @@ impl Column {
             shape: Shape::default(),
             notation: Notation::default(),
             time_text: TimeText::default(),
-            bytes_text: BytesText::default(),
+            bytes_encoding: BytesEncoding::default(),
             json_text: JsonText::default(),
             listed_texts: Vec::new(),
             is_kept_as_null: false,
         }
     }
 
-    pub(crate) fn entry_of(key: Self, value: Self) -> Self {
+    /// Builds the entry of a map, which is a struct of its key and its value.
+    pub(crate) fn map_entry(key: Self, value: Self) -> Self {
         let entry = Self::new("entry", ColumnType::Struct, key.place.clone());
         Self { required: true, children: vec![Self { required: true, ..key }, value], ..entry }
     }
 
-    /// As typed rows have it. Every field is nullable there, because `required` is reported as a finding,
-    /// and so a map is a list of its entries.
+    /// Returns the column's Arrow field in typed rows. Every field is nullable there, because a breach of `required` is
+    /// reported as a finding. For the same reason, a map is a list of its entries.
     pub fn field(&self) -> Field {
         let kind = match (self.kind, self.children.first()) {
             (ColumnType::Struct, _) => DataType::Struct(self.children.iter().map(Self::field).collect()),
@@ -209,7 +238,7 @@ impl Column {
         Field::new(&self.name, kind, true)
     }
 
-    /// `list<struct<id: long>>`.
+    /// Returns the name of the whole type, such as `list<struct<id: long>>`.
     pub fn type_name(&self) -> String {
         let inside = match (self.kind, self.children.first()) {
             (_, None) => return self.kind.to_string(),
@@ -220,86 +249,96 @@ impl Column {
         format!("{}<{}>", self.kind, inside.join(", "))
     }
 
-    /// Itself, and all that is nested in it.
-    pub fn family(&self) -> Vec<&Self> {
-        [self].into_iter().chain(self.children.iter().flat_map(Self::family)).collect()
+    /// Returns the column itself, followed by every field that is nested in it.
+    pub fn self_and_descendants(&self) -> Vec<&Self> {
+        let mut columns = vec![self];
+        for child in &self.children {
+            columns.extend(child.self_and_descendants());
+        }
+        columns
     }
 
-    /// For a column of bytes, which [`Column::read`] cannot borrow from the text.
-    pub fn read_bytes(&self, text: &str) -> Result<Vec<u8>, Misfit> {
-        self.bytes_text.decode(text.trim_ascii())
+    /// Reads a value of a column of bytes. [`Column::read`] cannot, because its result borrows from the text.
+    pub fn read_bytes(&self, text: &str) -> Result<Vec<u8>, ConversionError> {
+        self.bytes_encoding.decode(text.trim_ascii())
     }
 
+    /// Returns whether the contract says how the column's bytes are encoded as text.
     pub fn has_bytes_format(&self) -> bool {
-        self.bytes_text != BytesText::Unstated
+        self.bytes_encoding != BytesEncoding::Unstated
     }
 
+    /// Returns whether a zone is assumed for a timestamp that states none.
     pub fn has_default_zone(&self) -> bool {
         self.time_text.assumed_zone.is_some()
     }
 
-    /// Like [`Column::read`], whatever the column's `format`.
-    pub fn read_standard<'a>(&self, text: &'a str) -> Result<Cell<'a>, Misfit> {
-        self.kind.read_as(&TimeText { assumed_zone: self.time_text.assumed_zone, ..TimeText::default() }, text)
+    /// Reads a value in its standard spelling, whatever the column's `format`. The column's default zone still applies.
+    pub fn read_standard<'a>(&self, text: &'a str) -> Result<Cell<'a>, ConversionError> {
+        let iso = TimeText { assumed_zone: self.time_text.assumed_zone, ..TimeText::default() };
+        self.kind.read_as(&iso, text)
     }
 
-    /// Whether the column's `enum` has this text.
-    pub fn lists(&self, text: &str) -> bool {
-        let has_it = |constraint: &Constraint| match &constraint.test {
+    /// Returns whether the column's `enum` has this text.
+    pub fn enum_contains(&self, text: &str) -> bool {
+        let lists_text = |constraint: &Constraint| match &constraint.test {
             Test::OneOf(values) => values.contains(Cell::Text(text)),
             _ => false,
         };
-        self.constraints.iter().any(has_it) || self.listed_texts.iter().any(|listed| listed == text)
+        self.constraints.iter().any(lists_text) || self.listed_texts.iter().any(|listed| listed == text)
     }
 
-    /// What the contract says that numbers in this column of dates or timestamps count from.
+    /// Returns the epoch from which numbers in this column of dates or timestamps count, if the contract states one.
     pub fn epoch(&self) -> Option<crate::Epoch> {
-        self.time_text.counting.map(|(epoch, _)| epoch)
+        self.time_text.epoch.map(|(epoch, _)| epoch)
     }
 
-    /// Whether the contract says how its dates or times are written.
+    /// Returns whether the contract says how the column's dates or times are written.
     pub fn has_format(&self) -> bool {
         self.time_text.format.is_some()
     }
 
     /// Reads a value as this column's contract says it is written. The result is exact, or it is refused.
     #[inline]
-    pub fn read<'a>(&self, text: &'a str) -> Result<Cell<'a>, Misfit> {
+    pub fn read<'a>(&self, text: &'a str) -> Result<Cell<'a>, ConversionError> {
         self.kind.read_as(&self.time_text, text)
     }
 }
 
 impl ColumnType {
     /// Reads a value in its standard spelling. The result is exact, or it is refused.
-    pub fn read(self, text: &str) -> Result<Cell<'_>, Misfit> {
+    pub fn read(self, text: &str) -> Result<Cell<'_>, ConversionError> {
         self.read_as(&TimeText::default(), text)
     }
 
     #[inline]
-    pub(crate) fn read_as<'a>(self, time_text: &TimeText, text: &'a str) -> Result<Cell<'a>, Misfit> {
+    pub(crate) fn read_as<'a>(self, time_text: &TimeText, text: &'a str) -> Result<Cell<'a>, ConversionError> {
         let trimmed = text.trim_ascii();
         Ok(match self {
             Self::String => Cell::Text(text),
             Self::Uuid if StringFormat::Uuid.admits(trimmed) => Cell::Text(trimmed),
             Self::Uuid => return Err("is not a UUID like 53581432-6c55-4ba2-a65f-72344a91553a".into()),
-            Self::Json => json_text::require_sound(text).map(|()| Cell::Text(text))?,
+            Self::Json => {
+                json_text::validate(text)?;
+                Cell::Text(text)
+            }
             Self::Fixed(_) | Self::Binary | Self::Struct | Self::List | Self::Map => {
                 return Err(format!("cannot stand for a value of type {self} here").into());
             }
-            Self::Boolean => Cell::Whole(number::boolean(trimmed)?.into()),
-            Self::Int => Cell::Whole(number::integer(trimmed, 32)?),
-            Self::Long => Cell::Whole(number::integer(trimmed, 64)?),
+            Self::Boolean => Cell::Integer(number::boolean(trimmed)?.into()),
+            Self::Int => Cell::Integer(number::integer(trimmed, 32)?),
+            Self::Long => Cell::Integer(number::integer(trimmed, 64)?),
             Self::Float => Cell::Float(number::float::<f32>(trimmed)?),
             Self::Double => Cell::Float(number::float::<f64>(trimmed)?),
-            Self::Decimal { precision, scale } => Cell::Whole(number::decimal(trimmed, precision, scale)?),
-            Self::Date => Cell::Whole(time_text.date(trimmed)?.into()),
-            Self::Time => Cell::Whole(time_text.time(trimmed)?.into()),
-            Self::Timestamp => Cell::Whole(time_text.local(trimmed)?.into()),
-            Self::Timestamptz => Cell::Whole(time_text.instant(trimmed)?.into()),
+            Self::Decimal { precision, scale } => Cell::Integer(number::decimal(trimmed, precision, scale)?),
+            Self::Date => Cell::Integer(time_text.date(trimmed)?.into()),
+            Self::Time => Cell::Integer(time_text.time(trimmed)?.into()),
+            Self::Timestamp => Cell::Integer(time_text.local(trimmed)?.into()),
+            Self::Timestamptz => Cell::Integer(time_text.instant(trimmed)?.into()),
         })
     }
 
-    /// A nested type needs its children: see [`Column::field`].
+    /// Returns the Arrow type of a flat column. A nested type depends on its children, so use [`Column::field`] for it.
     pub fn arrow(self) -> DataType {
         match self {
             Self::Boolean => DataType::Boolean,
@@ -318,8 +357,8 @@ impl ColumnType {
         }
     }
 
-    /// The type that holds every value of an Arrow type, as computed columns have them.
-    pub fn holding(arrow: &DataType) -> Option<Self> {
+    /// Returns the type that can hold every value of an Arrow type, such as the type of a computed column.
+    pub fn from_arrow(arrow: &DataType) -> Option<Self> {
         Some(match arrow {
             DataType::Boolean => Self::Boolean,
             integer if integer.is_integer() => Self::Long,

@@ -1,20 +1,23 @@
+//! The contract itself, and the checks that the readers of ODCS and of JSON Schema share.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::datatypes::{Schema, SchemaRef};
+use icelock_base::{Error, Result, text};
 use icelock_site::Source;
 use icelock_site::yaml::Node;
-use icelock_trust::{Error, Label, LabelScheme, Result, text};
+use icelock_trust::{Label, LabelScheme};
 
 use crate::{Column, ColumnType, JsonSchema, QualityRule, Reading, json_schema, odcs};
 
-/// The id of the request that brought a row in.
+/// The name of the column that holds the id of the request that brought a row in.
 pub const DELIVERY_COLUMN: &str = "_delivery";
-/// A row's position in its delivery, from 1.
+/// The name of the column that holds a row's position in its delivery, counted from 1.
 pub const RECORD_COLUMN: &str = "_record";
 
-/// What a feed's rows must be.
+/// The columns that a feed's rows must have, and the rules that they must meet.
 #[derive(Debug, Clone)]
 pub struct Contract {
     pub source: Source,
@@ -22,75 +25,63 @@ pub struct Contract {
     pub version: String,
     /// The name of the schema object that the rows belong to.
     pub object: String,
-    /// Its `id` and `physicalName`, by which a relationship may also refer to it.
+    /// The object's `id` and `physicalName`, by which a relationship may also refer to it.
     pub object_aliases: Vec<String>,
     pub columns: Vec<Column>,
-    /// Positions in `columns`.
+    /// The positions in `columns` of the primary key's columns.
     pub primary_key: Vec<usize>,
     pub quality: Vec<QualityRule>,
     pub relationships: Vec<Relationship>,
-    /// What each record as a whole must be.
+    /// The schema that each record as a whole must satisfy, if the contract is a JSON Schema.
     pub record_schema: Option<JsonSchema>,
+    /// The settings that say how the feed's files are read.
     pub reading: Reading,
-    /// How often a delivery is promised.
+    /// The promised interval between deliveries.
     pub frequency: Option<Duration>,
 }
 
 /// A foreign key: where none of these columns is null, their values must be those of a row in another table.
 #[derive(Debug, Clone)]
 pub struct Relationship {
-    /// Positions in the contract's columns.
+    /// The positions of the referring columns among the contract's columns.
     pub columns: Vec<usize>,
-    /// An object, by any of its names, or a table.
+    /// The name of the referenced table, or any of the names of the referenced object.
     pub target: String,
-    /// By name or by id.
+    /// The names or ids of the referenced columns.
     pub target_columns: Vec<String>,
+    /// The `file:line` at which the contract declares the relationship.
     pub place: String,
 }
 
 impl Contract {
-    /// Fails on any rule that could not be enforced. `object` may be left out if the contract has only one.
+    /// Reads one object of a contract, and fails on any rule that could not be enforced. `object` may be left out if
+    /// the contract has only one.
     pub fn parse(source: &Source, object: Option<&str>) -> Result<Self> {
         let names = Self::objects(source)?;
-        let refuse = |problem: String, hint: String| Err(Error::invalid(problem).at(&source.name).hint(hint));
-        let chosen = match (object, &names[..]) {
-            (_, []) => {
-                return refuse(
-                    "the contract describes no columns".into(),
-                    "add an object with `properties` under `schema`".into(),
-                );
-            }
-            (None, [only]) => only,
-            (None, _) => {
-                let hint = format!(
-                    "choose one of {} with the feed's `object`, or with --object",
-                    text::clipped(&text::list(&names))
-                );
-                return refuse("the contract has several objects, and a feed fills one table".into(), hint);
-            }
-            (Some(name), _) if names.iter().any(|known| known == name) => name,
-            (Some(name), _) => {
-                return refuse(
-                    format!("the contract has no object {name}"),
-                    text::suggest(name, names.iter().map(String::as_str)),
-                );
-            }
-        };
+        let chosen = choose_object(source, &names, object)?;
+
         let root = Node::parse(source)?;
-        if json_schema::is_one(&root) { json_schema::read(source, &root) } else { odcs::read(source, &root, chosen) }
+        if json_schema::is_json_schema(&root) {
+            return json_schema::read(source, &root);
+        }
+        odcs::read(source, &root, chosen)
     }
 
-    /// The names of those of its objects that have columns.
+    /// Returns the names of the contract's objects that have columns.
     pub fn objects(source: &Source) -> Result<Vec<String>> {
         let root = Node::parse(source)?;
-        if json_schema::is_one(&root) { Ok(vec![json_schema::OBJECT.to_owned()]) } else { odcs::objects(&root) }
+        if json_schema::is_json_schema(&root) {
+            return Ok(vec![json_schema::OBJECT_NAME.to_owned()]);
+        }
+        odcs::object_names(&root)
     }
 
-    /// No columns yet: under it, a sample is read to find out which it has.
+    /// Returns a contract that has no columns yet. A sample is read under it to find out which columns the sample has.
     pub fn blank() -> Self {
         Self::named(&Source::new("a draft", Vec::new()), "")
     }
 
+    /// Returns a contract for `object` that has no columns and no rules.
     pub(crate) fn named(source: &Source, object: &str) -> Self {
         Self {
             source: source.clone(),
@@ -108,12 +99,12 @@ impl Contract {
         }
     }
 
-    /// For the files of a whole table. They have the columns of origin too.
+    /// Adapts the contract to the files of a whole table, which also have the two columns that give a row's origin.
     pub fn for_stored_rows(mut self) -> Self {
-        let origin = [(DELIVERY_COLUMN, ColumnType::String), (RECORD_COLUMN, ColumnType::Long)];
-        self.columns.extend(
-            origin.map(|(name, kind)| Column { required: true, ..Column::new(name, kind, self.source.name.clone()) }),
-        );
+        for (name, kind) in [(DELIVERY_COLUMN, ColumnType::String), (RECORD_COLUMN, ColumnType::Long)] {
+            let column = Column::new(name, kind, self.source.name.clone());
+            self.columns.push(Column { required: true, ..column });
+        }
         self
     }
 
@@ -121,35 +112,61 @@ impl Contract {
         self.columns.iter().find(|column| column.name == name)
     }
 
+    /// Returns the names of the columns at these positions.
     pub fn names(&self, positions: &[usize]) -> Vec<String> {
         positions.iter().map(|&position| self.columns[position].name.clone()).collect()
     }
 
-    /// The shape of typed rows.
+    /// Returns the Arrow schema of typed rows.
     pub fn arrow_schema(&self) -> SchemaRef {
         Arc::new(Schema::new(self.columns.iter().map(Column::field).collect::<Vec<_>>()))
     }
 
-    /// The label of each column whose classification restricts who may see it. That of a nested field counts
-    /// for its whole column.
+    /// Returns the label of each column whose classification restricts who may see it. The classification of a nested
+    /// field counts for its whole column.
     pub fn classified(&self, scheme: &LabelScheme) -> Result<BTreeMap<String, Label>> {
         let mut labels = BTreeMap::<String, Label>::new();
-        for (column, written) in
-            self.columns.iter().flat_map(|column| column.classifications.iter().map(move |written| (column, written)))
-        {
-            let place = format!("{}: the classification of {}", column.place, column.name);
-            let label = scheme.parse(written).map_err(|error| error.at(place))?;
-            if !label.is_lowest() {
-                labels
-                    .entry(column.name.clone())
-                    .and_modify(|highest| *highest = highest.join(&label))
-                    .or_insert(label);
+        for column in &self.columns {
+            for classification in &column.classifications {
+                let place = format!("{}: the classification of {}", column.place, column.name);
+                let label = scheme.parse(classification).map_err(|error| error.at(place))?;
+                if !label.is_lowest() {
+                    labels
+                        .entry(column.name.clone())
+                        .and_modify(|highest| *highest = highest.join(&label))
+                        .or_insert(label);
+                }
             }
         }
         Ok(labels)
     }
 }
 
+/// Picks the `wanted` object from a contract's object `names`, or the only one if none is asked for.
+fn choose_object<'a>(source: &Source, names: &'a [String], wanted: Option<&'a str>) -> Result<&'a str> {
+    let invalid = |problem: &str| Error::invalid(problem).at(&source.name);
+    match (wanted, names) {
+        (_, []) => {
+            Err(invalid("the contract describes no columns").hint("add an object with `properties` under `schema`"))
+        }
+        (None, [only]) => Ok(only.as_str()),
+        (None, _) => {
+            let hint = format!(
+                "choose one of {} with the feed's `object`, or with --object",
+                text::clipped(&text::list(names))
+            );
+            Err(invalid("the contract has several objects, and a feed fills one table").hint(hint))
+        }
+        (Some(name), _) if names.iter().any(|known| known == name) => Ok(name),
+        (Some(name), _) => {
+            let hint = text::suggest(name, names.iter().map(String::as_str));
+            Err(invalid(&format!("the contract has no object {name}")).hint(hint))
+        }
+    }
+}
+
+/// Fails if the name of a new column is blank, reserved, or taken by one of the `earlier` columns.
+///
 /// Many engines ignore case in column names, so two that differ only by case would be one to them.
 pub(crate) fn check_name(node: &Node, name: &str, earlier: &[Column]) -> Result<()> {
     let folded = name.to_lowercase();
@@ -165,11 +182,13 @@ pub(crate) fn check_name(node: &Node, name: &str, earlier: &[Column]) -> Result<
     Err(node.error(problem).hint("rename the column"))
 }
 
-/// A rule that is skipped would look like a rule that passed.
+/// Builds the error for a rule that icelock cannot enforce. Such a contract is refused, because a rule that is
+/// skipped would look like a rule that passed.
 pub(crate) fn unenforceable(node: &Node, what: impl std::fmt::Display) -> Error {
     node.error(format!("icelock cannot enforce {what}"))
 }
 
+/// Returns the position of the column that has this name or, failing that, this id. An error points at `node`.
 pub(crate) fn find_column(node: &Node, name: &str, columns: &[Column]) -> Result<usize> {
     let by_id = || columns.iter().position(|column| column.id.as_deref() == Some(name));
     columns.iter().position(|column| column.name == name).or_else(by_id).ok_or_else(|| {

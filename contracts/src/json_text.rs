@@ -1,45 +1,52 @@
-//! JSON that is stored as text.
+//! Describes and validates JSON that is stored as text.
 
 use std::collections::HashSet;
 
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
-use crate::Misfit;
+use crate::ConversionError;
 
-/// Where its JSON comes from, for a column whose structure the contract leaves open.
+/// The way in which a file holds the JSON of a column whose structure the contract leaves open.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum JsonText {
+    /// The value in the file is the JSON itself.
     #[default]
     Value,
-    /// The contract calls it a string, so in a JSON file a string holds the JSON.
+    /// The contract calls the column a string, so in a JSON file a string holds the JSON.
     InString,
-    /// A string is among its values, so a cell that is not JSON is one.
+    /// The column's values may be strings, so a cell that is not JSON is taken as a string.
     ValueOrString,
 }
 
+/// Fails unless the text is JSON in which no object has a key twice.
+///
 /// Readers differ on which value of a repeated key counts, so a rule could pass one and a query use the other.
-pub fn require_sound(text: &str) -> Result<(), Misfit> {
-    serde_json::from_str::<Sound>(text)
-        .map(drop)
-        .map_err(|cause| if cause.is_data() { "has a key twice" } else { "is not JSON" }.into())
+pub fn validate(text: &str) -> Result<(), ConversionError> {
+    match serde_json::from_str::<UniqueKeys>(text) {
+        Ok(UniqueKeys) => Ok(()),
+        Err(cause) if cause.is_data() => Err("has a key twice".into()),
+        Err(_) => Err("is not JSON".into()),
+    }
 }
 
-struct Sound;
+/// A type that deserialises from any JSON that has no repeated keys, and keeps none of it.
+struct UniqueKeys;
 
-impl<'de> Deserialize<'de> for Sound {
+impl<'de> Deserialize<'de> for UniqueKeys {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(Self)
     }
 }
 
-macro_rules! any_is_sound {
+/// Defines visitor methods that accept any value of a scalar type.
+macro_rules! accept_scalars {
     ($($visit:ident($($kind:ty)?)),+) => { $(fn $visit<E>(self $(, _: $kind)?) -> Result<Self, E> { Ok(self) })+ };
 }
 
-impl<'de> Visitor<'de> for Sound {
+impl<'de> Visitor<'de> for UniqueKeys {
     type Value = Self;
 
-    any_is_sound!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+    accept_scalars!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("JSON")

@@ -1,11 +1,11 @@
-//! Text to numbers, exactly or not at all.
+//! Converts text to numbers and booleans, exactly or not at all.
 
 use std::fmt::LowerExp;
 use std::str::FromStr;
 
-use crate::Misfit;
+use crate::ConversionError;
 
-pub fn boolean(text: &str) -> Result<bool, Misfit> {
+pub fn boolean(text: &str) -> Result<bool, ConversionError> {
     let is_any = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
     if is_any(&["true", "t", "1", "yes", "y"]) {
         Ok(true)
@@ -16,8 +16,9 @@ pub fn boolean(text: &str) -> Result<bool, Misfit> {
     }
 }
 
+/// Reads a signed integer that must fit in `bits` bits.
 #[inline]
-pub fn integer(text: &str, bits: u32) -> Result<i128, Misfit> {
+pub fn integer(text: &str, bits: u32) -> Result<i128, ConversionError> {
     let limit = 1_i128 << (bits - 1);
     match scaled(text, 0) {
         Ok(Scaled { floor, exact: true }) if (-limit..limit).contains(&floor) => Ok(floor),
@@ -26,8 +27,9 @@ pub fn integer(text: &str, bits: u32) -> Result<i128, Misfit> {
     }
 }
 
+/// Reads a decimal, and returns its digits without the decimal point.
 #[inline]
-pub fn decimal(text: &str, precision: u8, scale: u8) -> Result<i128, Misfit> {
+pub fn decimal(text: &str, precision: u8, scale: u8) -> Result<i128, ConversionError> {
     match scaled(text, scale) {
         Ok(Scaled { floor, exact: true }) if floor.unsigned_abs() < 10_u128.pow(precision.into()) => Ok(floor),
         Ok(Scaled { exact: false, .. }) => {
@@ -38,78 +40,93 @@ pub fn decimal(text: &str, precision: u8, scale: u8) -> Result<i128, Misfit> {
     }
 }
 
-/// Accepts a text only if the stored number, printed to as many digits, gives the same digits back.
-pub fn float<T: FromStr + LowerExp + Into<f64> + Copy>(text: &str) -> Result<f64, Misfit> {
+/// Reads a float of type `T`. The text is accepted only if the stored number, printed to as many digits, gives the same
+/// digits back.
+pub fn float<T: FromStr + LowerExp + Into<f64> + Copy>(text: &str) -> Result<f64, ConversionError> {
     let stored: T = text.parse().map_err(|_| "is not a number")?;
     let value: f64 = stored.into();
-    // What parses as a float but not as a numeral is `NaN` or `inf`, which say what they are.
+    // A text that parses as a float but not as a numeral is `NaN` or `inf`, and those have no digits to lose.
     let Some(written) = Numeral::parse(text) else { return Ok(value) };
+
     let (bits, safe_digits) = if size_of::<T>() == 4 { (32, 6) } else { (64, 15) };
     if value.is_infinite() {
         return Err(format!("is too large for a {bits}-bit float").into());
     }
-    if written.whole.len() + written.fraction.len() <= safe_digits && written.exponent == 0 {
+    if written.digit_count() <= safe_digits && written.exponent == 0 {
         return Ok(value);
     }
-    let rounded = || format!("would be rounded in a {bits}-bit float").into();
-    let digits = written.significant();
-    let gives_back = |printed: String| Numeral::parse(&printed).is_some_and(|printed| printed.significant() == digits);
-    let places = digits.len().saturating_sub(1).min(800);
-    // The zeros at the end of a whole number are digits too.
-    let is_whole = written.fraction.is_empty() && written.exponent == 0;
-    if is_whole {
-        return if gives_back(format!("{value:.0}")) { Ok(value) } else { Err(rounded()) };
-    }
-    if gives_back(format!("{stored:e}")) || gives_back(format!("{stored:.places$e}")) {
-        Ok(value)
+
+    let digits = written.significant_digits();
+    let has_same_digits =
+        |printed: String| Numeral::parse(&printed).is_some_and(|printed| printed.significant_digits() == digits);
+    let is_integer = written.fraction.is_empty() && written.exponent == 0;
+    let round_trips = if is_integer {
+        // The zeros at the end of an integer are digits too.
+        has_same_digits(format!("{value:.0}"))
     } else {
-        Err(rounded())
+        let places = digits.len().saturating_sub(1).min(800);
+        has_same_digits(format!("{stored:e}")) || has_same_digits(format!("{stored:.places$e}"))
+    };
+    if !round_trips {
+        return Err(format!("would be rounded in a {bits}-bit float").into());
     }
+    Ok(value)
 }
 
 /// A number times a power of ten, rounded down.
 #[derive(Debug, PartialEq)]
 pub struct Scaled {
     pub floor: i128,
+    /// Whether the rounding lost nothing.
     pub exact: bool,
 }
 
+/// The reason why [`scaled`] has no result.
 #[derive(Debug, PartialEq)]
 pub enum NotScaled {
     NotANumber,
     TooLarge,
 }
 
+/// Reads a number, multiplies it by ten to the power of `scale`, and rounds it down to an integer.
 #[inline]
 pub fn scaled(text: &str, scale: u8) -> Result<Scaled, NotScaled> {
     let numeral = Numeral::parse(text).ok_or(NotScaled::NotANumber)?;
-    let kept = numeral.whole.len() as i64 + numeral.exponent + i64::from(scale);
-    let count = (numeral.whole.len() + numeral.fraction.len()) as i64;
-    let (mut magnitude, mut exact) = (0_i128, true);
-    if (count..=18).contains(&kept) {
+    // This is the number of digits that stand before the decimal point once the number is scaled.
+    let result_digits = numeral.integer.len() as i64 + numeral.exponent + i64::from(scale);
+    let written_digits = numeral.digit_count() as i64;
+
+    let mut magnitude = 0_i128;
+    let mut exact = true;
+    if (written_digits..=18).contains(&result_digits) {
         // The common case fits 64 bits, where multiplying is several times faster.
-        let short = numeral.digits().fold(0_u64, |sum, digit| sum * 10 + u64::from(digit));
-        magnitude = (short * 10_u64.pow((kept - count) as u32)).into();
+        let unscaled = numeral.digits().fold(0_u64, |sum, digit| sum * 10 + u64::from(digit));
+        magnitude = (unscaled * 10_u64.pow((result_digits - written_digits) as u32)).into();
     } else {
-        let shift = |sum: i128, digit: u8| sum.checked_mul(10)?.checked_add(digit.into());
+        let append_digit = |sum: i128, digit: u8| sum.checked_mul(10)?.checked_add(digit.into());
         for (position, digit) in (0..).zip(numeral.digits()) {
-            if position < kept {
-                magnitude = shift(magnitude, digit).ok_or(NotScaled::TooLarge)?;
+            if position < result_digits {
+                magnitude = append_digit(magnitude, digit).ok_or(NotScaled::TooLarge)?;
             } else {
                 exact &= digit == 0;
             }
         }
-        for _ in count..kept.min(count + 40) {
-            magnitude = shift(magnitude, 0).ok_or(NotScaled::TooLarge)?;
+        // Forty more zeros overflow any number but zero, so a huge exponent needs no more than that.
+        for _ in written_digits..result_digits.min(written_digits + 40) {
+            magnitude = append_digit(magnitude, 0).ok_or(NotScaled::TooLarge)?;
         }
     }
+
     let floor = if numeral.negative { -magnitude - i128::from(!exact) } else { magnitude };
     Ok(Scaled { floor, exact })
 }
 
+/// The parts of a number as it is written, such as `-12.50e3`.
 struct Numeral<'a> {
     negative: bool,
-    whole: &'a [u8],
+    /// The ASCII digits before the decimal point.
+    integer: &'a [u8],
+    /// The ASCII digits after the decimal point.
     fraction: &'a [u8],
     exponent: i64,
 }
@@ -117,39 +134,71 @@ struct Numeral<'a> {
 impl<'a> Numeral<'a> {
     #[inline]
     fn parse(text: &'a str) -> Option<Self> {
-        let leading_digits =
-            |bytes: &'a [u8]| bytes.split_at(bytes.iter().take_while(|byte| byte.is_ascii_digit()).count());
-        let (negative, rest) = match text.as_bytes() {
-            [b'-', rest @ ..] => (true, rest),
-            [b'+', rest @ ..] | rest => (false, rest),
+        let (negative, rest) = split_sign(text.as_bytes());
+        let (integer, rest) = split_digits(rest);
+        let (fraction, rest) = match rest.strip_prefix(b".") {
+            Some(after_point) => split_digits(after_point),
+            None => (&[][..], rest),
         };
-        let (whole, rest) = leading_digits(rest);
-        let (fraction, rest) = rest.strip_prefix(b".").map_or((&[][..], rest), leading_digits);
         let exponent = match rest {
             [] => 0,
-            [b'e' | b'E', exponent @ ..] => {
-                let (sign, digits) = match exponent {
-                    [b'-', digits @ ..] => (-1, digits),
-                    [b'+', digits @ ..] | digits => (1, digits),
-                };
-                let (digits @ [_, ..], []) = leading_digits(digits) else { return None };
-                sign * digits.iter().fold(0_i64, |sum, digit| (sum * 10 + i64::from(digit - b'0')).min(1 << 40))
-            }
+            [b'e' | b'E', exponent @ ..] => parse_exponent(exponent)?,
             _ => return None,
         };
-        (!whole.is_empty() || !fraction.is_empty()).then_some(Self { negative, whole, fraction, exponent })
+
+        if integer.is_empty() && fraction.is_empty() {
+            return None;
+        }
+        Some(Self { negative, integer, fraction, exponent })
     }
 
     #[inline]
-    fn digits(&self) -> impl Iterator<Item = u8> {
-        self.whole.iter().chain(self.fraction).map(|digit| digit - b'0')
+    fn digit_count(&self) -> usize {
+        self.integer.len() + self.fraction.len()
     }
 
-    fn significant(&self) -> Vec<u8> {
+    /// Returns the value of each digit, before and after the decimal point.
+    #[inline]
+    fn digits(&self) -> impl Iterator<Item = u8> {
+        self.integer.iter().chain(self.fraction).map(|digit| digit - b'0')
+    }
+
+    /// Returns the digits without the zeros at either end.
+    fn significant_digits(&self) -> Vec<u8> {
         let mut digits: Vec<u8> = self.digits().skip_while(|digit| *digit == 0).collect();
-        while digits.pop_if(|digit| *digit == 0).is_some() {}
+        while digits.last() == Some(&0) {
+            digits.pop();
+        }
         digits
     }
+}
+
+/// Reads what follows the `e` of a number. A huge exponent is capped, so that sums with it cannot overflow.
+#[inline]
+fn parse_exponent(bytes: &[u8]) -> Option<i64> {
+    let (negative, unsigned) = split_sign(bytes);
+    let (digits, rest) = split_digits(unsigned);
+    if digits.is_empty() || !rest.is_empty() {
+        return None;
+    }
+    let magnitude = digits.iter().fold(0_i64, |sum, digit| (sum * 10 + i64::from(digit - b'0')).min(1 << 40));
+    Some(if negative { -magnitude } else { magnitude })
+}
+
+/// Returns whether the bytes begin with a minus sign, and what follows the sign if there is one.
+#[inline]
+fn split_sign(bytes: &[u8]) -> (bool, &[u8]) {
+    match bytes {
+        [b'-', rest @ ..] => (true, rest),
+        [b'+', rest @ ..] | rest => (false, rest),
+    }
+}
+
+/// Splits the bytes into their leading ASCII digits and the rest.
+#[inline]
+pub fn split_digits(bytes: &[u8]) -> (&[u8], &[u8]) {
+    let count = bytes.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    bytes.split_at(count)
 }
 
 #[cfg(test)]

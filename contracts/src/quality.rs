@@ -1,7 +1,9 @@
+//! A contract's quality rules, each of which measures a whole delivery and says what the result must be.
+
 use std::collections::HashSet;
 use std::fmt;
 
-use icelock_trust::{Check, Finding, Severity, text};
+use icelock_base::{Check, Finding, Severity, text};
 
 use crate::{Cell, Pattern};
 
@@ -9,47 +11,49 @@ use crate::{Cell, Pattern};
 #[derive(Debug, Clone)]
 pub struct QualityRule {
     pub name: String,
-    /// `file:line` in the contract.
+    /// The `file:line` at which the contract declares the rule.
     pub place: String,
     pub severity: Severity,
-    /// The column under which it is declared.
+    /// The column under which the rule is declared, if any.
     pub column: Option<String>,
     pub measure: Measure,
+    /// Whether the expectations are about a percentage of the rows, and not about a count.
     pub(crate) in_percent: bool,
     pub(crate) expectations: Vec<Expectation>,
 }
 
-/// Columns are given by their position in the contract.
+/// The quantity that a rule measures. Columns are given by their position in the contract.
 #[derive(Debug, Clone)]
 pub enum Measure {
     RowCount,
     Nulls {
         column: usize,
     },
-    /// Nulls, and the listed values.
+    /// The number of values that are null or listed.
     Missing {
         column: usize,
         values: ValueSet,
     },
-    /// Values, other than nulls, that are not listed or do not match.
+    /// The number of values, other than nulls, that are not listed or do not match.
     Invalid {
         column: usize,
         valid: Option<ValueSet>,
         pattern: Option<Pattern>,
     },
-    /// Rows beyond the first with the same values. A row whose values are all null repeats nothing.
+    /// The number of rows beyond the first with the same values. A row whose values are all null repeats nothing.
     Duplicates {
         columns: Vec<usize>,
     },
     Sql {
         query: String,
     },
-    /// Prose, which only the reviewer can judge.
+    /// A rule in prose, which only the reviewer can judge.
     Text {
         description: String,
     },
 }
 
+/// A condition on a measured number.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Expectation {
     Be(f64),
@@ -64,36 +68,42 @@ pub(crate) enum Expectation {
 }
 
 impl QualityRule {
+    /// Returns whether a measured number meets all of the rule's expectations.
     pub fn accepts(&self, measured: f64) -> bool {
         !measured.is_nan() && self.expectations.iter().all(|expectation| expectation.accepts(measured))
     }
 
-    /// `must be less than 6%`.
+    /// Returns the expectations in words, such as `must be less than 6%`.
     pub fn requirement(&self) -> String {
         let unit = if self.in_percent { "%" } else { "" };
-        let each = self.expectations.iter().map(|expectation| expectation.describe(unit));
-        format!("must {}", each.collect::<Vec<_>>().join(" and "))
+        let phrases = self.expectations.iter().map(|expectation| expectation.describe(unit));
+        format!("must {}", phrases.collect::<Vec<_>>().join(" and "))
     }
 
+    /// Builds a finding that has the rule's column and severity.
     pub fn finding(&self, problem: impl Into<String>) -> Finding {
         Finding { column: self.column.clone(), ..Finding::new(Check::Quality, self.severity, problem) }
     }
 
-    /// Judges a measure that counts rows. Returns the result in words, and a finding if the rule is broken.
-    pub fn judge_count(&self, count: u64, rows: u64) -> (String, Option<Finding>) {
+    /// Evaluates a measure that counts rows. Returns the result in words, and a finding if the rule is broken.
+    pub fn evaluate_count(&self, count: u64, rows: u64) -> (String, Option<Finding>) {
         let noun = match self.measure {
             Measure::Nulls { .. } => "null",
             Measure::Missing { .. } => "missing value",
             Measure::Invalid { .. } => "invalid value",
             Measure::Duplicates { .. } => "duplicate",
-            _ => "row",
+            Measure::RowCount | Measure::Sql { .. } | Measure::Text { .. } => "row",
         };
         let percent = count as f64 * 100.0 / rows.max(1) as f64;
         let share = if self.in_percent { format!(" ({percent:.2}%)") } else { String::new() };
         let result = format!("{}: {}{share}; {}", self.name, text::counted(count, noun), self.requirement());
-        let holds = self.accepts(if self.in_percent { percent } else { count as f64 });
-        let finding = (!holds).then(|| self.finding(format!("rule {result}")));
-        (result, finding)
+
+        let measured = if self.in_percent { percent } else { count as f64 };
+        if self.accepts(measured) {
+            return (result, None);
+        }
+        let finding = self.finding(format!("rule {result}"));
+        (result, Some(finding))
     }
 }
 
@@ -125,18 +135,24 @@ impl Expectation {
     }
 }
 
-/// Values of one column's type.
+/// A set of values of one column's type.
 #[derive(Debug, Clone, Default)]
 pub struct ValueSet {
     texts: HashSet<String>,
     numbers: HashSet<i128>,
 }
 
+/// The form in which a [`ValueSet`] keeps a value.
+enum SetKey<'a> {
+    Number(i128),
+    Text(&'a str),
+}
+
 impl ValueSet {
     pub fn contains(&self, cell: Cell<'_>) -> bool {
         match Self::key(cell) {
-            Ok(number) => self.numbers.contains(&number),
-            Err(text) => self.texts.contains(text),
+            SetKey::Number(number) => self.numbers.contains(&number),
+            SetKey::Text(text) => self.texts.contains(text),
         }
     }
 
@@ -150,20 +166,21 @@ impl ValueSet {
 
     pub(crate) fn insert(&mut self, cell: Cell<'_>) {
         match Self::key(cell) {
-            Ok(number) => self.numbers.insert(number),
-            Err(text) => self.texts.insert(text.to_owned()),
+            SetKey::Number(number) => self.numbers.insert(number),
+            SetKey::Text(text) => self.texts.insert(text.to_owned()),
         };
     }
 
-    fn key(cell: Cell<'_>) -> Result<i128, &str> {
+    fn key(cell: Cell<'_>) -> SetKey<'_> {
         match cell {
-            Cell::Whole(number) => Ok(number),
-            Cell::Float(number) if number.is_nan() => Ok(-1),
+            Cell::Integer(number) => SetKey::Number(number),
+            // All NaNs share a key that the bits of no float can equal.
+            Cell::Float(number) if number.is_nan() => SetKey::Number(-1),
             // Adding zero turns -0.0 into 0.0.
-            Cell::Float(number) => Ok((number + 0.0).to_bits().into()),
-            Cell::Text(text) => Err(text),
-            // No value of bytes can be listed, so their sets are empty.
-            Cell::Bytes(_) => Ok(0),
+            Cell::Float(number) => SetKey::Number((number + 0.0).to_bits().into()),
+            Cell::Text(text) => SetKey::Text(text),
+            // A contract cannot list bytes, so their sets are empty and any key will do.
+            Cell::Bytes(_) => SetKey::Number(0),
         }
     }
 }

@@ -1,50 +1,76 @@
+//! Checks the conditions on a list, a struct or a map as a whole, such as how many items it has.
+
 use std::collections::HashSet;
 
 use arrow::array::{Array, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
-use icelock_trust::{Result, text};
+use icelock_base::{Result, text};
 
 use crate::{Column, ColumnType, json_of};
 
 /// Conditions on a nested value as a whole. A struct's members are those of its fields that have a value.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Shape {
-    pub(crate) fewest: Option<u64>,
-    pub(crate) most: Option<u64>,
+    pub(crate) min_count: Option<u64>,
+    pub(crate) max_count: Option<u64>,
     pub(crate) has_unique_items: bool,
+    /// Whether the value is a vector that must be normalised.
     pub(crate) has_unit_length: bool,
 }
 
+impl Shape {
+    /// Says what is wrong with having `count` members, if anything. `noun` is what the message calls a member.
+    fn count_breach(&self, count: usize, noun: &str) -> Option<String> {
+        if let Some(fewest) = self.min_count
+            && (count as u64) < fewest
+        {
+            return Some(format!("has {}, and needs at least {fewest}", text::counted(count, noun)));
+        }
+        if let Some(most) = self.max_count
+            && count as u64 > most
+        {
+            return Some(format!("has {}, and may have at most {most}", text::counted(count, noun)));
+        }
+        None
+    }
+}
+
 impl Column {
-    /// What is wrong with the nested value in `row`, which is not null.
+    /// Says what is wrong with the nested value in `row`, if anything. The value must not be null.
     pub fn shape_breach(&self, array: &dyn Array, row: usize) -> Result<Option<String>> {
         let shape = &self.shape;
         if *shape == Shape::default() && self.kind != ColumnType::Map {
             return Ok(None);
         }
-        let items = array.as_list_opt::<i32>().map(|lists| lists.value(row));
-        let fields = array.as_struct_opt().map(|structs| structs.columns()).unwrap_or_default();
-        let count =
-            items.as_ref().map_or(fields.iter().filter(|field| field.is_valid(row)).count(), |items| items.len());
-        let has = || text::counted(count, if items.is_some() { "item" } else { "value" });
-        if let Some(fewest) = shape.fewest.filter(|fewest| (count as u64) < *fewest) {
-            return Ok(Some(format!("has {}, and needs at least {fewest}", has())));
-        } else if let Some(most) = shape.most.filter(|most| count as u64 > *most) {
-            return Ok(Some(format!("has {}, and may have at most {most}", has())));
-        }
-        let (Some(items), Some(element)) = (&items, self.children.first()) else { return Ok(None) };
-        let breach = match self.kind {
-            ColumnType::Map => repeats(&element.children[0], items.as_struct().column(0))?.then_some("has a key twice"),
-            _ if shape.has_unique_items && repeats(element, items)? => Some("has an item twice"),
-            _ if shape.has_unit_length && !has_unit_length(items) => Some("is not normalised to length 1"),
-            _ => None,
+
+        // Typed rows hold a map as a list of its entries, so only a struct is not a list.
+        let Some(lists) = array.as_list_opt::<i32>() else {
+            let fields = array.as_struct_opt().map(|structs| structs.columns()).unwrap_or_default();
+            let count = fields.iter().filter(|field| field.is_valid(row)).count();
+            return Ok(shape.count_breach(count, "value"));
         };
-        Ok(breach.map(str::to_owned))
+        let items = lists.value(row);
+        if let Some(breach) = shape.count_breach(items.len(), "item") {
+            return Ok(Some(breach));
+        }
+
+        let Some(element) = self.children.first() else { return Ok(None) };
+        if self.kind == ColumnType::Map {
+            let keys = items.as_struct().column(0);
+            if has_duplicates(&element.children[0], keys)? {
+                return Ok(Some("has a key twice".to_owned()));
+            }
+        } else if shape.has_unique_items && has_duplicates(element, &items)? {
+            return Ok(Some("has an item twice".to_owned()));
+        } else if shape.has_unit_length && !has_unit_length(&items) {
+            return Ok(Some("is not normalised to length 1".to_owned()));
+        }
+        Ok(None)
     }
 }
 
-fn repeats(column: &Column, values: &dyn Array) -> Result<bool> {
+fn has_duplicates(column: &Column, values: &dyn Array) -> Result<bool> {
     let mut seen = HashSet::new();
     for row in 0..values.len() {
         if !seen.insert(json_of(column, values, row)?.to_string()) {
@@ -54,10 +80,9 @@ fn repeats(column: &Column, values: &dyn Array) -> Result<bool> {
     Ok(false)
 }
 
-/// To within what 16-bit floats can keep.
+/// Returns whether a vector has length 1, to within the precision that 16-bit floats can keep.
 fn has_unit_length(vector: &dyn Array) -> bool {
-    cast(vector, &DataType::Float64).is_ok_and(|vector| {
-        let squares: f64 = vector.as_primitive::<Float64Type>().iter().flatten().map(|part| part * part).sum();
-        (squares.sqrt() - 1.0).abs() < 0.01
-    })
+    let Ok(vector) = cast(vector, &DataType::Float64) else { return false };
+    let squares: f64 = vector.as_primitive::<Float64Type>().iter().flatten().map(|part| part * part).sum();
+    (squares.sqrt() - 1.0).abs() < 0.01
 }

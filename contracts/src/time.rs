@@ -1,114 +1,124 @@
-//! Text to dates and times, exactly or not at all.
+//! Converts text to dates and times, exactly or not at all.
 
 use chrono::{Datelike, MappedLocalTime, NaiveDate, NaiveTime, Offset, TimeZone, Timelike};
 use chrono_tz::Tz;
 
 use crate::epoch::{Epoch, EpochUnit};
-use crate::number::{NotScaled, scaled};
-use crate::{Misfit, TimeFormat};
+use crate::number::{NotScaled, scaled, split_digits};
+use crate::{ConversionError, TimeFormat};
 
 const DAYS_BEFORE_1970: i32 = 719_163;
-const MICROS: i64 = 1_000_000;
-/// The last year whose changes of the clocks the library lists.
+const MICROS_PER_SECOND: i64 = 1_000_000;
+/// The last year for which chrono-tz lists the changes of the clocks.
 const LAST_LISTED_YEAR: i32 = 2099;
 
-/// How a column's dates and times are written. The default is ISO 8601.
+/// The way in which a column's dates and times are written. The default is ISO 8601.
 #[derive(Debug, Clone, Default)]
 pub struct TimeText {
     pub format: Option<TimeFormat>,
-    /// The zone of a time that states none. Without it, such a time is no instant.
+    /// The zone of a time that states none. Without it, such a time cannot be read as an instant.
     pub assumed_zone: Option<Tz>,
     /// The first of the hundred years that two digits can mean.
     pub first_year: Option<i32>,
-    /// What a number counts.
-    pub counting: Option<(Epoch, EpochUnit)>,
+    /// The epoch from which a plain number counts, and the unit in which it does.
+    pub epoch: Option<(Epoch, EpochUnit)>,
 }
 
+/// The parts of a date or a time that a text states.
 #[derive(Default)]
 pub(crate) struct Parts {
     pub date: Option<NaiveDate>,
     pub time: Option<NaiveTime>,
     pub offset_seconds: Option<i32>,
+    /// Whether the fraction of a second has a digit other than zero beyond the ninth.
     pub finer_than_nanos: bool,
+    /// Whether the text is a count from the Unix epoch, which is in UTC although it states no offset.
     pub counts_in_utc: bool,
 }
 
 impl TimeText {
-    pub fn date(&self, text: &str) -> Result<i32, Misfit> {
+    /// Reads a date, as days since 1970.
+    pub fn date(&self, text: &str) -> Result<i32, ConversionError> {
         match self.parts(text)? {
-            Some(Parts { date: Some(date), time: None, offset_seconds: None, .. }) => Ok(days(date)),
+            Some(Parts { date: Some(date), time: None, offset_seconds: None, .. }) => Ok(days_since_1970(date)),
             Some(Parts { date: Some(_), .. }) => Err("has a time of day, and the column holds dates".into()),
-            _ => Err(self.unreadable(text, "a date", "2024-03-31")),
+            _ => Err(self.format_error(text, "a date", "2024-03-31")),
         }
     }
 
-    pub fn time(&self, text: &str) -> Result<i64, Misfit> {
+    /// Reads a time of day, as microseconds since midnight.
+    pub fn time(&self, text: &str) -> Result<i64, ConversionError> {
         match self.parts(text)? {
             Some(parts @ Parts { date: None, time: Some(_), offset_seconds: None, .. }) => parts.micros_of_day(),
-            _ => Err(self.unreadable("", "a time of day", "17:05:00")),
+            _ => Err(self.format_error("", "a time of day", "17:05:00")),
         }
     }
 
-    pub fn local(&self, text: &str) -> Result<i64, Misfit> {
+    /// Reads a timestamp that has no zone, as microseconds since 1970.
+    pub fn local(&self, text: &str) -> Result<i64, ConversionError> {
         match self.parts(text)? {
             Some(parts @ Parts { date: Some(date), offset_seconds: None, .. }) => parts.micros_on(date),
             Some(Parts { date: Some(_), .. }) => {
                 Err("has a time zone, which would be lost: the contract does not set `timezone: true`".into())
             }
-            _ => Err(self.unreadable(text, "a timestamp", "2024-03-31T17:05:00")),
+            _ => Err(self.format_error(text, "a timestamp", "2024-03-31T17:05:00")),
         }
     }
 
-    pub fn instant(&self, text: &str) -> Result<i64, Misfit> {
+    /// Reads a timestamp that has a stated or an assumed zone, as microseconds since 1970 in UTC.
+    pub fn instant(&self, text: &str) -> Result<i64, ConversionError> {
         let Some(parts @ Parts { date: Some(date), .. }) = self.parts(text)? else {
-            return Err(self.unreadable(text, "a timestamp", "2024-03-31T17:05:00Z"));
+            return Err(self.format_error(text, "a timestamp", "2024-03-31T17:05:00Z"));
         };
         let local = parts.micros_on(date)?;
         let offset = match (parts.offset_seconds, self.assumed_zone) {
             (Some(offset), _) => offset,
             _ if parts.counts_in_utc => 0,
-            (None, Some(zone)) => offset_in(zone, date, parts.time.unwrap_or_default())?,
+            (None, Some(zone)) => offset_in_zone(zone, date, parts.time.unwrap_or_default())?,
             (None, None) => return Err("has no time zone: end it with Z or an offset such as +02:00".into()),
         };
-        Ok(local - i64::from(offset) * MICROS)
+        Ok(local - i64::from(offset) * MICROS_PER_SECOND)
     }
 
-    /// `None` for a text that is not written in this way at all.
+    /// Splits a text into its parts. Returns `None` for a text that is not written in this notation at all.
     #[inline]
-    fn parts(&self, text: &str) -> Result<Option<Parts>, Misfit> {
+    fn parts(&self, text: &str) -> Result<Option<Parts>, ConversionError> {
         let written = match &self.format {
             Some(format) => format.parts(text, self.first_year)?,
             None => iso_parts(text.as_bytes()),
         };
-        let (None, Some((epoch, unit))) = (&written, self.counting) else { return Ok(written) };
+        if written.is_some() {
+            return Ok(written);
+        }
+
+        // The text may still be a count since the column's epoch.
+        let Some((epoch, unit)) = self.epoch else { return Ok(None) };
         if !is_number(text) {
             return Ok(None);
         }
         let moment = epoch.moment(text, unit)?;
+        let is_midnight = moment.time() == NaiveTime::MIN;
         Ok(Some(Parts {
             date: Some(moment.date()),
-            time: Some(moment.time()).filter(|time| *time != NaiveTime::MIN),
+            time: if is_midnight { None } else { Some(moment.time()) },
             counts_in_utc: epoch == Epoch::Unix,
             ..Parts::default()
         }))
     }
 
-    fn unreadable(&self, text: &str, what: &str, example: &str) -> Misfit {
+    /// Builds the message that a text is not `what`, such as "a date". It names a setting where one could help.
+    fn format_error(&self, text: &str, what: &str, example: &str) -> ConversionError {
         let expected = match &self.format {
             Some(format) => format!("in the format {}", format.written),
             None => format!("like {example}"),
         };
-        let calendar = text.split(' ').next().unwrap_or(text);
-        let pieces = Vec::from_iter(calendar.split(['/', '.', '-']));
-        let remedy = match pieces[..] {
-            _ if is_number(text) => {
-                ". As a serial number it is ambiguous: state the `epoch` that it counts from, such as excel, \
-                 sas or unix"
-            }
-            [first, _, last] if first.len() <= 2 && last.len() == 2 && self.format.is_none() => {
-                ". For a year of two digits, state the column's `format`, such as dd/MM/yy, and `twoDigitYearStart`"
-            }
-            _ => "",
+        let remedy = if is_number(text) {
+            ". As a serial number it is ambiguous: state the `epoch` that it counts from, such as excel, \
+             sas or unix"
+        } else if self.format.is_none() && has_two_digit_year(text) {
+            ". For a year of two digits, state the column's `format`, such as dd/MM/yy, and `twoDigitYearStart`"
+        } else {
+            ""
         };
         format!("is not {what} {expected}{remedy}").into()
     }
@@ -118,97 +128,154 @@ fn is_number(text: &str) -> bool {
     scaled(text, 0) != Err(NotScaled::NotANumber)
 }
 
-/// In seconds. After the library's last year, a zone keeps that year's rules.
-fn offset_in(zone: Tz, date: NaiveDate, time: NaiveTime) -> Result<i32, Misfit> {
-    let mut listed = date;
-    if date.year() > LAST_LISTED_YEAR {
-        // Rules name days of the week, and twelve years have a date on each of them. No clocks change on 29 February.
-        let day = if (date.month(), date.day()) == (2, 29) { date.pred_opt().unwrap_or(date) } else { date };
-        let same_days = (LAST_LISTED_YEAR - 11..=LAST_LISTED_YEAR).rev().filter_map(|year| day.with_year(year));
-        listed = same_days.into_iter().find(|earlier| earlier.weekday() == day.weekday()).unwrap_or(date);
-    }
-    match zone.offset_from_local_datetime(&listed.and_time(time)) {
+/// Returns whether the text begins with something like `31/03/24`.
+fn has_two_digit_year(text: &str) -> bool {
+    let date = text.split(' ').next().unwrap_or(text);
+    let pieces = Vec::from_iter(date.split(['/', '.', '-']));
+    matches!(pieces[..], [first, _, last] if first.len() <= 2 && last.len() == 2)
+}
+
+/// Returns the zone's offset from UTC, in seconds, at a local date and time.
+fn offset_in_zone(zone: Tz, date: NaiveDate, time: NaiveTime) -> Result<i32, ConversionError> {
+    match zone.offset_from_local_datetime(&equivalent_listed_date(date).and_time(time)) {
         MappedLocalTime::Single(offset) => Ok(offset.fix().local_minus_utc()),
         MappedLocalTime::Ambiguous(..) => Err(format!("happened twice in {zone}: add its offset").into()),
         MappedLocalTime::None => Err(format!("never happened in {zone}: the clocks skipped it").into()),
     }
 }
 
+/// Returns a date that chrono-tz covers, on which the clocks behave as they do on `date`. After the library's last
+/// year, a zone thus keeps that year's rules.
+fn equivalent_listed_date(date: NaiveDate) -> NaiveDate {
+    if date.year() <= LAST_LISTED_YEAR {
+        return date;
+    }
+
+    // No clocks change on 29 February, so the day before, which every year has, can stand for it.
+    let is_leap_day = date.month() == 2 && date.day() == 29;
+    let day = if is_leap_day { date.pred_opt().unwrap_or(date) } else { date };
+
+    // The rules name days of the week, and in twelve years a date falls on each of them.
+    let last_years = (LAST_LISTED_YEAR - 11..=LAST_LISTED_YEAR).rev();
+    let mut candidates = last_years.filter_map(|year| day.with_year(year));
+    candidates.find(|earlier| earlier.weekday() == day.weekday()).unwrap_or(date)
+}
+
 impl Parts {
-    fn micros_of_day(&self) -> Result<i64, Misfit> {
+    fn micros_of_day(&self) -> Result<i64, ConversionError> {
         let time = self.time.unwrap_or_default();
         match time.nanosecond() {
             1_000_000_000.. => Err("is a leap second, which a table cannot hold".into()),
             nanos if nanos % 1000 != 0 || self.finer_than_nanos => {
                 Err("is finer than a microsecond, and would be cut".into())
             }
-            nanos => Ok(i64::from(time.num_seconds_from_midnight()) * MICROS + i64::from(nanos / 1000)),
+            nanos => Ok(i64::from(time.num_seconds_from_midnight()) * MICROS_PER_SECOND + i64::from(nanos / 1000)),
         }
     }
 
-    fn micros_on(&self, date: NaiveDate) -> Result<i64, Misfit> {
-        Ok(i64::from(days(date)) * 86_400 * MICROS + self.micros_of_day()?)
+    /// Returns the microseconds since 1970 of this time of day on `date`, ignoring any offset.
+    fn micros_on(&self, date: NaiveDate) -> Result<i64, ConversionError> {
+        Ok(i64::from(days_since_1970(date)) * 86_400 * MICROS_PER_SECOND + self.micros_of_day()?)
     }
 }
 
-fn days(date: NaiveDate) -> i32 {
+fn days_since_1970(date: NaiveDate) -> i32 {
     date.num_days_from_ce() - DAYS_BEFORE_1970
 }
 
-/// Whether the text is in ISO 8601, with exactly these parts.
-pub fn is_iso(text: &str, has_date: bool, has_time: bool) -> bool {
-    iso_parts(text.as_bytes()).is_some_and(|parts| parts.date.is_some() == has_date && parts.time.is_some() == has_time)
+/// The parts that a text in ISO 8601 has.
+#[derive(PartialEq)]
+pub enum IsoKind {
+    Date,
+    Time,
+    DateTime,
 }
 
+/// Returns which parts the text has, or `None` if it is not in ISO 8601.
+pub fn iso_kind(text: &str) -> Option<IsoKind> {
+    let parts = iso_parts(text.as_bytes())?;
+    match (parts.date, parts.time) {
+        (Some(_), Some(_)) => Some(IsoKind::DateTime),
+        (Some(_), None) => Some(IsoKind::Date),
+        (None, Some(_)) => Some(IsoKind::Time),
+        (None, None) => None,
+    }
+}
+
+/// Reads a date, a time or both in ISO 8601. A time may be followed by an offset.
 fn iso_parts(text: &[u8]) -> Option<Parts> {
     let mut parts = Parts::default();
-    let rest = match text {
+    let time_of_day = match text {
         [y0, y1, y2, y3, b'-', m0, m1, b'-', d0, d1, rest @ ..] => {
-            let year = digits(&[*y0, *y1, *y2, *y3])?.cast_signed();
-            parts.date = Some(NaiveDate::from_ymd_opt(year, digits(&[*m0, *m1])?, digits(&[*d0, *d1])?)?);
+            let year = parse_digits(&[*y0, *y1, *y2, *y3])?.cast_signed();
+            let month = parse_digits(&[*m0, *m1])?;
+            let day = parse_digits(&[*d0, *d1])?;
+            parts.date = Some(NaiveDate::from_ymd_opt(year, month, day)?);
             match rest {
                 [] => return Some(parts),
                 [b'T' | b't' | b' ', rest @ ..] => rest,
                 _ => return None,
             }
         }
-        time => time,
+        _ => text,
     };
-    let [h0, h1, b':', m0, m1, rest @ ..] = rest else { return None };
-    let (second, nanos, rest) = match rest {
+
+    let [h0, h1, b':', m0, m1, rest @ ..] = time_of_day else { return None };
+    let hour = parse_digits(&[*h0, *h1])?;
+    let minute = parse_digits(&[*m0, *m1])?;
+    let mut second = 0;
+    let mut nanos = 0;
+    let zone = match rest {
         [b':', s0, s1, b'.', rest @ ..] => {
-            let (fraction, rest) = rest.split_at(rest.iter().take_while(|byte| byte.is_ascii_digit()).count());
-            let (nanos, beyond) = fraction.split_at(fraction.len().min(9));
-            parts.finer_than_nanos = beyond.iter().any(|digit| *digit != b'0');
-            (digits(&[*s0, *s1])?, digits(nanos)? * 10_u32.pow(9 - nanos.len() as u32), rest)
+            let (fraction, rest) = split_digits(rest);
+            let (nano_digits, finer_digits) = fraction.split_at(fraction.len().min(9));
+            parts.finer_than_nanos = finer_digits.iter().any(|digit| *digit != b'0');
+            second = parse_digits(&[*s0, *s1])?;
+            nanos = parse_digits(nano_digits)? * 10_u32.pow(9 - nano_digits.len() as u32);
+            rest
         }
-        [b':', s0, s1, rest @ ..] => (digits(&[*s0, *s1])?, 0, rest),
-        _ => (0, 0, rest),
-    };
-    parts.time = Some(NaiveTime::from_hms_nano_opt(digits(&[*h0, *h1])?, digits(&[*m0, *m1])?, second, nanos)?);
-    parts.offset_seconds = match rest.trim_ascii_start() {
-        [] => None,
-        b"Z" | b"z" | b"UTC" => Some(0),
-        [sign @ (b'+' | b'-'), h0, h1, minutes @ ..] => {
-            let below_60 = |tens: &u8, units: &u8| digits(&[*tens, *units]).filter(|number| *number < 60);
-            let within_hour = match minutes {
-                [] => 0,
-                [b':', m0, m1] | [m0, m1] => below_60(m0, m1)? * 60,
-                // PostgreSQL writes local mean time so, for the years before a zone was agreed.
-                [b':', m0, m1, b':', s0, s1] => below_60(m0, m1)? * 60 + below_60(s0, s1)?,
-                _ => return None,
-            };
-            let seconds = (digits(&[*h0, *h1]).filter(|hours| *hours < 24)? * 3600 + within_hour).cast_signed();
-            Some(if *sign == b'-' { -seconds } else { seconds })
+        [b':', s0, s1, rest @ ..] => {
+            second = parse_digits(&[*s0, *s1])?;
+            rest
         }
-        _ => return None,
+        _ => rest,
     };
+    parts.time = Some(NaiveTime::from_hms_nano_opt(hour, minute, second, nanos)?);
+
+    let zone = zone.trim_ascii_start();
+    if !zone.is_empty() {
+        parts.offset_seconds = Some(iso_offset(zone)?);
+    }
     Some(parts)
 }
 
-fn digits(bytes: &[u8]) -> Option<u32> {
-    let all = !bytes.is_empty() && bytes.iter().all(u8::is_ascii_digit);
-    all.then(|| bytes.iter().fold(0, |sum, digit| sum * 10 + u32::from(digit - b'0')))
+/// Reads an offset from UTC, such as `Z` or `+02:00`, in seconds.
+#[inline]
+fn iso_offset(text: &[u8]) -> Option<i32> {
+    if matches!(text, b"Z" | b"z" | b"UTC") {
+        return Some(0);
+    }
+    let [sign @ (b'+' | b'-'), h0, h1, minutes @ ..] = text else { return None };
+
+    let below_60 = |tens: &u8, units: &u8| parse_digits(&[*tens, *units]).filter(|number| *number < 60);
+    let within_hour = match minutes {
+        [] => 0,
+        [b':', m0, m1] | [m0, m1] => below_60(m0, m1)? * 60,
+        // PostgreSQL writes local mean time with seconds, for the years before a zone was agreed.
+        [b':', m0, m1, b':', s0, s1] => below_60(m0, m1)? * 60 + below_60(s0, s1)?,
+        _ => return None,
+    };
+    let hours = parse_digits(&[*h0, *h1]).filter(|hours| *hours < 24)?;
+    let seconds = (hours * 3600 + within_hour).cast_signed();
+    Some(if *sign == b'-' { -seconds } else { seconds })
+}
+
+/// Reads a number that consists of one to nine ASCII digits and nothing else.
+fn parse_digits(bytes: &[u8]) -> Option<u32> {
+    if bytes.is_empty() || !bytes.iter().all(u8::is_ascii_digit) {
+        return None;
+    }
+    Some(bytes.iter().fold(0, |sum, digit| sum * 10 + u32::from(digit - b'0')))
 }
 
 #[cfg(test)]

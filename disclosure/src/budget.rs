@@ -1,24 +1,30 @@
-/// How much work may still be done. It is counted in steps and not in time, so a request fares alike on every machine.
+//! The limit on the time and memory that one request may take.
+
+/// The work that may still be done. It is counted in steps and not in time, so that a request has the same result on
+/// every machine.
 pub struct Budget(u64);
 
+/// The error of a request that could not be checked within its [`Budget`].
 #[derive(Debug, PartialEq)]
 pub struct TooLarge;
 
-/// What keeping one number costs, so that the same budget bounds memory.
-const STEPS_TO_KEEP: u64 = 100;
+/// The cost of keeping one number in memory. Charging for it lets the same budget bound both time and memory.
+const STEPS_PER_STORED_NUMBER: u64 = 100;
 
 impl Budget {
-    /// A step is about one multiplication.
+    /// Makes a budget of this many steps. A step is about one multiplication.
     pub fn of(steps: u64) -> Self {
         Self(steps)
     }
 
+    /// Charges for this many steps of work. Fails if fewer are left.
     pub fn spend(&mut self, steps: usize) -> Result<(), TooLarge> {
         self.0 = self.0.checked_sub(steps as u64).ok_or(TooLarge)?;
         Ok(())
     }
 
-    pub fn keep(&mut self, numbers: usize) -> Result<(), TooLarge> {
-        self.spend(numbers.saturating_mul(STEPS_TO_KEEP as usize))
+    /// Charges for keeping this many numbers in memory.
+    pub fn spend_on_memory(&mut self, numbers: usize) -> Result<(), TooLarge> {
+        self.spend(numbers.saturating_mul(STEPS_PER_STORED_NUMBER as usize))
     }
 }

@@ -1,90 +1,137 @@
-//! Withholding cells until no sensitive vector is left in the span.
+//! The algorithm in outline: it withholds requested cells until no sensitive vector is left in the span.
 
 use std::collections::BTreeSet;
 
-use crate::rows::Rows;
-use crate::span::Span;
-use crate::threats::{self, Threat};
+use crate::matrix::Matrix;
+use crate::span::{Probe, Span};
+use crate::threats::{
+    Threat, ThreatReport, {self},
+};
 use crate::timeline::{History, Timelines};
 use crate::{Breach, Budget, Problem, TooLarge};
 
+/// The answer to a [`Problem`].
 pub struct Outcome {
-    /// For each cell that was asked for.
-    pub verdicts: Vec<Verdict>,
-    /// Sensitive vectors that the earlier releases give away already. They block nothing.
+    /// One verdict for each requested cell, in the order of the request.
+    pub verdicts: Vec<CellVerdict>,
+    /// The breach of each sensitive vector that the earlier releases already give away. These block nothing.
     pub exposed: Vec<Breach>,
 }
 
+/// Whether one requested cell may be released.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Verdict {
-    /// It follows from the earlier releases, so it tells nothing more.
+pub enum CellVerdict {
+    /// The cell follows from the earlier releases, so releasing it reveals nothing more.
     Known,
+    /// The cell reveals something new, and is safe to release.
     New,
-    /// `with` is empty if the other cells that are asked for would do.
+    /// The cell would let a recipient work out a sensitive figure.
     Withheld {
+        /// The earlier releases that the recipient would need. It is empty if the other requested cells are enough.
         with: BTreeSet<usize>,
+        /// The rule that the sensitive figure breaks.
         reveals: Breach,
     },
 }
 
-pub fn choose(problem: &Problem<'_>, budget: &mut Budget) -> Result<Outcome, TooLarge> {
-    let history = History::of(problem);
-    let timelines = Timelines::of(&problem.sets, &history);
-    let mut matrix = Rows::of(problem, &timelines, budget)?;
-
-    let mut span = Span::of(matrix.rows.iter().map(|row| &row.entries[..]), problem.rows.len(), budget)?;
-    let mut after = span.probe(budget)?;
-    let before = span.probe_without(&matrix.new_ones(), budget)?;
-    let mut known = matrix.new_ones();
-    known.retain(|row| before.weigh(&matrix.rows[*row as usize].entries).is_zero());
-    for row in &known {
-        matrix.rows[*row as usize].verdict = Verdict::Known;
-    }
-    span.remove(&known, budget)?;
-
-    let threats::Found { mut threats, exposed } =
-        threats::find(problem, &history, &timelines, &span, [&after, &before], budget)?;
-    threats.sort_by_key(|threat| threat.groups.len());
-    // Where other cells can stand in for one that was withheld, its threat is still there in the next round.
-    while !threats.is_empty() {
-        let withheld = withhold(&threats, &span, &mut matrix, budget)?;
-        span.remove(&withheld, budget)?;
-        after = span.probe(budget)?;
-        threats.retain(|threat| after.weigh(&threat.groups).is_zero());
-    }
-    // One that the rest gives away hides nothing.
-    for row in &mut matrix.rows {
-        if row.verdict != Verdict::Known && after.weigh(&row.entries).is_zero() {
-            row.verdict = Verdict::New;
-        }
-    }
-    Ok(Outcome { verdicts: matrix.asked.iter().map(|row| matrix.rows[*row].verdict.clone()).collect(), exposed })
+/// How a recipient would work out one threat.
+struct Derivation {
+    /// The rows that the derivation uses and that can still be withheld.
+    new_rows: Vec<usize>,
+    /// The verdict for the row that is withheld because of this threat.
+    verdict: CellVerdict,
 }
 
-/// For each threat, one of the cells that it is derived from: one without a stand-in, that serves many threats, and is small.
-fn withhold(threats: &[Threat], span: &Span, matrix: &mut Rows, budget: &mut Budget) -> Result<Vec<u32>, TooLarge> {
-    let (deriver, dependency) = (span.deriver(budget)?, span.dependency(budget)?);
-    let (mut derivations, mut uses) = (Vec::new(), vec![0_u64; matrix.rows.len()]);
-    for threat in threats {
-        let combination = deriver.combination_for(&threat.groups, budget)?;
-        let with = matrix.releases_in(&combination);
-        let mut own = Vec::from_iter(combination.into_iter().map(|(row, _)| row as usize));
-        own.retain(|row| matrix.rows[*row].verdict == Verdict::New);
-        own.shrink_to_fit();
-        budget.keep(own.len() / 10)?;
-        own.iter().for_each(|row| uses[*row] += 1);
-        derivations.push((own, Verdict::Withheld { with, reveals: threat.breach }));
+/// Decides which of the requested cells must be withheld. Fails if the budget runs out first.
+pub fn choose_cells_to_withhold(problem: &Problem<'_>, budget: &mut Budget) -> Result<Outcome, TooLarge> {
+    let history = History::new(problem);
+    let timelines = Timelines::new(&problem.sets, &history);
+    let mut matrix = Matrix::new(problem, &timelines, budget)?;
+
+    // One probe tests what a recipient could work out after this request, and the other what they could before it.
+    let mut span = Span::new(matrix.rows.iter().map(|row| &row.entries[..]), problem.rows.len(), budget)?;
+    let mut probe_after = span.probe(budget)?;
+    let probe_before = span.probe_without(&matrix.new_rows(), budget)?;
+
+    let known_rows = mark_known_rows(&mut matrix, &probe_before);
+    span.remove(&known_rows, budget)?;
+
+    let ThreatReport { mut threats, exposed } =
+        threats::find(problem, &history, &timelines, &span, &probe_after, &probe_before, budget)?;
+    threats.sort_by_key(|threat| threat.groups.len());
+
+    // Where other cells can stand in for one that was withheld, its threat is still there in the next round.
+    while !threats.is_empty() {
+        let withheld_rows = withhold(&threats, &span, &mut matrix, budget)?;
+        span.remove(&withheld_rows, budget)?;
+        probe_after = span.probe(budget)?;
+        threats.retain(|threat| probe_after.is_in_span(&threat.groups));
     }
-    let rows = &mut matrix.rows;
-    let mut withheld = Vec::new();
-    for (own, verdict) in derivations {
-        if own.iter().all(|row| rows[*row].verdict == Verdict::New) {
-            let cost = |row: &usize| (!dependency[*row].is_zero(), rows[*row].size / uses[*row].pow(2), *row);
-            // The earlier releases alone do not give a threat away, so each has a cell to withhold.
-            let row = own.into_iter().min_by_key(cost).ok_or(TooLarge)?;
-            rows[row].verdict = verdict;
-            withheld.push(row as u32);
+
+    // Withholding a cell hides nothing if the remaining cells give it away, so such a cell is released after all.
+    for row in &mut matrix.rows {
+        if row.verdict != CellVerdict::Known && probe_after.is_in_span(&row.entries) {
+            row.verdict = CellVerdict::New;
         }
     }
-    Ok(withheld)
+
+    let verdicts = matrix.requested_rows.iter().map(|row| matrix.rows[*row].verdict.clone()).collect();
+    Ok(Outcome { verdicts, exposed })
+}
+
+/// Marks as known the requested rows that follow from the earlier releases, and returns them.
+fn mark_known_rows(matrix: &mut Matrix, probe_before: &Probe) -> Vec<u32> {
+    let mut known_rows = matrix.new_rows();
+    known_rows.retain(|row| probe_before.is_in_span(&matrix.rows[*row as usize].entries));
+
+    for row in &known_rows {
+        matrix.rows[*row as usize].verdict = CellVerdict::Known;
+    }
+    known_rows
+}
+
+/// Withholds, for each threat, one of the cells that it is derived from, and returns their rows.
+///
+/// It prefers a cell that no others can stand in for, then one that is small and is used by many threats.
+fn withhold(threats: &[Threat], span: &Span, matrix: &mut Matrix, budget: &mut Budget) -> Result<Vec<u32>, TooLarge> {
+    let deriver = span.deriver(budget)?;
+    let dependency = span.dependency(budget)?;
+
+    let mut derivations = Vec::new();
+    let mut use_counts = vec![0_u64; matrix.rows.len()];
+    for threat in threats {
+        let combination = deriver.combination_for(&threat.groups, budget)?;
+        let releases = matrix.releases_in(&combination);
+
+        let mut new_rows = Vec::from_iter(combination.into_iter().map(|(row, _)| row as usize));
+        new_rows.retain(|row| matrix.rows[*row].verdict == CellVerdict::New);
+        new_rows.shrink_to_fit();
+        budget.spend_on_memory(new_rows.len() / 10)?;
+
+        for row in &new_rows {
+            use_counts[*row] += 1;
+        }
+        let verdict = CellVerdict::Withheld { with: releases, reveals: threat.breach };
+        derivations.push(Derivation { new_rows, verdict });
+    }
+
+    let rows = &mut matrix.rows;
+    let mut withheld_rows = Vec::new();
+    for Derivation { new_rows, verdict } in derivations {
+        let is_already_broken = new_rows.iter().any(|row| rows[*row].verdict != CellVerdict::New);
+        if is_already_broken {
+            continue;
+        }
+
+        let cost = |row: &usize| {
+            let has_stand_in = !dependency[*row].is_zero();
+            let size_for_its_uses = rows[*row].table_rows / use_counts[*row].pow(2);
+            (has_stand_in, size_for_its_uses, *row)
+        };
+        // The earlier releases alone do not give a threat away, so each threat has a cell to withhold.
+        let cheapest = new_rows.into_iter().min_by_key(cost).ok_or(TooLarge)?;
+        rows[cheapest].verdict = verdict;
+        withheld_rows.push(cheapest as u32);
+    }
+    Ok(withheld_rows)
 }

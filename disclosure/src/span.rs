@@ -1,255 +1,402 @@
-//! The span of some cells, as a sparse LU factorisation of the matrix with a row for each cell and a column for each group.
+//! The span of some cells, held as a sparse LU factorisation of the matrix that has a row for each cell and a column
+//! for each group.
 //!
-//! It is factorised by columns, since groups far outnumber cells and only a basis of them needs any work. A cell is
-//! taken out again by adding a column that only it has: that column absorbs whatever the cell would say.
+//! The matrix is factorised by columns, because groups far outnumber cells and only a basis of them needs any work. A
+//! cell is taken out again by adding a column that only its row has: that column absorbs whatever the cell would say.
 
-use crate::field::Number;
-use crate::timeline::Signed;
+use crate::field::FieldElement;
+use crate::timeline::SignedGroup;
 use crate::{Budget, TooLarge};
 
-type Sparse = Vec<(u32, Number)>;
-/// The rows that hold a group, in ascending order, and whether each adds it or takes it away.
+/// The entries of a vector that are not zero, each as an index and a value.
+type SparseVector = Vec<(u32, FieldElement)>;
+
+/// The rows that have a group, in ascending order, and whether each adds it (`true`) or subtracts it (`false`).
 type Column = Vec<(u32, bool)>;
 
+/// Everything that can be worked out from a list of cells by adding and subtracting multiples of them.
 pub struct Span {
+    /// The column of each group.
     columns: Vec<Column>,
-    removed: Vec<u32>,
-    basis: Vec<Vector>,
-    /// For each row, the vector that leads with it.
-    leading: Vec<Option<u32>>,
-    /// The column that is being reduced, and a bit for each row in which it may not be zero.
-    work: Vec<Number>,
-    touched: Vec<u64>,
-    /// How many numbers the basis holds.
-    size: usize,
+    removed_rows: Vec<u32>,
+    basis: Vec<BasisVector>,
+    /// For each row, the index of the basis vector that has its pivot there.
+    vector_of_pivot: Vec<Option<u32>>,
+    /// The column that is being reduced, with one entry for each row. It is all zeros between two reductions.
+    scratch: Vec<FieldElement>,
+    /// A bitmap of the rows in which `scratch` may not be zero.
+    touched_rows: Vec<u64>,
+    /// The number of entries that the basis holds.
+    basis_entries: usize,
 }
 
-/// `scale` times what is left of a column once the multiples in `made_from` of earlier vectors are taken away.
-struct Vector {
-    /// `None` for the column that removes a row.
+/// A reduced column: `scale` times what is left of the column once the multiples in `subtracted` are taken away.
+struct BasisVector {
+    /// The group whose column this was, or `None` for a column that removes a row.
     group: Option<u32>,
-    /// Here it is one, and before that zero.
-    row: u32,
-    rest: Sparse,
-    made_from: Sparse,
-    scale: Number,
+    /// The vector is one in this row, and zero in all rows before it.
+    pivot_row: u32,
+    /// The entries in the rows after the pivot.
+    tail: SparseVector,
+    /// The multiples of earlier basis vectors that were subtracted from the column.
+    subtracted: SparseVector,
+    scale: FieldElement,
 }
 
-/// A random weight for each group, such that every cell of a span weighs nothing. Any other vector weighs nothing only
-/// by a chance of one in 2^61.
-pub struct Probe(pub Vec<Number>);
+/// The result of reducing a column by the basis.
+struct Reduction {
+    /// The multiples of basis vectors that were subtracted.
+    subtracted: SparseVector,
+    /// What is left of the column. It is empty if the column depends on the basis.
+    remainder: SparseVector,
+    steps: usize,
+}
 
-/// The factorisation turned on its side, so that a derivation touches only what it uses.
+/// A test for membership of a span: a random vector that is orthogonal to every cell in it.
+///
+/// Its product with a vector of the span is zero. Its product with any other vector is zero only by a chance of one
+/// in 2^61.
+pub struct Probe {
+    /// The weight of each group.
+    pub weights: Vec<FieldElement>,
+}
+
+/// Finds how a vector of the span is made from the cells. It holds the factorisation transposed, so that a derivation
+/// touches only the entries that it uses.
 pub struct Deriver<'a> {
     span: &'a Span,
-    of_group: Vec<Option<u32>>,
-    used_by: Vec<Sparse>,
-    in_rest: Vec<Sparse>,
+    /// For each group, the index of the basis vector that was made from its column.
+    vector_of_group: Vec<Option<u32>>,
+    /// For each basis vector, the later vectors from which it was subtracted, with the multiple.
+    subtracted_from: Vec<SparseVector>,
+    /// For each row, the pivot rows of the vectors whose tails have an entry in it, with that entry.
+    tails_in_row: Vec<SparseVector>,
 }
 
 impl Span {
-    /// Small cells should come first: few columns share their rows, so little is filled in.
-    pub fn of<'a>(
-        cells: impl Iterator<Item = &'a [Signed]>,
-        groups: usize,
+    /// Factorises the cells. Small cells should come first: few columns share their rows, so there is little fill-in.
+    pub fn new<'a>(
+        cells: impl Iterator<Item = &'a [SignedGroup]>,
+        group_count: usize,
         budget: &mut Budget,
     ) -> Result<Self, TooLarge> {
-        let (mut columns, mut rows) = (vec![Vec::new(); groups], 0);
+        let mut columns: Vec<Column> = vec![Vec::new(); group_count];
+        let mut row_count: usize = 0;
         for cell in cells {
-            cell.iter().for_each(|(group, is_added)| columns[*group as usize].push((rows as u32, *is_added)));
-            rows += 1;
+            for (group, is_added) in cell {
+                columns[*group as usize].push((row_count as u32, *is_added));
+            }
+            row_count += 1;
         }
-        let mut order = Vec::from_iter((0..groups as u32).filter(|group| !columns[*group as usize].is_empty()));
-        order.sort_unstable_by_key(|group| (columns[*group as usize].len(), &columns[*group as usize]));
-        order.dedup_by_key(|group| &columns[*group as usize]);
-        let (work, touched) = (vec![Number::ZERO; rows], vec![0; rows.div_ceil(64)]);
-        let mut span =
-            Self { columns, removed: Vec::new(), basis: Vec::new(), leading: vec![None; rows], work, touched, size: 0 };
-        // A column that leads with a row of its own needs no arithmetic, and stays sparse.
-        for group in &order {
-            if span.leading[span.columns[*group as usize][0].0 as usize].is_none() {
-                span.insert(Some(*group), &span.columns[*group as usize].clone(), budget)?;
+
+        let groups = groups_with_distinct_columns(&columns);
+        let mut span = Self {
+            columns,
+            removed_rows: Vec::new(),
+            basis: Vec::new(),
+            vector_of_pivot: vec![None; row_count],
+            scratch: vec![FieldElement::ZERO; row_count],
+            touched_rows: vec![0; row_count.div_ceil(64)],
+            basis_entries: 0,
+        };
+
+        // A column whose first row is no pivot yet needs no arithmetic and stays sparse, so such columns go in first.
+        for &group in &groups {
+            let (first_row, _) = span.columns[group as usize][0];
+            if span.vector_of_pivot[first_row as usize].is_none() {
+                let column = span.columns[group as usize].clone();
+                span.insert(Some(group), &column, budget)?;
             }
         }
-        span.insert_all(
-            Vec::from_iter(order.into_iter().map(|group| (Some(group), span.columns[group as usize].clone()))),
-            budget,
-        )?;
+
+        let all_columns =
+            Vec::from_iter(groups.into_iter().map(|group| (Some(group), span.columns[group as usize].clone())));
+        span.insert_all(all_columns, budget)?;
         Ok(span)
     }
 
-    /// Two groups have the same column if, and only if, they are in the same cells.
+    /// Returns a group's column. Two groups have the same column if, and only if, they are in the same cells.
     pub fn column(&self, group: u32) -> &[(u32, bool)] {
         &self.columns[group as usize]
     }
 
+    /// Takes the cells in these rows out of the span.
     pub fn remove(&mut self, rows: &[u32], budget: &mut Budget) -> Result<(), TooLarge> {
-        self.removed.extend(rows);
-        self.insert_all(rows.iter().map(|row| (None, vec![(*row, true)])), budget)
+        self.removed_rows.extend(rows);
+        let absorbing_columns = rows.iter().map(|row| (None, vec![(*row, true)]));
+        self.insert_all(absorbing_columns, budget)
     }
 
-    /// The probe that it would have without these rows.
+    /// Returns the probe that the span would have without these rows. The rows are put back afterwards.
     pub fn probe_without(&mut self, rows: &[u32], budget: &mut Budget) -> Result<Probe, TooLarge> {
-        let (vectors, removed, size) = (self.basis.len(), self.removed.len(), self.size);
+        let vector_count = self.basis.len();
+        let removed_count = self.removed_rows.len();
+        let basis_entries = self.basis_entries;
+
         self.remove(rows, budget)?;
         let probe = self.probe(budget);
-        self.basis.drain(vectors..).for_each(|vector| self.leading[vector.row as usize] = None);
-        self.removed.truncate(removed);
-        self.size = size;
+
+        for vector in self.basis.drain(vector_count..) {
+            self.vector_of_pivot[vector.pivot_row as usize] = None;
+        }
+        self.removed_rows.truncate(removed_count);
+        self.basis_entries = basis_entries;
         probe
     }
 
-    /// Takes random weights, and corrects those of the basis until each cell weighs nothing.
+    /// Makes a probe. It draws a random weight for each group, and then corrects the weights of the groups in the basis
+    /// until the product with each cell is zero.
     pub fn probe(&mut self, budget: &mut Budget) -> Result<Probe, TooLarge> {
-        let mut weights = Vec::from_iter(self.columns.iter().map(|_| Number::random()));
-        for (rows, weight) in self.columns.iter().zip(&weights) {
-            budget.spend(rows.len() + 1)?;
-            rows.iter().for_each(|(row, is_added)| self.work[*row as usize] += weight.signed(*is_added));
+        let mut weights = Vec::from_iter(self.columns.iter().map(|_| FieldElement::random()));
+
+        // Multiply the matrix by the weights. The columns that remove rows have random weights too.
+        for (column, weight) in self.columns.iter().zip(&weights) {
+            budget.spend(column.len() + 1)?;
+            for (row, is_added) in column {
+                self.scratch[*row as usize] += weight.signed(*is_added);
+            }
         }
-        self.removed.iter().for_each(|row| self.work[*row as usize] += Number::random());
-        (0..self.work.len()).for_each(|row| self.touched[row / 64] |= 1 << (row % 64));
-        let (multiples, left, steps) = self.reduce();
-        budget.spend(2 * steps)?;
-        if !left.is_empty() {
-            // A column was taken for dependent by that chance of one in 2^61. Nothing may leave on such a basis.
+        for row in &self.removed_rows {
+            self.scratch[*row as usize] += FieldElement::random();
+        }
+        for row in 0..self.scratch.len() {
+            set_bit(&mut self.touched_rows, row);
+        }
+
+        // Express that product in the basis.
+        let reduction = self.reduce_scratch();
+        budget.spend(2 * reduction.steps)?;
+        if !reduction.remainder.is_empty() {
+            // A column was mistaken for a dependent one, by that chance of one in 2^61. Nothing may be released on the
+            // strength of such a basis.
             return Err(TooLarge);
         }
-        let mut amounts = vec![Number::ZERO; self.basis.len()];
-        multiples.into_iter().for_each(|(vector, amount)| amounts[vector as usize] = amount);
-        for (place, vector) in self.basis.iter().enumerate().rev() {
-            let amount = amounts[place] * vector.scale;
-            vector.group.into_iter().for_each(|group| weights[group as usize] -= amount);
-            vector.made_from.iter().for_each(|(earlier, multiple)| amounts[*earlier as usize] -= amount * *multiple);
+        let mut coefficients = vec![FieldElement::ZERO; self.basis.len()];
+        for (vector, multiple) in reduction.subtracted {
+            coefficients[vector as usize] = multiple;
         }
-        Ok(Probe(weights))
+
+        // Substitute back from the basis to the columns that it was made from, and take their share off the weights.
+        for (index, vector) in self.basis.iter().enumerate().rev() {
+            let coefficient = coefficients[index] * vector.scale;
+            if let Some(group) = vector.group {
+                weights[group as usize] -= coefficient;
+            }
+            for (earlier, multiple) in &vector.subtracted {
+                coefficients[*earlier as usize] -= coefficient * *multiple;
+            }
+        }
+        Ok(Probe { weights })
     }
 
-    /// A random combination of rows that adds up to nothing. It is zero in just the rows that no others can stand in for.
-    pub fn dependency(&self, budget: &mut Budget) -> Result<Vec<Number>, TooLarge> {
-        budget.spend(self.size + self.leading.len())?;
-        let mut amounts = vec![Number::ZERO; self.leading.len()];
-        for (row, leading) in self.leading.iter().enumerate().rev() {
-            let balance = |vector: u32| {
-                self.basis[vector as usize].rest.iter().map(|(row, value)| amounts[*row as usize] * *value).sum()
+    /// Returns the coefficients of a random combination of rows that adds up to zero.
+    ///
+    /// A row's coefficient is zero exactly if no other rows can stand in for it.
+    pub fn dependency(&self, budget: &mut Budget) -> Result<Vec<FieldElement>, TooLarge> {
+        budget.spend(self.dependency_cost())?;
+
+        // A row that is no pivot may have any coefficient. A pivot row must balance the tail of its vector.
+        let mut coefficients = vec![FieldElement::ZERO; self.row_count()];
+        for (row, pivot_vector) in self.vector_of_pivot.iter().enumerate().rev() {
+            coefficients[row] = match pivot_vector {
+                None => FieldElement::random(),
+                Some(vector) => {
+                    let tail = &self.basis[*vector as usize].tail;
+                    let tail_sum: FieldElement =
+                        tail.iter().map(|(later_row, value)| coefficients[*later_row as usize] * *value).sum();
+                    -tail_sum
+                }
             };
-            amounts[row] = leading.map_or_else(Number::random, |vector| Number::ZERO - balance(vector));
         }
-        Ok(amounts)
+        Ok(coefficients)
     }
 
+    /// Transposes the factorisation, for any number of derivations.
     pub fn deriver(&self, budget: &mut Budget) -> Result<Deriver<'_>, TooLarge> {
-        budget.spend(5 * self.size)?;
-        let (mut used_by, mut in_rest) = (vec![Vec::new(); self.basis.len()], vec![Vec::new(); self.leading.len()]);
-        let mut of_group = vec![None; self.columns.len()];
-        for (vector, place) in self.basis.iter().zip(0..) {
-            vector.group.into_iter().for_each(|group| of_group[group as usize] = Some(place));
-            vector.made_from.iter().for_each(|(earlier, multiple)| used_by[*earlier as usize].push((place, *multiple)));
-            vector.rest.iter().for_each(|(row, value)| in_rest[*row as usize].push((vector.row, *value)));
+        budget.spend(5 * self.basis_entries)?;
+
+        let mut subtracted_from = vec![Vec::new(); self.basis.len()];
+        let mut tails_in_row = vec![Vec::new(); self.row_count()];
+        let mut vector_of_group = vec![None; self.columns.len()];
+        for (index, vector) in self.basis.iter().enumerate() {
+            if let Some(group) = vector.group {
+                vector_of_group[group as usize] = Some(index as u32);
+            }
+            for (earlier, multiple) in &vector.subtracted {
+                subtracted_from[*earlier as usize].push((index as u32, *multiple));
+            }
+            for (row, value) in &vector.tail {
+                tails_in_row[*row as usize].push((vector.pivot_row, *value));
+            }
         }
-        Ok(Deriver { span: self, of_group, used_by, in_rest })
+        Ok(Deriver { span: self, vector_of_group, subtracted_from, tails_in_row })
     }
 
-    /// Most columns add nothing, and a dependency among the rows shows that at little cost: it holds in them too.
+    fn row_count(&self) -> usize {
+        self.vector_of_pivot.len()
+    }
+
+    /// Returns the number of steps that it takes to draw a dependency.
+    fn dependency_cost(&self) -> usize {
+        self.basis_entries + self.row_count()
+    }
+
+    /// Adds to the basis those of the columns that are independent of it.
+    ///
+    /// Most columns add nothing. A dependency among the rows shows that at little cost, because it holds in such a
+    /// column too. It grows stale as the basis grows, and is drawn again once that would have been the cheaper way.
     fn insert_all(
         &mut self,
         columns: impl IntoIterator<Item = (Option<u32>, Column)>,
         budget: &mut Budget,
     ) -> Result<(), TooLarge> {
-        let (mut dependency, mut wasted) = (self.dependency(budget)?, 0);
-        for (group, rows) in columns {
-            budget.spend(rows.len())?;
-            if !signed_sum(&rows, &dependency).is_zero() {
-                wasted += self.insert(group, &rows, budget)?;
+        let mut dependency = self.dependency(budget)?;
+        let mut wasted_steps = 0;
+
+        for (group, column) in columns {
+            budget.spend(column.len())?;
+            let may_be_independent = !signed_sum(&column, &dependency).is_zero();
+            if may_be_independent {
+                wasted_steps += self.insert(group, &column, budget)?;
             }
-            if wasted > self.size + self.leading.len() {
-                (dependency, wasted) = (self.dependency(budget)?, 0);
+
+            if wasted_steps > self.dependency_cost() {
+                dependency = self.dependency(budget)?;
+                wasted_steps = 0;
             }
         }
         Ok(())
     }
 
-    /// Returns how many steps were wasted on a column that adds nothing.
-    fn insert(&mut self, group: Option<u32>, rows: &[(u32, bool)], budget: &mut Budget) -> Result<usize, TooLarge> {
-        for (row, is_added) in rows {
-            let row = *row as usize;
-            self.work[row] = Number::ONE.signed(*is_added);
-            self.touched[row / 64] |= 1 << (row % 64);
+    /// Adds a column to the basis if it is independent of it. If it is not, returns the steps that were wasted on it.
+    fn insert(&mut self, group: Option<u32>, column: &[(u32, bool)], budget: &mut Budget) -> Result<usize, TooLarge> {
+        for (row, is_added) in column {
+            self.scratch[*row as usize] = FieldElement::ONE.signed(*is_added);
+            set_bit(&mut self.touched_rows, *row as usize);
         }
-        let (made_from, left, steps) = self.reduce();
+        let Reduction { subtracted, remainder, steps } = self.reduce_scratch();
         budget.spend(steps)?;
-        let Some(((row, first), rest)) = left.split_first() else { return Ok(steps) };
-        budget.keep(2 * (rest.len() + made_from.len()))?;
-        let scale = first.inverse();
-        self.size += rest.len() + made_from.len();
-        self.leading[*row as usize] = Some(self.basis.len() as u32);
-        let rest = rest.iter().map(|(row, value)| (*row, *value * scale)).collect();
-        self.basis.push(Vector { group, row: *row, rest, made_from, scale });
+
+        let Some((&(pivot_row, pivot), tail)) = remainder.split_first() else {
+            return Ok(steps);
+        };
+        let entries = tail.len() + subtracted.len();
+        budget.spend_on_memory(2 * entries)?;
+
+        let scale = pivot.inverse();
+        let tail = tail.iter().map(|(row, value)| (*row, *value * scale)).collect();
+        self.basis_entries += entries;
+        self.vector_of_pivot[pivot_row as usize] = Some(self.basis.len() as u32);
+        self.basis.push(BasisVector { group, pivot_row, tail, subtracted, scale });
         Ok(0)
     }
 
-    /// Empties `work`. Gives the multiples of the basis that were taken away, what was left, and the steps taken.
-    fn reduce(&mut self) -> (Sparse, Sparse, usize) {
-        let (mut multiples, mut left, mut steps) = (Vec::new(), Vec::new(), self.touched.len());
-        for word in 0..self.touched.len() {
-            while self.touched[word] != 0 {
-                let row = word * 64 + self.touched[word].trailing_zeros() as usize;
-                self.touched[word] &= self.touched[word] - 1;
-                let amount = std::mem::take(&mut self.work[row]);
-                match self.leading[row].filter(|_| left.is_empty()) {
-                    _ if amount.is_zero() => {}
-                    None => left.push((row as u32, amount)),
-                    Some(vector) => {
-                        let rest = &self.basis[vector as usize].rest;
-                        for (later, value) in rest {
-                            self.work[*later as usize] -= amount * *value;
-                            self.touched[*later as usize / 64] |= 1 << (later % 64);
+    /// Reduces the column in `scratch` by the basis, row by row, and leaves `scratch` all zeros.
+    ///
+    /// Elimination stops at the first entry whose row is no pivot. That entry and all after it are the remainder.
+    fn reduce_scratch(&mut self) -> Reduction {
+        let mut subtracted = SparseVector::new();
+        let mut remainder = SparseVector::new();
+        let mut steps = self.touched_rows.len();
+
+        for word in 0..self.touched_rows.len() {
+            while self.touched_rows[word] != 0 {
+                // Take the lowest row out of the bitmap.
+                let row = word * 64 + self.touched_rows[word].trailing_zeros() as usize;
+                self.touched_rows[word] &= self.touched_rows[word] - 1;
+
+                let entry = std::mem::take(&mut self.scratch[row]);
+                if entry.is_zero() {
+                    continue;
+                }
+
+                match self.vector_of_pivot[row] {
+                    Some(vector) if remainder.is_empty() => {
+                        let tail = &self.basis[vector as usize].tail;
+                        for (later_row, value) in tail {
+                            self.scratch[*later_row as usize] -= entry * *value;
+                            set_bit(&mut self.touched_rows, *later_row as usize);
                         }
-                        steps += rest.len() + 1;
-                        multiples.push((vector, amount));
+                        steps += tail.len() + 1;
+                        subtracted.push((vector, entry));
                     }
+                    _ => remainder.push((row as u32, entry)),
                 }
             }
         }
-        (multiples, left, steps)
+        Reduction { subtracted, remainder, steps }
     }
 }
 
 impl Probe {
-    pub fn weigh(&self, groups: &[Signed]) -> Number {
-        signed_sum(groups, &self.0)
+    /// Returns whether a vector lies in the span that this probe was made for.
+    pub fn is_in_span(&self, groups: &[SignedGroup]) -> bool {
+        signed_sum(groups, &self.weights).is_zero()
     }
 }
 
 impl Deriver<'_> {
-    /// Multiples of rows that add up to these groups, which must lie in the span.
-    pub fn combination_for(&self, groups: &[Signed], budget: &mut Budget) -> Result<Sparse, TooLarge> {
-        let Span { basis, leading, .. } = self.span;
-        let (mut wanted, mut amounts) = (vec![Number::ZERO; basis.len()], vec![Number::ZERO; leading.len()]);
+    /// Returns the multiples of rows that add up to these groups, which must lie in the span.
+    pub fn combination_for(&self, groups: &[SignedGroup], budget: &mut Budget) -> Result<SparseVector, TooLarge> {
+        let basis = &self.span.basis;
+        let row_count = self.span.row_count();
+        let mut steps = basis.len() + row_count;
+
+        // The vector lies in the span, so its entries in the groups of the basis determine it.
+        let mut target = vec![FieldElement::ZERO; basis.len()];
         for (group, is_added) in groups {
-            if let Some(place) = self.of_group[*group as usize] {
-                wanted[place as usize] = Number::ONE.signed(*is_added);
+            if let Some(index) = self.vector_of_group[*group as usize] {
+                target[index as usize] = FieldElement::ONE.signed(*is_added);
             }
         }
-        let (mut rows, mut steps) = (Vec::new(), basis.len() + leading.len());
-        for (place, vector) in basis.iter().enumerate() {
-            if !wanted[place].is_zero() {
-                let amount = wanted[place] * vector.scale;
-                self.used_by[place].iter().for_each(|(later, multiple)| wanted[*later as usize] -= amount * *multiple);
-                (amounts[vector.row as usize], steps) = (amount, steps + self.used_by[place].len());
+
+        // Substitute forward through the basis.
+        let mut coefficients = vec![FieldElement::ZERO; row_count];
+        for (index, vector) in basis.iter().enumerate() {
+            if target[index].is_zero() {
+                continue;
             }
-        }
-        for row in (0..leading.len()).rev() {
-            let amount = amounts[row];
-            if !amount.is_zero() {
-                self.in_rest[row].iter().for_each(|(earlier, value)| amounts[*earlier as usize] -= amount * *value);
-                steps += self.in_rest[row].len();
-                rows.push((row as u32, amount));
+            let coefficient = target[index] * vector.scale;
+            for (later, multiple) in &self.subtracted_from[index] {
+                target[*later as usize] -= coefficient * *multiple;
             }
+            coefficients[vector.pivot_row as usize] = coefficient;
+            steps += self.subtracted_from[index].len();
         }
-        budget.spend(steps).map(|()| rows)
+
+        // Substitute back through the rows.
+        let mut combination = Vec::new();
+        for row in (0..row_count).rev() {
+            let coefficient = coefficients[row];
+            if coefficient.is_zero() {
+                continue;
+            }
+            for (earlier_row, value) in &self.tails_in_row[row] {
+                coefficients[*earlier_row as usize] -= coefficient * *value;
+            }
+            steps += self.tails_in_row[row].len();
+            combination.push((row as u32, coefficient));
+        }
+
+        budget.spend(steps)?;
+        Ok(combination)
     }
 }
 
-fn signed_sum(places: &[(u32, bool)], numbers: &[Number]) -> Number {
-    places.iter().map(|(place, is_added)| numbers[*place as usize].signed(*is_added)).sum()
+/// Returns one group for each distinct column that is not empty, with the shortest columns first.
+fn groups_with_distinct_columns(columns: &[Column]) -> Vec<u32> {
+    let mut groups = Vec::from_iter((0..columns.len() as u32).filter(|group| !columns[*group as usize].is_empty()));
+    groups.sort_unstable_by_key(|group| (columns[*group as usize].len(), &columns[*group as usize]));
+    groups.dedup_by_key(|group| &columns[*group as usize]);
+    groups
+}
+
+#[inline]
+fn set_bit(bitmap: &mut [u64], index: usize) {
+    bitmap[index / 64] |= 1 << (index % 64);
+}
+
+/// Adds or subtracts the value at each of the given indices.
+fn signed_sum(indices: &[(u32, bool)], values: &[FieldElement]) -> FieldElement {
+    indices.iter().map(|(index, is_added)| values[*index as usize].signed(*is_added)).sum()
 }

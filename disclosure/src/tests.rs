@@ -1,17 +1,27 @@
+//! Tests of the whole algorithm, on small examples and against an independent calculation of rank.
+
 use super::*;
 
 type Groups = Vec<u32>;
 
 const RULES: Rules = Rules { min_units: 10, dominance: Some(Dominance { n: 2, k: 90 }), p_percent: Some(10) };
 
-fn counted(rows: &[u64]) -> Shares {
-    let mut shares = Shares::default();
-    rows.iter().zip(0..).for_each(|(rows, group)| (0..*rows).for_each(|_| shares.add_row(group, 1.0)));
+/// Returns the contributions to a count, in which each row is a unit with the value one.
+fn counted(rows: &[u64]) -> Contributions {
+    let mut shares = Contributions::default();
+    for (group, row_count) in rows.iter().enumerate() {
+        for _ in 0..*row_count {
+            shares.add_row(group as u32, 1.0);
+        }
+    }
     shares
 }
 
-fn outcome(rows: &[u64], dimensions: &[Vec<u32>], told: &[Groups], asked: &[Groups]) -> Outcome {
-    let (shares, presence, presences) = (counted(rows), vec![0; rows.len()], [vec![true]]);
+/// Solves a problem about a count in a single snapshot, in which each released cell is a release of its own.
+fn outcome(rows: &[u64], dimensions: &[Vec<u32>], released: &[Groups], requested: &[Groups]) -> Outcome {
+    let shares = counted(rows);
+    let presence = vec![0; rows.len()];
+    let presences = [vec![true]];
     let cell = |set: usize| Cell { set: set as u32, snapshot: 0 };
     let problem = Problem {
         rows,
@@ -19,34 +29,38 @@ fn outcome(rows: &[u64], dimensions: &[Vec<u32>], told: &[Groups], asked: &[Grou
         presence: &presence,
         presences: &presences,
         judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares, counted: None }],
-        sets: [told, asked].concat(),
-        told: (0..told.len()).map(|set| (set, cell(set))).collect(),
-        untold: Vec::new(),
-        asked: (told.len()..told.len() + asked.len()).map(cell).collect(),
+        sets: [released, requested].concat(),
+        released: (0..released.len()).map(|set| (set, cell(set))).collect(),
+        withheld: Vec::new(),
+        requested: (released.len()..released.len() + requested.len()).map(cell).collect(),
     };
-    assert!(choose(&problem, &mut Budget::of(10)).is_err());
-    choose(&problem, &mut Budget::of(u64::MAX)).unwrap()
+
+    assert!(choose_cells_to_withhold(&problem, &mut Budget::of(10)).is_err());
+    choose_cells_to_withhold(&problem, &mut Budget::of(u64::MAX)).unwrap()
 }
 
 fn rank(cells: &[&Groups], groups: u32) -> usize {
-    rank_of(cells.iter().map(|cell| (0..groups).map(|group| i128::from(cell.contains(&group))).collect()).collect())
+    let vector_of = |cell: &Groups| Vec::from_iter((0..groups).map(|group| i128::from(cell.contains(&group))));
+    rank_of(cells.iter().copied().map(vector_of).collect())
 }
 
-/// By fraction-free elimination over the integers, which shares nothing with the code under test.
+/// Computes the rank by fraction-free elimination over the integers, which shares nothing with the code under test.
 fn rank_of(mut matrix: Vec<Vec<i128>>) -> usize {
     let groups = matrix.first().map_or(0, Vec::len);
-    let (mut rank, mut divisor) = (0, 1);
+    let mut rank = 0;
+    let mut divisor = 1;
     for column in 0..groups {
         let Some(found) = (rank..matrix.len()).find(|row| matrix[*row][column] != 0) else { continue };
         matrix.swap(rank, found);
         let pivot = matrix[rank].clone();
         for row in &mut matrix[rank + 1..] {
             let factor = row[column];
-            row.iter_mut()
-                .zip(&pivot)
-                .for_each(|(own, other)| *own = (*own * pivot[column] - factor * other) / divisor);
+            for (entry, pivot_entry) in row.iter_mut().zip(&pivot) {
+                *entry = (*entry * pivot[column] - factor * pivot_entry) / divisor;
+            }
         }
-        (rank, divisor) = (rank + 1, pivot[column]);
+        rank += 1;
+        divisor = pivot[column];
     }
     rank
 }
@@ -56,53 +70,72 @@ fn the_smallest_cell_hides_a_small_one_from_the_total() {
     let verdicts = outcome(&[3, 20, 50], &[], &[vec![0, 1, 2]], &[vec![1], vec![2], vec![0, 1, 2]]).verdicts;
     assert_eq!(
         verdicts,
-        [Verdict::Withheld { with: [0].into(), reveals: Breach::Few { units: 3 } }, Verdict::New, Verdict::Known]
+        [
+            CellVerdict::Withheld { with: [0].into(), reveals: Breach::Few { units: 3 } },
+            CellVerdict::New,
+            CellVerdict::Known
+        ]
     );
 }
 
 #[test]
 fn what_was_given_away_before_is_reported_and_blocks_nothing() {
     let Outcome { verdicts, exposed } = outcome(&[3, 20, 50], &[], &[vec![0, 1], vec![1]], &[vec![0, 1, 2]]);
-    assert_eq!((verdicts, exposed), (vec![Verdict::New], vec![Breach::Few { units: 3 }]));
+    assert_eq!((verdicts, exposed), (vec![CellVerdict::New], vec![Breach::Few { units: 3 }]));
 }
 
 #[test]
 fn no_small_cell_of_any_grouping_ever_enters_the_span() {
-    let (mut withheld, mut released) = (0, 0);
+    let mut withheld = 0;
+    let mut released = 0;
     for seed in 0..60 {
         let mut random = fastrand::Rng::with_seed(seed);
         let dimensions = [1, 3, 9].map(|stride| Vec::from_iter((0..27).map(|group| group / stride % 3)));
         let rows =
             Vec::from_iter((0..27).map(|_| if random.u8(..3) > 0 { random.u64(1..5) } else { random.u64(5..40) }));
+
+        // This groups by the dimensions whose bits are set in `by`, and returns the safe cells and the small ones.
         let table = |by: u32, keep: &dyn Fn(usize) -> bool| {
             let mut cells = std::collections::BTreeMap::<_, Groups>::new();
             for group in (0..27).filter(|group| keep(*group)) {
-                cells.entry([0, 1, 2].map(|n| dimensions[n][group] * (by >> n & 1))).or_default().push(group as u32);
+                let key = [0, 1, 2].map(|n| dimensions[n][group] * (by >> n & 1));
+                cells.entry(key).or_default().push(group as u32);
             }
             cells
                 .into_values()
                 .partition::<Vec<_>, _>(|cell| cell.iter().map(|group| rows[*group as usize]).sum::<u64>() >= 10)
         };
-        let (small, mut told) = (Vec::from_iter((0..8).flat_map(|by| table(by, &|_| true).1)), Vec::<Groups>::new());
+        let small = Vec::from_iter((0..8).flat_map(|by| table(by, &|_| true).1));
+
+        let mut released_cells = Vec::<Groups>::new();
         for _ in 0..8 {
-            let (filtered, value) = (random.usize(..3), random.u32(..5));
-            let asked = table(random.u32(..8), &|group| dimensions[filtered][group] != value).0;
-            let verdicts = outcome(&rows, &dimensions, &told, &asked).verdicts;
+            let filtered = random.usize(..3);
+            let value = random.u32(..5);
+            let requested = table(random.u32(..8), &|group| dimensions[filtered][group] != value).0;
+            let verdicts = outcome(&rows, &dimensions, &released_cells, &requested).verdicts;
             let leaving = Vec::from_iter(
-                asked
+                requested
                     .iter()
                     .zip(verdicts)
-                    .filter(|(_, verdict)| !matches!(verdict, Verdict::Withheld { .. }))
+                    .filter(|(_, verdict)| !matches!(verdict, CellVerdict::Withheld { .. }))
                     .map(|(cell, _)| cell.clone()),
             );
-            (withheld, released) = (withheld + asked.len() - leaving.len(), released + leaving.len());
-            told.extend(leaving.clone());
+            withheld += requested.len() - leaving.len();
+            released += leaving.len();
+            released_cells.extend(leaving.clone());
             assert!(
-                outcome(&rows, &dimensions, &told, &leaving).verdicts.iter().all(|verdict| *verdict == Verdict::Known)
+                outcome(&rows, &dimensions, &released_cells, &leaving)
+                    .verdicts
+                    .iter()
+                    .all(|verdict| *verdict == CellVerdict::Known)
             );
         }
-        let known = rank(&Vec::from_iter(&told), 27);
-        assert!(small.iter().all(|cell| rank(&Vec::from_iter(told.iter().chain([cell])), 27) > known), "seed {seed}");
+
+        let known = rank(&Vec::from_iter(&released_cells), 27);
+        assert!(
+            small.iter().all(|cell| rank(&Vec::from_iter(released_cells.iter().chain([cell])), 27) > known),
+            "seed {seed}"
+        );
     }
     assert!(withheld > 100 && released > 2 * withheld, "{withheld} withheld, {released} released");
 }
@@ -112,17 +145,21 @@ fn no_small_cell_of_any_grouping_ever_enters_the_span() {
 fn no_small_change_between_snapshots_ever_enters_the_span() {
     const GROUPS: usize = 24;
     const SNAPSHOTS: u32 = 10;
-    let (mut withheld, mut released) = (0, 0);
+    let mut withheld = 0;
+    let mut released = 0;
     for seed in 0..100 {
         let mut random = fastrand::Rng::with_seed(seed);
         let rows = Vec::from_iter((0..GROUPS).map(|group| if group < 3 { 50 } else { random.u64(1..12) }));
         let presences = Vec::from_iter((0..GROUPS).map(|group| {
             let mut is_in = group < 3 || random.bool();
-            let next = |_| {
-                is_in ^= group >= 3 && random.u8(..6) == 0;
-                is_in
-            };
-            Vec::from_iter((0..SNAPSHOTS).map(next))
+            let mut pattern = Vec::new();
+            for _ in 0..SNAPSHOTS {
+                if group >= 3 && random.u8(..6) == 0 {
+                    is_in = !is_in;
+                }
+                pattern.push(is_in);
+            }
+            pattern
         }));
         let presence = Vec::from_iter(0..GROUPS as u32);
         let parts = Vec::from_iter(presence.iter().map(|group| group % 3));
@@ -136,9 +173,11 @@ fn no_small_change_between_snapshots_ever_enters_the_span() {
             }))
         };
         let shares = counted(&rows);
-        let mut told = Vec::<(usize, Cell)>::new();
+
+        let mut released_cells = Vec::<(usize, Cell)>::new();
         for snapshot in 0..SNAPSHOTS {
-            let asked = Vec::from_iter(if random.bool() { 0..3 } else { 3..4 }.map(|set| Cell { set, snapshot }));
+            let requested_sets = if random.bool() { 0..3 } else { 3..4 };
+            let requested = Vec::from_iter(requested_sets.map(|set| Cell { set, snapshot }));
             let problem = Problem {
                 rows: &rows,
                 dimensions: vec![&parts],
@@ -146,25 +185,27 @@ fn no_small_change_between_snapshots_ever_enters_the_span() {
                 presences: &presences,
                 judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares, counted: None }],
                 sets: sets.clone(),
-                told: told.clone(),
-                untold: Vec::new(),
-                asked: asked.clone(),
+                released: released_cells.clone(),
+                withheld: Vec::new(),
+                requested: requested.clone(),
             };
-            let verdicts = choose(&problem, &mut Budget::of(u64::MAX)).unwrap().verdicts;
-            for (cell, verdict) in asked.into_iter().zip(verdicts) {
-                if matches!(verdict, Verdict::Withheld { .. }) {
+            let verdicts = choose_cells_to_withhold(&problem, &mut Budget::of(u64::MAX)).unwrap().verdicts;
+            for (cell, verdict) in requested.into_iter().zip(verdicts) {
+                if matches!(verdict, CellVerdict::Withheld { .. }) {
                     withheld += 1;
                 } else {
                     released += 1;
-                    told.push((snapshot as usize, cell));
+                    released_cells.push((snapshot as usize, cell));
                 }
             }
         }
-        let matrix = Vec::from_iter(told.iter().map(|(_, cell)| vector(*cell)));
+
+        let matrix = Vec::from_iter(released_cells.iter().map(|(_, cell)| vector(*cell)));
         let known = rank_of(matrix.clone());
         for (set, later) in (0..4).flat_map(|set| (0..SNAPSHOTS).map(move |later| (set, later))) {
             for earlier in 0..later {
-                let [now, then] = [later, earlier].map(|snapshot| vector(Cell { set, snapshot }));
+                let now = vector(Cell { set, snapshot: later });
+                let then = vector(Cell { set, snapshot: earlier });
                 let change = Vec::from_iter(now.iter().zip(then).map(|(now, then)| now - then));
                 let side = |sign| change.iter().zip(&rows).filter(|(n, _)| **n == sign).map(|(_, rows)| rows).sum();
                 if (1..RULES.min_units).contains(&u64::max(side(1), side(-1))) {
@@ -187,19 +228,21 @@ fn a_withheld_change_names_only_the_release_that_it_would_be_subtracted_from() {
         presences: &presences,
         judges: vec![Judge { rules: RULES.threshold_only(), shares: &shares, counted: None }],
         sets: vec![vec![0, 1, 2, 3]],
-        told: (0..3).map(|snapshot| (snapshot as usize, Cell { set: 0, snapshot })).collect(),
-        asked: vec![Cell { set: 0, snapshot: 3 }],
+        released: (0..3).map(|snapshot| (snapshot as usize, Cell { set: 0, snapshot })).collect(),
+        requested: vec![Cell { set: 0, snapshot: 3 }],
         ..Problem::default()
     };
-    let verdicts = choose(&problem, &mut Budget::of(u64::MAX)).unwrap().verdicts;
-    assert_eq!(verdicts, [Verdict::Withheld { with: [2].into(), reveals: Breach::Few { units: 3 } }]);
+    let verdicts = choose_cells_to_withhold(&problem, &mut Budget::of(u64::MAX)).unwrap().verdicts;
+    assert_eq!(verdicts, [CellVerdict::Withheld { with: [2].into(), reveals: Breach::Few { units: 3 } }]);
 }
 
 #[test]
 fn sums_are_judged_on_each_units_magnitude() {
     let judge = |rules: Rules, values: &[(u32, f64)]| {
-        let mut shares = Shares::default();
-        values.iter().zip(0..).for_each(|((unit, value), n)| _ = shares.add_to_unit(n % 2, Some(*unit), *value));
+        let mut shares = Contributions::default();
+        for (position, (unit, value)) in values.iter().enumerate() {
+            shares.add_to_unit(position as u32 % 2, Some(*unit), *value);
+        }
         Judge { rules: Rules { min_units: 3, ..rules }, shares: &shares, counted: None }.breach(0..2).0
     };
     assert_eq!(judge(RULES, &[(1, 5.0), (1, 5.0), (2, 5.0), (2, 5.0)]), Some(Breach::Few { units: 2 }));
@@ -214,7 +257,7 @@ fn sums_are_judged_on_each_units_magnitude() {
 #[test]
 fn a_change_is_judged_by_each_units_difference() {
     let change = |rise: f64| {
-        let mut shares = Shares::default();
+        let mut shares = Contributions::default();
         for unit in 0..10 {
             shares.add_to_unit(0, Some(unit), 50_000.0);
             shares.add_to_unit(1, Some(unit), 50_001.0 + if unit == 0 { rise } else { 0.0 });

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use icelock_base::{Digest, Error, Result, text};
 use icelock_contracts::ColumnType;
 use icelock_lakehouse::{Expression, FIRST_DAY_OF, QueryFailure, Sql, Table, quoted};
 use icelock_site::TableName;
-use icelock_trust::{Digest, Error, Result, text};
 
 use crate::Exporter;
 use crate::inquiry::{Figure, Lookup, Measure, Revealed, Term, Total};
@@ -215,7 +215,7 @@ impl<'a> Binder<'a> {
         })?;
         // As a grouping key, an aggregate is refused along with any other mistake.
         let query = format!("SELECT {} AS value FROM {name} GROUP BY 1", expression.sql);
-        if self.sql.varies(&query) {
+        if self.sql.is_volatile(&query) {
             return Err(Error::invalid(format!(
                 "{place}: {} gives other values at other times",
                 text::clipped(written)
@@ -225,10 +225,10 @@ impl<'a> Binder<'a> {
         let schema = self.sql.describe(&query).map_err(|failure| match failure {
             QueryFailure::Query(cause) => Error::invalid(format!("{place}: {cause}"))
                 .hint(format!("write it over one row, in {}'s dialect of SQL", self.sql.dialect())),
-            QueryFailure::Ours(error) => error,
+            QueryFailure::Internal(error) => error,
         })?;
         let kind =
-            schema.fields().first().and_then(|field| ColumnType::holding(field.data_type())).ok_or_else(|| {
+            schema.fields().first().and_then(|field| ColumnType::from_arrow(field.data_type())).ok_or_else(|| {
                 Error::invalid(format!(
                     "{place}: {} does not give a number, a text, a time or a boolean",
                     text::clipped(written)
@@ -249,7 +249,7 @@ impl<'a> Binder<'a> {
 
 impl Exporter<'_> {
     /// Finds now whatever is wrong with a definition.
-    pub fn rehearse(&self) -> Result<()> {
+    pub fn validate(&self) -> Result<()> {
         // What an edit that is not in force adds to a file can fail only the exports that it restricts.
         for file in self.metrics.files().iter().filter(|file| !file.is_tightened) {
             // A metric file may be edited together with the contract, ahead of the change to its table.

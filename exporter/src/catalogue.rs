@@ -1,7 +1,7 @@
 //! What may be asked for, as one person may see it.
 
+use icelock_base::{Error, ErrorKind, Result};
 use icelock_site::TableName;
-use icelock_trust::{Error, ErrorKind, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -1,21 +1,25 @@
 //! Taking a purged delivery's values out of what exports and agents' queries have left in the ledger and the vault.
 
+use icelock_base::{Digest, ErrorKind, Result};
 use icelock_disclosure::{Budget, TooLarge};
 use icelock_lakehouse::QueryFailure;
-use icelock_ledger::{Entry, Erasure, Event, Recorded, Request, RequestId, State};
+use icelock_ledger::{Entry, Erasure, Event, EventKind, Recorded, Request, RequestId, State};
 use icelock_site::TableName;
-use icelock_trust::{Digest, ErrorKind, Result};
 
 use crate::Exporter;
-use crate::protect::{Groups, Told};
+use crate::protect::{Groups, ReleasedCells};
 
 impl Exporter<'_> {
     /// For all that has read a table since a position on the ledger. The table no longer has the rows.
     /// It can be repeated. The vault's files that the tombstones name are left for the caller to delete.
     pub fn cleanse(&self, table: &TableName, since: u64, purge: RequestId) -> Result<()> {
         let mut session = self.ledger.read()?;
-        let all =
-            [session.all("requested", None)?, session.all("called", None)?, session.all("recalled", None)?].concat();
+        let all = [
+            session.all(EventKind::Requested, None)?,
+            session.all(EventKind::Called, None)?,
+            session.all(EventKind::Recalled, None)?,
+        ]
+        .concat();
         drop(session);
         for Recorded { entry, .. } in all.into_iter().filter(|recorded| recorded.position > since) {
             match (&entry.event, entry.request, &entry.table) {
@@ -37,7 +41,7 @@ impl Exporter<'_> {
 
     /// A release keeps its exact bytes unless they name something that only the purged rows had.
     fn cleanse_export(&self, id: RequestId, own: &TableName, table: &TableName, purge: RequestId) -> Result<()> {
-        let ours = self.site.layout.lock(&id.to_string())?;
+        let ours = self.site.layout.lock(id.lock_name())?;
         let mut session = self.ledger.read()?;
         let (request, history) = (session.request(id)?, session.history(id)?);
         let dossier = session.dossier(&request)?;
@@ -51,7 +55,7 @@ impl Exporter<'_> {
             return Ok(());
         };
         if request.state == State::Approved && request.has_begun_to_leave() {
-            self.release(&request)?;
+            crate::pipeline::release(self, &request)?;
             drop(ours);
             return self.cleanse_export(id, own, table, purge);
         }
@@ -102,9 +106,9 @@ impl Exporter<'_> {
         own: &TableName,
         purged: &TableName,
         original: &Digest,
-    ) -> Result<Option<(Digest, Told)>> {
+    ) -> Result<Option<(Digest, ReleasedCells)>> {
         let mut session = self.ledger.read()?;
-        let Some((current, mut told)) = session.standing_for::<Told>(original)? else { return Ok(None) };
+        let Some((current, mut told)) = session.standing_for::<ReleasedCells>(original)? else { return Ok(None) };
         let replaced = session.replaced(own)?;
         drop(session);
         if own != purged && told.inquiry.lookups().iter().all(|lookup| lookup.table != *purged) {
@@ -118,7 +122,7 @@ impl Exporter<'_> {
             Ok(groups) => groups
                 .cells(&inquiry, &mut Budget::of(self.site.exports.max_steps))
                 .unwrap_or_else(|TooLarge| Default::default()),
-            Err(QueryFailure::Ours(error)) if error.kind == ErrorKind::Fault => return Err(error),
+            Err(QueryFailure::Internal(error)) if error.kind == ErrorKind::Fault => return Err(error),
             Err(_) => Default::default(),
         };
         told.cells.retain(|(key, _)| cells.contains_key(key));

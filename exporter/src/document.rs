@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use icelock_ledger::{DocumentKind, Entry, Event, ExportDossier, RequestId};
-use icelock_trust::{Check, Finding, Label, Person, PublicKey, Report, Result};
-use icelock_validators::RuleSet;
+use icelock_base::{Check, Finding, Report, Result};
+use icelock_ledger::{DocumentKind, Entry, Event, ExportDossier};
+use icelock_trust::Label;
 
-use crate::freeze::Frozen;
+use crate::freeze::{Content, Draft};
+use crate::pipeline::Order;
 use crate::{Exporter, Question, Sheet};
 
 /// It holds no cell value.
@@ -22,16 +23,10 @@ pub struct Document {
 
 impl Exporter<'_> {
     /// It leaves under its destination's label. Where that is lower than what it describes, the reviewers are told.
-    pub fn freeze_document(
-        &self,
-        document: Document,
-        (requester, key): (&Person, Option<PublicKey>),
-        destination: &str,
-        purpose: &str,
-        rules: &RuleSet,
-    ) -> Result<RequestId> {
-        let (destination, Document { kind, title, about, sheets, describes }) =
-            (self.destination(destination)?, document);
+    pub(crate) fn draft_document(&self, document: Document, order: &Order<'_>) -> Result<Draft<'static>> {
+        let Order { requester, key, purpose, .. } = *order;
+        let destination = self.destination(order.destination)?;
+        let Document { kind, title, about, sheets, describes } = document;
         let mut report = Report::default();
         let lowered = (!destination.label.covers(&describes)).then(|| {
             Finding::warning(
@@ -40,7 +35,7 @@ impl Exporter<'_> {
             )
             .hint("it holds no cell value; approve it only if its names, times and states may go there")
         });
-        report.ran(
+        report.record_check(
             Check::Label,
             format!("{}, the label of the destination {}", destination.label, destination.name),
             lowered,
@@ -52,11 +47,10 @@ impl Exporter<'_> {
             about,
             ..Question::default()
         };
-        let mut files = Vec::from_iter(sheets.into_iter().map(|(name, sheet)| (name, sheet.defused().to_csv())));
-        let inspected =
-            self.scan(&files.iter().map(|(_, csv)| csv.as_str()).collect::<String>(), &question, rules, &mut report)?;
+        let files = Vec::from_iter(sheets.into_iter().map(|(name, sheet)| (name, sheet.defused().to_csv())));
+
         let label = describes.to_string();
-        let frozen = Frozen {
+        Ok(Draft {
             opening: Entry::new(Event::Requested { key, destination: destination.name.clone(), label, is_raw: false })
                 .by(&requester.name),
             export: ExportDossier {
@@ -64,13 +58,10 @@ impl Exporter<'_> {
                 is_escaped: true,
                 ..ExportDossier::to(destination.name.clone(), destination.label.to_string())
             },
-            question: &question,
-            csv: if files.is_empty() { String::new() } else { files.remove(0).1 },
-            more: files,
-            protected: None,
-            parquet: None,
+            question,
+            content: Content::Document(files),
             classified: BTreeMap::new(),
-        };
-        self.record(frozen, Some(inspected), report)
+            report,
+        })
     }
 }

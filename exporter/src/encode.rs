@@ -3,7 +3,7 @@
 use arrow::array::{RecordBatch, StringArray};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType;
-use icelock_trust::{Context, Result, word_enum};
+use icelock_base::{Context, Result, word_enum};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};

@@ -1,9 +1,9 @@
 use std::fmt;
 use std::str::FromStr;
 
+use icelock_base::{Error, Result, text, word_enum};
 use icelock_contracts::{Cell, ColumnType};
 use icelock_lakehouse::string_literal;
-use icelock_trust::{Error, Result, text, word_enum};
 use serde::{Deserialize, Serialize};
 
 word_enum! {
@@ -42,27 +42,27 @@ impl Filter {
 }
 
 /// The value is first read as strictly as a delivered one, so a cast can neither round it nor fail.
-fn literal(value: &str, kind: ColumnType) -> Result<String, icelock_contracts::Misfit> {
+fn literal(value: &str, kind: ColumnType) -> Result<String, icelock_contracts::ConversionError> {
     let typed = |name: &str, text: String| format!("CAST({} AS {name})", string_literal(&text));
     let time = |micros: i128| chrono::DateTime::from_timestamp_micros(micros as i64).unwrap_or_default();
     Ok(match (kind, kind.read(value)?) {
         (_, Cell::Text(text)) => string_literal(text),
         (ColumnType::Float, Cell::Float(number)) => typed("REAL", (number as f32).to_string()),
         (_, Cell::Float(number)) => typed("DOUBLE", number.to_string()),
-        (ColumnType::Boolean, Cell::Whole(flag)) => (flag != 0).to_string(),
-        (ColumnType::Decimal { precision, scale }, Cell::Whole(digits)) => {
+        (ColumnType::Boolean, Cell::Integer(flag)) => (flag != 0).to_string(),
+        (ColumnType::Decimal { precision, scale }, Cell::Integer(digits)) => {
             let (unit, sign) = (10_u128.pow(scale.into()), if digits < 0 { "-" } else { "" });
             let (whole, fraction, width) =
                 (digits.unsigned_abs() / unit, digits.unsigned_abs() % unit, usize::from(scale));
             typed(&format!("DECIMAL({precision}, {scale})"), format!("{sign}{whole}.{fraction:0width$}"))
         }
-        (ColumnType::Date, Cell::Whole(days)) => typed("DATE", time(days * 86_400_000_000).date_naive().to_string()),
-        (ColumnType::Time, Cell::Whole(micros)) => typed("TIME(6)", time(micros).time().to_string()),
-        (ColumnType::Timestamp, Cell::Whole(micros)) => typed("TIMESTAMP(6)", time(micros).naive_utc().to_string()),
-        (ColumnType::Timestamptz, Cell::Whole(micros)) => {
+        (ColumnType::Date, Cell::Integer(days)) => typed("DATE", time(days * 86_400_000_000).date_naive().to_string()),
+        (ColumnType::Time, Cell::Integer(micros)) => typed("TIME(6)", time(micros).time().to_string()),
+        (ColumnType::Timestamp, Cell::Integer(micros)) => typed("TIMESTAMP(6)", time(micros).naive_utc().to_string()),
+        (ColumnType::Timestamptz, Cell::Integer(micros)) => {
             typed("TIMESTAMP(6) WITH TIME ZONE", format!("{}+00:00", time(micros).naive_utc()))
         }
-        (_, Cell::Whole(number)) => number.to_string(),
+        (_, Cell::Integer(number)) => number.to_string(),
         (_, Cell::Bytes(_)) => return Err("cannot be compared with bytes".into()),
     })
 }

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use icelock_base::text;
 use icelock_disclosure::Rules;
 use icelock_lakehouse::quoted;
 use icelock_site::TableName;
-use icelock_trust::text;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

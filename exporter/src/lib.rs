@@ -1,8 +1,10 @@
 //! The way out: from a request for declared metrics to frozen bytes, and from their approval to a signed release.
 //!
-//! Each step returns a value that only it can construct and that the next step demands:
-//! `Permitted`, `Protected`, and the ledger's `Approved`.
+//! Start with [`pipeline`], which reads from top to bottom as an export travels. This crate may read tables through
+//! `lakehouse` and place holds on them, and may touch the ledger, the vault and the site's key. It is the only crate
+//! that writes to a destination. It never changes a table's rows, and does not decide who may approve anything.
 
+mod aggregates;
 mod bind;
 mod catalogue;
 mod cleanse;
@@ -10,16 +12,19 @@ mod document;
 mod encode;
 mod filter;
 mod freeze;
-mod grounds;
 mod inquiry;
 mod metrics;
 mod permit;
 mod pin;
+pub mod pipeline;
 mod protect;
+mod provenance;
 mod question;
-mod recover;
+mod reconcile;
 mod release;
+mod revalidate;
 mod run;
+mod scan;
 mod sheet;
 mod whole_table;
 
@@ -29,14 +34,16 @@ pub use catalogue::MetricView;
 pub use document::Document;
 pub use encode::Format;
 pub use filter::Filter;
+use icelock_base::{Monitor, Result};
 use icelock_lakehouse::{Design, Lakehouse, Sql};
 use icelock_ledger::Ledger;
 use icelock_site::{Site, TableName, Vault};
-use icelock_trust::{Label, Monitor, Result};
+use icelock_trust::Label;
 pub use metrics::{Dimension, Disclosure, Metric, Metrics};
 pub use permit::{Ask, Permitted, Query};
 pub use pin::Freshness;
-pub use protect::ALL;
+pub use protect::{ALL, Protected};
+pub use provenance::{Origin, PROVENANCE_SUFFIX, Provenance};
 pub use question::Question;
 pub use run::Computed;
 pub use sheet::Sheet;

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use icelock_base::{Error, Result, text};
 use icelock_lakehouse::Table;
 use icelock_site::{Destination, TableName};
-use icelock_trust::{Error, Label, Person, Result, text};
+use icelock_trust::{Label, Person};
 
 use crate::bind::{Binder, Read};
 use crate::inquiry::{Condition, Inquiry};

@@ -1,10 +1,9 @@
 //! Which snapshot of a table a request reads, and how old that is.
 
 use chrono::{DateTime, Utc};
+use icelock_base::{Error, Result, clock, text};
 use icelock_lakehouse::{SnapshotInfo, Table, needs_repair};
-
 use icelock_site::TableName;
-use icelock_trust::{Error, Result, clock, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use icelock_base::Result;
 use icelock_ledger::{ExportDossier, Session};
-use icelock_trust::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::protect::Told;
+use crate::protect::ReleasedCells;
 use crate::{Dimension, Disclosure, Filter, Freshness, Metric};
 
 const IN_PLACE_OF_A_ROW_FILTER: &str = "TRUE /* a row filter, which is not disclosed */";
@@ -50,7 +50,7 @@ impl Question {
         if question.row_filters.is_none()
             && let Some(told) = &export.told
         {
-            question.row_filters = session.kept::<Told>(told)?.map(|told| told.inquiry.row_filters());
+            question.row_filters = session.kept::<ReleasedCells>(told)?.map(|told| told.inquiry.row_filters());
         }
         Ok(Some(question))
     }

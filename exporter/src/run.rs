@@ -1,14 +1,14 @@
 //! Running a permitted query, and keeping of its result only what may leave.
 
 use arrow::datatypes::DataType;
+use icelock_base::{Check, Error, Finding, Report, Result, text};
 use icelock_contracts::show_cell;
 use icelock_lakehouse::{QueryFailure, Rows, Table, quoted};
-use icelock_site::{Lock, TableName};
-use icelock_trust::{Check, Error, Finding, Report, Result, text};
+use icelock_site::{Lock, LockName, TableName};
 
 use crate::inquiry::Key;
 use crate::permit::Plan;
-use crate::protect::{Groups, Protected, Remembered, Told, probes};
+use crate::protect::{Groups, Protected, ReleasedCells, Remembered, probes};
 use crate::{Exporter, Permitted, Sheet};
 
 /// What a query gave, before any of it is withheld.
@@ -35,25 +35,25 @@ impl Exporter<'_> {
         plan.file.require_safe_rules(self.site)?;
         let by_destination =
             plan.destination.map(|destination| format!(" and by the destination {}", destination.name));
-        report.ran(
+        report.record_check(
             Check::Label,
             format!("{}, covered by {}{}", plan.label, plan.requester.name, text::or_blank(by_destination)),
             [],
         );
-        let _turn = self.lock_memory(&plan.table.name)?;
+        let _turn = self.lock_release_history(&plan.table.name)?;
         self.require_open(plan.sources.iter().map(|source| &source.table))?;
         self.require_sound_files(plan)?;
         let memory = self.recall(&plan.table, &mut report)?;
         let protected = match self.answer_and_protect(permitted, &memory, &mut report) {
             Ok(protected) => Some(protected),
-            Err(QueryFailure::Ours(error)) => return Err(error),
+            Err(QueryFailure::Internal(error)) => return Err(error),
             Err(QueryFailure::Query(cause)) => {
                 report.fail("the query", self.blame(plan, &memory).quoting(format!("{cause:?}"), plan.table.columns()));
                 None
             }
         };
         let most = plan.destination.and_then(|destination| destination.max_rows).unwrap_or(self.site.exports.max_rows);
-        if protected.as_ref().is_some_and(|protected| protected.sheet.rows.len() as u64 > most) {
+        if protected.as_ref().is_some_and(|protected| protected.sheet().rows.len() as u64 > most) {
             return Err(Error::refused(format!("the result has more than {}", text::counted(most, "row")))
                 .hint("ask for fewer dimensions or add a filter, or have `max_rows` raised"));
         }
@@ -61,8 +61,8 @@ impl Exporter<'_> {
     }
 
     /// Take it before a table's turn, never during one.
-    pub fn lock_memory(&self, table: &TableName) -> Result<Lock> {
-        self.site.layout.lock(&format!("memory of {table}"))
+    pub fn lock_release_history(&self, table: &TableName) -> Result<Lock> {
+        self.site.layout.lock(LockName::ReleaseHistory(table.to_string()))
     }
 
     /// Parquet does not notice a flipped bit, and the wrong figure would be signed. Trino reads tables that are too
@@ -173,11 +173,11 @@ impl Exporter<'_> {
 impl Computed {
     /// `None` if the query failed.
     pub fn sheet(&self) -> Option<&Sheet> {
-        self.protected.as_ref().map(|protected| &protected.sheet)
+        self.protected.as_ref().map(Protected::sheet)
     }
 
     /// What the memory must keep, if anything leaves.
     pub fn told(&self) -> Option<&impl serde::Serialize> {
-        self.protected.as_ref().map(|protected| &protected.told).filter(|told: &&Told| !told.cells.is_empty())
+        self.protected.as_ref().map(Protected::released_cells).filter(|told: &&ReleasedCells| !told.cells.is_empty())
     }
 }

@@ -1,4 +1,4 @@
-use icelock_trust::formula;
+use icelock_base::formula;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -2,28 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use icelock_ledger::{DocumentKind, Entry, Event, ExportDossier, Kind, RequestFilter, RequestId, State};
+use icelock_base::{Check, Context, Error, FileDigest, Finding, Report, Result, text};
+use icelock_ledger::{DocumentKind, Entry, Event, ExportDossier, Kind, RequestFilter, State};
 use icelock_site::{Destination, TableName};
-use icelock_trust::{
-    Check, Context, Error, FileDigest, Finding, Person, PublicKey, Report, Result, TABLE_SUFFIX, text,
-};
-use icelock_validators::RuleSet;
+use icelock_trust::{Label, Person, TABLE_SUFFIX};
 
-use crate::freeze::Frozen;
+use crate::freeze::{Content, Draft};
+use crate::pipeline::Order;
 use crate::{Exporter, Question, Sheet};
 
-impl Exporter<'_> {
-    /// Its files are fixed in the vault, so nothing that happens to the table during the review changes what leaves.
-    pub fn freeze_table(
-        &self,
-        name: &TableName,
-        (requester, key): (&Person, Option<PublicKey>),
-        destination: &str,
-        purpose: &str,
-        rules: &RuleSet,
-    ) -> Result<RequestId> {
-        let (destination, classified) =
-            (self.destination(destination)?, self.classified.get(name).cloned().unwrap_or_default());
+/// A table for whose every column the requester and the destination are cleared.
+pub(crate) struct PermittedTable<'a> {
+    name: &'a TableName,
+    destination: &'a Destination,
+    label: Label,
+    classified: BTreeMap<String, Label>,
+    /// The number of entries that the ledger had before the table was read.
+    ledger_size: u64,
+}
+
+impl<'a> Exporter<'a> {
+    pub(crate) fn permit_table(&self, name: &'a TableName, order: &Order<'_>) -> Result<PermittedTable<'a>> {
+        let requester = order.requester;
+        let destination = self.destination(order.destination)?;
+        let classified = self.classified.get(name).cloned().unwrap_or_default();
         let labels = self.site.feeds_of(name).map(|feed| &feed.label).chain(classified.values());
         let label = self.site.labels.highest(labels.map(ToString::to_string));
         if !destination.raw_tables {
@@ -35,9 +37,16 @@ impl Exporter<'_> {
         }
         self.require_unfiltered(name, requester, destination)?;
         let ledger_size = self.ledger.read()?.size()?;
-        let _memory = self.lock_memory(name)?;
+        Ok(PermittedTable { name, destination, label, classified, ledger_size })
+    }
+
+    /// Copies the table's files into the vault, so that nothing that happens to the table during the review changes what
+    /// leaves.
+    pub(crate) fn draft_table(&self, permitted: PermittedTable<'_>, order: &Order<'_>) -> Result<Draft<'static>> {
+        let PermittedTable { name, destination, label, classified, ledger_size } = permitted;
+        let Order { requester, key, purpose, .. } = *order;
         self.require_open([name])?;
-        let turn = self.lakehouse.turn(name, self.ledger, self.monitor)?;
+        let turn = self.lakehouse.begin(name, self.ledger, self.monitor)?;
         let (main, turn) = turn.and_then(|turn| Some((turn.table.main()?, turn))).ok_or_else(|| {
             Error::refused(format!("nothing has been published to {name} yet")).hint("ask again once it has data")
         })?;
@@ -77,16 +86,15 @@ impl Exporter<'_> {
             ..Question::default()
         };
         let mut report = Report::default();
-        report.ran(
+        report.record_check(
             Check::Label,
             format!("{label}, covered by {} and by the destination {}", requester.name, destination.name),
             self.warnings(name)?,
         );
-        let inspected = self.scan(&csv, &question, rules, &mut report)?;
-        report.not_run(Check::Scan, "the rows: they were scanned when they came in, and the far side scans them again");
+
         let opening =
             Event::Requested { key, destination: destination.name.clone(), label: label.to_string(), is_raw: true };
-        let frozen = Frozen {
+        Ok(Draft {
             opening: Entry::on(name, opening).by(&requester.name).at_snapshot(main),
             export: ExportDossier {
                 document: Some(DocumentKind::Table),
@@ -97,14 +105,11 @@ impl Exporter<'_> {
                 ledger_size: Some(ledger_size),
                 ..ExportDossier::to(destination.name.clone(), label.to_string())
             },
-            question: &question,
+            question,
             classified: classified.iter().map(|(column, label)| (column.clone(), label.to_string())).collect(),
-            more: Vec::new(),
-            protected: None,
-            parquet: None,
-            csv,
-        };
-        self.record(frozen, Some(inspected), report)
+            content: Content::Table(csv),
+            report,
+        })
     }
 
     fn warnings(&self, name: &TableName) -> Result<Vec<Finding>> {

@@ -1,21 +1,24 @@
-//! A data file's column statistics, computed from the values themselves. Those that the iceberg crate derives from
+//! Computes a data file's column statistics from the values themselves. Those that the iceberg crate derives from
 //! Parquet's can be wrong for long strings, and a wrong bound makes filtered reads lose rows.
 
 use arrow::array::Array;
 use iceberg::spec::{DataFile, Datum, PrimitiveType};
+use icelock_base::Result;
 use icelock_contracts::{Cell, Value, each_cell, extremes};
-use icelock_trust::Result;
 use parquet::data_type::ByteArray;
 use parquet::file::statistics::{Statistics as ChunkStatistics, ValueStatistics};
 
 use crate::Stored;
 
+/// A bound of a text column has at most this many characters.
 const LONGEST_TEXT_BOUND: usize = 32;
 
+/// The statistics of one column.
 #[derive(Default)]
 pub struct Statistics {
     pub nulls: u64,
     pub nans: u64,
+    /// The lowest and the highest value, leaving out nulls and NaNs.
     range: Option<(Value, Value)>,
 }
 
@@ -23,17 +26,27 @@ impl Statistics {
     pub fn add(&mut self, array: &dyn Array) -> Result<()> {
         self.nulls += array.null_count() as u64;
         if array.data_type().is_floating() {
-            each_cell(array, |_, cell| self.nans += u64::from(matches!(cell, Cell::Float(value) if value.is_nan())))?;
+            each_cell(array, |_, cell| {
+                let is_nan = matches!(cell, Cell::Float(value) if value.is_nan());
+                self.nans += u64::from(is_nan);
+            })?;
         }
-        extremes(array, |value| !value.is_nan())?.into_iter().for_each(|ends| self.widen(ends));
+
+        if let Some(range) = extremes(array, |value| !value.is_nan())? {
+            self.widen(range);
+        }
         Ok(())
     }
 
     pub fn merge(&mut self, other: &Self) {
-        (self.nulls, self.nans) = (self.nulls + other.nulls, self.nans + other.nans);
-        other.range.iter().for_each(|(low, high)| self.widen([low.as_cell(), high.as_cell()]));
+        self.nulls += other.nulls;
+        self.nans += other.nans;
+        if let Some((low, high)) = &other.range {
+            self.widen([low.as_cell(), high.as_cell()]);
+        }
     }
 
+    /// Widens the range so that it encloses these two values.
     pub fn widen(&mut self, [lower, higher]: [Cell<'_>; 2]) {
         let (low, high) = self.range.get_or_insert_with(|| (lower.to_value(), higher.to_value()));
         if lower < low.as_cell() {
@@ -44,73 +57,106 @@ impl Statistics {
         }
     }
 
+    /// Returns the column's lower bound for an Iceberg manifest.
     pub fn lower(&self, kind: &PrimitiveType) -> Option<Datum> {
-        match self.range.as_ref()?.0.as_cell() {
+        let (low, _) = self.range.as_ref()?;
+        match low.as_cell() {
             Cell::Text(text) => Some(Datum::string(text.chars().take(LONGEST_TEXT_BOUND).collect::<String>())),
-            // Iceberg sorts -0.0 before 0.0, and the comparison above does not tell them apart.
+            // Iceberg sorts -0.0 before 0.0, and the comparison in `widen` does not tell them apart.
             Cell::Float(0.0) => datum(Cell::Float(-0.0), kind),
             low => datum(low, kind),
         }
     }
 
+    /// Returns the column's upper bound for an Iceberg manifest.
     pub fn upper(&self, kind: &PrimitiveType) -> Option<Datum> {
-        match self.range.as_ref()?.1.as_cell() {
-            Cell::Text(text) if text.chars().nth(LONGEST_TEXT_BOUND).is_some() => {
-                // A prefix is below the value, so its last character that can be raised is raised.
-                let mut prefix: Vec<char> = text.chars().take(LONGEST_TEXT_BOUND).collect();
-                let raised =
-                    std::iter::from_fn(|| prefix.pop()).find_map(|last| char::from_u32(u32::from(last) + 1))?;
-                Some(Datum::string(prefix.into_iter().chain([raised]).collect::<String>()))
-            }
+        let (_, high) = self.range.as_ref()?;
+        match high.as_cell() {
+            Cell::Text(text) if is_too_long_for_bound(text) => shortened_upper_bound(text).map(Datum::string),
+            // This pattern matches -0.0 too.
             Cell::Float(0.0) => datum(Cell::Float(0.0), kind),
             high => datum(high, kind),
         }
     }
 
-    /// For a Parquet footer. A shortened bound must not claim to be a value, or an engine answers `min()` with it.
-    pub fn of_texts(&self) -> ChunkStatistics {
-        let bytes = |bound: Option<Datum>| Some(ByteArray::from(bound?.to_bytes().ok()?.into_vec()));
-        let (lower, upper) =
-            bytes(self.lower(&PrimitiveType::String)).zip(bytes(self.upper(&PrimitiveType::String))).unzip();
-        let is_whole =
-            |end: &Value| matches!(end.as_cell(), Cell::Text(text) if text.chars().nth(LONGEST_TEXT_BOUND).is_none());
-        let ends = self.range.as_ref().filter(|_| lower.is_some());
-        let statistics = ValueStatistics::new(lower, upper, None, Some(self.nulls), false);
-        statistics
-            .with_min_is_exact(ends.is_some_and(|(low, _)| is_whole(low)))
-            .with_max_is_exact(ends.is_some_and(|(_, high)| is_whole(high)))
-            .into()
+    /// Returns a text column's statistics for a Parquet footer, with both bounds or neither. A shortened bound must not
+    /// claim to be exact, or an engine answers `min()` with it.
+    pub fn for_text_chunk(&self) -> ChunkStatistics {
+        let to_bytes = |bound: Option<Datum>| Some(ByteArray::from(bound?.to_bytes().ok()?.into_vec()));
+        let is_exact = |value: &Value| matches!(value.as_cell(), Cell::Text(text) if !is_too_long_for_bound(text));
+
+        if let Some((low, high)) = &self.range
+            && let Some(lower) = to_bytes(self.lower(&PrimitiveType::String))
+            && let Some(upper) = to_bytes(self.upper(&PrimitiveType::String))
+        {
+            let statistics = ValueStatistics::new(Some(lower), Some(upper), None, Some(self.nulls), false);
+            return statistics.with_min_is_exact(is_exact(low)).with_max_is_exact(is_exact(high)).into();
+        }
+        ValueStatistics::<ByteArray>::new(None, None, None, Some(self.nulls), false).into()
     }
 }
 
-/// Whether two files could hold the same value in each of these fields. Unless bounds or partitions tell, they could.
+fn is_too_long_for_bound(text: &str) -> bool {
+    text.chars().nth(LONGEST_TEXT_BOUND).is_some()
+}
+
+/// Returns a short text that sorts above `text`. A mere prefix sorts below it, so the last character of the prefix that
+/// can be raised is raised. Returns `None` if none can.
+fn shortened_upper_bound(text: &str) -> Option<String> {
+    let mut prefix: String = text.chars().take(LONGEST_TEXT_BOUND).collect();
+    while let Some(last) = prefix.pop() {
+        if let Some(raised) = char::from_u32(u32::from(last) + 1) {
+            prefix.push(raised);
+            return Some(prefix);
+        }
+    }
+    None
+}
+
+/// Returns whether two files could hold the same value in each of these fields. They could, unless their partitions or
+/// their bounds show otherwise.
 pub fn may_overlap(a: &Stored, b: &Stored, fields: &[i32]) -> bool {
-    let partitions = a.form.spec.fields().iter().zip(a.file.partition().iter().zip(b.file.partition().iter()));
-    let mut of_the_key =
-        partitions.filter(|(field, _)| a.form.key() == b.form.key() && fields.contains(&field.source_id));
-    if of_the_key.any(|(_, (own, theirs))| own != theirs) {
+    if are_in_different_partitions(a, b, fields) {
         return false;
     }
-    let (a, b) = (&a.file, &b.file);
-    let is_wholly_below = |a: &DataFile, b: &DataFile, field| {
-        let bounds = a.upper_bounds().get(field).zip(b.lower_bounds().get(field));
-        bounds.is_some_and(|(high, low)| {
-            !high.data_type().eq(&PrimitiveType::Float) && !high.data_type().eq(&PrimitiveType::Double) && high < low
-        })
-    };
-    !fields.iter().any(|field| is_wholly_below(a, b, field) || is_wholly_below(b, a, field))
+
+    let have_disjoint_bounds =
+        |field: &i32| is_wholly_below(&a.file, &b.file, *field) || is_wholly_below(&b.file, &a.file, *field);
+    !fields.iter().any(have_disjoint_bounds)
 }
 
+/// Returns whether two files differ in a partition value that is derived from one of these fields.
+fn are_in_different_partitions(a: &Stored, b: &Stored, fields: &[i32]) -> bool {
+    // Partition values compare only if they were written under the same schema and partitioning.
+    if a.form.key() != b.form.key() {
+        return false;
+    }
+
+    let values = a.file.partition().iter().zip(b.file.partition().iter());
+    let mut partition_fields = a.form.spec.fields().iter().zip(values);
+    partition_fields.any(|(field, (in_a, in_b))| fields.contains(&field.source_id) && in_a != in_b)
+}
+
+/// Returns whether the bounds show that each value of the field in `a` is below each value in `b`. The bounds of floats
+/// show nothing, because they leave out NaN.
+fn is_wholly_below(a: &DataFile, b: &DataFile, field: i32) -> bool {
+    let Some(high) = a.upper_bounds().get(&field) else { return false };
+    let Some(low) = b.lower_bounds().get(&field) else { return false };
+    let is_float = matches!(high.data_type(), PrimitiveType::Float | PrimitiveType::Double);
+    !is_float && high < low
+}
+
+/// Converts a value to a bound of this type. Binary values get no bounds.
 fn datum(cell: Cell<'_>, kind: &PrimitiveType) -> Option<Datum> {
     let bytes = match (cell, kind) {
         (Cell::Text(text), _) => text.as_bytes().to_vec(),
         (Cell::Bytes(_), _) => return None,
         (Cell::Float(value), PrimitiveType::Float) => (value as f32).to_le_bytes().to_vec(),
         (Cell::Float(value), _) => value.to_le_bytes().to_vec(),
-        (Cell::Whole(value), PrimitiveType::Boolean) => vec![value as u8],
-        (Cell::Whole(value), PrimitiveType::Int | PrimitiveType::Date) => (value as i32).to_le_bytes().to_vec(),
-        (Cell::Whole(value), PrimitiveType::Decimal { .. }) => value.to_be_bytes().to_vec(),
-        (Cell::Whole(value), _) => (value as i64).to_le_bytes().to_vec(),
+        (Cell::Integer(value), PrimitiveType::Boolean) => vec![value as u8],
+        (Cell::Integer(value), PrimitiveType::Int | PrimitiveType::Date) => (value as i32).to_le_bytes().to_vec(),
+        (Cell::Integer(value), PrimitiveType::Decimal { .. }) => value.to_be_bytes().to_vec(),
+        (Cell::Integer(value), _) => (value as i64).to_le_bytes().to_vec(),
     };
     Datum::try_from_bytes(&bytes, kind.clone()).ok()
 }
@@ -128,7 +174,7 @@ mod tests {
         statistics.add(&StringArray::from(vec!["a".repeat(100), "z".repeat(100)])).unwrap();
         assert_eq!(statistics.lower(&PrimitiveType::String), Some(Datum::string("a".repeat(32))));
         assert_eq!(statistics.upper(&PrimitiveType::String), Some(Datum::string("z".repeat(31) + "{")));
-        let footer = statistics.of_texts();
+        let footer = statistics.for_text_chunk();
         assert_eq!((footer.min_bytes_opt(), footer.null_count_opt()), (Some(&[b'a'; 32][..]), Some(1)));
         assert!(!footer.min_is_exact() && !footer.max_is_exact());
     }

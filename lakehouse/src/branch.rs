@@ -1,19 +1,21 @@
 //! The life of a staging branch: staged, then either published to main or discarded.
 
 use iceberg::TableUpdate;
+use icelock_base::{Check, Digest, Error, FileDigest, Finding, Result, Task};
 use icelock_ledger::{Approved, RequestId, Session, Staging, write_id, write_of};
 use icelock_site::TableName;
 use icelock_store::Store;
-use icelock_trust::{Check, Digest, Error, FileDigest, Finding, Result, Task};
 
 use crate::commit::Attempt;
 use crate::manifests::{Draft, live_entries};
 use crate::snapshot::{Prepared, REQUEST, STAGED, is_staged};
-use crate::{Edit, Lakehouse, Step, Stored, Table, Written};
+use crate::{Checked, Edit, Lakehouse, Stored, Table, TableChange, Written};
 
 impl Lakehouse {
-    /// Commits the edit to a new branch, on top of the main that `checked` has.
-    pub fn stage(&self, checked: &Table, request: RequestId, written: &Written, edit: &Edit) -> Result<Staging> {
+    /// Commits checked rows to a new branch. `checked` is the table as it was when they were checked against it, and
+    /// the branch starts from its main.
+    pub fn stage(&self, checked: &Table, request: RequestId, rows: Checked) -> Result<Staging> {
+        let Checked { written, edit } = &rows;
         self.require_sound_clock()?;
         let _guard = self.guard(&checked.name)?;
         self.retrying(&checked.name, || {
@@ -83,12 +85,13 @@ pub fn remove_written(files: &Store, folder: &str) -> Result<()> {
 impl Table {
     /// Replays the edit onto today's main, and drops the branch in the same commit.
     /// Pointing main at the branch instead would drop whatever was published meanwhile.
-    pub fn publish(&self, approved: &Approved, staging: &Staging, edit: &Edit) -> Result<Step> {
+    pub fn publish(&self, approved: &Approved, staging: &Staging, edit: &Edit) -> Result<TableChange> {
         let request = approved.request();
         let source =
             [("source-snapshot-id", staging.snapshot.to_string()), ("published-wap-id", request.id.to_string())];
-        let drop_branch = Step::updating(vec![TableUpdate::RemoveSnapshotRef { ref_name: branch_of(request.id) }]);
-        Ok(self.advance(&staging.folder, edit, Some(request), &source)?.and(drop_branch))
+        let drop_branch =
+            TableChange::updating(vec![TableUpdate::RemoveSnapshotRef { ref_name: branch_of(request.id) }]);
+        Ok(self.advance(approved, &staging.folder, edit, &source)?.and(drop_branch))
     }
 
     /// Moves a delivery's branch onto today's main.
@@ -98,10 +101,10 @@ impl Table {
         before: &Staging,
         written: &Written,
         edit: &Edit,
-    ) -> Result<(Step, Staging)> {
+    ) -> Result<(TableChange, Staging)> {
         let (prepared, staging) =
             self.prepare_branch(self.main(), request, written, edit, Some(before.manifest.clone()))?;
-        let mut step = Step::updating(prepared.updates(&branch_of(request)));
+        let mut step = TableChange::updating(prepared.updates(&branch_of(request)));
         step.updates.push(TableUpdate::RemoveSnapshots { snapshot_ids: vec![before.snapshot] });
         Ok((step, staging))
     }

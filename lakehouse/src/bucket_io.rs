@@ -1,4 +1,4 @@
-//! Tables in S3: letting the iceberg crate's Parquet reader read there, and erasing their files' old versions.
+//! Lets the iceberg crate's Parquet reader read tables in S3, and erases the old versions of their files.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,26 +17,31 @@ use serde::{Deserialize, Serialize};
 
 use crate::Lakehouse;
 
-/// The crate asks that it can be serialised, which we never do.
+/// Read-only access to a bucket. The iceberg crate requires that it can be serialised, which we never do.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct BucketIo {
     #[serde(skip)]
     files: Option<Store>,
 }
 
-struct Object(BucketIo, String);
+/// Reads ranges of one object.
+struct ObjectReader {
+    io: BucketIo,
+    uri: String,
+}
 
-pub fn reading(files: &Store) -> FileIO {
+/// Returns the `FileIO` through which the iceberg crate reads these files.
+pub fn file_io(files: &Store) -> FileIO {
     match files {
         Store::Folder(_) => FileIO::new_with_fs(),
-        bucket => FileIOBuilder::new(Arc::new(BucketIo { files: Some(bucket.clone()) })).build(),
+        Store::Bucket(..) => FileIOBuilder::new(Arc::new(BucketIo { files: Some(files.clone()) })).build(),
     }
 }
 
 impl Lakehouse {
     /// Deletes what a bucket with versioning has kept of the table's deleted files, and fails unless that is gone.
     /// It does nothing on local files.
-    pub fn erase_old_versions(&self, name: &TableName) -> icelock_trust::Result<()> {
+    pub fn erase_old_versions(&self, name: &TableName) -> icelock_base::Result<()> {
         match self.find(name)? {
             Some(table) => table.files.erase_old_versions(),
             // No file is written for a table that a REST catalog does not have.
@@ -48,17 +53,17 @@ impl Lakehouse {
 }
 
 impl BucketIo {
-    async fn on<T: Send + 'static>(
+    /// Finds the store and the name of the object at `uri`, and runs `work` with them on a thread that may block.
+    async fn run_blocking<T: Send + 'static>(
         &self,
         uri: &str,
-        work: impl FnOnce(Store, &str) -> icelock_trust::Result<T> + Send + 'static,
+        work: impl FnOnce(Store, &str) -> icelock_base::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (store, name) = self
-            .files
-            .as_ref()
-            .and_then(|store| store.locate(uri))
-            .ok_or_else(|| failure(format!("{uri} is not in S3")))?;
-        tokio::task::spawn_blocking(move || work(store, &name)).await.map_err(failure)?.map_err(failure)
+        let located = self.files.as_ref().and_then(|store| store.locate(uri));
+        let (store, name) = located.ok_or_else(|| failure(format!("{uri} is not in S3")))?;
+
+        let outcome = tokio::task::spawn_blocking(move || work(store, &name)).await.map_err(failure)?;
+        outcome.map_err(failure)
     }
 }
 
@@ -73,20 +78,23 @@ impl StorageFactory for BucketIo {
 #[typetag::serde]
 impl Storage for BucketIo {
     async fn exists(&self, path: &str) -> Result<bool> {
-        self.on(path, |store, name| Ok(store.size(name)?.is_some())).await
+        self.run_blocking(path, |store, name| Ok(store.size(name)?.is_some())).await
     }
 
     async fn metadata(&self, path: &str) -> Result<FileMetadata> {
-        self.on(path, |store, name| Ok(FileMetadata { size: store.size(name)?.ok_or_else(|| store.missing(name))? }))
-            .await
+        self.run_blocking(path, |store, name| {
+            let size = store.size(name)?.ok_or_else(|| store.missing_error(name))?;
+            Ok(FileMetadata { size })
+        })
+        .await
     }
 
     async fn read(&self, path: &str) -> Result<Bytes> {
-        self.on(path, |store, name| store.read(name).map(Bytes::from)).await
+        self.run_blocking(path, |store, name| store.read(name).map(Bytes::from)).await
     }
 
     async fn reader(&self, path: &str) -> Result<Box<dyn FileRead>> {
-        Ok(Box::new(Object(self.clone(), path.to_owned())))
+        Ok(Box::new(ObjectReader { io: self.clone(), uri: path.to_owned() }))
     }
 
     fn new_input(&self, path: &str) -> Result<InputFile> {
@@ -119,9 +127,9 @@ impl Storage for BucketIo {
 }
 
 #[async_trait]
-impl FileRead for Object {
+impl FileRead for ObjectReader {
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        self.0.on(&self.1, |store, name| store.read_range(name, range).map(Bytes::from)).await
+        self.io.run_blocking(&self.uri, |store, name| store.read_range(name, range).map(Bytes::from)).await
     }
 }
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use iceberg::TableUpdate;
 use iceberg::spec::{TableMetadata, TableMetadataBuildResult};
+use icelock_base::{Context, Error, Result};
 use icelock_site::{Layout, Lock, TableName, failpoint};
 use icelock_store::Store;
-use icelock_trust::{Context, Error, Result};
 use tokio::runtime::Handle;
 
 use crate::catalog::{Catalog, RestCatalog, SqlCatalog};
@@ -279,7 +279,7 @@ impl Table {
         // The crate dates a change by the snapshot that it adds, or else by its own reading of the clock. A snapshot
         // that is added and removed at once gives it our time.
         let has_time = updates.iter().any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
-        let stamp = if has_time { Vec::new() } else { self.time_stamp() };
+        let stamp = if has_time { Vec::new() } else { self.timestamp_updates() };
         let stamping = stamp.len();
         let builder = stamp.into_iter().chain(updates).try_fold(builder, |builder, update| update.apply(builder))?;
         let TableMetadataBuildResult { metadata, changes, .. } = builder.build()?;

@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use icelock_trust::{Error, Monitor, Result};
+use icelock_base::{Error, Monitor, Result};
 
 use crate::encode::is_misstated_by_crate;
 use crate::hash::{Tally, row_hashes};
 use crate::manifests::MOST_ENTRIES;
-use crate::{DataWriter, Edit, Stored, Table};
+use crate::{DataWriter, Edit, Maintenance, Stored, Table};
 
 /// Above this size, a file is written again only if the others add a good part to it.
 const CHEAP_TO_COPY: u64 = 1 << 20;
@@ -98,7 +98,7 @@ impl Compaction {
     }
 
     /// Also returns how many files it wrote. They are read back, and must hold the very same rows, origins included.
-    pub fn run(&self, table: &Table, folder: &str, scratch: &Path, monitor: &Monitor) -> Result<(Edit, usize)> {
+    pub fn run(&self, table: &Table, folder: &str, scratch: &Path, monitor: &Monitor) -> Result<Maintenance> {
         let task = monitor.task("compacting", self.files.iter().map(|stored| stored.file.file_size_in_bytes()).sum());
         let (mut writer, mut before, mut after) =
             (DataWriter::rewriting(table, folder, scratch)?, Tally::default(), Tally::default());
@@ -110,7 +110,7 @@ impl Compaction {
                 .read(stored, |batch| tally(&mut before, batch.columns()).and_then(|()| writer.write_stored(batch)))?;
             task.advance(stored.file.file_size_in_bytes())?;
         }
-        let written = writer.done()?;
+        let written = writer.finish_rewrite()?;
         written.files.iter().try_for_each(|file| table.read(file, |batch| tally(&mut after, batch.columns())))?;
         if before != after || before.rows != self.rows() {
             return Err(Error::fault(format!(
@@ -121,6 +121,6 @@ impl Compaction {
         }
         let (mut edit, count) = (Edit::upkeep(), written.files.len());
         edit.replace(table, &self.files, written);
-        Ok((edit, count))
+        Ok(Maintenance { folder: folder.to_owned(), edit, new_files: count })
     }
 }

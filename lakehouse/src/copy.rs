@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use icelock_base::Result;
 use icelock_site::{Layout, TableName};
 use icelock_store::{Address, Store};
-use icelock_trust::Result;
 
 use crate::catalog::{Catalog, SqlCatalog};
 use crate::{Lakehouse, Table};

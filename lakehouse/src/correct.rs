@@ -5,10 +5,10 @@ use std::path::Path;
 
 use arrow::array::{ArrayRef, AsArray, BooleanBufferBuilder, RecordBatch};
 use iceberg::spec::Struct;
+use icelock_base::{Error, Monitor, Result, text};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN, show_cell};
 use icelock_ledger::Effect;
 use icelock_site::Mode;
-use icelock_trust::{Error, Monitor, Result, text};
 use serde::{Deserialize, Serialize};
 
 use crate::bounds::may_overlap;
@@ -99,7 +99,7 @@ impl Table {
             let is_due = |key: RowHash| key % RowHash::from(rounds) == round.into();
             let delivered = comparison.index(written, is_due)?;
             for (file, stays) in main.iter().zip(&mut stays) {
-                monitor.go_on()?;
+                monitor.check_cancelled()?;
                 if comparison.may_touch(file, written) {
                     comparison.compare(file, &delivered, is_due, stays.get_or_insert_with(|| all_set(file.rows())))?;
                 }
@@ -115,7 +115,7 @@ impl Table {
                 remainder.copy(file, |_, first, count| Ok(stays.slice(first, count)))?;
             }
         }
-        edit.replace(self, &[], remainder.done()?);
+        edit.replace(self, &[], remainder.finish_rewrite()?);
         let removed = HashSet::<&str>::from_iter(edit.removed.iter().map(Stored::uri));
         let kept = self
             .rows_of(main.iter().filter(|file| !removed.contains(file.uri())).chain(&edit.added).cloned().collect())?;
@@ -299,7 +299,7 @@ impl<'a> Comparison<'a> {
                 if is_whole {
                     Ok(())
                 } else {
-                    writer.write_some(batch, fates.iter().map(|fate| *fate != Fate::Unchanged).collect())
+                    writer.write_selected(batch, fates.iter().map(|fate| *fate != Fate::Unchanged).collect())
                 }
             })?;
         }
@@ -308,7 +308,7 @@ impl<'a> Comparison<'a> {
             (having(Fate::Added), having(Fate::Changed), having(Fate::Unchanged));
         self.effect.removed = self.gone.rows - self.effect.changed;
         samples.extend(changes.into_iter().chain(self.removed.drain(..).map(|row| ("removed".to_owned(), row))));
-        let (mut fresh, names) = (writer.done()?, self.table.columns());
+        let (mut fresh, names) = (writer.finish_rewrite()?, self.table.columns());
         fresh.files.extend(whole);
         let columns = self.own.iter().map(|at| names[*at].clone()).collect();
         Ok((fresh, Difference { fingerprint: format!("-{} +{come}", self.gone), columns, samples }))
@@ -358,10 +358,10 @@ mod tests {
             ];
             let mut writer = DataWriter::new(&empty, delivery, folder.path(), 1).unwrap();
             writer.write(&RecordBatch::try_from_iter(columns).unwrap(), delivery).unwrap();
-            writer.done().unwrap()
+            writer.finish_rewrite().unwrap()
         };
         let table = empty
-            .apply(empty.advance("old", &Edit::append(&write("old", 0..20_000, 2)), None, &[]).unwrap().updates)
+            .apply(empty.prepare(None, "old", &Edit::append(&write("old", 0..20_000, 2)), &[]).unwrap().updates("main"))
             .unwrap();
         let delivered = write("new", 8000..21_000, 4);
         let [one, several] = [1, 5].map(|rounds| {

@@ -3,10 +3,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use iceberg::spec::{
     FormatVersion, NestedField, PartitionSpec, PrimitiveType, Schema, SortOrder, TableMetadataBuilder, Transform, Type,
 };
+use icelock_base::{Context, Error, Result, text};
 use icelock_contracts::{Column, ColumnType, Contract, DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_site::{Feed, PartitionField, TableName};
 use icelock_store::Store;
-use icelock_trust::{Context, Error, Label, Result, text};
+use icelock_trust::Label;
 use tokio::runtime::Handle;
 
 use crate::properties::{CLASSIFICATION, FORMAT, FORMAT_VERSION, HIGHEST_LABEL, LABEL, WATERMARK};
@@ -132,7 +133,7 @@ impl Design {
     /// Whether they call for the same columns and partitioning.
     pub fn agrees_with(&self, other: &Self) -> bool {
         let lines = |design: &Self| {
-            let columns = design.schema.as_struct().fields().iter().map(|field| types::spelt(field, false));
+            let columns = design.schema.as_struct().fields().iter().map(|field| types::describe_field(field, false));
             BTreeSet::from_iter(columns.chain(partitioning(&design.schema, &design.spec)))
         };
         lines(self) == lines(other)

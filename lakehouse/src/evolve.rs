@@ -7,13 +7,13 @@ use iceberg::spec::{
     ListType, MapType, NestedField, NestedFieldRef, PartitionField, PrimitiveType, Schema, StructType, Type,
     UnboundPartitionSpec,
 };
+use icelock_base::{Context, Error, Result, text};
 use icelock_contracts::{Column, ColumnType, DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_ledger::Point;
-use icelock_trust::{Context, Error, Result, text};
 
 use crate::design::partitioning;
 use crate::properties::{COMMIT, CONTRACT_ID, LOG_KEEPER, MARKS};
-use crate::{Design, Step, Table, types};
+use crate::{Design, Table, TableChange, types};
 
 /// In place of an id, the schema or spec that the same commit adds.
 const LAST_ADDED: i32 = -1;
@@ -64,8 +64,8 @@ impl Evolution {
         self.updates.is_empty()
     }
 
-    pub fn step(self) -> Step {
-        Step::updating(self.updates)
+    pub fn step(self) -> TableChange {
+        TableChange::updating(self.updates)
     }
 
     /// The table as it would be.
@@ -137,12 +137,12 @@ impl Planner<'_> {
             (kind, ..) => match (kind.as_primitive_type(), types::primitive(column.kind)) {
                 (Some(from), Some(to)) if *from == to => kind.clone(),
                 (Some(from), Some(to)) if widens(from, &to) => {
-                    let from = types::spelt_type(kind, false);
+                    let from = types::describe_type(kind, false);
                     self.evolution.points.push(Point::breaking(format!("widen {name} from {from} to {}", column.kind)));
                     Type::Primitive(to)
                 }
                 _ => {
-                    let from = types::spelt_type(kind, false);
+                    let from = types::describe_type(kind, false);
                     return Err(self.impossible(format!("{name} is {from}, which cannot become {}", column.type_name()))
                         .hint("only int widens to long, float to double, and a decimal to more digits; give the new column another name"));
                 }

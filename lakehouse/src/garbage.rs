@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use icelock_base::Result;
 use icelock_ledger::{write_id, write_of};
-use icelock_trust::Result;
 
-use crate::Table;
 use crate::commit::version_of;
 use crate::properties::COMMIT;
-use crate::turn::note_name;
+use crate::transaction::note_name;
+use crate::{Table, TableTransaction, needs_repair};
 
 /// Each file with its size. Make it before learning what is being written and before loading the table that it is held
 /// against: a file that was written before then belongs to work that one of those two knows.
@@ -80,5 +80,32 @@ impl Table {
     /// Of all that is not data.
     pub fn metadata_bytes(&self) -> Result<u64> {
         Ok(self.files.under("metadata").list()?.values().sum())
+    }
+}
+
+impl TableTransaction<'_> {
+    /// What may be deleted. It is worked out only from metadata that is as the ledger has it.
+    pub fn garbage(&mut self, listing: Listing, spared: &Spared) -> Result<BTreeMap<String, u64>> {
+        self.reload()?;
+        self.require_holds()?;
+        let garbage = self.table.unreachable(listing, spared, &BTreeSet::new())?;
+        if garbage.keys().any(|name| !name.ends_with(".json")) {
+            let read = self.table.reachable(self.table.history().iter().map(|snapshot| snapshot.id), Err)?;
+            self.require_sound(&read.into_iter().filter(|name| name.starts_with("metadata/")).collect())?;
+        }
+        Ok(garbage)
+    }
+
+    /// Fails unless the table and each of its holds are as the ledger recorded them.
+    pub fn require_holds(&self) -> Result<()> {
+        self.require_accounted()?;
+        let (name, present) = (&self.table.name, self.table.holds());
+        match self.ledger.read()?.holds(name)?.into_iter().find(|(hold, placed)| present.get(hold) != Some(placed)) {
+            Some((hold, _)) => Err(needs_repair(
+                name,
+                format!("the hold {hold} of {name} was changed or removed without review, so nothing is deleted"),
+            )),
+            None => Ok(()),
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use iceberg::spec::{MAIN_BRANCH, SnapshotLog, SnapshotReference, SnapshotRetention, Summary};
-use icelock_trust::{Result, clock};
+use icelock_base::{Result, clock};
 use serde::{Deserialize, Serialize};
 
 use crate::snapshot::{AS_OF, is_staged};

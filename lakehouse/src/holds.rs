@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use chrono::{DateTime, Utc};
 use iceberg::TableUpdate;
 use iceberg::spec::{MAIN_BRANCH, SnapshotReference, SnapshotRetention};
+use icelock_base::{Error, Result};
 use icelock_ledger::Hold;
-use icelock_trust::{Error, Result};
 
-use crate::{Step, Table};
+use crate::{Table, TableChange};
 
 /// Of the holds that releases place.
 pub const RELEASE_PREFIX: &str = "release_";
@@ -25,12 +25,12 @@ impl Table {
     }
 
     /// Iceberg counts a tag's age from its snapshot's time, not from the day on which it was made.
-    pub fn place_hold(&self, name: &str, snapshot: i64, until: Option<DateTime<Utc>>) -> Result<Step> {
+    pub fn place_hold(&self, name: &str, snapshot: i64, until: Option<DateTime<Utc>>) -> Result<TableChange> {
         let made = self.snapshot(snapshot)?.timestamp_ms();
         let retention =
             SnapshotRetention::Tag { max_ref_age_ms: until.map(|until| (until.timestamp_millis() - made).max(1)) };
         let reference = SnapshotReference::new(snapshot, retention);
-        Ok(Step::updating(vec![TableUpdate::SetSnapshotRef { ref_name: name.to_owned(), reference }]))
+        Ok(TableChange::updating(vec![TableUpdate::SetSnapshotRef { ref_name: name.to_owned(), reference }]))
     }
 
     /// A version that has these holds and no other tag, as far as it has their snapshots.
@@ -49,8 +49,10 @@ impl Table {
         Ok(Self { pointer: self.pointer.clone(), ..self.apply(step.updates)? })
     }
 
-    pub fn lift_holds(&self, names: &[String]) -> Step {
-        Step::updating(names.iter().map(|name| TableUpdate::RemoveSnapshotRef { ref_name: name.clone() }).collect())
+    pub fn lift_holds(&self, names: &[String]) -> TableChange {
+        TableChange::updating(
+            names.iter().map(|name| TableUpdate::RemoveSnapshotRef { ref_name: name.clone() }).collect(),
+        )
     }
 
     /// Those at which main, a branch or a tag stands, the `ended` ones apart.
@@ -60,8 +62,8 @@ impl Table {
     }
 
     /// Any branch or tag that still stands at one of them goes too.
-    pub fn expire(&self, snapshots: &BTreeSet<i64>) -> Step {
-        Step::updating(vec![TableUpdate::RemoveSnapshots { snapshot_ids: snapshots.iter().copied().collect() }])
+    pub fn expire(&self, snapshots: &BTreeSet<i64>) -> TableChange {
+        TableChange::updating(vec![TableUpdate::RemoveSnapshots { snapshot_ids: snapshots.iter().copied().collect() }])
     }
 
     /// When main left each snapshot that it has left since the last expiry, newest last.
@@ -83,7 +85,7 @@ pub fn require_hold_name(name: &str) -> Result<()> {
     if is_plain && !is_ours && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.parse::<i64>().is_err() {
         return Ok(());
     }
-    Err(Error::invalid(format!("{:?} cannot be the name of a hold", icelock_trust::text::clipped(name))).hint(
+    Err(Error::invalid(format!("{:?} cannot be the name of a hold", icelock_base::text::clipped(name))).hint(
         "use letters, digits and `_ - .`; not a bare number, `main`, or one that begins with staging_ or release_",
     ))
 }

@@ -1,16 +1,20 @@
 //! Iceberg tables: writing a delivery's rows, committing them to a branch and to main, and querying them.
 //!
-//! The iceberg crate appends to main only, so commits are assembled here from its parts.
+//! This crate may touch the catalog, the warehouse, Trino and the scratch folder. It records each commit on the ledger.
+//! It never parses a delivered file, and never decides who may do what: see `authority.rs` for the proofs that it
+//! demands instead. The iceberg crate can only append to main, so commits are assembled here from that crate's parts.
+//! Start with `branch.rs` for staging and publishing, and `transaction.rs` for how a commit is recorded.
 
+mod authority;
 mod bounds;
 mod branch;
 mod bucket_io;
 mod catalog;
+mod claim;
 mod commit;
 mod compact;
 mod copy;
 mod correct;
-mod dates;
 mod design;
 mod encode;
 mod evolve;
@@ -34,13 +38,16 @@ mod snapshot;
 mod sorter;
 mod sql;
 mod table;
+mod timestamps;
+mod transaction;
 mod transition;
-mod turn;
 mod types;
 mod versions;
 mod writer;
 
+pub use authority::{Checked, DELIVERY_CHECKS, Maintenance};
 pub use branch::{branch_of, remove_written};
+pub use claim::{Claim, Claims, Versions};
 pub use commit::{Lakehouse, needs_repair};
 pub use compact::Compaction;
 pub use copy::folder_in;
@@ -53,12 +60,11 @@ pub use holds::{RELEASE_PREFIX, require_hold_name};
 pub use manifests::Stored;
 pub use origin::{Census, Sieve, origins_in};
 pub use rebuild::{Rebuilder, Rebuilt};
-
 pub use shipment::Shipment;
 pub use snapshot::{Edit, SnapshotInfo};
 pub use sql::{Expression, FIRST_DAY_OF, PART_COLUMN, QueryFailure, Rows, Sql, quoted, string_literal};
 pub use table::Table;
-pub use turn::{Step, Turn};
+pub use transaction::{TableChange, TableTransaction};
 pub use versions::Lacking;
 pub use writer::{DataWriter, Written};
 

@@ -8,8 +8,8 @@ use iceberg::spec::{
     DataFile, DataFileBuilder, Manifest, ManifestFile, ManifestList, ManifestListWriter, ManifestWriter,
     ManifestWriterBuilder, PartitionSpec, SchemaRef, Struct,
 };
+use icelock_base::{Context, FileDigest, Result};
 use icelock_ledger::write_id;
-use icelock_trust::{Context, FileDigest, Result};
 
 use crate::Table;
 
@@ -45,7 +45,7 @@ impl Stored {
     /// Enough of a description to read a file that was written under this schema of the table.
     pub(crate) fn to_read(table: &Table, name: &str, schema: i32, rows: u64, bytes: u64) -> Result<Self> {
         let failed = format!("cannot describe {name}");
-        let schema = table.metadata.schema_by_id(schema).ok_or_else(|| icelock_trust::Error::fault(&failed))?.clone();
+        let schema = table.metadata.schema_by_id(schema).ok_or_else(|| icelock_base::Error::fault(&failed))?.clone();
         let file = DataFileBuilder::default()
             .content(iceberg::spec::DataContentType::Data)
             .file_path(table.uri(name))
@@ -120,7 +120,7 @@ impl Table {
     pub fn reachable(
         &self,
         snapshots: impl IntoIterator<Item = i64>,
-        mut on_failure: impl FnMut(icelock_trust::Error) -> Result<()>,
+        mut on_failure: impl FnMut(icelock_base::Error) -> Result<()>,
     ) -> Result<BTreeSet<String>> {
         let (mut names, mut seen) = (BTreeSet::new(), HashSet::new());
         for id in snapshots {

@@ -7,13 +7,14 @@ use arrow::array::{AsArray, RecordBatch, StringArray};
 use arrow::datatypes::DataType;
 use iceberg::TableUpdate;
 use iceberg::spec::{MAIN_BRANCH, PrimitiveLiteral};
+use icelock_base::{Error, Result};
 use icelock_contracts::DELIVERY_COLUMN;
-use icelock_trust::{Error, Result};
+use icelock_ledger::Approved;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use crate::snapshot::{AS_OF, move_branch, time_of};
-use crate::{DataWriter, Edit, Step, Stored, Table, Written};
+use crate::{DataWriter, Edit, Stored, Table, TableChange, Written};
 
 /// How many rows there are of each `_delivery`.
 type Origins = BTreeMap<String, u64>;
@@ -103,8 +104,13 @@ impl<'a> Sieve<'a> {
 
     /// Puts a snapshot without the rows in the place of each of these, for main and every hold that has it.
     /// Also returns each one's id, with that of the new one.
-    pub fn replace(&mut self, table: &Table, snapshots: &BTreeSet<i64>) -> Result<(Step, Vec<[i64; 2]>)> {
-        let (mut step, mut replaced, mut table) = (Step::default(), Vec::new(), table.clone());
+    pub fn replace(
+        &mut self,
+        _purge: &Approved,
+        table: &Table,
+        snapshots: &BTreeSet<i64>,
+    ) -> Result<(TableChange, Vec<[i64; 2]>)> {
+        let (mut step, mut replaced, mut table) = (TableChange::default(), Vec::new(), table.clone());
         let main = table.main();
         // Main goes last, since a catalog's log must end with it.
         for &old in
@@ -118,7 +124,7 @@ impl<'a> Sieve<'a> {
         }
         step.files.sort_by(|a, b| a.name.cmp(&b.name));
         step.files.dedup();
-        Ok((step, replaced))
+        Ok((step.moving_main(), replaced))
     }
 
     fn remainder(&mut self, table: &Table, file: &Stored) -> Result<Written> {
@@ -126,7 +132,7 @@ impl<'a> Sieve<'a> {
             let mut writer = DataWriter::rewriting(table, self.folder, self.scratch)?;
             let stays = |origin: Option<&str>| !origin.is_some_and(self.is_unwanted);
             writer.copy(file, |batch, _, _| Ok(origins_of(batch)?.iter().map(stays).collect()))?;
-            self.remainders.insert(file.uri().to_owned(), writer.done()?);
+            self.remainders.insert(file.uri().to_owned(), writer.finish_rewrite()?);
         }
         Ok(self.remainders[file.uri()].clone())
     }
@@ -134,14 +140,14 @@ impl<'a> Sieve<'a> {
 
 impl Table {
     /// Makes a snapshot from `old` that takes its place, for main and for every hold that has it. Also returns its id.
-    pub(crate) fn stand_in(&self, old: i64, folder: &str, edit: &Edit) -> Result<(Step, i64)> {
+    pub(crate) fn stand_in(&self, old: i64, folder: &str, edit: &Edit) -> Result<(TableChange, i64)> {
         let is_main = self.main() == Some(old);
         let as_of = [(AS_OF, time_of(self.snapshot(old)?).to_string())];
         let prepared = self.prepare(Some(old), folder, edit, if is_main { &[] } else { &as_of })?;
         let new = prepared.snapshot.snapshot_id();
         let added = vec![TableUpdate::AddSnapshot { snapshot: prepared.snapshot.clone() }];
         let with_new = self.apply(added.clone())?;
-        let mut step = Step { updates: added, ..Step::of(prepared, edit, MAIN_BRANCH) };
+        let mut step = TableChange { updates: added, ..TableChange::of(prepared, edit, MAIN_BRANCH) };
         for (name, hold) in self.holds().iter().filter(|(_, hold)| hold.snapshot == old) {
             step = step.and(with_new.place_hold(name, new, hold.until)?);
         }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use icelock_trust::Result;
+use icelock_base::Result;
 use roaring::RoaringBitmap;
 
 use crate::row_ids::RowIds;

@@ -9,10 +9,10 @@ use arrow::datatypes::DataType;
 use iceberg::TableUpdate;
 use iceberg::arrow::type_to_arrow_type;
 use iceberg::spec::{Datum, NestedField, Operation, PrimitiveLiteral};
+use icelock_base::{Context, Digest, Result};
 use icelock_contracts::{Column, show_cell};
-use icelock_trust::{Context, Digest, Result};
 
-use crate::{Labels, Step, Table};
+use crate::{Labels, Table, TableChange};
 
 pub(crate) const FORMAT_VERSION: i64 = 1;
 pub(crate) const FORMAT: &str = "icelock.format-version";
@@ -87,7 +87,7 @@ impl Table {
     }
 
     /// Only the labels, by the columns' names in the table. `None` if it has them already.
-    pub fn labelled(&self, labels: &Labels) -> Option<Step> {
+    pub fn labelled(&self, labels: &Labels) -> Option<TableChange> {
         let columns = labels.columns.iter().filter(|(name, _)| self.columns().contains(name));
         let mut updates = HashMap::from([
             (LABEL.to_owned(), labels.table.to_string()),
@@ -95,7 +95,7 @@ impl Table {
         ]);
         updates.extend(columns.map(|(name, label)| (format!("{CLASSIFICATION}{name}"), label.to_string())));
         updates.retain(|name, label| self.property(name) != Some(label));
-        (!updates.is_empty()).then(|| Step::updating(vec![TableUpdate::SetProperties { updates }]))
+        (!updates.is_empty()).then(|| TableChange::updating(vec![TableUpdate::SetProperties { updates }]))
     }
 
     /// Brings them up to date, from the bounds of main's files. `before` is the table before this commit.

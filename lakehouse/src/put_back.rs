@@ -3,35 +3,40 @@
 use std::collections::{BTreeSet, HashMap};
 
 use iceberg::TableUpdate;
+use icelock_base::{Error, Monitor, Result};
 use icelock_ledger::{Approved, Ledger, write_of};
 use icelock_site::Lock;
-use icelock_trust::{Error, Monitor, Result};
 use serde_json::json;
 
 use crate::catalog::Catalog;
 use crate::commit::Attempt;
 use crate::rebuild::added_again;
-use crate::{Lakehouse, Rebuilt, Table, Turn};
+use crate::{Lakehouse, Rebuilt, Table, TableTransaction};
 
 impl Lakehouse {
     /// The turn on a table that is damaged. `recorded` is the version of its metadata that the ledger vouches for,
     /// and `lock` the table's.
-    pub fn turn_to_repair<'a>(
+    pub fn begin_repair<'a>(
         &'a self,
-        _: &Approved,
+
         recorded: Table,
         lock: Lock,
         ledger: &'a Ledger,
         monitor: &'a Monitor,
-    ) -> Result<Turn<'a>> {
+    ) -> Result<TableTransaction<'a>> {
         let last = ledger.read()?.last_commit(&recorded.name)?;
-        Ok(Turn { table: recorded, last, lakehouse: self, ledger, monitor, _lock: lock })
+        Ok(TableTransaction { table: recorded, last, lakehouse: self, ledger, monitor, _lock: lock })
     }
 }
 
-impl Turn<'_> {
+impl TableTransaction<'_> {
     /// `current` is what the catalog has, if that can be read.
-    pub fn put_back(&mut self, current: Option<&Table>, Rebuilt { table, step, .. }: Rebuilt) -> Result<()> {
+    pub fn put_back(
+        &mut self,
+        _repair: &Approved,
+        current: Option<&Table>,
+        Rebuilt { table, step, .. }: Rebuilt,
+    ) -> Result<()> {
         self.lakehouse.require_sound_clock()?;
         let name = table.name.clone();
         let (base, after) = match (&*self.lakehouse.catalog, current) {

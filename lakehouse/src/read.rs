@@ -15,7 +15,7 @@ use iceberg::arrow::{ArrowReaderBuilder, schema_to_arrow_schema, type_to_arrow_t
 use iceberg::metadata_columns::RESERVED_FIELD_ID_FILE;
 use iceberg::scan::FileScanTask;
 use iceberg::spec::{NameMapping, NestedFieldRef, Schema, Transform, Type};
-use icelock_trust::{Context, Result};
+use icelock_base::{Context, Result};
 
 use crate::{Stored, Table, types};
 
@@ -119,7 +119,7 @@ impl Table {
             };
             let tasks: Vec<iceberg::Result<FileScanTask>> = run.iter().map(task).collect();
             let reader =
-                ArrowReaderBuilder::new(crate::bucket_io::reading(&self.files), iceberg::Runtime::try_current()?);
+                ArrowReaderBuilder::new(crate::bucket_io::file_io(&self.files), iceberg::Runtime::try_current()?);
             let batches = reader
                 .with_data_file_concurrency_limit(1)
                 .with_batch_size(8192)
@@ -206,7 +206,7 @@ fn conform_all(
 }
 
 fn conform(values: &ArrayRef, from: &Type, to: &Type, target: &DataType) -> Result<ArrayRef, ArrowError> {
-    let (old, new) = (types::inside(from), types::inside(to));
+    let (old, new) = (types::child_fields(from), types::child_fields(to));
     let entries = |values: &StructArray, fields: &Fields| {
         StructArray::try_new(
             fields.clone(),
@@ -226,6 +226,6 @@ fn conform(values: &ArrayRef, from: &Type, to: &Type, target: &DataType) -> Resu
             let (_, offsets, pairs, nulls, _) = values.as_map().clone().into_parts();
             Arc::new(MapArray::try_new(entry.clone(), offsets, entries(&pairs, fields)?, nulls, false)?)
         }
-        _ => types::stored(values, target)?,
+        _ => types::to_stored_type(values, target)?,
     })
 }

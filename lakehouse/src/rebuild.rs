@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use arrow::array::RecordBatch;
 use iceberg::spec::{Snapshot, Summary};
-use icelock_trust::{Digest, Error, FileDigest, Result};
+use icelock_base::{Digest, Error, FileDigest, Result};
 use serde_json::json;
 
 use crate::hash::{Tally, row_hashes};
@@ -12,7 +12,7 @@ use crate::properties::CLASSIFICATION;
 use crate::row_ids::RowIds;
 use crate::snapshot::{AS_OF, time_of};
 use crate::versions::{Lacking, snapshot_json};
-use crate::{Edit, Step, Stored, Table, Written};
+use crate::{Edit, Stored, Table, TableChange, Written};
 
 /// It writes files into the table's location, and commits nothing.
 pub struct Rebuilder<'a> {
@@ -30,7 +30,7 @@ pub struct Rebuilder<'a> {
 /// A table whose snapshots can all be read again.
 pub struct Rebuilt {
     pub table: Table,
-    pub step: Step,
+    pub step: TableChange,
     /// Each snapshot that main or a hold needs and that has lost rows for good, and the one that stands for it.
     pub replaced: Vec<[i64; 2]>,
 }
@@ -152,7 +152,7 @@ impl<'a> Rebuilder<'a> {
         let read =
             table.reachable(table.history().iter().map(|snapshot| snapshot.id).filter(|id| Some(*id) != left), Err)?;
         self.files.retain(|file| read.contains(&file.name));
-        Ok(Rebuilt { table, step: Step { files: self.files, ..Step::default() }, replaced })
+        Ok(Rebuilt { table, step: TableChange { files: self.files, ..TableChange::default() }, replaced })
     }
 
     fn files_lost(&self, id: i64) -> Result<Vec<Stored>> {

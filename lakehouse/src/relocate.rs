@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashSet};
 
 use iceberg::spec::{MAIN_BRANCH, Operation};
-use icelock_ledger::{Entry, Event, Ledger, Staging, new_folder, write_id};
+use icelock_base::{Check, Context, Error, FileDigest, Finding, Monitor, Result};
+use icelock_ledger::{Approved, Entry, Event, Ledger, Staging, new_folder, write_id};
 use icelock_site::TableName;
-use icelock_trust::{Check, Context, Error, FileDigest, Finding, Monitor, Result};
 use serde_json::json;
 
 use crate::commit::Attempt;
@@ -14,7 +14,7 @@ use crate::manifests::Draft;
 use crate::snapshot::{AS_OF, STAGED, sizes, summary};
 use crate::table::location_of;
 use crate::versions::snapshot_json;
-use crate::{Design, History, Lakehouse, Step, Stored, Table, Turn, Written};
+use crate::{Design, History, Lakehouse, Stored, Table, TableChange, TableTransaction, Written};
 
 impl Table {
     /// This table's columns and properties, with that history. `files` has, for each file of the history, those
@@ -121,9 +121,9 @@ impl Lakehouse {
         ledger: &'a Ledger,
         monitor: &'a Monitor,
         accepts_damage: bool,
-    ) -> Result<Option<Turn<'a>>> {
+    ) -> Result<Option<TableTransaction<'a>>> {
         let load = || Ok(self.find_copied(name)?.filter(Table::is_ours));
-        let Some(mut turn) = self.turn_on(name, ledger, monitor, load)? else { return Ok(None) };
+        let Some(mut turn) = self.begin_with(name, ledger, monitor, load)? else { return Ok(None) };
         let location = location_of(&self.files_of(name))?;
         if turn.table.location() == location {
             return Ok(Some(turn));
@@ -152,26 +152,31 @@ impl Lakehouse {
             }
             after = here.edited([("snapshots", snapshots.into())])?;
         }
-        let step = Step { files, ..Step::default().recorded_as([Entry::new(Event::Relocated)]) };
+        let step = TableChange { files, ..TableChange::default().recorded_as([Entry::new(Event::Relocated)]) };
         turn.put(after, step).map(|()| Some(turn))
     }
 
     /// The turn on a table that may not be in the catalog yet.
-    pub fn turn_or_draft<'a>(
+    pub fn begin_or_draft<'a>(
         &'a self,
         name: &TableName,
         design: &Design,
         ledger: &'a Ledger,
         monitor: &'a Monitor,
-    ) -> Result<Turn<'a>> {
-        let turn = self.turn_on(name, ledger, monitor, || self.find_or_draft(name, design).map(Some))?;
+    ) -> Result<TableTransaction<'a>> {
+        let turn = self.begin_with(name, ledger, monitor, || self.find_or_draft(name, design).map(Some))?;
         turn.ok_or_else(|| Error::fault(format!("cannot lay out {name}")))
     }
 }
 
-impl Turn<'_> {
-    /// Puts a whole table that was staged into the catalog. Otherwise says why not.
-    pub fn publish_whole(&mut self, staging: &Staging, entry: Entry, monitor: &Monitor) -> Result<Vec<Finding>> {
+impl TableTransaction<'_> {
+    /// Puts an approved transfer of a whole table into the catalog. If it cannot, it returns the findings that say why.
+    pub fn publish_whole(&mut self, approved: &Approved, monitor: &Monitor) -> Result<Vec<Finding>> {
+        let Some(staging) = approved.dossier().staging() else {
+            return Err(Error::fault(format!("{} has nothing staged", approved.request().id)));
+        };
+        let entry = Entry::about(approved.request(), Event::Published);
+
         let mut findings = self.table.file_damage(
             staging,
             &monitor.task("verifying staged files", staging.files().map(|file| file.bytes).sum()),
@@ -196,7 +201,7 @@ impl Turn<'_> {
                 &new_folder("relocated"),
             )?;
         }
-        self.put(after, Step { files, ..Step::default().recorded_as([entry]) }).map(|()| findings)
+        self.put(after, TableChange { files, ..TableChange::default().recorded_as([entry]) }).map(|()| findings)
     }
 
     /// Those whose manifest list or manifests are not as the ledger has them.
@@ -208,7 +213,7 @@ impl Turn<'_> {
         Ok(lacking.into_keys().collect())
     }
 
-    fn put(&mut self, after: Table, step: Step) -> Result<()> {
+    fn put(&mut self, after: Table, step: TableChange) -> Result<()> {
         match self.install(after, step)? {
             Attempt::Done(()) => Ok(()),
             Attempt::Conflict => {

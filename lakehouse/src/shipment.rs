@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use icelock_base::{Context, Digest, FileDigest, Result, refuse_newer};
 use icelock_site::TableName;
-use icelock_trust::{Context, Digest, FileDigest, Result, refuse_newer};
 use serde::{Deserialize, Serialize};
 
-use crate::{DataWriter, History, Table, Turn};
+use crate::{DataWriter, History, Table, TableTransaction};
 
 const FORMAT: i64 = 1;
 
@@ -32,7 +32,7 @@ impl Shipment {
     }
 }
 
-impl Turn<'_> {
+impl TableTransaction<'_> {
     /// Writes every data file anew under today's columns, so that nothing leaves of one that was dropped.
     /// The names of those that it gives are relative to `into`.
     pub fn ship(&self, site: &str, into: &Path) -> Result<(Shipment, Vec<FileDigest>)> {
@@ -45,7 +45,7 @@ impl Turn<'_> {
         for file in &stored {
             let mut writer = DataWriter::rewriting(&elsewhere, "leaving", into)?;
             self.table.read(file, |batch| writer.write_stored(batch))?;
-            written.push(writer.done()?.digests);
+            written.push(writer.finish_rewrite()?.digests);
         }
         let files = written.iter().map(|files| files.iter().map(|file| file.digest).collect()).collect();
         Ok((

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use chrono::{DateTime, Utc};
 use iceberg::TableUpdate;
 use iceberg::spec::{Operation, Snapshot, SnapshotReference, SnapshotRetention, Summary};
-use icelock_trust::{Digest, FileDigest, Result};
+use icelock_base::{Digest, FileDigest, Result};
 
 use crate::manifests::{Draft, MOST_ENTRIES};
 use crate::{Stored, Table, Written};

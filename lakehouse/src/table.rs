@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use iceberg::TableUpdate;
 use iceberg::spec::{SnapshotRef, SnapshotReference, TableMetadata};
+use icelock_base::{Digest, Error, FileDigest, Result, Task, refuse_newer};
 use icelock_site::TableName;
 use icelock_store::Store;
-use icelock_trust::{Digest, Error, FileDigest, Result, Task, refuse_newer};
 use serde::de::IgnoredAny;
 use tokio::runtime::Handle;
 
@@ -139,7 +139,7 @@ impl Table {
         let mut lines = vec![format!("table {} {schema} {spec} {label}", metadata.uuid())];
         for schema in metadata.schemas_iter().filter(|schema| schema.schema_id() <= newest[0]) {
             for field in schema.as_struct().fields() {
-                lines.push(format!("column {} {}", schema.schema_id(), crate::types::spelt(field, true)));
+                lines.push(format!("column {} {}", schema.schema_id(), crate::types::describe_field(field, true)));
             }
         }
         for spec in metadata.partition_specs_iter().filter(|spec| spec.spec_id() <= newest[1]) {

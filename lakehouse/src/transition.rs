@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 use std::path::Path;
 
+use icelock_base::{Context, Digest, Error, Result};
 use icelock_site::durable;
-use icelock_trust::{Context, Digest, Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::row_ids::RowIds;

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use iceberg::TableUpdate;
 use iceberg::spec::{MAIN_BRANCH, Snapshot};
+use icelock_base::{Context, Result};
 use icelock_ledger::metadata_in_note;
 use icelock_site::TableName;
 use icelock_store::Store;
-use icelock_trust::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::commit::{version_name, version_of};
 use crate::table::{local_path, location_of};
-use crate::turn::note_name;
+use crate::transaction::note_name;
 use crate::{Lakehouse, Table};
 
 /// For each snapshot that cannot be read whole, the files that it lacks.

@@ -7,34 +7,39 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::filter_record_batch;
-use arrow::datatypes::{FieldRef, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use iceberg::arrow::schema_to_arrow_schema;
-use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, Struct};
+use iceberg::spec::{DataContentType, DataFile, DataFileBuilder, DataFileFormat, Struct};
+use icelock_base::{Context, Error, FileDigest, Hasher, Result, random_hex};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
-use icelock_site::durable::{self, SyncAhead};
+use icelock_site::durable::{
+    SyncAhead, {self},
+};
 use icelock_site::failpoint;
-use icelock_store::private;
-use icelock_trust::{Context, Error, FileDigest, Hasher, Result, random_hex};
+use icelock_store::permissions;
+use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::SchemaDescriptor;
 
 use crate::bounds::Statistics;
-use crate::encode::{Underway, parquet_schema};
+use crate::encode::{Chunk, EncodedRowGroup, EncodingJob, parquet_schema};
 use crate::manifests::Form;
 use crate::partition::Partitioner;
 use crate::sink::Sink;
 use crate::sorter::Sorter;
 use crate::{Stored, Table, types};
 
+/// A file is closed once it has grown to this size.
 const FILE_BYTES: usize = 256 << 20;
-/// Each holds its rows in memory.
-const MOST_UNDERWAY: usize = 2;
+/// Only this many row groups are encoded at once, because each holds its rows in memory.
+const MAX_PENDING_ROW_GROUPS: usize = 2;
 
+/// Writes rows into new data files of a table, each of which has rows of one partition.
 pub struct DataWriter<'a> {
     output: Output<'a>,
     partitioner: Partitioner,
     sorter: Sorter,
-    most_partitions: u64,
+    max_partitions: u64,
     rows: u64,
 }
 
@@ -47,262 +52,346 @@ pub struct Written {
     pub digests: Vec<FileDigest>,
 }
 
+/// A data file that may get more row groups.
 struct OpenFile {
     name: String,
     writer: SerializedFileWriter<Sink>,
+    /// The statistics of each top-level column.
     statistics: Vec<Statistics>,
     rows: u64,
 }
 
+/// Has row groups encoded in the background, and appends each to the file of its partition.
 struct Output<'a> {
     table: &'a Table,
+    /// The classified columns, by name. Their bounds are cell values, and are left out of manifests.
     classified: BTreeMap<String, String>,
     form: Arc<Form>,
-    /// Of each file's name.
-    prefix: String,
+    file_name_prefix: String,
     scratch: PathBuf,
     schema: SchemaRef,
-    leaves: Arc<SchemaDescriptor>,
-    /// Each with its partition, and whether it is that one's last. An empty one only closes its file.
-    underway: VecDeque<(Struct, Option<Underway>, bool)>,
+    parquet_schema: Arc<SchemaDescriptor>,
+    pending: VecDeque<PendingRowGroup>,
     started_files: usize,
     open_files: HashMap<Struct, OpenFile>,
     written: Written,
 }
 
+/// A row group that has yet to be appended to its file.
+struct PendingRowGroup {
+    partition: Struct,
+    /// A group without rows has no job, and only closes its file.
+    job: Option<EncodingJob>,
+    /// Whether this is the partition's last row group.
+    is_last: bool,
+}
+
 impl<'a> DataWriter<'a> {
-    /// `folder` must be new for each attempt, so that no file is ever written twice.
-    pub fn new(table: &'a Table, folder: &str, scratch: &Path, most_partitions: u64) -> Result<Self> {
+    /// Returns a writer for a delivery. `folder` must be new for each attempt, so that no file is ever written twice.
+    pub fn new(table: &'a Table, folder: &str, scratch: &Path, max_partitions: u64) -> Result<Self> {
         let schema =
             schema_to_arrow_schema(table.metadata.current_schema()).or_fault("cannot convert the table's schema")?;
-        let written = Written { rows: 0, folder: folder.to_owned(), files: Vec::new(), digests: Vec::new() };
-        Ok(Self {
-            output: Output {
-                table,
-                classified: table.classified(),
-                form: table.form(),
-                prefix: String::new(),
-                scratch: scratch.to_owned(),
-                leaves: Arc::new(parquet_schema(table.metadata.current_schema())?),
-                underway: VecDeque::new(),
-                schema: Arc::new(schema),
-                started_files: 0,
-                open_files: HashMap::new(),
-                written,
-            },
+        let output = Output {
+            table,
+            classified: table.classified(),
+            form: table.form(),
+            file_name_prefix: String::new(),
+            scratch: scratch.to_owned(),
+            schema: Arc::new(schema),
+            parquet_schema: Arc::new(parquet_schema(table.metadata.current_schema())?),
+            pending: VecDeque::new(),
+            started_files: 0,
+            open_files: HashMap::new(),
+            written: Written { rows: 0, folder: folder.to_owned(), files: Vec::new(), digests: Vec::new() },
+        };
 
-            partitioner: Partitioner::of(table)?,
-            sorter: Sorter::new(scratch),
-            most_partitions,
-            rows: 0,
-        })
+        Ok(Self { output, partitioner: Partitioner::of(table)?, sorter: Sorter::new(scratch), max_partitions, rows: 0 })
     }
 
-    /// For rows that are stored already, into a folder that may have other files.
+    /// Returns a writer for rows that are stored already. It has no limit on partitions, and `folder` may have other files.
     pub fn rewriting(table: &'a Table, folder: &str, scratch: &Path) -> Result<Self> {
         let mut writer = Self::new(table, folder, scratch, u64::MAX)?;
-        writer.output.prefix = format!("{}-", random_hex::<8>()?);
+        writer.output.file_name_prefix = format!("{}-", random_hex::<8>()?);
         Ok(writer)
     }
 
-    /// Takes the next rows of the delivery. Their columns are matched to the table's by name.
+    /// Writes the next rows of the delivery, and adds their origin. Their columns are matched to the table's by name.
     pub fn write(&mut self, batch: &RecordBatch, delivery: &str) -> Result<()> {
-        let (first, count) = (self.rows.cast_signed() + 1, batch.num_rows());
+        let first_record = self.rows.cast_signed() + 1;
+        let count = batch.num_rows();
         self.write_columns(|name| match name {
             DELIVERY_COLUMN => Some(Arc::new(StringArray::new_repeated(delivery, count))),
-            RECORD_COLUMN => Some(Arc::new(Int64Array::from_iter_values(first..first + count as i64))),
-            own => batch.column_by_name(own).cloned(),
+            RECORD_COLUMN => Some(Arc::new(Int64Array::from_iter_values(first_record..first_record + count as i64))),
+            _ => batch.column_by_name(name).cloned(),
         })
     }
 
-    /// For rows that have their origin.
+    /// Writes rows that already have the columns of their origin.
     pub fn write_stored(&mut self, batch: &RecordBatch) -> Result<()> {
         self.write_columns(|name| batch.column_by_name(name).cloned())
     }
 
+    /// Writes rows whose columns `column` gives by name. Once there are too many partitions, further rows are ignored.
     pub fn write_columns(&mut self, column: impl Fn(&str) -> Option<ArrayRef>) -> Result<()> {
         if self.has_too_many_partitions() {
             return Ok(());
         }
-        let stored = |field: &FieldRef| {
+
+        let mut columns = Vec::new();
+        for field in self.output.schema.fields() {
             let values = column(field.name())
                 .ok_or_else(|| Error::fault(format!("the rows lack the column {}", field.name())))?;
-            types::stored(&values, field.data_type()).or_fault("the rows do not fit the table")
-        };
-        let columns = self.output.schema.fields().iter().map(stored).collect::<Result<_>>()?;
-        let rows =
+            columns.push(types::to_stored_type(&values, field.data_type()).or_fault("the rows do not fit the table")?);
+        }
+        let batch =
             RecordBatch::try_new(self.output.schema.clone(), columns).or_fault("the rows do not fit the table")?;
-        self.rows += rows.num_rows() as u64;
-        let groups = self.partitioner.group(&rows)?;
-        self.sorter.add(rows, groups, &mut |key, rows, is_last| self.output.write(key, rows, is_last))
+        self.rows += batch.num_rows() as u64;
+
+        let groups = self.partitioner.group(&batch)?;
+        self.sorter.add(batch, groups, &mut |partition, rows, is_last| self.output.enqueue(partition, rows, is_last))
     }
 
-    pub(crate) fn write_some(&mut self, batch: &RecordBatch, wanted: BooleanBuffer) -> Result<()> {
-        self.write_stored(&filter_record_batch(batch, &wanted.into()).or_fault("cannot choose rows")?)
+    /// Writes those stored rows whose bit is set in `wanted`.
+    pub(crate) fn write_selected(&mut self, batch: &RecordBatch, wanted: BooleanBuffer) -> Result<()> {
+        let selected = filter_record_batch(batch, &wanted.into()).or_fault("cannot choose rows")?;
+        self.write_stored(&selected)
     }
 
-    /// `choose` is given each batch, the place of its first row in the file, and its length.
+    /// Copies the rows of a file that `choose` selects. It is given each batch, the position of the batch's first row in
+    /// the file, and the batch's length.
     pub(crate) fn copy(
         &mut self,
         file: &Stored,
         choose: impl Fn(&RecordBatch, usize, usize) -> Result<BooleanBuffer>,
     ) -> Result<()> {
-        let mut first = 0;
+        let mut rows_read = 0;
         self.output.table.read(file, |batch| {
-            first += batch.num_rows();
-            self.write_some(batch, choose(batch, first - batch.num_rows(), batch.num_rows())?)
+            let wanted = choose(batch, rows_read, batch.num_rows())?;
+            rows_read += batch.num_rows();
+            self.write_selected(batch, wanted)
         })
     }
 
-    /// For a writer that has no limit on partitions.
-    pub fn done(self) -> Result<Written> {
+    /// Finishes a writer from [`Self::rewriting`], which has no limit on partitions.
+    pub fn finish_rewrite(self) -> Result<Written> {
         self.finish()?.ok_or_else(|| Error::fault("the rows fall into too many partitions"))
     }
 
-    /// `None` if the rows touch too many partitions.
+    /// Writes the remaining rows, and closes and syncs all files. Returns `None` if the rows touch too many partitions.
     pub fn finish(mut self) -> Result<Option<Written>> {
         if self.has_too_many_partitions() {
             return Ok(None);
         }
-        self.sorter.finish(&mut |key, rows, is_last| self.output.write(key, rows, is_last))?;
-        self.output.store_all_but(0)?;
+
+        self.sorter.finish(&mut |partition, rows, is_last| self.output.enqueue(partition, rows, is_last))?;
+        self.output.drain_pending(0)?;
+
         let Output { table, mut written, .. } = self.output;
-        if let Some(root) = table.files.folder().filter(|_| !written.files.is_empty()) {
+        if let Some(root) = table.files.folder()
+            && !written.files.is_empty()
+        {
             durable::sync_folder(&root.join("data").join(&written.folder))?;
         }
+
         written.digests.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Some(Written { rows: self.rows, ..written }))
     }
 
     fn has_too_many_partitions(&self) -> bool {
-        self.sorter.partitions() as u64 > self.most_partitions
+        self.sorter.partition_count() as u64 > self.max_partitions
     }
 }
 
 impl Output<'_> {
-    /// Has one row group written, though perhaps not yet.
-    fn write(&mut self, key: &Struct, rows: &[RecordBatch], is_last: bool) -> Result<()> {
-        self.store_all_but(MOST_UNDERWAY - 1)?;
-        let start = || Underway::start(rows.to_vec(), self.schema.clone(), self.leaves.clone());
-        let group = rows.iter().any(|batch| batch.num_rows() > 0).then(start).transpose()?;
-        self.underway.push_back((key.clone(), group, is_last));
+    /// Starts to encode one row group. A later call appends it to its file.
+    fn enqueue(&mut self, partition: &Struct, rows: &[RecordBatch], is_last: bool) -> Result<()> {
+        self.drain_pending(MAX_PENDING_ROW_GROUPS - 1)?;
+
+        let has_rows = rows.iter().any(|batch| batch.num_rows() > 0);
+        let job = if has_rows {
+            Some(EncodingJob::start(rows.to_vec(), self.schema.clone(), self.parquet_schema.clone())?)
+        } else {
+            None
+        };
+        self.pending.push_back(PendingRowGroup { partition: partition.clone(), job, is_last });
         Ok(())
     }
 
-    /// Also stores those that are ready anyway.
-    fn store_all_but(&mut self, left: usize) -> Result<()> {
+    /// Stores row groups in order until at most `max_left` are pending, and after that those that are ready anyway.
+    fn drain_pending(&mut self, max_left: usize) -> Result<()> {
         loop {
-            let is_due = self.underway.len() > left;
-            let next =
-                self.underway.pop_front_if(|(_, group, _)| is_due || group.as_ref().is_none_or(Underway::is_done));
-            let Some((key, group, is_last)) = next else { return Ok(()) };
-            self.store(&key, group, is_last)?;
+            let must_wait = self.pending.len() > max_left;
+            let Some(group) = self.pending.pop_front_if(|group| must_wait || group.is_ready()) else { return Ok(()) };
+            self.store(group)?;
         }
     }
 
-    fn store(&mut self, key: &Struct, group: Option<Underway>, is_last: bool) -> Result<()> {
-        let mut file = match self.open_files.remove(key) {
+    /// Waits for a row group and appends it to its partition's file, which is closed if it is complete or full.
+    fn store(&mut self, group: PendingRowGroup) -> Result<()> {
+        let PendingRowGroup { partition, job, is_last } = group;
+        let mut file = match self.open_files.remove(&partition) {
             Some(file) => file,
-            None if group.is_none() => return Ok(()),
-            None => self.start()?,
+            None if job.is_none() => return Ok(()),
+            None => self.create_file()?,
         };
-        if let Some(encoded) = group.map(Underway::wait).transpose()? {
-            let appended = file.writer.next_row_group().and_then(|mut group| {
-                encoded.chunks.into_iter().try_for_each(|chunk| chunk.append_to(&mut group))?;
-                group.close()
-            });
-            appended.or_fault(format_args!("cannot write {}", file.name))?;
-            file.statistics.iter_mut().zip(&encoded.statistics).for_each(|(all, more)| all.merge(more));
-            file.rows += encoded.rows;
+
+        if let Some(job) = job {
+            file.append(job.wait()?)?;
         }
         if is_last || file.writer.bytes_written() >= FILE_BYTES {
-            return self.close(key, file);
+            return self.close_file(&partition, file);
         }
+
+        // The descriptor is given up between row groups, so that partitions can outnumber descriptors.
         file.writer.inner_mut().handle = None;
-        self.open_files.insert(key.clone(), file);
+        self.open_files.insert(partition, file);
         Ok(())
     }
 
-    /// The path does not spell the partition, because partition values are cell values.
-    fn start(&mut self) -> Result<OpenFile> {
-        let name = format!("data/{}/{}{:05}.parquet", self.written.folder, self.prefix, self.started_files);
+    /// Creates the next file. Its path does not spell the partition, because partition values are cell values.
+    fn create_file(&mut self) -> Result<OpenFile> {
+        let name = format!("data/{}/{}{:05}.parquet", self.written.folder, self.file_name_prefix, self.started_files);
         self.started_files += 1;
+
         let (path, spool) = match self.table.files.folder() {
             Some(root) => {
-                private::create_file(&root.join(&name))?;
-                (root.join(&name), None)
+                let path = root.join(&name);
+                permissions::create_file(&path)?;
+                (path, None)
             }
-
+            // A file for a bucket is written locally, and uploaded when it is closed.
             None => {
-                durable::draft(&self.scratch).map(|draft| (draft.path().to_owned(), Some(draft.into_temp_path())))?
+                let draft = durable::draft(&self.scratch)?;
+                (draft.path().to_owned(), Some(draft.into_temp_path()))
             }
         };
 
-        let sink = Sink { path, spool, handle: None, hasher: Hasher::default(), bytes: 0, ahead: SyncAhead::default() };
-        let writer = SerializedFileWriter::new(sink, self.leaves.root_schema_ptr(), Arc::default())
+        let sink =
+            Sink { path, spool, handle: None, hasher: Hasher::default(), bytes: 0, sync_ahead: SyncAhead::default() };
+        let writer = SerializedFileWriter::new(sink, self.parquet_schema.root_schema_ptr(), Arc::default())
             .or_fault(format_args!("cannot write {name}"))?;
-        Ok(OpenFile {
-            name,
-            writer,
-            statistics: self.schema.fields().iter().map(|_| Statistics::default()).collect(),
-            rows: 0,
-        })
+        let mut statistics = Vec::new();
+        statistics.resize_with(self.schema.fields().len(), Statistics::default);
+        Ok(OpenFile { name, writer, statistics, rows: 0 })
     }
 
-    fn close(&mut self, key: &Struct, mut file: OpenFile) -> Result<()> {
+    /// Writes a file's footer, uploads or syncs the file, and records it as written.
+    fn close_file(&mut self, partition: &Struct, mut file: OpenFile) -> Result<()> {
         let footer = file.writer.finish().or_fault(format_args!("cannot write {}", file.name))?;
         let sink = file.writer.inner_mut();
         match sink.spool.take() {
             Some(spool) => self.table.files.upload(&spool, &file.name)?,
             None => failpoint::around(format_args!("syncing {}", file.name), || {
-                sink.ahead.finish()?;
+                sink.sync_ahead.finish()?;
                 Ok(sink.open()?.sync_all()?)
             })?,
         }
-        let digest = FileDigest { name: file.name, digest: sink.hasher.clone().finish(), bytes: sink.bytes };
 
-        let fields = self.table.metadata.current_schema().as_struct().fields();
-        // Iceberg keeps statistics for leaves, and needs none.
-        let columns = || fields.iter().zip(&file.statistics).filter(|(field, _)| field.field_type.is_primitive());
-        let open_columns = || columns().filter(|(field, _)| !self.classified.contains_key(&field.name));
-        let bounds = |bound: fn(&Statistics, &_) -> Option<_>| {
-            open_columns()
-                .filter_map(|(field, statistics)| {
-                    Some((field.id, bound(statistics, field.field_type.as_primitive_type()?)?))
-                })
-                .collect()
-        };
-        let mut sizes = HashMap::new();
-        for chunk in footer.row_groups().iter().flat_map(|group| group.columns()) {
-            *sizes.entry(chunk.column_descr().self_type().get_basic_info().id()).or_default() +=
-                chunk.compressed_size().unsigned_abs();
-        }
-        let floats = columns().filter(|(field, _)| field.field_type.is_floating_type());
-        let first_chunks = footer.row_groups().iter().filter_map(|group| group.columns().first());
-        let offsets = Vec::from_iter(first_chunks.map(|chunk| chunk.byte_range().0.cast_signed()));
-        let data_file = DataFileBuilder::default()
-            .content(DataContentType::Data)
-            .file_path(self.table.uri(&digest.name))
-            .file_format(DataFileFormat::Parquet)
-            .partition(key.clone())
-            .partition_spec_id(self.table.metadata.default_partition_spec_id())
-            .record_count(file.rows)
-            .file_size_in_bytes(digest.bytes)
-            // Engines split a file at these, and maintenance knows by them that it need not be written again.
-            .split_offsets(Some(offsets))
-            .column_sizes(sizes)
-            .value_counts(columns().map(|(field, _)| (field.id, file.rows)).collect())
-            .null_value_counts(columns().map(|(field, statistics)| (field.id, statistics.nulls)).collect())
-            .nan_value_counts(floats.map(|(field, statistics)| (field.id, statistics.nans)).collect())
-            .lower_bounds(bounds(Statistics::lower))
-            .upper_bounds(bounds(Statistics::upper))
-            .build();
-        self.written.files.push(Stored {
-            file: data_file.or_fault("cannot describe a data file")?,
-            form: self.form.clone(),
-            since: None,
-        });
+        let digest = FileDigest { name: file.name.clone(), digest: sink.hasher.clone().finish(), bytes: sink.bytes };
+        let data_file = self.describe_file(partition, &file, digest.bytes, footer.row_groups())?;
+        self.written.files.push(Stored { file: data_file, form: self.form.clone(), since: None });
         self.written.digests.push(digest);
         Ok(())
     }
+
+    /// Returns the description of a finished file for an Iceberg manifest.
+    fn describe_file(
+        &self,
+        partition: &Struct,
+        file: &OpenFile,
+        file_bytes: u64,
+        row_groups: &[RowGroupMetaData],
+    ) -> Result<DataFile> {
+        let mut value_counts = HashMap::new();
+        let mut null_counts = HashMap::new();
+        let mut nan_counts = HashMap::new();
+        let mut lower_bounds = HashMap::new();
+        let mut upper_bounds = HashMap::new();
+        let fields = self.table.metadata.current_schema().as_struct().fields();
+        for (field, statistics) in fields.iter().zip(&file.statistics) {
+            // Iceberg keeps statistics for leaves and requires none, so nested columns go without.
+            let Some(kind) = field.field_type.as_primitive_type() else { continue };
+            value_counts.insert(field.id, file.rows);
+            null_counts.insert(field.id, statistics.nulls);
+            if field.field_type.is_floating_type() {
+                nan_counts.insert(field.id, statistics.nans);
+            }
+
+            if self.classified.contains_key(&field.name) {
+                continue;
+            }
+            if let Some(lower) = statistics.lower(kind) {
+                lower_bounds.insert(field.id, lower);
+            }
+            if let Some(upper) = statistics.upper(kind) {
+                upper_bounds.insert(field.id, upper);
+            }
+        }
+
+        DataFileBuilder::default()
+            .content(DataContentType::Data)
+            .file_path(self.table.uri(&file.name))
+            .file_format(DataFileFormat::Parquet)
+            .partition(partition.clone())
+            .partition_spec_id(self.table.metadata.default_partition_spec_id())
+            .record_count(file.rows)
+            .file_size_in_bytes(file_bytes)
+            // Engines split a file at these, and maintenance knows by them that it need not be written again.
+            .split_offsets(Some(row_group_offsets(row_groups)))
+            .column_sizes(column_sizes(row_groups))
+            .value_counts(value_counts)
+            .null_value_counts(null_counts)
+            .nan_value_counts(nan_counts)
+            .lower_bounds(lower_bounds)
+            .upper_bounds(upper_bounds)
+            .build()
+            .or_fault("cannot describe a data file")
+    }
+}
+
+impl PendingRowGroup {
+    fn is_ready(&self) -> bool {
+        self.job.as_ref().is_none_or(EncodingJob::is_done)
+    }
+}
+
+impl OpenFile {
+    fn append(&mut self, group: EncodedRowGroup) -> Result<()> {
+        self.write_chunks(group.chunks).or_fault(format_args!("cannot write {}", self.name))?;
+
+        for (of_file, of_group) in self.statistics.iter_mut().zip(&group.statistics) {
+            of_file.merge(of_group);
+        }
+        self.rows += group.rows;
+        Ok(())
+    }
+
+    fn write_chunks(&mut self, chunks: Vec<Chunk>) -> parquet::errors::Result<()> {
+        let mut row_group = self.writer.next_row_group()?;
+        for chunk in chunks {
+            chunk.append_to(&mut row_group)?;
+        }
+        row_group.close()?;
+        Ok(())
+    }
+}
+
+/// Returns the position in the file at which each row group begins.
+fn row_group_offsets(row_groups: &[RowGroupMetaData]) -> Vec<i64> {
+    let mut offsets = Vec::new();
+    for first_chunk in row_groups.iter().filter_map(|group| group.columns().first()) {
+        let (start, _length) = first_chunk.byte_range();
+        offsets.push(start.cast_signed());
+    }
+    offsets
+}
+
+/// Returns the compressed size of each leaf, by its field id.
+fn column_sizes(row_groups: &[RowGroupMetaData]) -> HashMap<i32, u64> {
+    let mut sizes = HashMap::<i32, u64>::new();
+    for chunk in row_groups.iter().flat_map(|group| group.columns()) {
+        let field_id = chunk.column_descr().self_type().get_basic_info().id();
+        *sizes.entry(field_id).or_default() += chunk.compressed_size().unsigned_abs();
+    }
+    sizes
 }

@@ -1,14 +1,12 @@
 //! The checks that need only the manifest: signature, sequence and label.
 
 use chrono::{DateTime, Utc};
+use icelock_base::{Check, Digest, Finding, Report, Result, text};
 use icelock_ledger::{Kind, Request, RequestFilter, RequestId, Session, State};
 use icelock_site::{Feed, Site};
-use icelock_trust::{
-    Check, Checksum, Digest, Finding, Listed, Manifest, Person, PublicKey, Report, Result, Role, SignatureFault,
-    Signed, text,
-};
+use icelock_trust::{Checksum, ListedFile, Manifest, Person, PublicKey, Role, SignatureFault, Signed};
 
-use crate::envelope::{Envelope, FetchTag};
+use crate::inbox::envelope::{Envelope, FetchTag};
 
 pub const HOW_TO_SIGN: &str =
     "sign the manifest with `ssh-keygen -Y sign -n file -f KEY`, or use `icelock pack`, and send the delivery again";
@@ -36,6 +34,7 @@ pub struct Unauthenticated<'a> {
 /// A delivery whose signer, sequence number and label its feed accepts.
 pub struct Admitted<'a> {
     feed: &'a Feed,
+    stated_rows: Option<u64>,
 }
 
 pub enum Admission<'a> {
@@ -54,7 +53,8 @@ impl<'a> Authenticated<'a> {
     ) -> Result<Self, Box<Unauthenticated<'a>>> {
         let (signed, signer) = Self::signer_of(site, envelope, at)?;
         let (key, mut tags) = (*signed.key(), Vec::new());
-        let mut remembering = |tag: &Listed| fetch(tag).inspect(|content| tags.push((tag.checksum, content.clone())));
+        let mut remembering =
+            |tag: &ListedFile| fetch(tag).inspect(|content| tags.push((tag.checksum, content.clone())));
         let manifest = envelope.open(&signed, &mut remembering).map_err(|unread| {
             Box::new(Unauthenticated {
                 finding: unread.finding,
@@ -106,7 +106,7 @@ impl<'a> Authenticated<'a> {
             let hint = "have another of the feed's signers sign it, or have the role lent again";
             return Err(refuse(Finding::error(Check::Signature, problem).hint(hint)));
         }
-        if let Some(objection) = signer.held(signed.key()).and_then(|held| held.objection(at)) {
+        if let Some(objection) = signer.find_key(signed.key()).and_then(|held| held.objection(at)) {
             let problem = format!("the manifest is signed with a key of {} that {objection}", signer.name);
             return Err(refuse(
                 Finding::error(Check::Signature, problem).hint("sign it with a valid key, and send it again"),
@@ -166,7 +166,11 @@ impl<'a> Authenticated<'a> {
                 return Ok(Admission::Refused);
             }
         };
-        report.ran(Check::Signature, format!("signed by {} with {}", self.signer.name, self.key.fingerprint()), []);
+        report.record_check(
+            Check::Signature,
+            format!("signed by {} with {}", self.signer.name, self.key.fingerprint()),
+            [],
+        );
 
         let same = session.requests(&RequestFilter { manifest: Some(self.digest), ..RequestFilter::default() })?;
         // A resend of what was quarantined is checked afresh, and so is what was rejected under another key.
@@ -181,24 +185,28 @@ impl<'a> Authenticated<'a> {
             if matches!(original.state, State::Rejected | State::Retracted) {
                 finding = finding.hint("to have the same files reviewed again, send them under another number or name");
             }
-            report.ran(Check::Sequence, format!("a duplicate of {}", original.id), [finding]);
+            report.record_check(Check::Sequence, format!("a duplicate of {}", original.id), [finding]);
             return Ok(Admission::Duplicate(original.id));
         }
         let sequence = self.manifest.headers.sequence;
-        let in_sequence = report.ran(
+        let in_sequence = report.record_check(
             Check::Sequence,
             sequence.map_or("no number".to_owned(), |sequence| format!("number {sequence} of the feed {}", feed.name)),
             self.sequence_finding(feed, session)?,
         );
         let admitted = in_sequence && {
             let declared = self.label().as_deref().map_or("no label".to_owned(), text::clipped);
-            report.ran(
+            report.record_check(
                 Check::Label,
                 format!("{declared}, for a feed labelled {}", feed.label),
                 self.label_finding(feed),
             )
         };
-        Ok(if admitted { Admission::Admitted(Admitted { feed }) } else { Admission::Refused })
+        Ok(if admitted {
+            Admission::Admitted(Admitted { feed, stated_rows: self.manifest.headers.rows })
+        } else {
+            Admission::Refused
+        })
     }
 
     fn feed_of_signer(&self) -> Result<&'a Feed, Box<Finding>> {
@@ -303,5 +311,10 @@ impl<'a> Authenticated<'a> {
 impl<'a> Admitted<'a> {
     pub fn feed(&self) -> &'a Feed {
         self.feed
+    }
+
+    /// Returns the number of rows that the manifest states, if it states one.
+    pub fn stated_rows(&self) -> Option<u64> {
+        self.stated_rows
     }
 }

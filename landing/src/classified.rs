@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use icelock_base::Result;
 use icelock_contracts::Contract;
 use icelock_lakehouse::Lakehouse;
 use icelock_ledger::Commit;
 use icelock_site::{Site, TableName};
-use icelock_trust::{Label, LabelScheme, Result};
+use icelock_trust::{Label, LabelScheme};
 
 use crate::Feeds;
 

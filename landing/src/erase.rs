@@ -4,17 +4,16 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
+use icelock_base::{Digest, FileDigest, Result, Task, clock};
 use icelock_ledger::{
     Entry, Erasure, Event, Intent, Kind, Originals, Request, RequestFilter, Search, State, Transaction,
 };
 use icelock_site::{Clock, TableName, durable};
-use icelock_trust::{Digest, FileDigest, Result, Task, clock};
-
 use serde::{Deserialize, Serialize};
 
 use crate::Landing;
-use crate::arrival::Arrival;
-use crate::folder::Folder;
+use crate::inbox::arrival::Arrival;
+use crate::inbox::folder::Folder;
 
 impl Landing<'_> {
     /// Every file that the vault was given for a request, but for its manifest and its signature.
@@ -38,7 +37,7 @@ impl Landing<'_> {
             session.intent::<Arrival>(request.id)?.into_iter().flat_map(|arrival| arrival.seen.into_values());
         files.extend(arriving.filter(|seen| seen.in_vault).map(|seen| seen.digest));
         files.retain(|file| {
-            Some(*file) != request.signature && Some(*file) != request.manifest.as_ref().map(|manifest| manifest.digest)
+            Some(*file) != request.signature() && Some(*file) != request.manifest().map(|manifest| manifest.digest)
         });
         Ok(files)
     }
@@ -64,7 +63,7 @@ impl Landing<'_> {
 
     /// Removes a request's files from the inbox, and those that were set aside. The caller holds the intake lock.
     pub fn erase_strays(&self, request: &Request) -> Result<()> {
-        let Some(manifest) = &request.manifest else { return Ok(()) };
+        let Some(manifest) = request.manifest() else { return Ok(()) };
         if let Some(arrival) = self.ledger.read()?.intent::<Arrival>(request.id)? {
             let (inbox, delivery) =
                 (Folder::list(&self.site.inbox.path)?, self.delivery_from_vault(request, &arrival.manifest, None)?);
@@ -76,7 +75,7 @@ impl Landing<'_> {
                 .try_for_each(|entry| inbox.remove(entry))?;
         }
         // A manifest that was not authenticated is never parsed, so it is only searched for each digest.
-        let is_lost = self.vault.damage(&manifest.digest, &Task::unwatched())?.is_some();
+        let is_lost = self.vault.find_damage(&manifest.digest, &Task::unwatched())?.is_some();
         let listed = if is_lost { Vec::new() } else { self.vault.read(&manifest.digest)? };
         let listed = String::from_iter(
             listed.iter().filter(|byte| **byte != 0).map(|byte| char::from(byte.to_ascii_lowercase())),
@@ -103,7 +102,7 @@ impl Landing<'_> {
     ) -> Result<usize> {
         let _intake = self.lock_intake()?;
         let time = Clock::of(&self.site.layout).read()?;
-        let before = TimeDelta::from_std(retention).ok().and_then(|long| time.certain().checked_sub_signed(long));
+        let before = TimeDelta::from_std(retention).ok().and_then(|long| time.earliest().checked_sub_signed(long));
         let Some(before) = before else { return Ok(0) };
         let is_held = |request: &Request| -> Result<bool> {
             let Some(held) = held.filter(|_| request.snapshot.is_some()) else { return Ok(false) };
@@ -114,7 +113,8 @@ impl Landing<'_> {
         for request in all {
             let has_ended = request.table.as_ref() == Some(table) && !request.is_open() && request.updated_at <= before;
             // A release stays, but for the data files of a whole table.
-            let has_originals = !request.lacks_originals && (request.id.kind == Kind::Import || request.is_exceptional);
+            let has_originals =
+                !request.lacks_originals && (request.id.kind == Kind::Import || request.is_exceptional());
             if has_ended && has_originals && !is_held(&request)? && !self.is_backdated(&request, before, time.now)? {
                 due.push(request);
             }

@@ -1,11 +1,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use icelock_base::{Error, Result, text};
 use icelock_contracts::{Column, ColumnType, Contract, Relationship};
 use icelock_lakehouse::{Design, Labels};
 use icelock_ledger::{Action, Commit, State};
 use icelock_site::{Feed, Mode, Site, TableName};
-use icelock_trust::{Error, Label, Result, text};
+use icelock_trust::Label;
 
 use crate::Landing;
 use crate::content::{Referenced, require_sound_queries};
@@ -225,7 +226,7 @@ impl Landing<'_> {
 
     /// Finds now what would otherwise hold up the next delivery: a rule's SQL that cannot run,
     /// or a contract that no change could bring its table to.
-    pub fn rehearse(&self) -> Result<()> {
+    pub fn validate(&self) -> Result<()> {
         for plan in self.feeds.plans.values() {
             let design = self.feeds.design(&plan.table)?;
             let table = self.lakehouse.find_or_draft(&plan.table, design)?;

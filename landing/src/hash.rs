@@ -12,7 +12,7 @@ pub fn mix(value: u64) -> u64 {
 #[inline(always)]
 pub fn hash(cell: Cell<'_>) -> u64 {
     match cell {
-        Cell::Whole(number) => mix(number as u64 ^ ((number >> 64) as u64).wrapping_mul(31)),
+        Cell::Integer(number) => mix(number as u64 ^ ((number >> 64) as u64).wrapping_mul(31)),
         Cell::Float(number) => mix(number.to_bits()),
         Cell::Text(text) => of_bytes(text.as_bytes()),
         Cell::Bytes(bytes) => of_bytes(bytes),

@@ -1,45 +1,41 @@
 //! The way in: from files in the inbox to a branch, and from an approved branch to main.
 //!
-//! Each step returns a value that only it can construct and that the next step demands:
-//! `Authenticated`, `Admitted`, `Sealed`, `Checked`, and the ledger's `Approved`.
+//! Start with [`pipeline`], which reads from top to bottom as a delivery travels. This crate may touch the inbox,
+//! removable media, the vault and the ledger. It parses delivered files only through the sandbox of `validators`, and
+//! writes to tables only through `lakehouse`. It does not decide who may see or approve anything.
 
 mod admission;
-mod archived;
-mod arrival;
+mod case;
+mod check;
 mod classified;
 mod content;
 mod correction;
-mod envelope;
 mod erase;
-mod examine;
 mod feeds;
-mod folder;
 mod hash;
-mod import;
+mod inbox;
 pub mod offline;
-mod pass;
+pub mod pipeline;
 mod profile;
-mod publish;
 mod recheck;
 mod repeats;
 mod reread;
+mod revalidate;
+mod staged_files;
 
 mod seal;
-mod strays;
-mod verdict;
-mod watch;
 
-pub use archived::LookedInto;
 pub use classified::Unplaced;
 pub use feeds::Feeds;
+use icelock_base::{Monitor, Result};
 use icelock_lakehouse::{Lakehouse, Sql};
 use icelock_ledger::Ledger;
 use icelock_site::{Site, Vault};
-use icelock_trust::{Monitor, Result};
-pub use pass::{Origin, Pass};
+pub use inbox::archived::ArchiveCache;
+pub use inbox::strays::SetAside;
+pub use inbox::watch::Watcher;
+pub use inbox::{Origin, Pass};
 pub use profile::{ColumnProfile, Profile};
-pub use strays::SetAside;
-pub use watch::Watcher;
 
 use crate::content::Querying;
 
@@ -52,7 +48,7 @@ pub struct Landing<'a> {
     pub lakehouse: &'a Lakehouse,
     pub vault: &'a Vault,
     pub monitor: &'a Monitor,
-    pub looked_into: &'a LookedInto,
+    pub archive_cache: &'a ArchiveCache,
 }
 
 impl Landing<'_> {

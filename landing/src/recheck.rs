@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use icelock_base::{Check, Digest, Error, Finding, Result, text};
 use icelock_ledger::{Entry, Event, Kind, Request, RequestFilter, RequestId, State};
-use icelock_trust::{Digest, Error, Finding, Result, text};
+use icelock_site::LockName;
 
 use crate::Landing;
 use crate::admission::HOLDING;
-use crate::archived::UNLISTED_IN_BAG;
-use crate::arrival::{Arrival, Seen};
-use crate::folder::{Stamp, beside_manifest};
+use crate::inbox::arrival::{Arrival, Seen};
+use crate::inbox::folder::{Stamp, beside_manifest};
 
 impl Landing<'_> {
     /// Puts a quarantined delivery back to `checking`. The next pass over the inbox judges it afresh.
     pub fn reopen(&self, id: RequestId) -> Result<()> {
-        let _intake = self.site.layout.lock(crate::pass::INTAKE)?;
+        let _intake = self.site.layout.lock(LockName::Intake)?;
         let request = self.ledger.read()?.request(id)?;
         if request.state != State::Quarantined {
             return Err(Error::refused(format!(
@@ -23,19 +23,12 @@ impl Landing<'_> {
             ))
             .hint("`icelock list --kind import --state quarantined` lists those"));
         }
-        if let Some(purge) = request.concealed_by {
+        if let Some(purge) = request.concealed_by() {
             return Err(
                 Error::refused(format!("{purge} asks to purge {id}")).hint(format!("have {purge} decided first"))
             );
         }
-        let findings = self.ledger.read()?.dossier(&request)?.findings;
-        if self
-            .ledger
-            .read()?
-            .annex::<Vec<Finding>>(&findings)?
-            .iter()
-            .any(|finding| finding.problem == UNLISTED_IN_BAG)
-        {
+        if self.had_unsigned_file(&request)? {
             return Err(Error::refused(format!(
                 "{id} cannot be checked again: its bag had a file that was not signed for"
             ))
@@ -53,9 +46,31 @@ impl Landing<'_> {
         })
     }
 
+    /// Returns whether the delivery was quarantined for a file that it brought and its manifest does not list. The vault
+    /// has only the listed files, so checking those again would miss it.
+    fn had_unsigned_file(&self, request: &Request) -> Result<bool> {
+        let mut session = self.ledger.read()?;
+        let dossier = session.dossier(request)?;
+        let findings: Vec<Finding> = session.annex(&dossier.findings)?;
+        drop(session);
+
+        // Once a delivery has been inspected, a wrong checksum is that of a staged file or of the count of rows.
+        let Some(manifest) = request.manifest() else { return Ok(false) };
+        if dossier.inspected.is_some() {
+            return Ok(false);
+        }
+        let Some(delivery) = self.delivery_from_vault(request, &manifest.name, None)? else { return Ok(false) };
+        let listed = &delivery.authenticated.manifest().files;
+        let is_signed_for = |name: &String| *name == manifest.name || listed.iter().any(|file| file.name == *name);
+
+        let checksum_errors = findings.iter().filter(|finding| finding.check == Check::Checksum && finding.is_error());
+        let mut files = checksum_errors.filter_map(|finding| finding.file.as_ref());
+        Ok(files.any(|name| !is_signed_for(name)))
+    }
+
     /// `None` if today's configuration would not have opened this request.
     pub(crate) fn arrival_from_vault(&self, request: &Request) -> Result<Option<Arrival>> {
-        let Some(manifest) = &request.manifest else { return Ok(None) };
+        let Some(manifest) = request.manifest() else { return Ok(None) };
         let Some(delivery) = self.delivery_from_vault(request, &manifest.name, None)? else { return Ok(None) };
         // The signed digest says what the file is, so it does not matter which delivery brought it to the vault.
         let mut arrival = Arrival { manifest: manifest.name.clone(), ..Arrival::default() };
@@ -83,8 +98,8 @@ impl Landing<'_> {
         let mut by_sequence: BTreeMap<(Option<u64>, Option<Digest>), Vec<Request>> = BTreeMap::new();
         for request in self.ledger.read()?.requests(&filter)? {
             let unnumbered =
-                request.manifest.as_ref().map(|manifest| manifest.digest).filter(|_| request.sequence.is_none());
-            by_sequence.entry((request.sequence, unnumbered)).or_default().push(request);
+                request.manifest().map(|manifest| manifest.digest).filter(|_| request.sequence().is_none());
+            by_sequence.entry((request.sequence(), unnumbered)).or_default().push(request);
         }
         let is_free = |requests: &&Vec<Request>| requests.iter().all(|request| !HOLDING.contains(&request.state));
         let last = by_sequence

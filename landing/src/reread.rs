@@ -1,10 +1,10 @@
 //! Reading a delivery again, from the vault: under today's scan rules, or to get back rows that a table has lost.
 
+use icelock_base::{Check, Finding, Result};
 use icelock_contracts::Contract;
 use icelock_lakehouse::{DataWriter, Difference, Edit, Table, Written};
 use icelock_ledger::{Dossier, ImportDossier, Request};
 use icelock_site::LocalCopy;
-use icelock_trust::{Check, Finding, Result};
 use icelock_validators::{InputFile, Inspector, RuleSet};
 
 use crate::profile::Profiler;
@@ -31,18 +31,25 @@ impl Landing<'_> {
         let scratch = self.site.layout.scratch();
         let inspector =
             Inspector { rules: Some(rules), ..Inspector::plain(&self.site.inspection, &scratch, self.monitor) };
-        let mut first_failure = None;
+        let mut first_failure: Option<Vec<Finding>> = None;
         for contract in self.contracts_to_try(request, &dossier)? {
             let contract = if import.transferred_from.is_some() { contract.for_stored_rows() } else { contract };
             let mut findings = inspector.inspect(&fetched.files, Some(&contract), |_| Ok(()))?.report.findings;
             // Whatever else stopped the inspection has left part of it unscanned, so that is kept too.
-            findings.retain(|finding| {
-                finding.is_error() || (finding.check == Check::Scan && !finding.problem.starts_with("waived"))
-            });
-            if findings.iter().all(|finding| finding.check == Check::Scan) {
-                return Ok(findings);
+            findings
+                .retain(|finding| finding.is_error() || (finding.check == Check::Scan && !is_waived(finding, import)));
+            if findings.iter().any(|finding| finding.check != Check::Scan) {
+                first_failure.get_or_insert(findings);
+                continue;
             }
-            first_failure.get_or_insert(findings);
+
+            // This contract may leave out a column in which the first one found a match.
+            for earlier in first_failure.unwrap_or_default() {
+                if earlier.rule.is_some() && !findings.contains(&earlier) {
+                    findings.push(earlier);
+                }
+            }
+            return Ok(findings);
         }
         Ok(first_failure.unwrap_or_default())
     }
@@ -60,7 +67,7 @@ impl Landing<'_> {
         let Some(import) = dossier.import() else { return Ok(None) };
         let Ok(fetched) = self.fetch(import)? else { return Ok(None) };
         let Some(stated) = &import.contract else { return Ok(None) };
-        if self.vault.damage(&stated.digest, &self.monitor.task("verifying the vault", 0))?.is_some() {
+        if self.vault.find_damage(&stated.digest, &self.monitor.task("verifying the vault", 0))?.is_some() {
             return Ok(None);
         }
         let contracts = self.contracts_to_try(request, dossier)?;
@@ -73,7 +80,7 @@ impl Landing<'_> {
         if inspection.rows.is_none() || inspection.rows != import.rows {
             return Ok(None);
         }
-        let written = writer.done()?;
+        let written = writer.finish_rewrite()?;
         let Some(effect) = &import.effect else { return Ok(Some((written.clone(), Edit::append(&written)))) };
         let key = before.names_of(&contracts[0].names(&contracts[0].primary_key), staged)?;
         let correction = before.correct(&written, effect.mode, &key, &scratch, self.monitor)?;
@@ -85,7 +92,7 @@ impl Landing<'_> {
     /// The contract of the delivery's time, and then its feed's of today. A later version of icelock can need a setting
     /// to read what an earlier one accepted, and a site can add that only to today's contract. There is at least one.
     fn contracts_to_try(&self, request: &Request, dossier: &Dossier) -> Result<Vec<Contract>> {
-        let plan = request.feed.as_deref().and_then(|feed| self.feeds.plan(feed).ok());
+        let plan = request.feed().map(String::as_str).and_then(|feed| self.feeds.plan(feed).ok());
         let todays = plan.map(|plan| plan.contract.clone());
         match (self.approved_contract(dossier), todays) {
             (Ok(then), Some(today)) if then.source.digest != today.source.digest => Ok(vec![then, today]),
@@ -121,7 +128,7 @@ impl Landing<'_> {
         let mut fetched = Fetched { files: Vec::new(), copies: Vec::new() };
         for file in &import.files {
             let task = self.monitor.task("verifying the vault", file.bytes);
-            if self.vault.damage(&file.digest, &task)?.is_some() {
+            if self.vault.find_damage(&file.digest, &task)?.is_some() {
                 return Ok(Err(&file.name));
             }
             let waivers = import.waivers.iter().filter(|waived| waived.file == file.digest);
@@ -137,4 +144,12 @@ impl Landing<'_> {
         }
         Ok(Ok(fetched))
     }
+}
+
+/// Returns whether a finding is a match that the delivery's reviewers have waived.
+fn is_waived(finding: &Finding, import: &ImportDossier) -> bool {
+    import
+        .waivers
+        .iter()
+        .any(|waived| finding.rule.as_ref() == Some(&waived.rule) && finding.file_digest == Some(waived.file))
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use icelock_base::{Digest, text, word_enum};
 use icelock_site::Mode;
-use icelock_trust::{Digest, text, word_enum};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,7 @@
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use icelock_trust::{Digest, Error, PublicKey, Result, SecretKey};
+use icelock_base::{Digest, Error, Result};
+use icelock_trust::{PublicKey, SecretKey};
 use schemars::JsonSchema;
 
 /// The size and root of the log, signed by the site key as a C2SP signed note.

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::{DateTime, Utc};
+use icelock_base::{Digest, FileDigest, Result, refuse_newer, text};
 use icelock_site::TableName;
-use icelock_trust::{Digest, FileDigest, Result, refuse_newer, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -15,7 +15,7 @@ use uuid::fmt::Hyphenated;
 
 use crate::entry::{ENTRY_FORMAT, term};
 use crate::store::{Argument, from_json, to_json};
-use crate::{Entry, Event, Recorded, RequestId, Search, Session};
+use crate::{Entry, Event, EventKind, Recorded, RequestId, Search, Session};
 
 /// A table as one commit left it. File names are relative to the table's location.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -159,7 +159,7 @@ impl Session<'_> {
     /// For each snapshot that a purge or a repair replaced, the one that stands for it now.
     pub fn replaced(&mut self, table: &TableName) -> Result<BTreeMap<i64, i64>> {
         let mut all = BTreeMap::new();
-        for recorded in self.all_of(&["cleansed", "repaired"], Some(table))? {
+        for recorded in self.all_of(&[EventKind::Cleansed, EventKind::Repaired], Some(table))? {
             for &[old, new] in recorded.entry.event.replaced() {
                 all.values_mut().filter(|now| **now == old).for_each(|now| *now = new);
                 all.insert(old, new);
@@ -171,7 +171,9 @@ impl Session<'_> {
     /// Those of [`Self::replaced`] whose stand-in lacks some of their rows, each with the changes that took those.
     pub fn diminished(&mut self, table: &TableName) -> Result<BTreeMap<i64, BTreeSet<RequestId>>> {
         let mut diminished = BTreeMap::<i64, BTreeSet<RequestId>>::new();
-        for Recorded { entry, .. } in self.all_of(&["cleansed", "repaired"], Some(table))?.iter().rev() {
+        for Recorded { entry, .. } in
+            self.all_of(&[EventKind::Cleansed, EventKind::Repaired], Some(table))?.iter().rev()
+        {
             for [old, new] in entry.event.replaced() {
                 let mut changes = diminished.get(new).cloned().unwrap_or_default();
                 if !matches!(&entry.event, Event::Cleansed { whole, .. } if whole.contains(old)) {

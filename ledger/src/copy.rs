@@ -1,7 +1,7 @@
 //! The whole ledger, from one database into another of either kind.
 
+use icelock_base::{Result, text};
 use icelock_store::{Address, Database};
-use icelock_trust::{Result, text};
 
 use crate::store::{Argument, MIGRATIONS, PART, create_database};
 use crate::{Ledger, Session};
@@ -26,7 +26,7 @@ impl Ledger {
     /// As it is at one moment, and in one transaction. A database that has a ledger already is left as it is.
     pub fn copy_to(&self, address: Address) -> Result<()> {
         let mut session = self.read()?;
-        create_database(address)?.writing(PART, |copy| match copy.migrate(PART, MIGRATIONS)? {
+        create_database(address)?.in_write_transaction(PART, |copy| match copy.migrate(PART, MIGRATIONS)? {
             0 => TABLES.into_iter().try_for_each(|table| session.copy_table(table, copy)),
             _ => Ok(()),
         })

@@ -1,5 +1,6 @@
+use icelock_base::{Digest, Result, Salt, word_enum};
 use icelock_site::Site;
-use icelock_trust::{Digest, Namespace, Person, PublicKey, Result, Salt, Signed, word_enum};
+use icelock_trust::{Namespace, Person, PublicKey, Signed};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

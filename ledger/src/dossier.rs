@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
+use icelock_base::{CheckRecord, Digest, FileDigest, word_enum};
 use icelock_site::TableName;
-use icelock_trust::{CheckRecord, Digest, FileDigest, word_enum};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -188,21 +188,21 @@ impl Dossier {
     pub fn import(&self) -> Option<&ImportDossier> {
         match &self.subject {
             Subject::Import(import) => Some(import),
-            _ => None,
+            Subject::Export(_) | Subject::Change(_) => None,
         }
     }
 
     pub fn export(&self) -> Option<&ExportDossier> {
         match &self.subject {
             Subject::Export(export) => Some(export),
-            _ => None,
+            Subject::Import(_) | Subject::Change(_) => None,
         }
     }
 
     pub fn change(&self) -> Option<&ChangeDossier> {
         match &self.subject {
             Subject::Change(change) => Some(change),
-            _ => None,
+            Subject::Import(_) | Subject::Export(_) => None,
         }
     }
 

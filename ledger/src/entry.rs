@@ -1,8 +1,8 @@
 use std::collections::BTreeSet;
 
 use chrono::{DateTime, Utc};
+use icelock_base::FileDigest;
 use icelock_site::TableName;
-use icelock_trust::FileDigest;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -58,10 +58,10 @@ impl Entry {
     pub fn about(request: &Request, event: Event) -> Self {
         Self {
             request: Some(request.id),
-            feed: request.feed.clone(),
+            feed: request.feed().cloned(),
             table: request.table.clone(),
             snapshot: request.snapshot,
-            metrics: request.metrics.clone(),
+            metrics: request.metrics().to_vec(),
             ..Self::new(event)
         }
     }
@@ -88,7 +88,7 @@ impl Entry {
 
     /// What the search index holds for this entry.
     pub(crate) fn terms(&self) -> BTreeSet<String> {
-        let mut terms = BTreeSet::from([term("event", self.event.name())]);
+        let mut terms = BTreeSet::from([term("event", self.event.kind())]);
         terms.extend(self.request.map(|id| term("request", id)));
         terms.extend(self.actor.as_ref().map(|actor| term("actor", actor)));
         terms.extend(self.feed.as_ref().map(|feed| term("feed", feed)));

@@ -2,14 +2,14 @@
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use icelock_trust::{Digest, Error, Result, Salt, text};
+use icelock_base::{Digest, Error, Result, Salt, text};
+use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::store::{Argument, damaged, from_json, to_json};
 use crate::{Action, Kind, Ledger, RequestId, Session, Transaction};
-use icelock_site::TableName;
 
 /// A tombstone. The audit accepts that exactly these are gone.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -73,7 +73,7 @@ impl Session<'_> {
         for change in self
             .awaiting(Kind::Change)?
             .iter()
-            .filter(|change| change.action == Some(Action::Purge) && change.table.as_ref() == Some(table))
+            .filter(|change| change.action() == Some(Action::Purge) && change.table.as_ref() == Some(table))
         {
             if self.dossier(change)?.change().is_some_and(|purge| purge.snapshot.is_some()) {
                 return Ok(Some(change.id));
@@ -105,7 +105,7 @@ impl Ledger {
         if let Some(server) = session.server()? {
             // Without the right to, it would only warn.
             return match server.can_scrub {
-                true => session.database.script("VACUUM (FULL) annexes"),
+                true => session.database.execute_script("VACUUM (FULL) annexes"),
                 false => Err(Error::fault(format!("the role {} may not write the table `annexes` anew", server.role))
                     .hint("apply deploy/postgres/grants.sql; the purge then goes on")),
             };

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
-use icelock_trust::{Check, Digest, FileDigest, PublicKey};
+use icelock_base::{Check, Digest, FileDigest};
+use icelock_trust::PublicKey;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -257,59 +258,6 @@ impl std::fmt::Display for Media {
 }
 
 impl Event {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Created { .. } => "created",
-            Self::KeyRotated { .. } => "key_rotated",
-            Self::Moved { .. } => "moved",
-            Self::Configured { .. } => "configured",
-            Self::Received { .. } => "received",
-            Self::Requested { .. } => "requested",
-            Self::Staged { .. } => "staged",
-            Self::Frozen { .. } => "frozen",
-            Self::Quarantined { .. } => "quarantined",
-            Self::Duplicate { .. } => "duplicate",
-            Self::Rechecked => "rechecked",
-            Self::Decided(_) => "decided",
-            Self::Waived(_) => "waived",
-            Self::Approved { .. } => "approved",
-            Self::Rejected => "rejected",
-            Self::Withdrawn => "withdrawn",
-            Self::Called { .. } => "called",
-            Self::Expired => "expired",
-            Self::SignedIn { .. } => "signed_in",
-            Self::Viewed { .. } => "viewed",
-            Self::Rescanned { .. } => "rescanned",
-            Self::Lapsed { .. } => "lapsed",
-            Self::Reopened => "reopened",
-            Self::Published => "published",
-            Self::Proposed { .. } => "proposed",
-            Self::Retracted { .. } => "retracted",
-            Self::Concealed { .. } => "concealed",
-            Self::Revealed { .. } => "revealed",
-            Self::Purged { .. } => "purged",
-            Self::Erased(_) => "erased",
-            Self::Cleansed { .. } => "cleansed",
-            Self::Repaired { .. } => "repaired",
-            Self::Redated => "redated",
-            Self::ClockConfirmed { .. } => "clock_confirmed",
-            Self::Listed(_) => "listed",
-            Self::Held { .. } => "held",
-            Self::Described => "described",
-            Self::Maintained(_) => "maintained",
-            Self::Relocated => "relocated",
-            Self::BackedUp { .. } => "backed_up",
-            Self::Restored { .. } => "restored",
-            Self::Reconciled { .. } => "reconciled",
-            Self::Recalled { .. } => "recalled",
-
-            Self::Numbered { .. } => "numbered",
-            Self::Released { .. } => "released",
-            Self::Denied { .. } => "denied",
-            Self::SetAside { .. } => "set_aside",
-        }
-    }
-
     /// The lowest version of the entries' format that has it, so that an older icelock refuses only what it cannot read.
     pub(crate) fn format(&self) -> i64 {
         match self {

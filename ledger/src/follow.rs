@@ -1,11 +1,11 @@
 //! Reading the log as it grows, for whatever passes it on or counts it.
 
 use chrono::{DateTime, Utc};
-use icelock_trust::Result;
+use icelock_base::Result;
 
 use crate::read::parse_entry;
 use crate::store::Argument;
-use crate::{Checkpoint, Recorded, Session, Transaction};
+use crate::{Checkpoint, EventKind, Recorded, Session, Transaction};
 
 /// How many requests there are of one sort.
 pub struct Count {
@@ -32,7 +32,7 @@ impl Session<'_> {
     }
 
     /// The first so many of one event, from a position on.
-    pub fn events_from(&mut self, event: &str, from: u64, limit: u64) -> Result<Vec<Recorded>> {
+    pub fn events_from(&mut self, event: EventKind, from: u64, limit: u64) -> Result<Vec<Recorded>> {
         let sql = "SELECT e.body FROM entry_terms t JOIN entries e ON e.position = t.position
                    WHERE t.term = $1 AND t.position >= $2 ORDER BY t.position LIMIT $3";
         let arguments =

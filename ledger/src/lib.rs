@@ -1,16 +1,20 @@
-//! Requests, their states, and the audit log that records every step.
+//! Requests, their states and approvals, and the audit log that records every step.
 //!
-//! The log is the truth: a request is what its entries add up to, and [`Ledger::verify`] adds them up again.
+//! The log is the source of truth. A [`Request`] is what its entries add up to, and [`Ledger::verify`] adds them up
+//! again. This crate may touch the ledger's database, the site's key and, to keep the configuration, the vault. It never
+//! touches a table or a delivered file. Start with `state.rs` for the life of a request and `quorum.rs` for approval.
 
 mod change;
 mod checkpoint;
 mod commit;
 mod copy;
 mod decision;
+mod describe;
 mod dossier;
 mod entry;
 mod erase;
 mod event;
+mod event_kind;
 mod follow;
 mod merkle;
 mod originals;
@@ -21,9 +25,11 @@ mod reach;
 mod read;
 mod replay;
 mod request;
+mod request_id;
 mod rotate;
 mod server;
 mod standing;
+mod state;
 mod store;
 mod verify;
 mod waiver;
@@ -33,12 +39,14 @@ pub use change::{Action, ChangeDossier, Effect, Elsewhere, Point};
 pub use checkpoint::Checkpoint;
 pub use commit::{Commit, Hold, Made, Maintained, metadata_in_note, new_folder, write_id, write_of};
 pub use decision::{Countersigned, Decision, SignIn, Statement, Verdict, reason_digest};
+pub use describe::describe;
 pub use dossier::{
     ContractRef, DocumentKind, Dossier, ExportDossier, ImportDossier, Inspected, SecondScanner, Staging, Subject,
 };
 pub use entry::{Entry, Recorded};
 pub use erase::Erasure;
 pub use event::{Event, Media};
+pub use event_kind::EventKind;
 pub use follow::Count;
 pub use originals::{Holder, Original, Originals};
 pub use policy::{Enrolled, Policy};
@@ -46,8 +54,10 @@ pub use proof::Proved;
 pub use quorum::{Approved, Panel};
 pub use read::{Intent, RequestFilter, Search};
 pub use replay::Replay;
-pub use request::{Kind, Request, RequestId, State};
+pub use request::{ChangeRequest, ExportRequest, ImportRequest, Request, RequestBody};
+pub use request_id::{Kind, RequestId};
 pub use server::ServerFacts;
+pub use state::State;
 pub use store::{Ledger, Session};
 pub use verify::Verified;
 pub use waiver::{WAIVER_SIGNERS, Waived, Waiver};

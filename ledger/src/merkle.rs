@@ -1,6 +1,6 @@
 //! The Merkle tree of RFC 6962, kept as the roots of its complete subtrees.
 
-use icelock_trust::Digest;
+use icelock_base::Digest;
 
 /// Enough of a tree to append to it and to compute its root.
 #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]

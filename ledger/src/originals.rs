@@ -2,13 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use icelock_trust::{Digest, FileDigest, Result};
+use icelock_base::{Digest, FileDigest, Result};
 
-use crate::{Erasure, Event, Recorded, RequestId, Session};
+use crate::{Erasure, Event, EventKind, Recorded, RequestId, Session};
 
 /// The events that [`Originals::note`] heeds.
-const EVENTS: [&str; 9] =
-    ["configured", "received", "staged", "quarantined", "duplicate", "released", "erased", "purged", "repaired"];
+const EVENTS: [EventKind; 9] = [
+    EventKind::Configured,
+    EventKind::Received,
+    EventKind::Staged,
+    EventKind::Quarantined,
+    EventKind::Duplicate,
+    EventKind::Released,
+    EventKind::Erased,
+    EventKind::Purged,
+    EventKind::Repaired,
+];
 
 #[derive(Default)]
 pub struct Originals {

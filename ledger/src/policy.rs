@@ -6,7 +6,7 @@ use icelock_trust::{HeldKey, LabelScheme, Lent, Role};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Request, SignIn};
+use crate::{Request, RequestBody, SignIn};
 
 /// Who could decide what under one version of the configuration, so that old decisions can be judged by it.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -58,10 +58,14 @@ impl Policy {
     }
 
     pub(crate) fn quorum(&self, request: &Request) -> Option<&Quorum> {
-        let of_feed = request.feed.as_ref().and_then(|feed| self.feeds.get(feed));
-        of_feed
-            .or_else(|| self.destinations.get(request.destination.as_ref()?))
-            .or(request.action.map(|_| &self.review))
+        match &request.body {
+            RequestBody::Import(import) => self.feeds.get(import.feed.as_ref()?),
+            RequestBody::Export(export) => self.destinations.get(&export.destination),
+            RequestBody::Change(change) => {
+                let of_feed = change.feed.as_ref().and_then(|feed| self.feeds.get(feed));
+                Some(of_feed.unwrap_or(&self.review))
+            }
+        }
     }
 
     /// Whether this was how the person could sign at that time, and they were a reviewer who was named and cleared.
@@ -79,8 +83,8 @@ impl Policy {
         let reviews = |person: &Enrolled| {
             person.roles.contains(&Role::Reviewer) || person.lent.iter().any(|lent| lent.gives(Role::Reviewer, at))
         };
-        self.quorum(request)
-            .is_some_and(|quorum| quorum.names(name) && !(quorum.personal_signatures && credential.is_browser()))
-            && self.people.get(name).is_some_and(|person| is_them(person) && reviews(person) && is_cleared(person))
+        self.quorum(request).is_some_and(|quorum| {
+            quorum.admits_reviewer(name) && !(quorum.personal_signatures && credential.is_browser())
+        }) && self.people.get(name).is_some_and(|person| is_them(person) && reviews(person) && is_cleared(person))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use icelock_trust::{Digest, Error, Result};
+use icelock_base::{Digest, Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::read::parse_entry;

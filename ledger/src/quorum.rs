@@ -1,10 +1,17 @@
 //! The one quorum rule, for every kind of request.
 
-use chrono::{DateTime, Utc};
-use icelock_site::{Quorum, Site};
-use icelock_trust::{Error, Label, Person, Result, Role, clock, text};
+#[cfg(test)]
+mod tests;
 
-use crate::{Dossier, Entry, Event, Kind, Ledger, Request, Search, Session, SignIn, State, Verdict};
+use chrono::{DateTime, Utc};
+use icelock_base::{Error, Result, clock, text};
+use icelock_site::{Quorum, Site};
+use icelock_trust::{Label, Person, Role};
+
+use crate::{
+    Action, Dossier, Entry, Event, EventKind, Ledger, Request, RequestBody, RequestId, Search, Session, SignIn, State,
+    Verdict,
+};
 
 /// Who may decide one request under today's configuration, and who has approved it.
 pub struct Panel<'a> {
@@ -30,7 +37,7 @@ impl<'a> Panel<'a> {
         let (origin, site_key) = (session.origin().to_owned(), session.ledger.key);
         for recorded in session.search(&Search {
             request: Some(request.id),
-            event: Some("decided".to_owned()),
+            event: Some(EventKind::Decided),
             ..Search::default()
         })? {
             let Event::Decided(decision) = &recorded.entry.event else { continue };
@@ -49,21 +56,23 @@ impl<'a> Panel<'a> {
             Error::refused(format!("{} cannot be decided: the {what} {name} is not declared", request.id))
                 .hint(format!("declare it again under [{what}s] in icelock.toml"))
         };
-        let (quorum, label_today) = match (&request.feed, &request.destination) {
-            (feed, _)
-                if request.action.is_some() && feed.as_ref().is_none_or(|feed| !site.feeds.contains_key(feed)) =>
-            {
-                (&site.review.quorum, request.table_label(site))
-            }
-            (Some(name), _) => {
+        let (quorum, label_today) = match &request.body {
+            RequestBody::Import(import) => {
+                let Some(name) = &import.feed else {
+                    return Err(Error::refused(format!("{} belongs to no feed, so no one can decide it", request.id)));
+                };
                 let feed = site.feeds.get(name).ok_or_else(|| undeclared("feed", name))?;
                 (&feed.quorum, Some(&feed.label))
             }
-            (_, Some(name)) => {
-                (&site.destinations.get(name).ok_or_else(|| undeclared("destination", name))?.quorum, None)
+            RequestBody::Export(export) => {
+                let name = &export.destination;
+                let destination = site.destinations.get(name).ok_or_else(|| undeclared("destination", name))?;
+                (&destination.quorum, None)
             }
-
-            _ => return Err(Error::refused(format!("{} belongs to no feed, so no one can decide it", request.id))),
+            RequestBody::Change(change) => match change.feed.as_ref().and_then(|name| site.feeds.get(name)) {
+                Some(feed) => (&feed.quorum, Some(&feed.label)),
+                None => (&site.review.quorum, request.table_label(site)),
+            },
         };
         Ok(Self { site, request, quorum, label_today, approvers: Vec::new() })
     }
@@ -72,7 +81,7 @@ impl<'a> Panel<'a> {
     pub(crate) fn signer(&self, credential: &SignIn, at: DateTime<Utc>) -> Option<&'a Person> {
         let person =
             credential.person(self.site).filter(|_| !(self.quorum.personal_signatures && credential.is_browser()))?;
-        let is_valid = credential.key().and_then(|key| person.held(&key)?.objection(at)).is_none();
+        let is_valid = credential.key().and_then(|key| person.find_key(&key)?.objection(at)).is_none();
         (is_valid && self.admit_at(person, Verdict::Approve, at).is_ok()).then_some(person)
     }
 
@@ -92,13 +101,13 @@ impl<'a> Panel<'a> {
             Err(Error::refused(problem).hint(format!("`icelock show {id}` lists who can approve it")))
         };
         if verdict == Verdict::Approve && self.request.is_by(person) {
-            let did = if id.kind == Kind::Import { "sent" } else { "asked for" };
+            let did = id.kind.authors_verb();
             return refuse(format!("{name} {did} {id}, and no one approves their own request"));
         }
         if !person.was(Role::Reviewer, at) {
             return refuse(format!("{name} does not have the role reviewer"));
         }
-        if !self.quorum.names(name) {
+        if !self.quorum.admits_reviewer(name) {
             return refuse(format!("{name} is not among the reviewers that are named for {id}"));
         }
         let covers_then =
@@ -106,7 +115,7 @@ impl<'a> Panel<'a> {
         if !covers_then || self.label_today.is_some_and(|label| !person.clearance.covers(label)) {
             return refuse(format!("the clearance of {name} ({}) does not cover the label of {id}", person.clearance));
         }
-        if let Some(purge) = self.request.concealed_by.filter(|_| verdict == Verdict::Approve) {
+        if let Some(purge) = self.request.concealed_by().filter(|_| verdict == Verdict::Approve) {
             return Err(Error::refused(format!("{purge} asks to purge {id}, so it cannot be approved"))
                 .hint(format!("decide {purge} first")));
         }
@@ -149,10 +158,13 @@ impl Approved {
     /// Checks the quorum of an approved request again, just before it is acted on.
     /// If an approver has lost their standing meanwhile, the request goes back to the reviewers, and this is `None`.
     pub fn confirm(site: &Site, ledger: &Ledger, request: &Request) -> Result<Option<Self>> {
-        if request.state != State::Approved {
-            return Err(Error::refused(format!("{} is {}, not approved", request.id, request.state)));
-        }
         let mut session = ledger.read()?;
+        // Anyone can build a `Request`, so the proof rests on the one that the ledger has sealed.
+        let sealed = session.request(request.id)?;
+        if sealed.state != State::Approved {
+            return Err(Error::refused(format!("{} is {}, not approved", sealed.id, sealed.state)));
+        }
+        let request = &sealed;
         let panel = Panel::convene(site, request, &mut session)?;
         // Once a release has its number, part of it may have left, so it is finished whatever has changed.
         if panel.is_complete() || request.has_begun_to_leave() {
@@ -166,13 +178,15 @@ impl Approved {
         ledger.reopen(request, cause).map(|()| None)
     }
 
-    /// For a repair that has made its commit. It is finished whatever has become of its approvers.
-    pub fn begun(ledger: &Ledger, request: &Request) -> Result<Self> {
+    /// Returns the approval of a purge or a repair that has done part of its work. Such a change must be finished,
+    /// whatever has become of its approvers since. Returns `None` if it has not begun.
+    pub fn begun(ledger: &Ledger, id: RequestId) -> Result<Option<Self>> {
         let mut session = ledger.read()?;
-        if !session.history(request.id)?.iter().any(|recorded| matches!(recorded.entry.event, Event::Repaired { .. })) {
-            return Err(Error::fault(format!("{} has not begun", request.id)));
+        let request = &session.request(id)?;
+        if request.state != State::Approved || !session.has_begun(request)? {
+            return Ok(None);
         }
-        Ok(Self { request: request.clone(), dossier: session.dossier(request)? })
+        Ok(Some(Self { request: request.clone(), dossier: session.dossier(request)? }))
     }
 
     pub fn request(&self) -> &Request {
@@ -181,6 +195,28 @@ impl Approved {
 
     pub fn dossier(&self) -> &Dossier {
         &self.dossier
+    }
+}
+
+impl Session<'_> {
+    /// Returns whether an approved change has done part of its work. Only a purge and a repair take several steps.
+    pub fn has_begun(&mut self, request: &Request) -> Result<bool> {
+        match request.action() {
+            Some(Action::Purge) => {
+                let dossier = self.dossier(request)?;
+                let Some(first) = dossier.change().and_then(|change| change.deliveries.first()) else {
+                    return Ok(false);
+                };
+                Ok(self.request(*first)?.state == State::Purged)
+            }
+            Some(Action::Repair) => {
+                let history = self.history(request.id)?;
+                Ok(history.iter().any(|recorded| matches!(recorded.entry.event, Event::Repaired { .. })))
+            }
+            Some(Action::Alter | Action::Retract | Action::Rollback | Action::LiftHold | Action::Policy) | None => {
+                Ok(false)
+            }
+        }
     }
 }
 

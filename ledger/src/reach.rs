@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
+use icelock_base::Result;
 use icelock_site::TableName;
-use icelock_trust::Result;
 
-use crate::{Event, ExportDossier, Kind, Recorded, Request, RequestId, Session};
+use crate::{Event, EventKind, ExportDossier, Kind, Recorded, Request, RequestId, Search, Session};
 
 impl Session<'_> {
     /// Those that were made while it was published. A later correction may have taken its rows out of some.
@@ -33,6 +33,44 @@ impl Session<'_> {
         Ok(holding)
     }
 
+    /// Returns the releases that read a snapshot with this delivery's rows in it, oldest first. Their filters may have
+    /// left those rows out.
+    pub fn releases_with(&mut self, delivery: &Request) -> Result<Vec<RequestId>> {
+        let Some(table) = &delivery.table else { return Ok(Vec::new()) };
+        let history = self.history(delivery.id)?;
+        let position_of = |event| {
+            let found = history.iter().find(|recorded| recorded.entry.event.kind() == event);
+            found.map(|recorded| recorded.position)
+        };
+        let Some(published_at) = position_of(EventKind::Published) else { return Ok(Vec::new()) };
+        let snapshots = self.snapshots_with(delivery)?;
+
+        let until_purged =
+            Search { event: Some(EventKind::Released), before: position_of(EventKind::Purged), ..Search::default() };
+        let mut releases = Vec::new();
+        for Recorded { position, entry, .. } in self.search(&until_purged)? {
+            let Some(id) = entry.request else { continue };
+            let is_from_this_table = entry.table.as_ref() == Some(table);
+
+            // A whole table takes its older snapshots along.
+            if is_from_this_table && entry.metrics.is_empty() && position > published_at {
+                releases.push(id);
+                continue;
+            }
+
+            let snapshot = if is_from_this_table {
+                entry.snapshot
+            } else {
+                let request = self.request(id)?;
+                self.dossier(&request)?.export().and_then(|export| export.joined.get(table).copied())
+            };
+            if snapshot.is_some_and(|snapshot| snapshots.contains(&snapshot)) {
+                releases.push(id);
+            }
+        }
+        Ok(releases)
+    }
+
     /// The exports that read any of these deliveries, and have not left.
     pub fn pending_exports_of(&mut self, deliveries: &[Request]) -> Result<Vec<RequestId>> {
         let mut reading = Vec::new();
@@ -56,7 +94,7 @@ impl Session<'_> {
             Some(size) => size,
             None => self.history(request.id)?.first().map_or(0, |opening| opening.position),
         };
-        for recorded in self.events_from("retracted", since, u64::MAX)? {
+        for recorded in self.events_from(EventKind::Retracted, since, u64::MAX)? {
             let (Some(id), Event::Retracted { by }) = (recorded.entry.request, recorded.entry.event) else { continue };
             let delivery = self.request(id)?;
             if self.has_read(request, export, &delivery)? {
@@ -69,7 +107,8 @@ impl Session<'_> {
     /// The deliveries that have been retracted, and that a snapshot still has.
     pub fn retracted_in(&mut self, table: &TableName, snapshot: i64) -> Result<Vec<RequestId>> {
         let mut retracted = Vec::new();
-        for id in self.all("retracted", Some(table))?.into_iter().filter_map(|recorded| recorded.entry.request) {
+        for id in self.all(EventKind::Retracted, Some(table))?.into_iter().filter_map(|recorded| recorded.entry.request)
+        {
             let delivery = self.request(id)?;
             if self.snapshots_with(&delivery)?.contains(&snapshot) {
                 retracted.push(id);

@@ -3,8 +3,8 @@ use std::collections::BTreeSet;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::{DateTime, Utc};
+use icelock_base::{Digest, Error, Result, refuse_newer, text};
 use icelock_site::TableName;
-use icelock_trust::{Digest, Error, Result, refuse_newer, text};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -12,7 +12,7 @@ use crate::entry::{ENTRY_FORMAT, term};
 use crate::erase::Annex;
 use crate::store::{Argument, damaged, from_json};
 use crate::write::sealed;
-use crate::{Action, Dossier, Kind, Recorded, Request, RequestId, Session, State};
+use crate::{Action, Dossier, Event, EventKind, Kind, Recorded, Request, RequestId, Session, State};
 
 /// Selects the requests that match every field that is set.
 #[derive(Debug, Clone, Default)]
@@ -35,7 +35,7 @@ pub struct RequestFilter {
 #[derive(Debug, Clone, Default)]
 pub struct Search {
     pub request: Option<RequestId>,
-    pub event: Option<String>,
+    pub event: Option<EventKind>,
     pub actor: Option<String>,
     pub feed: Option<String>,
     pub table: Option<String>,
@@ -220,33 +220,42 @@ impl Session<'_> {
     }
 
     /// The newest entry of an event.
-    pub fn last(&mut self, event: &str) -> Result<Option<Recorded>> {
-        Ok(self.search(&Search { event: Some(event.to_owned()), limit: Some(1), ..Search::default() })?.pop())
+    pub fn last(&mut self, event: EventKind) -> Result<Option<Recorded>> {
+        Ok(self.search(&Search { event: Some(event), limit: Some(1), ..Search::default() })?.pop())
     }
 
     /// Every entry of an event, about one table if that is given.
-    pub fn all(&mut self, event: &str, table: Option<&TableName>) -> Result<Vec<Recorded>> {
-        self.search(&Search {
-            event: Some(event.to_owned()),
-            table: table.map(TableName::to_string),
-            ..Search::default()
-        })
+    pub fn all(&mut self, event: EventKind, table: Option<&TableName>) -> Result<Vec<Recorded>> {
+        self.search(&Search { event: Some(event), table: table.map(TableName::to_string), ..Search::default() })
     }
 
     /// The same for several events, oldest first.
-    pub fn all_of(&mut self, events: &[&str], table: Option<&TableName>) -> Result<Vec<Recorded>> {
+    pub fn all_of(&mut self, events: &[EventKind], table: Option<&TableName>) -> Result<Vec<Recorded>> {
         let mut all = Vec::new();
         for event in events {
-            all.extend(self.all(event, table)?);
+            all.extend(self.all(*event, table)?);
         }
         all.sort_by_key(|recorded| recorded.position);
         Ok(all)
     }
 
+    /// Returns the folders to which the site was backed up, or from which it was restored, the latest first.
+    pub fn backup_paths(&mut self) -> Result<Vec<String>> {
+        let mut paths = Vec::new();
+        for recorded in self.all_of(&[EventKind::BackedUp, EventKind::Restored], None)?.into_iter().rev() {
+            if let Event::BackedUp { path } | Event::Restored { path } = recorded.entry.event
+                && !paths.contains(&path)
+            {
+                paths.push(path);
+            }
+        }
+        Ok(paths)
+    }
+
     /// The changes of one sort, to one table or to none, oldest first.
     pub fn changes(&mut self, action: Action, table: Option<&TableName>) -> Result<Vec<Request>> {
         let all = self.requests(&RequestFilter { kind: Some(Kind::Change), ..RequestFilter::default() })?;
-        Ok(all.into_iter().filter(|change| change.action == Some(action) && change.table.as_ref() == table).collect())
+        Ok(all.into_iter().filter(|change| change.action() == Some(action) && change.table.as_ref() == table).collect())
     }
 
     /// Those of one kind that are pending or approved.
@@ -261,7 +270,7 @@ impl Session<'_> {
         let approved =
             RequestFilter { kind: Some(Kind::Change), state: Some(State::Approved), ..RequestFilter::default() };
         for change in self.requests(&approved)?.iter().filter(|change| change.table.as_ref() == Some(table)) {
-            let work = match change.action {
+            let work = match change.action() {
                 Some(crate::Action::Purge) => "purging rows of",
                 Some(crate::Action::Repair) => "repairing",
                 _ => continue,
@@ -292,13 +301,6 @@ impl Session<'_> {
         let sql = "SELECT body FROM intents WHERE kind = $1 AND request = $2";
         let rows = self.rows::<(String,)>(sql, vec![Argument::text(T::KIND), Argument::text(id)])?;
         rows.first().map(|(body,)| from_json(body)).transpose()
-    }
-}
-
-impl RequestId {
-    /// Also the answer for a request that the asker may not see.
-    pub fn unknown(self) -> Error {
-        Error::unknown(format!("there is no request {self} that you may see")).hint("`icelock list` shows yours")
     }
 }
 

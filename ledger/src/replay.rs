@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use icelock_trust::{Digest, Error, PublicKey, Result, text};
+use icelock_base::{Digest, Error, Result, text};
+use icelock_trust::PublicKey;
 
 use crate::{Decision, Event, Policy, Recorded, Request, RequestId, SignIn, Verdict};
 
@@ -75,7 +76,7 @@ impl Replay {
         self.decisions += 1;
         match &recorded.entry.event {
             Event::Waived(waiver)
-                if waiver.is_signed(&self.origin, request.feed.as_deref().unwrap_or_default())
+                if waiver.is_signed(&self.origin, request.feed().map(String::as_str).unwrap_or_default())
                     && self.admitted(&waiver.configuration, &SignIn::Local { key: waiver.key }, recorded, request) =>
             {
                 Ok(())

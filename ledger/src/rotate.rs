@@ -1,10 +1,11 @@
 //! A new site key for the same log. Today's key signs the whole tree, and so vouches for the keys before it.
 
-use icelock_trust::{Error, PublicKey, Result, SecretKey};
+use icelock_base::{Error, Result};
+use icelock_trust::{PublicKey, SecretKey};
 
 use crate::erase::Annex;
 use crate::store::Argument;
-use crate::{Checkpoint, Entry, Event, Ledger, RequestFilter, Session, Transaction};
+use crate::{Checkpoint, Entry, Event, EventKind, Ledger, RequestFilter, Session, Transaction};
 
 impl Ledger {
     /// Whatever is trusted by its seal alone is sealed anew, so that the old key can forge nothing from here on.
@@ -42,10 +43,11 @@ impl Transaction<'_> {
 impl Session<'_> {
     /// Each with the size of the log when it was replaced.
     pub fn former_keys(&mut self) -> Result<Vec<(PublicKey, u64)>> {
-        let former = self.all("key_rotated", None)?.into_iter().filter_map(|recorded| match recorded.entry.event {
-            Event::KeyRotated { previous, .. } => Some((previous, recorded.position)),
-            _ => None,
-        });
+        let former =
+            self.all(EventKind::KeyRotated, None)?.into_iter().filter_map(|recorded| match recorded.entry.event {
+                Event::KeyRotated { previous, .. } => Some((previous, recorded.position)),
+                _ => None,
+            });
         Ok(former.collect())
     }
 

@@ -1,7 +1,7 @@
 //! What a PostgreSQL server says of itself, and of our role.
 
 use chrono::{DateTime, Utc};
-use icelock_trust::{Error, Result};
+use icelock_base::{Error, Result};
 
 use crate::Session;
 

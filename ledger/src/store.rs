@@ -4,10 +4,11 @@ use std::cell::OnceCell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fs_err::os::unix::fs::OpenOptionsExt;
+use icelock_base::{Context, Error, Result};
 use icelock_site::{Layout, Vault, durable};
 pub(crate) use icelock_store::Argument;
 use icelock_store::{Address, Database, Migration, Record};
-use icelock_trust::{Context, Error, PublicKey, Result, SecretKey};
+use icelock_trust::{PublicKey, SecretKey};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

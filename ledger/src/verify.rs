@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use icelock_trust::{Digest, Error, ErrorKind, Result, text};
+use icelock_base::{Digest, Error, ErrorKind, Result, text};
 
 use crate::erase::Annex;
 use crate::merkle::Frontier;
@@ -158,7 +158,7 @@ impl Auditor<'_> {
 
     fn require_approved(&self, change: RequestId) -> Result<()> {
         match self.replay.requests.get(&change) {
-            Some(request) if request.action.is_some() && request.state == State::Approved => Ok(()),
+            Some(request) if request.action().is_some() && request.state == State::Approved => Ok(()),
             _ => Err(Error::refused(format!("it carries out {change}, which was not approved"))),
         }
     }

@@ -1,11 +1,12 @@
 //! A false match is let pass for one rule on one file, so that no one has to weaken the rule for every feed.
 
+use icelock_base::{Digest, Result};
 use icelock_site::Site;
-use icelock_trust::{Digest, Namespace, PublicKey, Result, Signed};
+use icelock_trust::{Namespace, PublicKey, Signed};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Panel, Request, Search, Session, SignIn};
+use crate::{Event, EventKind, Panel, Request, Search, Session, SignIn};
 
 /// How many reviewers must sign, whatever the feed's own quorum.
 pub const WAIVER_SIGNERS: usize = 2;
@@ -58,10 +59,10 @@ impl Waived {
 impl Session<'_> {
     /// The signatures that count for this delivery today: those of people who could approve it.
     pub fn waived(&mut self, site: &Site, request: &Request, files: &[Digest]) -> Result<Vec<Waived>> {
-        let Some(feed) = request.feed.as_ref().filter(|feed| site.feeds.contains_key(*feed)) else {
+        let Some(feed) = request.feed().filter(|feed| site.feeds.contains_key(*feed)) else {
             return Ok(Vec::new());
         };
-        let search = Search { event: Some("waived".to_owned()), feed: Some(feed.clone()), ..Search::default() };
+        let search = Search { event: Some(EventKind::Waived), feed: Some(feed.clone()), ..Search::default() };
         let (panel, mut all) = (Panel::empty(site, request)?, Vec::<Waived>::new());
         for recorded in self.search(&search)? {
             let Event::Waived(waiver) = &recorded.entry.event else { continue };

@@ -3,13 +3,14 @@ use std::ops::{Deref, DerefMut};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::SubsecRound;
+use icelock_base::{Digest, Error, FileDigest, Result, Salt, clock};
 use icelock_site::{Site, Vault};
-use icelock_trust::{Digest, Error, FileDigest, Namespace, Person, PublicKey, Result, Salt, clock};
+use icelock_trust::{Namespace, Person, PublicKey};
 use serde::Serialize;
 
 use crate::merkle::Frontier;
 use crate::store::{Argument, damaged, from_json, to_json};
-use crate::{Checkpoint, Entry, Event, Intent, Kind, Ledger, Policy, Recorded, Request, RequestId, Session};
+use crate::{Checkpoint, Entry, Event, EventKind, Intent, Kind, Ledger, Policy, Recorded, Request, RequestId, Session};
 
 /// Changes that are committed together or not at all. A request changes only through [`Transaction::append`],
 /// so no step can go unrecorded.
@@ -163,9 +164,9 @@ pub(crate) fn request_row(request: &Request) -> Result<RequestRow> {
         request.id.kind.to_string(),
         request.id.number.into(),
         request.state.to_string(),
-        request.feed.clone().or(request.destination.clone()),
-        request.sequence.map(u64::cast_signed),
-        request.manifest.as_ref().map(|manifest| manifest.digest.to_string()),
+        request.channel().cloned(),
+        request.sequence().map(u64::cast_signed),
+        request.manifest().map(|manifest| manifest.digest.to_string()),
         to_json(request)?,
         request.by.clone(),
     ))
@@ -187,7 +188,7 @@ impl Session<'_> {
 
     /// The version that was recorded last.
     pub fn configuration_in_force(&mut self) -> Result<Option<Digest>> {
-        Ok(match self.last("configured")?.map(|recorded| recorded.entry.event) {
+        Ok(match self.last(EventKind::Configured)?.map(|recorded| recorded.entry.event) {
             Some(Event::Configured { digest, .. }) => Some(digest),
             _ => None,
         })
@@ -220,7 +221,7 @@ impl Ledger {
             return Ok(());
         }
         let entry = Entry::configured(site, vault)?;
-        self.write(|transaction| match transaction.last("configured")?.map(|recorded| recorded.entry.event) {
+        self.write(|transaction| match transaction.last(EventKind::Configured)?.map(|recorded| recorded.entry.event) {
             Some(Event::Configured { digest, .. }) if digest == site.digest => Ok(()),
             // What this one widens was judged against another.
             Some(Event::Configured { digest, policy, .. })
@@ -250,7 +251,7 @@ impl Ledger {
     }
 
     /// Passes a result on. If it is a failure, the request now says that this is what holds it up.
-    pub fn explaining<T>(&self, id: RequestId, result: Result<T>) -> Result<T> {
+    pub fn record_blocker<T>(&self, id: RequestId, result: Result<T>) -> Result<T> {
         if let Err(error) = &result {
             // If the ledger itself is what fails, the first error is still the one to report.
             let _ = self.write(|transaction| transaction.block(id, &error.message));

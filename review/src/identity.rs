@@ -1,7 +1,9 @@
 //! Who is calling, and the record of what they were refused and shown.
 
+use icelock_base::{Digest, Error, ErrorKind, Result, clock};
+use icelock_exporter::pipeline::Order;
 use icelock_ledger::{Entry, Event, Search, SignIn};
-use icelock_trust::{Digest, Error, ErrorKind, Person, PersonalKey, Result, clock};
+use icelock_trust::{Person, PersonalKey};
 
 use crate::{Gate, Viewer};
 
@@ -15,6 +17,11 @@ impl<'a> Caller<'a> {
     pub fn viewer(&self) -> Viewer<'a> {
         Viewer::Person(self.person)
     }
+
+    /// Describes an export that this person asks for.
+    pub fn order(&self, destination: &'a str, purpose: &'a str) -> Order<'a> {
+        Order { requester: self.person, key: self.sign_in.key(), destination, purpose }
+    }
 }
 
 impl Gate {
@@ -23,11 +30,6 @@ impl Gate {
     pub fn identify(&self, key: &PersonalKey, action: &str) -> Result<Caller<'_>> {
         let sign_in = SignIn::Local { key: key.public() };
         self.recognise(&sign_in).or_else(|refusal| self.deny_sign_in(action, &sign_in, &refusal).and(Err(refusal)))
-    }
-
-    /// Without a key, the administrator.
-    pub fn viewer(&self, key: Option<&PersonalKey>, action: &str) -> Result<Viewer<'_>> {
-        key.map_or(Ok(Viewer::Administrator), |key| Ok(self.identify(key, action)?.viewer()))
     }
 
     /// Under today's configuration, so that removing a person or a key ends what they had begun.
@@ -39,7 +41,7 @@ impl Gate {
                 "use your own, or have this one declared under [people] in icelock.toml, and that edit approved",
             ));
         };
-        match sign_in.key().and_then(|key| person.held(&key)?.objection(clock::now())) {
+        match sign_in.key().and_then(|key| person.find_key(&key)?.objection(clock::now())) {
             Some(objection) => Err(Error::refused(format!("this key of {} {objection}", person.name))
                 .hint("use a key that is valid today")),
             None => Ok(Caller { person, sign_in: sign_in.clone() }),
@@ -48,8 +50,7 @@ impl Gate {
 
     /// Records a sign-in whose proof the caller has checked. What `once` names is good for no other.
     pub fn sign_in(&self, caller: &Caller<'_>, once: Option<Digest>) -> Result<()> {
-        self.begin_writing()?;
-        self.ledger.write(|transaction| {
+        self.recorder()?.write(|transaction| {
             if once.is_some() && !transaction.search(&Search { once, ..Search::default() })?.is_empty() {
                 return Err(Error::refused("this has been used to sign in already")
                     .hint("make a new link with `icelock login`"));
@@ -69,7 +70,7 @@ impl Gate {
     }
 
     /// Passes a result on, and puts it on the ledger if it is a refusal. `describe` adds what was asked for.
-    pub(crate) fn logging_denial<T>(
+    pub fn logging_denial<T>(
         &self,
         action: &str,
         person: &Person,
@@ -84,7 +85,7 @@ impl Gate {
         result
     }
 
-    pub(crate) fn refuse<T>(&self, viewer: Viewer<'_>, action: &str, refusal: Error) -> Result<T> {
+    pub fn refuse<T>(&self, viewer: Viewer<'_>, action: &str, refusal: Error) -> Result<T> {
         match viewer {
             Viewer::Person(person) => self.logging_denial(action, person, Err(refusal), |entry| entry),
             Viewer::Administrator | Viewer::Log => Err(refusal),
@@ -92,16 +93,10 @@ impl Gate {
     }
 
     /// Before data is shown. The administrator could read the site's files without leaving a trace, so is not recorded.
-    pub(crate) fn record_view(
-        &self,
-        viewer: Viewer<'_>,
-        what: &str,
-        describe: impl Fn(Event) -> Vec<Entry>,
-    ) -> Result<()> {
+    pub fn record_view(&self, viewer: Viewer<'_>, what: &str, describe: impl Fn(Event) -> Vec<Entry>) -> Result<()> {
         let Viewer::Person(person) = viewer else { return Ok(()) };
-        self.begin_writing()?;
         let entries = describe(Event::Viewed { what: what.to_owned(), disclosed: None });
-        self.ledger
+        self.recorder()?
             .write(|transaction| entries.into_iter().try_for_each(|entry| transaction.append(entry.by(&person.name))))
     }
 }

@@ -1,54 +1,35 @@
-//! The one API behind every interface: who may see and do what, decisions, and the audit.
+//! Who may see and decide: people, their permissions, their decisions, and requests as they may see them.
+//!
+//! A [`Gate`] is an open site. This crate may touch the ledger, and read tables. When a request is approved,
+//! [`recovery`] hands it to the crate of its kind, which carries it out. Whatever can quote data reaches a viewer only
+//! through [`sight`]. Start with `gate.rs` and `writer.rs`, and then read `decide.rs`.
 
-mod agents;
-mod audit;
-mod changes;
-mod configuration;
-mod decide;
-mod declare;
-mod doctor;
-mod exports;
-mod forward;
+pub mod agents;
+pub mod changes;
+pub mod decide;
+pub mod exports;
 mod gate;
-mod health;
+#[cfg(doctest)]
+mod guarantees;
+pub mod holds;
 mod identity;
-mod lineage;
-mod papers;
+pub mod intake;
 mod permissions;
-mod policy;
 mod pool;
+pub mod recovery;
 mod reload;
-mod sight;
+pub mod sight;
 mod signing;
-mod status;
-mod tables;
-mod upkeep;
-mod view;
-mod waive;
+pub mod status;
+pub mod tables;
+pub mod view;
+pub mod waive;
+mod writer;
 
-pub use agents::{CallRecord, ExportBody, Offer};
-pub use audit::{Audit, AuditEntry, AuditQuery, Rescan, Rescanned, describe, entries_as_csv, entries_as_lines};
-pub use changes::ChangeBody;
-pub use decide::Ruling;
-pub use declare::{Declaration, Declared};
-pub use doctor::{Diagnosis, Opening, Probe};
-pub use forward::Follower;
-pub use gate::Gate;
-pub use health::Meter;
+pub use gate::{Gate, UNFINISHED_RESTORE};
 pub use identity::Caller;
-pub use lineage::{Lineage, Release, Stage, Trace, TracedDelivery, TracedRow};
-pub use papers::{Bundle, EvidenceSummary, Reconciled, Sending, Span, reconcile, verify_evidence};
 pub use permissions::Viewer;
 pub use pool::Gates;
 pub use reload::Unapplied;
 pub use signing::{Presigned, Signing};
-pub use status::{DeliveryBrief, FeedStatus, Refusal};
-pub use tables::{SnapshotView, TableView};
-pub use upkeep::{
-    BackedUp, HoldBody, HoldView, Moved, Reconciliation, RestoreOptions, Restored, Rotated, VerifiedBackup,
-};
-pub use view::{
-    ApprovalsView, Bar, Batch, ChangeView, Choice, ColumnView, DecisionView, Details, EarlierRelease, ExportView,
-    FindingView, NamedSheet, Page, ProfileView, Queue, RequestQuery, RequestView, Step, Usual, Waiting,
-};
-pub use waive::Plea;
+pub use writer::{Recorder, Writer};

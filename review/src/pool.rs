@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use icelock_trust::Result;
+use icelock_base::Result;
 
 use crate::Gate;
 

@@ -1,14 +1,14 @@
 //! Following the configuration's files while a service runs. An edit that is broken grants nothing, and whatever it
 //! takes away is taken all the same.
 
+use icelock_base::{Digest, Error, ErrorKind, Result};
+use icelock_changes::{Configuration, policy};
 use icelock_ledger::{Action, State};
 use icelock_site::{EditedAccess, SETTINGS, Site, Source};
-use icelock_trust::{Digest, Error, ErrorKind, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::configuration::Configuration;
-use crate::{Gate, policy};
+use crate::Gate;
 
 /// Why the files are not what is in force.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -59,10 +59,10 @@ impl Gate {
     }
 
     /// Puts another version of the configuration in force. If any part of it is broken, the present one stays.
-    pub(crate) fn reconfigure(&mut self, site: Site) -> Result<()> {
+    pub fn reconfigure(&mut self, site: Site) -> Result<()> {
         let next = Configuration::read(site, &self.ledger, &self.vault, &self.lakehouse)?;
         next.share_rules_of(&self.configuration);
-        self.rehearse(&next)?;
+        self.validate(&next)?;
         self.configuration = next.into();
         self.broken = None;
         Ok(())

@@ -1,5 +1,6 @@
+use icelock_base::{Digest, Error, Result, Salt};
 use icelock_ledger::{Transaction, reason_digest};
-use icelock_trust::{Digest, Error, Namespace, PersonalKey, PublicKey, Result, Salt, Signed};
+use icelock_trust::{Namespace, PersonalKey, PublicKey, Signed};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -5,15 +5,16 @@ use std::io::Write;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use fs_err::os::unix::fs::OpenOptionsExt;
+use icelock_base::{Error, ErrorKind, Result, clock, text};
 use icelock_landing::Pass;
 use icelock_ledger::{Kind, Request, RequestFilter, RequestId, Session, State};
 use icelock_site::{Feed, TableName};
-use icelock_trust::{Error, ErrorKind, Result, clock, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::sight::{Content, Marking, Sight};
-use crate::{FindingView, Gate, Viewer};
+use crate::view::FindingView;
+use crate::{Gate, Viewer};
 
 const MOST_REFUSALS: usize = 10;
 
@@ -56,124 +57,132 @@ pub struct Refusal {
     pub finding: Option<FindingView>,
 }
 
-impl Gate {
-    pub fn status(&self, viewer: Viewer<'_>) -> Result<Vec<FeedStatus>> {
-        let mut approved = self
-            .ledger
-            .read()?
-            .requests(&RequestFilter { state: Some(State::Approved), ..RequestFilter::default() })?;
-        approved.retain(|request| viewer.sees_request(self.site(), request));
-        let faults = match (fs_err::read_to_string(self.site().layout.last_faults()), viewer) {
-            (Err(_), _) => Vec::new(),
-            (Ok(_), Viewer::Person(_)) => vec!["the administrator's `icelock status` says which".to_owned()],
-            (Ok(told), _) if told.is_empty() => vec!["it could not even be written down: is the disk full?".to_owned()],
-            (Ok(told), _) => told.lines().map(str::to_owned).collect(),
-        };
-        let status = |feed: &Feed| {
-            let is_others = |table: &TableName| *table != feed.table && self.site().feeds_of(table).next().is_some();
-            let held_up = approved.iter().filter(|request| !request.table.as_ref().is_some_and(is_others));
-            let sight = Sight::new(self.site(), viewer).no_deeper_than(Content::Names);
-            let status = self.feed_status(&sight, feed)?;
-            let held_up =
-                held_up.map(|request| self.brief(&mut self.ledger.read()?, &sight, request)).collect::<Result<_>>()?;
-            Ok(FeedStatus { held_up, faults: faults.clone(), banner: sight.banner().to_string(), ..status })
-        };
-        self.site().feeds.values().filter(|feed| viewer.sees_feed(feed)).map(status).collect()
-    }
+pub fn status(gate: &Gate, viewer: Viewer<'_>) -> Result<Vec<FeedStatus>> {
+    let mut approved =
+        gate.ledger().read()?.requests(&RequestFilter { state: Some(State::Approved), ..RequestFilter::default() })?;
+    approved.retain(|request| viewer.sees_request(gate.site(), request));
+    let faults = match (fs_err::read_to_string(gate.site().layout.last_faults()), viewer) {
+        (Err(_), _) => Vec::new(),
+        (Ok(_), Viewer::Person(_)) => vec!["the administrator's `icelock status` says which".to_owned()],
+        (Ok(told), _) if told.is_empty() => vec!["it could not even be written down: is the disk full?".to_owned()],
+        (Ok(told), _) => told.lines().map(str::to_owned).collect(),
+    };
+    let status = |feed: &Feed| {
+        let is_others = |table: &TableName| *table != feed.table && gate.site().feeds_of(table).next().is_some();
+        let held_up = approved.iter().filter(|request| !request.table.as_ref().is_some_and(is_others));
+        let sight = Sight::new(gate.site(), viewer).no_deeper_than(Content::Names);
+        let status = feed_status(gate, &sight, feed)?;
+        let held_up = held_up
+            .map(|request| delivery_brief(gate, &mut gate.ledger().read()?, &sight, request))
+            .collect::<Result<_>>()?;
+        Ok(FeedStatus { held_up, faults: faults.clone(), banner: sight.banner().to_string(), ..status })
+    };
+    gate.site().feeds.values().filter(|feed| viewer.sees_feed(feed)).map(status).collect()
+}
 
-    /// Failing to note them must not hide the faults themselves, so it gives no error.
-    pub(crate) fn note_faults(&self, pass: &Result<Pass>) {
-        let told = |id: Option<RequestId>, fault: &Error| {
-            format!("{}{}\n", text::or_blank(id.map(|id| format!("{id}: "))), fault.message.replace('\n', " "))
-        };
-        let lines: String = match pass {
-            _ if self.monitor.is_stopping() => return,
-            Ok(pass) if pass.is_outdated => return,
-            Ok(pass) => pass.faults.iter().take(MOST_REFUSALS).map(|(id, fault)| told(*id, fault)).collect(),
-            Err(fault) if fault.kind == ErrorKind::Fault => told(None, fault),
-            Err(_) => return,
-        };
-        let path = self.site().layout.last_faults();
-        let mut options = fs_err::OpenOptions::new();
-        options.create(true).write(true).truncate(true).mode(0o600);
-        let _ = if lines.is_empty() {
-            fs_err::remove_file(path)
-        } else {
-            options.open(path).and_then(|mut file| file.write_all(lines.as_bytes()))
-        };
-    }
+/// Failing to note them must not hide the faults themselves, so it gives no error.
+pub(crate) fn note_faults(gate: &Gate, pass: &Result<Pass>) {
+    let told = |id: Option<RequestId>, fault: &Error| {
+        format!("{}{}\n", text::or_blank(id.map(|id| format!("{id}: "))), fault.message.replace('\n', " "))
+    };
+    let lines: String = match pass {
+        _ if gate.monitor().is_stopping() => return,
+        Ok(pass) if pass.is_outdated => return,
+        Ok(pass) => pass.faults.iter().take(MOST_REFUSALS).map(|(id, fault)| told(*id, fault)).collect(),
+        Err(fault) if fault.kind == ErrorKind::Fault => told(None, fault),
+        Err(_) => return,
+    };
+    let path = gate.site().layout.last_faults();
+    let mut options = fs_err::OpenOptions::new();
+    options.create(true).write(true).truncate(true).mode(0o600);
+    let _ = if lines.is_empty() {
+        fs_err::remove_file(path)
+    } else {
+        options.open(path).and_then(|mut file| file.write_all(lines.as_bytes()))
+    };
+}
 
-    pub(crate) fn feed_status(&self, sight: &Sight<'_>, feed: &Feed) -> Result<FeedStatus> {
-        let mut session = self.ledger.read()?;
-        let (settled, mut requests) = (session.sequences(&feed.name)?, Vec::new());
-        // Of the states in which requests stay for good, the newest tells all that is needed.
-        for state in
-            [State::Checking, State::Pending, State::Quarantined, State::Approved, State::Rejected, State::Published]
+pub fn feed_status(gate: &Gate, sight: &Sight<'_>, feed: &Feed) -> Result<FeedStatus> {
+    let mut session = gate.ledger().read()?;
+    let (settled, mut requests) = (session.sequences(&feed.name)?, Vec::new());
+    // Of the states in which requests stay for good, the newest tells all that is needed.
+    for state in
+        [State::Checking, State::Pending, State::Quarantined, State::Approved, State::Rejected, State::Published]
+    {
+        let limit = matches!(state, State::Rejected | State::Published).then_some(1);
+        requests.extend(session.requests(&RequestFilter {
+            state: Some(state),
+            channel: Some(feed.name.clone()),
+            kind: Some(Kind::Import),
+            limit,
+            ..RequestFilter::default()
+        })?);
+    }
+    // What someone else signed says nothing about which numbers this feed's senders have used.
+    requests.retain(|request| {
+        request.state != State::Quarantined || request.by.as_ref().is_some_and(|by| feed.signers.contains(by))
+    });
+    requests.sort_by_key(|request| request.id);
+    let in_state = |state| requests.iter().filter(move |request| request.state == state);
+    let passed = requests.iter().filter(|request| ![State::Quarantined, State::Checking].contains(&request.state));
+    let frequency =
+        gate.configuration().feeds.frequency(&feed.name).and_then(|frequency| TimeDelta::from_std(frequency).ok());
+    let due_at = passed
+        .map(|request| request.created_at)
+        .max()
+        .zip(frequency)
+        .and_then(|(last, frequency)| last.checked_add_signed(frequency));
+    let highest =
+        requests.iter().filter_map(|request| request.sequence()).chain(settled.last().copied()).max().unwrap_or(0);
+    let mut quarantined = Vec::<Refusal>::new();
+    for request in in_state(State::Quarantined)
+        .rev()
+        .filter(|request| request.sequence().is_none_or(|sequence| !settled.contains(&sequence)))
+    {
+        if quarantined.len() < MOST_REFUSALS
+            && quarantined.iter().all(|newer| newer.sequence.is_none() || newer.sequence != request.sequence())
         {
-            let limit = matches!(state, State::Rejected | State::Published).then_some(1);
-            requests.extend(session.requests(&RequestFilter {
-                state: Some(state),
-                channel: Some(feed.name.clone()),
-                kind: Some(Kind::Import),
-                limit,
-                ..RequestFilter::default()
-            })?);
+            let finding = gate.contents(&mut session, request)?.findings(sight, &mut session)?.into_iter().next();
+            quarantined.push(Refusal { id: request.id, sequence: request.sequence(), finding });
         }
-        // What someone else signed says nothing about which numbers this feed's senders have used.
-        requests.retain(|request| {
-            request.state != State::Quarantined || request.by.as_ref().is_some_and(|by| feed.signers.contains(by))
-        });
-        requests.sort_by_key(|request| request.id);
-        let in_state = |state| requests.iter().filter(move |request| request.state == state);
-        let passed = requests.iter().filter(|request| ![State::Quarantined, State::Checking].contains(&request.state));
-        let frequency =
-            self.configuration.feeds.frequency(&feed.name).and_then(|frequency| TimeDelta::from_std(frequency).ok());
-        let due_at = passed
-            .map(|request| request.created_at)
-            .max()
-            .zip(frequency)
-            .and_then(|(last, frequency)| last.checked_add_signed(frequency));
-        let highest =
-            requests.iter().filter_map(|request| request.sequence).chain(settled.last().copied()).max().unwrap_or(0);
-        let mut quarantined = Vec::<Refusal>::new();
-        for request in in_state(State::Quarantined)
-            .rev()
-            .filter(|request| request.sequence.is_none_or(|sequence| !settled.contains(&sequence)))
-        {
-            if quarantined.len() < MOST_REFUSALS
-                && quarantined.iter().all(|newer| newer.sequence.is_none() || newer.sequence != request.sequence)
-            {
-                let finding = self.contents(&mut session, request)?.findings(sight, &mut session)?.into_iter().next();
-                quarantined.push(Refusal { id: request.id, sequence: request.sequence, finding });
-            }
-        }
-        let arriving =
-            in_state(State::Checking).map(|request| self.brief(&mut session, sight, request)).collect::<Result<_>>()?;
-        let last = requests.last().map(|request| self.brief(&mut session, sight, request)).transpose()?;
-        Ok(FeedStatus {
-            held_up: Vec::new(),
-            faults: Vec::new(),
-            label: sight.reveal_text(Marking::of(feed.label.clone()).on(feed.label.to_string())),
-            banner: sight.banner().to_string(),
-            quarantined,
-            feed: feed.name.clone(),
-            last,
-            missing: gaps(&settled, highest),
-            arriving,
-            pending: in_state(State::Pending).count(),
-            late: due_at.is_some_and(|due_at| due_at < clock::now()),
-            due_at,
-        })
     }
+    let arriving = in_state(State::Checking)
+        .map(|request| delivery_brief(gate, &mut session, sight, request))
+        .collect::<Result<_>>()?;
+    let last = requests.last().map(|request| delivery_brief(gate, &mut session, sight, request)).transpose()?;
+    Ok(FeedStatus {
+        held_up: Vec::new(),
+        faults: Vec::new(),
+        label: sight.reveal_text(Marking::of(feed.label.clone()).on(feed.label.to_string())),
+        banner: sight.banner().to_string(),
+        quarantined,
+        feed: feed.name.clone(),
+        last,
+        missing: gaps(&settled, highest),
+        arriving,
+        pending: in_state(State::Pending).count(),
+        late: due_at.is_some_and(|due_at| due_at < clock::now()),
+        due_at,
+    })
+}
 
-    fn brief(&self, session: &mut Session<'_>, sight: &Sight<'_>, request: &Request) -> Result<DeliveryBrief> {
-        let Request { id, sequence, state, created_at, .. } = *request;
-        let blocked_on = match request.blocked_on.clone() {
-            Some(reason) => Some(sight.reveal_text(self.contents(session, request)?.of_names().on(reason))),
-            None => None,
-        };
-        Ok(DeliveryBrief { id, sequence, state, received_at: created_at, blocked_on })
-    }
+fn delivery_brief(
+    gate: &Gate,
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    request: &Request,
+) -> Result<DeliveryBrief> {
+    let blocked_on = match request.blocked_on.clone() {
+        Some(reason) => Some(sight.reveal_text(gate.contents(session, request)?.of_names().on(reason))),
+        None => None,
+    };
+    Ok(DeliveryBrief {
+        id: request.id,
+        sequence: request.sequence(),
+        state: request.state,
+        received_at: request.created_at,
+        blocked_on,
+    })
 }
 
 impl FeedStatus {

@@ -3,8 +3,9 @@ use std::str::FromStr;
 
 use axum::body::Bytes;
 use axum::http::{HeaderMap, Uri, header};
+use icelock_api::{Input, Operation, Output, Parameter};
+use icelock_base::{Error, Result};
 use icelock_review::{Caller, Gate, Viewer};
-use icelock_trust::{Error, Result, text};
 use serde::de::DeserializeOwned;
 
 use crate::dispatch::App;
@@ -43,19 +44,27 @@ impl<'a> Call<'a> {
         pairs
     }
 
-    pub fn query<T: DeserializeOwned>(&self) -> Result<T> {
-        let query = serde_urlencoded::to_string(self.query_pairs()).unwrap_or_default();
-        serde_urlencoded::from_str(&query).map_err(|cause| {
-            Error::invalid(format!("the query cannot be read: {}", text::clipped(&cause.to_string())))
-                .hint("correct that field")
-        })
+    /// Returns the query without its empty fields.
+    pub fn query_text(&self) -> String {
+        serde_urlencoded::to_string(self.query_pairs()).unwrap_or_default()
     }
 
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_json::from_slice(if self.body.is_empty() { b"{}" } else { self.body }).map_err(|cause| {
-            Error::invalid(format!("the body cannot be read: {}", text::clipped(&cause.to_string())))
-                .hint("send JSON as /api/v1/openapi.json describes it")
-        })
+    pub fn query<T: DeserializeOwned>(&self) -> Result<T> {
+        Input::Query(&self.query_text()).parse()
+    }
+
+    /// Runs an operation in the name of whoever is signed in. The console's pages get all that they show this way.
+    pub fn run<P: Parameter, I, O: Output>(
+        &self,
+        operation: &Operation<P, I, O>,
+        parameter: P,
+        input: I,
+    ) -> Result<O::Value> {
+        operation.execute(&self.for_operation()?, parameter, input)
+    }
+
+    pub fn for_operation(&self) -> Result<icelock_api::Call<'_>> {
+        Ok(icelock_api::Call::over_http(self.gate, self.caller()?))
     }
 
     pub fn form(&self) -> Vec<(String, String)> {

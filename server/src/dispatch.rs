@@ -11,8 +11,8 @@ use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::response::Response;
 use axum::routing::{MethodFilter, on};
+use icelock_base::{Digest, Error, ErrorKind, Result};
 use icelock_review::{Gate, Gates};
-use icelock_trust::{Digest, Error, ErrorKind, Result};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
@@ -81,7 +81,7 @@ pub fn router(app: &Arc<App>) -> Router {
     let mut router = Router::new();
     for route in routes() {
         let method = if route.method == Method::GET { MethodFilter::GET } else { MethodFilter::POST };
-        router = router.route(route.path, on(method, serving(route)));
+        router = router.route(&route.path.clone(), on(method, serving(route)));
     }
     // Behind the same credentials, so that no one can learn without them which routes there are.
     let unknown =

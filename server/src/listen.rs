@@ -10,10 +10,10 @@ use axum::Router;
 use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use icelock_base::{Context, Error, Result};
 use icelock_review::Gate;
 use icelock_site::{Site, Tls, durable};
-use icelock_store::http::{certificates, cryptography};
-use icelock_trust::{Context, Error, Result};
+use icelock_store::http::{cryptography, read_certificates};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -99,7 +99,7 @@ pub fn console_url(site: &Site) -> String {
 fn acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
     let key =
         PrivateKeyDer::from_pem_file(key).or_invalid(format_args!("cannot read the TLS key {}", key.display()))?;
-    let chain = certificates(certificate)?;
+    let chain = read_certificates(certificate)?;
     let config = rustls::ServerConfig::builder_with_provider(cryptography())
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));

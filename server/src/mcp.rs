@@ -8,8 +8,10 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::http::{Method, Request, StatusCode, header};
 use axum::response::Response;
-use icelock_review::Offer;
-use icelock_trust::{Context, Error, Result};
+use icelock_api::NoInput;
+use icelock_api::operations::metrics;
+use icelock_base::{Context, Error, Result};
+use icelock_review::agents::Offer;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, ListToolsResult, PaginatedRequestParams,
     ServerCapabilities, ServerConfig, Tool,
@@ -56,7 +58,7 @@ pub fn serve_stdio(runtime: &Handle, toolbox: &dyn Toolbox) -> Result<()> {
 }
 
 fn over_http(call: &Call<'_>) -> Result<Response> {
-    call.gate.tools(call.caller()?)?;
+    call.tools()?;
     let mut request = Request::new(Body::from(call.body.clone()));
     (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
         (Method::POST, call.uri.clone(), call.headers.clone());
@@ -93,11 +95,11 @@ fn working_for<T>(runtime: &Handle, toolbox: &dyn Toolbox, conversation: impl As
 
 impl Toolbox for Call<'_> {
     fn tools(&self) -> Result<Vec<Offer>> {
-        self.gate.tools(self.caller()?)
+        self.run(&metrics::TOOLS, (), NoInput {})
     }
 
     fn call(&self, name: &str, arguments: Value) -> Result<Value> {
-        self.gate.call_tool(self.caller()?, name, arguments)
+        self.run(&metrics::CALL_TOOL, name.to_owned(), arguments)
     }
 }
 

@@ -1,30 +1,18 @@
 //! Signing in with a key: by a one-time link for a browser, or by a challenge for a program.
 
-use std::time::Duration;
-
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
+use icelock_api::sign_in::{LONGEST_LINK, statement};
+use icelock_base::{Digest, Error, Result, Salt, clock, random_hex};
 use icelock_ledger::SignIn;
-use icelock_trust::{Digest, Error, Namespace, PersonalKey, PublicKey, Result, Salt, Signed, clock, random_hex};
+use icelock_trust::{Namespace, PublicKey, Signed};
 
-pub const LONGEST_LINK: Duration = Duration::from_secs(3600);
 const CHALLENGE_SECONDS: i64 = 300;
 /// How far ahead of the site's the clock may be on the machine where a link is made.
 const CLOCK_SKEW_SECONDS: i64 = 300;
 
 /// A challenge carries its own seal, so handing one out stores nothing.
 pub struct Challenges(Salt);
-
-/// The link is its own proof, so it needs no other service, and making it needs only the key.
-pub fn sign_in_link(url: &str, site: &str, key: &PersonalKey, lifetime: Duration) -> Result<String> {
-    let ticket = format!(
-        "{}.{}",
-        clock::now().timestamp() + lifetime.min(LONGEST_LINK).as_secs().cast_signed(),
-        random_hex::<16>()?
-    );
-    let signature = key.sign(Namespace::SignIn, statement(site, "link", &ticket).as_bytes())?;
-    Ok(format!("{url}/sign-in/link?token={ticket}.{}", BASE64.encode(signature)))
-}
 
 pub fn check_link(site: &str, token: &str) -> Result<(SignIn, Option<Digest>)> {
     let (ticket, signature) = token.rsplit_once('.').unwrap_or_default();
@@ -36,10 +24,6 @@ pub fn check_link(site: &str, token: &str) -> Result<(SignIn, Option<Digest>)> {
         LONGEST_LINK.as_secs().cast_signed() + CLOCK_SKEW_SECONDS,
     )?;
     Ok((SignIn::Link { key }, Some(once)))
-}
-
-pub fn statement(site: &str, kind: &str, ticket: &str) -> String {
-    format!("icelock sign-in 1\nsite: {site}\n{kind}: {ticket}\n")
 }
 
 impl Challenges {

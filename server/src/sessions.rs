@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use icelock_base::{Digest, Result, random_hex};
 use icelock_ledger::SignIn;
-use icelock_trust::{Digest, Result, random_hex};
 
 use crate::call::Call;
 

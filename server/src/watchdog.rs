@@ -7,8 +7,9 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::get;
-use icelock_review::{Gate, Gates, Meter};
-use icelock_trust::{Error, Result};
+use icelock_base::{Error, Result};
+use icelock_ops::health::Meter;
+use icelock_review::{Gate, Gates};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
@@ -52,7 +53,7 @@ impl Watchdog {
         };
         let router = Router::new()
             .route("/healthz", get(async || response(StatusCode::OK, PLAIN, "ok\n")))
-            .route("/readyz", route(|_, gate| gate.require_ready().map(|()| "ready\n".to_owned())))
+            .route("/readyz", route(|_, gate| icelock_ops::health::require_ready(gate).map(|()| "ready\n".to_owned())))
             .route("/metrics", route(|watched, gate| watched.meter.read(gate)));
         Ok(Self { address: listener.local_addr()?, accepting: runtime.spawn(accept(listener, None, router)), watched })
     }

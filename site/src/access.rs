@@ -1,30 +1,34 @@
-//! Reading who may do what out of an edit that cannot be used as a whole.
+//! Reads who may do what from an edit of the configuration that cannot be used as a whole.
 //!
 //! Each entry is read by itself, and one that cannot be read grants nothing.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use icelock_trust::{Error, Person, Result};
+use icelock_base::{Error, Result};
+use icelock_trust::{Label, LabelScheme, Person};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::{Spanned, Table, Value};
 
-use crate::config_reader::{Find, Reader};
+use crate::config_reader::{FindSource, Reader};
 use crate::layout::SETTINGS;
-use crate::{Quorum, Site, Source, TableName, settings_file as file};
+use crate::{Agent, Exports, Quorum, Site, Source, TableName, settings_file as file};
 
-/// A site with the people, signers, reviewers, labels and agents of an edit. It has none that the site had not, but
-/// those may have more than they had, so it must still be held against the site.
+/// A site with the people, signers, reviewers, labels and agents of an edit.
+///
+/// It has no person, feed, destination or agent that the original site lacked. But those that it has may have gained
+/// rights, so the caller must still compare it with the original.
 pub struct EditedAccess {
     pub site: Site,
-    /// The entry of a feed or of one of its signers cannot be read, so no one can say whose deliveries are welcome.
+    /// This is set if the entry of a feed or of one of its signers cannot be read, so that it is unknown whose
+    /// deliveries to accept.
     pub has_unreadable_signers: bool,
     /// The tables of the feeds whose labels cannot be read.
     pub unlabelled: Vec<TableName>,
 }
 
-/// What a feed, a destination or `[review]` says about access.
+/// The settings of a feed, a destination or `[review]` that concern access.
 #[derive(Deserialize, Default)]
 #[serde(default)]
 struct Channel {
@@ -37,87 +41,86 @@ struct Channel {
 }
 
 impl Site {
-    /// From the files as they are now. It fails if the people cannot be read at all.
+    /// Takes the access settings from the files as they are now. Fails if the people cannot be read at all.
     pub fn with_access_on_disk(&self) -> Result<EditedAccess> {
         self.with_access(&|name| Source::read(self.layout.root(), Path::new(name)))
     }
 
-    /// From another version, whose labels need not be this one's.
+    /// Takes the access settings from another version of the configuration, whose label scheme may differ from this
+    /// one's.
     pub fn with_access_of(&self, other: &Self) -> Result<EditedAccess> {
         self.with_access(&|name| {
             other.sources.get(name).cloned().ok_or_else(|| Error::invalid(format!("{name} is gone")))
         })
     }
 
-    fn with_access(&self, find: Find<'_>) -> Result<EditedAccess> {
+    fn with_access(&self, find: FindSource<'_>) -> Result<EditedAccess> {
         let settings = find(SETTINGS)?;
         let unreadable = || Error::invalid(format!("{SETTINGS} does not say who the site's people are"));
-        let edit: Table = toml::from_str(settings.text()?).map_err(|_| unreadable())?;
-        if !self.people.is_empty() && !edit.get("people").is_some_and(Value::is_table) {
+        let edit: Table = toml::from_str(settings.text()?).map_err(|cause| unreadable().caused_by(cause))?;
+        let has_people_section = edit.get("people").is_some_and(Value::is_table);
+        if !self.people.is_empty() && !has_people_section {
             return Err(unreadable());
         }
+
         let reader = Reader { layout: &self.layout, settings: &settings, find };
         let mut edited = EditedAccess { site: self.clone(), has_unreadable_signers: false, unlabelled: Vec::new() };
         edited.read_people(&reader, &edit);
         edited.read_feeds(&edit);
         edited.read_destinations(&edit);
-
-        let site = &mut edited.site;
-        let agents = site.agents.keys().filter_map(|name| Some((name.clone(), parsed(entry(&edit, "agents", name)?)?)));
-        site.agents = agents.collect();
-        if let Some(review) = edit.get("review").and_then(parsed::<Channel>) {
-            review.apply_to(&mut site.review.quorum);
-        }
-        if let Some(exports) = edit.get("exports").map_or(Some(Default::default()), parsed) {
-            site.exports = exports;
-        }
-        let group = entry(&edit, "storage", "warehouse_group").and_then(Value::as_str);
-        site.warehouse_group = group.map(str::to_owned);
+        edited.read_agents(&edit);
+        edited.read_site_settings(&edit);
         Ok(edited)
     }
 }
 
 impl EditedAccess {
     fn read_people(&mut self, reader: &Reader<'_>, edit: &Table) {
-        let scheme = edit.get("labels").and_then(parsed).and_then(|labels| reader.labels(&unplaced(labels)).ok());
-        let has_other_labels = scheme.as_ref() != Some(&self.site.labels);
+        let labels_changed = read_label_scheme(reader, edit).as_ref() != Some(&self.site.labels);
+
         for (name, before) in std::mem::take(&mut self.site.people) {
             let Some(written) = entry(edit, "people", &name) else { continue };
-            match self.read_person(reader, written, &before, has_other_labels) {
-                Some(person) => _ = self.site.people.insert(name, person),
-                None => {
-                    self.has_unreadable_signers |= self.site.feeds.values().any(|feed| feed.signers.contains(&name))
-                }
+            if let Some(person) = self.read_person(reader, written, &before, labels_changed) {
+                self.site.people.insert(name, person);
+            } else if self.site.feeds.values().any(|feed| feed.signers.contains(&name)) {
+                self.has_unreadable_signers = true;
             }
         }
     }
 
+    /// Reads one person's entry, or returns `None` if it is not valid.
     fn read_person(
         &self,
         reader: &Reader<'_>,
         written: &Value,
         before: &Person,
-        has_other_labels: bool,
+        labels_changed: bool,
     ) -> Option<Person> {
-        let mut written: file::Person = parsed(written)?;
-        // A clearance in other words than ours cannot be compared with the one before.
-        if has_other_labels && self.site.labels.parse(written.clearance.get_ref()).is_err() {
-            written.clearance = unplaced(before.clearance.to_string());
+        let mut written: file::Person = parse_table(written)?;
+        // A clearance that exists only in the edit's label scheme cannot be compared with the old one, which stays.
+        if labels_changed && self.site.labels.parse(written.clearance.get_ref()).is_err() {
+            written.clearance = with_empty_span(before.clearance.to_string());
         }
-        reader.person(&self.site, &unplaced(before.name.clone()), &written, &mut Vec::new()).ok()
+
+        let name = with_empty_span(before.name.clone());
+        reader.person(&self.site, &name, &written, &mut Vec::new()).ok()
     }
 
     fn read_feeds(&mut self, edit: &Table) {
         let mut feeds = BTreeMap::new();
         for (name, mut feed) in std::mem::take(&mut self.site.feeds) {
             let Some(written) = entry(edit, "feeds", &name) else { continue };
-            let channel = parsed(written).unwrap_or_else(Channel::closed);
+            let channel = parse_table(written).unwrap_or_else(Channel::closed);
             channel.apply_to(&mut feed.quorum);
-            match channel.label.and_then(|label| self.site.labels.parse(&label).ok()) {
+
+            match channel.parse_label(&self.site.labels) {
                 Some(label) => feed.label = label,
                 None => self.unlabelled.push(feed.table.clone()),
             }
-            self.has_unreadable_signers |= channel.signers.is_none();
+
+            if channel.signers.is_none() {
+                self.has_unreadable_signers = true;
+            }
             feed.signers = channel.signers.unwrap_or_default();
             feeds.insert(name, feed);
         }
@@ -127,19 +130,52 @@ impl EditedAccess {
     fn read_destinations(&mut self, edit: &Table) {
         let scheme = &self.site.labels;
         self.site.destinations.retain(|name, destination| {
-            let Some(channel) = entry(edit, "destinations", name).and_then(parsed::<Channel>) else { return false };
+            let Some(written) = entry(edit, "destinations", name) else { return false };
+            let Some(channel) = parse_table::<Channel>(written) else { return false };
+            let Some(label) = channel.parse_label(scheme) else { return false };
+
             channel.apply_to(&mut destination.quorum);
             destination.raw_tables = channel.raw_tables;
-            let Some(label) = channel.label.and_then(|label| scheme.parse(&label).ok()) else { return false };
             destination.label = label;
             true
         });
     }
+
+    fn read_agents(&mut self, edit: &Table) {
+        for name in std::mem::take(&mut self.site.agents).into_keys() {
+            if let Some(agent) = entry(edit, "agents", &name).and_then(parse_table::<Agent>) {
+                self.site.agents.insert(name, agent);
+            }
+        }
+    }
+
+    /// Reads `[review]`, `[exports]` and `warehouse_group`. Either section stays as it was if it cannot be read.
+    fn read_site_settings(&mut self, edit: &Table) {
+        if let Some(review) = edit.get("review").and_then(parse_table::<Channel>) {
+            review.apply_to(&mut self.site.review.quorum);
+        }
+
+        let exports = match edit.get("exports") {
+            Some(written) => parse_table(written),
+            None => Some(Exports::default()),
+        };
+        if let Some(exports) = exports {
+            self.site.exports = exports;
+        }
+
+        let group = entry(edit, "storage", "warehouse_group").and_then(Value::as_str);
+        self.site.warehouse_group = group.map(str::to_owned);
+    }
 }
 
 impl Channel {
+    /// Returns the settings that stand in for an unreadable entry, under which no one may sign or review.
     fn closed() -> Self {
         Self { reviewers: Some(Vec::new()), ..Self::default() }
+    }
+
+    fn parse_label(&self, scheme: &LabelScheme) -> Option<Label> {
+        scheme.parse(self.label.as_ref()?).ok()
     }
 
     fn apply_to(&self, quorum: &mut Quorum) {
@@ -153,11 +189,19 @@ fn entry<'a>(edit: &'a Table, section: &str, name: &str) -> Option<&'a Value> {
     edit.get(section)?.get(name)
 }
 
-/// By way of text, because only a document has the places that the settings' types keep for their errors.
-fn parsed<T: DeserializeOwned>(table: &Value) -> Option<T> {
-    toml::from_str(&toml::to_string(table.as_table()?).ok()?).ok()
+fn read_label_scheme(reader: &Reader<'_>, edit: &Table) -> Option<LabelScheme> {
+    let written: file::Labels = parse_table(edit.get("labels")?)?;
+    reader.labels(&with_empty_span(written)).ok()
 }
 
-fn unplaced<T>(value: T) -> Spanned<T> {
+/// Deserialises a TOML table, or returns `None` if it does not fit `T`. The table is written out as text and parsed
+/// again, because only a parsed document has the spans that the settings' types keep for their errors.
+fn parse_table<T: DeserializeOwned>(table: &Value) -> Option<T> {
+    let text = toml::to_string(table.as_table()?).ok()?;
+    toml::from_str(&text).ok()
+}
+
+/// Wraps a value that has no position in the file.
+fn with_empty_span<T>(value: T) -> Spanned<T> {
     Spanned::new(0..0, value)
 }

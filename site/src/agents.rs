@@ -1,9 +1,12 @@
+//! The `[agents]` of `icelock.toml`, which say what each agent may do through the MCP gateway.
+
 use std::collections::BTreeSet;
 
-use icelock_trust::word_enum;
+use icelock_base::word_enum;
 use serde::Deserialize;
 
 word_enum! {
+    /// A tool of the MCP gateway.
     Tool {
         ListMetrics = "list_metrics",
         DescribeMetric = "describe_metric",
@@ -13,14 +16,16 @@ word_enum! {
     }
 }
 
-/// What one person of the role `agent` may do. One who is not declared may call nothing.
+/// The permissions and budgets of one person with the role `agent`. An agent that is not declared may call nothing.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Agent {
     pub tools: BTreeSet<Tool>,
     pub calls_per_minute: u32,
-    /// In all, ever, since the memory forgets none of them.
+    /// The number of cells that the agent may ever be told. It is a lifetime total, because disclosure control forgets
+    /// none of them.
     pub cells: u64,
+    /// The number of the agent's export requests that may await review at once.
     pub pending_exports: usize,
 }
 

@@ -1,54 +1,63 @@
-//! A second opinion on the time, so that nothing is deleted on the word of one reading of the clock.
+//! The site's own count of time, so that nothing is deleted because of one wrong reading of the clock.
 //!
-//! The site counts time by its machines' uptime, which no one can set. What has run out is judged by the earlier of
-//! the clock and that count. The count misses whatever time passes while no machine runs, so it follows a clock that
-//! stays a little apart from it, but no faster than time passes. A clock that is far from it needs a person's word.
+//! The site counts time by its machines' uptime, which no one can set. Whether something has expired is judged by the
+//! earlier of the clock and that count. The count misses whatever time passes while no machine runs, so it follows a
+//! clock that stays a little apart from it, but no faster than time passes. If the clock is far from the count, a
+//! person must confirm it.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use chrono::{DateTime, TimeDelta, Utc};
-use icelock_trust::clock::{self, SKEW};
-use icelock_trust::{Context, Error, Result, refuse_newer, text};
+use icelock_base::clock::{
+    SKEW, {self},
+};
+use icelock_base::{Context, Error, Result, refuse_newer, text};
 use serde::{Deserialize, Serialize};
 
 use crate::{Layout, durable};
 
 const FORMAT: i64 = 1;
 /// The count never follows a clock that is further from it than this.
-const LARGEST_PLAUSIBLE: TimeDelta = TimeDelta::days(7);
-/// The count is stored this often. A restart loses the time since then.
+const MAX_PLAUSIBLE_LEAD: TimeDelta = TimeDelta::days(7);
+/// The interval at which the count is stored. A restart loses the time since it was last stored.
 const STORE_EVERY: TimeDelta = TimeDelta::minutes(10);
-const MOST_BOOTS: usize = 16;
-const CONFIRM: &str = "set the clock right or, if it is right, run `icelock clock --confirm --reason TEXT`";
+/// The number of boots whose baselines are kept.
+const MAX_BOOTS: usize = 16;
+const CONFIRM_HINT: &str = "set the clock right or, if it is right, run `icelock clock --confirm --reason TEXT`";
 
+/// The site's count of time, which is stored in a file under `state/`.
 pub struct Clock {
     path: PathBuf,
 }
 
+/// One reading of both the machine's clock and the site's count.
 #[derive(Debug, Clone, Copy, Serialize)]
 pub struct Time {
-    /// What this machine's clock says.
+    /// The time by this machine's clock.
     pub now: DateTime<Utc>,
-    /// What the site's own count says.
+    /// The time by the site's own count.
     pub counted: DateTime<Utc>,
-    /// How much of the count was taken on the clock's word since this machine started.
+    /// The time that the count has gained by following the clock since this machine started.
     #[serde(skip)]
     caught_up: TimeDelta,
 }
 
+/// The content of the stored file.
 #[derive(Serialize, Deserialize)]
 struct Count {
     format: i64,
-    /// By the id that the kernel gives each start of a machine, since workers share this file.
-    boots: BTreeMap<String, Mark>,
+    /// The last baseline of each boot, by the id that the kernel gives it. There are several because workers share
+    /// this file.
+    boots: BTreeMap<String, Baseline>,
 }
 
+/// The state of the count at one moment of one boot, from which the count goes on by uptime.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Mark {
+struct Baseline {
     uptime_ms: i64,
     counted: DateTime<Utc>,
-    /// How far the clock was ahead of the count.
+    /// The time by which the clock was ahead of the count.
     lead_ms: i64,
     caught_up_ms: i64,
 }
@@ -58,125 +67,159 @@ impl Clock {
         Self { path: layout.clock_count() }
     }
 
-    /// Before the count has begun, it is the clock's own time.
+    /// Reads the clock and the count. Before the count has begun, it is the same as the clock.
     pub fn read(&self) -> Result<Time> {
         let now = clock::now();
         let Some(count) = self.load()? else { return Ok(Time::new(now, now)) };
         Ok(count.at(&boot_id(), uptime()?, now))
     }
 
-    /// Keeps the count going. If it has not begun, or was lost, it begins at `last_known`.
+    /// Stores the count if that is due. If the count has not begun, or was lost, it begins at `last_known`.
     pub fn keep_counting(&self, last_known: impl FnOnce() -> Result<DateTime<Utc>>) -> Result<()> {
-        let (boot, uptime) = (boot_id(), uptime()?);
+        let boot = boot_id();
+        let uptime = uptime()?;
         let count = match self.load()? {
             Some(count) => count,
-            None => {
-                let first = Mark { uptime_ms: 0, counted: last_known()?, lead_ms: 0, caught_up_ms: 0 };
-                Count { format: FORMAT, boots: [(String::new(), first)].into() }
-            }
+            None => Count::starting_at(last_known()?),
         };
         let time = count.at(&boot, uptime, clock::now());
-        let is_stored = count.boots.get(&boot).is_some_and(|mark| {
-            let is_recent = uptime - TimeDelta::milliseconds(mark.uptime_ms) < STORE_EVERY;
-            is_recent && mark.lead_ms.signum() == time.lead().num_milliseconds().signum()
-        });
-        if is_stored { Ok(()) } else { self.store(count, boot, uptime, time) }
+
+        if let Some(baseline) = count.boots.get(&boot) {
+            let is_recent = uptime - TimeDelta::milliseconds(baseline.uptime_ms) < STORE_EVERY;
+            let leads_the_same_way = baseline.lead_ms.signum() == time.lead().num_milliseconds().signum();
+            if is_recent && leads_the_same_way {
+                return Ok(());
+            }
+        }
+        self.store(count, boot, uptime, time)
     }
 
-    /// Sets the count to this time.
+    /// Sets the count to a time that a person has confirmed.
     pub fn confirm(&self, now: DateTime<Utc>) -> Result<()> {
         let count = Count { format: FORMAT, boots: BTreeMap::new() };
         self.store(count, boot_id(), uptime()?, Time::new(now, now))
     }
 
     fn store(&self, mut count: Count, boot: String, uptime: TimeDelta, time: Time) -> Result<()> {
-        if count.boots.len() >= MOST_BOOTS {
-            let oldest = count.boots.values().map(|mark| mark.counted).min();
-            count.boots.retain(|_, mark| Some(mark.counted) > oldest);
+        if count.boots.len() >= MAX_BOOTS {
+            let oldest = count.boots.values().map(|baseline| baseline.counted).min();
+            count.boots.retain(|_, baseline| Some(baseline.counted) > oldest);
         }
-        let (uptime_ms, lead_ms) = (uptime.num_milliseconds(), time.lead().num_milliseconds());
-        let caught_up_ms = time.caught_up.num_milliseconds();
-        count.boots.insert(boot, Mark { uptime_ms, counted: time.counted, lead_ms, caught_up_ms });
-        durable::write(&self.path, &serde_json::to_vec(&count).or_fault("cannot encode the count of time")?)
+
+        let baseline = Baseline {
+            uptime_ms: uptime.num_milliseconds(),
+            counted: time.counted,
+            lead_ms: time.lead().num_milliseconds(),
+            caught_up_ms: time.caught_up.num_milliseconds(),
+        };
+        count.boots.insert(boot, baseline);
+
+        let json = serde_json::to_vec(&count).or_fault("cannot encode the count of time")?;
+        durable::write(&self.path, &json)
     }
 
-    /// A file that cannot be understood is as good as lost.
+    /// Reads the stored count. Returns `None` if the file is missing or cannot be understood.
     fn load(&self) -> Result<Option<Count>> {
-        let json = match fs_err::read(&self.path) {
+        let bytes = match fs_err::read(&self.path) {
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(None),
             other => other?,
         };
-        let json: serde_json::Value = serde_json::from_slice(&json).unwrap_or_default();
+
+        let json: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
         refuse_newer(self.path.display(), json["format"].as_i64().unwrap_or(FORMAT), FORMAT)?;
         Ok(Count::deserialize(json).ok())
     }
 }
 
 impl Count {
+    /// Begins a count with a baseline that belongs to no boot.
+    fn starting_at(counted: DateTime<Utc>) -> Self {
+        let first = Baseline { uptime_ms: 0, counted, lead_ms: 0, caught_up_ms: 0 };
+        Self { format: FORMAT, boots: [(String::new(), first)].into() }
+    }
+
+    /// Works out the count at the moment when `boot` has run for `uptime` and the clock says `now`.
     fn at(&self, boot: &str, uptime: TimeDelta, now: DateTime<Utc>) -> Time {
-        let Some(mark) = self.boots.get(boot) else {
-            // Nothing tells how long ago this machine's start was after the last mark.
-            let latest = self.boots.values().map(|mark| mark.counted).max();
-            return Time::new(now, latest.unwrap_or(now)).agreeing();
+        let Some(baseline) = self.boots.get(boot) else {
+            // It is unknown how much time passed between the last baseline and this boot, so none is counted.
+            let latest = self.boots.values().map(|baseline| baseline.counted).max();
+            return Time::new(now, latest.unwrap_or(now)).ignore_small_skew();
         };
-        let elapsed = (uptime - TimeDelta::milliseconds(mark.uptime_ms)).max(TimeDelta::zero());
-        let counted = mark.counted.checked_add_signed(elapsed).unwrap_or(now);
-        let mut time = Time { now, counted, caught_up: TimeDelta::milliseconds(mark.caught_up_ms) };
-        if time.lead() < TimeDelta::zero() && -time.lead() <= time.caught_up + SKEW {
+
+        let elapsed = (uptime - TimeDelta::milliseconds(baseline.uptime_ms)).max(TimeDelta::zero());
+        let counted = baseline.counted.checked_add_signed(elapsed).unwrap_or(now);
+        let mut time = Time { now, counted, caught_up: TimeDelta::milliseconds(baseline.caught_up_ms) };
+
+        let is_clock_behind = time.lead() < TimeDelta::zero();
+        if is_clock_behind && -time.lead() <= time.caught_up + SKEW {
             // The count had followed a clock that was ahead, and that clock has been put right.
-            time.follow(time.lead());
-        } else if time.lead().abs() <= LARGEST_PLAUSIBLE {
-            // Only what the last reading showed too is believed.
-            let before = TimeDelta::milliseconds(mark.lead_ms).clamp(-elapsed, elapsed);
-            time.follow(time.lead().clamp(before.min(TimeDelta::zero()), before.max(TimeDelta::zero())));
+            time.move_count(time.lead());
+        } else if time.lead().abs() <= MAX_PLAUSIBLE_LEAD {
+            // The count follows only the lead that the last reading showed too, and by no more than the elapsed time.
+            let earlier_lead = TimeDelta::milliseconds(baseline.lead_ms).clamp(-elapsed, elapsed);
+            let min_step = earlier_lead.min(TimeDelta::zero());
+            let max_step = earlier_lead.max(TimeDelta::zero());
+            time.move_count(time.lead().clamp(min_step, max_step));
         }
-        time.agreeing()
+        time.ignore_small_skew()
     }
 }
 
 impl Time {
-    /// The time that has come whichever of the two is right. Whatever deletes goes by this.
-    pub fn certain(&self) -> DateTime<Utc> {
+    /// Returns the earlier of the clock and the count, which has passed whichever of them is right. Everything that
+    /// deletes goes by this time.
+    pub fn earliest(&self) -> DateTime<Utc> {
         self.now.min(self.counted)
     }
 
-    /// How far the clock is ahead of the count.
+    /// Returns how far the clock is ahead of the count. The result is negative if the clock is behind.
     pub fn lead(&self) -> TimeDelta {
         self.now - self.counted
     }
 
-    /// What is dated by such a clock would seem old, and be deleted too soon, once the clock is right.
+    /// Fails if the clock is behind the count. Whatever such a clock dates would seem old, and be deleted too soon,
+    /// once the clock is right.
     pub fn require_not_behind(&self) -> Result<()> {
         if self.now >= self.counted {
             return Ok(());
         }
-        let problem = format!("this machine's clock is {} behind {}, so commits wait", self.apart(), self.count());
-        Err(Error::fault(problem).hint(CONFIRM))
+        let problem = format!(
+            "this machine's clock is {} behind {}, so commits wait",
+            self.describe_gap(),
+            self.describe_count()
+        );
+        Err(Error::fault(problem).hint(CONFIRM_HINT))
     }
 
+    /// Fails if the clock is so far ahead that the count will not follow it.
     pub fn require_no_jump(&self) -> Result<()> {
-        if self.lead() <= LARGEST_PLAUSIBLE {
+        if self.lead() <= MAX_PLAUSIBLE_LEAD {
             return Ok(());
         }
-        let problem =
-            format!("this machine's clock is {} ahead of {}, and nothing expires by it", self.apart(), self.count());
-        Err(Error::fault(problem).hint(CONFIRM))
+        let problem = format!(
+            "this machine's clock is {} ahead of {}, and nothing expires by it",
+            self.describe_gap(),
+            self.describe_count()
+        );
+        Err(Error::fault(problem).hint(CONFIRM_HINT))
     }
 
     fn new(now: DateTime<Utc>, counted: DateTime<Utc>) -> Self {
         Self { now, counted, caught_up: TimeDelta::zero() }
     }
 
-    fn follow(&mut self, step: TimeDelta) {
+    fn move_count(&mut self, step: TimeDelta) {
         self.counted += step;
-        self.caught_up = (self.caught_up + step).clamp(TimeDelta::zero(), LARGEST_PLAUSIBLE);
+        self.caught_up = (self.caught_up + step).clamp(TimeDelta::zero(), MAX_PLAUSIBLE_LEAD);
     }
 
-    fn agreeing(self) -> Self {
+    /// Sets the count to the clock if they differ by no more than the allowed skew.
+    fn ignore_small_skew(self) -> Self {
         if self.lead().abs() <= SKEW { Self { counted: self.now, ..self } } else { self }
     }
 
-    fn apart(&self) -> String {
+    /// Words the distance between the clock and the count, rounded to minutes, hours or days.
+    fn describe_gap(&self) -> String {
         let minutes = (self.lead().abs() + TimeDelta::seconds(30)).num_minutes();
         match minutes {
             ..120 => text::counted(minutes, "minute"),
@@ -185,21 +228,27 @@ impl Time {
         }
     }
 
-    fn count(&self) -> String {
+    fn describe_count(&self) -> String {
         format!("the time that the site has counted ({})", text::time(self.counted))
     }
 }
 
 fn boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| "unknown".to_owned()).trim().into()
+    match std::fs::read_to_string("/proc/sys/kernel/random/boot_id") {
+        Ok(id) => id.trim().to_owned(),
+        Err(_) => "unknown".to_owned(),
+    }
 }
 
 fn uptime() -> Result<TimeDelta> {
     let text = fs_err::read_to_string("/proc/uptime").map_err(|cause| {
         Error::invalid(format!("cannot count time: {cause}"))
             .hint("under systemd, take `ProcSubset=pid` out of the unit")
+            .caused_by(cause)
     })?;
-    let seconds: f64 = text.split(' ').next().unwrap_or_default().parse().or_fault("cannot read /proc/uptime")?;
+
+    let first_field = text.split(' ').next().unwrap_or_default();
+    let seconds: f64 = first_field.parse().or_fault("cannot read /proc/uptime")?;
     Ok(TimeDelta::milliseconds((seconds * 1000.0) as i64))
 }
 
@@ -207,16 +256,17 @@ fn uptime() -> Result<TimeDelta> {
 mod tests {
     use super::*;
 
-    /// In hours: how far the count has come, when the clock led it by `before` at the last mark and by `lead` now.
+    /// Returns how far the count has advanced, if the clock led it by `before` at the last baseline and leads it by
+    /// `lead` now. All values are in hours.
     fn counted(boot: &str, before: i64, elapsed: i64, lead: i64) -> i64 {
         let start = DateTime::UNIX_EPOCH + TimeDelta::days(20_000);
-        let mark = Mark {
+        let baseline = Baseline {
             uptime_ms: 0,
             counted: start,
             lead_ms: TimeDelta::hours(before).num_milliseconds(),
             caught_up_ms: 0,
         };
-        let count = Count { format: FORMAT, boots: [("first".to_owned(), mark)].into() };
+        let count = Count { format: FORMAT, boots: [("first".to_owned(), baseline)].into() };
         let time = count.at(boot, TimeDelta::hours(elapsed), start + TimeDelta::hours(elapsed + lead));
         (time.counted - start).num_hours()
     }
@@ -232,8 +282,9 @@ mod tests {
     #[test]
     fn what_the_count_took_from_a_fast_clock_is_given_back_at_once() {
         let counted = DateTime::UNIX_EPOCH + TimeDelta::days(20_000);
-        let mark = Mark { uptime_ms: 0, counted, lead_ms: 0, caught_up_ms: TimeDelta::hours(5).num_milliseconds() };
-        let count = Count { format: FORMAT, boots: [("first".to_owned(), mark)].into() };
+        let baseline =
+            Baseline { uptime_ms: 0, counted, lead_ms: 0, caught_up_ms: TimeDelta::hours(5).num_milliseconds() };
+        let count = Count { format: FORMAT, boots: [("first".to_owned(), baseline)].into() };
         let set_back = |hours| count.at("first", TimeDelta::zero(), counted - TimeDelta::hours(hours));
         assert!(set_back(5).require_not_behind().is_ok());
         assert!(set_back(6).require_not_behind().is_err());

@@ -1,9 +1,12 @@
+//! The typed configuration of a site, and the questions that other crates ask of it.
+
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
-use icelock_trust::{Digest, Label, LabelScheme, Person, PublicKey, Role, word_enum};
+use icelock_base::{Digest, word_enum};
+use icelock_trust::{Label, LabelScheme, Person, PublicKey, Role};
 use schemars::JsonSchema;
 
 use crate::layout::RULES;
@@ -30,29 +33,36 @@ pub struct Site {
     pub review: Review,
     pub maintenance: Maintenance,
     pub monitoring: Monitoring,
-    /// As it is written. What is in use is in `layout`, since that changes only when a process starts.
+    /// The storage settings as they are written. The ones in use are in `layout`, since they change only when a process
+    /// starts.
     pub storage: Storage,
-    /// Its members may read a warehouse that is a folder. No other account may.
+    /// The Unix group whose members may read a warehouse that is a folder. No other account may read it.
     pub warehouse_group: Option<String>,
+    /// The YARA rule files.
     pub rules: Vec<Source>,
+    /// The metric files.
     pub metrics: Vec<Source>,
-    /// Every file above, with the settings and the keys, by name.
+    /// Every file of this version, by name: the settings, the keys, the contracts, the rules and the metric files.
     pub sources: BTreeMap<String, Source>,
     pub digest: Digest,
-    /// Set while an edit awaits review: the version in force before, beyond which this one grants nothing.
+    /// The digest of the version that was in force before an edit that awaits review. This version grants nothing
+    /// beyond that one. It is `None` if no edit awaits review.
     pub limited_by: Option<Digest>,
-    /// As the ledger has them, whether or not a feed still fills the table.
+    /// The tables' labels as the ledger has them, whether or not a feed still fills the table.
     pub table_labels: BTreeMap<TableName, Label>,
 }
 
+/// The folder in which deliveries arrive, and how it is watched.
 #[derive(Debug, Clone)]
 pub struct Inbox {
     pub path: PathBuf,
-    /// How long nothing must have changed before an incomplete delivery or an unclaimed file is given up on.
+    /// The time for which nothing must have changed before icelock gives up on an incomplete delivery or an unclaimed
+    /// file.
     pub quiet_time: Duration,
     pub scan_every: Duration,
 }
 
+/// The settings of the inspector, which is the child process that scans and parses delivered files.
 #[derive(Debug, Clone)]
 pub struct Inspection {
     pub timeout: Duration,
@@ -75,15 +85,16 @@ impl Default for Inspection {
     }
 }
 
+/// A series of deliveries that share a contract, a table, signers and reviewers.
 #[derive(Debug, Clone)]
 pub struct Feed {
     pub name: String,
     pub contract: Source,
-    /// Which of the contract's objects it delivers.
+    /// The object of the contract that the feed delivers.
     pub object: Option<String>,
     pub table: TableName,
     pub label: Label,
-    /// Of a delivery whose manifest states none.
+    /// The label of a delivery whose manifest states none.
     pub default_label: Option<Label>,
     /// The column that holds each row's own label.
     pub label_column: Option<String>,
@@ -92,21 +103,23 @@ pub struct Feed {
     pub partition_by: Vec<PartitionField>,
     pub formats: Vec<FileFormat>,
     pub mode: Mode,
-    /// The percentage of the rows in its scope from which a delivery that removes them is warned about.
+    /// The percentage of the rows in its scope that a delivery must remove to get a warning.
     pub warn_removed: u8,
-    /// A file that an appending feed brings again holds new rows, however like the old they are.
+    /// This is set if a file that an appending feed delivers again holds new rows, even if they are the same as the old
+    /// ones.
     pub allow_repeats: bool,
-    /// Such as bronze, silver or gold.
+    /// The table's layer in the lakehouse, such as bronze, silver or gold.
     pub layer: String,
     /// The column whose lowest and highest value the table's properties show.
     pub watermark: Option<String>,
 }
 
 word_enum! {
-    /// What a delivery does to the rows that are there.
+    /// The effect of a delivery on the rows that are already in the table.
     Mode { Append = "append", Replace = "replace", ReplacePartitions = "replace_partitions", Upsert = "upsert" }
 }
 
+/// A folder to which approved exports are released, and the rules for them.
 #[derive(Debug, Clone)]
 pub struct Destination {
     pub name: String,
@@ -115,105 +128,118 @@ pub struct Destination {
     pub quorum: Quorum,
     /// The `Feed` header of its releases.
     pub feed: String,
-    /// How long an export may wait for its reviewers.
+    /// The time for which an export may wait for its reviewers.
     pub expires_after: Duration,
-    /// In place of the site's.
+    /// The row limit that applies here instead of the site's.
     pub max_rows: Option<u64>,
-    /// How long the snapshots that a release read are held.
+    /// The time for which the snapshots that a release read are held.
     pub retention: Duration,
-    /// Whole tables may go there.
+    /// This is set if whole tables may be exported to this destination.
     pub raw_tables: bool,
 }
 
+/// The approvals that a request needs, and who may give them.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize, JsonSchema)]
 pub struct Quorum {
     pub approvals: u32,
-    /// `None` admits every reviewer.
+    /// The reviewers who may decide. If there is no list, every reviewer may.
     pub reviewers: Option<Vec<String>>,
-    /// Each reviewer must sign with their own key, so no one decides in a browser.
+    /// If this is true, each reviewer must sign with their own key, so no one can decide in a browser.
     pub personal_signatures: bool,
 }
 
 impl Feed {
-    /// Being named is not enough, since a role can be lent and end.
+    /// Returns whether a person may sign this feed's deliveries at the time `at`. Being named as a signer is not
+    /// enough, since the role of operator can be lent and can end.
     pub fn has_signer(&self, person: &Person, at: DateTime<Utc>) -> bool {
         self.signers.contains(&person.name) && person.was(Role::Operator, at)
     }
 }
 
 impl Quorum {
-    /// By which the quorums of a table's feeds are compared.
+    /// Returns a key by which the quorums of a table's feeds are compared. A greater key is stricter.
     pub fn strictness(&self) -> impl Ord + use<> {
         (self.approvals, self.personal_signatures, self.reviewers.is_some())
     }
 
-    pub fn names(&self, reviewer: &str) -> bool {
+    /// Returns whether the quorum lists this reviewer, or has no list.
+    pub fn admits_reviewer(&self, reviewer: &str) -> bool {
         self.reviewers.as_ref().is_none_or(|named| named.iter().any(|name| name == reviewer))
     }
 }
 
 impl Site {
-    /// Of the files as they are written, whatever part of them is in force.
+    /// Returns the digest of the files as they are written, whatever part of them is in force.
     pub fn written_digest(&self) -> Digest {
         Source::digest_of_all(self.sources.values())
     }
 
-    /// Whether or not the key is valid today.
+    /// Returns the person who has this key, whether or not the key is valid today.
     pub fn holder_of(&self, key: &PublicKey) -> Option<&Person> {
-        self.people.values().find(|person| person.held(key).is_some())
+        self.people.values().find(|person| person.find_key(key).is_some())
     }
 
-    /// Whether the files that say who may see and do what are still those that were read. It is cheap enough to ask
-    /// each time, which it would not be with the scan rules.
+    /// Returns whether the files that say who may see and do what are unchanged on disk. The scan rules are left out,
+    /// which makes this cheap enough to ask each time.
     pub fn has_same_access(&self) -> bool {
         self.sources_without_rules().all(|source| {
-            std::fs::read(self.layout.root().join(&source.name)).is_ok_and(|content| content == *source.content)
+            let on_disk = std::fs::read(self.layout.root().join(&source.name));
+            on_disk.is_ok_and(|content| content == *source.content)
         })
     }
 
-    /// Of this version's files and the scan rules as they are now, even if they are broken. It only serves to notice
-    /// an edit, so a file that cannot be read is left out.
+    /// Returns the digest of this version's files and the scan rules as they are on disk now, even if they are broken.
+    /// It only serves to notice an edit, so a file that cannot be read is left out.
     pub fn digest_on_disk(&self) -> Digest {
         let root = self.layout.root();
-        let on_disk = |source: &Source| Source::read(root, Path::new(&source.name)).ok();
-        let mut sources = Vec::from_iter(self.sources_without_rules().filter_map(on_disk));
+        let read_again = |source: &Source| Source::read(root, Path::new(&source.name)).ok();
+        let mut sources: Vec<Source> = self.sources_without_rules().filter_map(read_again).collect();
         sources.extend(read_rules(root, Path::new(RULES)).unwrap_or_default());
         Source::digest_of_all(&sources)
     }
 
     fn sources_without_rules(&self) -> impl Iterator<Item = &Source> {
-        let rules = HashSet::<&String>::from_iter(self.rules.iter().map(|source| &source.name));
-        self.sources.values().filter(move |source| !rules.contains(&source.name))
+        let rule_names: HashSet<&String> = self.rules.iter().map(|source| &source.name).collect();
+        self.sources.values().filter(move |source| !rule_names.contains(&source.name))
     }
 
-    /// The lowest label that covers every feed and table. A file that no feed has claimed may be any of theirs.
+    /// Returns the lowest label that covers every feed and table. A file that no feed has claimed may belong to any of
+    /// them.
     pub fn highest_feed_label(&self) -> Label {
-        let labels = self.feeds.values().map(|feed| &feed.label).chain(self.table_labels.values()).cloned();
-        labels.reduce(|highest, label| highest.join(&label)).unwrap_or_else(|| self.labels.top())
+        let feed_labels = self.feeds.values().map(|feed| &feed.label);
+        join_labels(feed_labels.chain(self.table_labels.values())).unwrap_or_else(|| self.labels.top())
     }
 
-    /// Of a table's rows, apart from their classified columns. No one has told us what is in another engine's table,
-    /// so that counts as the highest level.
+    /// Returns the label of a table's rows, apart from their classified columns. The content of another engine's table
+    /// is unknown, so such a table gets the highest level.
     pub fn label_of_table(&self, table: &TableName) -> Label {
         self.known_label_of(table).unwrap_or_else(|| self.labels.top())
     }
 
-    /// `None` for a table that no feed fills or has filled.
+    /// Returns the label of a table's rows, or `None` if no feed fills or has filled the table.
     pub fn known_label_of(&self, table: &TableName) -> Option<Label> {
-        let labels = self.feeds_of(table).map(|feed| &feed.label).chain(self.table_labels.get(table)).cloned();
-        labels.reduce(|highest, label| highest.join(&label))
+        let feed_labels = self.feeds_of(table).map(|feed| &feed.label);
+        join_labels(feed_labels.chain(self.table_labels.get(table)))
     }
 
-    /// The inbox and the destinations.
-    pub fn doors(&self) -> impl Iterator<Item = &PathBuf> {
-        [&self.inbox.path].into_iter().chain(self.destinations.values().map(|destination| &destination.path))
+    /// Returns the folders through which files enter and leave the site: the inbox and the destinations.
+    pub fn transfer_folders(&self) -> impl Iterator<Item = &PathBuf> {
+        let destinations = self.destinations.values().map(|destination| &destination.path);
+        std::iter::once(&self.inbox.path).chain(destinations)
     }
 
+    /// Returns every person's keys, whether or not they are valid today.
     pub fn keys(&self) -> impl Iterator<Item = PublicKey> {
         self.people.values().flat_map(|person| &person.keys).map(|held| held.key)
     }
 
+    /// Returns the feeds that fill a table.
     pub fn feeds_of<'a>(&'a self, table: &'a TableName) -> impl Iterator<Item = &'a Feed> {
         self.feeds.values().filter(move |feed| feed.table == *table)
     }
+}
+
+/// Returns the lowest label that covers all of `labels`, or `None` if there are none.
+fn join_labels<'a>(labels: impl Iterator<Item = &'a Label>) -> Option<Label> {
+    labels.cloned().reduce(|highest, label| highest.join(&label))
 }

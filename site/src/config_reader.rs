@@ -4,66 +4,47 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use icelock_trust::{Error, Label, LabelScheme, Result, Role, text};
+use icelock_base::{Error, Result, text};
+use icelock_trust::{Label, LabelScheme, Role};
 use toml::Spanned;
 
 use crate::layout::{METRICS, RULES, SETTINGS};
-use crate::settings_file::{self as file, SettingsFile, Text};
+use crate::settings_file::{
+    SettingsFile, Text, {self as file},
+};
 use crate::sources::{read_folder, read_rules};
 use crate::upkeep::DAY;
 use crate::{
-    Destination, Feed, FileFormat, Inbox, Inspection, Layout, Limits, Mode, Quorum, Review, Site, Source, Storage,
-    TableName,
+    Destination, Feed, FileFormat, Inbox, Inspection, Layout, Limits, Mode, PartitionField, Quorum, Review, Site,
+    Source, Storage, TableName,
 };
 
 impl Site {
+    /// Reads the configuration from the site's folder.
     pub fn load(layout: &Layout) -> Result<Self> {
-        let (root, metrics) = (layout.root(), Path::new(METRICS));
-        let folders = (read_rules(root, Path::new(RULES))?, read_folder(root, metrics, &["yaml", "yml"])?);
-        Self::read(layout, &|name| Source::read(root, Path::new(name)), folders)
+        let root = layout.root();
+        let rules = read_rules(root, Path::new(RULES))?;
+        let metrics = read_folder(root, Path::new(METRICS), &["yaml", "yml"])?;
+        Self::read(layout, &|name| Source::read(root, Path::new(name)), rules, metrics)
     }
 
-    /// An earlier version, from all the files that it was made of.
+    /// Rebuilds an earlier version of the configuration from all the files that it was made of.
     pub fn from_sources(layout: &Layout, sources: &[Source]) -> Result<Self> {
         let find = |name: &str| {
             let found = sources.iter().find(|source| source.name == name);
             found.cloned().ok_or_else(|| Error::fault(format!("the recorded configuration lacks {name}")))
         };
-        let under =
-            |folder| sources.iter().filter(|source| Path::new(&source.name).starts_with(folder)).cloned().collect();
-        Self::read(layout, &find, (under(RULES), under(METRICS)))
+        Self::read(layout, &find, sources_under(sources, RULES), sources_under(sources, METRICS))
     }
 
-    fn read(layout: &Layout, find: Find<'_>, (rules, metrics): (Vec<Source>, Vec<Source>)) -> Result<Self> {
+    fn read(layout: &Layout, find: FindSource<'_>, rules: Vec<Source>, metrics: Vec<Source>) -> Result<Self> {
         let settings = find(SETTINGS)?;
         let written = SettingsFile::parse(&settings)?;
         let reader = Reader { layout, settings: &settings, find };
-        let no_one = Quorum { approvals: 1, reviewers: Some(Vec::new()), personal_signatures: false };
-        let mut site = Self {
-            layout: layout.clone(),
-            name: written.name.clone(),
-            labels: reader.labels(&written.labels)?,
-            inbox: reader.inbox(&written.inbox)?,
-            inspection: reader.inspection(&written)?,
-            console: reader.console(&written.console)?,
-            people: BTreeMap::new(),
-            feeds: BTreeMap::new(),
-            destinations: BTreeMap::new(),
-            exports: written.exports.clone(),
-            agents: BTreeMap::new(),
-            review: Review { setting: None, policy_changes: false, quorum: no_one, has_stated_approvals: false },
-            maintenance: reader.maintenance(&written.maintenance)?,
-            monitoring: reader.monitoring(&written.monitoring)?,
-            storage: reader.storage(&written)?,
-            warehouse_group: written.storage.warehouse_group.clone(),
-            rules,
-            metrics,
-            limited_by: None,
-            table_labels: BTreeMap::new(),
-            sources: BTreeMap::new(),
-            digest: settings.digest,
-        };
+        let mut site = reader.base_site(&written, rules, metrics)?;
         let mut sources = vec![settings.clone()];
+
+        // People come first, because the sections after them name people.
         for (name, person) in &written.people {
             let person = reader.person(&site, name, person, &mut sources)?;
             site.people.insert(person.name.clone(), person);
@@ -79,24 +60,11 @@ impl Site {
             site.destinations.insert(destination.name.clone(), destination);
         }
         for (name, agent) in &written.agents {
-            if !site.people.get(name.get_ref()).is_some_and(|person| person.roles.contains(&Role::Agent)) {
-                return reader.refuse(
-                    name,
-                    format!("{} is not a person with the role agent", name.get_ref()),
-                    "declare them so under [people]",
-                );
-            }
+            reader.check_agent_role(&site, name)?;
             site.agents.insert(name.get_ref().clone(), agent.clone());
         }
-        if let Some((path, at)) = site.monitoring.ledger_file.as_ref().zip(written.monitoring.ledger_file.as_ref())
-            && site.doors().any(|door| path.starts_with(door))
-        {
-            return reader.refuse(
-                at,
-                "this lies in the inbox or a destination".into(),
-                "the ledger must not cross unreviewed: choose another place",
-            );
-        }
+        reader.check_ledger_file(&site, &written.monitoring)?;
+
         sources.extend(site.rules.iter().chain(&site.metrics).cloned());
         site.sources = sources.into_iter().map(|source| (source.name.clone(), source)).collect();
         site.digest = site.written_digest();
@@ -104,33 +72,91 @@ impl Site {
     }
 }
 
+fn sources_under(sources: &[Source], folder: &str) -> Vec<Source> {
+    sources.iter().filter(|source| Path::new(&source.name).starts_with(folder)).cloned().collect()
+}
+
 impl Storage {
+    /// Reads only the storage settings, which a [`Layout`] needs before the rest can be read.
     pub(crate) fn read(layout: &Layout) -> Result<Self> {
         let find = |name: &str| Source::read(layout.root(), Path::new(name));
         let settings = find(SETTINGS)?;
-        Reader { layout, settings: &settings, find: &find }.storage(&SettingsFile::parse(&settings)?)
+        let written = SettingsFile::parse(&settings)?;
+        let reader = Reader { layout, settings: &settings, find: &find };
+        reader.storage(&written)
     }
 }
 
-pub(crate) type Find<'a> = &'a dyn Fn(&str) -> Result<Source>;
+/// A function that returns a configuration file by its name, either from disk or from a recorded version.
+pub(crate) type FindSource<'a> = &'a dyn Fn(&str) -> Result<Source>;
 
+/// The context for reading one version of `icelock.toml`. Each method reads the kind of value that it is named after.
+/// The methods for the larger sections are in the files of those sections.
 pub(crate) struct Reader<'a> {
-    pub find: Find<'a>,
+    pub find: FindSource<'a>,
     pub layout: &'a Layout,
     pub settings: &'a Source,
 }
 
 impl Reader<'_> {
+    /// Reads the sections that refer to no person. [`Site::read`] fills in the rest, and the sources and the digest.
+    fn base_site(&self, written: &SettingsFile, rules: Vec<Source>, metrics: Vec<Source>) -> Result<Site> {
+        let no_reviewers = Quorum { approvals: 1, reviewers: Some(Vec::new()), personal_signatures: false };
+        Ok(Site {
+            layout: self.layout.clone(),
+            name: written.name.clone(),
+            labels: self.labels(&written.labels)?,
+            inbox: self.inbox(&written.inbox)?,
+            inspection: self.inspection(written)?,
+            console: self.console(&written.console)?,
+            people: BTreeMap::new(),
+            feeds: BTreeMap::new(),
+            destinations: BTreeMap::new(),
+            exports: written.exports.clone(),
+            agents: BTreeMap::new(),
+            review: Review { setting: None, policy_changes: false, quorum: no_reviewers, has_stated_approvals: false },
+            maintenance: self.maintenance(&written.maintenance)?,
+            monitoring: self.monitoring(&written.monitoring)?,
+            storage: self.storage(written)?,
+            warehouse_group: written.storage.warehouse_group.clone(),
+            rules,
+            metrics,
+            limited_by: None,
+            table_labels: BTreeMap::new(),
+            sources: BTreeMap::new(),
+            digest: self.settings.digest,
+        })
+    }
+
+    fn check_agent_role(&self, site: &Site, name: &Text) -> Result<()> {
+        let person = site.people.get(name.get_ref());
+        if person.is_some_and(|person| person.roles.contains(&Role::Agent)) {
+            return Ok(());
+        }
+        let problem = format!("{} is not a person with the role agent", name.get_ref());
+        self.refuse(name, problem, "declare them so under [people]")
+    }
+
+    /// Fails if the copy of the ledger would be written into the inbox or a destination.
+    fn check_ledger_file(&self, site: &Site, monitoring: &file::Monitoring) -> Result<()> {
+        if let Some(path) = &site.monitoring.ledger_file
+            && let Some(written) = &monitoring.ledger_file
+            && site.transfer_folders().any(|folder| path.starts_with(folder))
+        {
+            let hint = "the ledger must not cross unreviewed: choose another place";
+            return self.refuse(written, "this lies in the inbox or a destination".into(), hint);
+        }
+        Ok(())
+    }
+
     fn inbox(&self, inbox: &file::Inbox) -> Result<Inbox> {
         let path = match &inbox.path {
-            Some(path) => self.door(path)?,
+            Some(path) => self.external_path(path)?,
             None => self.layout.root().join("inbox"),
         };
-        Ok(Inbox {
-            path,
-            quiet_time: self.duration(&inbox.quiet_time, Duration::from_secs(600))?,
-            scan_every: self.duration(&inbox.scan_every, Duration::from_secs(2))?.max(Duration::from_millis(50)),
-        })
+        let quiet_time = self.duration(&inbox.quiet_time, Duration::from_secs(600))?;
+        let scan_every = self.duration(&inbox.scan_every, Duration::from_secs(2))?;
+        Ok(Inbox { path, quiet_time, scan_every: scan_every.max(Duration::from_millis(50)) })
     }
 
     pub fn labels(&self, written: &Spanned<file::Labels>) -> Result<LabelScheme> {
@@ -144,26 +170,30 @@ impl Reader<'_> {
                 "list the levels, lowest first, or choose a preset: tlp, uk or us",
             ),
         }?;
-        aliases.iter().try_for_each(|(alias, meant)| self.at(alias, scheme.add_alias(alias.get_ref(), meant)))?;
+
+        for (alias, target) in aliases {
+            self.at(alias, scheme.add_alias(alias.get_ref(), target))?;
+        }
         Ok(scheme)
     }
 
-    fn inspection(&self, SettingsFile { inspection, limits, clamav, .. }: &SettingsFile) -> Result<Inspection> {
-        let Inspection { timeout, memory, limits: usual, .. } = Inspection::default();
+    fn inspection(&self, written: &SettingsFile) -> Result<Inspection> {
+        let SettingsFile { inspection, limits, clamav, .. } = written;
+        let defaults = Inspection::default();
         Ok(Inspection {
-            timeout: self.duration(&inspection.timeout, timeout)?,
-            memory: self.size(&inspection.memory, memory)?,
+            timeout: self.duration(&inspection.timeout, defaults.timeout)?,
+            memory: self.size(&inspection.memory, defaults.memory)?,
             allow_unsandboxed: inspection.allow_unsandboxed,
             clamav: clamav.as_ref().map(|clamav| self.layout.root().join(&clamav.config)),
             limits: Limits {
-                file_size: self.size(&limits.file_size, usual.file_size)?,
-                files: limits.files.map_or(usual.files, u64::from),
-                expansion_ratio: limits.expansion_ratio.map_or(usual.expansion_ratio, u64::from),
-                nesting: limits.nesting.map_or(usual.nesting, u64::from),
-                record_size: self.size(&limits.record_size, usual.record_size)?,
-                cell_size: self.size(&limits.cell_size, usual.cell_size)?,
-                columns: limits.columns.map_or(usual.columns, u64::from),
-                partitions: limits.partitions.map_or(usual.partitions, u64::from),
+                file_size: self.size(&limits.file_size, defaults.limits.file_size)?,
+                files: limits.files.map_or(defaults.limits.files, u64::from),
+                expansion_ratio: limits.expansion_ratio.map_or(defaults.limits.expansion_ratio, u64::from),
+                nesting: limits.nesting.map_or(defaults.limits.nesting, u64::from),
+                record_size: self.size(&limits.record_size, defaults.limits.record_size)?,
+                cell_size: self.size(&limits.cell_size, defaults.limits.cell_size)?,
+                columns: limits.columns.map_or(defaults.limits.columns, u64::from),
+                partitions: limits.partitions.map_or(defaults.limits.partitions, u64::from),
             },
         })
     }
@@ -171,7 +201,49 @@ impl Reader<'_> {
     fn feed(&self, site: &Site, name: &Text, feed: &file::Feed) -> Result<Feed> {
         let table: TableName = self.at(&feed.table, feed.table.get_ref().parse())?;
         let label = self.label(site, &feed.label)?;
-        if let Some(other) = site.feeds_of(&table).find(|other| other.label != label) {
+        self.check_feed(site, feed, &table, &label)?;
+
+        let name = self.name(name)?;
+        let contract = self.source(&feed.contract)?;
+        let default_label = match &feed.default_label {
+            Some(written) => Some(self.label(site, written)?),
+            None => None,
+        };
+        let signers = self.people_with_role(site, feed.signers.get_ref(), Role::Operator)?;
+        let quorum = self.quorum(site, &feed.approvals, 1, &feed.reviewers, feed.personal_signatures)?;
+
+        let mut partition_by = Vec::new();
+        for field in &feed.partition_by {
+            partition_by.push(self.at(field, field.get_ref().parse::<PartitionField>())?);
+        }
+        let layer = match &feed.layer {
+            Some(written) => self.name(written)?,
+            None => "bronze".to_owned(),
+        };
+
+        Ok(Feed {
+            name,
+            contract,
+            object: feed.object.clone(),
+            table,
+            label,
+            default_label,
+            label_column: feed.label_column.clone(),
+            signers,
+            quorum,
+            partition_by,
+            formats: feed.formats.clone().unwrap_or(FileFormat::ALL.to_vec()),
+            mode: feed.mode.as_ref().map_or(Mode::Append, |mode| *mode.get_ref()),
+            warn_removed: feed.warn_removed.unwrap_or(10),
+            allow_repeats: feed.allow_repeats,
+            layer,
+            watermark: feed.watermark.clone(),
+        })
+    }
+
+    /// Checks that a feed's settings fit each other, and the feeds that were read before it.
+    fn check_feed(&self, site: &Site, feed: &file::Feed, table: &TableName, label: &Label) -> Result<()> {
+        if let Some(other) = site.feeds_of(table).find(|other| other.label != *label) {
             let problem = format!("the feed {} gives {table} the label {}", other.name, other.label);
             return self.refuse(&feed.label, problem, "feeds that share a table must have the same label");
         }
@@ -182,39 +254,19 @@ impl Reader<'_> {
             && *mode.get_ref() == Mode::ReplacePartitions
             && feed.partition_by.is_empty()
         {
-            return self.refuse(
-                mode,
-                "this feed has no partitions to replace".into(),
-                "set partition_by, or use the mode replace",
-            );
+            let hint = "set partition_by, or use the mode replace";
+            return self.refuse(mode, "this feed has no partitions to replace".into(), hint);
         }
-        let partition_by = feed.partition_by.iter().map(|field| self.at(field, field.get_ref().parse()));
-        Ok(Feed {
-            name: self.name(name)?,
-            contract: self.source(&feed.contract)?,
-            object: feed.object.clone(),
-            label_column: feed.label_column.clone(),
-            default_label: feed.default_label.as_ref().map(|label| self.label(site, label)).transpose()?,
-            signers: self.people(site, feed.signers.get_ref(), Role::Operator)?,
-            quorum: self.quorum(site, &feed.approvals, 1, &feed.reviewers, feed.personal_signatures)?,
-            partition_by: partition_by.collect::<Result<_>>()?,
-            mode: feed.mode.as_ref().map_or(Mode::Append, |mode| *mode.get_ref()),
-            warn_removed: feed.warn_removed.unwrap_or(10),
-            allow_repeats: feed.allow_repeats,
-            layer: feed.layer.as_ref().map_or(Ok("bronze".to_owned()), |layer| self.name(layer))?,
-            watermark: feed.watermark.clone(),
-            formats: feed.formats.clone().unwrap_or(FileFormat::ALL.to_vec()),
-            table,
-            label,
-        })
+        Ok(())
     }
 
     fn destination(&self, site: &Site, name: &Text, destination: &file::Destination) -> Result<Destination> {
-        let path = self.door(&destination.path)?;
+        let path = self.external_path(&destination.path)?;
         if path.starts_with(&site.inbox.path) {
             let problem = "this destination lies inside the inbox".to_owned();
             return self.refuse(&destination.path, problem, "give it a folder of its own, such as outbox/NAME");
         }
+
         Ok(Destination {
             name: self.name(name)?,
             path,
@@ -238,49 +290,60 @@ impl Reader<'_> {
         &self,
         site: &Site,
         approvals: &Option<Spanned<u32>>,
-        default: u32,
+        default_approvals: u32,
         reviewers: &Option<Vec<Text>>,
         personal_signatures: bool,
     ) -> Result<Quorum> {
-        if let Some(none) = approvals.as_ref().filter(|approvals| *approvals.get_ref() == 0) {
-            return self.refuse(none, "nothing passes without review".into(), "set approvals to 1 or more");
-        }
-        Ok(Quorum {
-            personal_signatures,
-            approvals: approvals.as_ref().map_or(default, |approvals| *approvals.get_ref()),
-            reviewers: reviewers.as_ref().map(|names| self.people(site, names, Role::Reviewer)).transpose()?,
-        })
-    }
-
-    fn people(&self, site: &Site, names: &[Text], role: Role) -> Result<Vec<String>> {
-        let one = |name: &Text| match site.people.get(name.get_ref()) {
-            Some(person) if person.is(role) || person.lent.iter().any(|lent| lent.role == role) => {
-                Ok(person.name.clone())
+        let approvals = match approvals {
+            Some(written) if *written.get_ref() == 0 => {
+                return self.refuse(written, "nothing passes without review".into(), "set approvals to 1 or more");
             }
-            Some(person) => {
-                let problem = format!("{} does not have the role {role}", person.name);
-                self.refuse(name, problem, format!("add it to roles under [people.{}]", person.name))
-            }
-            None => {
-                let hint = text::suggest(name.get_ref(), site.people.keys().map(String::as_str));
-                self.refuse(name, format!("{:?} is not under [people]", name.get_ref()), hint)
-            }
+            Some(written) => *written.get_ref(),
+            None => default_approvals,
         };
-        names.iter().map(one).collect()
+        let reviewers = match reviewers {
+            Some(names) => Some(self.people_with_role(site, names, Role::Reviewer)?),
+            None => None,
+        };
+        Ok(Quorum { approvals, reviewers, personal_signatures })
     }
 
-    /// The inbox or a destination. Files leave the one and appear in the other, so neither may overlap our own.
-    pub fn door(&self, written: &Text) -> Result<PathBuf> {
+    fn people_with_role(&self, site: &Site, names: &[Text], role: Role) -> Result<Vec<String>> {
+        names.iter().map(|name| self.person_with_role(site, name, role)).collect()
+    }
+
+    /// Returns the name, if it is that of a person who has the role or to whom the role is lent at any time.
+    fn person_with_role(&self, site: &Site, name: &Text, role: Role) -> Result<String> {
+        let Some(person) = site.people.get(name.get_ref()) else {
+            let hint = text::suggest(name.get_ref(), site.people.keys().map(String::as_str));
+            return self.refuse(name, format!("{:?} is not under [people]", name.get_ref()), hint);
+        };
+
+        let has_role = person.is(role) || person.lent.iter().any(|lent| lent.role == role);
+        if !has_role {
+            let problem = format!("{} does not have the role {role}", person.name);
+            return self.refuse(name, problem, format!("add it to roles under [people.{}]", person.name));
+        }
+        Ok(person.name.clone())
+    }
+
+    /// Resolves the path of the inbox, a destination or the ledger's copy. Files are removed from the first and appear
+    /// in the others, so none of them may overlap the site's own folders.
+    pub fn external_path(&self, written: &Text) -> Result<PathBuf> {
+        // The path may not exist yet, so links are resolved one component at a time, as far as it does exist.
         let mut path = PathBuf::new();
         for component in self.layout.root().join(written.get_ref()).components() {
             match component {
-                Component::ParentDir => drop(path.pop()),
+                Component::ParentDir => {
+                    path.pop();
+                }
                 other => path.push(other),
             }
             path = path.canonicalize().unwrap_or(path);
         }
-        let own = ["state", "keys", "contracts", RULES, METRICS].map(|folder| self.layout.root().join(folder));
-        if own.iter().any(|own| own.starts_with(&path) || path.starts_with(own)) {
+
+        let site_folders = ["state", "keys", "contracts", RULES, METRICS].map(|folder| self.layout.root().join(folder));
+        if site_folders.iter().any(|folder| folder.starts_with(&path) || path.starts_with(folder)) {
             let problem = format!("{:?} overlaps the site's own files", written.get_ref());
             return self.refuse(written, problem, "give it a folder of its own");
         }
@@ -299,11 +362,18 @@ impl Reader<'_> {
         self.at(label, site.labels.parse(label.get_ref()))
     }
 
+    /// Reads the file that a setting names.
     pub fn source(&self, path: &Text) -> Result<Source> {
         let read = (self.find)(path.get_ref());
         self.at(path, read.map_err(|error| error.hint("paths in icelock.toml are relative to the site's folder")))
     }
 
+    /// Resolves an optional path against the site's folder.
+    pub fn optional_path(&self, written: &Option<String>) -> Option<PathBuf> {
+        written.as_ref().map(|path| self.layout.root().join(path))
+    }
+
+    /// Reads a size like `64MiB`, and returns it in bytes.
     pub fn size(&self, written: &Option<Text>, default: u64) -> Result<u64> {
         let Some(written) = written else { return Ok(default) };
         match written.get_ref().parse::<bytesize::ByteSize>() {
@@ -317,10 +387,10 @@ impl Reader<'_> {
     }
 
     pub fn duration(&self, written: &Option<Text>, default: Duration) -> Result<Duration> {
-        const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+        const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
         let Some(written) = written else { return Ok(default) };
         match humantime::parse_duration(written.get_ref()) {
-            Ok(duration) if duration <= LONGEST => Ok(duration),
+            Ok(duration) if duration <= MAX_DURATION => Ok(duration),
             _ => {
                 let problem = format!("{:?} is not a length of time", written.get_ref());
                 self.refuse(written, problem, "write it like \"30s\", \"10m\" or \"2h\"")
@@ -328,10 +398,12 @@ impl Reader<'_> {
         }
     }
 
+    /// Fails with an error that points at the line of `written`.
     pub fn refuse<T, U>(&self, written: &Spanned<T>, problem: String, hint: impl Into<String>) -> Result<U> {
         self.at(written, Err(Error::invalid(problem).hint(hint)))
     }
 
+    /// Adds the line of `written` to the error in `result`, if there is one.
     pub fn at<T, U>(&self, written: &Spanned<T>, result: Result<U>) -> Result<U> {
         result.map_err(|error| error.at(file::place(self.settings, written.span().start)))
     }

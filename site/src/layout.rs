@@ -1,9 +1,12 @@
+//! The paths and addresses of everything that a site keeps, and access to its locks, its scratch folder and its key.
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use icelock_store::{Address, Locks, Store};
-use icelock_trust::{Context, Error, PublicKey, Result, SecretKey};
+use icelock_base::{Context, Error, Result};
+use icelock_store::{Address, LockName, Locks, Store};
+use icelock_trust::{PublicKey, SecretKey};
 
 use crate::{Lock, Storage, TableName, durable};
 
@@ -13,24 +16,25 @@ const SCRATCH_MARK: &str = "scratch";
 pub(crate) const RULES: &str = "rules";
 pub(crate) const METRICS: &str = "metrics";
 
-/// Where everything of a site lies: in its folder, or on the servers that it names.
+/// The location of each part of a site: either in the site's folder, or on the servers that its settings name.
 #[derive(Debug, Clone)]
 pub struct Layout {
     root: PathBuf,
     storage: Arc<Storage>,
     locks: Locks,
-    /// Its databases are only read.
+    /// This is set for a backup's copy of a site, whose databases are only read.
     is_copy: bool,
 }
 
 impl Layout {
-    /// The site in `folder`.
+    /// Returns the layout of the site in `folder`, according to its `[storage]` settings.
     pub fn find(folder: &Path) -> Result<Self> {
         if !folder.join(SETTINGS).is_file() {
             let shown = std::path::absolute(folder).unwrap_or_else(|_| folder.to_owned());
             return Err(Error::invalid(format!("{} is not a site: it has no {SETTINGS}", shown.display()))
                 .hint("name the site with --site or ICELOCK_SITE, or make one with `icelock init`"));
         }
+
         let embedded = Self::embedded(&fs_err::canonicalize(folder).or_invalid("cannot open the site")?);
         let storage = Storage::read(&embedded)?;
         Ok(Self {
@@ -40,14 +44,14 @@ impl Layout {
         })
     }
 
-    /// With everything under `state/`, whatever the settings in `root` say.
+    /// Returns a layout with everything under `state/`, whatever the settings in `root` say.
     pub fn embedded(root: &Path) -> Self {
         let locks = Locks::new(root.join("state/locks"), None);
         Self { root: root.to_owned(), storage: Arc::default(), locks, is_copy: false }
     }
 
-    /// A backup's copy of a site, to be read and left as it is.
-    pub fn copy(root: &Path) -> Self {
+    /// Returns the layout of a backup's copy of a site, which is to be read and left unchanged.
+    pub fn read_only_copy(root: &Path) -> Self {
         Self { is_copy: true, ..Self::embedded(root) }
     }
 
@@ -67,12 +71,12 @@ impl Layout {
         self.database("ledger.db", true)
     }
 
-    /// Unless there is a REST catalog.
+    /// Returns the address of the SQL catalog. It is not used if the site has a REST catalog.
     pub fn catalog(&self) -> Address {
         self.database("catalog.db", false)
     }
 
-    /// Unless a REST catalog places the tables.
+    /// Returns the store of the tables' files. It is not used if a REST catalog decides where the tables go.
     pub fn warehouse(&self) -> Store {
         self.store(&self.storage.warehouse, "warehouse")
     }
@@ -81,45 +85,55 @@ impl Layout {
         self.store(&self.storage.vault, "vault")
     }
 
-    /// What `[storage]` puts on a server, and `state/` still has.
-    pub fn left_behind(&self) -> Vec<&'static str> {
+    /// Returns the names of the parts that `[storage]` puts on a server, but that are still under `state/`.
+    pub fn unmoved_parts(&self) -> Vec<&'static str> {
         let Storage { database, warehouse, vault, catalog, .. } = &*self.storage;
-        let has_tables =
-            || fs_err::read_dir(self.state().join("warehouse")).is_ok_and(|mut tables| tables.next().is_some());
+        let state = self.state();
         let parts = [
             ("ledger.db", database.is_some()),
             ("catalog.db", database.is_some() || catalog.is_some()),
-            ("warehouse", warehouse.is_some() && has_tables()),
+            ("warehouse", warehouse.is_some() && has_entries(&state.join("warehouse"))),
             ("vault", vault.is_some()),
         ];
-        parts
-            .into_iter()
-            .filter(|(name, has_gone)| *has_gone && self.state().join(name).exists())
-            .map(|(name, _)| name)
-            .collect()
-    }
 
-    /// A site that began afresh on its servers would have forgotten all that it had recorded.
-    pub fn require_moved(&self) -> Result<()> {
-        match self.left_behind().first() {
-            _ if self.unfinished_move().exists() => {
-                Err(Error::invalid("this site is being moved, or its move was interrupted")
-                    .hint("run `icelock move` again, which finishes it"))
+        let mut names = Vec::new();
+        for (name, belongs_on_server) in parts {
+            if belongs_on_server && state.join(name).exists() {
+                names.push(name);
             }
-            Some(name) => Err(Error::invalid(format!(
-                "[storage] in icelock.toml names a server for what is still in state/{name}"
-            ))
-            .hint("run `icelock move`, or take that setting out again")),
-            None => Ok(()),
         }
+        names
     }
 
-    /// With whatever is left behind still under `state/`.
+    /// Fails if a move to the servers under `[storage]` is unfinished or has not begun. A site that began afresh on
+    /// those servers would forget all that it had recorded.
+    pub fn require_moved(&self) -> Result<()> {
+        let unmoved = self.unmoved_parts();
+        if self.unfinished_move().exists() {
+            return Err(Error::invalid("this site is being moved, or its move was interrupted")
+                .hint("run `icelock move` again, which finishes it"));
+        }
+        if let Some(name) = unmoved.first() {
+            let problem = format!("[storage] in icelock.toml names a server for what is still in state/{name}");
+            return Err(Error::invalid(problem).hint("run `icelock move`, or take that setting out again"));
+        }
+        Ok(())
+    }
+
+    /// Returns the layout from which a move reads. The parts that have not been moved yet are under `state/` in it.
     pub fn before_the_move(&self) -> Self {
-        let (left, mut storage) = (self.left_behind(), Storage { trino: None, ..self.storage().clone() });
-        storage.database.take_if(|_| left.contains(&"ledger.db"));
-        storage.warehouse.take_if(|_| left.contains(&"warehouse"));
-        storage.vault.take_if(|_| left.contains(&"vault"));
+        let unmoved = self.unmoved_parts();
+        let mut storage = Storage { trino: None, ..self.storage().clone() };
+        if unmoved.contains(&"ledger.db") {
+            storage.database = None;
+        }
+        if unmoved.contains(&"warehouse") {
+            storage.warehouse = None;
+        }
+        if unmoved.contains(&"vault") {
+            storage.vault = None;
+        }
+
         Self {
             locks: Locks::new(self.lock_folder(), storage.database.as_ref()),
             storage: storage.into(),
@@ -127,16 +141,17 @@ impl Layout {
         }
     }
 
+    /// Returns the file that exists while `icelock move` has not finished.
     pub fn unfinished_move(&self) -> PathBuf {
         self.state().join("unfinished-move")
     }
 
-    /// Files from the inbox that no manifest claimed.
+    /// Returns the folder for files from the inbox that no manifest claimed.
     pub fn set_aside(&self) -> PathBuf {
         self.state().join("set-aside")
     }
 
-    /// Data files that other engines wrote into a table, and that a repair took out of it.
+    /// Returns the folder for data files that other engines wrote into a table, and that a repair took out of it.
     pub fn foreign_files(&self, table: &TableName) -> PathBuf {
         self.all_foreign_files().join(table.to_string())
     }
@@ -145,27 +160,28 @@ impl Layout {
         self.set_aside().join("foreign")
     }
 
-    /// Work in progress. Nothing in it outlives the process that wrote it.
+    /// Returns the folder for work in progress. Nothing in it outlives the process that wrote it.
     pub fn scratch(&self) -> PathBuf {
         self.state().join("scratch")
     }
 
-    /// What is worked out from a table's files, and can be worked out again. It holds no cell value.
+    /// Returns the path of the cache of what is computed from a table's files, and can be computed again. The cache
+    /// holds no cell value.
     pub fn cache(&self, table: &TableName) -> PathBuf {
         self.state().join("cache").join(format!("{table}.rows"))
     }
 
-    /// What `icelock move` has left of the embedded site.
+    /// Returns the folder for what `icelock move` has left of the embedded site.
     pub fn moved(&self) -> PathBuf {
         self.state().join("moved")
     }
 
-    /// The site's own [count of time](crate::Clock).
+    /// Returns the file with the site's own [count of time](crate::Clock).
     pub fn clock_count(&self) -> PathBuf {
         self.state().join("clock.json")
     }
 
-    /// Where the last `serve` could be reached.
+    /// Returns the file with the URL at which the last `serve` could be reached.
     pub fn console_address(&self) -> PathBuf {
         self.state().join("console.url")
     }
@@ -183,60 +199,62 @@ impl Layout {
     }
 
     /// Waits until no other process holds the lock of this name.
-    pub fn lock(&self, name: &str) -> Result<Lock> {
+    pub fn lock(&self, name: LockName) -> Result<Lock> {
         self.locks.wait(name)
     }
 
-    /// The lock of this name, unless a living process holds it.
-    pub fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
+    /// Takes the lock of this name, or returns `None` if a living process holds it.
+    pub fn try_lock(&self, name: LockName) -> Result<Option<Lock>> {
         self.locks.attempt(name)
     }
 
-    /// Empties [`Layout::scratch`] if no other process is at work, then marks this one as at work.
+    /// Empties [`Layout::scratch`] if no other process is at work. Then marks this process as at work, for as long as
+    /// the returned file is open.
     pub fn claim_scratch(&self) -> Result<fs_err::File> {
-        let mark = self.scratch_mark()?;
-        if mark.file().try_lock().is_ok() {
+        let activity_file = self.open_activity_file()?;
+        if activity_file.file().try_lock().is_ok() {
             self.sweep(Duration::ZERO)?;
         }
-        mark.file().lock_shared()?;
-        Ok(mark)
+        activity_file.file().lock_shared()?;
+        Ok(activity_file)
     }
 
-    /// Removes the locks of dead processes, and whatever in [`Layout::scratch`] has not changed for so long.
+    /// Removes the locks of dead processes, and whatever in [`Layout::scratch`] has not changed for `age`.
     pub fn sweep(&self, age: Duration) -> Result<()> {
-        for left in fs_err::read_dir(self.scratch())?.flatten() {
-            let changed = left.metadata().and_then(|found| found.modified());
-            if age.is_zero() || changed.is_ok_and(|changed| changed.elapsed().is_ok_and(|since| since >= age)) {
-                let left = left.path();
-                if left.is_dir() { durable::remove_folder(&left)? } else { durable::remove_file(&left)? }
+        self.remove_old_scratch(age)?;
+
+        for entry in fs_err::read_dir(self.lock_folder())?.flatten() {
+            if entry.file_name() != SCRATCH_MARK {
+                Locks::remove_if_abandoned(entry.path())?;
             }
-        }
-        let files = Locks::new(self.lock_folder(), None);
-        for left in fs_err::read_dir(self.lock_folder())?.flatten().map(|left| left.file_name()) {
-            left.to_str().filter(|name| *name != SCRATCH_MARK).map(|name| files.attempt(name)).transpose()?;
         }
         Ok(())
     }
 
-    /// What kept the last pass from finishing its work. It is not in the ledger, which may be what failed.
+    /// Returns the file that says what kept the last pass from finishing its work. That is not on the ledger, because
+    /// the ledger may be what failed.
     pub fn last_faults(&self) -> PathBuf {
         self.state().join("last-faults")
     }
 
-    /// Keeps every other process of this machine from writing, or fails if one is at work.
-    pub fn claim_alone(&self) -> Result<fs_err::File> {
-        let mark = self.scratch_mark()?;
-        mark.file().try_lock().map_err(|_| {
-            Error::refused("another icelock is at work on this site").hint("stop `serve`, and let other commands end")
+    /// Keeps every other process of this machine from writing for as long as the returned file is open. Fails if
+    /// another process is at work.
+    pub fn claim_exclusive_access(&self) -> Result<fs_err::File> {
+        let activity_file = self.open_activity_file()?;
+        activity_file.file().try_lock().map_err(|cause| {
+            Error::refused("another icelock is at work on this site")
+                .hint("stop `serve`, and let other commands end")
+                .caused_by(cause)
         })?;
-        Ok(mark)
+        Ok(activity_file)
     }
 
-    /// The key that a rotation is putting in place.
+    /// Returns the path of the key that a rotation is putting in place.
     pub fn next_key_path(&self) -> PathBuf {
         self.state().join("site.key.next")
     }
 
+    /// Reads the site's public key. Fails if the site has no private key, or if a rotation is unfinished.
     pub fn site_public_key(&self) -> Result<PublicKey> {
         self.require_initialised()?;
         if self.next_key_path().exists() {
@@ -246,6 +264,7 @@ impl Layout {
         PublicKey::read(&self.root.join(SITE_PUBLIC_KEY))
     }
 
+    /// Reads the site's private key, and checks that it belongs to the public one.
     pub fn site_key(&self) -> Result<SecretKey> {
         let public = self.site_public_key()?;
         let key = self.read_site_key()?;
@@ -256,6 +275,7 @@ impl Layout {
         Ok(key)
     }
 
+    /// Reads the site's private key without comparing it with the public one.
     pub fn read_site_key(&self) -> Result<SecretKey> {
         SecretKey::read(&self.site_key_path(), || {
             Err(Error::invalid("state/site.key has a passphrase, and icelock must sign with it unattended")
@@ -263,9 +283,27 @@ impl Layout {
         })
     }
 
-    fn scratch_mark(&self) -> Result<fs_err::File> {
+    fn remove_old_scratch(&self, min_age: Duration) -> Result<()> {
+        for entry in fs_err::read_dir(self.scratch())?.flatten() {
+            if !min_age.is_zero() && !is_unchanged_for(&entry, min_age) {
+                continue;
+            }
+            let path = entry.path();
+            if path.is_dir() {
+                durable::remove_folder(&path)?;
+            } else {
+                durable::remove_file(&path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens the file on which each process that is at work holds a shared lock.
+    fn open_activity_file(&self) -> Result<fs_err::File> {
         // A worker may have folders of its own for these, which are empty at its start.
-        [self.scratch(), self.lock_folder()].iter().try_for_each(|folder| durable::create_private_folder(folder))?;
+        durable::create_private_folder(&self.scratch())?;
+        durable::create_private_folder(&self.lock_folder())?;
+
         Ok(fs_err::OpenOptions::new().create(true).append(true).open(self.lock_folder().join(SCRATCH_MARK))?)
     }
 
@@ -277,19 +315,32 @@ impl Layout {
         }
     }
 
-    fn store(&self, place: &Option<String>, name: &str) -> Store {
-        place.as_ref().and_then(|place| self.storage.bucket(place)).unwrap_or(Store::Folder(self.state().join(name)))
+    fn store(&self, location: &Option<String>, name: &str) -> Store {
+        let bucket = location.as_ref().and_then(|location| self.storage.bucket(location));
+        bucket.unwrap_or_else(|| Store::Folder(self.state().join(name)))
     }
 
     fn require_initialised(&self) -> Result<()> {
         if self.site_key_path().exists() {
             return Ok(());
         }
-        let remedy = if self.root.join(SITE_PUBLIC_KEY).exists() {
+
+        let hint = if self.root.join(SITE_PUBLIC_KEY).exists() {
             "put back your copy of it, or have `icelock restore` open the one in a backup and copy that here"
         } else {
             "run `icelock init` there, which creates what is missing and overwrites nothing"
         };
-        Err(Error::invalid(format!("the site in {} has no state/site.key", self.root.display())).hint(remedy))
+        Err(Error::invalid(format!("the site in {} has no state/site.key", self.root.display())).hint(hint))
     }
+}
+
+/// Returns whether `folder` can be read and is not empty.
+pub(crate) fn has_entries(folder: &Path) -> bool {
+    folder.read_dir().is_ok_and(|mut entries| entries.next().is_some())
+}
+
+/// Returns whether the entry was last modified at least `age` ago. Returns `false` if that cannot be told.
+fn is_unchanged_for(entry: &fs_err::DirEntry, age: Duration) -> bool {
+    let Ok(modified) = entry.metadata().and_then(|metadata| metadata.modified()) else { return false };
+    modified.elapsed().is_ok_and(|elapsed| elapsed >= age)
 }

@@ -1,8 +1,10 @@
-use icelock_trust::word_enum;
+//! The limits on what one delivery may contain and on what one export may take.
+
+use icelock_base::word_enum;
 use serde::{Deserialize, Serialize};
 
 word_enum! {
-    /// What a feed can allow. A file's format is decided by its content.
+    /// A file format that a feed can allow. A file's format is decided by its content.
     FileFormat {
         Csv = "csv",
         Json = "json",
@@ -18,15 +20,15 @@ word_enum! {
     }
 }
 
-/// The most that one delivery may have. The defaults lie well above what real feeds bring.
+/// The limits on one delivery. Sizes are in bytes. The defaults are well above what real feeds bring.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Limits {
     pub file_size: u64,
-    /// Counting those inside archives.
+    /// The number of files, counting those inside archives.
     pub files: u64,
-    /// Of all that is unpacked to all that was delivered.
+    /// The ratio of all unpacked bytes to all delivered bytes.
     pub expansion_ratio: u64,
-    /// Of archives and compression.
+    /// The depth to which archives and compression may be nested.
     pub nesting: u64,
     pub record_size: u64,
     pub cell_size: u64,
@@ -50,26 +52,28 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// Small files compress far better than large ones, and cannot do harm, so the ratio counts only beyond a size.
-    pub fn most_unpacked(&self, delivered: u64) -> u64 {
+    /// Returns how many bytes `delivered` bytes may unpack to. Small files compress far better than large ones and
+    /// cannot do harm, so the ratio applies only beyond a minimum size.
+    pub fn max_unpacked_bytes(&self, delivered: u64) -> u64 {
         delivered.saturating_mul(self.expansion_ratio).max(256 << 20)
     }
 }
 
-/// The most that one request on the way out may take.
+/// The limits on one request on the way out.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Exports {
     pub max_rows: u64,
-    /// The finest groups into which it and the table's earlier releases split the rows.
+    /// The number of finest groups into which the request and the table's earlier releases may split the rows.
     pub max_groups: u64,
-    /// Of the arithmetic that holds it against them.
+    /// The number of steps of arithmetic that comparing the request with the earlier releases may take.
     pub max_steps: u64,
-    /// Releases like `E-12`, and agents' queries like `entry 345`, that later ones are no longer protected against.
+    /// The releases (like `E-12`) and agents' queries (like `entry 345`) that later ones are no longer protected
+    /// against.
     pub forget: Vec<String>,
     /// The lowest `min_units` that a metric file may have.
     pub floor: u64,
-    /// The metric files that may go below it, by their paths.
+    /// The paths of the metric files that may go below `floor`.
     pub below_floor: Vec<String>,
 }
 

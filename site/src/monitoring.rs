@@ -1,64 +1,84 @@
-//! Who is told what the site does.
+//! The `[monitoring]` of `icelock.toml`, which says who is told what the site does.
 
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use icelock_trust::Result;
+use icelock_base::Result;
+use toml::Spanned;
 
 use crate::config_reader::Reader;
-use crate::settings_file::{self as file, Text};
+use crate::settings_file::{
+    Text, {self as file},
+};
 
+/// The places to which a site sends its metrics, its ledger and its notices.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Monitoring {
+    /// The address at which metrics are served.
     pub listen: Option<SocketAddr>,
+    /// The file to which the ledger's entries are copied.
     pub ledger_file: Option<PathBuf>,
     pub syslog: Option<Syslog>,
-    /// A program, and its arguments.
+    /// The program that is run for notices, and its arguments.
     pub notify: Option<(PathBuf, Vec<String>)>,
 }
 
+/// The address of a syslog.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Syslog {
-    /// `host:port`, as is the next.
+    /// A TCP address, as `host:port`.
     Tcp(String),
+    /// A UDP address, as `host:port`.
     Udp(String),
     Unix(PathBuf),
 }
 
 impl Reader<'_> {
     pub(crate) fn monitoring(&self, written: &file::Monitoring) -> Result<Monitoring> {
-        let has_port = |peer: &str| {
-            peer.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
+        let listen = self.listen_address(&written.listen)?;
+        let ledger_file = match &written.ledger_file {
+            Some(path) => Some(self.external_path(path)?),
+            None => None,
         };
-        let syslog = |written: &Text| match written
-            .get_ref()
-            .split_once(':')
-            .map(|(how, to)| (how, to.trim_start_matches("//")))
-        {
-            Some(("tcp", peer)) if has_port(peer) => Ok(Syslog::Tcp(peer.to_owned())),
-            Some(("udp", peer)) if has_port(peer) => Ok(Syslog::Udp(peer.to_owned())),
-            Some(("unix", path)) if !path.is_empty() => Ok(Syslog::Unix(self.layout.root().join(path))),
-            _ => self.refuse(
-                written,
-                "this is not the address of a syslog".into(),
-                "write tcp://HOST:PORT, udp://HOST:PORT or unix:/dev/log",
-            ),
+        let syslog = match &written.syslog {
+            Some(address) => Some(self.syslog(address)?),
+            None => None,
         };
-        let notify = written.notify.as_ref().map(|words| match words.get_ref().split_first() {
-            Some((program, arguments)) if program.contains('/') => {
-                Ok((self.layout.root().join(program), arguments.to_vec()))
-            }
-            Some((program, arguments)) => Ok((program.into(), arguments.to_vec())),
-            None => self.refuse(words, "this names no program".into(), "list the program, and then its arguments"),
-        });
-        Ok(Monitoring {
-            listen: written.listen.as_ref().map(|written| self.address(written)).transpose()?,
-            ledger_file: written.ledger_file.as_ref().map(|path| self.door(path)).transpose()?,
-            syslog: written.syslog.as_ref().map(syslog).transpose()?,
-            notify: notify.transpose()?,
-        })
+        let notify = match &written.notify {
+            Some(words) => Some(self.command(words)?),
+            None => None,
+        };
+        Ok(Monitoring { listen, ledger_file, syslog, notify })
     }
+
+    fn syslog(&self, written: &Text) -> Result<Syslog> {
+        let (scheme, target) = written.get_ref().split_once(':').unwrap_or_default();
+        let target = target.trim_start_matches("//");
+        match scheme {
+            "tcp" if is_host_and_port(target) => Ok(Syslog::Tcp(target.to_owned())),
+            "udp" if is_host_and_port(target) => Ok(Syslog::Udp(target.to_owned())),
+            "unix" if !target.is_empty() => Ok(Syslog::Unix(self.layout.root().join(target))),
+            _ => {
+                let hint = "write tcp://HOST:PORT, udp://HOST:PORT or unix:/dev/log";
+                self.refuse(written, "this is not the address of a syslog".into(), hint)
+            }
+        }
+    }
+
+    /// Reads a program and its arguments. A program with a slash in it is resolved against the site's folder.
+    fn command(&self, words: &Spanned<Vec<String>>) -> Result<(PathBuf, Vec<String>)> {
+        let Some((program, arguments)) = words.get_ref().split_first() else {
+            return self.refuse(words, "this names no program".into(), "list the program, and then its arguments");
+        };
+        let program = if program.contains('/') { self.layout.root().join(program) } else { PathBuf::from(program) };
+        Ok((program, arguments.to_vec()))
+    }
+}
+
+fn is_host_and_port(text: &str) -> bool {
+    let Some((host, port)) = text.rsplit_once(':') else { return false };
+    !host.is_empty() && port.parse::<u16>().is_ok()
 }
 
 impl fmt::Display for Syslog {

@@ -1,14 +1,27 @@
-//! The `[people]` of `icelock.toml`.
+//! Reads the `[people]` of `icelock.toml`.
 
 use chrono::{DateTime, NaiveDate, NaiveTime, TimeDelta, Utc};
-use icelock_trust::{HeldKey, Lent, Person, PublicKey, Result};
+use icelock_base::Result;
+use icelock_trust::{HeldKey, Lent, Person, PublicKey};
 use toml::Spanned;
 
 use crate::config_reader::Reader;
-use crate::settings_file::{self as file, Text};
+use crate::settings_file::{
+    Text, {self as file},
+};
 use crate::{Site, Source};
 
+/// The end of a period that a time stands for, which decides what a date without a time of day means.
+#[derive(Clone, Copy)]
+enum Bound {
+    /// A bare date means the start of that day in UTC.
+    From,
+    /// A bare date includes that day, so it means the start of the next one in UTC.
+    Until,
+}
+
 impl Reader<'_> {
+    /// Reads one person, and adds the files of their keys to `sources`. `site` has the people who were read before.
     pub(crate) fn person(
         &self,
         site: &Site,
@@ -16,71 +29,90 @@ impl Reader<'_> {
         person: &file::Person,
         sources: &mut Vec<Source>,
     ) -> Result<Person> {
-        let lasting = person.key.clone().map(|file| file::Key { file, from: None, until: None, revoked: false });
-        let mut keys = Vec::<HeldKey>::new();
-        for written in lasting.iter().chain(&person.keys) {
-            let source = self.source(&written.file)?;
-            let key =
-                self.at(&written.file, PublicKey::parse(source.text()?).map_err(|error| error.at(&source.name)))?;
-            if let Some(other) = site.holder_of(&key) {
-                let problem = format!("{} and {} have the same key", other.name, name.get_ref());
-                return self.refuse(&written.file, problem, "one person counts once: give each their own key");
-            } else if keys.iter().any(|held| held.key == key) {
-                return self.refuse(
-                    &written.file,
-                    "this key is listed twice".into(),
-                    "keep only the entry that should hold",
-                );
-            }
-            let (from, until) = (self.time(&written.from, 0)?, self.time(&written.until, 1)?);
-            keys.push(HeldKey { key, from, until, revoked: written.revoked });
-            sources.push(source);
-        }
+        let keys = self.keys(site, name, person, sources)?;
         if let Some(subject) = &person.oidc
             && let Some(other) = site.people.values().find(|other| other.oidc.as_ref() == Some(subject.get_ref()))
         {
-            return self.refuse(
-                subject,
-                format!("{} has the same `oidc`", other.name),
-                "one person counts once: give each their own",
-            );
+            let problem = format!("{} has the same `oidc`", other.name);
+            return self.refuse(subject, problem, "one person counts once: give each their own");
         }
-        let lent = person.lent.iter().map(|lent| {
-            Ok(Lent {
-                role: lent.role,
-                from: self.time(&lent.from, 0)?,
-                until: self.time(&Some(lent.until.clone()), 1)?.unwrap_or_default(),
-            })
-        });
         if keys.is_empty() && person.oidc.is_none() {
-            return self.refuse(
-                name,
-                format!("{} has no key", name.get_ref()),
-                "add `key`, a list of `keys`, or `oidc`",
-            );
+            let problem = format!("{} has no key", name.get_ref());
+            return self.refuse(name, problem, "add `key`, a list of `keys`, or `oidc`");
         }
+
         Ok(Person {
             name: self.name(name)?,
             keys,
             oidc: person.oidc.clone().map(Spanned::into_inner),
-            lent: lent.collect::<Result<_>>()?,
+            lent: person.lent.iter().map(|lent| self.lent_role(lent)).collect::<Result<_>>()?,
             roles: person.roles.iter().copied().collect(),
             clearance: self.label(site, &person.clearance)?,
         })
     }
 
-    /// With or without quotes. A bare date means its start in UTC, plus `days`.
-    fn time(&self, written: &Option<Spanned<toml::Value>>, days: i64) -> Result<Option<DateTime<Utc>>> {
+    /// Reads a person's `key` and `keys`, and adds their files to `sources`.
+    fn keys(&self, site: &Site, name: &Text, person: &file::Person, sources: &mut Vec<Source>) -> Result<Vec<HeldKey>> {
+        let permanent_key = person.key.clone().map(|file| file::Key { file, from: None, until: None, revoked: false });
+
+        let mut keys = Vec::<HeldKey>::new();
+        for written in permanent_key.iter().chain(&person.keys) {
+            let source = self.source(&written.file)?;
+            let parsed = PublicKey::parse(source.text()?).map_err(|error| error.at(&source.name));
+            let key = self.at(&written.file, parsed)?;
+
+            if let Some(other) = site.holder_of(&key) {
+                let problem = format!("{} and {} have the same key", other.name, name.get_ref());
+                return self.refuse(&written.file, problem, "one person counts once: give each their own key");
+            }
+            if keys.iter().any(|held| held.key == key) {
+                let hint = "keep only the entry that should hold";
+                return self.refuse(&written.file, "this key is listed twice".into(), hint);
+            }
+
+            let from = self.optional_time(&written.from, Bound::From)?;
+            let until = self.optional_time(&written.until, Bound::Until)?;
+            keys.push(HeldKey { key, from, until, revoked: written.revoked });
+            sources.push(source);
+        }
+        Ok(keys)
+    }
+
+    fn lent_role(&self, lent: &file::Lent) -> Result<Lent> {
+        let from = self.optional_time(&lent.from, Bound::From)?;
+        let until = self.time(&lent.until, Bound::Until)?;
+        Ok(Lent { role: lent.role, from, until })
+    }
+
+    fn optional_time(&self, written: &Option<Spanned<toml::Value>>, bound: Bound) -> Result<Option<DateTime<Utc>>> {
         let Some(written) = written else { return Ok(None) };
-        let value = written.get_ref();
-        let text =
-            value.as_datetime().map(ToString::to_string).or(value.as_str().map(str::to_owned)).unwrap_or_default();
-        let day = text.parse::<NaiveDate>().ok().map(|date| date.and_time(NaiveTime::MIN).and_utc());
-        match day.and_then(|day| day.checked_add_signed(TimeDelta::days(days))).or(text.parse().ok()) {
-            Some(time) => Ok(Some(time)),
-            None => {
+        Ok(Some(self.time(written, bound)?))
+    }
+
+    /// Reads a date or a time, which may be written with or without quotes.
+    fn time(&self, written: &Spanned<toml::Value>, bound: Bound) -> Result<DateTime<Utc>> {
+        let text = match written.get_ref() {
+            toml::Value::Datetime(time) => time.to_string(),
+            toml::Value::String(text) => text.clone(),
+            _ => String::new(),
+        };
+
+        if let Some(time) = parse_bare_date(&text, bound) {
+            return Ok(time);
+        }
+        match text.parse() {
+            Ok(time) => Ok(time),
+            Err(_) => {
                 self.refuse(written, "this is not a date".into(), "write it like 2026-03-31 or 2026-03-31T17:00:00Z")
             }
         }
+    }
+}
+
+fn parse_bare_date(text: &str, bound: Bound) -> Option<DateTime<Utc>> {
+    let start_of_day = text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc();
+    match bound {
+        Bound::From => Some(start_of_day),
+        Bound::Until => start_of_day.checked_add_signed(TimeDelta::days(1)),
     }
 }

@@ -1,8 +1,10 @@
-//! `icelock.toml` as it is written. [`crate::config`] gives it meaning.
+//! The raw form of `icelock.toml`, with one type for each section. [`crate::config_reader`] checks the values and turns
+//! them into the types of [`crate::config`].
 
 use std::collections::BTreeMap;
 
-use icelock_trust::{Error, Preset, Result, Role, refuse_newer, text};
+use icelock_base::{Error, Result, refuse_newer, text};
+use icelock_trust::{Preset, Role};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -10,8 +12,10 @@ use crate::{Access, Agent, Exports, FileFormat, Mode, Source};
 
 const FORMAT: i64 = 1;
 
+/// A string with its position in the file, so that an error can name its line.
 pub type Text = Spanned<String>;
 
+/// The whole of `icelock.toml`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SettingsFile {
@@ -195,6 +199,7 @@ pub struct Person {
     pub clearance: Text,
 }
 
+/// A role that a person has for a limited time.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lent {
@@ -232,6 +237,7 @@ pub struct Oidc {
     pub ca: Option<String>,
 }
 
+/// One entry of a person's `keys`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Key {
@@ -296,23 +302,30 @@ impl SettingsFile {
         struct Versioned {
             format: Option<i64>,
         }
-        let explain = |error: toml::de::Error| explain(&error).at(place(source, error.span().unwrap_or(0..0).start));
-        // The version comes first: a later format's keys would otherwise be reported as misspellings.
-        let versioned: Versioned = toml::from_str(source.text()?).map_err(explain)?;
+
+        let to_error = |cause: toml::de::Error| {
+            let offset = cause.span().map_or(0, |span| span.start);
+            explain(&cause).at(place(source, offset)).caused_by(cause)
+        };
+
+        // The version is read first, because a later format's keys would otherwise be reported as misspellings.
+        let versioned: Versioned = toml::from_str(source.text()?).map_err(to_error)?;
         refuse_newer(&source.name, versioned.format.unwrap_or(FORMAT), FORMAT)?;
-        toml::from_str(source.text()?).map_err(explain)
+        toml::from_str(source.text()?).map_err(to_error)
     }
 }
 
-/// `icelock.toml:12`, for a byte offset.
+/// Returns the file and line of a byte offset, like `icelock.toml:12`.
 pub fn place(source: &Source, offset: usize) -> String {
     let before = source.text().unwrap_or_default().bytes().take(offset);
-    format!("{}:{}", source.name, before.filter(|byte| *byte == b'\n').count() + 1)
+    let line = before.filter(|byte| *byte == b'\n').count() + 1;
+    format!("{}:{line}", source.name)
 }
 
-/// serde lists what it expected between backticks, after the word that it did not know.
+/// Rewords a parser's error for the user, and suggests the nearest word for a misspelt one.
 fn explain(error: &toml::de::Error) -> Error {
     let message = error.message().trim();
+    // serde puts words between backticks: first the one that it did not know, and then those that it expected.
     let mut quoted = message.split('`').skip(1).step_by(2);
     let (kind, word) = match quoted.next() {
         Some(word) if message.starts_with("unknown field") => ("key", word),

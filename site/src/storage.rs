@@ -3,26 +3,34 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use icelock_store::http::{self, Endpoint};
+use icelock_base::{Context, Result, word_enum};
+use icelock_store::http::{
+    Endpoint, {self},
+};
 use icelock_store::{KeyFiles, Postgres, S3Settings, Secret, Store};
-use icelock_trust::{Context, Result, word_enum};
 
 use crate::config_reader::Reader;
-use crate::settings_file::{self as file, SettingsFile, Text};
+use crate::settings_file::{
+    SettingsFile, Text, {self as file},
+};
 
-const SMALLEST_PART: u64 = 5 << 20;
+const MIN_PART_SIZE: u64 = 5 << 20;
+const MAX_PART_SIZE: u64 = 1 << 30;
 
+/// The settings under `[storage]`. Without them, everything is kept under `state/`.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Storage {
     pub database: Option<Postgres>,
-    /// Like `s3://bucket/prefix`, as is the next.
+    /// The location of the warehouse, like `s3://bucket/prefix`.
     pub warehouse: Option<String>,
+    /// The location of the vault, like `s3://bucket/prefix`.
     pub vault: Option<String>,
     pub s3: Option<Arc<S3Settings>>,
     pub catalog: Option<RestSettings>,
     pub trino: Option<TrinoSettings>,
 }
 
+/// The settings of an Iceberg REST catalog.
 #[derive(Debug, Clone, PartialEq)]
 pub struct RestSettings {
     pub endpoint: Endpoint,
@@ -32,11 +40,13 @@ pub struct RestSettings {
     pub access: Option<Access>,
 }
 
+/// The way in which icelock signs in to a REST catalog.
 #[derive(Debug, Clone, PartialEq)]
 pub enum CatalogAuth {
-    /// A catalog that is open needs none.
+    /// A fixed bearer token. The secret may be unset, because an open catalog needs none.
     Token(Secret),
     OAuth {
+        /// The endpoint that issues tokens.
         tokens: Endpoint,
         client_id: String,
         secret: Secret,
@@ -48,10 +58,11 @@ pub enum CatalogAuth {
 }
 
 word_enum! {
-    /// How a catalog lets us at a table's files.
+    /// The way in which a REST catalog gives us access to a table's files.
     Access { Vended = "vended-credentials", RemoteSigning = "remote-signing" }
 }
 
+/// The settings under `[storage.trino]`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct TrinoSettings {
     pub endpoint: Endpoint,
@@ -61,144 +72,187 @@ pub struct TrinoSettings {
 }
 
 impl Storage {
-    /// A place in S3, reached with the site's own credentials.
+    /// Returns the store at a location in S3, reached with the site's own credentials. Returns `None` if the site has
+    /// no S3 settings, or the location is not in S3.
     pub fn bucket(&self, location: &str) -> Option<Store> {
         Store::in_bucket(location, self.s3.as_ref()?, None)
     }
 
+    /// Returns every secret that these settings may use.
     pub fn secrets(&self) -> Vec<&Secret> {
-        let keys = self.s3.iter().flat_map(|s3| [&s3.keys.access_key, &s3.keys.secret_key, &s3.keys.session_token]);
-        let catalog = self.catalog.iter().filter_map(|catalog| match &catalog.auth {
-            CatalogAuth::Token(secret) | CatalogAuth::OAuth { secret, .. } => Some(secret),
-            CatalogAuth::SigV4 { .. } => None,
-        });
-        let passwords = self
-            .database
-            .iter()
-            .map(|database| &database.password)
-            .chain(self.trino.iter().map(|trino| &trino.password));
-        passwords.chain(keys).chain(catalog).collect()
+        let mut secrets = Vec::new();
+        if let Some(database) = &self.database {
+            secrets.push(&database.password);
+        }
+        if let Some(trino) = &self.trino {
+            secrets.push(&trino.password);
+        }
+        if let Some(s3) = &self.s3 {
+            secrets.extend([&s3.keys.access_key, &s3.keys.secret_key, &s3.keys.session_token]);
+        }
+        if let Some(catalog) = &self.catalog {
+            match &catalog.auth {
+                CatalogAuth::Token(secret) | CatalogAuth::OAuth { secret, .. } => secrets.push(secret),
+                CatalogAuth::SigV4 { .. } => {}
+            }
+        }
+        secrets
     }
 }
 
-/// The same settings for an embedded site. `None` if they are that already.
+/// Returns the text of `icelock.toml` without `[storage]`, which gives the same settings for an embedded site. Returns
+/// `None` if it has no such section.
 pub fn without_storage(settings: &str) -> Result<Option<String>> {
     let mut document: toml_edit::DocumentMut =
         settings.trim_start_matches('\u{feff}').parse().or_invalid("icelock.toml")?;
-    Ok(document.remove("storage").map(|_| document.to_string()))
+    if document.remove("storage").is_none() {
+        return Ok(None);
+    }
+    Ok(Some(document.to_string()))
 }
 
 impl Reader<'_> {
-    pub(crate) fn storage(&self, SettingsFile { storage: written, workers, .. }: &SettingsFile) -> Result<Storage> {
-        let lease = self.duration(&workers.lease, Duration::from_secs(30))?;
-        if let Some(odd) = workers.lease.as_ref().filter(|_| !(1..=86_400).contains(&lease.as_secs())) {
-            return self.refuse(odd, "a lease lasts between a second and a day".into(), "write it like \"30s\"");
-        }
-        let password = self.secret(&written.password_file, "`password_file` under [storage]", "PGPASSWORD");
-        let database = written.database.as_ref().map(|url| self.at(url, Postgres::new(url.get_ref(), password, lease)));
-        let s3 = written.s3.as_ref().map(|s3| self.s3(written, s3).map(Arc::new)).transpose()?;
-        let place = |place: &Text| match s3.as_ref().map(|s3| Store::in_bucket(place.get_ref(), s3, None)) {
-            Some(Some(store)) if !place.get_ref().contains(['#', '?']) => Ok(store.to_string()),
-            None if place.get_ref().starts_with("s3") => self.refuse(
-                place,
-                "this needs the section [storage.s3]".into(),
-                "add that, with the server's `endpoint`",
-            ),
-            _ => self.refuse(
-                place,
-                "this is not a place in S3".into(),
-                "write it like \"s3://bucket/prefix\", or leave it out",
-            ),
+    pub(crate) fn storage(&self, settings: &SettingsFile) -> Result<Storage> {
+        let written = &settings.storage;
+        let lease = self.lease(&settings.workers)?;
+        let s3 = match &written.s3 {
+            Some(s3) => Some(Arc::new(self.s3(written, s3)?)),
+            None => None,
         };
-        let (warehouse, vault) =
-            (written.warehouse.as_ref().map(place).transpose()?, written.vault.as_ref().map(place).transpose()?);
-        let is_within = |inner: &str, outer: &str| format!("{inner}/").starts_with(&format!("{outer}/"));
-        if let (Some(a), Some(b), Some(at)) = (&warehouse, &vault, &written.vault)
-            && (is_within(a, b) || is_within(b, a))
+
+        let warehouse = self.s3_location(&written.warehouse, s3.as_ref())?;
+        let vault = self.s3_location(&written.vault, s3.as_ref())?;
+        if let Some(warehouse) = &warehouse
+            && let Some(vault) = &vault
+            && let Some(written_vault) = &written.vault
+            && (is_within(warehouse, vault) || is_within(vault, warehouse))
         {
-            return self.refuse(at, "the vault and the warehouse overlap".into(), "give each a prefix of its own");
-        } else if let Some(catalog) = written.catalog.as_ref().filter(|_| s3.is_none()) {
-            return self.refuse(
-                &catalog.uri,
-                "a REST catalog needs the section [storage.s3]".into(),
-                "add that, with the `endpoint` of its storage",
-            );
-        } else if let Some(trino) = &written.trino
-            && written.catalog.is_none()
-            && (database.is_none() || warehouse.is_none())
+            let hint = "give each a prefix of its own";
+            return self.refuse(written_vault, "the vault and the warehouse overlap".into(), hint);
+        }
+        self.check_required_servers(written)?;
+
+        let database = self.database(written, lease)?;
+        let catalog = match &written.catalog {
+            Some(catalog) => Some(self.catalog(written, catalog)?),
+            None => None,
+        };
+        let trino = match &written.trino {
+            Some(trino) => Some(self.trino(written, trino)?),
+            None => None,
+        };
+        Ok(Storage { database, warehouse, vault, s3, catalog, trino })
+    }
+
+    fn lease(&self, workers: &file::Workers) -> Result<Duration> {
+        let lease = self.duration(&workers.lease, Duration::from_secs(30))?;
+        if let Some(written) = &workers.lease
+            && !(1..=86_400).contains(&lease.as_secs())
+        {
+            return self.refuse(written, "a lease lasts between a second and a day".into(), "write it like \"30s\"");
+        }
+        Ok(lease)
+    }
+
+    /// Reads an optional location in S3, and returns it in the form `s3://bucket/prefix`.
+    fn s3_location(&self, written: &Option<Text>, s3: Option<&Arc<S3Settings>>) -> Result<Option<String>> {
+        let Some(written) = written else { return Ok(None) };
+        let location = written.get_ref();
+        if s3.is_none() && location.starts_with("s3") {
+            let hint = "add that, with the server's `endpoint`";
+            return self.refuse(written, "this needs the section [storage.s3]".into(), hint);
+        }
+
+        if let Some(s3) = s3
+            && let Some(store) = Store::in_bucket(location, s3, None)
+            && !location.contains(['#', '?'])
+        {
+            return Ok(Some(store.to_string()));
+        }
+        let hint = "write it like \"s3://bucket/prefix\", or leave it out";
+        self.refuse(written, "this is not a place in S3".into(), hint)
+    }
+
+    /// Fails if a REST catalog or Trino is configured without the servers that it depends on.
+    fn check_required_servers(&self, storage: &file::Storage) -> Result<()> {
+        if let Some(catalog) = &storage.catalog
+            && storage.s3.is_none()
+        {
+            let hint = "add that, with the `endpoint` of its storage";
+            return self.refuse(&catalog.uri, "a REST catalog needs the section [storage.s3]".into(), hint);
+        }
+
+        let has_tables_on_servers =
+            storage.catalog.is_some() || (storage.database.is_some() && storage.warehouse.is_some());
+        if let Some(trino) = &storage.trino
+            && !has_tables_on_servers
         {
             let hint = "put the catalog in PostgreSQL or a REST catalog, and the warehouse in S3";
             return self.refuse(&trino.url, "Trino cannot read tables under state/".into(), hint);
         }
-        let trino = |trino: &file::Trino| {
-            self.endpoint(written, &trino.url, &trino.ca, Duration::from_secs(120)).map(|endpoint| TrinoSettings {
-                endpoint,
-                catalog: trino.catalog.clone(),
-                user: trino.user.clone().unwrap_or("icelock".to_owned()),
-                password: self.secret(
-                    &trino.password_file,
-                    "`password_file` under [storage.trino]",
-                    "ICELOCK_TRINO_PASSWORD",
-                ),
-            })
-        };
-        Ok(Storage {
-            database: database.transpose()?,
-            catalog: written.catalog.as_ref().map(|catalog| self.catalog(written, catalog)).transpose()?,
-            trino: written.trino.as_ref().map(trino).transpose()?,
-            warehouse,
-            vault,
-            s3,
-        })
+        Ok(())
+    }
+
+    fn database(&self, storage: &file::Storage, lease: Duration) -> Result<Option<Postgres>> {
+        let Some(url) = &storage.database else { return Ok(None) };
+        let password = self.secret(&storage.password_file, "`password_file` under [storage]", "PGPASSWORD");
+        let postgres = self.at(url, Postgres::new(url.get_ref(), password, lease))?;
+        Ok(Some(postgres))
+    }
+
+    fn trino(&self, storage: &file::Storage, trino: &file::Trino) -> Result<TrinoSettings> {
+        let endpoint = self.endpoint(storage, &trino.url, &trino.ca, Duration::from_secs(120))?;
+        let password =
+            self.secret(&trino.password_file, "`password_file` under [storage.trino]", "ICELOCK_TRINO_PASSWORD");
+        let user = trino.user.clone().unwrap_or("icelock".to_owned());
+        Ok(TrinoSettings { endpoint, catalog: trino.catalog.clone(), user, password })
     }
 
     fn s3(&self, storage: &file::Storage, s3: &file::S3) -> Result<S3Settings> {
-        let (part_size, encryption) =
-            (self.size(&s3.part_size, 16 << 20)?, s3.encryption.as_ref().map(|kind| kind.get_ref().clone()));
-        if let Some(odd) = s3.part_size.as_ref().filter(|_| !(SMALLEST_PART..=1 << 30).contains(&part_size)) {
-            return self.refuse(odd, "a part has between 5 MiB and 1 GiB".into(), "write it like \"16MiB\"");
-        } else if let Some(odd) =
-            s3.encryption.as_ref().filter(|kind| !["AES256", "aws:kms"].contains(&kind.get_ref().as_str()))
+        let part_size = self.size(&s3.part_size, 16 << 20)?;
+        if let Some(written) = &s3.part_size
+            && !(MIN_PART_SIZE..=MAX_PART_SIZE).contains(&part_size)
         {
-            return self.refuse(odd, "S3 knows no such encryption".into(), "write \"AES256\" or \"aws:kms\"");
-        } else if let Some(key) = s3.kms_key.as_ref().filter(|_| encryption.as_deref() != Some("aws:kms")) {
+            return self.refuse(written, "a part has between 5 MiB and 1 GiB".into(), "write it like \"16MiB\"");
+        }
+
+        let encryption = s3.encryption.as_ref().map(|kind| kind.get_ref().clone());
+        if let Some(kind) = &s3.encryption
+            && !["AES256", "aws:kms"].contains(&kind.get_ref().as_str())
+        {
+            return self.refuse(kind, "S3 knows no such encryption".into(), "write \"AES256\" or \"aws:kms\"");
+        }
+        if let Some(key) = &s3.kms_key
+            && encryption.as_deref() != Some("aws:kms")
+        {
             return self.refuse(key, "this key would not be used".into(), "set encryption = \"aws:kms\"");
         }
+
+        let timeout = self.duration(&s3.timeout, Duration::from_secs(60))?;
         Ok(S3Settings {
-            endpoint: self.endpoint(
-                storage,
-                &s3.endpoint,
-                &s3.ca,
-                self.duration(&s3.timeout, Duration::from_secs(60))?,
-            )?,
+            endpoint: self.endpoint(storage, &s3.endpoint, &s3.ca, timeout)?,
             region: s3.region.clone().unwrap_or("us-east-1".to_owned()),
             path_style: s3.path_style.unwrap_or(true),
-            keys: KeyFiles {
-                access_key: self.secret(
-                    &s3.access_key_file,
-                    "`access_key_file` under [storage.s3]",
-                    "AWS_ACCESS_KEY_ID",
-                ),
-                secret_key: self.secret(
-                    &s3.secret_key_file,
-                    "`secret_key_file` under [storage.s3]",
-                    "AWS_SECRET_ACCESS_KEY",
-                ),
-                session_token: self.secret(
-                    &s3.session_token_file,
-                    "`session_token_file` under [storage.s3]",
-                    "AWS_SESSION_TOKEN",
-                ),
-            },
+            keys: self.s3_keys(s3),
             kms_key: s3.kms_key.as_ref().map(|key| key.get_ref().clone()),
             encryption,
             part_size,
         })
     }
 
+    fn s3_keys(&self, s3: &file::S3) -> KeyFiles {
+        let access_key = self.secret(&s3.access_key_file, "`access_key_file` under [storage.s3]", "AWS_ACCESS_KEY_ID");
+        let secret_key =
+            self.secret(&s3.secret_key_file, "`secret_key_file` under [storage.s3]", "AWS_SECRET_ACCESS_KEY");
+        let session_token =
+            self.secret(&s3.session_token_file, "`session_token_file` under [storage.s3]", "AWS_SESSION_TOKEN");
+        KeyFiles { access_key, secret_key, session_token }
+    }
+
     fn catalog(&self, storage: &file::Storage, catalog: &file::Catalog) -> Result<RestSettings> {
         let timeout = self.duration(&catalog.timeout, Duration::from_secs(30))?;
         let endpoint = self.endpoint(storage, &catalog.uri, &catalog.ca, timeout)?;
+
         let has_oauth = catalog.client_secret_file.is_some() || catalog.token_url.is_some() || catalog.scope.is_some();
         let auth = match (&catalog.client_id, &catalog.sigv4, &catalog.token_file) {
             (Some(client_id), None, None) => CatalogAuth::OAuth {
@@ -223,6 +277,7 @@ impl Reader<'_> {
                 return self.refuse(&catalog.uri, "it is not clear how to sign in to this catalog".into(), hint);
             }
         };
+
         Ok(RestSettings {
             warehouse: catalog.warehouse.clone(),
             prefix: catalog.prefix.clone(),
@@ -232,6 +287,7 @@ impl Reader<'_> {
         })
     }
 
+    /// Reads the URL of a server. Plain HTTP to another machine is refused unless `allow_plain_http` is set.
     fn endpoint(
         &self,
         storage: &file::Storage,
@@ -245,14 +301,20 @@ impl Reader<'_> {
                 "this is not the address of a web server".into(),
                 "write it like \"https://host.example:9000\", with no password in it",
             );
-        } else if !http::is_private(url.get_ref()) && !storage.allow_plain_http {
+        }
+        if !http::is_private(url.get_ref()) && !storage.allow_plain_http {
             let hint = "use https, or accept the risk with `allow_plain_http = true` under [storage]";
             return self.refuse(url, "this is beyond this machine, and would be reached without TLS".into(), hint);
         }
-        Ok(Endpoint::new(url.get_ref(), ca.as_ref().map(|ca| self.layout.root().join(ca)), timeout))
+        Ok(Endpoint::new(url.get_ref(), self.optional_path(ca), timeout))
     }
 
     fn secret(&self, file: &Option<String>, setting: &'static str, variable: &'static str) -> Secret {
-        Secret { file: file.as_ref().map(|file| self.layout.root().join(file)), setting, variable }
+        Secret { file: self.optional_path(file), setting, variable }
     }
+}
+
+/// Returns whether the location `inner` is `outer` or lies under it.
+fn is_within(inner: &str, outer: &str) -> bool {
+    format!("{inner}/").starts_with(&format!("{outer}/"))
 }

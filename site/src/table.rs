@@ -1,11 +1,14 @@
+//! The names of tables and their partition fields, as the configuration writes them.
+
 use std::fmt;
 use std::str::FromStr;
 
-use icelock_trust::{Error, Result};
+use icelock_base::{Error, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// `namespace.table`. Both parts become folder names, so they are kept plain.
+/// The name of a table, written `namespace.table`. Both parts become folder names, so they may have only plain
+/// characters.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(into = "String", try_from = "String")]
 pub struct TableName {
@@ -27,17 +30,18 @@ impl FromStr for TableName {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let plain = |part: &str| {
-            (1..=100).contains(&part.len()) && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')
-        };
         match text.rsplit_once('.') {
-            Some((namespace, name)) if text.split('.').all(plain) => {
+            Some((namespace, name)) if text.split('.').all(is_plain_part) => {
                 Ok(Self { namespace: namespace.to_owned(), name: name.to_owned() })
             }
             _ => Err(Error::invalid(format!("{text:?} is not a table name"))
                 .hint("write namespace.table, with letters, digits, `_` and `-`")),
         }
     }
+}
+
+fn is_plain_part(part: &str) -> bool {
+    (1..=100).contains(&part.len()) && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')
 }
 
 impl fmt::Display for TableName {
@@ -67,6 +71,7 @@ pub struct PartitionField {
     pub transform: Transform,
 }
 
+/// An Iceberg partition transform, which derives a row's partition from the value of a column.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Transform {
     Identity,
@@ -88,19 +93,17 @@ impl FromStr for PartitionField {
         let Some((function, argument)) = text.strip_suffix(')').and_then(|call| call.split_once('(')) else {
             return field(text, Transform::Identity);
         };
+
         let function = function.trim().to_lowercase();
         let (function, bracketed) = function.split_once('[').unwrap_or((&function, ""));
-        let width = |text: &str| text.trim().parse::<i32>().ok().filter(|width| *width > 0).map(i32::unsigned_abs);
         let with_width = |transform: fn(u32) -> Transform| {
-            let first = argument.split_once(',').and_then(|(number, column)| Some((width(number)?, column)));
-            let last = argument.rsplit_once(',').and_then(|(column, number)| Some((width(number)?, column)));
-            let bracketed = bracketed.strip_suffix(']').and_then(width).map(|width| (width, argument));
-            match bracketed.or(first).or(last) {
-                Some((width, column)) => field(column, transform(width)),
-                None => Err(Error::invalid(format!("{text:?} needs a width of at least 1"))
-                    .hint(format!("write {function}(16, column)"))),
-            }
+            let Some((width, column)) = width_and_column(bracketed, argument) else {
+                return Err(Error::invalid(format!("{text:?} needs a width of at least 1"))
+                    .hint(format!("write {function}(16, column)")));
+            };
+            field(column, transform(width))
         };
+
         match function {
             "identity" => field(argument, Transform::Identity),
             "year" | "years" => field(argument, Transform::Year),
@@ -113,6 +116,32 @@ impl FromStr for PartitionField {
             _ => field(text, Transform::Identity),
         }
     }
+}
+
+/// Finds the width and the column of a call like `bucket(16, id)`. `bracketed` is what follows a `[` in the function's
+/// name, and `argument` is what stands between the parentheses.
+fn width_and_column<'a>(bracketed: &str, argument: &'a str) -> Option<(u32, &'a str)> {
+    if let Some(number) = bracketed.strip_suffix(']')
+        && let Some(width) = parse_width(number)
+    {
+        return Some((width, argument));
+    }
+    if let Some((number, column)) = argument.split_once(',')
+        && let Some(width) = parse_width(number)
+    {
+        return Some((width, column));
+    }
+    let (column, number) = argument.rsplit_once(',')?;
+    Some((parse_width(number)?, column))
+}
+
+/// Parses a width, which must be positive and fit Iceberg's signed 32-bit integer.
+fn parse_width(text: &str) -> Option<u32> {
+    let width: i32 = text.trim().parse().ok()?;
+    if width <= 0 {
+        return None;
+    }
+    Some(width.unsigned_abs())
 }
 
 impl fmt::Display for PartitionField {

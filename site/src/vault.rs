@@ -1,9 +1,12 @@
+//! The vault, which keeps the original bytes of everything that a site has received, released or been configured with.
+
 use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use icelock_base::{Context, Digest, Error, Result, Task, refuse_newer};
 use icelock_store::Store;
-use icelock_trust::{Checksum, Context, Digest, Error, Result, Sha512Reader, Task, refuse_newer};
+use icelock_trust::{Checksum, Sha512Reader};
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::{Layout, durable};
@@ -19,8 +22,8 @@ pub struct Vault {
     scratch: PathBuf,
 }
 
-/// A copy that has been hashed. It is thrown away unless it is kept.
-pub struct Hashed<'a> {
+/// A temporary copy that has been hashed. It is deleted unless [`HashedCopy::keep`] is called.
+pub struct HashedCopy<'a> {
     pub digest: Digest,
     pub bytes: u64,
     pub sha512: Option<Checksum>,
@@ -28,7 +31,7 @@ pub struct Hashed<'a> {
     draft: NamedTempFile,
 }
 
-/// One of the vault's files on this machine, for as long as this lives.
+/// One of the vault's files on this machine. The path is valid for as long as this value lives.
 pub struct LocalCopy {
     pub path: PathBuf,
     _fetched: Option<TempPath>,
@@ -37,28 +40,34 @@ pub struct LocalCopy {
 impl Vault {
     pub(crate) fn create(layout: &Layout) -> Result<()> {
         let store = layout.vault();
-        store.folder().map(durable::create_private_folder).transpose()?;
-        store.size(FORMAT_FILE)?.map_or_else(|| store.write(FORMAT_FILE, format!("{FORMAT}\n").as_bytes()), |_| Ok(()))
+        if let Some(folder) = store.folder() {
+            durable::create_private_folder(folder)?;
+        }
+        if store.size(FORMAT_FILE)?.is_none() {
+            store.write(FORMAT_FILE, format!("{FORMAT}\n").as_bytes())?;
+        }
+        Ok(())
     }
 
     pub fn open(layout: &Layout) -> Result<Self> {
         let vault = Self { store: layout.vault(), scratch: layout.scratch() };
-        vault.require_readable().map(|()| vault)
+        vault.require_readable()?;
+        Ok(vault)
     }
 
+    /// Fails unless the vault exists and has a format that this version can read.
     pub fn require_readable(&self) -> Result<()> {
-        let version = self.store.find(FORMAT_FILE)?.ok_or_else(|| {
-            Error::invalid(format!("there is no vault at {}", self.store))
-                .hint("run `icelock init` for a new site, or restore it")
-        })?;
-        let version = String::from_utf8_lossy(&version)
-            .trim()
-            .parse()
-            .or_invalid(format_args!("{}/{FORMAT_FILE}", self.store))?;
+        let Some(content) = self.store.find(FORMAT_FILE)? else {
+            return Err(Error::invalid(format!("there is no vault at {}", self.store))
+                .hint("run `icelock init` for a new site, or restore it"));
+        };
+
+        let text = String::from_utf8_lossy(&content);
+        let version = text.trim().parse::<i64>().or_invalid(format_args!("{}/{FORMAT_FILE}", self.store))?;
         refuse_newer("the vault", version, FORMAT)
     }
 
-    /// Whether a site has ever put anything in it.
+    /// Returns whether a site has ever put anything in the vault.
     pub fn is_used(layout: &Layout) -> Result<bool> {
         Ok(layout.vault().list()?.keys().any(|name| name.contains('/')))
     }
@@ -67,35 +76,37 @@ impl Vault {
         &self.store
     }
 
-    /// Within its store.
+    /// Returns the name, within the vault's store, of the file with this digest.
     pub fn name(digest: &Digest) -> String {
         let hex = digest.hex();
         format!("{}/{hex}", &hex[..2])
     }
 
-    /// Hashes while copying, so that what was hashed is what is stored, whatever happens to the source.
-    pub fn copy_in(&self, source: impl Read, with_sha512: bool, task: &Task) -> Result<Hashed<'_>> {
-        let (draft, mut source) = (durable::draft(&self.scratch)?, Sha512Reader::new(source, with_sha512));
-        let mut copy = durable::Syncing(draft.as_file(), durable::SyncAhead::default());
-        let copied =
-            Digest::copying(&mut source, &mut copy, task).and_then(|copied| Ok(copy.flush().map(|()| copied)?));
-        let (digest, bytes) =
-            copied.map_err(|fault| fault.at(format_args!("cannot copy a file to {}", self.scratch.display())))?;
-        Ok(Hashed { digest, bytes, sha512: source.finish(), vault: self, draft })
+    /// Copies `source` to a temporary file and hashes it meanwhile, so that what was hashed is what is stored, whatever
+    /// happens to the source.
+    pub fn copy_in(&self, source: impl Read, with_sha512: bool, task: &Task) -> Result<HashedCopy<'_>> {
+        let draft = durable::draft(&self.scratch)?;
+        let mut source = Sha512Reader::new(source, with_sha512);
+
+        let (digest, bytes) = copy_and_hash(&mut source, draft.as_file(), task)
+            .map_err(|error| error.at(format_args!("cannot copy a file to {}", self.scratch.display())))?;
+        Ok(HashedCopy { digest, bytes, sha512: source.finish(), vault: self, draft })
     }
 
-    /// Fails unless what it wrote has that digest.
+    /// Copies a file out of the vault. Fails unless the bytes that were written have that digest.
     pub fn copy_out(&self, digest: &Digest, to: &mut (impl Write + Send), task: &Task) -> Result<()> {
         let name = Self::name(digest);
-        let mut source = self.store.open(&name)?.ok_or_else(|| self.store.missing(&name))?;
-        self.require_same(digest, Digest::copying(&mut source, to, task)?.0)
+        let mut source = self.store.open(&name)?.ok_or_else(|| self.store.missing_error(&name))?;
+        let (copied_digest, _) = Digest::copy_and_hash(&mut source, to, task)?;
+        self.require_digest(digest, copied_digest)
     }
 
-    /// For the inspector, which reads only files.
+    /// Makes a file available on this machine, for the inspector, which reads only local files.
     pub fn fetch(&self, digest: &Digest, task: &Task) -> Result<LocalCopy> {
         if let Some(folder) = self.store.folder() {
             return Ok(LocalCopy { path: folder.join(Self::name(digest)), _fetched: None });
         }
+
         let mut draft = durable::draft(&self.scratch)?;
         self.copy_out(digest, &mut draft, task)?;
         Ok(LocalCopy { path: draft.path().to_owned(), _fetched: Some(draft.into_temp_path()) })
@@ -105,31 +116,35 @@ impl Vault {
         self.store.size(&Self::name(digest))
     }
 
-    /// What is wrong with its copy, if anything.
-    pub fn damage(&self, digest: &Digest, task: &Task) -> Result<Option<String>> {
+    /// Hashes the vault's copy again, and returns what is wrong with it, if anything.
+    pub fn find_damage(&self, digest: &Digest, task: &Task) -> Result<Option<String>> {
         let name = Self::name(digest);
         Ok(match self.store.digest(&name, task)? {
             Some(found) if found == *digest => None,
             Some(_) => Some(format!("was altered: {}/{name}", self.store)),
-            None => Some(format!("cannot be read: {}", self.store.missing(&name))),
+            None => Some(format!("cannot be read: {}", self.store.missing_error(&name))),
         })
     }
 
-    /// The SHA-256 of the content with this checksum, if that is known.
+    /// Returns the SHA-256 of the content with this checksum, if that is known.
     pub fn digest_of(&self, checksum: &Checksum) -> Result<Option<Digest>> {
-        Ok(match checksum {
-            Checksum::Sha256(digest) => Some(*digest),
-            other => self.store.find(&alias(other))?.and_then(|digest| String::from_utf8(digest).ok()?.parse().ok()),
-        })
+        if let Checksum::Sha256(digest) = checksum {
+            return Ok(Some(*digest));
+        }
+
+        let Some(content) = self.store.find(&alias_name(checksum))? else { return Ok(None) };
+        let Ok(text) = String::from_utf8(content) else { return Ok(None) };
+        Ok(text.parse().ok())
     }
 
-    /// Notes that both are of the same content, so that a manifest in SHA-512 can find it again.
-    pub fn remember(&self, sha512: &Checksum, digest: &Digest) -> Result<()> {
+    /// Records that both hashes are of the same content, so that a manifest in SHA-512 can find it again.
+    pub fn record_alias(&self, sha512: &Checksum, digest: &Digest) -> Result<()> {
         let mut draft = durable::draft(&self.scratch)?;
         draft.write_all(digest.to_string().as_bytes())?;
-        self.keep(draft, &alias(sha512))
+        self.store_draft(draft, &alias_name(sha512))
     }
 
+    /// Stores `content`, unless the vault has an intact copy already, and returns its digest.
     pub fn put(&self, content: &[u8]) -> Result<Digest> {
         let digest = Digest::of(content);
         if self.read(&digest).is_err() {
@@ -138,30 +153,33 @@ impl Vault {
         Ok(digest)
     }
 
-    /// One that is already gone is fine.
+    /// Deletes a file. It is no error if the file is already gone.
     pub fn erase(&self, digest: &Digest) -> Result<()> {
         self.store.delete([Self::name(digest)])
     }
 
+    /// Reads a whole file. Fails if it is missing or was altered.
     pub fn read(&self, digest: &Digest) -> Result<Vec<u8>> {
-        self.find(digest)?.ok_or_else(|| self.store.missing(&Self::name(digest)))
+        self.find(digest)?.ok_or_else(|| self.store.missing_error(&Self::name(digest)))
     }
 
+    /// Reads a whole file, or returns `None` if it is missing. Fails if it was altered.
     pub fn find(&self, digest: &Digest) -> Result<Option<Vec<u8>>> {
-        let content = self.store.find(&Self::name(digest))?;
-        content.map(|content| self.require_same(digest, Digest::of(&content)).map(|()| content)).transpose()
+        let Some(content) = self.store.find(&Self::name(digest))? else { return Ok(None) };
+        self.require_digest(digest, Digest::of(&content))?;
+        Ok(Some(content))
     }
 
-    fn keep(&self, draft: NamedTempFile, name: &str) -> Result<()> {
-        self.store
-            .folder()
-            .map(|folder| durable::create_private_folder(durable::parent(&folder.join(name))))
-            .transpose()?;
+    /// Stores a draft under `name`, as a file that only its owner can read and no one can write.
+    fn store_draft(&self, draft: NamedTempFile, name: &str) -> Result<()> {
+        if let Some(folder) = self.store.folder() {
+            durable::create_private_folder(durable::parent(&folder.join(name)))?;
+        }
         fs_err::set_permissions(draft.path(), std::fs::Permissions::from_mode(0o400))?;
-        self.store.keep(draft, name)
+        self.store.publish(draft, name)
     }
 
-    fn require_same(&self, digest: &Digest, found: Digest) -> Result<()> {
+    fn require_digest(&self, digest: &Digest, found: Digest) -> Result<()> {
         if found == *digest {
             return Ok(());
         }
@@ -170,17 +188,30 @@ impl Vault {
     }
 }
 
-impl Hashed<'_> {
+impl HashedCopy<'_> {
     pub fn path(&self) -> &std::path::Path {
         self.draft.path()
     }
 
+    /// Moves the copy into the vault.
     pub fn keep(self) -> Result<()> {
-        self.vault.keep(self.draft, &Vault::name(&self.digest))?;
-        self.sha512.map_or(Ok(()), |sha512| self.vault.remember(&sha512, &self.digest))
+        self.vault.store_draft(self.draft, &Vault::name(&self.digest))?;
+        if let Some(sha512) = self.sha512 {
+            self.vault.record_alias(&sha512, &self.digest)?;
+        }
+        Ok(())
     }
 }
 
-fn alias(sha512: &Checksum) -> String {
+/// Copies `source` to `file`, and returns the digest and the length of what was copied.
+fn copy_and_hash(source: &mut impl Read, file: &std::fs::File, task: &Task) -> Result<(Digest, u64)> {
+    let mut writer = durable::SyncingWriter::new(file);
+    let digest_and_length = Digest::copy_and_hash(source, &mut writer, task)?;
+    writer.flush()?;
+    Ok(digest_and_length)
+}
+
+/// Returns the name of the file that holds the SHA-256 of the content with this SHA-512.
+fn alias_name(sha512: &Checksum) -> String {
     format!("sha512/{}", sha512.hex())
 }

@@ -1,8 +1,12 @@
 //! How programs get in.
 
-use icelock_review::{Caller, Gate, Gates, Offer};
-use icelock_server::{Client, Toolbox, path_part, serve_stdio};
-use icelock_trust::{Error, PersonalKey, Result};
+use icelock_api::operations::metrics;
+use icelock_api::{Call, Client, NoInput};
+use icelock_base::{Error, Result};
+use icelock_review::Gates;
+use icelock_review::agents::Offer;
+use icelock_server::{Toolbox, serve_stdio};
+use icelock_trust::PersonalKey;
 use serde_json::{Value, json};
 
 use crate::context::{Context, Status};
@@ -24,32 +28,32 @@ pub fn mcp(context: &Context) -> Result<Status> {
 pub fn token(context: &Context) -> Result<Status> {
     let client =
         context.client()?.ok_or_else(|| Error::invalid("only a server gives tokens").hint("name it with --server"))?;
-    let token = client.authorization()?.replace("Bearer ", "");
+    let token = client.token()?;
     context.print(&json!({ "token": token }), |_| format!("{token}\n")).map(|()| Status::Done)
 }
 
 impl AtSite {
-    fn with<T>(&self, work: impl FnOnce(&Gate, &Caller<'_>) -> Result<T>) -> Result<T> {
-        self.0.with(|gate| work(gate, &gate.identify(&self.1, "mcp")?))?
+    fn with<T>(&self, work: impl FnOnce(&Call<'_>) -> Result<T>) -> Result<T> {
+        self.0.with(|gate| work(&Call::local(gate, Some(&gate.identify(&self.1, "mcp")?))))?
     }
 }
 
 impl Toolbox for AtSite {
     fn tools(&self) -> Result<Vec<Offer>> {
-        self.with(|gate, caller| gate.tools(caller))
+        self.with(|call| metrics::TOOLS.execute(call, (), NoInput {}))
     }
 
     fn call(&self, name: &str, arguments: Value) -> Result<Value> {
-        self.with(|gate, caller| gate.call_tool(caller, name, arguments))
+        self.with(|call| metrics::CALL_TOOL.execute(call, name.to_owned(), arguments))
     }
 }
 
 impl Toolbox for ThroughServer {
     fn tools(&self) -> Result<Vec<Offer>> {
-        self.0.get("/tools", &json!({}))
+        self.0.call(&metrics::TOOLS, (), NoInput {})
     }
 
     fn call(&self, name: &str, arguments: Value) -> Result<Value> {
-        self.0.post(&format!("/tools/{}", path_part(name)), &arguments)
+        self.0.call(&metrics::CALL_TOOL, name.to_owned(), arguments)
     }
 }

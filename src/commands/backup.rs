@@ -1,7 +1,9 @@
 use std::path::{Path, PathBuf};
 
-use icelock_review::{BackedUp, Gate, RestoreOptions};
-use icelock_trust::{Result, text};
+use icelock_base::{Result, text};
+use icelock_ops::backup;
+use icelock_ops::restore::RestoreOptions;
+use icelock_site::backup::BackedUp;
 use indicatif::HumanBytes;
 
 use super::audit::report_problems;
@@ -13,7 +15,7 @@ const MOST_LISTED: usize = 20;
 
 pub fn backup(context: &Context, place: &Path, with_site_key: bool) -> Result<Status> {
     context.stop_on_signals()?;
-    let backup = context.gate()?.back_up(place, with_site_key)?;
+    let backup = backup::back_up(&context.gate()?.writer()?, place, with_site_key)?;
     context.print(&backup, |backup| {
         let entries = text::counted(backup.entries, "ledger entry");
         let files = text::counted(backup.copied_files, "new file");
@@ -53,7 +55,7 @@ pub fn backup(context: &Context, place: &Path, with_site_key: bool) -> Result<St
 pub fn verify(context: &Context, place: &Path) -> Result<Status> {
     context.require_no_server()?;
     context.stop_on_signals()?;
-    let verified = Gate::verify_backup(place, context.runtime(), &context.monitor)?;
+    let verified = backup::verify_backup(place, context.runtime(), &context.monitor)?;
     let (backup, audit) = (&verified.backup, &verified.audit);
     let which = format!("backup of {} from {}", text::printable(&backup.site), text::time(backup.taken_at));
     let done = format!("The {which} is sound.\n{}", render::audit(audit));
@@ -99,7 +101,7 @@ pub fn restore(
     context.require_no_server()?;
     context.stop_on_signals()?;
     let options = RestoreOptions { site_key, holders_key: &|| context.secret_key(), is_latest };
-    let restored = Gate::restore(place, into, &options, context.runtime(), &context.monitor)?;
+    let restored = icelock_ops::restore::restore(place, into, &options, context.runtime(), &context.monitor)?;
     let (backup, audit) = (&restored.backup, &restored.audit);
     let done = format!(
         "Restored {} as it was at {}, in {}.\n",
@@ -139,7 +141,7 @@ pub fn restore(
 }
 
 pub fn reconcile(context: &Context, releases: &[PathBuf], accepted: Option<&str>) -> Result<Status> {
-    let found = context.gate()?.reconcile(releases, accepted)?;
+    let found = icelock_ops::reconcile::reconcile(&context.gate()?, releases, accepted)?;
     context.print(&found, |found| {
         let recalled = found.recalled.iter().map(|name| format!("Recalled {}.\n", text::printable(name)));
         recalled.chain(found.exports_go_on.then(|| "Exports go on.\n".to_owned())).collect()

@@ -2,16 +2,35 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::Subcommand;
+use icelock_base::{Result, Severity, text};
 use icelock_contracts::Contract;
 use icelock_landing::offline;
 use icelock_site::Source;
-use icelock_trust::{Result, Severity, text};
 use serde_json::{Value, json};
 
-use super::sender::{precheck, read_contract, unmasked};
-use crate::cli::InspectionArgs;
+use super::sender::{InspectionArgs, precheck, read_contract, unmasked};
 use crate::context::{Context, Status};
 use crate::{render, terminal};
+
+#[derive(Subcommand)]
+pub enum ContractCommand {
+    /// Show the table that a contract makes, or its first mistake
+    Lint {
+        file: PathBuf,
+        /// Only this object of the contract
+        #[arg(long, value_name = "NAME")]
+        object: Option<String>,
+    },
+    /// Print a draft of a contract that sample files fit
+    Infer {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Go on where the kernel has no Landlock or seccomp
+        #[arg(long)]
+        allow_unsandboxed: bool,
+    },
+}
 
 pub fn lint(context: &Context, file: &Path, object: Option<&str>) -> Result<Status> {
     let objects = offline::lint(&read_contract(file)?, object, context.runtime(), &context.monitor)?;

@@ -1,13 +1,70 @@
 //! What reviewers sign.
 
+use clap::Args;
+use icelock_api::operations::feeds;
+use icelock_base::{Digest, Error, Result, text};
 use icelock_ledger::{RequestId, State, Verdict};
-use icelock_review::{Choice, Plea, RequestView};
-use icelock_trust::{Digest, Error, Result, text};
+use icelock_review::view::{Choice, RequestView};
+use icelock_review::waive::WaiverRequest;
 
 use super::requests::tell;
-use crate::cli::{ApproveArgs, RejectArgs, WaiveArgs};
 use crate::context::{Context, Status};
 use crate::{render, terminal};
+
+#[derive(Args)]
+pub struct ApproveArgs {
+    /// Such as I-12 or E-3
+    #[arg(required_unless_present = "feed", conflicts_with_all = ["feed", "clean", "dry_run"])]
+    pub id: Option<RequestId>,
+    /// With --clean: many deliveries of this feed in one step
+    #[arg(long, requires = "clean")]
+    pub feed: Option<String>,
+    /// Those that wait for you and have no warning, after one combined profile
+    #[arg(long, requires = "feed")]
+    pub clean: bool,
+    /// Only these among them
+    #[arg(long, value_name = "ID,ID", requires = "feed", conflicts_with = "id")]
+    pub only: Option<String>,
+    /// Without these
+    #[arg(long, value_name = "ID,ID", requires = "feed", conflicts_with = "id")]
+    pub except: Option<String>,
+    /// Only show them, their profile and their digest
+    #[arg(long, requires = "feed")]
+    pub dry_run: bool,
+    /// Why. It is signed with the decision
+    #[arg(long, value_name = "TEXT", required_unless_present = "dry_run")]
+    pub reason: Option<String>,
+    /// Decide only on this digest, the one that `show` or --dry-run printed [default: the one that you last saw]
+    #[arg(long)]
+    pub digest: Option<Digest>,
+}
+
+#[derive(Args)]
+pub struct RejectArgs {
+    /// Such as I-12 or E-3
+    pub id: RequestId,
+    /// Why. It is signed with the decision
+    #[arg(long, value_name = "TEXT")]
+    pub reason: String,
+    /// Decide only if the request has this digest, the one that `show` printed
+    #[arg(long)]
+    pub digest: Option<Digest>,
+}
+
+#[derive(Args)]
+pub struct WaiveArgs {
+    /// A quarantined delivery, such as I-12
+    pub id: RequestId,
+    /// The rule that matched, or `marking`
+    #[arg(long)]
+    pub rule: String,
+    /// The delivered file's name or digest, if the rule matched in several
+    #[arg(long)]
+    pub file: Option<String>,
+    /// Why the match is harmless. It is signed with the waiver
+    #[arg(long, value_name = "TEXT")]
+    pub reason: String,
+}
 
 pub fn approve(context: &Context, arguments: &ApproveArgs) -> Result<Status> {
     let reason = arguments.reason.as_deref().unwrap_or_default();
@@ -23,10 +80,10 @@ pub fn reject(context: &Context, arguments: &RejectArgs) -> Result<Status> {
 
 pub fn waive(context: &Context, arguments: &WaiveArgs) -> Result<Status> {
     let WaiveArgs { id, rule, file, reason } = arguments;
-    let plea = Plea { request: *id, rule, file: file.as_deref(), reason };
-    let view = context.desk()?.waive(&plea)?;
+    let waiver_request = WaiverRequest { request: *id, rule, file: file.as_deref(), reason };
+    let view = context.backend()?.waive(&waiver_request)?;
     // The match is gone only if the delivery was checked again.
-    if plea.match_in(&view).is_err() {
+    if waiver_request.match_in(&view).is_err() {
         return tell(context, &view);
     }
     context.print(&view, render::outcome)?;
@@ -35,11 +92,11 @@ pub fn waive(context: &Context, arguments: &WaiveArgs) -> Result<Status> {
 }
 
 fn decide(context: &Context, id: RequestId, verdict: Verdict, reason: &str, digest: Option<Digest>) -> Result<Status> {
-    let desk = context.desk()?;
-    match desk.decide(id, verdict, reason, digest) {
+    let backend = context.backend()?;
+    match backend.decide(id, verdict, reason, digest) {
         Ok(view) => context.print(&view, render::outcome).map(|()| after_decision(&view)),
         Err(error) => {
-            let standing = context.wants_json().then(|| desk.standing(id)).flatten();
+            let standing = context.wants_json().then(|| backend.standing_after_refusal(id)).flatten();
             standing.map_or(Ok(()), |view| context.print(&view, |_| String::new())).and(Err(error))
         }
     }
@@ -47,10 +104,11 @@ fn decide(context: &Context, id: RequestId, verdict: Verdict, reason: &str, dige
 
 /// Each is its own decision, on the digest that was listed. One that is refused holds up no other.
 fn approve_clean(context: &Context, arguments: &ApproveArgs, reason: &str) -> Result<Status> {
-    let desk = context.desk()?;
-    let batch = desk.batch(
-        arguments.feed.as_deref().unwrap_or_default(),
-        &Choice { only: arguments.only.clone(), except: arguments.except.clone() },
+    let backend = context.backend()?;
+    let batch = backend.call(
+        &feeds::BATCH,
+        arguments.feed.clone().unwrap_or_default(),
+        Choice { only: arguments.only.clone(), except: arguments.except.clone() },
     )?;
     if arguments.dry_run {
         return context.print(&batch, render::batch).map(|()| Status::Done);
@@ -68,7 +126,7 @@ fn approve_clean(context: &Context, arguments: &ApproveArgs, reason: &str) -> Re
     }
     let (mut decided, mut status) = (Vec::new(), Status::Done);
     for listed in &batch.requests {
-        match desk.decide(listed.id, Verdict::Approve, reason, listed.digest) {
+        match backend.decide(listed.id, Verdict::Approve, reason, listed.digest) {
             Ok(view) => {
                 terminal::print(&if context.wants_json() { String::new() } else { render::outcome(&view) })?;
                 status = status.max(after_decision(&view));

@@ -1,14 +1,73 @@
 //! Writing the configuration for the administrator.
 
-use icelock_review::{Declaration, Gate};
-use icelock_site::Source;
-use icelock_trust::{PublicKey, Result, text};
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use icelock_base::{Result, text};
+use icelock_ops::declare::Declaration;
+use icelock_review::Gate;
+use icelock_site::{Mode, Source, TableName};
+use icelock_trust::{PublicKey, Role};
 use serde_json::json;
 
 use super::contract::draft;
-use crate::cli::{NewFeed, PersonCommand};
 use crate::context::{Context, Status};
 use crate::terminal;
+
+#[derive(Subcommand)]
+pub enum FeedCommand {
+    /// Declare a feed in icelock.toml with a contract drafted from samples, and print what that permits
+    Add(NewFeed),
+    /// Ask for the release of a feed's states, gaps and reasons, for its sender
+    Receipt {
+        feed: String,
+        /// A declared destination
+        #[arg(long, value_name = "DEST")]
+        to: String,
+        /// Reviewers read it, and it leaves with the release
+        #[arg(long, value_name = "TEXT", default_value = "a receipt for the sender")]
+        purpose: String,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum PersonCommand {
+    /// Declare a person in icelock.toml, and print what that permits
+    Add {
+        name: String,
+        /// Their .pub file. It is copied to keys/
+        public_key: PathBuf,
+        /// operator, reviewer, analyst, auditor or agent
+        #[arg(long = "role", value_name = "ROLE,ROLE", value_delimiter = ',', required = true)]
+        roles: Vec<Role>,
+        /// The highest label that they may see
+        #[arg(long, value_name = "LABEL")]
+        clearance: String,
+    },
+}
+
+#[derive(Args)]
+pub struct NewFeed {
+    pub name: String,
+    /// Sample files, from which its contract is drafted
+    #[arg(long, value_name = "SAMPLE", required = true, num_args = 1..)]
+    pub from: Vec<PathBuf>,
+    /// As namespace.table
+    #[arg(long)]
+    pub table: TableName,
+    /// The table's
+    #[arg(long)]
+    pub label: String,
+    /// The operators who may sign its deliveries
+    #[arg(long = "signer", value_name = "NAME,NAME", value_delimiter = ',', required = true)]
+    pub signers: Vec<String>,
+    /// How many reviewers must approve each
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub approvals: u32,
+    /// append or replace. The other modes need a key or partitions first
+    #[arg(long, default_value = "append")]
+    pub mode: Mode,
+}
 
 pub fn person(
     context: &Context,
@@ -48,7 +107,7 @@ pub fn feed(
 }
 
 fn declare(context: &Context, mut gate: Gate, declaration: Declaration<'_>) -> Result<Status> {
-    let declared = gate.declare(declaration)?;
+    let declared = icelock_ops::declare::declare(&mut gate, declaration)?;
     context
         .print(&declared, |declared| declared.permits.iter().map(|permit| text::printable(permit) + "\n").collect())?;
     terminal::note(&format!("Wrote {}.", text::list(&declared.written)));

@@ -1,26 +1,31 @@
 use std::path::Path;
 
+use icelock_api::NoInput;
+use icelock_api::operations::feeds;
+use icelock_base::{Error, Result};
 use icelock_landing::{Origin, Pass};
 use icelock_ledger::{Kind, Media, RequestId, State};
-use icelock_review::{Follower, Gate, RequestQuery, RequestView, Viewer};
-use icelock_trust::{Error, Result};
+use icelock_ops::forward::{Follower, forward};
+use icelock_review::view::{RequestQuery, RequestView};
+use icelock_review::{Gate, Viewer, intake, view};
 
 use crate::context::{Context, Status};
-use crate::{render, terminal};
+use crate::{logging, render, terminal};
 
 pub fn ingest(context: &Context, media: Option<&Path>, described: &Media) -> Result<Status> {
     let gate = context.gate()?;
-    let pass = gate.ingest(media.map_or(Origin::Inbox, |folder| Origin::Media(folder, described)), |_| false)?;
+    let pass =
+        intake::ingest(&gate, media.map_or(Origin::Inbox, |folder| Origin::Media(folder, described)), |_| false)?;
     report(context, &gate, &pass, media)
 }
 
 pub fn recheck(context: &Context, id: Option<RequestId>, feed: Option<&str>) -> Result<Status> {
     let gate = context.gate()?;
-    report(context, &gate, &gate.recheck(id.as_slice(), feed)?, None)
+    report(context, &gate, &intake::recheck(&gate, id.as_slice(), feed)?, None)
 }
 
 pub fn status(context: &Context) -> Result<Status> {
-    let feeds = context.desk()?.status()?;
+    let feeds = context.backend()?.call(&feeds::STATUS, (), NoInput {})?;
     context.print(&feeds, |feeds| render::status(feeds))?;
     if feeds.is_empty() {
         terminal::note("There are no feeds that you may see.");
@@ -35,7 +40,7 @@ fn report(context: &Context, gate: &Gate, pass: &Pass, media: Option<&Path>) -> 
     let notices = notices(gate, pass, media.is_some())?;
     notices.iter().for_each(Notice::tell);
     // The pass itself is done, and the entries wait for the next.
-    for fault in Follower::ALL.iter().filter_map(|follower| gate.forward(*follower).err()) {
+    for fault in Follower::ALL.iter().filter_map(|follower| forward(gate, *follower).err()) {
         terminal::warning(&fault.message, "", fault.hint.as_deref());
     }
 
@@ -56,11 +61,11 @@ fn report(context: &Context, gate: &Gate, pass: &Pass, media: Option<&Path>) -> 
 pub enum Notice {
     Note(String),
     Warning(String),
-    Fault { message: String, hint: Option<String> },
+    Fault { request: Option<RequestId>, message: String, hint: Option<String> },
 }
 
 pub fn views(gate: &Gate, viewer: Viewer<'_>, ids: &[RequestId]) -> Result<Vec<RequestView>> {
-    ids.iter().filter_map(|id| gate.standing(Some(viewer), *id).transpose()).collect()
+    ids.iter().filter_map(|id| view::standing(gate, Some(viewer), *id).transpose()).collect()
 }
 
 pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> {
@@ -99,7 +104,7 @@ pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> 
     }
     for (id, error) in &pass.faults {
         let message = id.map_or(error.message.clone(), |id| format!("{id} cannot go on yet: {error}"));
-        notices.push(Notice::Fault { message, hint: error.hint.clone() });
+        notices.push(Notice::Fault { request: *id, message, hint: error.hint.clone() });
     }
     Ok(notices)
 }
@@ -107,7 +112,7 @@ pub fn notices(gate: &Gate, pass: &Pass, is_media: bool) -> Result<Vec<Notice>> 
 /// Those that follow from the configuration. No one has asked for them, so no one would know.
 pub fn awaited_changes(gate: &Gate) -> Result<Vec<String>> {
     let query = RequestQuery { state: Some(State::Pending), kind: Some(Kind::Change), ..RequestQuery::default() };
-    let pending = gate.list(Viewer::Log, &query)?.items;
+    let pending = view::list(gate, Viewer::Log, &query)?.items;
     let mut notes = Vec::new();
     for view in pending.iter().filter(|view| view.by.is_none()) {
         notes.push(format!("{} awaits review: `icelock show {}`", render::title(view), view.id));
@@ -125,7 +130,10 @@ impl Notice {
         match self {
             Self::Note(message) => terminal::note(message),
             Self::Warning(message) => terminal::warning(message, "", None),
-            Self::Fault { message, hint } => terminal::error_with_details(message, "", hint.as_deref()),
+            Self::Fault { request, message, hint } => {
+                let _span = request.map(logging::enter_request);
+                terminal::error_with_details(message, "", hint.as_deref());
+            }
         }
     }
 }

@@ -1,7 +1,8 @@
 //! The administrator's commands on the site as a whole.
 
-use icelock_review::{Diagnosis, Gate};
-use icelock_trust::{Result, text};
+use icelock_base::{Result, text};
+use icelock_ops::doctor::Diagnosis;
+use icelock_review::Gate;
 
 use super::audit::report_problems;
 use crate::context::{Context, Status};
@@ -18,7 +19,7 @@ pub fn doctor(context: &Context) -> Result<Status> {
 pub fn clock(context: &Context, confirmed_because: Option<&str>) -> Result<Status> {
     let gate = context.gate()?;
     let time = match confirmed_because {
-        Some(reason) => gate.confirm_clock(reason)?,
+        Some(reason) => icelock_ops::clock::confirm_clock(&gate, reason)?,
         None => gate.time()?,
     };
     context.print(&time, |time| {
@@ -45,7 +46,7 @@ pub fn warn_of_clock(gate: &Gate) {
 pub fn move_site(context: &Context) -> Result<Status> {
     context.require_no_server()?;
     context.stop_on_signals()?;
-    let moved = Gate::move_to_servers(context.site(), context.runtime(), &context.monitor)?;
+    let moved = icelock_ops::moving::move_to_servers(context.site(), context.runtime(), &context.monitor)?;
     let verified = moved.audit.verified.then(|| render::audit(&moved.audit));
     context.print(&moved, |moved| {
         format!("Moved {} from state/.\n{}", text::list(&moved.parts), text::or_blank(verified))
@@ -66,7 +67,7 @@ pub fn move_site(context: &Context) -> Result<Status> {
 
 pub fn rotate_key(context: &Context, reason: &str) -> Result<Status> {
     context.require_no_server()?;
-    let rotated = Gate::rotate_key(context.site(), reason, context.runtime(), &context.monitor)?;
+    let rotated = icelock_ops::rotate::rotate_key(context.site(), reason, context.runtime(), &context.monitor)?;
     context.print(&rotated, |rotated| format!("The site's key is now {}.\n", rotated.fingerprint))?;
     terminal::note(&format!(
         "Give recipients keys/site.pub, with keys/site.pub.sig, which the old key signed. Earlier releases and evidence verify with {}. Take a new backup.",

@@ -2,9 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use icelock_base::Monitor;
 use icelock_ledger::Maintained;
-use icelock_review::{Follower, Gates, Viewer};
-use icelock_trust::Monitor;
+use icelock_ops::forward::Follower;
+use icelock_review::tables::table_names;
+use icelock_review::{Gates, Viewer};
 
 use crate::terminal;
 
@@ -20,8 +22,8 @@ pub fn maintain(gates: &Gates, monitor: &Monitor) {
                 return;
             }
             super::operate::warn_of_clock(gate);
-            for table in gate.table_names(Viewer::Administrator) {
-                match gate.maintain(table, None, false) {
+            for table in table_names(gate, Viewer::Administrator) {
+                match icelock_ops::maintain::maintain(gate, table, None, false) {
                     Ok(done) if done == Maintained::default() => {}
                     Ok(done) => terminal::note(&format!("Maintained {table}: {done}.")),
                     Err(_) if monitor.is_stopping() => {}
@@ -37,7 +39,7 @@ pub fn maintain(gates: &Gates, monitor: &Monitor) {
 pub fn forward(gates: &Gates, follower: Follower, monitor: &Monitor) {
     let mut said = None;
     while !monitor.is_stopping() {
-        let fault = gates.with(|gate| gate.forward(follower)).flatten().err();
+        let fault = gates.with(|gate| icelock_ops::forward::forward(gate, follower)).flatten().err();
         fault
             .iter()
             .filter(|fault| Some(&fault.message) != said.as_ref() && !monitor.is_stopping())

@@ -2,16 +2,85 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::Args;
+use icelock_base::{CheckRecord, Finding, Result, Severity, text};
 use icelock_landing::offline::{Checker, Parcel, SentLog, ShowRow};
-use icelock_review::FindingView;
+use icelock_review::view::FindingView;
 use icelock_site::Source;
-use icelock_trust::{CheckRecord, Finding, Result, Severity, text};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::cli::{CheckArgs, InspectionArgs, PackArgs, Sequence};
 use crate::context::{Context, Status};
 use crate::{render, terminal};
+
+#[derive(Args)]
+pub struct CheckArgs {
+    /// The feed's contract
+    #[arg(long, value_name = "FILE")]
+    pub contract: PathBuf,
+    #[command(flatten)]
+    pub inspection: InspectionArgs,
+    /// Print the typed rows, one JSON object to a line, in place of the checks
+    #[arg(long)]
+    pub rows: bool,
+    /// Data files or folders, taken together as one delivery
+    #[arg(required = true)]
+    pub data: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct InspectionArgs {
+    /// Which object, if the contract has several
+    #[arg(long, value_name = "NAME", requires = "contract")]
+    pub object: Option<String>,
+    /// Also scan with the YARA rules in this folder
+    #[arg(long, value_name = "DIR", requires = "contract")]
+    pub rules: Option<PathBuf>,
+    /// Go on where the kernel has no Landlock or seccomp
+    #[arg(long)]
+    pub allow_unsandboxed: bool,
+}
+
+#[derive(Args)]
+pub struct PackArgs {
+    /// The feed's name at the site
+    #[arg(long)]
+    pub feed: String,
+    /// This delivery's number in the feed, from 1, or `next` for the one after the highest in the log
+    #[arg(long, value_name = "N", value_parser = sequence)]
+    pub sequence: Sequence,
+    /// The log of what was packed [default: the key's path, with .sent.jsonl added]
+    #[arg(long, value_name = "FILE")]
+    pub log: Option<PathBuf>,
+    /// The data's classification, such as INTERNAL
+    #[arg(long)]
+    pub label: String,
+    /// Where to write the delivery
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Check the files first, and state their number of rows in the manifest
+    #[arg(long, value_name = "FILE")]
+    pub contract: Option<PathBuf>,
+    #[command(flatten)]
+    pub inspection: InspectionArgs,
+    /// The files or folders to send
+    #[arg(required = true)]
+    pub data: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Sequence {
+    Next,
+    Number(u64),
+}
+
+fn sequence(text: &str) -> Result<Sequence, &'static str> {
+    match text.parse() {
+        Ok(number @ ..0x20_0000_0000_0000) => Ok(Sequence::Number(number)),
+        _ if text == "next" => Ok(Sequence::Next),
+        _ => Err("give a whole number, or `next`"),
+    }
+}
 
 #[derive(Serialize)]
 pub struct CheckView {

@@ -2,9 +2,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use icelock_review::{Follower, Gate, Gates, Meter};
-use icelock_server::{LONGEST_LINK, Server, Watchdog};
-use icelock_trust::{Error, Result};
+use icelock_api::sign_in::LONGEST_LINK;
+use icelock_base::{Error, Result};
+use icelock_ops::forward::Follower;
+use icelock_ops::health::Meter;
+use icelock_review::{Gate, Gates};
+use icelock_server::{Server, Watchdog, console_url};
 use serde_json::json;
 
 use super::schedule;
@@ -49,7 +52,7 @@ pub fn login(context: &Context, lifetime: Duration) -> Result<Status> {
     if lifetime > LONGEST_LINK {
         return Err(Error::invalid("a link lasts an hour at most").hint("give a shorter time with --for"));
     }
-    let url = context.desk()?.sign_in_link(lifetime)?;
+    let url = context.backend()?.sign_in_link(lifetime, |gate| console_url(gate.site()))?;
     context.print(&json!({ "url": url, "expires_in": lifetime.as_secs() }), |_| format!("{url}\n"))?;
     terminal::note(&format!(
         "Open this within {}. It works once, for whoever has it.",

@@ -1,9 +1,10 @@
 use std::path::Path;
 
 use clap::CommandFactory;
+use icelock_base::{Error, Result, text};
 use icelock_review::Gate;
 use icelock_site::durable;
-use icelock_trust::{Error, Result, SecretKey, text};
+use icelock_trust::SecretKey;
 use serde_json::json;
 
 use crate::cli::Cli;
@@ -12,7 +13,9 @@ use crate::terminal;
 
 pub fn init(context: &Context, folder: &Path) -> Result<Status> {
     context.require_no_server()?;
-    let created = Vec::from_iter(Gate::init(folder, context.runtime())?.iter().map(|path| path.display().to_string()));
+    let created = Vec::from_iter(
+        icelock_ops::init::init(folder, context.runtime())?.iter().map(|path| path.display().to_string()),
+    );
     context.print(&json!({ "site": folder.to_string_lossy(), "created": created }), |_| String::new())?;
     let gate = Gate::open(folder, context.runtime(), context.monitor.clone())?;
     super::intake::awaited_changes(&gate)?.iter().for_each(|change| terminal::note(change));

@@ -1,15 +1,33 @@
 //! Verifying what was signed, on a machine with no site.
 
-use icelock_landing::offline::{self, SentLog, Verification};
-use icelock_review::{EvidenceSummary, FindingView, Reconciled, reconcile, verify_evidence};
-use icelock_trust::{Check, ErrorKind, Finding, PublicKey, Result, text};
+use std::path::PathBuf;
+
+use clap::Args;
+use icelock_audit::papers::{EvidenceSummary, Reconciled, reconcile, verify_evidence};
+use icelock_base::{Check, ErrorKind, Finding, Result, text};
+use icelock_landing::offline::{
+    SentLog, Verification, {self},
+};
+use icelock_review::view::FindingView;
+use icelock_trust::PublicKey;
 use serde::Serialize;
 use serde_json::json;
 
 use super::sender::unmasked;
-use crate::cli::VerifyArgs;
 use crate::context::{Context, Status};
 use crate::{render, terminal};
+
+#[derive(Args)]
+pub struct VerifyArgs {
+    /// A manifest, a folder with manifests, or a bag
+    pub path: PathBuf,
+    /// The public key that must have signed
+    #[arg(long, value_name = "KEY.pub")]
+    pub signer: PathBuf,
+    /// Hold a feed's receipt against this log, which `pack` keeps
+    #[arg(long, value_name = "FILE")]
+    pub log: Option<PathBuf>,
+}
 
 #[derive(Serialize)]
 struct Verified<'a> {

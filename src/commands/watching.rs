@@ -5,11 +5,12 @@ use std::collections::{HashMap, HashSet};
 use std::thread::{Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
+use icelock_base::{Context as _, Error, Result};
 use icelock_landing::{Origin, Pass, Watcher};
 use icelock_ledger::RequestId;
-use icelock_review::{Gate, Meter, Viewer};
+use icelock_ops::health::Meter;
+use icelock_review::{Gate, Viewer};
 use icelock_site::Site;
-use icelock_trust::{Context as _, Error, Result};
 
 use super::intake::{Notice, notices, views};
 use crate::context::Context;
@@ -81,7 +82,8 @@ impl Service<'_> {
         is_alone: bool,
     ) -> Option<Running<'scope>> {
         let configuration = self.gate.site().digest_on_disk();
-        let broken = self.reload().err().map(|error| Notice::Fault { message: error.message, hint: error.hint });
+        let broken =
+            self.reload().err().map(|error| Notice::Fault { request: None, message: error.message, hint: error.hint });
         let mut notices = Vec::from_iter(broken);
         let site = self.gate.site();
         if watcher.inbox() != site.inbox.path {
@@ -103,7 +105,8 @@ impl Service<'_> {
         let left_to_rest = HashSet::from_iter(self.resting.iter().filter(is_resting).map(|(id, _)| *id));
         let skipped = left_to_rest.clone();
         let thread = scope.spawn(move || {
-            let pass = gate.ingest(Origin::Watched { configuration }, |id| skipped.contains(&id));
+            let pass =
+                icelock_review::intake::ingest(&gate, Origin::Watched { configuration }, |id| skipped.contains(&id));
             (gate, pass)
         });
         Some(Running { thread, started: Instant::now(), notices, left_to_rest, is_alone })
@@ -149,7 +152,11 @@ impl Service<'_> {
 
     /// Only the silence of a pass that has seen everything shows that something is over.
     fn say(&mut self, mut notices: Vec<Notice>, more: Result<Vec<Notice>>, has_seen_all: bool) {
-        notices.extend(more.unwrap_or_else(|error| vec![Notice::Fault { message: error.message, hint: error.hint }]));
+        notices.extend(
+            more.unwrap_or_else(|error| {
+                vec![Notice::Fault { request: None, message: error.message, hint: error.hint }]
+            }),
+        );
         self.meter.note_pass(notices.iter().filter(|notice| matches!(notice, Notice::Fault { .. })).count());
         if !self.context.monitor.is_stopping() {
             notices.iter().filter(|notice| !self.said.contains(notice)).for_each(Notice::tell);

@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use icelock_base::{Context as _, Error, Result};
 use icelock_review::Gate;
-use icelock_trust::{Context as _, Error, Result};
 
 use self::data::Flaw;
 use crate::commands::serve::serve;

@@ -1,4 +1,4 @@
-use icelock_review::{Diagnosis, Probe};
+use icelock_ops::doctor::{Diagnosis, Probe};
 
 use super::findings::outcome_word;
 use super::{columns, sections};

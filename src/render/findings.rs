@@ -1,6 +1,6 @@
+use icelock_base::{Check, CheckRecord, Outcome, Severity, text};
 use icelock_ledger::{Kind, State};
-use icelock_review::{FindingView, RequestView};
-use icelock_trust::{Check, CheckRecord, Outcome, Severity, text};
+use icelock_review::view::{FindingView, RequestView};
 
 use super::{columns, or_blank, title};
 use crate::terminal;
@@ -68,6 +68,7 @@ pub fn first_hint(findings: &[FindingView]) -> Option<&str> {
 
 /// Tells, on standard error, why a request is quarantined or what its reviewers are warned about.
 pub fn report_findings(view: &RequestView) {
+    let _span = crate::logging::enter_request(view.id);
     let (errors, warnings): (Vec<_>, Vec<_>) =
         view.findings.iter().cloned().partition(|finding| finding.severity == Severity::Error);
     let see_more = format!("icelock show {}", view.id);

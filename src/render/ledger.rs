@@ -1,5 +1,9 @@
-use icelock_review::{Audit, AuditEntry, SnapshotView, TableView};
-use icelock_trust::text::{self, counted, thousands};
+use icelock_audit::search::AuditEntry;
+use icelock_audit::verify::Audit;
+use icelock_base::text::{
+    counted, thousands, {self},
+};
+use icelock_review::tables::{SnapshotView, TableView};
 
 use super::{headed, or_blank, time};
 
@@ -10,7 +14,7 @@ pub fn entries(entries: &[AuditEntry]) -> String {
             recorded.position.to_string(),
             time(recorded.time),
             or_blank(entry.request),
-            entry.event.name().to_owned(),
+            entry.event.kind().to_string(),
             or_blank(entry.actor.as_ref()),
             found.detail.clone(),
         ]

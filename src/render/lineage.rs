@@ -1,8 +1,11 @@
 //! From rows and deliveries to the releases that drew on them.
 
-use icelock_review::{Release, Rescan, Rescanned, Trace, TracedDelivery, TracedRow};
-use icelock_trust::CheckRecord;
-use icelock_trust::text::{self, counted};
+use icelock_audit::lineage::{Release, Trace, TracedDelivery, TracedRow};
+use icelock_audit::rescan::{Rescan, Rescanned};
+use icelock_base::CheckRecord;
+use icelock_base::text::{
+    counted, {self},
+};
 
 use super::{facts, findings, headed, indented, or_blank, sections};
 

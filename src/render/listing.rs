@@ -1,8 +1,8 @@
 //! Many requests at once.
 
+use icelock_base::text;
 use icelock_ledger::State;
-use icelock_review::{Batch, Queue, RequestView, Waiting};
-use icelock_trust::text;
+use icelock_review::view::{Batch, Queue, RequestView, Waiting};
 
 use super::{cause, facts, headed, indented, or_blank, profile, sections, time};
 

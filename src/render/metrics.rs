@@ -1,5 +1,7 @@
+use icelock_base::text::{
+    printable, {self},
+};
 use icelock_exporter::{Dimension, Freshness, MetricView};
-use icelock_trust::text::{self, printable};
 
 use super::{columns, facts, headed, or_blank, sections, time};
 

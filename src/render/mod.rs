@@ -11,8 +11,8 @@ mod profile;
 mod request;
 mod status;
 
+use icelock_base::text::{or_blank, printable, time};
 use icelock_exporter::Sheet;
-use icelock_trust::text::{or_blank, printable, time};
 
 pub use self::diagnosis::diagnosis;
 pub use self::findings::{cause, checks, findings, first_hint, report_findings};

@@ -1,5 +1,7 @@
-use icelock_review::{EvidenceSummary, Reconciled};
-use icelock_trust::text::{self, counted};
+use icelock_audit::papers::{EvidenceSummary, Reconciled};
+use icelock_base::text::{
+    counted, {self},
+};
 
 use super::{facts, headed, or_blank};
 

@@ -1,5 +1,7 @@
-use icelock_review::{ColumnView, ProfileView};
-use icelock_trust::text::{self, thousands};
+use icelock_base::text::{
+    thousands, {self},
+};
+use icelock_review::view::{ColumnView, ProfileView};
 
 use super::{columns, headed, indented, or_blank, sheet};
 

@@ -1,7 +1,9 @@
+use icelock_base::text::{
+    printable, {self},
+};
+use icelock_base::{FileDigest, Severity};
 use icelock_ledger::{Kind, State, Waived};
-use icelock_review::{ChangeView, DecisionView, EarlierRelease, ExportView, FindingView, RequestView, Step};
-use icelock_trust::text::{self, printable};
-use icelock_trust::{FileDigest, Severity};
+use icelock_review::view::{ChangeView, DecisionView, EarlierRelease, ExportView, FindingView, RequestView, Step};
 
 use super::{checks, columns, findings, headed, indented, or_blank, profile, sections, sheet, time};
 

@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use icelock_review::FeedStatus;
+use icelock_review::status::FeedStatus;
 
 use super::{columns, headed, or_blank, sections, time};
 

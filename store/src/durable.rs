@@ -1,87 +1,115 @@
-//! File operations that survive a power cut: data is synced before its name appears, and the name before we go on.
+//! File operations that survive a power cut. A file's data is synced before its name appears, and the name is synced
+//! before the operation returns.
+//!
+//! A *draft* is a temporary file that is written in full and then given its final name by [`publish`].
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::fs::{File, Metadata};
+use std::io::{
+    ErrorKind, Write, {self},
+};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
-use icelock_trust::{Context, Error, Result};
+use icelock_base::{Context, Error, Result};
 use tempfile::NamedTempFile;
 
 use crate::failpoint;
 
-/// Has the disk write a large file while the file is still being made, so that its last sync has little left to do.
+/// Syncs a large file in the background while it is still being written, so that its final sync has little left to do.
 #[derive(Default)]
 pub struct SyncAhead {
-    unsynced: usize,
-    running: Option<JoinHandle<io::Result<()>>>,
+    unsynced_bytes: usize,
+    running_sync: Option<JoinHandle<io::Result<()>>>,
 }
 
-/// A file that is written with a [`SyncAhead`]. Flush it at the end.
-pub struct Syncing<'a>(pub &'a File, pub SyncAhead);
+/// A writer that syncs its file with a [`SyncAhead`]. The caller must flush it at the end.
+pub struct SyncingWriter<'a> {
+    file: &'a File,
+    sync_ahead: SyncAhead,
+}
 
 impl SyncAhead {
-    const EVERY_BYTES: usize = 16 << 20;
+    const SYNC_EVERY_BYTES: usize = 16 << 20;
 
-    pub fn wrote(&mut self, file: &File, bytes: usize) -> io::Result<()> {
-        self.unsynced += bytes;
-        if self.unsynced >= Self::EVERY_BYTES && self.running.as_ref().is_none_or(JoinHandle::is_finished) {
+    /// Counts bytes that were written to `file`. Starts a sync once enough have built up, unless one is still running.
+    pub fn record_write(&mut self, file: &File, bytes: usize) -> io::Result<()> {
+        self.unsynced_bytes += bytes;
+        let is_due = self.unsynced_bytes >= Self::SYNC_EVERY_BYTES;
+        if is_due && self.running_sync.as_ref().is_none_or(JoinHandle::is_finished) {
             self.finish()?;
             let file = file.try_clone()?;
-            (self.unsynced, self.running) = (0, Some(std::thread::Builder::new().spawn(move || file.sync_data())?));
+            self.running_sync = Some(std::thread::Builder::new().spawn(move || file.sync_data())?);
+            self.unsynced_bytes = 0;
         }
         Ok(())
     }
 
-    /// The kernel reports a failed write only once, so no later sync would.
+    /// Waits for the running sync and returns its error. The kernel reports a failed write only once, so no later sync
+    /// would report it.
     pub fn finish(&mut self) -> io::Result<()> {
-        self.running.take().map_or(Ok(()), |running| running.join().map_err(|_| io::Error::other("cannot sync"))?)
+        let Some(running_sync) = self.running_sync.take() else { return Ok(()) };
+        match running_sync.join() {
+            Ok(result) => result,
+            Err(_) => Err(io::Error::other("cannot sync")),
+        }
     }
 }
 
-impl Write for Syncing<'_> {
+impl<'a> SyncingWriter<'a> {
+    pub fn new(file: &'a File) -> Self {
+        Self { file, sync_ahead: SyncAhead::default() }
+    }
+}
+
+impl Write for SyncingWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.0.write(bytes)?;
-        self.1.wrote(self.0, written).map(|()| written)
+        let written = self.file.write(bytes)?;
+        self.sync_ahead.record_write(self.file, written)?;
+        Ok(written)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.1.finish()
+        self.sync_ahead.finish()
     }
 }
 
+/// Makes the list of names in a folder durable.
 pub fn sync_folder(folder: &Path) -> Result<()> {
-    changing("syncing", folder, || sync(folder))
+    with_failpoints("syncing", folder, || sync(folder))
 }
 
+/// Creates a folder and its missing parents. It is no error if the folder exists.
 pub fn create_folder(folder: &Path) -> Result<()> {
     create_folder_with_mode(folder, 0o777)
 }
 
+/// Works like [`create_folder`], but gives only the owner access to the new folder. Its parents get the usual mode.
 pub fn create_private_folder(folder: &Path) -> Result<()> {
     create_folder_with_mode(folder, 0o700)
 }
 
-/// A file in `folder` that disappears unless it is given to [`publish`].
+/// Creates a file in `folder` that disappears unless it is given to [`publish`].
 pub fn draft(folder: &Path) -> Result<NamedTempFile> {
     // The umask decides who may read it, as for any other file.
     let permissions = std::fs::Permissions::from_mode(0o666);
     Ok(tempfile::Builder::new().prefix(".icelock-").suffix(".part").permissions(permissions).tempfile_in(folder)?)
 }
 
-/// Like [`draft`], for a path that only the caller may write now. It takes the place of one that a crash left.
-pub fn sole_draft(path: &Path) -> Result<NamedTempFile> {
+/// Creates a [`draft`] for a path that only the caller may write now. The draft has a fixed name, so it replaces one
+/// that a crash left behind.
+pub fn exclusive_draft(path: &Path) -> Result<NamedTempFile> {
     let name = format!(".icelock-{}.part", path.file_name().unwrap_or_default().display());
     remove_file(&parent(path).join(&name))?;
+
     let permissions = std::fs::Permissions::from_mode(0o666);
     Ok(tempfile::Builder::new().prefix(&name).rand_bytes(0).permissions(permissions).tempfile_in(parent(path))?)
 }
 
 /// Gives a draft its name in one step, replacing any file of that name.
 pub fn publish(draft: NamedTempFile, path: &Path) -> Result<()> {
-    changing("writing", path, || {
+    with_failpoints("writing", path, || {
         draft.as_file().sync_all().or_fault(format_args!("cannot sync {}", path.display()))?;
         draft.persist(path).map_err(|failed| Error::from(failed.error).at(path.display()))?;
         sync(parent(path))
@@ -93,40 +121,51 @@ pub fn write(path: &Path, content: &[u8]) -> Result<()> {
     write_through(parent(path), path, content)
 }
 
-/// Like [`write`], with the draft in `drafts`, which must be on the same file system.
+/// Works like [`write()`], but puts the draft in the folder `drafts`, which must be on the same file system.
 pub fn write_through(drafts: &Path, path: &Path, content: &[u8]) -> Result<()> {
     let mut draft = draft(drafts)?;
     draft.write_all(content)?;
     publish(draft, path)
 }
 
-/// Removes a folder and all in it. One that is already gone is fine.
+/// Removes a folder and everything in it. It is no error if the folder is already gone.
 pub fn remove_folder(folder: &Path) -> Result<()> {
-    removing(folder, fs_err::remove_dir_all)
+    remove_and_sync(folder, fs_err::remove_dir_all)
 }
 
-/// One that is already gone is fine.
+/// Removes a file. It is no error if the file is already gone.
 pub fn remove_file(path: &Path) -> Result<()> {
-    removing(path, fs_err::remove_file)
+    remove_and_sync(path, fs_err::remove_file)
 }
 
-/// Every file under `folder`, by its name from there, with its size. What vanishes meanwhile is left out.
+/// Returns the size of every file under `folder`, by its relative name. Files that vanish meanwhile are left out.
 pub fn files_under(folder: &Path) -> Result<BTreeMap<String, u64>> {
     let mut files = BTreeMap::new();
     for entry in walkdir::WalkDir::new(folder) {
-        match entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))) {
-            Ok((found, path)) if found.is_file() => {
-                files.insert(path.strip_prefix(folder).unwrap_or(&path).to_string_lossy().into_owned(), found.len());
+        match metadata_and_path(entry) {
+            Ok((metadata, path)) => {
+                if metadata.is_file() {
+                    let name = path.strip_prefix(folder).unwrap_or(&path);
+                    files.insert(name.to_string_lossy().into_owned(), metadata.len());
+                }
             }
-            Err(error) if error.io_error().is_none_or(|cause| cause.kind() != ErrorKind::NotFound) => {
-                return Err(Error::fault(format!("cannot list {}: {error}", folder.display())));
+            Err(error) => {
+                let has_vanished = error.io_error().is_some_and(|cause| cause.kind() == ErrorKind::NotFound);
+                if !has_vanished {
+                    return Err(Error::fault(format!("cannot list {}: {error}", folder.display())).caused_by(error));
+                }
             }
-            _ => {}
         }
     }
     Ok(files)
 }
 
+fn metadata_and_path(entry: walkdir::Result<walkdir::DirEntry>) -> walkdir::Result<(Metadata, PathBuf)> {
+    let entry = entry?;
+    Ok((entry.metadata()?, entry.into_path()))
+}
+
+/// Returns the folder that contains `path`, which is `.` for a bare name.
 pub fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
@@ -135,24 +174,27 @@ fn create_folder_with_mode(folder: &Path, mode: u32) -> Result<()> {
     if folder.is_dir() {
         return Ok(());
     }
+
     create_folder(parent(folder))?;
-    changing("creating", folder, || match std::fs::DirBuilder::new().mode(mode).create(folder) {
+    with_failpoints("creating", folder, || match std::fs::DirBuilder::new().mode(mode).create(folder) {
         Err(error) if !folder.is_dir() => {
             Err(Error::from(error).at(format_args!("cannot create {}", folder.display())))
         }
+        // It is no error if another process has created the folder meanwhile.
         _ => sync(parent(folder)),
     })
 }
 
-fn removing<'p>(path: &'p Path, remove: fn(&'p Path) -> io::Result<()>) -> Result<()> {
-    changing("removing", path, || match remove(path) {
+fn remove_and_sync<'p>(path: &'p Path, remove: fn(&'p Path) -> io::Result<()>) -> Result<()> {
+    with_failpoints("removing", path, || match remove(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         Err(error) => Err(error.into()),
         Ok(()) => sync(parent(path)),
     })
 }
 
-fn changing(verb: &str, path: &Path, change: impl FnOnce() -> Result<()>) -> Result<()> {
+/// Makes a change between two failpoints that are named after `verb` and `path`.
+fn with_failpoints(verb: &str, path: &Path, change: impl FnOnce() -> Result<()>) -> Result<()> {
     failpoint::around(format_args!("{verb} {}", path.display()), change)
 }
 

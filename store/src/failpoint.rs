@@ -12,46 +12,62 @@
 
 use std::fmt::Display;
 
-use icelock_trust::Result;
+use icelock_base::Result;
 
+/// Runs `write` between the failpoints `before NAME` and `after NAME`.
 pub fn around<T>(name: impl Display, write: impl FnOnce() -> Result<T>) -> Result<T> {
     at(format_args!("before {name}"))?;
     let outcome = write()?;
-    at(format_args!("after {name}")).map(|()| outcome)
+    at(format_args!("after {name}"))?;
+    Ok(outcome)
 }
 
+/// Returns whether a test has switched masking off.
 pub fn is_unmasked() -> bool {
     cfg!(feature = "failpoints") && std::env::var_os("ICELOCK_FAILPOINT").is_some_and(|action| action == "unmask")
 }
 
+/// Does nothing, because this build has no failpoints.
 #[cfg(not(feature = "failpoints"))]
 pub fn at(_name: impl Display) -> Result<()> {
     Ok(())
 }
 
+/// Passes the failpoint `name`: logs it, and carries out the action of `ICELOCK_FAILPOINT` if that applies here.
 #[cfg(feature = "failpoints")]
 pub fn at(name: impl Display) -> Result<()> {
-    use std::io::{self, Write};
+    use std::io::{
+        Write, {self},
+    };
     use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
     use rustix::process::{Signal, getpid, kill_process};
 
-    static PASSED: AtomicUsize = AtomicUsize::new(0);
-    static HAS_STRUCK: AtomicBool = AtomicBool::new(false);
-    let (name, number) = (name.to_string(), PASSED.fetch_add(1, Ordering::SeqCst) + 1);
-    if let Some(log) = std::env::var_os("ICELOCK_FAILPOINT_LOG") {
-        fs_err::OpenOptions::new().create(true).append(true).open(log)?.write_all(format!("{name}\n").as_bytes())?;
+    static POINTS_PASSED: AtomicUsize = AtomicUsize::new(0);
+    static HAS_TRIGGERED: AtomicBool = AtomicBool::new(false);
+
+    let name = name.to_string();
+    let number = POINTS_PASSED.fetch_add(1, Ordering::SeqCst) + 1;
+    if let Some(log_path) = std::env::var_os("ICELOCK_FAILPOINT_LOG") {
+        let mut log = fs_err::OpenOptions::new().create(true).append(true).open(log_path)?;
+        log.write_all(format!("{name}\n").as_bytes())?;
     }
-    let wanted = std::env::var("ICELOCK_FAILPOINT").unwrap_or_default();
-    let Some((action, place)) = wanted.split_once(' ') else { return Ok(()) };
-    let is_here = place.parse().map_or_else(|_| name.contains(place), |wanted: usize| wanted == number);
-    let strikes = is_here && !HAS_STRUCK.swap(true, Ordering::SeqCst);
+
+    let setting = std::env::var("ICELOCK_FAILPOINT").unwrap_or_default();
+    let Some((action, target)) = setting.split_once(' ') else { return Ok(()) };
+    let is_target = match target.parse::<usize>() {
+        Ok(target_number) => target_number == number,
+        Err(_) => name.contains(target),
+    };
+    // Only the first point that matches triggers the action.
+    let triggers = is_target && !HAS_TRIGGERED.swap(true, Ordering::SeqCst);
+
     let outcome = match action {
-        "kill" if strikes => kill_process(getpid(), Signal::KILL),
-        "stop" if strikes => kill_process(getpid(), Signal::STOP),
-        "lose" if strikes => Err(rustix::io::Errno::CONNRESET),
-        "full" if HAS_STRUCK.load(Ordering::SeqCst) => Err(rustix::io::Errno::NOSPC),
+        "kill" if triggers => kill_process(getpid(), Signal::KILL),
+        "stop" if triggers => kill_process(getpid(), Signal::STOP),
+        "lose" if triggers => Err(rustix::io::Errno::CONNRESET),
+        "full" if HAS_TRIGGERED.load(Ordering::SeqCst) => Err(rustix::io::Errno::NOSPC),
         _ => Ok(()),
     };
-    outcome.map_err(|errno| icelock_trust::Error::from(io::Error::from(errno)).at(name))
+    outcome.map_err(|errno| icelock_base::Error::from(io::Error::from(errno)).at(name))
 }

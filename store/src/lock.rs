@@ -1,5 +1,6 @@
-//! Exclusive locks among a site's processes and threads. Whoever obtains one knows that unfinished work under it has no
-//! owner who could still commit it.
+//! Exclusive locks among a site's processes and threads.
+//!
+//! Whoever obtains a lock knows that any unfinished work under it has no owner who could still commit it.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
@@ -7,67 +8,98 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use icelock_trust::Result;
+use icelock_base::Result;
 
-use crate::Postgres;
 use crate::file_lock::FileLock;
 use crate::lease::{Lease, Leases};
+use crate::{LockName, Postgres};
 
 thread_local! {
-    /// The name of each lock that this thread has, with its holder's name if it is a lease. Kept here, so that no
-    /// write can forget to check them.
-    static HELD: RefCell<Vec<(String, Option<String>)>> = const { RefCell::new(Vec::new()) };
+    /// The locks that this thread holds. They are kept here so that no write can forget to check its leases.
+    static HELD: RefCell<Vec<Held>> = const { RefCell::new(Vec::new()) };
 }
 
+struct Held {
+    name: LockName,
+    /// The name under which the lease was taken, if the lock is a lease.
+    lease_holder: Option<String>,
+}
+
+/// A site's locks: leases in PostgreSQL if the site has that server, and file locks otherwise.
 #[derive(Clone)]
 pub struct Locks {
     folder: PathBuf,
     leases: Option<Arc<Leases>>,
 }
 
+/// A lock that is held until this is dropped.
 pub struct Lock {
-    name: String,
+    name: LockName,
     _file: Option<FileLock>,
     _lease: Option<Lease>,
     _stays_on_its_thread: PhantomData<*const ()>,
 }
 
 impl Locks {
-    /// Leases if there is a server, and otherwise file locks in `folder`.
+    /// `folder` is where the lock files go if there is no server.
     pub fn new(folder: PathBuf, postgres: Option<&Postgres>) -> Self {
         Self { folder, leases: postgres.map(Leases::new) }
     }
 
-    pub fn wait(&self, name: &str) -> Result<Lock> {
+    /// Waits until the lock is free, and takes it. See [`LockName`] for the order in which to take several.
+    pub fn wait(&self, name: LockName) -> Result<Lock> {
+        HELD.with_borrow(|held| {
+            for earlier in held {
+                debug_assert!(earlier.name < name, "the lock `{name}` must be taken before `{}`", earlier.name);
+            }
+        });
+
         if self.leases.is_none() {
-            return Ok(Lock::new(name, Some(FileLock::wait(self.folder.join(name))?), None));
+            let file = FileLock::wait(self.folder.join(name.to_string()))?;
+            return Ok(Lock::new(name, Some(file), None));
         }
-        let mut pause = 4;
+
+        let mut longest_pause = 4;
         loop {
-            if let Some(lock) = self.attempt(name)? {
+            if let Some(lock) = self.attempt(name.clone())? {
                 return Ok(lock);
             }
-            pause = (pause * 2).min(200);
-            std::thread::sleep(Duration::from_millis(fastrand::u64(1..pause)));
+            longest_pause = (longest_pause * 2).min(200);
+            std::thread::sleep(Duration::from_millis(fastrand::u64(1..longest_pause)));
         }
     }
 
-    /// `None` if another has it.
-    pub fn attempt(&self, name: &str) -> Result<Option<Lock>> {
+    /// Takes the lock if it is free, and returns `None` if it is not.
+    pub fn attempt(&self, name: LockName) -> Result<Option<Lock>> {
         self.confirm()?;
-        Ok(match &self.leases {
-            None => FileLock::attempt(self.folder.join(name))?.map(|file| Lock::new(name, Some(file), None)),
-            Some(leases) => leases.attempt(name)?.map(|lease| Lock::new(name, None, Some(lease))),
-        })
+
+        if let Some(leases) = &self.leases {
+            let Some(lease) = leases.attempt(&name.to_string())? else { return Ok(None) };
+            return Ok(Some(Lock::new(name, None, Some(lease))));
+        }
+        let Some(file) = FileLock::attempt(self.folder.join(name.to_string()))? else { return Ok(None) };
+        Ok(Some(Lock::new(name, Some(file), None)))
     }
 
-    /// Fails if this thread has lost a lock. For just before what no transaction guards, such as deleting a file.
+    /// Removes the file of a file lock, unless a living process holds that lock.
+    pub fn remove_if_abandoned(file: PathBuf) -> Result<()> {
+        // Releasing a file lock removes its file.
+        drop(FileLock::attempt(file)?);
+        Ok(())
+    }
+
+    /// Fails if this thread has lost a lease. Call it just before a write that no transaction guards, such as deleting
+    /// a file.
     pub fn confirm(&self) -> Result<()> {
-        self.leases.as_ref().map_or(Ok(()), |leases| leases.renew(&held_leases()))
+        match &self.leases {
+            Some(leases) => leases.renew(&held_leases()),
+            None => Ok(()),
+        }
     }
 
-    pub fn is_held_here(&self, name: &str) -> bool {
-        HELD.with_borrow(|held| held.iter().any(|(own, _)| own == name))
+    /// Returns whether this thread holds the lock.
+    pub fn is_held_here(&self, name: &LockName) -> bool {
+        HELD.with_borrow(|held| held.iter().any(|lock| lock.name == *name))
     }
 }
 
@@ -78,18 +110,54 @@ impl std::fmt::Debug for Locks {
 }
 
 impl Lock {
-    fn new(name: &str, file: Option<FileLock>, lease: Option<Lease>) -> Self {
-        HELD.with_borrow_mut(|held| held.push((name.to_owned(), lease.as_ref().map(|lease| lease.holder.clone()))));
-        Self { name: name.to_owned(), _file: file, _lease: lease, _stays_on_its_thread: PhantomData }
+    fn new(name: LockName, file: Option<FileLock>, lease: Option<Lease>) -> Self {
+        let lease_holder = lease.as_ref().map(|lease| lease.holder.clone());
+        HELD.with_borrow_mut(|held| held.push(Held { name: name.clone(), lease_holder }));
+        Self { name, _file: file, _lease: lease, _stays_on_its_thread: PhantomData }
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        HELD.with_borrow_mut(|held| held.retain(|(name, _)| *name != self.name));
+        HELD.with_borrow_mut(|held| held.retain(|lock| lock.name != self.name));
     }
 }
 
+/// Returns the holder's name of each lease that this thread has.
 pub(crate) fn held_leases() -> Vec<String> {
-    HELD.with_borrow(|held| held.iter().filter_map(|(_, holder)| holder.clone()).collect())
+    HELD.with_borrow(|held| held.iter().filter_map(|lock| lock.lease_holder.clone()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{LockName, Locks};
+
+    fn table() -> LockName {
+        LockName::Table("sales".to_owned(), "orders".to_owned())
+    }
+
+    #[test]
+    #[cfg(debug_assertions)]
+    #[should_panic(expected = "the lock `I-1` must be taken before `table sales.orders`")]
+    fn waiting_for_an_earlier_lock_is_a_bug() {
+        let folder = tempfile::tempdir().unwrap();
+        let locks = Locks::new(folder.path().to_owned(), None);
+
+        let _table = locks.wait(table()).unwrap();
+        let _request = locks.wait(LockName::Import(1));
+    }
+
+    #[test]
+    fn an_earlier_lock_may_be_tried_or_taken_after_the_later_one_is_released() {
+        let folder = tempfile::tempdir().unwrap();
+        let locks = Locks::new(folder.path().to_owned(), None);
+
+        let later = locks.wait(table()).unwrap();
+        assert!(locks.attempt(LockName::Import(1)).unwrap().is_some());
+        drop(later);
+
+        let _intake = locks.wait(LockName::Intake).unwrap();
+        assert!(locks.is_held_here(&LockName::Intake));
+        assert!(!locks.is_held_here(&table()));
+    }
 }

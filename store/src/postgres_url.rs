@@ -1,38 +1,36 @@
-//! libpq's connection URLs. They can name several hosts, and sqlx reads only those that name one.
+//! Parses libpq's connection URLs. They can name several hosts, and sqlx reads only those that name one.
 
 use std::time::Duration;
 
-use icelock_trust::{Error, Result};
+use icelock_base::{Error, Result};
 use percent_encoding::percent_decode_str;
 use sqlx::postgres::PgConnectOptions;
 
-use crate::http::encoded;
+use crate::http::url_encode;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const EXAMPLE: &str =
     "write it like \"postgres://icelock@db.example/icelock\" or \"postgres://icelock@db1:5432,db2:5432/icelock\"";
 
+/// A connection URL, split into one URL for each host.
 #[derive(Debug, Clone, PartialEq)]
 pub struct PostgresUrl {
-    /// Without its parameters.
+    /// The URL without its parameters, for messages.
     pub shown: String,
-    /// For each host, a URL that names it alone.
+    /// One URL for each host, which names that host alone.
     pub hosts: Vec<String>,
-    /// Whether a primary whose transactions are read-only by default is passed over, as a standby always is.
+    /// This is set if a primary whose transactions are read-only by default is skipped, as a standby always is.
     pub needs_read_write: bool,
-    /// For each host.
+    /// The time limit for connecting to each host.
     pub connect_timeout: Duration,
 }
 
 impl PostgresUrl {
-    /// No error repeats the URL.
+    /// Parses a URL. No error repeats the URL, because it may contain a password.
     pub fn parse(url: &str) -> Result<Self> {
-        let rest = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://"));
-        let rest = rest.ok_or_else(|| Error::invalid("this is not the URL of a PostgreSQL database").hint(EXAMPLE))?;
-        if rest.rsplit_once('@').is_some_and(|(user, _)| user.contains(':')) || rest.contains("password=") {
-            return Err(Error::invalid("this URL has a password in it, and every version of icelock.toml is kept")
-                .hint("take it out, and give it by `password_file` or PGPASSWORD"));
-        }
+        let rest = strip_scheme(url)?;
+        refuse_password(rest)?;
+
         let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (authority, database) = place.split_once('/').unwrap_or((place, ""));
         let (user, servers) = authority.rsplit_once('@').unwrap_or(("", authority));
@@ -41,58 +39,86 @@ impl PostgresUrl {
         let mut addresses = None;
         let mut needs_read_write = false;
         let mut connect_timeout = CONNECT_TIMEOUT;
-        let mut others = Vec::new();
+        let mut other_parameters = Vec::new();
         for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
             let (key, value) = parameter.split_once('=').unwrap_or((parameter, ""));
-            let value = decoded(value);
+            let value = url_decode(value);
             match key {
-                "host" => names = list(&value),
-                "hostaddr" => addresses = Some(list(&value)),
-                "port" => ports = list(&value),
+                "host" => names = split_list(&value),
+                "hostaddr" => addresses = Some(split_list(&value)),
+                "port" => ports = split_list(&value),
                 "target_session_attrs" => needs_read_write = is_read_write(&value)?,
-                "connect_timeout" => connect_timeout = timeout(&value)?,
-                _ => others.push(parameter.to_owned()),
+                "connect_timeout" => connect_timeout = parse_timeout(&value)?,
+                _ => other_parameters.push(parameter.to_owned()),
             }
         }
         let names = addresses.unwrap_or(names);
-        if ports.len() == 1 {
-            ports = vec![ports[0].clone(); names.len()];
-        }
-        if ports.len() != names.len() {
-            return Err(Error::invalid("this URL has different numbers of hosts and ports")
-                .hint("give one port for all the hosts, or one for each"));
-        }
+        let ports = port_for_each_host(ports, names.len())?;
 
-        let user = decoded(user);
+        let user = url_decode(user);
         let mut hosts = Vec::new();
         for (name, port) in names.iter().zip(&ports) {
             let mut parameters = Vec::new();
             for (key, value) in [("user", &user), ("host", name), ("port", port)] {
                 if !value.is_empty() {
-                    parameters.push(format!("{key}={}", encoded(value)));
+                    parameters.push(format!("{key}={}", url_encode(value)));
                 }
             }
-            parameters.extend_from_slice(&others);
-            let single = format!("postgres:///{database}?{}", parameters.join("&"));
-            if let Err(cause) = single.parse::<PgConnectOptions>() {
-                return Err(Error::invalid(format!("this URL cannot be read: {cause}")).hint(EXAMPLE));
-            }
-            hosts.push(single);
+            parameters.extend_from_slice(&other_parameters);
+            hosts.push(single_host_url(database, &parameters)?);
         }
+
         let shown = url.split('?').next().unwrap_or_default().to_owned();
         Ok(Self { shown, hosts, needs_read_write, connect_timeout })
     }
 }
 
-/// Either may be empty. An IPv6 address stands in brackets.
+fn strip_scheme(url: &str) -> Result<&str> {
+    let rest = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://"));
+    rest.ok_or_else(|| Error::invalid("this is not the URL of a PostgreSQL database").hint(EXAMPLE))
+}
+
+/// Fails if a URL, given without its scheme, has a password after the user or among its parameters.
+fn refuse_password(url: &str) -> Result<()> {
+    let has_password_after_user = url.rsplit_once('@').is_some_and(|(user, _)| user.contains(':'));
+    if has_password_after_user || url.contains("password=") {
+        return Err(Error::invalid("this URL has a password in it, and every version of icelock.toml is kept")
+            .hint("take it out, and give it by `password_file` or PGPASSWORD"));
+    }
+    Ok(())
+}
+
+/// Returns one port for each host. A single port applies to all of them.
+fn port_for_each_host(ports: Vec<String>, host_count: usize) -> Result<Vec<String>> {
+    if ports.len() == 1 {
+        return Ok(vec![ports[0].clone(); host_count]);
+    }
+    if ports.len() != host_count {
+        return Err(Error::invalid("this URL has different numbers of hosts and ports")
+            .hint("give one port for all the hosts, or one for each"));
+    }
+    Ok(ports)
+}
+
+/// Builds the URL for one host, and checks that sqlx can read it.
+fn single_host_url(database: &str, parameters: &[String]) -> Result<String> {
+    let url = format!("postgres:///{database}?{}", parameters.join("&"));
+    if let Err(cause) = url.parse::<PgConnectOptions>() {
+        return Err(Error::invalid(format!("this URL cannot be read: {cause}")).hint(EXAMPLE).caused_by(cause));
+    }
+    Ok(url)
+}
+
+/// Splits `name:port`, where either may be empty. An IPv6 address is written in brackets.
 fn name_and_port(server: &str) -> (String, String) {
     let (name, port) = match server.rsplit_once(':') {
         Some((name, port)) if !server.ends_with(']') => (name, port),
         _ => (server, ""),
     };
-    (decoded(name.trim_matches(['[', ']'])), port.to_owned())
+    (url_decode(name.trim_matches(['[', ']'])), port.to_owned())
 }
 
+/// Reads the value of `target_session_attrs`.
 fn is_read_write(attributes: &str) -> Result<bool> {
     match attributes {
         "read-write" => Ok(true),
@@ -102,8 +128,9 @@ fn is_read_write(attributes: &str) -> Result<bool> {
     }
 }
 
-/// To libpq, 0 means no limit. A worker must not wait for ever, so here it means the default.
-fn timeout(seconds: &str) -> Result<Duration> {
+/// Reads the value of `connect_timeout`. To libpq, 0 means no limit. A worker must not wait for ever, so here it means
+/// the default.
+fn parse_timeout(seconds: &str) -> Result<Duration> {
     match seconds.parse::<u16>() {
         Ok(0) => Ok(CONNECT_TIMEOUT),
         Ok(seconds) => Ok(Duration::from_secs(seconds.into())),
@@ -113,11 +140,11 @@ fn timeout(seconds: &str) -> Result<Duration> {
     }
 }
 
-fn list(value: &str) -> Vec<String> {
+fn split_list(value: &str) -> Vec<String> {
     value.split(',').map(str::to_owned).collect()
 }
 
-fn decoded(text: &str) -> String {
+fn url_decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
 }
 

@@ -1,4 +1,4 @@
-//! AWS's signatures on requests, which S3 and some catalogs ask for.
+//! AWS Signature Version 4, which S3 and some catalogs require on requests.
 
 use std::time::SystemTime;
 
@@ -7,11 +7,12 @@ use aws_sigv4::http_request::{
     sign,
 };
 use aws_sigv4::sign::v4::SigningParams;
-use icelock_trust::{Context, Digest, Result};
+use icelock_base::{Context, Digest, Result};
 
 use crate::Secret;
-use crate::http::Outgoing;
+use crate::http::HttpRequest;
 
+/// The AWS credentials that sign a request.
 #[derive(Clone)]
 pub struct Credentials {
     pub access_key: String,
@@ -19,7 +20,7 @@ pub struct Credentials {
     pub session_token: Option<String>,
 }
 
-/// Where the site's own credentials are.
+/// The locations of the site's own AWS credentials.
 #[derive(Debug, Clone, PartialEq)]
 pub struct KeyFiles {
     pub access_key: Secret,
@@ -29,7 +30,7 @@ pub struct KeyFiles {
 
 impl KeyFiles {
     pub fn read(&self) -> Result<Credentials> {
-        // A token from the environment belongs to the keys from there.
+        // A token from the environment belongs to the keys from there, so it is not used with keys from files.
         let has_token = self.session_token.file.is_some() || self.access_key.file.is_none();
         Ok(Credentials {
             access_key: self.access_key.require()?,
@@ -40,26 +41,32 @@ impl KeyFiles {
 }
 
 impl Credentials {
-    /// The signature covers the body, so the server also finds damage on the way.
-    pub fn sign(&self, outgoing: &mut Outgoing, body: &[u8], region: &str, service: &str) -> Result<()> {
-        let failed = "cannot sign a request";
+    /// Adds the signature's headers to a request. The signature covers the body, so the server also detects damage in
+    /// transit.
+    pub fn sign(&self, request: &mut HttpRequest, body: &[u8], region: &str, service: &str) -> Result<()> {
+        let context = "cannot sign a request";
         let Self { access_key, secret_key, session_token } = self.clone();
         let identity =
             aws_credential_types::Credentials::new(access_key, secret_key, session_token, None, "icelock").into();
+
         let mut settings = SigningSettings::default();
         settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;
         if service == "s3" {
             settings.percent_encoding_mode = PercentEncodingMode::Single;
             settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
         }
-        let parameters =
-            SigningParams::builder().identity(&identity).region(region).name(service).time(SystemTime::now());
-        let parameters = parameters.settings(settings).build().or_fault(failed)?.into();
-        let headers = outgoing.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+
+        let builder = SigningParams::builder().identity(&identity).region(region).name(service).time(SystemTime::now());
+        let parameters = builder.settings(settings).build().or_fault(context)?.into();
+
+        let headers = request.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         let body = SignableBody::Precomputed(Digest::of(body).hex());
-        let signable = SignableRequest::new(outgoing.method, &outgoing.url, headers, body).or_fault(failed)?;
-        let (signed, _) = sign(signable, &parameters).or_fault(failed)?.into_parts();
-        signed.headers().for_each(|(name, value)| outgoing.set(name, value));
+        let signable = SignableRequest::new(request.method, &request.url, headers, body).or_fault(context)?;
+        let (instructions, _) = sign(signable, &parameters).or_fault(context)?.into_parts();
+
+        for (name, value) in instructions.headers() {
+            request.set_header(name, value);
+        }
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Signing in, staying signed in, and what guards the server.
+//! Tests signing in, staying signed in, and the checks that guard the server.
 
 use serde_json::json;
 
@@ -6,7 +6,8 @@ use crate::support::{HEADER, Parcel, Ran, Running, Site, Visitor, icelock, order
 
 #[test]
 fn a_link_works_once_and_only_in_time_at_its_own_site() {
-    let (site, other) = (Site::new(), Site::new());
+    let site = Site::new();
+    let other = Site::new();
     let served = site.serve();
     let link = served.link("reviewer");
     let cookie = served.nobody().get(&link).is(303).header("set-cookie").to_owned();
@@ -37,8 +38,8 @@ fn a_challenge_gives_one_token_which_decides_nothing_unsigned() {
     served.nobody().post("/api/v1/sign-in", &answered).is(401);
     served.nobody().post("/api/v1/sign-in", served.answered_challenge("stranger")).is(401);
 
-    let (program, mut decision) =
-        (served.program("reviewer"), json!({ "verdict": "approve", "reason": "r", "digest": digest }));
+    let program = served.program("reviewer");
+    let mut decision = json!({ "verdict": "approve", "reason": "r", "digest": digest });
     program.post("/api/v1/requests/I-1/decision", &decision).is(403).shows("your own signature");
     decision["signed"] = json!({ "salt": "0".repeat(64), "signature": answered["signature"] });
     program.post("/api/v1/requests/I-1/decision", &decision).is(403).shows("not over this statement");
@@ -49,7 +50,9 @@ fn a_challenge_gives_one_token_which_decides_nothing_unsigned() {
 fn removing_a_person_or_a_role_takes_effect_with_the_next_call() {
     let site = Site::new();
     let served = site.serve();
-    let (browser, program, auditor) = (served.browser("junior"), served.program("junior"), served.program("auditor"));
+    let browser = served.browser("junior");
+    let program = served.program("junior");
+    let auditor = served.program("auditor");
     auditor.get("/api/v1/audit/entries").is(200);
     site.edit("icelock.toml", "junior = ", "# ");
     site.edit("icelock.toml", "[\"auditor\"]", "[\"analyst\"]");
@@ -87,7 +90,9 @@ fn anonymous_failures_cannot_fill_the_ledger_or_lock_anyone_out() {
     let served = site.serve();
     let statuses = Vec::from_iter((0..60).map(|n| served.nobody().get(&format!("/sign-in/link?token={n}.x")).status));
     assert_eq!((statuses[9], statuses[10], statuses[59]), (401, 429, 429));
-    (0..60).for_each(|_| drop(served.nobody().with("authorization", "Bearer x").get("/api/v1/requests").is(401)));
+    for _ in 0..60 {
+        served.nobody().with("authorization", "Bearer x").get("/api/v1/requests").is(401);
+    }
     assert_eq!(site.json("audit search --event denied").as_array().unwrap().len(), 10);
     served.browser("reviewer").get("/").is(200);
 }
@@ -111,7 +116,8 @@ fn names_cells_and_reasons_stay_text() {
     let site = Site::new();
     let markup = "<img src=x onerror=alert(1)>\u{1b}[2J\u{202e}";
     let mut parcel = Parcel::new(1, format!("{HEADER}1,north,1,C1,2024-01-01T00:00:00Z,{markup}\n"));
-    (parcel.name, parcel.files[0].0) = ("=2+2".into(), "<img src=y>.csv".into());
+    parcel.name = "=2+2".into();
+    parcel.files[0].0 = "<img src=y>.csv".into();
     site.stage(&parcel);
     site.run(&format!("approve I-1 --key senior --reason `{markup}`")).exits(0);
     site.run("show I-1").prints("<img src=x").hides("\u{1b}").hides("\u{202e}");
@@ -154,8 +160,8 @@ fn the_demo_prints_links_into_a_console_with_something_to_review() {
     let folder = tempfile::tempdir().unwrap();
     let demo = Running::start(&mut icelock(folder.path(), "demo --serve --listen 127.0.0.1:0"));
     let story = demo.wait_for("Stop with Ctrl-C");
-    let (url, link) =
-        story.split_once("\nreviewer1\n").unwrap().1.lines().next().unwrap().split_once("/sign-in").unwrap();
+    let (_, rest) = story.split_once("\nreviewer1\n").unwrap();
+    let (url, link) = rest.lines().next().unwrap().split_once("/sign-in").unwrap();
     let nobody = Visitor { url: url.to_owned(), headers: Vec::new() };
     let entered = nobody.get(&format!("/sign-in{link}")).is(303);
     let reviewer = nobody.with("cookie", entered.header("set-cookie").split(';').next().unwrap());

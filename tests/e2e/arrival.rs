@@ -1,4 +1,4 @@
-//! Files come in any order, slowly, or not at all.
+//! Tests deliveries whose files arrive in any order, slowly, or not at all.
 
 use std::fs;
 use std::time::SystemTime;
@@ -57,7 +57,7 @@ fn a_delivery_that_stays_incomplete_is_quarantined_after_the_quiet_time() {
     site.put("inbox", &Parcel::new(1, orders(1..=4)));
     fs::remove_file(site.path("inbox/orders-1.csv")).unwrap();
     site.run("ingest").exits(0).says("I-1 (orders, sequence 1) is waiting for orders-1.csv to arrive");
-    site.lose_patience();
+    site.disable_quiet_time();
     assert_eq!(site.must_quarantine("checksum", "it is missing")["id"], "I-1");
 }
 
@@ -67,8 +67,10 @@ fn a_request_whose_manifest_was_taken_away_does_not_wait_for_ever() {
     site.put("inbox", &Parcel::new(1, orders(1..=4)));
     fs::remove_file(site.path("inbox/orders-1.csv")).unwrap();
     site.run("ingest").exits(0);
-    site.files("inbox").iter().for_each(|name| fs::remove_file(site.path("inbox").join(name)).unwrap());
-    site.lose_patience();
+    for name in &site.files("inbox") {
+        fs::remove_file(site.path("inbox").join(name)).unwrap();
+    }
+    site.disable_quiet_time();
     site.must_quarantine("checksum", "it is missing");
 }
 
@@ -78,7 +80,7 @@ fn unclaimed_files_are_reported_then_moved_aside_and_never_lost() {
     site.write("inbox/notes.txt", "first");
     site.run("ingest").exits(0).says("no verified manifest lists notes.txt yet");
     assert_eq!(site.files("inbox"), ["notes.txt"]);
-    site.lose_patience();
+    site.disable_quiet_time();
     site.run("ingest").exits(0).says("notes.txt, so it was moved to state/set-aside/");
     site.write("inbox/notes.txt", "second");
     rustix::fs::mkfifoat(rustix::fs::CWD, site.path("inbox/pipe.sha256"), rustix::fs::Mode::RWXU).unwrap();
@@ -96,7 +98,7 @@ fn unclaimed_files_are_reported_then_moved_aside_and_never_lost() {
 #[test]
 fn a_file_that_came_long_before_its_manifest_is_found_again() {
     let site = Site::new();
-    site.lose_patience();
+    site.disable_quiet_time();
     site.write("inbox/orders-1.csv", orders(1..=4));
     site.run("ingest").exits(0).says("moved to");
     site.put("inbox", &Parcel::new(1, orders(1..=4)));

@@ -1,8 +1,11 @@
+//! Tests that the audit detects changes to the ledger, the stored files and the tables, and that the ledger can be
+//! searched.
+
 use serde_json::{Value, json};
 
 use crate::support::{Parcel, Site, orders};
 
-/// I-1 and I-2 are published, I-3 is pending, and E-1 is released.
+/// Creates a site where I-1 and I-2 are published, I-3 is pending, and E-1 is released.
 fn site() -> Site {
     in_use(Site::new())
 }
@@ -92,9 +95,10 @@ fn editing_the_database_publishes_and_releases_nothing() {
 
     site.sql("ledger", "DELETE FROM entries WHERE position = (SELECT MAX(position) FROM entries)");
     site.run("reject E-2 --key senior --reason no").exits(1).says("the ledger was altered");
-    match site.is_embedded() {
-        true => site.write("state/ledger.db", "not a database".repeat(100)),
-        false => drop(site.sql("ledger", "DROP TABLE entries")),
+    if site.is_embedded() {
+        site.write("state/ledger.db", "not a database".repeat(100));
+    } else {
+        site.sql("ledger", "DROP TABLE entries");
     }
     site.run("audit verify").exits(1).says("the ledger was altered or is damaged");
 }
@@ -128,7 +132,7 @@ fn a_changed_or_missing_file_is_detected() {
             site.files(folder).into_iter().find(|name| name.contains(part) && name.ends_with(ending)).unwrap()
         )
     };
-    let original = icelock_trust::Digest::of(orders(1..=4)).hex();
+    let original = icelock_base::Digest::of(orders(1..=4)).hex();
     for (file, message) in [
         (find("state/warehouse", "/I-1-", ".parquet"), "(from I-1)"),
         (find("state/warehouse", "/I-3-", ".parquet"), "(from I-3)"),
@@ -151,10 +155,12 @@ fn a_table_that_was_changed_around_the_ledger_is_detected() {
     };
     let move_main = |to: &Value| {
         edit(&|metadata| {
-            (metadata["current-snapshot-id"], metadata["refs"]["main"]["snapshot-id"]) = (to.clone(), to.clone());
+            metadata["current-snapshot-id"] = to.clone();
+            metadata["refs"]["main"]["snapshot-id"] = to.clone();
         });
     };
-    let (first, staged) = (site.json("show I-1")["snapshot"].clone(), json!(site.refs()[2].1));
+    let first = site.json("show I-1")["snapshot"].clone();
+    let staged = json!(site.refs()[2].1);
     must_notice(&site, &pointer, || move_main(&first), "I-2 was published as snapshot");
     let export_from_unreviewed_rows = || {
         move_main(&staged);
@@ -169,11 +175,9 @@ fn a_table_that_was_changed_around_the_ledger_is_detected() {
     };
     must_notice(&site, &pointer, || edit(&repeat_a_snapshot), "stands twice");
     let miscount = |metadata: &mut Value| {
-        metadata["snapshots"]
-            .as_array_mut()
-            .unwrap()
-            .iter_mut()
-            .for_each(|snapshot| snapshot["summary"]["total-records"] = json!("9"))
+        for snapshot in metadata["snapshots"].as_array_mut().unwrap() {
+            snapshot["summary"]["total-records"] = json!("9");
+        }
     };
     must_notice(&site, &pointer, || edit(&miscount), "what the metadata says of snapshot");
     must_notice(

@@ -1,4 +1,4 @@
-//! Backups, and restoring them.
+//! Tests making backups and restoring them.
 
 use std::fs;
 
@@ -35,9 +35,9 @@ fn a_restored_site_stands_alone_and_its_exports_wait_until_it_knows_what_has_lef
     run("reconcile outbox/partner").exits(0).prints("Recalled partner-000001");
     run(export).exits(0);
     run("show E-1").exits(0).prints("with partner-000001");
-    ["senior", "reviewer"]
-        .into_iter()
-        .for_each(|key| _ = run(&format!("approve E-1 --key {key} --reason fine")).exits(0));
+    for key in ["senior", "reviewer"] {
+        run(&format!("approve E-1 --key {key} --reason fine")).exits(0);
+    }
     assert!(site.path("new/outbox/partner/partner-000002.sha256").exists());
     run(&format!("approve {pending} --key senior --reason fine")).exits(0).prints("is published");
     run("audit verify").exits(0);
@@ -83,9 +83,9 @@ fn a_release_of_rows_that_the_backup_lacks_is_a_gap_however_often_it_is_given() 
     site.ask("revenue");
     site.release("E-1");
     site.run("restore copy new --key auditor").exits(0);
-    (0..2).for_each(|_| {
-        _ = site.run("reconcile outbox/partner --site new").exits(1).says("it read rows that the backup lacks")
-    });
+    for _ in 0..2 {
+        site.run("reconcile outbox/partner --site new").exits(1).says("it read rows that the backup lacks");
+    }
 }
 
 #[test]
@@ -125,7 +125,9 @@ fn damage_that_an_earlier_backup_makes_good_is_named_and_leaves_the_backup_sound
     manifests.retain(|name| name.ends_with(".avro") && !name.contains("/snap-"));
     let file = site.data_files().remove(0);
     site.publish(&Parcel::new(2, orders(1..=3)));
-    manifests.iter().for_each(|name| site.remove(&format!("state/warehouse/{name}")));
+    for name in &manifests {
+        site.remove(&format!("state/warehouse/{name}"));
+    }
     site.flip_a_bit(&file);
     let backup =
         site.run("backup copy --json").exits(1).says("is missing").says("this backup is sound all the same").json();

@@ -1,4 +1,4 @@
-//! BagIt bags as folders and archives, and manifests in SHA-512.
+//! Tests BagIt bags, both as folders and as archives, and manifests that use SHA-512.
 
 use std::fs;
 use std::process::Command;
@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::support::{Parcel, Ran, Site, eicar, orders, tool};
 
-/// Runs a shell line in the site's folder, with coreutils, tar and zip as a sender has them.
+/// Runs a shell command in the site's folder, so that coreutils, tar and zip are used as a sender uses them.
 fn shell(site: &Site, line: &str) {
     Ran::of(Command::new("sh").args(["-ec", line]).current_dir(site.root())).exits(0);
 }
@@ -33,7 +33,10 @@ fn bag(site: &Site, algorithm: &str, sequence: u32, rows: &str) {
 
 #[test]
 fn a_bag_is_taken_as_a_folder_or_an_archive_from_the_inbox_or_media() {
-    let (Some(_), site) = (tool("zip"), Site::new()) else { return };
+    if tool("zip").is_none() {
+        return;
+    }
+    let site = Site::new();
     let ways = [
         ("sha256", "cp -r bag inbox/", "ingest"),
         ("sha512", "cp -r bag/* inbox/", "ingest"),
@@ -73,7 +76,8 @@ fn a_bag_is_judged_once_whatever_the_order_of_its_files() {
     let site = Site::new();
     bag(&site, "sha256", 1, &orders(1..=4));
     shell(&site, "cd bag; sha512sum bag*.txt manifest-* > tagmanifest-sha512.txt");
-    let (mut names, mut judged) = (site.files("bag"), Vec::new());
+    let mut names = site.files("bag");
+    let mut judged = Vec::new();
     names.sort_by_key(|name| (!name.starts_with("tagmanifest"), name.starts_with("data")));
     for name in names {
         assert!(judged.is_empty(), "judged before {name}");
@@ -102,7 +106,7 @@ fn an_archive_that_is_cut_short_or_not_yet_filled_is_still_arriving() {
 fn a_bag_that_is_not_what_was_signed_is_refused() {
     let site = Site::new();
     site.edit("icelock.toml", "approvals = 1", "default_label = \"PUBLIC\"");
-    site.lose_patience();
+    site.disable_quiet_time();
     for (algorithm, spoil, check, message) in [
         ("sha256", "echo 9 >> data/deep/rows.csv", "checksum", "does not match the manifest"),
         ("sha512", "echo 9 >> data/deep/rows.csv", "checksum", "another SHA-512"),
@@ -145,13 +149,14 @@ fn a_quarantined_bag_is_checked_again_from_the_vault() {
 fn the_same_list_in_several_algorithms_loads_once() {
     let site = Site::new();
     site.edit("icelock.toml", "approvals = 1", "default_label = \"internal\"");
-    site.lose_patience();
+    site.disable_quiet_time();
     let sign = |name: &str| {
         site.write(&format!("inbox/{name}.sig"), site.sign("operator", &site.read(&format!("inbox/{name}"))))
     };
     site.write("inbox/a.csv", orders(1..=4));
     shell(&site, "cd inbox; sha256sum a.csv > SHA256SUMS; sha512sum --tag a.csv > SHA512SUMS; md5sum a.csv > MD5SUMS");
-    ["SHA512SUMS", "MD5SUMS"].into_iter().for_each(sign);
+    sign("SHA512SUMS");
+    sign("MD5SUMS");
     site.run("ingest").exits(0);
     site.run("ingest").exits(0);
     assert_eq!(
@@ -177,7 +182,7 @@ fn the_same_list_in_several_algorithms_loads_once() {
 #[test]
 fn a_bag_that_takes_longer_than_the_quiet_time_is_whole_at_last() {
     let site = Site::new();
-    site.lose_patience();
+    site.disable_quiet_time();
     bag(&site, "sha512", 1, &orders(1..=4));
     shell(&site, "cd bag; sha256sum bag*.txt manifest-* > tagmanifest-sha256.txt");
     for (files, judged) in [("bag*.txt data manifest*", 0), ("tagmanifest-sha512*", 1), ("tagmanifest-sha256*", 0)] {
@@ -193,9 +198,9 @@ fn files_without_a_number_load_once_under_any_list_and_none_is_taken_for_a_tag_f
     site.edit("icelock.toml", "approvals = 1", "default_label = \"internal\"");
     site.write("disk/manifest-shanghai.txt", orders(1..=4));
     shell(&site, "cd disk; sha256sum m*.txt > SHA256SUMS; sha512sum m*.txt > a.sha512");
-    ["disk/SHA256SUMS", "disk/a.sha512"]
-        .iter()
-        .for_each(|name| site.write(&format!("{name}.sig"), site.sign("operator", &site.read(name))));
+    for name in ["disk/SHA256SUMS", "disk/a.sha512"] {
+        site.write(&format!("{name}.sig"), site.sign("operator", &site.read(name)));
+    }
     site.edit("contracts/orders.yaml", "mustBeLessOrEqualTo: 100", "mustBeLessOrEqualTo: 1");
     site.run("ingest disk").exits(1);
     site.edit("contracts/orders.yaml", "mustBeLessOrEqualTo: 1", "mustBeLessOrEqualTo: 100");

@@ -1,8 +1,8 @@
-//! Edits of the configuration that take effect only through review.
+//! Tests edits to the configuration that take effect only through review.
 
 use serde_json::{Value, json};
 
-use crate::support::{Parcel, Site, eventually, orders};
+use crate::support::{Parcel, Site, orders, wait_until};
 
 const NOTE: &str = "{name: note, logicalType: string}";
 
@@ -27,15 +27,15 @@ fn a_delivery_waits_for_its_change_and_then_goes_on_by_itself() {
     let served = site.serve();
     site.edit("contracts/orders.yaml", NOTE, "{name: remark, logicalType: string}");
     site.edit("metrics/sales.yaml", "- name: note", "- name: remark");
-    eventually("the change", || served.run("senior", "show C-1").status.filter(|status| *status == 0));
+    wait_until("the change", || served.run("senior", "show C-1").status == Some(0));
     served.run("senior", "show C-1").prints("- drop note  [may break consumers]").prints("- add remark (string)");
     site.edit("contracts/orders.yaml", "{name: remark,", "{name: remark, id: note,");
-    eventually("the second change", || served.run("senior", "show C-2").status.filter(|status| *status == 0));
+    wait_until("the second change", || served.run("senior", "show C-2").status == Some(0));
     site.put("inbox", &Parcel::new(2, orders(13..=14).replace("note", "remark")));
-    eventually("the wait", || served.run("senior", "show I-2").out.contains("waiting for C-2").then_some(()));
+    wait_until("the wait", || served.run("senior", "show I-2").out.contains("waiting for C-2"));
     assert_eq!(site.state("C-1"), "withdrawn");
     served.run("senior", "approve C-2 --reason fine").exits(0).prints("rename note to remark");
-    eventually("the delivery", || (site.state("I-2") == "pending").then_some(()));
+    wait_until("the delivery", || site.state("I-2") == "pending");
     site.run("audit verify").exits(0);
 }
 
@@ -119,7 +119,9 @@ fn a_label_is_raised_at_once_and_lowered_only_by_review() {
 #[test]
 fn each_edit_that_widens_access_waits_and_each_that_narrows_it_does_not() {
     let site = under_policy();
-    let (settings, contract, metrics) = ("icelock.toml", "contracts/orders.yaml", "metrics/sales.yaml");
+    let settings = "icelock.toml";
+    let contract = "contracts/orders.yaml";
+    let metrics = "metrics/sales.yaml";
     let widenings = [
         (settings, "keys/junior.pub", "keys/stranger.pub", "junior has a new key"),
         (settings, "roles = [\"analyst\"]", "roles = [\"analyst\", \"auditor\"]", "analyst gains the role auditor"),
@@ -173,7 +175,7 @@ fn each_edit_that_widens_access_waits_and_each_that_narrows_it_does_not() {
         assert!(waiting.iter().any(|point| point.contains(message)), "{message:?} is not in {waiting:?}");
         site.write(file, before);
         // Whatever an edit took away is given back only by review.
-        if let [_, ..] = points(&site)[..] {
+        if !points(&site).is_empty() {
             site.carry_out(site.json("list --kind change --state pending")[0]["id"].as_str().unwrap());
         }
     }
@@ -229,10 +231,8 @@ fn a_new_reviewer_counts_only_once_approved_and_the_same_edit_removes_another_at
 fn a_feed_is_added_from_a_sample_and_a_mistake_writes_nothing() {
     let site = Site::new();
     site.write("sample.csv", "code,weight\na,1.5\nb,2.25\n");
-    let (add, before) = (
-        "feed add parcels --from sample.csv --table post.parcels --label INTERNAL --signer",
-        site.read("icelock.toml"),
-    );
+    let add = "feed add parcels --from sample.csv --table post.parcels --label INTERNAL --signer";
+    let before = site.read("icelock.toml");
     site.run(&format!("{add} analyst")).exits(2).says("analyst does not have the role operator");
     site.run("person add twin keys/senior.pub --role reviewer --clearance PUBLIC").exits(2).says("have the same key");
     assert_eq!((site.read("icelock.toml"), site.files("contracts").len()), (before, 1));
@@ -256,11 +256,9 @@ fn a_raised_label_outlasts_its_columns_name_its_column_and_its_feed() {
     site.run("approve C-1 --key senior --reason fine").exits(0);
     assert!(sees());
 
-    // It is raised while another change waits, and taken back before that is decided.
-    let (plain, classified) = (
-        "{name: remark, id: note, logicalType: string}",
-        "{name: remark, id: note, logicalType: string, classification: restricted}",
-    );
+    // The column's label is raised while another change waits, and is lowered again before that change is decided.
+    let plain = "{name: remark, id: note, logicalType: string}";
+    let classified = "{name: remark, id: note, logicalType: string, classification: restricted}";
     site.edit("contracts/orders.yaml", plain, &format!("{classified}\n      - {{name: more, logicalType: string}}"));
     assert_eq!(points(&site), ["add more (string), null in the rows that are there"]);
     site.edit("contracts/orders.yaml", classified, plain);

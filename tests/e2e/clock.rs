@@ -1,8 +1,8 @@
-//! A clock that jumps.
+//! Tests what happens when the clock jumps.
 
 use serde_json::json;
 
-use crate::support::{Parcel, Site, eventually, icelock, orders};
+use crate::support::{Parcel, Site, icelock, orders, wait_until};
 use crate::upkeep::site_with;
 
 const YEAR: i64 = 366 * 24 * 3600;
@@ -25,7 +25,7 @@ fn a_clock_that_is_a_year_ahead_for_a_while_ends_nothing_and_stops_nothing() {
     );
     serve.wait_for("366 days ahead");
     if !site.is_rest() {
-        eventually("compaction", || (site.json("table list")[0]["files"] == 3).then_some(()));
+        wait_until("compaction", || site.json("table list")[0]["files"] == 3);
     }
     serve.stop(rustix::process::Signal::TERM).exits(0);
     site.run_ahead(YEAR, "clock").exits(1).says("icelock clock --confirm");
@@ -42,7 +42,7 @@ fn a_clock_that_is_a_year_ahead_for_a_while_ends_nothing_and_stops_nothing() {
 fn a_hold_that_a_purge_moved_under_a_wrong_clock_keeps_its_end() {
     let site = held_site();
     if site.is_rest() {
-        // No commit is made there while the clock is far ahead.
+        // With a REST catalog, no commit is made while the clock is far ahead.
         return;
     }
     site.run_ahead(YEAR, "purge I-1 --key auditor --reason spill").exits(0);
@@ -62,7 +62,7 @@ fn a_hold_that_a_purge_moved_under_a_wrong_clock_keeps_its_end() {
 fn once_a_person_has_confirmed_the_clock_what_has_run_out_expires() {
     let site = held_site();
     if site.is_rest() {
-        // The catalog has a clock of its own.
+        // A REST catalog has a clock of its own.
         return;
     }
     assert_eq!(site.run_ahead(YEAR, "table maintain sales.orders --json").exits(0).json()["ended_holds"], json!([]));

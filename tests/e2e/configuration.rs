@@ -1,3 +1,5 @@
+//! Tests how mistakes in a site's configuration, and mismatches with what the site has stored, are handled.
+
 use std::fs;
 
 use crate::support::{Parcel, Ran, Site, icelock, orders};
@@ -5,7 +7,9 @@ use crate::support::{Parcel, Ran, Site, icelock, orders};
 #[test]
 fn a_mistake_is_named_with_its_place_and_its_remedy() {
     let site = Site::new();
-    let (toml, contract, metrics) = ("icelock.toml", "contracts/orders.yaml", "metrics/sales.yaml");
+    let toml = "icelock.toml";
+    let contract = "contracts/orders.yaml";
+    let metrics = "metrics/sales.yaml";
     for (file, good, bad, place_and_cause, remedy) in [
         (toml, "signers =", "singers =", "icelock.toml:33: unknown key `singers`", "did you mean `signers`?"),
         (toml, "[\"analyst\"]", "[\"analist\"]", "icelock.toml:26: unknown value `analist`", "did you mean `analyst`?"),
@@ -95,7 +99,8 @@ fn each_stored_format_refuses_a_newer_version() {
 
 #[test]
 fn a_site_at_another_path_does_not_touch_the_old_warehouse() {
-    let (site, elsewhere) = (Site::embedded(), tempfile::tempdir().unwrap());
+    let site = Site::embedded();
+    let elsewhere = tempfile::tempdir().unwrap();
     site.stage(&Parcel::new(1, orders(1..=4)));
     for name in site.files("") {
         fs::create_dir_all(elsewhere.path().join(&name).parent().unwrap()).unwrap();

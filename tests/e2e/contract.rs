@@ -1,4 +1,4 @@
-//! Each way in which rows can break a contract.
+//! Tests each way in which rows can break a contract.
 
 use serde_json::json;
 
@@ -123,7 +123,8 @@ fn a_rule_on_the_whole_table_sees_main_and_is_run_again_before_publishing() {
     site.write("rows.csv", orders(1..=40));
     site.run("check --contract contracts/orders.yaml rows.csv").exits(0).prints("no_future: needs the site");
 
-    let (first, second) = (site.stage(&Parcel::new(2, orders(5..=8))), site.stage(&Parcel::new(3, orders(9..=12))));
+    let first = site.stage(&Parcel::new(2, orders(5..=8)));
+    let second = site.stage(&Parcel::new(3, orders(9..=12)));
     site.run(&format!("approve {first} --key senior --reason fine")).exits(0);
     site.run(&format!("approve {second} --key senior --reason fine"))
         .exits(1)

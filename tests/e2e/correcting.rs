@@ -1,4 +1,4 @@
-//! Deliveries that replace rows, and taking deliveries back.
+//! Tests deliveries that replace rows, and the ways of taking a delivery back.
 
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ fn effect(site: &Site, id: &str) -> Value {
     json!([effect["added"], effect["changed"], effect["removed"], effect["unchanged"]])
 }
 
-/// Each delivery that has rows on main, with how many.
+/// Lists each delivery that has rows on main, with the number of those rows.
 fn origins(site: &Site) -> String {
     let trace = site.json("trace sales.orders --where id>=0 --key auditor");
     let each = trace["deliveries"].as_array().unwrap().iter();
@@ -50,7 +50,9 @@ fn the_reviewer_sees_what_a_full_extract_adds_changes_and_removes() {
 fn approvals_lapse_only_if_main_has_changed_what_a_correction_does() {
     let site = site_in("upsert");
     let raised = |sequence, id: u32, to: &str| site.stage(&Parcel::new(sequence, orders(id..=id).replace(".50", to)));
-    let (older, apart, newer) = (raised(2, 1, ".60"), raised(3, 2, ".70"), raised(4, 1, ".80"));
+    let older = raised(2, 1, ".60");
+    let apart = raised(3, 2, ".70");
+    let newer = raised(4, 1, ".80");
     site.run(&format!("approve {newer} --key senior --reason fine")).exits(0).prints("is published");
     site.run("table maintain sales.orders --keep 0s").exits(0);
     site.run(&format!("approve {apart} --key senior --reason fine")).exits(0).prints("is published");

@@ -1,4 +1,4 @@
-//! What reviewers are shown, and deciding many at once.
+//! Tests what reviewers are shown, and deciding on many requests at once.
 
 use serde_json::{Value, json};
 
@@ -100,7 +100,9 @@ fn the_second_reviewer_reads_the_first_reason_nowhere_until_deciding() {
 #[test]
 fn clean_deliveries_are_approved_in_one_step_and_the_rest_are_left() {
     let site = Site::new();
-    (1..=3).for_each(|n| site.put("inbox", &Parcel::new(n, orders(n * 10..=n * 10 + 4))));
+    for n in 1..=3 {
+        site.put("inbox", &Parcel::new(n, orders(n * 10..=n * 10 + 4)));
+    }
     site.put("inbox", &Parcel::new(4, format!("{HEADER}1,north,,C1,2024-01-01T00:00:00Z,\n")));
     site.put("inbox", &Parcel::new(5, orders(2..=3)).signed_by("both"));
     site.run("ingest").exits(0);
@@ -122,7 +124,9 @@ fn clean_deliveries_are_approved_in_one_step_and_the_rest_are_left() {
 #[test]
 fn a_page_decides_only_the_digests_that_it_listed() {
     let site = Site::new();
-    (1..=3).for_each(|n| drop(site.stage(&Parcel::new(n, orders(n..=n)))));
+    for n in 1..=3 {
+        site.stage(&Parcel::new(n, orders(n..=n)));
+    }
     let served = site.serve();
     let browser = served.browser("reviewer");
     let item = browser.get("/feeds/orders/batch?selected=1&id=I-2").is(200).hides("I-1").field("item");
@@ -142,10 +146,8 @@ fn a_feed_can_demand_personal_signatures() {
         .to_owned();
     site.stage(&Parcel::new(2, orders(6..=9)));
     let served = site.serve();
-    let (browser, command) = (
-        served.browser("reviewer"),
-        format!("icelock approve I-1 --server {} --key KEY --reason TEXT --digest {digest}", served.url),
-    );
+    let browser = served.browser("reviewer");
+    let command = format!("icelock approve I-1 --server {} --key KEY --reason TEXT --digest {digest}", served.url);
     browser.get("/requests/I-1").shows(&command).hides("<textarea");
     browser.post("/requests/I-1", format!("verdict=approve&reason=r&digest={digest}")).is(403).shows("your own key");
     let page = browser.get("/feeds/orders/batch?selected=1&id=I-2").body;
@@ -168,9 +170,9 @@ fn a_lent_role_mends_an_unreachable_quorum_until_its_date() {
     site.run("approve I-1 --key auditor --reason fine").exits(1);
     site.edit("icelock.toml", "2020-01-01", "2999-01-01");
     assert_eq!(site.json("show I-1")["blocked_on"], Value::Null);
-    ["auditor", "senior", "reviewer"]
-        .iter()
-        .for_each(|name| drop(site.json(&format!("approve I-1 --key {name} --reason fine"))));
+    for name in ["auditor", "senior", "reviewer"] {
+        site.json(&format!("approve I-1 --key {name} --reason fine"));
+    }
     assert_eq!(site.state("I-1"), "published");
     site.edit("icelock.toml", "2999-01-01", "2020-01-01");
     site.run("audit verify").exits(0);

@@ -1,4 +1,5 @@
-//! Contracts beyond one flat ODCS object: nested types, JSON Schema, relationships, and drafts from samples.
+//! Tests contracts that are more than one flat ODCS object: nested types, JSON Schema, relationships, and drafts that
+//! are inferred from samples.
 
 use std::fs;
 

@@ -1,4 +1,5 @@
-//! Text as databases and mainframes write it: refused with the name of a setting, and read exactly under that setting.
+//! Tests text files as databases and mainframes write them. Each form is refused with the name of a setting, and is
+//! read exactly under that setting.
 
 use std::fs;
 
@@ -7,7 +8,7 @@ use crate::support::{Parcel, Ran, Site, eicar, icelock, orders};
 const COLUMNS: &str =
     "{name: site, logicalType: string}, {name: qty, logicalType: integer}, {name: note, logicalType: string}";
 
-/// `settings` are YAML's `name: value` pairs.
+/// Builds a contract with these columns. Each of `settings` is a YAML `name: value` pair.
 pub fn contract(columns: &str, settings: &[&str]) -> String {
     let property = |setting: &&str| format!("{{property: {}}}", setting.replacen(": ", ", value: ", 1));
     let settings = Vec::from_iter(settings.iter().map(property)).join(", ");
@@ -25,7 +26,7 @@ fn check(settings: &[&str], content: impl AsRef<[u8]>) -> Ran {
     check_under(&contract(COLUMNS, settings), content)
 }
 
-/// One row to a line, with `~` between values and `∅` for a null.
+/// Formats the rows that a command printed, one to a line, with `~` between values and `∅` for a null.
 pub fn rows(ran: Ran) -> String {
     let row = |line: &str| {
         let row: serde_json::Map<_, _> = serde_json::from_str(line).unwrap();

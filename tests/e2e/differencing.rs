@@ -1,17 +1,17 @@
-//! Protection of one table, and across releases.
+//! Tests disclosure control within one exported table, and across releases.
 
 use serde_json::json;
 
 use crate::support::{HEADER, Parcel, Site, orders};
 
-/// North has 9 orders, south 9, and o'hare 2.
+/// Creates a site where north has 9 orders, south has 9, and o'hare has 2.
 fn site() -> Site {
     let site = Site::new();
     site.publish(&Parcel::new(1, orders(1..=20).replace("19,north", "19,o'hare").replace("20,south", "20,o'hare")));
     site
 }
 
-/// One order for each amount, by the customer in `note`.
+/// Creates a site with one order for each region, customer and amount. The customer is stored in `note`.
 fn spending(rows: &[(&str, &str, i32)]) -> Site {
     let site = Site::new();
     site.edit("contracts/orders.yaml", "minimum: 0, ", "");
@@ -31,7 +31,7 @@ fn a_total_and_all_but_a_small_group_do_not_both_leave() {
     site.run("show E-2 --key analyst --json").hides("reveal");
     assert_eq!(site.figures("orders --by region"), "south,9");
     assert_eq!(site.figures("orders --where region=north"), "");
-    // Sums are another matter, and a repeat tells nothing new.
+    // Withheld counts do not restrict sums, and a repeated question reveals nothing new.
     assert_eq!(site.figures("revenue --by region"), "north,85.50; south,94.50");
     assert_eq!((site.figures("orders"), site.figures("orders --by region")), ("20".into(), "south,9".into()));
     assert_eq!(site.figures("mean_amount"), "");
@@ -74,7 +74,9 @@ fn two_requests_at_once_cannot_slip_past_each_other() {
     let questions = ["orders", "orders --where region!=o'hare", "orders --where region=north,south", "orders"];
     let running =
         questions.map(|question| site.start(&format!("export {question} --to partner --purpose p --key analyst")));
-    running.into_iter().for_each(|one| drop(one.finish().exits(0)));
+    for one in running {
+        one.finish().exits(0);
+    }
     let all = site.json("list --kind export");
     let mut left =
         Vec::from_iter((1..=4).map(|n| site.json(&format!("show E-{n}"))["export"]["result"]["rows"].to_string()));
@@ -181,7 +183,7 @@ fn a_sum_is_protected_whatever_it_reads_and_whatever_read_its_column_before() {
     site.write("metrics/sales.yaml", site.read("metrics/sales.yaml") + more);
     assert_eq!(site.figures("padded --by region"), "north,15990.00; south,15027.00");
     assert_eq!(site.figures("revenue --by region --totals"), "south,27.00");
-    // With as much again from each of three more, the total is no longer dominated.
+    // Once three more customers have each spent as much, the total is no longer dominated.
     let site = spending(&[&rows[..], &[("o'hare", "500", 500); 3]].concat());
     site.write("metrics/sales.yaml", site.read("metrics/sales.yaml") + more);
     site.ask("padded --by region");

@@ -1,4 +1,8 @@
-use std::fs::{self, Permissions};
+//! Tests that `icelock doctor` passes a sound site, and that each fault is named with its remedy.
+
+use std::fs::{
+    Permissions, {self},
+};
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::Value;

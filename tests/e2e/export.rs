@@ -1,11 +1,14 @@
+//! Tests requesting, reviewing and releasing exports.
+
 use std::fs;
 
-use icelock_trust::Digest;
+use icelock_base::Digest;
 use serde_json::{Value, json};
 
 use crate::support::{Parcel, Site, eicar, orders};
 
-/// North has ids 1, 3, 5, 7; south has 2, 4, 6, 8, of which two have an amount; o'hare has 9 and 10.
+/// Creates a site where north has ids 1, 3, 5 and 7, and o'hare has 9 and 10. South has 2, 4, 6 and 8, of which only
+/// two have an amount.
 fn site() -> Site {
     let site = Site::new();
     let rows = orders(1..=10)
@@ -36,7 +39,8 @@ fn release(site: &Site, id: &str) -> Value {
 #[test]
 fn a_release_holds_the_reviewed_bytes_signed_and_with_their_provenance() {
     let site = site();
-    let (id, snapshot) = (ask(&site, "orders revenue mean_amount --by region"), site.main());
+    let id = ask(&site, "orders revenue mean_amount --by region");
+    let snapshot = site.main();
     site.run(&format!("show {id} --key senior"))
         .prints("GROUP BY 1")
         .prints("north   4       18.00    4.5")
@@ -195,15 +199,16 @@ fn the_result_and_the_purpose_are_scanned() {
 
 #[test]
 fn a_release_is_another_sites_delivery() {
-    let (near, far) = (site(), Site::new());
+    let near = site();
+    let far = Site::new();
     near.edit("icelock.toml", "approvals = 2", "approvals = 2\nfeed = \"returns\"");
     release(&near, &ask(&near, "orders --by region"));
     far.write("keys/outsider.pub", near.read("keys/site.pub"));
     far.write("contracts/counts.yaml", "apiVersion: v3.1.0\nschema: [{name: t, properties: [{name: region, logicalType: string}, {name: orders, logicalType: integer}]}]");
     far.edit("icelock.toml", "orders.yaml\"\ntable = \"sales.returns", "counts.yaml\"\ntable = \"sales.returns");
-    near.files("outbox/partner").iter().for_each(|name| {
-        far.write(&format!("inbox/{name}"), fs::read(near.path("outbox/partner").join(name)).unwrap())
-    });
+    for name in &near.files("outbox/partner") {
+        far.write(&format!("inbox/{name}"), fs::read(near.path("outbox/partner").join(name)).unwrap());
+    }
     let judged = far.json("ingest");
     assert_eq!(json!([judged[0]["state"], judged[0]["rows"]]), json!(["pending", 2]));
 }

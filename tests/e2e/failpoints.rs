@@ -1,5 +1,5 @@
-//! Each operation is killed before and after each of its durable writes, and has each of them fail. Run again, it must
-//! end as if nothing had happened.
+//! Tests recovery from a fault at every durable write. Each operation is killed before and after each of its writes,
+//! and each write is also made to fail. When the operation is run again, it must end as if nothing had happened.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::support::{Parcel, Ran, Site, icelock, orders};
 
-/// A repeat of these is no repeat of the outcome.
+/// The ledger events that may be repeated without changing the outcome.
 const REPEATABLE: [&str; 4] = ["denied", "maintained", "backed_up", "viewed"];
 
 #[derive(Debug, PartialEq)]
@@ -16,22 +16,23 @@ struct Outcome {
     states: Vec<String>,
     events: BTreeMap<String, usize>,
     table: Value,
-    /// By their names without numbers and random parts.
+    /// The number of files with each name, after numbers and random parts are removed from the names.
     files: BTreeMap<String, usize>,
 }
 
-/// Once it has been tidied, and has verified.
+/// Runs maintenance, verifies the audit, and then describes the state of the site.
 fn outcome(site: &Site) -> Outcome {
     site.run("table maintain --keep 0s").exits(0);
     site.run("audit verify").exits(0);
-    let (mut events, mut files) = (BTreeMap::new(), BTreeMap::new());
+    let mut events: BTreeMap<String, usize> = BTreeMap::new();
+    let mut files: BTreeMap<String, usize> = BTreeMap::new();
     for entry in site.sql("ledger", "SELECT body FROM entries") {
         let entry: Value = serde_json::from_str(&entry).unwrap();
         let event = entry["event"].as_str().unwrap();
-        *events.entry(format!("{event} {}", entry["request"])).or_default() +=
-            usize::from(!REPEATABLE.contains(&event));
+        if !REPEATABLE.contains(&event) {
+            *events.entry(format!("{event} {}", entry["request"])).or_default() += 1;
+        }
     }
-    events.retain(|_, count| *count > 0);
     let metadata = site.pointer().map(|pointer| site.read(&pointer) + &pointer).unwrap_or_default();
     let version = |name: &str| name.rsplit('/').next().unwrap().split('-').next().unwrap().to_owned();
     for name in site.files("") {
@@ -41,7 +42,8 @@ fn outcome(site: &Site) -> Outcome {
         let is_backed_up_table = name.starts_with("copy/warehouse/");
         // A catalog that was half made is kept like any other damaged one.
         let is_kept_aside = name == "state/catalog.db.damaged";
-        if !((is_version && is_due()) || is_kept_aside || is_backed_up_table && !name.ends_with(".part")) {
+        let is_ignored = (is_version && is_due()) || is_kept_aside || (is_backed_up_table && !name.ends_with(".part"));
+        if !is_ignored {
             *files.entry(name.replace(|c: char| c.is_ascii_hexdigit(), "")).or_default() += 1;
         }
     }
@@ -59,23 +61,32 @@ fn copy(from: &std::path::Path, to: &std::path::Path) {
     assert!(Command::new("cp").arg("-a").args([from, to]).status().unwrap().success());
 }
 
-/// `then` is what its user would do afterwards, and `check` looks at what a fault has left.
+/// Runs the command `line` with a fault at each of its failpoints in turn. `check` inspects what the fault has left,
+/// and `then` does what the user would do afterwards.
 fn try_each_point(site: &Site, line: &str, then: impl Fn(), check: impl Fn()) {
-    let (before, log) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let before = tempfile::tempdir().unwrap();
+    let log = tempfile::NamedTempFile::new().unwrap();
     copy(site.root(), before.path());
     Ran::of(icelock(site.root(), line).env("ICELOCK_FAILPOINT_LOG", log.path())).exits(0);
     then();
-    let (expected, points) = (outcome(site), std::fs::read_to_string(log.path()).unwrap());
+    let expected = outcome(site);
+    let points = std::fs::read_to_string(log.path()).unwrap();
     assert!(points.lines().count() >= 10 && !expected.states.concat().contains("approved"), "{points}");
     for (name, number) in points.lines().zip(1..) {
-        // A backup copies dozens of these in the same way.
+        // A backup copies dozens of these files in the same way, so only a sample of their failpoints is tried.
         if (name.contains("copy/vault/") || name.contains("/keys/")) && number % 7 != 0 {
             continue;
         }
         let is_commit = name.contains(" committing ");
-        // An error after a file's writing leaves what a kill there does, and the next write's error follows it.
-        let error = if name.starts_with("before") { Some("full") } else { is_commit.then_some("lose") };
-        for action in ["kill"].into_iter().chain(error) {
+        // No error is injected after a file is written. It would leave the same state as a kill at that point, and an
+        // error in the next write is tried anyway.
+        let mut actions = vec!["kill"];
+        if name.starts_with("before") {
+            actions.push("full");
+        } else if is_commit {
+            actions.push("lose");
+        }
+        for action in actions {
             eprintln!("{action} {name}");
             copy(before.path(), site.root());
             let ran = Ran::of(icelock(site.root(), line).env("ICELOCK_FAILPOINT", format!("{action} {number}")));
@@ -87,17 +98,20 @@ fn try_each_point(site: &Site, line: &str, then: impl Fn(), check: impl Fn()) {
     }
 }
 
-/// Repeating a decision that had been recorded is refused, and finishes it all the same.
+/// Tries each failpoint of a decision. Repeating a decision that was already recorded is refused, but still finishes
+/// carrying it out.
 fn try_deciding(site: &Site, line: &str) {
     try_each_point(site, line, || assert!(matches!(site.run(line).status, Some(0 | 1))), || {});
 }
 
-/// Few files, since each is two more points.
+/// Creates a site with this many published deliveries. It has few files, because each file adds two failpoints.
 fn site_with(deliveries: u32) -> Site {
     let site = Site::embedded();
     site.edit("icelock.toml", "partition_by = [\"month(placed_at)\"]", "");
     site.write("rules/starter.yar", "rule never { condition: false }");
-    (1..=deliveries).for_each(|n| _ = site.publish(&Parcel::new(n, orders(n * 10..=n * 10 + 5))));
+    for n in 1..=deliveries {
+        site.publish(&Parcel::new(n, orders(n * 10..=n * 10 + 5)));
+    }
     site
 }
 
@@ -125,8 +139,11 @@ fn reject() {
 #[test]
 fn release() {
     let site = site_with(1);
-    // Otherwise a file's digest would decide whether its folder is created, and so how many points there are.
-    (0..=u8::MAX).for_each(|start| std::fs::create_dir_all(site.path(&format!("state/vault/{start:02x}"))).unwrap());
+    // Every folder of the vault is created first. Otherwise a file's digest would decide whether its folder is created,
+    // and so how many failpoints there are.
+    for start in 0..=u8::MAX {
+        std::fs::create_dir_all(site.path(&format!("state/vault/{start:02x}"))).unwrap();
+    }
     site.ask("orders");
     site.json("approve E-1 --key senior --reason fine");
     let line = "approve E-1 --key reviewer --reason fine";

@@ -1,23 +1,23 @@
-//! What goes wrong around icelock is waited out and explained, and never held against a delivery.
+//! Tests that icelock waits out and explains faults in its environment, and never holds them against a delivery.
 
 use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
+use icelock_base::Error;
 use icelock_store::{Address, Database};
-use icelock_trust::Error;
 use rustix::process::Signal;
 
-use crate::support::{ENDLESS_RULE, Parcel, Ran, Running, Site, eventually, icelock, orders, tool};
+use crate::support::{ENDLESS_RULE, Parcel, Ran, Running, Site, icelock, orders, tool, wait_until};
 
-/// The same command, under another program.
+/// Builds a command that runs icelock under another program, the `wrapper`.
 fn under(mut wrapper: Command, site: &Site, line: &str) -> Command {
     let own = icelock(site.root(), line);
     wrapper.arg(own.get_program()).args(own.get_args()).current_dir(site.root());
     wrapper
 }
 
-/// In a mount namespace of its own, with the program as `$1`.
+/// Runs a shell script in a mount namespace of its own, with the path of icelock as `$1`.
 fn with_mounts(site: &Site, script: &str) -> Option<Ran> {
     let mut unshare = tool("unshare")?;
     unshare.args(["--map-root-user", "--mount", "sh", "-c", script, "sh"]);
@@ -72,7 +72,7 @@ fn a_locked_database_is_waited_out_by_serve_and_shows_in_status() {
         let service = site.start("serve --listen 127.0.0.1:0");
         site.put("inbox", &Parcel::new(1, orders(1..=4)));
         service.wait_for("is pending");
-        eventually("an empty inbox", || site.sql("ledger", "SELECT kind FROM intents").is_empty().then_some(()));
+        wait_until("an empty inbox", || site.sql("ledger", "SELECT kind FROM intents").is_empty());
         let file = Address::File { path: site.path(&format!("state/{name}.db")), has_log: name == "ledger" };
         let mut other = Database::connect(file, Error::fault).unwrap();
         other.begin_writing(name).unwrap();
@@ -110,8 +110,9 @@ fn a_clock_that_is_stepped_back_only_delays() {
 
 #[test]
 fn a_file_that_is_rewritten_while_it_is_read_is_read_again() {
-    let (site, content) = (Site::new(), orders(1..=4));
-    site.lose_patience();
+    let site = Site::new();
+    let content = orders(1..=4);
+    site.disable_quiet_time();
     site.put("inbox", &Parcel::new(1, content.clone()));
     let reading = stalled_ingest(&site);
     fs::write(site.path("inbox/orders-1.csv"), &content[..50]).unwrap();
@@ -124,7 +125,7 @@ fn a_file_that_is_rewritten_while_it_is_read_is_read_again() {
     assert_eq!(site.stored_rows("I-1").len(), 4);
 }
 
-/// An `ingest` that has listed the inbox, and stands still in its first delivery.
+/// Starts an `ingest`, and waits until it has listed the inbox and is suspended in its first delivery.
 fn stalled_ingest(site: &Site) -> Running {
     let reading = Running::start(icelock(site.root(), "ingest").env("ICELOCK_FAILPOINT", "stop reading orders-1.csv"));
     reading.wait_until_stopped();
@@ -148,7 +149,8 @@ fn time_spent_on_one_delivery_is_not_held_against_the_next() {
 #[test]
 fn a_file_stays_for_a_manifest_that_came_while_it_was_judged() {
     let site = Site::new();
-    let (first, mut second) = (Parcel::new(1, orders(1..=4)), Parcel::new(2, orders(5..=8)));
+    let first = Parcel::new(1, orders(1..=4));
+    let mut second = Parcel::new(2, orders(5..=8));
     second.files.extend(first.files.clone());
     site.put("inbox", &first);
     let reading = stalled_ingest(&site);
@@ -206,7 +208,9 @@ fn maintenance_removes_what_a_dead_process_left_while_another_lives() {
     let service = site.start("serve --listen 127.0.0.1:0");
     site.put("inbox", &Parcel::new(1, orders(1..=4)));
     service.wait_for("is pending");
-    ["old", "fresh"].iter().for_each(|name| site.write(&format!("state/scratch/{name}"), ""));
+    for name in ["old", "fresh"] {
+        site.write(&format!("state/scratch/{name}"), "");
+    }
     let old = fs::File::open(site.path("state/scratch/old")).unwrap();
     old.set_modified(std::time::SystemTime::UNIX_EPOCH).unwrap();
     site.run("table maintain").exits(0);

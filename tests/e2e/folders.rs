@@ -1,10 +1,10 @@
-//! The folders that Spark and Hive write.
+//! Tests the folders of files that Spark and Hive write.
 
 use crate::support::{HEADER, Parcel, Site};
 
 const NORTH: &str = "out/region=north/part-00000.csv";
 
-/// Without the column `region`.
+/// Returns a CSV file of one order, without the column `region`.
 fn part(id: u32) -> String {
     format!("{}{id},1.50,C{id},2024-01-15T12:00:00Z,\n", HEADER.replace("region,", ""))
 }

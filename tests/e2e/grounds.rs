@@ -1,4 +1,4 @@
-//! A decision is carried out only while all that it rests on still holds.
+//! Tests that a decision is carried out only while everything that it rests on still holds.
 
 use serde_json::json;
 
@@ -7,7 +7,7 @@ use crate::support::{Parcel, Site, orders};
 const SETTINGS: &str = "icelock.toml";
 const METRICS: &str = "metrics/sales.yaml";
 
-/// E-1 lacks one approval.
+/// Creates a site where the export E-1 lacks one approval.
 fn nearly_released() -> Site {
     let site = Site::new();
     site.publish(&Parcel::new(1, orders(1..=12)));

@@ -1,4 +1,4 @@
-//! Whatever happens to the inspector costs one delivery at most.
+//! Tests that whatever happens to the inspector costs one delivery at most.
 
 use rustix::process::{Signal, kill_process};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};

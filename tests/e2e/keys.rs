@@ -1,8 +1,8 @@
-//! Several keys to a person, their validity, and ssh-agent.
+//! Tests people who have several keys, the validity of keys, and ssh-agent.
 
 use std::process::Command;
 
-use crate::support::{Parcel, Ran, Running, Site, eventually, icelock, orders, tool};
+use crate::support::{Parcel, Ran, Running, Site, icelock, orders, tool, wait_until};
 
 /// Gives `person` these keys. `stranger` is a key pair that no one holds at first.
 fn hold(site: &Site, person: &str, keys: &str) {
@@ -15,7 +15,7 @@ fn hold(site: &Site, person: &str, keys: &str) {
 #[test]
 fn a_key_signs_only_while_it_is_valid() {
     let site = Site::new();
-    site.lose_patience();
+    site.disable_quiet_time();
     for (terms, message) in [
         ("until = 2020-01-31", "expired at 2020-02-01 00:00:00Z"),
         ("from = '2999-01-01T12:00:00Z'", "is not valid before 2999-01-01 12:00:00Z"),
@@ -60,10 +60,11 @@ fn a_person_with_two_keys_counts_once_and_the_audit_outlives_both() {
 
 #[test]
 fn a_key_in_ssh_agent_signs_and_its_public_half_alone_does_not() {
-    let (Some(mut agent), site) = (tool("ssh-agent"), Site::new()) else { return };
+    let Some(mut agent) = tool("ssh-agent") else { return };
+    let site = Site::new();
     let socket = site.path("agent.sock");
     let _agent = Running::start(agent.arg("-D").arg("-a").arg(&socket));
-    eventually("the agent's socket", || socket.exists().then_some(()));
+    wait_until("the agent's socket", || socket.exists());
     let with_agent = |command: &mut Command| Ran::of(command.env("SSH_AUTH_SOCK", &socket).current_dir(site.root()));
     let run = |line: &str| with_agent(&mut icelock(site.root(), line));
     run("list --key keys/senior.pub").exits(2).says("does not sign with the key").says("ssh-add");

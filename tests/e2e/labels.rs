@@ -1,5 +1,5 @@
-//! Labels that travel with a value: through joins, renames and raises, and into what leaves.
-//! The marker test in `leaks` covers who is shown what.
+//! Tests that a label travels with a value through joins, renames and raises, and into what is released. The marker
+//! test in `leaks` covers who is shown what.
 
 use serde_json::json;
 

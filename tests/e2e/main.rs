@@ -1,4 +1,6 @@
-//! The real binary, used as its users use it. One test program, because linking it is the slow part.
+//! End-to-end tests, which run the real binary as its users do.
+//!
+//! All of them are modules of one test program, because linking is the slow part. The shared helpers are in `support`.
 #![allow(clippy::unwrap_used)]
 
 mod access;

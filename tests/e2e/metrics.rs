@@ -1,4 +1,4 @@
-//! What a metric file can declare.
+//! Tests what a metric file can declare.
 
 use serde_json::{Value, json};
 

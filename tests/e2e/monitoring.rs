@@ -1,3 +1,5 @@
+//! Tests the service's metrics and readiness check, shipping the ledger, and notices.
+
 use std::io::Read;
 use std::net::TcpListener;
 use std::os::unix::net::UnixDatagram;
@@ -25,10 +27,11 @@ fn the_figures_follow_what_happened_and_readiness_follows_the_inbox() {
 
     site.put("inbox", &Parcel::new(5, orders(9..=9).replace("C9", "hunter2")));
     service.wait_for("is quarantined");
-    let page = eventually("a pass", || {
-        Some(prometheus.get("/metrics")).filter(|page| page.body.contains("\nicelock_pass_faults 0"))
+    let mut page = eventually("a pass", || {
+        let page = prometheus.get("/metrics");
+        if page.body.contains("\nicelock_pass_faults 0") { Some(page) } else { None }
     });
-    let page = [
+    for line in [
         "requests{kind=\"import\",channel=\"orders\",state=\"pending\"} 1",
         "staged_deliveries_total{feed=\"orders\"} 2",
         &format!("staged_bytes_total{{feed=\"orders\"}} {}", orders(1..=4).len() + orders(5..=8).len()),
@@ -37,9 +40,9 @@ fn the_figures_follow_what_happened_and_readiness_follows_the_inbox() {
         "denials_total{action=\"export\"} 1",
         "table_rows{table=\"sales.orders\"} 4",
         "queue_age_seconds{kind=\"export\"} 0",
-    ]
-    .iter()
-    .fold(page, |page, line| page.shows(&format!("\nicelock_{line}\n")));
+    ] {
+        page = page.shows(&format!("\nicelock_{line}\n"));
+    }
     site.write("page.txt", page.body);
     if let Some(mut promtool) = tool("promtool") {
         Ran::of(promtool.args(["check", "metrics"]).stdin(std::fs::File::open(site.path("page.txt")).unwrap()))
@@ -96,7 +99,9 @@ fn syslog_gets_what_it_missed_while_it_was_down() {
 
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     site.edit("icelock.toml", "unix:log.socket", &format!("tcp://{}", server.local_addr().unwrap()));
-    let (running, mut stream, mut lines) = (site.start("ingest"), String::new(), Vec::new());
+    let running = site.start("ingest");
+    let mut stream = String::new();
+    let mut lines = Vec::new();
     server.accept().unwrap().0.read_to_string(&mut stream).unwrap();
     running.finish().exits(0);
     while let Some((length, rest)) = stream.clone().split_once(' ') {
@@ -122,7 +127,10 @@ fn the_command_is_told_once_of_each_request_that_needs_a_person() {
     let service = site.start("serve");
     site.run("approve I-1 --key senior --reason fine").exits(0);
     site.run("export orders --to partner --purpose p --key analyst").exits(0);
-    let told = eventually("a notice", || Some(site.read("pager/told")).filter(|told| told.contains("E-1")));
+    let told = eventually("a notice", || {
+        let told = site.read("pager/told");
+        if told.contains("E-1") { Some(told) } else { None }
+    });
     service.stop(Signal::TERM).exits(0);
     let told = told
         .lines()

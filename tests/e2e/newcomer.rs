@@ -1,4 +1,4 @@
-//! First steps, and the commands that need no site.
+//! Tests a new user's first steps, and the commands that need no site.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -25,7 +25,8 @@ fn the_demo_tells_its_story_and_its_suggestions_work() {
     );
     assert_eq!(suggestions.len(), 7);
     for line in suggestions.into_iter().filter(|line| *line != "serve &") {
-        let (command, is_refused) = (line.split('#').next().unwrap(), line.contains("# refused"));
+        let command = line.split('#').next().unwrap();
+        let is_refused = line.contains("# refused");
         Ran::of(&mut icelock(&site, &command.replace('\'', "`"))).exits(is_refused.into());
     }
     Ran::of(&mut icelock(folder.path(), "demo icelock-demo")).exits(2).says("overwrites nothing");
@@ -130,7 +131,7 @@ fn openssh_reads_our_keys_and_signatures_and_we_name_what_we_cannot_accept() {
 
     let parcel = Parcel::new(1, orders(1..=4));
     site.write("message", parcel.manifest());
-    site.lose_patience();
+    site.disable_quiet_time();
     ssh(&["-q", "-t", "ecdsa", "-N", "", "-f", "other"]);
     for (key, namespace, message) in
         [("operator", "git", "in the namespace \"git\", not \"file\""), ("other", "file", "not Ed25519")]
@@ -197,6 +198,6 @@ fn the_flights_data_passes_its_contract_with_its_nulls_counted() {
     assert!(
         checked["checks"]
             .to_string()
-            .contains(&format!("cancelled_share: {} nulls", icelock_trust::text::thousands(cancelled as u64)))
+            .contains(&format!("cancelled_share: {} nulls", icelock_base::text::thousands(cancelled as u64)))
     );
 }

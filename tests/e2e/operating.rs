@@ -1,4 +1,4 @@
-//! What operators do between deliveries.
+//! Tests what operators do between deliveries.
 
 use std::fs;
 
@@ -62,7 +62,7 @@ fn a_backlog_is_checked_again_once_the_contract_is_corrected() {
 #[test]
 fn a_recheck_adopts_a_late_file_whose_digest_matches_and_never_an_unsigned_delivery() {
     let site = Site::new();
-    site.lose_patience();
+    site.disable_quiet_time();
     site.put("inbox", &Parcel::new(1, orders(1..=4)));
     fs::remove_file(site.path("inbox/orders-1.csv")).unwrap();
     site.run("ingest").exits(1);

@@ -1,4 +1,4 @@
-//! Compressed files and archives: every member is scanned, loaded once, and within the limits.
+//! Tests compressed files and archives. Every member must be scanned, loaded once, and within the limits.
 
 use std::io::{Cursor, Write};
 
@@ -23,7 +23,8 @@ fn zip(members: &[(&str, &[u8])]) -> Vec<u8> {
 }
 
 fn tar(name: &str, kind: tar::EntryType, content: impl AsRef<[u8]>) -> Vec<u8> {
-    let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+    let mut archive = tar::Builder::new(Vec::new());
+    let mut header = tar::Header::new_gnu();
     header.set_size(content.as_ref().len() as u64);
     header.set_entry_type(kind);
     archive.append_data(&mut header, name, content.as_ref()).unwrap();
@@ -37,7 +38,8 @@ fn delivery(content: Vec<u8>) -> Parcel {
 #[test]
 fn every_member_is_loaded_in_order_and_litter_is_noted() {
     let site = Site::new();
-    let (first, rest) = (orders(1..=4), |ids| tar("more.csv", tar::EntryType::Regular, orders(ids)));
+    let first = orders(1..=4);
+    let rest = |ids| tar("more.csv", tar::EntryType::Regular, orders(ids));
     let in_two_gzip_members = [gzip(&first[..50]), gzip(&first[50..])].concat();
     let two_tars_joined = gzip([rest(5..=6), rest(7..=8)].concat());
     let archive = zip(&[
@@ -118,7 +120,8 @@ fn a_feed_takes_only_the_formats_that_it_allows() {
 #[test]
 fn each_limit_names_its_setting() {
     let site = Site::new();
-    let (settings, rows) = (site.read("icelock.toml"), orders(1..=4));
+    let settings = site.read("icelock.toml");
+    let rows = orders(1..=4);
     for (setting, value, content) in [
         ("file_size", "\"150B\"", gzip(&rows)),
         ("files", "2", zip(&[("a.csv", rows.as_bytes()), ("b.csv", b"")])),

@@ -1,13 +1,13 @@
-//! Evidence, reports and receipts.
+//! Tests evidence, reports and receipts.
 
 use std::fs;
 
-use icelock_trust::Digest;
+use icelock_base::Digest;
 use serde_json::{Value, json};
 
 use crate::support::{HEADER, Parcel, Ran, Site, icelock, orders};
 
-/// On a machine with no site.
+/// Verifies `folder` as a recipient would, on a machine with no site.
 fn verify(site: &Site, folder: &str) -> Ran {
     Ran::of(&mut icelock(&site.path("keys"), &format!("verify ../{folder} --signer site.pub")))
 }
@@ -32,7 +32,7 @@ fn evidence_verifies_anywhere_and_holds_no_value() {
     site.put("inbox", &Parcel::new(2, format!("{HEADER}walrus,north,1,C1,2024-01-01T00:00:00Z,\n")));
     site.put("inbox", &Parcel::new(3, "walrus").signed_by("stranger"));
     site.put("inbox", &Parcel::new(4, "{\"walrus\": {\"id\": 1}}\n"));
-    site.lose_patience();
+    site.disable_quiet_time();
     site.run("ingest").exits(1).says("walrus");
     site.json("export orders --by note --where note=walrus --to partner --purpose walrus --key analyst");
     site.release("E-1");
@@ -76,8 +76,10 @@ fn altered_evidence_fails_even_under_a_new_manifest_by_the_site_key() {
     ];
     for (name, alter, complaint) in alterations {
         site.run("audit evidence I-1 --out evidence").exits(0);
-        let (path, manifest) = (format!("evidence/{name}"), "evidence/evidence-I-1.sha256");
-        let (before, after) = (site.read(&path), alter(&site.read(&path)));
+        let path = format!("evidence/{name}");
+        let manifest = "evidence/evidence-I-1.sha256";
+        let before = site.read(&path);
+        let after = alter(&site.read(&path));
         site.write(&path, &after);
         verify(&site, "evidence").exits(1).says(name);
         site.edit(manifest, &Digest::of(before).hex(), &Digest::of(after).hex());

@@ -1,4 +1,5 @@
-//! What a purge leaves, and what it says of that. `tests/interop/test_purge.py` looks for what it should have taken.
+//! Tests what a purge leaves behind, and what it reports about that. `tests/interop/test_purge.py` searches for what a
+//! purge should have removed.
 
 use serde_json::json;
 
@@ -19,8 +20,9 @@ fn site_in(mode: &str) -> Site {
 #[test]
 fn files_that_a_published_delivery_or_the_configuration_needs_stay() {
     let site = Site::new();
-    let (clean, spill, contract) =
-        (orders(1..=6), "not,the,header\nzz-spill,1,2\n", site.read("contracts/orders.yaml"));
+    let clean = orders(1..=6);
+    let spill = "not,the,header\nzz-spill,1,2\n";
+    let contract = site.read("contracts/orders.yaml");
     let both = with_file(Parcel::new(1, clean.clone()), "spill.csv", spill);
     site.put("inbox", &with_file(both, "contract.yaml", contract.clone()));
     site.run("ingest").exits(1);
@@ -54,7 +56,9 @@ fn the_reviewers_are_told_if_the_spill_itself_must_stay() {
 fn on_a_replace_feed_the_earlier_extracts_are_named_and_purged_together() {
     let site = site_in("replace");
     let spilled = |last: u32| orders(1..=last).replace("13.50,C13", "13.50,C7734");
-    (2..=4).for_each(|sequence| _ = site.publish(&Parcel::new(sequence, spilled(11 + sequence))));
+    for sequence in 2..=4 {
+        site.publish(&Parcel::new(sequence, spilled(11 + sequence)));
+    }
     let asked = site.run("purge I-4 --key auditor --reason spill --json").exits(0).json();
     assert_eq!(asked["change"]["also_in"], json!(["I-1", "I-2", "I-3"]));
     site.run("show C-1")

@@ -1,4 +1,4 @@
-//! What is stored is what was sent.
+//! Tests that what is stored is exactly what was sent.
 
 use std::fs;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::support::{HEADER, Parcel, Site, eicar, orders, test_data};
 
 fn cells(row: &[&str]) -> Vec<Option<String>> {
-    row.iter().map(|cell| (*cell != "NULL").then(|| cell.to_string())).collect()
+    row.iter().map(|cell| if *cell == "NULL" { None } else { Some(cell.to_string()) }).collect()
 }
 
 #[test]

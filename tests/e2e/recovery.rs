@@ -1,4 +1,4 @@
-//! A fault or a crash loses nothing and repeats nothing.
+//! Tests that a fault or a crash loses nothing and repeats nothing.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -78,7 +78,7 @@ fn an_interrupted_release_is_finished_with_the_same_number_and_files() {
     site.run("ingest").exits(0);
     let provenance = site.read("outbox/partner/partner-000001.provenance.json");
 
-    // As after a crash that came before the last file.
+    // This is the state after a crash that came before the last file was written.
     site.write("state/ledger.db", before_the_files);
     fs::remove_file(site.path("outbox/partner/partner-000001.sha256.sig")).unwrap();
     site.edit("icelock.toml", "name = \"test\"", "name = \"renamed\"");
@@ -103,10 +103,11 @@ fn a_fault_of_ours_never_quarantines_a_good_delivery() {
 #[test]
 fn kills_at_seeded_moments_leave_each_delivery_published_or_rejected_once() {
     const DELIVERIES: u32 = 10;
-    let (site, mut random) = (Site::new(), fastrand::Rng::with_seed(7));
+    let site = Site::new();
+    let mut random = fastrand::Rng::with_seed(7);
     let started = Instant::now();
     site.stage(&Parcel::new(1, orders(1..=3)));
-    // Only spreads the kills over a command's run. No assertion depends on time.
+    // This time only spreads the kills over a command's run. No assertion depends on time.
     let typical = started.elapsed().as_micros() as u64;
     let mut kill = |line: &str| {
         for _ in 0..3 {

@@ -1,14 +1,14 @@
-//! Each way in which a delivery is refused before its rows are read.
+//! Tests each way in which a delivery is refused before its rows are read.
 
 use std::fs;
 
 use crate::support::{Parcel, Site, eicar, orders};
 
-/// With something on main, so that "main did not move" means something.
+/// Creates a site that has rows on main, so that "main did not move" is a meaningful check.
 fn site() -> Site {
     let site = Site::new();
     site.publish(&Parcel::new(1, orders(1..=4)));
-    site.lose_patience();
+    site.disable_quiet_time();
     site
 }
 

@@ -1,8 +1,8 @@
-//! People's commands from another machine.
+//! Tests commands that people run from another machine, through the server.
 
 use serde_json::json;
 
-use crate::support::{HEADER, Parcel, Site, eicar, eventually, orders};
+use crate::support::{HEADER, Parcel, Site, eicar, orders, wait_until};
 
 #[test]
 fn reading_commands_print_the_same_through_a_server() {
@@ -70,8 +70,8 @@ fn decisions_and_waivers_from_afar_bear_their_reviewers_own_signatures() {
     served.run("senior", &waive).exits(0).says("Your waiver is signed");
     served.run("reviewer", "show I-2").hides("harmless\n");
     served.json("reviewer", &waive);
-    // The watcher may be the one that checks it again.
-    eventually("the new check", || (site.state("I-2") == "pending").then_some(()));
+    // The watcher may be the process that checks the delivery again, so the test waits.
+    wait_until("the new check", || site.state("I-2") == "pending");
     served.run("auditor", "show I-2").prints(": harmless\n");
     assert_eq!(served.json("reviewer", "reject I-2 --reason no")["state"], "rejected");
 
@@ -102,7 +102,9 @@ fn what_cannot_be_done_from_afar_says_so() {
 #[test]
 fn pages_follow_each_other_with_nothing_lost_or_repeated() {
     let site = Site::new();
-    (1..=5).for_each(|n| site.put("inbox", &Parcel::new(n, orders(n..=n))));
+    for n in 1..=5 {
+        site.put("inbox", &Parcel::new(n, orders(n..=n)));
+    }
     site.run("ingest").exits(0);
     let served = site.serve();
     let auditor = served.program("auditor");
@@ -110,13 +112,16 @@ fn pages_follow_each_other_with_nothing_lost_or_repeated() {
         ("/api/v1/requests?limit=2", "id", "list"),
         ("/api/v1/audit/entries?feed=orders&limit=3", "position", "audit search --feed orders"),
     ] {
-        let (mut next, mut found) = (Some(first.to_owned()), Vec::new());
+        let mut next = Some(first.to_owned());
+        let mut found = Vec::new();
         while let Some(path) = next {
             let page = auditor.get(&path).is(200);
-            next = page
-                .headers
-                .contains_key("link")
-                .then(|| page.header("link")[1..].split_once('>').unwrap().0.to_owned());
+            next = if page.headers.contains_key("link") {
+                let (target, _) = page.header("link")[1..].split_once('>').unwrap();
+                Some(target.to_owned())
+            } else {
+                None
+            };
             found.splice(0..0, page.json().as_array().unwrap().iter().map(|item| item[field].clone()));
         }
         assert!(found.len() >= 5);

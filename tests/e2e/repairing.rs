@@ -1,4 +1,5 @@
-//! Tables that have lost files. `tests/interop/test_repair.py` has those that another engine changed.
+//! Tests repairing tables that have lost files. `tests/interop/test_repair.py` covers tables that another engine
+//! changed.
 
 use serde_json::{Value, json};
 
@@ -7,7 +8,7 @@ use crate::upkeep::site_with;
 
 const REPAIR: &str = "table repair sales.orders --key auditor --reason damaged";
 
-/// Each row of main, with its origin.
+/// Returns each row of main, with its origin.
 fn rows(site: &Site) -> Vec<String> {
     let trace = site.json("trace sales.orders --where id>=0 --key auditor");
     let of_delivery = |from: &Value| {
@@ -23,7 +24,7 @@ fn file_of(site: &Site, id: &str) -> String {
 }
 
 fn original(content: &str) -> String {
-    format!("state/vault/{}", icelock_site::Vault::name(&icelock_trust::Digest::of(content)))
+    format!("state/vault/{}", icelock_site::Vault::name(&icelock_base::Digest::of(content)))
 }
 
 #[test]
@@ -40,7 +41,8 @@ fn a_sound_table_is_not_repaired_and_a_sender_cannot_ask() {
 fn lost_files_come_back_from_a_backup_as_they_were() {
     let site = site_with(2);
     site.run("backup copy").exits(0);
-    let (file, source) = (file_of(&site, "I-1"), original(&orders(12..=23)));
+    let file = file_of(&site, "I-1");
+    let source = original(&orders(12..=23));
     let before = (site.bytes(&file), site.main());
     site.flip_a_bit(&file);
     site.remove(&source);
@@ -63,7 +65,9 @@ fn without_a_backup_rows_are_made_again_through_corrections_retractions_and_comp
     let figures = site.figures("revenue --by region");
     site.release("E-1");
     let before = (rows(&site), site.refs());
-    site.data_files().iter().for_each(|name| site.remove(name));
+    for name in &site.data_files() {
+        site.remove(name);
+    }
 
     site.repair().prints("again from the vault").hides("for good");
     assert_eq!((rows(&site), site.refs()), before);
@@ -86,7 +90,9 @@ fn a_delivery_that_waited_through_a_change_of_columns_is_made_again_under_its_ow
     site.run("approve I-2 --key senior --reason fine").exits(0).prints("is pending");
     site.approve_after_looking("I-2", "senior").exits(0).prints("is published");
     let before = rows(&site);
-    site.data_files().iter().for_each(|name| site.remove(name));
+    for name in &site.data_files() {
+        site.remove(name);
+    }
     site.repair().hides("for good");
     assert_eq!(rows(&site), before);
 }
@@ -135,7 +141,8 @@ fn what_is_lost_for_good_is_said_first_and_more_loss_goes_back_to_the_reviewers(
 #[test]
 fn a_waiting_delivery_is_staged_again_or_checked_again() {
     let site = site_with(1);
-    let (first, second) = (site.stage(&Parcel::new(2, orders(1..=3))), site.stage(&Parcel::new(3, orders(4..=6))));
+    let first = site.stage(&Parcel::new(2, orders(1..=3)));
+    let second = site.stage(&Parcel::new(3, orders(4..=6)));
     site.remove(&file_of(&site, "I-1"));
     site.remove(&file_of(&site, &second));
     site.repair().prints("stage I-2 again").prints("check I-3 again");

@@ -1,10 +1,11 @@
-//! The same files under another sequence number.
+//! Tests deliveries that repeat the same files under another sequence number.
 
 use serde_json::Value;
 
 use crate::support::{Parcel, Site, orders};
 
-/// With no key and no unique column, nothing else would stop the same rows.
+/// Creates a site whose contract has no key and no unique column, so that nothing else would stop the same rows from
+/// loading twice.
 fn keyless() -> Site {
     let site = Site::new();
     site.edit("contracts/orders.yaml", ", primaryKey: true", "");

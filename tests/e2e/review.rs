@@ -1,4 +1,4 @@
-//! Who may see and decide what, and what a decision does.
+//! Tests who may see and decide what, and what a decision does.
 
 use std::fs;
 
@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::support::{Parcel, Site, orders};
 
-/// I-1 is on main, and I-2 is pending.
+/// Creates a site where I-1 is on main and I-2 is pending.
 fn site_with_pending(signer: &'static str) -> Site {
     let site = Site::new();
     site.publish(&Parcel::new(1, orders(1..=4)));
@@ -148,11 +148,15 @@ fn a_key_that_reached_main_meanwhile_stops_the_second_delivery() {
 #[test]
 fn processes_that_approve_different_deliveries_at_once_all_succeed() {
     let site = Site::new();
-    (1..=6).for_each(|sequence| site.put("inbox", &Parcel::new(sequence, orders(sequence * 10..=sequence * 10 + 2))));
+    for sequence in 1..=6 {
+        site.put("inbox", &Parcel::new(sequence, orders(sequence * 10..=sequence * 10 + 2)));
+    }
     site.run("ingest").exits(0);
     let approvals =
         Vec::from_iter((1..=6).map(|number| site.start(&format!("approve I-{number} --key senior --reason fine"))));
-    approvals.into_iter().for_each(|approval| drop(approval.finish().exits(0).prints("is published")));
+    for approval in approvals {
+        approval.finish().exits(0).prints("is published");
+    }
     assert_eq!((site.rows_on_main(), site.refs().len()), (18, 1));
     assert_eq!(site.json("audit verify")["snapshots"], 6);
 }
@@ -160,7 +164,9 @@ fn processes_that_approve_different_deliveries_at_once_all_succeed() {
 #[test]
 fn races_publish_a_delivery_once_and_a_key_once() {
     let site = Site::new();
-    (1..=2).for_each(|sequence| site.put("inbox", &Parcel::new(sequence, orders(1..=3))));
+    for sequence in 1..=2 {
+        site.put("inbox", &Parcel::new(sequence, orders(1..=3)));
+    }
     site.run("ingest").exits(0);
     let racers = ["I-1 --key senior", "I-1 --key reviewer", "I-2 --key senior", "I-2 --key reviewer"]
         .map(|who| site.start(&format!("approve {who} --reason fine")));
@@ -173,7 +179,7 @@ fn races_publish_a_delivery_once_and_a_key_once() {
 #[test]
 fn show_says_what_was_checked_with_what_and_who_can_approve() {
     let site = site_with_pending("both");
-    let contract = icelock_trust::Digest::of(site.read("contracts/orders.yaml")).short();
+    let contract = icelock_base::Digest::of(site.read("contracts/orders.yaml")).short();
     site.run("show I-2 --key reviewer")
         .exits(0)
         .prints("4 rows on the branch staging_I_2")
@@ -200,7 +206,8 @@ fn people_see_only_what_their_role_and_clearance_allow() {
         let count = |line: &str| site.json(&format!("{line} --key {person}")).as_array().unwrap().len();
         assert_eq!((count("list"), count("table list")), (requests, tables), "{person}");
     }
-    let (hidden, absent) = (site.run("show I-2 --key junior").exits(1), site.run("show I-9 --key junior").exits(1));
+    let hidden = site.run("show I-2 --key junior").exits(1);
+    let absent = site.run("show I-9 --key junior").exits(1);
     assert_eq!(hidden.err.replace("I-2", "I-9"), absent.err);
     site.run("table history sales.orders --key junior").exits(1);
     site.run("audit search --key senior").exits(1).says("senior does not have the role auditor");

@@ -1,8 +1,9 @@
-//! Taking access away works at once, whatever else an edit does. Giving it takes review, by default.
+//! Tests that taking access away works at once, whatever else the edit does, and that granting access needs review by
+//! default.
 
 use serde_json::json;
 
-use crate::support::{Parcel, Site, eventually, orders};
+use crate::support::{Parcel, Site, orders, wait_until};
 
 const SETTINGS: &str = "icelock.toml";
 const STRANGER: &str =
@@ -19,7 +20,8 @@ fn people_whom_a_broken_edit_removes_are_gone_at_once_and_it_adds_no_one() {
     let site = Site::new();
     site.stage(&Parcel::new(1, orders(1..=12)).signed_by("both"));
     let served = site.serve();
-    let (reviewer, senior) = (served.browser("reviewer"), served.browser("senior"));
+    let reviewer = served.browser("reviewer");
+    let senior = served.browser("senior");
     let good = site.read(SETTINGS);
     // The feed still names the operator.
     let broken = good.replace("operator = {", "# operator = {").replace("reviewer = {", "# reviewer = {");
@@ -62,7 +64,7 @@ fn while_the_people_cannot_be_read_nothing_is_admitted_decided_or_shown() {
     assert_eq!(site.files("inbox").len(), 3);
 
     site.write(SETTINGS, good);
-    eventually("the delivery", || served.run("senior", "show I-2").out.contains("is pending").then_some(()));
+    wait_until("the delivery", || served.run("senior", "show I-2").out.contains("is pending"));
     assert_eq!(site.state("I-1"), "pending");
 }
 
@@ -130,7 +132,7 @@ fn an_edit_that_awaits_review_is_checked_as_a_whole_first() {
     assert_eq!(site.json("list --kind change").as_array().unwrap().len(), 1);
 }
 
-/// With E-1 pending, and a note that `reviewer` may read.
+/// Publishes rows with a note that `reviewer` may read, and leaves the export E-1 pending.
 fn with_tender_notes(site: Site) -> Site {
     site.publish(&Parcel::new(1, orders(1..=12).replace("Z,\n", "Z,tender\n")));
     site.ask("orders --by note");

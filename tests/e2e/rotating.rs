@@ -1,3 +1,5 @@
+//! Tests rotating the site's key.
+
 use std::fs;
 
 use rustix::process::Signal;

@@ -1,4 +1,4 @@
-//! Every route, as every role, as too low a clearance, and as nobody.
+//! Tests every route as every role, with too low a clearance, and without credentials.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,8 @@ use serde_json::json;
 
 use crate::support::{Parcel, Site, orders};
 
-/// `junior` reviews and `intern` audits, both below the feed's label.
+/// The people who call each route. `junior` is a reviewer and `intern` is an auditor, and both are cleared below the
+/// feed's label.
 const CALLERS: [&str; 8] = ["nobody", "operator", "reviewer", "analyst", "auditor", "agent", "junior", "intern"];
 const SECRETS: [&str; 4] = ["I-2", "I-3", "orders-1.csv", "sales.orders"];
 
@@ -147,20 +148,22 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
             .replace("{table}", "sales.orders");
         let answers = visitors.each_ref().map(|visitor| visitor.send(method, &path, body));
         let statuses = answers.each_ref().map(|answer| answer.status);
-        wrong.extend((statuses != *expected).then(|| format!("{route}: {statuses:?}")));
+        if statuses != *expected {
+            wrong.push(format!("{route}: {statuses:?}"));
+        }
         for (name, answer) in CALLERS.iter().zip(answers) {
             assert!(answer.header("content-security-policy").starts_with("default-src 'none'"));
             let is_outside = !["operator", "reviewer", "auditor"].contains(name) && answer.status == 200;
             // A refusal may repeat what was asked for, and whoever sees a metric is told which table it reads.
             let body_told = answer.body.replace("no table sales.orders", "");
-            let told = SECRETS.iter().filter(|secret| {
-                is_outside
-                    && !path.ends_with("exports")
-                    && !path.contains("metrics")
-                    && !body.contains(**secret)
-                    && body_told.contains(**secret)
-            });
-            wrong.extend(told.map(|secret| format!("{route} tells {name} of {secret}")));
+            if !is_outside || path.ends_with("exports") || path.contains("metrics") {
+                continue;
+            }
+            for secret in SECRETS {
+                if !body.contains(secret) && body_told.contains(secret) {
+                    wrong.push(format!("{route} tells {name} of {secret}"));
+                }
+            }
         }
     }
     assert_eq!(wrong, [""; 0]);
@@ -174,8 +177,8 @@ fn a_hidden_request_looks_like_one_that_does_not_exist() {
     let site = Site::new();
     let digest = site.json(&format!("show {}", site.stage(&Parcel::new(1, orders(1..=5)))))["digest"].clone();
     let served = site.serve();
-    let (junior, decision) =
-        (served.browser("junior"), json!({ "verdict": "reject", "reason": "r", "digest": digest }));
+    let junior = served.browser("junior");
+    let decision = json!({ "verdict": "reject", "reason": "r", "digest": digest });
     let calls = [
         ("GET", "/requests/ID"),
         ("GET", "/api/v1/requests/ID"),
@@ -192,7 +195,7 @@ fn a_hidden_request_looks_like_one_that_does_not_exist() {
         site.json("audit search --event denied --request I-1 --actor junior").as_array().unwrap().len(),
         calls.len()
     );
-    // Nor can anyone learn without credentials which routes there are.
+    // A caller without credentials cannot learn which routes exist either.
     served.nobody().get("/api/v1/nothing").is(401);
     assert_eq!(served.nobody().with("accept", "text/html").get("/requests/I-1").is(303).header("location"), "/sign-in");
 }

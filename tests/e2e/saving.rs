@@ -1,4 +1,4 @@
-//! Files as people save them give the same rows as clean ones, or a refusal that names the setting.
+//! Tests that files as people save them give either the same rows as clean files, or a refusal that names the setting.
 
 use std::fs;
 

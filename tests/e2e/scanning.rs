@@ -1,8 +1,8 @@
-//! What the scanners see, and waivers for what they wrongly flag.
+//! Tests what the scanners see, and waivers for what they wrongly flag.
 
 use serde_json::json;
 
-use crate::support::{HEADER, Parcel, Running, Site, eicar, eventually, orders, tool};
+use crate::support::{HEADER, Parcel, Running, Site, eicar, orders, tool, wait_until};
 
 fn noted(sequence: u32, note: &str) -> Parcel {
     Parcel::new(sequence, orders(sequence..=sequence).replace("Z,", &format!("Z,{note}")))
@@ -44,7 +44,7 @@ fn two_reviewers_waive_one_rule_on_one_file() {
 #[test]
 fn a_checksum_or_an_unfinished_scan_cannot_be_waived() {
     let site = Site::new();
-    site.lose_patience();
+    site.disable_quiet_time();
     site.put("inbox", &noted(1, ""));
     site.write("inbox/orders-1.csv", HEADER);
     site.must_quarantine("checksum", "does not match");
@@ -107,11 +107,13 @@ fn doubled_quotes_hide_nothing_and_no_match_spans_two_cells() {
 
 #[test]
 fn clamav_must_answer_in_full() {
-    let (Some(mut clamd), site) = (tool("clamd"), Site::new()) else { return };
-    let (socket, marker): (_, String) =
-        (site.path("clamd.sock"), "OUR-MARKER".bytes().map(|byte| format!("{byte:02x}")).collect());
+    let Some(mut clamd) = tool("clamd") else { return };
+    let site = Site::new();
+    let socket = site.path("clamd.sock");
+    let marker: String = "OUR-MARKER".bytes().map(|byte| format!("{byte:02x}")).collect();
     site.write("signatures/ours.ndb", format!("Ours.Marker:0:*:{marker}\nOurs.Other:0:*:{marker}21\n"));
-    let (socket_path, database) = (socket.display(), site.path("signatures"));
+    let socket_path = socket.display();
+    let database = site.path("signatures");
     site.write(
         "clamd.conf",
         format!(
@@ -127,7 +129,7 @@ fn clamav_must_answer_in_full() {
     assert_eq!(site.state("I-1"), "checking");
 
     let _clamd = Running::start(clamd.arg("--config-file").arg(site.path("clamd.conf")));
-    eventually("clamd's socket", || socket.exists().then_some(()));
+    wait_until("clamd's socket", || socket.exists());
     let request = &site.json("ingest")[0];
     let second = &request["inspection"]["second_scanner"];
     assert!(

@@ -1,3 +1,5 @@
+//! Tests how `icelock serve` watches the inbox, reloads its configuration, stops and logs.
+
 use rustix::process::Signal;
 
 use crate::support::{ENDLESS_RULE, Parcel, Running, Site, icelock, orders};

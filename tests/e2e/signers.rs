@@ -1,4 +1,4 @@
-//! Deliveries that were made with other people's tools.
+//! Tests deliveries that were signed with third-party tools.
 
 use std::fs;
 use std::process::Command;
@@ -7,14 +7,20 @@ use serde_json::json;
 
 use crate::support::{Parcel, Ran, Site, orders, tool};
 
-/// `keygen` must leave the public key in `new.pub`. Each of `signings` signs the file `m.sha256`.
+/// Asserts that deliveries signed with `program` are accepted. The `keygen` commands must leave the public key in
+/// `new.pub`, and each of `signings` signs the file `m.sha256`.
 fn accepts(program: &str, keygen: &[&str], signings: &[&str]) {
-    let (Some(_), site) = (tool(program), Site::new()) else { return };
-    let run = |arguments: &&str| {
-        drop(Ran::of(Command::new(program).args(arguments.split(' ')).current_dir(site.root())).exits(0))
+    if tool(program).is_none() {
+        return;
+    }
+    let site = Site::new();
+    let run = |arguments: &str| {
+        Ran::of(Command::new(program).args(arguments.split(' ')).current_dir(site.root())).exits(0);
     };
-    keygen.iter().for_each(run);
-    site.lose_patience();
+    for arguments in keygen {
+        run(arguments);
+    }
+    site.disable_quiet_time();
     for (signing, sequence) in signings.iter().zip(1..) {
         let parcel = Parcel::new(sequence, orders(sequence..=sequence));
         site.write("m.sha256", parcel.manifest());

@@ -1,4 +1,4 @@
-//! What the thresholds withhold under default settings.
+//! Tests what the disclosure thresholds withhold under the default settings.
 
 use std::ops::RangeInclusive;
 
@@ -22,7 +22,7 @@ fn declare(site: &Site, metric: &str) {
     site.write(METRICS, format!("{}  - {metric}\n", site.read(METRICS)));
 }
 
-/// Each question is withdrawn, so that it does not limit the next.
+/// Returns the figures of an export and then withdraws it, so that it does not limit the next question.
 #[track_caller]
 fn figures_alone(site: &Site, question: &str) -> String {
     let figures = site.figures(question);

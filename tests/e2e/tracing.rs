@@ -1,13 +1,14 @@
-//! From rows and files to the releases that drew on them.
+//! Tests tracing rows and files to the releases that drew on them.
 
-use icelock_trust::Digest;
+use icelock_base::Digest;
 use serde_json::{Value, json};
 
 use crate::support::{HEADER, Parcel, Site, orders};
 
-/// E-1 reads I-1, and E-2 reads I-1 and I-2, which has two files.
+/// Creates a site where E-1 reads I-1, and E-2 reads I-1 and I-2. Also returns the parcel of I-2, which has two files.
 fn with_releases() -> (Site, Parcel) {
-    let (site, mut second) = (Site::new(), Parcel::new(2, orders(21..=25)));
+    let site = Site::new();
+    let mut second = Parcel::new(2, orders(21..=25));
     second.files.push((
         "more.csv".into(),
         format!(

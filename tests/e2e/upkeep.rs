@@ -1,15 +1,16 @@
-//! Holds, maintenance and whole tables.
+//! Tests holds, maintenance, and operations on whole tables.
 
 use serde_json::{Value, json};
 
-use crate::support::{Parcel, Site, eventually, orders};
+use crate::support::{Parcel, Site, orders, wait_until};
 
 const HOLD: &str = "table hold sales.orders --reason case --key auditor --name";
 
 pub fn site_with(deliveries: u32) -> Site {
     let site = Site::new();
-    (1..=deliveries)
-        .for_each(|sequence| _ = site.publish(&Parcel::new(sequence, orders(sequence * 12..=sequence * 12 + 11))));
+    for sequence in 1..=deliveries {
+        site.publish(&Parcel::new(sequence, orders(sequence * 12..=sequence * 12 + 11)));
+    }
     site
 }
 
@@ -25,8 +26,8 @@ fn maintenance_keeps_the_rows_the_holds_and_the_pending_branches() {
     site.publish(&Parcel::new(3, orders(36..=47)));
     let pending = site.stage(&Parcel::new(4, orders(48..=59)));
     site.write("state/warehouse/sales/orders/data/left-by-a-crash/00000.parquet", "half a file");
-    let (before, fresh) =
-        (site.files("state/warehouse"), site.json("metrics show orders")["freshness"]["as_of"].clone());
+    let before = site.files("state/warehouse");
+    let fresh = site.json("metrics show orders")["freshness"]["as_of"].clone();
     site.run("table maintain sales.orders --keep 0s --dry-run").exits(0).prints("9 small files compacted into 3");
     assert_eq!((site.files("state/warehouse"), health(&site)), (before, json!([36, 9, 9, 3])));
 
@@ -46,8 +47,10 @@ fn maintenance_keeps_the_rows_the_holds_and_the_pending_branches() {
 fn maintenance_passes_off_nothing_that_was_changed_around_the_ledger() {
     let site = site_with(2);
     site.run(&format!("{HOLD} court --for 7y")).exits(0);
-    let (files, pointer) = (site.data_files(), site.pointer().unwrap());
-    let (own, metadata) = (site.bytes(&files[0]), site.read(&pointer));
+    let files = site.data_files();
+    let pointer = site.pointer().unwrap();
+    let own = site.bytes(&files[0]);
+    let metadata = site.read(&pointer);
     let mut altered = own.clone();
     let creator = altered.windows(10).rposition(|window| window == b"parquet-rs").unwrap();
     altered[creator] = b'P';
@@ -59,11 +62,9 @@ fn maintenance_passes_off_nothing_that_was_changed_around_the_ledger() {
         return;
     }
     let mut backdated: Value = serde_json::from_str(&metadata).unwrap();
-    backdated["snapshot-log"]
-        .as_array_mut()
-        .unwrap()
-        .iter_mut()
-        .for_each(|entry| entry["timestamp-ms"] = json!(1_000_000_000_000_i64));
+    for entry in backdated["snapshot-log"].as_array_mut().unwrap() {
+        entry["timestamp-ms"] = json!(1_000_000_000_000_i64);
+    }
     site.write(&pointer, backdated.to_string());
     site.run("table maintain sales.orders").exits(1).says("snapshot log of sales.orders were changed without review");
 
@@ -123,17 +124,13 @@ fn deliveries_backups_and_scheduled_maintenance_go_on_side_by_side() {
     for sequence in 2..=8 {
         site.put("inbox", &Parcel::new(sequence, orders(sequence * 12..=sequence * 12 + 11)));
         let backup = site.start("backup copy");
-        eventually("the delivery", || {
-            served
-                .run("senior", &format!("approve I-{sequence} --reason fine"))
-                .out
-                .contains("is published")
-                .then_some(())
+        wait_until("the delivery", || {
+            served.run("senior", &format!("approve I-{sequence} --reason fine")).out.contains("is published")
         });
         backup.finish().exits(0);
         site.run(&format!("restore copy restored-{sequence} --key auditor")).exits(0).prints("Verified");
     }
-    eventually("compaction", || (health(&site) == json!([96, 3, 0, 1])).then_some(()));
+    wait_until("compaction", || health(&site) == json!([96, 3, 0, 1]));
     site.run("audit verify").exits(0);
 }
 

@@ -1,4 +1,4 @@
-//! Which other accounts of this machine can read the warehouse.
+//! Tests which other accounts on this machine can read the warehouse.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::support::{Parcel, Ran, Site, orders};
 
-/// Each mode that the warehouse, anything in it, or the catalog has.
+/// Returns every permission mode that the warehouse, anything in it, or the catalog has.
 fn modes(site: &Site) -> BTreeSet<String> {
     let entries =
         ["state/warehouse", "state/catalog.db"].into_iter().flat_map(|top| walkdir::WalkDir::new(site.path(top)));

@@ -1,21 +1,25 @@
-//! Several processes at one inbox. `tests/enclave` also stops and restarts the servers under them.
+//! Tests several processes that share one inbox. `tests/enclave` also stops and restarts the servers under them.
 
 use rustix::process::Signal;
 
-use crate::support::{Parcel, Site, eventually, orders};
+use crate::support::{Parcel, Site, orders, wait_until};
 
 #[test]
 fn three_watchers_stage_each_delivery_once_and_in_order() {
     const DELIVERIES: u32 = 12;
     let site = Site::new();
     site.edit("icelock.toml", "[inbox]", "[inbox]\nscan_every = \"50ms\"");
-    let workers = [(); 3].map(|()| site.start("serve"));
-    workers.iter().for_each(|worker| _ = worker.wait_for("Watching"));
+    let workers = [site.start("serve"), site.start("serve"), site.start("serve")];
+    for worker in &workers {
+        worker.wait_for("Watching");
+    }
     for sequence in 1..=DELIVERIES {
         site.put("inbox", &Parcel::new(sequence, orders(sequence..=sequence)));
     }
-    eventually("an empty inbox", || site.files("inbox").is_empty().then_some(()));
-    workers.into_iter().for_each(|worker| _ = worker.stop(Signal::TERM).exits(0).hides("error"));
+    wait_until("an empty inbox", || site.files("inbox").is_empty());
+    for worker in workers {
+        worker.stop(Signal::TERM).exits(0).hides("error");
+    }
 
     let requests = site.json("list");
     let staged = requests
@@ -34,8 +38,11 @@ fn three_watchers_stage_each_delivery_once_and_in_order() {
 #[test]
 fn a_manifest_that_comes_twice_in_one_pass_is_a_duplicate() {
     for (folder, line) in [("inbox", "ingest"), ("disk", "ingest disk")] {
-        let (site, parcel) = (Site::new(), Parcel::new(1, orders(1..=4)));
-        ["a", "b"].iter().for_each(|copy| site.put(&format!("{folder}/{copy}"), &parcel));
+        let site = Site::new();
+        let parcel = Parcel::new(1, orders(1..=4));
+        for copy in ["a", "b"] {
+            site.put(&format!("{folder}/{copy}"), &parcel);
+        }
         let judged = site.json(line);
         assert_eq!([&judged[0]["state"], &judged[1]["state"]], ["pending", "duplicate"]);
         assert_eq!((site.files("inbox").len(), site.json("list").as_array().unwrap().len()), (0, 2));

@@ -1,4 +1,4 @@
-//! XML with a stated record element.
+//! Tests reading XML whose record element is named in the contract.
 
 use crate::dialects::{check_under, contract, rows};
 use crate::support::Ran;

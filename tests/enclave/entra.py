@@ -10,6 +10,11 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from web import Mock, Reply
 
 TENANT = "0b7c5d52-3f0e-4a57-9d5c-6a1e2f4b8c90"
+SUPPORTED = {
+    "response_types_supported": ["code", "id_token", "code id_token", "id_token token"],
+    "subject_types_supported": ["pairwise"],
+    "id_token_signing_alg_values_supported": ["RS256"],
+}
 # The scope that each claim needs. There is never an `email_verified`.
 SCOPES = {"email": "email", "xms_edov": "email", "oid": "profile", "preferred_username": "profile"}
 
@@ -33,6 +38,7 @@ class Entra(Mock):
         match request.path.removeprefix(f"/{TENANT}/"):
             case "v2.0/.well-known/openid-configuration":
                 endpoints = {f"{name}_endpoint": f"{tenant}/oauth2/v2.0/{name}" for name in ["authorization", "token"]}
+                endpoints |= SUPPORTED
                 return Reply(200, endpoints | {"issuer": self.issuer, "jwks_uri": f"{tenant}/discovery/v2.0/keys"})
             case "discovery/v2.0/keys":
                 modulus = self.key.public_key().public_numbers().n.to_bytes(256)
@@ -43,7 +49,7 @@ class Entra(Mock):
                 back = urlencode({"code": "granted", "state": self.asked["state"]})
                 return Reply(302, headers={"Location": f"{self.asked['redirect_uri']}?{back}"})
             case "oauth2/v2.0/token" if dict(parse_qsl(request.body.decode()))["code"] == "granted":
-                return Reply(200, {"token_type": "Bearer", "id_token": self.id_token()})
+                return Reply(200, {"token_type": "Bearer", "access_token": "unused", "id_token": self.id_token()})
         return Reply(404)
 
     def id_token(self):
@@ -51,6 +57,7 @@ class Entra(Mock):
         claims = {name: value for name, value in self.account.items() if SCOPES.get(name, "openid") in scopes}
         claims |= {"iss": self.issuer, "tid": TENANT, "aud": self.asked["client_id"], "nonce": self.asked["nonce"]}
         claims |= {"sub": "differs-for-each-application", "ver": "2.0", "exp": int(time.time()) + 600}
+        claims["iat"] = int(time.time())
         header = {"typ": "JWT", "alg": "RS256", "kid": "1"}
         signed = ".".join(encoded(json.dumps(part).encode()) for part in (header, claims))
         return f"{signed}.{encoded(self.key.sign(signed.encode(), padding.PKCS1v15(), hashes.SHA256()))}"

@@ -1,11 +1,13 @@
-//! A digest as a sender states it. icelock's own records always use SHA-256.
+//! Digests as senders state them, in SHA-256 or SHA-512. icelock's own records always use SHA-256.
 
-use std::io::{self, Read};
+use std::io::{
+    Read, {self},
+};
 
+use icelock_base::Digest;
 use sha2::{Digest as _, Sha512};
 
-use crate::Digest;
-
+/// The digest that a manifest states for a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Checksum {
     Sha256(Digest),
@@ -13,19 +15,27 @@ pub enum Checksum {
 }
 
 impl Checksum {
-    /// The length tells the algorithm. The error names one that is not accepted, and is `None` for what is no digest.
+    /// Parses a digest in hex, whose length tells the algorithm.
+    ///
+    /// The error describes an algorithm that is not accepted. It is `None` if the text is no digest at all.
     pub fn from_hex(text: &str) -> Result<Self, Option<String>> {
-        let bytes = hex::decode(text).map_err(|_| None)?;
-        match (bytes[..].try_into(), bytes[..].try_into()) {
-            (Ok(short), _) => Ok(Self::Sha256(<[u8; 32]>::into(short))),
-            (_, Ok(long)) => Ok(Self::Sha512(long)),
-            _ => Err(match bytes.len() {
-                16 => Some("MD5, which can be forged".to_owned()),
-                20 => Some("SHA-1, which can be forged".to_owned()),
-                length @ (28 | 48) => Some(format!("SHA-{}, which icelock does not read", length * 8)),
-                _ => None,
-            }),
+        let Ok(bytes) = hex::decode(text) else {
+            return Err(None);
+        };
+        if let Ok(sha256) = <[u8; 32]>::try_from(bytes.as_slice()) {
+            return Ok(Self::Sha256(Digest::from(sha256)));
         }
+        if let Ok(sha512) = <[u8; 64]>::try_from(bytes.as_slice()) {
+            return Ok(Self::Sha512(sha512));
+        }
+
+        let refused_algorithm = match bytes.len() {
+            16 => Some("MD5, which can be forged".to_owned()),
+            20 => Some("SHA-1, which can be forged".to_owned()),
+            length @ (28 | 48) => Some(format!("SHA-{}, which icelock does not read", length * 8)),
+            _ => None,
+        };
+        Err(refused_algorithm)
     }
 
     pub fn hex(&self) -> String {
@@ -36,13 +46,17 @@ impl Checksum {
     }
 
     pub fn algorithm(&self) -> &'static str {
-        if self.is_sha512() { "SHA-512" } else { "SHA-256" }
+        match self {
+            Self::Sha256(_) => "SHA-256",
+            Self::Sha512(_) => "SHA-512",
+        }
     }
 
     pub fn is_sha512(&self) -> bool {
         matches!(self, Self::Sha512(_))
     }
 
+    /// Returns whether `content` has this digest.
     pub fn matches(&self, content: &[u8]) -> bool {
         match self {
             Self::Sha256(digest) => Digest::of(content) == *digest,
@@ -51,7 +65,7 @@ impl Checksum {
     }
 }
 
-/// Computes the SHA-512 of what is read through it, if that is wanted. It takes far longer than SHA-256.
+/// A reader that can compute the SHA-512 of what is read through it. That is optional, because it takes far longer than SHA-256.
 pub struct Sha512Reader<R> {
     source: R,
     hasher: Option<Sha512>,
@@ -59,9 +73,11 @@ pub struct Sha512Reader<R> {
 
 impl<R: Read> Sha512Reader<R> {
     pub fn new(source: R, is_wanted: bool) -> Self {
-        Self { source, hasher: is_wanted.then(Sha512::new) }
+        let hasher = if is_wanted { Some(Sha512::new()) } else { None };
+        Self { source, hasher }
     }
 
+    /// Returns the digest of all that was read, or `None` if it was not wanted.
     pub fn finish(self) -> Option<Checksum> {
         self.hasher.map(|hasher| Checksum::Sha512(hasher.finalize().into()))
     }
@@ -70,7 +86,9 @@ impl<R: Read> Sha512Reader<R> {
 impl<R: Read> Read for Sha512Reader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.source.read(buffer)?;
-        self.hasher.iter_mut().for_each(|hasher| hasher.update(&buffer[..read]));
+        if let Some(hasher) = &mut self.hasher {
+            hasher.update(&buffer[..read]);
+        }
         Ok(read)
     }
 }

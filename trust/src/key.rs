@@ -1,27 +1,30 @@
+//! Ed25519 keys, and signatures in the format of `ssh-keygen -Y sign`.
+
 use std::fmt;
 use std::io::Write;
 use std::path::Path;
 
 use ed25519_dalek::{Signer as _, SigningKey, VerifyingKey};
 use fs_err::os::unix::fs::OpenOptionsExt;
+use icelock_base::{Context, Error, Result, random_bytes, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::public::{Ed25519PublicKey, KeyData};
 use ssh_key::{HashAlg, LineEnding, SshSig};
 
-use crate::digest::random_bytes;
-use crate::other_tools::{self, Detached};
-use crate::{Context, Error, Result, text};
+use crate::detached_signature::{
+    DetachedSignature, {self},
+};
 
-/// What a signature is for. One made for one purpose never verifies for another.
+/// The purpose of a signature. A signature that was made for one purpose never verifies for another.
 #[derive(Debug, Clone, Copy)]
 pub enum Namespace {
     Manifest,
     Decision,
     Waiver,
     SignIn,
-    /// Shows only that someone holds a key.
+    /// The signature shows only that someone holds a key.
     Possession,
 }
 
@@ -43,18 +46,22 @@ impl Namespace {
 pub struct PublicKey([u8; 32]);
 
 impl PublicKey {
+    /// Parses a public key as OpenSSH, minisign, signify or OpenSSL writes it.
     pub fn parse(line: &str) -> Result<Self> {
         let hint = "give the .pub file that `icelock keygen` or `ssh-keygen -t ed25519` wrote";
-        if line.contains("PRIVATE KEY") || line.lines().next().is_some_and(|first| first.ends_with("secret key")) {
+        if looks_like_private_key(line) {
             return Err(Error::invalid("this is a private key, where the public one belongs").hint(hint));
         }
-        if let Some(bytes) = other_tools::public_key(line.trim_start_matches('\u{feff}')) {
+
+        let line = line.trim_start_matches('\u{feff}');
+        if let Some(bytes) = detached_signature::parse_public_key(line) {
             return Ok(Self(bytes));
         }
-        let key = ssh_key::PublicKey::from_openssh(line.trim_start_matches('\u{feff}').trim())
+
+        let key = ssh_key::PublicKey::from_openssh(line.trim())
             .or_invalid("not an Ed25519 public key of OpenSSH, minisign, signify or OpenSSL")
             .map_err(|error| error.hint(hint))?;
-        Self::from_data(key.key_data())
+        Self::from_key_data(key.key_data())
             .ok_or_else(|| Error::invalid(format!("the key is {}, not Ed25519", key.algorithm())).hint(hint))
     }
 
@@ -63,7 +70,7 @@ impl PublicKey {
         Self::parse(&line).map_err(|error| error.at(path.display()))
     }
 
-    /// As `ssh-keygen -l` prints it.
+    /// Returns the fingerprint as `ssh-keygen -l` prints it.
     pub fn fingerprint(&self) -> String {
         self.to_ssh().fingerprint(HashAlg::Sha256).to_string()
     }
@@ -74,29 +81,35 @@ impl PublicKey {
 
     /// Verifies a bare RFC 8032 signature.
     pub fn verifies_raw(&self, message: &[u8], signature: &[u8]) -> bool {
-        let signature = ed25519_dalek::Signature::from_slice(signature);
-        match (VerifyingKey::from_bytes(&self.0), signature) {
-            (Ok(key), Ok(signature)) => key.verify_strict(message, &signature).is_ok(),
-            _ => false,
-        }
+        let Ok(signature) = ed25519_dalek::Signature::from_slice(signature) else {
+            return false;
+        };
+        let Ok(key) = VerifyingKey::from_bytes(&self.0) else {
+            return false;
+        };
+        key.verify_strict(message, &signature).is_ok()
     }
 
-    /// Makes an OpenSSH signature of the bare one that `sign_raw` gives.
+    /// Makes an OpenSSH signature, by wrapping the bare signature that `sign_raw` makes with the private half of this key.
     pub(crate) fn sign_with(
         self,
         namespace: Namespace,
         message: &[u8],
         sign_raw: impl FnOnce(&[u8]) -> Result<[u8; 64]>,
     ) -> Result<String> {
-        let (namespace, hash) = (namespace.as_str(), HashAlg::Sha512);
-        let raw = sign_raw(&SshSig::signed_data(namespace, hash, message).or_fault("cannot sign")?)?;
-        ssh_key::Signature::new(ssh_key::Algorithm::Ed25519, raw)
-            .and_then(|signature| SshSig::new(self.to_ssh().key_data().clone(), namespace, hash, signature))
-            .and_then(|signature| signature.to_pem(LineEnding::LF))
-            .or_fault("cannot encode the signature")
+        let namespace = namespace.as_str();
+        let hash = HashAlg::Sha512;
+        let signed_data = SshSig::signed_data(namespace, hash, message).or_fault("cannot sign")?;
+        let raw_signature = sign_raw(&signed_data)?;
+
+        let failed = "cannot encode the signature";
+        let signature = ssh_key::Signature::new(ssh_key::Algorithm::Ed25519, raw_signature).or_fault(failed)?;
+        let envelope = SshSig::new(self.to_ssh().key_data().clone(), namespace, hash, signature).or_fault(failed)?;
+        envelope.to_pem(LineEnding::LF).or_fault(failed)
     }
 
-    fn from_data(data: &KeyData) -> Option<Self> {
+    /// Returns `None` if the key is not an Ed25519 key.
+    fn from_key_data(data: &KeyData) -> Option<Self> {
         data.ed25519().map(|key| Self(key.0))
     }
 
@@ -105,9 +118,15 @@ impl PublicKey {
     }
 }
 
+/// Recognises the PEM header of OpenSSH and OpenSSL, and the comment line of minisign and signify.
+fn looks_like_private_key(text: &str) -> bool {
+    text.contains("PRIVATE KEY") || text.lines().next().is_some_and(|first| first.ends_with("secret key"))
+}
+
 impl fmt::Display for PublicKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.to_ssh().to_openssh().map_err(|_| fmt::Error)?)
+        let line = self.to_ssh().to_openssh().map_err(|_| fmt::Error)?;
+        f.write_str(&line)
     }
 }
 
@@ -125,8 +144,11 @@ impl From<PublicKey> for String {
     }
 }
 
+/// An Ed25519 private key.
 pub struct SecretKey {
+    /// The key in the form in which it is stored.
     ssh: ssh_key::PrivateKey,
+    /// The same key in the form that signs.
     raw: SigningKey,
 }
 
@@ -138,25 +160,30 @@ impl SecretKey {
 
     /// Reads an OpenSSH private key. `passphrase` is called only if the key has one.
     pub fn read(path: &Path, passphrase: impl FnOnce() -> Result<String>) -> Result<Self> {
-        let unusable = |cause: String| {
-            Error::invalid(format!("{}: {cause}", path.display()))
+        let unusable = |problem: String| {
+            Error::invalid(format!("{}: {problem}", path.display()))
                 .hint("give the private key that `icelock keygen` or `ssh-keygen -t ed25519` wrote, without .pub")
         };
+
         let pem = fs_err::read(path).or_invalid("cannot read the key")?;
         let mut ssh = ssh_key::PrivateKey::from_openssh(pem.trim_ascii())
-            .map_err(|_| unusable("not an OpenSSH private key".to_owned()))?;
+            .map_err(|cause| unusable("not an OpenSSH private key".to_owned()).caused_by(cause))?;
         if ssh.is_encrypted() {
-            ssh = ssh.decrypt(passphrase()?).map_err(|_| {
-                Error::refused(format!("{}: wrong passphrase", path.display())).hint("run the command again")
+            ssh = ssh.decrypt(passphrase()?).map_err(|cause| {
+                Error::refused(format!("{}: wrong passphrase", path.display()))
+                    .hint("run the command again")
+                    .caused_by(cause)
             })?;
         }
-        let pair = ssh.key_data().ed25519();
-        let pair = pair.ok_or_else(|| unusable(format!("the key is {}, not Ed25519", ssh.algorithm())))?;
+
+        let Some(pair) = ssh.key_data().ed25519() else {
+            return Err(unusable(format!("the key is {}, not Ed25519", ssh.algorithm())));
+        };
         let raw = SigningKey::from_bytes(&pair.private.to_bytes());
         Ok(Self { ssh, raw })
     }
 
-    /// Writes the key for its owner's eyes only. Never replaces a file.
+    /// Writes the key to a new file that only its owner can read. Fails if the file exists.
     pub fn write(&self, path: &Path, passphrase: Option<&str>) -> Result<()> {
         let key = match passphrase {
             Some(passphrase) => {
@@ -165,12 +192,14 @@ impl SecretKey {
             None => self.ssh.clone(),
         };
         let pem = key.to_openssh(LineEnding::LF).or_fault("cannot encode the key")?;
+
         let mut file = fs_err::OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
         file.write_all(pem.as_bytes())?;
-        Ok(file.sync_all()?)
+        file.sync_all()?;
+        Ok(())
     }
 
-    /// Without a passphrase.
+    /// Encodes the key in OpenSSH's format, without a passphrase.
     pub(crate) fn to_openssh(&self) -> Result<impl std::ops::Deref<Target = String>> {
         self.ssh.to_openssh(LineEnding::LF).or_fault("cannot encode the key")
     }
@@ -184,13 +213,18 @@ impl SecretKey {
         self.public().sign_with(namespace, message, |data| Ok(self.sign_raw(data)))
     }
 
-    /// The public half of a key that has a passphrase, which its file holds in the clear.
-    pub(crate) fn public_if_locked(path: &Path) -> Option<PublicKey> {
-        let ssh = ssh_key::PrivateKey::from_openssh(fs_err::read(path).ok()?.trim_ascii()).ok()?;
-        PublicKey::from_data(ssh.public_key().key_data()).filter(|_| ssh.is_encrypted())
+    /// Returns the public half of a private key that has a passphrase, which its file holds in the clear. Returns
+    /// `None` for any other file.
+    pub(crate) fn read_public_if_encrypted(path: &Path) -> Option<PublicKey> {
+        let pem = fs_err::read(path).ok()?;
+        let ssh = ssh_key::PrivateKey::from_openssh(pem.trim_ascii()).ok()?;
+        if !ssh.is_encrypted() {
+            return None;
+        }
+        PublicKey::from_key_data(ssh.public_key().key_data())
     }
 
-    /// A bare RFC 8032 signature.
+    /// Makes a bare RFC 8032 signature.
     pub fn sign_raw(&self, message: &[u8]) -> [u8; 64] {
         self.raw.sign(message).to_bytes()
     }
@@ -203,6 +237,7 @@ pub struct Signed {
     message: Vec<u8>,
 }
 
+/// The reason why a signature does not verify. Each message continues a sentence that begins with the signature.
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 pub enum SignatureFault {
     #[error("is cut short, or is not from ssh-keygen, minisign, signify or OpenSSL")]
@@ -218,30 +253,33 @@ pub enum SignatureFault {
 }
 
 impl Signed {
-    /// A manifest may also be signed with minisign, signify or OpenSSL, by one of the `known` keys.
+    /// Verifies a manifest's signature. Besides an OpenSSH signature, it accepts one that was made with minisign,
+    /// signify or OpenSSL by one of the `known` keys.
     pub fn verify_manifest(
         manifest: Vec<u8>,
         signature: &[u8],
         known: impl IntoIterator<Item = PublicKey>,
     ) -> Result<Self, SignatureFault> {
-        match Detached::parse(signature) {
-            Some(detached) => Ok(Self {
-                key: detached.signer(&manifest, known).ok_or(SignatureFault::NoKnownKey)?,
-                message: manifest,
-            }),
-            None => Self::verify(Namespace::Manifest, manifest, signature),
-        }
+        let Some(detached) = DetachedSignature::parse(signature) else {
+            return Self::verify(Namespace::Manifest, manifest, signature);
+        };
+        let key = detached.find_signer(&manifest, known).ok_or(SignatureFault::NoKnownKey)?;
+        Ok(Self { key, message: manifest })
     }
 
-    /// An OpenSSH signature.
+    /// Verifies an OpenSSH signature against the key that it carries.
     pub fn verify(namespace: Namespace, message: Vec<u8>, signature: &[u8]) -> Result<Self, SignatureFault> {
         let signature = SshSig::from_pem(signature.trim_ascii()).map_err(|_| SignatureFault::Malformed)?;
-        let key = PublicKey::from_data(signature.public_key())
-            .ok_or_else(|| SignatureFault::Algorithm(text::clipped(signature.public_key().algorithm().as_str())))?;
+        let Some(key) = PublicKey::from_key_data(signature.public_key()) else {
+            let algorithm = signature.public_key().algorithm();
+            return Err(SignatureFault::Algorithm(text::clipped(algorithm.as_str())));
+        };
+
         let expected = namespace.as_str();
         if signature.namespace() != expected {
             return Err(SignatureFault::Namespace { found: text::clipped(signature.namespace()), expected });
         }
+
         key.to_ssh().verify(expected, &message, &signature).map_err(|_| SignatureFault::Mismatch)?;
         Ok(Self { key, message })
     }
@@ -274,7 +312,8 @@ mod tests {
     #[test]
     fn a_key_with_a_passphrase_opens_only_with_it() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, key) = (folder.path().join("key"), SecretKey::generate().unwrap());
+        let path = folder.path().join("key");
+        let key = SecretKey::generate().unwrap();
         key.write(&path, Some("open")).unwrap();
         assert_eq!(SecretKey::read(&path, || Ok("open".into())).unwrap().public(), key.public());
         assert!(SecretKey::read(&path, || Ok("shut".into())).is_err());

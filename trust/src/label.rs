@@ -1,12 +1,13 @@
+//! Classification labels, and the scheme of levels and categories in which a site writes them.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use icelock_base::{Error, Result, text, word_enum};
 use schemars::JsonSchema;
 
-use crate::{Error, Result, text, word_enum};
-
 word_enum! {
-    /// Schemes that many sites use.
+    /// A ready-made label scheme that many sites use.
     Preset { Tlp = "tlp", Uk = "uk", Us = "us" }
 }
 
@@ -15,55 +16,46 @@ word_enum! {
 pub struct LabelScheme {
     pub(crate) levels: Vec<String>,
     pub(crate) categories: Vec<String>,
-    /// Other names of levels and categories.
+    /// The other names of levels and categories, each with the name that it stands for.
     pub(crate) aliases: BTreeMap<String, String>,
 }
 
-/// `LEVEL//CATEGORY/CATEGORY//REL TO A, B`. Without `REL TO`, it is releasable to no outside party.
+/// A classification or a clearance, written `LEVEL//CATEGORY/CATEGORY//REL TO A, B`. A label without `REL TO` is
+/// releasable to no outside party.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Label {
+    /// The position of the level in its scheme, where 0 is the lowest.
     pub(crate) rank: usize,
     level: String,
     pub(crate) categories: BTreeSet<String>,
     pub(crate) releasable_to: BTreeSet<String>,
 }
 
-impl LabelScheme {
-    pub fn new(levels: &[String], categories: &[String]) -> Result<Self> {
-        if levels.is_empty() {
-            return Err(Error::invalid("no level is declared").hint("list the levels, lowest first"));
-        }
-        let mut seen = BTreeSet::new();
-        for word in levels.iter().chain(categories).map(|word| canonical(word)) {
-            if word.is_empty() || word.contains(['/', ',']) || word.starts_with("REL TO") {
-                return Err(Error::invalid(format!("{word:?} cannot be a level or a category"))
-                    .hint("use a name without `/` or `,` that does not begin with `REL TO`"));
-            }
-            if !seen.insert(word.clone()) {
-                return Err(Error::invalid(format!("{word} is declared twice")).hint("remove one"));
-            }
-        }
-        let all = |words: &[String]| words.iter().map(|word| canonical(word)).collect();
-        Ok(Self { levels: all(levels), categories: all(categories), aliases: BTreeMap::new() })
-    }
+/// The levels, categories and aliases of a [`Preset`].
+struct PresetDefinition {
+    levels: &'static [&'static str],
+    categories: &'static [&'static str],
+    /// Each entry is an alias, and the level or category that it stands for.
+    aliases: &'static [(&'static str, &'static str)],
+}
 
-    /// `categories` are the site's own, beside the preset's.
-    pub fn preset(preset: Preset, categories: &[String]) -> Result<Self> {
-        let (levels, usual, aliases): (&[&str], &[&str], &[(&str, &str)]) = match preset {
-            Preset::Tlp => (
-                &["TLP:CLEAR", "TLP:GREEN", "TLP:AMBER", "TLP:AMBER+STRICT", "TLP:RED"],
-                &[],
-                &[("TLP:WHITE", "TLP:CLEAR")],
-            ),
-            Preset::Uk => (
-                &["OFFICIAL", "OFFICIAL-SENSITIVE", "SECRET", "TOP SECRET"],
-                &[],
-                &[("OFFICIAL SENSITIVE", "OFFICIAL-SENSITIVE")],
-            ),
-            Preset::Us => (
-                &["UNCLASSIFIED", "CUI", "CONFIDENTIAL", "SECRET", "TOP SECRET"],
-                &["NOFORN", "ORCON", "PROPIN", "FOUO", "SI", "TK", "HCS"],
-                &[
+impl Preset {
+    fn definition(self) -> PresetDefinition {
+        match self {
+            Self::Tlp => PresetDefinition {
+                levels: &["TLP:CLEAR", "TLP:GREEN", "TLP:AMBER", "TLP:AMBER+STRICT", "TLP:RED"],
+                categories: &[],
+                aliases: &[("TLP:WHITE", "TLP:CLEAR")],
+            },
+            Self::Uk => PresetDefinition {
+                levels: &["OFFICIAL", "OFFICIAL-SENSITIVE", "SECRET", "TOP SECRET"],
+                categories: &[],
+                aliases: &[("OFFICIAL SENSITIVE", "OFFICIAL-SENSITIVE")],
+            },
+            Self::Us => PresetDefinition {
+                levels: &["UNCLASSIFIED", "CUI", "CONFIDENTIAL", "SECRET", "TOP SECRET"],
+                categories: &["NOFORN", "ORCON", "PROPIN", "FOUO", "SI", "TK", "HCS"],
+                aliases: &[
                     ("U", "UNCLASSIFIED"),
                     ("C", "CONFIDENTIAL"),
                     ("S", "SECRET"),
@@ -72,57 +64,105 @@ impl LabelScheme {
                     ("OC", "ORCON"),
                     ("PR", "PROPIN"),
                 ],
-            ),
-        };
-        let owned = |words: &[&str]| Vec::from_iter(words.iter().map(|word| (*word).to_owned()));
-        let own = categories.iter().filter(|own| !usual.contains(&&*canonical(own))).cloned();
-        let mut scheme = Self::new(&owned(levels), &[owned(usual), own.collect()].concat())?;
-        for (alias, meant) in aliases {
-            // A site's own category may have the name of a usual abbreviation.
+            },
+        }
+    }
+}
+
+impl LabelScheme {
+    /// Makes a scheme from its levels, lowest first, and its categories. Fails if a name is repeated, or could not be
+    /// read back from a label.
+    pub fn new(levels: &[String], categories: &[String]) -> Result<Self> {
+        if levels.is_empty() {
+            return Err(Error::invalid("no level is declared").hint("list the levels, lowest first"));
+        }
+        let levels = Vec::from_iter(levels.iter().map(|word| canonical(word)));
+        let categories = Vec::from_iter(categories.iter().map(|word| canonical(word)));
+
+        let mut seen = BTreeSet::new();
+        for word in levels.iter().chain(&categories) {
+            if word.is_empty() || word.contains(['/', ',']) || word.starts_with("REL TO") {
+                return Err(Error::invalid(format!("{word:?} cannot be a level or a category"))
+                    .hint("use a name without `/` or `,` that does not begin with `REL TO`"));
+            }
+            if !seen.insert(word.clone()) {
+                return Err(Error::invalid(format!("{word} is declared twice")).hint("remove one"));
+            }
+        }
+        Ok(Self { levels, categories, aliases: BTreeMap::new() })
+    }
+
+    /// Makes a scheme from a preset. The site's own `categories` are added to those of the preset.
+    pub fn preset(preset: Preset, categories: &[String]) -> Result<Self> {
+        let definition = preset.definition();
+        let levels = Vec::from_iter(definition.levels.iter().copied().map(str::to_owned));
+
+        let mut all_categories = Vec::from_iter(definition.categories.iter().copied().map(str::to_owned));
+        for category in categories {
+            let is_in_preset = definition.categories.contains(&canonical(category).as_str());
+            if !is_in_preset {
+                all_categories.push(category.clone());
+            }
+        }
+
+        let mut scheme = Self::new(&levels, &all_categories)?;
+        for (alias, target) in definition.aliases {
+            // A site's own category may have the name of a usual abbreviation, and then the category wins.
             if !scheme.categories.iter().any(|category| category == alias) {
-                scheme.add_alias(alias, meant)?;
+                scheme.add_alias(alias, target)?;
             }
         }
         Ok(scheme)
     }
 
-    pub fn add_alias(&mut self, alias: &str, meant: &str) -> Result<()> {
-        let (alias, meant, declared) =
-            (canonical(alias), canonical(meant), [&self.levels[..], &self.categories].concat());
-        position("level or category", &meant, &declared)?;
+    /// Makes `alias` another name for `target`, which must be a declared level or category.
+    pub fn add_alias(&mut self, alias: &str, target: &str) -> Result<()> {
+        let alias = canonical(alias);
+        let target = canonical(target);
+        let declared = [&self.levels[..], &self.categories].concat();
+
+        find_declared("level or category", &target, &declared)?;
         if alias.is_empty() || alias.contains(['/', ',']) || declared.contains(&alias) {
-            return Err(Error::invalid(format!("{alias:?} cannot be another name for {meant}"))
+            return Err(Error::invalid(format!("{alias:?} cannot be another name for {target}"))
                 .hint("use a name without `/` or `,` that is not itself a level or a category"));
         }
-        self.aliases.insert(alias, meant);
+
+        self.aliases.insert(alias, target);
         Ok(())
     }
 
-    /// Whether it has at most further categories, so that every label of `earlier` means what it did.
+    /// Returns whether this scheme differs from `earlier` at most by further categories, so that every label of
+    /// `earlier` still means what it did.
     pub fn extends(&self, earlier: &Self) -> bool {
         self.levels == earlier.levels
             && self.aliases == earlier.aliases
             && earlier.categories.iter().all(|category| self.categories.contains(category))
     }
 
-    pub(crate) fn meant(&self, word: &str) -> String {
+    /// Returns the name that a word stands for, in its canonical spelling. A word that is no alias stands for itself.
+    pub(crate) fn resolve_alias(&self, word: &str) -> String {
         let word = canonical(word);
         self.aliases.get(&word).cloned().unwrap_or(word)
     }
 
+    /// Parses a label, in any case and with any aliases. Fails if it has a level or category that is not declared.
     pub fn parse(&self, written: &str) -> Result<Label> {
+        let malformed = || {
+            Error::invalid(format!("{:?} is not a label", text::clipped(written)))
+                .hint("write LEVEL, LEVEL//CATEGORY/CATEGORY or LEVEL//CATEGORY//REL TO A, B")
+        };
+
         let mut parts = written.split("//").map(canonical);
-        let level = self.meant(&parts.next().unwrap_or_default());
-        let rank = position("level", &level, &self.levels)?;
+        let level = self.resolve_alias(&parts.next().unwrap_or_default());
+        let rank = find_declared("level", &level, &self.levels)?;
+
         let mut label = Label { rank, level, categories: BTreeSet::new(), releasable_to: BTreeSet::new() };
         for part in parts {
-            let malformed = || {
-                Error::invalid(format!("{:?} is not a label", text::clipped(written)))
-                    .hint("write LEVEL, LEVEL//CATEGORY/CATEGORY or LEVEL//CATEGORY//REL TO A, B")
-            };
+            // Nothing may follow `REL TO`.
             if !label.releasable_to.is_empty() {
                 return Err(malformed());
             }
+
             if let Some(parties) = part.strip_prefix("REL TO ") {
                 label.releasable_to = parties.split(',').map(canonical).collect();
                 if label.releasable_to.iter().any(|party| party.is_empty() || party.contains('/')) {
@@ -130,52 +170,59 @@ impl LabelScheme {
                 }
                 continue;
             }
-            for category in part.split('/').map(|word| self.meant(word)) {
-                position("category", &category, &self.categories)?;
+
+            for word in part.split('/') {
+                let category = self.resolve_alias(word);
+                find_declared("category", &category, &self.categories)?;
                 label.categories.insert(category);
             }
         }
         Ok(label)
     }
 
-    /// The lowest label that covers all these, which were stored as text. One that no longer parses counts as the highest.
+    /// Returns the lowest label that covers all of these labels, which were stored as text. A label that no longer
+    /// parses counts as the highest level.
     pub fn highest(&self, written: impl IntoIterator<Item = impl AsRef<str>>) -> Label {
         let labels = written.into_iter().map(|label| self.parse(label.as_ref()).unwrap_or_else(|_| self.top()));
         labels.reduce(|highest, label| highest.join(&label)).unwrap_or_else(|| self.lowest())
     }
 
+    /// Returns the lowest level, with no categories and no `REL TO`.
     pub fn lowest(&self) -> Label {
-        self.plain(0)
+        self.bare_level(0)
     }
 
-    /// The highest level, with nothing added.
+    /// Returns the highest level, with no categories and no `REL TO`.
     pub fn top(&self) -> Label {
-        self.plain(self.levels.len() - 1)
+        self.bare_level(self.levels.len() - 1)
     }
 
-    fn plain(&self, rank: usize) -> Label {
+    fn bare_level(&self, rank: usize) -> Label {
         Label { rank, level: self.levels[rank].clone(), categories: BTreeSet::new(), releasable_to: BTreeSet::new() }
     }
 
-    /// Where a label's level stands among the site's, from 0.0 to 1.0.
-    pub fn height(&self, label: &Label) -> f64 {
+    /// Returns where a label's level stands among the site's levels, from 0.0 for the lowest to 1.0 for the highest.
+    pub fn relative_rank(&self, label: &Label) -> f64 {
         label.rank as f64 / (self.levels.len() - 1).max(1) as f64
     }
 
-    /// Whether `clearance` covers a label that was stored as text. One that no longer parses is covered by no one.
+    /// Returns whether `clearance` covers a label that was stored as text. No clearance covers a label that no longer
+    /// parses.
     pub fn covers(&self, clearance: &Label, written: &str) -> bool {
         self.parse(written).is_ok_and(|label| clearance.covers(&label))
     }
 }
 
 impl Label {
+    /// Returns whether this label is at least as restrictive as `other`: its level is as high, it has all of the
+    /// categories, and it is releasable to no further party.
     pub fn covers(&self, other: &Label) -> bool {
         self.rank >= other.rank
             && self.categories.is_superset(&other.categories)
             && self.releasable_to.is_subset(&other.releasable_to)
     }
 
-    /// The lowest label that covers both.
+    /// Returns the lowest label that covers both.
     pub fn join(&self, other: &Label) -> Label {
         let higher = if self.rank >= other.rank { self } else { other };
         Label {
@@ -186,7 +233,7 @@ impl Label {
         }
     }
 
-    /// The lowest level with nothing added: as a column's classification, it restricts no one.
+    /// Returns whether this is the lowest level with nothing added. As a column's classification, that restricts no one.
     pub fn is_lowest(&self) -> bool {
         self.rank == 0 && self.categories.is_empty() && self.releasable_to.is_empty()
     }
@@ -196,7 +243,8 @@ impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.level)?;
         if !self.categories.is_empty() {
-            write!(f, "//{}", self.categories.iter().map(String::as_str).collect::<Vec<_>>().join("/"))?;
+            let categories = Vec::from_iter(self.categories.iter().map(String::as_str));
+            write!(f, "//{}", categories.join("/"))?;
         }
         if !self.releasable_to.is_empty() {
             write!(f, "//REL TO {}", text::list(&self.releasable_to))?;
@@ -205,11 +253,13 @@ impl fmt::Display for Label {
     }
 }
 
+/// Returns a name in upper case, with single spaces between its words.
 fn canonical(word: &str) -> String {
     word.split_whitespace().collect::<Vec<_>>().join(" ").to_uppercase()
 }
 
-fn position(what: &str, word: &str, declared: &[String]) -> Result<usize> {
+/// Returns the position of `word` among the `declared` names. `what` says in the error what kind of name it is.
+fn find_declared(what: &str, word: &str, declared: &[String]) -> Result<usize> {
     declared.iter().position(|known| known == word).ok_or_else(|| {
         Error::invalid(format!("{:?} is not a {what} that this site declares", text::clipped(word)))
             .hint(text::suggest(word, declared.iter().map(String::as_str)))
@@ -253,7 +303,9 @@ mod tests {
             label(&parts.map(|choices| random.choice(choices).unwrap()).concat()).unwrap()
         };
         for _ in 0..5000 {
-            let (a, b, c) = (any(), any(), any());
+            let a = any();
+            let b = any();
+            let c = any();
             assert_eq!(label(&a.to_string()).unwrap(), a);
             assert_eq!(a.covers(&b) && b.covers(&a), a == b);
             assert!(!(a.covers(&b) && b.covers(&c)) || a.covers(&c));
@@ -270,7 +322,8 @@ mod tests {
             (Preset::Us, "S//REL TO USA, GBR", "TS//SI//NF", "TOP SECRET//NOFORN/SI"),
         ] {
             let scheme = LabelScheme::preset(preset, &[]).unwrap();
-            let (lower, higher) = (scheme.parse(lower).unwrap(), scheme.parse(higher).unwrap());
+            let lower = scheme.parse(lower).unwrap();
+            let higher = scheme.parse(higher).unwrap();
             assert!(higher.covers(&lower) && !lower.covers(&higher) && higher.to_string() == shown);
         }
     }

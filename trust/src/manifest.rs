@@ -1,137 +1,167 @@
+//! Reads and writes manifests: the signed lists of a delivery's or a release's files, with their digests.
+
 use std::collections::HashSet;
 use std::fmt::Write as _;
 
+use icelock_base::{Check, Finding, text};
 use unicode_normalization::UnicodeNormalization;
 
-use crate::{Check, Checksum, Finding, Signed, bag, text};
+use crate::{Checksum, Signed, bag};
 
 pub const MANIFEST_SUFFIX: &str = ".sha256";
-/// Follows the manifest's whole name.
+/// A signature's name is the manifest's whole name followed by this.
 pub const SIGNATURE_SUFFIX: &str = ".sig";
-/// The first is ours; the second is minisign's default.
+/// The suffixes that a signature may have. The first is ours; the second is minisign's default.
 pub const SIGNATURE_SUFFIXES: [&str; 2] = [SIGNATURE_SUFFIX, ".minisig"];
-/// Of the file that makes a delivery a whole table.
+/// The suffix of the file that makes a delivery a whole table.
 pub const TABLE_SUFFIX: &str = ".icelock-table.json";
-const FORMAT: u64 = 1;
 
-/// What `sha256sum` prints, under header comments.
+/// The newest version of the manifest format that this icelock reads.
+const FORMAT_VERSION: u64 = 1;
+/// A number in a header must be less than this.
+const HEADER_NUMBER_LIMIT: u64 = 1 << 53;
+/// The algorithms that a manifest's name can state, in order of preference.
+const ALGORITHMS: [&str; 6] = ["sha256", "sha512", "sha384", "sha224", "sha1", "md5"];
+/// The number of algorithms, from the start of [`ALGORITHMS`], that icelock accepts.
+const ACCEPTED_ALGORITHMS: usize = 2;
+/// The stem of names such as `tagmanifest-sha256.txt`. No file's own stem can equal it, because it has a slash.
+const BAG_STEM: &str = "/bag";
+/// The stem of names such as `SHA256SUMS`.
+const SUMS_STEM: &str = "/sums";
+
+/// A list of files with their digests. As text, it is what `sha256sum` prints, under comments that hold the headers.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Manifest {
     pub headers: Headers,
-    pub files: Vec<Listed>,
+    pub files: Vec<ListedFile>,
 }
 
+/// What a manifest states about its files as a whole.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Headers {
     pub feed: Option<String>,
     pub sequence: Option<u64>,
     pub label: Option<String>,
     pub rows: Option<u64>,
-    /// Values in its CSV files are escaped by [`crate::formula::escape`].
+    /// Whether the values in the CSV files are escaped by [`icelock_base::formula::escape`].
     pub is_escaped: bool,
 }
 
+/// A file that a manifest lists.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Listed {
-    /// Relative to the manifest, inside its folder, in Unicode normal form C.
+pub struct ListedFile {
+    /// The file's path relative to the manifest. It stays inside the manifest's folder, and is in Unicode normal form C.
     pub name: String,
     pub checksum: Checksum,
-    /// Otherwise it is only scanned and kept.
+    /// Whether the file holds rows. A file that does not is only scanned and kept.
     pub holds_rows: bool,
 }
 
-/// What a file's name says about the manifest that it is.
+/// What the name of a manifest's file says about it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ManifestName<'a> {
     /// Manifests in one folder with the same stem list the same delivery, in several algorithms.
     pub stem: &'a str,
-    /// Lowest for the algorithm that is preferred.
+    /// The algorithm's place in the order of preference, where 0 is the most preferred.
     pub rank: usize,
+    /// Whether it is the tag manifest of a BagIt bag.
     pub is_bag: bool,
 }
 
-impl Listed {
+impl ListedFile {
+    /// Lists a file, which is taken to hold rows unless its name is that of an attachment.
     pub fn new(name: String, checksum: Checksum) -> Self {
-        Self { holds_rows: !Self::is_attachment(&name), name, checksum }
+        let holds_rows = !Self::is_attachment(&name);
+        Self { name, checksum, holds_rows }
     }
 
-    /// Attachments are scanned and kept, but hold no rows.
+    /// Returns whether a name is that of an attachment. Attachments are scanned and kept, but hold no rows.
     pub fn is_attachment(name: &str) -> bool {
-        name.ends_with(".provenance.json")
-            || name.ends_with(TABLE_SUFFIX)
-            || bag::is_tag_file(name.rsplit('/').next().unwrap_or(name))
+        let file_name = name.rsplit('/').next().unwrap_or(name);
+        name.ends_with(".provenance.json") || name.ends_with(TABLE_SUFFIX) || bag::is_tag_file(file_name)
     }
 }
 
 impl<'a> ManifestName<'a> {
+    /// Reads a name such as `january.sha256`, `SHA256SUMS` or `tagmanifest-sha256.txt`. Returns `None` if it is not the
+    /// name of a manifest.
     pub fn of(file_name: &'a str) -> Option<Self> {
-        let algorithms = ["sha256", "sha512", "sha384", "sha224", "sha1", "md5"];
-        let rank = |algorithm: &str| algorithms.iter().position(|known| known.eq_ignore_ascii_case(algorithm));
-        let bare = file_name.strip_suffix(".txt").unwrap_or(file_name);
-        let (stem, algorithm) = match (bare.strip_prefix("tagmanifest-"), bare.strip_suffix("SUMS")) {
-            (Some(algorithm), _) => ("/bag", algorithm),
-            (_, Some(algorithm)) => ("/sums", algorithm),
-            _ => file_name.rsplit_once('.')?,
+        let without_txt = file_name.strip_suffix(".txt").unwrap_or(file_name);
+        let (stem, algorithm) = if let Some(algorithm) = without_txt.strip_prefix("tagmanifest-") {
+            (BAG_STEM, algorithm)
+        } else if let Some(algorithm) = without_txt.strip_suffix("SUMS") {
+            (SUMS_STEM, algorithm)
+        } else {
+            file_name.rsplit_once('.')?
         };
-        Some(Self { stem, rank: rank(algorithm)?, is_bag: stem == "/bag" })
+
+        let rank = ALGORITHMS.iter().position(|known| known.eq_ignore_ascii_case(algorithm))?;
+        Some(Self { stem, rank, is_bag: stem == BAG_STEM })
     }
 
+    /// Returns whether the algorithm is SHA-256 or SHA-512.
     pub fn is_accepted_algorithm(self) -> bool {
-        self.rank < 2
+        self.rank < ACCEPTED_ALGORITHMS
     }
 }
 
-/// File systems differ in how they store accents, so names are compared in one normal form.
-pub fn normal_name(name: &str) -> String {
+/// Returns a name in Unicode normal form C. File systems differ in how they store accents, so names are compared in
+/// this one form.
+pub fn normalised_name(name: &str) -> String {
     if name.is_ascii() { name.to_owned() } else { name.nfc().collect() }
 }
 
 impl Manifest {
-    /// Takes [`Signed`] bytes, so that this parser never sees unauthenticated ones.
+    /// Parses a manifest. It takes [`Signed`] bytes, so that the parser never sees unauthenticated ones.
     pub fn parse(signed: &Signed) -> Result<Self, Box<Finding>> {
-        let refusal = |problem: String| {
-            Finding::error(Check::Checksum, problem)
-                .hint("write the manifest with `icelock pack`, or with `sha256sum` under `# Feed:`, `# Sequence:` and `# Label:` lines")
+        let Some(content) = decode(signed.message()) else {
+            return Err(Box::new(refusal("the manifest is not UTF-8 or UTF-16 text")));
         };
-        let content =
-            decode(signed.message()).ok_or_else(|| refusal("the manifest is not UTF-8 or UTF-16 text".into()))?;
-        let (mut manifest, mut names) = (Self::default(), HashSet::new());
-        for (line, number) in content.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
-            let read = match line.strip_prefix('#') {
-                Some(comment) => manifest.headers.read(comment),
-                None => listed(line).and_then(|file| {
-                    if !names.insert(file.name.clone()) {
-                        return Err(format!("{:?} is listed twice", text::clipped(&file.name)));
-                    }
-                    manifest.files.push(file);
-                    Ok(())
-                }),
-            };
-            read.map_err(|problem| refusal(problem).on_line(number))?;
+
+        let mut manifest = Self::default();
+        let mut listed_names = HashSet::new();
+        for (line, number) in content.lines().zip(1..) {
+            if line.trim().is_empty() {
+                continue;
+            }
+            manifest.add_line(line, &mut listed_names).map_err(|problem| refusal(&problem).on_line(number))?;
         }
+
         if manifest.files.is_empty() {
-            return Err(refusal("the manifest lists no file".into()).into());
+            return Err(Box::new(refusal("the manifest lists no file")));
         }
         Ok(manifest)
     }
 
-    pub fn to_text(&self) -> String {
-        let Headers { feed, sequence, label, rows, is_escaped } = self.headers.clone();
-        let number = |number: Option<u64>| number.map(|number| number.to_string());
-        let mut out = String::new();
-        let escaping = is_escaped.then(|| crate::formula::SCHEME.to_owned());
-        for (name, value) in [
-            ("Feed", feed),
-            ("Sequence", number(sequence)),
-            ("Label", label),
-            ("Rows", number(rows)),
-            ("Escaping", escaping),
-        ] {
-            if let Some(value) = value {
-                let _ = writeln!(out, "# {name}: {value}");
-            }
+    /// Adds the header or the file that one line states. `listed_names` holds the names of the files so far.
+    fn add_line(&mut self, line: &str, listed_names: &mut HashSet<String>) -> Result<(), String> {
+        if let Some(comment) = line.strip_prefix('#') {
+            return self.headers.read_comment(comment);
         }
+
+        let file = parse_file_line(line)?;
+        if !listed_names.insert(file.name.clone()) {
+            return Err(format!("{:?} is listed twice", text::clipped(&file.name)));
+        }
+        self.files.push(file);
+        Ok(())
+    }
+
+    /// Writes the manifest in the form that `sha256sum --check` reads.
+    pub fn to_text(&self) -> String {
+        let mut out = String::new();
+
+        let Headers { feed, sequence, label, rows, is_escaped } = &self.headers;
+        write_header(&mut out, "Feed", feed.as_deref());
+        write_header(&mut out, "Sequence", *sequence);
+        write_header(&mut out, "Label", label.as_deref());
+        write_header(&mut out, "Rows", *rows);
+        if *is_escaped {
+            write_header(&mut out, "Escaping", Some(icelock_base::formula::SCHEME));
+        }
+
         for file in &self.files {
+            // As in sha256sum's output, a backslash before the digest says that the name is escaped.
             let escaped = file.name.replace('\\', "\\\\").replace('\n', "\\n").replace('\r', "\\r");
             let mark = if escaped == file.name { "" } else { "\\" };
             let _ = writeln!(out, "{mark}{}  {escaped}", file.checksum.hex());
@@ -141,95 +171,147 @@ impl Manifest {
 }
 
 impl Headers {
-    /// A comment that is not one of our headers is just a comment.
-    fn read(&mut self, comment: &str) -> Result<(), String> {
-        comment.split_once(':').map_or(Ok(()), |(name, value)| self.set(name.trim(), value.trim()))
+    /// Sets the header that a comment states. A comment that is not one of our headers is ignored.
+    fn read_comment(&mut self, comment: &str) -> Result<(), String> {
+        match comment.split_once(':') {
+            Some((name, value)) => self.set(name.trim(), value.trim()),
+            None => Ok(()),
+        }
     }
 
+    /// Sets a header by its name, in any case, and ignores a name that is not ours. Fails if the value is invalid, or
+    /// if the header was set already.
     pub(crate) fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
-        let number = || {
-            let digits = value.bytes().all(|byte| byte.is_ascii_digit());
-            let number = value.parse::<u64>().ok().filter(|number| digits && *number < 1 << 53);
-            number.ok_or_else(|| format!("{name} is {:?}, which is not a whole number", text::clipped(value)))
-        };
-        let repeated = match name.to_lowercase().as_str() {
+        let was_set = match name.to_lowercase().as_str() {
             "feed" => self.feed.replace(value.to_owned()).is_some(),
-            "sequence" => self.sequence.replace(number()?).is_some(),
+            "sequence" => self.sequence.replace(parse_header_number(name, value)?).is_some(),
             "label" => self.label.replace(value.to_owned()).is_some(),
-            "rows" => self.rows.replace(number()?).is_some(),
-            "escaping" if value == crate::formula::SCHEME => std::mem::replace(&mut self.is_escaped, true),
-            "manifest-format" if number()? > FORMAT => {
-                return Err(format!("the manifest has format version {value}, and this icelock reads up to {FORMAT}"));
-            }
-            _ => false,
+            "rows" => self.rows.replace(parse_header_number(name, value)?).is_some(),
+            "escaping" if value == icelock_base::formula::SCHEME => std::mem::replace(&mut self.is_escaped, true),
+            "manifest-format" => return check_format_version(name, value),
+            _ => return Ok(()),
         };
-        if repeated { Err(format!("the {name} header stands twice")) } else { Ok(()) }
+
+        if was_set {
+            return Err(format!("the {name} header stands twice"));
+        }
+        Ok(())
     }
 }
 
-/// PowerShell's `>` writes UTF-16.
+/// Writes a header's line, if the header has a value.
+fn write_header(out: &mut String, name: &str, value: Option<impl std::fmt::Display>) {
+    if let Some(value) = value {
+        let _ = writeln!(out, "# {name}: {value}");
+    }
+}
+
+fn parse_header_number(name: &str, value: &str) -> Result<u64, String> {
+    // `parse` alone would also take a leading `+`.
+    let is_digits = value.bytes().all(|byte| byte.is_ascii_digit());
+    match value.parse::<u64>() {
+        Ok(number) if is_digits && number < HEADER_NUMBER_LIMIT => Ok(number),
+        _ => Err(format!("{name} is {:?}, which is not a whole number", text::clipped(value))),
+    }
+}
+
+fn check_format_version(name: &str, value: &str) -> Result<(), String> {
+    if parse_header_number(name, value)? > FORMAT_VERSION {
+        return Err(format!("the manifest has format version {value}, and this icelock reads up to {FORMAT_VERSION}"));
+    }
+    Ok(())
+}
+
+fn refusal(problem: &str) -> Finding {
+    let hint = "write the manifest with `icelock pack`, or with `sha256sum` under `# Feed:`, `# Sequence:` and `# Label:` lines";
+    Finding::error(Check::Checksum, problem).hint(hint)
+}
+
+/// Decodes UTF-8, or UTF-16 with a byte-order mark, which is what PowerShell's `>` writes.
 pub(crate) fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok(),
-        _ => None,
-    };
     match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+        [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
+        _ => String::from_utf8(bytes.to_vec()).ok(),
     }
 }
 
-fn listed(line: &str) -> Result<Listed, String> {
-    let unreadable = || "this line is not a SHA-256 or SHA-512 digest and a file name".to_owned();
-    let (escaped, line) = line.strip_prefix('\\').map_or((false, line), |rest| (true, rest));
-    let tags = ["SHA256", "SHA2-256", "SHA512", "SHA2-512", "SHA1", "MD5"];
-    let tagged = tags.iter().find_map(|tag| line.strip_prefix(tag)?.trim_start_matches(' ').strip_prefix('('));
-    let (hex, name) = match tagged {
-        Some(tagged) => {
-            let (name, hex) = tagged.rsplit_once('=').ok_or_else(unreadable)?;
-            (hex.trim(), name.trim_end().strip_suffix(')').ok_or_else(unreadable)?)
-        }
-        None => {
-            let (hex, name) = line.split_once([' ', '\t']).ok_or_else(unreadable)?;
-            (hex, name.strip_prefix([' ', '*']).unwrap_or(name))
-        }
-    };
-    let checksum = Checksum::from_hex(hex)
-        .map_err(|weak| weak.map_or_else(unreadable, |weak| format!("this digest is {weak}")))?;
-    let name = if escaped { unescape(name).ok_or_else(unreadable)? } else { name.to_owned() };
-    Ok(Listed::new(name_inside(&name)?, checksum))
+fn decode_utf16(bytes: &[u8], to_code_unit: fn([u8; 2]) -> u16) -> Option<String> {
+    let (pairs, odd_byte) = bytes.as_chunks::<2>();
+    if !odd_byte.is_empty() {
+        return None;
+    }
+    let code_units = pairs.iter().copied().map(to_code_unit);
+    char::decode_utf16(code_units).collect::<Result<String, _>>().ok()
 }
 
-/// A relative name in its one spelling, provided that it stays inside its folder.
-pub fn name_inside(name: &str) -> Result<String, String> {
+/// Parses a line that lists a file with its digest.
+fn parse_file_line(line: &str) -> Result<ListedFile, String> {
+    let unreadable = || "this line is not a SHA-256 or SHA-512 digest and a file name".to_owned();
+
+    let is_name_escaped = line.starts_with('\\');
+    let line = line.strip_prefix('\\').unwrap_or(line);
+    let (hex, name) = split_digest_and_name(line).ok_or_else(unreadable)?;
+
+    let checksum = match Checksum::from_hex(hex) {
+        Ok(checksum) => checksum,
+        Err(Some(weak_algorithm)) => return Err(format!("this digest is {weak_algorithm}")),
+        Err(None) => return Err(unreadable()),
+    };
+    let name = if is_name_escaped { unescape(name).ok_or_else(unreadable)? } else { name.to_owned() };
+    Ok(ListedFile::new(safe_relative_name(&name)?, checksum))
+}
+
+/// Returns the digest and the name in a line, which has either the form `SHA256 (name) = digest` or `digest  name`.
+fn split_digest_and_name(line: &str) -> Option<(&str, &str)> {
+    let tags = ["SHA256", "SHA2-256", "SHA512", "SHA2-512", "SHA1", "MD5"];
+    let after_tag = tags.iter().find_map(|tag| line.strip_prefix(tag)?.trim_start_matches(' ').strip_prefix('('));
+    if let Some(after_tag) = after_tag {
+        let (name, hex) = after_tag.rsplit_once('=')?;
+        let name = name.trim_end().strip_suffix(')')?;
+        return Some((hex.trim(), name));
+    }
+
+    // A second space marks a text file, and a star a binary one.
+    let (hex, name) = line.split_once([' ', '\t'])?;
+    Some((hex, name.strip_prefix([' ', '*']).unwrap_or(name)))
+}
+
+/// Returns a relative file name in its canonical spelling. Fails unless the name stays inside its folder.
+pub fn safe_relative_name(name: &str) -> Result<String, String> {
     let parts: Vec<&str> = name.split('/').filter(|part| *part != ".").collect();
     if parts.is_empty() || parts.iter().any(|part| part.is_empty() || *part == ".." || part.contains('\0')) {
         return Err(format!("{:?} is not a file inside the manifest's folder", text::clipped(name)));
     }
-    Ok(normal_name(&parts.join("/")))
+    Ok(normalised_name(&parts.join("/")))
 }
 
+/// Undoes sha256sum's escapes in a file name. Returns `None` if the name has an escape that sha256sum does not write.
 fn unescape(name: &str) -> Option<String> {
-    let (mut plain, mut chars) = (String::new(), name.chars());
+    let mut plain = String::new();
+    let mut chars = name.chars();
     while let Some(c) = chars.next() {
-        plain.push(match c {
-            '\\' => match chars.next()? {
-                '\\' => '\\',
-                'n' => '\n',
-                'r' => '\r',
-                _ => return None,
-            },
-            other => other,
-        });
+        if c != '\\' {
+            plain.push(c);
+            continue;
+        }
+        match chars.next()? {
+            '\\' => plain.push('\\'),
+            'n' => plain.push('\n'),
+            'r' => plain.push('\r'),
+            _ => return None,
+        }
     }
     Some(plain)
 }
 
 #[cfg(test)]
 mod tests {
+    use icelock_base::Digest;
+
     use super::*;
-    use crate::{Digest, Namespace, SecretKey};
+    use crate::{Namespace, SecretKey};
 
     fn parse(bytes: impl Into<Vec<u8>>) -> Result<Manifest, Box<Finding>> {
         let bytes = bytes.into();
@@ -242,7 +324,7 @@ mod tests {
         let hex = Digest::of("x").hex();
         let plain = format!("# Feed: f\n# Sequence: 7\n{hex}  é b.csv\n");
         let expected = parse(plain.clone()).unwrap();
-        assert_eq!(expected.files, [Listed::new("é b.csv".into(), Checksum::Sha256(Digest::of("x")))]);
+        assert_eq!(expected.files, [ListedFile::new("é b.csv".into(), Checksum::Sha256(Digest::of("x")))]);
         assert_eq!(expected.to_text(), plain);
         for line in [
             format!("{}  é b.csv\r", hex.to_uppercase()),
@@ -264,17 +346,18 @@ mod tests {
         for _ in 0..300 {
             let files = Vec::from_iter((0..random.usize(1..5)).map(|number| {
                 let name: String = (0..random.usize(..6)).map(|_| random.choice(pieces).unwrap()).collect();
-                let checksum = match random.bool() {
-                    true => Checksum::Sha256(Digest::of(&name)),
-                    false => Checksum::Sha512([random.u8(..); 64]),
+                let checksum = if random.bool() {
+                    Checksum::Sha256(Digest::of(&name))
+                } else {
+                    Checksum::Sha512([random.u8(..); 64])
                 };
-                Listed::new(format!("{name}{number}"), checksum)
+                ListedFile::new(format!("{name}{number}"), checksum)
             }));
             let headers = Headers {
-                feed: random.bool().then(|| "a.feed".into()),
-                sequence: random.bool().then(|| random.u64(..1 << 53)),
-                label: random.bool().then(|| "TLP:AMBER//X".into()),
-                rows: random.bool().then(|| random.u64(..1000)),
+                feed: if random.bool() { Some("a.feed".into()) } else { None },
+                sequence: if random.bool() { Some(random.u64(..1 << 53)) } else { None },
+                label: if random.bool() { Some("TLP:AMBER//X".into()) } else { None },
+                rows: if random.bool() { Some(random.u64(..1000)) } else { None },
                 is_escaped: random.bool(),
             };
             let manifest = Manifest { headers, files };

@@ -1,195 +1,306 @@
 //! Finds classification markings in text that are above the label under which it travels.
 
+use icelock_base::{Check, Finding};
 use memchr::memmem;
 
-use crate::{Check, Finding, Label, LabelScheme};
+use crate::{Label, LabelScheme};
 
-/// No marking is longer, so text can be searched in pieces that overlap by this much.
+/// No marking has more bytes than this, so a text can be searched in pieces that overlap by this much.
 pub const LONGEST_MARKING: usize = 256;
 
 const NO_BREAK_SPACE: &[u8] = "\u{a0}".as_bytes();
 
+/// The colours of the Traffic Light Protocol. `AMBER+STRICT` comes before `AMBER`, with which it begins.
+const TLP_COLOURS: [&str; 6] = ["RED", "AMBER+STRICT", "AMBER", "GREEN", "CLEAR", "WHITE"];
+
+/// A search for the markings that one label does not cover.
 pub struct Markings<'a> {
     scheme: &'a LabelScheme,
     label: &'a Label,
-    /// Each spelling of a level and its rank, longest first, so that TOP SECRET is not taken for SECRET.
+    /// Each spelling of a level, with its rank. The longest come first, so that TOP SECRET is not taken for SECRET.
     levels: Vec<(&'a str, usize)>,
 }
 
+/// A marking that was found in a text, and that the label does not cover.
+struct Marking {
+    offset: usize,
+    /// The marking as the finding names it.
+    description: String,
+    /// Whether the site's labels rank the marking. One that they do not rank is only a warning.
+    is_ranked: bool,
+}
+
+/// A level's name that stands before the first `//` of a possible banner.
+struct LevelMatch {
+    /// The offset at which the name begins.
+    start: usize,
+    rank: usize,
+    is_upper_case: bool,
+}
+
+/// The part of a banner, after its level, that the label does not cover.
+enum Uncovered {
+    /// The label covers all of it.
+    Nothing,
+    /// The banner has a category that the label lacks.
+    Category(String),
+    /// The banner has a word that the site does not declare.
+    UndeclaredCategory,
+    /// The label is releasable to a party that the banner does not name.
+    Release,
+}
+
 impl<'a> Markings<'a> {
+    /// Prepares a search for the markings that are above `label`.
     pub fn above(scheme: &'a LabelScheme, label: &'a Label) -> Self {
-        let rank = |word: &str| scheme.levels.iter().position(|level| *level == scheme.meant(word));
-        let words = scheme.levels.iter().chain(scheme.aliases.keys());
-        let mut levels = Vec::from_iter(words.filter_map(|word| Some((word.as_str(), rank(word)?))));
+        let mut levels = Vec::new();
+        for word in scheme.levels.iter().chain(scheme.aliases.keys()) {
+            // An alias of a category has no rank.
+            let resolved = scheme.resolve_alias(word);
+            if let Some(rank) = scheme.levels.iter().position(|level| *level == resolved) {
+                levels.push((word.as_str(), rank));
+            }
+        }
         levels.sort_by_key(|(word, _)| std::cmp::Reverse(word.len()));
         Self { scheme, label, levels }
     }
 
-    /// The first of each distinct marking, with its offset. Each is a rule of its own, so that a waiver hides no other.
+    /// Returns a finding for the first occurrence of each distinct marking, with its offset. Each marking is a rule of
+    /// its own, so that a waiver of one hides no other.
+    ///
+    /// If the text has no marking, the bare name of a higher level gives a warning.
     pub fn find(&self, text: &[u8]) -> Vec<(usize, Finding)> {
-        let banners = memmem::find_iter(text, b"//").filter_map(|at| self.banner(text, at));
-        let colons = [b"TLP:", b"tlp:", b"Tlp:"].into_iter().flat_map(|prefix| memmem::find_iter(text, prefix));
+        let banners = memmem::find_iter(text, b"//").filter_map(|slashes| self.banner_at(text, slashes));
+        let tlp_offsets = [b"TLP:", b"tlp:", b"Tlp:"].into_iter().flat_map(|prefix| memmem::find_iter(text, prefix));
+        let tlp_markings = tlp_offsets.filter_map(|offset| self.tlp_marking_at(text, offset));
+
         let mut found = Vec::<(usize, Finding)>::new();
-        for (at, what, is_ranked) in banners.chain(colons.filter_map(|at| self.traffic_light(text, at))) {
-            let rule = Some(format!("marking:{what}"));
-            if found.iter().all(|(_, earlier)| earlier.rule != rule) {
-                let finding = match is_ranked {
-                    true => Finding::error(
-                        Check::Label,
-                        format!("the content is marked {what}, which the label {} does not cover", self.label),
-                    ),
-                    false => Finding::warning(
-                        Check::Label,
-                        format!("the content is marked {what}, which this site's labels do not rank"),
-                    ),
-                };
-                found.push((
-                    at,
-                    Finding {
-                        rule,
-                        ..finding.hint(
-                            "treat it as a spill if the marking is true; if it is none, two reviewers can waive it",
-                        )
-                    },
-                ));
+        for marking in banners.chain(tlp_markings) {
+            let rule = Some(format!("marking:{}", marking.description));
+            let is_repeat = found.iter().any(|(_, earlier)| earlier.rule == rule);
+            if !is_repeat {
+                found.push((marking.offset, Finding { rule, ..self.finding_for(&marking) }));
             }
         }
-        let bare = self.scheme.levels.iter().skip(self.label.rank + 1).rev().find_map(|level| {
-            let is_word = |at: &usize| begins_word(text, *at) && ends_word(text, at + level.len());
-            let at = memmem::find_iter(text, level.as_bytes()).find(is_word)?;
-            Some((
-                at,
-                Finding::warning(
-                    Check::Label,
-                    format!("the word {level} stands here, and may be a marking above the label {}", self.label),
-                ),
-            ))
-        });
-        if found.is_empty() { bare.into_iter().collect() } else { found }
+
+        if found.is_empty()
+            && let Some(warning) = self.find_bare_level(text)
+        {
+            found.push(warning);
+        }
+        found
     }
 
-    /// `LEVEL//...`, given where its first slashes are.
-    fn banner(&self, text: &[u8], slashes: usize) -> Option<(usize, String, bool)> {
-        let near = slashes.saturating_sub(LONGEST_MARKING / 2);
-        let before = without_final_gap(&text[near..slashes]);
-        let (start, word, rank) = self.levels.iter().find_map(|(word, rank)| {
-            Some((near + ending_in(before, word)?, word, *rank)).filter(|(start, ..)| begins_word(text, *start))
-        })?;
-        let rest =
-            String::from_utf8_lossy(&text[slashes + 2..text.len().min(slashes + LONGEST_MARKING / 2)]).to_uppercase();
-        let rest = Vec::from_iter(rest.split('/').map(|part| part.trim_matches([' ', '\u{a0}']))).join("/");
-        // In lower case, an abbreviation or a comment is no marking. Nor is part of a path or of Base64.
-        let (is_capitals, is_long) = (!text[start..slashes].iter().any(u8::is_ascii_lowercase), word.len() > 3);
-        let is_spelt = match text[..start].last() {
-            Some(b'/' | b'+') => is_capitals && is_long,
-            Some(b'.') => is_capitals,
-            _ => is_capitals || (is_long && near + before.len() == slashes),
+    fn finding_for(&self, marking: &Marking) -> Finding {
+        let what = &marking.description;
+        let finding = if marking.is_ranked {
+            let problem = format!("the content is marked {what}, which the label {} does not cover", self.label);
+            Finding::error(Check::Label, problem)
+        } else {
+            let problem = format!("the content is marked {what}, which this site's labels do not rank");
+            Finding::warning(Check::Label, problem)
         };
-        if !is_spelt || !rest.starts_with(char::is_alphabetic) {
+        finding.hint("treat it as a spill if the marking is true; if it is none, two reviewers can waive it")
+    }
+
+    /// Finds the highest level above the label whose name stands in the text as a whole word.
+    fn find_bare_level(&self, text: &[u8]) -> Option<(usize, Finding)> {
+        let higher_levels = self.scheme.levels.iter().skip(self.label.rank + 1);
+        for level in higher_levels.rev() {
+            let is_whole_word = |offset: &usize| begins_word(text, *offset) && ends_word(text, offset + level.len());
+            if let Some(offset) = memmem::find_iter(text, level.as_bytes()).find(is_whole_word) {
+                let problem =
+                    format!("the word {level} stands here, and may be a marking above the label {}", self.label);
+                return Some((offset, Finding::warning(Check::Label, problem)));
+            }
+        }
+        None
+    }
+
+    /// Reads a banner of the form `LEVEL//...`, given the offset of its first slashes. Returns `None` if there is no
+    /// banner there, or if the label covers it.
+    fn banner_at(&self, text: &[u8], slashes: usize) -> Option<Marking> {
+        let matched = self.level_before(text, slashes)?;
+        let rest = normalised_text_after(text, slashes);
+        if !rest.starts_with(char::is_alphabetic) {
             return None;
         }
-        let level = &self.scheme.levels[rank];
-        let what = match self.uncovered(&rest) {
-            _ if rank > self.label.rank => level.clone(),
-            Uncovered::Nothing => return None,
-            Uncovered::Unknown if !is_capitals => return None,
-            Uncovered::Unknown => format!("{level} with an undeclared category"),
-            Uncovered::Category(category) => format!("{level}//{category}"),
-            Uncovered::Release => format!("{level} for fewer parties"),
+
+        let level = &self.scheme.levels[matched.rank];
+        let description = if matched.rank > self.label.rank {
+            level.clone()
+        } else {
+            match self.uncovered_part(&rest) {
+                Uncovered::Nothing => return None,
+                Uncovered::UndeclaredCategory if !matched.is_upper_case => return None,
+                Uncovered::UndeclaredCategory => format!("{level} with an undeclared category"),
+                Uncovered::Category(category) => format!("{level}//{category}"),
+                Uncovered::Release => format!("{level} for fewer parties"),
+            }
         };
-        Some((start, what, true))
+        Some(Marking { offset: matched.start, description, is_ranked: true })
     }
 
-    /// Reads categories and `REL TO` for as long as the text goes on like a banner.
-    fn uncovered(&self, mut rest: &str) -> Uncovered {
-        let word_length = |text: &str| text.find(|c: char| !c.is_alphanumeric() && c != '-').unwrap_or(text.len());
+    /// Finds the name of a level before the slashes, provided that it is written as it would be in a marking.
+    fn level_before(&self, text: &[u8], slashes: usize) -> Option<LevelMatch> {
+        let window_start = slashes.saturating_sub(LONGEST_MARKING / 2);
+        let window = trim_trailing_gap(&text[window_start..slashes]);
+        let touches_slashes = window_start + window.len() == slashes;
+
+        for &(spelling, rank) in &self.levels {
+            let Some(start_in_window) = start_of_suffix(window, spelling) else {
+                continue;
+            };
+            let start = window_start + start_in_window;
+            if !begins_word(text, start) {
+                continue;
+            }
+
+            // In lower case, an abbreviation is no marking, and nor is a word before a comment in source code. Nor is
+            // a part of a path or of Base64, which follows a `/` or a `+`.
+            let is_upper_case = !text[start..slashes].iter().any(u8::is_ascii_lowercase);
+            let is_spelt_out = spelling.len() > 3;
+            let looks_like_marking = match text[..start].last() {
+                Some(b'/' | b'+') => is_upper_case && is_spelt_out,
+                Some(b'.') => is_upper_case,
+                _ => is_upper_case || (is_spelt_out && touches_slashes),
+            };
+            if !looks_like_marking {
+                return None;
+            }
+            return Some(LevelMatch { start, rank, is_upper_case });
+        }
+        None
+    }
+
+    /// Reads categories and `REL TO` for as long as the text goes on like a banner, and returns the first part that
+    /// the label does not cover.
+    fn uncovered_part(&self, mut rest: &str) -> Uncovered {
         loop {
             if let Some(parties) = rest.strip_prefix("REL TO ") {
-                let end = parties.find(|c: char| !c.is_alphanumeric() && !" ,-".contains(c)).unwrap_or(parties.len());
-                let names = |party: &String| {
-                    parties[..end].split(',').any(|named| {
-                        named.trim_start().strip_prefix(party).is_some_and(|after| word_length(after) == 0)
-                    })
-                };
-                return if self.label.releasable_to.iter().all(names) {
-                    Uncovered::Nothing
-                } else {
-                    Uncovered::Release
-                };
+                return if self.names_every_party(parties) { Uncovered::Nothing } else { Uncovered::Release };
             }
-            let known = self.scheme.categories.iter().chain(self.scheme.aliases.keys());
-            let is_here = |word: &&String| rest.strip_prefix(*word).is_some_and(|after| word_length(after) == 0);
-            let Some(word) = known.filter(is_here).max_by_key(|word| word.len()) else { return Uncovered::Unknown };
-            let category = self.scheme.meant(word);
+
+            let known_words = self.scheme.categories.iter().chain(self.scheme.aliases.keys());
+            let longest_match = known_words.filter(|word| starts_with_word(rest, word)).max_by_key(|word| word.len());
+            let Some(word) = longest_match else {
+                return Uncovered::UndeclaredCategory;
+            };
+            let category = self.scheme.resolve_alias(word);
             if !self.label.categories.contains(&category) {
                 return Uncovered::Category(category);
             }
-            match rest[word.len()..].strip_prefix('/').map(|next| next.trim_start_matches('/')) {
-                Some(next) if next.starts_with(char::is_alphabetic) => rest = next,
-                _ if self.label.releasable_to.is_empty() => return Uncovered::Nothing,
-                _ => return Uncovered::Release,
+
+            let after_word = &rest[word.len()..];
+            let next_part = after_word.trim_start_matches('/');
+            let banner_continues = after_word.starts_with('/') && next_part.starts_with(char::is_alphabetic);
+            if !banner_continues {
+                // The banner has no `REL TO`, so it allows release to no one.
+                return if self.label.releasable_to.is_empty() { Uncovered::Nothing } else { Uncovered::Release };
             }
+            rest = next_part;
         }
     }
 
-    /// Also whether the site's labels rank it.
-    fn traffic_light(&self, text: &[u8], at: usize) -> Option<(usize, String, bool)> {
-        let rest = &text[at + 4..text.len().min(at + 32)];
+    /// Returns whether the list after a banner's `REL TO` names every party to which the label is releasable.
+    fn names_every_party(&self, text: &str) -> bool {
+        let end = text.find(|c: char| !c.is_alphanumeric() && !" ,-".contains(c)).unwrap_or(text.len());
+        let list = &text[..end];
+
+        let is_named = |party: &String| list.split(',').any(|named| starts_with_word(named.trim_start(), party));
+        self.label.releasable_to.iter().all(is_named)
+    }
+
+    /// Reads a marking of the Traffic Light Protocol, given the offset of its `TLP:`. Returns `None` if there is no
+    /// marking there, or if it restricts no more than the label does.
+    fn tlp_marking_at(&self, text: &[u8], offset: usize) -> Option<Marking> {
+        if !begins_word(text, offset) {
+            return None;
+        }
+
+        let rest = &text[offset + "TLP:".len()..text.len().min(offset + 32)];
         let rest = rest.strip_prefix(NO_BREAK_SPACE).unwrap_or(rest).trim_ascii_start();
-        let colour = ["RED", "AMBER+STRICT", "AMBER", "GREEN", "CLEAR", "WHITE"].into_iter().find(|colour| {
+        let colour = TLP_COLOURS.into_iter().find(|colour| {
             rest.get(..colour.len()).is_some_and(|word| word.eq_ignore_ascii_case(colour.as_bytes()))
                 && ends_word(rest, colour.len())
-        });
-        let marking = format!("TLP:{}", colour.filter(|_| begins_word(text, at))?);
-        match self.levels.iter().find(|(word, _)| *word == marking) {
-            Some((_, rank)) => (*rank > self.label.rank).then_some((at, marking, true)),
-            None => (!matches!(colour, Some("CLEAR" | "WHITE"))).then_some((at, marking, false)),
+        })?;
+        let description = format!("TLP:{colour}");
+
+        let level = self.levels.iter().find(|(spelling, _)| *spelling == description);
+        let is_covered = match level {
+            Some((_, rank)) => *rank <= self.label.rank,
+            None => matches!(colour, "CLEAR" | "WHITE"),
+        };
+        if is_covered {
+            return None;
         }
+        Some(Marking { offset, description, is_ranked: level.is_some() })
     }
 }
 
-fn without_final_gap(mut text: &[u8]) -> &[u8] {
+/// Returns the text that follows a banner's first slashes, in upper case and with no spaces around its slashes.
+fn normalised_text_after(text: &[u8], slashes: usize) -> String {
+    let end = text.len().min(slashes + LONGEST_MARKING / 2);
+    let rest = String::from_utf8_lossy(&text[slashes + 2..end]).to_uppercase();
+    Vec::from_iter(rest.split('/').map(|part| part.trim_matches([' ', '\u{a0}']))).join("/")
+}
+
+/// Removes spaces, no-break spaces and underscores from the end of a text.
+fn trim_trailing_gap(mut text: &[u8]) -> &[u8] {
     while let Some(shorter) = [&b" "[..], b"_", NO_BREAK_SPACE].iter().find_map(|gap| text.strip_suffix(*gap)) {
         text = shorter;
     }
     text
 }
 
-/// Where `words` begin, if `text` ends in them, in any case and with any gap between them.
-fn ending_in(mut text: &[u8], words: &str) -> Option<usize> {
+/// Returns the offset at which `words` begin, if `text` ends in them, in any case and with any gap between them.
+fn start_of_suffix(mut text: &[u8], words: &str) -> Option<usize> {
     for (position, word) in words.rsplit(' ').enumerate() {
-        let rest =
-            if position == 0 { text } else { Some(without_final_gap(text)).filter(|rest| rest.len() < text.len())? };
-        let (before, last) = rest.split_at(rest.len().checked_sub(word.len())?);
-        text = last.eq_ignore_ascii_case(word.as_bytes()).then_some(before)?;
+        // Every word but the last must be followed by a gap.
+        if position > 0 {
+            let trimmed = trim_trailing_gap(text);
+            if trimmed.len() == text.len() {
+                return None;
+            }
+            text = trimmed;
+        }
+
+        let word_start = text.len().checked_sub(word.len())?;
+        let (before, candidate) = text.split_at(word_start);
+        if !candidate.eq_ignore_ascii_case(word.as_bytes()) {
+            return None;
+        }
+        text = before;
     }
     Some(text.len())
 }
 
-enum Uncovered {
-    Nothing,
-    Category(String),
-    Unknown,
-    Release,
+/// Returns whether `text` begins with `word`, and no letter, digit or hyphen follows it.
+fn starts_with_word(text: &str, word: &str) -> bool {
+    let Some(after) = text.strip_prefix(word) else {
+        return false;
+    };
+    !after.starts_with(|c: char| c.is_alphanumeric() || c == '-')
 }
 
-fn is_in_word(byte: &u8) -> bool {
+fn is_word_byte(byte: &u8) -> bool {
     byte.is_ascii_alphanumeric() || *byte == b'_'
 }
 
-fn begins_word(text: &[u8], at: usize) -> bool {
-    !text[..at].last().is_some_and(is_in_word)
+fn begins_word(text: &[u8], offset: usize) -> bool {
+    !text[..offset].last().is_some_and(is_word_byte)
 }
 
-fn ends_word(text: &[u8], at: usize) -> bool {
-    !text.get(at).is_some_and(is_in_word)
+fn ends_word(text: &[u8], offset: usize) -> bool {
+    !text.get(offset).is_some_and(is_word_byte)
 }
 
 #[cfg(test)]
 mod tests {
+    use icelock_base::Severity::{Error, Warning};
+
     use super::*;
     use crate::Preset;
-    use crate::Severity::{Error, Warning};
 
     #[test]
     fn only_what_the_label_does_not_cover_is_found() {

@@ -1,36 +1,44 @@
+//! The people that a site knows, with their roles, keys and clearances.
+
 use std::collections::BTreeSet;
 
 use chrono::{DateTime, Utc};
+use icelock_base::{clock, text, word_enum};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Label, PublicKey, clock, text, word_enum};
+use crate::{Label, PublicKey};
 
 word_enum! {
+    /// A job that decides what a person may see and do.
     Role { Operator = "operator", Reviewer = "reviewer", Analyst = "analyst", Auditor = "auditor", Agent = "agent" }
 }
 
+/// Someone whom the site knows.
 #[derive(Debug, Clone)]
 pub struct Person {
     pub name: String,
     pub keys: Vec<HeldKey>,
-    /// Who they are to the site's OpenID Connect provider.
+    /// The person's identity at the site's OpenID Connect provider.
     pub oidc: Option<String>,
+    /// The roles that the person has with no time limit.
     pub roles: BTreeSet<Role>,
+    /// The roles that the person has for a limited time.
     pub lent: Vec<Lent>,
     pub clearance: Label,
 }
 
-/// A role that someone has for a while.
+/// A role that someone has for a limited time.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Lent {
     pub role: Role,
     pub from: Option<DateTime<Utc>>,
-    /// Excluded.
+    /// The first moment at which the person no longer has the role.
     pub until: DateTime<Utc>,
 }
 
 impl Lent {
+    /// Returns whether this gives its holder `role` at the time `at`.
     pub fn gives(&self, role: Role, at: DateTime<Utc>) -> bool {
         self.role == role && self.from.is_none_or(|from| from <= at) && at < self.until
     }
@@ -41,39 +49,51 @@ impl Lent {
 pub struct HeldKey {
     pub key: PublicKey,
     pub from: Option<DateTime<Utc>>,
-    /// Excluded.
+    /// The first moment at which the key may no longer sign.
     pub until: Option<DateTime<Utc>>,
-    /// It may be in other hands, so nothing that it signed is acted on any more.
+    /// Whether the key is revoked. A revoked key may be in other hands, so nothing that it signed is acted on any more.
     pub revoked: bool,
 }
 
 impl Person {
+    /// Returns whether the person has a role now.
     pub fn is(&self, role: Role) -> bool {
         self.was(role, clock::now())
     }
 
-    /// Someone whose only role was lent, and has ended, has none.
+    /// Returns whether the person has any role now. Someone whose only role was lent, and has ended, has none.
     pub fn has_a_role(&self) -> bool {
         Role::ALL.iter().any(|role| self.is(*role))
     }
 
+    /// Returns whether the person had a role at the time `at`.
     pub fn was(&self, role: Role, at: DateTime<Utc>) -> bool {
         self.roles.contains(&role) || self.lent.iter().any(|lent| lent.gives(role, at))
     }
 
-    pub fn held(&self, key: &PublicKey) -> Option<&HeldKey> {
+    /// Returns the record of a key, if it is one of this person's.
+    pub fn find_key(&self, key: &PublicKey) -> Option<&HeldKey> {
         self.keys.iter().find(|held| held.key == *key)
     }
 }
 
 impl HeldKey {
-    /// Why what it signed at that time does not count, as the rest of a sentence that begins with the key.
+    /// Returns the reason why a signature that the key made at the time `at` does not count, if there is one. The reason
+    /// continues a sentence that begins with the key.
     pub fn objection(&self, at: DateTime<Utc>) -> Option<String> {
-        match (self.from.filter(|from| at < *from), self.until.filter(|until| at >= *until)) {
-            _ if self.revoked => Some("was revoked".to_owned()),
-            (Some(from), _) => Some(format!("is not valid before {}", text::time(from))),
-            (_, Some(until)) => Some(format!("expired at {}", text::time(until))),
-            (None, None) => None,
+        if self.revoked {
+            return Some("was revoked".to_owned());
         }
+        if let Some(from) = self.from
+            && at < from
+        {
+            return Some(format!("is not valid before {}", text::time(from)));
+        }
+        if let Some(until) = self.until
+            && at >= until
+        {
+            return Some(format!("expired at {}", text::time(until)));
+        }
+        None
     }
 }

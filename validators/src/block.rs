@@ -1,36 +1,40 @@
-//! What every format's reader shares: checking a block of typed rows.
+//! Checks a block of typed rows against the contract. The readers of all formats share this step.
 
-use arrow::array::{Array as _, RecordBatch};
+use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
-use icelock_contracts::{Cell, Contract, Measure, OverBudget, each_cell};
+use icelock_base::{Check, Context, Finding, Result};
+use icelock_contracts::{
+    Cell, Contract, DOES_NOT_MATCH, Measure, OverBudget, Pattern, QualityRule, ValueSet, each_cell,
+};
 use icelock_site::Limits;
-use icelock_trust::{Check, Context, Finding, Result};
 
 use crate::InputFile;
-use crate::builder::Typed;
+use crate::batch_codec::PackedBatch;
+use crate::builder::TypedColumn;
+use crate::constraints::quote_cell;
 use crate::partitions::PartitionValue;
 use crate::protocol::Made;
-use crate::rows::Packed;
 use crate::screen::Screen;
 use crate::tally::{Kind, Tally};
-use crate::values::quote;
 
 /// How a file was read, or why it could not be read at all.
-pub type FileRead = Result<Read, Vec<Finding>>;
+pub type FileRead = Result<ReadSummary, Vec<Finding>>;
 
-pub struct Read {
+/// What the reviewer is told about how a file was read.
+pub struct ReadSummary {
+    /// The format and its dialect, in words.
     pub how: String,
-    /// What was inferred, where the reviewer should know.
+    /// Warnings about what was inferred, where the reviewer should know of it.
     pub warnings: Vec<Finding>,
 }
 
-impl Read {
-    pub fn plainly(how: &str) -> Self {
+impl ReadSummary {
+    pub fn without_warnings(how: &str) -> Self {
         Self { how: how.to_owned(), warnings: Vec::new() }
     }
 }
 
-/// One file being read against a contract.
+/// Everything that is needed to read one file against a contract.
 pub struct Reader<'a> {
     pub file: &'a InputFile,
     pub contract: &'a Contract,
@@ -42,21 +46,33 @@ pub struct Reader<'a> {
     pub threads: usize,
 }
 
-/// Consecutive rows, checked.
+/// Consecutive rows of a file, and the results of checking them.
 #[derive(Default)]
 pub struct Block {
     /// The rows, if there are any and all could be typed.
-    pub encoded: Option<Packed>,
+    pub encoded: Option<PackedBatch>,
     /// The line on which each row begins.
     pub lines: Vec<u64>,
     pub tally: Tally,
+    /// The number of the file's bytes that the block stands for, by which progress is measured.
     pub source_bytes: u64,
-    /// What columnar rows, and archives in cells, have expanded to.
+    /// The number of bytes to which columnar rows, and archives in cells, have expanded.
     pub decoded_bytes: u64,
 }
 
+/// A quality rule that counts the values of a column that are not listed or do not match a pattern.
+struct ValidityRule<'a> {
+    /// The rule's position in the contract.
+    number: usize,
+    rule: &'a QualityRule,
+    /// The column's position in the contract.
+    column: usize,
+    allowed: Option<&'a ValueSet>,
+    pattern: Option<&'a Pattern>,
+}
+
 impl Block {
-    /// For a stretch of a file that could not be read.
+    /// Returns the block for a stretch of a file that could not be read.
     pub fn refused(finding: Finding) -> Self {
         let mut block = Self::default();
         block.tally.note(Kind::Unreadable(finding.check), || finding);
@@ -69,78 +85,101 @@ impl Reader<'_> {
         matches!(self.made, Made::Sheet { .. })
     }
 
-    /// Completes a block from its columns, which are in the contract's order.
-    pub fn check(&self, columns: Vec<Typed>, mut block: Block) -> Result<Block> {
+    /// Checks a block's columns, which are in the contract's order, and packs its rows if all could be typed.
+    pub fn check(&self, columns: Vec<TypedColumn>, mut block: Block) -> Result<Block> {
         block.tally.rows = block.lines.len() as u64;
         for (position, typed) in columns.iter().enumerate() {
             self.check_values(position, typed, &mut block)?;
         }
         self.check_row_labels(&columns, &mut block);
-        self.measure(&columns, &mut block)?;
+        self.count_for_quality_rules(&columns, &mut block)?;
+
         if block.tally.rows > 0 && !block.tally.is_incomplete() {
-            let batch =
-                RecordBatch::try_new(self.schema.clone(), columns.into_iter().map(|typed| typed.array).collect());
-            block.encoded = Some(Packed::of(&batch.or_fault("cannot encode rows")?));
+            let arrays = columns.into_iter().map(|typed| typed.array).collect();
+            let batch = RecordBatch::try_new(self.schema.clone(), arrays).or_fault("cannot encode rows")?;
+            block.encoded = Some(PackedBatch::new(&batch));
         }
         Ok(block)
     }
 
+    /// Returns an error finding at a line of this file.
     pub fn finding(&self, check: Check, line: u64, problem: impl Into<String>) -> Finding {
         Finding::error(check, problem).in_file(&self.file.name).on_line(line)
     }
 
-    /// Counts, for the quality rules that can be measured block by block.
-    fn measure(&self, columns: &[Typed], block: &mut Block) -> Result<()> {
-        let Block { tally, lines, .. } = block;
+    /// Adds this block's counts for the quality rules that can be measured block by block.
+    fn count_for_quality_rules(&self, columns: &[TypedColumn], block: &mut Block) -> Result<()> {
+        // A misfit is stored as a null, but does not count as one.
         let nulls = |column: usize| (columns[column].array.null_count() - columns[column].misfits.len()) as u64;
+
         for (number, rule) in self.contract.quality.iter().enumerate() {
             match &rule.measure {
-                Measure::Nulls { column } => tally.count(Kind::Rule(number), nulls(*column)),
+                Measure::Nulls { column } => block.tally.count(Kind::Rule(number), nulls(*column)),
                 Measure::Missing { column, values } => {
                     let mut missing = nulls(*column);
                     each_cell(&columns[*column].array, |_, cell| missing += u64::from(values.contains(cell)))?;
-                    tally.count(Kind::Rule(number), missing);
+                    block.tally.count(Kind::Rule(number), missing);
                 }
                 Measure::Invalid { column, valid, pattern } => {
-                    let array = columns[*column].array.as_ref();
-                    let mut undecided = None;
-                    each_cell(array, |row, cell| {
-                        let is_match = match (pattern, cell) {
-                            // Each further value could cost a whole budget too.
-                            _ if undecided.is_some() => return,
-                            (Some(pattern), Cell::Text(text)) => pattern.matches(text),
-                            _ => Ok(false),
-                        };
-                        if is_match == Err(OverBudget) {
-                            undecided = Some(row);
-                            return;
-                        }
-                        let unlisted = valid.as_ref().filter(|valid| !valid.contains(cell));
-                        let unmatched = pattern.as_ref().filter(|_| is_match == Ok(false));
-                        if unlisted.is_some() || unmatched.is_some() {
-                            tally.note(Kind::Rule(number), || {
-                                let problem = match unmatched {
-                                    Some(pattern) => format!("does not match {pattern}"),
-                                    None => format!(
-                                        "is not one of the {} allowed values",
-                                        unlisted.map_or(0, |valid| valid.count())
-                                    ),
-                                };
-                                let finding = rule.finding(problem).in_file(&self.file.name).on_line(lines[row]);
-                                let column = &self.contract.columns[*column];
-                                quote(finding, column, column, array, row)
-                                    .masked_as(unmatched.map(|_| icelock_contracts::DOES_NOT_MATCH))
-                            });
-                        }
-                    })?;
-                    if let Some(row) = undecided {
-                        let column = &self.contract.columns[*column];
-                        tally
-                            .note(Kind::OverBudget, || quote(self.over_budget(lines[row]), column, column, array, row));
-                    }
+                    let validity = ValidityRule {
+                        number,
+                        rule,
+                        column: *column,
+                        allowed: valid.as_ref(),
+                        pattern: pattern.as_ref(),
+                    };
+                    self.count_invalid_values(validity, columns[*column].array.as_ref(), block)?;
                 }
                 Measure::RowCount | Measure::Duplicates { .. } | Measure::Sql { .. } | Measure::Text { .. } => {}
             }
+        }
+        Ok(())
+    }
+
+    fn count_invalid_values(&self, validity: ValidityRule<'_>, array: &dyn Array, block: &mut Block) -> Result<()> {
+        let ValidityRule { number, rule, column, allowed, pattern } = validity;
+        let Block { tally, lines, .. } = block;
+        let column = &self.contract.columns[column];
+
+        let mut over_budget_row = None;
+        each_cell(array, |row, cell| {
+            // Once a value has used up the pattern's budget, each further value could cost a whole budget too.
+            if over_budget_row.is_some() {
+                return;
+            }
+
+            let matched = match (pattern, cell) {
+                (Some(pattern), Cell::Text(text)) => pattern.matches(text),
+                _ => Ok(false),
+            };
+            let unmatched_pattern = match matched {
+                Ok(true) => None,
+                Ok(false) => pattern,
+                Err(OverBudget) => {
+                    over_budget_row = Some(row);
+                    return;
+                }
+            };
+            let is_unlisted = allowed.is_some_and(|allowed| !allowed.contains(cell));
+            if !is_unlisted && unmatched_pattern.is_none() {
+                return;
+            }
+
+            tally.note(Kind::Rule(number), || {
+                let (problem, masked_problem) = match unmatched_pattern {
+                    Some(pattern) => (format!("does not match {pattern}"), Some(DOES_NOT_MATCH)),
+                    None => {
+                        let count = allowed.map_or(0, |allowed| allowed.count());
+                        (format!("is not one of the {count} allowed values"), None)
+                    }
+                };
+                let finding = rule.finding(problem).in_file(&self.file.name).on_line(lines[row]);
+                quote_cell(finding, column, column, array, row).masked_as(masked_problem)
+            });
+        })?;
+
+        if let Some(row) = over_budget_row {
+            tally.note(Kind::OverBudget, || quote_cell(self.over_budget(lines[row]), column, column, array, row));
         }
         Ok(())
     }

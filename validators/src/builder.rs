@@ -1,3 +1,5 @@
+//! Builds the typed Arrow columns of a block, value by value, and records the values that do not fit their type.
+
 use std::sync::Arc;
 
 use arrow::array::{
@@ -5,13 +7,16 @@ use arrow::array::{
     Int32Builder, Int64Builder, ListArray, NullBufferBuilder, StringBuilder, StructArray,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
-use icelock_contracts::{Cell, Column, ColumnType, JsonText, Misfit};
-use icelock_trust::{Context, Result};
+use arrow::error::ArrowError;
+use icelock_base::{Context, Result};
+use icelock_contracts::{Cell, Column, ColumnType, ConversionError, JsonText};
 use serde::de::IgnoredAny;
 
 use crate::csv::loses_digits;
 use crate::json::{TOO_MANY_VALUES, has_too_many_values, push_embedded};
+use crate::tally::MAX_EXAMPLES;
 
+/// The problem of a long number that a spreadsheet has rounded. It continues a sentence that begins with the value.
 pub const LOST_DIGITS: &str = "has lost digits to scientific notation, as a spreadsheet saves long numbers: have it \
                                exported in full, or state `scientificNotation: true` if it is exact";
 
@@ -19,27 +24,29 @@ pub const LOST_DIGITS: &str = "has lost digits to scientific notation, as a spre
 pub struct ColumnBuilder<'a> {
     pub column: &'a Column,
     values: Values,
-    /// One for each of the column's children. Whoever pushes to them then calls [`ColumnBuilder::close_nested`].
+    /// A builder for each of the column's children. Whoever pushes to them must then call [`ColumnBuilder::close_nested`].
     pub children: Vec<Self>,
     rows: usize,
-    misfits: Vec<Refused>,
+    misfits: Vec<RefusedValue>,
 }
 
-/// A typed column. A value that did not fit, or has a part that did not, stands in it as a null.
-pub struct Typed {
+/// A typed column. A value that did not fit, or has a part that did not, is stored as a null.
+pub struct TypedColumn {
     pub array: ArrayRef,
-    /// In row order.
-    pub misfits: Vec<Refused>,
+    /// The values that did not fit, in row order.
+    pub misfits: Vec<RefusedValue>,
 }
 
-pub struct Refused {
+/// A value that does not fit its column's type.
+pub struct RefusedValue {
     pub row: usize,
-    /// The value and what is wrong with it, kept for the first few only.
-    pub example: Option<(String, Misfit)>,
-    /// The fields down to that value, innermost first.
+    /// The value as it was written, and what is wrong with it. Only the first few refused values have one.
+    pub example: Option<(String, ConversionError)>,
+    /// The names of the fields that lead to that value, innermost first.
     pub path: Vec<String>,
 }
 
+/// The Arrow builder for a column's physical type.
 enum Values {
     Boolean(BooleanBuilder),
     Bits32(Int32Builder),
@@ -49,11 +56,12 @@ enum Values {
     Double(Float64Builder),
     Text(StringBuilder),
     Bytes(BinaryBuilder),
-    /// For a list, also where each one's items end.
+    /// The validity of each nested value and, for a list, the offset at which each one's items end.
     Nested(NullBufferBuilder, Vec<i32>),
 }
 
 impl<'a> ColumnBuilder<'a> {
+    /// Returns a builder with room for `rows` values.
     pub fn new(column: &'a Column, rows: usize) -> Self {
         let values = match column.kind {
             ColumnType::Boolean => Values::Boolean(BooleanBuilder::with_capacity(rows)),
@@ -78,7 +86,7 @@ impl<'a> ColumnBuilder<'a> {
         Self { column, values, children, rows: 0, misfits: Vec::new() }
     }
 
-    /// A value as a text file has it: bytes in Base64, and what is nested in JSON.
+    /// Appends a value as a text file writes it: bytes in Base64, and nested values in JSON.
     #[inline]
     pub fn push_text(&mut self, text: &str) {
         match self.values {
@@ -93,7 +101,7 @@ impl<'a> ColumnBuilder<'a> {
                 let bytes = self.column.read_bytes(text);
                 self.push(bytes.as_deref().map(Cell::Bytes).map_err(Clone::clone), || text.to_owned());
             }
-            // One spelling, so that lists of values and the keys of maps compare as the table will.
+            // UUIDs get one spelling, so that lists of values and the keys of maps compare as the table will.
             Values::Text(_) if self.column.kind == ColumnType::Uuid => {
                 self.push(self.column.read(&text.to_ascii_lowercase()), || text.to_owned())
             }
@@ -109,8 +117,8 @@ impl<'a> ColumnBuilder<'a> {
         }
     }
 
-    /// Like [`ColumnBuilder::push_text`], for a value that a program wrote in the standard spelling, whatever the
-    /// column's `format`.
+    /// Appends a value like [`ColumnBuilder::push_text`], but accepts the standard spelling, as a program writes it,
+    /// whatever the column's `format`.
     pub fn push_standard(&mut self, text: &str) {
         match self.column.read_standard(text) {
             Ok(cell) if self.column.has_format() => self.push(Ok(cell), String::new),
@@ -118,24 +126,25 @@ impl<'a> ColumnBuilder<'a> {
         }
     }
 
-    /// Takes what reading a value as this column's type gave. `written` is asked for only to quote a misfit.
+    /// Appends the result of reading a value as this column's type. `written` is called only to quote a misfit.
     #[inline]
-    pub fn push(&mut self, read: Result<Cell<'_>, Misfit>, written: impl FnOnce() -> String) {
+    pub fn push(&mut self, read: Result<Cell<'_>, ConversionError>, written: impl FnOnce() -> String) {
         // Reading has checked each range, so the narrowing casts lose nothing.
         match (&mut self.values, read) {
-            (Values::Boolean(values), Ok(Cell::Whole(value))) => values.append_value(value != 0),
-            (Values::Bits32(values), Ok(Cell::Whole(value))) => values.append_value(value as i32),
-            (Values::Bits64(values), Ok(Cell::Whole(value))) => values.append_value(value as i64),
-            (Values::Decimal(values), Ok(Cell::Whole(value))) => values.append_value(value),
+            (Values::Boolean(values), Ok(Cell::Integer(value))) => values.append_value(value != 0),
+            (Values::Bits32(values), Ok(Cell::Integer(value))) => values.append_value(value as i32),
+            (Values::Bits64(values), Ok(Cell::Integer(value))) => values.append_value(value as i64),
+            (Values::Decimal(values), Ok(Cell::Integer(value))) => values.append_value(value),
             (Values::Float(values), Ok(Cell::Float(value))) => values.append_value(value as f32),
             (Values::Double(values), Ok(Cell::Float(value))) => values.append_value(value),
             (Values::Text(values), Ok(Cell::Text(value))) => values.append_value(value),
             (Values::Bytes(values), Ok(Cell::Bytes(value))) => values.append_value(value),
             (_, read) => {
                 let misfit = read.err().unwrap_or_else(|| format!("is not of type {}", self.column.kind).into());
-                let example = (self.misfits.len() < crate::tally::EXAMPLES).then(|| (written(), misfit));
-                self.misfits.push(Refused { row: self.rows, example, path: Vec::new() });
-                return self.push_null();
+                let example = if self.misfits.len() < MAX_EXAMPLES { Some((written(), misfit)) } else { None };
+                self.misfits.push(RefusedValue { row: self.rows, example, path: Vec::new() });
+                self.push_null();
+                return;
             }
         }
         self.rows += 1;
@@ -154,14 +163,18 @@ impl<'a> ColumnBuilder<'a> {
             Values::Bytes(values) => values.append_null(),
             Values::Nested(..) => {
                 if self.column.kind == ColumnType::Struct {
-                    self.children.iter_mut().for_each(Self::push_null);
+                    for child in &mut self.children {
+                        child.push_null();
+                    }
                 }
-                return self.close_nested(false);
+                self.close_nested(false);
+                return;
             }
         }
         self.rows += 1;
     }
 
+    /// Ends one nested value, whose parts have been pushed to the children.
     pub fn close_nested(&mut self, is_valid: bool) {
         if let Values::Nested(validity, ends) = &mut self.values {
             validity.append(is_valid);
@@ -170,7 +183,7 @@ impl<'a> ColumnBuilder<'a> {
         }
     }
 
-    pub fn finish(self) -> Result<Typed> {
+    pub fn finish(self) -> Result<TypedColumn> {
         let array: ArrayRef = match self.values {
             Values::Boolean(mut values) => Arc::new(values.finish()),
             Values::Bits32(mut values) => Arc::new(values.finish()),
@@ -182,10 +195,12 @@ impl<'a> ColumnBuilder<'a> {
             Values::Bytes(mut values) => Arc::new(values.finish()),
             Values::Nested(mut validity, ends) => {
                 let children = self.children.into_iter().map(Self::finish).collect::<Result<_>>()?;
-                let offsets = (self.column.kind != ColumnType::Struct).then(|| OffsetBuffer::new(ends.into()));
-                return Typed::nested(self.column, children, offsets, validity.finish(), self.misfits);
+                let is_struct = self.column.kind == ColumnType::Struct;
+                let offsets = if is_struct { None } else { Some(OffsetBuffer::new(ends.into())) };
+                return TypedColumn::nested(self.column, children, offsets, validity.finish(), self.misfits);
             }
         };
+
         // Dates and times were built as integers of their width; this only renames the type.
         let data = array.to_data().into_builder().data_type(self.column.kind.arrow());
         let array = if *array.data_type() == self.column.kind.arrow() {
@@ -193,48 +208,71 @@ impl<'a> ColumnBuilder<'a> {
         } else {
             arrow::array::make_array(data.build().or_fault("cannot build a column")?)
         };
-        Ok(Typed { array, misfits: self.misfits })
+        Ok(TypedColumn { array, misfits: self.misfits })
     }
 }
 
-impl Typed {
-    /// A list if there are `offsets`, and otherwise a struct. A child's misfit becomes that of the row that holds it.
+impl TypedColumn {
+    /// Builds a list if there are `offsets`, and otherwise a struct. A child's misfit becomes a misfit of the row that
+    /// holds it.
     pub fn nested(
         column: &Column,
-        children: Vec<Typed>,
+        children: Vec<TypedColumn>,
         offsets: Option<OffsetBuffer<i32>>,
         nulls: Option<NullBuffer>,
-        mut misfits: Vec<Refused>,
+        mut misfits: Vec<RefusedValue>,
     ) -> Result<Self> {
         let mut arrays = Vec::new();
         for (child, typed) in column.children.iter().zip(children) {
             arrays.push(typed.array);
-            for Refused { row, example, mut path } in typed.misfits {
-                let row =
-                    offsets.as_ref().map_or(row, |offsets| offsets.partition_point(|start| *start as usize <= row) - 1);
-                path.extend((column.kind == ColumnType::Struct && example.is_some()).then(|| child.name.clone()));
-                misfits.extend(nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then_some(Refused {
-                    row,
-                    example,
-                    path,
-                }));
+            for mut refused in typed.misfits {
+                if let Some(offsets) = &offsets {
+                    let item = refused.row;
+                    refused.row = offsets.partition_point(|start| *start as usize <= item) - 1;
+                }
+                if column.kind == ColumnType::Struct && refused.example.is_some() {
+                    refused.path.push(child.name.clone());
+                }
+                if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(refused.row)) {
+                    misfits.push(refused);
+                }
             }
         }
+
+        // Each row keeps one misfit, and one with an example is preferred.
         misfits.sort_by_key(|refused| (refused.row, refused.example.is_none()));
         misfits.dedup_by_key(|refused| refused.row);
-        let build = || {
-            let array: ArrayRef = match offsets {
-                Some(offsets) => {
-                    Arc::new(ListArray::try_new(column.children[0].field().into(), offsets, arrays.remove(0), nulls)?)
-                }
-                None => {
-                    Arc::new(StructArray::try_new(column.children.iter().map(Column::field).collect(), arrays, nulls)?)
-                }
-            };
-            let mut is_refused = vec![false; array.len()];
-            misfits.iter().for_each(|refused| is_refused[refused.row] = true);
-            if misfits.is_empty() { Ok(array) } else { arrow::compute::nullif(&array, &BooleanArray::from(is_refused)) }
-        };
-        Ok(Self { array: build().or_fault("cannot build a nested column")?, misfits })
+
+        let array = nested_array(column, arrays, offsets, nulls, &misfits).or_fault("cannot build a nested column")?;
+        Ok(Self { array, misfits })
     }
+}
+
+/// Assembles a list or a struct from the arrays of its children, with a null in each row that has a misfit.
+fn nested_array(
+    column: &Column,
+    mut children: Vec<ArrayRef>,
+    offsets: Option<OffsetBuffer<i32>>,
+    nulls: Option<NullBuffer>,
+    misfits: &[RefusedValue],
+) -> Result<ArrayRef, ArrowError> {
+    let array: ArrayRef = match offsets {
+        Some(offsets) => {
+            let item = column.children[0].field();
+            Arc::new(ListArray::try_new(item.into(), offsets, children.remove(0), nulls)?)
+        }
+        None => {
+            let fields = column.children.iter().map(Column::field).collect();
+            Arc::new(StructArray::try_new(fields, children, nulls)?)
+        }
+    };
+    if misfits.is_empty() {
+        return Ok(array);
+    }
+
+    let mut is_refused = vec![false; array.len()];
+    for refused in misfits {
+        is_refused[refused.row] = true;
+    }
+    arrow::compute::nullif(&array, &BooleanArray::from(is_refused))
 }

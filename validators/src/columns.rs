@@ -1,104 +1,149 @@
-//! Matching the names of a file's columns to the contract's.
+//! Matches the names of a file's columns to the contract's.
 
+use icelock_base::{Check, Finding, text};
 use icelock_contracts::{Column, Contract};
-use icelock_trust::{Check, Finding, normal_name, text};
+use icelock_trust::normalised_name;
 
 use crate::block::Reader;
 
-/// How many title rows may stand above a header.
+/// The number of title rows that may stand above a header.
 pub const HEADER_SEARCH_RECORDS: usize = 50;
 /// R's name for the first field of its rows, which its header leaves out.
 pub const ROW_NAMES: &str = "row.names";
+/// The hint for a file whose first column is an unnamed index.
 pub const INDEX_HINT: &str = "the first column is the index that pandas and R write: state `ignoreColumns: \
                               ['']` in the contract's customProperties, or write the file with index=False or \
                               row.names=FALSE";
 
-/// The contract's column that a file means by `name`. Case and surrounding spaces do not matter. Nor do spaces,
-/// `_` and `-` between words, where only one column fits.
+/// Returns the position of the contract's column that a file means by `name`. Case and surrounding spaces do not
+/// matter. Nor do spaces, `_` and `-` between words, where only one column fits.
 pub fn column_named(columns: &[Column], name: &str) -> Option<usize> {
-    let only = |is_meant: &dyn Fn(&Column) -> bool| {
-        let mut meant = columns.iter().enumerate().filter(|(_, column)| is_meant(column));
-        meant.next().filter(|_| meant.next().is_none()).map(|(position, _)| position)
-    };
-    let fold = |name: &str| normal_name(name.trim()).to_lowercase();
-    let squeeze = |name: &str| fold(name).replace(|c: char| c.is_whitespace() || c == '_' || c == '-', "");
-    columns.iter().position(|column| column.name == name).or_else(|| {
-        let (folded, squeezed) = (fold(name), squeeze(name));
-        only(&|column| fold(&column.name) == folded)
-            .or_else(|| {
-                only(&|column| column.physical_name.as_deref().is_some_and(|physical| fold(physical) == folded))
-            })
-            .or_else(|| only(&|column| !squeezed.is_empty() && squeeze(&column.name) == squeezed))
-    })
+    if let Some(position) = columns.iter().position(|column| column.name == name) {
+        return Some(position);
+    }
+
+    let folded = fold_case(name);
+    if let Some(position) = only_position(columns, |column| fold_case(&column.name) == folded) {
+        return Some(position);
+    }
+
+    let has_physical_name =
+        |column: &Column| column.physical_name.as_deref().is_some_and(|physical| fold_case(physical) == folded);
+    if let Some(position) = only_position(columns, has_physical_name) {
+        return Some(position);
+    }
+
+    let joined = without_separators(name);
+    if joined.is_empty() {
+        return None;
+    }
+    only_position(columns, |column| without_separators(&column.name) == joined)
 }
 
-/// Whether the contract says that a file's column of this name is not loaded.
+/// Returns the position of the column that `is_match` accepts, if there is exactly one.
+fn only_position(columns: &[Column], is_match: impl Fn(&Column) -> bool) -> Option<usize> {
+    let position = columns.iter().position(&is_match)?;
+    let is_ambiguous = columns[position + 1..].iter().any(is_match);
+    if is_ambiguous { None } else { Some(position) }
+}
+
+fn fold_case(name: &str) -> String {
+    normalised_name(name.trim()).to_lowercase()
+}
+
+fn without_separators(name: &str) -> String {
+    fold_case(name).replace(|c: char| c.is_whitespace() || c == '_' || c == '-', "")
+}
+
+/// Returns whether the contract says that a file's column of this name is not loaded.
 pub fn is_ignored(contract: &Contract, name: &str) -> bool {
     contract.reading.ignored_names.iter().any(|ignored| ignored.to_lowercase() == name.trim().to_lowercase())
 }
 
-/// For each of a file's columns, its position in the contract, or `None` if it is ignored. The file must have every
-/// column that its folder does not give, and no other.
+/// Returns, for each of a file's columns, its position in the contract, or `None` if it is ignored. The file must have
+/// every column that its folder does not give, and no other.
 pub fn match_columns(reader: &Reader<'_>, names: &[&str]) -> Result<Vec<Option<usize>>, Vec<Finding>> {
     let Reader { contract, limits, .. } = reader;
     if names.len() as u64 > limits.columns {
         let problem = format!("the file has more than {}", text::counted(limits.columns, "column"));
         return Err(vec![crate::limit("columns", problem)]);
     }
+
     let columns = &contract.columns;
-    let found: Vec<Option<usize>> = names.iter().map(|name| column_named(columns, name)).collect();
-    let is_unknown = |(name, found): &(&&str, &Option<usize>)| found.is_none() && !is_ignored(contract, name);
-    let unknown = Vec::from_iter(names.iter().zip(&found).filter(is_unknown).map(|(name, _)| *name));
-    let problem = |problem: &str| Finding::error(Check::Contract, problem);
-    let known = found.iter().flatten().count();
-    if known == 0 || known * 2 < (known + unknown.len()).min(reader.columns_in_file().count()) {
-        // These names are not repeated, because they may be a row of data.
-        let expected = text::clipped(&text::list(columns.iter().map(|column| &column.name)));
-        let hint = format!(
-            "begin the file with a header that names them: {expected}. Or describe it in the contract's \
-             customProperties, with `header: false`, `delimiter`, `fieldWidths` or `dialect`"
-        );
-        return Err(vec![problem("the file names few or none of the contract's columns").hint(hint)]);
-    }
-    let mut problems = Vec::new();
-    let mut seen = vec![false; columns.len()];
-    for position in found.iter().flatten().copied() {
-        if std::mem::replace(&mut seen[position], true) {
-            problems.push(problem("this column stands twice").in_column(&columns[position].name).hint("remove one"));
+    let positions: Vec<Option<usize>> = names.iter().map(|name| column_named(columns, name)).collect();
+    let mut unknown_names = Vec::new();
+    for (name, position) in names.iter().zip(&positions) {
+        if position.is_none() && !is_ignored(contract, name) {
+            unknown_names.push(*name);
         }
     }
-    let missing =
-        || reader.columns_in_file().filter(|(position, _)| !seen[*position]).map(|(_, column)| column.name.as_str());
-    problems.extend(unknown.into_iter().map(|name| undeclared(name, missing())));
-    let absent = |name| {
-        problem("the file lacks this column")
-            .in_column(name)
-            .hint("send every column of the contract, also an empty one")
-    };
-    problems.extend(missing().map(absent));
-    if problems.is_empty() { Ok(found) } else { Err(problems) }
+
+    let known_count = positions.iter().flatten().count();
+    let possible_count = (known_count + unknown_names.len()).min(reader.columns_in_file().count());
+    if known_count == 0 || known_count * 2 < possible_count {
+        return Err(vec![unrecognised_header(columns)]);
+    }
+
+    let mut problems = Vec::new();
+    let mut is_present = vec![false; columns.len()];
+    for position in positions.iter().flatten().copied() {
+        if is_present[position] {
+            let repeated = Finding::error(Check::Contract, "this column stands twice");
+            problems.push(repeated.in_column(&columns[position].name).hint("remove one"));
+        }
+        is_present[position] = true;
+    }
+
+    let missing_names: Vec<&str> = reader
+        .columns_in_file()
+        .filter(|(position, _)| !is_present[*position])
+        .map(|(_, column)| column.name.as_str())
+        .collect();
+    for name in unknown_names {
+        problems.push(undeclared_column(name, missing_names.iter().copied()));
+    }
+    for name in missing_names {
+        let missing = Finding::error(Check::Contract, "the file lacks this column");
+        problems.push(missing.in_column(name).hint("send every column of the contract, also an empty one"));
+    }
+
+    if problems.is_empty() { Ok(positions) } else { Err(problems) }
 }
 
-/// What pandas and R call an index that has no name, when they write it or read it back.
+/// Returns the finding for a header that names too few of the contract's columns. It does not repeat the file's names,
+/// because they may be a row of data.
+fn unrecognised_header(columns: &[Column]) -> Finding {
+    let expected = text::clipped(&text::list(columns.iter().map(|column| &column.name)));
+    let hint = format!(
+        "begin the file with a header that names them: {expected}. Or describe it in the contract's \
+         customProperties, with `header: false`, `delimiter`, `fieldWidths` or `dialect`"
+    );
+    Finding::error(Check::Contract, "the file names few or none of the contract's columns").hint(hint)
+}
+
+/// Returns whether `name` is what pandas or R call an unnamed index, when they write it or read it back.
 pub fn is_index_name(name: &str) -> bool {
     let level = name.strip_prefix("__index_level_").and_then(|rest| rest.strip_suffix("__"));
     level.is_some_and(|level| level.parse::<u8>().is_ok()) || ["Unnamed: 0", "...1", ROW_NAMES].contains(&name)
 }
 
-/// A hint names the column only where that is no value.
-pub fn undeclared<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Finding {
-    let hint = match text::nearest(name, candidates) {
-        _ if is_index_name(name) => format!(
+/// Returns the finding for a column that the contract does not have. Its hint may suggest one of `dialect_candidates`, and
+/// repeats `name` only where that cannot be a value.
+pub fn undeclared_column<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Finding {
+    let hint = if is_index_name(name) {
+        format!(
             "this is the index that pandas and R write: state `ignoreColumns: ['{name}']` in the contract's \
              customProperties, or write the file with index=False or row.names=FALSE"
-        ),
-        _ if !name.contains(char::is_alphanumeric) => {
-            "if this is part of the file's delimiter, state the whole `delimiter` in the contract's customProperties"
-                .to_owned()
-        }
-        Some(meant) => format!("did you mean `{meant}`?"),
-        None => "remove the column, or have it added to the contract or to its `ignoreColumns`".to_owned(),
+        )
+    } else if !name.contains(char::is_alphanumeric) {
+        "if this is part of the file's delimiter, state the whole `delimiter` in the contract's customProperties"
+            .to_owned()
+    } else if let Some(meant) = text::nearest(name, candidates) {
+        format!("did you mean `{meant}`?")
+    } else {
+        "remove the column, or have it added to the contract or to its `ignoreColumns`".to_owned()
     };
+
     let refusal = Finding::error(Check::Contract, "this column is not in the contract");
     Finding { is_undeclared: true, ..refusal }.in_column(text::clipped(name)).hint(hint)
 }

@@ -1,20 +1,24 @@
+//! The parent's side of an inspection: runs ClamAV and one worker after another, until nothing is left to unpack.
+
 use std::ops::ControlFlow;
 use std::path::Path;
 
 use arrow::array::RecordBatch;
+use icelock_base::{Check, Digest, Finding, Monitor, Report, Result, text};
 use icelock_contracts::{Contract, DELIVERY_COLUMN};
 use icelock_site::FileFormat;
-use icelock_trust::{Check, Digest, Finding, Monitor, Report, Result, text};
 use tempfile::TempDir;
 
 use crate::clamav::Clamd;
 use crate::members::Members;
 use crate::protocol::{Item, Job, Purpose};
-use crate::round::Take;
+use crate::supervisor::BatchSink;
 use crate::{Draft, InputFile, Labelling, Landmarks, RuleSet};
 
-const LEAST_MEMORY: u64 = 768 << 20;
-const MEMORY_FOR_EACH_BYTE: u64 = 32;
+/// The memory that a worker gets for even the smallest files, unless the configured limit is lower.
+const MIN_MEMORY: u64 = 768 << 20;
+/// The further memory that a worker gets for each byte of its files and its rules.
+const MEMORY_PER_INPUT_BYTE: u64 = 32;
 
 /// Has files scanned and read by a worker process. A worker that crashes or runs away is a finding, not an error.
 #[derive(Clone, Copy)]
@@ -28,106 +32,134 @@ pub struct Inspector<'a> {
     pub monitor: &'a Monitor,
 }
 
+/// The result of inspecting some files.
 #[derive(Default)]
 pub struct Inspection {
     pub report: Report,
-    /// Set if every row was typed and handed over.
+    /// The number of rows, if every row was typed and handed over.
     pub rows: Option<u64>,
     pub landmarks: Landmarks,
+    /// Whether the worker was fully confined.
     pub sandboxed: bool,
-    /// Its version, and the digest of its signatures.
+    /// ClamAV's version and the digest of its signatures, if it was used.
     pub clamav: Option<(String, Digest)>,
     pub draft: Option<Draft>,
 }
 
-/// What came out of an archive. The files go when this does.
-pub struct Opened {
+/// The files that came out of an archive. They are deleted when `folder` is dropped.
+pub struct OpenedArchive {
     pub members: Vec<InputFile>,
-    /// Why it could not be read to its end.
+    /// The reason why the archive could not be read to its end.
     pub damage: Option<Finding>,
     pub folder: Option<TempDir>,
 }
 
 impl<'a> Inspector<'a> {
-    /// One that has no rules and knows no labels.
+    /// Returns an inspector that has no rules and knows no labels.
     pub fn plain(settings: &'a icelock_site::Inspection, scratch: &'a Path, monitor: &'a Monitor) -> Self {
         Self { rules: None, labelling: None, settings, formats: FileFormat::ALL, scratch, monitor }
     }
 
-    /// Scans the files. With a contract it also unpacks and reads them, and gives `take` their rows in order.
+    /// Scans the files. With a contract it also unpacks and reads them, and gives `sink` their rows in order.
     pub fn inspect(
         &self,
         files: &[InputFile],
         contract: Option<&Contract>,
-        mut take: impl FnMut(RecordBatch) -> Result<()>,
+        mut sink: impl FnMut(RecordBatch) -> Result<()>,
     ) -> Result<Inspection> {
         let purpose = match contract {
-            Some(contract @ Contract { source, object, .. }) => Purpose::Read {
-                name: source.name.clone(),
-                text: source.text()?.to_owned(),
-                object: object.clone(),
+            Some(contract) => Purpose::Read {
+                name: contract.source.name.clone(),
+                text: contract.source.text()?.to_owned(),
+                object: contract.object.clone(),
                 is_stored: contract.column(DELIVERY_COLUMN).is_some(),
                 has_rules: !contract.quality.is_empty(),
             },
             None => Purpose::Scan,
         };
-        self.rounds(files, &purpose, contract, &mut take)
+        self.run_rounds(files, &purpose, contract, &mut sink)
     }
 
     /// Finds out what contract the files would fit.
     pub fn draft(&self, files: &[InputFile]) -> Result<Inspection> {
-        self.rounds(files, &Purpose::Draft, None, &mut |_| Ok(()))
+        self.run_rounds(files, &Purpose::Draft, None, &mut |_| Ok(()))
     }
 
-    /// Without `is_whole`, nothing is unpacked but a bag's tag manifests and their signatures.
-    pub fn open_bag(&self, archive: InputFile, is_whole: bool) -> Result<Opened> {
+    /// Unpacks an archive that holds a bag. Unless `is_whole` is set, it unpacks only the bag's tag manifests and their
+    /// signatures.
+    pub fn open_bag(&self, archive: InputFile, is_whole: bool) -> Result<OpenedArchive> {
         let mut members = Members::new(&[archive], &self.settings.limits, self.scratch);
         let job = self.job(members.items.clone(), Purpose::OpenBag { is_whole }, Vec::new());
-        let inspection = self.round(&job, None, &mut members, &mut |_| Ok(()))?.break_value().unwrap_or_default();
-        let (members, folder) = members.into_fresh();
-        Ok(Opened { members, damage: inspection.report.findings.into_iter().find(Finding::is_error), folder })
+        let outcome = self.run_round(&job, None, &mut members, &mut |_| Ok(()))?;
+
+        let inspection = outcome.break_value().unwrap_or_default();
+        let damage = inspection.report.findings.into_iter().find(Finding::is_error);
+        let (members, folder) = members.into_received();
+        Ok(OpenedArchive { members, damage, folder })
     }
 
-    fn rounds(
+    /// Runs one round for each layer of wrapping, until a round ends with a verdict.
+    fn run_rounds(
         &self,
         files: &[InputFile],
         purpose: &Purpose,
         contract: Option<&Contract>,
-        take: Take<'_>,
+        sink: BatchSink<'_>,
     ) -> Result<Inspection> {
-        let (mut members, mut warnings) = (Members::new(files, &self.settings.limits, self.scratch), Vec::new());
-        if let Some(excess) = members.excess() {
-            return Ok(Inspection::failed("the size of the delivery", excess, true));
+        let mut members = Members::new(files, &self.settings.limits, self.scratch);
+        if let Some(exceeded) = members.exceeded_limit() {
+            return Ok(Inspection::failed("the size of the delivery", exceeded, true));
         }
-        let config = self.settings.clamav.as_ref().filter(|_| self.rules.is_some());
-        let clamd = config.map(|config| Clamd::configured(config, self.settings.timeout, self.monitor)).transpose()?;
-        let (identity, mut matches) = (clamd.as_ref().map(Clamd::identity).transpose()?, Vec::new());
-        // Each round goes one wrapping deeper, so the limits on nesting and on files end this.
+
+        let clamd = self.clamd()?;
+        let clamav_identity = match &clamd {
+            Some(clamd) => Some(clamd.identity()?),
+            None => None,
+        };
+
+        let mut clamav_findings = Vec::new();
+        let mut warnings = Vec::new();
+        // Each round goes one wrapping deeper, so the limits on nesting and on files end this loop.
         let mut inspection = loop {
-            for item in members.items.iter().filter(|item| !item.is_seen) {
-                matches.extend(clamd.as_ref().map(|clamd| clamd.scan(&item.file)).transpose()?.unwrap_or_default());
+            if let Some(clamd) = &clamd {
+                for item in members.items.iter().filter(|item| !item.is_seen) {
+                    clamav_findings.extend(clamd.scan(&item.file)?);
+                }
             }
-            if matches.iter().any(Finding::is_error) {
+            if clamav_findings.iter().any(Finding::is_error) {
                 break Inspection { sandboxed: true, ..Inspection::default() };
             }
+
             let job = self.job(members.items.clone(), purpose.clone(), warnings);
-            match self.round(&job, contract, &mut members, take)? {
+            match self.run_round(&job, contract, &mut members, sink)? {
                 ControlFlow::Break(inspection) => break inspection,
-                ControlFlow::Continue(so_far) => warnings = so_far,
+                ControlFlow::Continue(warnings_so_far) => warnings = warnings_so_far,
             }
         };
-        if let Some((version, _)) = &identity {
-            inspection.report.ran(
-                Check::Scan,
-                format!("{} by {version}", text::counted(members.items.len(), "file")),
-                matches,
-            );
+
+        if let Some((version, _)) = &clamav_identity {
+            let detail = format!("{} by {version}", text::counted(members.items.len(), "file"));
+            inspection.report.record_check(Check::Scan, detail, clamav_findings);
         }
-        Ok(Inspection { clamav: identity, ..inspection })
+        Ok(Inspection { clamav: clamav_identity, ..inspection })
     }
 
+    /// Returns the ClamAV client, if one is configured. An inspector without rules does not use ClamAV either.
+    fn clamd(&self) -> Result<Option<Clamd<'a>>> {
+        if self.rules.is_none() {
+            return Ok(None);
+        }
+        let Some(config) = &self.settings.clamav else { return Ok(None) };
+        Ok(Some(Clamd::from_config(config, self.settings.timeout, self.monitor)?))
+    }
+
+    /// Builds the job for one worker. `warnings` are those that earlier workers found.
     pub(crate) fn job(&self, items: Vec<Item>, purpose: Purpose, warnings: Vec<Finding>) -> Job {
         let memory = self.memory_for(&items);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // Each thread holds a few blocks, so the memory limit also limits the threads, to one for each 128 MiB.
+        let max_threads = (memory >> 27).max(1) as usize;
+
         Job {
             items,
             warnings,
@@ -137,26 +169,27 @@ impl<'a> Inspector<'a> {
             limits: self.settings.limits.clone(),
             has_rules: self.rules.is_some(),
             scans_files: true,
-            // Each thread holds a few blocks, so the memory limit also limits the threads.
-            threads: std::thread::available_parallelism().map_or(1, usize::from).min((memory >> 27).max(1) as usize),
+            threads: cores.min(max_threads),
             memory,
             timeout: self.settings.timeout,
             allow_unsandboxed: self.settings.allow_unsandboxed,
         }
     }
 
-    /// Decoders set aside what a file claims, in more ways than can be checked beforehand. So only large files get
-    /// all of the memory, and no small one can take gigabytes.
+    /// Returns a worker's memory limit. Decoders allocate what a file claims to need, in more ways than can be checked
+    /// beforehand. So only large files get all of the memory, and no small one can take gigabytes.
     fn memory_for(&self, items: &[Item]) -> u64 {
-        let files: u64 = items.iter().map(|item| item.file.bytes).sum();
-        let rules = self.rules.map_or(0, |rules| rules.compiled.len() as u64);
-        let earned = (files + rules).saturating_mul(MEMORY_FOR_EACH_BYTE);
-        let free = (self.settings.memory / 6).max(LEAST_MEMORY);
-        free.saturating_add(earned).min(self.settings.memory)
+        let file_bytes: u64 = items.iter().map(|item| item.file.bytes).sum();
+        let rule_bytes = self.rules.map_or(0, |rules| rules.compiled.len() as u64);
+
+        let base = (self.settings.memory / 6).max(MIN_MEMORY);
+        let for_input = (file_bytes + rule_bytes).saturating_mul(MEMORY_PER_INPUT_BYTE);
+        base.saturating_add(for_input).min(self.settings.memory)
     }
 }
 
 impl Inspection {
+    /// Returns an inspection whose report holds one failed check.
     pub(crate) fn failed(detail: &str, finding: Finding, sandboxed: bool) -> Self {
         let mut report = Report::default();
         report.fail(detail, finding);

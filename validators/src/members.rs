@@ -1,25 +1,28 @@
-//! The files of an inspection, as they grow by what the workers unpack. What a worker sends is stored unread,
-//! under names of our own, and only within the limits.
+//! Keeps the list of files in an inspection, which grows as workers unpack archives. What a worker sends is stored
+//! unread, under names that the parent chooses, and only within the limits.
 
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use icelock_base::{Finding, Result, text};
 use icelock_site::Limits;
-use icelock_trust::{Finding, Result, text};
 use tempfile::TempDir;
 
 use crate::protocol::{Item, Made};
 use crate::{InputFile, limit, overexpanded};
 
+/// The delivered files, and the members that have been unpacked from them.
 pub struct Members<'a> {
     pub items: Vec<Item>,
     limits: &'a Limits,
     scratch: &'a Path,
+    /// The folder that holds the members. It is created for the first one.
     folder: Option<TempDir>,
-    /// From the present worker, each with the position of the file that held it.
-    fresh: Vec<(usize, Item)>,
-    open: Option<fs_err::File>,
+    /// The members that the current worker has sent, each with the position of the item that held it.
+    received: Vec<(usize, Item)>,
+    /// The file of the member that is being received.
+    current_file: Option<fs_err::File>,
     unpacked_bytes: u64,
     delivered_bytes: u64,
 }
@@ -31,91 +34,113 @@ impl<'a> Members<'a> {
             .map(|file| Item { file: file.clone(), made: Made::Delivered, within: Vec::new(), is_seen: false })
             .collect();
         let delivered_bytes = files.iter().map(|file| file.bytes).sum();
-        Self { items, limits, scratch, folder: None, fresh: Vec::new(), open: None, unpacked_bytes: 0, delivered_bytes }
+        Self {
+            items,
+            limits,
+            scratch,
+            folder: None,
+            received: Vec::new(),
+            current_file: None,
+            unpacked_bytes: 0,
+            delivered_bytes,
+        }
     }
 
-    /// The limit that the delivered files are beyond, if any.
-    pub fn excess(&self) -> Option<Finding> {
-        self.items.iter().find_map(|item| self.excess_of(item))
+    /// Returns the finding for a limit that the delivered files exceed, if there is one.
+    pub fn exceeded_limit(&self) -> Option<Finding> {
+        self.items.iter().find_map(|item| self.limit_exceeded_by(item))
     }
 
-    pub fn begin(&mut self, of: usize, name: String, holds_rows: bool, made: Made) -> Result<Option<Finding>> {
-        let private = || {
-            tempfile::Builder::new()
-                .prefix("unpacked-")
-                .permissions(std::fs::Permissions::from_mode(0o700))
-                .tempdir_in(self.scratch)
+    /// Starts a new member, which came out of the item at position `container`. Returns a finding if it exceeds a limit.
+    pub fn begin(&mut self, container: usize, name: String, holds_rows: bool, made: Made) -> Result<Option<Finding>> {
+        let folder = match self.folder.take() {
+            Some(folder) => folder,
+            None => create_private_folder(self.scratch)?,
         };
-        let folder = self.folder.take().map_or_else(private, Ok)?;
-        let path = self.folder.insert(folder).path().join((self.items.len() + self.fresh.len()).to_string());
-        self.open = Some(fs_err::File::create(&path)?);
-        let within = self
-            .items
-            .get(of)
-            .into_iter()
-            .flat_map(|holder| holder.within.iter().chain([&holder.made]))
-            .filter(|made| **made != Made::Delivered);
-        let item = Item {
-            file: InputFile {
-                name,
-                path,
-                bytes: 0,
-                holds_rows,
-                ..self.items.get(of).map(|holder| holder.file.clone()).unwrap_or_default()
-            },
-            made,
-            within: within.cloned().collect(),
-            is_seen: false,
+        let path = folder.path().join(self.file_count().to_string());
+        self.folder = Some(folder);
+        self.current_file = Some(fs_err::File::create(&path)?);
+
+        // A member inherits its container's digest, waivers and wrappings.
+        let (inherited, within) = match self.items.get(container) {
+            Some(container) => {
+                let wrappings = container.layers().filter(|made| **made != Made::Delivered);
+                (container.file.clone(), wrappings.cloned().collect())
+            }
+            None => (InputFile::default(), Vec::new()),
         };
-        self.fresh.push((of, item));
-        Ok(self.fresh.last().and_then(|(_, item)| self.excess_of(item)))
+        let file = InputFile { name, path, bytes: 0, holds_rows, ..inherited };
+        self.received.push((container, Item { file, made, within, is_seen: false }));
+
+        Ok(self.limit_exceeded_by_current())
     }
 
+    /// Appends bytes to the member that was last begun. Returns a finding if it now exceeds a limit.
     pub fn write(&mut self, bytes: &[u8]) -> Result<Option<Finding>> {
-        let (Some(file), Some((_, item))) = (&mut self.open, self.fresh.last_mut()) else { return Ok(None) };
+        let Some(file) = &mut self.current_file else { return Ok(None) };
+        let Some((_, item)) = self.received.last_mut() else { return Ok(None) };
+
         file.write_all(bytes)?;
         item.file.bytes += bytes.len() as u64;
         self.unpacked_bytes += bytes.len() as u64;
-        Ok(self.fresh.last().and_then(|(_, item)| self.excess_of(item)))
+
+        Ok(self.limit_exceeded_by_current())
     }
 
-    /// Puts what was unpacked right after the files that held it, which from now on hold no rows themselves.
-    pub fn take_in(&mut self, unpacked: &[usize]) {
-        let mut fresh = std::mem::take(&mut self.fresh).into_iter().peekable();
+    /// Inserts the received members right after the items that held them. The items at the positions `unpacked` hold
+    /// no rows themselves from now on.
+    pub fn merge_received(&mut self, unpacked: &[usize]) {
+        let mut received = std::mem::take(&mut self.received).into_iter().peekable();
         for (position, mut item) in std::mem::take(&mut self.items).into_iter().enumerate() {
             item.is_seen = true;
-            item.file.holds_rows &= !unpacked.contains(&position);
+            if unpacked.contains(&position) {
+                item.file.holds_rows = false;
+            }
             self.items.push(item);
-            self.items
-                .extend(std::iter::from_fn(|| fresh.next_if(|(of, _)| *of <= position)).map(|(_, member)| member));
+
+            while let Some((_, member)) = received.next_if(|(container, _)| *container <= position) {
+                self.items.push(member);
+            }
         }
-        self.items.extend(fresh.map(|(_, member)| member));
-        self.open = None;
+        self.items.extend(received.map(|(_, member)| member));
+        self.current_file = None;
     }
 
-    /// What the last worker sent, and the folder that holds it.
-    pub fn into_fresh(self) -> (Vec<InputFile>, Option<TempDir>) {
-        (self.fresh.into_iter().map(|(_, item)| item.file).collect(), self.folder)
+    /// Returns the members that the last worker sent, and the folder that holds them.
+    pub fn into_received(self) -> (Vec<InputFile>, Option<TempDir>) {
+        let files = self.received.into_iter().map(|(_, item)| item.file).collect();
+        (files, self.folder)
     }
 
-    fn excess_of(&self, item: &Item) -> Option<Finding> {
+    fn file_count(&self) -> usize {
+        self.items.len() + self.received.len()
+    }
+
+    fn limit_exceeded_by_current(&self) -> Option<Finding> {
+        let (_, item) = self.received.last()?;
+        self.limit_exceeded_by(item)
+    }
+
+    fn limit_exceeded_by(&self, item: &Item) -> Option<Finding> {
         let Limits { file_size, files, nesting, .. } = *self.limits;
-        let wrappings =
-            item.within.iter().chain([&item.made]).filter(|made| matches!(made, Made::Unpacked(_))).count() as u64;
+        let wrappings = item.layers().filter(|made| matches!(made, Made::Unpacked(_))).count() as u64;
+
         let finding = if item.file.bytes > file_size {
             limit("file_size", format!("this file is larger than {}", bytesize::ByteSize(file_size)))
-        } else if (self.items.len() + self.fresh.len()) as u64 > files {
+        } else if self.file_count() as u64 > files {
             limit("files", format!("with this one, the delivery has more than {}", text::counted(files, "file")))
         } else if wrappings > nesting {
-            limit(
-                "nesting",
-                format!("this file is inside more than {} of archive or compression", text::counted(nesting, "layer")),
-            )
-        } else if self.unpacked_bytes > self.limits.most_unpacked(self.delivered_bytes) {
+            let layers = text::counted(nesting, "layer");
+            limit("nesting", format!("this file is inside more than {layers} of archive or compression"))
+        } else if self.unpacked_bytes > self.limits.max_unpacked_bytes(self.delivered_bytes) {
             overexpanded(self.limits)
         } else {
             return None;
         };
         Some(finding.in_file(&item.file.name))
     }
+}
+
+fn create_private_folder(scratch: &Path) -> std::io::Result<TempDir> {
+    tempfile::Builder::new().prefix("unpacked-").permissions(std::fs::Permissions::from_mode(0o700)).tempdir_in(scratch)
 }

@@ -1,65 +1,70 @@
-//! What the inspector and its worker say to each other: frames of a tag, a length and that many bytes.
+//! The protocol between the inspector and its worker. Each frame is a tag, a length and that many bytes.
 
-use std::io::{self, Read, Write};
+use std::io::{
+    Read, Write, {self},
+};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use icelock_base::{Check, Digest, Finding, Report, Severity};
 use icelock_site::{FileFormat, Limits};
-use icelock_trust::{Check, Digest, Finding, LabelScheme, Report, Severity};
+use icelock_trust::LabelScheme;
 use serde::{Deserialize, Serialize};
 
 use crate::Draft;
 use crate::names::{is_job_marker, is_job_part, is_litter};
 
+/// The tag of a [`Job`] or a [`Message`], as JSON.
 pub const JSON: u8 = b'J';
+/// The tag of the compiled scan rules, which follow the job.
 pub const RULES: u8 = b'Y';
-/// One batch, as [`crate::rows`] packs it.
+/// The tag of one batch, as [`crate::batch_codec`] packs it.
 pub const ROWS: u8 = b'R';
-/// The next bytes of the member that was last announced.
+/// The tag of the next bytes of the member that was last announced.
 pub const BYTES: u8 = b'B';
-/// The worker handles hostile input, so its word on a length is not taken without a limit.
-const LONGEST_FRAME: u32 = 1 << 30;
+/// The worker handles hostile input, so the length that it claims is not trusted beyond this limit.
+const MAX_FRAME_BYTES: u32 = 1 << 30;
 
+/// A file to be inspected.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct InputFile {
-    /// As findings call it.
+    /// The name by which findings refer to the file.
     pub name: String,
     pub path: PathBuf,
     pub bytes: u64,
-    /// Otherwise it is only scanned.
+    /// Whether the file is read as data. Otherwise it is only scanned.
     pub holds_rows: bool,
-    /// Of the delivered file that it is, or that it came out of.
+    /// The digest of the delivered file that this file is, or that it came out of.
     pub delivered: Option<Digest>,
     /// The rules that reviewers have waived for that file.
     pub waived: Vec<String>,
-    /// Its manifest says that apostrophes were put before formulas. The CSV reader takes them off again.
+    /// Whether its manifest says that apostrophes were put before formulas. The CSV reader takes them off again.
     pub is_escaped: bool,
 }
 
 impl InputFile {
-    /// Whether its rows are to be read.
+    /// Returns whether the file's rows are to be read.
     pub(crate) fn is_data(&self) -> bool {
         let is_empty_part = self.bytes == 0 && is_job_part(&self.name);
         self.holds_rows && !is_litter(&self.name) && !is_job_marker(&self.name) && !is_empty_part
     }
 
-    /// Says that a rule matched in this file. If it was waived here, it only warns.
+    /// Attributes a rule's match to this file. If the rule was waived for the file, the finding becomes a warning.
     pub(crate) fn attribute(&self, finding: Finding) -> Finding {
-        let finding =
-            Finding { file_digest: self.delivered.filter(|_| finding.rule.is_some()), ..finding.in_file(&self.name) };
-        match &finding.rule {
-            Some(rule) if finding.is_error() && self.waived.contains(rule) => Finding {
-                severity: Severity::Warning,
-                problem: format!("waived: {}", finding.problem),
-                hint: None,
-                ..finding
-            },
-            _ => finding,
+        let mut finding = finding.in_file(&self.name);
+        finding.file_digest = if finding.rule.is_some() { self.delivered } else { None };
+
+        let is_waived = finding.rule.as_ref().is_some_and(|rule| self.waived.contains(rule));
+        if is_waived && finding.is_error() {
+            finding.severity = Severity::Warning;
+            finding.problem = format!("waived: {}", finding.problem);
+            finding.hint = None;
         }
+        finding
     }
 }
 
-/// The label under which the files travel.
+/// The label under which the files were delivered.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Labelling {
     pub scheme: LabelScheme,
@@ -68,25 +73,25 @@ pub struct Labelling {
     pub column: Option<String>,
 }
 
+/// What a worker is to do with its files.
 #[derive(Serialize, Deserialize, Clone, PartialEq)]
 pub enum Purpose {
+    /// Only scan.
     Scan,
-    /// Scan, unpack, and read against this object of the contract with this name and text.
+    /// Scan, unpack, and read the rows against `object` in the contract that has this `name` and `text`.
     Read {
         name: String,
         text: String,
         object: String,
-        /// The rows have the columns of origin too.
+        /// Whether the rows come from a table, and so also have the columns that record each row's origin.
         is_stored: bool,
-        /// Otherwise the files are only some of those that its quality rules are about.
+        /// Whether the contract's quality rules apply. They do not if these are only some of the files that they are about.
         has_rules: bool,
     },
     /// Unpack, and find out what contract would fit.
     Draft,
     /// Send the members of one archive: all of them, or only a bag's tag manifests and their signatures.
-    OpenBag {
-        is_whole: bool,
-    },
+    OpenBag { is_whole: bool },
 }
 
 /// A delivered file, or one that came out of it.
@@ -96,35 +101,48 @@ pub struct Item {
     pub made: Made,
     /// How the files that held it were made, outermost first.
     pub within: Vec<Made>,
-    /// An earlier worker has scanned it, and has unpacked it if it could be.
+    /// Whether an earlier worker has scanned it, and has unpacked it if it could be.
     pub is_seen: bool,
 }
 
+impl Item {
+    /// Returns how the files that held this one were made, outermost first, and then how it was made itself.
+    pub fn layers(&self) -> impl Iterator<Item = &Made> {
+        self.within.iter().chain([&self.made])
+    }
+}
+
+/// How an item came to be.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Made {
     Delivered,
+    /// It came out of an archive or a compressed file of this format.
     Unpacked(FileFormat),
+    /// It is text that was converted to UTF-8 from this encoding.
     Decoded {
         encoding: String,
-        /// The file itself names its encoding.
+        /// Whether the file itself names its encoding.
         is_marked: bool,
     },
+    /// It is the CSV that was made of a workbook's sheet.
     Sheet {
         counts_from_1904: bool,
     },
 }
 
+/// The instructions for one worker.
 #[derive(Serialize, Deserialize)]
 pub struct Job {
     pub items: Vec<Item>,
     pub formats: Vec<FileFormat>,
     pub limits: Limits,
-    /// What earlier workers found.
+    /// The warnings that earlier workers found.
     pub warnings: Vec<Finding>,
     pub purpose: Purpose,
     pub labelling: Option<Labelling>,
+    /// Whether there are scan rules.
     pub has_rules: bool,
-    /// Otherwise another worker does, and this one holds only decoded cells against the rules.
+    /// Whether this worker scans the files. Otherwise another worker does, and this one scans only decoded cells.
     pub scans_files: bool,
     pub threads: usize,
     pub memory: u64,
@@ -132,16 +150,17 @@ pub struct Job {
     pub allow_unsandboxed: bool,
 }
 
+/// A message from the worker to the inspector.
 #[derive(Serialize, Deserialize)]
 pub enum Message {
-    /// Sent before any delivered byte is read.
+    /// The worker has entered its sandbox. It sends this before it reads any delivered byte.
     Confined {
         fully: bool,
     },
     CannotConfine {
         cause: String,
     },
-    /// Says what to blame if the worker now dies.
+    /// The worker begins this check on this file, which are to blame if it now dies.
     Beginning {
         check: Check,
         file: usize,
@@ -149,10 +168,11 @@ pub enum Message {
     Progress {
         bytes: u64,
     },
+    /// The worker failed for a reason that does not lie in the files.
     Fault {
         message: String,
     },
-    /// A file that came out of the item at position `of`. Its bytes follow.
+    /// A file came out of the item at position `of`. Its bytes follow.
     Member {
         of: usize,
         name: String,
@@ -167,77 +187,107 @@ pub enum Message {
     Finished(Summary),
 }
 
+/// The result of a worker that had nothing left to unpack.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Summary {
     pub report: Report,
-    /// Set if every row was typed and sent.
+    /// The number of rows, if every row was typed and sent.
     pub rows: Option<u64>,
     pub landmarks: Landmarks,
     pub draft: Option<Draft>,
 }
 
-/// Maps a record's position in the delivery to its file and line. Only jumps are stored.
+/// Maps a record's position in the delivery to its file and line. Only jumps are stored: the records that do not
+/// begin on the line after the previous record.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Landmarks {
     pub(crate) files: Vec<String>,
-    /// Record, file, line.
+    /// The record, the file and the line of each jump.
     jumps: Vec<(u64, usize, u64)>,
-    /// The first record of each file, however many jumps there are.
+    /// The first record of each file, and that file. These are kept however many jumps there are.
     starts: Vec<(u64, usize)>,
     records: u64,
+    /// The number of records, from the first, whose lines are known.
     known_records: u64,
+    /// Whether a jump was left out because there were too many.
     is_full: bool,
 }
 
 impl Landmarks {
-    /// Keeps memory bounded where every record spans several lines.
-    const MOST: usize = 200_000;
+    /// This limit keeps memory bounded where every record spans several lines.
+    const MAX_JUMPS: usize = 200_000;
 
-    /// Notes where the next records are.
+    /// Appends the next records, which begin on these lines of this file.
     pub(crate) fn extend(&mut self, file: usize, lines: &[u64]) {
-        let is_unbroken =
+        let are_consecutive =
             lines.array_windows().fold(true, |so_far, [line, next]| so_far & (line.wrapping_add(1) == *next));
-        match lines {
-            [first, rest @ ..] if is_unbroken => {
-                self.push(file, *first);
-                self.records += rest.len() as u64;
-                self.known_records = if self.is_full { self.known_records } else { self.records };
+
+        if are_consecutive && let [first, rest @ ..] = lines {
+            self.push(file, *first);
+            self.records += rest.len() as u64;
+            if !self.is_full {
+                self.known_records = self.records;
             }
-            _ => lines.iter().for_each(|line| self.push(file, *line)),
+        } else {
+            for line in lines {
+                self.push(file, *line);
+            }
         }
     }
 
     fn push(&mut self, file: usize, line: u64) {
         self.records += 1;
         let record = self.records;
-        if self.starts.last().is_none_or(|(_, last)| *last != file) {
+        if self.starts.last().is_none_or(|(_, last_file)| *last_file != file) {
             self.starts.push((record, file));
         }
-        let follows = self.jumps.last().is_some_and(|last| last.1 == file && last.2 + (record - last.0) == line);
-        self.is_full |= !follows && self.jumps.len() == Self::MOST;
-        if !self.is_full {
-            self.jumps.extend((!follows).then_some((record, file, line)));
-            self.known_records = record;
+
+        let is_jump = match self.jumps.last() {
+            Some(&(jump_record, jump_file, jump_line)) => {
+                jump_file != file || jump_line + (record - jump_record) != line
+            }
+            None => true,
+        };
+        if is_jump && self.jumps.len() == Self::MAX_JUMPS {
+            self.is_full = true;
         }
+        if self.is_full {
+            return;
+        }
+
+        if is_jump {
+            self.jumps.push((record, file, line));
+        }
+        self.known_records = record;
     }
 
-    /// Small enough to keep for good. Lines may be lost, and files never are.
+    /// Makes the map small enough to be stored permanently. It may forget the line of a record, but never its file.
     pub fn abridged(mut self) -> Self {
-        const KEPT: usize = 1000;
-        self.known_records = self.jumps.get(KEPT).map_or(self.known_records, |(record, ..)| record.saturating_sub(1));
-        self.jumps.truncate(KEPT);
+        const KEPT_JUMPS: usize = 1000;
+        if let Some((first_dropped, ..)) = self.jumps.get(KEPT_JUMPS) {
+            self.known_records = first_dropped.saturating_sub(1);
+        }
+        self.jumps.truncate(KEPT_JUMPS);
         self
     }
 
+    /// Returns the name of the file that holds a record. Records are counted from 1.
     pub fn file_of(&self, record: u64) -> Option<&str> {
-        let before = self.starts.partition_point(|(first, _)| *first <= record).checked_sub(1)?;
-        self.files.get(self.starts[before].1).map(String::as_str)
+        let index = self.starts.partition_point(|(first, _)| *first <= record).checked_sub(1)?;
+        let (_, file) = self.starts[index];
+        self.files.get(file).map(String::as_str)
     }
 
+    /// Returns the file and the line of a record, if its line is known.
     pub fn locate(&self, record: u64) -> Option<(&str, u64)> {
-        let before = self.jumps.partition_point(|jump| jump.0 <= record).checked_sub(1)?;
-        let (start, file, line) = *self.jumps.get(before).filter(|_| record <= self.known_records)?;
-        Some((self.files.get(file)?, line.checked_add(record.checked_sub(start)?)?))
+        if record > self.known_records {
+            return None;
+        }
+
+        let index = self.jumps.partition_point(|(first, ..)| *first <= record).checked_sub(1)?;
+        let (jump_record, file, jump_line) = *self.jumps.get(index)?;
+        let line = jump_line.checked_add(record.checked_sub(jump_record)?)?;
+        Some((self.files.get(file)?, line))
     }
 }
 
@@ -256,15 +306,20 @@ pub fn write_json(to: &mut impl Write, value: &impl Serialize) -> io::Result<()>
     write_frame(to, JSON, &serde_json::to_vec(value)?)
 }
 
+/// Returns the tag and the payload of the next frame.
 pub fn read_frame(from: &mut impl Read) -> io::Result<(u8, Vec<u8>)> {
     let mut header = [0; 5];
     from.read_exact(&mut header)?;
     let [tag, length @ ..] = header;
     let length = u32::from_le_bytes(length);
-    if length > LONGEST_FRAME {
+    if length > MAX_FRAME_BYTES {
         return Err(io::Error::other("an oversized frame"));
     }
+
     let mut payload = Vec::with_capacity(length as usize);
-    let is_whole = from.take(length.into()).read_to_end(&mut payload)? == length as usize;
-    if is_whole { Ok((tag, payload)) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    let bytes_read = from.take(length.into()).read_to_end(&mut payload)?;
+    if bytes_read != length as usize {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok((tag, payload))
 }

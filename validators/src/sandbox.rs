@@ -1,17 +1,19 @@
-//! Confinement of the worker: it may read the files that it was given, compute, and write to its pipes.
+//! Confines the worker, so that it may only read the files that it was given, compute, and write to its pipes.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use landlock::{ABI, Access, AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus};
-use rustix::process::{self, Resource, Rlimit};
+use rustix::process::{
+    Resource, Rlimit, {self},
+};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
 type Failure = Box<dyn std::error::Error>;
 
-/// Calls that can reach nothing outside the process but descriptors that it already has.
+/// The system calls that can reach nothing outside the process but descriptors that it already has.
 const HARMLESS_CALLS: &[libc::c_long] = &[
     libc::SYS_read,
     libc::SYS_readv,
@@ -52,15 +54,17 @@ const HARMLESS_CALLS: &[libc::c_long] = &[
 
 /// Limits the whole process's memory. It also leaves no core dump, which would hold delivered data,
 /// and does not outlive its parent.
-pub fn limit(memory: u64) -> std::io::Result<()> {
+pub fn limit_resources(memory: u64) -> std::io::Result<()> {
     let at_most = |resource, wanted: u64| {
         let limit = Some(process::getrlimit(resource).maximum.map_or(wanted, |hard| hard.min(wanted)));
         process::setrlimit(resource, Rlimit { current: limit, maximum: limit })
     };
+
     process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
     at_most(Resource::Core, 0)?;
     // Unlike the address-space limit, this leaves out mapped files and the scanner's unused reservations.
-    Ok(at_most(Resource::Data, memory)?)
+    at_most(Resource::Data, memory)?;
+    Ok(())
 }
 
 /// Confines the calling thread and those that it starts. It applies whatever the kernel offers,
@@ -71,6 +75,7 @@ pub fn confine<'a>(readable: impl IntoIterator<Item = &'a Path>) -> Result<(), S
     files.and(calls)
 }
 
+/// Uses Landlock to deny all access to files, except for reading these.
 fn restrict_files<'a>(readable: impl IntoIterator<Item = &'a Path>) -> Result<(), Failure> {
     // The first ABI suffices: what later ones add (truncation, sockets, signals) the call filter denies.
     let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(ABI::V1))?.create()?;
@@ -78,33 +83,43 @@ fn restrict_files<'a>(readable: impl IntoIterator<Item = &'a Path>) -> Result<()
     for file in readable.into_iter().filter_map(|path| PathFd::new(path).ok()) {
         ruleset = ruleset.add_rule(PathBeneath::new(file, AccessFs::ReadFile))?;
     }
+
     match ruleset.restrict_self()?.ruleset {
         RulesetStatus::FullyEnforced => Ok(()),
         _ => Err("it needs Linux 5.13 or later, with landlock among the enabled security modules".into()),
     }
 }
 
+/// Uses seccomp to deny all system calls but the harmless ones, and harmless uses of four others.
 fn restrict_calls() -> Result<(), Failure> {
-    let when = |argument, mask: libc::c_int, value: libc::c_int| {
-        let [mask, value] = [mask, value].map(|bits| u64::from(bits.cast_unsigned()));
-        SeccompRule::new(vec![SeccompCondition::new(
-            argument,
-            SeccompCmpArgLen::Dword,
-            SeccompCmpOp::MaskedEq(mask),
-            value,
-        )?])
-    };
+    const ALL_BITS: libc::c_int = -1;
+    let for_reading = argument_rule(2, libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC, libc::O_RDONLY)?;
+    let new_thread = argument_rule(0, libc::CLONE_THREAD, libc::CLONE_THREAD)?;
+    let duplicate_descriptor = argument_rule(1, ALL_BITS, libc::F_DUPFD_CLOEXEC)?;
+    let get_descriptor_flags = argument_rule(1, ALL_BITS, libc::F_GETFD)?;
+    let this_process = argument_rule(0, ALL_BITS, std::process::id().cast_signed())?;
+
     let mut allowed: BTreeMap<i64, Vec<SeccompRule>> = HARMLESS_CALLS.iter().map(|call| (*call, Vec::new())).collect();
     allowed.extend([
-        (libc::SYS_openat, vec![when(2, libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC, libc::O_RDONLY)?]),
-        (libc::SYS_clone, vec![when(0, libc::CLONE_THREAD, libc::CLONE_THREAD)?]),
-        (libc::SYS_fcntl, vec![when(1, -1, libc::F_DUPFD_CLOEXEC)?, when(1, -1, libc::F_GETFD)?]),
-        (libc::SYS_tgkill, vec![when(0, -1, std::process::id().cast_signed())?]),
+        (libc::SYS_openat, vec![for_reading]),
+        (libc::SYS_clone, vec![new_thread]),
+        (libc::SYS_fcntl, vec![duplicate_descriptor, get_descriptor_flags]),
+        (libc::SYS_tgkill, vec![this_process]),
     ]);
+
     // "No such call" makes libraries fall back: from clone3, whose flags a filter cannot see, to clone.
     let denied = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
     let filter = SeccompFilter::new(allowed, denied, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?;
-    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
+    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?;
+    Ok(())
+}
+
+/// Returns a rule that allows a call if its argument at `index`, masked with `mask`, equals `value`.
+fn argument_rule(index: u8, mask: libc::c_int, value: libc::c_int) -> Result<SeccompRule, Failure> {
+    let mask = u64::from(mask.cast_unsigned());
+    let value = u64::from(value.cast_unsigned());
+    let condition = SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(mask), value)?;
+    Ok(SeccompRule::new(vec![condition])?)
 }
 
 #[cfg(test)]
@@ -114,7 +129,8 @@ mod tests {
     #[test]
     fn a_confined_thread_reads_its_files_and_reaches_nothing_else() {
         let folder = tempfile::tempdir().unwrap();
-        let (given, secret) = (folder.path().join("given"), folder.path().join("site.key"));
+        let given = folder.path().join("given");
+        let secret = folder.path().join("site.key");
         fs::write(&given, "data").unwrap();
         fs::write(&secret, "key").unwrap();
         let in_confinement = || {

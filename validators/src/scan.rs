@@ -1,17 +1,29 @@
+//! Scans files and decoded cells with the YARA rules, inside the worker.
+
 use std::time::Duration;
 
-use icelock_trust::{Check, Context, Error, Finding, Result, Severity};
+use icelock_base::{Check, Context, Error, Finding, Result, Severity};
 use yara_x::{MetaValue, Rules, ScanError, ScanResults, Scanner};
 
 use crate::InputFile;
 
-/// Stands before each cell when many are scanned at once, and is a boundary to `fullword`.
+/// This separator is put before each cell when many are scanned at once, and is a boundary to `fullword`.
 /// As in a CSV file, no cell is at offset 0, so rules about how a file begins do not apply to cells.
-const BETWEEN_CELLS: &[u8] = b"\n\0\n";
+const CELL_SEPARATOR: &[u8] = b"\n\0\n";
 
+/// The hint for a match of any scanner.
 pub const MATCH_HINT: &str =
     "do not open the file; if the match is harmless, two reviewers can let it pass with `icelock waive`";
 
+/// What the cells of a column hold, which decides how they are searched.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CellContent {
+    Text,
+    /// Each cell is scanned as a file of its own.
+    Bytes,
+}
+
+/// The loaded rules, and the time that one scan may take.
 pub struct Scan {
     rules: Rules,
     timeout: Duration,
@@ -19,44 +31,59 @@ pub struct Scan {
 
 impl Scan {
     pub fn load(compiled: &[u8], timeout: Duration) -> Result<Self> {
-        Ok(Self { rules: Rules::deserialize(compiled).or_fault("cannot load the rules")?, timeout })
+        let rules = Rules::deserialize(compiled).or_fault("cannot load the rules")?;
+        Ok(Self { rules, timeout })
     }
 
-    pub fn count(&self) -> usize {
+    pub fn rule_count(&self) -> usize {
         self.rules.iter().len()
     }
 
     /// Scans the whole file in one piece, so that rules on its size or structure work however large it is.
-    pub fn file(&self, file: &InputFile) -> Result<Vec<Finding>> {
+    pub fn scan_file(&self, file: &InputFile) -> Result<Vec<Finding>> {
         let findings = match self.scanner().scan_file(&file.path) {
             Err(error @ (ScanError::OpenError { .. } | ScanError::MapError { .. })) => {
-                return Err(Error::fault(error.to_string()));
+                return Err(Error::fault(error.to_string()).caused_by(error));
             }
-            scanned => findings(scanned),
+            scanned => findings_of(scanned),
         };
         Ok(findings.into_iter().map(|finding| file.attribute(finding)).collect())
     }
 
-    /// Scans decoded cells, and returns each rule's first match with its cell's number. It stops at the first that
-    /// quarantines. Bytes are scanned as files of their own.
-    pub fn cells(&self, file: &InputFile, cells: &[(usize, &[u8])], are_files: bool) -> Vec<(usize, Finding)> {
-        let before = if are_files { &[][..] } else { BETWEEN_CELLS };
-        let (mut scanner, mut found) = (self.scanner(), Vec::<(usize, Finding)>::new());
-        let mut joined = Vec::new();
-        for (_, cell) in cells.iter().filter(|_| !are_files) {
-            joined.extend_from_slice(before);
-            joined.extend_from_slice(cell);
+    /// Scans decoded cells, each of which comes with its row. Returns each rule's first match with its row, and stops at
+    /// the first match that quarantines.
+    pub fn scan_cells(
+        &self,
+        file: &InputFile,
+        cells: &[(usize, &[u8])],
+        content: CellContent,
+    ) -> Vec<(usize, Finding)> {
+        let prefix: &[u8] = match content {
+            CellContent::Text => CELL_SEPARATOR,
+            CellContent::Bytes => &[],
+        };
+        let mut scanner = self.scanner();
+
+        // One scan of all the text together clears most columns.
+        if content == CellContent::Text {
+            let mut joined = Vec::new();
+            for (_, cell) in cells {
+                joined.extend_from_slice(prefix);
+                joined.extend_from_slice(cell);
+            }
+            if findings_of(scanner.scan(&joined)).is_empty() {
+                return Vec::new();
+            }
         }
-        if !are_files && findings(scanner.scan(&joined)).is_empty() {
-            return found;
-        }
+
         // A match may have run across two cells, so it counts only if one cell has it alone.
-        for (number, cell) in cells {
-            for finding in
-                findings(scanner.scan(&[before, cell].concat())).into_iter().map(|finding| file.attribute(finding))
-            {
+        let mut found: Vec<(usize, Finding)> = Vec::new();
+        for &(row, cell) in cells {
+            let prefixed = [prefix, cell].concat();
+            for finding in findings_of(scanner.scan(&prefixed)) {
+                let finding = file.attribute(finding);
                 if found.iter().all(|(_, earlier)| earlier.problem != finding.problem) {
-                    found.push((*number, Finding { offset: None, ..finding }));
+                    found.push((row, Finding { offset: None, ..finding }));
                 }
             }
             if found.iter().any(|(_, finding)| finding.is_error()) {
@@ -73,34 +100,32 @@ impl Scan {
     }
 }
 
-/// Says where a rule matched, but never what: the match may be a secret.
-fn findings(scanned: Result<ScanResults<'_, '_>, ScanError>) -> Vec<Finding> {
-    let results = match scanned {
-        Ok(results) => results,
+/// Returns a finding for each rule that matched, or one for a scan that did not finish.
+fn findings_of(scanned: Result<ScanResults<'_, '_>, ScanError>) -> Vec<Finding> {
+    match scanned {
+        Ok(results) => results.matching_rules().map(match_finding).collect(),
         Err(cause) => {
             let unfinished =
                 Finding::error(Check::Scan, format!("the scan did not finish ({cause}), so it is no pass"));
-            return vec![unfinished.hint("send smaller files, or raise `timeout` under [inspection]")];
+            vec![unfinished.hint("send smaller files, or raise `timeout` under [inspection]")]
         }
-    };
-    let describe = |rule: yara_x::Rule<'_, '_>| {
-        let description = rule.metadata().find_map(|(key, value)| match value {
-            MetaValue::String(description) if key == "description" => Some(format!(": {description}")),
-            _ => None,
-        });
-        let first =
-            rule.patterns().filter_map(|pattern| pattern.matches().next()).map(|found| found.range().start).min();
-        let problem =
-            format!("the rule {} ({}) matches{}", rule.identifier(), rule.namespace(), description.unwrap_or_default());
-        let severity =
-            if rule.tags().any(|tag| tag.identifier() == "review") { Severity::Warning } else { Severity::Error };
-        let name = format!("{}:{}", rule.namespace(), rule.identifier());
-        Finding {
-            offset: first.map(|offset| offset as u64),
-            rule: Some(name),
-            ..Finding::new(Check::Scan, severity, problem)
-        }
-        .hint(MATCH_HINT)
-    };
-    results.matching_rules().map(describe).collect()
+    }
+}
+
+/// The finding says where the rule matched, but never what, because the match may be a secret.
+fn match_finding(rule: yara_x::Rule<'_, '_>) -> Finding {
+    let description = rule.metadata().find_map(|(key, value)| match value {
+        MetaValue::String(description) if key == "description" => Some(format!(": {description}")),
+        _ => None,
+    });
+    let problem =
+        format!("the rule {} ({}) matches{}", rule.identifier(), rule.namespace(), description.unwrap_or_default());
+
+    let is_for_review = rule.tags().any(|tag| tag.identifier() == "review");
+    let severity = if is_for_review { Severity::Warning } else { Severity::Error };
+
+    let first_matches = rule.patterns().filter_map(|pattern| pattern.matches().next());
+    let offset = first_matches.map(|found| found.range().start as u64).min();
+    let name = format!("{}:{}", rule.namespace(), rule.identifier());
+    Finding { offset, rule: Some(name), ..Finding::new(Check::Scan, severity, problem) }.hint(MATCH_HINT)
 }

@@ -1,33 +1,38 @@
-//! How a sheet's cell that is not text stands in the CSV that is made of the sheet. Text is quoted there, and these are
-//! bare.
+//! Defines how cells that are not text are written in the CSV that is made of a sheet. Text is quoted there, and all
+//! other cells are unquoted.
 
-/// It is white space, so that it counts as empty in a title or a blank row.
+/// The marker of a cell that lies under a merged cell. It is white space, so that it counts as empty in a title or a blank row.
 pub const COVERED: &str = "\u{c}";
+/// The marker of a formula that has no stored result.
 pub const UNCALCULATED: &str = "#UNCALCULATED";
+/// The marker of a time that is finer than the millisecond that a sheet holds.
 pub const TOO_FINE: &str = "#TOO-FINE";
+/// The marker of a date that cannot be converted, such as one before March 1900, which spreadsheets count differently.
 pub const NO_DATE: &str = "#NO-DATE";
-/// Follows a number that is shown through a format.
+/// The suffix of a number that is shown through a format.
 pub const FORMATTED: char = '~';
-/// Follows the result of a formula that adds up cells above it.
+/// The suffix of the result of a formula that adds up cells above it.
 pub const TOTAL: char = '=';
 
+/// A sheet's cell that is not text.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum SheetCell<'a> {
-    /// With the leading zeros that its format gives it.
+    /// A number, with the leading zeros that its format gives it.
     Number(&'a str),
     FormattedNumber(&'a str),
     Total(&'a str),
     Boolean(&'a str),
     /// A date or a time, in ISO 8601.
     Moment(&'a str),
-    /// It lies under a merged cell.
+    /// A cell that lies under a merged cell.
     Covered,
-    /// An error such as `#DIV/0!`, or one of our own marks.
+    /// An error such as `#DIV/0!`, or one of our own markers.
     Unusable(&'a str),
 }
 
 impl<'a> SheetCell<'a> {
-    pub fn of(bare: &'a str) -> Self {
+    /// Interprets an unquoted field.
+    pub fn parse(bare: &'a str) -> Self {
         match bare.as_bytes() {
             _ if bare == COVERED => Self::Covered,
             [b'#', ..] => Self::Unusable(bare),
@@ -39,6 +44,7 @@ impl<'a> SheetCell<'a> {
         }
     }
 
+    /// Returns the cell's text without any of our markers.
     pub fn shown(self) -> &'a str {
         match self {
             Self::Number(text)

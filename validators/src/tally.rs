@@ -1,10 +1,12 @@
+//! Counts findings by kind and keeps a few examples of each, from which it writes the report on the rows.
+
 use std::collections::BTreeMap;
 
+use icelock_base::{Check, Digest, Finding, Report, Severity, text};
 use icelock_contracts::{Contract, Measure};
-use icelock_trust::{Check, Digest, Finding, Report, Severity, text};
 
-/// How many findings of one kind are spelt out. The rest are counted.
-pub const EXAMPLES: usize = 5;
+/// The number of findings of one kind that are reported in full. The rest are only counted.
+pub const MAX_EXAMPLES: usize = 5;
 
 /// Findings grouped by kind, so that a million bad rows make a short report.
 #[derive(Default)]
@@ -13,29 +15,36 @@ pub struct Tally {
     groups: BTreeMap<Kind, Group>,
 }
 
-/// Columns and rules are given by their position in the contract.
+/// The kind by which findings are grouped. Columns and rules are given by their position in the contract.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
-    /// By a scan rule, or as a marking.
+    /// A scan rule or a marking matched.
     Matched(Check, Severity),
+    /// A row's own label is unknown, or the delivery's label does not cover it.
     RowLabel,
+    /// A value of this column was read in another spelling than the standard one.
     Respelt(usize),
+    /// A value of this column looks like a null, but the contract does not declare it as one.
     UndeclaredNull(usize),
-    /// A line that the contract skips, and that reads as a row.
+    /// A line that the contract skips reads as a row.
     SkippedRow,
     /// A file or a record could not be split into fields.
     Unreadable(Check),
     /// A pattern ran out of budget on a value.
     OverBudget,
+    /// A file's columns are not those of the contract.
     Columns,
-    /// In JSON, each record names its own columns.
+    /// A record's keys are not the contract's columns. In JSON, each record names its own columns.
     Keys,
+    /// A value does not fit this column's type.
     Misfit(usize),
+    /// A required value is missing in this column.
     Required(usize),
-    /// The column, the part of it, and the constraint.
+    /// A value breaks a constraint. The numbers are those of the column, the part of it, and the constraint.
     Constraint(usize, usize, usize),
-    /// Of a place in a JSON Schema.
+    /// A record breaks a keyword of its JSON Schema. The digest is that of the keyword's place in the schema.
     Keyword(Digest),
+    /// A value counts towards this quality rule.
     Rule(usize),
 }
 
@@ -46,95 +55,107 @@ struct Group {
 }
 
 impl Tally {
+    /// Counts one finding. `describe` is called only if the finding is kept as an example.
     #[inline]
     pub fn note(&mut self, kind: Kind, describe: impl FnOnce() -> Finding) {
         let group = self.groups.entry(kind).or_default();
         group.count += 1;
-        if group.examples.len() < kind.examples() {
+        if group.examples.len() < kind.max_examples() {
             group.examples.push(describe());
         }
     }
 
+    /// Counts findings without keeping an example.
     pub fn count(&mut self, kind: Kind, count: u64) {
         self.groups.entry(kind).or_default().count += count;
     }
 
+    /// Adds the tally of the rows that follow.
     pub fn merge(&mut self, later: Tally) {
         self.rows += later.rows;
         for (kind, later) in later.groups {
             let group = self.groups.entry(kind).or_default();
             group.count += later.count;
             group.examples.extend(later.examples);
-            group.examples.truncate(kind.examples());
+            group.examples.truncate(kind.max_examples());
         }
     }
 
-    /// Whether some row could not be given its types.
+    /// Returns whether some row could not be given its types.
     pub fn is_incomplete(&self) -> bool {
         self.has_unread_rows() || self.groups.keys().any(|kind| matches!(kind, Kind::Misfit(_) | Kind::Required(_)))
     }
 
-    /// Each further value could cost a whole budget, so after one no more are held against patterns.
+    /// Returns whether a pattern has run out of budget. Each further value could cost a whole budget, so no more values
+    /// are matched against patterns after that.
     pub fn is_over_budget(&self) -> bool {
         self.groups.contains_key(&Kind::OverBudget)
     }
 
-    /// Removes the findings of one check, in file order.
+    /// Removes the findings of one check. Returns their examples in file order, followed by the counts of the rest.
     pub fn take(&mut self, check: Check) -> Vec<Finding> {
-        let (mut examples, mut remainders) = (Vec::new(), Vec::new());
+        let mut examples = Vec::new();
+        let mut remainders = Vec::new();
         for (_, group) in self.groups.extract_if(.., |kind, _| kind.check() == check) {
             let rest = group.count - group.examples.len() as u64;
-            remainders.extend(group.examples.last().filter(|_| rest > 0).map(|last| last.and_more(rest)));
+            if rest > 0
+                && let Some(last) = group.examples.last()
+            {
+                remainders.push(last.and_more(rest));
+            }
             examples.extend(group.examples);
         }
+
         examples.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
         examples.extend(remainders);
         examples
     }
 
-    /// `formats` says how each file was read.
-    pub fn report(mut self, contract: &Contract, formats: &[String], report: &mut Report) {
+    /// Adds the checks of format, limits, contract and quality to `report`. `formats` says how each file was read.
+    pub fn write_report(mut self, contract: &Contract, formats: &[String], report: &mut Report) {
         let all_read = !self.has_unread_rows();
+
         let unreadable = self.take(Check::Format);
-        let read_as = if !unreadable.iter().any(Finding::is_error) && !formats.is_empty() {
-            text::list(
-                formats
-                    .iter()
-                    .take(5)
-                    .cloned()
-                    .chain((formats.len() > 5).then(|| format!("and {} more", formats.len() - 5))),
-            )
+        let read_as = if formats.is_empty() || unreadable.iter().any(Finding::is_error) {
+            "records and fields".to_owned()
         } else {
-            "records and fields".into()
+            list_formats(formats)
         };
-        report.ran(Check::Format, read_as, unreadable);
+        report.record_check(Check::Format, read_as, unreadable);
+
         let limits = self.take(Check::Limit);
         if !limits.is_empty() {
-            report.ran(Check::Limit, "the size of records and values", limits);
+            report.record_check(Check::Limit, "the size of records and values", limits);
         }
+
         let breaches = self.take(Check::Contract);
         if all_read || !breaches.is_empty() {
-            let (columns, rows) = (text::counted(contract.columns.len(), "column"), text::counted(self.rows, "row"));
-            report.ran(
-                Check::Contract,
-                format!("{columns} in {rows}: names, types, required values and constraints"),
-                breaches,
-            );
+            let columns = text::counted(contract.columns.len(), "column");
+            let rows = text::counted(self.rows, "row");
+            let detail = format!("{columns} in {rows}: names, types, required values and constraints");
+            report.record_check(Check::Contract, detail, breaches);
         }
+
         for (number, rule) in contract.quality.iter().enumerate() {
             let group = self.groups.remove(&Kind::Rule(number)).unwrap_or_default();
             let count = match rule.measure {
-                Measure::Duplicates { .. } | Measure::Sql { .. } | Measure::Text { .. } => continue,
-                _ if !all_read => {
-                    report.not_run(Check::Quality, format!("{}: not every row could be read", rule.name));
-                    continue;
-                }
                 Measure::RowCount => self.rows,
-                _ => group.count,
+                Measure::Nulls { .. } | Measure::Missing { .. } | Measure::Invalid { .. } => group.count,
+                // These cannot be measured block by block, so they are left to the caller.
+                Measure::Duplicates { .. } | Measure::Sql { .. } | Measure::Text { .. } => continue,
             };
-            let (result, broken) = rule.judge_count(count, self.rows);
-            let examples = if broken.is_some() { group.examples } else { Vec::new() };
-            report.ran(Check::Quality, result, broken.into_iter().chain(examples));
+            if !all_read {
+                report.not_run(Check::Quality, format!("{}: not every row could be read", rule.name));
+                continue;
+            }
+
+            let (result, breach) = rule.evaluate_count(count, self.rows);
+            let mut findings = Vec::new();
+            if let Some(breach) = breach {
+                findings.push(breach);
+                findings.extend(group.examples);
+            }
+            report.record_check(Check::Quality, result, findings);
         }
     }
 
@@ -162,12 +183,32 @@ impl Kind {
         }
     }
 
-    /// Each wrong column needs a remedy of its own, so more of those are spelt out.
-    fn examples(self) -> usize {
+    /// Each wrong column needs a remedy of its own, so more of those are reported in full.
+    fn max_examples(self) -> usize {
         match self {
             Self::Columns => 50,
             Self::Respelt(_) | Self::UndeclaredNull(_) => 1,
-            _ => EXAMPLES,
+            Self::Matched(..)
+            | Self::RowLabel
+            | Self::SkippedRow
+            | Self::Unreadable(_)
+            | Self::OverBudget
+            | Self::Keys
+            | Self::Misfit(_)
+            | Self::Required(_)
+            | Self::Constraint(..)
+            | Self::Keyword(_)
+            | Self::Rule(_) => MAX_EXAMPLES,
         }
     }
+}
+
+/// Lists how the first few files were read, and counts the others.
+fn list_formats(formats: &[String]) -> String {
+    const MAX_LISTED: usize = 5;
+    let mut listed: Vec<String> = formats.iter().take(MAX_LISTED).cloned().collect();
+    if formats.len() > MAX_LISTED {
+        listed.push(format!("and {} more", formats.len() - MAX_LISTED));
+    }
+    text::list(listed)
 }

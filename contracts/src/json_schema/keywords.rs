@@ -1,12 +1,14 @@
-//! A validator skips a keyword that it does not know, or that its draft ignores. Here that is an error.
+//! Refuses keywords that would have no effect. A validator silently skips a keyword that it does not know, or that its
+//! draft ignores, but here that is an error.
 
+use icelock_base::{Result, text};
 use icelock_site::yaml::Node;
-use icelock_trust::{Result, text};
 use jsonschema::Draft;
 
 use super::EXTENSION;
 use crate::contract::unenforceable;
 
+/// The keywords that are not rules.
 const ANNOTATIONS: &[&str] = &[
     "title",
     "description",
@@ -21,7 +23,8 @@ const ANNOTATIONS: &[&str] = &[
     "$schema",
     "$id",
 ];
-const USUAL: &[&str] = &[
+/// The keywords that are suggested for a misspelt one.
+const COMMON_KEYWORDS: &[&str] = &[
     "type",
     "properties",
     "required",
@@ -42,7 +45,8 @@ const USUAL: &[&str] = &[
     "multipleOf",
     "additionalProperties",
 ];
-const HOLD_SCHEMAS: &[&str] = &[
+/// The keywords whose value is a schema or a list of schemas.
+const SUBSCHEMA_KEYWORDS: &[&str] = &[
     "items",
     "prefixItems",
     "additionalItems",
@@ -59,46 +63,64 @@ const HOLD_SCHEMAS: &[&str] = &[
     "then",
     "else",
 ];
-const HOLD_NAMED_SCHEMAS: &[&str] =
+/// The keywords whose value maps names to schemas.
+const SUBSCHEMA_MAP_KEYWORDS: &[&str] =
     &["properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"];
 
+/// Fails if the schema, or any schema inside it, has a keyword that the validator would skip.
 pub fn require_known(schema: &Node, draft: Draft) -> Result<()> {
     for (key, value) in schema.entries() {
+        require_enforced(schema, key, value, draft)?;
+
         let name = key.text()?;
-        if name != EXTENSION && name.to_lowercase().starts_with("x-ice") {
-            return Err(key.error(format!("unknown key `{name}`")).hint(format!("did you mean `{EXTENSION}`?")));
-        }
-        let is_rule = !name.starts_with("x-") && !ANNOTATIONS.contains(&name);
-        let is_only_described = match name {
-            "contentSchema" => true,
-            "contentMediaType" => draft != Draft::Draft7 || value.text()? != "application/json",
-            "contentEncoding" => !["base64", "base16"].contains(&value.text()?),
-            "additionalItems" => schema.get("items").is_none_or(|items| items.list().is_err()),
-            // What stands there is never read as a schema, so a misspelling in it would go unseen.
-            "$ref" => value.text()?.split('/').skip(1).step_by(2).any(|step| step.starts_with("x-")),
-            _ => false,
-        };
-        if is_rule && (!draft.is_known_keyword(name) || is_only_described) {
-            let hint = text::nearest(name, USUAL.iter().copied()).map(|meant| format!("did you mean `{meant}`?"));
-            return Err(unenforceable(
-                key,
-                format_args!("`{name}`, which is no rule here in this draft of JSON Schema"),
-            )
-            .hint(hint.unwrap_or("remove it, begin it with `x-`, or state another `$schema`".to_owned())));
-        }
-        if is_rule && name != "$ref" && draft <= Draft::Draft7 && schema.get("$ref").is_some() {
-            return Err(unenforceable(key, format_args!("`{name}` beside `$ref`, where this draft ignores it"))
-                .hint("put both under `allOf`"));
-        }
-        if HOLD_SCHEMAS.contains(&name) {
-            value
-                .list()
-                .unwrap_or(std::slice::from_ref(value))
-                .iter()
-                .try_for_each(|inner| require_known(inner, draft))?;
-        } else if HOLD_NAMED_SCHEMAS.contains(&name) {
-            value.entries().iter().try_for_each(|(_, inner)| require_known(inner, draft))?;
+        if SUBSCHEMA_KEYWORDS.contains(&name) {
+            for inner in value.list().unwrap_or(std::slice::from_ref(value)) {
+                require_known(inner, draft)?;
+            }
+        } else if SUBSCHEMA_MAP_KEYWORDS.contains(&name) {
+            for (_, inner) in value.entries() {
+                require_known(inner, draft)?;
+            }
         }
     }
     Ok(())
+}
+
+/// Fails if one keyword of `schema` looks like a rule but would not be enforced.
+fn require_enforced(schema: &Node, key: &Node, value: &Node, draft: Draft) -> Result<()> {
+    let name = key.text()?;
+    if name != EXTENSION && name.to_lowercase().starts_with("x-ice") {
+        return Err(key.error(format!("unknown key `{name}`")).hint(format!("did you mean `{EXTENSION}`?")));
+    }
+    if name.starts_with("x-") || ANNOTATIONS.contains(&name) {
+        return Ok(());
+    }
+
+    if is_ineffective(schema, name, value, draft)? || !draft.is_known_keyword(name) {
+        let hint = match text::nearest(name, COMMON_KEYWORDS.iter().copied()) {
+            Some(meant) => format!("did you mean `{meant}`?"),
+            None => "remove it, begin it with `x-`, or state another `$schema`".to_owned(),
+        };
+        let what = format!("`{name}`, which is no rule here in this draft of JSON Schema");
+        return Err(unenforceable(key, what).hint(hint));
+    }
+
+    if name != "$ref" && draft <= Draft::Draft7 && schema.get("$ref").is_some() {
+        let what = format!("`{name}` beside `$ref`, where this draft ignores it");
+        return Err(unenforceable(key, what).hint("put both under `allOf`"));
+    }
+    Ok(())
+}
+
+/// Returns whether a standard keyword only describes the data, and checks nothing, as it is used in `schema`.
+fn is_ineffective(schema: &Node, name: &str, value: &Node, draft: Draft) -> Result<bool> {
+    Ok(match name {
+        "contentSchema" => true,
+        "contentMediaType" => draft != Draft::Draft7 || value.text()? != "application/json",
+        "contentEncoding" => !["base64", "base16"].contains(&value.text()?),
+        "additionalItems" => schema.get("items").is_none_or(|items| items.list().is_err()),
+        // What stands under an `x-` key is never read as a schema, so a misspelling in it would go unseen.
+        "$ref" => value.text()?.split('/').skip(1).step_by(2).any(|step| step.starts_with("x-")),
+        _ => false,
+    })
 }

@@ -1,9 +1,10 @@
-//! `logicalTypeOptions` as conditions on each value.
+//! Reads a property's `logicalTypeOptions`, and the sizes of its physical type, as conditions on each value.
 
+use icelock_base::{Result, text};
 use icelock_site::yaml::Node;
-use icelock_trust::{Result, text};
 
-use super::physical::Physical;
+use super::physical::PhysicalType;
+use super::whole_number_of;
 use crate::column::Test;
 use crate::contract::unenforceable;
 use crate::number::{Scaled, scaled};
@@ -13,129 +14,187 @@ use crate::{ColumnType, Constraint, Pattern, Value};
 
 const RANGE_KEYS: &[&str] = &["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "format"];
 
+/// A bound of a range, converted to the column's type.
+struct Bound {
+    /// The bound, rounded down to a value that the column can hold.
+    value: Value,
+    /// Whether the rounding lost nothing.
+    is_exact: bool,
+}
+
+/// One end of a range.
+#[derive(Clone, Copy)]
+enum Side {
+    Lower,
+    Upper,
+}
+
+/// Whether a range includes its bound.
+#[derive(Clone, Copy)]
+enum Limit {
+    Inclusive,
+    Exclusive,
+}
+
+/// Reads all the constraints of a flat column. `default_zone` is the column's `defaultTimezone`.
 pub fn read(
     kind: ColumnType,
-    physical: &Physical,
+    physical: &PhysicalType,
     options: Option<&Node>,
     time_text: &TimeText,
-    zone: Option<chrono_tz::Tz>,
+    default_zone: Option<chrono_tz::Tz>,
 ) -> Result<Vec<Constraint>> {
-    let mut constraints = Vec::new();
-    if let (ColumnType::String, true, &[length]) = (kind, physical.name.contains("char"), physical.sizes.as_slice()) {
-        constraints.push(at_most_long(length));
-    }
-    match (kind, physical.name.as_str()) {
-        (ColumnType::Int, "smallint" | "int2") => constraints.extend(within(-32_768, 32_767, "a smallint")),
-        (ColumnType::Fixed(length), _) => constraints.extend(bytes_long(Some(length.into()), Some(length.into()))),
-        (ColumnType::Binary, _) => constraints.extend(bytes_long(None, physical.sizes.first().copied())),
-        // It is signed in some databases, and unsigned in others.
-        (ColumnType::Int, "tinyint") => constraints.extend(within(-128, 255, "a tinyint")),
-        _ => {}
-    }
+    let mut constraints = physical_constraints(kind, physical);
     let Some(options) = options else { return Ok(constraints) };
     match kind {
-        ColumnType::Boolean => options.allow(&[])?,
-        bytes if bytes.is_bytes() => {
-            options.allow(&[&["minLength", "maxLength", "format"]])?;
-            if let Some(format) =
-                options.text_of("format")?.filter(|format| !["byte", "binary", "hex"].contains(format))
-            {
-                return Err(unenforceable(options, format_args!("the format `{format}` on bytes"))
-                    .hint("use byte, for Base64, or hex"));
-            }
-            let length = |key| options.get(key).map(Node::whole_number).transpose();
-            constraints.extend(bytes_long(length("minLength")?, length("maxLength")?));
-        }
-        ColumnType::String | ColumnType::Uuid | ColumnType::Json => {
-            options.allow(&[&["minLength", "maxLength", "pattern", "format"]])?;
-            constraints.extend(of_text(options)?);
-        }
-        number if number.is_numeric() => {
-            options.allow(&[RANGE_KEYS, &["multipleOf"]])?;
-            constraints.extend(range(options, |bound| number_bound(kind, bound))?);
-            constraints.extend(options.get("multipleOf").map(|step| multiple_of(kind, step)).transpose()?);
-            constraints
-                .extend(options.get("format").map(|format| width(kind, format)).transpose()?.into_iter().flatten());
-        }
-        _ => {
-            options.allow(&[RANGE_KEYS, &["timezone", "defaultTimezone"]])?;
-            let iso = TimeText { assumed_zone: zone.or(Some(chrono_tz::UTC)), ..TimeText::default() };
-            constraints.extend(range(options, |bound| {
-                let written = bound.text()?;
-                let cell = kind.read_as(time_text, written).or_else(|_| kind.read_as(&iso, written));
-                Ok((cell.map_err(|misfit| bound.error(format!("{written:?} {misfit}")))?.to_value(), true))
-            })?);
-        }
+        ColumnType::Boolean => options.require_known_keys(&[])?,
+        ColumnType::Fixed(_) | ColumnType::Binary => constraints.extend(bytes_constraints(options)?),
+        ColumnType::String | ColumnType::Uuid | ColumnType::Json => constraints.extend(text_constraints(options)?),
+        number if number.is_numeric() => constraints.extend(number_constraints(kind, options)?),
+        _ => constraints.extend(time_constraints(kind, options, time_text, default_zone)?),
     }
     Ok(constraints)
 }
 
+/// Reads a regular expression from a contract.
 pub fn pattern(node: &Node) -> Result<Pattern> {
     Pattern::parse(node.text()?).map_err(|cause| {
         node.error(format!("this pattern is not a regular expression: {cause}")).hint("write it as ECMAScript does")
     })
 }
 
-fn of_text(options: &Node) -> Result<Vec<Constraint>> {
+/// Builds the constraints that an integer must lie from `low` to `high`. `what` names the type that has this range.
+pub fn integer_range(low: i128, high: i128, what: &str) -> [Constraint; 2] {
+    [Test::AtLeast(Value::Integer(low)), Test::AtMost(Value::Integer(high))]
+        .map(|test| Constraint { test, breach: format!("does not fit {what}") })
+}
+
+/// Returns the limits that the physical type has and the column's type lacks, such as the length of a `varchar(40)`.
+fn physical_constraints(kind: ColumnType, physical: &PhysicalType) -> Vec<Constraint> {
+    match (kind, physical.name.as_str(), physical.sizes.as_slice()) {
+        (ColumnType::String, name, &[length]) if name.contains("char") => vec![max_characters(length)],
+        (ColumnType::Int, "smallint" | "int2", _) => integer_range(-32_768, 32_767, "a smallint").into(),
+        // A tinyint is signed in some databases, and unsigned in others.
+        (ColumnType::Int, "tinyint", _) => integer_range(-128, 255, "a tinyint").into(),
+        (ColumnType::Fixed(length), _, _) => vec![min_bytes(length.into()), max_bytes(length.into())],
+        (ColumnType::Binary, _, &[length, ..]) => vec![max_bytes(length)],
+        _ => Vec::new(),
+    }
+}
+
+fn bytes_constraints(options: &Node) -> Result<Vec<Constraint>> {
+    options.require_known_keys(&[&["minLength", "maxLength", "format"]])?;
+    if let Some(format) = options.text_of("format")?
+        && !["byte", "binary", "hex"].contains(&format)
+    {
+        let what = format!("the format `{format}` on bytes");
+        return Err(unenforceable(options, what).hint("use byte, for Base64, or hex"));
+    }
+
+    let mut constraints = Vec::new();
+    if let Some(length) = whole_number_of(options, "minLength")? {
+        constraints.push(min_bytes(length));
+    }
+    if let Some(length) = whole_number_of(options, "maxLength")? {
+        constraints.push(max_bytes(length));
+    }
+    Ok(constraints)
+}
+
+fn text_constraints(options: &Node) -> Result<Vec<Constraint>> {
+    options.require_known_keys(&[&["minLength", "maxLength", "pattern", "format"]])?;
+
     let mut constraints = Vec::new();
     if let Some(node) = options.get("format") {
         let format: StringFormat = node.text()?.parse().map_err(|unknown| {
             unenforceable(node, format_args!("this string format: {unknown}")).hint("use a `pattern`")
         })?;
-        constraints
-            .push(Constraint { test: Test::InFormat(format), breach: format!("does not have the format {format}") });
+        let breach = format!("does not have the format {format}");
+        constraints.push(Constraint { test: Test::InFormat(format), breach });
     }
-    if let Some(least) = options.get("minLength").map(Node::whole_number).transpose()? {
-        let breach = format!("is shorter than {}", text::counted(least, "character"));
-        constraints.push(Constraint { test: Test::MinLength(least), breach });
+    if let Some(length) = whole_number_of(options, "minLength")? {
+        constraints.push(min_characters(length));
     }
-    constraints.extend(options.get("maxLength").map(Node::whole_number).transpose()?.map(at_most_long));
-    if let Some(pattern) = options.get("pattern").map(pattern).transpose()? {
+    if let Some(length) = whole_number_of(options, "maxLength")? {
+        constraints.push(max_characters(length));
+    }
+    if let Some(node) = options.get("pattern") {
+        let pattern = pattern(node)?;
         constraints.push(Constraint { breach: format!("does not match {pattern}"), test: Test::Matches(pattern) });
     }
     Ok(constraints)
 }
 
-fn bytes_long(least: Option<u64>, most: Option<u64>) -> impl Iterator<Item = Constraint> {
-    let constraint = |test, relation, length| Constraint {
-        test,
-        breach: format!("is {relation} than {}", text::counted(length, "byte")),
-    };
-    let least = least.map(|least| constraint(Test::MinLength(least), "shorter", least));
-    least.into_iter().chain(most.map(|most| constraint(Test::MaxLength(most), "longer", most)))
+fn number_constraints(kind: ColumnType, options: &Node) -> Result<Vec<Constraint>> {
+    options.require_known_keys(&[RANGE_KEYS, &["multipleOf"]])?;
+
+    let mut constraints = range_constraints(options, |bound| number_bound(kind, bound))?;
+    if let Some(step) = options.get("multipleOf") {
+        constraints.push(multiple_of(kind, step)?);
+    }
+    if let Some(format) = options.get("format") {
+        constraints.extend(number_format_constraints(kind, format)?);
+    }
+    Ok(constraints)
 }
 
-fn at_most_long(most: u64) -> Constraint {
-    Constraint { test: Test::MaxLength(most), breach: format!("is longer than {}", text::counted(most, "character")) }
+/// Reads the range of a column of dates, times or timestamps. A bound may be written as the column's values are, or in
+/// ISO 8601.
+fn time_constraints(
+    kind: ColumnType,
+    options: &Node,
+    time_text: &TimeText,
+    default_zone: Option<chrono_tz::Tz>,
+) -> Result<Vec<Constraint>> {
+    options.require_known_keys(&[RANGE_KEYS, &["timezone", "defaultTimezone"]])?;
+
+    let iso = TimeText { assumed_zone: Some(default_zone.unwrap_or(chrono_tz::UTC)), ..TimeText::default() };
+    range_constraints(options, |bound| {
+        let written = bound.text()?;
+        match kind.read_as(time_text, written).or_else(|_| kind.read_as(&iso, written)) {
+            Ok(cell) => Ok(Bound { value: cell.to_value(), is_exact: true }),
+            Err(problem) => Err(bound.error(format!("{written:?} {problem}"))),
+        }
+    })
 }
 
-/// `read` gives a bound rounded down to the column's type, and whether that was exact.
-fn range(options: &Node, read: impl Fn(&Node) -> Result<(Value, bool)>) -> Result<Vec<Constraint>> {
+fn min_bytes(length: u64) -> Constraint {
+    Constraint { test: Test::MinLength(length), breach: format!("is shorter than {}", text::counted(length, "byte")) }
+}
+
+fn max_bytes(length: u64) -> Constraint {
+    Constraint { test: Test::MaxLength(length), breach: format!("is longer than {}", text::counted(length, "byte")) }
+}
+
+fn min_characters(length: u64) -> Constraint {
+    let breach = format!("is shorter than {}", text::counted(length, "character"));
+    Constraint { test: Test::MinLength(length), breach }
+}
+
+fn max_characters(length: u64) -> Constraint {
+    let breach = format!("is longer than {}", text::counted(length, "character"));
+    Constraint { test: Test::MaxLength(length), breach }
+}
+
+/// Reads `minimum`, `maximum` and their exclusive forms. `read_bound` converts one bound to the column's type.
+fn range_constraints(options: &Node, read_bound: impl Fn(&Node) -> Result<Bound>) -> Result<Vec<Constraint>> {
     let mut constraints = Vec::new();
-    for (inclusive_key, exclusive_key, is_lower) in
-        [("minimum", "exclusiveMinimum", true), ("maximum", "exclusiveMaximum", false)]
-    {
-        // In ODCS 3.0 the exclusive key is a flag on the inclusive one; from 3.1 it is a bound itself.
-        let bounds = match options.get(exclusive_key).map(|node| (node, node.flag())) {
-            Some((_, Ok(true))) => vec![(options.require(inclusive_key)?, true)],
-            Some((node, Err(_))) => {
-                options.get(inclusive_key).map(|node| (node, false)).into_iter().chain([(node, true)]).collect()
-            }
-            _ => options.get(inclusive_key).map(|node| (node, false)).into_iter().collect(),
-        };
-        for (node, exclusive) in bounds {
-            let (bound, exact) = read(node)?;
-            let test = match (is_lower, exclusive, exact) {
-                (true, false, true) => Test::AtLeast(bound),
-                (true, _, _) => Test::Above(bound),
-                (false, true, true) => Test::Below(bound),
-                (false, _, _) => Test::AtMost(bound),
+    for side in [Side::Lower, Side::Upper] {
+        for (node, limit) in stated_bounds(options, side)? {
+            let Bound { value, is_exact } = read_bound(node)?;
+            // A bound that was rounded down lies just above `value`, so it is passed by the same values whether it is
+            // inclusive or not.
+            let test = match (side, limit) {
+                (Side::Lower, Limit::Inclusive) if is_exact => Test::AtLeast(value),
+                (Side::Lower, _) => Test::Above(value),
+                (Side::Upper, Limit::Exclusive) if is_exact => Test::Below(value),
+                (Side::Upper, _) => Test::AtMost(value),
             };
-            let relation = match (is_lower, exclusive) {
-                (true, false) => "below the minimum of",
-                (true, true) => "not above",
-                (false, false) => "above the maximum of",
-                (false, true) => "not below",
+            let relation = match (side, limit) {
+                (Side::Lower, Limit::Inclusive) => "below the minimum of",
+                (Side::Lower, Limit::Exclusive) => "not above",
+                (Side::Upper, Limit::Inclusive) => "above the maximum of",
+                (Side::Upper, Limit::Exclusive) => "not below",
             };
             constraints.push(Constraint { test, breach: format!("is {relation} {}", node.text()?) });
         }
@@ -143,6 +202,29 @@ fn range(options: &Node, read: impl Fn(&Node) -> Result<(Value, bool)>) -> Resul
     Ok(constraints)
 }
 
+/// Returns the bounds that `options` states for one end of a range. There may be an inclusive and an exclusive one.
+fn stated_bounds(options: &Node, side: Side) -> Result<Vec<(&Node, Limit)>> {
+    let (inclusive_key, exclusive_key) = match side {
+        Side::Lower => ("minimum", "exclusiveMinimum"),
+        Side::Upper => ("maximum", "exclusiveMaximum"),
+    };
+
+    let mut bounds = Vec::new();
+    if let Some(inclusive) = options.get(inclusive_key) {
+        bounds.push((inclusive, Limit::Inclusive));
+    }
+    // In ODCS 3.0 the exclusive key is a flag on the inclusive one; from 3.1 it is a bound itself.
+    if let Some(exclusive) = options.get(exclusive_key) {
+        match exclusive.flag() {
+            Ok(true) => return Ok(vec![(options.require(inclusive_key)?, Limit::Exclusive)]),
+            Ok(false) => {}
+            Err(_) => bounds.push((exclusive, Limit::Exclusive)),
+        }
+    }
+    Ok(bounds)
+}
+
+/// Returns the number of decimal places of an integer or a decimal type, or `None` for any other type.
 fn scale_of(kind: ColumnType) -> Option<u8> {
     match kind {
         ColumnType::Int | ColumnType::Long => Some(0),
@@ -151,57 +233,77 @@ fn scale_of(kind: ColumnType) -> Option<u8> {
     }
 }
 
-fn number_bound(kind: ColumnType, node: &Node) -> Result<(Value, bool)> {
+fn number_bound(kind: ColumnType, node: &Node) -> Result<Bound> {
     let written = node.text()?;
-    let bound = match (kind, scale_of(kind)) {
-        (_, Some(scale)) => scaled(written, scale).ok().map(|bound| (Value::Whole(bound.floor), bound.exact)),
+    let float_bound = |bound: f64| Bound { value: Value::Float(bound), is_exact: true };
+    let bound = if let Some(scale) = scale_of(kind) {
+        scaled(written, scale).ok().map(|bound| Bound { value: Value::Integer(bound.floor), is_exact: bound.exact })
+    } else if kind == ColumnType::Float {
         // The bound is rounded as the values are, or `0.1` would be above a maximum of 0.1.
-        (ColumnType::Float, _) => written.parse::<f32>().ok().map(|bound| (Value::Float(bound.into()), true)),
-        _ => written.parse().ok().map(|bound| (Value::Float(bound), true)),
+        written.parse::<f32>().ok().map(f64::from).map(float_bound)
+    } else {
+        written.parse::<f64>().ok().map(float_bound)
     };
     bound.ok_or_else(|| node.error(format!("{written:?} is not a number that can bound a column of type {kind}")))
 }
 
 fn multiple_of(kind: ColumnType, node: &Node) -> Result<Constraint> {
     let written = node.text()?;
-    let breach = format!("is not a multiple of {written}");
-    let is_exact = |places: &u8| scaled(written, *places).is_ok_and(|step| step.exact);
-    let places = scale_of(kind).or_else(|| (0..=15).find(is_exact));
-    match places.map(|places| (places, scaled(written, places))) {
-        Some((_, Ok(Scaled { floor: step @ 1.., exact: true }))) if scale_of(kind).is_some() => {
-            Ok(Constraint { test: Test::MultipleOf(step), breach })
+    let Some(test) = multiple_test(kind, written) else {
+        let what = format!("multipleOf {written} on a column of type {kind}");
+        return Err(unenforceable(node, what)
+            .hint("use a positive step, and a physicalType such as decimal(15,2) that can hold it"));
+    };
+    Ok(Constraint { test, breach: format!("is not a multiple of {written}") })
+}
+
+/// Returns the test for a step, or `None` if the step is not positive or the column's type cannot hold it.
+fn multiple_test(kind: ColumnType, written: &str) -> Option<Test> {
+    if let Some(scale) = scale_of(kind) {
+        return Some(Test::MultipleOf(exact_step(written, scale)?));
+    }
+
+    // A float has no scale, so the step is given the fewest decimal places that hold it.
+    for places in 0..=15 {
+        if let Some(step) = exact_step(written, places) {
+            return Some(Test::FloatMultipleOf { step, places });
         }
-        Some((places, Ok(Scaled { floor: step @ 1.., exact: true }))) => {
-            Ok(Constraint { test: Test::FloatMultipleOf { step, places }, breach })
-        }
-        _ => Err(unenforceable(node, format_args!("multipleOf {written} on a column of type {kind}"))
-            .hint("use a positive step, and a physicalType such as decimal(15,2) that can hold it")),
+    }
+    None
+}
+
+/// Returns a step without its decimal point, if it is positive and so many places hold it exactly.
+fn exact_step(written: &str, places: u8) -> Option<i128> {
+    match scaled(written, places) {
+        Ok(Scaled { floor: step @ 1.., exact: true }) => Some(step),
+        _ => None,
     }
 }
 
-/// ODCS names number formats as Rust names its types. datacontract-cli passes OpenAPI's names on.
-fn width(kind: ColumnType, node: &Node) -> Result<Vec<Constraint>> {
-    let format = &match node.text()? {
+/// Reads a number's `format`, such as `u8`, as the range that it can hold.
+fn number_format_constraints(kind: ColumnType, node: &Node) -> Result<Vec<Constraint>> {
+    // ODCS names number formats as Rust names its types, but datacontract-cli passes OpenAPI's names on.
+    let format = match node.text()? {
         "float" => "f32".to_owned(),
         "double" => "f64".to_owned(),
         other => other.replacen("uint", "u", 1).replacen("int", "i", 1),
     };
-    let bits =
-        format.get(1..).and_then(|bits| bits.parse::<u32>().ok()).filter(|bits| [8, 16, 32, 64, 128].contains(bits));
-    // No column holds more than 64 bits, so a wider format restricts only the sign.
-    let (low, high) = match (format.chars().next(), bits.map(|bits| bits.min(64)), scale_of(kind)) {
-        (Some('f'), Some(32 | 64), _) => return Ok(Vec::new()),
-        (Some('i'), Some(bits), Some(0)) => (-(1 << (bits - 1)), (1 << (bits - 1)) - 1),
-        (Some('u'), Some(bits), Some(0)) => (0, (1 << bits) - 1),
+    let bits = match format.get(1..).map(str::parse::<u32>) {
+        // No column holds more than 64 bits, so a wider format restricts only the sign.
+        Some(Ok(bits @ (8 | 16 | 32 | 64 | 128))) => Some(bits.min(64)),
+        _ => None,
+    };
+
+    let holds_integers = scale_of(kind) == Some(0);
+    let (low, high) = match (format.chars().next(), bits) {
+        (Some('f'), Some(32 | 64)) => return Ok(Vec::new()),
+        (Some('i'), Some(bits)) if holds_integers => (-(1 << (bits - 1)), (1 << (bits - 1)) - 1),
+        (Some('u'), Some(bits)) if holds_integers => (0, (1 << bits) - 1),
         _ => {
-            return Err(unenforceable(node, format_args!("the format `{format}` on a column of type {kind}"))
-                .hint("use i8 to i64 or u8 to u64 for integers, and f32 or f64 for other numbers"));
+            let what = format!("the format `{format}` on a column of type {kind}");
+            let hint = "use i8 to i64 or u8 to u64 for integers, and f32 or f64 for other numbers";
+            return Err(unenforceable(node, what).hint(hint));
         }
     };
-    Ok(within(low, high, &format!("the format {format}")).into())
-}
-
-pub fn within(low: i128, high: i128, what: &str) -> [Constraint; 2] {
-    [Test::AtLeast(Value::Whole(low)), Test::AtMost(Value::Whole(high))]
-        .map(|test| Constraint { test, breach: format!("does not fit {what}") })
+    Ok(integer_range(low, high, &format!("the format {format}")).into())
 }

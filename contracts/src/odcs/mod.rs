@@ -1,4 +1,4 @@
-//! The Open Data Contract Standard, version 3.
+//! Reads contracts that are written in the Open Data Contract Standard (ODCS), version 3.
 
 mod constraints;
 mod nested;
@@ -11,14 +11,15 @@ mod tests;
 
 use std::time::Duration;
 
+use icelock_base::Result;
 use icelock_site::Source;
 use icelock_site::yaml::Node;
-use icelock_trust::Result;
 
-pub use self::physical::Physical;
+pub use self::physical::PhysicalType;
 use crate::contract::unenforceable;
-use crate::{Contract, Notation, Reading};
+use crate::{Column, Contract, Notation, QualityRule, Reading};
 
+/// The keys that a contract may have at its top level.
 const CONTRACT_KEYS: &[&str] = &[
     "apiVersion",
     "kind",
@@ -63,7 +64,8 @@ const ELEMENT_KEYS: &[&str] = &[
     "properties",
 ];
 
-pub fn objects(root: &Node) -> Result<Vec<String>> {
+/// Checks the contract's outline, and returns the names of its objects that have properties.
+pub fn object_names(root: &Node) -> Result<Vec<String>> {
     let api_version = root.get("apiVersion").ok_or_else(|| {
         root.error("this is neither an ODCS contract nor a JSON Schema")
             .hint("begin with `apiVersion: v3.1.0`, or state `$schema`")
@@ -72,56 +74,72 @@ pub fn objects(root: &Node) -> Result<Vec<String>> {
         let problem = format!("ODCS {} is not supported", api_version.text()?);
         return Err(api_version.error(problem).hint("write the contract in ODCS version 3"));
     }
-    root.allow(&[CONTRACT_KEYS])?;
+    root.require_known_keys(&[CONTRACT_KEYS])?;
+
     let mut names = Vec::new();
     for object in root.list_of("schema")? {
-        object.allow(&[ELEMENT_KEYS, &["dataGranularityDescription", "context"]])?;
+        object.require_known_keys(&[ELEMENT_KEYS, &["dataGranularityDescription", "context"]])?;
         let name = object.require("name")?.text()?.to_owned();
         if names.contains(&name) {
             return Err(object.error(format!("the object {name} is declared twice")).hint("rename one"));
         }
-        names.extend((!object.list_of("properties")?.is_empty()).then_some(name));
+        if !object.list_of("properties")?.is_empty() {
+            names.push(name);
+        }
     }
     Ok(names)
 }
 
-/// `name` is one of [`objects`].
+/// Reads one object as a contract. `name` must be one of [`object_names`].
 pub fn read(source: &Source, root: &Node, name: &str) -> Result<Contract> {
-    let is_chosen = |object: &&Node| {
-        object.text_of("name").is_ok_and(|own| own == Some(name)) && object.get("properties").is_some()
-    };
-    let object = root
-        .list_of("schema")?
-        .iter()
-        .find(is_chosen)
-        .ok_or_else(|| root.error(format!("there is no object {name}")))?;
-    let (reading, properties) = (reading(root, object)?, object.list_of("properties")?);
-    let columns = property::Properties::new(&reading.notation).fields(object, 0)?;
-    reading.require_consistent(&columns)?;
-    let mut quality = Vec::new();
-    for (position, node) in properties.iter().enumerate() {
-        quality.extend(rules::read(node, &columns, Some(position))?);
+    let object = find_object(root, name)?;
+    let mut contract = Contract::named(source, name);
+
+    contract.reading = reading(root, object)?;
+    let properties = object.list_of("properties")?;
+    contract.columns = property::PropertyReader::new(&contract.reading.notation).fields(object, 0)?;
+    contract.reading.require_consistent(&contract.columns)?;
+    contract.quality = quality_rules(object, properties, &contract.columns)?;
+
+    if let Some(id) = root.text_of("id")? {
+        contract.id = id.to_owned();
     }
-    quality.extend(rules::read(object, &columns, None)?);
-    let named = Contract::named(source, name);
-    Ok(Contract {
-        id: root.text_of("id")?.unwrap_or(name).to_owned(),
-        version: root.text_of("version")?.unwrap_or(&named.version).to_owned(),
-        object_aliases: [object.text_of("id")?, object.text_of("physicalName")?]
-            .into_iter()
-            .flatten()
-            .map(str::to_owned)
-            .collect(),
-        primary_key: primary_key(properties)?,
-        relationships: relationships::read(object, &columns)?,
-        frequency: frequency(root)?,
-        columns,
-        quality,
-        reading,
-        ..named
-    })
+    if let Some(version) = root.text_of("version")? {
+        contract.version = version.to_owned();
+    }
+    for key in ["id", "physicalName"] {
+        if let Some(alias) = object.text_of(key)? {
+            contract.object_aliases.push(alias.to_owned());
+        }
+    }
+
+    contract.primary_key = primary_key(properties)?;
+    contract.relationships = relationships::read(object, &contract.columns)?;
+    contract.frequency = frequency(root)?;
+    Ok(contract)
 }
 
+fn find_object<'a>(root: &'a Node, name: &str) -> Result<&'a Node> {
+    for object in root.list_of("schema")? {
+        let has_name = object.text_of("name").is_ok_and(|written| written == Some(name));
+        if has_name && object.get("properties").is_some() {
+            return Ok(object);
+        }
+    }
+    Err(root.error(format!("there is no object {name}")))
+}
+
+/// Reads the quality rules of each property, and then those of the object itself.
+fn quality_rules(object: &Node, properties: &[Node], columns: &[Column]) -> Result<Vec<QualityRule>> {
+    let mut quality = Vec::new();
+    for (position, property) in properties.iter().enumerate() {
+        quality.extend(rules::read(property, columns, Some(position))?);
+    }
+    quality.extend(rules::read(object, columns, None)?);
+    Ok(quality)
+}
+
+/// Returns the positions of the primary key's columns, in the order of their `primaryKeyPosition`.
 fn primary_key(properties: &[Node]) -> Result<Vec<usize>> {
     let mut key = Vec::new();
     for (position, node) in properties.iter().enumerate() {
@@ -135,7 +153,8 @@ fn primary_key(properties: &[Node]) -> Result<Vec<usize>> {
     Ok(key.into_iter().map(|(_, position)| position).collect())
 }
 
-/// A month and a year count at their longest, so that no delivery is called late before it is.
+/// Reads the promised interval between deliveries. A month and a year count at their longest, so that no delivery is
+/// called late before it is.
 fn frequency(root: &Node) -> Result<Option<Duration>> {
     let is_frequency = |node: &&Node| matches!(node.text_of("property"), Ok(Some("frequency" | "fy")));
     let Some(node) = root.list_of("slaProperties")?.iter().find(is_frequency) else { return Ok(None) };
@@ -152,14 +171,17 @@ fn frequency(root: &Node) -> Result<Option<Duration>> {
                 .hint("use minutes, hours, days, weeks, months or years"));
         }
     };
-    let seconds = node.require("value")?.text()?.parse::<f64>().ok().map(|value| value * f64::from(unit_seconds));
-    let frequency = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    frequency.map(Some).ok_or_else(|| {
-        unenforceable(node, "a frequency that is not a number")
-            .hint("write it like {property: frequency, value: 1, unit: d}")
-    })
+
+    if let Ok(value) = node.require("value")?.text()?.parse::<f64>()
+        && let Ok(frequency) = Duration::try_from_secs_f64(value * f64::from(unit_seconds))
+    {
+        return Ok(Some(frequency));
+    }
+    Err(unenforceable(node, "a frequency that is not a number")
+        .hint("write it like {property: frequency, value: 1, unit: d}"))
 }
 
+/// Reads the reading settings. Those of the object are applied after those of the whole contract.
 fn reading(root: &Node, object: &Node) -> Result<Reading> {
     let known = [Reading::SETTINGS, Notation::SETTINGS].concat();
     let mut reading = Reading::default();
@@ -171,22 +193,40 @@ fn reading(root: &Node, object: &Node) -> Result<Reading> {
     Ok(reading)
 }
 
-/// Those of an element's custom properties that are `known`. The others belong to other tools, unless one is a near
-/// miss.
+/// Returns the name and the value of each of an element's custom properties that is `known`. The others belong to other
+/// tools, but a near miss of a known name is an error.
 fn settings<'a>(element: &'a Node, known: &[&str]) -> Result<Vec<(&'a str, &'a Node)>> {
-    let loosely = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "").trim_end_matches('s').to_owned();
     let mut settings = Vec::new();
     for custom in element.list_of("customProperties")? {
         let name = custom.require("property")?.text()?;
-        let Some(ours) = known.iter().find(|ours| loosely(ours) == loosely(name)) else { continue };
+        let Some(ours) = known.iter().find(|ours| normalize_name(ours) == normalize_name(name)) else { continue };
         if *ours != name {
-            return Err(custom
-                .error(format!("unknown custom property `{name}`"))
-                .hint(format!("did you mean `{ours}`?")));
+            let problem = format!("unknown custom property `{name}`");
+            return Err(custom.error(problem).hint(format!("did you mean `{ours}`?")));
         }
-        let no_value =
-            || custom.error(format!("`{name}` has no value")).hint("add one; NULL and # need quotes in YAML");
-        settings.push((name, custom.get("value").ok_or_else(no_value)?));
+
+        let Some(value) = custom.get("value") else {
+            return Err(custom.error(format!("`{name}` has no value")).hint("add one; NULL and # need quotes in YAML"));
+        };
+        settings.push((name, value));
     }
     Ok(settings)
+}
+
+/// Removes the differences of case, separators and plural by which a setting's name is often misspelt.
+fn normalize_name(name: &str) -> String {
+    name.to_lowercase().replace(['_', '-', ' '], "").trim_end_matches('s').to_owned()
+}
+
+/// Returns the value of `key` in a mapping that may itself be absent, such as `logicalTypeOptions`.
+fn entry<'a>(mapping: Option<&'a Node>, key: &str) -> Option<&'a Node> {
+    mapping?.get(key)
+}
+
+/// Returns the whole number under `key`, if there is one.
+fn whole_number_of(mapping: &Node, key: &str) -> Result<Option<u64>> {
+    match mapping.get(key) {
+        Some(node) => Ok(Some(node.whole_number()?)),
+        None => Ok(None),
+    }
 }

@@ -1,12 +1,13 @@
-//! Objects, arrays, maps and vectors.
+//! Reads the properties that hold other values: objects, arrays, maps and vectors.
 
+use icelock_base::Result;
 use icelock_site::yaml::Node;
-use icelock_trust::Result;
 use serde_json::json;
 
-use super::constraints::within;
-use super::physical::Physical;
-use super::property::Properties;
+use super::constraints::integer_range;
+use super::physical::PhysicalType;
+use super::property::PropertyReader;
+use super::{entry, whole_number_of};
 use crate::column::Test;
 use crate::contract::{find_column, unenforceable};
 use crate::{Column, ColumnType, Constraint, JsonSchema, Shape};
@@ -15,25 +16,18 @@ const ARRAY_OPTIONS: &[&str] = &["minItems", "maxItems", "uniqueItems"];
 const OBJECT_OPTIONS: &[&str] = &["minProperties", "maxProperties", "required"];
 const VECTOR_OPTIONS: &[&str] =
     &["dimensions", "elementType", "normalized", "distanceMetric", "embeddingModel", "embeddingModelVersion"];
+/// The keys that describe what a property holds, each with the logical type to which it belongs.
+const CONTENT_KEYS: [(&str, &str); 3] = [("properties", "object"), ("items", "array"), ("map", "map")];
 
-impl Properties {
-    /// `None` for a property that is not nested.
-    pub(super) fn nested(&mut self, node: &Node, name: &str, depth: usize) -> Result<Option<Column>> {
-        let parts = [("properties", "object"), ("items", "array"), ("map", "map")];
-        let mut implied = parts.into_iter().filter(|(key, _)| node.get(key).is_some());
-        let logical =
-            node.text_of("logicalType")?.or(implied.clone().next().map(|(_, logical)| logical)).unwrap_or_default();
-        if let Some((key, needed)) = implied.find(|(_, needed)| *needed != logical) {
-            return Err(node
-                .error(format!("{name} has `{key}`, which belongs to the logicalType {needed}"))
-                .hint("correct one of the two"));
-        }
+impl PropertyReader {
+    /// Reads a nested property. Returns `None` if the property is not nested.
+    pub(super) fn read_nested(&mut self, node: &Node, name: &str, depth: usize) -> Result<Option<Column>> {
+        let logical = logical_type(node, name)?;
         // datacontract-cli calls bytes an array.
-        let physical = node.text_of("physicalType")?.map(Physical::parse).and_then(|physical| physical.kind().ok()?);
-        if logical == "array" && node.get("items").is_none() && physical.is_some_and(ColumnType::is_bytes) {
+        if is_physically_bytes(node)? && logical == "array" && node.get("items").is_none() {
             return Ok(None);
         }
-        let known = match logical {
+        let known_options = match logical {
             "object" => OBJECT_OPTIONS,
             "array" => ARRAY_OPTIONS,
             "vector" => VECTOR_OPTIONS,
@@ -41,65 +35,125 @@ impl Properties {
             _ => return Ok(None),
         };
         if node.get("enum").is_some() {
-            return Err(unenforceable(node, format_args!("an `enum` on {name}, which is nested"))
-                .hint("put it on a field or on `items`"));
+            let what = format!("an `enum` on {name}, which is nested");
+            return Err(unenforceable(node, what).hint("put it on a field or on `items`"));
         }
+
         let options = node.get("logicalTypeOptions");
-        options.map(|options| options.allow(&[known])).transpose()?;
-        let option = |key: &str| options.and_then(|options| options.get(key));
-        let count = |keys: [&str; 3]| keys.into_iter().find_map(option).map(Node::whole_number).transpose();
-        let flag = |key| option(key).map_or(Ok(false), Node::flag);
-        let shape = Shape {
-            fewest: count(["minItems", "minProperties", "dimensions"])?,
-            most: count(["maxItems", "maxProperties", "dimensions"])?,
-            has_unique_items: flag("uniqueItems")?,
-            has_unit_length: flag("normalized")?,
-        };
-        let required = option("required").map_or(Ok(&[][..]), Node::list)?;
+        let mut shape = Shape::default();
+        let mut required: &[Node] = &[];
+        if let Some(options) = options {
+            options.require_known_keys(&[known_options])?;
+            shape = read_shape(options)?;
+            required = options.list_of("required")?;
+        }
+
         let (kind, children) = match (logical, node.get("items")) {
             ("object", _) if !node.list_of("properties")?.is_empty() => {
-                let mut fields = self.fields(node, depth + 1)?;
-                for field in required {
-                    let position = find_column(field, field.text()?, &fields)?;
-                    fields[position].required = true;
-                }
-                (ColumnType::Struct, fields)
+                (ColumnType::Struct, self.struct_fields(node, required, depth + 1)?)
             }
             ("array", Some(items)) => (ColumnType::List, vec![self.read(items, "element", depth + 1)?]),
-            ("vector", _) => (ColumnType::List, vec![vector_element(node, option("elementType"))?]),
-            ("map", _) => {
-                let map = node.require("map")?;
-                map.allow(&[&["key", "value"]])?;
-                let key = self.read(map.require("key")?, "key", depth + 1)?;
-                if key.kind.is_nested() {
-                    return Err(unenforceable(map, "a map whose keys are nested").hint("send an array of objects"));
-                }
-                (ColumnType::Map, vec![Column::entry_of(key, self.read(map.require("value")?, "value", depth + 1)?)])
-            }
-            _ => return open(node, name, logical, &shape, required).map(Some),
+            ("vector", _) => (ColumnType::List, vec![vector_element(node, entry(options, "elementType"))?]),
+            ("map", _) => (ColumnType::Map, vec![self.map_entry(node.require("map")?, depth + 1)?]),
+            _ => return Ok(Some(json_column(node, name, logical, &shape, required)?)),
         };
         Ok(Some(Column { children, shape, ..Column::new(name, kind, node.place()) }))
     }
+
+    /// Reads the fields of an object, and marks those that its option `required` names.
+    fn struct_fields(&mut self, object: &Node, required: &[Node], depth: usize) -> Result<Vec<Column>> {
+        let mut fields = self.fields(object, depth)?;
+        for name in required {
+            let position = find_column(name, name.text()?, &fields)?;
+            fields[position].required = true;
+        }
+        Ok(fields)
+    }
+
+    fn map_entry(&mut self, map: &Node, depth: usize) -> Result<Column> {
+        map.require_known_keys(&[&["key", "value"]])?;
+        let key = self.read(map.require("key")?, "key", depth)?;
+        if key.kind.is_nested() {
+            return Err(unenforceable(map, "a map whose keys are nested").hint("send an array of objects"));
+        }
+        let value = self.read(map.require("value")?, "value", depth)?;
+        Ok(Column::map_entry(key, value))
+    }
 }
 
-/// An object without properties or an array without items: any JSON of that kind.
-fn open(node: &Node, name: &str, logical: &str, shape: &Shape, required: &[Node]) -> Result<Column> {
-    let (fewest, most) = (shape.fewest.unwrap_or(0), shape.most.unwrap_or(u32::MAX.into()));
+/// Returns the logical type that a property states or that its keys imply, or the empty string if there is none. Fails
+/// if one of its keys belongs to another logical type.
+fn logical_type<'a>(node: &'a Node, name: &str) -> Result<&'a str> {
+    let mut logical = node.text_of("logicalType")?;
+    for (key, needed) in CONTENT_KEYS {
+        if node.get(key).is_none() {
+            continue;
+        }
+        if logical.is_some_and(|logical| logical != needed) {
+            let problem = format!("{name} has `{key}`, which belongs to the logicalType {needed}");
+            return Err(node.error(problem).hint("correct one of the two"));
+        }
+        logical = Some(needed);
+    }
+    Ok(logical.unwrap_or_default())
+}
+
+fn is_physically_bytes(node: &Node) -> Result<bool> {
+    let Some(written) = node.text_of("physicalType")? else { return Ok(false) };
+    Ok(matches!(PhysicalType::parse(written).kind(), Ok(Some(kind)) if kind.is_bytes()))
+}
+
+fn read_shape(options: &Node) -> Result<Shape> {
+    Ok(Shape {
+        min_count: first_count(options, ["minItems", "minProperties", "dimensions"])?,
+        max_count: first_count(options, ["maxItems", "maxProperties", "dimensions"])?,
+        has_unique_items: options.flag_of("uniqueItems")? == Some(true),
+        has_unit_length: options.flag_of("normalized")? == Some(true),
+    })
+}
+
+/// Returns the number under the first of these keys that `options` has.
+fn first_count(options: &Node, keys: [&str; 3]) -> Result<Option<u64>> {
+    for key in keys {
+        if let Some(count) = whole_number_of(options, key)? {
+            return Ok(Some(count));
+        }
+    }
+    Ok(None)
+}
+
+/// Builds the column for an object without properties or an array without items. It holds any JSON of that kind, and a
+/// small JSON Schema enforces its options.
+fn json_column(node: &Node, name: &str, logical: &str, shape: &Shape, required: &[Node]) -> Result<Column> {
+    let min_count = shape.min_count.unwrap_or(0);
+    let max_count = shape.max_count.unwrap_or(u32::MAX.into());
+    let required_names = required.iter().map(Node::text).collect::<Result<Vec<_>>>()?;
     let schema = json!({
-        "type": logical, "minItems": fewest, "maxItems": most, "uniqueItems": shape.has_unique_items,
-        "minProperties": fewest, "maxProperties": most, "required": required.iter().map(Node::text).collect::<Result<Vec<_>>>()?,
+        "type": logical,
+        "minItems": min_count,
+        "maxItems": max_count,
+        "uniqueItems": shape.has_unique_items,
+        "minProperties": min_count,
+        "maxProperties": max_count,
+        "required": required_names,
     });
+
     let test = Test::Fits(JsonSchema::compile(&schema, node)?);
     let constraint = Constraint { test, breach: format!("is not a JSON {logical} that meets its logicalTypeOptions") };
     Ok(Column { constraints: vec![constraint], ..Column::new(name, ColumnType::Json, node.place()) })
 }
 
-fn vector_element(vector: &Node, written: Option<&Node>) -> Result<Column> {
-    let (kind, constraints) = match written.map_or(Ok("float32"), Node::text)? {
+/// Builds the element of a vector from its `elementType`.
+fn vector_element(vector: &Node, element_type: Option<&Node>) -> Result<Column> {
+    let element_type = match element_type {
+        Some(node) => node.text()?,
+        None => "float32",
+    };
+    let (kind, constraints) = match element_type {
         "float32" | "float16" | "bfloat16" => (ColumnType::Float, Vec::new()),
         "float64" => (ColumnType::Double, Vec::new()),
-        "int8" => (ColumnType::Int, within(-128, 127, "an int8").into()),
-        "uint8" => (ColumnType::Int, within(0, 255, "a uint8").into()),
+        "int8" => (ColumnType::Int, integer_range(-128, 127, "an int8").into()),
+        "uint8" => (ColumnType::Int, integer_range(0, 255, "a uint8").into()),
         other => {
             return Err(
                 unenforceable(vector, format_args!("a vector of {other}")).hint("use a float type, int8 or uint8")

@@ -1,31 +1,32 @@
+//! Reads a property's `physicalType`, which is the name of a type in the sender's database.
+
 use crate::ColumnType;
 
 /// A `physicalType` such as `decimal(15,2)` or `VARCHAR(40)`.
 #[derive(Default)]
-pub struct Physical {
+pub struct PhysicalType {
+    /// The name in lower case, without the sizes.
     pub name: String,
+    /// The numbers in brackets. One that cannot be read, such as `max`, is `u64::MAX`.
     pub sizes: Vec<u64>,
 }
 
-impl Physical {
+impl PhysicalType {
     pub fn parse(written: &str) -> Self {
         let written = written.to_lowercase();
         let mut pieces = written.split(['(', ')', '[', ']']);
-        let (before, sizes, after) = (pieces.next(), pieces.next(), pieces.next());
-        let words = before.into_iter().chain(after).flat_map(str::split_whitespace);
-        Self {
-            name: words.collect::<Vec<_>>().join(" "),
-            sizes: sizes
-                .unwrap_or_default()
-                .split(',')
-                .filter(|size| !size.is_empty())
-                .map(|size| size.trim().parse().unwrap_or(u64::MAX))
-                .collect(),
-        }
+        let before = pieces.next().unwrap_or_default();
+        let inside = pieces.next().unwrap_or_default();
+        let after = pieces.next().unwrap_or_default();
+
+        // The name may continue after the sizes, as in `timestamp(6) with time zone`.
+        let words: Vec<&str> = before.split_whitespace().chain(after.split_whitespace()).collect();
+        let sizes = inside.split(',').filter(|size| !size.is_empty());
+        Self { name: words.join(" "), sizes: sizes.map(|size| size.trim().parse().unwrap_or(u64::MAX)).collect() }
     }
 
-    /// For a column that has no logical type, and a physical one that [`Physical::kind`] does not know. Text loses
-    /// nothing.
+    /// Returns the type for a column that has no logical type, and whose physical type [`PhysicalType::kind`] does not
+    /// know. The default is a string, because text loses nothing.
     pub fn fallback(&self) -> ColumnType {
         match self.name.split(['<', ' ']).next().unwrap_or_default() {
             "map" | "struct" | "array" | "record" | "object" => ColumnType::Json,
@@ -34,7 +35,8 @@ impl Physical {
         }
     }
 
-    /// `None` for a name that only the sender's database knows; the logical type then decides.
+    /// Returns the column type that this type stands for. It is `None` for a name that only the sender's database
+    /// knows, and the logical type then decides. Fails if a table cannot hold a type of these sizes.
     pub fn kind(&self) -> Result<Option<ColumnType>, String> {
         Ok(Some(match (self.name.as_str(), self.sizes.as_slice()) {
             ("decimal" | "numeric" | "number", &[precision, ref scale @ ..]) => {

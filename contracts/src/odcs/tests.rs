@@ -1,3 +1,5 @@
+//! Tests of how ODCS properties become column types and constraints.
+
 use super::*;
 use crate::ColumnType;
 

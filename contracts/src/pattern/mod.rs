@@ -1,5 +1,5 @@
-//! Patterns are matched in time that is linear in the value's length. One that cannot be, because it looks ahead,
-//! looks behind or refers back, is matched under a budget.
+//! Matches a contract's regular expressions. A pattern is matched in time that is linear in the value's length. A
+//! pattern that cannot be, because it looks ahead, looks behind or refers back, is matched under a budget instead.
 
 mod backtrack;
 mod syntax;
@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use self::backtrack::Program;
 
-/// `\p{L}{1,255}` needs more than the library's default.
-const LARGEST_AUTOMATON: usize = 32 << 20;
+/// The size limit of the linear engine. `\p{L}{1,255}` needs more than the library's default.
+const MAX_AUTOMATON_BYTES: usize = 32 << 20;
 
 /// A regular expression with ECMA-262's meaning, as ODCS prescribes. It may match anywhere in a value.
 #[derive(Debug, Clone)]
@@ -36,24 +36,29 @@ enum Engine {
 }
 
 impl Pattern {
+    /// Compiles a pattern. The error says what is wrong with it.
     pub fn parse(written: &str) -> Result<Self, String> {
         let tree = syntax::parse(written)?;
-        let linear = tree
-            .in_rust_dialect()
-            .and_then(|translated| regex::RegexBuilder::new(&translated).size_limit(LARGEST_AUTOMATON).build().ok());
-        let engine = match linear {
+        let engine = match compile_linear(&tree) {
             Some(regex) => Engine::Linear(regex),
             None => Engine::Backtracking(Arc::new(Program::compile(&tree)?)),
         };
         Ok(Self { written: written.to_owned(), engine })
     }
 
+    /// Returns whether the pattern matches anywhere in the text.
     pub fn matches(&self, text: &str) -> Result<bool, OverBudget> {
         match &self.engine {
             Engine::Linear(regex) => Ok(regex.is_match(text)),
             Engine::Backtracking(program) => program.matches(text),
         }
     }
+}
+
+/// Compiles a pattern for the linear engine, or returns `None` if that cannot express it or hold it.
+fn compile_linear(tree: &syntax::Tree) -> Option<regex::Regex> {
+    let translated = tree.in_rust_dialect()?;
+    regex::RegexBuilder::new(&translated).size_limit(MAX_AUTOMATON_BYTES).build().ok()
 }
 
 impl fmt::Display for Pattern {
@@ -97,7 +102,8 @@ mod tests {
         let patterns = r"^(a|ab)*b$ ^(?:a*)*$ a{2,3}?b \ba\b \Ba [^]a []|b ^[a\-é]+$ [\s\S]b ^[^\W]{2}$ (a)|\1b
             ^(?:(a)|b)*\1$ ^(?<x>.)\k<x> (?<=a+)b (?<!^|a)b ^(?=(a+))\1b ^(?!.*(.).*\1) (?<=\1(a))b ^(a?){2,}é ^.+?b$
             ^\p{L}{1,2}-?$ ^[a-b&&-]+$ ^(?:a{1,2}b?){2}$";
-        let (mut texts, mut longest) = (vec![String::new()], vec![String::new()]);
+        let mut texts = vec![String::new()];
+        let mut longest = vec![String::new()];
         for _ in 0..4 {
             longest =
                 Vec::from_iter(longest.iter().flat_map(|text| ['a', 'b', 'é', '-'].map(|c| format!("{text}{c}"))));

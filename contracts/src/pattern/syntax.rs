@@ -1,101 +1,115 @@
-//! An ECMAScript pattern as a tree. regress says whether the pattern is valid, but has no linear matcher and no budget.
+//! Parses an ECMAScript pattern into a tree. The regress crate says whether a pattern is valid, but it has no linear
+//! matcher and no budget, so it is not used for matching.
 
 use std::ops::Range;
 
-const DEEPEST_GROUP: usize = 50;
+const MAX_GROUP_DEPTH: usize = 50;
+
+// These sets are written as the inside of a character class, in the regex crate's dialect.
 const DIGIT: &str = "0-9";
 const WORD: &str = "0-9A-Za-z_";
 const SPACE: &str = r"\t-\r \u{a0}\u{1680}\u{2000}-\u{200a}\u{2028}\u{2029}\u{202f}\u{205f}\u{3000}\u{feff}";
 const ANY: &str = r"\u{0}-\u{10ffff}";
 
+/// A parsed pattern.
 pub struct Tree {
     pub root: Node,
-    /// For each capturing group, its name if it has one.
+    /// The name of each capturing group, if it has one.
     pub groups: Vec<Option<String>>,
 }
 
+/// One part of a pattern.
 pub enum Node {
     /// One character of a set, which is written in the regex crate's dialect.
     Character(String),
-    Edge(Edge),
+    Assertion(Assertion),
     Sequence(Vec<Node>),
     Choice(Vec<Node>),
-    /// Groups are numbered from 0.
+    /// A capturing group and its number. Groups are numbered from 0.
     Capture(usize, Box<Node>),
-    Look {
+    Lookaround {
         is_behind: bool,
         is_negated: bool,
         body: Box<Node>,
     },
-    Reference {
+    Backreference {
         target: Target,
         ignores_case: bool,
     },
-    /// `groups` are those inside the body, which forget their text at each repetition.
+    /// A repetition. `groups` are the capturing groups inside the body, which forget their text at each repetition.
     Repeat {
         body: Box<Node>,
-        least: usize,
-        most: Option<usize>,
+        min: usize,
+        max: Option<usize>,
         is_greedy: bool,
         groups: Range<usize>,
     },
 }
 
+/// A condition on a position in the text, which consumes no character.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Edge {
+pub enum Assertion {
     Start,
     End,
     LineStart,
     LineEnd,
-    Word,
-    NotWord,
+    WordBoundary,
+    NotWordBoundary,
 }
 
+/// The group that a backreference refers to.
 pub enum Target {
     Number(usize),
     Name(String),
 }
 
-/// What an escape, or a place in a class, stands for.
-enum Member {
+/// The characters that an escape, or one item of a class, stands for.
+enum ClassMember {
     CodePoint(u32),
     Set(String),
 }
 
-/// As `(?ims:...)` sets them.
+/// The flags that `(?ims:...)` sets.
 #[derive(Clone, Copy, Default)]
 struct Flags {
     ignores_case: bool,
     is_multiline: bool,
-    dot_is_all: bool,
+    dot_matches_all: bool,
 }
 
+/// A recursive-descent parser. Its methods return `None` where the pattern cannot be read.
 struct Parser<'a> {
     rest: &'a str,
-    /// Otherwise the pattern is valid only under the lenient rules of ECMA-262's Annex B.
+    /// Whether the pattern is valid with the `u` flag. Otherwise it is valid only under the lenient rules of ECMA-262's
+    /// Annex B.
     is_unicode: bool,
     outline: Outline,
     flags: Flags,
     groups: Vec<Option<String>>,
 }
 
-/// What must be known of the whole pattern before it is parsed.
+/// The facts about the whole pattern that must be known before it is parsed.
 #[derive(Default)]
 struct Outline {
+    /// The number of capturing groups.
     groups: usize,
     has_names: bool,
+    /// The greatest depth to which groups nest.
     depth: usize,
 }
 
+/// Parses a pattern. The error says what is wrong with it.
 pub fn parse(written: &str) -> Result<Tree, String> {
-    let outline = Outline::of(written);
-    if outline.depth > DEEPEST_GROUP {
-        return Err(format!("its groups nest more than {DEEPEST_GROUP} deep"));
+    let outline = Outline::scan(written);
+    if outline.depth > MAX_GROUP_DEPTH {
+        return Err(format!("its groups nest more than {MAX_GROUP_DEPTH} deep"));
     }
+
     let is_unicode = regress::Regex::with_flags(written, "u").is_ok();
     if !is_unicode {
         regress::Regex::new(written).map_err(|error| error.to_string())?;
     }
+
     let mut parser = Parser { rest: written, is_unicode, outline, flags: Flags::default(), groups: Vec::new() };
     match parser.choice() {
         Some(root) if parser.rest.is_empty() => Ok(Tree { root, groups: parser.groups }),
@@ -104,10 +118,10 @@ pub fn parse(written: &str) -> Result<Tree, String> {
 }
 
 impl Tree {
-    /// `None` if the pattern needs what the regex crate lacks.
+    /// Translates the pattern for the regex crate. Returns `None` if it needs a feature that the crate lacks.
     pub fn in_rust_dialect(&self) -> Option<String> {
         let translated = self.root.in_rust_dialect()?;
-        // There, `\B` also holds between the bytes of one character, so the search must step by characters.
+        // In that crate, `\B` also holds between the bytes of one character, so the search must step by characters.
         Some(if translated.contains(r"\B") { format!("^(?s:.*?){translated}") } else { translated })
     }
 }
@@ -117,32 +131,36 @@ impl Node {
         let all = |nodes: &[Node]| nodes.iter().map(Node::in_rust_dialect).collect::<Option<Vec<String>>>();
         Some(match self {
             Self::Character(set) => set.clone(),
-            Self::Edge(Edge::Start) => "^".to_owned(),
-            Self::Edge(Edge::End) => "$".to_owned(),
-            Self::Edge(Edge::Word) => r"(?-u:\b)".to_owned(),
-            Self::Edge(Edge::NotWord) => r"(?-u:\B)".to_owned(),
+            Self::Assertion(Assertion::Start) => "^".to_owned(),
+            Self::Assertion(Assertion::End) => "$".to_owned(),
+            Self::Assertion(Assertion::WordBoundary) => r"(?-u:\b)".to_owned(),
+            Self::Assertion(Assertion::NotWordBoundary) => r"(?-u:\B)".to_owned(),
             Self::Sequence(nodes) => all(nodes)?.concat(),
             Self::Choice(nodes) => format!("(?:{})", all(nodes)?.join("|")),
             Self::Capture(_, body) => body.in_rust_dialect()?,
             // Greed decides where a match ends, but not whether there is one.
-            Self::Repeat { body, least, most, .. } => {
-                let most = most.map(|most| most.to_string()).unwrap_or_default();
-                format!("(?:{}){{{least},{most}}}", body.in_rust_dialect()?)
+            Self::Repeat { body, min, max, .. } => {
+                let max = max.map(|max| max.to_string()).unwrap_or_default();
+                format!("(?:{}){{{min},{max}}}", body.in_rust_dialect()?)
             }
-            Self::Edge(Edge::LineStart | Edge::LineEnd) | Self::Look { .. } | Self::Reference { .. } => return None,
+            Self::Assertion(Assertion::LineStart | Assertion::LineEnd)
+            | Self::Lookaround { .. }
+            | Self::Backreference { .. } => return None,
         })
     }
 }
 
 impl Outline {
-    fn of(written: &str) -> Self {
+    fn scan(written: &str) -> Self {
         let mut outline = Self::default();
         let mut chars = written.chars();
         let mut depth = 0_usize;
         let mut is_in_class = false;
         while let Some(c) = chars.next() {
             match c {
-                '\\' => _ = chars.next(),
+                '\\' => {
+                    chars.next();
+                }
                 '[' => is_in_class = true,
                 ']' => is_in_class = false,
                 '(' if !is_in_class => {
@@ -175,69 +193,74 @@ impl<'a> Parser<'a> {
         while !self.rest.is_empty() && !self.rest.starts_with(['|', ')']) {
             let first_group = self.groups.len();
             let atom = self.atom()?;
-            let Some((least, most)) = self.quantifier() else {
+            let Some((min, max)) = self.quantifier() else {
                 nodes.push(atom);
                 continue;
             };
             let is_greedy = !self.eat("?");
             let groups = first_group..self.groups.len();
-            nodes.push(Node::Repeat { body: Box::new(atom), least, most, is_greedy, groups });
+            nodes.push(Node::Repeat { body: Box::new(atom), min, max, is_greedy, groups });
         }
         Some(Node::Sequence(nodes))
     }
 
-    /// A brace that begins no count is left in place, as an ordinary character.
+    /// Reads the minimum and the maximum of a repetition, if one follows. A brace that begins no count is left in
+    /// place, as an ordinary character.
     fn quantifier(&mut self) -> Option<(usize, Option<usize>)> {
-        for (sign, least, most) in [("*", 0, None), ("+", 1, None), ("?", 0, Some(1))] {
+        for (sign, min, max) in [("*", 0, None), ("+", 1, None), ("?", 0, Some(1))] {
             if self.eat(sign) {
-                return Some((least, most));
+                return Some((min, max));
             }
         }
         let (counts, rest) = self.rest.strip_prefix('{')?.split_once('}')?;
-        let count = |digits: &str| {
-            let is_number = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
-            is_number.then(|| digits.parse().unwrap_or(usize::MAX))
-        };
-        let (least, most) = counts.split_once(',').unwrap_or((counts, counts));
-        let bounds = (count(least)?, if most.is_empty() { None } else { Some(count(most)?) });
+        let (min, max) = counts.split_once(',').unwrap_or((counts, counts));
+        let min = parse_count(min)?;
+        let max = if max.is_empty() { None } else { Some(parse_count(max)?) };
         self.rest = rest;
-        Some(bounds)
+        Some((min, max))
     }
 
     fn atom(&mut self) -> Option<Node> {
         Some(match self.next_char()? {
-            '^' => Node::Edge(if self.flags.is_multiline { Edge::LineStart } else { Edge::Start }),
-            '$' => Node::Edge(if self.flags.is_multiline { Edge::LineEnd } else { Edge::End }),
-            '.' if self.flags.dot_is_all => self.character(ANY, false),
-            '.' => self.character(r"\n\r\u{2028}\u{2029}", true),
+            '^' => Node::Assertion(if self.flags.is_multiline { Assertion::LineStart } else { Assertion::Start }),
+            '$' => Node::Assertion(if self.flags.is_multiline { Assertion::LineEnd } else { Assertion::End }),
+            '.' if self.flags.dot_matches_all => self.any_of(ANY),
+            '.' => self.none_of(r"\n\r\u{2028}\u{2029}"),
             '(' => self.group()?,
             '[' => self.class()?,
             '\\' => self.escaped_atom()?,
-            literal => self.character(&Member::CodePoint(literal.into()).spelling(), false),
+            literal => self.any_of(&ClassMember::CodePoint(literal.into()).into_class_syntax()),
         })
     }
 
+    /// Reads what follows an opening parenthesis.
     fn group(&mut self) -> Option<Node> {
         for (opening, is_behind, is_negated) in
             [("?=", false, false), ("?!", false, true), ("?<=", true, false), ("?<!", true, true)]
         {
             if self.eat(opening) {
-                return Some(Node::Look { is_behind, is_negated, body: Box::new(self.group_body()?) });
+                return Some(Node::Lookaround { is_behind, is_negated, body: Box::new(self.group_body()?) });
             }
         }
+
         let name = if self.eat("?<") { Some(self.until('>')?.to_owned()) } else { None };
         if name.is_some() || !self.eat("?") {
             let number = self.groups.len();
             self.groups.push(name);
             return Some(Node::Capture(number, Box::new(self.group_body()?)));
         }
+        self.non_capturing_group()
+    }
+
+    /// Reads what follows `(?` in `(?:...)` or `(?ims-ims:...)`. The flags apply only inside the group.
+    fn non_capturing_group(&mut self) -> Option<Node> {
         let outer = self.flags;
         let mut is_on = true;
         for flag in self.until(':')?.chars() {
             match flag {
                 'i' => self.flags.ignores_case = is_on,
                 'm' => self.flags.is_multiline = is_on,
-                's' => self.flags.dot_is_all = is_on,
+                's' => self.flags.dot_matches_all = is_on,
                 '-' => is_on = false,
                 _ => return None,
             }
@@ -249,71 +272,77 @@ impl<'a> Parser<'a> {
 
     fn group_body(&mut self) -> Option<Node> {
         let body = self.choice()?;
-        self.eat(")").then_some(body)
+        if self.eat(")") { Some(body) } else { None }
     }
 
+    /// Reads what follows an opening square bracket.
     fn class(&mut self) -> Option<Node> {
         let is_negated = self.eat("^");
         let mut members = String::new();
         while !self.eat("]") {
             let first = self.class_member()?;
             if self.rest.starts_with("-]") || !self.eat("-") {
-                members += &first.spelling();
+                members += &first.into_class_syntax();
                 continue;
             }
             members += &match (first, self.class_member()?) {
-                (Member::CodePoint(first), Member::CodePoint(last)) => range(first, last),
+                (ClassMember::CodePoint(first), ClassMember::CodePoint(last)) => range(first, last),
                 // Beside a set such as `\d`, the dash is a member like any other.
-                (first, last) => format!(r"{}\-{}", first.spelling(), last.spelling()),
+                (first, last) => format!(r"{}\-{}", first.into_class_syntax(), last.into_class_syntax()),
             };
         }
-        Some(self.character(&members, is_negated))
+        Some(if is_negated { self.none_of(&members) } else { self.any_of(&members) })
     }
 
-    fn class_member(&mut self) -> Option<Member> {
+    fn class_member(&mut self) -> Option<ClassMember> {
+        // Inside a class, `\b` is a backspace.
         if self.eat(r"\b") {
-            return Some(Member::CodePoint(8));
+            return Some(ClassMember::CodePoint(8));
         }
         match self.next_char()? {
             '\\' => self.escape(),
-            literal => Some(Member::CodePoint(literal.into())),
+            literal => Some(ClassMember::CodePoint(literal.into())),
         }
     }
 
+    /// Reads what follows a backslash outside a class.
     fn escaped_atom(&mut self) -> Option<Node> {
         let ignores_case = self.flags.ignores_case;
         if self.eat("b") {
-            return Some(Node::Edge(Edge::Word));
+            return Some(Node::Assertion(Assertion::WordBoundary));
         }
         if self.eat("B") {
-            return Some(Node::Edge(Edge::NotWord));
+            return Some(Node::Assertion(Assertion::NotWordBoundary));
         }
         if self.outline.has_names && self.eat("k<") {
-            return Some(Node::Reference { target: Target::Name(self.until('>')?.to_owned()), ignores_case });
+            return Some(Node::Backreference { target: Target::Name(self.until('>')?.to_owned()), ignores_case });
         }
-        let (digits, rest) = self.rest.split_at(self.rest.bytes().take_while(u8::is_ascii_digit).count());
+
+        // A number is a backreference only if the pattern has so many groups.
+        let digit_count = self.rest.bytes().take_while(u8::is_ascii_digit).count();
+        let (digits, rest) = self.rest.split_at(digit_count);
         if !digits.starts_with('0')
             && let Ok(number) = digits.parse::<usize>()
             && number <= self.outline.groups
         {
             self.rest = rest;
-            return Some(Node::Reference { target: Target::Number(number - 1), ignores_case });
+            return Some(Node::Backreference { target: Target::Number(number - 1), ignores_case });
         }
         let member = self.escape()?;
-        Some(self.character(&member.spelling(), false))
+        Some(self.any_of(&member.into_class_syntax()))
     }
 
-    /// What follows a backslash, where that means the same inside a class and outside.
-    fn escape(&mut self) -> Option<Member> {
+    /// Reads what follows a backslash, where that means the same inside a class and outside.
+    fn escape(&mut self) -> Option<ClassMember> {
         let before = self.rest;
         let escaped = self.next_char()?;
         let code_point = match escaped {
-            'd' => return Some(Member::Set(DIGIT.to_owned())),
-            'w' => return Some(Member::Set(WORD.to_owned())),
-            's' => return Some(Member::Set(SPACE.to_owned())),
-            'D' => return Some(Member::Set(format!("[^{DIGIT}]"))),
-            'W' => return Some(Member::Set(format!("[^{WORD}]"))),
-            'S' => return Some(Member::Set(format!("[^{SPACE}]"))),
+            'd' => return Some(ClassMember::Set(DIGIT.to_owned())),
+            'w' => return Some(ClassMember::Set(WORD.to_owned())),
+            's' => return Some(ClassMember::Set(SPACE.to_owned())),
+            'D' => return Some(ClassMember::Set(format!("[^{DIGIT}]"))),
+            'W' => return Some(ClassMember::Set(format!("[^{WORD}]"))),
+            'S' => return Some(ClassMember::Set(format!("[^{SPACE}]"))),
             'p' | 'P' if self.is_unicode => return self.property(escaped),
             't' => 9,
             'n' => 10,
@@ -322,6 +351,7 @@ impl<'a> Parser<'a> {
             'r' => 13,
             'c' if self.rest.starts_with(|c: char| c.is_ascii_alphabetic()) => u32::from(self.next_char()?) % 32,
             'c' => {
+                // Without a letter after it, `\c` is a backslash and then an ordinary `c`.
                 self.rest = before;
                 u32::from('\\')
             }
@@ -335,21 +365,22 @@ impl<'a> Parser<'a> {
             }
             other => u32::from(other),
         };
-        Some(Member::CodePoint(code_point))
+        Some(ClassMember::CodePoint(code_point))
     }
 
-    /// What follows `\p` or `\P`.
-    fn property(&mut self, letter: char) -> Option<Member> {
+    /// Reads what follows `\p` or `\P`.
+    fn property(&mut self, letter: char) -> Option<ClassMember> {
         let name = self.until('}')?.strip_prefix('{')?;
         // No text has a surrogate, and the regex crate does not know their category.
         let is_surrogate = matches!(name.rsplit('=').next(), Some("Cs" | "Surrogate"));
-        Some(Member::Set(match (is_surrogate, letter) {
+        Some(ClassMember::Set(match (is_surrogate, letter) {
             (true, 'p') => format!("[^{ANY}]"),
             (true, _) => format!("[{ANY}]"),
             (false, _) => format!(r"\{letter}{{{name}}}"),
         }))
     }
 
+    /// Reads what follows `\u`. Two escapes that form a surrogate pair are read as one code point.
     fn unicode_escape(&mut self) -> Option<u32> {
         let before = self.rest;
         if self.eat("{") {
@@ -378,14 +409,19 @@ impl<'a> Parser<'a> {
         Some(number)
     }
 
-    fn character(&self, members: &str, is_negated: bool) -> Node {
-        // The regex crate has no `[]` and no `[^]`.
-        let set = match (members, is_negated) {
-            ("", false) => format!("[^{ANY}]"),
-            ("", true) => format!("[{ANY}]"),
-            (_, false) => format!("[{members}]"),
-            (_, true) => format!("[^{members}]"),
-        };
+    /// Returns a node that matches one of `members`.
+    fn any_of(&self, members: &str) -> Node {
+        // The regex crate has no `[]`.
+        self.character(if members.is_empty() { format!("[^{ANY}]") } else { format!("[{members}]") })
+    }
+
+    /// Returns a node that matches one character that is not among `members`.
+    fn none_of(&self, members: &str) -> Node {
+        // The regex crate has no `[^]`.
+        self.character(if members.is_empty() { format!("[{ANY}]") } else { format!("[^{members}]") })
+    }
+
+    fn character(&self, set: String) -> Node {
         Node::Character(if self.flags.ignores_case { format!("(?i:{set})") } else { set })
     }
 
@@ -395,12 +431,14 @@ impl<'a> Parser<'a> {
         Some(next)
     }
 
+    /// Consumes `expected` if it comes next, and returns whether it did.
     fn eat(&mut self, expected: &str) -> bool {
         let Some(rest) = self.rest.strip_prefix(expected) else { return false };
         self.rest = rest;
         true
     }
 
+    /// Consumes everything up to and including `end`, and returns what came before `end`.
     fn until(&mut self, end: char) -> Option<&'a str> {
         let (before, rest) = self.rest.split_once(end)?;
         self.rest = rest;
@@ -408,8 +446,9 @@ impl<'a> Parser<'a> {
     }
 }
 
-impl Member {
-    fn spelling(self) -> String {
+impl ClassMember {
+    /// Writes the member as the inside of a character class in the regex crate's dialect.
+    fn into_class_syntax(self) -> String {
         match self {
             Self::CodePoint(only) => range(only, only),
             Self::Set(set) => set,
@@ -417,13 +456,25 @@ impl Member {
     }
 }
 
-/// Surrogates are left out, because no text has one and the regex crate refuses them.
+/// Reads a count of repetitions. One that is too large to hold stands for no limit.
+fn parse_count(digits: &str) -> Option<usize> {
+    if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    Some(digits.parse().unwrap_or(usize::MAX))
+}
+
+/// Writes a range of code points for a character class. Surrogates are left out, because no text has one and the regex
+/// crate refuses them.
 fn range(first: u32, last: u32) -> String {
-    let mut spelling = String::new();
-    for (first, last) in [(first, last.min(0xd7ff)), (first.max(0xe000), last.min(0x10_ffff))] {
+    let below_surrogates = (first, last.min(0xd7ff));
+    let above_surrogates = (first.max(0xe000), last.min(0x10_ffff));
+
+    let mut written = String::new();
+    for (first, last) in [below_surrogates, above_surrogates] {
         if first <= last {
-            spelling += &format!(r"\u{{{first:x}}}-\u{{{last:x}}}");
+            written += &format!(r"\u{{{first:x}}}-\u{{{last:x}}}");
         }
     }
-    spelling
+    written
 }

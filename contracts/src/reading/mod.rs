@@ -1,18 +1,18 @@
-//! How files are read. It stands in the contract because the sender holds that too.
+//! The settings that say how a feed's files are read. They are part of the contract because the sender holds that too.
 
 mod notation;
 mod trailer;
 
+use icelock_base::{Error, Result, text, word_enum};
 use icelock_site::yaml::Node;
-use icelock_trust::{Result, text, word_enum};
 
 pub(crate) use self::notation::time_format;
 pub use self::notation::{Notation, TextFormulas};
 pub use self::trailer::{Claim, TrailerPattern};
 use crate::Column;
 
-/// No trailer has more lines.
-const LONGEST_TRAILER: u64 = 50;
+/// The greatest number of lines that a trailer may have.
+const MAX_TRAILER_LINES: u64 = 50;
 
 word_enum! {
     /// A tool whose defaults a contract can name as its `dialect`.
@@ -26,26 +26,27 @@ word_enum! {
 }
 
 word_enum! {
-    /// What the cells under a merged one hold.
+    /// The content that the cells under a merged one are given.
     MergedCells { Repeat = "repeat", Empty = "empty" }
 }
 
-/// What the contract states. `None`, or an empty list, leaves a matter to the preset or to the file.
+/// The reading settings that the contract states, which `docs/reading.md` describes. `None`, or an empty list, leaves a
+/// matter to the preset or to the file.
 #[derive(Debug, Clone, Default)]
 pub struct Reading {
     pub encoding: Option<&'static encoding_rs::Encoding>,
     pub preset: Option<Preset>,
     pub header: Option<bool>,
-    /// Line numbers, in order.
+    /// The numbers of the header's lines, in order.
     pub header_rows: Vec<u64>,
     pub header_join: Option<String>,
-    /// Line numbers, in order.
+    /// The numbers of the lines to skip, in order.
     pub comment_rows: Vec<u64>,
     pub comment_prefixes: Vec<String>,
     pub delimiter: Option<String>,
     pub field_widths: Vec<usize>,
     pub line_terminator: Option<String>,
-    /// The inner `None` says that there is no such character.
+    /// The quote character. Here and in `escape`, `Some(None)` says that there is no such character.
     pub quote: Option<Option<u8>>,
     pub escape: Option<Option<u8>>,
     pub double_quote: Option<bool>,
@@ -56,7 +57,7 @@ pub struct Reading {
     pub trailer_patterns: Vec<TrailerPattern>,
     pub keeps_subtotals: bool,
     pub ignored_names: Vec<String>,
-    /// Counted from 0.
+    /// The positions of the file's columns that are not loaded, counted from 0.
     pub ignored_positions: Vec<usize>,
     pub sheet_names: Vec<String>,
     pub sheet_numbers: Vec<u64>,
@@ -64,14 +65,14 @@ pub struct Reading {
     pub rounds_sheet_times: bool,
     pub ignores_number_formats: bool,
     pub record_element: Option<String>,
-    /// For columns that state nothing else.
+    /// The notation of the columns that state none of their own.
     pub notation: Notation,
-    /// `file:line` of each setting, for messages.
+    /// The name and the `file:line` of each setting, for messages.
     places: Vec<(String, String)>,
 }
 
 impl Reading {
-    /// Those that are about a whole file. The contract may have [`Notation::SETTINGS`] too.
+    /// The names of the settings that are about a whole file. The contract may have [`Notation::SETTINGS`] too.
     pub(crate) const SETTINGS: &[&str] = &[
         "encoding",
         "dialect",
@@ -101,32 +102,32 @@ impl Reading {
         "recordElement",
     ];
 
-    /// `name` is one of [`Reading::SETTINGS`] or [`Notation::SETTINGS`].
+    /// Applies one setting. `name` must be one of [`Reading::SETTINGS`] or [`Notation::SETTINGS`].
     pub(crate) fn set(&mut self, name: &str, value: &Node) -> Result<()> {
         self.places.push((name.to_owned(), value.place()));
         match name {
             "encoding" => self.encoding = Some(encoding(value)?),
-            "dialect" => self.preset = Some(word(value)?),
+            "dialect" => self.preset = Some(parse_word(value)?),
             "header" => self.header = Some(value.flag()?),
             "headerRows" => self.header_rows = line_numbers(value)?,
             "headerJoin" => self.header_join = Some(value.text()?.to_owned()),
             "commentRows" => self.comment_rows = line_numbers(value)?,
-            "commentChar" => self.comment_prefixes = each(value, some_text)?,
+            "commentChar" => self.comment_prefixes = parse_each(value, non_empty_text)?,
             "delimiter" => self.delimiter = Some(delimiter(value)?),
-            "fieldWidths" => self.field_widths = each(value, |width| Ok(from_one(width)? as usize))?,
+            "fieldWidths" => self.field_widths = parse_each(value, |width| Ok(positive_number(width)? as usize))?,
             "lineTerminator" => self.line_terminator = Some(line_terminator(value)?),
-            "quoteChar" => self.quote = Some(character(value)?),
-            "escapeChar" => self.escape = Some(character(value)?),
+            "quoteChar" => self.quote = Some(optional_character(value)?),
+            "escapeChar" => self.escape = Some(optional_character(value)?),
             "doubleQuote" => self.double_quote = Some(value.flag()?),
             "nullSequence" => self.null_sequence = Some(null_text(value)?),
             "skipInitialSpace" => self.skip_initial_space = Some(value.flag()?),
             "skipBlankRows" => self.skip_blank_rows = Some(value.flag()?),
             "trailerRows" => self.trailer_rows = Some(trailer_rows(value)?),
-            "trailerPattern" => self.trailer_patterns = each(value, TrailerPattern::parse)?,
-            "ignoreColumns" => self.ignore(value)?,
-            "sheetName" => self.sheet_names = each(value, some_text)?,
-            "sheetNumber" => self.sheet_numbers = each(value, from_one)?,
-            "mergedCells" => self.merged_cells = Some(word(value)?),
+            "trailerPattern" => self.trailer_patterns = parse_each(value, TrailerPattern::parse)?,
+            "ignoreColumns" => self.set_ignored_columns(value)?,
+            "sheetName" => self.sheet_names = parse_each(value, non_empty_text)?,
+            "sheetNumber" => self.sheet_numbers = parse_each(value, positive_number)?,
+            "mergedCells" => self.merged_cells = Some(parse_word(value)?),
             "keepSubtotals" => self.keeps_subtotals = value.flag()?,
             "roundSheetTimes" => self.rounds_sheet_times = value.flag()?,
             "ignoreNumberFormats" => self.ignores_number_formats = value.flag()?,
@@ -136,58 +137,83 @@ impl Reading {
         Ok(())
     }
 
-    /// Whether it describes text in which any value may come first, so that a file's first bytes prove nothing.
-    pub fn is_about_text(&self) -> bool {
-        let is_a_databases = self.preset.is_some_and(|preset| preset != Preset::Spark);
-        self.record_element.is_none() && !self.header.unwrap_or(!is_a_databases)
+    /// Returns whether the settings describe text without a header. Any value may come first in such a file, so its
+    /// first bytes prove nothing about its format.
+    pub fn is_headerless_text(&self) -> bool {
+        let is_database_dump = self.preset.is_some_and(|preset| preset != Preset::Spark);
+        let has_header = self.header.unwrap_or(!is_database_dump);
+        self.record_element.is_none() && !has_header
     }
 
     /// Refuses settings that contradict each other or the columns.
     pub(crate) fn require_consistent(&self, columns: &[Column]) -> Result<()> {
-        let refuse = |setting: &str, problem: String, hint: &str| {
-            let place = self.places.iter().rfind(|(name, _)| name == setting).map_or("", |(_, place)| place);
-            Err(icelock_trust::Error::invalid(problem).at(place).hint(hint))
-        };
-        let is_column = |name: &&String| columns.iter().any(|column| column.name.eq_ignore_ascii_case(name));
-        if let Some(name) = self.ignored_names.iter().find(is_column) {
-            let problem = format!("{name} is a column of the contract, and is also to be ignored");
-            return refuse("ignoreColumns", problem, "remove it from one of the two");
+        for name in &self.ignored_names {
+            if columns.iter().any(|column| column.name.eq_ignore_ascii_case(name)) {
+                let problem = format!("{name} is a column of the contract, and is also to be ignored");
+                return Err(self.error_at("ignoreColumns", &problem).hint("remove it from one of the two"));
+            }
         }
         if self.header == Some(false) && !self.header_rows.is_empty() {
-            return refuse("headerRows", "`header` is false, and `headerRows` names a header".into(), "remove one");
+            let problem = "`header` is false, and `headerRows` names a header";
+            return Err(self.error_at("headerRows", problem).hint("remove one"));
         }
         if self.delimiter.is_some() && !self.field_widths.is_empty() {
-            return refuse("fieldWidths", "fields have either a `delimiter` or `fieldWidths`".into(), "remove one");
+            let problem = "fields have either a `delimiter` or `fieldWidths`";
+            return Err(self.error_at("fieldWidths", problem).hint("remove one"));
         }
-        let patterns = self.trailer_patterns.len();
-        if patterns > 0 && self.trailer_rows.is_some_and(|rows| rows != patterns) {
-            let problem = format!("`trailerPattern` describes {}", text::counted(patterns, "line"));
-            return refuse("trailerRows", problem, "remove `trailerRows`, and give a pattern for each line");
+
+        self.require_consistent_trailer(columns)?;
+        self.require_unambiguous_delimiter()
+    }
+
+    fn require_consistent_trailer(&self, columns: &[Column]) -> Result<()> {
+        let pattern_count = self.trailer_patterns.len();
+        if pattern_count > 0 && self.trailer_rows.is_some_and(|rows| rows != pattern_count) {
+            let problem = format!("`trailerPattern` describes {}", text::counted(pattern_count, "line"));
+            return Err(self
+                .error_at("trailerRows", &problem)
+                .hint("remove `trailerRows`, and give a pattern for each line"));
         }
-        let is_number = |name: &&str| columns.iter().any(|column| column.name == *name && column.kind.is_numeric());
-        if let Some(name) = self.trailer_patterns.iter().flat_map(TrailerPattern::summed).find(|name| !is_number(name))
-        {
-            let hint = text::suggest(name, columns.iter().map(|column| column.name.as_str()));
-            return refuse("trailerPattern", format!("the contract has no column of numbers called {name}"), &hint);
-        }
-        let delimiter = self.delimiter.as_deref().unwrap_or_default().as_bytes();
-        let quote = self.quote.unwrap_or(self.field_widths.is_empty().then_some(b'"'));
-        for (setting, character) in [("delimiter", quote), ("escapeChar", self.escape.flatten())] {
-            if character.is_some_and(|character| delimiter.contains(&character)) {
-                let problem = "the delimiter has the quote or the escape character in it".into();
-                return refuse(setting, problem, "choose another, or set `quoteChar` or `escapeChar` to none");
+
+        for name in self.trailer_patterns.iter().flat_map(TrailerPattern::summed_columns) {
+            if !columns.iter().any(|column| column.name == name && column.kind.is_numeric()) {
+                let problem = format!("the contract has no column of numbers called {name}");
+                let hint = text::suggest(name, columns.iter().map(|column| column.name.as_str()));
+                return Err(self.error_at("trailerPattern", &problem).hint(hint));
             }
         }
         Ok(())
     }
 
-    /// A number in quotes is a name.
-    fn ignore(&mut self, value: &Node) -> Result<()> {
+    fn require_unambiguous_delimiter(&self) -> Result<()> {
+        let delimiter = self.delimiter.as_deref().unwrap_or_default().as_bytes();
+        // Fields of fixed widths are not quoted by default.
+        let default_quote = if self.field_widths.is_empty() { Some(b'"') } else { None };
+        let quote = self.quote.unwrap_or(default_quote);
+
+        for (setting, character) in [("delimiter", quote), ("escapeChar", self.escape.flatten())] {
+            if character.is_some_and(|character| delimiter.contains(&character)) {
+                let problem = "the delimiter has the quote or the escape character in it";
+                let hint = "choose another, or set `quoteChar` or `escapeChar` to none";
+                return Err(self.error_at(setting, problem).hint(hint));
+            }
+        }
+        Ok(())
+    }
+
+    /// Builds an error that points at the last place where the contract states `setting`.
+    fn error_at(&self, setting: &str, problem: &str) -> Error {
+        let place = self.places.iter().rfind(|(name, _)| name == setting).map_or("", |(_, place)| place);
+        Error::invalid(problem).at(place)
+    }
+
+    /// Reads `ignoreColumns`. A bare number is a position, and a number in quotes is a name.
+    fn set_ignored_columns(&mut self, value: &Node) -> Result<()> {
         self.ignored_names.clear();
         self.ignored_positions.clear();
-        for item in items(value) {
+        for item in as_list(value) {
             if !item.is_quoted() && item.whole_number().is_ok() {
-                self.ignored_positions.push(from_one(item)? as usize - 1);
+                self.ignored_positions.push(positive_number(item)? as usize - 1);
             } else {
                 self.ignored_names.push(item.text()?.trim().to_owned());
             }
@@ -198,20 +224,21 @@ impl Reading {
     }
 }
 
-/// A single value stands for a list of one.
-fn items(value: &Node) -> &[Node] {
+/// Returns the items of a list. A single value stands for a list of one.
+fn as_list(value: &Node) -> &[Node] {
     value.list().unwrap_or(std::slice::from_ref(value))
 }
 
-fn each<T>(value: &Node, read: impl Fn(&Node) -> Result<T>) -> Result<Vec<T>> {
-    items(value).iter().map(read).collect()
+fn parse_each<T>(value: &Node, read: impl Fn(&Node) -> Result<T>) -> Result<Vec<T>> {
+    as_list(value).iter().map(read).collect()
 }
 
-fn word<T: std::str::FromStr<Err = icelock_trust::Error>>(value: &Node) -> Result<T> {
-    value.text()?.parse().map_err(|unknown: icelock_trust::Error| unknown.at(value.place()).hint("give one of those"))
+/// Reads one of the words of an enum.
+fn parse_word<T: std::str::FromStr<Err = Error>>(value: &Node) -> Result<T> {
+    value.text()?.parse().map_err(|unknown: Error| unknown.at(value.place()).hint("give one of those"))
 }
 
-fn some_text(value: &Node) -> Result<String> {
+fn non_empty_text(value: &Node) -> Result<String> {
     match value.text() {
         Ok(text) if !text.is_empty() => Ok(text.to_owned()),
         _ => Err(value.error("expected some text here").hint("put it in quotes, as in '#'")),
@@ -219,29 +246,33 @@ fn some_text(value: &Node) -> Result<String> {
 }
 
 fn null_text(value: &Node) -> Result<String> {
-    let unquoted = |_| value.error("YAML reads this as no value").hint("put it in quotes: 'NULL'");
-    Ok(value.text().map_err(unquoted)?.to_owned())
+    match value.text() {
+        Ok(text) => Ok(text.to_owned()),
+        Err(_) => Err(value.error("YAML reads this as no value").hint("put it in quotes: 'NULL'")),
+    }
 }
 
-fn from_one(value: &Node) -> Result<u64> {
-    let number = value.whole_number().ok().filter(|number| (1..=u32::MAX.into()).contains(number));
-    number.ok_or_else(|| value.error("expected a whole number, 1 or more, here"))
+fn positive_number(value: &Node) -> Result<u64> {
+    match value.whole_number() {
+        Ok(number) if (1..=u64::from(u32::MAX)).contains(&number) => Ok(number),
+        _ => Err(value.error("expected a whole number, 1 or more, here")),
+    }
 }
 
 fn line_numbers(value: &Node) -> Result<Vec<u64>> {
-    let mut lines = each(value, from_one)?;
+    let mut lines = parse_each(value, positive_number)?;
     lines.sort_unstable();
     lines.dedup();
     Ok(lines)
 }
 
 fn trailer_rows(value: &Node) -> Result<usize> {
-    match value.whole_number()? {
-        rows @ ..=LONGEST_TRAILER => Ok(rows as usize),
-        _ => Err(value
-            .error(format!("a trailer has at most {LONGEST_TRAILER} lines"))
-            .hint("skip others by `commentChar`")),
+    let rows = value.whole_number()?;
+    if rows > MAX_TRAILER_LINES {
+        let problem = format!("a trailer has at most {MAX_TRAILER_LINES} lines");
+        return Err(value.error(problem).hint("skip others by `commentChar`"));
     }
+    Ok(rows as usize)
 }
 
 fn encoding(value: &Node) -> Result<&'static encoding_rs::Encoding> {
@@ -260,15 +291,16 @@ fn encoding(value: &Node) -> Result<&'static encoding_rs::Encoding> {
     })
 }
 
-/// In single quotes, YAML leaves `\t` as two characters.
-fn with_controls(written: &str) -> String {
+/// Replaces `\t`, `\r` and `\n` by the characters that they stand for. In single quotes, YAML leaves `\t` as two
+/// characters.
+fn unescape_controls(written: &str) -> String {
     written.replace("\\t", "\t").replace("\\r", "\r").replace("\\n", "\n")
 }
 
 fn delimiter(value: &Node) -> Result<String> {
     let delimiter = match value.text()? {
         "tab" => "\t".to_owned(),
-        written => with_controls(written),
+        written => unescape_controls(written),
     };
     if delimiter.is_empty() || delimiter.contains(['\r', '\n']) {
         return Err(value.error("this cannot be a delimiter").hint("give its characters in quotes, or `tab`"));
@@ -277,14 +309,15 @@ fn delimiter(value: &Node) -> Result<String> {
 }
 
 fn line_terminator(value: &Node) -> Result<String> {
-    let terminator = with_controls(value.text()?);
+    let terminator = unescape_controls(value.text()?);
     if !terminator.ends_with(['\r', '\n']) {
         return Err(value.error("a line terminator must end in a line break").hint(r#"give one such as "\n""#));
     }
     Ok(terminator)
 }
 
-fn character(value: &Node) -> Result<Option<u8>> {
+/// Reads one punctuation mark, or `none`.
+fn optional_character(value: &Node) -> Result<Option<u8>> {
     match value.text()?.as_bytes() {
         b"" | b"none" => Ok(None),
         [byte] if byte.is_ascii_punctuation() => Ok(Some(*byte)),
@@ -292,8 +325,9 @@ fn character(value: &Node) -> Result<Option<u8>> {
     }
 }
 
+/// Reads the name of an XML element, and drops its namespace prefix.
 fn element_name(value: &Node) -> Result<String> {
-    let written = some_text(value)?;
+    let written = non_empty_text(value)?;
     if written.contains(['/', '<', '>', ' ']) {
         return Err(value.error("this is not the name of an element").hint("give the name alone, without a path"));
     }

@@ -2,9 +2,9 @@
 
 use std::ops::RangeInclusive;
 
+use icelock_base::{Result, text};
 use icelock_disclosure::{Dominance, MOST_DOMINANT, Rules};
 use icelock_site::yaml::Node;
-use icelock_trust::{Result, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -27,13 +27,13 @@ pub struct Disclosure {
 impl Disclosure {
     pub(super) fn parse(node: Option<&Node>) -> Result<Self> {
         let Some(node) = node else { return Ok(Self { rules: USUAL, unit: None, round: None }) };
-        node.allow(&[&["min_units", "unit", "dominance", "p_percent", "round"]])?;
+        node.require_known_keys(&[&["min_units", "unit", "dominance", "p_percent", "round"]])?;
         let min_units = number(node, "min_units", 1..=u32::MAX.into())?.unwrap_or(USUAL.min_units);
         // Whoever lets two units make a cell has accepted that two can dominate it.
         let usual = if min_units > 2 { USUAL } else { USUAL.threshold_only() };
         let is_off = |key| node.get(key).is_some_and(|value| value.flag().is_ok_and(|is_on| !is_on));
         let dominance = |rule: &Node| {
-            rule.allow(&[&["n", "k"]])?;
+            rule.require_known_keys(&[&["n", "k"]])?;
             let n = number(rule, "n", 1..=MOST_DOMINANT as u64)?.unwrap_or(2) as usize;
             number(rule, "k", 1..=100).map(|k| Dominance { n, k: k.unwrap_or(90) })
         };

@@ -9,8 +9,9 @@ mod tighten;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use icelock_base::{Error, Result, text, word_enum};
 use icelock_site::{Destination, Exports, Site, Source, TableName};
-use icelock_trust::{Error, Label, Person, Result, text, word_enum};
+use icelock_trust::{Label, Person};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,6 @@
+use icelock_base::{Error, Result, text};
 use icelock_site::yaml::Node;
 use icelock_site::{Site, Source};
-use icelock_trust::{Error, Result, text};
 
 use super::{Aggregate, Dimension, Disclosure, Grain, Join, Metric, MetricFile, RowFilter};
 
@@ -22,9 +22,9 @@ impl MetricFile {
     pub(super) fn parse(source: &Source, site: &Site) -> Result<Self> {
         let root = Node::parse(source)?;
         if let Some(format) = root.get("format") {
-            icelock_trust::refuse_newer(&source.name, format.whole_number()?.cast_signed(), 1)?;
+            icelock_base::refuse_newer(&source.name, format.whole_number()?.cast_signed(), 1)?;
         }
-        root.allow(&[&KEYS])?;
+        root.require_known_keys(&[&KEYS])?;
         let (label, duration) = (root.require("label")?, |node: &Node| {
             humantime::parse_duration(node.text()?)
                 .map_err(|_| node.error("this is not a length of time").hint("write it like 36h or 7d"))
@@ -63,7 +63,7 @@ impl MetricFile {
 
     /// One with several `grains` stands for one dimension for each, named like `departed.month`.
     fn add_dimension(&mut self, node: &Node, site: &Site) -> Result<()> {
-        node.allow(&[
+        node.require_known_keys(&[
             &["name", "description", "expr", "label", "join"],
             if node.get("grains").is_some() { &["grains"] } else { &["grain"] },
         ])?;
@@ -94,7 +94,7 @@ impl MetricFile {
     fn add_metric(&mut self, node: &Node, site: &Site) -> Result<()> {
         let agg = parsed(node.require("agg")?)
             .map_err(|error| error.hint("use one of those: others can show a single record"))?;
-        node.allow(&[
+        node.require_known_keys(&[
             &["name", "description", "agg", "label"],
             if agg == Aggregate::Ratio { &["numerator", "denominator"] } else { &["expr", "filter"] },
         ])?;
@@ -146,7 +146,7 @@ impl MetricFile {
 }
 
 fn join(node: &Node) -> Result<Join> {
-    node.allow(&[&["name", "table", "on"]])?;
+    node.require_known_keys(&[&["name", "table", "on"]])?;
     let on = node.require("on")?;
     if on.entries().is_empty() {
         return Err(on.error("this pairs no columns").hint("write it like {own_column: their_column}"));
@@ -180,7 +180,7 @@ pub(super) fn require_known_names(source: &Source, site: &Site) -> Result<()> {
 }
 
 fn row_filter(node: &Node) -> Result<RowFilter> {
-    node.allow(&[&["people", "destinations", "where"]])?;
+    node.require_known_keys(&[&["people", "destinations", "where"]])?;
     let names =
         |key: &str| node.list_of(key)?.iter().map(|name| Ok(name.text()?.to_owned())).collect::<Result<Vec<_>>>();
     let people = names("people")?;

@@ -1,8 +1,8 @@
 //! An edit of a metric file may await review, or lie beside a broken one. What it takes away is taken all the same.
 
+use icelock_base::{Error, Result};
 use icelock_disclosure::Dominance;
 use icelock_site::{Site, Source, TableName};
-use icelock_trust::{Error, Result};
 
 use super::{Disclosure, MetricFile, Metrics};
 

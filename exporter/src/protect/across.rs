@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use icelock_disclosure::{Breach, Budget, Cell, Counted, Judge, Problem, TooLarge, Verdict, choose};
+use icelock_disclosure::{
+    Breach, Budget, Cell, CellVerdict, Counted, Judge, Problem, TooLarge, choose_cells_to_withhold,
+};
 
 use super::cells::{Split, Splits};
 use super::judges::group_of;
@@ -149,7 +151,7 @@ pub fn withhold(
             for (among, figures) in vectors(groups, &told.inquiry, topic) {
                 let split = splits.of(&told.inquiry);
                 let cell_at = sets.cells(&told.inquiry, split, among);
-                budget.keep(split.sets.len())?;
+                budget.spend_on_memory(split.sets.len())?;
                 let mut is_told = vec![false; split.sets.len()];
                 for (key, leaves) in &told.cells {
                     if let Some(place) = split.places.get(key) {
@@ -158,8 +160,8 @@ pub fn withhold(
                 }
                 for (place, is_told) in is_told.into_iter().enumerate() {
                     match is_told {
-                        true => problem.told.push((release, cell_at(place))),
-                        false => problem.untold.push(cell_at(place)),
+                        true => problem.released.push((release, cell_at(place))),
+                        false => problem.withheld.push(cell_at(place)),
                     }
                 }
             }
@@ -175,17 +177,17 @@ pub fn withhold(
                 let cell = cell_at(split.places[*key]);
                 if figures.iter().any(|figure| matches!(fates[row][*figure], Fate::Leaves)) {
                     asked.push((row, figures));
-                    problem.asked.push(cell);
+                    problem.requested.push(cell);
                 } else {
-                    problem.untold.push(cell);
+                    problem.withheld.push(cell);
                 }
             }
         }
         problem.sets = sets.all;
-        let outcome = choose(&problem, budget)?;
+        let outcome = choose_cells_to_withhold(&problem, budget)?;
         exposed.extend(outcome.exposed.into_iter().filter(|_| topic.is_exact(&kinds)));
         for ((row, figures), verdict) in asked.into_iter().zip(outcome.verdicts) {
-            let Verdict::Withheld { with, reveals } = verdict else { continue };
+            let CellVerdict::Withheld { with, reveals } = verdict else { continue };
             for figure in figures {
                 if matches!(fates[row][*figure], Fate::Leaves) {
                     fates[row][*figure] = Fate::WouldReveal { with: with.clone(), breach: reveals };

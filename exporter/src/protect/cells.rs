@@ -98,7 +98,7 @@ impl Groups {
         let keys = Vec::from_iter(dimensions.iter().map(|sql| &self.keys[*sql]));
         let mut split = Split::default();
         for totalled in 0..if *has_totals { 1 << keys.len() } else { 1 } {
-            budget.keep(read.len())?;
+            budget.spend_on_memory(read.len())?;
             let is_split = |place: usize| !has_totals || totalled >> place & 1 == 0;
             let splitting = Vec::from_iter(
                 keys.iter().enumerate().filter(|(place, _)| is_split(*place)).map(|(_, key)| &key.codes),

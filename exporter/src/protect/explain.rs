@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use icelock_base::{Check, Finding, text};
 use icelock_disclosure::Breach;
-use icelock_trust::{Check, Finding, text};
 
 use super::{Fate, Remembered};
 use crate::permit::Plan;

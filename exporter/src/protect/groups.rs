@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use icelock_disclosure::{Counted, Shares};
+use icelock_base::{ErrorKind, Result, text};
+use icelock_disclosure::{Contributions, Counted};
 use icelock_lakehouse::{PART_COLUMN, QueryFailure, Table, quoted};
-use icelock_trust::{ErrorKind, Result, text};
 
 use super::Remembered;
 use super::matcher::Matcher;
@@ -26,7 +26,7 @@ pub struct Groups {
     pub presence: Vec<u32>,
     /// Each says whether the rows are in each of `snapshots`, and then in each version from before a purge.
     pub presences: Vec<Vec<bool>>,
-    pub shares: BTreeMap<Tallied, Shares>,
+    pub shares: BTreeMap<Tallied, Contributions>,
     /// By the SQL of a count's condition, or of a flag's value.
     pub(super) counted: BTreeMap<String, Vec<Counted>>,
 }
@@ -91,9 +91,9 @@ impl Groups {
             }
             for (_, measure) in one.measures().filter(|(_, measure)| inquiry.bears_on(measure)) {
                 keys.extend(measure.conditions());
-                groups
-                    .shares
-                    .extend([None, measure.value.clone()].map(|value| ((one.unit.clone(), value), Shares::default())));
+                groups.shares.extend(
+                    [None, measure.value.clone()].map(|value| ((one.unit.clone(), value), Contributions::default())),
+                );
                 distinct.extend(&measure.distinct);
             }
             if is_guarded {
@@ -106,7 +106,10 @@ impl Groups {
         }
         let highest_threshold = all().map(|one| one.rules.min_units).max().unwrap_or(0);
         for value in distinct {
-            groups.shares.entry((Some(value.clone()), None)).or_insert(Shares::capped(highest_threshold as usize));
+            groups
+                .shares
+                .entry((Some(value.clone()), None))
+                .or_insert(Contributions::capped(highest_threshold as usize));
         }
         let mut sql = exporter.sql()?;
         let source = Source::register(&mut sql, table, &groups.snapshots, &exporter.site.layout.cache(&table.name))?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, UInt32Array};
 use arrow::compute::take_arrays;
 use arrow::datatypes::Int64Type;
-use icelock_trust::{Context, Result};
+use icelock_base::{Context, Result};
 
 use super::reader::{Reader, encode, numbers};
 

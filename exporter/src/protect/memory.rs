@@ -3,10 +3,10 @@
 
 use std::collections::BTreeSet;
 
+use icelock_base::{Check, Digest, Finding, Report, Result, text};
 use icelock_lakehouse::Table;
-use icelock_ledger::{Event, ExportDossier, Kind, Recorded, Request, RequestId, Search, Session, State};
+use icelock_ledger::{Event, EventKind, ExportDossier, Kind, Recorded, Request, RequestId, Search, Session, State};
 use icelock_site::TableName;
-use icelock_trust::{Check, Digest, Finding, Report, Result, text};
 use serde::{Deserialize, Serialize};
 
 use super::purged::PurgedGroup;
@@ -14,7 +14,7 @@ use crate::Exporter;
 use crate::inquiry::{Inquiry, Key};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Told {
+pub struct ReleasedCells {
     pub inquiry: Inquiry,
     /// Each with, for each figure, whether it was told.
     pub cells: Vec<(Key, Vec<bool>)>,
@@ -34,7 +34,7 @@ pub struct Remembered {
     /// As `forget` names it.
     pub id: String,
     pub has_expired: bool,
-    pub told: Told,
+    pub told: ReleasedCells,
     /// The annexes that have this, but for those of exports that may yet end unseen.
     pub lasting_annexes: Vec<Digest>,
 }
@@ -46,7 +46,7 @@ struct Telling {
     is_lasting: bool,
 }
 
-impl Told {
+impl ReleasedCells {
     pub fn new(inquiry: Inquiry, cells: Vec<(Key, Vec<bool>)>) -> Self {
         Self { inquiry, cells, is_approximate: false, purged: Vec::new(), purges: BTreeSet::new() }
     }
@@ -63,7 +63,7 @@ impl Exporter<'_> {
                 forgotten.push(id);
                 continue;
             }
-            let Some(mut told) = session.kept::<Told>(&annex)? else { continue };
+            let Some(mut told) = session.kept::<ReleasedCells>(&annex)? else { continue };
             told.inquiry.follow_renames(&former_names);
             if diminished.get(&told.inquiry.snapshot).is_some_and(|changes| !changes.is_subset(&told.purges)) {
                 told.is_approximate = true;
@@ -90,7 +90,7 @@ impl Exporter<'_> {
                 "it is not protected against {}, as the site's `forget` says",
                 text::clipped(&text::list(forgotten))
             );
-            report.ran(Check::Disclosure, "what the site has chosen to forget", [on_method(problem)]);
+            report.record_check(Check::Disclosure, "what the site has chosen to forget", [on_method(problem)]);
         }
         // Snapshots expire, and a purge changes them. What was asked is still known, and the nearest rows must serve.
         let (history, mut blurred) = (table.history(), Vec::new());
@@ -108,7 +108,7 @@ impl Exporter<'_> {
             let finding = on_method(problem).hint(
                 "compare with those releases yourself; agents are refused until `forget` under [exports] names them",
             );
-            report.ran(Check::Disclosure, "the snapshots of earlier releases", [finding]);
+            report.record_check(Check::Disclosure, "the snapshots of earlier releases", [finding]);
         }
         Ok(memory)
     }
@@ -117,7 +117,9 @@ impl Exporter<'_> {
     pub fn snapshots_in_use(&self, table: &TableName) -> Result<BTreeSet<i64>> {
         let (mut session, mut used) = (self.ledger.read()?, Vec::new());
         let mut exports = session.awaiting(Kind::Export)?;
-        for id in session.all("requested", Some(table))?.into_iter().filter_map(|recorded| recorded.entry.request) {
+        for id in
+            session.all(EventKind::Requested, Some(table))?.into_iter().filter_map(|recorded| recorded.entry.request)
+        {
             let request = session.request(id)?;
             if request.was_given_up()
                 && !self.site.exports.forget.contains(&id.to_string())
@@ -132,7 +134,7 @@ impl Exporter<'_> {
             used.extend(session.dossier(&request)?.export().and_then(|export| export.joined.get(table)));
         }
         for Recorded { position, entry, .. } in
-            [session.all("called", Some(table))?, session.all("recalled", Some(table))?].concat()
+            [session.all(EventKind::Called, Some(table))?, session.all(EventKind::Recalled, Some(table))?].concat()
         {
             let name = match entry.event {
                 Event::Called { told: Some(_), .. } => format!("entry {position}"),
@@ -152,7 +154,7 @@ impl Exporter<'_> {
         request: &Request,
         export: &ExportDossier,
     ) -> Result<bool> {
-        let views = Search { request: Some(request.id), event: Some("viewed".to_owned()), ..Search::default() };
+        let views = Search { request: Some(request.id), event: Some(EventKind::Viewed), ..Search::default() };
         let discloses = |Recorded { entry, .. }: &Recorded| match entry.event {
             Event::Viewed { disclosed: Some(disclosed), .. } => disclosed,
             // Version 0.1.0 did not record it, so today's clearance must tell.
@@ -169,7 +171,9 @@ impl Exporter<'_> {
 
     fn tellings(&self, session: &mut Session<'_>, table: &TableName) -> Result<Vec<Telling>> {
         let mut tellings = Vec::new();
-        for id in session.all("requested", Some(table))?.into_iter().filter_map(|recorded| recorded.entry.request) {
+        for id in
+            session.all(EventKind::Requested, Some(table))?.into_iter().filter_map(|recorded| recorded.entry.request)
+        {
             let request = session.request(id)?;
             let dossier = session.dossier(&request)?;
             let Some((export, annex)) = dossier.export().and_then(|export| Some((export, export.told?))) else {
@@ -181,7 +185,7 @@ impl Exporter<'_> {
             }
         }
         for Recorded { position, entry, .. } in
-            [session.all("called", Some(table))?, session.all("recalled", Some(table))?].concat()
+            [session.all(EventKind::Called, Some(table))?, session.all(EventKind::Recalled, Some(table))?].concat()
         {
             match entry.event {
                 Event::Called { told: Some(annex), .. } => {

@@ -15,13 +15,13 @@ mod source;
 use std::collections::BTreeSet;
 
 use arrow::datatypes::DataType;
+use icelock_base::{Check, Error, Report, Result};
 use icelock_disclosure::{Breach, Budget, TooLarge};
-use icelock_trust::{Check, Error, Report, Result};
 
 use self::cells::Splits;
 use self::explain::Explainer;
 pub use self::groups::Groups;
-pub use self::memory::{Remembered, Told};
+pub use self::memory::{ReleasedCells, Remembered};
 use crate::inquiry::{Inquiry, Key};
 use crate::metrics::Aggregate;
 use crate::permit::Plan;
@@ -34,12 +34,12 @@ pub const ALL: &str = "(all)";
 
 /// A result from which all that must be withheld is gone. Only this can be frozen.
 pub struct Protected {
-    pub sheet: Sheet,
+    sheet: Sheet,
     /// Of the sheet's columns.
-    pub kinds: Vec<DataType>,
+    kinds: Vec<DataType>,
     /// The first cells that lost a figure, by their dimensions, and why.
-    pub withheld: Sheet,
-    pub told: Told,
+    withheld: Sheet,
+    told: ReleasedCells,
 }
 
 /// Of one figure.
@@ -58,6 +58,25 @@ enum Fate {
 }
 
 impl Protected {
+    /// Returns the rows that may leave.
+    pub fn sheet(&self) -> &Sheet {
+        &self.sheet
+    }
+
+    pub fn column_types(&self) -> &[DataType] {
+        &self.kinds
+    }
+
+    /// Returns the first cells that lost a figure, and why. Only reviewers see these.
+    pub fn withheld(&self) -> &Sheet {
+        &self.withheld
+    }
+
+    /// Returns the cells against which later exports must be protected.
+    pub fn released_cells(&self) -> &ReleasedCells {
+        &self.told
+    }
+
     pub(crate) fn of(
         exporter: &Exporter<'_>,
         (plan, inquiry): (&Plan<'_>, &Inquiry),
@@ -97,7 +116,7 @@ impl Protected {
                 rows: Vec::new(),
             },
             sheet: Sheet { columns: headings, rows: Vec::new() },
-            told: Told::new(inquiry.clone(), Vec::new()),
+            told: ReleasedCells::new(inquiry.clone(), Vec::new()),
             kinds,
         };
         let mut explainer = Explainer::new(plan, memory);
@@ -111,7 +130,7 @@ impl Protected {
             "{}; nothing that fails those can be worked out from all releases together",
             plan.file.disclosure.describe()
         );
-        report.ran(Check::Disclosure, detail, explainer.warnings(&exposed));
+        report.record_check(Check::Disclosure, detail, explainer.warnings(&exposed));
         Ok(protected)
     }
 

@@ -6,14 +6,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use icelock_disclosure::{Breach, MOST_DOMINANT, Shares};
+use icelock_base::{ErrorKind, Report, Result};
+use icelock_disclosure::{Breach, Contributions, MOST_DOMINANT};
 use icelock_lakehouse::{QueryFailure, Table};
 use icelock_ledger::{Entry, Erasure, Event, RequestId};
-use icelock_trust::{ErrorKind, Report, Result};
 use serde::{Deserialize, Serialize};
 
 use super::groups::Tallied;
-use super::{Groups, Remembered, Told};
+use super::{Groups, ReleasedCells, Remembered};
 use crate::Exporter;
 use crate::inquiry::{Condition, Inquiry, Key};
 
@@ -73,7 +73,7 @@ impl Exporter<'_> {
         };
         let groups = match Groups::read(self, table, &everything, &memory) {
             Ok(groups) => groups,
-            Err(QueryFailure::Ours(fault)) if fault.kind == ErrorKind::Fault => return Err(fault),
+            Err(QueryFailure::Internal(fault)) if fault.kind == ErrorKind::Fault => return Err(fault),
             // Nothing may hold up a purge. Without a note, every cell is taken to have lost rows.
             Err(_) => return Ok(()),
         };
@@ -83,7 +83,7 @@ impl Exporter<'_> {
             for known in &memory {
                 let lost = groups.purged_from(&known.told, &purged, purge);
                 for annex in &known.lasting_annexes {
-                    let Some((stale, mut told)) = transaction.standing_for::<Told>(annex)? else { continue };
+                    let Some((stale, mut told)) = transaction.standing_for::<ReleasedCells>(annex)? else { continue };
                     told.purged.retain(|group| group.purge != Some(purge));
                     told.purged.extend(lost.iter().cloned());
                     told.purges.insert(purge);
@@ -97,7 +97,7 @@ impl Exporter<'_> {
     }
 }
 
-impl Told {
+impl ReleasedCells {
     /// A purged group keeps a value only for as long as a cell that was told has it.
     pub fn forget_untold_values(&mut self) {
         let mut told = HashSet::new();
@@ -157,7 +157,7 @@ impl Groups {
     }
 
     /// Of the groups that are being purged, those that a request read.
-    fn purged_from(&self, told: &Told, purged: &[u32], purge: RequestId) -> Vec<PurgedGroup> {
+    fn purged_from(&self, told: &ReleasedCells, purged: &[u32], purge: RequestId) -> Vec<PurgedGroup> {
         let inquiry = &told.inquiry;
         let snapshot = self.stand_in_of(inquiry);
         let mut read = purged.to_vec();
@@ -217,7 +217,7 @@ impl PurgedGroup {
     /// `numbers` gives each purged unit a number that no real one has.
     fn add_to(
         &self,
-        shares: &mut Shares,
+        shares: &mut Contributions,
         (unit, value): &Tallied,
         group: u32,
         numbers: &mut HashMap<(RequestId, u32), u32>,
@@ -242,7 +242,7 @@ impl PurgedGroup {
 }
 
 /// Each request's place in `diminished` is its version.
-fn merge<'a>(diminished: &[&'a Told]) -> Vec<Merged<'a>> {
+fn merge<'a>(diminished: &[&'a ReleasedCells]) -> Vec<Merged<'a>> {
     let mut all = Vec::<Merged<'a>>::new();
     let mut places = HashMap::new();
     for (version, told) in diminished.iter().enumerate() {

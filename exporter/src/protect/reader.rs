@@ -5,9 +5,9 @@ use arrow::compute::take_arrays;
 use arrow::datatypes::{Float64Type, Int64Type};
 use arrow::row::{RowConverter, Rows as Encoded, SortField};
 use foldhash::{HashMap, HashMapExt};
-use icelock_contracts::{Cell, Recent, each_cell, show_cell};
+use icelock_base::{Context, Error, Result, text};
+use icelock_contracts::{Cell, RecentCache, each_cell, show_cell};
 use icelock_disclosure::MOST_DOMINANT;
-use icelock_trust::{Context, Error, Result, text};
 
 use super::Groups;
 
@@ -179,24 +179,24 @@ fn twins(keys: &[ArrayRef]) -> Vec<u32> {
     for column in keys {
         let mut same = Vec::from_iter(0..rows as u32);
         if let Some(texts) = column.as_string_opt::<i32>() {
-            let mut recent = Recent::new(slots);
-            (0..rows).for_each(|row| same[row] = recent.or_ask_about(texts, row, || row as u32));
+            let mut recent = RecentCache::new(slots);
+            (0..rows).for_each(|row| same[row] = recent.get_or_compute_for_row(texts, row, || row as u32));
         } else {
-            let mut recent = Recent::new(slots);
+            let mut recent = RecentCache::new(slots);
             _ = each_cell(column, |row, cell| {
-                if let Cell::Whole(number) = cell
+                if let Cell::Integer(number) = cell
                     && let Ok(number) = i64::try_from(number)
                 {
-                    same[row] = recent.or_ask(number, || row as u32);
+                    same[row] = recent.get_or_compute(number, || row as u32);
                 }
             });
         }
         if let Some(nulls) = column.nulls() {
             (!nulls.inner()).set_indices().for_each(|row| same[row] = u32::MAX);
         }
-        let mut recent = Recent::new(slots);
+        let mut recent = RecentCache::new(slots);
         for ((twin, same), row) in twins.iter_mut().zip(same).zip(0..) {
-            *twin = recent.or_ask(i64::from(*twin) << 32 | i64::from(same), || row);
+            *twin = recent.get_or_compute(i64::from(*twin) << 32 | i64::from(same), || row);
         }
     }
     twins

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
+use icelock_base::Result;
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
 use icelock_lakehouse::{PART_COLUMN, Sql, Table, quoted};
-use icelock_trust::Result;
 
 pub struct Source {
     /// It gives the table's columns, and the number of each row's part.

@@ -10,6 +10,7 @@ pub use self::gzip::metadata_json;
 pub use self::rest::RestCatalog;
 pub use self::sql::SqlCatalog;
 
+/// The catalog that a site keeps its tables in.
 #[expect(clippy::large_enum_variant, reason = "a site has one, behind a pointer")]
 pub enum Catalog {
     Sql(SqlCatalog),

@@ -1,14 +1,14 @@
-//! Iceberg's SQL catalog: for each table, a pointer to its metadata file.
+//! Iceberg's SQL catalog, which keeps for each table a pointer to its metadata file.
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Mutex, PoisonError};
 
+use icelock_base::{Error, ErrorKind, Result};
 use icelock_site::{TableName, durable};
 use icelock_store::{Address, Argument, Database, Migration};
-use icelock_trust::{Error, ErrorKind, Result};
 
-const NAME: &str = "icelock";
-const PART: &str = "catalog";
+const CATALOG_NAME: &str = "icelock";
+const DATABASE_PART: &str = "catalog";
 const MIGRATIONS: &[Migration] = &[Migration { sqlite: SCHEMA, postgres: SCHEMA }];
 
 /// The tables that the JDBC catalog and PyIceberg's SQL catalog expect.
@@ -30,47 +30,60 @@ const SCHEMA: &str = "
         PRIMARY KEY (catalog_name, namespace, property_key)
     );";
 
-/// A site opens without it, so that its loss can be repaired.
+/// The catalog in SQLite or PostgreSQL. A site opens even if the database is gone, so that its loss can be repaired.
 pub struct SqlCatalog {
     address: Address,
-    /// With the identity of its file, since a repair puts another file in the place of a lost one.
-    connected: Mutex<Option<(Database, Option<u64>)>>,
+    connection: Mutex<Option<Connection>>,
+}
+
+struct Connection {
+    database: Database,
+    /// The inode of the SQLite file at the time of connecting. A repair puts another file in the place of a lost one.
+    inode: Option<u64>,
 }
 
 impl SqlCatalog {
-    /// Or brings it up to date.
+    /// Creates the catalog, or brings an existing one up to date.
     pub fn create(address: Address) -> Result<Self> {
         if let Address::File { path, .. } = &address {
             fs_err::OpenOptions::new().create(true).append(true).open(path)?;
             durable::sync_folder(durable::parent(path))?;
         }
-        let mut database = Database::connect(address.clone(), lost)?;
-        database.writing(PART, |database| database.migrate(PART, MIGRATIONS))?;
-        Ok(Self { connected: Some((database, file_of(&address))).into(), address })
+
+        let mut database = Database::connect(address.clone(), lost_error)?;
+        database.in_write_transaction(DATABASE_PART, |database| database.migrate(DATABASE_PART, MIGRATIONS))?;
+
+        let connection = Connection { database, inode: inode_of(&address) };
+        Ok(Self { address, connection: Mutex::new(Some(connection)) })
     }
 
+    /// Opens the catalog. If it is lost or damaged, this succeeds and each later use fails.
     pub fn open(address: Address) -> Result<Self> {
-        let catalog = Self { address, connected: Mutex::default() };
-        match catalog.with(|_| Ok(())) {
+        let catalog = Self { address, connection: Mutex::default() };
+        match catalog.with_database(|_| Ok(())) {
             Err(error) if error.kind != ErrorKind::Refused => Err(error),
             _ => Ok(catalog),
         }
     }
 
-    /// Makes an empty one in the place of one that is lost. A damaged file stays beside it.
+    /// Makes an empty catalog in the place of one that is lost. A damaged file is kept beside the new one.
     pub fn replace_if_lost(&self) -> Result<()> {
         if !self.is_lost()? {
             return Ok(());
         }
-        *self.connected.lock().unwrap_or_else(PoisonError::into_inner) = None;
+
+        *self.connection.lock().unwrap_or_else(PoisonError::into_inner) = None;
         if let Address::File { path, .. } = &self.address
             && path.exists()
         {
             fs_err::rename(path, path.with_added_extension("damaged"))?;
         }
-        Self::create(self.address.clone()).map(drop)
+
+        Self::create(self.address.clone())?;
+        Ok(())
     }
 
+    /// Returns whether the catalog is missing or damaged.
     pub fn is_lost(&self) -> Result<bool> {
         // Between them, these read each table and each index.
         let queries = [
@@ -79,28 +92,40 @@ impl SqlCatalog {
             "SELECT max(property_value) FROM iceberg_namespace_properties",
             "SELECT max(property_key) FROM iceberg_namespace_properties",
         ];
-        match self.with(|database| queries.iter().try_for_each(|sql| database.rows::<()>(sql, &[]).map(drop))) {
+        let outcome = self.with_database(|database| {
+            for sql in queries {
+                database.rows::<()>(sql, &[])?;
+            }
+            Ok(())
+        });
+
+        match outcome {
             Ok(()) => Ok(false),
             Err(error) if error.kind == ErrorKind::Refused => Ok(true),
             Err(error) => Err(error),
         }
     }
 
+    /// Returns the location of the table's current metadata file, or `None` if the catalog has no such table.
     pub fn pointer(&self, table: &TableName) -> Result<Option<String>> {
         let sql = "SELECT metadata_location FROM iceberg_tables WHERE catalog_name = $1 AND table_namespace = $2 AND table_name = $3";
-        let mut rows = self.with(|database| database.rows::<(Option<String>,)>(sql, &key(table)))?;
+        let mut rows = self.with_database(|database| database.rows::<(Option<String>,)>(sql, &table_key(table)))?;
         Ok(rows.pop().and_then(|(pointer,)| pointer))
     }
 
+    /// Returns the full name of every table.
     pub fn tables(&self) -> Result<Vec<String>> {
         let sql = "SELECT table_namespace || '.' || table_name FROM iceberg_tables WHERE catalog_name = $1";
-        let rows = self.with(|database| database.rows::<(String,)>(sql, &[Argument::text(NAME)]))?;
+        let rows = self.with_database(|database| database.rows::<(String,)>(sql, &[Argument::text(CATALOG_NAME)]))?;
         Ok(rows.into_iter().map(|(name,)| name).collect())
     }
 
-    /// With whatever other engines keep in it. What `copy` has already stays as it is.
+    /// Copies the catalog, with whatever other engines keep in it. Rows that `copy` already has stay as they are.
     pub fn copy_to(&self, copy: &Self) -> Result<()> {
         type Cell = Option<String>;
+        type PaddedRow = (Cell, Cell, Cell, Cell, Cell, Cell);
+
+        // Each entry has a table, its columns, and the padding that brings a row to six cells.
         let tables = [
             (
                 "iceberg_tables",
@@ -113,14 +138,18 @@ impl SqlCatalog {
                 ", CAST(NULL AS TEXT), CAST(NULL AS TEXT)",
             ),
         ];
-        copy.writing(|copy| {
+
+        copy.write_transaction(|copy| {
             for (table, columns, padding) in tables {
                 let count = columns.split(',').count();
-                let places = icelock_trust::text::list((1..=count).map(|n| format!("${n}")));
+                let places = icelock_base::text::list((1..=count).map(|n| format!("${n}")));
                 let insert = format!("INSERT INTO {table} ({columns}) VALUES ({places}) ON CONFLICT DO NOTHING");
                 let select = format!("SELECT {columns}{padding} FROM {table}");
-                for row in self.with(|database| database.rows::<(Cell, Cell, Cell, Cell, Cell, Cell)>(&select, &[]))? {
-                    copy.execute(&insert, &<[Cell; 6]>::from(row).map(Argument::Text)[..count])?;
+
+                let rows = self.with_database(|database| database.rows::<PaddedRow>(&select, &[]))?;
+                for row in rows {
+                    let arguments = <[Cell; 6]>::from(row).map(Argument::Text);
+                    copy.execute(&insert, &arguments[..count])?;
                 }
             }
             Ok(())
@@ -140,60 +169,72 @@ impl SqlCatalog {
                  VALUES ($1, $2, $3, $4, $5, 'TABLE') ON CONFLICT DO NOTHING RETURNING 1"
             }
         };
-        let namespace =
+        let insert_namespace =
             "INSERT INTO iceberg_namespace_properties VALUES ($1, $2, 'exists', 'true') ON CONFLICT DO NOTHING";
-        let arguments = [&key(table)[..], &[Argument::text(to), Argument::Text(from.map(str::to_owned))]].concat();
-        self.writing(|database| {
-            database.execute(namespace, &arguments[..2])?;
-            Ok(database.rows::<()>(sql, &arguments)?.len() == 1)
+
+        let mut arguments = Vec::from(table_key(table));
+        arguments.push(Argument::text(to));
+        arguments.push(Argument::Text(from.map(str::to_owned)));
+
+        self.write_transaction(|database| {
+            database.execute(insert_namespace, &arguments[..2])?;
+            let changed_rows = database.rows::<()>(sql, &arguments)?;
+            Ok(changed_rows.len() == 1)
         })
     }
 
     pub fn remove(&self, table: &TableName) -> Result<()> {
         let sql = "DELETE FROM iceberg_tables WHERE catalog_name = $1 AND table_namespace = $2 AND table_name = $3";
-        self.writing(|database| database.execute(sql, &key(table)))
+        self.write_transaction(|database| database.execute(sql, &table_key(table)))
     }
 
-    fn writing<T>(&self, work: impl FnOnce(&mut Database) -> Result<T>) -> Result<T> {
-        self.with(|database| database.writing(PART, work))
+    fn write_transaction<T>(&self, work: impl FnOnce(&mut Database) -> Result<T>) -> Result<T> {
+        self.with_database(|database| database.in_write_transaction(DATABASE_PART, work))
     }
 
-    fn with<T>(&self, work: impl FnOnce(&mut Database) -> Result<T>) -> Result<T> {
-        let mut connected = self.connected.lock().unwrap_or_else(PoisonError::into_inner);
-        let file = file_of(&self.address);
-        let database = match connected.take() {
-            Some((database, same)) if same == file => database,
+    /// Runs `work` on the database. Connects first if there is no connection, or if the file has been replaced.
+    fn with_database<T>(&self, work: impl FnOnce(&mut Database) -> Result<T>) -> Result<T> {
+        let mut cached = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
+        let inode = inode_of(&self.address);
+        let database = match cached.take() {
+            Some(connection) if connection.inode == inode => connection.database,
             _ => self.connect()?,
         };
-        work(&mut connected.insert((database, file)).0)
+
+        let connection = cached.insert(Connection { database, inode });
+        work(&mut connection.database)
     }
 
     fn connect(&self) -> Result<Database> {
-        let missing = || lost(format!("there is none in {}", self.address));
-        if !matches!(self.address, Address::Postgres(_)) && file_of(&self.address).is_none() {
+        let missing = || lost_error(format!("there is none in {}", self.address));
+        let is_sqlite = !matches!(self.address, Address::Postgres(_));
+        if is_sqlite && inode_of(&self.address).is_none() {
             return Err(missing());
         }
-        let mut database = Database::connect(self.address.clone(), lost)?;
-        if database.version(PART, MIGRATIONS)? < MIGRATIONS.len() {
+
+        let mut database = Database::connect(self.address.clone(), lost_error)?;
+        if database.version(DATABASE_PART, MIGRATIONS)? < MIGRATIONS.len() {
             return Err(missing());
         }
         Ok(database)
     }
 }
 
-fn lost(cause: String) -> Error {
+/// Returns the error for a lost catalog. Its kind, `Refused`, is how a loss is told from other failures.
+fn lost_error(cause: String) -> Error {
     Error::refused(format!("this site's catalog is lost or damaged: {cause}"))
         .hint("`icelock table repair TABLE` rebuilds it, a table at a time; for a new site, run `icelock init`")
 }
 
-/// The inode of an SQLite database that is there.
-fn file_of(address: &Address) -> Option<u64> {
+/// Returns the inode of an SQLite database, or `None` if the file is missing or the database is PostgreSQL.
+fn inode_of(address: &Address) -> Option<u64> {
     match address {
         Address::File { path, .. } | Address::Copy(path) => path.metadata().ok().map(|found| found.ino()),
         Address::Postgres(_) => None,
     }
 }
 
-fn key(table: &TableName) -> [Argument; 3] {
-    [NAME, table.namespace(), table.name()].map(Argument::text)
+/// Returns the primary key of a table's row in `iceberg_tables`.
+fn table_key(table: &TableName) -> [Argument; 3] {
+    [CATALOG_NAME, table.namespace(), table.name()].map(Argument::text)
 }

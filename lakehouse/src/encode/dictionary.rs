@@ -1,3 +1,5 @@
+//! Builds the dictionary of one column chunk.
+
 use std::hash::Hash;
 
 use foldhash::HashMap;
@@ -11,15 +13,16 @@ pub struct Dictionary<V> {
 }
 
 impl<V: Hash + Eq + Copy> Dictionary<V> {
-    /// Past this, the sample misjudged the column, and its later pages go without.
-    const MOST_BYTES: usize = 1 << 20;
+    /// If a dictionary grows past this size, the sample misjudged the column, and its later pages are written plain.
+    const MAX_BYTES: usize = 1 << 20;
 
+    /// Returns the value's code. A new value gets the next code, and `write_plain` appends it to the dictionary page.
     #[inline(never)]
-    pub fn code(&mut self, value: V, write: impl FnOnce(V, &mut Vec<u8>)) -> u32 {
-        let next = self.codes.len() as u32;
+    pub fn code(&mut self, value: V, write_plain: impl FnOnce(V, &mut Vec<u8>)) -> u32 {
+        let next_code = self.codes.len() as u32;
         *self.codes.entry(value).or_insert_with(|| {
-            write(value, &mut self.plain);
-            next
+            write_plain(value, &mut self.plain);
+            next_code
         })
     }
 
@@ -32,6 +35,6 @@ impl<V: Hash + Eq + Copy> Dictionary<V> {
     }
 
     pub fn has_room(&self) -> bool {
-        self.plain.len() < Self::MOST_BYTES
+        self.plain.len() < Self::MAX_BYTES
     }
 }

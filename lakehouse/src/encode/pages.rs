@@ -1,4 +1,4 @@
-//! A flat column's encoded pages, compressed and framed as one column chunk.
+//! Compresses a flat column's encoded pages, and frames them as one column chunk.
 
 use arrow::array::{Array, ArrayRef};
 use bytes::Bytes;
@@ -12,154 +12,202 @@ use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
 use zstd::bulk::Compressor;
 
-use super::bits;
+use super::{Chunk, bits};
 
-/// What one thread uses again for each page.
-pub struct Workbench {
+/// The compressor and the buffer that one thread reuses for each page.
+pub struct PageScratch {
     compressor: Compressor<'static>,
     page: Vec<u8>,
 }
 
-pub struct Pages<'a> {
+/// Collects the pages of one column chunk.
+pub struct ChunkWriter<'a> {
     pub leaf: ColumnDescPtr,
-    bench: &'a mut Workbench,
-    /// They wait here because the dictionary, which is known last, stands first.
+    scratch: &'a mut PageScratch,
+    /// The pages wait here because the dictionary, which is known last, stands first.
     pages: Vec<CompressedPage>,
 }
 
-impl Workbench {
+impl PageScratch {
     pub fn new() -> std::io::Result<Self> {
         Ok(Self { compressor: Compressor::new(ZstdLevel::default().compression_level())?, page: Vec::new() })
     }
 }
 
-impl<'a> Pages<'a> {
-    pub fn new(leaf: ColumnDescPtr, bench: &'a mut Workbench) -> Self {
-        Self { leaf, bench, pages: Vec::new() }
+impl<'a> ChunkWriter<'a> {
+    pub fn new(leaf: ColumnDescPtr, scratch: &'a mut PageScratch) -> Self {
+        Self { leaf, scratch, pages: Vec::new() }
     }
 
-    /// Starts the page of these rows. The caller appends the values that are not null.
-    pub fn begin(&mut self, rows: &[ArrayRef]) -> &mut Vec<u8> {
-        let page = &mut self.bench.page;
+    /// Starts the page of these rows, and returns its buffer. The caller appends the values that are not null.
+    pub fn begin_page(&mut self, rows: &[ArrayRef]) -> &mut Vec<u8> {
+        let page = &mut self.scratch.page;
         page.clear();
         if self.leaf.max_def_level() > 0 {
-            page.extend([0; 4]);
-            if rows.iter().all(|part| part.null_count() == 0) {
-                bits::run(1, count(rows), 1, page);
-            } else {
-                let mut levels = Vec::with_capacity(count(rows));
-                for part in rows {
-                    match part.nulls() {
-                        Some(nulls) => levels.extend(nulls.iter().map(u64::from)),
-                        None => levels.resize(levels.len() + part.len(), 1),
-                    }
-                }
-                bits::hybrid(&levels, 1, page);
-            }
-            let length = page.len() as u32 - 4;
-            page[..4].copy_from_slice(&length.to_le_bytes());
+            write_definition_levels(rows, page);
         }
         page
     }
 
-    pub fn end(&mut self, rows: &[ArrayRef], encoding: Encoding) -> Result<()> {
+    /// Compresses the page that [`Self::begin_page`] started, and adds it to the chunk.
+    pub fn end_page(&mut self, rows: &[ArrayRef], encoding: Encoding) -> Result<()> {
         let page = Page::DataPage {
-            buf: self.bench.compressor.compress(&self.bench.page)?.into(),
-            num_values: count(rows) as u32,
+            buf: self.scratch.compressor.compress(&self.scratch.page)?.into(),
+            num_values: count_rows(rows) as u32,
             encoding,
             def_level_encoding: Encoding::RLE,
             rep_level_encoding: Encoding::RLE,
             statistics: None,
         };
-        self.pages.push(CompressedPage::new(page, self.bench.page.len()));
+        self.pages.push(CompressedPage::new(page, self.scratch.page.len()));
         Ok(())
     }
 
+    /// Adds a page of codes that refer to a dictionary of `entries` values.
     #[inline(always)]
-    pub fn add_codes(&mut self, rows: &[ArrayRef], codes: &[u64], entries: usize) -> Result<()> {
+    pub fn add_codes_page(&mut self, rows: &[ArrayRef], codes: &[u64], entries: usize) -> Result<()> {
         // Some readers fail on a width of zero.
-        let (page, width) = (self.begin(rows), bits::width_of(entries.saturating_sub(1) as u64).max(1));
+        let width = bits::bit_width(entries.saturating_sub(1) as u64).max(1);
+
+        let page = self.begin_page(rows);
         page.push(width as u8);
-        bits::hybrid(codes, width, page);
-        self.end(rows, Encoding::RLE_DICTIONARY)
+        bits::write_hybrid(codes, width, page);
+        self.end_page(rows, Encoding::RLE_DICTIONARY)
     }
 
-    pub fn add_dictionary(&mut self, plain: &[u8], entries: usize) -> Result<()> {
-        let buf = self.bench.compressor.compress(plain)?.into();
+    /// Puts the dictionary before all other pages.
+    pub fn add_dictionary_page(&mut self, plain: &[u8], entries: usize) -> Result<()> {
+        let buf = self.scratch.compressor.compress(plain)?.into();
         let page =
             Page::DictionaryPage { buf, num_values: entries as u32, encoding: Encoding::PLAIN, is_sorted: false };
         self.pages.insert(0, CompressedPage::new(page, plain.len()));
         Ok(())
     }
 
-    pub fn close(
-        self,
-        statistics: Statistics,
-        index: Option<ColumnIndexBuilder>,
-    ) -> Result<(Bytes, ColumnCloseResult)> {
-        let room = self.pages.iter().map(|page| page.data().len() + 64).sum();
-        let (mut sink, mut offsets) = (TrackedWrite::new(Vec::with_capacity(room)), OffsetIndexBuilder::new());
+    /// Writes the pages with their headers, and returns the chunk with its metadata for the file's footer.
+    pub fn close(self, statistics: Statistics, index: Option<ColumnIndexBuilder>) -> Result<Chunk> {
+        let capacity = self.pages.iter().map(|page| page.data().len() + 64).sum();
+        let mut sink = TrackedWrite::new(Vec::with_capacity(capacity));
         let mut writer = SerializedPageWriter::new(&mut sink);
-        let (mut kinds, mut rows, mut uncompressed, mut first_data) = (Vec::<PageEncodingStats>::new(), 0, 0, None);
+
+        let encoding_stats = count_encodings(&self.pages);
+        let mut offsets = OffsetIndexBuilder::new();
+        let mut rows = 0_u64;
+        let mut uncompressed_bytes = 0_i64;
+        let mut first_data_offset: Option<i64> = None;
         for page in self.pages {
-            let (page_type, encoding, values) = (page.page_type(), page.encoding(), page.num_values());
-            match kinds.last_mut().filter(|last| (last.page_type, last.encoding) == (page_type, encoding)) {
-                Some(last) => last.count += 1,
-                None => kinds.push(PageEncodingStats { page_type, encoding, count: 1 }),
-            }
+            let is_data = page.page_type() == PageType::DATA_PAGE;
+            let values = page.num_values();
             let written = writer.write_page(page)?;
-            uncompressed += written.uncompressed_size as i64;
-            if page_type == PageType::DATA_PAGE {
+
+            uncompressed_bytes += written.uncompressed_size as i64;
+            if is_data {
                 rows += u64::from(values);
-                first_data.get_or_insert(written.offset as i64);
+                first_data_offset.get_or_insert(written.offset as i64);
                 offsets.append_row_count(values.into());
                 offsets.append_offset_and_size(written.offset as i64, written.compressed_size as i32);
             }
         }
         let bytes = Bytes::from(sink.into_inner()?);
+
+        // Only a dictionary can stand before the first data page.
+        let data_offset = first_data_offset.unwrap_or(0);
+        let dictionary_offset = if data_offset > 0 { Some(0) } else { None };
         let metadata = ColumnChunkMetaData::builder(self.leaf)
             .set_compression(Compression::ZSTD(ZstdLevel::default()))
-            .set_encodings(kinds.iter().map(|kind| kind.encoding).chain([Encoding::RLE]).collect())
-            .set_page_encoding_stats(kinds)
+            .set_encodings(encoding_stats.iter().map(|stats| stats.encoding).chain([Encoding::RLE]).collect())
+            .set_page_encoding_stats(encoding_stats)
             .set_num_values(rows as i64)
             .set_total_compressed_size(bytes.len() as i64)
-            .set_total_uncompressed_size(uncompressed)
-            .set_data_page_offset(first_data.unwrap_or(0))
-            .set_dictionary_page_offset(first_data.filter(|offset| *offset > 0).map(|_| 0))
-            .set_statistics(statistics);
+            .set_total_uncompressed_size(uncompressed_bytes)
+            .set_data_page_offset(data_offset)
+            .set_dictionary_page_offset(dictionary_offset)
+            .set_statistics(statistics)
+            .build()?;
+        let column_index = match index {
+            Some(index) => Some(index.build()?),
+            None => None,
+        };
+
         let closed = ColumnCloseResult {
             bytes_written: bytes.len() as u64,
             rows_written: rows,
-            metadata: metadata.build()?,
+            metadata,
             bloom_filter: None,
-            column_index: index.map(ColumnIndexBuilder::build).transpose()?,
+            column_index,
             offset_index: Some(offsets.build()),
         };
-        Ok((bytes, closed))
+        Ok(Chunk::Flat(bytes, closed))
     }
 }
 
-/// A column's rows, cut into pages: readers skip by the page, and hold one whole.
-pub fn cut(parts: &[&ArrayRef], bytes_of: impl Fn(&ArrayRef) -> usize) -> Vec<Vec<ArrayRef>> {
-    const ROWS: usize = 20_000;
-    const BYTES: usize = 1 << 20;
-    let (mut pages, mut page, mut rows, mut bytes) = (Vec::new(), Vec::new(), 0, 0);
+/// Writes into an empty page which rows have a value. The levels follow their own length, which takes four bytes.
+fn write_definition_levels(rows: &[ArrayRef], page: &mut Vec<u8>) {
+    page.extend([0; 4]);
+
+    if rows.iter().all(|part| part.null_count() == 0) {
+        bits::write_run(1, count_rows(rows), 1, page);
+    } else {
+        let mut levels = Vec::with_capacity(count_rows(rows));
+        for part in rows {
+            match part.nulls() {
+                Some(nulls) => levels.extend(nulls.iter().map(u64::from)),
+                None => levels.resize(levels.len() + part.len(), 1),
+            }
+        }
+        bits::write_hybrid(&levels, 1, page);
+    }
+
+    let length = page.len() as u32 - 4;
+    page[..4].copy_from_slice(&length.to_le_bytes());
+}
+
+/// Counts the consecutive pages that have the same type and encoding.
+fn count_encodings(pages: &[CompressedPage]) -> Vec<PageEncodingStats> {
+    let mut stats = Vec::<PageEncodingStats>::new();
+    for page in pages {
+        let page_type = page.page_type();
+        let encoding = page.encoding();
+        match stats.last_mut() {
+            Some(last) if last.page_type == page_type && last.encoding == encoding => last.count += 1,
+            _ => stats.push(PageEncodingStats { page_type, encoding, count: 1 }),
+        }
+    }
+    stats
+}
+
+/// Splits a column's rows into pages of bounded size, because readers skip by the page and hold one whole in memory.
+pub fn split_into_pages(parts: &[&ArrayRef], bytes_of: impl Fn(&ArrayRef) -> usize) -> Vec<Vec<ArrayRef>> {
+    const PAGE_ROWS: usize = 20_000;
+    const PAGE_BYTES: usize = 1 << 20;
+
+    let mut pages = Vec::new();
+    let mut page = Vec::new();
+    let mut rows = 0;
+    let mut bytes = 0;
     for part in parts.iter().filter(|part| !part.is_empty()) {
-        let step = (BYTES / (bytes_of(part) / part.len()).max(1)).clamp(1, ROWS);
-        for start in (0..part.len()).step_by(step) {
-            let slice = part.slice(start, step.min(part.len() - start));
-            (rows, bytes) = (rows + slice.len(), bytes + bytes_of(&slice));
+        let bytes_per_row = (bytes_of(part) / part.len()).max(1);
+        let slice_rows = (PAGE_BYTES / bytes_per_row).clamp(1, PAGE_ROWS);
+        for start in (0..part.len()).step_by(slice_rows) {
+            let slice = part.slice(start, slice_rows.min(part.len() - start));
+            rows += slice.len();
+            bytes += bytes_of(&slice);
             page.push(slice);
-            if rows >= ROWS || bytes >= BYTES / 2 {
+
+            if rows >= PAGE_ROWS || bytes >= PAGE_BYTES / 2 {
                 pages.push(std::mem::take(&mut page));
-                (rows, bytes) = (0, 0);
+                rows = 0;
+                bytes = 0;
             }
         }
     }
-    pages.extend((!page.is_empty()).then_some(page));
+
+    if !page.is_empty() {
+        pages.push(page);
+    }
     pages
 }
 
-pub fn count(rows: &[ArrayRef]) -> usize {
-    rows.iter().map(|part| part.len()).sum()
+pub fn count_rows(parts: &[ArrayRef]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
 }

@@ -1,3 +1,5 @@
+//! Checks that the parquet crate reads back the values and the bounds that we encode.
+
 use std::collections::HashSet;
 
 use arrow::array::{Array, Float64Array, Int64Array, StringArray};
@@ -16,14 +18,17 @@ use super::*;
 fn round_trip(values: &ArrayRef, random: &mut Rng) -> Vec<Encoding> {
     let is_optional = values.null_count() > 0 || random.bool();
     let schema = Arc::new(Schema::new(vec![Field::new("c", values.data_type().clone(), is_optional)]));
-    let (all, step) =
-        (RecordBatch::try_new(schema.clone(), vec![values.clone()]).unwrap(), random.usize(1..=values.len()));
+    let all = RecordBatch::try_new(schema.clone(), vec![values.clone()]).unwrap();
+    let step = random.usize(1..=values.len());
     let batches = Vec::from_iter((0..values.len()).step_by(step).map(|at| all.slice(at, step.min(values.len() - at))));
+
     let leaves = ArrowSchemaConverter::new().convert(&schema).unwrap();
-    let Encoded { chunks, statistics, .. } = encode(&batches, &schema, &leaves).unwrap();
+    let EncodedRowGroup { chunks, statistics, .. } = encode(&batches, &schema, &leaves).unwrap();
     let mut file = SerializedFileWriter::new(Vec::new(), leaves.root_schema_ptr(), Arc::default()).unwrap();
     let mut group = file.next_row_group().unwrap();
-    chunks.into_iter().for_each(|chunk| chunk.append_to(&mut group).unwrap());
+    for chunk in chunks {
+        chunk.append_to(&mut group).unwrap();
+    }
     group.close().unwrap();
 
     let bytes = Bytes::from(file.into_inner().unwrap());
@@ -40,16 +45,20 @@ fn round_trip(values: &ArrayRef, random: &mut Rng) -> Vec<Encoding> {
         let kind = if *values.data_type() == DataType::Utf8 { PrimitiveType::String } else { PrimitiveType::Long };
         (statistics.nulls, statistics.lower(&kind), statistics.upper(&kind))
     };
-    let of = |arrays: &[&dyn Array]| {
+    let summary_of = |arrays: &[&dyn Array]| {
         let mut statistics = Statistics::default();
         statistics.add(&concat(arrays).unwrap()).unwrap();
         summary(&statistics)
     };
-    let (expected, footer) = (of(&[values]), reader().metadata().clone());
+    let expected = summary_of(&[values]);
+    let footer = reader().metadata().clone();
     assert_eq!(summary(&statistics[0]), expected);
+
     if values.data_type().is_primitive() {
-        let (bounds, groups) = (StatisticsConverter::try_new("c", &schema, &leaves).unwrap(), footer.row_groups());
-        let (columns, offsets) = (footer.column_index().unwrap(), footer.offset_index().unwrap());
+        let bounds = StatisticsConverter::try_new("c", &schema, &leaves).unwrap();
+        let groups = footer.row_groups();
+        let columns = footer.column_index().unwrap();
+        let offsets = footer.offset_index().unwrap();
         for (lows, highs, nulls) in [
             (bounds.row_group_mins(groups), bounds.row_group_maxes(groups), bounds.row_group_null_counts(groups)),
             (
@@ -59,46 +68,54 @@ fn round_trip(values: &ArrayRef, random: &mut Rng) -> Vec<Encoding> {
             ),
         ] {
             let nulls = nulls.unwrap().values().iter().sum();
-            assert_eq!((nulls, of(&[&lows.unwrap()]).1, of(&[&highs.unwrap()]).2), expected);
+            let (_, lowest, _) = summary_of(&[&lows.unwrap()]);
+            let (_, _, highest) = summary_of(&[&highs.unwrap()]);
+            assert_eq!((nulls, lowest, highest), expected);
         }
     }
     footer.row_group(0).column(0).encodings().collect()
 }
 
-/// Values in runs or not, of any width, with no nulls, some, or nothing else.
-fn numbers(random: &mut Rng, width: u32) -> Vec<Option<i64>> {
+/// Returns values of `width` bits, in runs or not, with no nulls, some, or nothing else.
+fn random_numbers(random: &mut Rng, width: u32) -> Vec<Option<i64>> {
     let rows = [1, 2, 8, 9, 257, 1025, 1089, 1281, 2500, 3000, 45_000][random.usize(..11)];
     let pool = Vec::from_iter((0..[1, 3, 300, rows][random.usize(..4)]).map(|_| random.i64(..) >> (64 - width)));
-    let (nulls, longest_run) = ([0, 0, 0, 3, 10][random.usize(..5)], [1, 1, 1500][random.usize(..3)]);
-    let mut run = || {
-        let value = (random.u8(..10) >= nulls).then(|| pool[random.usize(..pool.len())]);
-        Some(std::iter::repeat_n(value, random.usize(1..=longest_run)))
-    };
-    std::iter::from_fn(&mut run).flatten().take(rows).collect()
+    let nulls_in_ten = [0, 0, 0, 3, 10][random.usize(..5)];
+    let longest_run = [1, 1, 1500][random.usize(..3)];
+
+    let mut values = Vec::new();
+    while values.len() < rows {
+        let is_null = random.u8(..10) < nulls_in_ten;
+        let value = if is_null { None } else { Some(pool[random.usize(..pool.len())]) };
+        values.extend(std::iter::repeat_n(value, random.usize(1..=longest_run)));
+    }
+    values.truncate(rows);
+    values
 }
 
 #[test]
 fn the_crate_reads_back_every_kind_of_number() {
-    let (mut random, mut seen) = (Rng::with_seed(1), HashSet::new());
+    let mut random = Rng::with_seed(1);
+    let mut seen = HashSet::new();
     for round in 0..512 {
         let width = 1 + round % 64;
-        let values = numbers(&mut random, width);
+        let values = random_numbers(&mut random, width);
         let decimals = |precision| {
             let array = arrow::array::Decimal128Array::from_iter(values.iter().map(|value| value.map(i128::from)));
             Arc::new(array.with_precision_and_scale(precision, 2).unwrap()) as ArrayRef
         };
-        let through = |kinds: &[DataType]| {
-            let wholes: ArrayRef = Arc::new(Int64Array::from(values.clone()));
-            kinds.iter().fold(wholes, |array, kind| cast(&array, kind).unwrap())
+        let cast_through = |kinds: &[DataType]| {
+            let integers: ArrayRef = Arc::new(Int64Array::from(values.clone()));
+            kinds.iter().fold(integers, |array, kind| cast(&array, kind).unwrap())
         };
         let array = match (random.u8(..8), width) {
-            (0 | 1, ..=32) => through(&[DataType::Int32]),
-            (2, ..=32) => through(&[DataType::Int32, DataType::Date32]),
+            (0 | 1, ..=32) => cast_through(&[DataType::Int32]),
+            (2, ..=32) => cast_through(&[DataType::Int32, DataType::Date32]),
             (3, ..=29) => decimals(9),
             (4, ..=59) => decimals(18),
-            (5, _) => through(&[DataType::Timestamp(TimeUnit::Microsecond, None)]),
+            (5, _) => cast_through(&[DataType::Timestamp(TimeUnit::Microsecond, None)]),
             (6, _) => decimals(30),
-            _ => through(&[]),
+            _ => cast_through(&[]),
         };
         seen.extend(round_trip(&array, &mut random));
     }
@@ -119,7 +136,7 @@ fn rising_numbers_get_a_dictionary_only_if_they_repeat_at_length() {
 fn the_crate_reads_back_texts_and_what_it_encoded_itself() {
     let mut random = Rng::with_seed(3);
     for _ in 0..100 {
-        let values = numbers(&mut random, 40);
+        let values = random_numbers(&mut random, 40);
         let text = |value: i64| {
             format!("é{value}").repeat(value as usize % 8).chars().skip(value as usize % 13).collect::<String>()
         };

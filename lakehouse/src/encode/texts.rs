@@ -1,73 +1,112 @@
-//! A flat column of text.
+//! Encodes a flat column of text.
 
 use arrow::array::{Array, ArrayRef, AsArray, StringArray};
-use icelock_contracts::{Cell, Recent, text_extremes};
+use icelock_contracts::{Cell, RecentCache, text_extremes};
 use parquet::basic::Encoding;
 use parquet::errors::Result;
 
-use super::Chunk;
+use super::EncodedColumn;
 use super::dictionary::Dictionary;
-use super::pages::{self, Pages};
+use super::pages::{
+    ChunkWriter, {self},
+};
 use crate::bounds::Statistics;
 
-pub fn encode(parts: &[&ArrayRef], wanted: Encoding, mut pages: Pages<'_>) -> Result<(Chunk, Statistics)> {
-    let (all, mut statistics) = (pages::cut(parts, |part| bytes_of(part.as_string())), Statistics::default());
-    let all_rows = parts.iter().map(|part| part.len()).sum();
-    let mut coding = (wanted == Encoding::RLE_DICTIONARY).then(|| (Dictionary::default(), Recent::new(all_rows)));
+/// Encodes a column as one chunk. If a dictionary is wanted and grows too large, the remaining pages are plain.
+pub fn encode(parts: &[&ArrayRef], wanted: Encoding, mut writer: ChunkWriter<'_>) -> Result<EncodedColumn> {
+    let pages = pages::split_into_pages(parts, |part| total_bytes(part.as_string()));
+    let total_rows = parts.iter().map(|part| part.len()).sum();
+    let mut dictionary_and_cache = if wanted == Encoding::RLE_DICTIONARY {
+        Some((Dictionary::default(), RecentCache::new(total_rows)))
+    } else {
+        None
+    };
+    let mut statistics = Statistics::default();
     let mut codes = Vec::new();
-    for rows in &all {
-        let texts = || rows.iter().map(|part| part.as_string::<i32>());
-        statistics.nulls += texts().map(|part| part.null_count() as u64).sum::<u64>();
-        if let Some((dictionary, recent)) = coding.as_mut().filter(|(dictionary, _)| dictionary.has_room()) {
+
+    for rows in &pages {
+        statistics.nulls += rows.iter().map(|part| part.null_count() as u64).sum::<u64>();
+
+        if let Some((dictionary, cache)) = &mut dictionary_and_cache
+            && dictionary.has_room()
+        {
             codes.clear();
-            for part in texts() {
-                let code = |row| u64::from(recent.or_ask_about(part, row, || dictionary.code(part.value(row), plain)));
-                match part.nulls() {
-                    Some(nulls) => codes.extend(nulls.valid_indices().map(code)),
-                    None => codes.extend((0..part.len()).map(code)),
+            for part in rows {
+                let texts = part.as_string::<i32>();
+                let code_of_row = |row| {
+                    u64::from(
+                        cache.get_or_compute_for_row(texts, row, || dictionary.code(texts.value(row), write_plain)),
+                    )
+                };
+                match texts.nulls() {
+                    Some(nulls) => codes.extend(nulls.valid_indices().map(code_of_row)),
+                    None => codes.extend((0..texts.len()).map(code_of_row)),
                 }
             }
-            pages.add_codes(rows, &codes, dictionary.entries())?;
+            writer.add_codes_page(rows, &codes, dictionary.entries())?;
         } else {
-            let page = pages.begin(rows);
-            for part in texts() {
-                text_extremes(part).into_iter().for_each(|ends| statistics.widen(ends));
-                all_plain(part, page);
-            }
-            pages.end(rows, Encoding::PLAIN)?;
+            add_plain_page(rows, &mut writer, &mut statistics)?;
         }
     }
-    if let Some((dictionary, _)) = coding {
-        let ends = dictionary.values().min().zip(dictionary.values().max());
-        ends.into_iter().for_each(|(low, high)| statistics.widen([Cell::Text(low), Cell::Text(high)]));
-        pages.add_dictionary(&dictionary.plain, dictionary.entries())?;
+
+    if let Some((dictionary, _)) = dictionary_and_cache {
+        // The dictionary has each value of the coded pages, so it gives their bounds.
+        if let Some(low) = dictionary.values().min()
+            && let Some(high) = dictionary.values().max()
+        {
+            statistics.widen([Cell::Text(low), Cell::Text(high)]);
+        }
+        writer.add_dictionary_page(&dictionary.plain, dictionary.entries())?;
     }
-    Ok((pages.close(statistics.of_texts(), None)?.into(), statistics))
+
+    let chunk = writer.close(statistics.for_text_chunk(), None)?;
+    Ok(EncodedColumn { chunks: vec![chunk], statistics })
 }
 
-fn bytes_of(texts: &StringArray) -> usize {
+/// Adds a page of plain values, and widens the column's bounds to enclose them.
+fn add_plain_page(rows: &[ArrayRef], writer: &mut ChunkWriter<'_>, statistics: &mut Statistics) -> Result<()> {
+    let page = writer.begin_page(rows);
+    for part in rows {
+        let texts = part.as_string::<i32>();
+        if let Some(range) = text_extremes(texts) {
+            statistics.widen(range);
+        }
+        write_all_plain(texts, page);
+    }
+    writer.end_page(rows, Encoding::PLAIN)
+}
+
+fn total_bytes(texts: &StringArray) -> usize {
     (texts.value_offsets()[texts.len()] - texts.value_offsets()[0]) as usize
 }
 
-fn plain(text: &str, out: &mut Vec<u8>) {
+/// Appends a text in Parquet's plain encoding: its length in four bytes, and then its bytes.
+fn write_plain(text: &str, out: &mut Vec<u8>) {
     out.extend((text.len() as u32).to_le_bytes());
     out.extend_from_slice(text.as_bytes());
 }
 
-fn all_plain(texts: &StringArray, out: &mut Vec<u8>) {
+/// Does what [`write_plain`] does for each text that is not null, but faster.
+fn write_all_plain(texts: &StringArray, out: &mut Vec<u8>) {
     const STRIDE: usize = 64;
-    let (bytes, nulls, mut at) = (texts.value_data(), texts.nulls(), out.len());
-    out.resize(at + bytes_of(texts) + 4 * texts.len() + STRIDE, 0);
+
+    let bytes = texts.value_data();
+    let nulls = texts.nulls();
+    let mut at = out.len();
+    out.resize(at + total_bytes(texts) + 4 * texts.len() + STRIDE, 0);
+
     for (row, [start, end]) in texts.value_offsets().array_windows().enumerate() {
         if nulls.is_some_and(|nulls| nulls.is_null(row)) {
             continue;
         }
-        let (start, length) = (*start as usize, (end - start) as usize);
+        let length = (end - start) as usize;
+        let start = *start as usize;
+
         out[at..at + 4].copy_from_slice(&(length as u32).to_le_bytes());
         at += 4;
         match bytes[start..].first_chunk::<STRIDE>() {
             // A copy of a fixed length needs no call. The next value overwrites the excess.
-            Some(more) if length <= STRIDE => out[at..at + STRIDE].copy_from_slice(more),
+            Some(stride) if length <= STRIDE => out[at..at + STRIDE].copy_from_slice(stride),
             _ => out[at..at + length].copy_from_slice(&bytes[start..start + length]),
         }
         at += length;

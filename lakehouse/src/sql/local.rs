@@ -1,4 +1,4 @@
-//! Queries in this process, in DataFusion.
+//! Runs queries in this process, in DataFusion.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -16,58 +16,70 @@ use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
 use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
 use datafusion::sql::TableReference;
 use futures::StreamExt;
+use icelock_base::{Context, Error, Monitor, Result};
 use icelock_contracts::UTC;
 use icelock_site::TableName;
-use icelock_trust::{Context, Error, Monitor, Result};
 use tokio::runtime::Handle;
 
-use super::names::{self, folded};
+use super::names::{
+    fold_case, {self},
+};
 use super::{QueryFailure, Rows, grain, overflow};
 
-/// For each thread. Sorting and grouping spill to disk beyond it.
-const MEMORY_BYTES: usize = 192 << 20;
-const MOST_THREADS: usize = 8;
+/// Sorting and grouping spill to disk beyond this much memory.
+const MEMORY_BYTES_PER_THREAD: usize = 192 << 20;
+const MAX_THREADS: usize = 8;
 
+/// A DataFusion session.
 pub struct Local {
     context: SessionContext,
-
     runtime: Handle,
     timeout: Duration,
-    /// Otherwise running out of time is held against the query.
+    /// Whether running out of time is icelock's fault. If not, it is held against the query.
     pub is_timeout_a_fault: bool,
     monitor: Monitor,
 }
 
 impl Local {
     pub fn new(runtime: &Handle, scratch: &Path, timeout: Duration, monitor: &Monitor) -> Result<Self> {
-        let threads = MOST_THREADS.min(*crate::CORES);
+        let threads = MAX_THREADS.min(*crate::CORES);
         let environment = RuntimeEnvBuilder::new()
-            .with_memory_pool(Arc::new(FairSpillPool::new(MEMORY_BYTES * threads.max(2))))
+            .with_memory_pool(Arc::new(FairSpillPool::new(MEMORY_BYTES_PER_THREAD * threads.max(2))))
             .with_temp_file_path(scratch)
-            .build_arc();
+            .build_arc()
+            .or_fault("cannot start the query engine")?;
+
         let mut config = SessionConfig::new().with_target_partitions(threads).with_information_schema(false);
         config.options_mut().execution.time_zone = Some(UTC.to_owned());
         config.options_mut().sql_parser.map_string_types_to_utf8view = false;
-        let context =
-            SessionContext::new_with_config_rt(config, environment.or_fault("cannot start the query engine")?);
+
+        let context = SessionContext::new_with_config_rt(config, environment);
         context.register_udf(grain::function());
         context.add_analyzer_rule(Arc::new(overflow::FailOnOverflow));
+
         Ok(Self { context, runtime: runtime.clone(), timeout, is_timeout_a_fault: false, monitor: monitor.clone() })
     }
 
     pub fn register(&mut self, name: &str, rows: &Rows) -> Result<()> {
-        self.add(TableReference::bare(folded(name)), Arc::new(rows.clone()))
+        self.register_provider(TableReference::bare(fold_case(name)), Arc::new(rows.clone()))
     }
 
     pub fn register_table(&mut self, name: &TableName, rows: &Rows) -> Result<()> {
-        if let Some(catalog) =
-            self.context.catalog("datafusion").filter(|catalog| catalog.schema(&folded(name.namespace())).is_none())
+        let namespace = fold_case(name.namespace());
+        if let Some(catalog) = self.context.catalog("datafusion")
+            && catalog.schema(&namespace).is_none()
         {
             catalog
-                .register_schema(&folded(name.namespace()), Arc::new(MemorySchemaProvider::new()))
+                .register_schema(&namespace, Arc::new(MemorySchemaProvider::new()))
                 .or_fault("cannot register a namespace")?;
         }
-        self.add(TableReference::partial(folded(name.namespace()), folded(name.name())), Arc::new(rows.clone()))
+
+        self.register_provider(TableReference::partial(namespace, fold_case(name.name())), Arc::new(rows.clone()))
+    }
+
+    pub fn register_provider(&mut self, name: TableReference, provider: Arc<dyn TableProvider>) -> Result<()> {
+        self.context.register_table(name, provider).or_fault("cannot register a table")?;
+        Ok(())
     }
 
     pub fn describe(&self, query: &str) -> Result<SchemaRef, QueryFailure> {
@@ -77,90 +89,99 @@ impl Local {
         Ok(plan.schema().inner().clone())
     }
 
-    pub fn varies(&self, query: &str) -> bool {
-        let varies = |part: &Expr| {
-            Ok(matches!(part, Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable))
-        };
-        let in_node = |node: &LogicalPlan| {
-            Ok(node.expressions().iter().any(|expression| expression.exists(varies).unwrap_or(true)))
-        };
-        self.plan(query).is_ok_and(|plan| plan.exists(in_node).unwrap_or(true))
+    /// Returns whether the query calls a function whose result can change. A query that cannot be planned does not.
+    pub fn is_volatile(&self, query: &str) -> bool {
+        let Ok(plan) = self.plan(query) else { return false };
+        let is_volatile_node = |node: &LogicalPlan| Ok(node.expressions().iter().any(calls_volatile_function));
+        plan.exists(is_volatile_node).unwrap_or(true)
     }
 
     pub fn run(
         &self,
         query: &str,
-        mut take: impl FnMut(&RecordBatch) -> Result<(), QueryFailure>,
+        mut on_batch: impl FnMut(&RecordBatch) -> Result<(), QueryFailure>,
     ) -> Result<(), QueryFailure> {
-        let (plan, started) = (self.plan(query)?, Instant::now());
+        let plan = self.plan(query)?;
+        let started = Instant::now();
         let task = self.monitor.task("querying", 0);
+
         self.runtime.block_on(async {
             let frame = self.context.execute_logical_plan(plan).await.map_err(classify)?;
             let mut batches = frame.execute_stream().await.map_err(classify)?;
             loop {
                 task.advance(0)?;
                 if started.elapsed() > self.timeout {
-                    return Err(self.timed_out());
+                    return Err(self.timeout_failure());
                 }
+
+                // Each wait is short, so that a cancellation or the timeout is noticed while no batch comes.
                 match tokio::time::timeout(Duration::from_millis(100), batches.next()).await {
-                    Ok(Some(batch)) => take(&batch.map_err(classify)?)?,
+                    Ok(Some(batch)) => on_batch(&batch.map_err(classify)?)?,
                     Ok(None) => return Ok(()),
-                    Err(_) => {}
+                    Err(_still_waiting) => {}
                 }
             }
         })
     }
 
-    fn timed_out(&self) -> QueryFailure {
+    fn timeout_failure(&self) -> QueryFailure {
         let seconds = self.timeout.as_secs();
         if !self.is_timeout_a_fault {
             return QueryFailure::Query(format!("it did not finish within {seconds} s"));
         }
+
         let fault = Error::fault(format!(
             "icelock ran out of time for a query ({seconds} s), which says nothing about the data"
         ));
-        QueryFailure::Ours(fault.hint("run the command again, or have `timeout` raised under [inspection]"))
+        QueryFailure::Internal(fault.hint("run the command again, or have `timeout` raised under [inspection]"))
     }
 
+    /// Plans a query, and fails unless it only reads.
     fn plan(&self, query: &str) -> Result<LogicalPlan, QueryFailure> {
-        let statement = names::query(query).map_err(QueryFailure::Query)?;
+        let statement = names::parse_query(query).map_err(QueryFailure::Query)?;
         let plan = self.runtime.block_on(self.context.state().statement_to_plan(statement)).map_err(classify)?;
+
         let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
         read_only.verify_plan(&plan).map_err(classify)?;
         Ok(plan)
     }
-
-    pub fn add(&mut self, name: TableReference, table: Arc<dyn TableProvider>) -> Result<()> {
-        self.context.register_table(name, table).map(drop).or_fault("cannot register a table")
-    }
 }
 
+fn calls_volatile_function(expression: &Expr) -> bool {
+    let is_volatile_call = |part: &Expr| match part {
+        Expr::ScalarFunction(call) => Ok(call.func.signature().volatility != Volatility::Immutable),
+        _ => Ok(false),
+    };
+    expression.exists(is_volatile_call).unwrap_or(true)
+}
+
+/// Decides whether the query or icelock is to blame for an error of the engine.
 fn classify(error: DataFusionError) -> QueryFailure {
     match error.find_root() {
-        cause if is_exhaustion(cause) => {
+        cause if is_out_of_resources(cause) => {
             // The engine's own words name the query's expressions, and this error is logged.
             let what = if cause.to_string().contains("disk") { "room in state/scratch/" } else { "memory" };
             let fault =
                 Error::fault(format!("icelock ran out of {what} for a query, which says nothing about the data"));
-            QueryFailure::Ours(
+            QueryFailure::Internal(
                 fault.hint("run the command again; if this recurs, make the rule or the request simpler"),
             )
         }
-        cause if is_io(cause) => {
-            QueryFailure::Ours(Error::fault(format!("a query could not read or write its files: {cause}")))
+        cause if is_io_error(cause) => {
+            QueryFailure::Internal(Error::fault(format!("a query could not read or write its files: {cause}")))
         }
         cause => QueryFailure::Query(cause.strip_backtrace().lines().next().unwrap_or_default().to_owned()),
     }
 }
 
-fn is_exhaustion(error: &DataFusionError) -> bool {
+fn is_out_of_resources(error: &DataFusionError) -> bool {
     match error {
         DataFusionError::ArrowError(cause, _) => matches!(**cause, ArrowError::MemoryError(_)),
         other => matches!(other, DataFusionError::ResourcesExhausted(_)),
     }
 }
 
-fn is_io(error: &DataFusionError) -> bool {
+fn is_io_error(error: &DataFusionError) -> bool {
     match error {
         DataFusionError::ArrowError(cause, _) => matches!(**cause, ArrowError::IoError(..)),
         DataFusionError::External(cause) => cause.is::<iceberg::Error>() || cause.is::<std::io::Error>(),
@@ -172,21 +193,23 @@ fn is_io(error: &DataFusionError) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use icelock_trust::ErrorKind;
+    use icelock_base::ErrorKind;
 
     use super::*;
 
     #[test]
     fn running_out_of_our_own_resources_is_a_fault() {
-        for (cause, said) in [
+        for (cause, expected_message) in [
             (DataFusionError::ResourcesExhausted("Failed to allocate 1 MB".into()), "ran out of memory"),
             (DataFusionError::ResourcesExhausted("The used disk space is too much".into()), "state/scratch/"),
             (DataFusionError::IoError(std::io::ErrorKind::StorageFull.into()), "could not read or write"),
         ] {
             let wrapped = DataFusionError::Shared(Arc::new(cause.context("while sorting")));
-            let QueryFailure::Ours(error) = classify(wrapped) else { panic!("the query is blamed: {said}") };
+            let QueryFailure::Internal(error) = classify(wrapped) else {
+                panic!("the query is blamed: {expected_message}")
+            };
             assert_eq!(error.kind, ErrorKind::Fault);
-            assert!(error.message.contains(said), "{error}");
+            assert!(error.message.contains(expected_message), "{error}");
         }
         assert!(matches!(classify(ArrowError::DivideByZero.into()), QueryFailure::Query(_)));
     }

@@ -1,5 +1,5 @@
 //! DataFusion lets integer arithmetic wrap around, which would turn a breach into a pass, or release a wrong figure.
-//! This rule has `+`, `-` and `*` fail instead.
+//! The rule in this file makes `+`, `-` and `*` fail instead.
 
 use arrow::compute::kernels::numeric;
 use arrow::datatypes::{DataType, Field, FieldRef};
@@ -15,7 +15,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::optimizer::AnalyzerRule;
 
-/// Runs after type coercion, so both operands have the same type.
+/// The analyser's rule. It runs after type coercion, so both operands have the same type.
 #[derive(Debug)]
 pub struct FailOnOverflow;
 
@@ -25,20 +25,23 @@ impl AnalyzerRule for FailOnOverflow {
     }
 
     fn analyze(&self, plan: LogicalPlan, _config: &ConfigOptions) -> Result<LogicalPlan> {
-        let rewrite = |node: LogicalPlan| {
-            let (inputs, names) = (merge_schema(&node.inputs()), NamePreserver::new(&node));
-            node.map_expressions(|expression| {
-                let name = names.save(&expression);
-                Ok(expression
-                    .transform_up(|part| Ok(checked(part, &inputs)))?
-                    .update_data(|expression| name.restore(expression)))
-            })
-        };
-        plan.transform_up_with_subqueries(rewrite).data()
+        plan.transform_up_with_subqueries(rewrite_node).data()
     }
 }
 
-fn checked(expression: Expr, inputs: &DFSchema) -> Transformed<Expr> {
+/// Rewrites the expressions of one node of a plan. They keep their names, since other nodes refer to them by those.
+fn rewrite_node(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    let inputs = merge_schema(&node.inputs());
+    let names = NamePreserver::new(&node);
+    node.map_expressions(|expression| {
+        let name = names.save(&expression);
+        let rewritten = expression.transform_up(|part| Ok(rewrite_arithmetic(part, &inputs)))?;
+        Ok(rewritten.update_data(|expression| name.restore(expression)))
+    })
+}
+
+/// Replaces `+`, `-` or `*` on two integers by a call of [`CheckedArithmetic`].
+fn rewrite_arithmetic(expression: Expr, inputs: &DFSchema) -> Transformed<Expr> {
     let is_integer = |operand: &Expr| operand.get_type(inputs).is_ok_and(|kind| kind.is_integer());
     match expression {
         Expr::BinaryExpr(BinaryExpr {
@@ -46,20 +49,21 @@ fn checked(expression: Expr, inputs: &DFSchema) -> Transformed<Expr> {
             op: operator @ (Operator::Plus | Operator::Minus | Operator::Multiply),
             right,
         }) if is_integer(&left) && is_integer(&right) => {
-            let function = Checked { operator, signature: Signature::any(2, Volatility::Immutable) };
+            let function = CheckedArithmetic { operator, signature: Signature::any(2, Volatility::Immutable) };
             Transformed::yes(ScalarUDF::from(function).call(vec![*left, *right]))
         }
         other => Transformed::no(other),
     }
 }
 
+/// A function that adds, subtracts or multiplies two integers, and fails on overflow.
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct Checked {
+struct CheckedArithmetic {
     operator: Operator,
     signature: Signature,
 }
 
-impl ScalarUDFImpl for Checked {
+impl ScalarUDFImpl for CheckedArithmetic {
     fn name(&self) -> &str {
         match self.operator {
             Operator::Plus => "checked_add",
@@ -78,8 +82,8 @@ impl ScalarUDFImpl for Checked {
 
     fn return_field_from_args(&self, call: ReturnFieldArgs<'_>) -> Result<FieldRef> {
         let kinds = Vec::from_iter(call.arg_fields.iter().map(|field| field.data_type().clone()));
-        Ok(Field::new(self.name(), self.return_type(&kinds)?, call.arg_fields.iter().any(|field| field.is_nullable()))
-            .into())
+        let is_nullable = call.arg_fields.iter().any(|field| field.is_nullable());
+        Ok(Field::new(self.name(), self.return_type(&kinds)?, is_nullable).into())
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {

@@ -1,4 +1,4 @@
-//! Table files as a DataFusion table. iceberg-datafusion's provider is not used: it drops casts from the filters
+//! Presents a table's files as a DataFusion table. iceberg-datafusion's provider is not used: it drops casts from the filters
 //! that it pushes down, and it cannot read files that no snapshot knows yet.
 
 use std::collections::BTreeMap;
@@ -16,11 +16,10 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::arrow::type_to_arrow_type;
-
 use iceberg::spec::{DataContentType, ManifestFile, PrimitiveType};
-use icelock_trust::{Context, Error, Result};
+use icelock_base::{Context, Error, Result};
 
-use super::names::folded;
+use super::names::fold_case;
 use crate::bounds::may_overlap;
 use crate::read::{Batches, Share};
 use crate::{Stored, Table, Written, types};
@@ -31,65 +30,101 @@ use crate::{Stored, Table, Written, types};
 pub struct Rows {
     pub(super) table: Table,
     pub(super) files: Vec<Stored>,
-    /// One that has all the files, where that is known.
+    /// A snapshot that has all the files, if one is known.
     pub(super) snapshot: Option<i64>,
     pub(super) field_ids: Vec<i32>,
     schema: SchemaRef,
     share: Share,
 }
 
+/// A manifest that some of several snapshots list.
+struct ListedManifest {
+    file: ManifestFile,
+    /// One flag for each of the snapshots, which says whether it lists the manifest.
+    presence: Vec<bool>,
+}
+
 impl Table {
-    /// The rows of a snapshot, or none. An export pins its snapshot here.
+    /// Returns the rows of a snapshot, or no rows if none is given. An export pins its snapshot here.
     pub fn rows(&self, snapshot: Option<i64>) -> Result<Rows> {
-        Ok(self.rows_of(self.live_files(snapshot)?)?.within(snapshot))
+        let rows = self.rows_of(self.live_files(snapshot)?)?;
+        Ok(rows.in_snapshot(snapshot))
     }
 
-    /// The rows of several snapshots, in parts, each with which of the snapshots have its files.
+    /// Returns the rows of several snapshots in parts. Each part comes with a flag for each snapshot, which says whether
+    /// that snapshot has the part's files.
     pub fn rows_by_presence(&self, snapshots: &[i64]) -> Result<Vec<(Vec<bool>, Rows)>> {
-        let mut manifests = BTreeMap::<String, (ManifestFile, Vec<bool>)>::new();
-        for (place, snapshot) in snapshots.iter().enumerate() {
-            for listed in self.manifests(Some(*snapshot))? {
-                manifests
-                    .entry(listed.manifest_path.clone())
-                    .or_insert_with(|| (listed, vec![false; snapshots.len()]))
-                    .1[place] = true;
-            }
-        }
-        let manifests = Vec::from_iter(manifests.into_values());
-        let read = |some: &[(ManifestFile, _)]| {
-            some.iter().map(|(listed, _)| self.entries(listed)).collect::<Result<Vec<_>>>()
-        };
-        let share = manifests.len().div_ceil(*crate::CORES).max(16);
-        let entries = std::thread::scope(|scope| {
-            let readers = Vec::from_iter(manifests.chunks(share).map(|some| scope.spawn(|| read(some))));
-            readers
-                .into_iter()
-                .map(|reader| reader.join().map_err(|_| Error::fault("cannot read an Iceberg manifest"))?)
-                .collect::<Result<Vec<_>>>()
-        })?;
+        let manifests = self.manifests_with_presence(snapshots)?;
+        let files_by_manifest = self.read_manifests_in_parallel(&manifests)?;
+
+        // A file can be in several manifests, and is in each snapshot that has any of them.
         let mut files = BTreeMap::<String, (Vec<bool>, Stored)>::new();
-        for ((_, presence), entries) in manifests.iter().zip(entries.into_iter().flatten()) {
-            for file in entries {
-                let (known, _) = files.entry(file.uri().to_owned()).or_insert((presence.clone(), file));
-                known.iter_mut().zip(presence).for_each(|(known, is_in)| *known |= is_in);
+        for (manifest, manifest_files) in manifests.iter().zip(files_by_manifest) {
+            for file in manifest_files {
+                let (presence, _) = files.entry(file.uri().to_owned()).or_insert((manifest.presence.clone(), file));
+                for (has_file, has_manifest) in presence.iter_mut().zip(&manifest.presence) {
+                    *has_file |= *has_manifest;
+                }
             }
         }
-        let mut parts = BTreeMap::<_, Vec<_>>::new();
-        files.into_values().for_each(|(presence, file)| parts.entry(presence).or_default().push(file));
-        let smallest = |presence: &[bool]| {
-            let having = snapshots.iter().zip(presence).filter(|(_, is_in)| **is_in).map(|(id, _)| *id);
-            having.min_by_key(|id| self.snapshot_info(*id).and_then(|snapshot| snapshot.total_files))
-        };
-        parts
-            .into_iter()
-            .map(|(presence, files)| Ok((presence.clone(), self.rows_of(files)?.within(smallest(&presence)))))
-            .collect()
+
+        let mut files_by_presence = BTreeMap::<Vec<bool>, Vec<Stored>>::new();
+        for (presence, file) in files.into_values() {
+            files_by_presence.entry(presence).or_default().push(file);
+        }
+
+        let mut parts = Vec::new();
+        for (presence, files) in files_by_presence {
+            let rows = self.rows_of(files)?.in_snapshot(self.smallest_snapshot(snapshots, &presence));
+            parts.push((presence, rows));
+        }
+        Ok(parts)
     }
 
+    /// Returns each manifest of these snapshots once.
+    fn manifests_with_presence(&self, snapshots: &[i64]) -> Result<Vec<ListedManifest>> {
+        let mut by_path = BTreeMap::<String, ListedManifest>::new();
+        for (position, snapshot) in snapshots.iter().enumerate() {
+            for file in self.manifests(Some(*snapshot))? {
+                let manifest = by_path
+                    .entry(file.manifest_path.clone())
+                    .or_insert_with(|| ListedManifest { file, presence: vec![false; snapshots.len()] });
+                manifest.presence[position] = true;
+            }
+        }
+        Ok(by_path.into_values().collect())
+    }
+
+    /// Returns the data files of each manifest, in the order of the manifests.
+    fn read_manifests_in_parallel(&self, manifests: &[ListedManifest]) -> Result<Vec<Vec<Stored>>> {
+        let read = |chunk: &[ListedManifest]| -> Result<Vec<Vec<Stored>>> {
+            chunk.iter().map(|manifest| self.entries(&manifest.file)).collect()
+        };
+        let per_thread = manifests.len().div_ceil(*crate::CORES).max(16);
+
+        std::thread::scope(|scope| {
+            let readers = Vec::from_iter(manifests.chunks(per_thread).map(|chunk| scope.spawn(move || read(chunk))));
+            let mut files_by_manifest = Vec::new();
+            for reader in readers {
+                let outcome = reader.join().map_err(|_| Error::fault("cannot read an Iceberg manifest"))?;
+                files_by_manifest.extend(outcome?);
+            }
+            Ok(files_by_manifest)
+        })
+    }
+
+    /// Returns the snapshot with the fewest files, among those whose flag is set in `presence`.
+    fn smallest_snapshot(&self, snapshots: &[i64], presence: &[bool]) -> Option<i64> {
+        let present = snapshots.iter().zip(presence).filter(|(_, is_present)| **is_present).map(|(id, _)| *id);
+        present.min_by_key(|id| self.snapshot_info(*id).and_then(|snapshot| snapshot.total_files))
+    }
+
+    /// Returns the rows of files that are in no snapshot yet.
     pub fn written_rows(&self, written: &Written) -> Result<Rows> {
         self.rows_of(written.files.clone())
     }
 
+    /// Returns the rows of these files, with all columns. Fails if any of them is a delete file.
     pub(crate) fn rows_of(&self, files: Vec<Stored>) -> Result<Rows> {
         if files.iter().any(|stored| stored.file.content_type() != DataContentType::Data) {
             return Err(Error::invalid(format!(
@@ -98,7 +133,8 @@ impl Table {
             ))
             .hint("for a feed's table, run `icelock audit verify`; have any other rewritten without them"));
         }
-        let all = Rows {
+
+        let without_columns = Rows {
             table: self.clone(),
             files,
             snapshot: None,
@@ -106,7 +142,7 @@ impl Table {
             schema: Arc::new(Schema::empty()),
             share: Share::WHOLE,
         };
-        all.select(&self.columns())
+        without_columns.select(&self.columns())
     }
 }
 
@@ -115,8 +151,10 @@ impl Rows {
         self.files.is_empty()
     }
 
+    /// Returns the same rows with exactly these columns of the table.
     pub fn select(&self, columns: &[String]) -> Result<Self> {
-        let (mut field_ids, mut fields) = (Vec::new(), Vec::new());
+        let mut field_ids = Vec::new();
+        let mut fields = Vec::new();
         for name in columns {
             let field = self.table.metadata.current_schema().as_struct().field_by_name(name);
             let field = field.ok_or_else(|| Error::invalid(format!("{} has no column {name}", self.table.name)))?;
@@ -126,19 +164,20 @@ impl Rows {
                 Some(PrimitiveType::Uuid) => DataType::Utf8,
                 _ => type_to_arrow_type(&field.field_type).or_fault(name)?,
             };
-            fields.push(Field::new(folded(name), kind, !field.required));
+            fields.push(Field::new(fold_case(name), kind, !field.required));
             field_ids.push(field.id);
         }
         Ok(Self { field_ids, schema: Arc::new(Schema::new(fields)), ..self.clone() })
     }
 
+    /// Adds the files of `more`.
     pub fn with(mut self, more: &Rows) -> Self {
         self.files.extend(more.files.iter().cloned());
-        self.within(None)
+        self.in_snapshot(None)
     }
 
-    /// Notes that this snapshot has all its files.
-    pub fn within(self, snapshot: Option<i64>) -> Self {
+    /// Notes that this snapshot has all the files.
+    pub fn in_snapshot(self, snapshot: Option<i64>) -> Self {
         Self { snapshot, ..self }
     }
 
@@ -149,8 +188,8 @@ impl Rows {
         Ok(self)
     }
 
-    /// The same columns of other files.
-    pub(super) fn of_files(&self, files: Vec<Stored>) -> Self {
+    /// Returns the same columns of other files.
+    pub(super) fn with_files(&self, files: Vec<Stored>) -> Self {
         Self {
             table: self.table.clone(),
             files,
@@ -161,32 +200,32 @@ impl Rows {
         }
     }
 
-    /// Some of the columns, in a share for each of at most so many threads.
-    pub(super) fn shared_out(&self, columns: &[usize], threads: usize) -> datafusion::error::Result<Vec<Self>> {
+    /// Selects columns by position, and splits the rows into a share for each of at most `threads` threads.
+    pub(super) fn split_for_threads(&self, columns: &[usize], threads: usize) -> datafusion::error::Result<Vec<Self>> {
         let schema = Arc::new(self.schema.project(columns)?);
-        let most = if self.files.iter().any(Share::is_large) { usize::MAX } else { self.files.len().max(1) };
-        let shares = threads.min(most);
-        let share = |number| {
-            let share = Share { number, of: shares };
-            Self {
+        // Only a large file is split between threads.
+        let has_large_file = self.files.iter().any(Share::is_large);
+        let count = if has_large_file { threads } else { threads.min(self.files.len().max(1)) };
+
+        let mut shares = Vec::with_capacity(count);
+        for number in 0..count {
+            let share = Share { number, of: count };
+            shares.push(Self {
                 table: self.table.clone(),
                 snapshot: self.snapshot,
                 files: share.files(&self.files),
                 share,
                 field_ids: columns.iter().map(|&column| self.field_ids[column]).collect(),
                 schema: schema.clone(),
-            }
-        };
-        Ok((0..shares).map(share).collect())
+            });
+        }
+        Ok(shares)
     }
 
     fn read(&self) -> iceberg::Result<Batches> {
         let columns = self.table.metadata.current_schema().as_struct();
-        self.table.batches(
-            &self.files,
-            &Vec::from_iter(self.field_ids.iter().filter_map(|id| columns.field_by_id(*id)).cloned()),
-            self.share,
-        )
+        let fields = Vec::from_iter(self.field_ids.iter().filter_map(|id| columns.field_by_id(*id)).cloned());
+        self.table.batches(&self.files, &fields, self.share)
     }
 }
 
@@ -207,10 +246,11 @@ impl TableProvider for Rows {
         _filters: &[Expr],
         limit: Option<usize>,
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
-        let all: Vec<usize> = (0..self.field_ids.len()).collect();
-        let projection = projection.unwrap_or(&all);
+        let all_columns: Vec<usize> = (0..self.field_ids.len()).collect();
+        let projection = projection.unwrap_or(&all_columns);
         let schema = Arc::new(self.schema.project(projection)?);
-        let shares = self.shared_out(projection, session.config().target_partitions())?;
+
+        let shares = self.split_for_threads(projection, session.config().target_partitions())?;
         let shares = shares.into_iter().map(|share| Arc::new(share) as Arc<dyn PartitionStream>);
         Ok(Arc::new(StreamingTableExec::try_new(schema, shares.collect(), None, [], false, limit)?))
     }
@@ -225,15 +265,20 @@ impl PartitionStream for Rows {
         let schema = self.schema.clone();
         let batches = stream::iter([self.read()]).try_flatten().map(move |batch| {
             let batch = batch.map_err(|cause| DataFusionError::External(cause.into()))?;
-            let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-            let columns = batch
-                .columns()
-                .iter()
-                .zip(schema.fields())
-                .map(|(column, field)| types::queried(column, field.data_type()))
-                .collect::<Result<_, _>>()?;
-            Ok(RecordBatch::try_new_with_options(schema.clone(), columns, &options)?)
+            to_query_batch(&batch, &schema)
         });
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches))
     }
+}
+
+/// Converts stored rows to the types and names that queries see.
+fn to_query_batch(batch: &RecordBatch, schema: &SchemaRef) -> datafusion::error::Result<RecordBatch> {
+    let mut columns = Vec::with_capacity(batch.num_columns());
+    for (column, field) in batch.columns().iter().zip(schema.fields()) {
+        columns.push(types::to_query_type(column, field.data_type())?);
+    }
+
+    // A query may read no column at all, so the batch has to be told its length.
+    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+    Ok(RecordBatch::try_new_with_options(schema.clone(), columns, &options)?)
 }

@@ -5,8 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use arrow::array::RecordBatch;
+use icelock_base::Result;
 use icelock_contracts::{Cell, Contract, Measure, each_cell};
-use icelock_trust::Result;
 
 use super::keys::declared;
 use crate::hash::{hash, mix};

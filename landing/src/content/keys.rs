@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
+use icelock_base::{Check, Error, Finding, Report, Result, text};
 use icelock_contracts::{Contract, DELIVERY_COLUMN, Measure, RECORD_COLUMN, show_cell};
 use icelock_lakehouse::{QueryFailure, Rows, quoted};
-use icelock_trust::{Check, Error, Finding, Report, Result, text};
 
 use super::Delivered;
 
@@ -60,7 +60,7 @@ impl<'a> Keys<'a> {
                 Finding::error(Check::Contract, format!("repeats the {what} of {}", earlier(other)))
                     .hint("send each row once")
             };
-            report.ran(
+            report.record_check(
                 Check::Contract,
                 format!("{} within the delivery", self.title(what, &columns)),
                 self.findings(repeats, &columns, describe),
@@ -70,11 +70,11 @@ impl<'a> Keys<'a> {
             let Measure::Duplicates { columns } = &rule.measure else { continue };
             match self.repeats(columns)? {
                 Ok(repeats) => {
-                    let (result, broken) = rule.judge_count(repeats.count, delivered.count);
+                    let (result, broken) = rule.evaluate_count(repeats.count, delivered.count);
                     let examples = Clashes { count: 0, ..repeats };
                     let examples = self
                         .findings(Ok(examples), columns, |other| rule.finding(format!("repeats {}", earlier(other))));
-                    report.ran(
+                    report.record_check(
                         Check::Quality,
                         result,
                         broken.into_iter().flat_map(|broken| [broken].into_iter().chain(examples.clone())),
@@ -108,7 +108,7 @@ impl<'a> Keys<'a> {
                 Finding::error(Check::Contract, format!("is a {what} that main already has, from {holder}"))
                     .hint("leave out the rows that were already delivered")
             };
-            report.ran(Check::Contract, title, self.findings(taken, &columns, describe));
+            report.record_check(Check::Contract, title, self.findings(taken, &columns, describe));
         }
         Ok(())
     }
@@ -150,7 +150,7 @@ impl<'a> Keys<'a> {
         match sql.run(query, |batch| Ok(clashes.add(batch)?)) {
             Ok(()) => Ok(Ok(clashes)),
             Err(QueryFailure::Query(cause)) => Ok(Err(cause)),
-            Err(QueryFailure::Ours(error)) => Err(error),
+            Err(QueryFailure::Internal(error)) => Err(error),
         }
     }
 

@@ -7,11 +7,11 @@ mod references;
 mod whole_table;
 
 use arrow::array::RecordBatch;
+use icelock_base::{Check, Digest, Finding, Report, Result, text};
 use icelock_contracts::{Contract, Measure};
 use icelock_lakehouse::{Correction, DataWriter, Rows, Sql, Table, Written};
 use icelock_ledger::Staging;
 use icelock_site::Mode;
-use icelock_trust::{Check, Digest, Finding, Report, Result, text};
 use icelock_validators::{InputFile, Inspector, Landmarks, limit};
 
 use self::fingerprints::Fingerprints;
@@ -44,16 +44,15 @@ pub struct Content<'a> {
 
 #[derive(Default)]
 pub struct Outcome {
-    pub checked: Option<Checked>,
+    /// This is `None` if a check failed.
+    pub passed: Option<Passed>,
     pub rows: Option<u64>,
     pub landmarks: Landmarks,
     pub sandboxed: bool,
     pub clamav: Option<(String, Digest)>,
 }
 
-/// Data files whose rows passed every check on content. Only these can be staged.
-pub struct Checked(Passed);
-
+/// What a delivery that passed every check on its content has become.
 pub enum Passed {
     Rows(Written, Option<Box<Correction>>),
     Table { site: String, staging: Box<Staging> },
@@ -92,7 +91,7 @@ impl Content<'_> {
         })?;
         report.extend(inspection.report);
         let mut outcome = Outcome {
-            checked: None,
+            passed: None,
             rows: inspection.rows,
             sandboxed: inspection.sandboxed,
             clamav: inspection.clamav,
@@ -126,7 +125,9 @@ impl Content<'_> {
         delivered.check_keys_against_main(report)?;
         self.check_rules(&delivered, report)?;
         outcome.landmarks = inspection.landmarks.abridged();
-        outcome.checked = (!report.has_errors()).then(|| Checked(Passed::Rows(written, correction.map(Box::new))));
+        if !report.has_errors() {
+            outcome.passed = Some(Passed::Rows(written, correction.map(Box::new)));
+        }
         Ok(outcome)
     }
 
@@ -136,7 +137,7 @@ impl Content<'_> {
         queries::check(delivered, |_| true, report)?;
         for rule in &self.contract.quality {
             if let Measure::Text { description } = &rule.measure {
-                report.ran(
+                report.record_check(
                     Check::Quality,
                     format!("{}: prose, for the reviewer", rule.name),
                     [rule.finding(format!("rule {} is for you to judge: {description}", rule.name))],
@@ -159,12 +160,6 @@ impl Content<'_> {
         {
             report.not_run(Check::Quality, format!("{}: {why}", rule.name));
         }
-    }
-}
-
-impl Checked {
-    pub fn into_inner(self) -> Passed {
-        self.0
     }
 }
 
@@ -218,10 +213,14 @@ fn check_row_count(rows: u64, stated: Option<u64>, report: &mut Report) {
             Finding::error(Check::Checksum, problem)
                 .hint("correct `# Rows:`, which does not count header lines, or send the missing rows")
         });
-        report.ran(Check::Checksum, format!("the manifest's count of {}", text::counted(stated, "row")), miscount);
+        report.record_check(
+            Check::Checksum,
+            format!("the manifest's count of {}", text::counted(stated, "row")),
+            miscount,
+        );
     }
     if rows == 0 {
-        report.ran(Check::Contract, "rows", [Finding::warning(Check::Contract, "the delivery has no rows")]);
+        report.record_check(Check::Contract, "rows", [Finding::warning(Check::Contract, "the delivery has no rows")]);
     }
 }
 

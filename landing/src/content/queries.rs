@@ -3,9 +3,9 @@
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
+use icelock_base::{Check, Context, Error, Finding, Report, Result, Severity};
 use icelock_contracts::{Contract, Measure, QualityRule, show_cell};
 use icelock_lakehouse::{QueryFailure, Rows, Sql, Table, quoted};
-use icelock_trust::{Check, Context, Error, Finding, Report, Result, Severity};
 
 use super::{Delivered, NewSql, Querying};
 
@@ -29,7 +29,7 @@ pub fn require_sound_queries(contract: &Contract, table: &Table, new_sql: NewSql
                 _ => "it must give one column, of numbers or of true and false".to_owned(),
             },
             Err(QueryFailure::Query(cause)) => cause,
-            Err(QueryFailure::Ours(error)) => return Err(error),
+            Err(QueryFailure::Internal(error)) => return Err(error),
         };
         return Err(Error::invalid(format!("{}: the query of the rule {} cannot run: {cause}", rule.place, rule.name))
             .hint(format!("write one SELECT in {}'s dialect; {{object}} stands for the delivery's rows, {{property}} for the rule's column", sql.dialect())));
@@ -80,12 +80,12 @@ pub(super) fn check(delivered: &Delivered<'_>, wanted: fn(&str) -> bool, report:
                         .hint("correct the data, or make the query give one value for any rows"),
                 )
             }
-            Err(QueryFailure::Ours(error)) => return Err(error),
+            Err(QueryFailure::Internal(error)) => return Err(error),
         };
         if let Some(quote) = finding.as_mut().and_then(|finding| finding.quote.as_mut()) {
             quote.is_from_delivery = is_from_delivery;
         }
-        report.ran(Check::Quality, format!("{}: SQL; {requirement}", rule.name), finding);
+        report.record_check(Check::Quality, format!("{}: SQL; {requirement}", rule.name), finding);
     }
     Ok(())
 }

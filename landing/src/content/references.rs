@@ -1,9 +1,9 @@
 //! A contract's `relationships`, against the tables that they refer to.
 
+use icelock_base::{Check, Finding, Report, Result, text};
 use icelock_contracts::{RECORD_COLUMN, Relationship};
 use icelock_lakehouse::{Rows, quoted};
 use icelock_site::TableName;
-use icelock_trust::{Check, Finding, Report, Result, text};
 
 use super::Delivered;
 use super::keys::Keys;
@@ -58,7 +58,11 @@ pub(super) fn check(
                 )
         };
         let keys = Keys::new(delivered);
-        report.ran(Check::Contract, title, keys.findings(keys.clashes(&query, known.as_ref())?, columns, describe));
+        report.record_check(
+            Check::Contract,
+            title,
+            keys.findings(keys.clashes(&query, known.as_ref())?, columns, describe),
+        );
     }
     Ok(())
 }

@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
+use icelock_base::{Check, Digest, Finding, Report, Result, text};
 use icelock_contracts::{Contract, DELIVERY_COLUMN};
 use icelock_lakehouse::{DataWriter, Shipment, Written};
-use icelock_trust::{Check, Digest, Finding, Report, Result, TABLE_SUFFIX, text};
+use icelock_trust::TABLE_SUFFIX;
 use icelock_validators::{InputFile, Inspector, Landmarks};
 
 use super::keys::Keys;
-use super::{Checked, Content, Delivered, Outcome, Passed};
+use super::{Content, Delivered, Outcome, Passed};
 
 const LARGEST_DESCRIPTION: u64 = 256 << 20;
 
@@ -27,7 +28,7 @@ impl Content<'_> {
         let mut outcome = Outcome { sandboxed: scanned.sandboxed, clamav: scanned.clamav, ..Outcome::default() };
         report.extend(scanned.report);
         if report.has_errors()
-            || !report.ran(
+            || !report.record_check(
                 Check::Contract,
                 format!("a whole table, for {}", self.table.name),
                 self.table.objection_to_transfer(),
@@ -59,10 +60,10 @@ impl Content<'_> {
             text::counted(rows.iter().sum::<u64>(), "row"),
             text::counted(data.len(), "file")
         );
-        report.ran(Check::Format, read, []);
+        report.record_check(Check::Format, read, []);
         let (table, staging) = self.table.stage_whole(&shipment.history, self.folder, written)?;
         let snapshots = text::counted(shipment.history.snapshots(), "snapshot");
-        report.ran(
+        report.record_check(
             Check::Checksum,
             format!("the log and every file of {snapshots} of {} from {}", shipment.table, shipment.site),
             [],
@@ -77,8 +78,9 @@ impl Content<'_> {
             Delivered::new(self.contract, table.rows(table.main())?, outcome.rows.unwrap_or(0), &landmarks, self.sql);
         Keys::new(&main).check_within(report)?;
         self.check_rules(&Delivered { main: Some(table.rows(None)?), ..main }, report)?;
-        outcome.checked =
-            (!report.has_errors()).then(|| Checked(Passed::Table { site: shipment.site, staging: staging.into() }));
+        if !report.has_errors() {
+            outcome.passed = Some(Passed::Table { site: shipment.site, staging: staging.into() });
+        }
         Ok(outcome)
     }
 
@@ -137,7 +139,7 @@ impl Content<'_> {
         if !inspection.report.findings.is_empty() || !report.checks.iter().any(|record| record.check == Check::Format) {
             report.extend(inspection.report);
         }
-        inspection.rows.filter(|_| !report.has_errors()).map(|_| writer.done()).transpose()
+        inspection.rows.filter(|_| !report.has_errors()).map(|_| writer.finish_rewrite()).transpose()
     }
 }
 

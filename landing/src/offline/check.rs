@@ -1,10 +1,10 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use icelock_base::{Check, Monitor, Report, Result, text};
 use icelock_contracts::{Contract, show_value};
 use icelock_lakehouse::{Design, Sql};
 use icelock_site::{Inspection, Mode, Source, read_rules};
-use icelock_trust::{Check, Monitor, Report, Result, text};
 use icelock_validators::{Inspector, RuleSet};
 use tokio::runtime::Handle;
 

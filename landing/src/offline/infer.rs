@@ -3,8 +3,8 @@
 use std::fmt::Write as _;
 use std::path::PathBuf;
 
+use icelock_base::{Check, Finding, Monitor, Result};
 use icelock_site::Inspection;
-use icelock_trust::{Check, Finding, Monitor, Result};
 use icelock_validators::{Draft, DraftColumn, Inspector, Setting};
 
 use super::check::private_folder;

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use icelock_trust::{Context, Error, Listed, Result};
+use icelock_base::{Context, Error, Result};
+use icelock_trust::ListedFile;
 use icelock_validators::{InputFile, is_litter};
 use walkdir::WalkDir;
 
@@ -40,7 +41,7 @@ fn input_file(path: &Path) -> Result<InputFile> {
     Ok(InputFile {
         path: fs_err::canonicalize(path)?,
         bytes: metadata.len(),
-        holds_rows: !Listed::is_attachment(&name),
+        holds_rows: !ListedFile::is_attachment(&name),
         name,
         ..InputFile::default()
     })

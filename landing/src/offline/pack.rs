@@ -1,9 +1,9 @@
 use std::path::{Path, PathBuf};
 
+use icelock_base::{Digest, Error, Monitor, Result, Task, text};
 use icelock_site::durable;
 use icelock_trust::{
-    Checksum, Digest, Error, Headers, Listed, MANIFEST_SUFFIX, Manifest, Monitor, Namespace, PersonalKey, Result,
-    SIGNATURE_SUFFIX, Task, normal_name, text,
+    Checksum, Headers, ListedFile, MANIFEST_SUFFIX, Manifest, Namespace, PersonalKey, SIGNATURE_SUFFIX, normalised_name,
 };
 use icelock_validators::{flat_name, is_job_marker, unfinished_table};
 use serde::Serialize;
@@ -55,9 +55,9 @@ impl Parcel<'_> {
         durable::create_folder(out)?;
         let stem = format!("{}-{:06}", self.feed, self.sequence);
         let task = monitor.task("packing", inputs.iter().map(|input| input.bytes).sum());
-        let (mut listed, mut drafts, mut digests) = (Vec::<Listed>::new(), Vec::new(), Vec::new());
+        let (mut listed, mut drafts, mut digests) = (Vec::<ListedFile>::new(), Vec::new(), Vec::new());
         for input in &inputs {
-            let name = normal_name(&flat_name(&stem, &input.name));
+            let name = normalised_name(&flat_name(&stem, &input.name));
             if name.len() > LONGEST_NAME {
                 return Err(Error::invalid(format!(
                     "{} would get a name of more than {LONGEST_NAME} bytes",
@@ -69,8 +69,8 @@ impl Parcel<'_> {
                 return Err(Error::invalid(format!("two files would both be called {name}")).hint("rename one of them"));
             }
             let mut draft = durable::draft(out)?;
-            let (digest, _) = Digest::copying(&mut fs_err::File::open(&input.path)?, &mut draft, &task)?;
-            listed.push(Listed::new(name, Checksum::Sha256(digest)));
+            let (digest, _) = Digest::copy_and_hash(&mut fs_err::File::open(&input.path)?, &mut draft, &task)?;
+            listed.push(ListedFile::new(name, Checksum::Sha256(digest)));
             digests.push(digest);
             drafts.push(draft);
         }

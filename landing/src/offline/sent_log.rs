@@ -2,7 +2,7 @@ use std::io::{Read, Write};
 use std::path::Path;
 use std::time::SystemTime;
 
-use icelock_trust::{Context, Digest, Error, Result, refuse_newer};
+use icelock_base::{Context, Digest, Error, Result, refuse_newer};
 use serde::{Deserialize, Serialize};
 
 const FORMAT: i64 = 1;

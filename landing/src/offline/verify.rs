@@ -2,18 +2,16 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use icelock_base::{Check, Context, Digest, Error, Finding, Monitor, Result};
 use icelock_site::{Inspection, durable};
-use icelock_trust::{
-    Check, Checksum, Context, Digest, Error, Finding, Headers, Listed, Manifest, Monitor, PublicKey, Result,
-    Sha512Reader, Signed, normal_name,
-};
+use icelock_trust::{Checksum, Headers, ListedFile, Manifest, PublicKey, Sha512Reader, Signed, normalised_name};
 use icelock_validators::Inspector;
 
 use super::check::private_folder;
-use crate::archived::{Unpacked, may_be_bag, unlisted_in_bag};
-use crate::envelope::Envelope;
-use crate::folder::{Folder, beside_manifest};
-use crate::seal::mismatch;
+use crate::inbox::archived::{Unpacked, may_be_bag, unlisted_in_bag};
+use crate::inbox::envelope::Envelope;
+use crate::inbox::folder::{Folder, beside_manifest};
+use crate::inbox::gather::mismatch;
 
 /// What one manifest, and the files that it lists, turned out to be.
 pub struct Verification {
@@ -39,7 +37,7 @@ impl Verification {
 pub fn verify(path: &Path, signer: &PublicKey, monitor: &Monitor) -> Result<(Vec<Verification>, Vec<String>)> {
     let is_folder = fs_err::metadata(path).or_invalid("cannot read what is to be verified")?.is_dir();
     let folder = Folder::list(if is_folder { path } else { durable::parent(path) })?;
-    let asked = normal_name(&path.file_name().unwrap_or_default().to_string_lossy());
+    let asked = normalised_name(&path.file_name().unwrap_or_default().to_string_lossy());
     let (mut verifications, mut claimed) = (Vec::new(), HashSet::new());
     for name in folder
         .manifests()
@@ -99,7 +97,7 @@ fn verify_one(folder: &Folder, envelope: &Envelope, signer: &PublicKey, monitor:
         Err(finding) => (Manifest::default(), vec![finding.in_file(&envelope.name)]),
     };
     findings.extend(mismatches(folder, envelope, &manifest, monitor)?);
-    let locate = |file: &Listed| {
+    let locate = |file: &ListedFile| {
         Some((
             file.name.clone(),
             (folder.path(folder.entries.get(&beside_manifest(&envelope.name, &file.name))?), file.checksum),
@@ -127,7 +125,8 @@ pub(crate) fn mismatches(
             continue;
         };
         let mut source = Sha512Reader::new(source, file.checksum.is_sha512());
-        let (digest, bytes) = Digest::copying(&mut source, &mut io::sink(), &monitor.task("verifying", stamp.bytes))?;
+        let (digest, bytes) =
+            Digest::copy_and_hash(&mut source, &mut io::sink(), &monitor.task("verifying", stamp.bytes))?;
         if source.finish().unwrap_or(Checksum::Sha256(digest)) != file.checksum {
             findings.push(mismatch(file, Some((digest, bytes)), false));
         }

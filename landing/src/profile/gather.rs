@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use arrow::array::{Array, AsArray, RecordBatch, UInt64Array};
 use arrow::compute::take;
-use icelock_contracts::{Cell, Column, ColumnType, Contract, Recent, Value, each_cell, extremes, show_value};
-use icelock_trust::{Context, Result, text};
+use icelock_base::{Context, Result, text};
+use icelock_contracts::{Cell, Column, ColumnType, Contract, RecentCache, Value, each_cell, extremes, show_value};
 
 use super::{Bound, ColumnProfile, MOST_VALUES, Profile, SAMPLE_ROWS};
-
 use crate::hash::{hash, mix};
 
 /// About how many rows the bins are filled from.
@@ -149,10 +148,10 @@ impl Gathered {
             slot
         };
         if let Some(texts) = array.as_string_opt::<i32>().filter(|_| array.null_count() == 0) {
-            let mut recent = Recent::new(array.len().min(SLOTS));
+            let mut recent = RecentCache::new(array.len().min(SLOTS));
             for row in 0..array.len() {
                 let ask = || slot_of(slots, row, hash(Cell::Text(texts.value(row)))) as u32;
-                let slot = recent.or_ask_about(texts, row, ask);
+                let slot = recent.get_or_compute_for_row(texts, row, ask);
                 slots[slot as usize].1 += 1;
             }
         } else {
@@ -174,7 +173,7 @@ impl Gathered {
 
 fn number(column: &Column, cell: Cell<'_>) -> Option<f64> {
     match cell {
-        Cell::Whole(number) if column.kind != ColumnType::Boolean => Some(number as f64),
+        Cell::Integer(number) if column.kind != ColumnType::Boolean => Some(number as f64),
         Cell::Float(number) => Some(number),
         _ => None,
     }

@@ -62,7 +62,7 @@ mod tests {
     fn estimates_are_near_and_survive_storage_and_addition() {
         for count in [50, 700, 20_000, 300_000] {
             let (mut numbers, mut texts) = (Sketch::default(), Sketch::default());
-            (0..count).for_each(|number| numbers.see(hash(Cell::Whole(number.into()))));
+            (0..count).for_each(|number| numbers.see(hash(Cell::Integer(number.into()))));
             (0..count).for_each(|number| texts.see(hash(Cell::Text(&format!("customer {number}")))));
             let mut both = Sketch::from(String::from(numbers.clone()));
             both.add(&texts);

@@ -1,8 +1,8 @@
 //! What each tool takes. The comments here are what an agent reads.
 
+use icelock_base::Result;
 use icelock_exporter::{Ask, Filter, Format, Query};
 use icelock_site::Tool;
-use icelock_trust::Result;
 use schemars::{JsonSchema, schema_for};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

@@ -1,9 +1,9 @@
 //! What each tool does. None takes SQL, gives a row of a table, or decides anything.
 
-use icelock_exporter::{Freshness, MetricView, Permitted};
-use icelock_ledger::{Event, Kind, Recorded, RequestFilter, Search, State};
+use icelock_base::{Context, Error, Result, text};
+use icelock_exporter::{Freshness, MetricView, Permitted, pipeline};
+use icelock_ledger::{Event, EventKind, Kind, Recorded, RequestFilter, Search, State};
 use icelock_site::{Agent, Tool};
-use icelock_trust::{Context, Error, Result, text};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -60,12 +60,12 @@ impl Visit<'_> {
         let view = self.describe()?;
         let published = Search {
             table: Some(view.table.to_string()),
-            event: Some("published".to_owned()),
+            event: Some(EventKind::Published),
             limit: Some(SNAPSHOTS_TOLD),
             ..Search::default()
         };
         let mut snapshots = Vec::new();
-        for recorded in self.gate.ledger.read()?.search(&published)? {
+        for recorded in self.gate.ledger().read()?.search(&published)? {
             let feed = recorded.entry.feed.as_ref().and_then(|feed| self.gate.site().feeds.get(feed));
             let feed = feed.filter(|feed| self.caller.person.clearance.covers(&feed.label)).map(|feed| &feed.name);
             snapshots.push(json!({ "snapshot": recorded.entry.snapshot, "time": recorded.time, "feed": feed, "delivery": feed.and(recorded.entry.request) }));
@@ -78,7 +78,7 @@ impl Visit<'_> {
     fn query(&mut self, agent: &Agent) -> Result<Value> {
         let (query, exporter) = (self.arguments::<Queried>()?.query()?, self.gate.exporter());
         self.entry.metrics = query.metrics.iter().map(|metric| text::clipped(metric)).collect();
-        self.gate.finish_unfinished(|_| false)?;
+        self.gate.recover_except(|_| false)?;
         let permitted = exporter.permit(self.caller.person, &query, None)?;
         let source = self.require_fresh(&permitted, true)?;
         let Spending { cells, fruitless, is_repeat } = self.spending(&source)?;
@@ -131,7 +131,7 @@ impl Visit<'_> {
 
     #[expect(clippy::disallowed_methods, reason = "the agent's own SQL is only compared")]
     fn spending(&self, source: &Freshness) -> Result<Spending> {
-        let mut session = self.gate.ledger.read()?;
+        let mut session = self.gate.ledger().read()?;
         let mut spending = Spending::default();
         for Recorded { entry, .. } in session.search(&self.own_calls())? {
             let Event::Called { cells, call, was_fruitless, .. } = entry.event else { continue };
@@ -148,12 +148,13 @@ impl Visit<'_> {
     fn export(&mut self, agent: &Agent) -> Result<Value> {
         let (ask, exporter) = (self.arguments::<ExportBody>()?.ask()?, self.gate.exporter());
         self.entry.metrics = ask.query.metrics.iter().map(|metric| text::clipped(metric)).collect();
-        let rules = self.gate.begin_export(&ask.purpose)?;
+        let writer = self.gate.recover_except(|_| false)?;
+        let rules = crate::exports::begin_export(&writer, &ask.purpose)?;
         let pending =
             RequestFilter { state: Some(State::Pending), kind: Some(Kind::Export), ..RequestFilter::default() };
         if self
             .gate
-            .ledger
+            .ledger()
             .read()?
             .requests(&pending)?
             .iter()
@@ -169,16 +170,12 @@ impl Visit<'_> {
         }
         let permitted = exporter.permit(self.caller.person, &ask.query, Some(&ask.destination))?;
         self.require_fresh(&permitted, ask.query.as_of.is_none())?;
-        let id = exporter.freeze(&permitted, &ask, self.caller.sign_in.key(), rules)?;
+        let label = permitted.label().to_string();
+        let order = self.caller.order(&ask.destination, &ask.purpose);
+        let id = pipeline::export_aggregates(&exporter, permitted, ask.format, &order, rules)?;
         self.entry.request = Some(id);
-        self.record.decisions.push(format!(
-            "its label, {}, is covered, also by {}",
-            permitted.label(),
-            ask.destination
-        ));
-        Ok(
-            json!({ "id": id, "state": self.gate.ledger.read()?.request(id)?.state, "label": permitted.label().to_string() }),
-        )
+        self.record.decisions.push(format!("its label, {label}, is covered, also by {}", ask.destination));
+        Ok(json!({ "id": id, "state": self.gate.ledger().read()?.request(id)?.state, "label": label }))
     }
 
     /// Also notes what it reads. A person is only warned of stale data, but an agent would pass it on as current.

@@ -40,7 +40,7 @@ impl Contents<'_> {
         match &point.label {
             Some(label) => self.of_request().and_written(&self.site().labels, [label]),
             // Version 0.1.0 did not label them.
-            None if self.request.action == Some(Action::Policy) => self.of_all_edited_files(),
+            None if self.request.action() == Some(Action::Policy) => self.of_all_edited_files(),
             None => self.of_request(),
         }
     }
@@ -53,7 +53,7 @@ impl Contents<'_> {
     fn of_edited_file(&self, name: &str) -> Marking {
         let then = self.change().and_then(|change| change.file_labels.get(name));
         let marking = self.of_request().and_written(&self.site().labels, then);
-        match self.gate.label_of_file(&self.gate.configuration, name) {
+        match icelock_changes::policy::label_of_file(&self.gate.changer(), name) {
             None if then.is_some() => marking,
             today => marking.and(today.as_ref()),
         }

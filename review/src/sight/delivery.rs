@@ -2,17 +2,17 @@
 
 use std::collections::BTreeSet;
 
+use icelock_base::{Check, FileDigest, Result};
 use icelock_exporter::Sheet;
 use icelock_lakehouse::Difference;
 use icelock_landing::Profile;
 use icelock_ledger::{Dossier, ImportDossier, Session};
-use icelock_trust::{Check, FileDigest, Result};
 
 use super::{Content, Contents, MASKED, Marking, Sight};
 
 /// A profile with nothing about the values of the columns that its viewer may not see.
 #[derive(Default)]
-pub(crate) struct SeenProfile {
+pub struct SeenProfile {
     pub profile: Profile,
     pub masked: BTreeSet<String>,
 }
@@ -64,9 +64,9 @@ impl Contents<'_> {
     /// A delivery may say that it is above its feed, or belong to none.
     pub(super) fn of_delivered_names(&self) -> Marking {
         let site = self.site();
-        let declared = self.request.declared.as_ref().or(self.import().and_then(|import| import.label.as_ref()));
+        let declared = self.request.declared().or(self.import().and_then(|import| import.label.as_ref()));
         let marking = self.of_request().and_written(&site.labels, declared);
-        if self.request.feed.is_none() {
+        if self.request.feed().is_none() {
             marking.and(Some(&site.highest_feed_label()))
         } else if declared.is_none() && self.has_failed(Check::Label) {
             marking.and(None)

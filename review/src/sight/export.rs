@@ -1,9 +1,9 @@
 //! The labels of what an export holds: its question, its figures, and what it leaves out.
 
+use icelock_base::{Digest, Result};
 use icelock_exporter::{Question, Sheet};
 use icelock_ledger::{Dossier, ExportDossier, Session, State};
 use icelock_site::Source;
-use icelock_trust::{Digest, Result};
 
 use super::{Content, Contents, Labelled, Marking, Sight};
 

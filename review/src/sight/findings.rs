@@ -1,10 +1,10 @@
 //! The labels of what the checks have found.
 
+use icelock_base::{Check, CheckRecord, Finding, Outcome, Result, Severity};
 use icelock_ledger::{Kind, Session};
-use icelock_trust::{Check, CheckRecord, Finding, Outcome, Result, Severity};
 
 use super::{Content, Contents, MASKED, Marking, Sight};
-use crate::FindingView;
+use crate::view::FindingView;
 
 impl Contents<'_> {
     pub fn findings(&self, sight: &Sight<'_>, session: &mut Session<'_>) -> Result<Vec<FindingView>> {
@@ -28,7 +28,7 @@ impl Contents<'_> {
         if finding.is_undeclared {
             // The sender's own text, which may be a value of any column that has landed in the header.
             let marking = self.of_any_column(self.of_names()).holding(Content::Values);
-            let marking = marking.concealed_if(self.request.concealed_by.is_some());
+            let marking = marking.concealed_if(self.request.concealed_by().is_some());
             view.column = view.column.map(|name| sight.reveal_text(marking.on(name)));
         }
         Some(view)

@@ -4,7 +4,7 @@ use icelock_ledger::Request;
 use icelock_trust::{Label, LabelScheme, Person, PublicKey};
 
 #[derive(Clone)]
-pub(crate) struct Marking {
+pub struct Marking {
     /// `None` if it is unknown, or can no longer be read. No person's clearance covers that.
     pub(super) label: Option<Label>,
     pub(super) content: Content,
@@ -20,7 +20,7 @@ pub(crate) struct Marking {
 
 /// How much a value tells. A log, and whatever is written for others to keep, has only names.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Content {
+pub enum Content {
     Names,
     Values,
     ClassifiedValues,
@@ -48,6 +48,11 @@ impl Marking {
     /// Of a label that was stored as text.
     pub fn written(scheme: &LabelScheme, label: &str) -> Self {
         Self::of(scheme.lowest()).and_written(scheme, [label])
+    }
+
+    /// Returns the label, or `None` if it is unknown.
+    pub fn label(&self) -> Option<&Label> {
+        self.label.as_ref()
     }
 
     /// `None` is a label that is unknown.
@@ -87,6 +92,6 @@ impl Author {
 
     /// By name or by key, as [`Request::is_by`].
     pub fn is(&self, person: &Person) -> bool {
-        self.name.as_ref() == Some(&person.name) || self.key.is_some_and(|key| person.held(&key).is_some())
+        self.name.as_ref() == Some(&person.name) || self.key.is_some_and(|key| person.find_key(&key).is_some())
     }
 }

@@ -6,7 +6,7 @@
 
 mod change;
 mod delivery;
-mod entry;
+
 mod export;
 mod findings;
 mod marking;
@@ -14,28 +14,28 @@ mod request;
 
 use std::cell::RefCell;
 
+use icelock_base::{Digest, Result};
 use icelock_ledger::Session;
 use icelock_site::{Site, failpoint};
-use icelock_trust::{Digest, Label, Result, Role};
+use icelock_trust::{Label, Role};
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::delivery::SeenProfile;
-pub(crate) use self::entry::Entries;
-pub(crate) use self::marking::{Content, Marking};
-pub(crate) use self::request::Contents;
+pub use self::delivery::SeenProfile;
+pub use self::marking::{Content, Marking};
+pub use self::request::Contents;
 use crate::Viewer;
 
 /// What stands in the place of a value that its viewer may not see.
-pub(crate) const MASKED: &str = "[masked]";
+pub const MASKED: &str = "[masked]";
 
 /// A value, and who may see it.
-pub(crate) struct Labelled<T> {
+pub struct Labelled<T> {
     value: T,
     marking: Marking,
 }
 
 /// One viewer, looking at one page.
-pub(crate) struct Sight<'a> {
+pub struct Sight<'a> {
     site: &'a Site,
     pub viewer: Viewer<'a>,
     deepest: Content,

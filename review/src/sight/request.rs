@@ -1,14 +1,14 @@
 //! The labels of what any request holds: itself, its names, its columns' values, and the reasons given for it.
 
+use icelock_base::{Check, Digest, Outcome, Result};
 use icelock_ledger::{Decision, Dossier, Kind, Request, RequestId, Session, Verdict};
 use icelock_site::Site;
-use icelock_trust::{Check, Digest, Outcome, Result};
 
 use super::{Content, Labelled, Marking, Sight};
 use crate::Gate;
 
 /// One request with its dossier, from which each part comes with its label.
-pub(crate) struct Contents<'a> {
+pub struct Contents<'a> {
     pub(super) gate: &'a Gate,
     pub request: Request,
     /// `None` while it is being checked.
@@ -21,8 +21,8 @@ impl Marking {
     /// Of the fact that it exists, and of its steps. Its feed and its table may have been raised since it was made.
     /// An export has a label of its own, which may be lower than its table's.
     pub fn of_request(site: &Site, request: &Request) -> Self {
-        let feed = request.feed.as_ref().and_then(|feed| site.feeds.get(feed)).map(|feed| feed.label.clone());
-        let table = request.table.as_ref().filter(|_| request.id.kind != Kind::Export);
+        let feed = request.feed().and_then(|feed| site.feeds.get(feed)).map(|feed| feed.label.clone());
+        let table = request.labelling_table();
         let today = feed.into_iter().chain(table.and_then(|table| site.known_label_of(table)));
         let then = Self::of(site.labels.lowest()).and_written(&site.labels, &request.label);
         today.fold(then, |marking, label| marking.and(Some(&label)))
@@ -30,7 +30,7 @@ impl Marking {
 }
 
 impl Gate {
-    pub(crate) fn contents(&self, session: &mut Session<'_>, request: &Request) -> Result<Contents<'_>> {
+    pub fn contents(&self, session: &mut Session<'_>, request: &Request) -> Result<Contents<'_>> {
         let dossier = request.digest.map(|_| session.dossier(request)).transpose()?;
         let joined = dossier.iter().filter_map(Dossier::export).flat_map(|export| export.joined.keys());
         let mut open_purge = None;
@@ -67,7 +67,7 @@ impl Contents<'_> {
     pub(super) fn of_rows(&self) -> Marking {
         let marking = match self.request.id.kind {
             Kind::Export => self.of_source(),
-            Kind::Import | Kind::Change => self.of_request().concealed_if(self.request.concealed_by.is_some()),
+            Kind::Import | Kind::Change => self.of_request().concealed_if(self.request.concealed_by().is_some()),
         };
         marking.holding(Content::Values)
     }
@@ -93,12 +93,15 @@ impl Contents<'_> {
 
     /// What someone wrote about it, for all who see it.
     pub fn remark(&self, annex: Digest) -> Labelled<Digest> {
-        self.of_request().concealed_if(self.request.concealed_by.is_some()).on(annex)
+        self.of_request().concealed_if(self.request.concealed_by().is_some()).on(annex)
     }
 
     /// Its salt and its exact text, if the viewer may see every name and every line in it.
     pub fn dossier_text(&self, sight: &Sight<'_>, session: &mut Session<'_>) -> Result<Option<(String, String)>> {
-        let marking = if self.request.id.kind == Kind::Change { self.of_whole_change() } else { self.of_names() };
+        let marking = match self.request.id.kind {
+            Kind::Change => self.of_whole_change(),
+            Kind::Import | Kind::Export => self.of_names(),
+        };
         let Some(digest) = self.request.digest else { return Ok(None) };
         Ok(sight.reveal(marking.on(session.annex_text(&digest)?)))
     }

@@ -1,8 +1,8 @@
 //! What a change would do.
 
+use icelock_base::{Result, text};
 use icelock_ledger::{Action, ChangeDossier, Elsewhere, Event, Point, RequestId, Session, State};
 use icelock_site::TableName;
-use icelock_trust::{Result, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +32,7 @@ pub(super) fn view(
     change: &ChangeDossier,
 ) -> Result<Option<ChangeView>> {
     let request = &contents.request;
-    let Some(action) = request.action else { return Ok(None) };
+    let Some(action) = request.action() else { return Ok(None) };
     let mut listed = session
         .history(request.id)?
         .into_iter()

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use icelock_base::{Result, text};
 use icelock_landing::{ColumnProfile, Profile};
 use icelock_ledger::{Kind, Request, RequestFilter, Session, State};
-use icelock_trust::{Result, text};
 
 use crate::Gate;
 use crate::sight::{SeenProfile, Sight};
@@ -22,35 +22,38 @@ pub struct Baseline {
     pub masked: BTreeSet<String>,
 }
 
-impl Gate {
-    /// What is published is held against what came before it, and what waits against what is there now.
-    pub(super) fn baseline(&self, session: &mut Session<'_>, sight: &Sight<'_>, of: &Request) -> Result<Baseline> {
-        let filter = RequestFilter {
-            state: Some(State::Published),
-            kind: Some(Kind::Import),
-            channel: of.feed.clone(),
-            before: (of.state == State::Published).then_some(of.id),
-            limit: Some(EARLIER_DELIVERIES),
-            ..RequestFilter::default()
-        };
-        let mut masked = BTreeSet::new();
-        let mut each = Vec::new();
-        for request in session
-            .requests(&filter)?
-            .into_iter()
-            .filter(|request| request.concealed_by.is_none() && sight.viewer.sees_request(self.site(), request))
-        {
-            let seen = self.contents(session, &request)?.profile(sight, session)?;
-            each.push(seen.profile);
-            masked.extend(seen.masked);
-        }
-        Ok(Baseline {
-            together: Profile::sum(&each),
-            usual_rows: median(each.iter().map(|profile| profile.rows)),
-            each,
-            masked,
-        })
+/// What is published is held against what came before it, and what waits against what is there now.
+pub(crate) fn read_baseline(
+    gate: &Gate,
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    of: &Request,
+) -> Result<Baseline> {
+    let filter = RequestFilter {
+        state: Some(State::Published),
+        kind: Some(Kind::Import),
+        channel: of.feed().cloned(),
+        before: (of.state == State::Published).then_some(of.id),
+        limit: Some(EARLIER_DELIVERIES),
+        ..RequestFilter::default()
+    };
+    let mut masked = BTreeSet::new();
+    let mut each = Vec::new();
+    for request in session
+        .requests(&filter)?
+        .into_iter()
+        .filter(|request| request.concealed_by().is_none() && sight.viewer.sees_request(gate.site(), request))
+    {
+        let seen = gate.contents(session, &request)?.profile(sight, session)?;
+        each.push(seen.profile);
+        masked.extend(seen.masked);
     }
+    Ok(Baseline {
+        together: Profile::sum(&each),
+        usual_rows: median(each.iter().map(|profile| profile.rows)),
+        each,
+        masked,
+    })
 }
 
 impl Baseline {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, Utc};
+use icelock_base::{FileDigest, Result};
 use icelock_exporter::{Format, Freshness, Question, Sheet};
-use icelock_ledger::{DocumentKind, ExportDossier, Request, RequestId, Search, Session, State};
-use icelock_trust::{FileDigest, Result};
+use icelock_ledger::{DocumentKind, EventKind, ExportDossier, Request, RequestId, Search, Session, State};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -61,104 +61,101 @@ pub struct EarlierRelease {
     pub snapshot: Option<i64>,
 }
 
-impl Gate {
-    pub(super) fn add_export(
-        &self,
-        session: &mut Session<'_>,
-        sight: &Sight<'_>,
-        contents: &Contents<'_>,
-        export: &ExportDossier,
-        depth: Depth,
-        details: &mut Details,
-    ) -> Result<()> {
-        let request = &contents.request;
-        if request.state == State::Pending
-            && let Err(objection) = self.exporter().still_permitted(session, request, export)
-        {
-            let may_name_a_metric = sight.reveal(contents.of_names().on(objection.message));
-            details.blocked_on =
-                may_name_a_metric.or(Some("what it reads is now classified above your clearance".to_owned()));
-        }
-        let question = contents.question(sight, session)?;
-        let result = contents.result(sight, session, &question)?;
-        details.concealed_by = contents.open_purge.or(details.concealed_by);
-        details.rows = result.as_ref().map(|sheet| sheet.rows.len() as u64);
-        details.label = Some(export.label.clone());
-
-        let more = contents.more(&question);
-        let (metrics, dimensions, filters) = asked(&question);
-        let is_parquet = export.parquet.is_some() || !export.table_files.is_empty();
-        let view = details.export.insert(ExportView {
-            purpose: question.purpose,
-            document: export.document,
-            about: question.about,
-            metrics,
-            dimensions,
-            filters,
-            definition: export.definition.clone(),
-            totals: question.totals,
-            format: if is_parquet { Format::Parquet } else { Format::Csv },
-            sources: question.sources,
-            can_withdraw: sight.viewer.is_requester_of(request) && request.state == State::Pending,
-            sql: question.sql,
-            changes: Vec::new(),
-            result: None,
-            more: Vec::new(),
-            withheld: None,
-            earlier: Vec::new(),
-        });
-        if depth == Depth::Brief {
-            return Ok(());
-        }
-        view.changes = question.changes;
-        view.result = result;
-        view.earlier = self.earlier_releases(session, sight, request)?;
-        if let Some(withheld) = contents.withheld() {
-            view.withheld = sight.open(session, withheld)?;
-        }
-        if let Some(more) = more {
-            let files: Vec<(String, String)> = sight.open(session, more)?.unwrap_or_default();
-            view.more =
-                files.into_iter().map(|(name, csv)| NamedSheet { name, sheet: Sheet::from_csv(&csv) }).collect();
-        }
-        Ok(())
+pub(crate) fn add_export(
+    gate: &Gate,
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    contents: &Contents<'_>,
+    export: &ExportDossier,
+    depth: Depth,
+    details: &mut Details,
+) -> Result<()> {
+    let request = &contents.request;
+    if request.state == State::Pending
+        && let Err(objection) = gate.exporter().still_permitted(session, request, export)
+    {
+        let may_name_a_metric = sight.reveal(contents.of_names().on(objection.message));
+        details.blocked_on =
+            may_name_a_metric.or(Some("what it reads is now classified above your clearance".to_owned()));
     }
+    let question = contents.question(sight, session)?;
+    let result = contents.result(sight, session, &question)?;
+    details.concealed_by = contents.open_purge.or(details.concealed_by);
+    details.rows = result.as_ref().map(|sheet| sheet.rows.len() as u64);
+    details.label = Some(export.label.clone());
 
-    fn earlier_releases(
-        &self,
-        session: &mut Session<'_>,
-        sight: &Sight<'_>,
-        request: &Request,
-    ) -> Result<Vec<EarlierRelease>> {
-        let mut released = BTreeMap::new();
-        for metric in &request.metrics {
-            let search = Search {
-                metric: Some(metric.clone()),
-                event: Some("released".to_owned()),
-                limit: Some(MOST_EARLIER),
-                ..Search::default()
-            };
-            let found = session.search(&search)?.into_iter();
-            released.extend(found.filter_map(|recorded| Some((recorded.position, recorded.entry.request?))));
-        }
-        let mut earlier = Vec::new();
-        for id in released.into_values().rev().filter(|id| *id != request.id).take(MOST_EARLIER as usize) {
-            let other = session.request(id)?;
-            if other.table == request.table && sight.viewer.sees_request(self.site(), &other) {
-                let (metrics, dimensions, filters) = asked(&self.contents(session, &other)?.asked(sight, session)?);
-                earlier.push(EarlierRelease {
-                    id,
-                    released_at: other.updated_at,
-                    destination: other.destination,
-                    snapshot: other.snapshot,
-                    metrics,
-                    dimensions,
-                    filters,
-                });
-            }
-        }
-        Ok(earlier)
+    let more = contents.more(&question);
+    let (metrics, dimensions, filters) = asked(&question);
+    let is_parquet = export.parquet.is_some() || !export.table_files.is_empty();
+    let view = details.export.insert(ExportView {
+        purpose: question.purpose,
+        document: export.document,
+        about: question.about,
+        metrics,
+        dimensions,
+        filters,
+        definition: export.definition.clone(),
+        totals: question.totals,
+        format: if is_parquet { Format::Parquet } else { Format::Csv },
+        sources: question.sources,
+        can_withdraw: sight.viewer.is_requester_of(request) && request.state == State::Pending,
+        sql: question.sql,
+        changes: Vec::new(),
+        result: None,
+        more: Vec::new(),
+        withheld: None,
+        earlier: Vec::new(),
+    });
+    if depth == Depth::Brief {
+        return Ok(());
     }
+    view.changes = question.changes;
+    view.result = result;
+    view.earlier = earlier_releases(gate, session, sight, request)?;
+    if let Some(withheld) = contents.withheld() {
+        view.withheld = sight.open(session, withheld)?;
+    }
+    if let Some(more) = more {
+        let files: Vec<(String, String)> = sight.open(session, more)?.unwrap_or_default();
+        view.more = files.into_iter().map(|(name, csv)| NamedSheet { name, sheet: Sheet::from_csv(&csv) }).collect();
+    }
+    Ok(())
+}
+
+fn earlier_releases(
+    gate: &Gate,
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    request: &Request,
+) -> Result<Vec<EarlierRelease>> {
+    let mut released = BTreeMap::new();
+    for metric in request.metrics() {
+        let search = Search {
+            metric: Some(metric.clone()),
+            event: Some(EventKind::Released),
+            limit: Some(MOST_EARLIER),
+            ..Search::default()
+        };
+        let found = session.search(&search)?.into_iter();
+        released.extend(found.filter_map(|recorded| Some((recorded.position, recorded.entry.request?))));
+    }
+    let mut earlier = Vec::new();
+    for id in released.into_values().rev().filter(|id| *id != request.id).take(MOST_EARLIER as usize) {
+        let other = session.request(id)?;
+        if other.table == request.table && sight.viewer.sees_request(gate.site(), &other) {
+            let (metrics, dimensions, filters) = asked(&gate.contents(session, &other)?.asked(sight, session)?);
+            earlier.push(EarlierRelease {
+                id,
+                released_at: other.updated_at,
+                destination: other.destination().cloned(),
+                snapshot: other.snapshot,
+                metrics,
+                dimensions,
+                filters,
+            });
+        }
+    }
+    Ok(earlier)
 }
 
 fn asked(question: &Question) -> (Vec<String>, Vec<String>, Vec<String>) {

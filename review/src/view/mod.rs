@@ -8,18 +8,19 @@ mod profile;
 mod request;
 
 use chrono::{DateTime, Utc};
+use icelock_base::{Check, CheckRecord, Digest, FileDigest, Finding, Severity};
 use icelock_exporter::Sheet;
 use icelock_ledger::{ContractRef, Effect, Inspected, Kind, Media, RequestId, SignIn, State, Verdict, Waived};
 use icelock_site::TableName;
-use icelock_trust::{Check, CheckRecord, Digest, FileDigest, Finding, Severity};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::change::ChangeView;
 pub use self::export::{EarlierRelease, ExportView, NamedSheet};
-pub use self::listing::{Batch, Choice, Page, Queue, RequestQuery, Waiting};
+pub use self::listing::{Batch, Choice, Page, Queue, RequestQuery, Waiting, batch, list, queue};
 pub use self::profile::{Bar, ColumnView, ProfileView, Usual};
 pub(crate) use self::request::THE_REQUEST;
+pub use self::request::{show, standing, summary};
 
 /// A field that does not apply, or that the viewer may not see, is null or empty.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

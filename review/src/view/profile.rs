@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
+use icelock_base::{Result, text};
 use icelock_exporter::Sheet;
 use icelock_landing::{ColumnProfile, Profile};
 use icelock_ledger::{RequestId, Session};
-use icelock_trust::{Result, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::drift::{Baseline, median, percent};
 use crate::Gate;
 use crate::sight::{Contents, Sight};
+use crate::view::drift::read_baseline;
 
 const MOST_BARS: usize = 8;
 const MOST_DRIFTS: usize = 30;
@@ -62,36 +63,34 @@ pub struct Usual {
     pub range: Option<[String; 2]>,
 }
 
-impl Gate {
-    /// Of one feed's `requests` together, oldest first.
-    pub(crate) fn profile(
-        &self,
-        session: &mut Session<'_>,
-        sight: &Sight<'_>,
-        requests: &[Contents<'_>],
-    ) -> Result<ProfileView> {
-        let Some(first) = requests.first() else { return Ok(ProfileView::default()) };
-        let baseline = self.baseline(session, sight, &first.request)?;
-        let own = requests.iter().map(|contents| contents.profile(sight, session)).collect::<Result<Vec<_>>>()?;
-        let now = Profile::sum(&Vec::from_iter(own.iter().map(|seen| seen.profile.clone())));
-        // A sum of profiles is wrong wherever one of them is blank.
-        let is_whole =
-            |name: &String| !baseline.masked.contains(name) && own.iter().all(|seen| !seen.masked.contains(name));
-        let columns = Vec::from_iter(
-            now.columns.iter().map(|column| ColumnView::new(column, now.rows, &baseline, is_whole(&column.name))),
-        );
-        Ok(ProfileView {
-            rows: now.rows,
-            earlier: baseline.each.len(),
-            usual_rows: baseline.usual_rows,
-            drift: match &own[..] {
-                [only] => baseline.drift(only),
-                _ => by_delivery(requests.iter().zip(&own).map(|(one, seen)| (one.request.id, baseline.drift(seen)))),
-            },
-            sample: Sheet { columns: columns.iter().map(|column| column.name.clone()).collect(), rows: now.sample },
-            columns,
-        })
-    }
+/// Of one feed's `requests` together, oldest first.
+pub(crate) fn profile_view(
+    gate: &Gate,
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    requests: &[Contents<'_>],
+) -> Result<ProfileView> {
+    let Some(first) = requests.first() else { return Ok(ProfileView::default()) };
+    let baseline = read_baseline(gate, session, sight, &first.request)?;
+    let own = requests.iter().map(|contents| contents.profile(sight, session)).collect::<Result<Vec<_>>>()?;
+    let now = Profile::sum(&Vec::from_iter(own.iter().map(|seen| seen.profile.clone())));
+    // A sum of profiles is wrong wherever one of them is blank.
+    let is_whole =
+        |name: &String| !baseline.masked.contains(name) && own.iter().all(|seen| !seen.masked.contains(name));
+    let columns = Vec::from_iter(
+        now.columns.iter().map(|column| ColumnView::new(column, now.rows, &baseline, is_whole(&column.name))),
+    );
+    Ok(ProfileView {
+        rows: now.rows,
+        earlier: baseline.each.len(),
+        usual_rows: baseline.usual_rows,
+        drift: match &own[..] {
+            [only] => baseline.drift(only),
+            _ => by_delivery(requests.iter().zip(&own).map(|(one, seen)| (one.request.id, baseline.drift(seen)))),
+        },
+        sample: Sheet { columns: columns.iter().map(|column| column.name.clone()).collect(), rows: now.sample },
+        columns,
+    })
 }
 
 impl ColumnView {

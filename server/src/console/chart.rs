@@ -1,7 +1,7 @@
 //! Numbers as the sizes of bars. The templates draw them.
 
 use icelock_exporter::{ALL, Sheet};
-use icelock_review::Bar;
+use icelock_review::view::Bar;
 
 const MOST_BARS: usize = 24;
 const MOST_CHARTS: usize = 3;

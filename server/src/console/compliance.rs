@@ -2,12 +2,18 @@
 
 use askama::Template;
 use axum::response::Response;
-use icelock_review::{AuditEntry, AuditQuery, FeedStatus, Lineage, Sending, TableView, Trace};
-use icelock_trust::{Result, text};
+use icelock_api::NoInput;
+use icelock_api::operations::tables::TraceBody;
+use icelock_api::operations::{audit, feeds, tables};
+use icelock_audit::lineage::{Lineage, Trace};
+use icelock_audit::search::{AuditEntry, AuditQuery};
+use icelock_base::{Result, text};
+use icelock_review::exports::Sending;
+use icelock_review::status::FeedStatus;
+use icelock_review::tables::TableView;
 
 use super::frame::{Frame, html};
 use super::words;
-use crate::api::{Before, TraceBody};
 use crate::call::Call;
 use crate::route::redirect;
 
@@ -59,22 +65,23 @@ struct AuditPage {
 
 pub fn feeds(call: &Call<'_>) -> Result<Response> {
     let (feeds, destinations) =
-        (call.gate.status(call.viewer()?)?, call.gate.site().destinations.keys().cloned().collect());
+        (call.run(&feeds::STATUS, (), NoInput {})?, call.gate.site().destinations.keys().cloned().collect());
     html(&FeedsPage { frame: Frame::new(call, "Feeds", feeds.iter().map(|feed| &feed.banner)), feeds, destinations })
 }
 
 pub fn receipt(call: &Call<'_>) -> Result<Response> {
     let sending = Sending { destination: call.field("destination"), purpose: call.field("purpose") };
-    call.gate.receipt(call.caller()?, call.parameter, &sending).map(|id| redirect(&format!("/requests/{id}")))
+    let request = call.run(&feeds::RECEIPT, call.parameter.to_owned(), sending)?;
+    Ok(redirect(&format!("/requests/{}", request.id)))
 }
 
 pub fn tables(call: &Call<'_>) -> Result<Response> {
-    let tables = call.gate.tables(call.viewer()?)?;
+    let tables = call.run(&tables::LIST, (), NoInput {})?;
     html(&TablesPage { frame: Frame::new(call, "Tables", tables.iter().flat_map(|table| &table.label)), tables })
 }
 
 pub fn lineage(call: &Call<'_>) -> Result<Response> {
-    let lineage = call.gate.lineage(call.viewer()?, &call.parameter()?, call.query::<Before>()?.before)?;
+    let lineage = call.run(&tables::LINEAGE, call.parameter()?, call.query()?)?;
     html(&LineagePage { frame: Frame::new(call, lineage.table.to_string(), [&lineage.banner]), lineage })
 }
 
@@ -85,8 +92,8 @@ pub fn trace(call: &Call<'_>) -> Result<Response> {
     call.gate.require_auditor(viewer, "trace")?;
     let asked =
         TraceBody { filters: conditions.lines().filter(|line| !line.trim().is_empty()).map(str::to_owned).collect() };
-    let trace = (!table.is_empty()).then(|| call.gate.trace(viewer, &table.parse()?, &asked.parsed()?)).transpose()?;
-    let tables = call.gate.tables(viewer)?;
+    let trace = (!table.is_empty()).then(|| call.run(&tables::TRACE, table.parse()?, asked)).transpose()?;
+    let tables = call.run(&tables::LIST, (), NoInput {})?;
     let frame = Frame::new(
         call,
         "Trace a row",
@@ -103,7 +110,7 @@ pub fn trace(call: &Call<'_>) -> Result<Response> {
 
 pub fn audit(call: &Call<'_>) -> Result<Response> {
     let (query, pairs): (AuditQuery, _) = (call.query()?, call.query_pairs());
-    let page = call.gate.search(call.viewer()?, &AuditQuery { limit: Some(ENTRIES_IN_A_PAGE), ..query.clone() })?;
+    let page = call.run(&audit::SEARCH, (), AuditQuery { limit: Some(ENTRIES_IN_A_PAGE), ..query.clone() })?;
     let examples = [
         ("request", "I-12"),
         ("event", "decided"),

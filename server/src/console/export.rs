@@ -2,9 +2,12 @@
 
 use askama::Template;
 use axum::response::Response;
+use icelock_api::NoInput;
+use icelock_api::operations::{metrics, requests};
+use icelock_base::Result;
 use icelock_exporter::MetricView;
-use icelock_review::ExportBody;
-use icelock_trust::{Result, Role};
+use icelock_review::agents::ExportBody;
+use icelock_trust::Role;
 
 use super::frame::{Frame, html};
 use super::words;
@@ -22,7 +25,7 @@ struct MetricsPage<'a> {
 }
 
 pub fn form(call: &Call<'_>) -> Result<Response> {
-    let (metrics, is_analyst) = (call.gate.metrics(call.viewer()?)?, call.caller()?.person.is(Role::Analyst));
+    let (metrics, is_analyst) = (call.run(&metrics::LIST, (), NoInput {})?, call.caller()?.person.is(Role::Analyst));
     let labels = metrics
         .iter()
         .flat_map(|view| view.dimensions.iter().flat_map(|dimension| &dimension.label).chain([&view.label]));
@@ -47,10 +50,12 @@ pub fn ask(call: &Call<'_>) -> Result<Response> {
         destination: call.field("destination"),
         purpose: call.field("purpose"),
     };
-    call.gate.export(call.caller()?, &body.ask()?).map(|id| redirect(&format!("/requests/{id}")))
+    let request = call.run(&requests::EXPORT, (), body)?;
+    Ok(redirect(&format!("/requests/{}", request.id)))
 }
 
 pub fn withdraw(call: &Call<'_>) -> Result<Response> {
     let id = call.parameter()?;
-    call.gate.withdraw(call.caller()?, id).map(|()| redirect(&format!("/requests/{id}")))
+    call.run(&requests::WITHDRAW, id, NoInput {})?;
+    Ok(redirect(&format!("/requests/{id}")))
 }

@@ -3,8 +3,9 @@
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
+use icelock_base::{Context, Error, Result, text};
 use icelock_review::Unapplied;
-use icelock_trust::{Context, Error, Result, Role, text};
+use icelock_trust::Role;
 
 use crate::call::Call;
 use crate::route::response;
@@ -52,7 +53,7 @@ impl Frame {
             title: title.into(),
             site: if person.is_some() { site.name.clone() } else { String::new() },
             url: call.app.url.clone(),
-            tone: (site.labels.height(&banner) * 3.0).round() as u8,
+            tone: (site.labels.relative_rank(&banner) * 3.0).round() as u8,
             banner: banner.to_string(),
             notice: person.and(call.gate.unapplied()).map(|why| match why {
                 Unapplied::Broken => "An edit of the configuration is broken, and is not in force, except for the access that it takes away. The administrator's icelock init says where.",

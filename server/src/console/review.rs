@@ -2,13 +2,21 @@
 
 use askama::Template;
 use axum::response::Response;
+use icelock_api::NoInput;
+use icelock_api::operations::feeds;
+use icelock_api::operations::requests::{
+    DecisionBody, {self},
+};
+use icelock_base::{Error, Result, Severity, text};
 use icelock_exporter::Sheet;
 use icelock_ledger::{Kind, RequestId, State, Verdict};
-use icelock_review::{Batch, Choice, Queue, RequestQuery, RequestView, Ruling, Signing};
-use icelock_trust::{Error, Result, Role, Severity, text};
+use icelock_review::view::{Batch, Choice, Queue, RequestQuery, RequestView};
+use icelock_trust::Role;
 use serde::Deserialize;
 
-use super::chart::{self, Chart};
+use super::chart::{
+    Chart, {self},
+};
 use super::frame::{Frame, html};
 use super::words;
 use crate::call::Call;
@@ -75,7 +83,7 @@ pub fn queue(call: &Call<'_>) -> Result<Response> {
             "/requests"
         }));
     }
-    let queue = call.gate.queue(call.viewer()?)?;
+    let queue = call.run(&requests::QUEUE, (), NoInput {})?;
     let frame = Frame::new(
         call,
         "Waiting for you",
@@ -86,15 +94,17 @@ pub fn queue(call: &Call<'_>) -> Result<Response> {
 
 pub fn requests(call: &Call<'_>) -> Result<Response> {
     let query = RequestQuery { limit: Some(REQUESTS_IN_A_PAGE), ..call.query()? };
-    let page = call.gate.list(call.viewer()?, &query)?;
+    let page = call.run(&requests::LIST, (), query.clone())?;
     let frame = Frame::new(call, "Requests", page.items.iter().flat_map(|view| &view.banner));
     let older = page.older.map(|before| call.url_with("/requests", "before", &before));
     html(&RequestsPage { frame, query, requests: page.items.into_iter().rev().collect(), older })
 }
 
 pub fn request(call: &Call<'_>) -> Result<Response> {
-    let (view, page) =
-        (call.gate.show(call.viewer()?, call.parameter()?)?, call.query::<RowsQuery>()?.page.unwrap_or(1).max(1));
+    let (view, page) = (
+        call.run(&requests::SHOW, call.parameter()?, NoInput {})?,
+        call.query::<RowsQuery>()?.page.unwrap_or(1).max(1),
+    );
     let result = view.export.as_ref().and_then(|export| Some((export, export.result.as_ref()?)));
     let charts = result
         .filter(|(export, _)| export.document.is_none())
@@ -119,7 +129,8 @@ pub fn request(call: &Call<'_>) -> Result<Response> {
 
 pub fn decide(call: &Call<'_>) -> Result<Response> {
     let id = call.parameter()?;
-    decide_one(call, id, &call.field("digest")).map(|()| redirect(&format!("/requests/{id}")))
+    decide_one(call, id, &call.field("digest"))?;
+    Ok(redirect(&format!("/requests/{id}")))
 }
 
 pub fn batch(call: &Call<'_>) -> Result<Response> {
@@ -130,7 +141,7 @@ pub fn batch(call: &Call<'_>) -> Result<Response> {
         return Err(Error::invalid("no delivery is selected").hint("tick those that you want to review together"));
     }
     let choice = Choice { only: (!chosen.is_empty()).then(|| text::list(&chosen).replace(' ', "")), except: None };
-    let batch = call.gate.batch(call.viewer()?, call.parameter, &choice)?;
+    let batch = call.run(&feeds::BATCH, call.parameter.to_owned(), choice.clone())?;
     let title = format!("{} of {}", text::counted(batch.requests.len(), "delivery"), batch.feed);
     html(&BatchPage { frame: Frame::new(call, title, [&batch.banner]), batch, choice })
 }
@@ -141,8 +152,7 @@ pub fn decide_batch(call: &Call<'_>) -> Result<Response> {
     for (_, item) in call.form().iter().filter(|(name, _)| name == "item") {
         let (id, digest) = item.split_once(' ').unwrap_or_default();
         let id = id.parse()?;
-        let standing = || call.gate.standing(Some(call.viewer()?), id)?.ok_or_else(|| id.unknown());
-        outcomes.push((id, decide_one(call, id, digest).and_then(|()| standing())));
+        outcomes.push((id, decide_one(call, id, digest)));
     }
     let frame = Frame::new(
         call,
@@ -152,10 +162,9 @@ pub fn decide_batch(call: &Call<'_>) -> Result<Response> {
     html(&DecidedPage { frame, outcomes })
 }
 
-fn decide_one(call: &Call<'_>, request: RequestId, digest: &str) -> Result<()> {
+fn decide_one(call: &Call<'_>, request: RequestId, digest: &str) -> Result<RequestView> {
     let (verdict, reason) = (call.field("verdict").parse()?, call.field("reason").replace("\r\n", "\n"));
-    call.gate.decide(
-        call.caller()?,
-        &Ruling { request, verdict, reason: &reason, digest: Some(digest.parse()?), signing: Signing::Site },
-    )
+    // A decision without a signature is countersigned by the site.
+    let body = DecisionBody { verdict, digest: digest.parse()?, was_shown: true, reason, signed: None };
+    call.run(&requests::DECIDE, request, body)
 }

@@ -1,8 +1,8 @@
 use askama::Template;
 use axum::http::header::SET_COOKIE;
 use axum::response::Response;
+use icelock_base::{Digest, Result};
 use icelock_ledger::SignIn;
-use icelock_trust::{Digest, Result};
 
 use super::frame::{Frame, html};
 use crate::call::Call;

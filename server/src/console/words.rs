@@ -1,9 +1,10 @@
 //! Small pieces of text for the templates.
 
 use chrono::{DateTime, Utc};
+use icelock_base::{CheckRecord, Outcome, clock, text};
 use icelock_ledger::State;
-use icelock_review::{DeliveryBrief, RequestView};
-use icelock_trust::{CheckRecord, Outcome, clock, text};
+use icelock_review::status::DeliveryBrief;
+use icelock_review::view::RequestView;
 
 pub fn opt(value: &Option<impl ToString>) -> String {
     value.as_ref().map(ToString::to_string).unwrap_or_default()

@@ -1,4 +1,6 @@
-//! Every route, command and tool, with what to send to it. A word in braces stands for each thing of that kind.
+//! Lists every route, command and tool, with what to send to it.
+//!
+//! A placeholder in braces, such as `{id}` or `{feed}`, is replaced in turn by each thing of that kind.
 
 use serde_json::{Value, json};
 
@@ -6,7 +8,7 @@ pub const TOOLS: [&str; 5] = ["list_metrics", "describe_metric", "query_metric",
 pub const FEEDS: [&str; 5] = ["orders", "returns", "fixes", "notices", "codes"];
 pub const TABLES: [&str; 3] = ["sales.orders", "sales.notices", "sales.codes"];
 
-/// Every route that answers `GET` is called as it stands. These are called besides.
+/// Paths with a query. They are called in addition to every `GET` route, which is called without one.
 pub const SEARCHES: [&str; 5] = [
     "/requests?state=quarantined",
     "/audit?request={id}",
@@ -15,20 +17,20 @@ pub const SEARCHES: [&str; 5] = [
     "/audit?event=called",
 ];
 
-/// None of these changes a request that is there. Decisions are given a wrong digest for that reason.
+/// Returns the path and the body of each `POST`. None of them may change an existing request, so decisions are given a
+/// wrong digest.
 pub fn posts() -> Vec<(&'static str, String)> {
     let digest = format!("sha256:{}", "0".repeat(64));
     let sending = json!({ "destination": "slow", "purpose": "p" }).to_string();
     let waiver = json!({ "rule": "r", "file": digest, "reason": "r", "signed": { "salt": "", "signature": "" } });
-    let none = String::new;
     vec![
-        ("/api/v1/sign-in/challenge", none()),
-        ("/api/v1/sign-in", none()),
+        ("/api/v1/sign-in/challenge", String::new()),
+        ("/api/v1/sign-in", String::new()),
         ("/trace", "table={table}&conditions=id%3D32".to_owned()),
         ("/api/v1/tables/{table}/trace", json!({ "filters": ["id=32"] }).to_string()),
-        ("/api/v1/audit/checkpoint", none()),
-        ("/api/v1/audit/verify", none()),
-        ("/api/v1/audit/rescan", none()),
+        ("/api/v1/audit/checkpoint", String::new()),
+        ("/api/v1/audit/verify", String::new()),
+        ("/api/v1/audit/rescan", String::new()),
         ("/api/v1/audit/report", sending.clone()),
         ("/requests/{id}", format!("verdict=approve&reason=r&digest={digest}")),
         ("/api/v1/requests/{id}/decision", json!({ "verdict": "reject", "reason": "r", "digest": digest }).to_string()),
@@ -44,11 +46,12 @@ pub fn posts() -> Vec<(&'static str, String)> {
     ]
 }
 
-/// These change what others see, so they come last.
+/// The routes that change what other viewers see, and that therefore come last.
 pub const LAST_POSTS: [&str; 3] = ["/requests/{id}/withdrawal", "/api/v1/requests/{id}/withdrawal", "/sign-out"];
-/// These are given each of [`tool_calls`].
+/// The routes that are sent each of the [`tool_calls`].
 pub const TOOL_ROUTES: [&str; 2] = ["/api/v1/tools/{name}", "/mcp"];
 
+/// Returns the name and the arguments of each call to an agent tool.
 pub fn tool_calls() -> Vec<(&'static str, Value)> {
     let query = |dimension: &str| ("query_metric", json!({ "metric": "orders", "dimensions": [dimension] }));
     vec![
@@ -64,7 +67,7 @@ pub fn tool_calls() -> Vec<(&'static str, Value)> {
     ]
 }
 
-/// What one writes into `out` counts as its output.
+/// The commands that only read. What a command writes into the folder `out` counts as its output.
 pub const READING_COMMANDS: [&str; 24] = [
     "doctor",
     "login",
@@ -92,6 +95,7 @@ pub const READING_COMMANDS: [&str; 24] = [
     "table history {table}",
 ];
 
+/// The commands that open or decide requests, or otherwise change the site.
 pub const WRITING_COMMANDS: [&str; 15] = [
     "export orders --by fourth --to slow --purpose p",
     "feed receipt orders --to slow",
@@ -110,10 +114,11 @@ pub const WRITING_COMMANDS: [&str; 15] = [
     "purge I-4 --reason r",
 ];
 
-/// These are run apart, since one needs a server and the other reads its input.
+/// The commands that are run separately, because one needs a server and the other reads its standard input.
 pub const AGENT_COMMANDS: [&str; 2] = ["token", "mcp"];
 
-/// These need no site, or are the administrator's, who reads everything. The log of `serve` is searched.
+/// The commands that no viewer runs. They need no site, or they are for the administrator, who can read everything. The
+/// log of `serve` is still searched for markers.
 pub const COMMANDS_OF_NO_ROLE: [&str; 23] = [
     "demo",
     "init",
@@ -140,6 +145,7 @@ pub const COMMANDS_OF_NO_ROLE: [&str; 23] = [
     "help",
 ];
 
+/// Builds the body of an export request that groups the orders by `dimension`.
 fn export(dimension: &str) -> Value {
     json!({ "metrics": ["orders"], "dimensions": [dimension], "destination": "slow", "purpose": "p" })
 }

@@ -1,5 +1,6 @@
-//! A unique word for each place that can hold classified text, and who may read it there.
+//! Defines a unique word for each place that can hold classified text, and says who may read it there.
 
+/// The classification levels, from the lowest to the highest.
 pub const LEVELS: [&str; 4] = ["PUBLIC", "INTERNAL", "CONFIDENTIAL", "RESTRICTED"];
 pub const ROLES: [&str; 5] = ["operator", "reviewer", "analyst", "auditor", "agent"];
 
@@ -9,69 +10,74 @@ const RESTRICTED: usize = 3;
 
 const NO_ONE: &[&str] = &[];
 const AUDITORS: &[&str] = &["auditor"];
-const JUDGES: &[&str] = &["reviewer", "auditor"];
-const JUDGES_AND_SENDERS: &[&str] = &["operator", "reviewer", "auditor"];
-const ALL_BUT_SENDERS: &[&str] = &["reviewer", "analyst", "auditor", "agent"];
+const REVIEWERS_AND_AUDITORS: &[&str] = &["reviewer", "auditor"];
+const OPERATORS_REVIEWERS_AND_AUDITORS: &[&str] = &["operator", "reviewer", "auditor"];
+const ALL_BUT_OPERATORS: &[&str] = &["reviewer", "analyst", "auditor", "agent"];
 
-/// One of the twenty people who look: each role, at each clearance.
+/// One of the twenty people who make the calls. There is one for each role at each clearance.
 #[derive(Clone, Copy)]
 pub struct Viewer {
     pub role: &'static str,
+    /// The viewer's clearance, as an index into [`LEVELS`].
     pub level: usize,
 }
 
+/// A word that is planted in exactly one kind of place, with the rule for who may see it.
 pub struct Marker {
     pub word: &'static str,
-    /// The lowest clearance that covers it.
+    /// The lowest clearance that may see the marker, as an index into [`LEVELS`].
     pub level: usize,
+    /// The roles that may see the marker, given enough clearance.
     pub roles: &'static [&'static str],
     pub kind: Kind,
 }
 
+/// The kind of text that a marker stands for, which decides whether the logs or the outbox may contain it.
 #[derive(PartialEq)]
 pub enum Kind {
-    /// It is in no log, and it never leaves.
+    /// Data, which must never appear in a log or leave the site.
     Value,
-    /// The administrator's logs may have it.
+    /// A name, which may appear in the administrator's logs.
     Name,
+    /// Data in a released export, which must appear in the outbox.
     Released,
 }
 
 pub const MARKERS: [Marker; 32] = [
-    // Deliveries.
-    Marker::new("zq_cell", CONFIDENTIAL, JUDGES, Kind::Value),
-    Marker::new("zq_card", RESTRICTED, JUDGES, Kind::Value),
-    Marker::new("zq_bad_amount", CONFIDENTIAL, JUDGES, Kind::Value),
-    Marker::new("zq_bad_card", RESTRICTED, JUDGES, Kind::Value),
-    Marker::new("zq_pattern", RESTRICTED, JUDGES, Kind::Value),
-    Marker::new("zq_header", RESTRICTED, JUDGES, Kind::Value),
-    Marker::new("zq_correction", CONFIDENTIAL, JUDGES_AND_SENDERS, Kind::Value),
-    Marker::new("zq_was", CONFIDENTIAL, JUDGES, Kind::Value),
-    Marker::new("zq_remark", CONFIDENTIAL, JUDGES, Kind::Value),
+    // These markers are in deliveries.
+    Marker::new("zq_cell", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_card", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_bad_amount", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_bad_card", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_pattern", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_header", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_correction", CONFIDENTIAL, OPERATORS_REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_was", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_remark", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
     Marker::new("zq_concealed", RESTRICTED, NO_ONE, Kind::Value),
     Marker::new("zq_purged", RESTRICTED, NO_ONE, Kind::Value),
     Marker::new("zq_title", RESTRICTED, NO_ONE, Kind::Value),
     Marker::new("zq_trailer", RESTRICTED, NO_ONE, Kind::Value),
     Marker::new("zq_markup", RESTRICTED, NO_ONE, Kind::Value),
-    // The names of files.
-    Marker::new("zq_file", CONFIDENTIAL, JUDGES, Kind::Name),
-    Marker::new("zq_above_its_feed", CONFIDENTIAL, JUDGES_AND_SENDERS, Kind::Name),
-    Marker::new("zq_unknown_signer", RESTRICTED, JUDGES, Kind::Name),
+    // These markers are in the names of files.
+    Marker::new("zq_file", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Name),
+    Marker::new("zq_above_its_feed", CONFIDENTIAL, OPERATORS_REVIEWERS_AND_AUDITORS, Kind::Name),
+    Marker::new("zq_unknown_signer", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Name),
     Marker::new("zq_stray", RESTRICTED, AUDITORS, Kind::Name),
-    // Exports.
-    Marker::new("zq_released", INTERNAL, ALL_BUT_SENDERS, Kind::Released),
-    Marker::new("zq_pending", INTERNAL, JUDGES, Kind::Value),
-    Marker::new("zq_withdrawn", CONFIDENTIAL, JUDGES, Kind::Value),
-    Marker::new("zq_withheld", CONFIDENTIAL, JUDGES, Kind::Value),
-    Marker::new("zq_joined", RESTRICTED, JUDGES, Kind::Value),
-    Marker::new("zq_row_filter", CONFIDENTIAL, JUDGES, Kind::Value),
-    Marker::new("zq_reason", CONFIDENTIAL, JUDGES, Kind::Value),
-    Marker::new("zq_purpose", RESTRICTED, JUDGES, Kind::Value),
-    Marker::new("zq_where", RESTRICTED, JUDGES, Kind::Value),
-    Marker::new("zq_metric", RESTRICTED, ALL_BUT_SENDERS, Kind::Name),
-    // Changes, and what people have typed.
-    Marker::new("zq_new_pattern", RESTRICTED, JUDGES, Kind::Value),
-    Marker::new("zq_hold", CONFIDENTIAL, JUDGES, Kind::Value),
+    // These markers are in exports.
+    Marker::new("zq_released", INTERNAL, ALL_BUT_OPERATORS, Kind::Released),
+    Marker::new("zq_pending", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_withdrawn", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_withheld", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_joined", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_row_filter", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_reason", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_purpose", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_where", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_metric", RESTRICTED, ALL_BUT_OPERATORS, Kind::Name),
+    // These markers are in changes, and in what people have typed.
+    Marker::new("zq_new_pattern", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_hold", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
     Marker::new("zq_denial", RESTRICTED, AUDITORS, Kind::Value),
     Marker::new("zq_call", RESTRICTED, AUDITORS, Kind::Name),
 ];
@@ -81,21 +87,23 @@ impl Marker {
         Self { word, level, roles, kind }
     }
 
+    /// Returns the markers that `text` contains.
     pub fn all_in(text: &str) -> impl Iterator<Item = &'static Self> {
         MARKERS.iter().filter(|marker| text.contains(marker.word))
     }
 
-    pub fn is_for(&self, viewer: Viewer) -> bool {
+    pub fn is_visible_to(&self, viewer: Viewer) -> bool {
         viewer.level >= self.level && self.roles.contains(&viewer.role)
     }
 }
 
 impl Viewer {
-    /// The lowest clearances come first, so that they look before anyone has decided anything.
+    /// Returns every viewer. The lowest clearances come first, so that they look before anyone has decided anything.
     pub fn all() -> impl Iterator<Item = Self> {
         (0..LEVELS.len()).flat_map(|level| ROLES.map(|role| Self { role, level }))
     }
 
+    /// Returns the viewer's name in the site's configuration, such as `reviewer2`.
     pub fn name(self) -> String {
         format!("{}{}", self.role, self.level)
     }

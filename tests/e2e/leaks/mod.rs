@@ -1,7 +1,10 @@
-//! The marker test. A word is planted in each place that can hold classified text, and then each role, at each
-//! clearance, calls everything on requests in every state.
+//! The marker test, which checks that classified text reaches only those who may see it.
 //!
-//! A new place gets a marker in `markers` and `scene`. A new route, command or tool fails here until it is in `calls`.
+//! A unique word, the marker, is planted in each place that can hold classified text. Then each role, at each
+//! clearance, calls every route, command and tool on requests in every state, and the output is searched for markers.
+//!
+//! When you add such a place, list its marker in `markers` and plant it in `scene`. When you add a route, a command or
+//! a tool, a test here fails until you list it in `calls`.
 
 mod calls;
 mod markers;
@@ -19,27 +22,30 @@ use crate::support::{Running, Site, files_under, icelock};
 #[test]
 fn no_marker_reaches_anyone_who_may_not_see_it() {
     let site = scene::site();
-    let served = site.serve();
-    scene::play(&site, &served);
+    let mut serve = icelock(site.root(), "serve --listen 127.0.0.1:0 --log-level debug");
+    let served = site.served_by(Running::start(&mut serve));
+    scene::populate(&site, &served);
     let listed = site.json("list");
-    let states = BTreeSet::from_iter(listed.as_array().unwrap().iter().map(|one| one["state"].as_str().unwrap()));
+    let states =
+        BTreeSet::from_iter(listed.as_array().unwrap().iter().map(|request| request["state"].as_str().unwrap()));
     assert_eq!(states, BTreeSet::from_iter(every_state(&site).iter().map(String::as_str)));
 
     let mut tour = Tour::new(&site, &served);
     for viewer in Viewer::all() {
         tour.get_every_route(viewer);
-        tour.run(viewer, &calls::READING_COMMANDS);
+        tour.run_commands(viewer, &calls::READING_COMMANDS);
     }
     for viewer in Viewer::all() {
         tour.call_every_tool(viewer);
         tour.post(viewer, calls::posts());
     }
     for viewer in Viewer::all() {
-        tour.run(viewer, &calls::WRITING_COMMANDS);
+        tour.run_commands(viewer, &calls::WRITING_COMMANDS);
         tour.post(viewer, calls::LAST_POSTS.map(|path| (path, String::new())));
     }
     assert!(tour.leaks.is_empty(), "{:#?}", tour.leaks);
-    // A marker that no one finds may not be where it should be.
+
+    // Someone must have seen each readable marker. Otherwise it may not have been planted where it should be.
     let readable = MARKERS.iter().filter(|marker| !marker.roles.is_empty());
     assert_eq!(tour.rightly_seen, BTreeSet::from_iter(readable.map(|marker| marker.word)));
 
@@ -48,6 +54,7 @@ fn no_marker_reaches_anyone_who_may_not_see_it() {
     assert!(logs.contains("zq_stray") && site.read("logs/notices").contains("I-1"));
     let logged = Marker::all_in(&logs).filter(|marker| marker.kind != Kind::Name);
     assert_eq!(Vec::from_iter(logged.map(|marker| marker.word)), [""; 0]);
+
     let left = text_under(&site, "outbox");
     assert_eq!(Vec::from_iter(Marker::all_in(&left).map(|marker| marker.word)), ["zq_released"]);
 }
@@ -55,10 +62,11 @@ fn no_marker_reaches_anyone_who_may_not_see_it() {
 #[test]
 fn without_the_masking_function_the_markers_come_out() {
     let site = scene::site();
-    scene::play(&site, &site.serve());
+    scene::populate(&site, &site.serve());
     let mut serve = icelock(site.root(), "serve --listen 127.0.0.1:0");
     let served = site.served_by(Running::start(serve.env("ICELOCK_FAILPOINT", "unmask")));
     let mut tour = Tour::new(&site, &served);
+
     let mut masked = vec![
         "zq_card",
         "zq_bad_card",
@@ -109,9 +117,12 @@ fn every_route_command_and_tool_is_called() {
     assert_eq!(BTreeSet::from_iter(called), BTreeSet::from(calls::TOOLS));
 }
 
+/// Lists the commands under `parent` that have no subcommands of their own, by reading the help text.
 fn commands_under(site: &Site, parent: &str) -> Vec<String> {
     let help = site.run(&format!("{parent} --help")).exits(0).out;
     let Some((_, listing)) = help.split_once("Commands:\n") else { return vec![parent.trim().to_owned()] };
+
+    // A line that is indented further continues the description of the command above it.
     let lines = listing.lines().take_while(|line| !line.is_empty()).filter(|line| !line.starts_with("   "));
     let mut commands = Vec::new();
     for name in lines.map(|line| line.split_whitespace().next().unwrap()) {
@@ -123,13 +134,20 @@ fn commands_under(site: &Site, parent: &str) -> Vec<String> {
     commands
 }
 
+/// Lists the states of a request, by reading the help text of `list --state`.
 fn every_state(site: &Site) -> Vec<String> {
     let help = site.run("list -h").exits(0).out;
-    let names = help.split_once("--state <STATE>").unwrap().1.split_once("--kind").unwrap().0;
+    let (_, rest) = help.split_once("--state <STATE>").unwrap();
+    let (names, _) = rest.split_once("--kind").unwrap();
     names.split([',', ' ', '\n']).filter(|word| !["", "or"].contains(word)).map(str::to_owned).collect()
 }
 
+/// Returns the text of all files under `folder`, joined together.
 fn text_under(site: &Site, folder: &str) -> String {
-    let read = |name: String| String::from_utf8_lossy(&site.bytes(&format!("{folder}/{name}"))).into_owned();
-    files_under(&site.path(folder)).into_iter().map(read).collect()
+    let mut text = String::new();
+    for name in files_under(&site.path(folder)) {
+        let content = site.bytes(&format!("{folder}/{name}"));
+        text.push_str(&String::from_utf8_lossy(&content));
+    }
+    text
 }

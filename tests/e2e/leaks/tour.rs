@@ -1,4 +1,4 @@
-//! Making each call as each viewer, and noting which markers come back.
+//! Makes each call as each viewer, and records which markers come back.
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
@@ -10,13 +10,17 @@ use super::calls;
 use super::markers::{LEVELS, Marker, Viewer};
 use crate::support::{Served, Site, Visitor, files_under, icelock};
 
+/// A pass over the routes, commands and tools of a site, with the markers that it has found so far.
 pub struct Tour<'a> {
     site: &'a Site,
     served: &'a Served<'a>,
+    /// The id of every request on the site.
     requests: Vec<String>,
-    /// Each says who was shown what, and where.
+    /// A description of each leak, which says who was shown what, and where.
     pub leaks: BTreeSet<String>,
+    /// The markers that were shown to someone who may not see them.
     pub leaked: BTreeSet<&'static str>,
+    /// The markers that were shown to someone who may see them.
     pub rightly_seen: BTreeSet<&'static str>,
 }
 
@@ -42,6 +46,7 @@ impl<'a> Tour<'a> {
         }
     }
 
+    /// Posts each body to its path, signed in as `viewer`.
     pub fn post<'p>(&mut self, viewer: Viewer, posts: impl IntoIterator<Item = (&'p str, String)>) {
         let visitor = self.served.browser(&viewer.name());
         for (path, body) in posts {
@@ -49,12 +54,13 @@ impl<'a> Tour<'a> {
         }
     }
 
-    pub fn run(&mut self, viewer: Viewer, templates: &[&str]) {
+    /// Runs each command with `viewer`'s key, once for each value of its placeholder.
+    pub fn run_commands(&mut self, viewer: Viewer, templates: &[&str]) {
         for template in templates {
-            for line in self.expanded(template) {
+            for line in self.expand(template) {
                 let output = self.output_of(&format!("{line} --key {}", viewer.name()));
-                self.judge(viewer, &line, &output);
-                // A process is dear, and this refusal is the same for every request.
+                self.check_output(viewer, &line, &output);
+                // Starting a process is slow, and this refusal is the same for every request.
                 if output.contains("does not have the role") {
                     break;
                 }
@@ -62,64 +68,80 @@ impl<'a> Tour<'a> {
         }
     }
 
+    /// Runs a command, and returns what it printed and what it wrote into the folder `out`.
     fn output_of(&self, line: &str) -> String {
         let ran = self.site.run(line);
         assert!(!ran.err.contains("Usage:"), "{line}: {}", ran.err);
         let mut output = ran.out + &ran.err;
+
         let out = self.site.path("out");
         if out.exists() {
-            files_under(&out).iter().for_each(|name| output += &self.site.read(&format!("out/{name}")));
+            for name in files_under(&out) {
+                output += &self.site.read(&format!("out/{name}"));
+            }
             std::fs::remove_dir_all(out).unwrap();
         }
         output
     }
 
-    /// By the API, by MCP over HTTP, and by MCP over standard input and output.
+    /// Calls every agent tool in three ways: through the API, by MCP over HTTP, and by MCP over standard input and
+    /// output.
     pub fn call_every_tool(&mut self, viewer: Viewer) {
         let token = self.served.run(&viewer.name(), "token").exits(0).out;
         let visitor = self.served.nobody().with("authorization", &format!("Bearer {}", token.trim()));
         let visitor = visitor.with("accept", "application/json, text/event-stream");
         let visitor = visitor.with("content-type", "application/json");
+
         let mut messages = Vec::new();
         for (tool, arguments) in calls::tool_calls() {
             self.send(viewer, &visitor, "POST", &format!("/api/v1/tools/{tool}"), &arguments.to_string());
             let message = rpc("tools/call", json!({ "name": tool, "arguments": arguments }));
             let answer = visitor.post("/mcp", &message);
             assert_eq!(answer.status == 200, viewer.role == "agent", "{}", answer.body);
-            self.judge(viewer, &format!("/mcp {tool}"), &answer.body);
+            self.check_output(viewer, &format!("/mcp {tool}"), &answer.body);
             messages.push(message);
         }
+
         let answers = self.talk_to_mcp(viewer, messages);
         assert_eq!(answers.contains("zq_released"), viewer.role == "agent" && viewer.level > 0, "{answers}");
-        self.judge(viewer, "mcp", &answers);
+        self.check_output(viewer, "mcp", &answers);
     }
 
+    /// Sends `messages` to `icelock mcp`, and returns its answers followed by its standard error.
     fn talk_to_mcp(&self, viewer: Viewer, messages: Vec<Value>) -> String {
         let mut command = icelock(self.site.root(), &format!("mcp --key {}", viewer.name()));
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut input = child.stdin.take().unwrap();
         let mut output = BufReader::new(child.stdout.take().unwrap());
+
         let client = json!({ "name": "test", "version": "1" });
-        let hello = json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client });
-        let ready = json!({ "jsonrpc": "2.0", "method": "notifications/initialized" });
+        let parameters = json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client });
+        let initialized = json!({ "jsonrpc": "2.0", "method": "notifications/initialized" });
+
         let mut answers = String::new();
-        for message in [rpc("initialize", hello), ready].into_iter().chain(messages) {
-            // The command ends at once for whoever is no agent.
-            if writeln!(input, "{message}").is_ok() && message.get("id").is_some() {
+        for message in [rpc("initialize", parameters), initialized].into_iter().chain(messages) {
+            // The command ends at once for a viewer who is not an agent, so the write can fail.
+            let is_sent = writeln!(input, "{message}").is_ok();
+            let expects_answer = message.get("id").is_some();
+            if is_sent && expects_answer {
                 output.read_line(&mut answers).unwrap();
             }
         }
+
         drop(input);
         answers + &String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap()
     }
 
+    /// Sends a request once for each value of its placeholder, and checks each response for markers. A page's banner
+    /// must cover every marker on the page, and must not be above the viewer's clearance.
     fn send(&mut self, viewer: Viewer, visitor: &Visitor, method: &str, path: &str, body: &str) {
-        for call in self.expanded(&format!("{path} {body}")) {
+        for call in self.expand(&format!("{path} {body}")) {
             let (path, body) = call.split_once(' ').unwrap();
             let answer = visitor.send(method, path, body);
             assert!(answer.status < 500, "{method} {path}: {}", answer.body);
+
             let place = format!("{method} {path}");
-            let highest = self.judge(viewer, &place, &format!("{:?}{}", answer.headers, answer.body));
+            let highest = self.check_output(viewer, &place, &format!("{:?}{}", answer.headers, answer.body));
             if answer.body.contains("Highest label on this page") {
                 let banner = LEVELS.iter().position(|level| *level == answer.banner()).unwrap();
                 if banner < highest || banner > viewer.level {
@@ -129,11 +151,12 @@ impl<'a> Tour<'a> {
         }
     }
 
-    /// Returns the highest level that the output must be marked with.
-    fn judge(&mut self, viewer: Viewer, place: &str, output: &str) -> usize {
+    /// Records each marker in `output` as leaked or as rightly seen. Returns the highest level among those rightly
+    /// seen, which is the level that the output must be marked with.
+    fn check_output(&mut self, viewer: Viewer, place: &str, output: &str) -> usize {
         let mut highest = 0;
         for marker in Marker::all_in(output) {
-            if marker.is_for(viewer) {
+            if marker.is_visible_to(viewer) {
                 self.rightly_seen.insert(marker.word);
                 highest = highest.max(marker.level);
             } else {
@@ -144,20 +167,24 @@ impl<'a> Tour<'a> {
         highest
     }
 
-    fn expanded(&self, template: &str) -> Vec<String> {
-        let kinds: [(&str, Vec<&str>); 4] = [
+    /// Returns a copy of `template` for each value of its placeholder, or the template itself if it has none.
+    fn expand(&self, template: &str) -> Vec<String> {
+        let placeholders: [(&str, Vec<&str>); 4] = [
             ("{id}", self.requests.iter().map(String::as_str).collect()),
             ("{feed}", calls::FEEDS.to_vec()),
             ("{table}", calls::TABLES.to_vec()),
             ("{name}", vec!["orders", "unknown"]),
         ];
-        match kinds.into_iter().find(|(word, _)| template.contains(word)) {
-            Some((word, things)) => things.into_iter().map(|thing| template.replace(word, thing)).collect(),
-            None => vec![template.to_owned()],
+        for (placeholder, values) in placeholders {
+            if template.contains(placeholder) {
+                return values.into_iter().map(|value| template.replace(placeholder, value)).collect();
+            }
         }
+        vec![template.to_owned()]
     }
 }
 
+/// Builds a JSON-RPC request.
 fn rpc(method: &str, parameters: Value) -> Value {
     json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": parameters })
 }

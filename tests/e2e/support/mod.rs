@@ -1,4 +1,7 @@
-//! A small site in a temporary folder, and ways to act on it and to look at it.
+//! Helpers that all end-to-end tests share.
+//!
+//! A test usually makes a [`Site`] in a temporary folder, delivers a [`Parcel`] to it, runs commands with
+//! [`Site::run`], and asserts on the [`Ran`] that comes back. [`Site::serve`] starts the site's HTTP server.
 
 mod run;
 mod served;
@@ -6,6 +9,7 @@ mod servers;
 mod site;
 mod stored;
 
+use std::io::Write;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,26 +19,31 @@ pub use self::run::{Ran, Running, icelock};
 pub use self::served::{Served, Visitor};
 pub use self::site::{Parcel, Site};
 
+/// The CSV header line that the orders contract expects.
 pub const HEADER: &str = "id,region,amount,card,placed_at,note\n";
 
-/// Sound rows for the orders contract. Odd ids are in the north, and each amount is its id and a half.
+/// Returns a CSV file that satisfies the orders contract, with one row for each id. Odd ids are in the north, even ids
+/// are in the south, and each amount is its id plus 0.50.
 pub fn orders(ids: RangeInclusive<u32>) -> String {
-    let row = |id: u32| {
-        format!("{id},{},{id}.50,C{id},2024-0{}-15T12:00:00Z,\n", ["south", "north"][id as usize % 2], id % 3 + 1)
-    };
-    HEADER.to_owned() + &ids.map(row).collect::<String>()
+    let mut csv = HEADER.to_owned();
+    for id in ids {
+        let region = ["south", "north"][id as usize % 2];
+        csv += &format!("{id},{},{id}.50,C{id},2024-0{}-15T12:00:00Z,\n", region, id % 3 + 1);
+    }
+    csv
 }
 
-/// In pieces, so that a scanner does not flag this file.
+/// Returns the name in the EICAR antivirus test file. It is joined from pieces so that a scanner does not flag this
+/// source file.
 pub fn eicar() -> String {
     ["EICAR", "STANDARD", "ANTIVIRUS", "TEST", "FILE"].join("-")
 }
 
-/// A rule that keeps the scanner busy for far longer than any test waits.
+/// A YARA rule that keeps the scanner busy for far longer than any test waits.
 pub const ENDLESS_RULE: &str =
     "rule endless { condition: for all i in (0..filesize * 100000000000) : (uint8(i % filesize) != 255) }";
 
-/// Every file under `folder`, by its relative name.
+/// Lists every file under `folder`, at any depth, by its path relative to `folder`.
 pub fn files_under(folder: &Path) -> Vec<String> {
     let found = walkdir::WalkDir::new(folder)
         .sort_by_file_name()
@@ -44,12 +53,13 @@ pub fn files_under(folder: &Path) -> Vec<String> {
     found.map(|entry| entry.path().strip_prefix(folder).unwrap().to_string_lossy().into_owned()).collect()
 }
 
-/// Waits for something that another process will bring about. The limit only keeps a failure from hanging.
+/// Calls `poll` until it returns a value, to wait for something that another process will do. The time limit only keeps
+/// a failing test from hanging.
 #[track_caller]
-pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {
-        if let Some(found) = look() {
+        if let Some(found) = poll() {
             return found;
         }
         assert!(started.elapsed() < Duration::from_secs(120), "never happened: {what}");
@@ -57,24 +67,40 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// A folder of the public test files, or `None` after saying that the test is skipped.
-pub fn test_data(folder: &str) -> Option<PathBuf> {
-    let found =
-        std::env::var_os("ICELOCK_TEST_DATA").map(|root| Path::new(&root).join(folder)).filter(|path| path.exists());
-    found.or_else(|| skip(&format!("ICELOCK_TEST_DATA does not lead to {folder}")))
+/// Waits until `condition` holds, within the same time limit as [`eventually`].
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    eventually(what, || if condition() { Some(()) } else { None });
 }
 
-/// A program that we did not write, or `None` after saying that the test is skipped.
+/// Returns a folder of the public test files. If it is missing, reports that the test is skipped and returns `None`.
+pub fn test_data(folder: &str) -> Option<PathBuf> {
+    if let Some(root) = std::env::var_os("ICELOCK_TEST_DATA") {
+        let path = Path::new(&root).join(folder);
+        if path.exists() {
+            return Some(path);
+        }
+    }
+    report_skipped(&format!("ICELOCK_TEST_DATA does not lead to {folder}"));
+    None
+}
+
+/// Returns a command for a third-party program. If that is not installed, reports that the test is skipped and returns
+/// `None`.
 pub fn tool(program: &str) -> Option<Command> {
     let is_installed = Command::new(program).arg("-?").output().is_ok();
-    is_installed.then(|| Command::new(program)).or_else(|| skip(&format!("{program} is not installed")))
+    if !is_installed {
+        report_skipped(&format!("{program} is not installed"));
+        return None;
+    }
+    Some(Command::new(program))
 }
 
-fn skip<T>(why: &str) -> Option<T> {
-    use std::io::Write;
+/// Reports that the current test is skipped, or fails it if `ICELOCK_TEST_STRICT` is set.
+fn report_skipped(why: &str) {
     assert!(std::env::var_os("ICELOCK_TEST_STRICT").is_none(), "{why}");
-    // Past the test harness, which would swallow the output of a passing test.
+
+    // Writing directly to standard error bypasses the test harness, which would swallow the output of a passing test.
     let line = format!("SKIPPED {}: {why}\n", std::thread::current().name().unwrap_or_default());
     std::io::stderr().write_all(line.as_bytes()).unwrap();
-    None
 }

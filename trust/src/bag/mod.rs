@@ -1,82 +1,153 @@
-//! BagIt (RFC 8493). The signed tag manifest vouches for the tag files, and one of those for the payload.
+//! Reads BagIt bags (RFC 8493). The signed tag manifest vouches for the tag files, and one of those, the payload
+//! manifest, vouches for the payload.
 
 mod tags;
 #[cfg(test)]
 mod tests;
 
-use self::tags::Declaration;
-use crate::{Check, Checksum, Finding, Listed, Manifest, SIGNATURE_SUFFIXES, Signed, manifest, text};
+use icelock_base::{Check, Finding, text};
+
+use self::tags::{Declaration, ManifestKind};
+use crate::{Checksum, Headers, ListedFile, Manifest, SIGNATURE_SUFFIXES, Signed, manifest};
 
 pub const PAYLOAD_FOLDER: &str = "data/";
 pub const DECLARATION: &str = "bagit.txt";
 pub const INFO: &str = "bag-info.txt";
+/// The payload manifests that icelock reads, in order of preference.
 const PAYLOAD_MANIFESTS: [&str; 2] = ["manifest-sha256.txt", "manifest-sha512.txt"];
-const HOW_TO_MAKE: &str = "make the bag anew with SHA-256 or SHA-512, sign its tag manifest, and send it again";
+/// What messages call the tag manifest, whatever its file name.
+const TAG_MANIFEST: &str = "the tag manifest";
+const REMAKE_HINT: &str = "make the bag anew with SHA-256 or SHA-512, sign its tag manifest, and send it again";
 
-/// Why a bag has no manifest to go by.
+/// The reason why a delivery has no usable manifest.
 #[derive(Debug)]
-pub struct Unread {
+pub struct UnreadableManifest {
     pub finding: Finding,
-    /// Otherwise a tag file may still be arriving.
+    /// Whether waiting cannot help. If this is false, a tag file may still be arriving.
     pub is_final: bool,
 }
 
+/// Returns whether a name is that of one of a bag's standard tag files, or of a signature of one.
 pub(crate) fn is_tag_file(name: &str) -> bool {
     let name = SIGNATURE_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name);
-    let algorithm = name.trim_start_matches("tag").strip_prefix("manifest-").and_then(|rest| rest.strip_suffix(".txt"));
-    [DECLARATION, INFO].contains(&name)
-        || algorithm.is_some_and(|name| ["md5", "sha1", "sha224", "sha256", "sha384", "sha512"].contains(&name))
+    if name == DECLARATION || name == INFO {
+        return true;
+    }
+
+    let Some(rest) = name.trim_start_matches("tag").strip_prefix("manifest-") else {
+        return false;
+    };
+    let algorithms = ["md5", "sha1", "sha224", "sha256", "sha384", "sha512"];
+    rest.strip_suffix(".txt").is_some_and(|algorithm| algorithms.contains(&algorithm))
 }
 
-/// A bag as one manifest of its tag files and its payload. `fetch` gives a tag file's bytes, which are parsed only
-/// if they have their signed digest. `fetch.txt` is never followed.
-pub fn read(tag_manifest: &Signed, mut fetch: impl FnMut(&Listed) -> Option<Vec<u8>>) -> Result<Manifest, Box<Unread>> {
-    // Its encoding is declared in a file that it vouches for, so it is first read only to find that file.
-    let bytes = tag_manifest.message();
-    let roughly = manifest::decode(bytes).unwrap_or_else(|| String::from_utf8_lossy(bytes).into_owned());
-    let mut open = |tags: &[Listed], name: &str| {
-        let Some(listed) = tags.iter().find(|tag| tag.name == name) else { return Ok(None) };
-        fetch(listed).filter(|content| listed.checksum.matches(content)).map(Some).ok_or_else(|| {
-            let problem = format!("the bag's {name} is missing, or does not match the signed tag manifest");
-            let finding = Finding::error(Check::Checksum, problem).hint("send the whole bag again");
-            Box::new(Unread { finding, is_final: false })
-        })
-    };
-    let unlisted = |what: &str| refusal(format!("the signed tag manifest does not list {what}"));
-    let within = |name: &str| {
-        let name = name.to_owned();
-        move |problem: String| refusal(format!("{name}: {problem}"))
-    };
+/// Reads a bag as one manifest that lists both its tag files and its payload.
+///
+/// `fetch` returns a tag file's bytes, which are parsed only if they have their signed digest. The bag's own
+/// `fetch.txt` is never followed.
+pub fn read(
+    tag_manifest: &Signed,
+    mut fetch: impl FnMut(&ListedFile) -> Option<Vec<u8>>,
+) -> Result<Manifest, Box<UnreadableManifest>> {
+    let tag_manifest = tag_manifest.message();
+    let declaration = read_declaration(tag_manifest, &mut fetch)?;
 
-    let tags = files(&Declaration::LENIENT, &roughly, false).map_err(within("the tag manifest"))?;
-    let declaration = open(&tags, DECLARATION)?.ok_or_else(|| unlisted(DECLARATION))?;
-    let declaration = Declaration::parse(&declaration).map_err(within(DECLARATION))?;
-    let tags = declaration.decode(bytes).and_then(|text| files(&declaration, &text, false));
-    let tags = tags.map_err(within("the tag manifest"))?;
+    let tag_text = declaration.decode(tag_manifest).map_err(|problem| refusal_in(TAG_MANIFEST, &problem))?;
+    let tag_files = listed_files(&declaration, &tag_text, ManifestKind::Tag)
+        .map_err(|problem| refusal_in(TAG_MANIFEST, &problem))?;
 
-    let name = PAYLOAD_MANIFESTS.into_iter().find(|name| tags.iter().any(|tag| tag.name == *name));
-    let name = name.ok_or_else(|| {
-        let weak = [("manifest-md5.txt", "MD5"), ("manifest-sha1.txt", "SHA-1")];
-        match weak.iter().find(|(name, _)| tags.iter().any(|tag| tag.name == *name)) {
-            Some((_, algorithm)) => refusal(format!("the bag's payload has only {algorithm}, which can be forged")),
-            None => unlisted(&PAYLOAD_MANIFESTS.join(" or ")),
+    let payload_manifest = choose_payload_manifest(&tag_files)?;
+    let payload_bytes = fetch_verified(&tag_files, payload_manifest, &mut fetch)?.unwrap_or_default();
+    let payload_text = declaration.decode(&payload_bytes).map_err(|problem| refusal_in(payload_manifest, &problem))?;
+    let payload_files = listed_files(&declaration, &payload_text, ManifestKind::Payload)
+        .map_err(|problem| refusal_in(payload_manifest, &problem))?;
+
+    let headers = match fetch_verified(&tag_files, INFO, &mut fetch)? {
+        Some(info) => declaration.parse_headers(&info).map_err(|problem| refusal_in(INFO, &problem))?,
+        None => Headers::default(),
+    };
+    Ok(Manifest { headers, files: [tag_files, payload_files].concat() })
+}
+
+/// Finds and parses `bagit.txt`.
+///
+/// The tag manifest's encoding is declared in that file, for which the tag manifest itself vouches. So the tag manifest
+/// is first read leniently, only to find that file.
+fn read_declaration(
+    tag_manifest: &[u8],
+    fetch: &mut impl FnMut(&ListedFile) -> Option<Vec<u8>>,
+) -> Result<Declaration, Box<UnreadableManifest>> {
+    let text = manifest::decode(tag_manifest).unwrap_or_else(|| String::from_utf8_lossy(tag_manifest).into_owned());
+    let tag_files = listed_files(&Declaration::LENIENT, &text, ManifestKind::Tag)
+        .map_err(|problem| refusal_in(TAG_MANIFEST, &problem))?;
+
+    let Some(content) = fetch_verified(&tag_files, DECLARATION, fetch)? else {
+        return Err(refusal_for_unlisted(DECLARATION));
+    };
+    Declaration::parse(&content).map_err(|problem| refusal_in(DECLARATION, &problem))
+}
+
+/// Returns the name of the preferred payload manifest among the tag files. Fails if none has a strong algorithm.
+fn choose_payload_manifest(tag_files: &[ListedFile]) -> Result<&'static str, Box<UnreadableManifest>> {
+    let is_listed = |name: &str| tag_files.iter().any(|file| file.name == name);
+
+    if let Some(name) = PAYLOAD_MANIFESTS.into_iter().find(|name| is_listed(name)) {
+        return Ok(name);
+    }
+    for (name, algorithm) in [("manifest-md5.txt", "MD5"), ("manifest-sha1.txt", "SHA-1")] {
+        if is_listed(name) {
+            return Err(refusal(format!("the bag's payload has only {algorithm}, which can be forged")));
         }
-    })?;
-    let payload = declaration.decode(&open(&tags, name)?.unwrap_or_default());
-    let payload = payload.and_then(|text| files(&declaration, &text, true)).map_err(within(name))?;
-    let info = open(&tags, INFO)?.map(|info| declaration.headers(&info)).transpose().map_err(within(INFO))?;
-    Ok(Manifest { headers: info.unwrap_or_default(), files: [tags, payload].concat() })
+    }
+    Err(refusal_for_unlisted(&PAYLOAD_MANIFESTS.join(" or ")))
 }
 
-fn files(declaration: &Declaration, text: &str, is_payload: bool) -> Result<Vec<Listed>, String> {
-    let listed = |(name, hex): (String, String)| match Checksum::from_hex(&hex) {
-        Ok(checksum) if is_payload => Ok(Listed::new(name, checksum)),
-        Ok(checksum) => Ok(Listed { name, checksum, holds_rows: false }),
-        Err(weak) => Err(format!("the digest of {} is {}", text::clipped(&name), weak.unwrap_or("malformed".into()))),
+/// Fetches a tag file and checks it against its signed digest. Returns `None` if the tag manifest does not list it.
+fn fetch_verified(
+    tag_files: &[ListedFile],
+    name: &str,
+    fetch: &mut impl FnMut(&ListedFile) -> Option<Vec<u8>>,
+) -> Result<Option<Vec<u8>>, Box<UnreadableManifest>> {
+    let Some(listed) = tag_files.iter().find(|file| file.name == name) else {
+        return Ok(None);
     };
-    declaration.manifest(text, is_payload)?.into_iter().map(listed).collect()
+    if let Some(content) = fetch(listed)
+        && listed.checksum.matches(&content)
+    {
+        return Ok(Some(content));
+    }
+
+    let problem = format!("the bag's {name} is missing, or does not match the signed tag manifest");
+    let finding = Finding::error(Check::Checksum, problem).hint("send the whole bag again");
+    Err(Box::new(UnreadableManifest { finding, is_final: false }))
 }
 
-fn refusal(problem: String) -> Box<Unread> {
-    Box::new(Unread { finding: Finding::error(Check::Checksum, problem).hint(HOW_TO_MAKE), is_final: true })
+/// Parses one of a bag's manifests. Fails if a digest is malformed or has an algorithm that is not accepted.
+fn listed_files(declaration: &Declaration, text: &str, kind: ManifestKind) -> Result<Vec<ListedFile>, String> {
+    let mut files = Vec::new();
+    for (name, hex) in declaration.parse_manifest(text, kind)? {
+        let checksum = Checksum::from_hex(&hex).map_err(|weak_algorithm| {
+            let description = weak_algorithm.as_deref().unwrap_or("malformed");
+            format!("the digest of {} is {description}", text::clipped(&name))
+        })?;
+        files.push(match kind {
+            ManifestKind::Payload => ListedFile::new(name, checksum),
+            ManifestKind::Tag => ListedFile { name, checksum, holds_rows: false },
+        });
+    }
+    Ok(files)
+}
+
+fn refusal_for_unlisted(name: &str) -> Box<UnreadableManifest> {
+    refusal(format!("the signed tag manifest does not list {name}"))
+}
+
+fn refusal_in(file: &str, problem: &str) -> Box<UnreadableManifest> {
+    refusal(format!("{file}: {problem}"))
+}
+
+/// Refuses the bag for good: no file that is still arriving can mend it.
+fn refusal(problem: String) -> Box<UnreadableManifest> {
+    let finding = Finding::error(Check::Checksum, problem).hint(REMAKE_HINT);
+    Box::new(UnreadableManifest { finding, is_final: true })
 }

@@ -1,57 +1,84 @@
-//! Arrow's readers set aside whatever length a file claims, so a few damaged bytes could take gigabytes.
-//! These look first, and leave the file at its start.
+//! Checks the lengths that an Arrow IPC file claims. Arrow's readers allocate whatever length is claimed, so a few
+//! damaged bytes could take gigabytes. These checks run first, and leave the file at its start.
 
 use std::io::{Read, Seek, SeekFrom};
 
 use arrow::error::ArrowError;
 use arrow::ipc::{root_as_footer, root_as_message};
 
-/// How the library's verifier calls a message whose tables nest too deeply, as those of a deep schema do.
+/// The name of the verifier's error for a message whose tables nest too deeply, as those of a deep schema do.
 pub const TOO_DEEP: &str = "DepthLimitReached";
+/// The marker that may stand before the length of a message.
+const CONTINUATION: i32 = -1;
+/// A file ends with the length of its footer, in four bytes, and then `ARROW1`.
+const TRAILER_BYTES: u64 = 10;
 
+/// Fails unless every message of an IPC stream lies within the stream's `size` bytes.
 pub fn require_messages_within(stream: &mut (impl Read + Seek), size: u64) -> Result<(), ArrowError> {
     while stream.stream_position()? < size {
-        let length = match number(stream)? {
-            -1 => number(stream)?,
-            length => length,
-        };
+        let mut length = read_i32(stream)?;
+        if length == CONTINUATION {
+            length = read_i32(stream)?;
+        }
         if length == 0 {
             break;
         }
-        let message = bytes(stream, length, size)?;
-        let body = root_as_message(&message).map_err(malformed)?.bodyLength();
-        fitting(body, size.saturating_sub(stream.stream_position()?))?;
-        stream.seek(SeekFrom::Current(body))?;
+
+        let message = read_bytes(stream, length, size)?;
+        let body_length = root_as_message(&message).map_err(malformed)?.bodyLength();
+        let bytes_left = size.saturating_sub(stream.stream_position()?);
+        require_at_most(body_length, bytes_left)?;
+        stream.seek(SeekFrom::Current(body_length))?;
     }
-    Ok(stream.rewind()?)
+
+    stream.rewind()?;
+    Ok(())
 }
 
+/// Fails if the footer of an IPC file claims an offset or a length beyond the file's `size` bytes.
 pub fn require_blocks_within(file: &mut (impl Read + Seek), size: u64) -> Result<(), ArrowError> {
-    let end = file.seek(SeekFrom::Start(size.checked_sub(10).ok_or_else(damaged)?))?;
-    let length = number(file)?;
-    file.seek(SeekFrom::Start(end - fitting(length.into(), end)?))?;
-    let footer = bytes(file, length, size)?;
-    let footer = root_as_footer(&footer).map_err(malformed)?;
-    for block in footer.recordBatches().into_iter().chain(footer.dictionaries()).flatten() {
-        [block.offset(), block.metaDataLength().into(), block.bodyLength()]
-            .into_iter()
-            .try_for_each(|claim| fitting(claim, size).map(drop))?;
+    let footer_end = size.checked_sub(TRAILER_BYTES).ok_or_else(damaged)?;
+    file.seek(SeekFrom::Start(footer_end))?;
+    let footer_length = read_i32(file)?;
+    let footer_start = footer_end - require_at_most(footer_length.into(), footer_end)?;
+
+    file.seek(SeekFrom::Start(footer_start))?;
+    let footer_bytes = read_bytes(file, footer_length, size)?;
+    let footer = root_as_footer(&footer_bytes).map_err(malformed)?;
+
+    for blocks in [footer.recordBatches(), footer.dictionaries()] {
+        let Some(blocks) = blocks else { continue };
+        for block in blocks {
+            require_at_most(block.offset(), size)?;
+            require_at_most(block.metaDataLength().into(), size)?;
+            require_at_most(block.bodyLength(), size)?;
+        }
     }
-    Ok(file.rewind()?)
+
+    file.rewind()?;
+    Ok(())
 }
 
-fn number(source: &mut impl Read) -> Result<i32, ArrowError> {
+fn read_i32(source: &mut impl Read) -> Result<i32, ArrowError> {
     let mut bytes = [0; 4];
-    source.read_exact(&mut bytes).map(|()| i32::from_le_bytes(bytes)).map_err(|_| damaged())
+    source.read_exact(&mut bytes).map_err(|_| damaged())?;
+    Ok(i32::from_le_bytes(bytes))
 }
 
-fn bytes(source: &mut impl Read, length: i32, size: u64) -> Result<Vec<u8>, ArrowError> {
-    let mut bytes = vec![0; fitting(length.into(), size)? as usize];
-    source.read_exact(&mut bytes).map(|()| bytes).map_err(|_| damaged())
+/// Reads `length` bytes, but allocates nothing if that is more than the whole file's `size`.
+fn read_bytes(source: &mut impl Read, length: i32, size: u64) -> Result<Vec<u8>, ArrowError> {
+    let length = require_at_most(length.into(), size)?;
+    let mut bytes = vec![0; length as usize];
+    source.read_exact(&mut bytes).map_err(|_| damaged())?;
+    Ok(bytes)
 }
 
-fn fitting(claimed: i64, room: u64) -> Result<u64, ArrowError> {
-    u64::try_from(claimed).ok().filter(|claimed| *claimed <= room).ok_or_else(damaged)
+/// Returns a claimed length or offset, unless it is negative or larger than `max`.
+fn require_at_most(claimed: i64, max: u64) -> Result<u64, ArrowError> {
+    match u64::try_from(claimed) {
+        Ok(claimed) if claimed <= max => Ok(claimed),
+        _ => Err(damaged()),
+    }
 }
 
 fn malformed(cause: impl std::fmt::Debug) -> ArrowError {

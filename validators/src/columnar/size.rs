@@ -1,21 +1,23 @@
-//! How large rows are once they are decoded.
+//! Measures and estimates how large rows are once they are decoded.
 
-use arrow::array::{Array, ArrayData, AsArray};
+use arrow::array::{Array, ArrayData, AsArray, RecordBatch};
 use arrow::datatypes::DataType;
 
-/// No batch is planned to be larger, unless one row is. Each thread may have a dozen waiting.
-const LARGEST_BATCH: u64 = 8 << 20;
+/// No batch is planned to be larger than this, unless one row is. Each thread may have a dozen batches waiting.
+const MAX_BATCH_BYTES: u64 = 8 << 20;
 
-/// As many of the `usual` rows as fit in a batch.
-pub fn rows_in_batch(usual: usize, row_bytes: u64) -> usize {
-    (LARGEST_BATCH / row_bytes.max(1)).clamp(1, usual as u64) as usize
+/// Returns how many rows of `row_bytes` each fit in a batch: at least one, and at most `preferred_rows`.
+pub fn rows_in_batch(preferred_rows: usize, row_bytes: u64) -> usize {
+    (MAX_BATCH_BYTES / row_bytes.max(1)).clamp(1, preferred_rows as u64) as usize
 }
 
-/// Of a column in the contract's types. A null counts as one byte, so that a sparse table is not taken for a large one.
+/// Returns the size of a column that is in the contract's types. A null counts as one byte, so that a sparse table is
+/// not taken for a large one.
 pub fn decoded_bytes(array: &dyn Array) -> u64 {
     let nulls = array.null_count();
     let values = array.len() - nulls;
     let span = |offsets: &[i32]| (offsets[offsets.len() - 1] - offsets[0]) as u64;
+
     let content = match array.data_type() {
         DataType::Utf8 => values as u64 + span(array.as_string::<i32>().value_offsets()),
         DataType::Binary => values as u64 + span(array.as_binary::<i32>().value_offsets()),
@@ -26,12 +28,17 @@ pub fn decoded_bytes(array: &dyn Array) -> u64 {
     nulls as u64 + content
 }
 
-/// About how many bytes one value of an Arrow column takes in a plain layout. Dictionaries, runs and views can repeat
-/// a value at no cost, so for them it is the largest.
-pub fn plain_value_bytes(data: &ArrayData) -> u64 {
+/// Estimates how many bytes one row of a batch takes in a plain layout.
+pub fn plain_row_bytes(batch: &RecordBatch) -> u64 {
+    batch.columns().iter().map(|column| plain_value_bytes(&column.to_data())).fold(0, u64::saturating_add)
+}
+
+/// Estimates how many bytes one value of an Arrow column takes in a plain layout. Dictionaries, runs and views can
+/// repeat a value at no cost, so for them the estimate is the size of the largest value.
+fn plain_value_bytes(data: &ArrayData) -> u64 {
     let rows = data.len().max(1) as u64;
     let children = data.child_data();
-    let own = match data.data_type() {
+    let content = match data.data_type() {
         DataType::Dictionary(..) | DataType::RunEndEncoded(..) => children.last().map_or(0, largest_value_bytes),
         DataType::Utf8View | DataType::BinaryView => largest_value_bytes(data),
         DataType::Utf8 | DataType::Binary | DataType::LargeUtf8 | DataType::LargeBinary => {
@@ -43,7 +50,7 @@ pub fn plain_value_bytes(data: &ArrayData) -> u64 {
             .map(|child| (child.len() as u64).div_ceil(rows).saturating_mul(plain_value_bytes(child)))
             .fold(0, u64::saturating_add),
     };
-    own.saturating_add(8)
+    content.saturating_add(8)
 }
 
 fn largest_value_bytes(data: &ArrayData) -> u64 {

@@ -1,11 +1,14 @@
-//! Just enough of Thrift's compact protocol to see what a Parquet file claims. The parquet crate sets aside memory
-//! for a claim before it can be asked what the claim is.
+//! Reads just enough of Thrift's compact protocol to see what sizes a Parquet file claims. The parquet crate cannot
+//! be used for this, because it allocates memory for a claimed size before it can be asked what that size is.
 
-use std::io::{self, Read, Take};
+use std::io::{
+    Read, Take, {self},
+};
 
-const DEEPEST: usize = 32;
+/// How deeply a skipped value may nest.
+const MAX_DEPTH: usize = 32;
 
-// The kinds of values.
+// These are the protocol's codes for the kinds of values.
 const TRUE: u8 = 1;
 const FALSE: u8 = 2;
 const BYTE: u8 = 3;
@@ -18,9 +21,10 @@ pub const LIST: u8 = 9;
 const SET: u8 = 10;
 pub const STRUCT: u8 = 12;
 
+/// A reader of Thrift values that stops after a given number of bytes.
 pub struct Thrift<R> {
     source: Take<R>,
-    /// Some list has claimed more entries than there are bytes left.
+    /// Whether some list has claimed more entries than there are bytes left.
     pub has_false_count: bool,
 }
 
@@ -33,36 +37,43 @@ impl<R: Read> Thrift<R> {
         self.source.limit()
     }
 
-    /// Gives `visit` the id and the kind of each field of a struct. It must read or skip the value.
-    pub fn fields(&mut self, visit: &mut dyn FnMut(&mut Self, i64, u8) -> io::Result<()>) -> io::Result<()> {
+    /// Reads a struct, and calls `visit` with the id and the kind of each field. `visit` must read or skip the value.
+    pub fn for_each_field(&mut self, visit: &mut dyn FnMut(&mut Self, i64, u8) -> io::Result<()>) -> io::Result<()> {
         let mut id = 0_i64;
         loop {
-            let header = self.byte()?;
+            let header = self.read_byte()?;
             if header == 0 {
                 return Ok(());
             }
-            id = if header >> 4 == 0 { self.integer()? } else { id.saturating_add(i64::from(header >> 4)) };
-            visit(self, id, header & 15)?;
+
+            // The high four bits are the difference from the previous id. If they are zero, the id follows in full.
+            let id_delta = header >> 4;
+            let kind = header & 15;
+            id = if id_delta == 0 { self.read_integer()? } else { id.saturating_add(i64::from(id_delta)) };
+            visit(self, id, kind)?;
         }
     }
 
-    /// Reads a struct, and returns its 32-bit field with this id, or 0.
-    pub fn field_of_struct(&mut self, wanted: i64) -> io::Result<i64> {
+    /// Reads a struct, and returns its 32-bit field with the given id, or 0 if it has none.
+    pub fn read_struct_field(&mut self, wanted_id: i64) -> io::Result<i64> {
         let mut found = 0;
-        self.fields(&mut |thrift, id, kind| {
-            if id != wanted || kind != I32 {
+        self.for_each_field(&mut |thrift, id, kind| {
+            if id != wanted_id || kind != I32 {
                 return thrift.skip(kind);
             }
-            found = thrift.integer()?;
+            found = thrift.read_integer()?;
             Ok(())
         })?;
         Ok(found)
     }
 
-    /// The number of a list's entries, and their kind.
-    pub fn list(&mut self) -> io::Result<(u64, u8)> {
-        let header = self.byte()?;
-        let count = if header >> 4 == 15 { self.varint()? } else { u64::from(header >> 4) };
+    /// Reads the header of a list, and returns the number of its entries and their kind.
+    pub fn read_list_header(&mut self) -> io::Result<(u64, u8)> {
+        // The high four bits are the count. If they are all set, the count follows in full.
+        let header = self.read_byte()?;
+        let short_count = header >> 4;
+        let count = if short_count == 15 { self.read_varint()? } else { u64::from(short_count) };
+
         if count > self.bytes_left() {
             self.has_false_count = true;
             return Err(io::ErrorKind::InvalidData.into());
@@ -70,43 +81,59 @@ impl<R: Read> Thrift<R> {
         Ok((count, header & 15))
     }
 
-    pub fn integer(&mut self) -> io::Result<i64> {
-        let zigzag = self.varint()?;
+    pub fn read_integer(&mut self) -> io::Result<i64> {
+        let zigzag = self.read_varint()?;
         Ok((zigzag >> 1).cast_signed() ^ -(zigzag & 1).cast_signed())
     }
 
+    /// Skips one value of the given kind.
     pub fn skip(&mut self, kind: u8) -> io::Result<()> {
-        self.skip_within(kind, DEEPEST)
+        self.skip_within(kind, MAX_DEPTH)
     }
 
-    fn skip_within(&mut self, kind: u8, levels: usize) -> io::Result<()> {
+    fn skip_within(&mut self, kind: u8, levels_left: usize) -> io::Result<()> {
+        if levels_left == 0 {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+
         match kind {
-            _ if levels == 0 => Err(io::ErrorKind::InvalidData.into()),
+            // A boolean field has its value in its header.
             TRUE | FALSE => Ok(()),
             BYTE => self.skip_bytes(1),
-            I16 | I32 | I64 => self.varint().map(drop),
+            I16 | I32 | I64 => {
+                self.read_varint()?;
+                Ok(())
+            }
             DOUBLE => self.skip_bytes(8),
             BINARY => {
-                let length = self.varint()?;
+                let length = self.read_varint()?;
                 self.skip_bytes(length)
             }
-            LIST | SET => match self.list()? {
-                (count, TRUE | FALSE) => self.skip_bytes(count),
-                (count, kind) => (0..count).try_for_each(|_| self.skip_within(kind, levels - 1)),
-            },
-            STRUCT => self.fields(&mut |thrift, _, kind| thrift.skip_within(kind, levels - 1)),
+            LIST | SET => {
+                let (count, entry_kind) = self.read_list_header()?;
+                // In a list, each boolean takes one byte.
+                if matches!(entry_kind, TRUE | FALSE) {
+                    return self.skip_bytes(count);
+                }
+                for _ in 0..count {
+                    self.skip_within(entry_kind, levels_left - 1)?;
+                }
+                Ok(())
+            }
+            STRUCT => self.for_each_field(&mut |thrift, _, kind| thrift.skip_within(kind, levels_left - 1)),
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
     }
 
     fn skip_bytes(&mut self, count: u64) -> io::Result<()> {
-        io::copy(&mut self.source.by_ref().take(count), &mut io::sink()).map(drop)
+        io::copy(&mut self.source.by_ref().take(count), &mut io::sink())?;
+        Ok(())
     }
 
-    fn varint(&mut self) -> io::Result<u64> {
+    fn read_varint(&mut self) -> io::Result<u64> {
         let mut number = 0;
         for shift in (0..64_u32).step_by(7) {
-            let byte = self.byte()?;
+            let byte = self.read_byte()?;
             number |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
                 return Ok(number);
@@ -115,7 +142,7 @@ impl<R: Read> Thrift<R> {
         Err(io::ErrorKind::InvalidData.into())
     }
 
-    fn byte(&mut self) -> io::Result<u8> {
+    fn read_byte(&mut self) -> io::Result<u8> {
         let mut byte = [0];
         self.source.read_exact(&mut byte)?;
         Ok(byte[0])

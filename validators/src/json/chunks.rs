@@ -3,32 +3,36 @@
 use std::io::Read;
 use std::ops::Range;
 
-use icelock_trust::{Check, Finding, Result};
+use icelock_base::{Check, Finding, Result};
 
 use super::size::{has_too_many_values, too_many_values};
-use crate::masks::{self, any_of};
 use crate::overlong_record;
+use crate::simd_masks::{
+    any_of, {self},
+};
 
 const CHUNK_BYTES: usize = 1 << 20;
 
+/// A stretch of a file that holds whole objects.
 #[derive(Default)]
 pub struct Chunk {
     pub bytes: Vec<u8>,
-    /// Each object, and the line on which it begins.
+    /// The place of each object in `bytes`, and the line on which it begins.
     pub objects: Vec<(Range<usize>, u64)>,
     /// What is wrong after those objects. Nothing further is read.
     pub refusal: Option<Finding>,
 }
 
 impl Chunk {
-    /// Cuts it into chunks of at most so many objects.
-    pub fn cut(self, most_objects: usize) -> Vec<Self> {
-        if self.objects.len() <= most_objects {
+    /// Splits the chunk into chunks of at most `max_objects` objects. The last one carries the refusal.
+    pub fn split(self, max_objects: usize) -> Vec<Self> {
+        if self.objects.len() <= max_objects {
             return vec![self];
         }
+
         let mut pieces = Vec::new();
         let mut start = 0;
-        for objects in self.objects.chunks(most_objects) {
+        for objects in self.objects.chunks(max_objects) {
             let end = objects.last().map_or(start, |(range, _)| range.end);
             let objects = objects.iter().map(|(range, line)| (range.start - start..range.end - start, *line)).collect();
             pieces.push(Self { bytes: self.bytes[start..end].to_vec(), objects, refusal: None });
@@ -39,40 +43,50 @@ impl Chunk {
     }
 }
 
-/// What may come next between objects.
+/// What may come next between objects, apart from white space.
 #[derive(Clone, Copy, PartialEq)]
 enum Expect {
+    /// Nothing has been read yet, so an object or an array may begin.
     Anything,
+    /// The file is JSON Lines, so another object may begin or the file may end.
     Line,
+    /// The array has just begun, so an object may begin or the array may end.
     FirstElement,
+    /// A comma has been read, so an object must begin.
     Element,
+    /// An object in the array has ended.
     CommaOrEnd,
+    /// The array has ended.
     Nothing,
 }
 
+/// An iterator over the chunks of a file.
 pub struct Chunks<R> {
+    /// The rest of the file. It is `None` after the last chunk, a refusal or an error.
     source: Option<R>,
+    /// The beginning of an object that did not end in the previous chunk.
     left_over: Vec<u8>,
     expect: Expect,
     line: u64,
-    longest_record: u64,
+    max_record_bytes: u64,
     chunk_bytes: usize,
 }
 
 impl<R: Read> Chunks<R> {
-    pub fn new(source: R, longest_record: u64) -> Self {
+    pub fn new(source: R, max_record_bytes: u64) -> Self {
         Self {
             source: Some(source),
             left_over: Vec::new(),
             expect: Expect::Anything,
             line: 1,
-            longest_record,
+            max_record_bytes,
             chunk_bytes: CHUNK_BYTES,
         }
     }
 
-    /// Returns how many bytes were used up. The rest begin an object that does not end here.
-    fn split(&mut self, chunk: &mut Chunk) -> usize {
+    /// Fills in the chunk's objects, and returns how many of its bytes were used up. Unless the chunk was refused, the
+    /// rest begin an object that is too long or does not end in this chunk.
+    fn find_objects(&mut self, chunk: &mut Chunk) -> usize {
         let mut at = 0;
         while let Some(&byte) = chunk.bytes.get(at) {
             let (length, expect) = match (self.expect, byte) {
@@ -82,7 +96,7 @@ impl<R: Read> Chunks<R> {
                 (Expect::FirstElement | Expect::CommaOrEnd, b']') => (1, Expect::Nothing),
                 (Expect::Anything | Expect::Line | Expect::FirstElement | Expect::Element, b'{') => {
                     let Some(length) = object_length(&chunk.bytes[at..]) else { break };
-                    if length as u64 > self.longest_record {
+                    if length as u64 > self.max_record_bytes {
                         break;
                     }
                     if has_too_many_values(&chunk.bytes[at..at + length]) {
@@ -90,14 +104,10 @@ impl<R: Read> Chunks<R> {
                         break;
                     }
                     chunk.objects.push((at..at + length, self.line));
-                    (
-                        length,
-                        if matches!(self.expect, Expect::Anything | Expect::Line) {
-                            Expect::Line
-                        } else {
-                            Expect::CommaOrEnd
-                        },
-                    )
+
+                    let is_in_array = matches!(self.expect, Expect::FirstElement | Expect::Element);
+                    let after_object = if is_in_array { Expect::CommaOrEnd } else { Expect::Line };
+                    (length, after_object)
                 }
                 _ => {
                     chunk.refusal = Some(self.malformed("here stands something other than the next object"));
@@ -105,9 +115,23 @@ impl<R: Read> Chunks<R> {
                 }
             };
             self.line += memchr::memchr_iter(b'\n', &chunk.bytes[at..at + length]).count() as u64;
-            (at, self.expect) = (at + length, expect);
+            at += length;
+            self.expect = expect;
         }
         at
+    }
+
+    /// Returns a finding if what is left over is too long for a record, or if the file has ended too early.
+    fn check_left_over(&self, is_at_end: bool) -> Option<Finding> {
+        if self.left_over.len() as u64 > self.max_record_bytes {
+            return Some(overlong_record(self.max_record_bytes).on_line(self.line));
+        }
+
+        let is_complete = self.left_over.is_empty() && matches!(self.expect, Expect::Line | Expect::Nothing);
+        if is_at_end && !is_complete {
+            return Some(self.malformed("the file ends before this object, or the array, is closed"));
+        }
+        None
     }
 
     fn malformed(&self, problem: &str) -> Finding {
@@ -123,62 +147,83 @@ impl<R: Read> Iterator for Chunks<R> {
     fn next(&mut self) -> Option<Result<Chunk>> {
         let mut source = self.source.take()?;
         let mut chunk = Chunk { bytes: std::mem::take(&mut self.left_over), ..Chunk::default() };
+
         // Doubling keeps the search for the end of a very long object linear.
         let wanted = self.chunk_bytes.max(chunk.bytes.len());
-        let is_last = match source.by_ref().take(wanted as u64).read_to_end(&mut chunk.bytes) {
+        let is_at_end = match source.by_ref().take(wanted as u64).read_to_end(&mut chunk.bytes) {
             Ok(read) => read < wanted,
             Err(error) => return Some(Err(error.into())),
         };
-        let used = self.split(&mut chunk);
+
+        let used = self.find_objects(&mut chunk);
         self.left_over = chunk.bytes.split_off(used);
-        let is_whole = self.left_over.is_empty() && matches!(self.expect, Expect::Line | Expect::Nothing);
-        if chunk.refusal.is_none() && self.left_over.len() as u64 > self.longest_record {
-            chunk.refusal = Some(overlong_record(self.longest_record).on_line(self.line));
-        } else if chunk.refusal.is_none() && is_last && !is_whole {
-            chunk.refusal = Some(self.malformed("the file ends before this object, or the array, is closed"));
+        if chunk.refusal.is_none() {
+            chunk.refusal = self.check_left_over(is_at_end);
         }
-        self.source = (!is_last && chunk.refusal.is_none()).then_some(source);
+
+        if !is_at_end && chunk.refusal.is_none() {
+            self.source = Some(source);
+        }
         Some(Ok(chunk))
     }
 }
 
+/// Returns the length of the object at the start of `bytes`, or `None` if it does not end there.
+///
+/// It looks at 64 bytes at a time, with one bit for each byte. At a backslash, or when fewer bytes are left, it starts
+/// again with [`object_length_with_escapes`].
 fn object_length(bytes: &[u8]) -> Option<usize> {
-    let (mut inside, mut depth) = (0, 0_usize);
-    for (number, piece) in bytes.as_chunks().0.iter().enumerate() {
+    let mut in_strings = 0;
+    let mut depth = 0_usize;
+    for (index, piece) in bytes.as_chunks().0.iter().enumerate() {
         if any_of(piece, [b'\\']) != 0 {
             break;
         }
-        inside = masks::inside(any_of(piece, [b'"']), inside);
-        let mut braces = any_of(piece, [b'{', b'}']) & !inside;
+
+        in_strings = simd_masks::inside_quotes(any_of(piece, [b'"']), in_strings);
+        let mut braces = any_of(piece, [b'{', b'}']) & !in_strings;
         while braces != 0 {
             let at = braces.trailing_zeros() as usize;
-            match piece[at] {
-                b'{' => depth += 1,
-                _ if depth <= 1 => return Some(number * 64 + at + 1),
-                _ => depth -= 1,
+            if piece[at] == b'{' {
+                depth += 1;
+            } else if depth <= 1 {
+                return Some(index * 64 + at + 1);
+            } else {
+                depth -= 1;
             }
+            // This clears the lowest bit that is set.
             braces &= braces - 1;
         }
     }
     object_length_with_escapes(bytes)
 }
 
+/// Does the same as [`object_length`], more slowly, for any bytes.
 fn object_length_with_escapes(bytes: &[u8]) -> Option<usize> {
-    let (mut at, mut depth) = (0, 0_usize);
+    let mut at = 0;
+    let mut depth = 0_usize;
     loop {
         at += memchr::memchr3(b'"', b'{', b'}', bytes.get(at..)?)? + 1;
         match bytes[at - 1] {
             b'{' => depth += 1,
             b'}' if depth <= 1 => return Some(at),
             b'}' => depth -= 1,
-            _ => loop {
-                at += memchr::memchr2(b'"', b'\\', bytes.get(at..)?)? + 1;
-                if bytes[at - 1] == b'"' {
-                    break;
-                }
-                at += 1;
-            },
+            _ => at = end_of_string(bytes, at)?,
         }
+    }
+}
+
+/// Returns the offset after the closing quote of the string whose content begins at `start`.
+#[inline]
+fn end_of_string(bytes: &[u8], start: usize) -> Option<usize> {
+    let mut at = start;
+    loop {
+        at += memchr::memchr2(b'"', b'\\', bytes.get(at..)?)? + 1;
+        if bytes[at - 1] == b'"' {
+            return Some(at);
+        }
+        // The byte after a backslash is escaped.
+        at += 1;
     }
 }
 
@@ -186,6 +231,7 @@ fn object_length_with_escapes(bytes: &[u8]) -> Option<usize> {
 mod tests {
     use super::*;
 
+    /// Returns each object with its line, and whether the text was refused.
     fn objects(text: &str, chunk_bytes: usize) -> (Vec<(Vec<u8>, u64)>, bool) {
         let chunks = Vec::from_iter(Chunks { chunk_bytes, ..Chunks::new(text.as_bytes(), 1000) }.map(Result::unwrap));
         let objects = chunks

@@ -1,4 +1,7 @@
-//! JSON Lines, and arrays of objects. Numbers are read from their own digits, never by way of a float.
+//! Reads JSON Lines, and JSON arrays of objects. Numbers are read from their own digits, never by way of a float.
+//!
+//! A file is cut into chunks of whole objects. A chunk whose objects all have the same flat layout is converted a
+//! column at a time. Any other chunk is parsed object by object, which is slower but can say what is wrong.
 
 mod chunks;
 mod regular;
@@ -8,145 +11,231 @@ mod value;
 use std::collections::HashMap;
 use std::io::{Read as _, Seek, SeekFrom, Take};
 
+use icelock_base::{Check, Finding, Result, text};
 use icelock_contracts::{Column, ColumnType, json_of};
 use icelock_site::Limits;
-use icelock_trust::{Check, Finding, Result, text};
+use serde_json::value::RawValue;
 
 use self::chunks::{Chunk, Chunks};
-use self::regular::{Member, NULL, NUMBER, Regular, TEXT};
-pub use self::size::{MOST_VALUES, TOO_MANY_VALUES, has_too_many_values, too_many_values};
+use self::regular::{NULL, NUMBER, RegularChunk, TEXT};
+pub use self::size::{MAX_VALUES, TOO_MANY_VALUES, has_too_many_values, too_many_values};
+use self::value::Origin;
 pub use self::value::{Members, Text, push_embedded};
-use crate::block::{Block, FileRead, Read, Reader};
-use crate::builder::{ColumnBuilder, Typed};
-use crate::columns::{column_named, is_ignored, undeclared};
+use crate::block::{Block, FileRead, ReadSummary, Reader};
+use crate::builder::{ColumnBuilder, TypedColumn};
+use crate::columns::{column_named, is_ignored, undeclared_column};
 use crate::csv::{PlainColumn, Spelling};
 use crate::format::{UTF_8_MARK, first_bytes};
 use crate::tally::{Kind, Tally};
 use crate::{InputFile, limit, parallel};
 
-/// In one block. A key that is left out takes no room in the file, but its null does in memory.
-const MOST_CELLS: usize = 1 << 20;
+/// The most cells that one block may have. A key that is left out takes no room in the file, but its null does in
+/// memory.
+const MAX_CELLS: usize = 1 << 20;
+/// The character with which DOS marks the end of a file.
+const CTRL_Z: u8 = 0x1a;
 
+/// Reads a JSON file, and passes its checked blocks to `collect` in order.
 pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
-    let fields = reader.contract.columns.iter().flat_map(|column| column.family()).count();
-    let most_objects = (MOST_CELLS / fields.max(1)).max(1);
+    let fields = reader.contract.columns.iter().flat_map(|column| column.self_and_descendants()).count();
+    let max_objects = (MAX_CELLS / fields.max(1)).max(1);
+
     let work = |chunk: Result<Chunk>, emit: &mut dyn FnMut(Result<Block>) -> bool| match chunk {
-        Ok(chunk) => _ = chunk.cut(most_objects).into_iter().all(|piece| emit(block(reader, piece))),
-        Err(fault) => _ = emit(Err(fault)),
+        Ok(chunk) => {
+            for piece in chunk.split(max_objects) {
+                if !emit(read_block(reader, piece)) {
+                    break;
+                }
+            }
+        }
+        Err(fault) => {
+            emit(Err(fault));
+        }
     };
-    parallel::in_order(reader.threads, chunks(reader.file, reader.limits)?, work, |block| collect(block?))?;
-    Ok(Ok(Read::plainly("JSON")))
+    let chunks = open_chunks(reader.file, reader.limits)?;
+    parallel::in_order(reader.threads, chunks, work, |block| collect(block?))?;
+    Ok(Ok(ReadSummary::without_warnings("JSON")))
 }
 
-fn block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
-    let (contract, mut block) = (reader.contract, Block { source_bytes: chunk.bytes.len() as u64, ..Block::default() });
-    let columns = match contract.record_schema.is_none().then(|| Regular::of(&chunk, &contract.columns)).flatten() {
-        Some(regular) => by_column(reader, &chunk, &regular, &mut block)?,
-        None => by_object(reader, &chunk, &mut block)?,
+/// Converts a chunk to the contract's types and checks it.
+fn read_block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
+    let contract = reader.contract;
+    let mut block = Block { source_bytes: chunk.bytes.len() as u64, ..Block::default() };
+
+    // A record schema has to see each object as a whole.
+    let columns = if contract.record_schema.is_none()
+        && let Some(regular) = RegularChunk::parse(&chunk, &contract.columns)
+    {
+        read_by_column(reader, &chunk, &regular, &mut block)?
+    } else {
+        read_by_object(reader, &chunk, &mut block)?
     };
     let columns = reader.with_partitions(columns.into_iter().map(Some).collect(), &mut block)?;
+
     if let Some(refusal) = chunk.refusal {
         block.tally.note(Kind::Unreadable(refusal.check), || refusal.in_file(&reader.file.name));
     }
-    if memchr::memchr(b'\\', &chunk.bytes).is_some() || reader.has_encoded_cells() {
-        // Escapes hide text from a scan of the raw file.
+    // Escapes hide text from a scan of the raw file.
+    let has_escapes = memchr::memchr(b'\\', &chunk.bytes).is_some();
+    if has_escapes || reader.has_encoded_cells() {
         reader.screen_cells(&columns, &mut block);
     }
     reader.check(columns, block)
 }
 
-fn by_column(reader: &Reader<'_>, chunk: &Chunk, regular: &Regular<'_>, block: &mut Block) -> Result<Vec<Typed>> {
-    let (contract, Regular { grid, members }, null) = (reader.contract, regular, ["null".to_owned()]);
+/// Converts a regular chunk one column at a time.
+fn read_by_column(
+    reader: &Reader<'_>,
+    chunk: &Chunk,
+    regular: &RegularChunk<'_>,
+    block: &mut Block,
+) -> Result<Vec<TypedColumn>> {
+    let grid = &regular.grid;
+    let null_token = ["null".to_owned()];
     block.lines.extend(chunk.objects.iter().map(|(_, line)| line));
-    let read = |(position, (column, &Member { in_file, kinds })): (usize, (&Column, _))| {
-        let plain_kinds = match column.kind {
-            ColumnType::String => NULL | TEXT,
-            ColumnType::Date if column.notation.null_tokens.is_empty() => NULL | TEXT,
-            ColumnType::Date => NULL,
-            _ => NULL | NUMBER,
-        };
-        let plain = PlainColumn { grid, in_file, null_tokens: if kinds & NULL == 0 { &[] } else { &null } };
-        if let Some(array) = (kinds & !plain_kinds == 0).then(|| plain.read(column)).flatten() {
-            return Ok(Typed { array, misfits: Vec::new() });
+
+    let mut columns = Vec::with_capacity(regular.members.len());
+    for (position, (column, member)) in reader.contract.columns.iter().zip(&regular.members).enumerate() {
+        let null_tokens: &[String] = if member.kinds & NULL == 0 { &[] } else { &null_token };
+        let plain = PlainColumn { grid, in_file: member.in_file, null_tokens };
+        let has_only_plain_kinds = member.kinds & !plain_kinds(column) == 0;
+        if has_only_plain_kinds && let Some(array) = plain.read(column) {
+            columns.push(TypedColumn { array, misfits: Vec::new() });
+            continue;
         }
+
         let mut builder = ColumnBuilder::new(column, grid.rows);
-        for (range, line) in grid.column(in_file).zip(&block.lines) {
-            push(reader, &mut builder, position, &grid.text[range], *line, &mut block.tally);
+        for (range, line) in grid.column(member.in_file).zip(&block.lines) {
+            push_cell(reader, &mut builder, position, &grid.text[range], *line, &mut block.tally);
         }
-        builder.finish()
-    };
-    contract.columns.iter().zip(members).enumerate().map(read).collect()
+        columns.push(builder.finish()?);
+    }
+    Ok(columns)
 }
 
-fn by_object(reader: &Reader<'_>, chunk: &Chunk, block: &mut Block) -> Result<Vec<Typed>> {
+/// Returns, as bits, the kinds of JSON values that [`PlainColumn`] can read for this column.
+fn plain_kinds(column: &Column) -> u8 {
+    match column.kind {
+        ColumnType::String => NULL | TEXT,
+        ColumnType::Date if column.notation.null_tokens.is_empty() => NULL | TEXT,
+        ColumnType::Date => NULL,
+        _ => NULL | NUMBER,
+    }
+}
+
+/// Converts any chunk one object at a time, and notes what is wrong with each object.
+fn read_by_object(reader: &Reader<'_>, chunk: &Chunk, block: &mut Block) -> Result<Vec<TypedColumn>> {
     let contract = reader.contract;
     let mut builders =
         Vec::from_iter(contract.columns.iter().map(|column| ColumnBuilder::new(column, chunk.objects.len())));
-    let mut positions: HashMap<String, Option<usize>> = HashMap::new();
-    // Objects mostly have their keys in the order of the one before.
-    let mut usual: Vec<(String, Option<usize>)> = Vec::new();
+    let mut key_cache = KeyCache::default();
+
     for (range, line) in chunk.objects.iter().cloned() {
-        let members = match serde_json::from_slice::<Members<'_>>(&chunk.bytes[range.clone()]) {
+        let json = &chunk.bytes[range];
+        let members = match serde_json::from_slice::<Members<'_>>(json) {
             Ok(Members(members)) => members,
             Err(cause) => {
-                let invalid = || {
-                    reader.finding(
-                        Check::Format,
-                        line + cause.line().saturating_sub(1) as u64,
-                        "this is not valid JSON in UTF-8",
-                    )
-                };
-                block.tally.note(Kind::Unreadable(Check::Format), || {
-                    invalid().hint("look for a missing comma or quote, NaN, or a line break inside a string")
-                });
+                block.tally.note(Kind::Unreadable(Check::Format), || invalid_json(reader, line, &cause));
                 continue;
             }
         };
         if members.len() as u64 > reader.limits.columns {
-            let problem = format!("this record has more than {}", text::counted(reader.limits.columns, "key"));
-            let refusal = limit("columns", problem).in_file(&reader.file.name).on_line(line);
-            block.tally.note(Kind::Unreadable(Check::Limit), || refusal);
+            block.tally.note(Kind::Unreadable(Check::Limit), || too_many_keys(reader, line));
             continue;
         }
-        // A key that is left out is a null.
-        let mut values = vec![None; contract.columns.len()];
-        for (place, (Text(key), value)) in members.into_iter().enumerate() {
-            if usual.get(place).is_none_or(|(usual, _)| *usual != key) {
-                let position = positions.get(&*key).copied().unwrap_or_else(|| {
-                    *positions.entry(key.to_string()).or_insert(column_named(&contract.columns, &key))
-                });
-                usual.truncate(place);
-                usual.push((key.to_string(), position));
-            }
-            let position = usual[place].1;
-            match position {
-                Some(position) if values[position].replace(value.get()).is_none() => {}
-                Some(position) => block.tally.note(Kind::Keys, || {
-                    reader
-                        .finding(Check::Contract, line, "this key stands twice")
-                        .in_column(&contract.columns[position].name)
-                }),
-                None if is_ignored(contract, &key) => {}
-                None => block.tally.note(Kind::Keys, || {
-                    undeclared(&key, contract.columns.iter().map(|column| column.name.as_str()))
-                        .in_file(&reader.file.name)
-                        .on_line(line)
-                }),
-            }
-        }
+
+        let values = values_by_column(reader, members, &mut key_cache, line, &mut block.tally);
         block.lines.push(line);
         for (position, (builder, value)) in builders.iter_mut().zip(values).enumerate() {
-            push(reader, builder, position, value.unwrap_or("null"), line, &mut block.tally);
+            // A key that is left out is a null.
+            push_cell(reader, builder, position, value.unwrap_or("null"), line, &mut block.tally);
         }
         if let Some(schema) = &contract.record_schema {
-            reader.check_record(schema, as_loaded(reader, &chunk.bytes[range])?, line, &mut block.tally);
+            reader.check_record(schema, record_for_schema(reader, json)?, line, &mut block.tally);
         }
     }
     builders.into_iter().map(ColumnBuilder::finish).collect()
 }
 
-/// A record as its schema is to judge it: without ignored keys, and with the values of its folder.
-fn as_loaded(reader: &Reader<'_>, json: &[u8]) -> Result<Option<serde_json::Value>> {
+/// Returns an object's value for each of the contract's columns, and notes keys that are repeated or unknown.
+fn values_by_column<'a>(
+    reader: &Reader<'_>,
+    members: Vec<(Text<'a>, &'a RawValue)>,
+    key_cache: &mut KeyCache,
+    line: u64,
+    tally: &mut Tally,
+) -> Vec<Option<&'a str>> {
+    let columns = &reader.contract.columns;
+    let mut values = vec![None; columns.len()];
+    for (index, (Text(key), value)) in members.into_iter().enumerate() {
+        match key_cache.column_of(index, &key, columns) {
+            Some(position) => {
+                let earlier = values[position].replace(value.get());
+                if earlier.is_some() {
+                    tally.note(Kind::Keys, || {
+                        let finding = reader.finding(Check::Contract, line, "this key stands twice");
+                        finding.in_column(&columns[position].name)
+                    });
+                }
+            }
+            None if is_ignored(reader.contract, &key) => {}
+            None => tally.note(Kind::Keys, || {
+                let names = columns.iter().map(|column| column.name.as_str());
+                undeclared_column(&key, names).in_file(&reader.file.name).on_line(line)
+            }),
+        }
+    }
+    values
+}
+
+/// Remembers the position of the column that each key names, or `None` for a key that names no column.
+#[derive(Default)]
+struct KeyCache {
+    by_key: HashMap<String, Option<usize>>,
+    /// The keys in the order in which they were last seen. Most objects have the order of the one before.
+    in_order: Vec<(String, Option<usize>)>,
+}
+
+impl KeyCache {
+    /// Returns the position of the column that `key` names. `index` is the key's place in its object, and an object's
+    /// keys must be looked up in order.
+    #[inline]
+    fn column_of(&mut self, index: usize, key: &str, columns: &[Column]) -> Option<usize> {
+        if let Some((expected_key, position)) = self.in_order.get(index)
+            && expected_key == key
+        {
+            return *position;
+        }
+
+        let position = match self.by_key.get(key) {
+            Some(&position) => position,
+            None => {
+                let position = column_named(columns, key);
+                self.by_key.insert(key.to_owned(), position);
+                position
+            }
+        };
+        self.in_order.truncate(index);
+        self.in_order.push((key.to_owned(), position));
+        position
+    }
+}
+
+fn invalid_json(reader: &Reader<'_>, first_line: u64, cause: &serde_json::Error) -> Finding {
+    let line = first_line + cause.line().saturating_sub(1) as u64;
+    reader
+        .finding(Check::Format, line, "this is not valid JSON in UTF-8")
+        .hint("look for a missing comma or quote, NaN, or a line break inside a string")
+}
+
+fn too_many_keys(reader: &Reader<'_>, line: u64) -> Finding {
+    let problem = format!("this record has more than {}", text::counted(reader.limits.columns, "key"));
+    limit("columns", problem).in_file(&reader.file.name).on_line(line)
+}
+
+/// Returns a record as the contract's JSON Schema should see it: without ignored keys, and with the partition values
+/// of its folder. Returns `None` if serde cannot hold the record.
+fn record_for_schema(reader: &Reader<'_>, json: &[u8]) -> Result<Option<serde_json::Value>> {
     let Ok(mut record) = serde_json::from_slice::<serde_json::Map<_, _>>(json) else { return Ok(None) };
     if !reader.contract.reading.ignored_names.is_empty() {
         record.retain(|key, _| !is_ignored(reader.contract, key));
@@ -160,7 +249,8 @@ fn as_loaded(reader: &Reader<'_>, json: &[u8]) -> Result<Option<serde_json::Valu
     Ok(Some(record.into()))
 }
 
-fn push(
+/// Pushes one value to the column at `position`, and warns if it is a date or a time that had to be respelt.
+fn push_cell(
     reader: &Reader<'_>,
     builder: &mut ColumnBuilder<'_>,
     position: usize,
@@ -168,34 +258,52 @@ fn push(
     line: u64,
     tally: &mut Tally,
 ) {
-    let (contract, column) = (reader.contract, builder.column);
-    let Some(standard) = respelt_moment(column, json).filter(|_| contract.record_schema.is_none()) else {
-        return value::push(builder, json, true);
-    };
-    builder.push(column.read(&standard), || json.to_owned());
-    let told = Finding::warning(Check::Format, "a value was read from a spelling other than the standard one");
-    tally.note(Kind::Respelt(position), || told.in_file(&reader.file.name).on_line(line).in_column(&column.name));
-}
-
-/// A date or a time in another spelling, if that can be read in one way only.
-fn respelt_moment(column: &Column, json: &str) -> Option<String> {
-    let rivals = Spelling::rivals(column.kind).filter(|_| !column.kind.is_numeric() && !column.has_format())?;
-    let Text(text) = Text::of(json).filter(|Text(text)| column.read(text).is_err())?;
-    match rivals.map(|spelling| spelling.respell(text.trim(), column.kind)) {
-        [Some(one), Some(other)] if one != other => None,
-        [one, other] => one.or(other).filter(|standard| column.read(standard).is_ok()),
+    let column = builder.column;
+    match respelt_time(column, json) {
+        Some(standard) if reader.contract.record_schema.is_none() => {
+            builder.push(column.read(&standard), || json.to_owned());
+            tally.note(Kind::Respelt(position), || {
+                Finding::warning(Check::Format, "a value was read from a spelling other than the standard one")
+                    .in_file(&reader.file.name)
+                    .on_line(line)
+                    .in_column(&column.name)
+            });
+        }
+        _ => value::push(builder, json, Origin::File),
     }
 }
 
-/// Gives each object of a file, for a draft of its contract.
+/// Returns the standard spelling of a date or a time that is spelt otherwise, if it can be read in one way only.
+fn respelt_time(column: &Column, json: &str) -> Option<String> {
+    if column.kind.is_numeric() || column.has_format() {
+        return None;
+    }
+    let spellings = Spelling::alternatives(column.kind)?;
+    let Text(text) = Text::from_json(json)?;
+    if column.read(&text).is_ok() {
+        return None;
+    }
+
+    let standard = match spellings.map(|spelling| spelling.normalize(text.trim(), column.kind)) {
+        [Some(one), Some(other)] if one != other => return None,
+        [one, other] => one.or(other)?,
+    };
+    if column.read(&standard).is_err() {
+        return None;
+    }
+    Some(standard)
+}
+
+/// Calls `visit` with each object of a file, for a draft of its contract. Returns the finding that ended the reading,
+/// if there is one.
 pub fn sample(file: &InputFile, limits: &Limits, mut visit: impl FnMut(&str)) -> Result<Option<Finding>> {
-    for chunk in chunks(file, limits)? {
+    for chunk in open_chunks(file, limits)? {
         let chunk = chunk?;
-        chunk
-            .objects
-            .iter()
-            .filter_map(|(range, _)| str::from_utf8(&chunk.bytes[range.clone()]).ok())
-            .for_each(&mut visit);
+        for (range, _) in &chunk.objects {
+            if let Ok(object) = str::from_utf8(&chunk.bytes[range.clone()]) {
+                visit(object);
+            }
+        }
         if chunk.refusal.is_some() {
             return Ok(chunk.refusal);
         }
@@ -203,20 +311,22 @@ pub fn sample(file: &InputFile, limits: &Limits, mut visit: impl FnMut(&str)) ->
     Ok(None)
 }
 
-/// Without a byte-order mark, and without DOS's final Ctrl-Z.
-fn chunks(file: &InputFile, limits: &Limits) -> Result<Chunks<Take<fs_err::File>>> {
+/// Returns the chunks of a file, which leave out a byte-order mark and a final Ctrl-Z.
+fn open_chunks(file: &InputFile, limits: &Limits) -> Result<Chunks<Take<fs_err::File>>> {
     let mut source = fs_err::File::open(&file.path)?;
-    let mut last = Vec::new();
+    let mut last_byte = Vec::new();
     source.seek(SeekFrom::Start(file.bytes.saturating_sub(1)))?;
-    source.read_to_end(&mut last)?;
+    source.read_to_end(&mut last_byte)?;
+
     let start = if first_bytes(file)?.starts_with(UTF_8_MARK) { UTF_8_MARK.len() as u64 } else { 0 };
-    let length = if last == [0x1a] { file.bytes.saturating_sub(start + 1) } else { u64::MAX };
+    let length = if last_byte == [CTRL_Z] { file.bytes.saturating_sub(start + 1) } else { u64::MAX };
     source.seek(SeekFrom::Start(start))?;
     Ok(Chunks::new(source.take(length), limits.record_size))
 }
 
 #[cfg(test)]
 mod tests {
+    use arrow::array::ArrayRef;
     use icelock_contracts::Contract;
     use icelock_site::Source;
 
@@ -245,33 +355,51 @@ mod tests {
             waived: Vec::new(),
             is_escaped: false,
         };
-        let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
+
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut taken = 0;
         for _ in 0..10_000 {
             let null_tokens = ["NA", "2024-02-29", "-12"].map(String::from)[..random.usize(..4)].to_vec();
-            contract.columns.iter_mut().for_each(|column| column.notation.null_tokens = null_tokens.clone());
-            let (mut order, mut text) = (Vec::from_iter(0..kinds.len()), String::new());
-            random.shuffle(&mut order);
-            for _ in 0..4 {
-                let mut value = |n: usize| if random.u8(..12) == 0 { odd[random.usize(..odd.len())] } else { usual[n] };
-                text += &format!(
-                    "{{{}}}\n",
-                    Vec::from_iter(order.iter().map(|n| format!("\"c{n}\": {}", value(*n)))).join(",")
-                );
+            for column in &mut contract.columns {
+                column.notation.null_tokens = null_tokens.clone();
             }
+
+            let mut order = Vec::from_iter(0..kinds.len());
+            random.shuffle(&mut order);
+            let mut text = String::new();
+            for _ in 0..4 {
+                let mut members = Vec::new();
+                for &n in &order {
+                    let value = if random.u8(..12) == 0 { odd[random.usize(..odd.len())] } else { usual[n] };
+                    members.push(format!("\"c{n}\": {value}"));
+                }
+                text += &format!("{{{}}}\n", members.join(","));
+            }
+
             let chunk = Chunks::new(text.as_bytes(), 1000).next().unwrap().unwrap();
-            let Some(regular) = Regular::of(&chunk, &contract.columns) else { continue };
-            let (schema, screen) = (contract.arrow_schema(), &Screen { scan: None, labels: None });
-            let (made, limits) = (&Made::Delivered, &Limits::default());
-            let reader =
-                Reader { file: &file, contract: &contract, schema, screen, made, partitions: &[], limits, threads: 1 };
-            let [mut quick, mut careful] = [Block::default(), Block::default()];
-            let both = [by_column(&reader, &chunk, &regular, &mut quick), by_object(&reader, &chunk, &mut careful)];
-            let [by_column, by_object] = both.map(|columns| {
-                Vec::from_iter(columns.unwrap().into_iter().map(|typed| (typed.array, typed.misfits.len())))
-            });
+            let Some(regular) = RegularChunk::parse(&chunk, &contract.columns) else { continue };
+            let reader = Reader {
+                file: &file,
+                contract: &contract,
+                schema: contract.arrow_schema(),
+                screen: &Screen { scan: None, labels: None },
+                made: &Made::Delivered,
+                partitions: &[],
+                limits: &Limits::default(),
+                threads: 1,
+            };
+
+            let mut quick = Block::default();
+            let mut careful = Block::default();
+            let by_column = arrays_and_misfits(read_by_column(&reader, &chunk, &regular, &mut quick).unwrap());
+            let by_object = arrays_and_misfits(read_by_object(&reader, &chunk, &mut careful).unwrap());
             assert_eq!((by_column, quick.lines), (by_object, careful.lines), "{text}");
             taken += 1;
         }
         assert!(taken > 3000, "{taken}");
+    }
+
+    fn arrays_and_misfits(columns: Vec<TypedColumn>) -> Vec<(ArrayRef, usize)> {
+        columns.into_iter().map(|typed| (typed.array, typed.misfits.len())).collect()
     }
 }

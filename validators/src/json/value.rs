@@ -1,8 +1,8 @@
-//! One JSON value into a typed column.
+//! Pushes one JSON value to a typed column.
 
 use std::borrow::Cow;
 
-use icelock_contracts::{ColumnType, JsonText, Misfit};
+use icelock_contracts::{ColumnType, ConversionError, JsonText};
 use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
@@ -11,63 +11,54 @@ use crate::builder::ColumnBuilder;
 use crate::columns::column_named;
 use crate::csv::push_string;
 
-/// An object's members in their order. A map would drop a repeated key without a word.
+/// An object's members, in their order. A map would silently drop a repeated key.
 pub struct Members<'a>(pub Vec<(Text<'a>, &'a RawValue)>);
 
+/// A JSON string, which is borrowed unless it has escapes.
 #[derive(Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
+/// Where a JSON value stands, which decides whether the contract's settings for values apply to it.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    /// The value is part of a JSON file, and the settings apply.
+    File,
+    /// The value is part of JSON that stands as text in a cell, and the settings do not apply.
+    Embedded,
+}
+
 impl<'a> Text<'a> {
-    /// `json` is one whole value. `None` unless it is a string of valid Unicode.
-    pub fn of(json: &'a str) -> Option<Self> {
-        match json.strip_prefix('"')?.strip_suffix('"')? {
-            escaped if escaped.contains('\\') => serde_json::from_str(json).ok(),
-            plain => Some(Self(plain.into())),
+    /// Parses `json`, which must be one whole value. Returns `None` unless it is a string of valid Unicode.
+    pub fn from_json(json: &'a str) -> Option<Self> {
+        let content = json.strip_prefix('"')?.strip_suffix('"')?;
+        if content.contains('\\') {
+            return serde_json::from_str(json).ok();
         }
+        Some(Self(content.into()))
     }
 }
 
-/// JSON that stands as text in a cell.
+/// Pushes JSON that stands as text in a cell.
 pub fn push_embedded(builder: &mut ColumnBuilder<'_>, text: &str) {
     match serde_json::from_str::<&RawValue>(text).map(RawValue::get) {
-        Ok(json) if !json.starts_with('"') => push(builder, json, false),
+        Ok(json) if !json.starts_with('"') => push(builder, json, Origin::Embedded),
         _ => builder.push(Err(format!("is not a {} in JSON", builder.column.kind).into()), || text.to_owned()),
     }
 }
 
-/// `json` is one whole value. The contract's settings for values hold for a file, and not for JSON that stands in one
-/// of its cells.
-pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, follows_settings: bool) {
+/// Pushes `json`, which must be one whole value, or a misfit if it does not have the column's type.
+pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) {
     let kind = builder.column.kind;
     let pushed = match (json.as_bytes().first(), kind) {
         (Some(b'n'), _) => return builder.push_null(),
+        // A JSON column takes the value as it stands, unless the contract says that a string holds the JSON.
         (first, ColumnType::Json) if first != Some(&b'"') || builder.column.json_text != JsonText::InString => {
             return builder.push_text(json);
         }
-        (Some(b'"'), _) => Text::of(json).ok_or("is not valid Unicode".into()).map(|Text(text)| {
-            let is_null = kind != ColumnType::String && !kind.is_bytes() && text.is_empty();
-            match (is_null, follows_settings) {
-                (true, _) => builder.push_null(),
-                (false, true) => push_string(builder, &text),
-                (false, false) => builder.push_text(&text),
-            }
-        }),
-        (Some(b'{'), ColumnType::Struct) => push_struct(builder, json, follows_settings),
-        (Some(b'{'), ColumnType::Map) => members(json).map(|members| {
-            let entries = &mut builder.children[0];
-            for (Text(key), value) in members {
-                entries.children[0].push_text(&key);
-                push(&mut entries.children[1], value.get(), follows_settings);
-                entries.close_nested(true);
-            }
-            builder.close_nested(true);
-        }),
-        (Some(b'['), ColumnType::List) => {
-            serde_json::from_str::<Vec<&RawValue>>(json).map_err(|_| "is not valid JSON".into()).map(|items| {
-                items.iter().for_each(|item| push(&mut builder.children[0], item.get(), follows_settings));
-                builder.close_nested(true);
-            })
-        }
+        (Some(b'"'), _) => push_json_string(builder, json, origin),
+        (Some(b'{'), ColumnType::Struct) => push_struct(builder, json, origin),
+        (Some(b'{'), ColumnType::Map) => push_map(builder, json, origin),
+        (Some(b'['), ColumnType::List) => push_list(builder, json, origin),
         (_, ColumnType::List) => Err("is not a JSON array".into()),
         (_, ColumnType::Struct | ColumnType::Map) => Err("is not a JSON object".into()),
         (Some(b'{' | b'['), _) => Err(format!("is nested, and the column has the type {kind}").into()),
@@ -79,25 +70,69 @@ pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, follows_settings: bool)
     }
 }
 
-fn push_struct(builder: &mut ColumnBuilder<'_>, json: &str, follows_settings: bool) -> Result<(), Misfit> {
-    let (fields, mut values) = (&builder.column.children, vec![None; builder.children.len()]);
-    for (Text(key), value) in members(json)? {
+/// Pushes a string. An empty one is a null, except in a column of text or bytes.
+#[inline]
+fn push_json_string(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) -> Result<(), ConversionError> {
+    let Text(text) = Text::from_json(json).ok_or("is not valid Unicode")?;
+    let kind = builder.column.kind;
+    if kind != ColumnType::String && !kind.is_bytes() && text.is_empty() {
+        builder.push_null();
+        return Ok(());
+    }
+
+    match origin {
+        Origin::File => push_string(builder, &text),
+        Origin::Embedded => builder.push_text(&text),
+    }
+    Ok(())
+}
+
+fn push_struct(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) -> Result<(), ConversionError> {
+    let fields = &builder.column.children;
+    let mut values = vec![None; builder.children.len()];
+    for (Text(key), value) in parse_members(json)? {
         let position = column_named(fields, &key).ok_or("has a key that is not in the contract")?;
-        if values[position].replace(value.get()).is_some() {
+        let earlier = values[position].replace(value.get());
+        if earlier.is_some() {
             return Err(format!("has the key {} twice", fields[position].name).into());
         }
     }
-    builder
-        .children
-        .iter_mut()
-        .zip(values)
-        .for_each(|(field, value)| push(field, value.unwrap_or("null"), follows_settings));
+
+    for (field, value) in builder.children.iter_mut().zip(values) {
+        push(field, value.unwrap_or("null"), origin);
+    }
     builder.close_nested(true);
     Ok(())
 }
 
-fn members(json: &str) -> Result<Vec<(Text<'_>, &RawValue)>, Misfit> {
-    serde_json::from_str(json).map(|Members(members)| members).map_err(|_| "is not valid Unicode".into())
+fn push_map(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) -> Result<(), ConversionError> {
+    let members = parse_members(json)?;
+    let entries = &mut builder.children[0];
+    for (Text(key), value) in members {
+        entries.children[0].push_text(&key);
+        push(&mut entries.children[1], value.get(), origin);
+        entries.close_nested(true);
+    }
+    builder.close_nested(true);
+    Ok(())
+}
+
+fn push_list(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) -> Result<(), ConversionError> {
+    let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(json) else {
+        return Err("is not valid JSON".into());
+    };
+    for item in items {
+        push(&mut builder.children[0], item.get(), origin);
+    }
+    builder.close_nested(true);
+    Ok(())
+}
+
+fn parse_members(json: &str) -> Result<Vec<(Text<'_>, &RawValue)>, ConversionError> {
+    match serde_json::from_str::<Members<'_>>(json) {
+        Ok(Members(members)) => Ok(members),
+        Err(_) => Err("is not valid Unicode".into()),
+    }
 }
 
 impl<'de> Deserialize<'de> for Members<'de> {

@@ -1,4 +1,4 @@
-//! A query over registered names, as Trino takes it.
+//! Translates a query over registered names into one that Trino accepts.
 //!
 //! The exports' memory keeps generated SQL, so that has one spelling for both engines. The few words of it that Trino
 //! lacks are exchanged here. All else is left as it was written.
@@ -11,91 +11,138 @@ use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 
-use crate::sql::names::folded;
+use crate::sql::names::fold_case;
 use crate::{FIRST_DAY_OF, quoted};
 
 const WIDEST_DECIMAL: u8 = 38;
-const VARYING_FUNCTIONS: [&str; 6] = ["now", "rand", "random", "uuid", "shuffle", "version"];
-const VARYING_WORDS: [&str; 6] =
+const VOLATILE_FUNCTIONS: [&str; 6] = ["now", "rand", "random", "uuid", "shuffle", "version"];
+const VOLATILE_KEYWORDS: [&str; 6] =
     ["current_date", "current_time", "current_timestamp", "current_user", "localtime", "localtimestamp"];
 
-/// `views` has a query for each name.
-pub fn over(query: &str, views: &BTreeMap<&str, &str>) -> Result<String, String> {
-    let (mut text, mut used, mut own_with) = (String::new(), BTreeSet::new(), false);
-    let tokens = tokens(query)?;
-    let mut rest = &tokens[..];
+/// Translates a query, and puts a `WITH` clause before it for each view that it uses. `views` has a query for each name.
+pub fn translate(query: &str, views: &BTreeMap<&str, &str>) -> Result<String, String> {
+    let Rewritten { text, used_views, had_leading_with } = rewrite_tokens(&tokenize(query)?, views);
+
+    let leading_with = if had_leading_with { "WITH " } else { "" };
+    require_only_given_tables(&format!("{leading_with}{text}"))?;
+
+    let mut clauses = Vec::from_iter(used_views.iter().map(|name| format!("{} AS ({})", quoted(name), views[name])));
+    if had_leading_with {
+        // This puts a comma between our clauses and the query's own.
+        clauses.push(String::new());
+    }
+    if clauses.is_empty() {
+        return Ok(text);
+    }
+
+    let clauses = clauses.join(",\n");
+    Ok(format!("WITH {clauses}\n{text}"))
+}
+
+/// A query in Trino's words, before the clauses for its views are added.
+struct Rewritten<'a> {
+    text: String,
+    used_views: BTreeSet<&'a str>,
+    /// Whether the query began with `WITH`. That word is left out of `text`.
+    had_leading_with: bool,
+}
+
+fn rewrite_tokens<'a>(tokens: &[Token], views: &BTreeMap<&'a str, &str>) -> Rewritten<'a> {
+    let find_view = |name: &str| views.get_key_value(fold_case(name).as_str()).map(|(name, _)| *name);
+    let mut text = String::new();
+    let mut used_views = BTreeSet::new();
+    let mut had_leading_with = false;
+
+    let mut rest = tokens;
     while let [token, after @ ..] = rest {
         rest = after;
         match (token, after) {
+            // A clause cannot have a namespace, so `namespace.table` becomes one quoted name.
             (Token::Word(namespace), [Token::Period, Token::Word(table), beyond @ ..])
-                if let Some((name, _)) =
-                    views.get_key_value(&*folded(&format!("{}.{}", namespace.value, table.value))) =>
+                if let Some(name) = find_view(&format!("{}.{}", namespace.value, table.value)) =>
             {
-                used.insert(*name);
-                (text, rest) = (text + &quoted(name), beyond);
+                used_views.insert(name);
+                text += &quoted(name);
+                rest = beyond;
             }
-            _ if is_word(token, "with") && text.trim().is_empty() && !own_with => own_with = true,
+            _ if is_word(token, "with") && text.trim().is_empty() && !had_leading_with => had_leading_with = true,
             _ if is_word(token, FIRST_DAY_OF) => text += "date_trunc",
             // Trino's sums fail where they overflow, so they need no wider type.
             (_, [Token::LParen, Token::Number(digits, _), beyond @ ..])
                 if is_word(token, "decimal") && digits.parse().is_ok_and(|digits: u8| digits > WIDEST_DECIMAL) =>
             {
-                (text, rest) = (text + &format!("DECIMAL({WIDEST_DECIMAL}"), beyond);
+                text += &format!("DECIMAL({WIDEST_DECIMAL}");
+                rest = beyond;
             }
             (Token::Whitespace(_) | Token::SemiColon, _) => text.push(' '),
             (Token::Word(word), _) => {
-                used.extend(views.get_key_value(&*folded(&word.value)).map(|(name, _)| *name));
+                if let Some(name) = find_view(&word.value) {
+                    used_views.insert(name);
+                }
                 text += &token.to_string();
             }
             _ => text += &token.to_string(),
         }
     }
-    require_closed(&format!("{}{text}", if own_with { "WITH " } else { "" }))?;
-    let clauses = used.iter().map(|name| format!("{} AS ({})", quoted(name), views[name]));
-    let clauses = Vec::from_iter(clauses.chain(own_with.then(String::new))).join(",\n");
-    Ok(if used.is_empty() && !own_with { text } else { format!("WITH {clauses}\n{text}") })
+
+    Rewritten { text, used_views, had_leading_with }
 }
 
-pub fn varies(query: &str) -> bool {
-    let tokens = Vec::from_iter(
-        tokens(query).unwrap_or_default().into_iter().filter(|token| !matches!(token, Token::Whitespace(_))),
-    );
-    let is_called = |pair: &[Token]| matches!(pair, [Token::Word(name), Token::LParen] if VARYING_FUNCTIONS.contains(&&*folded(&name.value)));
-    tokens.windows(2).any(is_called) || tokens.iter().any(|token| VARYING_WORDS.iter().any(|word| is_word(token, word)))
+/// Returns whether the query uses a function or a keyword whose value can change between runs.
+pub fn is_volatile(query: &str) -> bool {
+    let mut tokens = tokenize(query).unwrap_or_default();
+    tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
+
+    let is_volatile_call = |pair: &[Token]| match pair {
+        [Token::Word(name), Token::LParen] => VOLATILE_FUNCTIONS.contains(&fold_case(&name.value).as_str()),
+        _ => false,
+    };
+    let is_volatile_keyword = |token: &Token| VOLATILE_KEYWORDS.iter().any(|keyword| is_word(token, keyword));
+    tokens.windows(2).any(is_volatile_call) || tokens.iter().any(is_volatile_keyword)
 }
 
-/// Each prints as it was written.
-fn tokens(query: &str) -> Result<Vec<Token>, String> {
+/// Splits a query into tokens, each of which prints exactly as it was written.
+fn tokenize(query: &str) -> Result<Vec<Token>, String> {
     Tokenizer::new(&GenericDialect, query).with_unescape(false).tokenize().map_err(|cause| cause.to_string())
 }
 
+/// Returns whether the token is this word, without quotes and in any case.
 fn is_word(token: &Token, wanted: &str) -> bool {
     matches!(token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted))
 }
 
-/// Trino may have tables of any label, and a rule's result can show their values.
-fn require_closed(query: &str) -> Result<(), String> {
-    struct Sources;
-    impl Visitor for Sources {
-        type Break = String;
-
-        fn pre_visit_table_factor(&mut self, source: &TableFactor) -> ControlFlow<String> {
-            match source {
-                TableFactor::Table { name, args: None, .. } if name.0.len() == 1 => ControlFlow::Continue(()),
-                TableFactor::Derived { .. } | TableFactor::NestedJoin { .. } | TableFactor::UNNEST { .. } => {
-                    ControlFlow::Continue(())
-                }
-                other => ControlFlow::Break(format!("it reads {other}, which is not among the rows that it is given")),
-            }
-        }
-    }
-    // `TABLE a.b.c` is a whole query, in which the parser sees no source.
-    if tokens(query)?.iter().any(|token| is_word(token, "table")) {
+/// Fails unless the query is one `SELECT` that can read only the rows that it is given. Trino may have tables of any
+/// label, and a rule's result can show their values.
+fn require_only_given_tables(query: &str) -> Result<(), String> {
+    // `TABLE a.b.c` is a translated query, in which the parser sees no source.
+    if tokenize(query)?.iter().any(|token| is_word(token, "table")) {
         return Err("it has the word TABLE, which could read other rows than it is given".to_owned());
     }
-    match &Parser::parse_sql(&GenericDialect, query).map_err(|cause| cause.to_string())?[..] {
-        [statement @ Statement::Query(_)] => statement.visit(&mut Sources).break_value().map_or(Ok(()), Err),
-        _ => Err("it must be a single SELECT".to_owned()),
+
+    let statements = Parser::parse_sql(&GenericDialect, query).map_err(|cause| cause.to_string())?;
+    let [statement @ Statement::Query(_)] = statements.as_slice() else {
+        return Err("it must be a single SELECT".to_owned());
+    };
+    match statement.visit(&mut SourceChecker) {
+        ControlFlow::Continue(()) => Ok(()),
+        ControlFlow::Break(problem) => Err(problem),
+    }
+}
+
+/// Stops with a message at the first source that is not a bare name, a subquery, a join or `UNNEST`.
+struct SourceChecker;
+
+impl Visitor for SourceChecker {
+    type Break = String;
+
+    fn pre_visit_table_factor(&mut self, source: &TableFactor) -> ControlFlow<String> {
+        match source {
+            TableFactor::Table { name, args: None, .. } if name.0.len() == 1 => ControlFlow::Continue(()),
+            TableFactor::Derived { .. } | TableFactor::NestedJoin { .. } | TableFactor::UNNEST { .. } => {
+                ControlFlow::Continue(())
+            }
+            other => ControlFlow::Break(format!("it reads {other}, which is not among the rows that it is given")),
+        }
     }
 }
 
@@ -106,14 +153,16 @@ mod tests {
     #[test]
     fn names_become_clauses_and_nothing_else_can_be_read() {
         let views = BTreeMap::from([("orders", "SELECT 1"), ("sales.orders", "SELECT 2")]);
-        let whole = |query| over(query, &views);
+        let translated = |query| translate(query, &views);
         assert_eq!(
-            whole("SELECT 'it''s' FROM Orders;").unwrap(),
+            translated("SELECT 'it''s' FROM Orders;").unwrap(),
             "WITH \"orders\" AS (SELECT 1)\nSELECT 'it''s' FROM Orders "
         );
         assert_eq!(
-            whole("-- why\nwith a AS (SELECT x FROM \"sales\".\"orders\") SELECT CAST(x AS DECIMAL(60, 2)) FROM a")
-                .unwrap(),
+            translated(
+                "-- why\nwith a AS (SELECT x FROM \"sales\".\"orders\") SELECT CAST(x AS DECIMAL(60, 2)) FROM a"
+            )
+            .unwrap(),
             "WITH \"sales.orders\" AS (SELECT 2),\n\n  a AS (SELECT x FROM \"sales.orders\") SELECT CAST(x AS DECIMAL(38, 2)) FROM a"
         );
         for other in [
@@ -123,8 +172,10 @@ mod tests {
             "SELECT * FROM TABLE(f())",
             "DROP VIEW orders",
         ] {
-            assert!(whole(other).is_err(), "{other}");
+            assert!(translated(other).is_err(), "{other}");
         }
-        assert!(varies("SELECT now ()") && varies("SELECT current_date") && !varies("SELECT uuid, 'now()'"));
+        assert!(
+            is_volatile("SELECT now ()") && is_volatile("SELECT current_date") && !is_volatile("SELECT uuid, 'now()'")
+        );
     }
 }

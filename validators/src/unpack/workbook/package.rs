@@ -1,4 +1,4 @@
-//! A workbook's zip, and what its XML says that the library does not tell.
+//! Prepares a workbook's zip for calamine, and reads from its XML what calamine does not report.
 
 use std::collections::HashMap;
 use std::io::{BufReader, Cursor, Read, Seek};
@@ -8,22 +8,32 @@ use quick_xml::XmlVersion;
 use quick_xml::events::{BytesStart, Event};
 use zip::{ZipArchive, ZipWriter};
 
-use crate::unpack::{Unpacked, damaged};
+use crate::unpack::{UnpackResult, damaged};
 
-/// A row and a column, from 0.
+/// The row and the column of a cell, both counted from 0.
 pub type Place = (u32, u32);
 
-/// Excel reads a zip by its directory, and the library refuses one whose other headers differ from that in any way.
-/// So the parts are copied, still compressed, into a zip whose headers agree and whose names are in one spelling.
+/// A copy of a workbook's zip that calamine can read.
+///
+/// Excel reads a zip by its directory, and calamine refuses one whose other headers differ from that in any way. So
+/// the parts are copied, still compressed, into a zip whose headers agree and whose names are in one spelling.
 pub struct Package {
     pub bytes: Vec<u8>,
-    /// Each sheet's part, by the sheet's name.
+    /// The name of each sheet's part, by the sheet's name.
     sheets: HashMap<String, String>,
-    /// The writer asks for every formula to be calculated on opening, because it has not done so.
+    calculation: Calculation,
+}
+
+/// What a workbook says about the stored results of its formulas.
+#[derive(Clone, Copy, Default)]
+struct Calculation {
+    /// Whether the writer asks for every formula to be calculated on opening, because it has not done so itself.
     has_placeholders: bool,
+    /// Whether the workbook was saved before a calculation had finished.
     has_stale_results: bool,
 }
 
+/// A rectangle of cells.
 #[derive(Clone)]
 pub struct Area {
     pub rows: RangeInclusive<u32>,
@@ -33,78 +43,81 @@ pub struct Area {
 /// What a sheet has besides its values.
 #[derive(Default)]
 pub struct Features {
-    /// Each of these lists is in order.
+    /// The rows that are hidden or have no height, in order.
     pub hidden_rows: Vec<u32>,
+    /// The formulas that have no result that can be trusted, in order.
     pub uncalculated: Vec<Place>,
-    /// Formulas that add up cells above them.
+    /// The formulas that add up cells above them, in order.
     pub sums: Vec<Place>,
+    /// The merged areas, in the order of their first rows.
     pub merged: Vec<Area>,
     pub hidden_columns: Vec<RangeInclusive<u32>>,
-    /// The Total Rows of its tables.
-    pub totals: Vec<Area>,
+    /// The Total Rows of the sheet's tables.
+    pub total_rows: Vec<Area>,
 }
 
+/// A reference from one part of the package to another.
 struct Relationship {
     id: String,
+    /// The last segment of the relationship's type, such as `styles`.
     kind: String,
+    /// The normal name of the part that is referred to.
     part: String,
 }
 
 impl Package {
-    pub fn of(archive: &mut ZipArchive<impl Read + Seek>) -> Unpacked<Self> {
-        let parts = &mut Parts::of(archive);
-        let root = parts.relationships("")?;
-        let workbook = root.iter().find(|one| one.kind == "officeDocument").map_or("xl/workbook.xml", |one| &one.part);
-        let related = parts.relationships(workbook)?;
-        let mut package =
-            Self { bytes: Vec::new(), sheets: HashMap::new(), has_placeholders: false, has_stale_results: false };
-        parts.each_event(workbook, |event| match event {
-            Event::Start(start) if start.local_name().as_ref() == "sheet" => {
-                let id = attribute(start, "id");
-                let part = related.iter().find(|one| Some(&one.id) == id.as_ref()).map(|one| one.part.clone());
-                package.sheets.extend(attribute(start, "name").zip(part));
+    /// Reads a workbook's list of sheets, and copies its zip.
+    pub fn read(archive: &mut ZipArchive<impl Read + Seek>) -> UnpackResult<Self> {
+        let mut parts = Parts::new(archive);
+        let root_relationships = parts.relationships("")?;
+        let workbook_part = match root_relationships.iter().find(|related| related.kind == "officeDocument") {
+            Some(related) => related.part.as_str(),
+            None => "xl/workbook.xml",
+        };
+        let relationships = parts.relationships(workbook_part)?;
+
+        let mut sheets = HashMap::new();
+        let mut calculation = Calculation::default();
+        parts.each_event(workbook_part, |event| {
+            let Event::Start(start) = event else { return };
+            match start.local_name().as_ref() {
+                "sheet" => {
+                    let Some((name, part)) = sheet_name_and_part(start, &relationships) else { return };
+                    sheets.insert(name, part);
+                }
+                "calcPr" => {
+                    calculation.has_placeholders = flag(start, "fullCalcOnLoad") == Some(true);
+                    calculation.has_stale_results = flag(start, "calcCompleted") == Some(false);
+                }
+                _ => {}
             }
-            Event::Start(start) if start.local_name().as_ref() == "calcPr" => {
-                package.has_placeholders = flag(start, "fullCalcOnLoad") == Some(true);
-                package.has_stale_results = flag(start, "calcCompleted") == Some(false);
-            }
-            _ => {}
         })?;
 
-        // The library looks for these two under their usual names alone.
-        let folder = &workbook[..workbook.rfind('/').map_or(0, |slash| slash + 1)];
-        let usual_name = |part: &str| {
-            let one =
-                related.iter().find(|one| one.part == part && ["sharedStrings", "styles"].contains(&&*one.kind))?;
-            Some(normal_name(&format!("{folder}{}.xml", one.kind)))
-        };
-        let mut copy = ZipWriter::new(Cursor::new(Vec::new()));
-        for (part, index) in &parts.indices {
-            let stored = parts.archive.by_index_raw(*index).map_err(damaged)?;
-            copy.raw_copy_file_rename(stored, usual_name(part).as_ref().unwrap_or(part)).map_err(damaged)?;
-        }
-        package.bytes = copy.finish().map_err(damaged)?.into_inner();
-        Ok(package)
+        let bytes = parts.copy_to_new_zip(workbook_part, &relationships)?;
+        Ok(Self { bytes, sheets, calculation })
     }
 
-    pub fn features(&self, sheet: &str) -> Unpacked<Features> {
-        let part = self.sheets.get(sheet).ok_or_else(|| damaged("a sheet has no part"))?;
+    /// Reads the features of the sheet with this name.
+    pub fn features(&self, sheet: &str) -> UnpackResult<Features> {
+        let sheet_part = self.sheets.get(sheet).ok_or_else(|| damaged("a sheet has no part"))?;
         let mut archive = ZipArchive::new(Cursor::new(&self.bytes)).map_err(damaged)?;
-        let parts = &mut Parts::of(&mut archive);
-        let mut outline = Outline::default();
-        parts.each_event(part, |event| outline.see(event, self))?;
-        let mut features = outline.features;
-        for table in parts.relationships(part)?.iter().filter(|one| one.kind == "table") {
+        let mut parts = Parts::new(&mut archive);
+
+        let mut scanner = SheetScanner { calculation: self.calculation, ..SheetScanner::default() };
+        parts.each_event(sheet_part, |event| scanner.handle_event(event))?;
+        let mut features = scanner.features;
+
+        let relationships = parts.relationships(sheet_part)?;
+        for table in relationships.iter().filter(|related| related.kind == "table") {
             parts.each_event(&table.part, |event| {
                 if let Event::Start(start) = event
-                    && start.local_name().as_ref() == "table"
-                    && attribute(start, "totalsRowCount").is_some_and(|count| count == "1")
-                    && let Some(area) = attribute(start, "ref").and_then(|range| area(&range))
+                    && let Some(row) = total_row(start)
                 {
-                    features.totals.push(Area { rows: *area.rows.end()..=*area.rows.end(), ..area });
+                    features.total_rows.push(row);
                 }
             })?;
         }
+
         features.hidden_rows.sort_unstable();
         features.uncalculated.sort_unstable();
         features.sums.sort_unstable();
@@ -113,106 +126,181 @@ impl Package {
     }
 }
 
-/// Follows a sheet's XML. Rows and cells may leave out their places, and then follow the one before.
+/// Returns the name and the part of the sheet that a `<sheet>` tag lists.
+fn sheet_name_and_part(sheet: &BytesStart<'_>, relationships: &[Relationship]) -> Option<(String, String)> {
+    let name = attribute(sheet, "name")?;
+    let id = attribute(sheet, "id")?;
+    let related = relationships.iter().find(|related| related.id == id)?;
+    Some((name, related.part.clone()))
+}
+
+/// Returns a table's last row, if this is the tag of a table that has a Total Row.
+fn total_row(start: &BytesStart<'_>) -> Option<Area> {
+    if start.local_name().as_ref() != "table" || attribute(start, "totalsRowCount")? != "1" {
+        return None;
+    }
+    let table = parse_area(&attribute(start, "ref")?)?;
+    let last_row = *table.rows.end();
+    Some(Area { rows: last_row..=last_row, columns: table.columns })
+}
+
+/// Collects the features of a sheet from its XML. A row or a cell may leave out its place, and then follows the one
+/// before it.
 #[derive(Default)]
-struct Outline {
+struct SheetScanner {
+    calculation: Calculation,
     features: Features,
+    /// The current row, and the column of the current cell.
+    row: u32,
+    column: u32,
     next_row: u32,
-    place: Place,
     next_column: u32,
+    /// Whether the current cell has a formula.
     has_formula: bool,
+    /// Whether the current cell holds text, so that an empty result is a result too.
     is_text: bool,
     is_in_value: bool,
     is_in_formula: bool,
-    /// Of a cell with a formula.
+    /// The stored result of the current cell's formula.
     result: String,
 }
 
-impl Outline {
-    fn see(&mut self, event: &Event<'_>, package: &Package) {
+impl SheetScanner {
+    fn handle_event(&mut self, event: &Event<'_>) {
+        let place = (self.row, self.column);
+        let is_in_result = self.is_in_value && self.has_formula;
         match event {
-            Event::Start(start) => self.begin(start),
-            Event::Text(formula) if self.is_in_formula && adds_up_above(formula, self.place) => {
-                self.features.sums.push(self.place)
+            Event::Start(start) => self.begin_element(start),
+            Event::Text(formula) if self.is_in_formula && sums_cells_above(formula, place) => {
+                self.features.sums.push(place);
             }
-            Event::Text(text) if self.is_in_value && self.has_formula => self.result += text,
-            Event::GeneralRef(_) if self.is_in_value && self.has_formula => self.result += "&",
+            Event::Text(text) if is_in_result => self.result += text,
+            // It only matters that the result is not empty, so the reference is not resolved.
+            Event::GeneralRef(_) if is_in_result => self.result += "&",
             Event::End(end) => {
                 self.is_in_value = false;
                 self.is_in_formula = false;
-                let is_placeholder = package.has_placeholders && ["", "0"].contains(&self.result.trim());
-                let is_missing = self.result.is_empty() && !self.is_text;
-                if end.local_name().as_ref() == "c"
-                    && self.has_formula
-                    && (is_placeholder || is_missing || package.has_stale_results)
-                {
-                    self.features.uncalculated.push(self.place);
+                if end.local_name().as_ref() == "c" && self.is_uncalculated() {
+                    self.features.uncalculated.push(place);
                 }
             }
             _ => {}
         }
     }
 
-    fn begin(&mut self, start: &BytesStart<'_>) {
-        let number = |name| attribute(start, name)?.parse::<u32>().ok()?.checked_sub(1);
+    fn begin_element(&mut self, start: &BytesStart<'_>) {
         match start.local_name().as_ref() {
-            "row" => {
-                self.place.0 = number("r").unwrap_or(self.next_row);
-                self.next_row = self.place.0.saturating_add(1);
-                self.next_column = 0;
-                if flag(start, "hidden") == Some(true) || attribute(start, "ht").is_some_and(|height| height == "0") {
-                    self.features.hidden_rows.push(self.place.0);
-                }
-            }
-            "c" => {
-                self.place =
-                    attribute(start, "r").and_then(|name| place(&name)).unwrap_or((self.place.0, self.next_column));
-                self.next_column = self.place.1.saturating_add(1);
-                self.has_formula = false;
-                self.is_text = attribute(start, "t").is_some_and(|kind| kind == "str" || kind == "inlineStr");
-                self.result.clear();
-            }
+            "row" => self.begin_row(start),
+            "c" => self.begin_cell(start),
             "f" => {
                 self.has_formula = true;
                 self.is_in_formula = true;
             }
             "v" | "t" => self.is_in_value = true,
-            "col" if flag(start, "hidden") == Some(true) => {
-                self.features.hidden_columns.extend(number("min").zip(number("max")).map(|(first, last)| first..=last));
-            }
-            "mergeCell" => self.features.merged.extend(attribute(start, "ref").and_then(|range| area(&range))),
+            "col" => self.note_hidden_columns(start),
+            "mergeCell" => self.note_merged_area(start),
             _ => {}
         }
     }
+
+    fn begin_row(&mut self, start: &BytesStart<'_>) {
+        self.row = index_attribute(start, "r").unwrap_or(self.next_row);
+        self.next_row = self.row.saturating_add(1);
+        self.next_column = 0;
+
+        if flag(start, "hidden") == Some(true) || attribute(start, "ht").is_some_and(|height| height == "0") {
+            self.features.hidden_rows.push(self.row);
+        }
+    }
+
+    fn begin_cell(&mut self, start: &BytesStart<'_>) {
+        match attribute(start, "r").and_then(|name| parse_place(&name)) {
+            Some((row, column)) => {
+                self.row = row;
+                self.column = column;
+            }
+            None => self.column = self.next_column,
+        }
+        self.next_column = self.column.saturating_add(1);
+
+        self.has_formula = false;
+        self.is_text = attribute(start, "t").is_some_and(|kind| kind == "str" || kind == "inlineStr");
+        self.result.clear();
+    }
+
+    fn note_hidden_columns(&mut self, start: &BytesStart<'_>) {
+        if flag(start, "hidden") == Some(true)
+            && let Some(first) = index_attribute(start, "min")
+            && let Some(last) = index_attribute(start, "max")
+        {
+            self.features.hidden_columns.push(first..=last);
+        }
+    }
+
+    fn note_merged_area(&mut self, start: &BytesStart<'_>) {
+        if let Some(range) = attribute(start, "ref")
+            && let Some(area) = parse_area(&range)
+        {
+            self.features.merged.push(area);
+        }
+    }
+
+    /// Returns whether the current cell has a formula whose stored result is a placeholder, missing or stale.
+    fn is_uncalculated(&self) -> bool {
+        if !self.has_formula {
+            return false;
+        }
+        let is_placeholder = self.calculation.has_placeholders && matches!(self.result.trim(), "" | "0");
+        let is_missing = self.result.is_empty() && !self.is_text;
+        is_placeholder || is_missing || self.calculation.has_stale_results
+    }
 }
 
-/// `SUM(B2:B7)` or `SUBTOTAL(9,B2:B7)` in the column B, further down.
-fn adds_up_above(formula: &str, (row, column): Place) -> bool {
-    let arguments =
-        formula.strip_prefix("SUM(").or(formula.strip_prefix("SUBTOTAL(")).and_then(|rest| rest.strip_suffix(')'));
-    let range = arguments.and_then(|arguments| arguments.rsplit(',').next()).filter(|range| range.contains(':'));
-    range.and_then(area).is_some_and(|area| area.columns == (column..=column) && *area.rows.end() < row)
+/// Returns whether the formula at `place` adds up cells above it, as `SUM(B2:B7)` and `SUBTOTAL(9,B2:B7)` do in B8.
+fn sums_cells_above(formula: &str, place: Place) -> bool {
+    let Some(area) = summed_area(formula) else { return false };
+    let (row, column) = place;
+    area.columns == (column..=column) && *area.rows.end() < row
 }
 
+/// Returns the range that is the last argument of a `SUM` or a `SUBTOTAL`.
+fn summed_area(formula: &str) -> Option<Area> {
+    let after_name = formula.strip_prefix("SUM(").or(formula.strip_prefix("SUBTOTAL("))?;
+    let arguments = after_name.strip_suffix(')')?;
+    let last_argument = arguments.rsplit(',').next()?;
+    if !last_argument.contains(':') {
+        return None;
+    }
+    parse_area(last_argument)
+}
+
+/// The files in a workbook's zip.
 struct Parts<'a, R> {
     archive: &'a mut ZipArchive<R>,
-    /// By [`normal_name`].
+    /// The index of each part in the archive, by its [`normal_part_name`].
     indices: HashMap<String, usize>,
 }
 
 impl<'a, R: Read + Seek> Parts<'a, R> {
-    fn of(archive: &'a mut ZipArchive<R>) -> Self {
-        let names = archive.file_names_raw().map(|name| String::from_utf8_lossy(name));
-        let files = names.zip(0..).filter(|(name, _)| !name.ends_with(['/', '\\']));
-        let indices = files.map(|(name, index)| (normal_name(&name), index)).collect();
+    fn new(archive: &'a mut ZipArchive<R>) -> Self {
+        let mut indices = HashMap::new();
+        for (index, name) in archive.file_names_raw().enumerate() {
+            let name = String::from_utf8_lossy(name);
+            let is_folder = name.ends_with(['/', '\\']);
+            if !is_folder {
+                indices.insert(normal_part_name(&name), index);
+            }
+        }
         Self { archive, indices }
     }
 
-    /// A part that is not there has no events.
-    fn each_event(&mut self, part: &str, mut visit: impl FnMut(&Event<'_>)) -> Unpacked {
+    /// Calls `visit` with each XML event of a part. A part that does not exist has no events.
+    fn each_event(&mut self, part: &str, mut visit: impl FnMut(&Event<'_>)) -> UnpackResult {
         let Some(&index) = self.indices.get(part) else { return Ok(()) };
-        let mut reader = quick_xml::Reader::from_reader(BufReader::new(self.archive.by_index(index).map_err(damaged)?));
+        let content = self.archive.by_index(index).map_err(damaged)?;
+        let mut reader = quick_xml::Reader::from_reader(BufReader::new(content));
         reader.config_mut().expand_empty_elements = true;
+
         let mut buffer = Vec::new();
         loop {
             buffer.clear();
@@ -223,59 +311,111 @@ impl<'a, R: Read + Seek> Parts<'a, R> {
         }
     }
 
-    /// Those of the package itself for the empty name.
-    fn relationships(&mut self, part: &str) -> Unpacked<Vec<Relationship>> {
+    /// Returns the relationships of a part. The empty name gives those of the package itself.
+    fn relationships(&mut self, part: &str) -> UnpackResult<Vec<Relationship>> {
         let (folder, file) = part.rsplit_once('/').unwrap_or(("", part));
+        let relationships_part = normal_part_name(&format!("{folder}/_rels/{file}.rels"));
+
         let mut relationships = Vec::new();
-        self.each_event(&normal_name(&format!("{folder}/_rels/{file}.rels")), |event| {
+        self.each_event(&relationships_part, |event| {
             if let Event::Start(start) = event
-                && let [Some(id), Some(kind), Some(target)] =
-                    ["Id", "Type", "Target"].map(|name| attribute(start, name))
+                && let Some(relationship) = Relationship::parse(start, folder)
             {
-                let path = if target.starts_with('/') { target } else { format!("{folder}/{target}") };
-                let kind = kind.rsplit('/').next().unwrap_or_default().to_owned();
-                relationships.push(Relationship { id, kind, part: normal_name(&path) });
+                relationships.push(relationship);
             }
         })?;
         Ok(relationships)
     }
+
+    /// Copies every part, still compressed, into a new zip. `relationships` are those of the workbook's own part.
+    fn copy_to_new_zip(&mut self, workbook_part: &str, relationships: &[Relationship]) -> UnpackResult<Vec<u8>> {
+        let mut copy = ZipWriter::new(Cursor::new(Vec::new()));
+        for (part, index) in &self.indices {
+            let stored = self.archive.by_index_raw(*index).map_err(damaged)?;
+            let usual_name = usual_part_name(part, workbook_part, relationships);
+            copy.raw_copy_file_rename(stored, usual_name.as_ref().unwrap_or(part)).map_err(damaged)?;
+        }
+        Ok(copy.finish().map_err(damaged)?.into_inner())
+    }
 }
 
-/// Part names ignore case.
-pub fn normal_name(name: &str) -> String {
-    let mut steps = Vec::new();
-    for step in name.split(['/', '\\']) {
-        match step {
+impl Relationship {
+    /// Reads a `<Relationship>` tag, whose target may be relative to `folder`.
+    fn parse(start: &BytesStart<'_>, folder: &str) -> Option<Self> {
+        let id = attribute(start, "Id")?;
+        let type_uri = attribute(start, "Type")?;
+        let target = attribute(start, "Target")?;
+
+        let kind = type_uri.rsplit('/').next().unwrap_or_default().to_owned();
+        let path = if target.starts_with('/') { target } else { format!("{folder}/{target}") };
+        Some(Self { id, kind, part: normal_part_name(&path) })
+    }
+}
+
+/// Returns the usual name of a part that holds the shared strings or the styles, and `None` for any other part.
+/// calamine looks for these two only under their usual names.
+fn usual_part_name(part: &str, workbook_part: &str, relationships: &[Relationship]) -> Option<String> {
+    let related = relationships
+        .iter()
+        .find(|related| related.part == part && matches!(related.kind.as_str(), "sharedStrings" | "styles"))?;
+    let (folder, _) = workbook_part.rsplit_once('/').unwrap_or_default();
+    Some(normal_part_name(&format!("{folder}/{}.xml", related.kind)))
+}
+
+/// Returns the one spelling of a part's name: with forward slashes, without `.` and `..`, and in lower case, because
+/// part names ignore case.
+pub fn normal_part_name(name: &str) -> String {
+    let mut segments = Vec::new();
+    for segment in name.split(['/', '\\']) {
+        match segment {
             "" | "." => {}
-            ".." => _ = steps.pop(),
-            _ => steps.push(step),
+            ".." => {
+                segments.pop();
+            }
+            _ => segments.push(segment),
         }
     }
-    steps.join("/").to_ascii_lowercase()
+    segments.join("/").to_ascii_lowercase()
 }
 
+/// Returns the value of the attribute with this name, whatever its prefix.
 fn attribute(start: &BytesStart<'_>, name: &str) -> Option<String> {
-    let found = start.attributes().with_checks(false).flatten().find(|one| one.key.local_name().as_ref() == name)?;
+    let found =
+        start.attributes().with_checks(false).flatten().find(|found| found.key.local_name().as_ref() == name)?;
     found.normalized_value(XmlVersion::Implicit1_0).ok().map(String::from)
 }
 
+/// Returns the value of a boolean attribute.
 fn flag(start: &BytesStart<'_>, name: &str) -> Option<bool> {
     attribute(start, name).map(|value| value == "1" || value == "true")
 }
 
-/// `B3`.
-fn place(name: &str) -> Option<Place> {
-    let name = name.replace('$', "");
-    let (letters, digits) = name.split_at(name.find(|c: char| c.is_ascii_digit())?);
-    let column = letters
-        .chars()
-        .try_fold(0_u32, |so_far, letter| so_far.checked_mul(26)?.checked_add(letter.to_digit(36)?.checked_sub(9)?))?;
-    Some((digits.parse::<u32>().ok()?.checked_sub(1)?, column.checked_sub(1)?))
+/// Reads an attribute that numbers a row or a column from 1, and returns the index from 0.
+fn index_attribute(start: &BytesStart<'_>, name: &str) -> Option<u32> {
+    let number = attribute(start, name)?.parse::<u32>().ok()?;
+    number.checked_sub(1)
 }
 
-/// `B3:C7`.
-fn area(range: &str) -> Option<Area> {
+/// Parses the name of a cell, such as `B3`.
+fn parse_place(name: &str) -> Option<Place> {
+    let name = name.replace('$', "");
+    let first_digit = name.find(|c: char| c.is_ascii_digit())?;
+    let (letters, digits) = name.split_at(first_digit);
+
+    let mut column = 0_u32;
+    for letter in letters.chars() {
+        // In base 36 the letter A is 10, and here it has to be 1.
+        let value = letter.to_digit(36)?.checked_sub(9)?;
+        column = column.checked_mul(26)?.checked_add(value)?;
+    }
+    let row = digits.parse::<u32>().ok()?;
+    Some((row.checked_sub(1)?, column.checked_sub(1)?))
+}
+
+/// Parses a range of cells, such as `B3:C7`, or a single cell.
+fn parse_area(range: &str) -> Option<Area> {
     let (first, last) = range.split_once(':').unwrap_or((range, range));
-    let (first, last) = (place(first)?, place(last)?);
-    Some(Area { rows: first.0..=last.0, columns: first.1..=last.1 })
+    let (first_row, first_column) = parse_place(first)?;
+    let (last_row, last_column) = parse_place(last)?;
+    Some(Area { rows: first_row..=last_row, columns: first_column..=last_column })
 }

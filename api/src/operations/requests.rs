@@ -1,0 +1,169 @@
+//! Operations that list, show, decide and open requests.
+
+use icelock_audit::papers;
+use icelock_base::Digest;
+use icelock_ledger::{RequestId, Verdict};
+use icelock_review::agents::ExportBody;
+use icelock_review::changes::{
+    ChangeBody, {self},
+};
+use icelock_review::decide::{Ruling, decide};
+use icelock_review::view::{
+    Queue, RequestQuery, RequestView, {self},
+};
+use icelock_review::waive::{WaiverRequest, waive};
+use icelock_review::{Presigned, Signing, exports};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::output::{Paged, Tar};
+use crate::{Endpoint, Json, Method, NoInput, Operation, Who};
+
+pub(super) const ALL: &[&dyn Endpoint] =
+    &[&QUEUE, &LIST, &SHOW, &SUMMARY, &DECIDE, &WAIVE, &EVIDENCE, &WITHDRAW, &PROPOSE, &EXPORT];
+
+pub const QUEUE: Operation<(), NoInput, Json<Queue>> = Operation {
+    method: Method::Get,
+    path: "/queue",
+    summary: "What waits for me",
+    command: |_| "queue",
+    who: Who::Anyone,
+    run: |call, (), _| view::queue(call.gate, call.viewer()),
+};
+
+pub const LIST: Operation<(), RequestQuery, Paged<RequestView>> = Operation {
+    method: Method::Get,
+    path: "/requests",
+    summary: "List requests",
+    command: |_| "list",
+    who: Who::Anyone,
+    run: |call, (), mut query| {
+        query.limit = call.page_size(query.limit);
+        view::list(call.gate, call.viewer(), &query)
+    },
+};
+
+pub const SHOW: Operation<RequestId, NoInput, Json<RequestView>> = Operation {
+    method: Method::Get,
+    path: "/requests/{id}",
+    summary: "One request, with its profile or its rows",
+    command: |_| "show",
+    who: Who::Anyone,
+    run: |call, id, _| view::show(call.gate, call.viewer(), id),
+};
+
+/// Unlike [`SHOW`], this does not count as a look at the request.
+pub const SUMMARY: Operation<RequestId, NoInput, Json<RequestView>> = Operation {
+    method: Method::Get,
+    path: "/requests/{id}/summary",
+    summary: "One request, as a list has it",
+    command: |_| "show",
+    who: Who::Anyone,
+    run: |call, id, _| view::summary(call.gate, call.viewer(), id),
+};
+
+pub const DECIDE: Operation<RequestId, DecisionBody, Json<RequestView>> = Operation {
+    method: Method::Post,
+    path: "/requests/{id}/decision",
+    summary: "Approve or reject",
+    command: |body| body.verdict.as_str(),
+    who: Who::Person,
+    run: |call, id, body| {
+        let signing = match &body.signed {
+            Some(presigned) => Signing::Presigned(presigned),
+            None => Signing::Site,
+        };
+        let digest = if body.was_shown { Some(body.digest) } else { None };
+        let ruling = Ruling { request: id, verdict: body.verdict, reason: &body.reason, digest, signing };
+        decide(call.gate, call.caller()?, &ruling)?;
+        call.standing(id)
+    },
+};
+
+pub const WAIVE: Operation<RequestId, WaiverBody, Json<RequestView>> = Operation {
+    method: Method::Post,
+    path: "/requests/{id}/waiver",
+    summary: "Waive one rule's match in one file",
+    command: |_| "waive",
+    who: Who::Person,
+    run: |call, id, body| {
+        let file = body.file.to_string();
+        let waiver = WaiverRequest { request: id, rule: &body.rule, file: Some(&file), reason: &body.reason };
+        waive(call.gate, call.caller()?, &waiver, Signing::Presigned(&body.signed))?;
+        call.standing(id)
+    },
+};
+
+pub const EVIDENCE: Operation<RequestId, NoInput, Tar> = Operation {
+    method: Method::Get,
+    path: "/requests/{id}/evidence",
+    summary: "Signed evidence, as a tar file",
+    command: |_| "audit evidence",
+    who: Who::AuditorOrAdministrator,
+    run: |call, id, _| papers::evidence(call.gate, call.viewer(), id),
+};
+
+pub const WITHDRAW: Operation<RequestId, NoInput, Json<RequestView>> = Operation {
+    method: Method::Post,
+    path: "/requests/{id}/withdrawal",
+    summary: "Withdraw an export or a change that I asked for",
+    command: |_| "withdraw",
+    who: Who::Person,
+    run: |call, id, _| {
+        exports::withdraw(&call.gate.writer()?, call.caller()?, id)?;
+        call.standing(id)
+    },
+};
+
+pub const PROPOSE: Operation<(), ChangeBody, Json<RequestView>> = Operation {
+    method: Method::Post,
+    path: "/changes",
+    summary: "Ask for a retraction, a purge, a rollback, a table's change or a hold's end",
+    command: |body| body.action.as_str(),
+    who: Who::Person,
+    run: |call, (), body| {
+        let id = changes::propose(&call.gate.writer()?, call.caller()?, &body)?;
+        call.standing(id)
+    },
+};
+
+pub const EXPORT: Operation<(), ExportBody, Json<RequestView>> = Operation {
+    method: Method::Post,
+    path: "/exports",
+    summary: "Ask for the release of declared metrics",
+    command: |_| "export",
+    who: Who::Person,
+    run: |call, (), body| {
+        let id = exports::export(&call.gate.writer()?, call.caller()?, &body.ask()?)?;
+        call.standing(id)
+    },
+};
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DecisionBody {
+    pub verdict: Verdict,
+    /// The request's digest, as it was shown.
+    pub digest: Digest,
+    /// False if a program fetched the digest for someone who gave none. A request that has changed since they may
+    /// have seen it is then not approved.
+    #[serde(default = "yes")]
+    pub was_shown: bool,
+    pub reason: String,
+    /// In the namespace `icelock-decision`. Only a browser's session may leave it out.
+    pub signed: Option<Presigned>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WaiverBody {
+    pub rule: String,
+    pub file: Digest,
+    pub reason: String,
+    /// In the namespace `icelock-waiver`.
+    pub signed: Presigned,
+}
+
+fn yes() -> bool {
+    true
+}

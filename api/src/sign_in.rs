@@ -1,0 +1,57 @@
+//! What a client and a server exchange to sign someone in with a key.
+//!
+//! These calls come before anyone is known, and only a server has sessions, so they are not operations.
+
+use std::time::Duration;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
+use icelock_base::{Result, clock, random_hex};
+use icelock_trust::{Namespace, PersonalKey};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub const CHALLENGE_PATH: &str = "/sign-in/challenge";
+pub const TOKEN_PATH: &str = "/sign-in";
+pub const LONGEST_LINK: Duration = Duration::from_secs(3600);
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Challenge {
+    /// The name of the site's ledger, which is part of all that is signed.
+    pub site: String,
+    pub challenge: String,
+    /// The exact text to sign, in the namespace `icelock-sign-in`.
+    pub statement: String,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct SignInBody {
+    pub challenge: String,
+    /// As `ssh-keygen -Y sign` writes it.
+    pub signature: String,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Token {
+    /// For the header `Authorization: Bearer`.
+    pub token: String,
+    pub person: String,
+    /// In seconds.
+    pub expires_in: u64,
+}
+
+/// Returns the text that is signed. `kind` is `challenge` or `link`.
+pub fn statement(site: &str, kind: &str, ticket: &str) -> String {
+    format!("icelock sign-in 1\nsite: {site}\n{kind}: {ticket}\n")
+}
+
+/// The link is its own proof, so it needs no other service, and making it needs only the key.
+pub fn sign_in_link(url: &str, site: &str, key: &PersonalKey, lifetime: Duration) -> Result<String> {
+    let ticket = format!(
+        "{}.{}",
+        clock::now().timestamp() + lifetime.min(LONGEST_LINK).as_secs().cast_signed(),
+        random_hex::<16>()?
+    );
+    let signature = key.sign(Namespace::SignIn, statement(site, "link", &ticket).as_bytes())?;
+    Ok(format!("{url}/sign-in/link?token={ticket}.{}", BASE64.encode(signature)))
+}

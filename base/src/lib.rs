@@ -1,0 +1,19 @@
+//! What every other crate shares: errors, findings, digests, the clock, progress, and helpers for text.
+//!
+//! This crate may read the clock, the system's source of randomness, and a file that it is asked to hash. It touches
+//! nothing else. Start with [`Error`] and [`Finding`], and the difference between them.
+
+pub mod clock;
+mod digest;
+mod error;
+mod finding;
+pub mod formula;
+mod monitor;
+pub mod text;
+
+pub use digest::{Digest, FileDigest, Hasher, Salt, random_bytes, random_hex};
+pub use error::{Context, Error, ErrorKind, Result, refuse_newer};
+pub use finding::{Check, CheckRecord, Finding, Outcome, Quote, Report, Severity};
+pub use monitor::{Monitor, Progress, Task};
+#[doc(hidden)]
+pub use schemars;

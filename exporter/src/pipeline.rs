@@ -1,0 +1,113 @@
+//! The way out, from top to bottom.
+//!
+//! ```text
+//! request -> permit -> query and protect -> draft -> scan -> freeze -> review -> signed release
+//!            Permitted Protected            Draft    Scanned           Approved
+//! ```
+//!
+//! Each step returns a token that only it can make, and the next step consumes that token. A document or a whole table
+//! has no figures to protect, so it joins at the draft. The `review` crate collects the decisions, and calls
+//! [`release`].
+
+use icelock_base::{Error, ErrorKind, Result};
+use icelock_ledger::{Approved, Entry, Event, Request, RequestId};
+use icelock_site::{TableName, durable};
+use icelock_trust::{Person, PublicKey};
+use icelock_validators::RuleSet;
+
+use crate::freeze::freeze;
+use crate::scan::scan;
+use crate::{Document, Exporter, Format, Permitted};
+
+/// Who asks for an export, for which destination, and why.
+pub struct Order<'a> {
+    pub requester: &'a Person,
+    /// The key with which the requester signed in, unless they came through an identity provider.
+    pub key: Option<PublicKey>,
+    pub destination: &'a str,
+    pub purpose: &'a str,
+}
+
+/// Opens a request to release aggregates. `permitted` comes from [`Exporter::permit`], which has checked that the
+/// metrics are declared, and that the requester and the destination are cleared for them.
+pub fn export_aggregates(
+    exporter: &Exporter<'_>,
+    permitted: Permitted<'_>,
+    format: Format,
+    order: &Order<'_>,
+    rules: &RuleSet,
+) -> Result<RequestId> {
+    // Query and protect: each figure that is sensitive, alone or together with earlier releases, is withheld. No other
+    // export of this table is protected until `computed` is dropped, and by then this one is on the ledger.
+    let computed = exporter.compute(&permitted)?;
+
+    // Draft: the exact bytes that would leave, and all that the reviewers are told about them.
+    let draft = exporter.draft_aggregates(&permitted, &computed, format, order)?;
+
+    // Scan: the rules that guard the way in also guard the way out.
+    let scanned = scan(exporter, draft, rules)?;
+
+    // Freeze: the bytes go on the ledger, as a request that is pending or quarantined.
+    freeze(exporter, scanned)
+}
+
+/// Opens a request to release a receipt or a report that the site has written about itself.
+pub fn export_document(
+    exporter: &Exporter<'_>,
+    document: Document,
+    order: &Order<'_>,
+    rules: &RuleSet,
+) -> Result<RequestId> {
+    let draft = exporter.draft_document(document, order)?;
+    let scanned = scan(exporter, draft, rules)?;
+    freeze(exporter, scanned)
+}
+
+/// Opens a request to release a whole table with its history, for another site.
+pub fn export_table(
+    exporter: &Exporter<'_>,
+    table: &TableName,
+    order: &Order<'_>,
+    rules: &RuleSet,
+) -> Result<RequestId> {
+    let permitted = exporter.permit_table(table, order)?;
+
+    // A purge takes this lock too, so it cannot miss the copies that the draft puts into the vault.
+    let _history = exporter.lock_release_history(table)?;
+    let draft = exporter.draft_table(permitted, order)?;
+    let scanned = scan(exporter, draft, rules)?;
+    freeze(exporter, scanned)
+}
+
+/// Writes an approved export to its destination. Every byte follows from the ledger, so a release that was interrupted
+/// is finished with the same files. The caller holds the request's lock.
+pub fn release(exporter: &Exporter<'_>, request: &Request) -> Result<()> {
+    // Review: a quorum of signatures must still be valid under today's configuration.
+    let Some(approved) = Approved::confirm(exporter.site, exporter.ledger, request)? else {
+        return Ok(());
+    };
+    let Some(export) = approved.dossier().export() else {
+        return Err(Error::fault(format!("{} is not an export", request.id)));
+    };
+
+    // Permit again: labels, people and rows may have changed since the request was made.
+    let permitted = exporter.still_permitted(&mut exporter.ledger.read()?, request, export);
+    let destination = match permitted {
+        Ok(destination) => destination,
+        Err(fault) if fault.kind == ErrorKind::Fault => return Err(fault),
+        Err(objection) => return exporter.ledger.reopen(request, objection.message),
+    };
+    if !request.has_begun_to_leave() {
+        exporter.require_open(request.table.iter().chain(export.joined.keys()))?;
+    }
+
+    // Whatever can fail comes before the number, because a release that has its number can no longer be rejected.
+    durable::create_folder(&destination.path)?;
+    exporter.hold_snapshots(request, export, destination)?;
+    let sequence = exporter.assign_number(request, export, destination)?;
+
+    // Release: the files are signed and kept in the vault, and then copied to the destination.
+    let signed = exporter.sign_files(&approved, export, destination, sequence)?;
+    let files = exporter.deliver(signed, destination)?;
+    exporter.ledger.write(|transaction| transaction.append(Entry::about(request, Event::Released { files })))
+}

@@ -1,0 +1,55 @@
+//! Creating whatever a site lacks.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use icelock_base::{ErrorKind, Monitor, Result};
+use icelock_lakehouse::{Lakehouse, needs_repair};
+use icelock_ledger::{Kind, Ledger};
+use icelock_review::Gate;
+use icelock_review::changes::follow_configuration;
+use tokio::runtime::Handle;
+
+/// Creates what the site in `folder` lacks, and returns the paths of what it created.
+pub fn init(folder: &Path, runtime: &Handle) -> Result<Vec<PathBuf>> {
+    Gate::require_restored(folder)?;
+    let (site, mut created) = icelock_site::init(folder)?;
+    let layout = site.layout.clone();
+    let missing = ["state/ledger.db", "state/catalog.db"]
+        .map(PathBuf::from)
+        .map(|name| Some(name).filter(|name| !layout.root().join(name).exists()));
+    if Ledger::create(&layout)? && layout.storage().database.is_some() {
+        created.push(format!("the ledger in {}", layout.ledger()).into());
+    }
+    let ledger = Ledger::open(&layout)?;
+    require_tables(&ledger, &Lakehouse::open(&layout, runtime.clone())?)?;
+    let lakehouse = Lakehouse::create(&layout, runtime.clone())?;
+    created.extend(missing.into_iter().flatten().filter(|name| layout.root().join(name).exists()));
+    let gate = Gate::assemble(site, ledger, lakehouse, Monitor::default())?;
+    gate.check_configuration()?;
+    follow_configuration(&gate)?;
+    gate.site().share_warehouse()?;
+    Ok(created)
+}
+
+/// A site that has been in use is not made whole by an empty catalog.
+fn require_tables(ledger: &Ledger, lakehouse: &Lakehouse) -> Result<()> {
+    let mut session = ledger.read()?;
+    let mut used = BTreeSet::from_iter(session.last_commits()?.into_keys());
+    for request in session.awaiting(Kind::Import)? {
+        if session.dossier(&request)?.staging().is_some_and(|staging| staging.branch.is_some()) {
+            used.extend(request.table);
+        }
+    }
+    drop(session);
+    for name in &used {
+        match lakehouse.load(name) {
+            Err(damage) if damage.kind == ErrorKind::Refused => {
+                let problem = format!("this site has been in use, so `init` makes no new catalog for it: {damage}");
+                return Err(needs_repair(name, problem).with_kind(ErrorKind::Invalid));
+            }
+            loaded => drop(loaded?),
+        }
+    }
+    Ok(())
+}
