@@ -1,5 +1,5 @@
-//! Links test builds at a fixed address. Otherwise each start relocates a million pointers, which is a fifth of the
-//! tests' time. Release builds keep their address randomised.
+//! Links test builds at a fixed address. Otherwise each start relocates a million pointers, which
+//! is a fifth of the tests' time. Release builds keep their address randomised.
 
 use std::env::var;
 

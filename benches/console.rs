@@ -1,8 +1,9 @@
-//! Measures how long the console's pages take on a site with 100,000 requests and 1,000,000 ledger entries.
+//! Measures how long the console's pages take on a site with 100,000 requests and 1,000,000 ledger
+//! entries.
 //!
-//! The ledger entries of the demo's first delivery are copied again and again under new numbers. Its rows are not
-//! copied, and its decision is not signed again, so the site would not pass an audit. No page that is timed here reads
-//! the rows or the signature.
+//! The ledger entries of the demo's first delivery are copied again and again under new numbers.
+//! Its rows are not copied, and its decision is not signed again, so the site would not pass an
+//! audit. No page that is timed here reads the rows or the signature.
 
 use std::error::Error;
 use std::io::{BufRead, BufReader};
@@ -34,7 +35,10 @@ const PAGES: [(&str, &str); 16] = [
     ("auditor", "/audit"),
     ("auditor", "/audit?before=500000"),
     ("auditor", "/audit?request=I-50000"),
-    ("auditor", "/audit?actor=reviewer2&feed=admissions&event=decided"),
+    (
+        "auditor",
+        "/audit?actor=reviewer2&feed=admissions&event=decided",
+    ),
     ("auditor", "/audit?actor=operator&event=viewed"),
     ("auditor", "/audit?since=1d&event=released"),
     ("auditor", "/tables/hospital.admissions"),
@@ -51,10 +55,15 @@ fn main() -> Result {
         std::fs::write(site.join("filled"), "")?;
     }
 
-    let mut server = icelock(&site, "serve --listen 127.0.0.1:0").stderr(Stdio::piped()).spawn()?;
+    let mut server = icelock(&site, "serve --listen 127.0.0.1:0")
+        .stderr(Stdio::piped())
+        .spawn()?;
     let stderr = server.stderr.take().ok_or("no output")?;
-    let mut log = BufReader::new(stderr).lines().map_while(std::io::Result::ok);
-    log.find(|line| line.starts_with("The console is at")).ok_or("the server did not start")?;
+    let mut log = BufReader::new(stderr)
+        .lines()
+        .map_while(std::io::Result::ok);
+    log.find(|line| line.starts_with("The console is at"))
+        .ok_or("the server did not start")?;
 
     // The server is stopped even if a page fails.
     let outcome = time_all_pages(&site);
@@ -68,7 +77,8 @@ fn icelock(site: &Path, line: &str) -> Command {
     command
 }
 
-/// Adds [`REQUESTS`] copies of the demo's first delivery to the ledger, a thousand in each transaction.
+/// Adds [`REQUESTS`] copies of the demo's first delivery to the ledger, a thousand in each
+/// transaction.
 fn fill_ledger(site: &Path) -> Result {
     let ledger = Ledger::open(&Layout::find(site)?)?;
     let first = ledger.read()?.request("I-1".parse()?)?;
@@ -80,7 +90,11 @@ fn fill_ledger(site: &Path) -> Result {
         ledger.write(|transaction| {
             for number in start..start + 1000 {
                 // The last requests stay pending, because they are only received and staged.
-                let step_count = if number < REQUESTS - PENDING { steps.len() } else { 2 };
+                let step_count = if number < REQUESTS - PENDING {
+                    steps.len()
+                } else {
+                    2
+                };
                 copy_request(transaction, number, &steps[..step_count], &dossier)?;
             }
             Ok(())
@@ -99,12 +113,21 @@ fn copy_request(
     dossier: &Dossier,
 ) -> icelock_base::Result<()> {
     let mut opening = steps[0].entry.clone();
-    if let Event::Received { sequence, manifest, .. } = &mut opening.event {
+    if let Event::Received {
+        sequence, manifest, ..
+    } = &mut opening.event
+    {
         *sequence = Some(number + 4);
         manifest.digest = Digest::of(number.to_string());
     }
     let request = transaction.open(Kind::Import, opening)?;
-    let digest = transaction.attach(Some(request.id), &Dossier { request: request.id, ..dossier.clone() })?;
+    let digest = transaction.attach(
+        Some(request.id),
+        &Dossier {
+            request: request.id,
+            ..dossier.clone()
+        },
+    )?;
 
     for step in &steps[1..] {
         transaction.append(copy_entry(&step.entry, request.id, digest))?;
@@ -112,7 +135,10 @@ fn copy_request(
 
     let views = ENTRIES_PER_REQUEST - steps.len();
     for reviewer in ["reviewer1", "reviewer2"].into_iter().cycle().take(views) {
-        let viewed = Event::Viewed { what: "the request".into(), disclosed: None };
+        let viewed = Event::Viewed {
+            what: "the request".into(),
+            disclosed: None,
+        };
         transaction.append(Entry::about(&request, viewed).by(reviewer))?;
     }
     Ok(())
@@ -120,7 +146,10 @@ fn copy_request(
 
 /// Copies an entry for another request, whose dossier has the digest `new_digest`.
 fn copy_entry(entry: &Entry, id: RequestId, new_digest: Digest) -> Entry {
-    let mut entry = Entry { request: Some(id), ..entry.clone() };
+    let mut entry = Entry {
+        request: Some(id),
+        ..entry.clone()
+    };
     if entry.snapshot.is_some() {
         entry.snapshot = Some(id.number.into());
     }
@@ -141,10 +170,23 @@ fn time_all_pages(site: &Path) -> Result {
 
 /// Signs in as `person`, loads `page` [`RUNS`] times, and prints the median and the slowest time.
 fn time_page(site: &Path, person: &str, page: &str) -> Result {
-    let link = String::from_utf8(icelock(site, &format!("login --key people/{person}")).output()?.stdout)?;
-    let agent = ureq::Agent::from(ureq::Agent::config_builder().proxy(None).max_redirects(0).build());
+    let link = String::from_utf8(
+        icelock(site, &format!("login --key people/{person}"))
+            .output()?
+            .stdout,
+    )?;
+    let agent = ureq::Agent::from(
+        ureq::Agent::config_builder()
+            .proxy(None)
+            .max_redirects(0)
+            .build(),
+    );
     let redirect = agent.get(link.trim()).call()?;
-    let cookie = redirect.headers()["set-cookie"].to_str()?.split(';').next().unwrap_or_default();
+    let cookie = redirect.headers()["set-cookie"]
+        .to_str()?
+        .split(';')
+        .next()
+        .unwrap_or_default();
     let url = std::fs::read_to_string(site.join("state/console.url"))? + page;
 
     let mut times = Vec::new();

@@ -1,6 +1,8 @@
-//! Writes the events of `tracing` to standard error, as text for people or as one line of JSON each.
+//! Writes the events of `tracing` to standard error, as text for people or as one line of JSON
+//! each.
 //!
-//! An event may have the fields `details` and `hint`. Inside a span with the field `request`, it is about that request.
+//! An event may have the fields `details` and `hint`. Inside a span with the field `request`, it is
+//! about that request.
 
 use std::fmt::Debug;
 
@@ -16,11 +18,13 @@ use tracing_subscriber::registry::LookupSpan;
 use crate::cli::{LogFormat, LogLevel};
 use crate::terminal;
 
-struct StandardError {
+/// The layer that formats each event and writes it.
+struct StderrLayer {
     format: LogFormat,
-    most_verbose: Level,
+    max_level: Level,
 }
 
+/// The fields of an event or a span that icelock shows.
 #[derive(Default)]
 struct Fields {
     message: String,
@@ -29,15 +33,16 @@ struct Fields {
     request: Option<String>,
 }
 
+/// Sends all later events of `level` or above to standard error.
 pub fn start(format: LogFormat, level: LogLevel) {
-    let most_verbose = match level {
+    let max_level = match level {
         LogLevel::Error => Level::ERROR,
         LogLevel::Warning => Level::WARN,
         LogLevel::Info => Level::INFO,
         LogLevel::Debug => Level::DEBUG,
     };
-    let subscriber = tracing_subscriber::registry().with(StandardError { format, most_verbose });
-    // This fails only if there is a subscriber already, and that one then serves.
+    let subscriber = tracing_subscriber::registry().with(StderrLayer { format, max_level });
+    // This fails only if there is a subscriber already, in which case that one is used.
     let _ = tracing::subscriber::set_global_default(subscriber);
 }
 
@@ -46,10 +51,12 @@ pub fn enter_request(id: RequestId) -> EnteredSpan {
     tracing::info_span!("request", request = %id).entered()
 }
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for StandardError {
-    /// Libraries log SQL with its values, and other things that can quote data, so only our own crates are heard.
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for StderrLayer {
+    /// Libraries log SQL with its values, and other things that can quote data, so only our own
+    /// crates are logged.
     fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
-        metadata.target().starts_with("icelock") && (metadata.is_span() || *metadata.level() <= self.most_verbose)
+        metadata.target().starts_with("icelock")
+            && (metadata.is_span() || *metadata.level() <= self.max_level)
     }
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
@@ -64,32 +71,43 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for StandardError {
         let mut fields = Fields::default();
         event.record(&mut fields);
         if let Some(mut spans) = context.event_scope(event) {
-            fields.request = spans.find_map(|span| span.extensions().get::<Fields>()?.request.clone());
+            fields.request =
+                spans.find_map(|span| span.extensions().get::<Fields>()?.request.clone());
         }
 
         let level = *event.metadata().level();
-        terminal::say(&match self.format {
+        let text = match self.format {
             LogFormat::Text => fields.to_text(level),
             LogFormat::Json => fields.to_json(level),
-        });
+        };
+        terminal::print_to_stderr(&text);
     }
 }
 
 impl Fields {
     fn to_text(&self, level: Level) -> String {
-        let heading = |word: &str, style: Style| style.bold().for_stderr().apply_to(format!("{word}:"));
+        let heading =
+            |word: &str, style: Style| style.bold().for_stderr().apply_to(format!("{word}:"));
         let message = printable(&self.message);
 
         let mut text = match (level, &self.request) {
             (Level::ERROR, _) => format!("{} {message}\n", heading("error", Style::new().red())),
-            (Level::WARN, _) => format!("{} {message}\n", heading("warning", Style::new().yellow())),
+            (Level::WARN, _) => {
+                format!("{} {message}\n", heading("warning", Style::new().yellow()))
+            }
             (Level::INFO, _) => format!("{message}\n"),
-            (_, Some(request)) => format!("{} {request}: {message}\n", heading("debug", Style::new())),
+            (_, Some(request)) => {
+                format!("{} {request}: {message}\n", heading("debug", Style::new()))
+            }
             (_, None) => format!("{} {message}\n", heading("debug", Style::new())),
         };
         text += &self.details;
         if let Some(hint) = &self.hint {
-            text += &format!("{} {}\n", heading("hint", Style::new().cyan()), printable(hint));
+            text += &format!(
+                "{} {}\n",
+                heading("hint", Style::new().cyan()),
+                printable(hint)
+            );
         }
         text
     }
@@ -102,8 +120,11 @@ impl Fields {
             _ => "debug",
         };
 
-        let mut line =
-            serde_json::json!({ "time": chrono::Utc::now(), "level": level, "message": printable(&self.message) });
+        let mut line = serde_json::json!({
+            "time": chrono::Utc::now(),
+            "level": level,
+            "message": printable(&self.message),
+        });
         if let Some(request) = &self.request {
             line["request"] = request.as_str().into();
         }

@@ -1,7 +1,8 @@
-//! The command line: it parses the arguments, calls an operation or an administrator's task, and prints the result.
+//! The command line: it parses the arguments, calls an operation or an administrator's task, and
+//! prints the result.
 //!
-//! It may touch the terminal, and the files that the user names. It holds no rule on who may see or do what, and never
-//! touches a site's storage itself. Start with [`commands`].
+//! It may touch the terminal, and the files that the user names. It holds no rule on who may see or
+//! do what, and never touches a site's storage itself. Start with [`commands`].
 
 mod cli;
 mod commands;
@@ -14,23 +15,40 @@ mod terminal;
 use std::process::ExitCode;
 
 use clap::Parser;
+use icelock_base::Result;
 use icelock_validators::worker;
 
+use crate::cli::Cli;
 use crate::context::{Context, Status};
 
 fn main() -> ExitCode {
-    // glibc maps each large buffer anew until it has seen a larger one freed. Rows pass in buffers of a few megabytes,
-    // and their page faults would cost as much as parsing them.
+    // glibc maps each large buffer anew until it has seen a larger one freed, so one is freed here.
+    // Rows pass in buffers of a few megabytes, and their page faults would otherwise cost as much
+    // as parsing them.
     drop(std::hint::black_box(Vec::<u8>::with_capacity(30 << 20)));
-    if std::env::args_os().nth(1).is_some_and(|argument| argument == worker::ARGUMENT) {
+
+    // icelock starts its sandboxed inspector by running itself with this argument.
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|argument| argument == worker::ARGUMENT)
+    {
         return worker::main();
     }
-    let cli = cli::Cli::parse();
+
+    let cli = Cli::parse();
     logging::start(cli.global.log_format, cli.global.log_level);
-    let outcome = Context::new(cli.global).and_then(|context| commands::run(cli.command, &context));
-    let status = outcome.unwrap_or_else(|error| {
-        terminal::error(&error);
-        Status::from(error.kind)
-    });
+
+    let status = match run(cli) {
+        Ok(status) => status,
+        Err(error) => {
+            terminal::error(&error);
+            Status::from(error.kind)
+        }
+    };
     ExitCode::from(status as u8)
+}
+
+fn run(cli: Cli) -> Result<Status> {
+    let context = Context::new(cli.global)?;
+    commands::run(cli.command, &context)
 }

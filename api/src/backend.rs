@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use icelock_base::{Digest, Error, Result};
 use icelock_ledger::{RequestId, SignIn, Statement, Verdict, Waiver};
-use icelock_review::decide::{Ruling, decide};
+use icelock_review::decide::{DecisionRequest, decide};
 use icelock_review::view::{
     RequestView, {self},
 };
@@ -18,18 +18,21 @@ use crate::operations::requests::{
     DecisionBody, WaiverBody, {self},
 };
 use crate::sign_in::sign_in_link;
-use crate::{Call, Client, NoInput, Operation, Output, Parameter, key_is_needed};
+use crate::{Call, Client, NoInput, Operation, Output, Parameter, missing_key_error};
 
+/// The place where the command line runs its operations.
 pub enum Backend {
-    /// Without a key, the caller is the site's administrator.
+    /// The site is on this machine. Without a key, the caller is the site's administrator.
     Local {
         gate: Box<Gate>,
         key: Option<Box<PersonalKey>>,
     },
+    /// The site is reached through its server.
     Remote(Box<Client>),
 }
 
 impl Backend {
+    /// Runs an operation, at the site or through its server.
     pub fn call<P: Parameter, I: Serialize, O: Output>(
         &self,
         operation: &Operation<P, I, O>,
@@ -38,8 +41,13 @@ impl Backend {
     ) -> Result<O::Value> {
         match self {
             Self::Remote(client) => client.call(operation, parameter, input),
-            Self::Local { gate, key: None } => operation.execute(&Call::local(gate, None), parameter, input),
-            Self::Local { gate, key: Some(key) } => {
+            Self::Local { gate, key: None } => {
+                operation.execute(&Call::local(gate, None), parameter, input)
+            }
+            Self::Local {
+                gate,
+                key: Some(key),
+            } => {
                 let caller = gate.identify(key, (operation.command)(&input))?;
                 operation.execute(&Call::local(gate, Some(&caller)), parameter, input)
             }
@@ -47,42 +55,62 @@ impl Backend {
     }
 }
 
-/// These use the caller's private key, which never leaves their machine. At the site, the key signs inside the ledger's
-/// transaction. For a server, the statement is put together and signed here first, so that the key signs nothing of the
-/// server's choosing.
+/// These methods use the caller's private key, which never leaves their machine. At the site, the
+/// key signs inside the ledger's transaction. For a server, the statement is put together and
+/// signed here first, so that the key signs nothing of the server's choosing.
 impl Backend {
-    /// Approves or rejects a request. `seen` is the digest that the reviewer looked at, if they gave one.
-    pub fn decide(&self, id: RequestId, verdict: Verdict, reason: &str, seen: Option<Digest>) -> Result<RequestView> {
+    /// Approves or rejects a request. `seen_digest` is the digest that the reviewer looked at, if
+    /// they gave one.
+    pub fn decide(
+        &self,
+        id: RequestId,
+        verdict: Verdict,
+        reason: &str,
+        seen_digest: Option<Digest>,
+    ) -> Result<RequestView> {
         let client = match self {
             Self::Remote(client) => client,
             Self::Local { gate, key } => {
                 let (caller, key) = identify(gate, key.as_deref(), verdict.as_str())?;
-                let ruling = Ruling { request: id, verdict, reason, digest: seen, signing: Signing::Key(key) };
+                let ruling = DecisionRequest {
+                    request: id,
+                    verdict,
+                    reason,
+                    digest: seen_digest,
+                    signing: Signing::Key(key),
+                };
                 decide(gate, &caller, &ruling)?;
-                return Call::local(gate, Some(&caller)).standing(id);
+                return Call::local(gate, Some(&caller)).request_view(id);
             }
         };
 
-        let digest = match seen {
+        let digest = match seen_digest {
             Some(digest) => digest,
-            None => client.call(&requests::SUMMARY, id, NoInput {})?.digest.ok_or_else(|| {
-                Error::refused(format!("{id} is still being checked, and only a pending request can be decided"))
-                    .hint(format!("see `icelock show {id}`"))
-            })?,
+            None => fetch_digest(client, id)?,
         };
         let signed = Presigned::new(&client.key, Namespace::Decision, reason, |reason| {
-            Statement { site: &client.site, request: id, verdict, digest, reason, countersigned: None }.text()
+            Statement {
+                site: &client.site,
+                request: id,
+                verdict,
+                digest,
+                reason,
+                countersigned: None,
+            }
+            .text()
         })?;
+
         let body = DecisionBody {
             verdict,
             digest,
-            was_shown: seen.is_some(),
+            was_shown: seen_digest.is_some(),
             reason: reason.to_owned(),
             signed: Some(signed),
         };
         client.call(&requests::DECIDE, id, body)
     }
 
+    /// Signs a waiver of one rule's match in one file of a delivery.
     pub fn waive(&self, waiver: &WaiverRequest<'_>) -> Result<RequestView> {
         let id = waiver.request;
         let client = match self {
@@ -90,7 +118,7 @@ impl Backend {
             Self::Local { gate, key } => {
                 let (caller, key) = identify(gate, key.as_deref(), "waive")?;
                 waive(gate, &caller, waiver, Signing::Key(key))?;
-                return Call::local(gate, Some(&caller)).standing(id);
+                return Call::local(gate, Some(&caller)).request_view(id);
             }
         };
 
@@ -100,22 +128,31 @@ impl Backend {
         let signed = Presigned::new(&client.key, Namespace::Waiver, waiver.reason, |reason| {
             Waiver::text(&client.site, feed, rule, file, reason)
         })?;
-        client.call(
-            &requests::WAIVE,
-            id,
-            WaiverBody { rule: rule.to_owned(), file, reason: waiver.reason.to_owned(), signed },
-        )
+
+        let body = WaiverBody {
+            rule: rule.to_owned(),
+            file,
+            reason: waiver.reason.to_owned(),
+            signed,
+        };
+        client.call(&requests::WAIVE, id, body)
     }
 
-    /// Makes a link that signs a browser in once. `local_url` gives the console's address for a site on this machine.
-    pub fn sign_in_link(&self, lifetime: Duration, local_url: impl FnOnce(&Gate) -> String) -> Result<String> {
+    /// Makes a link that signs a browser in once. `local_url` gives the console's address for a
+    /// site on this machine.
+    pub fn sign_in_link(
+        &self,
+        lifetime: Duration,
+        local_url: impl FnOnce(&Gate) -> String,
+    ) -> Result<String> {
         match self {
             Self::Local { gate, key } => {
                 let (_, key) = identify(gate, key.as_deref(), "login")?;
                 sign_in_link(&local_url(gate), gate.origin(), key, lifetime)
             }
             Self::Remote(client) => {
-                // A key that the site does not know is refused now, while its owner can still be told why.
+                // A key that the site does not know is refused now, while its owner can still be
+                // told why.
                 client.call(&people::ME, (), NoInput {})?;
                 sign_in_link(&client.url, &client.site, &client.key, lifetime)
             }
@@ -123,19 +160,41 @@ impl Backend {
     }
 
     /// Returns as much of a request as may be shown after a decision on it was refused.
-    pub fn standing_after_refusal(&self, id: RequestId) -> Option<RequestView> {
+    pub fn view_after_refusal(&self, id: RequestId) -> Option<RequestView> {
         match self {
             Self::Remote(client) => client.call(&requests::SUMMARY, id, NoInput {}).ok(),
             Self::Local { gate, key } => {
-                // The refusal is on the ledger already, so an unknown key is not recorded a second time.
-                let caller = gate.recognise(&SignIn::Local { key: key.as_ref()?.public() }).ok();
-                view::standing(gate, caller.as_ref().map(Caller::viewer), id).ok()?
+                // The refusal is on the ledger already, so an unknown key is not recorded a second
+                // time.
+                let caller = gate
+                    .recognise(&SignIn::Local {
+                        key: key.as_ref()?.public(),
+                    })
+                    .ok();
+                view::summary_or_state(gate, caller.as_ref().map(Caller::viewer), id).ok()?
             }
         }
     }
 }
 
-fn identify<'a>(gate: &'a Gate, key: Option<&'a PersonalKey>, command: &str) -> Result<(Caller<'a>, &'a PersonalKey)> {
-    let key = key.ok_or_else(|| key_is_needed(&format!("run `{command}`")))?;
+/// Asks the server for the digest that a request has now.
+fn fetch_digest(client: &Client, id: RequestId) -> Result<Digest> {
+    let view = client.call(&requests::SUMMARY, id, NoInput {})?;
+    view.digest.ok_or_else(|| {
+        Error::refused(format!(
+            "{id} is still being checked, and only a pending request can be decided"
+        ))
+        .hint(format!("see `icelock show {id}`"))
+    })
+}
+
+/// Returns the person who holds `key`, and the key itself. Fails if no key was given, or if the
+/// site refuses it.
+fn identify<'a>(
+    gate: &'a Gate,
+    key: Option<&'a PersonalKey>,
+    command: &str,
+) -> Result<(Caller<'a>, &'a PersonalKey)> {
+    let key = key.ok_or_else(|| missing_key_error(&format!("run `{command}`")))?;
     Ok((gate.identify(key, command)?, key))
 }

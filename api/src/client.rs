@@ -13,7 +13,7 @@ use serde_json::Value;
 use ureq::Agent;
 use ureq::http::Response;
 
-use crate::output::LARGEST_PAGE;
+use crate::output::MAX_PAGE_SIZE;
 use crate::sign_in::{CHALLENGE_PATH, Challenge, SignInBody, TOKEN_PATH, Token, statement};
 use crate::{Method, NoInput, Operation, Output, PREFIX, Parameter};
 
@@ -37,14 +37,26 @@ pub struct RemoteRequest {
 }
 
 impl Client {
-    pub fn connect(url: &str, key: PersonalKey, ca: Option<&Path>, allow_plain_http: bool) -> Result<Self> {
+    /// Contacts the server to learn which site it serves. Signing in waits until a token is needed.
+    pub fn connect(
+        url: &str,
+        key: PersonalKey,
+        ca: Option<&Path>,
+        allow_plain_http: bool,
+    ) -> Result<Self> {
         if !url.starts_with("https://") && !url.starts_with("http://") {
-            return Err(Error::invalid(format!("{url:?} is not the address of a server"))
-                .hint("write it like https://host.example:8470"));
-        } else if !http::is_private(url) && !allow_plain_http {
-            return Err(Error::invalid(format!("{url} is beyond this machine, and has no TLS"))
-                .hint("use https, or accept the risk with --allow-plain-http"));
+            return Err(
+                Error::invalid(format!("{url:?} is not the address of a server"))
+                    .hint("write it like https://host.example:8470"),
+            );
         }
+        if !http::is_private(url) && !allow_plain_http {
+            return Err(
+                Error::invalid(format!("{url} is beyond this machine, and has no TLS"))
+                    .hint("use https, or accept the risk with --allow-plain-http"),
+            );
+        }
+
         let mut client = Self {
             url: url.trim_end_matches('/').to_owned(),
             site: String::new(),
@@ -56,6 +68,7 @@ impl Client {
         Ok(client)
     }
 
+    /// Runs an operation on the server.
     pub fn call<P: Parameter, I: Serialize, O: Output>(
         &self,
         operation: &Operation<P, I, O>,
@@ -63,7 +76,14 @@ impl Client {
         input: I,
     ) -> Result<O::Value> {
         let input = serde_json::to_value(input).or_fault("cannot encode the request")?;
-        O::fetch(self, RemoteRequest { method: operation.method, path: operation.path_for(&parameter), input })
+        O::fetch(
+            self,
+            RemoteRequest {
+                method: operation.method,
+                path: operation.path_for(&parameter),
+                input,
+            },
+        )
     }
 
     /// Returns a bearer token. It signs in again well before the last one ends.
@@ -74,18 +94,31 @@ impl Client {
             return Ok(token.clone());
         }
 
-        // The statement is put together here, so that a server cannot make us sign a text of its own choosing.
+        // The statement is put together here, so that a server cannot make us sign a text of its
+        // own choosing.
         let challenge = self.challenge()?.challenge;
-        let signature = self.key.sign(Namespace::SignIn, statement(&self.site, "challenge", &challenge).as_bytes())?;
-        let answer = self.post(TOKEN_PATH, &SignInBody { challenge, signature }, None)?;
-        let Token { token, expires_in, .. } = self.parse(&answer)?;
+        let signature = self.key.sign(
+            Namespace::SignIn,
+            statement(&self.site, "challenge", &challenge).as_bytes(),
+        )?;
+        let answer = self.post(
+            TOKEN_PATH,
+            &SignInBody {
+                challenge,
+                signature,
+            },
+            None,
+        )?;
+        let Token {
+            token, expires_in, ..
+        } = self.parse(&answer)?;
 
         let renew_at = Instant::now() + Duration::from_secs(expires_in.min(3600) / 2);
         self.token.replace(Some((token.clone(), renew_at)));
         Ok(token)
     }
 
-    /// Returns the body of the answer.
+    /// Sends a request with a token, and returns the body of the answer.
     pub(crate) fn send(&self, request: &RemoteRequest) -> Result<Vec<u8>> {
         match request.method {
             Method::Post => self.post(&request.path, &request.input, Some(&self.token()?)),
@@ -96,11 +129,18 @@ impl Client {
         }
     }
 
-    /// Returns the items of every page, oldest first. If the request has a `limit`, it returns only that many of the newest.
-    pub(crate) fn all_pages<T: DeserializeOwned>(&self, mut request: RemoteRequest) -> Result<Vec<T>> {
+    /// Returns the items of every page, oldest first. If the request has a `limit`, it returns only
+    /// that many of the newest.
+    pub(crate) fn all_pages<T: DeserializeOwned>(
+        &self,
+        mut request: RemoteRequest,
+    ) -> Result<Vec<T>> {
         let limit = request.input["limit"].as_u64();
         let wanted = limit.map_or(usize::MAX, |limit| limit as usize);
-        request.input["limit"] = limit.unwrap_or(LARGEST_PAGE).clamp(1, LARGEST_PAGE).into();
+        request.input["limit"] = limit
+            .unwrap_or(MAX_PAGE_SIZE)
+            .clamp(1, MAX_PAGE_SIZE)
+            .into();
 
         let mut newest_first = Vec::new();
         let mut next_page = Some(request.path_and_query()?);
@@ -119,8 +159,13 @@ impl Client {
 
     pub(crate) fn parse<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T> {
         serde_json::from_slice(body).map_err(|cause| {
-            Error::invalid(format!("the answer of {} cannot be read: {}", self.url, text::clipped(&cause.to_string())))
-                .hint("use an icelock as new as the server's")
+            Error::invalid(format!(
+                "the answer of {} cannot be read: {}",
+                self.url,
+                text::clipped(&cause.to_string())
+            ))
+            .hint("use an icelock as new as the server's")
+            .caused_by(cause)
         })
     }
 
@@ -131,41 +176,56 @@ impl Client {
     /// Returns the body of the answer, and the path and query of the next page if there is one.
     fn get(&self, target: &str) -> Result<(Vec<u8>, Option<String>)> {
         let request = self.agent.get(format!("{}{PREFIX}{target}", self.url));
-        let answer = request.header("authorization", format!("Bearer {}", self.token()?)).call();
-        let answer = answer.map_err(|cause| self.unreachable(cause))?;
+        let answer = request
+            .header("authorization", format!("Bearer {}", self.token()?))
+            .call();
+        let answer = answer.map_err(|cause| self.connection_error(cause))?;
         let next_page = next_page_of(&answer);
-        Ok((self.body(answer)?, next_page))
+        Ok((self.read_body(answer)?, next_page))
     }
 
     fn post(&self, path: &str, body: &impl Serialize, token: Option<&str>) -> Result<Vec<u8>> {
-        let mut request = self.agent.post(format!("{}{PREFIX}{path}", self.url)).content_type("application/json");
+        let mut request = self
+            .agent
+            .post(format!("{}{PREFIX}{path}", self.url))
+            .content_type("application/json");
         if let Some(token) = token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let json = serde_json::to_vec(body).or_fault("cannot encode the request")?;
-        self.body(request.send(json).map_err(|cause| self.unreachable(cause))?)
+        self.read_body(
+            request
+                .send(json)
+                .map_err(|cause| self.connection_error(cause))?,
+        )
     }
 
     /// Returns the body of an answer that succeeded, or else the server's own error.
-    fn body(&self, mut answer: Response<ureq::Body>) -> Result<Vec<u8>> {
+    fn read_body(&self, mut answer: Response<ureq::Body>) -> Result<Vec<u8>> {
         #[derive(Deserialize)]
         struct Failure {
             error: Error,
         }
 
-        let body = answer.body_mut().with_config().limit(u64::MAX).read_to_vec();
-        let body = body.map_err(|cause| self.unreachable(cause))?;
+        let body = answer
+            .body_mut()
+            .with_config()
+            .limit(u64::MAX)
+            .read_to_vec();
+        let body = body.map_err(|cause| self.connection_error(cause))?;
         if answer.status().is_success() {
             return Ok(body);
         }
         match serde_json::from_slice(&body) {
             Ok(Failure { error }) => Err(error),
-            Err(_) => Err(Error::fault(format!("{} answered {}", self.url, answer.status()))
-                .hint("check that this is an icelock server")),
+            Err(_) => Err(
+                Error::fault(format!("{} answered {}", self.url, answer.status()))
+                    .hint("check that this is an icelock server"),
+            ),
         }
     }
 
-    fn unreachable(&self, cause: ureq::Error) -> Error {
+    fn connection_error(&self, cause: ureq::Error) -> Error {
         let error = if http::is_untrusted(&cause) {
             Error::invalid(format!("{} is not trusted: {cause}", self.url))
                 .hint("give the certificate of your site's authority with --ca")
@@ -186,9 +246,13 @@ impl RemoteRequest {
     }
 }
 
-/// Reads a header like `Link: </api/v1/requests?before=I-7>; rel="next"`.
+/// Returns the path and query of the next page, from a header like
+/// `Link: </api/v1/requests?before=I-7>; rel="next"`.
 fn next_page_of(answer: &Response<ureq::Body>) -> Option<String> {
     let link = answer.headers().get("link")?.to_str().ok()?;
-    let (target, _) = link.strip_prefix('<')?.strip_prefix(PREFIX)?.split_once('>')?;
+    let (target, _) = link
+        .strip_prefix('<')?
+        .strip_prefix(PREFIX)?
+        .split_once('>')?;
     Some(target.to_owned())
 }

@@ -12,19 +12,24 @@ use serde::{Deserialize, Serialize};
 use crate::openapi::Description;
 use crate::{Call, Output, Reply};
 
-/// One thing that can be asked of a site. `P` is the part of its path that varies, `I` is its query or its body, and `O`
-/// is the form of its answer.
+/// One thing that can be asked of a site. `P` is the part of its path that varies, `I` is its query
+/// or its body, and `O` is the form of its answer.
 pub struct Operation<P, I, O: Output> {
     pub method: Method,
     /// The path after [`PREFIX`](crate::PREFIX). It may have one parameter, in braces.
     pub path: &'static str,
+    /// One line about the operation, for the OpenAPI document.
     pub summary: &'static str,
-    /// Gives the command that runs the operation. The ledger records a refusal under this name.
+    /// A function that names the command that runs the operation. The ledger records a refusal
+    /// under this name.
     pub command: fn(&I) -> &'static str,
     pub who: Who,
+    /// The function that does the work. Call it through [`Operation::execute`], which first checks
+    /// `who`.
     pub run: fn(&Call<'_>, P, I) -> Result<O::Value>,
 }
 
+/// The HTTP method of an operation.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Method {
     /// The input is sent as the query.
@@ -33,11 +38,12 @@ pub enum Method {
     Post,
 }
 
-/// Who may call an operation at all. What they then see or may change depends on the request, the feed or the table,
-/// and is for the `review` crate to say.
+/// Who may call an operation at all. What they then see or may change depends on the request, the
+/// feed or the table, and is for the `review` crate to say.
 #[derive(Clone, Copy)]
 pub enum Who {
-    /// Any declared person may, and so may the administrator, who works on the site's own machine without a key.
+    /// Any declared person may, and so may the administrator, who works on the site's own machine
+    /// without a key.
     Anyone,
     /// Any declared person may. The operation acts in their name, so the administrator cannot.
     Person,
@@ -65,7 +71,10 @@ pub enum Input<'a> {
 
 /// An operation whose types are hidden, so that all operations fit into one list.
 pub trait Endpoint: Sync {
+    /// Returns what the OpenAPI document says about the operation.
     fn describe(&self) -> Description;
+
+    /// Parses the parameter and the input, runs the operation, and encodes its answer.
     fn serve(&self, call: &Call<'_>, parameter: &str, input: Input<'_>) -> Result<Reply>;
 }
 
@@ -76,9 +85,12 @@ impl<P: Parameter, I, O: Output> Operation<P, I, O> {
         (self.run)(call, parameter, input)
     }
 
-    /// Returns the path with its parameter filled in. The parameter stays one segment, whatever characters it has.
+    /// Returns the path with its parameter filled in. The parameter stays one segment, whatever
+    /// characters it has.
     pub(crate) fn path_for(&self, parameter: &P) -> String {
-        let Some((before, rest)) = self.path.split_once('{') else { return self.path.to_owned() };
+        let Some((before, rest)) = self.path.split_once('{') else {
+            return self.path.to_owned();
+        };
         let (_, after) = rest.split_once('}').unwrap_or_default();
 
         let mut path = before.to_owned();
@@ -107,18 +119,26 @@ impl<P: Parameter, I: DeserializeOwned + JsonSchema, O: Output> Endpoint for Ope
 }
 
 impl Input<'_> {
+    /// Parses the input. An empty body counts as an empty JSON object.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         match *self {
             Self::Query(query) => serde_urlencoded::from_str(query).map_err(|cause| {
-                Error::invalid(format!("the query cannot be read: {}", text::clipped(&cause.to_string())))
-                    .hint("correct that field")
-                    .caused_by(cause)
+                Error::invalid(format!(
+                    "the query cannot be read: {}",
+                    text::clipped(&cause.to_string())
+                ))
+                .hint("correct that field")
+                .caused_by(cause)
             }),
-            Self::Json(body) => serde_json::from_slice(if body.is_empty() { b"{}" } else { body }).map_err(|cause| {
-                Error::invalid(format!("the body cannot be read: {}", text::clipped(&cause.to_string())))
+            Self::Json(body) => serde_json::from_slice(if body.is_empty() { b"{}" } else { body })
+                .map_err(|cause| {
+                    Error::invalid(format!(
+                        "the body cannot be read: {}",
+                        text::clipped(&cause.to_string())
+                    ))
                     .hint("send JSON as /api/v1/openapi.json describes it")
                     .caused_by(cause)
-            }),
+                }),
         }
     }
 }

@@ -1,9 +1,9 @@
-//! The forms that an answer can have. Each says how the server writes it, how the client reads it, and how OpenAPI
-//! describes it.
+//! The forms that an answer can have. Each says how the server writes it, how the client reads it,
+//! and how OpenAPI describes it.
 
 use std::marker::PhantomData;
 
-use icelock_audit::papers::Bundle;
+use icelock_audit::documents::Bundle;
 use icelock_base::{Context, Result};
 use icelock_review::view::Page;
 use schemars::{JsonSchema, SchemaGenerator};
@@ -13,15 +13,21 @@ use serde_json::{Value, json};
 
 use crate::client::{Client, RemoteRequest};
 
-pub(crate) const USUAL_PAGE: u64 = 100;
-pub(crate) const LARGEST_PAGE: u64 = 1000;
+pub(crate) const DEFAULT_PAGE_SIZE: u64 = 100;
+pub(crate) const MAX_PAGE_SIZE: u64 = 1000;
 
+/// The form of an operation's answer.
 pub trait Output {
     /// What the operation's function returns, and what its caller gets.
     type Value;
 
+    /// Returns the OpenAPI description of a successful response.
     fn describe(generator: &mut SchemaGenerator) -> Value;
+
+    /// Encodes a value for the server to send.
     fn encode(value: Self::Value) -> Result<Reply>;
+
+    /// Sends a request from the client, and decodes the answer.
     fn fetch(client: &Client, request: RemoteRequest) -> Result<Self::Value>;
 }
 
@@ -29,7 +35,7 @@ pub trait Output {
 pub struct Reply {
     pub content_type: &'static str,
     pub body: Vec<u8>,
-    /// If this is set, a browser saves the answer under this name.
+    /// The name under which a browser saves the answer, if the answer is a download.
     pub file_name: Option<String>,
     /// The value of `before` that gives the next older page.
     pub older: Option<String>,
@@ -55,12 +61,20 @@ impl<T: Serialize + DeserializeOwned + JsonSchema> Output for Json<T> {
     type Value = T;
 
     fn describe(generator: &mut SchemaGenerator) -> Value {
-        json!({ "description": "Done", "content": { "application/json": { "schema": generator.subschema_for::<T>() } } })
+        json!({
+            "description": "Done",
+            "content": { "application/json": { "schema": generator.subschema_for::<T>() } },
+        })
     }
 
     fn encode(value: T) -> Result<Reply> {
         let body = serde_json::to_vec(&value).or_fault("cannot encode the answer")?;
-        Ok(Reply { content_type: "application/json", body, file_name: None, older: None })
+        Ok(Reply {
+            content_type: "application/json",
+            body,
+            file_name: None,
+            older: None,
+        })
     }
 
     fn fetch(client: &Client, request: RemoteRequest) -> Result<T> {
@@ -74,7 +88,9 @@ impl<T: Serialize + DeserializeOwned + JsonSchema> Output for Paged<T> {
     fn describe(generator: &mut SchemaGenerator) -> Value {
         let mut described = Json::<Vec<T>>::describe(generator);
         described["description"] =
-            "The newest that match, oldest first: 100 unless `limit` says otherwise, and at most 1,000".into();
+            "The newest that match, oldest first: 100 unless `limit` says otherwise, and at most \
+             1,000"
+                .into();
         described["headers"] = json!({
             "Link": { "description": "With `rel=\"next\"`, the next older page", "schema": { "type": "string" } },
         });
@@ -88,7 +104,10 @@ impl<T: Serialize + DeserializeOwned + JsonSchema> Output for Paged<T> {
     }
 
     fn fetch(client: &Client, request: RemoteRequest) -> Result<Page<T>> {
-        Ok(Page { items: client.all_pages(request)?, older: None })
+        Ok(Page {
+            items: client.all_pages(request)?,
+            older: None,
+        })
     }
 }
 
@@ -101,7 +120,12 @@ impl Output for Tar {
 
     fn encode(bundle: Bundle) -> Result<Reply> {
         let file_name = Some(format!("{}.tar", bundle.name));
-        Ok(Reply { content_type: "application/x-tar", body: bundle.to_tar()?, file_name, older: None })
+        Ok(Reply {
+            content_type: "application/x-tar",
+            body: bundle.to_tar()?,
+            file_name,
+            older: None,
+        })
     }
 
     fn fetch(client: &Client, request: RemoteRequest) -> Result<Bundle> {
@@ -125,8 +149,12 @@ impl Output for Download {
         })
     }
 
-    /// The command line chooses its own name for the file, so the server's is not read.
+    /// Fetches the content alone, because the command line chooses its own name for the file.
     fn fetch(client: &Client, request: RemoteRequest) -> Result<Self> {
-        Ok(Self { name: "", content_type: "application/octet-stream", content: client.send(&request)? })
+        Ok(Self {
+            name: "",
+            content_type: "application/octet-stream",
+            content: client.send(&request)?,
+        })
     }
 }

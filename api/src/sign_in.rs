@@ -1,6 +1,7 @@
 //! What a client and a server exchange to sign someone in with a key.
 //!
-//! These calls come before anyone is known, and only a server has sessions, so they are not operations.
+//! These calls come before anyone is known, and only a server has sessions, so they are not
+//! operations.
 
 use std::time::Duration;
 
@@ -13,7 +14,8 @@ use serde::{Deserialize, Serialize};
 
 pub const CHALLENGE_PATH: &str = "/sign-in/challenge";
 pub const TOKEN_PATH: &str = "/sign-in";
-pub const LONGEST_LINK: Duration = Duration::from_secs(3600);
+/// The longest time for which a sign-in link can be valid.
+pub const MAX_LINK_LIFETIME: Duration = Duration::from_secs(3600);
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Challenge {
@@ -27,16 +29,16 @@ pub struct Challenge {
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct SignInBody {
     pub challenge: String,
-    /// As `ssh-keygen -Y sign` writes it.
+    /// The signature of the statement, as `ssh-keygen -Y sign` writes it.
     pub signature: String,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Token {
-    /// For the header `Authorization: Bearer`.
+    /// The token to send in the header `Authorization: Bearer`.
     pub token: String,
     pub person: String,
-    /// In seconds.
+    /// The number of seconds until the token expires.
     pub expires_in: u64,
 }
 
@@ -45,13 +47,23 @@ pub fn statement(site: &str, kind: &str, ticket: &str) -> String {
     format!("icelock sign-in 1\nsite: {site}\n{kind}: {ticket}\n")
 }
 
-/// The link is its own proof, so it needs no other service, and making it needs only the key.
-pub fn sign_in_link(url: &str, site: &str, key: &PersonalKey, lifetime: Duration) -> Result<String> {
-    let ticket = format!(
-        "{}.{}",
-        clock::now().timestamp() + lifetime.min(LONGEST_LINK).as_secs().cast_signed(),
-        random_hex::<16>()?
-    );
-    let signature = key.sign(Namespace::SignIn, statement(site, "link", &ticket).as_bytes())?;
-    Ok(format!("{url}/sign-in/link?token={ticket}.{}", BASE64.encode(signature)))
+/// Makes a link that signs a browser in once. The link is its own proof, so it needs no other
+/// service, and making it needs only the key.
+pub fn sign_in_link(
+    url: &str,
+    site: &str,
+    key: &PersonalKey,
+    lifetime: Duration,
+) -> Result<String> {
+    let expires_at =
+        clock::now().timestamp() + lifetime.min(MAX_LINK_LIFETIME).as_secs().cast_signed();
+    let ticket = format!("{expires_at}.{}", random_hex::<16>()?);
+    let signature = key.sign(
+        Namespace::SignIn,
+        statement(site, "link", &ticket).as_bytes(),
+    )?;
+    Ok(format!(
+        "{url}/sign-in/link?token={ticket}.{}",
+        BASE64.encode(signature)
+    ))
 }

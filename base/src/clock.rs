@@ -2,7 +2,8 @@
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-/// Two clocks that differ by no more than this are taken to agree. Iceberg's Java library allows the same skew.
+/// Two clocks that differ by no more than this are taken to agree. Iceberg's Java library allows
+/// the same skew.
 pub const SKEW: TimeDelta = TimeDelta::seconds(60);
 
 pub fn now() -> DateTime<Utc> {
@@ -14,8 +15,8 @@ fn offset() -> TimeDelta {
     TimeDelta::zero()
 }
 
-/// Returns the number of seconds in the file that `ICELOCK_TEST_CLOCK` names, or zero if there is none. The file is
-/// read each time, so that a test can move the clock of a running server.
+/// Returns the number of seconds in the file that `ICELOCK_TEST_CLOCK` names, or zero if there is
+/// none. The file is read each time, so that a test can move the clock of a running server.
 #[cfg(feature = "failpoints")]
 fn offset() -> TimeDelta {
     if let Some(path) = std::env::var_os("ICELOCK_TEST_CLOCK")

@@ -34,7 +34,11 @@ pub struct FileDigest {
 
 impl FileDigest {
     pub fn of(name: impl Into<String>, content: &[u8]) -> Self {
-        Self { name: name.into(), digest: Digest::of(content), bytes: content.len() as u64 }
+        Self {
+            name: name.into(),
+            digest: Digest::of(content),
+            bytes: content.len() as u64,
+        }
     }
 }
 
@@ -58,9 +62,18 @@ impl Digest {
         Ok(digest)
     }
 
-    /// Copies and hashes in one pass, so that the digest is that of the copy. Returns the digest and the length.
-    pub fn copy_and_hash(from: &mut impl Read, to: &mut (impl Write + Send), task: &Task) -> Result<(Self, u64)> {
-        let mut reader = ChunkReader { source: from, task, bytes_read: 0 };
+    /// Copies and hashes in one pass, so that the digest is that of the copy. Returns the digest
+    /// and the length.
+    pub fn copy_and_hash(
+        from: &mut impl Read,
+        to: &mut (impl Write + Send),
+        task: &Task,
+    ) -> Result<(Self, u64)> {
+        let mut reader = ChunkReader {
+            source: from,
+            task,
+            bytes_read: 0,
+        };
         let mut first_chunk = Vec::new();
         let is_last = reader.read_chunk(&mut first_chunk)?;
 
@@ -118,8 +131,11 @@ impl FromStr for Digest {
 
     fn from_str(text: &str) -> Result<Self> {
         let digits = text.strip_prefix("sha256:").unwrap_or(text);
-        Self::from_hex(digits)
-            .ok_or_else(|| Error::invalid(format!("{text:?} is not a digest: expected `sha256:` and 64 hex digits")))
+        Self::from_hex(digits).ok_or_else(|| {
+            Error::invalid(format!(
+                "{text:?} is not a digest: expected `sha256:` and 64 hex digits"
+            ))
+        })
     }
 }
 
@@ -157,8 +173,8 @@ impl<R: Read> ChunkReader<'_, R> {
 
 /// Copies `first_chunk` and the rest of `reader`, and returns their digest.
 ///
-/// Each chunk goes round three threads: this one reads it, a second hashes it, and a third writes it and hands its
-/// buffer back to be used again.
+/// Each chunk goes round three threads: this one reads it, a second hashes it, and a third writes
+/// it and hands its buffer back to be used again.
 fn copy_in_pipeline(
     first_chunk: Vec<u8>,
     reader: &mut ChunkReader<'_, impl Read>,
@@ -183,14 +199,23 @@ fn copy_in_pipeline(
         drop(to_hasher);
 
         // A failed write cuts the other threads short, so it is reported first.
-        let written = writer.join().map_err(|_| Error::fault("cannot copy a file"))?;
+        let written = writer
+            .join()
+            .map_err(|_| Error::fault("cannot copy a file"))?;
         written?;
-        hasher.join().map_err(|_| Error::fault("cannot compute a digest"))
+        hasher
+            .join()
+            .map_err(|_| Error::fault("cannot compute a digest"))
     })
 }
 
-/// Hashes each chunk and passes it on. It stops early if the writer has failed, and the digest is then not used.
-fn hash_chunks(first_chunk: Vec<u8>, later_chunks: Receiver<Vec<u8>>, to_writer: SyncSender<Vec<u8>>) -> Digest {
+/// Hashes each chunk and passes it on. It stops early if the writer has failed, and the digest is
+/// then not used.
+fn hash_chunks(
+    first_chunk: Vec<u8>,
+    later_chunks: Receiver<Vec<u8>>,
+    to_writer: SyncSender<Vec<u8>>,
+) -> Digest {
     let mut hasher = Hasher::default();
     for chunk in std::iter::once(first_chunk).chain(later_chunks) {
         hasher.update(&chunk);
@@ -202,7 +227,11 @@ fn hash_chunks(first_chunk: Vec<u8>, later_chunks: Receiver<Vec<u8>>, to_writer:
 }
 
 /// Writes each chunk, and hands its buffer back to the reader.
-fn write_chunks(destination: &mut impl Write, chunks: Receiver<Vec<u8>>, to_reader: Sender<Vec<u8>>) -> io::Result<()> {
+fn write_chunks(
+    destination: &mut impl Write,
+    chunks: Receiver<Vec<u8>>,
+    to_reader: Sender<Vec<u8>>,
+) -> io::Result<()> {
     for chunk in chunks {
         destination.write_all(&chunk)?;
         // Sending fails only if the reader has stopped, and then it needs no more buffers.
@@ -225,7 +254,8 @@ impl Hasher {
     }
 }
 
-/// A random value that is hashed in front of a guessable text, so that the digest cannot be tested against guesses.
+/// A random value that is hashed in front of a guessable text, so that the digest cannot be tested
+/// against guesses.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Salt(pub String);
 
@@ -260,10 +290,22 @@ mod tests {
     fn a_long_copy_is_whole_or_fails() {
         let content = Vec::from_iter((0..9_000_001_u32).map(|at| (at % 251) as u8));
         let mut copy = vec![0; content.len()];
-        let mut copy_into =
-            |room: usize| Digest::copy_and_hash(&mut &content[..], &mut &mut copy[..room], &Task::unwatched());
-        assert!([0, 300_000, 9_000_000].into_iter().all(|room| copy_into(room).is_err()));
-        assert_eq!(copy_into(content.len()).unwrap(), (Digest::of(&content), 9_000_001));
+        let mut copy_into = |room: usize| {
+            Digest::copy_and_hash(
+                &mut &content[..],
+                &mut &mut copy[..room],
+                &Task::unwatched(),
+            )
+        };
+        assert!(
+            [0, 300_000, 9_000_000]
+                .into_iter()
+                .all(|room| copy_into(room).is_err())
+        );
+        assert_eq!(
+            copy_into(content.len()).unwrap(),
+            (Digest::of(&content), 9_000_001)
+        );
         assert!(copy == content);
     }
 }

@@ -55,10 +55,16 @@ impl Error {
     }
 
     fn new(kind: ErrorKind, message: String) -> Self {
-        Self { kind, message, hint: None, source: None }
+        Self {
+            kind,
+            message,
+            hint: None,
+            source: None,
+        }
     }
 
-    /// Keeps `cause` as this error's [source](std::error::Error::source). The message stays as it is.
+    /// Keeps `cause` as this error's [source](std::error::Error::source). The message stays as it
+    /// is.
     pub fn caused_by(mut self, cause: impl Into<Box<Cause>>) -> Self {
         self.source = Some(Arc::from(cause.into()));
         self
@@ -97,7 +103,9 @@ impl std::error::Error for Error {
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+        use std::io::ErrorKind::{
+            PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull,
+        };
         let hint = match error.kind() {
             StorageFull | QuotaExceeded => "free some disk space, then run the command again",
             PermissionDenied | ReadOnlyFilesystem => {
@@ -125,13 +133,16 @@ impl<T, E: Display + Into<Box<Cause>>> Context<T> for std::result::Result<T, E> 
     }
 }
 
-/// Refuses a stored format whose version is newer than this icelock knows, instead of guessing at it.
+/// Refuses a stored format whose version is newer than this icelock knows, instead of guessing at
+/// it.
 pub fn refuse_newer(what: impl Display, found: i64, supported: i64) -> Result<()> {
     if found <= supported {
         return Ok(());
     }
-    Err(Error::invalid(format!("{what} has format version {found}, and this icelock reads up to version {supported}"))
-        .hint("use the icelock that wrote it, or a later one"))
+    Err(Error::invalid(format!(
+        "{what} has format version {found}, and this icelock reads up to version {supported}"
+    ))
+    .hint("use the icelock that wrote it, or a later one"))
 }
 
 #[cfg(test)]
@@ -143,7 +154,11 @@ mod tests {
 
     #[test]
     fn an_error_keeps_its_source_and_leaves_it_out_of_its_json() {
-        let error = "x".parse::<u8>().or_invalid("cannot read the count").unwrap_err().at("line 3");
+        let error = "x"
+            .parse::<u8>()
+            .or_invalid("cannot read the count")
+            .unwrap_err()
+            .at("line 3");
 
         assert!(error.source().unwrap().is::<ParseIntError>());
         assert_eq!(

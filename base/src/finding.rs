@@ -1,4 +1,5 @@
-//! Findings, which say what is wrong with a delivery or an export, and the report that collects them check by check.
+//! Findings, which say what is wrong with a delivery or an export, and the report that collects
+//! them check by check.
 
 use std::collections::BTreeSet;
 
@@ -44,24 +45,29 @@ word_enum! {
 pub struct Finding {
     pub check: Check,
     pub severity: Severity,
-    /// What is wrong, in words that hold no cell value. If there is a quote, this continues the sentence that the quote begins.
+    /// What is wrong, in words that hold no cell value. If there is a quote, this continues the
+    /// sentence that the quote begins.
     pub problem: String,
     pub quote: Option<Quote>,
     pub file: Option<String>,
     pub line: Option<u64>,
     pub column: Option<String>,
-    /// Whether the column's name is the sender's own text, which may well be a value that landed in the header.
+    /// Whether the column's name is the sender's own text, which may well be a value that landed in
+    /// the header.
     pub is_undeclared: bool,
     /// The position of a match, in bytes from the start of the file.
     pub offset: Option<u64>,
-    /// The rule that matched, by the name under which it can be waived. A finding without one cannot be waived.
+    /// The rule that matched, by the name under which it can be waived. A finding without one
+    /// cannot be waived.
     pub rule: Option<String>,
-    /// The digest of the delivered file in which the rule matched, either directly or in something that it contains.
+    /// The digest of the delivered file in which the rule matched, either directly or in something
+    /// that it contains.
     pub file_digest: Option<Digest>,
     pub hint: Option<String>,
     /// The number of occurrences that this finding stands for.
     pub count: u64,
-    /// Whether this is a finding on disclosure that says how the check was made, and nothing about any row.
+    /// Whether this is a finding on disclosure that says how the check was made, and nothing about
+    /// any row.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_about_method: bool,
 }
@@ -75,8 +81,8 @@ pub struct Quote {
     /// Whether the text is the result of a query that read nothing but the delivery.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_from_delivery: bool,
-    /// The wording that replaces the finding's problem wherever the text is masked. It is set if the problem names a
-    /// pattern or a bound of those columns.
+    /// The wording that replaces the finding's problem wherever the text is masked. It is set if
+    /// the problem names a pattern or a bound of those columns.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub masked_problem: Option<String>,
 }
@@ -128,17 +134,23 @@ impl Finding {
     /// Quotes the value of one cell.
     pub fn of_cell(self, column: &str, value: &str) -> Self {
         let quoted = format!("{:?}", text::clipped(value));
-        self.in_column(column).quoting(quoted, vec![column.to_owned()])
+        self.in_column(column)
+            .quoting(quoted, vec![column.to_owned()])
     }
 
     /// Quotes a text that comes from these columns.
     pub fn quoting(mut self, text: String, columns: Vec<String>) -> Self {
-        self.quote = Some(Quote { text, columns, is_from_delivery: false, masked_problem: None });
+        self.quote = Some(Quote {
+            text,
+            columns,
+            is_from_delivery: false,
+            masked_problem: None,
+        });
         self
     }
 
-    /// Sets the wording of the problem for wherever the quote is masked. It does nothing unless the finding already has
-    /// its quote.
+    /// Sets the wording of the problem for wherever the quote is masked. It does nothing unless the
+    /// finding already has its quote.
     pub fn masked_as(mut self, problem: Option<&str>) -> Self {
         if let Some(quote) = &mut self.quote {
             quote.masked_problem = problem.map(str::to_owned);
@@ -151,13 +163,19 @@ impl Finding {
         self
     }
 
-    /// Returns a finding that stands for `count` further occurrences of this kind, which are not listed.
+    /// Returns a finding that stands for `count` further occurrences of this kind, which are not
+    /// listed.
     pub fn and_more(&self, count: u64) -> Self {
         let problem = format!("and {} more of this kind", text::thousands(count));
-        Self { column: self.column.clone(), count, ..Self::new(self.check, self.severity, problem) }
+        Self {
+            column: self.column.clone(),
+            count,
+            ..Self::new(self.check, self.severity, problem)
+        }
     }
 
-    /// Keeps the first few of some findings of one kind, and replaces the rest by one finding that counts them.
+    /// Keeps the first few of some findings of one kind, and replaces the rest by one finding that
+    /// counts them.
     pub fn first_few(mut findings: Vec<Self>) -> Vec<Self> {
         const FEW: usize = 5;
 
@@ -169,12 +187,15 @@ impl Finding {
         findings
     }
 
-    /// Returns whether the quote may be a value from another delivery. That is so for the result of a query, which
-    /// belongs to no file, unless the query read nothing but this delivery.
+    /// Returns whether the quote may be a value from another delivery. That is so for the result of
+    /// a query, which belongs to no file, unless the query read nothing but this delivery.
     pub fn may_quote_the_table(&self) -> bool {
         self.check == Check::Quality
             && self.file.is_none()
-            && self.quote.as_ref().is_some_and(|quote| !quote.is_from_delivery)
+            && self
+                .quote
+                .as_ref()
+                .is_some_and(|quote| !quote.is_from_delivery)
     }
 
     /// Replaces the quoted text, if the finding has a quote.
@@ -192,7 +213,9 @@ impl Finding {
     pub fn message(&self) -> String {
         match (&self.quote, self.offset) {
             (Some(quote), _) => format!("{} {}", quote.text, self.problem),
-            (None, Some(offset)) => format!("{}, at byte {}", self.problem, text::thousands(offset)),
+            (None, Some(offset)) => {
+                format!("{}, at byte {}", self.problem, text::thousands(offset))
+            }
             (None, None) => self.problem.clone(),
         }
     }
@@ -214,8 +237,8 @@ pub struct Report {
 }
 
 impl Report {
-    /// Records a check that ran. Its outcome follows from its findings. Returns whether work may continue, which it
-    /// may unless the check failed.
+    /// Records a check that ran. Its outcome follows from its findings. Returns whether work may
+    /// continue, which it may unless the check failed.
     pub fn record_check(
         &mut self,
         check: Check,
@@ -230,15 +253,20 @@ impl Report {
             None => Outcome::Passed,
         };
 
-        self.checks.push(CheckRecord { check, outcome, detail: detail.into() });
+        self.checks.push(CheckRecord {
+            check,
+            outcome,
+            detail: detail.into(),
+        });
         self.findings.extend(findings);
         outcome != Outcome::Failed
     }
 
-    /// Merges in the warnings of another report, for a check that ran in two parts. It does nothing unless the outcome
-    /// of that check in the other report is a warning.
+    /// Merges in the warnings of another report, for a check that ran in two parts. It does nothing
+    /// unless the outcome of that check in the other report is a warning.
     pub fn add_warnings(&mut self, check: Check, other: Report) {
-        let is_warning = |record: &CheckRecord| record.check == check && record.outcome == Outcome::Warned;
+        let is_warning =
+            |record: &CheckRecord| record.check == check && record.outcome == Outcome::Warned;
         let Some(theirs) = other.checks.into_iter().find(is_warning) else {
             return;
         };
@@ -250,7 +278,10 @@ impl Report {
         }
 
         // The other report's findings go in front of ours.
-        let their_findings = other.findings.into_iter().filter(|finding| finding.check == check);
+        let their_findings = other
+            .findings
+            .into_iter()
+            .filter(|finding| finding.check == check);
         self.findings.splice(..0, their_findings);
     }
 
@@ -261,10 +292,15 @@ impl Report {
 
     /// Records that a check did not run. `detail` says why.
     pub fn not_run(&mut self, check: Check, detail: impl Into<String>) {
-        self.checks.push(CheckRecord { check, outcome: Outcome::NotRun, detail: detail.into() });
+        self.checks.push(CheckRecord {
+            check,
+            outcome: Outcome::NotRun,
+            detail: detail.into(),
+        });
     }
 
-    /// Completes the report: lists as not run each of `expected` that was never reached, and sorts checks and findings.
+    /// Completes the report: lists as not run each of `expected` that was never reached, and sorts
+    /// checks and findings.
     pub fn close(&mut self, expected: &[Check]) {
         for &check in expected {
             if !self.checks.iter().any(|record| record.check == check) {
@@ -273,7 +309,8 @@ impl Report {
         }
 
         self.checks.sort_by_key(|record| record.check);
-        self.findings.sort_by_key(|finding| (finding.severity, finding.check));
+        self.findings
+            .sort_by_key(|finding| (finding.severity, finding.check));
     }
 
     pub fn extend(&mut self, other: Report) {
@@ -283,7 +320,11 @@ impl Report {
 
     /// Returns the checks that found an error.
     pub fn failed(&self) -> BTreeSet<Check> {
-        self.findings.iter().filter(|finding| finding.is_error()).map(|finding| finding.check).collect()
+        self.findings
+            .iter()
+            .filter(|finding| finding.is_error())
+            .map(|finding| finding.check)
+            .collect()
     }
 
     pub fn has_errors(&self) -> bool {

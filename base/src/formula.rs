@@ -1,13 +1,15 @@
-//! Escapes values in a CSV file so that a spreadsheet does not run them as formulas, in a way that a reader can undo.
+//! Escapes values in a CSV file so that a spreadsheet does not run them as formulas, in a way that
+//! a reader can undo.
 
 /// The value of a manifest's `Escaping` header.
 pub const SCHEME: &str = "apostrophe";
 /// The instructions for someone who reads such a file without icelock.
-pub const HOW_TO_UNDO: &str = "Where a value begins with one or more apostrophes, then any spaces, and then one of \
-    = + - @, a tab or a line break, remove its first apostrophe.";
+pub const HOW_TO_UNDO: &str = "\
+    Where a value begins with one or more apostrophes, then any spaces, and then one of = + - @, \
+    a tab or a line break, remove its first apostrophe.";
 
-/// Puts an apostrophe before a formula, and one more before text that already looks like an escaped formula.
-/// A negative number is left as it is.
+/// Puts an apostrophe before a formula, and one more before text that already looks like an escaped
+/// formula. A negative number is left as it is.
 pub fn escape(value: &mut String) {
     let is_number = value.starts_with('-') && value.parse::<f64>().is_ok_and(f64::is_finite);
     if !is_number && is_formula_after_apostrophes(value) {
@@ -24,7 +26,10 @@ pub fn unescape(value: &str) -> &str {
 }
 
 fn is_formula_after_apostrophes(value: &str) -> bool {
-    value.trim_start_matches('\'').trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r', '\n'])
+    value
+        .trim_start_matches('\'')
+        .trim_start_matches(' ')
+        .starts_with(['=', '+', '-', '@', '\t', '\r', '\n'])
 }
 
 #[cfg(test)]

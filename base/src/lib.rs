@@ -1,7 +1,9 @@
-//! What every other crate shares: errors, findings, digests, the clock, progress, and helpers for text.
+//! What every other crate shares: errors, findings, digests, the clock, progress, and helpers for
+//! text.
 //!
-//! This crate may read the clock, the system's source of randomness, and a file that it is asked to hash. It touches
-//! nothing else. Start with [`Error`] and [`Finding`], and the difference between them.
+//! This crate may read the clock, the system's source of randomness, and a file that it is asked to
+//! hash. It touches nothing else. Start with [`Error`] and [`Finding`], and the difference between
+//! them.
 
 pub mod clock;
 mod digest;

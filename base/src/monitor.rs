@@ -7,8 +7,8 @@ use crate::{Error, Result};
 
 type ProgressCallback = dyn Fn(Progress<'_>) + Send + Sync;
 
-/// The handle through which long-running work reports its progress, and learns that it should stop. Its clones share
-/// one request to stop.
+/// The handle through which long-running work reports its progress, and learns that it should stop.
+/// Its clones share one request to stop.
 #[derive(Clone, Default)]
 pub struct Monitor {
     display: Option<Arc<ProgressCallback>>,
@@ -32,7 +32,10 @@ pub enum Progress<'a> {
 impl Monitor {
     /// Makes a monitor that passes each event to `display`.
     pub fn with_display(display: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
-        Self { display: Some(Arc::new(display)), ..Self::default() }
+        Self {
+            display: Some(Arc::new(display)),
+            ..Self::default()
+        }
     }
 
     /// Starts a task that is described by `doing`, and that expects to process this many bytes.
@@ -50,10 +53,13 @@ impl Monitor {
         self.stopping.load(Ordering::Relaxed)
     }
 
-    /// Fails once a stop has been requested. Callers unwind as they do from any fault, so the work is resumed later.
+    /// Fails once a stop has been requested. Callers unwind as they do from any fault, so the work
+    /// is resumed later.
     pub fn check_cancelled(&self) -> Result<()> {
         if self.is_stopping() {
-            return Err(Error::fault("icelock was stopped; the next run takes this up again"));
+            return Err(Error::fault(
+                "icelock was stopped; the next run takes this up again",
+            ));
         }
         Ok(())
     }

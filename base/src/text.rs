@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-/// Defines an enum whose variants are each written as one word, which is the same in JSON, the database and messages.
+/// Defines an enum whose variants are each written as one word, which is the same in JSON, the
+/// database and messages.
 ///
 /// The enum gets `ALL`, `as_str`, `Display`, `FromStr`, serde's traits and a JSON schema.
 #[macro_export]
@@ -75,7 +76,11 @@ pub fn counted<N: TryInto<u64>>(number: N, noun: &str) -> String {
 
 /// Joins items with commas.
 pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// Writes a value, or nothing if there is none.
@@ -83,7 +88,8 @@ pub fn or_blank(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
-/// Writes a percentage with one decimal. It never rounds to 0% or 100%, so those always mean none and all.
+/// Writes a percentage with one decimal. It never rounds to 0% or 100%, so those always mean none
+/// and all.
 pub fn percent(share: f64) -> String {
     match share {
         0.0 | 100.0 => format!("{share}%"),
@@ -103,7 +109,9 @@ pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
     const SIMILARITY_THRESHOLD: f64 = 0.78;
 
     let typed = typed.to_lowercase();
-    let scored = known.into_iter().map(|word| (strsim::jaro_winkler(&typed, &word.to_lowercase()), word));
+    let scored = known
+        .into_iter()
+        .map(|word| (strsim::jaro_winkler(&typed, &word.to_lowercase()), word));
     let similar = scored.filter(|(similarity, _)| *similarity > SIMILARITY_THRESHOLD);
     let (_, most_similar) = similar.max_by(|(a, _), (b, _)| a.total_cmp(b))?;
     Some(most_similar)
@@ -133,7 +141,8 @@ pub fn clipped(text: &str) -> String {
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
-        // The ranges hold Unicode's line and paragraph separators, and its controls for the direction of text.
+        // The ranges hold Unicode's line and paragraph separators, and its controls for the
+        // direction of text.
         if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
             safe.extend(c.escape_default());
         } else {
@@ -152,7 +161,9 @@ pub fn printable_lines(text: &str) -> String {
 pub fn is_plain_name(name: &str) -> bool {
     name.len() <= 100
         && name.starts_with(|c: char| c.is_alphanumeric())
-        && name.chars().all(|c| c.is_alphanumeric() || "_-.@".contains(c))
+        && name
+            .chars()
+            .all(|c| c.is_alphanumeric() || "_-.@".contains(c))
 }
 
 #[cfg(test)]
@@ -168,6 +179,9 @@ mod tests {
 
     #[test]
     fn terminal_controls_are_spelt_out() {
-        assert_eq!(printable("a\u{1b}[2J\nb\u{202e}é"), "a\\u{1b}[2J\\nb\\u{202e}é");
+        assert_eq!(
+            printable("a\u{1b}[2J\nb\u{202e}é"),
+            "a\\u{1b}[2J\\nb\\u{202e}é"
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! The configuration that is in force: as it is written, but for whatever still awaits review.
+//! The configuration that is in force. It is what the files say, except for whatever still awaits
+//! review.
 
 use std::sync::{Arc, OnceLock};
 
@@ -11,71 +12,111 @@ use icelock_ledger::{EventKind, Kind, Ledger, RequestFilter, Session, State};
 use icelock_site::{Feed, SETTINGS, Site, Source, TableName, Vault};
 use icelock_validators::RuleSet;
 
-use crate::policy::{
-    Awaiting, {self},
-};
+use crate::policy::{PendingEdit, site_in_force};
 
+/// One version of a site's settings, with its contracts and metric files loaded.
 pub struct Configuration {
     pub site: Site,
     pub feeds: Feeds,
     pub metrics: Metrics,
-    /// What the files grant, and `site` does not.
-    pub awaiting: Option<Awaiting>,
-    /// What would be in force then. It must be sound before anyone is asked to approve it.
+    /// The edit that awaits review, if the files grant something that `site` does not.
+    pub awaiting: Option<PendingEdit>,
+    /// The configuration that would be in force if that edit were approved. It must be valid before
+    /// anyone is asked to approve it.
     pub wanted: Option<Box<Configuration>>,
-    /// The version that the ledger had when this one was read.
-    pub follows: Option<Digest>,
-    /// Of whatever may have raised or lowered a table's label by then.
-    changes: (usize, Option<u64>),
-    /// Compiled when first needed, because a large set takes seconds.
+    /// The version that the ledger had recorded when this one was read.
+    pub ledger_version: Option<Digest>,
+    /// The label changes that the ledger had recorded when this version was read.
+    label_changes: LabelChanges,
+    /// The scan rules. They are compiled when first needed, because a large set takes seconds.
     pub rules: OnceLock<Arc<RuleSet>>,
 }
 
+/// A summary of the ledger's entries that may have raised or lowered a table's label.
+#[derive(Clone, Copy, PartialEq)]
+struct LabelChanges {
+    /// The number of changes that have been carried out.
+    published_changes: usize,
+    /// The position of the last entry that updated a table's descriptions and labels without
+    /// review.
+    last_described: Option<u64>,
+}
+
 impl Configuration {
-    pub fn read(written: Site, ledger: &Ledger, vault: &Vault, lakehouse: &Lakehouse) -> Result<Self> {
+    /// Works out what is in force, given the configuration as it is `written` in the site's files.
+    pub fn read(
+        written: Site,
+        ledger: &Ledger,
+        vault: &Vault,
+        lakehouse: &Lakehouse,
+    ) -> Result<Self> {
         Metrics::require_known_names(&written)?;
+
         let mut session = ledger.read()?;
-        let follows = session.configuration_in_force()?;
-        let changes = label_changes(&mut session)?;
-        let (site, awaiting) = policy::in_force(written.clone(), &mut session, vault)?;
-        let last = session.last_commits()?;
+        let ledger_version = session.configuration_in_force()?;
+        let label_changes = LabelChanges::read(&mut session)?;
+        let (site, pending_edit) = site_in_force(written.clone(), &mut session, vault)?;
+        let last_commits = session.last_commits()?;
         drop(session);
 
         let load = |mut site: Site| -> Result<Self> {
-            let feeds = Feeds::load(&mut site, &last)?;
+            let feeds = Feeds::load(&mut site, &last_commits)?;
             let metrics = Metrics::load(&site)?;
-            Ok(Self { site, feeds, metrics, awaiting: None, wanted: None, follows, changes, rules: OnceLock::new() })
+            Ok(Self {
+                site,
+                feeds,
+                metrics,
+                awaiting: None,
+                wanted: None,
+                ledger_version: ledger_version,
+                label_changes,
+                rules: OnceLock::new(),
+            })
         };
-        let wanted = awaiting.as_ref().map(|_| load(written)).transpose()?;
-        let mut configuration = Self { awaiting, ..load(site)? };
-        let mut contracts = Vec::new();
+        let wanted = if pending_edit.is_some() {
+            Some(load(written)?)
+        } else {
+            None
+        };
+        let mut configuration = load(site)?;
+        configuration.awaiting = pending_edit;
+
+        let mut edited_contracts = Vec::new();
         if let Some(wanted) = wanted {
-            configuration.metrics.tighten(&wanted.site.metrics, &configuration.site);
-            for feed in wanted.site.feeds.values() {
-                if configuration.site.labels.parse(&feed.label.to_string()).is_err() {
-                    configuration.hold_back(&feed.table, SETTINGS);
-                }
-                contracts.extend(configuration.edited_contract(feed, Some(&feed.contract)));
-            }
-            configuration.wanted = Some(wanted.into());
+            edited_contracts = configuration.apply_restrictions_of(&wanted.site);
+            configuration.wanted = Some(Box::new(wanted));
         }
-        configuration.feeds.classify_at_once(&configuration.site, contracts, &last, lakehouse)?;
+        configuration.feeds.apply_raised_classifications(
+            &configuration.site,
+            edited_contracts,
+            &last_commits,
+            lakehouse,
+        )?;
         Ok(configuration)
     }
 
-    /// A version of a feed's contract that is not in force, with its table. If it is gone, or if it or its labels
-    /// cannot be read, the table is held back.
-    pub fn edited_contract(&mut self, feed: &Feed, edited: Option<&Source>) -> Option<(TableName, Contract)> {
-        let contract = edited.and_then(|source| Contract::parse(source, feed.object.as_deref()).ok());
-        let Some(contract) = contract.filter(|contract| contract.classified(&self.site.labels).is_ok()) else {
-            self.hold_back(&feed.table, &feed.contract.name);
-            return None;
-        };
-        Some((feed.table.clone(), contract))
+    /// Parses a version of a feed's contract that is not in force, and returns it with its table.
+    /// If that version is gone, or if it or its labels cannot be read, this holds the table back
+    /// and returns `None`.
+    pub fn edited_contract(
+        &mut self,
+        feed: &Feed,
+        edited: Option<&Source>,
+    ) -> Option<(TableName, Contract)> {
+        if let Some(source) = edited
+            && let Ok(contract) = Contract::parse(source, feed.object.as_deref())
+            && contract.classified(&self.site.labels).is_ok()
+        {
+            return Some((feed.table.clone(), contract));
+        }
+
+        self.hold_back(&feed.table, &feed.contract.name);
+        None
     }
 
-    /// An edit of `file` that cannot be read may have raised any label of the table, so nothing of it is exported, and
-    /// only the highest level sees its values.
+    /// Closes a table to exports, and lets only the highest level see its values. This is needed
+    /// when an edit of `file` cannot be read, because that edit may have raised any label of the
+    /// table.
     pub fn hold_back(&mut self, table: &TableName, file: &str) {
         self.feeds.mask_all_columns(&self.site, table);
         self.metrics.suspend(table, file);
@@ -83,34 +124,71 @@ impl Configuration {
 
     /// Takes over the scan rules of another version, if they are the same and are compiled.
     pub fn share_rules_of(&self, other: &Self) {
-        if let Some(rules) = other.rules.get().filter(|rules| rules.digest == Source::digest_of_all(&self.site.rules)) {
+        if let Some(rules) = other.rules.get()
+            && rules.digest == Source::digest_of_all(&self.site.rules)
+        {
             self.rules.get_or_init(|| rules.clone());
         }
     }
 
-    /// Whether the same files would still be read to the same result.
+    /// Returns whether reading the same files again would give the same configuration.
     pub fn is_current(&self, ledger: &Ledger) -> Result<bool> {
         let mut session = ledger.read()?;
         let recorded = session.configuration_in_force()?;
-        Ok((recorded == Some(self.site.digest) || recorded == self.follows)
-            && label_changes(&mut session)? == self.changes)
+        if recorded != Some(self.site.digest) && recorded != self.ledger_version {
+            return Ok(false);
+        }
+
+        Ok(LabelChanges::read(&mut session)? == self.label_changes)
     }
 
-    /// Whether a change has been carried out since it was read.
-    pub fn is_overtaken(&self, ledger: &Ledger) -> Result<bool> {
-        Ok(label_changes(&mut ledger.read()?)?.0 != self.changes.0)
-    }
-
+    /// Returns the scan rules, and compiles them on the first call.
     pub fn rules(&self) -> Result<&RuleSet> {
         if let Some(rules) = self.rules.get() {
             return Ok(rules);
         }
+
         let compiled = RuleSet::compile(&self.site.rules)?;
         Ok(self.rules.get_or_init(|| compiled.into()))
     }
+
+    /// Returns whether a change has been carried out since this version was read.
+    pub(crate) fn predates_a_change(&self, ledger: &Ledger) -> Result<bool> {
+        let current = LabelChanges::read(&mut ledger.read()?)?;
+        Ok(current.published_changes != self.label_changes.published_changes)
+    }
+
+    /// Applies whatever an edit that awaits review makes stricter in the metric files and the
+    /// feeds' labels. Returns the edit's contracts, whose classifications apply at once too.
+    fn apply_restrictions_of(&mut self, edited: &Site) -> Vec<(TableName, Contract)> {
+        self.metrics.tighten(&edited.metrics, &self.site);
+
+        let mut contracts = Vec::new();
+        for feed in edited.feeds.values() {
+            let is_label_unknown = self.site.labels.parse(&feed.label.to_string()).is_err();
+            if is_label_unknown {
+                self.hold_back(&feed.table, SETTINGS);
+            }
+            contracts.extend(self.edited_contract(feed, Some(&feed.contract)));
+        }
+        contracts
+    }
 }
 
-fn label_changes(session: &mut Session<'_>) -> Result<(usize, Option<u64>)> {
-    let filter = RequestFilter { kind: Some(Kind::Change), state: Some(State::Published), ..RequestFilter::default() };
-    Ok((session.requests(&filter)?.len(), session.last(EventKind::Described)?.map(|recorded| recorded.position)))
+impl LabelChanges {
+    fn read(session: &mut Session<'_>) -> Result<Self> {
+        let published = RequestFilter {
+            kind: Some(Kind::Change),
+            state: Some(State::Published),
+            ..RequestFilter::default()
+        };
+        let published_changes = session.requests(&published)?.len();
+        let last_described = session
+            .last(EventKind::Described)?
+            .map(|recorded| recorded.position);
+        Ok(Self {
+            published_changes,
+            last_described,
+        })
+    }
 }

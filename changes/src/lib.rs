@@ -1,13 +1,16 @@
-//! Changes to what is behind the gate: altering, retracting, rolling back, purging and repairing tables, and editing
-//! the policy.
+//! Reviewed changes to what a site already has: altering, retracting, rolling back, purging and
+//! repairing tables, and editing the policy.
 //!
-//! This crate plans a change, opens a request for it, and carries it out once it is approved. It also works out which
-//! [`Configuration`] is in force while an edit awaits review. It may touch the ledger, the vault, the tables and the
-//! backups, and may call `landing` and `exporter`. It does not decide who may ask for a change or see one. Start with
-//! `request.rs`.
+//! This crate plans a change, opens a request for it, and carries it out once it is approved. It
+//! also works out which [`Configuration`] is in force while an edit awaits review. It may touch the
+//! ledger, the vault, the tables and the backups, and may call `landing` and `exporter`. It does
+//! not decide who may ask for a change or see one. Start with `request.rs`.
 
+mod alter;
 mod configuration;
 mod follow;
+mod lift_hold;
+mod origin;
 pub mod policy;
 mod purge;
 mod repair;
@@ -47,8 +50,21 @@ impl<'a> Changer<'a> {
         monitor: &'a Monitor,
         archive_cache: &'a ArchiveCache,
     ) -> Self {
-        let Configuration { site, feeds, metrics, .. } = configuration;
-        let landing = Landing { site, feeds, archive_cache, ledger, lakehouse, vault, monitor };
+        let Configuration {
+            site,
+            feeds,
+            metrics,
+            ..
+        } = configuration;
+        let landing = Landing {
+            site,
+            feeds,
+            archive_cache,
+            ledger,
+            lakehouse,
+            vault,
+            monitor,
+        };
         let exporter = Exporter {
             site,
             metrics,
@@ -59,11 +75,27 @@ impl<'a> Changer<'a> {
             vault,
             monitor,
         };
-        Self { landing, exporter, configuration, site, ledger, lakehouse, vault, monitor }
+        Self {
+            landing,
+            exporter,
+            configuration,
+            site,
+            ledger,
+            lakehouse,
+            vault,
+            monitor,
+        }
     }
 
-    /// Returns the same site under another version of the configuration.
+    /// Returns a `Changer` for the same site under another version of the configuration.
     pub fn under(&self, configuration: &'a Configuration) -> Self {
-        Self::new(configuration, self.ledger, self.lakehouse, self.vault, self.monitor, self.landing.archive_cache)
+        Self::new(
+            configuration,
+            self.ledger,
+            self.lakehouse,
+            self.vault,
+            self.monitor,
+            self.landing.archive_cache,
+        )
     }
 }

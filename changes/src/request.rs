@@ -1,10 +1,11 @@
-//! The life of a change: planning it, opening a request for it, and carrying it out once it is approved.
+//! The life of a change: planning it, opening a request for it, and carrying it out once it is
+//! approved.
 
 use icelock_base::{Check, Digest, Error, Finding, Report, Result};
 use icelock_lakehouse::{Table, TableTransaction};
 use icelock_ledger::{
-    Action, Approved, ChangeDossier, Dossier, Entry, Event, Kind, Request, RequestBody, RequestId, State, Subject,
-    Transaction,
+    Action, Approved, ChangeDossier, Dossier, Entry, Event, Kind, Request, RequestBody, RequestId,
+    State, Subject, Transaction,
 };
 use icelock_site::{LockName, TableName};
 use icelock_trust::{Label, PublicKey};
@@ -12,41 +13,36 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Changer;
-use crate::follow::{alter, plan_alteration, put_in_force};
+use crate::alter::{alter, plan_alteration};
+use crate::lift_hold::{lift_hold, plan_lift_hold};
+use crate::policy::put_in_force;
 use crate::purge::{plan_purge, purge};
 use crate::repair::{plan_repair, repair};
 use crate::retract::{plan_retraction, retract};
-use crate::rollback::{lift_hold, plan_lifting, plan_rollback, roll_back};
+use crate::rollback::{plan_rollback, roll_back};
 
+/// The cause that is recorded when a later edit of the configuration ends the change that an
+/// earlier edit opened.
+pub(crate) const EDITED_AGAIN: &str = "the configuration was edited again";
+
+/// The change that is asked for, and the reason for it.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ChangeBody {
     pub action: Action,
-    /// For `retract` and `purge`.
+    /// The delivery to remove, for `retract` and `purge`.
     pub delivery: Option<RequestId>,
-    /// For `purge`: further deliveries to the same table.
+    /// Further deliveries to the same table, for `purge`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub more_deliveries: Vec<RequestId>,
-    /// For `alter`, `rollback`, `lift_hold` and `repair`.
+    /// The table to change, for `alter`, `rollback`, `lift_hold` and `repair`.
     pub table: Option<TableName>,
-    /// A hold's name. For `rollback` it may also be a snapshot's id.
+    /// The name of a hold. For `rollback` it may also be the id of a snapshot.
     pub hold: Option<String>,
     pub reason: String,
 }
 
-/// A change that can be put before its reviewers.
-#[derive(Clone)]
-pub(crate) struct Plan {
-    pub action: Action,
-    pub table: Option<TableName>,
-    /// Whose quorum decides. Without one, that of `[review]` does.
-    pub feed: Option<String>,
-    pub label: Label,
-    pub change: ChangeDossier,
-    pub warnings: Vec<Finding>,
-}
-
-/// Who asks for a change, and why.
+/// The person who asks for a change, and their reason.
 pub struct Requester<'a> {
     pub name: &'a str,
     /// The key with which they signed in, unless they came through an identity provider.
@@ -54,32 +50,44 @@ pub struct Requester<'a> {
     pub reason: &'a str,
 }
 
-/// Works out what a change would do, and opens a request for it. `deliveries` are those that `body` names. The
-/// caller has checked that the requester may ask for it.
+/// A change that is ready to be shown to its reviewers.
+#[derive(Clone)]
+pub(crate) struct Plan {
+    pub action: Action,
+    pub table: Option<TableName>,
+    /// The feed whose quorum decides. If there is none, the quorum under `[review]` decides.
+    pub feed: Option<String>,
+    pub label: Label,
+    pub change: ChangeDossier,
+    pub warnings: Vec<Finding>,
+}
+
+/// Works out what a change would do, and opens a request for it. `deliveries` are those that `body`
+/// names. The caller has checked that the requester may ask for it.
 pub fn propose(
     changer: &Changer<'_>,
     body: &ChangeBody,
     deliveries: &[Request],
     requester: &Requester<'_>,
 ) -> Result<RequestId> {
-    let _proposals = changer.site.layout.lock(LockName::Proposals)?;
+    let _proposals_lock = changer.site.layout.lock(LockName::Proposals)?;
     let plan = plan_change(changer, body, deliveries)?;
     open_change(changer, plan, Some(requester))
 }
 
-/// Carries out an approved change. If it would no longer do what its reviewers saw, it goes back to them, or is
-/// withdrawn. The caller holds the request's lock.
+/// Carries out an approved change. If it would no longer do what its reviewers saw, it goes back to
+/// them, or is withdrawn. The caller holds the request's lock.
 pub fn carry_out(changer: &Changer<'_>, request: &Request) -> Result<()> {
     let dossier = changer.ledger.read()?.dossier(request)?;
-    let (RequestBody::Change(asked), Some(change)) = (&request.body, dossier.change()) else {
+    let (RequestBody::Change(body), Some(change)) = (&request.body, dossier.change()) else {
         return Err(Error::fault(format!("{} is not a change", request.id)));
     };
 
-    match asked.action {
-        Action::Alter => in_one_commit(changer, request, change, alter),
-        Action::Retract => in_one_commit(changer, request, change, retract),
-        Action::Rollback => in_one_commit(changer, request, change, roll_back),
-        Action::LiftHold => in_one_commit(changer, request, change, lift_hold),
+    match body.action {
+        Action::Alter => carry_out_in_one_commit(changer, request, change, alter),
+        Action::Retract => carry_out_in_one_commit(changer, request, change, retract),
+        Action::Rollback => carry_out_in_one_commit(changer, request, change, roll_back),
+        Action::LiftHold => carry_out_in_one_commit(changer, request, change, lift_hold),
         Action::Purge => purge(changer, request, change),
         Action::Repair => repair(changer, table_of(request)?, request, change),
         Action::Policy => match Approved::confirm(changer.site, changer.ledger, request)? {
@@ -89,51 +97,15 @@ pub fn carry_out(changer: &Changer<'_>, request: &Request) -> Result<()> {
     }
 }
 
-/// Locks the request's table, confirms its approval, and lets `commit` make the change.
-fn in_one_commit(
-    changer: &Changer<'_>,
-    request: &Request,
-    change: &ChangeDossier,
-    commit: fn(&Changer<'_>, TableTransaction<'_>, &Approved, &ChangeDossier) -> Result<()>,
-) -> Result<()> {
-    let transaction = changer.lakehouse.begin_existing(table_of(request)?, changer.ledger, changer.monitor)?;
-
-    // Locking the table records any commit that landed just before a crash, which may have been this very one.
-    let request = changer.ledger.read()?.request(request.id)?;
-    if request.state != State::Approved {
-        return Ok(());
-    }
-    match Approved::confirm(changer.site, changer.ledger, &request)? {
-        Some(approved) => commit(changer, transaction, &approved, change),
-        None => Ok(()),
-    }
-}
-
-fn plan_change(changer: &Changer<'_>, body: &ChangeBody, deliveries: &[Request]) -> Result<Plan> {
-    if let Some(other) = deliveries.iter().find(|other| other.id.kind != Kind::Import) {
-        return Err(Error::refused(format!("{} is not a delivery", other.id)).hint("give an id like I-12"));
-    }
-    match (body.action, deliveries, &body.table, &body.hold) {
-        (Action::Retract, [delivery], None, None) => plan_retraction(changer, delivery),
-        (Action::Purge, [_, ..], None, None) => plan_purge(changer, deliveries, None),
-        (Action::Rollback, [], Some(table), Some(to)) => plan_rollback(changer, table, to),
-        (Action::LiftHold, [], Some(table), Some(hold)) => plan_lifting(changer, table, hold),
-        (Action::Repair, [], Some(table), None) => plan_repair(changer, table),
-        (Action::Alter, [], Some(table), None) => plan_alteration(changer, &table_to_change(changer, table)?)?
-            .ok_or_else(|| {
-                Error::refused(format!("{table} already matches its feed"))
-                    .hint("edit the contract or icelock.toml first")
-            }),
-        (action, ..) => Err(Error::invalid(format!("these are not the fields of a change of the sort {action}")).hint(
-            "give `delivery` for retract and purge, `table` for alter and repair, and `table` and `hold` for \
-             rollback and lift_hold",
-        )),
-    }
-}
-
-/// Part of the transaction that ends a change without carrying it out.
+/// Reveals the deliveries that a change has concealed. The caller runs this in the ledger
+/// transaction that ends the change without carrying it out.
 pub fn give_up(transaction: &mut Transaction<'_>, request: &Request) -> Result<()> {
-    for id in transaction.dossier(request)?.change().into_iter().flat_map(|change| &change.deliveries) {
+    let dossier = transaction.dossier(request)?;
+    let Some(change) = dossier.change() else {
+        return Ok(());
+    };
+
+    for id in &change.deliveries {
         let delivery = transaction.request(*id)?;
         if delivery.concealed_by() == Some(request.id) {
             transaction.append(Entry::about(&delivery, Event::Revealed { by: request.id }))?;
@@ -142,31 +114,202 @@ pub fn give_up(transaction: &mut Transaction<'_>, request: &Request) -> Result<(
     Ok(())
 }
 
-/// Without a requester, it follows from the configuration.
-pub(crate) fn open_change(changer: &Changer<'_>, plan: Plan, requester: Option<&Requester<'_>>) -> Result<RequestId> {
-    let (key, label) = (requester.and_then(|requester| requester.key), plan.label.to_string());
+/// Opens a request for a planned change. A change that follows from an edit of the configuration
+/// has no requester.
+pub(crate) fn open_change(
+    changer: &Changer<'_>,
+    plan: Plan,
+    requester: Option<&Requester<'_>>,
+) -> Result<RequestId> {
+    let key = requester.and_then(|requester| requester.key);
     let opening = Entry {
         actor: requester.map(|requester| requester.name.to_owned()),
         feed: plan.feed.clone(),
         table: plan.table.clone(),
-        ..Entry::new(Event::Proposed { key, action: plan.action, label })
+        ..Entry::new(Event::Proposed {
+            key,
+            action: plan.action,
+            label: plan.label.to_string(),
+        })
     };
+
     changer.ledger.write(|transaction| {
-        for other in transaction.changes(plan.action, plan.table.as_ref())?.iter().filter(|other| other.is_open()) {
-            let subject =
-                |change: &ChangeDossier| (change.deliveries.first().copied(), change.hold.clone(), change.snapshot);
-            if transaction.dossier(other)?.change().map(subject) == Some(subject(&plan.change)) {
-                return Err(Error::refused(format!("{} already asks for this", other.id))
-                    .hint(format!("see `icelock show {}`", other.id)));
-            }
-        }
+        require_not_open_already(transaction, &plan)?;
         let request = transaction.open(Kind::Change, opening)?;
 
-        let reason = requester.map(|requester| transaction.attach(Some(request.id), &requester.reason)).transpose()?;
-        freeze_change(changer, transaction, &request, plan, reason).map(|()| request.id)
+        let reason = match requester {
+            Some(requester) => Some(transaction.attach(Some(request.id), &requester.reason)?),
+            None => None,
+        };
+        freeze_change(changer, transaction, &request, plan, reason)?;
+        Ok(request.id)
     })
 }
 
+/// Lets the approvals of a change lapse, because it can no longer be carried out as it was. With a
+/// `new_plan`, the change goes back to its reviewers. Without one, it is withdrawn.
+pub(crate) fn supersede(
+    changer: &Changer<'_>,
+    request: &Request,
+    cause: &str,
+    new_plan: Option<Plan>,
+) -> Result<()> {
+    changer.ledger.write(|transaction| {
+        let reason = transaction
+            .dossier(request)?
+            .change()
+            .and_then(|change| change.reason);
+        transaction.append(Entry::about(
+            request,
+            Event::Lapsed {
+                cause: cause.to_owned(),
+            },
+        ))?;
+
+        match new_plan {
+            Some(plan) => freeze_change(changer, transaction, request, plan, reason),
+            None => transaction.append(Entry::about(request, Event::Withdrawn)),
+        }
+    })
+}
+
+/// Makes the plan for a change to a whole table. Among the table's feeds, the one with the
+/// strictest quorum decides.
+pub(crate) fn plan_for_table(
+    changer: &Changer<'_>,
+    action: Action,
+    table: &TableName,
+    change: ChangeDossier,
+) -> Result<Plan> {
+    let Some(feed) = changer
+        .site
+        .feeds_of(table)
+        .max_by_key(|feed| feed.quorum.strictness())
+    else {
+        return Err(Error::refused(format!("no feed fills {table}"))
+            .hint("declare its feed again in icelock.toml"));
+    };
+
+    Ok(Plan {
+        action,
+        table: Some(table.clone()),
+        feed: Some(feed.name.clone()),
+        label: feed.label.clone(),
+        change,
+        warnings: Vec::new(),
+    })
+}
+
+/// Makes the plan for a change that removes deliveries. Among their feeds that are still declared,
+/// the one with the strictest quorum decides.
+pub(crate) fn plan_for_deliveries(
+    changer: &Changer<'_>,
+    action: Action,
+    deliveries: &[Request],
+    change: ChangeDossier,
+) -> Plan {
+    let site = changer.site;
+    let feeds = deliveries
+        .iter()
+        .filter_map(|delivery| site.feeds.get(delivery.feed()?));
+    let strictest_feed = feeds.max_by_key(|feed| feed.quorum.strictness());
+
+    let table_labels = deliveries
+        .iter()
+        .filter_map(|delivery| site.known_label_of(delivery.table.as_ref()?))
+        .map(|label| label.to_string());
+    let delivery_labels = deliveries
+        .iter()
+        .filter_map(|delivery| delivery.label.clone());
+
+    Plan {
+        action,
+        table: deliveries
+            .iter()
+            .find_map(|delivery| delivery.table.clone()),
+        feed: strictest_feed.map(|feed| feed.name.clone()),
+        label: site.labels.highest(table_labels.chain(delivery_labels)),
+        change,
+        warnings: Vec::new(),
+    }
+}
+
+/// Loads the table that a change is about. Fails if nothing has been delivered to it.
+pub(crate) fn load_table_to_change(changer: &Changer<'_>, name: &TableName) -> Result<Table> {
+    match changer.lakehouse.find(name)? {
+        Some(table) if !table.is_unused() => Ok(table),
+        Some(_) | None => Err(
+            Error::refused(format!("nothing has been delivered to {name} yet"))
+                .hint("there is nothing to change until then"),
+        ),
+    }
+}
+
+/// Makes a warning for the reviewers of a change.
+pub(crate) fn warning(problem: impl Into<String>) -> Finding {
+    Finding::warning(Check::Change, problem)
+}
+
+/// Checks that `body` has the fields that its action needs, and plans that action.
+fn plan_change(changer: &Changer<'_>, body: &ChangeBody, deliveries: &[Request]) -> Result<Plan> {
+    if let Some(other) = deliveries
+        .iter()
+        .find(|other| other.id.kind != Kind::Import)
+    {
+        return Err(
+            Error::refused(format!("{} is not a delivery", other.id)).hint("give an id like I-12")
+        );
+    }
+
+    match (body.action, deliveries, &body.table, &body.hold) {
+        (Action::Retract, [delivery], None, None) => plan_retraction(changer, delivery),
+        (Action::Purge, [_, ..], None, None) => plan_purge(changer, deliveries, None),
+        (Action::Rollback, [], Some(table), Some(target)) => plan_rollback(changer, table, target),
+        (Action::LiftHold, [], Some(table), Some(hold)) => plan_lift_hold(changer, table, hold),
+        (Action::Repair, [], Some(table), None) => plan_repair(changer, table),
+        (Action::Alter, [], Some(name), None) => {
+            let table = load_table_to_change(changer, name)?;
+            plan_alteration(changer, &table)?.ok_or_else(|| {
+                Error::refused(format!("{name} already matches its feed"))
+                    .hint("edit the contract or icelock.toml first")
+            })
+        }
+        (action, ..) => Err(Error::invalid(format!(
+            "these are not the fields of a change of the sort {action}"
+        ))
+        .hint(
+            "give `delivery` for retract and purge, `table` for alter and repair, and `table` and \
+             `hold` for rollback and lift_hold",
+        )),
+    }
+}
+
+/// Fails if an open request asks for the same change as `plan`.
+fn require_not_open_already(transaction: &mut Transaction<'_>, plan: &Plan) -> Result<()> {
+    let similar = transaction.changes(plan.action, plan.table.as_ref())?;
+    for other in similar.iter().filter(|other| other.is_open()) {
+        let dossier = transaction.dossier(other)?;
+        if dossier
+            .change()
+            .is_some_and(|change| has_same_target(change, &plan.change))
+        {
+            return Err(
+                Error::refused(format!("{} already asks for this", other.id))
+                    .hint(format!("see `icelock show {}`", other.id)),
+            );
+        }
+    }
+    Ok(())
+}
+
+fn has_same_target(one: &ChangeDossier, other: &ChangeDossier) -> bool {
+    one.deliveries.first() == other.deliveries.first()
+        && one.hold == other.hold
+        && one.snapshot == other.snapshot
+}
+
+/// Stores the plan as the request's dossier, which makes the request pending. A purge also conceals
+/// its deliveries.
 fn freeze_change(
     changer: &Changer<'_>,
     transaction: &mut Transaction<'_>,
@@ -182,8 +325,13 @@ fn freeze_change(
             }
         }
     }
+
     let mut report = Report::default();
-    report.record_check(Check::Change, "what it would do, and to whom", plan.warnings);
+    report.record_check(
+        Check::Change,
+        "what it would do, and to whom",
+        plan.warnings,
+    );
     let dossier = Dossier {
         request: request.id,
         configuration: changer.site.digest,
@@ -191,57 +339,44 @@ fn freeze_change(
         findings: transaction.attach(Some(request.id), &report.findings)?,
         checks: report.checks,
         classified: Default::default(),
-        subject: Subject::Change(ChangeDossier { reason, ..plan.change }.into()),
+        subject: Subject::Change(Box::new(ChangeDossier {
+            reason,
+            ..plan.change
+        })),
     };
+
     let digest = transaction.attach(Some(request.id), &dossier)?;
     transaction.append(Entry::about(request, Event::Frozen { digest }))
 }
 
-/// Ends a change that can no longer be carried out, or puts it before its reviewers as it now stands.
-pub(crate) fn supersede(changer: &Changer<'_>, request: &Request, cause: &str, instead: Option<Plan>) -> Result<()> {
-    changer.ledger.write(|transaction| {
-        let reason = transaction.dossier(request)?.change().and_then(|change| change.reason);
-        transaction.append(Entry::about(request, Event::Lapsed { cause: cause.to_owned() }))?;
-        match instead {
-            Some(plan) => freeze_change(changer, transaction, request, plan, reason),
-            None => transaction.append(Entry::about(request, Event::Withdrawn)),
-        }
-    })
-}
-
-/// Of a table's feeds, the one that is hardest to get past decides.
-pub(crate) fn plan_for(
+/// Locks the request's table, confirms its approval, and lets `commit` make the change.
+fn carry_out_in_one_commit(
     changer: &Changer<'_>,
-    action: Action,
-    table: &TableName,
-    change: ChangeDossier,
-) -> Result<Plan> {
-    let feed = changer.site.feeds_of(table).max_by_key(|feed| feed.quorum.strictness());
-    let feed = feed.ok_or_else(|| {
-        Error::refused(format!("no feed fills {table}")).hint("declare its feed again in icelock.toml")
-    })?;
-    Ok(Plan {
-        action,
-        table: Some(table.clone()),
-        feed: Some(feed.name.clone()),
-        label: feed.label.clone(),
-        change,
-        warnings: Vec::new(),
-    })
-}
+    request: &Request,
+    change: &ChangeDossier,
+    commit: fn(&Changer<'_>, TableTransaction<'_>, &Approved, &ChangeDossier) -> Result<()>,
+) -> Result<()> {
+    let transaction =
+        changer
+            .lakehouse
+            .begin_existing(table_of(request)?, changer.ledger, changer.monitor)?;
 
-pub(crate) fn table_to_change(changer: &Changer<'_>, name: &TableName) -> Result<Table> {
-    let table = changer.lakehouse.find(name)?.filter(|table| !table.is_unused());
-    table.ok_or_else(|| {
-        Error::refused(format!("nothing has been delivered to {name} yet"))
-            .hint("there is nothing to change until then")
-    })
+    // Locking the table records any commit that landed just before a crash, which may have been
+    // this very one.
+    let request = changer.ledger.read()?.request(request.id)?;
+    if request.state != State::Approved {
+        return Ok(());
+    }
+
+    match Approved::confirm(changer.site, changer.ledger, &request)? {
+        Some(approved) => commit(changer, transaction, &approved, change),
+        None => Ok(()),
+    }
 }
 
 fn table_of(request: &Request) -> Result<&TableName> {
-    request.table.as_ref().ok_or_else(|| Error::fault(format!("{} names no table", request.id)))
-}
-
-pub(crate) fn warning(problem: impl Into<String>) -> Finding {
-    Finding::warning(Check::Change, problem)
+    request
+        .table
+        .as_ref()
+        .ok_or_else(|| Error::fault(format!("{} names no table", request.id)))
 }

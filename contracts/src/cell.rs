@@ -1,11 +1,12 @@
-//! Single values of typed columns: how they are compared, visited in an Arrow array, and written as text or JSON.
+//! Single values of typed columns: how they are compared, visited in an Arrow array, and written as
+//! text or JSON.
 
 use std::cmp::Ordering;
 
 use arrow::array::{Array, ArrowPrimitiveType, AsArray};
 use arrow::datatypes::{
-    DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type, Time64MicrosecondType,
-    TimeUnit, TimestampMicrosecondType,
+    DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type,
+    Time64MicrosecondType, TimeUnit, TimestampMicrosecondType,
 };
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use icelock_base::{Context, Error, Result};
@@ -67,27 +68,48 @@ impl PartialOrd for Cell<'_> {
     }
 }
 
-/// Visits each value that is not null, with its row. Nested values are not cells, so none of them is visited.
+/// Visits each value that is not null, with its row. Nested values are not cells, so none of them
+/// is visited.
 pub fn each_cell<'a>(array: &'a dyn Array, mut visit: impl FnMut(usize, Cell<'a>)) -> Result<()> {
     let visit = &mut visit;
     match array.data_type() {
-        DataType::Boolean => visit_values(array.as_boolean().iter(), |value| Cell::Integer(value.into()), visit),
+        DataType::Boolean => visit_values(
+            array.as_boolean().iter(),
+            |value| Cell::Integer(value.into()),
+            visit,
+        ),
         DataType::Int32 => visit_integers::<Int32Type>(array, visit),
         DataType::Int64 => visit_integers::<Int64Type>(array, visit),
         DataType::Decimal128(..) => visit_integers::<Decimal128Type>(array, visit),
         DataType::Date32 => visit_integers::<Date32Type>(array, visit),
-        DataType::Time64(TimeUnit::Microsecond) => visit_integers::<Time64MicrosecondType>(array, visit),
-        DataType::Timestamp(TimeUnit::Microsecond, _) => visit_integers::<TimestampMicrosecondType>(array, visit),
-        DataType::Float32 => {
-            visit_values(array.as_primitive::<Float32Type>().iter(), |value| Cell::Float(value.into()), visit)
+        DataType::Time64(TimeUnit::Microsecond) => {
+            visit_integers::<Time64MicrosecondType>(array, visit)
         }
-        DataType::Float64 => visit_values(array.as_primitive::<Float64Type>().iter(), Cell::Float, visit),
+        DataType::Timestamp(TimeUnit::Microsecond, _) => {
+            visit_integers::<TimestampMicrosecondType>(array, visit)
+        }
+        DataType::Float32 => visit_values(
+            array.as_primitive::<Float32Type>().iter(),
+            |value| Cell::Float(value.into()),
+            visit,
+        ),
+        DataType::Float64 => visit_values(
+            array.as_primitive::<Float64Type>().iter(),
+            Cell::Float,
+            visit,
+        ),
         DataType::Utf8 => visit_values(array.as_string::<i32>().iter(), Cell::Text, visit),
         DataType::Binary => visit_values(array.as_binary::<i32>().iter(), Cell::Bytes, visit),
         DataType::LargeBinary => visit_values(array.as_binary::<i64>().iter(), Cell::Bytes, visit),
-        DataType::FixedSizeBinary(_) => visit_values(array.as_fixed_size_binary().iter(), Cell::Bytes, visit),
+        DataType::FixedSizeBinary(_) => {
+            visit_values(array.as_fixed_size_binary().iter(), Cell::Bytes, visit)
+        }
         nested if nested.is_nested() => {}
-        other => return Err(Error::fault(format!("{other} is not the type of any contract's column"))),
+        other => {
+            return Err(Error::fault(format!(
+                "{other} is not the type of any contract's column"
+            )));
+        }
     }
     Ok(())
 }
@@ -111,7 +133,11 @@ fn visit_integers<'a, T: ArrowPrimitiveType<Native: Into<i128>>>(
     let array = array.as_primitive::<T>();
     if array.null_count() == 0 {
         // Reading the values directly saves a test for null in each row.
-        visit_values(array.values().iter().map(Some), |value| Cell::Integer((*value).into()), visit);
+        visit_values(
+            array.values().iter().map(Some),
+            |value| Cell::Integer((*value).into()),
+            visit,
+        );
     } else {
         visit_values(array.iter(), |value| Cell::Integer(value.into()), visit);
     }
@@ -126,9 +152,12 @@ pub fn show_cell(array: &dyn Array, row: usize) -> Result<Option<String>> {
         return Ok(Some(bytes::encode(values.value(row))));
     }
 
-    let formatter =
-        ArrayFormatter::try_new(array, &FormatOptions::default()).or_fault("cannot write a value as text")?;
-    let text = formatter.value(row).try_to_string().or_fault("cannot write a value as text")?;
+    let formatter = ArrayFormatter::try_new(array, &FormatOptions::default())
+        .or_fault("cannot write a value as text")?;
+    let text = formatter
+        .value(row)
+        .try_to_string()
+        .or_fault("cannot write a value as text")?;
     Ok(Some(text))
 }
 
@@ -141,13 +170,20 @@ pub fn json_of(column: &Column, array: &dyn Array, row: usize) -> Result<Json> {
         ColumnType::Struct => struct_to_json(column, array, row),
         ColumnType::List => {
             let items = array.as_list::<i32>().value(row);
-            (0..items.len()).map(|item| json_of(&column.children[0], &items, item)).collect()
+            (0..items.len())
+                .map(|item| json_of(&column.children[0], &items, item))
+                .collect()
         }
         ColumnType::Map => map_to_json(column, array, row),
         // A JSON number is held as a float, which would round a decimal of so many digits.
-        ColumnType::Decimal { precision: 16.., .. } => Ok(Json::String(cell_text(array, row)?)),
+        ColumnType::Decimal {
+            precision: 16.., ..
+        } => Ok(Json::String(cell_text(array, row)?)),
         // NaN and the infinities are not JSON numbers, so they stay text.
-        unquoted if unquoted.is_numeric() || matches!(unquoted, ColumnType::Boolean | ColumnType::Json) => {
+        unquoted
+            if unquoted.is_numeric()
+                || matches!(unquoted, ColumnType::Boolean | ColumnType::Json) =>
+        {
             let text = cell_text(array, row)?;
             Ok(serde_json::from_str(&text).unwrap_or(Json::String(text)))
         }
@@ -173,7 +209,10 @@ fn map_to_json(column: &Column, array: &dyn Array, row: usize) -> Result<Json> {
 
     let mut members = serde_json::Map::new();
     for entry in 0..keys.len() {
-        members.insert(cell_text(keys, entry)?, json_of(value_column, values, entry)?);
+        members.insert(
+            cell_text(keys, entry)?,
+            json_of(value_column, values, entry)?,
+        );
     }
     Ok(Json::Object(members))
 }

@@ -11,7 +11,8 @@ use crate::bytes::BytesEncoding;
 use crate::string_format::StringFormat;
 use crate::time::TimeText;
 use crate::{
-    Cell, JsonSchema, JsonText, Notation, OverBudget, Pattern, Shape, Value, ValueSet, extremes, json_text, number,
+    Cell, JsonSchema, JsonText, Notation, OverBudget, Pattern, Shape, Value, ValueSet, extremes,
+    json_text, number,
 };
 
 /// The zone of a `timestamptz`, as Iceberg's Arrow types spell it.
@@ -37,7 +38,8 @@ pub struct Column {
     pub constraints: Vec<Constraint>,
     /// The `file:line` at which the contract declares the column.
     pub place: String,
-    /// A struct's fields, a list's element, or a map's entry, which is a struct of its key and its value.
+    /// A struct's fields, a list's element, or a map's entry, which is a struct of its key and its
+    /// value.
     pub children: Vec<Column>,
     pub shape: Shape,
     pub notation: Notation,
@@ -46,8 +48,8 @@ pub struct Column {
     pub json_text: JsonText,
     /// The texts in the column's `enum` in a JSON Schema, which the schema itself enforces.
     pub(crate) listed_texts: Vec<String>,
-    /// Whether a JSON Schema requires the column's key, in which case a null stands for JSON's null and not for
-    /// absence.
+    /// Whether a JSON Schema requires the column's key, in which case a null stands for JSON's null
+    /// and not for absence.
     pub is_kept_as_null: bool,
 }
 
@@ -68,7 +70,8 @@ pub enum ColumnType {
     Timestamp,
     Timestamptz,
     String,
-    /// A UUID is text until it is stored, and again in queries, so whatever holds for a string holds for it too.
+    /// A UUID is text until it is stored, and again in queries, so whatever holds for a string
+    /// holds for it too.
     Uuid,
     /// A value whose structure the contract leaves open. It is stored as a string.
     Json,
@@ -86,7 +89,8 @@ pub const DOES_NOT_MATCH: &str = "does not match its pattern";
 #[derive(Debug, Clone)]
 pub struct Constraint {
     pub(crate) test: Test,
-    /// The message for a value that fails the condition, as the rest of a sentence that begins with the value.
+    /// The message for a value that fails the condition, as the rest of a sentence that begins with
+    /// the value.
     pub breach: String,
 }
 
@@ -98,8 +102,8 @@ pub(crate) enum Test {
     AtMost(Value),
     Below(Value),
     MultipleOf(i128),
-    /// The shortest decimal spelling of a float must be a multiple of the step. `step` is written without its decimal
-    /// point, and has `places` decimal places.
+    /// The shortest decimal spelling of a float must be a multiple of the step. `step` is written
+    /// without its decimal point, and has `places` decimal places.
     FloatMultipleOf {
         step: i128,
         places: u8,
@@ -113,12 +117,14 @@ pub(crate) enum Test {
 }
 
 impl Constraint {
-    /// Returns a message to show instead of `breach` if that names a pattern or a bound, which would reveal what values
-    /// the column has.
+    /// Returns a message to show instead of `breach` if that names a pattern or a bound, which
+    /// would reveal what values the column has.
     pub fn masked_breach(&self) -> Option<&'static str> {
         match self.test {
             Test::Matches(_) => Some(DOES_NOT_MATCH),
-            Test::AtLeast(_) | Test::Above(_) | Test::AtMost(_) | Test::Below(_) => Some("is outside its range"),
+            Test::AtLeast(_) | Test::Above(_) | Test::AtMost(_) | Test::Below(_) => {
+                Some("is outside its range")
+            }
             Test::MultipleOf(_)
             | Test::FloatMultipleOf { .. }
             | Test::MinLength(_)
@@ -129,25 +135,34 @@ impl Constraint {
         }
     }
 
-    /// Returns true if this is a bound on integers that the least and the greatest value of `array` both meet. It is a
-    /// shortcut: false does not mean that any value fails.
+    /// Returns true if this is a bound on integers that the least and the greatest value of `array`
+    /// both meet. It is a shortcut: false does not mean that any value fails.
     pub fn is_met_by_extremes(&self, array: &dyn Array) -> bool {
-        let (Test::AtLeast(bound) | Test::Above(bound) | Test::AtMost(bound) | Test::Below(bound)) = &self.test else {
+        let (Test::AtLeast(bound) | Test::Above(bound) | Test::AtMost(bound) | Test::Below(bound)) =
+            &self.test
+        else {
             return false;
         };
         if !matches!(bound, Value::Integer(_)) {
             return false;
         }
-        let Ok(Some([min, max])) = extremes(array, |_| true) else { return false };
+        let Ok(Some([min, max])) = extremes(array, |_| true) else {
+            return false;
+        };
         self.holds(min) && self.holds(max)
     }
 
-    /// Returns whether checking a text costs more than looking it up among those that were checked before.
+    /// Returns whether checking a text costs more than looking it up among those that were checked
+    /// before.
     pub fn is_costly(&self) -> bool {
-        matches!(self.test, Test::Matches(_) | Test::InFormat(_) | Test::Fits(_))
+        matches!(
+            self.test,
+            Test::Matches(_) | Test::InFormat(_) | Test::Fits(_)
+        )
     }
 
-    /// Checks a text as [`Constraint::holds`] does, but tells a breach from a pattern that ran out of budget.
+    /// Checks a text as [`Constraint::holds`] does, but tells a breach from a pattern that ran out
+    /// of budget.
     pub fn check_text(&self, text: &str) -> Result<bool, OverBudget> {
         match &self.test {
             Test::Matches(pattern) => pattern.matches(text),
@@ -159,7 +174,8 @@ impl Constraint {
         }
     }
 
-    /// Returns whether a value meets the condition. A pattern that runs out of budget counts as not met.
+    /// Returns whether a value meets the condition. A pattern that runs out of budget counts as not
+    /// met.
     #[inline]
     pub fn holds(&self, cell: Cell<'_>) -> bool {
         match (&self.test, cell) {
@@ -168,7 +184,9 @@ impl Constraint {
             (Test::AtMost(bound), _) => cell <= bound.as_cell(),
             (Test::Below(bound), _) => cell < bound.as_cell(),
             (Test::MultipleOf(step), Cell::Integer(number)) => number % step == 0,
-            (Test::FloatMultipleOf { step, places }, Cell::Float(float)) => is_float_multiple(float, *step, *places),
+            (Test::FloatMultipleOf { step, places }, Cell::Float(float)) => {
+                is_float_multiple(float, *step, *places)
+            }
             (Test::MinLength(min), Cell::Text(text)) => text.chars().count() as u64 >= *min,
             (Test::MaxLength(max), Cell::Text(text)) => {
                 // A text has no more characters than bytes, so most texts need not be counted.
@@ -176,7 +194,9 @@ impl Constraint {
             }
             (Test::MinLength(min), Cell::Bytes(bytes)) => bytes.len() as u64 >= *min,
             (Test::MaxLength(max), Cell::Bytes(bytes)) => bytes.len() as u64 <= *max,
-            (Test::Fits(_) | Test::Matches(_), Cell::Text(text)) => self.check_text(text) == Ok(true),
+            (Test::Fits(_) | Test::Matches(_), Cell::Text(text)) => {
+                self.check_text(text) == Ok(true)
+            }
             (Test::OneOf(values), _) => values.contains(cell),
             (Test::InFormat(format), Cell::Text(text)) => format.admits(text),
             _ => false,
@@ -186,8 +206,10 @@ impl Constraint {
 
 /// Tests [`Test::FloatMultipleOf`].
 fn is_float_multiple(float: f64, step: i128, places: u8) -> bool {
-    let is_multiple =
-        |written: String| number::scaled(&written, places).is_ok_and(|scaled| scaled.exact && scaled.floor % step == 0);
+    let is_multiple = |written: String| {
+        number::scaled(&written, places)
+            .is_ok_and(|scaled| scaled.exact && scaled.floor % step == 0)
+    };
     if is_multiple(float.to_string()) {
         return true;
     }
@@ -224,14 +246,27 @@ impl Column {
     /// Builds the entry of a map, which is a struct of its key and its value.
     pub(crate) fn map_entry(key: Self, value: Self) -> Self {
         let entry = Self::new("entry", ColumnType::Struct, key.place.clone());
-        Self { required: true, children: vec![Self { required: true, ..key }, value], ..entry }
+        Self {
+            required: true,
+            children: vec![
+                Self {
+                    required: true,
+                    ..key
+                },
+                value,
+            ],
+            ..entry
+        }
     }
 
-    /// Returns the column's Arrow field in typed rows. Every field is nullable there, because a breach of `required` is
-    /// reported as a finding. For the same reason, a map is a list of its entries.
+    /// Returns the column's Arrow field in typed rows. Every field is nullable there, because a
+    /// breach of `required` is reported as a finding. For the same reason, a map is a list of its
+    /// entries.
     pub fn field(&self) -> Field {
         let kind = match (self.kind, self.children.first()) {
-            (ColumnType::Struct, _) => DataType::Struct(self.children.iter().map(Self::field).collect()),
+            (ColumnType::Struct, _) => {
+                DataType::Struct(self.children.iter().map(Self::field).collect())
+            }
             (_, Some(element)) => DataType::List(Arc::new(element.field())),
             (flat, None) => flat.arrow(),
         };
@@ -242,9 +277,15 @@ impl Column {
     pub fn type_name(&self) -> String {
         let inside = match (self.kind, self.children.first()) {
             (_, None) => return self.kind.to_string(),
-            (ColumnType::Map, Some(entry)) => Vec::from_iter(entry.children.iter().map(Self::type_name)),
+            (ColumnType::Map, Some(entry)) => {
+                Vec::from_iter(entry.children.iter().map(Self::type_name))
+            }
             (ColumnType::List, Some(element)) => vec![element.type_name()],
-            _ => Vec::from_iter(self.children.iter().map(|field| format!("{}: {}", field.name, field.type_name()))),
+            _ => Vec::from_iter(
+                self.children
+                    .iter()
+                    .map(|field| format!("{}: {}", field.name, field.type_name())),
+            ),
         };
         format!("{}<{}>", self.kind, inside.join(", "))
     }
@@ -258,7 +299,8 @@ impl Column {
         columns
     }
 
-    /// Reads a value of a column of bytes. [`Column::read`] cannot, because its result borrows from the text.
+    /// Reads a value of a column of bytes. [`Column::read`] cannot, because its result borrows from
+    /// the text.
     pub fn read_bytes(&self, text: &str) -> Result<Vec<u8>, ConversionError> {
         self.bytes_encoding.decode(text.trim_ascii())
     }
@@ -273,9 +315,13 @@ impl Column {
         self.time_text.assumed_zone.is_some()
     }
 
-    /// Reads a value in its standard spelling, whatever the column's `format`. The column's default zone still applies.
+    /// Reads a value in its standard spelling, whatever the column's `format`. The column's default
+    /// zone still applies.
     pub fn read_standard<'a>(&self, text: &'a str) -> Result<Cell<'a>, ConversionError> {
-        let iso = TimeText { assumed_zone: self.time_text.assumed_zone, ..TimeText::default() };
+        let iso = TimeText {
+            assumed_zone: self.time_text.assumed_zone,
+            ..TimeText::default()
+        };
         self.kind.read_as(&iso, text)
     }
 
@@ -285,10 +331,12 @@ impl Column {
             Test::OneOf(values) => values.contains(Cell::Text(text)),
             _ => false,
         };
-        self.constraints.iter().any(lists_text) || self.listed_texts.iter().any(|listed| listed == text)
+        self.constraints.iter().any(lists_text)
+            || self.listed_texts.iter().any(|listed| listed == text)
     }
 
-    /// Returns the epoch from which numbers in this column of dates or timestamps count, if the contract states one.
+    /// Returns the epoch from which numbers in this column of dates or timestamps count, if the
+    /// contract states one.
     pub fn epoch(&self) -> Option<crate::Epoch> {
         self.time_text.epoch.map(|(epoch, _)| epoch)
     }
@@ -298,7 +346,8 @@ impl Column {
         self.time_text.format.is_some()
     }
 
-    /// Reads a value as this column's contract says it is written. The result is exact, or it is refused.
+    /// Reads a value as this column's contract says it is written. The result is exact, or it is
+    /// refused.
     #[inline]
     pub fn read<'a>(&self, text: &'a str) -> Result<Cell<'a>, ConversionError> {
         self.kind.read_as(&self.time_text, text)
@@ -312,12 +361,18 @@ impl ColumnType {
     }
 
     #[inline]
-    pub(crate) fn read_as<'a>(self, time_text: &TimeText, text: &'a str) -> Result<Cell<'a>, ConversionError> {
+    pub(crate) fn read_as<'a>(
+        self,
+        time_text: &TimeText,
+        text: &'a str,
+    ) -> Result<Cell<'a>, ConversionError> {
         let trimmed = text.trim_ascii();
         Ok(match self {
             Self::String => Cell::Text(text),
             Self::Uuid if StringFormat::Uuid.admits(trimmed) => Cell::Text(trimmed),
-            Self::Uuid => return Err("is not a UUID like 53581432-6c55-4ba2-a65f-72344a91553a".into()),
+            Self::Uuid => {
+                return Err("is not a UUID like 53581432-6c55-4ba2-a65f-72344a91553a".into());
+            }
             Self::Json => {
                 json_text::validate(text)?;
                 Cell::Text(text)
@@ -330,7 +385,9 @@ impl ColumnType {
             Self::Long => Cell::Integer(number::integer(trimmed, 64)?),
             Self::Float => Cell::Float(number::float::<f32>(trimmed)?),
             Self::Double => Cell::Float(number::float::<f64>(trimmed)?),
-            Self::Decimal { precision, scale } => Cell::Integer(number::decimal(trimmed, precision, scale)?),
+            Self::Decimal { precision, scale } => {
+                Cell::Integer(number::decimal(trimmed, precision, scale)?)
+            }
             Self::Date => Cell::Integer(time_text.date(trimmed)?.into()),
             Self::Time => Cell::Integer(time_text.time(trimmed)?.into()),
             Self::Timestamp => Cell::Integer(time_text.local(trimmed)?.into()),
@@ -338,7 +395,8 @@ impl ColumnType {
         })
     }
 
-    /// Returns the Arrow type of a flat column. A nested type depends on its children, so use [`Column::field`] for it.
+    /// Returns the Arrow type of a flat column. A nested type depends on its children, so use
+    /// [`Column::field`] for it.
     pub fn arrow(self) -> DataType {
         match self {
             Self::Boolean => DataType::Boolean,
@@ -346,7 +404,9 @@ impl ColumnType {
             Self::Long => DataType::Int64,
             Self::Float => DataType::Float32,
             Self::Double => DataType::Float64,
-            Self::Decimal { precision, scale } => DataType::Decimal128(precision, scale.cast_signed()),
+            Self::Decimal { precision, scale } => {
+                DataType::Decimal128(precision, scale.cast_signed())
+            }
             Self::Date => DataType::Date32,
             Self::Time => DataType::Time64(TimeUnit::Microsecond),
             Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
@@ -357,16 +417,18 @@ impl ColumnType {
         }
     }
 
-    /// Returns the type that can hold every value of an Arrow type, such as the type of a computed column.
+    /// Returns the type that can hold every value of an Arrow type, such as the type of a computed
+    /// column.
     pub fn from_arrow(arrow: &DataType) -> Option<Self> {
         Some(match arrow {
             DataType::Boolean => Self::Boolean,
             integer if integer.is_integer() => Self::Long,
             DataType::Float32 => Self::Float,
             DataType::Float64 => Self::Double,
-            DataType::Decimal128(precision, scale) => {
-                Self::Decimal { precision: *precision, scale: (*scale).try_into().ok()? }
-            }
+            DataType::Decimal128(precision, scale) => Self::Decimal {
+                precision: *precision,
+                scale: (*scale).try_into().ok()?,
+            },
             DataType::Date32 | DataType::Date64 => Self::Date,
             DataType::Time32(_) | DataType::Time64(_) => Self::Time,
             DataType::Timestamp(_, None) => Self::Timestamp,
@@ -385,7 +447,10 @@ impl ColumnType {
     }
 
     pub fn is_numeric(self) -> bool {
-        matches!(self, Self::Int | Self::Long | Self::Float | Self::Double | Self::Decimal { .. })
+        matches!(
+            self,
+            Self::Int | Self::Long | Self::Float | Self::Double | Self::Decimal { .. }
+        )
     }
 }
 

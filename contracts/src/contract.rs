@@ -40,7 +40,8 @@ pub struct Contract {
     pub frequency: Option<Duration>,
 }
 
-/// A foreign key: where none of these columns is null, their values must be those of a row in another table.
+/// A foreign key: where none of these columns is null, their values must be those of a row in
+/// another table.
 #[derive(Debug, Clone)]
 pub struct Relationship {
     /// The positions of the referring columns among the contract's columns.
@@ -54,8 +55,8 @@ pub struct Relationship {
 }
 
 impl Contract {
-    /// Reads one object of a contract, and fails on any rule that could not be enforced. `object` may be left out if
-    /// the contract has only one.
+    /// Reads one object of a contract, and fails on any rule that could not be enforced. `object`
+    /// may be left out if the contract has only one.
     pub fn parse(source: &Source, object: Option<&str>) -> Result<Self> {
         let names = Self::objects(source)?;
         let chosen = choose_object(source, &names, object)?;
@@ -76,7 +77,8 @@ impl Contract {
         odcs::object_names(&root)
     }
 
-    /// Returns a contract that has no columns yet. A sample is read under it to find out which columns the sample has.
+    /// Returns a contract that has no columns yet. A sample is read under it to find out which
+    /// columns the sample has.
     pub fn blank() -> Self {
         Self::named(&Source::new("a draft", Vec::new()), "")
     }
@@ -99,11 +101,18 @@ impl Contract {
         }
     }
 
-    /// Adapts the contract to the files of a whole table, which also have the two columns that give a row's origin.
+    /// Adapts the contract to the files of a whole table, which also have the two columns that give
+    /// a row's origin.
     pub fn for_stored_rows(mut self) -> Self {
-        for (name, kind) in [(DELIVERY_COLUMN, ColumnType::String), (RECORD_COLUMN, ColumnType::Long)] {
+        for (name, kind) in [
+            (DELIVERY_COLUMN, ColumnType::String),
+            (RECORD_COLUMN, ColumnType::Long),
+        ] {
             let column = Column::new(name, kind, self.source.name.clone());
-            self.columns.push(Column { required: true, ..column });
+            self.columns.push(Column {
+                required: true,
+                ..column
+            });
         }
         self
     }
@@ -114,22 +123,29 @@ impl Contract {
 
     /// Returns the names of the columns at these positions.
     pub fn names(&self, positions: &[usize]) -> Vec<String> {
-        positions.iter().map(|&position| self.columns[position].name.clone()).collect()
+        positions
+            .iter()
+            .map(|&position| self.columns[position].name.clone())
+            .collect()
     }
 
     /// Returns the Arrow schema of typed rows.
     pub fn arrow_schema(&self) -> SchemaRef {
-        Arc::new(Schema::new(self.columns.iter().map(Column::field).collect::<Vec<_>>()))
+        Arc::new(Schema::new(
+            self.columns.iter().map(Column::field).collect::<Vec<_>>(),
+        ))
     }
 
-    /// Returns the label of each column whose classification restricts who may see it. The classification of a nested
-    /// field counts for its whole column.
+    /// Returns the label of each column whose classification restricts who may see it. The
+    /// classification of a nested field counts for its whole column.
     pub fn classified(&self, scheme: &LabelScheme) -> Result<BTreeMap<String, Label>> {
         let mut labels = BTreeMap::<String, Label>::new();
         for column in &self.columns {
             for classification in &column.classifications {
                 let place = format!("{}: the classification of {}", column.place, column.name);
-                let label = scheme.parse(classification).map_err(|error| error.at(place))?;
+                let label = scheme
+                    .parse(classification)
+                    .map_err(|error| error.at(place))?;
                 if !label.is_lowest() {
                     labels
                         .entry(column.name.clone())
@@ -142,13 +158,17 @@ impl Contract {
     }
 }
 
-/// Picks the `wanted` object from a contract's object `names`, or the only one if none is asked for.
-fn choose_object<'a>(source: &Source, names: &'a [String], wanted: Option<&'a str>) -> Result<&'a str> {
+/// Picks the `wanted` object from a contract's object `names`, or the only one if none is asked
+/// for.
+fn choose_object<'a>(
+    source: &Source,
+    names: &'a [String],
+    wanted: Option<&'a str>,
+) -> Result<&'a str> {
     let invalid = |problem: &str| Error::invalid(problem).at(&source.name);
     match (wanted, names) {
-        (_, []) => {
-            Err(invalid("the contract describes no columns").hint("add an object with `properties` under `schema`"))
-        }
+        (_, []) => Err(invalid("the contract describes no columns")
+            .hint("add an object with `properties` under `schema`")),
         (None, [only]) => Ok(only.as_str()),
         (None, _) => {
             let hint = format!(
@@ -174,7 +194,10 @@ pub(crate) fn check_name(node: &Node, name: &str, earlier: &[Column]) -> Result<
         "a column needs a name".to_owned()
     } else if [DELIVERY_COLUMN, RECORD_COLUMN].contains(&folded.as_str()) {
         format!("icelock itself adds the column {folded}")
-    } else if earlier.iter().any(|column| column.name.to_lowercase() == folded) {
+    } else if earlier
+        .iter()
+        .any(|column| column.name.to_lowercase() == folded)
+    {
         format!("the column {name} is declared twice")
     } else {
         return Ok(());
@@ -182,17 +205,29 @@ pub(crate) fn check_name(node: &Node, name: &str, earlier: &[Column]) -> Result<
     Err(node.error(problem).hint("rename the column"))
 }
 
-/// Builds the error for a rule that icelock cannot enforce. Such a contract is refused, because a rule that is
-/// skipped would look like a rule that passed.
+/// Builds the error for a rule that icelock cannot enforce. Such a contract is refused, because a
+/// rule that is skipped would look like a rule that passed.
 pub(crate) fn unenforceable(node: &Node, what: impl std::fmt::Display) -> Error {
     node.error(format!("icelock cannot enforce {what}"))
 }
 
-/// Returns the position of the column that has this name or, failing that, this id. An error points at `node`.
+/// Returns the position of the column that has this name or, failing that, this id. An error points
+/// at `node`.
 pub(crate) fn find_column(node: &Node, name: &str, columns: &[Column]) -> Result<usize> {
-    let by_id = || columns.iter().position(|column| column.id.as_deref() == Some(name));
-    columns.iter().position(|column| column.name == name).or_else(by_id).ok_or_else(|| {
-        node.error(format!("the contract has no column {name}"))
-            .hint(text::suggest(name, columns.iter().map(|column| column.name.as_str())))
-    })
+    let by_id = || {
+        columns
+            .iter()
+            .position(|column| column.id.as_deref() == Some(name))
+    };
+    columns
+        .iter()
+        .position(|column| column.name == name)
+        .or_else(by_id)
+        .ok_or_else(|| {
+            node.error(format!("the contract has no column {name}"))
+                .hint(text::suggest(
+                    name,
+                    columns.iter().map(|column| column.name.as_str()),
+                ))
+        })
 }

@@ -7,9 +7,12 @@ use icelock_base::Result;
 
 use crate::{Cell, each_cell, vectorized};
 
-/// Returns the least and the greatest value, or `None` if there is nothing to compare. A float is compared only if
-/// `include_float` accepts it, and bytes are never compared.
-pub fn extremes<'a>(array: &'a dyn Array, include_float: impl Fn(f64) -> bool) -> Result<Option<[Cell<'a>; 2]>> {
+/// Returns the least and the greatest value, or `None` if there is nothing to compare. A float is
+/// compared only if `include_float` accepts it, and bytes are never compared.
+pub fn extremes<'a>(
+    array: &'a dyn Array,
+    include_float: impl Fn(f64) -> bool,
+) -> Result<Option<[Cell<'a>; 2]>> {
     Ok(match array.data_type() {
         DataType::Int32 => integer_extremes::<Int32Type>(array),
         DataType::Int64 => integer_extremes::<Int64Type>(array),
@@ -21,7 +24,10 @@ pub fn extremes<'a>(array: &'a dyn Array, include_float: impl Fn(f64) -> bool) -
 }
 
 /// Compares the values cell by cell, which works for any type.
-fn cell_extremes<'a>(array: &'a dyn Array, include_float: impl Fn(f64) -> bool) -> Result<Option<[Cell<'a>; 2]>> {
+fn cell_extremes<'a>(
+    array: &'a dyn Array,
+    include_float: impl Fn(f64) -> bool,
+) -> Result<Option<[Cell<'a>; 2]>> {
     let mut ends: Option<[Cell<'a>; 2]> = None;
     each_cell(array, |_, cell| match (&mut ends, cell) {
         (_, Cell::Float(number)) if !include_float(number) => {}
@@ -34,7 +40,9 @@ fn cell_extremes<'a>(array: &'a dyn Array, include_float: impl Fn(f64) -> bool) 
     Ok(ends)
 }
 
-fn integer_extremes<T: ArrowPrimitiveType<Native: Into<i128> + Ord>>(array: &dyn Array) -> Option<[Cell<'static>; 2]> {
+fn integer_extremes<T: ArrowPrimitiveType<Native: Into<i128> + Ord>>(
+    array: &dyn Array,
+) -> Option<[Cell<'static>; 2]> {
     let array = array.as_primitive::<T>();
     let ends = match array.values().first() {
         Some(first) if array.null_count() == 0 => vectorized(
@@ -56,8 +64,8 @@ fn integer_extremes<T: ArrowPrimitiveType<Native: Into<i128> + Ord>>(array: &dyn
 
 /// Returns the least and the greatest text, or `None` if the array has only nulls.
 ///
-/// Most texts differ from both of those in their first eight bytes, which compare as one number. Whole texts are
-/// compared only when that does not rule a text out.
+/// Most texts differ from both of those in their first eight bytes, which compare as one number.
+/// Whole texts are compared only when that does not rule a text out.
 pub fn text_extremes(array: &StringArray) -> Option<[Cell<'_>; 2]> {
     let bytes = array.value_data();
     let offsets = array.value_offsets();
@@ -68,7 +76,8 @@ pub fn text_extremes(array: &StringArray) -> Option<[Cell<'_>; 2]> {
     let mut high = low;
     for row in rows {
         let key = TextKey::new(bytes, offsets, row);
-        // Using `&` and `|` on the keys leaves only one branch for each end, and it is seldom taken.
+        // Using `&` and `|` on the keys leaves only one branch for each end, and it is seldom
+        // taken.
         let may_be_lower = (key.prefix < low.prefix) | key.is_tied_with(low);
         if may_be_lower && array.value(row) < array.value(low.row) {
             low = key;
@@ -78,7 +87,10 @@ pub fn text_extremes(array: &StringArray) -> Option<[Cell<'_>; 2]> {
             high = key;
         }
     }
-    Some([Cell::Text(array.value(low.row)), Cell::Text(array.value(high.row))])
+    Some([
+        Cell::Text(array.value(low.row)),
+        Cell::Text(array.value(high.row)),
+    ])
 }
 
 /// A summary of the text in one row that is quick to compare.
@@ -104,13 +116,18 @@ impl TextKey {
 
         // The bytes after a short text belong to the next rows, so they are masked out.
         let mask = !u64::MAX.unbounded_shr(8 * length.min(8) as u32);
-        Self { prefix: u64::from_be_bytes(first_eight) & mask, capped_length: length.min(9), row }
+        Self {
+            prefix: u64::from_be_bytes(first_eight) & mask,
+            capped_length: length.min(9),
+            row,
+        }
     }
 
     /// Returns whether the two texts have the same prefix and yet may differ.
     #[inline(always)]
     fn is_tied_with(self, other: Self) -> bool {
-        (self.prefix == other.prefix) & ((self.capped_length != other.capped_length) | (self.capped_length > 8))
+        (self.prefix == other.prefix)
+            & ((self.capped_length != other.capped_length) | (self.capped_length > 8))
     }
 }
 
@@ -120,8 +137,19 @@ mod tests {
 
     #[test]
     fn texts_are_ordered_by_all_their_bytes() {
-        let texts =
-            ["", "\0", "a", "a\0", "abcdefg", "abcdefgh", "abcdefgh\0", "abcdefghi", "abcdefghz", "é"].map(Some);
+        let texts = [
+            "",
+            "\0",
+            "a",
+            "a\0",
+            "abcdefg",
+            "abcdefgh",
+            "abcdefgh\0",
+            "abcdefghi",
+            "abcdefghz",
+            "é",
+        ]
+        .map(Some);
         let all = || texts.iter().chain(&[None]).copied();
         for some in all().flat_map(|a| all().flat_map(move |b| all().map(move |c| [a, b, c]))) {
             let array = StringArray::from_iter([Some("zz")].into_iter().chain(some));
@@ -131,7 +159,11 @@ mod tests {
                 (Some(&low), Some(&high)) => Some([Cell::Text(low), Cell::Text(high)]),
                 _ => None,
             };
-            assert_eq!(extremes(&array.slice(1, 3), |_| true).unwrap(), expected, "{some:?}");
+            assert_eq!(
+                extremes(&array.slice(1, 3), |_| true).unwrap(),
+                expected,
+                "{some:?}"
+            );
         }
     }
 }

@@ -20,7 +20,8 @@ pub enum JsonText {
 
 /// Fails unless the text is JSON in which no object has a key twice.
 ///
-/// Readers differ on which value of a repeated key counts, so a rule could pass one and a query use the other.
+/// Readers differ on which value of a repeated key counts, so a rule could pass one and a query use
+/// the other.
 pub fn validate(text: &str) -> Result<(), ConversionError> {
     match serde_json::from_str::<UniqueKeys>(text) {
         Ok(UniqueKeys) => Ok(()),
@@ -46,7 +47,14 @@ macro_rules! accept_scalars {
 impl<'de> Visitor<'de> for UniqueKeys {
     type Value = Self;
 
-    accept_scalars!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+    accept_scalars!(
+        visit_unit(),
+        visit_bool(bool),
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_f64(f64),
+        visit_str(&str)
+    );
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("JSON")

@@ -1,20 +1,24 @@
-//! Reads a data contract (ODCS version 3, or a JSON Schema) into one form in which every rule can be enforced.
+//! Reads a data contract (ODCS version 3, or a JSON Schema) into one form in which every rule can
+//! be enforced.
 //!
-//! A contract that has a rule which icelock cannot enforce is refused, because a rule that is skipped would look like
-//! a rule that passed. The resulting types also say what each rule means for a single value: they convert text to a
-//! column's type, exactly or not at all, and test the column's constraints. The `validators` crate applies them to
-//! delivered files.
+//! A contract that has a rule which icelock cannot enforce is refused, because a rule that is
+//! skipped would look like a rule that passed. The resulting types also say what each rule means
+//! for a single value: they convert text to a column's type, exactly or not at all, and test the
+//! column's constraints. The `validators` crate applies them to delivered files.
 //!
-//! This crate works only on what its caller hands it in memory: a contract's text, single values and Arrow arrays. It
-//! may not read or write files, use the network or touch the ledger. In particular, it never opens a file or a URL
-//! that a contract refers to.
+//! This crate works only on what its caller hands it in memory: a contract's text, single values
+//! and Arrow arrays. It may not read or write files, use the network or touch the ledger. In
+//! particular, it never opens a file or a URL that a contract refers to.
 //!
-//! Start with [`Contract::parse`] in `contract.rs`, and then read [`Column`] in `column.rs`. After those:
+//! Start with [`Contract::parse`] in `contract.rs`, and then read [`Column`] in `column.rs`. After
+//! those:
 //!
 //! - `odcs/` and `json_schema/` turn the two contract languages into a [`Contract`].
 //! - `reading/` holds the settings that say how a feed's files and values are written.
-//! - `number.rs`, `time.rs` and `bytes.rs` convert text to values, and `pattern/` matches regular expressions.
-//! - `quality.rs` holds the rules about a whole delivery, and `compare.rs` finds where a new version is weaker.
+//! - `number.rs`, `time.rs` and `bytes.rs` convert text to values, and `pattern/` matches regular
+//!   expressions.
+//! - `quality.rs` holds the rules about a whole delivery, and `compare.rs` finds where a new
+//!   version is weaker.
 
 mod bytes;
 mod cell;

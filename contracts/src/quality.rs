@@ -1,4 +1,5 @@
-//! A contract's quality rules, each of which measures a whole delivery and says what the result must be.
+//! A contract's quality rules, each of which measures a whole delivery and says what the result
+//! must be.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -40,7 +41,8 @@ pub enum Measure {
         valid: Option<ValueSet>,
         pattern: Option<Pattern>,
     },
-    /// The number of rows beyond the first with the same values. A row whose values are all null repeats nothing.
+    /// The number of rows beyond the first with the same values. A row whose values are all null
+    /// repeats nothing.
     Duplicates {
         columns: Vec<usize>,
     },
@@ -70,22 +72,33 @@ pub(crate) enum Expectation {
 impl QualityRule {
     /// Returns whether a measured number meets all of the rule's expectations.
     pub fn accepts(&self, measured: f64) -> bool {
-        !measured.is_nan() && self.expectations.iter().all(|expectation| expectation.accepts(measured))
+        !measured.is_nan()
+            && self
+                .expectations
+                .iter()
+                .all(|expectation| expectation.accepts(measured))
     }
 
     /// Returns the expectations in words, such as `must be less than 6%`.
     pub fn requirement(&self) -> String {
         let unit = if self.in_percent { "%" } else { "" };
-        let phrases = self.expectations.iter().map(|expectation| expectation.describe(unit));
+        let phrases = self
+            .expectations
+            .iter()
+            .map(|expectation| expectation.describe(unit));
         format!("must {}", phrases.collect::<Vec<_>>().join(" and "))
     }
 
     /// Builds a finding that has the rule's column and severity.
     pub fn finding(&self, problem: impl Into<String>) -> Finding {
-        Finding { column: self.column.clone(), ..Finding::new(Check::Quality, self.severity, problem) }
+        Finding {
+            column: self.column.clone(),
+            ..Finding::new(Check::Quality, self.severity, problem)
+        }
     }
 
-    /// Evaluates a measure that counts rows. Returns the result in words, and a finding if the rule is broken.
+    /// Evaluates a measure that counts rows. Returns the result in words, and a finding if the rule
+    /// is broken.
     pub fn evaluate_count(&self, count: u64, rows: u64) -> (String, Option<Finding>) {
         let noun = match self.measure {
             Measure::Nulls { .. } => "null",
@@ -95,10 +108,23 @@ impl QualityRule {
             Measure::RowCount | Measure::Sql { .. } | Measure::Text { .. } => "row",
         };
         let percent = count as f64 * 100.0 / rows.max(1) as f64;
-        let share = if self.in_percent { format!(" ({percent:.2}%)") } else { String::new() };
-        let result = format!("{}: {}{share}; {}", self.name, text::counted(count, noun), self.requirement());
+        let share = if self.in_percent {
+            format!(" ({percent:.2}%)")
+        } else {
+            String::new()
+        };
+        let result = format!(
+            "{}: {}{share}; {}",
+            self.name,
+            text::counted(count, noun),
+            self.requirement()
+        );
 
-        let measured = if self.in_percent { percent } else { count as f64 };
+        let measured = if self.in_percent {
+            percent
+        } else {
+            count as f64
+        };
         if self.accepts(measured) {
             return (result, None);
         }
@@ -129,8 +155,12 @@ impl Expectation {
             Self::AtLeast(value) => format!("be at least {value}{unit}"),
             Self::Below(value) => format!("be less than {value}{unit}"),
             Self::AtMost(value) => format!("be at most {value}{unit}"),
-            Self::Between(low, high) => format!("be more than {low}{unit} and less than {high}{unit}"),
-            Self::NotBetween(low, high) => format!("be at most {low}{unit} or at least {high}{unit}"),
+            Self::Between(low, high) => {
+                format!("be more than {low}{unit} and less than {high}{unit}")
+            }
+            Self::NotBetween(low, high) => {
+                format!("be at most {low}{unit} or at least {high}{unit}")
+            }
         }
     }
 }

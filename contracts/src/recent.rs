@@ -2,14 +2,15 @@
 
 use arrow::array::StringArray;
 
-/// A direct-mapped cache. Each key belongs to one slot, which holds the last result that was computed for it. If
-/// another key has taken the slot since, the result is computed again.
+/// A direct-mapped cache. Each key belongs to one slot, which holds the last result that was
+/// computed for it. If another key has taken the slot since, the result is computed again.
 pub struct RecentCache<K> {
     /// The number of slots is a power of two.
     slots: Box<[Option<(K, u32)>]>,
 }
 
-/// A text of up to 23 bytes, packed with its length into three words so that it compares without a loop.
+/// A text of up to 23 bytes, packed with its length into three words so that it compares without a
+/// loop.
 #[derive(Clone, Copy, Eq)]
 pub struct ShortText([u64; 3]);
 
@@ -24,14 +25,17 @@ impl<K: CacheKey> RecentCache<K> {
 
     /// Creates a cache that is sized for a column of so many rows.
     pub fn new(rows: usize) -> Self {
-        Self { slots: vec![None; rows.next_power_of_two().min(Self::MAX_SLOTS)].into() }
+        Self {
+            slots: vec![None; rows.next_power_of_two().min(Self::MAX_SLOTS)].into(),
+        }
     }
 
     /// Returns the cached result for `key`, or computes and caches it.
     #[inline(always)]
     pub fn get_or_compute(&mut self, key: K, compute: impl FnOnce() -> u32) -> u32 {
         // Multiplying by the golden ratio spreads neighbouring numbers evenly.
-        let hash = key.fold_to_word().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - Self::MAX_SLOTS.ilog2());
+        let hash = key.fold_to_word().wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            >> (64 - Self::MAX_SLOTS.ilog2());
         let index = hash as usize & (self.slots.len() - 1);
         match &mut self.slots[index] {
             Some((cached_key, result)) if *cached_key == key => *result,
@@ -45,9 +49,15 @@ impl<K: CacheKey> RecentCache<K> {
 }
 
 impl RecentCache<ShortText> {
-    /// Returns the cached result for the text in `row`, or computes it. The result for a long text is never cached.
+    /// Returns the cached result for the text in `row`, or computes it. The result for a long text
+    /// is never cached.
     #[inline(always)]
-    pub fn get_or_compute_for_row(&mut self, texts: &StringArray, row: usize, compute: impl FnOnce() -> u32) -> u32 {
+    pub fn get_or_compute_for_row(
+        &mut self,
+        texts: &StringArray,
+        row: usize,
+        compute: impl FnOnce() -> u32,
+    ) -> u32 {
         let start = texts.value_offsets()[row] as usize;
         let end = texts.value_offsets()[row + 1] as usize;
         match ShortText::at_start_of(&texts.value_data()[start..], end - start) {
@@ -71,8 +81,8 @@ impl ShortText {
         masks
     };
 
-    /// Packs the first `length` of `bytes`. Returns `None` if the text is too long, and also if `bytes` ends so soon
-    /// that three whole words cannot be read.
+    /// Packs the first `length` of `bytes`. Returns `None` if the text is too long, and also if
+    /// `bytes` ends so soon that three whole words cannot be read.
     #[inline(always)]
     fn at_start_of(bytes: &[u8], length: usize) -> Option<Self> {
         let masks = Self::MASKS.get(length)?;
@@ -86,7 +96,8 @@ impl ShortText {
 impl PartialEq for ShortText {
     #[inline(always)]
     fn eq(&self, other: &Self) -> bool {
-        let differing_bits = (self.0[0] ^ other.0[0]) | (self.0[1] ^ other.0[1]) | (self.0[2] ^ other.0[2]);
+        let differing_bits =
+            (self.0[0] ^ other.0[0]) | (self.0[1] ^ other.0[1]) | (self.0[2] ^ other.0[2]);
         differing_bits == 0
     }
 }
@@ -113,7 +124,9 @@ mod tests {
     #[test]
     fn texts_that_differ_in_one_byte_or_in_length_keep_their_own_answers() {
         let changed = |length| {
-            (0..=length).map(move |at| String::from_iter((0..length).map(|n| ['\0', 'a'][usize::from(n == at)])))
+            (0..=length).map(move |at| {
+                String::from_iter((0..length).map(|n| ['\0', 'a'][usize::from(n == at)]))
+            })
         };
         let distinct = Vec::from_iter((0..30).flat_map(changed));
         let texts = StringArray::from_iter_values(distinct.iter().flat_map(|text| [text, text]));
@@ -127,7 +140,10 @@ mod tests {
                 });
                 assert_eq!(answer, row as u32 / 2);
             }
-            let long = distinct.iter().filter(|text| text.len() >= ShortText::BYTES).count();
+            let long = distinct
+                .iter()
+                .filter(|text| text.len() >= ShortText::BYTES)
+                .count();
             assert_eq!(asked, distinct.len() + long);
         }
     }

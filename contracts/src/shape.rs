@@ -9,7 +9,8 @@ use icelock_base::{Result, text};
 
 use crate::{Column, ColumnType, json_of};
 
-/// Conditions on a nested value as a whole. A struct's members are those of its fields that have a value.
+/// Conditions on a nested value as a whole. A struct's members are those of its fields that have a
+/// value.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Shape {
     pub(crate) min_count: Option<u64>,
@@ -20,17 +21,24 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// Says what is wrong with having `count` members, if anything. `noun` is what the message calls a member.
+    /// Says what is wrong with having `count` members, if anything. `noun` is what the message
+    /// calls a member.
     fn count_breach(&self, count: usize, noun: &str) -> Option<String> {
         if let Some(fewest) = self.min_count
             && (count as u64) < fewest
         {
-            return Some(format!("has {}, and needs at least {fewest}", text::counted(count, noun)));
+            return Some(format!(
+                "has {}, and needs at least {fewest}",
+                text::counted(count, noun)
+            ));
         }
         if let Some(most) = self.max_count
             && count as u64 > most
         {
-            return Some(format!("has {}, and may have at most {most}", text::counted(count, noun)));
+            return Some(format!(
+                "has {}, and may have at most {most}",
+                text::counted(count, noun)
+            ));
         }
         None
     }
@@ -46,7 +54,10 @@ impl Column {
 
         // Typed rows hold a map as a list of its entries, so only a struct is not a list.
         let Some(lists) = array.as_list_opt::<i32>() else {
-            let fields = array.as_struct_opt().map(|structs| structs.columns()).unwrap_or_default();
+            let fields = array
+                .as_struct_opt()
+                .map(|structs| structs.columns())
+                .unwrap_or_default();
             let count = fields.iter().filter(|field| field.is_valid(row)).count();
             return Ok(shape.count_breach(count, "value"));
         };
@@ -55,7 +66,9 @@ impl Column {
             return Ok(Some(breach));
         }
 
-        let Some(element) = self.children.first() else { return Ok(None) };
+        let Some(element) = self.children.first() else {
+            return Ok(None);
+        };
         if self.kind == ColumnType::Map {
             let keys = items.as_struct().column(0);
             if has_duplicates(&element.children[0], keys)? {
@@ -82,7 +95,14 @@ fn has_duplicates(column: &Column, values: &dyn Array) -> Result<bool> {
 
 /// Returns whether a vector has length 1, to within the precision that 16-bit floats can keep.
 fn has_unit_length(vector: &dyn Array) -> bool {
-    let Ok(vector) = cast(vector, &DataType::Float64) else { return false };
-    let squares: f64 = vector.as_primitive::<Float64Type>().iter().flatten().map(|part| part * part).sum();
+    let Ok(vector) = cast(vector, &DataType::Float64) else {
+        return false;
+    };
+    let squares: f64 = vector
+        .as_primitive::<Float64Type>()
+        .iter()
+        .flatten()
+        .map(|part| part * part)
+        .sum();
     (squares.sqrt() - 1.0).abs() < 0.01
 }

@@ -32,7 +32,8 @@ pub(crate) struct Parts {
     pub offset_seconds: Option<i32>,
     /// Whether the fraction of a second has a digit other than zero beyond the ninth.
     pub finer_than_nanos: bool,
-    /// Whether the text is a count from the Unix epoch, which is in UTC although it states no offset.
+    /// Whether the text is a count from the Unix epoch, which is in UTC although it states no
+    /// offset.
     pub counts_in_utc: bool,
 }
 
@@ -40,8 +41,15 @@ impl TimeText {
     /// Reads a date, as days since 1970.
     pub fn date(&self, text: &str) -> Result<i32, ConversionError> {
         match self.parts(text)? {
-            Some(Parts { date: Some(date), time: None, offset_seconds: None, .. }) => Ok(days_since_1970(date)),
-            Some(Parts { date: Some(_), .. }) => Err("has a time of day, and the column holds dates".into()),
+            Some(Parts {
+                date: Some(date),
+                time: None,
+                offset_seconds: None,
+                ..
+            }) => Ok(days_since_1970(date)),
+            Some(Parts { date: Some(_), .. }) => {
+                Err("has a time of day, and the column holds dates".into())
+            }
             _ => Err(self.format_error(text, "a date", "2024-03-31")),
         }
     }
@@ -49,7 +57,14 @@ impl TimeText {
     /// Reads a time of day, as microseconds since midnight.
     pub fn time(&self, text: &str) -> Result<i64, ConversionError> {
         match self.parts(text)? {
-            Some(parts @ Parts { date: None, time: Some(_), offset_seconds: None, .. }) => parts.micros_of_day(),
+            Some(
+                parts @ Parts {
+                    date: None,
+                    time: Some(_),
+                    offset_seconds: None,
+                    ..
+                },
+            ) => parts.micros_of_day(),
             _ => Err(self.format_error("", "a time of day", "17:05:00")),
         }
     }
@@ -57,17 +72,29 @@ impl TimeText {
     /// Reads a timestamp that has no zone, as microseconds since 1970.
     pub fn local(&self, text: &str) -> Result<i64, ConversionError> {
         match self.parts(text)? {
-            Some(parts @ Parts { date: Some(date), offset_seconds: None, .. }) => parts.micros_on(date),
-            Some(Parts { date: Some(_), .. }) => {
-                Err("has a time zone, which would be lost: the contract does not set `timezone: true`".into())
-            }
+            Some(
+                parts @ Parts {
+                    date: Some(date),
+                    offset_seconds: None,
+                    ..
+                },
+            ) => parts.micros_on(date),
+            Some(Parts { date: Some(_), .. }) => Err(
+                "has a time zone, which would be lost: the contract does not set `timezone: true`"
+                    .into(),
+            ),
             _ => Err(self.format_error(text, "a timestamp", "2024-03-31T17:05:00")),
         }
     }
 
     /// Reads a timestamp that has a stated or an assumed zone, as microseconds since 1970 in UTC.
     pub fn instant(&self, text: &str) -> Result<i64, ConversionError> {
-        let Some(parts @ Parts { date: Some(date), .. }) = self.parts(text)? else {
+        let Some(
+            parts @ Parts {
+                date: Some(date), ..
+            },
+        ) = self.parts(text)?
+        else {
             return Err(self.format_error(text, "a timestamp", "2024-03-31T17:05:00Z"));
         };
         let local = parts.micros_on(date)?;
@@ -75,12 +102,15 @@ impl TimeText {
             (Some(offset), _) => offset,
             _ if parts.counts_in_utc => 0,
             (None, Some(zone)) => offset_in_zone(zone, date, parts.time.unwrap_or_default())?,
-            (None, None) => return Err("has no time zone: end it with Z or an offset such as +02:00".into()),
+            (None, None) => {
+                return Err("has no time zone: end it with Z or an offset such as +02:00".into());
+            }
         };
         Ok(local - i64::from(offset) * MICROS_PER_SECOND)
     }
 
-    /// Splits a text into its parts. Returns `None` for a text that is not written in this notation at all.
+    /// Splits a text into its parts. Returns `None` for a text that is not written in this notation
+    /// at all.
     #[inline]
     fn parts(&self, text: &str) -> Result<Option<Parts>, ConversionError> {
         let written = match &self.format {
@@ -92,7 +122,9 @@ impl TimeText {
         }
 
         // The text may still be a count since the column's epoch.
-        let Some((epoch, unit)) = self.epoch else { return Ok(None) };
+        let Some((epoch, unit)) = self.epoch else {
+            return Ok(None);
+        };
         if !is_number(text) {
             return Ok(None);
         }
@@ -100,23 +132,29 @@ impl TimeText {
         let is_midnight = moment.time() == NaiveTime::MIN;
         Ok(Some(Parts {
             date: Some(moment.date()),
-            time: if is_midnight { None } else { Some(moment.time()) },
+            time: if is_midnight {
+                None
+            } else {
+                Some(moment.time())
+            },
             counts_in_utc: epoch == Epoch::Unix,
             ..Parts::default()
         }))
     }
 
-    /// Builds the message that a text is not `what`, such as "a date". It names a setting where one could help.
+    /// Builds the message that a text is not `what`, such as "a date". It names a setting where one
+    /// could help.
     fn format_error(&self, text: &str, what: &str, example: &str) -> ConversionError {
         let expected = match &self.format {
             Some(format) => format!("in the format {}", format.written),
             None => format!("like {example}"),
         };
         let remedy = if is_number(text) {
-            ". As a serial number it is ambiguous: state the `epoch` that it counts from, such as excel, \
-             sas or unix"
+            ". As a serial number it is ambiguous: state the `epoch` that it counts from, such as \
+             excel, sas or unix"
         } else if self.format.is_none() && has_two_digit_year(text) {
-            ". For a year of two digits, state the column's `format`, such as dd/MM/yy, and `twoDigitYearStart`"
+            ". For a year of two digits, state the column's `format`, such as dd/MM/yy, and \
+             `twoDigitYearStart`"
         } else {
             ""
         };
@@ -139,13 +177,17 @@ fn has_two_digit_year(text: &str) -> bool {
 fn offset_in_zone(zone: Tz, date: NaiveDate, time: NaiveTime) -> Result<i32, ConversionError> {
     match zone.offset_from_local_datetime(&equivalent_listed_date(date).and_time(time)) {
         MappedLocalTime::Single(offset) => Ok(offset.fix().local_minus_utc()),
-        MappedLocalTime::Ambiguous(..) => Err(format!("happened twice in {zone}: add its offset").into()),
-        MappedLocalTime::None => Err(format!("never happened in {zone}: the clocks skipped it").into()),
+        MappedLocalTime::Ambiguous(..) => {
+            Err(format!("happened twice in {zone}: add its offset").into())
+        }
+        MappedLocalTime::None => {
+            Err(format!("never happened in {zone}: the clocks skipped it").into())
+        }
     }
 }
 
-/// Returns a date that chrono-tz covers, on which the clocks behave as they do on `date`. After the library's last
-/// year, a zone thus keeps that year's rules.
+/// Returns a date that chrono-tz covers, on which the clocks behave as they do on `date`. After the
+/// library's last year, a zone thus keeps that year's rules.
 fn equivalent_listed_date(date: NaiveDate) -> NaiveDate {
     if date.year() <= LAST_LISTED_YEAR {
         return date;
@@ -153,12 +195,18 @@ fn equivalent_listed_date(date: NaiveDate) -> NaiveDate {
 
     // No clocks change on 29 February, so the day before, which every year has, can stand for it.
     let is_leap_day = date.month() == 2 && date.day() == 29;
-    let day = if is_leap_day { date.pred_opt().unwrap_or(date) } else { date };
+    let day = if is_leap_day {
+        date.pred_opt().unwrap_or(date)
+    } else {
+        date
+    };
 
     // The rules name days of the week, and in twelve years a date falls on each of them.
     let last_years = (LAST_LISTED_YEAR - 11..=LAST_LISTED_YEAR).rev();
     let mut candidates = last_years.filter_map(|year| day.with_year(year));
-    candidates.find(|earlier| earlier.weekday() == day.weekday()).unwrap_or(date)
+    candidates
+        .find(|earlier| earlier.weekday() == day.weekday())
+        .unwrap_or(date)
 }
 
 impl Parts {
@@ -169,7 +217,10 @@ impl Parts {
             nanos if nanos % 1000 != 0 || self.finer_than_nanos => {
                 Err("is finer than a microsecond, and would be cut".into())
             }
-            nanos => Ok(i64::from(time.num_seconds_from_midnight()) * MICROS_PER_SECOND + i64::from(nanos / 1000)),
+            nanos => Ok(
+                i64::from(time.num_seconds_from_midnight()) * MICROS_PER_SECOND
+                    + i64::from(nanos / 1000),
+            ),
         }
     }
 
@@ -220,7 +271,9 @@ fn iso_parts(text: &[u8]) -> Option<Parts> {
         _ => text,
     };
 
-    let [h0, h1, b':', m0, m1, rest @ ..] = time_of_day else { return None };
+    let [h0, h1, b':', m0, m1, rest @ ..] = time_of_day else {
+        return None;
+    };
     let hour = parse_digits(&[*h0, *h1])?;
     let minute = parse_digits(&[*m0, *m1])?;
     let mut second = 0;
@@ -255,9 +308,12 @@ fn iso_offset(text: &[u8]) -> Option<i32> {
     if matches!(text, b"Z" | b"z" | b"UTC") {
         return Some(0);
     }
-    let [sign @ (b'+' | b'-'), h0, h1, minutes @ ..] = text else { return None };
+    let [sign @ (b'+' | b'-'), h0, h1, minutes @ ..] = text else {
+        return None;
+    };
 
-    let below_60 = |tens: &u8, units: &u8| parse_digits(&[*tens, *units]).filter(|number| *number < 60);
+    let below_60 =
+        |tens: &u8, units: &u8| parse_digits(&[*tens, *units]).filter(|number| *number < 60);
     let within_hour = match minutes {
         [] => 0,
         [b':', m0, m1] | [m0, m1] => below_60(m0, m1)? * 60,
@@ -275,7 +331,11 @@ fn parse_digits(bytes: &[u8]) -> Option<u32> {
     if bytes.is_empty() || !bytes.iter().all(u8::is_ascii_digit) {
         return None;
     }
-    Some(bytes.iter().fold(0, |sum, digit| sum * 10 + u32::from(digit - b'0')))
+    Some(
+        bytes
+            .iter()
+            .fold(0, |sum, digit| sum * 10 + u32::from(digit - b'0')),
+    )
 }
 
 #[cfg(test)]
@@ -286,7 +346,13 @@ mod tests {
     fn a_date_takes_no_time_of_day() {
         let iso = TimeText::default();
         assert_eq!(iso.date("1969-12-31"), Ok(-1));
-        for text in ["2024-03-01T00:30:00+02:00", "2023-02-29", "2024-3-1", "03/04/2024", ""] {
+        for text in [
+            "2024-03-01T00:30:00+02:00",
+            "2023-02-29",
+            "2024-3-1",
+            "03/04/2024",
+            "",
+        ] {
             assert!(iso.date(text).is_err(), "{text}");
         }
     }
@@ -294,7 +360,11 @@ mod tests {
     #[test]
     fn instants_need_a_zone_and_whole_microseconds() {
         let iso = TimeText::default();
-        for text in ["1970-01-01T02:00:00.25+02:00", "1970-01-01 00:00:00.250000000Z", "1969-12-31T23:00:00.25-01"] {
+        for text in [
+            "1970-01-01T02:00:00.25+02:00",
+            "1970-01-01 00:00:00.250000000Z",
+            "1969-12-31T23:00:00.25-01",
+        ] {
             assert_eq!(iso.instant(text), Ok(250_000), "{text}");
         }
         for text in [
@@ -310,43 +380,95 @@ mod tests {
 
     #[test]
     fn an_assumed_zone_refuses_the_hours_that_clocks_skip_or_repeat() {
-        let berlin = TimeText { assumed_zone: Some(chrono_tz::Europe::Berlin), ..TimeText::default() };
+        let berlin = TimeText {
+            assumed_zone: Some(chrono_tz::Europe::Berlin),
+            ..TimeText::default()
+        };
         assert_eq!(berlin.instant("1970-01-01 01:00"), Ok(0));
-        assert!(berlin.instant("2024-03-31 02:30").unwrap_err().contains("never happened"));
-        assert!(berlin.instant("2024-10-27 02:30").unwrap_err().contains("twice"));
+        assert!(
+            berlin
+                .instant("2024-03-31 02:30")
+                .unwrap_err()
+                .contains("never happened")
+        );
+        assert!(
+            berlin
+                .instant("2024-10-27 02:30")
+                .unwrap_err()
+                .contains("twice")
+        );
     }
 
     #[test]
     fn summer_time_goes_on_after_2099() {
-        let london = TimeText { assumed_zone: Some(chrono_tz::Europe::London), ..TimeText::default() };
+        let london = TimeText {
+            assumed_zone: Some(chrono_tz::Europe::London),
+            ..TimeText::default()
+        };
         for year in (2095..2500).chain([9999]) {
             let mut march = (25..=31).filter_map(|day| NaiveDate::from_ymd_opt(year, 3, day));
-            let sunday = march.find(|day| day.weekday() == chrono::Weekday::Sun).unwrap();
-            assert_eq!(london.instant(&format!("{sunday} 00:59")), london.instant(&format!("{sunday} 00:59Z")));
-            assert!(london.instant(&format!("{sunday} 01:30")).is_err(), "{sunday}");
-            assert_eq!(london.instant(&format!("{sunday} 02:00")), london.instant(&format!("{sunday} 01:00Z")));
+            let sunday = march
+                .find(|day| day.weekday() == chrono::Weekday::Sun)
+                .unwrap();
+            assert_eq!(
+                london.instant(&format!("{sunday} 00:59")),
+                london.instant(&format!("{sunday} 00:59Z"))
+            );
+            assert!(
+                london.instant(&format!("{sunday} 01:30")).is_err(),
+                "{sunday}"
+            );
+            assert_eq!(
+                london.instant(&format!("{sunday} 02:00")),
+                london.instant(&format!("{sunday} 01:00Z"))
+            );
         }
     }
 
     #[test]
     fn two_digits_need_their_century() {
-        let open = TimeText { format: Some(TimeFormat::parse("dd-MMM-yy").unwrap()), ..TimeText::default() };
-        assert!(open.date("01-JAN-70").unwrap_err().contains("twoDigitYearStart"));
-        let stated = TimeText { first_year: Some(1950), ..open };
-        for (written, meant) in [("01-JAN-50", "1950-01-01"), ("31-dec-49", "2049-12-31"), ("29-Feb-00", "2000-02-29")]
-        {
+        let open = TimeText {
+            format: Some(TimeFormat::parse("dd-MMM-yy").unwrap()),
+            ..TimeText::default()
+        };
+        assert!(
+            open.date("01-JAN-70")
+                .unwrap_err()
+                .contains("twoDigitYearStart")
+        );
+        let stated = TimeText {
+            first_year: Some(1950),
+            ..open
+        };
+        for (written, meant) in [
+            ("01-JAN-50", "1950-01-01"),
+            ("31-dec-49", "2049-12-31"),
+            ("29-Feb-00", "2000-02-29"),
+        ] {
             assert_eq!(stated.date(written), TimeText::default().date(meant));
         }
     }
 
     #[test]
     fn a_declared_format_is_followed() {
-        let text = |format| TimeText { format: Some(TimeFormat::parse(format).unwrap()), ..TimeText::default() };
+        let text = |format| TimeText {
+            format: Some(TimeFormat::parse(format).unwrap()),
+            ..TimeText::default()
+        };
         assert_eq!(text("dd/MM/yyyy").date("02/01/1970"), Ok(1));
         assert!(text("dd/MM/yyyy").date("02/01/70").is_err());
-        assert_eq!(text("yyyy-MM-dd'T'HH:mm:ss.SSS'Z'").instant("1970-01-01T00:00:01.500Z"), Ok(1_500_000));
+        assert_eq!(
+            text("yyyy-MM-dd'T'HH:mm:ss.SSS'Z'").instant("1970-01-01T00:00:01.500Z"),
+            Ok(1_500_000)
+        );
         assert!(text("HHmm").time("130").is_err() && text("yyyyMMdd").date("2024111").is_err());
-        for unusable in ["dd/MM/y", "yyyy-MM", "yyyy-MM-dd hh:mm", "yyyy-MM-dd HH", "Hmm"] {
+        for unusable in [
+            "dd/MM/y",
+            "yyyy-MM",
+            "yyyy-MM-dd hh:mm",
+            "yyyy-MM-dd HH",
+            "Hmm",
+        ] {
             assert!(TimeFormat::parse(unusable).is_err(), "{unusable}");
         }
     }

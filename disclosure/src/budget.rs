@@ -1,14 +1,15 @@
 //! The limit on the time and memory that one request may take.
 
-/// The work that may still be done. It is counted in steps and not in time, so that a request has the same result on
-/// every machine.
+/// The work that may still be done. It is counted in steps and not in time, so that a request has
+/// the same result on every machine.
 pub struct Budget(u64);
 
 /// The error of a request that could not be checked within its [`Budget`].
 #[derive(Debug, PartialEq)]
 pub struct TooLarge;
 
-/// The cost of keeping one number in memory. Charging for it lets the same budget bound both time and memory.
+/// The cost of keeping one number in memory. Charging for it lets the same budget bound both time
+/// and memory.
 const STEPS_PER_STORED_NUMBER: u64 = 100;
 
 impl Budget {

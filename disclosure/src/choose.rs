@@ -1,4 +1,5 @@
-//! The algorithm in outline: it withholds requested cells until no sensitive vector is left in the span.
+//! The algorithm in outline: it withholds requested cells until no sensitive vector is left in the
+//! span.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +15,8 @@ use crate::{Breach, Budget, Problem, TooLarge};
 pub struct Outcome {
     /// One verdict for each requested cell, in the order of the request.
     pub verdicts: Vec<CellVerdict>,
-    /// The breach of each sensitive vector that the earlier releases already give away. These block nothing.
+    /// The breach of each sensitive vector that the earlier releases already give away. These block
+    /// nothing.
     pub exposed: Vec<Breach>,
 }
 
@@ -27,7 +29,8 @@ pub enum CellVerdict {
     New,
     /// The cell would let a recipient work out a sensitive figure.
     Withheld {
-        /// The earlier releases that the recipient would need. It is empty if the other requested cells are enough.
+        /// The earlier releases that the recipient would need. It is empty if the other requested
+        /// cells are enough.
         with: BTreeSet<usize>,
         /// The rule that the sensitive figure breaks.
         reveals: Breach,
@@ -43,24 +46,43 @@ struct Derivation {
 }
 
 /// Decides which of the requested cells must be withheld. Fails if the budget runs out first.
-pub fn choose_cells_to_withhold(problem: &Problem<'_>, budget: &mut Budget) -> Result<Outcome, TooLarge> {
+pub fn choose_cells_to_withhold(
+    problem: &Problem<'_>,
+    budget: &mut Budget,
+) -> Result<Outcome, TooLarge> {
     let history = History::new(problem);
     let timelines = Timelines::new(&problem.sets, &history);
     let mut matrix = Matrix::new(problem, &timelines, budget)?;
 
-    // One probe tests what a recipient could work out after this request, and the other what they could before it.
-    let mut span = Span::new(matrix.rows.iter().map(|row| &row.entries[..]), problem.rows.len(), budget)?;
+    // One probe tests what a recipient could work out after this request, and the other what they
+    // could before it.
+    let mut span = Span::new(
+        matrix.rows.iter().map(|row| &row.entries[..]),
+        problem.rows.len(),
+        budget,
+    )?;
     let mut probe_after = span.probe(budget)?;
     let probe_before = span.probe_without(&matrix.new_rows(), budget)?;
 
     let known_rows = mark_known_rows(&mut matrix, &probe_before);
     span.remove(&known_rows, budget)?;
 
-    let ThreatReport { mut threats, exposed } =
-        threats::find(problem, &history, &timelines, &span, &probe_after, &probe_before, budget)?;
+    let ThreatReport {
+        mut threats,
+        exposed,
+    } = threats::find(
+        problem,
+        &history,
+        &timelines,
+        &span,
+        &probe_after,
+        &probe_before,
+        budget,
+    )?;
     threats.sort_by_key(|threat| threat.groups.len());
 
-    // Where other cells can stand in for one that was withheld, its threat is still there in the next round.
+    // Where other cells can stand in for one that was withheld, its threat is still there in the
+    // next round.
     while !threats.is_empty() {
         let withheld_rows = withhold(&threats, &span, &mut matrix, budget)?;
         span.remove(&withheld_rows, budget)?;
@@ -68,14 +90,19 @@ pub fn choose_cells_to_withhold(problem: &Problem<'_>, budget: &mut Budget) -> R
         threats.retain(|threat| probe_after.is_in_span(&threat.groups));
     }
 
-    // Withholding a cell hides nothing if the remaining cells give it away, so such a cell is released after all.
+    // Withholding a cell hides nothing if the remaining cells give it away, so such a cell is
+    // released after all.
     for row in &mut matrix.rows {
         if row.verdict != CellVerdict::Known && probe_after.is_in_span(&row.entries) {
             row.verdict = CellVerdict::New;
         }
     }
 
-    let verdicts = matrix.requested_rows.iter().map(|row| matrix.rows[*row].verdict.clone()).collect();
+    let verdicts = matrix
+        .requested_rows
+        .iter()
+        .map(|row| matrix.rows[*row].verdict.clone())
+        .collect();
     Ok(Outcome { verdicts, exposed })
 }
 
@@ -92,8 +119,14 @@ fn mark_known_rows(matrix: &mut Matrix, probe_before: &Probe) -> Vec<u32> {
 
 /// Withholds, for each threat, one of the cells that it is derived from, and returns their rows.
 ///
-/// It prefers a cell that no others can stand in for, then one that is small and is used by many threats.
-fn withhold(threats: &[Threat], span: &Span, matrix: &mut Matrix, budget: &mut Budget) -> Result<Vec<u32>, TooLarge> {
+/// It prefers a cell that no others can stand in for, then one that is small and is used by many
+/// threats.
+fn withhold(
+    threats: &[Threat],
+    span: &Span,
+    matrix: &mut Matrix,
+    budget: &mut Budget,
+) -> Result<Vec<u32>, TooLarge> {
     let deriver = span.deriver(budget)?;
     let dependency = span.dependency(budget)?;
 
@@ -111,14 +144,19 @@ fn withhold(threats: &[Threat], span: &Span, matrix: &mut Matrix, budget: &mut B
         for row in &new_rows {
             use_counts[*row] += 1;
         }
-        let verdict = CellVerdict::Withheld { with: releases, reveals: threat.breach };
+        let verdict = CellVerdict::Withheld {
+            with: releases,
+            reveals: threat.breach,
+        };
         derivations.push(Derivation { new_rows, verdict });
     }
 
     let rows = &mut matrix.rows;
     let mut withheld_rows = Vec::new();
     for Derivation { new_rows, verdict } in derivations {
-        let is_already_broken = new_rows.iter().any(|row| rows[*row].verdict != CellVerdict::New);
+        let is_already_broken = new_rows
+            .iter()
+            .any(|row| rows[*row].verdict != CellVerdict::New);
         if is_already_broken {
             continue;
         }
@@ -128,7 +166,8 @@ fn withhold(threats: &[Threat], span: &Span, matrix: &mut Matrix, budget: &mut B
             let size_for_its_uses = rows[*row].table_rows / use_counts[*row].pow(2);
             (has_stand_in, size_for_its_uses, *row)
         };
-        // The earlier releases alone do not give a threat away, so each threat has a cell to withhold.
+        // The earlier releases alone do not give a threat away, so each threat has a cell to
+        // withhold.
         let cheapest = new_rows.into_iter().min_by_key(cost).ok_or(TooLarge)?;
         rows[cheapest].verdict = verdict;
         withheld_rows.push(cheapest as u32);

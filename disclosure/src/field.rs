@@ -1,4 +1,5 @@
-//! Arithmetic on integers modulo the prime 2^61 - 1, in which nothing is ever rounded and no number grows.
+//! Arithmetic on integers modulo the prime 2^61 - 1, in which nothing is ever rounded and no number
+//! grows.
 
 use std::iter::Sum;
 use std::ops::{Add, AddAssign, Mul, Neg, Sub, SubAssign};
@@ -27,7 +28,8 @@ impl FieldElement {
         if is_added { self } else { -self }
     }
 
-    /// Returns the multiplicative inverse. By Fermat's little theorem, that is the element to the power `PRIME - 2`.
+    /// Returns the multiplicative inverse. By Fermat's little theorem, that is the element to the
+    /// power `PRIME - 2`.
     pub fn inverse(self) -> Self {
         if self == Self::ONE || self == -Self::ONE {
             return self;
@@ -51,7 +53,8 @@ impl Add for FieldElement {
 
     #[inline]
     fn add(self, other: Self) -> Self {
-        // If the sum is below the prime, subtracting the prime wraps to a huge number. So the smaller one is right.
+        // If the sum is below the prime, subtracting the prime wraps to a huge number. So the
+        // smaller one is right.
         let sum = self.0.wrapping_add(other.0);
         Self(sum.min(sum.wrapping_sub(PRIME)))
     }
@@ -71,7 +74,8 @@ impl Sub for FieldElement {
 
     #[inline]
     fn sub(self, other: Self) -> Self {
-        // A negative difference wraps to a huge number, and adding the prime wraps it back. So the smaller one is right.
+        // A negative difference wraps to a huge number, and adding the prime wraps it back. So the
+        // smaller one is right.
         let difference = self.0.wrapping_sub(other.0);
         Self(difference.min(difference.wrapping_add(PRIME)))
     }
@@ -82,7 +86,8 @@ impl Mul for FieldElement {
 
     #[inline]
     fn mul(self, other: Self) -> Self {
-        // 2^61 is 1 modulo the prime, so the bits from the 61st on are simply added to the lower ones.
+        // 2^61 is 1 modulo the prime, so the bits from the 61st on are simply added to the lower
+        // ones.
         let product = u128::from(self.0).wrapping_mul(other.0.into());
         Self(product as u64 & PRIME) + Self((product >> 61) as u64)
     }

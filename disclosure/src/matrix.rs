@@ -1,4 +1,5 @@
-//! The matrix of cells. It has one row for each distinct cell, however often that cell was released or is requested.
+//! The matrix of cells. It has one row for each distinct cell, however often that cell was released
+//! or is requested.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -6,7 +7,8 @@ use crate::field::FieldElement;
 use crate::timeline::{SignedGroup, Timelines};
 use crate::{Budget, Cell, CellVerdict, Problem, TooLarge};
 
-/// The released and requested cells of a problem, with a row for each cell and a column for each group.
+/// The released and requested cells of a problem, with a row for each cell and a column for each
+/// group.
 pub struct Matrix {
     /// The rows, with the shortest first.
     pub rows: Vec<Row>,
@@ -18,8 +20,9 @@ pub struct Matrix {
 pub struct Row {
     /// The cell's groups, minus those of its base.
     pub entries: Vec<SignedGroup>,
-    /// The row of a released cell that is much like this one: the same set in another snapshot. A released cell is
-    /// never withheld, so subtracting it leaves the span as it is, and keeps the matrix sparse.
+    /// The row of a released cell that is much like this one: the same set in another snapshot. A
+    /// released cell is never withheld, so subtracting it leaves the span as it is, and keeps the
+    /// matrix sparse.
     base: Option<usize>,
     /// The number of the table's rows that the cell has.
     pub table_rows: u64,
@@ -29,9 +32,15 @@ pub struct Row {
 }
 
 impl Matrix {
-    pub fn new(problem: &Problem<'_>, timelines: &Timelines<'_>, budget: &mut Budget) -> Result<Self, TooLarge> {
-        // Each group gets a random number. Their sum over a cell is a fingerprint that only equal cells share.
-        let group_fingerprints = Vec::from_iter(problem.rows.iter().map(|_| FieldElement::random()));
+    pub fn new(
+        problem: &Problem<'_>,
+        timelines: &Timelines<'_>,
+        budget: &mut Budget,
+    ) -> Result<Self, TooLarge> {
+        // Each group gets a random number. Their sum over a cell is a fingerprint that only equal
+        // cells share.
+        let group_fingerprints =
+            Vec::from_iter(problem.rows.iter().map(|_| FieldElement::random()));
         let fingerprint_of = timelines.sums(|group| group_fingerprints[group as usize]);
         let table_rows_of = timelines.sums(|group| problem.rows[group as usize].cast_signed());
         let group_count_of = timelines.sums(|_| 1_i64);
@@ -42,20 +51,36 @@ impl Matrix {
         // For each set, this holds the cell that was released last, and its row.
         let mut last_released = vec![None::<(Cell, usize)>; problem.sets.len()];
 
-        let released_cells = problem.released.iter().map(|(release, cell)| (Some(*release), *cell));
+        let released_cells = problem
+            .released
+            .iter()
+            .map(|(release, cell)| (Some(*release), *cell));
         let requested_cells = problem.requested.iter().map(|cell| (None, *cell));
         for (release, cell) in released_cells.chain(requested_cells) {
-            let row = *row_by_fingerprint.entry(fingerprint_of(cell)).or_insert(rows.len());
+            let row = *row_by_fingerprint
+                .entry(fingerprint_of(cell))
+                .or_insert(rows.len());
 
             let is_first_occurrence = row == rows.len();
             if is_first_occurrence {
                 let candidate_base = last_released[cell.set as usize];
-                let (entries, base) = sparsest_entries(cell, candidate_base, timelines, &group_count_of);
+                let (entries, base) =
+                    sparsest_entries(cell, candidate_base, timelines, &group_count_of);
                 budget.spend_on_memory(entries.len())?;
 
                 let table_rows = table_rows_of(cell).cast_unsigned();
-                let verdict = if release.is_some() { CellVerdict::Known } else { CellVerdict::New };
-                rows.push(Row { entries, base, table_rows, release, verdict });
+                let verdict = if release.is_some() {
+                    CellVerdict::Known
+                } else {
+                    CellVerdict::New
+                };
+                rows.push(Row {
+                    entries,
+                    base,
+                    table_rows,
+                    release,
+                    verdict,
+                });
             }
 
             if release.is_some() {
@@ -77,19 +102,30 @@ impl Matrix {
             new_index_of[*old_index] = new_index;
         }
 
-        let rows = sorted.into_iter().map(|(_, row)| Row { base: row.base.map(|base| new_index_of[base]), ..row });
-        let requested_rows = requested_rows.iter().map(|old_index| new_index_of[*old_index]);
-        Self { rows: rows.collect(), requested_rows: requested_rows.collect() }
+        let rows = sorted.into_iter().map(|(_, row)| Row {
+            base: row.base.map(|base| new_index_of[base]),
+            ..row
+        });
+        let requested_rows = requested_rows
+            .iter()
+            .map(|old_index| new_index_of[*old_index]);
+        Self {
+            rows: rows.collect(),
+            requested_rows: requested_rows.collect(),
+        }
     }
 
     /// Returns the rows that would reveal something new, as the verdicts now stand.
     pub fn new_rows(&self) -> Vec<u32> {
-        (0..self.rows.len() as u32).filter(|row| self.rows[*row as usize].verdict == CellVerdict::New).collect()
+        (0..self.rows.len() as u32)
+            .filter(|row| self.rows[*row as usize].verdict == CellVerdict::New)
+            .collect()
     }
 
     /// Returns the releases whose cells a combination of rows uses.
     ///
-    /// A row with a base stands for the difference of two cells. Most of those cells cancel, and are left out.
+    /// A row with a base stands for the difference of two cells. Most of those cells cancel, and
+    /// are left out.
     pub fn releases_in(&self, combination: &[(u32, FieldElement)]) -> BTreeSet<usize> {
         let mut coefficient_by_cell = BTreeMap::<usize, FieldElement>::new();
         for (row, coefficient) in combination {
@@ -99,14 +135,19 @@ impl Matrix {
             }
         }
 
-        let used_cells = coefficient_by_cell.into_iter().filter(|(_, coefficient)| !coefficient.is_zero());
-        used_cells.filter_map(|(row, _)| self.rows[row].release).collect()
+        let used_cells = coefficient_by_cell
+            .into_iter()
+            .filter(|(_, coefficient)| !coefficient.is_zero());
+        used_cells
+            .filter_map(|(row, _)| self.rows[row].release)
+            .collect()
     }
 }
 
 /// Returns the entries and the base of a cell's row.
 ///
-/// The entries are the cell's difference from the candidate if that is shorter, and otherwise the cell's own groups.
+/// The entries are the cell's difference from the candidate if that is shorter, and otherwise the
+/// cell's own groups.
 fn sparsest_entries(
     cell: Cell,
     candidate_base: Option<(Cell, usize)>,

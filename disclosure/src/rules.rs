@@ -1,4 +1,5 @@
-//! The rules that make one set of groups sensitive: it must have enough units, and no few of them may dominate it.
+//! The rules that make one set of groups sensitive: it must have enough units, and no few of them
+//! may dominate it.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
@@ -6,7 +7,8 @@ use std::collections::{HashMap, HashSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// The largest `n` that a dominance rule may have, and so the number of largest contributions that are kept.
+/// The largest `n` that a dominance rule may have, and so the number of largest contributions that
+/// are kept.
 pub const MOST_DOMINANT: usize = 5;
 
 /// The rules that a figure must pass to be released.
@@ -14,7 +16,8 @@ pub const MOST_DOMINANT: usize = 5;
 pub struct Rules {
     pub min_units: u64,
     pub dominance: Option<Dominance>,
-    /// A sum fails if, without its two largest units, less is left than this percentage of the largest.
+    /// A sum fails if, without its two largest units, less is left than this percentage of the
+    /// largest.
     pub p_percent: Option<u64>,
 }
 
@@ -47,7 +50,8 @@ pub enum Counted {
     Neither,
 }
 
-/// The sum of each unit's values. Rows with no unit are kept together under `None`, which does not count as a unit.
+/// The sum of each unit's values. Rows with no unit are kept together under `None`, which does not
+/// count as a unit.
 type SumsByUnit = HashMap<Option<u32>, f64>;
 
 /// A record of which units contribute how much to each group.
@@ -64,7 +68,8 @@ pub struct Contributions {
     unit_magnitudes: SumsByUnit,
     /// The groups that may have any number of units, and so are taken to add none.
     unknown_groups: HashSet<u32>,
-    /// The number of units beyond which a group is full. A threshold that is no higher gives the same verdicts.
+    /// The number of units beyond which a group is full. A threshold that is no higher gives the
+    /// same verdicts.
     unit_cap: Option<usize>,
 }
 
@@ -78,20 +83,25 @@ struct Tally {
     top: [f64; MOST_DOMINANT],
 }
 
-/// Applies the rules of one metric file to one of its metrics, to say whether a set of groups is sensitive.
+/// Applies the rules of one metric file to one of its metrics, to say whether a set of groups is
+/// sensitive.
 #[derive(Clone, Copy)]
 pub struct Judge<'a> {
     pub rules: Rules,
     pub shares: &'a Contributions,
-    /// Whether each group is counted. If this is set, the threshold applies both to the units that are counted and to
-    /// those that are not.
+    /// Whether each group is counted. If this is set, the threshold applies both to the units that
+    /// are counted and to those that are not.
     pub counted: Option<&'a [Counted]>,
 }
 
 impl Rules {
     /// Returns the rules without those on the size of contributions, which do not apply to counts.
     pub fn threshold_only(self) -> Self {
-        Self { dominance: None, p_percent: None, ..self }
+        Self {
+            dominance: None,
+            p_percent: None,
+            ..self
+        }
     }
 
     /// Returns whether any rule looks at the size of contributions, and not only at their number.
@@ -105,7 +115,8 @@ impl Rules {
             return Some(Breach::Few { units: tally.units });
         }
 
-        // These ask whether the tally passes, and not whether it fails, so that a total of NaN is never safe.
+        // These ask whether the tally passes, and not whether it fails, so that a total of NaN is
+        // never safe.
         if let Some(dominance) = self.dominance
             && !tally.passes_dominance(dominance)
         {
@@ -123,16 +134,22 @@ impl Rules {
 impl Contributions {
     /// Makes a record in which a group is full once it has more than this many units.
     pub fn capped(units: usize) -> Self {
-        Self { unit_cap: Some(units), ..Self::default() }
+        Self {
+            unit_cap: Some(units),
+            ..Self::default()
+        }
     }
 
-    /// Returns whether a group has more units than the cap, so that the caller need add no more to it.
+    /// Returns whether a group has more units than the cap, so that the caller need add no more to
+    /// it.
     #[inline]
     pub fn is_full(&self, group: u32) -> bool {
         let Some(cap) = self.unit_cap else {
             return false;
         };
-        self.unit_sums.get(group as usize).is_some_and(|units| units.len() > cap)
+        self.unit_sums
+            .get(group as usize)
+            .is_some_and(|units| units.len() > cap)
     }
 
     /// Adds a row that is a unit by itself.
@@ -149,10 +166,13 @@ impl Contributions {
         }
     }
 
-    /// Adds rows that are each a unit. They are given by their number, the sum of their magnitudes, and the
-    /// [`MOST_DOMINANT`] largest of those magnitudes.
+    /// Adds rows that are each a unit. They are given by their number, the sum of their magnitudes,
+    /// and the [`MOST_DOMINANT`] largest of those magnitudes.
     pub fn add_rows(&mut self, group: u32, rows: u64, total: f64, top: &[f64]) {
-        self.largest_contribution = top.iter().copied().fold(self.largest_contribution, f64::max);
+        self.largest_contribution = top
+            .iter()
+            .copied()
+            .fold(self.largest_contribution, f64::max);
 
         let tally = get_or_grow(&mut self.row_tallies, group);
         tally.units += rows;
@@ -162,7 +182,8 @@ impl Contributions {
         }
     }
 
-    /// Adds a value to a unit's contribution to a group. Returns whether the unit is new to the group.
+    /// Adds a value to a unit's contribution to a group. Returns whether the unit is new to the
+    /// group.
     pub fn add_to_unit(&mut self, group: u32, unit: Option<u32>, value: f64) -> bool {
         let magnitude = self.unit_magnitudes.entry(unit).or_default();
         *magnitude += value.abs();
@@ -183,7 +204,9 @@ impl Contributions {
     /// Returns the units that contribute to a group. There are none where each row is a unit.
     pub fn units_of(&self, group: u32) -> impl Iterator<Item = u32> {
         let sums = self.unit_sums.get(group as usize);
-        sums.map(HashMap::keys).unwrap_or_default().filter_map(|unit| *unit)
+        sums.map(HashMap::keys)
+            .unwrap_or_default()
+            .filter_map(|unit| *unit)
     }
 
     /// Returns whether the metric takes in a group's rows.
@@ -193,13 +216,22 @@ impl Contributions {
 
     fn has_known_contributions(&self, group: u32) -> bool {
         let group = group as usize;
-        self.row_tallies.get(group).is_some_and(|tally| tally.units > 0)
-            || self.unit_sums.get(group).is_some_and(|units| !units.is_empty())
+        self.row_tallies
+            .get(group)
+            .is_some_and(|tally| tally.units > 0)
+            || self
+                .unit_sums
+                .get(group)
+                .is_some_and(|units| !units.is_empty())
     }
 
     /// Returns the number of rows in these groups, where each row is a unit.
     fn count_rows(&self, groups: &[u32]) -> u64 {
-        groups.iter().filter_map(|group| self.row_tallies.get(*group as usize)).map(|tally| tally.units).sum()
+        groups
+            .iter()
+            .filter_map(|group| self.row_tallies.get(*group as usize))
+            .map(|tally| tally.units)
+            .sum()
     }
 
     /// Adds each unit's contribution to these groups, times `sign`, to `sums`.
@@ -217,12 +249,17 @@ impl Contributions {
 
 impl Tally {
     fn from_units(sums: &SumsByUnit) -> Self {
-        // The magnitudes are added in a fixed order, so that a sum on the very limit is judged alike each time.
+        // The magnitudes are added in a fixed order, so that a sum on the very limit is judged
+        // alike each time.
         let mut magnitudes = Vec::from_iter(sums.values().map(|value| value.abs()));
         magnitudes.sort_unstable_by(f64::total_cmp);
 
         let units = sums.keys().filter(|unit| unit.is_some()).count() as u64;
-        let mut tally = Self { units, total: magnitudes.iter().sum(), ..Self::default() };
+        let mut tally = Self {
+            units,
+            total: magnitudes.iter().sum(),
+            ..Self::default()
+        };
         for magnitude in magnitudes.iter().rev().take(MOST_DOMINANT) {
             tally.insert_into_top(*magnitude);
         }
@@ -259,7 +296,8 @@ impl Tally {
 }
 
 impl Judge<'_> {
-    /// Returns the rule that a set of groups breaks, if any, and the number of steps that it took to find out.
+    /// Returns the rule that a set of groups breaks, if any, and the number of steps that it took
+    /// to find out.
     ///
     /// A judge finds no breach in a set that has rows which its metric leaves out.
     pub fn breach(&self, groups: impl Iterator<Item = u32>) -> (Option<Breach>, usize) {
@@ -274,8 +312,13 @@ impl Judge<'_> {
         breach.is_some()
     }
 
-    /// Applies the rules first to the groups that a count takes in, and then to those that it leaves out.
-    fn breach_of_count(&self, groups: impl Iterator<Item = u32>, counted: &[Counted]) -> (Option<Breach>, usize) {
+    /// Applies the rules first to the groups that a count takes in, and then to those that it
+    /// leaves out.
+    fn breach_of_count(
+        &self,
+        groups: impl Iterator<Item = u32>,
+        counted: &[Counted],
+    ) -> (Option<Breach>, usize) {
         let mut included = Vec::new();
         let mut excluded = Vec::new();
         for group in groups {
@@ -330,7 +373,8 @@ impl Judge<'_> {
             }
         }
 
-        // Every group costs some steps, so none were taken only for the empty set, which breaks no rule.
+        // Every group costs some steps, so none were taken only for the empty set, which breaks no
+        // rule.
         if steps == 0 {
             return (None, steps);
         }
@@ -340,9 +384,14 @@ impl Judge<'_> {
         (self.rules.breach(&tally), steps)
     }
 
-    /// Adds one group's units to a set's running `tally` and `sums`, until the set is certain to be safe. Returns the
-    /// number of steps that it took.
-    fn tally_units_until_safe(&self, units: &SumsByUnit, tally: &mut Tally, sums: &mut SumsByUnit) -> usize {
+    /// Adds one group's units to a set's running `tally` and `sums`, until the set is certain to be
+    /// safe. Returns the number of steps that it took.
+    fn tally_units_until_safe(
+        &self,
+        units: &SumsByUnit,
+        tally: &mut Tally,
+        sums: &mut SumsByUnit,
+    ) -> usize {
         let mut steps = 0;
         for (unit, value) in units {
             let sum = match sums.entry(*unit) {
@@ -363,20 +412,28 @@ impl Judge<'_> {
         steps
     }
 
-    /// Judges a vector that passes as a whole, and that is the change from one set to another of much the same size.
+    /// Judges a vector that passes as a whole, and that is the change from one set to another of
+    /// much the same size.
     ///
     /// A corrected row is on both sides. It must count only once, and by its difference.
     pub(crate) fn breach_of_change(&self, added: &[u32], subtracted: &[u32]) -> Option<Breach> {
         let applies = self.counted.is_none()
             && self.shares.unit_cap.is_none()
-            && added.iter().chain(subtracted).all(|group| self.shares.includes(*group));
+            && added
+                .iter()
+                .chain(subtracted)
+                .all(|group| self.shares.includes(*group));
         if added.is_empty() || subtracted.is_empty() || !applies {
             return None;
         }
 
-        // Where each row is a unit, old and new rows cannot be matched. At least as many changed as the larger side has.
+        // Where each row is a unit, old and new rows cannot be matched. At least as many changed as
+        // the larger side has.
         if self.shares.unit_sums.is_empty() {
-            let units = self.shares.count_rows(added).max(self.shares.count_rows(subtracted));
+            let units = self
+                .shares
+                .count_rows(added)
+                .max(self.shares.count_rows(subtracted));
             if units < self.rules.min_units {
                 return Some(Breach::Few { units });
             }
@@ -385,7 +442,8 @@ impl Judge<'_> {
 
         let mut differences = SumsByUnit::new();
         self.shares.accumulate_units(added, 1.0, &mut differences);
-        self.shares.accumulate_units(subtracted, -1.0, &mut differences);
+        self.shares
+            .accumulate_units(subtracted, -1.0, &mut differences);
 
         let tally = Tally::from_units(&differences);
         if tally.total == 0.0 {
@@ -395,17 +453,22 @@ impl Judge<'_> {
         self.rules.breach(&tally)
     }
 
-    /// Returns whether a union of safe sets is always safe. It is not where one unit's values can cancel each other.
+    /// Returns whether a union of safe sets is always safe. It is not where one unit's values can
+    /// cancel each other.
     pub(crate) fn is_additive(&self) -> bool {
         !(self.rules.depends_on_values() && self.shares.has_negatives)
     }
 
-    /// Returns whether a set is safe whatever its remaining groups hold, given the tally of its groups so far.
+    /// Returns whether a set is safe whatever its remaining groups hold, given the tally of its
+    /// groups so far.
     fn is_certainly_safe(&self, tally: &Tally) -> bool {
         if !self.is_additive() {
             return false;
         }
-        let worst_case = Tally { top: [self.shares.largest_contribution; MOST_DOMINANT], ..*tally };
+        let worst_case = Tally {
+            top: [self.shares.largest_contribution; MOST_DOMINANT],
+            ..*tally
+        };
         self.rules.breach(&worst_case).is_none()
     }
 }

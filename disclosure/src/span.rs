@@ -1,8 +1,9 @@
-//! The span of some cells, held as a sparse LU factorisation of the matrix that has a row for each cell and a column
-//! for each group.
+//! The span of some cells, held as a sparse LU factorisation of the matrix that has a row for each
+//! cell and a column for each group.
 //!
-//! The matrix is factorised by columns, because groups far outnumber cells and only a basis of them needs any work. A
-//! cell is taken out again by adding a column that only its row has: that column absorbs whatever the cell would say.
+//! The matrix is factorised by columns, because groups far outnumber cells and only a basis of them
+//! needs any work. A cell is taken out again by adding a column that only its row has: that column
+//! absorbs whatever the cell would say.
 
 use crate::field::FieldElement;
 use crate::timeline::SignedGroup;
@@ -11,10 +12,12 @@ use crate::{Budget, TooLarge};
 /// The entries of a vector that are not zero, each as an index and a value.
 type SparseVector = Vec<(u32, FieldElement)>;
 
-/// The rows that have a group, in ascending order, and whether each adds it (`true`) or subtracts it (`false`).
+/// The rows that have a group, in ascending order, and whether each adds it (`true`) or subtracts
+/// it (`false`).
 type Column = Vec<(u32, bool)>;
 
-/// Everything that can be worked out from a list of cells by adding and subtracting multiples of them.
+/// Everything that can be worked out from a list of cells by adding and subtracting multiples of
+/// them.
 pub struct Span {
     /// The column of each group.
     columns: Vec<Column>,
@@ -22,7 +25,8 @@ pub struct Span {
     basis: Vec<BasisVector>,
     /// For each row, the index of the basis vector that has its pivot there.
     vector_of_pivot: Vec<Option<u32>>,
-    /// The column that is being reduced, with one entry for each row. It is all zeros between two reductions.
+    /// The column that is being reduced, with one entry for each row. It is all zeros between two
+    /// reductions.
     scratch: Vec<FieldElement>,
     /// A bitmap of the rows in which `scratch` may not be zero.
     touched_rows: Vec<u64>,
@@ -30,7 +34,8 @@ pub struct Span {
     basis_entries: usize,
 }
 
-/// A reduced column: `scale` times what is left of the column once the multiples in `subtracted` are taken away.
+/// A reduced column: `scale` times what is left of the column once the multiples in `subtracted`
+/// are taken away.
 struct BasisVector {
     /// The group whose column this was, or `None` for a column that removes a row.
     group: Option<u32>,
@@ -54,27 +59,29 @@ struct Reduction {
 
 /// A test for membership of a span: a random vector that is orthogonal to every cell in it.
 ///
-/// Its product with a vector of the span is zero. Its product with any other vector is zero only by a chance of one
-/// in 2^61.
+/// Its product with a vector of the span is zero. Its product with any other vector is zero only by
+/// a chance of one in 2^61.
 pub struct Probe {
     /// The weight of each group.
     pub weights: Vec<FieldElement>,
 }
 
-/// Finds how a vector of the span is made from the cells. It holds the factorisation transposed, so that a derivation
-/// touches only the entries that it uses.
+/// Finds how a vector of the span is made from the cells. It holds the factorisation transposed, so
+/// that a derivation touches only the entries that it uses.
 pub struct Deriver<'a> {
     span: &'a Span,
     /// For each group, the index of the basis vector that was made from its column.
     vector_of_group: Vec<Option<u32>>,
     /// For each basis vector, the later vectors from which it was subtracted, with the multiple.
     subtracted_from: Vec<SparseVector>,
-    /// For each row, the pivot rows of the vectors whose tails have an entry in it, with that entry.
+    /// For each row, the pivot rows of the vectors whose tails have an entry in it, with that
+    /// entry.
     tails_in_row: Vec<SparseVector>,
 }
 
 impl Span {
-    /// Factorises the cells. Small cells should come first: few columns share their rows, so there is little fill-in.
+    /// Factorises the cells. Small cells should come first: few columns share their rows, so there
+    /// is little fill-in.
     pub fn new<'a>(
         cells: impl Iterator<Item = &'a [SignedGroup]>,
         group_count: usize,
@@ -100,7 +107,8 @@ impl Span {
             basis_entries: 0,
         };
 
-        // A column whose first row is no pivot yet needs no arithmetic and stays sparse, so such columns go in first.
+        // A column whose first row is no pivot yet needs no arithmetic and stays sparse, so such
+        // columns go in first.
         for &group in &groups {
             let (first_row, _) = span.columns[group as usize][0];
             if span.vector_of_pivot[first_row as usize].is_none() {
@@ -109,13 +117,17 @@ impl Span {
             }
         }
 
-        let all_columns =
-            Vec::from_iter(groups.into_iter().map(|group| (Some(group), span.columns[group as usize].clone())));
+        let all_columns = Vec::from_iter(
+            groups
+                .into_iter()
+                .map(|group| (Some(group), span.columns[group as usize].clone())),
+        );
         span.insert_all(all_columns, budget)?;
         Ok(span)
     }
 
-    /// Returns a group's column. Two groups have the same column if, and only if, they are in the same cells.
+    /// Returns a group's column. Two groups have the same column if, and only if, they are in the
+    /// same cells.
     pub fn column(&self, group: u32) -> &[(u32, bool)] {
         &self.columns[group as usize]
     }
@@ -127,7 +139,8 @@ impl Span {
         self.insert_all(absorbing_columns, budget)
     }
 
-    /// Returns the probe that the span would have without these rows. The rows are put back afterwards.
+    /// Returns the probe that the span would have without these rows. The rows are put back
+    /// afterwards.
     pub fn probe_without(&mut self, rows: &[u32], budget: &mut Budget) -> Result<Probe, TooLarge> {
         let vector_count = self.basis.len();
         let removed_count = self.removed_rows.len();
@@ -144,8 +157,8 @@ impl Span {
         probe
     }
 
-    /// Makes a probe. It draws a random weight for each group, and then corrects the weights of the groups in the basis
-    /// until the product with each cell is zero.
+    /// Makes a probe. It draws a random weight for each group, and then corrects the weights of the
+    /// groups in the basis until the product with each cell is zero.
     pub fn probe(&mut self, budget: &mut Budget) -> Result<Probe, TooLarge> {
         let mut weights = Vec::from_iter(self.columns.iter().map(|_| FieldElement::random()));
 
@@ -167,8 +180,8 @@ impl Span {
         let reduction = self.reduce_scratch();
         budget.spend(2 * reduction.steps)?;
         if !reduction.remainder.is_empty() {
-            // A column was mistaken for a dependent one, by that chance of one in 2^61. Nothing may be released on the
-            // strength of such a basis.
+            // A column was mistaken for a dependent one, by that chance of one in 2^61. Nothing may
+            // be released on the strength of such a basis.
             return Err(TooLarge);
         }
         let mut coefficients = vec![FieldElement::ZERO; self.basis.len()];
@@ -176,7 +189,8 @@ impl Span {
             coefficients[vector as usize] = multiple;
         }
 
-        // Substitute back from the basis to the columns that it was made from, and take their share off the weights.
+        // Substitute back from the basis to the columns that it was made from, and take their share
+        // off the weights.
         for (index, vector) in self.basis.iter().enumerate().rev() {
             let coefficient = coefficients[index] * vector.scale;
             if let Some(group) = vector.group {
@@ -195,15 +209,18 @@ impl Span {
     pub fn dependency(&self, budget: &mut Budget) -> Result<Vec<FieldElement>, TooLarge> {
         budget.spend(self.dependency_cost())?;
 
-        // A row that is no pivot may have any coefficient. A pivot row must balance the tail of its vector.
+        // A row that is no pivot may have any coefficient. A pivot row must balance the tail of its
+        // vector.
         let mut coefficients = vec![FieldElement::ZERO; self.row_count()];
         for (row, pivot_vector) in self.vector_of_pivot.iter().enumerate().rev() {
             coefficients[row] = match pivot_vector {
                 None => FieldElement::random(),
                 Some(vector) => {
                     let tail = &self.basis[*vector as usize].tail;
-                    let tail_sum: FieldElement =
-                        tail.iter().map(|(later_row, value)| coefficients[*later_row as usize] * *value).sum();
+                    let tail_sum: FieldElement = tail
+                        .iter()
+                        .map(|(later_row, value)| coefficients[*later_row as usize] * *value)
+                        .sum();
                     -tail_sum
                 }
             };
@@ -229,7 +246,12 @@ impl Span {
                 tails_in_row[*row as usize].push((vector.pivot_row, *value));
             }
         }
-        Ok(Deriver { span: self, vector_of_group, subtracted_from, tails_in_row })
+        Ok(Deriver {
+            span: self,
+            vector_of_group,
+            subtracted_from,
+            tails_in_row,
+        })
     }
 
     fn row_count(&self) -> usize {
@@ -243,8 +265,9 @@ impl Span {
 
     /// Adds to the basis those of the columns that are independent of it.
     ///
-    /// Most columns add nothing. A dependency among the rows shows that at little cost, because it holds in such a
-    /// column too. It grows stale as the basis grows, and is drawn again once that would have been the cheaper way.
+    /// Most columns add nothing. A dependency among the rows shows that at little cost, because it
+    /// holds in such a column too. It grows stale as the basis grows, and is drawn again once that
+    /// would have been the cheaper way.
     fn insert_all(
         &mut self,
         columns: impl IntoIterator<Item = (Option<u32>, Column)>,
@@ -268,13 +291,23 @@ impl Span {
         Ok(())
     }
 
-    /// Adds a column to the basis if it is independent of it. If it is not, returns the steps that were wasted on it.
-    fn insert(&mut self, group: Option<u32>, column: &[(u32, bool)], budget: &mut Budget) -> Result<usize, TooLarge> {
+    /// Adds a column to the basis if it is independent of it. If it is not, returns the steps that
+    /// were wasted on it.
+    fn insert(
+        &mut self,
+        group: Option<u32>,
+        column: &[(u32, bool)],
+        budget: &mut Budget,
+    ) -> Result<usize, TooLarge> {
         for (row, is_added) in column {
             self.scratch[*row as usize] = FieldElement::ONE.signed(*is_added);
             set_bit(&mut self.touched_rows, *row as usize);
         }
-        let Reduction { subtracted, remainder, steps } = self.reduce_scratch();
+        let Reduction {
+            subtracted,
+            remainder,
+            steps,
+        } = self.reduce_scratch();
         budget.spend(steps)?;
 
         let Some((&(pivot_row, pivot), tail)) = remainder.split_first() else {
@@ -284,16 +317,26 @@ impl Span {
         budget.spend_on_memory(2 * entries)?;
 
         let scale = pivot.inverse();
-        let tail = tail.iter().map(|(row, value)| (*row, *value * scale)).collect();
+        let tail = tail
+            .iter()
+            .map(|(row, value)| (*row, *value * scale))
+            .collect();
         self.basis_entries += entries;
         self.vector_of_pivot[pivot_row as usize] = Some(self.basis.len() as u32);
-        self.basis.push(BasisVector { group, pivot_row, tail, subtracted, scale });
+        self.basis.push(BasisVector {
+            group,
+            pivot_row,
+            tail,
+            subtracted,
+            scale,
+        });
         Ok(0)
     }
 
     /// Reduces the column in `scratch` by the basis, row by row, and leaves `scratch` all zeros.
     ///
-    /// Elimination stops at the first entry whose row is no pivot. That entry and all after it are the remainder.
+    /// Elimination stops at the first entry whose row is no pivot. That entry and all after it are
+    /// the remainder.
     fn reduce_scratch(&mut self) -> Reduction {
         let mut subtracted = SparseVector::new();
         let mut remainder = SparseVector::new();
@@ -324,7 +367,11 @@ impl Span {
                 }
             }
         }
-        Reduction { subtracted, remainder, steps }
+        Reduction {
+            subtracted,
+            remainder,
+            steps,
+        }
     }
 }
 
@@ -337,7 +384,11 @@ impl Probe {
 
 impl Deriver<'_> {
     /// Returns the multiples of rows that add up to these groups, which must lie in the span.
-    pub fn combination_for(&self, groups: &[SignedGroup], budget: &mut Budget) -> Result<SparseVector, TooLarge> {
+    pub fn combination_for(
+        &self,
+        groups: &[SignedGroup],
+        budget: &mut Budget,
+    ) -> Result<SparseVector, TooLarge> {
         let basis = &self.span.basis;
         let row_count = self.span.row_count();
         let mut steps = basis.len() + row_count;
@@ -385,8 +436,11 @@ impl Deriver<'_> {
 
 /// Returns one group for each distinct column that is not empty, with the shortest columns first.
 fn groups_with_distinct_columns(columns: &[Column]) -> Vec<u32> {
-    let mut groups = Vec::from_iter((0..columns.len() as u32).filter(|group| !columns[*group as usize].is_empty()));
-    groups.sort_unstable_by_key(|group| (columns[*group as usize].len(), &columns[*group as usize]));
+    let mut groups = Vec::from_iter(
+        (0..columns.len() as u32).filter(|group| !columns[*group as usize].is_empty()),
+    );
+    groups
+        .sort_unstable_by_key(|group| (columns[*group as usize].len(), &columns[*group as usize]));
     groups.dedup_by_key(|group| &columns[*group as usize]);
     groups
 }
@@ -398,5 +452,8 @@ fn set_bit(bitmap: &mut [u64], index: usize) {
 
 /// Adds or subtracts the value at each of the given indices.
 fn signed_sum(indices: &[(u32, bool)], values: &[FieldElement]) -> FieldElement {
-    indices.iter().map(|(index, is_added)| values[*index as usize].signed(*is_added)).sum()
+    indices
+        .iter()
+        .map(|(index, is_added)| values[*index as usize].signed(*is_added))
+        .sum()
 }

@@ -1,7 +1,8 @@
-//! Finds the threats: the sensitive vectors that would lie in the span if every requested cell were released.
+//! Finds the threats: the sensitive vectors that would lie in the span if every requested cell were
+//! released.
 //!
-//! There are far too many sensitive vectors to keep. So each candidate is tested against the span as it is met, which
-//! is cheap, and the rules are applied to it only if it lies in the span.
+//! There are far too many sensitive vectors to keep. So each candidate is tested against the span
+//! as it is met, which is cheap, and the rules are applied to it only if it lies in the span.
 
 use std::collections::HashSet;
 use std::ops::{Add, Sub};
@@ -13,7 +14,8 @@ use crate::{Breach, Budget, Cell, Problem, TooLarge};
 
 /// A sensitive vector that the request would give away.
 pub struct Threat {
-    /// The vector. All its groups are added, unless it is the change from one snapshot or cell to another.
+    /// The vector. All its groups are added, unless it is the change from one snapshot or cell to
+    /// another.
     pub groups: Vec<SignedGroup>,
     pub breach: Breach,
 }
@@ -25,10 +27,12 @@ pub struct ThreatReport {
     pub exposed: Vec<Breach>,
 }
 
-/// A linear summary of a vector: the sketch of a sum or a difference is the sum or the difference of the sketches.
+/// A linear summary of a vector: the sketch of a sum or a difference is the sum or the difference
+/// of the sketches.
 #[derive(Clone, Copy, Default)]
 struct Sketch {
-    /// This is zero if the vector lies in the span of the released and the requested cells together.
+    /// This is zero if the vector lies in the span of the released and the requested cells
+    /// together.
     probe_after: FieldElement,
     /// This is zero if the vector lies in the span of the released cells alone.
     probe_before: FieldElement,
@@ -44,17 +48,20 @@ struct Search<'a> {
     history: &'a History<'a>,
     /// The sketch of each group.
     sketches: Vec<Sketch>,
-    /// Whether each group may make a set sensitive. A set with no such group is safe, and so is each part of it.
+    /// Whether each group may make a set sensitive. A set with no such group is safe, and so is
+    /// each part of it.
     may_be_sensitive: Vec<bool>,
     /// Whether some rows have taken the place of others.
     has_corrections: bool,
-    /// The fingerprints of the sensitive vectors that are in the report. A vector and its negative count as one.
+    /// The fingerprints of the sensitive vectors that are in the report. A vector and its negative
+    /// count as one.
     reported: HashSet<FieldElement>,
     report: ThreatReport,
     budget: &'a mut Budget,
 }
 
-/// The lookups that lead from a group to the cells that may have it. A cell is given by its index in a list of cells.
+/// The lookups that lead from a group to the cells that may have it. A cell is given by its index
+/// in a list of cells.
 struct CellIndex {
     /// The sets that have each group.
     sets_of_group: Vec<Vec<u32>>,
@@ -64,9 +71,11 @@ struct CellIndex {
     newly_derivable_cells_of_set: Vec<Vec<usize>>,
 }
 
-/// Searches every kind of vector that the guarantee covers: cells, differences of cells, finest groups and groupings.
+/// Searches every kind of vector that the guarantee covers: cells, differences of cells, finest
+/// groups and groupings.
 ///
-/// `probe_after` belongs to the span of all cells, and `probe_before` to the span of the released ones.
+/// `probe_after` belongs to the span of all cells, and `probe_before` to the span of the released
+/// ones.
 pub fn find(
     problem: &Problem<'_>,
     history: &History<'_>,
@@ -88,10 +97,15 @@ pub fn find(
         problem,
         history,
         sketches: problem.rows.iter().enumerate().map(sketch_of).collect(),
-        may_be_sensitive: (0..group_count).map(|group| has_corrections || needs_checking(problem, group)).collect(),
+        may_be_sensitive: (0..group_count)
+            .map(|group| has_corrections || needs_checking(problem, group))
+            .collect(),
         has_corrections,
         reported: HashSet::from([FieldElement::ZERO]),
-        report: ThreatReport { threats: Vec::new(), exposed: Vec::new() },
+        report: ThreatReport {
+            threats: Vec::new(),
+            exposed: Vec::new(),
+        },
         budget,
     };
 
@@ -99,17 +113,23 @@ pub fn find(
     search.check_cells(&cells, timelines)?;
     search.check_differences(&cells, timelines)?;
 
-    // A group that is in no cell has no value for these metrics, or lies outside all that was requested.
-    let mut groups = Vec::from_iter((0..group_count).filter(|group| !span.column(*group).is_empty()));
+    // A group that is in no cell has no value for these metrics, or lies outside all that was
+    // requested.
+    let mut groups =
+        Vec::from_iter((0..group_count).filter(|group| !span.column(*group).is_empty()));
     search.check_finest_groups(&mut groups, span)?;
     search.check_groupings(&mut groups, 0)?;
 
     Ok(search.report)
 }
 
-/// Returns whether a group is sensitive by itself, or the rules are such that a union of safe groups can be sensitive.
+/// Returns whether a group is sensitive by itself, or the rules are such that a union of safe
+/// groups can be sensitive.
 fn needs_checking(problem: &Problem<'_>, group: u32) -> bool {
-    problem.judges.iter().any(|judge| !judge.is_additive() || judge.is_sensitive(std::iter::once(group)))
+    problem
+        .judges
+        .iter()
+        .any(|judge| !judge.is_additive() || judge.is_sensitive(std::iter::once(group)))
 }
 
 impl Search<'_> {
@@ -121,7 +141,10 @@ impl Search<'_> {
 
         let mut fingerprints = HashSet::from([FieldElement::ZERO]);
         let mut cells = Vec::new();
-        for cell in released_cells.chain(&problem.withheld).chain(&problem.requested) {
+        for cell in released_cells
+            .chain(&problem.withheld)
+            .chain(&problem.requested)
+        {
             let sketch = sketch_of(*cell);
             if fingerprints.insert(sketch.fingerprint) {
                 cells.push((*cell, sketch));
@@ -131,15 +154,26 @@ impl Search<'_> {
     }
 
     /// Checks each cell by itself.
-    fn check_cells(&mut self, cells: &[(Cell, Sketch)], timelines: &Timelines<'_>) -> Result<(), TooLarge> {
+    fn check_cells(
+        &mut self,
+        cells: &[(Cell, Sketch)],
+        timelines: &Timelines<'_>,
+    ) -> Result<(), TooLarge> {
         for (cell, sketch) in cells {
-            self.check_vector(*sketch, || timelines.groups(*cell).map(|group| (group, true)))?;
+            self.check_vector(*sketch, || {
+                timelines.groups(*cell).map(|group| (group, true))
+            })?;
         }
         Ok(())
     }
 
-    /// Checks the difference of each two cells that overlap and differ in little, whether or not one contains the other.
-    fn check_differences(&mut self, cells: &[(Cell, Sketch)], timelines: &Timelines<'_>) -> Result<(), TooLarge> {
+    /// Checks the difference of each two cells that overlap and differ in little, whether or not
+    /// one contains the other.
+    fn check_differences(
+        &mut self,
+        cells: &[(Cell, Sketch)],
+        timelines: &Timelines<'_>,
+    ) -> Result<(), TooLarge> {
         let sets = &self.problem.sets;
         let index = CellIndex::new(sets, self.sketches.len(), cells);
 
@@ -147,16 +181,23 @@ impl Search<'_> {
         let mut last_compared_with = vec![usize::MAX; cells.len()];
 
         for (position, (cell, sketch)) in cells.iter().enumerate() {
-            // Most cells could be worked out before, and the difference of two such cells is nothing new. So each of
-            // those is compared only with the few that can be worked out now and could not be before.
-            let candidates_of_set =
-                if sketch.is_derivable_before() { &index.newly_derivable_cells_of_set } else { &index.cells_of_set };
+            // Most cells could be worked out before, and the difference of two such cells is
+            // nothing new. So each of those is compared only with the few that can be worked out
+            // now and could not be before.
+            let candidates_of_set = if sketch.is_derivable_before() {
+                &index.newly_derivable_cells_of_set
+            } else {
+                &index.cells_of_set
+            };
 
             for group in self.safe_prefix(timelines.groups(*cell)) {
                 let sets_with_group = &index.sets_of_group[group as usize];
                 self.budget.spend(sets_with_group.len())?;
 
-                for &other in sets_with_group.iter().flat_map(|set| &candidates_of_set[*set as usize]) {
+                for &other in sets_with_group
+                    .iter()
+                    .flat_map(|set| &candidates_of_set[*set as usize])
+                {
                     self.budget.spend(1)?;
                     let (other_cell, other_sketch) = cells[other];
                     let difference = other_sketch - *sketch;
@@ -168,7 +209,9 @@ impl Search<'_> {
                     }
 
                     last_compared_with[other] = position;
-                    let smaller_set_size = sets[cell.set as usize].len().min(sets[other_cell.set as usize].len());
+                    let smaller_set_size = sets[cell.set as usize]
+                        .len()
+                        .min(sets[other_cell.set as usize].len());
                     self.budget.spend(smaller_set_size)?;
                     self.check_vector(difference, || timelines.difference(other_cell, *cell))?;
                 }
@@ -188,7 +231,13 @@ impl Search<'_> {
             prefix.extend(groups.by_ref().take(previous_length.max(1)));
 
             let is_exhausted = prefix.len() == previous_length;
-            if is_exhausted || !self.problem.judges.iter().any(|judge| judge.is_sensitive(prefix.iter().copied())) {
+            if is_exhausted
+                || !self
+                    .problem
+                    .judges
+                    .iter()
+                    .any(|judge| judge.is_sensitive(prefix.iter().copied()))
+            {
                 return prefix;
             }
         }
@@ -204,17 +253,34 @@ impl Search<'_> {
         Ok(())
     }
 
-    /// Checks this set, and the parts into which each choice of the dimensions from `first_dimension` on splits it.
-    fn check_groupings(&mut self, groups: &mut [u32], first_dimension: usize) -> Result<(), TooLarge> {
-        if groups.len() < 2 || !groups.iter().any(|group| self.may_be_sensitive[*group as usize]) {
+    /// Checks this set, and the parts into which each choice of the dimensions from
+    /// `first_dimension` on splits it.
+    fn check_groupings(
+        &mut self,
+        groups: &mut [u32],
+        first_dimension: usize,
+    ) -> Result<(), TooLarge> {
+        if groups.len() < 2
+            || !groups
+                .iter()
+                .any(|group| self.may_be_sensitive[*group as usize])
+        {
             return Ok(());
         }
         self.check_over_time(groups)?;
 
-        for (dimension, values) in self.problem.dimensions.iter().enumerate().skip(first_dimension) {
+        for (dimension, values) in self
+            .problem
+            .dimensions
+            .iter()
+            .enumerate()
+            .skip(first_dimension)
+        {
             self.budget.spend(groups.len())?;
             let value_of = |group: &u32| values[*group as usize];
-            let splits_the_set = groups.iter().any(|group| value_of(group) != value_of(&groups[0]));
+            let splits_the_set = groups
+                .iter()
+                .any(|group| value_of(group) != value_of(&groups[0]));
             if !splits_the_set {
                 continue;
             }
@@ -232,11 +298,16 @@ impl Search<'_> {
     fn check_over_time(&mut self, groups: &[u32]) -> Result<(), TooLarge> {
         let timeline = Timeline::new(groups, self.history);
         let mut versions = timeline.sums(|group| self.sketches[group as usize]).0;
-        self.budget.spend(10 * (timeline.count_changes_between(0, u32::MAX) + groups.len() + versions.len()))?;
+        self.budget.spend(
+            10 * (timeline.count_changes_between(0, u32::MAX) + groups.len() + versions.len()),
+        )?;
 
-        // The difference of two versions lies in the span only if the probe gives both the same value. So the versions
-        // are sorted by that value, and compared only within a run of equal ones.
-        versions.sort_unstable_by_key(|(snapshot, sketch)| (sketch.probe_after, sketch.fingerprint, *snapshot));
+        // The difference of two versions lies in the span only if the probe gives both the same
+        // value. So the versions are sorted by that value, and compared only within a run of equal
+        // ones.
+        versions.sort_unstable_by_key(|(snapshot, sketch)| {
+            (sketch.probe_after, sketch.fingerprint, *snapshot)
+        });
         versions.dedup_by_key(|(_, sketch)| sketch.fingerprint);
 
         for run in versions.chunk_by_mut(|(_, a), (_, b)| a.probe_after == b.probe_after) {
@@ -244,16 +315,25 @@ impl Search<'_> {
 
             for (position, (later, later_sketch)) in run.iter().enumerate() {
                 self.budget.spend(position)?;
-                self.check_vector(*later_sketch, || timeline.groups_in(*later).map(|group| (group, true)))?;
+                self.check_vector(*later_sketch, || {
+                    timeline.groups_in(*later).map(|group| (group, true))
+                })?;
 
-                for (distance, (earlier, earlier_sketch)) in run[..position].iter().rev().enumerate() {
-                    // A change that is already given away is only reported, and the nearest changes are enough for that.
-                    let is_already_exposed = later_sketch.probe_before == earlier_sketch.probe_before;
+                for (distance, (earlier, earlier_sketch)) in
+                    run[..position].iter().rev().enumerate()
+                {
+                    // A change that is already given away is only reported, and the nearest changes
+                    // are enough for that.
+                    let is_already_exposed =
+                        later_sketch.probe_before == earlier_sketch.probe_before;
                     if is_already_exposed && distance > 0 {
                         continue;
                     }
-                    self.budget.spend(timeline.count_changes_between(*earlier, *later))?;
-                    self.check_vector(*later_sketch - *earlier_sketch, || timeline.difference(*later, *earlier))?;
+                    self.budget
+                        .spend(timeline.count_changes_between(*earlier, *later))?;
+                    self.check_vector(*later_sketch - *earlier_sketch, || {
+                        timeline.difference(*later, *earlier)
+                    })?;
                 }
             }
         }
@@ -262,7 +342,8 @@ impl Search<'_> {
 
     /// Adds a vector to the report if it lies in the span and is sensitive.
     ///
-    /// `members` lists the vector's groups. It is a function because most vectors are dismissed by their sketch alone.
+    /// `members` lists the vector's groups. It is a function because most vectors are dismissed by
+    /// their sketch alone.
     fn check_vector<I: Iterator<Item = SignedGroup>>(
         &mut self,
         sketch: Sketch,
@@ -299,11 +380,21 @@ impl Search<'_> {
         for judge in &self.problem.judges {
             let (mut breach, mut steps) = judge.breach(members().map(|(group, _)| group));
 
-            // A vector that adds about as many rows as it subtracts may be a correction, which has a rule of its own.
-            let may_be_correction = self.has_corrections && sketch.table_rows.unsigned_abs() < judge.rules.min_units;
+            // A vector that adds about as many rows as it subtracts may be a correction, which has
+            // a rule of its own.
+            let may_be_correction =
+                self.has_corrections && sketch.table_rows.unsigned_abs() < judge.rules.min_units;
             if breach.is_none() && may_be_correction {
-                let added = Vec::from_iter(members().filter(|(_, is_added)| *is_added).map(|(group, _)| group));
-                let subtracted = Vec::from_iter(members().filter(|(_, is_added)| !*is_added).map(|(group, _)| group));
+                let added = Vec::from_iter(
+                    members()
+                        .filter(|(_, is_added)| *is_added)
+                        .map(|(group, _)| group),
+                );
+                let subtracted = Vec::from_iter(
+                    members()
+                        .filter(|(_, is_added)| !*is_added)
+                        .map(|(group, _)| group),
+                );
                 breach = judge.breach_of_change(&added, &subtracted);
                 steps += 30 * (added.len() + subtracted.len());
             }
@@ -317,7 +408,9 @@ impl Search<'_> {
     }
 
     fn sketch_of(&self, groups: &[u32]) -> Sketch {
-        groups.iter().fold(Sketch::default(), |sum, group| sum + self.sketches[*group as usize])
+        groups.iter().fold(Sketch::default(), |sum, group| {
+            sum + self.sketches[*group as usize]
+        })
     }
 }
 
@@ -339,7 +432,11 @@ impl CellIndex {
             }
         }
 
-        Self { sets_of_group, cells_of_set, newly_derivable_cells_of_set }
+        Self {
+            sets_of_group,
+            cells_of_set,
+            newly_derivable_cells_of_set,
+        }
     }
 }
 

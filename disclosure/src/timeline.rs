@@ -1,7 +1,7 @@
 //! How sets of groups change from snapshot to snapshot.
 //!
-//! Few groups enter or leave the table between two snapshots. By working from those changes, a question about hundreds
-//! of snapshots costs little more than a question about one.
+//! Few groups enter or leave the table between two snapshots. By working from those changes, a
+//! question about hundreds of snapshots costs little more than a question about one.
 
 use std::ops::{Add, Sub};
 
@@ -35,7 +35,8 @@ struct Change {
     group: u32,
 }
 
-/// What a set adds up to over time. Each entry is a snapshot in which the set changes, and the sum from then on.
+/// What a set adds up to over time. Each entry is a snapshot in which the set changes, and the sum
+/// from then on.
 pub struct Sums<T>(pub Vec<(u32, T)>);
 
 /// The timeline of each of a problem's sets.
@@ -46,7 +47,11 @@ impl<'a> History<'a> {
         Self {
             pattern_of_group: problem.presence,
             patterns: problem.presences,
-            changes_of_pattern: problem.presences.iter().map(|pattern| snapshots_of_change(pattern)).collect(),
+            changes_of_pattern: problem
+                .presences
+                .iter()
+                .map(|pattern| snapshots_of_change(pattern))
+                .collect(),
         }
     }
 
@@ -55,11 +60,15 @@ impl<'a> History<'a> {
         self.patterns[pattern as usize][snapshot as usize]
     }
 
-    /// Returns whether some rows have taken the place of others. If none has, each pattern lies within every longer one.
+    /// Returns whether some rows have taken the place of others. If none has, each pattern lies
+    /// within every longer one.
     pub fn has_corrections(&self) -> bool {
         let mut patterns = Vec::from_iter(self.patterns);
-        patterns.sort_by_cached_key(|pattern| pattern.iter().filter(|is_present| **is_present).count());
-        patterns.windows(2).any(|pair| !lies_within(pair[0], pair[1]))
+        patterns
+            .sort_by_cached_key(|pattern| pattern.iter().filter(|is_present| **is_present).count());
+        patterns
+            .windows(2)
+            .any(|pair| !lies_within(pair[0], pair[1]))
     }
 
     /// Returns the snapshots in which a group enters or leaves, in ascending order.
@@ -69,7 +78,8 @@ impl<'a> History<'a> {
     }
 }
 
-/// Returns the snapshots in which a pattern differs from the snapshot before. Nothing is present before the first.
+/// Returns the snapshots in which a pattern differs from the snapshot before. Nothing is present
+/// before the first.
 fn snapshots_of_change(pattern: &[bool]) -> Vec<u32> {
     let mut snapshots = Vec::new();
     let mut was_present = false;
@@ -84,39 +94,62 @@ fn snapshots_of_change(pattern: &[bool]) -> Vec<u32> {
 
 /// Returns whether the `longer` pattern is present in every snapshot in which the `shorter` one is.
 fn lies_within(shorter: &[bool], longer: &[bool]) -> bool {
-    shorter.iter().zip(longer).all(|(&is_in_shorter, &is_in_longer)| !is_in_shorter || is_in_longer)
+    shorter
+        .iter()
+        .zip(longer)
+        .all(|(&is_in_shorter, &is_in_longer)| !is_in_shorter || is_in_longer)
 }
 
 impl<'a> Timeline<'a> {
     pub fn new(groups: &'a [u32], history: &'a History<'a>) -> Self {
         let mut changes = Vec::<Change>::with_capacity(groups.len());
         for &group in groups {
-            changes.extend(history.changes_of(group).iter().map(|&snapshot| Change { snapshot, group }));
+            changes.extend(
+                history
+                    .changes_of(group)
+                    .iter()
+                    .map(|&snapshot| Change { snapshot, group }),
+            );
         }
         changes.sort_by_key(|change| change.snapshot);
-        Self { history, groups, changes }
+        Self {
+            history,
+            groups,
+            changes,
+        }
     }
 
     /// Returns the groups of the set that are present in a snapshot.
     pub fn groups_in(&self, snapshot: u32) -> impl Iterator<Item = u32> {
-        self.groups.iter().copied().filter(move |group| self.history.is_present(*group, snapshot))
+        self.groups
+            .iter()
+            .copied()
+            .filter(move |group| self.history.is_present(*group, snapshot))
     }
 
-    /// Returns the set in the `first` snapshot minus the set in the `second`. Groups that are in both are left out.
+    /// Returns the set in the `first` snapshot minus the set in the `second`. Groups that are in
+    /// both are left out.
     pub fn difference(&self, first: u32, second: u32) -> impl Iterator<Item = SignedGroup> {
         let earlier = first.min(second);
-        self.changes_between(first, second).iter().filter_map(move |change| {
-            let is_in_first = self.history.is_present(change.group, first);
-            let is_in_second = self.history.is_present(change.group, second);
+        self.changes_between(first, second)
+            .iter()
+            .filter_map(move |change| {
+                let is_in_first = self.history.is_present(change.group, first);
+                let is_in_second = self.history.is_present(change.group, second);
 
-            // A group can change several times between the two snapshots, and is listed at the first of those changes.
-            let first_change = self.history.changes_of(change.group).iter().find(|snapshot| **snapshot > earlier);
-            if is_in_first != is_in_second && first_change == Some(&change.snapshot) {
-                Some((change.group, is_in_first))
-            } else {
-                None
-            }
-        })
+                // A group can change several times between the two snapshots, and is listed at the
+                // first of those changes.
+                let first_change = self
+                    .history
+                    .changes_of(change.group)
+                    .iter()
+                    .find(|snapshot| **snapshot > earlier);
+                if is_in_first != is_in_second && first_change == Some(&change.snapshot) {
+                    Some((change.group, is_in_first))
+                } else {
+                    None
+                }
+            })
     }
 
     /// Returns how often a group enters or leaves between two snapshots.
@@ -126,12 +159,17 @@ impl<'a> Timeline<'a> {
 
     /// Returns the changes after the earlier of two snapshots, up to and including the later.
     fn changes_between(&self, first: u32, second: u32) -> &[Change] {
-        let start = self.changes.partition_point(|change| change.snapshot <= first.min(second));
-        let end = self.changes.partition_point(|change| change.snapshot <= first.max(second));
+        let start = self
+            .changes
+            .partition_point(|change| change.snapshot <= first.min(second));
+        let end = self
+            .changes
+            .partition_point(|change| change.snapshot <= first.max(second));
         &self.changes[start..end]
     }
 
-    /// Adds up `value_of` over the groups that are present, for each snapshot in which the set changes.
+    /// Adds up `value_of` over the groups that are present, for each snapshot in which the set
+    /// changes.
     pub fn sums<T>(&self, value_of: impl Fn(u32) -> T) -> Sums<T>
     where
         T: Copy + Default + Add<Output = T> + Sub<Output = T>,
@@ -165,7 +203,11 @@ impl<T: Copy + Default> Sums<T> {
 
 impl<'a> Timelines<'a> {
     pub fn new(sets: &'a [Vec<u32>], history: &'a History<'a>) -> Self {
-        Self(sets.iter().map(|groups| Timeline::new(groups, history)).collect())
+        Self(
+            sets.iter()
+                .map(|groups| Timeline::new(groups, history))
+                .collect(),
+        )
     }
 
     /// Returns the groups of a cell, in ascending order.
@@ -174,9 +216,15 @@ impl<'a> Timelines<'a> {
     }
 
     /// Returns the `first` cell minus the `second`. Groups that are in both are left out.
-    pub fn difference(&self, first: Cell, second: Cell) -> Box<dyn Iterator<Item = SignedGroup> + '_> {
+    pub fn difference(
+        &self,
+        first: Cell,
+        second: Cell,
+    ) -> Box<dyn Iterator<Item = SignedGroup> + '_> {
         if first.set == second.set {
-            return Box::new(self.0[first.set as usize].difference(first.snapshot, second.snapshot));
+            return Box::new(
+                self.0[first.set as usize].difference(first.snapshot, second.snapshot),
+            );
         }
 
         // Both cells list their groups in ascending order, so one merge finds the difference.
@@ -193,7 +241,11 @@ impl<'a> Timelines<'a> {
                 (None, Some(_)) => false,
                 (_, None) => true,
             };
-            let group = if is_added { added.next()? } else { subtracted.next()? };
+            let group = if is_added {
+                added.next()?
+            } else {
+                subtracted.next()?
+            };
             Some((group, is_added))
         }))
     }

@@ -1,287 +1,585 @@
-//! Definitions, checked against their tables and turned into SQL.
+//! Binding a metric file's definitions: checking them against their tables, and turning them into
+//! SQL.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::{Digest, Error, Result, text};
 use icelock_contracts::ColumnType;
-use icelock_lakehouse::{Expression, FIRST_DAY_OF, QueryFailure, Sql, Table, quoted};
+use icelock_lakehouse::{Expression, FIRST_DAY_OF, QueryFailure, Sql, quoted};
 use icelock_site::TableName;
 
 use crate::Exporter;
 use crate::inquiry::{Figure, Lookup, Measure, Revealed, Term, Total};
 use crate::metrics::{Aggregate, Dimension, EACH_ROW, Grain, Join, Metric, MetricFile};
 
-/// It knows the tables' columns, and reads no row.
+/// Turns the definitions of one metric file into SQL. It knows the tables' columns, and reads no
+/// row.
 pub struct Binder<'a> {
     file: &'a MetricFile,
     sql: Sql,
-    /// Each with its name in `sql`, and its columns.
-    tables: BTreeMap<TableName, (String, Vec<String>)>,
-    /// What reads which column so that the result shows something of it.
-    pub reads: Vec<Read>,
-    /// For each distinct count with a filter, by its metric's name: how many values of a cell the filter leaves out.
+    tables: BTreeMap<TableName, RegisteredTable>,
+    /// The columns of which the definitions that were bound so far would show something.
+    pub reads: Vec<ColumnRead>,
+    /// For each distinct count with a filter, its metric's name and the SQL that counts the values
+    /// of a cell which the filter leaves out.
     pub left_out: Vec<(String, String)>,
 }
 
-pub struct Read {
+/// A column that a definition reads.
+pub struct ColumnRead {
+    /// The dimension, metric or filter that reads the column, as a message would name it.
     pub by: String,
     pub table: TableName,
     pub column: String,
 }
 
+struct RegisteredTable {
+    /// The table's name in the binder's SQL session.
+    sql_name: String,
+    columns: Vec<String>,
+}
+
+/// The columns against which definitions are checked.
+#[derive(Clone, Copy, PartialEq)]
+enum Schema {
+    /// The columns that the tables have today.
+    Current,
+    /// The columns that the tables will have once they are changed to match their feeds' contracts.
+    Designed,
+}
+
+/// The expression that a metric aggregates.
+struct Operand {
+    expression: Expression,
+    kind: ColumnType,
+    /// The metric's filter, as SQL.
+    filter: Option<String>,
+    /// The SQL of the expression, made null in the rows that the filter leaves out.
+    value: String,
+}
+
+impl Exporter<'_> {
+    /// Binds every definition, so that a mistake is found now and not by a later export.
+    pub fn validate(&self) -> Result<()> {
+        // What an edit that is not in force adds to a file can fail only the exports that it
+        // restricts.
+        for file in self
+            .metrics
+            .files()
+            .iter()
+            .filter(|file| !file.is_tightened)
+        {
+            // A metric file may be edited together with the contract, ahead of the change to its
+            // table.
+            if let Err(error) = self.bind_all(file, Schema::Current)
+                && self.bind_all(file, Schema::Designed).is_err()
+            {
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the error of each metric file that would stop working once a table is changed to
+    /// match its feed.
+    pub fn broken_by_change(&self, table: &TableName) -> Vec<String> {
+        let mut messages = Vec::new();
+        for file in self.metrics.files() {
+            let reads_table =
+                file.table == *table || file.joins.iter().any(|join| join.table == *table);
+            if reads_table && let Err(error) = self.bind_all(file, Schema::Designed) {
+                messages.push(error.message);
+            }
+        }
+        messages
+    }
+
+    fn bind_all(&self, file: &MetricFile, schema: Schema) -> Result<()> {
+        let mut binder = Binder::with_schema(self, file, schema)?;
+        binder.bind_unit()?;
+        for join in &file.joins {
+            binder.bind_join_keys(join)?;
+        }
+        for filter in &file.row_filters {
+            binder.bind_condition(&filter.condition, "", &filter.place)?;
+        }
+        for dimension in &file.dimensions {
+            binder.check_dimension(dimension)?;
+        }
+        for metric in &file.metrics {
+            binder.bind_metric(metric)?;
+        }
+        Ok(())
+    }
+}
+
 impl<'a> Binder<'a> {
     pub fn new(exporter: &Exporter<'_>, file: &'a MetricFile) -> Result<Self> {
-        Self::over(exporter, file, false)
+        Self::with_schema(exporter, file, Schema::Current)
     }
 
-    fn over(exporter: &Exporter<'_>, file: &'a MetricFile, as_designed: bool) -> Result<Self> {
-        let mut binder =
-            Self { file, sql: exporter.sql()?, tables: BTreeMap::new(), reads: Vec::new(), left_out: Vec::new() };
-        for name in BTreeSet::from_iter(file.joins.iter().map(|join| &join.table).chain([&file.table])) {
-            let mut table: Table = exporter.table(name).map_err(|error| error.at(&file.source.name))?;
-            if let Some((design, _)) = exporter.designs.get(name).filter(|_| as_designed) {
+    fn with_schema(exporter: &Exporter<'_>, file: &'a MetricFile, schema: Schema) -> Result<Self> {
+        let mut sql = exporter.sql()?;
+        let mut tables = BTreeMap::new();
+
+        let names: BTreeSet<&TableName> = file
+            .joins
+            .iter()
+            .map(|join| &join.table)
+            .chain([&file.table])
+            .collect();
+        for name in names {
+            let mut table = exporter
+                .load_table(name)
+                .map_err(|error| error.at(&file.source.name))?;
+            if schema == Schema::Designed
+                && let Some((design, _)) = exporter.designs.get(name)
+            {
                 table = design.evolution(&table)?.applied_to(&table)?;
             }
-            binder.tables.insert(name.clone(), (binder.sql.register_table(name, &table.rows(None)?)?, table.columns()));
+            let sql_name = sql.register_table(name, &table.rows(None)?)?;
+            tables.insert(
+                name.clone(),
+                RegisteredTable {
+                    sql_name,
+                    columns: table.columns(),
+                },
+            );
         }
-        Ok(binder)
+        Ok(Self {
+            file,
+            sql,
+            tables,
+            reads: Vec::new(),
+            left_out: Vec::new(),
+        })
     }
 
-    /// `snapshot_of` pins a joined table.
-    pub fn dimension(
+    /// Returns a dimension's SQL and its type. `snapshot_of` chooses the snapshot of a joined
+    /// table.
+    pub fn bind_dimension(
         &mut self,
         dimension: &Dimension,
         snapshot_of: &mut dyn FnMut(&TableName) -> Result<i64>,
     ) -> Result<(Term, ColumnType)> {
-        let (join, Dimension { name, place, .. }) = (self.file.join_of(dimension), dimension);
-        let table = join.map_or(&self.file.table, |join| &join.table);
-        let (expression, kind) = self.expression(table, &dimension.expr, place)?;
-        let (sql, kind) = match (dimension.grain, kind) {
-            (None, _) => (expression.sql.clone(), kind),
-            (Some(Grain::Hour), ColumnType::Timestamp | ColumnType::Timestamptz) => {
-                (format!("date_trunc('hour', {})", expression.sql), kind)
-            }
-            (Some(grain), ColumnType::Date | ColumnType::Timestamp | ColumnType::Timestamptz)
-                if grain != Grain::Hour =>
-            {
-                (first_day(grain, &expression.sql), ColumnType::Date)
-            }
-            (Some(grain), _) => {
-                return Err(Error::invalid(format!("{place}: a {kind} has no {grain}"))
-                    .hint("give `expr` a date or a timestamp"));
-            }
+        let file = self.file;
+        let join = file.join_of(dimension);
+        let table = join.map_or(&file.table, |join| &join.table);
+
+        let (expression, kind) = self.bind_expression(table, &dimension.expr, &dimension.place)?;
+        let (sql, kind) = apply_grain(dimension, &expression.sql, kind)?;
+        self.record_reads(&dimension.name, table, &expression.columns);
+        let Some(join) = join else {
+            return Ok((Term { sql, lookup: None }, kind));
         };
-        self.note(name, table, &expression.columns);
-        let Some(join) = join else { return Ok((Term { sql, lookup: None }, kind)) };
-        let keys = self.keys(join)?;
-        // A code table turns a key into its meaning, so whatever is looked up tells as much as the key does.
-        for [own, theirs] in &keys {
-            self.note(name, &self.file.table, &own.columns);
-            self.note(name, table, &theirs.columns);
+
+        // A code table turns a key into its meaning, so whatever is looked up reveals as much as
+        // the key does.
+        let mut on: Vec<[String; 2]> = Vec::new();
+        for [key, joined_key] in self.bind_join_keys(join)? {
+            self.record_reads(&dimension.name, &file.table, &key.columns);
+            self.record_reads(&dimension.name, table, &joined_key.columns);
+            on.push([key.sql, joined_key.sql]);
         }
-        let (on, snapshot) =
-            (Vec::from_iter(keys.into_iter().map(|pair| pair.map(|key| key.sql))), snapshot_of(table)?);
-        let name = format!("_joined {}", Digest::of(format!("{table} {snapshot} {on:?} {sql}")).short());
+
+        let snapshot = snapshot_of(table)?;
+        let name = format!(
+            "_joined {}",
+            Digest::of(format!("{table} {snapshot} {on:?} {sql}")).short()
+        );
+        let lookup = Lookup {
+            name,
+            table: table.clone(),
+            snapshot,
+            on,
+            value: sql,
+        };
         Ok((
-            Term { sql: quoted(&name), lookup: Some(Lookup { name, table: table.clone(), snapshot, on, value: sql }) },
+            Term {
+                sql: quoted(&lookup.name),
+                lookup: Some(lookup),
+            },
             kind,
         ))
     }
 
-    pub fn figure(&mut self, metric: &Metric) -> Result<Figure> {
+    /// Binds a dimension only to find its mistakes and the columns that it reads, for which no
+    /// snapshot is needed.
+    pub fn check_dimension(&mut self, dimension: &Dimension) -> Result<()> {
+        self.bind_dimension(dimension, &mut |_| Ok(0))?;
+        Ok(())
+    }
+
+    pub fn bind_metric(&mut self, metric: &Metric) -> Result<Figure> {
         let [numerator, denominator] = &metric.parts[..] else {
-            return self.measure(metric, &metric.name).map(|(sql, measure)| Figure { sql, measures: vec![measure] });
+            let (sql, measure) = self.bind_measure(metric, &metric.name)?;
+            return Ok(Figure {
+                sql,
+                measures: vec![measure],
+            });
         };
-        let ((above, first), (below, second)) =
-            (self.measure(numerator, &metric.name)?, self.measure(denominator, &metric.name)?);
+
+        let (numerator_sql, numerator) = self.bind_measure(numerator, &metric.name)?;
+        let (denominator_sql, denominator) = self.bind_measure(denominator, &metric.name)?;
         Ok(Figure {
-            sql: format!("CAST({above} AS DOUBLE) / nullif(CAST({below} AS DOUBLE), 0)"),
-            measures: vec![first, second],
+            sql: format!(
+                "CAST({numerator_sql} AS DOUBLE) / nullif(CAST({denominator_sql} AS DOUBLE), 0)"
+            ),
+            measures: vec![numerator, denominator],
         })
     }
 
-    pub fn condition(&mut self, written: &str, by: &str, place: &str) -> Result<String> {
-        let (expression, kind) = self.expression(&self.file.table, written, place)?;
+    /// Returns a condition as SQL, in brackets. `by` names what it belongs to, and `place` is where
+    /// it is written.
+    pub fn bind_condition(&mut self, written: &str, by: &str, place: &str) -> Result<String> {
+        let file = self.file;
+        let (expression, kind) = self.bind_expression(&file.table, written, place)?;
         if kind != ColumnType::Boolean {
-            return Err(Error::invalid(format!("{place}: {written:?} is a {kind}, not a condition"))
-                .hint("write one that is true or false for each row"));
+            return Err(Error::invalid(format!(
+                "{place}: {written:?} is a {kind}, not a condition"
+            ))
+            .hint("write one that is true or false for each row"));
         }
-        self.note(by, &self.file.table, &expression.columns);
+        self.record_reads(by, &file.table, &expression.columns);
         Ok(format!("({})", expression.sql))
     }
 
-    /// Units are only counted, so a classified one raises no label.
-    pub fn unit(&self) -> Result<Option<String>> {
+    /// Returns the SQL that identifies a row's unit, or `None` if the file names no column for
+    /// that. Units are only counted, so a classified one raises no label.
+    pub fn bind_unit(&self) -> Result<Option<String>> {
+        let Some(unit) = self.file.disclosure.unit.as_deref() else {
+            return Ok(None);
+        };
+
+        // The word `row` names a column if the table has one of that name.
+        let columns = &self.tables[&self.file.table].columns;
+        if unit == EACH_ROW
+            && !columns
+                .iter()
+                .any(|column| column.eq_ignore_ascii_case(unit))
+        {
+            return Ok(None);
+        }
+
         let place = format!("{}, `unit`", self.file.source.name);
-        let (_, columns) = &self.tables[&self.file.table];
-        let has_column = |name: &str| columns.iter().any(|column| column.eq_ignore_ascii_case(name));
-        match self.file.disclosure.unit.as_deref() {
-            Some(unit) if unit != EACH_ROW || has_column(unit) => {
-                Ok(Some(self.expression(&self.file.table, unit, &place)?.0.sql))
+        let (expression, _) = self.bind_expression(&self.file.table, unit, &place)?;
+        Ok(Some(expression.sql))
+    }
+
+    /// Returns the keys of a join. Each pair has one over the file's table, and one over the joined
+    /// table.
+    fn bind_join_keys(&self, join: &Join) -> Result<Vec<[Expression; 2]>> {
+        let mut pairs = Vec::new();
+        for [key, joined_key] in &join.on {
+            let (key, kind) = self.bind_expression(&self.file.table, key, &join.place)?;
+            let (joined_key, joined_kind) =
+                self.bind_expression(&join.table, joined_key, &join.place)?;
+            if kind != joined_kind {
+                return Err(Error::invalid(format!(
+                    "{}: this would join a {kind} to a {joined_kind}",
+                    join.place
+                ))
+                .hint("cast one to the other's type"));
             }
-            _ => Ok(None),
+            pairs.push([key, joined_key]);
         }
+        Ok(pairs)
     }
 
-    pub fn keys(&self, join: &Join) -> Result<Vec<[Expression; 2]>> {
-        let pair = |[own, theirs]: &[String; 2]| {
-            let ((own, kind), (theirs, their_kind)) = (
-                self.expression(&self.file.table, own, &join.place)?,
-                self.expression(&join.table, theirs, &join.place)?,
-            );
-            if kind != their_kind {
-                return Err(Error::invalid(format!("{}: this would join a {kind} to a {their_kind}", join.place))
-                    .hint("cast one to the other's type"));
-            }
-            Ok([own, theirs])
+    /// Returns the SQL of one aggregate, and what it reveals. `by` names the metric that was asked
+    /// for, which may be a ratio that has this one as a part.
+    fn bind_measure(&mut self, metric: &Metric, by: &str) -> Result<(String, Measure)> {
+        let file = self.file;
+        let filter = match &metric.filter {
+            Some(written) => Some(self.bind_condition(written, by, &metric.place)?),
+            None => None,
         };
-        join.on.iter().map(pair).collect()
-    }
 
-    fn measure(&mut self, metric: &Metric, by: &str) -> Result<(String, Measure)> {
-        let (Metric { agg, place, .. }, table) = (metric, &self.file.table);
-        let filter = metric.filter.as_ref().map(|filter| self.condition(filter, by, place)).transpose()?;
-        let of = |total, among: &Option<String>| Revealed { total, among: among.clone() };
-        let count = |contributes: Option<String>, reveals| Measure {
-            contributes,
-            value: None,
-            is_average: false,
-            reveals,
-            distinct: None,
-            is_flag: false,
-        };
-        let counting =
-            |among: &Option<String>| count(among.clone(), vec![of(Total::Rows, among), of(Total::Counting, among)]);
         let Some(written) = &metric.expr else {
-            let sql =
-                filter.as_ref().map_or("count(*)".to_owned(), |filter| format!("count(CASE WHEN {filter} THEN 1 END)"));
-            return Ok((sql, counting(&filter)));
+            let sql = match &filter {
+                Some(filter) => format!("count(CASE WHEN {filter} THEN 1 END)"),
+                None => "count(*)".to_owned(),
+            };
+            return Ok((sql, row_count(filter)));
         };
-        let (expression, kind) = self.expression(table, written, place)?;
-        self.note(by, table, &expression.columns);
-        let value = filter
-            .as_ref()
-            .map_or(expression.sql.clone(), |filter| format!("CASE WHEN {filter} THEN {} END", expression.sql));
-        let (contributes, normal) = (Some(format!("({value}) IS NOT NULL")), expression.normal_form());
-        // DataFusion's sums wrap around on overflow, so they are taken in a type that cannot overflow.
-        let sum = match kind {
-            ColumnType::Long => format!("sum(CAST({value} AS DECIMAL(20, 0)))"),
-            ColumnType::Decimal { precision: 28.., scale } => format!("sum(CAST({value} AS DECIMAL(60, {scale})))"),
-            ColumnType::Float => format!("sum(CAST({value} AS DOUBLE))"),
-            _ => format!("sum({value})"),
+
+        let (expression, kind) = self.bind_expression(&file.table, written, &metric.place)?;
+        self.record_reads(by, &file.table, &expression.columns);
+        let value = match &filter {
+            Some(filter) => format!("CASE WHEN {filter} THEN {} END", expression.sql),
+            None => expression.sql.clone(),
         };
-        let sql = match agg {
-            Aggregate::Count => return Ok((format!("count({value})"), counting(&contributes))),
-            Aggregate::CountDistinct => {
-                // Where the values are unique, it is the number of rows.
-                let reveals = vec![of(Total::Distinct(normal), &contributes), of(Total::Counting, &filter)];
-                let sql = format!("count(DISTINCT {value})");
-                if filter.is_some() {
-                    self.left_out.push((by.to_owned(), format!("count(DISTINCT {}) - {sql}", expression.sql)));
-                }
-                return Ok((sql, Measure { distinct: Some(value), ..count(contributes, reveals) }));
+        let operand = Operand {
+            expression,
+            kind,
+            filter,
+            value,
+        };
+
+        match metric.agg {
+            Aggregate::Count => Ok((
+                format!("count({})", operand.value),
+                row_count(Some(operand.has_value_sql())),
+            )),
+            Aggregate::CountDistinct => Ok(self.distinct_count(operand, by)),
+            Aggregate::Sum | Aggregate::Average | Aggregate::Ratio => {
+                self.sum_or_average(metric, operand)
             }
-            _ if !kind.is_numeric() => {
-                return Err(Error::invalid(format!("{place}: the {agg} of a {kind} has no meaning"))
-                    .hint("give `expr` a number"));
-            }
-            // Its avg() cuts a decimal's digits off instead of rounding them.
-            Aggregate::Average => format!("CAST({sum} AS DOUBLE) / nullif(count({value}), 0)"),
-            Aggregate::Sum | Aggregate::Ratio => sum,
-        };
-        let numeric = expression
-            .columns
-            .iter()
-            .filter(|column| self.expression(table, column, place).is_ok_and(|(_, kind)| kind.is_numeric()));
-        let (linked, is_average) =
-            (numeric.map(|column| Total::Reading(column.to_lowercase())), *agg == Aggregate::Average);
-        let mut reveals =
-            Vec::from_iter([Total::Sum(normal.clone())].into_iter().chain(linked).map(|total| of(total, &contributes)));
-        if reveals.len() == 1 || normal.contains("case ") {
-            // It may be a count in all but name.
-            reveals.push(of(Total::Counting, &contributes));
-        } else if is_average {
-            // Where no value is null, its digits can tell the number of rows.
-            reveals.push(of(Total::Counting, &filter));
         }
-        Ok((sql, Measure { contributes, value: Some(value), is_average, reveals, distinct: None, is_flag: false }))
     }
 
-    fn expression(&self, table: &TableName, written: &str, place: &str) -> Result<(Expression, ColumnType)> {
-        let (name, columns) = &self.tables[table];
-        let expression = Expression::parse(written, columns).map_err(|error| match self.file.is_tightened {
-            true => error.at(place).hint("that is the version in force; an edit of the file has not been approved yet"),
-            false => error.at(place),
+    fn distinct_count(&mut self, operand: Operand, by: &str) -> (String, Measure) {
+        let contributes = Some(operand.has_value_sql());
+        let Operand {
+            expression,
+            filter,
+            value,
+            ..
+        } = operand;
+
+        let sql = format!("count(DISTINCT {value})");
+        if filter.is_some() {
+            self.left_out.push((
+                by.to_owned(),
+                format!("count(DISTINCT {}) - {sql}", expression.sql),
+            ));
+        }
+
+        let reveals = vec![
+            Revealed {
+                total: Total::Distinct(expression.normal_form()),
+                among: contributes.clone(),
+            },
+            // Where the values are unique, a distinct count is the number of rows.
+            Revealed {
+                total: Total::Counting,
+                among: filter,
+            },
+        ];
+        (
+            sql,
+            Measure {
+                contributes,
+                value: None,
+                is_average: false,
+                reveals,
+                distinct: Some(value),
+                is_flag: false,
+            },
+        )
+    }
+
+    fn sum_or_average(&self, metric: &Metric, operand: Operand) -> Result<(String, Measure)> {
+        let Metric { agg, place, .. } = metric;
+        let contributes = Some(operand.has_value_sql());
+        let Operand {
+            expression,
+            kind,
+            filter,
+            value,
+        } = operand;
+        if !kind.is_numeric() {
+            return Err(
+                Error::invalid(format!("{place}: the {agg} of a {kind} has no meaning"))
+                    .hint("give `expr` a number"),
+            );
+        }
+
+        let is_average = *agg == Aggregate::Average;
+        let sum = sum_sql(&value, kind);
+        // DataFusion's avg() cuts a decimal's digits off instead of rounding them, so the division
+        // is written out.
+        let sql = if is_average {
+            format!("CAST({sum} AS DOUBLE) / nullif(count({value}), 0)")
+        } else {
+            sum
+        };
+
+        let normal_form = expression.normal_form();
+        let mut reveals = vec![Revealed {
+            total: Total::Sum(normal_form.clone()),
+            among: contributes.clone(),
+        }];
+        let mut reads_numeric_column = false;
+        for column in &expression.columns {
+            if self
+                .bind_expression(&self.file.table, column, place)
+                .is_ok_and(|(_, kind)| kind.is_numeric())
+            {
+                reveals.push(Revealed {
+                    total: Total::Reading(column.to_lowercase()),
+                    among: contributes.clone(),
+                });
+                reads_numeric_column = true;
+            }
+        }
+
+        if !reads_numeric_column || normal_form.contains("case ") {
+            // Such a sum may be a count in all but name.
+            reveals.push(Revealed {
+                total: Total::Counting,
+                among: contributes.clone(),
+            });
+        } else if is_average {
+            // Where no value is null, the digits of an average can reveal the number of rows.
+            reveals.push(Revealed {
+                total: Total::Counting,
+                among: filter,
+            });
+        }
+        Ok((
+            sql,
+            Measure {
+                contributes,
+                value: Some(value),
+                is_average,
+                reveals,
+                distinct: None,
+                is_flag: false,
+            },
+        ))
+    }
+
+    /// Parses an expression over one row of a table, and asks the SQL engine for its type.
+    fn bind_expression(
+        &self,
+        table: &TableName,
+        written: &str,
+        place: &str,
+    ) -> Result<(Expression, ColumnType)> {
+        let RegisteredTable { sql_name, columns } = &self.tables[table];
+        let expression = Expression::parse(written, columns).map_err(|error| {
+            if self.file.is_tightened {
+                error.at(place).hint(
+                    "that is the version in force; an edit of the file has not been approved yet",
+                )
+            } else {
+                error.at(place)
+            }
         })?;
-        // As a grouping key, an aggregate is refused along with any other mistake.
-        let query = format!("SELECT {} AS value FROM {name} GROUP BY 1", expression.sql);
+
+        // The query groups by the expression, so that the engine refuses an aggregate along with
+        // any other mistake.
+        let query = format!(
+            "SELECT {} AS value FROM {sql_name} GROUP BY 1",
+            expression.sql
+        );
         if self.sql.is_volatile(&query) {
             return Err(Error::invalid(format!(
                 "{place}: {} gives other values at other times",
                 text::clipped(written)
             ))
-            .hint("a release must mean the same rows for ever: declare a date as a dimension, and ask with --where"));
+            .hint(
+                "a release must mean the same rows for ever: declare a date as a dimension, \
+                 and ask with --where",
+            ));
         }
+
         let schema = self.sql.describe(&query).map_err(|failure| match failure {
-            QueryFailure::Query(cause) => Error::invalid(format!("{place}: {cause}"))
-                .hint(format!("write it over one row, in {}'s dialect of SQL", self.sql.dialect())),
+            QueryFailure::Query(cause) => {
+                Error::invalid(format!("{place}: {cause}")).hint(format!(
+                    "write it over one row, in {}'s dialect of SQL",
+                    self.sql.dialect()
+                ))
+            }
             QueryFailure::Internal(error) => error,
         })?;
-        let kind =
-            schema.fields().first().and_then(|field| ColumnType::from_arrow(field.data_type())).ok_or_else(|| {
-                Error::invalid(format!(
-                    "{place}: {} does not give a number, a text, a time or a boolean",
-                    text::clipped(written)
-                ))
-                .hint("cast it to one")
-            })?;
+        let Some(kind) = schema
+            .fields()
+            .first()
+            .and_then(|field| ColumnType::from_arrow(field.data_type()))
+        else {
+            return Err(Error::invalid(format!(
+                "{place}: {} does not give a number, a text, a time or a boolean",
+                text::clipped(written)
+            ))
+            .hint("cast it to one"));
+        };
         Ok((expression, kind))
     }
 
-    fn note(&mut self, by: &str, table: &TableName, columns: &BTreeSet<String>) {
-        self.reads.extend(columns.iter().map(|column| Read {
-            by: by.to_owned(),
-            table: table.clone(),
-            column: column.clone(),
-        }));
-    }
-}
-
-impl Exporter<'_> {
-    /// Finds now whatever is wrong with a definition.
-    pub fn validate(&self) -> Result<()> {
-        // What an edit that is not in force adds to a file can fail only the exports that it restricts.
-        for file in self.metrics.files().iter().filter(|file| !file.is_tightened) {
-            // A metric file may be edited together with the contract, ahead of the change to its table.
-            self.bind_all(file, false).or_else(|error| self.bind_all(file, true).map_err(|_| error))?;
+    fn record_reads(&mut self, by: &str, table: &TableName, columns: &BTreeSet<String>) {
+        for column in columns {
+            self.reads.push(ColumnRead {
+                by: by.to_owned(),
+                table: table.clone(),
+                column: column.clone(),
+            });
         }
-        Ok(())
-    }
-
-    /// The metric files that would stop working once a table is changed to match its feed.
-    pub fn broken_by_change(&self, table: &TableName) -> Vec<String> {
-        let reads = |file: &&MetricFile| file.table == *table || file.joins.iter().any(|join| join.table == *table);
-        self.metrics
-            .files()
-            .iter()
-            .filter(reads)
-            .filter_map(|file| Some(self.bind_all(file, true).err()?.message))
-            .collect()
-    }
-
-    fn bind_all(&self, file: &MetricFile, as_designed: bool) -> Result<()> {
-        let mut binder = Binder::over(self, file, as_designed)?;
-        binder.unit()?;
-        file.joins.iter().try_for_each(|join| binder.keys(join).map(drop))?;
-        file.row_filters
-            .iter()
-            .try_for_each(|filter| binder.condition(&filter.condition, "", &filter.place).map(drop))?;
-        file.dimensions.iter().try_for_each(|dimension| binder.dimension(dimension, &mut |_| Ok(0)).map(drop))?;
-        file.metrics.iter().try_for_each(|metric| binder.figure(metric).map(drop))
     }
 }
 
-fn first_day(grain: Grain, time: &str) -> String {
-    let day = format!("CAST({time} AS DATE)");
-    if matches!(grain, Grain::Day | Grain::Hour) { day } else { format!("{FIRST_DAY_OF}('{grain}', {day})") }
+impl Operand {
+    /// Returns the condition under which a row contributes a value.
+    fn has_value_sql(&self) -> String {
+        format!("({}) IS NOT NULL", self.value)
+    }
+}
+
+/// Returns the measure that counts the rows which meet a condition, or all rows.
+fn row_count(condition: Option<String>) -> Measure {
+    let reveals = vec![
+        Revealed {
+            total: Total::Rows,
+            among: condition.clone(),
+        },
+        Revealed {
+            total: Total::Counting,
+            among: condition.clone(),
+        },
+    ];
+    Measure {
+        contributes: condition,
+        value: None,
+        is_average: false,
+        reveals,
+        distinct: None,
+        is_flag: false,
+    }
+}
+
+/// Returns the SQL of a sum. DataFusion's sums wrap around on overflow, so it is taken in a type
+/// that cannot overflow.
+fn sum_sql(value: &str, kind: ColumnType) -> String {
+    match kind {
+        ColumnType::Long => format!("sum(CAST({value} AS DECIMAL(20, 0)))"),
+        ColumnType::Decimal {
+            precision: 28..,
+            scale,
+        } => format!("sum(CAST({value} AS DECIMAL(60, {scale})))"),
+        ColumnType::Float => format!("sum(CAST({value} AS DOUBLE))"),
+        _ => format!("sum({value})"),
+    }
+}
+
+/// Truncates a dimension's expression to its grain, if it has one. Returns the new SQL and its
+/// type.
+fn apply_grain(dimension: &Dimension, sql: &str, kind: ColumnType) -> Result<(String, ColumnType)> {
+    let Some(grain) = dimension.grain else {
+        return Ok((sql.to_owned(), kind));
+    };
+
+    let has_time = matches!(kind, ColumnType::Timestamp | ColumnType::Timestamptz);
+    let has_date = has_time || kind == ColumnType::Date;
+    let has_grain = if grain == Grain::Hour {
+        has_time
+    } else {
+        has_date
+    };
+    if !has_grain {
+        return Err(
+            Error::invalid(format!("{}: a {kind} has no {grain}", dimension.place))
+                .hint("give `expr` a date or a timestamp"),
+        );
+    }
+
+    let day = format!("CAST({sql} AS DATE)");
+    Ok(match grain {
+        Grain::Hour => (format!("date_trunc('hour', {sql})"), kind),
+        Grain::Day => (day, ColumnType::Date),
+        Grain::Week | Grain::Month | Grain::Quarter | Grain::Year => (
+            format!("{FIRST_DAY_OF}('{grain}', {day})"),
+            ColumnType::Date,
+        ),
+    })
 }

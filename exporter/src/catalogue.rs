@@ -1,4 +1,4 @@
-//! What may be asked for, as one person may see it.
+//! The catalogue of metrics and dimensions that one person may see and ask for.
 
 use icelock_base::{Error, ErrorKind, Result};
 use icelock_site::TableName;
@@ -9,84 +9,140 @@ use crate::bind::Binder;
 use crate::metrics::MetricFile;
 use crate::{Dimension, Disclosure, Exporter, Freshness, Metric};
 
+/// A metric that can be exported, with the dimensions by which it can be grouped.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct MetricView {
     pub name: String,
-    /// The name of its metric file. The metrics of one request share one.
+    /// The name of its metric file. All the metrics of one request must come from the same file.
     pub file: String,
     pub table: TableName,
     pub label: String,
     pub formula: String,
     pub definition: Metric,
-    /// Each has a `label` if it raises the file's.
+    /// The dimensions of its metric file. A dimension has a `label` only if it raises the file's
+    /// label.
     pub dimensions: Vec<Dimension>,
     pub disclosure: Disclosure,
-    /// Null if its table has no data that may be read.
+    /// How recent its data is. This is null if its table has no data that may be read.
     pub freshness: Option<Freshness>,
 }
 
 impl Exporter<'_> {
-    /// All whose label `covers` holds for.
+    /// Returns every metric that a viewer may see. `covers` says whether the viewer is cleared for
+    /// a label.
     pub fn catalogue(&self, covers: &dyn Fn(&str) -> bool) -> Result<Vec<MetricView>> {
-        let files = self.metrics.files().iter().filter(|file| covers(&file.label.to_string()));
-        Ok(files.map(|file| self.views(file, covers)).collect::<Result<Vec<_>>>()?.concat())
+        let mut views = Vec::new();
+        for file in self.metrics.files() {
+            if covers(&file.label.to_string()) {
+                views.extend(self.metric_views(file, covers)?);
+            }
+        }
+        Ok(views)
     }
 
+    /// Returns one metric of the catalogue. Fails if the viewer may not see it.
     pub fn describe(&self, name: &str, covers: &dyn Fn(&str) -> bool) -> Result<MetricView> {
-        let (file, found) = self.metrics.find(&[name.to_owned()], covers, &|| self.listed_metrics(covers))?;
-        let view =
-            self.views(file, covers)?.into_iter().find(|view| found.iter().any(|metric| metric.name == view.name));
+        let (file, found) = self.metrics.find(&[name.to_owned()], covers, &|| {
+            self.visible_metric_names(covers)
+        })?;
+        let views = self.metric_views(file, covers)?;
+        let view = views
+            .into_iter()
+            .find(|view| found.iter().any(|metric| metric.name == view.name));
         view.ok_or_else(|| {
-            Error::refused(format!("{name} reads a column that is classified above your clearance"))
-                .hint("choose another metric")
+            Error::refused(format!(
+                "{name} reads a column that is classified above your clearance"
+            ))
+            .hint("choose another metric")
         })
     }
 
-    /// For a hint, which must name nothing that the catalogue hides.
-    pub(crate) fn listed_metrics(&self, covers: &dyn Fn(&str) -> bool) -> Vec<String> {
-        self.catalogue(covers).unwrap_or_default().into_iter().map(|view| view.name).collect()
+    /// Returns the metrics that a hint may suggest. A hint must name nothing that the catalogue
+    /// hides.
+    pub(crate) fn visible_metric_names(&self, covers: &dyn Fn(&str) -> bool) -> Vec<String> {
+        self.catalogue(covers)
+            .unwrap_or_default()
+            .into_iter()
+            .map(|view| view.name)
+            .collect()
     }
 
-    pub(crate) fn listed_dimensions(&self, file: &MetricFile, covers: &dyn Fn(&str) -> bool) -> Vec<String> {
-        let first = self.views(file, covers).unwrap_or_default().into_iter().take(1);
-        first.flat_map(|view| view.dimensions).map(|dimension| dimension.name).collect()
+    /// Returns the dimensions of a metric file that a hint may suggest.
+    pub(crate) fn visible_dimension_names(
+        &self,
+        file: &MetricFile,
+        covers: &dyn Fn(&str) -> bool,
+    ) -> Vec<String> {
+        // All the metrics of a file have the same dimensions.
+        let views = self.metric_views(file, covers).unwrap_or_default();
+        let Some(first) = views.into_iter().next() else {
+            return Vec::new();
+        };
+        first
+            .dimensions
+            .into_iter()
+            .map(|dimension| dimension.name)
+            .collect()
     }
 
-    fn views(&self, file: &MetricFile, covers: &dyn Fn(&str) -> bool) -> Result<Vec<MetricView>> {
-        let freshness = match self.pin(file, &self.table(&file.table)?, None) {
-            Err(none) if none.kind == ErrorKind::Refused => None,
-            pinned => Some(pinned?),
+    fn metric_views(
+        &self,
+        file: &MetricFile,
+        covers: &dyn Fn(&str) -> bool,
+    ) -> Result<Vec<MetricView>> {
+        let freshness = match self.pin(file, &self.load_table(&file.table)?, None) {
+            Ok(freshness) => Some(freshness),
+            // The table has no data that may be read.
+            Err(error) if error.kind == ErrorKind::Refused => None,
+            Err(error) => return Err(error),
         };
-        let (mut binder, mut dimensions, mut views) = (Binder::new(self, file)?, Vec::new(), Vec::new());
-        let label_of = |name: &String, binder: &mut Binder<'_>| {
-            self.label_of(file, [name].into_iter(), &std::mem::take(&mut binder.reads))
-                .map(|(label, _)| label.to_string())
-        };
+        let mut binder = Binder::new(self, file)?;
+
+        let mut dimensions = Vec::new();
         for dimension in &file.dimensions {
-            binder.dimension(dimension, &mut |_| Ok(0))?;
-            let label = label_of(&dimension.name, &mut binder)?;
-            dimensions.extend(
-                covers(&label).then(|| Dimension {
-                    label: (label != file.label.to_string()).then_some(label),
+            binder.check_dimension(dimension)?;
+            let label = self.label_of_last_bound(file, &dimension.name, &mut binder)?;
+            if covers(&label) {
+                let is_raised = label != file.label.to_string();
+                let label = if is_raised { Some(label) } else { None };
+                dimensions.push(Dimension {
+                    label,
                     ..dimension.clone()
-                }),
-            );
+                });
+            }
         }
+
+        let mut views = Vec::new();
         for metric in &file.metrics {
-            binder.figure(metric)?;
-            let label = label_of(&metric.name, &mut binder)?;
-            views.extend(covers(&label).then(|| MetricView {
-                name: metric.name.clone(),
-                file: file.name.clone(),
-                table: file.table.clone(),
-                formula: metric.formula(),
-                definition: metric.clone(),
-                dimensions: dimensions.clone(),
-                disclosure: file.disclosure.clone(),
-                freshness: freshness.clone(),
-                label,
-            }));
+            binder.bind_metric(metric)?;
+            let label = self.label_of_last_bound(file, &metric.name, &mut binder)?;
+            if covers(&label) {
+                views.push(MetricView {
+                    name: metric.name.clone(),
+                    file: file.name.clone(),
+                    table: file.table.clone(),
+                    formula: metric.formula(),
+                    definition: metric.clone(),
+                    dimensions: dimensions.clone(),
+                    disclosure: file.disclosure.clone(),
+                    freshness: freshness.clone(),
+                    label,
+                });
+            }
         }
         Ok(views)
+    }
+
+    /// Returns the label of the dimension or metric that was just bound, and clears the binder's
+    /// reads for the next.
+    fn label_of_last_bound(
+        &self,
+        file: &MetricFile,
+        name: &str,
+        binder: &mut Binder<'_>,
+    ) -> Result<String> {
+        let reads = std::mem::take(&mut binder.reads);
+        let (label, _reason) = self.result_label(file, std::iter::once(name), &reads)?;
+        Ok(label.to_string())
     }
 }

@@ -1,4 +1,5 @@
-//! What the site writes about itself leaves through the same review as an aggregate.
+//! The draft of a document that the site writes about itself, which leaves through the same review
+//! as an aggregate.
 
 use std::collections::BTreeMap;
 
@@ -10,36 +11,63 @@ use crate::freeze::{Content, Draft};
 use crate::pipeline::Order;
 use crate::{Exporter, Question, Sheet};
 
-/// It holds no cell value.
+/// A receipt or a report that the site has written about itself. It holds no cell value.
 pub struct Document {
     pub kind: DocumentKind,
     pub title: String,
+    /// What the document covers, such as its feed or its period.
     pub about: BTreeMap<String, String>,
-    /// Each with its name. The first is the release's own CSV file.
+    /// The sheets, each with its name. The first is the release's own CSV file.
     pub sheets: Vec<(String, Sheet)>,
-    /// Of the requests that it speaks of. Its reviewers must be cleared for them.
+    /// The label of the requests that the document describes. Its reviewers must be cleared for
+    /// them.
     pub describes: Label,
 }
 
 impl Exporter<'_> {
-    /// It leaves under its destination's label. Where that is lower than what it describes, the reviewers are told.
-    pub(crate) fn draft_document(&self, document: Document, order: &Order<'_>) -> Result<Draft<'static>> {
-        let Order { requester, key, purpose, .. } = *order;
+    /// Drafts the release of a document, which leaves under its destination's label. The reviewers
+    /// are warned if that label does not cover what the document describes.
+    pub(crate) fn draft_document(
+        &self,
+        document: Document,
+        order: &Order<'_>,
+    ) -> Result<Draft<'static>> {
+        let Order {
+            requester,
+            key,
+            purpose,
+            ..
+        } = *order;
         let destination = self.destination(order.destination)?;
-        let Document { kind, title, about, sheets, describes } = document;
+        let Document {
+            kind,
+            title,
+            about,
+            sheets,
+            describes,
+        } = document;
+
+        let mut warnings = Vec::new();
+        if !destination.label.covers(&describes) {
+            let problem = format!(
+                "it speaks of deliveries labelled {describes}, and would leave as {}",
+                destination.label
+            );
+            warnings.push(Finding::warning(Check::Label, problem).hint(
+                "it holds no cell value; approve it only if its names, times and \
+                         states may go there",
+            ));
+        }
         let mut report = Report::default();
-        let lowered = (!destination.label.covers(&describes)).then(|| {
-            Finding::warning(
-                Check::Label,
-                format!("it speaks of deliveries labelled {describes}, and would leave as {}", destination.label),
-            )
-            .hint("it holds no cell value; approve it only if its names, times and states may go there")
-        });
         report.record_check(
             Check::Label,
-            format!("{}, the label of the destination {}", destination.label, destination.name),
-            lowered,
+            format!(
+                "{}, the label of the destination {}",
+                destination.label, destination.name
+            ),
+            warnings,
         );
+
         let question = Question {
             site: self.site.name.clone(),
             purpose: purpose.to_owned(),
@@ -47,12 +75,21 @@ impl Exporter<'_> {
             about,
             ..Question::default()
         };
-        let files = Vec::from_iter(sheets.into_iter().map(|(name, sheet)| (name, sheet.defused().to_csv())));
+        let files = Vec::from_iter(
+            sheets
+                .into_iter()
+                .map(|(name, sheet)| (name, sheet.with_formulas_escaped().to_csv())),
+        );
 
         let label = describes.to_string();
         Ok(Draft {
-            opening: Entry::new(Event::Requested { key, destination: destination.name.clone(), label, is_raw: false })
-                .by(&requester.name),
+            opening: Entry::new(Event::Requested {
+                key,
+                destination: destination.name.clone(),
+                label,
+                is_raw: false,
+            })
+            .by(&requester.name),
             export: ExportDossier {
                 document: Some(kind),
                 is_escaped: true,

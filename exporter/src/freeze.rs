@@ -36,13 +36,19 @@ pub(crate) enum Content<'a> {
 }
 
 impl Content<'_> {
-    /// Returns the main file as CSV. For a Parquet release, it has the same rows, for the reviewers.
+    /// Returns the main file as CSV. For a Parquet release, it has the same rows, for the
+    /// reviewers.
     pub fn csv(&self) -> String {
         match self {
-            Self::Aggregates(protected, Format::Csv) => protected.sheet().clone().defused().to_csv(),
+            Self::Aggregates(protected, Format::Csv) => {
+                protected.sheet().clone().with_formulas_escaped().to_csv()
+            }
             Self::Aggregates(protected, Format::Parquet) => protected.sheet().to_csv(),
             Self::Nothing => String::new(),
-            Self::Document(files) => files.first().map(|(_, csv)| csv.clone()).unwrap_or_default(),
+            Self::Document(files) => files
+                .first()
+                .map(|(_, csv)| csv.clone())
+                .unwrap_or_default(),
             Self::Table(snapshots) => snapshots.clone(),
         }
     }
@@ -59,12 +65,22 @@ impl Content<'_> {
 /// Opens the request in one transaction. It is pending, or quarantined if a check failed.
 pub(crate) fn freeze(exporter: &Exporter<'_>, scanned: Scanned<'_>) -> Result<RequestId> {
     let (draft, inspected) = scanned.into_parts();
-    let Draft { opening, mut export, question, content, classified, report } = draft;
+    let Draft {
+        opening,
+        mut export,
+        question,
+        content,
+        classified,
+        report,
+    } = draft;
 
     let csv = content.csv();
     let mut parquet = None;
     if let Content::Aggregates(protected, Format::Parquet) = &content {
-        parquet = Some(BASE64.encode(encode::parquet(protected.sheet(), protected.column_types())?));
+        parquet = Some(BASE64.encode(encode::parquet(
+            protected.sheet(),
+            protected.column_types(),
+        )?));
     }
 
     exporter.ledger.write(|transaction| {
@@ -101,7 +117,11 @@ pub(crate) fn freeze(exporter: &Exporter<'_>, scanned: Scanned<'_>) -> Result<Re
         let event = if failed.is_empty() {
             Event::Frozen { digest }
         } else {
-            Event::Quarantined { digest, failed, files: Vec::new() }
+            Event::Quarantined {
+                digest,
+                failed,
+                files: Vec::new(),
+            }
         };
         transaction.append(Entry::about(&request, event))?;
         Ok(request.id)

@@ -1,4 +1,5 @@
-//! A request in terms of SQL alone. The memory keeps it so, and needs no metric file to read it again years later.
+//! A request in terms of SQL alone. The release history keeps requests in this form, so it needs no
+//! metric file to read them again years later.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,69 +9,80 @@ use icelock_lakehouse::quoted;
 use icelock_site::TableName;
 use serde::{Deserialize, Serialize};
 
+/// The text between two selected columns, which lines them up under the first.
+const COLUMN_SEPARATOR: &str = ",\n       ";
+
+/// A query of one snapshot, with the rules that protect its result.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Inquiry {
     pub snapshot: i64,
     pub dimensions: Vec<Term>,
     pub conditions: Vec<Condition>,
     pub figures: Vec<Figure>,
-    /// With a total over each choice of the dimensions.
+    /// Whether the result has a total over each combination of the dimensions.
     pub totals: bool,
     pub rules: Rules,
+    /// The SQL that identifies a row's unit, or `None` if each row is a unit.
     pub unit: Option<String>,
-    /// For a remembered one whose snapshot has lost rows: its place among those. Each has a version of its own.
+    /// For an earlier inquiry whose snapshot has lost rows, its index among all such inquiries.
+    /// Each of them has a version of the table to itself, which still has the lost rows.
     #[serde(skip)]
     pub version: Option<usize>,
 }
 
-/// A dimension.
+/// A dimension, as SQL.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Term {
-    /// Over one row, or else the name of the lookup's column.
+    /// An expression over one row or, if there is a lookup, the name of the lookup's column.
     pub sql: String,
     pub lookup: Option<Lookup>,
 }
 
+/// A value that is looked up in a joined table.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Lookup {
-    /// It follows from the rest, so two requests that mean the same have the same.
+    /// The name of the value's column. It is derived from the other fields, so equal lookups have
+    /// the same name.
     pub name: String,
     pub table: TableName,
     pub snapshot: i64,
-    /// Each a column of ours, and one of theirs.
+    /// The keys of the join. Each pair has a column of the queried table, and one of `table`.
     pub on: Vec<[String; 2]>,
     pub value: String,
 }
 
+/// A condition that rows must meet: either a requester's filter, or a row filter.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Condition {
     pub sql: String,
-    /// `None` for a row filter.
+    /// The dimension that is filtered on, or `None` for a row filter.
     pub on: Option<Term>,
     pub is_range: bool,
 }
 
-/// A metric.
+/// A metric, as SQL.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Figure {
     pub sql: String,
-    /// One, or two for a ratio.
+    /// The aggregates that it is made of. A ratio has two, and any other metric has one.
     pub measures: Vec<Measure>,
 }
 
+/// One count, sum or average, described by what it reveals about the rows.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Measure {
-    /// Which rows contribute. `None` is all.
+    /// The condition under which a row contributes, or `None` if every row does.
     pub contributes: Option<String>,
-    /// What each adds, if it is a sum or an average.
+    /// The value that each row adds to a sum or an average.
     pub value: Option<String>,
     pub is_average: bool,
-    /// The first is exactly what it is.
+    /// The totals that the measure is taken to reveal. The first is exactly what it computes.
     pub reveals: Vec<Revealed>,
-    /// Of a distinct count: the values that it counts.
+    /// For a distinct count, the values that it counts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub distinct: Option<String>,
-    /// Its values are zeros and ones, in some cell at least, so that it counts the ones.
+    /// Whether its values are all zeros and ones in at least one cell, so that it amounts to a
+    /// count of the ones.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_flag: bool,
 }
@@ -82,34 +94,46 @@ pub struct Revealed {
     pub among: Option<String>,
 }
 
-/// Figures of one kind can be added and subtracted. The last two only might be. They are kept apart from the exact
-/// kinds, because what they seem to give away already must not stop being protected there.
+/// A kind of total. Figures of one kind can be added to and subtracted from each other.
+///
+/// The first three kinds are exact. The last two are precautions, for figures that only might be
+/// comparable. They are kept apart because something that they seem to have revealed already must
+/// still be protected among the exact kinds.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Total {
-    /// Of an expression, in a normal form.
+    /// The sum of this expression, which is in normal form.
     Sum(String),
+    /// The number of distinct values of this expression, which is in normal form.
     Distinct(String),
+    /// The number of rows.
     Rows,
-    /// Of anything that reads this numeric column.
+    /// The sum of any expression that reads this numeric column.
     Reading(String),
-    /// Of anything that can tell a number of rows.
+    /// Any figure that can reveal a number of rows.
     Counting,
 }
 
-/// Which cell of a result.
+/// The values of the dimensions that identify one cell of a result.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Key {
-    /// A bit for each dimension that it is a total over. Those have no value.
+pub struct CellKey {
+    /// One bit for each dimension, which is set if the cell is a total over it. Such a dimension
+    /// has no value.
     pub totalled: u32,
     pub values: Vec<Option<String>>,
 }
 
 impl Inquiry {
+    /// Returns each dimension that the inquiry groups by or filters on.
     pub fn terms(&self) -> impl Iterator<Item = &Term> {
-        self.dimensions.iter().chain(self.conditions.iter().flat_map(|condition| &condition.on))
+        self.dimensions.iter().chain(
+            self.conditions
+                .iter()
+                .filter_map(|condition| condition.on.as_ref()),
+        )
     }
 
+    /// Returns the SQL of each row filter.
     pub fn row_filters(&self) -> Vec<String> {
         self.conditions
             .iter()
@@ -119,104 +143,205 @@ impl Inquiry {
     }
 
     pub fn lookups(&self) -> BTreeSet<&Lookup> {
-        self.terms().flat_map(|term| &term.lookup).collect()
+        self.terms()
+            .filter_map(|term| term.lookup.as_ref())
+            .collect()
     }
 
-    /// Each with the place of its figure.
-    pub fn measures(&self) -> impl Iterator<Item = (usize, &Measure)> {
-        self.figures
-            .iter()
-            .enumerate()
-            .flat_map(|(place, figure)| figure.measures.iter().map(move |measure| (place, measure)))
+    /// Returns the measures of all the figures.
+    pub fn measures(&self) -> impl Iterator<Item = &Measure> {
+        self.figures.iter().flat_map(|figure| &figure.measures)
     }
 
-    pub fn totals(&self) -> BTreeSet<&Total> {
-        self.measures().flat_map(|(_, measure)| &measure.reveals).map(|revealed| &revealed.total).collect()
+    /// Returns every kind of total that the figures reveal.
+    pub fn revealed_totals(&self) -> BTreeSet<&Total> {
+        self.measures()
+            .flat_map(|measure| &measure.reveals)
+            .map(|revealed| &revealed.total)
+            .collect()
     }
 
-    /// Whether its figures can be added to or subtracted from that measure's.
-    pub fn bears_on(&self, measure: &Measure) -> bool {
-        self.totals().into_iter().any(|total| measure.reveals(total))
+    /// Returns whether any of the figures can be added to or subtracted from those of a measure.
+    pub fn is_comparable_with(&self, measure: &Measure) -> bool {
+        self.revealed_totals()
+            .into_iter()
+            .any(|total| measure.reveals(total))
     }
 
-    /// A sum and its average together tell how many rows have a value, so whichever is asked for second does.
-    pub fn after<'a>(&self, earlier: impl Iterator<Item = &'a Self> + Clone) -> Self {
+    /// Returns a copy whose measures also reveal the counts that follow from a sum together with
+    /// its average.
+    ///
+    /// Those two reveal how many rows have a value, so whichever is asked for second is taken to
+    /// reveal that count. If one inquiry asks for both, the average is.
+    pub fn with_implied_counts<'a>(&self, earlier: impl Iterator<Item = &'a Self> + Clone) -> Self {
         let mut inquiry = self.clone();
-        for measure in inquiry.figures.iter_mut().flat_map(|figure| &mut figure.measures) {
-            let has_other_half = |one: &Self| {
-                one.measures()
-                    .any(|(_, other)| other.kind() == measure.kind() && other.is_average != measure.is_average)
-            };
-            if earlier.clone().any(has_other_half) || (measure.is_average && has_other_half(self)) {
-                measure.reveals.retain(|revealed| revealed.total != Total::Counting);
-                measure.reveals.push(Revealed { total: Total::Counting, among: measure.contributes.clone() });
+        for measure in inquiry
+            .figures
+            .iter_mut()
+            .flat_map(|figure| &mut figure.measures)
+        {
+            let follows_counterpart = earlier
+                .clone()
+                .any(|other| other.has_counterpart_of(measure));
+            if follows_counterpart || (measure.is_average && self.has_counterpart_of(measure)) {
+                measure
+                    .reveals
+                    .retain(|revealed| revealed.total != Total::Counting);
+                measure.reveals.push(Revealed {
+                    total: Total::Counting,
+                    among: measure.contributes.clone(),
+                });
             }
         }
         inquiry
     }
 
-    /// A total is the same under its column's new name. `former` has each name that a column had, with today's.
-    pub fn follow_renames(&mut self, former: &BTreeMap<String, String>) {
-        let measures = self.figures.iter_mut().flat_map(|figure| &mut figure.measures);
+    /// Rewrites the totals with today's column names, because a total stays the same when its
+    /// column is renamed. `former_names` maps each name that a column has had to its name today.
+    pub fn follow_renames(&mut self, former_names: &BTreeMap<String, String>) {
+        let measures = self
+            .figures
+            .iter_mut()
+            .flat_map(|figure| &mut figure.measures);
         for revealed in measures.flat_map(|measure| &mut measure.reveals) {
-            let (Total::Sum(words) | Total::Distinct(words) | Total::Reading(words)) = &mut revealed.total else {
-                continue;
+            let words = match &mut revealed.total {
+                Total::Sum(words) | Total::Distinct(words) | Total::Reading(words) => words,
+                Total::Rows | Total::Counting => continue,
             };
-            for (was, is) in former {
-                // A normal form has one space between its words.
-                let renamed = format!(" {words} ").replace(&format!(" {was} "), &format!(" {} ", is.to_lowercase()));
+            for (former, current) in former_names {
+                // A normal form has one space between its words, so padding it lets only whole
+                // words match.
+                let padded = format!(" {words} ");
+                let renamed = padded.replace(
+                    &format!(" {former} "),
+                    &format!(" {} ", current.to_lowercase()),
+                );
                 *words = renamed[1..renamed.len() - 1].to_owned();
             }
         }
     }
 
-    /// It gives the dimensions and the metrics under `names` and then, with totals, whether each dimension is totalled.
+    /// Returns the query. It selects the dimensions and then the metrics, under `names`. With
+    /// totals, it then selects for each dimension whether the row is a total over it.
     pub fn sql(&self, names: &[String], table: &TableName) -> String {
-        let named = |table: &TableName| format!("{}.{}", quoted(table.namespace()), quoted(table.name()));
-        let mut rows =
-            named(table) + &self.lookups().iter().map(|lookup| lookup.join(&named(&lookup.table))).collect::<String>();
-        for (position, condition) in self.conditions.iter().enumerate() {
-            rows += &format!("\n{} {}", if position == 0 { "WHERE" } else { "  AND" }, condition.sql);
-        }
-        let (mut keys, mut flags) = (Vec::from_iter(self.dimensions.iter().map(|term| term.sql.clone())), Vec::new());
-        let mut grouping = format!("\nGROUP BY {0}\nORDER BY {0}", text::list(1..=keys.len()));
+        let rows = self.rows_sql(table);
+        let keys: Vec<String> = self
+            .dimensions
+            .iter()
+            .map(|term| term.sql.clone())
+            .collect();
+
         if self.totals {
-            let aliases = Vec::from_iter((1..=keys.len()).map(|n| format!("\"_by {n}\"")));
-            rows = format!(
-                "(SELECT *, {}\nFROM {rows})",
-                text::list(keys.iter().zip(&aliases).map(|(key, alias)| format!("{key} AS {alias}")))
-            );
-            flags.extend(aliases.iter().zip(1..).map(|(alias, n)| format!("grouping({alias}) AS \"_total {n}\"")));
-            let order = (1..=keys.len()).map(|n| format!("\"_total {n}\", {n}"));
-            (grouping, keys) =
-                (format!("\nGROUP BY CUBE ({})\nORDER BY {}", text::list(&aliases), text::list(order)), aliases);
+            return self.sql_with_totals(&keys, names, &rows);
         }
-        let values = keys.iter().chain(self.figures.iter().map(|figure| &figure.sql));
-        let columns =
-            Vec::from_iter(values.zip(names).map(|(value, name)| format!("{value} AS {}", quoted(name))).chain(flags));
-        format!("SELECT {}\nFROM {rows}{}", columns.join(",\n       "), if keys.is_empty() { "" } else { &grouping })
+
+        let columns = self.named_columns(&keys, names);
+        let mut query = format!("SELECT {}\nFROM {rows}", columns.join(COLUMN_SEPARATOR));
+        if !keys.is_empty() {
+            query += &format!("\nGROUP BY {0}\nORDER BY {0}", text::list(1..=keys.len()));
+        }
+        query
+    }
+
+    /// Returns a query that groups by a cube. A subquery gives each of the keys a column for the
+    /// cube to name.
+    fn sql_with_totals(&self, keys: &[String], names: &[String], rows: &str) -> String {
+        let aliases: Vec<String> = (1..=keys.len()).map(|n| format!("\"_by {n}\"")).collect();
+        let aliased_keys = text::list(
+            keys.iter()
+                .zip(&aliases)
+                .map(|(key, alias)| format!("{key} AS {alias}")),
+        );
+        let subquery = format!("(SELECT *, {aliased_keys}\nFROM {rows})");
+
+        let mut columns = self.named_columns(&aliases, names);
+        columns.extend(
+            aliases
+                .iter()
+                .zip(1..)
+                .map(|(alias, n)| format!("grouping({alias}) AS \"_total {n}\"")),
+        );
+
+        let mut query = format!("SELECT {}\nFROM {subquery}", columns.join(COLUMN_SEPARATOR));
+        if !keys.is_empty() {
+            let order = (1..=keys.len()).map(|n| format!("\"_total {n}\", {n}"));
+            query += &format!(
+                "\nGROUP BY CUBE ({})\nORDER BY {}",
+                text::list(&aliases),
+                text::list(order)
+            );
+        }
+        query
+    }
+
+    /// Returns whether the inquiry has the average that goes with a sum, or the sum that goes with
+    /// an average.
+    fn has_counterpart_of(&self, measure: &Measure) -> bool {
+        self.measures()
+            .any(|other| other.kind() == measure.kind() && other.is_average != measure.is_average)
+    }
+
+    /// Returns what follows `FROM`: the table, its joins and the conditions.
+    fn rows_sql(&self, table: &TableName) -> String {
+        let mut sql = qualified_name(table);
+        for lookup in self.lookups() {
+            sql += &lookup.join_sql(&qualified_name(&lookup.table));
+        }
+        for (index, condition) in self.conditions.iter().enumerate() {
+            let keyword = if index == 0 { "WHERE" } else { "  AND" };
+            sql += &format!("\n{keyword} {}", condition.sql);
+        }
+        sql
+    }
+
+    /// Returns `VALUE AS NAME` for each of the keys, and then for each of the figures.
+    fn named_columns(&self, keys: &[String], names: &[String]) -> Vec<String> {
+        let values = keys
+            .iter()
+            .chain(self.figures.iter().map(|figure| &figure.sql));
+        values
+            .zip(names)
+            .map(|(value, name)| format!("{value} AS {}", quoted(name)))
+            .collect()
     }
 }
 
 impl Measure {
+    /// Returns the exact kind of total that the measure computes.
     pub fn kind(&self) -> Option<&Total> {
         self.reveals.first().map(|revealed| &revealed.total)
     }
 
-    /// The condition of a count that has one.
-    pub fn counted(&self) -> Option<&String> {
-        self.contributes.as_ref().filter(|_| self.kind() == Some(&Total::Rows))
+    /// Returns the condition of a count that has one, and `None` for any other measure.
+    pub fn count_condition(&self) -> Option<&String> {
+        if self.kind() == Some(&Total::Rows) {
+            self.contributes.as_ref()
+        } else {
+            None
+        }
     }
 
-    /// Of a flag: the conditions that its value is one, and that it is zero.
-    pub fn ones_and_zeros(&self) -> Option<[String; 2]> {
-        self.value.as_ref().filter(|_| self.is_flag).map(|value| [1, 0].map(|number| format!("({value}) = {number}")))
+    /// Returns, for a flag, the conditions that its value is one and that it is zero.
+    pub fn flag_conditions(&self) -> Option<[String; 2]> {
+        if !self.is_flag {
+            return None;
+        }
+        let value = self.value.as_ref()?;
+        Some([1, 0].map(|number| format!("({value}) = {number}")))
     }
 
-    /// Every condition by which it tells rows apart.
-    pub fn conditions(&self) -> impl Iterator<Item = String> {
-        let among = self.reveals.iter().flat_map(|revealed| &revealed.among).chain(&self.contributes);
-        among.cloned().chain(self.ones_and_zeros().into_iter().flatten())
+    /// Returns every condition by which the measure tells rows apart.
+    pub fn conditions(&self) -> Vec<String> {
+        let mut conditions: Vec<String> = self
+            .reveals
+            .iter()
+            .filter_map(|revealed| revealed.among.clone())
+            .collect();
+        conditions.extend(self.contributes.clone());
+        if let Some(flag_conditions) = self.flag_conditions() {
+            conditions.extend(flag_conditions);
+        }
+        conditions
     }
 
     pub fn reveals(&self, total: &Total) -> bool {
@@ -225,16 +350,28 @@ impl Measure {
 }
 
 impl Lookup {
-    /// A row that finds no match stays, with no value.
-    pub fn join(&self, table: &str) -> String {
-        let key = |n| quoted(&format!("{} key {n}", self.name));
-        let keys = text::list(self.on.iter().zip(1..).map(|([_, theirs], n)| format!("{theirs} AS {}", key(n))));
-        let equal = Vec::from_iter(self.on.iter().zip(1..).map(|([own, _], n)| format!("{own} = {}", key(n))));
+    /// Returns the clause that joins `table`, which is the name of the joined table in the query. A
+    /// row that finds no match stays, with no value.
+    pub fn join_sql(&self, table: &str) -> String {
+        let mut selected_keys = Vec::new();
+        let mut equalities = Vec::new();
+        for ([key, joined_key], n) in self.on.iter().zip(1..) {
+            let alias = quoted(&format!("{} key {n}", self.name));
+            selected_keys.push(format!("{joined_key} AS {alias}"));
+            equalities.push(format!("{key} = {alias}"));
+        }
+
         format!(
-            "\nLEFT JOIN (SELECT {keys}, {} AS {} FROM {table}) ON {}",
+            "\nLEFT JOIN (SELECT {}, {} AS {} FROM {table}) ON {}",
+            text::list(selected_keys),
             self.value,
             quoted(&self.name),
-            equal.join(" AND ")
+            equalities.join(" AND ")
         )
     }
+}
+
+/// Returns a table's name as SQL, with its namespace.
+pub fn qualified_name(table: &TableName) -> String {
+    format!("{}.{}", quoted(table.namespace()), quoted(table.name()))
 }

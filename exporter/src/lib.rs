@@ -1,15 +1,17 @@
-//! The way out: from a request for declared metrics to frozen bytes, and from their approval to a signed release.
+//! The way out: from a request for declared metrics to frozen bytes, and from their approval to a
+//! signed release.
 //!
-//! Start with [`pipeline`], which reads from top to bottom as an export travels. This crate may read tables through
-//! `lakehouse` and place holds on them, and may touch the ledger, the vault and the site's key. It is the only crate
-//! that writes to a destination. It never changes a table's rows, and does not decide who may approve anything.
+//! Start with [`pipeline`], which reads from top to bottom as an export travels. This crate may
+//! read tables through `lakehouse` and place holds on them, and may touch the ledger, the vault and
+//! the site's key. It is the only crate that writes to a destination. It never changes a table's
+//! rows, and does not decide who may approve anything.
 
 mod aggregates;
 mod bind;
 mod catalogue;
-mod cleanse;
 mod document;
 mod encode;
+mod erase;
 mod filter;
 mod freeze;
 mod inquiry;
@@ -20,12 +22,13 @@ pub mod pipeline;
 mod protect;
 mod provenance;
 mod question;
-mod reconcile;
+mod recall;
 mod release;
 mod revalidate;
 mod run;
 mod scan;
 mod sheet;
+mod waiting;
 mod whole_table;
 
 use std::collections::BTreeMap;
@@ -40,7 +43,7 @@ use icelock_ledger::Ledger;
 use icelock_site::{Site, TableName, Vault};
 use icelock_trust::Label;
 pub use metrics::{Dimension, Disclosure, Metric, Metrics};
-pub use permit::{Ask, Permitted, Query};
+pub use permit::{ExportParameters, Permitted, Query};
 pub use pin::Freshness;
 pub use protect::{ALL, Protected};
 pub use provenance::{Origin, PROVENANCE_SUFFIX, Provenance};
@@ -55,7 +58,7 @@ pub struct Exporter<'a> {
     pub metrics: &'a Metrics,
     /// The label of each classified column, for each table that a feed fills.
     pub classified: &'a BTreeMap<TableName, BTreeMap<String, Label>>,
-    /// What each of those tables is to look like, and how often it is due.
+    /// The design of each of those tables, and how often a delivery to it is due.
     pub designs: &'a BTreeMap<TableName, (Design, Option<std::time::Duration>)>,
     pub ledger: &'a Ledger,
     pub lakehouse: &'a Lakehouse,
@@ -64,7 +67,11 @@ pub struct Exporter<'a> {
 }
 
 impl Exporter<'_> {
+    /// Opens a SQL session in which no table is registered yet.
     fn sql(&self) -> Result<Sql> {
-        Ok(self.lakehouse.sql(self.site.inspection.timeout, self.monitor)?.with_timeout_as_fault())
+        Ok(self
+            .lakehouse
+            .sql(self.site.inspection.timeout, self.monitor)?
+            .with_timeout_as_fault())
     }
 }

@@ -5,9 +5,9 @@
 //!            Permitted Protected            Draft    Scanned           Approved
 //! ```
 //!
-//! Each step returns a token that only it can make, and the next step consumes that token. A document or a whole table
-//! has no figures to protect, so it joins at the draft. The `review` crate collects the decisions, and calls
-//! [`release`].
+//! Each step returns a token that only it can make, and the next step consumes that token. A
+//! document or a whole table has no figures to protect, so it joins at the draft. The `review`
+//! crate collects the decisions, and calls [`release`].
 
 use icelock_base::{Error, ErrorKind, Result};
 use icelock_ledger::{Approved, Entry, Event, Request, RequestId};
@@ -28,8 +28,9 @@ pub struct Order<'a> {
     pub purpose: &'a str,
 }
 
-/// Opens a request to release aggregates. `permitted` comes from [`Exporter::permit`], which has checked that the
-/// metrics are declared, and that the requester and the destination are cleared for them.
+/// Opens a request to release aggregates. `permitted` comes from [`Exporter::permit`], which has
+/// checked that the metrics are declared, and that the requester and the destination are cleared
+/// for them.
 pub fn export_aggregates(
     exporter: &Exporter<'_>,
     permitted: Permitted<'_>,
@@ -37,8 +38,9 @@ pub fn export_aggregates(
     order: &Order<'_>,
     rules: &RuleSet,
 ) -> Result<RequestId> {
-    // Query and protect: each figure that is sensitive, alone or together with earlier releases, is withheld. No other
-    // export of this table is protected until `computed` is dropped, and by then this one is on the ledger.
+    // Query and protect: each figure that is sensitive, alone or together with earlier releases, is
+    // withheld. No other export of this table is protected until `computed` is dropped, and by then
+    // this one is on the ledger.
     let computed = exporter.compute(&permitted)?;
 
     // Draft: the exact bytes that would leave, and all that the reviewers are told about them.
@@ -73,14 +75,14 @@ pub fn export_table(
     let permitted = exporter.permit_table(table, order)?;
 
     // A purge takes this lock too, so it cannot miss the copies that the draft puts into the vault.
-    let _history = exporter.lock_release_history(table)?;
+    let _history_lock = exporter.lock_release_history(table)?;
     let draft = exporter.draft_table(permitted, order)?;
     let scanned = scan(exporter, draft, rules)?;
     freeze(exporter, scanned)
 }
 
-/// Writes an approved export to its destination. Every byte follows from the ledger, so a release that was interrupted
-/// is finished with the same files. The caller holds the request's lock.
+/// Writes an approved export to its destination. Every byte follows from the ledger, so a release
+/// that was interrupted is finished with the same files. The caller holds the request's lock.
 pub fn release(exporter: &Exporter<'_>, request: &Request) -> Result<()> {
     // Review: a quorum of signatures must still be valid under today's configuration.
     let Some(approved) = Approved::confirm(exporter.site, exporter.ledger, request)? else {
@@ -98,10 +100,11 @@ pub fn release(exporter: &Exporter<'_>, request: &Request) -> Result<()> {
         Err(objection) => return exporter.ledger.reopen(request, objection.message),
     };
     if !request.has_begun_to_leave() {
-        exporter.require_open(request.table.iter().chain(export.joined.keys()))?;
+        exporter.require_exports_allowed(request.table.iter().chain(export.joined.keys()))?;
     }
 
-    // Whatever can fail comes before the number, because a release that has its number can no longer be rejected.
+    // Whatever can fail comes before the number, because a release that has its number can no
+    // longer be rejected.
     durable::create_folder(&destination.path)?;
     exporter.hold_snapshots(request, export, destination)?;
     let sequence = exporter.assign_number(request, export, destination)?;
@@ -109,5 +112,7 @@ pub fn release(exporter: &Exporter<'_>, request: &Request) -> Result<()> {
     // Release: the files are signed and kept in the vault, and then copied to the destination.
     let signed = exporter.sign_files(&approved, export, destination, sequence)?;
     let files = exporter.deliver(signed, destination)?;
-    exporter.ledger.write(|transaction| transaction.append(Entry::about(request, Event::Released { files })))
+    exporter
+        .ledger
+        .write(|transaction| transaction.append(Entry::about(request, Event::Released { files })))
 }

@@ -1,6 +1,8 @@
-//! The file `NAME.provenance.json` that leaves with each release, and says how the release came to be.
+//! The file `NAME.provenance.json` that leaves with each release, and says how the release came to
+//! be.
 //!
-//! This is a stored format. An interrupted release must be finished with the same bytes, so the fields keep their order.
+//! This is a stored format. An interrupted release must be finished with the same bytes, so the
+//! fields keep their order.
 
 use std::collections::BTreeMap;
 
@@ -12,12 +14,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Dimension, Disclosure, Filter, Freshness, Metric, Question};
 
+/// The end of the name of every provenance file.
 pub const PROVENANCE_SUFFIX: &str = ".provenance.json";
 
 const FORMAT: i64 = 1;
-const WITHHOLDING: &str = "A figure is withheld if it fails these rules, or if one that fails them could be worked out from \
-    it and other releases. A withheld figure is absent, like one with no rows: absence does not mean zero.";
+const WITHHOLDING: &str = "\
+    A figure is withheld if it fails these rules, or if one that fails them could be worked out \
+    from it and other releases. A withheld figure is absent, like one with no rows: absence does \
+    not mean zero.";
 
+/// The content of a provenance file.
 #[derive(Serialize, Deserialize)]
 pub struct Provenance {
     pub format: i64,
@@ -46,9 +52,14 @@ pub struct Provenance {
 #[serde(untagged)]
 pub enum Origin {
     Query(Box<QueryOrigin>),
-    Document { document: Option<DocumentKind>, title: String, about: BTreeMap<String, String> },
+    Document {
+        document: Option<DocumentKind>,
+        title: String,
+        about: BTreeMap<String, String>,
+    },
 }
 
+/// The query that produced a release of aggregates.
 #[derive(Serialize, Deserialize)]
 pub struct QueryOrigin {
     pub table: Option<TableName>,
@@ -98,11 +109,16 @@ impl Provenance {
         rows: Option<u64>,
     ) -> Result<Self> {
         let history = session.history(request.id)?;
-        let numbered = history.iter().find(|recorded| matches!(recorded.entry.event, Event::Numbered { .. }));
+        let numbered = history
+            .iter()
+            .find(|recorded| matches!(recorded.entry.event, Event::Numbered { .. }));
 
         let mut escaping = None;
         if export.is_escaped {
-            escaping = Some(Escaping { scheme: formula::SCHEME.to_owned(), undo: formula::HOW_TO_UNDO.to_owned() });
+            escaping = Some(Escaping {
+                scheme: formula::SCHEME.to_owned(),
+                undo: formula::HOW_TO_UNDO.to_owned(),
+            });
         }
 
         Ok(Self {
@@ -125,6 +141,7 @@ impl Provenance {
         })
     }
 
+    /// Reads a provenance file. Fails if its format is newer than this icelock knows.
     pub fn parse(json: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -141,7 +158,11 @@ impl Provenance {
 impl Origin {
     fn new(request: &Request, export: &ExportDossier, question: Question) -> Self {
         let Some(file) = &export.definition else {
-            return Self::Document { document: export.document, title: question.definition, about: question.about };
+            return Self::Document {
+                document: export.document,
+                title: question.definition,
+                about: question.about,
+            };
         };
 
         let sql = question.public_sql();

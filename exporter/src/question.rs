@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::protect::ReleasedCells;
 use crate::{Dimension, Disclosure, Filter, Freshness, Metric};
 
-const IN_PLACE_OF_A_ROW_FILTER: &str = "TRUE /* a row filter, which is not disclosed */";
+const ROW_FILTER_PLACEHOLDER: &str = "TRUE /* a row filter, which is not disclosed */";
 
 /// What was asked, and how it was answered. It leaves with the release, in the provenance file.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -21,21 +21,23 @@ pub struct Question {
     pub dimensions: Vec<Dimension>,
     pub metrics: Vec<Metric>,
     pub filters: Vec<Filter>,
-    /// The dimensions that it only filters on.
+    /// The dimensions that the query filters on without grouping by them.
     pub filtered: Vec<Dimension>,
     pub totals: bool,
     pub disclosure: Option<Disclosure>,
-    /// Of its table, and then of each joined one.
+    /// The snapshots that were read: that of the metric file's table, and then that of each joined
+    /// table.
     pub sources: Vec<Freshness>,
-    /// The lines of the metric file that differ from its last release's. They are for the reviewers, and do not leave.
+    /// The lines of the metric file that differ from its last release's. They are for the
+    /// reviewers, and do not leave.
     pub changes: Vec<String>,
     /// The label of those lines.
     #[serde(default)]
     pub changes_label: Option<String>,
-    /// With its row filters. Those are as secret as the rows that they hide, so [`Question::public_sql`] leaves
-    /// instead.
+    /// The query, including its row filters. Those are as secret as the rows that they hide, so
+    /// [`Question::public_sql`] leaves instead.
     pub sql: String,
-    /// Each as it stands in `sql`. `None` if they are not known.
+    /// The row filters, exactly as they appear in `sql`, or `None` if they are not known.
     #[serde(default)]
     pub row_filters: Option<Vec<String>>,
     /// What a document covers: its feed, or its period.
@@ -43,25 +45,35 @@ pub struct Question {
 }
 
 impl Question {
-    /// `None` if a purge has erased it.
+    /// Reads an export's question from the ledger. Returns `None` if a purge has erased it.
     pub fn of(session: &mut Session<'_>, export: &ExportDossier) -> Result<Option<Self>> {
-        let Some(mut question) = session.kept::<Self>(&export.query)? else { return Ok(None) };
-        // Version 0.1.0 told row filters from the rest only in the memory.
+        let Some(mut question) = session.annex_unless_erased::<Self>(&export.query)? else {
+            return Ok(None);
+        };
+
+        // Version 0.1.0 recorded which conditions are row filters only in the release history.
         if question.row_filters.is_none()
-            && let Some(told) = &export.told
+            && let Some(annex) = &export.told
         {
-            question.row_filters = session.kept::<ReleasedCells>(told)?.map(|told| told.inquiry.row_filters());
+            let released = session.annex_unless_erased::<ReleasedCells>(annex)?;
+            question.row_filters = released.map(|released| released.inquiry.row_filters());
         }
         Ok(Some(question))
     }
 
-    /// Without its row filters. It is empty if those are not known.
+    /// Returns the SQL with a placeholder for each row filter, or an empty string if the row
+    /// filters are not known.
     pub fn public_sql(&self) -> String {
-        let Some(filters) = &self.row_filters else { return String::new() };
+        let Some(filters) = &self.row_filters else {
+            return String::new();
+        };
         let mut sql = self.sql.clone();
         for filter in filters {
             for keyword in ["\nWHERE", "\n  AND"] {
-                sql = sql.replace(&format!("{keyword} {filter}"), &format!("{keyword} {IN_PLACE_OF_A_ROW_FILTER}"));
+                sql = sql.replace(
+                    &format!("{keyword} {filter}"),
+                    &format!("{keyword} {ROW_FILTER_PLACEHOLDER}"),
+                );
             }
         }
         sql

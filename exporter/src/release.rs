@@ -8,9 +8,15 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use chrono::TimeDelta;
 use icelock_base::{Context, Digest, Error, FileDigest, Result, Task, clock};
 use icelock_lakehouse::RELEASE_PREFIX;
-use icelock_ledger::{Approved, Entry, Event, EventKind, ExportDossier, Kind, Request, State};
+use icelock_ledger::{
+    Approved, Entry, Event, EventKind, ExportDossier, Kind, Request, Session, State,
+};
 use icelock_site::{Destination, durable};
-use icelock_trust::{Checksum, Headers, ListedFile, MANIFEST_SUFFIX, Manifest, Namespace, SIGNATURE_SUFFIX, SecretKey};
+use icelock_trust::{
+    Checksum, Headers, ListedFile, MANIFEST_SUFFIX, Manifest, Namespace, SIGNATURE_SUFFIX,
+    SecretKey,
+};
+use tempfile::NamedTempFile;
 
 use crate::{Exporter, PROVENANCE_SUFFIX, Provenance, Question, Sheet};
 
@@ -18,7 +24,8 @@ use crate::{Exporter, PROVENANCE_SUFFIX, Provenance, Question, Sheet};
 pub(crate) struct SignedFiles(Vec<FileDigest>);
 
 impl Exporter<'_> {
-    /// What a release read must outlast maintenance: as evidence, and so that later ones can be held against it.
+    /// Places a hold on each snapshot that a release read. Those must outlast maintenance, both as
+    /// evidence and so that later exports can be compared with the release.
     pub(crate) fn hold_snapshots(
         &self,
         request: &Request,
@@ -26,22 +33,50 @@ impl Exporter<'_> {
         destination: &Destination,
     ) -> Result<()> {
         let name = format!("{RELEASE_PREFIX}{}", request.id).replace('-', "_");
-        let until = TimeDelta::from_std(destination.retention)
-            .ok()
-            .and_then(|retention| clock::now().checked_add_signed(retention));
-        let read = request.table.iter().zip(&export.snapshot).chain(&export.joined);
-        for (table, &snapshot) in read.filter(|(table, _)| self.designs.contains_key(table)) {
-            let mut turn = self.lakehouse.begin_existing(table, self.ledger, self.monitor)?;
-            if turn.table.hold(&name).is_none() && turn.table.has_snapshot(snapshot) {
-                let entry =
-                    Entry::about(request, Event::Held { name: name.clone(), reason: None }).at_snapshot(snapshot);
-                turn.commit(|table| Ok(table.place_hold(&name, snapshot, until)?.recorded_as([entry.clone()])))?;
+        let until = match TimeDelta::from_std(destination.retention) {
+            Ok(retention) => clock::now().checked_add_signed(retention),
+            Err(_) => None,
+        };
+
+        let mut snapshots_read = Vec::new();
+        if let Some(table) = &request.table
+            && let Some(snapshot) = export.snapshot
+        {
+            snapshots_read.push((table, snapshot));
+        }
+        for (table, &snapshot) in &export.joined {
+            snapshots_read.push((table, snapshot));
+        }
+
+        for (table, snapshot) in snapshots_read {
+            // A table that no feed fills belongs to another engine.
+            if !self.designs.contains_key(table) {
+                continue;
+            }
+            let mut transaction =
+                self.lakehouse
+                    .begin_existing(table, self.ledger, self.monitor)?;
+            if transaction.table.hold(&name).is_none() && transaction.table.has_snapshot(snapshot) {
+                let entry = Entry::about(
+                    request,
+                    Event::Held {
+                        name: name.clone(),
+                        reason: None,
+                    },
+                )
+                .at_snapshot(snapshot);
+                transaction.commit(|table| {
+                    Ok(table
+                        .place_hold(&name, snapshot, until)?
+                        .recorded_as([entry.clone()]))
+                })?;
             }
         }
         Ok(())
     }
 
-    /// Numbers are given at release, so that a recipient sees a gap only where a release was lost.
+    /// Returns a release's sequence number, and gives it the next one if it has none yet. Numbers
+    /// are given only at release, so that a recipient sees a gap only where a release was lost.
     pub(crate) fn assign_number(
         &self,
         request: &Request,
@@ -52,32 +87,19 @@ impl Exporter<'_> {
             return Ok(sequence);
         }
         self.ledger.write(|transaction| {
-            // A retraction may have been carried out while the holds were placed. After this entry, nothing stops it.
+            // A retraction may have been carried out while the holds were placed. After this entry,
+            // nothing stops it.
             self.still_permitted(transaction, request, export)?;
-            let recorded = transaction.last_sequence(Kind::Export, &destination.name, State::ALL, u64::MAX)?;
-            let found = transaction.all(EventKind::Reconciled, None)?.into_iter().filter_map(|recorded| match recorded
-                .entry
-                .event
-            {
-                Event::Reconciled { sequences, .. } => sequences.get(&destination.name).copied(),
-                _ => None,
-            });
-            // These may have been given to an earlier `reconcile` than the one that let exports go on.
-            let recalled =
-                transaction.all(EventKind::Recalled, None)?.into_iter().filter_map(|recorded| {
-                    match recorded.entry.event {
-                        Event::Recalled { name, .. } => {
-                            name.strip_prefix(&destination.name)?.strip_prefix('-')?.parse().ok()
-                        }
-                        _ => None,
-                    }
-                });
-            let sequence = found.chain(recalled).chain(recorded).max().unwrap_or(0) + 1;
-            transaction.append(Entry::about(request, Event::Numbered { sequence })).map(|()| sequence)
+
+            let sequence = last_number_used(transaction, &destination.name)? + 1;
+            transaction.append(Entry::about(request, Event::Numbered { sequence }))?;
+            Ok(sequence)
         })
     }
 
-    /// As the vault has them, in the order in which they appear: the signature last, since it completes the release.
+    /// Puts a release's files into the vault, with their manifest and its signature. They are
+    /// returned in the order in which they are to appear at the destination. The signature is last,
+    /// because it completes the release.
     pub(crate) fn sign_files(
         &self,
         approved: &Approved,
@@ -85,73 +107,91 @@ impl Exporter<'_> {
         destination: &Destination,
         sequence: u64,
     ) -> Result<SignedFiles> {
-        let (request, key): (_, SecretKey) = (approved.request(), self.site.layout.site_key()?);
+        let key = self.site.layout.site_key()?;
         let mut session = self.ledger.read()?;
         let csv: String = session.annex(&export.content)?;
-        let question =
-            Question::of(&mut session, export)?.ok_or_else(|| Error::refused("a purge has erased its query"))?;
+        let question = Question::of(&mut session, export)?
+            .ok_or_else(|| Error::refused("a purge has erased its query"))?;
 
-        let is_table = !export.table_files.is_empty();
-        let rows = (!is_table).then(|| Sheet::from_csv(&csv).rows.len() as u64);
-        let provenance = Provenance::new(&mut session, request, export, question, sequence, rows)?;
-        let more: Vec<(String, String)> = export.more.map(|more| session.annex(&more)).transpose()?.unwrap_or_default();
-        let has_escaped_values = |csv: &String| Sheet::from_csv(csv).has_escaped_values();
-        let is_escaped = export.is_escaped && more.iter().map(|(_, csv)| csv).chain([&csv]).any(has_escaped_values);
+        let is_whole_table = !export.table_files.is_empty();
+        let rows = if is_whole_table {
+            None
+        } else {
+            Some(Sheet::from_csv(&csv).rows.len() as u64)
+        };
+        let provenance = Provenance::new(
+            &mut session,
+            approved.request(),
+            export,
+            question,
+            sequence,
+            rows,
+        )?;
+        let further_files: Vec<(String, String)> = match &export.more {
+            Some(annex) => session.annex(annex)?,
+            None => Vec::new(),
+        };
+
+        let has_escaped_values = |csv: &str| Sheet::from_csv(csv).has_escaped_values();
+        let is_escaped = export.is_escaped
+            && (further_files.iter().any(|(_, csv)| has_escaped_values(csv))
+                || has_escaped_values(&csv));
+        let headers = Headers {
+            feed: Some(destination.feed.clone()),
+            sequence: Some(sequence),
+            label: Some(export.label.clone()),
+            // The number of rows is that of the main file, so it would be wrong for a release with
+            // further files.
+            rows: if further_files.is_empty() { rows } else { None },
+            is_escaped,
+        };
 
         let stem = format!("{}-{sequence:06}", destination.name);
-        let provenance = serde_json::to_string_pretty(&provenance).or_fault("cannot encode the provenance")? + "\n";
-        let result = match export.parquet {
-            Some(parquet) => (
-                format!("{stem}.parquet"),
-                BASE64.decode(session.annex::<String>(&parquet)?).or_fault("cannot read the result")?,
-            ),
-            None => (format!("{stem}.csv"), csv.into_bytes()),
-        };
-        let keep =
-            |(name, content): (String, Vec<u8>)| self.vault.put(&content).map(|_| FileDigest::of(name, &content));
-        let mut files = match is_table {
-            true => Vec::from_iter(
-                export
-                    .table_files
-                    .iter()
-                    .map(|file| FileDigest { name: format!("{stem}{}", file.name), ..file.clone() }),
-            ),
-            false => vec![keep(result)?],
-        };
-        files.push(keep((format!("{stem}{PROVENANCE_SUFFIX}"), provenance.into_bytes()))?);
-        let rows = rows.filter(|_| more.is_empty());
-        for (name, csv) in more {
-            files.push(keep((format!("{stem}.{name}.csv"), csv.into_bytes()))?);
+        let provenance = serde_json::to_string_pretty(&provenance)
+            .or_fault("cannot encode the provenance")?
+            + "\n";
+        let mut files = Vec::new();
+        if is_whole_table {
+            for file in &export.table_files {
+                files.push(FileDigest {
+                    name: format!("{stem}{}", file.name),
+                    ..file.clone()
+                });
+            }
+        } else if let Some(annex) = &export.parquet {
+            let parquet = BASE64
+                .decode(session.annex::<String>(annex)?)
+                .or_fault("cannot read the result")?;
+            files.push(self.put_in_vault(format!("{stem}.parquet"), &parquet)?);
+        } else {
+            files.push(self.put_in_vault(format!("{stem}.csv"), csv.as_bytes())?);
         }
-        let manifest = Manifest {
-            headers: Headers {
-                feed: Some(destination.feed.clone()),
-                sequence: Some(sequence),
-                label: Some(export.label.clone()),
-                rows,
-                is_escaped,
-            },
-            files: files.iter().map(|file| ListedFile::new(file.name.clone(), Checksum::Sha256(file.digest))).collect(),
-        };
-        let (manifest, name) = (manifest.to_text(), format!("{stem}{MANIFEST_SUFFIX}"));
-        let signature = key.sign(Namespace::Manifest, manifest.as_bytes())?;
-        files.extend([
-            keep((name.clone(), manifest.into()))?,
-            keep((format!("{name}{SIGNATURE_SUFFIX}"), signature.into()))?,
-        ]);
-        Ok(SignedFiles(files))
+        files.push(self.put_in_vault(format!("{stem}{PROVENANCE_SUFFIX}"), provenance.as_bytes())?);
+        for (name, csv) in further_files {
+            files.push(self.put_in_vault(format!("{stem}.{name}.csv"), csv.as_bytes())?);
+        }
+
+        self.add_signed_manifest(files, headers, &stem, &key)
     }
 
     /// Copies the files to the destination, and returns them. It overwrites nothing.
-    pub(crate) fn deliver(&self, signed: SignedFiles, destination: &Destination) -> Result<Vec<FileDigest>> {
+    pub(crate) fn deliver(
+        &self,
+        signed: SignedFiles,
+        destination: &Destination,
+    ) -> Result<Vec<FileDigest>> {
         let SignedFiles(files) = signed;
-        let task = self.monitor.task("releasing", files.iter().map(|file| file.bytes).sum());
+        let task = self
+            .monitor
+            .task("releasing", files.iter().map(|file| file.bytes).sum());
 
         for file in &files {
             let path = destination.path.join(&file.name);
             if path.exists() && Digest::of_file(&path, &task)? != file.digest {
-                return Err(Error::fault(format!("{} exists, with other content", path.display()))
-                    .hint("move that file away; the release then goes on"));
+                return Err(
+                    Error::fault(format!("{} exists, with other content", path.display()))
+                        .hint("move that file away; the release then goes on"),
+                );
             }
         }
         for file in &files {
@@ -160,22 +200,106 @@ impl Exporter<'_> {
         Ok(files)
     }
 
-    fn put_in_place(&self, path: &Path, digest: &Digest, task: &Task) -> Result<()> {
-        if path.exists() {
-            return durable::sync_folder(durable::parent(path));
-        }
-        let copy_through = |mut draft| {
-            self.vault.copy_out(digest, &mut draft, task)?;
-            self.site.layout.locks().confirm()?;
-            durable::publish(draft, path)
+    /// Lists files in a manifest and signs it. Adds the manifest and the signature to the vault and
+    /// to the files.
+    fn add_signed_manifest(
+        &self,
+        mut files: Vec<FileDigest>,
+        headers: Headers,
+        stem: &str,
+        key: &SecretKey,
+    ) -> Result<SignedFiles> {
+        let manifest = Manifest {
+            headers,
+            files: files
+                .iter()
+                .map(|file| ListedFile::new(file.name.clone(), Checksum::Sha256(file.digest)))
+                .collect(),
         };
-        // A diode sends whatever appears in its folder, so the draft is kept out of it where a rename allows that.
-        let (scratch, folder) = (self.site.layout.scratch(), durable::parent(path));
-        let is_same_file_system = fs_err::metadata(&scratch)?.dev() == fs_err::metadata(folder)?.dev();
-        // Two mounts of one file system look alike, and still refuse the rename.
-        if is_same_file_system && durable::draft(&scratch).and_then(copy_through).is_ok() {
+        let manifest = manifest.to_text();
+        let signature = key.sign(Namespace::Manifest, manifest.as_bytes())?;
+
+        let name = format!("{stem}{MANIFEST_SUFFIX}");
+        files.push(self.put_in_vault(name.clone(), manifest.as_bytes())?);
+        files.push(self.put_in_vault(format!("{name}{SIGNATURE_SUFFIX}"), signature.as_bytes())?);
+        Ok(SignedFiles(files))
+    }
+
+    fn put_in_vault(&self, name: String, content: &[u8]) -> Result<FileDigest> {
+        self.vault.put(content)?;
+        Ok(FileDigest::of(name, content))
+    }
+
+    /// Copies a file from the vault to `path`, where it appears all at once. A file that is there
+    /// already is left.
+    fn put_in_place(&self, path: &Path, digest: &Digest, task: &Task) -> Result<()> {
+        let folder = durable::parent(path);
+        if path.exists() {
+            return durable::sync_folder(folder);
+        }
+
+        // A diode sends whatever appears in its folder, so the draft is kept out of it where a
+        // rename allows that.
+        let scratch = self.site.layout.scratch();
+        let is_same_file_system =
+            fs_err::metadata(&scratch)?.dev() == fs_err::metadata(folder)?.dev();
+        // Two mounts of one file system look alike and still refuse the rename, so this attempt may
+        // fail.
+        if is_same_file_system
+            && let Ok(draft) = durable::draft(&scratch)
+            && self.copy_through(draft, path, digest, task).is_ok()
+        {
             return Ok(());
         }
-        copy_through(durable::exclusive_draft(path)?)
+        self.copy_through(durable::exclusive_draft(path)?, path, digest, task)
     }
+
+    /// Copies a file from the vault into a draft, and then gives the draft its final path.
+    fn copy_through(
+        &self,
+        mut draft: NamedTempFile,
+        path: &Path,
+        digest: &Digest,
+        task: &Task,
+    ) -> Result<()> {
+        self.vault.copy_out(digest, &mut draft, task)?;
+        self.site.layout.locks().confirm()?;
+        durable::publish(draft, path)
+    }
+}
+
+/// Returns the highest number that any release to a destination has had, or 0 if there has been
+/// none. That includes the releases that a restored ledger had forgotten.
+fn last_number_used(session: &mut Session<'_>, destination: &str) -> Result<u64> {
+    let mut last = session
+        .last_sequence(Kind::Export, destination, State::ALL, u64::MAX)?
+        .unwrap_or(0);
+
+    for recorded in session.all(EventKind::Reconciled, None)? {
+        if let Event::Reconciled { sequences, .. } = &recorded.entry.event
+            && let Some(&sequence) = sequences.get(destination)
+        {
+            last = last.max(sequence);
+        }
+    }
+
+    // These releases may have been given to an earlier `reconcile` than the one that let exports
+    // resume.
+    for recorded in session.all(EventKind::Recalled, None)? {
+        if let Event::Recalled { name, .. } = &recorded.entry.event
+            && let Some(sequence) = number_in_name(name, destination)
+        {
+            last = last.max(sequence);
+        }
+    }
+    Ok(last)
+}
+
+/// Returns the number in a release's name, such as `partner-000012`, if the release went to this
+/// destination.
+fn number_in_name(name: &str, destination: &str) -> Option<u64> {
+    name.strip_prefix(destination)?
+        .strip_prefix('-')?
+        .parse()
+        .ok()
 }

@@ -1,183 +1,313 @@
-//! Running a permitted query, and keeping of its result only what may leave.
+//! Running a permitted query, and keeping only the part of its result that may leave.
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
 use icelock_base::{Check, Error, Finding, Report, Result, text};
 use icelock_contracts::show_cell;
-use icelock_lakehouse::{QueryFailure, Rows, Table, quoted};
+use icelock_lakehouse::{QueryFailure, Rows, Sql, Table};
 use icelock_site::{Lock, LockName, TableName};
 
-use crate::inquiry::Key;
+use crate::inquiry::{CellKey, Lookup, qualified_name};
 use crate::permit::Plan;
-use crate::protect::{Groups, Protected, ReleasedCells, Remembered, probes};
+use crate::protect::{Groups, PastRelease, Protected, probes};
 use crate::{Exporter, Permitted, Sheet};
 
-/// What a query gave, before any of it is withheld.
+/// The result of a query, before any of it is withheld.
 pub(crate) struct Answer {
-    pub kinds: Vec<DataType>,
-    pub rows: Vec<(Key, Vec<Option<String>>)>,
-    /// For each row, what each of the plan's probes gave.
-    pub probed: Vec<Vec<i64>>,
+    /// The types of the dimensions, and then those of the figures.
+    pub column_types: Vec<DataType>,
+    /// Each cell, with its figures.
+    pub rows: Vec<(CellKey, Vec<Option<String>>)>,
+    /// For each row, the result of each of the plan's probes.
+    pub probe_results: Vec<Vec<i64>>,
 }
 
-/// While this lives, no other request on the same table is protected, so record it before it is dropped.
+/// The protected result of a query. No other request on the same table can be protected while this
+/// value lives, so the caller must put its cells on the ledger before dropping it.
 pub struct Computed {
-    /// `None` if the query failed, which `report` then says.
+    /// This is `None` if the query failed, in which case `report` says so.
     pub(crate) protected: Option<Protected>,
     pub report: Report,
-    /// Its protection has a gap that a reviewer would be warned of.
+    /// Whether the protection has a gap that a reviewer would be warned of.
     pub needs_review: bool,
-    _turn: Lock,
+    _history_lock: Lock,
 }
 
 impl Exporter<'_> {
+    /// Runs a query, and withholds each figure that is sensitive, alone or together with the
+    /// release history.
     pub fn compute(&self, permitted: &Permitted<'_>) -> Result<Computed> {
-        let (plan, mut report) = (permitted.plan(), Report::default());
+        let plan = permitted.plan();
         plan.file.require_safe_rules(self.site)?;
-        let by_destination =
-            plan.destination.map(|destination| format!(" and by the destination {}", destination.name));
-        report.record_check(
-            Check::Label,
-            format!("{}, covered by {}{}", plan.label, plan.requester.name, text::or_blank(by_destination)),
-            [],
-        );
-        let _turn = self.lock_release_history(&plan.table.name)?;
-        self.require_open(plan.sources.iter().map(|source| &source.table))?;
+
+        let mut label_detail = format!("{}, covered by {}", plan.label, plan.requester.name);
+        if let Some(destination) = plan.destination {
+            label_detail += &format!(" and by the destination {}", destination.name);
+        }
+        let mut report = Report::default();
+        report.record_check(Check::Label, label_detail, []);
+
+        let history_lock = self.lock_release_history(&plan.table.name)?;
+        self.require_exports_allowed(plan.sources.iter().map(|source| &source.table))?;
         self.require_sound_files(plan)?;
-        let memory = self.recall(&plan.table, &mut report)?;
-        let protected = match self.answer_and_protect(permitted, &memory, &mut report) {
+        let history = self.load_release_history(&plan.table, &mut report)?;
+
+        let protected = match self.run_and_protect(plan, &history, &mut report) {
             Ok(protected) => Some(protected),
             Err(QueryFailure::Internal(error)) => return Err(error),
             Err(QueryFailure::Query(cause)) => {
-                report.fail("the query", self.blame(plan, &memory).quoting(format!("{cause:?}"), plan.table.columns()));
+                let finding = self.diagnose_query_failure(plan, &history);
+                report.fail(
+                    "the query",
+                    finding.quoting(format!("{cause:?}"), plan.table.columns()),
+                );
                 None
             }
         };
-        let most = plan.destination.and_then(|destination| destination.max_rows).unwrap_or(self.site.exports.max_rows);
-        if protected.as_ref().is_some_and(|protected| protected.sheet().rows.len() as u64 > most) {
-            return Err(Error::refused(format!("the result has more than {}", text::counted(most, "row")))
-                .hint("ask for fewer dimensions or add a filter, or have `max_rows` raised"));
+
+        let max_rows = plan
+            .destination
+            .and_then(|destination| destination.max_rows)
+            .unwrap_or(self.site.exports.max_rows);
+        if protected
+            .as_ref()
+            .is_some_and(|protected| protected.sheet().rows.len() as u64 > max_rows)
+        {
+            return Err(Error::refused(format!(
+                "the result has more than {}",
+                text::counted(max_rows, "row")
+            ))
+            .hint("ask for fewer dimensions or add a filter, or have `max_rows` raised"));
         }
-        Ok(Computed { protected, report, needs_review: memory.iter().any(|known| known.has_expired), _turn })
+
+        let needs_review = history.iter().any(|past| past.is_inexact);
+        Ok(Computed {
+            protected,
+            report,
+            needs_review,
+            _history_lock: history_lock,
+        })
     }
 
-    /// Take it before a table's turn, never during one.
+    /// Locks a table's release history. Take this lock before a table transaction begins, never
+    /// during one.
     pub fn lock_release_history(&self, table: &TableName) -> Result<Lock> {
-        self.site.layout.lock(LockName::ReleaseHistory(table.to_string()))
+        self.site
+            .layout
+            .lock(LockName::ReleaseHistory(table.to_string()))
     }
 
-    /// Parquet does not notice a flipped bit, and the wrong figure would be signed. Trino reads tables that are too
-    /// large to pass through here.
+    /// Verifies the files that a query will read. Parquet does not notice a flipped bit, and the
+    /// wrong figure would be signed.
     fn require_sound_files(&self, plan: &Plan<'_>) -> Result<()> {
+        // Trino reads tables that are too large to pass through this process.
         if self.site.layout.storage().trino.is_some() {
             return Ok(());
         }
+
         let require_sound = |table: &Table, snapshot: i64| {
-            // A manifest that cannot be read is among the names, and is reported as the damage that it is.
-            table.require_sound(&table.reachable([snapshot], |_| Ok(()))?, self.ledger, self.monitor)
+            // A manifest that cannot be read is among these files, and is reported as the damage
+            // that it is.
+            let files = table.reachable_files([snapshot], |_| Ok(()))?;
+            table.verify_files(&files, self.ledger, self.monitor)
         };
-        for source in plan.sources.iter().filter(|source| self.designs.contains_key(&source.table)) {
+        for source in plan
+            .sources
+            .iter()
+            .filter(|source| self.designs.contains_key(&source.table))
+        {
             if source.table == plan.table.name {
                 require_sound(&plan.table, source.snapshot)?;
             } else {
-                require_sound(&self.table(&source.table)?, source.snapshot)?;
+                require_sound(&self.load_table(&source.table)?, source.snapshot)?;
             }
         }
         Ok(())
     }
 
-    fn answer_and_protect(
+    fn run_and_protect(
         &self,
-        permitted: &Permitted<'_>,
-        memory: &[Remembered],
+        plan: &Plan<'_>,
+        history: &[PastRelease],
         report: &mut Report,
     ) -> Result<Protected, QueryFailure> {
-        let plan = permitted.plan();
-        let answer = self.answer(plan, &plan.table.rows(Some(plan.inquiry.snapshot))?)?;
-        let mut inquiry = plan.inquiry.after(memory.iter().map(|known| &known.told.inquiry));
+        let answer = self.run_query(plan, &plan.table.rows(Some(plan.inquiry.snapshot))?)?;
+
+        let mut inquiry = plan
+            .inquiry
+            .with_implied_counts(history.iter().map(|past| &past.released.inquiry));
         probes::mark_flags(plan, &answer, &mut inquiry);
-        let groups = Groups::read(self, &plan.table, &inquiry, memory)?;
-        Ok(Protected::of(self, (plan, &inquiry), answer, &groups, memory, report)?)
+
+        let groups = Groups::read(self, &plan.table, &inquiry, history)?;
+        Ok(Protected::new(
+            self, plan, &inquiry, answer, &groups, history, report,
+        )?)
     }
 
-    /// For a query that failed: the request itself, or the remembered ones that can no longer be computed.
-    fn blame(&self, plan: &Plan<'_>, memory: &[Remembered]) -> Finding {
-        let fails = |with: &[Remembered]| Groups::read(self, &plan.table, &plan.inquiry, with).is_err();
-        let suspects = if fails(&[]) { &[] } else { memory };
-        let broken = Vec::from_iter(suspects.chunks(1).filter(|one| fails(one)).map(|one| format!("{:?}", one[0].id)));
+    /// Finds out why a query failed. The cause is either the request itself, or earlier releases
+    /// that can no longer be computed.
+    fn diagnose_query_failure(&self, plan: &Plan<'_>, history: &[PastRelease]) -> Finding {
+        let fails_with = |earlier: &[PastRelease]| {
+            Groups::read(self, &plan.table, &plan.inquiry, earlier).is_err()
+        };
+
+        let mut broken = Vec::new();
+        let fails_alone = fails_with(&[]);
+        if !fails_alone {
+            for past in history {
+                if fails_with(std::slice::from_ref(past)) {
+                    broken.push(format!("{:?}", past.id));
+                }
+            }
+        }
+
         if broken.is_empty() {
             return Finding::error(
                 Check::Quality,
-                format!("kept the query on {} from giving a result", plan.file.source.name),
+                format!(
+                    "kept the query on {} from giving a result",
+                    plan.file.source.name
+                ),
             )
-            .hint("a reviewer can read the cause: look for a cast, a division or a product that fails for some row");
+            .hint(
+                "a reviewer can read the cause: look for a cast, a division or a product that \
+                 fails for some row",
+            );
         }
-        Finding::error(Check::Quality, format!("keeps this from being held against {}", text::list(&broken)))
-            .hint("restore the column or the table that those read, or accept the risk by listing them in `forget` under [exports]")
+        Finding::error(
+            Check::Quality,
+            format!("keeps this from being held against {}", text::list(&broken)),
+        )
+        .hint(
+            "restore the column or the table that those read, or accept the risk by \
+                 listing them in `forget` under [exports]",
+        )
     }
 
-    fn answer(&self, plan: &Plan<'_>, rows: &Rows) -> Result<Answer, QueryFailure> {
-        let probes = probes::of(plan);
-        let query = &probes::query(plan, &probes);
+    /// Runs a plan's query, together with its probes, over the rows of its table.
+    fn run_query(&self, plan: &Plan<'_>, rows: &Rows) -> Result<Answer, QueryFailure> {
+        let probes = probes::for_plan(plan);
+        let query = probes::query_with_probes(plan, &probes);
+
         let mut sql = self.sql()?;
         sql.register_table(&plan.table.name, rows)?;
         for source in &plan.sources[1..] {
-            sql.register_table(&source.table, &self.table(&source.table)?.rows(Some(source.snapshot))?)?;
+            sql.register_table(
+                &source.table,
+                &self
+                    .load_table(&source.table)?
+                    .rows(Some(source.snapshot))?,
+            )?;
         }
         for lookup in plan.inquiry.lookups() {
-            let keys = Vec::from_iter(lookup.on.iter().map(|[_, theirs]| format!("({theirs})")));
-            let (table, known) = (&lookup.table, keys.join(" IS NOT NULL AND "));
-            let (namespace, name) = (quoted(table.namespace()), quoted(table.name()));
-            let repeated = format!(
-                "SELECT 1 FROM {namespace}.{name} WHERE {known} IS NOT NULL GROUP BY {} HAVING count(*) > 1 LIMIT 1",
-                keys.join(", ")
-            );
-            sql.run(&repeated, |batch| match batch.num_rows() {
-                0 => Ok(()),
-                _ => Err(Error::refused(format!(
-                    "{table} has several rows for one {}, so the join would count rows twice",
-                    keys.join(", ")
-                ))
-                .hint("have it joined on its key, or its repeated rows removed")
-                .into()),
-            })?;
+            require_unique_keys(&sql, lookup)?;
         }
-        let (dimensions, figures) = (plan.dimensions.len(), plan.metrics.len());
-        let kinds = sql
-            .describe(query)?
+
+        let schema = sql.describe(&query)?;
+        let result_fields = schema
             .fields()
             .iter()
-            .take(dimensions + figures)
+            .take(plan.dimensions.len() + plan.metrics.len());
+        let column_types = result_fields
             .map(|field| field.data_type().clone())
             .collect();
-        let mut answer = Answer { kinds, rows: Vec::new(), probed: Vec::new() };
-        sql.run(query, |batch| {
-            for row in 0..batch.num_rows() {
-                let mut values =
-                    batch.columns().iter().map(|column| show_cell(column, row)).collect::<Result<Vec<_>>>()?;
-                let flags = values.split_off(dimensions + figures + probes.len());
-                let probed = values.split_off(dimensions + figures).into_iter();
-                answer
-                    .probed
-                    .push(probed.map(|count| count.and_then(|count| count.parse().ok()).unwrap_or(0)).collect());
-                let totalled =
-                    flags.iter().zip(0..).map(|(flag, bit)| u32::from(flag.as_deref() == Some("1")) << bit).sum();
-                let figures = values.split_off(dimensions);
-                answer.rows.push((Key { totalled, values }, figures));
-            }
-            Ok(())
+
+        let mut answer = Answer {
+            column_types,
+            rows: Vec::new(),
+            probe_results: Vec::new(),
+        };
+        sql.run(&query, |batch| {
+            Ok(answer.add_batch(batch, plan, probes.len())?)
         })?;
         Ok(answer)
     }
 }
 
 impl Computed {
-    /// `None` if the query failed.
+    /// Returns the rows that may leave, or `None` if the query failed.
     pub fn sheet(&self) -> Option<&Sheet> {
         self.protected.as_ref().map(Protected::sheet)
     }
 
-    /// What the memory must keep, if anything leaves.
-    pub fn told(&self) -> Option<&impl serde::Serialize> {
-        self.protected.as_ref().map(Protected::released_cells).filter(|told: &&ReleasedCells| !told.cells.is_empty())
+    /// Returns the cells that the release history must keep, or `None` if no cell leaves.
+    pub fn released_cells(&self) -> Option<&impl serde::Serialize> {
+        let released = self.protected.as_ref()?.released_cells();
+        if released.cells.is_empty() {
+            None
+        } else {
+            Some(released)
+        }
     }
+}
+
+impl Answer {
+    /// Adds rows of the query. Their columns are the dimensions, the figures, the probes and, if
+    /// the query has totals, a flag for each dimension that says whether the row is a total over
+    /// it.
+    fn add_batch(
+        &mut self,
+        batch: &RecordBatch,
+        plan: &Plan<'_>,
+        probe_count: usize,
+    ) -> Result<()> {
+        let figures_start = plan.dimensions.len();
+        let probes_start = figures_start + plan.metrics.len();
+        let flags_start = probes_start + probe_count;
+
+        for row in 0..batch.num_rows() {
+            let mut values = batch
+                .columns()
+                .iter()
+                .map(|column| show_cell(column, row))
+                .collect::<Result<Vec<_>>>()?;
+            let total_flags = values.split_off(flags_start);
+            let probe_results = values.split_off(probes_start);
+            let figures = values.split_off(figures_start);
+
+            let mut totalled: u32 = 0;
+            for (bit, flag) in total_flags.iter().enumerate() {
+                if flag.as_deref() == Some("1") {
+                    totalled |= 1 << bit;
+                }
+            }
+            self.rows.push((CellKey { totalled, values }, figures));
+            self.probe_results
+                .push(probe_results.into_iter().map(parse_count).collect());
+        }
+        Ok(())
+    }
+}
+
+/// Reads the result of a probe. A null counts as 0.
+fn parse_count(count: Option<String>) -> i64 {
+    count.and_then(|count| count.parse().ok()).unwrap_or(0)
+}
+
+/// Fails if a joined table has several rows for one key.
+fn require_unique_keys(sql: &Sql, lookup: &Lookup) -> Result<(), QueryFailure> {
+    let table = &lookup.table;
+    let keys: Vec<String> = lookup
+        .on
+        .iter()
+        .map(|[_, joined_key]| format!("({joined_key})"))
+        .collect();
+    let key_list = keys.join(", ");
+    let repeated_keys = format!(
+        "SELECT 1 FROM {} WHERE {} IS NOT NULL GROUP BY {key_list} HAVING count(*) > 1 LIMIT 1",
+        qualified_name(table),
+        keys.join(" IS NOT NULL AND ")
+    );
+
+    sql.run(&repeated_keys, |batch| {
+        if batch.num_rows() == 0 {
+            return Ok(());
+        }
+        Err(Error::refused(format!(
+            "{table} has several rows for one {key_list}, so the join would count rows twice"
+        ))
+        .hint("have it joined on its key, or its repeated rows removed")
+        .into())
+    })?;
+    Ok(())
 }

@@ -1,8 +1,11 @@
-//! The exception: a whole table with its history, for another site.
+//! Exporting a whole table with its history, for another site. This is the one way in which rows
+//! leave as they are.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
-use icelock_base::{Check, Context, Error, FileDigest, Finding, Report, Result, text};
+use icelock_base::{Check, Context, Error, FileDigest, Finding, Report, Result, Task, text};
+use icelock_lakehouse::Table;
 use icelock_ledger::{DocumentKind, Entry, Event, ExportDossier, Kind, RequestFilter, State};
 use icelock_site::{Destination, TableName};
 use icelock_trust::{Label, Person, TABLE_SUFFIX};
@@ -22,80 +25,125 @@ pub(crate) struct PermittedTable<'a> {
 }
 
 impl<'a> Exporter<'a> {
-    pub(crate) fn permit_table(&self, name: &'a TableName, order: &Order<'_>) -> Result<PermittedTable<'a>> {
+    /// Checks that a table may leave whole, with this requester and for this destination.
+    pub(crate) fn permit_table(
+        &self,
+        name: &'a TableName,
+        order: &Order<'_>,
+    ) -> Result<PermittedTable<'a>> {
         let requester = order.requester;
         let destination = self.destination(order.destination)?;
         let classified = self.classified.get(name).cloned().unwrap_or_default();
-        let labels = self.site.feeds_of(name).map(|feed| &feed.label).chain(classified.values());
+        let labels = self
+            .site
+            .feeds_of(name)
+            .map(|feed| &feed.label)
+            .chain(classified.values());
         let label = self.site.labels.highest(labels.map(ToString::to_string));
+
         if !destination.raw_tables {
-            return Err(Error::refused(format!("the destination {} takes only aggregates", destination.name))
-                .hint("choose one that has `raw_tables = true`"));
-        } else if !destination.label.covers(&label) || !requester.clearance.covers(&label) {
-            return Err(Error::refused(format!("with all its columns {name} is labelled {label}, which both your clearance and the destination's label must cover"))
-                .hint("choose another destination, or have someone else ask"));
+            return Err(Error::refused(format!(
+                "the destination {} takes only aggregates",
+                destination.name
+            ))
+            .hint("choose one that has `raw_tables = true`"));
+        }
+        if !destination.label.covers(&label) || !requester.clearance.covers(&label) {
+            return Err(Error::refused(format!(
+                "with all its columns {name} is labelled {label}, which both your clearance \
+                 and the destination's label must cover"
+            ))
+            .hint("choose another destination, or have someone else ask"));
         }
         self.require_unfiltered(name, requester, destination)?;
+
         let ledger_size = self.ledger.read()?.size()?;
-        Ok(PermittedTable { name, destination, label, classified, ledger_size })
+        Ok(PermittedTable {
+            name,
+            destination,
+            label,
+            classified,
+            ledger_size,
+        })
     }
 
-    /// Copies the table's files into the vault, so that nothing that happens to the table during the review changes what
-    /// leaves.
-    pub(crate) fn draft_table(&self, permitted: PermittedTable<'_>, order: &Order<'_>) -> Result<Draft<'static>> {
-        let PermittedTable { name, destination, label, classified, ledger_size } = permitted;
-        let Order { requester, key, purpose, .. } = *order;
-        self.require_open([name])?;
-        let turn = self.lakehouse.begin(name, self.ledger, self.monitor)?;
-        let (main, turn) = turn.and_then(|turn| Some((turn.table.main()?, turn))).ok_or_else(|| {
-            Error::refused(format!("nothing has been published to {name} yet")).hint("ask again once it has data")
-        })?;
+    /// Copies the table's files into the vault, so that nothing that happens to the table during
+    /// the review changes what leaves.
+    pub(crate) fn draft_table(
+        &self,
+        permitted: PermittedTable<'_>,
+        order: &Order<'_>,
+    ) -> Result<Draft<'static>> {
+        let PermittedTable {
+            name,
+            destination,
+            label,
+            classified,
+            ledger_size,
+        } = permitted;
+        let Order {
+            requester,
+            key,
+            purpose,
+            ..
+        } = *order;
+        self.require_exports_allowed([name])?;
+
+        let unpublished = || {
+            Error::refused(format!("nothing has been published to {name} yet"))
+                .hint("ask again once it has data")
+        };
+        let transaction = self
+            .lakehouse
+            .begin(name, self.ledger, self.monitor)?
+            .ok_or_else(unpublished)?;
+        let main = transaction.table.main().ok_or_else(unpublished)?;
         let folder = tempfile::tempdir_in(self.site.layout.scratch())?;
-        let ((shipment, data), table) = (turn.ship(&self.site.name, folder.path())?, turn.table.clone());
-        drop(turn);
+        let (shipment, data_files) = transaction.write_shipment(&self.site.name, folder.path())?;
+        let table = transaction.table.clone();
+        drop(transaction);
+
         let description = serde_json::to_vec(&shipment).or_fault("cannot describe the table")?;
         self.vault.put(&description)?;
-        let (mut table_files, task) = (
-            vec![FileDigest::of(TABLE_SUFFIX, &description)],
-            self.monitor.task("copying to the vault", data.iter().map(|file| file.bytes).sum()),
+        let mut table_files = vec![FileDigest::of(TABLE_SUFFIX, &description)];
+        let task = self.monitor.task(
+            "copying to the vault",
+            data_files.iter().map(|file| file.bytes).sum(),
         );
-        for (file, number) in data.into_iter().zip(1..) {
-            self.vault.copy_in(fs_err::File::open(folder.path().join(&file.name))?, false, &task)?.keep()?;
-            table_files.push(FileDigest { name: format!(".{number:06}.parquet"), ..file });
-        }
-        let snapshots = table.history().into_iter().map(|snapshot| {
-            [
-                snapshot.id.to_string(),
-                text::time(snapshot.time),
-                snapshot.operation,
-                text::or_blank(snapshot.total_rows),
-            ]
-        });
-        let csv = Sheet::new(["snapshot", "time", "operation", "rows"], snapshots).to_csv();
-        let size = format!(
-            "{}, {}",
-            text::counted(table_files.len() - 1, "data file"),
-            text::counted(table_files.iter().map(|file| file.bytes).sum::<u64>(), "byte")
-        );
-        let about = [("table", name.to_string()), ("columns", text::list(table.columns())), ("size", size)];
+        table_files.extend(self.copy_to_vault(data_files, folder.path(), &task)?);
+
         let question = Question {
             site: self.site.name.clone(),
             purpose: purpose.to_owned(),
             definition: format!("The table {name}"),
-            about: about.map(|(what, value)| (what.to_owned(), value)).into(),
+            about: BTreeMap::from([
+                ("table".to_owned(), name.to_string()),
+                ("columns".to_owned(), text::list(table.columns())),
+                ("size".to_owned(), describe_size(&table_files)),
+            ]),
             ..Question::default()
         };
+
         let mut report = Report::default();
         report.record_check(
             Check::Label,
-            format!("{label}, covered by {} and by the destination {}", requester.name, destination.name),
-            self.warnings(name)?,
+            format!(
+                "{label}, covered by {} and by the destination {}",
+                requester.name, destination.name
+            ),
+            self.whole_table_warnings(name)?,
         );
 
-        let opening =
-            Event::Requested { key, destination: destination.name.clone(), label: label.to_string(), is_raw: true };
+        let opening = Event::Requested {
+            key,
+            destination: destination.name.clone(),
+            label: label.to_string(),
+            is_raw: true,
+        };
         Ok(Draft {
-            opening: Entry::on(name, opening).by(&requester.name).at_snapshot(main),
+            opening: Entry::on(name, opening)
+                .by(&requester.name)
+                .at_snapshot(main),
             export: ExportDossier {
                 document: Some(DocumentKind::Table),
                 snapshot: Some(main),
@@ -106,33 +154,103 @@ impl<'a> Exporter<'a> {
                 ..ExportDossier::to(destination.name.clone(), label.to_string())
             },
             question,
-            classified: classified.iter().map(|(column, label)| (column.clone(), label.to_string())).collect(),
-            content: Content::Table(csv),
+            classified: classified
+                .iter()
+                .map(|(column, label)| (column.clone(), label.to_string()))
+                .collect(),
+            content: Content::Table(snapshots_csv(&table)),
             report,
         })
     }
 
-    fn warnings(&self, name: &TableName) -> Result<Vec<Finding>> {
-        let filter =
-            RequestFilter { kind: Some(Kind::Import), state: Some(State::Retracted), ..RequestFilter::default() };
-        let retracted =
-            self.ledger.read()?.requests(&filter)?.into_iter().filter(|request| request.table.as_ref() == Some(name));
-        let retracted = Some(text::list(retracted.map(|request| request.id))).filter(|ids| !ids.is_empty());
-        let problems =
-            ["every row of every snapshot leaves as it is, with no disclosure control".to_owned()].into_iter();
-        let problems = problems.chain(
-            retracted.map(|ids| format!("older snapshots may hold rows of the retracted {}", text::clipped(&ids))),
-        );
-        Ok(problems.map(|problem| Finding::warning(Check::Label, problem)).collect())
-    }
-
-    /// A whole table would bring the very rows that a row filter keeps back.
-    pub(crate) fn require_unfiltered(&self, table: &TableName, requester: &Person, to: &Destination) -> Result<()> {
-        let Some(file) = self.metrics.filtering(table, requester, to) else { return Ok(()) };
+    /// Fails if a row filter applies, because a whole table would include the very rows that the
+    /// filter keeps back.
+    pub(crate) fn require_unfiltered(
+        &self,
+        table: &TableName,
+        requester: &Person,
+        destination: &Destination,
+    ) -> Result<()> {
+        let Some(file) = self
+            .metrics
+            .file_with_row_filter(table, requester, destination)
+        else {
+            return Ok(());
+        };
         Err(Error::refused(format!(
-            "{file} keeps some rows of {table} from {} or from the destination {}, so it cannot leave whole",
-            requester.name, to.name
+            "{file} keeps some rows of {table} from {} or from the destination {}, so it cannot \
+             leave whole",
+            requester.name, destination.name
         ))
         .hint("choose another destination, have someone else ask, or have that row filter removed"))
     }
+
+    /// Copies a table's data files from `folder` into the vault. Returns them, each named by the
+    /// suffix that it will have in the release.
+    fn copy_to_vault(
+        &self,
+        data_files: Vec<FileDigest>,
+        folder: &Path,
+        task: &Task,
+    ) -> Result<Vec<FileDigest>> {
+        let mut copies = Vec::new();
+        for (file, number) in data_files.into_iter().zip(1..) {
+            self.vault
+                .copy_in(fs_err::File::open(folder.join(&file.name))?, false, task)?
+                .keep()?;
+            copies.push(FileDigest {
+                name: format!(".{number:06}.parquet"),
+                ..file
+            });
+        }
+        Ok(copies)
+    }
+
+    fn whole_table_warnings(&self, name: &TableName) -> Result<Vec<Finding>> {
+        let mut warnings = vec![Finding::warning(
+            Check::Label,
+            "every row of every snapshot leaves as it is, with no disclosure control",
+        )];
+
+        let filter = RequestFilter {
+            kind: Some(Kind::Import),
+            state: Some(State::Retracted),
+            ..RequestFilter::default()
+        };
+        let mut retracted = self.ledger.read()?.requests(&filter)?;
+        retracted.retain(|request| request.table.as_ref() == Some(name));
+        if !retracted.is_empty() {
+            let ids = text::list(retracted.iter().map(|request| request.id));
+            let problem = format!(
+                "older snapshots may hold rows of the retracted {}",
+                text::clipped(&ids)
+            );
+            warnings.push(Finding::warning(Check::Label, problem));
+        }
+        Ok(warnings)
+    }
+}
+
+/// Lists a table's snapshots, for the reviewers.
+fn snapshots_csv(table: &Table) -> String {
+    let rows = table.history().into_iter().map(|snapshot| {
+        [
+            snapshot.id.to_string(),
+            text::time(snapshot.time),
+            snapshot.operation,
+            text::or_blank(snapshot.total_rows),
+        ]
+    });
+    Sheet::new(["snapshot", "time", "operation", "rows"], rows).to_csv()
+}
+
+fn describe_size(table_files: &[FileDigest]) -> String {
+    // The first file is the table's description.
+    let data_files = table_files.len() - 1;
+    let bytes: u64 = table_files.iter().map(|file| file.bytes).sum();
+    format!(
+        "{}, {}",
+        text::counted(data_files, "data file"),
+        text::counted(bytes, "byte")
+    )
 }

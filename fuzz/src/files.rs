@@ -1,4 +1,5 @@
-//! Fuzzes data files through all that the worker does with one: against a contract of every type, and for a draft.
+//! Fuzzes data files through all that the worker does with one: against a contract of every type,
+//! and for a draft.
 
 use std::io::{Cursor, Write};
 
@@ -21,7 +22,10 @@ const WORKBOOK: [(&str, &str); 3] = [
         "_rels/.rels",
         r#"<Relationships><Relationship Id="r" Type="http://schemas.openxmlformats.org/officeDocument/2006/relationships/officeDocument" Target="xl/workbook.xml"/></Relationships>"#,
     ),
-    ("xl/workbook.xml", r#"<workbook xmlns:r="r"><sheets><sheet name="S" sheetId="1" r:id="r1"/></sheets></workbook>"#),
+    (
+        "xl/workbook.xml",
+        r#"<workbook xmlns:r="r"><sheets><sheet name="S" sheetId="1" r:id="r1"/></sheets></workbook>"#,
+    ),
     (
         "xl/_rels/workbook.xml.rels",
         r#"<Relationships><Relationship Id="r1" Type="http://schemas.openxmlformats.org/officeDocument/2006/relationships/worksheet" Target="worksheets/s.xml"/></Relationships>"#,
@@ -36,9 +40,10 @@ const SETTINGS: [&str; 8] = [
     "{property: dialect, value: sqlcmd}",
     "{property: dialect, value: spark}, {property: commentChar, value: '#'}",
     "{property: fieldWidths, value: [1, 2, 3, 4, 5, 6, 7]}, {property: header, value: false}",
-    "{property: delimiter, value: '||'}, {property: headerRows, value: [1, 2]}, {property: epoch, value: excel}",
-    "{property: trailerPattern, value: 'T,{rows},{sum(d)}'}, {property: negativeNumbers, value: [brackets, \
-     trailing-minus]}",
+    "{property: delimiter, value: '||'}, {property: headerRows, value: [1, 2]}, \
+     {property: epoch, value: excel}",
+    "{property: trailerPattern, value: 'T,{rows},{sum(d)}'}, \
+     {property: negativeNumbers, value: [brackets, trailing-minus]}",
 ];
 
 pub fn csv(input: &[u8]) {
@@ -52,7 +57,8 @@ pub fn json(input: &[u8]) {
     inspect(input, None);
 }
 
-/// Checksums and compression would stop almost any change, so an input that begins as XML is made a workbook's sheet.
+/// Checksums and compression would stop almost any change, so an input that begins as XML is made a
+/// workbook's sheet.
 pub fn archive(input: &[u8]) {
     if input.starts_with(b"<") {
         inspect(&workbook_with_sheet(input), Some(FLAT));
@@ -67,27 +73,30 @@ fn workbook_with_sheet(sheet: &[u8]) -> Vec<u8> {
 
     let mut workbook = zip::ZipWriter::new(Cursor::new(Vec::new()));
     for (name, content) in members {
-        let uncompressed = SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
+        let uncompressed =
+            SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
         workbook.start_file(name, uncompressed).unwrap();
         workbook.write_all(content).unwrap();
     }
     workbook.finish().unwrap().into_inner()
 }
 
-/// Reads the content against a contract with these properties, or drafts a contract if there are none.
+/// Reads the content against a contract with these properties, or drafts a contract if there are
+/// none.
 fn inspect(content: &[u8], properties: Option<&str>) {
     inspect_with_settings(content, properties, "{property: recordElement, value: row}");
 }
 
-/// Panics if the worker returns an error. Whatever is wrong with a file must be a finding, because an error would have
-/// the site try the file again for ever.
+/// Panics if the worker returns an error. Whatever is wrong with a file must be a finding, because
+/// an error would have the site try the file again for ever.
 fn inspect_with_settings(content: &[u8], properties: Option<&str>, settings: &str) {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(content).unwrap();
 
     let contract = properties.map(|properties| {
         let schema = format!("[{{name: t, properties: [{properties}]}}]");
-        let text = format!("{{apiVersion: v3.2.0, customProperties: [{settings}], schema: {schema}}}");
+        let text =
+            format!("{{apiVersion: v3.2.0, customProperties: [{settings}], schema: {schema}}}");
         Source::new("c", text.into_bytes())
     });
 
@@ -98,7 +107,10 @@ fn inspect_with_settings(content: &[u8], properties: Option<&str>, settings: &st
     };
     let inspection = Inspection::default();
     let monitor = Monitor::default();
-    let inspector = Inspector { labelling: Some(&labelling), ..Inspector::plain(&inspection, file.path(), &monitor) };
+    let inspector = Inspector {
+        labelling: Some(&labelling),
+        ..Inspector::plain(&inspection, file.path(), &monitor)
+    };
 
     let input = InputFile {
         name: "f".to_owned(),

@@ -1,5 +1,5 @@
-//! Defines what each fuzz target does with its input. None may panic, and some also assert what must hold for any input.
-//! `cargo test` runs them on their seeds.
+//! Defines what each fuzz target does with its input. None may panic, and some also assert what
+//! must hold for any input. `cargo test` runs them on their seeds.
 #![allow(clippy::unwrap_used)]
 
 mod files;
@@ -12,7 +12,9 @@ use icelock_exporter::Filter;
 use icelock_lakehouse::Expression;
 use icelock_ledger::{Checkpoint, RequestId};
 use icelock_site::{PartitionField, Source, TableName};
-use icelock_trust::{LabelScheme, Manifest, Markings, Namespace, Preset, PublicKey, SecretKey, Signed, bag};
+use icelock_trust::{
+    LabelScheme, Manifest, Markings, Namespace, Preset, PublicKey, SecretKey, Signed, bag,
+};
 
 pub use self::files::{archive, csv, json};
 
@@ -23,24 +25,39 @@ fn sign(message: &[u8]) -> Signed {
     Signed::verify(Namespace::Manifest, message.to_vec(), signature.as_bytes()).unwrap()
 }
 
-/// Reads the input as a list of checksums. If it has form feeds, they split it into a bag's declaration, its information
-/// and its payload manifest instead. No accepted file name may lead out of its folder.
+/// Reads the input as a list of checksums. If it has form feeds, they split it into a bag's
+/// declaration, its information and its payload manifest instead. No accepted file name may lead
+/// out of its folder.
 pub fn manifest(input: &[u8]) {
     const FORM_FEED: u8 = 0x0c;
     let tag_names = ["bagit.txt", "bag-info.txt", "manifest-sha256.txt"];
-    let tags: Vec<(&str, &[u8])> = tag_names.into_iter().zip(input.split(|byte| *byte == FORM_FEED)).collect();
+    let tags: Vec<(&str, &[u8])> = tag_names
+        .into_iter()
+        .zip(input.split(|byte| *byte == FORM_FEED))
+        .collect();
 
-    let manifest = if tags.len() == 1 { Manifest::parse(&sign(input)).ok() } else { read_bag(&tags) };
+    let manifest = if tags.len() == 1 {
+        Manifest::parse(&sign(input)).ok()
+    } else {
+        read_bag(&tags)
+    };
     let Some(manifest) = manifest else { return };
     for file in &manifest.files {
-        assert!(file.name.split('/').all(|part| !["", ".", ".."].contains(&part)));
+        assert!(
+            file.name
+                .split('/')
+                .all(|part| !["", ".", ".."].contains(&part))
+        );
     }
 }
 
-/// Reads a bag from the names and contents of its tag files, under a tag manifest that is correct and signed.
+/// Reads a bag from the names and contents of its tag files, under a tag manifest that is correct
+/// and signed.
 fn read_bag(tags: &[(&str, &[u8])]) -> Option<Manifest> {
-    let listed: String =
-        tags.iter().map(|(name, content)| format!("{}  {name}\n", Digest::of(content).hex())).collect();
+    let listed: String = tags
+        .iter()
+        .map(|(name, content)| format!("{}  {name}\n", Digest::of(content).hex()))
+        .collect();
     let manifest = bag::read(&sign(listed.as_bytes()), |tag| {
         let (_, content) = tags.iter().find(|(name, _)| *name == tag.name)?;
         Some(content.to_vec())
@@ -48,8 +65,8 @@ fn read_bag(tags: &[(&str, &[u8])]) -> Option<Manifest> {
     manifest.ok()
 }
 
-/// Reads the input as a signature, a checkpoint and a public key. No input can be a signature by a key that was made
-/// after it.
+/// Reads the input as a signature, a checkpoint and a public key. No input can be a signature by a
+/// key that was made after it.
 pub fn signature(input: &[u8]) {
     let signer = Signed::verify_manifest(b"a manifest".to_vec(), input, [KEY.public()]);
     assert!(signer.is_err() || signer.is_ok_and(|signed| *signed.key() != KEY.public()));
@@ -61,34 +78,62 @@ pub fn signature(input: &[u8]) {
     }
 }
 
-/// Reads the first line as a label, and searches all of the input for markings as content under that label.
+/// Reads the first line as a label, and searches all of the input for markings as content under
+/// that label.
 pub fn label(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    for (preset, lowest) in [(Preset::Us, "CUI//SI//REL TO A"), (Preset::Tlp, "TLP:GREEN"), (Preset::Uk, "OFFICIAL")] {
+    for (preset, lowest) in [
+        (Preset::Us, "CUI//SI//REL TO A"),
+        (Preset::Tlp, "TLP:GREEN"),
+        (Preset::Uk, "OFFICIAL"),
+    ] {
         let scheme = LabelScheme::preset(preset, &["TWO WORDS".to_owned()]).unwrap();
         let first_line = text.lines().next().unwrap_or_default();
-        let label = scheme.parse(first_line).or_else(|_| scheme.parse(lowest)).unwrap();
+        let label = scheme
+            .parse(first_line)
+            .or_else(|_| scheme.parse(lowest))
+            .unwrap();
         assert_eq!(scheme.parse(&label.to_string()).unwrap(), label);
-        assert!(Markings::above(&scheme, &label).find(input).iter().all(|(at, _)| *at < input.len()));
+        assert!(
+            Markings::above(&scheme, &label)
+                .find(input)
+                .iter()
+                .all(|(at, _)| *at < input.len())
+        );
     }
 }
 
-/// Reads the input as ODCS or JSON Schema, with their patterns and date formats. Each column then reads the last line.
+/// Reads the input as ODCS or JSON Schema, with their patterns and date formats. Each column then
+/// reads the last line.
 pub fn contract(input: &[u8]) {
     let source = Source::new("contract", input);
     let text = String::from_utf8_lossy(input);
-    let value = text.lines().last().unwrap_or_default().trim_start_matches('#');
+    let value = text
+        .lines()
+        .last()
+        .unwrap_or_default()
+        .trim_start_matches('#');
 
     for object in Contract::objects(&source).unwrap_or_default() {
-        let Ok(contract) = Contract::parse(&source, Some(&object)) else { continue };
-        assert_eq!(contract.arrow_schema().fields().len(), contract.columns.len());
-        for column in contract.columns.iter().flat_map(|column| column.self_and_descendants()) {
+        let Ok(contract) = Contract::parse(&source, Some(&object)) else {
+            continue;
+        };
+        assert_eq!(
+            contract.arrow_schema().fields().len(),
+            contract.columns.len()
+        );
+        for column in contract
+            .columns
+            .iter()
+            .flat_map(|column| column.self_and_descendants())
+        {
             let _ = column.read(value);
         }
     }
 }
 
-/// Reads the input as each kind of expression that people type in the configuration and on the command line.
+/// Reads the input as each kind of expression that people type in the configuration and on the
+/// command line.
 pub fn expression(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let _ = text.parse::<Filter>();

@@ -1,4 +1,4 @@
-//! What it takes to put rows on a branch, and to move main.
+//! The proofs that a caller must present in order to put rows on a branch, or to move main.
 //!
 //! | To | A caller needs | Which comes from |
 //! |---|---|---|
@@ -11,16 +11,25 @@ use icelock_base::{Check, Error, Outcome, Report, Result};
 use crate::{Correction, Edit, Written};
 
 /// Every delivery goes through these checks, whatever its contract says.
-pub const DELIVERY_CHECKS: [Check; 7] =
-    [Check::Signature, Check::Sequence, Check::Label, Check::Checksum, Check::Scan, Check::Format, Check::Contract];
+pub const DELIVERY_CHECKS: [Check; 7] = [
+    Check::Signature,
+    Check::Sequence,
+    Check::Label,
+    Check::Checksum,
+    Check::Scan,
+    Check::Format,
+    Check::Contract,
+];
 
-/// Data files whose delivery has passed every check. Only these can be [staged](crate::Lakehouse::stage).
+/// Data files whose delivery has passed every check. Only these can be
+/// [staged](crate::Lakehouse::stage).
 pub struct Checked {
     pub(crate) written: Written,
     pub(crate) edit: Edit,
 }
 
-/// The authority to move main without a review. Its edit is known to leave the table's rows as they are.
+/// The authority to move main without a review. Its edit is known to leave the table's rows as they
+/// are.
 pub struct Maintenance {
     pub(crate) folder: String,
     pub(crate) edit: Edit,
@@ -28,8 +37,8 @@ pub struct Maintenance {
 }
 
 impl Checked {
-    /// Fails unless `report` shows that each of [`DELIVERY_CHECKS`] ran, and that no check failed. Without a
-    /// `correction`, the rows are appended.
+    /// Fails unless `report` shows that each of [`DELIVERY_CHECKS`] ran, and that no check failed.
+    /// Without a `correction`, the rows are appended.
     pub fn new(written: Written, correction: Option<Correction>, report: &Report) -> Result<Self> {
         require_passed(report)?;
         let edit = match correction {
@@ -49,12 +58,19 @@ impl Maintenance {
 
 fn require_passed(report: &Report) -> Result<()> {
     if let Some(check) = report.failed().first() {
-        return Err(Error::fault(format!("rows that failed the check `{check}` cannot be staged")));
+        return Err(Error::fault(format!(
+            "rows that failed the check `{check}` cannot be staged"
+        )));
     }
     for check in DELIVERY_CHECKS {
-        let has_run = report.checks.iter().any(|record| record.check == check && record.outcome != Outcome::NotRun);
+        let has_run = report
+            .checks
+            .iter()
+            .any(|record| record.check == check && record.outcome != Outcome::NotRun);
         if !has_run {
-            return Err(Error::fault(format!("rows cannot be staged before the check `{check}` has run")));
+            return Err(Error::fault(format!(
+                "rows cannot be staged before the check `{check}` has run"
+            )));
         }
     }
     Ok(())
@@ -72,7 +88,11 @@ mod tests {
             if Some(check) == skipped {
                 report.not_run(check, "");
             } else {
-                report.record_check(check, "", [Finding::warning(check, "a warning stops nothing")]);
+                report.record_check(
+                    check,
+                    "",
+                    [Finding::warning(check, "a warning stops nothing")],
+                );
             }
         }
         report
@@ -84,7 +104,10 @@ mod tests {
 
         for check in DELIVERY_CHECKS {
             let refusal = require_passed(&report_without(Some(check))).unwrap_err();
-            assert_eq!(refusal.message, format!("rows cannot be staged before the check `{check}` has run"));
+            assert_eq!(
+                refusal.message,
+                format!("rows cannot be staged before the check `{check}` has run")
+            );
         }
 
         let mut report = report_without(None);

@@ -1,5 +1,6 @@
-//! Computes a data file's column statistics from the values themselves. Those that the iceberg crate derives from
-//! Parquet's can be wrong for long strings, and a wrong bound makes filtered reads lose rows.
+//! Computes a data file's column statistics from the values themselves. Those that the iceberg
+//! crate derives from Parquet's can be wrong for long strings, and a wrong bound makes filtered
+//! reads lose rows.
 
 use arrow::array::Array;
 use iceberg::spec::{DataFile, Datum, PrimitiveType};
@@ -8,7 +9,7 @@ use icelock_contracts::{Cell, Value, each_cell, extremes};
 use parquet::data_type::ByteArray;
 use parquet::file::statistics::{Statistics as ChunkStatistics, ValueStatistics};
 
-use crate::Stored;
+use crate::StoredFile;
 
 /// A bound of a text column has at most this many characters.
 const LONGEST_TEXT_BOUND: usize = 32;
@@ -48,7 +49,9 @@ impl Statistics {
 
     /// Widens the range so that it encloses these two values.
     pub fn widen(&mut self, [lower, higher]: [Cell<'_>; 2]) {
-        let (low, high) = self.range.get_or_insert_with(|| (lower.to_value(), higher.to_value()));
+        let (low, high) = self
+            .range
+            .get_or_insert_with(|| (lower.to_value(), higher.to_value()));
         if lower < low.as_cell() {
             *low = lower.to_value();
         }
@@ -61,8 +64,11 @@ impl Statistics {
     pub fn lower(&self, kind: &PrimitiveType) -> Option<Datum> {
         let (low, _) = self.range.as_ref()?;
         match low.as_cell() {
-            Cell::Text(text) => Some(Datum::string(text.chars().take(LONGEST_TEXT_BOUND).collect::<String>())),
-            // Iceberg sorts -0.0 before 0.0, and the comparison in `widen` does not tell them apart.
+            Cell::Text(text) => Some(Datum::string(
+                text.chars().take(LONGEST_TEXT_BOUND).collect::<String>(),
+            )),
+            // Iceberg sorts -0.0 before 0.0, and the comparison in `widen` does not tell them
+            // apart.
             Cell::Float(0.0) => datum(Cell::Float(-0.0), kind),
             low => datum(low, kind),
         }
@@ -72,25 +78,32 @@ impl Statistics {
     pub fn upper(&self, kind: &PrimitiveType) -> Option<Datum> {
         let (_, high) = self.range.as_ref()?;
         match high.as_cell() {
-            Cell::Text(text) if is_too_long_for_bound(text) => shortened_upper_bound(text).map(Datum::string),
+            Cell::Text(text) if is_too_long_for_bound(text) => {
+                shortened_upper_bound(text).map(Datum::string)
+            }
             // This pattern matches -0.0 too.
             Cell::Float(0.0) => datum(Cell::Float(0.0), kind),
             high => datum(high, kind),
         }
     }
 
-    /// Returns a text column's statistics for a Parquet footer, with both bounds or neither. A shortened bound must not
-    /// claim to be exact, or an engine answers `min()` with it.
+    /// Returns a text column's statistics for a Parquet footer, with both bounds or neither. A
+    /// shortened bound must not claim to be exact, or an engine answers `min()` with it.
     pub fn for_text_chunk(&self) -> ChunkStatistics {
-        let to_bytes = |bound: Option<Datum>| Some(ByteArray::from(bound?.to_bytes().ok()?.into_vec()));
+        let to_bytes =
+            |bound: Option<Datum>| Some(ByteArray::from(bound?.to_bytes().ok()?.into_vec()));
         let is_exact = |value: &Value| matches!(value.as_cell(), Cell::Text(text) if !is_too_long_for_bound(text));
 
         if let Some((low, high)) = &self.range
             && let Some(lower) = to_bytes(self.lower(&PrimitiveType::String))
             && let Some(upper) = to_bytes(self.upper(&PrimitiveType::String))
         {
-            let statistics = ValueStatistics::new(Some(lower), Some(upper), None, Some(self.nulls), false);
-            return statistics.with_min_is_exact(is_exact(low)).with_max_is_exact(is_exact(high)).into();
+            let statistics =
+                ValueStatistics::new(Some(lower), Some(upper), None, Some(self.nulls), false);
+            return statistics
+                .with_min_is_exact(is_exact(low))
+                .with_max_is_exact(is_exact(high))
+                .into();
         }
         ValueStatistics::<ByteArray>::new(None, None, None, Some(self.nulls), false).into()
     }
@@ -100,8 +113,8 @@ fn is_too_long_for_bound(text: &str) -> bool {
     text.chars().nth(LONGEST_TEXT_BOUND).is_some()
 }
 
-/// Returns a short text that sorts above `text`. A mere prefix sorts below it, so the last character of the prefix that
-/// can be raised is raised. Returns `None` if none can.
+/// Returns a short text that sorts above `text`. A mere prefix sorts below it, so the last
+/// character of the prefix that can be raised is raised. Returns `None` if none can.
 fn shortened_upper_bound(text: &str) -> Option<String> {
     let mut prefix: String = text.chars().take(LONGEST_TEXT_BOUND).collect();
     while let Some(last) = prefix.pop() {
@@ -113,36 +126,44 @@ fn shortened_upper_bound(text: &str) -> Option<String> {
     None
 }
 
-/// Returns whether two files could hold the same value in each of these fields. They could, unless their partitions or
-/// their bounds show otherwise.
-pub fn may_overlap(a: &Stored, b: &Stored, fields: &[i32]) -> bool {
+/// Returns whether two files could hold the same value in each of these fields. They could, unless
+/// their partitions or their bounds show otherwise.
+pub fn may_overlap(a: &StoredFile, b: &StoredFile, fields: &[i32]) -> bool {
     if are_in_different_partitions(a, b, fields) {
         return false;
     }
 
-    let have_disjoint_bounds =
-        |field: &i32| is_wholly_below(&a.file, &b.file, *field) || is_wholly_below(&b.file, &a.file, *field);
+    let have_disjoint_bounds = |field: &i32| {
+        is_wholly_below(&a.file, &b.file, *field) || is_wholly_below(&b.file, &a.file, *field)
+    };
     !fields.iter().any(have_disjoint_bounds)
 }
 
 /// Returns whether two files differ in a partition value that is derived from one of these fields.
-fn are_in_different_partitions(a: &Stored, b: &Stored, fields: &[i32]) -> bool {
+fn are_in_different_partitions(a: &StoredFile, b: &StoredFile, fields: &[i32]) -> bool {
     // Partition values compare only if they were written under the same schema and partitioning.
-    if a.form.key() != b.form.key() {
+    if a.layout.key() != b.layout.key() {
         return false;
     }
 
     let values = a.file.partition().iter().zip(b.file.partition().iter());
-    let mut partition_fields = a.form.spec.fields().iter().zip(values);
+    let mut partition_fields = a.layout.spec.fields().iter().zip(values);
     partition_fields.any(|(field, (in_a, in_b))| fields.contains(&field.source_id) && in_a != in_b)
 }
 
-/// Returns whether the bounds show that each value of the field in `a` is below each value in `b`. The bounds of floats
-/// show nothing, because they leave out NaN.
+/// Returns whether the bounds show that each value of the field in `a` is below each value in `b`.
+/// The bounds of floats show nothing, because they leave out NaN.
 fn is_wholly_below(a: &DataFile, b: &DataFile, field: i32) -> bool {
-    let Some(high) = a.upper_bounds().get(&field) else { return false };
-    let Some(low) = b.lower_bounds().get(&field) else { return false };
-    let is_float = matches!(high.data_type(), PrimitiveType::Float | PrimitiveType::Double);
+    let Some(high) = a.upper_bounds().get(&field) else {
+        return false;
+    };
+    let Some(low) = b.lower_bounds().get(&field) else {
+        return false;
+    };
+    let is_float = matches!(
+        high.data_type(),
+        PrimitiveType::Float | PrimitiveType::Double
+    );
     !is_float && high < low
 }
 
@@ -154,7 +175,9 @@ fn datum(cell: Cell<'_>, kind: &PrimitiveType) -> Option<Datum> {
         (Cell::Float(value), PrimitiveType::Float) => (value as f32).to_le_bytes().to_vec(),
         (Cell::Float(value), _) => value.to_le_bytes().to_vec(),
         (Cell::Integer(value), PrimitiveType::Boolean) => vec![value as u8],
-        (Cell::Integer(value), PrimitiveType::Int | PrimitiveType::Date) => (value as i32).to_le_bytes().to_vec(),
+        (Cell::Integer(value), PrimitiveType::Int | PrimitiveType::Date) => {
+            (value as i32).to_le_bytes().to_vec()
+        }
         (Cell::Integer(value), PrimitiveType::Decimal { .. }) => value.to_be_bytes().to_vec(),
         (Cell::Integer(value), _) => (value as i64).to_le_bytes().to_vec(),
     };
@@ -170,21 +193,42 @@ mod tests {
     #[test]
     fn long_strings_get_short_bounds_that_still_enclose_them() {
         let mut statistics = Statistics::default();
-        statistics.add(&StringArray::from(vec![Some("m"), None])).unwrap();
-        statistics.add(&StringArray::from(vec!["a".repeat(100), "z".repeat(100)])).unwrap();
-        assert_eq!(statistics.lower(&PrimitiveType::String), Some(Datum::string("a".repeat(32))));
-        assert_eq!(statistics.upper(&PrimitiveType::String), Some(Datum::string("z".repeat(31) + "{")));
+        statistics
+            .add(&StringArray::from(vec![Some("m"), None]))
+            .unwrap();
+        statistics
+            .add(&StringArray::from(vec!["a".repeat(100), "z".repeat(100)]))
+            .unwrap();
+        assert_eq!(
+            statistics.lower(&PrimitiveType::String),
+            Some(Datum::string("a".repeat(32)))
+        );
+        assert_eq!(
+            statistics.upper(&PrimitiveType::String),
+            Some(Datum::string("z".repeat(31) + "{"))
+        );
         let footer = statistics.for_text_chunk();
-        assert_eq!((footer.min_bytes_opt(), footer.null_count_opt()), (Some(&[b'a'; 32][..]), Some(1)));
+        assert_eq!(
+            (footer.min_bytes_opt(), footer.null_count_opt()),
+            (Some(&[b'a'; 32][..]), Some(1))
+        );
         assert!(!footer.min_is_exact() && !footer.max_is_exact());
     }
 
     #[test]
     fn not_a_number_is_counted_and_bounds_nothing() {
         let mut statistics = Statistics::default();
-        statistics.add(&Float64Array::from(vec![f64::NAN, 2.0, -1.0])).unwrap();
+        statistics
+            .add(&Float64Array::from(vec![f64::NAN, 2.0, -1.0]))
+            .unwrap();
         assert_eq!(statistics.nans, 1);
-        assert_eq!(statistics.lower(&PrimitiveType::Double), Some(Datum::double(-1.0)));
-        assert_eq!(statistics.upper(&PrimitiveType::Double), Some(Datum::double(2.0)));
+        assert_eq!(
+            statistics.lower(&PrimitiveType::Double),
+            Some(Datum::double(-1.0))
+        );
+        assert_eq!(
+            statistics.upper(&PrimitiveType::Double),
+            Some(Datum::double(2.0))
+        );
     }
 }

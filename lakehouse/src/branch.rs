@@ -1,165 +1,285 @@
-//! The life of a staging branch: staged, then either published to main or discarded.
+//! Staging branches. A delivery's rows are staged on a branch, which is later either published to
+//! main or discarded.
 
 use iceberg::TableUpdate;
 use icelock_base::{Check, Digest, Error, FileDigest, Finding, Result, Task};
-use icelock_ledger::{Approved, RequestId, Session, Staging, write_id, write_of};
+use icelock_ledger::{Approved, Recorded, RequestId, Session, Staging, write_id, write_id_of_file};
 use icelock_site::TableName;
 use icelock_store::Store;
 
 use crate::commit::Attempt;
-use crate::manifests::{Draft, live_entries};
-use crate::snapshot::{Prepared, REQUEST, STAGED, is_staged};
-use crate::{Checked, Edit, Lakehouse, Stored, Table, TableChange, Written};
+use crate::manifests::{DraftFiles, parse_live_entries};
+use crate::snapshot::{PreparedSnapshot, REQUEST, STAGED, is_staged};
+use crate::{Checked, Edit, Lakehouse, StoredFile, Table, TableChange, Written};
 
 impl Lakehouse {
-    /// Commits checked rows to a new branch. `checked` is the table as it was when they were checked against it, and
-    /// the branch starts from its main.
+    /// Commits checked rows to a new branch. `checked` is the table as it was when the rows were
+    /// checked against it, and the branch starts from its main.
     pub fn stage(&self, checked: &Table, request: RequestId, rows: Checked) -> Result<Staging> {
-        let Checked { written, edit } = &rows;
         self.require_sound_clock()?;
-        let _guard = self.guard(&checked.name)?;
-        self.retrying(&checked.name, || {
-            let table = self
-                .find(&checked.name)?
-                .filter(|now| now.pointer != checked.pointer)
-                .unwrap_or_else(|| checked.clone());
-            if table.shape() != checked.shape() || checked.main().is_some_and(|base| !table.has_snapshot(base)) {
-                return Err(Error::fault(format!("{} changed while {request} was being checked", table.name))
-                    .hint("run the command again"));
-            }
-            let (prepared, staging) = table.prepare_branch(checked.main(), request, written, edit, None)?;
-            // An earlier attempt's commit may have landed late, when its files were gone.
-            let late = table.metadata.snapshot_for_ref(&branch_of(request)).filter(|snapshot| is_staged(snapshot));
-            let mut updates = prepared.updates(&branch_of(request));
-            updates.extend(late.map(|late| TableUpdate::RemoveSnapshots { snapshot_ids: vec![late.snapshot_id()] }));
-            Ok(match self.swap(&table, table.apply(updates)?)? {
-                Attempt::Done(_) => Attempt::Done(staging),
-                Attempt::Conflict => Attempt::Conflict,
-            })
-        })
+        let _table_lock = self.lock_if_rest(&checked.name)?;
+        self.retry_on_conflict(&checked.name, || self.try_stage(checked, request, &rows))
     }
 
-    /// Removes what one attempt to stage left: first its branch and snapshots, then its files. It can be repeated.
+    /// Removes what one attempt to stage a delivery left behind: first its branch and snapshots,
+    /// then its files. It is safe to repeat.
     pub fn discard(&self, name: &TableName, request: RequestId, folder: &str) -> Result<()> {
-        let _turn = self.lock(name)?;
-        let is_its = |name: &str| write_of(name) == Some(write_id(folder));
-        let files = self.retrying(name, || {
-            let Some(table) = self.find(name)? else {
-                return Ok(Attempt::Done((!self.is_rest()).then(|| self.files_of(name))));
-            };
-            let is_in_folder = |list: &str| is_its(&table.name_of(list));
-            let staged = table.branch(&branch_of(request));
-            let ours = table.metadata.snapshots().filter(|snapshot| {
-                is_in_folder(snapshot.manifest_list())
-                    || (Some(snapshot.snapshot_id()) == staged && is_staged(snapshot))
-            });
-            let ours = Vec::from_iter(ours);
-            if ours.iter().any(|snapshot| !is_staged(snapshot) || Some(snapshot.snapshot_id()) == table.main()) {
-                return Err(Error::fault(format!("the files of {request} are on main, so they are not removed"))
-                    .hint("run `icelock audit verify`"));
-            } else if ours.is_empty() {
-                return Ok(Attempt::Done(Some(table.files.clone())));
-            }
-            let updates = vec![
-                TableUpdate::RemoveSnapshotRef { ref_name: branch_of(request) },
-                TableUpdate::RemoveSnapshots {
-                    snapshot_ids: ours.iter().map(|snapshot| snapshot.snapshot_id()).collect(),
-                },
-            ];
-            Ok(match self.swap(&table, table.apply(updates)?)? {
-                Attempt::Done(table) => Attempt::Done(Some(table.files)),
-                Attempt::Conflict => Attempt::Conflict,
-            })
-        })?;
-        files.map_or(Ok(()), |files| remove_written(&files, folder))
+        let _table_lock = self.lock(name)?;
+        let location =
+            self.retry_on_conflict(name, || self.try_remove_branch(name, request, folder))?;
+        if let Some(files) = location {
+            remove_written(&files, folder)?;
+        }
+        Ok(())
     }
-}
 
-/// Deletes all that one piece of work wrote into a table's location.
-pub fn remove_written(files: &Store, folder: &str) -> Result<()> {
-    files.under("data").under(folder).clear()?;
-    let metadata = files.under("metadata").list()?.into_keys().map(|name| format!("metadata/{name}"));
-    files.delete(metadata.filter(|name| write_of(name) == Some(write_id(folder))))
+    fn try_stage(
+        &self,
+        checked: &Table,
+        request: RequestId,
+        rows: &Checked,
+    ) -> Result<Attempt<Staging>> {
+        let table = match self.find(&checked.name)? {
+            Some(current) if current.pointer != checked.pointer => current,
+            _ => checked.clone(),
+        };
+        let has_lost_base = checked.main().is_some_and(|base| !table.has_snapshot(base));
+        if table.shape() != checked.shape() || has_lost_base {
+            return Err(Error::fault(format!(
+                "{} changed while {request} was being checked",
+                table.name
+            ))
+            .hint("run the command again"));
+        }
+
+        let branch = staging_branch_name(request);
+        let (prepared, staging) =
+            table.prepare_branch(checked.main(), request, &rows.written, &rows.edit, None)?;
+        let mut updates = prepared.updates(&branch);
+
+        // An earlier attempt's commit may have landed late, after its files were deleted.
+        if let Some(leftover) = table.metadata.snapshot_for_ref(&branch)
+            && is_staged(leftover)
+        {
+            updates.push(TableUpdate::RemoveSnapshots {
+                snapshot_ids: vec![leftover.snapshot_id()],
+            });
+        }
+
+        match self.swap(&table, table.apply(updates)?)? {
+            Attempt::Done(_) => Ok(Attempt::Done(staging)),
+            Attempt::Conflict => Ok(Attempt::Conflict),
+        }
+    }
+
+    /// Removes a request's branch and the snapshots that were written for `folder`. Returns where
+    /// the table's files are, or `None` if that is unknown because a REST catalog does not have the
+    /// table.
+    fn try_remove_branch(
+        &self,
+        name: &TableName,
+        request: RequestId,
+        folder: &str,
+    ) -> Result<Attempt<Option<Store>>> {
+        let Some(table) = self.find(name)? else {
+            let location = if self.is_rest() {
+                None
+            } else {
+                Some(self.files_of(name))
+            };
+            return Ok(Attempt::Done(location));
+        };
+
+        let branch = staging_branch_name(request);
+        let branch_head = table.branch(&branch);
+        let mut snapshot_ids = Vec::new();
+        for snapshot in table.metadata.snapshots() {
+            let id = snapshot.snapshot_id();
+            let is_from_folder =
+                is_written_for(&table.relative_name(snapshot.manifest_list()), folder);
+            let is_branch_head = Some(id) == branch_head && is_staged(snapshot);
+            if !is_from_folder && !is_branch_head {
+                continue;
+            }
+            if !is_staged(snapshot) || Some(id) == table.main() {
+                return Err(Error::fault(format!(
+                    "the files of {request} are on main, so they are not removed"
+                ))
+                .hint("run `icelock audit verify`"));
+            }
+            snapshot_ids.push(id);
+        }
+        if snapshot_ids.is_empty() {
+            return Ok(Attempt::Done(Some(table.files)));
+        }
+
+        let updates = vec![
+            TableUpdate::RemoveSnapshotRef { ref_name: branch },
+            TableUpdate::RemoveSnapshots { snapshot_ids },
+        ];
+        match self.swap(&table, table.apply(updates)?)? {
+            Attempt::Done(committed) => Ok(Attempt::Done(Some(committed.files))),
+            Attempt::Conflict => Ok(Attempt::Conflict),
+        }
+    }
 }
 
 impl Table {
-    /// Replays the edit onto today's main, and drops the branch in the same commit.
-    /// Pointing main at the branch instead would drop whatever was published meanwhile.
-    pub fn publish(&self, approved: &Approved, staging: &Staging, edit: &Edit) -> Result<TableChange> {
+    /// Returns the change that replays a staged edit onto the current main, and drops the branch in
+    /// the same commit. Pointing main at the branch instead would lose whatever was published
+    /// meanwhile.
+    pub fn publish(
+        &self,
+        approved: &Approved,
+        staging: &Staging,
+        edit: &Edit,
+    ) -> Result<TableChange> {
         let request = approved.request();
-        let source =
-            [("source-snapshot-id", staging.snapshot.to_string()), ("published-wap-id", request.id.to_string())];
-        let drop_branch =
-            TableChange::updating(vec![TableUpdate::RemoveSnapshotRef { ref_name: branch_of(request.id) }]);
-        Ok(self.advance(approved, &staging.folder, edit, &source)?.and(drop_branch))
+        let source = [
+            ("source-snapshot-id", staging.snapshot.to_string()),
+            ("published-wap-id", request.id.to_string()),
+        ];
+        let advance_main = self.advance(approved, &staging.folder, edit, &source)?;
+
+        let drop_branch = TableUpdate::RemoveSnapshotRef {
+            ref_name: staging_branch_name(request.id),
+        };
+        Ok(advance_main.and(TableChange::from_updates(vec![drop_branch])))
     }
 
-    /// Moves a delivery's branch onto today's main.
+    /// Returns the change that moves a delivery's branch onto the current main, and the new record
+    /// of the staging.
     pub fn stage_again(
         &self,
         request: RequestId,
-        before: &Staging,
+        previous: &Staging,
         written: &Written,
         edit: &Edit,
     ) -> Result<(TableChange, Staging)> {
+        let manifest = Some(previous.manifest.clone());
         let (prepared, staging) =
-            self.prepare_branch(self.main(), request, written, edit, Some(before.manifest.clone()))?;
-        let mut step = TableChange::updating(prepared.updates(&branch_of(request)));
-        step.updates.push(TableUpdate::RemoveSnapshots { snapshot_ids: vec![before.snapshot] });
-        Ok((step, staging))
-    }
+            self.prepare_branch(self.main(), request, written, edit, manifest)?;
 
-    /// Whether the table and the branch are still what the reviewers could look at, reviewed changes apart.
-    pub fn branch_damage(&self, staging: &Staging, session: &mut Session<'_>) -> Result<Vec<Finding>> {
-        let Some(branch) = &staging.branch else { return Ok(Vec::new()) };
-        if self.shape() != staging.shape
-            && session.last_commit(&self.name)?.is_none_or(|last| last.shape != self.shape())
-        {
-            return Ok(vec![altered(format!(
-                "the columns or partitioning of {} were changed after staging",
-                self.name
-            ))]);
-        }
-        let relocated = session.making(&self.name, staging.snapshot)?;
-        let mut records = relocated.iter().flat_map(|recorded| &recorded.entry.commit).flat_map(|commit| &commit.made);
-        let snapshot = self.snapshot_info(staging.snapshot).filter(|_| self.branch(branch) == Some(staging.snapshot));
-        let is_it = snapshot.is_some_and(|found| {
-            found.manifest_list == staging.manifest_list.name || records.any(|made| made.record == found.record)
+        let mut updates = prepared.updates(&staging_branch_name(request));
+        updates.push(TableUpdate::RemoveSnapshots {
+            snapshot_ids: vec![previous.snapshot],
         });
-        Ok(Vec::from_iter((!is_it).then(|| altered(format!("the branch {branch} was moved or removed after staging")))))
+        Ok((TableChange::from_updates(updates), staging))
     }
 
-    pub fn file_damage(&self, staging: &Staging, task: &Task) -> Result<Vec<Finding>> {
-        let list = self.snapshot_info(staging.snapshot).map(|snapshot| snapshot.manifest_list);
-        // A restore writes a branch's manifests anew.
-        let is_as_staged = staging.branch.is_none() || list.as_ref() == Some(&staging.manifest_list.name);
+    /// Checks that the table and the branch are still what the reviewers could look at, apart from
+    /// reviewed changes. Returns a finding if they are not.
+    pub fn check_staged_branch(
+        &self,
+        staging: &Staging,
+        session: &mut Session<'_>,
+    ) -> Result<Vec<Finding>> {
+        let Some(branch) = &staging.branch else {
+            return Ok(Vec::new());
+        };
+
+        if self.shape() != staging.shape {
+            let last_commit = session.last_commit(&self.name)?;
+            let is_reviewed_change = last_commit.is_some_and(|commit| commit.shape == self.shape());
+            if !is_reviewed_change {
+                let problem = format!(
+                    "the columns or partitioning of {} were changed after staging",
+                    self.name
+                );
+                return Ok(vec![tampering_finding(problem)]);
+            }
+        }
+
+        let rewrites = session.entries_that_made(&self.name, staging.snapshot)?;
+        if self.branch(branch) == Some(staging.snapshot)
+            && self.has_staged_snapshot(staging, &rewrites)
+        {
+            return Ok(Vec::new());
+        }
+        Ok(vec![tampering_finding(format!(
+            "the branch {branch} was moved or removed after staging"
+        ))])
+    }
+
+    /// Hashes the staged files again, and returns a finding for each one that is missing or
+    /// altered.
+    pub fn check_staged_files(&self, staging: &Staging, task: &Task) -> Result<Vec<Finding>> {
+        // A restore writes a branch's manifests anew. After that, only the first of the staged
+        // files are still in use: the delivery's data files, and the manifest that lists them.
+        let manifest_list = self
+            .snapshot_info(staging.snapshot)
+            .map(|snapshot| snapshot.manifest_list);
+        let is_as_staged =
+            staging.branch.is_none() || manifest_list.as_ref() == Some(&staging.manifest_list.name);
+        let files_to_check = if is_as_staged {
+            usize::MAX
+        } else {
+            staging.data_files.len() + 1
+        };
+
         let mut findings = Vec::new();
-        for file in staging.files().take(if is_as_staged { usize::MAX } else { staging.data_files.len() + 1 }) {
-            findings.extend(
-                self.damage(file, task)?
-                    .map(|damage| altered(format!("this staged file {damage}")).in_file(&file.name)),
-            );
+        for file in staging.files().take(files_to_check) {
+            if let Some(damage) = self.find_damage(file, task)? {
+                findings.push(
+                    tampering_finding(format!("this staged file {damage}")).in_file(&file.name),
+                );
+            }
         }
         Ok(findings)
     }
 
-    /// From the very bytes whose digest was approved.
+    /// Returns a delivery's staged data files, as listed by the very bytes of the manifest whose
+    /// digest was approved.
     pub fn staged_files(&self, staging: &Staging) -> Result<Written> {
-        let here = |file: &Stored| {
+        let manifest = self.read_verified(&staging.manifest)?;
+
+        // The table may have moved since the manifest was written.
+        let mut files = Vec::new();
+        for file in parse_live_entries(&manifest, None)? {
             let base_name = file.uri().rsplit('/').next().unwrap_or_default();
-            file.moved_to(self.uri(&format!("data/{}/{base_name}", staging.folder)))
+            files.push(file.with_uri(self.uri(&format!("data/{}/{base_name}", staging.folder)))?);
+        }
+
+        let rows = files.iter().map(StoredFile::rows).sum();
+        Ok(Written {
+            rows,
+            folder: staging.folder.clone(),
+            files,
+            digests: staging.data_files.clone(),
+        })
+    }
+
+    /// Reads one of the table's files, and fails unless its content has the expected digest.
+    pub(crate) fn read_verified(&self, file: &FileDigest) -> Result<Vec<u8>> {
+        let content = self.files.read(&file.name)?;
+        if Digest::of(&content) != file.digest {
+            return Err(Error::fault(format!(
+                "{} changed while it was being read",
+                file.name
+            )));
+        }
+        Ok(content)
+    }
+
+    /// Returns whether the table has the staged snapshot, either as it was staged or as one of the
+    /// ledger's entries in `rewrites` wrote it again, for example in a restore.
+    fn has_staged_snapshot(&self, staging: &Staging, rewrites: &[Recorded]) -> bool {
+        let Some(snapshot) = self.snapshot_info(staging.snapshot) else {
+            return false;
         };
-        let files =
-            live_entries(&self.read_exactly(&staging.manifest)?, None)?.iter().map(here).collect::<Result<Vec<_>>>()?;
-        let rows = files.iter().map(Stored::rows).sum();
-        Ok(Written { rows, folder: staging.folder.clone(), files, digests: staging.data_files.clone() })
+        if snapshot.manifest_list == staging.manifest_list.name {
+            return true;
+        }
+        let commits = rewrites
+            .iter()
+            .filter_map(|recorded| recorded.entry.commit.as_ref());
+        commits
+            .flat_map(|commit| &commit.made)
+            .any(|made| made.record == snapshot.record)
     }
 
-    pub(crate) fn read_exactly(&self, file: &FileDigest) -> Result<Vec<u8>> {
-        let content = Some(self.files.read(&file.name)?).filter(|content| Digest::of(content) == file.digest);
-        content.ok_or_else(|| Error::fault(format!("{} changed while it was being read", file.name)))
-    }
-
+    /// Writes the metadata files of a staged snapshot on top of `base`. `manifest` is the manifest
+    /// that lists the delivery's files, if an earlier staging has written one.
     fn prepare_branch(
         &self,
         base: Option<i64>,
@@ -167,48 +287,81 @@ impl Table {
         written: &Written,
         edit: &Edit,
         manifest: Option<FileDigest>,
-    ) -> Result<(Prepared, Staging)> {
-        let properties = [(STAGED, request.to_string()), (REQUEST, request.to_string())];
+    ) -> Result<(PreparedSnapshot, Staging)> {
+        let properties = [
+            (STAGED, request.to_string()),
+            (REQUEST, request.to_string()),
+        ];
         let prepared = self.prepare(base, &written.folder, edit, &properties)?;
-        let snapshot = prepared.snapshot.snapshot_id();
-        let lists_the_delivery =
-            edit.removed.is_empty() && edit.written.is_empty() && edit.added.len() == written.files.len();
-        let manifest = match (manifest, &prepared.files[..]) {
-            (Some(manifest), _) => manifest,
-            (None, [only, _list]) if lists_the_delivery => only.clone(),
-            (None, _) => {
-                let mut draft = Draft { folder: &written.folder, files: prepared.files.clone() };
-                self.write_manifest(&mut draft, snapshot, &written.files)?;
-
-                draft.files.remove(prepared.files.len())
-            }
+        let manifest = match manifest {
+            Some(manifest) => manifest,
+            None => self.find_or_write_delivery_manifest(&prepared, written, edit)?,
         };
-        let others = prepared
-            .files
-            .iter()
-            .chain(&edit.written)
-            .filter(|file| ![&manifest, &prepared.manifest_list].contains(file));
+
+        let new_files = prepared.files.iter().chain(&edit.written);
+        let other_files =
+            new_files.filter(|file| **file != manifest && **file != prepared.manifest_list);
+        let other_files = other_files.cloned().collect();
         let staging = Staging {
-            branch: Some(branch_of(request)),
+            branch: Some(staging_branch_name(request)),
+            snapshot: prepared.snapshot.snapshot_id(),
+            base,
             folder: written.folder.clone(),
             shape: self.shape(),
             manifest_list: prepared.manifest_list.clone(),
-            data_files: written.digests.clone(),
-            other_files: others.cloned().collect(),
-            snapshot,
-            base,
             manifest,
+            data_files: written.digests.clone(),
+            other_files,
         };
         Ok((prepared, staging))
     }
+
+    /// Returns a manifest that lists exactly the delivery's files. It writes one unless the
+    /// snapshot's own will do.
+    fn find_or_write_delivery_manifest(
+        &self,
+        prepared: &PreparedSnapshot,
+        written: &Written,
+        edit: &Edit,
+    ) -> Result<FileDigest> {
+        let only_adds_delivery = edit.removed.is_empty()
+            && edit.written.is_empty()
+            && edit.added.len() == written.files.len();
+        if only_adds_delivery && let [manifest, _manifest_list] = prepared.files.as_slice() {
+            return Ok(manifest.clone());
+        }
+
+        let mut draft = DraftFiles::new(&written.folder);
+        self.write_manifest(&mut draft, prepared.snapshot.snapshot_id(), &written.files)?;
+        Ok(draft.files.remove(0))
+    }
 }
 
-/// Without a hyphen, so that SQL engines can name it unquoted.
-pub fn branch_of(request: RequestId) -> String {
+/// Deletes every file that one piece of work, whose data folder is `folder`, wrote into a table's
+/// location.
+pub fn remove_written(files: &Store, folder: &str) -> Result<()> {
+    files.under("data").under(folder).clear()?;
+
+    let metadata_files = files
+        .under("metadata")
+        .list()?
+        .into_keys()
+        .map(|name| format!("metadata/{name}"));
+    files.delete(metadata_files.filter(|name| is_written_for(name, folder)))
+}
+
+/// Returns the name of a request's staging branch. It has no hyphen, so that SQL engines can name
+/// it without quotes.
+pub fn staging_branch_name(request: RequestId) -> String {
     format!("staging_{request}").replace('-', "_")
 }
 
-pub(crate) fn altered(problem: String) -> Finding {
+/// Returns whether a file was written by the piece of work whose data folder is `folder`.
+fn is_written_for(file_name: &str, folder: &str) -> bool {
+    write_id_of_file(file_name) == Some(write_id(folder))
+}
+
+fn tampering_finding(problem: String) -> Finding {
     Finding::error(Check::Checksum, problem)
         .hint("find out who can write to the warehouse, then have the delivery sent again")
 }

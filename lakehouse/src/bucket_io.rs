@@ -1,4 +1,5 @@
-//! Lets the iceberg crate's Parquet reader read tables in S3, and erases the old versions of their files.
+//! Lets the iceberg crate's Parquet reader read tables in S3, and erases the old versions of their
+//! files.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,8 +8,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use iceberg::io::{
-    FileIO, FileIOBuilder, FileMetadata, FileRead, FileWrite, InputFile, OutputFile, Storage, StorageConfig,
-    StorageFactory,
+    FileIO, FileIOBuilder, FileMetadata, FileRead, FileWrite, InputFile, OutputFile, Storage,
+    StorageConfig, StorageFactory,
 };
 use iceberg::{Error, ErrorKind, Result};
 use icelock_site::TableName;
@@ -17,7 +18,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Lakehouse;
 
-/// Read-only access to a bucket. The iceberg crate requires that it can be serialised, which we never do.
+/// Read-only access to a bucket. The iceberg crate requires that it can be serialised, which we
+/// never do.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct BucketIo {
     #[serde(skip)]
@@ -34,13 +36,16 @@ struct ObjectReader {
 pub fn file_io(files: &Store) -> FileIO {
     match files {
         Store::Folder(_) => FileIO::new_with_fs(),
-        Store::Bucket(..) => FileIOBuilder::new(Arc::new(BucketIo { files: Some(files.clone()) })).build(),
+        Store::Bucket(..) => FileIOBuilder::new(Arc::new(BucketIo {
+            files: Some(files.clone()),
+        }))
+        .build(),
     }
 }
 
 impl Lakehouse {
-    /// Deletes what a bucket with versioning has kept of the table's deleted files, and fails unless that is gone.
-    /// It does nothing on local files.
+    /// Deletes what a bucket with versioning has kept of the table's deleted files, and fails
+    /// unless that is gone. It does nothing on local files.
     pub fn erase_old_versions(&self, name: &TableName) -> icelock_base::Result<()> {
         match self.find(name)? {
             Some(table) => table.files.erase_old_versions(),
@@ -53,7 +58,8 @@ impl Lakehouse {
 }
 
 impl BucketIo {
-    /// Finds the store and the name of the object at `uri`, and runs `work` with them on a thread that may block.
+    /// Finds the store and the name of the object at `uri`, and runs `work` with them on a thread
+    /// that may block.
     async fn run_blocking<T: Send + 'static>(
         &self,
         uri: &str,
@@ -62,7 +68,9 @@ impl BucketIo {
         let located = self.files.as_ref().and_then(|store| store.locate(uri));
         let (store, name) = located.ok_or_else(|| failure(format!("{uri} is not in S3")))?;
 
-        let outcome = tokio::task::spawn_blocking(move || work(store, &name)).await.map_err(failure)?;
+        let outcome = tokio::task::spawn_blocking(move || work(store, &name))
+            .await
+            .map_err(failure)?;
         outcome.map_err(failure)
     }
 }
@@ -78,7 +86,8 @@ impl StorageFactory for BucketIo {
 #[typetag::serde]
 impl Storage for BucketIo {
     async fn exists(&self, path: &str) -> Result<bool> {
-        self.run_blocking(path, |store, name| Ok(store.size(name)?.is_some())).await
+        self.run_blocking(path, |store, name| Ok(store.size(name)?.is_some()))
+            .await
     }
 
     async fn metadata(&self, path: &str) -> Result<FileMetadata> {
@@ -90,11 +99,15 @@ impl Storage for BucketIo {
     }
 
     async fn read(&self, path: &str) -> Result<Bytes> {
-        self.run_blocking(path, |store, name| store.read(name).map(Bytes::from)).await
+        self.run_blocking(path, |store, name| store.read(name).map(Bytes::from))
+            .await
     }
 
     async fn reader(&self, path: &str) -> Result<Box<dyn FileRead>> {
-        Ok(Box::new(ObjectReader { io: self.clone(), uri: path.to_owned() }))
+        Ok(Box::new(ObjectReader {
+            io: self.clone(),
+            uri: path.to_owned(),
+        }))
     }
 
     fn new_input(&self, path: &str) -> Result<InputFile> {
@@ -129,7 +142,11 @@ impl Storage for BucketIo {
 #[async_trait]
 impl FileRead for ObjectReader {
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        self.io.run_blocking(&self.uri, |store, name| store.read_range(name, range).map(Bytes::from)).await
+        self.io
+            .run_blocking(&self.uri, |store, name| {
+                store.read_range(name, range).map(Bytes::from)
+            })
+            .await
     }
 }
 
@@ -138,5 +155,8 @@ fn failure(cause: impl ToString) -> Error {
 }
 
 fn read_only<T>() -> Result<T> {
-    Err(Error::new(ErrorKind::FeatureUnsupported, "this storage only reads"))
+    Err(Error::new(
+        ErrorKind::FeatureUnsupported,
+        "this storage only reads",
+    ))
 }

@@ -1,3 +1,6 @@
+//! The [`Lakehouse`] itself: finding tables in the catalog, and committing new versions of their
+//! metadata.
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -7,29 +10,35 @@ use iceberg::TableUpdate;
 use iceberg::spec::{TableMetadata, TableMetadataBuildResult};
 use icelock_base::{Context, Error, Result};
 use icelock_site::{Layout, Lock, TableName, failpoint};
-use icelock_store::Store;
+use icelock_store::{Address, Store};
 use tokio::runtime::Handle;
 
 use crate::catalog::{Catalog, RestCatalog, SqlCatalog};
 use crate::table::{local_path, location_of};
 use crate::{Design, Table};
 
-const ATTEMPTS: u32 = 50;
+/// How many times a commit is tried while it keeps losing races.
+const MAX_ATTEMPTS: u32 = 50;
 
-/// A site's catalog and warehouse. Its methods block, so a server calls them from a blocking thread.
+/// A site's catalog and warehouse. Its methods block, so a server calls them from a blocking
+/// thread.
 #[derive(Clone)]
 pub struct Lakehouse {
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) layout: Layout,
     pub(crate) runtime: Handle,
-    /// The metadata that was last read or written, and its text. With many branches, parsing it again would be most
-    /// of a small delivery's time.
-    last: Arc<Mutex<Option<Parsed>>>,
+    /// The metadata that was last read or written. With many branches, parsing it again would take
+    /// most of a small delivery's time.
+    cache: Arc<Mutex<Option<CachedMetadata>>>,
 }
 
-type Parsed = (Table, Vec<u8>);
+/// A version of a table, and the text from which it was parsed.
+struct CachedMetadata {
+    table: Table,
+    json: Vec<u8>,
+}
 
-/// Losing a race is an ordinary outcome of a commit.
+/// The outcome of one attempt to commit. Losing a race is an ordinary outcome, and not an error.
 pub(crate) enum Attempt<T> {
     Done(T),
     Conflict,
@@ -41,6 +50,7 @@ impl Lakehouse {
         Self::connect(layout, runtime, SqlCatalog::create)
     }
 
+    /// Opens the site's existing catalog.
     pub fn open(layout: &Layout, runtime: Handle) -> Result<Self> {
         Self::connect(layout, runtime, SqlCatalog::open)
     }
@@ -49,71 +59,52 @@ impl Lakehouse {
         &self.runtime
     }
 
+    /// Returns whether the catalog is a REST catalog, and not an SQL catalog.
     pub fn is_rest(&self) -> bool {
         matches!(*self.catalog, Catalog::Rest(_))
     }
 
+    /// Returns the current version of a table, or `None` if the catalog does not have it.
     pub fn find(&self, name: &TableName) -> Result<Option<Table>> {
-        self.find_at(name, |pointer| {
-            // Iceberg stores absolute paths, so a copied site would go on writing into the original.
-            let inside = self.name_inside(name, pointer)?.ok_or_else(|| {
-                Error::invalid(format!("the catalog has {name} at {pointer}, outside this site's warehouse"))
-                    .hint("put the site back at its old path; `icelock backup` and `icelock restore` then move it")
-            })?;
-            self.files_of(name).find(inside)
+        self.find_with(name, |pointer| {
+            // Iceberg stores absolute paths, so a copied site would go on writing into the
+            // original.
+            let Some(file) = self.name_in_warehouse(name, pointer)? else {
+                return Err(Error::invalid(format!(
+                    "the catalog has {name} at {pointer}, outside this site's warehouse"
+                ))
+                .hint(
+                    "put the site back at its old path; `icelock backup` and `icelock \
+                     restore` then move it",
+                ));
+            };
+            self.files_of(name).find(file)
         })
     }
 
-    /// For reading only, so it may lie outside the warehouse, as another engine's may.
+    /// Finds a table that will only be read. It may lie outside the warehouse, as another engine's
+    /// table may.
     pub fn find_anywhere(&self, name: &TableName) -> Result<Option<Table>> {
-        self.find_at(name, |pointer| {
+        self.find_with(name, |pointer| {
             let (folder, file) = pointer.rsplit_once('/').unwrap_or_default();
             self.store_at(folder).find(file)
         })
     }
 
-    /// `read` gives the file that an SQL catalog points at.
-    pub(crate) fn find_at(
-        &self,
-        name: &TableName,
-        read: impl Fn(&str) -> Result<Option<Vec<u8>>>,
-    ) -> Result<Option<Table>> {
-        let catalog = match &*self.catalog {
-            Catalog::Rest(catalog) => return catalog.load(name),
-            Catalog::Sql(catalog) => catalog,
-        };
-        loop {
-            let Some(pointer) = catalog.pointer(name)? else { return Ok(None) };
-            match read(&pointer)? {
-                Some(json) => return self.parse(name, json, pointer).map(Some),
-                // A purge deletes the last version but one at once.
-                None if catalog.pointer(name)?.as_ref() != Some(&pointer) => {}
-                None => {
-                    return Err(needs_repair(name, format!("the catalog has {name} at {pointer}, which is missing")));
-                }
-            }
-        }
+    /// Returns the current version of a table, and fails if the catalog does not have it.
+    pub fn load(&self, name: &TableName) -> Result<Table> {
+        self.find(name)?.ok_or_else(|| missing_table_error(name))
     }
 
-    fn parse(&self, name: &TableName, json: Vec<u8>, pointer: String) -> Result<Table> {
-        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_it = |(table, text): &&(Table, _)| {
-            table.name == *name && table.pointer.as_ref() == Some(&pointer) && *text == json
-        };
-        if let Some((table, _)) = last.as_ref().filter(is_it) {
-            return Ok(Table { files: self.store_at(table.location()), ..table.clone() });
-        }
-        let table = Table::parse(name, &json, Some(pointer), |location| Ok(self.store_at(location)), &self.runtime)?;
-        Ok(last.insert((table, json)).0.clone())
-    }
-
-    /// All in the catalog, those of other engines too.
+    /// Returns the names of all tables in the catalog, in order. Those of other engines are
+    /// included.
     pub fn names(&self) -> Result<Vec<TableName>> {
-        let all = match &*self.catalog {
-            Catalog::Sql(catalog) => catalog.tables(),
-            Catalog::Rest(catalog) => catalog.tables(),
+        let listed = match &*self.catalog {
+            Catalog::Sql(catalog) => catalog.tables()?,
+            Catalog::Rest(catalog) => catalog.tables()?,
         };
-        let mut names = Vec::from_iter(all?.iter().flat_map(|name| name.parse()));
+        let mut names: Vec<TableName> =
+            listed.iter().filter_map(|name| name.parse().ok()).collect();
         names.sort();
         Ok(names)
     }
@@ -121,195 +112,395 @@ impl Lakehouse {
     /// Fails unless the catalog answers.
     pub fn ping(&self) -> Result<()> {
         match &*self.catalog {
-            Catalog::Sql(catalog) => catalog.tables().map(drop),
+            Catalog::Sql(catalog) => {
+                catalog.tables()?;
+                Ok(())
+            }
             Catalog::Rest(catalog) => catalog.ping(),
         }
     }
 
-    pub fn load(&self, name: &TableName) -> Result<Table> {
-        self.find(name)?.ok_or_else(|| missing(name))
-    }
-
-    /// The table as it is or, before its first delivery, as it will be. It enters the catalog with its first
-    /// branch, so a delivery that is quarantined leaves no table behind.
+    /// Returns the table as it is or, before its first delivery, as it will be. A table enters the
+    /// catalog with its first branch, so a delivery that is quarantined leaves no table behind.
     pub fn find_or_draft(&self, name: &TableName, design: &Design) -> Result<Table> {
-        match self.find(name)? {
-            Some(table) if !table.is_unused() => Ok(table),
-            // A table whose deliveries were all rejected holds nothing, so a corrected contract may replace it.
-            unused => {
-                let pointer = unused.and_then(|table| table.pointer);
-                Ok(Table { pointer, ..design.draft(name, self.files_of(name), &self.runtime)? })
-            }
-        }
+        let pointer = match self.find(name)? {
+            Some(table) if !table.is_unused() => return Ok(table),
+            // A table whose deliveries were all rejected holds nothing, so a corrected contract may
+            // replace it.
+            Some(unused) => unused.pointer,
+            None => None,
+        };
+        let draft = design.draft(name, self.files_of(name), &self.runtime)?;
+        Ok(Table { pointer, ..draft })
     }
 
-    /// The same, to write files for. A REST catalog says where those go, so there the table is created now.
+    /// Works like [`Self::find_or_draft`], for a caller that will write files. A REST catalog
+    /// decides where a table's files go, so with such a catalog the table is created now.
     pub fn find_or_create(&self, name: &TableName, design: &Design) -> Result<Table> {
-        let Catalog::Rest(catalog) = &*self.catalog else { return self.find_or_draft(name, design) };
-        if let Some(table) = catalog.load(name)?.filter(|table| !table.is_unused()) {
+        let Catalog::Rest(catalog) = &*self.catalog else {
+            return self.find_or_draft(name, design);
+        };
+        if let Some(table) = catalog.load(name)?
+            && !table.is_unused()
+        {
             return Ok(table);
         }
-        let _turn = self.lock_unless_held(name)?;
-        let fits = |table: &Table| design.evolution(table).is_ok_and(|evolution| evolution.points.is_empty());
+
+        let _table_lock = self.lock_unless_held(name)?;
+        let fits_design = |table: &Table| {
+            design
+                .evolution(table)
+                .is_ok_and(|evolution| evolution.points.is_empty())
+        };
         let table = match catalog.load(name)? {
             Some(table) if !table.is_unused() => return Ok(table),
             Some(table) if !table.is_ours() => {
-                return Err(Error::fault(format!("another engine has made a table {name}"))
-                    .hint("have it dropped, or give the feed another table"));
+                return Err(
+                    Error::fault(format!("another engine has made a table {name}"))
+                        .hint("have it dropped, or give the feed another table"),
+                );
             }
-            Some(table) if fits(&table) => table,
-            unfit => {
-                unfit.map(|_| catalog.drop_table(name)).transpose()?;
-                let place = self.layout.storage().warehouse.as_ref().map(|_| self.files_of(name));
-                catalog.create(&design.draft(name, self.files_of(name), &self.runtime)?, place)?
+            Some(table) if fits_design(&table) => table,
+            Some(_) => {
+                catalog.drop_table(name)?;
+                self.create_in_rest_catalog(catalog, name, design)?
             }
+            None => self.create_in_rest_catalog(catalog, name, design)?,
         };
-        // Some properties name fields by the ids that the server chose.
-        match design.evolution(&table)? {
-            described if described.is_empty() => Ok(table),
-            evolution => {
-                match self.swap(&table, table.apply(evolution.updates)?)? {
-                    Attempt::Done(table) => Ok(table),
-                    Attempt::Conflict => Err(Error::fault(format!("{name} changed while it was being created"))
-                        .hint("run the command again")),
-                }
-            }
-        }
+        self.complete_properties(name, table, design)
     }
 
-    /// Where the warehouse has a table. A REST catalog may have it anywhere.
+    /// Returns where the warehouse keeps a table. A REST catalog may keep it anywhere else.
     pub fn files_of(&self, name: &TableName) -> Store {
-        crate::folder_in(&self.layout.warehouse(), name)
+        crate::table_folder(&self.layout.warehouse(), name)
     }
 
-    pub(crate) fn name_inside<'p>(&self, name: &TableName, pointer: &'p str) -> Result<Option<&'p str>> {
-        let location = format!("{}/", location_of(&self.files_of(name))?);
-        Ok(local_path(pointer)
-            .to_str()
-            .zip(local_path(&location).to_str())
-            .and_then(|(file, folder)| file.strip_prefix(folder)))
-    }
-
-    /// The one way in which a table changes. After an error the outcome is unknown, and no file may be deleted.
+    /// Makes `after` the table's current version, if the catalog still has `base`. This is the only
+    /// way in which a table changes. After an error the outcome is unknown, so no file may be
+    /// deleted.
     pub(crate) fn swap(&self, base: &Table, after: Table) -> Result<Attempt<Table>> {
-        let catalog = match &*self.catalog {
+        match &*self.catalog {
             Catalog::Rest(catalog) => {
                 self.layout.locks().confirm()?;
-                return failpoint::around("committing to the REST catalog", || catalog.commit(base, &after));
+                failpoint::around("committing to the REST catalog", || {
+                    catalog.commit(base, &after)
+                })
             }
-            Catalog::Sql(catalog) => catalog,
-        };
-        let json = serde_json::to_vec(&*after.metadata).or_fault(format_args!("cannot change {}", base.name))?;
-        // A repair goes on from an earlier version than the catalog has, or from one that the catalog has lost.
-        let versions = [&base.pointer, &after.pointer].map(|pointer| pointer.as_deref().and_then(version_of));
-        let name = version_name(versions.into_iter().flatten().max().map_or(0, |version| version + 1));
-        let location = after.uri(&name);
-        // The crate can write metadata that it then refuses to load.
-        let after = after.version(&json, Some(location.clone()))?;
-        after.files.write(&name, &json)?;
-        if catalog.swap(&base.name, base.pointer.as_deref(), &location)? {
-            *self.last.lock().unwrap_or_else(PoisonError::into_inner) = Some((after.clone(), json));
-            return Ok(Attempt::Done(after));
+            Catalog::Sql(catalog) => self.swap_pointer(catalog, base, &after),
         }
-        after.files.delete([name]).map(|()| Attempt::Conflict)
     }
 
-    /// For a commit outside a table's turn. A swap of the pointer sees every other commit, but no REST requirement
-    /// sees a snapshot expire, so there such commits wait for the table.
-    pub(crate) fn guard(&self, name: &TableName) -> Result<Option<Lock>> {
-        if self.is_rest() { self.lock_unless_held(name) } else { Ok(None) }
+    /// Takes the lock, if any, that a commit outside a table transaction needs. An SQL catalog's
+    /// swap of the pointer detects every other commit. No REST requirement detects that a snapshot
+    /// has expired, so with a REST catalog such a commit waits for the table's lock.
+    pub(crate) fn lock_if_rest(&self, name: &TableName) -> Result<Option<Lock>> {
+        if self.is_rest() {
+            self.lock_unless_held(name)
+        } else {
+            Ok(None)
+        }
     }
 
+    /// Returns the bucket or the folder that a location names.
     pub(crate) fn store_at(&self, location: &str) -> Store {
-        self.layout.storage().bucket(location).unwrap_or_else(|| Store::Folder(local_path(location).to_owned()))
+        self.layout
+            .storage()
+            .bucket(location)
+            .unwrap_or_else(|| Store::Folder(local_path(location).to_owned()))
     }
 
-    /// `attempt` must load the table and build its snapshot anew each time: a commit to any branch
-    /// makes a prepared sequence number stale.
-    pub(crate) fn retrying<T>(&self, name: &TableName, mut attempt: impl FnMut() -> Result<Attempt<T>>) -> Result<T> {
-        for tries in 0..ATTEMPTS {
+    /// Repeats `attempt`, with growing pauses, until it ends without a conflict. It must load the
+    /// table and build its snapshot anew each time, because a commit to any branch makes a prepared
+    /// sequence number stale.
+    pub(crate) fn retry_on_conflict<T>(
+        &self,
+        name: &TableName,
+        mut attempt: impl FnMut() -> Result<Attempt<T>>,
+    ) -> Result<T> {
+        for attempts_made in 0..MAX_ATTEMPTS {
             if let Attempt::Done(outcome) = attempt()? {
                 return Ok(outcome);
             }
-            std::thread::sleep(Duration::from_millis(fastrand::u64(1..10 << tries.min(6))));
+            let max_pause_ms: u64 = 10 << attempts_made.min(6);
+            std::thread::sleep(Duration::from_millis(fastrand::u64(1..max_pause_ms)));
         }
-        Err(Error::fault(format!("{name} changed under each of {ATTEMPTS} attempts to commit"))
-            .hint("run the command again"))
+        Err(Error::fault(format!(
+            "{name} changed under each of {MAX_ATTEMPTS} attempts to commit"
+        ))
+        .hint("run the command again"))
     }
 
     fn connect(
         layout: &Layout,
         runtime: Handle,
-        sql: fn(icelock_store::Address) -> Result<SqlCatalog>,
+        open_sql: fn(Address) -> Result<SqlCatalog>,
     ) -> Result<Self> {
-        let catalog = match layout.storage().catalog.as_ref().zip(layout.storage().s3.as_ref()) {
-            Some((rest, s3)) => Catalog::Rest(RestCatalog::new(rest, s3, &runtime)),
-            None => Catalog::Sql(sql(layout.catalog())?),
+        let storage = layout.storage();
+        let catalog = match (&storage.catalog, &storage.s3) {
+            (Some(rest), Some(s3)) => Catalog::Rest(RestCatalog::new(rest, s3, &runtime)),
+            _ => Catalog::Sql(open_sql(layout.catalog())?),
         };
-        Ok(Self { catalog: catalog.into(), layout: layout.clone(), runtime, last: Arc::default() })
+        Ok(Self {
+            catalog: Arc::new(catalog),
+            layout: layout.clone(),
+            runtime,
+            cache: Arc::default(),
+        })
+    }
+
+    /// Finds a table. With an SQL catalog, `read_metadata` is called to read the file that the
+    /// catalog points at.
+    fn find_with(
+        &self,
+        name: &TableName,
+        read_metadata: impl Fn(&str) -> Result<Option<Vec<u8>>>,
+    ) -> Result<Option<Table>> {
+        let catalog = match &*self.catalog {
+            Catalog::Rest(catalog) => return catalog.load(name),
+            Catalog::Sql(catalog) => catalog,
+        };
+        loop {
+            let Some(pointer) = catalog.pointer(name)? else {
+                return Ok(None);
+            };
+            if let Some(json) = read_metadata(&pointer)? {
+                return Ok(Some(self.parse_cached(name, json, pointer)?));
+            }
+
+            // A purge deletes the previous version at once, so a missing file is damage only if it
+            // is still current.
+            if catalog.pointer(name)?.as_ref() == Some(&pointer) {
+                return Err(needs_repair(
+                    name,
+                    format!("the catalog has {name} at {pointer}, which is missing"),
+                ));
+            }
+        }
+    }
+
+    fn parse_cached(&self, name: &TableName, json: Vec<u8>, pointer: String) -> Result<Table> {
+        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(cached) = cache.as_ref()
+            && cached.table.name == *name
+            && cached.table.pointer.as_ref() == Some(&pointer)
+            && cached.json == json
+        {
+            return Ok(Table {
+                files: self.store_at(cached.table.location()),
+                ..cached.table.clone()
+            });
+        }
+
+        let table = Table::parse(
+            name,
+            &json,
+            Some(pointer),
+            |location| Ok(self.store_at(location)),
+            &self.runtime,
+        )?;
+        *cache = Some(CachedMetadata {
+            table: table.clone(),
+            json,
+        });
+        Ok(table)
+    }
+
+    /// Returns a metadata file's name within the table's folder in the warehouse, or `None` if it
+    /// lies elsewhere.
+    fn name_in_warehouse<'p>(&self, name: &TableName, pointer: &'p str) -> Result<Option<&'p str>> {
+        let location = format!("{}/", location_of(&self.files_of(name))?);
+        let Some(file) = local_path(pointer).to_str() else {
+            return Ok(None);
+        };
+        let Some(folder) = local_path(&location).to_str() else {
+            return Ok(None);
+        };
+        Ok(file.strip_prefix(folder))
+    }
+
+    fn create_in_rest_catalog(
+        &self,
+        catalog: &RestCatalog,
+        name: &TableName,
+        design: &Design,
+    ) -> Result<Table> {
+        // Without a warehouse in the configuration, the server chooses the table's location.
+        let location = if self.layout.storage().warehouse.is_some() {
+            Some(self.files_of(name))
+        } else {
+            None
+        };
+        let draft = design.draft(name, self.files_of(name), &self.runtime)?;
+        catalog.create(&draft, location)
+    }
+
+    /// Commits whatever the design calls for that a new table in a REST catalog still lacks. Some
+    /// properties name fields by the ids that the server chose, so they cannot be set earlier.
+    fn complete_properties(
+        &self,
+        name: &TableName,
+        table: Table,
+        design: &Design,
+    ) -> Result<Table> {
+        let evolution = design.evolution(&table)?;
+        if evolution.is_empty() {
+            return Ok(table);
+        }
+        match self.swap(&table, table.apply(evolution.updates)?)? {
+            Attempt::Done(table) => Ok(table),
+            Attempt::Conflict => Err(Error::fault(format!(
+                "{name} changed while it was being created"
+            ))
+            .hint("run the command again")),
+        }
+    }
+
+    /// Commits to an SQL catalog, by writing a new metadata file and moving the table's pointer to
+    /// it.
+    fn swap_pointer(
+        &self,
+        catalog: &SqlCatalog,
+        base: &Table,
+        after: &Table,
+    ) -> Result<Attempt<Table>> {
+        let json = serde_json::to_vec(&*after.metadata)
+            .or_fault(format_args!("cannot change {}", base.name))?;
+
+        // A repair goes on from an earlier version than the catalog has, or from one that the
+        // catalog has lost.
+        let version = match base.version_number().max(after.version_number()) {
+            Some(newest) => newest + 1,
+            None => 0,
+        };
+        let file_name = new_metadata_file_name(version);
+        let pointer = after.uri(&file_name);
+
+        // The iceberg crate can write metadata that it then refuses to load, so the text is parsed
+        // before it is stored.
+        let after = after.parse_version(&json, Some(pointer.clone()))?;
+        after.files.write(&file_name, &json)?;
+
+        if !catalog.swap(&base.name, base.pointer.as_deref(), &pointer)? {
+            after.files.delete([file_name])?;
+            return Ok(Attempt::Conflict);
+        }
+        let cached = CachedMetadata {
+            table: after.clone(),
+            json,
+        };
+        *self.cache.lock().unwrap_or_else(PoisonError::into_inner) = Some(cached);
+        Ok(Attempt::Done(after))
     }
 }
 
 impl Table {
-    /// As it would be after these updates.
+    /// Returns the table as it would be after these updates. Nothing is committed.
     pub(crate) fn apply(&self, updates: Vec<TableUpdate>) -> Result<Self> {
         let mut refs = BTreeMap::clone(&self.refs);
         for update in &updates {
             match update {
-                TableUpdate::SetSnapshotRef { ref_name, reference } => {
-                    _ = refs.insert(ref_name.clone(), reference.clone())
+                TableUpdate::SetSnapshotRef {
+                    ref_name,
+                    reference,
+                } => {
+                    refs.insert(ref_name.clone(), reference.clone());
                 }
-                TableUpdate::RemoveSnapshotRef { ref_name } => _ = refs.remove(ref_name),
+                TableUpdate::RemoveSnapshotRef { ref_name } => {
+                    refs.remove(ref_name);
+                }
                 _ => {}
             }
         }
-        let (metadata, changes) = self.metadata_after(updates).or_fault(format_args!("cannot change {}", self.name))?;
+
+        let (metadata, changes) = self
+            .metadata_after(updates)
+            .or_fault(format_args!("cannot change {}", self.name))?;
         let changes = self.changes.iter().cloned().chain(changes).collect();
         refs.retain(|_, reference| metadata.snapshot_by_id(reference.snapshot_id).is_some());
-        Ok(Self { metadata: metadata.into(), refs: refs.into(), changes, ..self.clone() })
+        Ok(Self {
+            metadata: metadata.into(),
+            refs: refs.into(),
+            changes,
+            ..self.clone()
+        })
     }
 
-    /// Also gives those of the updates that changed something.
+    /// Returns the metadata after these updates, and those of the updates that changed something.
     pub(crate) fn metadata_after(
         &self,
         updates: Vec<TableUpdate>,
     ) -> iceberg::Result<(TableMetadata, Vec<TableUpdate>)> {
-        let is_logged = self.metadata.metadata_log().last().map(|last| &last.metadata_file) == self.pointer.as_ref();
-        let builder = TableMetadata::clone(&self.metadata).into_builder(self.pointer.clone().filter(|_| !is_logged));
-        // The crate dates a change by the snapshot that it adds, or else by its own reading of the clock. A snapshot
-        // that is added and removed at once gives it our time.
-        let has_time = updates.iter().any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
-        let stamp = if has_time { Vec::new() } else { self.timestamp_updates() };
-        let stamping = stamp.len();
-        let builder = stamp.into_iter().chain(updates).try_fold(builder, |builder, update| update.apply(builder))?;
-        let TableMetadataBuildResult { metadata, changes, .. } = builder.build()?;
-        Ok((metadata, changes.into_iter().skip(stamping).collect()))
+        // One commit may apply updates several times, and the log must name the previous metadata
+        // file only once.
+        let last_logged = self
+            .metadata
+            .metadata_log()
+            .last()
+            .map(|entry| &entry.metadata_file);
+        let file_to_log = if last_logged == self.pointer.as_ref() {
+            None
+        } else {
+            self.pointer.clone()
+        };
+        let mut builder = TableMetadata::clone(&self.metadata).into_builder(file_to_log);
+
+        // The iceberg crate dates a change by the snapshot that it adds, or else by its own reading
+        // of the clock. A snapshot that is added and removed at once gives it our time.
+        let adds_snapshot = updates
+            .iter()
+            .any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
+        let timestamp_updates = if adds_snapshot {
+            Vec::new()
+        } else {
+            self.timestamp_updates()
+        };
+        let timestamp_update_count = timestamp_updates.len();
+
+        for update in timestamp_updates.into_iter().chain(updates) {
+            builder = update.apply(builder)?;
+        }
+        let TableMetadataBuildResult {
+            metadata, changes, ..
+        } = builder.build()?;
+        Ok((
+            metadata,
+            changes.into_iter().skip(timestamp_update_count).collect(),
+        ))
+    }
+
+    /// Returns the version number in the name of the table's metadata file.
+    pub(crate) fn version_number(&self) -> Option<u64> {
+        parse_version_number(self.pointer.as_deref()?)
     }
 }
 
-/// For damage that `table repair` mends.
+/// Returns the error for damage that `table repair` can undo.
 pub fn needs_repair(name: &TableName, problem: impl Into<String>) -> Error {
-    Error::refused(problem)
-        .hint(format!("`icelock table repair {name} --key KEY --reason TEXT` shows what happened, and asks to undo it"))
+    Error::refused(problem).hint(format!(
+        "`icelock table repair {name} --key KEY --reason TEXT` shows what happened, and \
+             asks to undo it"
+    ))
 }
 
-pub(crate) fn missing(name: &TableName) -> Error {
-    needs_repair(name, format!("the table {name} is missing from the catalog"))
+pub(crate) fn missing_table_error(name: &TableName) -> Error {
+    needs_repair(
+        name,
+        format!("the table {name} is missing from the catalog"),
+    )
 }
 
-pub(crate) fn version_name(version: u64) -> String {
-    format!("metadata/{version:05}-{}.metadata.json", uuid::Uuid::new_v4())
+/// Returns a new, unique name for a metadata file with this version number.
+pub(crate) fn new_metadata_file_name(version: u64) -> String {
+    format!(
+        "metadata/{version:05}-{}.metadata.json",
+        uuid::Uuid::new_v4()
+    )
 }
 
-/// Of `00012-UUID.metadata.json`, or of `v12.metadata.json`.
-pub(crate) fn version_of(pointer: &str) -> Option<u64> {
-    Path::new(pointer)
-        .file_name()?
-        .to_str()?
-        .trim_start_matches('v')
-        .split(['-', '.'])
-        .next()?
-        .parse::<u32>()
-        .ok()
-        .map(u64::from)
+/// Returns the version number of a metadata file that is named like `00012-UUID.metadata.json` or
+/// `v12.metadata.json`.
+pub(crate) fn parse_version_number(path: &str) -> Option<u64> {
+    let file_name = Path::new(path).file_name()?.to_str()?;
+    let digits = file_name.trim_start_matches('v').split(['-', '.']).next()?;
+    digits.parse::<u32>().ok().map(u64::from)
 }

@@ -1,4 +1,5 @@
-//! What a delivery that replaces rows does to main. A row that comes again unchanged stays as it is, origin and all.
+//! Works out what a correction, which is a delivery that replaces rows, does to main. A row that is
+//! delivered again unchanged stays as it is, and keeps its origin.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
@@ -14,66 +15,118 @@ use serde::{Deserialize, Serialize};
 use crate::bounds::may_overlap;
 use crate::hash::{RowHash, Tally, row_hashes};
 use crate::partition::{Members, Partitioner};
-use crate::{DataWriter, Edit, Rows, Stored, Table, Written};
+use crate::{DataWriter, Edit, Rows, StoredFile, Table, Written};
 
-/// So many delivered rows are held against main at a time, at 48 bytes each.
-const ROWS_IN_A_ROUND: u64 = 4 << 20;
-const SAMPLES: usize = 5;
+/// The number of delivered rows that are compared with main at a time. Each takes 48 bytes of
+/// memory.
+const ROWS_PER_ROUND: u64 = 4 << 20;
+/// The most added, changed and removed rows that are kept as samples, of each kind.
+const MAX_SAMPLES: usize = 5;
 
+/// The result of comparing a correction with main.
 pub struct Correction {
     pub edit: Edit,
     pub effect: Effect,
     pub difference: Difference,
-    /// What stays of main.
+    /// The rows of main that stay.
     pub kept: Rows,
-    /// The delivered rows that are new, or changed.
+    /// The delivered rows that are new or changed.
     pub fresh: Rows,
 }
 
+/// What a correction changes, for its reviewers.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Difference {
-    /// Of the values of all the rows that go and that come.
+    /// A fingerprint of the values of all the rows that leave main, and of all that enter it.
     pub fingerprint: String,
     pub columns: Vec<String>,
-    /// Each is `added`, `removed`, or `was` and then `now`.
-    pub samples: Vec<(String, Row)>,
+    /// Sample rows. Each is marked `added` or `removed`, or is one of a pair that is marked `was`
+    /// and `now`.
+    pub samples: Vec<(String, SampleRow)>,
 }
 
-type Row = Vec<Option<String>>;
+/// A row's values as text, with `None` for a null.
+type SampleRow = Vec<Option<String>>;
 
+/// How a delivered row compares with main.
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum RowStatus {
     Added,
     Changed,
     Unchanged,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Delivered {
-    key: RowHash,
-    row: RowHash,
-    /// Its place among all the delivered files' rows.
-    place: usize,
+/// What the delivery does to a row of main.
+enum MainRowOutcome {
+    /// The row stays, because the delivery has it again with the same values.
+    Repeated,
+    /// The row stays, because the delivery is an upsert that does not have its key.
+    Untouched,
+    /// The row is changed or removed.
+    Overwritten,
 }
 
+/// An entry in the index of delivered rows, which is sorted by these fields in this order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct DeliveredRow {
+    key: RowHash,
+    values: RowHash,
+    /// The row's position among the rows of all the delivered files.
+    position: usize,
+}
+
+/// The hashes of each row in a batch.
+struct BatchHashes {
+    keys: Vec<RowHash>,
+    values: Vec<RowHash>,
+}
+
+/// One of the passes into which a comparison is split to limit its memory. Each key belongs to
+/// exactly one round.
+#[derive(Clone, Copy)]
+struct Round {
+    number: u64,
+    count: u64,
+}
+
+/// The partitions in which a delivery has rows.
+struct ReplacedPartitions {
+    partitioner: Partitioner,
+    values: HashSet<Struct>,
+}
+
+/// What is collected from the delivered rows that are new or changed.
+#[derive(Default)]
+struct IncomingRows {
+    tally: Tally,
+    added_samples: Vec<(String, SampleRow)>,
+    changed_samples: Vec<(String, SampleRow)>,
+}
+
+/// The state of a comparison between a delivery and main.
 struct Comparison<'a> {
     table: &'a Table,
     mode: Mode,
-    /// Places among the table's columns.
-    own: Vec<usize>,
-    key: Vec<usize>,
-    /// For `replace_partitions`, those in which the delivery has rows.
-    partitions: Option<(Partitioner, HashSet<Struct>)>,
-    fates: Vec<Fate>,
-    gone: Tally,
+    /// The positions of the table's columns, apart from those that record a row's origin.
+    value_columns: Vec<usize>,
+    /// The positions of the primary key's columns.
+    key_columns: Vec<usize>,
+    /// The partitions that the delivery replaces, if its mode is `replace_partitions`.
+    partitions: Option<ReplacedPartitions>,
+    /// The status of each delivered row, by its position.
+    statuses: Vec<RowStatus>,
+    /// The rows of main that are changed or removed.
+    overwritten: Tally,
     effect: Effect,
-    removed: Vec<Row>,
-    /// Each with the place of the row that replaces it.
-    changed: Vec<(usize, Row)>,
+    removed_samples: Vec<SampleRow>,
+    /// Samples of main's changed rows, each with the position of the delivered row that replaces
+    /// it.
+    changed_samples: Vec<(usize, SampleRow)>,
 }
 
 impl Table {
-    /// `key` is the primary key. Without one, a row is known by all its values.
+    /// Compares a delivery's rows with main, and writes the files that main needs in order to take
+    /// them in. `key` is the primary key. Without one, a row is identified by all its values.
     pub fn correct(
         &self,
         written: &Written,
@@ -82,67 +135,118 @@ impl Table {
         scratch: &Path,
         monitor: &Monitor,
     ) -> Result<Correction> {
-        self.correct_in_rounds(written, (mode, key), written.rows.div_ceil(ROWS_IN_A_ROUND).max(1), scratch, monitor)
+        let rounds = written.rows.div_ceil(ROWS_PER_ROUND).max(1);
+        self.correct_in_rounds(written, mode, key, rounds, scratch, monitor)
     }
 
     fn correct_in_rounds(
         &self,
         written: &Written,
-        (mode, key): (Mode, &[String]),
+        mode: Mode,
+        key: &[String],
         rounds: u64,
         scratch: &Path,
         monitor: &Monitor,
     ) -> Result<Correction> {
-        let (mut comparison, main) = (Comparison::new(self, mode, key, written.rows)?, self.live_files(self.main())?);
-        let mut stays = Vec::from_iter(main.iter().map(|_| None::<BooleanBufferBuilder>));
-        for round in 0..rounds {
-            let is_due = |key: RowHash| key % RowHash::from(rounds) == round.into();
-            let delivered = comparison.index(written, is_due)?;
-            for (file, stays) in main.iter().zip(&mut stays) {
-                monitor.check_cancelled()?;
-                if comparison.may_touch(file, written) {
-                    comparison.compare(file, &delivered, is_due, stays.get_or_insert_with(|| all_set(file.rows())))?;
-                }
-            }
-        }
+        let mut comparison = Comparison::new(self, mode, key, written.rows)?;
+        let main_files = self.live_files(self.main())?;
+        let keep_masks = comparison.compare_with_main(&main_files, written, rounds, monitor)?;
+
+        let mut edit =
+            self.remove_masked_rows(&main_files, &keep_masks, &written.folder, scratch)?;
+        let removed: HashSet<&str> = edit.removed.iter().map(StoredFile::uri).collect();
+        let untouched = main_files
+            .iter()
+            .filter(|file| !removed.contains(file.uri()));
+        let kept = self.rows_of(untouched.chain(&edit.added).cloned().collect())?;
+
+        let (fresh_files, incoming) = comparison.write_fresh_rows(written, scratch)?;
+        let fresh = self.rows_of(fresh_files.files.clone())?;
+        edit.add_rewritten(fresh_files);
+
+        let (effect, difference) = comparison.finish(incoming);
+        Ok(Correction {
+            edit,
+            effect,
+            difference,
+            kept,
+            fresh,
+        })
+    }
+
+    /// Returns the edit that removes each file that loses rows. The rows of such a file that stay
+    /// are copied into new files in `folder`.
+    fn remove_masked_rows(
+        &self,
+        files: &[StoredFile],
+        keep_masks: &[Option<BooleanBufferBuilder>],
+        folder: &str,
+        scratch: &Path,
+    ) -> Result<Edit> {
         let mut edit = Edit::default();
-        let marked = main.iter().zip(&stays).filter_map(|(file, stays)| Some((file, stays.as_ref()?.finish_cloned())));
-        let mut remainder = DataWriter::rewriting(self, &written.folder, scratch)?;
-        for (file, stays) in marked.filter(|(_, stays)| stays.count_set_bits() < stays.len()) {
+        let mut writer = DataWriter::rewriting(self, folder, scratch)?;
+        for (file, keep_mask) in files.iter().zip(keep_masks) {
+            let Some(keep_mask) = keep_mask else { continue };
+            let keep_mask = keep_mask.finish_cloned();
+            let kept_rows = keep_mask.count_set_bits();
+            if kept_rows == keep_mask.len() {
+                continue;
+            }
+
             edit.removed.push(file.clone());
-            if stays.count_set_bits() > 0 {
+            if kept_rows > 0 {
                 edit.copied.insert(self.file_name(file));
-                remainder.copy(file, |_, first, count| Ok(stays.slice(first, count)))?;
+                writer.copy(file, |_, first_row, count| {
+                    Ok(keep_mask.slice(first_row, count))
+                })?;
             }
         }
-        edit.replace(self, &[], remainder.finish_rewrite()?);
-        let removed = HashSet::<&str>::from_iter(edit.removed.iter().map(Stored::uri));
-        let kept = self
-            .rows_of(main.iter().filter(|file| !removed.contains(file.uri())).chain(&edit.added).cloned().collect())?;
-        let (fresh, difference) = comparison.keep_fresh(written, scratch)?;
-        let fresh_rows = self.rows_of(fresh.files.clone())?;
-        edit.replace(self, &[], fresh);
-        Ok(Correction { edit, effect: comparison.effect, difference, kept, fresh: fresh_rows })
+        edit.add_rewritten(writer.finish_rewrite()?);
+        Ok(edit)
+    }
+}
+
+impl Round {
+    fn includes(self, key: RowHash) -> bool {
+        key % RowHash::from(self.count) == RowHash::from(self.number)
     }
 }
 
 impl<'a> Comparison<'a> {
-    fn new(table: &'a Table, mode: Mode, key: &[String], rows: u64) -> Result<Self> {
+    fn new(table: &'a Table, mode: Mode, key: &[String], delivered_rows: u64) -> Result<Self> {
         let columns = table.columns();
-        let place = |name: &String| {
-            columns
-                .iter()
-                .position(|column| column == name)
-                .ok_or_else(|| Error::fault(format!("{} has no column {name}", table.name)))
+        let is_origin = |position: usize| {
+            [DELIVERY_COLUMN, RECORD_COLUMN].contains(&columns[position].as_str())
         };
+        let value_columns = (0..columns.len())
+            .filter(|position| !is_origin(*position))
+            .collect();
+
+        let mut key_columns = Vec::new();
+        for name in key {
+            let Some(position) = columns.iter().position(|column| column == name) else {
+                return Err(Error::fault(format!("{} has no column {name}", table.name)));
+            };
+            key_columns.push(position);
+        }
+
+        let partitions = if mode == Mode::ReplacePartitions {
+            Some(ReplacedPartitions {
+                partitioner: Partitioner::of(table)?,
+                values: HashSet::new(),
+            })
+        } else {
+            None
+        };
+
         Ok(Self {
-            own: (0..columns.len()).filter(|at| ![DELIVERY_COLUMN, RECORD_COLUMN].contains(&&*columns[*at])).collect(),
-            key: key.iter().map(place).collect::<Result<_>>()?,
-            partitions: (mode == Mode::ReplacePartitions)
-                .then(|| Partitioner::of(table).map(|by| (by, HashSet::new())))
-                .transpose()?,
-            fates: vec![Fate::Added; rows as usize],
-            gone: Tally::default(),
+            table,
+            mode,
+            value_columns,
+            key_columns,
+            partitions,
+            statuses: vec![RowStatus::Added; delivered_rows as usize],
+            overwritten: Tally::default(),
             effect: Effect {
                 mode,
                 added: 0,
@@ -152,185 +256,408 @@ impl<'a> Comparison<'a> {
                 overwrites: BTreeMap::new(),
                 repeats: BTreeMap::new(),
             },
-            removed: Vec::new(),
-            changed: Vec::new(),
-            table,
-            mode,
+            removed_samples: Vec::new(),
+            changed_samples: Vec::new(),
         })
     }
 
-    /// Of each row's key, and of its values.
-    fn hashes(&self, batch: &RecordBatch) -> Result<(Vec<RowHash>, Vec<RowHash>)> {
-        let of = |places: &[usize]| {
-            row_hashes(&Vec::<ArrayRef>::from_iter(places.iter().map(|at| batch.column(*at).clone())))
-        };
-        let rows = of(&self.own)?;
-        Ok((if self.key.is_empty() { rows.clone() } else { of(&self.key)? }, rows))
+    /// Compares the delivery with main's files. Returns for each file a mask of the rows that stay,
+    /// or `None` if the delivery cannot touch that file.
+    fn compare_with_main(
+        &mut self,
+        main_files: &[StoredFile],
+        written: &Written,
+        rounds: u64,
+        monitor: &Monitor,
+    ) -> Result<Vec<Option<BooleanBufferBuilder>>> {
+        let mut keep_masks: Vec<Option<BooleanBufferBuilder>> = Vec::new();
+        keep_masks.resize_with(main_files.len(), || None);
+
+        for number in 0..rounds {
+            let round = Round {
+                number,
+                count: rounds,
+            };
+            let index = self.index_delivery(written, round)?;
+            for (file, keep_mask) in main_files.iter().zip(&mut keep_masks) {
+                monitor.check_cancelled()?;
+                if self.may_touch(file, written) {
+                    let keep_mask = keep_mask.get_or_insert_with(|| mask_of_all_rows(file.rows()));
+                    self.compare_file(file, &index, round, keep_mask)?;
+                }
+            }
+        }
+        Ok(keep_masks)
     }
 
-    fn index(&mut self, written: &Written, is_due: impl Fn(RowHash) -> bool) -> Result<Vec<Delivered>> {
-        let (mut index, mut first) = (Vec::new(), 0);
+    /// Returns the sorted index of the delivered rows that belong to a round, and notes the
+    /// partitions of all of them.
+    fn index_delivery(&mut self, written: &Written, round: Round) -> Result<Vec<DeliveredRow>> {
+        let table = self.table;
+        let mut index = Vec::new();
+        let mut rows_read = 0;
         for file in &written.files {
-            self.table.read(file, |batch| {
-                let (keys, rows) = self.hashes(batch)?;
-                let all =
-                    keys.into_iter().zip(rows).zip(first..).map(|((key, row), place)| Delivered { key, row, place });
-                index.extend(all.filter(|delivered| is_due(delivered.key)));
-                first += batch.num_rows();
-                if let Some((by, partitions)) = &mut self.partitions {
-                    partitions.extend(by.group(batch)?.into_iter().map(|(partition, _)| partition));
+            table.read(file, |batch| {
+                let hashes = self.hash_rows(batch)?;
+                for (row, (key, values)) in hashes.keys.into_iter().zip(hashes.values).enumerate() {
+                    if round.includes(key) {
+                        index.push(DeliveredRow {
+                            key,
+                            values,
+                            position: rows_read + row,
+                        });
+                    }
+                }
+                rows_read += batch.num_rows();
+
+                if let Some(partitions) = &mut self.partitions {
+                    let groups = partitions.partitioner.group(batch)?;
+                    partitions
+                        .values
+                        .extend(groups.into_iter().map(|(partition, _)| partition));
                 }
                 Ok(())
             })?;
         }
-        if first != self.fates.len() {
+
+        if rows_read != self.statuses.len() {
             return Err(Error::fault(format!(
                 "the staged files hold {}, not {}",
-                text::counted(first, "row"),
-                self.fates.len()
+                text::counted(rows_read, "row"),
+                self.statuses.len()
             )));
         }
         index.sort_unstable();
         Ok(index)
     }
 
-    fn may_touch(&self, old: &Stored, written: &Written) -> bool {
-        let (metadata, form) = (&self.table.metadata, &old.form);
-        match &self.partitions {
-            // A file from before the partitioning was changed, or its column widened, is judged row by row.
-            Some((_, partitions)) => {
-                let is_alike = form.spec.spec_id() == metadata.default_partition_spec_id()
-                    && form
-                        .spec
-                        .partition_type(&form.schema)
-                        .is_ok_and(|kind| kind == *metadata.default_partition_type());
-                !is_alike || partitions.contains(old.file.partition())
-            }
-            None if self.mode == Mode::Upsert => {
-                let key =
-                    Vec::from_iter(self.key.iter().map(|at| metadata.current_schema().as_struct().fields()[*at].id));
-                written.files.iter().any(|new| may_overlap(old, new, &key))
-            }
-            None => true,
+    /// Returns whether the delivery could change or remove a row of one of main's files, going by
+    /// metadata alone.
+    fn may_touch(&self, main_file: &StoredFile, written: &Written) -> bool {
+        let metadata = &self.table.metadata;
+
+        if let Some(partitions) = &self.partitions {
+            // A file from before the partitioning was changed, or its column widened, is compared
+            // row by row.
+            let layout = &main_file.layout;
+            let is_partitioned_alike = layout.spec.spec_id()
+                == metadata.default_partition_spec_id()
+                && layout
+                    .spec
+                    .partition_type(&layout.schema)
+                    .is_ok_and(|partition_type| {
+                        partition_type == *metadata.default_partition_type()
+                    });
+            return !is_partitioned_alike || partitions.values.contains(main_file.file.partition());
         }
+
+        if self.mode == Mode::Upsert {
+            let fields = metadata.current_schema().as_struct().fields();
+            let key_field_ids: Vec<i32> = self
+                .key_columns
+                .iter()
+                .map(|position| fields[*position].id)
+                .collect();
+            return written
+                .files
+                .iter()
+                .any(|delivered| may_overlap(main_file, delivered, &key_field_ids));
+        }
+        true
     }
 
-    fn compare(
+    /// Compares one of main's files with a round's index, and clears the bit in `keep_mask` of each
+    /// row that goes.
+    fn compare_file(
         &mut self,
-        file: &Stored,
-        delivered: &[Delivered],
-        is_due: impl Fn(RowHash) -> bool,
-        stays: &mut BooleanBufferBuilder,
+        file: &StoredFile,
+        index: &[DeliveredRow],
+        round: Round,
+        keep_mask: &mut BooleanBufferBuilder,
     ) -> Result<()> {
-        let mut first = 0;
-        self.table.read(file, |batch| {
-            let origins = batch.column_by_name(DELIVERY_COLUMN).and_then(|column| column.as_string_opt::<i32>());
-            let origins = origins
-                .filter(|_| first + batch.num_rows() <= stays.len())
-                .ok_or_else(|| Error::fault(format!("{} is not as its manifest says", file.uri())))?;
-            let (keys, rows) = self.hashes(batch)?;
-            for at in self.in_scope(batch)?.into_iter().filter(|at| is_due(keys[*at])) {
-                let start = delivered.partition_point(|new| new.key < keys[at]);
-                let same_key = &delivered[start..start + delivered[start..].partition_point(|new| new.key == keys[at])];
-                // Equal rows are paired off in order.
-                let unpaired = same_key.get(same_key.partition_point(|new| self.fates[new.place] == Fate::Unchanged));
-                match unpaired {
-                    Some(new) if new.row == rows[at] => {
-                        self.fates[new.place] = Fate::Unchanged;
-                        count(&mut self.effect.repeats, origins.value(at));
-                        continue;
-                    }
-                    Some(new) if self.fates[new.place] == Fate::Added => {
-                        self.fates[new.place] = Fate::Changed;
-                        if self.changed.len() < SAMPLES {
-                            self.changed.push((new.place, self.shown(batch, at)?));
-                        }
-                    }
-                    _ if same_key.is_empty() && self.mode == Mode::Upsert => continue,
-                    _ if self.removed.len() < SAMPLES => self.removed.push(self.shown(batch, at)?),
-                    _ => {}
+        let table = self.table;
+        let mut rows_read = 0;
+        table.read(file, |batch| {
+            let origins = batch
+                .column_by_name(DELIVERY_COLUMN)
+                .and_then(|column| column.as_string_opt::<i32>());
+            let origins = match origins {
+                Some(origins) if rows_read + batch.num_rows() <= keep_mask.len() => origins,
+                _ => {
+                    return Err(Error::fault(format!(
+                        "{} is not as its manifest says",
+                        file.uri()
+                    )));
                 }
-                stays.set_bit(first + at, false);
-                self.gone.add(rows[at]);
-                count(&mut self.effect.overwrites, origins.value(at));
+            };
+
+            let hashes = self.hash_rows(batch)?;
+            for row in self.rows_in_scope(batch)? {
+                let key = hashes.keys[row];
+                if !round.includes(key) {
+                    continue;
+                }
+                let values = hashes.values[row];
+                match self.pair_row(batch, row, values, rows_with_key(index, key))? {
+                    MainRowOutcome::Repeated => {
+                        count_row(&mut self.effect.repeats, origins.value(row))
+                    }
+                    MainRowOutcome::Untouched => {}
+                    MainRowOutcome::Overwritten => {
+                        keep_mask.set_bit(rows_read + row, false);
+                        self.overwritten.add(values);
+                        count_row(&mut self.effect.overwrites, origins.value(row));
+                    }
+                }
             }
-            first += batch.num_rows();
+            rows_read += batch.num_rows();
             Ok(())
         })
     }
 
-    fn in_scope(&self, batch: &RecordBatch) -> Result<Vec<usize>> {
-        let Some((by, partitions)) = &self.partitions else { return Ok((0..batch.num_rows()).collect()) };
-        Ok(by
-            .group(batch)?
-            .into_iter()
-            .filter(|(partition, _)| partitions.contains(partition))
-            .flat_map(|(_, members)| match members {
-                Members::All => Vec::from_iter(0..batch.num_rows()),
-                Members::Some(rows) => rows,
-            })
-            .collect())
+    /// Pairs a row of main, whose hash is `values`, with one of the delivered rows that have the
+    /// same key.
+    fn pair_row(
+        &mut self,
+        batch: &RecordBatch,
+        row: usize,
+        values: RowHash,
+        same_key: &[DeliveredRow],
+    ) -> Result<MainRowOutcome> {
+        // Equal rows are paired off in order.
+        let paired = same_key
+            .partition_point(|delivered| self.statuses[delivered.position] == RowStatus::Unchanged);
+        if let Some(delivered) = same_key.get(paired) {
+            if delivered.values == values {
+                self.statuses[delivered.position] = RowStatus::Unchanged;
+                return Ok(MainRowOutcome::Repeated);
+            }
+            if self.statuses[delivered.position] == RowStatus::Added {
+                self.statuses[delivered.position] = RowStatus::Changed;
+                if self.changed_samples.len() < MAX_SAMPLES {
+                    let sample = self.sample_row(batch, row)?;
+                    self.changed_samples.push((delivered.position, sample));
+                }
+                return Ok(MainRowOutcome::Overwritten);
+            }
+        }
+
+        if same_key.is_empty() && self.mode == Mode::Upsert {
+            return Ok(MainRowOutcome::Untouched);
+        }
+
+        // No delivered row takes this row's place, so it is removed.
+        if self.removed_samples.len() < MAX_SAMPLES {
+            let sample = self.sample_row(batch, row)?;
+            self.removed_samples.push(sample);
+        }
+        Ok(MainRowOutcome::Overwritten)
     }
 
-    /// The delivered files without the rows that main has already. One that has none of those serves as it is.
-    fn keep_fresh(&mut self, written: &Written, scratch: &Path) -> Result<(Written, Difference)> {
-        let mut writer = DataWriter::rewriting(self.table, &written.folder, scratch)?;
-        let (mut whole, mut start, mut come, mut samples, mut changes) =
-            (Vec::new(), 0, Tally::default(), Vec::new(), Vec::new());
-        for file in &written.files {
-            let fates = &self.fates[start..start + file.rows() as usize];
-            let (is_whole, mut first) = (!fates.contains(&Fate::Unchanged), start);
-            whole.extend(is_whole.then(|| file.clone()));
-            start += fates.len();
-            if fates.iter().all(|fate| *fate == Fate::Unchanged) {
+    /// Returns the rows of a batch of main that the delivery may replace.
+    fn rows_in_scope(&self, batch: &RecordBatch) -> Result<Vec<usize>> {
+        let Some(partitions) = &self.partitions else {
+            return Ok((0..batch.num_rows()).collect());
+        };
+
+        let mut in_scope = Vec::new();
+        for (partition, members) in partitions.partitioner.group(batch)? {
+            if !partitions.values.contains(&partition) {
                 continue;
             }
+            match members {
+                Members::All => in_scope.extend(0..batch.num_rows()),
+                Members::Some(rows) => in_scope.extend(rows),
+            }
+        }
+        Ok(in_scope)
+    }
+
+    /// Returns files with the delivered rows that main does not have already. A delivered file that
+    /// has no unchanged row is used as it is, and the others are written again.
+    fn write_fresh_rows(
+        &self,
+        written: &Written,
+        scratch: &Path,
+    ) -> Result<(Written, IncomingRows)> {
+        let mut writer = DataWriter::rewriting(self.table, &written.folder, scratch)?;
+        let mut reused_files = Vec::new();
+        let mut incoming = IncomingRows::default();
+        let mut file_start = 0;
+        for file in &written.files {
+            let file_statuses = &self.statuses[file_start..file_start + file.rows() as usize];
+            let mut batch_start = file_start;
+            file_start += file_statuses.len();
+
+            let is_reused = !file_statuses.contains(&RowStatus::Unchanged);
+            if is_reused {
+                reused_files.push(file.clone());
+            }
+            if file_statuses
+                .iter()
+                .all(|status| *status == RowStatus::Unchanged)
+            {
+                continue;
+            }
+
             self.table.read(file, |batch| {
-                let (fates, (_, rows)) = (&self.fates[first..first + batch.num_rows()], self.hashes(batch)?);
-                for (at, fate) in fates.iter().enumerate().filter(|(_, fate)| **fate != Fate::Unchanged) {
-                    come.add(rows[at]);
-                    if *fate == Fate::Added && samples.len() < SAMPLES {
-                        samples.push(("added".to_owned(), self.shown(batch, at)?));
-                    } else if let Some((_, was)) = self.changed.iter().find(|(place, _)| *place == first + at) {
-                        changes.extend([("was".to_owned(), was.clone()), ("now".to_owned(), self.shown(batch, at)?)]);
-                    }
+                let statuses = &self.statuses[batch_start..batch_start + batch.num_rows()];
+                self.collect_incoming(batch, batch_start, statuses, &mut incoming)?;
+                batch_start += batch.num_rows();
+                if is_reused {
+                    return Ok(());
                 }
-                first += batch.num_rows();
-                if is_whole {
-                    Ok(())
-                } else {
-                    writer.write_selected(batch, fates.iter().map(|fate| *fate != Fate::Unchanged).collect())
-                }
+                writer.write_selected(
+                    batch,
+                    statuses
+                        .iter()
+                        .map(|status| *status != RowStatus::Unchanged)
+                        .collect(),
+                )
             })?;
         }
-        let having = |wanted| self.fates.iter().filter(|fate| **fate == wanted).count() as u64;
-        (self.effect.added, self.effect.changed, self.effect.unchanged) =
-            (having(Fate::Added), having(Fate::Changed), having(Fate::Unchanged));
-        self.effect.removed = self.gone.rows - self.effect.changed;
-        samples.extend(changes.into_iter().chain(self.removed.drain(..).map(|row| ("removed".to_owned(), row))));
-        let (mut fresh, names) = (writer.finish_rewrite()?, self.table.columns());
-        fresh.files.extend(whole);
-        let columns = self.own.iter().map(|at| names[*at].clone()).collect();
-        Ok((fresh, Difference { fingerprint: format!("-{} +{come}", self.gone), columns, samples }))
+
+        let mut fresh = writer.finish_rewrite()?;
+        fresh.files.extend(reused_files);
+        Ok((fresh, incoming))
     }
 
-    fn shown(&self, batch: &RecordBatch, row: usize) -> Result<Row> {
-        let cell = |at: &usize| Ok(show_cell(batch.column(*at), row)?.as_deref().map(text::clipped));
-        self.own.iter().map(cell).collect()
+    /// Adds the new and changed rows of a delivered batch to `incoming`. `batch_start` is the
+    /// position of its first row in the delivery, and `statuses` are those of its rows.
+    fn collect_incoming(
+        &self,
+        batch: &RecordBatch,
+        batch_start: usize,
+        statuses: &[RowStatus],
+        incoming: &mut IncomingRows,
+    ) -> Result<()> {
+        let hashes = self.hash_rows(batch)?;
+        for (row, status) in statuses.iter().enumerate() {
+            if *status == RowStatus::Unchanged {
+                continue;
+            }
+            incoming.tally.add(hashes.values[row]);
+
+            if *status == RowStatus::Added && incoming.added_samples.len() < MAX_SAMPLES {
+                incoming
+                    .added_samples
+                    .push(("added".to_owned(), self.sample_row(batch, row)?));
+            } else if let Some(replaced) = self.sample_replaced_by(batch_start + row) {
+                incoming
+                    .changed_samples
+                    .push(("was".to_owned(), replaced.clone()));
+                incoming
+                    .changed_samples
+                    .push(("now".to_owned(), self.sample_row(batch, row)?));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the row of main that the delivered row at this position replaces, if it was kept as
+    /// a sample.
+    fn sample_replaced_by(&self, position: usize) -> Option<&SampleRow> {
+        let (_, sample) = self
+            .changed_samples
+            .iter()
+            .find(|(replaced_by, _)| *replaced_by == position)?;
+        Some(sample)
+    }
+
+    /// Sums up the comparison.
+    fn finish(self, incoming: IncomingRows) -> (Effect, Difference) {
+        let count = |wanted: RowStatus| {
+            self.statuses
+                .iter()
+                .filter(|status| **status == wanted)
+                .count() as u64
+        };
+        let added = count(RowStatus::Added);
+        let changed = count(RowStatus::Changed);
+        let unchanged = count(RowStatus::Unchanged);
+        let removed = self.overwritten.rows - changed;
+        let effect = Effect {
+            added,
+            changed,
+            removed,
+            unchanged,
+            ..self.effect
+        };
+
+        let mut samples = incoming.added_samples;
+        samples.extend(incoming.changed_samples);
+        samples.extend(
+            self.removed_samples
+                .into_iter()
+                .map(|row| ("removed".to_owned(), row)),
+        );
+
+        let names = self.table.columns();
+        let columns = self
+            .value_columns
+            .iter()
+            .map(|position| names[*position].clone())
+            .collect();
+        let fingerprint = format!("-{} +{}", self.overwritten, incoming.tally);
+        (
+            effect,
+            Difference {
+                fingerprint,
+                columns,
+                samples,
+            },
+        )
+    }
+
+    fn hash_rows(&self, batch: &RecordBatch) -> Result<BatchHashes> {
+        let values = hash_columns(batch, &self.value_columns)?;
+        let keys = if self.key_columns.is_empty() {
+            values.clone()
+        } else {
+            hash_columns(batch, &self.key_columns)?
+        };
+        Ok(BatchHashes { keys, values })
+    }
+
+    fn sample_row(&self, batch: &RecordBatch, row: usize) -> Result<SampleRow> {
+        let mut sample = SampleRow::new();
+        for position in &self.value_columns {
+            let cell = show_cell(batch.column(*position), row)?;
+            sample.push(cell.as_deref().map(text::clipped));
+        }
+        Ok(sample)
     }
 }
 
-fn count(counts: &mut BTreeMap<String, u64>, origin: &str) {
-    match counts.get_mut(origin) {
+/// Returns a hash of each row's values in the columns at these positions.
+fn hash_columns(batch: &RecordBatch, positions: &[usize]) -> Result<Vec<RowHash>> {
+    let columns: Vec<ArrayRef> = positions
+        .iter()
+        .map(|position| batch.column(*position).clone())
+        .collect();
+    row_hashes(&columns)
+}
+
+/// Returns the entries of a sorted index that have this key.
+fn rows_with_key(index: &[DeliveredRow], key: RowHash) -> &[DeliveredRow] {
+    let from_key = &index[index.partition_point(|row| row.key < key)..];
+    &from_key[..from_key.partition_point(|row| row.key == key)]
+}
+
+/// Counts one more row of a delivery. It allocates only for the delivery's first row.
+fn count_row(counts: &mut BTreeMap<String, u64>, delivery: &str) {
+    match counts.get_mut(delivery) {
         Some(count) => *count += 1,
-        None => drop(counts.insert(origin.to_owned(), 1)),
+        None => {
+            counts.insert(delivery.to_owned(), 1);
+        }
     }
 }
 
-fn all_set(rows: u64) -> BooleanBufferBuilder {
-    let mut bits = BooleanBufferBuilder::new(rows as usize);
-    bits.append_n(rows as usize, true);
-    bits
+fn mask_of_all_rows(rows: u64) -> BooleanBufferBuilder {
+    let mut mask = BooleanBufferBuilder::new(rows as usize);
+    mask.append_n(rows as usize, true);
+    mask
 }
 
 #[cfg(test)]
@@ -347,36 +674,62 @@ mod tests {
     #[test]
     fn a_delivery_too_large_for_one_round_has_the_same_effect_in_several() {
         let contract = "{apiVersion: v3.1.0, schema: [{name: t, properties: [{name: id, logicalType: integer}, {name: n, logicalType: integer}]}]}";
-        let design =
-            Design::unpartitioned(&Contract::parse(&Source::new("c", contract.as_bytes()), None).unwrap()).unwrap();
-        let (runtime, folder) = (tokio::runtime::Runtime::new().unwrap(), tempfile::tempdir().unwrap());
-        let empty = design.scratch_table(folder.path(), runtime.handle()).unwrap();
-        let write = |delivery: &str, ids: std::ops::Range<i64>, step: i64| {
+        let design = Design::unpartitioned(
+            &Contract::parse(&Source::new("c", contract.as_bytes()), None).unwrap(),
+        )
+        .unwrap();
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let empty = design
+            .scratch_table(folder.path(), runtime.handle())
+            .unwrap();
+        let write = |delivery: &str, ids: std::ops::Range<i64>, modulus: i64| {
             let columns: [(_, ArrayRef); 2] = [
                 ("id", Arc::new(Int64Array::from_iter_values(ids.clone()))),
-                ("n", Arc::new(Int64Array::from_iter_values(ids.map(|id| id % step)))),
+                (
+                    "n",
+                    Arc::new(Int64Array::from_iter_values(ids.map(|id| id % modulus))),
+                ),
             ];
             let mut writer = DataWriter::new(&empty, delivery, folder.path(), 1).unwrap();
-            writer.write(&RecordBatch::try_from_iter(columns).unwrap(), delivery).unwrap();
+            writer
+                .write(&RecordBatch::try_from_iter(columns).unwrap(), delivery)
+                .unwrap();
             writer.finish_rewrite().unwrap()
         };
-        let table = empty
-            .apply(empty.prepare(None, "old", &Edit::append(&write("old", 0..20_000, 2)), &[]).unwrap().updates("main"))
-            .unwrap();
+
+        let first_edit = Edit::append(&write("old", 0..20_000, 2));
+        let first_snapshot = empty.prepare(None, "old", &first_edit, &[]).unwrap();
+        let table = empty.apply(first_snapshot.updates("main")).unwrap();
+
         let delivered = write("new", 8000..21_000, 4);
-        let [one, several] = [1, 5].map(|rounds| {
+        let key = ["id".to_owned()];
+        let correct = |rounds: u64| {
             table
                 .correct_in_rounds(
                     &delivered,
-                    (Mode::Replace, &["id".to_owned()]),
+                    Mode::Replace,
+                    &key,
                     rounds,
                     folder.path(),
                     &Monitor::default(),
                 )
                 .unwrap()
-        });
-        assert_eq!(one.effect.to_string(), "1,000 rows added, 6,000 changed, 8,000 removed, 6,000 unchanged");
-        assert_eq!((&one.effect, &one.difference.fingerprint), (&several.effect, &several.difference.fingerprint));
-        assert_eq!(several.edit.added.iter().map(Stored::rows).sum::<u64>(), 13_000);
+        };
+        let one = correct(1);
+        let several = correct(5);
+
+        assert_eq!(
+            one.effect.to_string(),
+            "1,000 rows added, 6,000 changed, 8,000 removed, 6,000 unchanged"
+        );
+        assert_eq!(
+            (&one.effect, &one.difference.fingerprint),
+            (&several.effect, &several.difference.fingerprint)
+        );
+        assert_eq!(
+            several.edit.added.iter().map(StoredFile::rows).sum::<u64>(),
+            13_000
+        );
     }
 }

@@ -1,7 +1,11 @@
+//! Works out the Iceberg schema, partitioning and properties that a feed and its contract call for.
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::Path;
 
 use iceberg::spec::{
-    FormatVersion, NestedField, PartitionSpec, PrimitiveType, Schema, SortOrder, TableMetadataBuilder, Transform, Type,
+    FormatVersion, NestedField, NestedFieldRef, PartitionSpec, PrimitiveType, Schema, SortOrder,
+    TableMetadataBuilder, Transform, Type,
 };
 use icelock_base::{Context, Error, Result, text};
 use icelock_contracts::{Column, ColumnType, Contract, DELIVERY_COLUMN, RECORD_COLUMN};
@@ -10,9 +14,14 @@ use icelock_store::Store;
 use icelock_trust::Label;
 use tokio::runtime::Handle;
 
-use crate::properties::{CLASSIFICATION, FORMAT, FORMAT_VERSION, HIGHEST_LABEL, LABEL, WATERMARK};
+use crate::properties::{
+    FORMAT, FORMAT_VERSION, HIGHEST_LABEL, LABEL, WATERMARK_COLUMN, classification_property,
+};
 use crate::table::location_of;
 use crate::{Table, types};
+
+const DELIVERY_FIELD_ID: i32 = 1;
+const RECORD_FIELD_ID: i32 = 2;
 
 /// The table that a contract and a partitioning call for.
 #[derive(Debug, Clone)]
@@ -23,200 +32,354 @@ pub struct Design {
     pub(crate) properties: HashMap<String, String>,
 }
 
+/// The labels of a table and of its columns.
 #[derive(Debug, Clone)]
 pub struct Labels {
     pub table: Label,
-    /// Of each classified column. Its values stay out of the table's metadata.
+    /// The label of each classified column. Such a column's values stay out of the table's
+    /// metadata.
     pub columns: BTreeMap<String, Label>,
 }
 
 impl Labels {
+    /// Returns the lowest label that covers the table and each of its columns.
     pub fn highest(&self) -> Label {
-        self.columns.values().fold(self.table.clone(), |highest, label| highest.join(label))
+        self.columns
+            .values()
+            .fold(self.table.clone(), |highest, label| highest.join(label))
     }
 }
 
 impl Design {
-    /// For rows that are only checked and thrown away.
+    /// Returns a design with only the contract's columns, for rows that are checked and then thrown
+    /// away.
     pub fn unpartitioned(contract: &Contract) -> Result<Self> {
-        Self::of_columns(contract.columns.clone()).map_err(|error| error.at(&contract.source.name))
+        Self::from_columns(contract.columns.clone())
+            .map_err(|error| error.at(&contract.source.name))
     }
 
-    fn of_columns(columns: Vec<Column>) -> Result<Self> {
-        let origin = [
-            (DELIVERY_COLUMN, PrimitiveType::String, "The icelock request that brought this row in."),
-            (RECORD_COLUMN, PrimitiveType::Long, "This row's position in its delivery, from 1."),
-        ];
-        let origin = origin
-            .into_iter()
-            .zip(1..)
-            .map(|((name, kind, doc), id)| NestedField::required(id, name, Type::Primitive(kind)).with_doc(doc).into());
-        let mut last_id = 2;
-        let fields = columns.iter().map(|column| types::field(column, &mut last_id)).chain(origin);
-        let properties = [
-            (FORMAT, &*FORMAT_VERSION.to_string()),
-            ("write.parquet.compression-codec", "zstd"),
-            ("write.metadata.previous-versions-max", "10"),
-        ];
-        Ok(Self {
-            schema: Schema::builder().with_fields(fields).build().or_invalid("cannot lay out the columns")?,
-            spec: PartitionSpec::unpartition_spec(),
-            properties: properties.map(|(key, value)| (key.to_owned(), value.to_owned())).into(),
-            columns,
-        })
-    }
-
-    pub fn of_feed(feed: &Feed, contract: &Contract, labels: &Labels) -> Result<Self> {
-        let described = |column: &Column| {
-            let label = labels.columns.get(&column.name).map(|label| format!("[classification: {label}]"));
-            let words = Vec::from_iter(column.description.clone().into_iter().chain(label));
-            let mut described = column.clone();
-            described.description = Some(words.join(" ")).filter(|words| !words.is_empty());
-            described
-        };
-        let mut design = Self::of_columns(contract.columns.iter().map(described).collect())?;
-        let facts = [
-            (LABEL, labels.table.to_string()),
-            (HIGHEST_LABEL, labels.highest().to_string()),
-            ("icelock.contract.id", contract.id.clone()),
-            ("icelock.contract.version", contract.version.clone()),
-            ("icelock.layer", feed.layer.clone()),
-        ];
-        design.properties.extend(facts.map(|(name, value)| (name.to_owned(), value)));
-        let classified = labels.columns.iter().filter(|(column, _)| contract.column(column).is_some());
-        design
-            .properties
-            .extend(classified.map(|(column, label)| (format!("{CLASSIFICATION}{column}"), label.to_string())));
-        design.properties.extend(watermark(feed, contract, labels)?.map(|column| (WATERMARK.to_owned(), column)));
-        let place = format!("icelock.toml: partition_by of the feed {}", feed.name);
-        let (mut spec, mut names) = (PartitionSpec::builder(design.schema.clone()), Vec::new());
-        for field in &feed.partition_by {
-            let transform = design.transform(field, contract).map_err(|error| error.at(&place))?;
-            let name = design.partition_name(&field.column, transform, &names);
-            spec = spec.add_partition_field(&field.column, &name, transform).map_err(|cause| {
-                Error::invalid(format!("{place}: {field}: {}", cause.message()))
-                    .hint("partition a column by one unit of time only")
-            })?;
-            names.push(name);
-        }
-        design.spec = spec.build().or_invalid(place)?;
+    /// Returns the design of a feed's table.
+    pub fn for_feed(feed: &Feed, contract: &Contract, labels: &Labels) -> Result<Self> {
+        let columns = contract
+            .columns
+            .iter()
+            .map(|column| with_label_in_description(column, labels));
+        let mut design = Self::from_columns(columns.collect())?;
+        design.add_feed_properties(feed, contract, labels)?;
+        design.spec = design.build_partition_spec(feed, contract)?;
         Ok(design)
     }
 
+    /// Returns the names of the columns, including those that record a row's origin.
     pub fn columns(&self) -> impl Iterator<Item = String> {
-        self.schema.as_struct().fields().iter().map(|field| field.name.clone())
+        self.schema
+            .as_struct()
+            .fields()
+            .iter()
+            .map(|field| field.name.clone())
     }
 
-    /// A table in `files` that no catalog knows.
+    /// Returns a table in a local folder, for rows that are checked and then thrown away.
+    pub fn scratch_table(&self, folder: &Path, runtime: &Handle) -> Result<Table> {
+        let name: TableName = "check.rows".parse()?;
+        self.draft(&name, Store::Folder(fs_err::canonicalize(folder)?), runtime)
+    }
+
+    /// Returns whether two designs call for the same columns and partitioning.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        self.describe() == other.describe()
+    }
+
+    /// Returns an empty table that is located in `files`, and that no catalog knows.
     pub(crate) fn draft(&self, name: &TableName, files: Store, runtime: &Handle) -> Result<Table> {
-        let (schema, spec, properties) = (self.schema.clone(), self.spec.clone(), self.properties.clone());
         let builder = TableMetadataBuilder::new(
-            schema,
-            spec,
+            self.schema.clone(),
+            self.spec.clone(),
             SortOrder::unsorted_order(),
             location_of(&files)?,
             FormatVersion::V2,
-            properties,
+            self.properties.clone(),
         );
-        let metadata =
-            builder.and_then(TableMetadataBuilder::build).or_invalid(format_args!("cannot lay out {name}"))?.metadata;
-        let bare = Table::new(name, metadata, files, runtime);
-        // Only now are the fields' ids known.
-        bare.apply(self.evolution(&bare)?.updates)
+        let built = builder
+            .and_then(TableMetadataBuilder::build)
+            .or_invalid(format_args!("cannot lay out {name}"))?;
+        let table = Table::new(name, built.metadata, files, runtime);
+
+        // Some properties name fields by their ids, which are known only now.
+        table.apply(self.evolution(&table)?.updates)
     }
 
-    /// A table in a folder, for rows that are only checked and thrown away.
-    pub fn scratch_table(&self, folder: &std::path::Path, runtime: &Handle) -> Result<Table> {
-        self.draft(&"check.rows".parse()?, Store::Folder(fs_err::canonicalize(folder)?), runtime)
+    fn from_columns(columns: Vec<Column>) -> Result<Self> {
+        let mut last_id = RECORD_FIELD_ID;
+        let mut fields: Vec<NestedFieldRef> = Vec::new();
+        for column in &columns {
+            fields.push(types::field(column, &mut last_id));
+        }
+        fields.extend(origin_fields());
+        let schema = Schema::builder()
+            .with_fields(fields)
+            .build()
+            .or_invalid("cannot lay out the columns")?;
+
+        let properties = HashMap::from([
+            (FORMAT.to_owned(), FORMAT_VERSION.to_string()),
+            (
+                "write.parquet.compression-codec".to_owned(),
+                "zstd".to_owned(),
+            ),
+            (
+                "write.metadata.previous-versions-max".to_owned(),
+                "10".to_owned(),
+            ),
+        ]);
+        Ok(Self {
+            columns,
+            schema,
+            spec: PartitionSpec::unpartition_spec(),
+            properties,
+        })
     }
 
-    /// Whether they call for the same columns and partitioning.
-    pub fn agrees_with(&self, other: &Self) -> bool {
-        let lines = |design: &Self| {
-            let columns = design.schema.as_struct().fields().iter().map(|field| types::describe_field(field, false));
-            BTreeSet::from_iter(columns.chain(partitioning(&design.schema, &design.spec)))
+    fn add_feed_properties(
+        &mut self,
+        feed: &Feed,
+        contract: &Contract,
+        labels: &Labels,
+    ) -> Result<()> {
+        let properties = &mut self.properties;
+        properties.insert(LABEL.to_owned(), labels.table.to_string());
+        properties.insert(HIGHEST_LABEL.to_owned(), labels.highest().to_string());
+        properties.insert("icelock.contract.id".to_owned(), contract.id.clone());
+        properties.insert(
+            "icelock.contract.version".to_owned(),
+            contract.version.clone(),
+        );
+        properties.insert("icelock.layer".to_owned(), feed.layer.clone());
+
+        for (column, label) in &labels.columns {
+            if contract.column(column).is_some() {
+                properties.insert(classification_property(column), label.to_string());
+            }
+        }
+        if let Some(column) = watermark_column(feed, contract, labels)? {
+            properties.insert(WATERMARK_COLUMN.to_owned(), column);
+        }
+        Ok(())
+    }
+
+    fn build_partition_spec(&self, feed: &Feed, contract: &Contract) -> Result<PartitionSpec> {
+        let place = format!("icelock.toml: partition_by of the feed {}", feed.name);
+        let mut builder = PartitionSpec::builder(self.schema.clone());
+        let mut names = Vec::new();
+        for field in &feed.partition_by {
+            let transform = self
+                .partition_transform(field, contract)
+                .map_err(|error| error.at(&place))?;
+            let name = self.partition_name(&field.column, transform, &names);
+            builder = builder
+                .add_partition_field(&field.column, &name, transform)
+                .map_err(|cause| {
+                    Error::invalid(format!("{place}: {field}: {}", cause.message()))
+                        .hint("partition a column by one unit of time only")
+                        .caused_by(cause)
+                })?;
+            names.push(name);
+        }
+        builder.build().or_invalid(place)
+    }
+
+    /// Returns Iceberg's transform for a feed's partition field. Fails if the column cannot be
+    /// partitioned in that way.
+    fn partition_transform(
+        &self,
+        field: &PartitionField,
+        contract: &Contract,
+    ) -> Result<Transform> {
+        let Some(column) = contract.column(&field.column) else {
+            let known = contract.columns.iter().map(|column| column.name.as_str());
+            return Err(Error::invalid(format!(
+                "`{}` is neither a column of the contract nor a transform of one",
+                field.column
+            ))
+            .hint(text::suggest(&field.column, known)));
         };
-        lines(self) == lines(other)
-    }
 
-    fn transform(&self, field: &PartitionField, contract: &Contract) -> Result<Transform> {
-        use ColumnType::{Boolean, Date, Decimal, Double, Float, Int, Long, String, Timestamp, Timestamptz};
-        use icelock_site::Transform as Asked;
-        let column = contract.column(&field.column).ok_or_else(|| {
-            Error::invalid(format!("`{}` is neither a column of the contract nor a transform of one", field.column))
-                .hint(text::suggest(&field.column, contract.columns.iter().map(|column| column.name.as_str())))
-        })?;
-        if self.properties.contains_key(&format!("{CLASSIFICATION}{}", column.name))
-            && !matches!(field.transform, Asked::Bucket(_))
-        {
+        let is_classified = self
+            .properties
+            .contains_key(&classification_property(&column.name));
+        if is_classified && !matches!(field.transform, icelock_site::Transform::Bucket(_)) {
             return Err(Error::invalid(format!(
                 "{field} would copy values of a classified column into the table's metadata"
             ))
             .hint("partition by another column, or by a bucket of this one"));
         }
-        Ok(match (field.transform, column.kind) {
-            (
-                Asked::Identity,
-                Boolean | Int | Long | Decimal { .. } | Date | ColumnType::Time | Timestamp | Timestamptz | String,
-            ) => Transform::Identity,
-            (Asked::Year, Date | Timestamp | Timestamptz) => Transform::Year,
-            (Asked::Month, Date | Timestamp | Timestamptz) => Transform::Month,
-            (Asked::Day, Date | Timestamp | Timestamptz) => Transform::Day,
-            (Asked::Hour, Timestamp | Timestamptz) => Transform::Hour,
-            (Asked::Bucket(count), kind) if !matches!(kind, Float | Double | Boolean) && !kind.is_nested() => {
-                Transform::Bucket(count)
-            }
-            (Asked::Truncate(width), Int | Long | Decimal { .. } | String) => Transform::Truncate(width),
-            (_, kind) => {
-                return Err(Error::invalid(format!("{field} does not apply to a column of type {kind}"))
-                    .hint("year, month, day and hour need a date or timestamp, truncate a text or an exact number; a UUID or bytes can only be bucketed; floats and nested types cannot partition"));
-            }
+
+        let kind = column.kind;
+        to_iceberg_transform(field.transform, kind).ok_or_else(|| {
+            Error::invalid(format!("{field} does not apply to a column of type {kind}")).hint(
+                "year, month, day and hour need a date or timestamp, truncate a text or \
+                     an exact number; a UUID or bytes can only be bucketed; floats and nested \
+                     types cannot partition",
+            )
         })
     }
 
-    /// The name reaches Avro as it is, so it must be an Avro name. It must also not be another column's.
+    /// Chooses a partition field's name. It reaches Avro as it is, so it must be a valid Avro name.
+    /// It must also differ from the names of the other columns, and from those that are `taken`.
     fn partition_name(&self, column: &str, transform: Transform, taken: &[String]) -> String {
-        let escape = |c: char| {
-            if c.is_ascii_alphanumeric() || c == '_' { c.to_string() } else { format!("_x{:X}", u32::from(c)) }
-        };
-        let mut name: String = column.chars().map(escape).collect();
-        if name.starts_with(|c: char| c.is_ascii_digit()) {
-            name.insert(0, '_');
-        }
+        let mut name = to_avro_name(column);
         if transform != Transform::Identity {
-            name = format!("{name}_{}", transform.to_string().replace('[', "_").replace(']', ""));
+            let suffix = transform.to_string().replace('[', "_").replace(']', "");
+            name = format!("{name}_{suffix}");
         }
-        while taken.contains(&name) || (name != column && self.schema.field_by_name(&name).is_some()) {
+
+        let is_another_column =
+            |name: &str| name != column && self.schema.field_by_name(name).is_some();
+        while taken.contains(&name) || is_another_column(&name) {
             name.push('_');
         }
         name
     }
+
+    /// Describes each column and each partition field.
+    fn describe(&self) -> BTreeSet<String> {
+        let columns = self
+            .schema
+            .as_struct()
+            .fields()
+            .iter()
+            .map(|field| types::describe_field(field, false));
+        columns
+            .chain(describe_partitioning(&self.schema, &self.spec))
+            .collect()
+    }
 }
 
-/// `month(placed_at)`.
-pub(crate) fn partitioning(schema: &Schema, spec: &PartitionSpec) -> Vec<String> {
-    let each = spec
-        .fields()
-        .iter()
-        .map(|field| (field.transform, schema.name_by_field_id(field.source_id).unwrap_or_default()));
-    each.map(
-        |(transform, column)| {
-            if transform == Transform::Identity { column.to_owned() } else { format!("{transform}({column})") }
-        },
+/// Describes each field of a partition spec, for example as `month(placed_at)`.
+pub(crate) fn describe_partitioning(schema: &Schema, spec: &PartitionSpec) -> Vec<String> {
+    let mut descriptions = Vec::new();
+    for field in spec.fields() {
+        let column = schema.name_by_field_id(field.source_id).unwrap_or_default();
+        descriptions.push(match field.transform {
+            Transform::Identity => column.to_owned(),
+            transform => format!("{transform}({column})"),
+        });
+    }
+    descriptions
+}
+
+/// Returns the two columns that record where each row came from.
+fn origin_fields() -> [NestedFieldRef; 2] {
+    let delivery = NestedField::required(
+        DELIVERY_FIELD_ID,
+        DELIVERY_COLUMN,
+        Type::Primitive(PrimitiveType::String),
     )
-    .collect()
+    .with_doc("The icelock request that brought this row in.");
+    let record = NestedField::required(
+        RECORD_FIELD_ID,
+        RECORD_COLUMN,
+        Type::Primitive(PrimitiveType::Long),
+    )
+    .with_doc("This row's position in its delivery, from 1.");
+    [delivery.into(), record.into()]
 }
 
-fn watermark(feed: &Feed, contract: &Contract, labels: &Labels) -> Result<Option<String>> {
-    use ColumnType::{Date, Decimal, Int, Long, Timestamp, Timestamptz};
-    let fit = contract.columns.iter().filter(|column| {
-        matches!(column.kind, Int | Long | Decimal { .. } | Date | Timestamp | Timestamptz)
-            && !labels.columns.contains_key(&column.name)
-    });
-    match &feed.watermark {
-Some(name) if fit.clone().all(|column| column.name != *name) => Err(Error::invalid(format!(
-"icelock.toml: the watermark of the feed {} is {name:?}, which is no unclassified column of dates, timestamps or exact numbers", feed.name
-)).hint(text::suggest(name, fit.map(|column| column.name.as_str())))),
-chosen => Ok(chosen.clone()),
+/// Returns a column whose description ends with its classification, if it has one.
+fn with_label_in_description(column: &Column, labels: &Labels) -> Column {
+    let mut parts = Vec::new();
+    if let Some(description) = &column.description {
+        parts.push(description.clone());
+    }
+    if let Some(label) = labels.columns.get(&column.name) {
+        parts.push(format!("[classification: {label}]"));
+    }
+    let description = parts.join(" ");
+
+    let mut column = column.clone();
+    column.description = if description.is_empty() {
+        None
+    } else {
+        Some(description)
+    };
+    column
 }
+
+/// Returns Iceberg's transform for one of the configuration's, or `None` if that does not apply to
+/// a column's type.
+fn to_iceberg_transform(
+    configured: icelock_site::Transform,
+    kind: ColumnType,
+) -> Option<Transform> {
+    use ColumnType::{
+        Boolean, Date, Decimal, Double, Float, Int, Long, String, Time, Timestamp, Timestamptz,
+    };
+    use icelock_site::Transform as Configured;
+
+    match (configured, kind) {
+        (
+            Configured::Identity,
+            Boolean | Int | Long | Decimal { .. } | Date | Time | Timestamp | Timestamptz | String,
+        ) => Some(Transform::Identity),
+        (Configured::Year, Date | Timestamp | Timestamptz) => Some(Transform::Year),
+        (Configured::Month, Date | Timestamp | Timestamptz) => Some(Transform::Month),
+        (Configured::Day, Date | Timestamp | Timestamptz) => Some(Transform::Day),
+        (Configured::Hour, Timestamp | Timestamptz) => Some(Transform::Hour),
+        (Configured::Bucket(count), kind)
+            if !matches!(kind, Float | Double | Boolean) && !kind.is_nested() =>
+        {
+            Some(Transform::Bucket(count))
+        }
+        (Configured::Truncate(width), Int | Long | Decimal { .. } | String) => {
+            Some(Transform::Truncate(width))
+        }
+        _ => None,
+    }
+}
+
+/// Escapes whatever Avro does not allow in a name.
+fn to_avro_name(column: &str) -> String {
+    let mut name = String::new();
+    for character in column.chars() {
+        if character.is_ascii_alphanumeric() || character == '_' {
+            name.push(character);
+        } else {
+            name.push_str(&format!("_x{:X}", u32::from(character)));
+        }
+    }
+    if name.starts_with(|first: char| first.is_ascii_digit()) {
+        name.insert(0, '_');
+    }
+    name
+}
+
+/// Returns the feed's watermark column, if it has one. Fails if that column cannot be a watermark.
+fn watermark_column(feed: &Feed, contract: &Contract, labels: &Labels) -> Result<Option<String>> {
+    use ColumnType::{Date, Decimal, Int, Long, Timestamp, Timestamptz};
+
+    let Some(name) = &feed.watermark else {
+        return Ok(None);
+    };
+    let eligible: Vec<&str> = contract
+        .columns
+        .iter()
+        .filter(|column| {
+            matches!(
+                column.kind,
+                Int | Long | Decimal { .. } | Date | Timestamp | Timestamptz
+            )
+        })
+        .filter(|column| !labels.columns.contains_key(&column.name))
+        .map(|column| column.name.as_str())
+        .collect();
+    if eligible.contains(&name.as_str()) {
+        return Ok(Some(name.clone()));
+    }
+
+    let problem = format!(
+        "icelock.toml: the watermark of the feed {} is {name:?}, which is no unclassified column \
+         of dates, timestamps or exact numbers",
+        feed.name
+    );
+    Err(Error::invalid(problem).hint(text::suggest(name, eligible)))
 }

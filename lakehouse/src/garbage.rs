@@ -1,111 +1,177 @@
-//! Files in a table's location that nothing reads.
+//! Finds the files in a table's location that nothing reads.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::Result;
-use icelock_ledger::{write_id, write_of};
+use icelock_ledger::{write_id, write_id_of_file};
 
-use crate::commit::version_of;
+use crate::commit::parse_version_number;
 use crate::properties::COMMIT;
-use crate::transaction::note_name;
+use crate::transaction::commit_note_name;
 use crate::{Table, TableTransaction, needs_repair};
 
-/// Each file with its size. Make it before learning what is being written and before loading the table that it is held
-/// against: a file that was written before then belongs to work that one of those two knows.
+/// The name and the size of each file in a table's location.
+///
+/// Make the listing first, then find out what is being written, and then load the table to compare
+/// it with. In that order, each listed file belongs to work that either the [`FilesInUse`] or the
+/// table knows of.
 pub struct Listing(BTreeMap<String, u64>);
 
-/// What is in use, though no snapshot reads it.
+/// The files that must be kept although no snapshot reads them.
 #[derive(Default)]
-pub struct Spared {
-    /// Of deliveries that are being staged.
+pub struct FilesInUse {
+    /// The data folders of the deliveries that are being staged.
     pub folders: BTreeSet<String>,
     pub files: BTreeSet<String>,
-    /// The table's last few versions, and any that a staging is just writing.
-    pub has_versions: bool,
+    /// Whether to keep the last few versions of the table's metadata, and any version that a
+    /// staging is just writing.
+    pub keeps_versions: bool,
+}
+
+impl FilesInUse {
+    /// Returns whether a file may belong to a write that has not been committed yet.
+    fn may_be_in_progress(&self, name: &str, current_version: Option<u64>) -> bool {
+        if let Some(id) = write_id_of_file(name) {
+            return self.folders.iter().any(|folder| write_id(folder) == id);
+        }
+        if name.ends_with(".metadata.json") {
+            return self.keeps_versions && parse_version_number(name) >= current_version;
+        }
+        !self.folders.is_empty() && name.ends_with(".part")
+    }
 }
 
 impl Table {
-    pub fn list(&self) -> Result<Listing> {
+    /// Lists the files in the table's location.
+    pub fn list_files(&self) -> Result<Listing> {
         self.files.list().map(Listing)
     }
 
-    /// With their sizes, once the `expiring` snapshots are gone too.
-    pub fn unreachable(
+    /// Returns the listed files that nothing reads once the `expiring` snapshots are gone, with
+    /// their sizes.
+    pub fn unreachable_files(
         &self,
         listing: Listing,
-        spared: &Spared,
+        in_use: &FilesInUse,
         expiring: &BTreeSet<i64>,
     ) -> Result<BTreeMap<String, u64>> {
-        let used = self.reachable(self.snapshot_ids().difference(expiring).copied(), Err)?;
-        Ok(self.all_but(used, listing, spared))
+        let remaining = &self.snapshot_ids() - expiring;
+        let reachable = self.reachable_files(remaining, Err)?;
+        Ok(self.unused_files(reachable, listing, in_use))
     }
 
-    /// The same, where the caller has worked out which files the snapshots read.
-    pub fn all_but(
+    /// Returns the listed files that nothing reads, with their sizes, given the files that the
+    /// snapshots read.
+    pub fn unused_files(
         &self,
-        mut used: BTreeSet<String>,
-        Listing(files): Listing,
-        spared: &Spared,
+        reachable: BTreeSet<String>,
+        listing: Listing,
+        in_use: &FilesInUse,
     ) -> BTreeMap<String, u64> {
-        let earlier =
-            self.metadata.metadata_log().iter().map(|earlier| &earlier.metadata_file).filter(|_| spared.has_versions);
-        used.extend(
-            self.pointer.iter().chain(earlier).map(|uri| self.name_of(uri)).chain(self.property(COMMIT).map(note_name)),
-        );
-        let statistics = self.metadata.statistics_iter().map(|file| &file.statistics_path);
-        let statistics = statistics.chain(self.metadata.partition_statistics_iter().map(|file| &file.statistics_path));
-        used.extend(statistics.filter(|_| spared.has_versions).map(|uri| self.name_of(uri)));
-        let version = self.pointer.as_deref().and_then(version_of);
-        let is_under_way = |name: &str| match write_of(name) {
-            Some(id) => spared.folders.iter().any(|folder| write_id(folder) == id),
-            None if name.ends_with(".metadata.json") => spared.has_versions && version_of(name) >= version,
-            None => !spared.folders.is_empty() && name.ends_with(".part"),
-        };
-        let is_ours = |name: &str| name.starts_with("data/") || name.starts_with("metadata/");
+        let mut needed = reachable;
+        needed.extend(self.needed_metadata_files(in_use));
+        let current_version = self.version_number();
+
+        let Listing(mut files) = listing;
+        files.retain(|name, _| {
+            let is_ours = name.starts_with("data/") || name.starts_with("metadata/");
+            let is_needed = needed.contains(name) || in_use.files.contains(name);
+            is_ours && !is_needed && !in_use.may_be_in_progress(name, current_version)
+        });
         files
-            .into_iter()
-            .filter(|(name, _)| {
-                is_ours(name) && !used.contains(name) && !spared.files.contains(name) && !is_under_way(name)
-            })
-            .collect()
     }
 
-    /// Those of these files that are not there.
-    pub fn lacking(&self, mut names: BTreeSet<String>) -> Result<BTreeSet<String>> {
+    /// Returns those of these files that are not in the table's location.
+    pub fn missing_among(&self, mut names: BTreeSet<String>) -> Result<BTreeSet<String>> {
         let present = self.files.list()?;
         names.retain(|name| !present.contains_key(name));
         Ok(names)
     }
 
-    /// Of all that is not data.
+    /// Returns the total size of the table's metadata files.
     pub fn metadata_bytes(&self) -> Result<u64> {
         Ok(self.files.under("metadata").list()?.values().sum())
+    }
+
+    /// Returns the names of the metadata files that the table needs, other than those that its
+    /// snapshots read.
+    fn needed_metadata_files(&self, in_use: &FilesInUse) -> Vec<String> {
+        let mut uris: Vec<&String> = self.pointer.iter().collect();
+        if in_use.keeps_versions {
+            uris.extend(
+                self.metadata
+                    .metadata_log()
+                    .iter()
+                    .map(|entry| &entry.metadata_file),
+            );
+            uris.extend(
+                self.metadata
+                    .statistics_iter()
+                    .map(|file| &file.statistics_path),
+            );
+            uris.extend(
+                self.metadata
+                    .partition_statistics_iter()
+                    .map(|file| &file.statistics_path),
+            );
+        }
+
+        let mut names: Vec<String> = uris
+            .into_iter()
+            .map(|uri| self.relative_name(uri))
+            .collect();
+        if let Some(token) = self.property(COMMIT) {
+            names.push(commit_note_name(token));
+        }
+        names
     }
 }
 
 impl TableTransaction<'_> {
-    /// What may be deleted. It is worked out only from metadata that is as the ledger has it.
-    pub fn garbage(&mut self, listing: Listing, spared: &Spared) -> Result<BTreeMap<String, u64>> {
+    /// Returns the listed files that may be deleted, with their sizes. They are worked out only
+    /// from metadata that is as the ledger recorded it.
+    pub fn find_garbage(
+        &mut self,
+        listing: Listing,
+        in_use: &FilesInUse,
+    ) -> Result<BTreeMap<String, u64>> {
         self.reload()?;
-        self.require_holds()?;
-        let garbage = self.table.unreachable(listing, spared, &BTreeSet::new())?;
+        self.require_holds_as_recorded()?;
+        let garbage = self
+            .table
+            .unreachable_files(listing, in_use, &BTreeSet::new())?;
+
+        // An altered manifest could make a file that is needed look unused. No manifest lists a
+        // JSON file.
         if garbage.keys().any(|name| !name.ends_with(".json")) {
-            let read = self.table.reachable(self.table.history().iter().map(|snapshot| snapshot.id), Err)?;
-            self.require_sound(&read.into_iter().filter(|name| name.starts_with("metadata/")).collect())?;
+            let history = self.table.history();
+            let mut manifests = self
+                .table
+                .reachable_files(history.iter().map(|snapshot| snapshot.id), Err)?;
+            manifests.retain(|name| name.starts_with("metadata/"));
+            self.verify_files(&manifests)?;
         }
         Ok(garbage)
     }
 
     /// Fails unless the table and each of its holds are as the ledger recorded them.
-    pub fn require_holds(&self) -> Result<()> {
-        self.require_accounted()?;
-        let (name, present) = (&self.table.name, self.table.holds());
-        match self.ledger.read()?.holds(name)?.into_iter().find(|(hold, placed)| present.get(hold) != Some(placed)) {
-            Some((hold, _)) => Err(needs_repair(
-                name,
-                format!("the hold {hold} of {name} was changed or removed without review, so nothing is deleted"),
-            )),
-            None => Ok(()),
+    pub fn require_holds_as_recorded(&self) -> Result<()> {
+        self.require_as_recorded()?;
+
+        let name = &self.table.name;
+        let actual_holds = self.table.holds();
+        let recorded_holds = self.ledger.read()?.holds(name)?;
+        for (hold, recorded) in &recorded_holds {
+            if actual_holds.get(hold) != Some(recorded) {
+                return Err(needs_repair(
+                    name,
+                    format!(
+                        "the hold {hold} of {name} was changed or removed without review, so \
+                         nothing is deleted"
+                    ),
+                ));
+            }
         }
+        Ok(())
     }
 }

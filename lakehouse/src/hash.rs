@@ -8,18 +8,28 @@ use arrow::error::ArrowError;
 use arrow::row::{RowConverter, Rows, SortField};
 use icelock_base::{Context, Digest, Result};
 
-/// Half of a SHA-256 digest. That is enough that not even a sender who tries can make two rows look alike.
+/// Half of a SHA-256 digest. That is enough that not even a sender who tries can make two rows look
+/// alike.
 pub(crate) type RowHash = u128;
 
 /// Returns a hash of each row's values in these columns.
 pub(crate) fn row_hashes(columns: &[ArrayRef]) -> Result<Vec<RowHash>> {
     let rows = to_row_format(columns).or_fault("cannot compare rows")?;
-    Ok(rows.iter().map(|row| first_half(Digest::of(row.data()))).collect())
+    Ok(rows
+        .iter()
+        .map(|row| first_half(Digest::of(row.data())))
+        .collect())
 }
 
 fn to_row_format(columns: &[ArrayRef]) -> Result<Rows, ArrowError> {
-    let columns = columns.iter().map(without_maps).collect::<Result<Vec<_>, _>>()?;
-    let fields = columns.iter().map(|column| SortField::new(column.data_type().clone())).collect();
+    let columns = columns
+        .iter()
+        .map(without_maps)
+        .collect::<Result<Vec<_>, _>>()?;
+    let fields = columns
+        .iter()
+        .map(|column| SortField::new(column.data_type().clone()))
+        .collect();
     RowConverter::new(fields)?.convert_columns(&columns)
 }
 
@@ -47,12 +57,18 @@ impl std::fmt::Display for Tally {
     }
 }
 
-/// Replaces each map, at any depth, by the list of its entries, because Arrow's row format has no maps.
+/// Replaces each map, at any depth, by the list of its entries, because Arrow's row format has no
+/// maps.
 fn without_maps(values: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     let build_list = |offsets, items: ArrayRef| -> Result<ArrayRef, ArrowError> {
         let items = without_maps(&items)?;
         let element = Field::new_list_field(items.data_type().clone(), true);
-        Ok(Arc::new(ListArray::try_new(element.into(), offsets, items, values.nulls().cloned())?))
+        Ok(Arc::new(ListArray::try_new(
+            element.into(),
+            offsets,
+            items,
+            values.nulls().cloned(),
+        )?))
     };
 
     match values.data_type() {
@@ -65,12 +81,21 @@ fn without_maps(values: &ArrayRef) -> Result<ArrayRef, ArrowError> {
             build_list(list.offsets().clone(), list.values().clone())
         }
         DataType::Struct(fields) => {
-            let columns = values.as_struct().columns().iter().map(without_maps).collect::<Result<Vec<_>, _>>()?;
+            let columns = values
+                .as_struct()
+                .columns()
+                .iter()
+                .map(without_maps)
+                .collect::<Result<Vec<_>, _>>()?;
             let fields = fields
                 .iter()
                 .zip(&columns)
                 .map(|(field, column)| Field::new(field.name(), column.data_type().clone(), true));
-            Ok(Arc::new(StructArray::try_new(fields.collect(), columns, values.nulls().cloned())?))
+            Ok(Arc::new(StructArray::try_new(
+                fields.collect(),
+                columns,
+                values.nulls().cloned(),
+            )?))
         }
         _ => Ok(values.clone()),
     }

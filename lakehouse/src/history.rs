@@ -1,165 +1,373 @@
-//! A table's whole history, apart from where it lies.
+//! A table's whole history, in a form that does not depend on where the table lies. A restore and a
+//! transfer use it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use iceberg::spec::{MAIN_BRANCH, SnapshotLog, SnapshotReference, SnapshotRetention, Summary};
+use iceberg::spec::{
+    MAIN_BRANCH, ManifestFile, Snapshot, SnapshotLog, SnapshotReference, SnapshotRetention, Summary,
+};
 use icelock_base::{Result, clock};
 use serde::{Deserialize, Serialize};
 
-use crate::snapshot::{AS_OF, is_staged};
-use crate::{Stored, Table, require_hold_name};
+use crate::manifests::AddedBy;
+use crate::snapshot::{AS_OF, TOTAL_RECORDS, is_staged};
+use crate::{StoredFile, Table, require_hold_name};
 
+/// A table's snapshots, manifests and references. Data files are named by their index in a list
+/// that is kept apart.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct History {
-    pub(crate) snapshots: Vec<Past>,
-    pub(crate) manifests: Vec<Group>,
-    /// When each became main.
+    pub(crate) snapshots: Vec<HistorySnapshot>,
+    pub(crate) manifests: Vec<HistoryManifest>,
+    /// The times at which the snapshots became main.
     pub(crate) log: Vec<SnapshotLog>,
     pub(crate) refs: BTreeMap<String, SnapshotReference>,
 }
 
+/// One snapshot of a history.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Past {
+pub(crate) struct HistorySnapshot {
     pub(crate) id: i64,
     pub(crate) parent: Option<i64>,
     pub(crate) sequence: i64,
     pub(crate) time_ms: i64,
     pub(crate) schema: Option<i32>,
     pub(crate) summary: Summary,
-    /// Places in `manifests`.
+    /// The index of each of its manifests in [`History::manifests`].
     pub(crate) manifests: Vec<usize>,
 }
 
+/// One manifest of a history.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Group {
-    /// The snapshot that wrote it, and that one's sequence number.
-    pub(crate) since: (i64, i64),
-    /// Each a place among the files, and the same for the snapshot that added it.
-    pub(crate) files: Vec<(usize, (i64, i64))>,
+pub(crate) struct HistoryManifest {
+    /// The snapshot that wrote the manifest.
+    pub(crate) since: AddedBy,
+    /// The index of each of its data files, with the snapshot that added that file.
+    pub(crate) files: Vec<(usize, AddedBy)>,
+}
+
+/// How much of a table's history is read.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum HistoryScope {
+    Complete,
+    /// What may leave the site. It has no staged snapshot and, of the tags, only the holds that
+    /// people placed.
+    ForTransfer,
+}
+
+/// A history as it was read from a table, with the files that it refers to.
+pub(crate) struct HistoryWithFiles {
+    pub history: History,
+    /// The data files, in the order of the history's indexes.
+    pub data_files: Vec<StoredFile>,
+    /// The names of the manifest lists and the manifests from which the history was read.
+    pub metadata_files: BTreeSet<String>,
+}
+
+/// Reads snapshots into a history. A manifest or a data file that several of them share is taken
+/// only once.
+struct HistoryReader<'a> {
+    table: &'a Table,
+    manifests: Vec<HistoryManifest>,
+    /// The index of each manifest, by its URI.
+    manifest_indexes: HashMap<String, usize>,
+    data_files: Vec<StoredFile>,
+    /// The index of each data file, by its URI.
+    data_file_indexes: HashMap<String, usize>,
+    metadata_files: BTreeSet<String>,
 }
 
 impl Table {
-    /// Also gives the data files, and the names of the metadata files that it was read from.
-    /// What leaves the site has no staged snapshot, and of the tags only the holds that people placed.
-    pub fn outline(&self, is_to_leave: bool) -> Result<(History, Vec<Stored>, BTreeSet<String>)> {
+    /// Reads the table's history from its manifest lists and manifests.
+    pub(crate) fn read_history(&self, scope: HistoryScope) -> Result<HistoryWithFiles> {
         let mut refs = BTreeMap::clone(&self.refs);
-        refs.retain(|name, reference| {
-            !is_to_leave || name == MAIN_BRANCH || (!reference.is_branch() && require_hold_name(name).is_ok())
-        });
-        let mut history =
-            History { snapshots: Vec::new(), manifests: Vec::new(), log: self.metadata.history().to_vec(), refs };
-        let (mut files, mut read, mut places) = (Vec::new(), BTreeSet::new(), HashMap::<String, usize>::new());
-        let mut snapshots =
-            Vec::from_iter(self.metadata.snapshots().filter(|snapshot| !(is_to_leave && is_staged(snapshot))));
-        snapshots.sort_by_key(|snapshot| snapshot.sequence_number());
-        for snapshot in snapshots {
-            read.insert(self.name_of(snapshot.manifest_list()));
-            let mut manifests = Vec::new();
-            for listed in self.manifests(Some(snapshot.snapshot_id()))? {
-                if read.insert(self.name_of(&listed.manifest_path)) {
-                    let mut group =
-                        Group { since: (listed.added_snapshot_id, listed.sequence_number), files: Vec::new() };
-                    for file in self.entries(&listed)? {
-                        let place = *places.entry(file.uri().to_owned()).or_insert(files.len());
-                        group.files.push((place, file.since.unwrap_or(group.since)));
-                        files.extend((place == files.len()).then_some(file));
-                    }
-                    places.insert(listed.manifest_path.clone(), history.manifests.len());
-                    history.manifests.push(group);
-                }
-                manifests.push(places[&listed.manifest_path]);
+        let mut originals: Vec<_> = self.metadata.snapshots().collect();
+        if scope == HistoryScope::ForTransfer {
+            refs.retain(|name, reference| {
+                name == MAIN_BRANCH || (!reference.is_branch() && require_hold_name(name).is_ok())
+            });
+            originals.retain(|snapshot| !is_staged(snapshot));
+        }
+        originals.sort_by_key(|snapshot| snapshot.sequence_number());
+
+        let mut reader = HistoryReader::new(self);
+        let mut snapshots = Vec::new();
+        for original in originals {
+            let mut snapshot = reader.read_snapshot(original)?;
+            if scope == HistoryScope::ForTransfer {
+                snapshot.schema = None;
+                snapshot
+                    .summary
+                    .additional_properties
+                    .retain(|name, _| name == TOTAL_RECORDS || name == AS_OF);
             }
-            history.snapshots.push(Past {
-                id: snapshot.snapshot_id(),
-                parent: snapshot.parent_snapshot_id(),
-                sequence: snapshot.sequence_number(),
-                time_ms: snapshot.timestamp_ms(),
-                schema: snapshot.schema_id().filter(|_| !is_to_leave),
-                summary: snapshot.summary().clone(),
-                manifests,
-            });
+            snapshots.push(snapshot);
         }
-        if is_to_leave {
-            history.snapshots.iter_mut().for_each(|past| {
-                past.summary.additional_properties.retain(|name, _| name == "total-records" || name == AS_OF)
-            });
+
+        let history = History {
+            snapshots,
+            manifests: reader.manifests,
+            log: self.metadata.history().to_vec(),
+            refs,
+        };
+        Ok(HistoryWithFiles {
+            history,
+            data_files: reader.data_files,
+            metadata_files: reader.metadata_files,
+        })
+    }
+}
+
+impl<'a> HistoryReader<'a> {
+    fn new(table: &'a Table) -> Self {
+        Self {
+            table,
+            manifests: Vec::new(),
+            manifest_indexes: HashMap::new(),
+            data_files: Vec::new(),
+            data_file_indexes: HashMap::new(),
+            metadata_files: BTreeSet::new(),
         }
-        Ok((history, files, read))
+    }
+
+    fn read_snapshot(&mut self, snapshot: &Snapshot) -> Result<HistorySnapshot> {
+        let table = self.table;
+        self.metadata_files
+            .insert(table.relative_name(snapshot.manifest_list()));
+
+        let mut manifests = Vec::new();
+        for manifest in table.manifests(Some(snapshot.snapshot_id()))? {
+            self.metadata_files
+                .insert(table.relative_name(&manifest.manifest_path));
+            if !self.manifest_indexes.contains_key(&manifest.manifest_path) {
+                self.read_manifest(&manifest)?;
+            }
+            manifests.push(self.manifest_indexes[&manifest.manifest_path]);
+        }
+
+        Ok(HistorySnapshot {
+            id: snapshot.snapshot_id(),
+            parent: snapshot.parent_snapshot_id(),
+            sequence: snapshot.sequence_number(),
+            time_ms: snapshot.timestamp_ms(),
+            schema: snapshot.schema_id(),
+            summary: snapshot.summary().clone(),
+            manifests,
+        })
+    }
+
+    fn read_manifest(&mut self, manifest: &ManifestFile) -> Result<()> {
+        let written_by = (manifest.added_snapshot_id, manifest.sequence_number);
+        let mut files = Vec::new();
+        for file in self.table.entries(manifest)? {
+            let next_index = self.data_files.len();
+            let index = *self
+                .data_file_indexes
+                .entry(file.uri().to_owned())
+                .or_insert(next_index);
+            files.push((index, file.added_by.unwrap_or(written_by)));
+            if index == next_index {
+                self.data_files.push(file);
+            }
+        }
+
+        self.manifest_indexes
+            .insert(manifest.manifest_path.clone(), self.manifests.len());
+        self.manifests.push(HistoryManifest {
+            since: written_by,
+            files,
+        });
+        Ok(())
     }
 }
 
 impl History {
-    pub fn snapshots(&self) -> usize {
+    /// Returns the number of snapshots.
+    pub fn snapshot_count(&self) -> usize {
         self.snapshots.len()
     }
 
-    /// The places of the files that main reads.
+    /// Returns the indexes of the data files that main reads.
     pub fn files_of_main(&self) -> Vec<usize> {
-        let main = self.refs.get(MAIN_BRANCH).map(|main| main.snapshot_id);
-        let places = self.snapshots.iter().filter(|past| Some(past.id) == main).flat_map(|past| &past.manifests);
-        let groups = places.filter_map(|place| self.manifests.get(*place));
-        groups.flat_map(|group| &group.files).map(|(place, _)| *place).collect()
+        let main = self.main();
+        let snapshots = self
+            .snapshots
+            .iter()
+            .filter(|snapshot| Some(snapshot.id) == main);
+        snapshots
+            .flat_map(|snapshot| self.files_of(snapshot))
+            .map(|(index, _)| index)
+            .collect()
     }
 
-    /// For one that came from outside, with so many rows in each of its files: why it is not a whole table's.
-    pub fn flaw(&self, rows: &[u64]) -> Option<String> {
-        let by_id = BTreeMap::from_iter(self.snapshots.iter().map(|past| (past.id, past)));
-        let is_past = |time_ms: i64| (0..=(clock::now() + clock::SKEW).timestamp_millis()).contains(&time_ms);
-        let is_in_range = |(id, sequence): (i64, i64)| id > 0 && (0..1 << 53).contains(&sequence);
-        let mut unused = BTreeSet::from_iter(0..rows.len());
-        for past in &self.snapshots {
-            let groups = past
-                .manifests
-                .iter()
-                .map(|place| self.manifests.get(*place))
-                .collect::<Option<Vec<_>>>()
-                .unwrap_or_default();
-            let places = Vec::from_iter(groups.iter().flat_map(|group| &group.files).map(|(place, _)| *place));
-            let total = places.iter().map(|place| rows.get(*place)).sum::<Option<u64>>().map(|total| total.to_string());
-            let mut origins =
-                groups.iter().flat_map(|group| group.files.iter().map(|(_, since)| *since).chain([group.since]));
-            let problem = if groups.len() < past.manifests.len() || total.is_none() {
-                "reads a file that did not come with it"
-            } else if total.as_ref() != past.summary.additional_properties.get("total-records")
-                || BTreeSet::from_iter(&places).len() < places.len()
-            {
-                "has another number of rows than its files"
-            } else if !is_past(past.time_ms) {
-                "was made after the time on this machine's clock"
-            } else if !is_in_range((past.id, past.sequence))
-                || past.parent.is_some_and(|parent| parent <= 0)
-                || past
-                    .parent
-                    .and_then(|parent| by_id.get(&parent))
-                    .is_some_and(|parent| parent.sequence >= past.sequence)
-                || origins.any(|since| !is_in_range(since) || since.1 > past.sequence)
-            {
-                "is out of order"
-            } else {
-                places.iter().for_each(|place| _ = unused.remove(place));
-                continue;
-            };
-            return Some(format!("snapshot {} {problem}", past.id));
+    /// Checks a history that came from outside, given the number of rows in each of its data files.
+    /// Returns the reason why it is not the history of a whole table, if there is one.
+    pub fn find_problem(&self, file_rows: &[u64]) -> Option<String> {
+        let by_id: BTreeMap<i64, &HistorySnapshot> = self
+            .snapshots
+            .iter()
+            .map(|snapshot| (snapshot.id, snapshot))
+            .collect();
+        for snapshot in &self.snapshots {
+            if let Some(problem) = self.find_snapshot_problem(snapshot, file_rows, &by_id) {
+                return Some(format!("snapshot {} {problem}", snapshot.id));
+            }
         }
-        let is_fit = |(name, reference): (&String, &SnapshotReference)| {
-            let is_tag = matches!(reference.retention, SnapshotRetention::Tag { max_ref_age_ms: None | Some(1..) });
-            by_id.contains_key(&reference.snapshot_id)
-                && if is_tag { require_hold_name(name).is_ok() } else { name == MAIN_BRANCH }
-        };
-        let used = BTreeSet::from_iter(self.snapshots.iter().flat_map(|past| &past.manifests));
-        let main = self.refs.get(MAIN_BRANCH).map(|main| main.snapshot_id);
-        let problem = if by_id.len() < self.snapshots.len() || main.is_none() || !self.refs.iter().all(is_fit) {
-            "its snapshots, its main and its holds do not fit together"
-        } else if self.log.last().map(|last| last.snapshot_id) != main
-            || !self.log.is_sorted_by_key(|entry| entry.timestamp_ms)
-            || !self.log.iter().all(|entry| by_id.contains_key(&entry.snapshot_id) && is_past(entry.timestamp_ms))
-        {
-            "its snapshot log does not lead to main through its snapshots"
-        } else if !unused.is_empty() || used.len() < self.manifests.len() {
-            "it has a file that no snapshot reads"
-        } else {
-            return None;
-        };
-        Some(problem.to_owned())
+
+        let has_repeated_id = by_id.len() < self.snapshots.len();
+        if has_repeated_id || !self.has_valid_refs(&by_id) {
+            return Some("its snapshots, its main and its holds do not fit together".to_owned());
+        }
+        if !self.has_valid_log(&by_id) {
+            return Some("its snapshot log does not lead to main through its snapshots".to_owned());
+        }
+        if self.has_unused_file(file_rows.len()) {
+            return Some("it has a file that no snapshot reads".to_owned());
+        }
+        None
     }
+
+    /// Returns the id of main's snapshot.
+    pub(crate) fn main(&self) -> Option<i64> {
+        self.refs.get(MAIN_BRANCH).map(|main| main.snapshot_id)
+    }
+
+    /// Returns the index of each data file that a snapshot reads, with the snapshot that added that
+    /// file.
+    pub(crate) fn files_of(&self, snapshot: &HistorySnapshot) -> Vec<(usize, AddedBy)> {
+        let manifests = snapshot
+            .manifests
+            .iter()
+            .filter_map(|index| self.manifests.get(*index));
+        manifests
+            .flat_map(|manifest| &manifest.files)
+            .copied()
+            .collect()
+    }
+
+    fn find_snapshot_problem(
+        &self,
+        snapshot: &HistorySnapshot,
+        file_rows: &[u64],
+        by_id: &BTreeMap<i64, &HistorySnapshot>,
+    ) -> Option<&'static str> {
+        let files: Vec<usize> = self
+            .files_of(snapshot)
+            .into_iter()
+            .map(|(index, _)| index)
+            .collect();
+        let has_all_manifests = snapshot
+            .manifests
+            .iter()
+            .all(|index| *index < self.manifests.len());
+        let has_all_files = files.iter().all(|index| *index < file_rows.len());
+        if !has_all_manifests || !has_all_files {
+            return Some("reads a file that did not come with it");
+        }
+
+        let total_rows: u64 = files.iter().map(|index| file_rows[*index]).sum();
+        let stated_rows = snapshot.summary.additional_properties.get(TOTAL_RECORDS);
+        let has_repeated_file = BTreeSet::from_iter(&files).len() < files.len();
+        if stated_rows != Some(&total_rows.to_string()) || has_repeated_file {
+            return Some("has another number of rows than its files");
+        }
+
+        if !is_in_the_past(snapshot.time_ms) {
+            return Some("was made after the time on this machine's clock");
+        }
+        if !self.is_in_order(snapshot, by_id) {
+            return Some("is out of order");
+        }
+        None
+    }
+
+    /// Returns whether a snapshot's numbers are in range, and it follows its parent and whatever
+    /// added its files.
+    fn is_in_order(
+        &self,
+        snapshot: &HistorySnapshot,
+        by_id: &BTreeMap<i64, &HistorySnapshot>,
+    ) -> bool {
+        if !is_in_range(snapshot.id, snapshot.sequence) {
+            return false;
+        }
+        if let Some(parent_id) = snapshot.parent {
+            let is_parent_later = by_id
+                .get(&parent_id)
+                .is_some_and(|parent| parent.sequence >= snapshot.sequence);
+            if parent_id <= 0 || is_parent_later {
+                return false;
+            }
+        }
+
+        let is_not_later =
+            |(id, sequence): AddedBy| is_in_range(id, sequence) && sequence <= snapshot.sequence;
+        let mut manifests = snapshot
+            .manifests
+            .iter()
+            .filter_map(|index| self.manifests.get(*index));
+        manifests.all(|manifest| {
+            is_not_later(manifest.since)
+                && manifest
+                    .files
+                    .iter()
+                    .all(|(_, added_by)| is_not_later(*added_by))
+        })
+    }
+
+    /// Returns whether there is a main, every other reference is a valid hold, and each points at a
+    /// known snapshot.
+    fn has_valid_refs(&self, by_id: &BTreeMap<i64, &HistorySnapshot>) -> bool {
+        if self.main().is_none() {
+            return false;
+        }
+        self.refs.iter().all(|(name, reference)| {
+            let is_tag = matches!(
+                reference.retention,
+                SnapshotRetention::Tag {
+                    max_ref_age_ms: None | Some(1..)
+                }
+            );
+            let has_valid_name = if is_tag {
+                require_hold_name(name).is_ok()
+            } else {
+                name == MAIN_BRANCH
+            };
+            has_valid_name && by_id.contains_key(&reference.snapshot_id)
+        })
+    }
+
+    fn has_valid_log(&self, by_id: &BTreeMap<i64, &HistorySnapshot>) -> bool {
+        let ends_at_main = self.log.last().map(|last| last.snapshot_id) == self.main();
+        let is_sorted = self.log.is_sorted_by_key(|entry| entry.timestamp_ms);
+        let is_valid = |entry: &SnapshotLog| {
+            by_id.contains_key(&entry.snapshot_id) && is_in_the_past(entry.timestamp_ms)
+        };
+        ends_at_main && is_sorted && self.log.iter().all(is_valid)
+    }
+
+    /// Returns whether no snapshot reads some manifest or data file. Every index must be known to
+    /// be in range.
+    fn has_unused_file(&self, file_count: usize) -> bool {
+        let used_manifests: BTreeSet<&usize> = self
+            .snapshots
+            .iter()
+            .flat_map(|snapshot| &snapshot.manifests)
+            .collect();
+        if used_manifests.len() < self.manifests.len() {
+            return true;
+        }
+        let entries = self.manifests.iter().flat_map(|manifest| &manifest.files);
+        let used_files: BTreeSet<usize> = entries.map(|(index, _)| *index).collect();
+        used_files.len() < file_count
+    }
+}
+
+/// Returns whether a time lies between 1970 and now, allowing for the skew between clocks.
+fn is_in_the_past(time_ms: i64) -> bool {
+    (0..=(clock::now() + clock::SKEW).timestamp_millis()).contains(&time_ms)
+}
+
+fn is_in_range(snapshot_id: i64, sequence: i64) -> bool {
+    snapshot_id > 0 && (0..1 << 53).contains(&sequence)
 }

@@ -1,19 +1,20 @@
-//! Iceberg tables: writing a delivery's rows, committing them to a branch and to main, and querying them.
+//! Iceberg tables: writing a delivery's rows, committing them to a branch and to main, and querying
+//! them.
 //!
-//! This crate may touch the catalog, the warehouse, Trino and the scratch folder. It records each commit on the ledger.
-//! It never parses a delivered file, and never decides who may do what: see `authority.rs` for the proofs that it
-//! demands instead. The iceberg crate can only append to main, so commits are assembled here from that crate's parts.
-//! Start with `branch.rs` for staging and publishing, and `transaction.rs` for how a commit is recorded.
+//! This crate may touch the catalog, the warehouse, Trino and the scratch folder. It records each
+//! commit on the ledger. It never parses a delivered file, and never decides who may do what: see
+//! `authority.rs` for the proofs that it demands instead. The iceberg crate can only append to
+//! main, so commits are assembled here from that crate's parts. Start with `branch.rs` for staging
+//! and publishing, and `transaction.rs` for how a commit is recorded.
 
 mod authority;
 mod bounds;
 mod branch;
 mod bucket_io;
 mod catalog;
-mod claim;
+mod catalog_copy;
 mod commit;
 mod compact;
-mod copy;
 mod correct;
 mod design;
 mod encode;
@@ -27,10 +28,10 @@ mod origin;
 mod partition;
 mod presence;
 mod properties;
-mod put_back;
 mod read;
 mod rebuild;
 mod relocate;
+mod repair;
 mod row_ids;
 mod shipment;
 mod sink;
@@ -38,6 +39,7 @@ mod snapshot;
 mod sorter;
 mod sql;
 mod table;
+mod table_record;
 mod timestamps;
 mod transaction;
 mod transition;
@@ -46,28 +48,31 @@ mod versions;
 mod writer;
 
 pub use authority::{Checked, DELIVERY_CHECKS, Maintenance};
-pub use branch::{branch_of, remove_written};
-pub use claim::{Claim, Claims, Versions};
+pub use branch::{remove_written, staging_branch_name};
+pub use catalog_copy::table_folder;
 pub use commit::{Lakehouse, needs_repair};
 pub use compact::Compaction;
-pub use copy::folder_in;
 pub use correct::{Correction, Difference};
 pub use design::{Design, Labels};
 pub use evolve::Evolution;
-pub use garbage::{Listing, Spared};
+pub use garbage::{FilesInUse, Listing};
 pub use history::History;
 pub use holds::{RELEASE_PREFIX, require_hold_name};
-pub use manifests::Stored;
-pub use origin::{Census, Sieve, origins_in};
+pub use manifests::StoredFile;
+pub use origin::{DeliveryRemover, OriginCounter, origins_in};
 pub use rebuild::{Rebuilder, Rebuilt};
 pub use shipment::Shipment;
 pub use snapshot::{Edit, SnapshotInfo};
-pub use sql::{Expression, FIRST_DAY_OF, PART_COLUMN, QueryFailure, Rows, Sql, quoted, string_literal};
+pub use sql::{
+    Expression, FIRST_DAY_OF, PART_COLUMN, QueryFailure, Rows, Sql, quoted, string_literal,
+};
 pub use table::Table;
+pub use table_record::{TableRecord, TableRecords, Versions};
 pub use transaction::{TableChange, TableTransaction};
-pub use versions::Lacking;
+pub use versions::MissingFiles;
 pub use writer::{DataWriter, Written};
 
-/// Asking reads several files of the control group.
+/// The number of cores that this process may use. It is looked up once, because that reads several
+/// cgroup files.
 static CORES: std::sync::LazyLock<usize> =
     std::sync::LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));

@@ -1,4 +1,7 @@
-//! Which deliveries' rows a snapshot holds, and snapshots without some of them.
+//! Counts each delivery's rows in a snapshot, and makes snapshots without the rows of some
+//! deliveries.
+//!
+//! A row's origin is the value in its `_delivery` column.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
@@ -6,164 +9,209 @@ use std::path::Path;
 use arrow::array::{AsArray, RecordBatch, StringArray};
 use arrow::datatypes::DataType;
 use iceberg::TableUpdate;
-use iceberg::spec::{MAIN_BRANCH, PrimitiveLiteral};
+use iceberg::spec::{MAIN_BRANCH, NestedFieldRef, PrimitiveLiteral};
 use icelock_base::{Error, Result};
 use icelock_contracts::DELIVERY_COLUMN;
 use icelock_ledger::Approved;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
-use crate::snapshot::{AS_OF, move_branch, time_of};
-use crate::{DataWriter, Edit, Stored, Table, TableChange, Written};
+use crate::snapshot::{AS_OF, effective_time_ms, move_branch};
+use crate::{DataWriter, Edit, StoredFile, Table, TableChange, Written};
 
-/// How many rows there are of each `_delivery`.
-type Origins = BTreeMap<String, u64>;
+/// The number of rows of each origin.
+type RowsByOrigin = BTreeMap<String, u64>;
 
-/// It reads each manifest and file once, however many snapshots share it.
+/// Counts the rows of each origin in snapshots. It reads each manifest and file once, however many
+/// snapshots share it.
 #[derive(Default)]
-pub struct Census {
-    of_manifests: HashMap<String, Origins>,
-    of_files: HashMap<String, Origins>,
+pub struct OriginCounter {
+    by_manifest: HashMap<String, RowsByOrigin>,
+    by_file: HashMap<String, RowsByOrigin>,
 }
 
-/// Takes some deliveries' rows out of snapshots. Those that shared a file share what is left of it.
-pub struct Sieve<'a> {
-    pub census: Census,
+/// Takes some deliveries' rows out of snapshots. Snapshots that shared a file also share what is
+/// left of it.
+pub struct DeliveryRemover<'a> {
+    counter: OriginCounter,
     is_unwanted: &'a dyn Fn(&str) -> bool,
     folder: &'a str,
     scratch: &'a Path,
+    /// The new files that hold the remaining rows of each old file, by the old file's URI.
     remainders: HashMap<String, Written>,
 }
 
-impl Census {
-    pub fn of(&mut self, table: &Table, snapshot: Option<i64>) -> Result<Origins> {
-        let mut all = Origins::new();
-        for listed in table.manifests(snapshot)? {
-            if !self.of_manifests.contains_key(&listed.manifest_path) {
-                let mut origins = Origins::new();
-                for file in table.entries(&listed)? {
-                    add(&mut origins, self.of_file(table, &file)?);
+impl OriginCounter {
+    /// Returns how many rows of each origin a snapshot has.
+    pub fn count_rows(&mut self, table: &Table, snapshot: Option<i64>) -> Result<RowsByOrigin> {
+        let mut total = RowsByOrigin::new();
+        for manifest in table.manifests(snapshot)? {
+            if !self.by_manifest.contains_key(&manifest.manifest_path) {
+                let mut counts = RowsByOrigin::new();
+                for file in table.entries(&manifest)? {
+                    add_counts(&mut counts, self.count_file(table, &file)?);
                 }
-                self.of_manifests.insert(listed.manifest_path.clone(), origins);
+                self.by_manifest
+                    .insert(manifest.manifest_path.clone(), counts);
             }
-            add(&mut all, &self.of_manifests[&listed.manifest_path]);
+            add_counts(&mut total, &self.by_manifest[&manifest.manifest_path]);
         }
-        Ok(all)
+        Ok(total)
     }
 
-    fn of_file(&mut self, table: &Table, stored: &Stored) -> Result<&Origins> {
-        if !self.of_files.contains_key(stored.uri()) {
-            let field =
-                Vec::from_iter(table.metadata.current_schema().as_struct().field_by_name(DELIVERY_COLUMN).cloned());
-            let [low, high] =
-                [stored.file.lower_bounds(), stored.file.upper_bounds()].map(|bounds| bounds.get(&field.first()?.id));
-            let mut origins = Origins::new();
-            match low.filter(|_| low == high).map(|only| only.literal()) {
-                Some(PrimitiveLiteral::String(only)) => drop(origins.insert(only.clone(), stored.rows())),
-                _ => table.read_fields(stored, &field, |batch| {
-                    for run in Vec::from_iter(origins_of(batch)?.iter().flatten()).chunk_by(|a, b| a == b) {
-                        *origins.entry(run[0].to_owned()).or_default() += run.len() as u64;
-                    }
-                    Ok(())
-                })?,
-            }
-            self.of_files.insert(stored.uri().to_owned(), origins);
+    fn count_file(&mut self, table: &Table, file: &StoredFile) -> Result<&RowsByOrigin> {
+        if !self.by_file.contains_key(file.uri()) {
+            self.by_file
+                .insert(file.uri().to_owned(), count_origins(table, file)?);
         }
-        Ok(&self.of_files[stored.uri()])
+        Ok(&self.by_file[file.uri()])
     }
 }
 
-impl<'a> Sieve<'a> {
-    /// New files go into `folder`.
+impl<'a> DeliveryRemover<'a> {
+    /// Returns a remover of the rows whose origin `is_unwanted`. It writes new files into `folder`.
     pub fn new(is_unwanted: &'a dyn Fn(&str) -> bool, folder: &'a str, scratch: &'a Path) -> Self {
-        Self { census: Census::default(), is_unwanted, folder, scratch, remainders: HashMap::new() }
+        Self {
+            counter: OriginCounter::default(),
+            is_unwanted,
+            folder,
+            scratch,
+            remainders: HashMap::new(),
+        }
     }
 
-    pub fn count(&mut self, table: &Table, snapshot: Option<i64>) -> Result<u64> {
-        Ok(self
-            .census
-            .of(table, snapshot)?
+    /// Returns how many unwanted rows a snapshot has.
+    pub fn count_unwanted(&mut self, table: &Table, snapshot: Option<i64>) -> Result<u64> {
+        let counts = self.counter.count_rows(table, snapshot)?;
+        Ok(counts
             .iter()
             .filter(|(origin, _)| (self.is_unwanted)(origin))
             .map(|(_, rows)| rows)
             .sum())
     }
 
-    pub fn edit(&mut self, table: &Table, snapshot: Option<i64>) -> Result<Edit> {
+    /// Returns the edit that takes the unwanted rows out of a snapshot. A file with other rows too
+    /// is written again.
+    pub fn prepare_edit(&mut self, table: &Table, snapshot: Option<i64>) -> Result<Edit> {
         let mut edit = Edit::default();
         for file in table.live_files(snapshot)? {
-            let origins = self.census.of_file(table, &file)?;
-            match origins.keys().filter(|origin| (self.is_unwanted)(origin)).count() {
-                0 => {}
-                all if all == origins.len() => edit.removed.push(file),
-                _ => edit.replace(table, std::slice::from_ref(&file), self.remainder(table, &file)?),
+            let counts = self.counter.count_file(table, &file)?;
+            let all_origins = counts.len();
+            let unwanted_origins = counts
+                .keys()
+                .filter(|origin| (self.is_unwanted)(origin))
+                .count();
+            if unwanted_origins == 0 {
+                continue;
+            }
+
+            if unwanted_origins == all_origins {
+                edit.removed.push(file);
+            } else {
+                let remainder = self.write_remainder(table, &file)?;
+                edit.replace_files(table, std::slice::from_ref(&file), remainder);
             }
         }
         Ok(edit)
     }
 
-    /// Puts a snapshot without the rows in the place of each of these, for main and every hold that has it.
-    /// Also returns each one's id, with that of the new one.
-    pub fn replace(
+    /// Returns the change that replaces each of these snapshots by one without the unwanted rows,
+    /// for main and for every hold that has it. It also returns each old snapshot's id together
+    /// with that of its replacement.
+    pub fn replace_snapshots(
         &mut self,
         _purge: &Approved,
         table: &Table,
         snapshots: &BTreeSet<i64>,
     ) -> Result<(TableChange, Vec<[i64; 2]>)> {
-        let (mut step, mut replaced, mut table) = (TableChange::default(), Vec::new(), table.clone());
-        let main = table.main();
-        // Main goes last, since a catalog's log must end with it.
-        for &old in
-            snapshots.iter().filter(|id| main != Some(**id)).chain(snapshots.iter().find(|id| main == Some(**id)))
-        {
-            let edit = Edit { is_purge: true, ..self.edit(&table, Some(old))? };
-            let (more, new) = table.stand_in(old, self.folder, &edit)?;
-            table = table.apply(more.updates.clone())?;
-            step = step.and(more);
+        // Main goes last, because a catalog's log must end with it.
+        let mut in_order: Vec<i64> = snapshots.iter().copied().collect();
+        in_order.sort_by_key(|id| Some(*id) == table.main());
+
+        let mut table = table.clone();
+        let mut change = TableChange::default();
+        let mut replaced = Vec::new();
+        for old in in_order {
+            let edit = Edit {
+                is_purge: true,
+                ..self.prepare_edit(&table, Some(old))?
+            };
+            let (replacement, new) = table.replace_snapshot(old, self.folder, &edit)?;
+            table = table.apply(replacement.updates.clone())?;
+            change = change.and(replacement);
             replaced.push([old, new]);
         }
-        step.files.sort_by(|a, b| a.name.cmp(&b.name));
-        step.files.dedup();
-        Ok((step.moving_main(), replaced))
+
+        change.files.sort_by(|a, b| a.name.cmp(&b.name));
+        change.files.dedup();
+        Ok((change.allow_moving_main(), replaced))
     }
 
-    fn remainder(&mut self, table: &Table, file: &Stored) -> Result<Written> {
+    /// Returns new files with the rows of `file` that stay. They are written only the first time.
+    fn write_remainder(&mut self, table: &Table, file: &StoredFile) -> Result<Written> {
         if !self.remainders.contains_key(file.uri()) {
             let mut writer = DataWriter::rewriting(table, self.folder, self.scratch)?;
-            let stays = |origin: Option<&str>| !origin.is_some_and(self.is_unwanted);
-            writer.copy(file, |batch, _, _| Ok(origins_of(batch)?.iter().map(stays).collect()))?;
-            self.remainders.insert(file.uri().to_owned(), writer.finish_rewrite()?);
+            let is_kept = |origin: Option<&str>| !origin.is_some_and(self.is_unwanted);
+            writer.copy(file, |batch, _, _| {
+                Ok(origin_column(batch)?.iter().map(is_kept).collect())
+            })?;
+            self.remainders
+                .insert(file.uri().to_owned(), writer.finish_rewrite()?);
         }
         Ok(self.remainders[file.uri()].clone())
     }
 }
 
 impl Table {
-    /// Makes a snapshot from `old` that takes its place, for main and for every hold that has it. Also returns its id.
-    pub(crate) fn stand_in(&self, old: i64, folder: &str, edit: &Edit) -> Result<(TableChange, i64)> {
+    /// Makes a snapshot from `old` that takes its place, for main and for every hold that has it.
+    /// Returns the change, and the new snapshot's id.
+    pub(crate) fn replace_snapshot(
+        &self,
+        old: i64,
+        folder: &str,
+        edit: &Edit,
+    ) -> Result<(TableChange, i64)> {
         let is_main = self.main() == Some(old);
-        let as_of = [(AS_OF, time_of(self.snapshot(old)?).to_string())];
-        let prepared = self.prepare(Some(old), folder, edit, if is_main { &[] } else { &as_of })?;
+        let old_time_ms = effective_time_ms(self.snapshot(old)?);
+        let properties = if is_main {
+            Vec::new()
+        } else {
+            vec![(AS_OF, old_time_ms.to_string())]
+        };
+        let prepared = self.prepare(Some(old), folder, edit, &properties)?;
         let new = prepared.snapshot.snapshot_id();
-        let added = vec![TableUpdate::AddSnapshot { snapshot: prepared.snapshot.clone() }];
-        let with_new = self.apply(added.clone())?;
-        let mut step = TableChange { updates: added, ..TableChange::of(prepared, edit, MAIN_BRANCH) };
-        for (name, hold) in self.holds().iter().filter(|(_, hold)| hold.snapshot == old) {
-            step = step.and(with_new.place_hold(name, new, hold.until)?);
+
+        let add_snapshot = vec![TableUpdate::AddSnapshot {
+            snapshot: prepared.snapshot.clone(),
+        }];
+        let with_new = self.apply(add_snapshot.clone())?;
+        let mut change = TableChange {
+            updates: add_snapshot,
+            ..TableChange::from_snapshot(prepared, edit, MAIN_BRANCH)
+        };
+
+        for (name, hold) in self.holds() {
+            if hold.snapshot == old {
+                change = change.and(with_new.place_hold(&name, new, hold.until)?);
+            }
         }
         if is_main {
-            step.updates.push(move_branch(MAIN_BRANCH, new));
+            change.updates.push(move_branch(MAIN_BRANCH, new));
         }
-        Ok((step, new))
+        Ok((change, new))
     }
 }
 
-/// The deliveries that have rows in a Parquet file. `None` if it cannot be read as one.
+/// Returns the deliveries that have rows in a Parquet file, or `None` if the file cannot be read as
+/// Parquet.
 pub fn origins_in(path: &Path) -> Option<BTreeSet<String>> {
-    let reader = ParquetRecordBatchReaderBuilder::try_new(std::fs::File::open(path).ok()?).ok()?;
-    let only = ProjectionMask::columns(reader.parquet_schema(), [DELIVERY_COLUMN]);
+    let file = std::fs::File::open(path).ok()?;
+    let builder = ParquetRecordBatchReaderBuilder::try_new(file).ok()?;
+    let projection = ProjectionMask::columns(builder.parquet_schema(), [DELIVERY_COLUMN]);
+    let reader = builder.with_projection(projection).build().ok()?;
+
     let mut origins = BTreeSet::new();
-    for batch in reader.with_projection(only).build().ok()? {
+    for batch in reader {
         for column in batch.ok()?.columns() {
             let texts = arrow::compute::cast(column, &DataType::Utf8).ok()?;
             origins.extend(texts.as_string::<i32>().iter().flatten().map(str::to_owned));
@@ -172,11 +220,52 @@ pub fn origins_in(path: &Path) -> Option<BTreeSet<String>> {
     Some(origins)
 }
 
-fn origins_of(batch: &RecordBatch) -> Result<&StringArray> {
-    let column = batch.column_by_name(DELIVERY_COLUMN).and_then(|column| column.as_string_opt());
+/// Counts a file's rows of each origin. The file is read only if its bounds do not show that it has
+/// a single origin.
+fn count_origins(table: &Table, file: &StoredFile) -> Result<RowsByOrigin> {
+    let field = table
+        .metadata
+        .current_schema()
+        .as_struct()
+        .field_by_name(DELIVERY_COLUMN);
+    if let Some(field) = field
+        && let Some(origin) = single_origin(file, field.id)
+    {
+        return Ok(RowsByOrigin::from([(origin.to_owned(), file.rows())]));
+    }
+
+    let fields: Vec<NestedFieldRef> = field.into_iter().cloned().collect();
+    let mut counts = RowsByOrigin::new();
+    table.read_fields(file, &fields, |batch| {
+        let origins: Vec<&str> = origin_column(batch)?.iter().flatten().collect();
+        for run in origins.chunk_by(|a, b| a == b) {
+            *counts.entry(run[0].to_owned()).or_default() += run.len() as u64;
+        }
+        Ok(())
+    })?;
+    Ok(counts)
+}
+
+/// Returns the origin of all a file's rows, if the lower and the upper bound of that field are the
+/// same.
+fn single_origin(stored: &StoredFile, field_id: i32) -> Option<&str> {
+    let lower = stored.file.lower_bounds().get(&field_id)?;
+    let upper = stored.file.upper_bounds().get(&field_id)?;
+    match lower.literal() {
+        PrimitiveLiteral::String(origin) if lower == upper => Some(origin.as_str()),
+        _ => None,
+    }
+}
+
+fn origin_column(batch: &RecordBatch) -> Result<&StringArray> {
+    let column = batch
+        .column_by_name(DELIVERY_COLUMN)
+        .and_then(|column| column.as_string_opt());
     column.ok_or_else(|| Error::fault(format!("the table has no column {DELIVERY_COLUMN}")))
 }
 
-fn add(sum: &mut Origins, more: &Origins) {
-    more.iter().for_each(|(origin, rows)| *sum.entry(origin.clone()).or_default() += rows);
+fn add_counts(total: &mut RowsByOrigin, counts: &RowsByOrigin) {
+    for (origin, rows) in counts {
+        *total.entry(origin.clone()).or_default() += rows;
+    }
 }

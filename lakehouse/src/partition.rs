@@ -1,5 +1,6 @@
-//! Finds the partition of each row, for Iceberg's hidden partitioning. The iceberg crate's time transforms round toward zero, which puts a fraction of a second
-//! before 1970 in the wrong day, so all but the bucket hash are computed here.
+//! Finds the partition of each row, for Iceberg's hidden partitioning. The iceberg crate's time
+//! transforms round toward zero, which puts a fraction of a second before 1970 in the wrong day, so
+//! all but the bucket hash are computed here.
 
 use std::collections::HashMap;
 
@@ -58,9 +59,20 @@ impl Partitioner {
 
         let mut fields = Vec::new();
         for (field, result) in spec_fields.iter().zip(result_fields) {
-            let column = columns.iter().position(|column| column.id == field.source_id).ok_or_else(nested)?;
-            let result = result.field_type.as_primitive_type().ok_or_else(nested)?.clone();
-            fields.push(PartitionField { column, transform: field.transform, result });
+            let column = columns
+                .iter()
+                .position(|column| column.id == field.source_id)
+                .ok_or_else(nested)?;
+            let result = result
+                .field_type
+                .as_primitive_type()
+                .ok_or_else(nested)?
+                .clone();
+            fields.push(PartitionField {
+                column,
+                transform: field.transform,
+                result,
+            });
         }
         Ok(Self { fields })
     }
@@ -73,35 +85,56 @@ impl Partitioner {
         }
 
         // The keys lie row by row, `width` of them for each.
-        let sources: Vec<ArrayRef> = self.fields.iter().map(|field| field.source(batch)).collect::<Result<_>>()?;
+        let sources: Vec<ArrayRef> = self
+            .fields
+            .iter()
+            .map(|field| field.source(batch))
+            .collect::<Result<_>>()?;
         let mut keys = vec![Key::Null; batch.num_rows() * width];
         for (position, (field, source)) in self.fields.iter().zip(&sources).enumerate() {
             let is_date = *source.data_type() == DataType::Date32;
-            each_cell(source, |row, cell| keys[row * width + position] = field.key(cell, is_date))?;
+            each_cell(source, |row, cell| {
+                keys[row * width + position] = field.key(cell, is_date)
+            })?;
         }
 
         let mut partitions = Vec::new();
         for group in group_rows(&keys, width) {
-            let partition: Struct =
-                group.keys.iter().zip(&self.fields).map(|(key, field)| field.literal(*key)).collect();
-            let members = if group.rows.len() == batch.num_rows() { Members::All } else { Members::Some(group.rows) };
+            let partition: Struct = group
+                .keys
+                .iter()
+                .zip(&self.fields)
+                .map(|(key, field)| field.literal(*key))
+                .collect();
+            let members = if group.rows.len() == batch.num_rows() {
+                Members::All
+            } else {
+                Members::Some(group.rows)
+            };
             partitions.push((partition, members));
         }
         Ok(partitions)
     }
 }
 
-/// Groups rows that have equal keys, in the order in which they first occur. Each row has `width` keys.
+/// Groups rows that have equal keys, in the order in which they first occur. Each row has `width`
+/// keys.
 fn group_rows<'a>(keys: &'a [Key<'a>], width: usize) -> Vec<Group<'a>> {
     let mut groups = Vec::<Group<'a>>::new();
     let mut group_numbers = HashMap::<&[Key<'a>], usize>::new();
     let mut current = 0_usize;
     for (row, row_keys) in keys.chunks(width).enumerate() {
         // Neighbouring rows usually share their partition, which saves the hashing.
-        if groups.get(current).is_none_or(|group| group.keys != row_keys) {
+        if groups
+            .get(current)
+            .is_none_or(|group| group.keys != row_keys)
+        {
             current = *group_numbers.entry(row_keys).or_insert(groups.len());
             if current == groups.len() {
-                groups.push(Group { keys: row_keys, rows: Vec::new() });
+                groups.push(Group {
+                    keys: row_keys,
+                    rows: Vec::new(),
+                });
             }
         }
         groups[current].rows.push(row);
@@ -121,37 +154,55 @@ impl PartitionField {
         }
     }
 
-    /// Applies the transform to one value. A date counts days since 1970, and a timestamp counts microseconds.
+    /// Applies the transform to one value. A date counts days since 1970, and a timestamp counts
+    /// microseconds.
     fn key<'a>(&self, cell: Cell<'a>, is_date: bool) -> Key<'a> {
-        let day = |value: i128| if is_date { value } else { value.div_euclid(24 * HOUR_IN_MICROS) };
+        let day = |value: i128| {
+            if is_date {
+                value
+            } else {
+                value.div_euclid(24 * HOUR_IN_MICROS)
+            }
+        };
         let date = |value| NaiveDate::from_epoch_days(day(value) as i32).unwrap_or_default();
 
         match (self.transform, cell) {
-            (Transform::Year, Cell::Integer(value)) => Key::Integer((date(value).year() - 1970).into()),
+            (Transform::Year, Cell::Integer(value)) => {
+                Key::Integer((date(value).year() - 1970).into())
+            }
             (Transform::Month, Cell::Integer(value)) => {
                 let date = date(value);
                 Key::Integer(i128::from(date.year() - 1970) * 12 + i128::from(date.month0()))
             }
             (Transform::Day, Cell::Integer(value)) => Key::Integer(day(value)),
-            (Transform::Hour, Cell::Integer(value)) => Key::Integer(value.div_euclid(HOUR_IN_MICROS)),
-            (Transform::Truncate(width), Cell::Integer(value)) => Key::Integer(value - value.rem_euclid(width.into())),
-            (Transform::Truncate(width), Cell::Text(text)) => match text.char_indices().nth(width as usize) {
-                Some((end, _)) => Key::Text(&text[..end]),
-                None => Key::Text(text),
-            },
+            (Transform::Hour, Cell::Integer(value)) => {
+                Key::Integer(value.div_euclid(HOUR_IN_MICROS))
+            }
+            (Transform::Truncate(width), Cell::Integer(value)) => {
+                Key::Integer(value - value.rem_euclid(width.into()))
+            }
+            (Transform::Truncate(width), Cell::Text(text)) => {
+                match text.char_indices().nth(width as usize) {
+                    Some((end, _)) => Key::Text(&text[..end]),
+                    None => Key::Text(text),
+                }
+            }
             (Transform::Void, _) | (_, Cell::Float(_) | Cell::Bytes(_)) => Key::Null,
             (_, Cell::Integer(value)) => Key::Integer(value),
             (_, Cell::Text(text)) => Key::Text(text),
         }
     }
 
-    /// Converts a key to Iceberg's form. Truncating the very lowest integers wraps around, here as in Iceberg's Java library.
+    /// Converts a key to Iceberg's form. Truncating the very lowest integers wraps around, here as
+    /// in Iceberg's Java library.
     fn literal(&self, key: Key<'_>) -> Option<Literal> {
         let primitive = match (key, &self.result) {
             (Key::Null, _) => return None,
             (Key::Text(text), _) => PrimitiveLiteral::String(text.to_owned()),
             (Key::Integer(value), PrimitiveType::Boolean) => PrimitiveLiteral::Boolean(value != 0),
-            (Key::Integer(value), PrimitiveType::Int | PrimitiveType::Date) => PrimitiveLiteral::Int(value as i32),
+            (Key::Integer(value), PrimitiveType::Int | PrimitiveType::Date) => {
+                PrimitiveLiteral::Int(value as i32)
+            }
             (Key::Integer(value), PrimitiveType::Decimal { .. }) => PrimitiveLiteral::Int128(value),
             (Key::Integer(value), _) => PrimitiveLiteral::Long(value as i64),
         };

@@ -1,173 +1,274 @@
-//! Making snapshots again that have lost files, by repeating on an intact one what was done to main since.
+//! Rebuilds snapshots that have lost files, by repeating on an intact snapshot what was done to
+//! main since.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use arrow::array::RecordBatch;
 use iceberg::spec::{Snapshot, Summary};
 use icelock_base::{Digest, Error, FileDigest, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::hash::{Tally, row_hashes};
-use crate::properties::CLASSIFICATION;
+use crate::properties::classification_property;
 use crate::row_ids::RowIds;
-use crate::snapshot::{AS_OF, time_of};
-use crate::versions::{Lacking, snapshot_json};
-use crate::{Edit, Stored, Table, TableChange, Written};
+use crate::snapshot::{AS_OF, SnapshotIdentity, TOTAL_RECORDS, effective_time_ms};
+use crate::table::LayoutIds;
+use crate::versions::{MissingFiles, snapshot_json};
+use crate::{Edit, StoredFile, Table, TableChange, Written};
 
-/// It writes files into the table's location, and commits nothing.
+/// Rebuilds a table's damaged snapshots. It writes files into the table's location, and commits
+/// nothing.
 pub struct Rebuilder<'a> {
+    /// The version of the table that the ledger vouches for.
     recorded: &'a Table,
-    /// The same without any snapshot.
-    bare: Table,
-    /// The files that are not sound where they belong.
-    absent: &'a Lacking,
-    /// Those that are intact, and those that were made again.
+    /// The same version without any snapshot.
+    empty: Table,
+    /// The files of each snapshot that are missing or altered in the table's location.
+    absent: &'a MissingFiles,
+    /// The snapshots that are intact, and those that have been rebuilt.
     snapshots: BTreeMap<i64, Snapshot>,
+    /// The data folder into which new files are written.
     pub folder: &'a str,
-    files: Vec<FileDigest>,
+    new_files: Vec<FileDigest>,
 }
 
 /// A table whose snapshots can all be read again.
 pub struct Rebuilt {
     pub table: Table,
-    pub step: TableChange,
-    /// Each snapshot that main or a hold needs and that has lost rows for good, and the one that stands for it.
+    /// The change that records the new files.
+    pub change: TableChange,
+    /// The id of each snapshot that main or a hold needs and that has lost rows for good, with that
+    /// of its replacement.
     pub replaced: Vec<[i64; 2]>,
 }
 
 impl<'a> Rebuilder<'a> {
-    pub fn new(recorded: &'a Table, absent: &'a Lacking, folder: &'a str) -> Result<Self> {
-        let intact = recorded.metadata.snapshots().filter(|snapshot| !absent.contains_key(&snapshot.snapshot_id()));
-        let snapshots = intact.map(|snapshot| (snapshot.snapshot_id(), Snapshot::clone(snapshot))).collect();
-        Ok(Self { bare: recorded.with_snapshots([])?, recorded, absent, snapshots, folder, files: Vec::new() })
+    pub fn new(recorded: &'a Table, absent: &'a MissingFiles, folder: &'a str) -> Result<Self> {
+        let intact = recorded
+            .metadata
+            .snapshots()
+            .filter(|snapshot| !absent.contains_key(&snapshot.snapshot_id()));
+        let snapshots = intact
+            .map(|snapshot| (snapshot.snapshot_id(), Snapshot::clone(snapshot)))
+            .collect();
+        let empty = recorded.with_snapshots([])?;
+        Ok(Self {
+            recorded,
+            empty,
+            absent,
+            snapshots,
+            folder,
+            new_files: Vec::new(),
+        })
     }
 
-    pub fn has(&self, snapshot: i64) -> bool {
+    /// Returns whether a snapshot is intact or has been rebuilt.
+    pub fn has_snapshot(&self, snapshot: i64) -> bool {
         self.snapshots.contains_key(&snapshot)
     }
 
-    /// The table with this main, under the columns and the partitioning that it had when its shape was `shape`.
-    /// `None` if it never was, under any of these labels.
-    pub fn as_it_was(&self, main: Option<i64>, shape: Digest, labels: &BTreeSet<String>) -> Result<Option<Table>> {
-        let Some([schema, spec]) = self.ids_of(shape, labels) else { return Ok(None) };
-        // A classified column gets no bounds, under whatever name it had.
-        let mut properties = self.bare.metadata.properties().clone();
-        for (column, label) in self.bare.classified() {
-            let id = self.bare.metadata.current_schema().field_id_by_name(&column);
-            let then = self.bare.metadata.schema_by_id(schema).zip(id).and_then(|(then, id)| then.name_by_field_id(id));
-            properties.extend(then.map(|name| (format!("{CLASSIFICATION}{name}"), label)));
+    /// Returns the table with this main, and with the columns and the partitioning that it had when
+    /// its shape was `shape`. Returns `None` if it never had that shape under any of these labels.
+    pub fn earlier_version(
+        &self,
+        main: Option<i64>,
+        shape: Digest,
+        labels: &BTreeSet<String>,
+    ) -> Result<Option<Table>> {
+        let Some(ids) = self.find_layout_ids(shape, labels) else {
+            return Ok(None);
+        };
+        let properties = self.properties_under_schema(ids.schema);
+
+        let mut snapshots = Vec::new();
+        if let Some(snapshot) = main.and_then(|id| self.snapshots.get(&id)) {
+            snapshots.push(snapshot_json(snapshot)?);
         }
-        let snapshots = main.iter().filter_map(|main| self.snapshots.get(main)).map(snapshot_json);
-        let table = self.bare.edited([
-            ("snapshots", snapshots.collect::<Result<_>>()?),
+
+        let table = self.empty.with_metadata_fields([
+            ("snapshots", Value::Array(snapshots)),
             ("current-snapshot-id", json!(main)),
-            ("current-schema-id", json!(schema)),
-            ("default-spec-id", json!(spec)),
+            ("current-schema-id", json!(ids.schema)),
+            ("default-spec-id", json!(ids.spec)),
             ("properties", json!(properties)),
         ])?;
         Ok(Some(table))
     }
 
-    /// Notes the digests of files that an edit may add.
-    pub fn note(&mut self, written: &Written) {
-        self.files.extend(written.digests.iter().cloned());
+    /// Remembers the digests of files that an edit may add.
+    pub fn add_files(&mut self, written: &Written) {
+        self.new_files.extend(written.digests.iter().cloned());
     }
 
-    /// Makes the snapshot `id` from the main of a table that [`Rebuilder::as_it_was`] gave. It is not kept if it has
-    /// another number of rows than it had.
-    pub fn make(&mut self, id: i64, before: &Table, edit: &Edit) -> Result<()> {
+    /// Rebuilds the snapshot `id` by applying an edit to the main of `before`, which comes from
+    /// [`Rebuilder::earlier_version`]. The result is not kept if it has another number of rows than
+    /// the original.
+    pub fn rebuild(&mut self, id: i64, before: &Table, edit: &Edit) -> Result<()> {
         let original = self.recorded.metadata.snapshot_by_id(id);
-        // One that has expired only leads to the next, so any sequence number will do that is not above that one's.
-        let parent = before.metadata.current_snapshot().map_or(1, |parent| parent.sequence_number());
-        let sequence = original.map_or(parent, |original| original.sequence_number());
-        let prepared = before.prepare_as((id, sequence), before.main(), self.folder, edit, &[])?;
-        self.files.extend(prepared.files.iter().chain(&edit.written).cloned());
-        let made = prepared.snapshot;
+        let sequence = match original {
+            Some(original) => original.sequence_number(),
+            // A snapshot that has expired only leads to the next, so any number will do that is not
+            // above that one's.
+            None => before
+                .metadata
+                .current_snapshot()
+                .map_or(1, |parent| parent.sequence_number()),
+        };
+
+        let identity = SnapshotIdentity {
+            id,
+            parent: before.main(),
+            sequence,
+        };
+        let prepared = before.prepare_as(identity, self.folder, edit, &[])?;
+        self.new_files
+            .extend(prepared.files.iter().chain(&edit.written).cloned());
+        let rebuilt = prepared.snapshot;
         let Some(original) = original else {
-            self.snapshots.insert(id, made);
+            self.snapshots.insert(id, rebuilt);
             return Ok(());
         };
+
         let mut summary = original.summary().additional_properties.clone();
-        let rows = made.summary().additional_properties.get("total-records");
-        if summary.get("total-records") == rows {
-            let counts = made.summary().additional_properties.iter().filter(|(key, _)| !key.starts_with("icelock."));
-            summary.extend(counts.map(|(key, count)| (key.clone(), count.clone())));
-            self.snapshots.insert(id, altered(original, (sequence, original.timestamp_ms()), &made, summary));
+        let rebuilt_summary = &rebuilt.summary().additional_properties;
+        if summary.get(TOTAL_RECORDS) != rebuilt_summary.get(TOTAL_RECORDS) {
+            return Ok(());
         }
+
+        // The snapshot gets the new counts, and keeps what icelock said about the original.
+        let counts = rebuilt_summary
+            .iter()
+            .filter(|(key, _)| !key.starts_with("icelock."));
+        summary.extend(counts.map(|(key, count)| (key.clone(), count.clone())));
+        let snapshot = copy_snapshot(
+            original,
+            sequence,
+            original.timestamp_ms(),
+            rebuilt.manifest_list(),
+            summary,
+        );
+        self.snapshots.insert(id, snapshot);
         Ok(())
     }
 
-    /// Whether a snapshot that was made again has the very rows that are left of its original.
-    pub fn agrees_with_what_is_left(&self, id: i64) -> Result<bool> {
-        let mut ids = RowIds::default();
-        let mut left = Tally::default();
-        for file in self.files_left(id)? {
+    /// Returns whether a rebuilt snapshot has every row that is left of its original, with the very
+    /// same values.
+    pub fn matches_surviving_rows(&self, id: i64) -> Result<bool> {
+        let mut surviving_ids = RowIds::default();
+        let mut surviving = Tally::default();
+        for file in self.surviving_files(id)? {
             self.recorded.read(&file, |batch| {
-                ids.add(batch);
-                tally(&mut left, batch, |_| true)
+                surviving_ids.add(batch);
+                tally_rows(&mut surviving, batch, |_| true)
             })?;
         }
-        let table = self.bare.with_snapshots(self.snapshots.get(&id))?;
-        let mut made = Tally::default();
+
+        let table = self.empty.with_snapshots(self.snapshots.get(&id))?;
+        let mut rebuilt = Tally::default();
         for file in table.live_files(Some(id))? {
             table.read(&file, |batch| {
-                let is_left = ids.contains_each(batch);
-                tally(&mut made, batch, |row| is_left[row])
+                let has_survived = surviving_ids.contains_each(batch);
+                tally_rows(&mut rebuilt, batch, |row| has_survived[row])
             })?;
         }
-        Ok(made == left)
+        Ok(rebuilt == surviving)
     }
 
+    /// Drops a rebuilt snapshot, which then counts as damaged again.
     pub fn forget(&mut self, snapshot: i64) {
         self.snapshots.remove(&snapshot);
     }
 
-    /// How many rows a snapshot has in the files that are `gone` for good. `None` if it has lost metadata too.
-    pub fn rows_lost(&self, id: i64, gone: &Lacking) -> Result<Option<u64>> {
-        if self.absent.get(&id).into_iter().flatten().any(|name| !name.starts_with("data/")) {
+    /// Returns how many rows a snapshot has in the files that are `gone` for good, or `None` if the
+    /// snapshot has lost metadata too.
+    pub fn rows_lost(&self, id: i64, gone: &MissingFiles) -> Result<Option<u64>> {
+        let has_lost_metadata = self
+            .absent
+            .get(&id)
+            .is_some_and(|names| names.iter().any(|name| !name.starts_with("data/")));
+        if has_lost_metadata {
             return Ok(None);
         }
-        let is_gone =
-            |file: &&Stored| gone.get(&id).is_some_and(|names| names.contains(&self.recorded.file_name(file)));
-        Ok(Some(self.files_lost(id)?.iter().filter(is_gone).map(Stored::rows).sum()))
+
+        let mut rows = 0;
+        for file in self.absent_files(id)? {
+            if gone
+                .get(&id)
+                .is_some_and(|names| names.contains(&self.recorded.file_name(&file)))
+            {
+                rows += file.rows();
+            }
+        }
+        Ok(Some(rows))
     }
 
-    /// Snapshots that could not be made again are dropped. For those among them that are `needed`, what is left of
-    /// them takes their place. The one that is `left` stays as it is.
-    pub fn finish(mut self, needed: &BTreeSet<i64>, left: Option<i64>) -> Result<Rebuilt> {
-        self.snapshots.retain(|id, _| self.recorded.has_snapshot(*id));
-        let mut damaged = &self.recorded.snapshot_ids() - &BTreeSet::from_iter(self.snapshots.keys().copied());
-        let originals = self.recorded.metadata.snapshots().filter(|snapshot| damaged.contains(&snapshot.snapshot_id()));
-        let mut table = self.recorded.with_snapshots(self.snapshots.values().chain(originals.map(AsRef::as_ref)))?;
-        damaged.retain(|id| Some(*id) != left);
+    /// Returns the repaired table, without the snapshots that could not be rebuilt. Each of those
+    /// that is `needed` is replaced by what is left of it. The snapshot `left_alone` stays as it
+    /// is, even if it is damaged.
+    pub fn finish(mut self, needed: &BTreeSet<i64>, left_alone: Option<i64>) -> Result<Rebuilt> {
+        // Snapshots that have expired were rebuilt only to reach later ones.
+        self.snapshots
+            .retain(|id, _| self.recorded.has_snapshot(*id));
+        let mut damaged = self.recorded.snapshot_ids();
+        damaged.retain(|id| !self.snapshots.contains_key(id));
+        let originals = self
+            .recorded
+            .metadata
+            .snapshots()
+            .filter(|snapshot| damaged.contains(&snapshot.snapshot_id()));
+        let mut table = self
+            .recorded
+            .with_snapshots(self.snapshots.values().chain(originals.map(AsRef::as_ref)))?;
+
+        damaged.retain(|id| Some(*id) != left_alone);
         let mut replaced = Vec::new();
         for &old in needed.intersection(&damaged) {
-            let edit = Edit { removed: self.files_lost(old)?, ..Edit::default() };
-            let (step, new) = table.stand_in(old, self.folder, &edit)?;
-            table = table.apply(step.updates)?;
-            self.files.extend(step.files);
+            let edit = Edit {
+                removed: self.absent_files(old)?,
+                ..Edit::default()
+            };
+            let (replacement, new) = table.replace_snapshot(old, self.folder, &edit)?;
+            table = table.apply(replacement.updates)?;
+            self.new_files.extend(replacement.files);
             replaced.push([old, new]);
         }
-        let table = table.without(&damaged)?;
-        let read =
-            table.reachable(table.history().iter().map(|snapshot| snapshot.id).filter(|id| Some(*id) != left), Err)?;
-        self.files.retain(|file| read.contains(&file.name));
-        Ok(Rebuilt { table, step: TableChange { files: self.files, ..TableChange::default() }, replaced })
+        let table = table.without_snapshots(&damaged)?;
+
+        let history = table.history();
+        let readable = history
+            .iter()
+            .map(|snapshot| snapshot.id)
+            .filter(|id| Some(*id) != left_alone);
+        let reachable = table.reachable_files(readable, Err)?;
+        self.new_files.retain(|file| reachable.contains(&file.name));
+        Ok(Rebuilt {
+            table,
+            change: TableChange {
+                files: self.new_files,
+                ..TableChange::default()
+            },
+            replaced,
+        })
     }
 
-    fn files_lost(&self, id: i64) -> Result<Vec<Stored>> {
+    /// Returns a snapshot's data files that are missing or altered. Its metadata must be intact.
+    fn absent_files(&self, id: i64) -> Result<Vec<StoredFile>> {
         let mut files = self.recorded.live_files(Some(id))?;
         files.retain(|file| self.is_absent(id, file.uri()));
         Ok(files)
     }
 
-    fn files_left(&self, id: i64) -> Result<Vec<Stored>> {
+    /// Returns a snapshot's data files that are intact, and that its intact metadata still leads
+    /// to.
+    fn surviving_files(&self, id: i64) -> Result<Vec<StoredFile>> {
+        if self.is_absent(id, self.recorded.snapshot(id)?.manifest_list()) {
+            return Ok(Vec::new());
+        }
+
         let mut files = Vec::new();
-        if !self.is_absent(id, self.recorded.snapshot(id)?.manifest_list()) {
-            for listed in self.recorded.manifests(Some(id))? {
-                if !self.is_absent(id, &listed.manifest_path) {
-                    files.extend(self.recorded.entries(&listed)?);
-                }
+        for manifest in self.recorded.manifests(Some(id))? {
+            if !self.is_absent(id, &manifest.manifest_path) {
+                files.extend(self.recorded.entries(&manifest)?);
             }
         }
         files.retain(|file| !self.is_absent(id, file.uri()));
@@ -175,25 +276,53 @@ impl<'a> Rebuilder<'a> {
     }
 
     fn is_absent(&self, id: i64, uri: &str) -> bool {
-        self.absent.get(&id).is_some_and(|names| names.contains(&self.recorded.name_of(uri)))
+        self.absent
+            .get(&id)
+            .is_some_and(|names| names.contains(&self.recorded.relative_name(uri)))
     }
 
-    /// The ledger has only a digest of the schema and the partition spec of each time, so the known ones are tried.
-    fn ids_of(&self, shape: Digest, labels: &BTreeSet<String>) -> Option<[i32; 2]> {
-        // Each id that can have been in use, with each that can have been the newest then.
-        let pairs = |ids: Vec<i32>| {
-            let all = ids.iter().flat_map(|newest| ids.iter().map(move |id| (*id, *newest)));
-            let mut pairs = Vec::from_iter(all.filter(|(id, newest)| id <= newest));
-            pairs.sort_by_key(|(id, newest)| newest - id);
-            pairs
-        };
-        let metadata = &self.bare.metadata;
-        let specs = pairs(metadata.partition_specs_iter().map(|spec| spec.spec_id()).collect());
-        for (schema, newest_schema) in pairs(metadata.schemas_iter().map(|schema| schema.schema_id()).collect()) {
-            for &(spec, newest_spec) in &specs {
-                let fits = |label| self.bare.shape_when(label, [schema, spec], [newest_schema, newest_spec]) == shape;
-                if labels.iter().map(String::as_str).any(fits) {
-                    return Some([schema, spec]);
+    /// Returns the table's properties, with each classified column also marked under the name that
+    /// it has in an earlier schema. A classified column must get no bounds, under whatever name.
+    fn properties_under_schema(&self, schema_id: i32) -> HashMap<String, String> {
+        let metadata = &self.empty.metadata;
+        let mut properties = metadata.properties().clone();
+        for (column, label) in self.empty.classified() {
+            if let Some(field_id) = metadata.current_schema().field_id_by_name(&column)
+                && let Some(schema) = metadata.schema_by_id(schema_id)
+                && let Some(earlier_name) = schema.name_by_field_id(field_id)
+            {
+                properties.insert(classification_property(earlier_name), label);
+            }
+        }
+        properties
+    }
+
+    /// Finds the schema and the partition spec that were in use when the table had this shape. The
+    /// ledger has only the shape's digest, so the known ones are tried.
+    fn find_layout_ids(&self, shape: Digest, labels: &BTreeSet<String>) -> Option<LayoutIds> {
+        let metadata = &self.empty.metadata;
+        let schema_ids: Vec<i32> = metadata
+            .schemas_iter()
+            .map(|schema| schema.schema_id())
+            .collect();
+        let spec_ids: Vec<i32> = metadata
+            .partition_specs_iter()
+            .map(|spec| spec.spec_id())
+            .collect();
+        let spec_pairs = current_and_newest_pairs(&spec_ids);
+
+        for (schema, newest_schema) in current_and_newest_pairs(&schema_ids) {
+            for &(spec, newest_spec) in &spec_pairs {
+                let current = LayoutIds { schema, spec };
+                let newest = LayoutIds {
+                    schema: newest_schema,
+                    spec: newest_spec,
+                };
+                if labels
+                    .iter()
+                    .any(|label| self.empty.shape_when(label, current, newest) == shape)
+                {
+                    return Some(current);
                 }
             }
         }
@@ -202,44 +331,85 @@ impl<'a> Rebuilder<'a> {
 }
 
 impl Table {
-    /// What columns of an `earlier` version are called in this one.
-    pub fn names_of(&self, columns: &[String], earlier: &Self) -> Result<Vec<String>> {
-        let name_of = |column: &String| {
-            let id = earlier.metadata.current_schema().field_id_by_name(column);
-            let name = id.and_then(|id| self.metadata.current_schema().name_by_field_id(id));
-            name.map(str::to_owned).ok_or_else(|| Error::refused(format!("{} has no column {column}", self.name)))
-        };
-        columns.iter().map(name_of).collect()
+    /// Returns the names that columns of an `earlier` version have in this one. Fails if one of
+    /// them is gone.
+    pub fn current_column_names(&self, columns: &[String], earlier: &Self) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for column in columns {
+            let field_id = earlier.metadata.current_schema().field_id_by_name(column);
+            let Some(name) =
+                field_id.and_then(|id| self.metadata.current_schema().name_by_field_id(id))
+            else {
+                return Err(Error::refused(format!(
+                    "{} has no column {column}",
+                    self.name
+                )));
+            };
+            names.push(name.to_owned());
+        }
+        Ok(names)
     }
 }
 
-/// The same snapshot with a later sequence number and time. Its summary keeps the time that it had.
-pub(crate) fn added_again(snapshot: &Snapshot, sequence: i64, time_ms: i64) -> Snapshot {
+/// Returns the same snapshot with a later sequence number and time. Its summary keeps the time that
+/// it had.
+pub(crate) fn renumber_snapshot(snapshot: &Snapshot, sequence: i64, time_ms: i64) -> Snapshot {
     let mut summary = snapshot.summary().additional_properties.clone();
-    summary.insert(AS_OF.to_owned(), time_of(snapshot).to_string());
-    altered(snapshot, (sequence, time_ms), snapshot, summary)
+    summary.insert(AS_OF.to_owned(), effective_time_ms(snapshot).to_string());
+    copy_snapshot(
+        snapshot,
+        sequence,
+        time_ms,
+        snapshot.manifest_list(),
+        summary,
+    )
 }
 
-fn altered(
+/// Returns a snapshot that has the id, the parent, the operation and the schema of `original`.
+fn copy_snapshot(
     original: &Snapshot,
-    (sequence, time_ms): (i64, i64),
-    files: &Snapshot,
-    additional_properties: HashMap<String, String>,
+    sequence: i64,
+    time_ms: i64,
+    manifest_list: &str,
+    summary: HashMap<String, String>,
 ) -> Snapshot {
     Snapshot::builder()
         .with_snapshot_id(original.snapshot_id())
         .with_parent_snapshot_id(original.parent_snapshot_id())
         .with_sequence_number(sequence)
         .with_timestamp_ms(time_ms)
-        .with_manifest_list(files.manifest_list())
-        .with_summary(Summary { operation: original.summary().operation.clone(), additional_properties })
+        .with_manifest_list(manifest_list)
+        .with_summary(Summary {
+            operation: original.summary().operation.clone(),
+            additional_properties: summary,
+        })
         .schema_id_opt(original.schema_id())
         .build()
 }
 
-fn tally(tally: &mut Tally, batch: &RecordBatch, counts: impl Fn(usize) -> bool) -> Result<()> {
+/// Pairs each id that can have been in use with each id that can have been the newest at that time.
+/// The pairs in which the two are closest come first.
+fn current_and_newest_pairs(ids: &[i32]) -> Vec<(i32, i32)> {
+    let mut pairs = Vec::new();
+    for &newest in ids {
+        for &current in ids {
+            if current <= newest {
+                pairs.push((current, newest));
+            }
+        }
+    }
+    pairs.sort_by_key(|(current, newest)| newest - current);
+    pairs
+}
+
+/// Adds the rows of a batch to a tally, if `is_included` accepts their index.
+fn tally_rows(
+    tally: &mut Tally,
+    batch: &RecordBatch,
+    is_included: impl Fn(usize) -> bool,
+) -> Result<()> {
     for (row, hash) in row_hashes(batch.columns())?.into_iter().enumerate() {
-        if counts(row) {
+        if is_included(row) {
             tally.add(hash);
         }
     }

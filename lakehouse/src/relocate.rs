@@ -1,121 +1,31 @@
-//! Writing a table's history out in another place. A restore and a transfer both go through here.
+//! Writes a table's history out in another location. A restore and a transfer both go through here.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use iceberg::spec::{MAIN_BRANCH, Operation};
+use iceberg::spec::{ManifestFile, Operation};
 use icelock_base::{Check, Context, Error, FileDigest, Finding, Monitor, Result};
 use icelock_ledger::{Approved, Entry, Event, Ledger, Staging, new_folder, write_id};
 use icelock_site::TableName;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::commit::Attempt;
-use crate::history::{Group, Past};
-use crate::manifests::Draft;
-use crate::snapshot::{AS_OF, STAGED, sizes, summary};
+use crate::history::{HistoryManifest, HistoryScope, HistorySnapshot};
+use crate::manifests::{AddedBy, DraftFiles};
+use crate::properties::LOG_KEEPER;
+use crate::snapshot::{AS_OF, STAGED, SnapshotIdentity, Totals, summary_counts};
 use crate::table::location_of;
 use crate::versions::snapshot_json;
-use crate::{Design, History, Lakehouse, Stored, Table, TableChange, TableTransaction, Written};
-
-impl Table {
-    /// This table's columns and properties, with that history. `files` has, for each file of the history, those
-    /// that hold its rows here.
-    fn relocate(&self, history: &History, files: &[Vec<Stored>], folder: &str) -> Result<(Self, Vec<FileDigest>)> {
-        let (mut draft, mut manifests, mut snapshots) = (Draft { folder, files: Vec::new() }, Vec::new(), Vec::new());
-        for Group { since: (snapshot, sequence), files: members } in &history.manifests {
-            let members = members.iter().flat_map(|(place, since)| {
-                files[*place].iter().map(|file| Stored { since: Some(*since), ..file.clone() })
-            });
-            let mut written = self.write_manifests(&mut draft, *snapshot, &Vec::from_iter(members))?;
-            written.iter_mut().for_each(|listed| listed.sequence_number = *sequence);
-            manifests.push(written);
-        }
-        for past in &history.snapshots {
-            let mut listed = self.write_deletions(&mut draft, past.id, &removed_by(past, history, files))?;
-            listed.extend(past.manifests.iter().flat_map(|place| manifests[*place].clone()));
-            let list = self.write_list(&mut draft, (past.id, past.parent, past.sequence), listed)?;
-            let mut snapshot = json!({
-                "snapshot-id": past.id, "sequence-number": past.sequence, "timestamp-ms": past.time_ms, "summary": past.summary,
-                "manifest-list": self.uri(&list.name), "schema-id": past.schema.unwrap_or(self.metadata.current_schema_id()),
-            });
-            past.parent.into_iter().for_each(|parent| snapshot["parent-snapshot-id"] = json!(parent));
-            snapshots.push(snapshot);
-        }
-        let last_sequence =
-            history.snapshots.iter().map(|past| past.sequence).fold(self.metadata.last_sequence_number(), i64::max);
-        let table = self.edited([
-            ("snapshots", json!(snapshots)),
-            ("refs", json!(history.refs)),
-            ("snapshot-log", json!(history.log)),
-            ("current-snapshot-id", json!(history.refs.get(MAIN_BRANCH).map(|main| main.snapshot_id))),
-            ("last-sequence-number", json!(last_sequence)),
-        ])?;
-        Ok((table, draft.files))
-    }
-
-    /// For a table that is in no catalog. `history` must have passed [`History::flaw`] for these files.
-    pub fn stage_whole(&self, history: &History, folder: &str, written: Vec<Written>) -> Result<(Self, Staging)> {
-        let (files, digests): (Vec<_>, Vec<_>) =
-            written.into_iter().map(|written| (written.files, written.digests)).unzip();
-        let removals = Vec::from_iter(history.snapshots.iter().map(|past| sizes(&removed_by(past, history, &files))));
-        let mut history = history.clone();
-        for (past, removed) in history.snapshots.iter_mut().zip(removals) {
-            let members = || past.manifests.iter().flat_map(|place| &history.manifests[*place].files);
-            let [added, all] = [true, false].map(|only_new| {
-                sizes(
-                    members().filter(|(_, (by, _))| !only_new || *by == past.id).flat_map(|(place, _)| &files[*place]),
-                )
-            });
-            let mut counts = summary(std::array::from_fn(|at| all[at] - added[at] + removed[at]), added, removed);
-            counts.extend(past.summary.additional_properties.remove_entry(AS_OF));
-            (past.summary.additional_properties, past.schema) = (counts, None);
-        }
-        let (table, mut other_files) = self.relocate(&history, &files, folder)?;
-        let main = table.main_info().ok_or_else(|| Error::fault("the table has no main"))?;
-        let manifest_list =
-            other_files.iter().position(|file| file.name == main.manifest_list).map(|at| other_files.remove(at));
-        let (name, metadata) = (
-            format!("metadata/{}.metadata.json", write_id(folder)),
-            serde_json::to_vec(&*table.metadata).or_fault("cannot encode a table's metadata")?,
-        );
-        table.files.write(&name, &metadata)?;
-        let staging = Staging {
-            branch: None,
-            snapshot: main.id,
-            base: None,
-            folder: folder.to_owned(),
-            shape: table.shape(),
-            manifest_list: manifest_list.ok_or_else(|| Error::fault("main has no manifest list"))?,
-            manifest: FileDigest::of(name, &metadata),
-            data_files: digests.concat(),
-            other_files,
-        };
-        Ok((table, staging))
-    }
-}
-
-/// The files that a snapshot lists as deleted. A history holds only live files, so they are found from its parent's.
-fn removed_by(past: &Past, history: &History, files: &[Vec<Stored>]) -> Vec<Stored> {
-    let removes_rows = matches!(past.summary.operation, Operation::Delete | Operation::Overwrite);
-    if !removes_rows || past.summary.additional_properties.contains_key(STAGED) {
-        return Vec::new();
-    }
-    let Some(parent) = history.snapshots.iter().find(|other| Some(other.id) == past.parent) else { return Vec::new() };
-    let own = past.manifests.iter().flat_map(|place| &history.manifests[*place].files);
-    let kept = HashSet::<usize>::from_iter(own.map(|(place, _)| *place));
-    let mut removed = Vec::new();
-    for (place, since) in parent.manifests.iter().flat_map(|place| &history.manifests[*place].files) {
-        if !kept.contains(place) {
-            removed.extend(files[*place].iter().map(|file| Stored { since: Some(*since), ..file.clone() }));
-        }
-    }
-    removed
-}
+use crate::{
+    Design, History, Lakehouse, StoredFile, Table, TableChange, TableTransaction, Written,
+};
 
 impl Lakehouse {
-    /// Writes the metadata of a table whose files were copied into the warehouse, unless that is done.
-    /// `None` for one that is not ours. With `accepts_damage`, a snapshot whose metadata is damaged is taken as it is,
-    /// for a repair to see to.
-    pub fn adopt<'a>(
+    /// Writes new metadata for a table whose files were copied into the warehouse, unless that has
+    /// been done. Returns the table transaction, or `None` if the table is not ours.
+    ///
+    /// With `accepts_damage`, a snapshot whose metadata is damaged is taken over as it is, and is
+    /// left for a repair.
+    pub fn adopt_copied_table<'a>(
         &'a self,
         name: &TableName,
         ledger: &'a Ledger,
@@ -123,40 +33,31 @@ impl Lakehouse {
         accepts_damage: bool,
     ) -> Result<Option<TableTransaction<'a>>> {
         let load = || Ok(self.find_copied(name)?.filter(Table::is_ours));
-        let Some(mut turn) = self.begin_with(name, ledger, monitor, load)? else { return Ok(None) };
+        let Some(mut transaction) = self.begin_with(name, ledger, monitor, load)? else {
+            return Ok(None);
+        };
         let location = location_of(&self.files_of(name))?;
-        if turn.table.location() == location {
-            return Ok(Some(turn));
+        if transaction.table.location() == location {
+            return Ok(Some(transaction));
         }
-        if let Some(last) = &mut turn.last {
-            // A backup leaves out foreign snapshots that version 0.1.0 committed on top of. The audit checks the rest.
+
+        if let Some(last) = &mut transaction.last {
+            // A backup leaves out foreign snapshots that version 0.1.0 committed on top of, so the
+            // set of snapshots is not compared here. The audit checks the rest.
             last.snapshots = None;
         }
-        turn.require_accounted()?;
-        let damaged = if accepts_damage { turn.unreadable_snapshots()? } else { BTreeSet::new() };
-        let (history, files, read) = turn.table.without(&damaged)?.outline(false)?;
-        turn.require_sound(&read)?;
-        let here = turn.table.edited([("location", json!(location)), ("metadata-log", json!([]))])?;
-        let files = files
-            .iter()
-            .map(|file| Ok(vec![file.moved_to(here.uri(&turn.table.file_name(file)))?]))
-            .collect::<Result<Vec<_>>>()?;
-        let (mut after, files) = here.relocate(&history, &files, &new_folder("relocated"))?;
-        if !damaged.is_empty() {
-            let mut snapshots =
-                after.metadata.snapshots().map(|made| snapshot_json(made)).collect::<Result<Vec<_>>>()?;
-            for id in damaged {
-                let old = turn.table.snapshot(id)?;
-                let list = here.uri(&turn.table.name_of(old.manifest_list()));
-                snapshots.push_mut(snapshot_json(old)?)["manifest-list"] = list.into();
-            }
-            after = here.edited([("snapshots", snapshots.into())])?;
-        }
-        let step = TableChange { files, ..TableChange::default().recorded_as([Entry::new(Event::Relocated)]) };
-        turn.put(after, step).map(|()| Some(turn))
+        transaction.require_as_recorded()?;
+
+        let damaged = if accepts_damage {
+            transaction.unreadable_snapshots()?
+        } else {
+            BTreeSet::new()
+        };
+        transaction.move_to(&location, &damaged)?;
+        Ok(Some(transaction))
     }
 
-    /// The turn on a table that may not be in the catalog yet.
+    /// Begins a table transaction on a table that may not be in the catalog yet.
     pub fn begin_or_draft<'a>(
         &'a self,
         name: &TableName,
@@ -164,79 +65,368 @@ impl Lakehouse {
         ledger: &'a Ledger,
         monitor: &'a Monitor,
     ) -> Result<TableTransaction<'a>> {
-        let turn = self.begin_with(name, ledger, monitor, || self.find_or_draft(name, design).map(Some))?;
-        turn.ok_or_else(|| Error::fault(format!("cannot lay out {name}")))
+        let transaction = self.begin_with(name, ledger, monitor, || {
+            self.find_or_draft(name, design).map(Some)
+        })?;
+        transaction.ok_or_else(|| Error::fault(format!("cannot lay out {name}")))
     }
 }
 
 impl TableTransaction<'_> {
-    /// Puts an approved transfer of a whole table into the catalog. If it cannot, it returns the findings that say why.
-    pub fn publish_whole(&mut self, approved: &Approved, monitor: &Monitor) -> Result<Vec<Finding>> {
+    /// Puts an approved transfer of a whole table into the catalog. If it cannot, it returns the
+    /// findings that say why.
+    pub fn publish_whole(
+        &mut self,
+        approved: &Approved,
+        monitor: &Monitor,
+    ) -> Result<Vec<Finding>> {
         let Some(staging) = approved.dossier().staging() else {
-            return Err(Error::fault(format!("{} has nothing staged", approved.request().id)));
+            return Err(Error::fault(format!(
+                "{} has nothing staged",
+                approved.request().id
+            )));
         };
         let entry = Entry::about(approved.request(), Event::Published);
 
-        let mut findings = self.table.file_damage(
+        let staged_bytes = staging.files().map(|file| file.bytes).sum();
+        let mut findings = self.table.check_staged_files(
             staging,
-            &monitor.task("verifying staged files", staging.files().map(|file| file.bytes).sum()),
+            &monitor.task("verifying staged files", staged_bytes),
         )?;
-        findings.extend(self.table.objection_to_transfer());
+        findings.extend(self.table.check_can_receive_transfer());
         if !findings.is_empty() {
             return Ok(findings);
         }
-        let mut after = self.table.version(&self.table.read_exactly(&staging.manifest)?, None)?;
-        let mut files = Vec::new();
-        // The site was restored to another place since.
-        if after.location() != self.table.location() {
-            let staged = after;
-            let (history, stored, _) = staged.outline(false)?;
-            let stored = stored
-                .iter()
-                .map(|file| Ok(vec![file.moved_to(self.table.uri(&staged.file_name(file)))?]))
-                .collect::<Result<Vec<_>>>()?;
-            (after, files) = staged.edited([("location", json!(self.table.location()))])?.relocate(
-                &history,
-                &stored,
-                &new_folder("relocated"),
-            )?;
-        }
-        self.put(after, TableChange { files, ..TableChange::default().recorded_as([entry]) }).map(|()| findings)
-    }
 
-    /// Those whose manifest list or manifests are not as the ledger has them.
-    fn unreadable_snapshots(&self) -> Result<BTreeSet<i64>> {
-        let lacking = self.table.walk(self.table.snapshot_ids(), |name| {
-            let is_sound = name.starts_with("data/") || self.require_sound(&[name.to_owned()].into()).is_ok();
-            Ok(is_sound.then(|| self.table.files.clone()))
-        })?;
-        Ok(lacking.into_keys().collect())
-    }
+        let staged = self
+            .table
+            .parse_version(&self.table.read_verified(&staging.manifest)?, None)?;
+        let (after, files) = if staged.location() == self.table.location() {
+            (staged, Vec::new())
+        } else {
+            // The site has been restored to another place since the table was staged.
+            let source = staged.read_history(HistoryScope::Complete)?;
+            let data_files = staged.files_moved_to(&source.data_files, &self.table)?;
+            let moved =
+                staged.with_metadata_fields([("location", json!(self.table.location()))])?;
+            moved.write_history(&source.history, &data_files, &new_folder("relocated"))?
+        };
 
-    fn put(&mut self, after: Table, step: TableChange) -> Result<()> {
-        match self.install(after, step)? {
-            Attempt::Done(()) => Ok(()),
-            Attempt::Conflict => {
-                Err(Error::fault(format!("{} changed meanwhile", self.table.name)).hint("run the command again"))
+        self.install_once(
+            after,
+            TableChange {
+                files,
+                ..TableChange::default()
             }
+            .recorded_as([entry]),
+        )?;
+        Ok(Vec::new())
+    }
+
+    /// Commits metadata that names the table's files under a new location. The metadata of the
+    /// `damaged` snapshots is neither read nor written again.
+    fn move_to(&mut self, location: &str, damaged: &BTreeSet<i64>) -> Result<()> {
+        let source = self
+            .table
+            .without_snapshots(damaged)?
+            .read_history(HistoryScope::Complete)?;
+        self.verify_files(&source.metadata_files)?;
+
+        let moved = self
+            .table
+            .with_metadata_fields([("location", json!(location)), ("metadata-log", json!([]))])?;
+        let data_files = self.table.files_moved_to(&source.data_files, &moved)?;
+        let (mut after, files) =
+            moved.write_history(&source.history, &data_files, &new_folder("relocated"))?;
+
+        if !damaged.is_empty() {
+            let mut snapshots = Vec::new();
+            for snapshot in after.metadata.snapshots() {
+                snapshots.push(snapshot_json(snapshot)?);
+            }
+            for id in damaged {
+                let original = self.table.snapshot(*id)?;
+                let mut snapshot = snapshot_json(original)?;
+                snapshot["manifest-list"] = moved
+                    .uri(&self.table.relative_name(original.manifest_list()))
+                    .into();
+                snapshots.push(snapshot);
+            }
+            after = moved.with_metadata_fields([("snapshots", Value::Array(snapshots))])?;
+        }
+
+        let change = TableChange {
+            files,
+            ..TableChange::default()
+        };
+        self.install_once(after, change.recorded_as([Entry::new(Event::Relocated)]))
+    }
+
+    /// Returns the snapshots whose manifest list or manifests are not as the ledger recorded them.
+    fn unreadable_snapshots(&self) -> Result<BTreeSet<i64>> {
+        let missing = self.table.walk_files(self.table.snapshot_ids(), |name| {
+            let is_usable = name.starts_with("data/")
+                || self
+                    .verify_files(&BTreeSet::from([name.to_owned()]))
+                    .is_ok();
+            if is_usable {
+                Ok(Some(self.table.files.clone()))
+            } else {
+                Ok(None)
+            }
+        })?;
+        Ok(missing.into_keys().collect())
+    }
+
+    /// Commits and records `after`. A conflict is an error here, and is not retried.
+    fn install_once(&mut self, after: Table, change: TableChange) -> Result<()> {
+        match self.install(after, change)? {
+            Attempt::Done(()) => Ok(()),
+            Attempt::Conflict => Err(Error::fault(format!(
+                "{} changed meanwhile",
+                self.table.name
+            ))
+            .hint("run the command again")),
         }
     }
 }
 
 impl Table {
-    pub fn objection_to_transfer(&self) -> Option<Finding> {
-        if self.property(crate::properties::LOG_KEEPER).is_some() && self.is_unused() && self.pointer.is_some() {
-            let finding = Finding::error(
-                Check::Contract,
-                "it is a whole table, and a REST catalog cannot take in a table's past",
-            );
-            return Some(
-                finding.hint("have its rows sent as an ordinary delivery, or receive it at a site with an SQL catalog"),
-            );
+    /// Stages a transferred table, which is in no catalog until it is approved. `written` has, for
+    /// each data file of the history, the files that hold its rows here. The history must have
+    /// passed [`History::find_problem`] for them.
+    pub fn stage_whole(
+        &self,
+        history: &History,
+        folder: &str,
+        written: Vec<Written>,
+    ) -> Result<(Self, Staging)> {
+        let mut files = Vec::new();
+        let mut data_files = Vec::new();
+        for copy in written {
+            files.push(copy.files);
+            data_files.extend(copy.digests);
         }
-        (!self.is_unused()).then(|| {
-            Finding::error(Check::Contract, format!("it is a whole table, and {} is already in use", self.name))
-                .hint("give its feed a new table, and have it sent again")
-        })
+
+        // The sender's counts and schema ids do not apply to the files that were written here.
+        let mut local_history = history.clone();
+        for snapshot in &mut local_history.snapshots {
+            snapshot.summary.additional_properties = recount_summary(snapshot, history, &files);
+            snapshot.schema = None;
+        }
+        let (table, mut other_files) = self.write_history(&local_history, &files, folder)?;
+        let main = table
+            .main_info()
+            .ok_or_else(|| Error::fault("the table has no main"))?;
+
+        let metadata_name = format!("metadata/{}.metadata.json", write_id(folder));
+        let metadata =
+            serde_json::to_vec(&*table.metadata).or_fault("cannot encode a table's metadata")?;
+        table.files.write(&metadata_name, &metadata)?;
+
+        let Some(position) = other_files
+            .iter()
+            .position(|file| file.name == main.manifest_list)
+        else {
+            return Err(Error::fault("main has no manifest list"));
+        };
+        let manifest_list = other_files.remove(position);
+        let staging = Staging {
+            branch: None,
+            snapshot: main.id,
+            base: None,
+            folder: folder.to_owned(),
+            shape: table.shape(),
+            manifest_list,
+            manifest: FileDigest::of(metadata_name, &metadata),
+            data_files,
+            other_files,
+        };
+        Ok((table, staging))
     }
+
+    /// Returns the finding that says why this table cannot receive a transfer, if there is a
+    /// reason.
+    pub fn check_can_receive_transfer(&self) -> Option<Finding> {
+        if !self.is_unused() {
+            let problem = format!("it is a whole table, and {} is already in use", self.name);
+            let hint = "give its feed a new table, and have it sent again";
+            return Some(Finding::error(Check::Contract, problem).hint(hint));
+        }
+
+        let is_in_rest_catalog = self.property(LOG_KEEPER).is_some() && self.pointer.is_some();
+        if is_in_rest_catalog {
+            let problem = "it is a whole table, and a REST catalog cannot take in a table's past";
+            let hint = "have its rows sent as an ordinary delivery, or receive it at a site \
+                 with an SQL catalog";
+            return Some(Finding::error(Check::Contract, problem).hint(hint));
+        }
+        None
+    }
+
+    /// Returns this table's data files under the location of `destination`, in the form that
+    /// `write_history` takes.
+    fn files_moved_to(
+        &self,
+        files: &[StoredFile],
+        destination: &Self,
+    ) -> Result<Vec<Vec<StoredFile>>> {
+        let mut moved = Vec::new();
+        for file in files {
+            moved.push(vec![file.with_uri(destination.uri(&self.file_name(file)))?]);
+        }
+        Ok(moved)
+    }
+
+    /// Writes a history's manifests and manifest lists into this table's location. `files` has, for
+    /// each data file of the history, the files that hold its rows here.
+    ///
+    /// Returns a table with this one's columns and properties and with that history, and the files
+    /// that were written.
+    fn write_history(
+        &self,
+        history: &History,
+        files: &[Vec<StoredFile>],
+        folder: &str,
+    ) -> Result<(Self, Vec<FileDigest>)> {
+        let mut draft = DraftFiles::new(folder);
+        let mut manifests = Vec::new();
+        for manifest in &history.manifests {
+            manifests.push(self.write_history_manifest(&mut draft, manifest, files)?);
+        }
+
+        let mut snapshots = Vec::new();
+        for snapshot in &history.snapshots {
+            let removed = files_removed_by(snapshot, history, files);
+            let mut listed = self.write_deletions(&mut draft, snapshot.id, &removed)?;
+            for index in &snapshot.manifests {
+                listed.extend_from_slice(&manifests[*index]);
+            }
+            let identity = SnapshotIdentity {
+                id: snapshot.id,
+                parent: snapshot.parent,
+                sequence: snapshot.sequence,
+            };
+            let manifest_list = self.write_manifest_list(&mut draft, identity, listed)?;
+            snapshots.push(self.history_snapshot_json(snapshot, &manifest_list));
+        }
+
+        let sequences = history.snapshots.iter().map(|snapshot| snapshot.sequence);
+        let last_sequence = sequences.fold(self.metadata.last_sequence_number(), i64::max);
+        let table = self.with_metadata_fields([
+            ("snapshots", json!(snapshots)),
+            ("refs", json!(history.refs)),
+            ("snapshot-log", json!(history.log)),
+            ("current-snapshot-id", json!(history.main())),
+            ("last-sequence-number", json!(last_sequence)),
+        ])?;
+        Ok((table, draft.files))
+    }
+
+    /// Writes the manifests that stand for one manifest of a history. There may be several, or
+    /// none.
+    fn write_history_manifest(
+        &self,
+        draft: &mut DraftFiles<'_>,
+        manifest: &HistoryManifest,
+        files: &[Vec<StoredFile>],
+    ) -> Result<Vec<ManifestFile>> {
+        let (snapshot, sequence) = manifest.since;
+        let mut written =
+            self.write_manifests(draft, snapshot, &local_files(&manifest.files, files))?;
+        for new_manifest in &mut written {
+            new_manifest.sequence_number = sequence;
+        }
+        Ok(written)
+    }
+
+    /// Encodes a history's snapshot as it stands in a table's metadata.
+    fn history_snapshot_json(
+        &self,
+        snapshot: &HistorySnapshot,
+        manifest_list: &FileDigest,
+    ) -> Value {
+        let mut encoded = json!({
+            "snapshot-id": snapshot.id,
+            "sequence-number": snapshot.sequence,
+            "timestamp-ms": snapshot.time_ms,
+            "summary": snapshot.summary,
+            "manifest-list": self.uri(&manifest_list.name),
+            "schema-id": snapshot.schema.unwrap_or(self.metadata.current_schema_id()),
+        });
+        if let Some(parent) = snapshot.parent {
+            encoded["parent-snapshot-id"] = json!(parent);
+        }
+        encoded
+    }
+}
+
+/// Returns the files here that stand for some entries of a history, each marked with the snapshot
+/// that added it.
+fn local_files(entries: &[(usize, AddedBy)], files: &[Vec<StoredFile>]) -> Vec<StoredFile> {
+    let mut local = Vec::new();
+    for &(index, snapshot) in entries {
+        for file in &files[index] {
+            local.push(StoredFile {
+                added_by: Some(snapshot),
+                ..file.clone()
+            });
+        }
+    }
+    local
+}
+
+/// Returns the files that a snapshot lists as deleted. A history holds only live files, so they are
+/// found by comparing the snapshot with its parent.
+fn files_removed_by(
+    snapshot: &HistorySnapshot,
+    history: &History,
+    files: &[Vec<StoredFile>],
+) -> Vec<StoredFile> {
+    let removes_rows = matches!(
+        snapshot.summary.operation,
+        Operation::Delete | Operation::Overwrite
+    );
+    if !removes_rows || snapshot.summary.additional_properties.contains_key(STAGED) {
+        return Vec::new();
+    }
+    let Some(parent) = history
+        .snapshots
+        .iter()
+        .find(|other| Some(other.id) == snapshot.parent)
+    else {
+        return Vec::new();
+    };
+
+    let kept: HashSet<usize> = history
+        .files_of(snapshot)
+        .into_iter()
+        .map(|(index, _)| index)
+        .collect();
+    let mut removed = history.files_of(parent);
+    removed.retain(|(index, _)| !kept.contains(index));
+    local_files(&removed, files)
+}
+
+/// Returns a transferred snapshot's summary, with the counts of the files that hold its rows here.
+fn recount_summary(
+    snapshot: &HistorySnapshot,
+    history: &History,
+    files: &[Vec<StoredFile>],
+) -> HashMap<String, String> {
+    let mut total = Totals::default();
+    let mut added = Totals::default();
+    for (index, (adding_snapshot, _)) in history.files_of(snapshot) {
+        total.add_files(&files[index]);
+        if adding_snapshot == snapshot.id {
+            added.add_files(&files[index]);
+        }
+    }
+    let removed = Totals::of(&files_removed_by(snapshot, history, files));
+
+    let mut summary = summary_counts(total, added, removed);
+    if let Some(time) = snapshot.summary.additional_properties.get(AS_OF) {
+        summary.insert(AS_OF.to_owned(), time.clone());
+    }
+    summary
 }

@@ -1,9 +1,10 @@
-//! Sets of rows by their identity, which is `_delivery` and `_record` in whatever file they lie.
+//! Sets of rows by their identity. A row's identity is its `_delivery` and its `_record`, whichever
+//! file it is in.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::datatypes::Int64Type;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -15,30 +16,44 @@ use serde::de::Error as _;
 use serde::ser::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Stored, Table};
+use crate::{StoredFile, Table};
 
-/// For each delivery, its records. No delivery is without any.
+/// A set of rows, as the record numbers of each delivery. A delivery that has no rows in the set
+/// has no entry.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct RowIds(pub BTreeMap<String, RoaringBitmap>);
 
 impl RowIds {
-    /// A row whose identity is null or out of range is left out, so that the set is then smaller than its rows.
+    /// Adds the rows of a batch. A row whose identity is null or out of range is left out, so the
+    /// set is then smaller than the number of rows that were added.
     pub fn add(&mut self, batch: &RecordBatch) {
-        for Run { delivery, records, .. } in runs(batch) {
+        for Run {
+            delivery, records, ..
+        } in runs(batch)
+        {
             let set = self.0.entry(delivery.to_owned()).or_default();
-            for rising in records.chunk_by(|a, b| a.checked_add(1) == Some(*b)) {
-                if let (Ok(first), Ok(last)) = (u32::try_from(rising[0]), u32::try_from(rising[rising.len() - 1])) {
+            for consecutive in records.chunk_by(|a, b| a.checked_add(1) == Some(*b)) {
+                if let Ok(first) = u32::try_from(consecutive[0])
+                    && let Ok(last) = u32::try_from(consecutive[consecutive.len() - 1])
+                {
                     set.insert_range(first..=last);
                 }
             }
         }
     }
 
-    /// For each row, whether it is in the set.
+    /// Returns whether each row of a batch is in the set.
     pub fn contains_each(&self, batch: &RecordBatch) -> Vec<bool> {
         let mut found = vec![false; batch.num_rows()];
-        for Run { delivery, records, rows } in runs(batch) {
-            let Some(set) = self.0.get(delivery) else { continue };
+        for Run {
+            delivery,
+            records,
+            rows,
+        } in runs(batch)
+        {
+            let Some(set) = self.0.get(delivery) else {
+                continue;
+            };
             for (found, record) in found[rows].iter_mut().zip(records) {
                 *found = u32::try_from(*record).is_ok_and(|record| set.contains(record));
             }
@@ -60,21 +75,34 @@ impl RowIds {
         }
     }
 
-    pub fn without(&self, other: &Self) -> Self {
-        self.combined(other, |own, theirs| theirs.map_or_else(|| own.clone(), |theirs| own - theirs))
+    /// Returns the rows of this set that are not in `other`.
+    pub fn difference(&self, other: &Self) -> Self {
+        let mut result = Self::default();
+        for (delivery, records) in &self.0 {
+            let remaining = match other.0.get(delivery) {
+                Some(other_records) => records - other_records,
+                None => records.clone(),
+            };
+            result.insert_unless_empty(delivery, remaining);
+        }
+        result
     }
 
-    pub fn shared_with(&self, other: &Self) -> Self {
-        self.combined(other, |own, theirs| theirs.map(|theirs| own & theirs).unwrap_or_default())
+    /// Returns the rows that are in both sets.
+    pub fn intersection(&self, other: &Self) -> Self {
+        let mut result = Self::default();
+        for (delivery, records) in &self.0 {
+            if let Some(other_records) = other.0.get(delivery) {
+                result.insert_unless_empty(delivery, records & other_records);
+            }
+        }
+        result
     }
 
-    fn combined(
-        &self,
-        other: &Self,
-        combine: impl Fn(&RoaringBitmap, Option<&RoaringBitmap>) -> RoaringBitmap,
-    ) -> Self {
-        let sets = self.0.iter().map(|(delivery, own)| (delivery, combine(own, other.0.get(delivery))));
-        Self(sets.filter(|(_, set)| !set.is_empty()).map(|(delivery, set)| (delivery.clone(), set)).collect())
+    fn insert_unless_empty(&mut self, delivery: &str, records: RoaringBitmap) {
+        if !records.is_empty() {
+            self.0.insert(delivery.to_owned(), records);
+        }
     }
 }
 
@@ -85,7 +113,9 @@ impl Serialize for RowIds {
             let mut records = records.clone();
             records.optimize();
             let mut bytes = Vec::new();
-            records.serialize_into(&mut bytes).map_err(S::Error::custom)?;
+            records
+                .serialize_into(&mut bytes)
+                .map_err(S::Error::custom)?;
             encoded.insert(delivery, BASE64.encode(bytes));
         }
         encoded.serialize(serializer)
@@ -97,7 +127,10 @@ impl<'de> Deserialize<'de> for RowIds {
         let mut ids = Self::default();
         for (delivery, encoded) in BTreeMap::<String, String>::deserialize(deserializer)? {
             let bytes = BASE64.decode(encoded).map_err(D::Error::custom)?;
-            ids.0.insert(delivery, RoaringBitmap::deserialize_from(&bytes[..]).map_err(D::Error::custom)?);
+            ids.0.insert(
+                delivery,
+                RoaringBitmap::deserialize_from(&bytes[..]).map_err(D::Error::custom)?,
+            );
         }
         Ok(ids)
     }
@@ -107,98 +140,178 @@ impl<'de> Deserialize<'de> for RowIds {
 pub(crate) struct Run<'a> {
     pub delivery: &'a str,
     pub records: &'a [i64],
+    /// The rows' positions in the batch.
     pub rows: Range<usize>,
 }
 
-/// There are none if the batch lacks the identity of any row.
+/// Splits a batch into runs of rows from one delivery. There are no runs if any row lacks its
+/// identity.
 pub(crate) fn runs(batch: &RecordBatch) -> Vec<Run<'_>> {
-    let whole = |name| batch.column_by_name(name).filter(|column| column.null_count() == 0);
-    let deliveries = whole(DELIVERY_COLUMN).and_then(|column| column.as_string_opt::<i32>());
-    let records = whole(RECORD_COLUMN).and_then(|column| column.as_primitive_opt::<Int64Type>());
-    let (Some(deliveries), Some(records)) = (deliveries, records) else { return Vec::new() };
-    // Most batches have one delivery, and two comparisons of whole buffers show that.
-    let offsets = deliveries.value_offsets();
-    let text = &deliveries.value_data()[offsets[0] as usize..offsets[offsets.len() - 1] as usize];
-    let width = offsets.get(1).map_or(0, |end| end - offsets[0]);
-    let is_uniform = offsets.windows(2).fold(true, |same, ends| same & (ends[1] - ends[0] == width))
-        && text[width as usize..] == text[..text.len() - width as usize];
+    let deliveries = column_without_nulls(batch, DELIVERY_COLUMN)
+        .and_then(|column| column.as_string_opt::<i32>());
+    let Some(deliveries) = deliveries else {
+        return Vec::new();
+    };
+    let records = column_without_nulls(batch, RECORD_COLUMN)
+        .and_then(|column| column.as_primitive_opt::<Int64Type>());
+    let Some(records) = records else {
+        return Vec::new();
+    };
+
+    // Most batches have only one delivery.
+    let is_uniform = are_all_equal(deliveries);
     let mut runs = Vec::new();
     let mut start = 0;
     while start < batch.num_rows() {
         let delivery = deliveries.value(start);
-        let mut end = if is_uniform { batch.num_rows() } else { start + 1 };
+        let mut end = if is_uniform {
+            batch.num_rows()
+        } else {
+            start + 1
+        };
         while end < batch.num_rows() && deliveries.value(end) == delivery {
             end += 1;
         }
-        runs.push(Run { delivery, records: &records.values()[start..end], rows: start..end });
+        runs.push(Run {
+            delivery,
+            records: &records.values()[start..end],
+            rows: start..end,
+        });
         start = end;
     }
     runs
 }
 
+fn column_without_nulls<'a>(batch: &'a RecordBatch, name: &str) -> Option<&'a ArrayRef> {
+    batch
+        .column_by_name(name)
+        .filter(|column| column.null_count() == 0)
+}
+
+/// Returns whether all texts are the same, by two comparisons of whole buffers. They are if they
+/// have the same width, and shifting their bytes by that width changes nothing.
+fn are_all_equal(texts: &StringArray) -> bool {
+    let offsets = texts.value_offsets();
+    let bytes = &texts.value_data()[offsets[0] as usize..offsets[offsets.len() - 1] as usize];
+    let width = offsets.get(1).map_or(0, |end| end - offsets[0]);
+
+    // Unlike `all`, this has no early exit, so the compiler can vectorise it.
+    let have_same_width = offsets
+        .windows(2)
+        .fold(true, |same, ends| same & (ends[1] - ends[0] == width));
+    have_same_width && bytes[width as usize..] == bytes[..bytes.len() - width as usize]
+}
+
 impl Table {
-    /// `None` for a table whose rows have no identity.
+    /// Returns the fields `_delivery` and `_record`, or `None` for a table whose rows have no
+    /// identity.
     pub(crate) fn identity_fields(&self) -> Option<[NestedFieldRef; 2]> {
+        if !self.is_ours() {
+            return None;
+        }
         let columns = self.metadata.current_schema().as_struct();
-        let [delivery, record] = [DELIVERY_COLUMN, RECORD_COLUMN].map(|name| columns.field_by_name(name).cloned());
-        Some([delivery?, record?]).filter(|_| self.is_ours())
+        let delivery = columns.field_by_name(DELIVERY_COLUMN)?;
+        let record = columns.field_by_name(RECORD_COLUMN)?;
+        Some([delivery.clone(), record.clone()])
     }
 
-    /// `None` unless each of its rows has an identity of its own.
-    pub(crate) fn row_ids(&self, file: &Stored) -> Result<Option<RowIds>> {
-        let Some(fields) = self.identity_fields() else { return Ok(None) };
-        if let Some(ids) = from_bounds(file, &fields) {
+    /// Returns the identities of a file's rows, or `None` unless each row has an identity of its
+    /// own.
+    pub(crate) fn row_ids(&self, file: &StoredFile) -> Result<Option<RowIds>> {
+        let Some(fields) = self.identity_fields() else {
+            return Ok(None);
+        };
+        if let Some(ids) = row_ids_from_bounds(file, &fields) {
             return Ok(Some(ids));
         }
+
         let mut ids = RowIds::default();
         self.read_fields(file, &fields, |batch| {
             ids.add(batch);
             Ok(())
         })?;
-        // Differences of plain bitmaps are taken a word at a time.
+        if ids.len() != file.rows() {
+            return Ok(None);
+        }
+
+        // The difference between two plain bitmaps is taken a word at a time.
         for records in ids.0.values_mut() {
             records.remove_run_compression();
         }
-        Ok((ids.len() == file.rows()).then_some(ids))
+        Ok(Some(ids))
     }
 }
 
-/// For a file that has one unbroken range of one delivery's records.
-fn from_bounds(stored: &Stored, [delivery, record]: &[NestedFieldRef; 2]) -> Option<RowIds> {
-    let bounds = |field: &NestedFieldRef| {
-        Some((
-            stored.file.lower_bounds().get(&field.id)?.literal(),
-            stored.file.upper_bounds().get(&field.id)?.literal(),
-        ))
+/// Returns the identities of a file's rows without reading the file, if its bounds show that it has
+/// one unbroken range of one delivery's records.
+fn row_ids_from_bounds(
+    stored: &StoredFile,
+    identity_fields: &[NestedFieldRef; 2],
+) -> Option<RowIds> {
+    let [delivery_field, record_field] = identity_fields;
+    let lower = stored.file.lower_bounds();
+    let upper = stored.file.upper_bounds();
+    let PrimitiveLiteral::String(first_delivery) = lower.get(&delivery_field.id)?.literal() else {
+        return None;
     };
-    let (PrimitiveLiteral::String(only), PrimitiveLiteral::String(same)) = bounds(delivery)? else { return None };
-    let (PrimitiveLiteral::Long(first), PrimitiveLiteral::Long(last)) = bounds(record)? else { return None };
+    let PrimitiveLiteral::String(last_delivery) = upper.get(&delivery_field.id)?.literal() else {
+        return None;
+    };
+    let PrimitiveLiteral::Long(first_record) = lower.get(&record_field.id)?.literal() else {
+        return None;
+    };
+    let PrimitiveLiteral::Long(last_record) = upper.get(&record_field.id)?.literal() else {
+        return None;
+    };
+
     let mut records = RoaringBitmap::new();
-    records.insert_range(u32::try_from(*first).ok()?..=u32::try_from(*last).ok()?);
-    (only == same && records.len() == stored.rows()).then(|| RowIds([(only.clone(), records)].into()))
+    records.insert_range(u32::try_from(*first_record).ok()?..=u32::try_from(*last_record).ok()?);
+    if first_delivery != last_delivery || records.len() != stored.rows() {
+        return None;
+    }
+    Some(RowIds(BTreeMap::from([(first_delivery.clone(), records)])))
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
 
-    use arrow::array::{ArrayRef, Int64Array, StringArray};
+    use arrow::array::Int64Array;
 
     use super::*;
 
     fn batch(rows: &[(&str, i64)]) -> RecordBatch {
-        let deliveries: ArrayRef = Arc::new(StringArray::from_iter_values(rows.iter().map(|row| row.0)));
-        let records: ArrayRef = Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| row.1)));
-        RecordBatch::try_from_iter([(DELIVERY_COLUMN, deliveries), (RECORD_COLUMN, records)]).unwrap()
+        let deliveries: ArrayRef =
+            Arc::new(StringArray::from_iter_values(rows.iter().map(|row| row.0)));
+        let records: ArrayRef =
+            Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| row.1)));
+        RecordBatch::try_from_iter([(DELIVERY_COLUMN, deliveries), (RECORD_COLUMN, records)])
+            .unwrap()
     }
 
     #[test]
     fn a_set_knows_its_rows_also_after_it_was_stored() {
         let mut ids = RowIds::default();
-        ids.add(&batch(&[("I-1", 1), ("I-1", 2), ("I-2", 2), ("I-1", 9), ("I-1", -1)]));
+        ids.add(&batch(&[
+            ("I-1", 1),
+            ("I-1", 2),
+            ("I-2", 2),
+            ("I-1", 9),
+            ("I-1", -1),
+        ]));
         ids.add(&batch(&[]));
         let stored: RowIds = serde_json::from_str(&serde_json::to_string(&ids).unwrap()).unwrap();
-        let asked = batch(&[("I-1", 2), ("I-2", 1), ("I-2", 2), ("I-1", 9), ("I-3", 1), ("I-1", -1)]);
-        assert_eq!(stored.contains_each(&asked), [true, false, true, true, false, false]);
+        let asked = batch(&[
+            ("I-1", 2),
+            ("I-2", 1),
+            ("I-2", 2),
+            ("I-1", 9),
+            ("I-3", 1),
+            ("I-1", -1),
+        ]);
+        assert_eq!(
+            stored.contains_each(&asked),
+            [true, false, true, true, false, false]
+        );
     }
 }

@@ -8,7 +8,8 @@ use std::path::PathBuf;
 use icelock_base::Hasher;
 use icelock_site::durable::SyncAhead;
 
-/// A file that hashes what is written to it. It holds a descriptor only while writing, so that partitions can outnumber descriptors.
+/// A file that hashes what is written to it. It holds a descriptor only while writing, so that
+/// partitions can outnumber descriptors.
 pub struct Sink {
     pub path: PathBuf,
     /// The guard that deletes the file, if it is written here only to be uploaded.

@@ -1,28 +1,41 @@
-//! Making a snapshot from another, and reading main's history.
+//! Makes a new snapshot by applying an [`Edit`] to an older one, and describes the snapshots that a
+//! table has.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use chrono::{DateTime, Utc};
 use iceberg::TableUpdate;
-use iceberg::spec::{Operation, Snapshot, SnapshotReference, SnapshotRetention, Summary};
+use iceberg::spec::{
+    ManifestFile, Operation, Snapshot, SnapshotRef, SnapshotReference, SnapshotRetention, Summary,
+};
 use icelock_base::{Digest, FileDigest, Result};
 
-use crate::manifests::{Draft, MOST_ENTRIES};
-use crate::{Stored, Table, Written};
+use crate::manifests::{DraftFiles, MAX_MANIFEST_ENTRIES};
+use crate::{StoredFile, Table, Written};
 
+/// The key in a snapshot's summary for the id of the request that made it.
 pub(crate) const REQUEST: &str = "icelock.request";
+/// The key for that request's digest.
 pub(crate) const DIGEST: &str = "icelock.digest";
-/// Iceberg's own mark of a snapshot that is only staged.
+/// The key with which Iceberg marks a snapshot that is only staged. Its value is usually a
+/// request's id.
 pub(crate) const STAGED: &str = "wap.id";
-/// Its value where no request's id is.
+/// The value of [`STAGED`] in a snapshot that was staged for a query, and not for a request.
 pub(crate) const FOR_A_QUERY: &str = "query";
-/// Of a snapshot that stands for a purged one: when that was made, in milliseconds.
+/// The key that a snapshot has if it replaces another, such as a purged one. It holds the time at
+/// which the other was made, in milliseconds.
 pub(crate) const AS_OF: &str = "icelock.as-of";
-
-/// Of one that changed no row: when the last that did was made.
+/// The key that a snapshot has if it changed no rows. It holds the time of the last snapshot that
+/// did.
 pub(crate) const ROWS_AS_OF: &str = "icelock.rows-as-of";
 
-/// A snapshot as people see it. Summaries are the table's own word; the ledger is the lasting record.
+pub(crate) const TOTAL_RECORDS: &str = "total-records";
+const TOTAL_DATA_FILES: &str = "total-data-files";
+const TOTAL_FILES_SIZE: &str = "total-files-size";
+const ADDED_RECORDS: &str = "added-records";
+
+/// A snapshot as people see it. Its counts are only what the table's metadata says; the ledger is
+/// the lasting record.
 #[derive(Debug, Clone)]
 pub struct SnapshotInfo {
     pub id: i64,
@@ -33,109 +46,161 @@ pub struct SnapshotInfo {
     pub total_rows: Option<u64>,
     pub total_files: Option<u64>,
     pub total_bytes: Option<u64>,
-    /// Relative to the table's location.
+    /// The name of its manifest list, relative to the table's location.
     pub manifest_list: String,
     /// Whether its summary says that icelock staged it, for a delivery or for a query in Trino.
     pub is_staged: bool,
-    /// Of all that the metadata says about it.
+    /// The digest of all that the metadata says about it.
     pub record: Digest,
 }
 
-/// How a snapshot's files differ from those of another.
+/// How a new snapshot's files differ from those of its parent.
 #[derive(Default, Clone)]
 pub struct Edit {
-    pub(crate) added: Vec<Stored>,
-    pub(crate) removed: Vec<Stored>,
-    /// The files whose rows were copied into new ones.
+    pub(crate) added: Vec<StoredFile>,
+    pub(crate) removed: Vec<StoredFile>,
+    /// The names of the files whose rows were copied into new files.
     pub(crate) copied: BTreeSet<String>,
-    /// The digests of those new ones.
+    /// The digests of those new files.
     pub(crate) written: Vec<FileDigest>,
-    /// It changes no row, and merges small manifests too.
-    pub(crate) is_upkeep: bool,
-    /// No value of the removed rows may stay, not even their partition's.
+    /// Whether this is a compaction, which changes no row and also merges small manifests.
+    pub(crate) is_compaction: bool,
+    /// Whether this is a purge, after which no value of the removed rows may stay, not even their
+    /// partition's.
     pub(crate) is_purge: bool,
 }
 
 /// A snapshot whose files are written and synced, and which no metadata knows yet.
-pub(crate) struct Prepared {
+pub(crate) struct PreparedSnapshot {
     pub snapshot: Snapshot,
     pub manifest_list: FileDigest,
-    /// Its manifests, those of the added files first, and then its list.
+    /// Its new manifests, starting with those of the added files, and then its manifest list.
     pub files: Vec<FileDigest>,
-    /// Whatever of the older snapshot was copied into it.
+    /// The names of the parent's files from which anything was copied into it.
     pub copied: BTreeSet<String>,
 }
 
+/// The numbers that place a snapshot in its table.
+#[derive(Clone, Copy)]
+pub(crate) struct SnapshotIdentity {
+    pub id: i64,
+    pub parent: Option<i64>,
+    pub sequence: i64,
+}
+
+/// The size of a set of data files, as a snapshot's summary counts it.
+#[derive(Default, Clone, Copy)]
+pub(crate) struct Totals {
+    rows: u64,
+    files: u64,
+    bytes: u64,
+}
+
+/// What a new snapshot lists, apart from deleted files.
+struct ManifestPlan {
+    /// The data files that go into new manifests.
+    files_to_list: Vec<StoredFile>,
+    /// The parent's manifests that are used as they are.
+    inherited: Vec<ManifestFile>,
+    /// The names of the parent's files from which anything is copied.
+    copied: BTreeSet<String>,
+}
+
 impl Edit {
+    /// Returns the edit that only adds these files.
     pub fn append(written: &Written) -> Self {
-        Self { added: written.files.clone(), ..Self::default() }
+        Self {
+            added: written.files.clone(),
+            ..Self::default()
+        }
     }
 
-    /// It changes no row.
-    pub fn upkeep() -> Self {
-        Self { is_upkeep: true, ..Self::default() }
+    /// Returns an edit that changes no row, and merges small manifests.
+    pub fn compaction() -> Self {
+        Self {
+            is_compaction: true,
+            ..Self::default()
+        }
     }
 
-    /// Puts files that were written from the rows of `from` in its place.
-    pub(crate) fn replace(&mut self, table: &Table, from: &[Stored], with: Written) {
-        self.copied.extend(from.iter().map(|file| table.file_name(file)));
-        self.removed.extend_from_slice(from);
-        self.added.extend(with.files);
-        self.written.extend(with.digests);
+    /// Replaces the `old` files by the `new` ones, which were written from their rows.
+    pub(crate) fn replace_files(&mut self, table: &Table, old: &[StoredFile], new: Written) {
+        self.copied
+            .extend(old.iter().map(|file| table.file_name(file)));
+        self.removed.extend_from_slice(old);
+        self.add_rewritten(new);
     }
 
-    /// The files to list as deleted. A changelog passes over upkeep, so that needs none.
-    fn deletions(&self) -> Result<Vec<Stored>> {
-        if self.is_upkeep {
+    /// Adds files that were written from the rows of other files.
+    pub(crate) fn add_rewritten(&mut self, new: Written) {
+        self.added.extend(new.files);
+        self.written.extend(new.digests);
+    }
+
+    /// Returns the files to list as deleted.
+    fn deletions(&self) -> Result<Vec<StoredFile>> {
+        if self.is_compaction {
+            // A changelog skips a compaction, so that needs none.
             Ok(Vec::new())
         } else if self.is_purge {
-            // The files will be gone, so a changelog fails here, where it would otherwise leave the rows downstream.
-            self.removed.iter().map(Stored::without_partition).collect()
+            // The files will be gone, so a changelog fails here, where it would otherwise leave the
+            // rows downstream.
+            self.removed
+                .iter()
+                .map(StoredFile::without_partition)
+                .collect()
         } else {
             Ok(self.removed.clone())
         }
     }
 
     fn operation(&self) -> Operation {
-        match (self.added.is_empty(), self.removed.is_empty()) {
-            _ if self.is_upkeep => Operation::Replace,
-            (_, true) => Operation::Append,
-            (true, false) => Operation::Delete,
-            (false, false) => Operation::Overwrite,
+        if self.is_compaction {
+            Operation::Replace
+        } else if self.removed.is_empty() {
+            Operation::Append
+        } else if self.added.is_empty() {
+            Operation::Delete
+        } else {
+            Operation::Overwrite
         }
     }
 }
 
 impl Table {
-    /// The snapshots that main has been, and that have not expired, oldest first. After a rollback, the last is not main.
+    /// Returns the snapshots that have been main and have not expired, oldest first. After a
+    /// rollback, the last of them is not main.
     pub fn history(&self) -> Vec<SnapshotInfo> {
-        let parent =
-            |snapshot: &&iceberg::spec::SnapshotRef| self.metadata.snapshot_by_id(snapshot.parent_snapshot_id()?);
-        // The limit ends the walk in metadata whose parents were edited into a circle.
-        let ancestors =
-            std::iter::successors(self.metadata.current_snapshot(), parent).take(self.metadata.snapshots().len());
-        let mut snapshots = match self.is_ours() {
-            true => Vec::from_iter(
-                self.metadata
-                    .snapshots()
-                    .filter(|snapshot| !is_staged(snapshot) || Some(snapshot.snapshot_id()) == self.main()),
-            ),
-            false => ancestors.collect(),
+        let mut snapshots = if self.is_ours() {
+            self.published_snapshots()
+        } else {
+            self.main_and_ancestors()
         };
         snapshots.reverse();
-        snapshots.sort_by_key(|snapshot| (time_of(snapshot), snapshot.sequence_number()));
-        snapshots.into_iter().map(|snapshot| self.info(snapshot)).collect()
+        snapshots.sort_by_key(|snapshot| (effective_time_ms(snapshot), snapshot.sequence_number()));
+        snapshots
+            .into_iter()
+            .map(|snapshot| self.describe_snapshot(snapshot))
+            .collect()
     }
 
-    /// Those on staging branches too.
+    /// Returns the ids of all snapshots, including those on staging branches.
     pub fn snapshot_ids(&self) -> BTreeSet<i64> {
-        self.metadata.snapshots().map(|snapshot| snapshot.snapshot_id()).collect()
+        self.metadata
+            .snapshots()
+            .map(|snapshot| snapshot.snapshot_id())
+            .collect()
     }
 
-    /// Compaction makes a new snapshot of old rows.
+    /// Returns when a snapshot's rows last changed. After a compaction, that is earlier than the
+    /// snapshot's own time.
     pub fn rows_as_of(&self, id: i64) -> Option<DateTime<Utc>> {
         let snapshot = self.metadata.snapshot_by_id(id)?;
-        DateTime::from_timestamp_millis(number(snapshot, ROWS_AS_OF).map_or(time_of(snapshot), u64::cast_signed))
+        let time_ms = match summary_number(snapshot, ROWS_AS_OF) {
+            Some(time_ms) => time_ms.cast_signed(),
+            None => effective_time_ms(snapshot),
+        };
+        DateTime::from_timestamp_millis(time_ms)
     }
 
     pub fn main_info(&self) -> Option<SnapshotInfo> {
@@ -143,11 +208,14 @@ impl Table {
     }
 
     pub fn snapshot_info(&self, id: i64) -> Option<SnapshotInfo> {
-        self.metadata.snapshot_by_id(id).map(|snapshot| self.info(snapshot))
+        self.metadata
+            .snapshot_by_id(id)
+            .map(|snapshot| self.describe_snapshot(snapshot))
     }
 
-    pub(crate) fn info(&self, snapshot: &Snapshot) -> SnapshotInfo {
-        let summary = BTreeMap::from_iter(&snapshot.summary().additional_properties);
+    pub(crate) fn describe_snapshot(&self, snapshot: &Snapshot) -> SnapshotInfo {
+        let sorted_summary = BTreeMap::from_iter(&snapshot.summary().additional_properties);
+        let manifest_list = self.relative_name(snapshot.manifest_list());
         let record = serde_json::json!([
             snapshot.snapshot_id(),
             snapshot.parent_snapshot_id(),
@@ -155,135 +223,308 @@ impl Table {
             snapshot.timestamp_ms(),
             snapshot.schema_id(),
             snapshot.summary().operation.as_str(),
-            self.name_of(snapshot.manifest_list()),
-            summary
+            manifest_list,
+            sorted_summary
         ]);
         SnapshotInfo {
             id: snapshot.snapshot_id(),
             parent: snapshot.parent_snapshot_id(),
-            time: DateTime::from_timestamp_millis(time_of(snapshot)).unwrap_or_default(),
+            time: DateTime::from_timestamp_millis(effective_time_ms(snapshot)).unwrap_or_default(),
             operation: snapshot.summary().operation.as_str().to_owned(),
-            added_rows: number(snapshot, "added-records"),
-            total_rows: number(snapshot, "total-records"),
-            total_files: number(snapshot, "total-data-files"),
-            total_bytes: number(snapshot, "total-files-size"),
-            manifest_list: self.name_of(snapshot.manifest_list()),
-            is_staged: snapshot.summary().additional_properties.get(STAGED).is_some_and(|purpose| {
-                purpose == FOR_A_QUERY || snapshot.summary().additional_properties.get(REQUEST) == Some(purpose)
-            }),
+            added_rows: summary_number(snapshot, ADDED_RECORDS),
+            total_rows: summary_number(snapshot, TOTAL_RECORDS),
+            total_files: summary_number(snapshot, TOTAL_DATA_FILES),
+            total_bytes: summary_number(snapshot, TOTAL_FILES_SIZE),
+            manifest_list,
+            is_staged: is_staged_by_icelock(snapshot),
             record: Digest::of(record.to_string()),
         }
     }
 
-    /// A staged snapshot lists no file as deleted: no changelog reads it, and a purge would have to replace it.
+    /// Writes the manifests and the manifest list of a new snapshot, which is `parent` with an edit
+    /// applied. `properties` go into its summary.
     pub(crate) fn prepare(
         &self,
-        from: Option<i64>,
+        parent: Option<i64>,
         folder: &str,
         edit: &Edit,
         properties: &[(&str, String)],
-    ) -> Result<Prepared> {
-        // Below 2^53, so that the id survives JSON readers that hold every number in a float.
-        let id = (uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 53) - 1)).max(1).cast_signed();
-        self.prepare_as((id, self.metadata.next_sequence_number()), from, folder, edit, properties)
+    ) -> Result<PreparedSnapshot> {
+        let identity = SnapshotIdentity {
+            id: new_snapshot_id(),
+            parent,
+            sequence: self.metadata.next_sequence_number(),
+        };
+        self.prepare_as(identity, folder, edit, properties)
     }
 
-    /// With a given id and sequence number.
+    /// Works like [`Self::prepare`], for a snapshot whose id and sequence number are given.
     pub(crate) fn prepare_as(
         &self,
-        (id, sequence): (i64, i64),
-        from: Option<i64>,
+        identity: SnapshotIdentity,
         folder: &str,
         edit: &Edit,
         properties: &[(&str, String)],
-    ) -> Result<Prepared> {
-        let mut draft = Draft { folder, files: Vec::new() };
-        let removed = HashSet::<&str>::from_iter(edit.removed.iter().map(Stored::uri));
-        let (mut carried, mut inherited, mut copied) = (edit.added.clone(), Vec::new(), edit.copied.clone());
-        copied.extend(from.map(|from| self.snapshot(from)).transpose()?.map(|from| self.name_of(from.manifest_list())));
-        for listed in self.manifests(from)? {
-            if !listed.has_added_files() && !listed.has_existing_files() {
-                continue;
-            }
-            let files = if removed.is_empty() && !edit.is_upkeep { Vec::new() } else { self.entries(&listed)? };
-            if (edit.is_upkeep && files.len() < MOST_ENTRIES) || files.iter().any(|file| removed.contains(file.uri())) {
-                copied.insert(self.name_of(&listed.manifest_path));
-                carried.extend(files.into_iter().filter(|file| !removed.contains(file.uri())));
-            } else {
-                inherited.push(listed);
-            }
+    ) -> Result<PreparedSnapshot> {
+        let parent = match identity.parent {
+            Some(id) => Some(self.snapshot(id)?),
+            None => None,
+        };
+        let plan = self.plan_manifests(parent, edit)?;
+
+        let mut draft = DraftFiles::new(folder);
+        let mut manifests = self.write_manifests(&mut draft, identity.id, &plan.files_to_list)?;
+        // A staged snapshot lists no file as deleted: no changelog reads it, and a purge would have
+        // to replace it.
+        let is_only_staged = properties.iter().any(|(key, _)| *key == STAGED);
+        if !is_only_staged {
+            manifests.extend(self.write_deletions(&mut draft, identity.id, &edit.deletions()?)?);
         }
-        let mut manifests = self.write_manifests(&mut draft, id, &carried)?;
-        if properties.iter().all(|(key, _)| *key != STAGED) {
-            manifests.extend(self.write_deletions(&mut draft, id, &edit.deletions()?)?);
-        }
-        manifests.extend(inherited);
-        let manifest_list = self.write_list(&mut draft, (id, from, sequence), manifests)?;
-        let before = from.map(|from| self.snapshot(from)).transpose()?;
-        let before = TOTALS.map(|what| before.and_then(|before| number(before, &format!("total-{what}"))).unwrap_or(0));
-        let mut summary = summary(before, sizes(&edit.added), sizes(&edit.removed));
-        summary.extend(properties.iter().map(|(key, value)| ((*key).to_owned(), value.clone())));
-        let rows_as_of = from.filter(|_| edit.is_upkeep).and_then(|from| self.rows_as_of(from));
-        summary.extend(rows_as_of.map(|time| (ROWS_AS_OF.to_owned(), time.timestamp_millis().to_string())));
+        manifests.extend(plan.inherited);
+        let manifest_list = self.write_manifest_list(&mut draft, identity, manifests)?;
+
+        let summary = self.summarise_edit(parent, edit, properties);
         let snapshot = Snapshot::builder()
-            .with_snapshot_id(id)
-            .with_parent_snapshot_id(from)
-            .with_sequence_number(sequence)
+            .with_snapshot_id(identity.id)
+            .with_parent_snapshot_id(identity.parent)
+            .with_sequence_number(identity.sequence)
             .with_timestamp_ms(self.next_time_ms())
             .with_manifest_list(self.uri(&manifest_list.name))
-            .with_summary(Summary { operation: edit.operation(), additional_properties: summary })
+            .with_summary(summary)
             .with_schema_id(self.metadata.current_schema_id())
             .build();
-        Ok(Prepared { snapshot, manifest_list, files: draft.files, copied })
+        Ok(PreparedSnapshot {
+            snapshot,
+            manifest_list,
+            files: draft.files,
+            copied: plan.copied,
+        })
+    }
+
+    /// Decides which of the parent's manifests are inherited. A manifest is written again if it
+    /// lists a removed file, or if the edit is a compaction and the manifest is not full.
+    fn plan_manifests(&self, parent: Option<&SnapshotRef>, edit: &Edit) -> Result<ManifestPlan> {
+        let mut plan = ManifestPlan {
+            files_to_list: edit.added.clone(),
+            inherited: Vec::new(),
+            copied: edit.copied.clone(),
+        };
+        let Some(parent) = parent else {
+            return Ok(plan);
+        };
+        plan.copied
+            .insert(self.relative_name(parent.manifest_list()));
+
+        let removed: HashSet<&str> = edit.removed.iter().map(StoredFile::uri).collect();
+        let only_appends = removed.is_empty() && !edit.is_compaction;
+        for manifest in self.manifests(Some(parent.snapshot_id()))? {
+            let has_live_files = manifest.has_added_files() || manifest.has_existing_files();
+            if !has_live_files {
+                continue;
+            }
+            if only_appends {
+                plan.inherited.push(manifest);
+                continue;
+            }
+
+            let files = self.entries(&manifest)?;
+            let is_merged = edit.is_compaction && files.len() < MAX_MANIFEST_ENTRIES;
+            if is_merged || files.iter().any(|file| removed.contains(file.uri())) {
+                plan.copied
+                    .insert(self.relative_name(&manifest.manifest_path));
+                plan.files_to_list.extend(
+                    files
+                        .into_iter()
+                        .filter(|file| !removed.contains(file.uri())),
+                );
+            } else {
+                plan.inherited.push(manifest);
+            }
+        }
+        Ok(plan)
+    }
+
+    /// Returns the summary of the snapshot that results from applying an edit to `parent`.
+    fn summarise_edit(
+        &self,
+        parent: Option<&SnapshotRef>,
+        edit: &Edit,
+        properties: &[(&str, String)],
+    ) -> Summary {
+        let before = match parent {
+            Some(parent) => Totals::from_summary(parent),
+            None => Totals::default(),
+        };
+        let added = Totals::of(&edit.added);
+        let removed = Totals::of(&edit.removed);
+        let mut summary = summary_counts(before.after_change(added, removed), added, removed);
+
+        for (key, value) in properties {
+            summary.insert((*key).to_owned(), value.clone());
+        }
+        if edit.is_compaction
+            && let Some(parent) = parent
+            && let Some(time) = self.rows_as_of(parent.snapshot_id())
+        {
+            summary.insert(ROWS_AS_OF.to_owned(), time.timestamp_millis().to_string());
+        }
+        Summary {
+            operation: edit.operation(),
+            additional_properties: summary,
+        }
+    }
+
+    /// Returns main, and every snapshot that is not merely staged, in no particular order.
+    fn published_snapshots(&self) -> Vec<&SnapshotRef> {
+        let all = self.metadata.snapshots();
+        all.filter(|snapshot| !is_staged(snapshot) || Some(snapshot.snapshot_id()) == self.main())
+            .collect()
+    }
+
+    /// Returns main and its ancestors, newest first.
+    fn main_and_ancestors(&self) -> Vec<&SnapshotRef> {
+        let mut ancestors = Vec::new();
+        let mut next = self.metadata.current_snapshot();
+        // The limit ends the walk in metadata whose parents were edited into a circle.
+        while let Some(snapshot) = next
+            && ancestors.len() < self.metadata.snapshots().len()
+        {
+            ancestors.push(snapshot);
+            next = snapshot
+                .parent_snapshot_id()
+                .and_then(|parent| self.metadata.snapshot_by_id(parent));
+        }
+        ancestors
     }
 }
 
-impl Prepared {
-    /// Adds the snapshot, and points `branch` at it.
+impl PreparedSnapshot {
+    /// Returns the updates that add the snapshot, and point `branch` at it.
     pub fn updates(&self, branch: &str) -> Vec<TableUpdate> {
         vec![
-            TableUpdate::AddSnapshot { snapshot: self.snapshot.clone() },
+            TableUpdate::AddSnapshot {
+                snapshot: self.snapshot.clone(),
+            },
             move_branch(branch, self.snapshot.snapshot_id()),
         ]
     }
 }
 
-pub(crate) fn move_branch(branch: &str, to: i64) -> TableUpdate {
-    let reference = SnapshotReference::new(to, SnapshotRetention::branch(None, None, None));
-    TableUpdate::SetSnapshotRef { ref_name: branch.to_owned(), reference }
-}
-
-pub(crate) fn is_staged(snapshot: &Snapshot) -> bool {
-    snapshot.summary().additional_properties.contains_key(STAGED)
-}
-
-const TOTALS: [&str; 3] = ["records", "data-files", "files-size"];
-
-/// In the order of [`TOTALS`].
-pub(crate) fn sizes<'a>(files: impl IntoIterator<Item = &'a Stored>) -> [u64; 3] {
-    let add = |[rows, count, bytes]: [u64; 3], file: &Stored| {
-        [rows + file.rows(), count + 1, bytes + file.file.file_size_in_bytes()]
-    };
-    files.into_iter().fold([0; 3], add)
-}
-
-/// The crate's own collector also spells out each partition, which are cell values.
-pub(crate) fn summary(before: [u64; 3], added: [u64; 3], removed: [u64; 3]) -> HashMap<String, String> {
-    let none = ["delete-files", "position-deletes", "equality-deletes"].map(|what| (format!("total-{what}"), 0));
-    let mut summary = Vec::from(none);
-    for (at, what) in TOTALS.into_iter().enumerate() {
-        summary.push((format!("total-{what}"), before[at].saturating_add(added[at]).saturating_sub(removed[at])));
-        summary.push((format!("added-{what}"), added[at]));
-        let verb = if what == "files-size" { "removed" } else { "deleted" };
-        summary.extend((removed[1] > 0).then(|| (format!("{verb}-{what}"), removed[at])));
+impl Totals {
+    pub fn of(files: &[StoredFile]) -> Self {
+        let mut totals = Self::default();
+        totals.add_files(files);
+        totals
     }
-    summary.into_iter().map(|(key, count)| (key, count.to_string())).collect()
+
+    pub fn add_files(&mut self, files: &[StoredFile]) {
+        for file in files {
+            self.rows += file.rows();
+            self.files += 1;
+            self.bytes += file.size_in_bytes();
+        }
+    }
+
+    /// Returns the totals that a snapshot's summary states. One that it does not state counts as 0.
+    fn from_summary(snapshot: &Snapshot) -> Self {
+        Self {
+            rows: summary_number(snapshot, TOTAL_RECORDS).unwrap_or(0),
+            files: summary_number(snapshot, TOTAL_DATA_FILES).unwrap_or(0),
+            bytes: summary_number(snapshot, TOTAL_FILES_SIZE).unwrap_or(0),
+        }
+    }
+
+    fn after_change(self, added: Self, removed: Self) -> Self {
+        Self {
+            rows: self
+                .rows
+                .saturating_add(added.rows)
+                .saturating_sub(removed.rows),
+            files: self
+                .files
+                .saturating_add(added.files)
+                .saturating_sub(removed.files),
+            bytes: self
+                .bytes
+                .saturating_add(added.bytes)
+                .saturating_sub(removed.bytes),
+        }
+    }
 }
 
-pub(crate) fn time_of(snapshot: &Snapshot) -> i64 {
-    number(snapshot, AS_OF).map_or(snapshot.timestamp_ms(), u64::cast_signed)
+/// Returns the counts for the summary of a snapshot that has `total` after its change. The iceberg
+/// crate's own collector is not used, because it also spells out each partition's values, which are
+/// cell values.
+pub(crate) fn summary_counts(
+    total: Totals,
+    added: Totals,
+    removed: Totals,
+) -> HashMap<String, String> {
+    let mut counts = vec![
+        ("total-delete-files", 0),
+        ("total-position-deletes", 0),
+        ("total-equality-deletes", 0),
+        (TOTAL_RECORDS, total.rows),
+        (TOTAL_DATA_FILES, total.files),
+        (TOTAL_FILES_SIZE, total.bytes),
+        (ADDED_RECORDS, added.rows),
+        ("added-data-files", added.files),
+        ("added-files-size", added.bytes),
+    ];
+    if removed.files > 0 {
+        counts.push(("deleted-records", removed.rows));
+        counts.push(("deleted-data-files", removed.files));
+        counts.push(("removed-files-size", removed.bytes));
+    }
+    counts
+        .into_iter()
+        .map(|(key, count)| (key.to_owned(), count.to_string()))
+        .collect()
 }
 
-fn number(snapshot: &Snapshot, key: &str) -> Option<u64> {
-    snapshot.summary().additional_properties.get(key)?.parse().ok()
+/// Returns the update that points a branch at a snapshot, creating the branch if need be.
+pub(crate) fn move_branch(branch: &str, snapshot: i64) -> TableUpdate {
+    let reference = SnapshotReference::new(snapshot, SnapshotRetention::branch(None, None, None));
+    TableUpdate::SetSnapshotRef {
+        ref_name: branch.to_owned(),
+        reference,
+    }
+}
+
+/// Returns whether a snapshot is marked as only staged, by icelock or by another engine.
+pub(crate) fn is_staged(snapshot: &Snapshot) -> bool {
+    snapshot
+        .summary()
+        .additional_properties
+        .contains_key(STAGED)
+}
+
+/// Returns the time for which a snapshot stands. If it replaces another snapshot, that is the
+/// other's time.
+pub(crate) fn effective_time_ms(snapshot: &Snapshot) -> i64 {
+    summary_number(snapshot, AS_OF).map_or(snapshot.timestamp_ms(), u64::cast_signed)
+}
+
+fn is_staged_by_icelock(snapshot: &Snapshot) -> bool {
+    let summary = &snapshot.summary().additional_properties;
+    let Some(staged_for) = summary.get(STAGED) else {
+        return false;
+    };
+    staged_for == FOR_A_QUERY || summary.get(REQUEST) == Some(staged_for)
+}
+
+/// Returns a random positive id below 2^53, so that it survives JSON readers that hold every number
+/// in a float.
+fn new_snapshot_id() -> i64 {
+    let (_, random) = uuid::Uuid::new_v4().as_u64_pair();
+    (random & ((1 << 53) - 1)).max(1).cast_signed()
+}
+
+fn summary_number(snapshot: &Snapshot, key: &str) -> Option<u64> {
+    snapshot
+        .summary()
+        .additional_properties
+        .get(key)?
+        .parse()
+        .ok()
 }

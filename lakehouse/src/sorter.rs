@@ -1,7 +1,9 @@
-//! Gathers each partition's rows into row groups of a useful size, in bounded memory however many partitions there are.
+//! Gathers each partition's rows into row groups of a useful size, in bounded memory however many
+//! partitions there are.
 //!
-//! Batches wait whole in a window, because cutting each into a sliver for every partition costs more than the rows.
-//! When the window is full, a partition with many rows in it is handed on, and the others' rows are spilled to disk.
+//! Batches wait whole in a window, because cutting each into a sliver for every partition costs
+//! more than the rows. When the window is full, a partition with many rows in it is handed on, and
+//! the others' rows are spilled to disk.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -64,8 +66,18 @@ enum Flush {
 
 impl Sorter {
     pub fn new(scratch: &Path) -> Self {
-        let spill = SpillFile { folder: scratch.to_owned(), file: None, length: 0 };
-        Self { partitions: HashMap::new(), window: Vec::new(), window_bytes: 0, window_limit: WINDOW_BYTES, spill }
+        let spill = SpillFile {
+            folder: scratch.to_owned(),
+            file: None,
+            length: 0,
+        };
+        Self {
+            partitions: HashMap::new(),
+            window: Vec::new(),
+            window_bytes: 0,
+            window_limit: WINDOW_BYTES,
+            spill,
+        }
     }
 
     pub fn partition_count(&self) -> usize {
@@ -83,13 +95,22 @@ impl Sorter {
             if let Members::Some(rows) = &members {
                 self.window_bytes += size_of_val(&rows[..]) + size_of::<(usize, Members)>();
             }
-            self.partitions.entry(key).or_default().rows.push((self.window.len(), members));
+            self.partitions
+                .entry(key)
+                .or_default()
+                .rows
+                .push((self.window.len(), members));
         }
         self.window_bytes += size_of_rows(&batch);
         self.window.push(batch);
 
-        // With nothing to sort, a smaller window has the encoder start sooner, on rows that are still in the cache.
-        let limit = if self.partitions.len() == 1 { self.window_limit / 2 } else { self.window_limit };
+        // With nothing to sort, a smaller window has the encoder start sooner, on rows that are
+        // still in the cache.
+        let limit = if self.partitions.len() == 1 {
+            self.window_limit / 2
+        } else {
+            self.window_limit
+        };
         if self.window_bytes >= limit {
             self.empty_window(Flush::WindowFull, on_row_group)?;
         }
@@ -109,7 +130,10 @@ impl Sorter {
             let fresh = gather(&window, std::mem::take(&mut partition.rows))?;
             let spilled_bytes: usize = partition.spilled.iter().map(|spilled| spilled.length).sum();
 
-            if is_last || spilled_bytes + fresh.iter().map(size_of_rows).sum::<usize>() >= SMALLEST_ROW_GROUP_BYTES {
+            if is_last
+                || spilled_bytes + fresh.iter().map(size_of_rows).sum::<usize>()
+                    >= SMALLEST_ROW_GROUP_BYTES
+            {
                 let mut row_group = Vec::new();
                 for spilled in partition.spilled.drain(..) {
                     row_group.push(self.spill.read(spilled)?);
@@ -134,7 +158,10 @@ impl SpillFile {
         let offset = self.length;
         self.file()?.write_all_at(&bytes, offset)?;
         self.length += bytes.len() as u64;
-        Ok(SpilledBatch { offset, length: bytes.len() })
+        Ok(SpilledBatch {
+            offset,
+            length: bytes.len(),
+        })
     }
 
     fn read(&mut self, spilled: SpilledBatch) -> Result<RecordBatch> {
@@ -160,13 +187,21 @@ fn encode_ipc(batch: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
 
 fn decode_ipc(bytes: &[u8]) -> Result<RecordBatch, ArrowError> {
     let mut reader = StreamReader::try_new(bytes, None)?;
-    reader.next().unwrap_or(Err(ArrowError::IpcError("no rows".into())))
+    reader
+        .next()
+        .unwrap_or(Err(ArrowError::IpcError("no rows".into())))
 }
 
 /// Takes one partition's rows from the window, in the order in which they came.
 fn gather(window: &[RecordBatch], members: Vec<(usize, Members)>) -> Result<Vec<RecordBatch>> {
-    if members.iter().all(|(_, members)| matches!(members, Members::All)) {
-        return Ok(members.iter().map(|(batch, _)| window[*batch].clone()).collect());
+    if members
+        .iter()
+        .all(|(_, members)| matches!(members, Members::All))
+    {
+        return Ok(members
+            .iter()
+            .map(|(batch, _)| window[*batch].clone())
+            .collect());
     }
 
     let mut batches = Vec::new();
@@ -178,15 +213,22 @@ fn gather(window: &[RecordBatch], members: Vec<(usize, Members)>) -> Result<Vec<
             Members::Some(rows) => indices.extend(rows.into_iter().map(|row| (number, row))),
         }
     }
-    Ok(vec![interleave_record_batch(&batches, &indices).or_fault("cannot sort rows")?])
+    Ok(vec![
+        interleave_record_batch(&batches, &indices).or_fault("cannot sort rows")?,
+    ])
 }
 
 /// Returns the bytes that a batch's rows take in memory.
 ///
-/// Columns that came in one message share one buffer, which Arrow's own measure would count once for each.
+/// Columns that came in one message share one buffer, which Arrow's own measure would count once
+/// for each.
 fn size_of_rows(batch: &RecordBatch) -> usize {
-    let size =
-        |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
+    let size = |column: &ArrayRef| {
+        column
+            .to_data()
+            .get_slice_memory_size()
+            .unwrap_or_else(|_| column.get_array_memory_size())
+    };
     batch.columns().iter().map(size).sum()
 }
 
@@ -204,23 +246,47 @@ mod tests {
     fn spilled_rows_come_back_in_their_partition_and_order() {
         let key = |remainder: usize| Struct::from_iter([Some(Literal::long(remainder as i64))]);
         let scratch = tempfile::tempdir().unwrap();
-        let mut sorter = Sorter { window_limit: 5000, ..Sorter::new(scratch.path()) };
+        let mut sorter = Sorter {
+            window_limit: 5000,
+            ..Sorter::new(scratch.path())
+        };
         let mut taken: HashMap<Struct, Vec<i64>> = HashMap::new();
         let mut take = |key: &Struct, batches: &[RecordBatch], _| {
-            let values = batches.iter().flat_map(|batch| batch.column(0).as_primitive::<Int64Type>().values().to_vec());
+            let values = batches.iter().flat_map(|batch| {
+                batch
+                    .column(0)
+                    .as_primitive::<Int64Type>()
+                    .values()
+                    .to_vec()
+            });
             taken.entry(key.clone()).or_default().extend(values);
             Ok(())
         };
         for first in (0..1400).step_by(70) {
             let column: ArrayRef = Arc::new(Int64Array::from_iter_values(first..first + 70));
-            let groups =
-                (0..7).map(|remainder| (key(remainder), Members::Some((remainder..70).step_by(7).collect()))).collect();
-            sorter.add(RecordBatch::try_from_iter([("n", column)]).unwrap(), groups, &mut take).unwrap();
+            let groups = (0..7)
+                .map(|remainder| {
+                    (
+                        key(remainder),
+                        Members::Some((remainder..70).step_by(7).collect()),
+                    )
+                })
+                .collect();
+            sorter
+                .add(
+                    RecordBatch::try_from_iter([("n", column)]).unwrap(),
+                    groups,
+                    &mut take,
+                )
+                .unwrap();
         }
         assert!(sorter.spill.length > 0);
         sorter.finish(&mut take).unwrap();
         for remainder in 0..7 {
-            assert_eq!(taken[&key(remainder)], Vec::from_iter((remainder as i64..1400).step_by(7)));
+            assert_eq!(
+                taken[&key(remainder)],
+                Vec::from_iter((remainder as i64..1400).step_by(7))
+            );
         }
     }
 }

@@ -1,48 +1,58 @@
-//! The one way in which main, the columns or the holds of a table change: one process at a time, from what the
-//! ledger last recorded, and with a record of its own.
+//! Table transactions, which are the only way in which a table's main, columns or holds change.
+//!
+//! One process at a time changes a table. It starts from what the ledger last recorded, and records
+//! its own commit there. Before each commit it writes a signed note of the commit's ledger entries
+//! into the table's location. If the process dies after the commit, the next table transaction
+//! finds the note and records those entries.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use iceberg::TableUpdate;
 use iceberg::spec::MAIN_BRANCH;
 use icelock_base::{Context, Digest, Error, FileDigest, Monitor, Result, random_hex, text};
-use icelock_ledger::{Approved, Commit, Entry, Event, Ledger, Made};
+use icelock_ledger::{Approved, Commit, Entry, Event, Hold, Ledger, Made};
 use icelock_site::{Lock, LockName, TableName};
 
-use crate::commit::{Attempt, missing, needs_repair};
+use crate::commit::{Attempt, missing_table_error, needs_repair};
 use crate::properties::{COMMIT, LABEL};
-use crate::snapshot::{DIGEST, Prepared, REQUEST, is_staged, move_branch};
+use crate::snapshot::{DIGEST, PreparedSnapshot, REQUEST, is_staged, move_branch};
 use crate::{Edit, Lakehouse, Maintenance, Table};
 
-/// Deliveries can be staged meanwhile, since that moves nothing but their own branches.
+/// The sole right to change a table, which lasts until this is dropped. Deliveries can still be
+/// staged meanwhile, because that moves nothing but their own branches.
 pub struct TableTransaction<'a> {
     pub table: Table,
-    /// `None` before the table's first.
+    /// The table's last commit on the ledger, or `None` before its first.
     pub last: Option<Commit>,
     pub(crate) lakehouse: &'a Lakehouse,
     pub(crate) ledger: &'a Ledger,
     pub(crate) monitor: &'a Monitor,
-    pub(crate) _lock: Lock,
+    pub(crate) _table_lock: Lock,
 }
 
-/// One commit's work.
+/// What one commit does to a table, and how it is recorded.
 #[derive(Default)]
 pub struct TableChange {
     pub(crate) updates: Vec<TableUpdate>,
+    /// The files that were written for the commit.
     pub(crate) files: Vec<FileDigest>,
-    /// Older files that went into the new ones. Each is held against its digest, or an edit made around the ledger
-    /// would come out of the commit as ours.
+    /// The older files that went into the new ones. Each is verified against its digest. Otherwise
+    /// an alteration that bypassed the ledger would come out of the commit as ours.
     pub(crate) copied: BTreeSet<String>,
-    /// The last one gets the commit.
+    /// The entries to append to the ledger. The record of the commit is attached to the last of
+    /// them.
     pub entries: Vec<Entry>,
-    /// Snapshots that the ledger has and the table has lost for good, with the holds on them.
-    pub given_up: BTreeSet<i64>,
-    /// Only the functions that demand an [authority](crate::authority) set this.
+    /// The snapshots that the ledger has and that the table has lost for good. The holds on them
+    /// end too.
+    pub lost_snapshots: BTreeSet<i64>,
+    /// Whether the commit may move main. Only the functions that demand an
+    /// [authority](crate::authority) set this.
     pub(crate) may_move_main: bool,
 }
 
 impl Lakehouse {
-    /// Waits for the table, and records what a dead process had committed. `None` if it is not in the catalog.
+    /// Waits for the table's lock, and records any commit that a dead process left unrecorded.
+    /// Returns `None` if the table is not in the catalog.
     pub fn begin<'a>(
         &'a self,
         name: &TableName,
@@ -52,16 +62,18 @@ impl Lakehouse {
         self.begin_with(name, ledger, monitor, || self.find(name))
     }
 
-    /// For a table that must be there.
+    /// Works like [`Self::begin`], but fails if the table is not in the catalog.
     pub fn begin_existing<'a>(
         &'a self,
         name: &TableName,
         ledger: &'a Ledger,
         monitor: &'a Monitor,
     ) -> Result<TableTransaction<'a>> {
-        self.begin(name, ledger, monitor)?.ok_or_else(|| missing(name))
+        self.begin(name, ledger, monitor)?
+            .ok_or_else(|| missing_table_error(name))
     }
 
+    /// Works like [`Self::begin`], with the table that `load` returns once the lock is held.
     pub(crate) fn begin_with<'a>(
         &'a self,
         name: &TableName,
@@ -69,242 +81,448 @@ impl Lakehouse {
         monitor: &'a Monitor,
         load: impl FnOnce() -> Result<Option<Table>>,
     ) -> Result<Option<TableTransaction<'a>>> {
-        let _lock = self.lock(name)?;
-        let Some(table) = load()? else { return Ok(None) };
+        let table_lock = self.lock(name)?;
+        let Some(table) = load()? else {
+            return Ok(None);
+        };
         let last = ledger.read()?.last_commit(name)?;
-        let mut turn = TableTransaction { table, last, lakehouse: self, ledger, monitor, _lock };
-        let unrecorded = turn.table.unrecorded(ledger, turn.last.as_ref().map(|last| last.token.as_str()))?;
-        turn.record(unrecorded)?;
-        Ok(Some(turn))
+        let mut transaction = TableTransaction {
+            table,
+            last,
+            lakehouse: self,
+            ledger,
+            monitor,
+            _table_lock: table_lock,
+        };
+
+        let unrecorded = transaction
+            .table
+            .unrecorded_entries(ledger, token_of(transaction.last.as_ref()))?;
+        transaction.record(unrecorded)?;
+        Ok(Some(transaction))
     }
 
-    /// That the catalog has the table as the ledger last recorded it. It waits for no commit that is under way.
-    pub fn require_accounted(&self, name: &TableName, ledger: &Ledger) -> Result<()> {
-        let token = |commit: &Option<Commit>| commit.as_ref().map(|commit| commit.token.clone());
+    /// Fails unless the catalog has the table as the ledger last recorded it. It takes no lock, so
+    /// it does not wait for a commit that is in progress.
+    pub fn require_as_recorded(&self, name: &TableName, ledger: &Ledger) -> Result<()> {
         loop {
             let last = ledger.read()?.last_commit(name)?;
             let Some(table) = self.find(name)? else {
-                return if last.is_some() { Err(missing(name)) } else { Ok(()) };
+                return if last.is_some() {
+                    Err(missing_table_error(name))
+                } else {
+                    Ok(())
+                };
             };
-            let Err(problem) = table.require_accounted(last.as_ref()) else { return Ok(()) };
-            if !table.unrecorded(ledger, token(&last).as_deref())?.is_empty() {
+            let Err(problem) = table.require_as_committed(last.as_ref()) else {
                 return Ok(());
-            } else if token(&ledger.read()?.last_commit(name)?) == token(&last) {
+            };
+
+            // A commit of ours may have landed without being recorded yet.
+            let token = token_of(last.as_ref());
+            if !table.unrecorded_entries(ledger, token)?.is_empty() {
+                return Ok(());
+            }
+
+            // If the ledger has moved on meanwhile, the table was compared with an outdated commit.
+            let latest = ledger.read()?.last_commit(name)?;
+            if token_of(latest.as_ref()) == token {
                 return Err(problem);
             }
         }
     }
 
+    /// Waits for a table's lock.
     pub fn lock(&self, name: &TableName) -> Result<Lock> {
         self.layout.lock(lock_name(name))
     }
 
+    /// Waits for a table's lock, or returns `None` if the caller holds it already.
     pub(crate) fn lock_unless_held(&self, name: &TableName) -> Result<Option<Lock>> {
-        (!self.layout.locks().is_held_here(&lock_name(name))).then(|| self.lock(name)).transpose()
+        if self.layout.locks().is_held_here(&lock_name(name)) {
+            return Ok(None);
+        }
+        Ok(Some(self.lock(name)?))
     }
 }
 
 impl TableTransaction<'_> {
-    /// `work` is run again, on the table as it then is, whenever a staging gets in between.
-    pub fn commit(&mut self, mut work: impl FnMut(&Table) -> Result<TableChange>) -> Result<()> {
-        let (lakehouse, name, mut is_first) = (self.lakehouse, self.table.name.clone(), true);
-        lakehouse.retrying(&name, || {
-            if !std::mem::take(&mut is_first) {
+    /// Commits the change that `build_change` returns, and records it on the ledger. Whenever a
+    /// staging gets in between, `build_change` is called again with the table as it then is.
+    pub fn commit(
+        &mut self,
+        mut build_change: impl FnMut(&Table) -> Result<TableChange>,
+    ) -> Result<()> {
+        let lakehouse = self.lakehouse;
+        let name = self.table.name.clone();
+        let mut is_retry = false;
+        lakehouse.retry_on_conflict(&name, || {
+            if is_retry {
                 self.reload()?;
             }
-            self.require_accounted()?;
-            lakehouse.require_sound_clock()?;
-            if let Attempt::Conflict = self.mend_dates()? {
-                return Ok(Attempt::Conflict);
-            }
-            let mut step = work(&self.table)?;
-            self.require_sound(&step.copied)?;
-            let after = self.table.apply(std::mem::take(&mut step.updates))?;
-            // Expiring a snapshot or removing a tag needs no authority, and could otherwise take main with it.
-            if after.main() != self.table.main() && !step.may_move_main {
-                return Err(Error::fault(format!("a commit would move main of {name} without an approval")));
-            }
-            self.install(after, step)
+            is_retry = true;
+            self.try_commit(&mut build_change)
         })
     }
 
+    /// Loads the table from the catalog again.
     pub fn reload(&mut self) -> Result<()> {
-        self.lakehouse.load(&self.table.name).map(|table| self.table = table)
+        self.table = self.lakehouse.load(&self.table.name)?;
+        Ok(())
     }
 
-    pub fn require_accounted(&self) -> Result<()> {
-        self.table.require_accounted(self.last.as_ref())
+    /// Fails unless the table is as the ledger last recorded it.
+    pub fn require_as_recorded(&self) -> Result<()> {
+        self.table.require_as_committed(self.last.as_ref())
     }
 
-    /// That these files are as the ledger has them.
-    pub fn require_sound(&self, names: &BTreeSet<String>) -> Result<()> {
-        self.table.require_sound(names, self.ledger, self.monitor)
+    /// Fails unless each of these files has the digest that the ledger recorded.
+    pub fn verify_files(&self, names: &BTreeSet<String>) -> Result<()> {
+        self.table.verify_files(names, self.ledger, self.monitor)
     }
 
-    /// Deletes files of the table, unless another worker has taken it over meanwhile.
+    /// Deletes files of the table. Fails if another worker has taken the table over meanwhile.
     pub fn delete<'n>(&self, names: impl IntoIterator<Item = &'n String>) -> Result<()> {
-        self.lakehouse.layout.locks().confirm().and_then(|()| self.table.files.delete(names))
+        self.lakehouse.layout.locks().confirm()?;
+        self.table.files.delete(names)
     }
 
-    /// Takes back the times that a wrong clock has put in the future, where the metadata is ours to write.
-    fn mend_dates(&mut self) -> Result<Attempt<()>> {
-        if !self.lakehouse.is_rest() && self.table.is_dated_in_the_future() {
-            let ends = self.ledger.read()?.ends_of_holds(&self.table.name)?;
-            let redated = self.table.redated(&ends)?;
-            return self.install(redated, TableChange::default().recorded_as([Entry::new(Event::Redated)]));
+    /// Makes `after` the table's current version, and records that on the ledger. The updates of
+    /// `change` are not applied here: `after` must have them already.
+    pub(crate) fn install(&mut self, after: Table, change: TableChange) -> Result<Attempt<()>> {
+        let base = self.table.clone();
+        self.install_over(&base, after, change)
+    }
+
+    /// Works like [`Self::install`], where `base` is the version that the catalog has. Only in a
+    /// repair does that differ from the version that the ledger knows.
+    pub(crate) fn install_over(
+        &mut self,
+        base: &Table,
+        after: Table,
+        change: TableChange,
+    ) -> Result<Attempt<()>> {
+        let token = random_hex::<16>()?;
+        let mut property_updates = after.watermark_updates(&self.table)?;
+        property_updates.push(TableUpdate::SetProperties {
+            updates: [(COMMIT.to_owned(), token.clone())].into(),
+        });
+        let after = after.apply(property_updates)?;
+
+        let mut entries = change.entries;
+        if let Some(entry) = entries.last_mut() {
+            entry.table = Some(after.name.clone());
+            entry.snapshot = entry.snapshot.or(after.main());
+            let mut commit =
+                after.describe_commit(&self.table, self.last.as_ref(), token.clone(), change.files);
+            self.add_lost_snapshots(&mut commit, &after.name, &change.lost_snapshots)?;
+            entry.commit = Some(commit.into());
         }
+        self.write_commit_note(&after, &token, &entries)?;
+
+        let Attempt::Done(table) = self.lakehouse.swap(base, after)? else {
+            return Ok(Attempt::Conflict);
+        };
+        self.table = table;
+        self.record(entries)?;
         Ok(Attempt::Done(()))
     }
 
-    pub(crate) fn install(&mut self, after: Table, step: TableChange) -> Result<Attempt<()>> {
-        self.install_over(&self.table.clone(), after, step)
-    }
-
-    /// `base` is what the catalog has. Only in a repair is that another table than the ledger knows.
-    pub(crate) fn install_over(&mut self, base: &Table, after: Table, step: TableChange) -> Result<Attempt<()>> {
-        let TableChange { files, mut entries, given_up, .. } = step;
-        let token = random_hex::<16>()?;
-        let mut properties = after.watermarks(&self.table)?;
-        properties.push(TableUpdate::SetProperties { updates: [(COMMIT.to_owned(), token.clone())].into() });
-        let after = after.apply(properties)?;
-        if let Some(entry) = entries.last_mut() {
-            (entry.table, entry.snapshot) = (Some(after.name.clone()), entry.snapshot.or(after.main()));
-            let mut commit = after.commit_since(&self.table, self.last.as_ref(), token.clone(), files);
-            if !given_up.is_empty() {
-                let holds = self.ledger.read()?.holds(&after.name)?;
-                let ended = holds.into_iter().filter(|(_, hold)| given_up.contains(&hold.snapshot));
-                commit.holds.extend(ended.map(|(name, _)| (name, None)));
-                commit.expired.extend(given_up);
-            }
-            entry.commit = Some(commit.into());
+    fn try_commit(
+        &mut self,
+        build_change: impl FnOnce(&Table) -> Result<TableChange>,
+    ) -> Result<Attempt<()>> {
+        self.require_as_recorded()?;
+        self.lakehouse.require_sound_clock()?;
+        if let Attempt::Conflict = self.correct_future_times()? {
+            return Ok(Attempt::Conflict);
         }
-        let metadata =
-            serde_json::value::to_raw_value(&*after.metadata).or_fault("cannot encode a table's metadata")?;
-        let previous = self.last.as_ref().map(|last| last.token.as_str());
-        let note = self.ledger.read()?.write_note(previous, &entries, metadata)?;
-        after.files.write(&note_name(&token), note.as_bytes())?;
-        let Attempt::Done(table) = self.lakehouse.swap(base, after)? else { return Ok(Attempt::Conflict) };
-        self.table = table;
-        self.record(entries).map(Attempt::Done)
+
+        let mut change = build_change(&self.table)?;
+        self.verify_files(&change.copied)?;
+        let after = self.table.apply(std::mem::take(&mut change.updates))?;
+
+        // Expiring a snapshot or removing a tag needs no authority, and could otherwise take main
+        // with it.
+        if after.main() != self.table.main() && !change.may_move_main {
+            return Err(Error::fault(format!(
+                "a commit would move main of {} without an approval",
+                self.table.name
+            )));
+        }
+        self.install(after, change)
     }
 
+    /// Takes back any times that a wrong clock has put in the future, in a commit of its own. That
+    /// is possible only with an SQL catalog, where we write the metadata ourselves.
+    fn correct_future_times(&mut self) -> Result<Attempt<()>> {
+        if self.lakehouse.is_rest() || !self.table.is_dated_in_the_future() {
+            return Ok(Attempt::Done(()));
+        }
+        let hold_ends = self.ledger.read()?.ends_of_holds(&self.table.name)?;
+        let redated = self.table.redated(&hold_ends)?;
+        self.install(
+            redated,
+            TableChange::default().recorded_as([Entry::new(Event::Redated)]),
+        )
+    }
+
+    /// Adds to the record of a commit that these snapshots have expired, and that the holds on them
+    /// are lifted.
+    fn add_lost_snapshots(
+        &self,
+        commit: &mut Commit,
+        table: &TableName,
+        lost: &BTreeSet<i64>,
+    ) -> Result<()> {
+        if lost.is_empty() {
+            return Ok(());
+        }
+        let holds = self.ledger.read()?.holds(table)?;
+        for (name, hold) in holds {
+            if lost.contains(&hold.snapshot) {
+                commit.holds.insert(name, None);
+            }
+        }
+        commit.expired.extend(lost.iter().copied());
+        Ok(())
+    }
+
+    /// Writes the signed note that has a commit's ledger entries, and a copy of its metadata.
+    fn write_commit_note(&self, after: &Table, token: &str, entries: &[Entry]) -> Result<()> {
+        let metadata = serde_json::value::to_raw_value(&*after.metadata)
+            .or_fault("cannot encode a table's metadata")?;
+        let note =
+            self.ledger
+                .read()?
+                .write_note(token_of(self.last.as_ref()), entries, metadata)?;
+        after.files.write(&commit_note_name(token), note.as_bytes())
+    }
+
+    /// Appends the entries of a commit to the ledger, all at once. Does nothing unless the last of
+    /// them has a commit.
     fn record(&mut self, entries: Vec<Entry>) -> Result<()> {
-        let Some(commit) = entries.last().and_then(|entry| entry.commit.clone()) else { return Ok(()) };
-        self.ledger.write(|transaction| entries.into_iter().try_for_each(|entry| transaction.append(entry)))?;
+        let Some(commit) = entries.last().and_then(|entry| entry.commit.clone()) else {
+            return Ok(());
+        };
+        self.ledger.write(|ledger_transaction| {
+            for entry in entries {
+                ledger_transaction.append(entry)?;
+            }
+            Ok(())
+        })?;
         self.last = Some(*commit);
         Ok(())
     }
 }
 
 impl Table {
-    /// That these files are as the ledger has them.
-    pub fn require_sound(&self, names: &BTreeSet<String>, ledger: &Ledger, monitor: &Monitor) -> Result<()> {
-        let known = ledger.read()?.table_files(&self.name, names)?;
-        let task = monitor.task("verifying files", known.values().map(|file| file.bytes).sum());
+    /// Fails unless each of these files has the digest that the ledger recorded.
+    pub fn verify_files(
+        &self,
+        names: &BTreeSet<String>,
+        ledger: &Ledger,
+        monitor: &Monitor,
+    ) -> Result<()> {
+        let recorded = ledger.read()?.table_files(&self.name, names)?;
+        let task = monitor.task(
+            "verifying files",
+            recorded.values().map(|file| file.bytes).sum(),
+        );
         for name in names {
-            let damage = match known.get(name) {
-                Some(file) => self.damage(file, &task)?,
+            let damage = match recorded.get(name) {
+                Some(file) => self.find_damage(file, &task)?,
                 None => Some("is not on the ledger".to_owned()),
             };
             if let Some(damage) = damage {
-                return Err(needs_repair(&self.name, format!("{name} of {} {damage}", self.name)));
+                return Err(needs_repair(
+                    &self.name,
+                    format!("{name} of {} {damage}", self.name),
+                ));
             }
         }
         Ok(())
     }
 
-    fn require_accounted(&self, last: Option<&Commit>) -> Result<()> {
-        let name = &self.name;
-        let problem = if self.main() != last.and_then(|last| last.main) {
-            format!(
-                "main of {name} is at snapshot {}, which the ledger does not account for",
-                text::or_blank(self.main())
-            )
-        } else if last.is_some_and(|last| last.shape != self.shape() || last.properties != self.properties_digest()) {
-            format!("the columns, partitioning, properties or snapshot log of {name} were changed without review")
-        } else if last.and_then(|last| last.snapshots).is_some_and(|ids| ids != self.snapshots_digest()) {
-            format!("another engine has added a snapshot to {name}, or expired one")
-        } else {
-            return Ok(());
-        };
-        Err(needs_repair(name, problem))
-    }
-
-    fn snapshots_digest(&self) -> Digest {
-        let published = self.metadata.snapshots().filter(|snapshot| !is_staged(snapshot));
-        Digest::of(text::list(BTreeSet::from_iter(published.map(|snapshot| snapshot.snapshot_id()))))
-    }
-
-    /// The entries of a commit that has landed after the one with this token, and that the ledger lacks so far.
-    pub fn unrecorded(&self, ledger: &Ledger, recorded: Option<&str>) -> Result<Vec<Entry>> {
-        let token = self.property(COMMIT).filter(|token| Some(*token) != recorded && text::is_plain_name(token));
-        let Some(note) = token.map(|token| self.files.find(&note_name(token))).transpose()?.flatten() else {
+    /// Returns the entries of a commit that landed after the one whose token is `recorded_token`,
+    /// and that the ledger does not have yet.
+    pub fn unrecorded_entries(
+        &self,
+        ledger: &Ledger,
+        recorded_token: Option<&str>,
+    ) -> Result<Vec<Entry>> {
+        let Some(token) = self.property(COMMIT) else {
             return Ok(Vec::new());
         };
-        Ok(ledger.read()?.read_note(recorded, &String::from_utf8_lossy(&note))?.unwrap_or_default())
+        if Some(token) == recorded_token || !text::is_plain_name(token) {
+            return Ok(Vec::new());
+        }
+        let Some(note) = self.files.find(&commit_note_name(token))? else {
+            return Ok(Vec::new());
+        };
+
+        let entries = ledger
+            .read()?
+            .read_note(recorded_token, &String::from_utf8_lossy(&note))?;
+        Ok(entries.unwrap_or_default())
     }
 
-    /// Makes a new snapshot of main for an approved request. `more` are further properties for its summary.
+    /// Returns the change that gives main a new snapshot, for an approved request.
+    /// `extra_properties` go into the snapshot's summary.
     pub fn advance(
         &self,
         approved: &Approved,
         folder: &str,
         edit: &Edit,
-        more: &[(&str, String)],
+        extra_properties: &[(&str, String)],
     ) -> Result<TableChange> {
         let request = approved.request();
-        let mut properties = vec![(REQUEST, request.id.to_string()), (DIGEST, text::or_blank(request.digest))];
-        properties.extend_from_slice(more);
+        let mut properties = vec![
+            (REQUEST, request.id.to_string()),
+            (DIGEST, text::or_blank(request.digest)),
+        ];
+        properties.extend_from_slice(extra_properties);
+
         let prepared = self.prepare(self.main(), folder, edit, &properties)?;
-        Ok(TableChange::of(prepared, edit, MAIN_BRANCH).moving_main())
+        Ok(TableChange::from_snapshot(prepared, edit, MAIN_BRANCH).allow_moving_main())
     }
 
-    /// Makes a new snapshot of main that has the same rows in other files.
+    /// Returns the change that gives main a new snapshot with the same rows in other files.
     pub fn maintain(&self, maintenance: &Maintenance) -> Result<TableChange> {
         let prepared = self.prepare(self.main(), &maintenance.folder, &maintenance.edit, &[])?;
-        Ok(TableChange::of(prepared, &maintenance.edit, MAIN_BRANCH).moving_main())
+        Ok(
+            TableChange::from_snapshot(prepared, &maintenance.edit, MAIN_BRANCH)
+                .allow_moving_main(),
+        )
     }
 
-    /// Returns main to the snapshot that an approved rollback names.
+    /// Returns the change that moves main back to the snapshot that an approved rollback names.
     pub fn roll_back(&self, approved: &Approved) -> Result<TableChange> {
-        let Some(snapshot) = approved.dossier().change().and_then(|change| change.snapshot) else {
-            return Err(Error::fault(format!("{} names no snapshot", approved.request().id)));
+        let Some(snapshot) = approved
+            .dossier()
+            .change()
+            .and_then(|change| change.snapshot)
+        else {
+            return Err(Error::fault(format!(
+                "{} names no snapshot",
+                approved.request().id
+            )));
         };
-        Ok(TableChange::updating(vec![move_branch(MAIN_BRANCH, snapshot)]).moving_main())
+        Ok(TableChange::from_updates(vec![move_branch(MAIN_BRANCH, snapshot)]).allow_moving_main())
     }
 
-    fn commit_since(&self, before: &Self, last: Option<&Commit>, token: String, files: Vec<FileDigest>) -> Commit {
-        let made = self
+    /// Fails unless the table is as its `last` commit left it. Without a commit, it must have no
+    /// main.
+    fn require_as_committed(&self, last: Option<&Commit>) -> Result<()> {
+        let name = &self.name;
+        if self.main() != last.and_then(|last| last.main) {
+            let main = text::or_blank(self.main());
+            let problem = format!(
+                "main of {name} is at snapshot {main}, which the ledger does not account for"
+            );
+            return Err(needs_repair(name, problem));
+        }
+
+        let Some(last) = last else { return Ok(()) };
+        if last.shape != self.shape() || last.properties != self.properties_digest() {
+            let problem = format!(
+                "the columns, partitioning, properties or snapshot log of {name} were changed \
+                 without review"
+            );
+            return Err(needs_repair(name, problem));
+        }
+        if last
+            .snapshots
+            .is_some_and(|digest| digest != self.snapshots_digest())
+        {
+            return Err(needs_repair(
+                name,
+                format!("another engine has added a snapshot to {name}, or expired one"),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Returns a digest of the ids of the snapshots that are not merely staged.
+    fn snapshots_digest(&self) -> Digest {
+        let published = self
             .metadata
             .snapshots()
-            .filter(|snapshot| before.metadata.snapshot_by_id(snapshot.snapshot_id()) != Some(snapshot));
-        let (now, then) = (self.holds(), before.holds());
-        let moved = now.keys().chain(then.keys()).filter(|name| now.get(*name) != then.get(*name));
+            .filter(|snapshot| !is_staged(snapshot));
+        let ids: BTreeSet<i64> = published.map(|snapshot| snapshot.snapshot_id()).collect();
+        Digest::of(text::list(ids))
+    }
+
+    /// Returns the ledger's record of the commit that turns `before` into this version. `last` is
+    /// the previous commit.
+    fn describe_commit(
+        &self,
+        before: &Self,
+        last: Option<&Commit>,
+        token: String,
+        files: Vec<FileDigest>,
+    ) -> Commit {
+        let mut made = Vec::new();
+        for snapshot in self.metadata.snapshots() {
+            let id = snapshot.snapshot_id();
+            if before.metadata.snapshot_by_id(id) != Some(snapshot) {
+                made.push(Made {
+                    snapshot: id,
+                    record: self.describe_snapshot(snapshot).record,
+                });
+            }
+        }
+        let expired = before
+            .snapshot_ids()
+            .into_iter()
+            .filter(|id| !self.has_snapshot(*id))
+            .collect();
+        let classified_earlier = last
+            .map(|last| last.once_classified.clone())
+            .unwrap_or_default();
+
         Commit {
+            token,
             main: self.main(),
             shape: self.shape(),
             properties: self.properties_digest(),
             snapshots: Some(self.snapshots_digest()),
             label: self.property(LABEL).unwrap_or_default().to_owned(),
             classified: self.classified(),
-            once_classified: self
-                .once_classified(before, last.map(|last| last.once_classified.clone()).unwrap_or_default()),
-            made: made
-                .map(|snapshot| Made { snapshot: snapshot.snapshot_id(), record: self.info(snapshot).record })
-                .collect(),
-            expired: before.snapshot_ids().into_iter().filter(|id| !self.has_snapshot(*id)).collect(),
-            holds: BTreeMap::from_iter(moved.map(|name| (name.clone(), now.get(name).copied()))),
-            token,
+            once_classified: self.once_classified(before, classified_earlier),
+            made,
+            expired,
             files,
+            holds: self.holds_changed_since(before),
         }
+    }
+
+    /// Returns each hold that was placed or moved since `before`, and `None` for each one that was
+    /// lifted.
+    fn holds_changed_since(&self, before: &Self) -> BTreeMap<String, Option<Hold>> {
+        let new_holds = self.holds();
+        let old_holds = before.holds();
+        let mut changed = BTreeMap::new();
+        for name in new_holds.keys().chain(old_holds.keys()) {
+            if new_holds.get(name) != old_holds.get(name) {
+                changed.insert(name.clone(), new_holds.get(name).copied());
+            }
+        }
+        changed
     }
 }
 
 impl TableChange {
+    /// Sets the entries with which the change is recorded on the ledger.
     pub fn recorded_as(self, entries: impl IntoIterator<Item = Entry>) -> Self {
-        Self { entries: entries.into_iter().collect(), ..self }
+        Self {
+            entries: entries.into_iter().collect(),
+            ..self
+        }
     }
 
+    /// Adds the updates and files of another change to this one. The other's entries and lost
+    /// snapshots are not taken.
     pub fn and(mut self, other: Self) -> Self {
         self.updates.extend(other.updates);
         self.files.extend(other.files);
@@ -313,28 +531,43 @@ impl TableChange {
         self
     }
 
-    pub(crate) fn moving_main(self) -> Self {
-        Self { may_move_main: true, ..self }
+    pub(crate) fn allow_moving_main(self) -> Self {
+        Self {
+            may_move_main: true,
+            ..self
+        }
     }
 
-    pub(crate) fn updating(updates: Vec<TableUpdate>) -> Self {
-        Self { updates, ..Self::default() }
-    }
-
-    pub(crate) fn of(prepared: Prepared, edit: &Edit, branch: &str) -> Self {
-        let updates = prepared.updates(branch);
+    pub(crate) fn from_updates(updates: Vec<TableUpdate>) -> Self {
         Self {
             updates,
-            files: [prepared.files, edit.written.clone()].concat(),
+            ..Self::default()
+        }
+    }
+
+    /// Returns the change that adds a snapshot which was prepared from `edit`, and points `branch`
+    /// at it.
+    pub(crate) fn from_snapshot(prepared: PreparedSnapshot, edit: &Edit, branch: &str) -> Self {
+        let updates = prepared.updates(branch);
+        let mut files = prepared.files;
+        files.extend_from_slice(&edit.written);
+        Self {
+            updates,
+            files,
             copied: prepared.copied,
             ..Self::default()
         }
     }
 }
 
-/// A table bucket takes only the kinds of file that Iceberg has, and of those only statistics may have any name.
-pub(crate) fn note_name(token: &str) -> String {
+/// Returns the name of a commit's note. It ends in `.stats` because a table bucket takes only the
+/// kinds of file that Iceberg has, and of those only statistics may have any name.
+pub(crate) fn commit_note_name(token: &str) -> String {
     format!("metadata/icelock-commit-{token}.stats")
+}
+
+fn token_of(commit: Option<&Commit>) -> Option<&str> {
+    commit.map(|commit| commit.token.as_str())
 }
 
 fn lock_name(table: &TableName) -> LockName {

@@ -1,22 +1,25 @@
-//! Converts a contract's types to Iceberg's, and values between the form that a table stores and the one that we work with.
+//! Converts a contract's types to Iceberg's, and values between the form that a table stores and
+//! the one that we work with.
 
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Decimal128Array, FixedSizeBinaryArray, Float32Array,
-    Float64Array, Int32Array, Int64Array, ListArray, MapArray, StringArray, StructArray, new_null_array,
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Decimal128Array, FixedSizeBinaryArray,
+    Float32Array, Float64Array, Int32Array, Int64Array, ListArray, MapArray, StringArray,
+    StructArray, new_null_array,
 };
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, FieldRef, Fields};
 use arrow::error::ArrowError;
 use iceberg::spec::{
-    ListType, Literal, MapType, NestedField, NestedFieldRef, PrimitiveLiteral, PrimitiveType, StructType, Type,
+    ListType, Literal, MapType, NestedField, NestedFieldRef, PrimitiveLiteral, PrimitiveType,
+    StructType, Type,
 };
 use icelock_contracts::{Column, ColumnType};
 use uuid::Uuid;
 
-/// Converts a contract's column to an Iceberg field, whose ids follow `last_id`. Ids need only differ here, because
-/// creating a table assigns them anew.
+/// Converts a contract's column to an Iceberg field, whose ids follow `last_id`. Ids need only
+/// differ here, because creating a table assigns them anew.
 pub fn field(column: &Column, last_id: &mut i32) -> NestedFieldRef {
     *last_id += 1;
     let id = *last_id;
@@ -30,22 +33,42 @@ pub fn field(column: &Column, last_id: &mut i32) -> NestedFieldRef {
         }
         (kind, children) => match primitive(kind) {
             Some(primitive) => Type::Primitive(primitive),
-            None => Type::Struct(StructType::new(children.iter().map(|child| field(child, last_id)).collect())),
+            None => Type::Struct(StructType::new(
+                children.iter().map(|child| field(child, last_id)).collect(),
+            )),
         },
     };
-    NestedField { doc: column.description.clone(), ..NestedField::new(id, &column.name, kind, column.required) }.into()
+    NestedField {
+        doc: column.description.clone(),
+        ..NestedField::new(id, &column.name, kind, column.required)
+    }
+    .into()
 }
 
-/// Describes a field by its name and its whole type. The iceberg crate's own text leaves out what is nested.
+/// Describes a field by its name and its whole type. The iceberg crate's own text leaves out what
+/// is nested.
 pub fn describe_field(field: &NestedField, with_ids: bool) -> String {
-    let id = if with_ids { format!(" #{}", field.id) } else { String::new() };
+    let id = if with_ids {
+        format!(" #{}", field.id)
+    } else {
+        String::new()
+    };
     let required = if field.required { ", required" } else { "" };
-    format!("{}{id} ({}{required})", field.name, describe_type(&field.field_type, with_ids))
+    format!(
+        "{}{id} ({}{required})",
+        field.name,
+        describe_type(&field.field_type, with_ids)
+    )
 }
 
 /// Describes a type, with all the fields that are nested in it.
 pub fn describe_type(kind: &Type, with_ids: bool) -> String {
-    let children = Vec::from_iter(child_fields(kind).iter().map(|field| describe_field(field, with_ids))).join(", ");
+    let children = Vec::from_iter(
+        child_fields(kind)
+            .iter()
+            .map(|field| describe_field(field, with_ids)),
+    )
+    .join(", ");
     match kind {
         Type::Struct(_) => format!("struct<{children}>"),
         nested if nested.is_nested() => format!("{nested}<{children}>"),
@@ -63,16 +86,29 @@ pub fn child_fields(kind: &Type) -> Vec<NestedFieldRef> {
     }
 }
 
-/// Converts typed values to the form that the table stores. A struct's fields are matched by name, a UUID becomes its
-/// bytes, and a list of entries becomes a map.
+/// Converts typed values to the form that the table stores. A struct's fields are matched by name,
+/// a UUID becomes its bytes, and a list of entries becomes a map.
 pub fn to_stored_type(values: &ArrayRef, target: &DataType) -> Result<ArrayRef, ArrowError> {
     match (values.data_type(), target) {
         (source, _) if source == target => Ok(values.clone()),
-        (DataType::Struct(_), DataType::Struct(fields)) => convert_struct(values.as_struct(), fields),
-        (DataType::List(_), DataType::List(element)) => convert_list(values.as_list::<i32>(), element),
-        (DataType::List(_), DataType::Map(entry, _)) => convert_list_to_map(values.as_list::<i32>(), entry),
+        (DataType::Struct(_), DataType::Struct(fields)) => {
+            convert_struct(values.as_struct(), fields)
+        }
+        (DataType::List(_), DataType::List(element)) => {
+            convert_list(values.as_list::<i32>(), element)
+        }
+        (DataType::List(_), DataType::Map(entry, _)) => {
+            convert_list_to_map(values.as_list::<i32>(), entry)
+        }
         (DataType::Utf8, DataType::FixedSizeBinary(16)) => parse_uuids(values.as_string::<i32>()),
-        _ => cast_with_options(values, target, &CastOptions { safe: false, ..CastOptions::default() }),
+        _ => cast_with_options(
+            values,
+            target,
+            &CastOptions {
+                safe: false,
+                ..CastOptions::default()
+            },
+        ),
     }
 }
 
@@ -80,39 +116,63 @@ fn convert_struct(values: &StructArray, fields: &Fields) -> Result<ArrayRef, Arr
     let mut columns = Vec::with_capacity(fields.len());
     for field in fields {
         let name = field.name();
-        let column = values.column_by_name(name).ok_or_else(|| ArrowError::SchemaError(format!("no field {name}")))?;
+        let column = values
+            .column_by_name(name)
+            .ok_or_else(|| ArrowError::SchemaError(format!("no field {name}")))?;
         columns.push(to_stored_type(column, field.data_type())?);
     }
-    Ok(Arc::new(StructArray::try_new(fields.clone(), columns, values.nulls().cloned())?))
+    Ok(Arc::new(StructArray::try_new(
+        fields.clone(),
+        columns,
+        values.nulls().cloned(),
+    )?))
 }
 
 fn convert_list(values: &ListArray, element: &FieldRef) -> Result<ArrayRef, ArrowError> {
     let (_, offsets, items, nulls) = values.clone().into_parts();
     let items = to_stored_type(&items, element.data_type())?;
-    Ok(Arc::new(ListArray::try_new(element.clone(), offsets, items, nulls)?))
+    Ok(Arc::new(ListArray::try_new(
+        element.clone(),
+        offsets,
+        items,
+        nulls,
+    )?))
 }
 
 fn convert_list_to_map(values: &ListArray, entry: &FieldRef) -> Result<ArrayRef, ArrowError> {
     let (_, offsets, entries, nulls) = values.clone().into_parts();
     let entries = to_stored_type(&entries, entry.data_type())?;
-    Ok(Arc::new(MapArray::try_new(entry.clone(), offsets, entries.as_struct().clone(), nulls, false)?))
+    Ok(Arc::new(MapArray::try_new(
+        entry.clone(),
+        offsets,
+        entries.as_struct().clone(),
+        nulls,
+        false,
+    )?))
 }
 
 fn parse_uuids(texts: &StringArray) -> Result<ArrayRef, ArrowError> {
     let mut uuids = Vec::with_capacity(texts.len());
     for text in texts {
         let uuid = match text {
-            Some(text) => Some(Uuid::try_parse(text).map_err(|_| ArrowError::CastError("not a UUID".into()))?),
+            Some(text) => Some(
+                Uuid::try_parse(text).map_err(|_| ArrowError::CastError("not a UUID".into()))?,
+            ),
             None => None,
         };
         uuids.push(uuid);
     }
-    Ok(Arc::new(FixedSizeBinaryArray::try_from_sparse_iter_with_size(uuids.into_iter(), 16)?))
+    Ok(Arc::new(
+        FixedSizeBinaryArray::try_from_sparse_iter_with_size(uuids.into_iter(), 16)?,
+    ))
 }
 
-/// Returns a partition's value as an array of one row. The column may have been widened since the value was written.
+/// Returns a partition's value as an array of one row. The column may have been widened since the
+/// value was written.
 pub fn from_literal(value: Option<&Literal>, target: &DataType) -> Result<ArrayRef, ArrowError> {
-    let Some(value) = value else { return Ok(new_null_array(target, 1)) };
+    let Some(value) = value else {
+        return Ok(new_null_array(target, 1));
+    };
     let as_written: ArrayRef = match (value.as_primitive_literal(), target) {
         (Some(PrimitiveLiteral::Boolean(value)), _) => Arc::new(BooleanArray::from(vec![value])),
         (Some(PrimitiveLiteral::Int(value)), _) => Arc::new(Int32Array::from(vec![value])),
@@ -120,12 +180,23 @@ pub fn from_literal(value: Option<&Literal>, target: &DataType) -> Result<ArrayR
         (Some(PrimitiveLiteral::Float(value)), _) => Arc::new(Float32Array::from(vec![value.0])),
         (Some(PrimitiveLiteral::Double(value)), _) => Arc::new(Float64Array::from(vec![value.0])),
         (Some(PrimitiveLiteral::String(value)), _) => Arc::new(StringArray::from(vec![value])),
-        (Some(PrimitiveLiteral::Binary(value)), _) => Arc::new(BinaryArray::from_iter_values([value])),
-        (Some(PrimitiveLiteral::UInt128(uuid)), _) => Arc::new(BinaryArray::from_iter_values([uuid.to_be_bytes()])),
-        (Some(PrimitiveLiteral::Int128(unscaled)), DataType::Decimal128(precision, scale)) => {
-            Arc::new(Decimal128Array::from(vec![unscaled]).with_precision_and_scale(*precision, *scale)?)
+        (Some(PrimitiveLiteral::Binary(value)), _) => {
+            Arc::new(BinaryArray::from_iter_values([value]))
         }
-        _ => return Err(ArrowError::CastError(format!("a partition's value is not of the type {target}"))),
+        (Some(PrimitiveLiteral::UInt128(uuid)), _) => {
+            Arc::new(BinaryArray::from_iter_values([uuid.to_be_bytes()]))
+        }
+        (Some(PrimitiveLiteral::Int128(unscaled)), DataType::Decimal128(precision, scale)) => {
+            Arc::new(
+                Decimal128Array::from(vec![unscaled])
+                    .with_precision_and_scale(*precision, *scale)?,
+            )
+        }
+        _ => {
+            return Err(ArrowError::CastError(format!(
+                "a partition's value is not of the type {target}"
+            )));
+        }
     };
     to_stored_type(&as_written, target)
 }
@@ -149,9 +220,10 @@ pub fn primitive(kind: ColumnType) -> Option<PrimitiveType> {
         ColumnType::Long => PrimitiveType::Long,
         ColumnType::Float => PrimitiveType::Float,
         ColumnType::Double => PrimitiveType::Double,
-        ColumnType::Decimal { precision, scale } => {
-            PrimitiveType::Decimal { precision: precision.into(), scale: scale.into() }
-        }
+        ColumnType::Decimal { precision, scale } => PrimitiveType::Decimal {
+            precision: precision.into(),
+            scale: scale.into(),
+        },
         ColumnType::Date => PrimitiveType::Date,
         ColumnType::Time => PrimitiveType::Time,
         ColumnType::Timestamp => PrimitiveType::Timestamp,

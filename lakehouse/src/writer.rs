@@ -23,11 +23,11 @@ use parquet::schema::types::SchemaDescriptor;
 
 use crate::bounds::Statistics;
 use crate::encode::{Chunk, EncodedRowGroup, EncodingJob, parquet_schema};
-use crate::manifests::Form;
+use crate::manifests::FileLayout;
 use crate::partition::Partitioner;
 use crate::sink::Sink;
 use crate::sorter::Sorter;
-use crate::{Stored, Table, types};
+use crate::{StoredFile, Table, types};
 
 /// A file is closed once it has grown to this size.
 const FILE_BYTES: usize = 256 << 20;
@@ -48,7 +48,7 @@ pub struct DataWriter<'a> {
 pub struct Written {
     pub rows: u64,
     pub(crate) folder: String,
-    pub(crate) files: Vec<Stored>,
+    pub(crate) files: Vec<StoredFile>,
     pub digests: Vec<FileDigest>,
 }
 
@@ -64,9 +64,10 @@ struct OpenFile {
 /// Has row groups encoded in the background, and appends each to the file of its partition.
 struct Output<'a> {
     table: &'a Table,
-    /// The classified columns, by name. Their bounds are cell values, and are left out of manifests.
+    /// The classified columns, by name. Their bounds are cell values, and are left out of
+    /// manifests.
     classified: BTreeMap<String, String>,
-    form: Arc<Form>,
+    form: Arc<FileLayout>,
     file_name_prefix: String,
     scratch: PathBuf,
     schema: SchemaRef,
@@ -87,14 +88,20 @@ struct PendingRowGroup {
 }
 
 impl<'a> DataWriter<'a> {
-    /// Returns a writer for a delivery. `folder` must be new for each attempt, so that no file is ever written twice.
-    pub fn new(table: &'a Table, folder: &str, scratch: &Path, max_partitions: u64) -> Result<Self> {
-        let schema =
-            schema_to_arrow_schema(table.metadata.current_schema()).or_fault("cannot convert the table's schema")?;
+    /// Returns a writer for a delivery. `folder` must be new for each attempt, so that no file is
+    /// ever written twice.
+    pub fn new(
+        table: &'a Table,
+        folder: &str,
+        scratch: &Path,
+        max_partitions: u64,
+    ) -> Result<Self> {
+        let schema = schema_to_arrow_schema(table.metadata.current_schema())
+            .or_fault("cannot convert the table's schema")?;
         let output = Output {
             table,
             classified: table.classified(),
-            form: table.form(),
+            form: table.current_layout(),
             file_name_prefix: String::new(),
             scratch: scratch.to_owned(),
             schema: Arc::new(schema),
@@ -102,26 +109,41 @@ impl<'a> DataWriter<'a> {
             pending: VecDeque::new(),
             started_files: 0,
             open_files: HashMap::new(),
-            written: Written { rows: 0, folder: folder.to_owned(), files: Vec::new(), digests: Vec::new() },
+            written: Written {
+                rows: 0,
+                folder: folder.to_owned(),
+                files: Vec::new(),
+                digests: Vec::new(),
+            },
         };
 
-        Ok(Self { output, partitioner: Partitioner::of(table)?, sorter: Sorter::new(scratch), max_partitions, rows: 0 })
+        Ok(Self {
+            output,
+            partitioner: Partitioner::of(table)?,
+            sorter: Sorter::new(scratch),
+            max_partitions,
+            rows: 0,
+        })
     }
 
-    /// Returns a writer for rows that are stored already. It has no limit on partitions, and `folder` may have other files.
+    /// Returns a writer for rows that are stored already. It has no limit on partitions, and
+    /// `folder` may have other files.
     pub fn rewriting(table: &'a Table, folder: &str, scratch: &Path) -> Result<Self> {
         let mut writer = Self::new(table, folder, scratch, u64::MAX)?;
         writer.output.file_name_prefix = format!("{}-", random_hex::<8>()?);
         Ok(writer)
     }
 
-    /// Writes the next rows of the delivery, and adds their origin. Their columns are matched to the table's by name.
+    /// Writes the next rows of the delivery, and adds their origin. Their columns are matched to
+    /// the table's by name.
     pub fn write(&mut self, batch: &RecordBatch, delivery: &str) -> Result<()> {
         let first_record = self.rows.cast_signed() + 1;
         let count = batch.num_rows();
         self.write_columns(|name| match name {
             DELIVERY_COLUMN => Some(Arc::new(StringArray::new_repeated(delivery, count))),
-            RECORD_COLUMN => Some(Arc::new(Int64Array::from_iter_values(first_record..first_record + count as i64))),
+            RECORD_COLUMN => Some(Arc::new(Int64Array::from_iter_values(
+                first_record..first_record + count as i64,
+            ))),
             _ => batch.column_by_name(name).cloned(),
         })
     }
@@ -131,7 +153,8 @@ impl<'a> DataWriter<'a> {
         self.write_columns(|name| batch.column_by_name(name).cloned())
     }
 
-    /// Writes rows whose columns `column` gives by name. Once there are too many partitions, further rows are ignored.
+    /// Writes rows whose columns `column` gives by name. Once there are too many partitions,
+    /// further rows are ignored.
     pub fn write_columns(&mut self, column: impl Fn(&str) -> Option<ArrayRef>) -> Result<()> {
         if self.has_too_many_partitions() {
             return Ok(());
@@ -139,29 +162,40 @@ impl<'a> DataWriter<'a> {
 
         let mut columns = Vec::new();
         for field in self.output.schema.fields() {
-            let values = column(field.name())
-                .ok_or_else(|| Error::fault(format!("the rows lack the column {}", field.name())))?;
-            columns.push(types::to_stored_type(&values, field.data_type()).or_fault("the rows do not fit the table")?);
+            let values = column(field.name()).ok_or_else(|| {
+                Error::fault(format!("the rows lack the column {}", field.name()))
+            })?;
+            columns.push(
+                types::to_stored_type(&values, field.data_type())
+                    .or_fault("the rows do not fit the table")?,
+            );
         }
-        let batch =
-            RecordBatch::try_new(self.output.schema.clone(), columns).or_fault("the rows do not fit the table")?;
+        let batch = RecordBatch::try_new(self.output.schema.clone(), columns)
+            .or_fault("the rows do not fit the table")?;
         self.rows += batch.num_rows() as u64;
 
         let groups = self.partitioner.group(&batch)?;
-        self.sorter.add(batch, groups, &mut |partition, rows, is_last| self.output.enqueue(partition, rows, is_last))
+        self.sorter
+            .add(batch, groups, &mut |partition, rows, is_last| {
+                self.output.enqueue(partition, rows, is_last)
+            })
     }
 
     /// Writes those stored rows whose bit is set in `wanted`.
-    pub(crate) fn write_selected(&mut self, batch: &RecordBatch, wanted: BooleanBuffer) -> Result<()> {
+    pub(crate) fn write_selected(
+        &mut self,
+        batch: &RecordBatch,
+        wanted: BooleanBuffer,
+    ) -> Result<()> {
         let selected = filter_record_batch(batch, &wanted.into()).or_fault("cannot choose rows")?;
         self.write_stored(&selected)
     }
 
-    /// Copies the rows of a file that `choose` selects. It is given each batch, the position of the batch's first row in
-    /// the file, and the batch's length.
+    /// Copies the rows of a file that `choose` selects. It is given each batch, the position of the
+    /// batch's first row in the file, and the batch's length.
     pub(crate) fn copy(
         &mut self,
-        file: &Stored,
+        file: &StoredFile,
         choose: impl Fn(&RecordBatch, usize, usize) -> Result<BooleanBuffer>,
     ) -> Result<()> {
         let mut rows_read = 0;
@@ -174,19 +208,25 @@ impl<'a> DataWriter<'a> {
 
     /// Finishes a writer from [`Self::rewriting`], which has no limit on partitions.
     pub fn finish_rewrite(self) -> Result<Written> {
-        self.finish()?.ok_or_else(|| Error::fault("the rows fall into too many partitions"))
+        self.finish()?
+            .ok_or_else(|| Error::fault("the rows fall into too many partitions"))
     }
 
-    /// Writes the remaining rows, and closes and syncs all files. Returns `None` if the rows touch too many partitions.
+    /// Writes the remaining rows, and closes and syncs all files. Returns `None` if the rows touch
+    /// too many partitions.
     pub fn finish(mut self) -> Result<Option<Written>> {
         if self.has_too_many_partitions() {
             return Ok(None);
         }
 
-        self.sorter.finish(&mut |partition, rows, is_last| self.output.enqueue(partition, rows, is_last))?;
+        self.sorter.finish(&mut |partition, rows, is_last| {
+            self.output.enqueue(partition, rows, is_last)
+        })?;
         self.output.drain_pending(0)?;
 
-        let Output { table, mut written, .. } = self.output;
+        let Output {
+            table, mut written, ..
+        } = self.output;
         if let Some(root) = table.files.folder()
             && !written.files.is_empty()
         {
@@ -194,7 +234,10 @@ impl<'a> DataWriter<'a> {
         }
 
         written.digests.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(Some(Written { rows: self.rows, ..written }))
+        Ok(Some(Written {
+            rows: self.rows,
+            ..written
+        }))
     }
 
     fn has_too_many_partitions(&self) -> bool {
@@ -209,26 +252,45 @@ impl Output<'_> {
 
         let has_rows = rows.iter().any(|batch| batch.num_rows() > 0);
         let job = if has_rows {
-            Some(EncodingJob::start(rows.to_vec(), self.schema.clone(), self.parquet_schema.clone())?)
+            Some(EncodingJob::start(
+                rows.to_vec(),
+                self.schema.clone(),
+                self.parquet_schema.clone(),
+            )?)
         } else {
             None
         };
-        self.pending.push_back(PendingRowGroup { partition: partition.clone(), job, is_last });
+        self.pending.push_back(PendingRowGroup {
+            partition: partition.clone(),
+            job,
+            is_last,
+        });
         Ok(())
     }
 
-    /// Stores row groups in order until at most `max_left` are pending, and after that those that are ready anyway.
+    /// Stores row groups in order until at most `max_left` are pending, and after that those that
+    /// are ready anyway.
     fn drain_pending(&mut self, max_left: usize) -> Result<()> {
         loop {
             let must_wait = self.pending.len() > max_left;
-            let Some(group) = self.pending.pop_front_if(|group| must_wait || group.is_ready()) else { return Ok(()) };
+            let Some(group) = self
+                .pending
+                .pop_front_if(|group| must_wait || group.is_ready())
+            else {
+                return Ok(());
+            };
             self.store(group)?;
         }
     }
 
-    /// Waits for a row group and appends it to its partition's file, which is closed if it is complete or full.
+    /// Waits for a row group and appends it to its partition's file, which is closed if it is
+    /// complete or full.
     fn store(&mut self, group: PendingRowGroup) -> Result<()> {
-        let PendingRowGroup { partition, job, is_last } = group;
+        let PendingRowGroup {
+            partition,
+            job,
+            is_last,
+        } = group;
         let mut file = match self.open_files.remove(&partition) {
             Some(file) => file,
             None if job.is_none() => return Ok(()),
@@ -242,15 +304,20 @@ impl Output<'_> {
             return self.close_file(&partition, file);
         }
 
-        // The descriptor is given up between row groups, so that partitions can outnumber descriptors.
+        // The descriptor is given up between row groups, so that partitions can outnumber
+        // descriptors.
         file.writer.inner_mut().handle = None;
         self.open_files.insert(partition, file);
         Ok(())
     }
 
-    /// Creates the next file. Its path does not spell the partition, because partition values are cell values.
+    /// Creates the next file. Its path does not spell the partition, because partition values are
+    /// cell values.
     fn create_file(&mut self) -> Result<OpenFile> {
-        let name = format!("data/{}/{}{:05}.parquet", self.written.folder, self.file_name_prefix, self.started_files);
+        let name = format!(
+            "data/{}/{}{:05}.parquet",
+            self.written.folder, self.file_name_prefix, self.started_files
+        );
         self.started_files += 1;
 
         let (path, spool) = match self.table.files.folder() {
@@ -266,18 +333,33 @@ impl Output<'_> {
             }
         };
 
-        let sink =
-            Sink { path, spool, handle: None, hasher: Hasher::default(), bytes: 0, sync_ahead: SyncAhead::default() };
-        let writer = SerializedFileWriter::new(sink, self.parquet_schema.root_schema_ptr(), Arc::default())
-            .or_fault(format_args!("cannot write {name}"))?;
+        let sink = Sink {
+            path,
+            spool,
+            handle: None,
+            hasher: Hasher::default(),
+            bytes: 0,
+            sync_ahead: SyncAhead::default(),
+        };
+        let writer =
+            SerializedFileWriter::new(sink, self.parquet_schema.root_schema_ptr(), Arc::default())
+                .or_fault(format_args!("cannot write {name}"))?;
         let mut statistics = Vec::new();
         statistics.resize_with(self.schema.fields().len(), Statistics::default);
-        Ok(OpenFile { name, writer, statistics, rows: 0 })
+        Ok(OpenFile {
+            name,
+            writer,
+            statistics,
+            rows: 0,
+        })
     }
 
     /// Writes a file's footer, uploads or syncs the file, and records it as written.
     fn close_file(&mut self, partition: &Struct, mut file: OpenFile) -> Result<()> {
-        let footer = file.writer.finish().or_fault(format_args!("cannot write {}", file.name))?;
+        let footer = file
+            .writer
+            .finish()
+            .or_fault(format_args!("cannot write {}", file.name))?;
         let sink = file.writer.inner_mut();
         match sink.spool.take() {
             Some(spool) => self.table.files.upload(&spool, &file.name)?,
@@ -287,9 +369,17 @@ impl Output<'_> {
             })?,
         }
 
-        let digest = FileDigest { name: file.name.clone(), digest: sink.hasher.clone().finish(), bytes: sink.bytes };
+        let digest = FileDigest {
+            name: file.name.clone(),
+            digest: sink.hasher.clone().finish(),
+            bytes: sink.bytes,
+        };
         let data_file = self.describe_file(partition, &file, digest.bytes, footer.row_groups())?;
-        self.written.files.push(Stored { file: data_file, form: self.form.clone(), since: None });
+        self.written.files.push(StoredFile {
+            file: data_file,
+            layout: self.form.clone(),
+            added_by: None,
+        });
         self.written.digests.push(digest);
         Ok(())
     }
@@ -310,7 +400,9 @@ impl Output<'_> {
         let fields = self.table.metadata.current_schema().as_struct().fields();
         for (field, statistics) in fields.iter().zip(&file.statistics) {
             // Iceberg keeps statistics for leaves and requires none, so nested columns go without.
-            let Some(kind) = field.field_type.as_primitive_type() else { continue };
+            let Some(kind) = field.field_type.as_primitive_type() else {
+                continue;
+            };
             value_counts.insert(field.id, file.rows);
             null_counts.insert(field.id, statistics.nulls);
             if field.field_type.is_floating_type() {
@@ -336,7 +428,8 @@ impl Output<'_> {
             .partition_spec_id(self.table.metadata.default_partition_spec_id())
             .record_count(file.rows)
             .file_size_in_bytes(file_bytes)
-            // Engines split a file at these, and maintenance knows by them that it need not be written again.
+            // Engines split a file at these, and maintenance knows by them that it need not be
+            // written again.
             .split_offsets(Some(row_group_offsets(row_groups)))
             .column_sizes(column_sizes(row_groups))
             .value_counts(value_counts)
@@ -357,7 +450,8 @@ impl PendingRowGroup {
 
 impl OpenFile {
     fn append(&mut self, group: EncodedRowGroup) -> Result<()> {
-        self.write_chunks(group.chunks).or_fault(format_args!("cannot write {}", self.name))?;
+        self.write_chunks(group.chunks)
+            .or_fault(format_args!("cannot write {}", self.name))?;
 
         for (of_file, of_group) in self.statistics.iter_mut().zip(&group.statistics) {
             of_file.merge(of_group);
@@ -379,7 +473,10 @@ impl OpenFile {
 /// Returns the position in the file at which each row group begins.
 fn row_group_offsets(row_groups: &[RowGroupMetaData]) -> Vec<i64> {
     let mut offsets = Vec::new();
-    for first_chunk in row_groups.iter().filter_map(|group| group.columns().first()) {
+    for first_chunk in row_groups
+        .iter()
+        .filter_map(|group| group.columns().first())
+    {
         let (start, _length) = first_chunk.byte_range();
         offsets.push(start.cast_signed());
     }

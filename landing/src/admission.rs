@@ -1,19 +1,31 @@
-//! The checks that need only the manifest: signature, sequence and label.
+//! The checks that need only the manifest: its signature, its sequence number and its label.
+//!
+//! They come in two steps. [`Authenticated::new`] proves that one of the site's signers signed the
+//! manifest, and only then parses it. [`Authenticated::admit`] decides whether the delivery's feed
+//! accepts it.
 
 use chrono::{DateTime, Utc};
 use icelock_base::{Check, Digest, Finding, Report, Result, text};
 use icelock_ledger::{Kind, Request, RequestFilter, RequestId, Session, State};
 use icelock_site::{Feed, Site};
-use icelock_trust::{Checksum, ListedFile, Manifest, Person, PublicKey, Role, SignatureFault, Signed};
+use icelock_trust::{
+    Checksum, ListedFile, Manifest, Person, PublicKey, Role, SignatureFault, Signed,
+};
 
 use crate::inbox::envelope::{Envelope, FetchTag};
 
-pub const HOW_TO_SIGN: &str =
-    "sign the manifest with `ssh-keygen -Y sign -n file -f KEY`, or use `icelock pack`, and send the delivery again";
-/// The states in which a delivery holds its sequence number.
-pub const HOLDING: [State; 3] = [State::Pending, State::Approved, State::Published];
+const HOW_TO_SIGN: &str = "\
+    sign the manifest with `ssh-keygen -Y sign -n file -f KEY`, or use `icelock pack`, and send \
+    the delivery again";
 
-/// A manifest that one of the site's signers signed, and that could be read.
+/// The states of a delivery that is on main or on its way there. Such a delivery holds its sequence
+/// number.
+pub const LIVE_STATES: [State; 3] = [State::Pending, State::Approved, State::Published];
+
+/// The result of authenticating a manifest.
+pub type Authentication<'a> = Result<Authenticated<'a>, Box<Unauthenticated<'a>>>;
+
+/// A manifest that one of the site's signers signed, and that could be parsed.
 pub struct Authenticated<'a> {
     signer: &'a Person,
     key: PublicKey,
@@ -23,12 +35,25 @@ pub struct Authenticated<'a> {
     site: &'a Site,
 }
 
+/// The reason why a manifest could not be authenticated, with whatever is known about its signer.
 pub struct Unauthenticated<'a> {
     pub finding: Finding,
+    /// The key that made the signature, if the signature itself is valid.
     pub key: Option<PublicKey>,
+    /// The holder of that key, if the site knows it.
     pub signer: Option<&'a Person>,
-    /// Otherwise the manifest or its signature may still be arriving.
+    /// Whether waiting cannot help. If this is false, the manifest or its signature may still be
+    /// arriving.
     pub is_final: bool,
+}
+
+/// A feed's answer to an authenticated delivery.
+pub enum Admission<'a> {
+    Admitted(Admitted<'a>),
+    /// The same manifest came before, with this request.
+    Duplicate(RequestId),
+    /// A check failed, and the report says why.
+    Refused,
 }
 
 /// A delivery whose signer, sequence number and label its feed accepts.
@@ -37,89 +62,174 @@ pub struct Admitted<'a> {
     stated_rows: Option<u64>,
 }
 
-pub enum Admission<'a> {
-    Admitted(Admitted<'a>),
-    Duplicate(RequestId),
-    Refused,
-}
-
 impl<'a> Authenticated<'a> {
-    /// `at` is when it was received, at which time its key must have been valid.
+    /// Verifies a manifest's signature, and then parses the manifest. The key must have been valid
+    /// at `received_at`.
     pub fn new(
         site: &'a Site,
         envelope: &Envelope,
-        at: DateTime<Utc>,
+        received_at: DateTime<Utc>,
         fetch: FetchTag<'_>,
     ) -> Result<Self, Box<Unauthenticated<'a>>> {
-        let (signed, signer) = Self::signer_of(site, envelope, at)?;
-        let (key, mut tags) = (*signed.key(), Vec::new());
-        let mut remembering =
-            |tag: &ListedFile| fetch(tag).inspect(|content| tags.push((tag.checksum, content.clone())));
-        let manifest = envelope.open(&signed, &mut remembering).map_err(|unread| {
-            Box::new(Unauthenticated {
-                finding: unread.finding,
-                key: Some(key),
-                signer: Some(signer),
-                is_final: unread.is_final,
-            })
-        })?;
-        Ok(Self { signer, key, manifest, tags, digest: Digest::of(&envelope.manifest), site })
+        let (signed, signer) = Self::verify_signature(site, envelope, received_at)?;
+        let key = *signed.key();
+
+        // A bag's tag files are remembered as they are read, so that they can be stored in the
+        // vault.
+        let mut tags = Vec::new();
+        let mut fetch_and_remember = |tag: &ListedFile| {
+            let content = fetch(tag)?;
+            tags.push((tag.checksum, content.clone()));
+            Some(content)
+        };
+        let manifest = envelope
+            .parse(&signed, &mut fetch_and_remember)
+            .map_err(|unreadable| {
+                Box::new(Unauthenticated {
+                    finding: unreadable.finding,
+                    key: Some(key),
+                    signer: Some(signer),
+                    is_final: unreadable.is_final,
+                })
+            })?;
+
+        Ok(Self {
+            signer,
+            key,
+            manifest,
+            tags,
+            digest: Digest::of(&envelope.manifest),
+            site,
+        })
     }
 
-    /// The signature alone, before anything that it covers is read.
-    pub fn signer_of(
+    /// Verifies only the signature and who made it, without reading anything that the signature
+    /// covers.
+    pub fn verify_signature(
         site: &'a Site,
         envelope: &Envelope,
-        at: DateTime<Utc>,
+        received_at: DateTime<Utc>,
     ) -> Result<(Signed, &'a Person), Box<Unauthenticated<'a>>> {
-        let unsigned = |problem: String, is_final| {
-            let finding = Finding::error(Check::Signature, problem).hint(HOW_TO_SIGN);
-            Box::new(Unauthenticated { finding, key: None, signer: None, is_final })
+        let Some(signature) = &envelope.signature else {
+            let finding = signature_error(
+                "the manifest has no signature: its .sig file is missing",
+                HOW_TO_SIGN,
+            );
+            return Err(Box::new(Unauthenticated {
+                finding,
+                key: None,
+                signer: None,
+                is_final: false,
+            }));
         };
-        let signature = envelope
-            .signature
-            .as_ref()
-            .ok_or_else(|| unsigned("the manifest has no signature: its .sig file is missing".into(), false))?;
-        let signed = Signed::verify_manifest(envelope.manifest.clone(), signature, site.keys()).map_err(|fault| {
-            unsigned(
-                format!("the manifest's signature {fault}"),
-                matches!(fault, SignatureFault::Algorithm(_) | SignatureFault::Namespace { .. }),
-            )
-        })?;
-        let holder = site.holder_of(signed.key());
-        let refuse =
-            |finding| Box::new(Unauthenticated { finding, key: Some(*signed.key()), signer: holder, is_final: true });
-        let Some(signer) = holder else {
-            let problem = format!("the manifest is signed by an unknown key, {}", signed.key().fingerprint());
-            let hint = "sign with a key that is declared for this feed, or have this one added under [people] and to the feed's signers";
-            return Err(refuse(Finding::error(Check::Signature, problem).hint(hint)));
+
+        let signed =
+            match Signed::verify_manifest(envelope.manifest.clone(), signature, site.keys()) {
+                Ok(signed) => signed,
+                Err(fault) => {
+                    let finding =
+                        signature_error(format!("the manifest's signature {fault}"), HOW_TO_SIGN);
+                    // Any other fault may only mean that one of the two files has not fully
+                    // arrived.
+                    let is_final = matches!(
+                        fault,
+                        SignatureFault::Algorithm(_) | SignatureFault::Namespace { .. }
+                    );
+                    return Err(Box::new(Unauthenticated {
+                        finding,
+                        key: None,
+                        signer: None,
+                        is_final,
+                    }));
+                }
+            };
+        let key = *signed.key();
+
+        let Some(signer) = site.holder_of(signed.key()) else {
+            let problem = format!(
+                "the manifest is signed by an unknown key, {}",
+                key.fingerprint()
+            );
+            let hint = "sign with a key that is declared for this feed, or have this one added \
+                 under [people] and to the feed's signers";
+            let finding = signature_error(problem, hint);
+            return Err(Box::new(Unauthenticated {
+                finding,
+                key: Some(key),
+                signer: None,
+                is_final: true,
+            }));
         };
-        if !site.feeds.values().any(|feed| feed.signers.contains(&signer.name)) {
-            let problem = format!("the manifest is signed by {}, who is not a signer of any feed", signer.name);
-            return Err(refuse(
-                Finding::error(Check::Signature, problem).hint("have one of the feed's signers sign it"),
-            ));
-        }
-        if !signer.was(Role::Operator, at) {
-            let problem =
-                format!("the manifest is signed by {}, who did not have the role operator when it came", signer.name);
-            let hint = "have another of the feed's signers sign it, or have the role lent again";
-            return Err(refuse(Finding::error(Check::Signature, problem).hint(hint)));
-        }
-        if let Some(objection) = signer.find_key(signed.key()).and_then(|held| held.objection(at)) {
-            let problem = format!("the manifest is signed with a key of {} that {objection}", signer.name);
-            return Err(refuse(
-                Finding::error(Check::Signature, problem).hint("sign it with a valid key, and send it again"),
-            ));
+        if let Some(finding) = signer_finding(site, signer, &key, received_at) {
+            return Err(Box::new(Unauthenticated {
+                finding,
+                key: Some(key),
+                signer: Some(signer),
+                is_final: true,
+            }));
         }
         Ok((signed, signer))
+    }
+
+    /// Checks that the feed accepts the signer, the sequence number and the label, and notes each
+    /// check in `report`.
+    ///
+    /// The caller holds the feed's lock, so no other delivery can take the sequence number
+    /// meanwhile.
+    pub fn admit(&self, session: &mut Session<'_>, report: &mut Report) -> Result<Admission<'a>> {
+        // The signer must be one of this feed's signers.
+        let feed = match self.require_signer_of_feed() {
+            Ok(feed) => feed,
+            Err(finding) => {
+                report.fail(format!("signed by {}", self.signer.name), *finding);
+                return Ok(Admission::Refused);
+            }
+        };
+        let detail = format!(
+            "signed by {} with {}",
+            self.signer.name,
+            self.key.fingerprint()
+        );
+        report.record_check(Check::Signature, detail, []);
+
+        // The same manifest must not have come before.
+        if let Some(original) = self.find_original(session)? {
+            let detail = format!("a duplicate of {}", original.id);
+            report.record_check(Check::Sequence, detail, [duplicate_warning(&original)]);
+            return Ok(Admission::Duplicate(original.id));
+        }
+
+        // The sequence number must be free.
+        let detail = match self.manifest.headers.sequence {
+            Some(sequence) => format!("number {sequence} of the feed {}", feed.name),
+            None => "no number".to_owned(),
+        };
+        let finding = self.sequence_finding(feed, session)?;
+        if !report.record_check(Check::Sequence, detail, finding) {
+            return Ok(Admission::Refused);
+        }
+
+        // The feed's label and the signer's clearance must both cover the delivery's label.
+        let declared = match self.label() {
+            Some(label) => text::clipped(&label),
+            None => "no label".to_owned(),
+        };
+        let detail = format!("{declared}, for a feed labelled {}", feed.label);
+        if !report.record_check(Check::Label, detail, self.label_finding(feed)) {
+            return Ok(Admission::Refused);
+        }
+
+        Ok(Admission::Admitted(Admitted {
+            feed,
+            stated_rows: self.manifest.headers.rows,
+        }))
     }
 
     pub fn key(&self) -> PublicKey {
         self.key
     }
 
-    /// The tag files that were read, if it is a bag.
+    /// Returns the checksum and content of each tag file that was read. Only a bag has any.
     pub fn tags(&self) -> &[(Checksum, Vec<u8>)] {
         &self.tags
     }
@@ -132,179 +242,193 @@ impl<'a> Authenticated<'a> {
         &self.manifest
     }
 
+    /// Returns the digest of the manifest's bytes.
     pub fn digest(&self) -> Digest {
         self.digest
     }
 
-    /// The feed that the manifest names, whether or not its signer may sign for it. If it names none, the signer's only feed.
+    /// Returns the feed that the manifest names, whether or not its signer may sign for that feed.
+    /// If the manifest names none, and the signer has exactly one feed, it returns that one.
     pub fn feed(&self) -> Option<&'a Feed> {
-        let mut theirs = self.site.feeds.values().filter(|feed| feed.signers.contains(&self.signer.name));
-        match &self.manifest.headers.feed {
-            Some(name) => self.site.feeds.get(name),
-            None => theirs.next().filter(|_| theirs.next().is_none()),
+        if let Some(name) = &self.manifest.headers.feed {
+            return self.site.feeds.get(name);
+        }
+        match self.feeds_of_signer()[..] {
+            [only] => Some(only),
+            _ => None,
         }
     }
 
-    /// As the manifest states it, or else the feed's default.
+    /// Returns the label that the manifest states, or else the feed's default label.
     pub fn label(&self) -> Option<String> {
-        self.manifest.headers.label.clone().or_else(|| Some(self.feed()?.default_label.as_ref()?.to_string()))
+        if let Some(stated) = &self.manifest.headers.label {
+            return Some(stated.clone());
+        }
+        let default = self.feed()?.default_label.as_ref()?;
+        Some(default.to_string())
     }
 
-    /// The label of its names, unless its feed's label covers that. A delivery that states none may be any feed's.
+    /// Returns the label that protects the names of the delivery's files, or `None` if its feed's
+    /// label covers that.
     pub fn label_beyond_feed(&self) -> Option<String> {
-        let Some(written) = self.label() else { return Some(self.site.highest_feed_label().to_string()) };
-        let is_covered = self.feed().is_some_and(|feed| self.site.labels.covers(&feed.label, &written));
-        (!is_covered).then(|| text::clipped(&written))
-    }
+        // A delivery that states no label may have been meant for any feed.
+        let Some(label) = self.label() else {
+            return Some(self.site.highest_feed_label().to_string());
+        };
 
-    /// The caller holds the feed's lock, so no other delivery can take the sequence number meanwhile.
-    pub fn admit(&self, session: &mut Session<'_>, report: &mut Report) -> Result<Admission<'a>> {
-        let feed = match self.feed_of_signer() {
-            Ok(feed) => feed,
-            Err(finding) => {
-                report.fail(format!("signed by {}", self.signer.name), *finding);
-                return Ok(Admission::Refused);
-            }
-        };
-        report.record_check(
-            Check::Signature,
-            format!("signed by {} with {}", self.signer.name, self.key.fingerprint()),
-            [],
-        );
-
-        let same = session.requests(&RequestFilter { manifest: Some(self.digest), ..RequestFilter::default() })?;
-        // A resend of what was quarantined is checked afresh, and so is what was rejected under another key.
-        let is_original = |other: &&Request| match other.state {
-            State::Checking | State::Quarantined | State::Duplicate => false,
-            State::Rejected => other.by_key.is_none_or(|key| key == self.key),
-            _ => true,
-        };
-        if let Some(original) = same.iter().find(is_original) {
-            let problem = format!("this is the same manifest as {}, which is {}", original.id, original.state);
-            let mut finding = Finding::warning(Check::Sequence, problem);
-            if matches!(original.state, State::Rejected | State::Retracted) {
-                finding = finding.hint("to have the same files reviewed again, send them under another number or name");
-            }
-            report.record_check(Check::Sequence, format!("a duplicate of {}", original.id), [finding]);
-            return Ok(Admission::Duplicate(original.id));
-        }
-        let sequence = self.manifest.headers.sequence;
-        let in_sequence = report.record_check(
-            Check::Sequence,
-            sequence.map_or("no number".to_owned(), |sequence| format!("number {sequence} of the feed {}", feed.name)),
-            self.sequence_finding(feed, session)?,
-        );
-        let admitted = in_sequence && {
-            let declared = self.label().as_deref().map_or("no label".to_owned(), text::clipped);
-            report.record_check(
-                Check::Label,
-                format!("{declared}, for a feed labelled {}", feed.label),
-                self.label_finding(feed),
-            )
-        };
-        Ok(if admitted {
-            Admission::Admitted(Admitted { feed, stated_rows: self.manifest.headers.rows })
+        let is_covered = self
+            .feed()
+            .is_some_and(|feed| self.site.labels.covers(&feed.label, &label));
+        if is_covered {
+            None
         } else {
-            Admission::Refused
-        })
-    }
-
-    fn feed_of_signer(&self) -> Result<&'a Feed, Box<Finding>> {
-        let refuse = |problem: String, hint: String| Err(Finding::error(Check::Signature, problem).hint(hint).into());
-        let signer = &self.signer.name;
-        match (&self.manifest.headers.feed, self.feed()) {
-            (None, None) => Err(self.missing_header(Check::Checksum, "Feed: NAME").into()),
-            (Some(name), None) => {
-                let theirs = self
-                    .site
-                    .feeds
-                    .values()
-                    .filter(|feed| feed.signers.contains(signer))
-                    .map(|feed| feed.name.as_str());
-                refuse(
-                    format!("the manifest names the feed {:?}, which this site does not have", text::clipped(name)),
-                    text::suggest(name, theirs),
-                )
-            }
-            (_, Some(feed)) if !feed.signers.contains(signer) => refuse(
-                format!("{signer} is not a signer of the feed {}", feed.name),
-                format!("have it signed by one of: {}", text::list(&feed.signers)),
-            ),
-            (_, Some(feed)) => Ok(feed),
+            Some(text::clipped(&label))
         }
     }
 
-    fn sequence_finding(&self, feed: &Feed, session: &mut Session<'_>) -> Result<Option<Finding>> {
-        let Some(sequence) = self.manifest.headers.sequence else {
-            // A bare list of checksums has no number. Its replay is still a duplicate, but a gap cannot be seen.
-            return Ok(self
-                .manifest
-                .headers
-                .feed
-                .is_some()
-                .then(|| self.missing_header(Check::Sequence, "Sequence: NUMBER")));
+    fn feeds_of_signer(&self) -> Vec<&'a Feed> {
+        self.site
+            .feeds
+            .values()
+            .filter(|feed| feed.signers.contains(&self.signer.name))
+            .collect()
+    }
+
+    /// Returns the delivery's feed. Fails if there is no such feed, or if the signer is not one of
+    /// its signers.
+    fn require_signer_of_feed(&self) -> Result<&'a Feed, Box<Finding>> {
+        let Some(feed) = self.feed() else {
+            return Err(Box::new(self.unknown_feed_finding()));
         };
+
+        let signer = &self.signer.name;
+        if !feed.signers.contains(signer) {
+            let problem = format!("{signer} is not a signer of the feed {}", feed.name);
+            let hint = format!("have it signed by one of: {}", text::list(&feed.signers));
+            return Err(Box::new(signature_error(problem, hint)));
+        }
+        Ok(feed)
+    }
+
+    fn unknown_feed_finding(&self) -> Finding {
+        let Some(name) = &self.manifest.headers.feed else {
+            return self.missing_header(Check::Checksum, "Feed: NAME");
+        };
+
+        let problem = format!(
+            "the manifest names the feed {:?}, which this site does not have",
+            text::clipped(name)
+        );
+        let known_names = self
+            .feeds_of_signer()
+            .into_iter()
+            .map(|feed| feed.name.as_str());
+        signature_error(problem, text::suggest(name, known_names))
+    }
+
+    /// Returns the earlier request for the same manifest that makes this delivery a duplicate, if
+    /// there is one.
+    fn find_original(&self, session: &mut Session<'_>) -> Result<Option<Request>> {
         let filter = RequestFilter {
-            kind: Some(Kind::Import),
-            channel: Some(feed.name.clone()),
-            sequence: Some(sequence),
+            manifest: Some(self.digest),
             ..RequestFilter::default()
         };
-        if let Some(holder) = session.requests(&filter)?.iter().find(|other| HOLDING.contains(&other.state)) {
-            let next = session.last_sequence(Kind::Import, &feed.name, &HOLDING, u64::MAX)?.unwrap_or(sequence) + 1;
-            let problem = format!(
-                "sequence {sequence} is already used by {}, which is {} and has another manifest",
-                holder.id, holder.state
-            );
-            return Ok(Some(
-                Finding::error(Check::Sequence, problem)
-                    .hint(format!("send this delivery under a free number, such as {next}")),
-            ));
-        }
-        let arrived = [HOLDING.as_slice(), &[State::Rejected]].concat();
-        let first_missing = session.last_sequence(Kind::Import, &feed.name, &arrived, sequence)?.unwrap_or(0) + 1;
-        let missing = match sequence.saturating_sub(first_missing) {
-            0 => return Ok(None),
-            1 => format!("sequence {first_missing}"),
-            _ => format!("sequences {first_missing} to {}", sequence - 1),
+        let same_manifest = session.requests(&filter)?;
+
+        // A manifest that was quarantined is checked afresh, and so is one that was rejected under
+        // another key.
+        let is_original = |other: &Request| match other.state {
+            State::Checking | State::Quarantined | State::Duplicate => false,
+            State::Rejected => other.by_key.is_none_or(|key| key == self.key),
+            State::Pending
+            | State::Approved
+            | State::Published
+            | State::Retracted
+            | State::Purged
+            | State::Withdrawn
+            | State::Expired
+            | State::Released => true,
         };
-        let problem = format!(
-            "there is a gap at {missing}: what belongs there has not arrived, has failed the checks, or was taken back"
-        );
-        let gap = Finding::warning(Check::Sequence, problem);
-        Ok(Some(gap.hint("what is missing can still be sent later")))
+        Ok(same_manifest.into_iter().find(is_original))
     }
 
-    fn missing_header(&self, check: Check, header: &str) -> Finding {
-        let (problem, hint) = match self.tags.is_empty() {
-            true => (format!("the manifest has no line `# {header}`"), "add it above the checksums"),
-            false => {
-                (format!("the bag's signed bag-info.txt has no line `{header}`"), "add it, make the tag manifest anew")
+    /// Returns an error if the sequence number is missing or taken, and a warning if it leaves a
+    /// gap.
+    fn sequence_finding(&self, feed: &Feed, session: &mut Session<'_>) -> Result<Option<Finding>> {
+        let headers = &self.manifest.headers;
+        let Some(sequence) = headers.sequence else {
+            // A bare list of checksums names no feed and needs no number. Its replay is still a
+            // duplicate, but a gap cannot be seen.
+            if headers.feed.is_none() {
+                return Ok(None);
             }
+            return Ok(Some(
+                self.missing_header(Check::Sequence, "Sequence: NUMBER"),
+            ));
         };
-        Finding::error(check, problem).hint(format!("{hint}, sign again, and send the delivery again"))
+
+        if let Some(finding) = taken_sequence_finding(session, feed, sequence)? {
+            return Ok(Some(finding));
+        }
+        gap_finding(session, feed, sequence)
     }
 
+    /// Returns an error if the label is missing or unreadable, or is too high for the feed or for
+    /// the signer.
     fn label_finding(&self, feed: &Feed) -> Option<Finding> {
-        let refuse = |problem: String, hint: &str| Some(Finding::error(Check::Label, problem).hint(hint));
-        let Some(written) = &self.label() else {
+        let Some(written) = self.label() else {
             return Some(self.missing_header(Check::Label, "Label: LEVEL"));
         };
-        match self.site.labels.parse(written) {
-            Err(error) => refuse(format!("the label cannot be read: {error}"), &error.hint.unwrap_or_default()),
-            Ok(label) if !feed.label.covers(&label) => refuse(
-                format!("the delivery is labelled {label}, which the feed's label {} does not cover", feed.label),
-                "send it through a feed whose label covers it",
-            ),
-            Ok(label) if !self.signer.clearance.covers(&label) => refuse(
-                format!(
-                    "the delivery is labelled {label}, which the clearance of {} ({}) does not cover",
-                    self.signer.name, self.signer.clearance
-                ),
-                "have it signed by someone who is cleared for it",
-            ),
-            Ok(_) => None,
+
+        let label = match self.site.labels.parse(&written) {
+            Ok(label) => label,
+            Err(error) => {
+                let problem = format!("the label cannot be read: {error}");
+                return Some(
+                    Finding::error(Check::Label, problem).hint(error.hint.unwrap_or_default()),
+                );
+            }
+        };
+
+        if !feed.label.covers(&label) {
+            let problem = format!(
+                "the delivery is labelled {label}, which the feed's label {} does not cover",
+                feed.label
+            );
+            return Some(
+                Finding::error(Check::Label, problem)
+                    .hint("send it through a feed whose label covers it"),
+            );
         }
+        if !self.signer.clearance.covers(&label) {
+            let problem = format!(
+                "the delivery is labelled {label}, which the clearance of {} ({}) does not cover",
+                self.signer.name, self.signer.clearance
+            );
+            return Some(
+                Finding::error(Check::Label, problem)
+                    .hint("have it signed by someone who is cleared for it"),
+            );
+        }
+        None
+    }
+
+    /// Returns an error that tells the sender where to add a header. That differs between a bag and
+    /// a plain manifest.
+    fn missing_header(&self, check: Check, header: &str) -> Finding {
+        let (problem, remedy) = if self.tags.is_empty() {
+            (
+                format!("the manifest has no line `# {header}`"),
+                "add it above the checksums",
+            )
+        } else {
+            (
+                format!("the bag's signed bag-info.txt has no line `{header}`"),
+                "add it, make the tag manifest anew",
+            )
+        };
+        Finding::error(check, problem)
+            .hint(format!("{remedy}, sign again, and send the delivery again"))
     }
 }
 
@@ -317,4 +441,108 @@ impl<'a> Admitted<'a> {
     pub fn stated_rows(&self) -> Option<u64> {
         self.stated_rows
     }
+}
+
+/// Returns an error unless `signer` was allowed to sign deliveries with `key` when the manifest was
+/// received.
+fn signer_finding(
+    site: &Site,
+    signer: &Person,
+    key: &PublicKey,
+    received_at: DateTime<Utc>,
+) -> Option<Finding> {
+    let name = &signer.name;
+
+    if !site.feeds.values().any(|feed| feed.signers.contains(name)) {
+        let problem = format!("the manifest is signed by {name}, who is not a signer of any feed");
+        return Some(signature_error(
+            problem,
+            "have one of the feed's signers sign it",
+        ));
+    }
+    if !signer.was(Role::Operator, received_at) {
+        let problem = format!(
+            "the manifest is signed by {name}, who did not have the role operator when it came"
+        );
+        let hint = "have another of the feed's signers sign it, or have the role lent again";
+        return Some(signature_error(problem, hint));
+    }
+    if let Some(held_key) = signer.find_key(key)
+        && let Some(objection) = held_key.objection(received_at)
+    {
+        let problem = format!("the manifest is signed with a key of {name} that {objection}");
+        return Some(signature_error(
+            problem,
+            "sign it with a valid key, and send it again",
+        ));
+    }
+    None
+}
+
+/// Returns an error if a live delivery of the feed already has this sequence number.
+fn taken_sequence_finding(
+    session: &mut Session<'_>,
+    feed: &Feed,
+    sequence: u64,
+) -> Result<Option<Finding>> {
+    let filter = RequestFilter {
+        kind: Some(Kind::Import),
+        channel: Some(feed.name.clone()),
+        sequence: Some(sequence),
+        ..RequestFilter::default()
+    };
+    let same_sequence = session.requests(&filter)?;
+    let Some(holder) = same_sequence
+        .iter()
+        .find(|other| LIVE_STATES.contains(&other.state))
+    else {
+        return Ok(None);
+    };
+
+    let highest = session.last_sequence(Kind::Import, &feed.name, &LIVE_STATES, u64::MAX)?;
+    let next = highest.unwrap_or(sequence) + 1;
+    let problem = format!(
+        "sequence {sequence} is already used by {}, which is {} and has another manifest",
+        holder.id, holder.state
+    );
+    let hint = format!("send this delivery under a free number, such as {next}");
+    Ok(Some(Finding::error(Check::Sequence, problem).hint(hint)))
+}
+
+/// Returns a warning if numbers are missing just before this one. A rejected delivery leaves no
+/// gap.
+fn gap_finding(session: &mut Session<'_>, feed: &Feed, sequence: u64) -> Result<Option<Finding>> {
+    let arrived_states = [LIVE_STATES.as_slice(), &[State::Rejected]].concat();
+    let previous = session.last_sequence(Kind::Import, &feed.name, &arrived_states, sequence)?;
+    let first_missing = previous.unwrap_or(0) + 1;
+
+    let missing = match sequence.saturating_sub(first_missing) {
+        0 => return Ok(None),
+        1 => format!("sequence {first_missing}"),
+        _ => format!("sequences {first_missing} to {}", sequence - 1),
+    };
+    let problem = format!(
+        "there is a gap at {missing}: what belongs there has not arrived, has failed the checks, \
+         or was taken back"
+    );
+    Ok(Some(
+        Finding::warning(Check::Sequence, problem).hint("what is missing can still be sent later"),
+    ))
+}
+
+fn duplicate_warning(original: &Request) -> Finding {
+    let problem = format!(
+        "this is the same manifest as {}, which is {}",
+        original.id, original.state
+    );
+    let finding = Finding::warning(Check::Sequence, problem);
+    if matches!(original.state, State::Rejected | State::Retracted) {
+        return finding
+            .hint("to have the same files reviewed again, send them under another number or name");
+    }
+    finding
+}
+
+fn signature_error(problem: impl Into<String>, hint: impl Into<String>) -> Finding {
+    Finding::error(Check::Signature, problem).hint(hint)
 }

@@ -1,93 +1,196 @@
-//! A column's classification, under every name by which a sample, a finding or a query may know the column.
+//! A column's classification, under every name by which a sample, a finding or a query may know the
+//! column.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::Result;
 use icelock_contracts::Contract;
-use icelock_lakehouse::Lakehouse;
+use icelock_lakehouse::{Lakehouse, Table};
 use icelock_ledger::Commit;
 use icelock_site::{Site, TableName};
 use icelock_trust::{Label, LabelScheme};
 
 use crate::Feeds;
 
-/// A classification that could not be tied to a column of its table. It counts for every column that it may mean.
-pub struct Unplaced {
+/// A classification that could not be tied to a column of its table. It applies to every column
+/// that it may mean.
+pub struct UnresolvedClassification {
     label: Label,
-    /// Those that it is known not to mean.
+    /// The columns that it is known not to mean.
     except: BTreeSet<String>,
-    /// The table could not be read, and the next attempt may succeed.
+    /// Whether it is unresolved only because the table could not be read, so that the next attempt
+    /// may succeed.
     pub is_provisional: bool,
 }
 
 impl Feeds {
-    /// Of a column's values, today. There is none if it is not classified.
+    /// Returns every label that applies to a column's values today. The list is empty if the column
+    /// is not classified.
     pub fn labels_of(&self, table: &TableName, column: &str) -> Vec<String> {
-        let today = self.classified.get(table).and_then(|columns| columns.get(column));
-        let unplaced = self.unplaced.iter().filter(|(own, unplaced)| own == table && !unplaced.except.contains(column));
-        let labels = today.into_iter().chain(unplaced.map(|(_, unplaced)| &unplaced.label)).map(ToString::to_string);
-        labels.chain(self.once_classified.get(table).and_then(|columns| columns.get(column)).cloned()).collect()
+        let mut labels = Vec::new();
+        if let Some(label) = self
+            .classified
+            .get(table)
+            .and_then(|columns| columns.get(column))
+        {
+            labels.push(label.to_string());
+        }
+        for (its_table, unresolved) in &self.unresolved {
+            if its_table == table && !unresolved.except.contains(column) {
+                labels.push(unresolved.label.to_string());
+            }
+        }
+        if let Some(label) = self
+            .once_classified
+            .get(table)
+            .and_then(|columns| columns.get(column))
+        {
+            labels.push(label.clone());
+        }
+        labels
     }
 
-    /// For a table of which any column may have been raised to any level.
+    /// Gives every column of a table the highest label. This is for a table in which any column may
+    /// have been raised to any level.
     pub fn mask_all_columns(&mut self, site: &Site, table: &TableName) {
-        let unplaced = Unplaced { label: site.labels.top(), except: BTreeSet::new(), is_provisional: false };
-        self.unplaced.push((table.clone(), unplaced));
+        let unresolved = UnresolvedClassification {
+            label: site.labels.top(),
+            except: BTreeSet::new(),
+            is_provisional: false,
+        };
+        self.unresolved.push((table.clone(), unresolved));
     }
 
-    /// Raising a classification applies at once, although the table records it only with its next commit.
-    /// `edited` has contracts that are not in force, and whose classifications apply all the same.
-    pub fn classify_at_once(
+    /// Applies the classifications that contracts have raised. They take effect at once, although a
+    /// table records them only with its next commit.
+    ///
+    /// `edited` has contracts that are not in force yet, and whose classifications apply all the
+    /// same.
+    pub fn apply_raised_classifications(
         &mut self,
         site: &Site,
         edited: Vec<(TableName, Contract)>,
-        last: &BTreeMap<TableName, Commit>,
+        last_commits: &BTreeMap<TableName, Commit>,
         lakehouse: &Lakehouse,
     ) -> Result<()> {
-        for (table, contract) in Vec::from_iter(self.contracts()).into_iter().chain(edited) {
-            let mut unrecorded = contract.classified(&site.labels)?;
-            let recorded = last.get(&table).map(|commit| &commit.classified);
-            unrecorded.retain(|column, label| {
-                let recorded = recorded.and_then(|labels| labels.get(column));
-                recorded.is_none_or(|recorded| !site.labels.highest([recorded]).covers(label))
-            });
-            let Some(highest) = unrecorded.values().cloned().reduce(|highest, label| highest.join(&label)) else {
+        let contracts: Vec<_> = self.contracts().chain(edited).collect();
+        for (table, contract) in contracts {
+            let last_commit = last_commits.get(&table);
+            let raised = unrecorded_classifications(&site.labels, &contract, last_commit)?;
+            let Some(highest) = raised
+                .values()
+                .cloned()
+                .reduce(|highest, label| highest.join(&label))
+            else {
                 continue;
             };
-            unrecorded.iter().for_each(|(column, label)| self.raise(&table, column, label));
-            match recorded.map(|_| lakehouse.load(&table)) {
-                Some(Ok(stored)) => {
-                    for column in &contract.columns {
-                        let Some(label) = unrecorded.get(&column.name) else { continue };
-                        for (name, former) in stored.columns_meant_by(column) {
-                            self.raise(&table, &name, label);
-                            former.iter().for_each(|name| self.raise_former(&site.labels, &table, name, label));
-                        }
-                    }
+            for (column, label) in &raised {
+                self.raise(&table, column, label);
+            }
+
+            // If nothing has been published, only the contract says which columns there are.
+            if last_commit.is_none() {
+                let except = contract
+                    .columns
+                    .iter()
+                    .map(|column| column.name.clone())
+                    .collect();
+                self.unresolved.push((
+                    table,
+                    UnresolvedClassification {
+                        label: highest,
+                        except,
+                        is_provisional: false,
+                    },
+                ));
+                continue;
+            }
+
+            match lakehouse.load(&table) {
+                Ok(stored) => {
+                    self.raise_stored_names(&site.labels, &table, &stored, &contract, &raised)
                 }
-                Some(Err(_)) => {
-                    self.unplaced
-                        .push((table, Unplaced { label: highest, except: BTreeSet::new(), is_provisional: true }));
-                }
-                // Nothing has been published, so only the contract says which columns there are.
-                None => {
-                    let except = contract.columns.iter().map(|column| column.name.clone()).collect();
-                    self.unplaced.push((table, Unplaced { label: highest, except, is_provisional: false }));
+                Err(_) => {
+                    let unresolved = UnresolvedClassification {
+                        label: highest,
+                        except: BTreeSet::new(),
+                        is_provisional: true,
+                    };
+                    self.unresolved.push((table, unresolved));
                 }
             }
         }
         Ok(())
     }
 
-    fn raise(&mut self, table: &TableName, column: &str, label: &Label) {
-        let known = self.classified.entry(table.clone()).or_default().entry(column.to_owned());
-        known.and_modify(|highest| *highest = highest.join(label)).or_insert(label.clone());
+    /// Applies each raised classification to the stored columns that the contract's column may
+    /// mean, under their present and former names.
+    fn raise_stored_names(
+        &mut self,
+        scheme: &LabelScheme,
+        table: &TableName,
+        stored: &Table,
+        contract: &Contract,
+        raised: &BTreeMap<String, Label>,
+    ) {
+        for column in &contract.columns {
+            let Some(label) = raised.get(&column.name) else {
+                continue;
+            };
+            for (name, former_names) in stored.columns_matching(column) {
+                self.raise(table, &name, label);
+                for former_name in &former_names {
+                    self.raise_former(scheme, table, former_name, label);
+                }
+            }
+        }
     }
 
-    fn raise_former(&mut self, scheme: &LabelScheme, table: &TableName, column: &str, label: &Label) {
-        let known = self.once_classified.entry(table.clone()).or_default().entry(column.to_owned());
+    /// Raises a column's label so that it covers `label`.
+    fn raise(&mut self, table: &TableName, column: &str, label: &Label) {
+        let known = self
+            .classified
+            .entry(table.clone())
+            .or_default()
+            .entry(column.to_owned());
+        known
+            .and_modify(|highest| *highest = highest.join(label))
+            .or_insert(label.clone());
+    }
+
+    /// Raises the label of a name that is no longer in use so that it covers `label`.
+    fn raise_former(
+        &mut self,
+        scheme: &LabelScheme,
+        table: &TableName,
+        column: &str,
+        label: &Label,
+    ) {
+        let known = self
+            .once_classified
+            .entry(table.clone())
+            .or_default()
+            .entry(column.to_owned());
         known
             .and_modify(|highest| *highest = scheme.highest([&*highest]).join(label).to_string())
             .or_insert(label.to_string());
     }
+}
+
+/// Returns those of a contract's classifications that the table's last commit does not cover.
+fn unrecorded_classifications(
+    scheme: &LabelScheme,
+    contract: &Contract,
+    last_commit: Option<&Commit>,
+) -> Result<BTreeMap<String, Label>> {
+    let mut classifications = contract.classified(scheme)?;
+    if let Some(commit) = last_commit {
+        classifications.retain(|column, label| {
+            commit
+                .classified
+                .get(column)
+                .is_none_or(|recorded| !scheme.highest([recorded]).covers(label))
+        });
+    }
+    Ok(classifications)
 }

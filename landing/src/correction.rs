@@ -1,80 +1,141 @@
-//! What the reviewers of a correction are told.
+//! What the reviewers of a correction are told: its effect on main, and warnings about that effect.
 
 use icelock_base::{Check, Finding, Result, text};
-use icelock_lakehouse::Correction;
-use icelock_ledger::{Effect, Kind, Request, RequestFilter, State};
+use icelock_lakehouse::{Correction, Difference};
+use icelock_ledger::{Effect, ImportDossier, Kind, Request, RequestFilter, Session, State};
 use icelock_site::Mode;
 
 use crate::Landing;
 use crate::case::Case;
 
 impl Landing<'_> {
-    /// Puts its effect into the case, in place of any earlier one.
-    pub(crate) fn record_effect(&self, request: &Request, correction: &Correction, case: &mut Case) -> Result<()> {
+    /// Puts a correction's effect and its warnings into the case, in place of any earlier ones.
+    pub(crate) fn record_effect(
+        &self,
+        request: &Request,
+        correction: &Correction,
+        case: &mut Case,
+    ) -> Result<()> {
         let effect = &correction.effect;
-        case.report.checks.retain(|record| record.check != Check::Change);
-        case.report.findings.retain(|finding| finding.check != Check::Change);
-        let warnings = self.much_removed(request, effect).into_iter().chain(self.out_of_order(request, effect)?);
-        case.report.record_check(Check::Change, format!("{}: {effect}", effect.mode), warnings);
-        (case.import.effect, case.difference) = (Some(effect.clone()), Some(correction.difference.clone()));
+        case.report
+            .checks
+            .retain(|record| record.check != Check::Change);
+        case.report
+            .findings
+            .retain(|finding| finding.check != Check::Change);
+
+        let mut warnings = Vec::new();
+        warnings.extend(self.large_removal_warning(request, effect));
+        warnings.extend(self.out_of_order_warning(request, effect)?);
+        case.report.record_check(
+            Check::Change,
+            format!("{}: {effect}", effect.mode),
+            warnings,
+        );
+
+        case.import.effect = Some(effect.clone());
+        case.difference = Some(correction.difference.clone());
         Ok(())
     }
 
-    fn much_removed(&self, request: &Request, effect: &Effect) -> Option<Finding> {
-        let limit = self.site.feeds.get(request.feed()?)?.warn_removed;
-        let scope = effect.removed + effect.changed + effect.unchanged;
-        let share = effect.removed as f64 * 100.0 / scope.max(1) as f64;
-        (effect.removed > 0 && share >= limit.into()).then(|| {
-            let place = if effect.mode == Mode::Replace { "the table" } else { "the partitions that it replaces" };
-            let (removed, scope) = (text::thousands(effect.removed), text::counted(scope, "row"));
-            Finding::warning(
-                Check::Change,
-                format!("it removes {removed} of the {scope} in {place} ({})", text::percent(share)),
-            )
-            .hint("make sure that the extract is complete")
-        })
-    }
-
-    /// A row that a newer delivery only repeated has an older origin, and is that delivery's word all the same.
-    fn out_of_order(&self, request: &Request, effect: &Effect) -> Result<Option<Finding>> {
-        let (Some(feed), Some(sequence), mut session) = (request.feed(), request.sequence(), self.ledger.read()?)
-        else {
+    /// Returns the difference that a correction's reviewers were shown, or `None` if the ledger
+    /// does not have one.
+    pub(crate) fn stored_difference(&self, import: &ImportDossier) -> Result<Option<Difference>> {
+        let Some(annex) = &import.difference else {
             return Ok(None);
         };
-        let is_newest = session.last_sequence(Kind::Import, feed, &[State::Published], u64::MAX)? < Some(sequence);
-        if is_newest || effect.added + effect.changed + effect.removed == 0 {
+        let mut session = self.ledger.read()?;
+        session.annex_unless_erased::<Difference>(annex)
+    }
+
+    /// Warns if the correction removes at least the share of rows that its feed's `warn_removed`
+    /// gives.
+    fn large_removal_warning(&self, request: &Request, effect: &Effect) -> Option<Finding> {
+        let feed = self.site.feeds.get(request.feed()?)?;
+        let rows_in_scope = effect.removed + effect.changed + effect.unchanged;
+        let percent = effect.removed as f64 * 100.0 / rows_in_scope.max(1) as f64;
+        if effect.removed == 0 || percent < f64::from(feed.warn_removed) {
+            return None;
+        }
+
+        let removed = text::thousands(effect.removed);
+        let scope = text::counted(rows_in_scope, "row");
+        let place = if effect.mode == Mode::Replace {
+            "the table"
+        } else {
+            "the partitions that it replaces"
+        };
+        let problem = format!(
+            "it removes {removed} of the {scope} in {place} ({})",
+            text::percent(percent)
+        );
+        Some(
+            Finding::warning(Check::Change, problem).hint("make sure that the extract is complete"),
+        )
+    }
+
+    /// Warns if the correction overwrites rows of a published delivery that has a higher sequence
+    /// number.
+    fn out_of_order_warning(&self, request: &Request, effect: &Effect) -> Result<Option<Finding>> {
+        let mut session = self.ledger.read()?;
+        let (Some(feed), Some(sequence)) = (request.feed(), request.sequence()) else {
+            return Ok(None);
+        };
+
+        let last_published =
+            session.last_sequence(Kind::Import, feed, &[State::Published], u64::MAX)?;
+        let is_newest = last_published.is_none_or(|last| last < sequence);
+        let changes_nothing = effect.added + effect.changed + effect.removed == 0;
+        if is_newest || changes_nothing {
             return Ok(None);
         }
+
         let filter = RequestFilter {
             kind: Some(Kind::Import),
             channel: Some(feed.clone()),
             state: Some(State::Published),
             ..RequestFilter::default()
         };
-        let adds_beside = effect.mode != Mode::Upsert && effect.added > 0;
-        let touches = |origin: &String| {
-            effect.overwrites.contains_key(origin) || (adds_beside && effect.repeats.contains_key(origin))
-        };
         let mut overwritten = Vec::new();
-        for newer in session.requests(&filter)?.into_iter().filter(|other| other.sequence() > Some(sequence)) {
-            let repeated =
-                session.dossier(&newer)?.import().and_then(|import| import.effect.clone()).map(|effect| effect.repeats);
-            if effect.mode == Mode::Replace
-                || touches(&newer.id.to_string())
-                || repeated.is_some_and(|repeated| repeated.keys().any(touches))
-            {
-                overwritten.push(format!("{} (sequence {})", newer.id, text::or_blank(newer.sequence())));
+        for other in session.requests(&filter)? {
+            if other.sequence() > Some(sequence) && overwrites(&mut session, effect, &other)? {
+                overwritten.push(format!(
+                    "{} (sequence {})",
+                    other.id,
+                    text::or_blank(other.sequence())
+                ));
             }
         }
-        Ok((!overwritten.is_empty()).then(|| {
-            Finding::warning(
-                Check::Change,
-                format!(
-                    "sequence {sequence} is older than what it overwrites: {}",
-                    text::clipped(&text::list(overwritten))
-                ),
-            )
-            .hint("reject it, unless the older rows are meant to come back")
-        }))
+        if overwritten.is_empty() {
+            return Ok(None);
+        }
+
+        let problem = format!(
+            "sequence {sequence} is older than what it overwrites: {}",
+            text::clipped(&text::list(overwritten))
+        );
+        Ok(Some(Finding::warning(Check::Change, problem).hint(
+            "reject it, unless the older rows are meant to come back",
+        )))
     }
+}
+
+/// Returns whether a correction with this effect overwrites anything that the delivery `newer`
+/// sent.
+fn overwrites(session: &mut Session<'_>, effect: &Effect, newer: &Request) -> Result<bool> {
+    let dossier = session.dossier(newer)?;
+
+    let adds_to_replaced_rows = effect.mode != Mode::Upsert && effect.added > 0;
+    let touches = |origin: &String| {
+        effect.overwrites.contains_key(origin)
+            || (adds_to_replaced_rows && effect.repeats.contains_key(origin))
+    };
+    if effect.mode == Mode::Replace || touches(&newer.id.to_string()) {
+        return Ok(true);
+    }
+
+    // A row that the newer delivery only repeated keeps its older origin, but that delivery sent it
+    // all the same.
+    let newer_effect = dossier.import().and_then(|import| import.effect.as_ref());
+    Ok(newer_effect.is_some_and(|newer_effect| newer_effect.repeats.keys().any(touches)))
 }

@@ -1,3 +1,6 @@
+//! What the configuration says about each feed, in the form that the checks need: its parsed
+//! contract, the design of its table, its labels, and the tables that it refers to.
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -8,232 +11,433 @@ use icelock_ledger::{Action, Commit, State};
 use icelock_site::{Feed, Mode, Site, TableName};
 use icelock_trust::Label;
 
-use crate::Landing;
 use crate::content::{Referenced, require_sound_queries};
+use crate::{Landing, UnresolvedClassification};
 
 /// Each feed's contract and table design, read once for a version of the configuration.
+///
+/// A label that a table already has stays in force until a change lowers it, even if the
+/// configuration now gives a lower one. Only `as_configured` shows the configuration's own labels.
 pub struct Feeds {
     plans: BTreeMap<String, FeedPlan>,
-    /// For each table, the label of each classified column: the highest that any of its feeds gives it.
+    /// For each table, the label of each classified column: the highest that any of its feeds gives
+    /// it.
     pub classified: BTreeMap<TableName, BTreeMap<String, Label>>,
-    /// For each table, its design, and the longest that one of its feeds may take between deliveries.
+    /// For each table, its design, and the longest time that one of its feeds may take between
+    /// deliveries.
     pub designs: BTreeMap<TableName, (Design, Option<Duration>)>,
-    /// As they are written. All the above still has any higher label of the table itself, until a change lowers that.
-    pub wanted: BTreeMap<TableName, (Design, Labels)>,
-    /// Like `classified`, by names that are no longer in use.
+    /// For each table, its design and labels exactly as the configuration gives them.
+    pub as_configured: BTreeMap<TableName, (Design, Labels)>,
+    /// For each table, the labels of classified columns under names that are no longer in use.
     pub once_classified: BTreeMap<TableName, BTreeMap<String, String>>,
-    pub unplaced: Vec<(TableName, crate::Unplaced)>,
+    /// The classifications that could not be tied to a column, each with its table.
+    pub unresolved: Vec<(TableName, UnresolvedClassification)>,
 }
 
+/// What is needed to check one feed's deliveries.
 pub(crate) struct FeedPlan {
     pub table: TableName,
     pub contract: Contract,
     pub design: Design,
-    /// For each of its relationships, the table and the columns that it refers to.
+    /// For each of the contract's relationships, the table and the columns that it refers to.
     pub targets: Vec<(TableName, Vec<String>)>,
 }
 
 impl Feeds {
-    /// `last` has each table's last commit. A feed whose label is lower than its table's gets that one.
-    pub fn load(site: &mut Site, last: &BTreeMap<TableName, Commit>) -> Result<Self> {
+    /// Parses and validates every feed's contract. `last_commits` has each table's last commit. If
+    /// a feed's label is lower than its table's, the feed gets the table's label in `site`.
+    pub fn load(site: &mut Site, last_commits: &BTreeMap<TableName, Commit>) -> Result<Self> {
         let mut feeds = Self {
             plans: BTreeMap::new(),
             classified: BTreeMap::new(),
             designs: BTreeMap::new(),
-            wanted: BTreeMap::new(),
+            as_configured: BTreeMap::new(),
             once_classified: BTreeMap::new(),
-            unplaced: Vec::new(),
+            unresolved: Vec::new(),
         };
-        for (table, last) in last {
-            let columns = last.classified.iter().map(|(column, label)| (column.clone(), site.labels.highest([label])));
+
+        // Begin with the labels that the tables already have.
+        for (table, commit) in last_commits {
+            let columns = commit
+                .classified
+                .iter()
+                .map(|(column, label)| (column.clone(), site.labels.highest([label])));
             feeds.classified.insert(table.clone(), columns.collect());
-            feeds.once_classified.insert(table.clone(), last.once_classified.clone());
-            site.table_labels.insert(table.clone(), site.labels.highest([&last.label]));
+            feeds
+                .once_classified
+                .insert(table.clone(), commit.once_classified.clone());
+            site.table_labels
+                .insert(table.clone(), site.labels.highest([&commit.label]));
         }
-        let (mut contracts, mut written) = (Vec::new(), BTreeMap::new());
+
+        // Parse the contracts. A table's configured labels are the highest that any of its feeds
+        // gives.
+        let mut contracts = Vec::new();
+        let mut configured_labels = BTreeMap::new();
         for feed in site.feeds.values() {
             let contract = Contract::parse(&feed.contract, feed.object.as_deref())?;
             require_label_column(feed, &contract)?;
-            if feed.mode == Mode::Upsert && contract.primary_key.is_empty() {
-                return Err(Error::invalid(format!(
-                    "icelock.toml: the feed {} upserts, and {} has no primary key",
-                    feed.name, feed.contract.name
-                ))
-                .hint("mark the key's columns with `primaryKey: true`"));
-            }
-            let labels = written
+            require_key_for_upserts(feed, &contract)?;
+
+            let labels = configured_labels
                 .entry(feed.table.clone())
-                .or_insert(Labels { table: feed.label.clone(), columns: BTreeMap::new() });
-            raise(labels, contract.classified(&site.labels)?);
+                .or_insert(Labels {
+                    table: feed.label.clone(),
+                    columns: BTreeMap::new(),
+                });
+            raise_columns(labels, contract.classified(&site.labels)?);
             contracts.push(contract);
         }
-        for (feed, contract) in site.feeds.values_mut().zip(contracts) {
-            let (wanted, mut labels) = (&written[&feed.table], written[&feed.table].clone());
-            labels.table =
-                site.table_labels.get(&feed.table).into_iter().fold(labels.table, |label, stored| label.join(stored));
-            raise(&mut labels, feeds.classified.get(&feed.table).cloned().unwrap_or_default());
-            let as_written = Design::of_feed(feed, &contract, wanted)?;
-            feeds.wanted.entry(feed.table.clone()).or_insert((as_written, wanted.clone()));
 
-            let design = Design::of_feed(feed, &contract, &labels)
-                .map_err(|error| error.hint("have the column's classification lowered first, then use it so"))?;
-            let (_, frequency) = feeds.designs.entry(feed.table.clone()).or_insert((design.clone(), None));
-            *frequency = contract.frequency.max(*frequency);
-            feed.label = labels.table;
-            feeds.classified.insert(feed.table.clone(), labels.columns);
-            feeds.plans.insert(
-                feed.name.clone(),
-                FeedPlan { table: feed.table.clone(), contract, design, targets: Vec::new() },
-            );
+        for (feed, contract) in site.feeds.values_mut().zip(contracts) {
+            let configured = &configured_labels[&feed.table];
+            let stored_label = site.table_labels.get(&feed.table);
+            feeds.add_plan(feed, contract, configured, stored_label)?;
         }
+
+        // Relationships come last, because one may refer to any feed's table.
         for feed in site.feeds.values() {
-            let relationships = &feeds.plan(&feed.name)?.contract.relationships;
-            let targets = relationships.iter().map(|relationship| {
-                feeds.target(site, feed, relationship).map_err(|error| error.at(&relationship.place))
-            });
-            let targets = targets.collect::<Result<_>>()?;
-            feeds.plans.entry(feed.name.clone()).and_modify(|plan| plan.targets = targets);
+            let targets = feeds.resolve_relationships(site, feed)?;
+            if let Some(plan) = feeds.plans.get_mut(&feed.name) {
+                plan.targets = targets;
+            }
         }
         Ok(feeds)
     }
 
-    /// Each feed's, with its table.
+    /// Returns each feed's table and contract.
     pub fn contracts(&self) -> impl Iterator<Item = (TableName, Contract)> {
-        self.plans.values().map(|plan| (plan.table.clone(), plan.contract.clone()))
+        self.plans
+            .values()
+            .map(|plan| (plan.table.clone(), plan.contract.clone()))
     }
 
+    /// Returns how often a feed's contract says that it delivers.
     pub fn frequency(&self, feed: &str) -> Option<Duration> {
         self.plans.get(feed)?.contract.frequency
     }
 
-    /// The design of the table that they all fill, unless two feeds call for different ones.
+    /// Returns a table's design. Fails if no feed fills the table, or if two of its feeds call for
+    /// different designs.
     pub fn design(&self, table: &TableName) -> Result<&Design> {
-        let undeclared =
-            || Error::invalid(format!("no feed fills {table}")).hint("declare its feed again in icelock.toml");
-        let (design, _) = self.designs.get(table).ok_or_else(undeclared)?;
-        match self.plans.iter().find(|(_, plan)| plan.table == *table && !plan.design.agrees_with(design)) {
-            Some((feed, _)) => {
-                Err(Error::invalid(format!("the feed {feed} no longer matches the other feeds of {table}"))
-                    .hint("give them all the same columns and partition_by"))
+        let Some((design, _)) = self.designs.get(table) else {
+            return Err(Error::invalid(format!("no feed fills {table}"))
+                .hint("declare its feed again in icelock.toml"));
+        };
+
+        for (feed, plan) in &self.plans {
+            if plan.table == *table && !plan.design.agrees_with(design) {
+                return Err(Error::invalid(format!(
+                    "the feed {feed} no longer matches the other feeds of {table}"
+                ))
+                .hint("give them all the same columns and partition_by"));
             }
-            None => Ok(design),
         }
+        Ok(design)
     }
 
     pub(crate) fn plan(&self, feed: &str) -> Result<&FeedPlan> {
-        self.plans.get(feed).ok_or_else(|| Error::invalid(format!("the feed {feed} is not declared")))
+        self.plans
+            .get(feed)
+            .ok_or_else(|| Error::invalid(format!("the feed {feed} is not declared")))
     }
 
-    /// An object of the same contract comes first, then any feed's object or table of that name.
-    fn target(&self, site: &Site, feed: &Feed, relationship: &Relationship) -> Result<(TableName, Vec<String>)> {
-        let (own, name) = (&self.plan(&feed.name)?.contract, &relationship.target);
-        let is_named = |plan: &&FeedPlan| {
-            plan.contract.object == *name
-                || plan.contract.object_aliases.contains(name)
-                || plan.table.to_string() == *name
+    /// Adds a feed's plan, without the targets of its relationships, and raises the feed's label to
+    /// `stored_label`.
+    fn add_plan(
+        &mut self,
+        feed: &mut Feed,
+        contract: Contract,
+        configured: &Labels,
+        stored_label: Option<&Label>,
+    ) -> Result<()> {
+        let configured_design = Design::for_feed(feed, &contract, configured)?;
+        self.as_configured
+            .entry(feed.table.clone())
+            .or_insert((configured_design, configured.clone()));
+
+        // The labels in force cover both the configured ones and those that the table already has.
+        let mut labels = configured.clone();
+        if let Some(stored_label) = stored_label {
+            labels.table = labels.table.join(stored_label);
+        }
+        raise_columns(
+            &mut labels,
+            self.classified
+                .get(&feed.table)
+                .cloned()
+                .unwrap_or_default(),
+        );
+
+        let design = Design::for_feed(feed, &contract, &labels).map_err(|error| {
+            error.hint("have the column's classification lowered first, then use it so")
+        })?;
+        let (_, frequency) = self
+            .designs
+            .entry(feed.table.clone())
+            .or_insert((design.clone(), None));
+        *frequency = contract.frequency.max(*frequency);
+
+        feed.label = labels.table;
+        self.classified.insert(feed.table.clone(), labels.columns);
+        let plan = FeedPlan {
+            table: feed.table.clone(),
+            contract,
+            design,
+            targets: Vec::new(),
+        };
+        self.plans.insert(feed.name.clone(), plan);
+        Ok(())
+    }
+
+    /// Returns the table and the columns that each of a feed's relationships refers to.
+    fn resolve_relationships(
+        &self,
+        site: &Site,
+        feed: &Feed,
+    ) -> Result<Vec<(TableName, Vec<String>)>> {
+        let contract = &self.plan(&feed.name)?.contract;
+        let mut targets = Vec::new();
+        for relationship in &contract.relationships {
+            let target = self.resolve_relationship(site, feed, contract, relationship);
+            targets.push(target.map_err(|error| error.at(&relationship.place))?);
+        }
+        Ok(targets)
+    }
+
+    fn resolve_relationship(
+        &self,
+        site: &Site,
+        feed: &Feed,
+        contract: &Contract,
+        relationship: &Relationship,
+    ) -> Result<(TableName, Vec<String>)> {
+        let target = self.find_target(feed, contract, &relationship.target)?;
+        self.require_label_covers_target(site, feed, &target.table)?;
+
+        let mut columns = Vec::new();
+        for (written, position) in relationship
+            .target_columns
+            .iter()
+            .zip(&relationship.columns)
+        {
+            let referring = &contract.columns[*position];
+            columns.push(resolve_target_column(
+                target,
+                &relationship.target,
+                written,
+                referring,
+            )?);
+        }
+        Ok((target.table.clone(), columns))
+    }
+
+    /// Finds the feed whose object or table is called `name`. If several are, the feed's own table
+    /// is preferred, and then an object of the same contract.
+    fn find_target(&self, feed: &Feed, contract: &Contract, name: &str) -> Result<&FeedPlan> {
+        let has_name = |plan: &&FeedPlan| {
+            plan.contract.object == name
+                || plan
+                    .contract
+                    .object_aliases
+                    .iter()
+                    .any(|alias| alias == name)
+                || plan.table.to_string() == name
                 || plan.table.name() == name
         };
-        let mut named = Vec::from_iter(self.plans.values().filter(is_named));
-        for is_nearer in [&(|plan: &FeedPlan| plan.table == feed.table) as &dyn Fn(&FeedPlan) -> bool, &|plan| {
-            plan.contract.source.name == own.source.name
-        }] {
-            if named.iter().any(|plan| is_nearer(plan)) {
-                named.retain(|plan| is_nearer(plan));
-            }
-        }
-        let target =
-            named.first().filter(|first| named.iter().all(|plan| plan.table == first.table)).ok_or_else(|| {
-                Error::invalid(format!(
-                    "this relationship refers to {name}, which is not exactly one of this site's tables"
-                ))
-                .hint("declare a feed for that object, or write namespace.table.column")
-            })?;
-        // Whether a row passes tells its sender whether the other table has that key.
-        let [own_label, their_label] = [&feed.table, &target.table].map(|table| &self.wanted[table].1.table);
-        if !own_label.covers(their_label) || site.feeds_of(&target.table).any(|other| !feed.label.covers(&other.label))
-        {
-            return Err(Error::invalid(format!(
-                "the label of the feed {} does not cover that of {}, which it refers to",
-                feed.name, target.table
+        let mut candidates: Vec<&FeedPlan> = self.plans.values().filter(has_name).collect();
+        prefer(&mut candidates, |plan| plan.table == feed.table);
+        prefer(&mut candidates, |plan| {
+            plan.contract.source.name == contract.source.name
+        });
+
+        match candidates.first() {
+            Some(&first) if candidates.iter().all(|plan| plan.table == first.table) => Ok(first),
+            _ => Err(Error::invalid(format!(
+                "this relationship refers to {name}, which is not exactly one of this site's tables"
             ))
-            .hint("raise the feed's label, or remove the relationship"));
+            .hint("declare a feed for that object, or write namespace.table.column")),
         }
-        let column = |(written, own): (&String, &Column)| {
-            let columns = &target.contract.columns;
-            let is_whole = |kind| matches!(kind, ColumnType::Int | ColumnType::Long);
-            match target.contract.column(written).or(columns.iter().find(|column| column.id.as_ref() == Some(written)))
-            {
-                Some(other) if other.kind == own.kind || (is_whole(other.kind) && is_whole(own.kind)) => {
-                    Ok(other.name.clone())
-                }
-                Some(other) => {
-                    Err(Error::invalid(format!("{} is {}, and {name}.{written} is {}", own.name, own.kind, other.kind))
-                        .hint("give both the same type"))
-                }
-                None => Err(Error::invalid(format!("{} has no column {written}", target.table))
-                    .hint(text::suggest(written, columns.iter().map(|column| column.name.as_str())))),
-            }
-        };
-        let pairs =
-            relationship.target_columns.iter().zip(relationship.columns.iter().map(|position| &own.columns[*position]));
-        Ok((target.table.clone(), pairs.map(column).collect::<Result<_>>()?))
     }
-}
 
-fn raise(labels: &mut Labels, columns: impl IntoIterator<Item = (String, Label)>) {
-    for (column, label) in columns {
-        labels.columns.entry(column).and_modify(|highest| *highest = highest.join(&label)).or_insert(label);
-    }
-}
-
-fn require_label_column(feed: &Feed, contract: &Contract) -> Result<()> {
-    match &feed.label_column {
-        Some(name) if contract.column(name).is_none_or(|column| column.kind != ColumnType::String) => {
-            let strings = contract.columns.iter().filter(|column| column.kind == ColumnType::String);
-            Err(Error::invalid(format!("icelock.toml: the label_column of the feed {} is {name:?}, and its contract has no such column of strings", feed.name))
-                .hint(text::suggest(name, strings.map(|column| column.name.as_str()))))
+    /// Fails unless a feed's label covers that of a table which it refers to, both as configured
+    /// and as in force. The reason is that whether a row passes tells its sender whether the other
+    /// table has that key.
+    fn require_label_covers_target(
+        &self,
+        site: &Site,
+        feed: &Feed,
+        target: &TableName,
+    ) -> Result<()> {
+        let (_, feed_labels) = &self.as_configured[&feed.table];
+        let (_, target_labels) = &self.as_configured[target];
+        if feed_labels.table.covers(&target_labels.table)
+            && site
+                .feeds_of(target)
+                .all(|other| feed.label.covers(&other.label))
+        {
+            return Ok(());
         }
-        _ => Ok(()),
+
+        Err(Error::invalid(format!(
+            "the label of the feed {} does not cover that of {target}, which it refers to",
+            feed.name
+        ))
+        .hint("raise the feed's label, or remove the relationship"))
     }
 }
 
 impl Landing<'_> {
-    pub(crate) fn referenced(&self, plan: &FeedPlan) -> Result<Vec<Referenced>> {
-        let load = |(name, columns): &(TableName, Vec<String>)| {
-            let main = self.lakehouse.find(name)?.map(|table| table.rows(table.main())).transpose()?;
-            Ok(Referenced { table: name.clone(), columns: columns.clone(), main })
-        };
-        plan.targets.iter().map(load).collect()
-    }
-
-    /// Why a table cannot take its feeds' deliveries yet. Staging never changes a schema, because all branches share it.
-    pub(crate) fn awaited(&self, name: &TableName) -> Result<Option<String>> {
-        let design = self.feeds.design(name)?;
-        if design.evolution(&self.lakehouse.find_or_draft(name, design)?)?.is_empty() {
-            return Ok(None);
-        }
-        Ok(Some(match self.ledger.read()?.changes(Action::Alter, Some(name))?.pop() {
-            Some(change) if change.is_open() => {
-                format!("waiting for {}, which changes {name} to match its feed", change.id)
-            }
-            Some(change) if change.state == State::Rejected => format!(
-                "waiting for the contract and partition_by to match {name} again, since {} was rejected",
-                change.id
-            ),
-            _ => format!("waiting for {name} to be changed to match its feed"),
-        }))
-    }
-
-    /// Finds now what would otherwise hold up the next delivery: a rule's SQL that cannot run,
-    /// or a contract that no change could bring its table to.
+    /// Finds now what would otherwise hold up the next delivery: a rule's SQL that cannot run, or a
+    /// contract that no change could bring its table to.
     pub fn validate(&self) -> Result<()> {
         for plan in self.feeds.plans.values() {
             let design = self.feeds.design(&plan.table)?;
-            let table = self.lakehouse.find_or_draft(&plan.table, design)?;
+            let mut table = self.lakehouse.find_or_draft(&plan.table, design)?;
+
             let evolution = design.evolution(&table)?;
-            let table = if evolution.points.is_empty() { table } else { evolution.applied_to(&table)? };
+            if !evolution.points.is_empty() {
+                table = evolution.applied_to(&table)?;
+            }
             require_sound_queries(&plan.contract, &table, &|purpose| self.sql(purpose))?;
         }
         Ok(())
     }
+
+    /// Returns the other end of each of a feed's relationships, with the rows that its main has
+    /// now.
+    pub(crate) fn referenced_tables(&self, plan: &FeedPlan) -> Result<Vec<Referenced>> {
+        let mut referenced = Vec::new();
+        for (name, columns) in &plan.targets {
+            let main = match self.lakehouse.find(name)? {
+                Some(table) => Some(table.rows(table.main())?),
+                None => None,
+            };
+            referenced.push(Referenced {
+                table: name.clone(),
+                columns: columns.clone(),
+                main,
+            });
+        }
+        Ok(referenced)
+    }
+
+    /// Returns what deliveries must wait for, if a table does not match its feeds' design yet.
+    /// Staging never changes a schema, because all branches share it.
+    pub(crate) fn why_table_must_change(&self, name: &TableName) -> Result<Option<String>> {
+        let design = self.feeds.design(name)?;
+        let table = self.lakehouse.find_or_draft(name, design)?;
+        if design.evolution(&table)?.is_empty() {
+            return Ok(None);
+        }
+
+        let last_change = self
+            .ledger
+            .read()?
+            .changes(Action::Alter, Some(name))?
+            .pop();
+        let reason = match last_change {
+            Some(change) if change.is_open() => {
+                format!(
+                    "waiting for {}, which changes {name} to match its feed",
+                    change.id
+                )
+            }
+            Some(change) if change.state == State::Rejected => format!(
+                "waiting for the contract and partition_by to match {name} again, since {} was \
+                 rejected",
+                change.id
+            ),
+            _ => format!("waiting for {name} to be changed to match its feed"),
+        };
+        Ok(Some(reason))
+    }
+}
+
+/// Keeps only the preferred candidates, unless there are none.
+fn prefer(candidates: &mut Vec<&FeedPlan>, is_preferred: impl Fn(&FeedPlan) -> bool) {
+    if candidates.iter().any(|plan| is_preferred(plan)) {
+        candidates.retain(|plan| is_preferred(plan));
+    }
+}
+
+/// Returns the name of the column of `target` whose name or id is `written`. Fails unless it can be
+/// compared with the `referring` column. `target_name` is the target as the relationship writes it.
+fn resolve_target_column(
+    target: &FeedPlan,
+    target_name: &str,
+    written: &str,
+    referring: &Column,
+) -> Result<String> {
+    let columns = &target.contract.columns;
+    let by_id = columns
+        .iter()
+        .find(|column| column.id.as_deref() == Some(written));
+    let Some(column) = target.contract.column(written).or(by_id) else {
+        return Err(
+            Error::invalid(format!("{} has no column {written}", target.table)).hint(
+                text::suggest(written, columns.iter().map(|column| column.name.as_str())),
+            ),
+        );
+    };
+
+    let is_integer = |kind| matches!(kind, ColumnType::Int | ColumnType::Long);
+    if column.kind == referring.kind || (is_integer(column.kind) && is_integer(referring.kind)) {
+        return Ok(column.name.clone());
+    }
+
+    let message = format!(
+        "{} is {}, and {target_name}.{written} is {}",
+        referring.name, referring.kind, column.kind
+    );
+    Err(Error::invalid(message).hint("give both the same type"))
+}
+
+/// Raises the labels of columns so that they cover the given ones.
+fn raise_columns(labels: &mut Labels, columns: impl IntoIterator<Item = (String, Label)>) {
+    for (column, label) in columns {
+        labels
+            .columns
+            .entry(column)
+            .and_modify(|highest| *highest = highest.join(&label))
+            .or_insert(label);
+    }
+}
+
+/// Fails if the feed names a `label_column` that is not one of its contract's columns of strings.
+fn require_label_column(feed: &Feed, contract: &Contract) -> Result<()> {
+    let Some(name) = &feed.label_column else {
+        return Ok(());
+    };
+    if contract
+        .column(name)
+        .is_some_and(|column| column.kind == ColumnType::String)
+    {
+        return Ok(());
+    }
+
+    let message = format!(
+        "icelock.toml: the label_column of the feed {} is {name:?}, and its contract has no such \
+         column of strings",
+        feed.name
+    );
+    let strings = contract
+        .columns
+        .iter()
+        .filter(|column| column.kind == ColumnType::String);
+    Err(Error::invalid(message).hint(text::suggest(
+        name,
+        strings.map(|column| column.name.as_str()),
+    )))
+}
+
+fn require_key_for_upserts(feed: &Feed, contract: &Contract) -> Result<()> {
+    if feed.mode == Mode::Upsert && contract.primary_key.is_empty() {
+        let message = format!(
+            "icelock.toml: the feed {} upserts, and {} has no primary key",
+            feed.name, feed.contract.name
+        );
+        return Err(Error::invalid(message).hint("mark the key's columns with `primaryKey: true`"));
+    }
+    Ok(())
 }

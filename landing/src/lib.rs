@@ -1,8 +1,9 @@
 //! The way in: from files in the inbox to a branch, and from an approved branch to main.
 //!
-//! Start with [`pipeline`], which reads from top to bottom as a delivery travels. This crate may touch the inbox,
-//! removable media, the vault and the ledger. It parses delivered files only through the sandbox of `validators`, and
-//! writes to tables only through `lakehouse`. It does not decide who may see or approve anything.
+//! Start with [`pipeline`], which reads from top to bottom as a delivery travels. This crate may
+//! touch the inbox, removable media, the vault and the ledger. It parses delivered files only
+//! through the sandbox of `validators`, and writes to tables only through `lakehouse`. It does not
+//! decide who may see or approve anything.
 
 mod admission;
 mod case;
@@ -21,23 +22,22 @@ mod recheck;
 mod repeats;
 mod reread;
 mod revalidate;
+mod seal;
 mod staged_files;
 
-mod seal;
-
-pub use classified::Unplaced;
+pub use classified::UnresolvedClassification;
 pub use feeds::Feeds;
 use icelock_base::{Monitor, Result};
 use icelock_lakehouse::{Lakehouse, Sql};
 use icelock_ledger::Ledger;
 use icelock_site::{Site, Vault};
-pub use inbox::archived::ArchiveCache;
+pub use inbox::archived_bags::ArchiveCache;
 pub use inbox::strays::SetAside;
 pub use inbox::watch::Watcher;
 pub use inbox::{Origin, Pass};
 pub use profile::{ColumnProfile, Profile};
 
-use crate::content::Querying;
+use crate::content::QueryPurpose;
 
 /// The parts of a site that the way in works with.
 #[derive(Clone, Copy)]
@@ -52,11 +52,17 @@ pub struct Landing<'a> {
 }
 
 impl Landing<'_> {
-    fn sql(&self, purpose: Querying) -> Result<Sql> {
+    /// Starts a query session in the engine that suits its purpose.
+    fn sql(&self, purpose: QueryPurpose) -> Result<Sql> {
         let timeout = self.site.inspection.timeout;
         match purpose {
-            Querying::Keys => Sql::new(self.lakehouse.runtime(), &self.site.layout.scratch(), timeout, self.monitor),
-            Querying::Rules => self.lakehouse.sql(timeout, self.monitor),
+            QueryPurpose::Keys => Sql::new(
+                self.lakehouse.runtime(),
+                &self.site.layout.scratch(),
+                timeout,
+                self.monitor,
+            ),
+            QueryPurpose::Rules => self.lakehouse.sql(timeout, self.monitor),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Running a quarantined delivery again from the vault, after a contract or a rule was corrected or a file came late.
+//! Checking a quarantined delivery again from the vault, after a contract or a rule was corrected
+//! or a file came late.
 
 use std::collections::BTreeMap;
 
@@ -7,15 +8,17 @@ use icelock_ledger::{Entry, Event, Kind, Request, RequestFilter, RequestId, Stat
 use icelock_site::LockName;
 
 use crate::Landing;
-use crate::admission::HOLDING;
-use crate::inbox::arrival::{Arrival, Seen};
+use crate::admission::LIVE_STATES;
+use crate::inbox::arrival::{Arrival, SeenFile};
 use crate::inbox::folder::{Stamp, beside_manifest};
 
 impl Landing<'_> {
-    /// Puts a quarantined delivery back to `checking`. The next pass over the inbox judges it afresh.
+    /// Puts a quarantined delivery back to `checking`. The next pass over the inbox checks it
+    /// afresh.
     pub fn reopen(&self, id: RequestId) -> Result<()> {
-        let _intake = self.site.layout.lock(LockName::Intake)?;
+        let _intake_lock = self.site.layout.lock(LockName::Intake)?;
         let request = self.ledger.read()?.request(id)?;
+
         if request.state != State::Quarantined {
             return Err(Error::refused(format!(
                 "{id} is {}, and only a quarantined delivery can be checked again",
@@ -24,9 +27,8 @@ impl Landing<'_> {
             .hint("`icelock list --kind import --state quarantined` lists those"));
         }
         if let Some(purge) = request.concealed_by() {
-            return Err(
-                Error::refused(format!("{purge} asks to purge {id}")).hint(format!("have {purge} decided first"))
-            );
+            return Err(Error::refused(format!("{purge} asks to purge {id}"))
+                .hint(format!("have {purge} decided first")));
         }
         if self.had_unsigned_file(&request)? {
             return Err(Error::refused(format!(
@@ -34,78 +36,143 @@ impl Landing<'_> {
             ))
             .hint("have the bag made anew, and sent again"));
         }
-        let arrival = self.arrival_from_vault(&request)?.ok_or_else(|| {
-            Error::refused(format!(
-                "{id} cannot be checked again: its signature or its manifest was not accepted, or its feed or signer has changed since"
+        let Some(arrival) = self.arrival_from_vault(&request)? else {
+            return Err(Error::refused(format!(
+                "{id} cannot be checked again: its signature or its manifest was not accepted, or \
+                 its feed or signer has changed since"
             ))
-            .hint("have it sent again, which makes a new request")
-        })?;
+            .hint("have it sent again, which makes a new request"));
+        };
+
         self.ledger.write(|transaction| {
             transaction.append(Entry::about(&request, Event::Rechecked))?;
-            transaction.intend(id, &arrival)
+            transaction.record_intent(id, &arrival)
         })
     }
 
-    /// Returns whether the delivery was quarantined for a file that it brought and its manifest does not list. The vault
-    /// has only the listed files, so checking those again would miss it.
+    /// Returns whether the delivery was quarantined for a file that it brought and its manifest
+    /// does not list. The vault has only the listed files, so checking those again would miss it.
     fn had_unsigned_file(&self, request: &Request) -> Result<bool> {
         let mut session = self.ledger.read()?;
         let dossier = session.dossier(request)?;
         let findings: Vec<Finding> = session.annex(&dossier.findings)?;
         drop(session);
 
-        // Once a delivery has been inspected, a wrong checksum is that of a staged file or of the count of rows.
-        let Some(manifest) = request.manifest() else { return Ok(false) };
+        // Once a delivery has been inspected, a wrong checksum is that of a staged file or of the
+        // count of rows.
+        let Some(manifest) = request.manifest() else {
+            return Ok(false);
+        };
         if dossier.inspected.is_some() {
             return Ok(false);
         }
-        let Some(delivery) = self.delivery_from_vault(request, &manifest.name, None)? else { return Ok(false) };
+        let Some(delivery) = self.delivery_from_vault(request, &manifest.name, None)? else {
+            return Ok(false);
+        };
         let listed = &delivery.authenticated.manifest().files;
-        let is_signed_for = |name: &String| *name == manifest.name || listed.iter().any(|file| file.name == *name);
+        let is_signed_for =
+            |name: &String| *name == manifest.name || listed.iter().any(|file| file.name == *name);
 
-        let checksum_errors = findings.iter().filter(|finding| finding.check == Check::Checksum && finding.is_error());
+        let checksum_errors = findings
+            .iter()
+            .filter(|finding| finding.check == Check::Checksum && finding.is_error());
         let mut files = checksum_errors.filter_map(|finding| finding.file.as_ref());
         Ok(files.any(|name| !is_signed_for(name)))
     }
 
-    /// `None` if today's configuration would not have opened this request.
+    /// Builds an arrival from those of a request's listed files that the vault has. Returns `None`
+    /// if today's configuration would not have opened this request.
     pub(crate) fn arrival_from_vault(&self, request: &Request) -> Result<Option<Arrival>> {
-        let Some(manifest) = request.manifest() else { return Ok(None) };
-        let Some(delivery) = self.delivery_from_vault(request, &manifest.name, None)? else { return Ok(None) };
-        // The signed digest says what the file is, so it does not matter which delivery brought it to the vault.
-        let mut arrival = Arrival { manifest: manifest.name.clone(), ..Arrival::default() };
+        let Some(manifest) = request.manifest() else {
+            return Ok(None);
+        };
+        let Some(delivery) = self.delivery_from_vault(request, &manifest.name, None)? else {
+            return Ok(None);
+        };
+
+        // The signed digest says what the file is, so it does not matter which delivery brought it
+        // to the vault.
+        let mut arrival = Arrival::new(&manifest.name, None);
         for file in &delivery.authenticated.manifest().files {
-            if let Some(digest) = self.vault.digest_of(&file.checksum)?
-                && let Some(bytes) = self.vault.size(&digest)?
-            {
-                arrival.seen.insert(
-                    beside_manifest(&manifest.name, &file.name),
-                    Seen { stamp: Stamp::default(), digest, bytes, in_vault: true },
-                );
-            }
+            let Some(digest) = self.vault.digest_of(&file.checksum)? else {
+                continue;
+            };
+            let Some(bytes) = self.vault.size(&digest)? else {
+                continue;
+            };
+            let seen = SeenFile {
+                stamp: Stamp::default(),
+                digest,
+                bytes,
+                in_vault: true,
+            };
+            arrival
+                .seen
+                .insert(beside_manifest(&manifest.name, &file.name), seen);
         }
         Ok(Some(arrival))
     }
 
-    /// For each sequence number, or manifest without one, that no other delivery has since taken, the last one that was quarantined.
+    /// Returns a feed's quarantined deliveries that are worth checking again.
+    ///
+    /// Attempts at the same delivery share a sequence number, or a manifest if they have no number.
+    /// Only the last attempt counts, and only if no other attempt is on main or on its way there.
     pub fn backlog(&self, feed: &str) -> Result<Vec<RequestId>> {
         if !self.site.feeds.contains_key(feed) {
-            return Err(Error::refused(format!("no feed {feed:?} is declared"))
-                .hint(text::suggest(feed, self.site.feeds.keys().map(String::as_str))));
+            return Err(
+                Error::refused(format!("no feed {feed:?} is declared")).hint(text::suggest(
+                    feed,
+                    self.site.feeds.keys().map(String::as_str),
+                )),
+            );
         }
-        let filter =
-            RequestFilter { kind: Some(Kind::Import), channel: Some(feed.to_owned()), ..RequestFilter::default() };
-        let mut by_sequence: BTreeMap<(Option<u64>, Option<Digest>), Vec<Request>> = BTreeMap::new();
+
+        let filter = RequestFilter {
+            kind: Some(Kind::Import),
+            channel: Some(feed.to_owned()),
+            ..RequestFilter::default()
+        };
+        let mut attempts_by_delivery: BTreeMap<DeliveryKey, Vec<Request>> = BTreeMap::new();
         for request in self.ledger.read()?.requests(&filter)? {
-            let unnumbered =
-                request.manifest().map(|manifest| manifest.digest).filter(|_| request.sequence().is_none());
-            by_sequence.entry((request.sequence(), unnumbered)).or_default().push(request);
+            attempts_by_delivery
+                .entry(DeliveryKey::of(&request))
+                .or_default()
+                .push(request);
         }
-        let is_free = |requests: &&Vec<Request>| requests.iter().all(|request| !HOLDING.contains(&request.state));
-        let last = by_sequence
-            .values()
-            .filter(is_free)
-            .filter_map(|requests| requests.iter().rfind(|request| request.state != State::Duplicate));
-        Ok(last.filter(|request| request.state == State::Quarantined).map(|request| request.id).collect())
+
+        let mut backlog = Vec::new();
+        for attempts in attempts_by_delivery.values() {
+            if attempts
+                .iter()
+                .any(|attempt| LIVE_STATES.contains(&attempt.state))
+            {
+                continue;
+            }
+            if let Some(last) = attempts
+                .iter()
+                .rfind(|attempt| attempt.state != State::Duplicate)
+                && last.state == State::Quarantined
+            {
+                backlog.push(last.id);
+            }
+        }
+        Ok(backlog)
+    }
+}
+
+/// What all the attempts to send one delivery have in common. Deliveries without a number sort
+/// first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum DeliveryKey {
+    Manifest(Option<Digest>),
+    Sequence(u64),
+}
+
+impl DeliveryKey {
+    fn of(request: &Request) -> Self {
+        match request.sequence() {
+            Some(sequence) => Self::Sequence(sequence),
+            None => Self::Manifest(request.manifest().map(|manifest| manifest.digest)),
+        }
     }
 }

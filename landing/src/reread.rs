@@ -1,8 +1,9 @@
-//! Reading a delivery again, from the vault: under today's scan rules, or to get back rows that a table has lost.
+//! Reading a delivery again, from the vault: under today's scan rules, or to get back rows that a
+//! table has lost.
 
 use icelock_base::{Check, Finding, Result};
 use icelock_contracts::Contract;
-use icelock_lakehouse::{DataWriter, Difference, Edit, Table, Written};
+use icelock_lakehouse::{DataWriter, Edit, Table, Written};
 use icelock_ledger::{Dossier, ImportDossier, Request};
 use icelock_site::LocalCopy;
 use icelock_validators::{InputFile, Inspector, RuleSet};
@@ -10,34 +11,57 @@ use icelock_validators::{InputFile, Inspector, RuleSet};
 use crate::profile::Profiler;
 use crate::{Landing, Profile};
 
-/// A delivery's files on this machine, for as long as this lives.
+/// A delivery's files, which stay on this machine for as long as this value lives.
 struct Fetched {
     files: Vec<InputFile>,
     copies: Vec<LocalCopy>,
 }
 
 impl Landing<'_> {
-    /// What the scanners now say of a delivery's files, read as they were then. Nothing is changed.
+    /// Returns what today's scanners find in a delivery's files, read in the same way as when they
+    /// came. This changes nothing.
     pub fn rescan(&self, request: &Request, rules: &RuleSet) -> Result<Vec<Finding>> {
         let dossier = self.ledger.read()?.dossier(request)?;
-        let Some(import) = dossier.import() else { return Ok(Vec::new()) };
+        let Some(import) = dossier.import() else {
+            return Ok(Vec::new());
+        };
         let fetched = match self.fetch(import)? {
             Ok(fetched) => fetched,
             Err(damaged) => {
-                let finding = Finding::error(Check::Scan, "the vault's copy was altered, so it cannot be scanned");
-                return Ok(vec![finding.in_file(damaged).hint("run `icelock audit verify`")]);
+                let finding = Finding::error(
+                    Check::Scan,
+                    "the vault's copy was altered, so it cannot be scanned",
+                );
+                return Ok(vec![
+                    finding.in_file(damaged).hint("run `icelock audit verify`"),
+                ]);
             }
         };
+
         let scratch = self.site.layout.scratch();
-        let inspector =
-            Inspector { rules: Some(rules), ..Inspector::plain(&self.site.inspection, &scratch, self.monitor) };
+        let inspector = Inspector {
+            rules: Some(rules),
+            ..Inspector::plain(&self.site.inspection, &scratch, self.monitor)
+        };
+
+        // The first contract under which the files can be read gives the result.
         let mut first_failure: Option<Vec<Finding>> = None;
         for contract in self.contracts_to_try(request, &dossier)? {
-            let contract = if import.transferred_from.is_some() { contract.for_stored_rows() } else { contract };
-            let mut findings = inspector.inspect(&fetched.files, Some(&contract), |_| Ok(()))?.report.findings;
-            // Whatever else stopped the inspection has left part of it unscanned, so that is kept too.
-            findings
-                .retain(|finding| finding.is_error() || (finding.check == Check::Scan && !is_waived(finding, import)));
+            let contract = if import.transferred_from.is_some() {
+                contract.for_stored_rows()
+            } else {
+                contract
+            };
+            let mut findings = inspector
+                .inspect(&fetched.files, Some(&contract), |_| Ok(()))?
+                .report
+                .findings;
+
+            // Errors of other checks are kept too, because whatever stopped the inspection has left
+            // something unscanned.
+            findings.retain(|finding| {
+                finding.is_error() || (finding.check == Check::Scan && !is_waived(finding, import))
+            });
             if findings.iter().any(|finding| finding.check != Check::Scan) {
                 first_failure.get_or_insert(findings);
                 continue;
@@ -54,9 +78,12 @@ impl Landing<'_> {
         Ok(first_failure.unwrap_or_default())
     }
 
-    /// Works out again what a published delivery did to main. `staged` is its table as it was when the delivery was
-    /// checked, and `before` as it was just before publishing. `None` unless the outcome is the one that was approved.
-    pub fn repeat(
+    /// Writes a published delivery's rows again, into `folder`, and works out again what the
+    /// delivery did to main. Returns `None` unless the result is the one that was approved.
+    ///
+    /// `staged` is the table as it was when the delivery was checked, and `before` is the table as
+    /// it was just before the delivery was published.
+    pub fn rebuild_from_vault(
         &self,
         request: &Request,
         dossier: &Dossier,
@@ -64,58 +91,107 @@ impl Landing<'_> {
         before: &Table,
         folder: &str,
     ) -> Result<Option<(Written, Edit)>> {
-        let Some(import) = dossier.import() else { return Ok(None) };
-        let Ok(fetched) = self.fetch(import)? else { return Ok(None) };
-        let Some(stated) = &import.contract else { return Ok(None) };
-        if self.vault.find_damage(&stated.digest, &self.monitor.task("verifying the vault", 0))?.is_some() {
+        // The vault must still have the delivery's files and its contract, unaltered.
+        let Some(import) = dossier.import() else {
+            return Ok(None);
+        };
+        let Ok(fetched) = self.fetch(import)? else {
+            return Ok(None);
+        };
+        let Some(recorded_contract) = &import.contract else {
+            return Ok(None);
+        };
+        if self
+            .vault
+            .find_damage(
+                &recorded_contract.digest,
+                &self.monitor.task("verifying the vault", 0),
+            )?
+            .is_some()
+        {
             return Ok(None);
         }
+
         let contracts = self.contracts_to_try(request, dossier)?;
-        let Some(contract) = self.giving_approved_rows(&contracts, import, &fetched)? else { return Ok(None) };
+        let Some(contract) =
+            self.find_contract_with_approved_profile(&contracts, import, &fetched)?
+        else {
+            return Ok(None);
+        };
+
+        // Write the rows again.
         let scratch = self.site.layout.scratch();
         let mut writer = DataWriter::rewriting(staged, folder, &scratch)?;
         let delivery = dossier.request.to_string();
         let inspector = Inspector::plain(&self.site.inspection, &scratch, self.monitor);
-        let inspection = inspector.inspect(&fetched.files, Some(contract), |batch| writer.write(&batch, &delivery))?;
+        let inspection = inspector.inspect(&fetched.files, Some(contract), |batch| {
+            writer.write(&batch, &delivery)
+        })?;
         if inspection.rows.is_none() || inspection.rows != import.rows {
             return Ok(None);
         }
         let written = writer.finish_rewrite()?;
-        let Some(effect) = &import.effect else { return Ok(Some((written.clone(), Edit::append(&written)))) };
-        let key = before.names_of(&contracts[0].names(&contracts[0].primary_key), staged)?;
+
+        let Some(effect) = &import.effect else {
+            let edit = Edit::append(&written);
+            return Ok(Some((written, edit)));
+        };
+
+        // A correction must have the same effect, on the same rows, as the one that was approved.
+        let first_contract = &contracts[0];
+        let key = before
+            .current_column_names(&first_contract.names(&first_contract.primary_key), staged)?;
         let correction = before.correct(&written, effect.mode, &key, &scratch, self.monitor)?;
-        let approved = import.difference.map(|annex| self.ledger.read()?.kept::<Difference>(&annex)).transpose()?;
-        let has_same_rows = approved.flatten().is_none_or(|seen| seen.fingerprint == correction.difference.fingerprint);
-        Ok((correction.effect == *effect && has_same_rows).then_some((written, correction.edit)))
+        let approved = self.stored_difference(import)?;
+        let has_same_rows = approved
+            .is_none_or(|approved| approved.fingerprint == correction.difference.fingerprint);
+        if correction.effect != *effect || !has_same_rows {
+            return Ok(None);
+        }
+        Ok(Some((written, correction.edit)))
     }
 
-    /// The contract of the delivery's time, and then its feed's of today. A later version of icelock can need a setting
-    /// to read what an earlier one accepted, and a site can add that only to today's contract. There is at least one.
+    /// Returns the contract of the delivery's time, and then its feed's contract of today. The list
+    /// is never empty.
+    ///
+    /// A later version of icelock can need a setting to read what an earlier one accepted, and a
+    /// site can add that setting only to today's contract.
     fn contracts_to_try(&self, request: &Request, dossier: &Dossier) -> Result<Vec<Contract>> {
-        let plan = request.feed().map(String::as_str).and_then(|feed| self.feeds.plan(feed).ok());
+        let plan = request
+            .feed()
+            .map(String::as_str)
+            .and_then(|feed| self.feeds.plan(feed).ok());
         let todays = plan.map(|plan| plan.contract.clone());
         match (self.approved_contract(dossier), todays) {
-            (Ok(then), Some(today)) if then.source.digest != today.source.digest => Ok(vec![then, today]),
+            (Ok(then), Some(today)) if then.source.digest != today.source.digest => {
+                Ok(vec![then, today])
+            }
             (Ok(only), _) | (Err(_), Some(only)) => Ok(vec![only]),
             (Err(error), None) => Err(error),
         }
     }
 
-    /// The first contract under which the files have the profile that the reviewers saw. No row is written for this, so
-    /// a contract that fails leaves no file behind.
-    fn giving_approved_rows<'c>(
+    /// Returns the first contract under which the files have the profile that the reviewers saw. No
+    /// row is written for this, so a contract that fails leaves no file behind.
+    fn find_contract_with_approved_profile<'c>(
         &self,
         contracts: &'c [Contract],
         import: &ImportDossier,
         fetched: &Fetched,
     ) -> Result<Option<&'c Contract>> {
-        let Some(annex) = import.profile else { return Ok(None) };
-        let Some(approved) = self.ledger.read()?.kept::<Profile>(&annex)? else { return Ok(None) };
+        let Some(annex) = import.profile else {
+            return Ok(None);
+        };
+        let Some(approved) = self.ledger.read()?.annex_unless_erased::<Profile>(&annex)? else {
+            return Ok(None);
+        };
+
         let scratch = self.site.layout.scratch();
         let inspector = Inspector::plain(&self.site.inspection, &scratch, self.monitor);
         for contract in contracts {
             let mut profiler = Profiler::new(contract);
-            let inspection = inspector.inspect(&fetched.files, Some(contract), |batch| profiler.add(&batch))?;
+            let inspection =
+                inspector.inspect(&fetched.files, Some(contract), |batch| profiler.add(&batch))?;
             if inspection.rows.is_some() && approved.is_matched_by(&profiler.finish()) {
                 return Ok(Some(contract));
             }
@@ -123,24 +199,34 @@ impl Landing<'_> {
         Ok(None)
     }
 
-    /// Or the name of a file that the vault no longer has as it came.
+    /// Verifies and fetches a delivery's files. The inner error is the name of a file that the
+    /// vault has lost or that was altered.
     fn fetch<'i>(&self, import: &'i ImportDossier) -> Result<Result<Fetched, &'i str>> {
-        let mut fetched = Fetched { files: Vec::new(), copies: Vec::new() };
+        let mut fetched = Fetched {
+            files: Vec::new(),
+            copies: Vec::new(),
+        };
         for file in &import.files {
             let task = self.monitor.task("verifying the vault", file.bytes);
             if self.vault.find_damage(&file.digest, &task)?.is_some() {
                 return Ok(Err(&file.name));
             }
-            let waivers = import.waivers.iter().filter(|waived| waived.file == file.digest);
+
+            let copy = self.vault.fetch(&file.digest, &task)?;
+            let waivers = import
+                .waivers
+                .iter()
+                .filter(|waived| waived.file == file.digest);
             fetched.files.push(InputFile {
                 name: file.name.clone(),
-                path: fetched.copies.push_mut(self.vault.fetch(&file.digest, &task)?).path.clone(),
+                path: copy.path.clone(),
                 bytes: file.bytes,
                 holds_rows: !import.attachments.contains(&file.name),
                 delivered: Some(file.digest),
                 is_escaped: import.is_escaped,
                 waived: waivers.map(|waived| waived.rule.clone()).collect(),
             });
+            fetched.copies.push(copy);
         }
         Ok(Ok(fetched))
     }
@@ -148,8 +234,7 @@ impl Landing<'_> {
 
 /// Returns whether a finding is a match that the delivery's reviewers have waived.
 fn is_waived(finding: &Finding, import: &ImportDossier) -> bool {
-    import
-        .waivers
-        .iter()
-        .any(|waived| finding.rule.as_ref() == Some(&waived.rule) && finding.file_digest == Some(waived.file))
+    import.waivers.iter().any(|waived| {
+        finding.rule.as_ref() == Some(&waived.rule) && finding.file_digest == Some(waived.file)
+    })
 }

@@ -7,7 +7,7 @@ use icelock_validators::InputFile;
 
 use crate::Landing;
 use crate::admission::Admitted;
-use crate::inbox::gather::Gathered;
+use crate::inbox::gather::{Gathered, GatheredFile};
 
 /// An admitted delivery whose files in the vault have the checksums that were signed.
 pub struct Sealed<'a> {
@@ -24,7 +24,11 @@ pub fn seal<'a>(
     gathered: Gathered,
     report: &mut Report,
 ) -> Result<Option<Sealed<'a>>> {
-    let bytes: u64 = gathered.files.iter().map(|(file, _)| file.bytes).sum();
+    let bytes: u64 = gathered
+        .files
+        .iter()
+        .map(|gathered| gathered.file.bytes)
+        .sum();
     let detail = format!(
         "{} of {}, {}",
         gathered.algorithm,
@@ -38,7 +42,7 @@ pub fn seal<'a>(
     let task = landing.monitor.task("fetching from the vault", bytes);
     let mut files = Vec::new();
     let mut copies = Vec::new();
-    for (file, holds_rows) in gathered.files {
+    for GatheredFile { file, holds_rows } in gathered.files {
         let copy = landing.vault.fetch(&file.digest, &task)?;
         files.push(InputFile {
             path: copy.path.clone(),
@@ -51,7 +55,11 @@ pub fn seal<'a>(
         });
         copies.push(copy);
     }
-    Ok(Some(Sealed { admitted, files, _copies: copies }))
+    Ok(Some(Sealed {
+        admitted,
+        files,
+        _copies: copies,
+    }))
 }
 
 impl<'a> Sealed<'a> {
@@ -67,7 +75,10 @@ impl<'a> Sealed<'a> {
     pub fn for_inspection(&self, import: &ImportDossier) -> Vec<InputFile> {
         let mut files = self.files.clone();
         for file in &mut files {
-            let waivers = import.waivers.iter().filter(|waived| Some(waived.file) == file.delivered);
+            let waivers = import
+                .waivers
+                .iter()
+                .filter(|waived| Some(waived.file) == file.delivered);
             file.waived = waivers.map(|waived| waived.rule.clone()).collect();
             file.is_escaped = import.is_escaped;
         }

@@ -11,54 +11,57 @@ use crate::RequestId;
 
 word_enum! {
     Action {
-        /// A table's columns, partitioning or labels.
+        /// Alters a table's columns, partitioning or labels.
         Alter = "alter",
         Retract = "retract",
         Rollback = "rollback",
         Purge = "purge",
         LiftHold = "lift_hold",
-        /// An edit of the configuration that widens access.
+        /// Brings into force an edit of the configuration that widens access.
         Policy = "policy",
         /// Returns a table to what the ledger recorded.
         Repair = "repair",
     }
 }
 
+/// What the reviewers of a change decide on.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ChangeDossier {
-    /// What it would do, in words.
+    /// The things that the change would do, in words.
     pub points: Vec<Point>,
-    /// Of the configuration's files, against those in force.
+    /// The difference between the configuration's files and the version that is in force.
     pub diff: Vec<String>,
-    /// The label of each of those files, in either version.
+    /// The label of each file in the diff, in either version.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub file_labels: BTreeMap<String, String>,
-    /// The deliveries that it retracts or purges.
+    /// The deliveries that the change retracts or purges.
     pub deliveries: Vec<RequestId>,
-    /// How many rows leave main.
+    /// The number of rows that leave main.
     pub rows: Option<u64>,
-    /// The one to which main returns, that the hold keeps, or that the delivery became.
+    /// The snapshot to which main returns, that the hold keeps, or that the delivery became.
     pub snapshot: Option<i64>,
     pub hold: Option<String>,
-    /// Of the configuration that would come into force.
+    /// The digest of the configuration that would come into force.
     pub configuration_wanted: Option<Digest>,
     #[serde(flatten)]
     pub elsewhere: Elsewhere,
-    /// An annex with the requester's reason.
+    /// The digest of an annex with the requester's reason.
     pub reason: Option<Digest>,
 }
 
+/// One thing that a change would do.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Point {
     pub text: String,
-    /// Whoever reads the table may have to change their queries.
+    /// Whether the people who read the table may have to change their queries.
     pub breaks: bool,
-    /// Set in a change of policy, whose own label is the lowest.
+    /// The label of this point. It is set in a change of policy, because that request itself has
+    /// the lowest label.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
 }
 
-/// Where else the rows of a delivery are, or have shown.
+/// The other places that hold a delivery's rows, or in which they have appeared.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Elsewhere {
     pub releases: Vec<RequestId>,
@@ -79,26 +82,40 @@ pub struct Effect {
     pub changed: u64,
     pub removed: u64,
     pub unchanged: u64,
-    /// How many rows of each earlier delivery it changes or removes.
+    /// The number of rows of each earlier delivery that the correction changes or removes.
     pub overwrites: BTreeMap<String, u64>,
-    /// How many of each it brings again as they are. They keep their origin.
+    /// The number of rows of each earlier delivery that the correction repeats unchanged. Those
+    /// rows keep their origin.
     pub repeats: BTreeMap<String, u64>,
 }
 
 impl Point {
     pub fn new(text: impl Into<String>) -> Self {
-        Self { text: text.into(), breaks: false, label: None }
+        Self {
+            text: text.into(),
+            breaks: false,
+            label: None,
+        }
     }
 
     pub fn breaking(text: impl Into<String>) -> Self {
-        Self { text: text.into(), breaks: true, label: None }
+        Self {
+            text: text.into(),
+            breaks: true,
+            label: None,
+        }
     }
 }
 
 impl std::fmt::Display for Effect {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let [changed, removed, unchanged] = [self.changed, self.removed, self.unchanged].map(text::thousands);
         let added = text::counted(self.added, "row");
-        write!(f, "{added} added, {changed} changed, {removed} removed, {unchanged} unchanged")
+        let changed = text::thousands(self.changed);
+        let removed = text::thousands(self.removed);
+        let unchanged = text::thousands(self.unchanged);
+        write!(
+            f,
+            "{added} added, {changed} changed, {removed} removed, {unchanged} unchanged"
+        )
     }
 }

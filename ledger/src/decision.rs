@@ -1,3 +1,5 @@
+//! A reviewer's decision, the text that is signed for it, and the ways in which people sign in.
+
 use icelock_base::{Digest, Result, Salt, word_enum};
 use icelock_site::Site;
 use icelock_trust::{Namespace, Person, PublicKey, Signed};
@@ -16,17 +18,20 @@ word_enum! {
 pub struct Decision {
     pub verdict: Verdict,
     pub digest: Digest,
-    /// An annex. The signature covers its salted digest, so it outlives an erased reason.
+    /// The salted digest of an annex with the reason. The signature covers only this digest, so it
+    /// still verifies after the reason is erased.
     pub reason: Digest,
-    /// The reviewer's own, or the site's if it is countersigned.
+    /// The key that signed, which is the reviewer's own, or the site's if the decision is
+    /// countersigned.
     pub key: PublicKey,
     pub signature: String,
-    /// Set where the site signed for someone who decided in a browser.
+    /// The person for whom the site signed, if they decided in a browser.
     pub countersigned: Option<Countersigned>,
     /// The version of the configuration that let this person decide.
     pub configuration: Digest,
 }
 
+/// The person for whom the site signed a decision, and how they had signed in.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Countersigned {
     pub person: String,
@@ -37,25 +42,17 @@ pub struct Countersigned {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "method", rename_all = "snake_case")]
 pub enum SignIn {
-    /// With their key, on the site's own machine.
-    Local {
-        key: PublicKey,
-    },
-    /// With their key, to the API.
-    Challenge {
-        key: PublicKey,
-    },
-    /// In a browser, by a link that their key made.
-    Link {
-        key: PublicKey,
-    },
-    Oidc {
-        issuer: String,
-        subject: String,
-    },
+    /// They used their key on the site's own machine.
+    Local { key: PublicKey },
+    /// They used their key to sign in to the API.
+    Challenge { key: PublicKey },
+    /// They signed in to a browser with a link that their key made.
+    Link { key: PublicKey },
+    /// They signed in to a browser through an OpenID Connect provider.
+    Oidc { issuer: String, subject: String },
 }
 
-/// What is signed.
+/// The statement that is signed for a decision.
 pub struct Statement<'a> {
     /// The ledger's origin.
     pub site: &'a str,
@@ -66,36 +63,68 @@ pub struct Statement<'a> {
     pub countersigned: Option<&'a Countersigned>,
 }
 
-/// The name that a reason will have as an annex, so that it can be signed away from the site.
+/// Returns the digest that a reason will have as an annex, so that a decision can be signed away
+/// from the site.
 pub fn reason_digest(salt: &Salt, reason: &str) -> Result<Digest> {
     Ok(salt.digest(&to_json(&reason)?))
 }
 
 impl Statement<'_> {
+    /// Returns the exact text that is signed.
     pub fn text(&self) -> String {
-        let Self { site, request, verdict, digest, reason, countersigned } = self;
-        let for_whom =
-            countersigned.map(|Countersigned { person, sign_in }| format!("for: {person}\nsigned-in: {sign_in}\n"));
+        let Self {
+            site,
+            request,
+            verdict,
+            digest,
+            reason,
+            countersigned,
+        } = self;
+        let on_behalf_of = match countersigned {
+            Some(Countersigned { person, sign_in }) => {
+                format!("for: {person}\nsigned-in: {sign_in}\n")
+            }
+            None => String::new(),
+        };
         format!(
-            "icelock decision 1\nsite: {site}\nrequest: {request}\nverdict: {verdict}\ndigest: {digest}\nreason: {reason}\n{}",
-            for_whom.unwrap_or_default()
+            "icelock decision 1\nsite: {site}\nrequest: {request}\nverdict: {verdict}\ndigest: \
+             {digest}\nreason: {reason}\n{on_behalf_of}"
         )
     }
 }
 
 impl Decision {
+    /// Returns whether the decision's key signed it for this request. `site` is the ledger's
+    /// origin.
     pub fn is_signed(&self, site: &str, request: RequestId) -> bool {
-        let Self { verdict, digest, reason, .. } = *self;
-        let statement =
-            Statement { site, request, verdict, digest, reason, countersigned: self.countersigned.as_ref() };
-        let signed = Signed::verify(Namespace::Decision, statement.text().into_bytes(), self.signature.as_bytes());
+        let Self {
+            verdict,
+            digest,
+            reason,
+            ..
+        } = *self;
+        let statement = Statement {
+            site,
+            request,
+            verdict,
+            digest,
+            reason,
+            countersigned: self.countersigned.as_ref(),
+        };
+        let signed = Signed::verify(
+            Namespace::Decision,
+            statement.text().into_bytes(),
+            self.signature.as_bytes(),
+        );
         signed.is_ok_and(|signed| *signed.key() == self.key)
     }
 
-    /// What shows who decided. `None` for a countersignature that is not the site's.
+    /// Returns the credential that shows who decided, or `None` if the decision is countersigned
+    /// with a key that is not the site's.
     pub fn credential(&self, site_key: &PublicKey) -> Option<SignIn> {
         match &self.countersigned {
-            Some(countersigned) => (self.key == *site_key).then(|| countersigned.sign_in.clone()),
+            Some(countersigned) if self.key == *site_key => Some(countersigned.sign_in.clone()),
+            Some(_) => None,
             None => Some(SignIn::Local { key: self.key }),
         }
     }
@@ -109,23 +138,34 @@ impl SignIn {
         }
     }
 
-    /// Who it is under today's configuration, whether or not their key is valid.
+    /// Returns the person who signed in, under today's configuration, whether or not their key is
+    /// valid.
     pub fn person<'a>(&self, site: &'a Site) -> Option<&'a Person> {
         match self {
             Self::Oidc { issuer, subject } => {
-                site.console.oidc.as_ref().filter(|provider| provider.issuer == *issuer)?;
-                site.people.values().find(|person| person.oidc.as_ref() == Some(subject))
+                let provider = site.console.oidc.as_ref()?;
+                if provider.issuer != *issuer {
+                    return None;
+                }
+                site.people
+                    .values()
+                    .find(|person| person.oidc.as_ref() == Some(subject))
             }
-            other => site.holder_of(&other.key()?),
+            Self::Local { key } | Self::Challenge { key } | Self::Link { key } => {
+                site.holder_of(key)
+            }
         }
     }
 
     pub fn is_browser(&self) -> bool {
-        matches!(self, Self::Link { .. } | Self::Oidc { .. })
+        match self {
+            Self::Link { .. } | Self::Oidc { .. } => true,
+            Self::Local { .. } | Self::Challenge { .. } => false,
+        }
     }
 }
 
-/// This is signed, so it never changes.
+/// This text is part of signed statements, so it must never change.
 impl std::fmt::Display for SignIn {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {

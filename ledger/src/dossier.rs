@@ -1,3 +1,6 @@
+//! The dossier of a request, which records its files, the rules that applied and the results of its
+//! checks.
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::{CheckRecord, Digest, FileDigest, word_enum};
@@ -12,7 +15,7 @@ use crate::{ChangeDossier, Effect, RequestId, Waived};
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Dossier {
     pub request: RequestId,
-    /// The version of the configuration under which it was checked.
+    /// The version of the configuration under which the request was checked.
     pub configuration: Digest,
     pub inspected: Option<Inspected>,
     pub checks: Vec<CheckRecord>,
@@ -24,6 +27,7 @@ pub struct Dossier {
     pub subject: Subject,
 }
 
+/// The part of a dossier that is particular to each kind of request.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Subject {
@@ -32,7 +36,8 @@ pub enum Subject {
     Change(Box<ChangeDossier>),
 }
 
-/// By what, and how, content was inspected.
+/// The scanners and rules with which a request's content was inspected, and whether that ran in the
+/// sandbox.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Inspected {
     pub scanner: String,
@@ -48,35 +53,38 @@ pub struct SecondScanner {
     pub rules_digest: Digest,
 }
 
+/// The part of a dossier that describes a delivery.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ImportDossier {
     pub manifest: Option<Digest>,
     /// The label that the sender declared.
     pub label: Option<String>,
-    /// What was delivered, as the vault keeps it.
+    /// The delivered files, as the vault keeps them.
     pub files: Vec<FileDigest>,
-    /// Those of the files that hold no rows.
+    /// The names of the delivered files that hold no rows.
     pub attachments: Vec<String>,
-    /// Its manifest says that apostrophes were put before formulas in them.
+    /// Whether the manifest says that apostrophes were put before formulas in the files.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_escaped: bool,
     pub contract: Option<ContractRef>,
-    /// Those that were in force when it was checked.
+    /// The waivers that were in force when the delivery was checked.
     pub waivers: Vec<Waived>,
     pub rows: Option<u64>,
     /// An annex with a profile of each column, and sample rows.
     pub profile: Option<Digest>,
     /// An annex that tells which file and line each record came from.
     pub landmarks: Option<Digest>,
-    /// Of a correction. Without one, the rows are appended.
+    /// What a correction does to main. If this is `None`, the rows are appended.
     pub effect: Option<Effect>,
-    /// An annex with samples of the rows that a correction adds, changes and removes, and a digest of all of them.
+    /// An annex with samples of the rows that a correction adds, changes and removes, and a digest
+    /// of all of them.
     pub difference: Option<Digest>,
-    /// Set if it is a whole table, to the name of the site that it comes from.
+    /// The name of the site that sent the delivery, if it is a whole table.
     pub transferred_from: Option<String>,
     pub staging: Option<Staging>,
 }
 
+/// The contract against which a delivery was checked.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ContractRef {
     pub file: String,
@@ -89,66 +97,76 @@ pub struct ContractRef {
 /// A delivery's rows on their branch. File names are relative to the table's location.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Staging {
-    /// `None` for a whole table, which is in no catalog until it is approved.
+    /// The staging branch. It is null for a whole table, which is in no catalog until it is
+    /// approved.
     pub branch: Option<String>,
     pub snapshot: i64,
     /// Main's snapshot when the delivery was checked against it.
     pub base: Option<i64>,
     /// The folder under `data/` that holds this delivery's files and no others.
     pub folder: String,
-    /// Of the table's identity, schema and partitioning.
+    /// The digest of the table's identity, schema and partitioning.
     pub shape: Digest,
     pub manifest_list: FileDigest,
     /// The manifest that lists `data_files`, or a whole table's metadata.
     pub manifest: FileDigest,
-    /// The delivery's rows.
+    /// The files that hold the delivery's rows.
     pub data_files: Vec<FileDigest>,
-    /// Whatever else its snapshot reads, and was written for it.
+    /// The other files that were written for the staged snapshot, and that it reads.
     pub other_files: Vec<FileDigest>,
 }
 
 impl Staging {
     pub fn files(&self) -> impl Iterator<Item = &FileDigest> {
-        self.data_files.iter().chain([&self.manifest, &self.manifest_list]).chain(&self.other_files)
+        self.data_files
+            .iter()
+            .chain([&self.manifest, &self.manifest_list])
+            .chain(&self.other_files)
     }
 }
 
+/// The part of a dossier that describes an export.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ExportDossier {
     pub destination: String,
     pub label: String,
-    /// Set if it is no answer to a query, but a document that the site wrote about itself.
+    /// The kind of document, if the export is not the answer to a query but something that the site
+    /// wrote about itself.
     pub document: Option<DocumentKind>,
     pub snapshot: Option<i64>,
     /// The metric file.
     pub definition: Option<FileDigest>,
-    /// Each joined table's.
+    /// The snapshot that was read from each joined table.
     pub joined: BTreeMap<TableName, i64>,
-    /// Of the dimensions and the metrics that it uses.
+    /// The names of the dimensions and the metrics that the export uses.
     pub names: BTreeSet<String>,
-    /// Each table's columns of which the result shows something.
+    /// The columns of each table about which the result reveals something.
     pub columns: BTreeMap<TableName, BTreeSet<String>>,
     /// An annex with the purpose, the filters and the SQL.
     pub query: Digest,
     /// An annex with the exact bytes of the CSV file.
     pub content: Digest,
-    /// An annex with the same rows as a Parquet file, in Base64. If it is set, that file leaves instead.
+    /// An annex with the same rows as a Parquet file, in Base64. If it is set, that file leaves
+    /// instead.
     pub parquet: Option<Digest>,
-    /// An annex with the cells that leave, for the memory.
+    /// An annex with the released cells, for the release history.
     pub told: Option<Digest>,
     /// An annex with the names and bytes of a document's further CSV files.
     pub more: Option<Digest>,
     /// A whole table's history and then its data files, as the vault keeps them.
     pub table_files: Vec<FileDigest>,
-    /// An annex with the cells that were left out, for the reviewers.
+    /// An annex with the withheld cells, for the reviewers.
     pub withheld: Option<Digest>,
-    /// The label of the rows behind it, in all the tables that it read. Version 0.1.0 did not record it.
+    /// The label of the rows behind the export, in all the tables that it read. Version 0.1.0 did
+    /// not record it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source_label: Option<String>,
-    /// How many entries the ledger had before its snapshots were chosen. Version 0.1.0 did not record it.
+    /// The number of entries on the ledger before the export's snapshots were chosen. Version 0.1.0
+    /// did not record it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ledger_size: Option<u64>,
-    /// The apostrophes before formulas in its CSV files can be taken off again. Those of version 0.1.0 cannot.
+    /// Whether the apostrophes before formulas in the CSV files can be removed again. In files that
+    /// version 0.1.0 wrote, they cannot.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_escaped: bool,
 }
@@ -158,9 +176,9 @@ word_enum! {
 }
 
 impl ExportDossier {
-    /// With nothing attached yet.
+    /// Returns the dossier of an export to `destination`, with no annexes attached yet.
     pub fn to(destination: String, label: String) -> Self {
-        let none = Digest::of("");
+        let placeholder = Digest::of("");
         Self {
             destination,
             label,
@@ -172,8 +190,8 @@ impl ExportDossier {
             columns: BTreeMap::new(),
             parquet: None,
             told: None,
-            query: none,
-            content: none,
+            query: placeholder,
+            content: placeholder,
             more: None,
             table_files: Vec::new(),
             withheld: None,
@@ -210,19 +228,26 @@ impl Dossier {
         self.import()?.staging.as_ref()
     }
 
+    /// Returns the digest of every annex that the dossier names.
     pub(crate) fn annexes(&self) -> Vec<Digest> {
-        let named = match &self.subject {
-            Subject::Import(import) => vec![import.profile, import.landmarks, import.difference],
-            Subject::Change(change) => vec![change.reason],
-            Subject::Export(export) => vec![
-                Some(export.query),
-                Some(export.content),
-                export.parquet,
-                export.told,
-                export.more,
-                export.withheld,
-            ],
-        };
-        named.into_iter().flatten().chain([self.findings]).collect()
+        let mut annexes = Vec::new();
+        match &self.subject {
+            Subject::Import(import) => {
+                annexes.extend(import.profile);
+                annexes.extend(import.landmarks);
+                annexes.extend(import.difference);
+            }
+            Subject::Change(change) => annexes.extend(change.reason),
+            Subject::Export(export) => {
+                annexes.push(export.query);
+                annexes.push(export.content);
+                annexes.extend(export.parquet);
+                annexes.extend(export.told);
+                annexes.extend(export.more);
+                annexes.extend(export.withheld);
+            }
+        }
+        annexes.push(self.findings);
+        annexes
     }
 }

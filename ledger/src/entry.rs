@@ -1,39 +1,43 @@
+//! The ledger's entries, and the terms under which the search index lists them.
+
 use std::collections::BTreeSet;
 
 use chrono::{DateTime, Utc};
-use icelock_base::FileDigest;
+use icelock_base::{FileDigest, Result, refuse_newer};
 use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Commit, Event, Request, RequestId, Staging, write_of};
+use crate::store::from_json;
+use crate::{Commit, Event, Request, RequestId, Staging, write_id_of_file};
 
-/// The highest that this icelock reads.
+/// The highest version of the entries' format that this icelock can read.
 pub(crate) const ENTRY_FORMAT: i64 = 2;
 
-/// A leaf of the Merkle tree, as its JSON has it.
+/// An entry as the ledger recorded it. Its JSON is a leaf of the Merkle tree.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Recorded {
     pub format: i64,
-    /// From 0.
+    /// The entry's position on the ledger, counted from 0.
     pub position: u64,
     pub time: DateTime<Utc>,
     #[serde(flatten)]
     pub entry: Entry,
 }
 
-/// An event, and the things by which it can be searched. It holds no cell values: whatever can quote data
-/// is an annex, named here by its salted digest.
+/// An event, and the things by which it can be searched. It holds no cell values: whatever can
+/// quote data is an annex, named here by its salted digest.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Entry {
     pub request: Option<RequestId>,
-    /// `None` where icelock or the site's administrator acted, or the sender is unknown.
+    /// The name of the person or agent who acted. It is null if icelock or the site's administrator
+    /// acted, or if the sender is unknown.
     pub actor: Option<String>,
     pub feed: Option<String>,
     pub table: Option<TableName>,
     pub snapshot: Option<i64>,
     pub metrics: Vec<String>,
-    /// Set if the table changed with this event.
+    /// The commit, if the table changed with this event.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<Box<Commit>>,
     #[serde(flatten)]
@@ -54,7 +58,8 @@ impl Entry {
         }
     }
 
-    /// An entry that the searches for a request's feed, table and metrics find.
+    /// Returns an entry about a request. A search for the request's feed, table or metrics finds it
+    /// too.
     pub fn about(request: &Request, event: Event) -> Self {
         Self {
             request: Some(request.id),
@@ -66,14 +71,23 @@ impl Entry {
         }
     }
 
+    /// Returns an entry about a table.
     pub fn on(table: &TableName, event: Event) -> Self {
-        Self { table: Some(table.clone()), ..Self::new(event) }
+        Self {
+            table: Some(table.clone()),
+            ..Self::new(event)
+        }
     }
 
-    /// The files in its table's location that it gives a digest for.
+    /// Returns the files in the table's location for which this entry records a digest.
     pub fn table_files(&self) -> impl Iterator<Item = &FileDigest> {
-        let staging = if let Event::Staged { staging, .. } = &self.event { Some(staging) } else { None };
-        staging.into_iter().flat_map(Staging::files).chain(self.commit.iter().flat_map(|commit| &commit.files))
+        let staged = match &self.event {
+            Event::Staged { staging, .. } => Some(staging),
+            _ => None,
+        };
+        let staged_files = staged.into_iter().flat_map(Staging::files);
+        let committed_files = self.commit.iter().flat_map(|commit| &commit.files);
+        staged_files.chain(committed_files)
     }
 
     pub fn by(mut self, actor: &str) -> Self {
@@ -86,7 +100,7 @@ impl Entry {
         self
     }
 
-    /// What the search index holds for this entry.
+    /// Returns the terms under which the search index lists this entry.
     pub(crate) fn terms(&self) -> BTreeSet<String> {
         let mut terms = BTreeSet::from([term("event", self.event.kind())]);
         terms.extend(self.request.map(|id| term("request", id)));
@@ -94,27 +108,61 @@ impl Entry {
         terms.extend(self.feed.as_ref().map(|feed| term("feed", feed)));
         terms.extend(self.table.as_ref().map(|table| term("table", table)));
         terms.extend(self.snapshot.map(|snapshot| term("snapshot", snapshot)));
-        if let Event::SignedIn { once: Some(once), .. } = &self.event {
+        terms.extend(self.metrics.iter().map(|metric| term("metric", metric)));
+        terms.extend(
+            self.event
+                .delivered()
+                .iter()
+                .map(|file| term("file", file.digest)),
+        );
+        if let Event::SignedIn {
+            once: Some(once), ..
+        } = &self.event
+        {
             terms.insert(term("once", once));
         }
-        terms.extend(self.event.delivered().iter().map(|file| term("file", file.digest)));
-        if let Some(table) = &self.table {
-            let folders = self.table_files().filter_map(|file| write_of(&file.name));
-            terms.extend(folders.map(|folder| term("folder", format_args!("{table} {folder}"))));
-            if let Some(commit) = &self.commit {
-                terms.extend(
-                    [term("commit", table)].into_iter().chain((!commit.holds.is_empty()).then(|| term("hold", table))),
-                );
-                terms.extend(commit.made.iter().map(|made| term("made", format_args!("{table} {}", made.snapshot))));
+
+        let Some(table) = &self.table else {
+            return terms;
+        };
+        for write_id in self
+            .table_files()
+            .filter_map(|file| write_id_of_file(&file.name))
+        {
+            terms.insert(term("folder", format_args!("{table} {write_id}")));
+        }
+
+        if let Some(commit) = &self.commit {
+            terms.insert(term("commit", table));
+            if !commit.holds.is_empty() {
+                terms.insert(term("hold", table));
+            }
+            for made in &commit.made {
+                terms.insert(term("made", format_args!("{table} {}", made.snapshot)));
             }
         }
-        terms.extend(self.metrics.iter().map(|metric| term("metric", metric)));
         terms
     }
 }
 
+/// Parses an entry's JSON. Fails if a later version of icelock wrote it in a format that this one
+/// does not know.
+pub(crate) fn parse_entry(body: &str) -> Result<Recorded> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: i64,
+    }
+
+    let Versioned { format } = from_json::<Versioned>(body)?;
+    refuse_newer("a ledger entry", format, ENTRY_FORMAT)?;
+    from_json(body)
+}
+
+/// Returns a term of the search index, such as `feed=flights`.
 pub(crate) fn term(facet: &str, value: impl std::fmt::Display) -> String {
-    // PostgreSQL stores no zero byte, and indexes no long text.
+    // PostgreSQL cannot store a zero byte, and cannot index long text.
+    const MAX_BYTES: usize = 1000;
+
     let term = format!("{facet}={value}").replace('\0', "\u{fffd}");
-    term[..term.floor_char_boundary(1000)].to_owned()
+    term[..term.floor_char_boundary(MAX_BYTES)].to_owned()
 }

@@ -1,4 +1,4 @@
-//! Everything that can be recorded.
+//! The events that the ledger can record.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,11 +8,15 @@ use icelock_trust::PublicKey;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Decision, Elsewhere, Erasure, Maintained, Policy, Recorded, RequestId, SignIn, Staging, Waiver};
+use crate::{
+    Action, Decision, Elsewhere, Erasure, Maintained, Policy, Recorded, RequestId, SignIn, Staging,
+    Waiver,
+};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
+    /// The ledger was created, with this site key.
     Created {
         key: PublicKey,
     },
@@ -20,10 +24,10 @@ pub enum Event {
     KeyRotated {
         previous: PublicKey,
         key: PublicKey,
-        /// An annex.
+        /// The digest of an annex with the reason.
         reason: Digest,
     },
-    /// These parts of the site went from `state/` to the servers that `[storage]` names.
+    /// These parts of the site were moved from `state/` to the servers that `[storage]` names.
     Moved {
         parts: Vec<String>,
     },
@@ -32,58 +36,65 @@ pub enum Event {
         site: String,
         digest: Digest,
         files: Vec<FileDigest>,
-        /// Set while those files await review: the version before, beyond which this one grants nothing.
+        /// The previous version, if these files await review. This version then grants nothing
+        /// beyond that one.
         limited_by: Option<Digest>,
         #[serde(flatten)]
         policy: Policy,
     },
-    /// Opens an import. Of a manifest that was not authenticated, only the name and digest are known.
+    /// A delivery arrived, which opens an import. If its manifest was not authenticated, only the
+    /// manifest's name and digest are known.
     Received {
         manifest: FileDigest,
         signature: Option<Digest>,
         key: Option<PublicKey>,
         sequence: Option<u64>,
         label: Option<String>,
-        /// The label of the delivery's own names, where the feed's does not cover that. It may be unreadable.
+        /// The label that applies to the names in the delivery, if the feed's label does not cover
+        /// it. It may not be a valid label.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         declared: Option<String>,
-        /// Set if it did not come through the inbox.
+        /// The media from which the delivery was read, if it did not come through the inbox.
         media: Option<Media>,
     },
-    /// Opens an export.
+    /// Someone asked for an export, which opens the request.
     Requested {
         key: Option<PublicKey>,
         destination: String,
         label: String,
-        /// Set for a whole table.
+        /// Whether the export is of a whole table.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_raw: bool,
     },
-    /// Opens a change.
+    /// Someone asked for a change, which opens the request.
     Proposed {
         key: Option<PublicKey>,
         action: Action,
         label: String,
     },
+    /// A delivery passed its checks, and its rows were staged for review.
     Staged {
         digest: Digest,
         files: Vec<FileDigest>,
         staging: Staging,
     },
+    /// An export or a change was stored for review under this digest.
     Frozen {
         digest: Digest,
     },
+    /// The request failed these checks.
     Quarantined {
         digest: Digest,
         failed: BTreeSet<Check>,
         files: Vec<FileDigest>,
     },
+    /// The delivery repeats an earlier delivery.
     Duplicate {
         digest: Digest,
         of: RequestId,
         files: Vec<FileDigest>,
     },
-    /// A quarantined delivery is to be judged afresh.
+    /// A quarantined delivery is to be checked again.
     Rechecked,
     Decided(Decision),
     Waived(Waiver),
@@ -94,7 +105,7 @@ pub enum Event {
         approvers: Vec<String>,
     },
     Rejected,
-    /// By whoever asked for it, or by icelock once it has been overtaken.
+    /// The requester withdrew the request, or icelock did because later events had overtaken it.
     Withdrawn,
     /// No one decided in time.
     Expired,
@@ -102,16 +113,17 @@ pub enum Event {
     Lapsed {
         cause: String,
     },
-    /// Back before the reviewers, unchanged.
+    /// The request went back to its reviewers unchanged.
     Reopened,
     Published,
     Retracted {
         by: RequestId,
     },
-    /// Its values are shown to no one while a purge awaits review.
+    /// The delivery's values are shown to no one while a purge awaits review.
     Concealed {
         by: RequestId,
     },
+    /// The purge that concealed the delivery's values has ended, so they are shown again.
     Revealed {
         by: RequestId,
     },
@@ -121,41 +133,47 @@ pub enum Event {
     Erased(Erasure),
     /// A purge has taken rows out of the table's snapshots.
     Cleansed {
-        /// Each snapshot that is still needed, and the one without those rows that stands for it.
+        /// Pairs of a snapshot that is still needed and its replacement, which lacks the purged
+        /// rows.
         replaced: Vec<[i64; 2]>,
-        /// Those of the former that had none of the rows, and only named their partitions.
+        /// The replaced snapshots that had none of the purged rows, and only named their
+        /// partitions.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         whole: Vec<i64>,
     },
-    /// A repair has put the table back.
+    /// A repair has returned the table to the state that the ledger recorded.
     Repaired {
-        /// Each snapshot that is still needed and has lost rows for good, and the one that stands for it.
+        /// Pairs of a snapshot that is still needed but has lost rows for good, and its
+        /// replacement.
         replaced: Vec<[i64; 2]>,
         /// Other engines' data files, by their names under `state/set-aside/`.
         set_aside: Vec<FileDigest>,
         /// Files that the vault has lost for good.
         lost: Vec<Digest>,
     },
-    /// A wrong clock had dated the table's snapshots in the future. They now have the time of this entry.
+    /// A wrong clock had dated the table's snapshots in the future. They now have the time of this
+    /// entry.
     Redated,
     /// The administrator has vouched for the clock.
     ClockConfirmed {
         /// The time that the site had counted until then.
         counted: DateTime<Utc>,
-        /// An annex.
+        /// The digest of an annex with the reason.
         reason: Digest,
     },
-    /// What a retraction or a purge leaves for people to see to.
+    /// A retraction or a purge listed the other places that its rows have reached, for people to
+    /// deal with.
     Listed(Elsewhere),
+    /// A hold was placed on a snapshot.
     Held {
         name: String,
-        /// An annex.
+        /// The digest of an annex with the reason.
         reason: Option<Digest>,
     },
     /// A table's descriptions and properties followed the configuration, or a label was raised.
     Described,
     Maintained(Maintained),
-    /// A table's metadata was written anew for its new place, after a restore or a move.
+    /// A table's metadata was rewritten for its new location, after a restore or a move.
     Relocated,
     BackedUp {
         path: String,
@@ -166,65 +184,67 @@ pub enum Event {
     },
     /// Exports may go on after a restore.
     Reconciled {
-        /// An annex with the administrator's reason for accepting that releases may be forgotten.
+        /// The digest of an annex with the administrator's reason for accepting that releases may
+        /// be forgotten.
         accepted: Option<Digest>,
-        /// The number of each destination's last release, of those that were found.
+        /// The number of the last release that was found for each destination.
         sequences: BTreeMap<String, u64>,
     },
-    /// A release that a restored ledger had forgotten.
+    /// A release was found that the restored ledger had forgotten.
     Recalled {
         name: String,
-        /// An annex with its cells, for the memory.
+        /// The digest of an annex with the release's cells, for the release history.
         told: Digest,
     },
-    /// The intent to release: from here on the release has its name.
+    /// The release is about to leave. From here on it has its number, and so its name.
     Numbered {
         sequence: u64,
     },
     Released {
         files: Vec<FileDigest>,
     },
-    /// Something that was not allowed.
+    /// An action was not allowed.
     Denied {
         action: String,
-        /// Set where it is the key itself that was refused.
+        /// The key, if it was the key itself that was refused.
         key: Option<PublicKey>,
-        /// An annex with the reason, which may repeat what was typed.
+        /// The digest of an annex with the reason, which may repeat what was typed.
         reason: Digest,
-        /// Of the reason: the clearance of the person for whom it was worded.
+        /// The label of the reason, which is the clearance of the person for whom it was worded.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         label: Option<String>,
     },
     SignedIn {
         #[serde(flatten)]
         sign_in: SignIn,
-        /// Names the link or the challenge, which is good for one sign-in.
+        /// The digest that identifies the link or the challenge, which is good for one sign-in.
         once: Option<Digest>,
     },
     /// Someone was shown data, or was handed a record of it.
     Viewed {
         what: String,
-        /// For an export: whether its figures were shown to someone who may not see the rows behind them.
-        /// The memory then keeps them, whatever becomes of the export.
+        /// Whether an export's figures were shown to someone who may not see the rows behind them.
+        /// If so, the release history keeps them, whatever becomes of the export.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         disclosed: Option<bool>,
     },
     /// An agent called a tool.
     Called {
         tool: String,
-        /// `answered`, `refused`, `invalid` or `failed`.
+        /// The call's outcome: `answered`, `refused`, `invalid` or `failed`.
         status: String,
-        /// An annex with the arguments, the SQL and what policy made of them.
+        /// The digest of an annex with the arguments, the SQL and what the policy decided about
+        /// them.
         call: Digest,
-        /// An annex with the cells that it was told, for the memory.
+        /// The digest of an annex with the cells that the agent was given, for the release history.
         told: Option<Digest>,
-        /// How many of those count against its budget.
+        /// The number of those cells that count against the agent's budget.
         cells: u64,
-        /// Its query was run and told no cell, which tells something too.
+        /// Whether the query was run and returned no cell, which reveals something too.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         was_fruitless: bool,
     },
-    /// Today's rules were run over what was published.
+    /// The current scan rules were run over the published deliveries.
     Rescanned {
         rules_digest: Digest,
         deliveries: u64,
@@ -233,10 +253,10 @@ pub enum Event {
     /// A file that no manifest claimed leaves the inbox.
     SetAside {
         name: String,
-        /// `None` for a link or a device, which is never opened.
+        /// The file's digest. It is null for a link or a device, which is never opened.
         digest: Option<Digest>,
         kept_at: String,
-        /// The highest that any feed had, since the file may have been meant for any.
+        /// The highest label that any feed had, since the file may have been meant for any feed.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         label: Option<String>,
     },
@@ -252,26 +272,40 @@ pub struct Media {
 impl std::fmt::Display for Media {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("media")?;
-        self.id.iter().try_for_each(|id| write!(f, " {id}"))?;
-        self.brought_by.iter().try_for_each(|name| write!(f, ", brought by {name}"))
+        if let Some(id) = &self.id {
+            write!(f, " {id}")?;
+        }
+        if let Some(name) = &self.brought_by {
+            write!(f, ", brought by {name}")?;
+        }
+        Ok(())
     }
 }
 
 impl Event {
-    /// The lowest version of the entries' format that has it, so that an older icelock refuses only what it cannot read.
+    /// Returns the lowest version of the entries' format that can hold this event, so that an older
+    /// icelock refuses only what it cannot read.
     pub(crate) fn format(&self) -> i64 {
         match self {
-            Self::Proposed { action: Action::Repair, .. }
+            Self::Proposed {
+                action: Action::Repair,
+                ..
+            }
             | Self::Repaired { .. }
             | Self::Redated
-            | Self::Received { declared: Some(_), .. }
-            | Self::Viewed { disclosed: Some(true), .. }
+            | Self::Received {
+                declared: Some(_), ..
+            }
+            | Self::Viewed {
+                disclosed: Some(true),
+                ..
+            }
             | Self::ClockConfirmed { .. } => 2,
             _ => 1,
         }
     }
 
-    /// The snapshots that lost rows with this event, each with the one that stands for it.
+    /// Returns the snapshots that this event replaced, each paired with its replacement.
     pub fn replaced(&self) -> &[[i64; 2]] {
         match self {
             Self::Cleansed { replaced, .. } | Self::Repaired { replaced, .. } => replaced,
@@ -279,15 +313,17 @@ impl Event {
         }
     }
 
-    /// The delivered files that a verdict names.
+    /// Returns the delivered files, if this event records a delivery's disposition.
     pub fn delivered(&self) -> &[FileDigest] {
         match self {
-            Self::Staged { files, .. } | Self::Quarantined { files, .. } | Self::Duplicate { files, .. } => files,
+            Self::Staged { files, .. }
+            | Self::Quarantined { files, .. }
+            | Self::Duplicate { files, .. } => files,
             _ => &[],
         }
     }
 
-    /// The dossier that a verdict names.
+    /// Returns the dossier's digest, if this event ends a request's checks.
     pub fn dossier(&self) -> Option<Digest> {
         match self {
             Self::Staged { digest, .. }
@@ -298,17 +334,22 @@ impl Event {
         }
     }
 
-    /// Who made up the quorum under which a request with this history was carried out.
+    /// Returns the names of the reviewers who made up the last quorum in a request's history.
     pub fn last_approvers(history: &[Recorded]) -> &[String] {
-        let approvers = history.iter().rev().find_map(|recorded| match &recorded.entry.event {
-            Self::Approved { approvers, .. } => Some(approvers.as_slice()),
-            _ => None,
-        });
-        approvers.unwrap_or_default()
+        for recorded in history.iter().rev() {
+            if let Self::Approved { approvers, .. } = &recorded.entry.event {
+                return approvers;
+            }
+        }
+        &[]
     }
 
-    /// A denial, a view or a call may name a request, but is no step in its life.
+    /// Returns whether this event is a step in its request's life. A denial, a view or a call may
+    /// name a request, but does not change it.
     pub fn is_step(&self) -> bool {
-        !matches!(self, Self::Denied { .. } | Self::Viewed { .. } | Self::Called { .. })
+        !matches!(
+            self,
+            Self::Denied { .. } | Self::Viewed { .. } | Self::Called { .. }
+        )
     }
 }

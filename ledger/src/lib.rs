@@ -1,9 +1,11 @@
 //! Requests, their states and approvals, and the audit log that records every step.
 //!
-//! The log is the source of truth. A [`Request`] is what its entries add up to, and [`Ledger::verify`] adds them up
-//! again. This crate may touch the ledger's database, the site's key and, to keep the configuration, the vault. It never
-//! touches a table or a delivered file. Start with `state.rs` for the life of a request and `quorum.rs` for approval.
+//! The log is the source of truth. A [`Request`] is what its entries add up to, and
+//! [`Ledger::verify`] adds them up again. This crate may touch the ledger's database, the site's
+//! key and, to keep the configuration, the vault. It never touches a table or a delivered file.
+//! Start with `state.rs` for the life of a request and `quorum.rs` for approval.
 
+mod author;
 mod change;
 mod checkpoint;
 mod commit;
@@ -19,6 +21,7 @@ mod follow;
 mod merkle;
 mod originals;
 mod policy;
+mod postgres;
 mod proof;
 mod quorum;
 mod reach;
@@ -26,9 +29,9 @@ mod read;
 mod replay;
 mod request;
 mod request_id;
+mod request_row;
 mod rotate;
-mod server;
-mod standing;
+mod search;
 mod state;
 mod store;
 mod verify;
@@ -37,11 +40,14 @@ mod write;
 
 pub use change::{Action, ChangeDossier, Effect, Elsewhere, Point};
 pub use checkpoint::Checkpoint;
-pub use commit::{Commit, Hold, Made, Maintained, metadata_in_note, new_folder, write_id, write_of};
+pub use commit::{
+    Commit, Hold, Made, Maintained, metadata_in_note, new_folder, write_id, write_id_of_file,
+};
 pub use decision::{Countersigned, Decision, SignIn, Statement, Verdict, reason_digest};
 pub use describe::describe;
 pub use dossier::{
-    ContractRef, DocumentKind, Dossier, ExportDossier, ImportDossier, Inspected, SecondScanner, Staging, Subject,
+    ContractRef, DocumentKind, Dossier, ExportDossier, ImportDossier, Inspected, SecondScanner,
+    Staging, Subject,
 };
 pub use entry::{Entry, Recorded};
 pub use erase::Erasure;
@@ -50,13 +56,14 @@ pub use event_kind::EventKind;
 pub use follow::Count;
 pub use originals::{Holder, Original, Originals};
 pub use policy::{Enrolled, Policy};
-pub use proof::Proved;
+pub use postgres::ServerFacts;
+pub use proof::ProvedEntry;
 pub use quorum::{Approved, Panel};
-pub use read::{Intent, RequestFilter, Search};
+pub use read::{Intent, RequestFilter};
 pub use replay::Replay;
 pub use request::{ChangeRequest, ExportRequest, ImportRequest, Request, RequestBody};
 pub use request_id::{Kind, RequestId};
-pub use server::ServerFacts;
+pub use search::Search;
 pub use state::State;
 pub use store::{Ledger, Session};
 pub use verify::Verified;

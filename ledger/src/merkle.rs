@@ -6,7 +6,8 @@ use icelock_base::Digest;
 #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Frontier {
     size: u64,
-    /// One for each bit that is set in `size`, largest subtree first.
+    /// The roots of the complete subtrees, largest first. There is one for each bit that is set in
+    /// `size`.
     peaks: Vec<Digest>,
 }
 
@@ -17,6 +18,8 @@ impl Frontier {
 
     pub fn push(&mut self, entry: &[u8]) {
         let mut peak = leaf(entry);
+        // The new leaf merges with each subtree that has its size, just as a carry runs through a
+        // binary number.
         for _ in 0..self.size.trailing_ones() {
             if let Some(left) = self.peaks.pop() {
                 peak = parent(&left, &peak);
@@ -27,38 +30,73 @@ impl Frontier {
     }
 
     pub fn root(&self) -> Digest {
-        self.peaks.iter().rev().copied().reduce(|right, left| parent(&left, &right)).unwrap_or_else(|| Digest::of(""))
+        let root = self
+            .peaks
+            .iter()
+            .rev()
+            .copied()
+            .reduce(|right, left| parent(&left, &right));
+        root.unwrap_or_else(|| Digest::of(""))
     }
 
-    /// Without this, a stored frontier could be replaced by its own root and still match a checkpoint.
+    /// Returns whether the number of peaks fits the size. Without this check, a stored frontier
+    /// could be replaced by its own root and still match a checkpoint.
     pub fn is_well_formed(&self) -> bool {
         self.peaks.len() == self.size.count_ones() as usize
     }
 }
 
+/// Returns the hash of the leaf that holds an entry.
 pub fn leaf(entry: &[u8]) -> Digest {
     Digest::of_parts(&[&[0], entry])
 }
 
-/// The root of `leaves`, which begin at position `first`. It adds to the audit path of each position among them.
+/// Returns the root of the subtree with these leaves, the first of which is at the position
+/// `first`.
+///
+/// `paths` holds some positions in this subtree, in ascending order. The audit path of each is
+/// extended up to this root.
 pub fn root_with_paths(leaves: &[Digest], first: u64, paths: &mut [(u64, Vec<Digest>)]) -> Digest {
-    let [_, _, ..] = leaves else { return leaves.first().copied().unwrap_or_else(|| Digest::of("")) };
-    let (left, right) = leaves.split_at(leaves.len().next_power_of_two() / 2);
-    let middle = first + left.len() as u64;
-    let (in_left, in_right) = paths.split_at_mut(paths.partition_point(|(position, _)| *position < middle));
-    let (left, right) = (root_with_paths(left, first, in_left), root_with_paths(right, middle, in_right));
-    in_left.iter_mut().for_each(|(_, path)| path.push(right));
-    in_right.iter_mut().for_each(|(_, path)| path.push(left));
-    parent(&left, &right)
+    match leaves {
+        [] => return Digest::of(""),
+        [only] => return *only,
+        _ => {}
+    }
+
+    let (left_leaves, right_leaves) = leaves.split_at(leaves.len().next_power_of_two() / 2);
+    let middle = first + left_leaves.len() as u64;
+    let paths_on_left = paths.partition_point(|(position, _)| *position < middle);
+    let (left_paths, right_paths) = paths.split_at_mut(paths_on_left);
+
+    let left_root = root_with_paths(left_leaves, first, left_paths);
+    let right_root = root_with_paths(right_leaves, middle, right_paths);
+    for (_, path) in left_paths {
+        path.push(right_root);
+    }
+    for (_, path) in right_paths {
+        path.push(left_root);
+    }
+    parent(&left_root, &right_root)
 }
 
-/// The root that an audit path leads to, in a tree of `size` leaves.
+/// Returns the root to which an audit path leads in a tree of `size` leaves, or `None` if the path
+/// does not fit the tree.
 pub fn root_from_path(leaf: Digest, position: u64, size: u64, path: &[Digest]) -> Option<Digest> {
-    let Some((sibling, below)) = path.split_last() else { return (size == 1 && position == 0).then_some(leaf) };
-    let middle = Some(size.checked_next_power_of_two()? / 2).filter(|_| size > 1)?;
-    match position.checked_sub(middle) {
-        None => Some(parent(&root_from_path(leaf, position, middle, below)?, sibling)),
-        Some(position) => Some(parent(sibling, &root_from_path(leaf, position, size - middle, below)?)),
+    let Some((sibling, lower_path)) = path.split_last() else {
+        let is_whole_tree = size == 1 && position == 0;
+        return if is_whole_tree { Some(leaf) } else { None };
+    };
+    if size <= 1 {
+        return None;
+    }
+
+    let left_size = size.checked_next_power_of_two()? / 2;
+    if position < left_size {
+        let left_root = root_from_path(leaf, position, left_size, lower_path)?;
+        Some(parent(&left_root, sibling))
+    } else {
+        let right_root = root_from_path(leaf, position - left_size, size - left_size, lower_path)?;
+        Some(parent(sibling, &right_root))
     }
 }
 
@@ -70,7 +108,7 @@ fn parent(left: &Digest, right: &Digest) -> Digest {
 mod tests {
     use super::*;
 
-    /// The RFC's own recursive definition.
+    /// Computes the root by the RFC's own recursive definition.
     fn tree_hash(entries: &[Vec<u8>]) -> Digest {
         match entries {
             [] => Digest::of(""),
@@ -86,16 +124,19 @@ mod tests {
     fn an_audit_path_proves_its_own_leaf_at_its_own_position() {
         for size in 1..20_u8 {
             let entries: Vec<Vec<u8>> = (0..size).map(|number| vec![number]).collect();
-            let (leaves, mut paths) = (
-                Vec::from_iter(entries.iter().map(|entry| leaf(entry))),
-                Vec::from_iter((0..size.into()).map(|position| (position, Vec::new()))),
-            );
+            let leaves = Vec::from_iter(entries.iter().map(|entry| leaf(entry)));
+            let mut paths =
+                Vec::from_iter((0..u64::from(size)).map(|position| (position, Vec::new())));
             let root = root_with_paths(&leaves, 0, &mut paths);
             assert_eq!(root, tree_hash(&entries));
-            for ((position, path), (claimed, leaf)) in
-                paths.iter().flat_map(|path| (0..).zip(&leaves).map(move |leaf| (path, leaf)))
-            {
-                assert_eq!(root_from_path(*leaf, *position, size.into(), path) == Some(root), claimed == *position);
+
+            for (position, path) in &paths {
+                for (claimed, leaf) in (0_u64..).zip(&leaves) {
+                    assert_eq!(
+                        root_from_path(*leaf, *position, size.into(), path) == Some(root),
+                        claimed == *position
+                    );
+                }
             }
         }
     }

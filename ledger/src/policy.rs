@@ -1,25 +1,30 @@
+//! The part of the configuration that the ledger records, so that decisions can be verified without
+//! the site.
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
 use icelock_site::{Quorum, Site};
-use icelock_trust::{HeldKey, LabelScheme, Lent, Role};
+use icelock_trust::{HeldKey, LabelScheme, Lent, Person, Role};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Request, RequestBody, SignIn};
 
-/// Who could decide what under one version of the configuration, so that old decisions can be judged by it.
+/// A record of who could decide what under one version of the configuration. Old decisions are
+/// verified against it.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Policy {
     pub labels: LabelScheme,
     pub people: BTreeMap<String, Enrolled>,
     pub feeds: BTreeMap<String, Quorum>,
     pub destinations: BTreeMap<String, Quorum>,
-    /// For changes that belong to no feed.
+    /// The quorum for changes that belong to no feed.
     pub review: Quorum,
     pub policy_changes: bool,
 }
 
+/// A person, as one version of the configuration declared them.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Enrolled {
     pub keys: Vec<HeldKey>,
@@ -31,60 +36,105 @@ pub struct Enrolled {
 
 impl Policy {
     pub(crate) fn of(site: &Site) -> Self {
-        let people = site.people.values().map(|person| {
-            (
-                person.name.clone(),
-                Enrolled {
-                    keys: person.keys.clone(),
-                    oidc: person.oidc.clone(),
-                    lent: person.lent.clone(),
-                    roles: person.roles.clone(),
-                    clearance: person.clearance.to_string(),
-                },
-            )
-        });
+        let people = site
+            .people
+            .values()
+            .map(|person| (person.name.clone(), Enrolled::of(person)));
+        let feeds = site
+            .feeds
+            .values()
+            .map(|feed| (feed.name.clone(), feed.quorum.clone()));
+        let destinations = site
+            .destinations
+            .values()
+            .map(|destination| (destination.name.clone(), destination.quorum.clone()));
+
         Self {
             labels: site.labels.clone(),
             people: people.collect(),
+            feeds: feeds.collect(),
+            destinations: destinations.collect(),
             review: site.review.quorum.clone(),
             policy_changes: site.review.policy_changes,
-            feeds: site.feeds.values().map(|feed| (feed.name.clone(), feed.quorum.clone())).collect(),
-            destinations: site
-                .destinations
-                .values()
-                .map(|destination| (destination.name.clone(), destination.quorum.clone()))
-                .collect(),
         }
     }
 
+    /// Returns the quorum that applies to a request, or `None` if its feed or destination is not
+    /// declared.
     pub(crate) fn quorum(&self, request: &Request) -> Option<&Quorum> {
         match &request.body {
             RequestBody::Import(import) => self.feeds.get(import.feed.as_ref()?),
             RequestBody::Export(export) => self.destinations.get(&export.destination),
             RequestBody::Change(change) => {
-                let of_feed = change.feed.as_ref().and_then(|feed| self.feeds.get(feed));
-                Some(of_feed.unwrap_or(&self.review))
+                let feed_quorum = change.feed.as_ref().and_then(|feed| self.feeds.get(feed));
+                Some(feed_quorum.unwrap_or(&self.review))
             }
         }
     }
 
-    /// Whether this was how the person could sign at that time, and they were a reviewer who was named and cleared.
-    pub(crate) fn admitted(&self, name: &str, credential: &SignIn, at: DateTime<Utc>, request: &Request) -> bool {
-        let is_cleared = |person: &Enrolled| {
-            let clearance = self.labels.parse(&person.clearance);
-            clearance.is_ok_and(|clearance| {
-                request.label.as_ref().is_some_and(|label| self.labels.covers(&clearance, label))
-            })
+    /// Returns whether the named person could decide a request with this credential at the time
+    /// `at`. They must have been a reviewer whom the quorum admits, and who is cleared for the
+    /// request.
+    pub(crate) fn could_decide(
+        &self,
+        name: &str,
+        credential: &SignIn,
+        at: DateTime<Utc>,
+        request: &Request,
+    ) -> bool {
+        let Some(quorum) = self.quorum(request) else {
+            return false;
         };
-        let is_them = |person: &Enrolled| match credential {
-            SignIn::Oidc { subject, .. } => person.oidc.as_ref() == Some(subject),
-            other => person.keys.iter().any(|held| Some(held.key) == other.key() && held.objection(at).is_none()),
+        if !quorum.admits_reviewer(name) {
+            return false;
+        }
+        if quorum.personal_signatures && credential.is_browser() {
+            return false;
+        }
+
+        let Some(person) = self.people.get(name) else {
+            return false;
         };
-        let reviews = |person: &Enrolled| {
-            person.roles.contains(&Role::Reviewer) || person.lent.iter().any(|lent| lent.gives(Role::Reviewer, at))
+        person.held_credential(credential, at)
+            && person.was_reviewer(at)
+            && self.is_cleared(person, request)
+    }
+
+    fn is_cleared(&self, person: &Enrolled, request: &Request) -> bool {
+        let Ok(clearance) = self.labels.parse(&person.clearance) else {
+            return false;
         };
-        self.quorum(request).is_some_and(|quorum| {
-            quorum.admits_reviewer(name) && !(quorum.personal_signatures && credential.is_browser())
-        }) && self.people.get(name).is_some_and(|person| is_them(person) && reviews(person) && is_cleared(person))
+        request
+            .label
+            .as_ref()
+            .is_some_and(|label| self.labels.covers(&clearance, label))
+    }
+}
+
+impl Enrolled {
+    fn of(person: &Person) -> Self {
+        Self {
+            keys: person.keys.clone(),
+            oidc: person.oidc.clone(),
+            roles: person.roles.clone(),
+            lent: person.lent.clone(),
+            clearance: person.clearance.to_string(),
+        }
+    }
+
+    /// Returns whether the credential is this person's, and was valid at the time `at`.
+    fn held_credential(&self, credential: &SignIn, at: DateTime<Utc>) -> bool {
+        match credential {
+            SignIn::Oidc { subject, .. } => self.oidc.as_ref() == Some(subject),
+            SignIn::Local { key } | SignIn::Challenge { key } | SignIn::Link { key } => self
+                .keys
+                .iter()
+                .any(|held_key| held_key.key == *key && held_key.objection(at).is_none()),
+        }
+    }
+
+    fn was_reviewer(&self, at: DateTime<Utc>) -> bool {
+        self.roles.contains(&Role::Reviewer)
+            || self.lent.iter().any(|lent| lent.gives(Role::Reviewer, at))
     }
 }

@@ -1,4 +1,5 @@
-//! Which snapshots and exports a delivery's rows have reached. It is all from the ledger, since snapshots expire.
+//! Working out which snapshots and exports a delivery's rows have reached. Only the ledger is
+//! consulted, because a table's snapshots expire.
 
 use std::collections::HashSet;
 
@@ -8,47 +9,29 @@ use icelock_site::TableName;
 use crate::{Event, EventKind, ExportDossier, Kind, Recorded, Request, RequestId, Search, Session};
 
 impl Session<'_> {
-    /// Those that were made while it was published. A later correction may have taken its rows out of some.
-    pub fn snapshots_with(&mut self, delivery: &Request) -> Result<HashSet<i64>> {
-        let history = self.history(delivery.id)?;
-        let position = |is_it: fn(&Event) -> bool| {
-            history.iter().find(|recorded| is_it(&recorded.entry.event)).map(|recorded| recorded.position)
-        };
-        let (Some(table), Some(since)) = (&delivery.table, position(|event| matches!(event, Event::Published))) else {
-            return Ok(HashSet::new());
-        };
-        let until = position(|event| matches!(event, Event::Retracted { .. } | Event::Purged { .. }));
-        let mut known = HashSet::new();
-        let mut holding = HashSet::new();
-        for Recorded { position, entry, .. } in self.commits(table, until, None)? {
-            for made in entry.commit.iter().flat_map(|commit| &commit.made) {
-                // A restore or a repair makes old snapshots again, and a purge makes copies of them.
-                let is_new = known.insert(made.snapshot);
-                let original = entry.event.replaced().iter().find(|[_, copy]| *copy == made.snapshot);
-                if is_new && position >= since && original.is_none_or(|[old, _]| holding.contains(old)) {
-                    holding.insert(made.snapshot);
-                }
-            }
-        }
-        Ok(holding)
-    }
-
-    /// Returns the releases that read a snapshot with this delivery's rows in it, oldest first. Their filters may have
-    /// left those rows out.
+    /// Returns the releases that read a snapshot with this delivery's rows in it, oldest first.
+    /// Their filters may have left those rows out.
     pub fn releases_with(&mut self, delivery: &Request) -> Result<Vec<RequestId>> {
-        let Some(table) = &delivery.table else { return Ok(Vec::new()) };
-        let history = self.history(delivery.id)?;
-        let position_of = |event| {
-            let found = history.iter().find(|recorded| recorded.entry.event.kind() == event);
-            found.map(|recorded| recorded.position)
+        let Some(table) = &delivery.table else {
+            return Ok(Vec::new());
         };
-        let Some(published_at) = position_of(EventKind::Published) else { return Ok(Vec::new()) };
+        let history = self.history(delivery.id)?;
+        let Some(published_at) = first_position(&history, &[EventKind::Published]) else {
+            return Ok(Vec::new());
+        };
         let snapshots = self.snapshots_with(delivery)?;
 
-        let until_purged =
-            Search { event: Some(EventKind::Released), before: position_of(EventKind::Purged), ..Search::default() };
+        let purged_at = first_position(&history, &[EventKind::Purged]);
+        let until_purged = Search {
+            event: Some(EventKind::Released),
+            before: purged_at,
+            ..Search::default()
+        };
         let mut releases = Vec::new();
-        for Recorded { position, entry, .. } in self.search(&until_purged)? {
+        for Recorded {
+            position, entry, ..
+        } in self.search(&until_purged)?
+        {
             let Some(id) = entry.request else { continue };
             let is_from_this_table = entry.table.as_ref() == Some(table);
 
@@ -62,7 +45,9 @@ impl Session<'_> {
                 entry.snapshot
             } else {
                 let request = self.request(id)?;
-                self.dossier(&request)?.export().and_then(|export| export.joined.get(table).copied())
+                self.dossier(&request)?
+                    .export()
+                    .and_then(|export| export.joined.get(table).copied())
             };
             if snapshot.is_some_and(|snapshot| snapshots.contains(&snapshot)) {
                 releases.push(id);
@@ -71,31 +56,47 @@ impl Session<'_> {
         Ok(releases)
     }
 
-    /// The exports that read any of these deliveries, and have not left.
+    /// Returns the exports that read any of these deliveries, and have not left yet.
     pub fn pending_exports_of(&mut self, deliveries: &[Request]) -> Result<Vec<RequestId>> {
-        let mut reading = Vec::new();
-        for request in self.awaiting(Kind::Export)? {
+        let mut exports = Vec::new();
+        for request in self.pending_or_approved(Kind::Export)? {
             let dossier = self.dossier(&request)?;
-            let Some(export) = dossier.export() else { continue };
+            let Some(export) = dossier.export() else {
+                continue;
+            };
             for delivery in deliveries {
                 if self.has_read(&request, export, delivery)? {
-                    reading.push(request.id);
+                    exports.push(request.id);
                     break;
                 }
             }
         }
-        reading.sort_unstable();
-        Ok(reading)
+        exports.sort_unstable();
+        Ok(exports)
     }
 
-    /// A delivery that an export read, and that was retracted afterwards, with the change that did it.
-    pub fn retracted_from(&mut self, request: &Request, export: &ExportDossier) -> Result<Option<[RequestId; 2]>> {
+    /// Looks for a delivery that an export read, and that was retracted afterwards. Returns the
+    /// delivery and the change that retracted it.
+    pub fn retracted_from(
+        &mut self,
+        request: &Request,
+        export: &ExportDossier,
+    ) -> Result<Option<[RequestId; 2]>> {
         let since = match export.ledger_size {
             Some(size) => size,
-            None => self.history(request.id)?.first().map_or(0, |opening| opening.position),
+            None => self
+                .history(request.id)?
+                .first()
+                .map_or(0, |opening| opening.position),
         };
+
         for recorded in self.events_from(EventKind::Retracted, since, u64::MAX)? {
-            let (Some(id), Event::Retracted { by }) = (recorded.entry.request, recorded.entry.event) else { continue };
+            let Some(id) = recorded.entry.request else {
+                continue;
+            };
+            let Event::Retracted { by } = recorded.entry.event else {
+                continue;
+            };
             let delivery = self.request(id)?;
             if self.has_read(request, export, &delivery)? {
                 return Ok(Some([id, by]));
@@ -104,11 +105,13 @@ impl Session<'_> {
         Ok(None)
     }
 
-    /// The deliveries that have been retracted, and that a snapshot still has.
+    /// Returns the deliveries that have been retracted, and whose rows a snapshot still has.
     pub fn retracted_in(&mut self, table: &TableName, snapshot: i64) -> Result<Vec<RequestId>> {
         let mut retracted = Vec::new();
-        for id in self.all(EventKind::Retracted, Some(table))?.into_iter().filter_map(|recorded| recorded.entry.request)
-        {
+        for recorded in self.all(EventKind::Retracted, Some(table))? {
+            let Some(id) = recorded.entry.request else {
+                continue;
+            };
             let delivery = self.request(id)?;
             if self.snapshots_with(&delivery)?.contains(&snapshot) {
                 retracted.push(id);
@@ -117,14 +120,81 @@ impl Session<'_> {
         Ok(retracted)
     }
 
-    fn has_read(&mut self, request: &Request, export: &ExportDossier, delivery: &Request) -> Result<bool> {
-        let Some(table) = &delivery.table else { return Ok(false) };
-        let snapshot =
-            if request.table.as_ref() == Some(table) { export.snapshot } else { export.joined.get(table).copied() };
-        let Some(snapshot) = snapshot else { return Ok(false) };
-        // A purge or a repair may have put another snapshot in the place of the one that had the rows.
-        let replaced = self.replaced(table)?;
-        let stands_for_it = |own: &i64| *own == snapshot || replaced.get(own) == Some(&snapshot);
-        Ok(self.snapshots_with(delivery)?.iter().any(stands_for_it))
+    /// Returns the snapshots that were made while this delivery was published. A later correction
+    /// may have taken its rows out of some of them.
+    fn snapshots_with(&mut self, delivery: &Request) -> Result<HashSet<i64>> {
+        let history = self.history(delivery.id)?;
+        let Some(table) = &delivery.table else {
+            return Ok(HashSet::new());
+        };
+        let Some(published_at) = first_position(&history, &[EventKind::Published]) else {
+            return Ok(HashSet::new());
+        };
+        let removed_at = first_position(&history, &[EventKind::Retracted, EventKind::Purged]);
+
+        let mut seen = HashSet::new();
+        let mut snapshots = HashSet::<i64>::new();
+        for Recorded {
+            position, entry, ..
+        } in self.commits(table, removed_at, None)?
+        {
+            let Some(commit) = &entry.commit else {
+                continue;
+            };
+            for made in &commit.made {
+                // A restore or a repair makes old snapshots again.
+                let is_new = seen.insert(made.snapshot);
+                // A purge makes copies of old snapshots. A copy has the rows only if its original
+                // had them.
+                let replaced = entry
+                    .event
+                    .replaced()
+                    .iter()
+                    .find(|[_, copy]| *copy == made.snapshot);
+                let can_have_rows =
+                    replaced.is_none_or(|[original, _]| snapshots.contains(original));
+
+                if is_new && position >= published_at && can_have_rows {
+                    snapshots.insert(made.snapshot);
+                }
+            }
+        }
+        Ok(snapshots)
     }
+
+    /// Returns whether an export read a snapshot with the delivery's rows in it.
+    fn has_read(
+        &mut self,
+        request: &Request,
+        export: &ExportDossier,
+        delivery: &Request,
+    ) -> Result<bool> {
+        let Some(table) = &delivery.table else {
+            return Ok(false);
+        };
+        let snapshot = if request.table.as_ref() == Some(table) {
+            export.snapshot
+        } else {
+            export.joined.get(table).copied()
+        };
+        let Some(snapshot) = snapshot else {
+            return Ok(false);
+        };
+
+        // A purge or a repair may have put another snapshot in the place of the one that had the
+        // rows.
+        let replacements = self.snapshot_replacements(table)?;
+        let was_read = |with_rows: &i64| {
+            *with_rows == snapshot || replacements.get(with_rows) == Some(&snapshot)
+        };
+        Ok(self.snapshots_with(delivery)?.iter().any(was_read))
+    }
+}
+
+/// Returns the position of the first entry in `history` that has one of these events.
+fn first_position(history: &[Recorded], events: &[EventKind]) -> Option<u64> {
+    let first = history
+        .iter()
+        .find(|recorded| events.contains(&recorded.entry.event.kind()))?;
+    Some(first.position)
 }

@@ -1,248 +1,206 @@
+//! Reading requests, their dossiers and their intents.
+
 use std::collections::BTreeSet;
 
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD as BASE64;
-use chrono::{DateTime, Utc};
-use icelock_base::{Digest, Error, Result, refuse_newer, text};
+use icelock_base::{Digest, Error, Result, text};
 use icelock_site::TableName;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::entry::{ENTRY_FORMAT, term};
 use crate::erase::Annex;
-use crate::store::{Argument, damaged, from_json};
-use crate::write::sealed;
-use crate::{Action, Dossier, Event, EventKind, Kind, Recorded, Request, RequestId, Session, State};
+use crate::request_row::request_seal_message;
+use crate::store::{Argument, Conditions, damaged, from_json, limit_clause};
+use crate::{Action, Dossier, Event, EventKind, Kind, Request, RequestId, Session, State};
 
 /// Selects the requests that match every field that is set.
 #[derive(Debug, Clone, Default)]
 pub struct RequestFilter {
     pub state: Option<State>,
     pub kind: Option<Kind>,
-    /// A feed or a destination.
+    /// The name of a feed or a destination.
     pub channel: Option<String>,
     pub sequence: Option<u64>,
     pub manifest: Option<Digest>,
-    /// Without the deliveries of these feeds, unless this person signed them.
+    /// A list of feeds and a person's name. The deliveries of those feeds are left out, unless that
+    /// person signed them.
     pub except: Option<(Vec<String>, String)>,
-    /// Only those that were opened before this one.
+    /// Selects only the requests that were opened before this one.
     pub before: Option<RequestId>,
-    /// Only so many, the newest.
+    /// The greatest number of requests to return. The newest ones are kept.
     pub limit: Option<u64>,
 }
 
-/// Selects the entries that match every field that is set.
-#[derive(Debug, Clone, Default)]
-pub struct Search {
-    pub request: Option<RequestId>,
-    pub event: Option<EventKind>,
-    pub actor: Option<String>,
-    pub feed: Option<String>,
-    pub table: Option<String>,
-    pub snapshot: Option<i64>,
-    pub metric: Option<String>,
-    pub since: Option<DateTime<Utc>>,
-    /// Excluded.
-    pub until: Option<DateTime<Utc>>,
-    /// A file of a delivery that was judged.
-    pub file: Option<Digest>,
-    /// A link or a challenge that was used to sign in.
-    pub once: Option<Digest>,
-    /// One of the index's own terms.
-    pub term: Option<String>,
-    /// Only entries before this position.
-    pub before: Option<u64>,
-    /// Only so many, the newest.
-    pub limit: Option<u64>,
+impl RequestFilter {
+    fn conditions(&self) -> Conditions {
+        let mut conditions = Conditions::new();
+        if let Some(state) = self.state {
+            conditions.and("state = $", Argument::text(state));
+        }
+        if let Some(kind) = self.kind {
+            conditions.and("kind = $", Argument::text(kind));
+        }
+        if let Some(channel) = &self.channel {
+            conditions.and("channel = $", Argument::text(channel));
+        }
+        if let Some(sequence) = self.sequence {
+            conditions.and("sequence = $", Argument::number(sequence));
+        }
+        if let Some(manifest) = self.manifest {
+            conditions.and("manifest = $", Argument::text(manifest));
+        }
+        if let Some(id) = self.before {
+            conditions.and(
+                "opened < (SELECT opened FROM requests WHERE id = $)",
+                Argument::text(id),
+            );
+        }
+
+        if let Some((feeds, person)) = &self.except
+            && !feeds.is_empty()
+        {
+            let person_parameter = conditions.arguments.len() + 1;
+            let feed_parameters = text::list(
+                (1..=feeds.len()).map(|offset| format!("${}", person_parameter + offset)),
+            );
+            conditions.sql += &format!(
+                " AND (kind <> 'import' OR channel IS NULL OR made_by = ${person_parameter} OR \
+                 channel NOT IN ({feed_parameters}))"
+            );
+            conditions.arguments.push(Argument::text(person));
+            conditions
+                .arguments
+                .extend(feeds.iter().map(Argument::text));
+        }
+        conditions
+    }
 }
 
-/// A note of work outside the database that one request has begun.
+/// A record of work outside the database that one request has begun, so that the next process can
+/// finish it.
 pub trait Intent: Serialize + DeserializeOwned {
+    /// The name under which intents of this type are stored.
     const KIND: &'static str;
 }
 
 impl Session<'_> {
-    /// Only as the site sealed it. Whatever acts on a request reads it here.
+    /// Returns a request, and fails if it is not exactly as the site sealed it. Any code that acts
+    /// on a request must read it through this function.
     pub fn find(&mut self, id: RequestId) -> Result<Option<Request>> {
         let sql = "SELECT body, seal, blocked_on FROM requests WHERE id = $1";
-        let Some((body, seal, blocked_on)) =
-            self.rows::<(String, String, Option<String>)>(sql, vec![Argument::text(id)])?.pop()
-        else {
+        let row = self
+            .rows::<(String, String, Option<String>)>(sql, vec![Argument::text(id)])?
+            .pop();
+        let Some((body, seal, blocked_on)) = row else {
             return Ok(None);
         };
-        let request = Request { blocked_on, ..from_json(&body)? };
-        if request.id != id
-            || !BASE64.decode(seal).is_ok_and(|seal| self.ledger.key.verifies_raw(&sealed(&body), &seal))
-        {
+
+        let request = Request {
+            blocked_on,
+            ..from_json(&body)?
+        };
+        if request.id != id || !self.is_valid_seal(&request_seal_message(&body), &seal) {
             return Err(damaged(format_args!("the stored request {id} was edited")));
         }
         Ok(Some(request))
     }
 
+    /// Does the same as [`Session::find`], but fails if there is no such request.
     pub fn request(&mut self, id: RequestId) -> Result<Request> {
         self.find(id)?.ok_or_else(|| id.unknown())
     }
 
-    /// Oldest first.
+    /// Returns the matching requests, oldest first. Their seals are not checked.
     pub fn requests(&mut self, filter: &RequestFilter) -> Result<Vec<Request>> {
-        let conditions = [
-            filter.state.map(|state| ("state = $", Argument::text(state))),
-            filter.kind.map(|kind| ("kind = $", Argument::text(kind))),
-            filter.channel.as_ref().map(|channel| ("channel = $", Argument::text(channel))),
-            filter.sequence.map(|sequence| ("sequence = $", Argument::number(sequence))),
-            filter.manifest.map(|manifest| ("manifest = $", Argument::text(manifest))),
-            filter.before.map(|id| ("opened < (SELECT opened FROM requests WHERE id = $)", Argument::text(id))),
-        ];
-        let (mut conditions, mut arguments) = all_of(conditions.into_iter().flatten().collect());
-        if let Some((feeds, person)) = filter.except.as_ref().filter(|(feeds, _)| !feeds.is_empty()) {
-            let first = arguments.len() + 1;
-            let places = text::list((1..=feeds.len()).map(|number| format!("${}", first + number)));
-            conditions += &format!(
-                " AND (kind <> 'import' OR channel IS NULL OR made_by = ${first} OR channel NOT IN ({places}))"
-            );
-            arguments.extend([person].into_iter().chain(feeds).map(Argument::text));
-        }
+        let conditions = filter.conditions();
         let sql = format!(
-            "SELECT body, blocked_on FROM requests WHERE {conditions} ORDER BY opened DESC {}",
-            at_most(filter.limit)
+            "SELECT body, blocked_on FROM requests WHERE {} ORDER BY opened DESC {}",
+            conditions.sql,
+            limit_clause(filter.limit)
         );
-        let rows = self.rows::<(String, Option<String>)>(&sql, arguments)?;
-        rows.into_iter().rev().map(|(body, blocked_on)| Ok(Request { blocked_on, ..from_json(&body)? })).collect()
+        let newest_first = self.rows::<(String, Option<String>)>(&sql, conditions.arguments)?;
+
+        let mut requests = Vec::with_capacity(newest_first.len());
+        for (body, blocked_on) in newest_first.into_iter().rev() {
+            requests.push(Request {
+                blocked_on,
+                ..from_json(&body)?
+            });
+        }
+        Ok(requests)
     }
 
-    /// The highest sequence number below `limit` among a feed's or destination's requests in one of `states`.
-    pub fn last_sequence(&mut self, kind: Kind, channel: &str, states: &[State], limit: u64) -> Result<Option<u64>> {
+    /// Returns the highest sequence number below `limit` among a feed's or destination's requests
+    /// in one of `states`.
+    pub fn last_sequence(
+        &mut self,
+        kind: Kind,
+        channel: &str,
+        states: &[State],
+        limit: u64,
+    ) -> Result<Option<u64>> {
         let states = text::list(states.iter().map(|state| format!("'{state}'")));
         let sql = format!(
             "SELECT sequence FROM requests WHERE kind = $1 AND channel = $2 AND sequence < $3 AND state IN ({states})
              ORDER BY sequence DESC LIMIT 1"
         );
-        let found =
-            self.rows::<(i64,)>(&sql, vec![Argument::text(kind), Argument::text(channel), Argument::number(limit)])?;
-        Ok(found.first().map(|row| row.0.unsigned_abs()))
+        let found = self.rows::<(i64,)>(
+            &sql,
+            vec![
+                Argument::text(kind),
+                Argument::text(channel),
+                Argument::number(limit),
+            ],
+        )?;
+        Ok(found.first().map(|(sequence,)| sequence.unsigned_abs()))
     }
 
-    /// The sequence numbers of a feed's deliveries that have passed the checks or are arriving.
+    /// Returns the sequence numbers of a feed's deliveries that have passed the checks or are
+    /// arriving.
     pub fn sequences(&mut self, feed: &str) -> Result<BTreeSet<u64>> {
-        // As one text, because a row for each of a hundred thousand takes ten times as long.
+        // The numbers are fetched as one string, because fetching 100,000 of them as rows takes ten
+        // times as long.
         let sql = "SELECT COALESCE(string_agg(CAST(sequence AS TEXT), ','), '') FROM requests
                    WHERE kind = 'import' AND channel = $1 AND sequence >= 0 AND state NOT IN ('quarantined', 'duplicate')";
         let joined = self.rows::<(String,)>(sql, vec![Argument::text(feed)])?;
-        Ok(joined.iter().flat_map(|(joined,)| joined.split(',')).flat_map(str::parse).collect())
+        Ok(joined
+            .iter()
+            .flat_map(|(joined,)| joined.split(','))
+            .flat_map(str::parse)
+            .collect())
     }
 
-    /// Oldest first.
-    pub fn search(&mut self, search: &Search) -> Result<Vec<Recorded>> {
-        let terms = [
-            search.request.map(|id| term("request", id)),
-            search.term.clone(),
-            search.file.map(|file| term("file", file)),
-            search.snapshot.map(|snapshot| term("snapshot", snapshot)),
-            search.metric.as_ref().map(|metric| term("metric", metric)),
-            search.actor.as_ref().map(|actor| term("actor", actor)),
-            search.feed.as_ref().map(|feed| term("feed", feed)),
-            search.table.as_ref().map(|table| term("table", table)),
-            search.event.as_ref().map(|event| term("event", event)),
-        ];
-        let mut terms = Vec::from_iter(terms.into_iter().flatten().chain(search.once.map(|once| term("once", once))));
-        self.put_rarest_first(&mut terms, search)?;
-        // One term's index is walked from the newest entry back, and the others are only looked up.
-        let (source, position) = match terms.is_empty() {
-            true => ("entries e", "e.position"),
-            false => ("entry_terms t CROSS JOIN entries e", "t.position"),
-        };
-        let also = "EXISTS (SELECT 1 FROM entry_terms o WHERE o.term = $ AND o.position = t.position)";
-        let (before, from, to) = (format!("{position} < $"), format!("{position} >= $"), format!("{position} <= $"));
-        let mut conditions = Vec::from_iter(
-            terms
-                .iter()
-                .zip(["t.term = $ AND e.position = t.position"].into_iter().chain(std::iter::repeat(also)))
-                .map(|(term, test)| (test, Argument::text(term))),
-        );
-        conditions.extend(search.before.map(|position| (&*before, Argument::number(position))));
-        if search.since.is_some() || search.until.is_some() {
-            // A clock can step back, so times only narrow the range of positions, and are still compared.
-            let (since, until) = (
-                search.since.map_or(i64::MIN, |since| since.timestamp_millis()),
-                search.until.map_or(i64::MAX, |until| until.timestamp_millis()),
-            );
-            let sql = "SELECT COALESCE(MIN(position), 0), COALESCE(MAX(position), -1) FROM entries WHERE time_ms >= $1 AND time_ms < $2";
-            let (first, last) = self
-                .rows::<(i64, i64)>(sql, vec![Argument::number(since), Argument::number(until)])?
-                .pop()
-                .unwrap_or_default();
-            let bounds = [(&*from, first), (&*to, last), ("e.time_ms + 0 >= $", since), ("e.time_ms + 0 < $", until)];
-            conditions.extend(bounds.map(|(test, bound)| (test, Argument::number(bound))));
-        }
-        let (conditions, arguments) = all_of(conditions);
-        let sql = format!(
-            "SELECT e.body FROM {source} WHERE {conditions} ORDER BY {position} DESC {}",
-            at_most(search.limit)
-        );
-        self.rows::<(String,)>(&sql, arguments)?.iter().rev().map(|(body,)| parse_entry(body)).collect()
-    }
-
-    /// A request has few entries, and its term is first already.
-    fn put_rarest_first(&mut self, terms: &mut [String], search: &Search) -> Result<()> {
-        let mut fewest = i64::MAX;
-        for position in 0..if terms.len() > 1 && search.request.is_none() { terms.len() } else { 0 } {
-            let sql = "SELECT COUNT(*) FROM (SELECT 1 FROM entry_terms WHERE term = $1 LIMIT $2) AS first_few";
-            let found =
-                self.rows::<(i64,)>(sql, vec![Argument::text(&terms[position]), Argument::number(fewest.min(50_000))])?;
-            if let Some((count,)) = found.into_iter().find(|(count,)| *count < fewest) {
-                fewest = count;
-                terms.swap(0, position);
-            }
-        }
-        Ok(())
-    }
-
-    pub fn history(&mut self, id: RequestId) -> Result<Vec<Recorded>> {
-        self.search(&Search { request: Some(id), ..Search::default() })
-    }
-
+    /// Returns the number of entries.
     pub fn size(&mut self) -> Result<u64> {
-        let size = self.rows::<(i64,)>("SELECT COALESCE(MAX(position) + 1, 0) FROM entries", Vec::new())?;
-        Ok(size.first().map_or(0, |row| row.0.unsigned_abs()))
+        let size = self.rows::<(i64,)>(
+            "SELECT COALESCE(MAX(position) + 1, 0) FROM entries",
+            Vec::new(),
+        )?;
+        Ok(size.first().map_or(0, |(size,)| size.unsigned_abs()))
     }
 
-    /// Reads an annex, and makes sure that it is the one that was named.
+    /// Reads an annex and verifies its digest. Fails if a purge erased it without a replacement.
     pub fn annex<T: DeserializeOwned>(&mut self, digest: &Digest) -> Result<T> {
-        self.kept(digest)?.ok_or_else(erased)
+        self.annex_unless_erased(digest)?.ok_or_else(erased_error)
     }
 
-    /// Its salt and its exact JSON.
+    /// Returns an annex's salt and its exact JSON. Fails if a purge erased it, even if it has a
+    /// replacement.
     pub fn annex_text(&mut self, digest: &Digest) -> Result<(String, String)> {
         match self.stored_annex(digest)? {
-            Annex::Kept { salt, body } => Ok((salt, body)),
-            Annex::Erased(_) => Err(erased()),
+            Annex::Intact { salt, body } => Ok((salt, body)),
+            Annex::Erased { .. } => Err(erased_error()),
         }
     }
 
-    /// The newest entry of an event.
-    pub fn last(&mut self, event: EventKind) -> Result<Option<Recorded>> {
-        Ok(self.search(&Search { event: Some(event), limit: Some(1), ..Search::default() })?.pop())
-    }
-
-    /// Every entry of an event, about one table if that is given.
-    pub fn all(&mut self, event: EventKind, table: Option<&TableName>) -> Result<Vec<Recorded>> {
-        self.search(&Search { event: Some(event), table: table.map(TableName::to_string), ..Search::default() })
-    }
-
-    /// The same for several events, oldest first.
-    pub fn all_of(&mut self, events: &[EventKind], table: Option<&TableName>) -> Result<Vec<Recorded>> {
-        let mut all = Vec::new();
-        for event in events {
-            all.extend(self.all(*event, table)?);
-        }
-        all.sort_by_key(|recorded| recorded.position);
-        Ok(all)
-    }
-
-    /// Returns the folders to which the site was backed up, or from which it was restored, the latest first.
+    /// Returns the folders to which the site was backed up, or from which it was restored, the
+    /// latest first.
     pub fn backup_paths(&mut self) -> Result<Vec<String>> {
         let mut paths = Vec::new();
-        for recorded in self.all_of(&[EventKind::BackedUp, EventKind::Restored], None)?.into_iter().rev() {
+        for recorded in self
+            .all_of(&[EventKind::BackedUp, EventKind::Restored], None)?
+            .into_iter()
+            .rev()
+        {
             if let Event::BackedUp { path } | Event::Restored { path } = recorded.entry.event
                 && !paths.contains(&path)
             {
@@ -252,80 +210,111 @@ impl Session<'_> {
         Ok(paths)
     }
 
-    /// The changes of one sort, to one table or to none, oldest first.
+    /// Returns the changes with this action, oldest first. If `table` is `None`, it returns those
+    /// that concern no table.
     pub fn changes(&mut self, action: Action, table: Option<&TableName>) -> Result<Vec<Request>> {
-        let all = self.requests(&RequestFilter { kind: Some(Kind::Change), ..RequestFilter::default() })?;
-        Ok(all.into_iter().filter(|change| change.action() == Some(action) && change.table.as_ref() == table).collect())
+        let mut changes = self.requests(&RequestFilter {
+            kind: Some(Kind::Change),
+            ..RequestFilter::default()
+        })?;
+        changes.retain(|change| change.action() == Some(action) && change.table.as_ref() == table);
+        Ok(changes)
     }
 
-    /// Those of one kind that are pending or approved.
-    pub fn awaiting(&mut self, kind: Kind) -> Result<Vec<Request>> {
-        let filter = |state| RequestFilter { kind: Some(kind), state: Some(state), ..RequestFilter::default() };
-        Ok([self.requests(&filter(State::Pending))?, self.requests(&filter(State::Approved))?].concat())
+    /// Returns the pending requests of one kind, followed by the approved ones.
+    pub fn pending_or_approved(&mut self, kind: Kind) -> Result<Vec<Request>> {
+        let filter = |state| RequestFilter {
+            kind: Some(kind),
+            state: Some(state),
+            ..RequestFilter::default()
+        };
+        let mut requests = self.requests(&filter(State::Pending))?;
+        requests.extend(self.requests(&filter(State::Approved))?);
+        Ok(requests)
     }
 
-    /// No other request changes a table's rows between the last approval of a purge or a repair and its end, so that
-    /// it does what it said, and nothing is judged against a table that is half done.
+    /// Fails if a purge or a repair of this table is approved and not finished.
+    ///
+    /// No other request may change the table's rows in that time, so that the purge or repair does
+    /// what it said, and nothing is checked against a table that is half changed.
     pub fn require_no_purge_or_repair(&mut self, table: &TableName) -> Result<()> {
-        let approved =
-            RequestFilter { kind: Some(Kind::Change), state: Some(State::Approved), ..RequestFilter::default() };
-        for change in self.requests(&approved)?.iter().filter(|change| change.table.as_ref() == Some(table)) {
+        let approved = RequestFilter {
+            kind: Some(Kind::Change),
+            state: Some(State::Approved),
+            ..RequestFilter::default()
+        };
+        for change in self
+            .requests(&approved)?
+            .iter()
+            .filter(|change| change.table.as_ref() == Some(table))
+        {
             let work = match change.action() {
-                Some(crate::Action::Purge) => "purging rows of",
-                Some(crate::Action::Repair) => "repairing",
-                _ => continue,
+                Some(Action::Purge) => "purging rows of",
+                Some(Action::Repair) => "repairing",
+                Some(
+                    Action::Alter
+                    | Action::Retract
+                    | Action::Rollback
+                    | Action::LiftHold
+                    | Action::Policy,
+                )
+                | None => {
+                    continue;
+                }
             };
             let id = change.id;
-            return Err(Error::refused(format!("it waits for {id}, which is {work} {table}"))
-                .hint(format!("it goes on by itself afterwards; `icelock show {id}` says if that is held up")));
+            return Err(
+                Error::refused(format!("it waits for {id}, which is {work} {table}")).hint(
+                    format!(
+                        "it goes on by itself afterwards; `icelock show {id}` says if that is \
+                     held up"
+                    ),
+                ),
+            );
         }
         Ok(())
     }
 
+    /// Reads a request's dossier. Fails if its checks have not finished.
     pub fn dossier(&mut self, request: &Request) -> Result<Dossier> {
-        let digest = request.digest.ok_or_else(|| Error::refused(format!("{} is still being checked", request.id)))?;
+        let Some(digest) = request.digest else {
+            return Err(Error::refused(format!(
+                "{} is still being checked",
+                request.id
+            )));
+        };
+
         let dossier: Dossier = self.annex(&digest)?;
         if dossier.request != request.id {
-            return Err(damaged(format_args!("{} has the dossier of {}", request.id, dossier.request)));
+            return Err(damaged(format_args!(
+                "{} has the dossier of {}",
+                request.id, dossier.request
+            )));
         }
         Ok(dossier)
     }
 
+    /// Returns every request's intent of this type.
     pub fn intents<T: Intent>(&mut self) -> Result<Vec<(RequestId, T)>> {
         let sql = "SELECT request, body FROM intents WHERE kind = $1";
         let rows = self.rows::<(String, String)>(sql, vec![Argument::text(T::KIND)])?;
-        rows.iter().map(|(id, body)| Ok((id.parse()?, from_json(body)?))).collect()
+        rows.iter()
+            .map(|(id, body)| Ok((id.parse()?, from_json(body)?)))
+            .collect()
     }
 
     pub fn intent<T: Intent>(&mut self, id: RequestId) -> Result<Option<T>> {
         let sql = "SELECT body FROM intents WHERE kind = $1 AND request = $2";
-        let rows = self.rows::<(String,)>(sql, vec![Argument::text(T::KIND), Argument::text(id)])?;
-        rows.first().map(|(body,)| from_json(body)).transpose()
+        let rows =
+            self.rows::<(String,)>(sql, vec![Argument::text(T::KIND), Argument::text(id)])?;
+        match rows.first() {
+            Some((body,)) => Ok(Some(from_json(body)?)),
+            None => Ok(None),
+        }
     }
 }
 
-pub(crate) fn parse_entry(body: &str) -> Result<Recorded> {
-    #[derive(serde::Deserialize)]
-    struct Versioned {
-        format: i64,
-    }
-    refuse_newer("a ledger entry", from_json::<Versioned>(body)?.format, ENTRY_FORMAT)?;
-    from_json(body)
-}
-
-fn erased() -> Error {
-    Error::refused("that was erased by a purge").hint("`icelock list --kind change` lists the purges")
-}
-
-fn at_most(limit: Option<u64>) -> String {
-    limit.map(|limit| format!("LIMIT {}", limit.min(i64::MAX as u64))).unwrap_or_default()
-}
-
-/// Joins conditions that each have one `$`, and numbers those.
-fn all_of(conditions: Vec<(&str, Argument)>) -> (String, Vec<Argument>) {
-    let mut filter = "TRUE".to_owned();
-    for (number, (condition, _)) in (1..).zip(&conditions) {
-        filter += &format!(" AND {}", condition.replace('$', &format!("${number}")));
-    }
-    (filter, conditions.into_iter().map(|(_, argument)| argument).collect())
+fn erased_error() -> Error {
+    Error::refused("that was erased by a purge")
+        .hint("`icelock list --kind change` lists the purges")
 }

@@ -25,13 +25,15 @@ pub struct Request {
     /// The label that a person's clearance must cover for them to see the request.
     pub label: Option<String>,
     pub table: Option<TableName>,
-    /// The digest of the request's dossier, which is what reviewers sign. It is `None` until the checks have finished.
+    /// The digest of the request's dossier, which is what reviewers sign. It is `None` until the
+    /// checks have finished.
     pub digest: Option<Digest>,
     /// The snapshot of main that a delivery or a change became, or that an export read.
     pub snapshot: Option<i64>,
     /// The vault no longer has the request's files.
     pub lacks_originals: bool,
-    /// The reason why the request cannot go on yet. It describes the present, so it is not part of the log.
+    /// The reason why the request cannot go on yet. It describes the present, so it is not part of
+    /// the log.
     pub blocked_on: Option<String>,
     pub body: RequestBody,
 }
@@ -53,8 +55,8 @@ pub struct ImportRequest {
     pub sequence: Option<u64>,
     pub manifest: FileDigest,
     pub signature: Option<Digest>,
-    /// A further label that a clearance must cover to see the names of the files. The sender wrote it, so it may not be
-    /// a valid label.
+    /// A further label that a clearance must cover to see the names of the files. The sender wrote
+    /// it, so it may not be a valid label.
     pub declared: Option<String>,
     /// The purge that hides the delivery's values while it awaits review, or that has erased them.
     pub concealed_by: Option<RequestId>,
@@ -163,11 +165,13 @@ impl Request {
         quorum.approvals.max(fewest)
     }
 
-    /// Returns whether this person is the request's author. Both the name and the key count, so that changing one of
-    /// them does not let someone approve their own request.
+    /// Returns whether this person is the request's author. Both the name and the key count, so
+    /// that changing one of them does not let someone approve their own request.
     pub fn is_by(&self, person: &Person) -> bool {
         let has_their_name = self.by.as_ref() == Some(&person.name);
-        let has_their_key = self.by_key.is_some_and(|key| person.find_key(&key).is_some());
+        let has_their_key = self
+            .by_key
+            .is_some_and(|key| person.find_key(&key).is_some());
         has_their_name || has_their_key
     }
 
@@ -186,15 +190,22 @@ impl Request {
     }
 
     pub fn is_open(&self) -> bool {
-        matches!(self.state, State::Checking | State::Pending | State::Approved)
+        matches!(
+            self.state,
+            State::Checking | State::Pending | State::Approved
+        )
     }
 
     /// Returns whether the request ended without being carried out.
     pub fn was_given_up(&self) -> bool {
-        matches!(self.state, State::Quarantined | State::Rejected | State::Withdrawn | State::Expired)
+        matches!(
+            self.state,
+            State::Quarantined | State::Rejected | State::Withdrawn | State::Expired
+        )
     }
 
-    /// Returns whether some of the request's files may have left the site. It must then be finished.
+    /// Returns whether some of the request's files may have left the site. It must then be
+    /// finished.
     pub fn has_begun_to_leave(&self) -> bool {
         match &self.body {
             RequestBody::Export(export) => export.sequence.is_some(),

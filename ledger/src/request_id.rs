@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 word_enum! { Kind { Import = "import", Export = "export", Change = "change" } }
 
 /// A request's id, such as `I-12` for a delivery, `E-3` for an export or `C-4` for a change.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(into = "String", try_from = "String")]
 pub struct RequestId {
     pub kind: Kind,
@@ -47,9 +49,11 @@ impl RequestId {
         }
     }
 
-    /// Returns the error for a request that does not exist. A request that the caller may not see gets the same one.
+    /// Returns the error for a request that does not exist. A request that the caller may not see
+    /// gets the same one.
     pub fn unknown(self) -> Error {
-        Error::unknown(format!("there is no request {self} that you may see")).hint("`icelock list` shows yours")
+        Error::unknown(format!("there is no request {self} that you may see"))
+            .hint("`icelock list` shows yours")
     }
 }
 
@@ -64,12 +68,16 @@ impl FromStr for RequestId {
 
     fn from_str(text: &str) -> Result<Self> {
         if let Some((letter, number)) = text.split_once('-')
-            && let Some(&kind) = Kind::ALL.iter().find(|kind| kind.letter().eq_ignore_ascii_case(letter))
+            && let Some(&kind) = Kind::ALL
+                .iter()
+                .find(|kind| kind.letter().eq_ignore_ascii_case(letter))
             && let Ok(number) = number.parse()
         {
             return Ok(Self { kind, number });
         }
-        Err(Error::invalid(format!("{text:?} is not a request's id, such as I-12, E-3 or C-4")))
+        Err(Error::invalid(format!(
+            "{text:?} is not a request's id, such as I-12, E-3 or C-4"
+        )))
     }
 }
 

@@ -1,6 +1,7 @@
-//! A new site key for the same log. Today's key signs the whole tree, and so vouches for the keys before it.
+//! Replacing the site key while keeping the same log. Today's key signs the whole tree, and so
+//! vouches for the keys before it.
 
-use icelock_base::{Error, Result};
+use icelock_base::{Digest, Error, Result};
 use icelock_trust::{PublicKey, SecretKey};
 
 use crate::erase::Annex;
@@ -8,32 +9,50 @@ use crate::store::Argument;
 use crate::{Checkpoint, Entry, Event, EventKind, Ledger, RequestFilter, Session, Transaction};
 
 impl Ledger {
-    /// Whatever is trusted by its seal alone is sealed anew, so that the old key can forge nothing from here on.
+    /// Replaces the site's key. Whatever is trusted by its seal alone is sealed again, so that the
+    /// old key can forge nothing from here on.
     pub fn rotate(&self, old: SecretKey, new: SecretKey, reason: &str) -> Result<()> {
         self.write(|transaction| {
-            let (previous, key) = (old.public(), new.public());
+            let previous = old.public();
+            let key = new.public();
+
             transaction.secret = old.into();
             let reason = transaction.attach(None, &reason)?;
-            transaction.append(Entry::new(Event::KeyRotated { previous, key, reason }))?;
+            transaction.append(Entry::new(Event::KeyRotated {
+                previous,
+                key,
+                reason,
+            }))?;
+
             transaction.secret = new.into();
-            transaction.seal_anew()
+            transaction.reseal_requests()?;
+            transaction.reseal_erased_annexes()
         })
     }
 }
 
 impl Transaction<'_> {
-    /// Each is read under the old key first.
-    fn seal_anew(&mut self) -> Result<()> {
+    /// Verifies each request's seal with the old key, and then seals the request with the new one.
+    fn reseal_requests(&mut self) -> Result<()> {
         for listed in self.requests(&RequestFilter::default())? {
             let request = self.request(listed.id)?;
-            self.store(&request, 0)?;
-            request.blocked_on.map(|reason| self.block(request.id, &reason)).transpose()?;
+            self.store_request(&request, 0)?;
+
+            // Storing a request clears the reason why it is blocked.
+            if let Some(reason) = &request.blocked_on {
+                self.block(request.id, reason)?;
+            }
         }
-        for (digest,) in
-            self.rows::<(String,)>("SELECT digest FROM annexes WHERE salt = $1", vec![Argument::text("")])?
-        {
-            if let Annex::Erased(stand_in) = self.stored_annex(&digest.parse()?)? {
-                self.erase(digest.parse()?, stand_in)?;
+        Ok(())
+    }
+
+    /// Does the same for the seals that take the place of erased annexes.
+    fn reseal_erased_annexes(&mut self) -> Result<()> {
+        let sql = "SELECT digest FROM annexes WHERE salt = $1";
+        for (digest,) in self.rows::<(String,)>(sql, vec![Argument::text("")])? {
+            let digest: Digest = digest.parse()?;
+            if let Annex::Erased { replacement } = self.stored_annex(&digest)? {
+                self.erase_annex(digest, replacement)?;
             }
         }
         Ok(())
@@ -41,34 +60,45 @@ impl Transaction<'_> {
 }
 
 impl Session<'_> {
-    /// Each with the size of the log when it was replaced.
+    /// Returns the site's former keys, each with the size that the log had when it was replaced.
     pub fn former_keys(&mut self) -> Result<Vec<(PublicKey, u64)>> {
-        let former =
-            self.all(EventKind::KeyRotated, None)?.into_iter().filter_map(|recorded| match recorded.entry.event {
-                Event::KeyRotated { previous, .. } => Some((previous, recorded.position)),
-                _ => None,
-            });
-        Ok(former.collect())
-    }
-
-    /// A former key vouches only for the log as it was in its time.
-    pub fn verify_checkpoint(&mut self, note: &str) -> Result<Checkpoint> {
-        Checkpoint::verify(note, &self.ledger.key).or_else(|refusal| {
-            let mut signed = self
-                .former_keys()?
-                .into_iter()
-                .filter_map(|(key, until)| Some((Checkpoint::verify(note, &key).ok()?, until)));
-            match signed.next() {
-                Some((checkpoint, until)) if checkpoint.size <= until => Ok(checkpoint),
-                Some(_) => Err(Error::refused("the checkpoint was signed by a former key, after that was replaced")
-                    .hint("find out who still has that key")),
-                None => Err(refusal),
+        let mut keys = Vec::new();
+        for recorded in self.all(EventKind::KeyRotated, None)? {
+            if let Event::KeyRotated { previous, .. } = recorded.entry.event {
+                keys.push((previous, recorded.position));
             }
-        })
+        }
+        Ok(keys)
     }
 
-    pub fn is_signed(&mut self) -> Result<bool> {
+    /// Reads a checkpoint that today's key or a former key signed. A former key vouches only for
+    /// the log as it was before that key was replaced.
+    pub fn verify_checkpoint(&mut self, note: &str) -> Result<Checkpoint> {
+        let refusal = match Checkpoint::verify(note, &self.ledger.key) {
+            Ok(checkpoint) => return Ok(checkpoint),
+            Err(refusal) => refusal,
+        };
+
+        for (key, size_when_replaced) in self.former_keys()? {
+            let Ok(checkpoint) = Checkpoint::verify(note, &key) else {
+                continue;
+            };
+            if checkpoint.size > size_when_replaced {
+                return Err(Error::refused(
+                    "the checkpoint was signed by a former key, after that was replaced",
+                )
+                .hint("find out who still has that key"));
+            }
+            return Ok(checkpoint);
+        }
+        Err(refusal)
+    }
+
+    /// Returns whether the head is signed by the key with which the ledger was opened.
+    pub fn has_signed_head(&mut self) -> Result<bool> {
         let heads = self.rows::<(String,)>("SELECT note FROM head", Vec::new())?;
-        Ok(heads.iter().any(|(note,)| Checkpoint::verify(note, &self.ledger.key).is_ok()))
+        Ok(heads
+            .iter()
+            .any(|(note,)| Checkpoint::verify(note, &self.ledger.key).is_ok()))
     }
 }

@@ -6,7 +6,8 @@ mod tests;
 use icelock_base::{Error, Result, word_enum};
 
 use crate::{
-    ChangeRequest, Event, EventKind, ExportRequest, ImportRequest, Kind, Recorded, Request, RequestBody, RequestId,
+    ChangeRequest, Event, EventKind, ExportRequest, ImportRequest, Kind, Recorded, Request,
+    RequestBody, RequestId,
 };
 
 word_enum! {
@@ -36,7 +37,7 @@ fn next_state(kind: Kind, state: State, event: EventKind) -> Option<State> {
     particular.or(review_transition(state, event))
 }
 
-/// These steps are the same for every kind of request.
+/// Holds the transitions that are the same for every kind of request.
 fn review_transition(state: State, event: EventKind) -> Option<State> {
     match (state, event) {
         (State::Checking, EventKind::Quarantined) => Some(State::Quarantined),
@@ -81,24 +82,32 @@ fn change_transition(state: State, event: EventKind) -> Option<State> {
     match (state, event) {
         (State::Checking, EventKind::Frozen) => Some(State::Pending),
         (State::Checking | State::Pending, EventKind::Withdrawn) => Some(State::Withdrawn),
-        (State::Approved, EventKind::Cleansed | EventKind::Repaired | EventKind::Listed) => Some(State::Approved),
+        (State::Approved, EventKind::Cleansed | EventKind::Repaired | EventKind::Listed) => {
+            Some(State::Approved)
+        }
         (State::Approved, EventKind::Published) => Some(State::Published),
         _ => None,
     }
 }
 
 impl Request {
-    /// Returns what a request becomes through an entry. `before` is `None` for the entry that opens the request.
-    /// This is the only way in which a request changes.
+    /// Returns what a request becomes through an entry. `before` is `None` for the entry that opens
+    /// the request. This is the only way in which a request changes.
     pub(crate) fn after(before: Option<Self>, id: RequestId, recorded: &Recorded) -> Result<Self> {
         let Some(mut request) = before else {
             let opened = Self::opened(id, recorded);
-            return opened.ok_or_else(|| Error::refused(format!("{id} has an entry before the one that opens it")));
+            return opened.ok_or_else(|| {
+                Error::refused(format!("{id} has an entry before the one that opens it"))
+            });
         };
 
         let event = &recorded.entry.event;
         let Some(state) = next_state(id.kind, request.state, event.kind()) else {
-            return Err(Error::refused(format!("{id} is {}, so it cannot be {}", request.state, event.kind())));
+            return Err(Error::refused(format!(
+                "{id} is {}, so it cannot be {}",
+                request.state,
+                event.kind()
+            )));
         };
         request.state = state;
 
@@ -112,7 +121,9 @@ impl Request {
                 import.concealed_by = Some(*by);
             }
             (Event::Revealed { .. }, RequestBody::Import(import)) => import.concealed_by = None,
-            (Event::Numbered { sequence }, RequestBody::Export(export)) => export.sequence = Some(*sequence),
+            (Event::Numbered { sequence }, RequestBody::Export(export)) => {
+                export.sequence = Some(*sequence)
+            }
             (Event::Rechecked, _) => request.digest = None,
             (Event::Published, _) => request.snapshot = recorded.entry.snapshot,
             _ => request.digest = event.dossier().or(request.digest),
@@ -123,7 +134,8 @@ impl Request {
         Ok(request)
     }
 
-    /// Returns the request that an entry opens, or `None` if its event does not open a request of this kind.
+    /// Returns the request that an entry opens, or `None` if its event does not open a request of
+    /// this kind.
     fn opened(id: RequestId, recorded: &Recorded) -> Option<Self> {
         let entry = &recorded.entry;
         let new = |body, by_key, label| Self {
@@ -144,7 +156,16 @@ impl Request {
 
         match id.kind {
             Kind::Import => {
-                let Event::Received { manifest, signature, key, sequence, label, declared, .. } = &entry.event else {
+                let Event::Received {
+                    manifest,
+                    signature,
+                    key,
+                    sequence,
+                    label,
+                    declared,
+                    ..
+                } = &entry.event
+                else {
                     return None;
                 };
                 let import = ImportRequest {
@@ -158,7 +179,15 @@ impl Request {
                 Some(new(RequestBody::Import(import), *key, label.clone()))
             }
             Kind::Export => {
-                let Event::Requested { key, destination, label, is_raw } = &entry.event else { return None };
+                let Event::Requested {
+                    key,
+                    destination,
+                    label,
+                    is_raw,
+                } = &entry.event
+                else {
+                    return None;
+                };
                 let export = ExportRequest {
                     destination: destination.clone(),
                     sequence: None,
@@ -170,8 +199,13 @@ impl Request {
                 Some(request)
             }
             Kind::Change => {
-                let Event::Proposed { key, action, label } = &entry.event else { return None };
-                let change = ChangeRequest { action: *action, feed: entry.feed.clone() };
+                let Event::Proposed { key, action, label } = &entry.event else {
+                    return None;
+                };
+                let change = ChangeRequest {
+                    action: *action,
+                    feed: entry.feed.clone(),
+                };
                 Some(new(RequestBody::Change(change), *key, Some(label.clone())))
             }
         }

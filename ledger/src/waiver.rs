@@ -1,4 +1,5 @@
-//! A false match is let pass for one rule on one file, so that no one has to weaken the rule for every feed.
+//! Waivers, which let a false match of one scan rule on one file pass, so that no one has to weaken
+//! the rule for every feed.
 
 use icelock_base::{Digest, Result};
 use icelock_site::Site;
@@ -8,15 +9,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Event, EventKind, Panel, Request, Search, Session, SignIn};
 
-/// How many reviewers must sign, whatever the feed's own quorum.
+/// The number of reviewers who must sign a waiver, whatever the feed's own quorum is.
 pub const WAIVER_SIGNERS: usize = 2;
 
-/// One reviewer's signature.
+/// One reviewer's signed statement that a rule's match in a file is harmless.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Waiver {
     pub rule: String,
     pub file: Digest,
-    /// An annex.
+    /// The digest of an annex with the reason.
     pub reason: Digest,
     pub key: PublicKey,
     pub signature: String,
@@ -24,7 +25,7 @@ pub struct Waiver {
     pub configuration: Digest,
 }
 
-/// A rule on a file, and who has waived it.
+/// A rule's match in a file, and the reviewers who have waived it.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Waived {
     pub rule: String,
@@ -35,18 +36,24 @@ pub struct Waived {
 }
 
 impl Waiver {
+    /// Returns whether the waiver's key signed it for this ledger and this feed.
     pub fn is_signed(&self, origin: &str, feed: &str) -> bool {
+        let text = Self::text(origin, feed, &self.rule, self.file, self.reason);
         let signed = Signed::verify(
             Namespace::Waiver,
-            Self::text(origin, feed, &self.rule, self.file, self.reason).into_bytes(),
+            text.into_bytes(),
             self.signature.as_bytes(),
         );
         signed.is_ok_and(|signed| *signed.key() == self.key)
     }
 
-    /// What is signed. It names the feed and not the request, so that a resend of the same file needs no second waiver.
+    /// Returns the text that is signed. It names the feed and not the request, so that a resend of
+    /// the same file needs no second waiver.
     pub fn text(origin: &str, feed: &str, rule: &str, file: Digest, reason: Digest) -> String {
-        format!("icelock waiver 1\nsite: {origin}\nfeed: {feed}\nfile: {file}\nreason: {reason}\nrule: {rule}\n")
+        format!(
+            "icelock waiver 1\nsite: {origin}\nfeed: {feed}\nfile: {file}\nreason: {reason}\n\
+             rule: {rule}\n"
+        )
     }
 }
 
@@ -57,30 +64,56 @@ impl Waived {
 }
 
 impl Session<'_> {
-    /// The signatures that count for this delivery today: those of people who could approve it.
-    pub fn waived(&mut self, site: &Site, request: &Request, files: &[Digest]) -> Result<Vec<Waived>> {
+    /// Returns the matches in `files` that have been waived. A signature counts only if its signer
+    /// could approve this delivery today.
+    pub fn waived(
+        &mut self,
+        site: &Site,
+        request: &Request,
+        files: &[Digest],
+    ) -> Result<Vec<Waived>> {
         let Some(feed) = request.feed().filter(|feed| site.feeds.contains_key(*feed)) else {
             return Ok(Vec::new());
         };
-        let search = Search { event: Some(EventKind::Waived), feed: Some(feed.clone()), ..Search::default() };
-        let (panel, mut all) = (Panel::empty(site, request)?, Vec::<Waived>::new());
+        let search = Search {
+            event: Some(EventKind::Waived),
+            feed: Some(feed.clone()),
+            ..Search::default()
+        };
+        let panel = Panel::empty(site, request)?;
+
+        let mut waived_matches = Vec::<Waived>::new();
         for recorded in self.search(&search)? {
-            let Event::Waived(waiver) = &recorded.entry.event else { continue };
-            let signer = panel.signer(&SignIn::Local { key: waiver.key }, recorded.time);
-            let Some(person) = signer.filter(|_| files.contains(&waiver.file) && waiver.is_signed(self.origin(), feed))
+            let Event::Waived(waiver) = &recorded.entry.event else {
+                continue;
+            };
+            let Some(person) =
+                panel.valid_approver(&SignIn::Local { key: waiver.key }, recorded.time)
             else {
                 continue;
             };
-            let (rule, file, name) = (waiver.rule.clone(), waiver.file, person.name.clone());
-            match all.iter_mut().find(|waived| waived.rule == rule && waived.file == file) {
-                Some(waived) if waived.by.contains(&name) => {}
+            if !files.contains(&waiver.file) || !waiver.is_signed(self.origin(), feed) {
+                continue;
+            }
+
+            match waived_matches
+                .iter_mut()
+                .find(|waived| waived.rule == waiver.rule && waived.file == waiver.file)
+            {
+                // One person counts once.
+                Some(waived) if waived.by.contains(&person.name) => {}
                 Some(waived) => {
-                    waived.by.push(name);
+                    waived.by.push(person.name.clone());
                     waived.entries.push(recorded.position);
                 }
-                None => all.push(Waived { rule, file, by: vec![name], entries: vec![recorded.position] }),
+                None => waived_matches.push(Waived {
+                    rule: waiver.rule.clone(),
+                    file: waiver.file,
+                    by: vec![person.name.clone()],
+                    entries: vec![recorded.position],
+                }),
             }
         }
-        Ok(all)
+        Ok(waived_matches)
     }
 }

@@ -1,4 +1,4 @@
-//! Whether the site can work, and its figures in Prometheus's text format.
+//! Whether the site is ready to work, and its metrics in Prometheus's text format.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -6,197 +6,331 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use icelock_base::{Check, Error, Result, clock};
-use icelock_ledger::{Event, EventKind, Kind, Session};
-use icelock_review::status::status;
-use icelock_review::tables::tables;
+use icelock_ledger::{Entry, Event, EventKind, Kind, Session};
+use icelock_review::status::feed_statuses;
+use icelock_review::tables::list_tables;
 use icelock_review::{Gate, Viewer};
 
 use crate::forward::{Follower, backlog};
 
-const TABLES_EVERY: Duration = Duration::from_secs(60);
-const PAGE: u64 = 5000;
+/// The time for which the tables' metrics are reused before they are read again.
+const TABLE_CACHE_TIME: Duration = Duration::from_secs(60);
+/// The number of entries that are read from the ledger at a time.
+const PAGE_SIZE: u64 = 5000;
 
-/// Each metric's name after `icelock_`, and its meaning.
+/// The name of each metric, without the prefix `icelock_`, and its meaning.
 const METRICS: [(&str, &str); 19] = [
     ("requests", "Requests that are now in a state"),
-    ("staged_deliveries_total", "Deliveries that passed every check"),
+    (
+        "staged_deliveries_total",
+        "Deliveries that passed every check",
+    ),
     ("staged_bytes_total", "The size of their files"),
-    ("queue_age_seconds", "How long the oldest pending request has waited"),
-    ("blocked_requests", "Requests that say why they cannot go on"),
-    ("refusals_total", "Quarantines, once for each check that failed"),
-    ("missing_sequences", "Sequence numbers of which no delivery has passed or is arriving"),
-    ("feed_late", "Whether a feed is past its contract's frequency"),
+    (
+        "queue_age_seconds",
+        "How long the oldest pending request has waited",
+    ),
+    (
+        "blocked_requests",
+        "Requests that say why they cannot go on",
+    ),
+    (
+        "refusals_total",
+        "Quarantines, once for each check that failed",
+    ),
+    (
+        "missing_sequences",
+        "Sequence numbers of which no delivery has passed or is arriving",
+    ),
+    (
+        "feed_late",
+        "Whether a feed is past its contract's frequency",
+    ),
     ("denials_total", "What was not allowed"),
     ("table_rows", "Rows on main"),
     ("table_bytes", "The size of main's data files"),
     ("table_files", "Main's data files"),
-    ("table_small_files", "Small files that share their partition with another"),
+    (
+        "table_small_files",
+        "Small files that share their partition with another",
+    ),
     ("table_snapshots", "Snapshots that have not expired"),
     ("table_metadata_bytes", "The size of all that is not data"),
     ("ledger_entries", "Entries on the ledger"),
     ("forwarding_backlog", "Entries that have not been passed on"),
-    ("last_pass_timestamp_seconds", "When this worker last finished looking at the inbox"),
+    (
+        "last_pass_timestamp_seconds",
+        "When this worker last finished looking at the inbox",
+    ),
     ("pass_faults", "How many faults that pass met"),
 ];
 
-/// What one process keeps between two readings.
+/// Reads a site's metrics, and holds what one process keeps between two readings.
 #[derive(Default)]
 pub struct Meter {
-    counted: Mutex<Counted>,
-    pass: Mutex<Samples>,
+    cache: Mutex<Cache>,
+    /// The metrics of this worker's last pass over the inbox.
+    last_pass: Mutex<Samples>,
 }
 
+/// The metrics that would be too slow to work out from the start for each reading.
 #[derive(Default)]
-struct Counted {
-    /// For each event, the position from which it has not been counted.
+struct Cache {
+    /// The position from which each kind of event has not been counted yet.
     positions: BTreeMap<EventKind, u64>,
-    totals: Samples,
+    counters: Samples,
+    /// The tables' metrics, and the time at which they were read.
     tables: Option<(Instant, Samples)>,
 }
 
-/// By metric, and by its labels as they are written.
+/// Values by the name of their metric, and by their labels as those are written.
 #[derive(Default, Clone)]
 struct Samples(BTreeMap<(&'static str, String), u64>);
 
+/// Fails unless the configuration, the ledger, the vault, the catalog and the inbox can all be
+/// used.
 pub fn require_ready(gate: &Gate) -> Result<()> {
     gate.require_people()?;
     gate.ledger().read()?.signed_head()?;
     gate.vault().require_readable()?;
     gate.lakehouse().ping()?;
-    if gate.site().inbox.path.is_dir() { Ok(()) } else { Err(Error::fault("the inbox is not there").hint("mount it")) }
+
+    if !gate.site().inbox.path.is_dir() {
+        return Err(Error::fault("the inbox is not there").hint("mount it"));
+    }
+    Ok(())
 }
 
 impl Meter {
+    /// Notes that a pass over the inbox has just ended, and how many faults it met.
     pub fn note_pass(&self, faults: usize) {
         let mut samples = Samples::default();
-        samples.add("last_pass_timestamp_seconds", [], clock::now().timestamp().unsigned_abs());
+        samples.add(
+            "last_pass_timestamp_seconds",
+            [],
+            clock::now().timestamp().unsigned_abs(),
+        );
         samples.add("pass_faults", [], faults as u64);
-        *self.pass.lock().unwrap_or_else(PoisonError::into_inner) = samples;
+        *self
+            .last_pass
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = samples;
     }
 
+    /// Returns all metrics, as the page that Prometheus reads.
     pub fn read(&self, gate: &Gate) -> Result<String> {
-        let mut counted = self.counted.lock().unwrap_or_else(PoisonError::into_inner);
-        counted.catch_up(&mut gate.ledger().read()?)?;
-        if counted.tables.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() > TABLES_EVERY) {
-            // A warehouse that is down must not hide the figures that say so.
-            counted.tables = of_tables(gate).ok().map(|samples| (Instant::now(), samples));
+        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        cache.count_new_entries(&mut gate.ledger().read()?)?;
+        cache.refresh_tables(gate);
+
+        let mut samples = cache.counters.clone();
+        if let Some((_, table_samples)) = &cache.tables {
+            samples.include(table_samples);
         }
-        let mut all = counted.totals.clone();
-        all.0.extend(counted.tables.iter().flat_map(|(_, tables)| tables.0.clone()));
-        all.0.extend(self.pass.lock().unwrap_or_else(PoisonError::into_inner).0.clone());
-        of_feeds(gate, &mut all)?;
-        of_requests(gate, &mut all)?;
-        let mut page = String::new();
-        for (name, meaning) in METRICS {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            let _ = writeln!(page, "# HELP icelock_{name} {meaning}.\n# TYPE icelock_{name} {kind}");
-            all.0
-                .iter()
-                .filter(|((own, _), _)| *own == name)
-                .for_each(|((_, labels), value)| _ = writeln!(page, "icelock_{name}{labels} {value}"));
-        }
-        Ok(page)
+        samples.include(
+            &self
+                .last_pass
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner),
+        );
+        add_feed_metrics(gate, &mut samples)?;
+        add_ledger_metrics(gate, &mut samples)?;
+        Ok(samples.to_page())
     }
 }
 
-impl Counted {
-    fn catch_up(&mut self, session: &mut Session<'_>) -> Result<()> {
+impl Cache {
+    /// Adds the entries that were recorded since the last reading to the counters.
+    fn count_new_entries(&mut self, session: &mut Session<'_>) -> Result<()> {
         for event in [EventKind::Staged, EventKind::Quarantined, EventKind::Denied] {
-            let from = self.positions.entry(event).or_default();
-            while let page @ [.., last] = &session.events_from(event, *from, PAGE)?[..] {
-                *from = last.position + 1;
-                for entry in page.iter().map(|recorded| &recorded.entry) {
-                    let feed = ("feed", entry.feed.as_deref().unwrap_or_default());
-                    match &entry.event {
-                        // One that is staged again comes with a commit.
-                        Event::Staged { files, .. } if entry.commit.is_none() => {
-                            self.totals.add("staged_deliveries_total", [feed], 1);
-                            self.totals.add("staged_bytes_total", [feed], files.iter().map(|file| file.bytes).sum());
-                        }
-                        Event::Quarantined { failed, .. } => {
-                            failed.iter().for_each(|check| {
-                                self.totals.add("refusals_total", [feed, ("check", check.as_str())], 1)
-                            });
-                        }
-                        Event::Denied { action, .. } => self.totals.add("denials_total", [("action", action)], 1),
-                        _ => {}
-                    }
+            let position = self.positions.entry(event).or_default();
+            loop {
+                let page = session.events_from(event, *position, PAGE_SIZE)?;
+                let Some(last) = page.last() else { break };
+                *position = last.position + 1;
+
+                for recorded in &page {
+                    count_entry(&recorded.entry, &mut self.counters);
                 }
             }
         }
         Ok(())
     }
+
+    /// Reads the tables' metrics again, unless they are recent.
+    fn refresh_tables(&mut self, gate: &Gate) {
+        let is_stale = self
+            .tables
+            .as_ref()
+            .is_none_or(|(read_at, _)| read_at.elapsed() > TABLE_CACHE_TIME);
+        if is_stale {
+            // An error is ignored, because a warehouse that is down must not hide the metrics that
+            // say so.
+            self.tables = read_table_metrics(gate)
+                .ok()
+                .map(|samples| (Instant::now(), samples));
+        }
+    }
 }
 
 impl Samples {
+    /// Adds `value` to the sample with these labels, which begins at 0.
     fn add<const N: usize>(&mut self, metric: &'static str, labels: [(&str, &str); N], value: u64) {
-        let escaped = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-        let labels = labels.map(|(name, value)| format!("{name}=\"{}\"", escaped(value))).join(",");
-        *self.0.entry((metric, if N == 0 { labels } else { format!("{{{labels}}}") })).or_default() += value;
+        *self.0.entry((metric, format_labels(&labels))).or_default() += value;
+    }
+
+    fn include(&mut self, other: &Self) {
+        self.0.extend(other.0.clone());
+    }
+
+    fn to_page(&self) -> String {
+        let mut page = String::new();
+        for (name, meaning) in METRICS {
+            let kind = if name.ends_with("_total") {
+                "counter"
+            } else {
+                "gauge"
+            };
+            let _ = writeln!(
+                page,
+                "# HELP icelock_{name} {meaning}.\n# TYPE icelock_{name} {kind}"
+            );
+
+            for ((metric, labels), value) in &self.0 {
+                if *metric == name {
+                    let _ = writeln!(page, "icelock_{name}{labels} {value}");
+                }
+            }
+        }
+        page
     }
 }
 
-fn of_feeds(gate: &Gate, samples: &mut Samples) -> Result<()> {
-    let feeds = status(gate, Viewer::Administrator)?;
-    for status in &feeds {
-        let feed = [("feed", status.feed.as_str())];
-        samples.add("missing_sequences", feed, status.missing.iter().map(|[first, last]| last - first + 1).sum());
-        samples.add("feed_late", feed, status.late.into());
-        // A counter that first appears at 1 shows no increase.
-        ["staged_deliveries_total", "staged_bytes_total"].into_iter().for_each(|counter| samples.add(counter, feed, 0));
+/// Writes labels as they follow a metric's name, like `{feed="flights"}`.
+fn format_labels(labels: &[(&str, &str)]) -> String {
+    if labels.is_empty() {
+        return String::new();
     }
-    for feed in feeds.iter().map(|status| status.feed.as_str()).chain([""]) {
-        Check::ALL
-            .iter()
-            .for_each(|check| samples.add("refusals_total", [("feed", feed), ("check", check.as_str())], 0));
+
+    let mut pairs = Vec::new();
+    for (name, value) in labels {
+        let escaped = value
+            .replace('\\', "\\\\")
+            .replace('"', "\\\"")
+            .replace('\n', "\\n");
+        pairs.push(format!("{name}=\"{escaped}\""));
+    }
+    format!("{{{}}}", pairs.join(","))
+}
+
+fn count_entry(entry: &Entry, counters: &mut Samples) {
+    let feed = ("feed", entry.feed.as_deref().unwrap_or_default());
+    match &entry.event {
+        // The entry of a delivery that is staged again comes with a commit, and is not counted a
+        // second time.
+        Event::Staged { files, .. } if entry.commit.is_none() => {
+            counters.add("staged_deliveries_total", [feed], 1);
+            counters.add(
+                "staged_bytes_total",
+                [feed],
+                files.iter().map(|file| file.bytes).sum(),
+            );
+        }
+        Event::Quarantined { failed, .. } => {
+            for check in failed {
+                counters.add("refusals_total", [feed, ("check", check.as_str())], 1);
+            }
+        }
+        Event::Denied { action, .. } => counters.add("denials_total", [("action", action)], 1),
+        _ => {}
+    }
+}
+
+fn add_feed_metrics(gate: &Gate, samples: &mut Samples) -> Result<()> {
+    let feeds = feed_statuses(gate, Viewer::Administrator)?;
+    for feed in &feeds {
+        let labels = [("feed", feed.feed.as_str())];
+        samples.add(
+            "missing_sequences",
+            labels,
+            feed.missing
+                .iter()
+                .map(|[first, last]| last - first + 1)
+                .sum(),
+        );
+        samples.add("feed_late", labels, feed.late.into());
+
+        // Each counter is shown from 0, because one that first appears at 1 shows no increase.
+        samples.add("staged_deliveries_total", labels, 0);
+        samples.add("staged_bytes_total", labels, 0);
+    }
+
+    // The empty name stands for the deliveries that belong to no feed.
+    for name in feeds.iter().map(|feed| feed.feed.as_str()).chain([""]) {
+        for check in Check::ALL {
+            samples.add(
+                "refusals_total",
+                [("feed", name), ("check", check.as_str())],
+                0,
+            );
+        }
     }
     Ok(())
 }
 
-fn of_requests(gate: &Gate, samples: &mut Samples) -> Result<()> {
+/// Adds the metrics of the requests, of forwarding, and of the ledger's size.
+fn add_ledger_metrics(gate: &Gate, samples: &mut Samples) -> Result<()> {
     let mut session = gate.ledger().read()?;
-    let (counts, oldest) = (session.counts()?, BTreeMap::from_iter(session.oldest_pending()?));
+    let counts = session.counts()?;
+    let oldest_pending = BTreeMap::from_iter(session.oldest_pending()?);
+
     for count in &counts {
         samples.add(
             "requests",
-            [("kind", &count.kind), ("channel", &count.channel), ("state", &count.state)],
+            [
+                ("kind", &count.kind),
+                ("channel", &count.channel),
+                ("state", &count.state),
+            ],
             count.requests.unsigned_abs(),
         );
     }
     for state in ["checking", "approved"] {
-        let blocked = counts.iter().filter(|count| count.state == state).map(|count| count.blocked.unsigned_abs());
+        let blocked = counts
+            .iter()
+            .filter(|count| count.state == state)
+            .map(|count| count.blocked.unsigned_abs());
         samples.add("blocked_requests", [("state", state)], blocked.sum());
     }
+
     for kind in Kind::ALL.iter().map(|kind| kind.as_str()) {
-        samples.add(
-            "queue_age_seconds",
-            [("kind", kind)],
-            oldest.get(kind).map_or(0, |since| (clock::now() - *since).num_seconds().max(0).unsigned_abs()),
-        );
+        let age = match oldest_pending.get(kind) {
+            Some(since) => (clock::now() - *since).num_seconds().max(0).unsigned_abs(),
+            None => 0,
+        };
+        samples.add("queue_age_seconds", [("kind", kind)], age);
     }
+
     for follower in Follower::ALL {
-        backlog(gate, &mut session, *follower)?
-            .into_iter()
-            .for_each(|behind| samples.add("forwarding_backlog", [("to", follower.as_str())], behind));
+        if let Some(entries) = backlog(gate, &mut session, *follower)? {
+            samples.add("forwarding_backlog", [("to", follower.as_str())], entries);
+        }
     }
     samples.add("ledger_entries", [], session.size()?);
     Ok(())
 }
 
-fn of_tables(gate: &Gate) -> Result<Samples> {
+fn read_table_metrics(gate: &Gate) -> Result<Samples> {
     let mut samples = Samples::default();
-    for view in tables(gate, Viewer::Administrator)? {
-        let figures = [
-            ("table_rows", view.rows.unwrap_or(0)),
-            ("table_bytes", view.bytes.unwrap_or(0)),
-            ("table_files", view.files.unwrap_or(0)),
-            ("table_small_files", view.small_files as u64),
-            ("table_snapshots", view.snapshots as u64),
-            ("table_metadata_bytes", view.metadata_bytes),
-        ];
-        figures
-            .into_iter()
-            .for_each(|(metric, value)| samples.add(metric, [("table", &view.table.to_string())], value));
+    for view in list_tables(gate, Viewer::Administrator)? {
+        let name = view.table.to_string();
+        let labels = [("table", name.as_str())];
+        samples.add("table_rows", labels, view.rows.unwrap_or(0));
+        samples.add("table_bytes", labels, view.bytes.unwrap_or(0));
+        samples.add("table_files", labels, view.files.unwrap_or(0));
+        samples.add("table_small_files", labels, view.small_files as u64);
+        samples.add("table_snapshots", labels, view.snapshots as u64);
+        samples.add("table_metadata_bytes", labels, view.metadata_bytes);
     }
     Ok(samples)
 }

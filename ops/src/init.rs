@@ -15,16 +15,24 @@ pub fn init(folder: &Path, runtime: &Handle) -> Result<Vec<PathBuf>> {
     Gate::require_restored(folder)?;
     let (site, mut created) = icelock_site::init(folder)?;
     let layout = site.layout.clone();
-    let missing = ["state/ledger.db", "state/catalog.db"]
-        .map(PathBuf::from)
-        .map(|name| Some(name).filter(|name| !layout.root().join(name).exists()));
-    if Ledger::create(&layout)? && layout.storage().database.is_some() {
+    let exists = |name: &Path| layout.root().join(name).exists();
+
+    let mut missing_databases = vec![
+        PathBuf::from("state/ledger.db"),
+        PathBuf::from("state/catalog.db"),
+    ];
+    missing_databases.retain(|name| !exists(name));
+
+    let is_new_ledger = Ledger::create(&layout)?;
+    if is_new_ledger && layout.storage().database.is_some() {
         created.push(format!("the ledger in {}", layout.ledger()).into());
     }
     let ledger = Ledger::open(&layout)?;
-    require_tables(&ledger, &Lakehouse::open(&layout, runtime.clone())?)?;
+
+    require_used_tables(&ledger, &Lakehouse::open(&layout, runtime.clone())?)?;
     let lakehouse = Lakehouse::create(&layout, runtime.clone())?;
-    created.extend(missing.into_iter().flatten().filter(|name| layout.root().join(name).exists()));
+    created.extend(missing_databases.into_iter().filter(|name| exists(name)));
+
     let gate = Gate::assemble(site, ledger, lakehouse, Monitor::default())?;
     gate.check_configuration()?;
     follow_configuration(&gate)?;
@@ -32,23 +40,32 @@ pub fn init(folder: &Path, runtime: &Handle) -> Result<Vec<PathBuf>> {
     Ok(created)
 }
 
-/// A site that has been in use is not made whole by an empty catalog.
-fn require_tables(ledger: &Ledger, lakehouse: &Lakehouse) -> Result<()> {
+/// Fails if the catalog lacks a table that has been in use, since a new, empty catalog would not
+/// bring it back.
+fn require_used_tables(ledger: &Ledger, lakehouse: &Lakehouse) -> Result<()> {
     let mut session = ledger.read()?;
     let mut used = BTreeSet::from_iter(session.last_commits()?.into_keys());
-    for request in session.awaiting(Kind::Import)? {
-        if session.dossier(&request)?.staging().is_some_and(|staging| staging.branch.is_some()) {
+    for request in session.pending_or_approved(Kind::Import)? {
+        if session
+            .dossier(&request)?
+            .staging()
+            .is_some_and(|staging| staging.branch.is_some())
+        {
             used.extend(request.table);
         }
     }
     drop(session);
+
     for name in &used {
         match lakehouse.load(name) {
+            Ok(_) => {}
             Err(damage) if damage.kind == ErrorKind::Refused => {
-                let problem = format!("this site has been in use, so `init` makes no new catalog for it: {damage}");
+                let problem = format!(
+                    "this site has been in use, so `init` makes no new catalog for it: {damage}"
+                );
                 return Err(needs_repair(name, problem).with_kind(ErrorKind::Invalid));
             }
-            loaded => drop(loaded?),
+            Err(error) => return Err(error),
         }
     }
     Ok(())

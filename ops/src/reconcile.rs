@@ -1,4 +1,8 @@
-//! After a restore: what left between the backup and the loss of the site goes back into the exports' memory.
+//! Reconciling a restored site with the releases that left between the backup and the loss of the
+//! site.
+//!
+//! The restored ledger has forgotten those releases. They go back into the release history here, so
+//! that later exports are protected against them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -9,94 +13,176 @@ use icelock_landing::offline::{
     Verification, {self},
 };
 use icelock_ledger::{Entry, Event, Kind, State};
-use icelock_review::Gate;
+use icelock_review::{Gate, Recorder};
 use serde::Serialize;
 
+/// The greatest number of missing releases that are listed for one destination.
+const MAX_MISSING_LISTED: usize = 100;
+
+/// The sequence numbers of the releases that were given, by destination.
+type Sequences = BTreeMap<String, BTreeSet<u64>>;
+
+/// The result of reconciling a restored site.
 #[derive(Debug, Default, Serialize)]
 pub struct Reconciliation {
-    /// Releases that the ledger had forgotten, and that later exports are now protected against.
+    /// The releases that the ledger had forgotten, and that later exports are now protected
+    /// against.
     pub recalled: Vec<String>,
-    /// What they are not protected against.
+    /// Everything that later exports are not protected against.
     pub gaps: Vec<String>,
+    /// Whether exports are allowed again.
     pub exports_go_on: bool,
 }
 
-/// `folders` hold copies of the releases since the backup. `accepted` is a reason for going on despite any gap.
-pub fn reconcile(gate: &Gate, folders: &[PathBuf], accepted: Option<&str>) -> Result<Reconciliation> {
+/// Reads the releases since the backup from their copies in `folders`, and allows exports again if
+/// there is no gap. `risk_reason` is a reason for allowing them despite any gap.
+pub fn reconcile(
+    gate: &Gate,
+    folders: &[PathBuf],
+    risk_reason: Option<&str>,
+) -> Result<Reconciliation> {
     if !gate.exporter().awaits_reconciling()? {
-        return Err(Error::refused("this site has no restore to reconcile").hint("exports are not waiting for it"));
-    } else if accepted.is_some_and(|reason| reason.trim().is_empty()) {
-        return Err(Error::invalid("accepting the risk needs a reason").hint("give one with --reason"));
+        return Err(Error::refused("this site has no restore to reconcile")
+            .hint("exports are not waiting for it"));
     }
+    if risk_reason.is_some_and(|reason| reason.trim().is_empty()) {
+        return Err(
+            Error::invalid("accepting the risk needs a reason").hint("give one with --reason")
+        );
+    }
+
     let gate = &gate.recorder()?;
-    let (key, mut found, mut numbers) =
-        (gate.site().layout.site_public_key()?, Reconciliation::default(), BTreeMap::<String, BTreeSet<u64>>::new());
+    let site_key = gate.site().layout.site_public_key()?;
+    let mut result = Reconciliation::default();
+    let mut sequences = Sequences::new();
+
     for folder in folders {
-        for release in offline::verify(folder, &key, gate.monitor())?.0 {
-            match recall(gate, &release, &mut numbers) {
-                Ok(recalled) => found.recalled.extend(recalled),
+        let (releases, _unlisted_files) = offline::verify(folder, &site_key, gate.monitor())?;
+        for release in releases {
+            match recall_release(gate, &release, &mut sequences) {
+                Ok(recalled) => result.recalled.extend(recalled),
                 Err(fault) if fault.kind == ErrorKind::Fault => return Err(fault),
-                Err(cause) => found.gaps.push(format!("{}: {cause}", release.manifest)),
+                Err(cause) => result.gaps.push(format!("{}: {cause}", release.manifest)),
             }
         }
     }
-    for (destination, seen) in &numbers {
-        let known = gate.ledger().read()?.last_sequence(Kind::Export, destination, State::ALL, u64::MAX)?.unwrap_or(0);
-        let missing = (known + 1..seen.last().copied().unwrap_or(0)).filter(|number| !seen.contains(number));
-        found.gaps.extend(
-            missing.take(100).map(|number| format!("release {number} to {destination} is not among those given")),
-        );
-    }
-    let unseen = gate.site().destinations.keys().filter(|name| !numbers.contains_key(*name));
-    found.gaps.extend(unseen.map(|name| format!("no release to {name} was given, so its last number is not known")));
-    found.gaps.extend(
-        (!gate.site().agents.is_empty()).then(|| "what agents were told since the backup is not known".to_owned()),
-    );
-    found.exports_go_on = found.gaps.is_empty() || accepted.is_some();
-    if found.exports_go_on {
-        let sequences =
-            numbers.into_iter().filter_map(|(destination, seen)| Some((destination, *seen.last()?))).collect();
-        gate.write(|transaction| {
-            let accepted = accepted
-                .map(|reason| transaction.attach(None, &format!("{reason} ({})", text::list(&found.gaps))))
-                .transpose()?;
-            transaction.append(Entry::new(Event::Reconciled { accepted, sequences }))
-        })?;
-        // Approved exports have been waiting for this.
+    result.gaps.extend(find_other_gaps(gate, &sequences)?);
+
+    result.exports_go_on = result.gaps.is_empty() || risk_reason.is_some();
+    if result.exports_go_on {
+        record_reconciled(gate, sequences, risk_reason, &result.gaps)?;
+
+        // Approved exports have been waiting for this, so they are released now.
         gate.recover_except(|_| false)?;
     }
-    Ok(found)
+    Ok(result)
 }
 
-/// `None` for one that the memory has already, or has no need of.
-fn recall(
+/// Puts a release back into the release history, notes its sequence number, and returns its name.
+/// Returns `None` if the history has the release already, or does not need it.
+fn recall_release(
     gate: &Gate,
     release: &Verification,
-    numbers: &mut BTreeMap<String, BTreeSet<u64>>,
+    sequences: &mut Sequences,
 ) -> Result<Option<String>> {
     if let Some(finding) = release.findings.iter().find(|finding| finding.is_error()) {
         return Err(Error::refused(&finding.problem));
     }
-    let stem = release
+    let Some(stem) = release
         .files
         .iter()
         .find_map(|name| name.strip_suffix(PROVENANCE_SUFFIX))
-        .ok_or_else(|| Error::refused("it is not a release"))?;
+    else {
+        return Err(Error::refused("it is not a release"));
+    };
+
     let provenance = Provenance::parse(&release.read(&format!("{stem}{PROVENANCE_SUFFIX}"))?)?;
-    numbers.entry(provenance.destination.clone()).or_default().insert(provenance.sequence);
+    sequences
+        .entry(provenance.destination.clone())
+        .or_default()
+        .insert(provenance.sequence);
 
     let request = gate.ledger().read()?.find(provenance.request)?;
-    let is_known =
-        request.is_some_and(|request| request.state == State::Released && request.digest == provenance.digest);
+    let is_known = request.is_some_and(|request| {
+        request.state == State::Released && request.digest == provenance.digest
+    });
     if is_known || matches!(provenance.origin, Origin::Document { .. }) {
         return Ok(None);
     }
-    let csv =
-        release.read(&format!("{stem}.csv")).map_err(|_| Error::refused("only a release as CSV can be read back"))?;
-    match gate.exporter().recall_release(stem, provenance, &String::from_utf8_lossy(&csv))? {
-        true => Ok(Some(stem.to_owned())),
-        false => {
-            Err(Error::refused("it read rows that the backup lacks, so a later export could be subtracted from it"))
+
+    let csv = release.read(&format!("{stem}.csv")).map_err(|cause| {
+        Error::refused("only a release as CSV can be read back").caused_by(cause)
+    })?;
+    let has_all_its_rows =
+        gate.exporter()
+            .recall_release(stem, provenance, &String::from_utf8_lossy(&csv))?;
+    if !has_all_its_rows {
+        return Err(Error::refused(
+            "it read rows that the backup lacks, so a later export could be subtracted from it",
+        ));
+    }
+    Ok(Some(stem.to_owned()))
+}
+
+/// Describes whatever may have left the site, and is not among the releases that were given.
+fn find_other_gaps(gate: &Gate, sequences: &Sequences) -> Result<Vec<String>> {
+    let mut gaps = Vec::new();
+    for (destination, given) in sequences {
+        let last_recorded =
+            gate.ledger()
+                .read()?
+                .last_sequence(Kind::Export, destination, State::ALL, u64::MAX)?;
+        let first_forgotten = last_recorded.unwrap_or(0) + 1;
+        let last_given = given.last().copied().unwrap_or(0);
+
+        let missing = (first_forgotten..last_given).filter(|number| !given.contains(number));
+        for number in missing.take(MAX_MISSING_LISTED) {
+            gaps.push(format!(
+                "release {number} to {destination} is not among those given"
+            ));
         }
     }
+
+    for name in gate
+        .site()
+        .destinations
+        .keys()
+        .filter(|name| !sequences.contains_key(*name))
+    {
+        gaps.push(format!(
+            "no release to {name} was given, so its last number is not known"
+        ));
+    }
+
+    if !gate.site().agents.is_empty() {
+        gaps.push("what agents were told since the backup is not known".to_owned());
+    }
+    Ok(gaps)
+}
+
+/// Records each destination's last sequence number, and the reason for which any gaps were
+/// accepted.
+fn record_reconciled(
+    gate: &Recorder<'_>,
+    sequences: Sequences,
+    risk_reason: Option<&str>,
+    gaps: &[String],
+) -> Result<()> {
+    let last_sequences = sequences
+        .into_iter()
+        .filter_map(|(destination, given)| Some((destination, *given.last()?)))
+        .collect();
+
+    gate.write(|transaction| {
+        let accepted = match risk_reason {
+            Some(reason) => {
+                Some(transaction.attach(None, &format!("{reason} ({})", text::list(gaps)))?)
+            }
+            None => None,
+        };
+        transaction.append(Entry::new(Event::Reconciled {
+            accepted,
+            sequences: last_sequences,
+        }))
+    })
 }

@@ -1,4 +1,7 @@
-//! A new key for the site.
+//! Replacing the site's key with a new one.
+//!
+//! The ledger's entry decides. A rotation that was interrupted before that entry is begun again,
+//! and one that was interrupted after it is finished.
 
 use std::path::Path;
 
@@ -10,59 +13,117 @@ use icelock_trust::{Namespace, PublicKey, SecretKey};
 use serde::Serialize;
 use tokio::runtime::Handle;
 
-use crate::backup::own_tables;
+use crate::backup::managed_tables;
+use crate::moving::require_settled;
 
+/// The result of a rotation.
 #[derive(Debug, Serialize)]
 pub struct Rotated {
     pub public_key: PublicKey,
     pub fingerprint: String,
-    /// The file that verifies earlier releases and evidence.
+    /// The file with the old public key, which verifies earlier releases and evidence.
     pub former: String,
 }
 
-/// The ledger's entry decides. Before it, an interrupted rotation is begun again; after it, it is finished.
-pub fn rotate_key(folder: &Path, reason: &str, runtime: &Handle, monitor: &Monitor) -> Result<Rotated> {
+/// Gives the site in `folder` a new key. No other process may be at work on the site.
+pub fn rotate_key(
+    folder: &Path,
+    reason: &str,
+    runtime: &Handle,
+    monitor: &Monitor,
+) -> Result<Rotated> {
     if reason.trim().is_empty() {
         return Err(Error::invalid("a new key needs a reason").hint("give one with --reason"));
     }
+
     let layout = Layout::find(folder)?;
-    let (alone, next) = (layout.claim_exclusive_access()?, layout.next_key_path());
-    let read_next = || SecretKey::read(&next, || Err(Error::invalid("it has a passphrase")));
-    let is_recorded = |key: PublicKey| Ledger::open_under(&layout, key)?.read()?.is_signed();
-    if next.exists() && is_recorded(layout.read_site_key()?.public())? {
-        durable::remove_file(&next)?;
+    let exclusive_claim = layout.claim_exclusive_access()?;
+    let next_key_path = layout.next_key_path();
+
+    // If the old key still signs the ledger, a next key that is lying there was never recorded.
+    if next_key_path.exists() && is_ledger_signed_by(&layout, layout.read_site_key()?.public())? {
+        durable::remove_file(&next_key_path)?;
     }
-    if !next.exists() {
-        let (gate, alone) = (Gate::open(folder, runtime, monitor.clone())?, alone.try_clone()?);
-        gate.adopt_claim(alone);
-        crate::moving::require_settled(&gate.writer()?)?;
-        // A commit's note that the old key has signed must be on the ledger before that key stops counting.
-        let _tables = own_tables(&gate)?
-            .iter()
-            .map(|name| gate.lakehouse().begin(name, gate.ledger(), monitor))
-            .collect::<Result<Vec<_>>>()?;
-        let old = layout.site_key()?;
-        SecretKey::generate()?.write(&next, None)?;
-        durable::sync_folder(&layout.state())?;
-        gate.ledger().rotate(old, read_next()?, reason)?;
+
+    if !next_key_path.exists() {
+        let gate = Gate::open(folder, runtime, monitor.clone())?;
+        gate.adopt_claim(exclusive_claim.try_clone()?);
+        record_next_key(&gate, &layout, reason, monitor)?;
     }
-    let (old, new) = (layout.read_site_key()?, read_next()?.public());
-    if !is_recorded(new)? {
-        return Err(Error::refused("neither state/site.key nor state/site.key.next has signed the ledger")
-            .hint("restore the site's key"));
-    }
-    let (former, line) =
-        (former_key_name(Ledger::open_under(&layout, new)?.read()?.former_keys()?.len()), format!("{new}\n"));
-    let files = [
-        (former.clone(), format!("{}\n", old.public())),
-        (format!("{SITE_PUBLIC_KEY}.sig"), old.sign(Namespace::Manifest, line.as_bytes())?),
-        (SITE_PUBLIC_KEY.to_owned(), line),
-    ];
-    files.iter().try_for_each(|(name, content)| durable::write(&layout.root().join(name), content.as_bytes()))?;
-    fs_err::rename(&next, layout.site_key_path())?;
-    durable::sync_folder(&layout.state()).map(|()| Rotated { public_key: new, fingerprint: new.fingerprint(), former })
+
+    install_next_key(&layout)
 }
 
-pub(super) fn former_key_name(number: usize) -> String {
+/// Returns the path of the site's former public key with this number, counting from 1.
+pub(crate) fn former_key_name(number: usize) -> String {
     format!("keys/site.{number}.pub")
+}
+
+/// Generates the next key, and records on the ledger that it replaces the present one.
+fn record_next_key(gate: &Gate, layout: &Layout, reason: &str, monitor: &Monitor) -> Result<()> {
+    require_settled(&gate.writer()?)?;
+
+    // A commit's note that the old key has signed must be on the ledger before that key stops
+    // counting. Locking a table records such a note, and the tables stay locked to the end.
+    let _table_transactions = managed_tables(gate)?
+        .iter()
+        .map(|name| gate.lakehouse().begin(name, gate.ledger(), monitor))
+        .collect::<Result<Vec<_>>>()?;
+
+    let old_key = layout.site_key()?;
+    SecretKey::generate()?.write(&layout.next_key_path(), None)?;
+    durable::sync_folder(&layout.state())?;
+    gate.ledger()
+        .rotate(old_key, read_next_key(layout)?, reason)
+}
+
+/// Writes the files with the old and the new public key, and then puts the next key in the place of
+/// the old one.
+fn install_next_key(layout: &Layout) -> Result<Rotated> {
+    let old_key = layout.read_site_key()?;
+    let public_key = read_next_key(layout)?.public();
+    if !is_ledger_signed_by(layout, public_key)? {
+        return Err(Error::refused(
+            "neither state/site.key nor state/site.key.next has signed the ledger",
+        )
+        .hint("restore the site's key"));
+    }
+
+    let former_keys = Ledger::open_with_key(layout, public_key)?
+        .read()?
+        .former_keys()?
+        .len();
+    let former = former_key_name(former_keys);
+    let public_key_line = format!("{public_key}\n");
+    let signature = old_key.sign(Namespace::Manifest, public_key_line.as_bytes())?;
+
+    let root = layout.root();
+    durable::write(
+        &root.join(&former),
+        format!("{}\n", old_key.public()).as_bytes(),
+    )?;
+    durable::write(
+        &root.join(format!("{SITE_PUBLIC_KEY}.sig")),
+        signature.as_bytes(),
+    )?;
+    durable::write(&root.join(SITE_PUBLIC_KEY), public_key_line.as_bytes())?;
+
+    fs_err::rename(layout.next_key_path(), layout.site_key_path())?;
+    durable::sync_folder(&layout.state())?;
+    Ok(Rotated {
+        public_key,
+        fingerprint: public_key.fingerprint(),
+        former,
+    })
+}
+
+fn read_next_key(layout: &Layout) -> Result<SecretKey> {
+    SecretKey::read(&layout.next_key_path(), || {
+        Err(Error::invalid("it has a passphrase"))
+    })
+}
+
+fn is_ledger_signed_by(layout: &Layout, key: PublicKey) -> Result<bool> {
+    let ledger = Ledger::open_with_key(layout, key)?;
+    ledger.read()?.has_signed_head()
 }

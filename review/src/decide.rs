@@ -1,8 +1,10 @@
+//! Records a reviewer's approval or rejection, and carries out whatever follows from it.
+
 use icelock_base::{Digest, Error, ErrorKind, Result};
 use icelock_exporter::Exporter;
 use icelock_ledger::{
-    Countersigned, Decision, Entry, Event, Panel, Recorded, Request, RequestId, Session, SignIn, State, Statement,
-    Transaction, Verdict,
+    Countersigned, Decision, Entry, Event, Panel, Recorded, Request, RequestId, Session, SignIn,
+    State, Statement, Subject, Transaction, Verdict,
 };
 use icelock_trust::Namespace;
 
@@ -11,175 +13,329 @@ use crate::view::THE_REQUEST;
 use crate::{Caller, Gate, Signing};
 
 /// A decision that is yet to be signed.
-pub struct Ruling<'a> {
+pub struct DecisionRequest<'a> {
     pub request: RequestId,
     pub verdict: Verdict,
     pub reason: &'a str,
-    /// The digest that the reviewer looked at. If the request has another, nothing is signed. Without one, nothing is
-    /// approved that has changed since they could have seen it.
+    /// The digest that the reviewer looked at. If the request has another digest, nothing is
+    /// signed. If no digest is given, a request cannot be approved if it has changed since the
+    /// reviewer could have seen it.
     pub digest: Option<Digest>,
     pub signing: Signing<'a>,
 }
 
-/// Signs and records a decision, and returns once what follows from it is carried out.
-pub fn decide(gate: &Gate, caller: &Caller<'_>, ruling: &Ruling<'_>) -> Result<()> {
-    if ruling.reason.trim().is_empty() {
+/// Signs and records a decision. It returns once whatever follows from the decision has been
+/// carried out.
+pub fn decide(
+    gate: &Gate,
+    caller: &Caller<'_>,
+    decision_request: &DecisionRequest<'_>,
+) -> Result<()> {
+    if decision_request.reason.trim().is_empty() {
         return Err(Error::invalid("a decision needs a reason").hint("give one with --reason"));
     }
-    let (id, action) = (ruling.request, ruling.verdict.as_str());
+    let id = decision_request.request;
+    let action = decision_request.verdict.as_str();
+    let person = caller.person;
+
     // Recovery must not carry out the very request that may be about to be rejected.
     let gate = &gate.recorder()?.recover_except(|other| other == id)?;
-    let person = caller.person;
     require_visible_if_remote(gate, caller, id, action)?;
-    let _ours = gate.site().layout.lock(id.lock_name())?;
-    if ruling.verdict == Verdict::Reject {
-        record_what_has_landed(gate, id)?;
+    let _request_lock = gate.site().layout.lock(id.lock_name())?;
+    if decision_request.verdict == Verdict::Reject {
+        record_landed_commit(gate, id)?;
     }
-    let recorded = gate.write(|transaction| record_decision(gate, transaction, caller, ruling));
+
+    let recorded =
+        gate.write(|transaction| record_decision(gate, transaction, caller, decision_request));
     let request = gate.ledger().read()?.find(id)?;
-    let describe = |entry: Entry| match &request {
+    let recorded = gate.record_if_refused(action, person, recorded, |entry| match &request {
         Some(request) => Entry::about(request, entry.event).by(&person.name),
         None => entry,
+    });
+
+    // This runs even after a refusal, because a process that died may have left this very request
+    // half done.
+    let carried_out = if request.is_some() {
+        carry_out(gate, id)
+    } else {
+        Ok(())
     };
-    let recorded = gate.logging_denial(action, person, recorded, describe);
-    // Also after a refusal, since a dead process may have left this very request half done.
-    let carried_out = request.as_ref().map_or(Ok(()), |_| carry_out(gate, id));
     recorded?;
-    carried_out.map_err(|fault| match gate.ledger().read().and_then(|mut session| session.request(id)) {
-        Ok(request) if request.state == State::Approved => {
-            fault.at(format_args!("{id} is approved, but not carried out yet"))
-        }
-        _ => fault,
-    })
+    carried_out.map_err(|fault| mention_approval(gate, id, fault))
 }
 
-/// On the site's own machine anyone could read all as its administrator, so there a refusal says its real cause.
-pub(crate) fn require_visible_if_remote(gate: &Gate, caller: &Caller<'_>, id: RequestId, action: &str) -> Result<()> {
+/// Fails if a caller on another machine may not see the request.
+///
+/// Anyone on the site's own machine could read everything as its administrator. Nothing needs
+/// hiding there, so a refusal can give its real cause.
+pub(crate) fn require_visible_if_remote(
+    gate: &Gate,
+    caller: &Caller<'_>,
+    id: RequestId,
+    action: &str,
+) -> Result<()> {
     match caller.sign_in {
         SignIn::Local { .. } => Ok(()),
-        _ => gate.visible(caller.viewer(), id, action).map(drop),
+        SignIn::Challenge { .. } | SignIn::Link { .. } | SignIn::Oidc { .. } => {
+            gate.visible_request(caller.viewer(), id, action)?;
+            Ok(())
+        }
     }
 }
 
-/// A commit can land and its process die. What is on main must not be rejected.
-fn record_what_has_landed(gate: &Gate, id: RequestId) -> Result<()> {
-    let request = gate.ledger().read()?.find(id)?.filter(|request| request.state == State::Approved);
-    let Some(table) = request.and_then(|request| request.table) else { return Ok(()) };
-    match gate.lakehouse().begin(&table, gate.ledger(), gate.monitor()) {
+/// Returns whether an approved request has failed to be carried out, and has changed nothing yet.
+/// Such a request can still be rejected.
+pub(crate) fn is_stuck(session: &mut Session<'_>, request: &Request) -> Result<bool> {
+    if request.state != State::Approved
+        || request.blocked_on.is_none()
+        || request.has_begun_to_leave()
+    {
+        return Ok(false);
+    }
+    Ok(!session.has_begun(request)?)
+}
+
+/// Adds to a fault that the request is approved all the same, if it is.
+fn mention_approval(gate: &Gate, id: RequestId, fault: Error) -> Error {
+    let request = gate
+        .ledger()
+        .read()
+        .and_then(|mut session| session.request(id));
+    if request.is_ok_and(|request| request.state == State::Approved) {
+        fault.at(format_args!("{id} is approved, but not carried out yet"))
+    } else {
+        fault
+    }
+}
+
+/// Records an approved request's commit, if it landed and its process then died. What is on main
+/// must not be rejected.
+fn record_landed_commit(gate: &Gate, id: RequestId) -> Result<()> {
+    let request = gate.ledger().read()?.find(id)?;
+    let Some(Request {
+        state: State::Approved,
+        table: Some(table),
+        ..
+    }) = request
+    else {
+        return Ok(());
+    };
+
+    // Beginning a table transaction records any such commit.
+    match gate
+        .lakehouse()
+        .begin(&table, gate.ledger(), gate.monitor())
+    {
         Err(fault) if fault.kind == ErrorKind::Fault => Err(fault),
-        // A table that cannot be read is repaired to what the ledger says, which is without this request.
+        // A table that cannot be read is repaired to what the ledger says, which does not include
+        // this request.
         _ => Ok(()),
     }
 }
 
+/// Checks that the caller may make the decision, and appends it to the ledger with the change of
+/// state that it causes.
 fn record_decision(
     gate: &Gate,
     transaction: &mut Transaction<'_>,
     caller: &Caller<'_>,
-    ruling: &Ruling<'_>,
+    decision_request: &DecisionRequest<'_>,
 ) -> Result<()> {
-    let mut request = transaction.request(ruling.request)?;
-    if ruling.verdict == Verdict::Reject && is_stuck(transaction, &request)? {
-        let cause = "it could not be carried out".to_owned();
-        transaction.append(Entry::about(&request, Event::Lapsed { cause }))?;
-        transaction.append(Entry::about(&request, Event::Reopened))?;
-        request = transaction.request(request.id)?;
+    let verdict = decision_request.verdict;
+    let person = caller.person;
+
+    let mut request = transaction.request(decision_request.request)?;
+    if verdict == Verdict::Reject && is_stuck(transaction, &request)? {
+        request = reopen_stuck(transaction, &request)?;
     }
-    let (id, person) = (request.id, caller.person);
-    let panel = Panel::convene(gate.site(), &request, transaction)?;
-    // Repeating the command after a fault, or after the quorum was lowered, is no second approval.
-    if ruling.verdict == Verdict::Approve && panel.is_complete() && panel.approvers().contains(&person.name) {
-        match request.state {
-            State::Approved => return Ok(()),
-            State::Pending => {
-                return require_current(gate, transaction, &request)
-                    .and_then(|()| approve_if_complete(gate, transaction, &request));
-            }
-            _ => {}
-        }
+    let id = request.id;
+    let panel = Panel::with_approvals(gate.site(), &request, transaction)?;
+
+    // Repeating the command after a fault, or after the quorum was lowered, does not count as a
+    // second approval.
+    let is_repeat = verdict == Verdict::Approve
+        && panel.is_complete()
+        && panel.approvers().contains(&person.name);
+    if is_repeat && request.state == State::Approved {
+        return Ok(());
     }
+    if is_repeat && request.state == State::Pending {
+        require_still_approvable(gate, transaction, &request)?;
+        return approve_if_complete(gate, transaction, &request);
+    }
+
     let (State::Pending, Some(digest)) = (request.state, request.digest) else {
-        panel.admit(person, Verdict::Reject)?;
-        return Err(Error::refused(format!("{id} is {}, and only a pending request can be decided", request.state))
-            .hint(format!("see `icelock show {id}`")));
+        // Someone who could not even reject the request is told that, rather than its state.
+        panel.require_may_decide(person, Verdict::Reject)?;
+        return Err(Error::refused(format!(
+            "{id} is {}, and only a pending request can be decided",
+            request.state
+        ))
+        .hint(format!("see `icelock show {id}`")));
     };
-    panel.admit(person, ruling.verdict)?;
-    if let Some(seen) = ruling.digest.filter(|seen| *seen != digest) {
-        return Err(Error::refused(format!("the digest of {id} is {digest}, not {seen}"))
-            .hint(format!("what you looked at is not what you would sign: look again with `icelock show {id}`")));
+    panel.require_may_decide(person, verdict)?;
+
+    if let Some(seen) = decision_request.digest
+        && seen != digest
+    {
+        return Err(
+            Error::refused(format!("the digest of {id} is {digest}, not {seen}")).hint(format!(
+                "what you looked at is not what you would sign: look again with `icelock show {id}`"
+            )),
+        );
     }
-    if ruling.verdict == Verdict::Approve {
-        require_current(gate, transaction, &request)?;
-        if ruling.digest.is_none() && has_changed_since_seen(transaction, id, &person.name)? {
-            return Err(Error::refused(format!("{id} has changed since you may have seen it")).hint(format!(
-                "look again with `icelock show {id} --key KEY`, or give the digest that you saw with --digest"
-            )));
+    if verdict == Verdict::Approve {
+        require_still_approvable(gate, transaction, &request)?;
+        if decision_request.digest.is_none() {
+            require_unchanged_since_seen(transaction, id, &person.name)?;
         }
     }
 
-    let countersigned = matches!(ruling.signing, Signing::Site)
-        .then(|| Countersigned { person: person.name.clone(), sign_in: caller.sign_in.clone() });
-    if countersigned.is_some() && panel.needs_personal_signatures() {
-        return Err(Error::refused(format!("{id} must be signed with your own key"))
-            .hint(format!("run `icelock {} {id} --key KEY --reason TEXT --digest {digest}`", ruling.verdict)));
-    }
-    let (verdict, reason) =
-        (ruling.verdict, transaction.attach_salted(Some(id), ruling.signing.salt()?, &ruling.reason)?);
-    let statement =
-        Statement { site: gate.origin(), request: id, verdict, digest, reason, countersigned: countersigned.as_ref() };
-    let (key, signature) = ruling.signing.sign(transaction, caller, Namespace::Decision, &statement.text())?;
-    let decision =
-        Decision { verdict, digest, reason, key, signature, countersigned, configuration: gate.site().digest };
+    let decision = sign_decision(gate, transaction, caller, decision_request, &panel, digest)?;
     transaction.append(Entry::about(&request, Event::Decided(decision)).by(&person.name))?;
-    if ruling.verdict == Verdict::Reject {
-        give_up(gate, transaction, &request)?;
-        return transaction.append(Entry::about(&request, Event::Rejected));
+    match verdict {
+        Verdict::Approve => approve_if_complete(gate, transaction, &request),
+        Verdict::Reject => {
+            give_up(gate, transaction, &request)?;
+            transaction.append(Entry::about(&request, Event::Rejected))
+        }
     }
-    approve_if_complete(gate, transaction, &request)
 }
 
-/// No one approves a digest whose dossier cannot be produced, or an export that may no longer leave.
-fn require_current(gate: &Gate, transaction: &mut Transaction<'_>, request: &Request) -> Result<()> {
+/// Lets the approvals of a stuck request lapse, so that it can be rejected. Returns the request as
+/// it then is.
+fn reopen_stuck(transaction: &mut Transaction<'_>, request: &Request) -> Result<Request> {
+    let cause = "it could not be carried out".to_owned();
+    transaction.append(Entry::about(request, Event::Lapsed { cause }))?;
+    transaction.append(Entry::about(request, Event::Reopened))?;
+    transaction.request(request.id)
+}
+
+/// Stores the reason as an annex, and returns the signed decision on `digest`.
+fn sign_decision(
+    gate: &Gate,
+    transaction: &mut Transaction<'_>,
+    caller: &Caller<'_>,
+    decision_request: &DecisionRequest<'_>,
+    panel: &Panel<'_>,
+    digest: Digest,
+) -> Result<Decision> {
+    let id = decision_request.request;
+    let verdict = decision_request.verdict;
+    let signing = decision_request.signing;
+
+    let countersigned = match signing {
+        Signing::Site => Some(Countersigned {
+            person: caller.person.name.clone(),
+            sign_in: caller.sign_in.clone(),
+        }),
+        Signing::Key(_) | Signing::Presigned(_) => None,
+    };
+    if countersigned.is_some() && panel.needs_personal_signatures() {
+        return Err(
+            Error::refused(format!("{id} must be signed with your own key")).hint(format!(
+                "run `icelock {verdict} {id} --key KEY --reason TEXT --digest {digest}`"
+            )),
+        );
+    }
+
+    let reason = transaction.attach_salted(Some(id), signing.salt()?, &decision_request.reason)?;
+    let statement = Statement {
+        site: gate.origin(),
+        request: id,
+        verdict,
+        digest,
+        reason,
+        countersigned: countersigned.as_ref(),
+    };
+    let (key, signature) =
+        signing.sign(transaction, caller, Namespace::Decision, &statement.text())?;
+    Ok(Decision {
+        verdict,
+        digest,
+        reason,
+        key,
+        signature,
+        countersigned,
+        configuration: gate.site().digest,
+    })
+}
+
+/// Fails if the request's dossier cannot be produced, or if the request is an export that may no
+/// longer leave.
+fn require_still_approvable(
+    gate: &Gate,
+    transaction: &mut Transaction<'_>,
+    request: &Request,
+) -> Result<()> {
     let dossier = transaction.dossier(request)?;
-    let Some(export) = dossier.export() else { return Ok(()) };
-    Exporter::require_no_purge(transaction, request.table.iter().chain(export.joined.keys()))?;
-    gate.exporter().still_permitted(transaction, request, export).map(drop)
+    match &dossier.subject {
+        Subject::Import(_) | Subject::Change(_) => Ok(()),
+        Subject::Export(export) => {
+            Exporter::require_no_purge(
+                transaction,
+                request.table.iter().chain(export.joined.keys()),
+            )?;
+            gate.exporter()
+                .still_permitted(transaction, request, export)?;
+            Ok(())
+        }
+    }
 }
 
-/// Records that the quorum is complete, if it is.
-fn approve_if_complete(gate: &Gate, transaction: &mut Transaction<'_>, request: &Request) -> Result<()> {
-    let panel = Panel::convene(gate.site(), request, transaction)?;
+/// Records that the request is approved, if its quorum is complete.
+fn approve_if_complete(
+    gate: &Gate,
+    transaction: &mut Transaction<'_>,
+    request: &Request,
+) -> Result<()> {
+    let panel = Panel::with_approvals(gate.site(), request, transaction)?;
     if !panel.is_complete() {
         return Ok(());
     }
-    transaction.append(Entry::about(
-        request,
-        Event::Approved { configuration: gate.site().digest, approvers: panel.approvers().to_vec() },
-    ))
+
+    let approved = Event::Approved {
+        configuration: gate.site().digest,
+        approvers: panel.approvers().to_vec(),
+    };
+    transaction.append(Entry::about(request, approved))
 }
 
-/// Lists and the administrator's views are not recorded, so whoever has never been shown it may know any version
-/// that was before the reviewers.
-fn has_changed_since_seen(session: &mut Session<'_>, id: RequestId, person: &str) -> Result<bool> {
+/// Fails if the request has a newer dossier than the one that `reviewer` may have seen.
+fn require_unchanged_since_seen(
+    session: &mut Session<'_>,
+    id: RequestId,
+    reviewer: &str,
+) -> Result<()> {
     let mut versions_under_review = 0;
-    let mut has_seen_the_latest = None;
+    let mut has_viewed = false;
+    let mut has_viewed_latest = false;
     for Recorded { entry, .. } in session.history(id)? {
+        let is_view = matches!(&entry.event, Event::Viewed { what, .. } if what == THE_REQUEST);
         if entry.event.dossier().is_some() {
-            versions_under_review += usize::from(matches!(entry.event, Event::Staged { .. } | Event::Frozen { .. }));
-            has_seen_the_latest = has_seen_the_latest.and(Some(false));
-        } else if matches!(&entry.event, Event::Viewed { what, .. } if what == THE_REQUEST)
-            && entry.actor.as_deref() == Some(person)
-        {
-            has_seen_the_latest = Some(true);
+            has_viewed_latest = false;
+            if matches!(entry.event, Event::Staged { .. } | Event::Frozen { .. }) {
+                versions_under_review += 1;
+            }
+        } else if is_view && entry.actor.as_deref() == Some(reviewer) {
+            has_viewed = true;
+            has_viewed_latest = true;
         }
     }
-    Ok(!has_seen_the_latest.unwrap_or(versions_under_review <= 1))
-}
 
-/// Whether an approved request has failed to be carried out, and has changed nothing yet. It can then be rejected.
-pub(crate) fn is_stuck(session: &mut Session<'_>, request: &Request) -> Result<bool> {
-    if request.state != State::Approved || request.blocked_on.is_none() || request.has_begun_to_leave() {
-        return Ok(false);
+    // Lists and the administrator's views are not recorded. So a reviewer with no recorded view may
+    // know any version that has been under review.
+    let has_changed = if has_viewed {
+        !has_viewed_latest
+    } else {
+        versions_under_review > 1
+    };
+    if has_changed {
+        return Err(Error::refused(format!("{id} has changed since you may have seen it")).hint(format!(
+            "look again with `icelock show {id} --key KEY`, or give the digest that you saw with \
+             --digest"
+        )));
     }
-    Ok(!session.has_begun(request)?)
+    Ok(())
 }

@@ -17,58 +17,80 @@ use crate::reload::BrokenEdit;
 /// A file that lies in a site's folder while the site is being restored.
 pub const UNFINISHED_RESTORE: &str = "unfinished-restore";
 
-/// An open site. It is enough for reading. Writing needs a [`Recorder`](crate::Recorder) or a [`Writer`](crate::Writer).
+/// An open site. It is enough for reading. Writing needs a [`Recorder`](crate::Recorder) or a
+/// [`Writer`](crate::Writer).
 ///
 /// Everything that works on a site blocks, so a server does it on a blocking thread.
 pub struct Gate {
     pub(crate) configuration: Arc<Configuration>,
-    /// Set while a service goes on under an earlier version than the files have.
-    pub(crate) broken: Option<BrokenEdit>,
+    /// The broken edit, if there is one, because of which a service is running under an earlier
+    /// configuration.
+    pub(crate) broken_edit: Option<BrokenEdit>,
     pub(crate) ledger: Ledger,
     pub(crate) lakehouse: Lakehouse,
     pub(crate) vault: Vault,
     pub(crate) monitor: Monitor,
-    /// Tells other processes that the scratch folder is in use.
-    pub(crate) at_work: OnceLock<fs_err::File>,
+    /// The lock that tells other processes that the scratch folder is in use.
+    pub(crate) scratch_claim: OnceLock<fs_err::File>,
     archive_cache: ArchiveCache,
 }
 
 impl Gate {
+    /// Opens the site in `folder`. Fails if a restore or a move of the site is unfinished.
     pub fn open(folder: &Path, runtime: &Handle, monitor: Monitor) -> Result<Self> {
         Self::require_restored(folder)?;
         let layout = Layout::find(folder)?;
-        layout.require_moved().and_then(|()| Self::open_as_it_is(&layout, runtime, monitor))
+        layout.require_moved()?;
+        Self::open_unchecked(&layout, runtime, monitor)
     }
 
     /// Opens a site that may be in the middle of a restore or a move.
-    pub fn open_as_it_is(layout: &Layout, runtime: &Handle, monitor: Monitor) -> Result<Self> {
-        Self::assemble(Site::load(layout)?, Ledger::open(layout)?, Lakehouse::open(layout, runtime.clone())?, monitor)
+    pub fn open_unchecked(layout: &Layout, runtime: &Handle, monitor: Monitor) -> Result<Self> {
+        let site = Site::load(layout)?;
+        let ledger = Ledger::open(layout)?;
+        let lakehouse = Lakehouse::open(layout, runtime.clone())?;
+        Self::assemble(site, ledger, lakehouse, monitor)
     }
 
-    /// The same site under the same configuration, with connections of its own.
-    pub(crate) fn twin(&self) -> Result<Self> {
-        let (layout, runtime) = (&self.site().layout, self.lakehouse.runtime());
+    /// Builds a gate from a ledger and a lakehouse that are already open.
+    pub fn assemble(
+        site: Site,
+        ledger: Ledger,
+        lakehouse: Lakehouse,
+        monitor: Monitor,
+    ) -> Result<Self> {
+        let vault = Vault::open(&site.layout)?;
+        let configuration = Configuration::read(site, &ledger, &vault, &lakehouse)?;
+
+        // Every command tries to close the warehouse of an older site. A command that only reads
+        // need not succeed.
+        let _ = configuration.site.close_warehouse();
+
         Ok(Self {
-            configuration: self.configuration.clone(),
-            broken: self.broken.clone(),
-            ledger: Ledger::open(layout)?,
-            lakehouse: Lakehouse::open(layout, runtime.clone())?,
-            vault: self.vault.clone(),
-            monitor: self.monitor.clone(),
-            at_work: OnceLock::new(),
+            configuration: configuration.into(),
+            broken_edit: None,
+            ledger,
+            lakehouse,
+            vault,
+            monitor,
+            scratch_claim: OnceLock::new(),
             archive_cache: ArchiveCache::default(),
         })
     }
 
-    /// One for another thread, under this one's configuration. A `spare` one saves connecting again.
-    pub fn lend(&self, spare: Option<Self>) -> Result<Self> {
-        let mut gate = spare.map_or_else(|| self.twin(), Ok)?;
+    /// Returns a gate for another thread, under this gate's configuration. Passing a `spare` gate
+    /// saves connecting again.
+    pub fn clone_for_thread(&self, spare: Option<Self>) -> Result<Self> {
+        let mut gate = match spare {
+            Some(spare) => spare,
+            None => self.clone_with_new_connections()?,
+        };
         gate.configuration = self.configuration.clone();
-        gate.broken.clone_from(&self.broken);
+        gate.broken_edit.clone_from(&self.broken_edit);
         Ok(gate)
     }
 
-    /// The name of the site's ledger, which is part of all that people sign.
+    /// Returns the name of the site's ledger, which is part of everything that people sign.
     pub fn origin(&self) -> &str {
         self.ledger.origin()
     }
@@ -117,75 +139,95 @@ impl Gate {
         self.changer().exporter
     }
 
-    /// Hands this gate the claim on the scratch folder that its process already has, so that it does not wait for it.
+    /// Hands this gate the claim on the scratch folder that its process already has, so that it
+    /// does not wait for it.
     pub fn adopt_claim(&self, claim: fs_err::File) {
-        self.at_work.get_or_init(|| claim);
+        self.scratch_claim.get_or_init(|| claim);
     }
 
     /// Returns this machine's time, beside the time that the site has counted.
     pub fn time(&self) -> Result<Time> {
-        self.keep_counting()?;
+        self.update_clock()?;
         Clock::of(&self.site().layout).read()
     }
 
-    pub(crate) fn keep_counting(&self) -> Result<()> {
-        Clock::of(&self.site().layout).keep_counting(|| {
-            let last = self.ledger.read()?.search(&Search { limit: Some(1), ..Search::default() })?.pop();
-            Ok(last.map_or_else(clock::now, |last| last.time))
-        })
-    }
-
+    /// Fails if a restore into `folder` was begun and not finished.
     pub fn require_restored(folder: &Path) -> Result<()> {
-        match folder.join(UNFINISHED_RESTORE).exists() {
-            true => Err(Error::invalid(format!("the restore into {} was not finished", folder.display()))
-                .hint("run `icelock restore` again, with the same folders")),
-            false => Ok(()),
+        if folder.join(UNFINISHED_RESTORE).exists() {
+            return Err(Error::invalid(format!(
+                "the restore into {} was not finished",
+                folder.display()
+            ))
+            .hint("run `icelock restore` again, with the same folders"));
         }
+        Ok(())
     }
 
-    /// For each metric file from which nothing can be exported, why not.
+    /// Returns an error for each metric file from which nothing can be exported.
     pub fn unusable_metrics(&self) -> Vec<Error> {
         self.configuration.metrics.refusals(self.site())
     }
 
-    /// Finds now whatever in the configuration would hold up the next delivery.
+    /// Fails if anything in the configuration would hold up the next delivery.
     pub fn check_configuration(&self) -> Result<()> {
         self.validate(&self.configuration)
     }
 
+    /// Returns whether reading the same files again would give the same configuration. If the
+    /// ledger cannot say, the configuration counts as current.
     pub fn is_current(&self) -> bool {
         self.configuration.is_current(&self.ledger).unwrap_or(true)
     }
 
+    /// Returns a gate to the same site under the same configuration, with connections of its own.
+    pub(crate) fn clone_with_new_connections(&self) -> Result<Self> {
+        let layout = &self.site().layout;
+        let runtime = self.lakehouse.runtime();
+        Ok(Self {
+            configuration: self.configuration.clone(),
+            broken_edit: self.broken_edit.clone(),
+            ledger: Ledger::open(layout)?,
+            lakehouse: Lakehouse::open(layout, runtime.clone())?,
+            vault: self.vault.clone(),
+            monitor: self.monitor.clone(),
+            scratch_claim: OnceLock::new(),
+            archive_cache: ArchiveCache::default(),
+        })
+    }
+
+    /// Keeps the site's own count of time going. If the count has to start afresh, it starts from
+    /// the ledger's last entry.
+    pub(crate) fn update_clock(&self) -> Result<()> {
+        Clock::of(&self.site().layout).keep_counting(|| {
+            let newest = Search {
+                limit: Some(1),
+                ..Search::default()
+            };
+            let last_entry = self.ledger.read()?.search(&newest)?.pop();
+            Ok(last_entry.map_or_else(clock::now, |entry| entry.time))
+        })
+    }
+
+    /// Fails if `configuration` cannot be used, or if the edited version that it waits for cannot
+    /// be.
     pub(crate) fn validate(&self, configuration: &Configuration) -> Result<()> {
         let inbox = &configuration.site.inbox.path;
         if !inbox.is_dir() {
-            return Err(Error::invalid(format!("the inbox {} is not a folder", inbox.display()))
-                .hint("mount it, or create it with `icelock init`"));
+            return Err(
+                Error::invalid(format!("the inbox {} is not a folder", inbox.display()))
+                    .hint("mount it, or create it with `icelock init`"),
+            );
         }
+
         configuration.rules()?;
-        let under = self.changer().under(configuration);
-        under.exporter.validate()?;
-        under.landing.validate()?;
-        let Some(wanted) = &configuration.wanted else { return Ok(()) };
+        let changer = self.changer().under(configuration);
+        changer.exporter.validate()?;
+        changer.landing.validate()?;
+
+        let Some(wanted) = &configuration.wanted else {
+            return Ok(());
+        };
         wanted.share_rules_of(configuration);
         self.validate(wanted)
-    }
-
-    pub fn assemble(site: Site, ledger: Ledger, lakehouse: Lakehouse, monitor: Monitor) -> Result<Self> {
-        let vault = Vault::open(&site.layout)?;
-        let configuration = Configuration::read(site, &ledger, &vault, &lakehouse)?;
-        // Any command closes the warehouse of an older site. One that only reads need not be able to.
-        let _ = configuration.site.close_warehouse();
-        Ok(Self {
-            configuration: configuration.into(),
-            broken: None,
-            ledger,
-            lakehouse,
-            vault,
-            monitor,
-            at_work: OnceLock::new(),
-            archive_cache: ArchiveCache::default(),
-        })
     }
 }

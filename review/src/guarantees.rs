@@ -1,7 +1,7 @@
 //! Tests that skipping a check or a review does not compile.
 //!
-//! A `compile_fail` test also passes if its code is wrong for some other reason. So each case has a twin that must
-//! compile, and that differs from it in one expression alone.
+//! A `compile_fail` test also passes if its code is wrong for some other reason. So each case has a
+//! twin that must compile, and that differs from it in one expression alone.
 
 /// Makes both tests of one case.
 macro_rules! does_not_compile {

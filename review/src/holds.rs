@@ -1,3 +1,5 @@
+//! Places holds, which stop a table's snapshot from expiring for a stated time.
+
 use chrono::{DateTime, Months, SubsecRound, TimeDelta, Utc};
 use icelock_base::{Error, Result, clock, text};
 use icelock_lakehouse::{Table, require_hold_name};
@@ -9,98 +11,165 @@ use serde::{Deserialize, Serialize};
 use crate::tables::visible_table;
 use crate::{Caller, Writer};
 
-const LONGEST_DAYS: i64 = 200 * 366;
+const LONGEST_HOLD_IN_DAYS: i64 = 200 * 366;
 
+/// A hold that is to be placed on a snapshot.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HoldBody {
     pub name: String,
-    /// From today, such as `7y` or `90d`.
+    /// How long the hold lasts from today, such as `7y` or `90d`.
     #[serde(rename = "for")]
     pub length: String,
-    /// Otherwise main's.
+    /// The snapshot to hold. By default, a new hold is placed on main's snapshot.
     pub snapshot: Option<i64>,
     pub reason: String,
 }
 
+/// A hold, which stops a snapshot from expiring.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct HoldView {
     pub name: String,
     pub snapshot: i64,
-    /// Null for a tag that another tool made without an end.
+    /// When the hold ends. It is null for a tag that another tool made without an end.
     pub until: Option<DateTime<Utc>>,
 }
 
-/// A hold of the same name can only be made longer. Anything else would lift it without review.
-pub fn hold(gate: &Writer<'_>, caller: &Caller<'_>, name: &TableName, body: &HoldBody) -> Result<HoldView> {
+/// Places a hold. An existing hold of the same name can only be made longer, because anything else
+/// would lift it without review.
+pub fn place_hold(
+    gate: &Writer<'_>,
+    caller: &Caller<'_>,
+    name: &TableName,
+    body: &HoldBody,
+) -> Result<HoldView> {
     visible_table(gate, caller.viewer(), name, "table hold")?;
-    let until = body.until()?;
+    body.validate()?;
+    let until = end_of(clock::now(), body.parse_length()?).trunc_subsecs(3);
 
-    let placed = place_hold(gate, caller, name, body, until);
-    gate.logging_denial("table hold", caller.person, placed, |entry| Entry { table: Some(name.clone()), ..entry })
+    let placed = commit_hold(gate, caller, name, body, until);
+    gate.record_if_refused("table hold", caller.person, placed, |entry| Entry {
+        table: Some(name.clone()),
+        ..entry
+    })
 }
 
-fn place_hold(
+impl HoldView {
+    /// Returns every hold on a table.
+    pub(crate) fn all(table: &Table) -> Vec<Self> {
+        table
+            .holds()
+            .into_iter()
+            .map(|(name, hold)| Self {
+                name,
+                snapshot: hold.snapshot,
+                until: hold.until,
+            })
+            .collect()
+    }
+}
+
+impl HoldBody {
+    fn validate(&self) -> Result<()> {
+        require_hold_name(&self.name)?;
+        if self.reason.trim().is_empty() {
+            return Err(Error::invalid("a hold needs a reason").hint("give one with --reason"));
+        }
+        Ok(())
+    }
+
+    fn parse_length(&self) -> Result<TimeDelta> {
+        if let Ok(duration) = humantime::parse_duration(&self.length)
+            && let Ok(length) = TimeDelta::from_std(duration)
+            && !length.is_zero()
+            && length.num_days() <= LONGEST_HOLD_IN_DAYS
+        {
+            return Ok(length);
+        }
+        Err(Error::invalid(format!(
+            "{:?} is not a length of time, of up to 200 years",
+            text::clipped(&self.length)
+        ))
+        .hint("write it like 90d or 7y"))
+    }
+}
+
+fn commit_hold(
     gate: &Writer<'_>,
     caller: &Caller<'_>,
     name: &TableName,
     body: &HoldBody,
     until: DateTime<Utc>,
 ) -> Result<HoldView> {
-    let turn =
-        gate.lakehouse().begin(name, gate.ledger(), gate.monitor())?.and_then(|turn| Some((turn.table.main()?, turn)));
-    let (main, mut turn) = turn.ok_or_else(|| {
-        Error::refused(format!("nothing has been published to {name} yet")).hint("place the hold once it has data")
+    let nothing_published = || {
+        Error::refused(format!("nothing has been published to {name} yet"))
+            .hint("place the hold once it has data")
+    };
+    let mut table_transaction = gate
+        .lakehouse()
+        .begin(name, gate.ledger(), gate.monitor())?
+        .ok_or_else(nothing_published)?;
+    let main = table_transaction
+        .table
+        .main()
+        .ok_or_else(nothing_published)?;
+
+    let existing = table_transaction.table.holds().remove(&body.name);
+    let snapshot = body
+        .snapshot
+        .or(existing.map(|hold| hold.snapshot))
+        .unwrap_or(main);
+    let is_on_main = table_transaction
+        .table
+        .history()
+        .iter()
+        .any(|known| known.id == snapshot);
+    if !is_on_main {
+        return Err(Error::refused(format!(
+            "main of {name} has had no snapshot {snapshot}, or it has expired"
+        ))
+        .hint("`icelock table history` lists them"));
+    }
+
+    let is_name_taken = table_transaction.table.branch(&body.name).is_some();
+    let extends_existing = existing
+        .is_some_and(|hold| hold.snapshot == snapshot && hold.until.is_some_and(|end| end < until));
+    if is_name_taken && !extends_existing {
+        return Err(Error::refused(format!(
+            "{name} has a hold {} already, which can only be made longer",
+            body.name
+        ))
+        .hint("choose another name, or ask with `icelock table lift` to have it lifted"));
+    }
+
+    let reason = gate.write(|transaction| transaction.attach(None, &body.reason))?;
+    let event = Event::Held {
+        name: body.name.clone(),
+        reason: Some(reason),
+    };
+    let entry = Entry::new(event)
+        .by(&caller.person.name)
+        .at_snapshot(snapshot);
+    table_transaction.commit(|table| {
+        let change = table.place_hold(&body.name, snapshot, Some(until))?;
+        Ok(change.recorded_as([entry.clone()]))
     })?;
-    let earlier = turn.table.holds().remove(&body.name);
-    let snapshot = body.snapshot.or(earlier.map(|hold| hold.snapshot)).unwrap_or(main);
-    if turn.table.history().iter().all(|known| known.id != snapshot) {
-        return Err(Error::refused(format!("main of {name} has had no snapshot {snapshot}, or it has expired"))
-            .hint("`icelock table history` lists them"));
-    } else if turn.table.branch(&body.name).is_some()
-        && !earlier.is_some_and(|hold| hold.snapshot == snapshot && hold.until.is_some_and(|end| end < until))
-    {
-        return Err(Error::refused(format!("{name} has a hold {} already, which can only be made longer", body.name))
-            .hint("choose another name, or ask with `icelock table lift` to have it lifted"));
-    }
-    let reason = Some(gate.write(|transaction| transaction.attach(None, &body.reason))?);
-    let entry =
-        Entry::new(Event::Held { name: body.name.clone(), reason }).by(&caller.person.name).at_snapshot(snapshot);
-    turn.commit(|table| Ok(table.place_hold(&body.name, snapshot, Some(until))?.recorded_as([entry.clone()])))?;
-    Ok(HoldView { name: body.name.clone(), snapshot, until: Some(until) })
+    Ok(HoldView {
+        name: body.name.clone(),
+        snapshot,
+        until: Some(until),
+    })
 }
 
-impl HoldBody {
-    fn until(&self) -> Result<DateTime<Utc>> {
-        require_hold_name(&self.name)?;
-        if self.reason.trim().is_empty() {
-            return Err(Error::invalid("a hold needs a reason").hint("give one with --reason"));
-        }
-        let length = humantime::parse_duration(&self.length).ok().and_then(|length| TimeDelta::from_std(length).ok());
-        let length =
-            length.filter(|length| !length.is_zero() && length.num_days() <= LONGEST_DAYS).ok_or_else(|| {
-                Error::invalid(format!("{:?} is not a length of time, of up to 200 years", text::clipped(&self.length)))
-                    .hint("write it like 90d or 7y")
-            })?;
-        Ok(end_of(clock::now(), length).trunc_subsecs(3))
-    }
-}
-
-/// A year is read as 365.25 days, and a hold of some years must not end before that day of the calendar.
+/// Returns the end of a hold. A year is parsed as 365.25 days, but a hold of some years must not
+/// end before the same day of the calendar.
 fn end_of(start: DateTime<Utc>, length: TimeDelta) -> DateTime<Utc> {
     const HOURS_IN_A_YEAR: i64 = 8766;
     let years = u32::try_from(length.num_hours() / HOURS_IN_A_YEAR).unwrap_or(0);
-    (start + length).max(start.checked_add_months(Months::new(12 * years)).unwrap_or(start))
-}
-
-impl HoldView {
-    pub(crate) fn all(table: &Table) -> Vec<Self> {
-        table
-            .holds()
-            .into_iter()
-            .map(|(name, hold)| Self { name, snapshot: hold.snapshot, until: hold.until })
-            .collect()
-    }
+    let anniversary = start
+        .checked_add_months(Months::new(12 * years))
+        .unwrap_or(start);
+    (start + length).max(anniversary)
 }
 
 #[cfg(test)]
@@ -109,7 +178,11 @@ mod tests {
 
     #[test]
     fn seven_years_reach_the_same_day_of_the_calendar() {
-        let (start, length) = ("2026-12-25T20:30:00Z".parse().unwrap(), humantime::parse_duration("7y").unwrap());
-        assert_eq!(end_of(start, TimeDelta::from_std(length).unwrap()).to_rfc3339(), "2033-12-25T20:30:00+00:00");
+        let start = "2026-12-25T20:30:00Z".parse().unwrap();
+        let length = humantime::parse_duration("7y").unwrap();
+        assert_eq!(
+            end_of(start, TimeDelta::from_std(length).unwrap()).to_rfc3339(),
+            "2033-12-25T20:30:00+00:00"
+        );
     }
 }

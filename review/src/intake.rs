@@ -7,14 +7,19 @@ use icelock_landing::{Origin, Pass};
 use icelock_ledger::RequestId;
 
 use crate::changes::follow_configuration;
-use crate::status::note_faults;
+use crate::status::save_last_faults;
 use crate::{Gate, Writer};
 
-/// Makes one pass. `is_resting` names the requests that have met a fault, and are left for a later pass.
-pub fn ingest(gate: &Gate, origin: Origin<'_>, is_resting: impl Fn(RequestId) -> bool) -> Result<Pass> {
+/// Makes one pass. `is_deferred` names the requests that have met a fault, and are left for a later
+/// pass.
+pub fn ingest(
+    gate: &Gate,
+    origin: Origin<'_>,
+    is_deferred: impl Fn(RequestId) -> bool,
+) -> Result<Pass> {
     let has_skipped = Cell::new(false);
     let is_skipped = |id| {
-        let skips = is_resting(id);
+        let skips = is_deferred(id);
         if skips {
             has_skipped.set(true);
         }
@@ -22,16 +27,16 @@ pub fn ingest(gate: &Gate, origin: Origin<'_>, is_resting: impl Fn(RequestId) ->
     };
     let pass = recover_and_pass(gate, origin, is_skipped);
 
-    // The fault of a resting request must stay on record until the request has been tried again.
+    // The fault of a deferred request must stay on record until the request has been tried again.
     let is_faultless = pass.as_ref().is_ok_and(|pass| pass.faults.is_empty());
     if !(has_skipped.get() && is_faultless) {
-        note_faults(gate, &pass);
+        save_last_faults(gate, &pass);
     }
     pass
 }
 
-/// Has quarantined deliveries checked afresh: those in `ids`, and the backlog of `feed`. It makes a pass over the inbox,
-/// where their late files may lie.
+/// Has quarantined deliveries checked afresh: those in `ids`, and the backlog of `feed`. It makes a
+/// pass over the inbox, where their late files may lie.
 pub fn recheck(gate: &Gate, ids: &[RequestId], feed: Option<&str>) -> Result<Pass> {
     gate.configuration().rules()?;
     let recorder = gate.recorder()?;
@@ -57,17 +62,28 @@ pub fn recheck(gate: &Gate, ids: &[RequestId], feed: Option<&str>) -> Result<Pas
     Ok(pass)
 }
 
-fn recover_and_pass(gate: &Gate, origin: Origin<'_>, is_skipped: impl Fn(RequestId) -> bool) -> Result<Pass> {
+/// Runs recovery, follows the configuration, and makes the pass. The result has the faults of all
+/// three.
+fn recover_and_pass(
+    gate: &Gate,
+    origin: Origin<'_>,
+    is_skipped: impl Fn(RequestId) -> bool,
+) -> Result<Pass> {
     let rules = gate.configuration().rules()?;
     let Writer { recovery, .. } = gate.recorder()?.recover_except(&is_skipped)?;
     gate.require_signers()?;
     let followed = follow_configuration(gate);
 
-    let mut pass = gate.landing().pass(origin, rules, is_skipped)?;
+    let mut pass = gate.landing().run_pass(origin, rules, is_skipped)?;
     if let Err(error) = followed {
         pass.faults.push((None, error));
     }
     pass.carried_out = recovery.carried_out;
-    pass.faults.extend(recovery.faults.into_iter().map(|(id, error)| (Some(id), error)));
+    pass.faults.extend(
+        recovery
+            .faults
+            .into_iter()
+            .map(|(id, error)| (Some(id), error)),
+    );
     Ok(pass)
 }

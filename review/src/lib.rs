@@ -1,8 +1,10 @@
-//! Who may see and decide: people, their permissions, their decisions, and requests as they may see them.
+//! Decides who may see and do what, records people's decisions, and builds the views of requests
+//! that they are shown.
 //!
-//! A [`Gate`] is an open site. This crate may touch the ledger, and read tables. When a request is approved,
-//! [`recovery`] hands it to the crate of its kind, which carries it out. Whatever can quote data reaches a viewer only
-//! through [`sight`]. Start with `gate.rs` and `writer.rs`, and then read `decide.rs`.
+//! A [`Gate`] is an open site. This crate may touch the ledger, and read tables. When a request is
+//! approved, [`recovery`] hands it to the crate of its kind, which carries it out. Whatever can
+//! quote data reaches a viewer only through [`sight`]. Start with `gate.rs` and `writer.rs`, and
+//! then read `decide.rs`.
 
 pub mod agents;
 pub mod changes;
@@ -29,7 +31,7 @@ mod writer;
 pub use gate::{Gate, UNFINISHED_RESTORE};
 pub use identity::Caller;
 pub use permissions::Viewer;
-pub use pool::Gates;
+pub use pool::GatePool;
 pub use reload::Unapplied;
 pub use signing::{Presigned, Signing};
 pub use writer::{Recorder, Writer};

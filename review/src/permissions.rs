@@ -1,5 +1,7 @@
-//! Whose business a request, a feed or a table is. What they are shown of it is for `sight` to say, and who may
-//! decide for the ledger's `Panel`.
+//! Decides who may know that a request, a feed or a table exists.
+//!
+//! Which of its values they are shown is decided in `sight`. Who may decide a request is decided by
+//! the ledger's `Panel`.
 
 #[cfg(test)]
 mod tests;
@@ -12,9 +14,11 @@ use icelock_trust::{Person, Role};
 use crate::Gate;
 use crate::sight::{Content, Marking, Sight};
 
+/// Whoever is going to read a view.
 #[derive(Clone, Copy)]
 pub enum Viewer<'a> {
-    /// Someone at the site's own machine, who could read its files anyway. They read everything, and never ask or decide.
+    /// Someone at the site's own machine, who could read its files anyway. They read everything,
+    /// and never ask or decide.
     Administrator,
     /// A service's own log. It sees every request, and no cell value.
     Log,
@@ -22,91 +26,171 @@ pub enum Viewer<'a> {
 }
 
 impl Gate {
-    /// A request that one may not see looks like one that does not exist, and the attempt is logged.
-    pub fn visible(&self, viewer: Viewer<'_>, id: RequestId, action: &str) -> Result<Request> {
+    /// Returns a request that the viewer may see. A request that they may not see gives the same
+    /// error as one that does not exist, and the attempt is recorded as a denial of `action`.
+    pub fn visible_request(
+        &self,
+        viewer: Viewer<'_>,
+        id: RequestId,
+        action: &str,
+    ) -> Result<Request> {
         let found = self.ledger.read()?.find(id)?;
-        match (found, viewer) {
-            (Some(request), _) if viewer.sees_request(self.site(), &request) => Ok(request),
-            (Some(request), Viewer::Person(person)) => {
-                self.logging_denial(action, person, Err(id.unknown()), |entry| {
-                    Entry::about(&request, entry.event).by(&person.name)
-                })
-            }
-            _ => self.refuse(viewer, action, id.unknown()),
+        let Some(request) = found else {
+            return self.refuse(viewer, action, id.unknown());
+        };
+        if viewer.sees_request(self.site(), &request) {
+            return Ok(request);
         }
-    }
 
-    pub fn visible_feed(&self, viewer: Viewer<'_>, name: &str, action: &str) -> Result<&Feed> {
-        let visible = || self.site().feeds.values().filter(|feed| viewer.sees_feed(feed));
-        visible().find(|feed| feed.name == name).map(Ok).unwrap_or_else(|| {
-            let unknown = Error::unknown(format!("there is no feed {:?} that you may see", text::clipped(name)));
-            self.refuse(viewer, action, unknown.hint(text::suggest(name, visible().map(|feed| feed.name.as_str()))))
+        let Viewer::Person(person) = viewer else {
+            return Err(id.unknown());
+        };
+        self.record_if_refused(action, person, Err(id.unknown()), |entry| {
+            Entry::about(&request, entry.event).by(&person.name)
         })
     }
 
-    pub fn require_auditor(&self, viewer: Viewer<'_>, action: &str) -> Result<()> {
-        match viewer {
-            Viewer::Person(person) if !person.is(Role::Auditor) => {
-                let refusal =
-                    Error::refused(format!("{} does not have the role auditor", person.name)).hint("ask an auditor");
-                self.logging_denial(action, person, Err(refusal), |entry| entry)
-            }
-            _ => Ok(()),
+    /// Returns a feed that the viewer may see. Any other name is recorded as a denial of `action`.
+    pub fn visible_feed(&self, viewer: Viewer<'_>, name: &str, action: &str) -> Result<&Feed> {
+        let visible_feeds = || {
+            self.site()
+                .feeds
+                .values()
+                .filter(|feed| viewer.sees_feed(feed))
+        };
+        if let Some(feed) = visible_feeds().find(|feed| feed.name == name) {
+            return Ok(feed);
         }
+
+        let unknown = Error::unknown(format!(
+            "there is no feed {:?} that you may see",
+            text::clipped(name)
+        ))
+        .hint(text::suggest(
+            name,
+            visible_feeds().map(|feed| feed.name.as_str()),
+        ));
+        self.refuse(viewer, action, unknown)
+    }
+
+    /// Fails, and records a denial of `action`, if the viewer is a person who is not an auditor.
+    pub fn require_auditor(&self, viewer: Viewer<'_>, action: &str) -> Result<()> {
+        let person = match viewer {
+            Viewer::Administrator | Viewer::Log => return Ok(()),
+            Viewer::Person(person) => person,
+        };
+        if person.is(Role::Auditor) {
+            return Ok(());
+        }
+
+        let refusal = Error::refused(format!("{} does not have the role auditor", person.name))
+            .hint("ask an auditor");
+        self.refuse(viewer, action, refusal)
     }
 }
 
 impl<'a> Viewer<'a> {
+    /// Returns the viewer's name, if the viewer is a person.
     pub fn name(self) -> Option<&'a str> {
-        if let Self::Person(person) = self { Some(&person.name) } else { None }
+        match self {
+            Self::Person(person) => Some(&person.name),
+            Self::Administrator | Self::Log => None,
+        }
     }
 
+    /// Returns whether the viewer may know that a request exists. A person needs both a part in the
+    /// request and a clearance that covers it.
     pub fn sees_request(self, site: &Site, request: &Request) -> bool {
-        let Self::Person(person) = self else { return true };
-        let feed = request.feed().and_then(|name| site.feeds.get(name));
-        let destination = request.destination().and_then(|name| site.destinations.get(name));
-        let quorum = feed.map(|feed| &feed.quorum).or(destination.map(|destination| &destination.quorum));
-        // A request outlives its feed or destination, and stays in sight of the reviewers who are cleared for it.
-        let reviews = quorum.map_or(request.label.is_some(), |quorum| quorum.admits_reviewer(&person.name));
-        let is_theirs = match request.id.kind {
-            Kind::Import => person.is(Role::Operator),
-            Kind::Export | Kind::Change => person.has_a_role(),
+        let Self::Person(person) = self else {
+            return true;
         };
-        let is_their_business = person.is(Role::Auditor)
-            || (person.is(Role::Reviewer) && reviews)
-            || feed.is_some_and(|feed| feed.has_signer(person, clock::now()))
-            || (is_theirs && self.made(request));
-        is_their_business && Sight::new(site, self).admits(&Marking::of_request(site, request))
+        has_part_in(site, person, request)
+            && Sight::new(site, self).may_see(&Marking::of_request(site, request))
     }
 
+    /// Returns whether the viewer may know that a feed exists. A person must be cleared for it, and
+    /// be an auditor, one of its reviewers or one of its signers.
     pub fn sees_feed(self, feed: &Feed) -> bool {
-        let Self::Person(person) = self else { return true };
-        let reviews = person.is(Role::Reviewer) && feed.quorum.admits_reviewer(&person.name);
-        person.clearance.covers(&feed.label)
-            && (person.is(Role::Auditor) || reviews || feed.has_signer(person, clock::now()))
+        let Self::Person(person) = self else {
+            return true;
+        };
+        if !person.clearance.covers(&feed.label) {
+            return false;
+        }
+
+        let reviews_it = person.is(Role::Reviewer) && feed.quorum.admits_reviewer(&person.name);
+        person.is(Role::Auditor) || reviews_it || feed.has_signer(person, clock::now())
     }
 
-    /// An agent sees them through its tools alone.
+    /// Returns whether the viewer may list and describe metrics. An agent may do that only through
+    /// its tools.
     pub fn sees_metrics(self) -> bool {
-        let Self::Person(person) = self else { return true };
-        [Role::Analyst, Role::Reviewer, Role::Auditor].into_iter().any(|role| person.is(role))
+        let Self::Person(person) = self else {
+            return true;
+        };
+        person.is(Role::Analyst) || person.is(Role::Reviewer) || person.is(Role::Auditor)
     }
 
+    /// Returns whether the viewer may know that a table exists. A person must see one of the feeds
+    /// that fill it.
     pub fn sees_table(self, site: &Site, table: &TableName) -> bool {
-        !matches!(self, Self::Person(_)) || site.feeds_of(table).any(|feed| self.sees_feed(feed))
+        match self {
+            Self::Administrator | Self::Log => true,
+            Self::Person(_) => site.feeds_of(table).any(|feed| self.sees_feed(feed)),
+        }
     }
 
-    /// Whoever asked for an export must not learn its values from the review, whatever other role they have.
+    /// Returns whether the viewer may see values under a label that was stored as text.
+    pub fn sees_values_labelled(self, site: &Site, label: &str) -> bool {
+        let marking = Marking::of_stored_label(&site.labels, label).containing(Content::Values);
+        Sight::new(site, self).may_see(&marking)
+    }
+
+    /// Returns whether `request` is an export that the viewer asked for. That person must not learn
+    /// the export's values from the review, whatever other roles they have.
     pub fn is_requester_of(self, request: &Request) -> bool {
-        request.id.kind == Kind::Export && self.made(request)
+        match request.id.kind {
+            Kind::Export => self.is_author_of(request),
+            Kind::Import | Kind::Change => false,
+        }
     }
 
-    /// For a label that was stored as text.
-    pub fn covers(self, site: &Site, label: &str) -> bool {
-        Sight::new(site, self).admits(&Marking::written(&site.labels, label).holding(Content::Values))
-    }
-
-    fn made(self, request: &Request) -> bool {
+    /// Returns whether the viewer is the person who sent or asked for a request.
+    pub(crate) fn is_author_of(self, request: &Request) -> bool {
         matches!(self, Self::Person(person) if request.is_by(person))
     }
+}
+
+/// Returns whether a person is an auditor, a reviewer of the request, a signer of its feed, or its
+/// author.
+fn has_part_in(site: &Site, person: &Person, request: &Request) -> bool {
+    if person.is(Role::Auditor) {
+        return true;
+    }
+
+    let feed = request.feed().and_then(|name| site.feeds.get(name));
+    let destination = request
+        .destination()
+        .and_then(|name| site.destinations.get(name));
+    let is_among_its_reviewers = match (feed, destination) {
+        (Some(feed), _) => feed.quorum.admits_reviewer(&person.name),
+        (None, Some(destination)) => destination.quorum.admits_reviewer(&person.name),
+        // A request outlives its feed or destination, and stays visible to the reviewers who are
+        // cleared for it.
+        (None, None) => request.label.is_some(),
+    };
+    if person.is(Role::Reviewer) && is_among_its_reviewers {
+        return true;
+    }
+
+    if feed.is_some_and(|feed| feed.has_signer(person, clock::now())) {
+        return true;
+    }
+
+    // An author sees their own request only while they still have a suitable role.
+    let has_role_of_author = match request.id.kind {
+        Kind::Import => person.is(Role::Operator),
+        Kind::Export | Kind::Change => person.has_a_role(),
+    };
+    has_role_of_author && request.is_by(person)
 }

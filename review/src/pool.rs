@@ -1,56 +1,72 @@
-//! One site for many callers at once, each under the configuration as it is at that moment.
+//! Lets many callers use one site at once, each under the configuration as it is at that moment.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use icelock_base::Result;
 
 use crate::Gate;
 
-/// Scan rules can be many, and new files are not looked for, so those are read only this often. The rest is, for every
-/// call.
-const REREAD_EVERY: Duration = Duration::from_secs(2);
+/// How often the whole configuration is read again. Reading many scan rules and looking for new
+/// files is too slow to do for every call. The rest of the configuration is checked for every call.
+const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 
-pub struct Gates {
-    first: Mutex<Current>,
+/// A pool of gates to one site.
+pub struct GatePool {
+    primary: Mutex<Primary>,
+    /// The gates that no caller is using. They are kept for their connections.
     idle: Mutex<Vec<Gate>>,
 }
 
-struct Current {
+/// The gate that follows the configuration's files. Every other gate takes its configuration from
+/// this one.
+struct Primary {
     gate: Gate,
-    read_at: Instant,
+    reloaded_at: Instant,
 }
 
-impl Gates {
+impl GatePool {
     pub fn new(gate: &Gate) -> Result<Self> {
-        Ok(Self { first: Mutex::new(Current { gate: gate.twin()?, read_at: Instant::now() }), idle: Mutex::default() })
+        let primary = Primary {
+            gate: gate.clone_with_new_connections()?,
+            reloaded_at: Instant::now(),
+        };
+        Ok(Self {
+            primary: Mutex::new(primary),
+            idle: Mutex::default(),
+        })
     }
 
+    /// Runs `work` on a gate that no other caller is using, under the present configuration.
     pub fn with<T>(&self, work: impl FnOnce(&Gate) -> T) -> Result<T> {
-        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
         let gate = {
-            let mut current = self.first.lock().unwrap_or_else(PoisonError::into_inner);
-            current.refresh();
-            current.gate.lend(idle().pop())?
+            let mut primary = self.primary.lock().unwrap_or_else(PoisonError::into_inner);
+            primary.reload_if_needed();
+            primary.gate.clone_for_thread(self.lock_idle().pop())?
         };
+
         let outcome = work(&gate);
-        idle().push(gate);
+        self.lock_idle().push(gate);
         Ok(outcome)
     }
+
+    fn lock_idle(&self) -> MutexGuard<'_, Vec<Gate>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
-impl Current {
-    /// The watcher reports an edit that is broken.
-    fn refresh(&mut self) {
-        let gate = &mut self.gate;
-        if self.read_at.elapsed() < REREAD_EVERY
-            && gate.broken.is_none()
-            && gate.site().has_same_access()
-            && gate.is_current()
-        {
+impl Primary {
+    fn reload_if_needed(&mut self) {
+        let is_up_to_date = self.reloaded_at.elapsed() < RELOAD_INTERVAL
+            && self.gate.broken_edit.is_none()
+            && self.gate.site().has_same_access()
+            && self.gate.is_current();
+        if is_up_to_date {
             return;
         }
-        let _ = gate.reload();
-        self.read_at = Instant::now();
+
+        // The error is ignored here, because the watcher reports a broken edit.
+        let _ = self.gate.reload();
+        self.reloaded_at = Instant::now();
     }
 }

@@ -12,15 +12,16 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::call::Call;
+use crate::call::HttpCall;
 use crate::route::{Route, response, with_header};
-use crate::sessions::TOKEN_LIFETIME;
+use crate::sessions::{NewSession, TOKEN_LIFETIME};
 
-type Handler = Box<dyn Fn(&Call<'_>, Input<'_>) -> Result<Reply> + Send + Sync>;
+type Handler = Box<dyn Fn(&HttpCall<'_>, Input<'_>) -> Result<Reply> + Send + Sync>;
 
+/// A route of the API, with what the OpenAPI document says about it.
 struct ApiRoute {
     description: Description,
-    handle: Handler,
+    handler: Handler,
 }
 
 pub fn routes() -> Vec<Route> {
@@ -35,84 +36,140 @@ pub fn openapi() -> Value {
 
 fn api_routes() -> Vec<ApiRoute> {
     let mut routes = vec![
-        ApiRoute::new::<NoInput, Json<Value>>(Method::Get, "/health", "Whether the server answers", |_, _| {
-            Ok(json!({ "status": "ok" }))
-        })
-        .open(),
-        ApiRoute::new::<NoInput, Json<Challenge>>(Method::Post, CHALLENGE_PATH, "A statement to sign", issue_challenge)
-            .open(),
+        ApiRoute::new::<NoInput, Json<Value>>(
+            Method::Get,
+            "/health",
+            "Whether the server answers",
+            health,
+        )
+        .public(),
+        ApiRoute::new::<NoInput, Json<Challenge>>(
+            Method::Post,
+            CHALLENGE_PATH,
+            "A statement to sign",
+            issue_challenge,
+        )
+        .public(),
         ApiRoute::new::<SignInBody, Json<Token>>(
             Method::Post,
             TOKEN_PATH,
             "Exchange a signed challenge for a token",
             issue_token,
         )
-        .open(),
-        ApiRoute::new::<NoInput, Json<Value>>(Method::Get, "/openapi.json", "This document", |_, _| Ok(openapi())),
+        .public(),
+        ApiRoute::new::<NoInput, Json<Value>>(
+            Method::Get,
+            "/openapi.json",
+            "This document",
+            |_, _| Ok(openapi()),
+        ),
     ];
-    routes.extend(operations::all().into_iter().map(ApiRoute::of_operation));
+    routes.extend(operations::all().into_iter().map(ApiRoute::from_operation));
     routes
 }
 
-fn issue_challenge(call: &Call<'_>, _: NoInput) -> Result<Challenge> {
-    let site = call.gate.origin().to_owned();
-    let challenge = call.app.challenges.issue()?;
-    Ok(Challenge { statement: statement(&site, "challenge", &challenge), site, challenge })
+fn health(_: &HttpCall<'_>, _: NoInput) -> Result<Value> {
+    Ok(json!({ "status": "ok" }))
 }
 
-fn issue_token(call: &Call<'_>, body: SignInBody) -> Result<Token> {
-    let proof = call.app.challenges.check(call.gate.origin(), &body.challenge, &body.signature);
-    let (token, person) = call.begin_session(proof)?;
-    Ok(Token { token, person, expires_in: TOKEN_LIFETIME.as_secs() })
+fn issue_challenge(call: &HttpCall<'_>, _: NoInput) -> Result<Challenge> {
+    let site = call.gate.origin().to_owned();
+    let challenge = call.app.challenges.issue()?;
+    Ok(Challenge {
+        statement: statement(&site, "challenge", &challenge),
+        site,
+        challenge,
+    })
+}
+
+fn issue_token(call: &HttpCall<'_>, body: SignInBody) -> Result<Token> {
+    let proof = call
+        .app
+        .challenges
+        .verify(call.gate.origin(), &body.challenge, &body.signature);
+    let NewSession { token, person } = call.begin_session(proof)?;
+    Ok(Token {
+        token,
+        person,
+        expires_in: TOKEN_LIFETIME.as_secs(),
+    })
 }
 
 impl ApiRoute {
-    fn of_operation(operation: &'static dyn Endpoint) -> Self {
-        let handle: Handler = Box::new(|call, input| operation.serve(&call.for_operation()?, call.parameter, input));
-        Self { description: operation.describe(), handle }
+    fn from_operation(operation: &'static dyn Endpoint) -> Self {
+        let handler: Handler =
+            Box::new(|call, input| operation.serve(&call.api_call()?, call.parameter, input));
+        Self {
+            description: operation.describe(),
+            handler,
+        }
     }
 
+    /// Makes a route that is not an operation. `I` is its input, and `O` is the form of its answer.
     fn new<I: DeserializeOwned + JsonSchema + 'static, O: Output + 'static>(
         method: Method,
         path: &'static str,
         summary: &'static str,
-        handler: fn(&Call<'_>, I) -> Result<O::Value>,
+        run: fn(&HttpCall<'_>, I) -> Result<O::Value>,
     ) -> Self {
-        let handle: Handler = Box::new(move |call, input| O::encode(handler(call, input.parse()?)?));
-        Self { description: Description::new::<I, O>(method, path, summary), handle }
+        let handler: Handler = Box::new(move |call, input| O::encode(run(call, input.parse()?)?));
+        Self {
+            description: Description::new::<I, O>(method, path, summary),
+            handler,
+        }
     }
 
     /// Lets the route be called without credentials.
-    fn open(mut self) -> Self {
-        self.description.is_open = true;
+    fn public(mut self) -> Self {
+        self.description.is_public = true;
         self
     }
 
     fn into_route(self) -> Route {
-        let Description { method, path, is_open, .. } = self.description;
-        let handle = move |call: &Call<'_>| {
+        let Description {
+            method,
+            path,
+            is_public,
+            ..
+        } = self.description;
+        let handler = move |call: &HttpCall<'_>| {
             let reply = match method {
-                Method::Get => (self.handle)(call, Input::Query(&call.query_text()))?,
-                Method::Post => (self.handle)(call, Input::Json(call.body))?,
+                Method::Get => (self.handler)(call, Input::Query(&call.query_text()))?,
+                Method::Post => (self.handler)(call, Input::Json(call.body))?,
             };
             Ok(respond(call, reply))
         };
+
         let method = match method {
             Method::Get => HttpMethod::GET,
             Method::Post => HttpMethod::POST,
         };
-        Route { method, path: format!("{PREFIX}{path}"), is_open, handle: Box::new(handle) }
+        Route {
+            method,
+            path: format!("{PREFIX}{path}"),
+            is_public,
+            handler: Box::new(handler),
+        }
     }
 }
 
-fn respond(call: &Call<'_>, reply: Reply) -> Response {
+/// Turns a reply into a response, with the headers for a download or for the next page.
+fn respond(call: &HttpCall<'_>, reply: Reply) -> Response {
     let mut answer = response(StatusCode::OK, reply.content_type, reply.body);
     if let Some(name) = reply.file_name {
-        answer = with_header(answer, header::CONTENT_DISPOSITION, &format!("attachment; filename=\"{name}\""));
+        answer = with_header(
+            answer,
+            header::CONTENT_DISPOSITION,
+            &format!("attachment; filename=\"{name}\""),
+        );
     }
     if let Some(before) = reply.older {
         let next_page = call.url_with(call.uri.path(), "before", &before);
-        answer = with_header(answer, header::LINK, &format!("<{next_page}>; rel=\"next\""));
+        answer = with_header(
+            answer,
+            header::LINK,
+            &format!("<{next_page}>; rel=\"next\""),
+        );
     }
     answer
 }

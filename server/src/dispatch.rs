@@ -1,6 +1,7 @@
-//! What every request passes through: limits, credentials, the check against forged forms, and the headers.
+//! The steps that every HTTP request passes through: limits, credentials, the check against forged
+//! forms (CSRF), and the security headers. [`answer`] lists the checks in order.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,26 +13,27 @@ use axum::http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::response::Response;
 use axum::routing::{MethodFilter, on};
 use icelock_base::{Digest, Error, ErrorKind, Result};
-use icelock_review::{Gate, Gates};
+use icelock_review::{Gate, GatePool};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use crate::call::Call;
+use crate::call::{HttpCall, SignedIn};
 use crate::oidc::Discovery;
 use crate::proof::Challenges;
 use crate::route::{Route, redirect, response, with_header};
-use crate::sessions::Sessions;
+use crate::sessions::{SESSION_COOKIE, Session, Sessions};
 use crate::throttle::Throttle;
 use crate::{api, console, mcp};
 
-const LARGEST_BODY: usize = 256 << 10;
-const LONGEST_WAIT_FOR_A_BODY: Duration = Duration::from_secs(30);
-/// Each holds connections to the site's databases.
-const MOST_CALLS_AT_ONCE: usize = 16;
-const HEADERS: [(HeaderName, &str); 5] = [
+const MAX_BODY_BYTES: usize = 256 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+/// Calls are limited because each one holds connections to the site's databases.
+const MAX_CONCURRENT_CALLS: usize = 16;
+const SECURITY_HEADERS: [(HeaderName, &str); 5] = [
     (
         header::CONTENT_SECURITY_POLICY,
-        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; base-uri \
+         'none'; frame-ancestors 'none'",
     ),
     (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     (header::X_FRAME_OPTIONS, "DENY"),
@@ -39,15 +41,17 @@ const HEADERS: [(HeaderName, &str); 5] = [
     (header::CACHE_CONTROL, "no-store"),
 ];
 
+/// The state that all of a server's requests share.
 pub struct App {
-    /// As people's browsers name it.
+    /// The server's address, as people's browsers name it.
     pub url: String,
     pub sessions: Sessions,
     pub challenges: Challenges,
     pub throttle: Throttle,
     pub discovery: Discovery,
-    gates: Gates,
-    turns: Semaphore,
+    gates: GatePool,
+    /// A request holds one of these permits while it is being answered.
+    call_permits: Semaphore,
 }
 
 impl App {
@@ -58,143 +62,321 @@ impl App {
             challenges: Challenges::new()?,
             throttle: Throttle::default(),
             discovery: Discovery::default(),
-            gates: Gates::new(gate)?,
-            turns: Semaphore::new(MOST_CALLS_AT_ONCE),
+            gates: GatePool::new(gate)?,
+            call_permits: Semaphore::new(MAX_CONCURRENT_CALLS),
         })
+    }
+
+    /// Returns whether browsers reach the server over HTTPS.
+    pub fn is_https(&self) -> bool {
+        self.url.starts_with("https:")
     }
 }
 
-/// The method and the path of all that is served.
-pub fn served() -> Vec<String> {
-    routes().map(|route| format!("{} {}", route.method, route.path)).collect()
+/// Returns the method and the path of every route.
+pub fn served_routes() -> Vec<String> {
+    routes()
+        .map(|route| format!("{} {}", route.method, route.path))
+        .collect()
+}
+
+/// Builds a router that sends every request through [`serve`].
+pub fn router(app: &Arc<App>) -> Router {
+    let handler_for = |route: Route| {
+        let app = app.clone();
+        let route = Arc::new(route);
+        move |request: Request| serve(app, route, request)
+    };
+
+    let mut router = Router::new();
+    for route in routes() {
+        let path = route.path.clone();
+        let method = if route.method == Method::GET {
+            MethodFilter::GET
+        } else {
+            MethodFilter::POST
+        };
+        router = router.route(&path, on(method, handler_for(route)));
+    }
+
+    // An unknown path needs credentials too, so that no one can learn without them which routes
+    // there are.
+    let fallback = || handler_for(Route::page(Method::GET, "", no_such_page));
+    router
+        .method_not_allowed_fallback(fallback())
+        .fallback(fallback())
 }
 
 fn routes() -> impl Iterator<Item = Route> {
-    api::routes().into_iter().chain(mcp::routes()).chain(console::routes())
+    api::routes()
+        .into_iter()
+        .chain(mcp::routes())
+        .chain(console::routes())
 }
 
-pub fn router(app: &Arc<App>) -> Router {
-    let serving = |route: Route| {
-        let (app, route) = (app.clone(), Arc::new(route));
-        move |request: Request| serve(app, route, request)
-    };
-    let mut router = Router::new();
-    for route in routes() {
-        let method = if route.method == Method::GET { MethodFilter::GET } else { MethodFilter::POST };
-        router = router.route(&route.path.clone(), on(method, serving(route)));
-    }
-    // Behind the same credentials, so that no one can learn without them which routes there are.
-    let unknown =
-        || {
-            serving(Route::page(Method::GET, "", |_| {
-                Err(Error::unknown("there is no such page").hint("check the address"))
-            }))
-        };
-    router.method_not_allowed_fallback(unknown()).fallback(unknown())
+fn no_such_page(_: &HttpCall<'_>) -> Result<Response> {
+    Err(Error::unknown("there is no such page").hint("check the address"))
 }
 
+/// Reads a request within the limits on its size and its time, has it answered, and adds the
+/// security headers.
 async fn serve(app: Arc<App>, route: Arc<Route>, request: Request) -> Response {
     let (mut parts, body) = request.into_parts();
-    let parameter = RawPathParams::from_request_parts(&mut parts, &())
-        .await
-        .ok()
-        .and_then(|all| Some(all.iter().next()?.1.to_owned()));
-    let mut response =
-        match tokio::time::timeout(LONGEST_WAIT_FOR_A_BODY, axum::body::to_bytes(body, LARGEST_BODY)).await {
-            Ok(Ok(body)) => {
-                let (_turn, app) = (app.turns.acquire().await, app.clone());
-                let answer = move || {
-                    app.gates.with(|gate| answer(&app, gate, &route, &parts, &body, &parameter.unwrap_or_default()))
-                };
-                let answered = tokio::task::spawn_blocking(answer)
-                    .await
-                    .unwrap_or_else(|_| Err(Error::fault("the request could not be finished")));
-                answered.unwrap_or_else(|fault| as_json(StatusCode::SERVICE_UNAVAILABLE, &fault))
-            }
-            Ok(Err(_)) => as_json(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                &Error::invalid("the body is larger than 256 KiB, or was cut off").hint("send less"),
-            ),
-            Err(_) => as_json(StatusCode::REQUEST_TIMEOUT, &Error::fault("the body took too long")),
-        };
-    response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    if app.url.starts_with("https:") {
-        with_header(response, header::STRICT_TRANSPORT_SECURITY, "max-age=31536000")
-    } else {
-        response
+    let parameter = path_parameter(&mut parts).await;
+    let body = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, MAX_BODY_BYTES)).await;
+
+    let response = match body {
+        Ok(Ok(body)) => {
+            answer_on_blocking_thread(
+                &app,
+                route,
+                BufferedRequest {
+                    parts,
+                    body,
+                    parameter,
+                },
+            )
+            .await
+        }
+        Ok(Err(_)) => {
+            let error =
+                Error::invalid("the body is larger than 256 KiB, or was cut off").hint("send less");
+            json_error(StatusCode::PAYLOAD_TOO_LARGE, &error)
+        }
+        Err(_) => json_error(
+            StatusCode::REQUEST_TIMEOUT,
+            &Error::fault("the body took too long"),
+        ),
+    };
+    with_security_headers(&app, response)
+}
+
+/// An HTTP request whose body has been read in full.
+struct BufferedRequest {
+    parts: Parts,
+    body: Bytes,
+    parameter: String,
+}
+
+/// Returns the part of the path that varies, or an empty string if the route has none.
+async fn path_parameter(parts: &mut Parts) -> String {
+    let Ok(parameters) = RawPathParams::from_request_parts(parts, &()).await else {
+        return String::new();
+    };
+    let Some((_, value)) = parameters.iter().next() else {
+        return String::new();
+    };
+    value.to_owned()
+}
+
+/// Waits for a permit, and then runs [`answer`] away from the runtime's threads, because all work
+/// on a site blocks.
+async fn answer_on_blocking_thread(
+    app: &Arc<App>,
+    route: Arc<Route>,
+    request: BufferedRequest,
+) -> Response {
+    let _permit = app.call_permits.acquire().await;
+
+    let app = app.clone();
+    let task = tokio::task::spawn_blocking(move || {
+        app.gates.with(|gate| answer(&app, gate, &route, &request))
+    });
+    match task.await {
+        Ok(Ok(response)) => response,
+        Ok(Err(fault)) => json_error(StatusCode::SERVICE_UNAVAILABLE, &fault),
+        Err(_) => json_error(
+            StatusCode::SERVICE_UNAVAILABLE,
+            &Error::fault("the request could not be finished"),
+        ),
     }
 }
 
-fn answer(app: &App, gate: &Gate, route: &Route, parts: &Parts, body: &Bytes, parameter: &str) -> Response {
-    let peer = parts.extensions.get::<SocketAddr>().map_or([0; 4].into(), SocketAddr::ip);
-    let mut call = Call { app, gate, peer, uri: &parts.uri, headers: &parts.headers, body, parameter, signed_in: None };
-    let is_for_a_browser = !parts.uri.path().starts_with("/api/") && parts.uri.path() != "/mcp";
-    let fail = |call: &Call<'_>, status, error: &Error| {
-        if is_for_a_browser { console::error_page(call, status, error) } else { as_json(status, error) }
+/// Takes a request through each check in turn, and then to its route's handler.
+fn answer(app: &App, gate: &Gate, route: &Route, request: &BufferedRequest) -> Response {
+    let BufferedRequest {
+        parts,
+        body,
+        parameter,
+    } = request;
+    let peer = peer_address(parts);
+    let mut call = HttpCall {
+        app,
+        gate,
+        peer,
+        uri: &parts.uri,
+        headers: &parts.headers,
+        body,
+        parameter,
+        signed_in: None,
     };
 
-    // Sessions are kept, since their people are most likely still there once the files are mended.
-    if let Err(error) = gate.require_people()
-        && !route.path.starts_with("/assets/")
-        && !route.path.ends_with("/health")
-    {
-        return fail(&call, StatusCode::SERVICE_UNAVAILABLE, &error);
+    if let Err(error) = require_usable_configuration(gate, route) {
+        return error_response(&call, StatusCode::SERVICE_UNAVAILABLE, &error);
     }
-    let bearer = call.header(header::AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));
-    let session = bearer
-        .or(call.cookie("session"))
-        .and_then(|token| app.sessions.find(token))
-        .filter(|session| session.sign_in.is_browser() == bearer.is_none());
-    match session.map(|session| (gate.recognise(&session.sign_in), session)) {
-        Some((Ok(caller), session)) if caller.person.name == session.person => call.signed_in = Some((caller, session)),
-        Some((recognised, session)) => {
-            app.sessions.end(&session);
-            let refusal =
-                recognised.err().unwrap_or_else(|| Error::refused("the key or the account has passed to someone else"));
-            let _ = gate.deny_sign_in("continue a session", &session.sign_in, &refusal);
-        }
-        None => {}
+
+    call.signed_in = authenticate(&call);
+    if call.signed_in.is_none() && !route.is_public {
+        return ask_to_sign_in(&call, &parts.method);
     }
-    match &call.signed_in {
-        None if route.is_open => {}
-        None if is_for_a_browser
-            && parts.method == Method::GET
-            && call.header(header::ACCEPT).is_some_and(|accept| accept.contains("text/html")) =>
-        {
-            return redirect("/sign-in");
-        }
-        None => {
-            let error = Error::refused("you are not signed in, or no longer")
-                .hint("sign in with `icelock login`, or use a command with --server and --key");
-            return with_header(fail(&call, StatusCode::UNAUTHORIZED, &error), header::WWW_AUTHENTICATE, "Bearer");
-        }
-        // A browser adds its cookie to any site's request, but only our own pages know this token.
-        Some((_, session)) if bearer.is_none() && !parts.method.is_safe() && !route.is_open => {
-            let sent = call.header("x-csrf-token").map_or_else(|| call.field("csrf"), str::to_owned);
-            if Digest::of(sent) != Digest::of(&session.csrf) {
-                return fail(
-                    &call,
-                    StatusCode::FORBIDDEN,
-                    &Error::refused("this form did not come from a page of your present session")
-                        .hint("open the page again"),
-                );
-            }
-        }
-        Some(_) => {}
+
+    if let Err(error) = require_csrf_token(&call, route, &parts.method) {
+        return error_response(&call, StatusCode::FORBIDDEN, &error);
     }
-    (route.handle)(&call).unwrap_or_else(|error| {
-        let status = match error.kind {
-            ErrorKind::Refused if route.is_open && app.throttle.is_over(peer) => StatusCode::TOO_MANY_REQUESTS,
-            ErrorKind::Refused if route.is_open => StatusCode::UNAUTHORIZED,
-            ErrorKind::Refused => StatusCode::FORBIDDEN,
-            ErrorKind::Unknown => StatusCode::NOT_FOUND,
-            ErrorKind::Invalid => StatusCode::BAD_REQUEST,
-            ErrorKind::Fault => StatusCode::SERVICE_UNAVAILABLE,
-        };
-        fail(&call, status, &error)
-    })
+
+    match (route.handler)(&call) {
+        Ok(response) => response,
+        Err(error) => error_response(&call, error_status(&call, route, &error), &error),
+    }
 }
 
-fn as_json(status: StatusCode, error: &Error) -> Response {
-    response(status, "application/json", json!({ "error": error }).to_string())
+fn peer_address(parts: &Parts) -> IpAddr {
+    match parts.extensions.get::<SocketAddr>() {
+        Some(address) => address.ip(),
+        None => IpAddr::V4(Ipv4Addr::UNSPECIFIED),
+    }
+}
+
+/// Fails while a broken configuration does not say who may do what. Assets and health checks are
+/// still served.
+///
+/// This check comes before [`authenticate`], which would end the session. Sessions are kept,
+/// because their people will most likely still be declared once the files are corrected.
+fn require_usable_configuration(gate: &Gate, route: &Route) -> Result<()> {
+    if route.path.starts_with("/assets/") || route.path.ends_with("/health") {
+        return Ok(());
+    }
+    gate.require_people()
+}
+
+/// Returns who is signed in, going by the request's bearer token, or else by its session cookie.
+///
+/// The person is looked up again under today's configuration. If their key or account is no longer
+/// valid, or no longer theirs, the session ends and the denial is recorded.
+fn authenticate<'a>(call: &HttpCall<'a>) -> Option<SignedIn<'a>> {
+    let session = find_session(call)?;
+
+    let refusal = match call.gate.recognise(&session.sign_in) {
+        Ok(caller) if caller.person.name == session.person => {
+            return Some(SignedIn { caller, session });
+        }
+        Ok(_) => Error::refused("the key or the account has passed to someone else"),
+        Err(refusal) => refusal,
+    };
+
+    call.app.sessions.end(&session);
+    let _ = call
+        .gate
+        .deny_sign_in("continue a session", &session.sign_in, &refusal);
+    None
+}
+
+/// Returns the session whose token the request carries. A browser's token counts only in a cookie,
+/// and a program's only as a bearer token.
+fn find_session(call: &HttpCall<'_>) -> Option<Session> {
+    let sessions = &call.app.sessions;
+    match bearer_token(call) {
+        Some(token) => sessions
+            .find(token)
+            .filter(|session| !session.sign_in.is_browser()),
+        None => sessions
+            .find(call.cookie(SESSION_COOKIE)?)
+            .filter(|session| session.sign_in.is_browser()),
+    }
+}
+
+fn bearer_token<'a>(call: &HttpCall<'a>) -> Option<&'a str> {
+    call.header(header::AUTHORIZATION)?.strip_prefix("Bearer ")
+}
+
+/// Sends a browser that asked for a page to the sign-in page, and answers anything else with 401.
+fn ask_to_sign_in(call: &HttpCall<'_>, method: &Method) -> Response {
+    let accepts_html = call
+        .header(header::ACCEPT)
+        .is_some_and(|accept| accept.contains("text/html"));
+    if is_for_console(call) && *method == Method::GET && accepts_html {
+        return redirect("/sign-in");
+    }
+
+    let error = Error::refused("you are not signed in, or no longer")
+        .hint("sign in with `icelock login`, or use a command with --server and --key");
+    with_header(
+        error_response(call, StatusCode::UNAUTHORIZED, &error),
+        header::WWW_AUTHENTICATE,
+        "Bearer",
+    )
+}
+
+/// Fails if a browser asks to change something without its session's CSRF token. A browser adds its
+/// cookie to a request that any site makes it send, but only our own pages know this token.
+fn require_csrf_token(call: &HttpCall<'_>, route: &Route, method: &Method) -> Result<()> {
+    let Some(signed_in) = &call.signed_in else {
+        return Ok(());
+    };
+    if bearer_token(call).is_some() || method.is_safe() || route.is_public {
+        return Ok(());
+    }
+
+    let sent_token = match call.header("x-csrf-token") {
+        Some(token) => token.to_owned(),
+        None => call.form_field("csrf"),
+    };
+    if Digest::of(sent_token) != Digest::of(&signed_in.session.csrf) {
+        return Err(
+            Error::refused("this form did not come from a page of your present session")
+                .hint("open the page again"),
+        );
+    }
+    Ok(())
+}
+
+/// Returns the status for an error from a route's handler. On a public route, a refusal is a failed
+/// sign-in.
+fn error_status(call: &HttpCall<'_>, route: &Route, error: &Error) -> StatusCode {
+    match error.kind {
+        ErrorKind::Refused if !route.is_public => StatusCode::FORBIDDEN,
+        ErrorKind::Refused if call.app.throttle.is_over_limit(call.peer) => {
+            StatusCode::TOO_MANY_REQUESTS
+        }
+        ErrorKind::Refused => StatusCode::UNAUTHORIZED,
+        ErrorKind::Unknown => StatusCode::NOT_FOUND,
+        ErrorKind::Invalid => StatusCode::BAD_REQUEST,
+        ErrorKind::Fault => StatusCode::SERVICE_UNAVAILABLE,
+    }
+}
+
+/// Renders an error as a page for the console, and as JSON for the API and for MCP.
+fn error_response(call: &HttpCall<'_>, status: StatusCode, error: &Error) -> Response {
+    if is_for_console(call) {
+        console::error_page(call, status, error)
+    } else {
+        json_error(status, error)
+    }
+}
+
+fn is_for_console(call: &HttpCall<'_>) -> bool {
+    let path = call.uri.path();
+    !path.starts_with("/api/") && path != "/mcp"
+}
+
+fn json_error(status: StatusCode, error: &Error) -> Response {
+    response(
+        status,
+        "application/json",
+        json!({ "error": error }).to_string(),
+    )
+}
+
+fn with_security_headers(app: &App, mut response: Response) -> Response {
+    response
+        .headers_mut()
+        .extend(SECURITY_HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    if app.is_https() {
+        response = with_header(
+            response,
+            header::STRICT_TRANSPORT_SECURITY,
+            "max-age=31536000",
+        );
+    }
+    response
 }

@@ -1,8 +1,9 @@
 //! HTTP: the JSON API, the web console, signing in, and the gateway for agents.
 //!
-//! This crate may listen on the configured addresses, and contact the declared identity provider. It holds no rule on who
-//! may see or do what, and never touches a site's storage: each page and route runs an operation of the `api` crate.
-//! Start with `dispatch.rs`, through which every request passes.
+//! This crate may listen on the configured addresses, and contact the declared identity provider.
+//! It holds no rule on who may see or do what, and never touches a site's storage: each page and
+//! route runs an operation of the `api` crate. Start with `dispatch.rs`, through which every
+//! request passes.
 
 mod api;
 mod call;
@@ -10,15 +11,15 @@ mod console;
 mod dispatch;
 mod listen;
 mod mcp;
+mod monitor;
 mod oidc;
 mod proof;
 mod route;
 mod sessions;
 mod throttle;
-mod watchdog;
 
 pub use api::openapi;
-pub use dispatch::served;
+pub use dispatch::served_routes;
 pub use listen::{Server, console_url};
 pub use mcp::{Toolbox, serve_stdio};
-pub use watchdog::Watchdog;
+pub use monitor::MonitorServer;

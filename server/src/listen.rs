@@ -17,7 +17,7 @@ use icelock_store::http::{cryptography, read_certificates};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
@@ -26,43 +26,55 @@ use self::connections::{Activity, Connections};
 use crate::dispatch::{App, router};
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8470);
-/// For a handshake, for a request's headers, and between requests.
-const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+/// The longest wait for a TLS handshake, for a request's headers, and between requests.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// It serves in the background until it is dropped.
+/// The server of the API, the console and MCP. It serves in the background until it is dropped.
 pub struct Server {
     app: Arc<App>,
-    accepting: JoinHandle<()>,
+    accept_task: JoinHandle<()>,
 }
 
 impl Server {
-    /// `address` overrides the configuration's. If neither names one and the usual port is taken, any free one serves.
+    /// Starts to serve. `address` overrides the configuration's. If neither names an address and
+    /// the default port is taken, any free port is used.
     pub fn start(gate: &Gate, address: Option<SocketAddr>, runtime: &Handle) -> Result<Self> {
         let console = &gate.site().console;
-        let (address, tls) = (address.or(console.listen), console.tls.as_ref().map(acceptor).transpose()?);
-        if let Some(open) =
-            address.filter(|address| !address.ip().is_loopback() && tls.is_none() && !console.allow_plain_http)
-        {
-            return Err(Error::invalid(format!("{open} is beyond this machine, and would be served without TLS"))
-                .hint("give a certificate and a key under [console.tls], or accept the risk with `allow_plain_http = true` under [console]"));
-        }
-        let bind = |address| runtime.block_on(TcpListener::bind(address));
-        let listener = match address {
-            Some(address) => bind(address),
-            None => bind(DEFAULT_ADDRESS).or_else(|_| bind(SocketAddr::new(DEFAULT_ADDRESS.ip(), 0))),
+        let address = address.or(console.listen);
+        let tls = match &console.tls {
+            Some(settings) => Some(tls_acceptor(settings)?),
+            None => None,
         };
-        let listener = listener.map_err(|cause| {
-            Error::invalid(format!("cannot listen on {}: {cause}", address.unwrap_or(DEFAULT_ADDRESS)))
-                .hint("choose another address with --listen")
-        })?;
-        let mut bound = listener.local_addr()?;
-        if bound.ip().is_unspecified() {
-            bound.set_ip(DEFAULT_ADDRESS.ip());
+
+        let needs_loopback = tls.is_none() && !console.allow_plain_http;
+        if let Some(address) = address
+            && needs_loopback
+            && !address.ip().is_loopback()
+        {
+            return Err(Error::invalid(format!(
+                "{address} is beyond this machine, and would be served without TLS"
+            ))
+            .hint(
+                "give a certificate and a key under [console.tls], or accept the risk \
+                     with `allow_plain_http = true` under [console]",
+            ));
         }
-        let url = console.url.clone().unwrap_or(format!("{}://{bound}", if tls.is_some() { "https" } else { "http" }));
+
+        let listener = bind(address, runtime)?;
+        let mut local_address = listener.local_addr()?;
+        if local_address.ip().is_unspecified() {
+            local_address.set_ip(DEFAULT_ADDRESS.ip());
+        }
+
+        let url = console
+            .url
+            .clone()
+            .unwrap_or_else(|| url_at(gate.site(), local_address));
         durable::write(&gate.site().layout.console_address(), url.as_bytes())?;
+
         let app = Arc::new(App::new(gate, url)?);
-        Ok(Self { accepting: runtime.spawn(accept(listener, tls, router(&app))), app })
+        let accept_task = runtime.spawn(accept_connections(listener, tls, router(&app)));
+        Ok(Self { app, accept_task })
     }
 
     pub fn url(&self) -> &str {
@@ -71,82 +83,135 @@ impl Server {
 }
 
 impl Drop for Server {
-    /// Calls that have begun are finished. The site's databases must also be closed on this thread, outside the runtime.
+    /// Waits until the calls that have begun are finished. This also ensures that the site's
+    /// databases are closed on this thread, outside the runtime, as they must be.
     fn drop(&mut self) {
-        self.accepting.abort();
+        self.accept_task.abort();
         while Arc::strong_count(&self.app) > 1 {
             std::thread::sleep(Duration::from_millis(5));
         }
     }
 }
 
-/// Where the site's server last listened, or else where it will.
+/// Returns the console's URL: the configured one, or else where the server last listened, or else
+/// where it will.
 pub fn console_url(site: &Site) -> String {
-    let usual = || {
-        format!(
-            "http{}://{}",
-            if site.console.tls.is_some() { "s" } else { "" },
-            site.console.listen.unwrap_or(DEFAULT_ADDRESS)
-        )
+    if let Some(url) = &site.console.url {
+        return url.clone();
+    }
+    if let Ok(last_url) = fs_err::read_to_string(site.layout.console_address()) {
+        return last_url;
+    }
+    url_at(site, site.console.listen.unwrap_or(DEFAULT_ADDRESS))
+}
+
+/// Returns the URL that the site's server has when it listens on `address`.
+fn url_at(site: &Site, address: SocketAddr) -> String {
+    let scheme = if site.console.tls.is_some() {
+        "https"
+    } else {
+        "http"
     };
-    site.console
-        .url
-        .clone()
-        .or_else(|| fs_err::read_to_string(site.layout.console_address()).ok())
-        .unwrap_or_else(usual)
+    format!("{scheme}://{address}")
 }
 
-fn acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
-    let key =
-        PrivateKeyDer::from_pem_file(key).or_invalid(format_args!("cannot read the TLS key {}", key.display()))?;
+fn bind(address: Option<SocketAddr>, runtime: &Handle) -> Result<TcpListener> {
+    let first_choice = address.unwrap_or(DEFAULT_ADDRESS);
+    let mut listener = runtime.block_on(TcpListener::bind(first_choice));
+    if listener.is_err() && address.is_none() {
+        let any_free_port = SocketAddr::new(DEFAULT_ADDRESS.ip(), 0);
+        listener = runtime.block_on(TcpListener::bind(any_free_port));
+    }
+
+    listener.map_err(|cause| {
+        Error::invalid(format!("cannot listen on {first_choice}: {cause}"))
+            .hint("choose another address with --listen")
+            .caused_by(cause)
+    })
+}
+
+fn tls_acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
+    let key = PrivateKeyDer::from_pem_file(key)
+        .or_invalid(format_args!("cannot read the TLS key {}", key.display()))?;
     let chain = read_certificates(certificate)?;
-    let config = rustls::ServerConfig::builder_with_provider(cryptography())
+
+    let unusable = "the certificate and the key under [console.tls] cannot be used";
+    let builder = rustls::ServerConfig::builder_with_provider(cryptography())
         .with_safe_default_protocol_versions()
-        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
-    Ok(Arc::new(config.or_invalid("the certificate and the key under [console.tls] cannot be used")?).into())
+        .or_invalid(unusable)?;
+    let config = builder
+        .with_no_client_auth()
+        .with_single_cert(chain, key)
+        .or_invalid(unusable)?;
+    Ok(Arc::new(config).into())
 }
 
-pub(crate) async fn accept(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
+/// Accepts connections and serves each in a task of its own. Aborting this task closes them all.
+pub(crate) async fn accept_connections(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+) {
     let mut connections = Connections::default();
     loop {
         let Ok((stream, peer)) = listener.accept().await else {
-            // Out of descriptors, most likely, and some will be free again.
+            // The process has most likely run out of file descriptors, and some will soon be free
+            // again.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let (_, tls, router) = (stream.set_nodelay(true), tls.clone(), router.clone());
+        let _ = stream.set_nodelay(true);
+
         connections.make_room().await;
         let activity = Activity::waiting();
-        connections.spawn(peer.ip(), activity.clone(), async move {
-            match tls {
-                None => converse(stream, peer, router, activity).await,
-                Some(tls) => {
-                    if let Ok(Ok(stream)) = tokio::time::timeout(LONGEST_SILENCE, tls.accept(stream)).await {
-                        converse(stream, peer, router, activity).await;
-                    }
-                }
-            }
-        });
+        let serving = serve_connection(stream, peer, tls.clone(), router.clone(), activity.clone());
+        connections.spawn(peer.ip(), activity, serving);
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: SocketAddr, router: Router, activity: Activity) {
+/// Completes the TLS handshake, if there is one, and then serves the connection's requests.
+async fn serve_connection(
+    stream: TcpStream,
+    peer: SocketAddr,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+    activity: Activity,
+) {
+    match tls {
+        None => serve_http(stream, peer, router, activity).await,
+        Some(tls) => {
+            if let Ok(Ok(stream)) = tokio::time::timeout(IDLE_TIMEOUT, tls.accept(stream)).await {
+                serve_http(stream, peer, router, activity).await;
+            }
+        }
+    }
+}
+
+/// Serves requests until the connection ends, and keeps `activity` up to date on whether we are
+/// waiting for the client.
+async fn serve_http(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    peer: SocketAddr,
+    router: Router,
+    activity: Activity,
+) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(peer);
-        let answering = router.call(request.map(|body| activity.watch(body)));
+        let pending_response = router.call(request.map(|body| activity.watch(body)));
         let activity = activity.clone();
         async move {
-            let response = answering.await;
+            let response = pending_response.await;
             activity.begin_waiting();
             response
         }
     });
+
     let mut http = hyper::server::conn::http1::Builder::new();
-    // A connection that fails is the other side's loss alone.
+    // The error is ignored, because a connection that fails affects only its own client.
     let _ = http
         .timer(TokioTimer::new())
-        .header_read_timeout(LONGEST_SILENCE)
+        .header_read_timeout(IDLE_TIMEOUT)
         .serve_connection(TokioIo::new(stream), service)
         .await;
 }

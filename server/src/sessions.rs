@@ -1,4 +1,5 @@
-//! Who is signed in. Only this process knows, so a restart signs everyone out.
+//! The sessions of those who are signed in. Only this process knows them, so a restart signs
+//! everyone out.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -6,67 +7,128 @@ use std::time::{Duration, Instant};
 
 use icelock_base::{Digest, Result, random_hex};
 use icelock_ledger::SignIn;
+use icelock_review::Caller;
 
-use crate::call::Call;
+use crate::call::HttpCall;
+use crate::proof::Proof;
 
+/// The lifetime of a program's bearer token. The site's configuration sets that of a browser's
+/// session.
 pub const TOKEN_LIFETIME: Duration = Duration::from_secs(15 * 60);
+/// The purpose of the cookie that holds a browser's session token.
+pub const SESSION_COOKIE: &str = "session";
 
-/// By the digest of their token.
+/// All sessions, by the digests of their tokens.
 #[derive(Default)]
 pub struct Sessions(Mutex<HashMap<Digest, Session>>);
 
+/// One sign-in of a browser or a program.
 #[derive(Clone)]
 pub struct Session {
+    /// The name that the person had when they signed in.
     pub person: String,
     pub sign_in: SignIn,
+    /// The token that a browser's forms must send back, to show that they came from our own pages.
     pub csrf: String,
-    key: Digest,
-    ends: Instant,
+    token_digest: Digest,
+    expires_at: Instant,
+}
+
+/// What someone is told when they have signed in.
+pub struct NewSession {
+    pub token: String,
+    pub person: String,
 }
 
 impl Sessions {
+    /// Returns the session that has this token, unless it has expired.
     pub fn find(&self, token: &str) -> Option<Session> {
-        self.all().get(&Digest::of(token)).filter(|session| session.ends > Instant::now()).cloned()
+        self.lock()
+            .get(&Digest::of(token))
+            .filter(|session| session.is_live())
+            .cloned()
     }
 
     pub fn end(&self, session: &Session) {
-        self.all().remove(&session.key);
+        self.lock().remove(&session.token_digest);
     }
 
-    fn all(&self) -> MutexGuard<'_, HashMap<Digest, Session>> {
+    /// Adds a session, and forgets those that have expired.
+    fn insert(&self, session: Session) {
+        let mut sessions = self.lock();
+        sessions.retain(|_, other| other.is_live());
+        sessions.insert(session.token_digest, session);
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<Digest, Session>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Call<'_> {
-    /// Takes what checking a proof gave: who it shows, and what makes it good for one use. Returns a new token, and
-    /// the person's name. A failure is on the ledger unless there have been too many.
-    pub fn begin_session(&self, proved: Result<(SignIn, Option<Digest>)>) -> Result<(String, String)> {
-        let shown = proved.as_ref().ok().map(|(sign_in, _)| sign_in.clone());
-        let caller = proved.and_then(|(sign_in, once)| {
-            let caller = self.gate.recognise(&sign_in)?;
-            self.gate.sign_in(&caller, once).map(|()| caller)
-        });
-        if let Err(refusal) = &caller
-            && self.app.throttle.may_record(self.peer)
-        {
-            shown.map_or_else(
-                || self.gate.deny_anonymous("sign in", refusal),
-                |shown| self.gate.deny_sign_in("sign in", &shown, refusal),
-            )?;
-        }
-        let (caller, token) = (caller?, random_hex::<32>()?);
-        let lifetime = if caller.sign_in.is_browser() { self.gate.site().console.session } else { TOKEN_LIFETIME };
-        let session = Session {
+impl Session {
+    fn is_live(&self) -> bool {
+        self.expires_at > Instant::now()
+    }
+}
+
+impl<'a> HttpCall<'a> {
+    /// Signs someone in, given the outcome of verifying their proof. A failure, of the proof or of
+    /// the sign-in, is recorded on the ledger unless there have been too many.
+    pub fn begin_session(&self, proof: Result<Proof>) -> Result<NewSession> {
+        let caller = self.record_attempt(proof)?;
+
+        let token = random_hex::<32>()?;
+        let lifetime = if caller.sign_in.is_browser() {
+            self.gate.site().console.session
+        } else {
+            TOKEN_LIFETIME
+        };
+        self.app.sessions.insert(Session {
             person: caller.person.name.clone(),
             sign_in: caller.sign_in,
             csrf: random_hex::<32>()?,
-            key: Digest::of(&token),
-            ends: Instant::now() + lifetime,
+            token_digest: Digest::of(&token),
+            expires_at: Instant::now() + lifetime,
+        });
+        Ok(NewSession {
+            token,
+            person: caller.person.name.clone(),
+        })
+    }
+
+    /// Ends the session in which this request was sent, if there is one.
+    pub fn end_session(&self) {
+        if let Some(signed_in) = &self.signed_in {
+            self.app.sessions.end(&signed_in.session);
+        }
+    }
+
+    /// Records an attempt as a sign-in or as a denial, and returns who has signed in.
+    fn record_attempt(&self, proof: Result<Proof>) -> Result<Caller<'a>> {
+        let proof = match proof {
+            Ok(proof) => proof,
+            Err(refusal) => {
+                if self.app.throttle.count_failure(self.peer) {
+                    self.gate.deny_anonymous("sign in", &refusal)?;
+                }
+                return Err(refusal);
+            }
         };
-        let mut all = self.app.sessions.all();
-        all.retain(|_, session| session.ends > Instant::now());
-        all.insert(session.key, session);
-        Ok((token, caller.person.name.clone()))
+
+        let outcome = self.record_sign_in(&proof);
+        if let Err(refusal) = &outcome
+            && self.app.throttle.count_failure(self.peer)
+        {
+            self.gate.deny_sign_in("sign in", &proof.sign_in, refusal)?;
+        }
+        outcome
+    }
+
+    /// Fails if the site does not know the key or the account, or if the proof has been used
+    /// before.
+    fn record_sign_in(&self, proof: &Proof) -> Result<Caller<'a>> {
+        let caller = self.gate.recognise(&proof.sign_in)?;
+        self.gate.sign_in(&caller, proof.single_use_digest)?;
+        Ok(caller)
     }
 }

@@ -17,12 +17,12 @@ use crate::{Agent, Exports, Quorum, Site, Source, TableName, settings_file as fi
 
 /// A site with the people, signers, reviewers, labels and agents of an edit.
 ///
-/// It has no person, feed, destination or agent that the original site lacked. But those that it has may have gained
-/// rights, so the caller must still compare it with the original.
+/// It has no person, feed, destination or agent that the original site lacked. But those that it
+/// has may have gained rights, so the caller must still compare it with the original.
 pub struct EditedAccess {
     pub site: Site,
-    /// This is set if the entry of a feed or of one of its signers cannot be read, so that it is unknown whose
-    /// deliveries to accept.
+    /// This is set if the entry of a feed or of one of its signers cannot be read, so that it is
+    /// unknown whose deliveries to accept.
     pub has_unreadable_signers: bool,
     /// The tables of the feeds whose labels cannot be read.
     pub unlabelled: Vec<TableName>,
@@ -41,30 +41,45 @@ struct Channel {
 }
 
 impl Site {
-    /// Takes the access settings from the files as they are now. Fails if the people cannot be read at all.
+    /// Takes the access settings from the files as they are now. Fails if the people cannot be read
+    /// at all.
     pub fn with_access_on_disk(&self) -> Result<EditedAccess> {
         self.with_access(&|name| Source::read(self.layout.root(), Path::new(name)))
     }
 
-    /// Takes the access settings from another version of the configuration, whose label scheme may differ from this
-    /// one's.
+    /// Takes the access settings from another version of the configuration, whose label scheme may
+    /// differ from this one's.
     pub fn with_access_of(&self, other: &Self) -> Result<EditedAccess> {
         self.with_access(&|name| {
-            other.sources.get(name).cloned().ok_or_else(|| Error::invalid(format!("{name} is gone")))
+            other
+                .sources
+                .get(name)
+                .cloned()
+                .ok_or_else(|| Error::invalid(format!("{name} is gone")))
         })
     }
 
     fn with_access(&self, find: FindSource<'_>) -> Result<EditedAccess> {
         let settings = find(SETTINGS)?;
-        let unreadable = || Error::invalid(format!("{SETTINGS} does not say who the site's people are"));
-        let edit: Table = toml::from_str(settings.text()?).map_err(|cause| unreadable().caused_by(cause))?;
+        let unreadable =
+            || Error::invalid(format!("{SETTINGS} does not say who the site's people are"));
+        let edit: Table =
+            toml::from_str(settings.text()?).map_err(|cause| unreadable().caused_by(cause))?;
         let has_people_section = edit.get("people").is_some_and(Value::is_table);
         if !self.people.is_empty() && !has_people_section {
             return Err(unreadable());
         }
 
-        let reader = Reader { layout: &self.layout, settings: &settings, find };
-        let mut edited = EditedAccess { site: self.clone(), has_unreadable_signers: false, unlabelled: Vec::new() };
+        let reader = Reader {
+            layout: &self.layout,
+            settings: &settings,
+            find,
+        };
+        let mut edited = EditedAccess {
+            site: self.clone(),
+            has_unreadable_signers: false,
+            unlabelled: Vec::new(),
+        };
         edited.read_people(&reader, &edit);
         edited.read_feeds(&edit);
         edited.read_destinations(&edit);
@@ -79,10 +94,17 @@ impl EditedAccess {
         let labels_changed = read_label_scheme(reader, edit).as_ref() != Some(&self.site.labels);
 
         for (name, before) in std::mem::take(&mut self.site.people) {
-            let Some(written) = entry(edit, "people", &name) else { continue };
+            let Some(written) = entry(edit, "people", &name) else {
+                continue;
+            };
             if let Some(person) = self.read_person(reader, written, &before, labels_changed) {
                 self.site.people.insert(name, person);
-            } else if self.site.feeds.values().any(|feed| feed.signers.contains(&name)) {
+            } else if self
+                .site
+                .feeds
+                .values()
+                .any(|feed| feed.signers.contains(&name))
+            {
                 self.has_unreadable_signers = true;
             }
         }
@@ -97,19 +119,24 @@ impl EditedAccess {
         labels_changed: bool,
     ) -> Option<Person> {
         let mut written: file::Person = parse_table(written)?;
-        // A clearance that exists only in the edit's label scheme cannot be compared with the old one, which stays.
+        // A clearance that exists only in the edit's label scheme cannot be compared with the old
+        // one, which stays.
         if labels_changed && self.site.labels.parse(written.clearance.get_ref()).is_err() {
             written.clearance = with_empty_span(before.clearance.to_string());
         }
 
         let name = with_empty_span(before.name.clone());
-        reader.person(&self.site, &name, &written, &mut Vec::new()).ok()
+        reader
+            .person(&self.site, &name, &written, &mut Vec::new())
+            .ok()
     }
 
     fn read_feeds(&mut self, edit: &Table) {
         let mut feeds = BTreeMap::new();
         for (name, mut feed) in std::mem::take(&mut self.site.feeds) {
-            let Some(written) = entry(edit, "feeds", &name) else { continue };
+            let Some(written) = entry(edit, "feeds", &name) else {
+                continue;
+            };
             let channel = parse_table(written).unwrap_or_else(Channel::closed);
             channel.apply_to(&mut feed.quorum);
 
@@ -130,9 +157,15 @@ impl EditedAccess {
     fn read_destinations(&mut self, edit: &Table) {
         let scheme = &self.site.labels;
         self.site.destinations.retain(|name, destination| {
-            let Some(written) = entry(edit, "destinations", name) else { return false };
-            let Some(channel) = parse_table::<Channel>(written) else { return false };
-            let Some(label) = channel.parse_label(scheme) else { return false };
+            let Some(written) = entry(edit, "destinations", name) else {
+                return false;
+            };
+            let Some(channel) = parse_table::<Channel>(written) else {
+                return false;
+            };
+            let Some(label) = channel.parse_label(scheme) else {
+                return false;
+            };
 
             channel.apply_to(&mut destination.quorum);
             destination.raw_tables = channel.raw_tables;
@@ -149,7 +182,8 @@ impl EditedAccess {
         }
     }
 
-    /// Reads `[review]`, `[exports]` and `warehouse_group`. Either section stays as it was if it cannot be read.
+    /// Reads `[review]`, `[exports]` and `warehouse_group`. Either section stays as it was if it
+    /// cannot be read.
     fn read_site_settings(&mut self, edit: &Table) {
         if let Some(review) = edit.get("review").and_then(parse_table::<Channel>) {
             review.apply_to(&mut self.site.review.quorum);
@@ -169,9 +203,13 @@ impl EditedAccess {
 }
 
 impl Channel {
-    /// Returns the settings that stand in for an unreadable entry, under which no one may sign or review.
+    /// Returns the settings that stand in for an unreadable entry, under which no one may sign or
+    /// review.
     fn closed() -> Self {
-        Self { reviewers: Some(Vec::new()), ..Self::default() }
+        Self {
+            reviewers: Some(Vec::new()),
+            ..Self::default()
+        }
     }
 
     fn parse_label(&self, scheme: &LabelScheme) -> Option<Label> {
@@ -194,8 +232,9 @@ fn read_label_scheme(reader: &Reader<'_>, edit: &Table) -> Option<LabelScheme> {
     reader.labels(&with_empty_span(written)).ok()
 }
 
-/// Deserialises a TOML table, or returns `None` if it does not fit `T`. The table is written out as text and parsed
-/// again, because only a parsed document has the spans that the settings' types keep for their errors.
+/// Deserialises a TOML table, or returns `None` if it does not fit `T`. The table is written out as
+/// text and parsed again, because only a parsed document has the spans that the settings' types
+/// keep for their errors.
 fn parse_table<T: DeserializeOwned>(table: &Value) -> Option<T> {
     let text = toml::to_string(table.as_table()?).ok()?;
     toml::from_str(&text).ok()

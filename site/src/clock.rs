@@ -1,9 +1,10 @@
-//! The site's own count of time, so that nothing is deleted because of one wrong reading of the clock.
+//! The site's own count of time, so that nothing is deleted because of one wrong reading of the
+//! clock.
 //!
-//! The site counts time by its machines' uptime, which no one can set. Whether something has expired is judged by the
-//! earlier of the clock and that count. The count misses whatever time passes while no machine runs, so it follows a
-//! clock that stays a little apart from it, but no faster than time passes. If the clock is far from the count, a
-//! person must confirm it.
+//! The site counts time by its machines' uptime, which no one can set. Whether something has
+//! expired is judged by the earlier of the clock and that count. The count misses whatever time
+//! passes while no machine runs, so it follows a clock that stays a little apart from it, but no
+//! faster than time passes. If the clock is far from the count, a person must confirm it.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -24,7 +25,8 @@ const MAX_PLAUSIBLE_LEAD: TimeDelta = TimeDelta::days(7);
 const STORE_EVERY: TimeDelta = TimeDelta::minutes(10);
 /// The number of boots whose baselines are kept.
 const MAX_BOOTS: usize = 16;
-const CONFIRM_HINT: &str = "set the clock right or, if it is right, run `icelock clock --confirm --reason TEXT`";
+const CONFIRM_HINT: &str =
+    "set the clock right or, if it is right, run `icelock clock --confirm --reason TEXT`";
 
 /// The site's count of time, which is stored in a file under `state/`.
 pub struct Clock {
@@ -47,8 +49,8 @@ pub struct Time {
 #[derive(Serialize, Deserialize)]
 struct Count {
     format: i64,
-    /// The last baseline of each boot, by the id that the kernel gives it. There are several because workers share
-    /// this file.
+    /// The last baseline of each boot, by the id that the kernel gives it. There are several
+    /// because workers share this file.
     boots: BTreeMap<String, Baseline>,
 }
 
@@ -64,17 +66,22 @@ struct Baseline {
 
 impl Clock {
     pub fn of(layout: &Layout) -> Self {
-        Self { path: layout.clock_count() }
+        Self {
+            path: layout.clock_count(),
+        }
     }
 
     /// Reads the clock and the count. Before the count has begun, it is the same as the clock.
     pub fn read(&self) -> Result<Time> {
         let now = clock::now();
-        let Some(count) = self.load()? else { return Ok(Time::new(now, now)) };
+        let Some(count) = self.load()? else {
+            return Ok(Time::new(now, now));
+        };
         Ok(count.at(&boot_id(), uptime()?, now))
     }
 
-    /// Stores the count if that is due. If the count has not begun, or was lost, it begins at `last_known`.
+    /// Stores the count if that is due. If the count has not begun, or was lost, it begins at
+    /// `last_known`.
     pub fn keep_counting(&self, last_known: impl FnOnce() -> Result<DateTime<Utc>>) -> Result<()> {
         let boot = boot_id();
         let uptime = uptime()?;
@@ -86,7 +93,8 @@ impl Clock {
 
         if let Some(baseline) = count.boots.get(&boot) {
             let is_recent = uptime - TimeDelta::milliseconds(baseline.uptime_ms) < STORE_EVERY;
-            let leads_the_same_way = baseline.lead_ms.signum() == time.lead().num_milliseconds().signum();
+            let leads_the_same_way =
+                baseline.lead_ms.signum() == time.lead().num_milliseconds().signum();
             if is_recent && leads_the_same_way {
                 return Ok(());
             }
@@ -96,14 +104,19 @@ impl Clock {
 
     /// Sets the count to a time that a person has confirmed.
     pub fn confirm(&self, now: DateTime<Utc>) -> Result<()> {
-        let count = Count { format: FORMAT, boots: BTreeMap::new() };
+        let count = Count {
+            format: FORMAT,
+            boots: BTreeMap::new(),
+        };
         self.store(count, boot_id(), uptime()?, Time::new(now, now))
     }
 
     fn store(&self, mut count: Count, boot: String, uptime: TimeDelta, time: Time) -> Result<()> {
         if count.boots.len() >= MAX_BOOTS {
             let oldest = count.boots.values().map(|baseline| baseline.counted).min();
-            count.boots.retain(|_, baseline| Some(baseline.counted) > oldest);
+            count
+                .boots
+                .retain(|_, baseline| Some(baseline.counted) > oldest);
         }
 
         let baseline = Baseline {
@@ -126,7 +139,11 @@ impl Clock {
         };
 
         let json: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        refuse_newer(self.path.display(), json["format"].as_i64().unwrap_or(FORMAT), FORMAT)?;
+        refuse_newer(
+            self.path.display(),
+            json["format"].as_i64().unwrap_or(FORMAT),
+            FORMAT,
+        )?;
         Ok(Count::deserialize(json).ok())
     }
 }
@@ -134,28 +151,42 @@ impl Clock {
 impl Count {
     /// Begins a count with a baseline that belongs to no boot.
     fn starting_at(counted: DateTime<Utc>) -> Self {
-        let first = Baseline { uptime_ms: 0, counted, lead_ms: 0, caught_up_ms: 0 };
-        Self { format: FORMAT, boots: [(String::new(), first)].into() }
+        let first = Baseline {
+            uptime_ms: 0,
+            counted,
+            lead_ms: 0,
+            caught_up_ms: 0,
+        };
+        Self {
+            format: FORMAT,
+            boots: [(String::new(), first)].into(),
+        }
     }
 
     /// Works out the count at the moment when `boot` has run for `uptime` and the clock says `now`.
     fn at(&self, boot: &str, uptime: TimeDelta, now: DateTime<Utc>) -> Time {
         let Some(baseline) = self.boots.get(boot) else {
-            // It is unknown how much time passed between the last baseline and this boot, so none is counted.
+            // It is unknown how much time passed between the last baseline and this boot, so none
+            // is counted.
             let latest = self.boots.values().map(|baseline| baseline.counted).max();
             return Time::new(now, latest.unwrap_or(now)).ignore_small_skew();
         };
 
         let elapsed = (uptime - TimeDelta::milliseconds(baseline.uptime_ms)).max(TimeDelta::zero());
         let counted = baseline.counted.checked_add_signed(elapsed).unwrap_or(now);
-        let mut time = Time { now, counted, caught_up: TimeDelta::milliseconds(baseline.caught_up_ms) };
+        let mut time = Time {
+            now,
+            counted,
+            caught_up: TimeDelta::milliseconds(baseline.caught_up_ms),
+        };
 
         let is_clock_behind = time.lead() < TimeDelta::zero();
         if is_clock_behind && -time.lead() <= time.caught_up + SKEW {
             // The count had followed a clock that was ahead, and that clock has been put right.
             time.move_count(time.lead());
         } else if time.lead().abs() <= MAX_PLAUSIBLE_LEAD {
-            // The count follows only the lead that the last reading showed too, and by no more than the elapsed time.
+            // The count follows only the lead that the last reading showed too, and by no more than
+            // the elapsed time.
             let earlier_lead = TimeDelta::milliseconds(baseline.lead_ms).clamp(-elapsed, elapsed);
             let min_step = earlier_lead.min(TimeDelta::zero());
             let max_step = earlier_lead.max(TimeDelta::zero());
@@ -166,19 +197,20 @@ impl Count {
 }
 
 impl Time {
-    /// Returns the earlier of the clock and the count, which has passed whichever of them is right. Everything that
-    /// deletes goes by this time.
+    /// Returns the earlier of the clock and the count, which has passed whichever of them is right.
+    /// Everything that deletes goes by this time.
     pub fn earliest(&self) -> DateTime<Utc> {
         self.now.min(self.counted)
     }
 
-    /// Returns how far the clock is ahead of the count. The result is negative if the clock is behind.
+    /// Returns how far the clock is ahead of the count. The result is negative if the clock is
+    /// behind.
     pub fn lead(&self) -> TimeDelta {
         self.now - self.counted
     }
 
-    /// Fails if the clock is behind the count. Whatever such a clock dates would seem old, and be deleted too soon,
-    /// once the clock is right.
+    /// Fails if the clock is behind the count. Whatever such a clock dates would seem old, and be
+    /// deleted too soon, once the clock is right.
     pub fn require_not_behind(&self) -> Result<()> {
         if self.now >= self.counted {
             return Ok(());
@@ -205,7 +237,11 @@ impl Time {
     }
 
     fn new(now: DateTime<Utc>, counted: DateTime<Utc>) -> Self {
-        Self { now, counted, caught_up: TimeDelta::zero() }
+        Self {
+            now,
+            counted,
+            caught_up: TimeDelta::zero(),
+        }
     }
 
     fn move_count(&mut self, step: TimeDelta) {
@@ -215,7 +251,14 @@ impl Time {
 
     /// Sets the count to the clock if they differ by no more than the allowed skew.
     fn ignore_small_skew(self) -> Self {
-        if self.lead().abs() <= SKEW { Self { counted: self.now, ..self } } else { self }
+        if self.lead().abs() <= SKEW {
+            Self {
+                counted: self.now,
+                ..self
+            }
+        } else {
+            self
+        }
     }
 
     /// Words the distance between the clock and the count, rounded to minutes, hours or days.
@@ -224,12 +267,18 @@ impl Time {
         match minutes {
             ..120 => text::counted(minutes, "minute"),
             120..2880 => text::counted((minutes + 30) / 60, "hour"),
-            _ => format!("{} days", text::thousands((minutes.unsigned_abs() + 720) / 1440)),
+            _ => format!(
+                "{} days",
+                text::thousands((minutes.unsigned_abs() + 720) / 1440)
+            ),
         }
     }
 
     fn describe_count(&self) -> String {
-        format!("the time that the site has counted ({})", text::time(self.counted))
+        format!(
+            "the time that the site has counted ({})",
+            text::time(self.counted)
+        )
     }
 }
 
@@ -256,8 +305,8 @@ fn uptime() -> Result<TimeDelta> {
 mod tests {
     use super::*;
 
-    /// Returns how far the count has advanced, if the clock led it by `before` at the last baseline and leads it by
-    /// `lead` now. All values are in hours.
+    /// Returns how far the count has advanced, if the clock led it by `before` at the last baseline
+    /// and leads it by `lead` now. All values are in hours.
     fn counted(boot: &str, before: i64, elapsed: i64, lead: i64) -> i64 {
         let start = DateTime::UNIX_EPOCH + TimeDelta::days(20_000);
         let baseline = Baseline {
@@ -266,8 +315,15 @@ mod tests {
             lead_ms: TimeDelta::hours(before).num_milliseconds(),
             caught_up_ms: 0,
         };
-        let count = Count { format: FORMAT, boots: [("first".to_owned(), baseline)].into() };
-        let time = count.at(boot, TimeDelta::hours(elapsed), start + TimeDelta::hours(elapsed + lead));
+        let count = Count {
+            format: FORMAT,
+            boots: [("first".to_owned(), baseline)].into(),
+        };
+        let time = count.at(
+            boot,
+            TimeDelta::hours(elapsed),
+            start + TimeDelta::hours(elapsed + lead),
+        );
         (time.counted - start).num_hours()
     }
 
@@ -282,10 +338,23 @@ mod tests {
     #[test]
     fn what_the_count_took_from_a_fast_clock_is_given_back_at_once() {
         let counted = DateTime::UNIX_EPOCH + TimeDelta::days(20_000);
-        let baseline =
-            Baseline { uptime_ms: 0, counted, lead_ms: 0, caught_up_ms: TimeDelta::hours(5).num_milliseconds() };
-        let count = Count { format: FORMAT, boots: [("first".to_owned(), baseline)].into() };
-        let set_back = |hours| count.at("first", TimeDelta::zero(), counted - TimeDelta::hours(hours));
+        let baseline = Baseline {
+            uptime_ms: 0,
+            counted,
+            lead_ms: 0,
+            caught_up_ms: TimeDelta::hours(5).num_milliseconds(),
+        };
+        let count = Count {
+            format: FORMAT,
+            boots: [("first".to_owned(), baseline)].into(),
+        };
+        let set_back = |hours| {
+            count.at(
+                "first",
+                TimeDelta::zero(),
+                counted - TimeDelta::hours(hours),
+            )
+        };
         assert!(set_back(5).require_not_behind().is_ok());
         assert!(set_back(6).require_not_behind().is_err());
     }

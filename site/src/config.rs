@@ -12,8 +12,8 @@ use schemars::JsonSchema;
 use crate::layout::RULES;
 use crate::sources::read_rules;
 use crate::{
-    Agent, Console, Exports, FileFormat, Layout, Limits, Maintenance, Monitoring, PartitionField, Review, Source,
-    Storage, TableName,
+    Agent, Console, Exports, FileFormat, Layout, Limits, Maintenance, Monitoring, PartitionField,
+    Review, Source, Storage, TableName,
 };
 
 /// One version of a site's configuration, with every file that it is made of.
@@ -33,20 +33,22 @@ pub struct Site {
     pub review: Review,
     pub maintenance: Maintenance,
     pub monitoring: Monitoring,
-    /// The storage settings as they are written. The ones in use are in `layout`, since they change only when a process
-    /// starts.
+    /// The storage settings as they are written. The ones in use are in `layout`, since they change
+    /// only when a process starts.
     pub storage: Storage,
-    /// The Unix group whose members may read a warehouse that is a folder. No other account may read it.
+    /// The Unix group whose members may read a warehouse that is a folder. No other account may
+    /// read it.
     pub warehouse_group: Option<String>,
     /// The YARA rule files.
     pub rules: Vec<Source>,
     /// The metric files.
     pub metrics: Vec<Source>,
-    /// Every file of this version, by name: the settings, the keys, the contracts, the rules and the metric files.
+    /// Every file of this version, by name: the settings, the keys, the contracts, the rules and
+    /// the metric files.
     pub sources: BTreeMap<String, Source>,
     pub digest: Digest,
-    /// The digest of the version that was in force before an edit that awaits review. This version grants nothing
-    /// beyond that one. It is `None` if no edit awaits review.
+    /// The digest of the version that was in force before an edit that awaits review. This version
+    /// grants nothing beyond that one. It is `None` if no edit awaits review.
     pub limited_by: Option<Digest>,
     /// The tables' labels as the ledger has them, whether or not a feed still fills the table.
     pub table_labels: BTreeMap<TableName, Label>,
@@ -56,8 +58,8 @@ pub struct Site {
 #[derive(Debug, Clone)]
 pub struct Inbox {
     pub path: PathBuf,
-    /// The time for which nothing must have changed before icelock gives up on an incomplete delivery or an unclaimed
-    /// file.
+    /// The time for which nothing must have changed before icelock gives up on an incomplete
+    /// delivery or an unclaimed file.
     pub quiet_time: Duration,
     pub scan_every: Duration,
 }
@@ -105,8 +107,8 @@ pub struct Feed {
     pub mode: Mode,
     /// The percentage of the rows in its scope that a delivery must remove to get a warning.
     pub warn_removed: u8,
-    /// This is set if a file that an appending feed delivers again holds new rows, even if they are the same as the old
-    /// ones.
+    /// This is set if a file that an appending feed delivers again holds new rows, even if they are
+    /// the same as the old ones.
     pub allow_repeats: bool,
     /// The table's layer in the lakehouse, such as bronze, silver or gold.
     pub layer: String,
@@ -116,7 +118,12 @@ pub struct Feed {
 
 word_enum! {
     /// The effect of a delivery on the rows that are already in the table.
-    Mode { Append = "append", Replace = "replace", ReplacePartitions = "replace_partitions", Upsert = "upsert" }
+    Mode {
+        Append = "append",
+        Replace = "replace",
+        ReplacePartitions = "replace_partitions",
+        Upsert = "upsert",
+    }
 }
 
 /// A folder to which approved exports are released, and the rules for them.
@@ -144,27 +151,35 @@ pub struct Quorum {
     pub approvals: u32,
     /// The reviewers who may decide. If there is no list, every reviewer may.
     pub reviewers: Option<Vec<String>>,
-    /// If this is true, each reviewer must sign with their own key, so no one can decide in a browser.
+    /// If this is true, each reviewer must sign with their own key, so no one can decide in a
+    /// browser.
     pub personal_signatures: bool,
 }
 
 impl Feed {
-    /// Returns whether a person may sign this feed's deliveries at the time `at`. Being named as a signer is not
-    /// enough, since the role of operator can be lent and can end.
+    /// Returns whether a person may sign this feed's deliveries at the time `at`. Being named as a
+    /// signer is not enough, since the role of operator can be lent and can end.
     pub fn has_signer(&self, person: &Person, at: DateTime<Utc>) -> bool {
         self.signers.contains(&person.name) && person.was(Role::Operator, at)
     }
 }
 
 impl Quorum {
-    /// Returns a key by which the quorums of a table's feeds are compared. A greater key is stricter.
+    /// Returns a key by which the quorums of a table's feeds are compared. A greater key is
+    /// stricter.
     pub fn strictness(&self) -> impl Ord + use<> {
-        (self.approvals, self.personal_signatures, self.reviewers.is_some())
+        (
+            self.approvals,
+            self.personal_signatures,
+            self.reviewers.is_some(),
+        )
     }
 
     /// Returns whether the quorum lists this reviewer, or has no list.
     pub fn admits_reviewer(&self, reviewer: &str) -> bool {
-        self.reviewers.as_ref().is_none_or(|named| named.iter().any(|name| name == reviewer))
+        self.reviewers
+            .as_ref()
+            .is_none_or(|named| named.iter().any(|name| name == reviewer))
     }
 }
 
@@ -176,11 +191,13 @@ impl Site {
 
     /// Returns the person who has this key, whether or not the key is valid today.
     pub fn holder_of(&self, key: &PublicKey) -> Option<&Person> {
-        self.people.values().find(|person| person.find_key(key).is_some())
+        self.people
+            .values()
+            .find(|person| person.find_key(key).is_some())
     }
 
-    /// Returns whether the files that say who may see and do what are unchanged on disk. The scan rules are left out,
-    /// which makes this cheap enough to ask each time.
+    /// Returns whether the files that say who may see and do what are unchanged on disk. The scan
+    /// rules are left out, which makes this cheap enough to ask each time.
     pub fn has_same_access(&self) -> bool {
         self.sources_without_rules().all(|source| {
             let on_disk = std::fs::read(self.layout.root().join(&source.name));
@@ -188,32 +205,40 @@ impl Site {
         })
     }
 
-    /// Returns the digest of this version's files and the scan rules as they are on disk now, even if they are broken.
-    /// It only serves to notice an edit, so a file that cannot be read is left out.
+    /// Returns the digest of this version's files and the scan rules as they are on disk now, even
+    /// if they are broken. It only serves to notice an edit, so a file that cannot be read is left
+    /// out.
     pub fn digest_on_disk(&self) -> Digest {
         let root = self.layout.root();
         let read_again = |source: &Source| Source::read(root, Path::new(&source.name)).ok();
-        let mut sources: Vec<Source> = self.sources_without_rules().filter_map(read_again).collect();
+        let mut sources: Vec<Source> = self
+            .sources_without_rules()
+            .filter_map(read_again)
+            .collect();
         sources.extend(read_rules(root, Path::new(RULES)).unwrap_or_default());
         Source::digest_of_all(&sources)
     }
 
     fn sources_without_rules(&self) -> impl Iterator<Item = &Source> {
         let rule_names: HashSet<&String> = self.rules.iter().map(|source| &source.name).collect();
-        self.sources.values().filter(move |source| !rule_names.contains(&source.name))
+        self.sources
+            .values()
+            .filter(move |source| !rule_names.contains(&source.name))
     }
 
-    /// Returns the lowest label that covers every feed and table. A file that no feed has claimed may belong to any of
-    /// them.
+    /// Returns the lowest label that covers every feed and table. A file that no feed has claimed
+    /// may belong to any of them.
     pub fn highest_feed_label(&self) -> Label {
         let feed_labels = self.feeds.values().map(|feed| &feed.label);
-        join_labels(feed_labels.chain(self.table_labels.values())).unwrap_or_else(|| self.labels.top())
+        join_labels(feed_labels.chain(self.table_labels.values()))
+            .unwrap_or_else(|| self.labels.top())
     }
 
-    /// Returns the label of a table's rows, apart from their classified columns. The content of another engine's table
-    /// is unknown, so such a table gets the highest level.
+    /// Returns the label of a table's rows, apart from their classified columns. The content of
+    /// another engine's table is unknown, so such a table gets the highest level.
     pub fn label_of_table(&self, table: &TableName) -> Label {
-        self.known_label_of(table).unwrap_or_else(|| self.labels.top())
+        self.known_label_of(table)
+            .unwrap_or_else(|| self.labels.top())
     }
 
     /// Returns the label of a table's rows, or `None` if no feed fills or has filled the table.
@@ -222,15 +247,22 @@ impl Site {
         join_labels(feed_labels.chain(self.table_labels.get(table)))
     }
 
-    /// Returns the folders through which files enter and leave the site: the inbox and the destinations.
+    /// Returns the folders through which files enter and leave the site: the inbox and the
+    /// destinations.
     pub fn transfer_folders(&self) -> impl Iterator<Item = &PathBuf> {
-        let destinations = self.destinations.values().map(|destination| &destination.path);
+        let destinations = self
+            .destinations
+            .values()
+            .map(|destination| &destination.path);
         std::iter::once(&self.inbox.path).chain(destinations)
     }
 
     /// Returns every person's keys, whether or not they are valid today.
     pub fn keys(&self) -> impl Iterator<Item = PublicKey> {
-        self.people.values().flat_map(|person| &person.keys).map(|held| held.key)
+        self.people
+            .values()
+            .flat_map(|person| &person.keys)
+            .map(|held| held.key)
     }
 
     /// Returns the feeds that fill a table.
@@ -241,5 +273,7 @@ impl Site {
 
 /// Returns the lowest label that covers all of `labels`, or `None` if there are none.
 fn join_labels<'a>(labels: impl Iterator<Item = &'a Label>) -> Option<Label> {
-    labels.cloned().reduce(|highest, label| highest.join(&label))
+    labels
+        .cloned()
+        .reduce(|highest, label| highest.join(&label))
 }

@@ -15,8 +15,8 @@ use crate::settings_file::{
 use crate::sources::{read_folder, read_rules};
 use crate::upkeep::DAY;
 use crate::{
-    Destination, Feed, FileFormat, Inbox, Inspection, Layout, Limits, Mode, PartitionField, Quorum, Review, Site,
-    Source, Storage, TableName,
+    Destination, Feed, FileFormat, Inbox, Inspection, Layout, Limits, Mode, PartitionField, Quorum,
+    Review, Site, Source, Storage, TableName,
 };
 
 impl Site {
@@ -25,22 +25,43 @@ impl Site {
         let root = layout.root();
         let rules = read_rules(root, Path::new(RULES))?;
         let metrics = read_folder(root, Path::new(METRICS), &["yaml", "yml"])?;
-        Self::read(layout, &|name| Source::read(root, Path::new(name)), rules, metrics)
+        Self::read(
+            layout,
+            &|name| Source::read(root, Path::new(name)),
+            rules,
+            metrics,
+        )
     }
 
     /// Rebuilds an earlier version of the configuration from all the files that it was made of.
     pub fn from_sources(layout: &Layout, sources: &[Source]) -> Result<Self> {
         let find = |name: &str| {
             let found = sources.iter().find(|source| source.name == name);
-            found.cloned().ok_or_else(|| Error::fault(format!("the recorded configuration lacks {name}")))
+            found
+                .cloned()
+                .ok_or_else(|| Error::fault(format!("the recorded configuration lacks {name}")))
         };
-        Self::read(layout, &find, sources_under(sources, RULES), sources_under(sources, METRICS))
+        Self::read(
+            layout,
+            &find,
+            sources_under(sources, RULES),
+            sources_under(sources, METRICS),
+        )
     }
 
-    fn read(layout: &Layout, find: FindSource<'_>, rules: Vec<Source>, metrics: Vec<Source>) -> Result<Self> {
+    fn read(
+        layout: &Layout,
+        find: FindSource<'_>,
+        rules: Vec<Source>,
+        metrics: Vec<Source>,
+    ) -> Result<Self> {
         let settings = find(SETTINGS)?;
         let written = SettingsFile::parse(&settings)?;
-        let reader = Reader { layout, settings: &settings, find };
+        let reader = Reader {
+            layout,
+            settings: &settings,
+            find,
+        };
         let mut site = reader.base_site(&written, rules, metrics)?;
         let mut sources = vec![settings.clone()];
 
@@ -57,7 +78,8 @@ impl Site {
         }
         for (name, destination) in &written.destinations {
             let destination = reader.destination(&site, name, destination)?;
-            site.destinations.insert(destination.name.clone(), destination);
+            site.destinations
+                .insert(destination.name.clone(), destination);
         }
         for (name, agent) in &written.agents {
             reader.check_agent_role(&site, name)?;
@@ -66,14 +88,21 @@ impl Site {
         reader.check_ledger_file(&site, &written.monitoring)?;
 
         sources.extend(site.rules.iter().chain(&site.metrics).cloned());
-        site.sources = sources.into_iter().map(|source| (source.name.clone(), source)).collect();
+        site.sources = sources
+            .into_iter()
+            .map(|source| (source.name.clone(), source))
+            .collect();
         site.digest = site.written_digest();
         Ok(site)
     }
 }
 
 fn sources_under(sources: &[Source], folder: &str) -> Vec<Source> {
-    sources.iter().filter(|source| Path::new(&source.name).starts_with(folder)).cloned().collect()
+    sources
+        .iter()
+        .filter(|source| Path::new(&source.name).starts_with(folder))
+        .cloned()
+        .collect()
 }
 
 impl Storage {
@@ -82,16 +111,21 @@ impl Storage {
         let find = |name: &str| Source::read(layout.root(), Path::new(name));
         let settings = find(SETTINGS)?;
         let written = SettingsFile::parse(&settings)?;
-        let reader = Reader { layout, settings: &settings, find: &find };
+        let reader = Reader {
+            layout,
+            settings: &settings,
+            find: &find,
+        };
         reader.storage(&written)
     }
 }
 
-/// A function that returns a configuration file by its name, either from disk or from a recorded version.
+/// A function that returns a configuration file by its name, either from disk or from a recorded
+/// version.
 pub(crate) type FindSource<'a> = &'a dyn Fn(&str) -> Result<Source>;
 
-/// The context for reading one version of `icelock.toml`. Each method reads the kind of value that it is named after.
-/// The methods for the larger sections are in the files of those sections.
+/// The context for reading one version of `icelock.toml`. Each method reads the kind of value that
+/// it is named after. The methods for the larger sections are in the files of those sections.
 pub(crate) struct Reader<'a> {
     pub find: FindSource<'a>,
     pub layout: &'a Layout,
@@ -99,9 +133,19 @@ pub(crate) struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Reads the sections that refer to no person. [`Site::read`] fills in the rest, and the sources and the digest.
-    fn base_site(&self, written: &SettingsFile, rules: Vec<Source>, metrics: Vec<Source>) -> Result<Site> {
-        let no_reviewers = Quorum { approvals: 1, reviewers: Some(Vec::new()), personal_signatures: false };
+    /// Reads the sections that refer to no person. [`Site::read`] fills in the rest, and the
+    /// sources and the digest.
+    fn base_site(
+        &self,
+        written: &SettingsFile,
+        rules: Vec<Source>,
+        metrics: Vec<Source>,
+    ) -> Result<Site> {
+        let no_reviewers = Quorum {
+            approvals: 1,
+            reviewers: Some(Vec::new()),
+            personal_signatures: false,
+        };
         Ok(Site {
             layout: self.layout.clone(),
             name: written.name.clone(),
@@ -114,7 +158,12 @@ impl Reader<'_> {
             destinations: BTreeMap::new(),
             exports: written.exports.clone(),
             agents: BTreeMap::new(),
-            review: Review { setting: None, policy_changes: false, quorum: no_reviewers, has_stated_approvals: false },
+            review: Review {
+                setting: None,
+                policy_changes: false,
+                quorum: no_reviewers,
+                has_stated_approvals: false,
+            },
             maintenance: self.maintenance(&written.maintenance)?,
             monitoring: self.monitoring(&written.monitoring)?,
             storage: self.storage(written)?,
@@ -141,10 +190,16 @@ impl Reader<'_> {
     fn check_ledger_file(&self, site: &Site, monitoring: &file::Monitoring) -> Result<()> {
         if let Some(path) = &site.monitoring.ledger_file
             && let Some(written) = &monitoring.ledger_file
-            && site.transfer_folders().any(|folder| path.starts_with(folder))
+            && site
+                .transfer_folders()
+                .any(|folder| path.starts_with(folder))
         {
             let hint = "the ledger must not cross unreviewed: choose another place";
-            return self.refuse(written, "this lies in the inbox or a destination".into(), hint);
+            return self.refuse(
+                written,
+                "this lies in the inbox or a destination".into(),
+                hint,
+            );
         }
         Ok(())
     }
@@ -156,11 +211,20 @@ impl Reader<'_> {
         };
         let quiet_time = self.duration(&inbox.quiet_time, Duration::from_secs(600))?;
         let scan_every = self.duration(&inbox.scan_every, Duration::from_secs(2))?;
-        Ok(Inbox { path, quiet_time, scan_every: scan_every.max(Duration::from_millis(50)) })
+        Ok(Inbox {
+            path,
+            quiet_time,
+            scan_every: scan_every.max(Duration::from_millis(50)),
+        })
     }
 
     pub fn labels(&self, written: &Spanned<file::Labels>) -> Result<LabelScheme> {
-        let file::Labels { levels, preset, categories, aliases } = written.get_ref();
+        let file::Labels {
+            levels,
+            preset,
+            categories,
+            aliases,
+        } = written.get_ref();
         let mut scheme = match (levels, preset) {
             (Some(levels), None) => self.at(written, LabelScheme::new(levels, categories)),
             (None, Some(preset)) => self.at(written, LabelScheme::preset(*preset, categories)),
@@ -178,22 +242,33 @@ impl Reader<'_> {
     }
 
     fn inspection(&self, written: &SettingsFile) -> Result<Inspection> {
-        let SettingsFile { inspection, limits, clamav, .. } = written;
+        let SettingsFile {
+            inspection,
+            limits,
+            clamav,
+            ..
+        } = written;
         let defaults = Inspection::default();
         Ok(Inspection {
             timeout: self.duration(&inspection.timeout, defaults.timeout)?,
             memory: self.size(&inspection.memory, defaults.memory)?,
             allow_unsandboxed: inspection.allow_unsandboxed,
-            clamav: clamav.as_ref().map(|clamav| self.layout.root().join(&clamav.config)),
+            clamav: clamav
+                .as_ref()
+                .map(|clamav| self.layout.root().join(&clamav.config)),
             limits: Limits {
                 file_size: self.size(&limits.file_size, defaults.limits.file_size)?,
                 files: limits.files.map_or(defaults.limits.files, u64::from),
-                expansion_ratio: limits.expansion_ratio.map_or(defaults.limits.expansion_ratio, u64::from),
+                expansion_ratio: limits
+                    .expansion_ratio
+                    .map_or(defaults.limits.expansion_ratio, u64::from),
                 nesting: limits.nesting.map_or(defaults.limits.nesting, u64::from),
                 record_size: self.size(&limits.record_size, defaults.limits.record_size)?,
                 cell_size: self.size(&limits.cell_size, defaults.limits.cell_size)?,
                 columns: limits.columns.map_or(defaults.limits.columns, u64::from),
-                partitions: limits.partitions.map_or(defaults.limits.partitions, u64::from),
+                partitions: limits
+                    .partitions
+                    .map_or(defaults.limits.partitions, u64::from),
             },
         })
     }
@@ -210,7 +285,13 @@ impl Reader<'_> {
             None => None,
         };
         let signers = self.people_with_role(site, feed.signers.get_ref(), Role::Operator)?;
-        let quorum = self.quorum(site, &feed.approvals, 1, &feed.reviewers, feed.personal_signatures)?;
+        let quorum = self.quorum(
+            site,
+            &feed.approvals,
+            1,
+            &feed.reviewers,
+            feed.personal_signatures,
+        )?;
 
         let mut partition_by = Vec::new();
         for field in &feed.partition_by {
@@ -233,7 +314,10 @@ impl Reader<'_> {
             quorum,
             partition_by,
             formats: feed.formats.clone().unwrap_or(FileFormat::ALL.to_vec()),
-            mode: feed.mode.as_ref().map_or(Mode::Append, |mode| *mode.get_ref()),
+            mode: feed
+                .mode
+                .as_ref()
+                .map_or(Mode::Append, |mode| *mode.get_ref()),
             warn_removed: feed.warn_removed.unwrap_or(10),
             allow_repeats: feed.allow_repeats,
             layer,
@@ -242,13 +326,30 @@ impl Reader<'_> {
     }
 
     /// Checks that a feed's settings fit each other, and the feeds that were read before it.
-    fn check_feed(&self, site: &Site, feed: &file::Feed, table: &TableName, label: &Label) -> Result<()> {
+    fn check_feed(
+        &self,
+        site: &Site,
+        feed: &file::Feed,
+        table: &TableName,
+        label: &Label,
+    ) -> Result<()> {
         if let Some(other) = site.feeds_of(table).find(|other| other.label != *label) {
-            let problem = format!("the feed {} gives {table} the label {}", other.name, other.label);
-            return self.refuse(&feed.label, problem, "feeds that share a table must have the same label");
+            let problem = format!(
+                "the feed {} gives {table} the label {}",
+                other.name, other.label
+            );
+            return self.refuse(
+                &feed.label,
+                problem,
+                "feeds that share a table must have the same label",
+            );
         }
         if feed.signers.get_ref().is_empty() {
-            return self.refuse(&feed.signers, "a feed needs a signer".into(), "name at least one operator");
+            return self.refuse(
+                &feed.signers,
+                "a feed needs a signer".into(),
+                "name at least one operator",
+            );
         }
         if let Some(mode) = &feed.mode
             && *mode.get_ref() == Mode::ReplacePartitions
@@ -260,11 +361,20 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn destination(&self, site: &Site, name: &Text, destination: &file::Destination) -> Result<Destination> {
+    fn destination(
+        &self,
+        site: &Site,
+        name: &Text,
+        destination: &file::Destination,
+    ) -> Result<Destination> {
         let path = self.external_path(&destination.path)?;
         if path.starts_with(&site.inbox.path) {
             let problem = "this destination lies inside the inbox".to_owned();
-            return self.refuse(&destination.path, problem, "give it a folder of its own, such as outbox/NAME");
+            return self.refuse(
+                &destination.path,
+                problem,
+                "give it a folder of its own, such as outbox/NAME",
+            );
         }
 
         Ok(Destination {
@@ -296,7 +406,11 @@ impl Reader<'_> {
     ) -> Result<Quorum> {
         let approvals = match approvals {
             Some(written) if *written.get_ref() == 0 => {
-                return self.refuse(written, "nothing passes without review".into(), "set approvals to 1 or more");
+                return self.refuse(
+                    written,
+                    "nothing passes without review".into(),
+                    "set approvals to 1 or more",
+                );
             }
             Some(written) => *written.get_ref(),
             None => default_approvals,
@@ -305,32 +419,49 @@ impl Reader<'_> {
             Some(names) => Some(self.people_with_role(site, names, Role::Reviewer)?),
             None => None,
         };
-        Ok(Quorum { approvals, reviewers, personal_signatures })
+        Ok(Quorum {
+            approvals,
+            reviewers,
+            personal_signatures,
+        })
     }
 
     fn people_with_role(&self, site: &Site, names: &[Text], role: Role) -> Result<Vec<String>> {
-        names.iter().map(|name| self.person_with_role(site, name, role)).collect()
+        names
+            .iter()
+            .map(|name| self.person_with_role(site, name, role))
+            .collect()
     }
 
-    /// Returns the name, if it is that of a person who has the role or to whom the role is lent at any time.
+    /// Returns the name, if it is that of a person who has the role or to whom the role is lent at
+    /// any time.
     fn person_with_role(&self, site: &Site, name: &Text, role: Role) -> Result<String> {
         let Some(person) = site.people.get(name.get_ref()) else {
             let hint = text::suggest(name.get_ref(), site.people.keys().map(String::as_str));
-            return self.refuse(name, format!("{:?} is not under [people]", name.get_ref()), hint);
+            return self.refuse(
+                name,
+                format!("{:?} is not under [people]", name.get_ref()),
+                hint,
+            );
         };
 
         let has_role = person.is(role) || person.lent.iter().any(|lent| lent.role == role);
         if !has_role {
             let problem = format!("{} does not have the role {role}", person.name);
-            return self.refuse(name, problem, format!("add it to roles under [people.{}]", person.name));
+            return self.refuse(
+                name,
+                problem,
+                format!("add it to roles under [people.{}]", person.name),
+            );
         }
         Ok(person.name.clone())
     }
 
-    /// Resolves the path of the inbox, a destination or the ledger's copy. Files are removed from the first and appear
-    /// in the others, so none of them may overlap the site's own folders.
+    /// Resolves the path of the inbox, a destination or the ledger's copy. Files are removed from
+    /// the first and appear in the others, so none of them may overlap the site's own folders.
     pub fn external_path(&self, written: &Text) -> Result<PathBuf> {
-        // The path may not exist yet, so links are resolved one component at a time, as far as it does exist.
+        // The path may not exist yet, so links are resolved one component at a time, as far as it
+        // does exist.
         let mut path = PathBuf::new();
         for component in self.layout.root().join(written.get_ref()).components() {
             match component {
@@ -342,8 +473,12 @@ impl Reader<'_> {
             path = path.canonicalize().unwrap_or(path);
         }
 
-        let site_folders = ["state", "keys", "contracts", RULES, METRICS].map(|folder| self.layout.root().join(folder));
-        if site_folders.iter().any(|folder| folder.starts_with(&path) || path.starts_with(folder)) {
+        let site_folders = ["state", "keys", "contracts", RULES, METRICS]
+            .map(|folder| self.layout.root().join(folder));
+        if site_folders
+            .iter()
+            .any(|folder| folder.starts_with(&path) || path.starts_with(folder))
+        {
             let problem = format!("{:?} overlaps the site's own files", written.get_ref());
             return self.refuse(written, problem, "give it a folder of its own");
         }
@@ -355,7 +490,11 @@ impl Reader<'_> {
             return Ok(name.get_ref().clone());
         }
         let problem = format!("{:?} cannot be a name", name.get_ref());
-        self.refuse(name, problem, "begin with a letter or digit, and go on with those and `_ - . @`")
+        self.refuse(
+            name,
+            problem,
+            "begin with a letter or digit, and go on with those and `_ - . @`",
+        )
     }
 
     pub fn label(&self, site: &Site, label: &Text) -> Result<Label> {
@@ -365,7 +504,12 @@ impl Reader<'_> {
     /// Reads the file that a setting names.
     pub fn source(&self, path: &Text) -> Result<Source> {
         let read = (self.find)(path.get_ref());
-        self.at(path, read.map_err(|error| error.hint("paths in icelock.toml are relative to the site's folder")))
+        self.at(
+            path,
+            read.map_err(|error| {
+                error.hint("paths in icelock.toml are relative to the site's folder")
+            }),
+        )
     }
 
     /// Resolves an optional path against the site's folder.
@@ -375,7 +519,9 @@ impl Reader<'_> {
 
     /// Reads a size like `64MiB`, and returns it in bytes.
     pub fn size(&self, written: &Option<Text>, default: u64) -> Result<u64> {
-        let Some(written) = written else { return Ok(default) };
+        let Some(written) = written else {
+            return Ok(default);
+        };
         match written.get_ref().parse::<bytesize::ByteSize>() {
             Ok(size) => Ok(size.as_u64()),
             Err(_) => self.refuse(
@@ -388,7 +534,9 @@ impl Reader<'_> {
 
     pub fn duration(&self, written: &Option<Text>, default: Duration) -> Result<Duration> {
         const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-        let Some(written) = written else { return Ok(default) };
+        let Some(written) = written else {
+            return Ok(default);
+        };
         match humantime::parse_duration(written.get_ref()) {
             Ok(duration) if duration <= MAX_DURATION => Ok(duration),
             _ => {
@@ -399,7 +547,12 @@ impl Reader<'_> {
     }
 
     /// Fails with an error that points at the line of `written`.
-    pub fn refuse<T, U>(&self, written: &Spanned<T>, problem: String, hint: impl Into<String>) -> Result<U> {
+    pub fn refuse<T, U>(
+        &self,
+        written: &Spanned<T>,
+        problem: String,
+        hint: impl Into<String>,
+    ) -> Result<U> {
         self.at(written, Err(Error::invalid(problem).hint(hint)))
     }
 

@@ -45,29 +45,48 @@ pub struct Oidc {
 impl Reader<'_> {
     /// Reads an optional address to listen on.
     pub(crate) fn listen_address(&self, written: &Option<Text>) -> Result<Option<SocketAddr>> {
-        let Some(written) = written else { return Ok(None) };
+        let Some(written) = written else {
+            return Ok(None);
+        };
         match written.get_ref().parse() {
             Ok(address) => Ok(Some(address)),
-            Err(_) => self.refuse(written, "this is not an address".into(), "write it like \"127.0.0.1:8470\""),
+            Err(_) => self.refuse(
+                written,
+                "this is not an address".into(),
+                "write it like \"127.0.0.1:8470\"",
+            ),
         }
     }
 
     pub(crate) fn console(&self, console: &file::Console) -> Result<Console> {
         let listen = self.listen_address(&console.listen)?;
         let url = match &console.url {
-            Some(written) => Some(self.web_url(written, UrlPath::Forbidden)?.trim_end_matches('/').to_owned()),
+            Some(written) => Some(
+                self.web_url(written, UrlPath::Forbidden)?
+                    .trim_end_matches('/')
+                    .to_owned(),
+            ),
             None => None,
         };
 
         let root = self.layout.root();
-        let tls =
-            console.tls.as_ref().map(|tls| Tls { certificate: root.join(&tls.certificate), key: root.join(&tls.key) });
+        let tls = console.tls.as_ref().map(|tls| Tls {
+            certificate: root.join(&tls.certificate),
+            key: root.join(&tls.key),
+        });
         let session = self.duration(&console.session, Duration::from_secs(8 * 3600))?;
         let oidc = match &console.oidc {
             Some(written) => Some(self.oidc(written)?),
             None => None,
         };
-        Ok(Console { listen, url, tls, allow_plain_http: console.allow_plain_http, session, oidc })
+        Ok(Console {
+            listen,
+            url,
+            tls,
+            allow_plain_http: console.allow_plain_http,
+            session,
+            oidc,
+        })
     }
 
     fn oidc(&self, oidc: &file::Oidc) -> Result<Oidc> {
@@ -85,7 +104,11 @@ impl Reader<'_> {
             return Ok(written.get_ref().clone());
         }
         let hint = "write it like \"https://host.example:8470\"";
-        self.refuse(written, "this is not the address of a web server".into(), hint)
+        self.refuse(
+            written,
+            "this is not the address of a web server".into(),
+            hint,
+        )
     }
 }
 
@@ -97,7 +120,12 @@ enum UrlPath {
 }
 
 fn is_web_url(url: &str, path: UrlPath) -> bool {
-    let Some(rest) = ["https://", "http://"].iter().find_map(|scheme| url.strip_prefix(scheme)) else { return false };
+    let Some(rest) = ["https://", "http://"]
+        .iter()
+        .find_map(|scheme| url.strip_prefix(scheme))
+    else {
+        return false;
+    };
     let rest = rest.trim_end_matches('/');
     if path == UrlPath::Forbidden && rest.contains('/') {
         return false;

@@ -11,12 +11,15 @@ use crate::{Layout, Site, Vault, durable, read_rules};
 const STARTER_SETTINGS: &str = include_str!("../starter/icelock.toml");
 const STARTER_RULES: &str = include_str!("../starter/starter.yar");
 
-/// Creates the files and folders that a site lacks, and overwrites nothing. Returns the site, and the paths that
-/// were created.
+/// Creates the files and folders that a site lacks, and overwrites nothing. Returns the site, and
+/// the paths that were created.
 pub fn init(folder: &Path) -> Result<(Site, Vec<PathBuf>)> {
     let mut created = Created::default();
     durable::create_folder(folder)?;
-    created.ensure_file(fs_err::canonicalize(folder)?.join(SETTINGS), STARTER_SETTINGS)?;
+    created.ensure_file(
+        fs_err::canonicalize(folder)?.join(SETTINGS),
+        STARTER_SETTINGS,
+    )?;
     let layout = Layout::find(folder)?;
     layout.require_moved()?;
 
@@ -43,7 +46,8 @@ pub fn init(folder: &Path) -> Result<(Site, Vec<PathBuf>)> {
     Ok((site, created.paths.iter().map(relative).collect()))
 }
 
-/// Fails if a site that has been in use has lost its ledger or its vault. An empty replacement would hide the loss.
+/// Fails if a site that has been in use has lost its ledger or its vault. An empty replacement
+/// would hide the loss.
 fn require_no_lost_state(layout: &Layout) -> Result<()> {
     let state = layout.state();
     let has_ledger = state.join("ledger.db").exists();
@@ -54,14 +58,24 @@ fn require_no_lost_state(layout: &Layout) -> Result<()> {
     let is_ledger_embedded = layout.storage().database.is_none();
     let needs_ledger_file = has_catalog || (is_ledger_embedded && (was_moved || has_tables));
     if needs_ledger_file && !has_ledger {
-        return Err(Error::invalid("state/ledger.db is missing, and this site has been in use")
-            .hint("restore it from a backup; a new ledger could not account for the tables"));
+        return Err(
+            Error::invalid("state/ledger.db is missing, and this site has been in use")
+                .hint("restore it from a backup; a new ledger could not account for the tables"),
+        );
     }
 
-    if has_ledger && layout.vault().folder().is_some_and(|folder| !has_entries(folder)) {
-        return Err(Error::invalid("state/vault is missing or empty, and this site has been in use").hint(
-            "mount it, or copy vault/ from a backup; if it is lost for good, write 1 to state/vault/FORMAT and run \
-             `icelock table repair` on each table",
+    if has_ledger
+        && layout
+            .vault()
+            .folder()
+            .is_some_and(|folder| !has_entries(folder))
+    {
+        return Err(Error::invalid(
+            "state/vault is missing or empty, and this site has been in use",
+        )
+        .hint(
+            "mount it, or copy vault/ from a backup; if it is lost for good, write 1 to \
+             state/vault/FORMAT and run `icelock table repair` on each table",
         ));
     }
     Ok(())
@@ -80,20 +94,26 @@ fn create_private_folders(layout: &Layout) -> Result<()> {
     Ok(())
 }
 
-/// Creates whichever halves of the site's key are missing. Fails if the private half existed once and is lost.
+/// Creates whichever halves of the site's key are missing. Fails if the private half existed once
+/// and is lost.
 fn create_site_key(layout: &Layout, created: &mut Created) -> Result<()> {
     let secret_path = layout.site_key_path();
     let public_path = layout.root().join(SITE_PUBLIC_KEY);
 
     if !secret_path.exists() {
         if layout.state().join("ledger.db").exists() {
-            return Err(Error::invalid("state/site.key is missing, and this site's ledger was signed with it")
-                .hint("restore the key from a backup; a new one could not continue the ledger"));
+            return Err(Error::invalid(
+                "state/site.key is missing, and this site's ledger was signed with it",
+            )
+            .hint("restore the key from a backup; a new one could not continue the ledger"));
         }
         if public_path.exists() {
-            let problem = format!("{SITE_PUBLIC_KEY} exists, but its private half state/site.key does not");
-            let hint =
-                format!("restore state/site.key, or remove {SITE_PUBLIC_KEY} to start a new site with a new key");
+            let problem =
+                format!("{SITE_PUBLIC_KEY} exists, but its private half state/site.key does not");
+            let hint = format!(
+                "restore state/site.key, or remove {SITE_PUBLIC_KEY} to start a new site with a \
+                 new key"
+            );
             return Err(Error::invalid(problem).hint(hint));
         }
         SecretKey::generate()?.write(&secret_path, None)?;

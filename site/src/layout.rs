@@ -1,4 +1,5 @@
-//! The paths and addresses of everything that a site keeps, and access to its locks, its scratch folder and its key.
+//! The paths and addresses of everything that a site keeps, and access to its locks, its scratch
+//! folder and its key.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,7 +17,8 @@ const SCRATCH_MARK: &str = "scratch";
 pub(crate) const RULES: &str = "rules";
 pub(crate) const METRICS: &str = "metrics";
 
-/// The location of each part of a site: either in the site's folder, or on the servers that its settings name.
+/// The location of each part of a site: either in the site's folder, or on the servers that its
+/// settings name.
 #[derive(Debug, Clone)]
 pub struct Layout {
     root: PathBuf,
@@ -31,11 +33,15 @@ impl Layout {
     pub fn find(folder: &Path) -> Result<Self> {
         if !folder.join(SETTINGS).is_file() {
             let shown = std::path::absolute(folder).unwrap_or_else(|_| folder.to_owned());
-            return Err(Error::invalid(format!("{} is not a site: it has no {SETTINGS}", shown.display()))
-                .hint("name the site with --site or ICELOCK_SITE, or make one with `icelock init`"));
+            return Err(Error::invalid(format!(
+                "{} is not a site: it has no {SETTINGS}",
+                shown.display()
+            ))
+            .hint("name the site with --site or ICELOCK_SITE, or make one with `icelock init`"));
         }
 
-        let embedded = Self::embedded(&fs_err::canonicalize(folder).or_invalid("cannot open the site")?);
+        let embedded =
+            Self::embedded(&fs_err::canonicalize(folder).or_invalid("cannot open the site")?);
         let storage = Storage::read(&embedded)?;
         Ok(Self {
             locks: Locks::new(embedded.lock_folder(), storage.database.as_ref()),
@@ -47,12 +53,20 @@ impl Layout {
     /// Returns a layout with everything under `state/`, whatever the settings in `root` say.
     pub fn embedded(root: &Path) -> Self {
         let locks = Locks::new(root.join("state/locks"), None);
-        Self { root: root.to_owned(), storage: Arc::default(), locks, is_copy: false }
+        Self {
+            root: root.to_owned(),
+            storage: Arc::default(),
+            locks,
+            is_copy: false,
+        }
     }
 
     /// Returns the layout of a backup's copy of a site, which is to be read and left unchanged.
     pub fn read_only_copy(root: &Path) -> Self {
-        Self { is_copy: true, ..Self::embedded(root) }
+        Self {
+            is_copy: true,
+            ..Self::embedded(root)
+        }
     }
 
     pub fn storage(&self) -> &Storage {
@@ -76,7 +90,8 @@ impl Layout {
         self.database("catalog.db", false)
     }
 
-    /// Returns the store of the tables' files. It is not used if a REST catalog decides where the tables go.
+    /// Returns the store of the tables' files. It is not used if a REST catalog decides where the
+    /// tables go.
     pub fn warehouse(&self) -> Store {
         self.store(&self.storage.warehouse, "warehouse")
     }
@@ -85,14 +100,24 @@ impl Layout {
         self.store(&self.storage.vault, "vault")
     }
 
-    /// Returns the names of the parts that `[storage]` puts on a server, but that are still under `state/`.
+    /// Returns the names of the parts that `[storage]` puts on a server, but that are still under
+    /// `state/`.
     pub fn unmoved_parts(&self) -> Vec<&'static str> {
-        let Storage { database, warehouse, vault, catalog, .. } = &*self.storage;
+        let Storage {
+            database,
+            warehouse,
+            vault,
+            catalog,
+            ..
+        } = &*self.storage;
         let state = self.state();
         let parts = [
             ("ledger.db", database.is_some()),
             ("catalog.db", database.is_some() || catalog.is_some()),
-            ("warehouse", warehouse.is_some() && has_entries(&state.join("warehouse"))),
+            (
+                "warehouse",
+                warehouse.is_some() && has_entries(&state.join("warehouse")),
+            ),
             ("vault", vault.is_some()),
         ];
 
@@ -105,25 +130,35 @@ impl Layout {
         names
     }
 
-    /// Fails if a move to the servers under `[storage]` is unfinished or has not begun. A site that began afresh on
-    /// those servers would forget all that it had recorded.
+    /// Fails if a move to the servers under `[storage]` is unfinished or has not begun. A site that
+    /// began afresh on those servers would forget all that it had recorded.
     pub fn require_moved(&self) -> Result<()> {
         let unmoved = self.unmoved_parts();
         if self.unfinished_move().exists() {
-            return Err(Error::invalid("this site is being moved, or its move was interrupted")
-                .hint("run `icelock move` again, which finishes it"));
+            return Err(
+                Error::invalid("this site is being moved, or its move was interrupted")
+                    .hint("run `icelock move` again, which finishes it"),
+            );
         }
         if let Some(name) = unmoved.first() {
-            let problem = format!("[storage] in icelock.toml names a server for what is still in state/{name}");
-            return Err(Error::invalid(problem).hint("run `icelock move`, or take that setting out again"));
+            let problem = format!(
+                "[storage] in icelock.toml names a server for what is still in state/{name}"
+            );
+            return Err(
+                Error::invalid(problem).hint("run `icelock move`, or take that setting out again")
+            );
         }
         Ok(())
     }
 
-    /// Returns the layout from which a move reads. The parts that have not been moved yet are under `state/` in it.
+    /// Returns the layout from which a move reads. The parts that have not been moved yet are under
+    /// `state/` in it.
     pub fn before_the_move(&self) -> Self {
         let unmoved = self.unmoved_parts();
-        let mut storage = Storage { trino: None, ..self.storage().clone() };
+        let mut storage = Storage {
+            trino: None,
+            ..self.storage().clone()
+        };
         if unmoved.contains(&"ledger.db") {
             storage.database = None;
         }
@@ -151,7 +186,8 @@ impl Layout {
         self.state().join("set-aside")
     }
 
-    /// Returns the folder for data files that other engines wrote into a table, and that a repair took out of it.
+    /// Returns the folder for data files that other engines wrote into a table, and that a repair
+    /// took out of it.
     pub fn foreign_files(&self, table: &TableName) -> PathBuf {
         self.all_foreign_files().join(table.to_string())
     }
@@ -165,8 +201,8 @@ impl Layout {
         self.state().join("scratch")
     }
 
-    /// Returns the path of the cache of what is computed from a table's files, and can be computed again. The cache
-    /// holds no cell value.
+    /// Returns the path of the cache of what is computed from a table's files, and can be computed
+    /// again. The cache holds no cell value.
     pub fn cache(&self, table: &TableName) -> PathBuf {
         self.state().join("cache").join(format!("{table}.rows"))
     }
@@ -208,8 +244,8 @@ impl Layout {
         self.locks.attempt(name)
     }
 
-    /// Empties [`Layout::scratch`] if no other process is at work. Then marks this process as at work, for as long as
-    /// the returned file is open.
+    /// Empties [`Layout::scratch`] if no other process is at work. Then marks this process as at
+    /// work, for as long as the returned file is open.
     pub fn claim_scratch(&self) -> Result<fs_err::File> {
         let activity_file = self.open_activity_file()?;
         if activity_file.file().try_lock().is_ok() {
@@ -219,7 +255,8 @@ impl Layout {
         Ok(activity_file)
     }
 
-    /// Removes the locks of dead processes, and whatever in [`Layout::scratch`] has not changed for `age`.
+    /// Removes the locks of dead processes, and whatever in [`Layout::scratch`] has not changed for
+    /// `age`.
     pub fn sweep(&self, age: Duration) -> Result<()> {
         self.remove_old_scratch(age)?;
 
@@ -231,14 +268,14 @@ impl Layout {
         Ok(())
     }
 
-    /// Returns the file that says what kept the last pass from finishing its work. That is not on the ledger, because
-    /// the ledger may be what failed.
+    /// Returns the file that says what kept the last pass from finishing its work. That is not on
+    /// the ledger, because the ledger may be what failed.
     pub fn last_faults(&self) -> PathBuf {
         self.state().join("last-faults")
     }
 
-    /// Keeps every other process of this machine from writing for as long as the returned file is open. Fails if
-    /// another process is at work.
+    /// Keeps every other process of this machine from writing for as long as the returned file is
+    /// open. Fails if another process is at work.
     pub fn claim_exclusive_access(&self) -> Result<fs_err::File> {
         let activity_file = self.open_activity_file()?;
         activity_file.file().try_lock().map_err(|cause| {
@@ -254,12 +291,15 @@ impl Layout {
         self.state().join("site.key.next")
     }
 
-    /// Reads the site's public key. Fails if the site has no private key, or if a rotation is unfinished.
+    /// Reads the site's public key. Fails if the site has no private key, or if a rotation is
+    /// unfinished.
     pub fn site_public_key(&self) -> Result<PublicKey> {
         self.require_initialised()?;
         if self.next_key_path().exists() {
-            return Err(Error::invalid("the site's key is being rotated, or its rotation was interrupted")
-                .hint("run `icelock rotate-key` again, which finishes it"));
+            return Err(Error::invalid(
+                "the site's key is being rotated, or its rotation was interrupted",
+            )
+            .hint("run `icelock rotate-key` again, which finishes it"));
         }
         PublicKey::read(&self.root.join(SITE_PUBLIC_KEY))
     }
@@ -269,8 +309,10 @@ impl Layout {
         let public = self.site_public_key()?;
         let key = self.read_site_key()?;
         if key.public() != public {
-            return Err(Error::invalid(format!("{SITE_PUBLIC_KEY} is not the public half of state/site.key"))
-                .hint("put back the pair with which this site's ledger was signed"));
+            return Err(Error::invalid(format!(
+                "{SITE_PUBLIC_KEY} is not the public half of state/site.key"
+            ))
+            .hint("put back the pair with which this site's ledger was signed"));
         }
         Ok(key)
     }
@@ -278,8 +320,13 @@ impl Layout {
     /// Reads the site's private key without comparing it with the public one.
     pub fn read_site_key(&self) -> Result<SecretKey> {
         SecretKey::read(&self.site_key_path(), || {
-            Err(Error::invalid("state/site.key has a passphrase, and icelock must sign with it unattended")
-                .hint("remove the passphrase with `ssh-keygen -p`, and protect the file by its permissions"))
+            Err(Error::invalid(
+                "state/site.key has a passphrase, and icelock must sign with it unattended",
+            )
+            .hint(
+                "remove the passphrase with `ssh-keygen -p`, and protect the file by its \
+                     permissions",
+            ))
         })
     }
 
@@ -304,19 +351,27 @@ impl Layout {
         durable::create_private_folder(&self.scratch())?;
         durable::create_private_folder(&self.lock_folder())?;
 
-        Ok(fs_err::OpenOptions::new().create(true).append(true).open(self.lock_folder().join(SCRATCH_MARK))?)
+        Ok(fs_err::OpenOptions::new()
+            .create(true)
+            .append(true)
+            .open(self.lock_folder().join(SCRATCH_MARK))?)
     }
 
     fn database(&self, name: &str, has_log: bool) -> Address {
         match &self.storage.database {
             Some(server) => Address::Postgres(server.clone()),
             None if self.is_copy => Address::Copy(self.state().join(name)),
-            None => Address::File { path: self.state().join(name), has_log },
+            None => Address::File {
+                path: self.state().join(name),
+                has_log,
+            },
         }
     }
 
     fn store(&self, location: &Option<String>, name: &str) -> Store {
-        let bucket = location.as_ref().and_then(|location| self.storage.bucket(location));
+        let bucket = location
+            .as_ref()
+            .and_then(|location| self.storage.bucket(location));
         bucket.unwrap_or_else(|| Store::Folder(self.state().join(name)))
     }
 
@@ -326,21 +381,31 @@ impl Layout {
         }
 
         let hint = if self.root.join(SITE_PUBLIC_KEY).exists() {
-            "put back your copy of it, or have `icelock restore` open the one in a backup and copy that here"
+            "put back your copy of it, or have `icelock restore` open the one in a backup and \
+             copy that here"
         } else {
             "run `icelock init` there, which creates what is missing and overwrites nothing"
         };
-        Err(Error::invalid(format!("the site in {} has no state/site.key", self.root.display())).hint(hint))
+        Err(Error::invalid(format!(
+            "the site in {} has no state/site.key",
+            self.root.display()
+        ))
+        .hint(hint))
     }
 }
 
 /// Returns whether `folder` can be read and is not empty.
 pub(crate) fn has_entries(folder: &Path) -> bool {
-    folder.read_dir().is_ok_and(|mut entries| entries.next().is_some())
+    folder
+        .read_dir()
+        .is_ok_and(|mut entries| entries.next().is_some())
 }
 
-/// Returns whether the entry was last modified at least `age` ago. Returns `false` if that cannot be told.
+/// Returns whether the entry was last modified at least `age` ago. Returns `false` if that cannot
+/// be told.
 fn is_unchanged_for(entry: &fs_err::DirEntry, age: Duration) -> bool {
-    let Ok(modified) = entry.metadata().and_then(|metadata| metadata.modified()) else { return false };
+    let Ok(modified) = entry.metadata().and_then(|metadata| metadata.modified()) else {
+        return false;
+    };
     modified.elapsed().is_ok_and(|elapsed| elapsed >= age)
 }

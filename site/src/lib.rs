@@ -1,15 +1,18 @@
 //! Describes a site: what its configuration says, and where each of its files and databases is.
 //!
-//! The crate reads `icelock.toml` and the files that it names into typed values, creates and tidies the site's folders,
-//! and keeps the site's key, the vault of original files and the site's own count of time. It may touch the site's
-//! folder, the inbox and destination folders that the configuration names, the vault (which may be in S3), the locks,
-//! and the machine's boot id, uptime and groups. Of our crates, it uses only `icelock-store` and `icelock-trust`.
+//! The crate reads `icelock.toml` and the files that it names into typed values, creates and tidies
+//! the site's folders, and keeps the site's key, the vault of original files and the site's own
+//! count of time. It may touch the site's folder, the inbox and destination folders that the
+//! configuration names, the vault (which may be in S3), the locks, and the machine's boot id,
+//! uptime and groups. Of our crates, it uses only `icelock-store` and `icelock-trust`.
 //!
-//! It must not read or write the ledger, the catalog or the rows of a table, parse delivered files, or decide whether a
-//! request or an edit is allowed. It only tells the crates above it where those things are and what is configured.
+//! It must not read or write the ledger, the catalog or the rows of a table, parse delivered files,
+//! or decide whether a request or an edit is allowed. It only tells the crates above it where those
+//! things are and what is configured.
 //!
-//! Start with [`Site`] in `config.rs`, which is the configuration, and [`Layout`] in `layout.rs`, which has the paths.
-//! Then follow [`Site::load`] in `config_reader.rs`, which turns the raw values of `settings_file.rs` into a `Site`.
+//! Start with [`Site`] in `config.rs`, which is the configuration, and [`Layout`] in `layout.rs`,
+//! which has the paths. Then follow [`Site::load`] in `config_reader.rs`, which turns the raw
+//! values of `settings_file.rs` into a `Site`.
 
 mod access;
 mod agents;

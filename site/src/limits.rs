@@ -20,7 +20,8 @@ word_enum! {
     }
 }
 
-/// The limits on one delivery. Sizes are in bytes. The defaults are well above what real feeds bring.
+/// The limits on one delivery. Sizes are in bytes. The defaults are well above what real feeds
+/// bring.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Limits {
     pub file_size: u64,
@@ -52,10 +53,12 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// Returns how many bytes `delivered` bytes may unpack to. Small files compress far better than large ones and
-    /// cannot do harm, so the ratio applies only beyond a minimum size.
+    /// Returns how many bytes `delivered` bytes may unpack to. Small files compress far better than
+    /// large ones and cannot do harm, so the ratio applies only beyond a minimum size.
     pub fn max_unpacked_bytes(&self, delivered: u64) -> u64 {
-        delivered.saturating_mul(self.expansion_ratio).max(256 << 20)
+        delivered
+            .saturating_mul(self.expansion_ratio)
+            .max(256 << 20)
     }
 }
 
@@ -64,12 +67,14 @@ impl Limits {
 #[serde(default, deny_unknown_fields)]
 pub struct Exports {
     pub max_rows: u64,
-    /// The number of finest groups into which the request and the table's earlier releases may split the rows.
+    /// The number of finest groups into which the request and the table's earlier releases may
+    /// split the rows.
     pub max_groups: u64,
-    /// The number of steps of arithmetic that comparing the request with the earlier releases may take.
+    /// The number of steps of arithmetic that comparing the request with the earlier releases may
+    /// take.
     pub max_steps: u64,
-    /// The releases (like `E-12`) and agents' queries (like `entry 345`) that later ones are no longer protected
-    /// against.
+    /// The releases (like `E-12`) and agents' queries (like `entry 345`) that later ones are no
+    /// longer protected against.
     pub forget: Vec<String>,
     /// The lowest `min_units` that a metric file may have.
     pub floor: u64,

@@ -49,7 +49,12 @@ impl Reader<'_> {
             Some(words) => Some(self.command(words)?),
             None => None,
         };
-        Ok(Monitoring { listen, ledger_file, syslog, notify })
+        Ok(Monitoring {
+            listen,
+            ledger_file,
+            syslog,
+            notify,
+        })
     }
 
     fn syslog(&self, written: &Text) -> Result<Syslog> {
@@ -66,18 +71,29 @@ impl Reader<'_> {
         }
     }
 
-    /// Reads a program and its arguments. A program with a slash in it is resolved against the site's folder.
+    /// Reads a program and its arguments. A program with a slash in it is resolved against the
+    /// site's folder.
     fn command(&self, words: &Spanned<Vec<String>>) -> Result<(PathBuf, Vec<String>)> {
         let Some((program, arguments)) = words.get_ref().split_first() else {
-            return self.refuse(words, "this names no program".into(), "list the program, and then its arguments");
+            return self.refuse(
+                words,
+                "this names no program".into(),
+                "list the program, and then its arguments",
+            );
         };
-        let program = if program.contains('/') { self.layout.root().join(program) } else { PathBuf::from(program) };
+        let program = if program.contains('/') {
+            self.layout.root().join(program)
+        } else {
+            PathBuf::from(program)
+        };
         Ok((program, arguments.to_vec()))
     }
 }
 
 fn is_host_and_port(text: &str) -> bool {
-    let Some((host, port)) = text.rsplit_once(':') else { return false };
+    let Some((host, port)) = text.rsplit_once(':') else {
+        return false;
+    };
     !host.is_empty() && port.parse::<u16>().is_ok()
 }
 

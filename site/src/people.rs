@@ -11,7 +11,8 @@ use crate::settings_file::{
 };
 use crate::{Site, Source};
 
-/// The end of a period that a time stands for, which decides what a date without a time of day means.
+/// The end of a period that a time stands for, which decides what a date without a time of day
+/// means.
 #[derive(Clone, Copy)]
 enum Bound {
     /// A bare date means the start of that day in UTC.
@@ -21,7 +22,8 @@ enum Bound {
 }
 
 impl Reader<'_> {
-    /// Reads one person, and adds the files of their keys to `sources`. `site` has the people who were read before.
+    /// Reads one person, and adds the files of their keys to `sources`. `site` has the people who
+    /// were read before.
     pub(crate) fn person(
         &self,
         site: &Site,
@@ -31,10 +33,17 @@ impl Reader<'_> {
     ) -> Result<Person> {
         let keys = self.keys(site, name, person, sources)?;
         if let Some(subject) = &person.oidc
-            && let Some(other) = site.people.values().find(|other| other.oidc.as_ref() == Some(subject.get_ref()))
+            && let Some(other) = site
+                .people
+                .values()
+                .find(|other| other.oidc.as_ref() == Some(subject.get_ref()))
         {
             let problem = format!("{} has the same `oidc`", other.name);
-            return self.refuse(subject, problem, "one person counts once: give each their own");
+            return self.refuse(
+                subject,
+                problem,
+                "one person counts once: give each their own",
+            );
         }
         if keys.is_empty() && person.oidc.is_none() {
             let problem = format!("{} has no key", name.get_ref());
@@ -45,15 +54,30 @@ impl Reader<'_> {
             name: self.name(name)?,
             keys,
             oidc: person.oidc.clone().map(Spanned::into_inner),
-            lent: person.lent.iter().map(|lent| self.lent_role(lent)).collect::<Result<_>>()?,
+            lent: person
+                .lent
+                .iter()
+                .map(|lent| self.lent_role(lent))
+                .collect::<Result<_>>()?,
             roles: person.roles.iter().copied().collect(),
             clearance: self.label(site, &person.clearance)?,
         })
     }
 
     /// Reads a person's `key` and `keys`, and adds their files to `sources`.
-    fn keys(&self, site: &Site, name: &Text, person: &file::Person, sources: &mut Vec<Source>) -> Result<Vec<HeldKey>> {
-        let permanent_key = person.key.clone().map(|file| file::Key { file, from: None, until: None, revoked: false });
+    fn keys(
+        &self,
+        site: &Site,
+        name: &Text,
+        person: &file::Person,
+        sources: &mut Vec<Source>,
+    ) -> Result<Vec<HeldKey>> {
+        let permanent_key = person.key.clone().map(|file| file::Key {
+            file,
+            from: None,
+            until: None,
+            revoked: false,
+        });
 
         let mut keys = Vec::<HeldKey>::new();
         for written in permanent_key.iter().chain(&person.keys) {
@@ -63,7 +87,11 @@ impl Reader<'_> {
 
             if let Some(other) = site.holder_of(&key) {
                 let problem = format!("{} and {} have the same key", other.name, name.get_ref());
-                return self.refuse(&written.file, problem, "one person counts once: give each their own key");
+                return self.refuse(
+                    &written.file,
+                    problem,
+                    "one person counts once: give each their own key",
+                );
             }
             if keys.iter().any(|held| held.key == key) {
                 let hint = "keep only the entry that should hold";
@@ -72,7 +100,12 @@ impl Reader<'_> {
 
             let from = self.optional_time(&written.from, Bound::From)?;
             let until = self.optional_time(&written.until, Bound::Until)?;
-            keys.push(HeldKey { key, from, until, revoked: written.revoked });
+            keys.push(HeldKey {
+                key,
+                from,
+                until,
+                revoked: written.revoked,
+            });
             sources.push(source);
         }
         Ok(keys)
@@ -81,11 +114,21 @@ impl Reader<'_> {
     fn lent_role(&self, lent: &file::Lent) -> Result<Lent> {
         let from = self.optional_time(&lent.from, Bound::From)?;
         let until = self.time(&lent.until, Bound::Until)?;
-        Ok(Lent { role: lent.role, from, until })
+        Ok(Lent {
+            role: lent.role,
+            from,
+            until,
+        })
     }
 
-    fn optional_time(&self, written: &Option<Spanned<toml::Value>>, bound: Bound) -> Result<Option<DateTime<Utc>>> {
-        let Some(written) = written else { return Ok(None) };
+    fn optional_time(
+        &self,
+        written: &Option<Spanned<toml::Value>>,
+        bound: Bound,
+    ) -> Result<Option<DateTime<Utc>>> {
+        let Some(written) = written else {
+            return Ok(None);
+        };
         Ok(Some(self.time(written, bound)?))
     }
 
@@ -102,15 +145,21 @@ impl Reader<'_> {
         }
         match text.parse() {
             Ok(time) => Ok(time),
-            Err(_) => {
-                self.refuse(written, "this is not a date".into(), "write it like 2026-03-31 or 2026-03-31T17:00:00Z")
-            }
+            Err(_) => self.refuse(
+                written,
+                "this is not a date".into(),
+                "write it like 2026-03-31 or 2026-03-31T17:00:00Z",
+            ),
         }
     }
 }
 
 fn parse_bare_date(text: &str, bound: Bound) -> Option<DateTime<Utc>> {
-    let start_of_day = text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc();
+    let start_of_day = text
+        .parse::<NaiveDate>()
+        .ok()?
+        .and_time(NaiveTime::MIN)
+        .and_utc();
     match bound {
         Bound::From => Some(start_of_day),
         Bound::Until => start_of_day.checked_add_signed(TimeDelta::days(1)),

@@ -1,5 +1,5 @@
-//! The raw form of `icelock.toml`, with one type for each section. [`crate::config_reader`] checks the values and turns
-//! them into the types of [`crate::config`].
+//! The raw form of `icelock.toml`, with one type for each section. [`crate::config_reader`] checks
+//! the values and turns them into the types of [`crate::config`].
 
 use std::collections::BTreeMap;
 
@@ -308,7 +308,8 @@ impl SettingsFile {
             explain(&cause).at(place(source, offset)).caused_by(cause)
         };
 
-        // The version is read first, because a later format's keys would otherwise be reported as misspellings.
+        // The version is read first, because a later format's keys would otherwise be reported as
+        // misspellings.
         let versioned: Versioned = toml::from_str(source.text()?).map_err(to_error)?;
         refuse_newer(&source.name, versioned.format.unwrap_or(FORMAT), FORMAT)?;
         toml::from_str(source.text()?).map_err(to_error)
@@ -325,7 +326,8 @@ pub fn place(source: &Source, offset: usize) -> String {
 /// Rewords a parser's error for the user, and suggests the nearest word for a misspelt one.
 fn explain(error: &toml::de::Error) -> Error {
     let message = error.message().trim();
-    // serde puts words between backticks: first the one that it did not know, and then those that it expected.
+    // serde puts words between backticks: first the one that it did not know, and then those that
+    // it expected.
     let mut quoted = message.split('`').skip(1).step_by(2);
     let (kind, word) = match quoted.next() {
         Some(word) if message.starts_with("unknown field") => ("key", word),
@@ -333,7 +335,10 @@ fn explain(error: &toml::de::Error) -> Error {
         Some(word) if message.starts_with("missing field") => {
             return Error::invalid(format!("this section needs the key `{word}`")).hint("add it");
         }
-        _ => return Error::invalid(message).hint("correct that line; text and durations go in quotes"),
+        _ => {
+            return Error::invalid(message)
+                .hint("correct that line; text and durations go in quotes");
+        }
     };
     Error::invalid(format!("unknown {kind} `{word}`")).hint(text::suggest(word, quoted))
 }

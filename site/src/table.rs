@@ -7,9 +7,11 @@ use icelock_base::{Error, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// The name of a table, written `namespace.table`. Both parts become folder names, so they may have only plain
-/// characters.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+/// The name of a table, written `namespace.table`. Both parts become folder names, so they may have
+/// only plain characters.
+#[derive(
+    Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(into = "String", try_from = "String")]
 pub struct TableName {
     namespace: String,
@@ -31,9 +33,10 @@ impl FromStr for TableName {
 
     fn from_str(text: &str) -> Result<Self> {
         match text.rsplit_once('.') {
-            Some((namespace, name)) if text.split('.').all(is_plain_part) => {
-                Ok(Self { namespace: namespace.to_owned(), name: name.to_owned() })
-            }
+            Some((namespace, name)) if text.split('.').all(is_plain_part) => Ok(Self {
+                namespace: namespace.to_owned(),
+                name: name.to_owned(),
+            }),
             _ => Err(Error::invalid(format!("{text:?} is not a table name"))
                 .hint("write namespace.table, with letters, digits, `_` and `-`")),
         }
@@ -41,7 +44,10 @@ impl FromStr for TableName {
 }
 
 fn is_plain_part(part: &str) -> bool {
-    (1..=100).contains(&part.len()) && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')
+    (1..=100).contains(&part.len())
+        && part
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')
 }
 
 impl fmt::Display for TableName {
@@ -86,11 +92,19 @@ pub enum Transform {
 impl FromStr for PartitionField {
     type Err = Error;
 
-    /// Engines disagree on where the width goes, so `bucket(16, id)`, `bucket(id, 16)` and `bucket[16](id)` all work.
+    /// Engines disagree on where the width goes, so `bucket(16, id)`, `bucket(id, 16)` and
+    /// `bucket[16](id)` all work.
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
-        let field = |column: &str, transform| Ok(Self { column: column.trim().to_owned(), transform });
-        let Some((function, argument)) = text.strip_suffix(')').and_then(|call| call.split_once('(')) else {
+        let field = |column: &str, transform| {
+            Ok(Self {
+                column: column.trim().to_owned(),
+                transform,
+            })
+        };
+        let Some((function, argument)) =
+            text.strip_suffix(')').and_then(|call| call.split_once('('))
+        else {
             return field(text, Transform::Identity);
         };
 
@@ -98,8 +112,10 @@ impl FromStr for PartitionField {
         let (function, bracketed) = function.split_once('[').unwrap_or((&function, ""));
         let with_width = |transform: fn(u32) -> Transform| {
             let Some((width, column)) = width_and_column(bracketed, argument) else {
-                return Err(Error::invalid(format!("{text:?} needs a width of at least 1"))
-                    .hint(format!("write {function}(16, column)")));
+                return Err(
+                    Error::invalid(format!("{text:?} needs a width of at least 1"))
+                        .hint(format!("write {function}(16, column)")),
+                );
             };
             field(column, transform(width))
         };
@@ -118,8 +134,8 @@ impl FromStr for PartitionField {
     }
 }
 
-/// Finds the width and the column of a call like `bucket(16, id)`. `bracketed` is what follows a `[` in the function's
-/// name, and `argument` is what stands between the parentheses.
+/// Finds the width and the column of a call like `bucket(16, id)`. `bracketed` is what follows a
+/// `[` in the function's name, and `argument` is what stands between the parentheses.
 fn width_and_column<'a>(bracketed: &str, argument: &'a str) -> Option<(u32, &'a str)> {
     if let Some(number) = bracketed.strip_suffix(']')
         && let Some(width) = parse_width(number)
@@ -172,7 +188,10 @@ mod tests {
             ("identity(day(x))", "day(x)"),
             ("weight (kg)", "weight (kg)"),
         ] {
-            assert_eq!(written.parse::<PartitionField>().unwrap().to_string(), meant);
+            assert_eq!(
+                written.parse::<PartitionField>().unwrap().to_string(),
+                meant
+            );
         }
         assert!("bucket(0, id)".parse::<PartitionField>().is_err());
     }

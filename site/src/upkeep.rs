@@ -16,8 +16,8 @@ pub struct Maintenance {
     pub every: Option<Duration>,
     /// The time for which a snapshot is kept once main has moved on.
     pub keep: Duration,
-    /// The number of snapshots that are kept among those that compaction made, which repeat the rows of another. The
-    /// newest are kept.
+    /// The number of snapshots that are kept among those that compaction made, which repeat the
+    /// rows of another. The newest are kept.
     pub max_snapshots: usize,
     /// Files below this size are compacted.
     pub small_file: u64,
@@ -30,12 +30,13 @@ pub struct Maintenance {
 pub struct Review {
     /// The value of `policy_changes` as it is written, if it is.
     pub setting: Option<bool>,
-    /// This is set if an edit that widens access must await review. Without the setting, that depends on the ledger.
+    /// This is set if an edit that widens access must await review. Without the setting, that
+    /// depends on the ledger.
     pub policy_changes: bool,
     /// The quorum for requests that belong to no feed and no destination.
     pub quorum: Quorum,
-    /// This is set if `approvals` is written. Otherwise two approvals are needed, or as many as there are reviewers if
-    /// that is fewer.
+    /// This is set if `approvals` is written. Otherwise two approvals are needed, or as many as
+    /// there are reviewers if that is fewer.
     pub has_stated_approvals: bool,
 }
 
@@ -58,7 +59,13 @@ impl Reader<'_> {
     }
 
     pub(crate) fn review(&self, site: &Site, written: &file::Review) -> Result<Review> {
-        let quorum = self.quorum(site, &written.approvals, 2, &written.reviewers, written.personal_signatures)?;
+        let quorum = self.quorum(
+            site,
+            &written.approvals,
+            2,
+            &written.reviewers,
+            written.personal_signatures,
+        )?;
         Ok(Review {
             setting: written.policy_changes,
             policy_changes: written.policy_changes == Some(true),

@@ -1,4 +1,5 @@
-//! The vault, which keeps the original bytes of everything that a site has received, released or been configured with.
+//! The vault, which keeps the original bytes of everything that a site has received, released or
+//! been configured with.
 
 use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -14,8 +15,8 @@ use crate::{Layout, durable};
 const FORMAT: i64 = 1;
 const FORMAT_FILE: &str = "FORMAT";
 
-/// The private store of originals: delivered files, releases, and each version of the configuration.
-/// A file's name is its digest.
+/// The private store of originals: delivered files, releases, and each version of the
+/// configuration. A file's name is its digest.
 #[derive(Debug, Clone)]
 pub struct Vault {
     store: Store,
@@ -50,7 +51,10 @@ impl Vault {
     }
 
     pub fn open(layout: &Layout) -> Result<Self> {
-        let vault = Self { store: layout.vault(), scratch: layout.scratch() };
+        let vault = Self {
+            store: layout.vault(),
+            scratch: layout.scratch(),
+        };
         vault.require_readable()?;
         Ok(vault)
     }
@@ -58,12 +62,17 @@ impl Vault {
     /// Fails unless the vault exists and has a format that this version can read.
     pub fn require_readable(&self) -> Result<()> {
         let Some(content) = self.store.find(FORMAT_FILE)? else {
-            return Err(Error::invalid(format!("there is no vault at {}", self.store))
-                .hint("run `icelock init` for a new site, or restore it"));
+            return Err(
+                Error::invalid(format!("there is no vault at {}", self.store))
+                    .hint("run `icelock init` for a new site, or restore it"),
+            );
         };
 
         let text = String::from_utf8_lossy(&content);
-        let version = text.trim().parse::<i64>().or_invalid(format_args!("{}/{FORMAT_FILE}", self.store))?;
+        let version = text
+            .trim()
+            .parse::<i64>()
+            .or_invalid(format_args!("{}/{FORMAT_FILE}", self.store))?;
         refuse_newer("the vault", version, FORMAT)
     }
 
@@ -82,21 +91,45 @@ impl Vault {
         format!("{}/{hex}", &hex[..2])
     }
 
-    /// Copies `source` to a temporary file and hashes it meanwhile, so that what was hashed is what is stored, whatever
-    /// happens to the source.
-    pub fn copy_in(&self, source: impl Read, with_sha512: bool, task: &Task) -> Result<HashedCopy<'_>> {
+    /// Copies `source` to a temporary file and hashes it meanwhile, so that what was hashed is what
+    /// is stored, whatever happens to the source.
+    pub fn copy_in(
+        &self,
+        source: impl Read,
+        with_sha512: bool,
+        task: &Task,
+    ) -> Result<HashedCopy<'_>> {
         let draft = durable::draft(&self.scratch)?;
         let mut source = Sha512Reader::new(source, with_sha512);
 
-        let (digest, bytes) = copy_and_hash(&mut source, draft.as_file(), task)
-            .map_err(|error| error.at(format_args!("cannot copy a file to {}", self.scratch.display())))?;
-        Ok(HashedCopy { digest, bytes, sha512: source.finish(), vault: self, draft })
+        let (digest, bytes) =
+            copy_and_hash(&mut source, draft.as_file(), task).map_err(|error| {
+                error.at(format_args!(
+                    "cannot copy a file to {}",
+                    self.scratch.display()
+                ))
+            })?;
+        Ok(HashedCopy {
+            digest,
+            bytes,
+            sha512: source.finish(),
+            vault: self,
+            draft,
+        })
     }
 
     /// Copies a file out of the vault. Fails unless the bytes that were written have that digest.
-    pub fn copy_out(&self, digest: &Digest, to: &mut (impl Write + Send), task: &Task) -> Result<()> {
+    pub fn copy_out(
+        &self,
+        digest: &Digest,
+        to: &mut (impl Write + Send),
+        task: &Task,
+    ) -> Result<()> {
         let name = Self::name(digest);
-        let mut source = self.store.open(&name)?.ok_or_else(|| self.store.missing_error(&name))?;
+        let mut source = self
+            .store
+            .open(&name)?
+            .ok_or_else(|| self.store.missing_error(&name))?;
         let (copied_digest, _) = Digest::copy_and_hash(&mut source, to, task)?;
         self.require_digest(digest, copied_digest)
     }
@@ -104,12 +137,18 @@ impl Vault {
     /// Makes a file available on this machine, for the inspector, which reads only local files.
     pub fn fetch(&self, digest: &Digest, task: &Task) -> Result<LocalCopy> {
         if let Some(folder) = self.store.folder() {
-            return Ok(LocalCopy { path: folder.join(Self::name(digest)), _fetched: None });
+            return Ok(LocalCopy {
+                path: folder.join(Self::name(digest)),
+                _fetched: None,
+            });
         }
 
         let mut draft = durable::draft(&self.scratch)?;
         self.copy_out(digest, &mut draft, task)?;
-        Ok(LocalCopy { path: draft.path().to_owned(), _fetched: Some(draft.into_temp_path()) })
+        Ok(LocalCopy {
+            path: draft.path().to_owned(),
+            _fetched: Some(draft.into_temp_path()),
+        })
     }
 
     pub fn size(&self, digest: &Digest) -> Result<Option<u64>> {
@@ -122,7 +161,10 @@ impl Vault {
         Ok(match self.store.digest(&name, task)? {
             Some(found) if found == *digest => None,
             Some(_) => Some(format!("was altered: {}/{name}", self.store)),
-            None => Some(format!("cannot be read: {}", self.store.missing_error(&name))),
+            None => Some(format!(
+                "cannot be read: {}",
+                self.store.missing_error(&name)
+            )),
         })
     }
 
@@ -132,12 +174,17 @@ impl Vault {
             return Ok(Some(*digest));
         }
 
-        let Some(content) = self.store.find(&alias_name(checksum))? else { return Ok(None) };
-        let Ok(text) = String::from_utf8(content) else { return Ok(None) };
+        let Some(content) = self.store.find(&alias_name(checksum))? else {
+            return Ok(None);
+        };
+        let Ok(text) = String::from_utf8(content) else {
+            return Ok(None);
+        };
         Ok(text.parse().ok())
     }
 
-    /// Records that both hashes are of the same content, so that a manifest in SHA-512 can find it again.
+    /// Records that both hashes are of the same content, so that a manifest in SHA-512 can find it
+    /// again.
     pub fn record_alias(&self, sha512: &Checksum, digest: &Digest) -> Result<()> {
         let mut draft = durable::draft(&self.scratch)?;
         draft.write_all(digest.to_string().as_bytes())?;
@@ -160,12 +207,15 @@ impl Vault {
 
     /// Reads a whole file. Fails if it is missing or was altered.
     pub fn read(&self, digest: &Digest) -> Result<Vec<u8>> {
-        self.find(digest)?.ok_or_else(|| self.store.missing_error(&Self::name(digest)))
+        self.find(digest)?
+            .ok_or_else(|| self.store.missing_error(&Self::name(digest)))
     }
 
     /// Reads a whole file, or returns `None` if it is missing. Fails if it was altered.
     pub fn find(&self, digest: &Digest) -> Result<Option<Vec<u8>>> {
-        let Some(content) = self.store.find(&Self::name(digest))? else { return Ok(None) };
+        let Some(content) = self.store.find(&Self::name(digest))? else {
+            return Ok(None);
+        };
         self.require_digest(digest, Digest::of(&content))?;
         Ok(Some(content))
     }
@@ -183,8 +233,15 @@ impl Vault {
         if found == *digest {
             return Ok(());
         }
-        Err(Error::fault(format!("{}/{} no longer has its digest", self.store, Self::name(digest)))
-            .hint("`icelock audit verify` lists every damaged file, and `icelock table repair` asks to restore it"))
+        Err(Error::fault(format!(
+            "{}/{} no longer has its digest",
+            self.store,
+            Self::name(digest)
+        ))
+        .hint(
+            "`icelock audit verify` lists every damaged file, and `icelock table repair` \
+                 asks to restore it",
+        ))
     }
 }
 
@@ -195,7 +252,8 @@ impl HashedCopy<'_> {
 
     /// Moves the copy into the vault.
     pub fn keep(self) -> Result<()> {
-        self.vault.store_draft(self.draft, &Vault::name(&self.digest))?;
+        self.vault
+            .store_draft(self.draft, &Vault::name(&self.digest))?;
         if let Some(sha512) = self.sha512 {
             self.vault.record_alias(&sha512, &self.digest)?;
         }
@@ -204,7 +262,11 @@ impl HashedCopy<'_> {
 }
 
 /// Copies `source` to `file`, and returns the digest and the length of what was copied.
-fn copy_and_hash(source: &mut impl Read, file: &std::fs::File, task: &Task) -> Result<(Digest, u64)> {
+fn copy_and_hash(
+    source: &mut impl Read,
+    file: &std::fs::File,
+    task: &Task,
+) -> Result<(Digest, u64)> {
     let mut writer = durable::SyncingWriter::new(file);
     let digest_and_length = Digest::copy_and_hash(source, &mut writer, task)?;
     writer.flush()?;

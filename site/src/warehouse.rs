@@ -1,5 +1,5 @@
-//! Controls which other accounts on this machine may read the warehouse. It holds unapproved rows and classified
-//! columns, all unmasked.
+//! Controls which other accounts on this machine may read the warehouse. It holds unapproved rows
+//! and classified columns, all unmasked.
 
 use std::path::PathBuf;
 
@@ -17,7 +17,10 @@ impl Site {
             permissions::close_to_others(&path, group).map_err(|cause| {
                 cause
                     .at("cannot close the warehouse to other accounts")
-                    .hint(format!("have the account that runs icelock own {}, or run `chmod go= {0}`", path.display()))
+                    .hint(format!(
+                        "have the account that runs icelock own {}, or run `chmod go= {0}`",
+                        path.display()
+                    ))
             })?;
         }
         Ok(())
@@ -25,10 +28,15 @@ impl Site {
 
     /// Lets the members of `warehouse_group` read the warehouse, if that setting is given.
     pub fn share_warehouse(&self) -> Result<()> {
-        let Some(group) = self.warehouse_group_id()? else { return Ok(()) };
+        let Some(group) = self.warehouse_group_id()? else {
+            return Ok(());
+        };
         for path in self.paths_read_by_engines() {
             permissions::share_with_group(&path, group).map_err(|cause| {
-                cause.hint("make the account that runs icelock a member of `warehouse_group`, and run `icelock init`")
+                cause.hint(
+                    "make the account that runs icelock a member of `warehouse_group`, and \
+                     run `icelock init`",
+                )
             })?;
         }
         Ok(())
@@ -36,14 +44,18 @@ impl Site {
 
     /// Returns the id of `warehouse_group`, which may be written as a number or as a name.
     fn warehouse_group_id(&self) -> Result<Option<u32>> {
-        let Some(name) = &self.warehouse_group else { return Ok(None) };
+        let Some(name) = &self.warehouse_group else {
+            return Ok(None);
+        };
         if let Ok(id) = name.parse::<u32>() {
             return Ok(Some(id));
         }
         match uzers::get_group_by_name(name) {
             Some(group) => Ok(Some(group.gid())),
-            None => Err(Error::invalid(format!("icelock.toml: this machine has no group {name:?}"))
-                .hint("create it, or give its number as `warehouse_group` under [storage]")),
+            None => Err(Error::invalid(format!(
+                "icelock.toml: this machine has no group {name:?}"
+            ))
+            .hint("create it, or give its number as `warehouse_group` under [storage]")),
         }
     }
 

@@ -1,5 +1,5 @@
-//! Reads the YAML of contracts and metric files. Every value keeps its line, for messages, and its spelling, so that
-//! `0.10` stays exact and the country code `NO` stays text.
+//! Reads the YAML of contracts and metric files. Every value keeps its line, for messages, and its
+//! spelling, so that `0.10` stays exact and the country code `NO` stays text.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -36,12 +36,22 @@ impl Node {
     /// Parses a file, which must hold exactly one document.
     pub fn parse(source: &Source) -> Result<Node> {
         let file: Arc<str> = source.name.as_str().into();
-        let mut builder = Builder { file, anchors: HashMap::new(), open: Vec::new(), documents: Vec::new() };
+        let mut builder = Builder {
+            file,
+            anchors: HashMap::new(),
+            open: Vec::new(),
+            documents: Vec::new(),
+        };
         for event in Parser::new_from_str(&join_surrogate_pairs(source.text()?)) {
             let (event, span) = event.map_err(|error| {
-                Error::invalid(format!("{}:{}: not valid YAML: {}", source.name, error.marker().line(), error.info()))
-                    .hint("check the indentation and the quotes on that line and the one before")
-                    .caused_by(error)
+                Error::invalid(format!(
+                    "{}:{}: not valid YAML: {}",
+                    source.name,
+                    error.marker().line(),
+                    error.info()
+                ))
+                .hint("check the indentation and the quotes on that line and the one before")
+                .caused_by(error)
             })?;
             builder.handle_event(event, span.start.line())?;
         }
@@ -50,7 +60,9 @@ impl Node {
         match builder.documents.as_slice() {
             [document] => Ok(document.clone()),
             [] => Err(Error::invalid(format!("{} is empty", source.name))),
-            [_, second, ..] => Err(second.error("a second document begins here").hint("keep one document in a file")),
+            [_, second, ..] => Err(second
+                .error("a second document begins here")
+                .hint("keep one document in a file")),
         }
     }
 
@@ -75,32 +87,42 @@ impl Node {
     pub fn text(&self) -> Result<&str> {
         match &*self.value {
             Value::Scalar(text) => Ok(text),
-            Value::Null | Value::List(_) | Value::Map(_) => Err(self.error("expected a single value here")),
+            Value::Null | Value::List(_) | Value::Map(_) => {
+                Err(self.error("expected a single value here"))
+            }
         }
     }
 
     pub fn flag(&self) -> Result<bool> {
         let text = self.text()?.to_lowercase();
-        text.parse::<bool>().map_err(|cause| self.error("expected true or false here").caused_by(cause))
+        text.parse::<bool>()
+            .map_err(|cause| self.error("expected true or false here").caused_by(cause))
     }
 
     pub fn whole_number(&self) -> Result<u64> {
-        self.text()?
-            .parse::<u64>()
-            .map_err(|cause| self.error("expected a whole number, 0 or more, here").caused_by(cause))
+        self.text()?.parse::<u64>().map_err(|cause| {
+            self.error("expected a whole number, 0 or more, here")
+                .caused_by(cause)
+        })
     }
 
     pub fn list(&self) -> Result<&[Node]> {
         match &*self.value {
             Value::List(items) => Ok(items),
-            Value::Null | Value::Scalar(_) | Value::Map(_) => Err(self.error("expected a list here")),
+            Value::Null | Value::Scalar(_) | Value::Map(_) => {
+                Err(self.error("expected a list here"))
+            }
         }
     }
 
     /// Returns the value under `key`. A null counts as absent.
     pub fn get(&self, key: &str) -> Option<&Node> {
-        let Value::Map(entries) = &*self.value else { return None };
-        let (_, value) = entries.iter().find(|(name, _)| name.text().is_ok_and(|name| name == key))?;
+        let Value::Map(entries) = &*self.value else {
+            return None;
+        };
+        let (_, value) = entries
+            .iter()
+            .find(|(name, _)| name.text().is_ok_and(|name| name == key))?;
         if value.is_null() {
             return None;
         }
@@ -109,41 +131,58 @@ impl Node {
 
     /// Returns the value under `key`, and fails if it is absent.
     pub fn require(&self, key: &str) -> Result<&Node> {
-        self.get(key).ok_or_else(|| self.error(format!("`{key}` is missing")).hint("add it"))
+        self.get(key)
+            .ok_or_else(|| self.error(format!("`{key}` is missing")).hint("add it"))
     }
 
     /// Returns the text under `key`, or `None` if it is absent.
     pub fn text_of(&self, key: &str) -> Result<Option<&str>> {
-        let Some(value) = self.get(key) else { return Ok(None) };
+        let Some(value) = self.get(key) else {
+            return Ok(None);
+        };
         Ok(Some(value.text()?))
     }
 
     /// Returns the boolean under `key`, or `None` if it is absent.
     pub fn flag_of(&self, key: &str) -> Result<Option<bool>> {
-        let Some(value) = self.get(key) else { return Ok(None) };
+        let Some(value) = self.get(key) else {
+            return Ok(None);
+        };
         Ok(Some(value.flag()?))
     }
 
     /// Returns the list under `key`, which is empty if it is absent.
     pub fn list_of(&self, key: &str) -> Result<&[Node]> {
-        let Some(value) = self.get(key) else { return Ok(&[]) };
+        let Some(value) = self.get(key) else {
+            return Ok(&[]);
+        };
         value.list()
     }
 
     /// Returns the keys and values of a mapping. Any other node has none.
     pub fn entries(&self) -> &[(Node, Node)] {
-        if let Value::Map(entries) = &*self.value { entries } else { &[] }
+        if let Value::Map(entries) = &*self.value {
+            entries
+        } else {
+            &[]
+        }
     }
 
-    /// Fails unless this is a mapping with only the `known` keys. A misspelt key would otherwise be a rule that never
-    /// runs.
+    /// Fails unless this is a mapping with only the `known` keys. A misspelt key would otherwise be
+    /// a rule that never runs.
     pub fn require_known_keys(&self, known: &[&[&str]]) -> Result<()> {
-        let Value::Map(entries) = &*self.value else { return Err(self.error("expected `key: value` pairs here")) };
+        let Value::Map(entries) = &*self.value else {
+            return Err(self.error("expected `key: value` pairs here"));
+        };
         let known = known.concat();
         for (key, _) in entries {
             let name = key.text()?;
             if !known.contains(&name) {
-                let hint = if known.is_empty() { "remove it".to_owned() } else { text::suggest(name, known) };
+                let hint = if known.is_empty() {
+                    "remove it".to_owned()
+                } else {
+                    text::suggest(name, known)
+                };
                 return Err(key.error(format!("unknown key `{name}`")).hint(hint));
             }
         }
@@ -160,7 +199,8 @@ struct Builder {
     documents: Vec<Node>,
 }
 
-/// A list or mapping whose end has not been read yet. In a mapping, the items are keys and values in turn.
+/// A list or mapping whose end has not been read yet. In a mapping, the items are keys and values
+/// in turn.
 struct OpenCollection {
     line: usize,
     anchor: usize,
@@ -182,14 +222,29 @@ impl Builder {
                 self.add(node, NO_ANCHOR);
             }
             Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
-                self.open.push(OpenCollection { line, anchor, items: Vec::new() });
+                self.open.push(OpenCollection {
+                    line,
+                    anchor,
+                    items: Vec::new(),
+                });
                 if self.open.len() > MAX_DEPTH {
                     return Err(self.error(line, "this is nested too deeply"));
                 }
             }
             Event::SequenceEnd | Event::MappingEnd => {
-                let Some(OpenCollection { line, anchor, items }) = self.open.pop() else { return Ok(()) };
-                let value = if event == Event::SequenceEnd { Value::List(items) } else { build_mapping(&items)? };
+                let Some(OpenCollection {
+                    line,
+                    anchor,
+                    items,
+                }) = self.open.pop()
+                else {
+                    return Ok(());
+                };
+                let value = if event == Event::SequenceEnd {
+                    Value::List(items)
+                } else {
+                    build_mapping(&items)?
+                };
                 let node = self.node(line, value);
                 self.add(node, anchor);
             }
@@ -214,7 +269,10 @@ impl Builder {
         if !is_quoted && matches!(text.as_str(), "" | "~" | "null" | "Null" | "NULL") {
             return self.node(line, Value::Null);
         }
-        Node { is_quoted, ..self.node(line, Value::Scalar(text)) }
+        Node {
+            is_quoted,
+            ..self.node(line, Value::Scalar(text))
+        }
     }
 
     fn error(&self, line: usize, problem: &str) -> Error {
@@ -222,11 +280,17 @@ impl Builder {
     }
 
     fn node(&self, line: usize, value: Value) -> Node {
-        Node { file: self.file.clone(), line, is_quoted: false, value: Arc::new(value) }
+        Node {
+            file: self.file.clone(),
+            line,
+            is_quoted: false,
+            value: Arc::new(value),
+        }
     }
 }
 
-/// Pairs keys with values, and applies `<<` merges. A key that is written out wins over a merged one.
+/// Pairs keys with values, and applies `<<` merges. A key that is written out wins over a merged
+/// one.
 fn build_mapping(items: &[Node]) -> Result<Value> {
     let mut entries = Vec::new();
     let mut merged = Vec::new();
@@ -239,7 +303,9 @@ fn build_mapping(items: &[Node]) -> Result<Value> {
             continue;
         }
         if has_key(&entries, key) {
-            return Err(key.error(format!("`{name}` stands twice")).hint("remove one"));
+            return Err(key
+                .error(format!("`{name}` stands twice"))
+                .hint("remove one"));
         }
         entries.push((key.clone(), value.clone()));
     }
@@ -253,11 +319,14 @@ fn build_mapping(items: &[Node]) -> Result<Value> {
 }
 
 fn has_key(entries: &[(Node, Node)], key: &Node) -> bool {
-    entries.iter().any(|(other, _)| other.text().ok() == key.text().ok())
+    entries
+        .iter()
+        .any(|(other, _)| other.text().ok() == key.text().ok())
 }
 
-/// Replaces each escaped surrogate pair in a JSON document by its character. JSON escapes a character beyond the first
-/// plane of Unicode as two halves, which YAML does not allow. Text that is not JSON is left as it is.
+/// Replaces each escaped surrogate pair in a JSON document by its character. JSON escapes a
+/// character beyond the first plane of Unicode as two halves, which YAML does not allow. Text that
+/// is not JSON is left as it is.
 fn join_surrogate_pairs(text: &str) -> String {
     let is_json = text.trim_start().starts_with('{');
     if !is_json {
@@ -274,7 +343,8 @@ fn join_surrogate_pairs(text: &str) -> String {
             joined.push(character);
             rest = &escape[2 * ESCAPE_LENGTH..];
         } else {
-            // An escaped backslash is copied whole, so that its second half does not begin another escape.
+            // An escaped backslash is copied whole, so that its second half does not begin another
+            // escape.
             let length = if escape[1..].starts_with('\\') { 2 } else { 1 };
             joined.push_str(&escape[..length]);
             rest = &escape[length..];
@@ -296,6 +366,8 @@ fn leading_surrogate_pair(text: &str) -> Option<char> {
 
 /// Reads the UTF-16 code unit of the `\uXXXX` escape at the offset `start`.
 fn escaped_code_unit(text: &str, start: usize) -> Option<u16> {
-    let digits = text.get(start..start + ESCAPE_LENGTH)?.strip_prefix("\\u")?;
+    let digits = text
+        .get(start..start + ESCAPE_LENGTH)?
+        .strip_prefix("\\u")?;
     u16::from_str_radix(digits, 16).ok()
 }

@@ -1,64 +1,66 @@
-//! What reviewers sign.
+//! The commands with which reviewers sign their decisions: `approve`, `reject` and `waive`.
 
 use clap::Args;
 use icelock_api::operations::feeds;
 use icelock_base::{Digest, Error, Result, text};
 use icelock_ledger::{RequestId, State, Verdict};
-use icelock_review::view::{Choice, RequestView};
+use icelock_review::view::{Batch, Choice, RequestView};
 use icelock_review::waive::WaiverRequest;
 
-use super::requests::tell;
+use super::requests::report_outcome;
 use crate::context::{Context, Status};
 use crate::{render, terminal};
 
 #[derive(Args)]
 pub struct ApproveArgs {
-    /// Such as I-12 or E-3
+    /// The request's id, such as I-12 or E-3
     #[arg(required_unless_present = "feed", conflicts_with_all = ["feed", "clean", "dry_run"])]
     pub id: Option<RequestId>,
-    /// With --clean: many deliveries of this feed in one step
+    /// Approve many deliveries of this feed in one step. Needs --clean
     #[arg(long, requires = "clean")]
     pub feed: Option<String>,
-    /// Those that wait for you and have no warning, after one combined profile
+    /// Choose the feed's deliveries that are waiting for you and have no warning. Their combined
+    /// profile is shown first
     #[arg(long, requires = "feed")]
     pub clean: bool,
-    /// Only these among them
+    /// With --feed, approve only these deliveries
     #[arg(long, value_name = "ID,ID", requires = "feed", conflicts_with = "id")]
     pub only: Option<String>,
-    /// Without these
+    /// With --feed, leave out these deliveries
     #[arg(long, value_name = "ID,ID", requires = "feed", conflicts_with = "id")]
     pub except: Option<String>,
-    /// Only show them, their profile and their digest
+    /// With --feed, approve nothing: only show the deliveries, their profile and their digest
     #[arg(long, requires = "feed")]
     pub dry_run: bool,
-    /// Why. It is signed with the decision
+    /// The reason for your decision. It is signed with the decision
     #[arg(long, value_name = "TEXT", required_unless_present = "dry_run")]
     pub reason: Option<String>,
-    /// Decide only on this digest, the one that `show` or --dry-run printed [default: the one that you last saw]
+    /// Approve only if the digest is still this one, as printed by `show` or --dry-run [default:
+    /// the digest that you last saw]
     #[arg(long)]
     pub digest: Option<Digest>,
 }
 
 #[derive(Args)]
 pub struct RejectArgs {
-    /// Such as I-12 or E-3
+    /// The request's id, such as I-12 or E-3
     pub id: RequestId,
-    /// Why. It is signed with the decision
+    /// The reason for your decision. It is signed with the decision
     #[arg(long, value_name = "TEXT")]
     pub reason: String,
-    /// Decide only if the request has this digest, the one that `show` printed
+    /// Reject only if the request still has this digest, as printed by `show`
     #[arg(long)]
     pub digest: Option<Digest>,
 }
 
 #[derive(Args)]
 pub struct WaiveArgs {
-    /// A quarantined delivery, such as I-12
+    /// The quarantined delivery's id, such as I-12
     pub id: RequestId,
-    /// The rule that matched, or `marking`
+    /// The name of the scan rule that matched, or `marking` for a classification marking
     #[arg(long)]
     pub rule: String,
-    /// The delivered file's name or digest, if the rule matched in several
+    /// The delivered file's name or digest, if the rule matched in several files
     #[arg(long)]
     pub file: Option<String>,
     /// Why the match is harmless. It is signed with the waiver
@@ -70,87 +72,165 @@ pub fn approve(context: &Context, arguments: &ApproveArgs) -> Result<Status> {
     let reason = arguments.reason.as_deref().unwrap_or_default();
     match arguments.id {
         Some(id) => decide(context, id, Verdict::Approve, reason, arguments.digest),
-        None => approve_clean(context, arguments, reason),
+        None => approve_batch(context, arguments, reason),
     }
 }
 
 pub fn reject(context: &Context, arguments: &RejectArgs) -> Result<Status> {
-    decide(context, arguments.id, Verdict::Reject, &arguments.reason, arguments.digest)
+    decide(
+        context,
+        arguments.id,
+        Verdict::Reject,
+        &arguments.reason,
+        arguments.digest,
+    )
 }
 
 pub fn waive(context: &Context, arguments: &WaiveArgs) -> Result<Status> {
-    let WaiveArgs { id, rule, file, reason } = arguments;
-    let waiver_request = WaiverRequest { request: *id, rule, file: file.as_deref(), reason };
+    let WaiveArgs {
+        id,
+        rule,
+        file,
+        reason,
+    } = arguments;
+    let waiver_request = WaiverRequest {
+        request: *id,
+        rule,
+        file: file.as_deref(),
+        reason,
+    };
     let view = context.backend()?.waive(&waiver_request)?;
-    // The match is gone only if the delivery was checked again.
+
+    // The match is gone only if the delivery was checked again, in which case it has a new outcome
+    // to report.
     if waiver_request.match_in(&view).is_err() {
-        return tell(context, &view);
+        return report_outcome(context, &view);
     }
+
     context.print(&view, render::outcome)?;
-    terminal::note(&format!("Your waiver is signed. {id} is checked again once two reviewers have waived each match."));
+    terminal::note(&format!(
+        "Your waiver is signed. {id} is checked again once two reviewers have waived each match."
+    ));
     Ok(Status::Done)
 }
 
-fn decide(context: &Context, id: RequestId, verdict: Verdict, reason: &str, digest: Option<Digest>) -> Result<Status> {
+fn decide(
+    context: &Context,
+    id: RequestId,
+    verdict: Verdict,
+    reason: &str,
+    digest: Option<Digest>,
+) -> Result<Status> {
     let backend = context.backend()?;
     match backend.decide(id, verdict, reason, digest) {
-        Ok(view) => context.print(&view, render::outcome).map(|()| after_decision(&view)),
+        Ok(view) => {
+            context.print(&view, render::outcome)?;
+            Ok(report_problems_after_decision(&view))
+        }
         Err(error) => {
-            let standing = context.wants_json().then(|| backend.standing_after_refusal(id)).flatten();
-            standing.map_or(Ok(()), |view| context.print(&view, |_| String::new())).and(Err(error))
+            // A program that reads the JSON still learns the request's state.
+            if context.wants_json()
+                && let Some(view) = backend.view_after_refusal(id)
+            {
+                context.print_if_json(&view)?;
+            }
+            Err(error)
         }
     }
 }
 
-/// Each is its own decision, on the digest that was listed. One that is refused holds up no other.
-fn approve_clean(context: &Context, arguments: &ApproveArgs, reason: &str) -> Result<Status> {
+/// Approves the deliveries of a feed that have no warning.
+///
+/// Each delivery gets its own decision, on the digest that was listed for it. If one decision is
+/// refused, the others still go ahead.
+fn approve_batch(context: &Context, arguments: &ApproveArgs, reason: &str) -> Result<Status> {
     let backend = context.backend()?;
-    let batch = backend.call(
-        &feeds::BATCH,
-        arguments.feed.clone().unwrap_or_default(),
-        Choice { only: arguments.only.clone(), except: arguments.except.clone() },
-    )?;
+    let feed = arguments.feed.clone().unwrap_or_default();
+    let choice = Choice {
+        only: arguments.only.clone(),
+        except: arguments.except.clone(),
+    };
+    let batch = backend.call(&feeds::BATCH, feed, choice)?;
+
     if arguments.dry_run {
-        return context.print(&batch, render::batch).map(|()| Status::Done);
-    } else if arguments.digest.is_some_and(|seen| seen != batch.digest) {
-        return Err(Error::refused(format!(
-            "the clean deliveries of {} are no longer those with that digest",
-            batch.feed
-        ))
-        .hint("look again with --dry-run"));
+        context.print(&batch, render::batch)?;
+        return Ok(Status::Done);
     }
-    terminal::say(&render::batch(&batch));
-    let question = format!("Approve {}?", text::counted(batch.requests.len(), "delivery"));
-    if arguments.digest.is_none() && !batch.requests.is_empty() && !terminal::confirm(&question)? {
-        return Err(Error::refused("nothing was approved"));
-    }
-    let (mut decided, mut status) = (Vec::new(), Status::Done);
+    confirm_batch(&batch, arguments.digest)?;
+
+    let mut decided = Vec::new();
+    let mut status = Status::Done;
     for listed in &batch.requests {
         match backend.decide(listed.id, Verdict::Approve, reason, listed.digest) {
             Ok(view) => {
-                terminal::print(&if context.wants_json() { String::new() } else { render::outcome(&view) })?;
-                status = status.max(after_decision(&view));
+                if !context.wants_json() {
+                    terminal::print(&render::outcome(&view))?;
+                }
+                status = status.max(report_problems_after_decision(&view));
                 decided.push(view);
             }
             Err(error) => {
-                status = status.max(error.kind.into());
+                status = status.max(Status::from(error.kind));
                 terminal::error(&error.at(listed.id));
             }
         }
     }
-    context.print(&decided, |_| String::new()).map(|()| status)
+
+    context.print_if_json(&decided)?;
+    Ok(status)
 }
 
-fn after_decision(view: &RequestView) -> Status {
-    // Its approvals were complete, and then lapsed over something that the reviewers had not seen.
-    let has_new_digest =
-        view.state == State::Pending && view.approvals.as_ref().is_some_and(|approvals| approvals.given.is_empty());
-    if has_new_digest {
-        let hint = format!("look at it again with `icelock show {}`, whose timeline has the cause", view.id);
-        terminal::warning("its approvals have lapsed, since it is no longer what was approved", "", Some(&hint));
+/// Shows a batch, and fails unless the reviewer agrees to it, either by having given its digest or
+/// by answering yes.
+fn confirm_batch(batch: &Batch, given_digest: Option<Digest>) -> Result<()> {
+    if given_digest.is_some_and(|digest| digest != batch.digest) {
+        let problem = format!(
+            "the clean deliveries of {} are no longer those with that digest",
+            batch.feed
+        );
+        return Err(Error::refused(problem).hint("look again with --dry-run"));
     }
-    if view.state == State::Quarantined || has_new_digest {
+
+    terminal::print_to_stderr(&render::batch(batch));
+    if given_digest.is_some() || batch.requests.is_empty() {
+        return Ok(());
+    }
+
+    let question = format!(
+        "Approve {}?",
+        text::counted(batch.requests.len(), "delivery")
+    );
+    if !terminal::confirm(&question)? {
+        return Err(Error::refused("nothing was approved"));
+    }
+    Ok(())
+}
+
+/// Tells the reviewer if the request was quarantined or lost its approvals, and returns the exit
+/// status.
+fn report_problems_after_decision(view: &RequestView) -> Status {
+    // A request that is pending with no approvals just after a decision had all its approvals, and
+    // lost them because something changed that the reviewers had not seen.
+    let has_no_approvals = view
+        .approvals
+        .as_ref()
+        .is_some_and(|approvals| approvals.given.is_empty());
+    let approvals_lapsed = view.state == State::Pending && has_no_approvals;
+    if approvals_lapsed {
+        let hint = format!(
+            "look at it again with `icelock show {}`, whose timeline has the cause",
+            view.id
+        );
+        terminal::warning(
+            "its approvals have lapsed, since it is no longer what was approved",
+            "",
+            Some(&hint),
+        );
+    }
+
+    let is_quarantined = view.state == State::Quarantined;
+    if is_quarantined || approvals_lapsed {
         render::report_findings(view);
     }
-    Status::refused_if(view.state == State::Quarantined)
+    Status::refused_if(is_quarantined)
 }

@@ -1,22 +1,25 @@
-//! Every command, and the function that runs it. A command's arguments and its output are in the module of its subject.
+//! The list of commands, and the dispatch to the function that runs each one.
+//!
+//! Each submodule holds the commands on one subject. The doc comments on clap's types are the help
+//! text, from which the manual's command reference is generated.
 
+mod admin;
 mod agents;
 mod audit;
+mod background;
 mod backup;
 mod contract;
 mod decide;
 mod declare;
+mod documents;
 mod intake;
-mod operate;
-mod papers;
 mod requests;
-mod schedule;
 mod sender;
 pub mod serve;
 mod setup;
 mod tables;
 mod verify;
-mod watching;
+mod watch;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -35,6 +38,7 @@ use self::decide::{ApproveArgs, RejectArgs, WaiveArgs};
 use self::declare::{FeedCommand, PersonCommand};
 use self::requests::{ExportArgs, MetricsCommand};
 use self::sender::{CheckArgs, PackArgs};
+use self::serve::ListenAddresses;
 use self::tables::{Reason, TableCommand};
 use self::verify::VerifyArgs;
 use crate::context::{Context, Status};
@@ -42,128 +46,137 @@ use crate::demo;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Tell the whole story on generated data, and leave a site to try things on
+    /// Demonstrate deliveries, reviews and exports on generated data, and leave a site to explore
     Demo {
-        /// A new or empty folder [default: icelock-demo]
+        /// A new or empty folder for the demo's site [default: icelock-demo]
         dir: Option<PathBuf>,
-        /// Then serve the console, and print a sign-in link for each person
+        /// Afterwards, serve the console and print a sign-in link for each person
         #[arg(long)]
         serve: bool,
-        /// Where to serve it [default: 127.0.0.1:8470, or any free port]
+        /// The address on which to serve the console [default: 127.0.0.1:8470, or any free port]
         #[arg(long, value_name = "ADDR", requires = "serve")]
         listen: Option<SocketAddr>,
     },
-    /// Create what a site is missing. Overwrites nothing
+    /// Create a site, or add whatever an existing site lacks. Overwrites nothing
     Init {
         /// The site's folder [default: --site]
         dir: Option<PathBuf>,
     },
     /// Make an OpenSSH Ed25519 key pair: PATH and PATH.pub
     Keygen {
+        /// Where to write the private key. The public key goes to PATH.pub
         path: PathBuf,
         /// Ask for a passphrase that protects the private key
         #[arg(long)]
         passphrase: bool,
     },
-    /// Work with contracts. Needs no site
+    /// Check a contract, or draft one from sample files. Needs no site
     #[command(subcommand)]
     Contract(ContractCommand),
-    /// Check data files before sending them. Needs no site
+    /// Check data files against a contract before sending them. Needs no site
     Check(CheckArgs),
-    /// Write data files as a signed delivery. Needs no site
+    /// Package data files as a signed delivery. Needs no site
     Pack(PackArgs),
     /// Verify a delivery, a release, evidence or a report. Needs no site
     Verify(VerifyArgs),
     /// Watch the inbox, and serve the console and the API, until stopped
     Serve {
-        /// Such as 0.0.0.0:8470 [default: `listen` under [console], or 127.0.0.1:8470]
+        /// The address of the console and the API, such as 0.0.0.0:8470 [default: `listen` under
+        /// [console], or 127.0.0.1:8470]
         #[arg(long, value_name = "ADDR")]
         listen: Option<SocketAddr>,
-        /// Where to serve health and metrics [default: `listen` under [monitoring], or nowhere]
+        /// The address of the health checks and Prometheus metrics [default: `listen` under
+        /// [monitoring], or nowhere]
         #[arg(long, value_name = "ADDR")]
         monitor: Option<SocketAddr>,
     },
     /// Check the site, this machine and the servers, and print every path and endpoint in use
     Doctor,
-    /// Print a link that signs you in to the console, once
+    /// Print a single-use link that signs you in to the console
     Login {
-        /// How long it can be used, up to 1h
+        /// How long the link stays valid, up to 1h
         #[arg(long = "for", value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
         lifetime: Duration,
     },
     /// Print the OpenAPI document of the HTTP API. Needs no site
     Openapi,
-    /// Make one pass over the inbox, or read complete media
+    /// Take in and check the deliveries that are now in the inbox, or on a disk
     Ingest {
-        /// Media, or a bag: judged at once, and left untouched
+        /// Read this disk, folder or BagIt bag instead of the inbox. Its deliveries must be
+        /// complete, and it is left untouched
         dir: Option<PathBuf>,
-        /// What is written on the media. It goes on the ledger
+        /// The identifier that is written on the disk. It is recorded on the ledger
         #[arg(long, value_name = "ID", requires = "dir")]
         media_id: Option<String>,
-        /// Who brought it. It goes on the ledger
+        /// Who brought the disk. The name is recorded on the ledger
         #[arg(long, value_name = "NAME", requires = "dir")]
         brought_by: Option<String>,
     },
-    /// Check quarantined deliveries again, after a contract or rule was corrected or a file came late
+    /// Check quarantined deliveries again, after a contract or rule was corrected or a file came
+    /// late
     Recheck {
-        /// Such as I-12
+        /// The quarantined delivery's id, such as I-12
         #[arg(required_unless_present = "feed", conflicts_with = "feed")]
         id: Option<RequestId>,
-        /// Every quarantined delivery of this feed whose number is still free
+        /// Check every quarantined delivery of this feed whose sequence number no other delivery
+        /// has taken
         #[arg(long)]
         feed: Option<String>,
     },
-    /// Show each feed's last delivery, missing numbers, arrivals, refusals and lateness
+    /// Show each feed's last delivery, and which deliveries are missing, arriving, quarantined or
+    /// late
     Status,
     /// Add a feed, or tell its sender what became of their deliveries
     #[command(subcommand)]
     Feed(FeedCommand),
-    /// Add a person
+    /// Add a person to the site
     #[command(subcommand)]
     Person(PersonCommand),
-    /// List what waits for your decision
+    /// List the requests that are waiting for your decision
     Queue,
-    /// List requests
+    /// List requests: deliveries, exports and changes
     List {
-        /// checking, pending, quarantined, duplicate, approved, rejected, withdrawn, expired, published, released, retracted or purged
+        /// checking, pending, quarantined, duplicate, approved, rejected, withdrawn, expired,
+        /// published, released, retracted or purged
         #[arg(long)]
         state: Option<State>,
-        /// import, export or change
+        /// List only requests of this kind: import (a delivery), export or change
         #[arg(long)]
         kind: Option<Kind>,
-        /// Only this feed's deliveries
+        /// List only this feed's deliveries
         #[arg(long)]
         feed: Option<String>,
-        /// Only so many, the newest
+        /// List only the newest N requests
         #[arg(long, value_name = "N")]
         limit: Option<u64>,
     },
-    /// Show what was checked, with what result, what is in it, and who can still approve
+    /// Show a request: its contents, the results of its checks, and who can still approve it
     Show {
-        /// Such as I-12 or E-3
+        /// The request's id, such as I-12 or E-3
         id: RequestId,
     },
-    /// Sign an approval. The last one that is needed publishes or releases
+    /// Approve a request. It is carried out once it has all the approvals that it needs
     Approve(ApproveArgs),
-    /// Sign a rejection. One ends the request
+    /// Reject a request. A single rejection ends it
     Reject(RejectArgs),
-    /// Sign that one rule's match in one file is harmless. It takes two reviewers
+    /// Declare that one scan rule's match in one file is harmless. Two reviewers must do so
     Waive(WaiveArgs),
-    /// See what may be asked for
+    /// List or describe the metrics that can be exported
     #[command(subcommand)]
     Metrics(MetricsCommand),
-    /// Ask for the release of declared metrics
+    /// Ask for metrics to be released to a destination
     Export(ExportArgs),
-    /// Ask to take a published delivery's rows off main
+    /// Ask to remove a published delivery's rows from its table's main branch
     Retract {
-        /// Such as I-12
+        /// The delivery's id, such as I-12
         id: RequestId,
         #[command(flatten)]
         why: Reason,
     },
-    /// Ask to delete every copy of deliveries that should never have come in. Their values are hidden at once
+    /// Ask to delete every copy of deliveries that should never have come in. Their values are
+    /// hidden at once
     Purge {
-        /// Such as I-12. Several must be of one table
+        /// The deliveries' ids, such as I-12. They must all belong to one table
         #[arg(value_name = "ID", required = true)]
         ids: Vec<RequestId>,
         #[command(flatten)]
@@ -171,144 +184,220 @@ pub enum Command {
     },
     /// Take back a pending export or change that you asked for
     Withdraw {
-        /// Such as E-3
+        /// The request's id, such as E-3
         id: RequestId,
     },
-    /// Serve an agent's tools by MCP, on standard input and output
+    /// Serve tools to an AI agent by the Model Context Protocol (MCP), on standard input and output
     Mcp,
-    /// Print a token for the API and for /mcp, good for 15 minutes. It needs --server
+    /// Print a token for the API and for /mcp, which is valid for 15 minutes. Needs --server
     Token,
-    /// Follow rows back to the files that they came in, and on to releases
+    /// Find the files that rows came from, and the releases that read them
     Trace {
-        /// As namespace.table
+        /// The table, as namespace.table
         table: TableName,
-        /// 'COLUMN=A,B', 'COLUMN!=A', 'COLUMN>=A' or 'COLUMN<=A'. Can be repeated
+        /// Which rows to trace: 'COLUMN=A,B', 'COLUMN!=A', 'COLUMN>=A' or 'COLUMN<=A'. Can be
+        /// repeated
         #[arg(long = "where", value_name = "FILTER", required = true)]
         filters: Vec<String>,
     },
-    /// Run today's scan rules over what was published
+    /// Scan published deliveries again, with the current scan rules
     Rescan {
-        /// Only this feed's deliveries
+        /// Scan only this feed's deliveries
         #[arg(long)]
         feed: Option<String>,
     },
     /// Search and verify the ledger, and write evidence and reports
     #[command(subcommand)]
     Audit(AuditCommand),
-    /// Look at the tables, hold, roll back, repair, maintain or transfer them
+    /// List, roll back, repair, maintain or transfer tables, and hold their snapshots
     #[command(subcommand)]
     Table(TableCommand),
-    /// Copy the site, while it runs, and verify the copy. A second backup to the same place copies only what is new
+    /// Back up the site, even while it runs, and verify the copy. A later backup to the same folder
+    /// copies only what is new
     Backup {
+        /// The folder that holds the backup
         dir: PathBuf,
         /// Leave out the site's private key. A restore then needs your own copy of it
         #[arg(long)]
         without_site_key: bool,
-        /// Copy nothing: check the backup that is there. Needs no site
+        /// Only verify the backup that is already in the folder. Needs no site
         #[arg(long, conflicts_with = "without_site_key")]
         verify: bool,
     },
-    /// Make a site from a backup, and verify it. It needs an auditor's --key, and no site
+    /// Create a site from a backup, and verify it. Needs an auditor's --key, and no site
     Restore {
-        /// The backup
+        /// The folder that holds the backup
         dir: PathBuf,
-        /// A new or empty folder
+        /// A new or empty folder for the restored site
         #[arg(value_name = "SITE")]
         into: PathBuf,
-        /// The site's private key, for a backup without it
+        /// The site's private key, if the backup does not include it
         #[arg(long, value_name = "FILE")]
         site_key: Option<PathBuf>,
-        /// Take the latest backup even if it is not sound, instead of the last one that is
+        /// Restore the latest backup even if it has problems, instead of the last sound one
         #[arg(long)]
         latest: bool,
     },
-    /// After a restore, tell the site what has left since its backup, so that exports can go on
+    /// Tell a restored site about the releases that left after its backup, so that exports can
+    /// resume
     Reconcile {
-        /// Folders with copies of each destination's releases, up to its last
+        /// Folders with copies of each destination's releases, up to and including its latest
         #[arg(value_name = "DIR", required_unless_present = "accept")]
         releases: Vec<PathBuf>,
-        /// Go on though some may be forgotten. That goes on the ledger
+        /// Resume exports even though some releases may be missing. This is recorded on the ledger
         #[arg(long, requires = "reason")]
         accept: bool,
-        /// Why that is acceptable
+        /// Why it is acceptable to resume without the missing releases
         #[arg(long, value_name = "TEXT", requires = "accept")]
         reason: Option<String>,
     },
-    /// Compare this machine's clock with the time that the site has counted
+    /// Compare this machine's clock with the site's own count of the time
     Clock {
-        /// Vouch for the clock after a jump, so that what has run out by it expires. That goes on the ledger
+        /// Confirm that the clock is right after a jump, so that things expire by the new time.
+        /// This is recorded on the ledger
         #[arg(long, requires = "reason")]
         confirm: bool,
-        /// How you know that it is right
+        /// How you know that the clock is right
         #[arg(long, value_name = "TEXT", requires = "confirm")]
         reason: Option<String>,
     },
-    /// Move what is in state/ to the servers that [storage] names, and verify it
+    /// Move the site's data from state/ to the servers that are named under [storage], and verify
+    /// it
     Move,
-    /// Give the site a new key. Stop `serve` first
+    /// Replace the site's signing key. Stop `serve` first
     RotateKey(Reason),
     /// Write the man pages into a folder. Needs no site
-    Man { dir: PathBuf },
-    /// Print completions for a shell. Needs no site
-    Completions { shell: clap_complete::Shell },
+    Man {
+        /// The folder to write them into
+        dir: PathBuf,
+    },
+    /// Print a tab-completion script for a shell. Needs no site
+    Completions {
+        /// The shell that you use
+        shell: clap_complete::Shell,
+    },
 }
 
+/// Runs a command, and returns its exit status.
 pub fn run(command: Command, context: &Context) -> Result<Status> {
     match command {
-        Command::Demo { dir, serve, listen } => demo::run(context, dir, serve, listen),
-        Command::Init { dir } => setup::init(context, dir.as_deref().unwrap_or(context.site())),
-        Command::Keygen { path, passphrase } => setup::keygen(context, &path, passphrase),
-        Command::Contract(ContractCommand::Lint { file, object }) => contract::lint(context, &file, object.as_deref()),
-        Command::Contract(ContractCommand::Infer { files, allow_unsandboxed }) => {
-            contract::infer(context, &files, allow_unsandboxed)
+        Command::Demo { dir, serve, listen } => {
+            let ending = if serve {
+                demo::Ending::Serve { address: listen }
+            } else {
+                demo::Ending::SuggestCommands
+            };
+            demo::run(context, dir, ending)
         }
+        Command::Init { dir } => {
+            setup::init(context, dir.as_deref().unwrap_or(context.site_folder()))
+        }
+        Command::Keygen { path, passphrase } => setup::keygen(context, &path, passphrase),
+        Command::Contract(ContractCommand::Lint { file, object }) => {
+            contract::lint(context, &file, object.as_deref())
+        }
+        Command::Contract(ContractCommand::Infer {
+            files,
+            allow_unsandboxed,
+        }) => contract::infer(context, &files, allow_unsandboxed),
         Command::Check(arguments) => sender::check(context, &arguments),
         Command::Pack(arguments) => sender::pack(context, &arguments),
         Command::Verify(arguments) => verify::verify(context, &arguments),
-        Command::Serve { listen, monitor } => serve::serve(context, context.gate()?, [listen, monitor], |_| Ok(())),
-        Command::Doctor => operate::doctor(context),
-        Command::Clock { reason, .. } => operate::clock(context, reason.as_deref()),
-        Command::Move => operate::move_site(context),
-        Command::RotateKey(why) => operate::rotate_key(context, &why.reason),
-        Command::Man { dir } => setup::man(&dir),
-        Command::Completions { shell } => setup::completions(shell),
-        Command::Login { lifetime } => serve::login(context, lifetime),
-        Command::Openapi => serve::openapi(),
-        Command::Ingest { dir, media_id, brought_by } => {
-            intake::ingest(context, dir.as_deref(), &Media { id: media_id, brought_by })
+        Command::Serve { listen, monitor } => {
+            let addresses = ListenAddresses {
+                console: listen,
+                monitoring: monitor,
+            };
+            serve::serve(context, context.gate()?, addresses, |_| Ok(()))
         }
+        Command::Doctor => admin::doctor(context),
+        Command::Login { lifetime } => serve::login(context, lifetime),
+        Command::Openapi => serve::print_openapi(),
+        Command::Ingest {
+            dir,
+            media_id,
+            brought_by,
+        } => intake::ingest(
+            context,
+            dir.as_deref(),
+            &Media {
+                id: media_id,
+                brought_by,
+            },
+        ),
         Command::Recheck { id, feed } => intake::recheck(context, id, feed.as_deref()),
         Command::Status => intake::status(context),
-        Command::Feed(FeedCommand::Receipt { feed, to, purpose }) => {
-            papers::receipt(context, &feed, &Sending { destination: to, purpose })
-        }
+        Command::Feed(FeedCommand::Add(feed)) => declare::add_feed(context, feed),
+        Command::Feed(FeedCommand::Receipt { feed, to, purpose }) => documents::request_receipt(
+            context,
+            &feed,
+            Sending {
+                destination: to,
+                purpose,
+            },
+        ),
+        Command::Person(command) => declare::add_person(context, command),
         Command::Queue => requests::queue(context),
-        Command::List { state, kind, feed, limit } => {
-            requests::list(context, &RequestQuery { state, kind, feed, limit, before: None })
-        }
+        Command::List {
+            state,
+            kind,
+            feed,
+            limit,
+        } => requests::list(
+            context,
+            RequestQuery {
+                state,
+                kind,
+                feed,
+                limit,
+                before: None,
+            },
+        ),
         Command::Show { id } => requests::show(context, id),
         Command::Approve(arguments) => decide::approve(context, &arguments),
         Command::Reject(arguments) => decide::reject(context, &arguments),
         Command::Waive(arguments) => decide::waive(context, &arguments),
+        Command::Metrics(MetricsCommand::List) => requests::list_metrics(context),
+        Command::Metrics(MetricsCommand::Show { metric }) => {
+            requests::show_metric(context, &metric)
+        }
         Command::Export(arguments) => requests::export(context, arguments),
-        Command::Metrics(MetricsCommand::List) => requests::metrics(context),
-        Command::Metrics(MetricsCommand::Show { metric }) => requests::metric(context, &metric),
+        Command::Retract { id, why } => {
+            tables::propose_removal(context, Action::Retract, &[id], why.reason)
+        }
+        Command::Purge { ids, why } => {
+            tables::propose_removal(context, Action::Purge, &ids, why.reason)
+        }
         Command::Withdraw { id } => requests::withdraw(context, id),
-        Command::Mcp => agents::mcp(context),
-        Command::Token => agents::token(context),
+        Command::Mcp => agents::serve_mcp(context),
+        Command::Token => agents::print_token(context),
         Command::Trace { table, filters } => audit::trace(context, &table, filters),
         Command::Rescan { feed } => audit::rescan(context, feed.as_deref()),
         Command::Audit(command) => audit::run(context, command),
         Command::Table(command) => tables::run(context, command),
-        Command::Retract { id, why } => tables::undo(context, Action::Retract, &[id], why),
-        Command::Purge { ids, why } => tables::undo(context, Action::Purge, &ids, why),
-        Command::Feed(FeedCommand::Add(feed)) => declare::feed(context, feed),
-        Command::Person(command) => declare::person(context, command),
-        Command::Backup { dir, verify: true, .. } => backup::verify(context, &dir),
-        Command::Backup { dir, without_site_key, .. } => backup::backup(context, &dir, !without_site_key),
-        Command::Restore { dir, into, site_key, latest } => {
-            backup::restore(context, &dir, &into, site_key.as_deref(), latest)
-        }
-        Command::Reconcile { releases, reason, .. } => backup::reconcile(context, &releases, reason.as_deref()),
+        Command::Backup {
+            dir, verify: true, ..
+        } => backup::verify(context, &dir),
+        Command::Backup {
+            dir,
+            without_site_key,
+            verify: false,
+        } => backup::back_up(context, &dir, !without_site_key),
+        Command::Restore {
+            dir,
+            into,
+            site_key,
+            latest,
+        } => backup::restore(context, &dir, &into, site_key.as_deref(), latest),
+        // clap accepts `--reason` only together with `--accept` or `--confirm`, so the reason
+        // stands for the flag too.
+        Command::Reconcile {
+            releases, reason, ..
+        } => backup::reconcile(context, &releases, reason.as_deref()),
+        Command::Clock { reason, .. } => admin::clock(context, reason.as_deref()),
+        Command::Move => admin::move_site(context),
+        Command::RotateKey(why) => admin::rotate_key(context, &why.reason),
+        Command::Man { dir } => setup::write_man_pages(&dir),
+        Command::Completions { shell } => setup::print_completions(shell),
     }
 }

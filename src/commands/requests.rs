@@ -1,3 +1,6 @@
+//! The commands that list, show and withdraw requests, and those with which an analyst finds and
+//! exports metrics.
+
 use clap::{Args, Subcommand};
 use icelock_api::NoInput;
 use icelock_api::operations::{metrics, requests};
@@ -12,28 +15,28 @@ use crate::{render, terminal};
 
 #[derive(Args)]
 pub struct ExportArgs {
-    /// Metrics from one metric file
+    /// The metrics to export. They must all come from one metric file
     #[arg(required = true, value_name = "METRIC")]
     pub metrics: Vec<String>,
-    /// Dimensions to group by
+    /// The dimensions to group by
     #[arg(long, value_name = "DIM,DIM", value_delimiter = ',')]
     pub by: Vec<String>,
-    /// 'DIM=A,B', 'DIM!=A', 'DIM>=A' or 'DIM<=A'. Can be repeated
+    /// Use only the rows that match: 'DIM=A,B', 'DIM!=A', 'DIM>=A' or 'DIM<=A'. Can be repeated
     #[arg(long = "where", value_name = "FILTER")]
     pub filters: Vec<String>,
-    /// Also a total over each choice of the dimensions
+    /// Add a total over each combination of the dimensions
     #[arg(long)]
     pub totals: bool,
     /// Read the table as it was under this hold, or at this snapshot
     #[arg(long, value_name = "HOLD|SNAPSHOT", allow_negative_numbers = true)]
     pub as_of: Option<String>,
-    /// csv or parquet
+    /// The format of the released file: csv or parquet
     #[arg(long, default_value = "csv")]
     pub format: Format,
-    /// A declared destination
+    /// The destination to release to, as named in icelock.toml
     #[arg(long, value_name = "DEST")]
     pub to: String,
-    /// What the figures are for. Reviewers read it, and it leaves with the release
+    /// What the figures are for. Reviewers read this, and it is included in the release
     #[arg(long, value_name = "TEXT")]
     pub purpose: String,
 }
@@ -42,8 +45,12 @@ pub struct ExportArgs {
 pub enum MetricsCommand {
     /// List the metrics within your clearance
     List,
-    /// Show one's definition, label, dimensions, rules and freshness
-    Show { metric: String },
+    /// Show a metric's definition, label, dimensions and disclosure rules, and how recent its data
+    /// is
+    Show {
+        /// The metric's name
+        metric: String,
+    },
 }
 
 pub fn queue(context: &Context) -> Result<Status> {
@@ -55,8 +62,8 @@ pub fn queue(context: &Context) -> Result<Status> {
     Ok(Status::Done)
 }
 
-pub fn list(context: &Context, query: &RequestQuery) -> Result<Status> {
-    let views = context.backend()?.call(&requests::LIST, (), query.clone())?.items;
+pub fn list(context: &Context, query: RequestQuery) -> Result<Status> {
+    let views = context.backend()?.call(&requests::LIST, (), query)?.items;
     context.print(&views, |views| render::requests(views))?;
     if views.is_empty() {
         terminal::note("There are no such requests.");
@@ -65,23 +72,46 @@ pub fn list(context: &Context, query: &RequestQuery) -> Result<Status> {
 }
 
 pub fn show(context: &Context, id: RequestId) -> Result<Status> {
-    context.print(&context.backend()?.call(&requests::SHOW, id, NoInput {})?, render::request)?;
+    let view = context.backend()?.call(&requests::SHOW, id, NoInput {})?;
+    context.print(&view, render::request)?;
     Ok(Status::Done)
 }
 
 pub fn export(context: &Context, arguments: ExportArgs) -> Result<Status> {
-    let ExportArgs { metrics, by: dimensions, filters, totals, as_of, format, to: destination, purpose } = arguments;
-    let body = ExportBody { metrics, dimensions, filters, totals, as_of, format: Some(format), destination, purpose };
-    tell(context, &context.backend()?.call(&requests::EXPORT, (), body)?)
+    let ExportArgs {
+        metrics,
+        by: dimensions,
+        filters,
+        totals,
+        as_of,
+        format,
+        to: destination,
+        purpose,
+    } = arguments;
+    let body = ExportBody {
+        metrics,
+        dimensions,
+        filters,
+        totals,
+        as_of,
+        format: Some(format),
+        destination,
+        purpose,
+    };
+
+    let view = context.backend()?.call(&requests::EXPORT, (), body)?;
+    report_outcome(context, &view)
 }
 
 pub fn withdraw(context: &Context, id: RequestId) -> Result<Status> {
-    context
-        .print(&context.backend()?.call(&requests::WITHDRAW, id, NoInput {})?, render::outcome)
-        .map(|()| Status::Done)
+    let view = context
+        .backend()?
+        .call(&requests::WITHDRAW, id, NoInput {})?;
+    context.print(&view, render::outcome)?;
+    Ok(Status::Done)
 }
 
-pub fn metrics(context: &Context) -> Result<Status> {
+pub fn list_metrics(context: &Context) -> Result<Status> {
     let metrics = context.backend()?.call(&metrics::LIST, (), NoInput {})?;
     context.print(&metrics, |metrics| render::metrics(metrics))?;
     if metrics.is_empty() {
@@ -90,14 +120,17 @@ pub fn metrics(context: &Context) -> Result<Status> {
     Ok(Status::Done)
 }
 
-pub fn metric(context: &Context, name: &str) -> Result<Status> {
-    context
-        .print(&context.backend()?.call(&metrics::SHOW, name.to_owned(), NoInput {})?, render::metric)
-        .map(|()| Status::Done)
+pub fn show_metric(context: &Context, name: &str) -> Result<Status> {
+    let metric = context
+        .backend()?
+        .call(&metrics::SHOW, name.to_owned(), NoInput {})?;
+    context.print(&metric, render::metric)?;
+    Ok(Status::Done)
 }
 
-/// Of a request that has just been checked.
-pub fn tell(context: &Context, view: &RequestView) -> Result<Status> {
+/// Prints the state and the findings of a request that has just been checked, and returns the exit
+/// status.
+pub fn report_outcome(context: &Context, view: &RequestView) -> Result<Status> {
     context.print(view, render::outcome)?;
     render::report_findings(view);
     Ok(Status::refused_if(view.state == State::Quarantined))

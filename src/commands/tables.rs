@@ -1,4 +1,5 @@
-//! The tables, and changes to them.
+//! The `table` command with its subcommands, and the other commands that ask for a change:
+//! `retract` and `purge`.
 
 use std::time::Duration;
 
@@ -7,16 +8,16 @@ use icelock_api::NoInput;
 use icelock_api::operations::{requests, tables};
 use icelock_base::{Result, text};
 use icelock_ledger::{Action, Maintained, RequestId};
-use icelock_review::Viewer;
 use icelock_review::changes::ChangeBody;
 use icelock_review::exports::Sending;
 use icelock_review::holds::HoldBody;
 use icelock_review::tables::table_names;
+use icelock_review::{Gate, Viewer};
 use icelock_site::TableName;
 use serde::Serialize;
 
-use super::operate::warn_of_clock;
-use super::requests::tell;
+use super::admin::warn_of_clock_jump;
+use super::requests::report_outcome;
 use crate::context::{Context, Status};
 use crate::{render, terminal};
 
@@ -24,63 +25,66 @@ use crate::{render, terminal};
 pub enum TableCommand {
     /// List the feeds' tables, and their health
     List,
-    /// List the snapshots that main has been, who let each in, and the holds on it
-    History(Named),
-    /// Keep a snapshot for a time from today, as an Iceberg tag
+    /// List the snapshots of a table's main branch, with who approved each one and the holds on it
+    History(TableArg),
+    /// Keep a snapshot from expiring for a time, by giving it an Iceberg tag
     Hold {
         #[command(flatten)]
-        of: Named,
-        /// Giving one that exists makes it longer
+        of: TableArg,
+        /// A name for the hold. If a hold of this name exists, it is extended
         #[arg(long)]
         name: String,
-        /// Such as 90d or 7y
+        /// How long to keep the snapshot, counted from today, such as 90d or 7y
         #[arg(long = "for", value_name = "TIME")]
         length: String,
-        /// [default: main's]
+        /// The id of the snapshot to keep [default: the main branch's current snapshot]
         #[arg(long, value_name = "ID")]
         snapshot: Option<i64>,
         #[command(flatten)]
         why: Reason,
     },
-    /// Ask to end a hold before its time
+    /// Ask to end a hold early
     Lift {
         #[command(flatten)]
-        of: Named,
-        /// The hold's
+        of: TableArg,
+        /// The hold's name
         #[arg(long)]
         name: String,
         #[command(flatten)]
         why: Reason,
     },
-    /// Ask to return main to an earlier snapshot. What was published since is retracted
+    /// Ask to return a table's main branch to an earlier snapshot. Deliveries published since then
+    /// are retracted
     Rollback {
         #[command(flatten)]
-        of: Named,
-        /// From `icelock table history`
+        of: TableArg,
+        /// The snapshot's id, or the name of a hold on it, as listed by `icelock table history`
         #[arg(long, value_name = "SNAPSHOT|HOLD")]
         to: String,
         #[command(flatten)]
         why: Reason,
     },
-    /// Ask again for a table to be changed to match its feed, after that was rejected
+    /// Ask again for a table to be changed to match its feed, after such a change was rejected
     Alter {
         #[command(flatten)]
-        of: Named,
+        of: TableArg,
         #[command(flatten)]
         why: Reason,
     },
-    /// Ask to return a table to what the ledger recorded, after another engine's commit or the loss of files
+    /// Ask to return a table to what the ledger recorded, after another engine's commit or the loss
+    /// of files
     Repair {
         #[command(flatten)]
-        of: Named,
+        of: TableArg,
         #[command(flatten)]
         why: Reason,
     },
-    /// Compact small files, expire snapshots, and delete what nothing reads
+    /// Compact small files, expire old snapshots, and delete files that are no longer used
     Maintain {
-        /// As namespace.table [default: each feed's]
+        /// The table, as namespace.table [default: every feed's table]
         table: Option<TableName>,
-        /// Keep each snapshot that main left within this time, such as 30d [default: as under [maintenance]]
+        /// Keep every snapshot that was current within this time, such as 30d [default: as set
+        /// under [maintenance]]
         #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
         keep: Option<Duration>,
         /// Only say what would be done
@@ -90,69 +94,141 @@ pub enum TableCommand {
     /// Ask for the release of a whole table with its history, for another site
     Export {
         #[command(flatten)]
-        of: Named,
-        /// A destination that allows raw tables
+        of: TableArg,
+        /// The destination to release to. It must allow raw tables
         #[arg(long, value_name = "DEST")]
         to: String,
-        /// Reviewers read it, and it leaves with the release
+        /// What the table is for. Reviewers read this, and it is included in the release
         #[arg(long, value_name = "TEXT")]
         purpose: String,
     },
 }
 
 #[derive(Args)]
-pub struct Named {
-    /// As namespace.table
+pub struct TableArg {
+    /// The table, as namespace.table
     pub table: TableName,
 }
 
 #[derive(Args)]
 pub struct Reason {
-    /// Why. It stays on the ledger, so quote no value in it
+    /// The reason for this action. It stays on the ledger, so do not quote any data in it
     #[arg(long, value_name = "TEXT")]
     pub reason: String,
 }
 
+/// What maintenance did to one table, as `--json` prints it.
 #[derive(Serialize)]
-struct Upkeep {
+struct MaintenanceView {
     table: TableName,
     dry_run: bool,
     #[serde(flatten)]
     done: Maintained,
 }
 
+impl MaintenanceView {
+    fn render(&self) -> String {
+        let suffix = if self.dry_run { " (dry run)" } else { "" };
+        format!("{}{suffix}: {}\n", self.table, self.done)
+    }
+}
+
 pub fn run(context: &Context, command: TableCommand) -> Result<Status> {
-    let of_table = |action, table, hold, Reason { reason }| {
-        propose(
-            context,
-            &ChangeBody { action, delivery: None, more_deliveries: Vec::new(), table: Some(table), hold, reason },
-        )
-    };
     match command {
         TableCommand::List => list(context),
-        TableCommand::History(of) => history(context, &of.table),
-        TableCommand::Hold { of, name, length, snapshot, why } => {
-            hold(context, &of.table, &HoldBody { name, length, snapshot, reason: why.reason })
+        TableCommand::History(of) => show_history(context, &of.table),
+        TableCommand::Hold {
+            of,
+            name,
+            length,
+            snapshot,
+            why,
+        } => place_hold(
+            context,
+            &of.table,
+            HoldBody {
+                name,
+                length,
+                snapshot,
+                reason: why.reason,
+            },
+        ),
+        TableCommand::Lift { of, name, why } => propose(
+            context,
+            ChangeBody {
+                hold: Some(name),
+                ..change_body(Action::LiftHold, of.table, why.reason)
+            },
+        ),
+        TableCommand::Rollback { of, to, why } => propose(
+            context,
+            ChangeBody {
+                hold: Some(to),
+                ..change_body(Action::Rollback, of.table, why.reason)
+            },
+        ),
+        TableCommand::Alter { of, why } => {
+            propose(context, change_body(Action::Alter, of.table, why.reason))
         }
-        TableCommand::Lift { of, name, why } => of_table(Action::LiftHold, of.table, Some(name), why),
-        TableCommand::Rollback { of, to, why } => of_table(Action::Rollback, of.table, Some(to), why),
-        TableCommand::Alter { of, why } => of_table(Action::Alter, of.table, None, why),
-        TableCommand::Repair { of, why } => of_table(Action::Repair, of.table, None, why),
-        TableCommand::Maintain { table, keep, dry_run } => maintain(context, table, keep, dry_run),
+        TableCommand::Repair { of, why } => {
+            propose(context, change_body(Action::Repair, of.table, why.reason))
+        }
+        TableCommand::Maintain {
+            table,
+            keep,
+            dry_run,
+        } => maintain(context, table, keep, dry_run),
         TableCommand::Export { of, to, purpose } => {
-            tell(context, &context.backend()?.call(&tables::EXPORT, of.table, Sending { destination: to, purpose })?)
+            let view = context.backend()?.call(
+                &tables::EXPORT,
+                of.table,
+                Sending {
+                    destination: to,
+                    purpose,
+                },
+            )?;
+            report_outcome(context, &view)
         }
     }
 }
 
-pub fn undo(context: &Context, action: Action, ids: &[RequestId], Reason { reason }: Reason) -> Result<Status> {
+/// Asks for deliveries to be retracted or purged.
+pub fn propose_removal(
+    context: &Context,
+    action: Action,
+    ids: &[RequestId],
+    reason: String,
+) -> Result<Status> {
     let delivery = ids.first().copied();
     let more_deliveries = ids.iter().skip(1).copied().collect();
-    propose(context, &ChangeBody { action, delivery, more_deliveries, table: None, hold: None, reason })
+    propose(
+        context,
+        ChangeBody {
+            action,
+            delivery,
+            more_deliveries,
+            table: None,
+            hold: None,
+            reason,
+        },
+    )
 }
 
-fn propose(context: &Context, body: &ChangeBody) -> Result<Status> {
-    tell(context, &context.backend()?.call(&requests::PROPOSE, (), body.clone())?)
+/// Returns the body of a request for a change that names a table, and no delivery.
+fn change_body(action: Action, table: TableName, reason: String) -> ChangeBody {
+    ChangeBody {
+        action,
+        delivery: None,
+        more_deliveries: Vec::new(),
+        table: Some(table),
+        hold: None,
+        reason,
+    }
+}
+
+fn propose(context: &Context, body: ChangeBody) -> Result<Status> {
+    let view = context.backend()?.call(&requests::PROPOSE, (), body)?;
+    report_outcome(context, &view)
 }
 
 fn list(context: &Context) -> Result<Status> {
@@ -161,15 +237,28 @@ fn list(context: &Context) -> Result<Status> {
     if tables.is_empty() {
         terminal::note("There are no tables that you may see.");
     }
-    for lost in tables.iter().filter(|view| view.location.is_none() && view.rows.is_none()) {
-        let hint = format!("`icelock table repair {} --key KEY --reason TEXT` asks to put it back", lost.table);
-        terminal::warning(&format!("the table {} is missing from the catalog", lost.table), "", Some(&hint));
+
+    for lost in tables
+        .iter()
+        .filter(|view| view.location.is_none() && view.rows.is_none())
+    {
+        let hint = format!(
+            "`icelock table repair {} --key KEY --reason TEXT` asks to put it back",
+            lost.table
+        );
+        terminal::warning(
+            &format!("the table {} is missing from the catalog", lost.table),
+            "",
+            Some(&hint),
+        );
     }
     Ok(Status::Done)
 }
 
-fn history(context: &Context, table: &TableName) -> Result<Status> {
-    let snapshots = context.backend()?.call(&tables::HISTORY, table.clone(), NoInput {})?;
+fn show_history(context: &Context, table: &TableName) -> Result<Status> {
+    let snapshots = context
+        .backend()?
+        .call(&tables::HISTORY, table.clone(), NoInput {})?;
     context.print(&snapshots, |snapshots| render::snapshots(snapshots))?;
     if snapshots.is_empty() {
         terminal::note(&format!("Nothing has been published to {table} yet."));
@@ -177,40 +266,66 @@ fn history(context: &Context, table: &TableName) -> Result<Status> {
     Ok(Status::Done)
 }
 
-fn hold(context: &Context, table: &TableName, body: &HoldBody) -> Result<Status> {
-    context.print(&context.backend()?.call(&tables::HOLD, table.clone(), body.clone())?, |hold| {
+fn place_hold(context: &Context, table: &TableName, body: HoldBody) -> Result<Status> {
+    let hold = context
+        .backend()?
+        .call(&tables::HOLD, table.clone(), body)?;
+    context.print(&hold, |hold| {
+        let until = text::or_blank(hold.until.map(text::time));
         format!(
-            "The hold {} keeps snapshot {} of {table} until {}.\n",
-            hold.name,
-            hold.snapshot,
-            text::or_blank(hold.until.map(text::time))
+            "The hold {} keeps snapshot {} of {table} until {until}.\n",
+            hold.name, hold.snapshot
         )
     })?;
     Ok(Status::Done)
 }
 
-/// For one table the JSON is an object, and for all of them an array.
-fn maintain(context: &Context, only: Option<TableName>, keep: Option<Duration>, dry_run: bool) -> Result<Status> {
+/// Maintains one table, or else every feed's table. The JSON is an object for one table, and an
+/// array for all of them.
+fn maintain(
+    context: &Context,
+    table: Option<TableName>,
+    keep: Option<Duration>,
+    dry_run: bool,
+) -> Result<Status> {
     context.stop_on_signals()?;
     let gate = context.gate()?;
-    warn_of_clock(&gate);
-    let line =
-        |Upkeep { table, done, .. }: &Upkeep| format!("{table}{}: {done}\n", if dry_run { " (dry run)" } else { "" });
-    let upkeep = |table| {
-        icelock_ops::maintain::maintain(&gate, &table, keep, dry_run).map(|done| Upkeep { table, dry_run, done })
-    };
-    if let Some(table) = only {
-        return context.print(&upkeep(table)?, line).map(|()| Status::Done);
+    warn_of_clock_jump(&gate);
+
+    if let Some(table) = table {
+        let view = maintain_table(&gate, table, keep, dry_run)?;
+        context.print(&view, MaintenanceView::render)?;
+        return Ok(Status::Done);
     }
-    let (mut all, mut status) = (Vec::new(), Status::Done);
+
+    let mut views = Vec::new();
+    let mut status = Status::Done;
     for table in table_names(&gate, Viewer::Administrator) {
-        match upkeep(table.clone()) {
-            Ok(done) => all.push(done),
+        match maintain_table(&gate, table.clone(), keep, dry_run) {
+            Ok(view) => views.push(view),
             Err(error) => {
-                status = status.max(error.kind.into());
+                status = status.max(Status::from(error.kind));
                 terminal::error(&error);
             }
         }
     }
-    context.print(&all, |all| all.iter().map(line).collect()).map(|()| status)
+
+    context.print(&views, |views| {
+        views.iter().map(MaintenanceView::render).collect()
+    })?;
+    Ok(status)
+}
+
+fn maintain_table(
+    gate: &Gate,
+    table: TableName,
+    keep: Option<Duration>,
+    dry_run: bool,
+) -> Result<MaintenanceView> {
+    let done = icelock_ops::maintain::maintain(gate, &table, keep, dry_run)?;
+    Ok(MaintenanceView {
+        table,
+        dry_run,
+        done,
+    })
 }

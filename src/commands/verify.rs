@@ -1,9 +1,10 @@
-//! Verifying what was signed, on a machine with no site.
+//! The `verify` command, which verifies a signed delivery, release, report or folder of evidence.
+//! It needs no site.
 
 use std::path::PathBuf;
 
 use clap::Args;
-use icelock_audit::papers::{EvidenceSummary, Reconciled, reconcile, verify_evidence};
+use icelock_audit::documents::{EvidenceSummary, Reconciled, reconcile, verify_evidence};
 use icelock_base::{Check, ErrorKind, Finding, Result, text};
 use icelock_landing::offline::{
     SentLog, Verification, {self},
@@ -13,24 +14,25 @@ use icelock_trust::PublicKey;
 use serde::Serialize;
 use serde_json::json;
 
-use super::sender::unmasked;
+use super::sender::unmasked_views;
 use crate::context::{Context, Status};
 use crate::{render, terminal};
 
 #[derive(Args)]
 pub struct VerifyArgs {
-    /// A manifest, a folder with manifests, or a bag
+    /// What to verify: a manifest, a folder with manifests, or a BagIt bag
     pub path: PathBuf,
-    /// The public key that must have signed
+    /// The public key of whoever must have signed it
     #[arg(long, value_name = "KEY.pub")]
     pub signer: PathBuf,
-    /// Hold a feed's receipt against this log, which `pack` keeps
+    /// Also compare a feed's receipt with this log of sent deliveries, which `pack` writes
     #[arg(long, value_name = "FILE")]
     pub log: Option<PathBuf>,
 }
 
+/// The result for one manifest, as `--json` prints it.
 #[derive(Serialize)]
-struct Verified<'a> {
+struct ManifestView<'a> {
     manifest: &'a str,
     verified: bool,
     feed: Option<&'a str>,
@@ -42,58 +44,133 @@ struct Verified<'a> {
     evidence: Option<EvidenceSummary>,
 }
 
-pub fn verify(context: &Context, VerifyArgs { path, signer, log }: &VerifyArgs) -> Result<Status> {
-    let (signer, sent) = (PublicKey::read(signer)?, log.as_deref().map(SentLog::read).transpose()?);
-    let (verifications, unlisted) = offline::verify(path, &signer, &context.monitor)?;
-    let manifests = verifications.iter().map(|one| Verified::of(one, &signer)).collect::<Result<Vec<_>>>()?;
-    // A release shares its folder with others. Evidence and reports do not, and their summary is what people read.
-    let is_bundle = verifications
-        .iter()
-        .flat_map(|one| &one.files)
-        .chain(&unlisted)
-        .any(|name| name.rsplit('/').next() == Some("summary.html"));
-    let are_signed = manifests.iter().all(|one| one.verified);
-    let verified = are_signed && (!is_bundle || unlisted.is_empty());
-    let reconciled: Option<Vec<Reconciled>> =
-        sent.filter(|_| verified).map(|sent| reconcile(&verifications, &sent)).transpose()?;
+pub fn verify(context: &Context, arguments: &VerifyArgs) -> Result<Status> {
+    let signer = PublicKey::read(&arguments.signer)?;
+    let sent = match &arguments.log {
+        Some(path) => Some(SentLog::read(path)?),
+        None => None,
+    };
 
-    let all = json!({ "verified": verified, "manifests": manifests, "unlisted": unlisted, "reconciled": reconciled });
-    context.print(&all, |_| {
-        let lines = manifests.iter().filter(|one| one.verified).map(|one| one.lines(&signer));
-        lines.chain(reconciled.as_deref().map(render::reconciled)).collect()
+    let (verifications, unlisted) = offline::verify(&arguments.path, &signer, &context.monitor)?;
+    let mut manifests = Vec::new();
+    for verification in &verifications {
+        manifests.push(ManifestView::new(verification, &signer)?);
+    }
+
+    // A release shares its folder with other releases, so it tolerates files that no manifest
+    // lists. Evidence and reports have a folder to themselves, and people rely on its summary, so
+    // every file there must be listed.
+    let is_bundle = has_summary_page(&verifications, &unlisted);
+    let all_manifests_verified = manifests.iter().all(|manifest| manifest.verified);
+    let verified = all_manifests_verified && (!is_bundle || unlisted.is_empty());
+
+    let reconciled: Option<Vec<Reconciled>> = match sent {
+        Some(sent) if verified => Some(reconcile(&verifications, &sent)?),
+        _ => None,
+    };
+
+    let result = json!({
+        "verified": verified,
+        "manifests": manifests,
+        "unlisted": unlisted,
+        "reconciled": reconciled,
+    });
+    context.print(&result, |_| {
+        render_verified(&manifests, &signer, reconciled.as_deref())
     })?;
-    for Verified { manifest, findings, .. } in manifests.iter().filter(|one| !one.verified) {
-        let details = render::findings(findings, usize::MAX, "");
-        let hint =
-            if is_bundle { Some("do not rely on this folder; ask for it again") } else { render::first_hint(findings) };
-        terminal::error_with_details(&format!("{manifest} is not verified"), &details, hint);
+
+    for manifest in manifests.iter().filter(|manifest| !manifest.verified) {
+        manifest.report_failure(is_bundle);
     }
-    for name in unlisted.iter().filter(|_| are_signed) {
-        let tell = if verified { terminal::warning } else { terminal::error_with_details };
-        tell(&format!("no manifest lists {name}, so nothing vouches for it"), "", None);
+    if all_manifests_verified {
+        for name in &unlisted {
+            let message = format!("no manifest lists {name}, so nothing vouches for it");
+            if verified {
+                terminal::warning(&message, "", None);
+            } else {
+                terminal::error_with_details(&message, "", None);
+            }
+        }
     }
-    let open = reconciled.iter().flatten().filter(|row| row.needs_action).count();
-    if open > 0 {
-        terminal::error_with_details(
-            &format!("the receipt and the log leave {} unsettled", text::counted(open, "delivery")),
-            "",
-            Some("send again, under the same number, what never arrived or was refused; report what is not in the log"),
-        );
-    }
-    Ok(Status::refused_if(!verified || open > 0))
+    let unsettled = report_unsettled(reconciled.as_deref().unwrap_or_default());
+
+    Ok(Status::refused_if(!verified || unsettled > 0))
 }
 
-impl<'a> Verified<'a> {
-    fn of(verification: &'a Verification, signer: &PublicKey) -> Result<Self> {
-        let (Verification { manifest, headers, files, .. }, mut findings) =
-            (verification, verification.findings.clone());
-        let evidence = match findings.is_empty().then(|| verify_evidence(verification, signer)).transpose() {
-            Err(flaw) if flaw.kind == ErrorKind::Refused => {
-                findings.push(Finding::error(Check::Signature, flaw.message));
-                None
+/// Returns whether any file, listed or not, is the summary page that marks a folder as evidence or
+/// a report.
+fn has_summary_page(verifications: &[Verification], unlisted: &[String]) -> bool {
+    let listed = verifications
+        .iter()
+        .flat_map(|verification| &verification.files);
+    listed
+        .chain(unlisted)
+        .any(|name| name.rsplit('/').next() == Some("summary.html"))
+}
+
+/// Renders the manifests that are verified, and then the comparison of a receipt with the sender's
+/// log.
+fn render_verified(
+    manifests: &[ManifestView<'_>],
+    signer: &PublicKey,
+    reconciled: Option<&[Reconciled]>,
+) -> String {
+    let mut output = String::new();
+    for manifest in manifests.iter().filter(|manifest| manifest.verified) {
+        output += &manifest.render(signer);
+    }
+    if let Some(deliveries) = reconciled {
+        output += &render::reconciled(deliveries);
+    }
+    output
+}
+
+/// Logs an error if the sender must act on any of these deliveries, and returns how many need
+/// action.
+fn report_unsettled(deliveries: &[Reconciled]) -> usize {
+    let unsettled = deliveries
+        .iter()
+        .filter(|delivery| delivery.needs_action)
+        .count();
+    if unsettled > 0 {
+        terminal::error_with_details(
+            &format!(
+                "the receipt and the log leave {} unsettled",
+                text::counted(unsettled, "delivery")
+            ),
+            "",
+            Some(
+                "send again, under the same number, what never arrived or was refused; report \
+                 what is not in the log",
+            ),
+        );
+    }
+    unsettled
+}
+
+impl<'a> ManifestView<'a> {
+    /// Makes the view of a manifest. If the manifest is verified and lists evidence, the evidence
+    /// is verified too.
+    fn new(verification: &'a Verification, signer: &PublicKey) -> Result<Self> {
+        let Verification {
+            manifest,
+            headers,
+            files,
+            ..
+        } = verification;
+        let mut findings = verification.findings.clone();
+
+        let mut evidence = None;
+        if findings.is_empty() {
+            match verify_evidence(verification, signer) {
+                Ok(summary) => evidence = summary,
+                Err(error) if error.kind == ErrorKind::Refused => {
+                    findings.push(Finding::error(Check::Signature, error.message));
+                }
+                Err(error) => return Err(error),
             }
-            other => other?.flatten(),
-        };
+        }
+
         Ok(Self {
             manifest,
             verified: findings.is_empty(),
@@ -102,19 +179,47 @@ impl<'a> Verified<'a> {
             label: headers.label.as_deref(),
             rows: headers.rows,
             files,
-            findings: unmasked(findings),
+            findings: unmasked_views(findings),
             evidence,
         })
     }
 
-    fn lines(&self, signer: &PublicKey) -> String {
-        let stated = [
-            self.feed.map(str::to_owned),
-            self.sequence.map(|sequence| format!("sequence {sequence}")),
-            self.label.map(str::to_owned),
-        ];
-        let about = text::list(stated.into_iter().flatten().chain([text::counted(self.files.len(), "file")]));
-        let line = format!("{} is verified ({about}), signed by {}", self.manifest, signer.fingerprint());
-        text::printable(&line) + "\n" + &self.evidence.as_ref().map(render::evidence).unwrap_or_default()
+    /// Renders a manifest that is verified.
+    fn render(&self, signer: &PublicKey) -> String {
+        let mut facts = Vec::new();
+        if let Some(feed) = self.feed {
+            facts.push(feed.to_owned());
+        }
+        if let Some(sequence) = self.sequence {
+            facts.push(format!("sequence {sequence}"));
+        }
+        if let Some(label) = self.label {
+            facts.push(label.to_owned());
+        }
+        facts.push(text::counted(self.files.len(), "file"));
+
+        let line = format!(
+            "{} is verified ({}), signed by {}",
+            self.manifest,
+            text::list(facts),
+            signer.fingerprint()
+        );
+        let mut output = text::printable(&line) + "\n";
+        if let Some(evidence) = &self.evidence {
+            output += &render::evidence(evidence);
+        }
+        output
+    }
+
+    /// Logs why a manifest is not verified. `is_bundle` says whether its folder is evidence or a
+    /// report.
+    fn report_failure(&self, is_bundle: bool) {
+        let hint = if is_bundle {
+            Some("do not rely on this folder; ask for it again")
+        } else {
+            render::first_hint(&self.findings)
+        };
+        let headline = format!("{} is not verified", self.manifest);
+        terminal::error_with_details(&headline, &render::findings(&self.findings), hint);
     }
 }

@@ -1,20 +1,34 @@
-use icelock_ops::doctor::{Diagnosis, Probe};
+//! Renders the report of `doctor`: its checks, and the paths and endpoints that the site uses.
+
+use icelock_ops::doctor::Diagnosis;
 
 use super::findings::outcome_word;
 use super::{columns, sections};
 
 pub fn diagnosis(diagnosis: &Diagnosis) -> String {
-    let lines = |probe: &Probe| {
-        let hint = probe.hint.as_ref().map(|hint| [String::new(), String::new(), format!("hint: {hint}")]);
-        [[outcome_word(probe.outcome).to_owned(), probe.name.to_owned(), probe.detail.clone()]].into_iter().chain(hint)
-    };
-    let openings = diagnosis
-        .boundary
-        .iter()
-        .map(|opening| [opening.access.to_owned(), opening.place.clone(), opening.purpose.clone()]);
-    let all = sections([
-        ("Checks", columns("  ", diagnosis.checks.iter().flat_map(lines))),
-        ("The boundary", columns("  ", openings)),
+    let mut check_rows = Vec::new();
+    for probe in &diagnosis.checks {
+        check_rows.push([
+            outcome_word(probe.outcome).to_owned(),
+            probe.name.to_owned(),
+            probe.detail.clone(),
+        ]);
+        if let Some(hint) = &probe.hint {
+            check_rows.push([String::new(), String::new(), format!("hint: {hint}")]);
+        }
+    }
+
+    let boundary_rows = diagnosis.boundary.iter().map(|opening| {
+        [
+            opening.access.to_owned(),
+            opening.place.clone(),
+            opening.purpose.clone(),
+        ]
+    });
+
+    let output = sections([
+        ("Checks", columns("  ", check_rows)),
+        ("The boundary", columns("  ", boundary_rows)),
     ]);
-    all.trim_start().to_owned()
+    output.trim_start().to_owned()
 }

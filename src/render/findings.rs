@@ -1,27 +1,29 @@
+//! Renders checks and their findings, and logs the findings of a request that has just been
+//! checked.
+
 use icelock_base::{Check, CheckRecord, Outcome, Severity, text};
-use icelock_ledger::{Kind, State};
+use icelock_ledger::{Kind, RequestId, State};
 use icelock_review::view::{FindingView, RequestView};
 
 use super::{columns, or_blank, title};
 use crate::terminal;
 
-const IN_A_MESSAGE: usize = 5;
+/// The most findings that a message about a request lists. `icelock show` lists them all.
+const MAX_FINDINGS_IN_MESSAGE: usize = 5;
 
-/// At most `limit` findings. `see_more` says where the rest are.
-pub fn findings(findings: &[FindingView], limit: usize, see_more: &str) -> String {
-    let row = |finding: &FindingView| {
-        let place =
-            format!("{}{}", or_blank(finding.file.as_ref()), or_blank(finding.line.map(|line| format!(":{line}"))));
-        [place, or_blank(finding.column.as_ref()), finding.message.clone()]
-    };
-    let rest: u64 = findings.iter().skip(limit).map(|finding| finding.count).sum();
-    let more = (rest > 0).then(|| format!("  ... and {} more: {see_more}\n", text::thousands(rest)));
-    columns("  ", findings.iter().take(limit).map(row)) + &more.unwrap_or_default()
+/// Renders each finding on one line, with its file, line and column.
+pub fn findings(findings: &[FindingView]) -> String {
+    columns("  ", findings.iter().map(finding_row))
 }
 
+/// Renders each check on one line, with its outcome.
 pub fn checks(checks: &[CheckRecord]) -> String {
     let row = |record: &CheckRecord| {
-        [outcome_word(record.outcome).to_owned(), record.check.to_string(), record.detail.clone()]
+        [
+            outcome_word(record.outcome).to_owned(),
+            record.check.to_string(),
+            record.detail.clone(),
+        ]
     };
     columns("  ", checks.iter().map(row))
 }
@@ -35,57 +37,117 @@ pub(super) fn outcome_word(outcome: Outcome) -> &'static str {
     }
 }
 
-/// Why these findings quarantine, in a few words and with no cell value.
-pub fn cause(findings: &[FindingView]) -> String {
-    let errors = || findings.iter().filter(|finding| finding.severity == Severity::Error);
-    let Some(first) = errors().next() else { return String::new() };
-    let alike = || errors().filter(|finding| finding.check == first.check);
-    let count: u64 = alike().map(|finding| finding.count).sum();
-    match first.check {
+/// Says in a few words why these findings quarantine a request. The first error decides, and no
+/// value is quoted.
+pub fn quarantine_cause(findings: &[FindingView]) -> String {
+    let is_error = |finding: &FindingView| finding.severity == Severity::Error;
+    let Some(first) = findings.iter().find(|finding| is_error(finding)) else {
+        return String::new();
+    };
+
+    let cause = match first.check {
         Check::Signature => "its signature is not accepted",
         Check::Sequence => "its sequence number is not accepted",
         Check::Label => "its label is not accepted",
         Check::Checksum => "it is not what was signed for",
         Check::Scan => "it did not pass the scan",
         Check::Format => "it cannot be read",
-
-        Check::Contract => return format!("it breaks the contract in {}", text::counted(count, "place")),
+        Check::Contract => {
+            let breaches = findings
+                .iter()
+                .filter(|finding| is_error(finding) && finding.check == Check::Contract);
+            let count: u64 = breaches.map(|finding| finding.count).sum();
+            return format!(
+                "it breaks the contract in {}",
+                text::counted(count, "place")
+            );
+        }
         Check::Quality => "it did not pass a quality check",
         Check::Limit => "it is beyond a limit",
         Check::Change => "it cannot be carried out",
         Check::Disclosure => "it would disclose too much",
-    }
-    .to_owned()
+    };
+    cause.to_owned()
 }
 
+/// Returns the first hint among the leading findings that have the same check and severity as the
+/// first.
 pub fn first_hint(findings: &[FindingView]) -> Option<&str> {
     let first = findings.first()?;
     findings
         .iter()
-        .take_while(|finding| (finding.check, finding.severity) == (first.check, first.severity))
+        .take_while(|finding| finding.check == first.check && finding.severity == first.severity)
         .find_map(|finding| finding.hint.as_deref())
 }
 
-/// Tells, on standard error, why a request is quarantined or what its reviewers are warned about.
+/// Logs why a request is quarantined, or else what its reviewers are warned about.
 pub fn report_findings(view: &RequestView) {
     let _span = crate::logging::enter_request(view.id);
-    let (errors, warnings): (Vec<_>, Vec<_>) =
-        view.findings.iter().cloned().partition(|finding| finding.severity == Severity::Error);
-    let see_more = format!("icelock show {}", view.id);
+    let (errors, warnings): (Vec<_>, Vec<_>) = view
+        .findings
+        .iter()
+        .cloned()
+        .partition(|finding| finding.severity == Severity::Error);
+
     if view.state == State::Quarantined {
-        let what = view.sequence.map_or("them".to_owned(), |sequence| format!("sequence {sequence}"));
-        let resend = format!("correct the files and send {what} again; `icelock check` finds these before sending");
-        let hint = first_hint(&errors).or(Some(resend.as_str()).filter(|_| view.kind == Kind::Import));
-        terminal::error_with_details(&headline(view), &findings(&errors, IN_A_MESSAGE, &see_more), hint);
-    } else if !warnings.is_empty() {
-        terminal::warning(
-            &format!("{} has {}", title(view), text::counted(warnings.len(), "warning")),
-            &findings(&warnings, IN_A_MESSAGE, &see_more),
-            None,
+        let headline = format!(
+            "{} is quarantined: {}",
+            title(view),
+            quarantine_cause(&view.findings)
         );
+        let default_hint = default_quarantine_hint(view);
+        let hint = first_hint(&errors).or(default_hint.as_deref());
+        terminal::error_with_details(&headline, &first_findings(&errors, view.id), hint);
+    } else if !warnings.is_empty() {
+        let headline = format!(
+            "{} has {}",
+            title(view),
+            text::counted(warnings.len(), "warning")
+        );
+        terminal::warning(&headline, &first_findings(&warnings, view.id), None);
     }
 }
 
-fn headline(view: &RequestView) -> String {
-    format!("{} is quarantined: {}", title(view), cause(&view.findings))
+/// Returns the hint for a quarantined request whose findings give none.
+fn default_quarantine_hint(view: &RequestView) -> Option<String> {
+    match view.kind {
+        Kind::Import => {
+            let what = match view.sequence {
+                Some(sequence) => format!("sequence {sequence}"),
+                None => "them".to_owned(),
+            };
+            Some(format!(
+                "correct the files and send {what} again; `icelock check` finds these before \
+                 sending"
+            ))
+        }
+        Kind::Export | Kind::Change => None,
+    }
+}
+
+/// Renders the first few findings of a request, and says how to see the rest.
+fn first_findings(all: &[FindingView], id: RequestId) -> String {
+    let (listed, rest) = all.split_at(all.len().min(MAX_FINDINGS_IN_MESSAGE));
+    let unlisted: u64 = rest.iter().map(|finding| finding.count).sum();
+
+    let mut output = findings(listed);
+    if unlisted > 0 {
+        output += &format!(
+            "  ... and {} more: icelock show {id}\n",
+            text::thousands(unlisted)
+        );
+    }
+    output
+}
+
+fn finding_row(finding: &FindingView) -> [String; 3] {
+    let mut place = or_blank(finding.file.as_ref());
+    if let Some(line) = finding.line {
+        place += &format!(":{line}");
+    }
+    [
+        place,
+        or_blank(finding.column.as_ref()),
+        finding.message.clone(),
+    ]
 }

@@ -1,4 +1,5 @@
-//! From rows and deliveries to the releases that drew on them.
+//! Renders the results of `trace` and `rescan`, which both link deliveries to the releases that
+//! read them.
 
 use icelock_audit::lineage::{Release, Trace, TracedDelivery, TracedRow};
 use icelock_audit::rescan::{Rescan, Rescanned};
@@ -7,59 +8,120 @@ use icelock_base::text::{
     counted, {self},
 };
 
-use super::{facts, findings, headed, indented, or_blank, sections};
+use super::{facts, findings, indented, or_blank, sections, text_table};
 
 pub fn trace(trace: &Trace) -> String {
-    let traced: usize = trace.deliveries.iter().map(|delivery| delivery.rows.len()).sum();
-    let cut = ((traced as u64) < trace.matches).then(|| format!(" The first {traced} are traced."));
-    let row = |row: &TracedRow| {
-        [row.record.to_string(), or_blank(row.member.as_ref()), or_blank(row.line), or_blank(row.sha256)]
+    let traced: usize = trace
+        .deliveries
+        .iter()
+        .map(|delivery| delivery.rows.len())
+        .sum();
+    let is_partial = (traced as u64) < trace.matches;
+    let limit_note = if is_partial {
+        format!(" The first {traced} are traced.")
+    } else {
+        String::new()
     };
-    let delivery = |delivery: &TracedDelivery| {
-        let known = facts([
-            ("Came there as", Some(delivery.origin.clone()).filter(|origin| origin.contains(':'))),
-            ("Signed by", Some(text::list(delivery.signer.iter().chain(&delivery.signer_key)))),
-            ("Checks", Some(outcomes(&delivery.checks))),
-            ("Approved by", Some(text::list(&delivery.approvers))),
-            ("Snapshot", delivery.snapshot.map(|snapshot| snapshot.to_string())),
-            ("Releases", Some(releases(&delivery.releases))),
-        ]);
-        (
-            format!("From {}", name(delivery.id, delivery.feed.as_ref(), delivery.sequence)),
-            known
-                + &indented(&headed(
-                    ["RECORD", "FILE", "LINE", "DELIVERED FILE'S DIGEST"],
-                    delivery.rows.iter().map(row),
-                )),
-        )
-    };
-    format!("Main of {} has {}.{}\n", trace.table, counted(trace.matches, "such row"), or_blank(cut))
-        + &sections(trace.deliveries.iter().map(delivery))
+
+    let headline = format!(
+        "Main of {} has {}.{limit_note}\n",
+        trace.table,
+        counted(trace.matches, "such row")
+    );
+    headline + &sections(trace.deliveries.iter().map(traced_section))
 }
 
 pub fn rescan(rescan: &Rescan) -> String {
-    let found = |found: &Rescanned| {
-        (
-            name(found.id, found.feed.as_ref(), found.sequence),
-            findings(&found.findings, usize::MAX, "") + &facts([("Releases", Some(releases(&found.releases)))]),
-        )
-    };
-    let (matching, all) = (rescan.matching.len(), counted(rescan.deliveries, "published delivery"));
-    format!("Today's rules ({}) object to {matching} of {all}.\n", rescan.rules_digest.short())
-        + &sections(rescan.matching.iter().map(found))
+    let matching = rescan.matching.len();
+    let scanned = counted(rescan.deliveries, "published delivery");
+
+    let headline = format!(
+        "Today's rules ({}) object to {matching} of {scanned}.\n",
+        rescan.rules_digest.short()
+    );
+    headline + &sections(rescan.matching.iter().map(rescanned_section))
 }
 
-fn name(id: impl std::fmt::Display, feed: Option<&String>, sequence: Option<u64>) -> String {
+/// Returns the heading and the body for a delivery that traced rows came from.
+fn traced_section(delivery: &TracedDelivery) -> (String, String) {
+    let heading = format!(
+        "From {}",
+        delivery_name(delivery.id, delivery.feed.as_ref(), delivery.sequence)
+    );
+
+    // An origin has a colon if the rows came in at another site, and were transferred here.
+    let foreign_origin = if delivery.origin.contains(':') {
+        Some(delivery.origin.clone())
+    } else {
+        None
+    };
+    let summary = facts([
+        ("Came there as", foreign_origin),
+        (
+            "Signed by",
+            Some(text::list(
+                delivery.signer.iter().chain(&delivery.signer_key),
+            )),
+        ),
+        ("Checks", Some(check_outcomes(&delivery.checks))),
+        ("Approved by", Some(text::list(&delivery.approvers))),
+        (
+            "Snapshot",
+            delivery.snapshot.map(|snapshot| snapshot.to_string()),
+        ),
+        ("Releases", Some(release_list(&delivery.releases))),
+    ]);
+    let rows = text_table(
+        ["RECORD", "FILE", "LINE", "DELIVERED FILE'S DIGEST"],
+        delivery.rows.iter().map(traced_row),
+    );
+
+    (heading, summary + &indented(&rows))
+}
+
+fn traced_row(row: &TracedRow) -> [String; 4] {
+    [
+        row.record.to_string(),
+        or_blank(row.member.as_ref()),
+        or_blank(row.line),
+        or_blank(row.sha256),
+    ]
+}
+
+/// Returns the heading and the body for a delivery that the current scan rules match.
+fn rescanned_section(delivery: &Rescanned) -> (String, String) {
+    let heading = delivery_name(delivery.id, delivery.feed.as_ref(), delivery.sequence);
+    let body = findings(&delivery.findings)
+        + &facts([("Releases", Some(release_list(&delivery.releases)))]);
+    (heading, body)
+}
+
+fn delivery_name(
+    id: impl std::fmt::Display,
+    feed: Option<&String>,
+    sequence: Option<u64>,
+) -> String {
     format!("{id} ({}, sequence {})", or_blank(feed), or_blank(sequence))
 }
 
-fn releases(releases: &[Release]) -> String {
-    let named = releases.iter().map(|release| format!("{} to {}", release.id, or_blank(release.destination.as_ref())));
-    if releases.is_empty() { "none has read it".to_owned() } else { text::list(named) }
+fn release_list(releases: &[Release]) -> String {
+    if releases.is_empty() {
+        return "none has read it".to_owned();
+    }
+    text::list(releases.iter().map(|release| {
+        format!(
+            "{} to {}",
+            release.id,
+            or_blank(release.destination.as_ref())
+        )
+    }))
 }
 
-fn outcomes(checks: &[CheckRecord]) -> String {
-    let mut outcomes = Vec::from_iter(checks.iter().map(|record| format!("{} {}", record.check, record.outcome)));
+fn check_outcomes(checks: &[CheckRecord]) -> String {
+    let mut outcomes: Vec<String> = checks
+        .iter()
+        .map(|record| format!("{} {}", record.check, record.outcome))
+        .collect();
     outcomes.dedup();
     text::list(outcomes)
 }

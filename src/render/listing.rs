@@ -1,89 +1,155 @@
-//! Many requests at once.
+//! Renders many requests at once: a list, a reviewer's queue, or a batch of deliveries to approve
+//! together.
 
 use icelock_base::text;
 use icelock_ledger::State;
-use icelock_review::view::{Batch, Queue, RequestView, Waiting};
+use icelock_review::view::{Batch, Queue, RequestView};
 
-use super::{cause, facts, headed, indented, or_blank, profile, sections, time};
+use super::{facts, indented, or_blank, profile, quarantine_cause, sections, text_table, time};
 
 pub fn requests(views: &[RequestView]) -> String {
-    let row = |view: &RequestView| {
-        let warnings = view.findings.len();
-        let note = match view.state {
-            _ if view.blocked_on.is_some() => or_blank(view.blocked_on.as_ref()),
-            State::Quarantined => cause(&view.findings),
-            State::Pending => {
-                let approvals = view.approvals.iter().map(|approvals| {
-                    format!("{} of {}", approvals.given.len(), text::counted(approvals.needed, "approval"))
-                });
-                text::list(
-                    approvals
-                        .chain((warnings > 0).then(|| text::counted(warnings, "warning")))
-                        .chain(view.drift.clone()),
-                )
-            }
-            _ => String::new(),
-        };
+    text_table(
         [
-            view.id.to_string(),
-            view.state.to_string(),
-            or_blank(
-                view.change
-                    .as_ref()
-                    .map(|change| change.subject(view.table.as_ref()))
-                    .or(view.feed.clone())
-                    .or(view.destination.as_ref().map(|destination| format!("to {destination}"))),
-            ),
-            or_blank(view.sequence),
-            or_blank(view.rows.map(text::thousands)),
-            or_blank(view.by.as_ref()),
-            or_blank(view.created_at.map(time)),
-            note,
-        ]
-    };
-    headed(["ID", "STATE", "FEED", "SEQ", "ROWS", "BY", "CREATED", "NOTE"], views.iter().map(row))
+            "ID", "STATE", "FEED", "SEQ", "ROWS", "BY", "CREATED", "NOTE",
+        ],
+        views.iter().map(request_row),
+    )
 }
 
+/// Renders the requests of all groups as one list, and then says how many more each group has.
 pub fn queue(queue: &Queue) -> String {
-    let more =
-        |Waiting { name, more, .. }: &Waiting| format!("... and {} more of {name}\n", text::thousands(*more as u64));
-    requests(&Vec::from_iter(queue.groups.iter().flat_map(|group| group.requests.clone())))
-        + &queue.groups.iter().filter(|group| group.more > 0).map(more).collect::<String>()
+    let listed: Vec<RequestView> = queue
+        .groups
+        .iter()
+        .flat_map(|group| group.requests.clone())
+        .collect();
+
+    let mut output = requests(&listed);
+    for group in &queue.groups {
+        if group.more > 0 {
+            output += &format!(
+                "... and {} more of {}\n",
+                text::thousands(group.more as u64),
+                group.name
+            );
+        }
+    }
+    output
 }
 
+/// Renders the deliveries that `approve --clean` would approve, with their combined profile.
 pub fn batch(batch: &Batch) -> String {
-    let left_out = (batch.left_out > 0)
-        .then(|| format!(" Left out: {}.", text::counted(batch.left_out, "other pending delivery")));
+    let deliveries = text::counted(batch.requests.len(), "delivery");
+    let left_out = if batch.left_out > 0 {
+        format!(
+            " Left out: {}.",
+            text::counted(batch.left_out, "other pending delivery")
+        )
+    } else {
+        String::new()
+    };
     let headline = format!(
-        "Waiting for you without a warning: {} of {}.{}\n",
-        text::counted(batch.requests.len(), "delivery"),
-        batch.feed,
-        or_blank(left_out)
+        "Waiting for you without a warning: {deliveries} of {}.{left_out}\n",
+        batch.feed
     );
     if batch.requests.is_empty() {
         return headline;
     }
-    let row = |view: &RequestView| {
-        [
-            view.id.to_string(),
-            or_blank(view.sequence),
-            view.effect.as_ref().map_or(or_blank(view.rows.map(text::thousands)), ToString::to_string),
-            or_blank(view.by.as_ref()),
-            or_blank(view.digest.map(|digest| digest.short())),
-        ]
-    };
-    let together = [
+
+    let table = text_table(
+        ["ID", "SEQ", "ROWS", "BY", "DIGEST"],
+        batch.requests.iter().map(batch_row),
+    );
+    let summary = facts([
         ("Label", Some(batch.banner.clone())),
         ("Rows", Some(profile::volume(&batch.profile, None))),
         ("Digest", Some(batch.digest.to_string())),
-    ];
-    headline
-        + &sections([
-            ("Deliveries", indented(&headed(["ID", "SEQ", "ROWS", "BY", "DIGEST"], batch.requests.iter().map(row)))),
-            ("Drift", profile::drift(&batch.profile)),
-            ("Columns", profile::table(&batch.profile)),
-            ("Sample rows", profile::sample(&batch.profile)),
-            ("Together", facts(together)),
-        ])
-        + "\n"
+    ]);
+    let body = sections([
+        ("Deliveries", indented(&table)),
+        ("Drift", profile::drift(&batch.profile)),
+        ("Columns", profile::column_table(&batch.profile)),
+        ("Sample rows", profile::sample(&batch.profile)),
+        ("Together", summary),
+    ]);
+    format!("{headline}{body}\n")
+}
+
+fn request_row(view: &RequestView) -> [String; 8] {
+    [
+        view.id.to_string(),
+        view.state.to_string(),
+        subject(view),
+        or_blank(view.sequence),
+        or_blank(view.rows.map(text::thousands)),
+        or_blank(view.by.as_ref()),
+        or_blank(view.created_at.map(time)),
+        note(view),
+    ]
+}
+
+/// Returns what a change does, a delivery's feed, or an export's destination.
+fn subject(view: &RequestView) -> String {
+    if let Some(change) = &view.change {
+        change.subject(view.table.as_ref())
+    } else if let Some(feed) = &view.feed {
+        feed.clone()
+    } else if let Some(destination) = &view.destination {
+        format!("to {destination}")
+    } else {
+        String::new()
+    }
+}
+
+/// Says why a request is blocked or quarantined, or how its review stands.
+fn note(view: &RequestView) -> String {
+    if let Some(blocker) = &view.blocked_on {
+        return blocker.clone();
+    }
+
+    match view.state {
+        State::Quarantined => quarantine_cause(&view.findings),
+        State::Pending => pending_note(view),
+        State::Checking
+        | State::Duplicate
+        | State::Approved
+        | State::Rejected
+        | State::Withdrawn
+        | State::Expired
+        | State::Published
+        | State::Released
+        | State::Retracted
+        | State::Purged => String::new(),
+    }
+}
+
+fn pending_note(view: &RequestView) -> String {
+    let mut parts = Vec::new();
+    if let Some(approvals) = &view.approvals {
+        parts.push(format!(
+            "{} of {}",
+            approvals.given.len(),
+            text::counted(approvals.needed, "approval")
+        ));
+    }
+    // A pending request has no errors, so all its findings are warnings.
+    if !view.findings.is_empty() {
+        parts.push(text::counted(view.findings.len(), "warning"));
+    }
+    parts.extend(view.drift.iter().cloned());
+    text::list(parts)
+}
+
+fn batch_row(view: &RequestView) -> [String; 5] {
+    let rows = match &view.effect {
+        Some(effect) => effect.to_string(),
+        None => or_blank(view.rows.map(text::thousands)),
+    };
+    [
+        view.id.to_string(),
+        or_blank(view.sequence),
+        rows,
+        or_blank(view.by.as_ref()),
+        or_blank(view.digest.map(|digest| digest.short())),
+    ]
 }

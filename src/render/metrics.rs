@@ -1,43 +1,65 @@
+//! Renders the metrics that can be exported, as a list or one in full.
+
 use icelock_base::text::{
     printable, {self},
 };
 use icelock_exporter::{Dimension, Freshness, MetricView};
 
-use super::{columns, facts, headed, or_blank, sections, time};
+use super::{columns, facts, or_blank, sections, text_table, time};
 
 pub fn metrics(metrics: &[MetricView]) -> String {
-    let row = |view: &MetricView| {
-        let dimensions = text::list(view.dimensions.iter().map(|dimension| &dimension.name));
-        [view.name.clone(), view.file.clone(), view.label.clone(), text::clipped(&view.formula), dimensions]
-    };
-    headed(["METRIC", "FILE", "LABEL", "IS", "BY"], metrics.iter().map(row))
+    text_table(
+        ["METRIC", "FILE", "LABEL", "IS", "BY"],
+        metrics.iter().map(metric_row),
+    )
 }
 
 pub fn metric(view: &MetricView) -> String {
-    let known = facts([
+    let name = printable(&format!("{}.{}", view.file, view.name));
+    let data = match &view.freshness {
+        Some(source) => freshness(source),
+        None => "none yet".to_owned(),
+    };
+    let summary = facts([
         ("About", view.definition.description.clone()),
         ("Is", Some(view.formula.clone())),
         ("Label", Some(view.label.clone())),
         ("Table", Some(view.table.to_string())),
-        ("Data", Some(view.freshness.as_ref().map_or("none yet".to_owned(), freshness))),
+        ("Data", Some(data)),
         ("Rules", Some(view.disclosure.describe())),
     ]);
-    let dimension = |one: &Dimension| {
-        let (grain, join) =
-            (one.grain.map(|grain| format!("the {grain} of ")), one.join.as_ref().map(|join| format!(", in {join}")));
-        [
-            one.name.clone(),
-            format!("{}{}{}", or_blank(grain), one.expr, or_blank(join)),
-            or_blank(one.label.as_ref()),
-            or_blank(one.description.as_ref()),
-        ]
-    };
-    printable(&format!("{}.{}", view.file, view.name))
-        + "\n"
-        + &known
-        + &sections([("Dimensions", columns("  ", view.dimensions.iter().map(dimension)))])
+    let dimensions = sections([(
+        "Dimensions",
+        columns("  ", view.dimensions.iter().map(dimension_row)),
+    )]);
+
+    format!("{name}\n{summary}{dimensions}")
 }
 
+/// Says how recent the data in a table is.
 pub fn freshness(source: &Freshness) -> String {
-    format!("{} as of {}{}", source.table, time(source.as_of), if source.is_stale { " (stale)" } else { "" })
+    let suffix = if source.is_stale { " (stale)" } else { "" };
+    format!("{} as of {}{suffix}", source.table, time(source.as_of))
+}
+
+fn metric_row(view: &MetricView) -> [String; 5] {
+    let dimensions = text::list(view.dimensions.iter().map(|dimension| &dimension.name));
+    [
+        view.name.clone(),
+        view.file.clone(),
+        view.label.clone(),
+        text::clipped(&view.formula),
+        dimensions,
+    ]
+}
+
+fn dimension_row(dimension: &Dimension) -> [String; 4] {
+    let grain = or_blank(dimension.grain.map(|grain| format!("the {grain} of ")));
+    let join = or_blank(dimension.join.as_ref().map(|join| format!(", in {join}")));
+    [
+        dimension.name.clone(),
+        format!("{grain}{}{join}", dimension.expr),
+        or_blank(dimension.label.as_ref()),
+        or_blank(dimension.description.as_ref()),
+    ]
 }

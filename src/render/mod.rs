@@ -1,4 +1,9 @@
-//! Views as text for a terminal. File names, cells and reasons come from outside, so all pass through `printable`.
+//! Renders views as text for a terminal. This file has the layout helpers, and each submodule
+//! renders one subject.
+//!
+//! File names, cells and reasons come from outside, so they all pass through `printable`, which
+//! escapes control characters. The layout helpers do that for whatever they are given, except for
+//! the bodies of sections.
 
 mod diagnosis;
 mod findings;
@@ -6,71 +11,123 @@ mod ledger;
 mod lineage;
 mod listing;
 mod metrics;
-mod papers;
 mod profile;
 mod request;
 mod status;
+mod verification;
 
 use icelock_base::text::{or_blank, printable, time};
 use icelock_exporter::Sheet;
 
 pub use self::diagnosis::diagnosis;
-pub use self::findings::{cause, checks, findings, first_hint, report_findings};
+pub use self::findings::{checks, findings, first_hint, quarantine_cause, report_findings};
 pub use self::ledger::{audit, entries, snapshots, tables};
 pub use self::lineage::{rescan, trace};
 pub use self::listing::{batch, queue, requests};
 pub use self::metrics::{metric, metrics};
-pub use self::papers::{evidence, reconciled};
 pub use self::request::{outcome, request, title};
 pub use self::status::status;
+pub use self::verification::{evidence, reconciled};
 
-/// Aligned columns. One that is empty in every row takes no room.
-fn columns<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) -> String {
-    grid(indent, rows.into_iter().map(Vec::from))
-}
-
-/// Columns under a header, or nothing if there are no rows.
-pub fn headed<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+/// Renders aligned columns under a header, or nothing if there are no rows.
+pub fn text_table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let mut rows = rows.into_iter().peekable();
-    let header = rows.peek().map(|_| header.map(str::to_owned));
-    columns("", header.into_iter().chain(rows))
+    if rows.peek().is_none() {
+        return String::new();
+    }
+    columns("", std::iter::once(header.map(str::to_owned)).chain(rows))
 }
 
+/// Renders each item on one indented line.
+pub fn indented_list(items: &[String]) -> String {
+    items
+        .iter()
+        .map(|item| format!("  {}\n", printable(item)))
+        .collect()
+}
+
+/// Indents every line of a text.
 fn indented(text: &str) -> String {
-    text.lines().map(|line| format!("  {}\n", printable(line))).collect()
+    text.lines()
+        .map(|line| format!("  {}\n", printable(line)))
+        .collect()
 }
 
-/// Those that are not empty, each under its heading.
+/// Renders each body under its heading, and leaves out the sections whose body is empty.
 fn sections<H: std::fmt::Display>(sections: impl IntoIterator<Item = (H, String)>) -> String {
-    let section =
-        |(heading, body): (H, String)| format!("\n{}\n{body}", console::style(printable(&heading.to_string())).bold());
-    sections.into_iter().filter(|(_, body)| !body.is_empty()).map(section).collect()
+    let mut output = String::new();
+    for (heading, body) in sections {
+        if !body.is_empty() {
+            let heading = console::style(printable(&heading.to_string())).bold();
+            output += &format!("\n{heading}\n{body}");
+        }
+    }
+    output
 }
 
-/// Those that have a value.
-fn facts<const N: usize>(facts: [(&str, Option<String>); N]) -> String {
-    columns(
-        "  ",
-        facts.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value.filter(|value| !value.is_empty())?])),
-    )
+/// Renders names and their values in two columns, and leaves out the names whose value is missing
+/// or empty.
+fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, Option<String>)>) -> String {
+    let mut rows = Vec::new();
+    for (name, value) in facts {
+        if let Some(value) = value
+            && !value.is_empty()
+        {
+            rows.push([name.to_owned(), value]);
+        }
+    }
+    columns("  ", rows)
 }
 
+/// Renders rows of data under the names of their columns. A null is blank.
 fn sheet(sheet: &Sheet) -> String {
-    let rows = sheet.rows.iter().map(|row| row.iter().map(|value| or_blank(value.as_ref())).collect());
-    grid("  ", std::iter::once(sheet.columns.clone()).chain(rows))
+    let rows = sheet
+        .rows
+        .iter()
+        .map(|row| row.iter().map(|value| or_blank(value.as_ref())).collect());
+    align("  ", std::iter::once(sheet.columns.clone()).chain(rows))
 }
 
-fn grid(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let rows: Vec<Vec<String>> = rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
-    let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| console::measure_text_width(cell)).max().unwrap_or(0)
+/// Does what [`align`] does, for rows whose number of cells is fixed.
+fn columns<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) -> String {
+    align(indent, rows.into_iter().map(Vec::from))
+}
+
+/// Renders rows as aligned columns, with `indent` before each line. A column that is empty in every
+/// row takes no room.
+fn align(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let rows: Vec<Vec<String>> = rows
+        .into_iter()
+        .map(|row| row.iter().map(|cell| printable(cell)).collect())
+        .collect();
+    let Some(first_row) = rows.first() else {
+        return String::new();
     };
-    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).filter(|(_, width)| **width > 0);
-        let cells: Vec<_> =
-            cells.map(|(cell, width)| console::pad_str(cell, *width, console::Alignment::Left, None)).collect();
-        format!("{indent}{}\n", cells.join("  ").trim_end())
-    };
-    rows.iter().map(line).collect()
+
+    let mut widths = vec![0; first_row.len()];
+    for row in &rows {
+        for (cell, width) in row.iter().zip(&mut widths) {
+            *width = console::measure_text_width(cell).max(*width);
+        }
+    }
+
+    let mut output = String::new();
+    for row in &rows {
+        let mut padded_cells = Vec::new();
+        for (cell, &width) in row.iter().zip(&widths) {
+            if width > 0 {
+                padded_cells.push(console::pad_str(
+                    cell,
+                    width,
+                    console::Alignment::Left,
+                    None,
+                ));
+            }
+        }
+        output += &format!("{indent}{}\n", padded_cells.join("  ").trim_end());
+    }
+    output
 }

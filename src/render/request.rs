@@ -1,54 +1,157 @@
+//! Renders one request: its title, a line on its state, and the full page that `icelock show`
+//! prints.
+
 use icelock_base::text::{
     printable, {self},
 };
 use icelock_base::{FileDigest, Severity};
 use icelock_ledger::{Kind, State, Waived};
-use icelock_review::view::{ChangeView, DecisionView, EarlierRelease, ExportView, FindingView, RequestView, Step};
+use icelock_review::view::{
+    ChangeView, DecisionView, EarlierRelease, ExportView, FindingView, RequestView, Step,
+};
 
-use super::{checks, columns, findings, headed, indented, or_blank, profile, sections, sheet, time};
+use super::metrics::freshness;
+use super::{
+    checks, columns, facts, findings, indented, or_blank, profile, sections, sheet, text_table,
+    time,
+};
 
-/// `delivery I-12 (flights, sequence 41)`.
+/// A release with more files than this is described by their number instead of their names.
+const MAX_NAMED_FILES: usize = 12;
+
+/// A name and its value, for the "Facts" section. A fact that has no value is not shown.
+type Fact = (&'static str, Option<String>);
+
+/// Names a request, as in `delivery I-12 (flights, sequence 41)`.
 pub fn title(view: &RequestView) -> String {
-    match (view.kind, &view.feed) {
-        (Kind::Change, _) => format!(
-            "change {}{}",
-            view.id,
-            or_blank(view.change.as_ref().map(|change| format!(" ({})", change.subject(view.table.as_ref()))))
+    let (noun, subject) = match view.kind {
+        Kind::Import => ("delivery", delivery_subject(view)),
+        Kind::Export => (
+            "export",
+            view.destination
+                .as_ref()
+                .map(|destination| format!("to {destination}")),
         ),
-        (Kind::Export, _) => format!(
-            "export {}{}",
-            view.id,
-            or_blank(view.destination.as_ref().map(|destination| format!(" (to {destination})")))
+        Kind::Change => (
+            "change",
+            view.change
+                .as_ref()
+                .map(|change| change.subject(view.table.as_ref())),
         ),
-        (Kind::Import, Some(feed)) => format!(
-            "delivery {} ({feed}{})",
-            view.id,
-            or_blank(view.sequence.map(|sequence| format!(", sequence {sequence}")))
-        ),
-        (Kind::Import, None) => format!(
-            "delivery {}{}",
-            view.id,
-            or_blank(view.manifest.as_ref().map(|manifest| format!(" ({})", manifest.name)))
-        ),
+    };
+
+    match subject {
+        Some(subject) => format!("{noun} {} ({subject})", view.id),
+        None => format!("{noun} {}", view.id),
     }
 }
 
-/// One line on where a request stands, and for a change what it does.
+/// Renders one line on a request's state. For a pending or published change, further lines say what
+/// it does.
 pub fn outcome(view: &RequestView) -> String {
-    let rows = or_blank(view.rows.map(|rows| text::counted(rows, "row")));
-    let detail = match view.state {
-        State::Pending => {
-            let staged = view.branch.as_ref().map(|branch| {
-                format!("{} on the branch {branch}", view.effect.as_ref().map_or(rows, ToString::to_string))
-            });
-            staged.into_iter().chain(awaited(view)).collect::<Vec<_>>().join("; ")
+    let article = if view.state == State::Duplicate {
+        "a "
+    } else {
+        ""
+    };
+    let mut line = format!("{} is {article}{}", title(view), view.state);
+    let detail = state_detail(view);
+    if !detail.is_empty() {
+        line += &format!(": {detail}");
+    }
+
+    let mut output = printable(&line) + "\n";
+    if let Some(change) = &view.change
+        && matches!(view.state, State::Pending | State::Published)
+    {
+        output += &change_effects(change);
+    }
+    output
+}
+
+/// Renders everything that a reviewer needs to know about a request, beginning with what is wrong.
+pub fn request(view: &RequestView) -> String {
+    let mut parts = vec![
+        ("Errors", findings_with_hints(view, Severity::Error)),
+        ("Warnings", findings_with_hints(view, Severity::Warning)),
+        ("Drift", or_blank(view.profile.as_ref().map(profile::drift))),
+        ("Facts", request_facts(view)),
+        (
+            "The edit",
+            or_blank(
+                view.change
+                    .as_ref()
+                    .map(|change| indented(&change.diff.join("\n"))),
+            ),
+        ),
+        (
+            "Some of the rows that differ",
+            or_blank(view.difference.as_ref().map(sheet)),
+        ),
+        ("Checks", checks(&view.checks)),
+    ];
+    if let Some(profile_view) = &view.profile {
+        parts.extend([
+            ("Columns", profile::column_table(profile_view)),
+            ("Sample rows", profile::sample(profile_view)),
+        ]);
+    }
+    if let Some(export) = &view.export {
+        parts.extend([
+            (
+                "Changes to the definition",
+                indented(&export.changes.join("\n")),
+            ),
+            ("SQL", indented(&export.sql)),
+            ("Rows", export_result(view, export)),
+            ("Withheld", or_blank(export.withheld.as_ref().map(sheet))),
+            ("Earlier releases", earlier_releases(&export.earlier)),
+        ]);
+    }
+    parts.extend([
+        (
+            "Files",
+            columns("  ", view.manifest.iter().chain(&view.files).map(file_row)),
+        ),
+        (
+            "Timeline",
+            columns("  ", view.timeline.iter().map(timeline_row)),
+        ),
+        (
+            "Waivers",
+            columns("  ", view.waivers.iter().map(waiver_row)),
+        ),
+        (
+            "Decisions",
+            columns("  ", view.decisions.iter().map(decision_row)),
+        ),
+        ("To decide", how_to_decide(view)),
+    ]);
+
+    outcome(view) + &sections(parts)
+}
+
+/// Returns a delivery's feed and sequence number, or the name of its manifest if its feed is not
+/// known.
+fn delivery_subject(view: &RequestView) -> Option<String> {
+    match (&view.feed, view.sequence) {
+        (Some(feed), Some(sequence)) => Some(format!("{feed}, sequence {sequence}")),
+        (Some(feed), None) => Some(feed.clone()),
+        (None, _) => view.manifest.as_ref().map(|manifest| manifest.name.clone()),
+    }
+}
+
+/// Returns what follows the state in [`outcome`]. It is empty if the state says everything.
+fn state_detail(view: &RequestView) -> String {
+    match view.state {
+        State::Pending => pending_detail(view),
+        State::Published => match view.kind {
+            Kind::Import | Kind::Export => published_detail(view),
+            Kind::Change => String::new(),
+        },
+        State::Released if view.files.len() > MAX_NAMED_FILES => {
+            text::counted(view.files.len(), "file")
         }
-        State::Published if view.kind == Kind::Change => String::new(),
-        State::Published => {
-            let done = view.effect.as_ref().map_or(format!("{rows} added to"), |effect| format!("{effect} on"));
-            format!("{done} main of {}, as snapshot {}", or_blank(view.table.as_ref()), or_blank(view.snapshot))
-        }
-        State::Released if view.files.len() > 12 => text::counted(view.files.len(), "file"),
         State::Released => text::list(view.files.iter().map(|file| &file.name)),
         State::Purged => or_blank(view.concealed_by.map(|purge| format!("see {purge}"))),
         State::Checking | State::Approved => or_blank(view.blocked_on.as_ref()),
@@ -58,190 +161,341 @@ pub fn outcome(view: &RequestView) -> String {
         | State::Withdrawn
         | State::Expired
         | State::Retracted => String::new(),
+    }
+}
+
+/// Says what a pending request has staged, and what it is waiting for.
+fn pending_detail(view: &RequestView) -> String {
+    let mut parts = Vec::new();
+    if let Some(branch) = &view.branch {
+        let staged = match &view.effect {
+            Some(effect) => effect.to_string(),
+            None => row_count(view),
+        };
+        parts.push(format!("{staged} on the branch {branch}"));
+    }
+
+    if let Some(blocker) = &view.blocked_on {
+        parts.push(blocker.clone());
+    } else if let Some(approvals) = &view.approvals {
+        let missing = (approvals.needed as usize)
+            .saturating_sub(approvals.given.len())
+            .max(1);
+        let noun = if approvals.given.is_empty() {
+            "approval"
+        } else {
+            "more approval"
+        };
+        parts.push(format!(
+            "it needs {} from {}",
+            text::counted(missing, noun),
+            text::list(&approvals.can_approve)
+        ));
+    }
+    parts.join("; ")
+}
+
+fn published_detail(view: &RequestView) -> String {
+    let action = match &view.effect {
+        Some(effect) => format!("{effect} on"),
+        None => format!("{} added to", row_count(view)),
     };
-    let (article, colon) =
-        (if view.state == State::Duplicate { "a " } else { "" }, if detail.is_empty() { "" } else { ": " });
-    let change = view.change.as_ref().filter(|_| matches!(view.state, State::Pending | State::Published));
-    printable(&format!("{} is {article}{}{colon}{detail}", title(view), view.state))
-        + "\n"
-        + &or_blank(change.map(what_it_does))
+    format!(
+        "{action} main of {}, as snapshot {}",
+        or_blank(view.table.as_ref()),
+        or_blank(view.snapshot)
+    )
 }
 
-fn what_it_does(change: &ChangeView) -> String {
-    let points = change
-        .points
+fn row_count(view: &RequestView) -> String {
+    or_blank(view.rows.map(|rows| text::counted(rows, "row")))
+}
+
+/// Lists what a change does, and then what it leaves behind.
+fn change_effects(change: &ChangeView) -> String {
+    let mut output = String::new();
+    for point in &change.points {
+        let warning = if point.breaks {
+            "  [may break consumers]"
+        } else {
+            ""
+        };
+        output += &indented(&format!("- {}{warning}", point.text));
+    }
+    for (what, names) in change.leftovers() {
+        output += &indented(&format!("{what}: {names}"));
+    }
+    output
+}
+
+/// Renders the request's findings of one severity, and then each of their hints once.
+fn findings_with_hints(view: &RequestView, severity: Severity) -> String {
+    let selected: Vec<FindingView> = view
+        .findings
         .iter()
-        .map(|point| format!("- {}{}", point.text, if point.breaks { "  [may break consumers]" } else { "" }));
-    let leftovers = change.leftovers().into_iter().map(|(what, names)| format!("{what}: {names}"));
-    points.chain(leftovers).map(|line| indented(&line)).collect()
-}
+        .filter(|finding| finding.severity == severity)
+        .cloned()
+        .collect();
 
-fn with_hints(all: &[FindingView]) -> String {
     let mut hints: Vec<&String> = Vec::new();
-    for hint in all.iter().filter_map(|finding| finding.hint.as_ref()) {
+    for hint in selected.iter().filter_map(|finding| finding.hint.as_ref()) {
         if !hints.contains(&hint) {
             hints.push(hint);
         }
     }
-    findings(all, usize::MAX, "") + &columns("  hint: ", hints.into_iter().map(|hint| [hint.clone()]))
+    findings(&selected) + &columns("  hint: ", hints.into_iter().map(|hint| [hint.clone()]))
 }
 
-/// Everything that a reviewer needs, with what is wrong first.
-pub fn request(view: &RequestView) -> String {
-    let of = |severity| Vec::from_iter(view.findings.iter().filter(|finding| finding.severity == severity).cloned());
-    let (errors, warnings) = (of(Severity::Error), of(Severity::Warning));
-    let (export, profile) = (view.export.as_ref(), view.profile.as_ref());
-    let step = |step: &Step| {
-        [
-            time(step.at),
-            step.event.clone(),
-            or_blank(step.actor.as_ref()),
-            step.detail.clone() + &or_blank(step.reason.as_ref().map(|reason| format!(": {reason}"))),
-        ]
+fn request_facts(view: &RequestView) -> String {
+    let author_caption = match view.kind {
+        Kind::Import => "Signed by",
+        Kind::Export | Kind::Change => "Asked by",
     };
-    let all = [
-        ("Errors", with_hints(&errors)),
-        ("Warnings", with_hints(&warnings)),
-        ("Drift", or_blank(profile.map(profile::drift))),
-        ("Facts", facts(view)),
-        ("The edit", or_blank(view.change.as_ref().map(|change| indented(&change.diff.join("\n"))))),
-        ("Some of the rows that differ", or_blank(view.difference.as_ref().map(sheet))),
-        ("Checks", checks(&view.checks)),
-        ("Columns", or_blank(profile.map(profile::table))),
-        ("Sample rows", or_blank(profile.map(profile::sample))),
-        ("Changes to the definition", or_blank(export.map(|export| indented(&export.changes.join("\n"))))),
-        ("SQL", or_blank(export.map(|export| indented(&export.sql)))),
-        ("Rows", or_blank(export.map(|export| result(view, export)))),
-        ("Withheld", or_blank(export.and_then(|export| export.withheld.as_ref()).map(sheet))),
-        ("Earlier releases", or_blank(export.map(|export| earlier(&export.earlier)))),
-        ("Files", columns("  ", view.manifest.iter().chain(&view.files).map(file))),
-        ("Timeline", columns("  ", view.timeline.iter().map(step))),
-        ("Waivers", columns("  ", view.waivers.iter().map(waiver))),
-        ("Decisions", columns("  ", view.decisions.iter().map(decision))),
-        ("To decide", next_step(view)),
-    ];
-    outcome(view) + &sections(all)
-}
+    let author = view
+        .by
+        .as_ref()
+        .map(|name| format!("{name}, {}", or_blank(view.created_at.map(time))));
+    let banner = if view.banner == view.label {
+        None
+    } else {
+        view.banner.clone()
+    };
+    let export = view.export.as_ref();
 
-fn awaited(view: &RequestView) -> Option<String> {
-    view.blocked_on.clone().or_else(|| {
-        let approvals = view.approvals.as_ref()?;
-        let missing = (approvals.needed as usize).saturating_sub(approvals.given.len()).max(1);
-        let noun = if approvals.given.is_empty() { "approval" } else { "more approval" };
-        Some(format!("it needs {} from {}", text::counted(missing, noun), text::list(&approvals.can_approve)))
-    })
-}
-
-fn facts(view: &RequestView) -> String {
-    let (export, inspection) = (view.export.as_ref(), view.inspection.as_ref());
-    let by = view.by.as_ref().map(|by| format!("{by}, {}", or_blank(view.created_at.map(time))));
-    super::facts([
-        (if view.kind == Kind::Import { "Signed by" } else { "Asked by" }, by),
+    let mut all: Vec<Fact> = vec![
+        (author_caption, author),
         ("Purpose", export.map(|export| export.purpose.clone())),
-        ("Reason", view.change.as_ref().and_then(|change| change.reason.clone())),
-        ("Hidden by", view.concealed_by.map(|purge| purge.to_string())),
+        (
+            "Reason",
+            view.change
+                .as_ref()
+                .and_then(|change| change.reason.clone()),
+        ),
+        (
+            "Hidden by",
+            view.concealed_by.map(|purge| purge.to_string()),
+        ),
         ("Whole table from", view.transferred_from.clone()),
-        ("Effect", view.effect.as_ref().map(|effect| format!("{}: {effect}", effect.mode))),
+        (
+            "Effect",
+            view.effect
+                .as_ref()
+                .map(|effect| format!("{}: {effect}", effect.mode)),
+        ),
         ("Came on", view.media.as_ref().map(ToString::to_string)),
         ("Expires", view.expires_at.map(time)),
         ("Label", view.label.clone()),
-        ("Banner", view.banner.clone().filter(|banner| Some(banner) != view.label.as_ref())),
-        ("Rows", view.profile.as_ref().map(|profile| profile::volume(profile, view.table_rows))),
-        ("About", export.map(|export| text::list(export.about.iter().map(|(name, value)| format!("{name} {value}"))))),
+        ("Banner", banner),
+        (
+            "Rows",
+            view.profile
+                .as_ref()
+                .map(|profile| profile::volume(profile, view.table_rows)),
+        ),
+        (
+            "About",
+            export.map(|export| {
+                text::list(
+                    export
+                        .about
+                        .iter()
+                        .map(|(name, value)| format!("{name} {value}")),
+                )
+            }),
+        ),
         ("Table", view.table.as_ref().map(ToString::to_string)),
-        ("Snapshot", view.snapshot.map(|snapshot| snapshot.to_string())),
-        ("Data", export.map(|export| text::list(export.sources.iter().map(super::metrics::freshness)))),
-        ("Format", export.map(|export| export.format.to_string())),
-        ("Metrics", export.map(|export| text::list(&export.metrics))),
-        ("By", export.map(|export| text::list(&export.dimensions))),
-        ("Where", export.map(|export| text::list(&export.filters))),
+        (
+            "Snapshot",
+            view.snapshot.map(|snapshot| snapshot.to_string()),
+        ),
+    ];
+    if let Some(export) = export {
+        all.extend(query_facts(export));
+    }
+    if let Some(contract) = &view.contract {
+        let description = format!(
+            "{} {}, {} ({})",
+            contract.id,
+            contract.version,
+            contract.file,
+            contract.digest.short()
+        );
+        all.push(("Contract", Some(description)));
+    }
+    all.extend(inspection_facts(view));
+    all.push(("Digest", view.digest.map(|digest| digest.to_string())));
+
+    facts(all)
+}
+
+/// Returns the facts about what an export asks for.
+fn query_facts(export: &ExportView) -> Vec<Fact> {
+    vec![
+        (
+            "Data",
+            Some(text::list(export.sources.iter().map(freshness))),
+        ),
+        ("Format", Some(export.format.to_string())),
+        ("Metrics", Some(text::list(&export.metrics))),
+        ("By", Some(text::list(&export.dimensions))),
+        ("Where", Some(text::list(&export.filters))),
         (
             "Definition",
             export
-                .and_then(|export| export.definition.as_ref())
+                .definition
+                .as_ref()
                 .map(|file| format!("{} ({})", file.name, file.digest.short())),
         ),
-        (
-            "Contract",
-            view.contract.as_ref().map(|contract| {
-                format!("{} {}, {} ({})", contract.id, contract.version, contract.file, contract.digest.short())
-            }),
-        ),
-        (
-            "Rule set",
-            inspection.map(|used| {
-                format!("{} ({}), {}", text::counted(used.rules, "rule"), used.rules_digest.short(), used.scanner)
-            }),
-        ),
-        (
-            "Also by",
-            inspection
-                .and_then(|used| used.second_scanner.as_ref())
-                .map(|used| format!("{} ({})", used.scanner, used.rules_digest.short())),
-        ),
-        (
-            "Inspected",
-            inspection.map(|used| if used.sandboxed { "in the sandbox" } else { "WITHOUT the sandbox" }.to_owned()),
-        ),
-        ("Digest", view.digest.map(|digest| digest.to_string())),
-    ])
+    ]
 }
 
-fn result(view: &RequestView, export: &ExportView) -> String {
-    match &export.result {
-        Some(rows) => {
-            let more = export.more.iter().map(|more| format!("\n  {}:\n{}", printable(&more.name), sheet(&more.sheet)));
-            sheet(rows) + &format!("  ({})\n", text::counted(rows.rows.len(), "row")) + &more.collect::<String>()
-        }
-        None if view.state == State::Quarantined || view.concealed_by.is_some() => String::new(),
-        None => "  Hidden: a requester sees values only after release, no one above their clearance, and no one what was purged.\n".to_owned(),
-    }
-}
-
-fn earlier(releases: &[EarlierRelease]) -> String {
-    let row = |release: &EarlierRelease| {
-        let [metrics, by] = [&release.metrics, &release.dimensions].map(text::list);
-        [
-            release.id.to_string(),
-            time(release.released_at),
-            or_blank(release.destination.as_ref()),
-            metrics,
-            by,
-            release.filters.join("; "),
-        ]
+/// Returns the facts about how a request's files were scanned.
+fn inspection_facts(view: &RequestView) -> Vec<Fact> {
+    let Some(inspection) = &view.inspection else {
+        return Vec::new();
     };
-    indented(&headed(["ID", "LEFT", "TO", "METRICS", "BY", "WHERE"], releases.iter().map(row)))
-}
 
-fn decision(decision: &DecisionView) -> [String; 5] {
-    let (reason, how) = (
-        decision.reason.as_deref().unwrap_or("[hidden from you]"),
-        decision.signed_in.as_ref().map(|how| format!("(countersigned after sign-in by {how})")),
+    let rules = text::counted(inspection.rules, "rule");
+    let rule_set = format!(
+        "{rules} ({}), {}",
+        inspection.rules_digest.short(),
+        inspection.scanner
     );
-    [time(decision.at), or_blank(decision.by.as_ref()), decision.verdict.to_string(), reason.to_owned(), or_blank(how)]
+    let second_scanner = inspection
+        .second_scanner
+        .as_ref()
+        .map(|second| format!("{} ({})", second.scanner, second.rules_digest.short()));
+    let sandbox = if inspection.sandboxed {
+        "in the sandbox"
+    } else {
+        "WITHOUT the sandbox"
+    };
+
+    vec![
+        ("Rule set", Some(rule_set)),
+        ("Also by", second_scanner),
+        ("Inspected", Some(sandbox.to_owned())),
+    ]
 }
 
-fn file(file: &FileDigest) -> [String; 3] {
-    [file.name.clone(), text::counted(file.bytes, "byte"), file.digest.to_string()]
+/// Renders the rows that an export would release, or says why this viewer cannot see them.
+fn export_result(view: &RequestView, export: &ExportView) -> String {
+    let Some(result) = &export.result else {
+        if view.state == State::Quarantined || view.concealed_by.is_some() {
+            return String::new();
+        }
+        return "  Hidden: a requester sees values only after release, no one above their \
+             clearance, and no one what was purged.\n"
+            .to_owned();
+    };
+
+    let mut output = sheet(result);
+    output += &format!("  ({})\n", text::counted(result.rows.len(), "row"));
+    for extra in &export.more {
+        output += &format!("\n  {}:\n{}", printable(&extra.name), sheet(&extra.sheet));
+    }
+    output
 }
 
-fn waiver(waived: &Waived) -> [String; 3] {
-    let awaited = if waived.is_in_force() { "" } else { "; it needs a second reviewer" };
-    [waived.rule.clone(), format!("on file {}", waived.file.short()), format!("by {}{awaited}", text::list(&waived.by))]
+fn earlier_releases(releases: &[EarlierRelease]) -> String {
+    let rows = releases.iter().map(earlier_release_row);
+    indented(&text_table(
+        ["ID", "LEFT", "TO", "METRICS", "BY", "WHERE"],
+        rows,
+    ))
 }
 
-fn next_step(view: &RequestView) -> String {
-    let (id, Some(digest), Some(approvals)) = (view.id, view.digest, &view.approvals) else { return String::new() };
+fn earlier_release_row(release: &EarlierRelease) -> [String; 6] {
+    [
+        release.id.to_string(),
+        time(release.released_at),
+        or_blank(release.destination.as_ref()),
+        text::list(&release.metrics),
+        text::list(&release.dimensions),
+        release.filters.join("; "),
+    ]
+}
+
+fn file_row(file: &FileDigest) -> [String; 3] {
+    [
+        file.name.clone(),
+        text::counted(file.bytes, "byte"),
+        file.digest.to_string(),
+    ]
+}
+
+fn timeline_row(step: &Step) -> [String; 4] {
+    let detail = match &step.reason {
+        Some(reason) => format!("{}: {reason}", step.detail),
+        None => step.detail.clone(),
+    };
+    [
+        time(step.at),
+        step.event.clone(),
+        or_blank(step.actor.as_ref()),
+        detail,
+    ]
+}
+
+fn waiver_row(waived: &Waived) -> [String; 3] {
+    let suffix = if waived.is_in_force() {
+        ""
+    } else {
+        "; it needs a second reviewer"
+    };
+    [
+        waived.rule.clone(),
+        format!("on file {}", waived.file.short()),
+        format!("by {}{suffix}", text::list(&waived.by)),
+    ]
+}
+
+fn decision_row(decision: &DecisionView) -> [String; 5] {
+    let reason = decision.reason.as_deref().unwrap_or("[hidden from you]");
+    let countersigned = decision
+        .signed_in
+        .as_ref()
+        .map(|method| format!("(countersigned after sign-in by {method})"));
+    [
+        time(decision.at),
+        or_blank(decision.by.as_ref()),
+        decision.verdict.to_string(),
+        reason.to_owned(),
+        or_blank(countersigned),
+    ]
+}
+
+/// Says who can still approve a request, and gives the commands with which to decide it.
+fn how_to_decide(view: &RequestView) -> String {
+    let Some(digest) = view.digest else {
+        return String::new();
+    };
+    let Some(approvals) = &view.approvals else {
+        return String::new();
+    };
+    let id = view.id;
+
     if view.state == State::Approved {
         return format!(
-            "  It is tried again by the next command that writes. To give it up:\n  icelock reject {id} --key KEY --reason TEXT\n"
+            "  It is tried again by the next command that writes. To give it up:\n  icelock \
+             reject {id} --key KEY --reason TEXT\n"
         );
     }
-    let names = if approvals.can_approve.is_empty() { "no one".to_owned() } else { text::list(&approvals.can_approve) };
+
+    let given = approvals.given.len();
+    let needed = text::counted(approvals.needed, "approval");
+    let names = if approvals.can_approve.is_empty() {
+        "no one".to_owned()
+    } else {
+        text::list(&approvals.can_approve)
+    };
+    let caution = match view.kind {
+        Kind::Export => "   # the requester reads this reason: quote no figure",
+        Kind::Import | Kind::Change => "",
+    };
     format!(
-        "  {} of {} given. Can still approve: {names}\n  icelock approve {id} --key KEY --reason TEXT --digest {digest}\n  icelock reject {id} --key KEY --reason TEXT{}\n",
-        approvals.given.len(),
-        text::counted(approvals.needed, "approval"),
-        if view.kind == Kind::Export { "   # the requester reads this reason: quote no figure" } else { "" },
+        "  {given} of {needed} given. Can still approve: {names}\n  icelock approve {id} --key \
+         KEY --reason TEXT --digest {digest}\n  icelock reject {id} --key KEY --reason \
+         TEXT{caution}\n"
     )
 }

@@ -22,10 +22,19 @@ pub enum Damage {
 
 impl<'a> FileChecker<'a> {
     pub fn new(monitor: &'a Monitor) -> Self {
-        Self { monitor, sound: HashSet::new() }
+        Self {
+            monitor,
+            sound: HashSet::new(),
+        }
     }
 
-    pub fn damage(&mut self, store: &Store, name: &str, digest: &Digest, task: &Task) -> Result<Option<Damage>> {
+    pub fn damage(
+        &mut self,
+        store: &Store,
+        name: &str,
+        digest: &Digest,
+        task: &Task,
+    ) -> Result<Option<Damage>> {
         let key = key(store, name, digest);
         if self.sound.contains(&key) {
             return Ok(None);
@@ -37,7 +46,10 @@ impl<'a> FileChecker<'a> {
                 self.sound.insert(key);
                 return Ok(None);
             }
-            Ok(Some(found)) => Damage::Altered { found, recorded: *digest },
+            Ok(Some(found)) => Damage::Altered {
+                found,
+                recorded: *digest,
+            },
             Ok(None) => Damage::Missing,
             Err(cause) => Damage::Unreadable(cause),
         }))
@@ -55,10 +67,13 @@ impl<'a> FileChecker<'a> {
         let is_sound = match from.copy_if_digest_matches(to, name, digest, scratch, task) {
             Ok(is_sound) => is_sound,
             // The fault may lie with either side, and only one of the source is damage.
-            Err(fault) => self.damage(from, name, digest, task)?.map_or(Err(fault), |_| Ok(false))?,
+            Err(fault) => self
+                .damage(from, name, digest, task)?
+                .map_or(Err(fault), |_| Ok(false))?,
         };
         if is_sound {
-            self.sound.extend([from, to].map(|store| key(store, name, digest)));
+            self.sound
+                .extend([from, to].map(|store| key(store, name, digest)));
         }
         Ok(is_sound)
     }
@@ -69,7 +84,12 @@ impl fmt::Display for Damage {
         match self {
             Self::Missing => f.write_str("is missing"),
             Self::Altered { found, recorded } => {
-                write!(f, "was altered: its digest is {}, not {}", found.short(), recorded.short())
+                write!(
+                    f,
+                    "was altered: its digest is {}, not {}",
+                    found.short(),
+                    recorded.short()
+                )
             }
             Self::Unreadable(cause) => write!(f, "cannot be read: {cause}"),
         }

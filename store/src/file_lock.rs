@@ -43,17 +43,21 @@ impl FileLock {
 
 impl Drop for FileLock {
     fn drop(&mut self) {
-        // The file is removed while the lock is still held. Otherwise one would remain for every request ever made.
+        // The file is removed while the lock is still held. Otherwise one would remain for every
+        // request ever made.
         let _ = std::fs::remove_file(self.file.path());
     }
 }
 
 fn open(path: &PathBuf) -> Result<File> {
-    Ok(fs_err::OpenOptions::new().create(true).append(true).open(path)?)
+    Ok(fs_err::OpenOptions::new()
+        .create(true)
+        .append(true)
+        .open(path)?)
 }
 
-/// Returns whether the path still leads to this open file. The previous holder may have removed the file while we
-/// waited for it.
+/// Returns whether the path still leads to this open file. The previous holder may have removed the
+/// file while we waited for it.
 fn is_still_at_path(file: &File) -> Result<bool> {
     let held_inode = file.metadata()?.ino();
     Ok(std::fs::metadata(file.path()).is_ok_and(|at_path| at_path.ino() == held_inode))

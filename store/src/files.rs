@@ -16,7 +16,8 @@ use tempfile::NamedTempFile;
 
 use crate::{Authority, S3, S3Settings, durable, failpoint, permissions};
 
-/// A place for files. Its methods take names that are relative to it, and what they write is durable when they return.
+/// A place for files. Its methods take names that are relative to it, and what they write is
+/// durable when they return.
 #[derive(Clone)]
 pub enum Store {
     Folder(PathBuf),
@@ -25,8 +26,8 @@ pub enum Store {
 }
 
 impl Store {
-    /// Returns the store at `location`, or `None` unless that has the form `s3://bucket/prefix`. Without an
-    /// `authority`, the site's own keys sign the requests.
+    /// Returns the store at `location`, or `None` unless that has the form `s3://bucket/prefix`.
+    /// Without an `authority`, the site's own keys sign the requests.
     pub fn in_bucket(
         location: &str,
         settings: &Arc<S3Settings>,
@@ -37,10 +38,12 @@ impl Store {
         Some(whole_bucket.under(prefix.trim_matches('/')))
     }
 
-    /// Returns the bucket of any object on the same server, with the same credentials, and the object's name in it.
-    /// Returns `None` if this store is a folder or `uri` is not in S3.
+    /// Returns the bucket of any object on the same server, with the same credentials, and the
+    /// object's name in it. Returns `None` if this store is a folder or `uri` is not in S3.
     pub fn locate(&self, uri: &str) -> Option<(Self, String)> {
-        let Self::Bucket(s3, _) = self else { return None };
+        let Self::Bucket(s3, _) = self else {
+            return None;
+        };
         let (bucket, key) = bucket_and_key(uri)?;
 
         let mut s3 = s3.clone();
@@ -96,7 +99,8 @@ impl Store {
             }
             Self::Bucket(s3, prefix) => match s3.get(&format!("{prefix}{name}"), Some(range))? {
                 Some(bytes) if bytes.len() == length => Ok(bytes),
-                Some(_) => Err(Error::fault(format!("{self}/{name} is cut short")).hint("run `icelock audit verify`")),
+                Some(_) => Err(Error::fault(format!("{self}/{name} is cut short"))
+                    .hint("run `icelock audit verify`")),
                 None => Err(self.missing_error(name)),
             },
         }
@@ -106,20 +110,31 @@ impl Store {
     pub fn open(&self, name: &str) -> Result<Option<Box<dyn Read>>> {
         match self {
             Self::Folder(folder) => {
-                let Some(file) = none_if_missing(fs_err::File::open(folder.join(name)))? else { return Ok(None) };
+                let Some(file) = none_if_missing(fs_err::File::open(folder.join(name)))? else {
+                    return Ok(None);
+                };
                 Ok(Some(Box::new(file)))
             }
             Self::Bucket(s3, prefix) => {
                 let key = format!("{prefix}{name}");
-                let Some(first_part) = s3.get(&key, Some(0..s3.part_size()))? else { return Ok(None) };
-                Ok(Some(Box::new(Download { s3: s3.clone(), key, start: 0, part: Cursor::new(first_part) })))
+                let Some(first_part) = s3.get(&key, Some(0..s3.part_size()))? else {
+                    return Ok(None);
+                };
+                Ok(Some(Box::new(Download {
+                    s3: s3.clone(),
+                    key,
+                    start: 0,
+                    part: Cursor::new(first_part),
+                })))
             }
         }
     }
 
     /// Hashes a file, or returns `None` if it is missing.
     pub fn digest(&self, name: &str, task: &Task) -> Result<Option<Digest>> {
-        let Some(mut file) = self.open(name)? else { return Ok(None) };
+        let Some(mut file) = self.open(name)? else {
+            return Ok(None);
+        };
         let (digest, _) = Digest::copy_and_hash(&mut file, &mut io::sink(), task)?;
         Ok(Some(digest))
     }
@@ -155,9 +170,12 @@ impl Store {
         }
     }
 
-    /// Creates a temporary file that [`Store::publish`] can give this name. A draft for a bucket is made in `scratch`.
+    /// Creates a temporary file that [`Store::publish`] can give this name. A draft for a bucket is
+    /// made in `scratch`.
     pub fn draft(&self, name: &str, scratch: &Path) -> Result<NamedTempFile> {
-        let Self::Folder(folder) = self else { return durable::draft(scratch) };
+        let Self::Folder(folder) = self else {
+            return durable::draft(scratch);
+        };
         permissions::draft(durable::parent(&folder.join(name)))
     }
 
@@ -193,14 +211,17 @@ impl Store {
             return Ok(true);
         }
 
-        let Some(mut source) = self.open(name)? else { return Ok(false) };
+        let Some(mut source) = self.open(name)? else {
+            return Ok(false);
+        };
         let mut draft = other.draft(name, scratch)?;
         io::copy(&mut source, &mut draft)?;
         other.publish(draft, name)?;
         Ok(true)
     }
 
-    /// Works like [`Store::copy_to`], but writes nothing and returns `false` unless the file has this digest.
+    /// Works like [`Store::copy_to`], but writes nothing and returns `false` unless the file has
+    /// this digest.
     pub fn copy_if_digest_matches(
         &self,
         other: &Self,
@@ -209,7 +230,9 @@ impl Store {
         scratch: &Path,
         task: &Task,
     ) -> Result<bool> {
-        let Some(mut source) = self.open(name)? else { return Ok(false) };
+        let Some(mut source) = self.open(name)? else {
+            return Ok(false);
+        };
         let mut draft = other.draft(name, scratch)?;
         let (copied_digest, _) = Digest::copy_and_hash(&mut source, &mut draft, task)?;
         if copied_digest != *digest {
@@ -223,8 +246,8 @@ impl Store {
         Ok(true)
     }
 
-    /// Deletes files. It is no error if one is already gone. A folder that is two or more levels down is removed with
-    /// its last file.
+    /// Deletes files. It is no error if one is already gone. A folder that is two or more levels
+    /// down is removed with its last file.
     pub fn delete<N: AsRef<str>>(&self, names: impl IntoIterator<Item = N>) -> Result<()> {
         match self {
             Self::Folder(root) => delete_from_folder(root, names),
@@ -245,7 +268,8 @@ impl Store {
         }
     }
 
-    /// Returns whether the bucket has versioning, or once had it, so that a deleted file can remain as an old version.
+    /// Returns whether the bucket has versioning, or once had it, so that a deleted file can remain
+    /// as an old version.
     pub fn keeps_versions(&self) -> Result<bool> {
         match self {
             Self::Folder(_) => Ok(false),
@@ -256,13 +280,15 @@ impl Store {
     /// Counts the old versions and delete markers in the store.
     pub fn count_old_versions(&self) -> Result<usize> {
         match self {
-            Self::Bucket(s3, prefix) if s3.keeps_versions(prefix)? => Ok(s3.old_versions(prefix)?.len()),
+            Self::Bucket(s3, prefix) if s3.keeps_versions(prefix)? => {
+                Ok(s3.old_versions(prefix)?.len())
+            }
             Self::Bucket(..) | Self::Folder(_) => Ok(0),
         }
     }
 
-    /// Deletes every old version and delete marker in the store, and fails unless they are gone. Current files stay.
-    /// This is safe to repeat, and does nothing in a folder.
+    /// Deletes every old version and delete marker in the store, and fails unless they are gone.
+    /// Current files stay. This is safe to repeat, and does nothing in a folder.
     pub fn erase_old_versions(&self) -> Result<()> {
         match self {
             Self::Bucket(s3, prefix) if s3.keeps_versions(prefix)? => s3.erase_old_versions(prefix),
@@ -272,8 +298,10 @@ impl Store {
 
     /// Returns the error that says that the file `name` is missing.
     pub fn missing_error(&self, name: &str) -> Error {
-        Error::fault(format!("{self}/{name} is missing"))
-            .hint("`icelock audit verify` lists what is lost, and `icelock table repair` asks to restore it")
+        Error::fault(format!("{self}/{name} is missing")).hint(
+            "`icelock audit verify` lists what is lost, and `icelock table repair` asks \
+                 to restore it",
+        )
     }
 }
 
@@ -281,7 +309,9 @@ impl fmt::Display for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Folder(folder) => folder.display().fmt(f),
-            Self::Bucket(s3, prefix) => format!("s3://{}/{prefix}", s3.bucket).trim_end_matches('/').fmt(f),
+            Self::Bucket(s3, prefix) => format!("s3://{}/{prefix}", s3.bucket)
+                .trim_end_matches('/')
+                .fmt(f),
         }
     }
 }
@@ -292,7 +322,8 @@ impl fmt::Debug for Store {
     }
 }
 
-/// A reader that fetches an object one part at a time, so that a broken connection costs only that part.
+/// A reader that fetches an object one part at a time, so that a broken connection costs only that
+/// part.
 struct Download {
     s3: S3,
     key: String,
@@ -308,8 +339,15 @@ impl Read for Download {
         if self.part.position() == part_size {
             self.start += part_size;
             let range = self.start..self.start + part_size;
-            let Some(next_part) = self.s3.get(&self.key, Some(range)).map_err(io::Error::other)? else {
-                return Err(io::Error::other(format!("{} was deleted while it was being read", self.key)));
+            let Some(next_part) = self
+                .s3
+                .get(&self.key, Some(range))
+                .map_err(io::Error::other)?
+            else {
+                return Err(io::Error::other(format!(
+                    "{} was deleted while it was being read",
+                    self.key
+                )));
             };
             self.part = Cursor::new(next_part);
         }
@@ -318,11 +356,16 @@ impl Read for Download {
 }
 
 /// Removes the files first, and then syncs each folder that has changed, once.
-fn delete_from_folder<N: AsRef<str>>(root: &Path, names: impl IntoIterator<Item = N>) -> Result<()> {
+fn delete_from_folder<N: AsRef<str>>(
+    root: &Path,
+    names: impl IntoIterator<Item = N>,
+) -> Result<()> {
     let mut folders = BTreeSet::new();
     for name in names {
         let path = root.join(name.as_ref());
-        failpoint::around(format_args!("removing {}", path.display()), || none_if_missing(fs_err::remove_file(&path)))?;
+        failpoint::around(format_args!("removing {}", path.display()), || {
+            none_if_missing(fs_err::remove_file(&path))
+        })?;
         if let Some(folder) = Path::new(name.as_ref()).parent() {
             folders.insert(folder.to_owned());
         }
@@ -333,7 +376,11 @@ fn delete_from_folder<N: AsRef<str>>(root: &Path, names: impl IntoIterator<Item 
         let depth = folder.iter().count();
         // `remove_dir` fails unless the folder is empty.
         let is_removed = depth > 1 && std::fs::remove_dir(&path).is_ok();
-        let changed_folder = if is_removed { durable::parent(&path) } else { path.as_path() };
+        let changed_folder = if is_removed {
+            durable::parent(&path)
+        } else {
+            path.as_path()
+        };
         if changed_folder.exists() {
             durable::sync_folder(changed_folder)?;
         }
@@ -341,8 +388,8 @@ fn delete_from_folder<N: AsRef<str>>(root: &Path, names: impl IntoIterator<Item 
     Ok(())
 }
 
-/// Gives a copy the permissions of its source, unless the copy is in a private folder. There it stays as private as the
-/// folder's other files.
+/// Gives a copy the permissions of its source, unless the copy is in a private folder. There it
+/// stays as private as the folder's other files.
 fn inherit_permissions(copy: &NamedTempFile, source: &std::fs::Metadata) -> Result<()> {
     let folder = fs_err::metadata(durable::parent(copy.path()))?;
     let is_open_to_others = folder.mode() & 0o007 != 0;
@@ -361,11 +408,16 @@ fn none_if_missing<T>(result: io::Result<T>) -> Result<Option<T>> {
 
 /// Splits `s3://bucket/key`. The key may be empty.
 fn bucket_and_key(uri: &str) -> Option<(&str, &str)> {
-    let rest = ["s3://", "s3a://", "s3n://"].iter().find_map(|scheme| uri.strip_prefix(scheme))?;
+    let rest = ["s3://", "s3a://", "s3n://"]
+        .iter()
+        .find_map(|scheme| uri.strip_prefix(scheme))?;
     let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
 
     // The bucket can become part of a host name, so it may have only plain characters.
-    let is_plain = !bucket.is_empty() && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+    let is_plain = !bucket.is_empty()
+        && bucket
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
     if !is_plain {
         return None;
     }

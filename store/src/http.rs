@@ -14,7 +14,11 @@ use ureq::Agent;
 use ureq::http::{HeaderMap, Request, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
 
 /// A server that the configuration names.
 #[derive(Debug, Clone)]
@@ -44,24 +48,34 @@ pub struct HttpResponse {
 
 impl Endpoint {
     pub fn new(url: &str, ca: Option<PathBuf>, timeout: Duration) -> Self {
-        Self { url: url.trim_end_matches('/').to_owned(), ca, timeout, agent: Arc::default() }
+        Self {
+            url: url.trim_end_matches('/').to_owned(),
+            ca,
+            timeout,
+            agent: Arc::default(),
+        }
     }
 
-    /// Sends a request and returns the response, whatever its status. An error means that no complete response came.
-    /// The server may have acted all the same.
+    /// Sends a request and returns the response, whatever its status. An error means that no
+    /// complete response came. The server may have acted all the same.
     pub fn send(&self, request: &HttpRequest, body: &[u8]) -> Result<HttpResponse> {
         let agent = self.shared_agent()?;
         exchange(agent, request, body).map_err(|cause| {
-            Error::fault(format!("no answer from {}: {cause}", origin(&request.url).unwrap_or_default()))
-                .hint("check that server and its certificate with `icelock doctor`; nothing is lost")
-                .caused_by(cause)
+            Error::fault(format!(
+                "no answer from {}: {cause}",
+                origin(&request.url).unwrap_or_default()
+            ))
+            .hint("check that server and its certificate with `icelock doctor`; nothing is lost")
+            .caused_by(cause)
         })
     }
 
-    /// Returns whether `url` has this endpoint's scheme, host and port. It is for checking an address that a server has
-    /// named.
+    /// Returns whether `url` has this endpoint's scheme, host and port. It is for checking an
+    /// address that a server has named.
     pub fn has_same_origin(&self, url: &str) -> bool {
-        let Some(other_origin) = origin(url) else { return false };
+        let Some(other_origin) = origin(url) else {
+            return false;
+        };
         origin(&self.url) == Some(other_origin)
     }
 
@@ -71,15 +85,26 @@ impl Endpoint {
             return Ok(agent);
         }
 
-        // Reading the system's certificates takes longer than most requests, so plain HTTP does without them.
+        // Reading the system's certificates takes longer than most requests, so plain HTTP does
+        // without them.
         let is_plain_http = self.url.starts_with("http:") && self.ca.is_none();
-        let roots = if is_plain_http { Vec::new() } else { root_certificates(self.ca.as_deref())? };
-        Ok(self.agent.get_or_init(|| build_agent(&roots, Some(self.timeout))))
+        let roots = if is_plain_http {
+            Vec::new()
+        } else {
+            root_certificates(self.ca.as_deref())?
+        };
+        Ok(self
+            .agent
+            .get_or_init(|| build_agent(&roots, Some(self.timeout))))
     }
 }
 
 /// Sends a request and reads the whole response. Only PUT and POST send the body.
-fn exchange(agent: &Agent, request: &HttpRequest, body: &[u8]) -> Result<HttpResponse, ureq::Error> {
+fn exchange(
+    agent: &Agent,
+    request: &HttpRequest,
+    body: &[u8],
+) -> Result<HttpResponse, ureq::Error> {
     let mut builder = Request::builder().method(request.method).uri(&request.url);
     for (name, value) in &request.headers {
         builder = builder.header(name, value);
@@ -92,7 +117,11 @@ fn exchange(agent: &Agent, request: &HttpRequest, body: &[u8]) -> Result<HttpRes
 
     let (head, mut response_body) = response.into_parts();
     let content = response_body.with_config().read_to_vec()?;
-    Ok(HttpResponse { status: head.status.as_u16(), headers: head.headers, body: content })
+    Ok(HttpResponse {
+        status: head.status.as_u16(),
+        headers: head.headers,
+        body: content,
+    })
 }
 
 impl PartialEq for Endpoint {
@@ -103,7 +132,11 @@ impl PartialEq for Endpoint {
 
 impl HttpRequest {
     pub fn new(method: &'static str, url: String) -> Self {
-        Self { method, url, headers: Vec::new() }
+        Self {
+            method,
+            url,
+            headers: Vec::new(),
+        }
     }
 
     /// Returns the request with this header set.
@@ -114,7 +147,8 @@ impl HttpRequest {
 
     /// Sets a header, replacing any of the same name.
     pub fn set_header(&mut self, name: &str, value: impl Into<String>) {
-        self.headers.retain(|(other, _)| !other.eq_ignore_ascii_case(name));
+        self.headers
+            .retain(|(other, _)| !other.eq_ignore_ascii_case(name));
         self.headers.push((name.to_owned(), value.into()));
     }
 }
@@ -134,8 +168,8 @@ pub fn url_encode(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
-/// Returns the scheme, host and port of a URL, like `https://host:443`. Returns `None` if the URL is not a web address,
-/// or has a user or a password in it.
+/// Returns the scheme, host and port of a URL, like `https://host:443`. Returns `None` if the URL
+/// is not a web address, or has a user or a password in it.
 pub fn origin(url: &str) -> Option<String> {
     let uri = url.parse::<Uri>().ok()?;
     if uri.authority()?.as_str().contains('@') {
@@ -153,8 +187,8 @@ pub fn origin(url: &str) -> Option<String> {
     Some(format!("{scheme}://{host}:{port}"))
 }
 
-/// Builds an HTTP client that follows no redirect and uses no proxy, so it reaches only the address that it is given.
-/// It trusts only the certificates in `ca`, or the system's if there is no `ca`.
+/// Builds an HTTP client that follows no redirect and uses no proxy, so it reaches only the address
+/// that it is given. It trusts only the certificates in `ca`, or the system's if there is no `ca`.
 pub fn agent(ca: Option<&Path>, timeout: Option<Duration>) -> Result<Agent> {
     let roots = root_certificates(ca)?;
     Ok(build_agent(&roots, timeout))
@@ -168,7 +202,11 @@ fn root_certificates(ca: Option<&Path>) -> Result<Vec<CertificateDer<'static>>> 
 }
 
 fn build_agent(roots: &[CertificateDer<'static>], timeout: Option<Duration>) -> Agent {
-    let roots = Vec::from_iter(roots.iter().map(|root| Certificate::from_der(root).to_owned()));
+    let roots = Vec::from_iter(
+        roots
+            .iter()
+            .map(|root| Certificate::from_der(root).to_owned()),
+    );
     let tls = TlsConfig::builder()
         .root_certs(RootCerts::new_with_certs(&roots))
         .unversioned_rustls_crypto_provider(cryptography());
@@ -179,13 +217,18 @@ fn build_agent(roots: &[CertificateDer<'static>], timeout: Option<Duration>) -> 
         .max_redirects(0)
         .http_status_as_error(false)
         .user_agent("icelock");
-    config.timeout_connect(Some(Duration::from_secs(15))).timeout_global(timeout).build().into()
+    config
+        .timeout_connect(Some(Duration::from_secs(15)))
+        .timeout_global(timeout)
+        .build()
+        .into()
 }
 
 /// Returns the cryptography that all our HTTP clients and servers use for TLS.
 #[expect(
     deprecated,
-    reason = "ring lacks post-quantum key exchange, but ID tokens need it too, and its rival takes minutes to build"
+    reason = "ring lacks post-quantum key exchange, but ID tokens need it too, and its rival takes \
+         minutes to build"
 )]
 pub fn cryptography() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
@@ -196,18 +239,27 @@ pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let pem = fs_err::read(path).or_invalid("cannot read the certificates")?;
     match CertificateDer::pem_slice_iter(&pem).collect::<Result<Vec<_>, _>>() {
         Ok(parsed) if !parsed.is_empty() => Ok(parsed),
-        _ => Err(Error::invalid(format!("{} holds no certificate", path.display())).hint("give a file in PEM")),
+        _ => Err(
+            Error::invalid(format!("{} holds no certificate", path.display()))
+                .hint("give a file in PEM"),
+        ),
     }
 }
 
 /// Returns whether what is sent to `url` is encrypted, or stays on this machine.
 pub fn is_private(url: &str) -> bool {
-    let Ok(uri) = url.parse::<Uri>() else { return false };
+    let Ok(uri) = url.parse::<Uri>() else {
+        return false;
+    };
     uri.scheme_str() == Some("https") || uri.host().is_some_and(is_loopback)
 }
 
 pub fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback())
+    host == "localhost"
+        || host
+            .trim_matches(['[', ']'])
+            .parse()
+            .is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
 /// Returns whether a request failed because the server's certificate was not accepted.

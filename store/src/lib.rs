@@ -1,7 +1,8 @@
 //! Storage: files in a folder or in S3, SQLite or PostgreSQL, and locks.
 //!
-//! This crate may touch the file system and the servers that the settings name. It knows nothing of sites, requests or
-//! tables. Start with [`Store`] for files, [`Database`] for SQL and [`LockName`] for the order of locks.
+//! This crate may touch the file system and the servers that the settings name. It knows nothing of
+//! sites, requests or tables. Start with [`Store`] for files, [`Database`] for SQL and [`LockName`]
+//! for the order of locks.
 
 mod database;
 pub mod durable;

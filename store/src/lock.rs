@@ -1,6 +1,7 @@
 //! Exclusive locks among a site's processes and threads.
 //!
-//! Whoever obtains a lock knows that any unfinished work under it has no owner who could still commit it.
+//! Whoever obtains a lock knows that any unfinished work under it has no owner who could still
+//! commit it.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
@@ -15,7 +16,8 @@ use crate::lease::{Lease, Leases};
 use crate::{LockName, Postgres};
 
 thread_local! {
-    /// The locks that this thread holds. They are kept here so that no write can forget to check its leases.
+    /// The locks that this thread holds. They are kept here so that no write can forget to check
+    /// its leases.
     static HELD: RefCell<Vec<Held>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -43,14 +45,22 @@ pub struct Lock {
 impl Locks {
     /// `folder` is where the lock files go if there is no server.
     pub fn new(folder: PathBuf, postgres: Option<&Postgres>) -> Self {
-        Self { folder, leases: postgres.map(Leases::new) }
+        Self {
+            folder,
+            leases: postgres.map(Leases::new),
+        }
     }
 
-    /// Waits until the lock is free, and takes it. See [`LockName`] for the order in which to take several.
+    /// Waits until the lock is free, and takes it. See [`LockName`] for the order in which to take
+    /// several.
     pub fn wait(&self, name: LockName) -> Result<Lock> {
         HELD.with_borrow(|held| {
             for earlier in held {
-                debug_assert!(earlier.name < name, "the lock `{name}` must be taken before `{}`", earlier.name);
+                debug_assert!(
+                    earlier.name < name,
+                    "the lock `{name}` must be taken before `{}`",
+                    earlier.name
+                );
             }
         });
 
@@ -74,10 +84,14 @@ impl Locks {
         self.confirm()?;
 
         if let Some(leases) = &self.leases {
-            let Some(lease) = leases.attempt(&name.to_string())? else { return Ok(None) };
+            let Some(lease) = leases.attempt(&name.to_string())? else {
+                return Ok(None);
+            };
             return Ok(Some(Lock::new(name, None, Some(lease))));
         }
-        let Some(file) = FileLock::attempt(self.folder.join(name.to_string()))? else { return Ok(None) };
+        let Some(file) = FileLock::attempt(self.folder.join(name.to_string()))? else {
+            return Ok(None);
+        };
         Ok(Some(Lock::new(name, Some(file), None)))
     }
 
@@ -88,8 +102,8 @@ impl Locks {
         Ok(())
     }
 
-    /// Fails if this thread has lost a lease. Call it just before a write that no transaction guards, such as deleting
-    /// a file.
+    /// Fails if this thread has lost a lease. Call it just before a write that no transaction
+    /// guards, such as deleting a file.
     pub fn confirm(&self) -> Result<()> {
         match &self.leases {
             Some(leases) => leases.renew(&held_leases()),
@@ -105,15 +119,29 @@ impl Locks {
 
 impl std::fmt::Debug for Locks {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(if self.leases.is_some() { "leases" } else { "file locks" })
+        f.write_str(if self.leases.is_some() {
+            "leases"
+        } else {
+            "file locks"
+        })
     }
 }
 
 impl Lock {
     fn new(name: LockName, file: Option<FileLock>, lease: Option<Lease>) -> Self {
         let lease_holder = lease.as_ref().map(|lease| lease.holder.clone());
-        HELD.with_borrow_mut(|held| held.push(Held { name: name.clone(), lease_holder }));
-        Self { name, _file: file, _lease: lease, _stays_on_its_thread: PhantomData }
+        HELD.with_borrow_mut(|held| {
+            held.push(Held {
+                name: name.clone(),
+                lease_holder,
+            })
+        });
+        Self {
+            name,
+            _file: file,
+            _lease: lease,
+            _stays_on_its_thread: PhantomData,
+        }
     }
 }
 
@@ -125,7 +153,11 @@ impl Drop for Lock {
 
 /// Returns the holder's name of each lease that this thread has.
 pub(crate) fn held_leases() -> Vec<String> {
-    HELD.with_borrow(|held| held.iter().filter_map(|lock| lock.lease_holder.clone()).collect())
+    HELD.with_borrow(|held| {
+        held.iter()
+            .filter_map(|lock| lock.lease_holder.clone())
+            .collect()
+    })
 }
 
 #[cfg(test)]

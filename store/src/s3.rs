@@ -1,5 +1,6 @@
-//! A client for the few calls of S3 that we need. We have our own because the usual clients look for credentials at a
-//! metadata address when they have none, and cannot have a catalog sign for them.
+//! A client for the few calls of S3 that we need. We have our own because the usual clients look
+//! for credentials at a metadata address when they have none, and cannot have a catalog sign for
+//! them.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -38,7 +39,8 @@ pub struct S3Settings {
 pub trait Authority: Send + Sync {
     fn sign(&self, request: &mut HttpRequest, body: &[u8]) -> Result<()>;
 
-    /// Tells the signer that S3 has refused its signature. Returns whether signing again could give a better one.
+    /// Tells the signer that S3 has refused its signature. Returns whether signing again could give
+    /// a better one.
     fn renew(&self) -> bool;
 }
 
@@ -51,7 +53,8 @@ pub struct S3 {
     catalog: Option<Arc<dyn Authority>>,
 }
 
-/// The fields that we read from an error, or from the response that begins or completes a multipart upload.
+/// The fields that we read from an error, or from the response that begins or completes a multipart
+/// upload.
 #[derive(Deserialize, Default)]
 #[serde(default, rename_all = "PascalCase")]
 struct ResponseBody {
@@ -102,16 +105,24 @@ impl Authority for S3Settings {
 }
 
 impl S3 {
-    pub(crate) fn new(settings: &Arc<S3Settings>, bucket: &str, catalog: Option<Arc<dyn Authority>>) -> Self {
-        Self { bucket: bucket.to_owned(), settings: settings.clone(), catalog }
+    pub(crate) fn new(
+        settings: &Arc<S3Settings>,
+        bucket: &str,
+        catalog: Option<Arc<dyn Authority>>,
+    ) -> Self {
+        Self {
+            bucket: bucket.to_owned(),
+            settings: settings.clone(),
+            catalog,
+        }
     }
 
     pub(crate) fn part_size(&self) -> u64 {
         self.settings.part_size
     }
 
-    /// Reads an object or a range of it, or returns `None` if it is missing. A range that reaches past the end gives
-    /// the bytes that exist.
+    /// Reads an object or a range of it, or returns `None` if it is missing. A range that reaches
+    /// past the end gives the bytes that exist.
     pub(crate) fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Vec<u8>>> {
         let mut request = self.request("GET", key, "");
         if let Some(range) = &range {
@@ -126,7 +137,11 @@ impl S3 {
             (416, _) => Ok(Some(Vec::new())),
             // The server has ignored the range and sent the whole object.
             (200, Some(range)) => {
-                let bytes = response.body.into_iter().take(range.end as usize).skip(range.start as usize);
+                let bytes = response
+                    .body
+                    .into_iter()
+                    .take(range.end as usize)
+                    .skip(range.start as usize);
                 Ok(Some(bytes.collect()))
             }
             _ => Ok(Some(response.body)),
@@ -139,7 +154,9 @@ impl S3 {
         if !response.is_success() {
             return Ok(None);
         }
-        let length = response.header("content-length").and_then(|bytes| bytes.parse().ok());
+        let length = response
+            .header("content-length")
+            .and_then(|bytes| bytes.parse().ok());
         Ok(Some(length.unwrap_or(0)))
     }
 
@@ -153,7 +170,11 @@ impl S3 {
     pub(crate) fn upload(&self, key: &str, file: &File) -> Result<()> {
         let length = file.metadata()?.len();
         let part_size = self.part_size().max(length.div_ceil(MAX_PARTS));
-        let source = UploadSource { file, length, part_size };
+        let source = UploadSource {
+            file,
+            length,
+            part_size,
+        };
         if length <= part_size {
             return self.put(key, &source.read_part(0)?);
         }
@@ -164,8 +185,14 @@ impl S3 {
 
         let result = self.upload_parts(key, &upload_query, &source);
         if result.is_err() {
-            // This aborts the upload. The first error is the one to report, whether or not that works.
-            let _ = self.send(key, &self.request("DELETE", key, &upload_query), &[], &[404]);
+            // This aborts the upload. The first error is the one to report, whether or not that
+            // works.
+            let _ = self.send(
+                key,
+                &self.request("DELETE", key, &upload_query),
+                &[],
+                &[404],
+            );
         }
         result
     }
@@ -173,7 +200,10 @@ impl S3 {
     /// Sends all parts of the multipart upload that `upload_query` names, and completes it.
     fn upload_parts(&self, key: &str, upload_query: &str, source: &UploadSource<'_>) -> Result<()> {
         let mut parts = String::new();
-        for (start, number) in (0..source.length).step_by(source.part_size as usize).zip(1..) {
+        for (start, number) in (0..source.length)
+            .step_by(source.part_size as usize)
+            .zip(1..)
+        {
             let request = self.request("PUT", key, &format!("partNumber={number}&{upload_query}"));
             let response = self.send(key, &request, &source.read_part(start)?, &[])?;
             let tag = response.header("etag").unwrap_or_default();
@@ -181,7 +211,12 @@ impl S3 {
         }
 
         let body = format!("<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>");
-        let response = self.send(key, &self.request("POST", key, upload_query), body.as_bytes(), &[])?;
+        let response = self.send(
+            key,
+            &self.request("POST", key, upload_query),
+            body.as_bytes(),
+            &[],
+        )?;
         // This call can answer with status 200 and then report a failure in its body.
         let completed: ResponseBody = parse_xml(&response)?;
         if !completed.code.is_empty() {
@@ -216,14 +251,17 @@ impl S3 {
                 return Ok(sizes);
             }
             let Some(token) = page.next_continuation_token else {
-                return Err(Error::fault(format!("S3 gave only part of s3://{}/{prefix}", self.bucket)));
+                return Err(Error::fault(format!(
+                    "S3 gave only part of s3://{}/{prefix}",
+                    self.bucket
+                )));
             };
             continuation = format!("continuation-token={}&", url_encode(&token));
         }
     }
 
-    /// Sends a request that a catalog may not allow, such as a listing. If it fails with the catalog's credentials, the
-    /// site's own keys are tried.
+    /// Sends a request that a catalog may not allow, such as a listing. If it fails with the
+    /// catalog's credentials, the site's own keys are tried.
     pub(crate) fn send_with_any_credentials(
         &self,
         key: &str,
@@ -236,12 +274,15 @@ impl S3 {
         };
 
         let with_site_keys = Self::new(&self.settings, &self.bucket, None);
-        with_site_keys.send(key, request, &[], expected).map_err(|cause| {
-            Error::fault(format!("{refusal}; with the site's own credentials, {cause}")).hint(
-                "if the catalog allows no listing, as Lakekeeper's signer up to 0.13.3 does not, give the credentials \
-                 of [storage.s3] the right s3:ListBucket there; `icelock doctor` checks that",
+        with_site_keys
+            .send(key, request, &[], expected)
+            .map_err(|cause| {
+                Error::fault(format!("{refusal}; with the site's own credentials, {cause}")).hint(
+                "if the catalog allows no listing, as Lakekeeper's signer up to 0.13.3 does not, \
+                 give the credentials of [storage.s3] the right s3:ListBucket there; `icelock \
+                 doctor` checks that",
             )
-        })
+            })
     }
 
     /// Builds an unsigned request for the object `key`, or for the bucket itself if `key` is empty.
@@ -256,7 +297,14 @@ impl S3 {
             let bucket_endpoint = endpoint.replacen("://", &format!("://{}.", self.bucket), 1);
             format!("{bucket_endpoint}/{path}")
         };
-        HttpRequest::new(method, if query.is_empty() { url } else { format!("{url}?{query}") })
+        HttpRequest::new(
+            method,
+            if query.is_empty() {
+                url
+            } else {
+                format!("{url}?{query}")
+            },
+        )
     }
 
     /// Adds the headers that ask for server-side encryption, if the settings call for it.
@@ -270,9 +318,16 @@ impl S3 {
         request
     }
 
-    /// Signs and sends a request. Fails unless the status is a success or is among `expected`. A request that changes
-    /// something is sent between two failpoints. `key` serves only to name those, and for messages.
-    pub(crate) fn send(&self, key: &str, request: &HttpRequest, body: &[u8], expected: &[u16]) -> Result<HttpResponse> {
+    /// Signs and sends a request. Fails unless the status is a success or is among `expected`. A
+    /// request that changes something is sent between two failpoints. `key` serves only to name
+    /// those, and for messages.
+    pub(crate) fn send(
+        &self,
+        key: &str,
+        request: &HttpRequest,
+        body: &[u8],
+        expected: &[u16],
+    ) -> Result<HttpResponse> {
         let send = || self.send_with_retries(key, request, body, expected);
         match request.method {
             "GET" | "HEAD" => send(),
@@ -280,8 +335,8 @@ impl S3 {
         }
     }
 
-    /// Sends a request, and repeats it after a transient failure. Every call of ours is safe to repeat, since no name
-    /// is ever given to two different contents.
+    /// Sends a request, and repeats it after a transient failure. Every call of ours is safe to
+    /// repeat, since no name is ever given to two different contents.
     fn send_with_retries(
         &self,
         key: &str,
@@ -326,20 +381,29 @@ impl S3 {
         let hint = match (response.status, code.as_str()) {
             (_, "NoSuchBucket") => "create that bucket, or correct its name under [storage]",
             (_, "RequestTimeTooSkewed") => "set this machine's clock right",
-            (300..=403, _) => "check the credentials, their rights, and the region under [storage.s3]",
+            (300..=403, _) => {
+                "check the credentials, their rights, and the region under [storage.s3]"
+            }
             _ => "check that server with `icelock doctor`; nothing is lost",
         };
 
-        // The text of a refusal can repeat the credentials that it refuses, so only a server error's text is shown.
-        let message = if response.status >= 500 { text::clipped(&message) } else { String::new() };
-        let description =
-            format!("S3 answered {method} s3://{}/{key} with {} {code} {message}", self.bucket, response.status);
+        // The text of a refusal can repeat the credentials that it refuses, so only a server
+        // error's text is shown.
+        let message = if response.status >= 500 {
+            text::clipped(&message)
+        } else {
+            String::new()
+        };
+        let description = format!(
+            "S3 answered {method} s3://{}/{key} with {} {code} {message}",
+            self.bucket, response.status
+        );
         Error::fault(description.trim_end()).hint(hint)
     }
 }
 
-/// Returns whether the status is a success or is among `expected`. A missing bucket is never acceptable, although it
-/// has the same status as a missing object.
+/// Returns whether the status is a success or is among `expected`. A missing bucket is never
+/// acceptable, although it has the same status as a missing object.
 fn is_acceptable(response: &HttpResponse, expected: &[u16]) -> bool {
     if response.is_success() {
         return true;

@@ -1,4 +1,5 @@
-//! Finds and erases the old versions that a bucket with versioning keeps of deleted or replaced files.
+//! Finds and erases the old versions that a bucket with versioning keeps of deleted or replaced
+//! files.
 
 use std::collections::BTreeSet;
 
@@ -9,8 +10,9 @@ use crate::S3;
 use crate::http::url_encode;
 use crate::s3::parse_xml;
 
-const RIGHTS_HINT: &str = "give the credentials of [storage.s3] the rights s3:ListBucketVersions and \
-                           s3:DeleteObjectVersion there, and lift any object lock";
+const RIGHTS_HINT: &str = "\
+    give the credentials of [storage.s3] the rights s3:ListBucketVersions and \
+    s3:DeleteObjectVersion there, and lift any object lock";
 
 /// A version that is not a file's current content, or a delete marker.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -27,7 +29,8 @@ struct Versioning {
     status: String,
 }
 
-/// One page of a listing of versions. Versions and markers come mixed, so the elements are read as one list.
+/// One page of a listing of versions. Versions and markers come mixed, so the elements are read as
+/// one list.
 #[derive(Deserialize)]
 struct Page {
     #[serde(rename = "$value", default)]
@@ -58,7 +61,8 @@ impl S3 {
     pub(crate) fn keeps_versions(&self, prefix: &str) -> Result<bool> {
         match self.send_with_any_credentials("", &self.request("GET", "", "versioning="), &[]) {
             Ok(response) => Ok(!parse_xml::<Versioning>(&response)?.status.is_empty()),
-            // Credentials that are limited to one prefix are not allowed to ask about the whole bucket.
+            // Credentials that are limited to one prefix are not allowed to ask about the whole
+            // bucket.
             Err(_) => self.probe_for_delete_marker(prefix),
         }
     }
@@ -68,8 +72,10 @@ impl S3 {
         let mut old = BTreeSet::new();
         let mut query = format!("prefix={}&versions=", url_encode(prefix));
         loop {
-            let response = self.send_with_any_credentials(prefix, &self.request("GET", "", &query), &[]);
-            let response = response.map_err(|error| error.at("cannot list old versions").hint(RIGHTS_HINT))?;
+            let response =
+                self.send_with_any_credentials(prefix, &self.request("GET", "", &query), &[]);
+            let response =
+                response.map_err(|error| error.at("cannot list old versions").hint(RIGHTS_HINT))?;
 
             let mut is_truncated = None;
             let mut next_key = String::new();
@@ -77,10 +83,18 @@ impl S3 {
             for element in parse_xml::<Page>(&response)?.elements {
                 match element {
                     Element::Version(listed) if !listed.is_latest => {
-                        old.insert(OldVersion { is_marker: false, key: listed.key, id: listed.version_id });
+                        old.insert(OldVersion {
+                            is_marker: false,
+                            key: listed.key,
+                            id: listed.version_id,
+                        });
                     }
                     Element::DeleteMarker(listed) => {
-                        old.insert(OldVersion { is_marker: true, key: listed.key, id: listed.version_id });
+                        old.insert(OldVersion {
+                            is_marker: true,
+                            key: listed.key,
+                            id: listed.version_id,
+                        });
                     }
                     Element::IsTruncated(answer) => is_truncated = Some(answer),
                     Element::NextKeyMarker(key) => next_key = key,
@@ -108,7 +122,8 @@ impl S3 {
 
     /// Deletes the old versions and delete markers under `prefix`, and fails unless they are gone.
     ///
-    /// Markers are deleted last. Without its marker, a deleted file that still had a version would reappear.
+    /// Markers are deleted last. Without its marker, a deleted file that still had a version would
+    /// reappear.
     pub(crate) fn erase_old_versions(&self, prefix: &str) -> Result<()> {
         let old = self.old_versions(prefix)?;
         if old.is_empty() {
@@ -116,11 +131,16 @@ impl S3 {
         }
 
         for version in &old {
-            // While versioning is suspended, a file that was written since has taken over its marker's id.
+            // While versioning is suspended, a file that was written since has taken over its
+            // marker's id.
             if version.is_marker && version.id == "null" && self.size(&version.key)?.is_some() {
                 continue;
             }
-            let request = self.request("DELETE", &version.key, &format!("versionId={}", url_encode(&version.id)));
+            let request = self.request(
+                "DELETE",
+                &version.key,
+                &format!("versionId={}", url_encode(&version.id)),
+            );
             let deleted = self.send_with_any_credentials(&version.key, &request, &[404]);
             deleted.map_err(|error| error.at("cannot delete an old version").hint(RIGHTS_HINT))?;
         }
@@ -137,7 +157,8 @@ impl S3 {
         Ok(())
     }
 
-    /// Writes and deletes a small object under `prefix`, and returns whether that left a delete marker.
+    /// Writes and deletes a small object under `prefix`, and returns whether that left a delete
+    /// marker.
     fn probe_for_delete_marker(&self, prefix: &str) -> Result<bool> {
         // A table bucket accepts only names like those of a table's own files.
         let folder = format!("{prefix}data/probe-{}/", random_hex::<16>()?);
@@ -145,14 +166,15 @@ impl S3 {
         self.put(&key, b"probe")?;
 
         let delete_response = self.send(&key, &self.request("DELETE", &key, ""), &[], &[])?;
-        // While versioning is suspended, MinIO reports the marker only when it is asked for the file.
+        // While versioning is suspended, MinIO reports the marker only when it is asked for the
+        // file.
         let head_response = self.send(&key, &self.request("HEAD", &key, ""), &[], &[404])?;
         let has_marker = [delete_response, head_response]
             .iter()
             .any(|response| response.header("x-amz-delete-marker") == Some("true"));
         if has_marker {
-            // A failure is ignored, because the probe holds no data. If the right to delete versions is missing, the
-            // operation that needs it reports that.
+            // A failure is ignored, because the probe holds no data. If the right to delete
+            // versions is missing, the operation that needs it reports that.
             let _ = self.erase_old_versions(&folder);
         }
         Ok(has_marker)
@@ -161,7 +183,11 @@ impl S3 {
 
 /// Returns the query for the page of versions that follows this key and version id.
 fn next_page_query(prefix: &str, next_key: &str, next_id: &str) -> String {
-    let mut query = format!("key-marker={}&prefix={}&", url_encode(next_key), url_encode(prefix));
+    let mut query = format!(
+        "key-marker={}&prefix={}&",
+        url_encode(next_key),
+        url_encode(prefix)
+    );
     if !next_id.is_empty() {
         query += &format!("version-id-marker={}&", url_encode(next_id));
     }
@@ -181,20 +207,38 @@ mod tests {
                  <VersionId>{id}</VersionId></{tag}>"
             )
         };
-        let entries = [entry("Version", "1"), entry("DeleteMarker", "2"), entry("Version", "null")].join("\n");
+        let entries = [
+            entry("Version", "1"),
+            entry("DeleteMarker", "2"),
+            entry("Version", "null"),
+        ]
+        .join("\n");
         let xml = format!(
-            "<ListVersionsResult xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\"><Name>lake</Name><KeyMarker/>\
-             <NextVersionIdMarker></NextVersionIdMarker>{entries}<IsTruncated>false</IsTruncated></ListVersionsResult>"
+            "<ListVersionsResult \
+             xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\"><Name>lake</Name><KeyMarker/><NextVersionIdMarker></NextVersionIdMarker>{entries}<IsTruncated>false</IsTruncated></ListVersionsResult>"
         );
         let mut read = Vec::new();
-        for element in quick_xml::de::from_reader::<_, Page>(xml.as_bytes()).unwrap().elements {
+        for element in quick_xml::de::from_reader::<_, Page>(xml.as_bytes())
+            .unwrap()
+            .elements
+        {
             match element {
-                Element::Version(listed) => read.push(format!("version {} {}", listed.key, listed.version_id)),
+                Element::Version(listed) => {
+                    read.push(format!("version {} {}", listed.key, listed.version_id))
+                }
                 Element::DeleteMarker(listed) => read.push(format!("marker {}", listed.version_id)),
                 Element::IsTruncated(answer) => read.push(format!("truncated {answer}")),
                 _ => {}
             }
         }
-        assert_eq!(read, ["version a&b 1", "marker 2", "version a&b null", "truncated false"]);
+        assert_eq!(
+            read,
+            [
+                "version a&b 1",
+                "marker 2",
+                "version a&b null",
+                "truncated false"
+            ]
+        );
     }
 }

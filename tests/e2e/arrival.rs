@@ -10,16 +10,37 @@ use crate::support::{Parcel, Site, orders};
 #[test]
 fn a_delivery_is_judged_once_whatever_the_order_of_its_files() {
     let site = Site::new();
-    let orders_of_arrival = [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
+    let orders_of_arrival = [
+        [0, 1, 2],
+        [0, 2, 1],
+        [1, 0, 2],
+        [1, 2, 0],
+        [2, 0, 1],
+        [2, 1, 0],
+    ];
     for (order, sequence) in orders_of_arrival.into_iter().zip(1..) {
-        site.put("sender", &Parcel::new(sequence, orders(sequence..=sequence)));
+        site.put(
+            "sender",
+            &Parcel::new(sequence, orders(sequence..=sequence)),
+        );
         let names = site.files("sender");
         for (step, file) in order.into_iter().enumerate() {
-            fs::rename(site.path("sender").join(&names[file]), site.path("inbox").join(&names[file])).unwrap();
-            assert_eq!(site.json("ingest").as_array().unwrap().len(), usize::from(step == 2), "{order:?}");
+            fs::rename(
+                site.path("sender").join(&names[file]),
+                site.path("inbox").join(&names[file]),
+            )
+            .unwrap();
+            assert_eq!(
+                site.json("ingest").as_array().unwrap().len(),
+                usize::from(step == 2),
+                "{order:?}"
+            );
         }
     }
-    assert_eq!(site.json("list --state pending").as_array().unwrap().len(), 6);
+    assert_eq!(
+        site.json("list --state pending").as_array().unwrap().len(),
+        6
+    );
     assert_eq!(site.json("list").as_array().unwrap().len(), 6);
     assert!(site.files("inbox").is_empty());
 }
@@ -48,7 +69,10 @@ fn a_file_that_is_short_or_not_yet_filled_is_still_arriving() {
     }
     site.write("inbox/orders-1.csv", content);
     let judged = site.json("ingest");
-    assert_eq!(json!([judged[0]["id"], judged[0]["state"], judged[0]["blocked_on"]]), json!(["I-1", "pending", null]));
+    assert_eq!(
+        json!([judged[0]["id"], judged[0]["state"], judged[0]["blocked_on"]]),
+        json!(["I-1", "pending", null])
+    );
 }
 
 #[test]
@@ -56,9 +80,14 @@ fn a_delivery_that_stays_incomplete_is_quarantined_after_the_quiet_time() {
     let site = Site::new();
     site.put("inbox", &Parcel::new(1, orders(1..=4)));
     fs::remove_file(site.path("inbox/orders-1.csv")).unwrap();
-    site.run("ingest").exits(0).says("I-1 (orders, sequence 1) is waiting for orders-1.csv to arrive");
+    site.run("ingest")
+        .exits(0)
+        .says("I-1 (orders, sequence 1) is waiting for orders-1.csv to arrive");
     site.disable_quiet_time();
-    assert_eq!(site.must_quarantine("checksum", "it is missing")["id"], "I-1");
+    assert_eq!(
+        site.must_quarantine("checksum", "it is missing")["id"],
+        "I-1"
+    );
 }
 
 #[test]
@@ -78,12 +107,21 @@ fn a_request_whose_manifest_was_taken_away_does_not_wait_for_ever() {
 fn unclaimed_files_are_reported_then_moved_aside_and_never_lost() {
     let site = Site::new();
     site.write("inbox/notes.txt", "first");
-    site.run("ingest").exits(0).says("no verified manifest lists notes.txt yet");
+    site.run("ingest")
+        .exits(0)
+        .says("no verified manifest lists notes.txt yet");
     assert_eq!(site.files("inbox"), ["notes.txt"]);
     site.disable_quiet_time();
-    site.run("ingest").exits(0).says("notes.txt, so it was moved to state/set-aside/");
+    site.run("ingest")
+        .exits(0)
+        .says("notes.txt, so it was moved to state/set-aside/");
     site.write("inbox/notes.txt", "second");
-    rustix::fs::mkfifoat(rustix::fs::CWD, site.path("inbox/pipe.sha256"), rustix::fs::Mode::RWXU).unwrap();
+    rustix::fs::mkfifoat(
+        rustix::fs::CWD,
+        site.path("inbox/pipe.sha256"),
+        rustix::fs::Mode::RWXU,
+    )
+    .unwrap();
     site.run("ingest").exits(0);
     assert!(site.files("inbox").is_empty());
     let kept = site.files("state/set-aside");
@@ -91,8 +129,20 @@ fn unclaimed_files_are_reported_then_moved_aside_and_never_lost() {
         .iter()
         .filter(|name| name.ends_with("notes.txt"))
         .map(|name| site.read(&format!("state/set-aside/{name}")));
-    assert_eq!(std::collections::BTreeSet::from_iter(notes), ["first".to_owned(), "second".to_owned()].into());
-    assert_eq!((kept.len(), site.json("audit search --event set_aside").as_array().unwrap().len()), (3, 3));
+    assert_eq!(
+        std::collections::BTreeSet::from_iter(notes),
+        ["first".to_owned(), "second".to_owned()].into()
+    );
+    assert_eq!(
+        (
+            kept.len(),
+            site.json("audit search --event set_aside")
+                .as_array()
+                .unwrap()
+                .len()
+        ),
+        (3, 3)
+    );
 }
 
 #[test]
@@ -112,12 +162,24 @@ fn deliveries_in_one_pass_are_taken_in_sequence_from_any_folder() {
     site.put("inbox/a", &Parcel::new(2, orders(5..=8)));
     site.put(
         "inbox/b/c",
-        &Parcel { files: vec![("data/e\u{301}.csv".into(), orders(1..=4).into())], ..Parcel::new(1, "") },
+        &Parcel {
+            files: vec![("data/e\u{301}.csv".into(), orders(1..=4).into())],
+            ..Parcel::new(1, "")
+        },
     );
-    fs::rename(site.path("inbox/b/c/data/e\u{301}.csv"), site.path("inbox/b/c/data/é.csv")).unwrap();
+    fs::rename(
+        site.path("inbox/b/c/data/e\u{301}.csv"),
+        site.path("inbox/b/c/data/é.csv"),
+    )
+    .unwrap();
     let judged = site.json("ingest");
     assert_eq!(
-        json!([judged[0]["sequence"], judged[1]["sequence"], judged[0]["findings"], judged[1]["findings"]]),
+        json!([
+            judged[0]["sequence"],
+            judged[1]["sequence"],
+            judged[0]["findings"],
+            judged[1]["findings"]
+        ]),
         json!([1, 2, [], []])
     );
     assert!(site.files("inbox").is_empty());
@@ -131,22 +193,37 @@ fn media_is_judged_at_once_and_left_untouched() {
     fs::remove_file(site.path("disk/orders-2.csv")).unwrap();
     site.write("disk/unlisted.csv", orders(9..=9));
     let before = site.files("disk");
-    let judged = site.run("ingest disk --json").exits(1).says("unlisted.csv, so it was not loaded").json();
+    let judged = site
+        .run("ingest disk --json")
+        .exits(1)
+        .says("unlisted.csv, so it was not loaded")
+        .json();
     assert_eq!(
         json!([judged[0]["state"], judged[0]["rows"], judged[1]["state"]]),
         json!(["pending", 4, "quarantined"])
     );
     assert_eq!(site.files("disk"), before);
 
-    site.run("ingest keys").exits(1).says("there is no delivery in keys");
+    site.run("ingest keys")
+        .exits(1)
+        .says("there is no delivery in keys");
     site.run("ingest nowhere").exits(2).says("nowhere");
 }
 
 #[test]
 fn a_file_name_cannot_steer_the_terminal() {
     let site = Site::new();
-    site.put("inbox", &Parcel { files: vec![("a\u{1b}[2Jb.csv".into(), b"id\nx\n".to_vec())], ..Parcel::new(1, "") });
-    site.run("ingest").exits(1).says("a\\u{1b}[2Jb.csv").hides("\u{1b}");
+    site.put(
+        "inbox",
+        &Parcel {
+            files: vec![("a\u{1b}[2Jb.csv".into(), b"id\nx\n".to_vec())],
+            ..Parcel::new(1, "")
+        },
+    );
+    site.run("ingest")
+        .exits(1)
+        .says("a\\u{1b}[2Jb.csv")
+        .hides("\u{1b}");
     site.run("show I-1").exits(0).hides("\u{1b}");
 }
 
@@ -161,7 +238,10 @@ fn a_corrected_resend_under_the_same_names_replaces_the_delivery_that_was_waitin
         .exits(1)
         .says("another manifest took this one's name")
         .prints("I-2 (orders, sequence 1) is pending");
-    assert_eq!((site.json("ingest"), site.files("inbox").len()), (json!([]), 0));
+    assert_eq!(
+        (site.json("ingest"), site.files("inbox").len()),
+        (json!([]), 0)
+    );
 }
 
 #[test]

@@ -7,16 +7,25 @@ use serde_json::json;
 
 use crate::support::{Parcel, Ran, Site, eicar, orders, tool};
 
-/// Runs a shell command in the site's folder, so that coreutils, tar and zip are used as a sender uses them.
+/// Runs a shell command in the site's folder, so that coreutils, tar and zip are used as a sender
+/// uses them.
 fn shell(site: &Site, line: &str) {
-    Ran::of(Command::new("sh").args(["-ec", line]).current_dir(site.root())).exits(0);
+    Ran::of(
+        Command::new("sh")
+            .args(["-ec", line])
+            .current_dir(site.root()),
+    )
+    .exits(0);
 }
 
 /// Makes the folder `bag`, signed by the operator.
 fn bag(site: &Site, algorithm: &str, sequence: u32, rows: &str) {
     let _ = fs::remove_dir_all(site.path("bag"));
     site.write("bag/data/deep/rows.csv", rows);
-    site.write("bag/bagit.txt", "BagIt-Version: 1.0\nTag-File-Character-Encoding: UTF-8\n");
+    site.write(
+        "bag/bagit.txt",
+        "BagIt-Version: 1.0\nTag-File-Character-Encoding: UTF-8\n",
+    );
     site.write(
         "bag/bag-info.txt",
         format!("Contact-Name: A\n  B\nFeed: orders\nSequence: {sequence}\nLabel: INTERNAL\n"),
@@ -24,11 +33,15 @@ fn bag(site: &Site, algorithm: &str, sequence: u32, rows: &str) {
     shell(
         site,
         &format!(
-            "cd bag; {algorithm}sum data/deep/* > manifest-{algorithm}.txt; {algorithm}sum bag*.txt manifest-* > tagmanifest-{algorithm}.txt"
+            "cd bag; {algorithm}sum data/deep/* > manifest-{algorithm}.txt; {algorithm}sum \
+             bag*.txt manifest-* > tagmanifest-{algorithm}.txt"
         ),
     );
     let name = format!("bag/tagmanifest-{algorithm}.txt");
-    site.write(&format!("{name}.sig"), site.sign("operator", &site.read(&name)));
+    site.write(
+        &format!("{name}.sig"),
+        site.sign("operator", &site.read(&name)),
+    );
 }
 
 #[test]
@@ -44,19 +57,29 @@ fn a_bag_is_taken_as_a_folder_or_an_archive_from_the_inbox_or_media() {
         ("sha512", "tar czf inbox/bag.tar.gz -C bag .", "ingest"),
         ("sha256", "zip -qr inbox/bag.zip bag", "ingest"),
         ("sha256", "true", "ingest bag"),
-        ("sha256", "mkdir -p a/b; cp -r bag a/b; tar cf inbox/deep.tar a", "ingest"),
+        (
+            "sha256",
+            "mkdir -p a/b; cp -r bag a/b; tar cf inbox/deep.tar a",
+            "ingest",
+        ),
         ("sha512", "zip -qr disk.zip bag", "ingest disk.zip"),
     ];
     for ((algorithm, send, ingest), sequence) in ways.into_iter().zip(1..) {
         bag(&site, algorithm, sequence, &orders(sequence..=sequence));
         shell(&site, send);
         let place = ingest.strip_prefix("ingest ").unwrap_or("inbox");
-        site.run(&format!("verify {place} --signer keys/operator.pub")).exits(0);
+        site.run(&format!("verify {place} --signer keys/operator.pub"))
+            .exits(0);
         let judged = site.json(ingest);
         assert_eq!(judged.as_array().unwrap().len(), 1, "{send}");
         let request = &judged[0];
         assert_eq!(
-            json!([request["state"], request["sequence"], request["rows"], request["findings"]]),
+            json!([
+                request["state"],
+                request["sequence"],
+                request["rows"],
+                request["findings"]
+            ]),
             json!(["pending", sequence, 1, []]),
             "{send}"
         );
@@ -75,26 +98,44 @@ fn a_bag_is_taken_as_a_folder_or_an_archive_from_the_inbox_or_media() {
 fn a_bag_is_judged_once_whatever_the_order_of_its_files() {
     let site = Site::new();
     bag(&site, "sha256", 1, &orders(1..=4));
-    shell(&site, "cd bag; sha512sum bag*.txt manifest-* > tagmanifest-sha512.txt");
+    shell(
+        &site,
+        "cd bag; sha512sum bag*.txt manifest-* > tagmanifest-sha512.txt",
+    );
     let mut names = site.files("bag");
     let mut judged = Vec::new();
     names.sort_by_key(|name| (!name.starts_with("tagmanifest"), name.starts_with("data")));
     for name in names {
         assert!(judged.is_empty(), "judged before {name}");
-        site.write(&format!("inbox/b/{name}"), site.read(&format!("bag/{name}")));
+        site.write(
+            &format!("inbox/b/{name}"),
+            site.read(&format!("bag/{name}")),
+        );
         judged = site.json("ingest").as_array().unwrap().clone();
     }
-    assert_eq!(json!([judged[0]["id"], judged[0]["state"], site.files("inbox")]), json!(["I-1", "pending", []]));
+    assert_eq!(
+        json!([judged[0]["id"], judged[0]["state"], site.files("inbox")]),
+        json!(["I-1", "pending", []])
+    );
 }
 
 #[test]
 fn an_archive_that_is_cut_short_or_not_yet_filled_is_still_arriving() {
     let site = Site::new();
     bag(&site, "sha256", 1, &orders(1..=90));
-    shell(&site, "tar cf whole.tar bag/tag* bag/bag* bag/manifest* bag/data");
+    shell(
+        &site,
+        "tar cf whole.tar bag/tag* bag/bag* bag/manifest* bag/data",
+    );
     let whole = fs::read(site.path("whole.tar")).unwrap();
-    let cut = whole.windows(6).position(|window| window == b"45.50,").unwrap();
-    for partial in [whole[..cut].to_vec(), [&whole[..cut], &vec![0; whole.len() - cut]].concat()] {
+    let cut = whole
+        .windows(6)
+        .position(|window| window == b"45.50,")
+        .unwrap();
+    for partial in [
+        whole[..cut].to_vec(),
+        [&whole[..cut], &vec![0; whole.len() - cut]].concat(),
+    ] {
         site.write("inbox/bag.tar", partial);
         assert_eq!(site.json("ingest"), json!([]));
     }
@@ -105,16 +146,41 @@ fn an_archive_that_is_cut_short_or_not_yet_filled_is_still_arriving() {
 #[test]
 fn a_bag_that_is_not_what_was_signed_is_refused() {
     let site = Site::new();
-    site.edit("icelock.toml", "approvals = 1", "default_label = \"PUBLIC\"");
+    site.edit(
+        "icelock.toml",
+        "approvals = 1",
+        "default_label = \"PUBLIC\"",
+    );
     site.disable_quiet_time();
     for (algorithm, spoil, check, message) in [
-        ("sha256", "echo 9 >> data/deep/rows.csv", "checksum", "does not match the manifest"),
-        ("sha512", "echo 9 >> data/deep/rows.csv", "checksum", "another SHA-512"),
-        ("sha256", "sed -i s/INTERNAL/PUBLIC/ bag-info.txt", "checksum", "bag-info.txt is missing, or does not match"),
-        ("sha256", "echo x > data/more.csv", "checksum", "its manifest does not list it"),
         (
             "sha256",
-            "sed -i /bag-info/d tagmanifest-sha256.txt; rm *.sig; ssh-keygen -qY sign -n file -f ../operator tagmanifest-sha256.txt",
+            "echo 9 >> data/deep/rows.csv",
+            "checksum",
+            "does not match the manifest",
+        ),
+        (
+            "sha512",
+            "echo 9 >> data/deep/rows.csv",
+            "checksum",
+            "another SHA-512",
+        ),
+        (
+            "sha256",
+            "sed -i s/INTERNAL/PUBLIC/ bag-info.txt",
+            "checksum",
+            "bag-info.txt is missing, or does not match",
+        ),
+        (
+            "sha256",
+            "echo x > data/more.csv",
+            "checksum",
+            "its manifest does not list it",
+        ),
+        (
+            "sha256",
+            "sed -i /bag-info/d tagmanifest-sha256.txt; rm *.sig; ssh-keygen -qY sign -n file -f \
+             ../operator tagmanifest-sha256.txt",
             "checksum",
             "its manifest does not list it",
         ),
@@ -126,11 +192,15 @@ fn a_bag_that_is_not_what_was_signed_is_refused() {
             bag(&site, algorithm, 1, &orders(1..=4));
             shell(&site, &format!("(cd bag; {spoil}); {send}"));
             let request = site.must_quarantine(check, message);
-            site.run(&format!("recheck {}", request["id"].as_str().unwrap())).exits(1);
+            site.run(&format!("recheck {}", request["id"].as_str().unwrap()))
+                .exits(1);
         }
     }
     bag(&site, "sha256", 1, &orders(1..=4));
-    shell(&site, "ln -s ../../state/site.key bag/data/key; tar cf inbox/bag.tar bag");
+    shell(
+        &site,
+        "ln -s ../../state/site.key bag/data/key; tar cf inbox/bag.tar bag",
+    );
     site.must_quarantine("format", "is a link");
     site.run("audit verify").exits(0);
 }
@@ -138,7 +208,12 @@ fn a_bag_that_is_not_what_was_signed_is_refused() {
 #[test]
 fn a_quarantined_bag_is_checked_again_from_the_vault() {
     let site = Site::new();
-    bag(&site, "sha512", 1, &orders(1..=1).replace("Z,", &format!("Z,{}", eicar())));
+    bag(
+        &site,
+        "sha512",
+        1,
+        &orders(1..=1).replace("Z,", &format!("Z,{}", eicar())),
+    );
     shell(&site, "tar czf inbox/bag.tgz bag");
     site.must_quarantine("scan", "eicar_test_file");
     site.write("rules/starter.yar", "rule never { condition: false }");
@@ -148,19 +223,34 @@ fn a_quarantined_bag_is_checked_again_from_the_vault() {
 #[test]
 fn the_same_list_in_several_algorithms_loads_once() {
     let site = Site::new();
-    site.edit("icelock.toml", "approvals = 1", "default_label = \"internal\"");
+    site.edit(
+        "icelock.toml",
+        "approvals = 1",
+        "default_label = \"internal\"",
+    );
     site.disable_quiet_time();
     let sign = |name: &str| {
-        site.write(&format!("inbox/{name}.sig"), site.sign("operator", &site.read(&format!("inbox/{name}"))))
+        site.write(
+            &format!("inbox/{name}.sig"),
+            site.sign("operator", &site.read(&format!("inbox/{name}"))),
+        )
     };
     site.write("inbox/a.csv", orders(1..=4));
-    shell(&site, "cd inbox; sha256sum a.csv > SHA256SUMS; sha512sum --tag a.csv > SHA512SUMS; md5sum a.csv > MD5SUMS");
+    shell(
+        &site,
+        "cd inbox; sha256sum a.csv > SHA256SUMS; sha512sum --tag a.csv > SHA512SUMS; md5sum a.csv \
+         > MD5SUMS",
+    );
     sign("SHA512SUMS");
     sign("MD5SUMS");
     site.run("ingest").exits(0);
     site.run("ingest").exits(0);
     assert_eq!(
-        json!([site.json("list").as_array().unwrap().len(), site.state("I-1"), site.files("inbox")]),
+        json!([
+            site.json("list").as_array().unwrap().len(),
+            site.state("I-1"),
+            site.files("inbox")
+        ]),
         json!([1, "pending", []])
     );
 
@@ -184,9 +274,19 @@ fn a_bag_that_takes_longer_than_the_quiet_time_is_whole_at_last() {
     let site = Site::new();
     site.disable_quiet_time();
     bag(&site, "sha512", 1, &orders(1..=4));
-    shell(&site, "cd bag; sha256sum bag*.txt manifest-* > tagmanifest-sha256.txt");
-    for (files, judged) in [("bag*.txt data manifest*", 0), ("tagmanifest-sha512*", 1), ("tagmanifest-sha256*", 0)] {
-        shell(&site, &format!("mkdir -p inbox/b; cd bag; cp -r {files} ../inbox/b"));
+    shell(
+        &site,
+        "cd bag; sha256sum bag*.txt manifest-* > tagmanifest-sha256.txt",
+    );
+    for (files, judged) in [
+        ("bag*.txt data manifest*", 0),
+        ("tagmanifest-sha512*", 1),
+        ("tagmanifest-sha256*", 0),
+    ] {
+        shell(
+            &site,
+            &format!("mkdir -p inbox/b; cd bag; cp -r {files} ../inbox/b"),
+        );
         assert_eq!(site.json("ingest").as_array().unwrap().len(), judged);
     }
     assert_eq!(site.state("I-1"), "pending");
@@ -195,15 +295,36 @@ fn a_bag_that_takes_longer_than_the_quiet_time_is_whole_at_last() {
 #[test]
 fn files_without_a_number_load_once_under_any_list_and_none_is_taken_for_a_tag_file() {
     let site = Site::new();
-    site.edit("icelock.toml", "approvals = 1", "default_label = \"internal\"");
+    site.edit(
+        "icelock.toml",
+        "approvals = 1",
+        "default_label = \"internal\"",
+    );
     site.write("disk/manifest-shanghai.txt", orders(1..=4));
-    shell(&site, "cd disk; sha256sum m*.txt > SHA256SUMS; sha512sum m*.txt > a.sha512");
+    shell(
+        &site,
+        "cd disk; sha256sum m*.txt > SHA256SUMS; sha512sum m*.txt > a.sha512",
+    );
     for name in ["disk/SHA256SUMS", "disk/a.sha512"] {
-        site.write(&format!("{name}.sig"), site.sign("operator", &site.read(name)));
+        site.write(
+            &format!("{name}.sig"),
+            site.sign("operator", &site.read(name)),
+        );
     }
-    site.edit("contracts/orders.yaml", "mustBeLessOrEqualTo: 100", "mustBeLessOrEqualTo: 1");
+    site.edit(
+        "contracts/orders.yaml",
+        "mustBeLessOrEqualTo: 100",
+        "mustBeLessOrEqualTo: 1",
+    );
     site.run("ingest disk").exits(1);
-    site.edit("contracts/orders.yaml", "mustBeLessOrEqualTo: 1", "mustBeLessOrEqualTo: 100");
+    site.edit(
+        "contracts/orders.yaml",
+        "mustBeLessOrEqualTo: 1",
+        "mustBeLessOrEqualTo: 100",
+    );
     let judged = site.json("recheck --feed orders");
-    assert_eq!(json!([judged[0]["rows"], judged[1]["state"]]), json!([4, "duplicate"]));
+    assert_eq!(
+        json!([judged[0]["rows"], judged[1]["state"]]),
+        json!([4, "duplicate"])
+    );
 }

@@ -1,4 +1,5 @@
-//! Tests how mistakes in a site's configuration, and mismatches with what the site has stored, are handled.
+//! Tests how mistakes in a site's configuration, and mismatches with what the site has stored, are
+//! handled.
 
 use std::fs;
 
@@ -11,12 +12,48 @@ fn a_mistake_is_named_with_its_place_and_its_remedy() {
     let contract = "contracts/orders.yaml";
     let metrics = "metrics/sales.yaml";
     for (file, good, bad, place_and_cause, remedy) in [
-        (toml, "signers =", "singers =", "icelock.toml:33: unknown key `singers`", "did you mean `signers`?"),
-        (toml, "[\"analyst\"]", "[\"analist\"]", "icelock.toml:26: unknown value `analist`", "did you mean `analyst`?"),
-        (toml, "\"1h\"", "\"soon\"", "icelock.toml:8: \"soon\" is not a length of time", "\"10m\""),
-        (toml, "approvals = 1", "approvals = 0", "icelock.toml:34: nothing passes without review", "1 or more"),
-        (toml, "keys/junior.pub", "keys/senior.pub", "have the same key", "give each their own key"),
-        (toml, "keys/junior.pub", "junior", "icelock.toml:25: junior: this is a private key", ".pub"),
+        (
+            toml,
+            "signers =",
+            "singers =",
+            "icelock.toml:33: unknown key `singers`",
+            "did you mean `signers`?",
+        ),
+        (
+            toml,
+            "[\"analyst\"]",
+            "[\"analist\"]",
+            "icelock.toml:26: unknown value `analist`",
+            "did you mean `analyst`?",
+        ),
+        (
+            toml,
+            "\"1h\"",
+            "\"soon\"",
+            "icelock.toml:8: \"soon\" is not a length of time",
+            "\"10m\"",
+        ),
+        (
+            toml,
+            "approvals = 1",
+            "approvals = 0",
+            "icelock.toml:34: nothing passes without review",
+            "1 or more",
+        ),
+        (
+            toml,
+            "keys/junior.pub",
+            "keys/senior.pub",
+            "have the same key",
+            "give each their own key",
+        ),
+        (
+            toml,
+            "keys/junior.pub",
+            "junior",
+            "icelock.toml:25: junior: this is a private key",
+            ".pub",
+        ),
         (
             toml,
             "[\"outsider\"]",
@@ -38,7 +75,13 @@ fn a_mistake_is_named_with_its_place_and_its_remedy() {
             "hour(region) does not apply to a column of type string",
             "need a date or timestamp",
         ),
-        (toml, "month(placed_at)", "card", "would copy values of a classified column", "bucket"),
+        (
+            toml,
+            "month(placed_at)",
+            "card",
+            "would copy values of a classified column",
+            "bucket",
+        ),
         (
             contract,
             "restricted",
@@ -53,12 +96,27 @@ fn a_mistake_is_named_with_its_place_and_its_remedy() {
             "contracts/orders.yaml:35: unknown custom property",
             "did you mean `nullTokens`?",
         ),
-        (metrics, "agg: sum", "agg: max", "metrics/sales.yaml:14: \"max\" is not one of", "a single record"),
-        (metrics, "min_units", "min_unit", "metrics/sales.yaml:4: unknown key `min_unit`", "did you mean `min_units`?"),
+        (
+            metrics,
+            "agg: sum",
+            "agg: max",
+            "metrics/sales.yaml:14: \"max\" is not one of",
+            "a single record",
+        ),
+        (
+            metrics,
+            "min_units",
+            "min_unit",
+            "metrics/sales.yaml:4: unknown key `min_unit`",
+            "did you mean `min_units`?",
+        ),
     ] {
         let sound = site.read(file);
         site.edit(file, good, bad);
-        site.run("ingest").exits(2).says(place_and_cause).says(remedy);
+        site.run("ingest")
+            .exits(2)
+            .says(place_and_cause)
+            .says(remedy);
         site.write(file, sound);
     }
     fs::remove_file(site.path("rules/starter.yar")).unwrap();
@@ -71,9 +129,13 @@ fn a_contract_that_no_longer_matches_its_table_holds_deliveries_without_refusing
     site.publish(&Parcel::new(1, orders(1..=4)));
     site.edit("contracts/orders.yaml", "decimal(7,2)", "decimal(9,3)");
     site.put("inbox", &Parcel::new(2, orders(5..=8)));
-    site.run("ingest").exits(2).says("amount is decimal(7,2), which cannot become decimal(9,3)");
+    site.run("ingest")
+        .exits(2)
+        .says("amount is decimal(7,2), which cannot become decimal(9,3)");
     site.edit("contracts/orders.yaml", "decimal(9,3)", "decimal(7,2)");
-    site.run("ingest").exits(0).prints("I-2 (orders, sequence 2) is pending");
+    site.run("ingest")
+        .exits(0)
+        .prints("I-2 (orders, sequence 2) is pending");
 }
 
 #[test]
@@ -82,17 +144,39 @@ fn each_stored_format_refuses_a_newer_version() {
     site.publish(&Parcel::new(1, orders(1..=4)));
     let table = site.pointer().unwrap();
     let changes: [(&str, &dyn Fn()); 6] = [
-        ("icelock.toml", &|| site.edit("icelock.toml", "name =", "format = 2\nnovelty = 1\nname =")),
-        ("metrics/sales.yaml", &|| site.edit("metrics/sales.yaml", "name:", "format: 2\nnovelty: 1\nname:")),
-        ("state/vault/FORMAT", &|| site.write("state/vault/FORMAT", "2\n")),
-        ("state/ledger.db", &|| drop(site.sql("ledger", "PRAGMA user_version = 2"))),
-        ("state/catalog.db", &|| drop(site.sql("catalog", "PRAGMA user_version = 2"))),
-        (&table, &|| site.edit(&table, "icelock.format-version\":\"1", "icelock.format-version\":\"2")),
+        ("icelock.toml", &|| {
+            site.edit("icelock.toml", "name =", "format = 2\nnovelty = 1\nname =")
+        }),
+        ("metrics/sales.yaml", &|| {
+            site.edit(
+                "metrics/sales.yaml",
+                "name:",
+                "format: 2\nnovelty: 1\nname:",
+            )
+        }),
+        ("state/vault/FORMAT", &|| {
+            site.write("state/vault/FORMAT", "2\n")
+        }),
+        ("state/ledger.db", &|| {
+            drop(site.sql("ledger", "PRAGMA user_version = 2"))
+        }),
+        ("state/catalog.db", &|| {
+            drop(site.sql("catalog", "PRAGMA user_version = 2"))
+        }),
+        (&table, &|| {
+            site.edit(
+                &table,
+                "icelock.format-version\":\"1",
+                "icelock.format-version\":\"2",
+            )
+        }),
     ];
     for (file, change) in changes {
         let sound = fs::read(site.path(file)).unwrap();
         change();
-        site.run("table list").exits(2).says("has format version 2, and this icelock reads up to version 1");
+        site.run("table list")
+            .exits(2)
+            .says("has format version 2, and this icelock reads up to version 1");
         site.write(file, sound);
     }
 }
@@ -107,9 +191,12 @@ fn a_site_at_another_path_does_not_touch_the_old_warehouse() {
         fs::copy(site.path(&name), elsewhere.path().join(&name)).unwrap();
     }
     fs::create_dir(elsewhere.path().join("state/scratch")).unwrap();
-    Ran::of(&mut icelock(elsewhere.path(), "reject I-1 --key senior --reason no"))
-        .exits(2)
-        .says("outside this site's warehouse");
+    Ran::of(&mut icelock(
+        elsewhere.path(),
+        "reject I-1 --key senior --reason no",
+    ))
+    .exits(2)
+    .says("outside this site's warehouse");
     site.run("audit verify").exits(0);
 }
 
@@ -117,8 +204,13 @@ fn a_site_at_another_path_does_not_touch_the_old_warehouse() {
 fn a_table_whose_only_delivery_was_rejected_takes_a_corrected_contract() {
     let site = Site::new();
     site.stage(&Parcel::new(1, orders(1..=4)));
-    site.run("reject I-1 --key senior --reason `ids are text`").exits(0);
-    site.edit("contracts/orders.yaml", "logicalType: integer", "logicalType: string");
+    site.run("reject I-1 --key senior --reason `ids are text`")
+        .exits(0);
+    site.edit(
+        "contracts/orders.yaml",
+        "logicalType: integer",
+        "logicalType: string",
+    );
     site.publish(&Parcel::new(1, orders(1..=4).replace("\n1,", "\n001,")));
     assert_eq!(site.stored_rows("I-2")[0][0].as_deref(), Some("001"));
     site.run("audit verify").exits(0);

@@ -1,6 +1,7 @@
 //! End-to-end tests, which run the real binary as its users do.
 //!
-//! All of them are modules of one test program, because linking is the slow part. The shared helpers are in `support`.
+//! All of them are modules of one test program, because linking is the slow part. The shared
+//! helpers are in `support`.
 #![allow(clippy::unwrap_used)]
 
 mod access;

@@ -1,4 +1,5 @@
-//! Tests compressed files and archives. Every member must be scanned, loaded once, and within the limits.
+//! Tests compressed files and archives. Every member must be scanned, loaded once, and within the
+//! limits.
 
 use std::io::{Cursor, Write};
 
@@ -16,7 +17,9 @@ fn gzip(content: impl AsRef<[u8]>) -> Vec<u8> {
 fn zip(members: &[(&str, &[u8])]) -> Vec<u8> {
     let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
     for (name, content) in members {
-        archive.start_file(*name, SimpleFileOptions::default()).unwrap();
+        archive
+            .start_file(*name, SimpleFileOptions::default())
+            .unwrap();
         archive.write_all(content).unwrap();
     }
     archive.finish().unwrap().into_inner()
@@ -27,12 +30,17 @@ fn tar(name: &str, kind: tar::EntryType, content: impl AsRef<[u8]>) -> Vec<u8> {
     let mut header = tar::Header::new_gnu();
     header.set_size(content.as_ref().len() as u64);
     header.set_entry_type(kind);
-    archive.append_data(&mut header, name, content.as_ref()).unwrap();
+    archive
+        .append_data(&mut header, name, content.as_ref())
+        .unwrap();
     archive.into_inner().unwrap()
 }
 
 fn delivery(content: Vec<u8>) -> Parcel {
-    Parcel { files: vec![("data".into(), content)], ..Parcel::new(1, "") }
+    Parcel {
+        files: vec![("data".into(), content)],
+        ..Parcel::new(1, "")
+    }
 }
 
 #[test]
@@ -48,8 +56,15 @@ fn every_member_is_loaded_in_order_and_litter_is_noted() {
         ("b.tgz", &two_tars_joined),
     ]);
     let id = site.stage(&delivery(archive));
-    assert!(site.stored_rows(&id).iter().map(|row| row[0].clone().unwrap()).eq((1..=8).map(|id| id.to_string())));
-    site.run(&format!("show {id}")).prints("1 file of litter").prints("data/b.tgz/more.csv: zip, gzip, tar, CSV");
+    assert!(
+        site.stored_rows(&id)
+            .iter()
+            .map(|row| row[0].clone().unwrap())
+            .eq((1..=8).map(|id| id.to_string()))
+    );
+    site.run(&format!("show {id}"))
+        .prints("1 file of litter")
+        .prints("data/b.tgz/more.csv: zip, gzip, tar, CSV");
     assert!(site.files("state/scratch").is_empty());
 }
 
@@ -57,14 +72,23 @@ fn every_member_is_loaded_in_order_and_litter_is_noted() {
 fn no_wrapping_hides_anything_from_the_scan() {
     let site = Site::new();
     let infected = orders(1..=1).replace("Z,", &format!("Z,{}", eicar()));
-    let in_utf16: Vec<u8> = format!("\u{feff}{infected}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let escaped = format!(r#"{{"id": 1, "region": "north", "note": "\u0045{}"}}"#, &eicar()[1..]);
+    let in_utf16: Vec<u8> = format!("\u{feff}{infected}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
+    let escaped = format!(
+        r#"{{"id": 1, "region": "north", "note": "\u0045{}"}}"#,
+        &eicar()[1..]
+    );
     for (content, message) in [
         (gzip(gzip(&infected)), "eicar_test_file"),
         (in_utf16, "eicar_test_file"),
         (escaped.into(), "eicar_test_file"),
         (
-            zip(&[("a.csv", orders(1..=4).as_bytes()), ("__MACOSX/x", &gzip("#!/opt/ruby\n"))]),
+            zip(&[
+                ("a.csv", orders(1..=4).as_bytes()),
+                ("__MACOSX/x", &gzip("#!/opt/ruby\n")),
+            ]),
             "data/__MACOSX/x  the rule script",
         ),
     ] {
@@ -76,9 +100,19 @@ fn no_wrapping_hides_anything_from_the_scan() {
 #[test]
 fn a_rule_tagged_review_warns_instead_of_quarantining() {
     let site = Site::new();
-    site.write("rules/own.yar", "import \"math\"\nimport \"pe\"\nrule northern : review { strings: $a = \"north\" condition: $a and not pe.is_pe }");
-    let finding = &site.json(&format!("show {}", site.stage(&delivery(gzip(orders(1..=40))))))["findings"][0];
-    assert_eq!((&finding["check"], &finding["severity"]), (&"scan".into(), &"warning".into()));
+    site.write(
+        "rules/own.yar",
+        "import \"math\"\nimport \"pe\"\nrule northern : review { strings: $a = \"north\" \
+         condition: $a and not pe.is_pe }",
+    );
+    let finding = &site.json(&format!(
+        "show {}",
+        site.stage(&delivery(gzip(orders(1..=40))))
+    ))["findings"][0];
+    assert_eq!(
+        (&finding["check"], &finding["severity"]),
+        (&"scan".into(), &"warning".into())
+    );
 }
 
 #[test]
@@ -86,18 +120,31 @@ fn an_archive_from_which_something_would_be_lost_is_refused() {
     let site = Site::new();
     let rows = orders(1..=40);
     let mut same_name_twice = zip(&[("a.csv", rows.as_bytes()), ("b.csv", rows.as_bytes())]);
-    while let Some(at) = same_name_twice.windows(5).position(|window| window == b"b.csv") {
+    while let Some(at) = same_name_twice
+        .windows(5)
+        .position(|window| window == b"b.csv")
+    {
         same_name_twice[at] = b'a';
     }
     for (content, message) in [
         (gzip(&rows)[..100].to_vec(), "the file cannot be unpacked"),
-        (tar("a.csv", tar::EntryType::Regular, &rows)[..600].to_vec(), "the file cannot be unpacked"),
+        (
+            tar("a.csv", tar::EntryType::Regular, &rows)[..600].to_vec(),
+            "the file cannot be unpacked",
+        ),
         (tar("a.csv", tar::EntryType::Symlink, ""), "a.csv is a link"),
         (
-            [zip(&[("a.csv", rows.as_bytes())]), zip(&[("b.csv", rows.as_bytes())])].concat(),
+            [
+                zip(&[("a.csv", rows.as_bytes())]),
+                zip(&[("b.csv", rows.as_bytes())]),
+            ]
+            .concat(),
             "its directory does not list",
         ),
-        (tar("a.csv", tar::EntryType::Regular, orders(1..=1))[..1024].to_vec(), "the two empty blocks"),
+        (
+            tar("a.csv", tar::EntryType::Regular, orders(1..=1))[..1024].to_vec(),
+            "the two empty blocks",
+        ),
         (same_name_twice, "two of its members have the same name"),
         (b"BZh91AY&SY".to_vec(), "the file is bzip2-compressed"),
     ] {
@@ -109,10 +156,20 @@ fn an_archive_from_which_something_would_be_lost_is_refused() {
 #[test]
 fn a_feed_takes_only_the_formats_that_it_allows() {
     let site = Site::new();
-    site.edit("icelock.toml", "approvals = 1", "formats = [\"csv\", \"gzip\"]");
-    for (content, format) in [(zip(&[("a.csv", orders(1..=4).as_bytes())]), "zip"), (gzip("{\"id\": 1}"), "json")] {
+    site.edit(
+        "icelock.toml",
+        "approvals = 1",
+        "formats = [\"csv\", \"gzip\"]",
+    );
+    for (content, format) in [
+        (zip(&[("a.csv", orders(1..=4).as_bytes())]), "zip"),
+        (gzip("{\"id\": 1}"), "json"),
+    ] {
         site.put("inbox", &delivery(content));
-        site.must_quarantine("format", &format!("the file is {format}, which this feed does not allow"));
+        site.must_quarantine(
+            "format",
+            &format!("the file is {format}, which this feed does not allow"),
+        );
     }
     site.stage(&delivery(gzip(orders(1..=4))));
 }
@@ -124,15 +181,26 @@ fn each_limit_names_its_setting() {
     let rows = orders(1..=4);
     for (setting, value, content) in [
         ("file_size", "\"150B\"", gzip(&rows)),
-        ("files", "2", zip(&[("a.csv", rows.as_bytes()), ("b.csv", b"")])),
+        (
+            "files",
+            "2",
+            zip(&[("a.csv", rows.as_bytes()), ("b.csv", b"")]),
+        ),
         ("nesting", "1", gzip(gzip(&rows))),
-        ("expansion_ratio", "200", gzip(vec![b'\n'; 1 << 20]).repeat(300)),
+        (
+            "expansion_ratio",
+            "200",
+            gzip(vec![b'\n'; 1 << 20]).repeat(300),
+        ),
         ("record_size", "\"20B\"", rows.clone().into()),
         ("cell_size", "\"4B\"", rows.clone().into()),
         ("columns", "5", rows.clone().into()),
         ("partitions", "2", rows.clone().into()),
     ] {
-        site.write("icelock.toml", format!("{settings}\n[limits]\n{setting} = {value}\n"));
+        site.write(
+            "icelock.toml",
+            format!("{settings}\n[limits]\n{setting} = {value}\n"),
+        );
         site.put("inbox", &delivery(content));
         site.must_quarantine("limit", &format!("`{setting}` raised under [limits]"));
     }

@@ -1,5 +1,5 @@
-//! Tests what a purge leaves behind, and what it reports about that. `tests/interop/test_purge.py` searches for what a
-//! purge should have removed.
+//! Tests what a purge leaves behind, and what it reports about that. `tests/interop/test_purge.py`
+//! searches for what a purge should have removed.
 
 use serde_json::json;
 
@@ -12,7 +12,11 @@ fn with_file(mut parcel: Parcel, name: &str, content: impl Into<Vec<u8>>) -> Par
 
 fn site_in(mode: &str) -> Site {
     let site = Site::new();
-    site.edit("icelock.toml", "approvals = 1", &format!("approvals = 1\nmode = \"{mode}\""));
+    site.edit(
+        "icelock.toml",
+        "approvals = 1",
+        &format!("approvals = 1\nmode = \"{mode}\""),
+    );
     site.publish(&Parcel::new(1, orders(1..=12)));
     site
 }
@@ -32,12 +36,19 @@ fn files_that_a_published_delivery_or_the_configuration_needs_stay() {
         .prints("keep orders-1.csv in the vault, for I-2")
         .prints("keep contract.yaml in the vault, for the configuration")
         .says("it leaves 2 files that others need");
-    site.run("show C-1").exits(0).prints("if the spill is in one, this purge does not remove it");
+    site.run("show C-1")
+        .exits(0)
+        .prints("if the spill is in one, this purge does not remove it");
     site.carry_out("C-1");
-    assert_eq!([&*clean, &*contract, spill].map(|content| site.keeps(content.as_bytes())), [true, true, false]);
+    assert_eq!(
+        [&*clean, &*contract, spill].map(|content| site.keeps(content.as_bytes())),
+        [true, true, false]
+    );
     site.run("audit verify").exits(0);
 
-    site.run("purge I-2 --key auditor --reason spill").exits(0).hides("in the vault, for");
+    site.run("purge I-2 --key auditor --reason spill")
+        .exits(0)
+        .hides("in the vault, for");
     site.carry_out("C-2");
     assert!(!site.keeps(clean.as_bytes()));
     site.run("audit verify").exits(0);
@@ -59,7 +70,10 @@ fn on_a_replace_feed_the_earlier_extracts_are_named_and_purged_together() {
     for sequence in 2..=4 {
         site.publish(&Parcel::new(sequence, spilled(11 + sequence)));
     }
-    let asked = site.run("purge I-4 --key auditor --reason spill --json").exits(0).json();
+    let asked = site
+        .run("purge I-4 --key auditor --reason spill --json")
+        .exits(0)
+        .json();
     assert_eq!(asked["change"]["also_in"], json!(["I-1", "I-2", "I-3"]));
     site.run("show C-1")
         .exits(0)
@@ -67,11 +81,17 @@ fn on_a_replace_feed_the_earlier_extracts_are_named_and_purged_together() {
         .prints("icelock purge I-4 ID...");
     site.run("withdraw C-1 --key auditor").exits(0);
 
-    site.run("purge I-2 E-1 --key auditor --reason spill").exits(1);
-    site.run("purge I-2 I-3 I-4 I-3 --key auditor --reason spill").exits(0).prints("delete their 3 rows from main");
+    site.run("purge I-2 E-1 --key auditor --reason spill")
+        .exits(1);
+    site.run("purge I-2 I-3 I-4 I-3 --key auditor --reason spill")
+        .exits(0)
+        .prints("delete their 3 rows from main");
     site.carry_out("C-2");
     assert_eq!((site.rows_on_main(), site.stores("C7734")), (12, false));
-    assert_eq!(["I-1", "I-2", "I-3", "I-4"].map(|id| site.state(id)), ["published", "purged", "purged", "purged"]);
+    assert_eq!(
+        ["I-1", "I-2", "I-3", "I-4"].map(|id| site.state(id)),
+        ["published", "purged", "purged", "purged"]
+    );
     site.run("audit verify").exits(0);
 }
 
@@ -88,13 +108,24 @@ fn rows_that_a_purged_correction_overwrote_are_said_to_be_lost() {
 #[test]
 fn a_purge_whose_effect_has_changed_goes_back_to_its_reviewers() {
     let site = site_in("replace");
-    site.run("purge I-1 --key auditor --reason spill").exits(0).prints("delete its 12 rows");
+    site.run("purge I-1 --key auditor --reason spill")
+        .exits(0)
+        .prints("delete its 12 rows");
     site.publish(&Parcel::new(2, orders(11..=14)));
-    site.run("approve C-1 --key reviewer --reason fine").exits(0);
-    site.run("approve C-1 --key senior --reason fine").exits(0).prints("is pending").prints("delete its 2 rows");
-    assert_eq!(json!([site.state("I-1"), site.rows_on_main()]), json!(["published", 4]));
+    site.run("approve C-1 --key reviewer --reason fine")
+        .exits(0);
+    site.run("approve C-1 --key senior --reason fine")
+        .exits(0)
+        .prints("is pending")
+        .prints("delete its 2 rows");
+    assert_eq!(
+        json!([site.state("I-1"), site.rows_on_main()]),
+        json!(["published", 4])
+    );
     site.approve_after_looking("C-1", "reviewer").exits(0);
-    site.approve_after_looking("C-1", "senior").exits(0).prints("is published");
+    site.approve_after_looking("C-1", "senior")
+        .exits(0)
+        .prints("is published");
     assert_eq!(site.rows_on_main(), 2);
 }
 
@@ -105,7 +136,10 @@ fn a_resend_makes_no_other_delivery_suspect() {
     site.publish(&parcel);
     site.put("inbox", &parcel);
     site.run("ingest").prints("duplicate");
-    let asked = site.run("purge I-2 --key auditor --reason spill").exits(0).prints("I-2, I-3");
+    let asked = site
+        .run("purge I-2 --key auditor --reason spill")
+        .exits(0)
+        .prints("I-2, I-3");
     asked.hides("I-1");
 }
 

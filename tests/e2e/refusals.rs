@@ -22,7 +22,10 @@ fn a_missing_signature() {
     site.put("inbox", &second());
     fs::remove_file(site.path("inbox/orders-2.sha256.sig")).unwrap();
     let request = site.must_quarantine("signature", "its .sig file is missing");
-    assert!(request["feed"].is_null(), "an unauthenticated manifest was read");
+    assert!(
+        request["feed"].is_null(),
+        "an unauthenticated manifest was read"
+    );
 }
 
 #[test]
@@ -33,7 +36,10 @@ fn a_wrong_signature() {
     site.must_quarantine("signature", "the signed file was changed after signing");
 
     site.put("inbox", &second());
-    site.write("inbox/orders-2.sha256.sig", &site.read("inbox/orders-2.sha256.sig")[..100]);
+    site.write(
+        "inbox/orders-2.sha256.sig",
+        &site.read("inbox/orders-2.sha256.sig")[..100],
+    );
     site.must_quarantine("signature", "is cut short");
 }
 
@@ -68,7 +74,10 @@ fn a_missing_file() {
     parcel.files.push(("more.csv".into(), orders(9..=9).into()));
     site.put("inbox", &parcel);
     fs::remove_file(site.path("inbox/more.csv")).unwrap();
-    site.must_quarantine("checksum", "more.csv  the manifest lists this file, but it is missing");
+    site.must_quarantine(
+        "checksum",
+        "more.csv  the manifest lists this file, but it is missing",
+    );
 }
 
 #[test]
@@ -77,10 +86,17 @@ fn a_link_or_a_path_that_leaves_the_folder() {
     site.write("elsewhere.csv", orders(5..=8));
     site.put("inbox", &second());
     fs::remove_file(site.path("inbox/orders-2.csv")).unwrap();
-    std::os::unix::fs::symlink(site.path("elsewhere.csv"), site.path("inbox/orders-2.csv")).unwrap();
+    std::os::unix::fs::symlink(site.path("elsewhere.csv"), site.path("inbox/orders-2.csv"))
+        .unwrap();
     site.must_quarantine("checksum", "a link or a device");
 
-    site.put("inbox", &Parcel { files: vec![("../elsewhere.csv".into(), orders(5..=8).into())], ..second() });
+    site.put(
+        "inbox",
+        &Parcel {
+            files: vec![("../elsewhere.csv".into(), orders(5..=8).into())],
+            ..second()
+        },
+    );
     site.must_quarantine("checksum", "is not a file inside the manifest's folder");
     assert!(site.path("elsewhere.csv").exists());
 }
@@ -89,7 +105,10 @@ fn a_link_or_a_path_that_leaves_the_folder() {
 fn a_wrong_row_count() {
     let site = site();
     site.put("inbox", &second().header("# Label", "# Rows: 5\n# Label"));
-    site.must_quarantine("checksum", "the manifest states 5 rows, and the files hold 4");
+    site.must_quarantine(
+        "checksum",
+        "the manifest states 5 rows, and the files hold 4",
+    );
 }
 
 #[test]
@@ -119,7 +138,8 @@ fn the_number_of_a_quarantined_or_rejected_delivery_is_free_again() {
     site.edit("inbox/orders-2.csv", "5.50", "5.51");
     site.must_quarantine("checksum", "does not match");
     let resent = site.stage(&second());
-    site.run(&format!("reject {resent} --key senior --reason no")).exits(0);
+    site.run(&format!("reject {resent} --key senior --reason no"))
+        .exits(0);
     site.put("inbox", &second());
     assert_eq!(site.json("ingest")[0]["state"], "duplicate");
     site.stage(&Parcel::new(2, orders(5..=9)));
@@ -130,9 +150,20 @@ fn a_gap_is_a_warning_and_can_be_filled_later() {
     let site = site();
     let findings = |id: String| site.json(&format!("show {id}"))["findings"].clone();
     let gap = findings(site.stage(&Parcel::new(4, orders(5..=8))));
-    assert_eq!((&gap[0]["check"], &gap[0]["severity"]), (&"sequence".into(), &"warning".into()));
-    assert!(gap[0]["message"].as_str().unwrap().contains("sequences 2 to 3"));
-    assert_eq!(findings(site.stage(&Parcel::new(2, orders(9..=9)))), serde_json::json!([]));
+    assert_eq!(
+        (&gap[0]["check"], &gap[0]["severity"]),
+        (&"sequence".into(), &"warning".into())
+    );
+    assert!(
+        gap[0]["message"]
+            .as_str()
+            .unwrap()
+            .contains("sequences 2 to 3")
+    );
+    assert_eq!(
+        findings(site.stage(&Parcel::new(2, orders(9..=9)))),
+        serde_json::json!([])
+    );
 }
 
 #[test]
@@ -143,10 +174,22 @@ fn a_label_that_is_too_high_or_unknown() {
             second().header("INTERNAL", "restricted").signed_by("both"),
             "labelled RESTRICTED, which the feed's label CONFIDENTIAL does not cover",
         ),
-        (second().header("INTERNAL", "INTERNAL//HR"), "labelled INTERNAL//HR"),
-        (second().signed_by("trainee"), "the clearance of trainee (PUBLIC) does not cover"),
-        (second().header("INTERNAL", "INTERNL"), "did you mean `INTERNAL`?"),
-        (second().header("# Label: INTERNAL\n", ""), "no line `# Label: LEVEL`"),
+        (
+            second().header("INTERNAL", "INTERNAL//HR"),
+            "labelled INTERNAL//HR",
+        ),
+        (
+            second().signed_by("trainee"),
+            "the clearance of trainee (PUBLIC) does not cover",
+        ),
+        (
+            second().header("INTERNAL", "INTERNL"),
+            "did you mean `INTERNAL`?",
+        ),
+        (
+            second().header("# Label: INTERNAL\n", ""),
+            "no line `# Label: LEVEL`",
+        ),
     ] {
         site.put("inbox", &parcel);
         site.must_quarantine("label", message);
@@ -156,18 +199,25 @@ fn a_label_that_is_too_high_or_unknown() {
 #[test]
 fn each_starter_rule_matches_what_it_names() {
     let site = site();
-    let in_a_cell = |text: &str| (orders(5..=5).trim_end().to_owned() + &format!("\"{text}\"\n")).into_bytes();
+    let in_a_cell =
+        |text: &str| (orders(5..=5).trim_end().to_owned() + &format!("\"{text}\"\n")).into_bytes();
     for (content, rule) in [
         (in_a_cell(&eicar()), "eicar_test_file"),
         (fs::read("/bin/sh").unwrap(), "elf_executable"),
-        ([&b"MZ"[..], &[0; 58], &[64, 0, 0, 0], b"PE\0\0"].concat(), "windows_executable"),
+        (
+            [&b"MZ"[..], &[0; 58], &[64, 0, 0, 0], b"PE\0\0"].concat(),
+            "windows_executable",
+        ),
         (b"\xcf\xfa\xed\xfe".to_vec(), "macos_or_java_executable"),
         (b"#!/opt/ruby\nputs 1\n".to_vec(), "script"),
         (in_a_cell("<script>alert(1)</script>"), "script"),
         (in_a_cell(&site.read("stranger")), "private_key"),
     ] {
         site.put("inbox", &Parcel::new(2, content));
-        site.must_quarantine("scan", &format!("the rule {rule} (rules/starter.yar) matches"));
+        site.must_quarantine(
+            "scan",
+            &format!("the rule {rule} (rules/starter.yar) matches"),
+        );
     }
 }
 
@@ -175,10 +225,19 @@ fn each_starter_rule_matches_what_it_names() {
 fn the_sites_own_rules_apply_to_attachments_too() {
     let site = site();
     let mut parcel = second();
-    parcel.files.push(("x.provenance.json".into(), b"{\"project\": \"bluebird\"}".to_vec()));
-    site.write("rules/own/words.yar", "rule codeword { strings: $a = \"bluebird\" condition: $a }");
+    parcel.files.push((
+        "x.provenance.json".into(),
+        b"{\"project\": \"bluebird\"}".to_vec(),
+    ));
+    site.write(
+        "rules/own/words.yar",
+        "rule codeword { strings: $a = \"bluebird\" condition: $a }",
+    );
     site.put("inbox", &parcel);
-    site.must_quarantine("scan", "x.provenance.json  the rule codeword (rules/own/words.yar) matches, at byte 13");
+    site.must_quarantine(
+        "scan",
+        "x.provenance.json  the rule codeword (rules/own/words.yar) matches, at byte 13",
+    );
 
     fs::remove_file(site.path("rules/own/words.yar")).unwrap();
     let id = site.stage(&parcel);

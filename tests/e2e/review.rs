@@ -16,10 +16,23 @@ fn site_with_pending(signer: &'static str) -> Site {
 
 #[track_caller]
 fn must_refuse(site: &Site, line: &str, message: &str) {
-    let denials = || site.json("audit search --event denied").as_array().unwrap().len();
+    let denials = || {
+        site.json("audit search --event denied")
+            .as_array()
+            .unwrap()
+            .len()
+    };
     let before = (site.refs(), denials() + 1);
-    let request = site.run(&format!("{line} --reason fine --json")).exits(1).says(message).says("hint: ").json();
-    assert_eq!(json!([request["id"], request["state"]]), json!(["I-2", "pending"]));
+    let request = site
+        .run(&format!("{line} --reason fine --json"))
+        .exits(1)
+        .says(message)
+        .says("hint: ")
+        .json();
+    assert_eq!(
+        json!([request["id"], request["state"]]),
+        json!(["I-2", "pending"])
+    );
     assert_eq!((site.refs(), denials()), before);
     assert!(site.keeps(orders(5..=8).as_bytes()));
 }
@@ -27,23 +40,51 @@ fn must_refuse(site: &Site, line: &str, message: &str) {
 #[test]
 fn no_one_approves_what_they_sent() {
     let site = site_with_pending("both");
-    must_refuse(&site, "approve I-2 --key both", "both sent I-2, and no one approves their own request");
+    must_refuse(
+        &site,
+        "approve I-2 --key both",
+        "both sent I-2, and no one approves their own request",
+    );
     site.edit("icelock.toml", "both = {", "renamed = {");
     site.edit("icelock.toml", "\"both\"]", "\"renamed\"]");
-    must_refuse(&site, "approve I-2 --key both", "no one approves their own request");
+    must_refuse(
+        &site,
+        "approve I-2 --key both",
+        "no one approves their own request",
+    );
 }
 
 #[test]
 fn only_a_cleared_and_named_reviewer_decides() {
     let site = site_with_pending("operator");
-    must_refuse(&site, "approve I-2 --key junior", "the clearance of junior (INTERNAL) does not cover");
+    must_refuse(
+        &site,
+        "approve I-2 --key junior",
+        "the clearance of junior (INTERNAL) does not cover",
+    );
     must_refuse(&site, "reject I-2 --key junior", "does not cover");
-    must_refuse(&site, "approve I-2 --key auditor", "auditor does not have the role reviewer");
-    must_refuse(&site, "approve I-2 --key stranger", "belongs to no one at this site");
+    must_refuse(
+        &site,
+        "approve I-2 --key auditor",
+        "auditor does not have the role reviewer",
+    );
+    must_refuse(
+        &site,
+        "approve I-2 --key stranger",
+        "belongs to no one at this site",
+    );
     site.edit("icelock.toml", "approvals = 1", "reviewers = [\"senior\"]");
-    must_refuse(&site, "approve I-2 --key reviewer", "reviewer is not among the reviewers");
-    site.run("approve I-2 --reason fine").exits(2).says("a personal key is needed");
-    site.run("approve I-2 --key senior --reason ` `").exits(2).says("a decision needs a reason");
+    must_refuse(
+        &site,
+        "approve I-2 --key reviewer",
+        "reviewer is not among the reviewers",
+    );
+    site.run("approve I-2 --reason fine")
+        .exits(2)
+        .says("a personal key is needed");
+    site.run("approve I-2 --key senior --reason ` `")
+        .exits(2)
+        .says("a decision needs a reason");
 }
 
 #[test]
@@ -51,30 +92,52 @@ fn one_reviewer_counts_once() {
     let site = site_with_pending("operator");
     site.edit("icelock.toml", "approvals = 1", "approvals = 2");
     let once = site.json("approve I-2 --key senior --reason fine");
-    let approvals = ["needed", "given", "can_approve", "yours"].map(|field| &once["approvals"][field]);
-    assert_eq!(json!(approvals), json!([2, ["senior"], ["both", "reviewer"], ["reject"]]));
-    must_refuse(&site, "approve I-2 --key senior", "senior has already approved I-2");
+    let approvals =
+        ["needed", "given", "can_approve", "yours"].map(|field| &once["approvals"][field]);
+    assert_eq!(
+        json!(approvals),
+        json!([2, ["senior"], ["both", "reviewer"], ["reject"]])
+    );
+    must_refuse(
+        &site,
+        "approve I-2 --key senior",
+        "senior has already approved I-2",
+    );
 
     fs::remove_file(site.path("senior")).unwrap();
     site.run("keygen senior").exits(0);
     site.write("keys/senior.pub", site.read("senior.pub"));
-    assert_eq!(site.json("approve I-2 --key senior --reason `new key`")["approvals"]["given"], json!(["senior"]));
-    assert_eq!(site.json("approve I-2 --key reviewer --reason fine")["state"], "published");
+    assert_eq!(
+        site.json("approve I-2 --key senior --reason `new key`")["approvals"]["given"],
+        json!(["senior"])
+    );
+    assert_eq!(
+        site.json("approve I-2 --key reviewer --reason fine")["state"],
+        "published"
+    );
     site.run("audit verify").exits(0);
 }
 
 #[test]
 fn a_stale_digest_signs_nothing() {
     let site = site_with_pending("operator");
-    let digest = |id| site.json(&format!("show {id}"))["digest"].as_str().unwrap().to_owned();
+    let digest = |id| {
+        site.json(&format!("show {id}"))["digest"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
     must_refuse(
         &site,
         &format!("approve I-2 --key senior --digest {}", digest("I-1")),
         "what you looked at is not what you would sign",
     );
-    site.run(&format!("approve I-2 --key senior --reason fine --digest {}", digest("I-2")))
-        .exits(0)
-        .prints("is published");
+    site.run(&format!(
+        "approve I-2 --key senior --reason fine --digest {}",
+        digest("I-2")
+    ))
+    .exits(0)
+    .prints("is published");
     site.run("approve I-2 --key reviewer --reason fine")
         .exits(1)
         .says("I-2 is published, and only a pending request can be decided");
@@ -83,12 +146,21 @@ fn a_stale_digest_signs_nothing() {
 
 #[test]
 fn a_staged_file_that_was_altered_never_reaches_main() {
-    for (ending, damage) in [(".parquet", "was altered"), (".avro", "was altered"), (".parquet", "is missing")] {
+    for (ending, damage) in [
+        (".parquet", "was altered"),
+        (".avro", "was altered"),
+        (".parquet", "is missing"),
+    ] {
         let site = site_with_pending("operator");
         let main = site.main();
-        let data = site.data_files().into_iter().find(|name| name.contains("/I-2-")).unwrap();
+        let data = site
+            .data_files()
+            .into_iter()
+            .find(|name| name.contains("/I-2-"))
+            .unwrap();
         let is_its = |name: &String| {
-            icelock_ledger::write_of(name.trim_start_matches("sales/orders/")).is_some_and(|id| data.contains(id))
+            icelock_ledger::write_id_of_file(name.trim_start_matches("sales/orders/"))
+                .is_some_and(|id| data.contains(id))
         };
         let staged = site
             .files("state/warehouse")
@@ -108,7 +180,10 @@ fn a_staged_file_that_was_altered_never_reaches_main() {
             .exits(1)
             .says(&format!("this staged file {damage}"))
             .json();
-        assert_eq!(json!([request["state"], request["findings"][0]["check"]]), json!(["quarantined", "checksum"]));
+        assert_eq!(
+            json!([request["state"], request["findings"][0]["check"]]),
+            json!(["quarantined", "checksum"])
+        );
         assert_eq!(site.refs(), [("main".to_owned(), main.unwrap())]);
         assert!(site.keeps(orders(5..=8).as_bytes()));
         site.run("audit verify").exits(0);
@@ -124,13 +199,24 @@ fn one_rejection_removes_the_staged_files_and_keeps_the_original() {
     site.run("approve I-2 --key senior --reason fine").exits(0);
     let rejected = site.json("reject I-2 --key senior --reason `on second thought`");
     assert_eq!(
-        json!([rejected["state"], rejected["branch"], rejected["decisions"][1]["reason"]]),
+        json!([
+            rejected["state"],
+            rejected["branch"],
+            rejected["decisions"][1]["reason"]
+        ]),
         json!(["rejected", null, "on second thought"])
     );
     assert_eq!(site.refs(), [("main".to_owned(), main)]);
-    assert!(!site.files("state/warehouse").iter().any(|name| name.contains("I-2")));
+    assert!(
+        !site
+            .files("state/warehouse")
+            .iter()
+            .any(|name| name.contains("I-2"))
+    );
     assert!(site.keeps(orders(5..=8).as_bytes()));
-    site.run("approve I-2 --key reviewer --reason fine").exits(1).says("I-2 is rejected");
+    site.run("approve I-2 --key reviewer --reason fine")
+        .exits(1)
+        .says("I-2 is rejected");
     site.run("audit verify").exits(0);
 }
 
@@ -142,18 +228,25 @@ fn a_key_that_reached_main_meanwhile_stops_the_second_delivery() {
     site.run("approve I-2 --key senior --reason fine")
         .exits(1)
         .says("(8) is a primary key that main already has, from I-3");
-    assert_eq!((site.state("I-2"), site.refs()), ("quarantined".to_owned(), vec![("main".to_owned(), main)]));
+    assert_eq!(
+        (site.state("I-2"), site.refs()),
+        ("quarantined".to_owned(), vec![("main".to_owned(), main)])
+    );
 }
 
 #[test]
 fn processes_that_approve_different_deliveries_at_once_all_succeed() {
     let site = Site::new();
     for sequence in 1..=6 {
-        site.put("inbox", &Parcel::new(sequence, orders(sequence * 10..=sequence * 10 + 2)));
+        site.put(
+            "inbox",
+            &Parcel::new(sequence, orders(sequence * 10..=sequence * 10 + 2)),
+        );
     }
     site.run("ingest").exits(0);
-    let approvals =
-        Vec::from_iter((1..=6).map(|number| site.start(&format!("approve I-{number} --key senior --reason fine"))));
+    let approvals = Vec::from_iter(
+        (1..=6).map(|number| site.start(&format!("approve I-{number} --key senior --reason fine"))),
+    );
     for approval in approvals {
         approval.finish().exits(0).prints("is published");
     }
@@ -168,8 +261,13 @@ fn races_publish_a_delivery_once_and_a_key_once() {
         site.put("inbox", &Parcel::new(sequence, orders(1..=3)));
     }
     site.run("ingest").exits(0);
-    let racers = ["I-1 --key senior", "I-1 --key reviewer", "I-2 --key senior", "I-2 --key reviewer"]
-        .map(|who| site.start(&format!("approve {who} --reason fine")));
+    let racers = [
+        "I-1 --key senior",
+        "I-1 --key reviewer",
+        "I-2 --key senior",
+        "I-2 --key reviewer",
+    ]
+    .map(|who| site.start(&format!("approve {who} --reason fine")));
     let mut statuses = racers.map(|racer| racer.finish().status.unwrap());
     statuses.sort_unstable();
     assert_eq!((statuses, site.rows_on_main()), ([0, 1, 1, 1], 3));
@@ -189,7 +287,8 @@ fn show_says_what_was_checked_with_what_and_who_can_approve() {
         .prints("passed  quality    volume: 4 rows; must be at most 100")
         .prints("Can still approve: reviewer, senior\n");
     site.edit("icelock.toml", "approvals = 1", "approvals = 3");
-    site.run("show I-2").prints("too few people may approve this");
+    site.run("show I-2")
+        .prints("too few people may approve this");
 }
 
 #[test]
@@ -203,14 +302,25 @@ fn people_see_only_what_their_role_and_clearance_allow() {
         ("junior", 0, 0),
         ("analyst", 0, 0),
     ] {
-        let count = |line: &str| site.json(&format!("{line} --key {person}")).as_array().unwrap().len();
-        assert_eq!((count("list"), count("table list")), (requests, tables), "{person}");
+        let count = |line: &str| {
+            site.json(&format!("{line} --key {person}"))
+                .as_array()
+                .unwrap()
+                .len()
+        };
+        assert_eq!(
+            (count("list"), count("table list")),
+            (requests, tables),
+            "{person}"
+        );
     }
     let hidden = site.run("show I-2 --key junior").exits(1);
     let absent = site.run("show I-9 --key junior").exits(1);
     assert_eq!(hidden.err.replace("I-2", "I-9"), absent.err);
     site.run("table history sales.orders --key junior").exits(1);
-    site.run("audit search --key senior").exits(1).says("senior does not have the role auditor");
+    site.run("audit search --key senior")
+        .exits(1)
+        .says("senior does not have the role auditor");
 }
 
 #[test]
@@ -218,14 +328,30 @@ fn a_classified_value_is_masked_below_its_level_and_is_never_on_the_ledger() {
     let site = Site::new();
     site.put(
         "inbox",
-        &Parcel::new(1, orders(1..=4).replace("C2", "secret").replace("C3", "secret").replace("1.50", "-1.25")),
+        &Parcel::new(
+            1,
+            orders(1..=4)
+                .replace("C2", "secret")
+                .replace("C3", "secret")
+                .replace("1.50", "-1.25"),
+        ),
     );
     site.run("ingest").exits(1);
-    site.run("show I-1 --key senior").prints("\"secret\" does not match").prints("(secret) repeats");
+    site.run("show I-1 --key senior")
+        .prints("\"secret\" does not match")
+        .prints("(secret) repeats");
     for line in ["show I-1", "show I-1 --json", "list --json"] {
-        site.run(&format!("{line} --key reviewer")).prints("[masked] does not match").prints("-1.25").hides("secret");
+        site.run(&format!("{line} --key reviewer"))
+            .prints("[masked] does not match")
+            .prints("-1.25")
+            .hides("secret");
     }
     site.edit("contracts/orders.yaml", "classification: restricted", "");
     site.run("show I-1 --key reviewer").hides("secret");
-    assert!(!site.sql("ledger", "SELECT body FROM entries").concat().contains("secret"));
+    assert!(
+        !site
+            .sql("ledger", "SELECT body FROM entries")
+            .concat()
+            .contains("secret")
+    );
 }

@@ -25,10 +25,30 @@ fn a_broken_change_is_reported_once_and_the_last_good_configuration_stays() {
     let service = site.start("serve");
     service.wait_for("Watching");
     let breakages = [
-        ("icelock.toml", "approvals = 1", "aprovals = 1", "unknown key `aprovals`"),
-        ("contracts/orders.yaml", "required: true", "required: maybe", "contracts/orders.yaml:12"),
-        ("contracts/orders.yaml", "WHERE placed_at", "WHERE plased_at", "the rule no_future cannot run"),
-        ("rules/starter.yar", "condition:", "conditio:", "rules/starter.yar:10"),
+        (
+            "icelock.toml",
+            "approvals = 1",
+            "aprovals = 1",
+            "unknown key `aprovals`",
+        ),
+        (
+            "contracts/orders.yaml",
+            "required: true",
+            "required: maybe",
+            "contracts/orders.yaml:12",
+        ),
+        (
+            "contracts/orders.yaml",
+            "WHERE placed_at",
+            "WHERE plased_at",
+            "the rule no_future cannot run",
+        ),
+        (
+            "rules/starter.yar",
+            "condition:",
+            "conditio:",
+            "rules/starter.yar:10",
+        ),
     ];
     for ((file, good, bad, message), sequence) in breakages.into_iter().zip(1..) {
         site.edit(file, good, bad);
@@ -42,20 +62,40 @@ fn a_broken_change_is_reported_once_and_the_last_good_configuration_stays() {
     site.put("inbox", &Parcel::new(5, orders(1..=4)));
     service.wait_for("I-5 (orders-5.sha256) is quarantined");
     let stopped = service.stop(Signal::INT).exits(0);
-    assert_eq!(stopped.err.matches("the last good one stays in force").count(), 4, "{}", stopped.err);
+    assert_eq!(
+        stopped
+            .err
+            .matches("the last good one stays in force")
+            .count(),
+        4,
+        "{}",
+        stopped.err
+    );
 }
 
 #[test]
 fn a_delivery_that_arrives_after_an_edit_is_judged_under_it_even_by_a_pass_that_began_before() {
     let edits = [
-        ("icelock.toml", "[\"operator\", \"trainee\"", "[\"trainee\"", "is quarantined"),
-        ("rules/new.yar", "", "rule customer { strings: $c = \"C2\" condition: $c }", "is quarantined"),
+        (
+            "icelock.toml",
+            "[\"operator\", \"trainee\"",
+            "[\"trainee\"",
+            "is quarantined",
+        ),
+        (
+            "rules/new.yar",
+            "",
+            "rule customer { strings: $c = \"C2\" condition: $c }",
+            "is quarantined",
+        ),
         ("icelock.toml", "[people]", "[people", "nothing is admitted"),
     ];
     for (file, before, after, outcome) in edits {
         let site = Site::new();
         site.edit("icelock.toml", "[inbox]", "[inbox]\nscan_every = \"1h\"");
-        let service = Running::start(icelock(site.root(), "serve").env("ICELOCK_FAILPOINT", "stop listing the inbox"));
+        let service = Running::start(
+            icelock(site.root(), "serve").env("ICELOCK_FAILPOINT", "stop listing the inbox"),
+        );
         service.wait_until_stopped();
         if before.is_empty() {
             site.write(file, after);
@@ -79,17 +119,25 @@ fn stopping_in_the_middle_of_a_delivery_holds_nothing_against_it() {
     service.stop(Signal::TERM).exits(0);
     assert_eq!(site.state("I-1"), "checking");
     std::fs::remove_file(site.path("rules/endless.yar")).unwrap();
-    site.run("ingest").exits(0).prints("I-1 (orders, sequence 1) is pending");
+    site.run("ingest")
+        .exits(0)
+        .prints("I-1 (orders, sequence 1) is pending");
 }
 
 #[test]
 fn the_log_holds_no_cell_value() {
     let site = Site::new();
-    site.put("inbox", &Parcel::new(1, orders(1..=4).replace("C2", "hunter2")));
+    site.put(
+        "inbox",
+        &Parcel::new(1, orders(1..=4).replace("C2", "hunter2")),
+    );
     for line in ["serve", "serve --json"] {
         let service = site.start(line);
         service.wait_for("is quarantined");
         service.stop(Signal::TERM).exits(0).hides("hunter2");
-        site.put("inbox", &Parcel::new(1, orders(1..=4).replace("C2", "hunter2")));
+        site.put(
+            "inbox",
+            &Parcel::new(1, orders(1..=4).replace("C2", "hunter2")),
+        );
     }
 }

@@ -8,9 +8,12 @@ use crate::support::{Parcel, Ran, Site, orders};
 
 /// Returns every permission mode that the warehouse, anything in it, or the catalog has.
 fn modes(site: &Site) -> BTreeSet<String> {
-    let entries =
-        ["state/warehouse", "state/catalog.db"].into_iter().flat_map(|top| walkdir::WalkDir::new(site.path(top)));
-    entries.map(|entry| format!("{:o}", entry.unwrap().metadata().unwrap().mode() & 0o7777)).collect()
+    let entries = ["state/warehouse", "state/catalog.db"]
+        .into_iter()
+        .flat_map(|top| walkdir::WalkDir::new(site.path(top)));
+    entries
+        .map(|entry| format!("{:o}", entry.unwrap().metadata().unwrap().mode() & 0o7777))
+        .collect()
 }
 
 fn expected(modes: [&str; 2]) -> BTreeSet<String> {
@@ -18,14 +21,28 @@ fn expected(modes: [&str; 2]) -> BTreeSet<String> {
 }
 
 fn ingest_under(umask: &str, site: &Site, sequence: u32) {
-    site.put("inbox", &Parcel::new(sequence, orders(sequence * 10..=sequence * 10 + 5)));
+    site.put(
+        "inbox",
+        &Parcel::new(sequence, orders(sequence * 10..=sequence * 10 + 5)),
+    );
     let script = format!("umask {umask} && exec \"$0\" ingest");
-    Ran::of(Command::new("sh").args(["-c", &script, env!("CARGO_BIN_EXE_icelock")]).current_dir(site.root())).exits(0);
+    Ran::of(
+        Command::new("sh")
+            .args(["-c", &script, env!("CARGO_BIN_EXE_icelock")])
+            .current_dir(site.root()),
+    )
+    .exits(0);
 }
 
 fn name_own_group(site: &Site) {
     let group = site.root().metadata().unwrap().gid();
-    site.write("icelock.toml", format!("{}[storage]\nwarehouse_group = '{group}'\n", site.read("icelock.toml")));
+    site.write(
+        "icelock.toml",
+        format!(
+            "{}[storage]\nwarehouse_group = '{group}'\n",
+            site.read("icelock.toml")
+        ),
+    );
 }
 
 #[test]
@@ -35,7 +52,9 @@ fn it_is_private_whatever_the_umask_and_one_that_was_open_is_closed() {
     assert_eq!(modes(&site), expected(["600", "700"]));
 
     Ran::of(
-        Command::new("chmod").args(["-R", "go+rX", "state/warehouse", "state/catalog.db"]).current_dir(site.root()),
+        Command::new("chmod")
+            .args(["-R", "go+rX", "state/warehouse", "state/catalog.db"])
+            .current_dir(site.root()),
     )
     .exits(0);
     site.run("list").exits(0);
@@ -56,8 +75,13 @@ fn a_group_reads_it_for_as_long_as_the_settings_name_it() {
     site.run("list").exits(0);
     assert_eq!(modes(&site), expected(["600", "700"]));
 
-    site.write("icelock.toml", private + "[storage]\nwarehouse_group = 'no-such-group'\n");
-    site.run("init").exits(2).says("this machine has no group \"no-such-group\"");
+    site.write(
+        "icelock.toml",
+        private + "[storage]\nwarehouse_group = 'no-such-group'\n",
+    );
+    site.run("init")
+        .exits(2)
+        .says("this machine has no group \"no-such-group\"");
 }
 
 #[test]

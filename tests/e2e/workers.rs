@@ -1,4 +1,5 @@
-//! Tests several processes that share one inbox. `tests/enclave` also stops and restarts the servers under them.
+//! Tests several processes that share one inbox. `tests/enclave` also stops and restarts the
+//! servers under them.
 
 use rustix::process::Signal;
 
@@ -9,7 +10,11 @@ fn three_watchers_stage_each_delivery_once_and_in_order() {
     const DELIVERIES: u32 = 12;
     let site = Site::new();
     site.edit("icelock.toml", "[inbox]", "[inbox]\nscan_every = \"50ms\"");
-    let workers = [site.start("serve"), site.start("serve"), site.start("serve")];
+    let workers = [
+        site.start("serve"),
+        site.start("serve"),
+        site.start("serve"),
+    ];
     for worker in &workers {
         worker.wait_for("Watching");
     }
@@ -22,16 +27,20 @@ fn three_watchers_stage_each_delivery_once_and_in_order() {
     }
 
     let requests = site.json("list");
-    let staged = requests
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|request| (request["sequence"].as_u64().unwrap(), request["state"].as_str().unwrap()));
+    let staged = requests.as_array().unwrap().iter().map(|request| {
+        (
+            request["sequence"].as_u64().unwrap(),
+            request["state"].as_str().unwrap(),
+        )
+    });
     assert_eq!(
         Vec::from_iter(staged),
         Vec::from_iter((1..=u64::from(DELIVERIES)).map(|sequence| (sequence, "pending")))
     );
-    assert_eq!((site.data_files().len(), site.refs().len()), (DELIVERIES as usize, DELIVERIES as usize));
+    assert_eq!(
+        (site.data_files().len(), site.refs().len()),
+        (DELIVERIES as usize, DELIVERIES as usize)
+    );
     site.run("audit verify").exits(0);
 }
 
@@ -44,7 +53,16 @@ fn a_manifest_that_comes_twice_in_one_pass_is_a_duplicate() {
             site.put(&format!("{folder}/{copy}"), &parcel);
         }
         let judged = site.json(line);
-        assert_eq!([&judged[0]["state"], &judged[1]["state"]], ["pending", "duplicate"]);
-        assert_eq!((site.files("inbox").len(), site.json("list").as_array().unwrap().len()), (0, 2));
+        assert_eq!(
+            [&judged[0]["state"], &judged[1]["state"]],
+            ["pending", "duplicate"]
+        );
+        assert_eq!(
+            (
+                site.files("inbox").len(),
+                site.json("list").as_array().unwrap().len()
+            ),
+            (0, 2)
+        );
     }
 }

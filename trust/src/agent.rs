@@ -31,14 +31,21 @@ pub struct AgentKey {
 impl PersonalKey {
     /// Opens the key at `path`. `agent` is the socket of the ssh-agent, if one is running.
     ///
-    /// If the file is a public key, the agent signs, as it does for ssh-keygen. The agent also signs for a private key
-    /// that has a passphrase, if it holds that key.
-    pub fn open(path: &Path, agent: Option<&Path>, passphrase: impl FnOnce() -> Result<String>) -> Result<Self> {
+    /// If the file is a public key, the agent signs, as it does for ssh-keygen. The agent also
+    /// signs for a private key that has a passphrase, if it holds that key.
+    pub fn open(
+        path: &Path,
+        agent: Option<&Path>,
+        passphrase: impl FnOnce() -> Result<String>,
+    ) -> Result<Self> {
         if let Ok(public) = PublicKey::read(path) {
             let key = AgentKey::open(agent, public).map_err(|error| {
                 error
                     .at(format_args!("{} is a public key", path.display()))
-                    .hint("give the private key, without .pub, or add that to the agent with `ssh-add`")
+                    .hint(
+                        "give the private key, without .pub, or add that to the agent with \
+                         `ssh-add`",
+                    )
             })?;
             return Ok(Self::Agent(key));
         }
@@ -72,9 +79,14 @@ impl AgentKey {
     /// Fails unless an agent is running and holds the private half of `public`.
     fn open(socket: Option<&Path>, public: PublicKey) -> Result<Self> {
         let Some(socket) = socket else {
-            return Err(Error::invalid("no ssh-agent is running: SSH_AUTH_SOCK is not set"));
+            return Err(Error::invalid(
+                "no ssh-agent is running: SSH_AUTH_SOCK is not set",
+            ));
         };
-        let key = Self { socket: socket.to_owned(), public };
+        let key = Self {
+            socket: socket.to_owned(),
+            public,
+        };
 
         // Anyone can have the public half, so the agent must show that it has the private one.
         let challenge = random_hex::<32>()?;
@@ -83,18 +95,32 @@ impl AgentKey {
     }
 
     fn sign(&self, namespace: Namespace, message: &[u8]) -> Result<String> {
-        self.public.sign_with(namespace, message, |data| self.sign_raw(data))
+        self.public
+            .sign_with(namespace, message, |data| self.sign_raw(data))
     }
 
     /// Asks the agent for a bare signature of `data`, and verifies it.
     fn sign_raw(&self, data: &[u8]) -> Result<[u8; 64]> {
-        let key_blob = [length_prefixed(b"ssh-ed25519"), length_prefixed(self.public.bytes())].concat();
+        let key_blob = [
+            length_prefixed(b"ssh-ed25519"),
+            length_prefixed(self.public.bytes()),
+        ]
+        .concat();
         let no_flags = [0_u8; 4];
-        let request = [&[SIGN_REQUEST][..], &length_prefixed(&key_blob), &length_prefixed(data), &no_flags].concat();
+        let request = [
+            &[SIGN_REQUEST][..],
+            &length_prefixed(&key_blob),
+            &length_prefixed(data),
+            &no_flags,
+        ]
+        .concat();
 
         let response = self.send(&request).map_err(|cause| {
-            Error::invalid(format!("the ssh-agent at {} does not answer: {cause}", self.socket.display()))
-                .caused_by(cause)
+            Error::invalid(format!(
+                "the ssh-agent at {} does not answer: {cause}",
+                self.socket.display()
+            ))
+            .caused_by(cause)
         })?;
 
         // The signature's bytes come last in the response.
@@ -104,8 +130,11 @@ impl AgentKey {
         {
             return Ok(*signature);
         }
-        Err(Error::invalid(format!("the ssh-agent does not sign with the key {}", self.public.fingerprint()))
-            .hint("add it with `ssh-add`"))
+        Err(Error::invalid(format!(
+            "the ssh-agent does not sign with the key {}",
+            self.public.fingerprint()
+        ))
+        .hint("add it with `ssh-add`"))
     }
 
     /// Sends one request to the agent, and returns its response.

@@ -17,7 +17,8 @@ pub enum Checksum {
 impl Checksum {
     /// Parses a digest in hex, whose length tells the algorithm.
     ///
-    /// The error describes an algorithm that is not accepted. It is `None` if the text is no digest at all.
+    /// The error describes an algorithm that is not accepted. It is `None` if the text is no digest
+    /// at all.
     pub fn from_hex(text: &str) -> Result<Self, Option<String>> {
         let Ok(bytes) = hex::decode(text) else {
             return Err(None);
@@ -65,7 +66,8 @@ impl Checksum {
     }
 }
 
-/// A reader that can compute the SHA-512 of what is read through it. That is optional, because it takes far longer than SHA-256.
+/// A reader that can compute the SHA-512 of what is read through it. That is optional, because it
+/// takes far longer than SHA-256.
 pub struct Sha512Reader<R> {
     source: R,
     hasher: Option<Sha512>,
@@ -79,7 +81,8 @@ impl<R: Read> Sha512Reader<R> {
 
     /// Returns the digest of all that was read, or `None` if it was not wanted.
     pub fn finish(self) -> Option<Checksum> {
-        self.hasher.map(|hasher| Checksum::Sha512(hasher.finalize().into()))
+        self.hasher
+            .map(|hasher| Checksum::Sha512(hasher.finalize().into()))
     }
 }
 

@@ -1,5 +1,5 @@
-//! Ed25519 keys and signatures as minisign, signify and OpenSSL write them. None of these signatures carries its key,
-//! so each is tried against the keys that are known.
+//! Ed25519 keys and signatures as minisign, signify and OpenSSL write them. None of these
+//! signatures carries its key, so each is tried against the keys that are known.
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -13,7 +13,8 @@ const TRUSTED_COMMENT: &str = "trusted comment: ";
 const ED25519_KEY_INFO: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 /// What the first and last lines of a PEM file begin with.
 const PEM_BOUNDARY: &str = "-----";
-/// minisign and signify put an algorithm of two bytes, and then a key id, before each key and signature.
+/// minisign and signify put an algorithm of two bytes, and then a key id, before each key and
+/// signature.
 const ALGORITHM_BYTES: usize = 2;
 const KEY_ID_BYTES: usize = 8;
 const SIGNATURE_BYTES: usize = 64;
@@ -21,7 +22,8 @@ const SIGNATURE_BYTES: usize = 64;
 /// A signature that does not carry its key.
 pub struct DetachedSignature {
     signature: Vec<u8>,
-    /// Whether the BLAKE2b-512 of the message was signed instead of the message, which is minisign's default.
+    /// Whether the BLAKE2b-512 of the message was signed instead of the message, which is
+    /// minisign's default.
     is_prehashed: bool,
     trusted_comment: Option<TrustedComment>,
 }
@@ -33,11 +35,13 @@ struct TrustedComment {
     signature: Vec<u8>,
 }
 
-/// Returns the bytes of a public key of minisign, signify or OpenSSL, or `None` if the text is no such key.
+/// Returns the bytes of a public key of minisign, signify or OpenSSL, or `None` if the text is no
+/// such key.
 pub fn parse_public_key(text: &str) -> Option<[u8; 32]> {
     let lines = text.lines().map(str::trim);
-    let encoded: String =
-        lines.filter(|line| !line.starts_with(UNTRUSTED_COMMENT) && !line.starts_with(PEM_BOUNDARY)).collect();
+    let encoded: String = lines
+        .filter(|line| !line.starts_with(UNTRUSTED_COMMENT) && !line.starts_with(PEM_BOUNDARY))
+        .collect();
     let bytes = BASE64.decode(encoded).ok()?;
 
     let key = match bytes.strip_prefix(ED25519_KEY_INFO) {
@@ -51,7 +55,9 @@ impl DetachedSignature {
     /// Parses a signature file. Returns `None` if it is not from minisign, signify or OpenSSL.
     pub fn parse(file: &[u8]) -> Option<Self> {
         match str::from_utf8(file) {
-            Ok(text) if text.starts_with(UNTRUSTED_COMMENT) => Self::parse_minisign_or_signify(text),
+            Ok(text) if text.starts_with(UNTRUSTED_COMMENT) => {
+                Self::parse_minisign_or_signify(text)
+            }
             _ => Self::parse_openssl(file),
         }
     }
@@ -62,17 +68,26 @@ impl DetachedSignature {
         let signature = if is_binary {
             file.to_vec()
         } else {
-            let encoded = Vec::from_iter(file.iter().copied().filter(|byte| !byte.is_ascii_whitespace()));
+            let encoded = Vec::from_iter(
+                file.iter()
+                    .copied()
+                    .filter(|byte| !byte.is_ascii_whitespace()),
+            );
             BASE64.decode(encoded).ok()?
         };
 
         if signature.len() != SIGNATURE_BYTES {
             return None;
         }
-        Some(Self { signature, is_prehashed: false, trusted_comment: None })
+        Some(Self {
+            signature,
+            is_prehashed: false,
+            trusted_comment: None,
+        })
     }
 
-    /// Parses the lines after the untrusted comment: a signature and, from minisign, a trusted comment with its own.
+    /// Parses the lines after the untrusted comment: a signature and, from minisign, a trusted
+    /// comment with its own.
     fn parse_minisign_or_signify(text: &str) -> Option<Self> {
         let lines = Vec::from_iter(text.lines().skip(1).filter(|line| !line.is_empty()));
         let (signature_line, trusted_comment) = match lines[..] {
@@ -88,7 +103,8 @@ impl DetachedSignature {
         };
         let bytes = BASE64.decode(signature_line.trim()).ok()?;
 
-        // signify never prehashes, so a prehashed signature without its comment is only half of minisign's file.
+        // signify never prehashes, so a prehashed signature without its comment is only half of
+        // minisign's file.
         let is_prehashed = match bytes.get(..ALGORITHM_BYTES)? {
             b"Ed" => false,
             b"ED" if trusted_comment.is_some() => true,
@@ -99,11 +115,20 @@ impl DetachedSignature {
         if signature.len() != SIGNATURE_BYTES {
             return None;
         }
-        Some(Self { signature, is_prehashed, trusted_comment })
+        Some(Self {
+            signature,
+            is_prehashed,
+            trusted_comment,
+        })
     }
 
-    /// Returns the first of `keys` that signed both the message and the trusted comment, if there is one.
-    pub fn find_signer(&self, message: &[u8], keys: impl IntoIterator<Item = PublicKey>) -> Option<PublicKey> {
+    /// Returns the first of `keys` that signed both the message and the trusted comment, if there
+    /// is one.
+    pub fn find_signer(
+        &self,
+        message: &[u8],
+        keys: impl IntoIterator<Item = PublicKey>,
+    ) -> Option<PublicKey> {
         let hash;
         let signed_bytes: &[u8] = if self.is_prehashed {
             hash = Blake2b512::digest(message);
@@ -111,10 +136,13 @@ impl DetachedSignature {
         } else {
             message
         };
-        keys.into_iter().find(|key| key.verifies_raw(signed_bytes, &self.signature) && self.is_comment_signed_by(key))
+        keys.into_iter().find(|key| {
+            key.verifies_raw(signed_bytes, &self.signature) && self.is_comment_signed_by(key)
+        })
     }
 
-    /// Returns whether `key` signed the trusted comment. A signature that has no such comment passes.
+    /// Returns whether `key` signed the trusted comment. A signature that has no such comment
+    /// passes.
     fn is_comment_signed_by(&self, key: &PublicKey) -> bool {
         let Some(comment) = &self.trusted_comment else {
             return true;

@@ -20,8 +20,8 @@ pub struct LabelScheme {
     pub(crate) aliases: BTreeMap<String, String>,
 }
 
-/// A classification or a clearance, written `LEVEL//CATEGORY/CATEGORY//REL TO A, B`. A label without `REL TO` is
-/// releasable to no outside party.
+/// A classification or a clearance, written `LEVEL//CATEGORY/CATEGORY//REL TO A, B`. A label
+/// without `REL TO` is releasable to no outside party.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Label {
     /// The position of the level in its scheme, where 0 is the lowest.
@@ -43,7 +43,13 @@ impl Preset {
     fn definition(self) -> PresetDefinition {
         match self {
             Self::Tlp => PresetDefinition {
-                levels: &["TLP:CLEAR", "TLP:GREEN", "TLP:AMBER", "TLP:AMBER+STRICT", "TLP:RED"],
+                levels: &[
+                    "TLP:CLEAR",
+                    "TLP:GREEN",
+                    "TLP:AMBER",
+                    "TLP:AMBER+STRICT",
+                    "TLP:RED",
+                ],
                 categories: &[],
                 aliases: &[("TLP:WHITE", "TLP:CLEAR")],
             },
@@ -53,7 +59,13 @@ impl Preset {
                 aliases: &[("OFFICIAL SENSITIVE", "OFFICIAL-SENSITIVE")],
             },
             Self::Us => PresetDefinition {
-                levels: &["UNCLASSIFIED", "CUI", "CONFIDENTIAL", "SECRET", "TOP SECRET"],
+                levels: &[
+                    "UNCLASSIFIED",
+                    "CUI",
+                    "CONFIDENTIAL",
+                    "SECRET",
+                    "TOP SECRET",
+                ],
                 categories: &["NOFORN", "ORCON", "PROPIN", "FOUO", "SI", "TK", "HCS"],
                 aliases: &[
                     ("U", "UNCLASSIFIED"),
@@ -70,11 +82,13 @@ impl Preset {
 }
 
 impl LabelScheme {
-    /// Makes a scheme from its levels, lowest first, and its categories. Fails if a name is repeated, or could not be
-    /// read back from a label.
+    /// Makes a scheme from its levels, lowest first, and its categories. Fails if a name is
+    /// repeated, or could not be read back from a label.
     pub fn new(levels: &[String], categories: &[String]) -> Result<Self> {
         if levels.is_empty() {
-            return Err(Error::invalid("no level is declared").hint("list the levels, lowest first"));
+            return Err(
+                Error::invalid("no level is declared").hint("list the levels, lowest first")
+            );
         }
         let levels = Vec::from_iter(levels.iter().map(|word| canonical(word)));
         let categories = Vec::from_iter(categories.iter().map(|word| canonical(word)));
@@ -82,14 +96,20 @@ impl LabelScheme {
         let mut seen = BTreeSet::new();
         for word in levels.iter().chain(&categories) {
             if word.is_empty() || word.contains(['/', ',']) || word.starts_with("REL TO") {
-                return Err(Error::invalid(format!("{word:?} cannot be a level or a category"))
-                    .hint("use a name without `/` or `,` that does not begin with `REL TO`"));
+                return Err(
+                    Error::invalid(format!("{word:?} cannot be a level or a category"))
+                        .hint("use a name without `/` or `,` that does not begin with `REL TO`"),
+                );
             }
             if !seen.insert(word.clone()) {
                 return Err(Error::invalid(format!("{word} is declared twice")).hint("remove one"));
             }
         }
-        Ok(Self { levels, categories, aliases: BTreeMap::new() })
+        Ok(Self {
+            levels,
+            categories,
+            aliases: BTreeMap::new(),
+        })
     }
 
     /// Makes a scheme from a preset. The site's own `categories` are added to those of the preset.
@@ -97,9 +117,12 @@ impl LabelScheme {
         let definition = preset.definition();
         let levels = Vec::from_iter(definition.levels.iter().copied().map(str::to_owned));
 
-        let mut all_categories = Vec::from_iter(definition.categories.iter().copied().map(str::to_owned));
+        let mut all_categories =
+            Vec::from_iter(definition.categories.iter().copied().map(str::to_owned));
         for category in categories {
-            let is_in_preset = definition.categories.contains(&canonical(category).as_str());
+            let is_in_preset = definition
+                .categories
+                .contains(&canonical(category).as_str());
             if !is_in_preset {
                 all_categories.push(category.clone());
             }
@@ -107,7 +130,8 @@ impl LabelScheme {
 
         let mut scheme = Self::new(&levels, &all_categories)?;
         for (alias, target) in definition.aliases {
-            // A site's own category may have the name of a usual abbreviation, and then the category wins.
+            // A site's own category may have the name of a usual abbreviation, and then the
+            // category wins.
             if !scheme.categories.iter().any(|category| category == alias) {
                 scheme.add_alias(alias, target)?;
             }
@@ -123,29 +147,36 @@ impl LabelScheme {
 
         find_declared("level or category", &target, &declared)?;
         if alias.is_empty() || alias.contains(['/', ',']) || declared.contains(&alias) {
-            return Err(Error::invalid(format!("{alias:?} cannot be another name for {target}"))
-                .hint("use a name without `/` or `,` that is not itself a level or a category"));
+            return Err(
+                Error::invalid(format!("{alias:?} cannot be another name for {target}"))
+                    .hint("use a name without `/` or `,` that is not itself a level or a category"),
+            );
         }
 
         self.aliases.insert(alias, target);
         Ok(())
     }
 
-    /// Returns whether this scheme differs from `earlier` at most by further categories, so that every label of
-    /// `earlier` still means what it did.
+    /// Returns whether this scheme differs from `earlier` at most by further categories, so that
+    /// every label of `earlier` still means what it did.
     pub fn extends(&self, earlier: &Self) -> bool {
         self.levels == earlier.levels
             && self.aliases == earlier.aliases
-            && earlier.categories.iter().all(|category| self.categories.contains(category))
+            && earlier
+                .categories
+                .iter()
+                .all(|category| self.categories.contains(category))
     }
 
-    /// Returns the name that a word stands for, in its canonical spelling. A word that is no alias stands for itself.
+    /// Returns the name that a word stands for, in its canonical spelling. A word that is no alias
+    /// stands for itself.
     pub(crate) fn resolve_alias(&self, word: &str) -> String {
         let word = canonical(word);
         self.aliases.get(&word).cloned().unwrap_or(word)
     }
 
-    /// Parses a label, in any case and with any aliases. Fails if it has a level or category that is not declared.
+    /// Parses a label, in any case and with any aliases. Fails if it has a level or category that
+    /// is not declared.
     pub fn parse(&self, written: &str) -> Result<Label> {
         let malformed = || {
             Error::invalid(format!("{:?} is not a label", text::clipped(written)))
@@ -156,7 +187,12 @@ impl LabelScheme {
         let level = self.resolve_alias(&parts.next().unwrap_or_default());
         let rank = find_declared("level", &level, &self.levels)?;
 
-        let mut label = Label { rank, level, categories: BTreeSet::new(), releasable_to: BTreeSet::new() };
+        let mut label = Label {
+            rank,
+            level,
+            categories: BTreeSet::new(),
+            releasable_to: BTreeSet::new(),
+        };
         for part in parts {
             // Nothing may follow `REL TO`.
             if !label.releasable_to.is_empty() {
@@ -165,7 +201,11 @@ impl LabelScheme {
 
             if let Some(parties) = part.strip_prefix("REL TO ") {
                 label.releasable_to = parties.split(',').map(canonical).collect();
-                if label.releasable_to.iter().any(|party| party.is_empty() || party.contains('/')) {
+                if label
+                    .releasable_to
+                    .iter()
+                    .any(|party| party.is_empty() || party.contains('/'))
+                {
                     return Err(malformed());
                 }
                 continue;
@@ -180,11 +220,15 @@ impl LabelScheme {
         Ok(label)
     }
 
-    /// Returns the lowest label that covers all of these labels, which were stored as text. A label that no longer
-    /// parses counts as the highest level.
+    /// Returns the lowest label that covers all of these labels, which were stored as text. A label
+    /// that no longer parses counts as the highest level.
     pub fn highest(&self, written: impl IntoIterator<Item = impl AsRef<str>>) -> Label {
-        let labels = written.into_iter().map(|label| self.parse(label.as_ref()).unwrap_or_else(|_| self.top()));
-        labels.reduce(|highest, label| highest.join(&label)).unwrap_or_else(|| self.lowest())
+        let labels = written
+            .into_iter()
+            .map(|label| self.parse(label.as_ref()).unwrap_or_else(|_| self.top()));
+        labels
+            .reduce(|highest, label| highest.join(&label))
+            .unwrap_or_else(|| self.lowest())
     }
 
     /// Returns the lowest level, with no categories and no `REL TO`.
@@ -198,24 +242,31 @@ impl LabelScheme {
     }
 
     fn bare_level(&self, rank: usize) -> Label {
-        Label { rank, level: self.levels[rank].clone(), categories: BTreeSet::new(), releasable_to: BTreeSet::new() }
+        Label {
+            rank,
+            level: self.levels[rank].clone(),
+            categories: BTreeSet::new(),
+            releasable_to: BTreeSet::new(),
+        }
     }
 
-    /// Returns where a label's level stands among the site's levels, from 0.0 for the lowest to 1.0 for the highest.
+    /// Returns where a label's level stands among the site's levels, from 0.0 for the lowest to 1.0
+    /// for the highest.
     pub fn relative_rank(&self, label: &Label) -> f64 {
         label.rank as f64 / (self.levels.len() - 1).max(1) as f64
     }
 
-    /// Returns whether `clearance` covers a label that was stored as text. No clearance covers a label that no longer
-    /// parses.
+    /// Returns whether `clearance` covers a label that was stored as text. No clearance covers a
+    /// label that no longer parses.
     pub fn covers(&self, clearance: &Label, written: &str) -> bool {
-        self.parse(written).is_ok_and(|label| clearance.covers(&label))
+        self.parse(written)
+            .is_ok_and(|label| clearance.covers(&label))
     }
 }
 
 impl Label {
-    /// Returns whether this label is at least as restrictive as `other`: its level is as high, it has all of the
-    /// categories, and it is releasable to no further party.
+    /// Returns whether this label is at least as restrictive as `other`: its level is as high, it
+    /// has all of the categories, and it is releasable to no further party.
     pub fn covers(&self, other: &Label) -> bool {
         self.rank >= other.rank
             && self.categories.is_superset(&other.categories)
@@ -233,7 +284,8 @@ impl Label {
         }
     }
 
-    /// Returns whether this is the lowest level with nothing added. As a column's classification, that restricts no one.
+    /// Returns whether this is the lowest level with nothing added. As a column's classification,
+    /// that restricts no one.
     pub fn is_lowest(&self) -> bool {
         self.rank == 0 && self.categories.is_empty() && self.releasable_to.is_empty()
     }
@@ -255,15 +307,25 @@ impl fmt::Display for Label {
 
 /// Returns a name in upper case, with single spaces between its words.
 fn canonical(word: &str) -> String {
-    word.split_whitespace().collect::<Vec<_>>().join(" ").to_uppercase()
+    word.split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+        .to_uppercase()
 }
 
-/// Returns the position of `word` among the `declared` names. `what` says in the error what kind of name it is.
+/// Returns the position of `word` among the `declared` names. `what` says in the error what kind of
+/// name it is.
 fn find_declared(what: &str, word: &str, declared: &[String]) -> Result<usize> {
-    declared.iter().position(|known| known == word).ok_or_else(|| {
-        Error::invalid(format!("{:?} is not a {what} that this site declares", text::clipped(word)))
+    declared
+        .iter()
+        .position(|known| known == word)
+        .ok_or_else(|| {
+            Error::invalid(format!(
+                "{:?} is not a {what} that this site declares",
+                text::clipped(word)
+            ))
             .hint(text::suggest(word, declared.iter().map(String::as_str)))
-    })
+        })
 }
 
 #[cfg(test)]
@@ -271,7 +333,12 @@ mod tests {
     use super::*;
 
     fn label(written: &str) -> Result<Label> {
-        let words = |words: &[&str]| words.iter().map(|word| word.to_string()).collect::<Vec<_>>();
+        let words = |words: &[&str]| {
+            words
+                .iter()
+                .map(|word| word.to_string())
+                .collect::<Vec<_>>()
+        };
         LabelScheme::new(&words(&["LOW", "TOP SECRET"]), &words(&["HR", "MED"]))?.parse(written)
     }
 
@@ -287,7 +354,11 @@ mod tests {
             ("LOW//REL TO A", "LOW//REL TO B, A", true),
             ("LOW//REL TO A, B", "LOW//REL TO A", false),
         ] {
-            assert_eq!(label(upper).unwrap().covers(&label(lower).unwrap()), covers, "{upper} over {lower}");
+            assert_eq!(
+                label(upper).unwrap().covers(&label(lower).unwrap()),
+                covers,
+                "{upper} over {lower}"
+            );
         }
     }
 
@@ -300,7 +371,12 @@ mod tests {
                 ["", "//HR", "//med/HR", "//MED"],
                 ["", "//REL TO A", "//REL TO B, A", "//rel to b"],
             ];
-            label(&parts.map(|choices| random.choice(choices).unwrap()).concat()).unwrap()
+            label(
+                &parts
+                    .map(|choices| random.choice(choices).unwrap())
+                    .concat(),
+            )
+            .unwrap()
         };
         for _ in 0..5000 {
             let a = any();
@@ -317,9 +393,24 @@ mod tests {
     #[test]
     fn presets_read_their_usual_spellings() {
         for (preset, lower, higher, shown) in [
-            (Preset::Tlp, "TLP:WHITE", "tlp:amber+strict", "TLP:AMBER+STRICT"),
-            (Preset::Uk, "official", "Official Sensitive", "OFFICIAL-SENSITIVE"),
-            (Preset::Us, "S//REL TO USA, GBR", "TS//SI//NF", "TOP SECRET//NOFORN/SI"),
+            (
+                Preset::Tlp,
+                "TLP:WHITE",
+                "tlp:amber+strict",
+                "TLP:AMBER+STRICT",
+            ),
+            (
+                Preset::Uk,
+                "official",
+                "Official Sensitive",
+                "OFFICIAL-SENSITIVE",
+            ),
+            (
+                Preset::Us,
+                "S//REL TO USA, GBR",
+                "TS//SI//NF",
+                "TOP SECRET//NOFORN/SI",
+            ),
         ] {
             let scheme = LabelScheme::preset(preset, &[]).unwrap();
             let lower = scheme.parse(lower).unwrap();
@@ -330,13 +421,24 @@ mod tests {
 
     #[test]
     fn a_join_is_the_lowest_label_over_both() {
-        let joined = label("low//hr//rel to a, b").unwrap().join(&label("TOP SECRET//MED//REL TO B,C").unwrap());
+        let joined = label("low//hr//rel to a, b")
+            .unwrap()
+            .join(&label("TOP SECRET//MED//REL TO B,C").unwrap());
         assert_eq!(joined.to_string(), "TOP SECRET//HR/MED//REL TO B");
     }
 
     #[test]
     fn malformed_labels_are_refused() {
-        for written in ["", "LOWE", "LOW//", "LOW//X", "LOW//REL TO", "LOW//REL TO A,", "LOW//REL TO A//HR", "LOW/HR"] {
+        for written in [
+            "",
+            "LOWE",
+            "LOW//",
+            "LOW//X",
+            "LOW//REL TO",
+            "LOW//REL TO A,",
+            "LOW//REL TO A//HR",
+            "LOW/HR",
+        ] {
             assert!(label(written).is_err(), "{written}");
         }
     }

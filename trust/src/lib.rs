@@ -1,7 +1,8 @@
 //! Keys, signatures, manifests, classification labels and people.
 //!
-//! This crate may read and write key files, and talk to ssh-agent. It knows nothing of a site, and stores nothing else.
-//! Start with [`Signed`] for signatures, [`Manifest`] for deliveries and [`LabelScheme`] for labels.
+//! This crate may read and write key files, and talk to ssh-agent. It knows nothing of a site, and
+//! stores nothing else. Start with [`Signed`] for signatures, [`Manifest`] for deliveries and
+//! [`LabelScheme`] for labels.
 
 mod agent;
 pub mod bag;
@@ -19,8 +20,8 @@ pub use checksum::{Checksum, Sha512Reader};
 pub use key::{Namespace, PublicKey, SecretKey, SignatureFault, Signed};
 pub use label::{Label, LabelScheme, Preset};
 pub use manifest::{
-    Headers, ListedFile, MANIFEST_SUFFIX, Manifest, ManifestName, SIGNATURE_SUFFIX, SIGNATURE_SUFFIXES, TABLE_SUFFIX,
-    normalised_name, safe_relative_name,
+    Headers, ListedFile, MANIFEST_SUFFIX, Manifest, ManifestName, SIGNATURE_SUFFIX,
+    SIGNATURE_SUFFIXES, TABLE_SUFFIX, normalised_name, safe_relative_name,
 };
 pub use marking::{LONGEST_MARKING, Markings};
 pub use person::{HeldKey, Lent, Person, Role};

@@ -1,4 +1,5 @@
-//! Reads and writes manifests: the signed lists of a delivery's or a release's files, with their digests.
+//! Reads and writes manifests: the signed lists of a delivery's or a release's files, with their
+//! digests.
 
 use std::collections::HashSet;
 use std::fmt::Write as _;
@@ -24,12 +25,14 @@ const HEADER_NUMBER_LIMIT: u64 = 1 << 53;
 const ALGORITHMS: [&str; 6] = ["sha256", "sha512", "sha384", "sha224", "sha1", "md5"];
 /// The number of algorithms, from the start of [`ALGORITHMS`], that icelock accepts.
 const ACCEPTED_ALGORITHMS: usize = 2;
-/// The stem of names such as `tagmanifest-sha256.txt`. No file's own stem can equal it, because it has a slash.
+/// The stem of names such as `tagmanifest-sha256.txt`. No file's own stem can equal it, because it
+/// has a slash.
 const BAG_STEM: &str = "/bag";
 /// The stem of names such as `SHA256SUMS`.
 const SUMS_STEM: &str = "/sums";
 
-/// A list of files with their digests. As text, it is what `sha256sum` prints, under comments that hold the headers.
+/// A list of files with their digests. As text, it is what `sha256sum` prints, under comments that
+/// hold the headers.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Manifest {
     pub headers: Headers,
@@ -50,7 +53,8 @@ pub struct Headers {
 /// A file that a manifest lists.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ListedFile {
-    /// The file's path relative to the manifest. It stays inside the manifest's folder, and is in Unicode normal form C.
+    /// The file's path relative to the manifest. It stays inside the manifest's folder, and is in
+    /// Unicode normal form C.
     pub name: String,
     pub checksum: Checksum,
     /// Whether the file holds rows. A file that does not is only scanned and kept.
@@ -72,19 +76,26 @@ impl ListedFile {
     /// Lists a file, which is taken to hold rows unless its name is that of an attachment.
     pub fn new(name: String, checksum: Checksum) -> Self {
         let holds_rows = !Self::is_attachment(&name);
-        Self { name, checksum, holds_rows }
+        Self {
+            name,
+            checksum,
+            holds_rows,
+        }
     }
 
-    /// Returns whether a name is that of an attachment. Attachments are scanned and kept, but hold no rows.
+    /// Returns whether a name is that of an attachment. Attachments are scanned and kept, but hold
+    /// no rows.
     pub fn is_attachment(name: &str) -> bool {
         let file_name = name.rsplit('/').next().unwrap_or(name);
-        name.ends_with(".provenance.json") || name.ends_with(TABLE_SUFFIX) || bag::is_tag_file(file_name)
+        name.ends_with(".provenance.json")
+            || name.ends_with(TABLE_SUFFIX)
+            || bag::is_tag_file(file_name)
     }
 }
 
 impl<'a> ManifestName<'a> {
-    /// Reads a name such as `january.sha256`, `SHA256SUMS` or `tagmanifest-sha256.txt`. Returns `None` if it is not the
-    /// name of a manifest.
+    /// Reads a name such as `january.sha256`, `SHA256SUMS` or `tagmanifest-sha256.txt`. Returns
+    /// `None` if it is not the name of a manifest.
     pub fn of(file_name: &'a str) -> Option<Self> {
         let without_txt = file_name.strip_suffix(".txt").unwrap_or(file_name);
         let (stem, algorithm) = if let Some(algorithm) = without_txt.strip_prefix("tagmanifest-") {
@@ -95,8 +106,14 @@ impl<'a> ManifestName<'a> {
             file_name.rsplit_once('.')?
         };
 
-        let rank = ALGORITHMS.iter().position(|known| known.eq_ignore_ascii_case(algorithm))?;
-        Some(Self { stem, rank, is_bag: stem == BAG_STEM })
+        let rank = ALGORITHMS
+            .iter()
+            .position(|known| known.eq_ignore_ascii_case(algorithm))?;
+        Some(Self {
+            stem,
+            rank,
+            is_bag: stem == BAG_STEM,
+        })
     }
 
     /// Returns whether the algorithm is SHA-256 or SHA-512.
@@ -105,17 +122,24 @@ impl<'a> ManifestName<'a> {
     }
 }
 
-/// Returns a name in Unicode normal form C. File systems differ in how they store accents, so names are compared in
-/// this one form.
+/// Returns a name in Unicode normal form C. File systems differ in how they store accents, so names
+/// are compared in this one form.
 pub fn normalised_name(name: &str) -> String {
-    if name.is_ascii() { name.to_owned() } else { name.nfc().collect() }
+    if name.is_ascii() {
+        name.to_owned()
+    } else {
+        name.nfc().collect()
+    }
 }
 
 impl Manifest {
-    /// Parses a manifest. It takes [`Signed`] bytes, so that the parser never sees unauthenticated ones.
+    /// Parses a manifest. It takes [`Signed`] bytes, so that the parser never sees unauthenticated
+    /// ones.
     pub fn parse(signed: &Signed) -> Result<Self, Box<Finding>> {
         let Some(content) = decode(signed.message()) else {
-            return Err(Box::new(refusal("the manifest is not UTF-8 or UTF-16 text")));
+            return Err(Box::new(refusal(
+                "the manifest is not UTF-8 or UTF-16 text",
+            )));
         };
 
         let mut manifest = Self::default();
@@ -124,7 +148,9 @@ impl Manifest {
             if line.trim().is_empty() {
                 continue;
             }
-            manifest.add_line(line, &mut listed_names).map_err(|problem| refusal(&problem).on_line(number))?;
+            manifest
+                .add_line(line, &mut listed_names)
+                .map_err(|problem| refusal(&problem).on_line(number))?;
         }
 
         if manifest.files.is_empty() {
@@ -133,7 +159,8 @@ impl Manifest {
         Ok(manifest)
     }
 
-    /// Adds the header or the file that one line states. `listed_names` holds the names of the files so far.
+    /// Adds the header or the file that one line states. `listed_names` holds the names of the
+    /// files so far.
     fn add_line(&mut self, line: &str, listed_names: &mut HashSet<String>) -> Result<(), String> {
         if let Some(comment) = line.strip_prefix('#') {
             return self.headers.read_comment(comment);
@@ -151,7 +178,13 @@ impl Manifest {
     pub fn to_text(&self) -> String {
         let mut out = String::new();
 
-        let Headers { feed, sequence, label, rows, is_escaped } = &self.headers;
+        let Headers {
+            feed,
+            sequence,
+            label,
+            rows,
+            is_escaped,
+        } = &self.headers;
         write_header(&mut out, "Feed", feed.as_deref());
         write_header(&mut out, "Sequence", *sequence);
         write_header(&mut out, "Label", label.as_deref());
@@ -161,8 +194,13 @@ impl Manifest {
         }
 
         for file in &self.files {
-            // As in sha256sum's output, a backslash before the digest says that the name is escaped.
-            let escaped = file.name.replace('\\', "\\\\").replace('\n', "\\n").replace('\r', "\\r");
+            // As in sha256sum's output, a backslash before the digest says that the name is
+            // escaped.
+            let escaped = file
+                .name
+                .replace('\\', "\\\\")
+                .replace('\n', "\\n")
+                .replace('\r', "\\r");
             let mark = if escaped == file.name { "" } else { "\\" };
             let _ = writeln!(out, "{mark}{}  {escaped}", file.checksum.hex());
         }
@@ -179,15 +217,23 @@ impl Headers {
         }
     }
 
-    /// Sets a header by its name, in any case, and ignores a name that is not ours. Fails if the value is invalid, or
-    /// if the header was set already.
+    /// Sets a header by its name, in any case, and ignores a name that is not ours. Fails if the
+    /// value is invalid, or if the header was set already.
     pub(crate) fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         let was_set = match name.to_lowercase().as_str() {
             "feed" => self.feed.replace(value.to_owned()).is_some(),
-            "sequence" => self.sequence.replace(parse_header_number(name, value)?).is_some(),
+            "sequence" => self
+                .sequence
+                .replace(parse_header_number(name, value)?)
+                .is_some(),
             "label" => self.label.replace(value.to_owned()).is_some(),
-            "rows" => self.rows.replace(parse_header_number(name, value)?).is_some(),
-            "escaping" if value == icelock_base::formula::SCHEME => std::mem::replace(&mut self.is_escaped, true),
+            "rows" => self
+                .rows
+                .replace(parse_header_number(name, value)?)
+                .is_some(),
+            "escaping" if value == icelock_base::formula::SCHEME => {
+                std::mem::replace(&mut self.is_escaped, true)
+            }
             "manifest-format" => return check_format_version(name, value),
             _ => return Ok(()),
         };
@@ -211,19 +257,25 @@ fn parse_header_number(name: &str, value: &str) -> Result<u64, String> {
     let is_digits = value.bytes().all(|byte| byte.is_ascii_digit());
     match value.parse::<u64>() {
         Ok(number) if is_digits && number < HEADER_NUMBER_LIMIT => Ok(number),
-        _ => Err(format!("{name} is {:?}, which is not a whole number", text::clipped(value))),
+        _ => Err(format!(
+            "{name} is {:?}, which is not a whole number",
+            text::clipped(value)
+        )),
     }
 }
 
 fn check_format_version(name: &str, value: &str) -> Result<(), String> {
     if parse_header_number(name, value)? > FORMAT_VERSION {
-        return Err(format!("the manifest has format version {value}, and this icelock reads up to {FORMAT_VERSION}"));
+        return Err(format!(
+            "the manifest has format version {value}, and this icelock reads up to {FORMAT_VERSION}"
+        ));
     }
     Ok(())
 }
 
 fn refusal(problem: &str) -> Finding {
-    let hint = "write the manifest with `icelock pack`, or with `sha256sum` under `# Feed:`, `# Sequence:` and `# Label:` lines";
+    let hint = "write the manifest with `icelock pack`, or with `sha256sum` under `# Feed:`, `# \
+         Sequence:` and `# Label:` lines";
     Finding::error(Check::Checksum, problem).hint(hint)
 }
 
@@ -243,7 +295,9 @@ fn decode_utf16(bytes: &[u8], to_code_unit: fn([u8; 2]) -> u16) -> Option<String
         return None;
     }
     let code_units = pairs.iter().copied().map(to_code_unit);
-    char::decode_utf16(code_units).collect::<Result<String, _>>().ok()
+    char::decode_utf16(code_units)
+        .collect::<Result<String, _>>()
+        .ok()
 }
 
 /// Parses a line that lists a file with its digest.
@@ -259,14 +313,23 @@ fn parse_file_line(line: &str) -> Result<ListedFile, String> {
         Err(Some(weak_algorithm)) => return Err(format!("this digest is {weak_algorithm}")),
         Err(None) => return Err(unreadable()),
     };
-    let name = if is_name_escaped { unescape(name).ok_or_else(unreadable)? } else { name.to_owned() };
+    let name = if is_name_escaped {
+        unescape(name).ok_or_else(unreadable)?
+    } else {
+        name.to_owned()
+    };
     Ok(ListedFile::new(safe_relative_name(&name)?, checksum))
 }
 
-/// Returns the digest and the name in a line, which has either the form `SHA256 (name) = digest` or `digest  name`.
+/// Returns the digest and the name in a line, which has either the form `SHA256 (name) = digest` or
+/// `digest  name`.
 fn split_digest_and_name(line: &str) -> Option<(&str, &str)> {
     let tags = ["SHA256", "SHA2-256", "SHA512", "SHA2-512", "SHA1", "MD5"];
-    let after_tag = tags.iter().find_map(|tag| line.strip_prefix(tag)?.trim_start_matches(' ').strip_prefix('('));
+    let after_tag = tags.iter().find_map(|tag| {
+        line.strip_prefix(tag)?
+            .trim_start_matches(' ')
+            .strip_prefix('(')
+    });
     if let Some(after_tag) = after_tag {
         let (name, hex) = after_tag.rsplit_once('=')?;
         let name = name.trim_end().strip_suffix(')')?;
@@ -278,16 +341,25 @@ fn split_digest_and_name(line: &str) -> Option<(&str, &str)> {
     Some((hex, name.strip_prefix([' ', '*']).unwrap_or(name)))
 }
 
-/// Returns a relative file name in its canonical spelling. Fails unless the name stays inside its folder.
+/// Returns a relative file name in its canonical spelling. Fails unless the name stays inside its
+/// folder.
 pub fn safe_relative_name(name: &str) -> Result<String, String> {
     let parts: Vec<&str> = name.split('/').filter(|part| *part != ".").collect();
-    if parts.is_empty() || parts.iter().any(|part| part.is_empty() || *part == ".." || part.contains('\0')) {
-        return Err(format!("{:?} is not a file inside the manifest's folder", text::clipped(name)));
+    if parts.is_empty()
+        || parts
+            .iter()
+            .any(|part| part.is_empty() || *part == ".." || part.contains('\0'))
+    {
+        return Err(format!(
+            "{:?} is not a file inside the manifest's folder",
+            text::clipped(name)
+        ));
     }
     Ok(normalised_name(&parts.join("/")))
 }
 
-/// Undoes sha256sum's escapes in a file name. Returns `None` if the name has an escape that sha256sum does not write.
+/// Undoes sha256sum's escapes in a file name. Returns `None` if the name has an escape that
+/// sha256sum does not write.
 fn unescape(name: &str) -> Option<String> {
     let mut plain = String::new();
     let mut chars = name.chars();
@@ -315,7 +387,10 @@ mod tests {
 
     fn parse(bytes: impl Into<Vec<u8>>) -> Result<Manifest, Box<Finding>> {
         let bytes = bytes.into();
-        let signature = SecretKey::generate().unwrap().sign(Namespace::Manifest, &bytes).unwrap();
+        let signature = SecretKey::generate()
+            .unwrap()
+            .sign(Namespace::Manifest, &bytes)
+            .unwrap();
         Manifest::parse(&Signed::verify(Namespace::Manifest, bytes, signature.as_bytes()).unwrap())
     }
 
@@ -324,7 +399,13 @@ mod tests {
         let hex = Digest::of("x").hex();
         let plain = format!("# Feed: f\n# Sequence: 7\n{hex}  é b.csv\n");
         let expected = parse(plain.clone()).unwrap();
-        assert_eq!(expected.files, [ListedFile::new("é b.csv".into(), Checksum::Sha256(Digest::of("x")))]);
+        assert_eq!(
+            expected.files,
+            [ListedFile::new(
+                "é b.csv".into(),
+                Checksum::Sha256(Digest::of("x"))
+            )]
+        );
         assert_eq!(expected.to_text(), plain);
         for line in [
             format!("{}  é b.csv\r", hex.to_uppercase()),
@@ -333,19 +414,32 @@ mod tests {
             format!("SHA256 (é b.csv) = {hex}"),
             format!("{hex}  e\u{301} b.csv"),
         ] {
-            assert_eq!(parse(format!("\u{feff}#feed:f\n# a note\n\n# SEQUENCE: 007\n{line}\n")).unwrap(), expected);
+            assert_eq!(
+                parse(format!(
+                    "\u{feff}#feed:f\n# a note\n\n# SEQUENCE: 007\n{line}\n"
+                ))
+                .unwrap(),
+                expected
+            );
         }
-        let utf16: Vec<u8> = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let utf16: Vec<u8> = format!("\u{feff}{plain}")
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect();
         assert_eq!(parse(utf16).unwrap(), expected);
     }
 
     #[test]
     fn any_manifest_survives_a_round_trip() {
         let mut random = fastrand::Rng::with_seed(3);
-        let pieces = ["a", "é", " ", "*", "#", "\\", "\\n", "\n", "\r", "\t", "(", ") = ", "x/y", "SHA256 ("];
+        let pieces = [
+            "a", "é", " ", "*", "#", "\\", "\\n", "\n", "\r", "\t", "(", ") = ", "x/y", "SHA256 (",
+        ];
         for _ in 0..300 {
             let files = Vec::from_iter((0..random.usize(1..5)).map(|number| {
-                let name: String = (0..random.usize(..6)).map(|_| random.choice(pieces).unwrap()).collect();
+                let name: String = (0..random.usize(..6))
+                    .map(|_| random.choice(pieces).unwrap())
+                    .collect();
                 let checksum = if random.bool() {
                     Checksum::Sha256(Digest::of(&name))
                 } else {
@@ -354,14 +448,34 @@ mod tests {
                 ListedFile::new(format!("{name}{number}"), checksum)
             }));
             let headers = Headers {
-                feed: if random.bool() { Some("a.feed".into()) } else { None },
-                sequence: if random.bool() { Some(random.u64(..1 << 53)) } else { None },
-                label: if random.bool() { Some("TLP:AMBER//X".into()) } else { None },
-                rows: if random.bool() { Some(random.u64(..1000)) } else { None },
+                feed: if random.bool() {
+                    Some("a.feed".into())
+                } else {
+                    None
+                },
+                sequence: if random.bool() {
+                    Some(random.u64(..1 << 53))
+                } else {
+                    None
+                },
+                label: if random.bool() {
+                    Some("TLP:AMBER//X".into())
+                } else {
+                    None
+                },
+                rows: if random.bool() {
+                    Some(random.u64(..1000))
+                } else {
+                    None
+                },
                 is_escaped: random.bool(),
             };
             let manifest = Manifest { headers, files };
-            let text = if random.bool() { manifest.to_text() } else { manifest.to_text().replace('\n', "\r\n") };
+            let text = if random.bool() {
+                manifest.to_text()
+            } else {
+                manifest.to_text().replace('\n', "\r\n")
+            };
             assert_eq!(parse(text).unwrap(), manifest);
         }
     }

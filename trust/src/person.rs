@@ -11,7 +11,13 @@ use crate::{Label, PublicKey};
 
 word_enum! {
     /// A job that decides what a person may see and do.
-    Role { Operator = "operator", Reviewer = "reviewer", Analyst = "analyst", Auditor = "auditor", Agent = "agent" }
+    Role {
+        Operator = "operator",
+        Reviewer = "reviewer",
+        Analyst = "analyst",
+        Auditor = "auditor",
+        Agent = "agent",
+    }
 }
 
 /// Someone whom the site knows.
@@ -51,7 +57,8 @@ pub struct HeldKey {
     pub from: Option<DateTime<Utc>>,
     /// The first moment at which the key may no longer sign.
     pub until: Option<DateTime<Utc>>,
-    /// Whether the key is revoked. A revoked key may be in other hands, so nothing that it signed is acted on any more.
+    /// Whether the key is revoked. A revoked key may be in other hands, so nothing that it signed
+    /// is acted on any more.
     pub revoked: bool,
 }
 
@@ -61,7 +68,8 @@ impl Person {
         self.was(role, clock::now())
     }
 
-    /// Returns whether the person has any role now. Someone whose only role was lent, and has ended, has none.
+    /// Returns whether the person has any role now. Someone whose only role was lent, and has
+    /// ended, has none.
     pub fn has_a_role(&self) -> bool {
         Role::ALL.iter().any(|role| self.is(*role))
     }
@@ -78,8 +86,8 @@ impl Person {
 }
 
 impl HeldKey {
-    /// Returns the reason why a signature that the key made at the time `at` does not count, if there is one. The reason
-    /// continues a sentence that begins with the key.
+    /// Returns the reason why a signature that the key made at the time `at` does not count, if
+    /// there is one. The reason continues a sentence that begins with the key.
     pub fn objection(&self, at: DateTime<Utc>) -> Option<String> {
         if self.revoked {
             return Some("was revoked".to_owned());

@@ -1,6 +1,8 @@
-//! Encodes a batch for its way from the worker to the parent: a list of lengths, then Arrow's buffers as they are.
+//! Encodes a batch for its way from the worker to the parent: a list of lengths, then Arrow's
+//! buffers as they are.
 //!
-//! Both sides know the schema. Arrow's IPC would repeat it for each batch, and copy each buffer twice before sending it.
+//! Both sides know the schema. Arrow's IPC would repeat it for each batch, and copy each buffer
+//! twice before sending it.
 
 use std::io::{
     IoSlice, Write, {self},
@@ -36,14 +38,17 @@ impl PackedBatch {
     /// Writes the batch as one frame, without copying its buffers.
     pub fn send(&self, to: &mut impl Write) -> io::Result<()> {
         let padded_length = |buffer: &Buffer| buffer.len().next_multiple_of(ALIGNMENT);
-        let header = protocol::frame_header(protocol::ROWS, self.0.iter().map(padded_length).sum())?;
+        let header =
+            protocol::frame_header(protocol::ROWS, self.0.iter().map(padded_length).sum())?;
 
         let padding = [0_u8; ALIGNMENT];
         let mut slices = Vec::with_capacity(1 + 2 * self.0.len());
         slices.push(IoSlice::new(&header));
         for buffer in &self.0 {
             slices.push(IoSlice::new(buffer.as_slice()));
-            slices.push(IoSlice::new(&padding[..padded_length(buffer) - buffer.len()]));
+            slices.push(IoSlice::new(
+                &padding[..padded_length(buffer) - buffer.len()],
+            ));
         }
 
         let mut rest = &mut slices[..];
@@ -59,13 +64,15 @@ impl PackedBatch {
     }
 }
 
-/// Copies an array if its buffers may hold more than its own values. A slice of a large batch still has all of that
-/// batch's text.
+/// Copies an array if its buffers may hold more than its own values. A slice of a large batch still
+/// has all of that batch's text.
 fn compact(data: ArrayData) -> ArrayData {
     let held_bytes: usize = data.buffers().iter().map(Buffer::len).sum();
     let is_compact = data.offset() == 0
         && data.child_data().is_empty()
-        && data.get_slice_memory_size().is_ok_and(|needed_bytes| held_bytes <= needed_bytes + 4);
+        && data
+            .get_slice_memory_size()
+            .is_ok_and(|needed_bytes| held_bytes <= needed_bytes + 4);
     if is_compact {
         return data;
     }
@@ -79,7 +86,10 @@ fn compact(data: ArrayData) -> ArrayData {
 fn append_array(data: &ArrayData, lengths: &mut Vec<usize>, buffers: &mut Vec<Buffer>) {
     lengths.push(data.len());
 
-    let nulls = data.nulls().map(|nulls| nulls.inner().sliced()).unwrap_or_default();
+    let nulls = data
+        .nulls()
+        .map(|nulls| nulls.inner().sliced())
+        .unwrap_or_default();
     for buffer in std::iter::once(&nulls).chain(data.buffers()) {
         lengths.push(buffer.len());
         buffers.push(buffer.clone());
@@ -90,8 +100,8 @@ fn append_array(data: &ArrayData, lengths: &mut Vec<usize>, buffers: &mut Vec<Bu
     }
 }
 
-/// Rebuilds a batch from a frame, or returns `None` if the frame is damaged. The worker handles hostile input, so every
-/// array is validated in full.
+/// Rebuilds a batch from a frame, or returns `None` if the frame is damaged. The worker handles
+/// hostile input, so every array is validated in full.
 pub fn unpack(payload: Vec<u8>, schema: &SchemaRef) -> Option<RecordBatch> {
     let payload = Buffer::from_vec(payload);
     let words = payload.as_chunks().0;
@@ -99,15 +109,22 @@ pub fn unpack(payload: Vec<u8>, schema: &SchemaRef) -> Option<RecordBatch> {
     let lengths = words.get(1..list_length)?;
 
     let offset = size_of::<usize>() + size_of_val(lengths);
-    let mut frame = FrameReader { lengths: lengths.iter(), payload: &payload, offset };
+    let mut frame = FrameReader {
+        lengths: lengths.iter(),
+        payload: &payload,
+        offset,
+    };
     let mut columns = Vec::new();
     for field in schema.fields() {
         columns.push(make_array(frame.next_array(field.data_type())?));
     }
 
-    // Rows keep their whole frame in memory, and those who hold them count only the rows. So a frame that is much larger
-    // than its rows is refused.
-    let row_bytes: usize = columns.iter().filter_map(|column| column.to_data().get_slice_memory_size().ok()).sum();
+    // Rows keep their whole frame in memory, and those who hold them count only the rows. So a
+    // frame that is much larger than its rows is refused.
+    let row_bytes: usize = columns
+        .iter()
+        .filter_map(|column| column.to_data().get_slice_memory_size().ok())
+        .sum();
     if payload.len() > 2 * row_bytes + 64 * (lengths.len() + 1) {
         return None;
     }
@@ -126,8 +143,15 @@ impl FrameReader<'_> {
     fn next_array(&mut self, kind: &DataType) -> Option<ArrayData> {
         let rows = self.next_length()?;
         let bitmap = self.next_buffer()?;
-        let nulls = if bitmap.is_empty() { None } else { Some(bitmap) };
-        if nulls.as_ref().is_some_and(|nulls| nulls.len() < rows.div_ceil(8)) {
+        let nulls = if bitmap.is_empty() {
+            None
+        } else {
+            Some(bitmap)
+        };
+        if nulls
+            .as_ref()
+            .is_some_and(|nulls| nulls.len() < rows.div_ceil(8))
+        {
             return None;
         }
 
@@ -138,14 +162,18 @@ impl FrameReader<'_> {
 
         let children = match kind {
             DataType::List(item) => vec![self.next_array(item.data_type())?],
-            DataType::Struct(fields) => {
-                fields.iter().map(|field| self.next_array(field.data_type())).collect::<Option<_>>()?
-            }
+            DataType::Struct(fields) => fields
+                .iter()
+                .map(|field| self.next_array(field.data_type()))
+                .collect::<Option<_>>()?,
             _ => Vec::new(),
         };
 
-        let data =
-            ArrayData::builder(kind.clone()).len(rows).null_bit_buffer(nulls).buffers(buffers).child_data(children);
+        let data = ArrayData::builder(kind.clone())
+            .len(rows)
+            .null_bit_buffer(nulls)
+            .buffers(buffers)
+            .child_data(children);
         data.align_buffers(true).build().ok()
     }
 
@@ -173,20 +201,34 @@ impl FrameReader<'_> {
 mod tests {
     use std::sync::Arc;
 
-    use arrow::array::{ArrayRef, BooleanArray, Decimal128Array, ListArray, StringArray, StructArray};
+    use arrow::array::{
+        ArrayRef, BooleanArray, Decimal128Array, ListArray, StringArray, StructArray,
+    };
     use arrow::datatypes::Int32Type;
 
     use super::*;
 
     fn batch(rows: i32) -> RecordBatch {
         let some = || (0..rows).map(|row| if row % 7 == 3 { None } else { Some(row) });
-        let flags: ArrayRef = Arc::new(BooleanArray::from_iter(some().map(|row| row.map(|row| row % 3 == 0))));
-        let texts: ArrayRef = Arc::new(StringArray::from_iter(some().map(|row| row.map(|row| format!("é{row}")))));
-        let lists =
-            ListArray::from_iter_primitive::<Int32Type, _, _>(some().map(|row| row.map(|row| [Some(row), None])));
-        let both = StructArray::try_from(vec![("flag", flags.clone()), ("text", texts.clone())]).unwrap();
+        let flags: ArrayRef = Arc::new(BooleanArray::from_iter(
+            some().map(|row| row.map(|row| row % 3 == 0)),
+        ));
+        let texts: ArrayRef = Arc::new(StringArray::from_iter(
+            some().map(|row| row.map(|row| format!("é{row}"))),
+        ));
+        let lists = ListArray::from_iter_primitive::<Int32Type, _, _>(
+            some().map(|row| row.map(|row| [Some(row), None])),
+        );
+        let both =
+            StructArray::try_from(vec![("flag", flags.clone()), ("text", texts.clone())]).unwrap();
         let decimals = Decimal128Array::from_iter(some().map(|row| row.map(i128::from)));
-        let columns = [flags, texts, Arc::new(lists), Arc::new(both), Arc::new(decimals)];
+        let columns = [
+            flags,
+            texts,
+            Arc::new(lists),
+            Arc::new(both),
+            Arc::new(decimals),
+        ];
         RecordBatch::try_from_iter(["a", "b", "c", "d", "e"].into_iter().zip(columns)).unwrap()
     }
 
@@ -202,14 +244,20 @@ mod tests {
         for (first, rows) in [(0, 5000), (0, 10), (3, 1), (13, 20), (4990, 10)] {
             let payload = sent(&all.slice(first, rows));
             assert!(payload.len() < 600 + 60 * rows, "{}", payload.len());
-            assert_eq!(unpack(payload, all.schema_ref()), Some(all.slice(first, rows)));
+            assert_eq!(
+                unpack(payload, all.schema_ref()),
+                Some(all.slice(first, rows))
+            );
         }
     }
 
     #[test]
     fn a_padded_frame_is_refused() {
         let batch = batch(9);
-        assert_eq!(unpack([sent(&batch), vec![0; 10_000]].concat(), batch.schema_ref()), None);
+        assert_eq!(
+            unpack([sent(&batch), vec![0; 10_000]].concat(), batch.schema_ref()),
+            None
+        );
     }
 
     #[test]
@@ -226,8 +274,14 @@ mod tests {
                 payload[at] = random.u8(..)
             }
             let schema = batch.schema();
-            match std::panic::catch_unwind(move || unpack(payload, &schema)).ok().flatten() {
-                Some(read) => read.columns().iter().for_each(|column| column.to_data().validate_full().unwrap()),
+            match std::panic::catch_unwind(move || unpack(payload, &schema))
+                .ok()
+                .flatten()
+            {
+                Some(read) => read
+                    .columns()
+                    .iter()
+                    .for_each(|column| column.to_data().validate_full().unwrap()),
                 None => refused += 1,
             }
         }

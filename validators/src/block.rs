@@ -30,7 +30,10 @@ pub struct ReadSummary {
 
 impl ReadSummary {
     pub fn without_warnings(how: &str) -> Self {
-        Self { how: how.to_owned(), warnings: Vec::new() }
+        Self {
+            how: how.to_owned(),
+            warnings: Vec::new(),
+        }
     }
 }
 
@@ -75,7 +78,9 @@ impl Block {
     /// Returns the block for a stretch of a file that could not be read.
     pub fn refused(finding: Finding) -> Self {
         let mut block = Self::default();
-        block.tally.note(Kind::Unreadable(finding.check), || finding);
+        block
+            .tally
+            .note(Kind::Unreadable(finding.check), || finding);
         block
     }
 }
@@ -85,7 +90,8 @@ impl Reader<'_> {
         matches!(self.made, Made::Sheet { .. })
     }
 
-    /// Checks a block's columns, which are in the contract's order, and packs its rows if all could be typed.
+    /// Checks a block's columns, which are in the contract's order, and packs its rows if all could
+    /// be typed.
     pub fn check(&self, columns: Vec<TypedColumn>, mut block: Block) -> Result<Block> {
         block.tally.rows = block.lines.len() as u64;
         for (position, typed) in columns.iter().enumerate() {
@@ -96,7 +102,8 @@ impl Reader<'_> {
 
         if block.tally.rows > 0 && !block.tally.is_incomplete() {
             let arrays = columns.into_iter().map(|typed| typed.array).collect();
-            let batch = RecordBatch::try_new(self.schema.clone(), arrays).or_fault("cannot encode rows")?;
+            let batch =
+                RecordBatch::try_new(self.schema.clone(), arrays).or_fault("cannot encode rows")?;
             block.encoded = Some(PackedBatch::new(&batch));
         }
         Ok(block)
@@ -104,23 +111,33 @@ impl Reader<'_> {
 
     /// Returns an error finding at a line of this file.
     pub fn finding(&self, check: Check, line: u64, problem: impl Into<String>) -> Finding {
-        Finding::error(check, problem).in_file(&self.file.name).on_line(line)
+        Finding::error(check, problem)
+            .in_file(&self.file.name)
+            .on_line(line)
     }
 
     /// Adds this block's counts for the quality rules that can be measured block by block.
     fn count_for_quality_rules(&self, columns: &[TypedColumn], block: &mut Block) -> Result<()> {
         // A misfit is stored as a null, but does not count as one.
-        let nulls = |column: usize| (columns[column].array.null_count() - columns[column].misfits.len()) as u64;
+        let nulls = |column: usize| {
+            (columns[column].array.null_count() - columns[column].misfits.len()) as u64
+        };
 
         for (number, rule) in self.contract.quality.iter().enumerate() {
             match &rule.measure {
                 Measure::Nulls { column } => block.tally.count(Kind::Rule(number), nulls(*column)),
                 Measure::Missing { column, values } => {
                     let mut missing = nulls(*column);
-                    each_cell(&columns[*column].array, |_, cell| missing += u64::from(values.contains(cell)))?;
+                    each_cell(&columns[*column].array, |_, cell| {
+                        missing += u64::from(values.contains(cell))
+                    })?;
                     block.tally.count(Kind::Rule(number), missing);
                 }
-                Measure::Invalid { column, valid, pattern } => {
+                Measure::Invalid {
+                    column,
+                    valid,
+                    pattern,
+                } => {
                     let validity = ValidityRule {
                         number,
                         rule,
@@ -130,20 +147,35 @@ impl Reader<'_> {
                     };
                     self.count_invalid_values(validity, columns[*column].array.as_ref(), block)?;
                 }
-                Measure::RowCount | Measure::Duplicates { .. } | Measure::Sql { .. } | Measure::Text { .. } => {}
+                Measure::RowCount
+                | Measure::Duplicates { .. }
+                | Measure::Sql { .. }
+                | Measure::Text { .. } => {}
             }
         }
         Ok(())
     }
 
-    fn count_invalid_values(&self, validity: ValidityRule<'_>, array: &dyn Array, block: &mut Block) -> Result<()> {
-        let ValidityRule { number, rule, column, allowed, pattern } = validity;
+    fn count_invalid_values(
+        &self,
+        validity: ValidityRule<'_>,
+        array: &dyn Array,
+        block: &mut Block,
+    ) -> Result<()> {
+        let ValidityRule {
+            number,
+            rule,
+            column,
+            allowed,
+            pattern,
+        } = validity;
         let Block { tally, lines, .. } = block;
         let column = &self.contract.columns[column];
 
         let mut over_budget_row = None;
         each_cell(array, |row, cell| {
-            // Once a value has used up the pattern's budget, each further value could cost a whole budget too.
+            // Once a value has used up the pattern's budget, each further value could cost a whole
+            // budget too.
             if over_budget_row.is_some() {
                 return;
             }
@@ -173,13 +205,18 @@ impl Reader<'_> {
                         (format!("is not one of the {count} allowed values"), None)
                     }
                 };
-                let finding = rule.finding(problem).in_file(&self.file.name).on_line(lines[row]);
+                let finding = rule
+                    .finding(problem)
+                    .in_file(&self.file.name)
+                    .on_line(lines[row]);
                 quote_cell(finding, column, column, array, row).masked_as(masked_problem)
             });
         })?;
 
         if let Some(row) = over_budget_row {
-            tally.note(Kind::OverBudget, || quote_cell(self.over_budget(lines[row]), column, column, array, row));
+            tally.note(Kind::OverBudget, || {
+                quote_cell(self.over_budget(lines[row]), column, column, array, row)
+            });
         }
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! The client of ClamAV, which is the second scanner. Files are streamed to clamd unread, so this runs outside the sandbox.
+//! The client of ClamAV, which is the second scanner. Files are streamed to clamd unread, so this
+//! runs outside the sandbox.
 
 use std::collections::BTreeSet;
 use std::io::{
@@ -25,42 +26,59 @@ pub struct Clamd<'a> {
 }
 
 impl<'a> Clamd<'a> {
-    /// Reads clamd's own configuration file, which alone shows whether clamd would report that it has skipped part of a
-    /// file.
+    /// Reads clamd's own configuration file, which alone shows whether clamd would report that it
+    /// has skipped part of a file.
     pub fn from_config(config: &Path, timeout: Duration, monitor: &'a Monitor) -> Result<Self> {
-        let content = fs_err::read_to_string(config).or_invalid("cannot read the `config` under [clamav]")?;
+        let content =
+            fs_err::read_to_string(config).or_invalid("cannot read the `config` under [clamav]")?;
         let missing_line = |what: &str, line: &str| {
-            Error::invalid(format!("{}: {what}", config.display())).hint(format!("add `{line}`, and restart clamd"))
+            Error::invalid(format!("{}: {what}", config.display()))
+                .hint(format!("add `{line}`, and restart clamd"))
         };
 
         let reports_skipped_parts = config_value(&content, "AlertExceedsMax")
             .is_some_and(|flag| ["yes", "true", "1"].contains(&flag.to_lowercase().as_str()));
         if !reports_skipped_parts {
-            return Err(missing_line("clamd would call a file clean that is beyond its limits", "AlertExceedsMax yes"));
+            return Err(missing_line(
+                "clamd would call a file clean that is beyond its limits",
+                "AlertExceedsMax yes",
+            ));
         }
 
         let Some(socket) = config_value(&content, "LocalSocket") else {
-            return Err(missing_line("clamd has no local socket", "LocalSocket /run/clamav/clamd.ctl"));
+            return Err(missing_line(
+                "clamd has no local socket",
+                "LocalSocket /run/clamav/clamd.ctl",
+            ));
         };
         let database = config_value(&content, "DatabaseDirectory").unwrap_or("/var/lib/clamav");
-        Ok(Self { socket: socket.into(), database: database.into(), timeout, monitor })
+        Ok(Self {
+            socket: socket.into(),
+            database: database.into(),
+            timeout,
+            monitor,
+        })
     }
 
     /// Returns clamd's version, and one digest over its signature files.
     pub fn identity(&self) -> Result<(String, Digest)> {
         let response = self.request(b"zVERSION\0", |_| Ok(()))?;
         match response.as_slice() {
-            [version] if version.starts_with("ClamAV ") => Ok((version.clone(), self.database_digest()?)),
+            [version] if version.starts_with("ClamAV ") => {
+                Ok((version.clone(), self.database_digest()?))
+            }
             _ => Err(self.unavailable("it does not say its version")),
         }
     }
 
-    /// Scans one file. An unreachable daemon is an error, so the inspection is tried again. A file that the daemon will
-    /// not scan whole is a finding.
+    /// Scans one file. An unreachable daemon is an error, so the inspection is tried again. A file
+    /// that the daemon will not scan whole is a finding.
     pub fn scan(&self, file: &InputFile) -> Result<Vec<Finding>> {
         let mut source = fs_err::File::open(&file.path)?;
         let task = self.monitor.task("scanning with ClamAV", file.bytes);
-        let response = self.request(b"zINSTREAM\0", |stream| send_in_chunks(&mut source, stream, &task))?;
+        let response = self.request(b"zINSTREAM\0", |stream| {
+            send_in_chunks(&mut source, stream, &task)
+        })?;
 
         let line = &response[0];
         let verdict = line.strip_prefix("stream: ");
@@ -68,18 +86,20 @@ impl<'a> Clamd<'a> {
             return Ok(Vec::new());
         }
 
-        let first = if let Some(signature) = verdict.and_then(|verdict| verdict.strip_suffix(" FOUND")) {
-            match_finding(file, signature)
-        } else if line.contains("size limit exceeded") {
-            unscanned_finding(file, "it is beyond clamd's StreamMaxLength")
-        } else {
-            return Err(self.unavailable(text::clipped(line)));
-        };
+        let first =
+            if let Some(signature) = verdict.and_then(|verdict| verdict.strip_suffix(" FOUND")) {
+                match_finding(file, signature)
+            } else if line.contains("size limit exceeded") {
+                unscanned_finding(file, "it is beyond clamd's StreamMaxLength")
+            } else {
+                return Err(self.unavailable(text::clipped(line)));
+            };
         if first.is_error() {
             return Ok(vec![first]);
         }
 
-        // A stream is scanned only up to its first match, and that one is waived. Only a path is scanned to its end.
+        // A stream is scanned only up to its first match, and that one is waived. Only a path is
+        // scanned to its end.
         self.scan_for_all_matches(file)
     }
 
@@ -88,19 +108,33 @@ impl<'a> Clamd<'a> {
         let command = format!("zALLMATCHSCAN {}\0", file.path.display());
         let response = self.request(command.as_bytes(), |_| Ok(()))?;
 
-        let signatures: Option<BTreeSet<&str>> = response.iter().map(|line| signature_in(line)).collect();
+        let signatures: Option<BTreeSet<&str>> =
+            response.iter().map(|line| signature_in(line)).collect();
         let Some(signatures) = signatures else {
-            let finding = unscanned_finding(file, "it may not read the file itself, to look past the waived match");
-            let hint =
-                "run clamd under icelock's account, or list the file's digest in an .sfp file among its signatures";
+            let finding = unscanned_finding(
+                file,
+                "it may not read the file itself, to look past the waived match",
+            );
+            let hint = "run clamd under icelock's account, or list the file's digest in an \
+                 .sfp file among its signatures";
             return Ok(vec![finding.hint(hint)]);
         };
-        Ok(signatures.into_iter().map(|signature| match_finding(file, signature)).collect())
+        Ok(signatures
+            .into_iter()
+            .map(|signature| match_finding(file, signature))
+            .collect())
     }
 
-    /// Sends a command and its body. Returns the lines of the response, of which there is at least one.
-    fn request(&self, command: &[u8], send_body: impl FnOnce(&mut UnixStream) -> Result<()>) -> Result<Vec<String>> {
-        let mut stream = self.send_command(command).map_err(|cause| self.unavailable(&cause).caused_by(cause))?;
+    /// Sends a command and its body. Returns the lines of the response, of which there is at least
+    /// one.
+    fn request(
+        &self,
+        command: &[u8],
+        send_body: impl FnOnce(&mut UnixStream) -> Result<()>,
+    ) -> Result<Vec<String>> {
+        let mut stream = self
+            .send_command(command)
+            .map_err(|cause| self.unavailable(&cause).caused_by(cause))?;
         send_body(&mut stream)?;
 
         let mut response = Vec::new();
@@ -108,7 +142,10 @@ impl<'a> Clamd<'a> {
 
         // Only the closing zero shows that a response is complete.
         if let Some(complete) = response.strip_suffix(&[0]) {
-            return Ok(String::from_utf8_lossy(complete).split('\0').map(str::to_owned).collect());
+            return Ok(String::from_utf8_lossy(complete)
+                .split('\0')
+                .map(str::to_owned)
+                .collect());
         }
         match read {
             Ok(_) => Err(self.unavailable("it hung up")),
@@ -137,10 +174,19 @@ impl<'a> Clamd<'a> {
             }
 
             let is_signed = extension == "cvd" || extension == "cld";
-            let length = if is_signed { SIGNED_HEADER_BYTES } else { u64::MAX };
+            let length = if is_signed {
+                SIGNED_HEADER_BYTES
+            } else {
+                u64::MAX
+            };
             let mut content = fs_err::File::open(&path)?.take(length);
-            let (digest, _) = Digest::copy_and_hash(&mut content, &mut io::sink(), &Task::unwatched())?;
-            lines.push(format!("{}  {}\n", digest.hex(), path.file_name().unwrap_or_default().display()));
+            let (digest, _) =
+                Digest::copy_and_hash(&mut content, &mut io::sink(), &Task::unwatched())?;
+            lines.push(format!(
+                "{}  {}\n",
+                digest.hex(),
+                path.file_name().unwrap_or_default().display()
+            ));
         }
 
         lines.sort();
@@ -149,19 +195,25 @@ impl<'a> Clamd<'a> {
 
     /// Returns the error for a daemon that gave no usable response.
     fn unavailable(&self, cause: impl std::fmt::Display) -> Error {
-        Error::fault(format!("clamd at {} does not answer in full, so nothing passes: {cause}", self.socket.display()))
-            .hint("start clamd; what is waiting then goes on by itself")
+        Error::fault(format!(
+            "clamd at {} does not answer in full, so nothing passes: {cause}",
+            self.socket.display()
+        ))
+        .hint("start clamd; what is waiting then goes on by itself")
     }
 }
 
 /// Returns the last value that clamd's configuration gives to `key`.
 fn config_value<'a>(content: &'a str, key: &str) -> Option<&'a str> {
-    let mut settings = content.lines().filter_map(|line| line.trim().split_once(char::is_whitespace));
+    let mut settings = content
+        .lines()
+        .filter_map(|line| line.trim().split_once(char::is_whitespace));
     let (_, value) = settings.rfind(|(name, _)| *name == key)?;
     Some(value.trim().trim_matches('"'))
 }
 
-/// Sends a file as `INSTREAM` expects it: each chunk follows its length in four bytes, and an empty chunk ends the file.
+/// Sends a file as `INSTREAM` expects it: each chunk follows its length in four bytes, and an empty
+/// chunk ends the file.
 fn send_in_chunks(source: &mut fs_err::File, stream: &mut UnixStream, task: &Task) -> Result<()> {
     loop {
         let mut chunk = vec![0; 4];
@@ -187,12 +239,23 @@ fn match_finding(file: &InputFile, signature: &str) -> Finding {
     if signature.starts_with("Heuristics.Limits.Exceeded") {
         return unscanned_finding(file, signature);
     }
-    let finding = Finding::error(Check::Scan, format!("ClamAV's signature {signature} matches")).hint(MATCH_HINT);
-    file.attribute(Finding { rule: Some(format!("clamav:{signature}")), ..finding })
+    let finding = Finding::error(
+        Check::Scan,
+        format!("ClamAV's signature {signature} matches"),
+    )
+    .hint(MATCH_HINT);
+    file.attribute(Finding {
+        rule: Some(format!("clamav:{signature}")),
+        ..finding
+    })
 }
 
 fn unscanned_finding(file: &InputFile, cause: &str) -> Finding {
-    let finding =
-        Finding::error(Check::Scan, format!("ClamAV did not scan all of this file ({cause}), so it is no pass"));
-    finding.in_file(&file.name).hint("send smaller files, or raise the limits in clamd's configuration")
+    let finding = Finding::error(
+        Check::Scan,
+        format!("ClamAV did not scan all of this file ({cause}), so it is no pass"),
+    );
+    finding
+        .in_file(&file.name)
+        .hint("send smaller files, or raise the limits in clamd's configuration")
 }

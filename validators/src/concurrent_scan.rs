@@ -1,8 +1,8 @@
-//! Scans large files while they are being read. A file is scanned in one piece, on one core, so the other cores would
-//! otherwise be idle.
+//! Scans large files while they are being read. A file is scanned in one piece, on one core, so the
+//! other cores would otherwise be idle.
 //!
-//! The scan has a worker of its own, which parses no rows. A file that subverts a parser therefore cannot influence the
-//! scan's verdict.
+//! The scan has a worker of its own, which parses no rows. A file that subverts a parser therefore
+//! cannot influence the scan's verdict.
 
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,15 +20,20 @@ const MIN_BYTES_FOR_TWO_WORKERS: u64 = 8 << 20;
 
 impl Job {
     pub(crate) fn is_worth_two_workers(&self) -> bool {
-        let unscanned_bytes: u64 = self.items.iter().filter(|item| !item.is_seen).map(|item| item.file.bytes).sum();
+        let unscanned_bytes: u64 = self
+            .items
+            .iter()
+            .filter(|item| !item.is_seen)
+            .map(|item| item.file.bytes)
+            .sum();
         let is_read = matches!(self.purpose, Purpose::Read { .. });
         self.has_rules && is_read && unscanned_bytes >= MIN_BYTES_FOR_TWO_WORKERS
     }
 }
 
 impl Inspector<'_> {
-    /// Runs one worker that scans and one that reads, at the same time. The outcome is the same as if a single worker
-    /// had scanned first: after a match, whatever the reader found is dropped.
+    /// Runs one worker that scans and one that reads, at the same time. The outcome is the same as
+    /// if a single worker had scanned first: after a match, whatever the reader found is dropped.
     pub(crate) fn scan_while_reading(
         &self,
         job: &Job,
@@ -38,13 +43,23 @@ impl Inspector<'_> {
         task: &Task,
     ) -> Result<RoundOutcome> {
         let scan_job = self.job(job.items.clone(), Purpose::Scan, job.warnings.clone());
-        let other_warnings = job.warnings.iter().filter(|warning| !is_from_scan(warning)).cloned().collect();
-        let read_job = Job { scans_files: false, ..self.job(job.items.clone(), job.purpose.clone(), other_warnings) };
+        let other_warnings = job
+            .warnings
+            .iter()
+            .filter(|warning| !is_from_scan(warning))
+            .cloned()
+            .collect();
+        let read_job = Job {
+            scans_files: false,
+            ..self.job(job.items.clone(), job.purpose.clone(), other_warnings)
+        };
 
         let has_scan_failed = AtomicBool::new(false);
         let scan = || {
             let scanned = self.run_scan_worker(&scan_job, task);
-            let has_passed = scanned.as_ref().is_ok_and(|scanned| !scanned.report.has_errors());
+            let has_passed = scanned
+                .as_ref()
+                .is_ok_and(|scanned| !scanned.report.has_errors());
             has_scan_failed.store(!has_passed, Ordering::Relaxed);
             scanned
         };
@@ -56,7 +71,13 @@ impl Inspector<'_> {
         };
         let (read, scanned) = std::thread::scope(|scope| {
             let scanner = scope.spawn(scan);
-            let read = self.run_worker(&read_job, contract, members, &mut sink_until_scan_fails, task);
+            let read = self.run_worker(
+                &read_job,
+                contract,
+                members,
+                &mut sink_until_scan_fails,
+                task,
+            );
             (read, scanner.join())
         });
 
@@ -68,7 +89,9 @@ impl Inspector<'_> {
         match read? {
             ControlFlow::Continue(read_warnings) => {
                 let scan_warnings = scanned.report.findings.into_iter().filter(is_from_scan);
-                Ok(ControlFlow::Continue(scan_warnings.chain(read_warnings).collect()))
+                Ok(ControlFlow::Continue(
+                    scan_warnings.chain(read_warnings).collect(),
+                ))
             }
             ControlFlow::Break(mut inspection) => {
                 inspection.report.add_warnings(Check::Scan, scanned.report);
@@ -82,7 +105,9 @@ impl Inspector<'_> {
     fn run_scan_worker(&self, job: &Job, task: &Task) -> Result<Inspection> {
         let mut no_members = Members::new(&[], &self.settings.limits, self.scratch);
         let outcome = self.run_worker(job, None, &mut no_members, &mut |_| Ok(()), task)?;
-        outcome.break_value().ok_or_else(|| Error::fault("the scan ended without a verdict"))
+        outcome
+            .break_value()
+            .ok_or_else(|| Error::fault("the scan ended without a verdict"))
     }
 }
 

@@ -1,10 +1,11 @@
-//! Checks typed values against their columns' constraints, and whole records against their JSON Schema.
+//! Checks typed values against their columns' constraints, and whole records against their JSON
+//! Schema.
 
 use arrow::array::{Array, AsArray, StringArray};
 use icelock_base::{Check, Digest, Finding, Result};
 use icelock_contracts::{
-    Breach, Cell, Column, ColumnType, Constraint, DELIVERY_COLUMN, JsonSchema, OverBudget, RECORD_COLUMN, RecentCache,
-    each_cell, json_of, show_value,
+    Breach, Cell, Column, ColumnType, Constraint, DELIVERY_COLUMN, JsonSchema, OverBudget,
+    RECORD_COLUMN, RecentCache, each_cell, json_of, show_value,
 };
 use serde_json::{Map, Value};
 
@@ -45,7 +46,12 @@ struct PartChecker<'a> {
 impl<'a> Part<'a> {
     /// Returns the column first, and then all that is nested in it, level by level.
     pub fn all(column: &'a Column, array: &'a dyn Array) -> Vec<Self> {
-        let mut parts = vec![Self { column, array, path: Vec::new(), rows: None }];
+        let mut parts = vec![Self {
+            column,
+            array,
+            path: Vec::new(),
+            rows: None,
+        }];
         let mut next = 0;
         while next < parts.len() {
             let children = parts[next].children();
@@ -66,7 +72,13 @@ impl<'a> Part<'a> {
 
     /// Returns the row of each value, or `None` for one that is null or lies under a null.
     fn rows_of_valid_values(&self) -> impl Iterator<Item = Option<usize>> {
-        (0..self.array.len()).map(move |index| if self.array.is_valid(index) { self.row(index) } else { None })
+        (0..self.array.len()).map(move |index| {
+            if self.array.is_valid(index) {
+                self.row(index)
+            } else {
+                None
+            }
+        })
     }
 
     fn children(&self) -> Vec<Self> {
@@ -76,15 +88,27 @@ impl<'a> Part<'a> {
                 rows.extend(std::iter::repeat_n(row, length));
             }
             let column = &self.column.children[0];
-            return vec![Self { column, array: lists.values(), path: self.path.clone(), rows: Some(rows) }];
+            return vec![Self {
+                column,
+                array: lists.values(),
+                path: self.path.clone(),
+                rows: Some(rows),
+            }];
         }
 
-        let Some(structs) = self.array.as_struct_opt() else { return Vec::new() };
+        let Some(structs) = self.array.as_struct_opt() else {
+            return Vec::new();
+        };
         let mut fields = Vec::new();
         for (column, array) in self.column.children.iter().zip(structs.columns()) {
             let mut path = self.path.clone();
             path.push(column.name.as_str());
-            fields.push(Self { column, array, path, rows: Some(self.rows_of_valid_values().collect()) });
+            fields.push(Self {
+                column,
+                array,
+                path,
+                rows: Some(self.rows_of_valid_values().collect()),
+            });
         }
         fields
     }
@@ -92,12 +116,24 @@ impl<'a> Part<'a> {
 
 impl Reader<'_> {
     /// Checks the column at `position` in the contract, and all that is nested in it.
-    pub(crate) fn check_values(&self, position: usize, typed: &TypedColumn, block: &mut Block) -> Result<()> {
+    pub(crate) fn check_values(
+        &self,
+        position: usize,
+        typed: &TypedColumn,
+        block: &mut Block,
+    ) -> Result<()> {
         self.note_misfits(position, typed, block);
 
         let column = &self.contract.columns[position];
         for (part_number, part) in Part::all(column, &typed.array).iter().enumerate() {
-            let checker = PartChecker { reader: self, position, part_number, column, part, lines: &block.lines };
+            let checker = PartChecker {
+                reader: self,
+                position,
+                part_number,
+                column,
+                part,
+                lines: &block.lines,
+            };
             checker.check(typed, &mut block.tally)?;
         }
         Ok(())
@@ -114,8 +150,12 @@ impl Reader<'_> {
             let line = block.lines[refused.row];
 
             if misfit == json::TOO_MANY_VALUES {
-                let finding = json::too_many_values().in_file(&self.file.name).on_line(line);
-                block.tally.note(Kind::Unreadable(Check::Limit), || finding.in_column(&column.name));
+                let finding = json::too_many_values()
+                    .in_file(&self.file.name)
+                    .on_line(line);
+                block.tally.note(Kind::Unreadable(Check::Limit), || {
+                    finding.in_column(&column.name)
+                });
                 continue;
             }
 
@@ -123,25 +163,36 @@ impl Reader<'_> {
             block.tally.note(Kind::Misfit(position), || {
                 // A merged cell or a formula without a result has nothing to quote.
                 if written.is_empty() && self.is_sheet() {
-                    self.finding(Check::Contract, line, format!("this cell {problem}")).in_column(&column.name)
+                    self.finding(Check::Contract, line, format!("this cell {problem}"))
+                        .in_column(&column.name)
                 } else {
-                    self.finding(Check::Contract, line, problem).of_cell(&column.name, written)
+                    self.finding(Check::Contract, line, problem)
+                        .of_cell(&column.name, written)
                 }
             });
         }
     }
 
-    /// Returns the finding for a value on which a pattern ran out of budget. Its problem continues a sentence that
-    /// begins with the value.
+    /// Returns the finding for a value on which a pattern ran out of budget. Its problem continues
+    /// a sentence that begins with the value.
     pub(crate) fn over_budget(&self, line: u64) -> Finding {
-        self.finding(Check::Limit, line, "takes too many steps to match against its pattern")
-            .hint("correct the value, or have the pattern written without look-ahead, look-behind and back-references")
+        self.finding(
+            Check::Limit,
+            line,
+            "takes too many steps to match against its pattern",
+        )
+        .hint(
+            "correct the value, or have the pattern written without look-ahead, \
+                 look-behind and back-references",
+        )
     }
 
-    /// Checks each row against the contract's JSON Schema, as the JSON that the row stands for. This serves the formats
-    /// that are not JSON.
+    /// Checks each row against the contract's JSON Schema, as the JSON that the row stands for.
+    /// This serves the formats that are not JSON.
     pub fn check_records(&self, columns: &[TypedColumn], block: &mut Block) -> Result<()> {
-        let Some(schema) = &self.contract.record_schema else { return Ok(()) };
+        let Some(schema) = &self.contract.record_schema else {
+            return Ok(());
+        };
         for (row, line) in block.lines.iter().enumerate() {
             if columns.iter().any(|typed| has_misfit(typed, row)) {
                 continue;
@@ -163,13 +214,21 @@ impl Reader<'_> {
         Ok(Value::Object(record))
     }
 
-    /// Checks one record against the schema. `record` is `None` if it is beyond what the validator can hold.
-    pub fn check_record(&self, schema: &JsonSchema, record: Option<Value>, line: u64, tally: &mut Tally) {
+    /// Checks one record against the schema. `record` is `None` if it is beyond what the validator
+    /// can hold.
+    pub fn check_record(
+        &self,
+        schema: &JsonSchema,
+        record: Option<Value>,
+        line: u64,
+        tally: &mut Tally,
+    ) {
         if tally.is_over_budget() {
             return;
         }
         let Some(record) = record else {
-            let problem = "this record has a number too large, or is nested too deeply, to be held to the schema";
+            let problem = "this record has a number too large, or is nested too deeply, to be \
+                 held to the schema";
             tally.note(Kind::Keys, || self.finding(Check::Contract, line, problem));
             return;
         };
@@ -188,32 +247,47 @@ impl Reader<'_> {
         }
     }
 
-    /// The schema knows a property by its exact name, and would skip the rules of one that is spelt otherwise.
+    /// The schema knows a property by its exact name, and would skip the rules of one that is spelt
+    /// otherwise.
     fn check_key_spelling(&self, members: &Map<String, Value>, line: u64, tally: &mut Tally) {
         for (key, value) in members {
-            let is_exact = self.contract.column(key).is_some_and(|column| has_exact_keys(column, value));
+            let is_exact = self
+                .contract
+                .column(key)
+                .is_some_and(|column| has_exact_keys(column, value));
             if !is_exact && let Some(position) = column_named(&self.contract.columns, key) {
                 let problem = "a key is not spelt exactly as in the schema";
                 tally.note(Kind::Keys, || {
-                    self.finding(Check::Contract, line, problem).in_column(&self.contract.columns[position].name)
+                    self.finding(Check::Contract, line, problem)
+                        .in_column(&self.contract.columns[position].name)
                 });
             }
         }
     }
 
-    /// Returns the finding for a breach of the schema. It quotes the value if the breach lies in a column.
+    /// Returns the finding for a breach of the schema. It quotes the value if the breach lies in a
+    /// column.
     fn schema_finding(&self, breach: Breach, line: u64) -> Finding {
-        let column = breach.path.first().and_then(|name| self.contract.column(name));
+        let column = breach
+            .path
+            .first()
+            .and_then(|name| self.contract.column(name));
         let finding = if breach.is_over_budget {
             self.over_budget(line)
         } else if column.is_some() {
             self.finding(Check::Contract, line, breach.problem)
         } else {
-            self.finding(Check::Contract, line, format!("this record {}", breach.problem))
+            self.finding(
+                Check::Contract,
+                line,
+                format!("this record {}", breach.problem),
+            )
         };
 
         match column {
-            Some(column) => finding.in_column(&column.name).quoting(breach.value, vec![column.name.clone()]),
+            Some(column) => finding
+                .in_column(&column.name)
+                .quoting(breach.value, vec![column.name.clone()]),
             None => finding,
         }
     }
@@ -229,7 +303,9 @@ impl PartChecker<'_> {
         if let Some(index) = over_budget_index
             && let Some(row) = self.part.row(index)
         {
-            tally.note(Kind::OverBudget, || self.with_value(self.reader.over_budget(self.lines[row]), index));
+            tally.note(Kind::OverBudget, || {
+                self.with_value(self.reader.over_budget(self.lines[row]), index)
+            });
         }
         Ok(())
     }
@@ -240,15 +316,20 @@ impl PartChecker<'_> {
             return;
         }
 
-        let problem =
-            if self.part_number == 0 { "has no value, and one is required" } else { "lacks a required value" };
+        let problem = if self.part_number == 0 {
+            "has no value, and one is required"
+        } else {
+            "lacks a required value"
+        };
         for index in 0..array.len() {
             // A misfit is stored as a null, and has been reported already.
             if array.is_null(index)
                 && let Some(row) = self.part.row(index)
                 && !has_misfit(typed, row)
             {
-                tally.note(Kind::Required(self.position), || self.breach(row, problem).in_column(&self.column.name));
+                tally.note(Kind::Required(self.position), || {
+                    self.breach(row, problem).in_column(&self.column.name)
+                });
             }
         }
     }
@@ -268,10 +349,18 @@ impl PartChecker<'_> {
             if length as u64 > max_bytes
                 && let Some(row) = self.part.row(index)
             {
-                let overlong =
-                    limit("cell_size", format!("this value is longer than {}", bytesize::ByteSize(max_bytes)));
+                let overlong = limit(
+                    "cell_size",
+                    format!(
+                        "this value is longer than {}",
+                        bytesize::ByteSize(max_bytes)
+                    ),
+                );
                 tally.note(Kind::Unreadable(Check::Limit), || {
-                    overlong.in_file(&self.reader.file.name).on_line(self.lines[row]).in_column(&self.column.name)
+                    overlong
+                        .in_file(&self.reader.file.name)
+                        .on_line(self.lines[row])
+                        .in_column(&self.column.name)
                 });
             }
         })
@@ -290,22 +379,29 @@ impl PartChecker<'_> {
             if constraint.is_costly()
                 && let Some(texts) = array.as_string_opt::<i32>()
             {
-                over_budget_index =
-                    self.check_costly_constraint(number, constraint, texts, tally).or(over_budget_index);
+                over_budget_index = self
+                    .check_costly_constraint(number, constraint, texts, tally)
+                    .or(over_budget_index);
                 continue;
             }
 
             each_cell(array, |index, cell| {
                 if !constraint.holds(cell) {
-                    self.note_breach(number, index, &constraint.breach, constraint.masked_breach(), tally);
+                    self.note_breach(
+                        number,
+                        index,
+                        &constraint.breach,
+                        constraint.masked_breach(),
+                        tally,
+                    );
                 }
             })?;
         }
         Ok(over_budget_index)
     }
 
-    /// Stops at the first value on which a pattern runs out of budget and returns its index, because each further value
-    /// could cost a whole budget too.
+    /// Stops at the first value on which a pattern runs out of budget and returns its index,
+    /// because each further value could cost a whole budget too.
     fn check_costly_constraint(
         &self,
         number: usize,
@@ -323,7 +419,13 @@ impl PartChecker<'_> {
                 Err(OverBudget) => UNDECIDED,
             };
             match verdicts.get_or_compute_for_row(texts, index, judge) {
-                BREACHED => self.note_breach(number, index, &constraint.breach, constraint.masked_breach(), tally),
+                BREACHED => self.note_breach(
+                    number,
+                    index,
+                    &constraint.breach,
+                    constraint.masked_breach(),
+                    tally,
+                ),
                 UNDECIDED if self.part.row(index).is_some() => return Some(index),
                 _ => {}
             }
@@ -346,53 +448,93 @@ impl PartChecker<'_> {
         Ok(())
     }
 
-    /// Notes that the value at `index` breaks the constraint of this number, unless the value lies under a null.
-    /// `masked` replaces `problem` for those who may not see the column's values.
-    fn note_breach(&self, number: usize, index: usize, problem: &str, masked: Option<&str>, tally: &mut Tally) {
-        let Some(row) = self.part.row(index) else { return };
+    /// Notes that the value at `index` breaks the constraint of this number, unless the value lies
+    /// under a null. `masked` replaces `problem` for those who may not see the column's values.
+    fn note_breach(
+        &self,
+        number: usize,
+        index: usize,
+        problem: &str,
+        masked: Option<&str>,
+        tally: &mut Tally,
+    ) {
+        let Some(row) = self.part.row(index) else {
+            return;
+        };
         let kind = Kind::Constraint(self.position, self.part_number, number);
-        tally.note(kind, || self.with_value(self.breach(row, problem), index).masked_as(masked));
+        tally.note(kind, || {
+            self.with_value(self.breach(row, problem), index)
+                .masked_as(masked)
+        });
     }
 
     fn breach(&self, row: usize, problem: &str) -> Finding {
         let problem = with_field_path(problem, self.part.path.iter().copied());
-        self.reader.finding(Check::Contract, self.lines[row], problem)
+        self.reader
+            .finding(Check::Contract, self.lines[row], problem)
     }
 
     fn with_value(&self, finding: Finding, index: usize) -> Finding {
-        quote_cell(finding, self.column, self.part.column, self.part.array, index)
+        quote_cell(
+            finding,
+            self.column,
+            self.part.column,
+            self.part.array,
+            index,
+        )
     }
 }
 
 fn has_misfit(typed: &TypedColumn, row: usize) -> bool {
-    typed.misfits.binary_search_by_key(&row, |refused| refused.row).is_ok()
+    typed
+        .misfits
+        .binary_search_by_key(&row, |refused| refused.row)
+        .is_ok()
 }
 
-/// Returns whether each key in `value` that means a field of the column is spelt exactly as that field is.
+/// Returns whether each key in `value` that means a field of the column is spelt exactly as that
+/// field is.
 fn has_exact_keys(column: &Column, value: &Value) -> bool {
     match (column.kind, value) {
         (ColumnType::Struct, Value::Object(members)) => members.iter().all(|(key, value)| {
-            let Some(position) = column_named(&column.children, key) else { return true };
+            let Some(position) = column_named(&column.children, key) else {
+                return true;
+            };
             let field = &column.children[position];
             field.name == *key && has_exact_keys(field, value)
         }),
-        (ColumnType::Map, Value::Object(members)) => {
-            members.values().all(|value| has_exact_keys(&column.children[0].children[1], value))
-        }
-        (ColumnType::List, Value::Array(items)) => items.iter().all(|item| has_exact_keys(&column.children[0], item)),
+        (ColumnType::Map, Value::Object(members)) => members
+            .values()
+            .all(|value| has_exact_keys(&column.children[0].children[1], value)),
+        (ColumnType::List, Value::Array(items)) => items
+            .iter()
+            .all(|item| has_exact_keys(&column.children[0], item)),
         _ => true,
     }
 }
 
-/// Adds the value at `index` to a finding about `column`. `part` is the column itself, or the field of it that `array`
-/// holds.
-pub fn quote_cell(finding: Finding, column: &Column, part: &Column, array: &dyn Array, index: usize) -> Finding {
-    let shown = show_value(part, array, index).ok().flatten().unwrap_or_default();
+/// Adds the value at `index` to a finding about `column`. `part` is the column itself, or the field
+/// of it that `array` holds.
+pub fn quote_cell(
+    finding: Finding,
+    column: &Column,
+    part: &Column,
+    array: &dyn Array,
+    index: usize,
+) -> Finding {
+    let shown = show_value(part, array, index)
+        .ok()
+        .flatten()
+        .unwrap_or_default();
     finding.of_cell(&column.name, &shown)
 }
 
 /// Adds to a problem the path of the nested field in which it lies, if there is one.
 fn with_field_path<'a>(problem: &str, fields: impl Iterator<Item = &'a str>) -> String {
     let path = Vec::from_iter(fields).join(".");
-    if path.is_empty() { problem.to_owned() } else { format!("{problem} (in {path})") }
+    if path.is_empty() {
+        problem.to_owned()
+    } else {
+        format!("{problem} (in {path})")
+    }
 }

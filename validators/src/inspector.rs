@@ -1,4 +1,5 @@
-//! The parent's side of an inspection: runs ClamAV and one worker after another, until nothing is left to unpack.
+//! The parent's side of an inspection: runs ClamAV and one worker after another, until nothing is
+//! left to unpack.
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -20,7 +21,8 @@ const MIN_MEMORY: u64 = 768 << 20;
 /// The further memory that a worker gets for each byte of its files and its rules.
 const MEMORY_PER_INPUT_BYTE: u64 = 32;
 
-/// Has files scanned and read by a worker process. A worker that crashes or runs away is a finding, not an error.
+/// Has files scanned and read by a worker process. A worker that crashes or runs away is a finding,
+/// not an error.
 #[derive(Clone, Copy)]
 pub struct Inspector<'a> {
     pub rules: Option<&'a RuleSet>,
@@ -56,11 +58,23 @@ pub struct OpenedArchive {
 
 impl<'a> Inspector<'a> {
     /// Returns an inspector that has no rules and knows no labels.
-    pub fn plain(settings: &'a icelock_site::Inspection, scratch: &'a Path, monitor: &'a Monitor) -> Self {
-        Self { rules: None, labelling: None, settings, formats: FileFormat::ALL, scratch, monitor }
+    pub fn plain(
+        settings: &'a icelock_site::Inspection,
+        scratch: &'a Path,
+        monitor: &'a Monitor,
+    ) -> Self {
+        Self {
+            rules: None,
+            labelling: None,
+            settings,
+            formats: FileFormat::ALL,
+            scratch,
+            monitor,
+        }
     }
 
-    /// Scans the files. With a contract it also unpacks and reads them, and gives `sink` their rows in order.
+    /// Scans the files. With a contract it also unpacks and reads them, and gives `sink` their rows
+    /// in order.
     pub fn inspect(
         &self,
         files: &[InputFile],
@@ -85,17 +99,29 @@ impl<'a> Inspector<'a> {
         self.run_rounds(files, &Purpose::Draft, None, &mut |_| Ok(()))
     }
 
-    /// Unpacks an archive that holds a bag. Unless `is_whole` is set, it unpacks only the bag's tag manifests and their
-    /// signatures.
+    /// Unpacks an archive that holds a bag. Unless `is_whole` is set, it unpacks only the bag's tag
+    /// manifests and their signatures.
     pub fn open_bag(&self, archive: InputFile, is_whole: bool) -> Result<OpenedArchive> {
         let mut members = Members::new(&[archive], &self.settings.limits, self.scratch);
-        let job = self.job(members.items.clone(), Purpose::OpenBag { is_whole }, Vec::new());
+        let job = self.job(
+            members.items.clone(),
+            Purpose::OpenBag { is_whole },
+            Vec::new(),
+        );
         let outcome = self.run_round(&job, None, &mut members, &mut |_| Ok(()))?;
 
         let inspection = outcome.break_value().unwrap_or_default();
-        let damage = inspection.report.findings.into_iter().find(Finding::is_error);
+        let damage = inspection
+            .report
+            .findings
+            .into_iter()
+            .find(Finding::is_error);
         let (members, folder) = members.into_received();
-        Ok(OpenedArchive { members, damage, folder })
+        Ok(OpenedArchive {
+            members,
+            damage,
+            folder,
+        })
     }
 
     /// Runs one round for each layer of wrapping, until a round ends with a verdict.
@@ -108,7 +134,11 @@ impl<'a> Inspector<'a> {
     ) -> Result<Inspection> {
         let mut members = Members::new(files, &self.settings.limits, self.scratch);
         if let Some(exceeded) = members.exceeded_limit() {
-            return Ok(Inspection::failed("the size of the delivery", exceeded, true));
+            return Ok(Inspection::failed(
+                "the size of the delivery",
+                exceeded,
+                true,
+            ));
         }
 
         let clamd = self.clamd()?;
@@ -127,7 +157,10 @@ impl<'a> Inspector<'a> {
                 }
             }
             if clamav_findings.iter().any(Finding::is_error) {
-                break Inspection { sandboxed: true, ..Inspection::default() };
+                break Inspection {
+                    sandboxed: true,
+                    ..Inspection::default()
+                };
             }
 
             let job = self.job(members.items.clone(), purpose.clone(), warnings);
@@ -138,26 +171,42 @@ impl<'a> Inspector<'a> {
         };
 
         if let Some((version, _)) = &clamav_identity {
-            let detail = format!("{} by {version}", text::counted(members.items.len(), "file"));
-            inspection.report.record_check(Check::Scan, detail, clamav_findings);
+            let detail = format!(
+                "{} by {version}",
+                text::counted(members.items.len(), "file")
+            );
+            inspection
+                .report
+                .record_check(Check::Scan, detail, clamav_findings);
         }
-        Ok(Inspection { clamav: clamav_identity, ..inspection })
+        Ok(Inspection {
+            clamav: clamav_identity,
+            ..inspection
+        })
     }
 
-    /// Returns the ClamAV client, if one is configured. An inspector without rules does not use ClamAV either.
+    /// Returns the ClamAV client, if one is configured. An inspector without rules does not use
+    /// ClamAV either.
     fn clamd(&self) -> Result<Option<Clamd<'a>>> {
         if self.rules.is_none() {
             return Ok(None);
         }
-        let Some(config) = &self.settings.clamav else { return Ok(None) };
-        Ok(Some(Clamd::from_config(config, self.settings.timeout, self.monitor)?))
+        let Some(config) = &self.settings.clamav else {
+            return Ok(None);
+        };
+        Ok(Some(Clamd::from_config(
+            config,
+            self.settings.timeout,
+            self.monitor,
+        )?))
     }
 
     /// Builds the job for one worker. `warnings` are those that earlier workers found.
     pub(crate) fn job(&self, items: Vec<Item>, purpose: Purpose, warnings: Vec<Finding>) -> Job {
         let memory = self.memory_for(&items);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        // Each thread holds a few blocks, so the memory limit also limits the threads, to one for each 128 MiB.
+        // Each thread holds a few blocks, so the memory limit also limits the threads, to one for
+        // each 128 MiB.
         let max_threads = (memory >> 27).max(1) as usize;
 
         Job {
@@ -176,8 +225,9 @@ impl<'a> Inspector<'a> {
         }
     }
 
-    /// Returns a worker's memory limit. Decoders allocate what a file claims to need, in more ways than can be checked
-    /// beforehand. So only large files get all of the memory, and no small one can take gigabytes.
+    /// Returns a worker's memory limit. Decoders allocate what a file claims to need, in more ways
+    /// than can be checked beforehand. So only large files get all of the memory, and no small one
+    /// can take gigabytes.
     fn memory_for(&self, items: &[Item]) -> u64 {
         let file_bytes: u64 = items.iter().map(|item| item.file.bytes).sum();
         let rule_bytes = self.rules.map_or(0, |rules| rules.compiled.len() as u64);
@@ -193,6 +243,10 @@ impl Inspection {
     pub(crate) fn failed(detail: &str, finding: Finding, sandboxed: bool) -> Self {
         let mut report = Report::default();
         report.fail(detail, finding);
-        Self { report, sandboxed, ..Self::default() }
+        Self {
+            report,
+            sandboxed,
+            ..Self::default()
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! Checks that the files in the output folder of a job, such as one of Spark, together hold exactly its rows.
+//! Checks that the files in the output folder of a job, such as one of Spark, together hold exactly
+//! its rows.
 
 use std::collections::HashSet;
 use std::io::BufReader;
@@ -16,7 +17,8 @@ struct Commit {
     removed: Vec<String>,
 }
 
-/// Returns a refusal if the files are those of a table or of an unfinished write, or if one of them was superseded.
+/// Returns a refusal if the files are those of a table or of an unfinished write, or if one of them
+/// was superseded.
 pub fn find_refusal(files: &[&InputFile]) -> Result<Option<Finding>> {
     if let Some(refusal) = files.iter().find_map(|file| unfinished_table(&file.name)) {
         return Ok(Some(refusal));
@@ -25,13 +27,20 @@ pub fn find_refusal(files: &[&InputFile]) -> Result<Option<Finding>> {
     let mut committed = HashSet::new();
     let mut removed = HashSet::new();
     for file in files {
-        let Some(number) = commit_marker(&file.name, "_committed_") else { continue };
+        let Some(number) = commit_marker(&file.name, "_committed_") else {
+            continue;
+        };
         committed.insert(number);
 
         let content = BufReader::new(fs_err::File::open(&file.path)?);
         match serde_json::from_reader::<_, Commit>(content) {
             Ok(commit) => removed.extend(commit.removed),
-            Err(_) => return Ok(Some(stale_folder(file, "this record of a commit cannot be read"))),
+            Err(_) => {
+                return Ok(Some(stale_folder(
+                    file,
+                    "this record of a commit cannot be read",
+                )));
+            }
         }
     }
 
@@ -39,7 +48,10 @@ pub fn find_refusal(files: &[&InputFile]) -> Result<Option<Finding>> {
         if let Some(number) = commit_marker(&file.name, "_started_")
             && !committed.contains(number)
         {
-            return Ok(Some(stale_folder(file, "this write was started and never committed")));
+            return Ok(Some(stale_folder(
+                file,
+                "this write was started and never committed",
+            )));
         }
     }
 
@@ -48,7 +60,10 @@ pub fn find_refusal(files: &[&InputFile]) -> Result<Option<Finding>> {
         if let Some(start) = file.name.rfind("part-")
             && removed.contains(&file.name[start..])
         {
-            return Ok(Some(stale_folder(file, "a later write has removed this part")));
+            return Ok(Some(stale_folder(
+                file,
+                "a later write has removed this part",
+            )));
         }
     }
     Ok(None)

@@ -1,5 +1,5 @@
-//! Keeps the list of files in an inspection, which grows as workers unpack archives. What a worker sends is stored
-//! unread, under names that the parent chooses, and only within the limits.
+//! Keeps the list of files in an inspection, which grows as workers unpack archives. What a worker
+//! sends is stored unread, under names that the parent chooses, and only within the limits.
 
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -19,7 +19,8 @@ pub struct Members<'a> {
     scratch: &'a Path,
     /// The folder that holds the members. It is created for the first one.
     folder: Option<TempDir>,
-    /// The members that the current worker has sent, each with the position of the item that held it.
+    /// The members that the current worker has sent, each with the position of the item that held
+    /// it.
     received: Vec<(usize, Item)>,
     /// The file of the member that is being received.
     current_file: Option<fs_err::File>,
@@ -31,7 +32,12 @@ impl<'a> Members<'a> {
     pub fn new(files: &[InputFile], limits: &'a Limits, scratch: &'a Path) -> Self {
         let items = files
             .iter()
-            .map(|file| Item { file: file.clone(), made: Made::Delivered, within: Vec::new(), is_seen: false })
+            .map(|file| Item {
+                file: file.clone(),
+                made: Made::Delivered,
+                within: Vec::new(),
+                is_seen: false,
+            })
             .collect();
         let delivered_bytes = files.iter().map(|file| file.bytes).sum();
         Self {
@@ -48,11 +54,20 @@ impl<'a> Members<'a> {
 
     /// Returns the finding for a limit that the delivered files exceed, if there is one.
     pub fn exceeded_limit(&self) -> Option<Finding> {
-        self.items.iter().find_map(|item| self.limit_exceeded_by(item))
+        self.items
+            .iter()
+            .find_map(|item| self.limit_exceeded_by(item))
     }
 
-    /// Starts a new member, which came out of the item at position `container`. Returns a finding if it exceeds a limit.
-    pub fn begin(&mut self, container: usize, name: String, holds_rows: bool, made: Made) -> Result<Option<Finding>> {
+    /// Starts a new member, which came out of the item at position `container`. Returns a finding
+    /// if it exceeds a limit.
+    pub fn begin(
+        &mut self,
+        container: usize,
+        name: String,
+        holds_rows: bool,
+        made: Made,
+    ) -> Result<Option<Finding>> {
         let folder = match self.folder.take() {
             Some(folder) => folder,
             None => create_private_folder(self.scratch)?,
@@ -69,16 +84,35 @@ impl<'a> Members<'a> {
             }
             None => (InputFile::default(), Vec::new()),
         };
-        let file = InputFile { name, path, bytes: 0, holds_rows, ..inherited };
-        self.received.push((container, Item { file, made, within, is_seen: false }));
+        let file = InputFile {
+            name,
+            path,
+            bytes: 0,
+            holds_rows,
+            ..inherited
+        };
+        self.received.push((
+            container,
+            Item {
+                file,
+                made,
+                within,
+                is_seen: false,
+            },
+        ));
 
         Ok(self.limit_exceeded_by_current())
     }
 
-    /// Appends bytes to the member that was last begun. Returns a finding if it now exceeds a limit.
+    /// Appends bytes to the member that was last begun. Returns a finding if it now exceeds a
+    /// limit.
     pub fn write(&mut self, bytes: &[u8]) -> Result<Option<Finding>> {
-        let Some(file) = &mut self.current_file else { return Ok(None) };
-        let Some((_, item)) = self.received.last_mut() else { return Ok(None) };
+        let Some(file) = &mut self.current_file else {
+            return Ok(None);
+        };
+        let Some((_, item)) = self.received.last_mut() else {
+            return Ok(None);
+        };
 
         file.write_all(bytes)?;
         item.file.bytes += bytes.len() as u64;
@@ -87,8 +121,8 @@ impl<'a> Members<'a> {
         Ok(self.limit_exceeded_by_current())
     }
 
-    /// Inserts the received members right after the items that held them. The items at the positions `unpacked` hold
-    /// no rows themselves from now on.
+    /// Inserts the received members right after the items that held them. The items at the
+    /// positions `unpacked` hold no rows themselves from now on.
     pub fn merge_received(&mut self, unpacked: &[usize]) {
         let mut received = std::mem::take(&mut self.received).into_iter().peekable();
         for (position, mut item) in std::mem::take(&mut self.items).into_iter().enumerate() {
@@ -98,7 +132,8 @@ impl<'a> Members<'a> {
             }
             self.items.push(item);
 
-            while let Some((_, member)) = received.next_if(|(container, _)| *container <= position) {
+            while let Some((_, member)) = received.next_if(|(container, _)| *container <= position)
+            {
                 self.items.push(member);
             }
         }
@@ -108,7 +143,11 @@ impl<'a> Members<'a> {
 
     /// Returns the members that the last worker sent, and the folder that holds them.
     pub fn into_received(self) -> (Vec<InputFile>, Option<TempDir>) {
-        let files = self.received.into_iter().map(|(_, item)| item.file).collect();
+        let files = self
+            .received
+            .into_iter()
+            .map(|(_, item)| item.file)
+            .collect();
         (files, self.folder)
     }
 
@@ -122,16 +161,36 @@ impl<'a> Members<'a> {
     }
 
     fn limit_exceeded_by(&self, item: &Item) -> Option<Finding> {
-        let Limits { file_size, files, nesting, .. } = *self.limits;
-        let wrappings = item.layers().filter(|made| matches!(made, Made::Unpacked(_))).count() as u64;
+        let Limits {
+            file_size,
+            files,
+            nesting,
+            ..
+        } = *self.limits;
+        let wrappings = item
+            .layers()
+            .filter(|made| matches!(made, Made::Unpacked(_)))
+            .count() as u64;
 
         let finding = if item.file.bytes > file_size {
-            limit("file_size", format!("this file is larger than {}", bytesize::ByteSize(file_size)))
+            limit(
+                "file_size",
+                format!("this file is larger than {}", bytesize::ByteSize(file_size)),
+            )
         } else if self.file_count() as u64 > files {
-            limit("files", format!("with this one, the delivery has more than {}", text::counted(files, "file")))
+            limit(
+                "files",
+                format!(
+                    "with this one, the delivery has more than {}",
+                    text::counted(files, "file")
+                ),
+            )
         } else if wrappings > nesting {
             let layers = text::counted(nesting, "layer");
-            limit("nesting", format!("this file is inside more than {layers} of archive or compression"))
+            limit(
+                "nesting",
+                format!("this file is inside more than {layers} of archive or compression"),
+            )
         } else if self.unpacked_bytes > self.limits.max_unpacked_bytes(self.delivered_bytes) {
             overexpanded(self.limits)
         } else {
@@ -142,5 +201,8 @@ impl<'a> Members<'a> {
 }
 
 fn create_private_folder(scratch: &Path) -> std::io::Result<TempDir> {
-    tempfile::Builder::new().prefix("unpacked-").permissions(std::fs::Permissions::from_mode(0o700)).tempdir_in(scratch)
+    tempfile::Builder::new()
+        .prefix("unpacked-")
+        .permissions(std::fs::Permissions::from_mode(0o700))
+        .tempdir_in(scratch)
 }

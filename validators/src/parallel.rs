@@ -11,12 +11,13 @@ const BUFFERED_RESULTS: usize = 8;
 /// The tasks that no thread has started yet.
 struct Backlog<I, R> {
     tasks: I,
-    /// Each task has a channel for its results. This queue hands those channels to the collector, in order.
+    /// Each task has a channel for its results. This queue hands those channels to the collector,
+    /// in order.
     result_channels: SyncSender<Receiver<R>>,
 }
 
-/// Runs `work` on the tasks on several threads, and gives `collect` the results in the order of the tasks.
-/// `work` passes each result to its second argument, which returns whether more are wanted.
+/// Runs `work` on the tasks on several threads, and gives `collect` the results in the order of the
+/// tasks. `work` passes each result to its second argument, which returns whether more are wanted.
 /// Every queue is bounded, so memory does not depend on the number of tasks.
 pub fn in_order<T, R: Send>(
     threads: usize,
@@ -25,7 +26,10 @@ pub fn in_order<T, R: Send>(
     mut collect: impl FnMut(R) -> Result<()>,
 ) -> Result<()> {
     let (result_channels, queue) = sync_channel::<Receiver<R>>(threads * 2);
-    let backlog = Mutex::new(Some(Backlog { tasks, result_channels }));
+    let backlog = Mutex::new(Some(Backlog {
+        tasks,
+        result_channels,
+    }));
 
     std::thread::scope(|scope| {
         for _ in 0..threads {
@@ -46,11 +50,16 @@ pub fn in_order<T, R: Send>(
     })
 }
 
-/// Takes the next task, with the channel for its results. Returns `None` when no task is left or the collector has
-/// stopped.
-fn next_task<I: Iterator, R>(backlog: &Mutex<Option<Backlog<I, R>>>) -> Option<(I::Item, SyncSender<R>)> {
+/// Takes the next task, with the channel for its results. Returns `None` when no task is left or
+/// the collector has stopped.
+fn next_task<I: Iterator, R>(
+    backlog: &Mutex<Option<Backlog<I, R>>>,
+) -> Option<(I::Item, SyncSender<R>)> {
     let mut guard = backlog.lock().unwrap_or_else(PoisonError::into_inner);
-    let Backlog { tasks, result_channels } = guard.as_mut()?;
+    let Backlog {
+        tasks,
+        result_channels,
+    } = guard.as_mut()?;
 
     let (sender, receiver) = sync_channel(BUFFERED_RESULTS);
     if let Some(task) = tasks.next()
@@ -59,7 +68,8 @@ fn next_task<I: Iterator, R>(backlog: &Mutex<Option<Backlog<I, R>>>) -> Option<(
         return Some((task, sender));
     }
 
-    // Dropping the backlog closes the queue, which tells the collector that no more tasks will come.
+    // Dropping the backlog closes the queue, which tells the collector that no more tasks will
+    // come.
     *guard = None;
     None
 }

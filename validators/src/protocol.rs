@@ -1,4 +1,5 @@
-//! The protocol between the inspector and its worker. Each frame is a tag, a length and that many bytes.
+//! The protocol between the inspector and its worker. Each frame is a tag, a length and that many
+//! bytes.
 
 use std::io::{
     Read, Write, {self},
@@ -38,7 +39,8 @@ pub struct InputFile {
     pub delivered: Option<Digest>,
     /// The rules that reviewers have waived for that file.
     pub waived: Vec<String>,
-    /// Whether its manifest says that apostrophes were put before formulas. The CSV reader takes them off again.
+    /// Whether its manifest says that apostrophes were put before formulas. The CSV reader takes
+    /// them off again.
     pub is_escaped: bool,
 }
 
@@ -49,12 +51,20 @@ impl InputFile {
         self.holds_rows && !is_litter(&self.name) && !is_job_marker(&self.name) && !is_empty_part
     }
 
-    /// Attributes a rule's match to this file. If the rule was waived for the file, the finding becomes a warning.
+    /// Attributes a rule's match to this file. If the rule was waived for the file, the finding
+    /// becomes a warning.
     pub(crate) fn attribute(&self, finding: Finding) -> Finding {
         let mut finding = finding.in_file(&self.name);
-        finding.file_digest = if finding.rule.is_some() { self.delivered } else { None };
+        finding.file_digest = if finding.rule.is_some() {
+            self.delivered
+        } else {
+            None
+        };
 
-        let is_waived = finding.rule.as_ref().is_some_and(|rule| self.waived.contains(rule));
+        let is_waived = finding
+            .rule
+            .as_ref()
+            .is_some_and(|rule| self.waived.contains(rule));
         if is_waived && finding.is_error() {
             finding.severity = Severity::Warning;
             finding.problem = format!("waived: {}", finding.problem);
@@ -78,19 +88,23 @@ pub struct Labelling {
 pub enum Purpose {
     /// Only scan.
     Scan,
-    /// Scan, unpack, and read the rows against `object` in the contract that has this `name` and `text`.
+    /// Scan, unpack, and read the rows against `object` in the contract that has this `name` and
+    /// `text`.
     Read {
         name: String,
         text: String,
         object: String,
-        /// Whether the rows come from a table, and so also have the columns that record each row's origin.
+        /// Whether the rows come from a table, and so also have the columns that record each row's
+        /// origin.
         is_stored: bool,
-        /// Whether the contract's quality rules apply. They do not if these are only some of the files that they are about.
+        /// Whether the contract's quality rules apply. They do not if these are only some of the
+        /// files that they are about.
         has_rules: bool,
     },
     /// Unpack, and find out what contract would fit.
     Draft,
-    /// Send the members of one archive: all of them, or only a bag's tag manifests and their signatures.
+    /// Send the members of one archive: all of them, or only a bag's tag manifests and their
+    /// signatures.
     OpenBag { is_whole: bool },
 }
 
@@ -106,7 +120,8 @@ pub struct Item {
 }
 
 impl Item {
-    /// Returns how the files that held this one were made, outermost first, and then how it was made itself.
+    /// Returns how the files that held this one were made, outermost first, and then how it was
+    /// made itself.
     pub fn layers(&self) -> impl Iterator<Item = &Made> {
         self.within.iter().chain([&self.made])
     }
@@ -142,7 +157,8 @@ pub struct Job {
     pub labelling: Option<Labelling>,
     /// Whether there are scan rules.
     pub has_rules: bool,
-    /// Whether this worker scans the files. Otherwise another worker does, and this one scans only decoded cells.
+    /// Whether this worker scans the files. Otherwise another worker does, and this one scans only
+    /// decoded cells.
     pub scans_files: bool,
     pub threads: usize,
     pub memory: u64,
@@ -197,8 +213,8 @@ pub struct Summary {
     pub draft: Option<Draft>,
 }
 
-/// Maps a record's position in the delivery to its file and line. Only jumps are stored: the records that do not
-/// begin on the line after the previous record.
+/// Maps a record's position in the delivery to its file and line. Only jumps are stored: the
+/// records that do not begin on the line after the previous record.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Landmarks {
     pub(crate) files: Vec<String>,
@@ -219,8 +235,9 @@ impl Landmarks {
 
     /// Appends the next records, which begin on these lines of this file.
     pub(crate) fn extend(&mut self, file: usize, lines: &[u64]) {
-        let are_consecutive =
-            lines.array_windows().fold(true, |so_far, [line, next]| so_far & (line.wrapping_add(1) == *next));
+        let are_consecutive = lines.array_windows().fold(true, |so_far, [line, next]| {
+            so_far & (line.wrapping_add(1) == *next)
+        });
 
         if are_consecutive && let [first, rest @ ..] = lines {
             self.push(file, *first);
@@ -238,7 +255,11 @@ impl Landmarks {
     fn push(&mut self, file: usize, line: u64) {
         self.records += 1;
         let record = self.records;
-        if self.starts.last().is_none_or(|(_, last_file)| *last_file != file) {
+        if self
+            .starts
+            .last()
+            .is_none_or(|(_, last_file)| *last_file != file)
+        {
             self.starts.push((record, file));
         }
 
@@ -261,7 +282,8 @@ impl Landmarks {
         self.known_records = record;
     }
 
-    /// Makes the map small enough to be stored permanently. It may forget the line of a record, but never its file.
+    /// Makes the map small enough to be stored permanently. It may forget the line of a record, but
+    /// never its file.
     pub fn abridged(mut self) -> Self {
         const KEPT_JUMPS: usize = 1000;
         if let Some((first_dropped, ..)) = self.jumps.get(KEPT_JUMPS) {
@@ -273,7 +295,10 @@ impl Landmarks {
 
     /// Returns the name of the file that holds a record. Records are counted from 1.
     pub fn file_of(&self, record: u64) -> Option<&str> {
-        let index = self.starts.partition_point(|(first, _)| *first <= record).checked_sub(1)?;
+        let index = self
+            .starts
+            .partition_point(|(first, _)| *first <= record)
+            .checked_sub(1)?;
         let (_, file) = self.starts[index];
         self.files.get(file).map(String::as_str)
     }
@@ -284,7 +309,10 @@ impl Landmarks {
             return None;
         }
 
-        let index = self.jumps.partition_point(|(first, ..)| *first <= record).checked_sub(1)?;
+        let index = self
+            .jumps
+            .partition_point(|(first, ..)| *first <= record)
+            .checked_sub(1)?;
         let (jump_record, file, jump_line) = *self.jumps.get(index)?;
         let line = jump_line.checked_add(record.checked_sub(jump_record)?)?;
         Some((self.files.get(file)?, line))
@@ -292,7 +320,9 @@ impl Landmarks {
 }
 
 pub fn frame_header(tag: u8, length: usize) -> io::Result<[u8; 5]> {
-    let [a, b, c, d] = u32::try_from(length).map_err(io::Error::other)?.to_le_bytes();
+    let [a, b, c, d] = u32::try_from(length)
+        .map_err(io::Error::other)?
+        .to_le_bytes();
     Ok([tag, a, b, c, d])
 }
 

@@ -1,14 +1,19 @@
-//! Confines the worker, so that it may only read the files that it was given, compute, and write to its pipes.
+//! Confines the worker, so that it may only read the files that it was given, compute, and write to
+//! its pipes.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use landlock::{ABI, Access, AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus};
+use landlock::{
+    ABI, Access, AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    RulesetStatus,
+};
 use rustix::process::{
     Resource, Rlimit, {self},
 };
 use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
 };
 
 type Failure = Box<dyn std::error::Error>;
@@ -56,13 +61,24 @@ const HARMLESS_CALLS: &[libc::c_long] = &[
 /// and does not outlive its parent.
 pub fn limit_resources(memory: u64) -> std::io::Result<()> {
     let at_most = |resource, wanted: u64| {
-        let limit = Some(process::getrlimit(resource).maximum.map_or(wanted, |hard| hard.min(wanted)));
-        process::setrlimit(resource, Rlimit { current: limit, maximum: limit })
+        let limit = Some(
+            process::getrlimit(resource)
+                .maximum
+                .map_or(wanted, |hard| hard.min(wanted)),
+        );
+        process::setrlimit(
+            resource,
+            Rlimit {
+                current: limit,
+                maximum: limit,
+            },
+        )
     };
 
     process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
     at_most(Resource::Core, 0)?;
-    // Unlike the address-space limit, this leaves out mapped files and the scanner's unused reservations.
+    // Unlike the address-space limit, this leaves out mapped files and the scanner's unused
+    // reservations.
     at_most(Resource::Data, memory)?;
     Ok(())
 }
@@ -70,55 +86,86 @@ pub fn limit_resources(memory: u64) -> std::io::Result<()> {
 /// Confines the calling thread and those that it starts. It applies whatever the kernel offers,
 /// and the error says what is missing.
 pub fn confine<'a>(readable: impl IntoIterator<Item = &'a Path>) -> Result<(), String> {
-    let files = restrict_files(readable).map_err(|cause| format!("Landlock is not available ({cause})"));
+    let files =
+        restrict_files(readable).map_err(|cause| format!("Landlock is not available ({cause})"));
     let calls = restrict_calls().map_err(|cause| format!("seccomp is not available ({cause})"));
     files.and(calls)
 }
 
 /// Uses Landlock to deny all access to files, except for reading these.
 fn restrict_files<'a>(readable: impl IntoIterator<Item = &'a Path>) -> Result<(), Failure> {
-    // The first ABI suffices: what later ones add (truncation, sockets, signals) the call filter denies.
-    let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(ABI::V1))?.create()?;
+    // The first ABI suffices: what later ones add (truncation, sockets, signals) the call filter
+    // denies.
+    let mut ruleset = Ruleset::default()
+        .handle_access(AccessFs::from_all(ABI::V1))?
+        .create()?;
     // A file that cannot be opened here gets no rule, and is reported when it is read.
-    for file in readable.into_iter().filter_map(|path| PathFd::new(path).ok()) {
+    for file in readable
+        .into_iter()
+        .filter_map(|path| PathFd::new(path).ok())
+    {
         ruleset = ruleset.add_rule(PathBeneath::new(file, AccessFs::ReadFile))?;
     }
 
     match ruleset.restrict_self()?.ruleset {
         RulesetStatus::FullyEnforced => Ok(()),
-        _ => Err("it needs Linux 5.13 or later, with landlock among the enabled security modules".into()),
+        _ => Err(
+            "it needs Linux 5.13 or later, with landlock among the enabled security modules".into(),
+        ),
     }
 }
 
 /// Uses seccomp to deny all system calls but the harmless ones, and harmless uses of four others.
 fn restrict_calls() -> Result<(), Failure> {
     const ALL_BITS: libc::c_int = -1;
-    let for_reading = argument_rule(2, libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC, libc::O_RDONLY)?;
+    let for_reading = argument_rule(
+        2,
+        libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC,
+        libc::O_RDONLY,
+    )?;
     let new_thread = argument_rule(0, libc::CLONE_THREAD, libc::CLONE_THREAD)?;
     let duplicate_descriptor = argument_rule(1, ALL_BITS, libc::F_DUPFD_CLOEXEC)?;
     let get_descriptor_flags = argument_rule(1, ALL_BITS, libc::F_GETFD)?;
     let this_process = argument_rule(0, ALL_BITS, std::process::id().cast_signed())?;
 
-    let mut allowed: BTreeMap<i64, Vec<SeccompRule>> = HARMLESS_CALLS.iter().map(|call| (*call, Vec::new())).collect();
+    let mut allowed: BTreeMap<i64, Vec<SeccompRule>> = HARMLESS_CALLS
+        .iter()
+        .map(|call| (*call, Vec::new()))
+        .collect();
     allowed.extend([
         (libc::SYS_openat, vec![for_reading]),
         (libc::SYS_clone, vec![new_thread]),
-        (libc::SYS_fcntl, vec![duplicate_descriptor, get_descriptor_flags]),
+        (
+            libc::SYS_fcntl,
+            vec![duplicate_descriptor, get_descriptor_flags],
+        ),
         (libc::SYS_tgkill, vec![this_process]),
     ]);
 
-    // "No such call" makes libraries fall back: from clone3, whose flags a filter cannot see, to clone.
+    // "No such call" makes libraries fall back: from clone3, whose flags a filter cannot see, to
+    // clone.
     let denied = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
-    let filter = SeccompFilter::new(allowed, denied, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?;
+    let filter = SeccompFilter::new(
+        allowed,
+        denied,
+        SeccompAction::Allow,
+        std::env::consts::ARCH.try_into()?,
+    )?;
     seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?;
     Ok(())
 }
 
-/// Returns a rule that allows a call if its argument at `index`, masked with `mask`, equals `value`.
+/// Returns a rule that allows a call if its argument at `index`, masked with `mask`, equals
+/// `value`.
 fn argument_rule(index: u8, mask: libc::c_int, value: libc::c_int) -> Result<SeccompRule, Failure> {
     let mask = u64::from(mask.cast_unsigned());
     let value = u64::from(value.cast_unsigned());
-    let condition = SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(mask), value)?;
+    let condition = SeccompCondition::new(
+        index,
+        SeccompCmpArgLen::Dword,
+        SeccompCmpOp::MaskedEq(mask),
+        value,
+    )?;
     Ok(SeccompRule::new(vec![condition])?)
 }
 

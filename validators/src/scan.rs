@@ -7,13 +7,15 @@ use yara_x::{MetaValue, Rules, ScanError, ScanResults, Scanner};
 
 use crate::InputFile;
 
-/// This separator is put before each cell when many are scanned at once, and is a boundary to `fullword`.
-/// As in a CSV file, no cell is at offset 0, so rules about how a file begins do not apply to cells.
+/// This separator is put before each cell when many are scanned at once, and is a boundary to
+/// `fullword`. As in a CSV file, no cell is at offset 0, so rules about how a file begins do not
+/// apply to cells.
 const CELL_SEPARATOR: &[u8] = b"\n\0\n";
 
 /// The hint for a match of any scanner.
-pub const MATCH_HINT: &str =
-    "do not open the file; if the match is harmless, two reviewers can let it pass with `icelock waive`";
+pub const MATCH_HINT: &str = "\
+    do not open the file; if the match is harmless, two reviewers can let it pass with `icelock \
+    waive`";
 
 /// What the cells of a column hold, which decides how they are searched.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,7 +41,8 @@ impl Scan {
         self.rules.iter().len()
     }
 
-    /// Scans the whole file in one piece, so that rules on its size or structure work however large it is.
+    /// Scans the whole file in one piece, so that rules on its size or structure work however large
+    /// it is.
     pub fn scan_file(&self, file: &InputFile) -> Result<Vec<Finding>> {
         let findings = match self.scanner().scan_file(&file.path) {
             Err(error @ (ScanError::OpenError { .. } | ScanError::MapError { .. })) => {
@@ -47,11 +50,14 @@ impl Scan {
             }
             scanned => findings_of(scanned),
         };
-        Ok(findings.into_iter().map(|finding| file.attribute(finding)).collect())
+        Ok(findings
+            .into_iter()
+            .map(|finding| file.attribute(finding))
+            .collect())
     }
 
-    /// Scans decoded cells, each of which comes with its row. Returns each rule's first match with its row, and stops at
-    /// the first match that quarantines.
+    /// Scans decoded cells, each of which comes with its row. Returns each rule's first match with
+    /// its row, and stops at the first match that quarantines.
     pub fn scan_cells(
         &self,
         file: &InputFile,
@@ -82,8 +88,17 @@ impl Scan {
             let prefixed = [prefix, cell].concat();
             for finding in findings_of(scanner.scan(&prefixed)) {
                 let finding = file.attribute(finding);
-                if found.iter().all(|(_, earlier)| earlier.problem != finding.problem) {
-                    found.push((row, Finding { offset: None, ..finding }));
+                if found
+                    .iter()
+                    .all(|(_, earlier)| earlier.problem != finding.problem)
+                {
+                    found.push((
+                        row,
+                        Finding {
+                            offset: None,
+                            ..finding
+                        },
+                    ));
                 }
             }
             if found.iter().any(|(_, finding)| finding.is_error()) {
@@ -105,8 +120,10 @@ fn findings_of(scanned: Result<ScanResults<'_, '_>, ScanError>) -> Vec<Finding> 
     match scanned {
         Ok(results) => results.matching_rules().map(match_finding).collect(),
         Err(cause) => {
-            let unfinished =
-                Finding::error(Check::Scan, format!("the scan did not finish ({cause}), so it is no pass"));
+            let unfinished = Finding::error(
+                Check::Scan,
+                format!("the scan did not finish ({cause}), so it is no pass"),
+            );
             vec![unfinished.hint("send smaller files, or raise `timeout` under [inspection]")]
         }
     }
@@ -118,14 +135,29 @@ fn match_finding(rule: yara_x::Rule<'_, '_>) -> Finding {
         MetaValue::String(description) if key == "description" => Some(format!(": {description}")),
         _ => None,
     });
-    let problem =
-        format!("the rule {} ({}) matches{}", rule.identifier(), rule.namespace(), description.unwrap_or_default());
+    let problem = format!(
+        "the rule {} ({}) matches{}",
+        rule.identifier(),
+        rule.namespace(),
+        description.unwrap_or_default()
+    );
 
     let is_for_review = rule.tags().any(|tag| tag.identifier() == "review");
-    let severity = if is_for_review { Severity::Warning } else { Severity::Error };
+    let severity = if is_for_review {
+        Severity::Warning
+    } else {
+        Severity::Error
+    };
 
-    let first_matches = rule.patterns().filter_map(|pattern| pattern.matches().next());
+    let first_matches = rule
+        .patterns()
+        .filter_map(|pattern| pattern.matches().next());
     let offset = first_matches.map(|found| found.range().start as u64).min();
     let name = format!("{}:{}", rule.namespace(), rule.identifier());
-    Finding { offset, rule: Some(name), ..Finding::new(Check::Scan, severity, problem) }.hint(MATCH_HINT)
+    Finding {
+        offset,
+        rule: Some(name),
+        ..Finding::new(Check::Scan, severity, problem)
+    }
+    .hint(MATCH_HINT)
 }

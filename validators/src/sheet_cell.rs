@@ -1,13 +1,15 @@
-//! Defines how cells that are not text are written in the CSV that is made of a sheet. Text is quoted there, and all
-//! other cells are unquoted.
+//! Defines how cells that are not text are written in the CSV that is made of a sheet. Text is
+//! quoted there, and all other cells are unquoted.
 
-/// The marker of a cell that lies under a merged cell. It is white space, so that it counts as empty in a title or a blank row.
+/// The marker of a cell that lies under a merged cell. It is white space, so that it counts as
+/// empty in a title or a blank row.
 pub const COVERED: &str = "\u{c}";
 /// The marker of a formula that has no stored result.
 pub const UNCALCULATED: &str = "#UNCALCULATED";
 /// The marker of a time that is finer than the millisecond that a sheet holds.
 pub const TOO_FINE: &str = "#TOO-FINE";
-/// The marker of a date that cannot be converted, such as one before March 1900, which spreadsheets count differently.
+/// The marker of a date that cannot be converted, such as one before March 1900, which spreadsheets
+/// count differently.
 pub const NO_DATE: &str = "#NO-DATE";
 /// The suffix of a number that is shown through a format.
 pub const FORMATTED: char = '~';

@@ -1,4 +1,5 @@
-//! Searches 64 bytes of text at once. In a mask each bit stands for a byte, and the lowest bit for the first byte.
+//! Searches 64 bytes of text at once. In a mask each bit stands for a byte, and the lowest bit for
+//! the first byte.
 
 use wide::u8x16;
 
@@ -17,8 +18,8 @@ pub fn any_of<const N: usize>(piece: &[u8; 64], wanted: [u8; N]) -> u64 {
     mask
 }
 
-/// Returns the mask of the bytes from each opening quote up to its closing quote. `previous` is the result for the
-/// piece before.
+/// Returns the mask of the bytes from each opening quote up to its closing quote. `previous` is the
+/// result for the piece before.
 #[inline(always)]
 pub fn inside_quotes(mut quotes: u64, previous: u64) -> u64 {
     // A prefix XOR sets each bit at which the number of quotes so far is odd.

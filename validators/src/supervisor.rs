@@ -25,8 +25,8 @@ use crate::{Inspection, Inspector, batch_codec, worker};
 /// The callback that receives the rows, in order.
 pub type BatchSink<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<()>;
 
-/// A round breaks with the result of the inspection. If its worker unpacked something, it continues instead, with the
-/// warnings so far.
+/// A round breaks with the result of the inspection. If its worker unpacked something, it continues
+/// instead, with the warnings so far.
 pub type RoundOutcome = ControlFlow<Inspection, Vec<Finding>>;
 
 /// What the worker has reported so far.
@@ -81,7 +81,9 @@ impl Inspector<'_> {
             let is_read = item.file.holds_rows && contract.is_some();
             item.file.bytes * (u64::from(is_scanned) + u64::from(is_read))
         };
-        let task = self.monitor.task("inspecting", job.items.iter().map(bytes_to_process).sum());
+        let task = self
+            .monitor
+            .task("inspecting", job.items.iter().map(bytes_to_process).sum());
 
         if job.is_worth_two_workers() {
             self.scan_while_reading(job, contract, members, sink, &task)
@@ -90,7 +92,8 @@ impl Inspector<'_> {
         }
     }
 
-    /// Runs one worker to its end, while one thread enforces the timeout and another reads its standard error.
+    /// Runs one worker to its end, while one thread enforces the timeout and another reads its
+    /// standard error.
     pub(crate) fn run_worker(
         &self,
         job: &Job,
@@ -116,12 +119,24 @@ impl Inspector<'_> {
             let listened = listen(stdout, contract, task, &mut state, members, sink);
 
             let fell_silent = listened.is_ok() && state.ending.is_none();
-            let _ = shutdown_sender.send(if fell_silent { Shutdown::AwaitExit } else { Shutdown::Kill });
+            let _ = shutdown_sender.send(if fell_silent {
+                Shutdown::AwaitExit
+            } else {
+                Shutdown::Kill
+            });
 
-            let (status, timed_out) =
-                watchdog.join().unwrap_or_else(|_| (Err(io::Error::other("the watchdog failed")), false));
+            let (status, timed_out) = watchdog
+                .join()
+                .unwrap_or_else(|_| (Err(io::Error::other("the watchdog failed")), false));
             let stderr = stderr_reader.join().unwrap_or_default();
-            (listened, status.map(|status| WorkerExit { status, timed_out, stderr }))
+            (
+                listened,
+                status.map(|status| WorkerExit {
+                    status,
+                    timed_out,
+                    stderr,
+                }),
+            )
         });
         self.monitor.check_cancelled()?;
         listened?;
@@ -139,9 +154,13 @@ impl Inspector<'_> {
         protocol::write_frame(stdin, protocol::RULES, rules)
     }
 
-    /// Ends the worker when the listener is done, the time is up, or icelock is told to stop. Returns the worker's exit
-    /// status, and whether the time was up.
-    fn supervise(&self, mut child: Child, shutdown: &mpsc::Receiver<Shutdown>) -> (io::Result<ExitStatus>, bool) {
+    /// Ends the worker when the listener is done, the time is up, or icelock is told to stop.
+    /// Returns the worker's exit status, and whether the time was up.
+    fn supervise(
+        &self,
+        mut child: Child,
+        shutdown: &mpsc::Receiver<Shutdown>,
+    ) -> (io::Result<ExitStatus>, bool) {
         let started = Instant::now();
         let timed_out = loop {
             match shutdown.recv_timeout(Duration::from_millis(20)) {
@@ -179,10 +198,20 @@ fn read_stderr(stderr: ChildStderr) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-/// Decides how a round ended. A worker whose last message contradicts what it has sent counts as crashed.
-fn outcome_of(job: &Job, state: WorkerState, exit: &WorkerExit, members: &mut Members<'_>) -> Result<RoundOutcome> {
+/// Decides how a round ended. A worker whose last message contradicts what it has sent counts as
+/// crashed.
+fn outcome_of(
+    job: &Job,
+    state: WorkerState,
+    exit: &WorkerExit,
+    members: &mut Members<'_>,
+) -> Result<RoundOutcome> {
     let status = exit.status;
-    let stopped = || Error::fault(format!("the inspector was stopped before it could judge ({status})"));
+    let stopped = || {
+        Error::fault(format!(
+            "the inspector was stopped before it could judge ({status})"
+        ))
+    };
     let sandboxed = state.sandboxed.ok_or_else(stopped)?;
 
     let may_have_unpacked = state.rows_received == 0 && job.items.iter().any(|item| !item.is_seen);
@@ -191,42 +220,78 @@ fn outcome_of(job: &Job, state: WorkerState, exit: &WorkerExit, members: &mut Me
             members.merge_received(&items);
             return Ok(ControlFlow::Continue(warnings));
         }
-        Some(Ending::LimitExceeded(finding)) => Inspection::failed("what the delivery unpacks to", finding, sandboxed),
-        Some(Ending::Finished(summary)) if summary.rows.is_none_or(|rows| rows == state.rows_received) => {
-            let Summary { report, rows, landmarks, draft } = summary;
-            Inspection { report, rows, landmarks, sandboxed, draft, clamav: None }
+        Some(Ending::LimitExceeded(finding)) => {
+            Inspection::failed("what the delivery unpacks to", finding, sandboxed)
+        }
+        Some(Ending::Finished(summary))
+            if summary.rows.is_none_or(|rows| rows == state.rows_received) =>
+        {
+            let Summary {
+                report,
+                rows,
+                landmarks,
+                draft,
+            } = summary;
+            Inspection {
+                report,
+                rows,
+                landmarks,
+                sandboxed,
+                draft,
+                clamav: None,
+            }
         }
         Some(Ending::Unpacked { .. } | Ending::Finished(_)) | None => {
             // Being told to stop, as at a shutdown, says nothing about the delivery.
-            if matches!(status.signal(), Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP)) {
+            if matches!(
+                status.signal(),
+                Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP)
+            ) {
                 return Err(stopped());
             }
             let (check, position) = state.current_step.unwrap_or((Check::Scan, 0));
             let file = job.items.get(position).map(|item| item.file.name.clone());
-            let finding = Finding { file, ..explain_crash(job, check, exit) };
+            let finding = Finding {
+                file,
+                ..explain_crash(job, check, exit)
+            };
             Inspection::failed("the inspector did not finish", finding, sandboxed)
         }
     };
     Ok(ControlFlow::Break(inspection))
 }
 
-/// Returns the finding for a worker that died during `check`. Its standard error may quote data, so that is only
-/// searched, and never repeated.
+/// Returns the finding for a worker that died during `check`. Its standard error may quote data, so
+/// that is only searched, and never repeated.
 fn explain_crash(job: &Job, check: Check, exit: &WorkerExit) -> Finding {
-    let WorkerExit { status, timed_out, stderr } = exit;
+    let WorkerExit {
+        status,
+        timed_out,
+        stderr,
+    } = exit;
     if *timed_out {
         let limit = humantime::format_duration(job.timeout);
-        Finding::error(check, format!("the inspector did not finish within {limit}, so nothing counts as checked"))
-            .hint("send smaller deliveries, or raise `timeout` under [inspection]")
+        Finding::error(
+            check,
+            format!("the inspector did not finish within {limit}, so nothing counts as checked"),
+        )
+        .hint("send smaller deliveries, or raise `timeout` under [inspection]")
     } else if stderr.contains("memory") {
         let limit = bytesize::ByteSize(job.memory);
-        Finding::error(Check::Limit, format!("the inspector stopped at its memory limit of {limit} for these files"))
-            .hint("check that the file is sound, or raise `memory` under [inspection]")
+        Finding::error(
+            Check::Limit,
+            format!("the inspector stopped at its memory limit of {limit} for these files"),
+        )
+        .hint("check that the file is sound, or raise `memory` under [inspection]")
     } else if stderr.contains("overflowed its stack") {
-        Finding::error(Check::Limit, "the file is nested too deeply to be read").hint("write it with less nesting")
+        Finding::error(Check::Limit, "the file is nested too deeply to be read")
+            .hint("write it with less nesting")
     } else {
-        Finding::error(check, format!("the inspector crashed ({status}), so nothing counts as checked"))
-            .hint("write the file anew and send it again; `icelock check` shows whether it can be read")
+        Finding::error(
+            check,
+            format!("the inspector crashed ({status}), so nothing counts as checked"),
+        )
+        .hint("write the file anew and send it again; `icelock check` shows whether it can be read")
     }
 }
 
@@ -246,7 +311,8 @@ fn spawn_worker() -> Result<Child> {
         .or_fault("cannot start the inspector")
 }
 
-/// Handles the worker's frames until it has finished, fallen silent, or sent something that makes no sense.
+/// Handles the worker's frames until it has finished, fallen silent, or sent something that makes
+/// no sense.
 fn listen(
     mut stdout: ChildStdout,
     contract: Option<&Contract>,
@@ -268,38 +334,62 @@ fn listen(
         }
 
         if tag == protocol::ROWS {
-            let Some(batch) = decode_batch(payload, schema.as_ref()) else { break };
+            let Some(batch) = decode_batch(payload, schema.as_ref()) else {
+                break;
+            };
             state.rows_received += batch.num_rows() as u64;
             sink(batch)?;
             continue;
         }
 
-        let Ok(message) = serde_json::from_slice::<Message>(&payload) else { break };
+        let Ok(message) = serde_json::from_slice::<Message>(&payload) else {
+            break;
+        };
         match message {
-            // Only the first report on the sandbox counts, because the worker has read no delivered byte by then.
-            Message::Confined { .. } | Message::CannotConfine { .. } if state.sandboxed.is_some() => break,
+            // Only the first report on the sandbox counts, because the worker has read no delivered
+            // byte by then.
+            Message::Confined { .. } | Message::CannotConfine { .. }
+                if state.sandboxed.is_some() =>
+            {
+                break;
+            }
             Message::Confined { fully } => state.sandboxed = Some(fully),
             Message::CannotConfine { cause } => {
-                return Err(Error::invalid(format!("files cannot be inspected in a sandbox here: {cause}")).hint(
-                    "enable it, or accept the risk with `allow_unsandboxed = true` under [inspection] in icelock.toml \
-                     (for `check` and `pack`: --allow-unsandboxed)",
+                return Err(Error::invalid(format!(
+                    "files cannot be inspected in a sandbox here: {cause}"
+                ))
+                .hint(
+                    "enable it, or accept the risk with `allow_unsandboxed = true` under \
+                     [inspection] in icelock.toml (for `check` and `pack`: --allow-unsandboxed)",
                 ));
             }
             Message::Beginning { check, file } => state.current_step = Some((check, file)),
             Message::Progress { bytes } => task.advance(bytes)?,
             Message::Fault { message } => return Err(Error::fault(message).at("the inspector")),
-            Message::Member { of, name, holds_rows, made } => {
-                state.ending = members.begin(of, name, holds_rows, made)?.map(Ending::LimitExceeded);
+            Message::Member {
+                of,
+                name,
+                holds_rows,
+                made,
+            } => {
+                state.ending = members
+                    .begin(of, name, holds_rows, made)?
+                    .map(Ending::LimitExceeded);
             }
-            Message::Unpacked { items, warnings } => state.ending = Some(Ending::Unpacked { items, warnings }),
+            Message::Unpacked { items, warnings } => {
+                state.ending = Some(Ending::Unpacked { items, warnings })
+            }
             Message::Finished(summary) => state.ending = Some(Ending::Finished(summary)),
         }
     }
     Ok(())
 }
 
-/// Returns `None` if no rows are expected or the frame is damaged, even if the damage makes Arrow panic.
+/// Returns `None` if no rows are expected or the frame is damaged, even if the damage makes Arrow
+/// panic.
 fn decode_batch(payload: Vec<u8>, schema: Option<&SchemaRef>) -> Option<RecordBatch> {
     let schema = schema?;
-    std::panic::catch_unwind(|| batch_codec::unpack(payload, schema)).ok().flatten()
+    std::panic::catch_unwind(|| batch_codec::unpack(payload, schema))
+        .ok()
+        .flatten()
 }

@@ -1,4 +1,5 @@
-//! Counts findings by kind and keeps a few examples of each, from which it writes the report on the rows.
+//! Counts findings by kind and keeps a few examples of each, from which it writes the report on the
+//! rows.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,8 @@ pub struct Tally {
     groups: BTreeMap<Kind, Group>,
 }
 
-/// The kind by which findings are grouped. Columns and rules are given by their position in the contract.
+/// The kind by which findings are grouped. Columns and rules are given by their position in the
+/// contract.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     /// A scan rule or a marking matched.
@@ -40,9 +42,11 @@ pub enum Kind {
     Misfit(usize),
     /// A required value is missing in this column.
     Required(usize),
-    /// A value breaks a constraint. The numbers are those of the column, the part of it, and the constraint.
+    /// A value breaks a constraint. The numbers are those of the column, the part of it, and the
+    /// constraint.
     Constraint(usize, usize, usize),
-    /// A record breaks a keyword of its JSON Schema. The digest is that of the keyword's place in the schema.
+    /// A record breaks a keyword of its JSON Schema. The digest is that of the keyword's place in
+    /// the schema.
     Keyword(Digest),
     /// A value counts towards this quality rule.
     Rule(usize),
@@ -83,16 +87,21 @@ impl Tally {
 
     /// Returns whether some row could not be given its types.
     pub fn is_incomplete(&self) -> bool {
-        self.has_unread_rows() || self.groups.keys().any(|kind| matches!(kind, Kind::Misfit(_) | Kind::Required(_)))
+        self.has_unread_rows()
+            || self
+                .groups
+                .keys()
+                .any(|kind| matches!(kind, Kind::Misfit(_) | Kind::Required(_)))
     }
 
-    /// Returns whether a pattern has run out of budget. Each further value could cost a whole budget, so no more values
-    /// are matched against patterns after that.
+    /// Returns whether a pattern has run out of budget. Each further value could cost a whole
+    /// budget, so no more values are matched against patterns after that.
     pub fn is_over_budget(&self) -> bool {
         self.groups.contains_key(&Kind::OverBudget)
     }
 
-    /// Removes the findings of one check. Returns their examples in file order, followed by the counts of the rest.
+    /// Removes the findings of one check. Returns their examples in file order, followed by the
+    /// counts of the rest.
     pub fn take(&mut self, check: Check) -> Vec<Finding> {
         let mut examples = Vec::new();
         let mut remainders = Vec::new();
@@ -111,7 +120,8 @@ impl Tally {
         examples
     }
 
-    /// Adds the checks of format, limits, contract and quality to `report`. `formats` says how each file was read.
+    /// Adds the checks of format, limits, contract and quality to `report`. `formats` says how each
+    /// file was read.
     pub fn write_report(mut self, contract: &Contract, formats: &[String], report: &mut Report) {
         let all_read = !self.has_unread_rows();
 
@@ -132,7 +142,8 @@ impl Tally {
         if all_read || !breaches.is_empty() {
             let columns = text::counted(contract.columns.len(), "column");
             let rows = text::counted(self.rows, "row");
-            let detail = format!("{columns} in {rows}: names, types, required values and constraints");
+            let detail =
+                format!("{columns} in {rows}: names, types, required values and constraints");
             report.record_check(Check::Contract, detail, breaches);
         }
 
@@ -140,12 +151,17 @@ impl Tally {
             let group = self.groups.remove(&Kind::Rule(number)).unwrap_or_default();
             let count = match rule.measure {
                 Measure::RowCount => self.rows,
-                Measure::Nulls { .. } | Measure::Missing { .. } | Measure::Invalid { .. } => group.count,
+                Measure::Nulls { .. } | Measure::Missing { .. } | Measure::Invalid { .. } => {
+                    group.count
+                }
                 // These cannot be measured block by block, so they are left to the caller.
                 Measure::Duplicates { .. } | Measure::Sql { .. } | Measure::Text { .. } => continue,
             };
             if !all_read {
-                report.not_run(Check::Quality, format!("{}: not every row could be read", rule.name));
+                report.not_run(
+                    Check::Quality,
+                    format!("{}: not every row could be read", rule.name),
+                );
                 continue;
             }
 
@@ -160,9 +176,12 @@ impl Tally {
     }
 
     fn has_unread_rows(&self) -> bool {
-        self.groups
-            .keys()
-            .any(|kind| matches!(kind, Kind::Unreadable(_) | Kind::OverBudget | Kind::Columns | Kind::Keys))
+        self.groups.keys().any(|kind| {
+            matches!(
+                kind,
+                Kind::Unreadable(_) | Kind::OverBudget | Kind::Columns | Kind::Keys
+            )
+        })
     }
 }
 

@@ -21,13 +21,15 @@ use crate::scan::Scan;
 use crate::screen::{Labels, Screen};
 use crate::tally::{Kind, Tally};
 use crate::unpack::{Failure, Unpacker};
-use crate::{Draft, InputFile, Inspector, csv, job_output, json, overexpanded, partitions, sandbox, xml};
+use crate::{
+    Draft, InputFile, Inspector, csv, job_output, json, overexpanded, partitions, sandbox, xml,
+};
 
 /// The program's only argument when it is to be a worker.
 pub const ARGUMENT: &str = "--inspection-worker";
 
-/// Runs this process as a worker. It must be called before the process has a second thread or has opened anything, since
-/// both would escape confinement.
+/// Runs this process as a worker. It must be called before the process has a second thread or has
+/// opened anything, since both would escape confinement.
 pub fn main() -> ExitCode {
     // A thread that panics must not leave the others waiting for it.
     std::panic::set_hook(Box::new(|panic| {
@@ -36,9 +38,13 @@ pub fn main() -> ExitCode {
     }));
 
     // Standard output proper is buffered by line, which is of no use for binary frames.
-    let Ok(mut output) = io::stdout().as_fd().try_clone_to_owned().map(File::from) else { return ExitCode::FAILURE };
+    let Ok(mut output) = io::stdout().as_fd().try_clone_to_owned().map(File::from) else {
+        return ExitCode::FAILURE;
+    };
 
-    let last_message = run(&mut output).unwrap_or_else(|error| Message::Fault { message: error.message });
+    let last_message = run(&mut output).unwrap_or_else(|error| Message::Fault {
+        message: error.message,
+    });
     match protocol::write_json(&mut output, &last_message) {
         Ok(()) => ExitCode::SUCCESS,
         Err(_) => ExitCode::FAILURE,
@@ -48,7 +54,8 @@ pub fn main() -> ExitCode {
 /// Reads the job, enters the sandbox, and does the job. Returns the last message to send.
 fn run(output: &mut File) -> Result<Message> {
     let input = &mut io::stdin().lock();
-    let job: Job = serde_json::from_slice(&protocol::read_frame(input)?.1).or_fault("cannot read the job")?;
+    let job: Job =
+        serde_json::from_slice(&protocol::read_frame(input)?.1).or_fault("cannot read the job")?;
     let (_, compiled_rules) = protocol::read_frame(input)?;
 
     sandbox::limit_resources(job.memory)?;
@@ -62,8 +69,8 @@ fn run(output: &mut File) -> Result<Message> {
     run_job(&job, &compiled_rules, output)
 }
 
-/// Does what a worker does with a file, but unconfined and in the caller's own process, so that a fuzzer can watch it.
-/// Members and rows go to `output`.
+/// Does what a worker does with a file, but unconfined and in the caller's own process, so that a
+/// fuzzer can watch it. Members and rows go to `output`.
 pub fn work_unconfined(
     inspector: &Inspector<'_>,
     file: InputFile,
@@ -80,15 +87,27 @@ pub fn work_unconfined(
         },
         None => Purpose::Draft,
     };
-    let items = vec![Item { file, made: Made::Delivered, within: Vec::new(), is_seen: false }];
-    let job = Job { threads: 1, ..inspector.job(items, purpose, Vec::new()) };
+    let items = vec![Item {
+        file,
+        made: Made::Delivered,
+        within: Vec::new(),
+        is_seen: false,
+    }];
+    let job = Job {
+        threads: 1,
+        ..inspector.job(items, purpose, Vec::new())
+    };
 
     run_job(&job, &[], output)?;
     Ok(())
 }
 
 fn run_job(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Message> {
-    let scan = if job.has_rules { Some(Scan::load(compiled_rules, job.timeout)?) } else { None };
+    let scan = if job.has_rules {
+        Some(Scan::load(compiled_rules, job.timeout)?)
+    } else {
+        None
+    };
     let labels = match &job.labelling {
         Some(labelling) => Some(Labels::new(labelling)?),
         None => None,
@@ -96,8 +115,12 @@ fn run_job(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Messag
     let screen = Screen { scan, labels };
     let contract = contract_for(&job.purpose)?;
 
-    let delivered_bytes =
-        job.items.iter().filter(|item| item.made == Made::Delivered).map(|item| item.file.bytes).sum();
+    let delivered_bytes = job
+        .items
+        .iter()
+        .filter(|item| item.made == Made::Delivered)
+        .map(|item| item.file.bytes)
+        .sum();
     let worker = Worker {
         job,
         screen: &screen,
@@ -113,7 +136,16 @@ fn run_job(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Messag
 
 /// Returns the contract that the files are read against, or a blank one if no rows are to be read.
 fn contract_for(purpose: &Purpose) -> Result<Contract> {
-    let Purpose::Read { name, text, object, is_stored, has_rules } = purpose else { return Ok(Contract::blank()) };
+    let Purpose::Read {
+        name,
+        text,
+        object,
+        is_stored,
+        has_rules,
+    } = purpose
+    else {
+        return Ok(Contract::blank());
+    };
 
     let mut contract = Contract::parse(&Source::new(name, text.as_bytes()), Some(object))?;
     if *is_stored {
@@ -141,8 +173,8 @@ struct Worker<'a> {
 }
 
 impl Worker<'_> {
-    /// Scans, unpacks and reads the files. What a rule has flagged must not be given to a parser as well, so each step
-    /// runs only if all before it passed.
+    /// Scans, unpacks and reads the files. What a rule has flagged must not be given to a parser as
+    /// well, so each step runs only if all before it passed.
     fn inspect(mut self, contract: &Contract) -> Result<Message> {
         let job = self.job;
         let screen = self.screen;
@@ -151,7 +183,9 @@ impl Worker<'_> {
         self.markings_by_item = std::thread::scope(|scope| {
             let marking_search = scope.spawn(|| find_markings_in_items(job, screen));
             self.scan_files()?;
-            marking_search.join().map_err(|_| Error::fault("the search for markings failed"))?
+            marking_search
+                .join()
+                .map_err(|_| Error::fault("the search for markings failed"))?
         })?;
         if job.purpose == Purpose::Scan || self.has_errors() {
             return Ok(self.finish());
@@ -162,7 +196,10 @@ impl Worker<'_> {
             return Ok(self.finish());
         }
         if !unpacked.is_empty() {
-            return Ok(Message::Unpacked { items: unpacked, warnings: self.findings });
+            return Ok(Message::Unpacked {
+                items: unpacked,
+                warnings: self.findings,
+            });
         }
 
         match &job.purpose {
@@ -175,23 +212,38 @@ impl Worker<'_> {
 
     /// Moves the findings into the report, and returns the message that ends the inspection.
     fn finish(mut self) -> Message {
-        let (matches, others): (Vec<_>, Vec<_>) =
-            self.findings.into_iter().partition(|finding| finding.check == Check::Scan);
+        let (matches, others): (Vec<_>, Vec<_>) = self
+            .findings
+            .into_iter()
+            .partition(|finding| finding.check == Check::Scan);
 
         // A scan cannot count as passed while an archive may still be unopened.
         let is_scan_conclusive = !matches.is_empty() || !others.iter().any(Finding::is_error);
         if is_scan_conclusive && let Some(scan) = &self.screen.scan {
             let files = text::counted(self.job.items.len(), "file");
             let rules = text::counted(scan.rule_count(), "rule");
-            self.summary.report.record_check(Check::Scan, format!("{files} against {rules}"), matches);
+            self.summary.report.record_check(
+                Check::Scan,
+                format!("{files} against {rules}"),
+                matches,
+            );
         } else {
             self.summary.report.findings.extend(matches);
         }
         if !others.is_empty() {
-            self.summary.report.record_check(Check::Format, "how the files are packed and written", others);
+            self.summary.report.record_check(
+                Check::Format,
+                "how the files are packed and written",
+                others,
+            );
         }
 
-        self.summary.landmarks.files = self.job.items.iter().map(|item| item.file.name.clone()).collect();
+        self.summary.landmarks.files = self
+            .job
+            .items
+            .iter()
+            .map(|item| item.file.name.clone())
+            .collect();
         Message::Finished(self.summary)
     }
 
@@ -203,19 +255,39 @@ impl Worker<'_> {
         if !self.job.scans_files {
             return Ok(());
         }
-        let Some(scan) = &self.screen.scan else { return Ok(()) };
+        let Some(scan) = &self.screen.scan else {
+            return Ok(());
+        };
 
-        for (position, item) in self.job.items.iter().enumerate().filter(|(_, item)| !item.is_seen) {
-            self.send(&Message::Beginning { check: Check::Scan, file: position })?;
+        for (position, item) in self
+            .job
+            .items
+            .iter()
+            .enumerate()
+            .filter(|(_, item)| !item.is_seen)
+        {
+            self.send(&Message::Beginning {
+                check: Check::Scan,
+                file: position,
+            })?;
             self.findings.extend(scan.scan_file(&item.file)?);
-            self.send(&Message::Progress { bytes: item.file.bytes })?;
+            self.send(&Message::Progress {
+                bytes: item.file.bytes,
+            })?;
         }
         Ok(())
     }
 
-    /// Sends what the new files hold to the parent. Returns the positions of the files that are replaced by it.
+    /// Sends what the new files hold to the parent. Returns the positions of the files that are
+    /// replaced by it.
     fn unpack_files(&mut self, contract: &Contract) -> Result<Vec<usize>> {
-        let with_rows: Vec<_> = self.job.items.iter().map(|item| &item.file).filter(|file| file.holds_rows).collect();
+        let with_rows: Vec<_> = self
+            .job
+            .items
+            .iter()
+            .map(|item| &item.file)
+            .filter(|file| file.holds_rows)
+            .collect();
         if !matches!(self.job.purpose, Purpose::OpenBag { .. })
             && let Some(refusal) = job_output::find_refusal(&with_rows)?
         {
@@ -224,14 +296,27 @@ impl Worker<'_> {
         }
 
         let mut unpacked = Vec::new();
-        for (position, item) in self.job.items.iter().enumerate().filter(|(_, item)| !item.is_seen) {
-            self.send(&Message::Beginning { check: Check::Format, file: position })?;
-            let Some(format) = format_to_unpack(&item.file, contract)? else { continue };
+        for (position, item) in self
+            .job
+            .items
+            .iter()
+            .enumerate()
+            .filter(|(_, item)| !item.is_seen)
+        {
+            self.send(&Message::Beginning {
+                check: Check::Format,
+                file: position,
+            })?;
+            let Some(format) = format_to_unpack(&item.file, contract)? else {
+                continue;
+            };
 
             match self.unpack_file(position, format, contract) {
                 Ok(true) => unpacked.push(position),
                 Ok(false) => {}
-                Err(Failure::Refused(finding)) => self.findings.push(finding.in_file(&item.file.name)),
+                Err(Failure::Refused(finding)) => {
+                    self.findings.push(finding.in_file(&item.file.name))
+                }
                 Err(Failure::Fault(error)) => return Err(error),
             }
         }
@@ -239,16 +324,30 @@ impl Worker<'_> {
     }
 
     /// Returns whether the file is replaced by what it holds.
-    fn unpack_file(&mut self, position: usize, format: FileFormat, contract: &Contract) -> Result<bool, Failure> {
+    fn unpack_file(
+        &mut self,
+        position: usize,
+        format: FileFormat,
+        contract: &Contract,
+    ) -> Result<bool, Failure> {
         let job = self.job;
-        let mut unpacker = Unpacker { job, position, contract, output: self.output, warnings: &mut self.findings };
+        let mut unpacker = Unpacker {
+            job,
+            position,
+            contract,
+            output: self.output,
+            warnings: &mut self.findings,
+        };
         if matches!(job.purpose, Purpose::OpenBag { .. }) {
             unpacker.open_bag(format)?;
             return Ok(false);
         }
 
         // Whether text is CSV or JSON, and whether a zip is a workbook, shows only later.
-        let is_format_certain = matches!(format, FileFormat::Gzip | FileFormat::Zstd | FileFormat::Tar);
+        let is_format_certain = matches!(
+            format,
+            FileFormat::Gzip | FileFormat::Zstd | FileFormat::Tar
+        );
         if is_format_certain {
             unpacker.require_allowed(format)?;
         }
@@ -262,13 +361,24 @@ impl Worker<'_> {
 
         let mut tally = Tally::default();
         let mut descriptions = Vec::new();
-        for (position, item) in job.items.iter().enumerate().filter(|(_, item)| item.file.is_data()) {
-            self.send(&Message::Beginning { check: Check::Format, file: position })?;
+        for (position, item) in job
+            .items
+            .iter()
+            .enumerate()
+            .filter(|(_, item)| item.file.is_data())
+        {
+            self.send(&Message::Beginning {
+                check: Check::Format,
+                file: position,
+            })?;
 
-            // The limits are looked at before the result, because `accept_block` stops a reader with an error.
+            // The limits are looked at before the result, because `accept_block` stops a reader
+            // with an error.
             let read = self.read_file(position, item, contract, &mut tally);
             if self.decoded_bytes > self.max_decoded_bytes {
-                tally.note(Kind::Unreadable(Check::Limit), || overexpanded(&job.limits).in_file(&item.file.name));
+                tally.note(Kind::Unreadable(Check::Limit), || {
+                    overexpanded(&job.limits).in_file(&item.file.name)
+                });
                 break;
             }
             if tally.is_over_budget() {
@@ -278,7 +388,11 @@ impl Worker<'_> {
             match read? {
                 Ok(ReadSummary { how, warnings }) => {
                     descriptions.push(describe(item, &how));
-                    self.findings.extend(warnings.into_iter().map(|warning| warning.in_file(&item.file.name)));
+                    self.findings.extend(
+                        warnings
+                            .into_iter()
+                            .map(|warning| warning.in_file(&item.file.name)),
+                    );
                 }
                 Err(refusals) => note_refusals(&item.file, refusals, &mut tally),
             }
@@ -286,12 +400,22 @@ impl Worker<'_> {
 
         self.findings.extend(tally.take(Check::Scan));
         let is_covered = self.check_labels(tally.take(Check::Label));
-        self.summary.rows = if is_covered && !tally.is_incomplete() { Some(tally.rows) } else { None };
+        self.summary.rows = if is_covered && !tally.is_incomplete() {
+            Some(tally.rows)
+        } else {
+            None
+        };
         tally.write_report(contract, &descriptions, &mut self.summary.report);
 
         // Those who may see this feed may not be cleared for what was marked higher.
         if !is_covered {
-            for quote in self.summary.report.findings.iter_mut().filter_map(|finding| finding.quote.as_mut()) {
+            for quote in self
+                .summary
+                .report
+                .findings
+                .iter_mut()
+                .filter_map(|finding| finding.quote.as_mut())
+            {
                 quote.text = "[masked]".to_owned();
             }
         }
@@ -299,26 +423,43 @@ impl Worker<'_> {
     }
 
     fn warn_of_litter(&mut self) {
-        let is_stray = |file: &&InputFile| file.holds_rows && is_litter(&file.name) && !is_job_marker(&file.name);
-        let litter: Vec<_> = self.job.items.iter().map(|item| &item.file).filter(is_stray).collect();
+        let is_stray = |file: &&InputFile| {
+            file.holds_rows && is_litter(&file.name) && !is_job_marker(&file.name)
+        };
+        let litter: Vec<_> = self
+            .job
+            .items
+            .iter()
+            .map(|item| &item.file)
+            .filter(is_stray)
+            .collect();
         if let Some(first) = litter.first() {
-            let problem =
-                format!("{} of litter, such as this one, did not count as data", text::counted(litter.len(), "file"));
-            self.findings.push(Finding::warning(Check::Format, problem).in_file(&first.name));
+            let problem = format!(
+                "{} of litter, such as this one, did not count as data",
+                text::counted(litter.len(), "file")
+            );
+            self.findings
+                .push(Finding::warning(Check::Format, problem).in_file(&first.name));
         }
     }
 
-    /// Reports the check of labels: the `findings` from cells, and the markings in the files' names and text. Returns
-    /// whether the delivery's label covers it all.
+    /// Reports the check of labels: the `findings` from cells, and the markings in the files' names
+    /// and text. Returns whether the delivery's label covers it all.
     fn check_labels(&mut self, mut findings: Vec<Finding>) -> bool {
-        let Some(labels) = &self.screen.labels else { return true };
+        let Some(labels) = &self.screen.labels else {
+            return true;
+        };
         let identity = |finding: &Finding| (finding.file.clone(), finding.problem.clone());
-        let mut reported: HashSet<(Option<String>, String)> = findings.iter().map(identity).collect();
+        let mut reported: HashSet<(Option<String>, String)> =
+            findings.iter().map(identity).collect();
 
         let mut tally = Tally::default();
         for (item, in_text) in self.job.items.iter().zip(&mut self.markings_by_item) {
             let in_name = labels.markings().find(item.file.name.as_bytes());
-            let mut markings: Vec<_> = in_name.into_iter().map(|(_, marking)| item.file.attribute(marking)).collect();
+            let mut markings: Vec<_> = in_name
+                .into_iter()
+                .map(|(_, marking)| item.file.attribute(marking))
+                .collect();
             markings.append(in_text);
 
             for marking in markings {
@@ -329,12 +470,25 @@ impl Worker<'_> {
         }
 
         findings.extend(tally.take(Check::Label));
-        self.summary.report.record_check(Check::Label, labels.describe(), findings)
+        self.summary
+            .report
+            .record_check(Check::Label, labels.describe(), findings)
     }
 
     /// Chooses the reader for a file's format, and runs it.
-    fn read_file(&mut self, position: usize, item: &Item, contract: &Contract, tally: &mut Tally) -> Result<FileRead> {
-        let Job { threads, limits, formats, .. } = self.job;
+    fn read_file(
+        &mut self,
+        position: usize,
+        item: &Item,
+        contract: &Contract,
+        tally: &mut Tally,
+    ) -> Result<FileRead> {
+        let Job {
+            threads,
+            limits,
+            formats,
+            ..
+        } = self.job;
         let reading = &contract.reading;
 
         // An export without a header is empty if its table was.
@@ -361,7 +515,9 @@ impl Worker<'_> {
         let format = match sniff(&item.file)? {
             _ if reader.is_sheet() => FileFormat::Xlsx,
             // A file without a header may begin with a value that is JSON or XML.
-            Ok(FileFormat::Json | FileFormat::Xml) if reading.is_headerless_text() => FileFormat::Csv,
+            Ok(FileFormat::Json | FileFormat::Xml) if reading.is_headerless_text() => {
+                FileFormat::Csv
+            }
             Ok(format) => format,
             Err(refusal) => return Ok(Err(vec![refusal])),
         };
@@ -386,8 +542,8 @@ impl Worker<'_> {
         }
     }
 
-    /// Adds a block's findings to the tally, and sends its rows. Past a limit on what the whole delivery may cost, it
-    /// stops the reader with an error that is not reported.
+    /// Adds a block's findings to the tally, and sends its rows. Past a limit on what the whole
+    /// delivery may cost, it stops the reader with an error that is not reported.
     fn accept_block(&mut self, file: usize, block: Block, tally: &mut Tally) -> Result<()> {
         tally.merge(block.tally);
         self.decoded_bytes = self.decoded_bytes.saturating_add(block.decoded_bytes);
@@ -402,7 +558,9 @@ impl Worker<'_> {
             self.summary.landmarks.extend(file, &block.lines);
             rows.send(self.output)?;
         }
-        self.send(&Message::Progress { bytes: block.source_bytes })
+        self.send(&Message::Progress {
+            bytes: block.source_bytes,
+        })
     }
 
     fn send(&mut self, message: &Message) -> Result<()> {
@@ -410,9 +568,13 @@ impl Worker<'_> {
     }
 }
 
-/// Returns the format as which a file is unpacked or decoded, or `None` if icelock does not load it.
+/// Returns the format as which a file is unpacked or decoded, or `None` if icelock does not load
+/// it.
 fn format_to_unpack(file: &InputFile, contract: &Contract) -> Result<Option<FileFormat>> {
-    let states_wide_encoding = contract.reading.encoding.is_some_and(|encoding| !encoding.is_ascii_compatible());
+    let states_wide_encoding = contract
+        .reading
+        .encoding
+        .is_some_and(|encoding| !encoding.is_ascii_compatible());
     match sniff(file)? {
         Ok(format) => Ok(Some(format)),
         // UTF-16 without its byte-order mark can look like anything binary.
@@ -426,21 +588,31 @@ fn format_to_unpack(file: &InputFile, contract: &Contract) -> Result<Option<File
 /// Adds to the tally the reasons why a file could not be read at all.
 fn note_refusals(file: &InputFile, refusals: Vec<Finding>, tally: &mut Tally) {
     for refusal in refusals {
-        let kind = if refusal.check == Check::Contract { Kind::Columns } else { Kind::Unreadable(refusal.check) };
+        let kind = if refusal.check == Check::Contract {
+            Kind::Columns
+        } else {
+            Kind::Unreadable(refusal.check)
+        };
         tally.note(kind, || refusal.in_file(&file.name));
     }
 }
 
-/// Returns the markings in each of the job's items, if its rows are read and there are labels. Only text is searched.
+/// Returns the markings in each of the job's items, if its rows are read and there are labels. Only
+/// text is searched.
 fn find_markings_in_items(job: &Job, screen: &Screen<'_>) -> Result<Vec<Vec<Finding>>> {
-    let Some(labels) = &screen.labels else { return Ok(Vec::new()) };
+    let Some(labels) = &screen.labels else {
+        return Ok(Vec::new());
+    };
     if !matches!(job.purpose, Purpose::Read { .. }) {
         return Ok(Vec::new());
     }
 
     let mut markings_by_item = Vec::new();
     for item in &job.items {
-        let is_text = matches!(sniff(&item.file)?, Ok(FileFormat::Csv | FileFormat::Json | FileFormat::Xml));
+        let is_text = matches!(
+            sniff(&item.file)?,
+            Ok(FileFormat::Csv | FileFormat::Json | FileFormat::Xml)
+        );
         let markings = if matches!(item.made, Made::Sheet { .. }) {
             // The rows of a sheet end in CR alone.
             labels.markings_in_file(&item.file, b'\r')?

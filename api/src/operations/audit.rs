@@ -1,9 +1,9 @@
 //! Operations for compliance staff.
 
-use icelock_audit::lineage::open_lineage;
-use icelock_audit::papers::{
+use icelock_audit::documents::{
     Span, {self},
 };
+use icelock_audit::lineage::open_lineage;
 use icelock_audit::rescan::{Rescan, rescan};
 use icelock_audit::search::{AuditEntry, AuditQuery, entries_as_csv, entries_as_lines, search};
 use icelock_audit::verify::{Audit, checkpoint, verify};
@@ -14,11 +14,20 @@ use icelock_review::view::RequestView;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::output::{LARGEST_PAGE, Paged, Tar};
+use crate::output::{MAX_PAGE_SIZE, Paged, Tar};
 use crate::{Call, Download, Endpoint, Json, Method, NoInput, Operation, Who};
 
-pub(super) const ALL: &[&dyn Endpoint] =
-    &[&SEARCH, &ENTRIES_AS_CSV, &ENTRIES_AS_LINES, &OPEN_LINEAGE, &REPORT, &SEND_REPORT, &CHECKPOINT, &VERIFY, &RESCAN];
+pub(super) const ALL: &[&dyn Endpoint] = &[
+    &SEARCH,
+    &ENTRIES_AS_CSV,
+    &ENTRIES_AS_LINES,
+    &OPEN_LINEAGE,
+    &REPORT,
+    &SEND_REPORT,
+    &CHECKPOINT,
+    &VERIFY,
+    &RESCAN,
+];
 
 pub const SEARCH: Operation<(), AuditQuery, Paged<AuditEntry>> = Operation {
     method: Method::Get,
@@ -40,7 +49,11 @@ pub const ENTRIES_AS_CSV: Operation<(), AuditQuery, Download> = Operation {
     who: Who::AuditorOrAdministrator,
     run: |call, (), query| {
         let content = entries_as_csv(&all_entries(call, query)?).into();
-        Ok(Download { name: "audit.csv", content_type: "text/csv; charset=utf-8", content })
+        Ok(Download {
+            name: "audit.csv",
+            content_type: "text/csv; charset=utf-8",
+            content,
+        })
     },
 };
 
@@ -59,7 +72,12 @@ pub const OPEN_LINEAGE: Operation<(), Span, Download> = Operation {
     summary: "OpenLineage events",
     command: |_| "audit lineage",
     who: Who::AuditorOrAdministrator,
-    run: |call, (), span| as_lines("lineage.jsonl", &open_lineage(call.gate, call.viewer(), &span)?),
+    run: |call, (), span| {
+        as_lines(
+            "lineage.jsonl",
+            &open_lineage(call.gate, call.viewer(), &span)?,
+        )
+    },
 };
 
 pub const REPORT: Operation<(), Span, Tar> = Operation {
@@ -68,7 +86,7 @@ pub const REPORT: Operation<(), Span, Tar> = Operation {
     summary: "A signed report of a period, as a tar file",
     command: |_| "audit report",
     who: Who::AuditorOrAdministrator,
-    run: |call, (), span| papers::report(call.gate, call.viewer(), &span),
+    run: |call, (), span| documents::report(call.gate, call.viewer(), &span),
 };
 
 pub const SEND_REPORT: Operation<(), ReportBody, Json<RequestView>> = Operation {
@@ -78,10 +96,16 @@ pub const SEND_REPORT: Operation<(), ReportBody, Json<RequestView>> = Operation 
     command: |_| "audit report --to",
     who: Who::Auditor,
     run: |call, (), body| {
-        let span = Span { since: body.since, until: body.until };
-        let sending = Sending { destination: body.destination, purpose: body.purpose };
-        let id = papers::send_report(&call.gate.writer()?, call.caller()?, &span, &sending)?;
-        call.standing(id)
+        let span = Span {
+            since: body.since,
+            until: body.until,
+        };
+        let sending = Sending {
+            destination: body.destination,
+            purpose: body.purpose,
+        };
+        let id = documents::send_report(&call.gate.writer()?, call.caller()?, &span, &sending)?;
+        call.request_view(id)
     },
 };
 
@@ -124,7 +148,7 @@ pub struct ReportBody {
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct VerifyBody {
-    /// The text of one that was kept elsewhere.
+    /// The text of a checkpoint that was kept elsewhere.
     pub checkpoint: Option<String>,
 }
 
@@ -134,15 +158,19 @@ pub struct RescanBody {
     pub feed: Option<String>,
 }
 
-/// Returns every entry that matches, or fails if they are too many. A download that was cut short would pass for the whole.
+/// Returns every entry that matches, or fails if they are too many. A download that was cut short
+/// would pass for the whole.
 fn all_entries(call: &Call<'_>, mut query: AuditQuery) -> Result<Vec<AuditEntry>> {
-    const LARGEST_DOWNLOAD: u64 = 100_000;
+    const MAX_DOWNLOAD_ENTRIES: u64 = 100_000;
 
-    if query.limit.is_some_and(|limit| limit <= LARGEST_DOWNLOAD) {
+    if query
+        .limit
+        .is_some_and(|limit| limit <= MAX_DOWNLOAD_ENTRIES)
+    {
         return Ok(search(call.gate, call.viewer(), &query)?.items);
     }
 
-    query.limit = Some(LARGEST_PAGE);
+    query.limit = Some(MAX_PAGE_SIZE);
     let mut newest_first = Vec::new();
     loop {
         let page = search(call.gate, call.viewer(), &query)?;
@@ -153,13 +181,20 @@ fn all_entries(call: &Call<'_>, mut query: AuditQuery) -> Result<Vec<AuditEntry>
             newest_first.reverse();
             return Ok(newest_first);
         }
-        if newest_first.len() as u64 >= LARGEST_DOWNLOAD {
-            return Err(Error::invalid(format!("more than {} match", text::counted(LARGEST_DOWNLOAD, "entry")))
-                .hint("choose a shorter period, or use `icelock audit search --format csv`"));
+        if newest_first.len() as u64 >= MAX_DOWNLOAD_ENTRIES {
+            return Err(Error::invalid(format!(
+                "more than {} match",
+                text::counted(MAX_DOWNLOAD_ENTRIES, "entry")
+            ))
+            .hint("choose a shorter period, or use `icelock audit search --format csv`"));
         }
     }
 }
 
 fn as_lines(name: &'static str, records: &[impl Serialize]) -> Result<Download> {
-    Ok(Download { name, content_type: "application/jsonl", content: entries_as_lines(records)?.into() })
+    Ok(Download {
+        name,
+        content_type: "application/jsonl",
+        content: entries_as_lines(records)?.into(),
+    })
 }

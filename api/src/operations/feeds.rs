@@ -1,8 +1,8 @@
 //! Operations on feeds.
 
-use icelock_audit::papers;
+use icelock_audit::documents;
 use icelock_review::exports::Sending;
-use icelock_review::status::{FeedStatus, status};
+use icelock_review::status::{FeedStatus, feed_statuses};
 use icelock_review::view::{
     Batch, Choice, RequestView, {self},
 };
@@ -17,7 +17,7 @@ pub const STATUS: Operation<(), NoInput, Json<Vec<FeedStatus>>> = Operation {
     summary: "Each feed's health",
     command: |_| "status",
     who: Who::Anyone,
-    run: |call, (), _| status(call.gate, call.viewer()),
+    run: |call, (), _| feed_statuses(call.gate, call.viewer()),
 };
 
 pub const BATCH: Operation<String, Choice, Json<Batch>> = Operation {
@@ -26,7 +26,7 @@ pub const BATCH: Operation<String, Choice, Json<Batch>> = Operation {
     summary: "Its deliveries that I can approve and that have no warning",
     command: |_| "approve",
     who: Who::Person,
-    run: |call, feed, choice| view::batch(call.gate, call.viewer(), &feed, &choice),
+    run: |call, feed, choice| view::clean_batch(call.gate, call.viewer(), &feed, &choice),
 };
 
 pub const RECEIPT: Operation<String, Sending, Json<RequestView>> = Operation {
@@ -36,7 +36,7 @@ pub const RECEIPT: Operation<String, Sending, Json<RequestView>> = Operation {
     command: |_| "feed receipt",
     who: Who::Person,
     run: |call, feed, sending| {
-        let id = papers::receipt(&call.gate.writer()?, call.caller()?, &feed, &sending)?;
-        call.standing(id)
+        let id = documents::receipt(&call.gate.writer()?, call.caller()?, &feed, &sending)?;
+        call.request_view(id)
     },
 };

@@ -17,7 +17,7 @@ pub const LIST: Operation<(), NoInput, Json<Vec<MetricView>>> = Operation {
     summary: "What may be asked for",
     command: |_| "metrics list",
     who: Who::Anyone,
-    run: |call, (), _| exports::metrics(call.gate, call.viewer()),
+    run: |call, (), _| exports::list_metrics(call.gate, call.viewer()),
 };
 
 pub const SHOW: Operation<String, NoInput, Json<MetricView>> = Operation {
@@ -26,7 +26,7 @@ pub const SHOW: Operation<String, NoInput, Json<MetricView>> = Operation {
     summary: "One metric",
     command: |_| "metrics show",
     who: Who::Anyone,
-    run: |call, name, _| exports::metric(call.gate, call.viewer(), &name),
+    run: |call, name, _| exports::describe_metric(call.gate, call.viewer(), &name),
 };
 
 pub const TOOLS: Operation<(), NoInput, Json<Vec<Offer>>> = Operation {
@@ -35,7 +35,7 @@ pub const TOOLS: Operation<(), NoInput, Json<Vec<Offer>>> = Operation {
     summary: "An agent's tools, which /mcp serves too",
     command: |_| "mcp",
     who: Who::Person,
-    run: |call, (), _| agents::tools(call.gate, call.caller()?),
+    run: |call, (), _| agents::list_tools(call.gate, call.caller()?),
 };
 
 pub const CALL_TOOL: Operation<String, Value, Json<Value>> = Operation {

@@ -1,4 +1,5 @@
-//! The operations, by subject. To add one, define it in its module and name it in that module's `ALL`.
+//! The operations, by subject. To add one, define it in its module and name it in that module's
+//! `ALL`.
 
 pub mod audit;
 pub mod feeds;
@@ -11,5 +12,13 @@ use crate::Endpoint;
 
 /// Returns every operation, in the order in which the OpenAPI document lists them.
 pub fn all() -> Vec<&'static dyn Endpoint> {
-    [people::ALL, requests::ALL, metrics::ALL, feeds::ALL, tables::ALL, audit::ALL].concat()
+    [
+        people::ALL,
+        requests::ALL,
+        metrics::ALL,
+        feeds::ALL,
+        tables::ALL,
+        audit::ALL,
+    ]
+    .concat()
 }

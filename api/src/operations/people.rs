@@ -19,7 +19,11 @@ pub const ME: Operation<(), NoInput, Json<Me>> = Operation {
         let person = call.caller()?.person;
         Ok(Me {
             person: person.name.clone(),
-            roles: Role::ALL.iter().copied().filter(|role| person.is(*role)).collect(),
+            roles: Role::ALL
+                .iter()
+                .copied()
+                .filter(|role| person.is(*role))
+                .collect(),
             clearance: person.clearance.to_string(),
             unapplied_edit: call.gate.unapplied(),
         })
@@ -29,9 +33,9 @@ pub const ME: Operation<(), NoInput, Json<Me>> = Operation {
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Me {
     pub person: String,
-    /// With those that are lent to them today.
+    /// The person's roles, including the temporary roles that apply today.
     pub roles: Vec<Role>,
     pub clearance: String,
-    /// Set while an edit of the configuration is not in force.
+    /// The reason why an edit of the configuration is not in force, while there is such an edit.
     pub unapplied_edit: Option<Unapplied>,
 }

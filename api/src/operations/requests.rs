@@ -1,13 +1,13 @@
 //! Operations that list, show, decide and open requests.
 
-use icelock_audit::papers;
+use icelock_audit::documents;
 use icelock_base::Digest;
 use icelock_ledger::{RequestId, Verdict};
 use icelock_review::agents::ExportBody;
 use icelock_review::changes::{
     ChangeBody, {self},
 };
-use icelock_review::decide::{Ruling, decide};
+use icelock_review::decide::{DecisionRequest, decide};
 use icelock_review::view::{
     Queue, RequestQuery, RequestView, {self},
 };
@@ -19,8 +19,9 @@ use serde::{Deserialize, Serialize};
 use crate::output::{Paged, Tar};
 use crate::{Endpoint, Json, Method, NoInput, Operation, Who};
 
-pub(super) const ALL: &[&dyn Endpoint] =
-    &[&QUEUE, &LIST, &SHOW, &SUMMARY, &DECIDE, &WAIVE, &EVIDENCE, &WITHDRAW, &PROPOSE, &EXPORT];
+pub(super) const ALL: &[&dyn Endpoint] = &[
+    &QUEUE, &LIST, &SHOW, &SUMMARY, &DECIDE, &WAIVE, &EVIDENCE, &WITHDRAW, &PROPOSE, &EXPORT,
+];
 
 pub const QUEUE: Operation<(), NoInput, Json<Queue>> = Operation {
     method: Method::Get,
@@ -28,7 +29,7 @@ pub const QUEUE: Operation<(), NoInput, Json<Queue>> = Operation {
     summary: "What waits for me",
     command: |_| "queue",
     who: Who::Anyone,
-    run: |call, (), _| view::queue(call.gate, call.viewer()),
+    run: |call, (), _| view::review_queue(call.gate, call.viewer()),
 };
 
 pub const LIST: Operation<(), RequestQuery, Paged<RequestView>> = Operation {
@@ -39,7 +40,7 @@ pub const LIST: Operation<(), RequestQuery, Paged<RequestView>> = Operation {
     who: Who::Anyone,
     run: |call, (), mut query| {
         query.limit = call.page_size(query.limit);
-        view::list(call.gate, call.viewer(), &query)
+        view::list_requests(call.gate, call.viewer(), &query)
     },
 };
 
@@ -49,7 +50,7 @@ pub const SHOW: Operation<RequestId, NoInput, Json<RequestView>> = Operation {
     summary: "One request, with its profile or its rows",
     command: |_| "show",
     who: Who::Anyone,
-    run: |call, id, _| view::show(call.gate, call.viewer(), id),
+    run: |call, id, _| view::show_request(call.gate, call.viewer(), id),
 };
 
 /// Unlike [`SHOW`], this does not count as a look at the request.
@@ -59,7 +60,7 @@ pub const SUMMARY: Operation<RequestId, NoInput, Json<RequestView>> = Operation 
     summary: "One request, as a list has it",
     command: |_| "show",
     who: Who::Anyone,
-    run: |call, id, _| view::summary(call.gate, call.viewer(), id),
+    run: |call, id, _| view::request_summary(call.gate, call.viewer(), id),
 };
 
 pub const DECIDE: Operation<RequestId, DecisionBody, Json<RequestView>> = Operation {
@@ -73,10 +74,20 @@ pub const DECIDE: Operation<RequestId, DecisionBody, Json<RequestView>> = Operat
             Some(presigned) => Signing::Presigned(presigned),
             None => Signing::Site,
         };
-        let digest = if body.was_shown { Some(body.digest) } else { None };
-        let ruling = Ruling { request: id, verdict: body.verdict, reason: &body.reason, digest, signing };
+        let digest = if body.was_shown {
+            Some(body.digest)
+        } else {
+            None
+        };
+        let ruling = DecisionRequest {
+            request: id,
+            verdict: body.verdict,
+            reason: &body.reason,
+            digest,
+            signing,
+        };
         decide(call.gate, call.caller()?, &ruling)?;
-        call.standing(id)
+        call.request_view(id)
     },
 };
 
@@ -88,9 +99,19 @@ pub const WAIVE: Operation<RequestId, WaiverBody, Json<RequestView>> = Operation
     who: Who::Person,
     run: |call, id, body| {
         let file = body.file.to_string();
-        let waiver = WaiverRequest { request: id, rule: &body.rule, file: Some(&file), reason: &body.reason };
-        waive(call.gate, call.caller()?, &waiver, Signing::Presigned(&body.signed))?;
-        call.standing(id)
+        let waiver = WaiverRequest {
+            request: id,
+            rule: &body.rule,
+            file: Some(&file),
+            reason: &body.reason,
+        };
+        waive(
+            call.gate,
+            call.caller()?,
+            &waiver,
+            Signing::Presigned(&body.signed),
+        )?;
+        call.request_view(id)
     },
 };
 
@@ -100,7 +121,7 @@ pub const EVIDENCE: Operation<RequestId, NoInput, Tar> = Operation {
     summary: "Signed evidence, as a tar file",
     command: |_| "audit evidence",
     who: Who::AuditorOrAdministrator,
-    run: |call, id, _| papers::evidence(call.gate, call.viewer(), id),
+    run: |call, id, _| documents::evidence(call.gate, call.viewer(), id),
 };
 
 pub const WITHDRAW: Operation<RequestId, NoInput, Json<RequestView>> = Operation {
@@ -111,7 +132,7 @@ pub const WITHDRAW: Operation<RequestId, NoInput, Json<RequestView>> = Operation
     who: Who::Person,
     run: |call, id, _| {
         exports::withdraw(&call.gate.writer()?, call.caller()?, id)?;
-        call.standing(id)
+        call.request_view(id)
     },
 };
 
@@ -123,7 +144,7 @@ pub const PROPOSE: Operation<(), ChangeBody, Json<RequestView>> = Operation {
     who: Who::Person,
     run: |call, (), body| {
         let id = changes::propose(&call.gate.writer()?, call.caller()?, &body)?;
-        call.standing(id)
+        call.request_view(id)
     },
 };
 
@@ -134,8 +155,8 @@ pub const EXPORT: Operation<(), ExportBody, Json<RequestView>> = Operation {
     command: |_| "export",
     who: Who::Person,
     run: |call, (), body| {
-        let id = exports::export(&call.gate.writer()?, call.caller()?, &body.ask()?)?;
-        call.standing(id)
+        let id = exports::request_export(&call.gate.writer()?, call.caller()?, &body.ask()?)?;
+        call.request_view(id)
     },
 };
 
@@ -145,12 +166,14 @@ pub struct DecisionBody {
     pub verdict: Verdict,
     /// The request's digest, as it was shown.
     pub digest: Digest,
-    /// False if a program fetched the digest for someone who gave none. A request that has changed since they may
-    /// have seen it is then not approved.
-    #[serde(default = "yes")]
+    /// Whether the reviewer was shown the digest. It is false if a program fetched the digest for a
+    /// reviewer who gave none. A request that has changed since they may have seen it is then not
+    /// approved.
+    #[serde(default = "default_true")]
     pub was_shown: bool,
     pub reason: String,
-    /// In the namespace `icelock-decision`. Only a browser's session may leave it out.
+    /// The reviewer's signature, in the namespace `icelock-decision`. Only a browser's session may
+    /// leave it out.
     pub signed: Option<Presigned>,
 }
 
@@ -160,10 +183,10 @@ pub struct WaiverBody {
     pub rule: String,
     pub file: Digest,
     pub reason: String,
-    /// In the namespace `icelock-waiver`.
+    /// The reviewer's signature, in the namespace `icelock-waiver`.
     pub signed: Presigned,
 }
 
-fn yes() -> bool {
+fn default_true() -> bool {
     true
 }

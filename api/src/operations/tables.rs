@@ -6,7 +6,7 @@ use icelock_exporter::Filter;
 use icelock_review::exports::{
     Sending, {self},
 };
-use icelock_review::holds::{HoldBody, HoldView, hold};
+use icelock_review::holds::{HoldBody, HoldView, place_hold};
 use icelock_review::tables::{
     SnapshotView, TableView, {self},
 };
@@ -25,7 +25,7 @@ pub const LIST: Operation<(), NoInput, Json<Vec<TableView>>> = Operation {
     summary: "List tables",
     command: |_| "table list",
     who: Who::Anyone,
-    run: |call, (), _| tables::tables(call.gate, call.viewer()),
+    run: |call, (), _| tables::list_tables(call.gate, call.viewer()),
 };
 
 pub const HISTORY: Operation<TableName, NoInput, Json<Vec<SnapshotView>>> = Operation {
@@ -52,7 +52,7 @@ pub const HOLD: Operation<TableName, HoldBody, Json<HoldView>> = Operation {
     summary: "Place a hold, or make one longer",
     command: |_| "table hold",
     who: Who::Auditor,
-    run: |call, table, body| hold(&call.gate.writer()?, call.caller()?, &table, &body),
+    run: |call, table, body| place_hold(&call.gate.writer()?, call.caller()?, &table, &body),
 };
 
 pub const EXPORT: Operation<TableName, Sending, Json<RequestView>> = Operation {
@@ -62,8 +62,9 @@ pub const EXPORT: Operation<TableName, Sending, Json<RequestView>> = Operation {
     command: |_| "table export",
     who: Who::Person,
     run: |call, table, sending| {
-        let id = exports::export_table(&call.gate.writer()?, call.caller()?, &table, &sending)?;
-        call.standing(id)
+        let id =
+            exports::request_table_export(&call.gate.writer()?, call.caller()?, &table, &sending)?;
+        call.request_view(id)
     },
 };
 
@@ -74,7 +75,11 @@ pub const TRACE: Operation<TableName, TraceBody, Json<Trace>> = Operation {
     command: |_| "trace",
     who: Who::AuditorOrAdministrator,
     run: |call, table, body| {
-        let filters = body.filters.iter().map(|filter| filter.parse()).collect::<Result<Vec<Filter>>>()?;
+        let filters = body
+            .filters
+            .iter()
+            .map(|filter| filter.parse())
+            .collect::<Result<Vec<Filter>>>()?;
         trace(call.gate, call.viewer(), &table, &filters)
     },
 };
@@ -89,6 +94,7 @@ pub struct Before {
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TraceBody {
-    /// Each like `COLUMN=VALUE`. They stand in the body, so that no proxy logs them.
+    /// The conditions, each like `COLUMN=VALUE`. They are sent in the body, so that no proxy logs
+    /// them.
     pub filters: Vec<String>,
 }

@@ -1,11 +1,13 @@
-//! How rows got into a table, and which releases then read them.
+//! Showing how rows got into a table, and which releases then read them.
 
 mod open_lineage;
 mod trace;
 
 use chrono::{DateTime, Utc};
 use icelock_base::Result;
-use icelock_ledger::{Action, Entry, Event, EventKind, Recorded, Request, RequestId, Search, Session};
+use icelock_ledger::{
+    Action, Entry, Event, EventKind, Recorded, Request, RequestId, Search, Session,
+};
 use icelock_review::sight::Sight;
 use icelock_review::tables::visible_table;
 use icelock_review::{Gate, Viewer};
@@ -16,29 +18,31 @@ use serde::{Deserialize, Serialize};
 pub use self::open_lineage::open_lineage;
 pub use self::trace::{Trace, TracedDelivery, TracedRow, trace};
 
-const SNAPSHOTS_IN_A_PAGE: u64 = 12;
+const SNAPSHOTS_PER_PAGE: u64 = 12;
 
+/// One page of the history of a table's main branch.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Lineage {
     pub table: TableName,
     pub banner: String,
-    /// Oldest first.
+    /// The snapshots on this page, oldest first.
     pub snapshots: Vec<Stage>,
-    /// The `before` of the next older page.
+    /// The value of `before` that gives the next older page.
     pub older: Option<u64>,
 }
 
+/// One snapshot of main, with the request that made it and the releases that read it.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Stage {
     pub snapshot: Option<i64>,
     pub time: DateTime<Utc>,
-    /// The delivery or the change. Null for compaction.
+    /// The delivery or the change that made the snapshot. It is null for compaction.
     pub delivery: Option<RequestId>,
     pub feed: Option<String>,
     pub sequence: Option<u64>,
     pub rows: Option<u64>,
     pub action: Option<Action>,
-    /// Those that read this very snapshot.
+    /// The releases that read exactly this snapshot.
     pub releases: Vec<Release>,
 }
 
@@ -53,54 +57,47 @@ pub struct Release {
     pub label: Option<String>,
 }
 
-/// The newest snapshots before a position on the ledger.
-pub fn lineage(gate: &Gate, viewer: Viewer<'_>, table: &TableName, before: Option<u64>) -> Result<Lineage> {
+/// Returns one page of a table's lineage, with the newest snapshots before a position on the
+/// ledger.
+pub fn lineage(
+    gate: &Gate,
+    viewer: Viewer<'_>,
+    table: &TableName,
+    before: Option<u64>,
+) -> Result<Lineage> {
     visible_table(gate, viewer, table, "lineage")?;
     let mut session = gate.ledger().read()?;
-    let mut published = session.commits(table, before, Some(SNAPSHOTS_IN_A_PAGE + 1))?;
-    let older = (published.len() as u64 > SNAPSHOTS_IN_A_PAGE).then(|| published.remove(0).position + 1);
+
+    // One more commit than the page holds shows whether there is an older page.
+    let mut commits = session.commits(table, before, Some(SNAPSHOTS_PER_PAGE + 1))?;
+    let mut older = None;
+    if commits.len() as u64 > SNAPSHOTS_PER_PAGE {
+        let newest_on_older_page = commits.remove(0);
+        older = Some(newest_on_older_page.position + 1);
+    }
+
     let sight = Sight::new(gate.site(), viewer);
     let mut snapshots = Vec::new();
-    let moves_main = |entry: &Entry| match entry.event {
-        Event::Published => true,
-        Event::Repaired { ref replaced, .. } => replaced.iter().any(|[_, new]| Some(*new) == entry.snapshot),
-        Event::Maintained(_) | Event::Cleansed { .. } => {
-            entry.commit.iter().flat_map(|commit| &commit.made).any(|made| Some(made.snapshot) == entry.snapshot)
+    for recorded in commits {
+        if moves_main(&recorded.entry)
+            && let Some(stage) = visible_stage(gate, &mut session, &sight, table, recorded)?
+        {
+            snapshots.push(stage);
         }
-        _ => false,
-    };
-    for Recorded { time, entry, .. } in published.into_iter().filter(|recorded| moves_main(&recorded.entry)) {
-        let request = entry.request.map(|id| session.request(id)).transpose()?;
-        if request.as_ref().is_some_and(|request| {
-            !viewer.sees_request(gate.site(), request)
-                || matches!(request.action(), Some(Action::Alter | Action::LiftHold))
-        }) {
-            continue;
-        }
-        let released = session.search(&Search { snapshot: entry.snapshot, ..events(table, EventKind::Released) })?;
-        let dossier = request.as_ref().map(|request| session.dossier(request)).transpose()?;
-        snapshots.push(Stage {
-            rows: dossier.and_then(|dossier| dossier.import()?.rows),
-            action: request.as_ref().and_then(|request| request.action()),
-            releases: visible_releases(
-                gate,
-                &mut session,
-                &sight,
-                released.iter().filter_map(|recorded| recorded.entry.request).collect(),
-            )?,
-            snapshot: entry.snapshot,
-            time,
-            delivery: entry.request,
-            feed: entry.feed,
-            sequence: request.and_then(|request| request.sequence()),
-        });
     }
+
     let banner = sight.banner().join(&gate.site().label_of_table(table));
-    Ok(Lineage { table: table.clone(), banner: banner.to_string(), snapshots, older })
+    Ok(Lineage {
+        table: table.clone(),
+        banner: banner.to_string(),
+        snapshots,
+        older,
+    })
 }
 
-/// The releases that read a snapshot which holds this delivery. Their filters may have left its rows out.
-pub(crate) fn releases_after(
+/// Returns the releases that read a snapshot which holds this delivery, as far as the viewer may
+/// see them. Their filters may have left its rows out.
+pub(crate) fn releases_with_delivery(
     gate: &Gate,
     session: &mut Session<'_>,
     sight: &Sight<'_>,
@@ -110,31 +107,103 @@ pub(crate) fn releases_after(
     visible_releases(gate, session, sight, ids)
 }
 
+fn moves_main(entry: &Entry) -> bool {
+    match &entry.event {
+        Event::Published => true,
+        Event::Repaired { replaced, .. } => {
+            replaced.iter().any(|[_, new]| Some(*new) == entry.snapshot)
+        }
+        Event::Maintained(_) | Event::Cleansed { .. } => {
+            let Some(commit) = &entry.commit else {
+                return false;
+            };
+            commit
+                .made
+                .iter()
+                .any(|made| Some(made.snapshot) == entry.snapshot)
+        }
+        _ => false,
+    }
+}
+
+/// Describes the snapshot that an entry put on main. Returns `None` if the viewer may not see the
+/// entry's request, or if that request changed no rows.
+fn visible_stage(
+    gate: &Gate,
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    table: &TableName,
+    recorded: Recorded,
+) -> Result<Option<Stage>> {
+    let Recorded { time, entry, .. } = recorded;
+
+    let mut request = None;
+    if let Some(id) = entry.request {
+        let found = session.request(id)?;
+        let leaves_rows_alone = matches!(found.action(), Some(Action::Alter | Action::LiftHold));
+        if !sight.viewer.sees_request(gate.site(), &found) || leaves_rows_alone {
+            return Ok(None);
+        }
+        request = Some(found);
+    }
+
+    let released = session.search(&Search {
+        event: Some(EventKind::Released),
+        table: Some(table.to_string()),
+        snapshot: entry.snapshot,
+        ..Search::default()
+    })?;
+    let release_ids = released
+        .iter()
+        .filter_map(|recorded| recorded.entry.request)
+        .collect();
+
+    let mut rows = None;
+    if let Some(request) = &request {
+        rows = session
+            .dossier(request)?
+            .import()
+            .and_then(|import| import.rows);
+    }
+
+    Ok(Some(Stage {
+        snapshot: entry.snapshot,
+        time,
+        delivery: entry.request,
+        feed: entry.feed,
+        sequence: request.as_ref().and_then(Request::sequence),
+        rows,
+        action: request.as_ref().and_then(Request::action),
+        releases: visible_releases(gate, session, sight, release_ids)?,
+    }))
+}
+
 fn visible_releases(
     gate: &Gate,
     session: &mut Session<'_>,
     sight: &Sight<'_>,
     ids: Vec<RequestId>,
 ) -> Result<Vec<Release>> {
-    let mut requests = Vec::new();
+    let mut releases = Vec::new();
     for id in ids {
         let request = session.request(id)?;
-        if sight.viewer.sees_request(gate.site(), &request) {
-            requests.extend(sight.reveal(gate.contents(session, &request)?.of_names().on(request)));
+        if !sight.viewer.sees_request(gate.site(), &request) {
+            continue;
         }
-    }
-    let release = |request: Request| Release {
-        id: request.id,
-        destination: request.destination().cloned(),
-        sequence: request.sequence(),
-        released_at: request.updated_at,
-        metrics: request.metrics().to_vec(),
-        snapshot: request.snapshot,
-        label: request.label,
-    };
-    Ok(requests.into_iter().map(release).collect())
-}
+        let marking = gate.contents(session, &request)?.names_marking();
+        let Some(request) = sight.reveal(marking.attach_to(request)) else {
+            continue;
+        };
 
-fn events(table: &TableName, event: EventKind) -> Search {
-    Search { table: Some(table.to_string()), event: Some(event), ..Search::default() }
+        releases.push(Release {
+            id: request.id,
+            destination: request.destination().cloned(),
+            sequence: request.sequence(),
+            released_at: request.updated_at,
+            metrics: request.metrics().to_vec(),
+            snapshot: request.snapshot,
+            label: request.label,
+        });
+    }
+    Ok(releases)
 }

@@ -1,4 +1,4 @@
-//! From rows back to the files that they came in.
+//! Tracing rows back to the files in which they came.
 
 use std::collections::BTreeMap;
 
@@ -15,18 +15,18 @@ use icelock_validators::Landmarks;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Release;
-use crate::lineage::releases_after;
+use super::{Release, releases_with_delivery};
 
-const MOST_ROWS: usize = 100;
+const MAX_TRACED_ROWS: usize = 100;
 
+/// The rows that meet some conditions, grouped by the delivery that brought them.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Trace {
     pub table: TableName,
     pub banner: String,
-    /// Main, as it was searched.
+    /// The snapshot of main that was searched.
     pub snapshot: Option<i64>,
-    /// How many rows match. Only the first hundred are traced.
+    /// The number of rows that match. Only the first hundred are traced.
     pub matches: u64,
     pub deliveries: Vec<TracedDelivery>,
 }
@@ -34,7 +34,8 @@ pub struct Trace {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TracedDelivery {
     pub id: RequestId,
-    /// The rows' `_delivery`. For a table that was transferred, the other site's name and its own id.
+    /// The rows' value of `_delivery`. In a table that was transferred, it is the other site's name
+    /// and that site's id for the delivery.
     pub origin: String,
     pub feed: Option<String>,
     pub sequence: Option<u64>,
@@ -42,95 +43,189 @@ pub struct TracedDelivery {
     pub signer_key: Option<String>,
     pub checks: Vec<CheckRecord>,
     pub approvers: Vec<String>,
-    /// The one that added its rows.
+    /// The snapshot that added the delivery's rows.
     pub snapshot: Option<i64>,
     pub rows: Vec<TracedRow>,
-    /// Those that read a snapshot with these rows in it.
+    /// The releases that read a snapshot with these rows in it.
     pub releases: Vec<Release>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TracedRow {
     pub record: u64,
-    /// The delivered file, and its SHA-256.
+    /// The name of the delivered file.
     pub file: Option<String>,
+    /// The SHA-256 digest of the delivered file.
     pub sha256: Option<Digest>,
-    /// Where the row stands, which may be inside that file.
+    /// The file that holds the row, which may be inside the delivered file.
     pub member: Option<String>,
     pub line: Option<u64>,
 }
 
-pub fn trace(gate: &Gate, viewer: Viewer<'_>, name: &TableName, filters: &[Filter]) -> Result<Trace> {
+/// The rows of main that meet a trace's conditions.
+#[derive(Default)]
+struct Matches {
+    count: usize,
+    /// The record numbers of the first [`MAX_TRACED_ROWS`] rows, grouped by the rows' `_delivery`.
+    records_by_origin: BTreeMap<String, Vec<u64>>,
+}
+
+/// Finds the rows of main that meet every filter, and follows them back to their files and on to
+/// releases.
+pub fn trace(
+    gate: &Gate,
+    viewer: Viewer<'_>,
+    name: &TableName,
+    filters: &[Filter],
+) -> Result<Trace> {
     let table = visible_table(gate, viewer, name, "trace")?;
     if filters.is_empty() {
         return Err(Error::invalid("a trace needs a condition").hint("give one like COLUMN=VALUE"));
     }
+
     let sight = Sight::new(gate.site(), viewer);
-    let of_table = Marking::of(gate.site().label_of_table(name));
     let columns = table.as_ref().map(Table::columns).unwrap_or_default();
-    for filter in filters {
-        let column = columns.iter().find(|column| column.to_lowercase() == filter.dimension.to_lowercase());
-        let column = column.unwrap_or(&filter.dimension);
-        let labels = gate.configuration().feeds.labels_of(name, column);
-        // Which rows match tells their values.
-        if sight.reveal(of_table.clone().and_written(&gate.site().labels, labels).on(())).is_none() {
-            let refusal =
-                Error::refused(format!("{column} is classified above your clearance, so you cannot filter on it"));
-            return gate.refuse(viewer, "trace", refusal.hint("trace by other columns"));
-        }
-    }
-    let (matches, records) =
-        table.as_ref().map(|table| matching(gate, table, filters)).transpose()?.unwrap_or_default();
-    let what = format!("a trace by {}", text::clipped(&text::list(filters.iter().map(|filter| &filter.dimension))));
+    require_cleared_for_filters(gate, &sight, name, &columns, filters)?;
+
+    let matches = match &table {
+        Some(table) => find_matches(gate, table, filters)?,
+        None => Matches::default(),
+    };
+
+    let what = format!(
+        "a trace by {}",
+        text::clipped(&text::list(filters.iter().map(|filter| &filter.dimension)))
+    );
     let snapshot = table.and_then(|table| table.main());
-    gate.record_view(viewer, &what, |event| vec![Entry { table: Some(name.clone()), snapshot, ..Entry::new(event) }])?;
-    let mut deliveries = records
-        .into_iter()
-        .map(|(origin, records)| trace_delivery(gate, &sight, name, origin, records))
-        .collect::<Result<Vec<_>>>()?;
+    gate.record_view(viewer, &what, |event| {
+        vec![Entry {
+            table: Some(name.clone()),
+            snapshot,
+            ..Entry::new(event)
+        }]
+    })?;
+
+    let mut deliveries = Vec::new();
+    for (origin, records) in matches.records_by_origin {
+        deliveries.push(trace_delivery(gate, &sight, name, origin, records)?);
+    }
     deliveries.sort_by_key(|delivery| delivery.id);
-    Ok(Trace { table: name.clone(), banner: sight.banner().to_string(), snapshot, matches, deliveries })
+
+    let banner = sight.banner().to_string();
+    Ok(Trace {
+        table: name.clone(),
+        banner,
+        snapshot,
+        matches: matches.count as u64,
+        deliveries,
+    })
 }
 
-fn matching(gate: &Gate, table: &Table, filters: &[Filter]) -> Result<(u64, BTreeMap<String, Vec<u64>>)> {
-    let site = gate.site();
-    let mut sql =
-        Sql::new(gate.lakehouse().runtime(), &site.layout.scratch(), site.inspection.timeout, gate.monitor())?;
-    sql.register("rows", &table.rows(table.main())?)?;
-    let failed = |failure| match failure {
-        QueryFailure::Internal(error) => error,
-        QueryFailure::Query(_) => {
-            Error::fault(format!("{} could not be searched", table.name)).hint("try again with fewer conditions")
-        }
-    };
-    let (columns, mut conditions) = (table.columns(), Vec::new());
+/// Refuses a filter on a column that is above the viewer's clearance, because the rows that match
+/// reveal its values.
+fn require_cleared_for_filters(
+    gate: &Gate,
+    sight: &Sight<'_>,
+    table: &TableName,
+    columns: &[String],
+    filters: &[Filter],
+) -> Result<()> {
+    let table_marking = Marking::of(gate.site().label_of_table(table));
     for filter in filters {
-        let column = columns
-            .iter()
-            .find(|column| column.to_lowercase() == filter.dimension.to_lowercase())
-            .ok_or_else(|| {
-                Error::invalid(format!("{} has no column {}", table.name, text::clipped(&filter.dimension)))
-                    .hint(text::suggest(&filter.dimension, columns.iter().map(String::as_str)))
-            })?;
-        let schema = sql.describe(&format!("SELECT {} FROM \"rows\"", quoted(column))).map_err(failed)?;
-        let kind = ColumnType::from_arrow(schema.field(0).data_type()).ok_or_else(|| {
-            Error::invalid(format!("{column} is nested, or holds bytes")).hint("trace by a plain column")
-        })?;
-        conditions.push(filter.to_sql(&quoted(column), kind)?);
-    }
-    let (mut matches, mut records) = (0, BTreeMap::<String, Vec<u64>>::new());
-    let query = format!("SELECT {DELIVERY_COLUMN}, {RECORD_COLUMN} FROM \"rows\" WHERE {}", conditions.join(" AND "));
-    sql.run(&query, |batch| {
-        for row in 0..batch.num_rows().min(MOST_ROWS.saturating_sub(matches)) {
-            let [delivery, record] =
-                [0, 1].map(|column| show_cell(batch.column(column), row).map(Option::unwrap_or_default));
-            records.entry(delivery?).or_default().extend(record?.parse::<u64>());
+        let column = find_column(columns, &filter.dimension).unwrap_or(&filter.dimension);
+        let labels = gate.configuration().feeds.labels_of(table, column);
+        let marking = table_marking
+            .clone()
+            .join_stored_labels(&gate.site().labels, labels);
+
+        if sight.reveal(marking.attach_to(())).is_none() {
+            let refusal = Error::refused(format!(
+                "{column} is classified above your clearance, so you cannot filter on it"
+            ));
+            return gate.refuse(
+                sight.viewer,
+                "trace",
+                refusal.hint("trace by other columns"),
+            );
         }
-        matches += batch.num_rows();
+    }
+    Ok(())
+}
+
+/// Returns the column with this name, whatever its case.
+fn find_column<'a>(columns: &'a [String], name: &str) -> Option<&'a String> {
+    columns
+        .iter()
+        .find(|column| column.to_lowercase() == name.to_lowercase())
+}
+
+fn find_matches(gate: &Gate, table: &Table, filters: &[Filter]) -> Result<Matches> {
+    let site = gate.site();
+    let mut sql = Sql::new(
+        gate.lakehouse().runtime(),
+        &site.layout.scratch(),
+        site.inspection.timeout,
+        gate.monitor(),
+    )?;
+    sql.register("rows", &table.rows(table.main())?)?;
+
+    let columns = table.columns();
+    let mut conditions = Vec::new();
+    for filter in filters {
+        let Some(column) = find_column(&columns, &filter.dimension) else {
+            return Err(Error::invalid(format!(
+                "{} has no column {}",
+                table.name,
+                text::clipped(&filter.dimension)
+            ))
+            .hint(text::suggest(
+                &filter.dimension,
+                columns.iter().map(String::as_str),
+            )));
+        };
+
+        let select_column = format!("SELECT {} FROM \"rows\"", quoted(column));
+        let schema = sql
+            .describe(&select_column)
+            .map_err(|failure| search_error(table, failure))?;
+        let Some(column_type) = ColumnType::from_arrow(schema.field(0).data_type()) else {
+            return Err(
+                Error::invalid(format!("{column} is nested, or holds bytes"))
+                    .hint("trace by a plain column"),
+            );
+        };
+        conditions.push(filter.to_sql(&quoted(column), column_type)?);
+    }
+
+    let mut matches = Matches::default();
+    let query = format!(
+        "SELECT {DELIVERY_COLUMN}, {RECORD_COLUMN} FROM \"rows\" WHERE {}",
+        conditions.join(" AND ")
+    );
+    let outcome = sql.run(&query, |batch| {
+        let still_wanted = MAX_TRACED_ROWS.saturating_sub(matches.count);
+        for row in 0..batch.num_rows().min(still_wanted) {
+            let origin = show_cell(batch.column(0), row)?.unwrap_or_default();
+            let record = show_cell(batch.column(1), row)?.unwrap_or_default();
+
+            let records = matches.records_by_origin.entry(origin).or_default();
+            if let Ok(number) = record.parse::<u64>() {
+                records.push(number);
+            }
+        }
+        matches.count += batch.num_rows();
         Ok(())
-    })
-    .map_err(failed)?;
-    Ok((matches as u64, records))
+    });
+    outcome.map_err(|failure| search_error(table, failure))?;
+    Ok(matches)
+}
+
+fn search_error(table: &Table, failure: QueryFailure) -> Error {
+    match failure {
+        QueryFailure::Internal(error) => error,
+        QueryFailure::Query(_) => Error::fault(format!("{} could not be searched", table.name))
+            .hint("try again with fewer conditions"),
+    }
 }
 
 fn trace_delivery(
@@ -140,44 +235,32 @@ fn trace_delivery(
     origin: String,
     mut records: Vec<u64>,
 ) -> Result<TracedDelivery> {
-    // Rows that bear another site's name came with the whole table, which was the first thing to be published to it.
-    let whole = || {
-        gate.ledger()
-            .read()?
-            .all(EventKind::Published, Some(table))?
-            .first()
-            .and_then(|first| first.entry.request)
-            .ok_or_else(|| Error::refused(format!("the ledger does not account for the rows of {origin}")))
-    };
-    let id = if origin.contains(':') { whole() } else { origin.parse() }?;
-    let request = gate.visible(sight.viewer, id, "trace")?;
+    let id = delivery_of_origin(gate, table, &origin)?;
+    let request = gate.visible_request(sight.viewer, id, "trace")?;
+
     let mut session = gate.ledger().read()?;
     let dossier = session.dossier(&request)?;
-    let (files, landmarks) = dossier.import().map_or((&[][..], None), |import| (&import.files[..], import.landmarks));
-    let of_names = gate.contents(&mut session, &request)?.of_names();
-    let landmarks = landmarks.map(|annex| sight.open::<Landmarks>(&mut session, of_names.on(annex)));
-    let landmarks = landmarks.transpose()?.flatten().unwrap_or_default();
-    let row = |record| {
-        let member = landmarks.file_of(record);
-        let holds = |file: &&FileDigest| {
-            member
-                .and_then(|member| member.strip_prefix(&file.name))
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-        };
-        let file = files.iter().filter(holds).max_by_key(|file| file.name.len());
-        TracedRow {
-            record,
-            file: file.map(|file| file.name.clone()),
-            sha256: file.map(|file| file.digest),
-            member: member.map(str::to_owned),
-            line: landmarks.locate(record).map(|(_, line)| line),
+    let marking = gate.contents(&mut session, &request)?.names_marking();
+
+    let mut files: &[FileDigest] = &[];
+    let mut landmarks = Landmarks::default();
+    if let Some(import) = dossier.import() {
+        files = &import.files;
+        if let Some(annex) = import.landmarks {
+            landmarks = sight
+                .reveal_annex::<Landmarks>(&mut session, marking.attach_to(annex))?
+                .unwrap_or_default();
         }
-    };
+    }
+
     records.sort_unstable();
     Ok(TracedDelivery {
-        rows: records.into_iter().map(row).collect(),
+        rows: records
+            .into_iter()
+            .map(|record| trace_row(record, &landmarks, files))
+            .collect(),
         approvers: Event::last_approvers(&session.history(id)?).to_vec(),
-        releases: releases_after(gate, &mut session, sight, &request)?,
+        releases: releases_with_delivery(gate, &mut session, sight, &request)?,
         checks: dossier.checks.clone(),
         signer_key: request.by_key.map(|key| key.fingerprint()),
         id,
@@ -187,4 +270,50 @@ fn trace_delivery(
         origin,
         snapshot: request.snapshot,
     })
+}
+
+/// Returns the delivery that brought the rows whose `_delivery` is `origin`.
+fn delivery_of_origin(gate: &Gate, table: &TableName, origin: &str) -> Result<RequestId> {
+    let names_another_site = origin.contains(':');
+    if !names_another_site {
+        return origin.parse();
+    }
+
+    // Such rows came with the whole table, which was the first thing to be published to it.
+    let published = gate
+        .ledger()
+        .read()?
+        .all(EventKind::Published, Some(table))?;
+    let transfer = published.first().and_then(|first| first.entry.request);
+    transfer.ok_or_else(|| {
+        Error::refused(format!(
+            "the ledger does not account for the rows of {origin}"
+        ))
+    })
+}
+
+fn trace_row(record: u64, landmarks: &Landmarks, files: &[FileDigest]) -> TracedRow {
+    let member = landmarks.file_of(record);
+    let file = member.and_then(|member| delivered_file_of(member, files));
+    TracedRow {
+        record,
+        file: file.map(|file| file.name.clone()),
+        sha256: file.map(|file| file.digest),
+        member: member.map(str::to_owned),
+        line: landmarks.locate(record).map(|(_, line)| line),
+    }
+}
+
+/// Returns the delivered file that is `member` itself, or that contains it. If several fit, the
+/// longest name wins.
+fn delivered_file_of<'a>(member: &str, files: &'a [FileDigest]) -> Option<&'a FileDigest> {
+    let contains_member = |file: &&FileDigest| {
+        member
+            .strip_prefix(file.name.as_str())
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    };
+    files
+        .iter()
+        .filter(contains_member)
+        .max_by_key(|file| file.name.len())
 }

@@ -1,4 +1,4 @@
-//! What the reviewers of an edit are shown of its files, and the label of each of those.
+//! The diff that the reviewers of an edit are shown, and the label of each file in it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,66 +9,128 @@ use icelock_trust::Label;
 
 use crate::Changer;
 
-const MOST_LINES: usize = 1000;
-/// No scheme has it, so it hides.
+const MAX_DIFF_LINES: usize = 1000;
+/// The label of a file that cannot be read. No scheme has this label, so it hides the file from
+/// everyone.
 const UNKNOWN_LABEL: &str = "//";
 
-/// The lines that differ between two versions, and the label of each file that has any.
-pub(crate) fn diff_versions(changer: &Changer<'_>, old: &Site, new: &Site) -> (Vec<String>, BTreeMap<String, String>) {
+/// Returns the label of one of the configuration's files, or `None` if there is no such file or it
+/// cannot be read.
+pub fn label_of_file(changer: &Changer<'_>, name: &str) -> Option<Label> {
+    let source = changer.site.sources.get(name)?;
+    label_in_version(changer, changer.site, source)
+}
+
+/// Returns the lines that differ between two versions, and the label of each file that has any.
+pub(super) fn diff_versions(
+    changer: &Changer<'_>,
+    old: &Site,
+    new: &Site,
+) -> (Vec<String>, BTreeMap<String, String>) {
     let mut lines = Vec::new();
     let mut labels = BTreeMap::new();
     for name in BTreeSet::from_iter(old.sources.keys().chain(new.sources.keys())) {
-        let [before, after] = [old, new].map(|site| site.sources.get(name));
-        if before.map(|source| source.digest) == after.map(|source| source.digest) {
+        let old_source = old.sources.get(name);
+        let new_source = new.sources.get(name);
+        if old_source.map(|source| source.digest) == new_source.map(|source| source.digest) {
             continue;
         }
-        let [before, after] =
-            [before, after].map(|source| text::or_blank(source.map(|source| String::from_utf8_lossy(&source.content))));
-        let difference = similar::TextDiff::from_lines(&before, &after)
-            .unified_diff()
-            .context_radius(2)
-            .header(name, name)
-            .to_string();
-        lines.extend(difference.lines().map(str::to_owned));
-        let versions = [old, new].into_iter().filter_map(|site| Some((site, site.sources.get(name)?)));
-        let label = versions.map(|(site, source)| label_in(changer, site, source)).reduce(|a, b| Some(a?.join(&b?)));
-        labels.insert(name.clone(), label.flatten().map_or(UNKNOWN_LABEL.to_owned(), |label| label.to_string()));
+
+        lines.extend(
+            unified_diff(name, old_source, new_source)
+                .lines()
+                .map(str::to_owned),
+        );
+        let label = match label_in_both_versions(changer, name, old, new) {
+            Some(label) => label.to_string(),
+            None => UNKNOWN_LABEL.to_owned(),
+        };
+        labels.insert(name.clone(), label);
     }
-    let rest = lines.split_off(lines.len().min(MOST_LINES)).len();
-    lines.extend((rest > 0).then(|| format!("... and {}", text::counted(rest, "more line"))));
+
+    if lines.len() > MAX_DIFF_LINES {
+        let more = text::counted(lines.len() - MAX_DIFF_LINES, "more line");
+        lines.truncate(MAX_DIFF_LINES);
+        lines.push(format!("... and {more}"));
+    }
     (lines, labels)
 }
 
-/// `None` if the configuration has no such file.
-pub fn label_of_file(changer: &Changer<'_>, name: &str) -> Option<Label> {
-    let site = changer.site;
-    label_in(changer, site, site.sources.get(name)?)
+/// Compares two versions of a file. A version that does not exist counts as empty.
+fn unified_diff(name: &str, old: Option<&Source>, new: Option<&Source>) -> String {
+    let old_text = text::or_blank(old.map(|source| String::from_utf8_lossy(&source.content)));
+    let new_text = text::or_blank(new.map(|source| String::from_utf8_lossy(&source.content)));
+    let diff = similar::TextDiff::from_lines(&old_text, &new_text);
+    diff.unified_diff()
+        .context_radius(2)
+        .header(name, name)
+        .to_string()
 }
 
-/// Under the scheme that is in force, whose highest level stands for any label that it lacks. `None` if the file
+/// Returns the lowest label that covers a file in each version that has it, or `None` if either
 /// cannot be read.
-fn label_in(changer: &Changer<'_>, version: &Site, source: &Source) -> Option<Label> {
-    let site = changer.site;
-    let is_it = |other: &Source| other.name == source.name;
-    if source.name == SETTINGS {
-        return Some(site.labels.lowest());
-    } else if version.metrics.iter().any(is_it) {
-        return Some(changer.exporter.label_of_definition(source));
-    } else if version.rules.iter().any(is_it) {
-        // A rule names what must not come in or go out, for any feed.
-        return Some(site.highest_feed_label());
-    }
-    // A contract's lists, patterns, bounds and examples are values of its columns.
+fn label_in_both_versions(
+    changer: &Changer<'_>,
+    name: &str,
+    old: &Site,
+    new: &Site,
+) -> Option<Label> {
     let mut labels = Vec::new();
-    for feed in version.feeds.values().filter(|feed| is_it(&feed.contract)) {
-        labels.push(feed.label.to_string());
-        labels.extend(site.known_label_of(&feed.table).map(|label| label.to_string()));
-        let today = changer.configuration.feeds.classified.get(&feed.table).into_iter().flatten();
-        labels.extend(today.map(|(_, label)| label.to_string()));
-        for object in Contract::objects(source).ok()? {
-            let columns = Contract::parse(source, Some(&object)).map(|contract| contract.columns).unwrap_or_default();
-            labels.extend(columns.into_iter().flat_map(|column| column.classifications));
+    for version in [old, new] {
+        if let Some(source) = version.sources.get(name) {
+            labels.push(label_in_version(changer, version, source)?);
         }
     }
-    Some(site.labels.highest(labels))
+    labels
+        .into_iter()
+        .reduce(|highest, label| highest.join(&label))
+}
+
+/// Returns the label of a file of `version`, or `None` if the file cannot be read. The label
+/// belongs to the scheme that is in force, whose highest level stands for any label that the scheme
+/// lacks.
+fn label_in_version(changer: &Changer<'_>, version: &Site, source: &Source) -> Option<Label> {
+    let is_among = |sources: &[Source]| sources.iter().any(|other| other.name == source.name);
+
+    if source.name == SETTINGS {
+        Some(changer.site.labels.lowest())
+    } else if is_among(&version.metrics) {
+        Some(changer.exporter.label_of_definition(source))
+    } else if is_among(&version.rules) {
+        // A scan rule names what must not come in or go out, for any feed.
+        Some(changer.site.highest_feed_label())
+    } else {
+        label_of_contract(changer, version, source)
+    }
+}
+
+/// Returns a label that covers a contract's feeds, tables and columns, because its lists, patterns,
+/// bounds and examples are values of those columns.
+fn label_of_contract(changer: &Changer<'_>, version: &Site, source: &Source) -> Option<Label> {
+    let mut labels = Vec::new();
+    for feed in version
+        .feeds
+        .values()
+        .filter(|feed| feed.contract.name == source.name)
+    {
+        labels.push(feed.label.to_string());
+        if let Some(table_label) = changer.site.known_label_of(&feed.table) {
+            labels.push(table_label.to_string());
+        }
+        if let Some(classified) = changer.configuration.feeds.classified.get(&feed.table) {
+            labels.extend(classified.values().map(Label::to_string));
+        }
+
+        for object in Contract::objects(source).ok()? {
+            if let Ok(contract) = Contract::parse(source, Some(&object)) {
+                labels.extend(
+                    contract
+                        .columns
+                        .into_iter()
+                        .flat_map(|column| column.classifications),
+                );
+            }
+        }
+    }
+    Some(changer.site.labels.highest(labels))
 }

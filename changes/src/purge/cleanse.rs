@@ -1,151 +1,293 @@
-//! Taking published rows out of every snapshot, and out of what was made of them.
+//! Taking published rows out of every snapshot, and out of whatever was derived from them.
+//!
+//! A snapshot is *tainted* if it holds any of the purged rows.
 
 use std::collections::BTreeSet;
 
-use icelock_base::{Finding, Result};
-use icelock_lakehouse::Sieve;
+use icelock_base::{Digest, Finding, Result};
+use icelock_lakehouse::{DeliveryRemover, Table};
 use icelock_ledger::{
-    Approved, Dossier, Entry, Erasure, Event, EventKind, Kind, Request, RequestId, State, new_folder,
+    Approved, Dossier, Entry, Erasure, Event, EventKind, Kind, Recorded, Request, RequestId, State,
+    Transaction, new_folder,
 };
 use icelock_site::TableName;
 
 use crate::Changer;
-use crate::retract::{origin_test, origin_test_in_sql};
+use crate::origin::{origin_condition_in_sql, origin_matcher};
 
-pub(crate) fn cleanse(
+/// The text that takes the place of a quoted value in a finding.
+const ERASED: &str = "[erased]";
+
+/// Removes the rows of these deliveries from the table's snapshots, from other deliveries' samples
+/// and findings, and from the exports that read them.
+pub(super) fn cleanse_table(
     changer: &Changer<'_>,
     name: &TableName,
     deliveries: &[Request],
     approved: &Approved,
 ) -> Result<()> {
     let request = approved.request();
-    let _memory = changer.exporter.lock_release_history(name)?;
-    let is_from = origin_test(changer, deliveries)?;
+    let _release_history_lock = changer.exporter.lock_release_history(name)?;
+    let matches_origin = origin_matcher(changer, deliveries)?;
     let folder = new_folder(request.id);
     let scratch = changer.site.layout.scratch();
-    let mut sieve = Sieve::new(&is_from, &folder, &scratch);
-    let mut turn = changer.lakehouse.begin_existing(name, changer.ledger, changer.monitor)?;
+    let mut sieve = DeliveryRemover::new(&matches_origin, &folder, &scratch);
+    let mut transaction =
+        changer
+            .lakehouse
+            .begin_existing(name, changer.ledger, changer.monitor)?;
+
+    // The release history learns of the purge while the table still has the rows.
+    let mut tainted = tainted_snapshots(&transaction.table, &mut sieve)?;
+    let condition = origin_condition_in_sql(changer, deliveries)?;
+    changer
+        .exporter
+        .note_purge(&transaction.table, &condition, &tainted, request.id)?;
+
+    // A waiting delivery whose samples or branch have the rows is staged again afterwards.
+    let mut to_stage_again = erase_samples(changer, name, &matches_origin, request.id)?;
+    to_stage_again.extend(take_tainted_branches(changer, name, &mut tainted)?);
+
+    // A tainted snapshot that is still needed is replaced by a copy without the rows. The others
+    // just expire.
+    let mut needed = changer.exporter.snapshots_in_use(name)?;
+    needed.extend(transaction.table.holds().values().map(|hold| hold.snapshot));
+    needed.extend(transaction.table.main());
+
+    // A snapshot that removed the rows may still name their partitions, so it is replaced by a copy
+    // that does not.
+    let commits = changer.ledger.read()?.commits(name, None, None)?;
+    let (earlier_commits, later_commits) = split_at_first_publication(&commits, deliveries);
+    let naming_partitions =
+        snapshots_naming_partitions(&transaction.table, &tainted, earlier_commits)?;
+    let losing_no_rows = Vec::from_iter(&naming_partitions - &tainted);
+    needed.extend(&naming_partitions);
+    tainted.extend(naming_partitions);
+
+    if !tainted.is_empty() {
+        transaction.commit(|table| {
+            let (table_change, replaced) =
+                sieve.replace_snapshots(approved, table, &(&needed & &tainted))?;
+            let to_expire = &tainted & &table.snapshot_ids();
+            let cleansed = Entry::about(
+                request,
+                Event::Cleansed {
+                    replaced,
+                    whole: losing_no_rows.clone(),
+                },
+            );
+            Ok(table_change
+                .and(table.expire(&to_expire))
+                .recorded_as([cleansed]))
+        })?;
+    }
+    drop(transaction);
+
+    for id in to_stage_again {
+        stage_again_or_discard(changer, id)?;
+    }
+
+    // Whatever has read the table since the rows were published may quote them.
+    let since = later_commits
+        .first()
+        .map_or(0, |published| published.position);
+    erase_quotes(changer, name, since, request.id)?;
+    changer
+        .exporter
+        .erase_purged_values(name, since, request.id)
+}
+
+fn tainted_snapshots(table: &Table, sieve: &mut DeliveryRemover<'_>) -> Result<BTreeSet<i64>> {
     let mut tainted = BTreeSet::new();
-    for snapshot in turn.table.snapshot_ids() {
-        if sieve.count(&turn.table, Some(snapshot))? > 0 {
+    for snapshot in table.snapshot_ids() {
+        if sieve.count_unwanted(table, Some(snapshot))? > 0 {
             tainted.insert(snapshot);
         }
     }
-    changer.exporter.note_purge(&turn.table, &origin_test_in_sql(changer, deliveries)?, &tainted, request.id)?;
-    let mut to_stage_again = erase_samples(changer, name, &is_from, request.id)?;
-    let waiting = changer.ledger.read()?.awaiting(Kind::Import)?;
-    for other in waiting.iter().filter(|other| other.table.as_ref() == Some(name)) {
-        let staged = changer.ledger.read()?.dossier(other)?.staging().map(|staging| staging.snapshot);
-        if staged.is_some_and(|snapshot| tainted.remove(&snapshot)) {
-            to_stage_again.insert(other.id);
-        }
-    }
-    let mut needed = changer.exporter.snapshots_in_use(name)?;
-    needed.extend(turn.table.holds().values().map(|hold| hold.snapshot).chain(turn.table.main()));
-
-    let commits = changer.ledger.read()?.commits(name, None, None)?;
-    let is_purged = |id| deliveries.iter().any(|delivery| Some(delivery.id) == id);
-    let first = commits
-        .iter()
-        .position(|recorded| matches!(recorded.entry.event, Event::Published) && is_purged(recorded.entry.request));
-    let (earlier, later) = commits.split_at(first.unwrap_or(0));
-    // A snapshot that removed the rows may still name their partitions, so it gives way to a copy that does not.
-    let mut naming = turn.table.listing_partitions_of(&tainted)?;
-    for made in earlier.iter().flat_map(|recorded| &recorded.entry.commit).flat_map(|commit| &commit.made) {
-        naming.remove(&made.snapshot);
-    }
-    let whole = Vec::from_iter(&naming - &tainted);
-    needed.extend(&naming);
-    tainted.extend(naming);
-    if !tainted.is_empty() {
-        turn.commit(|table| {
-            let (step, replaced) = sieve.replace(approved, table, &(&needed & &tainted))?;
-            let still_there = &tainted & &table.snapshot_ids();
-            let cleansed = Entry::about(request, Event::Cleansed { replaced, whole: whole.clone() });
-            Ok(step.and(table.expire(&still_there)).recorded_as([cleansed]))
-        })?;
-    }
-    drop(turn);
-    for id in to_stage_again {
-        let _ours = changer.site.layout.lock(id.lock_name())?;
-        let other = changer.ledger.read()?.request(id)?;
-        match other.state {
-            State::Pending | State::Approved => {
-                changer.landing.stage_again(&other, "rows that its branch had were purged")?
-            }
-            _ => changer.landing.discard_staged(id)?,
-        }
-    }
-    let since = later.first().map_or(0, |published| published.position);
-    erase_quotes(changer, name, since, request.id)?;
-    changer.exporter.cleanse(name, since, request.id)
+    Ok(tainted)
 }
 
-/// A rule on the whole table may have given one of the purged values as its result, for any delivery since.
-fn erase_quotes(changer: &Changer<'_>, table: &TableName, since: u64, by: RequestId) -> Result<()> {
-    const ERASED: &str = "[erased]";
+/// Erases the samples of each correction that overwrote purged rows, because they show those rows.
+/// Returns the deliveries that had such samples.
+fn erase_samples(
+    changer: &Changer<'_>,
+    table: &TableName,
+    matches_origin: &dyn Fn(&str) -> bool,
+    purge_id: RequestId,
+) -> Result<BTreeSet<RequestId>> {
     changer.ledger.write(|transaction| {
-        let verdicts =
-            [transaction.all(EventKind::Staged, Some(table))?, transaction.all(EventKind::Quarantined, Some(table))?]
-                .concat();
-        for digest in verdicts
-            .iter()
-            .filter(|recorded| recorded.position > since)
-            .filter_map(|recorded| recorded.entry.event.dossier())
-        {
-            let dossier: Dossier = transaction.annex(&digest)?;
-            let Some((stale, before)) = transaction.standing_for::<Vec<Finding>>(&dossier.findings)? else {
+        let mut corrections = BTreeSet::new();
+        for recorded in transaction.all(EventKind::Staged, Some(table))? {
+            let Some(digest) = recorded.entry.event.dossier() else {
                 continue;
             };
-            let mut findings = before.clone();
-            findings
-                .iter_mut()
-                .filter(|finding| finding.may_quote_the_table())
-                .for_each(|finding| finding.replace_quote(ERASED));
-            if findings != before {
-                let (other, replaced) = (
-                    transaction.request(dossier.request)?,
-                    vec![[stale, transaction.attach(Some(dossier.request), &findings)?]],
-                );
-                transaction.append(Entry::about(
-                    &other,
-                    Event::Erased(Erasure { by: Some(by), replaced, ..Erasure::default() }),
-                ))?;
+            let dossier: Dossier = transaction.annex(&digest)?;
+            let Some(samples) = tainted_samples(&dossier, matches_origin) else {
+                continue;
+            };
+            let is_erased_already = !transaction.annexes_of(dossier.request)?.contains(&samples);
+            if is_erased_already {
+                continue;
+            }
+
+            let correction = transaction.request(dossier.request)?;
+            let erasure = Erasure {
+                by: Some(purge_id),
+                annexes: vec![samples],
+                ..Erasure::default()
+            };
+            transaction.append(Entry::about(&correction, Event::Erased(erasure)))?;
+            corrections.insert(correction.id);
+        }
+        Ok(corrections)
+    })
+}
+
+/// Returns the annex with a delivery's samples, if the delivery overwrote any of the purged rows.
+fn tainted_samples(dossier: &Dossier, matches_origin: &dyn Fn(&str) -> bool) -> Option<Digest> {
+    let import = dossier.import()?;
+    let effect = import.effect.as_ref()?;
+    let overwrote_purged_rows = effect
+        .overwrites
+        .keys()
+        .any(|origin| matches_origin(origin));
+    if overwrote_purged_rows {
+        import.difference
+    } else {
+        None
+    }
+}
+
+/// Takes the staged snapshots of waiting deliveries out of `tainted`, and returns the deliveries
+/// whose snapshot was in it.
+fn take_tainted_branches(
+    changer: &Changer<'_>,
+    table: &TableName,
+    tainted: &mut BTreeSet<i64>,
+) -> Result<Vec<RequestId>> {
+    let waiting = changer.ledger.read()?.pending_or_approved(Kind::Import)?;
+
+    let mut deliveries = Vec::new();
+    for delivery in waiting
+        .iter()
+        .filter(|delivery| delivery.table.as_ref() == Some(table))
+    {
+        let dossier = changer.ledger.read()?.dossier(delivery)?;
+        let Some(staging) = dossier.staging() else {
+            continue;
+        };
+        let was_tainted = tainted.remove(&staging.snapshot);
+        if was_tainted {
+            deliveries.push(delivery.id);
+        }
+    }
+    Ok(deliveries)
+}
+
+/// Splits a table's commits just before the first one that published any of these deliveries. If
+/// none did, every commit is in the second part.
+fn split_at_first_publication<'a>(
+    commits: &'a [Recorded],
+    deliveries: &[Request],
+) -> (&'a [Recorded], &'a [Recorded]) {
+    let first = commits.iter().position(|recorded| {
+        let entry = &recorded.entry;
+        matches!(entry.event, Event::Published)
+            && deliveries
+                .iter()
+                .any(|delivery| Some(delivery.id) == entry.request)
+    });
+    commits.split_at(first.unwrap_or(0))
+}
+
+/// Returns the snapshots whose metadata may name the partitions of the purged rows. Those that
+/// `earlier_commits` made are older than the rows, so they are left out.
+fn snapshots_naming_partitions(
+    table: &Table,
+    tainted: &BTreeSet<i64>,
+    earlier_commits: &[Recorded],
+) -> Result<BTreeSet<i64>> {
+    let mut snapshots = table.snapshots_naming_partitions_of(tainted)?;
+    for commit in earlier_commits
+        .iter()
+        .filter_map(|recorded| recorded.entry.commit.as_ref())
+    {
+        for made in &commit.made {
+            snapshots.remove(&made.snapshot);
+        }
+    }
+    Ok(snapshots)
+}
+
+/// Moves a waiting delivery onto the cleansed main. If the delivery is no longer waiting, removes
+/// its branch instead.
+fn stage_again_or_discard(changer: &Changer<'_>, id: RequestId) -> Result<()> {
+    let _request_lock = changer.site.layout.lock(id.lock_name())?;
+    let delivery = changer.ledger.read()?.request(id)?;
+
+    if matches!(delivery.state, State::Pending | State::Approved) {
+        changer
+            .landing
+            .stage_again(&delivery, "rows that its branch had were purged")
+    } else {
+        changer.landing.discard_staged(id)
+    }
+}
+
+/// Erases quoted values from the findings of every delivery that was checked after the ledger's
+/// position `since`. A rule on the whole table may have given one of the purged values as its
+/// result.
+fn erase_quotes(
+    changer: &Changer<'_>,
+    table: &TableName,
+    since: u64,
+    purge_id: RequestId,
+) -> Result<()> {
+    changer.ledger.write(|transaction| {
+        let staged = transaction.all(EventKind::Staged, Some(table))?;
+        let quarantined = transaction.all(EventKind::Quarantined, Some(table))?;
+
+        for recorded in staged.iter().chain(&quarantined) {
+            if recorded.position > since
+                && let Some(digest) = recorded.entry.event.dossier()
+            {
+                let dossier: Dossier = transaction.annex(&digest)?;
+                erase_quotes_of(transaction, &dossier, purge_id)?;
             }
         }
         Ok(())
     })
 }
 
-/// A correction's samples show the rows that it overwrote. Returns the deliveries that had such samples.
-fn erase_samples(
-    changer: &Changer<'_>,
-    table: &TableName,
-    is_from: &dyn Fn(&str) -> bool,
-    by: RequestId,
-) -> Result<BTreeSet<RequestId>> {
-    changer.ledger.write(|transaction| {
-        let mut having = BTreeSet::new();
-        for recorded in transaction.all(EventKind::Staged, Some(table))? {
-            let Some(dossier) =
-                recorded.entry.event.dossier().map(|digest| transaction.annex::<Dossier>(&digest)).transpose()?
-            else {
-                continue;
-            };
-            let import = dossier.import().filter(|import| {
-                import.effect.iter().flat_map(|effect| effect.overwrites.keys()).any(|origin| is_from(origin))
-            });
-            if let Some(samples) = import.and_then(|import| import.difference)
-                && transaction.annexes_of(dossier.request)?.contains(&samples)
-            {
-                let (other, erasure) = (
-                    transaction.request(dossier.request)?,
-                    Erasure { by: Some(by), annexes: vec![samples], ..Erasure::default() },
-                );
-                transaction.append(Entry::about(&other, Event::Erased(erasure)))?;
-                having.insert(other.id);
-            }
+/// Replaces a dossier's findings with a copy that quotes nothing from the table, unless they quote
+/// nothing already.
+fn erase_quotes_of(
+    transaction: &mut Transaction<'_>,
+    dossier: &Dossier,
+    purge_id: RequestId,
+) -> Result<()> {
+    let Some((old_annex, old_findings)) =
+        transaction.annex_or_replacement::<Vec<Finding>>(&dossier.findings)?
+    else {
+        return Ok(());
+    };
+
+    let mut findings = old_findings.clone();
+    for finding in &mut findings {
+        if finding.may_quote_the_table() {
+            finding.replace_quote(ERASED);
         }
-        Ok(having)
-    })
+    }
+    if findings == old_findings {
+        return Ok(());
+    }
+
+    let delivery = transaction.request(dossier.request)?;
+    let new_annex = transaction.attach(Some(dossier.request), &findings)?;
+    let erasure = Erasure {
+        by: Some(purge_id),
+        replaced: vec![[old_annex, new_annex]],
+        ..Erasure::default()
+    };
+    transaction.append(Entry::about(&delivery, Event::Erased(erasure)))
 }

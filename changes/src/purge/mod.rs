@@ -1,127 +1,167 @@
-//! Deleting every copy of deliveries that should never have come in. Each step can be repeated, and the change stays
-//! approved until the last is done.
+//! Deleting every copy of deliveries that should never have come in, from top to bottom.
+//!
+//! ```text
+//! confirm -> erase the deliveries -> cleanse the table -> delete the files -> scrub the ledger -> finish
+//! ```
+//!
+//! Each step can be repeated, and the change stays approved until the last step is done. A purge
+//! that was interrupted is therefore finished by running it again from the top.
 
 mod cleanse;
 mod copies;
+mod erase;
 mod plan;
+mod related;
 
 use icelock_base::Result;
-use icelock_lakehouse::{Claim, Spared, needs_repair};
-use icelock_ledger::{Approved, ChangeDossier, Elsewhere, Entry, Erasure, Event, Request, RequestId, State};
+use icelock_lakehouse::{TableRecord, needs_repair};
+use icelock_ledger::{Approved, ChangeDossier, Elsewhere, Entry, Event, Request};
 use icelock_site::TableName;
 
+use self::cleanse::cleanse_table;
+use self::copies::{backups_with, delete_from_vault, delete_other_copies};
+use self::erase::{delete_unreferenced_files, erase_delivery};
 pub(crate) use self::plan::plan_purge;
 use crate::Changer;
-use crate::purge::cleanse::cleanse;
-use crate::purge::copies::{backups_with, erase_from_vault, erase_other_copies};
 use crate::request::supersede;
 
-pub(crate) fn purge(changer: &Changer<'_>, request: &Request, change: &ChangeDossier) -> Result<()> {
-    let _intake = changer.landing.lock_intake()?;
-    let approved = match Approved::begun(changer.ledger, request.id)? {
-        Some(approved) => approved,
-        None => match begin_purge(changer, request, change)? {
-            Some(approved) => approved,
-            None => return Ok(()),
-        },
+/// Carries out an approved purge, or finishes one that was interrupted. The caller holds the
+/// request's lock.
+pub(crate) fn purge(
+    changer: &Changer<'_>,
+    request: &Request,
+    change: &ChangeDossier,
+) -> Result<()> {
+    // No delivery is received or checked until the purge is over.
+    let _intake_lock = changer.landing.lock_intake()?;
+
+    // Confirm: the approvals must still be valid, and the purge must still do what its reviewers
+    // saw.
+    let Some(approved) = begin_or_resume(changer, request, change)? else {
+        return Ok(());
     };
 
+    // Erase: each delivery is marked as purged, and loses its annexes, its branch and its files in
+    // the inbox.
     for id in &change.deliveries {
-        erase_delivery(changer, *id, change, request.id)?;
+        erase_delivery(changer, *id, &change.deliveries, request.id)?;
     }
-    let deliveries = deliveries_of(changer, change)?;
+
+    // Cleanse: published rows leave every snapshot, and then the files that held them are deleted.
+    let deliveries = read_deliveries(changer, change)?;
     if let Some(table) = &request.table {
-        if deliveries.iter().any(|delivery| delivery.snapshot.is_some()) {
-            cleanse(changer, table, &deliveries, &approved)?;
+        let was_published = deliveries
+            .iter()
+            .any(|delivery| delivery.snapshot.is_some());
+        if was_published {
+            cleanse_table(changer, table, &deliveries, &approved)?;
         }
-        delete_unread(changer, table)?;
+        delete_unreferenced_files(changer, table)?;
     }
-    erase_from_vault(changer, request.id)?;
-    erase_other_copies(changer, request.table.as_ref(), &deliveries)?;
+
+    // Delete: the originals leave the vault, and so do the copies that a move or a repair has left
+    // on this machine.
+    delete_from_vault(changer, request.id)?;
+    delete_other_copies(changer, request.table.as_ref(), &deliveries)?;
+
+    // Scrub: the ledger's database still has the erased annexes in its free pages.
     changer.ledger.scrub()?;
-    // A backup may have been taken while this was held up.
-    let elsewhere = listed_for(changer, request)?.unwrap_or_default();
-    record_leftovers(changer, request, Elsewhere { backups: backups_with(changer, &deliveries)?, ..elsewhere })?;
-    changer.ledger.write(|transaction| transaction.append(Entry::about(request, Event::Published)))
+
+    // Finish: the backups are listed again, since one may have been taken while the purge was held
+    // up.
+    let mut leftovers = recorded_leftovers(changer, request)?.unwrap_or_default();
+    leftovers.backups = backups_with(changer, &deliveries)?;
+    record_leftovers(changer, request, leftovers)?;
+    changer
+        .ledger
+        .write(|transaction| transaction.append(Entry::about(request, Event::Published)))
 }
 
-/// If what it would do has changed, it goes back to its reviewers.
-fn begin_purge(changer: &Changer<'_>, request: &Request, change: &ChangeDossier) -> Result<Option<Approved>> {
-    let Some(approved) = Approved::confirm(changer.site, changer.ledger, request)? else { return Ok(None) };
-    if let Some(table) = &request.table {
-        // Taking the turn records what a dead process had committed, which may be one of these deliveries.
-        let turn = changer.lakehouse.begin(table, changer.ledger, changer.monitor)?;
-        changer.lakehouse.require_accounted(table, changer.ledger)?;
-        // It could not be rejected once it had begun, and it must not take another engine's rows with it.
-        let claim = Claim::of(&mut changer.ledger.read()?, table)?;
-        if let Some(damage) = turn.and_then(|turn| claim.damage(&turn.table).into_iter().next()) {
-            return Err(needs_repair(table, format!("{table} is not as the ledger recorded it: {damage}")));
-        }
+/// Returns the approval under which the purge goes on, or `None` if it has gone back to its
+/// reviewers. A purge that has begun is always finished.
+fn begin_or_resume(
+    changer: &Changer<'_>,
+    request: &Request,
+    change: &ChangeDossier,
+) -> Result<Option<Approved>> {
+    if let Some(approved) = Approved::begun(changer.ledger, request.id)? {
+        return Ok(Some(approved));
     }
-    let plan = plan_purge(changer, &deliveries_of(changer, change)?, Some(request.id))?;
-    if plan.change.points != change.points || plan.change.elsewhere.holds != change.elsewhere.holds {
-        supersede(changer, request, "what this would delete has changed", Some(plan))?;
+
+    let Some(approved) = Approved::confirm(changer.site, changer.ledger, request)? else {
+        return Ok(None);
+    };
+    if let Some(table) = &request.table {
+        require_undamaged(changer, table)?;
+    }
+
+    let deliveries = read_deliveries(changer, change)?;
+    let plan = plan_purge(changer, &deliveries, Some(request.id))?;
+    if plan.change.points != change.points || plan.change.elsewhere.holds != change.elsewhere.holds
+    {
+        supersede(
+            changer,
+            request,
+            "what this would delete has changed",
+            Some(plan),
+        )?;
         return Ok(None);
     }
+
     record_leftovers(changer, request, plan.change.elsewhere)?;
     Ok(Some(approved))
 }
 
-fn deliveries_of(changer: &Changer<'_>, change: &ChangeDossier) -> Result<Vec<Request>> {
-    change.deliveries.iter().map(|id| changer.ledger.read()?.request(*id)).collect()
+/// Fails unless the table is as the ledger recorded it. This is checked first, because a purge
+/// cannot be rejected once it has begun, and it must not take another engine's rows with it.
+fn require_undamaged(changer: &Changer<'_>, table: &TableName) -> Result<()> {
+    // Locking the table records what a dead process had committed, which may be one of the purged
+    // deliveries.
+    let transaction = changer
+        .lakehouse
+        .begin(table, changer.ledger, changer.monitor)?;
+    changer
+        .lakehouse
+        .require_as_recorded(table, changer.ledger)?;
+
+    let claim = TableRecord::read(&mut changer.ledger.read()?, table)?;
+    let Some(transaction) = transaction else {
+        return Ok(());
+    };
+    match claim.damage(&transaction.table).first() {
+        Some(damage) => Err(needs_repair(
+            table,
+            format!("{table} is not as the ledger recorded it: {damage}"),
+        )),
+        None => Ok(()),
+    }
 }
 
-fn listed_for(changer: &Changer<'_>, request: &Request) -> Result<Option<Elsewhere>> {
+fn read_deliveries(changer: &Changer<'_>, change: &ChangeDossier) -> Result<Vec<Request>> {
+    change
+        .deliveries
+        .iter()
+        .map(|id| changer.ledger.read()?.request(*id))
+        .collect()
+}
+
+/// Returns the purge's latest list of the other places that have, or have read, the purged data.
+fn recorded_leftovers(changer: &Changer<'_>, request: &Request) -> Result<Option<Elsewhere>> {
     let history = changer.ledger.read()?.history(request.id)?;
-    Ok(history.into_iter().rev().find_map(|recorded| match recorded.entry.event {
-        Event::Listed(elsewhere) => Some(elsewhere),
-        _ => None,
-    }))
+    for recorded in history.into_iter().rev() {
+        if let Event::Listed(leftovers) = recorded.entry.event {
+            return Ok(Some(leftovers));
+        }
+    }
+    Ok(None)
 }
 
-fn record_leftovers(changer: &Changer<'_>, request: &Request, elsewhere: Elsewhere) -> Result<()> {
-    if listed_for(changer, request)?.as_ref() == Some(&elsewhere) {
+/// Records that list on the ledger, unless it is the same as the latest one.
+fn record_leftovers(changer: &Changer<'_>, request: &Request, leftovers: Elsewhere) -> Result<()> {
+    if recorded_leftovers(changer, request)?.as_ref() == Some(&leftovers) {
         return Ok(());
     }
-    changer.ledger.write(|transaction| transaction.append(Entry::about(request, Event::Listed(elsewhere))))
-}
-
-/// Its dossiers stay. They hold no value, and are what its reviewers signed.
-fn erase_delivery(changer: &Changer<'_>, id: RequestId, change: &ChangeDossier, by: RequestId) -> Result<()> {
-    let _ours = changer.site.layout.lock(id.lock_name())?;
-    let table = changer.ledger.read()?.request(id)?.table;
-    // A dead process may have published it.
-    table.map(|table| changer.lakehouse.begin(&table, changer.ledger, changer.monitor)).transpose()?;
-    let delivery = changer.ledger.read()?.request(id)?;
-    if delivery.state != State::Purged {
-        let holders = changer.landing.vault_holders()?;
-        let mut vault = Vec::from_iter(changer.landing.originals(&delivery)?);
-        vault.retain(|file| holders.other_holders(file, &change.deliveries).is_empty());
-        changer.ledger.write(|transaction| {
-            if matches!(delivery.state, State::Pending | State::Approved) {
-                changer.landing.give_up_staged(transaction, &delivery)?;
-            }
-            let history = transaction.history(id)?;
-            let dossiers = Vec::from_iter(history.iter().filter_map(|recorded| recorded.entry.event.dossier()));
-            let mut annexes = transaction.annexes_of(id)?;
-            annexes.retain(|annex| !dossiers.contains(annex));
-            transaction.append(Entry::about(&delivery, Event::Purged { by }))?;
-            let erasure = Erasure { by: Some(by), annexes, vault, replaced: Vec::new() };
-            transaction.append(Entry::about(&delivery, Event::Erased(erasure)))
-        })?;
-    }
-    changer.landing.erase_strays(&delivery)?;
-    changer.landing.discard_staged(id)
-}
-
-/// Every file of the table that no snapshot reads, with all earlier metadata and whatever a bucket keeps of them.
-fn delete_unread(changer: &Changer<'_>, table: &TableName) -> Result<()> {
-    if let Some(mut turn) = changer.lakehouse.begin(table, changer.ledger, changer.monitor)? {
-        let listing = turn.table.list()?;
-        let spared = Spared { has_versions: false, ..changer.landing.spared(table)? };
-        let garbage = turn.garbage(listing, &spared)?;
-        turn.delete(garbage.keys())?;
-    }
-    changer.site.layout.locks().confirm()?;
-    changer.lakehouse.erase_old_versions(table)
+    changer
+        .ledger
+        .write(|transaction| transaction.append(Entry::about(request, Event::Listed(leftovers))))
 }

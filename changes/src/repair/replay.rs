@@ -3,67 +3,91 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::{Digest, Result};
-use icelock_lakehouse::{Edit, Rebuilder, Sieve};
-use icelock_ledger::{Action, Event, Kind, Recorded, RequestId, State};
+use icelock_lakehouse::{DeliveryRemover, Edit, Rebuilder, Table};
+use icelock_ledger::{Action, Dossier, Event, Kind, Recorded, Request, RequestId, State};
 
 use super::survey::Survey;
 use crate::Changer;
-use crate::retract::origin_test;
+use crate::origin::origin_matcher;
 
-/// What cannot be made again.
+/// What a repair cannot make again.
 #[derive(Default)]
 pub(super) struct Losses {
-    /// Snapshots that main, a hold or the exports' memory needs, with how many rows each has lost.
+    /// The number of rows lost from each snapshot that main, a hold or the release history needs.
     pub rows: BTreeMap<i64, u64>,
-    /// Snapshots that are dropped.
+    /// The snapshots that are dropped.
     pub snapshots: BTreeSet<i64>,
-    /// It has lost metadata, so nothing can stand in for it, and it cannot be dropped.
+    /// Main's snapshot, if it has lost metadata. Nothing can then stand in for it, and it cannot be
+    /// dropped.
     pub unreadable_main: Option<i64>,
 }
 
-/// How a snapshot came to be.
-struct Making {
-    from: Option<i64>,
-    /// The request that was published. Without one, the snapshot has the rows of `from`.
+/// How a snapshot was made, according to the ledger.
+struct Derivation {
+    /// The snapshot that it was made from, or `None` for the empty table.
+    parent: Option<i64>,
+    /// The request that was published. If there is none, the snapshot has the same rows as
+    /// `parent`.
     request: Option<RequestId>,
+    /// The table's shape at the time.
     shape: Digest,
 }
 
+/// The state of one attempt to make a table's broken snapshots again.
 struct Replay<'a, 'b> {
     changer: &'a Changer<'a>,
     rebuilder: Rebuilder<'b>,
-    makings: BTreeMap<i64, Making>,
+    derivations: BTreeMap<i64, Derivation>,
     /// Each label that the table has had.
     labels: BTreeSet<String>,
+    /// The snapshots that could not be made again.
     failed: BTreeSet<i64>,
 }
 
-/// It writes files into `folder` of the table, and commits nothing.
-pub(crate) fn rebuild<'a>(
+/// Makes as many of the broken snapshots again as possible. This writes files into `folder` of the
+/// table, and commits nothing.
+pub(super) fn rebuild_snapshots<'a>(
     changer: &Changer<'_>,
     survey: &'a Survey,
     folder: &'a str,
 ) -> Result<(Rebuilder<'a>, Losses)> {
     let table = &survey.recorded;
     let commits = changer.ledger.read()?.commits(&table.name, None, None)?;
+    let labels = commits
+        .iter()
+        .filter_map(|recorded| recorded.entry.commit.as_ref())
+        .map(|commit| commit.label.clone());
     let mut replay = Replay {
         changer,
-        rebuilder: Rebuilder::new(table, &survey.absent, folder)?,
-        makings: makings(&commits),
-        labels: commits.iter().flat_map(|recorded| &recorded.entry.commit).map(|commit| commit.label.clone()).collect(),
+        rebuilder: Rebuilder::new(table, &survey.incomplete_snapshots, folder)?,
+        derivations: derivations(&commits),
+        labels: labels.collect(),
         failed: BTreeSet::new(),
     };
+
     let mut needed = changer.exporter.snapshots_in_use(&table.name)?;
-    needed.extend(table.holds().values().map(|hold| hold.snapshot).chain(table.main()));
+    needed.extend(table.holds().values().map(|hold| hold.snapshot));
+    needed.extend(table.main());
+
     let mut losses = Losses::default();
-    for id in table.history().iter().map(|snapshot| snapshot.id).filter(|id| survey.broken.contains_key(id)) {
-        if replay.reach(id, survey)? {
+    for snapshot in table.history() {
+        let id = snapshot.id;
+        if !survey.broken_snapshots.contains_key(&id) {
             continue;
         }
-        match replay.rebuilder.rows_lost(id, &survey.broken)? {
-            Some(rows) if needed.contains(&id) => _ = losses.rows.insert(id, rows),
+        let is_rebuilt = replay.rebuild(id, table)?;
+        if is_rebuilt {
+            continue;
+        }
+
+        match replay.rebuilder.rows_lost(id, &survey.broken_snapshots)? {
+            Some(rows) if needed.contains(&id) => {
+                losses.rows.insert(id, rows);
+            }
             None if table.main() == Some(id) => losses.unreadable_main = Some(id),
-            _ => _ = losses.snapshots.insert(id),
+            Some(_) | None => {
+                losses.snapshots.insert(id);
+            }
         }
     }
     Ok((replay.rebuilder, losses))
@@ -74,25 +98,48 @@ impl Losses {
         self.rows.is_empty() && self.snapshots.is_empty() && self.unreadable_main.is_none()
     }
 
-    pub fn stand_ins(&self) -> BTreeSet<i64> {
+    /// Returns whether a snapshot is lost in part or in whole.
+    pub fn affects(&self, snapshot: i64) -> bool {
+        self.rows.contains_key(&snapshot)
+            || self.snapshots.contains(&snapshot)
+            || self.unreadable_main == Some(snapshot)
+    }
+
+    /// Returns the snapshots that are replaced by what is left of their rows.
+    pub fn partial_snapshots(&self) -> BTreeSet<i64> {
         self.rows.keys().copied().collect()
     }
 }
 
 impl Replay<'_, '_> {
-    /// Goes back to a snapshot that is intact, or to the empty table, and repeats each step from there.
-    fn reach(&mut self, target: i64, survey: &Survey) -> Result<bool> {
-        let mut path = Vec::new();
+    /// Goes back from `target` to a snapshot that is intact, or to the empty table, and repeats
+    /// each step from there. Returns whether `target` could be made again.
+    fn rebuild(&mut self, target: i64, recorded: &Table) -> Result<bool> {
+        let mut to_repeat = Vec::new();
         let mut next = Some(target);
-        while let Some(id) = next.filter(|id| !self.rebuilder.has(*id)) {
-            let Some(making) = self.makings.get(&id).filter(|_| !self.failed.contains(&id)) else { return Ok(false) };
-            path.push(id);
-            next = making.from;
+        while let Some(id) = next
+            && !self.rebuilder.has_snapshot(id)
+        {
+            if self.failed.contains(&id) {
+                return Ok(false);
+            }
+            let Some(derivation) = self.derivations.get(&id) else {
+                return Ok(false);
+            };
+            to_repeat.push(id);
+            next = derivation.parent;
         }
-        for id in path.into_iter().rev() {
+
+        for id in to_repeat.into_iter().rev() {
             self.repeat(id)?;
-            let is_known = survey.recorded.has_snapshot(id);
-            if !self.rebuilder.has(id) || (is_known && !self.rebuilder.agrees_with_what_is_left(id)?) {
+
+            // The result is compared with what is left of the original, unless the original has
+            // expired.
+            let mut is_faithful = self.rebuilder.has_snapshot(id);
+            if is_faithful && recorded.has_snapshot(id) {
+                is_faithful = self.rebuilder.matches_surviving_rows(id)?;
+            }
+            if !is_faithful {
                 self.rebuilder.forget(id);
                 self.failed.insert(id);
                 return Ok(false);
@@ -101,81 +148,170 @@ impl Replay<'_, '_> {
         Ok(true)
     }
 
-    /// It makes nothing if the step cannot be repeated.
+    /// Repeats the step that made the snapshot `id`. If the step cannot be repeated, this makes
+    /// nothing.
     fn repeat(&mut self, id: i64) -> Result<()> {
-        let Making { from, request, shape } = self.makings[&id];
-        let Some(before) = self.rebuilder.as_it_was(from, shape, &self.labels)? else { return Ok(()) };
-        let Some(request) = request else { return self.rebuilder.make(id, &before, &Edit::upkeep()) };
-        let changer = self.changer;
-        let request = changer.ledger.read()?.request(request)?;
-        let dossier = changer.ledger.read()?.dossier(&request)?;
-        let folder = self.rebuilder.folder;
-        let edit = match (request.id.kind, dossier.import(), dossier.change()) {
-            (Kind::Import, Some(import), _) => {
-                let Some(written_as) = shape_when_written(&changer.ledger.read()?.history(request.id)?) else {
-                    return Ok(());
-                };
-                if request.state == State::Purged {
-                    // Which rows a purged correction removed is not known any more.
-                    if import.effect.is_some() {
-                        return Ok(());
-                    }
-                    Edit::upkeep()
-                } else {
-                    let Some(staged) = self.rebuilder.as_it_was(None, written_as, &self.labels)? else {
-                        return Ok(());
-                    };
-                    let Some((written, edit)) = changer.landing.repeat(&request, &dossier, &staged, &before, folder)?
-                    else {
-                        return Ok(());
-                    };
-                    self.rebuilder.note(&written);
-                    edit
-                }
-            }
-            (Kind::Change, _, Some(change)) if request.action() == Some(Action::Retract) => {
-                let retracted = change.deliveries.iter().map(|id| changer.ledger.read()?.request(*id));
-                let is_from = origin_test(changer, &retracted.collect::<Result<Vec<_>>>()?)?;
-                Sieve::new(&is_from, folder, &changer.site.layout.scratch()).edit(&before, before.main())?
-            }
-            _ => return Ok(()),
+        let Derivation {
+            parent,
+            request,
+            shape,
+        } = self.derivations[&id];
+        let Some(before) = self
+            .rebuilder
+            .earlier_version(parent, shape, &self.labels)?
+        else {
+            return Ok(());
         };
-        self.rebuilder.make(id, &before, &edit)
+        let Some(request_id) = request else {
+            return self.rebuilder.rebuild(id, &before, &Edit::compaction());
+        };
+
+        let request = self.changer.ledger.read()?.request(request_id)?;
+        let dossier = self.changer.ledger.read()?.dossier(&request)?;
+        let edit = match request.id.kind {
+            Kind::Import => self.repeat_delivery(&request, &dossier, &before)?,
+            Kind::Change => self.repeat_change(&request, &dossier, &before)?,
+            Kind::Export => None,
+        };
+
+        match edit {
+            Some(edit) => self.rebuilder.rebuild(id, &before, &edit),
+            None => Ok(()),
+        }
+    }
+
+    /// Reads a delivery from the vault again, and returns what it did to `before`, if that can be
+    /// worked out.
+    fn repeat_delivery(
+        &mut self,
+        request: &Request,
+        dossier: &Dossier,
+        before: &Table,
+    ) -> Result<Option<Edit>> {
+        let Some(import) = dossier.import() else {
+            return Ok(None);
+        };
+        let history = self.changer.ledger.read()?.history(request.id)?;
+        let Some(shape) = shape_when_written(&history) else {
+            return Ok(None);
+        };
+
+        // A purged delivery is left out. That is impossible for a correction, since the rows it
+        // removed are not known.
+        if request.state == State::Purged {
+            let is_correction = import.effect.is_some();
+            return if is_correction {
+                Ok(None)
+            } else {
+                Ok(Some(Edit::compaction()))
+            };
+        }
+
+        let Some(staged) = self.rebuilder.earlier_version(None, shape, &self.labels)? else {
+            return Ok(None);
+        };
+        let folder = self.rebuilder.folder;
+        let Some((written, edit)) = self
+            .changer
+            .landing
+            .rebuild_from_vault(request, dossier, &staged, before, folder)?
+        else {
+            return Ok(None);
+        };
+        self.rebuilder.add_files(&written);
+        Ok(Some(edit))
+    }
+
+    /// Returns what a change did to `before`. Only a retraction can be repeated.
+    fn repeat_change(
+        &self,
+        request: &Request,
+        dossier: &Dossier,
+        before: &Table,
+    ) -> Result<Option<Edit>> {
+        let Some(change) = dossier.change() else {
+            return Ok(None);
+        };
+        if request.action() != Some(Action::Retract) {
+            return Ok(None);
+        }
+
+        let mut retracted = Vec::new();
+        for id in &change.deliveries {
+            retracted.push(self.changer.ledger.read()?.request(*id)?);
+        }
+
+        let matches_origin = origin_matcher(self.changer, &retracted)?;
+        let scratch = self.changer.site.layout.scratch();
+        let edit = DeliveryRemover::new(&matches_origin, self.rebuilder.folder, &scratch)
+            .prepare_edit(before, before.main())?;
+        Ok(Some(edit))
     }
 }
 
-/// The table's shape when a delivery's rows were written to its branch. After a lapse it is staged again with the same
-/// files, under whatever columns the table has by then.
+/// Returns the table's shape when a delivery's rows were written to its branch.
 fn shape_when_written(history: &[Recorded]) -> Option<Digest> {
-    history.windows(2).rev().find_map(|pair| match (&pair[0].entry.event, &pair[1].entry.event) {
-        (Event::Lapsed { .. }, _) => None,
-        (_, Event::Staged { staging, .. }) if staging.branch.is_some() => Some(staging.shape),
-        _ => None,
-    })
+    for pair in history.windows(2).rev() {
+        // After a lapse, a delivery is staged again with the same files, under whatever columns the
+        // table has by then.
+        let follows_lapse = matches!(pair[0].entry.event, Event::Lapsed { .. });
+        if !follows_lapse
+            && let Event::Staged { staging, .. } = &pair[1].entry.event
+            && staging.branch.is_some()
+        {
+            return Some(staging.shape);
+        }
+    }
+    None
 }
 
-/// A restore or a repair writes a snapshot again, so only the first entry that names it counts.
-fn makings(commits: &[Recorded]) -> BTreeMap<i64, Making> {
-    let mut makings = BTreeMap::new();
+/// Works out from a table's commits how each of main's snapshots was made.
+fn derivations(commits: &[Recorded]) -> BTreeMap<i64, Derivation> {
+    let mut derivations = BTreeMap::new();
     let mut seen = BTreeSet::new();
     let mut main = None;
+
     for entry in commits.iter().map(|recorded| &recorded.entry) {
-        let Some(commit) = &entry.commit else { continue };
+        let Some(commit) = &entry.commit else {
+            continue;
+        };
         let shape = commit.shape;
-        for id in commit.made.iter().map(|made| made.snapshot).filter(|id| seen.insert(*id)) {
-            let making = match &entry.event {
-                Event::Published if commit.main == Some(id) => Making { from: main, request: entry.request, shape },
-                Event::Maintained(_) => Making { from: main, request: None, shape },
-                // Purged deliveries are left out of a replay, so the snapshot that was replaced is cleansed already.
+
+        for id in commit.made.iter().map(|made| made.snapshot) {
+            // A restore or a repair writes a snapshot again, so only the first entry that names it
+            // counts.
+            if !seen.insert(id) {
+                continue;
+            }
+
+            let derivation = match &entry.event {
+                Event::Published if commit.main == Some(id) => Derivation {
+                    parent: main,
+                    request: entry.request,
+                    shape,
+                },
+                Event::Maintained(_) => Derivation {
+                    parent: main,
+                    request: None,
+                    shape,
+                },
+                // Purged deliveries are left out of a replay, so the snapshot that was replaced is
+                // cleansed already.
                 Event::Cleansed { replaced, .. } => {
-                    let Some([old, _]) = replaced.iter().find(|[_, new]| *new == id) else { continue };
-                    Making { from: Some(*old), request: None, shape }
+                    let Some([old, _]) = replaced.iter().find(|[_, new]| *new == id) else {
+                        continue;
+                    };
+                    Derivation {
+                        parent: Some(*old),
+                        request: None,
+                        shape,
+                    }
                 }
                 _ => continue,
             };
-            makings.insert(id, making);
+            derivations.insert(id, derivation);
         }
         main = commit.main;
     }
-    makings
+    derivations
 }

@@ -8,8 +8,8 @@ use super::resolve_pointer;
 use crate::ColumnType;
 use crate::bytes::BytesEncoding;
 
-/// The depth to which choices within choices are followed, since a schema can refer to itself. Beyond it, a value may
-/// have any type.
+/// The depth to which choices within choices are followed, since a schema can refer to itself.
+/// Beyond it, a value may have any type.
 const MAX_CHOICE_DEPTH: usize = 4;
 const CHOICE_KEYWORDS: [&str; 2] = ["anyOf", "oneOf"];
 
@@ -21,15 +21,22 @@ pub struct JoinedSchema<'a> {
 }
 
 impl<'a> JoinedSchema<'a> {
-    /// Joins `schemas` with those that they imply through `$ref`, `allOf`, or a choice whose only other branch is null.
+    /// Joins `schemas` with those that they imply through `$ref`, `allOf`, or a choice whose only
+    /// other branch is null.
     pub fn new(root: &'a Node, schemas: Vec<&'a Node>) -> Self {
-        Self { root, parts: reachable(schemas, |schema| implied_schemas(root, schema)) }
+        Self {
+            root,
+            parts: reachable(schemas, |schema| implied_schemas(root, schema)),
+        }
     }
 
     /// Adds every schema that applies only under some condition.
     pub fn with_branches(&self) -> Self {
         let root = self.root;
-        Self { root, parts: reachable(self.parts.clone(), |schema| possible_schemas(root, schema)) }
+        Self {
+            root,
+            parts: reachable(self.parts.clone(), |schema| possible_schemas(root, schema)),
+        }
     }
 
     /// Returns every node that is in these schemas or that they refer to, at any depth.
@@ -55,9 +62,11 @@ impl<'a> JoinedSchema<'a> {
         self.all(keyword).next()?.text().ok()
     }
 
-    /// Returns the first schema under `keyword` that says something, which `true`, `false` and `{}` do not.
+    /// Returns the first schema under `keyword` that says something, which `true`, `false` and `{}`
+    /// do not.
     pub fn subschema(&self, keyword: &'static str) -> Option<&'a Node> {
-        self.all(keyword).find(|schema| !schema.entries().is_empty())
+        self.all(keyword)
+            .find(|schema| !schema.entries().is_empty())
     }
 
     /// Returns whether any of the schemas lists the property as `required`.
@@ -66,10 +75,13 @@ impl<'a> JoinedSchema<'a> {
         required.any(|name| name.text().is_ok_and(|name| name == property))
     }
 
-    /// Returns the JSON types that the value may have, sorted. They are the stated types, or else those of the listed
-    /// values or of the choices. The list is empty if the value may have any type.
+    /// Returns the JSON types that the value may have, sorted. They are the stated types, or else
+    /// those of the listed values or of the choices. The list is empty if the value may have any
+    /// type.
     pub fn types(&self) -> Vec<&'a str> {
-        let Some(mut types) = self.narrowed_types(MAX_CHOICE_DEPTH) else { return Vec::new() };
+        let Some(mut types) = self.narrowed_types(MAX_CHOICE_DEPTH) else {
+            return Vec::new();
+        };
         if self.parts.iter().any(|part| has_null_branch(part)) {
             types.push("null");
         }
@@ -78,8 +90,8 @@ impl<'a> JoinedSchema<'a> {
         types
     }
 
-    /// Returns the types to which the schemas restrict the value, or `None` if they do not restrict it. `depth` is the
-    /// number of nested choices that may still be followed.
+    /// Returns the types to which the schemas restrict the value, or `None` if they do not restrict
+    /// it. `depth` is the number of nested choices that may still be followed.
     fn narrowed_types(&self, depth: usize) -> Option<Vec<&'a str>> {
         for &part in &self.parts {
             let types = stated_types(part);
@@ -93,7 +105,8 @@ impl<'a> JoinedSchema<'a> {
         all_choices.find_map(|branches| self.types_of_choice(&branches, remaining_depth))
     }
 
-    /// Returns the types of all the branches of a choice. A choice narrows the type only if each of its branches does.
+    /// Returns the types of all the branches of a choice. A choice narrows the type only if each of
+    /// its branches does.
     fn types_of_choice(&self, branches: &[&'a Node], depth: usize) -> Option<Vec<&'a str>> {
         let mut types = Vec::new();
         for &branch in branches {
@@ -114,13 +127,19 @@ impl<'a> JoinedSchema<'a> {
         }
     }
 
-    /// Chooses the column type for a value that is not stored as a nested one. `types` must not include null.
+    /// Chooses the column type for a value that is not stored as a nested one. `types` must not
+    /// include null.
     pub fn flat_kind(&self, types: &[&str]) -> ColumnType {
         // These rules are about the text as it was written, which only a string would keep.
         let branches = self.with_branches();
-        let spelling_matters =
-            ["pattern", "minLength", "maxLength", "enum", "const"].into_iter().any(|keyword| branches.has(keyword));
-        let format = if spelling_matters { None } else { self.first_text("format") };
+        let spelling_matters = ["pattern", "minLength", "maxLength", "enum", "const"]
+            .into_iter()
+            .any(|keyword| branches.has(keyword));
+        let format = if spelling_matters {
+            None
+        } else {
+            self.first_text("format")
+        };
 
         match (types, format) {
             (["string"], Some("date")) => ColumnType::Date,
@@ -141,7 +160,11 @@ fn implied_schemas<'a>(root: &'a Node, schema: &'a Node) -> Vec<&'a Node> {
     let mut implied = Vec::from_iter(list_at(schema, "allOf"));
     implied.extend(resolve_reference(root, schema));
     for keyword in CHOICE_KEYWORDS {
-        let not_null = Vec::from_iter(list_at(schema, keyword).iter().filter(|branch| !is_null_schema(branch)));
+        let not_null = Vec::from_iter(
+            list_at(schema, keyword)
+                .iter()
+                .filter(|branch| !is_null_schema(branch)),
+        );
         if let [only] = not_null[..] {
             implied.push(only);
         }
@@ -164,7 +187,8 @@ fn possible_schemas<'a>(root: &'a Node, schema: &'a Node) -> Vec<&'a Node> {
     possible
 }
 
-/// Returns the branches of each choice that a schema makes. `then` and `else` together are a choice too.
+/// Returns the branches of each choice that a schema makes. `then` and `else` together are a choice
+/// too.
 fn choices(schema: &Node) -> Vec<Vec<&Node>> {
     let mut choices = Vec::new();
     for keyword in CHOICE_KEYWORDS {
@@ -179,7 +203,10 @@ fn choices(schema: &Node) -> Vec<Vec<&Node>> {
 }
 
 fn has_null_branch(schema: &Node) -> bool {
-    CHOICE_KEYWORDS.into_iter().flat_map(|keyword| list_at(schema, keyword)).any(is_null_schema)
+    CHOICE_KEYWORDS
+        .into_iter()
+        .flat_map(|keyword| list_at(schema, keyword))
+        .any(is_null_schema)
 }
 
 fn is_null_schema(schema: &Node) -> bool {
@@ -193,12 +220,20 @@ fn stated_types(schema: &Node) -> Vec<&str> {
             let names = stated.list().unwrap_or(std::slice::from_ref(stated));
             names.iter().filter_map(|name| name.text().ok()).collect()
         }
-        None => list_at(schema, "enum").iter().chain(schema.get("const")).map(type_of).collect(),
+        None => list_at(schema, "enum")
+            .iter()
+            .chain(schema.get("const"))
+            .map(type_of)
+            .collect(),
     }
 }
 
-/// Returns the `pending` nodes and all that `successors` leads to from them, depth first and each only once.
-fn reachable<'a>(mut pending: Vec<&'a Node>, successors: impl Fn(&'a Node) -> Vec<&'a Node>) -> Vec<&'a Node> {
+/// Returns the `pending` nodes and all that `successors` leads to from them, depth first and each
+/// only once.
+fn reachable<'a>(
+    mut pending: Vec<&'a Node>,
+    successors: impl Fn(&'a Node) -> Vec<&'a Node>,
+) -> Vec<&'a Node> {
     let mut found = Vec::new();
     let mut seen = HashSet::new();
     pending.reverse();
@@ -212,10 +247,15 @@ fn reachable<'a>(mut pending: Vec<&'a Node>, successors: impl Fn(&'a Node) -> Ve
 }
 
 fn children(node: &Node) -> Vec<&Node> {
-    node.entries().iter().map(|(_, value)| value).chain(node.list().unwrap_or_default()).collect()
+    node.entries()
+        .iter()
+        .map(|(_, value)| value)
+        .chain(node.list().unwrap_or_default())
+        .collect()
 }
 
-/// Returns the schema that a `$ref` or a `$dynamicRef` in `schema` refers to, by a pointer, an id or an anchor.
+/// Returns the schema that a `$ref` or a `$dynamicRef` in `schema` refers to, by a pointer, an id
+/// or an anchor.
 fn resolve_reference<'a>(root: &'a Node, schema: &Node) -> Option<&'a Node> {
     let target = text_at(schema, "$ref").or(text_at(schema, "$dynamicRef"))?;
     let fragment = target.strip_prefix('#');
@@ -245,7 +285,8 @@ fn type_of(value: &Node) -> &'static str {
     }
 }
 
-/// Returns the list under `keyword`, which is empty if the keyword is absent or holds something else.
+/// Returns the list under `keyword`, which is empty if the keyword is absent or holds something
+/// else.
 fn list_at<'a>(schema: &'a Node, keyword: &str) -> &'a [Node] {
     schema.list_of(keyword).unwrap_or_default()
 }

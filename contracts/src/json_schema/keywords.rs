@@ -1,5 +1,5 @@
-//! Refuses keywords that would have no effect. A validator silently skips a keyword that it does not know, or that its
-//! draft ignores, but here that is an error.
+//! Refuses keywords that would have no effect. A validator silently skips a keyword that it does
+//! not know, or that its draft ignores, but here that is an error.
 
 use icelock_base::{Result, text};
 use icelock_site::yaml::Node;
@@ -64,8 +64,14 @@ const SUBSCHEMA_KEYWORDS: &[&str] = &[
     "else",
 ];
 /// The keywords whose value maps names to schemas.
-const SUBSCHEMA_MAP_KEYWORDS: &[&str] =
-    &["properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"];
+const SUBSCHEMA_MAP_KEYWORDS: &[&str] = &[
+    "properties",
+    "patternProperties",
+    "$defs",
+    "definitions",
+    "dependentSchemas",
+    "dependencies",
+];
 
 /// Fails if the schema, or any schema inside it, has a keyword that the validator would skip.
 pub fn require_known(schema: &Node, draft: Draft) -> Result<()> {
@@ -90,7 +96,9 @@ pub fn require_known(schema: &Node, draft: Draft) -> Result<()> {
 fn require_enforced(schema: &Node, key: &Node, value: &Node, draft: Draft) -> Result<()> {
     let name = key.text()?;
     if name != EXTENSION && name.to_lowercase().starts_with("x-ice") {
-        return Err(key.error(format!("unknown key `{name}`")).hint(format!("did you mean `{EXTENSION}`?")));
+        return Err(key
+            .error(format!("unknown key `{name}`"))
+            .hint(format!("did you mean `{EXTENSION}`?")));
     }
     if name.starts_with("x-") || ANNOTATIONS.contains(&name) {
         return Ok(());
@@ -112,15 +120,24 @@ fn require_enforced(schema: &Node, key: &Node, value: &Node, draft: Draft) -> Re
     Ok(())
 }
 
-/// Returns whether a standard keyword only describes the data, and checks nothing, as it is used in `schema`.
+/// Returns whether a standard keyword only describes the data, and checks nothing, as it is used in
+/// `schema`.
 fn is_ineffective(schema: &Node, name: &str, value: &Node, draft: Draft) -> Result<bool> {
     Ok(match name {
         "contentSchema" => true,
         "contentMediaType" => draft != Draft::Draft7 || value.text()? != "application/json",
         "contentEncoding" => !["base64", "base16"].contains(&value.text()?),
-        "additionalItems" => schema.get("items").is_none_or(|items| items.list().is_err()),
-        // What stands under an `x-` key is never read as a schema, so a misspelling in it would go unseen.
-        "$ref" => value.text()?.split('/').skip(1).step_by(2).any(|step| step.starts_with("x-")),
+        "additionalItems" => schema
+            .get("items")
+            .is_none_or(|items| items.list().is_err()),
+        // What stands under an `x-` key is never read as a schema, so a misspelling in it would go
+        // unseen.
+        "$ref" => value
+            .text()?
+            .split('/')
+            .skip(1)
+            .step_by(2)
+            .any(|step| step.starts_with("x-")),
         _ => false,
     })
 }

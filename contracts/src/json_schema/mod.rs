@@ -1,5 +1,5 @@
-//! Reads a JSON Schema as a contract. The schema itself validates each record, and the columns only say how a record is
-//! stored.
+//! Reads a JSON Schema as a contract. The schema itself validates each record, and the columns only
+//! say how a record is stored.
 
 mod columns;
 mod joined;
@@ -22,11 +22,11 @@ use crate::{Contract, Notation, OverBudget, Reading};
 pub const OBJECT_NAME: &str = "records";
 /// The key for icelock's own settings, for which JSON Schema has no keywords.
 const EXTENSION: &str = "x-icelock";
-/// The budget of a pattern that the library cannot match in linear time. Even a harmless pattern may backtrack once for
-/// each character.
+/// The budget of a pattern that the library cannot match in linear time. Even a harmless pattern
+/// may backtrack once for each character.
 const MAX_BACKTRACKS: usize = 1_000_000;
-/// The library gathers all of a record's breaches at once, so only the first breach is sought in a record that has
-/// more values than this.
+/// The library gathers all of a record's breaches at once, so only the first breach is sought in a
+/// record that has more values than this.
 const MAX_VALUES_FOR_ALL_BREACHES: usize = 10_000;
 
 /// A compiled JSON Schema.
@@ -41,7 +41,8 @@ pub struct Breach {
     pub keyword: String,
     /// The keys and indexes that lead to the value. The path is empty for the record as a whole.
     pub path: Vec<String>,
-    /// The message, as the rest of a sentence that begins with the value. It does not repeat the value.
+    /// The message, as the rest of a sentence that begins with the value. It does not repeat the
+    /// value.
     pub problem: String,
     pub value: String,
     /// Whether a pattern ran out of budget, in which case the value may be valid after all.
@@ -49,7 +50,8 @@ pub struct Breach {
 }
 
 impl JsonSchema {
-    /// Compiles a schema. `root` is where it is written in the contract, so that an error can name a line.
+    /// Compiles a schema. `root` is where it is written in the contract, so that an error can name
+    /// a line.
     pub(crate) fn compile(schema: &Value, root: &Node) -> Result<Self> {
         let options = jsonschema::options()
             .offline()
@@ -61,10 +63,15 @@ impl JsonSchema {
             let node = resolve_pointer(root, &pointer).unwrap_or(root);
             let what = format!("this schema: {}", text::clipped(&cause.to_string()));
             unenforceable(node, what)
-                .hint("correct it: a `format` must be one of the standard's, and a `$ref` must stay inside this file")
+                .hint(
+                    "correct it: a `format` must be one of the standard's, and a `$ref` must \
+                     stay inside this file",
+                )
                 .caused_by(cause)
         })?;
-        Ok(Self { validator: Arc::new(validator) })
+        Ok(Self {
+            validator: Arc::new(validator),
+        })
     }
 
     /// Returns whether a value is valid, or fails if a pattern ran out of budget.
@@ -89,27 +96,45 @@ impl JsonSchema {
                 Err(first) => vec![describe_breach(first)],
             };
         }
-        self.validator.iter_errors(record).map(describe_breach).collect()
+        self.validator
+            .iter_errors(record)
+            .map(describe_breach)
+            .collect()
     }
 }
 
 fn describe_breach(error: ValidationError<'_>) -> Breach {
     let keyword = error.schema_path().to_string();
-    // The library's own message is not used, because it can quote other values, such as the names of unexpected
-    // properties.
+    // The library's own message is not used, because it can quote other values, such as the names
+    // of unexpected properties.
     let problem = match error.kind() {
-        ValidationErrorKind::Required { property } => format!("lacks {property}, which is required"),
+        ValidationErrorKind::Required { property } => {
+            format!("lacks {property}, which is required")
+        }
         _ => format!("breaks the schema at {keyword}"),
     };
 
     let pointer = error.instance_path().to_string();
-    let path = pointer.split('/').skip(1).map(unescape_pointer_step).collect();
+    let path = pointer
+        .split('/')
+        .skip(1)
+        .map(unescape_pointer_step)
+        .collect();
     let value = text::clipped(&error.instance().to_string());
-    Breach { path, problem, value, keyword, is_over_budget: is_over_budget(&error) }
+    Breach {
+        path,
+        problem,
+        value,
+        keyword,
+        is_over_budget: is_over_budget(&error),
+    }
 }
 
 fn is_over_budget(error: &ValidationError<'_>) -> bool {
-    matches!(error.kind(), ValidationErrorKind::BacktrackLimitExceeded { .. })
+    matches!(
+        error.kind(),
+        ValidationErrorKind::BacktrackLimitExceeded { .. }
+    )
 }
 
 fn count_values(value: &Value) -> usize {
@@ -122,7 +147,10 @@ fn count_values(value: &Value) -> usize {
 
 /// Returns whether a contract's document is a JSON Schema, as opposed to ODCS.
 pub fn is_json_schema(root: &Node) -> bool {
-    root.get("apiVersion").is_none() && ["$schema", "$ref", "properties"].iter().any(|key| root.get(key).is_some())
+    root.get("apiVersion").is_none()
+        && ["$schema", "$ref", "properties"]
+            .iter()
+            .any(|key| root.get(key).is_some())
 }
 
 /// Reads a JSON Schema as a contract. `root` is the same document, parsed with its line numbers.
@@ -147,13 +175,25 @@ pub fn read(source: &Source, root: &Node) -> Result<Contract> {
         read_primary_key(&mut contract, extension)?;
     }
 
-    let id = root.text_of("$id")?.or(root.text_of("title")?).unwrap_or(OBJECT_NAME).to_owned();
-    Ok(Contract { id, record_schema: Some(record_schema), ..contract })
+    let id = root
+        .text_of("$id")?
+        .or(root.text_of("title")?)
+        .unwrap_or(OBJECT_NAME)
+        .to_owned();
+    Ok(Contract {
+        id,
+        record_schema: Some(record_schema),
+        ..contract
+    })
 }
 
 /// Applies the reading settings and the version from the schema's top-level `x-icelock`.
 fn read_settings(contract: &mut Contract, extension: &Node) -> Result<()> {
-    extension.require_known_keys(&[Reading::SETTINGS, Notation::SETTINGS, &["primaryKey", "version"]])?;
+    extension.require_known_keys(&[
+        Reading::SETTINGS,
+        Notation::SETTINGS,
+        &["primaryKey", "version"],
+    ])?;
     for (name, value) in settings(extension, &[Reading::SETTINGS, Notation::SETTINGS].concat()) {
         contract.reading.set(name, value)?;
     }
@@ -168,7 +208,9 @@ fn read_primary_key(contract: &mut Contract, extension: &Node) -> Result<()> {
     for name in extension.list_of("primaryKey")? {
         let position = find_column(name, name.text()?, &contract.columns)?;
         if contract.columns[position].kind.is_nested() {
-            return Err(unenforceable(name, "a nested column as a key").hint("choose plain columns"));
+            return Err(
+                unenforceable(name, "a nested column as a key").hint("choose plain columns")
+            );
         }
         contract.columns[position].required = true;
         contract.primary_key.push(position);
@@ -178,15 +220,21 @@ fn read_primary_key(contract: &mut Contract, extension: &Node) -> Result<()> {
 
 /// Returns the name and the value of each of the `known` settings that an `x-icelock` states.
 fn settings<'a>(extension: &'a Node, known: &[&'static str]) -> Vec<(&'static str, &'a Node)> {
-    known.iter().filter_map(|name| Some((*name, extension.get(name)?))).collect()
+    known
+        .iter()
+        .filter_map(|name| Some((*name, extension.get(name)?)))
+        .collect()
 }
 
 /// Returns the node that a JSON Pointer leads to.
 fn resolve_pointer<'a>(root: &'a Node, pointer: &str) -> Option<&'a Node> {
-    pointer.split('/').skip(1).try_fold(root, |node, step| match node.list() {
-        Ok(items) => items.get(step.parse::<usize>().ok()?),
-        Err(_) => node.get(&unescape_pointer_step(step)),
-    })
+    pointer
+        .split('/')
+        .skip(1)
+        .try_fold(root, |node, step| match node.list() {
+            Ok(items) => items.get(step.parse::<usize>().ok()?),
+            Err(_) => node.get(&unescape_pointer_step(step)),
+        })
 }
 
 fn unescape_pointer_step(step: &str) -> String {

@@ -70,9 +70,15 @@ pub fn object_names(root: &Node) -> Result<Vec<String>> {
         root.error("this is neither an ODCS contract nor a JSON Schema")
             .hint("begin with `apiVersion: v3.1.0`, or state `$schema`")
     })?;
-    if !api_version.text()?.trim_start_matches('v').starts_with("3.") {
+    if !api_version
+        .text()?
+        .trim_start_matches('v')
+        .starts_with("3.")
+    {
         let problem = format!("ODCS {} is not supported", api_version.text()?);
-        return Err(api_version.error(problem).hint("write the contract in ODCS version 3"));
+        return Err(api_version
+            .error(problem)
+            .hint("write the contract in ODCS version 3"));
     }
     root.require_known_keys(&[CONTRACT_KEYS])?;
 
@@ -81,7 +87,9 @@ pub fn object_names(root: &Node) -> Result<Vec<String>> {
         object.require_known_keys(&[ELEMENT_KEYS, &["dataGranularityDescription", "context"]])?;
         let name = object.require("name")?.text()?.to_owned();
         if names.contains(&name) {
-            return Err(object.error(format!("the object {name} is declared twice")).hint("rename one"));
+            return Err(object
+                .error(format!("the object {name} is declared twice"))
+                .hint("rename one"));
         }
         if !object.list_of("properties")?.is_empty() {
             names.push(name);
@@ -97,7 +105,8 @@ pub fn read(source: &Source, root: &Node, name: &str) -> Result<Contract> {
 
     contract.reading = reading(root, object)?;
     let properties = object.list_of("properties")?;
-    contract.columns = property::PropertyReader::new(&contract.reading.notation).fields(object, 0)?;
+    contract.columns =
+        property::PropertyReader::new(&contract.reading.notation).fields(object, 0)?;
     contract.reading.require_consistent(&contract.columns)?;
     contract.quality = quality_rules(object, properties, &contract.columns)?;
 
@@ -121,7 +130,9 @@ pub fn read(source: &Source, root: &Node, name: &str) -> Result<Contract> {
 
 fn find_object<'a>(root: &'a Node, name: &str) -> Result<&'a Node> {
     for object in root.list_of("schema")? {
-        let has_name = object.text_of("name").is_ok_and(|written| written == Some(name));
+        let has_name = object
+            .text_of("name")
+            .is_ok_and(|written| written == Some(name));
         if has_name && object.get("properties").is_some() {
             return Ok(object);
         }
@@ -130,7 +141,11 @@ fn find_object<'a>(root: &'a Node, name: &str) -> Result<&'a Node> {
 }
 
 /// Reads the quality rules of each property, and then those of the object itself.
-fn quality_rules(object: &Node, properties: &[Node], columns: &[Column]) -> Result<Vec<QualityRule>> {
+fn quality_rules(
+    object: &Node,
+    properties: &[Node],
+    columns: &[Column],
+) -> Result<Vec<QualityRule>> {
     let mut quality = Vec::new();
     for (position, property) in properties.iter().enumerate() {
         quality.extend(rules::read(property, columns, Some(position))?);
@@ -145,7 +160,9 @@ fn primary_key(properties: &[Node]) -> Result<Vec<usize>> {
     for (position, node) in properties.iter().enumerate() {
         if node.flag_of("primaryKey")? == Some(true) {
             // ODCS writes -1 for "no position".
-            let order = node.get("primaryKeyPosition").and_then(|order| order.whole_number().ok());
+            let order = node
+                .get("primaryKeyPosition")
+                .and_then(|order| order.whole_number().ok());
             key.push((order.unwrap_or(u64::MAX), position));
         }
     }
@@ -153,11 +170,14 @@ fn primary_key(properties: &[Node]) -> Result<Vec<usize>> {
     Ok(key.into_iter().map(|(_, position)| position).collect())
 }
 
-/// Reads the promised interval between deliveries. A month and a year count at their longest, so that no delivery is
-/// called late before it is.
+/// Reads the promised interval between deliveries. A month and a year count at their longest, so
+/// that no delivery is called late before it is.
 fn frequency(root: &Node) -> Result<Option<Duration>> {
-    let is_frequency = |node: &&Node| matches!(node.text_of("property"), Ok(Some("frequency" | "fy")));
-    let Some(node) = root.list_of("slaProperties")?.iter().find(is_frequency) else { return Ok(None) };
+    let is_frequency =
+        |node: &&Node| matches!(node.text_of("property"), Ok(Some("frequency" | "fy")));
+    let Some(node) = root.list_of("slaProperties")?.iter().find(is_frequency) else {
+        return Ok(None);
+    };
     let unit_seconds = match node.text_of("unit")?.unwrap_or("d").to_lowercase().as_str() {
         "s" | "second" | "seconds" => 1,
         "min" | "minute" | "minutes" => 60,
@@ -193,29 +213,42 @@ fn reading(root: &Node, object: &Node) -> Result<Reading> {
     Ok(reading)
 }
 
-/// Returns the name and the value of each of an element's custom properties that is `known`. The others belong to other
-/// tools, but a near miss of a known name is an error.
+/// Returns the name and the value of each of an element's custom properties that is `known`. The
+/// others belong to other tools, but a near miss of a known name is an error.
 fn settings<'a>(element: &'a Node, known: &[&str]) -> Result<Vec<(&'a str, &'a Node)>> {
     let mut settings = Vec::new();
     for custom in element.list_of("customProperties")? {
         let name = custom.require("property")?.text()?;
-        let Some(ours) = known.iter().find(|ours| normalize_name(ours) == normalize_name(name)) else { continue };
+        let Some(ours) = known
+            .iter()
+            .find(|ours| normalize_name(ours) == normalize_name(name))
+        else {
+            continue;
+        };
         if *ours != name {
             let problem = format!("unknown custom property `{name}`");
-            return Err(custom.error(problem).hint(format!("did you mean `{ours}`?")));
+            return Err(custom
+                .error(problem)
+                .hint(format!("did you mean `{ours}`?")));
         }
 
         let Some(value) = custom.get("value") else {
-            return Err(custom.error(format!("`{name}` has no value")).hint("add one; NULL and # need quotes in YAML"));
+            return Err(custom
+                .error(format!("`{name}` has no value"))
+                .hint("add one; NULL and # need quotes in YAML"));
         };
         settings.push((name, value));
     }
     Ok(settings)
 }
 
-/// Removes the differences of case, separators and plural by which a setting's name is often misspelt.
+/// Removes the differences of case, separators and plural by which a setting's name is often
+/// misspelt.
 fn normalize_name(name: &str) -> String {
-    name.to_lowercase().replace(['_', '-', ' '], "").trim_end_matches('s').to_owned()
+    name.to_lowercase()
+        .replace(['_', '-', ' '], "")
+        .trim_end_matches('s')
+        .to_owned()
 }
 
 /// Returns the value of `key` in a mapping that may itself be absent, such as `logicalTypeOptions`.

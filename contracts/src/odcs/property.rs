@@ -13,7 +13,9 @@ use crate::column::Test;
 use crate::contract::{check_name, unenforceable};
 use crate::reading::time_format;
 use crate::time::TimeText;
-use crate::{Column, ColumnType, Constraint, JsonText, MAX_CONTRACT_FIELDS, MAX_NESTING_DEPTH, Notation};
+use crate::{
+    Column, ColumnType, Constraint, JsonText, MAX_CONTRACT_FIELDS, MAX_NESTING_DEPTH, Notation,
+};
 
 /// The keys that a property may have besides [`ELEMENT_KEYS`].
 const PROPERTY_KEYS: &[&str] = &[
@@ -36,20 +38,35 @@ const PROPERTY_KEYS: &[&str] = &[
     "map",
     "semanticType",
 ];
-const LOGICAL_TYPES: [&str; 11] =
-    ["string", "integer", "number", "boolean", "date", "timestamp", "time", "object", "array", "map", "vector"];
+const LOGICAL_TYPES: [&str; 11] = [
+    "string",
+    "integer",
+    "number",
+    "boolean",
+    "date",
+    "timestamp",
+    "time",
+    "object",
+    "array",
+    "map",
+    "vector",
+];
 
 /// Reads properties, and all that is nested in them, as columns.
 pub struct PropertyReader {
     /// The notation of the contract, or of the property whose fields are being read.
     notation: Notation,
-    /// The number of columns and nested fields so far. YAML's aliases can make a short file describe any number.
+    /// The number of columns and nested fields so far. YAML's aliases can make a short file
+    /// describe any number.
     field_count: usize,
 }
 
 impl PropertyReader {
     pub fn new(notation: &Notation) -> Self {
-        Self { notation: notation.clone(), field_count: 0 }
+        Self {
+            notation: notation.clone(),
+            field_count: 0,
+        }
     }
 
     /// Reads the `properties` of an object. At depth 0, the object is the table itself.
@@ -72,8 +89,11 @@ impl PropertyReader {
             return Err(node.error(problem).hint("flatten or split it"));
         }
 
-        // The property's notation also applies to the fields that are nested in it, but not to the next property.
-        let notation = self.notation.with_overrides(&settings(node, Notation::SETTINGS)?)?;
+        // The property's notation also applies to the fields that are nested in it, but not to the
+        // next property.
+        let notation = self
+            .notation
+            .with_overrides(&settings(node, Notation::SETTINGS)?)?;
         let outer_notation = std::mem::replace(&mut self.notation, notation);
         let mut column = match self.read_nested(node, name, depth)? {
             Some(nested) => nested,
@@ -94,8 +114,9 @@ impl PropertyReader {
     }
 }
 
-/// Refuses the keys, relationships and quality rules that cannot be enforced where nesting is involved. On a flat field
-/// inside a nested column, a rule that only lists the allowed values is added as a constraint instead.
+/// Refuses the keys, relationships and quality rules that cannot be enforced where nesting is
+/// involved. On a flat field inside a nested column, a rule that only lists the allowed values is
+/// added as a constraint instead.
 fn check_nested_rules(node: &Node, column: &mut Column, is_key: bool, depth: usize) -> Result<()> {
     let is_inner_field = depth > 0;
     let has_nested_type = column.kind.is_nested();
@@ -115,13 +136,19 @@ fn check_nested_rules(node: &Node, column: &mut Column, is_key: bool, depth: usi
 
     let has_nested_key = (is_key || column.unique) && (is_inner_field || has_nested_type);
     if has_nested_key || (has_rules && is_inner_field) {
-        let what = format!("a key, a relationship or a quality rule on {}, which is nested", column.name);
-        return Err(unenforceable(node, what).hint("write it as a rule of `type: sql` on the object"));
+        let what = format!(
+            "a key, a relationship or a quality rule on {}, which is nested",
+            column.name
+        );
+        return Err(
+            unenforceable(node, what).hint("write it as a rule of `type: sql` on the object")
+        );
     }
     Ok(())
 }
 
-/// Returns the classifications of a property and of all that is nested in its column, sorted and without repeats.
+/// Returns the classifications of a property and of all that is nested in its column, sorted and
+/// without repeats.
 fn classifications(node: &Node, column: &Column) -> Result<Vec<String>> {
     let mut all = BTreeSet::new();
     for field in column.self_and_descendants() {
@@ -135,7 +162,10 @@ fn classifications(node: &Node, column: &Column) -> Result<Vec<String>> {
 
 /// Reads a property that is not nested.
 fn read_flat(node: &Node, name: &str, notation: &Notation) -> Result<Column> {
-    let physical = node.text_of("physicalType")?.map(PhysicalType::parse).unwrap_or_default();
+    let physical = node
+        .text_of("physicalType")?
+        .map(PhysicalType::parse)
+        .unwrap_or_default();
     let options = node.get("logicalTypeOptions");
     let mut zone_is_written = false;
     let mut format = None;
@@ -168,7 +198,11 @@ fn read_flat(node: &Node, name: &str, notation: &Notation) -> Result<Column> {
             Some("byte") => BytesEncoding::Base64,
             _ => BytesEncoding::Unstated,
         },
-        json_text: if node.text_of("logicalType")? == Some("string") { JsonText::InString } else { JsonText::Value },
+        json_text: if node.text_of("logicalType")? == Some("string") {
+            JsonText::InString
+        } else {
+            JsonText::Value
+        },
         time_text,
         ..Column::new(name, kind, node.place())
     };
@@ -179,13 +213,22 @@ fn read_flat(node: &Node, name: &str, notation: &Notation) -> Result<Column> {
 }
 
 /// Works out how a column's dates or times are written, from its `format` and its notation.
-fn read_time_text(kind: ColumnType, format: Option<&Node>, notation: &Notation) -> Result<TimeText> {
-    if !matches!(kind, ColumnType::Date | ColumnType::Time | ColumnType::Timestamp | ColumnType::Timestamptz) {
+fn read_time_text(
+    kind: ColumnType,
+    format: Option<&Node>,
+    notation: &Notation,
+) -> Result<TimeText> {
+    if !matches!(
+        kind,
+        ColumnType::Date | ColumnType::Time | ColumnType::Timestamp | ColumnType::Timestamptz
+    ) {
         return Ok(TimeText::default());
     }
     let pattern = match format {
         // `date`, `date-time` and `time` are not patterns, but JSON Schema's names for ISO 8601.
-        Some(format) if !matches!(format.text(), Ok("date" | "date-time" | "time")) => Some(time_format(format)?),
+        Some(format) if !matches!(format.text(), Ok("date" | "date-time" | "time")) => {
+            Some(time_format(format)?)
+        }
         _ => None,
     };
     Ok(notation.time_text(kind, pattern))
@@ -195,28 +238,47 @@ fn read_time_text(kind: ColumnType, format: Option<&Node>, notation: &Notation) 
 fn one_of(list: &Node, column: &Column) -> Result<Constraint> {
     let values = value_set(list, column)?;
     let breach = format!("is not one of the {} allowed values", values.count());
-    Ok(Constraint { test: Test::OneOf(values), breach })
+    Ok(Constraint {
+        test: Test::OneOf(values),
+        breach,
+    })
 }
 
 fn time_zone(node: &Node) -> Result<chrono_tz::Tz> {
     let name = node.text()?;
     name.parse::<chrono_tz::Tz>().map_err(|cause| {
-        node.error(format!("{name:?} is not a time zone")).hint("use a name such as Europe/Berlin").caused_by(cause)
+        node.error(format!("{name:?} is not a time zone"))
+            .hint("use a name such as Europe/Berlin")
+            .caused_by(cause)
     })
 }
 
-/// Chooses the type of a flat column. The physical type wins if it is a more exact form of the logical one.
-fn column_type(node: &Node, name: &str, physical: &PhysicalType, format: Option<&str>) -> Result<ColumnType> {
+/// Chooses the type of a flat column. The physical type wins if it is a more exact form of the
+/// logical one.
+fn column_type(
+    node: &Node,
+    name: &str,
+    physical: &PhysicalType,
+    format: Option<&str>,
+) -> Result<ColumnType> {
     let logical = node.text_of("logicalType")?;
-    if node.text_of("physicalType")?.is_some_and(|written| written.ends_with("[]")) {
+    if node
+        .text_of("physicalType")?
+        .is_some_and(|written| written.ends_with("[]"))
+    {
         let problem = format!("the physicalType of {name} is an array, and its logicalType is not");
-        return Err(node.error(problem).hint("give it `logicalType: array` and `items`"));
+        return Err(node
+            .error(problem)
+            .hint("give it `logicalType: array` and `items`"));
     }
-    let physical_kind = physical
-        .kind()
-        .map_err(|problem| node.error(problem).hint("write it like decimal(15,2), with at most 38 digits"))?;
+    let physical_kind = physical.kind().map_err(|problem| {
+        node.error(problem)
+            .hint("write it like decimal(15,2), with at most 38 digits")
+    })?;
 
-    let Some(logical) = logical else { return Ok(physical_kind.unwrap_or_else(|| physical.fallback())) };
+    let Some(logical) = logical else {
+        return Ok(physical_kind.unwrap_or_else(|| physical.fallback()));
+    };
     if let Some(kind) = physical_kind
         && refines(kind, logical)
     {
@@ -236,7 +298,9 @@ fn column_type(node: &Node, name: &str, physical: &PhysicalType, format: Option<
         "time" => ColumnType::Time,
         unknown => {
             let hint = text::suggest(unknown, LOGICAL_TYPES);
-            return Err(node.error(format!("`{unknown}` is not a logicalType")).hint(hint));
+            return Err(node
+                .error(format!("`{unknown}` is not a logicalType"))
+                .hint(hint));
         }
     })
 }
@@ -244,10 +308,16 @@ fn column_type(node: &Node, name: &str, physical: &PhysicalType, format: Option<
 /// Returns whether a physical type is a more exact form of the logical type.
 fn refines(physical: ColumnType, logical: &str) -> bool {
     match logical {
-        "integer" => matches!(physical, ColumnType::Int | ColumnType::Long | ColumnType::Decimal { scale: 0, .. }),
+        "integer" => matches!(
+            physical,
+            ColumnType::Int | ColumnType::Long | ColumnType::Decimal { scale: 0, .. }
+        ),
         "number" => physical.is_numeric(),
         // ODCS 3.0 has no logical type for timestamps and times but `date`.
-        "date" => matches!(physical, ColumnType::Time | ColumnType::Timestamp | ColumnType::Timestamptz),
+        "date" => matches!(
+            physical,
+            ColumnType::Time | ColumnType::Timestamp | ColumnType::Timestamptz
+        ),
         "timestamp" => physical == ColumnType::Timestamptz,
         "string" => physical.is_bytes() || matches!(physical, ColumnType::Uuid | ColumnType::Json),
         "array" => physical.is_bytes(),

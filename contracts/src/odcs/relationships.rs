@@ -30,7 +30,10 @@ pub fn read(object: &Node, columns: &[Column]) -> Result<Vec<Relationship>> {
         let mut from = Vec::new();
         for reference in references(node.require("from")?)? {
             if !object_names.contains(&Some(reference.object)) {
-                let problem = format!("`from` names {}, which is not this object", reference.object);
+                let problem = format!(
+                    "`from` names {}, which is not this object",
+                    reference.object
+                );
                 return Err(node.error(problem).hint("move the relationship there"));
             }
             from.push(find_column(node, reference.column, columns)?);
@@ -54,32 +57,48 @@ fn relationship(node: &Node, from: Vec<usize>, columns: &[Column]) -> Result<Rel
     if let Some(kind) = node.text_of("type")?
         && kind != "foreignKey"
     {
-        return Err(unenforceable(node, format_args!("a relationship of type {kind}")).hint("use foreignKey"));
+        return Err(
+            unenforceable(node, format_args!("a relationship of type {kind}"))
+                .hint("use foreignKey"),
+        );
     }
 
     let to = references(node.require("to")?)?;
-    let has_one_target = !to.is_empty() && to.iter().all(|reference| reference.object == to[0].object);
-    let is_flat = from.iter().all(|position| !columns[*position].kind.is_nested());
+    let has_one_target =
+        !to.is_empty() && to.iter().all(|reference| reference.object == to[0].object);
+    let is_flat = from
+        .iter()
+        .all(|position| !columns[*position].kind.is_nested());
     if !has_one_target || to.len() != from.len() || !is_flat {
         let problem = "this relationship does not pair its columns with those of one object";
-        return Err(node.error(problem).hint("give `to` as many columns as `from`, none of them nested"));
+        return Err(node
+            .error(problem)
+            .hint("give `to` as many columns as `from`, none of them nested"));
     }
 
     Ok(Relationship {
         columns: from,
         target: to[0].object.to_owned(),
-        target_columns: to.iter().map(|reference| reference.column.to_owned()).collect(),
+        target_columns: to
+            .iter()
+            .map(|reference| reference.column.to_owned())
+            .collect(),
         place: node.place(),
     })
 }
 
-/// Reads one reference or a list of them. Each is `object.column`, or `other.yaml#/schema/object/properties/column`.
-/// The file is never opened: the object is looked for among the site's feeds.
+/// Reads one reference or a list of them. Each is `object.column`, or
+/// `other.yaml#/schema/object/properties/column`. The file is never opened: the object is looked
+/// for among the site's feeds.
 fn references(node: &Node) -> Result<Vec<ColumnReference<'_>>> {
     let mut references = Vec::new();
     for item in node.list().unwrap_or(std::slice::from_ref(node)) {
         let written = item.text()?;
-        let path = written.rsplit('#').next().unwrap_or(written).trim_start_matches('/');
+        let path = written
+            .rsplit('#')
+            .next()
+            .unwrap_or(written)
+            .trim_start_matches('/');
         let names = match Vec::from_iter(path.split('/'))[..] {
             ["schema", object, "properties", column] => Some((object, column)),
             [short] => short.rsplit_once('.'),
@@ -87,7 +106,8 @@ fn references(node: &Node) -> Result<Vec<ColumnReference<'_>>> {
         };
         let Some((object, column)) = names else {
             return Err(
-                unenforceable(item, format_args!("a relationship with {written:?}")).hint("write object.column")
+                unenforceable(item, format_args!("a relationship with {written:?}"))
+                    .hint("write object.column"),
             );
         };
         references.push(ColumnReference { object, column });

@@ -43,9 +43,22 @@ const OPERATORS: &[&str] = &[
     "mustNotBeBetween",
 ];
 /// The rules of ODCS 3.0 that count what must not be there, and so need no operator.
-const CHECKS: [&str; 6] = ["nullCheck", "uniqueCheck", "validValues", "minCheck", "maxCheck", "between"];
+const CHECKS: [&str; 6] = [
+    "nullCheck",
+    "uniqueCheck",
+    "validValues",
+    "minCheck",
+    "maxCheck",
+    "between",
+];
 /// The metrics that are suggested for a misspelt one.
-const METRICS: [&str; 5] = ["nullValues", "missingValues", "invalidValues", "duplicateValues", "rowCount"];
+const METRICS: [&str; 5] = [
+    "nullValues",
+    "missingValues",
+    "invalidValues",
+    "duplicateValues",
+    "rowCount",
+];
 
 /// One quality rule as the contract writes it, with what is needed to read its parts.
 struct RuleReader<'a> {
@@ -55,19 +68,30 @@ struct RuleReader<'a> {
     /// The rule's `metric`, which ODCS 3.0 calls `rule`.
     metric: Option<&'a str>,
     columns: &'a [Column],
-    /// The position of the column under which the rule is declared, or `None` for a rule on the object.
+    /// The position of the column under which the rule is declared, or `None` for a rule on the
+    /// object.
     position: Option<usize>,
 }
 
 /// Reads the rules of one element, which is either the column at `position` or the object.
-pub fn read(element: &Node, columns: &[Column], position: Option<usize>) -> Result<Vec<QualityRule>> {
-    element.list_of("quality")?.iter().map(|node| read_rule(node, columns, position)).collect()
+pub fn read(
+    element: &Node,
+    columns: &[Column],
+    position: Option<usize>,
+) -> Result<Vec<QualityRule>> {
+    element
+        .list_of("quality")?
+        .iter()
+        .map(|node| read_rule(node, columns, position))
+        .collect()
 }
 
 fn read_rule(node: &Node, columns: &[Column], position: Option<usize>) -> Result<QualityRule> {
     let column = position.map(|position| columns[position].name.clone());
     let metric = node.text_of("metric")?.or(node.text_of("rule")?);
-    let rule_type = node.text_of("type")?.unwrap_or_else(|| implied_type(node, metric));
+    let rule_type = node
+        .text_of("type")?
+        .unwrap_or_else(|| implied_type(node, metric));
     let stated_name = node.text_of("id")?.or(node.text_of("name")?);
     let name = match (stated_name, &column) {
         (Some(name), _) => name.to_owned(),
@@ -75,16 +99,36 @@ fn read_rule(node: &Node, columns: &[Column], position: Option<usize>) -> Result
         (None, None) => metric.unwrap_or(rule_type).to_owned(),
     };
 
-    let reader = RuleReader { node, name: &name, metric, columns, position };
+    let reader = RuleReader {
+        node,
+        name: &name,
+        metric,
+        columns,
+        position,
+    };
     reader.check_keys()?;
-    let is_warning = node.text_of("severity")?.is_some_and(|severity| severity.eq_ignore_ascii_case("warning"));
-    let severity = if is_warning { Severity::Warning } else { Severity::Error };
+    let is_warning = node
+        .text_of("severity")?
+        .is_some_and(|severity| severity.eq_ignore_ascii_case("warning"));
+    let severity = if is_warning {
+        Severity::Warning
+    } else {
+        Severity::Error
+    };
     let measure = reader.measure(rule_type, severity)?;
     reader.refuse_comparing_maps(&measure)?;
     let expectations = reader.expectations(&measure)?;
     let in_percent = reader.is_in_percent(&measure)?;
 
-    Ok(QualityRule { name, place: node.place(), severity, column, measure, in_percent, expectations })
+    Ok(QualityRule {
+        name,
+        place: node.place(),
+        severity,
+        column,
+        measure,
+        in_percent,
+        expectations,
+    })
 }
 
 /// Returns the `type` of a rule that states none.
@@ -96,7 +140,11 @@ fn implied_type(rule: &Node, metric: Option<&str>) -> &'static str {
         return "sql";
     }
     let has_operator = OPERATORS.iter().any(|key| rule.get(key).is_some());
-    if rule.get("description").is_some() && !has_operator { "text" } else { "library" }
+    if rule.get("description").is_some() && !has_operator {
+        "text"
+    } else {
+        "library"
+    }
 }
 
 impl RuleReader<'_> {
@@ -117,22 +165,29 @@ impl RuleReader<'_> {
         let name = self.name;
         match rule_type {
             "library" if node.get("query").is_none() => self.library_measure(),
-            "sql" if self.metric.is_none() => Ok(Measure::Sql { query: node.require("query")?.text()?.to_owned() }),
-            "library" | "sql" => {
-                Err(node.error(format!("the rule {name} has both a metric and a query")).hint("make it two rules"))
-            }
-            "text" if severity == Severity::Warning => {
-                Ok(Measure::Text { description: node.require("description")?.text()?.trim().to_owned() })
-            }
-            "text" => Err(unenforceable(node, format_args!("the rule {name}, which is prose"))
-                .hint("write it as `type: sql`, or give it `severity: warning` so that it is put to the reviewer")),
+            "sql" if self.metric.is_none() => Ok(Measure::Sql {
+                query: node.require("query")?.text()?.to_owned(),
+            }),
+            "library" | "sql" => Err(node
+                .error(format!("the rule {name} has both a metric and a query"))
+                .hint("make it two rules")),
+            "text" if severity == Severity::Warning => Ok(Measure::Text {
+                description: node.require("description")?.text()?.trim().to_owned(),
+            }),
+            "text" => Err(
+                unenforceable(node, format_args!("the rule {name}, which is prose")).hint(
+                    "write it as `type: sql`, or give it `severity: warning` so that it is \
+                     put to the reviewer",
+                ),
+            ),
             other => {
                 let engine = match node.text_of("engine")? {
                     Some(engine) => format!(" for the engine {engine}"),
                     None => String::new(),
                 };
                 let what = format!("the rule {name}, of type {other}{engine}");
-                Err(unenforceable(node, what).hint("write it as a library metric or as `type: sql`"))
+                Err(unenforceable(node, what)
+                    .hint("write it as a library metric or as `type: sql`"))
             }
         }
     }
@@ -151,7 +206,9 @@ impl RuleReader<'_> {
             }
             "nullValues" | "nullCount" | "nullCheck" => {
                 self.allow_arguments(&[])?;
-                Ok(Measure::Nulls { column: self.require_column(metric)? })
+                Ok(Measure::Nulls {
+                    column: self.require_column(metric)?,
+                })
             }
             "missingValues" => {
                 self.allow_arguments(&["missingValues"])?;
@@ -176,25 +233,35 @@ impl RuleReader<'_> {
 
     fn missing_values(&self, position: usize) -> Result<Measure> {
         let listed: Vec<&str> = match self.argument("missingValues") {
-            Some(list) => list.list()?.iter().filter_map(|node| node.text().ok()).collect(),
+            Some(list) => list
+                .list()?
+                .iter()
+                .filter_map(|node| node.text().ok())
+                .collect(),
             None => vec![""],
         };
 
         let mut values = ValueSet::default();
         for text in listed {
-            // A text that the column cannot hold is skipped. `N/A` cannot occur in a column of numbers, for example,
-            // because it is either a null token or refused.
+            // A text that the column cannot hold is skipped. `N/A` cannot occur in a column of
+            // numbers, for example, because it is either a null token or refused.
             if let Ok(cell) = self.columns[position].read(text) {
                 values.insert(cell);
             }
         }
-        Ok(Measure::Missing { column: position, values })
+        Ok(Measure::Missing {
+            column: position,
+            values,
+        })
     }
 
     fn invalid_values(&self, position: usize) -> Result<Measure> {
         let name = self.name;
         let column = &self.columns[position];
-        let valid = match self.argument("validValues").or(self.node.get("validValues")) {
+        let valid = match self
+            .argument("validValues")
+            .or(self.node.get("validValues"))
+        {
             Some(list) => Some(value_set(list, column)?),
             None => None,
         };
@@ -205,21 +272,39 @@ impl RuleReader<'_> {
 
         if valid.is_none() && pattern.is_none() {
             let hint = "give `validValues` or `pattern` under `arguments`";
-            return Err(self.node.error(format!("the rule {name} does not say which values are valid")).hint(hint));
+            return Err(self
+                .node
+                .error(format!(
+                    "the rule {name} does not say which values are valid"
+                ))
+                .hint(hint));
         }
-        let holds_text = matches!(column.kind, ColumnType::String | ColumnType::Uuid | ColumnType::Json);
+        let holds_text = matches!(
+            column.kind,
+            ColumnType::String | ColumnType::Uuid | ColumnType::Json
+        );
         if pattern.is_some() && !holds_text {
-            let what = format!("the pattern of the rule {name} on a column of type {}", column.kind);
+            let what = format!(
+                "the pattern of the rule {name} on a column of type {}",
+                column.kind
+            );
             return Err(unenforceable(self.node, what).hint("use a range, or `type: sql`"));
         }
-        Ok(Measure::Invalid { column: position, valid, pattern })
+        Ok(Measure::Invalid {
+            column: position,
+            valid,
+            pattern,
+        })
     }
 
-    /// Reads a count of duplicates. On an object, it compares the listed `properties`, or else all the columns.
+    /// Reads a count of duplicates. On an object, it compares the listed `properties`, or else all
+    /// the columns.
     fn duplicates(&self) -> Result<Measure> {
         if let Some(position) = self.position {
             self.allow_arguments(&[])?;
-            return Ok(Measure::Duplicates { columns: vec![position] });
+            return Ok(Measure::Duplicates {
+                columns: vec![position],
+            });
         }
 
         self.allow_arguments(&["properties"])?;
@@ -238,13 +323,16 @@ impl RuleReader<'_> {
     }
 
     fn refuse_comparing_maps(&self, measure: &Measure) -> Result<()> {
-        let Measure::Duplicates { columns: compared } = measure else { return Ok(()) };
-        let mut fields = compared.iter().flat_map(|position| self.columns[*position].self_and_descendants());
+        let Measure::Duplicates { columns: compared } = measure else {
+            return Ok(());
+        };
+        let mut fields = compared
+            .iter()
+            .flat_map(|position| self.columns[*position].self_and_descendants());
         if fields.any(|field| field.kind == ColumnType::Map) {
             let what = format!("the rule {}, which compares maps", self.name);
-            return Err(
-                unenforceable(self.node, what).hint("name other columns under `arguments: {properties: [...]}`")
-            );
+            return Err(unenforceable(self.node, what)
+                .hint("name other columns under `arguments: {properties: [...]}`"));
         }
         Ok(())
     }
@@ -262,20 +350,26 @@ impl RuleReader<'_> {
             expectations.push(Expectation::Be(0.0));
         }
         if expectations.is_empty() && !matches!(measure, Measure::Text { .. }) {
-            let problem = format!("the rule {} does not say what its result must be", self.name);
+            let problem = format!(
+                "the rule {} does not say what its result must be",
+                self.name
+            );
             return Err(self.node.error(problem).hint("add `mustBe: 0` or the like"));
         }
         Ok(expectations)
     }
 
-    /// Reads the rule's `unit`, and returns whether the count is to be turned into a percentage of the rows.
+    /// Reads the rule's `unit`, and returns whether the count is to be turned into a percentage of
+    /// the rows.
     fn is_in_percent(&self, measure: &Measure) -> Result<bool> {
         let name = self.name;
         match (self.node.text_of("unit")?, measure) {
             // A metric that was turned into a query can only count rows.
-            (Some("percent"), Measure::Sql { .. }) if self.metric.is_some() => {
-                Err(unenforceable(self.node, format_args!("the rule {name} in percent")).hint("count rows"))
-            }
+            (Some("percent"), Measure::Sql { .. }) if self.metric.is_some() => Err(unenforceable(
+                self.node,
+                format_args!("the rule {name} in percent"),
+            )
+            .hint("count rows")),
             // A query computes its own unit.
             (None | Some("rows"), _) | (_, Measure::Sql { .. } | Measure::Text { .. }) => Ok(false),
             (Some("percent"), _) if !matches!(measure, Measure::RowCount) => Ok(true),
@@ -301,26 +395,38 @@ impl RuleReader<'_> {
     /// Returns the position of the rule's column, or fails if the rule is declared on the object.
     fn require_column(&self, metric: &str) -> Result<usize> {
         self.position.ok_or_else(|| {
-            self.node.error(format!("{metric} measures one column")).hint("move the rule under that property")
+            self.node
+                .error(format!("{metric} measures one column"))
+                .hint("move the rule under that property")
         })
     }
 }
 
-/// Turns `minCheck`, `maxCheck` or `between` into a query that counts the values out of bounds. `between` excludes both
-/// bounds, as `mustBeBetween` does.
+/// Turns `minCheck`, `maxCheck` or `between` into a query that counts the values out of bounds.
+/// `between` excludes both bounds, as `mustBeBetween` does.
 fn out_of_bounds(rule: &Node, metric: &str, column: &Column) -> Result<Measure> {
     let bound = |name: &str| custom_bound(rule, metric, column, name);
     let breach = match metric {
         "minCheck" => format!("{{property}} < {}", bound("min")?),
         "maxCheck" => format!("{{property}} > {}", bound("max")?),
-        _ => format!("{{property}} <= {} OR {{property}} >= {}", bound("min")?, bound("max")?),
+        _ => format!(
+            "{{property}} <= {} OR {{property}} >= {}",
+            bound("min")?,
+            bound("max")?
+        ),
     };
-    Ok(Measure::Sql { query: format!("SELECT count(*) FROM {{object}} WHERE {breach}") })
+    Ok(Measure::Sql {
+        query: format!("SELECT count(*) FROM {{object}} WHERE {breach}"),
+    })
 }
 
 /// Returns the bound called `name`, which ODCS 3.0 gives as a custom property of the rule.
 fn custom_bound<'a>(rule: &'a Node, metric: &str, column: &Column, name: &str) -> Result<&'a str> {
-    let has_name = |custom: &&Node| custom.text_of("property").is_ok_and(|written| written == Some(name));
+    let has_name = |custom: &&Node| {
+        custom
+            .text_of("property")
+            .is_ok_and(|written| written == Some(name))
+    };
     if let Some(custom) = rule.list_of("customProperties")?.iter().find(has_name)
         && let Ok(Some(number)) = custom.text_of("value")
         && column.kind.is_numeric()
@@ -330,12 +436,13 @@ fn custom_bound<'a>(rule: &'a Node, metric: &str, column: &Column, name: &str) -
     }
 
     let what = format!("{metric} without a `{name}` for a column of numbers");
-    let hint = "give it as a custom property of the rule, or use `minimum` and `maximum` under logicalTypeOptions";
+    let hint = "give it as a custom property of the rule, or use `minimum` and `maximum` under \
+         logicalTypeOptions";
     Err(unenforceable(rule, what).hint(hint))
 }
 
-/// Returns the list of valid values of a rule that says no more than an `enum` does. This is how datacontract-cli
-/// writes an `enum`.
+/// Returns the list of valid values of a rule that says no more than an `enum` does. This is how
+/// datacontract-cli writes an `enum`.
 pub fn allowed_values(rule: &Node) -> Option<&Node> {
     let arguments = rule.get("arguments")?;
     if arguments.entries().len() != 1 {
@@ -346,8 +453,12 @@ pub fn allowed_values(rule: &Node) -> Option<&Node> {
         Ok(Some(written)) => written.eq_ignore_ascii_case(expected),
         _ => false,
     };
-    let operator_count = OPERATORS.iter().filter(|operator| rule.get(operator).is_some()).count();
-    let allows_no_breach = operator_count == 1 && has_value("mustBe", "0") && !has_value("severity", "warning");
+    let operator_count = OPERATORS
+        .iter()
+        .filter(|operator| rule.get(operator).is_some())
+        .count();
+    let allows_no_breach =
+        operator_count == 1 && has_value("mustBe", "0") && !has_value("severity", "warning");
     let has_known_keys = rule.require_known_keys(&[RULE_KEYS, OPERATORS]).is_ok();
     if has_value("metric", "invalidValues") && allows_no_breach && has_known_keys {
         return arguments.get("validValues");
@@ -355,14 +466,18 @@ pub fn allowed_values(rule: &Node) -> Option<&Node> {
     None
 }
 
-/// Reads a list of values of a column's type. An item is a value, or an object that has one under `value`. A value may
-/// be written as the column's values are, or in its standard spelling.
+/// Reads a list of values of a column's type. An item is a value, or an object that has one under
+/// `value`. A value may be written as the column's values are, or in its standard spelling.
 pub fn value_set(list: &Node, column: &Column) -> Result<ValueSet> {
     let mut values = ValueSet::default();
     for node in list.list()?.iter().filter(|node| !node.is_null()) {
         let written = node.get("value").unwrap_or(node).text()?;
         let lowered = written.to_lowercase();
-        let written = if column.kind == ColumnType::Uuid { &lowered } else { written };
+        let written = if column.kind == ColumnType::Uuid {
+            &lowered
+        } else {
+            written
+        };
         let cell = column.read(written).or_else(|_| column.kind.read(written));
         values.insert(cell.map_err(|problem| node.error(format!("{written:?} {problem}")))?);
     }

@@ -1,5 +1,6 @@
-//! A backtracking matcher that follows ECMA-262 and counts every step. The libraries either count nothing, or count
-//! only the times that they backtrack, each of which may cost a pass over the whole value.
+//! A backtracking matcher that follows ECMA-262 and counts every step. The libraries either count
+//! nothing, or count only the times that they backtrack, each of which may cost a pass over the
+//! whole value.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -14,7 +15,8 @@ const STEPS_PER_BYTE: usize = 64;
 const MAX_FRAMES: usize = 1 << 22;
 /// The value of a register that holds nothing.
 const UNSET: usize = usize::MAX;
-/// A capturing group has three registers: where it was last entered, and the start and the end of what it captured.
+/// A capturing group has three registers: where it was last entered, and the start and the end of
+/// what it captured.
 const REGISTERS_PER_GROUP: usize = 3;
 
 /// A pattern that has been compiled to instructions.
@@ -33,14 +35,16 @@ enum Instruction {
         set: usize,
         is_backward: bool,
     },
-    /// Matches a greedy repetition of one character, which needs only one frame however long it gets.
+    /// Matches a greedy repetition of one character, which needs only one frame however long it
+    /// gets.
     Run {
         set: usize,
         min: usize,
         max: usize,
     },
     Assertion(Assertion),
-    /// Continues with the next instruction, and tries the instruction at this address if that fails.
+    /// Continues with the next instruction, and tries the instruction at this address if that
+    /// fails.
     Fork(usize),
     Jump(usize),
     /// Puts the position in this register.
@@ -49,8 +53,8 @@ enum Instruction {
     Unset(Range<usize>),
     /// Ends the group whose registers begin here.
     CloseGroup(usize),
-    /// Matches what a group captured. `groups` has the first register of each candidate, because groups in different
-    /// alternatives may share a name.
+    /// Matches what a group captured. `groups` has the first register of each candidate, because
+    /// groups in different alternatives may share a name.
     Backreference {
         groups: Vec<usize>,
         ignores_case: bool,
@@ -61,7 +65,8 @@ enum Instruction {
         is_negated: bool,
         end: usize,
     },
-    /// Decides whether to run the loop's body, which follows, or to leave the loop for the address `end`.
+    /// Decides whether to run the loop's body, which follows, or to leave the loop for the address
+    /// `end`.
     Loop {
         counter: usize,
         min: usize,
@@ -69,8 +74,8 @@ enum Instruction {
         is_greedy: bool,
         end: usize,
     },
-    /// Counts a repetition and returns to the `Loop` at `head`. The register after the counter has the position at
-    /// which this repetition began.
+    /// Counts a repetition and returns to the `Loop` at `head`. The register after the counter has
+    /// the position at which this repetition began.
     EndLoop {
         counter: usize,
         min: usize,
@@ -91,7 +96,11 @@ enum Frame {
     /// Tries another alternative.
     Resume { address: usize, position: usize },
     /// Resumes one character before `position`, and so on down to `earliest`.
-    ShortenRun { address: usize, earliest: usize, position: usize },
+    ShortenRun {
+        address: usize,
+        earliest: usize,
+        position: usize,
+    },
     /// Undoes a write to a register.
     Restore { register: usize, value: usize },
 }
@@ -114,8 +123,16 @@ struct Matcher<'a> {
 impl Program {
     pub fn compile(tree: &Tree) -> Result<Self, String> {
         let registers = tree.groups.len() * REGISTERS_PER_GROUP;
-        let program = Self { instructions: Vec::new(), sets: Vec::new(), registers };
-        let mut compiler = Compiler { program, names: &tree.groups, known_sets: HashMap::new() };
+        let program = Self {
+            instructions: Vec::new(),
+            sets: Vec::new(),
+            registers,
+        };
+        let mut compiler = Compiler {
+            program,
+            names: &tree.groups,
+            known_sets: HashMap::new(),
+        };
         compiler.node(&tree.root, false)?;
         compiler.add(Instruction::Match);
         Ok(compiler.program)
@@ -131,7 +148,10 @@ impl Program {
             steps_left: BASE_STEPS + STEPS_PER_BYTE * text.len(),
         };
 
-        let is_anchored = matches!(self.instructions.first(), Some(Instruction::Assertion(Assertion::Start)));
+        let is_anchored = matches!(
+            self.instructions.first(),
+            Some(Instruction::Assertion(Assertion::Start))
+        );
         let last_start = if is_anchored { 0 } else { text.len() };
         for start in (0..=last_start).filter(|start| text.is_char_boundary(*start)) {
             if matcher.run(0, start)? {
@@ -153,7 +173,10 @@ impl<'a> Compiler<'a> {
             Node::Assertion(assertion) => {
                 self.add(Instruction::Assertion(*assertion));
             }
-            Node::Sequence(nodes) if is_backward => nodes.iter().rev().try_for_each(|node| self.node(node, true))?,
+            Node::Sequence(nodes) if is_backward => nodes
+                .iter()
+                .rev()
+                .try_for_each(|node| self.node(node, true))?,
             Node::Sequence(nodes) => nodes.iter().try_for_each(|node| self.node(node, false))?,
             Node::Choice(alternatives) => self.choice(alternatives, is_backward)?,
             Node::Capture(group, body) => {
@@ -161,22 +184,52 @@ impl<'a> Compiler<'a> {
                 self.node(body, is_backward)?;
                 self.add(Instruction::CloseGroup(group * REGISTERS_PER_GROUP));
             }
-            Node::Lookaround { is_behind, is_negated, body } => {
+            Node::Lookaround {
+                is_behind,
+                is_negated,
+                body,
+            } => {
                 let look = self.reserve();
                 self.node(body, *is_behind)?;
                 let end = self.add(Instruction::Match) + 1;
-                self.program.instructions[look] = Instruction::Lookaround { is_negated: *is_negated, end };
+                self.program.instructions[look] = Instruction::Lookaround {
+                    is_negated: *is_negated,
+                    end,
+                };
             }
-            Node::Backreference { target, ignores_case } => {
+            Node::Backreference {
+                target,
+                ignores_case,
+            } => {
                 let is_meant = |group: &usize| match target {
                     Target::Number(number) => number == group,
                     Target::Name(name) => self.names[*group].as_ref() == Some(name),
                 };
-                let groups = (0..self.names.len()).filter(is_meant).map(|group| group * REGISTERS_PER_GROUP).collect();
-                self.add(Instruction::Backreference { groups, ignores_case: *ignores_case, is_backward });
+                let groups = (0..self.names.len())
+                    .filter(is_meant)
+                    .map(|group| group * REGISTERS_PER_GROUP)
+                    .collect();
+                self.add(Instruction::Backreference {
+                    groups,
+                    ignores_case: *ignores_case,
+                    is_backward,
+                });
             }
-            Node::Repeat { body, min, max, is_greedy, groups } => {
-                self.repeat(body, *min, max.unwrap_or(usize::MAX), *is_greedy, groups, is_backward)?;
+            Node::Repeat {
+                body,
+                min,
+                max,
+                is_greedy,
+                groups,
+            } => {
+                self.repeat(
+                    body,
+                    *min,
+                    max.unwrap_or(usize::MAX),
+                    *is_greedy,
+                    groups,
+                    is_backward,
+                )?;
             }
         }
         Ok(())
@@ -207,15 +260,25 @@ impl<'a> Compiler<'a> {
 
         let head = self.reserve();
         self.add(Instruction::SavePosition(counter + 1));
-        self.add(Instruction::Unset(groups.start * REGISTERS_PER_GROUP..groups.end * REGISTERS_PER_GROUP));
+        self.add(Instruction::Unset(
+            groups.start * REGISTERS_PER_GROUP..groups.end * REGISTERS_PER_GROUP,
+        ));
         self.node(body, is_backward)?;
         let end = self.add(Instruction::EndLoop { counter, min, head }) + 1;
-        self.program.instructions[head] = Instruction::Loop { counter, min, max, is_greedy, end };
+        self.program.instructions[head] = Instruction::Loop {
+            counter,
+            min,
+            max,
+            is_greedy,
+            end,
+        };
         Ok(())
     }
 
     fn choice(&mut self, alternatives: &'a [Node], is_backward: bool) -> Result<(), String> {
-        let Some((last, others)) = alternatives.split_last() else { return Ok(()) };
+        let Some((last, others)) = alternatives.split_last() else {
+            return Ok(());
+        };
         let mut jumps = Vec::new();
         for alternative in others {
             let fork = self.reserve();
@@ -237,7 +300,8 @@ impl<'a> Compiler<'a> {
         if let Some(known) = self.known_sets.get(class) {
             return Ok(*known);
         }
-        let all = regex::Regex::new(class).map_err(|_| format!("the characters {class} are not known here"))?;
+        let all = regex::Regex::new(class)
+            .map_err(|_| format!("the characters {class} are not known here"))?;
         let mut ascii = 0_u128;
         for byte in 0..128_u8 {
             ascii |= u128::from(all.is_match(char::from(byte).encode_utf8(&mut [0; 4]))) << byte;
@@ -261,8 +325,8 @@ impl<'a> Compiler<'a> {
 }
 
 impl<'a> Matcher<'a> {
-    /// Runs from `address` until the program matches or no alternative is left. After a failure, the frames and the
-    /// registers are as they were.
+    /// Runs from `address` until the program matches or no alternative is left. After a failure,
+    /// the frames and the registers are as they were.
     fn run(&mut self, mut address: usize, mut position: usize) -> Result<bool, OverBudget> {
         let base = self.frames.len();
         while !matches!(self.program.instructions[address], Instruction::Match) {
@@ -277,8 +341,13 @@ impl<'a> Matcher<'a> {
         Ok(true)
     }
 
-    /// Executes one instruction. Returns the next address and position, or `None` if this alternative fails.
-    fn step(&mut self, address: usize, position: usize) -> Result<Option<(usize, usize)>, OverBudget> {
+    /// Executes one instruction. Returns the next address and position, or `None` if this
+    /// alternative fails.
+    fn step(
+        &mut self,
+        address: usize,
+        position: usize,
+    ) -> Result<Option<(usize, usize)>, OverBudget> {
         let program = self.program;
         let next = address + 1;
         match &program.instructions[address] {
@@ -291,9 +360,14 @@ impl<'a> Matcher<'a> {
                 let end = self.match_run(&program.sets[*set], *min, *max, next, position)?;
                 return Ok(end.map(|end| (next, end)));
             }
-            Instruction::Assertion(assertion) if !self.is_at(*assertion, position) => return Ok(None),
+            Instruction::Assertion(assertion) if !self.is_at(*assertion, position) => {
+                return Ok(None);
+            }
             Instruction::Assertion(_) | Instruction::Match => {}
-            Instruction::Fork(other) => self.frames.push(Frame::Resume { address: *other, position }),
+            Instruction::Fork(other) => self.frames.push(Frame::Resume {
+                address: *other,
+                position,
+            }),
             Instruction::Jump(target) => return Ok(Some((*target, position))),
             Instruction::SavePosition(register) => self.store(*register, position),
             Instruction::Zero(register) => self.store(*register, 0),
@@ -308,10 +382,16 @@ impl<'a> Matcher<'a> {
                 self.store(group + 1, entered.min(position));
                 self.store(group + 2, entered.max(position));
             }
-            Instruction::Backreference { groups, ignores_case, is_backward } => {
+            Instruction::Backreference {
+                groups,
+                ignores_case,
+                is_backward,
+            } => {
                 let captured = self.captured_text(groups);
                 self.spend(captured.len())?;
-                return Ok(self.match_text(captured, position, *ignores_case, *is_backward).map(|after| (next, after)));
+                return Ok(self
+                    .match_text(captured, position, *ignores_case, *is_backward)
+                    .map(|after| (next, after)));
             }
             Instruction::Lookaround { is_negated, end } => {
                 if self.look_around(next, position)? == *is_negated {
@@ -319,14 +399,27 @@ impl<'a> Matcher<'a> {
                 }
                 return Ok(Some((*end, position)));
             }
-            Instruction::Loop { counter, min, max, is_greedy, end } => {
+            Instruction::Loop {
+                counter,
+                min,
+                max,
+                is_greedy,
+                end,
+            } => {
                 let count = self.registers[*counter];
                 if count >= *max {
                     return Ok(Some((*end, position)));
                 }
                 if count >= *min {
-                    let (first, second) = if *is_greedy { (next, *end) } else { (*end, next) };
-                    self.frames.push(Frame::Resume { address: second, position });
+                    let (first, second) = if *is_greedy {
+                        (next, *end)
+                    } else {
+                        (*end, next)
+                    };
+                    self.frames.push(Frame::Resume {
+                        address: second,
+                        position,
+                    });
                     return Ok(Some((first, position)));
                 }
             }
@@ -343,8 +436,8 @@ impl<'a> Matcher<'a> {
         Ok(Some((next, position)))
     }
 
-    /// Matches as many characters of the set as it may, and returns the position after them. If fewer would do, it
-    /// leaves a frame that tries those at the address `next`.
+    /// Matches as many characters of the set as it may, and returns the position after them. If
+    /// fewer would do, it leaves a frame that tries those at the address `next`.
     #[inline]
     fn match_run(
         &mut self,
@@ -372,41 +465,64 @@ impl<'a> Matcher<'a> {
             return Ok(None);
         }
         if end > earliest {
-            self.frames.push(Frame::ShortenRun { address: next, earliest, position: end });
+            self.frames.push(Frame::ShortenRun {
+                address: next,
+                earliest,
+                position: end,
+            });
         }
         Ok(Some(end))
     }
 
-    /// Returns the text of the first of these groups that has captured any. Each is given by its first register.
+    /// Returns the text of the first of these groups that has captured any. Each is given by its
+    /// first register.
     fn captured_text(&self, groups: &[usize]) -> &'a str {
         let text = self.text;
-        match groups.iter().find(|group| self.registers[**group + 1] != UNSET) {
+        match groups
+            .iter()
+            .find(|group| self.registers[**group + 1] != UNSET)
+        {
             Some(group) => &text[self.registers[group + 1]..self.registers[group + 2]],
             // A group that has captured nothing matches the empty text.
             None => "",
         }
     }
 
-    /// Returns whether the body of a lookaround, which begins at the address `body`, matches at this position.
+    /// Returns whether the body of a lookaround, which begins at the address `body`, matches at
+    /// this position.
     fn look_around(&mut self, body: usize, position: usize) -> Result<bool, OverBudget> {
         let base = self.frames.len();
         let is_found = self.run(body, position)?;
-        // No other way through the body is ever tried, but what it captured must be undone on backtracking.
+        // No other way through the body is ever tried, but what it captured must be undone on
+        // backtracking.
         let inner = self.frames.split_off(base);
-        self.frames.extend(inner.into_iter().filter(|frame| matches!(frame, Frame::Restore { .. })));
+        self.frames.extend(
+            inner
+                .into_iter()
+                .filter(|frame| matches!(frame, Frame::Restore { .. })),
+        );
         Ok(is_found)
     }
 
-    /// Unwinds the stack, no further than `base`, and returns the address and position of the next alternative.
+    /// Unwinds the stack, no further than `base`, and returns the address and position of the next
+    /// alternative.
     fn backtrack(&mut self, base: usize) -> Option<(usize, usize)> {
         while self.frames.len() > base {
             match self.frames.pop()? {
                 Frame::Restore { register, value } => self.registers[register] = value,
                 Frame::Resume { address, position } => return Some((address, position)),
-                Frame::ShortenRun { address, earliest, position } => {
+                Frame::ShortenRun {
+                    address,
+                    earliest,
+                    position,
+                } => {
                     let position = position - self.text[..position].chars().next_back()?.len_utf8();
                     if position > earliest {
-                        self.frames.push(Frame::ShortenRun { address, earliest, position });
+                        self.frames.push(Frame::ShortenRun {
+                            address,
+                            earliest,
+                            position,
+                        });
                     }
                     return Some((address, position));
                 }
@@ -416,7 +532,12 @@ impl<'a> Matcher<'a> {
     }
 
     /// Returns the position beyond the next character, if that character is in the set.
-    fn match_character(&self, set: &CharacterSet, position: usize, is_backward: bool) -> Option<usize> {
+    fn match_character(
+        &self,
+        set: &CharacterSet,
+        position: usize,
+        is_backward: bool,
+    ) -> Option<usize> {
         let (found, beyond) = self.next_char(position, is_backward)?;
         let is_in = if found.is_ascii() {
             (set.ascii >> u32::from(found)) & 1 == 1
@@ -427,11 +548,22 @@ impl<'a> Matcher<'a> {
     }
 
     /// Returns the position beyond `wanted`, if that text comes next.
-    fn match_text(&self, wanted: &str, mut position: usize, ignores_case: bool, is_backward: bool) -> Option<usize> {
+    fn match_text(
+        &self,
+        wanted: &str,
+        mut position: usize,
+        ignores_case: bool,
+        is_backward: bool,
+    ) -> Option<usize> {
         let mut wanted = wanted.chars();
-        while let Some(expected) = if is_backward { wanted.next_back() } else { wanted.next() } {
+        while let Some(expected) = if is_backward {
+            wanted.next_back()
+        } else {
+            wanted.next()
+        } {
             let (found, beyond) = self.next_char(position, is_backward)?;
-            let is_same = found == expected || (ignores_case && found.to_lowercase().eq(expected.to_lowercase()));
+            let is_same = found == expected
+                || (ignores_case && found.to_lowercase().eq(expected.to_lowercase()));
             if !is_same {
                 return None;
             }
@@ -443,17 +575,25 @@ impl<'a> Matcher<'a> {
     /// Returns the next character in the direction of reading, and the position beyond it.
     fn next_char(&self, position: usize, is_backward: bool) -> Option<(char, usize)> {
         if is_backward {
-            self.text[..position].chars().next_back().map(|found| (found, position - found.len_utf8()))
+            self.text[..position]
+                .chars()
+                .next_back()
+                .map(|found| (found, position - found.len_utf8()))
         } else {
-            self.text[position..].chars().next().map(|found| (found, position + found.len_utf8()))
+            self.text[position..]
+                .chars()
+                .next()
+                .map(|found| (found, position + found.len_utf8()))
         }
     }
 
     fn is_at(&self, assertion: Assertion, position: usize) -> bool {
         let before = self.text[..position].chars().next_back();
         let after = self.text[position..].chars().next();
-        let is_word = |side: Option<char>| side.is_some_and(|c| c.is_ascii_alphanumeric() || c == '_');
-        let ends_line = |side: Option<char>| matches!(side, None | Some('\n' | '\r' | '\u{2028}' | '\u{2029}'));
+        let is_word =
+            |side: Option<char>| side.is_some_and(|c| c.is_ascii_alphanumeric() || c == '_');
+        let ends_line =
+            |side: Option<char>| matches!(side, None | Some('\n' | '\r' | '\u{2028}' | '\u{2029}'));
         match assertion {
             Assertion::Start => before.is_none(),
             Assertion::End => after.is_none(),
@@ -467,7 +607,10 @@ impl<'a> Matcher<'a> {
     /// Writes to a register in a way that backtracking undoes.
     fn store(&mut self, register: usize, value: usize) {
         let earlier = std::mem::replace(&mut self.registers[register], value);
-        self.frames.push(Frame::Restore { register, value: earlier });
+        self.frames.push(Frame::Restore {
+            register,
+            value: earlier,
+        });
     }
 
     /// Takes steps from the budget. Fails if too few are left, or if the stack is full.

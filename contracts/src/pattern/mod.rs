@@ -1,5 +1,6 @@
-//! Matches a contract's regular expressions. A pattern is matched in time that is linear in the value's length. A
-//! pattern that cannot be, because it looks ahead, looks behind or refers back, is matched under a budget instead.
+//! Matches a contract's regular expressions. A pattern is matched in time that is linear in the
+//! value's length. A pattern that cannot be, because it looks ahead, looks behind or refers back,
+//! is matched under a budget instead.
 
 mod backtrack;
 mod syntax;
@@ -12,7 +13,8 @@ use self::backtrack::Program;
 /// The size limit of the linear engine. `\p{L}{1,255}` needs more than the library's default.
 const MAX_AUTOMATON_BYTES: usize = 32 << 20;
 
-/// A regular expression with ECMA-262's meaning, as ODCS prescribes. It may match anywhere in a value.
+/// A regular expression with ECMA-262's meaning, as ODCS prescribes. It may match anywhere in a
+/// value.
 #[derive(Debug, Clone)]
 pub struct Pattern {
     written: String,
@@ -43,7 +45,10 @@ impl Pattern {
             Some(regex) => Engine::Linear(regex),
             None => Engine::Backtracking(Arc::new(Program::compile(&tree)?)),
         };
-        Ok(Self { written: written.to_owned(), engine })
+        Ok(Self {
+            written: written.to_owned(),
+            engine,
+        })
     }
 
     /// Returns whether the pattern matches anywhere in the text.
@@ -55,10 +60,14 @@ impl Pattern {
     }
 }
 
-/// Compiles a pattern for the linear engine, or returns `None` if that cannot express it or hold it.
+/// Compiles a pattern for the linear engine, or returns `None` if that cannot express it or hold
+/// it.
 fn compile_linear(tree: &syntax::Tree) -> Option<regex::Regex> {
     let translated = tree.in_rust_dialect()?;
-    regex::RegexBuilder::new(&translated).size_limit(MAX_AUTOMATON_BYTES).build().ok()
+    regex::RegexBuilder::new(&translated)
+        .size_limit(MAX_AUTOMATON_BYTES)
+        .build()
+        .ok()
 }
 
 impl fmt::Display for Pattern {
@@ -91,7 +100,11 @@ mod tests {
             (r"^(?i:jfk)x$", "JFKX", false),
             (r"^a{,2}\-\101]$", "a{,2}-A]", true),
         ] {
-            assert_eq!(Pattern::parse(pattern).unwrap().matches(text), Ok(matches), "{pattern} on {text:?}");
+            assert_eq!(
+                Pattern::parse(pattern).unwrap().matches(text),
+                Ok(matches),
+                "{pattern} on {text:?}"
+            );
         }
         assert!(Pattern::parse("(").is_err());
         assert!(Pattern::parse(&format!("{}{}", "(".repeat(50_000), ")".repeat(50_000))).is_err());
@@ -105,8 +118,11 @@ mod tests {
         let mut texts = vec![String::new()];
         let mut longest = vec![String::new()];
         for _ in 0..4 {
-            longest =
-                Vec::from_iter(longest.iter().flat_map(|text| ['a', 'b', 'é', '-'].map(|c| format!("{text}{c}"))));
+            longest = Vec::from_iter(
+                longest
+                    .iter()
+                    .flat_map(|text| ['a', 'b', 'é', '-'].map(|c| format!("{text}{c}"))),
+            );
             texts.extend(longest.clone());
         }
         for written in patterns.split_whitespace() {
@@ -116,7 +132,11 @@ mod tests {
             for text in &texts {
                 let expected = Ok(reference.find(text).is_some());
                 assert_eq!(pattern.matches(text), expected, "{written} on {text:?}");
-                assert_eq!(program.matches(text), expected, "{written} on {text:?}, by backtracking");
+                assert_eq!(
+                    program.matches(text),
+                    expected,
+                    "{written} on {text:?}, by backtracking"
+                );
             }
         }
     }
@@ -124,8 +144,21 @@ mod tests {
     #[test]
     fn only_a_pattern_that_must_backtrack_can_run_out_of_budget() {
         let name = format!("{}!", "a".repeat(51));
-        assert_eq!(Pattern::parse(r"^(\p{L}+ ?)+$").unwrap().matches(&name), Ok(false));
-        assert_eq!(Pattern::parse(r"^(?! )(\p{L}+ ?)+$").unwrap().matches(&name), Err(OverBudget));
-        assert_eq!(Pattern::parse(r"^(?!.*b).*$").unwrap().matches(&"a".repeat(1 << 20)), Ok(true));
+        assert_eq!(
+            Pattern::parse(r"^(\p{L}+ ?)+$").unwrap().matches(&name),
+            Ok(false)
+        );
+        assert_eq!(
+            Pattern::parse(r"^(?! )(\p{L}+ ?)+$")
+                .unwrap()
+                .matches(&name),
+            Err(OverBudget)
+        );
+        assert_eq!(
+            Pattern::parse(r"^(?!.*b).*$")
+                .unwrap()
+                .matches(&"a".repeat(1 << 20)),
+            Ok(true)
+        );
     }
 }

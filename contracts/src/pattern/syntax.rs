@@ -1,5 +1,5 @@
-//! Parses an ECMAScript pattern into a tree. The regress crate says whether a pattern is valid, but it has no linear
-//! matcher and no budget, so it is not used for matching.
+//! Parses an ECMAScript pattern into a tree. The regress crate says whether a pattern is valid, but
+//! it has no linear matcher and no budget, so it is not used for matching.
 
 use std::ops::Range;
 
@@ -8,7 +8,8 @@ const MAX_GROUP_DEPTH: usize = 50;
 // These sets are written as the inside of a character class, in the regex crate's dialect.
 const DIGIT: &str = "0-9";
 const WORD: &str = "0-9A-Za-z_";
-const SPACE: &str = r"\t-\r \u{a0}\u{1680}\u{2000}-\u{200a}\u{2028}\u{2029}\u{202f}\u{205f}\u{3000}\u{feff}";
+const SPACE: &str =
+    r"\t-\r \u{a0}\u{1680}\u{2000}-\u{200a}\u{2028}\u{2029}\u{202f}\u{205f}\u{3000}\u{feff}";
 const ANY: &str = r"\u{0}-\u{10ffff}";
 
 /// A parsed pattern.
@@ -36,7 +37,8 @@ pub enum Node {
         target: Target,
         ignores_case: bool,
     },
-    /// A repetition. `groups` are the capturing groups inside the body, which forget their text at each repetition.
+    /// A repetition. `groups` are the capturing groups inside the body, which forget their text at
+    /// each repetition.
     Repeat {
         body: Box<Node>,
         min: usize,
@@ -80,8 +82,8 @@ struct Flags {
 /// A recursive-descent parser. Its methods return `None` where the pattern cannot be read.
 struct Parser<'a> {
     rest: &'a str,
-    /// Whether the pattern is valid with the `u` flag. Otherwise it is valid only under the lenient rules of ECMA-262's
-    /// Annex B.
+    /// Whether the pattern is valid with the `u` flag. Otherwise it is valid only under the lenient
+    /// rules of ECMA-262's Annex B.
     is_unicode: bool,
     outline: Outline,
     flags: Flags,
@@ -110,25 +112,48 @@ pub fn parse(written: &str) -> Result<Tree, String> {
         regress::Regex::new(written).map_err(|error| error.to_string())?;
     }
 
-    let mut parser = Parser { rest: written, is_unicode, outline, flags: Flags::default(), groups: Vec::new() };
+    let mut parser = Parser {
+        rest: written,
+        is_unicode,
+        outline,
+        flags: Flags::default(),
+        groups: Vec::new(),
+    };
     match parser.choice() {
-        Some(root) if parser.rest.is_empty() => Ok(Tree { root, groups: parser.groups }),
-        _ => Err(format!("it cannot be read after {} bytes", written.len() - parser.rest.len())),
+        Some(root) if parser.rest.is_empty() => Ok(Tree {
+            root,
+            groups: parser.groups,
+        }),
+        _ => Err(format!(
+            "it cannot be read after {} bytes",
+            written.len() - parser.rest.len()
+        )),
     }
 }
 
 impl Tree {
-    /// Translates the pattern for the regex crate. Returns `None` if it needs a feature that the crate lacks.
+    /// Translates the pattern for the regex crate. Returns `None` if it needs a feature that the
+    /// crate lacks.
     pub fn in_rust_dialect(&self) -> Option<String> {
         let translated = self.root.in_rust_dialect()?;
-        // In that crate, `\B` also holds between the bytes of one character, so the search must step by characters.
-        Some(if translated.contains(r"\B") { format!("^(?s:.*?){translated}") } else { translated })
+        // In that crate, `\B` also holds between the bytes of one character, so the search must
+        // step by characters.
+        Some(if translated.contains(r"\B") {
+            format!("^(?s:.*?){translated}")
+        } else {
+            translated
+        })
     }
 }
 
 impl Node {
     fn in_rust_dialect(&self) -> Option<String> {
-        let all = |nodes: &[Node]| nodes.iter().map(Node::in_rust_dialect).collect::<Option<Vec<String>>>();
+        let all = |nodes: &[Node]| {
+            nodes
+                .iter()
+                .map(Node::in_rust_dialect)
+                .collect::<Option<Vec<String>>>()
+        };
         Some(match self {
             Self::Character(set) => set.clone(),
             Self::Assertion(Assertion::Start) => "^".to_owned(),
@@ -165,7 +190,9 @@ impl Outline {
                 ']' => is_in_class = false,
                 '(' if !is_in_class => {
                     let rest = chars.as_str();
-                    let is_named = rest.starts_with("?<") && !rest.starts_with("?<=") && !rest.starts_with("?<!");
+                    let is_named = rest.starts_with("?<")
+                        && !rest.starts_with("?<=")
+                        && !rest.starts_with("?<!");
                     outline.has_names |= is_named;
                     outline.groups += usize::from(is_named || !rest.starts_with('?'));
                     depth += 1;
@@ -185,7 +212,11 @@ impl<'a> Parser<'a> {
         while self.eat("|") {
             alternatives.push(self.sequence()?);
         }
-        if alternatives.len() == 1 { alternatives.pop() } else { Some(Node::Choice(alternatives)) }
+        if alternatives.len() == 1 {
+            alternatives.pop()
+        } else {
+            Some(Node::Choice(alternatives))
+        }
     }
 
     fn sequence(&mut self) -> Option<Node> {
@@ -199,13 +230,19 @@ impl<'a> Parser<'a> {
             };
             let is_greedy = !self.eat("?");
             let groups = first_group..self.groups.len();
-            nodes.push(Node::Repeat { body: Box::new(atom), min, max, is_greedy, groups });
+            nodes.push(Node::Repeat {
+                body: Box::new(atom),
+                min,
+                max,
+                is_greedy,
+                groups,
+            });
         }
         Some(Node::Sequence(nodes))
     }
 
-    /// Reads the minimum and the maximum of a repetition, if one follows. A brace that begins no count is left in
-    /// place, as an ordinary character.
+    /// Reads the minimum and the maximum of a repetition, if one follows. A brace that begins no
+    /// count is left in place, as an ordinary character.
     fn quantifier(&mut self) -> Option<(usize, Option<usize>)> {
         for (sign, min, max) in [("*", 0, None), ("+", 1, None), ("?", 0, Some(1))] {
             if self.eat(sign) {
@@ -215,15 +252,27 @@ impl<'a> Parser<'a> {
         let (counts, rest) = self.rest.strip_prefix('{')?.split_once('}')?;
         let (min, max) = counts.split_once(',').unwrap_or((counts, counts));
         let min = parse_count(min)?;
-        let max = if max.is_empty() { None } else { Some(parse_count(max)?) };
+        let max = if max.is_empty() {
+            None
+        } else {
+            Some(parse_count(max)?)
+        };
         self.rest = rest;
         Some((min, max))
     }
 
     fn atom(&mut self) -> Option<Node> {
         Some(match self.next_char()? {
-            '^' => Node::Assertion(if self.flags.is_multiline { Assertion::LineStart } else { Assertion::Start }),
-            '$' => Node::Assertion(if self.flags.is_multiline { Assertion::LineEnd } else { Assertion::End }),
+            '^' => Node::Assertion(if self.flags.is_multiline {
+                Assertion::LineStart
+            } else {
+                Assertion::Start
+            }),
+            '$' => Node::Assertion(if self.flags.is_multiline {
+                Assertion::LineEnd
+            } else {
+                Assertion::End
+            }),
             '.' if self.flags.dot_matches_all => self.any_of(ANY),
             '.' => self.none_of(r"\n\r\u{2028}\u{2029}"),
             '(' => self.group()?,
@@ -235,15 +284,26 @@ impl<'a> Parser<'a> {
 
     /// Reads what follows an opening parenthesis.
     fn group(&mut self) -> Option<Node> {
-        for (opening, is_behind, is_negated) in
-            [("?=", false, false), ("?!", false, true), ("?<=", true, false), ("?<!", true, true)]
-        {
+        for (opening, is_behind, is_negated) in [
+            ("?=", false, false),
+            ("?!", false, true),
+            ("?<=", true, false),
+            ("?<!", true, true),
+        ] {
             if self.eat(opening) {
-                return Some(Node::Lookaround { is_behind, is_negated, body: Box::new(self.group_body()?) });
+                return Some(Node::Lookaround {
+                    is_behind,
+                    is_negated,
+                    body: Box::new(self.group_body()?),
+                });
             }
         }
 
-        let name = if self.eat("?<") { Some(self.until('>')?.to_owned()) } else { None };
+        let name = if self.eat("?<") {
+            Some(self.until('>')?.to_owned())
+        } else {
+            None
+        };
         if name.is_some() || !self.eat("?") {
             let number = self.groups.len();
             self.groups.push(name);
@@ -252,7 +312,8 @@ impl<'a> Parser<'a> {
         self.non_capturing_group()
     }
 
-    /// Reads what follows `(?` in `(?:...)` or `(?ims-ims:...)`. The flags apply only inside the group.
+    /// Reads what follows `(?` in `(?:...)` or `(?ims-ims:...)`. The flags apply only inside the
+    /// group.
     fn non_capturing_group(&mut self) -> Option<Node> {
         let outer = self.flags;
         let mut is_on = true;
@@ -288,10 +349,18 @@ impl<'a> Parser<'a> {
             members += &match (first, self.class_member()?) {
                 (ClassMember::CodePoint(first), ClassMember::CodePoint(last)) => range(first, last),
                 // Beside a set such as `\d`, the dash is a member like any other.
-                (first, last) => format!(r"{}\-{}", first.into_class_syntax(), last.into_class_syntax()),
+                (first, last) => format!(
+                    r"{}\-{}",
+                    first.into_class_syntax(),
+                    last.into_class_syntax()
+                ),
             };
         }
-        Some(if is_negated { self.none_of(&members) } else { self.any_of(&members) })
+        Some(if is_negated {
+            self.none_of(&members)
+        } else {
+            self.any_of(&members)
+        })
     }
 
     fn class_member(&mut self) -> Option<ClassMember> {
@@ -315,7 +384,10 @@ impl<'a> Parser<'a> {
             return Some(Node::Assertion(Assertion::NotWordBoundary));
         }
         if self.outline.has_names && self.eat("k<") {
-            return Some(Node::Backreference { target: Target::Name(self.until('>')?.to_owned()), ignores_case });
+            return Some(Node::Backreference {
+                target: Target::Name(self.until('>')?.to_owned()),
+                ignores_case,
+            });
         }
 
         // A number is a backreference only if the pattern has so many groups.
@@ -326,7 +398,10 @@ impl<'a> Parser<'a> {
             && number <= self.outline.groups
         {
             self.rest = rest;
-            return Some(Node::Backreference { target: Target::Number(number - 1), ignores_case });
+            return Some(Node::Backreference {
+                target: Target::Number(number - 1),
+                ignores_case,
+            });
         }
         let member = self.escape()?;
         Some(self.any_of(&member.into_class_syntax()))
@@ -349,7 +424,9 @@ impl<'a> Parser<'a> {
             'v' => 11,
             'f' => 12,
             'r' => 13,
-            'c' if self.rest.starts_with(|c: char| c.is_ascii_alphabetic()) => u32::from(self.next_char()?) % 32,
+            'c' if self.rest.starts_with(|c: char| c.is_ascii_alphabetic()) => {
+                u32::from(self.next_char()?) % 32
+            }
             'c' => {
                 // Without a letter after it, `\c` is a backslash and then an ordinary `c`.
                 self.rest = before;
@@ -359,7 +436,11 @@ impl<'a> Parser<'a> {
             'u' => self.unicode_escape().unwrap_or(u32::from('u')),
             '0'..='7' => {
                 let longest = if escaped <= '3' { 3 } else { 2 };
-                let length = before.bytes().take(longest).take_while(|byte| (b'0'..=b'7').contains(byte)).count();
+                let length = before
+                    .bytes()
+                    .take(longest)
+                    .take_while(|byte| (b'0'..=b'7').contains(byte))
+                    .count();
                 self.rest = &before[length..];
                 u32::from_str_radix(&before[..length], 8).ok()?
             }
@@ -384,7 +465,9 @@ impl<'a> Parser<'a> {
     fn unicode_escape(&mut self) -> Option<u32> {
         let before = self.rest;
         if self.eat("{") {
-            let code_point = self.until('}').and_then(|digits| u32::from_str_radix(digits, 16).ok());
+            let code_point = self
+                .until('}')
+                .and_then(|digits| u32::from_str_radix(digits, 16).ok());
             if code_point.is_none() {
                 self.rest = before;
             }
@@ -404,7 +487,9 @@ impl<'a> Parser<'a> {
 
     fn hexadecimal(&mut self, length: usize) -> Option<u32> {
         let (digits, rest) = self.rest.split_at_checked(length)?;
-        let number = digits.chars().try_fold(0, |number, digit| Some(number * 16 + digit.to_digit(16)?))?;
+        let number = digits
+            .chars()
+            .try_fold(0, |number, digit| Some(number * 16 + digit.to_digit(16)?))?;
         self.rest = rest;
         Some(number)
     }
@@ -412,17 +497,29 @@ impl<'a> Parser<'a> {
     /// Returns a node that matches one of `members`.
     fn any_of(&self, members: &str) -> Node {
         // The regex crate has no `[]`.
-        self.character(if members.is_empty() { format!("[^{ANY}]") } else { format!("[{members}]") })
+        self.character(if members.is_empty() {
+            format!("[^{ANY}]")
+        } else {
+            format!("[{members}]")
+        })
     }
 
     /// Returns a node that matches one character that is not among `members`.
     fn none_of(&self, members: &str) -> Node {
         // The regex crate has no `[^]`.
-        self.character(if members.is_empty() { format!("[{ANY}]") } else { format!("[^{members}]") })
+        self.character(if members.is_empty() {
+            format!("[{ANY}]")
+        } else {
+            format!("[^{members}]")
+        })
     }
 
     fn character(&self, set: String) -> Node {
-        Node::Character(if self.flags.ignores_case { format!("(?i:{set})") } else { set })
+        Node::Character(if self.flags.ignores_case {
+            format!("(?i:{set})")
+        } else {
+            set
+        })
     }
 
     fn next_char(&mut self) -> Option<char> {
@@ -433,7 +530,9 @@ impl<'a> Parser<'a> {
 
     /// Consumes `expected` if it comes next, and returns whether it did.
     fn eat(&mut self, expected: &str) -> bool {
-        let Some(rest) = self.rest.strip_prefix(expected) else { return false };
+        let Some(rest) = self.rest.strip_prefix(expected) else {
+            return false;
+        };
         self.rest = rest;
         true
     }
@@ -464,8 +563,8 @@ fn parse_count(digits: &str) -> Option<usize> {
     Some(digits.parse().unwrap_or(usize::MAX))
 }
 
-/// Writes a range of code points for a character class. Surrogates are left out, because no text has one and the regex
-/// crate refuses them.
+/// Writes a range of code points for a character class. Surrogates are left out, because no text
+/// has one and the regex crate refuses them.
 fn range(first: u32, last: u32) -> String {
     let below_surrogates = (first, last.min(0xd7ff));
     let above_surrogates = (first.max(0xe000), last.min(0x10_ffff));

@@ -1,4 +1,5 @@
-//! The settings that say how a feed's files are read. They are part of the contract because the sender holds that too.
+//! The settings that say how a feed's files are read. They are part of the contract because the
+//! sender holds that too.
 
 mod notation;
 mod trailer;
@@ -30,8 +31,8 @@ word_enum! {
     MergedCells { Repeat = "repeat", Empty = "empty" }
 }
 
-/// The reading settings that the contract states, which `docs/reading.md` describes. `None`, or an empty list, leaves a
-/// matter to the preset or to the file.
+/// The reading settings that the contract states, which `docs/reading.md` describes. `None`, or an
+/// empty list, leaves a matter to the preset or to the file.
 #[derive(Debug, Clone, Default)]
 pub struct Reading {
     pub encoding: Option<&'static encoding_rs::Encoding>,
@@ -46,7 +47,8 @@ pub struct Reading {
     pub delimiter: Option<String>,
     pub field_widths: Vec<usize>,
     pub line_terminator: Option<String>,
-    /// The quote character. Here and in `escape`, `Some(None)` says that there is no such character.
+    /// The quote character. Here and in `escape`, `Some(None)` says that there is no such
+    /// character.
     pub quote: Option<Option<u8>>,
     pub escape: Option<Option<u8>>,
     pub double_quote: Option<bool>,
@@ -72,7 +74,8 @@ pub struct Reading {
 }
 
 impl Reading {
-    /// The names of the settings that are about a whole file. The contract may have [`Notation::SETTINGS`] too.
+    /// The names of the settings that are about a whole file. The contract may have
+    /// [`Notation::SETTINGS`] too.
     pub(crate) const SETTINGS: &[&str] = &[
         "encoding",
         "dialect",
@@ -114,7 +117,9 @@ impl Reading {
             "commentRows" => self.comment_rows = line_numbers(value)?,
             "commentChar" => self.comment_prefixes = parse_each(value, non_empty_text)?,
             "delimiter" => self.delimiter = Some(delimiter(value)?),
-            "fieldWidths" => self.field_widths = parse_each(value, |width| Ok(positive_number(width)? as usize))?,
+            "fieldWidths" => {
+                self.field_widths = parse_each(value, |width| Ok(positive_number(width)? as usize))?
+            }
             "lineTerminator" => self.line_terminator = Some(line_terminator(value)?),
             "quoteChar" => self.quote = Some(optional_character(value)?),
             "escapeChar" => self.escape = Some(optional_character(value)?),
@@ -137,8 +142,8 @@ impl Reading {
         Ok(())
     }
 
-    /// Returns whether the settings describe text without a header. Any value may come first in such a file, so its
-    /// first bytes prove nothing about its format.
+    /// Returns whether the settings describe text without a header. Any value may come first in
+    /// such a file, so its first bytes prove nothing about its format.
     pub fn is_headerless_text(&self) -> bool {
         let is_database_dump = self.preset.is_some_and(|preset| preset != Preset::Spark);
         let has_header = self.header.unwrap_or(!is_database_dump);
@@ -148,9 +153,15 @@ impl Reading {
     /// Refuses settings that contradict each other or the columns.
     pub(crate) fn require_consistent(&self, columns: &[Column]) -> Result<()> {
         for name in &self.ignored_names {
-            if columns.iter().any(|column| column.name.eq_ignore_ascii_case(name)) {
-                let problem = format!("{name} is a column of the contract, and is also to be ignored");
-                return Err(self.error_at("ignoreColumns", &problem).hint("remove it from one of the two"));
+            if columns
+                .iter()
+                .any(|column| column.name.eq_ignore_ascii_case(name))
+            {
+                let problem =
+                    format!("{name} is a column of the contract, and is also to be ignored");
+                return Err(self
+                    .error_at("ignoreColumns", &problem)
+                    .hint("remove it from one of the two"));
             }
         }
         if self.header == Some(false) && !self.header_rows.is_empty() {
@@ -169,14 +180,24 @@ impl Reading {
     fn require_consistent_trailer(&self, columns: &[Column]) -> Result<()> {
         let pattern_count = self.trailer_patterns.len();
         if pattern_count > 0 && self.trailer_rows.is_some_and(|rows| rows != pattern_count) {
-            let problem = format!("`trailerPattern` describes {}", text::counted(pattern_count, "line"));
+            let problem = format!(
+                "`trailerPattern` describes {}",
+                text::counted(pattern_count, "line")
+            );
             return Err(self
                 .error_at("trailerRows", &problem)
                 .hint("remove `trailerRows`, and give a pattern for each line"));
         }
 
-        for name in self.trailer_patterns.iter().flat_map(TrailerPattern::summed_columns) {
-            if !columns.iter().any(|column| column.name == name && column.kind.is_numeric()) {
+        for name in self
+            .trailer_patterns
+            .iter()
+            .flat_map(TrailerPattern::summed_columns)
+        {
+            if !columns
+                .iter()
+                .any(|column| column.name == name && column.kind.is_numeric())
+            {
                 let problem = format!("the contract has no column of numbers called {name}");
                 let hint = text::suggest(name, columns.iter().map(|column| column.name.as_str()));
                 return Err(self.error_at("trailerPattern", &problem).hint(hint));
@@ -188,7 +209,11 @@ impl Reading {
     fn require_unambiguous_delimiter(&self) -> Result<()> {
         let delimiter = self.delimiter.as_deref().unwrap_or_default().as_bytes();
         // Fields of fixed widths are not quoted by default.
-        let default_quote = if self.field_widths.is_empty() { Some(b'"') } else { None };
+        let default_quote = if self.field_widths.is_empty() {
+            Some(b'"')
+        } else {
+            None
+        };
         let quote = self.quote.unwrap_or(default_quote);
 
         for (setting, character) in [("delimiter", quote), ("escapeChar", self.escape.flatten())] {
@@ -203,7 +228,11 @@ impl Reading {
 
     /// Builds an error that points at the last place where the contract states `setting`.
     fn error_at(&self, setting: &str, problem: &str) -> Error {
-        let place = self.places.iter().rfind(|(name, _)| name == setting).map_or("", |(_, place)| place);
+        let place = self
+            .places
+            .iter()
+            .rfind(|(name, _)| name == setting)
+            .map_or("", |(_, place)| place);
         Error::invalid(problem).at(place)
     }
 
@@ -213,7 +242,8 @@ impl Reading {
         self.ignored_positions.clear();
         for item in as_list(value) {
             if !item.is_quoted() && item.whole_number().is_ok() {
-                self.ignored_positions.push(positive_number(item)? as usize - 1);
+                self.ignored_positions
+                    .push(positive_number(item)? as usize - 1);
             } else {
                 self.ignored_names.push(item.text()?.trim().to_owned());
             }
@@ -235,20 +265,27 @@ fn parse_each<T>(value: &Node, read: impl Fn(&Node) -> Result<T>) -> Result<Vec<
 
 /// Reads one of the words of an enum.
 fn parse_word<T: std::str::FromStr<Err = Error>>(value: &Node) -> Result<T> {
-    value.text()?.parse().map_err(|unknown: Error| unknown.at(value.place()).hint("give one of those"))
+    value
+        .text()?
+        .parse()
+        .map_err(|unknown: Error| unknown.at(value.place()).hint("give one of those"))
 }
 
 fn non_empty_text(value: &Node) -> Result<String> {
     match value.text() {
         Ok(text) if !text.is_empty() => Ok(text.to_owned()),
-        _ => Err(value.error("expected some text here").hint("put it in quotes, as in '#'")),
+        _ => Err(value
+            .error("expected some text here")
+            .hint("put it in quotes, as in '#'")),
     }
 }
 
 fn null_text(value: &Node) -> Result<String> {
     match value.text() {
         Ok(text) => Ok(text.to_owned()),
-        Err(_) => Err(value.error("YAML reads this as no value").hint("put it in quotes: 'NULL'")),
+        Err(_) => Err(value
+            .error("YAML reads this as no value")
+            .hint("put it in quotes: 'NULL'")),
     }
 }
 
@@ -291,10 +328,13 @@ fn encoding(value: &Node) -> Result<&'static encoding_rs::Encoding> {
     })
 }
 
-/// Replaces `\t`, `\r` and `\n` by the characters that they stand for. In single quotes, YAML leaves `\t` as two
-/// characters.
+/// Replaces `\t`, `\r` and `\n` by the characters that they stand for. In single quotes, YAML
+/// leaves `\t` as two characters.
 fn unescape_controls(written: &str) -> String {
-    written.replace("\\t", "\t").replace("\\r", "\r").replace("\\n", "\n")
+    written
+        .replace("\\t", "\t")
+        .replace("\\r", "\r")
+        .replace("\\n", "\n")
 }
 
 fn delimiter(value: &Node) -> Result<String> {
@@ -303,7 +343,9 @@ fn delimiter(value: &Node) -> Result<String> {
         written => unescape_controls(written),
     };
     if delimiter.is_empty() || delimiter.contains(['\r', '\n']) {
-        return Err(value.error("this cannot be a delimiter").hint("give its characters in quotes, or `tab`"));
+        return Err(value
+            .error("this cannot be a delimiter")
+            .hint("give its characters in quotes, or `tab`"));
     }
     Ok(delimiter)
 }
@@ -311,7 +353,9 @@ fn delimiter(value: &Node) -> Result<String> {
 fn line_terminator(value: &Node) -> Result<String> {
     let terminator = unescape_controls(value.text()?);
     if !terminator.ends_with(['\r', '\n']) {
-        return Err(value.error("a line terminator must end in a line break").hint(r#"give one such as "\n""#));
+        return Err(value
+            .error("a line terminator must end in a line break")
+            .hint(r#"give one such as "\n""#));
     }
     Ok(terminator)
 }
@@ -321,7 +365,9 @@ fn optional_character(value: &Node) -> Result<Option<u8>> {
     match value.text()?.as_bytes() {
         b"" | b"none" => Ok(None),
         [byte] if byte.is_ascii_punctuation() => Ok(Some(*byte)),
-        _ => Err(value.error("expected one punctuation mark here, or `none`").hint(r"put it in single quotes: '\'")),
+        _ => Err(value
+            .error("expected one punctuation mark here, or `none`")
+            .hint(r"put it in single quotes: '\'")),
     }
 }
 
@@ -329,7 +375,9 @@ fn optional_character(value: &Node) -> Result<Option<u8>> {
 fn element_name(value: &Node) -> Result<String> {
     let written = non_empty_text(value)?;
     if written.contains(['/', '<', '>', ' ']) {
-        return Err(value.error("this is not the name of an element").hint("give the name alone, without a path"));
+        return Err(value
+            .error("this is not the name of an element")
+            .hint("give the name alone, without a path"));
     }
     Ok(written.rsplit(':').next().unwrap_or(&written).to_owned())
 }

@@ -1,4 +1,5 @@
-//! The settings that say how single values are written. A column's own setting replaces the contract's.
+//! The settings that say how single values are written. A column's own setting replaces the
+//! contract's.
 
 use icelock_base::{Result, word_enum};
 use icelock_site::yaml::Node;
@@ -10,7 +11,8 @@ use crate::time::TimeText;
 use crate::{Column, ColumnType, TimeFormat};
 
 word_enum! {
-    /// The meaning of a field like `="00123"`: either the text in its quotes, or the field as it stands.
+    /// The meaning of a field like `="00123"`: either the text in its quotes, or the field as it
+    /// stands.
     TextFormulas { Unwrap = "unwrap", Keep = "keep" }
 }
 
@@ -79,14 +81,21 @@ impl Notation {
         Ok(())
     }
 
-    /// Returns how dates and times are written in a column of this type, which may have a `format` of its own.
+    /// Returns how dates and times are written in a column of this type, which may have a `format`
+    /// of its own.
     pub(crate) fn time_text(&self, kind: ColumnType, format: Option<TimeFormat>) -> TimeText {
-        let fallback = if kind == ColumnType::Date { self.date_format.clone() } else { None };
+        let fallback = if kind == ColumnType::Date {
+            self.date_format.clone()
+        } else {
+            None
+        };
         TimeText {
             format: format.or(fallback),
             assumed_zone: None,
             first_year: self.first_year,
-            epoch: self.epoch.map(|epoch| (epoch, self.epoch_unit.unwrap_or(epoch.default_unit(kind)))),
+            epoch: self
+                .epoch
+                .map(|epoch| (epoch, self.epoch_unit.unwrap_or(epoch.default_unit(kind)))),
         }
     }
 
@@ -113,7 +122,8 @@ impl Column {
         self.notation.null_tokens.iter().any(|token| token == text)
     }
 
-    /// Returns whether the text is a null token of the whole contract that this column's `enum` also lists as a value.
+    /// Returns whether the text is a null token of the whole contract that this column's `enum`
+    /// also lists as a value.
     pub fn is_ambiguous_null(&self, text: &str) -> bool {
         !self.notation.has_own_null_tokens && self.is_null_token(text) && self.enum_contains(text)
     }
@@ -122,8 +132,10 @@ impl Column {
 /// Reads a date or time format from a contract.
 pub(crate) fn time_format(node: &Node) -> Result<TimeFormat> {
     TimeFormat::parse(node.text()?).map_err(|part| {
-        unenforceable(node, format_args!("a date format with {part}"))
-            .hint("use yyyy, yy, MM, MMM, dd, HH, hh, a, mm, ss, SSS and XXX, with other letters in single quotes")
+        unenforceable(node, format_args!("a date format with {part}")).hint(
+            "use yyyy, yy, MM, MMM, dd, HH, hh, a, mm, ss, SSS and XXX, with other \
+                 letters in single quotes",
+        )
     })
 }
 
@@ -131,13 +143,17 @@ fn is_comma(value: &Node) -> Result<bool> {
     match value.text()? {
         "," => Ok(true),
         "." => Ok(false),
-        _ => Err(value.error("this cannot be a decimal separator").hint("give ',' or '.'")),
+        _ => Err(value
+            .error("this cannot be a decimal separator")
+            .hint("give ',' or '.'")),
     }
 }
 
 fn first_year(value: &Node) -> Result<i32> {
     match value.whole_number() {
         Ok(year @ 1000..=9900) => Ok(year as i32),
-        _ => Err(value.error("expected a year of four digits here").hint("with 1950, 50 is 1950 and 49 is 2049")),
+        _ => Err(value
+            .error("expected a year of four digits here")
+            .hint("with 1950, 50 is 1950 and 49 is 2049")),
     }
 }

@@ -1,90 +1,181 @@
-//! What one version of a metric file lets out that another did not.
+//! Comparing two versions of a metric file, to find what one lets out that the other did not.
 
 use icelock_site::{Site, Source};
 use icelock_trust::Label;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Dimension, Disclosure, Metric, MetricFile, Metrics};
+use super::{Dimension, Disclosure, Join, Metric, MetricFile, Metrics, RowFilter};
 
 impl Metrics {
-    /// In words. Each version is read under its own configuration. What cannot be shown to be as strict counts as wider.
-    pub fn wider_than((new, site): (&Source, &Site), (old, before): (&Source, &Site)) -> Vec<String> {
-        let (Ok(new), Ok(old)) = (MetricFile::parse(new, site), MetricFile::parse(old, before)) else {
-            return vec!["it is another".to_owned()];
+    /// Describes each way in which a new version of a metric file widens access. Each version is
+    /// read under its own configuration. Whatever cannot be shown to be as strict as before counts
+    /// as wider.
+    pub fn wider_than(
+        (new, new_site): (&Source, &Site),
+        (old, old_site): (&Source, &Site),
+    ) -> Vec<String> {
+        let not_comparable = || vec!["it is another".to_owned()];
+        let Ok(new) = MetricFile::parse(new, new_site) else {
+            return not_comparable();
         };
-        let bare = |mut definition: serde_json::Value| {
-            definition.as_object_mut().map(|fields| fields.remove("description")).map(|_| definition)
+        let Ok(old) = MetricFile::parse(old, old_site) else {
+            return not_comparable();
         };
-        let defined = |file: &MetricFile| {
-            let dimensions =
-                file.dimensions.iter().map(|one| (format!("the dimension {}", one.name), bare(json!(one))));
-            Vec::from_iter(
-                dimensions.chain(file.metrics.iter().map(|one| (format!("the metric {}", one.name), bare(json!(one))))),
-            )
-        };
-        let known = defined(&old);
-        let mut wider = Vec::from_iter(
-            defined(&new)
-                .into_iter()
-                .filter(|one| !known.contains(one))
-                .map(|(what, _)| format!("{what} is new or changed")),
-        );
-        let keeps_joins = new.joins.iter().all(|join| {
-            old.joins.iter().any(|was| (&was.name, &was.table, &was.on) == (&join.name, &join.table, &join.on))
-        });
-        let keeps_filters = old.row_filters.iter().all(|was| {
-            let same = || new.row_filters.iter().filter(|filter| filter.condition == was.condition);
-            was.people
-                .iter()
-                .all(|person| !site.people.contains_key(person) || same().any(|filter| filter.people.contains(person)))
-                && was.destinations.iter().all(|to| {
-                    !site.destinations.contains_key(to) || same().any(|filter| filter.destinations.contains(to))
-                })
-        });
-        let others = [
-            (new.table != old.table || !keeps_joins, "it reads other tables".to_owned()),
-            (!new.label.covers(&old.label), format!("its label goes from {} to {}", old.label, new.label)),
-            (!keeps_filters, "a row filter is changed, or gone".to_owned()),
-            (
-                !new.disclosure.is_as_strict_as(&old.disclosure),
-                format!("its rules go from \"{}\" to \"{}\"", old.disclosure.describe(), new.disclosure.describe()),
-            ),
-        ];
-        wider.extend(others.into_iter().filter_map(|(holds, what)| holds.then_some(what)));
+
+        let mut wider = Vec::new();
+        let old_definitions = comparable_definitions(&old);
+        for definition in comparable_definitions(&new) {
+            if !old_definitions.contains(&definition) {
+                let (what, _) = definition;
+                wider.push(format!("{what} is new or changed"));
+            }
+        }
+
+        let has_new_join = new
+            .joins
+            .iter()
+            .any(|join| !old.joins.iter().any(|old_join| old_join.is_same_as(join)));
+        if new.table != old.table || has_new_join {
+            wider.push("it reads other tables".to_owned());
+        }
+        if !new.label.covers(&old.label) {
+            wider.push(format!(
+                "its label goes from {} to {}",
+                old.label, new.label
+            ));
+        }
+        if !old
+            .row_filters
+            .iter()
+            .all(|filter| keeps_row_filter(&new, filter, new_site))
+        {
+            wider.push("a row filter is changed, or gone".to_owned());
+        }
+        if !new.disclosure.is_as_strict_as(&old.disclosure) {
+            wider.push(format!(
+                "its rules go from \"{}\" to \"{}\"",
+                old.disclosure.describe(),
+                new.disclosure.describe()
+            ));
+        }
         wider
     }
 
-    /// Of all that these files declare.
+    /// Returns a label that covers all that these files declare. A file that cannot be parsed
+    /// counts as the top level.
     pub fn highest_label<'a>(sources: impl Iterator<Item = &'a Source>, site: &Site) -> Label {
-        let labels = sources
-            .map(|source| MetricFile::parse(source, site).map_or(site.labels.top(), |file| file.highest_label(site)));
-        labels.fold(site.labels.lowest(), |highest, label| highest.join(&label))
+        let mut highest = site.labels.lowest();
+        for source in sources {
+            let label = match MetricFile::parse(source, site) {
+                Ok(file) => file.highest_label(site),
+                Err(_) => site.labels.top(),
+            };
+            highest = highest.join(&label);
+        }
+        highest
     }
 }
 
 impl Disclosure {
+    /// Returns whether each of these settings protects at least as much as the same setting of
+    /// `old`.
     pub(crate) fn is_as_strict_as(&self, old: &Self) -> bool {
-        let (new_rules, old_rules) = (self.rules, old.rules);
-        new_rules.min_units >= old_rules.min_units
-            && new_rules.p_percent >= old_rules.p_percent
-            && old_rules
+        let keeps_threshold = self.rules.min_units >= old.rules.min_units;
+        // A rule that is switched off is `None`, which is less than any percentage.
+        let keeps_p_percent = self.rules.p_percent >= old.rules.p_percent;
+        let keeps_dominance = match old.rules.dominance {
+            Some(old_rule) => self
+                .rules
                 .dominance
-                .is_none_or(|was| new_rules.dominance.is_some_and(|is| is.n >= was.n && is.k <= was.k))
-            && (old.unit_column().is_none() || self.unit == old.unit)
-            && old.round.is_none_or(|was| self.round.is_some_and(|is| is.is_multiple_of(was)))
+                .is_some_and(|rule| rule.n >= old_rule.n && rule.k <= old_rule.k),
+            None => true,
+        };
+        let keeps_unit = old.unit_column().is_none() || self.unit == old.unit;
+        let keeps_rounding = match old.round {
+            Some(old_base) => self.round.is_some_and(|base| base.is_multiple_of(old_base)),
+            None => true,
+        };
+        keeps_threshold && keeps_p_percent && keeps_dominance && keeps_unit && keeps_rounding
     }
 }
 
 impl Dimension {
-    /// Whatever its description and its label.
+    /// Returns whether two dimensions are the same, apart from their descriptions and their labels.
     pub(crate) fn means_the_same_as(&self, other: &Self) -> bool {
-        (&self.name, &self.expr, self.grain, &self.join) == (&other.name, &other.expr, other.grain, &other.join)
+        self.name == other.name
+            && self.expr == other.expr
+            && self.grain == other.grain
+            && self.join == other.join
     }
 }
 
 impl Metric {
-    /// Whatever its description and its label.
+    /// Returns whether two metrics are the same, apart from their descriptions and their labels.
     pub(crate) fn means_the_same_as(&self, other: &Self) -> bool {
         self.name == other.name && self.formula() == other.formula()
     }
+}
+
+impl Join {
+    fn is_same_as(&self, other: &Self) -> bool {
+        self.name == other.name && self.table == other.table && self.on == other.on
+    }
+}
+
+/// Returns each dimension and metric of a file: the words that name it, and its definition without
+/// its description.
+fn comparable_definitions(file: &MetricFile) -> Vec<(String, Value)> {
+    let mut definitions = Vec::new();
+    for dimension in &file.dimensions {
+        definitions.push((
+            format!("the dimension {}", dimension.name),
+            without_description(json!(dimension)),
+        ));
+    }
+    for metric in &file.metrics {
+        definitions.push((
+            format!("the metric {}", metric.name),
+            without_description(json!(metric)),
+        ));
+    }
+    definitions
+}
+
+fn without_description(mut definition: Value) -> Value {
+    if let Some(fields) = definition.as_object_mut() {
+        fields.remove("description");
+    }
+    definition
+}
+
+/// Returns whether a file still applies an old row filter to each of its people and destinations
+/// that the site still has.
+fn keeps_row_filter(file: &MetricFile, old: &RowFilter, site: &Site) -> bool {
+    let same_condition: Vec<&RowFilter> = file
+        .row_filters
+        .iter()
+        .filter(|filter| filter.condition == old.condition)
+        .collect();
+
+    let mut people = old
+        .people
+        .iter()
+        .filter(|name| site.people.contains_key(*name));
+    let keeps_people = people.all(|name| {
+        same_condition
+            .iter()
+            .any(|filter| filter.people.contains(name))
+    });
+
+    let mut destinations = old
+        .destinations
+        .iter()
+        .filter(|name| site.destinations.contains_key(*name));
+    let keeps_destinations = destinations.all(|name| {
+        same_condition
+            .iter()
+            .any(|filter| filter.destinations.contains(name))
+    });
+
+    keeps_people && keeps_destinations
 }

@@ -1,29 +1,39 @@
-//! Which groups make up each cell of a request.
+//! Working out which groups make up each cell of a request.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use icelock_disclosure::{Budget, TooLarge};
 
 use super::Groups;
-use crate::inquiry::{Inquiry, Key};
+use super::groups::CodedColumn;
+use crate::inquiry::{CellKey, Inquiry};
 
 /// A request's cells, each with all its groups in ascending order.
-pub type Cells = HashMap<Key, Vec<u32>>;
+pub type Cells = HashMap<CellKey, Vec<u32>>;
 
-/// How each request splits the groups. Those that differ only in their snapshot or their metrics share a split.
+/// How each request splits the groups into cells. Requests that differ only in their snapshot or
+/// their metrics share a split.
 pub struct Splits<'a>(BTreeMap<Shape<'a>, Split>);
 
-/// A request's dimensions and conditions as SQL, and whether it has totals.
-type Shape<'a> = (Vec<&'a String>, Vec<&'a String>, bool);
+/// The parts of a request that decide how it splits the groups.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Shape<'a> {
+    /// The SQL of each dimension.
+    dimensions: Vec<&'a String>,
+    /// The SQL of each condition.
+    conditions: Vec<&'a String>,
+    has_totals: bool,
+}
 
+/// One way to split the groups into cells.
 #[derive(Default)]
 pub struct Split {
-    /// It tells this split from the others.
+    /// A number that tells this split from the others.
     pub number: usize,
     /// For each cell, the groups that it has in any snapshot that was asked about.
     pub sets: Vec<Vec<u32>>,
-    /// Each cell's place in `sets`.
-    pub places: HashMap<Key, usize>,
+    /// Each cell's index in `sets`.
+    pub indexes: HashMap<CellKey, usize>,
 }
 
 impl<'a> Splits<'a> {
@@ -32,36 +42,62 @@ impl<'a> Splits<'a> {
         inquiries: impl Iterator<Item = &'a Inquiry>,
         budget: &mut Budget,
     ) -> Result<Self, TooLarge> {
-        let mut snapshots = BTreeMap::<Shape<'a>, BTreeSet<usize>>::new();
+        let mut snapshots_by_shape = BTreeMap::<Shape<'a>, BTreeSet<usize>>::new();
         for inquiry in inquiries {
-            snapshots.entry(shape(inquiry)).or_default().insert(groups.snapshot_of(inquiry));
+            snapshots_by_shape
+                .entry(Shape::of(inquiry))
+                .or_default()
+                .insert(groups.presence_index(inquiry));
         }
+
         let mut splits = BTreeMap::new();
-        for (number, (shape, snapshots)) in snapshots.into_iter().enumerate() {
+        for (number, (shape, snapshots)) in snapshots_by_shape.into_iter().enumerate() {
             let split = groups.split(&shape, &snapshots, budget)?;
             splits.insert(shape, Split { number, ..split });
         }
         Ok(Self(splits))
     }
 
-    /// The request must be one of those that were split.
+    /// Returns the split of an inquiry, which must be one of those that were given to
+    /// [`Splits::new`].
     pub fn of(&self, inquiry: &'a Inquiry) -> &Split {
-        &self.0[&shape(inquiry)]
+        &self.0[&Shape::of(inquiry)]
+    }
+}
+
+impl<'a> Shape<'a> {
+    fn of(inquiry: &'a Inquiry) -> Self {
+        Self {
+            dimensions: inquiry.dimensions.iter().map(|term| &term.sql).collect(),
+            conditions: inquiry
+                .conditions
+                .iter()
+                .map(|condition| &condition.sql)
+                .collect(),
+            has_totals: inquiry.totals,
+        }
     }
 }
 
 impl Groups {
+    /// Returns the cells of an inquiry that have rows in its snapshot.
     pub fn cells(&self, inquiry: &Inquiry, budget: &mut Budget) -> Result<Cells, TooLarge> {
-        Ok(self.cells_in(Splits::new(self, [inquiry].into_iter(), budget)?.of(inquiry), inquiry))
+        let splits = Splits::new(self, std::iter::once(inquiry), budget)?;
+        Ok(self.cells_in(splits.of(inquiry), inquiry))
     }
 
-    /// Those that have rows in the request's own snapshot.
+    /// Returns the cells of a split that have rows in an inquiry's snapshot, with only the groups
+    /// that are in it.
     pub fn cells_in(&self, split: &Split, inquiry: &Inquiry) -> Cells {
-        let snapshot = self.snapshot_of(inquiry);
-        let is_read = |group: &u32| self.presences[self.presence[*group as usize] as usize][snapshot];
+        let snapshot = self.presence_index(inquiry);
+
         let mut cells = Cells::new();
-        for (key, place) in &split.places {
-            let cell = Vec::from_iter(split.sets[*place].iter().copied().filter(is_read));
+        for (key, &index) in &split.indexes {
+            let cell: Vec<u32> = split.sets[index]
+                .iter()
+                .copied()
+                .filter(|&group| self.is_present(group, snapshot))
+                .collect();
             if !cell.is_empty() {
                 cells.insert(key.clone(), cell);
             }
@@ -69,55 +105,119 @@ impl Groups {
         cells
     }
 
-    /// Its place in each of `presences`.
-    pub fn snapshot_of(&self, inquiry: &Inquiry) -> usize {
-        inquiry.version.map_or_else(|| self.stand_in_of(inquiry), |version| self.snapshots.len() + version)
-    }
-
-    /// The place in `snapshots` of the rows that it read and that are still there.
-    pub(super) fn stand_in_of(&self, inquiry: &Inquiry) -> usize {
-        self.snapshots.iter().position(|snapshot| *snapshot == inquiry.snapshot).unwrap_or(0)
-    }
-
-    pub fn narrowed(&self, cell: &[u32], among: &Option<String>) -> Vec<u32> {
-        match among.as_ref().map(|condition| self.meets(condition)) {
-            Some(meets) => cell.iter().copied().filter(|group| meets(*group)).collect(),
-            None => cell.to_vec(),
+    /// Returns the index, in each of `presences`, of the rows that an inquiry read.
+    pub fn presence_index(&self, inquiry: &Inquiry) -> usize {
+        match inquiry.version {
+            Some(version) => self.snapshots.len() + version,
+            None => self.snapshot_index(inquiry),
         }
     }
 
-    fn split(&self, shape: &Shape<'_>, snapshots: &BTreeSet<usize>, budget: &mut Budget) -> Result<Split, TooLarge> {
-        let (dimensions, conditions, has_totals) = shape;
-        let conditions = Vec::from_iter(conditions.iter().map(|condition| self.meets(condition)));
-        let is_asked_about =
-            Vec::from_iter(self.presences.iter().map(|is_in| snapshots.iter().any(|snapshot| is_in[*snapshot])));
-        let is_read = |group: &u32| {
-            is_asked_about[self.presence[*group as usize] as usize] && conditions.iter().all(|meets| meets(*group))
+    /// Returns the index, in `snapshots`, of the rows that an inquiry read and that the table still
+    /// has.
+    pub(super) fn snapshot_index(&self, inquiry: &Inquiry) -> usize {
+        self.snapshots
+            .iter()
+            .position(|snapshot| *snapshot == inquiry.snapshot)
+            .unwrap_or(0)
+    }
+
+    /// Returns whether a group's rows are in the snapshot, or the version, that has this index.
+    pub(super) fn is_present(&self, group: u32, snapshot: usize) -> bool {
+        self.presences[self.presence[group as usize] as usize][snapshot]
+    }
+
+    /// Returns the groups of a cell that meet a condition, or all of them if there is no condition.
+    pub fn narrow(&self, cell: &[u32], condition: &Option<String>) -> Vec<u32> {
+        let Some(condition) = condition else {
+            return cell.to_vec();
         };
-        let mut read = Vec::from_iter((0..self.rows.len() as u32).filter(is_read));
-        let keys = Vec::from_iter(dimensions.iter().map(|sql| &self.keys[*sql]));
+        let meets = self.meets(condition);
+        cell.iter().copied().filter(|group| meets(*group)).collect()
+    }
+
+    /// Splits the groups that are in any of these snapshots into the cells of a shape.
+    fn split(
+        &self,
+        shape: &Shape<'_>,
+        snapshots: &BTreeSet<usize>,
+        budget: &mut Budget,
+    ) -> Result<Split, TooLarge> {
+        let mut selected = self.select(shape, snapshots);
+        let columns: Vec<&CodedColumn> = shape
+            .dimensions
+            .iter()
+            .map(|sql| &self.keys[*sql])
+            .collect();
+
+        // With totals, the groups are split once for each combination of dimensions that can be
+        // totalled over.
+        let combinations: u32 = if shape.has_totals {
+            1 << columns.len()
+        } else {
+            1
+        };
         let mut split = Split::default();
-        for totalled in 0..if *has_totals { 1 << keys.len() } else { 1 } {
-            budget.spend_on_memory(read.len())?;
-            let is_split = |place: usize| !has_totals || totalled >> place & 1 == 0;
-            let splitting = Vec::from_iter(
-                keys.iter().enumerate().filter(|(place, _)| is_split(*place)).map(|(_, key)| &key.codes),
-            );
-            read.sort_unstable();
-            splitting.iter().for_each(|codes| read.sort_by_key(|group| codes[*group as usize]));
-            for set in read.chunk_by(|a, b| splitting.iter().all(|codes| codes[*a as usize] == codes[*b as usize])) {
-                let values = keys.iter().enumerate().map(|(place, key)| {
-                    key.texts[key.codes[set[0] as usize] as usize].clone().filter(|_| is_split(place))
-                });
-                split.places.insert(Key { totalled, values: values.collect() }, split.sets.len());
+        for totalled in 0..combinations {
+            budget.spend_on_memory(selected.len())?;
+
+            let is_grouped_by =
+                |dimension: usize| !shape.has_totals || (totalled >> dimension) & 1 == 0;
+            let mut grouping_codes = Vec::new();
+            for (dimension, column) in columns.iter().enumerate() {
+                if is_grouped_by(dimension) {
+                    grouping_codes.push(&column.codes);
+                }
+            }
+
+            // Stable sorts bring the groups of each cell together, and leave them in ascending
+            // order.
+            selected.sort_unstable();
+            for codes in &grouping_codes {
+                selected.sort_by_key(|group| codes[*group as usize]);
+            }
+
+            let is_same_cell = |a: &u32, b: &u32| {
+                grouping_codes
+                    .iter()
+                    .all(|codes| codes[*a as usize] == codes[*b as usize])
+            };
+            for set in selected.chunk_by(is_same_cell) {
+                let mut values = Vec::with_capacity(columns.len());
+                for (dimension, column) in columns.iter().enumerate() {
+                    values.push(if is_grouped_by(dimension) {
+                        column.text_of(set[0])
+                    } else {
+                        None
+                    });
+                }
+                split
+                    .indexes
+                    .insert(CellKey { totalled, values }, split.sets.len());
                 split.sets.push(set.to_vec());
             }
         }
         Ok(split)
     }
-}
 
-fn shape(inquiry: &Inquiry) -> Shape<'_> {
-    let dimensions = inquiry.dimensions.iter().map(|term| &term.sql).collect();
-    (dimensions, inquiry.conditions.iter().map(|condition| &condition.sql).collect(), inquiry.totals)
+    /// Returns the groups that are in any of these snapshots, and that meet all of a shape's
+    /// conditions.
+    fn select(&self, shape: &Shape<'_>, snapshots: &BTreeSet<usize>) -> Vec<u32> {
+        let conditions: Vec<_> = shape
+            .conditions
+            .iter()
+            .map(|condition| self.meets(condition))
+            .collect();
+        let is_in_any_snapshot: Vec<bool> = self
+            .presences
+            .iter()
+            .map(|is_in| snapshots.iter().any(|snapshot| is_in[*snapshot]))
+            .collect();
+
+        let is_selected = |group: &u32| {
+            is_in_any_snapshot[self.presence[*group as usize] as usize]
+                && conditions.iter().all(|meets| meets(*group))
+        };
+        (0..self.rows.len() as u32).filter(is_selected).collect()
+    }
 }

@@ -5,99 +5,212 @@ use std::collections::BTreeMap;
 use icelock_base::{Check, Finding, text};
 use icelock_disclosure::Breach;
 
-use super::{Fate, Remembered};
+use super::{FigureOutcome, PastRelease};
 use crate::permit::Plan;
 
+/// The most causes that get a warning each. One further warning counts the rest.
+const MAX_WARNINGS: usize = 8;
+
+/// Explains each cell that lost figures, and counts the causes for the warnings.
 pub struct Explainer<'a> {
     plan: &'a Plan<'a>,
-    memory: &'a [Remembered],
-    /// For each cause, and for whole cells or single figures: how many.
-    counts: BTreeMap<(u8, String, bool), u64>,
+    history: &'a [PastRelease],
+    /// How many cells, or single figures, each warning is about.
+    counts: BTreeMap<WarningKey, u64>,
 }
 
-const MOST_WARNINGS: usize = 8;
+/// Why a figure is withheld. Reasons are listed in the order of these fields.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Reason {
+    category: Category,
+    /// The cause, in words that are the same for all the cells that it affects.
+    cause: String,
+    /// More exact words for this one cell, if there are any.
+    detail: Option<String>,
+}
+
+/// The kinds of cause, in the order in which they are listed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Category {
+    Threshold,
+    OtherRule,
+    Combination,
+}
+
+/// What one warning is about. Warnings are listed in the order of these fields.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct WarningKey {
+    category: Category,
+    cause: String,
+    /// Whether the warning counts single figures of cells that still leave, instead of whole cells.
+    is_single_figure: bool,
+}
 
 impl<'a> Explainer<'a> {
-    pub fn new(plan: &'a Plan<'a>, memory: &'a [Remembered]) -> Self {
-        Self { plan, memory, counts: BTreeMap::new() }
+    pub fn new(plan: &'a Plan<'a>, history: &'a [PastRelease]) -> Self {
+        Self {
+            plan,
+            history,
+            counts: BTreeMap::new(),
+        }
     }
 
-    /// Of one cell, if any of its figures is withheld.
-    pub fn explain(&mut self, fates: &[Fate]) -> Option<String> {
-        let (disclosure, mut reasons) = (&self.plan.file.disclosure, BTreeMap::<_, Vec<_>>::new());
-        for (fate, metric) in fates.iter().zip(&self.plan.metrics) {
-            let threshold = disclosure.rules.min_units;
-            let (rank, cause, detail) = match fate {
-                Fate::Leaves | Fate::Empty => continue,
-                Fate::Fails(Breach::Few { units }) => (
-                    0,
-                    format!("fewer than {} contribute", disclosure.units(threshold)),
-                    Some(format!("only {}", disclosure.units(*units))),
-                ),
-                Fate::FewValues(values) => (
-                    0,
-                    format!("fewer than {} are counted", text::counted(threshold, "distinct value")),
-                    Some(format!("only {}", text::counted(*values, "distinct value"))),
-                ),
-                Fate::Fails(Breach::NearlyAll { others }) => (
-                    1,
-                    "the count takes in all, or nearly all, of its group".to_owned(),
-                    Some(if *others == 0 {
-                        "it counts all of its group".to_owned()
-                    } else {
-                        format!("it counts all but {others} of its group")
-                    }),
-                ),
-                Fate::Fails(Breach::Dominated) => (1, "the largest contributors dominate".to_owned(), None),
-                Fate::Fails(Breach::Estimable) => (1, "the largest contributor could be estimated".to_owned(), None),
-                Fate::WouldReveal { with, breach } if with.is_empty() => {
-                    (2, format!("with the other cells this would reveal {}", group(*breach)), None)
-                }
-                Fate::WouldReveal { with, breach } => {
-                    let names = text::list(with.iter().map(|release| &self.memory[*release].name));
-                    (2, format!("with {} this would reveal {}", text::clipped(&names), group(*breach)), None)
-                }
+    /// Says why figures of one cell are withheld, and counts them for the warnings. Returns `None`
+    /// if none is withheld.
+    pub fn explain_cell(&mut self, outcomes: &[FigureOutcome]) -> Option<String> {
+        let plan = self.plan;
+        let mut metrics_by_reason = BTreeMap::<Reason, Vec<&String>>::new();
+        for (outcome, metric) in outcomes.iter().zip(&plan.metrics) {
+            if let Some(reason) = self.reason_for(outcome) {
+                metrics_by_reason
+                    .entry(reason)
+                    .or_default()
+                    .push(&metric.name);
+            }
+        }
+        let (first_reason, _) = metrics_by_reason.first_key_value()?;
+
+        if outcomes.iter().any(FigureOutcome::is_released) {
+            for (reason, metrics) in &metrics_by_reason {
+                let key = WarningKey {
+                    category: reason.category,
+                    cause: reason.cause.clone(),
+                    is_single_figure: true,
+                };
+                *self.counts.entry(key).or_default() += metrics.len() as u64;
+            }
+        } else {
+            // A cell that is withheld whole is counted once, under its first reason.
+            let Reason {
+                category, cause, ..
+            } = first_reason;
+            let key = WarningKey {
+                category: *category,
+                cause: cause.clone(),
+                is_single_figure: false,
             };
-            reasons.entry((rank, cause, detail)).or_default().push(&metric.name);
+            *self.counts.entry(key).or_default() += 1;
         }
-        let is_whole = fates.iter().all(|fate| !matches!(fate, Fate::Leaves));
-        for ((rank, cause, _), metrics) in reasons.iter().take(if is_whole { 1 } else { usize::MAX }) {
-            *self.counts.entry((*rank, cause.clone(), !is_whole)).or_default() +=
-                if is_whole { 1 } else { metrics.len() as u64 };
+
+        let mut clauses = Vec::new();
+        for (Reason { cause, detail, .. }, metrics) in metrics_by_reason {
+            clauses.push(format!(
+                "{}: {}",
+                text::list(metrics),
+                detail.unwrap_or(cause)
+            ));
         }
-        let reasons = Vec::from_iter(
-            reasons
-                .into_iter()
-                .map(|((_, cause, detail), metrics)| format!("{}: {}", text::list(metrics), detail.unwrap_or(cause))),
-        );
-        (!reasons.is_empty()).then(|| reasons.join("; "))
+        Some(clauses.join("; "))
     }
 
-    /// `exposed` is what the earlier releases give away by themselves.
-    pub fn warnings(self, exposed: &[Breach]) -> Vec<Finding> {
-        let rest: u64 = self.counts.values().skip(MOST_WARNINGS).sum();
-        let withheld = self.counts.into_iter().take(MOST_WARNINGS).map(|((_, cause, is_single), count)| {
-            format!("{} withheld: {cause}", text::counted(count, if is_single { "single figure" } else { "cell" }))
-        });
-        let more = (rest > 0).then(|| {
-            format!("{} more withheld, for what they would reveal with other releases", text::thousands(rest))
-        });
-        let exposed = exposed.first().map(|first| {
-            format!(
+    /// Returns the warnings for the reviewers. `exposed` is what the earlier releases give away by
+    /// themselves.
+    pub fn into_warnings(self, exposed: &[Breach]) -> Vec<Finding> {
+        let mut problems = Vec::new();
+        for (key, &count) in self.counts.iter().take(MAX_WARNINGS) {
+            let noun = if key.is_single_figure {
+                "single figure"
+            } else {
+                "cell"
+            };
+            problems.push(format!(
+                "{} withheld: {}",
+                text::counted(count, noun),
+                key.cause
+            ));
+        }
+
+        let rest: u64 = self.counts.values().skip(MAX_WARNINGS).sum();
+        if rest > 0 {
+            problems.push(format!(
+                "{} more withheld, for what they would reveal with other releases",
+                text::thousands(rest)
+            ));
+        }
+
+        if let Some(&first) = exposed.first() {
+            problems.push(format!(
                 "the earlier releases already give away {} that would now be protected, such as {}",
                 text::counted(exposed.len(), "figure"),
-                group(*first)
-            )
-        });
-        withheld.chain(more).chain(exposed).map(|problem| Finding::warning(Check::Disclosure, problem)).collect()
+                describe_revealed(first)
+            ));
+        }
+        problems
+            .into_iter()
+            .map(|problem| Finding::warning(Check::Disclosure, problem))
+            .collect()
+    }
+
+    /// Returns why a figure is withheld, or `None` if it is not.
+    fn reason_for(&self, outcome: &FigureOutcome) -> Option<Reason> {
+        let disclosure = &self.plan.file.disclosure;
+        let threshold = disclosure.rules.min_units;
+
+        Some(match outcome {
+            FigureOutcome::Released | FigureOutcome::Empty => return None,
+            FigureOutcome::Sensitive(Breach::Few { units }) => Reason {
+                category: Category::Threshold,
+                cause: format!("fewer than {} contribute", disclosure.units(threshold)),
+                detail: Some(format!("only {}", disclosure.units(*units))),
+            },
+            FigureOutcome::FewValues(values) => Reason {
+                category: Category::Threshold,
+                cause: format!(
+                    "fewer than {} are counted",
+                    text::counted(threshold, "distinct value")
+                ),
+                detail: Some(format!("only {}", text::counted(*values, "distinct value"))),
+            },
+            FigureOutcome::Sensitive(Breach::NearlyAll { others }) => Reason {
+                category: Category::OtherRule,
+                cause: "the count takes in all, or nearly all, of its group".to_owned(),
+                detail: Some(if *others == 0 {
+                    "it counts all of its group".to_owned()
+                } else {
+                    format!("it counts all but {others} of its group")
+                }),
+            },
+            FigureOutcome::Sensitive(Breach::Dominated) => Reason {
+                category: Category::OtherRule,
+                cause: "the largest contributors dominate".to_owned(),
+                detail: None,
+            },
+            FigureOutcome::Sensitive(Breach::Estimable) => Reason {
+                category: Category::OtherRule,
+                cause: "the largest contributor could be estimated".to_owned(),
+                detail: None,
+            },
+            FigureOutcome::WouldReveal { with, breach } => {
+                let revealed = describe_revealed(*breach);
+                let cause = if with.is_empty() {
+                    format!("with the other cells this would reveal {revealed}")
+                } else {
+                    let names = text::list(with.iter().map(|release| &self.history[*release].name));
+                    format!(
+                        "with {} this would reveal {revealed}",
+                        text::clipped(&names)
+                    )
+                };
+                Reason {
+                    category: Category::Combination,
+                    cause,
+                    detail: None,
+                }
+            }
+        })
     }
 }
 
-fn group(breach: Breach) -> String {
+/// Describes the sensitive figure that could be worked out.
+fn describe_revealed(breach: Breach) -> String {
     match breach {
         Breach::Few { units: 0 } => "rows that are gone, or that have no unit".to_owned(),
         Breach::Few { units } => format!("a group of {units}"),
-        Breach::NearlyAll { .. } => "a count that takes in all, or nearly all, of its group".to_owned(),
-        Breach::Dominated | Breach::Estimable => "a sum that its largest contributors dominate".to_owned(),
+        Breach::NearlyAll { .. } => {
+            "a count that takes in all, or nearly all, of its group".to_owned()
+        }
+        Breach::Dominated | Breach::Estimable => {
+            "a sum that its largest contributors dominate".to_owned()
+        }
     }
 }

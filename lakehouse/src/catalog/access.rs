@@ -1,5 +1,5 @@
-//! Gives access to the files of a table in a REST catalog. The catalog either vends credentials that expire, or signs
-//! each request to S3 itself.
+//! Gives access to the files of a table in a REST catalog. The catalog either vends credentials
+//! that expire, or signs each request to S3 itself.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -69,7 +69,8 @@ struct RemoteSigner {
 impl LoadTableResult {
     /// Loads a table from the catalog. Returns `None` if the table does not exist.
     pub fn fetch(client: &Client, table: &TableName) -> Result<Option<Self>> {
-        let request = client.with_access_delegation(HttpRequest::new("GET", client.table_url(table)?));
+        let request =
+            client.with_access_delegation(HttpRequest::new("GET", client.table_url(table)?));
         let reply = client.get(request)?;
 
         // A wrong address gives 404 too, and must not look like a table that is yet to be made.
@@ -83,7 +84,8 @@ impl LoadTableResult {
         client.parse(&reply, format_args!("load {table}")).map(Some)
     }
 
-    /// Returns the store of the table's files. It always uses the configured S3 endpoint, whichever one the catalog names.
+    /// Returns the store of the table's files. It always uses the configured S3 endpoint, whichever
+    /// one the catalog names.
     pub fn store(&self, client: &Arc<Client>, table: &TableName, location: &str) -> Result<Store> {
         let authority: Option<Arc<dyn Authority>> = match client.settings.access {
             None => None,
@@ -97,8 +99,10 @@ impl LoadTableResult {
         };
 
         Store::in_bucket(location, &client.s3, authority).ok_or_else(|| {
-            Error::fault(format!("the catalog has {table} at {location}, which is not in S3"))
-                .hint("give its warehouse an s3:// location")
+            Error::fault(format!(
+                "the catalog has {table} at {location}, which is not in S3"
+            ))
+            .hint("give its warehouse an s3:// location")
         })
     }
 
@@ -115,11 +119,14 @@ impl LoadTableResult {
     fn region(&self, client: &Client) -> String {
         let client_region = self.property(client, "client.region");
         let s3_region = self.property(client, "s3.region");
-        client_region.or(s3_region).unwrap_or(&client.s3.region).clone()
+        client_region
+            .or(s3_region)
+            .unwrap_or(&client.s3.region)
+            .clone()
     }
 
-    /// Returns the credentials for `location`: those with the longest matching prefix, or else those in the table's
-    /// configuration.
+    /// Returns the credentials for `location`: those with the longest matching prefix, or else
+    /// those in the table's configuration.
     fn grant(&self, client: &Client, location: &str) -> Option<Grant> {
         let folder = format!("{location}/");
         let offered = self.storage_credentials.as_deref().unwrap_or_default();
@@ -134,7 +141,9 @@ impl LoadTableResult {
 
         // Credentials are renewed after four fifths of their remaining life.
         let now_ms = Utc::now().timestamp_millis();
-        let expires_at_ms = config.get("s3.session-token-expires-at-ms").and_then(|ms| ms.parse::<i64>().ok());
+        let expires_at_ms = config
+            .get("s3.session-token-expires-at-ms")
+            .and_then(|ms| ms.parse::<i64>().ok());
         let renew_at_ms = match expires_at_ms {
             Some(expires_at_ms) => now_ms + expires_at_ms.saturating_sub(now_ms) / 5 * 4,
             None => i64::MAX,
@@ -145,7 +154,11 @@ impl LoadTableResult {
             secret_key: config.get("s3.secret-access-key")?.clone(),
             session_token: config.get("s3.session-token").cloned(),
         };
-        Some(Grant { credentials, region: self.region(client), renew_at_ms })
+        Some(Grant {
+            credentials,
+            region: self.region(client),
+            renew_at_ms,
+        })
     }
 
     /// Fails if the catalog's signing service is on another host or port than the catalog itself.
@@ -155,7 +168,9 @@ impl LoadTableResult {
             return Err(Error::fault(format!(
                 "the catalog wants requests signed at {url}, which icelock.toml does not name"
             ))
-            .hint("have it sign on its own host and port, or use access = \"vended-credentials\""));
+            .hint(
+                "have it sign on its own host and port, or use access = \"vended-credentials\"",
+            ));
         }
 
         Ok(RemoteSigner {
@@ -167,14 +182,20 @@ impl LoadTableResult {
     }
 
     fn signer_url(&self, client: &Client, table: &TableName) -> Result<String> {
-        let has_sign_route = self.remote_signing_config.is_some() || client.config()?.has_sign_route();
-        let property = |name: &str| self.property(client, name).or(self.property(client, &format!("s3.{name}")));
+        let has_sign_route =
+            self.remote_signing_config.is_some() || client.config()?.has_sign_route();
+        let property = |name: &str| {
+            self.property(client, name)
+                .or(self.property(client, &format!("s3.{name}")))
+        };
 
         let url = match (property("signer.uri"), property("signer.endpoint")) {
             (None, None) if has_sign_route => format!("{}/sign", client.table_url(table)?),
             (_, Some(absolute)) if absolute.contains("://") => absolute.clone(),
             (base, path) => {
-                let base = base.unwrap_or(&client.settings.endpoint.url).trim_end_matches('/');
+                let base = base
+                    .unwrap_or(&client.settings.endpoint.url)
+                    .trim_end_matches('/');
                 let path = path.map_or("v1/aws/s3/sign", |path| path.trim_start_matches('/'));
                 format!("{base}/{path}")
             }
@@ -186,21 +207,35 @@ impl LoadTableResult {
 impl Authority for VendedCredentials {
     fn sign(&self, outgoing: &mut HttpRequest, body: &[u8]) -> Result<()> {
         let mut grant = self.grant.lock().unwrap_or_else(PoisonError::into_inner);
-        let needs_renewal = grant.as_ref().is_none_or(|grant| grant.renew_at_ms <= Utc::now().timestamp_millis());
+        let needs_renewal = grant
+            .as_ref()
+            .is_none_or(|grant| grant.renew_at_ms <= Utc::now().timestamp_millis());
         if needs_renewal {
             let loaded = LoadTableResult::fetch(&self.client, &self.table)?;
             *grant = loaded.and_then(|loaded| loaded.grant(&self.client, &self.location));
         }
 
-        let Some(Grant { credentials, region, .. }) = grant.as_ref() else {
-            return Err(Error::fault(format!("the catalog gave no credentials for {}", self.table))
-                .hint("have it vend them, or take `access` out of [storage.catalog]"));
+        let Some(Grant {
+            credentials,
+            region,
+            ..
+        }) = grant.as_ref()
+        else {
+            return Err(Error::fault(format!(
+                "the catalog gave no credentials for {}",
+                self.table
+            ))
+            .hint("have it vend them, or take `access` out of [storage.catalog]"));
         };
         credentials.sign(outgoing, body, region, "s3")
     }
 
     fn renew(&self) -> bool {
-        self.grant.lock().unwrap_or_else(PoisonError::into_inner).take().is_some()
+        self.grant
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+            .is_some()
     }
 }
 
@@ -213,10 +248,17 @@ struct SignResponse {
 
 impl RemoteSigner {
     fn request_signature(&self, outgoing: &HttpRequest) -> Result<SignResponse> {
-        let headers: Headers =
-            outgoing.headers.iter().map(|(name, value)| (name.clone(), vec![value.clone()])).collect();
-        let mut body =
-            json!({ "region": self.region, "uri": outgoing.url, "method": outgoing.method, "headers": headers });
+        let headers: Headers = outgoing
+            .headers
+            .iter()
+            .map(|(name, value)| (name.clone(), vec![value.clone()]))
+            .collect();
+        let mut body = json!({
+            "region": self.region,
+            "uri": outgoing.url,
+            "method": outgoing.method,
+            "headers": headers,
+        });
         if !self.config.properties.is_empty() {
             body["properties"] = json!(self.config.properties);
         }
@@ -238,8 +280,10 @@ impl Authority for RemoteSigner {
 
         let signed = self.request_signature(outgoing)?;
         if icelock_store::http::origin(&signed.uri) != icelock_store::http::origin(&outgoing.url) {
-            return Err(Error::fault("the catalog signed a request to another server than that of [storage.s3]")
-                .hint("give both the same `endpoint`"));
+            return Err(Error::fault(
+                "the catalog signed a request to another server than that of [storage.s3]",
+            )
+            .hint("give both the same `endpoint`"));
         }
 
         outgoing.url = signed.uri;

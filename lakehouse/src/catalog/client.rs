@@ -1,4 +1,5 @@
-//! The HTTP client for a REST catalog. It fetches the catalog's configuration, builds its URLs, signs in and retries.
+//! The HTTP client for a REST catalog. It fetches the catalog's configuration, builds its URLs,
+//! signs in and retries.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -40,7 +41,12 @@ struct OAuthToken {
 
 impl Client {
     pub fn new(settings: RestSettings, s3: Arc<S3Settings>) -> Self {
-        Self { settings, s3, config: OnceLock::new(), token: Mutex::default() }
+        Self {
+            settings,
+            s3,
+            config: OnceLock::new(),
+            token: Mutex::default(),
+        }
     }
 
     /// Returns the catalog's configuration, which is fetched on first use.
@@ -49,39 +55,73 @@ impl Client {
             return Ok(config);
         }
 
-        let query = self.settings.warehouse.as_ref().map(|warehouse| format!("?warehouse={}", url_encode(warehouse)));
-        let url = format!("{}/v1/config{}", self.settings.endpoint.url, text::or_blank(query));
+        let query = self
+            .settings
+            .warehouse
+            .as_ref()
+            .map(|warehouse| format!("?warehouse={}", url_encode(warehouse)));
+        let url = format!(
+            "{}/v1/config{}",
+            self.settings.endpoint.url,
+            text::or_blank(query)
+        );
         let reply = self.get(HttpRequest::new("GET", url))?;
         let config = self.parse(&reply, "give its configuration")?;
         Ok(self.config.get_or_init(|| config))
     }
 
     pub fn namespaces_url(&self) -> Result<String> {
-        let prefix = match self.config()?.property("prefix", self.settings.prefix.as_ref()) {
+        let prefix = match self
+            .config()?
+            .property("prefix", self.settings.prefix.as_ref())
+        {
             // The prefix is part of a path as it stands, and may have several segments.
-            Some(prefix) if !prefix.is_empty() => format!("{}/", prefix.trim_matches('/').replace('|', "%7C")),
+            Some(prefix) if !prefix.is_empty() => {
+                format!("{}/", prefix.trim_matches('/').replace('|', "%7C"))
+            }
             _ => String::new(),
         };
-        Ok(format!("{}/v1/{prefix}namespaces", self.settings.endpoint.url))
+        Ok(format!(
+            "{}/v1/{prefix}namespaces",
+            self.settings.endpoint.url
+        ))
     }
 
     /// Joins the parts of a namespace into one segment of a URL, with the catalog's separator.
-    pub fn encode_namespace<P: AsRef<str>>(&self, namespace: impl IntoIterator<Item = P>) -> Result<String> {
-        let separator = self.config()?.property("namespace-separator", None).map_or("%1F", String::as_str);
-        let parts: Vec<String> = namespace.into_iter().map(|part| url_encode(part.as_ref())).collect();
+    pub fn encode_namespace<P: AsRef<str>>(
+        &self,
+        namespace: impl IntoIterator<Item = P>,
+    ) -> Result<String> {
+        let separator = self
+            .config()?
+            .property("namespace-separator", None)
+            .map_or("%1F", String::as_str);
+        let parts: Vec<String> = namespace
+            .into_iter()
+            .map(|part| url_encode(part.as_ref()))
+            .collect();
         Ok(parts.join(separator))
     }
 
     /// Returns the URL of all tables in the namespace of `table`.
     pub fn tables_url(&self, table: &TableName) -> Result<String> {
-        Ok(format!("{}/{}/tables", self.namespaces_url()?, self.encode_namespace(table.namespace().split('.'))?))
+        Ok(format!(
+            "{}/{}/tables",
+            self.namespaces_url()?,
+            self.encode_namespace(table.namespace().split('.'))?
+        ))
     }
 
     pub fn table_url(&self, table: &TableName) -> Result<String> {
-        Ok(format!("{}/{}", self.tables_url(table)?, url_encode(table.name())))
+        Ok(format!(
+            "{}/{}",
+            self.tables_url(table)?,
+            url_encode(table.name())
+        ))
     }
 
-    /// Asks the catalog to give access to a table's files in its answer, if the site is configured for that.
+    /// Asks the catalog to give access to a table's files in its answer, if the site is configured
+    /// for that.
     pub fn with_access_delegation(&self, outgoing: HttpRequest) -> HttpRequest {
         match &self.settings.access {
             Some(access) => outgoing.with_header("x-iceberg-access-delegation", access.as_str()),
@@ -94,8 +134,13 @@ impl Client {
         self.send_with_retries(&outgoing, None)
     }
 
-    /// Sends a request, and repeats it if the server is busy, failing or silent. The request must change nothing.
-    pub fn send_with_retries(&self, outgoing: &HttpRequest, body: Option<&Value>) -> Result<HttpResponse> {
+    /// Sends a request, and repeats it if the server is busy, failing or silent. The request must
+    /// change nothing.
+    pub fn send_with_retries(
+        &self,
+        outgoing: &HttpRequest,
+        body: Option<&Value>,
+    ) -> Result<HttpResponse> {
         for attempt in 1..READ_ATTEMPTS {
             match self.send(outgoing, body)? {
                 Ok(reply) if reply.status < 500 && reply.status != 429 => return Ok(reply),
@@ -108,12 +153,27 @@ impl Client {
     /// Sends a request, and repeats it only if the server rejects our OAuth token.
     ///
     /// After the outer error the server has not acted. After the inner one, it may have.
-    pub fn send(&self, outgoing: &HttpRequest, body: Option<&Value>) -> Result<Result<HttpResponse>> {
+    pub fn send(
+        &self,
+        outgoing: &HttpRequest,
+        body: Option<&Value>,
+    ) -> Result<Result<HttpResponse>> {
         let body = body.map(Value::to_string).unwrap_or_default().into_bytes();
         let outcome = self.send_once(outgoing, &body)?;
 
-        if matches!(outcome, Ok(HttpResponse { status: 401 | 419, .. })) {
-            let had_token = self.token.lock().unwrap_or_else(PoisonError::into_inner).take().is_some();
+        if matches!(
+            outcome,
+            Ok(HttpResponse {
+                status: 401 | 419,
+                ..
+            })
+        ) {
+            let had_token = self
+                .token
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .take()
+                .is_some();
             if had_token {
                 return self.send_once(outgoing, &body);
             }
@@ -122,13 +182,20 @@ impl Client {
     }
 
     fn send_once(&self, outgoing: &HttpRequest, body: &[u8]) -> Result<Result<HttpResponse>> {
-        let mut outgoing = outgoing.clone().with_header("content-type", "application/json");
+        let mut outgoing = outgoing
+            .clone()
+            .with_header("content-type", "application/json");
         self.authorise(&mut outgoing, body)?;
         Ok(self.settings.endpoint.send(&outgoing, body))
     }
 
-    /// Parses the body of a successful reply. In a message, `action` completes the phrase "asked to".
-    pub fn parse<T: DeserializeOwned>(&self, reply: &HttpResponse, action: impl std::fmt::Display) -> Result<T> {
+    /// Parses the body of a successful reply. In a message, `action` completes the phrase "asked
+    /// to".
+    pub fn parse<T: DeserializeOwned>(
+        &self,
+        reply: &HttpResponse,
+        action: impl std::fmt::Display,
+    ) -> Result<T> {
         if !reply.is_success() {
             return Err(self.error_from_reply(reply, action));
         }
@@ -136,7 +203,8 @@ impl Client {
         // The parser's error could quote credentials, so only its column is kept.
         serde_json::from_slice(&reply.body).map_err(|cause| {
             Error::fault(format!(
-                "asked to {action}, {} gave an answer that is not an Iceberg catalog's (at column {})",
+                "asked to {action}, {} gave an answer that is not an Iceberg catalog's (at column \
+                 {})",
                 self.settings.endpoint.url,
                 cause.column()
             ))
@@ -149,12 +217,26 @@ impl Client {
         let body = serde_json::from_slice::<Value>(&reply.body).unwrap_or_default();
         let error = &body["error"];
         let (detail, hint) = match reply.status {
-            401 | 403 | 419 => (&error["type"], "check the credentials under [storage.catalog], and their rights"),
-            404 => (&error["message"], "check `uri`, `warehouse` and `prefix` under [storage.catalog]"),
-            _ => (&error["message"], "check that server with `icelock doctor`; nothing is lost"),
+            401 | 403 | 419 => (
+                &error["type"],
+                "check the credentials under [storage.catalog], and their rights",
+            ),
+            404 => (
+                &error["message"],
+                "check `uri`, `warehouse` and `prefix` under [storage.catalog]",
+            ),
+            _ => (
+                &error["message"],
+                "check that server with `icelock doctor`; nothing is lost",
+            ),
         };
 
-        let detail: String = detail.as_str().unwrap_or_default().chars().take(300).collect();
+        let detail: String = detail
+            .as_str()
+            .unwrap_or_default()
+            .chars()
+            .take(300)
+            .collect();
         let problem = format!(
             "asked to {action}, the catalog at {} answered {} {detail}",
             self.settings.endpoint.url, reply.status
@@ -165,12 +247,24 @@ impl Client {
     fn authorise(&self, outgoing: &mut HttpRequest, body: &[u8]) -> Result<()> {
         let token = match &self.settings.auth {
             CatalogAuth::SigV4 { service } => {
-                return self.s3.keys.read()?.sign(outgoing, body, &self.s3.region, service);
+                return self
+                    .s3
+                    .keys
+                    .read()?
+                    .sign(outgoing, body, &self.s3.region, service);
             }
             CatalogAuth::Token(secret) => secret.find()?,
-            CatalogAuth::OAuth { tokens, client_id, secret, scope } => {
+            CatalogAuth::OAuth {
+                tokens,
+                client_id,
+                secret,
+                scope,
+            } => {
                 let mut cached = self.token.lock().unwrap_or_else(PoisonError::into_inner);
-                if cached.as_ref().is_none_or(|token| token.renew_at <= Instant::now()) {
+                if cached
+                    .as_ref()
+                    .is_none_or(|token| token.renew_at <= Instant::now())
+                {
                     *cached = Some(fetch_token(tokens, client_id, secret, scope)?);
                 }
                 cached.as_ref().map(|token| token.value.clone())
@@ -185,10 +279,21 @@ impl Client {
 }
 
 impl Config {
-    /// Returns the catalog's override of a property, or else the site's `configured` value, or else the catalog's default.
-    pub fn property<'a>(&'a self, name: &str, configured: Option<&'a String>) -> Option<&'a String> {
-        let overridden = self.overrides.as_ref().and_then(|overrides| overrides.get(name));
-        let default = self.defaults.as_ref().and_then(|defaults| defaults.get(name));
+    /// Returns the catalog's override of a property, or else the site's `configured` value, or else
+    /// the catalog's default.
+    pub fn property<'a>(
+        &'a self,
+        name: &str,
+        configured: Option<&'a String>,
+    ) -> Option<&'a String> {
+        let overridden = self
+            .overrides
+            .as_ref()
+            .and_then(|overrides| overrides.get(name));
+        let default = self
+            .defaults
+            .as_ref()
+            .and_then(|defaults| defaults.get(name));
         overridden.or(configured).or(default)
     }
 
@@ -199,16 +304,22 @@ impl Config {
     }
 }
 
-/// Asks for an OAuth token. A client that has its own secret also renews a token this way, by asking for another.
-fn fetch_token(endpoint: &Endpoint, client_id: &str, secret: &Secret, scope: &str) -> Result<OAuthToken> {
+/// Asks for an OAuth token. A client that has its own secret also renews a token this way, by
+/// asking for another.
+fn fetch_token(
+    endpoint: &Endpoint,
+    client_id: &str,
+    secret: &Secret,
+    scope: &str,
+) -> Result<OAuthToken> {
     let form = [
         ("grant_type", "client_credentials"),
         ("client_id", client_id),
         ("client_secret", &secret.require()?),
         ("scope", scope),
     ];
-    let request =
-        HttpRequest::new("POST", endpoint.url.clone()).with_header("content-type", "application/x-www-form-urlencoded");
+    let request = HttpRequest::new("POST", endpoint.url.clone())
+        .with_header("content-type", "application/x-www-form-urlencoded");
     let requested_at = Instant::now();
     let body = serde_urlencoded::to_string(form).or_fault("cannot ask for a token")?;
     let reply = endpoint.send(&request, body.as_bytes())?;
@@ -217,11 +328,18 @@ fn fetch_token(endpoint: &Endpoint, client_id: &str, secret: &Secret, scope: &st
     if reply.is_success()
         && let Some(token) = answer["access_token"].as_str()
     {
-        let lifetime = Duration::from_secs(answer["expires_in"].as_u64().unwrap_or(3600).min(86_400));
-        return Ok(OAuthToken { value: token.to_owned(), renew_at: requested_at + lifetime.mul_f32(0.8) });
+        let lifetime =
+            Duration::from_secs(answer["expires_in"].as_u64().unwrap_or(3600).min(86_400));
+        return Ok(OAuthToken {
+            value: token.to_owned(),
+            renew_at: requested_at + lifetime.mul_f32(0.8),
+        });
     }
 
     let cause = text::clipped(answer["error"].as_str().unwrap_or_default());
-    Err(Error::fault(format!("{} gave {client_id} no token: {} {cause}", endpoint.url, reply.status))
-        .hint("check `client_id`, its secret, `scope` and `token_url` under [storage.catalog]"))
+    Err(Error::fault(format!(
+        "{} gave {client_id} no token: {} {cause}",
+        endpoint.url, reply.status
+    ))
+    .hint("check `client_id`, its secret, `scope` and `token_url` under [storage.catalog]"))
 }

@@ -1,4 +1,5 @@
-//! The two kinds of catalog. With SQL we write a table's metadata and swap a pointer; with REST the server does both.
+//! The two kinds of catalog. With SQL we write a table's metadata and swap a pointer; with REST the
+//! server does both.
 
 mod access;
 mod client;
@@ -11,7 +12,10 @@ pub use self::rest::RestCatalog;
 pub use self::sql::SqlCatalog;
 
 /// The catalog that a site keeps its tables in.
-#[expect(clippy::large_enum_variant, reason = "a site has one, behind a pointer")]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a site has one, behind a pointer"
+)]
 pub enum Catalog {
     Sql(SqlCatalog),
     Rest(RestCatalog),

@@ -29,18 +29,25 @@ pub struct RestCatalog {
 
 impl RestCatalog {
     pub fn new(settings: &RestSettings, s3: &Arc<S3Settings>, runtime: &Handle) -> Self {
-        Self { client: Arc::new(Client::new(settings.clone(), s3.clone())), runtime: runtime.clone() }
+        Self {
+            client: Arc::new(Client::new(settings.clone(), s3.clone())),
+            runtime: runtime.clone(),
+        }
     }
 
     /// Returns `None` if the catalog has no such table.
     pub fn load(&self, name: &TableName) -> Result<Option<Table>> {
-        let Some(loaded) = LoadTableResult::fetch(&self.client, name)? else { return Ok(None) };
+        let Some(loaded) = LoadTableResult::fetch(&self.client, name)? else {
+            return Ok(None);
+        };
         self.parse_table(name, &loaded).map(Some)
     }
 
     /// Fails unless the catalog answers, and lets us list its namespaces.
     pub fn ping(&self) -> Result<()> {
-        let reply = self.client.get(HttpRequest::new("GET", self.client.namespaces_url()?))?;
+        let reply = self
+            .client
+            .get(HttpRequest::new("GET", self.client.namespaces_url()?))?;
         self.client.parse::<Value>(&reply, "list its namespaces")?;
         Ok(())
     }
@@ -57,7 +64,11 @@ impl RestCatalog {
             let is_root = namespace.is_empty();
             let joined = self.client.encode_namespace(&namespace)?;
 
-            let parent_filter = if is_root { None } else { Some(format!("parent={joined}")) };
+            let parent_filter = if is_root {
+                None
+            } else {
+                Some(format!("parent={joined}"))
+            };
             for child in self.list_all(&root, parent_filter.as_deref(), "namespaces")? {
                 if let Ok(child) = serde_json::from_value::<Vec<String>>(child)
                     && seen.insert(child.clone())
@@ -69,7 +80,9 @@ impl RestCatalog {
             if is_root {
                 continue;
             }
-            for identifier in self.list_all(&format!("{root}/{joined}/tables"), None, "identifiers")? {
+            for identifier in
+                self.list_all(&format!("{root}/{joined}/tables"), None, "identifiers")?
+            {
                 if let Some(name) = identifier["name"].as_str() {
                     tables.push(format!("{}.{name}", namespace.join(".")));
                 }
@@ -78,7 +91,8 @@ impl RestCatalog {
         Ok(tables)
     }
 
-    /// Creates a table like `draft`. The server assigns the fields' ids, and also the location if none is given.
+    /// Creates a table like `draft`. The server assigns the fields' ids, and also the location if
+    /// none is given.
     pub fn create(&self, draft: &Table, location: Option<Store>) -> Result<Table> {
         let name = &draft.name;
         let parts = Vec::from_iter(name.namespace().split('.'));
@@ -100,10 +114,13 @@ impl RestCatalog {
             body["location"] = location.to_string().into();
         }
 
-        let request = self.client.with_access_delegation(HttpRequest::new("POST", self.client.tables_url(name)?));
+        let request = self
+            .client
+            .with_access_delegation(HttpRequest::new("POST", self.client.tables_url(name)?));
         let mut reply = self.client.send(&request, Some(&body))??;
-        // With soft deletion, Lakekeeper keeps a dropped table's location, and all under it, for days. Its `force`
-        // would free that, but would also override an administrator's protection, so the new table goes beside it.
+        // With soft deletion, Lakekeeper keeps a dropped table's location, and all under it, for
+        // days. Its `force` would free that, but would also override an administrator's protection,
+        // so the new table goes beside it.
         if let Some(location) = &location
             && is_location_taken(&reply)
         {
@@ -117,23 +134,32 @@ impl RestCatalog {
 
     fn create_namespace_if_missing(&self, namespace: &[&str]) -> Result<()> {
         let url = self.client.namespaces_url()?;
-        let lookup = HttpRequest::new("GET", format!("{url}/{}", self.client.encode_namespace(namespace)?));
+        let lookup = HttpRequest::new(
+            "GET",
+            format!("{url}/{}", self.client.encode_namespace(namespace)?),
+        );
         if self.client.get(lookup)?.is_success() {
             return Ok(());
         }
 
         let body = json!({ "namespace": namespace, "properties": {} });
-        let reply = self.client.send(&HttpRequest::new("POST", url), Some(&body))??;
+        let reply = self
+            .client
+            .send(&HttpRequest::new("POST", url), Some(&body))??;
         let already_exists = reply.status == 409;
         if reply.is_success() || already_exists {
             return Ok(());
         }
-        Err(self.client.error_from_reply(&reply, format_args!("create the namespace {}", namespace.join("."))))
+        Err(self.client.error_from_reply(
+            &reply,
+            format_args!("create the namespace {}", namespace.join(".")),
+        ))
     }
 
     /// Removes a table from the catalog, without asking the server to delete its files.
     pub fn drop_table(&self, name: &TableName) -> Result<()> {
-        // The next table of this name may lie elsewhere, and a purge would then not find what rejected deliveries left here.
+        // The next table of this name may lie elsewhere, and a purge would then not find what
+        // rejected deliveries left here.
         if let Some(table) = self.load(name)? {
             table.files.erase_old_versions()?;
         }
@@ -143,7 +169,9 @@ impl RestCatalog {
         if reply.is_success() || reply.status == 404 {
             return Ok(());
         }
-        Err(self.client.error_from_reply(&reply, format_args!("drop the empty table {name}")))
+        Err(self
+            .client
+            .error_from_reply(&reply, format_args!("drop the empty table {name}")))
     }
 
     /// Commits the changes that lead from `base` to `after`. After an error the outcome is unknown.
@@ -160,17 +188,27 @@ impl RestCatalog {
 
         // Each arm either knows the outcome and returns, or gives the error that leaves it unknown.
         let cause = match self.client.send(&request, Some(&body))? {
-            Ok(reply) if reply.is_success() => match self.client.parse::<LoadTableResult>(&reply, &action) {
-                Ok(loaded) => {
-                    let committed = base.version(loaded.metadata.get().as_bytes(), loaded.metadata_location)?;
-                    return Ok(Attempt::Done(committed));
+            Ok(reply) if reply.is_success() => {
+                match self.client.parse::<LoadTableResult>(&reply, &action) {
+                    Ok(loaded) => {
+                        let committed = base.parse_version(
+                            loaded.metadata.get().as_bytes(),
+                            loaded.metadata_location,
+                        )?;
+                        return Ok(Attempt::Done(committed));
+                    }
+                    Err(unreadable_reply) => unreadable_reply,
                 }
-                Err(unreadable_reply) => unreadable_reply,
-            },
+            }
             Ok(HttpResponse { status: 409, .. }) => return Ok(Attempt::Conflict),
-            // No requirement covers the sequence number, so some servers answer a lost race like this.
-            Ok(HttpResponse { status: 400, .. }) if self.has_changed_since(base)? => return Ok(Attempt::Conflict),
-            Ok(reply) if reply.status < 500 => return Err(self.client.error_from_reply(&reply, action)),
+            // No requirement covers the sequence number, so some servers answer a lost race like
+            // this.
+            Ok(HttpResponse { status: 400, .. }) if self.has_changed_since(base)? => {
+                return Ok(Attempt::Conflict);
+            }
+            Ok(reply) if reply.status < 500 => {
+                return Err(self.client.error_from_reply(&reply, action));
+            }
             Ok(reply) => self.client.error_from_reply(&reply, action),
             Err(no_reply) => no_reply,
         };
@@ -178,8 +216,10 @@ impl RestCatalog {
         if let Some(committed) = self.poll_for_commit(base, after) {
             return Ok(Attempt::Done(committed));
         }
-        Err(Error::fault(format!("it is not known yet whether a commit to {name} has landed: {cause}"))
-            .hint("the next attempt looks at the table first, so nothing is lost or repeated"))
+        Err(Error::fault(format!(
+            "it is not known yet whether a commit to {name} has landed: {cause}"
+        ))
+        .hint("the next attempt looks at the table first, so nothing is lost or repeated"))
     }
 
     fn has_changed_since(&self, base: &Table) -> Result<bool> {
@@ -187,7 +227,8 @@ impl RestCatalog {
         Ok(current.is_some_and(|current| current.pointer != base.pointer))
     }
 
-    /// Loads the table a few times, and returns it as soon as it shows the commit that leads from `base` to `after`.
+    /// Loads the table a few times, and returns it as soon as it shows the commit that leads from
+    /// `base` to `after`.
     fn poll_for_commit(&self, base: &Table, after: &Table) -> Option<Table> {
         for delay_ms in POLL_DELAYS_MS {
             std::thread::sleep(Duration::from_millis(delay_ms));
@@ -203,13 +244,20 @@ impl RestCatalog {
     fn parse_table(&self, name: &TableName, loaded: &LoadTableResult) -> Result<Table> {
         let json = loaded.metadata.get().as_bytes();
         let store_at = |location: &str| loaded.store(&self.client, name, location);
-        Table::parse(name, json, loaded.metadata_location.clone(), store_at, &self.runtime)
+        Table::parse(
+            name,
+            json,
+            loaded.metadata_location.clone(),
+            store_at,
+            &self.runtime,
+        )
     }
 
     /// Follows all pages of a listing, and returns the items of the array `field` in each.
     fn list_all(&self, url: &str, filter: Option<&str>, field: &str) -> Result<Vec<Value>> {
         let mut items = Vec::new();
         let mut page_token: Option<String> = None;
+        let mut seen_tokens = std::collections::HashSet::new();
         loop {
             let mut parameters = Vec::new();
             if let Some(token) = &page_token {
@@ -219,16 +267,30 @@ impl RestCatalog {
                 parameters.push(filter.to_owned());
             }
             let query = parameters.join("&");
-            let page_url = if query.is_empty() { url.to_owned() } else { format!("{url}?{query}") };
+            let page_url = if query.is_empty() {
+                url.to_owned()
+            } else {
+                format!("{url}?{query}")
+            };
 
             let reply = self.client.get(HttpRequest::new("GET", page_url))?;
-            let page: Value = self.client.parse(&reply, format_args!("list its {field}"))?;
+            let page: Value = self
+                .client
+                .parse(&reply, format_args!("list its {field}"))?;
             if let Some(page_items) = page[field].as_array() {
                 items.extend_from_slice(page_items);
             }
 
             match page["next-page-token"].as_str() {
-                Some(token) if !token.is_empty() => page_token = Some(token.to_owned()),
+                Some(token) if !token.is_empty() => {
+                    if !seen_tokens.insert(token.to_owned()) {
+                        return Err(Error::fault(format!(
+                            "the catalog gives the same page of its {field} again and again"
+                        ))
+                        .hint("check that it, and any proxy before it, passes on `pageToken`"));
+                    }
+                    page_token = Some(token.to_owned());
+                }
                 _ => return Ok(items),
             }
         }
@@ -244,24 +306,41 @@ fn is_location_taken(reply: &HttpResponse) -> bool {
 fn requirements(base: &Table, after: &Table) -> Vec<TableRequirement> {
     let metadata = &base.metadata;
     let mut requirements = vec![
-        TableRequirement::UuidMatch { uuid: metadata.uuid() },
-        TableRequirement::CurrentSchemaIdMatch { current_schema_id: metadata.current_schema_id() },
-        TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: metadata.last_column_id() },
-        TableRequirement::DefaultSpecIdMatch { default_spec_id: metadata.default_partition_spec_id() },
-        TableRequirement::LastAssignedPartitionIdMatch { last_assigned_partition_id: metadata.last_partition_id() },
+        TableRequirement::UuidMatch {
+            uuid: metadata.uuid(),
+        },
+        TableRequirement::CurrentSchemaIdMatch {
+            current_schema_id: metadata.current_schema_id(),
+        },
+        TableRequirement::LastAssignedFieldIdMatch {
+            last_assigned_field_id: metadata.last_column_id(),
+        },
+        TableRequirement::DefaultSpecIdMatch {
+            default_spec_id: metadata.default_partition_spec_id(),
+        },
+        TableRequirement::LastAssignedPartitionIdMatch {
+            last_assigned_partition_id: metadata.last_partition_id(),
+        },
     ];
 
-    let mut ref_names: BTreeSet<&str> = base.refs.keys().chain(after.refs.keys()).map(String::as_str).collect();
+    let mut ref_names: BTreeSet<&str> = base
+        .refs
+        .keys()
+        .chain(after.refs.keys())
+        .map(String::as_str)
+        .collect();
     ref_names.insert(iceberg::spec::MAIN_BRANCH);
     for name in ref_names {
-        requirements
-            .push(TableRequirement::RefSnapshotIdMatch { r#ref: name.to_owned(), snapshot_id: base.branch(name) });
+        requirements.push(TableRequirement::RefSnapshotIdMatch {
+            r#ref: name.to_owned(),
+            snapshot_id: base.branch(name),
+        });
     }
     requirements
 }
 
-/// Returns a commit's updates in a form that older servers accept too. They need each snapshot removed by an update of
-/// its own, and `last-column-id` with a new schema.
+/// Returns a commit's updates in a form that older servers accept too. They need each snapshot
+/// removed by an update of its own, and `last-column-id` with a new schema.
 fn updates(after: &Table) -> Result<Vec<Value>> {
     let mut updates = Vec::new();
     for update in after.changes.iter() {
@@ -282,11 +361,13 @@ fn updates(after: &Table) -> Result<Vec<Value>> {
     Ok(updates)
 }
 
-/// Returns whether `current` shows the commit that leads from `base` to `after`. That can be told because each of our
-/// commits changes the table's token, its other properties, or its snapshots.
+/// Returns whether `current` shows the commit that leads from `base` to `after`. That can be told
+/// because each of our commits changes the table's token, its other properties, or its snapshots.
 fn has_landed(base: &Table, after: &Table, current: &Table) -> bool {
     let added_or_removed = &base.snapshot_ids() ^ &after.snapshot_ids();
     current.pointer != base.pointer
         && current.properties() == after.properties()
-        && added_or_removed.iter().all(|id| current.has_snapshot(*id) == after.has_snapshot(*id))
+        && added_or_removed
+            .iter()
+            .all(|id| current.has_snapshot(*id) == after.has_snapshot(*id))
 }

@@ -9,7 +9,10 @@ use icelock_store::{Address, Argument, Database, Migration};
 
 const CATALOG_NAME: &str = "icelock";
 const DATABASE_PART: &str = "catalog";
-const MIGRATIONS: &[Migration] = &[Migration { sqlite: SCHEMA, postgres: SCHEMA }];
+const MIGRATIONS: &[Migration] = &[Migration {
+    sqlite: SCHEMA,
+    postgres: SCHEMA,
+}];
 
 /// The tables that the JDBC catalog and PyIceberg's SQL catalog expect.
 const SCHEMA: &str = "
@@ -30,7 +33,8 @@ const SCHEMA: &str = "
         PRIMARY KEY (catalog_name, namespace, property_key)
     );";
 
-/// The catalog in SQLite or PostgreSQL. A site opens even if the database is gone, so that its loss can be repaired.
+/// The catalog in SQLite or PostgreSQL. A site opens even if the database is gone, so that its loss
+/// can be repaired.
 pub struct SqlCatalog {
     address: Address,
     connection: Mutex<Option<Connection>>,
@@ -38,7 +42,8 @@ pub struct SqlCatalog {
 
 struct Connection {
     database: Database,
-    /// The inode of the SQLite file at the time of connecting. A repair puts another file in the place of a lost one.
+    /// The inode of the SQLite file at the time of connecting. A repair puts another file in the
+    /// place of a lost one.
     inode: Option<u64>,
 }
 
@@ -46,33 +51,51 @@ impl SqlCatalog {
     /// Creates the catalog, or brings an existing one up to date.
     pub fn create(address: Address) -> Result<Self> {
         if let Address::File { path, .. } = &address {
-            fs_err::OpenOptions::new().create(true).append(true).open(path)?;
+            fs_err::OpenOptions::new()
+                .create(true)
+                .append(true)
+                .open(path)?;
             durable::sync_folder(durable::parent(path))?;
         }
 
         let mut database = Database::connect(address.clone(), lost_error)?;
-        database.in_write_transaction(DATABASE_PART, |database| database.migrate(DATABASE_PART, MIGRATIONS))?;
+        database.in_write_transaction(DATABASE_PART, |database| {
+            database.migrate(DATABASE_PART, MIGRATIONS)
+        })?;
 
-        let connection = Connection { database, inode: inode_of(&address) };
-        Ok(Self { address, connection: Mutex::new(Some(connection)) })
+        let connection = Connection {
+            database,
+            inode: inode_of(&address),
+        };
+        Ok(Self {
+            address,
+            connection: Mutex::new(Some(connection)),
+        })
     }
 
     /// Opens the catalog. If it is lost or damaged, this succeeds and each later use fails.
     pub fn open(address: Address) -> Result<Self> {
-        let catalog = Self { address, connection: Mutex::default() };
+        let catalog = Self {
+            address,
+            connection: Mutex::default(),
+        };
         match catalog.with_database(|_| Ok(())) {
             Err(error) if error.kind != ErrorKind::Refused => Err(error),
             _ => Ok(catalog),
         }
     }
 
-    /// Makes an empty catalog in the place of one that is lost. A damaged file is kept beside the new one.
+    /// Makes an empty catalog in the place of one that is lost. A damaged file is kept beside the
+    /// new one.
     pub fn replace_if_lost(&self) -> Result<()> {
         if !self.is_lost()? {
             return Ok(());
         }
 
-        *self.connection.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *self
+            .connection
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = None;
         if let Address::File { path, .. } = &self.address
             && path.exists()
         {
@@ -106,21 +129,28 @@ impl SqlCatalog {
         }
     }
 
-    /// Returns the location of the table's current metadata file, or `None` if the catalog has no such table.
+    /// Returns the location of the table's current metadata file, or `None` if the catalog has no
+    /// such table.
     pub fn pointer(&self, table: &TableName) -> Result<Option<String>> {
-        let sql = "SELECT metadata_location FROM iceberg_tables WHERE catalog_name = $1 AND table_namespace = $2 AND table_name = $3";
-        let mut rows = self.with_database(|database| database.rows::<(Option<String>,)>(sql, &table_key(table)))?;
+        let sql = "SELECT metadata_location FROM iceberg_tables WHERE catalog_name = $1 AND \
+             table_namespace = $2 AND table_name = $3";
+        let mut rows = self
+            .with_database(|database| database.rows::<(Option<String>,)>(sql, &table_key(table)))?;
         Ok(rows.pop().and_then(|(pointer,)| pointer))
     }
 
     /// Returns the full name of every table.
     pub fn tables(&self) -> Result<Vec<String>> {
-        let sql = "SELECT table_namespace || '.' || table_name FROM iceberg_tables WHERE catalog_name = $1";
-        let rows = self.with_database(|database| database.rows::<(String,)>(sql, &[Argument::text(CATALOG_NAME)]))?;
+        let sql = "SELECT table_namespace || '.' || table_name FROM iceberg_tables WHERE \
+             catalog_name = $1";
+        let rows = self.with_database(|database| {
+            database.rows::<(String,)>(sql, &[Argument::text(CATALOG_NAME)])
+        })?;
         Ok(rows.into_iter().map(|(name,)| name).collect())
     }
 
-    /// Copies the catalog, with whatever other engines keep in it. Rows that `copy` already has stay as they are.
+    /// Copies the catalog, with whatever other engines keep in it. Rows that `copy` already has
+    /// stay as they are.
     pub fn copy_to(&self, copy: &Self) -> Result<()> {
         type Cell = Option<String>;
         type PaddedRow = (Cell, Cell, Cell, Cell, Cell, Cell);
@@ -129,7 +159,8 @@ impl SqlCatalog {
         let tables = [
             (
                 "iceberg_tables",
-                "catalog_name, table_namespace, table_name, metadata_location, previous_metadata_location, iceberg_type",
+                "catalog_name, table_namespace, table_name, metadata_location, \
+                 previous_metadata_location, iceberg_type",
                 "",
             ),
             (
@@ -143,10 +174,13 @@ impl SqlCatalog {
             for (table, columns, padding) in tables {
                 let count = columns.split(',').count();
                 let places = icelock_base::text::list((1..=count).map(|n| format!("${n}")));
-                let insert = format!("INSERT INTO {table} ({columns}) VALUES ({places}) ON CONFLICT DO NOTHING");
+                let insert = format!(
+                    "INSERT INTO {table} ({columns}) VALUES ({places}) ON CONFLICT DO NOTHING"
+                );
                 let select = format!("SELECT {columns}{padding} FROM {table}");
 
-                let rows = self.with_database(|database| database.rows::<PaddedRow>(&select, &[]))?;
+                let rows =
+                    self.with_database(|database| database.rows::<PaddedRow>(&select, &[]))?;
                 for row in rows {
                     let arguments = <[Cell; 6]>::from(row).map(Argument::Text);
                     copy.execute(&insert, &arguments[..count])?;
@@ -156,7 +190,8 @@ impl SqlCatalog {
         })
     }
 
-    /// Moves the pointer if it still stands at `from`, and returns whether it did. After an error, that is unknown.
+    /// Moves the pointer if it still stands at `from`, and returns whether it did. After an error,
+    /// that is unknown.
     pub fn swap(&self, table: &TableName, from: Option<&str>, to: &str) -> Result<bool> {
         let sql = match from {
             Some(_) => {
@@ -169,8 +204,8 @@ impl SqlCatalog {
                  VALUES ($1, $2, $3, $4, $5, 'TABLE') ON CONFLICT DO NOTHING RETURNING 1"
             }
         };
-        let insert_namespace =
-            "INSERT INTO iceberg_namespace_properties VALUES ($1, $2, 'exists', 'true') ON CONFLICT DO NOTHING";
+        let insert_namespace = "INSERT INTO iceberg_namespace_properties VALUES ($1, $2, 'exists', 'true') \
+             ON CONFLICT DO NOTHING";
 
         let mut arguments = Vec::from(table_key(table));
         arguments.push(Argument::text(to));
@@ -184,7 +219,8 @@ impl SqlCatalog {
     }
 
     pub fn remove(&self, table: &TableName) -> Result<()> {
-        let sql = "DELETE FROM iceberg_tables WHERE catalog_name = $1 AND table_namespace = $2 AND table_name = $3";
+        let sql = "DELETE FROM iceberg_tables WHERE catalog_name = $1 AND table_namespace = $2 AND \
+             table_name = $3";
         self.write_transaction(|database| database.execute(sql, &table_key(table)))
     }
 
@@ -192,9 +228,13 @@ impl SqlCatalog {
         self.with_database(|database| database.in_write_transaction(DATABASE_PART, work))
     }
 
-    /// Runs `work` on the database. Connects first if there is no connection, or if the file has been replaced.
+    /// Runs `work` on the database. Connects first if there is no connection, or if the file has
+    /// been replaced.
     fn with_database<T>(&self, work: impl FnOnce(&mut Database) -> Result<T>) -> Result<T> {
-        let mut cached = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cached = self
+            .connection
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         let inode = inode_of(&self.address);
         let database = match cached.take() {
             Some(connection) if connection.inode == inode => connection.database,
@@ -220,16 +260,22 @@ impl SqlCatalog {
     }
 }
 
-/// Returns the error for a lost catalog. Its kind, `Refused`, is how a loss is told from other failures.
+/// Returns the error for a lost catalog. Its kind, `Refused`, is how a loss is told from other
+/// failures.
 fn lost_error(cause: String) -> Error {
-    Error::refused(format!("this site's catalog is lost or damaged: {cause}"))
-        .hint("`icelock table repair TABLE` rebuilds it, a table at a time; for a new site, run `icelock init`")
+    Error::refused(format!("this site's catalog is lost or damaged: {cause}")).hint(
+        "`icelock table repair TABLE` rebuilds it, a table at a time; for a new site, run \
+             `icelock init`",
+    )
 }
 
-/// Returns the inode of an SQLite database, or `None` if the file is missing or the database is PostgreSQL.
+/// Returns the inode of an SQLite database, or `None` if the file is missing or the database is
+/// PostgreSQL.
 fn inode_of(address: &Address) -> Option<u64> {
     match address {
-        Address::File { path, .. } | Address::Copy(path) => path.metadata().ok().map(|found| found.ino()),
+        Address::File { path, .. } | Address::Copy(path) => {
+            path.metadata().ok().map(|found| found.ino())
+        }
         Address::Postgres(_) => None,
     }
 }

@@ -1,6 +1,7 @@
 //! Packs dictionary codes and definition levels into bits, as Parquet requires.
 
-/// A packed run of this many values has a header of one byte, as in the files that most readers were tested on.
+/// A packed run of this many values has a header of one byte, as in the files that most readers
+/// were tested on.
 const LONGEST_PACKED_RUN: usize = 63 * 8;
 
 /// Returns the number of bits that values up to `largest` need.
@@ -9,8 +10,8 @@ pub fn bit_width(largest: u64) -> usize {
     (u64::BITS - largest.leading_zeros()) as usize
 }
 
-/// Writes values of `width` bits in Parquet's hybrid of run-length encoding and bit packing. Only long runs of one value
-/// are run-length encoded, and shorter ones are left to the compressor.
+/// Writes values of `width` bits in Parquet's hybrid of run-length encoding and bit packing. Only
+/// long runs of one value are run-length encoded, and shorter ones are left to the compressor.
 #[inline(always)]
 pub fn write_hybrid(values: &[u64], width: usize, out: &mut Vec<u8>) {
     let mut rest = values;
@@ -31,7 +32,8 @@ pub fn write_hybrid(values: &[u64], width: usize, out: &mut Vec<u8>) {
         let (groups, remainder) = packed.as_chunks();
         pack(groups, width, out);
         if !remainder.is_empty() {
-            let padded: [u64; 8] = std::array::from_fn(|index| remainder.get(index).copied().unwrap_or(0));
+            let padded: [u64; 8] =
+                std::array::from_fn(|index| remainder.get(index).copied().unwrap_or(0));
             pack(&[padded], width, out);
         }
     }
@@ -43,7 +45,8 @@ pub fn write_run(value: u64, count: usize, width: usize, out: &mut Vec<u8>) {
     out.extend_from_slice(&value.to_le_bytes()[..width.div_ceil(8)]);
 }
 
-/// Packs groups of eight values. `width` is at most 32, which is all that a dictionary's codes need.
+/// Packs groups of eight values. `width` is at most 32, which is all that a dictionary's codes
+/// need.
 fn pack(groups: &[[u64; 8]], width: usize, out: &mut Vec<u8>) {
     macro_rules! each_width {
         ($($width:literal)*) => {
@@ -60,7 +63,12 @@ fn pack(groups: &[[u64; 8]], width: usize, out: &mut Vec<u8>) {
 fn pack_with_width<const WIDTH: usize>(groups: &[[u64; 8]], out: &mut Vec<u8>) {
     let start = out.len();
     out.resize(start + groups.len() * WIDTH, 0);
-    for (bytes, group) in out[start..].as_chunks_mut::<WIDTH>().0.iter_mut().zip(groups) {
+    for (bytes, group) in out[start..]
+        .as_chunks_mut::<WIDTH>()
+        .0
+        .iter_mut()
+        .zip(groups)
+    {
         let mut words = [0_u64; 5];
         for (index, value) in group.iter().enumerate() {
             let word = index * WIDTH / 64;

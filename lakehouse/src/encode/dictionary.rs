@@ -13,10 +13,12 @@ pub struct Dictionary<V> {
 }
 
 impl<V: Hash + Eq + Copy> Dictionary<V> {
-    /// If a dictionary grows past this size, the sample misjudged the column, and its later pages are written plain.
+    /// If a dictionary grows past this size, the sample misjudged the column, and its later pages
+    /// are written plain.
     const MAX_BYTES: usize = 1 << 20;
 
-    /// Returns the value's code. A new value gets the next code, and `write_plain` appends it to the dictionary page.
+    /// Returns the value's code. A new value gets the next code, and `write_plain` appends it to
+    /// the dictionary page.
     #[inline(never)]
     pub fn code(&mut self, value: V, write_plain: impl FnOnce(V, &mut Vec<u8>)) -> u32 {
         let next_code = self.codes.len() as u32;

@@ -1,4 +1,5 @@
-//! Encodes a flat column that Parquet stores as integers: whole numbers, short decimals, dates and times.
+//! Encodes a flat column that Parquet stores as integers: whole numbers, short decimals, dates and
+//! times.
 
 use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray};
 use arrow::datatypes::{
@@ -21,7 +22,8 @@ use crate::bounds::Statistics;
 /// A function that appends those of an array's values that are not null.
 pub type Gather = fn(&dyn Array, &mut Vec<i64>);
 
-/// Returns the function that reads a column of this type, or `None` if this module cannot encode the column.
+/// Returns the function that reads a column of this type, or `None` if this module cannot encode
+/// the column.
 pub fn gatherer_for(kind: &DataType, physical_type: PhysicalType) -> Option<Gather> {
     if !matches!(physical_type, PhysicalType::INT32 | PhysicalType::INT64) {
         return None;
@@ -39,7 +41,8 @@ pub fn gatherer_for(kind: &DataType, physical_type: PhysicalType) -> Option<Gath
     Some(gatherer)
 }
 
-/// The casts lose nothing, because a decimal is stored as an integer only if its precision fits one.
+/// The casts lose nothing, because a decimal is stored as an integer only if its precision fits
+/// one.
 fn gather<T: ArrowPrimitiveType<Native: Into<i128>>>(array: &dyn Array, values: &mut Vec<i64>) {
     let array = array.as_primitive::<T>();
     if array.null_count() == 0 {
@@ -49,7 +52,8 @@ fn gather<T: ArrowPrimitiveType<Native: Into<i128>>>(array: &dyn Array, values: 
     }
 }
 
-/// Encodes a column as one chunk. If a dictionary is wanted and grows too large, the remaining pages are plain.
+/// Encodes a column as one chunk. If a dictionary is wanted and grows too large, the remaining
+/// pages are plain.
 pub fn encode(
     parts: &[&ArrayRef],
     gather: Gather,
@@ -57,7 +61,11 @@ pub fn encode(
     mut writer: ChunkWriter<'_>,
 ) -> Result<EncodedColumn> {
     let physical_type = writer.leaf.physical_type();
-    let width = if physical_type == PhysicalType::INT32 { Width::Bits32 } else { Width::Bits64 };
+    let width = if physical_type == PhysicalType::INT32 {
+        Width::Bits32
+    } else {
+        Width::Bits64
+    };
     let write_plain = |value: i64, out: &mut Vec<u8>| width.write_plain(value, out);
 
     let total_rows = parts.iter().map(|part| part.len()).sum();
@@ -66,7 +74,12 @@ pub fn encode(
     } else {
         None
     };
-    let mut summary = ChunkSummary { width, page_index: ColumnIndexBuilder::new(physical_type), nulls: 0, range: None };
+    let mut summary = ChunkSummary {
+        width,
+        page_index: ColumnIndexBuilder::new(physical_type),
+        nulls: 0,
+        range: None,
+    };
     let mut values: Vec<i64> = Vec::new();
     let mut codes = Vec::new();
 
@@ -81,8 +94,9 @@ pub fn encode(
         if let Some((dictionary, cache)) = &mut dictionary_and_cache
             && dictionary.has_room()
         {
-            let code_of =
-                |value: &i64| u64::from(cache.get_or_compute(*value, || dictionary.code(*value, write_plain)));
+            let code_of = |value: &i64| {
+                u64::from(cache.get_or_compute(*value, || dictionary.code(*value, write_plain)))
+            };
             codes.clear();
             codes.extend(values.iter().map(code_of));
             writer.add_codes_page(&rows, &codes, dictionary.entries())?;
@@ -98,7 +112,10 @@ pub fn encode(
     let statistics = summary.iceberg_statistics();
     let footer_statistics = summary.footer_statistics();
     let chunk = writer.close(footer_statistics, Some(summary.page_index))?;
-    Ok(EncodedColumn { chunks: vec![chunk], statistics })
+    Ok(EncodedColumn {
+        chunks: vec![chunk],
+        statistics,
+    })
 }
 
 /// The bounds and the nulls of a chunk, and of each of its pages.
@@ -124,7 +141,8 @@ impl ChunkSummary {
             };
         }
 
-        self.page_index.append(values.is_empty(), lower_bound, upper_bound, nulls as i64);
+        self.page_index
+            .append(values.is_empty(), lower_bound, upper_bound, nulls as i64);
         self.nulls += nulls as u64;
     }
 
@@ -141,9 +159,13 @@ impl ChunkSummary {
         let (low, high) = self.range.unzip();
         let nulls = Some(self.nulls);
         match self.width {
-            Width::Bits32 => {
-                ChunkStatistics::int32(low.map(|low| low as i32), high.map(|high| high as i32), None, nulls, false)
-            }
+            Width::Bits32 => ChunkStatistics::int32(
+                low.map(|low| low as i32),
+                high.map(|high| high as i32),
+                None,
+                nulls,
+                false,
+            ),
             Width::Bits64 => ChunkStatistics::int64(low, high, None, nulls, false),
         }
     }
@@ -180,7 +202,8 @@ impl Width {
         }
     }
 
-    /// Appends all values in that encoding. The room is made first, so that the compiler copies many at a time.
+    /// Appends all values in that encoding. The room is made first, so that the compiler copies
+    /// many at a time.
     fn write_all_plain(self, values: &[i64], out: &mut Vec<u8>) {
         let start = out.len();
         match self {

@@ -1,10 +1,12 @@
-//! Encodes rows as the column chunks of one Parquet row group, each in the encoding that suits its values.
+//! Encodes rows as the column chunks of one Parquet row group, each in the encoding that suits its
+//! values.
 //!
-//! Flat columns of integers and of text, which are most of any table, are encoded here, because the parquet crate's
-//! general writer takes several times as long. That crate frames the pages and the file, and encodes every other column.
+//! Flat columns of integers and of text, which are most of any table, are encoded here, because the
+//! parquet crate's general writer takes several times as long. That crate frames the pages and the
+//! file, and encodes every other column.
 //!
-//! Values are only ever plain or in a dictionary. Impala, and Spark's vectorized reader with Iceberg before 1.10, read
-//! no other encoding.
+//! Values are only ever plain or in a dictionary. Impala, and Spark's vectorized reader with
+//! Iceberg before 1.10, read no other encoding.
 
 mod bits;
 mod dictionary;
@@ -66,7 +68,11 @@ struct EncodedColumn {
 }
 
 impl EncodingJob {
-    pub fn start(rows: Vec<RecordBatch>, schema: SchemaRef, leaves: Arc<SchemaDescriptor>) -> Result<Self> {
+    pub fn start(
+        rows: Vec<RecordBatch>,
+        schema: SchemaRef,
+        leaves: Arc<SchemaDescriptor>,
+    ) -> Result<Self> {
         let thread = std::thread::Builder::new().spawn(move || encode(&rows, &schema, &leaves))?;
         Ok(Self(thread))
     }
@@ -76,12 +82,17 @@ impl EncodingJob {
     }
 
     pub fn wait(self) -> Result<EncodedRowGroup> {
-        self.0.join().map_err(|_| Error::fault("cannot encode rows"))?
+        self.0
+            .join()
+            .map_err(|_| Error::fault("cannot encode rows"))?
     }
 }
 
 impl Chunk {
-    pub fn append_to(self, group: &mut SerializedRowGroupWriter<'_, impl Write + Send>) -> ParquetResult<()> {
+    pub fn append_to(
+        self,
+        group: &mut SerializedRowGroupWriter<'_, impl Write + Send>,
+    ) -> ParquetResult<()> {
         match self {
             Self::Flat(bytes, closed) => group.append_column(&bytes, closed),
             Self::General(chunk) => chunk.append_to_row_group(group),
@@ -89,8 +100,13 @@ impl Chunk {
     }
 }
 
-/// Encodes one row group. Several threads share the work, each taking the next column that is waiting.
-fn encode(batches: &[RecordBatch], schema: &SchemaRef, leaves: &SchemaDescriptor) -> Result<EncodedRowGroup> {
+/// Encodes one row group. Several threads share the work, each taking the next column that is
+/// waiting.
+fn encode(
+    batches: &[RecordBatch],
+    schema: &SchemaRef,
+    leaves: &SchemaDescriptor,
+) -> Result<EncodedRowGroup> {
     let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
     // Each top-level column is known by its first leaf.
     let mut first_leaves = Vec::from_iter(0..leaves.num_columns());
@@ -98,13 +114,22 @@ fn encode(batches: &[RecordBatch], schema: &SchemaRef, leaves: &SchemaDescriptor
 
     let waiting = Mutex::new(first_leaves.into_iter());
     let finished = Mutex::new(Vec::new());
-    let take_next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let take_next = || {
+        waiting
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .next()
+    };
     let work = |mut scratch: PageScratch| {
         while let Some(leaf) = take_next() {
             let column = leaves.get_column_root_idx(leaf);
             let parts = Vec::from_iter(batches.iter().map(|batch| batch.column(column)));
-            let encoded = encode_column(&parts, &schema.fields()[column], leaves, leaf, &mut scratch);
-            finished.lock().unwrap_or_else(PoisonError::into_inner).push((column, encoded));
+            let encoded =
+                encode_column(&parts, &schema.fields()[column], leaves, leaf, &mut scratch);
+            finished
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .push((column, encoded));
         }
     };
 
@@ -119,10 +144,16 @@ fn encode(batches: &[RecordBatch], schema: &SchemaRef, leaves: &SchemaDescriptor
         Ok(())
     })?;
 
-    let mut finished = finished.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let mut finished = finished
+        .into_inner()
+        .unwrap_or_else(PoisonError::into_inner);
     finished.sort_by_key(|(column, _)| *column);
 
-    let mut group = EncodedRowGroup { chunks: Vec::new(), statistics: Vec::new(), rows: rows as u64 };
+    let mut group = EncodedRowGroup {
+        chunks: Vec::new(),
+        statistics: Vec::new(),
+        rows: rows as u64,
+    };
     for (_, encoded) in finished {
         let EncodedColumn { chunks, statistics } = encoded?;
         group.chunks.extend(chunks);
@@ -142,11 +173,15 @@ fn encode_column(
     let leaf = leaves.column(first_leaf);
     let kind = field.data_type();
     let physical_type = leaf.physical_type();
-    let encoding =
-        if kind.is_nested() { Encoding::RLE_DICTIONARY } else { sampling::choose_encoding(parts, physical_type)? };
+    let encoding = if kind.is_nested() {
+        Encoding::RLE_DICTIONARY
+    } else {
+        sampling::choose_encoding(parts, physical_type)?
+    };
 
     if let Some(gather) = integers::gatherer_for(kind, physical_type) {
-        return integers::encode(parts, gather, encoding, ChunkWriter::new(leaf, scratch)).or_fault(FAILED);
+        return integers::encode(parts, gather, encoding, ChunkWriter::new(leaf, scratch))
+            .or_fault(FAILED);
     }
     if *kind == DataType::Utf8 {
         return texts::encode(parts, encoding, ChunkWriter::new(leaf, scratch)).or_fault(FAILED);
@@ -157,7 +192,8 @@ fn encode_column(
         statistics.add(part)?;
     }
     let parquet_type = leaves.get_column_root_ptr(first_leaf);
-    let chunks = encode_with_general_writer(parts, field, parquet_type, encoding).or_fault(FAILED)?;
+    let chunks =
+        encode_with_general_writer(parts, field, parquet_type, encoding).or_fault(FAILED)?;
     Ok(EncodedColumn { chunks, statistics })
 }
 
@@ -169,17 +205,21 @@ fn encode_with_general_writer(
     encoding: Encoding,
 ) -> ParquetResult<Vec<Chunk>> {
     let properties = WriterProperties::builder()
-        // Under the second version, the crate falls back on delta encodings, and run-length encodes booleans.
+        // Under the second version, the crate falls back on delta encodings, and run-length encodes
+        // booleans.
         .set_writer_version(WriterVersion::PARQUET_1_0)
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
         .set_write_batch_size(8192)
         .set_dictionary_enabled(encoding == Encoding::RLE_DICTIONARY);
 
-    // The crate makes column writers only for a file, so it is given one that has just this column and goes nowhere.
-    let root = Type::group_type_builder("schema").with_fields(vec![parquet_type]).build()?;
+    // The crate makes column writers only for a file, so it is given one that has just this column
+    // and goes nowhere.
+    let root = Type::group_type_builder("schema")
+        .with_fields(vec![parquet_type])
+        .build()?;
     let file = SerializedFileWriter::new(std::io::sink(), root.into(), properties.build().into())?;
-    let mut writers =
-        ArrowRowGroupWriterFactory::new(&file, Schema::new([field.clone()]).into()).create_column_writers(0)?;
+    let mut writers = ArrowRowGroupWriterFactory::new(&file, Schema::new([field.clone()]).into())
+        .create_column_writers(0)?;
 
     for part in parts {
         let leaves = compute_leaves(field, part)?;
@@ -187,5 +227,8 @@ fn encode_with_general_writer(
             writer.write(leaf)?;
         }
     }
-    writers.into_iter().map(|writer| writer.close().map(Chunk::General)).collect()
+    writers
+        .into_iter()
+        .map(|writer| writer.close().map(Chunk::General))
+        .collect()
 }

@@ -6,7 +6,9 @@ use parquet::basic::{Compression, Encoding, PageType, ZstdLevel};
 use parquet::column::page::{CompressedPage, Page, PageWriter};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::Result;
-use parquet::file::metadata::{ColumnChunkMetaData, ColumnIndexBuilder, OffsetIndexBuilder, PageEncodingStats};
+use parquet::file::metadata::{
+    ColumnChunkMetaData, ColumnIndexBuilder, OffsetIndexBuilder, PageEncodingStats,
+};
 use parquet::file::statistics::Statistics;
 use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
@@ -30,16 +32,24 @@ pub struct ChunkWriter<'a> {
 
 impl PageScratch {
     pub fn new() -> std::io::Result<Self> {
-        Ok(Self { compressor: Compressor::new(ZstdLevel::default().compression_level())?, page: Vec::new() })
+        Ok(Self {
+            compressor: Compressor::new(ZstdLevel::default().compression_level())?,
+            page: Vec::new(),
+        })
     }
 }
 
 impl<'a> ChunkWriter<'a> {
     pub fn new(leaf: ColumnDescPtr, scratch: &'a mut PageScratch) -> Self {
-        Self { leaf, scratch, pages: Vec::new() }
+        Self {
+            leaf,
+            scratch,
+            pages: Vec::new(),
+        }
     }
 
-    /// Starts the page of these rows, and returns its buffer. The caller appends the values that are not null.
+    /// Starts the page of these rows, and returns its buffer. The caller appends the values that
+    /// are not null.
     pub fn begin_page(&mut self, rows: &[ArrayRef]) -> &mut Vec<u8> {
         let page = &mut self.scratch.page;
         page.clear();
@@ -59,13 +69,19 @@ impl<'a> ChunkWriter<'a> {
             rep_level_encoding: Encoding::RLE,
             statistics: None,
         };
-        self.pages.push(CompressedPage::new(page, self.scratch.page.len()));
+        self.pages
+            .push(CompressedPage::new(page, self.scratch.page.len()));
         Ok(())
     }
 
     /// Adds a page of codes that refer to a dictionary of `entries` values.
     #[inline(always)]
-    pub fn add_codes_page(&mut self, rows: &[ArrayRef], codes: &[u64], entries: usize) -> Result<()> {
+    pub fn add_codes_page(
+        &mut self,
+        rows: &[ArrayRef],
+        codes: &[u64],
+        entries: usize,
+    ) -> Result<()> {
         // Some readers fail on a width of zero.
         let width = bits::bit_width(entries.saturating_sub(1) as u64).max(1);
 
@@ -78,13 +94,18 @@ impl<'a> ChunkWriter<'a> {
     /// Puts the dictionary before all other pages.
     pub fn add_dictionary_page(&mut self, plain: &[u8], entries: usize) -> Result<()> {
         let buf = self.scratch.compressor.compress(plain)?.into();
-        let page =
-            Page::DictionaryPage { buf, num_values: entries as u32, encoding: Encoding::PLAIN, is_sorted: false };
+        let page = Page::DictionaryPage {
+            buf,
+            num_values: entries as u32,
+            encoding: Encoding::PLAIN,
+            is_sorted: false,
+        };
         self.pages.insert(0, CompressedPage::new(page, plain.len()));
         Ok(())
     }
 
-    /// Writes the pages with their headers, and returns the chunk with its metadata for the file's footer.
+    /// Writes the pages with their headers, and returns the chunk with its metadata for the file's
+    /// footer.
     pub fn close(self, statistics: Statistics, index: Option<ColumnIndexBuilder>) -> Result<Chunk> {
         let capacity = self.pages.iter().map(|page| page.data().len() + 64).sum();
         let mut sink = TrackedWrite::new(Vec::with_capacity(capacity));
@@ -105,7 +126,8 @@ impl<'a> ChunkWriter<'a> {
                 rows += u64::from(values);
                 first_data_offset.get_or_insert(written.offset as i64);
                 offsets.append_row_count(values.into());
-                offsets.append_offset_and_size(written.offset as i64, written.compressed_size as i32);
+                offsets
+                    .append_offset_and_size(written.offset as i64, written.compressed_size as i32);
             }
         }
         let bytes = Bytes::from(sink.into_inner()?);
@@ -115,7 +137,13 @@ impl<'a> ChunkWriter<'a> {
         let dictionary_offset = if data_offset > 0 { Some(0) } else { None };
         let metadata = ColumnChunkMetaData::builder(self.leaf)
             .set_compression(Compression::ZSTD(ZstdLevel::default()))
-            .set_encodings(encoding_stats.iter().map(|stats| stats.encoding).chain([Encoding::RLE]).collect())
+            .set_encodings(
+                encoding_stats
+                    .iter()
+                    .map(|stats| stats.encoding)
+                    .chain([Encoding::RLE])
+                    .collect(),
+            )
             .set_page_encoding_stats(encoding_stats)
             .set_num_values(rows as i64)
             .set_total_compressed_size(bytes.len() as i64)
@@ -141,7 +169,8 @@ impl<'a> ChunkWriter<'a> {
     }
 }
 
-/// Writes into an empty page which rows have a value. The levels follow their own length, which takes four bytes.
+/// Writes into an empty page which rows have a value. The levels follow their own length, which
+/// takes four bytes.
 fn write_definition_levels(rows: &[ArrayRef], page: &mut Vec<u8>) {
     page.extend([0; 4]);
 
@@ -169,15 +198,25 @@ fn count_encodings(pages: &[CompressedPage]) -> Vec<PageEncodingStats> {
         let page_type = page.page_type();
         let encoding = page.encoding();
         match stats.last_mut() {
-            Some(last) if last.page_type == page_type && last.encoding == encoding => last.count += 1,
-            _ => stats.push(PageEncodingStats { page_type, encoding, count: 1 }),
+            Some(last) if last.page_type == page_type && last.encoding == encoding => {
+                last.count += 1
+            }
+            _ => stats.push(PageEncodingStats {
+                page_type,
+                encoding,
+                count: 1,
+            }),
         }
     }
     stats
 }
 
-/// Splits a column's rows into pages of bounded size, because readers skip by the page and hold one whole in memory.
-pub fn split_into_pages(parts: &[&ArrayRef], bytes_of: impl Fn(&ArrayRef) -> usize) -> Vec<Vec<ArrayRef>> {
+/// Splits a column's rows into pages of bounded size, because readers skip by the page and hold one
+/// whole in memory.
+pub fn split_into_pages(
+    parts: &[&ArrayRef],
+    bytes_of: impl Fn(&ArrayRef) -> usize,
+) -> Vec<Vec<ArrayRef>> {
     const PAGE_ROWS: usize = 20_000;
     const PAGE_BYTES: usize = 1 << 20;
 

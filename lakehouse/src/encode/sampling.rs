@@ -10,15 +10,17 @@ use parquet::basic::{Encoding, Type as PhysicalType};
 /// A sample is this many runs of neighbouring rows, spread over the row group.
 const RUNS: usize = 32;
 const RUN_ROWS: usize = 32;
-/// A column whose values repeat this many times in a row has few of them, though a sample meets each only once.
+/// A column whose values repeat this many times in a row has few of them, though a sample meets
+/// each only once.
 const LONG_REPEAT: usize = 16;
-/// With more distinct integers than this, a dictionary makes a column no smaller, and slower to write.
+/// With more distinct integers than this, a dictionary makes a column no smaller, and slower to
+/// write.
 const MAX_DISTINCT_INTEGERS: f64 = 32_768.0;
 /// Only this many bytes of a text or a binary value are compared.
 const MAX_SAMPLED_BYTES: usize = 256;
 
-/// Chooses between a dictionary and plain values. A dictionary costs a lookup for each value, so a column has one only
-/// where that makes it smaller.
+/// Chooses between a dictionary and plain values. A dictionary costs a lookup for each value, so a
+/// column has one only where that makes it smaller.
 pub fn choose_encoding(parts: &[&ArrayRef], physical_type: PhysicalType) -> Result<Encoding> {
     let rows: usize = parts.iter().map(|part| part.len()).sum();
     if rows < RUNS * RUN_ROWS {
@@ -32,11 +34,16 @@ pub fn choose_encoding(parts: &[&ArrayRef], physical_type: PhysicalType) -> Resu
     }
 
     let max_distinct = match physical_type {
-        // The compressor takes the unused bytes out of plain integers, which leaves a dictionary less to gain.
+        // The compressor takes the unused bytes out of plain integers, which leaves a dictionary
+        // less to gain.
         PhysicalType::INT32 | PhysicalType::INT64 => (rows as f64 / 8.0).min(MAX_DISTINCT_INTEGERS),
         _ => rows as f64 / 2.0,
     };
-    if sample.estimate_distinct() > max_distinct { Ok(Encoding::PLAIN) } else { Ok(Encoding::RLE_DICTIONARY) }
+    if sample.estimate_distinct() > max_distinct {
+        Ok(Encoding::PLAIN)
+    } else {
+        Ok(Encoding::RLE_DICTIONARY)
+    }
 }
 
 struct Sample {
@@ -65,7 +72,8 @@ impl Sample {
         Ok(Self { values, cells })
     }
 
-    /// Estimates the number of distinct values in the whole column, from how often two values of the sample are equal.
+    /// Estimates the number of distinct values in the whole column, from how often two values of
+    /// the sample are equal.
     fn estimate_distinct(&self) -> f64 {
         let drawn = self.values.len() as f64;
         let distinct = HashSet::<&Vec<u8>>::from_iter(&self.values).len() as f64;
@@ -83,7 +91,12 @@ fn sampled_bytes(cell: Cell<'_>) -> Vec<u8> {
     match cell {
         Cell::Integer(number) => number.to_le_bytes().to_vec(),
         Cell::Float(number) => number.to_le_bytes().to_vec(),
-        Cell::Text(text) => text.as_bytes().iter().take(MAX_SAMPLED_BYTES).copied().collect(),
+        Cell::Text(text) => text
+            .as_bytes()
+            .iter()
+            .take(MAX_SAMPLED_BYTES)
+            .copied()
+            .collect(),
         Cell::Bytes(bytes) => bytes.iter().take(MAX_SAMPLED_BYTES).copied().collect(),
     }
 }

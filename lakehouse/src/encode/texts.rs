@@ -12,8 +12,13 @@ use super::pages::{
 };
 use crate::bounds::Statistics;
 
-/// Encodes a column as one chunk. If a dictionary is wanted and grows too large, the remaining pages are plain.
-pub fn encode(parts: &[&ArrayRef], wanted: Encoding, mut writer: ChunkWriter<'_>) -> Result<EncodedColumn> {
+/// Encodes a column as one chunk. If a dictionary is wanted and grows too large, the remaining
+/// pages are plain.
+pub fn encode(
+    parts: &[&ArrayRef],
+    wanted: Encoding,
+    mut writer: ChunkWriter<'_>,
+) -> Result<EncodedColumn> {
     let pages = pages::split_into_pages(parts, |part| total_bytes(part.as_string()));
     let total_rows = parts.iter().map(|part| part.len()).sum();
     let mut dictionary_and_cache = if wanted == Encoding::RLE_DICTIONARY {
@@ -25,7 +30,10 @@ pub fn encode(parts: &[&ArrayRef], wanted: Encoding, mut writer: ChunkWriter<'_>
     let mut codes = Vec::new();
 
     for rows in &pages {
-        statistics.nulls += rows.iter().map(|part| part.null_count() as u64).sum::<u64>();
+        statistics.nulls += rows
+            .iter()
+            .map(|part| part.null_count() as u64)
+            .sum::<u64>();
 
         if let Some((dictionary, cache)) = &mut dictionary_and_cache
             && dictionary.has_room()
@@ -34,9 +42,9 @@ pub fn encode(parts: &[&ArrayRef], wanted: Encoding, mut writer: ChunkWriter<'_>
             for part in rows {
                 let texts = part.as_string::<i32>();
                 let code_of_row = |row| {
-                    u64::from(
-                        cache.get_or_compute_for_row(texts, row, || dictionary.code(texts.value(row), write_plain)),
-                    )
+                    u64::from(cache.get_or_compute_for_row(texts, row, || {
+                        dictionary.code(texts.value(row), write_plain)
+                    }))
                 };
                 match texts.nulls() {
                     Some(nulls) => codes.extend(nulls.valid_indices().map(code_of_row)),
@@ -60,11 +68,18 @@ pub fn encode(parts: &[&ArrayRef], wanted: Encoding, mut writer: ChunkWriter<'_>
     }
 
     let chunk = writer.close(statistics.for_text_chunk(), None)?;
-    Ok(EncodedColumn { chunks: vec![chunk], statistics })
+    Ok(EncodedColumn {
+        chunks: vec![chunk],
+        statistics,
+    })
 }
 
 /// Adds a page of plain values, and widens the column's bounds to enclose them.
-fn add_plain_page(rows: &[ArrayRef], writer: &mut ChunkWriter<'_>, statistics: &mut Statistics) -> Result<()> {
+fn add_plain_page(
+    rows: &[ArrayRef],
+    writer: &mut ChunkWriter<'_>,
+    statistics: &mut Statistics,
+) -> Result<()> {
     let page = writer.begin_page(rows);
     for part in rows {
         let texts = part.as_string::<i32>();

@@ -1,4 +1,5 @@
-//! Defines the SQL function `first_day_of('month', DATE)`. DataFusion's own `date_trunc` goes through nanoseconds, and so fails on 9999-12-31.
+//! Defines the SQL function `first_day_of('month', DATE)`. DataFusion's own `date_trunc` goes
+//! through nanoseconds, and so fails on 9999-12-31.
 
 use std::sync::Arc;
 
@@ -14,7 +15,13 @@ pub const FIRST_DAY_OF: &str = "first_day_of";
 /// Returns the function in the form that DataFusion registers.
 pub fn function() -> ScalarUDF {
     let parameters = vec![DataType::Utf8, DataType::Date32];
-    create_udf(FIRST_DAY_OF, parameters, DataType::Date32, Volatility::Immutable, Arc::new(evaluate))
+    create_udf(
+        FIRST_DAY_OF,
+        parameters,
+        DataType::Date32,
+        Volatility::Immutable,
+        Arc::new(evaluate),
+    )
 }
 
 fn evaluate(arguments: &[ColumnarValue]) -> datafusion::error::Result<ColumnarValue> {
@@ -27,12 +34,16 @@ fn evaluate(arguments: &[ColumnarValue]) -> datafusion::error::Result<ColumnarVa
         let first = NaiveDate::from_epoch_days(epoch_days).and_then(|day| first_day(&grain, day));
         match first {
             Some(first) => Ok(first.to_epoch_days()),
-            None => Err(exec_datafusion_err!("a date has no first day of its {grain}")),
+            None => Err(exec_datafusion_err!(
+                "a date has no first day of its {grain}"
+            )),
         }
     };
 
     let dates = dates.to_array(1)?;
-    let first_days = dates.as_primitive::<Date32Type>().try_unary::<_, Date32Type, _>(truncate)?;
+    let first_days = dates
+        .as_primitive::<Date32Type>()
+        .try_unary::<_, Date32Type, _>(truncate)?;
     Ok(ColumnarValue::Array(Arc::new(first_days)))
 }
 

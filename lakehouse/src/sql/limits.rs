@@ -1,7 +1,7 @@
 //! Limits the size and the depth of SQL.
 //!
-//! The parser, the planner and the engine all recurse over an expression, and `a + b + c` is as deep as it is long.
-//! So SQL is measured before any of them sees it.
+//! The parser, the planner and the engine all recurse over an expression, and `a + b + c` is as
+//! deep as it is long. So SQL is measured before any of them sees it.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
@@ -15,10 +15,11 @@ use icelock_base::{Context, Error, text};
 
 use super::QueryFailure;
 
-/// A stack of this size is enough to parse and to drop any tree within `max_operators`. Only the part that is used
-/// takes memory.
+/// A stack of this size is enough to parse and to drop any tree within `max_operators`. Only the
+/// part that is used takes memory.
 const STACK_BYTES: usize = 512 << 20;
-/// Types nest too, and the visitor does not follow them, so the length of their text is limited instead.
+/// Types nest too, and the visitor does not follow them, so the length of their text is limited
+/// instead.
 const MAX_TYPE_LENGTH: usize = 200;
 /// The parser's own limit for expressions.
 const MAX_PARENTHESES_DEPTH: usize = 50;
@@ -33,17 +34,26 @@ pub struct Limits {
     max_depth: usize,
     /// The most `SELECT`s and tables. Each join, union and `WITH` clause makes the plan deeper.
     max_sources: usize,
-    /// The deepest nesting of expressions for which `duplicates_operand` holds. Each of them can double the plan.
+    /// The deepest nesting of expressions for which `duplicates_operand` holds. Each of them can
+    /// double the plan.
     max_duplicating_depth: usize,
 }
 
 impl Limits {
     /// The limits for SQL that someone wrote into the configuration.
-    pub const CONFIGURED: Self =
-        Self { max_operators: 5_000, max_depth: 128, max_sources: 64, max_duplicating_depth: 8 };
+    pub const CONFIGURED: Self = Self {
+        max_operators: 5_000,
+        max_depth: 128,
+        max_sources: 64,
+        max_duplicating_depth: 8,
+    };
     /// The limits for a query that we have built around such expressions and a request's filters.
-    pub const GENERATED: Self =
-        Self { max_operators: 500_000, max_depth: 256, max_sources: usize::MAX, max_duplicating_depth: usize::MAX };
+    pub const GENERATED: Self = Self {
+        max_operators: 500_000,
+        max_depth: 256,
+        max_sources: usize::MAX,
+        max_duplicating_depth: usize::MAX,
+    };
 
     pub fn check_expression(self, sql: &str) -> Result<(), QueryFailure> {
         self.check(sql, |parser| parser.parse_expr())
@@ -61,21 +71,31 @@ impl Limits {
     ) -> Result<(), QueryFailure> {
         let outcome = std::thread::scope(|scope| {
             let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
-            let thread =
-                builder.spawn_scoped(scope, || self.measure(sql, parse)).or_fault("cannot start the SQL parser")?;
-            thread.join().map_err(|_| Error::fault("the SQL parser failed"))
+            let thread = builder
+                .spawn_scoped(scope, || self.measure(sql, parse))
+                .or_fault("cannot start the SQL parser")?;
+            thread
+                .join()
+                .map_err(|_| Error::fault("the SQL parser failed"))
         })?;
         outcome.map_err(QueryFailure::Query)
     }
 
-    /// Checks the tokens first, to be sure that they are safe to parse, and then the tree. It needs a large stack.
-    fn measure<T: Visit>(self, sql: &str, parse: fn(&mut Parser<'_>) -> Result<T, ParserError>) -> Result<(), String> {
+    /// Checks the tokens first, to be sure that they are safe to parse, and then the tree. It needs
+    /// a large stack.
+    fn measure<T: Visit>(
+        self,
+        sql: &str,
+        parse: fn(&mut Parser<'_>) -> Result<T, ParserError>,
+    ) -> Result<(), String> {
         let tokens = Tokenizer::new(&GenericDialect, sql)
             .tokenize_with_location()
             .map_err(|cause| ParserError::from(cause).to_string())?;
         if count_operators(&tokens) > self.max_operators {
             let most = text::thousands(self.max_operators as u64);
-            return Err(format!("it has more than {most} operators and keywords; list values with IN (...)"));
+            return Err(format!(
+                "it has more than {most} operators and keywords; list values with IN (...)"
+            ));
         }
         if nests_too_deeply(&tokens) {
             return Err("its parentheses, types or intervals nest too deeply".to_owned());
@@ -84,8 +104,13 @@ impl Limits {
         let mut parser = Parser::new(&GenericDialect).with_tokens_with_locations(tokens);
         let tree = parse(&mut parser).map_err(|cause| cause.to_string())?;
 
-        let mut checker =
-            LimitChecker { limits: self, depth: 0, duplicating_depth: 0, sources: 0, reads: TableReads::default() };
+        let mut checker = LimitChecker {
+            limits: self,
+            depth: 0,
+            duplicating_depth: 0,
+            sources: 0,
+            reads: TableReads::default(),
+        };
         match tree.visit(&mut checker) {
             ControlFlow::Continue(()) => Ok(()),
             ControlFlow::Break(problem) => Err(problem),
@@ -93,7 +118,8 @@ impl Limits {
     }
 }
 
-/// Counts the tokens that can make a tree deeper. The sign or the type that begins a value in a list is not counted.
+/// Counts the tokens that can make a tree deeper. The sign or the type that begins a value in a
+/// list is not counted.
 fn count_operators(tokens: &[TokenWithSpan]) -> usize {
     let mut count = 0;
     let mut follows_comma = false;
@@ -102,7 +128,8 @@ fn count_operators(tokens: &[TokenWithSpan]) -> usize {
             continue;
         }
 
-        let begins_value = follows_comma && matches!(token, Token::Minus | Token::Plus | Token::Word(_));
+        let begins_value =
+            follows_comma && matches!(token, Token::Minus | Token::Plus | Token::Word(_));
         if is_operator(token) && !begins_value {
             count += 1;
         }
@@ -111,16 +138,25 @@ fn count_operators(tokens: &[TokenWithSpan]) -> usize {
     count
 }
 
-/// Returns whether the token can make a tree deeper. Long lists of values and of `CASE` branches cannot.
+/// Returns whether the token can make a tree deeper. Long lists of values and of `CASE` branches
+/// cannot.
 fn is_operator(token: &Token) -> bool {
     match token {
-        Token::Whitespace(_) | Token::Comma | Token::RParen | Token::Number(..) | Token::SingleQuotedString(_) => false,
-        Token::Word(word) => !matches!(word.keyword, Keyword::NoKeyword | Keyword::WHEN | Keyword::THEN),
+        Token::Whitespace(_)
+        | Token::Comma
+        | Token::RParen
+        | Token::Number(..)
+        | Token::SingleQuotedString(_) => false,
+        Token::Word(word) => !matches!(
+            word.keyword,
+            Keyword::NoKeyword | Keyword::WHEN | Keyword::THEN
+        ),
         _ => true,
     }
 }
 
-/// Finds nesting that the parser would not stop: it does not count how deep it recurses into a type, or into the `INTERVAL` of an `INTERVAL`.
+/// Finds nesting that the parser would not stop: it does not count how deep it recurses into a
+/// type, or into the `INTERVAL` of an `INTERVAL`.
 fn nests_too_deeply(tokens: &[TokenWithSpan]) -> bool {
     let mut parentheses = 0_usize;
     let mut nested_types = 0;
@@ -139,7 +175,10 @@ fn nests_too_deeply(tokens: &[TokenWithSpan]) -> bool {
         }
 
         let repeats_interval = previous == Keyword::INTERVAL && keyword == Keyword::INTERVAL;
-        if repeats_interval || parentheses > MAX_PARENTHESES_DEPTH || nested_types > MAX_NESTED_TYPES {
+        if repeats_interval
+            || parentheses > MAX_PARENTHESES_DEPTH
+            || nested_types > MAX_NESTED_TYPES
+        {
             return true;
         }
         previous = keyword;
@@ -170,7 +209,8 @@ struct LimitChecker {
 
 /// The number of tables that a query reads once its `WITH` clauses are written out.
 ///
-/// The planner copies a `WITH` clause for each use, so a chain of them can double the plan at each link.
+/// The planner copies a `WITH` clause for each use, so a chain of them can double the plan at each
+/// link.
 #[derive(Default)]
 struct TableReads {
     total: usize,
@@ -186,7 +226,10 @@ impl LimitChecker {
     fn count_source(&mut self) -> ControlFlow<String> {
         self.sources += 1;
         if self.sources > self.limits.max_sources {
-            return ControlFlow::Break(format!("it has more than {} SELECTs and tables", self.limits.max_sources));
+            return ControlFlow::Break(format!(
+                "it has more than {} SELECTs and tables",
+                self.limits.max_sources
+            ));
         }
         ControlFlow::Continue(())
     }
@@ -199,7 +242,8 @@ impl Visitor for LimitChecker {
         self.depth += 1;
         if self.depth > self.limits.max_depth {
             return ControlFlow::Break(format!(
-                "it chains or nests more than {} operations; list values with IN (...), or group terms in parentheses",
+                "it chains or nests more than {} operations; list values with IN (...), or group \
+                 terms in parentheses",
                 self.limits.max_depth
             ));
         }
@@ -209,7 +253,8 @@ impl Visitor for LimitChecker {
         }
         if self.duplicating_depth > self.limits.max_duplicating_depth {
             return ControlFlow::Break(format!(
-                "it nests COALESCE, BETWEEN and IN more than {} deep; one COALESCE takes any number of values",
+                "it nests COALESCE, BETWEEN and IN more than {} deep; one COALESCE takes any \
+                 number of values",
                 self.limits.max_duplicating_depth
             ));
         }
@@ -217,7 +262,9 @@ impl Visitor for LimitChecker {
         if let Expr::Cast { data_type, .. } = part
             && data_type.to_string().len() > MAX_TYPE_LENGTH
         {
-            return ControlFlow::Break(format!("it casts to a type of more than {MAX_TYPE_LENGTH} characters"));
+            return ControlFlow::Break(format!(
+                "it casts to a type of more than {MAX_TYPE_LENGTH} characters"
+            ));
         }
         ControlFlow::Continue(())
     }
@@ -235,7 +282,9 @@ impl Visitor for LimitChecker {
         if let Some(with) = &query.with {
             for clause in &with.cte_tables {
                 let address = std::ptr::from_ref::<Query>(&clause.query);
-                self.reads.names.insert(address, clause.alias.name.value.to_lowercase());
+                self.reads
+                    .names
+                    .insert(address, clause.alias.name.value.to_lowercase());
             }
         }
 
@@ -257,7 +306,9 @@ impl Visitor for LimitChecker {
     fn post_visit_query(&mut self, query: &Query) -> ControlFlow<String> {
         let start = self.reads.starts.pop().unwrap_or(0);
         if let Some(name) = self.reads.names.remove(&std::ptr::from_ref(query)) {
-            self.reads.by_clause.insert(name, (self.reads.total - start).max(1));
+            self.reads
+                .by_clause
+                .insert(name, (self.reads.total - start).max(1));
         }
         ControlFlow::Continue(())
     }
@@ -269,13 +320,20 @@ impl Visitor for LimitChecker {
     fn pre_visit_table_factor(&mut self, source: &TableFactor) -> ControlFlow<String> {
         if let TableFactor::Table { name, .. } = source {
             let name = name.to_string().to_lowercase();
-            let reads = self.reads.by_clause.get(name.trim_matches(['"', '`'])).copied().unwrap_or(1);
+            let reads = self
+                .reads
+                .by_clause
+                .get(name.trim_matches(['"', '`']))
+                .copied()
+                .unwrap_or(1);
             self.reads.total = self.reads.total.saturating_add(reads);
         }
 
         let max_reads = self.limits.max_sources.saturating_mul(MAX_REUSE_FACTOR);
         if self.reads.total > max_reads {
-            return ControlFlow::Break(format!("through its WITH clauses it reads more than {max_reads} tables"));
+            return ControlFlow::Break(format!(
+                "through its WITH clauses it reads more than {max_reads} tables"
+            ));
         }
         self.count_source()
     }
@@ -288,12 +346,29 @@ mod tests {
     #[test]
     fn long_lists_pass_and_long_chains_do_not() {
         let passes = |sql: String| Limits::CONFIGURED.check_query(&sql).is_ok();
-        assert!(passes(format!("SELECT a IN ({}0) FROM t", "1, -2, 'x', DATE '2024-01-01', ".repeat(10_000))));
-        assert!(passes(format!("SELECT CASE {} END FROM t", "WHEN x = 1 THEN 'y' ".repeat(1000))));
+        assert!(passes(format!(
+            "SELECT a IN ({}0) FROM t",
+            "1, -2, 'x', DATE '2024-01-01', ".repeat(10_000)
+        )));
+        assert!(passes(format!(
+            "SELECT CASE {} END FROM t",
+            "WHEN x = 1 THEN 'y' ".repeat(1000)
+        )));
         assert!(passes(format!("SELECT 1{}", " + 1".repeat(100))));
-        for link in [" + 1", " OR true", " IS NULL", "::INT", " UNION SELECT 1", " UNION VALUES (1)", " |> LIMIT 1"] {
+        for link in [
+            " + 1",
+            " OR true",
+            " IS NULL",
+            "::INT",
+            " UNION SELECT 1",
+            " UNION VALUES (1)",
+            " |> LIMIT 1",
+        ] {
             for length in [300, 3000, 300_000] {
-                assert!(!passes(format!("SELECT 1{}", link.repeat(length))), "{length} of {link}");
+                assert!(
+                    !passes(format!("SELECT 1{}", link.repeat(length))),
+                    "{length} of {link}"
+                );
             }
         }
         assert!(!passes(format!("SELECT 1 FROM t{}", ", t".repeat(3000))));

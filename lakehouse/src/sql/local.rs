@@ -41,15 +41,24 @@ pub struct Local {
 }
 
 impl Local {
-    pub fn new(runtime: &Handle, scratch: &Path, timeout: Duration, monitor: &Monitor) -> Result<Self> {
+    pub fn new(
+        runtime: &Handle,
+        scratch: &Path,
+        timeout: Duration,
+        monitor: &Monitor,
+    ) -> Result<Self> {
         let threads = MAX_THREADS.min(*crate::CORES);
         let environment = RuntimeEnvBuilder::new()
-            .with_memory_pool(Arc::new(FairSpillPool::new(MEMORY_BYTES_PER_THREAD * threads.max(2))))
+            .with_memory_pool(Arc::new(FairSpillPool::new(
+                MEMORY_BYTES_PER_THREAD * threads.max(2),
+            )))
             .with_temp_file_path(scratch)
             .build_arc()
             .or_fault("cannot start the query engine")?;
 
-        let mut config = SessionConfig::new().with_target_partitions(threads).with_information_schema(false);
+        let mut config = SessionConfig::new()
+            .with_target_partitions(threads)
+            .with_information_schema(false);
         config.options_mut().execution.time_zone = Some(UTC.to_owned());
         config.options_mut().sql_parser.map_string_types_to_utf8view = false;
 
@@ -57,11 +66,20 @@ impl Local {
         context.register_udf(grain::function());
         context.add_analyzer_rule(Arc::new(overflow::FailOnOverflow));
 
-        Ok(Self { context, runtime: runtime.clone(), timeout, is_timeout_a_fault: false, monitor: monitor.clone() })
+        Ok(Self {
+            context,
+            runtime: runtime.clone(),
+            timeout,
+            is_timeout_a_fault: false,
+            monitor: monitor.clone(),
+        })
     }
 
     pub fn register(&mut self, name: &str, rows: &Rows) -> Result<()> {
-        self.register_provider(TableReference::bare(fold_case(name)), Arc::new(rows.clone()))
+        self.register_provider(
+            TableReference::bare(fold_case(name)),
+            Arc::new(rows.clone()),
+        )
     }
 
     pub fn register_table(&mut self, name: &TableName, rows: &Rows) -> Result<()> {
@@ -74,11 +92,20 @@ impl Local {
                 .or_fault("cannot register a namespace")?;
         }
 
-        self.register_provider(TableReference::partial(namespace, fold_case(name.name())), Arc::new(rows.clone()))
+        self.register_provider(
+            TableReference::partial(namespace, fold_case(name.name())),
+            Arc::new(rows.clone()),
+        )
     }
 
-    pub fn register_provider(&mut self, name: TableReference, provider: Arc<dyn TableProvider>) -> Result<()> {
-        self.context.register_table(name, provider).or_fault("cannot register a table")?;
+    pub fn register_provider(
+        &mut self,
+        name: TableReference,
+        provider: Arc<dyn TableProvider>,
+    ) -> Result<()> {
+        self.context
+            .register_table(name, provider)
+            .or_fault("cannot register a table")?;
         Ok(())
     }
 
@@ -89,10 +116,14 @@ impl Local {
         Ok(plan.schema().inner().clone())
     }
 
-    /// Returns whether the query calls a function whose result can change. A query that cannot be planned does not.
+    /// Returns whether the query calls a function whose result can change. A query that cannot be
+    /// planned does not.
     pub fn is_volatile(&self, query: &str) -> bool {
-        let Ok(plan) = self.plan(query) else { return false };
-        let is_volatile_node = |node: &LogicalPlan| Ok(node.expressions().iter().any(calls_volatile_function));
+        let Ok(plan) = self.plan(query) else {
+            return false;
+        };
+        let is_volatile_node =
+            |node: &LogicalPlan| Ok(node.expressions().iter().any(calls_volatile_function));
         plan.exists(is_volatile_node).unwrap_or(true)
     }
 
@@ -106,7 +137,11 @@ impl Local {
         let task = self.monitor.task("querying", 0);
 
         self.runtime.block_on(async {
-            let frame = self.context.execute_logical_plan(plan).await.map_err(classify)?;
+            let frame = self
+                .context
+                .execute_logical_plan(plan)
+                .await
+                .map_err(classify)?;
             let mut batches = frame.execute_stream().await.map_err(classify)?;
             loop {
                 task.advance(0)?;
@@ -114,7 +149,8 @@ impl Local {
                     return Err(self.timeout_failure());
                 }
 
-                // Each wait is short, so that a cancellation or the timeout is noticed while no batch comes.
+                // Each wait is short, so that a cancellation or the timeout is noticed while no
+                // batch comes.
                 match tokio::time::timeout(Duration::from_millis(100), batches.next()).await {
                     Ok(Some(batch)) => on_batch(&batch.map_err(classify)?)?,
                     Ok(None) => return Ok(()),
@@ -133,15 +169,23 @@ impl Local {
         let fault = Error::fault(format!(
             "icelock ran out of time for a query ({seconds} s), which says nothing about the data"
         ));
-        QueryFailure::Internal(fault.hint("run the command again, or have `timeout` raised under [inspection]"))
+        QueryFailure::Internal(
+            fault.hint("run the command again, or have `timeout` raised under [inspection]"),
+        )
     }
 
     /// Plans a query, and fails unless it only reads.
     fn plan(&self, query: &str) -> Result<LogicalPlan, QueryFailure> {
         let statement = names::parse_query(query).map_err(QueryFailure::Query)?;
-        let plan = self.runtime.block_on(self.context.state().statement_to_plan(statement)).map_err(classify)?;
+        let plan = self
+            .runtime
+            .block_on(self.context.state().statement_to_plan(statement))
+            .map_err(classify)?;
 
-        let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
+        let read_only = SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false);
         read_only.verify_plan(&plan).map_err(classify)?;
         Ok(plan)
     }
@@ -160,17 +204,29 @@ fn classify(error: DataFusionError) -> QueryFailure {
     match error.find_root() {
         cause if is_out_of_resources(cause) => {
             // The engine's own words name the query's expressions, and this error is logged.
-            let what = if cause.to_string().contains("disk") { "room in state/scratch/" } else { "memory" };
-            let fault =
-                Error::fault(format!("icelock ran out of {what} for a query, which says nothing about the data"));
-            QueryFailure::Internal(
-                fault.hint("run the command again; if this recurs, make the rule or the request simpler"),
-            )
+            let what = if cause.to_string().contains("disk") {
+                "room in state/scratch/"
+            } else {
+                "memory"
+            };
+            let fault = Error::fault(format!(
+                "icelock ran out of {what} for a query, which says nothing about the data"
+            ));
+            QueryFailure::Internal(fault.hint(
+                "run the command again; if this recurs, make the rule or the request simpler",
+            ))
         }
-        cause if is_io_error(cause) => {
-            QueryFailure::Internal(Error::fault(format!("a query could not read or write its files: {cause}")))
-        }
-        cause => QueryFailure::Query(cause.strip_backtrace().lines().next().unwrap_or_default().to_owned()),
+        cause if is_io_error(cause) => QueryFailure::Internal(Error::fault(format!(
+            "a query could not read or write its files: {cause}"
+        ))),
+        cause => QueryFailure::Query(
+            cause
+                .strip_backtrace()
+                .lines()
+                .next()
+                .unwrap_or_default()
+                .to_owned(),
+        ),
     }
 }
 
@@ -184,9 +240,13 @@ fn is_out_of_resources(error: &DataFusionError) -> bool {
 fn is_io_error(error: &DataFusionError) -> bool {
     match error {
         DataFusionError::ArrowError(cause, _) => matches!(**cause, ArrowError::IoError(..)),
-        DataFusionError::External(cause) => cause.is::<iceberg::Error>() || cause.is::<std::io::Error>(),
+        DataFusionError::External(cause) => {
+            cause.is::<iceberg::Error>() || cause.is::<std::io::Error>()
+        }
         // This is how the engine reports that it cannot open a file to spill to.
-        DataFusionError::Execution(message) => message.starts_with("(Hint: you may increase the file descriptor limit"),
+        DataFusionError::Execution(message) => {
+            message.starts_with("(Hint: you may increase the file descriptor limit")
+        }
         other => matches!(other, DataFusionError::IoError(_)),
     }
 }
@@ -200,9 +260,18 @@ mod tests {
     #[test]
     fn running_out_of_our_own_resources_is_a_fault() {
         for (cause, expected_message) in [
-            (DataFusionError::ResourcesExhausted("Failed to allocate 1 MB".into()), "ran out of memory"),
-            (DataFusionError::ResourcesExhausted("The used disk space is too much".into()), "state/scratch/"),
-            (DataFusionError::IoError(std::io::ErrorKind::StorageFull.into()), "could not read or write"),
+            (
+                DataFusionError::ResourcesExhausted("Failed to allocate 1 MB".into()),
+                "ran out of memory",
+            ),
+            (
+                DataFusionError::ResourcesExhausted("The used disk space is too much".into()),
+                "state/scratch/",
+            ),
+            (
+                DataFusionError::IoError(std::io::ErrorKind::StorageFull.into()),
+                "could not read or write",
+            ),
         ] {
             let wrapped = DataFusionError::Shared(Arc::new(cause.context("while sorting")));
             let QueryFailure::Internal(error) = classify(wrapped) else {
@@ -211,6 +280,9 @@ mod tests {
             assert_eq!(error.kind, ErrorKind::Fault);
             assert!(error.message.contains(expected_message), "{error}");
         }
-        assert!(matches!(classify(ArrowError::DivideByZero.into()), QueryFailure::Query(_)));
+        assert!(matches!(
+            classify(ArrowError::DivideByZero.into()),
+            QueryFailure::Query(_)
+        ));
     }
 }

@@ -67,12 +67,19 @@ impl Lakehouse {
 
 impl Sql {
     /// Opens a session in DataFusion, in this process.
-    pub fn new(runtime: &Handle, scratch: &Path, timeout: Duration, monitor: &Monitor) -> Result<Self> {
-        Ok(Self(Engine::Local(Local::new(runtime, scratch, timeout, monitor)?)))
+    pub fn new(
+        runtime: &Handle,
+        scratch: &Path,
+        timeout: Duration,
+        monitor: &Monitor,
+    ) -> Result<Self> {
+        Ok(Self(Engine::Local(Local::new(
+            runtime, scratch, timeout, monitor,
+        )?)))
     }
 
-    /// Makes a timeout a fault of icelock instead of the query's. This suits queries whose time depends on how much the
-    /// site holds, and not on what someone sent.
+    /// Makes a timeout a fault of icelock instead of the query's. This suits queries whose time
+    /// depends on how much the site holds, and not on what someone sent.
     pub fn with_timeout_as_fault(mut self) -> Self {
         if let Engine::Local(local) = &mut self.0 {
             local.is_timeout_a_fault = true;
@@ -86,7 +93,11 @@ impl Sql {
 
     /// Returns the engine's name.
     pub fn dialect(&self) -> &'static str {
-        if self.is_trino() { "Trino" } else { "DataFusion" }
+        if self.is_trino() {
+            "Trino"
+        } else {
+            "DataFusion"
+        }
     }
 
     /// Makes `rows` available to queries under a bare name.
@@ -97,8 +108,9 @@ impl Sql {
         }
     }
 
-    /// Registers each row of these snapshots once, with the number of its part in [`PART_COLUMN`], and returns for each
-    /// part which snapshots have it. Returns `None` in Trino, and where rows have no identity. `cache` is the path of a file.
+    /// Registers each row of these snapshots once, with the number of its part in [`PART_COLUMN`],
+    /// and returns for each part which snapshots have it. Returns `None` in Trino, and where rows
+    /// have no identity. `cache` is the path of a file.
     pub fn register_snapshots(
         &mut self,
         name: &str,
@@ -106,21 +118,30 @@ impl Sql {
         snapshots: &[i64],
         cache: &Path,
     ) -> Result<Option<Vec<Vec<bool>>>> {
-        let Engine::Local(local) = &mut self.0 else { return Ok(None) };
-        let Some(presence) = table.presence(snapshots, cache)? else { return Ok(None) };
+        let Engine::Local(local) = &mut self.0 else {
+            return Ok(None);
+        };
+        let Some(presence) = table.presence(snapshots, cache)? else {
+            return Ok(None);
+        };
 
         let (provider, parts) = SnapshotUnion::new(table, presence)?;
         local.register_provider(TableReference::bare(name), Arc::new(provider))?;
         Ok(Some(parts))
     }
 
-    /// Makes `rows` available to queries under a table's full name, and returns that name as SQL spells it.
+    /// Makes `rows` available to queries under a table's full name, and returns that name as SQL
+    /// spells it.
     pub fn register_table(&mut self, name: &TableName, rows: &Rows) -> Result<String> {
         match &mut self.0 {
             Engine::Local(local) => local.register_table(name, rows)?,
             Engine::Trino(trino) => trino.register(&name.to_string(), rows)?,
         }
-        Ok(format!("{}.{}", quoted(name.namespace()), quoted(name.name())))
+        Ok(format!(
+            "{}.{}",
+            quoted(name.namespace()),
+            quoted(name.name())
+        ))
     }
 
     /// Returns the columns that a query from the configuration would give, without running it.
@@ -132,8 +153,8 @@ impl Sql {
         }
     }
 
-    /// Returns whether the query depends on the time or on chance. Reporting what is wrong with a query is left to
-    /// [`Sql::describe`].
+    /// Returns whether the query depends on the time or on chance. Reporting what is wrong with a
+    /// query is left to [`Sql::describe`].
     pub fn is_volatile(&self, query: &str) -> bool {
         if let Err(QueryFailure::Query(_)) = Limits::CONFIGURED.check_query(query) {
             return false;

@@ -1,6 +1,7 @@
 //! Parses the SQL that users write, and quotes names and values so that they are never read as SQL.
 //!
-//! Names are compared without regard to case, quoted or not. A contract has no two columns that differ only by case.
+//! Names are compared without regard to case, quoted or not. A contract has no two columns that
+//! differ only by case.
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
@@ -44,19 +45,26 @@ impl Expression {
     /// Parses a column's name, or an expression that reads only these `columns` of its own row.
     pub fn parse(written: &str, columns: &[String]) -> Result<Self> {
         if let Some(column) = find_column(columns, written) {
-            return Ok(Self { sql: quoted(column), columns: BTreeSet::from([column.clone()]) });
+            return Ok(Self {
+                sql: quoted(column),
+                columns: BTreeSet::from([column.clone()]),
+            });
         }
 
         let invalid = |cause: String| {
-            Error::invalid(format!("{:?} is not one SQL expression: {cause}", text::clipped(written)))
-                .hint("correct `expr`")
+            Error::invalid(format!(
+                "{:?} is not one SQL expression: {cause}",
+                text::clipped(written)
+            ))
+            .hint("correct `expr`")
         };
         match Limits::CONFIGURED.check_expression(written) {
             Ok(()) => {}
             Err(QueryFailure::Query(cause)) => return Err(invalid(cause)),
             Err(QueryFailure::Internal(error)) => return Err(error),
         }
-        let expression = parse_expression(written).map_err(|cause| invalid(cause.to_string()).caused_by(cause))?;
+        let expression = parse_expression(written)
+            .map_err(|cause| invalid(cause.to_string()).caused_by(cause))?;
         let used_columns = columns_read_by(&expression, written, columns)?;
 
         // The text is kept as written, because printing the parsed form changes some literals.
@@ -65,12 +73,18 @@ impl Expression {
             // A comment at its end must not swallow what follows it in the query.
             sql.push('\n');
         }
-        Ok(Self { sql, columns: used_columns })
+        Ok(Self {
+            sql,
+            columns: used_columns,
+        })
     }
 
-    /// Returns a text that is the same for spellings that differ only in spacing, case or the quoting of names.
+    /// Returns a text that is the same for spellings that differ only in spacing, case or the
+    /// quoting of names.
     pub fn normal_form(&self) -> String {
-        let tokens = Tokenizer::new(&GenericDialect, &self.sql).tokenize().unwrap_or_default();
+        let tokens = Tokenizer::new(&GenericDialect, &self.sql)
+            .tokenize()
+            .unwrap_or_default();
         let mut words = Vec::new();
         for token in tokens {
             match token {
@@ -84,7 +98,9 @@ impl Expression {
 }
 
 fn find_column<'a>(columns: &'a [String], name: &str) -> Option<&'a String> {
-    columns.iter().find(|column| fold_case(column) == fold_case(name))
+    columns
+        .iter()
+        .find(|column| fold_case(column) == fold_case(name))
 }
 
 /// Parses exactly one expression.
@@ -95,19 +111,29 @@ fn parse_expression(written: &str) -> Result<Expr, ParserError> {
     Ok(expression)
 }
 
-/// Returns those of `columns` that the expression reads. Fails if it names any other, or reaches beyond its own row.
-fn columns_read_by(expression: &Expr, written: &str, columns: &[String]) -> Result<BTreeSet<String>> {
+/// Returns those of `columns` that the expression reads. Fails if it names any other, or reaches
+/// beyond its own row.
+fn columns_read_by(
+    expression: &Expr,
+    written: &str,
+    columns: &[String],
+) -> Result<BTreeSet<String>> {
     let mut used = BTreeSet::new();
     let outcome = visit_expressions(expression, |part| {
         if reaches_beyond_one_row(part) {
             let error = Error::invalid(format!("{written:?} reaches beyond one row"));
-            return ControlFlow::Break(error.hint("use the row's own columns, by their bare names"));
+            return ControlFlow::Break(
+                error.hint("use the row's own columns, by their bare names"),
+            );
         }
 
         if let Expr::Identifier(name) = part {
             let Some(column) = find_column(columns, &name.value) else {
                 let error = Error::invalid(format!("the table has no column {}", name.value));
-                return ControlFlow::Break(error.hint(text::suggest(&name.value, columns.iter().map(String::as_str))));
+                return ControlFlow::Break(error.hint(text::suggest(
+                    &name.value,
+                    columns.iter().map(String::as_str),
+                )));
             };
             used.insert(column.clone());
         }
@@ -123,7 +149,9 @@ fn columns_read_by(expression: &Expr, written: &str, columns: &[String]) -> Resu
 /// Parses exactly one query.
 pub fn parse_query(written: &str) -> Result<Statement, String> {
     let mut parser = case_folding_parser(written).map_err(|cause| cause.to_string())?;
-    let mut statements = parser.parse_statements().map_err(|cause| cause.to_string())?;
+    let mut statements = parser
+        .parse_statements()
+        .map_err(|cause| cause.to_string())?;
 
     match statements.pop() {
         Some(mut query @ ast::Statement::Query(_)) if statements.is_empty() => {
@@ -136,9 +164,14 @@ pub fn parse_query(written: &str) -> Result<Statement, String> {
 
 /// Replaces a literal that is cast to `TIME(6)` by the bare literal.
 ///
-/// DataFusion has no `TIME(6)`, and cannot compare its `TIME` with a table's. A bare text takes the other side's type.
+/// DataFusion has no `TIME(6)`, and cannot compare its `TIME` with a table's. A bare text takes the
+/// other side's type.
 fn remove_time_cast(part: &mut Expr) -> ControlFlow<()> {
-    if let Expr::Cast { expr, data_type: ast::DataType::Time(Some(6), _), .. } = part
+    if let Expr::Cast {
+        expr,
+        data_type: ast::DataType::Time(Some(6), _),
+        ..
+    } = part
         && let Expr::Value(_) = **expr
     {
         *part = *expr.clone();
@@ -174,14 +207,19 @@ fn reaches_beyond_one_row(part: &Expr) -> bool {
     }
 }
 
-/// Returns whether a call has a window, or an argument that is not a plain expression, such as `*` or a subquery.
+/// Returns whether a call has a window, or an argument that is not a plain expression, such as `*`
+/// or a subquery.
 fn reaches_beyond_its_arguments(function: &ast::Function) -> bool {
     if function.over.is_some() {
         return true;
     }
 
-    let is_plain =
-        |argument: &ast::FunctionArg| matches!(argument, ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(_)));
+    let is_plain = |argument: &ast::FunctionArg| {
+        matches!(
+            argument,
+            ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(_))
+        )
+    };
     match &function.args {
         ast::FunctionArguments::None => false,
         ast::FunctionArguments::Subquery(_) => true,
@@ -200,16 +238,27 @@ mod tests {
         let parsed = Expression::parse(written, &columns).unwrap();
         assert_eq!(parsed.sql, written);
         assert_eq!(Vec::from_iter(parsed.columns), ["Tail No", "hour"]);
-        for written in
-            ["(SELECT max(secret) FROM t)", "t.secret", "concat(*)", "hour) FROM t --", "lag(hour) OVER ()", "nope"]
-        {
+        for written in [
+            "(SELECT max(secret) FROM t)",
+            "t.secret",
+            "concat(*)",
+            "hour) FROM t --",
+            "lag(hour) OVER ()",
+            "nope",
+        ] {
             assert!(Expression::parse(written, &columns).is_err(), "{written}");
         }
     }
 
     #[test]
     fn only_one_select_is_a_query() {
-        for written in ["DROP TABLE t", "SELECT 1; SELECT 2", "COPY t TO 'x'", "SET a = 1", ""] {
+        for written in [
+            "DROP TABLE t",
+            "SELECT 1; SELECT 2",
+            "COPY t TO 'x'",
+            "SET a = 1",
+            "",
+        ] {
             assert!(parse_query(written).is_err(), "{written}");
         }
     }

@@ -1,5 +1,5 @@
-//! DataFusion lets integer arithmetic wrap around, which would turn a breach into a pass, or release a wrong figure.
-//! The rule in this file makes `+`, `-` and `*` fail instead.
+//! DataFusion lets integer arithmetic wrap around, which would turn a breach into a pass, or
+//! release a wrong figure. The rule in this file makes `+`, `-` and `*` fail instead.
 
 use arrow::compute::kernels::numeric;
 use arrow::datatypes::{DataType, Field, FieldRef};
@@ -10,8 +10,8 @@ use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
-    BinaryExpr, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ReturnFieldArgs, ScalarFunctionArgs,
-    ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+    BinaryExpr, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ReturnFieldArgs,
+    ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 use datafusion::optimizer::AnalyzerRule;
 
@@ -29,7 +29,8 @@ impl AnalyzerRule for FailOnOverflow {
     }
 }
 
-/// Rewrites the expressions of one node of a plan. They keep their names, since other nodes refer to them by those.
+/// Rewrites the expressions of one node of a plan. They keep their names, since other nodes refer
+/// to them by those.
 fn rewrite_node(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     let inputs = merge_schema(&node.inputs());
     let names = NamePreserver::new(&node);
@@ -49,7 +50,10 @@ fn rewrite_arithmetic(expression: Expr, inputs: &DFSchema) -> Transformed<Expr> 
             op: operator @ (Operator::Plus | Operator::Minus | Operator::Multiply),
             right,
         }) if is_integer(&left) && is_integer(&right) => {
-            let function = CheckedArithmetic { operator, signature: Signature::any(2, Volatility::Immutable) };
+            let function = CheckedArithmetic {
+                operator,
+                signature: Signature::any(2, Volatility::Immutable),
+            };
             Transformed::yes(ScalarUDF::from(function).call(vec![*left, *right]))
         }
         other => Transformed::no(other),
@@ -81,7 +85,11 @@ impl ScalarUDFImpl for CheckedArithmetic {
     }
 
     fn return_field_from_args(&self, call: ReturnFieldArgs<'_>) -> Result<FieldRef> {
-        let kinds = Vec::from_iter(call.arg_fields.iter().map(|field| field.data_type().clone()));
+        let kinds = Vec::from_iter(
+            call.arg_fields
+                .iter()
+                .map(|field| field.data_type().clone()),
+        );
         let is_nullable = call.arg_fields.iter().any(|field| field.is_nullable());
         Ok(Field::new(self.name(), self.return_type(&kinds)?, is_nullable).into())
     }

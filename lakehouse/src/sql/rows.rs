@@ -1,5 +1,6 @@
-//! Presents a table's files as a DataFusion table. iceberg-datafusion's provider is not used: it drops casts from the filters
-//! that it pushes down, and it cannot read files that no snapshot knows yet.
+//! Presents a table's files as a DataFusion table. iceberg-datafusion's provider is not used: it
+//! drops casts from the filters that it pushes down, and it cannot read files that no snapshot
+//! knows yet.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,14 +23,14 @@ use icelock_base::{Context, Error, Result};
 use super::names::fold_case;
 use crate::bounds::may_overlap;
 use crate::read::{Batches, Share};
-use crate::{Stored, Table, Written, types};
+use crate::{StoredFile, Table, Written, types};
 
-/// Some columns of some of a table's files. They are read by field id under the table's present schema,
-/// so a column that was added since a file was written reads as null.
+/// Some columns of some of a table's files. They are read by field id under the table's present
+/// schema, so a column that was added since a file was written reads as null.
 #[derive(Debug, Clone)]
 pub struct Rows {
     pub(super) table: Table,
-    pub(super) files: Vec<Stored>,
+    pub(super) files: Vec<StoredFile>,
     /// A snapshot that has all the files, if one is known.
     pub(super) snapshot: Option<i64>,
     pub(super) field_ids: Vec<i32>,
@@ -45,37 +46,42 @@ struct ListedManifest {
 }
 
 impl Table {
-    /// Returns the rows of a snapshot, or no rows if none is given. An export pins its snapshot here.
+    /// Returns the rows of a snapshot, or no rows if none is given. An export pins its snapshot
+    /// here.
     pub fn rows(&self, snapshot: Option<i64>) -> Result<Rows> {
         let rows = self.rows_of(self.live_files(snapshot)?)?;
         Ok(rows.in_snapshot(snapshot))
     }
 
-    /// Returns the rows of several snapshots in parts. Each part comes with a flag for each snapshot, which says whether
-    /// that snapshot has the part's files.
+    /// Returns the rows of several snapshots in parts. Each part comes with a flag for each
+    /// snapshot, which says whether that snapshot has the part's files.
     pub fn rows_by_presence(&self, snapshots: &[i64]) -> Result<Vec<(Vec<bool>, Rows)>> {
         let manifests = self.manifests_with_presence(snapshots)?;
         let files_by_manifest = self.read_manifests_in_parallel(&manifests)?;
 
         // A file can be in several manifests, and is in each snapshot that has any of them.
-        let mut files = BTreeMap::<String, (Vec<bool>, Stored)>::new();
+        let mut files = BTreeMap::<String, (Vec<bool>, StoredFile)>::new();
         for (manifest, manifest_files) in manifests.iter().zip(files_by_manifest) {
             for file in manifest_files {
-                let (presence, _) = files.entry(file.uri().to_owned()).or_insert((manifest.presence.clone(), file));
+                let (presence, _) = files
+                    .entry(file.uri().to_owned())
+                    .or_insert((manifest.presence.clone(), file));
                 for (has_file, has_manifest) in presence.iter_mut().zip(&manifest.presence) {
                     *has_file |= *has_manifest;
                 }
             }
         }
 
-        let mut files_by_presence = BTreeMap::<Vec<bool>, Vec<Stored>>::new();
+        let mut files_by_presence = BTreeMap::<Vec<bool>, Vec<StoredFile>>::new();
         for (presence, file) in files.into_values() {
             files_by_presence.entry(presence).or_default().push(file);
         }
 
         let mut parts = Vec::new();
         for (presence, files) in files_by_presence {
-            let rows = self.rows_of(files)?.in_snapshot(self.smallest_snapshot(snapshots, &presence));
+            let rows = self
+                .rows_of(files)?
+                .in_snapshot(self.smallest_snapshot(snapshots, &presence));
             parts.push((presence, rows));
         }
         Ok(parts)
@@ -88,7 +94,10 @@ impl Table {
             for file in self.manifests(Some(*snapshot))? {
                 let manifest = by_path
                     .entry(file.manifest_path.clone())
-                    .or_insert_with(|| ListedManifest { file, presence: vec![false; snapshots.len()] });
+                    .or_insert_with(|| ListedManifest {
+                        file,
+                        presence: vec![false; snapshots.len()],
+                    });
                 manifest.presence[position] = true;
             }
         }
@@ -96,17 +105,29 @@ impl Table {
     }
 
     /// Returns the data files of each manifest, in the order of the manifests.
-    fn read_manifests_in_parallel(&self, manifests: &[ListedManifest]) -> Result<Vec<Vec<Stored>>> {
-        let read = |chunk: &[ListedManifest]| -> Result<Vec<Vec<Stored>>> {
-            chunk.iter().map(|manifest| self.entries(&manifest.file)).collect()
+    fn read_manifests_in_parallel(
+        &self,
+        manifests: &[ListedManifest],
+    ) -> Result<Vec<Vec<StoredFile>>> {
+        let read = |chunk: &[ListedManifest]| -> Result<Vec<Vec<StoredFile>>> {
+            chunk
+                .iter()
+                .map(|manifest| self.entries(&manifest.file))
+                .collect()
         };
         let per_thread = manifests.len().div_ceil(*crate::CORES).max(16);
 
         std::thread::scope(|scope| {
-            let readers = Vec::from_iter(manifests.chunks(per_thread).map(|chunk| scope.spawn(move || read(chunk))));
+            let readers = Vec::from_iter(
+                manifests
+                    .chunks(per_thread)
+                    .map(|chunk| scope.spawn(move || read(chunk))),
+            );
             let mut files_by_manifest = Vec::new();
             for reader in readers {
-                let outcome = reader.join().map_err(|_| Error::fault("cannot read an Iceberg manifest"))?;
+                let outcome = reader
+                    .join()
+                    .map_err(|_| Error::fault("cannot read an Iceberg manifest"))?;
                 files_by_manifest.extend(outcome?);
             }
             Ok(files_by_manifest)
@@ -115,8 +136,15 @@ impl Table {
 
     /// Returns the snapshot with the fewest files, among those whose flag is set in `presence`.
     fn smallest_snapshot(&self, snapshots: &[i64], presence: &[bool]) -> Option<i64> {
-        let present = snapshots.iter().zip(presence).filter(|(_, is_present)| **is_present).map(|(id, _)| *id);
-        present.min_by_key(|id| self.snapshot_info(*id).and_then(|snapshot| snapshot.total_files))
+        let present = snapshots
+            .iter()
+            .zip(presence)
+            .filter(|(_, is_present)| **is_present)
+            .map(|(id, _)| *id);
+        present.min_by_key(|id| {
+            self.snapshot_info(*id)
+                .and_then(|snapshot| snapshot.total_files)
+        })
     }
 
     /// Returns the rows of files that are in no snapshot yet.
@@ -125,13 +153,19 @@ impl Table {
     }
 
     /// Returns the rows of these files, with all columns. Fails if any of them is a delete file.
-    pub(crate) fn rows_of(&self, files: Vec<Stored>) -> Result<Rows> {
-        if files.iter().any(|stored| stored.file.content_type() != DataContentType::Data) {
+    pub(crate) fn rows_of(&self, files: Vec<StoredFile>) -> Result<Rows> {
+        if files
+            .iter()
+            .any(|stored| stored.file.content_type() != DataContentType::Data)
+        {
             return Err(Error::invalid(format!(
                 "{} has delete files, which icelock neither writes nor reads",
                 self.name
             ))
-            .hint("for a feed's table, run `icelock audit verify`; have any other rewritten without them"));
+            .hint(
+                "for a feed's table, run `icelock audit verify`; have any other rewritten \
+                 without them",
+            ));
         }
 
         let without_columns = Rows {
@@ -156,8 +190,15 @@ impl Rows {
         let mut field_ids = Vec::new();
         let mut fields = Vec::new();
         for name in columns {
-            let field = self.table.metadata.current_schema().as_struct().field_by_name(name);
-            let field = field.ok_or_else(|| Error::invalid(format!("{} has no column {name}", self.table.name)))?;
+            let field = self
+                .table
+                .metadata
+                .current_schema()
+                .as_struct()
+                .field_by_name(name);
+            let field = field.ok_or_else(|| {
+                Error::invalid(format!("{} has no column {name}", self.table.name))
+            })?;
             let kind = match field.field_type.as_primitive_type() {
                 // Queries see every integer in 64 bits, so that a price times a quantity has room.
                 Some(PrimitiveType::Int) => DataType::Int64,
@@ -167,7 +208,11 @@ impl Rows {
             fields.push(Field::new(fold_case(name), kind, !field.required));
             field_ids.push(field.id);
         }
-        Ok(Self { field_ids, schema: Arc::new(Schema::new(fields)), ..self.clone() })
+        Ok(Self {
+            field_ids,
+            schema: Arc::new(Schema::new(fields)),
+            ..self.clone()
+        })
     }
 
     /// Adds the files of `more`.
@@ -181,15 +226,17 @@ impl Rows {
         Self { snapshot, ..self }
     }
 
-    /// Leaves out the files whose bounds show that they share no combination of these columns with `other`.
+    /// Leaves out the files whose bounds show that they share no combination of these columns with
+    /// `other`.
     pub fn overlapping(mut self, other: &Rows, columns: &[String]) -> Result<Self> {
         let key = self.select(columns)?.field_ids;
-        self.files.retain(|file| other.files.iter().any(|new| may_overlap(file, new, &key)));
+        self.files
+            .retain(|file| other.files.iter().any(|new| may_overlap(file, new, &key)));
         Ok(self)
     }
 
     /// Returns the same columns of other files.
-    pub(super) fn with_files(&self, files: Vec<Stored>) -> Self {
+    pub(super) fn with_files(&self, files: Vec<StoredFile>) -> Self {
         Self {
             table: self.table.clone(),
             files,
@@ -200,22 +247,37 @@ impl Rows {
         }
     }
 
-    /// Selects columns by position, and splits the rows into a share for each of at most `threads` threads.
-    pub(super) fn split_for_threads(&self, columns: &[usize], threads: usize) -> datafusion::error::Result<Vec<Self>> {
+    /// Selects columns by position, and splits the rows into a share for each of at most `threads`
+    /// threads.
+    pub(super) fn split_for_threads(
+        &self,
+        columns: &[usize],
+        threads: usize,
+    ) -> datafusion::error::Result<Vec<Self>> {
         let schema = Arc::new(self.schema.project(columns)?);
         // Only a large file is split between threads.
         let has_large_file = self.files.iter().any(Share::is_large);
-        let count = if has_large_file { threads } else { threads.min(self.files.len().max(1)) };
+        let count = if has_large_file {
+            threads
+        } else {
+            threads.min(self.files.len().max(1))
+        };
 
         let mut shares = Vec::with_capacity(count);
         for number in 0..count {
-            let share = Share { number, of: count };
+            let share = Share {
+                number,
+                readers: count,
+            };
             shares.push(Self {
                 table: self.table.clone(),
                 snapshot: self.snapshot,
                 files: share.files(&self.files),
                 share,
-                field_ids: columns.iter().map(|&column| self.field_ids[column]).collect(),
+                field_ids: columns
+                    .iter()
+                    .map(|&column| self.field_ids[column])
+                    .collect(),
                 schema: schema.clone(),
             });
         }
@@ -224,7 +286,12 @@ impl Rows {
 
     fn read(&self) -> iceberg::Result<Batches> {
         let columns = self.table.metadata.current_schema().as_struct();
-        let fields = Vec::from_iter(self.field_ids.iter().filter_map(|id| columns.field_by_id(*id)).cloned());
+        let fields = Vec::from_iter(
+            self.field_ids
+                .iter()
+                .filter_map(|id| columns.field_by_id(*id))
+                .cloned(),
+        );
         self.table.batches(&self.files, &fields, self.share)
     }
 }
@@ -251,8 +318,17 @@ impl TableProvider for Rows {
         let schema = Arc::new(self.schema.project(projection)?);
 
         let shares = self.split_for_threads(projection, session.config().target_partitions())?;
-        let shares = shares.into_iter().map(|share| Arc::new(share) as Arc<dyn PartitionStream>);
-        Ok(Arc::new(StreamingTableExec::try_new(schema, shares.collect(), None, [], false, limit)?))
+        let shares = shares
+            .into_iter()
+            .map(|share| Arc::new(share) as Arc<dyn PartitionStream>);
+        Ok(Arc::new(StreamingTableExec::try_new(
+            schema,
+            shares.collect(),
+            None,
+            [],
+            false,
+            limit,
+        )?))
     }
 }
 
@@ -272,7 +348,10 @@ impl PartitionStream for Rows {
 }
 
 /// Converts stored rows to the types and names that queries see.
-fn to_query_batch(batch: &RecordBatch, schema: &SchemaRef) -> datafusion::error::Result<RecordBatch> {
+fn to_query_batch(
+    batch: &RecordBatch,
+    schema: &SchemaRef,
+) -> datafusion::error::Result<RecordBatch> {
     let mut columns = Vec::with_capacity(batch.num_columns());
     for (column, field) in batch.columns().iter().zip(schema.fields()) {
         columns.push(types::to_query_type(column, field.data_type())?);
@@ -280,5 +359,9 @@ fn to_query_batch(batch: &RecordBatch, schema: &SchemaRef) -> datafusion::error:
 
     // A query may read no column at all, so the batch has to be told its length.
     let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-    Ok(RecordBatch::try_new_with_options(schema.clone(), columns, &options)?)
+    Ok(RecordBatch::try_new_with_options(
+        schema.clone(),
+        columns,
+        &options,
+    )?)
 }

@@ -1,4 +1,5 @@
-//! A quick proof that keys do not repeat: their hashes do not. Where two hashes are equal, a query finds out why.
+//! A quick proof that keys do not repeat, by showing that their hashes do not. If two hashes are
+//! equal, a query must find out whether the keys are.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -8,23 +9,28 @@ use arrow::array::RecordBatch;
 use icelock_base::Result;
 use icelock_contracts::{Cell, Contract, Measure, each_cell};
 
-use super::keys::declared;
+use super::keys::unique_keys;
 use crate::hash::{hash, mix};
 
+/// The number of buckets for each key. Only one bucket at a time is read back into memory and
+/// sorted.
 const BUCKETS: usize = 1 << 10;
-/// Of all keys together. Beyond it they go to disk.
+/// The number of hashes, of all keys together, that are kept in memory before they are written to
+/// disk.
 const HASHES_IN_MEMORY: usize = 8 << 20;
 
+/// The hash of every row under each of a contract's keys.
 pub struct Fingerprints<'a> {
     keys: Vec<Key>,
     scratch: &'a Path,
-    spill: Option<File>,
+    spill_file: Option<File>,
     spilled_bytes: u64,
+    /// The number of hashes that can still be added before the next spill.
     room: usize,
 }
 
 struct Key {
-    /// In ascending order.
+    /// The positions of the key's columns, in ascending order.
     columns: Vec<usize>,
     buckets: Vec<Bucket>,
 }
@@ -32,82 +38,132 @@ struct Key {
 #[derive(Default, Clone)]
 struct Bucket {
     hashes: Vec<u64>,
-    /// Offset and length in the spill file.
+    /// The offset and length of each part of this bucket that is in the spill file.
     spilled: Vec<(u64, usize)>,
 }
 
 impl<'a> Fingerprints<'a> {
+    /// Prepares to hash a contract's unique keys, and the columns in which its rules count
+    /// duplicates.
     pub fn new(contract: &Contract, scratch: &'a Path) -> Self {
-        let counted = contract.quality.iter().filter_map(|rule| match &rule.measure {
-            Measure::Duplicates { columns } => Some(columns.clone()),
-            _ => None,
-        });
-        let sets = declared(contract).into_iter().map(|(_, columns)| columns).chain(counted);
-        // A nested value has no hash.
-        Self::of(sets.filter(|set| set.iter().all(|column| !contract.columns[*column].kind.is_nested())), scratch)
-    }
-
-    fn of(sets: impl Iterator<Item = Vec<usize>>, scratch: &'a Path) -> Self {
-        let mut keys = Vec::<Key>::new();
-        for mut columns in sets {
-            columns.sort_unstable();
-            if keys.iter().all(|key| key.columns != columns) {
-                keys.push(Key { columns, buckets: vec![Bucket::default(); BUCKETS] });
+        let mut column_sets: Vec<Vec<usize>> = unique_keys(contract)
+            .into_iter()
+            .map(|(_, columns)| columns)
+            .collect();
+        for rule in &contract.quality {
+            if let Measure::Duplicates { columns } = &rule.measure {
+                column_sets.push(columns.clone());
             }
         }
-        Self { keys, scratch, spill: None, spilled_bytes: 0, room: HASHES_IN_MEMORY }
+
+        // A nested value has no hash.
+        column_sets.retain(|set| {
+            set.iter()
+                .all(|column| !contract.columns[*column].kind.is_nested())
+        });
+        Self::for_columns(column_sets, scratch)
+    }
+
+    fn for_columns(column_sets: Vec<Vec<usize>>, scratch: &'a Path) -> Self {
+        let mut keys = Vec::<Key>::new();
+        for mut columns in column_sets {
+            columns.sort_unstable();
+            if keys.iter().all(|key| key.columns != columns) {
+                keys.push(Key {
+                    columns,
+                    buckets: vec![Bucket::default(); BUCKETS],
+                });
+            }
+        }
+        Self {
+            keys,
+            scratch,
+            spill_file: None,
+            spilled_bytes: 0,
+            room: HASHES_IN_MEMORY,
+        }
     }
 
     pub fn add(&mut self, batch: &RecordBatch) -> Result<()> {
         for Key { columns, buckets } in &mut self.keys {
-            // A row with no value at all has no key.
-            let mut hashes = vec![None; batch.num_rows()];
+            // A row in which all these columns are null has no key, and keeps `None`.
+            let mut hashes = vec![None::<u64>; batch.num_rows()];
             for &column in columns.iter() {
                 each_cell(batch.column(column), |row, cell| {
-                    hashes[row] = Some(mix(hashes[row].unwrap_or(0) ^ column as u64).wrapping_add(hash(alike(cell))));
+                    let so_far = mix(hashes[row].unwrap_or(0) ^ column as u64);
+                    hashes[row] = Some(so_far.wrapping_add(hash(normalise_float(cell))));
                 })?;
             }
-            hashes.into_iter().flatten().for_each(|hash| buckets[hash as usize % BUCKETS].hashes.push(hash));
+            for hash in hashes.into_iter().flatten() {
+                buckets[hash as usize % BUCKETS].hashes.push(hash);
+            }
         }
+
         self.room = self.room.saturating_sub(self.keys.len() * batch.num_rows());
-        if self.room == 0 { self.spill() } else { Ok(()) }
+        if self.room == 0 {
+            self.spill()?;
+        }
+        Ok(())
     }
 
-    /// The sets of columns in which no value repeats.
-    pub fn distinct(self) -> Result<Vec<Vec<usize>>> {
+    /// Returns the sets of columns in which no value repeats.
+    pub fn into_distinct_keys(self) -> Result<Vec<Vec<usize>>> {
         let mut distinct = Vec::new();
-        'keys: for Key { columns, buckets } in self.keys {
-            for Bucket { mut hashes, spilled } in buckets {
-                for (file, (offset, length)) in self.spill.iter().cycle().zip(spilled) {
-                    let mut bytes = vec![0; length];
-                    file.read_exact_at(&mut bytes, offset)?;
-                    hashes.extend(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)));
-                }
-                hashes.sort_unstable();
-                if hashes.windows(2).any(|pair| pair[0] == pair[1]) {
-                    continue 'keys;
-                }
+        for Key { columns, buckets } in self.keys {
+            if !has_repeated_hash(buckets, self.spill_file.as_ref())? {
+                distinct.push(columns);
             }
-            distinct.push(columns);
         }
         Ok(distinct)
     }
 
+    /// Moves all the hashes that are in memory to the end of the spill file.
     fn spill(&mut self) -> Result<()> {
-        let file = self.spill.take().map_or_else(|| tempfile::tempfile_in(self.scratch), Ok)?;
+        let file = match self.spill_file.take() {
+            Some(file) => file,
+            None => tempfile::tempfile_in(self.scratch)?,
+        };
+
         for bucket in self.keys.iter_mut().flat_map(|key| &mut key.buckets) {
-            let words = Vec::from_iter(bucket.hashes.drain(..).map(u64::to_le_bytes));
-            file.write_all_at(words.as_flattened(), self.spilled_bytes)?;
-            bucket.spilled.push((self.spilled_bytes, words.as_flattened().len()));
-            self.spilled_bytes += words.as_flattened().len() as u64;
+            let words: Vec<[u8; 8]> = bucket.hashes.drain(..).map(u64::to_le_bytes).collect();
+            let bytes = words.as_flattened();
+            file.write_all_at(bytes, self.spilled_bytes)?;
+            bucket.spilled.push((self.spilled_bytes, bytes.len()));
+            self.spilled_bytes += bytes.len() as u64;
         }
-        (self.spill, self.room) = (Some(file), HASHES_IN_MEMORY);
+
+        self.spill_file = Some(file);
+        self.room = HASHES_IN_MEMORY;
         Ok(())
     }
 }
 
-/// Floats that a query might take for equal must have one hash.
-fn alike(cell: Cell<'_>) -> Cell<'_> {
+fn has_repeated_hash(buckets: Vec<Bucket>, spill_file: Option<&File>) -> Result<bool> {
+    for Bucket {
+        mut hashes,
+        spilled,
+    } in buckets
+    {
+        if let Some(file) = spill_file {
+            for (offset, length) in spilled {
+                let mut bytes = vec![0_u8; length];
+                file.read_exact_at(&mut bytes, offset)?;
+                let (words, _) = bytes.as_chunks::<8>();
+                hashes.extend(words.iter().map(|word| u64::from_le_bytes(*word)));
+            }
+        }
+
+        hashes.sort_unstable();
+        if hashes.windows(2).any(|pair| pair[0] == pair[1]) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Maps both zeros and every NaN to one value, because floats that a query might take for equal
+/// must have one hash.
+fn normalise_float(cell: Cell<'_>) -> Cell<'_> {
     match cell {
         Cell::Float(number) if number == 0.0 || number.is_nan() => Cell::Float(0.0),
         other => other,
@@ -125,13 +181,20 @@ mod tests {
     #[test]
     fn a_repeat_is_seen_across_a_spill_and_rows_without_a_key_are_not_one() {
         let scratch = tempfile::tempdir().unwrap();
-        let mut prints = Fingerprints::of([vec![0], vec![1], vec![1, 0]].into_iter(), scratch.path());
+        let mut prints =
+            Fingerprints::for_columns(vec![vec![0], vec![1], vec![1, 0]], scratch.path());
         prints.room = 1;
-        for columns in [[[Some(1), Some(2)], [Some(2), None]], [[Some(3), Some(2)], [None, Some(1)]]] {
-            let columns = columns.map(|values| ("", Arc::new(Int64Array::from_iter(values)) as ArrayRef));
-            prints.add(&RecordBatch::try_from_iter(columns).unwrap()).unwrap();
+        for columns in [
+            [[Some(1), Some(2)], [Some(2), None]],
+            [[Some(3), Some(2)], [None, Some(1)]],
+        ] {
+            let columns =
+                columns.map(|values| ("", Arc::new(Int64Array::from_iter(values)) as ArrayRef));
+            prints
+                .add(&RecordBatch::try_from_iter(columns).unwrap())
+                .unwrap();
         }
         assert!(prints.spilled_bytes > 0);
-        assert_eq!(prints.distinct().unwrap(), [vec![1], vec![0, 1]]);
+        assert_eq!(prints.into_distinct_keys().unwrap(), [vec![1], vec![0, 1]]);
     }
 }

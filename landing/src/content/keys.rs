@@ -1,151 +1,170 @@
-//! Uniqueness, within a delivery and against main. Both are groupings, which spill to disk; a join would not.
+//! Checking that keys are unique, within a delivery and against main.
+//!
+//! Both checks are written as groupings, because a grouping can spill to disk and a join cannot.
 
 use std::collections::{BTreeMap, HashMap};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
 use icelock_base::{Check, Error, Finding, Report, Result, text};
-use icelock_contracts::{Contract, DELIVERY_COLUMN, Measure, RECORD_COLUMN, show_cell};
+use icelock_contracts::{
+    Contract, DELIVERY_COLUMN, Measure, QualityRule, RECORD_COLUMN, show_cell,
+};
 use icelock_lakehouse::{QueryFailure, Rows, quoted};
 
-use super::Delivered;
+use super::{Delivered, QueryPurpose};
 
-const EXAMPLES: usize = 5;
+const MAX_EXAMPLES: usize = 5;
 
-pub struct Keys<'a> {
+/// What a query for clashes found, or the reason why it did not finish.
+type ClashSearch = Result<Clashes, String>;
+
+/// Runs the queries on a delivery's keys, and turns their results into findings.
+pub struct KeyChecker<'a> {
     delivered: &'a Delivered<'a>,
-    /// A contract often states its key twice, as the primary key and as a quality rule.
-    repeats: HashMap<Vec<usize>, Result<Clashes, String>>,
+    /// The repeats in each sorted set of columns that has been searched. A contract often states
+    /// its key twice, as the primary key and as a quality rule.
+    known_repeats: HashMap<Vec<usize>, ClashSearch>,
 }
 
-/// Rows whose values in some columns are already taken.
+/// The rows whose values in some columns are already taken.
 #[derive(Clone, Default)]
 pub struct Clashes {
     count: u64,
-    /// By record: the values, and the earlier record or the delivery that has them.
-    examples: BTreeMap<u64, (String, String)>,
+    /// The first few of these rows, by record number.
+    examples: BTreeMap<u64, Example>,
 }
 
-/// The sets of columns that must be unique in the table, each with what it is called.
-pub fn declared(contract: &Contract) -> Vec<(&'static str, Vec<usize>)> {
-    let is_own_key = |position: &usize| contract.columns[*position].unique && contract.primary_key != [*position];
-    let unique = (0..contract.columns.len()).filter(is_own_key).map(|position| ("unique value", vec![position]));
-    Some(("primary key", contract.primary_key.clone()))
-        .filter(|(_, key)| !key.is_empty())
-        .into_iter()
-        .chain(unique)
-        .collect()
+#[derive(Clone)]
+struct Example {
+    /// The key's values, as they are shown.
+    values: String,
+    /// The earlier record, or the delivery, that has the same values.
+    other: String,
 }
 
-impl<'a> Keys<'a> {
-    pub fn new(delivered: &'a Delivered<'a>) -> Self {
-        Self { delivered, repeats: HashMap::new() }
-    }
+/// The pieces of SQL that refer to a key's columns.
+struct KeySql {
+    /// The columns under aliases of our own, for a `SELECT`.
+    selection: String,
+    /// Those aliases, as a list.
+    aliases: String,
+    /// The condition that at least one of the columns is not null.
+    has_value: String,
+}
 
-    /// That no value repeats in these sets of columns.
-    pub fn knowing(mut self, distinct: Vec<Vec<usize>>) -> Self {
-        self.repeats.extend(distinct.into_iter().map(|set| (set, Ok(Clashes::default()))));
-        self
+/// Returns the sets of columns that must be unique in the table, each with the term that messages
+/// use for it.
+pub fn unique_keys(contract: &Contract) -> Vec<(&'static str, Vec<usize>)> {
+    let mut keys = Vec::new();
+    if !contract.primary_key.is_empty() {
+        keys.push(("primary key", contract.primary_key.clone()));
     }
-
-    pub fn check_within(&mut self, report: &mut Report) -> Result<()> {
-        let delivered = self.delivered;
-        let earlier = |record: &str| match record.parse().ok().and_then(|record| delivered.landmarks.locate(record)) {
-            Some((file, line)) => format!("{file}:{line}"),
-            None => format!("record {record}"),
-        };
-        for (what, columns) in declared(delivered.contract) {
-            let repeats = self.repeats(&columns)?;
-            let describe = |other: &str| {
-                Finding::error(Check::Contract, format!("repeats the {what} of {}", earlier(other)))
-                    .hint("send each row once")
-            };
-            report.record_check(
-                Check::Contract,
-                format!("{} within the delivery", self.title(what, &columns)),
-                self.findings(repeats, &columns, describe),
-            );
+    for (position, column) in contract.columns.iter().enumerate() {
+        if column.unique && contract.primary_key != [position] {
+            keys.push(("unique value", vec![position]));
         }
-        for rule in &delivered.contract.quality {
-            let Measure::Duplicates { columns } = &rule.measure else { continue };
-            match self.repeats(columns)? {
-                Ok(repeats) => {
-                    let (result, broken) = rule.evaluate_count(repeats.count, delivered.count);
-                    let examples = Clashes { count: 0, ..repeats };
-                    let examples = self
-                        .findings(Ok(examples), columns, |other| rule.finding(format!("repeats {}", earlier(other))));
-                    report.record_check(
-                        Check::Quality,
-                        result,
-                        broken.into_iter().flat_map(|broken| [broken].into_iter().chain(examples.clone())),
-                    );
-                }
-                Err(cause) => report.fail(rule.name.clone(), unfinished(&cause)),
+    }
+    keys
+}
+
+impl<'a> KeyChecker<'a> {
+    pub fn new(delivered: &'a Delivered<'a>) -> Self {
+        Self {
+            delivered,
+            known_repeats: HashMap::new(),
+        }
+    }
+
+    /// Notes that no value repeats in these sorted sets of columns, so that they need no query.
+    pub fn assume_distinct(&mut self, column_sets: Vec<Vec<usize>>) {
+        for columns in column_sets {
+            self.known_repeats.insert(columns, Ok(Clashes::default()));
+        }
+    }
+
+    /// Checks the unique keys, and the quality rules that count duplicates, within the delivery.
+    pub fn check_within_delivery(&mut self, report: &mut Report) -> Result<()> {
+        let contract = self.delivered.contract;
+
+        for (term, columns) in unique_keys(contract) {
+            let repeats = self.find_repeats(&columns)?;
+            let findings = self.findings(repeats, &columns, |record| {
+                Finding::error(
+                    Check::Contract,
+                    format!("repeats the {term} of {}", self.place_of(record)),
+                )
+                .hint("send each row once")
+            });
+            let title = format!("{} within the delivery", self.title(term, &columns));
+            report.record_check(Check::Contract, title, findings);
+        }
+
+        for rule in &contract.quality {
+            if let Measure::Duplicates { columns } = &rule.measure {
+                self.check_duplicates_rule(rule, columns, report)?;
             }
         }
         Ok(())
     }
 
-    pub fn check_against_main(&mut self, report: &mut Report) -> Result<()> {
-        let Delivered { contract, rows, main, .. } = self.delivered;
-        for (what, columns) in declared(contract) {
-            let title = format!("{} against main", self.title(what, &columns));
+    /// Checks that main does not already have any of the delivery's unique keys.
+    pub fn check_against_main(&self, report: &mut Report) -> Result<()> {
+        let Delivered {
+            contract,
+            rows,
+            main,
+            ..
+        } = self.delivered;
+        for (term, columns) in unique_keys(contract) {
+            let title = format!("{} against main", self.title(term, &columns));
             let Some(main) = main else {
                 report.not_run(Check::Contract, format!("{title}: needs the site"));
                 continue;
             };
+
             let main = main.clone().overlapping(rows, &contract.names(&columns))?;
-            let (keys, key_names, known) = self.key_sql(&columns);
+            let KeySql {
+                selection,
+                aliases,
+                has_value,
+            } = self.key_sql(&columns);
             let query = format!(
-                "SELECT {key_names}, count(record), min(record), min(holder) FROM (
-                     SELECT {keys}, {RECORD_COLUMN} AS record, CAST(NULL AS VARCHAR) AS holder FROM delivered WHERE {known}
+                "SELECT {aliases}, count(record), min(record), min(holder) FROM (
+                     SELECT {selection}, {RECORD_COLUMN} AS record, CAST(NULL AS VARCHAR) AS holder FROM delivered WHERE {has_value}
                      UNION ALL
-                     SELECT {keys}, CAST(NULL AS BIGINT) AS record, {DELIVERY_COLUMN} AS holder FROM published WHERE {known}
-                 ) GROUP BY {key_names} HAVING count(record) > 0 AND count(holder) > 0"
+                     SELECT {selection}, CAST(NULL AS BIGINT) AS record, {DELIVERY_COLUMN} AS holder FROM published WHERE {has_value}
+                 ) GROUP BY {aliases} HAVING count(record) > 0 AND count(holder) > 0"
             );
-            let taken = if main.is_empty() { Ok(Clashes::default()) } else { self.clashes(&query, Some(&main))? };
-            let describe = |holder: &str| {
-                Finding::error(Check::Contract, format!("is a {what} that main already has, from {holder}"))
-                    .hint("leave out the rows that were already delivered")
+            let clashes = if main.is_empty() {
+                Ok(Clashes::default())
+            } else {
+                self.find_clashes(&query, Some(&main))?
             };
-            report.record_check(Check::Contract, title, self.findings(taken, &columns, describe));
+
+            let findings = self.findings(clashes, &columns, |holder| {
+                Finding::error(
+                    Check::Contract,
+                    format!("is a {term} that main already has, from {holder}"),
+                )
+                .hint("leave out the rows that were already delivered")
+            });
+            report.record_check(Check::Contract, title, findings);
         }
         Ok(())
     }
 
-    fn repeats(&mut self, columns: &[usize]) -> Result<Result<Clashes, String>> {
-        let mut set = columns.to_vec();
-        set.sort_unstable();
-        if let Some(known) = self.repeats.get(&set) {
-            return Ok(known.clone());
-        }
-        let (keys, key_names, known) = self.key_sql(columns);
-        let query = format!(
-            "SELECT {key_names}, count(*) - 1, max(record), min(record)
-             FROM (SELECT {keys}, {RECORD_COLUMN} AS record FROM delivered WHERE {known})
-             GROUP BY {key_names} HAVING count(*) > 1"
-        );
-        let repeats = self.clashes(&query, None)?;
-        Ok(self.repeats.entry(set).or_insert(repeats).clone())
-    }
-
-    /// The columns under names of our own, those names, and the condition that some of them has a value.
-    fn key_sql(&self, columns: &[usize]) -> (String, String, String) {
-        let names: Vec<String> = self.delivered.contract.names(columns).iter().map(|name| quoted(name)).collect();
-        let is_never_null = columns.iter().any(|&column| self.delivered.contract.columns[column].required);
-        // One chain over very many columns would be too deep for the engine.
-        let are_null =
-            Vec::from_iter(names.chunks(100).map(|some| format!("({} IS NULL)", some.join(" IS NULL AND "))));
-        let known = if is_never_null { "TRUE".to_owned() } else { format!("NOT ({})", are_null.join(" AND ")) };
-        let aliased = names.iter().enumerate().map(|(number, name)| format!("{name} AS key_{number}"));
-        (text::list(aliased), text::list((0..names.len()).map(|number| format!("key_{number}"))), known)
-    }
-
-    /// `query` gives the key's columns, how many rows clash, one such record, and what it clashes with.
-    pub fn clashes(&self, query: &str, main: Option<&Rows>) -> Result<Result<Clashes, String>> {
-        let mut sql = (self.delivered.sql)(super::Querying::Keys)?;
+    /// Runs a query in which `delivered` is the delivery's rows and `published` is `main`.
+    ///
+    /// Each row of its result must have the key's columns, then how many rows clash, one such
+    /// record, and what that record clashes with.
+    pub fn find_clashes(&self, query: &str, main: Option<&Rows>) -> Result<ClashSearch> {
+        let mut sql = (self.delivered.sql)(QueryPurpose::Keys)?;
         sql.register("delivered", &self.delivered.rows)?;
-        main.map(|main| sql.register("published", main)).transpose()?;
+        if let Some(main) = main {
+            sql.register("published", main)?;
+        }
+
         let mut clashes = Clashes::default();
         match sql.run(query, |batch| Ok(clashes.add(batch)?)) {
             Ok(()) => Ok(Ok(clashes)),
@@ -154,61 +173,205 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// Returns a finding for each example, and one that counts the rest. `describe` is given what
+    /// an example clashes with.
     pub fn findings(
         &self,
-        clashes: Result<Clashes, String>,
+        search: ClashSearch,
         columns: &[usize],
         describe: impl Fn(&str) -> Finding,
     ) -> Vec<Finding> {
-        let clashes = match clashes {
+        let clashes = match search {
             Ok(clashes) => clashes,
-            Err(cause) => return vec![unfinished(&cause)],
+            Err(cause) => return vec![unfinished_search(&cause)],
         };
+
         let names = self.delivered.contract.names(columns);
-        let column = Some(names.join(", "));
-        let mut findings = Vec::from_iter(clashes.examples.iter().map(|(record, (values, other))| {
-            let finding = Finding { column: column.clone(), ..describe(other) };
-            self.delivered.locate(finding.quoting(values.clone(), names.clone()), *record)
-        }));
+        let mut findings = Vec::new();
+        for (record, example) in clashes.examples {
+            let finding = Finding {
+                column: Some(names.join(", ")),
+                ..describe(&example.other)
+            };
+            findings.push(
+                self.delivered
+                    .locate(finding.quoting(example.values, names.clone()), record),
+            );
+        }
+
         let rest = clashes.count.saturating_sub(findings.len() as u64);
-        findings.extend(findings.last().filter(|_| rest > 0).map(|last| last.and_more(rest)));
+        if rest > 0
+            && let Some(last) = findings.last()
+        {
+            let summary = last.and_more(rest);
+            findings.push(summary);
+        }
         findings
     }
 
-    fn title(&self, what: &str, columns: &[usize]) -> String {
-        format!("{what} ({})", self.delivered.contract.names(columns).join(", "))
+    fn check_duplicates_rule(
+        &mut self,
+        rule: &QualityRule,
+        columns: &[usize],
+        report: &mut Report,
+    ) -> Result<()> {
+        let repeats = match self.find_repeats(columns)? {
+            Ok(repeats) => repeats,
+            Err(cause) => {
+                report.fail(rule.name.clone(), unfinished_search(&cause));
+                return Ok(());
+            }
+        };
+
+        let (detail, breach) = rule.evaluate_count(repeats.count, self.delivered.count);
+        let mut findings = Vec::new();
+        if let Some(breach) = breach {
+            // The rule's own finding gives the count, so the examples come without one.
+            let examples = Clashes {
+                count: 0,
+                ..repeats
+            };
+            let describe =
+                |record: &str| rule.finding(format!("repeats {}", self.place_of(record)));
+            findings.push(breach);
+            findings.extend(self.findings(Ok(examples), columns, describe));
+        }
+        report.record_check(Check::Quality, detail, findings);
+        Ok(())
+    }
+
+    /// Finds the delivered rows that repeat an earlier row's values in these columns.
+    fn find_repeats(&mut self, columns: &[usize]) -> Result<ClashSearch> {
+        let mut sorted = columns.to_vec();
+        sorted.sort_unstable();
+        if let Some(known) = self.known_repeats.get(&sorted) {
+            return Ok(known.clone());
+        }
+
+        let KeySql {
+            selection,
+            aliases,
+            has_value,
+        } = self.key_sql(columns);
+        let query = format!(
+            "SELECT {aliases}, count(*) - 1, max(record), min(record)
+             FROM (SELECT {selection}, {RECORD_COLUMN} AS record FROM delivered WHERE {has_value})
+             GROUP BY {aliases} HAVING count(*) > 1"
+        );
+        let repeats = self.find_clashes(&query, None)?;
+        self.known_repeats.insert(sorted, repeats.clone());
+        Ok(repeats)
+    }
+
+    fn key_sql(&self, columns: &[usize]) -> KeySql {
+        let contract = self.delivered.contract;
+        let names = contract.names(columns);
+
+        let is_never_null = columns
+            .iter()
+            .any(|&column| contract.columns[column].required);
+        let has_value = if is_never_null {
+            "TRUE".to_owned()
+        } else {
+            // The tests are bracketed in groups, because one chain of very many would be too deep
+            // for the engine.
+            let quoted_names: Vec<String> = names.iter().map(|name| quoted(name)).collect();
+            let groups: Vec<String> = quoted_names
+                .chunks(100)
+                .map(|group| format!("({} IS NULL)", group.join(" IS NULL AND ")))
+                .collect();
+            format!("NOT ({})", groups.join(" AND "))
+        };
+        KeySql {
+            selection: select_as_keys(&names),
+            aliases: key_aliases(names.len()),
+            has_value,
+        }
+    }
+
+    /// Returns the file and line of a record whose number is given as text, or else just its
+    /// number.
+    fn place_of(&self, record: &str) -> String {
+        if let Ok(number) = record.parse::<u64>()
+            && let Some((file, line)) = self.delivered.landmarks.locate(number)
+        {
+            return format!("{file}:{line}");
+        }
+        format!("record {record}")
+    }
+
+    fn title(&self, term: &str, columns: &[usize]) -> String {
+        format!(
+            "{term} ({})",
+            self.delivered.contract.names(columns).join(", ")
+        )
     }
 }
 
 impl Clashes {
+    /// Adds a batch of the result of [`KeyChecker::find_clashes`].
     fn add(&mut self, batch: &RecordBatch) -> Result<()> {
         let unexpected = || Error::fault("a key query gave unexpected columns");
-        let [keys @ .., counts, records, others] = batch.columns() else { return Err(unexpected()) };
-        let (counts, records) = counts
+        let [keys @ .., counts, records, others] = batch.columns() else {
+            return Err(unexpected());
+        };
+        let counts = counts
             .as_primitive_opt::<Int64Type>()
-            .zip(records.as_primitive_opt::<Int64Type>())
             .ok_or_else(unexpected)?;
+        let records = records
+            .as_primitive_opt::<Int64Type>()
+            .ok_or_else(unexpected)?;
+
         for row in 0..batch.num_rows() {
             self.count += counts.value(row).unsigned_abs();
+
+            // The rows come in no order, and the examples are those with the lowest record numbers.
             let record = records.value(row).unsigned_abs();
-            if self.examples.len() < EXAMPLES || self.examples.last_key_value().is_some_and(|(last, _)| record < *last)
-            {
-                let values =
-                    keys.iter().map(|key| Ok(show_cell(key, row)?.unwrap_or_default())).collect::<Result<Vec<_>>>()?;
-                self.examples.insert(
-                    record,
-                    (format!("({})", text::clipped(&values.join(", "))), show_cell(others, row)?.unwrap_or_default()),
-                );
-                if self.examples.len() > EXAMPLES {
-                    self.examples.pop_last();
-                }
+            let is_example = self.examples.len() < MAX_EXAMPLES
+                || self
+                    .examples
+                    .last_key_value()
+                    .is_some_and(|(last, _)| record < *last);
+            if !is_example {
+                continue;
+            }
+
+            let mut values = Vec::new();
+            for key in keys {
+                values.push(show_cell(key, row)?.unwrap_or_default());
+            }
+            let example = Example {
+                values: format!("({})", text::clipped(&values.join(", "))),
+                other: show_cell(others, row)?.unwrap_or_default(),
+            };
+            self.examples.insert(record, example);
+            if self.examples.len() > MAX_EXAMPLES {
+                self.examples.pop_last();
             }
         }
         Ok(())
     }
 }
 
-fn unfinished(cause: &str) -> Finding {
-    Finding::error(Check::Limit, format!("the search for repeated keys did not finish: {cause}"))
-        .hint("send smaller deliveries, or raise `timeout` under [inspection]")
+/// Returns SQL such as `"a" AS key_0, "b" AS key_1`.
+pub fn select_as_keys(names: &[String]) -> String {
+    text::list(
+        names
+            .iter()
+            .enumerate()
+            .map(|(number, name)| format!("{} AS key_{number}", quoted(name))),
+    )
+}
+
+/// Returns the aliases that [`select_as_keys`] gives to `count` columns, as a list.
+pub fn key_aliases(count: usize) -> String {
+    text::list((0..count).map(|number| format!("key_{number}")))
+}
+
+fn unfinished_search(cause: &str) -> Finding {
+    Finding::error(
+        Check::Limit,
+        format!("the search for repeated keys did not finish: {cause}"),
+    )
+    .hint("send smaller deliveries, or raise `timeout` under [inspection]")
 }

@@ -1,4 +1,4 @@
-//! Quality rules of `type: sql`.
+//! Running a contract's quality rules of `type: sql`.
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
@@ -7,115 +7,207 @@ use icelock_base::{Check, Context, Error, Finding, Report, Result, Severity};
 use icelock_contracts::{Contract, Measure, QualityRule, show_cell};
 use icelock_lakehouse::{QueryFailure, Rows, Sql, Table, quoted};
 
-use super::{Delivered, NewSql, Querying};
+use super::{Delivered, NewSql, QueryPurpose};
 
-/// What `{table}` stands for: main and the delivery together, as on its branch.
+/// The name that `{table}` stands for. That table is main and the delivery together, as on the
+/// delivery's branch.
 const WHOLE_TABLE: &str = "_table";
 
+/// Returns whether a query reads main as well as the delivery.
 pub fn reads_table(query: &str) -> bool {
     query.contains("{table}")
 }
 
-/// A query that could never run is a fault of the contract, and must not be held against a delivery.
-pub fn require_sound_queries(contract: &Contract, table: &Table, new_sql: NewSql<'_>) -> Result<()> {
+/// Fails if a rule's query could never run. That is a mistake in the contract, and must not
+/// quarantine a delivery.
+pub fn require_sound_queries(
+    contract: &Contract,
+    table: &Table,
+    new_sql: NewSql<'_>,
+) -> Result<()> {
     if sql_rules(contract).next().is_none() {
         return Ok(());
     }
-    let sql = session(contract, &table.rows(None)?, &table.rows(None)?, new_sql)?;
+
+    let sql = open_session(contract, &table.rows(None)?, &table.rows(None)?, new_sql)?;
     for (rule, query) in sql_rules(contract) {
-        let cause = match sql.describe(&expand(query, contract, rule)) {
+        let cause = match sql.describe(&expand_placeholders(query, contract, rule)) {
             Ok(schema) => match &schema.fields()[..] {
-                [only] if only.data_type().is_numeric() || *only.data_type() == DataType::Boolean => continue,
+                [only]
+                    if only.data_type().is_numeric() || *only.data_type() == DataType::Boolean =>
+                {
+                    continue;
+                }
                 _ => "it must give one column, of numbers or of true and false".to_owned(),
             },
             Err(QueryFailure::Query(cause)) => cause,
             Err(QueryFailure::Internal(error)) => return Err(error),
         };
-        return Err(Error::invalid(format!("{}: the query of the rule {} cannot run: {cause}", rule.place, rule.name))
-            .hint(format!("write one SELECT in {}'s dialect; {{object}} stands for the delivery's rows, {{property}} for the rule's column", sql.dialect())));
+
+        let message = format!(
+            "{}: the query of the rule {} cannot run: {cause}",
+            rule.place, rule.name
+        );
+        let hint = format!(
+            "write one SELECT in {}'s dialect; {{object}} stands for the delivery's rows, \
+             {{property}} for the rule's column",
+            sql.dialect()
+        );
+        return Err(Error::invalid(message).hint(hint));
     }
     Ok(())
 }
 
-/// Runs the rules whose query is `wanted`.
-pub(super) fn check(delivered: &Delivered<'_>, wanted: fn(&str) -> bool, report: &mut Report) -> Result<()> {
+/// Runs the SQL rules for whose query `is_selected` returns true.
+pub(super) fn check(
+    delivered: &Delivered<'_>,
+    is_selected: fn(&str) -> bool,
+    report: &mut Report,
+) -> Result<()> {
     let contract = delivered.contract;
-    let rules = Vec::from_iter(sql_rules(contract).filter(|(_, query)| wanted(query)));
+    let rules: Vec<_> = sql_rules(contract)
+        .filter(|(_, query)| is_selected(query))
+        .collect();
     if rules.is_empty() {
         return Ok(());
     }
-    let whole = delivered.main.iter().fold(delivered.fresh.clone(), Rows::with);
-    let sql = session(contract, &delivered.rows, &whole, delivered.sql)?;
+
+    let whole_table = match &delivered.main {
+        Some(main) => delivered.fresh.clone().with(main),
+        None => delivered.fresh.clone(),
+    };
+    let sql = open_session(contract, &delivered.rows, &whole_table, delivered.sql)?;
+
     for (rule, query) in rules {
         if reads_table(query) && delivered.main.is_none() {
             report.not_run(Check::Quality, format!("{}: needs the site", rule.name));
-            continue;
+        } else {
+            check_rule(&sql, contract, rule, query, report)?;
         }
-        let is_from_delivery = !reads_table(query) && !query.contains(WHOLE_TABLE);
-        let query = expand(query, contract, rule);
-        // A result can be a cell's value, as that of `SELECT max(salary)` is.
-        let is_named = |name: &&String| query.to_lowercase().contains(&name.to_lowercase());
-        let sources = Vec::from_iter(contract.columns.iter().map(|column| &column.name).filter(is_named).cloned());
-        // The bound that such a result is held to tells of that column too.
-        let is_classified =
-            |name: &String| contract.column(name).is_some_and(|column| !column.classifications.is_empty());
-        let requirement =
-            if sources.iter().any(is_classified) { "must meet its bound".to_owned() } else { rule.requirement() };
-        let mut finding = match single_value(&sql, &query) {
-            Ok((measured, _)) if rule.accepts(measured) => None,
-            Ok((_, shown)) => Some(
-                rule.finding(format!("is the result of the rule {}; it {}", rule.name, rule.requirement()))
-                    .quoting(shown, sources)
-                    .masked_as(Some(&format!("is the result of the rule {}, and is out of bounds", rule.name))),
-            ),
-            // A check that could not run is never a pass, however mild the rule.
-            Err(QueryFailure::Query(cause)) => {
-                let stopped = Finding {
-                    severity: Severity::Error,
-                    ..rule.finding(format!("kept the rule {} from giving a result", rule.name))
-                };
-                Some(
-                    stopped
-                        .quoting(format!("{cause:?}"), sources)
-                        .hint("correct the data, or make the query give one value for any rows"),
-                )
-            }
-            Err(QueryFailure::Internal(error)) => return Err(error),
-        };
-        if let Some(quote) = finding.as_mut().and_then(|finding| finding.quote.as_mut()) {
-            quote.is_from_delivery = is_from_delivery;
-        }
-        report.record_check(Check::Quality, format!("{}: SQL; {requirement}", rule.name), finding);
     }
     Ok(())
 }
 
-fn sql_rules(contract: &Contract) -> impl Iterator<Item = (&QualityRule, &str)> {
-    contract.quality.iter().filter_map(|rule| match &rule.measure {
-        Measure::Sql { query } => Some((rule, query.as_str())),
-        _ => None,
-    })
+fn check_rule(
+    sql: &Sql,
+    contract: &Contract,
+    rule: &QualityRule,
+    template: &str,
+    report: &mut Report,
+) -> Result<()> {
+    let query = expand_placeholders(template, contract, rule);
+
+    // A result can be a cell's value, as that of `SELECT max(salary)` is, so it counts as a quote
+    // from these columns.
+    let source_columns = columns_named_in(&query, contract);
+    // The bound that such a result must meet reveals something about a classified column too.
+    let is_classified = |name: &String| {
+        contract
+            .column(name)
+            .is_some_and(|column| !column.classifications.is_empty())
+    };
+    let requirement = if source_columns.iter().any(is_classified) {
+        "must meet its bound".to_owned()
+    } else {
+        rule.requirement()
+    };
+
+    let mut finding = match query_single_value(sql, &query) {
+        Ok((number, _)) if rule.accepts(number) => None,
+        Ok((_, shown)) => Some(out_of_bounds(rule, shown, source_columns)),
+        Err(QueryFailure::Query(cause)) => Some(no_result(rule, &cause, source_columns)),
+        Err(QueryFailure::Internal(error)) => return Err(error),
+    };
+    if let Some(finding) = &mut finding
+        && let Some(quote) = &mut finding.quote
+    {
+        quote.is_from_delivery = !reads_table(template) && !template.contains(WHOLE_TABLE);
+    }
+
+    report.record_check(
+        Check::Quality,
+        format!("{}: SQL; {requirement}", rule.name),
+        finding,
+    );
+    Ok(())
 }
 
-fn session(contract: &Contract, rows: &Rows, whole: &Rows, new_sql: NewSql<'_>) -> Result<Sql> {
-    let (own, mut sql) =
-        (Vec::from_iter(contract.columns.iter().map(|column| column.name.clone())), new_sql(Querying::Rules)?);
-    sql.register(&contract.object, &rows.select(&own)?)?;
-    sql.register(WHOLE_TABLE, &whole.select(&own)?)?;
+fn out_of_bounds(rule: &QualityRule, result: String, source_columns: Vec<String>) -> Finding {
+    rule.finding(format!(
+        "is the result of the rule {}; it {}",
+        rule.name,
+        rule.requirement()
+    ))
+    .quoting(result, source_columns)
+    .masked_as(Some(&format!(
+        "is the result of the rule {}, and is out of bounds",
+        rule.name
+    )))
+}
+
+/// Returns an error whatever the rule's severity, because a check that could not run is never a
+/// pass.
+fn no_result(rule: &QualityRule, cause: &str, source_columns: Vec<String>) -> Finding {
+    let mut finding = rule.finding(format!("kept the rule {} from giving a result", rule.name));
+    finding.severity = Severity::Error;
+    finding
+        .quoting(format!("{cause:?}"), source_columns)
+        .hint("correct the data, or make the query give one value for any rows")
+}
+
+/// Returns the contract's columns whose names appear anywhere in a query, in any case.
+fn columns_named_in(query: &str, contract: &Contract) -> Vec<String> {
+    let query = query.to_lowercase();
+    let names = contract.columns.iter().map(|column| &column.name);
+    names
+        .filter(|name| query.contains(&name.to_lowercase()))
+        .cloned()
+        .collect()
+}
+
+/// Returns each SQL rule with its query.
+fn sql_rules(contract: &Contract) -> impl Iterator<Item = (&QualityRule, &str)> {
+    contract
+        .quality
+        .iter()
+        .filter_map(|rule| match &rule.measure {
+            Measure::Sql { query } => Some((rule, query.as_str())),
+            _ => None,
+        })
+}
+
+/// Starts a session in which the delivery and the whole table have only the contract's columns.
+fn open_session(
+    contract: &Contract,
+    delivered: &Rows,
+    whole_table: &Rows,
+    new_sql: NewSql<'_>,
+) -> Result<Sql> {
+    let columns: Vec<String> = contract
+        .columns
+        .iter()
+        .map(|column| column.name.clone())
+        .collect();
+    let mut sql = new_sql(QueryPurpose::Rules)?;
+    sql.register(&contract.object, &delivered.select(&columns)?)?;
+    sql.register(WHOLE_TABLE, &whole_table.select(&columns)?)?;
     Ok(sql)
 }
 
-fn expand(query: &str, contract: &Contract, rule: &QualityRule) -> String {
-    let column = rule.column.as_deref();
-    let object = Some(&*contract.object);
-    let mut query = query.to_owned();
-    // datacontract-cli puts the server's names before the object. Here, the rows stand in no schema.
+/// Replaces placeholders such as `{object}` and `{property}` with quoted names.
+fn expand_placeholders(template: &str, contract: &Contract, rule: &QualityRule) -> String {
+    let mut query = template.to_owned();
+
+    // datacontract-cli puts the server's names before the object. Here, the rows are in no schema.
     for qualifier in ["project", "catalog", "database", "dataset", "schema"] {
         for spelling in spellings(qualifier) {
             query = query.replace(&format!("{spelling}."), "");
         }
     }
-    let names = [
+
+    let object = Some(contract.object.as_str());
+    let column = rule.column.as_deref();
+    let replacements = [
         ("object", object),
         ("model", object),
         ("table", Some(WHOLE_TABLE)),
@@ -123,7 +215,9 @@ fn expand(query: &str, contract: &Contract, rule: &QualityRule) -> String {
         ("column", column),
         ("field", column),
     ];
-    for (placeholder, name) in names.into_iter().filter_map(|(placeholder, name)| Some((placeholder, quoted(name?)))) {
+    for (placeholder, name) in replacements {
+        let Some(name) = name else { continue };
+        let name = quoted(name);
         for spelling in spellings(placeholder) {
             query = query.replace(&spelling, &name);
         }
@@ -131,14 +225,21 @@ fn expand(query: &str, contract: &Contract, rule: &QualityRule) -> String {
     query
 }
 
-/// The longest come first, so that no quote or dollar sign is left behind.
+/// Returns the ways of writing a placeholder. The longest come first, so that no quote or dollar
+/// sign is left behind.
 fn spellings(placeholder: &str) -> Vec<String> {
-    let in_quotes = |quote| ["$", ""].map(|dollar| format!("{quote}{dollar}{{{placeholder}}}{quote}"));
-    ["\"", "`", "'", ""].into_iter().flat_map(in_quotes).collect()
+    let mut spellings = Vec::new();
+    for quote in ["\"", "`", "'", ""] {
+        for dollar in ["$", ""] {
+            spellings.push(format!("{quote}{dollar}{{{placeholder}}}{quote}"));
+        }
+    }
+    spellings
 }
 
-/// As a number, and as it is shown.
-fn single_value(sql: &Sql, query: &str) -> Result<(f64, String), QueryFailure> {
+/// Runs a query that must give exactly one value. Returns that value as a number, and as it is
+/// shown.
+fn query_single_value(sql: &Sql, query: &str) -> Result<(f64, String), QueryFailure> {
     let mut value: Option<ArrayRef> = None;
     sql.run(query, |batch| match (batch.num_rows(), &value) {
         (0, _) => Ok(()),
@@ -148,8 +249,10 @@ fn single_value(sql: &Sql, query: &str) -> Result<(f64, String), QueryFailure> {
         }
         _ => Err(QueryFailure::Query("it gave more than one row".to_owned())),
     })?;
-    let shown = value.as_ref().map(|value| show_cell(value, 0)).transpose()?.flatten();
-    let (value, shown) = value.zip(shown).ok_or_else(|| QueryFailure::Query("it gave no value".to_owned()))?;
+
+    let no_value = || QueryFailure::Query("it gave no value".to_owned());
+    let value = value.ok_or_else(no_value)?;
+    let shown = show_cell(&value, 0)?.ok_or_else(no_value)?;
     let number = cast(&value, &DataType::Float64).or_fault("cannot compare a rule's result")?;
     Ok((number.as_primitive::<Float64Type>().value(0), shown))
 }

@@ -1,5 +1,7 @@
-//! A delivery that is another site's table, with its history. Its rows pass the same inspector as any others, and
-//! are written anew; of its metadata, only what [`Shipment`] says is taken over.
+//! Checking a delivery that is another site's whole table, with its history.
+//!
+//! Its rows pass through the same inspector as any others, and are written anew. None of its
+//! metadata is taken over, except what the [`Shipment`] says.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,101 +9,121 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use icelock_base::{Check, Digest, Finding, Report, Result, text};
 use icelock_contracts::{Contract, DELIVERY_COLUMN};
-use icelock_lakehouse::{DataWriter, Shipment, Written};
+use icelock_lakehouse::{DataWriter, Shipment, Table, Written};
 use icelock_trust::TABLE_SUFFIX;
 use icelock_validators::{InputFile, Inspector, Landmarks};
 
-use super::keys::Keys;
-use super::{Content, Delivered, Outcome, Passed};
+use super::keys::KeyChecker;
+use super::{ContentChecker, Delivered, Outcome, Passed};
 
-const LARGEST_DESCRIPTION: u64 = 256 << 20;
+const MAX_DESCRIPTION_BYTES: u64 = 256 << 20;
+const MAX_SITE_NAME_BYTES: usize = 200;
 
-impl Content<'_> {
+impl ContentChecker<'_> {
+    /// Checks a whole table, and writes its data files and its metadata. `observe` is given each
+    /// batch of rows.
     pub fn check_table(
         &self,
         files: &[InputFile],
         report: &mut Report,
         mut observe: impl FnMut(&RecordBatch) -> Result<()>,
     ) -> Result<Outcome> {
-        let (data, attachments): (Vec<_>, Vec<_>) = files.iter().cloned().partition(|file| file.holds_rows);
+        // The table's description is among the attachments, which are scanned before it is parsed.
+        let (data, attachments): (Vec<_>, Vec<_>) =
+            files.iter().cloned().partition(|file| file.holds_rows);
         let scanned = self.inspector.inspect(&attachments, None, |_| Ok(()))?;
-        let mut outcome = Outcome { sandboxed: scanned.sandboxed, clamav: scanned.clamav, ..Outcome::default() };
+        let mut outcome = Outcome {
+            sandboxed: scanned.sandboxed,
+            clamav: scanned.clamav,
+            ..Outcome::default()
+        };
         report.extend(scanned.report);
-        if report.has_errors()
-            || !report.record_check(
-                Check::Contract,
-                format!("a whole table, for {}", self.table.name),
-                self.table.objection_to_transfer(),
-            )
-        {
+        if report.has_errors() {
             return Ok(outcome);
         }
+
+        let detail = format!("a whole table, for {}", self.table.name);
+        if !report.record_check(
+            Check::Contract,
+            detail,
+            self.table.check_can_receive_transfer(),
+        ) {
+            return Ok(outcome);
+        }
+
         let shipment = match read_shipment(&attachments, &data)? {
             Ok(shipment) => shipment,
-            Err(problem) => return Ok(refuse(report, problem, outcome)),
-        };
-        let files_of = |group: &[Digest]| {
-            let delivered = group.iter().filter_map(|digest| data.iter().find(|file| file.delivered == Some(*digest)));
-            Vec::from_iter(delivered.cloned())
-        };
-        let mut written = Vec::new();
-        for group in &shipment.files {
-            let Some(one) = self.take_in(&files_of(group), &shipment.site, report, &mut observe)? else {
+            Err(problem) => {
+                fail_as_incomplete(report, &problem);
                 return Ok(outcome);
-            };
-            written.push(one);
-        }
-        let rows = Vec::from_iter(written.iter().map(|written| written.rows));
-        if let Some(problem) = shipment.history.flaw(&rows) {
-            return Ok(refuse(report, problem, outcome));
-        }
-        let read = format!(
-            "{} in {}, scanned and read",
-            text::counted(rows.iter().sum::<u64>(), "row"),
-            text::counted(data.len(), "file")
+            }
+        };
+        let Some(written) = self.rewrite_history(&shipment, &data, report, &mut observe)? else {
+            return Ok(outcome);
+        };
+
+        let (table, staging) = self
+            .table
+            .stage_whole(&shipment.history, self.folder, written)?;
+        let snapshots = text::counted(shipment.history.snapshot_count(), "snapshot");
+        let detail = format!(
+            "the log and every file of {snapshots} of {} from {}",
+            shipment.table, shipment.site
         );
-        report.record_check(Check::Format, read, []);
-        let (table, staging) = self.table.stage_whole(&shipment.history, self.folder, written)?;
-        let snapshots = text::counted(shipment.history.snapshots(), "snapshot");
-        report.record_check(
-            Check::Checksum,
-            format!("the log and every file of {snapshots} of {} from {}", shipment.table, shipment.site),
-            [],
-        );
+        report.record_check(Check::Checksum, detail, []);
         outcome.rows = table.main_info().and_then(|main| main.total_rows);
 
-        // Older snapshots may have rows that were retracted for breaking a rule, so the rules are held against main.
-        let groups = shipment.history.files_of_main().into_iter().filter_map(|place| shipment.files.get(place));
-        self.count_for_rules(&Vec::from_iter(groups.flat_map(|group| files_of(group))), report)?;
-        let landmarks = Landmarks::default();
-        let main =
-            Delivered::new(self.contract, table.rows(table.main())?, outcome.rows.unwrap_or(0), &landmarks, self.sql);
-        Keys::new(&main).check_within(report)?;
-        self.check_rules(&Delivered { main: Some(table.rows(None)?), ..main }, report)?;
+        // Older snapshots may have rows that were retracted for breaking a rule, so only main must
+        // meet the rules.
+        self.check_counting_rules(&files_of_main(&shipment, &data), report)?;
+        self.check_main(&table, outcome.rows.unwrap_or(0), report)?;
+
         if !report.has_errors() {
-            outcome.passed = Some(Passed::Table { site: shipment.site, staging: staging.into() });
+            outcome.passed = Some(Passed::Table {
+                site: shipment.site,
+                staging: Box::new(staging),
+            });
         }
         Ok(outcome)
     }
 
-    /// The rules that count rows need all of main's files at once. These have passed every other check.
-    fn count_for_rules(&self, files: &[InputFile], report: &mut Report) -> Result<()> {
-        if self.contract.quality.is_empty() {
-            return Ok(());
+    /// Checks and writes anew every data file of the table's history. Returns `None` if a check
+    /// fails.
+    fn rewrite_history(
+        &self,
+        shipment: &Shipment,
+        data: &[InputFile],
+        report: &mut Report,
+        observe: &mut impl FnMut(&RecordBatch) -> Result<()>,
+    ) -> Result<Option<Vec<Written>>> {
+        let mut all_written = Vec::new();
+        for digests in &shipment.files {
+            let files = files_with_digests(data, digests);
+            let Some(written) = self.rewrite_files(&files, &shipment.site, report, observe)? else {
+                return Ok(None);
+            };
+            all_written.push(written);
         }
-        let contract = self.contract.clone().for_stored_rows();
-        let inspector = Inspector { rules: None, labelling: None, ..self.inspector };
-        let mut counted = inspector.inspect(files, Some(&contract), |_| Ok(()))?.report;
-        if counted.failed().iter().all(|check| *check == Check::Quality) {
-            counted.checks.retain(|record| record.check == Check::Quality);
-            counted.findings.retain(|finding| finding.check == Check::Quality);
+
+        let row_counts: Vec<u64> = all_written.iter().map(|written| written.rows).collect();
+        if let Some(problem) = shipment.history.find_problem(&row_counts) {
+            fail_as_incomplete(report, &problem);
+            return Ok(None);
         }
-        report.extend(counted);
-        Ok(())
+
+        let rows = text::counted(row_counts.iter().sum::<u64>(), "row");
+        let files = text::counted(data.len(), "file");
+        report.record_check(
+            Check::Format,
+            format!("{rows} in {files}, scanned and read"),
+            [],
+        );
+        Ok(Some(all_written))
     }
 
-    /// `None` if they fail a check.
-    fn take_in(
+    /// Checks and writes anew the delivered files that make up one data file of the history.
+    /// Returns `None` if a check fails.
+    fn rewrite_files(
         &self,
         files: &[InputFile],
         site: &str,
@@ -109,71 +131,193 @@ impl Content<'_> {
         observe: &mut impl FnMut(&RecordBatch) -> Result<()>,
     ) -> Result<Option<Written>> {
         let mut writer = DataWriter::rewriting(self.table, self.folder, self.inspector.scratch)?;
-        // So that no row can pass for one that came through this site's own gate.
-        let from_there = |origins: &ArrayRef| -> Option<ArrayRef> {
-            Some(Arc::new(
-                origins
-                    .as_string_opt::<i32>()?
-                    .iter()
-                    .map(|id| Some(format!("{site}:{}", id?)))
-                    .collect::<StringArray>(),
-            ))
+        let contract = Contract {
+            quality: Vec::new(),
+            ..self.contract.clone().for_stored_rows()
         };
-        let contract = Contract { quality: Vec::new(), ..self.contract.clone().for_stored_rows() };
         let mut inspection = self.inspector.inspect(files, Some(&contract), |batch| {
             observe(&batch)?;
             writer.write_columns(|name| {
+                let column = batch.column_by_name(name)?;
                 if name == DELIVERY_COLUMN {
-                    from_there(batch.column_by_name(name)?)
+                    prefix_origins(column, site)
                 } else {
-                    batch.column_by_name(name).cloned()
+                    Some(column.clone())
                 }
             })
         })?;
-        for finding in inspection.report.findings.iter_mut().filter(|finding| finding.check == Check::Contract) {
-            finding.hint = Some(
-                "older snapshots must fit too: loosen this feed's contract, then run `icelock recheck`".to_owned(),
-            );
+
+        for finding in inspection
+            .report
+            .findings
+            .iter_mut()
+            .filter(|finding| finding.check == Check::Contract)
+        {
+            let hint = "older snapshots must fit too: loosen this feed's contract, then run \
+                 `icelock recheck`";
+            finding.hint = Some(hint.to_owned());
         }
-        // One line for each check of each of thousands of files would bury the few that matter.
-        if !inspection.report.findings.is_empty() || !report.checks.iter().any(|record| record.check == Check::Format) {
+
+        // One line for each check of each of thousands of files would hide the few that matter.
+        let is_first = !report
+            .checks
+            .iter()
+            .any(|record| record.check == Check::Format);
+        if is_first || !inspection.report.findings.is_empty() {
             report.extend(inspection.report);
         }
-        inspection.rows.filter(|_| !report.has_errors()).map(|_| writer.finish_rewrite()).transpose()
+
+        if inspection.rows.is_none() || report.has_errors() {
+            return Ok(None);
+        }
+        Ok(Some(writer.finish_rewrite()?))
+    }
+
+    /// Runs the quality rules that count rows, which need all of main's files at once. The files
+    /// have passed every other check already, so those checks are not reported again unless one
+    /// fails.
+    fn check_counting_rules(&self, files: &[InputFile], report: &mut Report) -> Result<()> {
+        if self.contract.quality.is_empty() {
+            return Ok(());
+        }
+
+        let contract = self.contract.clone().for_stored_rows();
+        let inspector = Inspector {
+            rules: None,
+            labelling: None,
+            ..self.inspector
+        };
+        let mut counted = inspector
+            .inspect(files, Some(&contract), |_| Ok(()))?
+            .report;
+        if counted
+            .failed()
+            .iter()
+            .all(|check| *check == Check::Quality)
+        {
+            counted
+                .checks
+                .retain(|record| record.check == Check::Quality);
+            counted
+                .findings
+                .retain(|finding| finding.check == Check::Quality);
+        }
+        report.extend(counted);
+        Ok(())
+    }
+
+    /// Checks the keys, relationships and SQL rules of the table's main, as if it were one delivery
+    /// to an empty table.
+    fn check_main(&self, table: &Table, row_count: u64, report: &mut Report) -> Result<()> {
+        let landmarks = Landmarks::default();
+        let mut delivered = Delivered::new(
+            self.contract,
+            table.rows(table.main())?,
+            row_count,
+            &landmarks,
+            self.sql,
+        );
+        KeyChecker::new(&delivered).check_within_delivery(report)?;
+
+        delivered.main = Some(table.rows(None)?);
+        self.check_rules(&delivered, report)
     }
 }
 
-fn read_shipment(attachments: &[InputFile], data: &[InputFile]) -> Result<Result<Shipment, String>> {
-    let described = Vec::from_iter(attachments.iter().filter(|file| file.name.ends_with(TABLE_SUFFIX)));
-    let shipment = match described[..] {
-        [only] if only.bytes <= LARGEST_DESCRIPTION => {
-            Shipment::parse(&fs_err::read(&only.path)?).map_err(|error| error.at(&only.name).message)
+/// Parses the table's description, and compares it with the data files that came. The inner error
+/// says what is wrong with the delivery.
+fn read_shipment(
+    attachments: &[InputFile],
+    data: &[InputFile],
+) -> Result<Result<Shipment, String>> {
+    let descriptions: Vec<_> = attachments
+        .iter()
+        .filter(|file| file.name.ends_with(TABLE_SUFFIX))
+        .collect();
+    let description = match descriptions[..] {
+        [only] if only.bytes <= MAX_DESCRIPTION_BYTES => only,
+        _ => {
+            return Ok(Err(
+                "it must have one description, of at most 256 MiB".to_owned()
+            ));
         }
-        _ => Err("it must have one description, of at most 256 MiB".to_owned()),
     };
-    Ok(shipment.and_then(|shipment| {
-        let named = BTreeSet::<Digest>::from_iter(shipment.files.iter().flatten().copied());
-        let come = BTreeSet::from_iter(data.iter().filter_map(|file| file.delivered));
-        match (named.difference(&come).count(), come.difference(&named).count()) {
-            (0, 0)
-                if !shipment.site.is_empty()
-                    && shipment.site.len() <= 200
-                    && text::printable(&shipment.site) == shipment.site =>
-            {
-                Ok(shipment)
-            }
-            (0, 0) => Err("it does not name its site in plain text".to_owned()),
-            (0, extra) => Err(format!("it has {} that no snapshot reads", text::counted(extra, "file"))),
-            (missing, _) => Err(format!("it lacks {} that its snapshots read", text::counted(missing, "file"))),
-        }
-    }))
+
+    let shipment = match Shipment::parse(&fs_err::read(&description.path)?) {
+        Ok(shipment) => shipment,
+        Err(error) => return Ok(Err(error.at(&description.name).message)),
+    };
+    match find_shipment_problem(&shipment, data) {
+        Some(problem) => Ok(Err(problem)),
+        None => Ok(Ok(shipment)),
+    }
 }
 
-fn refuse(report: &mut Report, problem: String, outcome: Outcome) -> Outcome {
-    let finding = Finding::error(Check::Checksum, format!("this is no complete table: {problem}"));
-    report.fail(
-        "the table's history",
-        finding.hint("have the release of `icelock table export` sent again, whole and unchanged"),
-    );
-    outcome
+/// Returns a problem unless the shipment names exactly the data files that came, and names its site
+/// plainly.
+fn find_shipment_problem(shipment: &Shipment, data: &[InputFile]) -> Option<String> {
+    let named: BTreeSet<Digest> = shipment.files.iter().flatten().copied().collect();
+    let delivered: BTreeSet<Digest> = data.iter().filter_map(|file| file.delivered).collect();
+
+    let missing = named.difference(&delivered).count();
+    if missing > 0 {
+        return Some(format!(
+            "it lacks {} that its snapshots read",
+            text::counted(missing, "file")
+        ));
+    }
+    let extra = delivered.difference(&named).count();
+    if extra > 0 {
+        return Some(format!(
+            "it has {} that no snapshot reads",
+            text::counted(extra, "file")
+        ));
+    }
+
+    let site = &shipment.site;
+    if site.is_empty() || site.len() > MAX_SITE_NAME_BYTES || text::printable(site) != shipment.site
+    {
+        return Some("it does not name its site in plain text".to_owned());
+    }
+    None
+}
+
+/// Returns the delivered files that hold the rows of the table's main.
+fn files_of_main(shipment: &Shipment, data: &[InputFile]) -> Vec<InputFile> {
+    let mut files = Vec::new();
+    for position in shipment.history.files_of_main() {
+        if let Some(digests) = shipment.files.get(position) {
+            files.extend(files_with_digests(data, digests));
+        }
+    }
+    files
+}
+
+/// Returns the delivered files that have these digests, in the order of the digests.
+fn files_with_digests(data: &[InputFile], digests: &[Digest]) -> Vec<InputFile> {
+    digests
+        .iter()
+        .filter_map(|digest| data.iter().find(|file| file.delivered == Some(*digest)))
+        .cloned()
+        .collect()
+}
+
+/// Puts the other site's name before each row's delivery id, so that no row can pass for one that
+/// came through this site's own gate. Returns `None` if the column does not hold strings.
+fn prefix_origins(origins: &ArrayRef, site: &str) -> Option<ArrayRef> {
+    let ids = origins.as_string_opt::<i32>()?;
+    let prefixed: StringArray = ids
+        .iter()
+        .map(|id| id.map(|id| format!("{site}:{id}")))
+        .collect();
+    Some(Arc::new(prefixed))
+}
+
+fn fail_as_incomplete(report: &mut Report, problem: &str) {
+    let finding = Finding::error(
+        Check::Checksum,
+        format!("this is no complete table: {problem}"),
+    )
+    .hint("have the release of `icelock table export` sent again, whole and unchanged");
+    report.fail("the table's history", finding);
 }

@@ -1,4 +1,5 @@
-//! Waiting until a delivery is complete, handing it to the [pipeline](crate::pipeline), and recording the outcome.
+//! Waiting until a delivery is complete, handing it to the [pipeline](crate::pipeline), and
+//! recording the outcome.
 
 use icelock_base::{ErrorKind, Finding, Result};
 use icelock_ledger::{Request, State};
@@ -14,14 +15,16 @@ use crate::{Landing, erase, pipeline};
 
 /// What one pass sees around a delivery.
 pub struct Surroundings<'a> {
+    /// The folder that has the delivery's files.
     pub folder: &'a Folder,
-    /// No more files will arrive.
+    /// Whether it is certain that no more files will arrive.
     pub is_final: bool,
-    /// These are findings on files beside the delivery that no manifest lists.
+    /// The findings on files beside the delivery that no manifest lists.
     pub unlisted: Vec<Finding>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+/// How far a delivery got in one pass.
+#[derive(Clone, Copy)]
 pub enum Progress {
     /// The request is now pending, quarantined or a duplicate.
     Checked,
@@ -29,8 +32,8 @@ pub enum Progress {
     Waiting,
 }
 
-/// Takes a delivery as far as it can go. After a fault of ours the request keeps its state, and says what the fault
-/// was. The caller holds the request's lock.
+/// Takes a delivery as far as it can go. After a fault of ours the request keeps its state, and
+/// says what the fault was. The caller holds the request's lock.
 pub fn advance(
     landing: &Landing<'_>,
     delivery: &Delivery<'_>,
@@ -42,17 +45,24 @@ pub fn advance(
     let _span = tracing::info_span!("request", request = %request.id).entered();
     let mut progress = check_if_complete(landing, delivery, request, arrival, surroundings, rules);
 
-    // A REST commit that got no answer may still land, so its files stay until the next pass.
+    // Data files are removed unless the request became pending. But a REST commit that got no
+    // answer may still land, so its files stay until the next pass.
     let may_still_land = progress.is_err() && landing.lakehouse.is_rest();
-    if !may_still_land
-        && let Err(fault) = landing.discard_staged(request.id)
-        && progress.is_ok()
-    {
-        progress = Err(fault);
+    if !may_still_land {
+        let discarded = landing.discard_staged(request.id);
+        // If both steps failed, the first fault is the one to report.
+        if progress.is_ok()
+            && let Err(fault) = discarded
+        {
+            progress = Err(fault);
+        }
     }
+
     landing.ledger.record_blocker(request.id, progress)
 }
 
+/// Copies the delivery's files into the vault, and checks the delivery unless it must wait for a
+/// file or for its table.
 fn check_if_complete(
     landing: &Landing<'_>,
     delivery: &Delivery<'_>,
@@ -62,51 +72,73 @@ fn check_if_complete(
     rules: &RuleSet,
 ) -> Result<Progress> {
     let recorded = arrival.clone();
-    arrival.came_in(delivery.archive.as_ref());
-    let gathering = landing.gather(&delivery.authenticated, surroundings.folder, arrival, surroundings.is_final)?;
-    let has_news = *arrival != recorded;
+    if let Some(archive) = &delivery.archive {
+        arrival.record_archive(archive);
+    }
+    let gathering = landing.gather(
+        &delivery.authenticated,
+        surroundings.folder,
+        arrival,
+        surroundings.is_final,
+    )?;
+    let arrival_changed = *arrival != recorded;
 
     let mut files = match gathering {
         Gathering::Done(files) => files,
-        Gathering::Waiting(reason) => return wait(landing, request, arrival, has_news, &reason),
+        Gathering::Waiting(reason) => {
+            return wait(landing, request, arrival, arrival_changed, &reason);
+        }
     };
-    if has_news || request.table.is_none() {
-        landing.ledger.write(|transaction| transaction.intend(request.id, arrival))?;
+    if arrival_changed || request.table.is_none() {
+        landing
+            .ledger
+            .write(|transaction| transaction.record_intent(request.id, arrival))?;
     }
 
-    // The delivery waits for its table only once the vault has its files, because media may be gone by the next pass.
+    // The delivery waits for its table only once the vault has its files, because media may be gone
+    // by the next pass.
     if let Some(table) = &request.table
         && let Some(reason) = why_table_is_not_ready(landing, table)?
     {
-        return wait(landing, request, arrival, has_news, &reason);
+        return wait(landing, request, arrival, arrival_changed, &reason);
     }
 
     files.findings.extend(surroundings.unlisted);
-    check(landing, delivery, request, files, rules)?;
+    check_and_record(landing, delivery, request, files, rules)?;
     Ok(Progress::Checked)
 }
 
-fn wait(landing: &Landing<'_>, request: &Request, arrival: &Arrival, has_news: bool, reason: &str) -> Result<Progress> {
-    if has_news || request.blocked_on.as_deref() != Some(reason) {
+/// Records what the delivery is waiting for, unless that and its arrival are the same as after the
+/// last pass.
+fn wait(
+    landing: &Landing<'_>,
+    request: &Request,
+    arrival: &Arrival,
+    arrival_changed: bool,
+    reason: &str,
+) -> Result<Progress> {
+    if arrival_changed || request.blocked_on.as_deref() != Some(reason) {
         landing.ledger.write(|transaction| {
-            transaction.intend(request.id, arrival)?;
+            transaction.record_intent(request.id, arrival)?;
             transaction.block(request.id, reason)
         })?;
     }
     Ok(Progress::Waiting)
 }
 
+/// Returns what the delivery must wait for, if its table needs a repair or a change first.
 fn why_table_is_not_ready(landing: &Landing<'_>, table: &TableName) -> Result<Option<String>> {
-    match landing.lakehouse.require_accounted(table, landing.ledger) {
-        Ok(()) => landing.awaited(table),
-        Err(damage) if damage.kind == ErrorKind::Refused => {
-            Ok(Some(format!("waiting for `icelock table repair {table}`: {damage}")))
-        }
+    match landing.lakehouse.require_as_recorded(table, landing.ledger) {
+        Ok(()) => landing.why_table_must_change(table),
+        Err(damage) if damage.kind == ErrorKind::Refused => Ok(Some(format!(
+            "waiting for `icelock table repair {table}`: {damage}"
+        ))),
         Err(fault) => Err(fault),
     }
 }
 
-fn check(
+/// Runs the pipeline, and records the disposition on the ledger.
+fn check_and_record(
     landing: &Landing<'_>,
     delivery: &Delivery<'_>,
     request: &Request,
@@ -117,19 +149,30 @@ fn check(
     landing.discard_staged(request.id)?;
 
     let mut case = Case::open(landing.site, &delivery.authenticated, &files);
-    let disposition = pipeline::check_and_stage(landing, request, &delivery.authenticated, files, rules, &mut case)?;
+    let disposition = pipeline::check_and_stage(
+        landing,
+        request,
+        &delivery.authenticated,
+        files,
+        rules,
+        &mut case,
+    )?;
 
     let is_resent_spill = match disposition {
-        Disposition::Duplicate(original) => landing.ledger.read()?.request(original)?.state == State::Purged,
+        Disposition::Duplicate(original) => {
+            landing.ledger.read()?.request(original)?.state == State::Purged
+        }
         Disposition::Staged(_) | Disposition::Quarantined => false,
     };
     if !is_resent_spill {
-        return landing.ledger.write(|transaction| landing.record(transaction, request, case, disposition));
+        return landing
+            .ledger
+            .write(|transaction| landing.record(transaction, request, case, disposition));
     }
 
     // Files that were purged must not stay in the vault because they were sent again.
     let delivered = case.import.files.iter().map(|file| file.digest).collect();
-    let unneeded = landing.needed_only_by(request, delivered)?;
+    let unneeded = landing.files_needed_only_by(request, delivered)?;
     landing.ledger.write(|transaction| {
         landing.record(transaction, request, case, disposition)?;
         erase::begin_erasing(transaction, request, unneeded)

@@ -1,32 +1,41 @@
+//! The record of which of a delivery's files have arrived, which lasts from one pass to the next.
+
 use std::collections::BTreeMap;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use icelock_base::{Digest, FileDigest, Result, Task};
 use icelock_ledger::Intent;
 use serde::{Deserialize, Serialize};
 
-use crate::inbox::archived::Archive;
+use crate::inbox::archived_bags::Archive;
 use crate::inbox::folder::{Folder, Stamp};
 
-/// What we have seen of a delivery's files. It lasts from the manifest's arrival until they have left the inbox,
-/// so that nothing is hashed twice, and a crash after the verdict does not make the same files a second delivery.
+/// What we have seen of a delivery's files.
+///
+/// The record lasts from the manifest's arrival until the files have left the inbox. It ensures
+/// that nothing is hashed twice, and that a crash after the checks does not turn the same files
+/// into a second delivery.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Arrival {
-    /// `None` for the inbox.
+    /// The path of the media on which the delivery came, or `None` if it came through the inbox.
     pub media: Option<PathBuf>,
     /// The manifest's name within the folder.
     pub manifest: String,
-    /// The archive that held it all, if it is a bag that came so.
+    /// The name of the archive that held the whole delivery, if it is an archived bag.
     pub archive: Option<String>,
-    pub seen: BTreeMap<String, Seen>,
+    /// Each file that has been hashed, by its name within the folder.
+    pub seen: BTreeMap<String, SeenFile>,
 }
 
+/// One file as it was when we last hashed it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Seen {
+pub struct SeenFile {
     pub stamp: Stamp,
     pub digest: Digest,
     pub bytes: u64,
+    /// Whether the vault kept the copy. A file that does not match its manifest is not kept while
+    /// it may still change.
     pub in_vault: bool,
 }
 
@@ -35,31 +44,67 @@ impl Intent for Arrival {
 }
 
 impl Arrival {
-    pub fn came_in(&mut self, archive: Option<&Archive>) {
-        if let Some(Archive { name, seen, .. }) = archive {
-            self.seen.insert(self.archive.insert(name.clone()).clone(), seen.clone());
+    /// Begins the record of a delivery of which no file has been seen yet.
+    pub fn new(manifest_name: &str, media: Option<&Path>) -> Self {
+        Self {
+            media: media.map(Path::to_owned),
+            manifest: manifest_name.to_owned(),
+            ..Self::default()
         }
     }
 
-    pub fn kept_archive(&self) -> Option<FileDigest> {
-        let (name, seen) = self.seen.get_key_value(self.archive.as_ref()?)?;
-        Some(FileDigest { name: name.clone(), digest: seen.digest, bytes: seen.bytes })
+    /// Notes that the delivery came in this archive.
+    pub fn record_archive(&mut self, archive: &Archive) {
+        self.archive = Some(archive.name.clone());
+        self.seen.insert(archive.name.clone(), archive.seen.clone());
     }
 
-    pub fn has_kept(&self, name: &str, stamp: Stamp) -> bool {
-        self.seen.get(name).is_some_and(|seen| seen.in_vault && seen.stamp.inode == stamp.inode)
+    /// Returns the vault's copy of the archive in which the delivery came, if it came in one.
+    pub fn archive_file(&self) -> Option<FileDigest> {
+        let name = self.archive.as_ref()?;
+        let seen = self.seen.get(name)?;
+        Some(FileDigest {
+            name: name.clone(),
+            digest: seen.digest,
+            bytes: seen.bytes,
+        })
     }
 
-    /// Removes from the inbox the files that the vault now has. A file that has since become something else stays.
-    pub fn clear(&self, inbox: &Folder, is_wanted: impl Fn(&str) -> bool) -> Result<()> {
-        for (name, seen) in self.seen.iter().filter(|(name, seen)| seen.in_vault && !is_wanted(name)) {
-            let Some(entry) = inbox.entries.get(name) else { continue };
-            let Some((mut file, stamp)) = inbox.open(entry)? else { continue };
-            // A copying tool may set times and permissions after the last byte, which changes the stamp alone.
-            let is_same = stamp == seen.stamp
-                || (stamp.inode == seen.stamp.inode
-                    && Digest::copy_and_hash(&mut file, &mut io::sink(), &Task::unwatched())?.0 == seen.digest);
-            if is_same {
+    /// Returns whether the vault has a copy of the file with this name and this stamp's inode.
+    pub fn has_copied(&self, name: &str, stamp: Stamp) -> bool {
+        self.seen
+            .get(name)
+            .is_some_and(|seen| seen.in_vault && seen.stamp.inode == stamp.inode)
+    }
+
+    /// Removes from the inbox the files that the vault now has, except those for which `must_stay`
+    /// returns true. A file that has changed since it was copied stays too.
+    pub fn remove_from_inbox(
+        &self,
+        inbox: &Folder,
+        must_stay: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        for (name, seen) in &self.seen {
+            if !seen.in_vault || must_stay(name) {
+                continue;
+            }
+            let Some(entry) = inbox.entries.get(name) else {
+                continue;
+            };
+            let Some((mut file, stamp)) = inbox.open(entry)? else {
+                continue;
+            };
+
+            // A copying tool may set times and permissions after the last byte, which changes only
+            // the stamp.
+            let mut is_unchanged = stamp == seen.stamp;
+            if !is_unchanged && stamp.inode == seen.stamp.inode {
+                let (digest, _) =
+                    Digest::copy_and_hash(&mut file, &mut io::sink(), &Task::unwatched())?;
+                is_unchanged = digest == seen.digest;
+            }
+
+            if is_unchanged {
                 inbox.remove(entry)?;
             }
         }

@@ -1,14 +1,18 @@
+//! A manifest and its signature as they arrived, before either is trusted.
+
 use icelock_base::{Digest, FileDigest, Result};
 use icelock_ledger::{Entry, Event, Media};
 use icelock_site::Feed;
 use icelock_trust::bag::{
     UnreadableManifest, {self},
 };
-use icelock_trust::{ListedFile, Manifest, ManifestName, PublicKey, SIGNATURE_SUFFIX, SIGNATURE_SUFFIXES, Signed};
+use icelock_trust::{
+    ListedFile, Manifest, ManifestName, PublicKey, SIGNATURE_SUFFIX, SIGNATURE_SUFFIXES, Signed,
+};
 
 use crate::inbox::folder::{Folder, Stamp, base_name, beside_manifest};
 
-/// Gives the bytes of one of a bag's tag files.
+/// A function that returns the bytes of one of a bag's tag files, or `None` if the file is missing.
 pub type FetchTag<'a> = &'a mut dyn FnMut(&ListedFile) -> Option<Vec<u8>>;
 
 /// A manifest and its signature, as bytes.
@@ -18,51 +22,91 @@ pub struct Envelope {
     pub manifest: Vec<u8>,
     pub signature: Option<Vec<u8>>,
     signature_suffix: &'static str,
-    /// Of the two files. None where they come from the vault.
+    /// The stamp of the manifest, and then that of the signature. This is empty if they were read
+    /// from the vault.
     pub stamps: Vec<Stamp>,
 }
 
 impl Envelope {
+    /// Reads the manifest `name`, and its signature if it has one. Returns `None` if the manifest
+    /// has gone.
     pub fn read(folder: &Folder, name: &str) -> Result<Option<Self>> {
-        let Some((manifest, stamp)) = folder.read_small(name)? else { return Ok(None) };
-        let is_there = |suffix: &&str| folder.entries.contains_key(&format!("{name}{suffix}"));
-        let signature_suffix = SIGNATURE_SUFFIXES.into_iter().find(is_there).unwrap_or(SIGNATURE_SUFFIX);
-        let (signature, signature_stamp) = folder.read_small(&format!("{name}{signature_suffix}"))?.unzip();
+        let Some((manifest, manifest_stamp)) = folder.read_small(name)? else {
+            return Ok(None);
+        };
+        let mut stamps = vec![manifest_stamp];
+
+        let is_present = |suffix: &&str| folder.entries.contains_key(&format!("{name}{suffix}"));
+        let signature_suffix = SIGNATURE_SUFFIXES
+            .into_iter()
+            .find(is_present)
+            .unwrap_or(SIGNATURE_SUFFIX);
+        let mut signature = None;
+        if let Some((content, stamp)) = folder.read_small(&format!("{name}{signature_suffix}"))? {
+            signature = Some(content);
+            stamps.push(stamp);
+        }
+
         Ok(Some(Self {
             name: name.to_owned(),
             manifest,
             signature,
             signature_suffix,
-            stamps: [stamp].into_iter().chain(signature_stamp).collect(),
+            stamps,
         }))
     }
 
     pub fn from_vault(name: &str, manifest: Vec<u8>, signature: Option<Vec<u8>>) -> Self {
-        Self { name: name.to_owned(), manifest, signature, signature_suffix: SIGNATURE_SUFFIX, stamps: Vec::new() }
-    }
-
-    pub fn is_bag(&self) -> bool {
-        ManifestName::of(base_name(&self.name)).is_some_and(|name| name.is_bag)
-    }
-
-    /// What its verified bytes list.
-    pub fn open(&self, signed: &Signed, fetch: FetchTag<'_>) -> Result<Manifest, Box<UnreadableManifest>> {
-        match self.is_bag() {
-            true => bag::read(signed, fetch),
-            false => Manifest::parse(signed)
-                .map_err(|finding| UnreadableManifest { finding: *finding, is_final: true }.into()),
+        Self {
+            name: name.to_owned(),
+            manifest,
+            signature,
+            signature_suffix: SIGNATURE_SUFFIX,
+            stamps: Vec::new(),
         }
     }
 
-    pub fn tag_in(&self, folder: &Folder, tag: &ListedFile) -> Option<Vec<u8>> {
-        Some(folder.read_small(&beside_manifest(&self.name, &tag.name)).ok()??.0)
+    pub fn is_bag(&self) -> bool {
+        is_bag_manifest(&self.name)
     }
 
-    pub fn names(&self) -> [String; 2] {
-        [self.name.clone(), format!("{}{}", self.name, self.signature_suffix)]
+    /// Parses the manifest from its verified bytes.
+    pub fn parse(
+        &self,
+        signed: &Signed,
+        fetch: FetchTag<'_>,
+    ) -> Result<Manifest, Box<UnreadableManifest>> {
+        if self.is_bag() {
+            return bag::read(signed, fetch);
+        }
+        Manifest::parse(signed).map_err(|finding| {
+            Box::new(UnreadableManifest {
+                finding: *finding,
+                is_final: true,
+            })
+        })
     }
 
-    pub fn received(
+    /// Reads one of a bag's tag files from `folder`. Returns `None` if the file is missing or
+    /// cannot be read.
+    pub fn read_tag(&self, folder: &Folder, tag: &ListedFile) -> Option<Vec<u8>> {
+        match folder.read_small(&beside_manifest(&self.name, &tag.name)) {
+            Ok(Some((content, _))) => Some(content),
+            Ok(None) | Err(_) => None,
+        }
+    }
+
+    /// Returns the names of the manifest and of its signature, whether or not the signature exists.
+    pub fn file_names(&self) -> [String; 2] {
+        [
+            self.name.clone(),
+            format!("{}{}", self.name, self.signature_suffix),
+        ]
+    }
+
+    /// Returns the ledger entry that opens a request for this envelope. `declared` is the
+    /// delivery's label, if its feed's label does not cover it.
+    pub fn received_entry(
         &self,
         key: Option<PublicKey>,
         sequence: Option<u64>,
@@ -70,14 +114,24 @@ impl Envelope {
         declared: Option<String>,
         media: Option<&Media>,
     ) -> Entry {
-        let (manifest, signature) =
-            (FileDigest::of(&self.name, &self.manifest), self.signature.as_ref().map(Digest::of));
-        let label = feed.map(|feed| feed.label.to_string());
-        let event = Event::Received { manifest, signature, key, sequence, label, declared, media: media.cloned() };
+        let event = Event::Received {
+            manifest: FileDigest::of(&self.name, &self.manifest),
+            signature: self.signature.as_ref().map(Digest::of),
+            key,
+            sequence,
+            label: feed.map(|feed| feed.label.to_string()),
+            declared,
+            media: media.cloned(),
+        };
         Entry {
             feed: feed.map(|feed| feed.name.clone()),
             table: feed.map(|feed| feed.table.clone()),
             ..Entry::new(event)
         }
     }
+}
+
+/// Returns whether `name` is that of a bag's tag manifest.
+pub fn is_bag_manifest(name: &str) -> bool {
+    ManifestName::of(base_name(name)).is_some_and(|parsed| parsed.is_bag)
 }

@@ -1,4 +1,5 @@
-//! A folder that someone else writes to. Nothing in it is trusted to be what its name says, or to stay as it is.
+//! A folder that someone else writes to. Nothing in it is trusted to be what its name says, or to
+//! stay as it is.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -15,248 +16,434 @@ use icelock_base::{Error, Result};
 use icelock_site::failpoint;
 use icelock_trust::{ManifestName, SIGNATURE_SUFFIXES, bag, normalised_name};
 use rustix::fs::{Access, AtFlags, Mode, OFlags};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use walkdir::{DirEntry, WalkDir};
 
-const LARGEST_MANIFEST: u64 = 16 << 20;
+/// The size of the largest manifest, signature or tag file that is read.
+const MAX_MANIFEST_BYTES: u64 = 16 << 20;
 
-/// What was in a folder at one moment, by relative name in Unicode normal form.
+/// A listing of the files that were in a folder and its subfolders at one moment.
 #[derive(Default)]
 pub struct Folder {
     pub root: PathBuf,
+    /// The files, by their relative names in Unicode normal form.
     pub entries: BTreeMap<String, Entry>,
-    /// Subfolders that could not be listed.
+    /// An error for each subfolder that could not be listed.
     pub unreadable: Vec<Error>,
 }
 
+/// One file in a listing.
 pub struct Entry {
+    /// The file's real path, relative to the folder's root.
     relative: PathBuf,
-    /// Not a link, a device, a pipe or a socket.
+    /// Whether it is a regular file, and not a link, a device, a pipe or a socket.
     pub is_regular: bool,
     pub stamp: Stamp,
 }
 
-/// Changes whenever a file does.
+/// The part of a file's metadata that changes whenever the file does.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub inode: u64,
     pub bytes: u64,
-    /// The inode's change time. Copying tools carry the modification time over from the sender, but cannot set this.
+    /// The inode's change time, in seconds and nanoseconds. Copying tools carry the modification
+    /// time over from the sender, but they cannot set this one.
     changed: (i64, i64),
 }
 
+/// One of the manifests that list the same delivery. Candidates compare field by field, and the
+/// least is preferred.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate<'a> {
+    has_unaccepted_algorithm: bool,
+    is_unsigned: bool,
+    algorithm_rank: usize,
+    name: &'a str,
+}
+
 impl Folder {
-    /// A file is listed as a folder that holds nothing else.
+    /// Lists the folder `root`. If `root` is a file, the result is a listing of its folder with
+    /// only that file in it.
     pub fn list(root: &Path) -> Result<Self> {
-        if let (true, Some(parent), Some(name)) = (root.is_file(), root.parent(), root.file_name()) {
-            return Self::of_files(parent, [(normalised_name(&name.to_string_lossy()), name.into())]);
-        }
-        fs_err::read_dir(root)?;
-        let mut folder = Self { root: root.to_owned(), ..Self::default() };
-        let is_ours_to_read = |found: &walkdir::DirEntry| found.depth() != 1 || found.file_name() != "lost+found";
-        for found in
-            walkdir::WalkDir::new(root).min_depth(1).sort_by_file_name().into_iter().filter_entry(is_ours_to_read)
+        if root.is_file()
+            && let Some(parent) = root.parent()
+            && let Some(name) = root.file_name()
         {
-            match found.and_then(|found| Ok((found.metadata()?, found))) {
-                Ok((metadata, _)) if metadata.is_dir() => {}
-                Ok((metadata, found)) => {
-                    let relative = found.path().strip_prefix(root).unwrap_or(found.path()).to_owned();
-                    let mut name = normalised_name(&relative.to_string_lossy());
-                    while folder.entries.contains_key(&name) {
-                        name += " (twin)";
-                    }
-                    folder
-                        .entries
-                        .insert(name, Entry { relative, is_regular: metadata.is_file(), stamp: Stamp::of(&metadata) });
-                }
+            return Self::from_files(
+                parent,
+                [(
+                    normalised_name(&name.to_string_lossy()),
+                    PathBuf::from(name),
+                )],
+            );
+        }
+
+        // A root that cannot be read is an error. A subfolder that cannot be read is only noted.
+        fs_err::read_dir(root)?;
+
+        let mut folder = Self {
+            root: root.to_owned(),
+            ..Self::default()
+        };
+        let is_included =
+            |found: &DirEntry| found.depth() != 1 || found.file_name() != "lost+found";
+        for found in WalkDir::new(root)
+            .min_depth(1)
+            .sort_by_file_name()
+            .into_iter()
+            .filter_entry(is_included)
+        {
+            match found.and_then(|found| folder.add(&found)) {
+                Ok(()) => {}
                 // Senders rename their temporary files while we look.
-                Err(error) if error.io_error().is_some_and(|error| error.kind() == ErrorKind::NotFound) => {}
+                Err(error)
+                    if error
+                        .io_error()
+                        .is_some_and(|error| error.kind() == ErrorKind::NotFound) => {}
                 Err(error) => folder.unreadable.push(io::Error::from(error).into()),
             }
         }
         Ok(folder)
     }
 
-    /// Files under other names than their own.
-    pub fn of_files(root: &Path, files: impl IntoIterator<Item = (String, PathBuf)>) -> Result<Self> {
-        let entry = |(name, relative): (String, PathBuf)| {
-            Ok((name, Entry { stamp: Stamp::of(&fs_err::metadata(root.join(&relative))?), relative, is_regular: true }))
-        };
-        Ok(Self {
+    /// Makes a listing from pairs of a name and a path relative to `root`. The names need not be
+    /// the files' real ones.
+    pub fn from_files(
+        root: &Path,
+        files: impl IntoIterator<Item = (String, PathBuf)>,
+    ) -> Result<Self> {
+        let mut folder = Self {
             root: root.to_owned(),
-            entries: files.into_iter().map(entry).collect::<Result<_>>()?,
-            unreadable: Vec::new(),
-        })
+            ..Self::default()
+        };
+        for (name, relative) in files {
+            let stamp = Stamp::of(&fs_err::metadata(root.join(&relative))?);
+            folder.entries.insert(
+                name,
+                Entry {
+                    relative,
+                    is_regular: true,
+                    stamp,
+                },
+            );
+        }
+        Ok(folder)
     }
 
-    /// One for each delivery. A sender may write the same list in several algorithms, and it must load only once.
+    /// Returns the name of one manifest for each delivery. A sender may write the same list in
+    /// several algorithms, and the delivery must be loaded only once.
     pub fn manifests(&self) -> Vec<&str> {
-        let mut best = BTreeMap::new();
-        for (name, _) in self.entries.iter().filter(|(_, entry)| entry.is_small_file()) {
-            // macOS leaves a `._` companion beside each file that it copies to other media.
-            let Some(kind) = ManifestName::of(base_name(name)).filter(|_| !base_name(name).starts_with("._")) else {
+        let mut best_by_stem = BTreeMap::new();
+        for (name, entry) in &self.entries {
+            // macOS leaves a `._` file beside each file that it copies to other media.
+            let file_name = base_name(name);
+            if !entry.is_small_file() || file_name.starts_with("._") {
+                continue;
+            }
+            let Some(parsed) = ManifestName::of(file_name) else {
                 continue;
             };
-            let is_signed =
-                SIGNATURE_SUFFIXES.iter().any(|suffix| self.entries.contains_key(&format!("{name}{suffix}")));
-            // An unsigned tag manifest without its bag is a latecomer, of which the signed twin was judged.
-            let counts_unsigned = if kind.is_bag {
-                self.entries.contains_key(&beside_manifest(name, bag::DECLARATION))
+
+            let is_signed = SIGNATURE_SUFFIXES
+                .iter()
+                .any(|suffix| self.entries.contains_key(&format!("{name}{suffix}")));
+            // An unsigned tag manifest without its bag has come late, after the signed one was
+            // checked and cleared.
+            let counts_without_signature = if parsed.is_bag {
+                self.entries
+                    .contains_key(&beside_manifest(name, bag::DECLARATION))
             } else {
-                kind.is_accepted_algorithm()
+                parsed.is_accepted_algorithm()
             };
-            if is_signed || counts_unsigned {
-                let order = (!kind.is_accepted_algorithm(), !is_signed, kind.rank, name.as_str());
-                best.entry(beside_manifest(name, kind.stem))
-                    .and_modify(|known| *known = order.min(*known))
-                    .or_insert(order);
+            if !is_signed && !counts_without_signature {
+                continue;
             }
+
+            let candidate = Candidate {
+                has_unaccepted_algorithm: !parsed.is_accepted_algorithm(),
+                is_unsigned: !is_signed,
+                algorithm_rank: parsed.rank,
+                name: name.as_str(),
+            };
+            let best = best_by_stem
+                .entry(beside_manifest(name, parsed.stem))
+                .or_insert(candidate);
+            *best = candidate.min(*best);
         }
-        best.into_values().map(|(.., name)| name).collect()
+        best_by_stem
+            .into_values()
+            .map(|candidate| candidate.name)
+            .collect()
     }
 
-    /// The same list as `manifest` in other algorithms, and their signatures.
+    /// Returns the names of a manifest's companions: the same list in other algorithms, and their
+    /// signatures.
     pub fn companions(&self, manifest: &str) -> Vec<String> {
-        let (Some(own), folder) = (ManifestName::of(base_name(manifest)), beside_manifest(manifest, "")) else {
+        let Some(parsed) = ManifestName::of(base_name(manifest)) else {
             return Vec::new();
         };
-        let start = format!(
-            "{folder}{}",
-            if own.is_bag {
-                "tagmanifest-"
-            } else if own.stem.starts_with('/') {
-                ""
-            } else {
-                own.stem
-            }
-        );
-        let is_companion = |name: &&str| {
-            let unsigned = SIGNATURE_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name);
-            let inside = unsigned.strip_prefix(&folder).filter(|inside| !inside.contains('/'));
-            unsigned != manifest && inside.and_then(ManifestName::of).is_some_and(|other| other.stem == own.stem)
+        let subfolder = beside_manifest(manifest, "");
+
+        // The prefix only narrows the search. Names such as `SHA256SUMS` share no prefix, and their
+        // stem begins with `/`.
+        let shared_prefix = if parsed.is_bag {
+            "tagmanifest-"
+        } else if parsed.stem.starts_with('/') {
+            ""
+        } else {
+            parsed.stem
         };
-        self.under(&start).filter(is_companion).map(str::to_owned).collect()
-    }
+        let prefix = format!("{subfolder}{shared_prefix}");
 
-    /// The names that begin so.
-    pub fn under<'a>(&'a self, start: &'a str) -> impl Iterator<Item = &'a str> {
-        self.entries
-            .range(start.to_owned()..)
-            .map(|(name, _)| name.as_str())
-            .take_while(move |name| name.starts_with(start))
-    }
-
-    /// Removes what is left of a bag's own folders, if they are empty now.
-    pub fn remove_empty_folders(&self, start: &str) {
-        let folders = self.under(start).flat_map(|name| self.entries[name].relative.ancestors().skip(1));
-        let depth = start.matches('/').count().max(1);
-        for folder in BTreeSet::from_iter(folders.filter(|folder| folder.iter().count() >= depth)).into_iter().rev() {
-            let entry = Entry { relative: folder.to_owned(), is_regular: false, stamp: Stamp::default() };
-            let _ = self.beside(&entry, |parent, name| rustix::fs::unlinkat(parent, name, AtFlags::REMOVEDIR));
+        let mut companions = Vec::new();
+        for name in self.names_starting_with(&prefix) {
+            let signed_name = SIGNATURE_SUFFIXES
+                .iter()
+                .find_map(|suffix| name.strip_suffix(suffix))
+                .unwrap_or(name);
+            let Some(file_name) = signed_name.strip_prefix(&subfolder) else {
+                continue;
+            };
+            if signed_name == manifest || file_name.contains('/') {
+                continue;
+            }
+            if ManifestName::of(file_name).is_some_and(|other| other.stem == parsed.stem) {
+                companions.push(name.to_owned());
+            }
         }
+        companions
+    }
+
+    pub fn names_starting_with<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
+        self.entries
+            .range(prefix.to_owned()..)
+            .map(|(name, _)| name.as_str())
+            .take_while(move |name| name.starts_with(prefix))
+    }
+
+    /// Returns the entry `name` if it is a regular file.
+    pub fn regular_file(&self, name: &str) -> Option<&Entry> {
+        self.entries.get(name).filter(|entry| entry.is_regular)
+    }
+
+    /// Returns whether `name` is a link, a device, a pipe or a socket.
+    pub fn has_special_file(&self, name: &str) -> bool {
+        self.entries
+            .get(name)
+            .is_some_and(|entry| !entry.is_regular)
+    }
+
+    /// Returns the stamp that the file `name` had when it was listed.
+    pub fn stamp_of(&self, name: &str) -> Option<Stamp> {
+        self.entries.get(name).map(|entry| entry.stamp)
     }
 
     pub fn path(&self, entry: &Entry) -> PathBuf {
         self.root.join(&entry.relative)
     }
 
-    /// `None` if it has gone, or has been swapped for something that is not a regular file.
+    /// Opens a file, and returns it with its current stamp. Returns `None` if it has gone, or has
+    /// been swapped for something that is not a regular file.
     pub fn open(&self, entry: &Entry) -> Result<Option<(File, Stamp)>> {
         // Without NONBLOCK, opening a pipe would wait for ever.
-        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let opened = self.beside(entry, |parent, name| rustix::fs::openat(parent, name, flags, Mode::empty()))?;
-        let Some(file) = opened.map(File::from) else { return Ok(None) };
+        let flags =
+            OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let opened = self.in_parent(&entry.relative, |parent, name| {
+            rustix::fs::openat(parent, name, flags, Mode::empty())
+        })?;
+        let Some(file) = opened.map(File::from) else {
+            return Ok(None);
+        };
+
         let metadata = file.metadata()?;
-        Ok(metadata.is_file().then(|| (file, Stamp::of(&metadata))))
+        if !metadata.is_file() {
+            return Ok(None);
+        }
+        Ok(Some((file, Stamp::of(&metadata))))
     }
 
-    /// A manifest or a signature, whole.
+    /// Reads the whole of a manifest, a signature or a tag file. Returns `None` if it is missing or
+    /// too large.
     pub fn read_small(&self, name: &str) -> Result<Option<(Vec<u8>, Stamp)>> {
-        let Some(entry) = self.entries.get(name).filter(|entry| entry.is_small_file()) else { return Ok(None) };
-        let Some((file, stamp)) = self.open(entry)? else { return Ok(None) };
+        let Some(entry) = self.entries.get(name).filter(|entry| entry.is_small_file()) else {
+            return Ok(None);
+        };
+        let Some((file, stamp)) = self.open(entry)? else {
+            return Ok(None);
+        };
+
         let mut content = Vec::new();
-        file.take(LARGEST_MANIFEST).read_to_end(&mut content)?;
+        file.take(MAX_MANIFEST_BYTES).read_to_end(&mut content)?;
         Ok(Some((content, stamp)))
     }
 
+    /// Fails if this process may not write to the folder that holds the file.
     pub fn require_removable(&self, entry: &Entry) -> Result<()> {
-        self.beside(entry, |parent, _| rustix::fs::accessat(parent, ".", Access::WRITE_OK, AtFlags::EACCESS)).map(drop)
+        self.in_parent(&entry.relative, |parent, _| {
+            rustix::fs::accessat(parent, ".", Access::WRITE_OK, AtFlags::EACCESS)
+        })?;
+        Ok(())
     }
 
+    /// Removes a file durably. It is no error if the file has gone already.
     pub fn remove(&self, entry: &Entry) -> Result<()> {
-        let remove = |parent: &OwnedFd, name: &OsStr| {
-            rustix::fs::unlinkat(parent, name, AtFlags::empty()).and_then(|()| rustix::fs::fsync(parent))
-        };
-        failpoint::around(format_args!("removing {}", self.path(entry).display()), || {
-            self.beside(entry, remove).map(drop)
-        })
+        failpoint::around(
+            format_args!("removing {}", self.path(entry).display()),
+            || {
+                self.in_parent(&entry.relative, |parent, name| {
+                    rustix::fs::unlinkat(parent, name, AtFlags::empty())?;
+                    rustix::fs::fsync(parent)
+                })?;
+                Ok(())
+            },
+        )
     }
 
-    /// Returns `false` if `target` is on another file system.
+    /// Moves a file to `target`, unless it has gone already. Returns `false` if `target` is on
+    /// another file system.
     pub fn rename(&self, entry: &Entry, target: &Path) -> Result<bool> {
-        let rename = |parent: &OwnedFd, name: &OsStr| match rustix::fs::renameat(parent, name, rustix::fs::CWD, target)
-        {
-            Err(rustix::io::Errno::XDEV) => Ok(false),
-            renamed => renamed.and_then(|()| rustix::fs::fsync(parent)).map(|()| true),
-        };
-        failpoint::around(format_args!("moving {}", self.path(entry).display()), || {
-            Ok(self.beside(entry, rename)?.unwrap_or(true))
-        })
+        failpoint::around(
+            format_args!("moving {}", self.path(entry).display()),
+            || {
+                let is_moved = self.in_parent(&entry.relative, |parent, name| {
+                    match rustix::fs::renameat(parent, name, rustix::fs::CWD, target) {
+                        Ok(()) => {
+                            rustix::fs::fsync(parent)?;
+                            Ok(true)
+                        }
+                        Err(Errno::XDEV) => Ok(false),
+                        Err(errno) => Err(errno),
+                    }
+                })?;
+                Ok(is_moved.unwrap_or(true))
+            },
+        )
     }
 
-    /// Acts in an entry's own folder, reached one name at a time, so that no link can lead outside. `None` if it is gone.
-    fn beside<T>(
+    /// Removes the bag's folder `prefix` and its subfolders, as far as they are empty now.
+    pub fn remove_empty_folders(&self, prefix: &str) {
+        let min_depth = prefix.matches('/').count().max(1);
+        let mut subfolders = BTreeSet::new();
+        for name in self.names_starting_with(prefix) {
+            let ancestors = self.entries[name].relative.ancestors().skip(1);
+            subfolders.extend(ancestors.filter(|ancestor| ancestor.iter().count() >= min_depth));
+        }
+
+        // In reverse order, each folder comes before its parent. Removal fails for a folder that is
+        // not empty.
+        for subfolder in subfolders.into_iter().rev() {
+            let _ = self.in_parent(subfolder, |parent, name| {
+                rustix::fs::unlinkat(parent, name, AtFlags::REMOVEDIR)
+            });
+        }
+    }
+
+    /// Adds what the walk has found to the listing, unless it is a folder.
+    fn add(&mut self, found: &DirEntry) -> walkdir::Result<()> {
+        let metadata = found.metadata()?;
+        if metadata.is_dir() {
+            return Ok(());
+        }
+
+        // Different paths can have the same normal form, and each needs an entry of its own.
+        let relative = found
+            .path()
+            .strip_prefix(&self.root)
+            .unwrap_or(found.path())
+            .to_owned();
+        let mut name = normalised_name(&relative.to_string_lossy());
+        while self.entries.contains_key(&name) {
+            name += " (twin)";
+        }
+
+        self.entries.insert(
+            name,
+            Entry {
+                relative,
+                is_regular: metadata.is_file(),
+                stamp: Stamp::of(&metadata),
+            },
+        );
+        Ok(())
+    }
+
+    /// Calls `action` with the open parent folder of `relative`, and the last part of that path.
+    /// Returns `None` if the file or one of its folders has gone, or has been replaced by something
+    /// else.
+    fn in_parent<T>(
         &self,
-        entry: &Entry,
-        act: impl FnOnce(&OwnedFd, &OsStr) -> rustix::io::Result<T>,
+        relative: &Path,
+        action: impl FnOnce(&OwnedFd, &OsStr) -> rustix::io::Result<T>,
     ) -> Result<Option<T>> {
-        use rustix::io::Errno;
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let mut folders = entry.relative.iter();
-        let name = folders.next_back().unwrap_or_default();
-        let root = rustix::fs::open(&self.root, flags, Mode::empty());
-        let parent = root.and_then(|root| {
-            folders.try_fold(root, |parent, name| {
-                rustix::fs::openat(parent, name, flags | OFlags::NOFOLLOW, Mode::empty())
-            })
-        });
-        match parent.and_then(|parent| act(&parent, name)) {
+        let mut parts = relative.iter();
+        let name = parts.next_back().unwrap_or_default();
+
+        match self
+            .open_subfolder(parts)
+            .and_then(|parent| action(&parent, name))
+        {
             Ok(outcome) => Ok(Some(outcome)),
             Err(Errno::NOENT | Errno::LOOP | Errno::NOTDIR | Errno::NXIO) => Ok(None),
-            Err(errno) => Err(Error::from(io::Error::from(errno)).at(self.path(entry).display())),
+            Err(errno) => {
+                Err(Error::from(io::Error::from(errno)).at(self.root.join(relative).display()))
+            }
         }
+    }
+
+    /// Opens a subfolder one part of its path at a time, so that no link can lead outside the root.
+    fn open_subfolder(&self, parts: std::path::Iter<'_>) -> rustix::io::Result<OwnedFd> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let mut folder = rustix::fs::open(&self.root, flags, Mode::empty())?;
+        for part in parts {
+            folder = rustix::fs::openat(&folder, part, flags | OFlags::NOFOLLOW, Mode::empty())?;
+        }
+        Ok(folder)
     }
 }
 
 impl Entry {
     fn is_small_file(&self) -> bool {
-        self.is_regular && self.stamp.bytes <= LARGEST_MANIFEST
+        self.is_regular && self.stamp.bytes <= MAX_MANIFEST_BYTES
     }
 }
 
 impl Stamp {
     pub fn of(metadata: &Metadata) -> Self {
-        Self { inode: metadata.ino(), bytes: metadata.len(), changed: (metadata.ctime(), metadata.ctime_nsec()) }
+        Self {
+            inode: metadata.ino(),
+            bytes: metadata.len(),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
+        }
     }
 
-    /// Whether it has been as it is for about as long as copying it takes. A large file that is still growing
-    /// would otherwise be copied at every pass.
-    pub fn has_rested(&self) -> bool {
-        const BYTES_IN_A_MILLISECOND: u64 = 100_000;
-        self.age() >= Duration::from_millis(self.bytes / BYTES_IN_A_MILLISECOND).min(Duration::from_secs(5))
+    /// Returns whether the file has been unchanged for about as long as it takes to copy it. A
+    /// large file that is still growing would otherwise be copied at every pass.
+    pub fn has_settled(&self) -> bool {
+        const BYTES_PER_MILLISECOND: u64 = 100_000;
+        const LONGEST_WAIT: Duration = Duration::from_secs(5);
+
+        let copying_time = Duration::from_millis(self.bytes / BYTES_PER_MILLISECOND);
+        self.age() >= copying_time.min(LONGEST_WAIT)
     }
 
-    /// How long the file has been as it is.
+    /// Returns how long the file has been unchanged.
     pub fn age(&self) -> Duration {
-        let since_epoch = Duration::new(self.changed.0.max(0).unsigned_abs(), self.changed.1 as u32);
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(since_epoch)
+        let (seconds, nanoseconds) = self.changed;
+        let changed_at = Duration::new(seconds.max(0).unsigned_abs(), nanoseconds as u32);
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        now.saturating_sub(changed_at)
     }
 }
 
+/// Returns the part of a name after its last `/`.
 pub fn base_name(name: &str) -> &str {
     name.rsplit('/').next().unwrap_or(name)
 }
 
-/// The name, within the folder, of a file that the manifest `manifest` lists.
+/// Returns the name, within the folder, of a file that `manifest` lists as `listed`. For example,
+/// `a/x.sha256` and `b.csv` give `a/b.csv`.
 pub fn beside_manifest(manifest: &str, listed: &str) -> String {
-    format!("{}{listed}", &manifest[..manifest.len() - base_name(manifest).len()])
+    let subfolder = &manifest[..manifest.len() - base_name(manifest).len()];
+    format!("{subfolder}{listed}")
 }

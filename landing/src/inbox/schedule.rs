@@ -1,150 +1,348 @@
-//! Taking each delivery that was found as far as it can go.
+//! Going through the deliveries that a pass has found: feed by feed, in order, and under the right
+//! locks.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use icelock_base::{Check, Finding, Result, clock};
 use icelock_ledger::{Request, RequestId};
-use icelock_site::{LockName, TableName};
+use icelock_site::{Lock, LockName, TableName};
 
-use super::Walk;
+use super::PassRunner;
 use super::advance::{Progress, Surroundings, advance};
+use super::find::UnauthenticatedManifest;
 use crate::admission::Unauthenticated;
-use crate::inbox::archived::{Archive, unlisted_in_bag};
+use crate::inbox::archived_bags::{Archive, unlisted_in_bag};
 use crate::inbox::envelope::Envelope;
 use crate::inbox::folder::{base_name, beside_manifest};
 use crate::inbox::receive::Delivery;
 
-impl<'a> Walk<'a> {
-    /// The request that is already waiting for its files, or a new one.
-    pub(super) fn receive(&mut self, delivery: &Delivery<'_>) -> Result<Request> {
-        if let Some((request, _)) = self.waiting().find(|(request, _)| delivery.is_for(request)) {
-            return Ok(request.clone());
-        }
-        Ok(self.arrivals.push_mut(self.landing.receive(delivery, self.media, self.described)?).0.clone())
-    }
+/// The feed and table for which a request was opened. Both are `None` if the delivery belongs to no
+/// declared feed.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct FeedAndTable {
+    feed: Option<String>,
+    table: Option<TableName>,
+}
 
-    /// Returns those that got a verdict.
-    pub(super) fn judge_all(
+/// A delivery that has a request. Copies of one manifest share the same request.
+pub(super) struct Received<'d, 'a> {
+    delivery: &'d Delivery<'a>,
+    id: RequestId,
+}
+
+impl<'a> PassRunner<'a> {
+    /// Makes sure that each delivery has a request, and groups by feed those that this pass is to
+    /// check.
+    pub(super) fn open_requests<'d>(
         &mut self,
-        feed: Option<&String>,
-        table: Option<&TableName>,
-        deliveries: &[(&Delivery<'a>, RequestId)],
-        unclaimed: &[String],
-    ) -> Result<Vec<RequestId>> {
-        let (layout, mut judged) = (&self.landing.site.layout, Vec::new());
-        let lock = |name: LockName| if self.waits { layout.lock(name).map(Some) } else { layout.try_lock(name) };
-        let Some(_ours) = lock(LockName::Deliveries(feed.cloned()))? else { return Ok(judged) };
-        // Two feeds would each draft a table that is not there yet, and the slower one would have to begin again.
-        let is_new = |table: &&TableName| {
-            self.landing.lakehouse.find(table).ok().flatten().is_none_or(|table| table.is_unused())
-        };
-        let is_shared = |table: &&TableName| self.landing.site.feeds_of(table).count() > 1;
-        let first = table
-            .filter(is_shared)
-            .filter(is_new)
-            .map(|table| lock(LockName::FirstDelivery(table.to_string())))
-            .transpose()?;
-        if let Some(None) = first {
-            return Ok(judged);
-        }
-        for (delivery, id) in deliveries {
+        deliveries: &'d [Delivery<'a>],
+        is_skipped: &impl Fn(RequestId) -> bool,
+    ) -> Result<BTreeMap<FeedAndTable, Vec<Received<'d, 'a>>>> {
+        let mut by_feed: BTreeMap<FeedAndTable, Vec<Received<'d, 'a>>> = BTreeMap::new();
+        for delivery in deliveries {
             self.landing.monitor.check_cancelled()?;
-            layout.locks().confirm()?;
-            if judged.contains(id) {
-                self.judge_copy(delivery);
+
+            let result = self.find_or_open_request(delivery);
+            let Some(request) = self.ok_or_record_fault(None, result) else {
+                continue;
+            };
+            if is_skipped(request.id) {
                 continue;
             }
-            let advanced = self.advance(delivery, *id, unclaimed);
-            judged.extend(self.attempt(Some(*id), advanced).filter(|is_judged| *is_judged).map(|_| *id));
-        }
-        Ok(judged)
-    }
 
-    /// Media would give the same deliveries again in a second round, so there it is judged at once.
-    fn judge_copy(&mut self, delivery: &Delivery<'a>) {
-        self.has_copies |= self.media.is_none();
-        if self.media.is_some() {
-            let judged = self.landing.receive(delivery, self.media, self.described).and_then(|(request, _)| {
-                if self.advance(delivery, request.id, &[])? { self.clear(request.id) } else { Ok(()) }
+            let group = FeedAndTable {
+                feed: request.feed().cloned(),
+                table: request.table.clone(),
+            };
+            by_feed.entry(group).or_default().push(Received {
+                delivery,
+                id: request.id,
             });
-            self.attempt(None, judged);
         }
+        Ok(by_feed)
     }
 
-    /// Returns whether it got a verdict.
-    fn advance(&mut self, delivery: &Delivery<'a>, id: RequestId, unclaimed: &[String]) -> Result<bool> {
-        let (layout, authenticated) = (&self.landing.site.layout, &delivery.authenticated);
-        // One that names no feed can come through two at once, and the second must find the first judged.
-        let lock_manifest = || layout.lock(LockName::Manifest(authenticated.digest().hex()));
-        let _only_copy = authenticated.manifest().headers.feed.is_none().then(lock_manifest).transpose()?;
-        let _ours = layout.lock(id.lock_name())?;
-        let Some((request, mut arrival)) = self.landing.resume(delivery, id, self.media)? else { return Ok(false) };
-        let request = &request;
-        let names = delivery.names();
-        // rsync and many upload tools write under a temporary name that contains the real one.
-        let drafts = unclaimed.iter().filter(|other| {
-            names.iter().any(|name| !self.folder.entries.contains_key(name) && other.contains(base_name(name)))
-        });
-        let has_waited = !delivery.is_from_vault() || self.had_waited(age_of(request));
-        let is_final = self.media.is_some() || (has_waited && self.is_quiet(names.iter().chain(drafts)));
-        let (folder, unlisted) = (delivery.other_folder.as_ref().unwrap_or(&self.folder), self.unlisted(delivery));
-        let surroundings = Surroundings { folder, is_final, unlisted };
-        if advance(&self.landing, delivery, request, &mut arrival, surroundings, self.rules)? == Progress::Waiting {
-            self.pass.waiting.push(request.id);
-            return Ok(false);
+    /// Returns the request that is already waiting for this delivery's files, or else opens a new
+    /// one.
+    fn find_or_open_request(&mut self, delivery: &Delivery<'_>) -> Result<Request> {
+        if let Some((request, _)) = self
+            .open_arrivals()
+            .find(|(request, _)| delivery.is_for(request))
+        {
+            return Ok(request.clone());
         }
-        self.pass.judged.push(request.id);
-        names.into_iter().for_each(|name| drop(self.claims.entry(name).and_modify(|claims| *claims -= 1)));
-        Ok(true)
+
+        let (request, arrival) =
+            self.landing
+                .open_request(delivery, self.media, self.media_description)?;
+        self.arrivals.push((request.clone(), arrival));
+        Ok(request)
     }
 
-    /// In the inbox, a file beside a manifest may be another delivery's. On media and in a bag it cannot be.
-    fn unlisted(&self, delivery: &Delivery<'_>) -> Vec<Finding> {
-        let Delivery { envelope, authenticated, archive, .. } = delivery;
-        let (folder, manifest) = (delivery.other_folder.as_ref().unwrap_or(&self.folder), authenticated.manifest());
-        let in_payload = if envelope.is_bag() { unlisted_in_bag(folder, envelope, manifest) } else { Vec::new() };
-        let start =
-            archive.as_ref().map_or(beside_manifest(&envelope.name, ""), |archive| format!("{}/", archive.name));
-        if !in_payload.is_empty() || (self.media.is_none() && (!envelope.is_bag() || start.is_empty())) {
-            return in_payload;
-        }
-        let listed = manifest.files.iter().map(|file| beside_manifest(&envelope.name, &file.name));
-        let own = HashSet::<String>::from_iter(listed.chain(envelope.names()).chain(folder.companions(&envelope.name)));
-        let others = folder.under(&start).filter(|name| !own.contains(*name) && !self.claims.contains_key(*name));
-        Finding::first_few(others.map(unlisted_warning).collect())
-    }
-
-    pub(super) fn refuse(
+    /// Checks one feed's deliveries in order, and returns the requests whose checks have ended.
+    pub(super) fn check_feed(
         &mut self,
-        envelope: &Envelope,
-        refusal: Unauthenticated<'_>,
+        group: &FeedAndTable,
+        received: &[Received<'_, 'a>],
+        unclaimed: &[String],
+    ) -> Result<Vec<RequestId>> {
+        let Some(_feed_lock) = self.lock_or_skip(LockName::Deliveries(group.feed.clone()))? else {
+            return Ok(Vec::new());
+        };
+
+        // Two feeds would each draft a table that is not there yet, and the slower one would have
+        // to begin again.
+        let _first_delivery_lock = match &group.table {
+            Some(table) if self.is_shared_and_new(table) => {
+                let lock = self.lock_or_skip(LockName::FirstDelivery(table.to_string()))?;
+                if lock.is_none() {
+                    return Ok(Vec::new());
+                }
+                lock
+            }
+            _ => None,
+        };
+
+        let mut checked = Vec::new();
+        for &Received { delivery, id } in received {
+            self.landing.monitor.check_cancelled()?;
+            self.landing.site.layout.locks().confirm()?;
+
+            if checked.contains(&id) {
+                self.handle_second_copy(delivery);
+                continue;
+            }
+
+            match self.check_delivery(delivery, id, unclaimed) {
+                Ok(true) => checked.push(id),
+                Ok(false) => {}
+                Err(fault) => self.pass.faults.push((Some(id), fault)),
+            }
+        }
+        Ok(checked)
+    }
+
+    /// Takes a lock. Returns `None` if another pass holds it and this pass does not wait for locks.
+    fn lock_or_skip(&self, name: LockName) -> Result<Option<Lock>> {
+        let layout = &self.landing.site.layout;
+        if self.waits_for_locks {
+            layout.lock(name).map(Some)
+        } else {
+            layout.try_lock(name)
+        }
+    }
+
+    /// Returns whether several feeds fill this table, and it is not known to have had its first
+    /// delivery.
+    fn is_shared_and_new(&self, name: &TableName) -> bool {
+        if self.landing.site.feeds_of(name).count() <= 1 {
+            return false;
+        }
+        match self.landing.lakehouse.find(name) {
+            Ok(Some(table)) => table.is_unused(),
+            Ok(None) | Err(_) => true,
+        }
+    }
+
+    /// Deals with another copy of a manifest that was just checked. The copy needs a request of its
+    /// own.
+    fn handle_second_copy(&mut self, delivery: &Delivery<'a>) {
+        // In the inbox, the next round finds only the copy, because the first is cleared away by
+        // then.
+        if self.media.is_none() {
+            self.needs_another_round = true;
+            return;
+        }
+
+        // Media would give the same deliveries again in a second round, so there the copy is
+        // checked at once.
+        let result = self.check_under_new_request(delivery);
+        self.ok_or_record_fault(None, result);
+    }
+
+    fn check_under_new_request(&mut self, delivery: &Delivery<'a>) -> Result<()> {
+        let (request, _) =
+            self.landing
+                .open_request(delivery, self.media, self.media_description)?;
+        if self.check_delivery(delivery, request.id, &[])? {
+            self.clear(request.id)?;
+        }
+        Ok(())
+    }
+
+    /// Locks a delivery's request and takes the delivery as far as it can go. Returns whether this
+    /// ended its checks.
+    fn check_delivery(
+        &mut self,
+        delivery: &Delivery<'a>,
+        id: RequestId,
+        unclaimed: &[String],
+    ) -> Result<bool> {
+        let layout = &self.landing.site.layout;
+        let authenticated = &delivery.authenticated;
+
+        // A manifest that names no feed can come through two feeds at once. The second must find
+        // the first one checked.
+        let _manifest_lock = if authenticated.manifest().headers.feed.is_none() {
+            Some(layout.lock(LockName::Manifest(authenticated.digest().hex()))?)
+        } else {
+            None
+        };
+        let _request_lock = layout.lock(id.lock_name())?;
+        let Some((request, mut arrival)) = self.landing.resume(delivery, id, self.media)? else {
+            return Ok(false);
+        };
+
+        let file_names = delivery.file_names();
+        let surroundings = Surroundings {
+            folder: delivery.other_folder.as_ref().unwrap_or(&self.folder),
+            is_final: self.has_stopped_arriving(delivery, &request, &file_names, unclaimed),
+            unlisted: self.unlisted_findings(delivery),
+        };
+        let progress = advance(
+            &self.landing,
+            delivery,
+            &request,
+            &mut arrival,
+            surroundings,
+            self.rules,
+        )?;
+
+        match progress {
+            Progress::Waiting => {
+                self.pass.waiting.push(request.id);
+                Ok(false)
+            }
+            Progress::Checked => {
+                self.pass.checked.push(request.id);
+                for name in &file_names {
+                    self.claims.release(name);
+                }
+                Ok(true)
+            }
+        }
+    }
+
+    /// Returns whether it is time to stop waiting for more of a delivery's files.
+    fn has_stopped_arriving(
+        &self,
+        delivery: &Delivery<'_>,
+        request: &Request,
+        file_names: &[String],
+        unclaimed: &[String],
+    ) -> bool {
+        if self.media.is_some() {
+            return true;
+        }
+
+        // A manifest from the vault has no file in the inbox to show its age, so the age of its
+        // request counts.
+        if delivery.is_from_vault() && !self.had_reached_quiet_time(age_of(request)) {
+            return false;
+        }
+
+        // rsync and many upload tools write under a temporary name that contains the real one.
+        let is_missing = |name: &String| !self.folder.entries.contains_key(name);
+        let partial_uploads = unclaimed.iter().filter(|other| {
+            file_names
+                .iter()
+                .any(|name| is_missing(name) && other.contains(base_name(name)))
+        });
+        self.are_quiet(file_names.iter().chain(partial_uploads))
+    }
+
+    /// Returns findings on the files that came with a delivery, but that its manifest does not
+    /// list.
+    fn unlisted_findings(&self, delivery: &Delivery<'_>) -> Vec<Finding> {
+        let envelope = &delivery.envelope;
+        let manifest = delivery.authenticated.manifest();
+        let folder = delivery.other_folder.as_ref().unwrap_or(&self.folder);
+
+        if envelope.is_bag() {
+            let errors = unlisted_in_bag(folder, envelope, manifest);
+            if !errors.is_empty() {
+                return errors;
+            }
+        }
+
+        // In the inbox, a file beside a manifest may be another delivery's. On media and in a bag's
+        // own folder it cannot be.
+        let prefix = match &delivery.archive {
+            Some(archive) => format!("{}/", archive.name),
+            None => beside_manifest(&envelope.name, ""),
+        };
+        let has_own_folder = envelope.is_bag() && !prefix.is_empty();
+        if self.media.is_none() && !has_own_folder {
+            return Vec::new();
+        }
+
+        let mut expected: HashSet<String> = manifest
+            .files
+            .iter()
+            .map(|file| beside_manifest(&envelope.name, &file.name))
+            .collect();
+        expected.extend(envelope.file_names());
+        expected.extend(folder.companions(&envelope.name));
+
+        let unlisted = folder
+            .names_starting_with(&prefix)
+            .filter(|name| !expected.contains(*name) && !self.claims.contains(name));
+        Finding::first_few(unlisted.map(unlisted_warning).collect())
+    }
+
+    /// Quarantines a manifest that is not authenticated, unless it or its signature may still be
+    /// arriving.
+    pub(super) fn quarantine_or_wait(
+        &mut self,
+        manifest: UnauthenticatedManifest<'_>,
         unclaimed: &[String],
     ) -> Result<()> {
-        // Unread, the manifest cannot say which files are its own, so any that is still changing may be.
-        if self.media.is_none() && !refusal.is_final && !self.is_quiet(envelope.names().iter().chain(unclaimed)) {
-            self.pass.unsigned.push((envelope.name.clone(), refusal.finding.problem));
+        let envelope = manifest.envelope;
+        let refusal = *manifest.refusal;
+
+        // The manifest has not been parsed, so any unclaimed file that is still changing may be one
+        // of its files.
+        let may_change = self.media.is_none() && !refusal.is_final;
+        if may_change && !self.are_quiet(envelope.file_names().iter().chain(unclaimed)) {
+            self.pass
+                .unsigned
+                .push((envelope.name, refusal.finding.problem));
             return Ok(());
         }
-        self.quarantine(envelope, refusal, None)
+        self.quarantine(&envelope, refusal, None)
     }
 
+    /// Records a manifest that is not authenticated as a quarantined delivery, and clears it from
+    /// the inbox.
     pub(super) fn quarantine(
         &mut self,
         envelope: &Envelope,
         refusal: Unauthenticated<'_>,
         archive: Option<&Archive>,
     ) -> Result<()> {
-        let id = self.landing.refuse_unauthenticated(envelope, refusal, archive, self.media, self.described)?;
-        self.pass.judged.push(id);
+        let id = self.landing.open_quarantined_request(
+            envelope,
+            refusal,
+            archive,
+            self.media,
+            self.media_description,
+        )?;
+        self.pass.checked.push(id);
         self.clear(id)
     }
 }
 
 fn age_of(request: &Request) -> Duration {
-    (clock::now() - request.created_at).to_std().unwrap_or_default()
+    (clock::now() - request.created_at)
+        .to_std()
+        .unwrap_or_default()
 }
 
 fn unlisted_warning(name: &str) -> Finding {
-    Finding::warning(Check::Checksum, "no manifest lists this file, so it was not loaded").in_file(name)
+    Finding::warning(
+        Check::Checksum,
+        "no manifest lists this file, so it was not loaded",
+    )
+    .in_file(name)
 }

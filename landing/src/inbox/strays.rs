@@ -1,4 +1,4 @@
-//! Files in the inbox that no manifest claims. They are moved aside, never deleted.
+//! Files in the inbox that no manifest claims. They are set aside, never deleted.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -7,92 +7,166 @@ use icelock_base::{Digest, Error, Result, random_hex};
 use icelock_ledger::{Entry, Event};
 use icelock_site::durable;
 use icelock_trust::{ListedFile, Sha512Reader};
+use tempfile::NamedTempFile;
 
 use crate::Landing;
-use crate::inbox::folder::{Folder, base_name};
+use crate::inbox::folder::{Entry as FolderEntry, Folder, base_name};
 
+/// A file that was moved out of the inbox.
 #[derive(Debug, Clone)]
 pub struct SetAside {
+    /// Its name in the inbox.
     pub name: String,
-    /// Relative to the site.
+    /// Its new path, relative to the site's folder.
     pub kept_at: PathBuf,
 }
 
-/// Under its digest, so that nothing different is ever overwritten, and a late manifest can still find it.
-fn kept_at(digest: &Digest, name: &str) -> PathBuf {
-    Path::new(&digest.hex()[..32]).join(safe_length(name))
-}
-
 impl Landing<'_> {
-    /// The folder in which a file with this name and digest was set aside.
+    /// Returns the folder in which a file with this name and checksum was set aside, if there is
+    /// one.
     pub(crate) fn find_set_aside(&self, file: &ListedFile) -> Result<Option<Folder>> {
-        let path = self
-            .vault
-            .digest_of(&file.checksum)?
-            .map(|digest| self.site.layout.set_aside().join(kept_at(&digest, &file.name)));
-        Ok(path.filter(|path| path.is_file()).and_then(|path| Folder::list(durable::parent(&path)).ok()))
+        let Some(digest) = self.vault.digest_of(&file.checksum)? else {
+            return Ok(None);
+        };
+        let path = self.set_aside_path(&digest, &file.name);
+        if !path.is_file() {
+            return Ok(None);
+        }
+        Ok(Folder::list(durable::parent(&path)).ok())
     }
 
-    /// `None` if the file has changed or gone since the inbox was listed.
+    /// Moves a file out of the inbox, and records that on the ledger. Returns `None` if the file
+    /// has changed or gone since the inbox was listed.
     pub(crate) fn set_aside(&self, inbox: &Folder, name: &str) -> Result<Option<SetAside>> {
-        let Some(entry) = inbox.entries.get(name) else { return Ok(None) };
-        let layout = &self.site.layout;
-        let copy = if entry.is_regular {
-            let Some((file, _)) = inbox.open(entry)?.filter(|(_, stamp)| *stamp == entry.stamp) else {
-                return Ok(None);
-            };
-            // Copied rather than renamed: the inbox may be another file system, and a sender may still hold the file open.
-            let mut draft = durable::draft(&layout.scratch())?;
-            let task = self.monitor.task("setting a file aside", entry.stamp.bytes);
-            let mut file = Sha512Reader::new(file, true);
-            let (digest, _) = Digest::copy_and_hash(&mut file, &mut draft, &task)?;
-            file.finish().map(|sha512| self.vault.record_alias(&sha512, &digest)).transpose()?;
-            Some((digest, draft))
+        let Some(entry) = inbox.entries.get(name) else {
+            return Ok(None);
+        };
+        if entry.is_regular {
+            self.set_regular_file_aside(inbox, name, entry)
         } else {
-            None
-        };
-        let digest = copy.as_ref().map(|(digest, _)| *digest);
-        let target = layout.set_aside().join(match &digest {
-            Some(digest) => kept_at(digest, name),
-            None => Path::new(&random_hex::<8>()?).join(safe_length(name)),
-        });
-        durable::create_folder(durable::parent(&target))?;
-        let kept_at = target.strip_prefix(layout.root()).unwrap_or(&target).to_owned();
-        let record = || {
-            let event = Event::SetAside {
-                name: name.to_owned(),
-                digest,
-                kept_at: kept_at.to_string_lossy().into_owned(),
-                label: Some(self.site.highest_feed_label().to_string()),
-            };
-            self.ledger.write(|transaction| transaction.append(Entry::new(event)))
-        };
-        match copy {
-            Some((_, draft)) => {
-                durable::publish(draft, &target)?;
-                if inbox.open(entry)?.is_none_or(|(_, stamp)| stamp != entry.stamp) {
-                    return Ok(None);
-                }
-                // A file that we may not remove would otherwise be logged again at every pass.
-                inbox.require_removable(entry)?;
-                record()?;
-                inbox.remove(entry)?;
-            }
-            None if inbox.rename(entry, &target)? => record()?,
-            None => {
-                fs_err::remove_dir(durable::parent(&target))?;
-                let cause = io::Error::other("a link or device cannot be moved to another file system");
-                return Err(Error::from(cause)
-                    .at(inbox.path(entry).display())
-                    .hint("remove it from the inbox by hand"));
-            }
+            self.set_special_file_aside(inbox, name, entry).map(Some)
         }
-        Ok(Some(SetAside { name: name.to_owned(), kept_at }))
+    }
+
+    /// Copies the file and then removes it. Renaming would not do, because the inbox may be on
+    /// another file system, and a sender may still hold the file open.
+    fn set_regular_file_aside(
+        &self,
+        inbox: &Folder,
+        name: &str,
+        entry: &FolderEntry,
+    ) -> Result<Option<SetAside>> {
+        let Some((digest, draft)) = self.copy_to_scratch(inbox, entry)? else {
+            return Ok(None);
+        };
+        let target = self.set_aside_path(&digest, name);
+        durable::create_folder(durable::parent(&target))?;
+        durable::publish(draft, &target)?;
+
+        let is_unchanged = inbox
+            .open(entry)?
+            .is_some_and(|(_, stamp)| stamp == entry.stamp);
+        if !is_unchanged {
+            return Ok(None);
+        }
+
+        // A file that we may not remove would otherwise be logged again at every pass.
+        inbox.require_removable(entry)?;
+        let set_aside = self.record_set_aside(name, Some(digest), &target)?;
+        inbox.remove(entry)?;
+        Ok(Some(set_aside))
+    }
+
+    /// Renames a link or a device, which must not be read. It has no digest, so its new folder gets
+    /// a random name.
+    fn set_special_file_aside(
+        &self,
+        inbox: &Folder,
+        name: &str,
+        entry: &FolderEntry,
+    ) -> Result<SetAside> {
+        let target = self
+            .site
+            .layout
+            .set_aside()
+            .join(random_hex::<8>()?)
+            .join(short_file_name(name));
+        durable::create_folder(durable::parent(&target))?;
+
+        if !inbox.rename(entry, &target)? {
+            fs_err::remove_dir(durable::parent(&target))?;
+            let cause = io::Error::other("a link or device cannot be moved to another file system");
+            return Err(Error::from(cause)
+                .at(inbox.path(entry).display())
+                .hint("remove it from the inbox by hand"));
+        }
+        self.record_set_aside(name, None, &target)
+    }
+
+    /// Returns the digest and a temporary copy of a file, or `None` if it has changed or gone since
+    /// the listing.
+    fn copy_to_scratch(
+        &self,
+        inbox: &Folder,
+        entry: &FolderEntry,
+    ) -> Result<Option<(Digest, NamedTempFile)>> {
+        let Some((file, stamp)) = inbox.open(entry)? else {
+            return Ok(None);
+        };
+        if stamp != entry.stamp {
+            return Ok(None);
+        }
+
+        let mut draft = durable::draft(&self.site.layout.scratch())?;
+        let task = self.monitor.task("setting a file aside", entry.stamp.bytes);
+        let mut reader = Sha512Reader::new(file, true);
+        let (digest, _) = Digest::copy_and_hash(&mut reader, &mut draft, &task)?;
+
+        // A late manifest may list the file by its SHA-512.
+        if let Some(sha512) = reader.finish() {
+            self.vault.record_alias(&sha512, &digest)?;
+        }
+        Ok(Some((digest, draft)))
+    }
+
+    fn record_set_aside(
+        &self,
+        name: &str,
+        digest: Option<Digest>,
+        target: &Path,
+    ) -> Result<SetAside> {
+        let kept_at = target
+            .strip_prefix(self.site.layout.root())
+            .unwrap_or(target)
+            .to_owned();
+        let event = Event::SetAside {
+            name: name.to_owned(),
+            digest,
+            kept_at: kept_at.to_string_lossy().into_owned(),
+            label: Some(self.site.highest_feed_label().to_string()),
+        };
+        self.ledger
+            .write(|transaction| transaction.append(Entry::new(event)))?;
+        Ok(SetAside {
+            name: name.to_owned(),
+            kept_at,
+        })
+    }
+
+    /// Returns the path at which a regular file is set aside. Its folder is named after its digest,
+    /// so that nothing different is ever overwritten, and a late manifest can still find the file.
+    fn set_aside_path(&self, digest: &Digest, name: &str) -> PathBuf {
+        self.site
+            .layout
+            .set_aside()
+            .join(&digest.hex()[..32])
+            .join(short_file_name(name))
     }
 }
 
-/// A name can outgrow the file system's limit when its bad bytes are replaced.
-fn safe_length(name: &str) -> &str {
+/// Returns the last part of `name`, cut to the file system's limit. A name can outgrow that limit
+/// when its invalid bytes are replaced.
+fn short_file_name(name: &str) -> &str {
     let name = base_name(name);
     &name[..name.floor_char_boundary(255)]
 }

@@ -1,6 +1,9 @@
+//! `icelock check` and the linting of contracts: the site's checks on content, run without a site.
+
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use arrow::array::RecordBatch;
 use icelock_base::{Check, Monitor, Report, Result, text};
 use icelock_contracts::{Contract, show_value};
 use icelock_lakehouse::{Design, Sql};
@@ -9,100 +12,169 @@ use icelock_validators::{Inspector, RuleSet};
 use tokio::runtime::Handle;
 
 use super::inputs::input_files;
-use crate::content::{Content, require_sound_queries};
+use crate::content::{ContentChecker, require_sound_queries};
 
-/// The site's checks on content, on the sender's side.
+/// Runs the site's checks on content on the sender's side.
 pub struct Checker<'a> {
     pub contract: &'a Source,
+    /// The contract's object to check against, if it has several.
     pub object: Option<&'a str>,
+    /// The folder of the scan rules. Without it, the files are not scanned.
     pub rules: Option<&'a Path>,
     pub allow_unsandboxed: bool,
     pub runtime: &'a Handle,
     pub monitor: &'a Monitor,
 }
 
+/// A function that is given one typed row, as the name of each column with its value as text.
 pub type ShowRow<'a> = &'a mut dyn FnMut(Vec<(String, Option<String>)>) -> Result<()>;
 
+/// The result of checking files before they are sent.
 pub struct Precheck {
     pub report: Report,
+    /// The number of rows, if they could all be read.
     pub rows: Option<u64>,
     pub sandboxed: bool,
 }
 
 impl Checker<'_> {
-    /// The files together are taken as one delivery. `show_row` is given each typed row, by column, as text.
+    /// Checks the files together, as one delivery. If `show_row` is set, it is given every row.
     pub fn check(&self, paths: &[PathBuf], mut show_row: Option<ShowRow<'_>>) -> Result<Precheck> {
         let contract = Contract::parse(self.contract, self.object)?;
-        let rules = self
-            .rules
-            .map(|folder| {
-                RuleSet::compile(&read_rules(Path::new(""), folder)?).map_err(|error| error.at(folder.display()))
-            })
-            .transpose()?;
+        let rules = self.compile_rules()?;
         let files = input_files(paths)?;
-        let settings = Inspection { allow_unsandboxed: self.allow_unsandboxed, ..Inspection::default() };
-        let scratch = private_folder()?;
+
+        // The rows are written to a temporary table, so that the same queries can run as at the
+        // site.
+        let settings = Inspection {
+            allow_unsandboxed: self.allow_unsandboxed,
+            ..Inspection::default()
+        };
+        let scratch = private_temp_dir()?;
         let design = Design::unpartitioned(&contract)?;
-        let content = Content {
+        let checker = ContentChecker {
             contract: &contract,
             mode: Mode::Append,
             table: &design.scratch_table(scratch.path(), self.runtime)?,
             referenced: None,
             delivery: "check",
             folder: "check",
-
-            inspector: Inspector { rules: rules.as_ref(), ..Inspector::plain(&settings, scratch.path(), self.monitor) },
+            inspector: Inspector {
+                rules: rules.as_ref(),
+                ..Inspector::plain(&settings, scratch.path(), self.monitor)
+            },
             sql: &|_| Sql::new(self.runtime, scratch.path(), settings.timeout, self.monitor),
         };
+
         let mut report = Report::default();
-        let outcome = content.check(&files, None, &mut report, |batch| {
-            let Some(show_row) = &mut show_row else { return Ok(()) };
-            let cells = |row| {
-                contract
-                    .columns
-                    .iter()
-                    .zip(batch.columns())
-                    .map(move |(column, values)| Ok((column.name.clone(), show_value(column, values, row)?)))
-            };
-            (0..batch.num_rows()).try_for_each(|row| show_row(cells(row).collect::<Result<_>>()?))
+        let outcome = checker.check(&files, None, &mut report, |batch| {
+            if let Some(show_row) = &mut show_row {
+                for row in 0..batch.num_rows() {
+                    show_row(row_as_text(&contract, batch, row)?)?;
+                }
+            }
+            Ok(())
         })?;
 
-        for check in [Check::Signature, Check::Sequence, Check::Label, Check::Checksum] {
-            report.not_run(check, "needs the site");
-        }
-        let classified = Vec::from_iter(
-            contract.columns.iter().filter(|column| !column.classifications.is_empty()).map(|column| &column.name),
-        );
-        if !classified.is_empty() {
+        record_checks_that_need_the_site(&contract, &mut report);
+        if rules.is_none() {
             report.not_run(
-                Check::Label,
-                format!("the classification of {}: needs the site's levels", text::clipped(&text::list(classified))),
+                Check::Scan,
+                "needs the site's rules: give them with --rules",
             );
         }
-        report.not_run(Check::Limit, "the feed's formats and partitions, and the site's own limits: need the site");
-        if rules.is_none() {
-            report.not_run(Check::Scan, "needs the site's rules: give them with --rules");
-        }
         report.close(&[Check::Scan, Check::Format, Check::Contract]);
-        Ok(Precheck { report, rows: outcome.rows, sandboxed: outcome.sandboxed })
+        Ok(Precheck {
+            report,
+            rows: outcome.rows,
+            sandboxed: outcome.sandboxed,
+        })
+    }
+
+    fn compile_rules(&self) -> Result<Option<RuleSet>> {
+        let Some(folder) = self.rules else {
+            return Ok(None);
+        };
+        let sources = read_rules(Path::new(""), folder)?;
+        let rules = RuleSet::compile(&sources).map_err(|error| error.at(folder.display()))?;
+        Ok(Some(rules))
     }
 }
 
-/// Reads each object of a contract, or the one that is named, and plans its queries without any rows.
-pub fn lint(source: &Source, object: Option<&str>, runtime: &Handle, monitor: &Monitor) -> Result<Vec<Contract>> {
-    let (names, scratch) =
-        (object.map_or_else(|| Contract::objects(source), |name| Ok(vec![name.to_owned()]))?, tempfile::tempdir()?);
-    let one = |name: &String| {
-        let contract = Contract::parse(source, Some(name))?;
+/// Parses each object of a contract, or the one that is named, and plans its queries without any
+/// rows.
+pub fn lint(
+    source: &Source,
+    object: Option<&str>,
+    runtime: &Handle,
+    monitor: &Monitor,
+) -> Result<Vec<Contract>> {
+    let names = match object {
+        Some(name) => vec![name.to_owned()],
+        None => Contract::objects(source)?,
+    };
+    let scratch = tempfile::tempdir()?;
+    let timeout = Inspection::default().timeout;
+
+    let mut contracts = Vec::new();
+    for name in &names {
+        let contract = Contract::parse(source, Some(name.as_str()))?;
         let table = Design::unpartitioned(&contract)?.scratch_table(scratch.path(), runtime)?;
         require_sound_queries(&contract, &table, &|_| {
-            Sql::new(runtime, scratch.path(), Inspection::default().timeout, monitor)
+            Sql::new(runtime, scratch.path(), timeout, monitor)
         })?;
-        Ok(contract)
-    };
-    names.iter().map(one).collect()
+        contracts.push(contract);
+    }
+    Ok(contracts)
 }
 
-pub(super) fn private_folder() -> Result<tempfile::TempDir> {
-    Ok(tempfile::Builder::new().prefix("icelock-").permissions(std::fs::Permissions::from_mode(0o700)).tempdir()?)
+/// Creates a temporary folder that only this user can read.
+pub(super) fn private_temp_dir() -> Result<tempfile::TempDir> {
+    Ok(tempfile::Builder::new()
+        .prefix("icelock-")
+        .permissions(std::fs::Permissions::from_mode(0o700))
+        .tempdir()?)
+}
+
+fn row_as_text(
+    contract: &Contract,
+    batch: &RecordBatch,
+    row: usize,
+) -> Result<Vec<(String, Option<String>)>> {
+    let mut cells = Vec::new();
+    for (column, values) in contract.columns.iter().zip(batch.columns()) {
+        cells.push((column.name.clone(), show_value(column, values, row)?));
+    }
+    Ok(cells)
+}
+
+/// Lists as not run the checks that only the site can make.
+fn record_checks_that_need_the_site(contract: &Contract, report: &mut Report) {
+    for check in [
+        Check::Signature,
+        Check::Sequence,
+        Check::Label,
+        Check::Checksum,
+    ] {
+        report.not_run(check, "needs the site");
+    }
+
+    let classified: Vec<_> = contract
+        .columns
+        .iter()
+        .filter(|column| !column.classifications.is_empty())
+        .map(|column| &column.name)
+        .collect();
+    if !classified.is_empty() {
+        let names = text::clipped(&text::list(classified));
+        report.not_run(
+            Check::Label,
+            format!("the classification of {names}: needs the site's levels"),
+        );
+    }
+
+    report.not_run(
+        Check::Limit,
+        "the feed's formats and partitions, and the site's own limits: need the site",
+    );
 }

@@ -1,4 +1,5 @@
-//! What a sender or a recipient can do with no site: check files, pack them, and verify a delivery or a release.
+//! What a sender or a recipient can do without a site: check files, pack them, and verify a
+//! delivery or a release.
 
 mod check;
 mod infer;
@@ -9,7 +10,7 @@ mod verify;
 
 pub use check::{Checker, Precheck, ShowRow, lint};
 pub use infer::infer;
-pub use pack::{Packed, Parcel};
+pub use pack::{OutgoingDelivery, Packed};
 pub use sent_log::{Sent, SentLog};
-pub(crate) use verify::mismatches;
+pub(crate) use verify::find_mismatches;
 pub use verify::{Verification, verify};

@@ -1,115 +1,130 @@
+//! Verifying a delivery or a release against one public key, without a site.
+
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use icelock_base::{Check, Context, Digest, Error, Finding, Monitor, Result};
 use icelock_site::{Inspection, durable};
-use icelock_trust::{Checksum, Headers, ListedFile, Manifest, PublicKey, Sha512Reader, Signed, normalised_name};
+use icelock_trust::{
+    Checksum, Headers, ListedFile, Manifest, PublicKey, Sha512Reader, Signed, normalised_name,
+};
 use icelock_validators::Inspector;
 
-use super::check::private_folder;
-use crate::inbox::archived::{Unpacked, may_be_bag, unlisted_in_bag};
+use super::check::private_temp_dir;
+use crate::inbox::archived_bags::{Members, Unpacked, may_be_bag, unlisted_in_bag};
 use crate::inbox::envelope::Envelope;
 use crate::inbox::folder::{Folder, beside_manifest};
-use crate::inbox::gather::mismatch;
+use crate::inbox::gather::Mismatch;
 
-/// What one manifest, and the files that it lists, turned out to be.
+/// The result of verifying one manifest and the files that it lists.
 pub struct Verification {
+    /// The manifest's name within its folder.
     pub manifest: String,
     pub headers: Headers,
+    /// The names of the listed files.
     pub files: Vec<String>,
     pub findings: Vec<Finding>,
-    /// Where each listed file is, unless it lies in an archive.
-    located: HashMap<String, (PathBuf, Checksum)>,
+    /// The path and the signed checksum of each listed file that is present. This is empty for a
+    /// bag in an archive.
+    locations: HashMap<String, (PathBuf, Checksum)>,
 }
 
 impl Verification {
-    /// The signed bytes of a listed file, whatever has become of it since it was verified.
+    /// Returns the signed bytes of a listed file. Fails if the file has changed since it was
+    /// verified.
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
-        let (path, checksum) = self.located.get(name).ok_or_else(|| Error::refused(format!("{name} is missing")))?;
-        Some(fs_err::read(path)?)
-            .filter(|content| checksum.matches(content))
-            .ok_or_else(|| Error::refused(format!("{name} has changed")))
+        let Some((path, checksum)) = self.locations.get(name) else {
+            return Err(Error::refused(format!("{name} is missing")));
+        };
+
+        let content = fs_err::read(path)?;
+        if !checksum.matches(&content) {
+            return Err(Error::refused(format!("{name} has changed")));
+        }
+        Ok(content)
     }
 }
 
-/// Verifies one manifest, or every manifest in a folder. For a folder, also returns the files that none lists.
-pub fn verify(path: &Path, signer: &PublicKey, monitor: &Monitor) -> Result<(Vec<Verification>, Vec<String>)> {
-    let is_folder = fs_err::metadata(path).or_invalid("cannot read what is to be verified")?.is_dir();
-    let folder = Folder::list(if is_folder { path } else { durable::parent(path) })?;
-    let asked = normalised_name(&path.file_name().unwrap_or_default().to_string_lossy());
-    let (mut verifications, mut claimed) = (Vec::new(), HashSet::new());
-    for name in folder
-        .manifests()
-        .into_iter()
-        .filter(|name| is_folder || *name == asked || folder.companions(name).contains(&asked))
-    {
-        let Some(envelope) = Envelope::read(&folder, name)? else { continue };
-        let verification = verify_one(&folder, &envelope, signer, monitor)?;
-        claimed.extend(verification.files.iter().map(|file| beside_manifest(name, file)).chain(envelope.names()));
+/// Verifies one manifest or archived bag, or all of those in a folder. For a folder, it also
+/// returns the names of the files that no manifest lists.
+pub fn verify(
+    path: &Path,
+    signer: &PublicKey,
+    monitor: &Monitor,
+) -> Result<(Vec<Verification>, Vec<String>)> {
+    let is_folder = fs_err::metadata(path)
+        .or_invalid("cannot read what is to be verified")?
+        .is_dir();
+    let folder = Folder::list(if is_folder {
+        path
+    } else {
+        durable::parent(path)
+    })?;
+    let requested_name = normalised_name(&path.file_name().unwrap_or_default().to_string_lossy());
+
+    let mut verifications = Vec::new();
+    let mut claimed = HashSet::new();
+    for name in folder.manifests() {
+        let is_requested = is_folder
+            || name == requested_name
+            || folder.companions(name).contains(&requested_name);
+        if !is_requested {
+            continue;
+        }
+        let Some(envelope) = Envelope::read(&folder, name)? else {
+            continue;
+        };
+
+        let verification = verify_envelope(&folder, &envelope, signer, monitor)?;
+        claimed.extend(
+            verification
+                .files
+                .iter()
+                .map(|file| beside_manifest(name, file)),
+        );
+        claimed.extend(envelope.file_names());
         claimed.extend(folder.companions(name));
         verifications.push(verification);
     }
-    for (name, entry) in folder
-        .entries
-        .iter()
-        .filter(|(name, entry)| entry.is_regular && may_be_bag(name) && (is_folder || **name == asked))
-    {
-        if !claimed.contains(name)
-            && let Some(verification) = verify_archive(name, &folder.path(entry), signer, monitor)?
-        {
+
+    // An archive that a manifest lists is a data file, and not a bag.
+    for (name, entry) in &folder.entries {
+        let is_requested = is_folder || *name == requested_name;
+        if !is_requested || !entry.is_regular || !may_be_bag(name) || claimed.contains(name) {
+            continue;
+        }
+        if let Some(verification) = verify_archive(name, &folder.path(entry), signer, monitor)? {
             claimed.insert(name.clone());
             verifications.push(verification);
         }
     }
-    if let Some(unreadable) = folder.unreadable.first().filter(|_| is_folder) {
+
+    if is_folder && let Some(unreadable) = folder.unreadable.first() {
         return Err(unreadable.clone());
     }
     if verifications.is_empty() {
-        return Err(Error::refused(format!("there is no manifest at {}", path.display()))
-            .hint("give a NAME.sha256 file, the folder that holds one, or a bag"));
+        return Err(
+            Error::refused(format!("there is no manifest at {}", path.display()))
+                .hint("give a NAME.sha256 file, the folder that holds one, or a bag"),
+        );
     }
-    Ok((verifications, folder.entries.into_keys().filter(|name| is_folder && !claimed.contains(name)).collect()))
-}
 
-fn verify_archive(name: &str, path: &Path, signer: &PublicKey, monitor: &Monitor) -> Result<Option<Verification>> {
-    let (settings, scratch, path) = (Inspection::default(), private_folder()?, fs_err::canonicalize(path)?);
-    let inspector = Inspector::plain(&settings, scratch.path(), monitor);
-    let mut unpacked = Unpacked::of(&inspector, name, &path, false)?;
-    let Some(mut envelope) = unpacked.envelope.take() else { return Ok(None) };
-    if authenticate(&envelope, signer).is_ok() {
-        unpacked = Unpacked::of(&inspector, name, &path, true)?;
-        envelope = unpacked.envelope.take().unwrap_or(envelope);
+    let mut unlisted = Vec::new();
+    if is_folder {
+        unlisted.extend(
+            folder
+                .entries
+                .into_keys()
+                .filter(|name| !claimed.contains(name)),
+        );
     }
-    let mut verification = verify_one(&unpacked.folder, &envelope, signer, monitor)?;
-    verification.findings.splice(0..0, unpacked.damage.take());
-    verification.located.clear();
-    Ok(Some(verification))
+    Ok((verifications, unlisted))
 }
 
-fn verify_one(folder: &Folder, envelope: &Envelope, signer: &PublicKey, monitor: &Monitor) -> Result<Verification> {
-    let open = |signed| {
-        envelope.open(&signed, &mut |tag| envelope.tag_in(folder, tag)).map_err(|unread| Box::new(unread.finding))
-    };
-    let (manifest, mut findings) = match authenticate(envelope, signer).and_then(open) {
-        Ok(manifest) if envelope.is_bag() => (manifest.clone(), unlisted_in_bag(folder, envelope, &manifest)),
-        Ok(manifest) => (manifest, Vec::new()),
-        Err(finding) => (Manifest::default(), vec![finding.in_file(&envelope.name)]),
-    };
-    findings.extend(mismatches(folder, envelope, &manifest, monitor)?);
-    let locate = |file: &ListedFile| {
-        Some((
-            file.name.clone(),
-            (folder.path(folder.entries.get(&beside_manifest(&envelope.name, &file.name))?), file.checksum),
-        ))
-    };
-    let located = manifest.files.iter().filter_map(locate).collect();
-    let files = manifest.files.into_iter().map(|file| file.name).collect();
-    Ok(Verification { manifest: envelope.name.clone(), headers: manifest.headers, files, findings, located })
-}
-
-/// The listed files that are missing or different.
-pub(crate) fn mismatches(
+/// Hashes the files that a manifest lists, and returns a finding for each one that is missing or
+/// different.
+pub(crate) fn find_mismatches(
     folder: &Folder,
     envelope: &Envelope,
     manifest: &Manifest,
@@ -117,36 +132,144 @@ pub(crate) fn mismatches(
 ) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for file in &manifest.files {
-        let entry = folder.entries.get(&beside_manifest(&envelope.name, &file.name));
-        let Some((source, stamp)) =
-            entry.filter(|entry| entry.is_regular).map(|entry| folder.open(entry)).transpose()?.flatten()
-        else {
-            findings.push(mismatch(file, None, entry.is_some_and(|entry| !entry.is_regular)));
-            continue;
-        };
-        let mut source = Sha512Reader::new(source, file.checksum.is_sha512());
-        let (digest, bytes) =
-            Digest::copy_and_hash(&mut source, &mut io::sink(), &monitor.task("verifying", stamp.bytes))?;
-        if source.finish().unwrap_or(Checksum::Sha256(digest)) != file.checksum {
-            findings.push(mismatch(file, Some((digest, bytes)), false));
+        let name = beside_manifest(&envelope.name, &file.name);
+        if let Some(mismatch) = compare_file(folder, &name, file, monitor)? {
+            findings.push(mismatch.finding(file));
         }
     }
     Ok(findings)
 }
 
-fn authenticate(envelope: &Envelope, signer: &PublicKey) -> Result<Signed, Box<Finding>> {
-    let refuse = |problem: String| {
-        Box::new(
-            Finding::error(Check::Signature, problem)
-                .hint("do not rely on these files; ask for them again, and check that you hold the right public key"),
-        )
+/// Returns `None` if the folder's file `name` has the checksum that is listed for it.
+fn compare_file(
+    folder: &Folder,
+    name: &str,
+    listed: &ListedFile,
+    monitor: &Monitor,
+) -> Result<Option<Mismatch>> {
+    let Some(entry) = folder.entries.get(name) else {
+        return Ok(Some(Mismatch::Missing));
     };
-    let signature = envelope
-        .signature
-        .as_ref()
-        .ok_or_else(|| refuse("the manifest has no signature: its .sig file is missing".into()))?;
+    if !entry.is_regular {
+        return Ok(Some(Mismatch::SpecialFile));
+    }
+    let Some((file, stamp)) = folder.open(entry)? else {
+        return Ok(Some(Mismatch::Missing));
+    };
+
+    let mut reader = Sha512Reader::new(file, listed.checksum.is_sha512());
+    let (digest, bytes) = Digest::copy_and_hash(
+        &mut reader,
+        &mut io::sink(),
+        &monitor.task("verifying", stamp.bytes),
+    )?;
+    let actual = reader.finish().unwrap_or(Checksum::Sha256(digest));
+    if actual == listed.checksum {
+        return Ok(None);
+    }
+    Ok(Some(Mismatch::OtherContent { digest, bytes }))
+}
+
+/// Verifies the bag in an archive. Returns `None` if the archive holds no bag.
+fn verify_archive(
+    name: &str,
+    path: &Path,
+    signer: &PublicKey,
+    monitor: &Monitor,
+) -> Result<Option<Verification>> {
+    let settings = Inspection::default();
+    let scratch = private_temp_dir()?;
+    let path = fs_err::canonicalize(path)?;
+    let inspector = Inspector::plain(&settings, scratch.path(), monitor);
+
+    // The payload is unpacked only if the signature is good.
+    let mut unpacked = Unpacked::extract(&inspector, name, &path, Members::TagManifests)?;
+    let Some(mut envelope) = unpacked.envelope.take() else {
+        return Ok(None);
+    };
+    if verify_signature(&envelope, signer).is_ok() {
+        unpacked = Unpacked::extract(&inspector, name, &path, Members::All)?;
+        envelope = unpacked.envelope.take().unwrap_or(envelope);
+    }
+
+    let mut verification = verify_envelope(&unpacked.folder, &envelope, signer, monitor)?;
+    if let Some(damage) = unpacked.damage.take() {
+        verification.findings.insert(0, damage);
+    }
+    // The unpacked files are deleted when this function returns.
+    verification.locations.clear();
+    Ok(Some(verification))
+}
+
+/// Verifies one manifest's signature and its files.
+fn verify_envelope(
+    folder: &Folder,
+    envelope: &Envelope,
+    signer: &PublicKey,
+    monitor: &Monitor,
+) -> Result<Verification> {
+    let mut findings = Vec::new();
+    let manifest = match read_manifest(folder, envelope, signer) {
+        Ok(manifest) => {
+            if envelope.is_bag() {
+                findings.extend(unlisted_in_bag(folder, envelope, &manifest));
+            }
+            manifest
+        }
+        Err(finding) => {
+            findings.push(finding.in_file(&envelope.name));
+            Manifest::default()
+        }
+    };
+    findings.extend(find_mismatches(folder, envelope, &manifest, monitor)?);
+
+    let mut locations = HashMap::new();
+    for file in &manifest.files {
+        if let Some(entry) = folder
+            .entries
+            .get(&beside_manifest(&envelope.name, &file.name))
+        {
+            locations.insert(file.name.clone(), (folder.path(entry), file.checksum));
+        }
+    }
+
+    let files = manifest.files.into_iter().map(|file| file.name).collect();
+    Ok(Verification {
+        manifest: envelope.name.clone(),
+        headers: manifest.headers,
+        files,
+        findings,
+        locations,
+    })
+}
+
+/// Verifies a manifest's signature, and then parses the manifest.
+fn read_manifest(
+    folder: &Folder,
+    envelope: &Envelope,
+    signer: &PublicKey,
+) -> Result<Manifest, Box<Finding>> {
+    let signed = verify_signature(envelope, signer)?;
+    envelope
+        .parse(&signed, &mut |tag| envelope.read_tag(folder, tag))
+        .map_err(|unreadable| Box::new(unreadable.finding))
+}
+
+fn verify_signature(envelope: &Envelope, signer: &PublicKey) -> Result<Signed, Box<Finding>> {
+    let refuse = |problem: String| {
+        let hint = "do not rely on these files; ask for them again, and check that you hold the \
+             right public key";
+        Box::new(Finding::error(Check::Signature, problem).hint(hint))
+    };
+
+    let Some(signature) = &envelope.signature else {
+        return Err(refuse(
+            "the manifest has no signature: its .sig file is missing".into(),
+        ));
+    };
     let signed = Signed::verify_manifest(envelope.manifest.clone(), signature, [*signer])
         .map_err(|fault| refuse(format!("the manifest's signature {fault}")))?;
+
     if signed.key() != signer {
         return Err(refuse(format!(
             "the manifest is signed by {}, not by the given key {}",

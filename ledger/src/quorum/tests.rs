@@ -7,8 +7,8 @@ use tempfile::TempDir;
 
 use super::{Approved, Panel};
 use crate::{
-    Action, ChangeDossier, Decision, Dossier, Entry, Event, Kind, Ledger, Request, RequestId, State, Statement,
-    Subject, Verdict,
+    Action, ChangeDossier, Decision, Dossier, Entry, Event, Kind, Ledger, Request, RequestId,
+    State, Statement, Subject, Verdict,
 };
 
 const SETTINGS: &str = r#"
@@ -46,7 +46,11 @@ impl Fixture {
         let mut keys = BTreeMap::new();
         for name in ["ana", "ben", "author", "junior", "auditor"] {
             let key = SecretKey::generate().unwrap();
-            fs_err::write(folder.path().join(format!("keys/{name}.pub")), key.public().to_string()).unwrap();
+            fs_err::write(
+                folder.path().join(format!("keys/{name}.pub")),
+                key.public().to_string(),
+            )
+            .unwrap();
             keys.insert(name, key);
         }
         fs_err::write(folder.path().join("orders.yaml"), "").unwrap();
@@ -54,7 +58,11 @@ impl Fixture {
 
         let (site, _) = icelock_site::init(folder.path()).unwrap();
         Ledger::create(&site.layout).unwrap();
-        Self { ledger: Ledger::open(&site.layout).unwrap(), folder, keys }
+        Self {
+            ledger: Ledger::open(&site.layout).unwrap(),
+            folder,
+            keys,
+        }
     }
 
     fn site(&self) -> Site {
@@ -64,16 +72,28 @@ impl Fixture {
     /// Returns the site as it is after one replacement in its settings.
     fn site_with(&self, old: &str, new: &str) -> Site {
         assert!(SETTINGS.contains(old));
-        fs_err::write(self.folder.path().join("icelock.toml"), SETTINGS.replace(old, new)).unwrap();
+        fs_err::write(
+            self.folder.path().join("icelock.toml"),
+            SETTINGS.replace(old, new),
+        )
+        .unwrap();
         self.site()
     }
 
     /// Opens a pending change to the feed's table, in the name of `author`.
     fn propose(&self, action: Action) -> RequestId {
-        let proposed = Event::Proposed { key: Some(self.keys["author"].public()), action, label: "SECRET".to_owned() };
+        let proposed = Event::Proposed {
+            key: Some(self.keys["author"].public()),
+            action,
+            label: "SECRET".to_owned(),
+        };
         let mut entry = Entry::new(proposed).by("author");
         entry.feed = Some("orders".to_owned());
-        let id = self.ledger.write(|transaction| transaction.open(Kind::Change, entry)).unwrap().id;
+        let id = self
+            .ledger
+            .write(|transaction| transaction.open(Kind::Change, entry))
+            .unwrap()
+            .id;
         self.freeze(id);
         id
     }
@@ -89,7 +109,10 @@ impl Fixture {
             classified: BTreeMap::new(),
             subject: Subject::Change(Box::<ChangeDossier>::default()),
         };
-        let digest = self.ledger.write(|transaction| transaction.attach(Some(id), &dossier)).unwrap();
+        let digest = self
+            .ledger
+            .write(|transaction| transaction.attach(Some(id), &dossier))
+            .unwrap();
         self.append(id, Event::Frozen { digest });
     }
 
@@ -99,15 +122,25 @@ impl Fixture {
 
     fn append(&self, id: RequestId, event: Event) {
         let entry = Entry::about(&self.request(id), event);
-        self.ledger.write(|transaction| transaction.append(entry)).unwrap();
+        self.ledger
+            .write(|transaction| transaction.append(entry))
+            .unwrap();
     }
 
     fn decision(&self, id: RequestId, name: &str, verdict: Verdict) -> Decision {
         let digest = self.request(id).digest.unwrap();
         let reason = Digest::of("reason");
-        let statement =
-            Statement { site: self.ledger.origin(), request: id, verdict, digest, reason, countersigned: None };
-        let signature = self.keys[name].sign(Namespace::Decision, statement.text().as_bytes()).unwrap();
+        let statement = Statement {
+            site: self.ledger.origin(),
+            request: id,
+            verdict,
+            digest,
+            reason,
+            countersigned: None,
+        };
+        let signature = self.keys[name]
+            .sign(Namespace::Decision, statement.text().as_bytes())
+            .unwrap();
         let key = self.keys[name].public();
         Decision {
             verdict,
@@ -122,18 +155,28 @@ impl Fixture {
 
     /// Records a signed approval without asking the panel first, as a bug or a forger would.
     fn approve(&self, id: RequestId, name: &str) {
-        self.append(id, Event::Decided(self.decision(id, name, Verdict::Approve)));
+        self.append(
+            id,
+            Event::Decided(self.decision(id, name, Verdict::Approve)),
+        );
     }
 
     /// Returns whose approvals count, and whether they are enough.
     fn count(&self, site: &Site, id: RequestId) -> (String, bool) {
         let request = self.request(id);
-        let panel = Panel::convene(site, &request, &mut self.ledger.read().unwrap()).unwrap();
+        let panel =
+            Panel::with_approvals(site, &request, &mut self.ledger.read().unwrap()).unwrap();
         (panel.approvers().join(" "), panel.is_complete())
     }
 
     fn mark_approved(&self, id: RequestId) {
-        self.append(id, Event::Approved { configuration: Digest::of("configuration"), approvers: Vec::new() });
+        self.append(
+            id,
+            Event::Approved {
+                configuration: Digest::of("configuration"),
+                approvers: Vec::new(),
+            },
+        );
     }
 }
 
@@ -144,10 +187,16 @@ fn a_quorum_is_so_many_different_reviewers() {
 
     fixture.approve(id, "ana");
     fixture.approve(id, "ana");
-    assert_eq!(fixture.count(&fixture.site(), id), ("ana".to_owned(), false));
+    assert_eq!(
+        fixture.count(&fixture.site(), id),
+        ("ana".to_owned(), false)
+    );
 
     fixture.approve(id, "ben");
-    assert_eq!(fixture.count(&fixture.site(), id), ("ana ben".to_owned(), true));
+    assert_eq!(
+        fixture.count(&fixture.site(), id),
+        ("ana ben".to_owned(), true)
+    );
 }
 
 #[test]
@@ -159,17 +208,31 @@ fn the_author_the_uncleared_and_those_without_the_role_do_not_count() {
     let panel = Panel::empty(&site, &request).unwrap();
 
     for (name, refusal) in [
-        ("author", "author asked for C-1, and no one approves their own request"),
-        ("junior", "the clearance of junior (PUBLIC) does not cover the label of C-1"),
+        (
+            "author",
+            "author asked for C-1, and no one approves their own request",
+        ),
+        (
+            "junior",
+            "the clearance of junior (PUBLIC) does not cover the label of C-1",
+        ),
         ("auditor", "auditor does not have the role reviewer"),
     ] {
-        assert_eq!(panel.admit(&site.people[name], Verdict::Approve).unwrap_err().message, refusal);
+        assert_eq!(
+            panel
+                .require_may_decide(&site.people[name], Verdict::Approve)
+                .unwrap_err()
+                .message,
+            refusal
+        );
         fixture.approve(id, name);
     }
 
     assert_eq!(fixture.count(&site, id), (String::new(), false));
     assert_eq!(panel.can_still_approve(), ["ana", "ben"]);
-    panel.admit(&site.people["author"], Verdict::Reject).unwrap();
+    panel
+        .require_may_decide(&site.people["author"], Verdict::Reject)
+        .unwrap();
 }
 
 #[test]
@@ -179,7 +242,10 @@ fn only_the_named_reviewers_count() {
     fixture.approve(id, "ana");
     fixture.approve(id, "ben");
 
-    let site = fixture.site_with("approvals = 2", "approvals = 2\nreviewers = [\"ben\", \"author\"]");
+    let site = fixture.site_with(
+        "approvals = 2",
+        "approvals = 2\nreviewers = [\"ben\", \"author\"]",
+    );
     assert_eq!(fixture.count(&site, id), ("ben".to_owned(), false));
 }
 
@@ -205,11 +271,19 @@ fn approvals_end_when_the_digest_changes() {
     let id = fixture.propose(Action::Retract);
     fixture.approve(id, "ana");
 
-    fixture.append(id, Event::Lapsed { cause: "main has changed".to_owned() });
+    fixture.append(
+        id,
+        Event::Lapsed {
+            cause: "main has changed".to_owned(),
+        },
+    );
     fixture.freeze(id);
     fixture.approve(id, "ben");
 
-    assert_eq!(fixture.count(&fixture.site(), id), ("ben".to_owned(), false));
+    assert_eq!(
+        fixture.count(&fixture.site(), id),
+        ("ben".to_owned(), false)
+    );
 }
 
 #[test]
@@ -220,7 +294,11 @@ fn a_purge_needs_two_approvals_where_other_changes_need_one() {
     for (action, is_complete) in [(Action::Retract, true), (Action::Purge, false)] {
         let id = fixture.propose(action);
         fixture.approve(id, "ana");
-        assert_eq!(fixture.count(&site, id), ("ana".to_owned(), is_complete), "{action}");
+        assert_eq!(
+            fixture.count(&site, id),
+            ("ana".to_owned(), is_complete),
+            "{action}"
+        );
     }
 }
 
@@ -231,10 +309,21 @@ fn a_request_goes_back_to_review_if_an_approver_loses_the_role() {
     fixture.approve(id, "ana");
     fixture.approve(id, "ben");
     fixture.mark_approved(id);
-    assert!(Approved::confirm(&fixture.site(), &fixture.ledger, &fixture.request(id)).unwrap().is_some());
+    assert!(
+        Approved::confirm(&fixture.site(), &fixture.ledger, &fixture.request(id))
+            .unwrap()
+            .is_some()
+    );
 
-    let site = fixture.site_with(r#"ben.pub", roles = ["reviewer"]"#, r#"ben.pub", roles = ["auditor"]"#);
-    assert!(Approved::confirm(&site, &fixture.ledger, &fixture.request(id)).unwrap().is_none());
+    let site = fixture.site_with(
+        r#"ben.pub", roles = ["reviewer"]"#,
+        r#"ben.pub", roles = ["auditor"]"#,
+    );
+    assert!(
+        Approved::confirm(&site, &fixture.ledger, &fixture.request(id))
+            .unwrap()
+            .is_none()
+    );
     assert_eq!(fixture.request(id).state, State::Pending);
 }
 
@@ -248,7 +337,9 @@ fn a_request_that_only_claims_to_be_approved_gives_no_proof() {
     let mut claimed = fixture.request(id);
     claimed.state = State::Approved;
 
-    let refusal = Approved::confirm(&fixture.site(), &fixture.ledger, &claimed).err().unwrap();
+    let refusal = Approved::confirm(&fixture.site(), &fixture.ledger, &claimed)
+        .err()
+        .unwrap();
     assert_eq!(refusal.message, "C-1 is pending, not approved");
     assert!(Approved::begun(&fixture.ledger, id).unwrap().is_none());
 }

@@ -1,4 +1,5 @@
-//! Whether a site is fit to run. Each part is tried by itself, so that one that is down hides no other.
+//! Checking whether a site is fit to run. Each part is tried by itself, so that one that is down
+//! hides no other.
 
 mod boundary;
 mod machine;
@@ -14,15 +15,18 @@ use icelock_trust::Role;
 use serde::Serialize;
 use tokio::runtime::Handle;
 
-pub use self::boundary::Opening;
+pub use self::boundary::BoundaryEntry;
 
+/// The result of checking a whole site.
 #[derive(Debug, Default, Serialize)]
 pub struct Diagnosis {
     pub checks: Vec<Probe>,
-    /// Empty if the configuration cannot be read.
-    pub boundary: Vec<Opening>,
+    /// The paths and endpoints that the site uses. The list is empty if the configuration cannot be
+    /// read.
+    pub boundary: Vec<BoundaryEntry>,
 }
 
+/// The result of checking one part of a site.
 #[derive(Debug, Serialize)]
 pub struct Probe {
     pub name: &'static str,
@@ -31,87 +35,146 @@ pub struct Probe {
     pub hint: Option<String>,
 }
 
-/// What a part that works has to say.
-enum Found {
+/// The condition of a part that works. A check returns an `Err` for a part that does not.
+enum Condition {
+    /// All is well. The text describes the part.
     Sound(String),
+    /// The part works, but the administrator is warned of something.
     Risky(Error),
 }
 
 impl Diagnosis {
+    /// Checks every part of the site in `folder`.
     pub fn of(folder: &Path, runtime: &Handle, monitor: &Monitor) -> Self {
         let mut diagnosis = Self::default();
-        let loaded = Gate::require_restored(folder).and_then(|()| Layout::find(folder)).and_then(|layout| {
-            layout.require_moved()?;
-            Site::load(&layout)
-        });
-        let site = match loaded {
+        let site = match load_site(folder) {
             Ok(site) => site,
             Err(error) => {
-                diagnosis.note("configuration", Err(error));
+                diagnosis.record("configuration", Err(error));
                 return diagnosis;
             }
         };
-        diagnosis.boundary = boundary::of(&site);
-        diagnosis.note("site key", machine::site_key(&site.layout));
-        diagnosis.note("secrets", machine::secrets(&site));
-        diagnosis.note("folders", machine::folders(&site));
-        diagnosis.note("disk", machine::disk(&site));
-        diagnosis.note("sandbox", machine::sandbox(&site, monitor));
-        if diagnosis.examine_servers(&site, runtime, monitor) {
-            let checked = Gate::open(folder, runtime, monitor.clone())
-                .and_then(|gate| gate.check_configuration().and_then(|()| configuration(&gate)));
-            diagnosis.note("configuration", checked);
+        diagnosis.boundary = boundary::list_boundary(&site);
+
+        diagnosis.record("site key", machine::check_site_key(&site.layout));
+        diagnosis.record("secrets", machine::check_secrets(&site));
+        diagnosis.record("folders", machine::check_folders(&site));
+        diagnosis.record("disk", machine::check_disk(&site));
+        diagnosis.record("sandbox", machine::check_sandbox(&site, monitor));
+
+        let do_servers_work = diagnosis.check_servers(&site, runtime, monitor);
+        if do_servers_work {
+            diagnosis.record(
+                "configuration",
+                check_configuration(folder, runtime, monitor),
+            );
         } else {
-            diagnosis.skip("configuration", "it can be read, but holding it against the tables needs the above");
+            diagnosis.skip(
+                "configuration",
+                "it can be read, but holding it against the tables needs the above",
+            );
         }
         diagnosis
     }
 
     pub fn has_failed(&self) -> bool {
-        self.checks.iter().any(|probe| probe.outcome == Outcome::Failed)
+        self.checks
+            .iter()
+            .any(|probe| probe.outcome == Outcome::Failed)
     }
 
-    /// Returns whether it works.
-    fn note(&mut self, name: &'static str, found: Result<Found>) -> bool {
-        let (outcome, detail, hint) = match found {
-            Ok(Found::Sound(detail)) => (Outcome::Passed, detail, None),
-            Ok(Found::Risky(risk)) => (Outcome::Warned, risk.message, risk.hint),
-            Err(error) => (Outcome::Failed, error.message, error.hint),
+    fn record(&mut self, name: &'static str, result: Result<Condition>) {
+        let probe = match result {
+            Ok(Condition::Sound(detail)) => Probe {
+                name,
+                outcome: Outcome::Passed,
+                detail,
+                hint: None,
+            },
+            Ok(Condition::Risky(risk)) => Probe {
+                name,
+                outcome: Outcome::Warned,
+                detail: risk.message,
+                hint: risk.hint,
+            },
+            Err(error) => Probe {
+                name,
+                outcome: Outcome::Failed,
+                detail: error.message,
+                hint: error.hint,
+            },
         };
-        self.checks.push(Probe { name, outcome, detail, hint });
-        outcome != Outcome::Failed
+        self.checks.push(probe);
     }
 
-    fn skip(&mut self, name: &'static str, why: &str) {
-        self.checks.push(Probe { name, outcome: Outcome::NotRun, detail: why.to_owned(), hint: None });
+    fn skip(&mut self, name: &'static str, reason: &str) {
+        self.checks.push(Probe {
+            name,
+            outcome: Outcome::NotRun,
+            detail: reason.to_owned(),
+            hint: None,
+        });
     }
 }
 
-fn configuration(gate: &Gate) -> Result<Found> {
-    let (site, rules) = (gate.site(), gate.configuration().rules()?.count);
-    site.close_warehouse().and_then(|()| site.share_warehouse())?;
+/// Reads the configuration's files. Fails if a restore or a move is unfinished.
+fn load_site(folder: &Path) -> Result<Site> {
+    Gate::require_restored(folder)?;
+    let layout = Layout::find(folder)?;
+    layout.require_moved()?;
+    Site::load(&layout)
+}
+
+/// Opens the site, and checks its configuration against the tables. This also sets the warehouse's
+/// permissions.
+fn check_configuration(folder: &Path, runtime: &Handle, monitor: &Monitor) -> Result<Condition> {
+    let gate = Gate::open(folder, runtime, monitor.clone())?;
+    gate.check_configuration()?;
+    let site = gate.site();
+    let rule_count = gate.configuration().rules()?.count;
+    site.close_warehouse()?;
+    site.share_warehouse()?;
+
     if let Some(refusal) = gate.unusable_metrics().into_iter().next() {
-        return Ok(Found::Risky(refusal));
+        return Ok(Condition::Risky(refusal));
     }
-    let keys = site.people.values().filter(|person| person.is(Role::Reviewer)).flat_map(|person| &person.keys);
-    let has_no_spare = site.review.policy_changes && policy::able_reviewers(site) < 2 && keys.count() < 2;
-    Ok(match site.limited_by {
-        Some(_) => risky(
+    if site.limited_by.is_some() {
+        return Ok(risky(
             "part of it awaits review or was rejected, and is not in force",
             "`icelock list --kind change` shows which",
-        ),
-        None if has_no_spare => risky(
+        ));
+    }
+    if depends_on_one_key(site) {
+        return Ok(risky(
             "one key approves every edit, and could not be replaced if it were lost",
             "declare a second reviewer, or a spare key that is kept safe",
-        ),
-        None if rules == 0 => risky("it has no scan rule", "put a maintained YARA rule set in rules/"),
-        None => Found::Sound(text::list(
-            [(site.feeds.len(), "feed"), (site.destinations.len(), "destination"), (rules, "scan rule")]
-                .map(|(count, noun)| text::counted(count, noun)),
-        )),
-    })
+        ));
+    }
+    if rule_count == 0 {
+        return Ok(risky(
+            "it has no scan rule",
+            "put a maintained YARA rule set in rules/",
+        ));
+    }
+
+    Ok(Condition::Sound(text::list([
+        text::counted(site.feeds.len(), "feed"),
+        text::counted(site.destinations.len(), "destination"),
+        text::counted(rule_count, "scan rule"),
+    ])))
 }
 
-fn risky(problem: impl Into<String>, hint: impl Into<String>) -> Found {
-    Found::Risky(Error::refused(problem).hint(hint))
+/// Returns whether edits are reviewed, and there is neither a second reviewer nor a spare key to
+/// approve them.
+fn depends_on_one_key(site: &Site) -> bool {
+    let reviewers = site
+        .people
+        .values()
+        .filter(|person| person.is(Role::Reviewer));
+    let key_count: usize = reviewers.map(|person| person.keys.len()).sum();
+    site.review.policy_changes && policy::able_reviewers(site) < 2 && key_count < 2
+}
+
+fn risky(problem: impl Into<String>, hint: impl Into<String>) -> Condition {
+    Condition::Risky(Error::refused(problem).hint(hint))
 }

@@ -1,157 +1,318 @@
-//! The database, the vault, the warehouse, the catalog and Trino, each tried as the site would use it.
+//! Checking the database, the clock, the vault, the catalog, the warehouse and Trino, each as the
+//! site would use it.
 
 use chrono::TimeDelta;
 use icelock_base::clock::SKEW;
-use icelock_base::{Error, Monitor, Result, text};
-use icelock_lakehouse::Lakehouse;
+use icelock_base::{Error, Monitor, Outcome, Result, text};
+use icelock_lakehouse::{Lakehouse, Table};
 use icelock_ledger::{Ledger, Search, ServerFacts, new_folder};
-use icelock_site::{Clock, Site, Vault};
+use icelock_site::{Clock, Layout, Site, Vault};
 use icelock_store::Store;
 use tokio::runtime::Handle;
 
-use super::{Diagnosis, Found, risky};
+use super::{Condition, Diagnosis, risky};
 
-const LARGEST_SKEW: TimeDelta = TimeDelta::seconds(2);
-const GRANTS: &str = "apply deploy/postgres/grants.sql, and put that role in `database` under [storage]";
+/// The greatest difference between this machine's clock and the database's that brings no warning.
+const MAX_DATABASE_SKEW: TimeDelta = TimeDelta::seconds(2);
+const GRANTS_HINT: &str =
+    "apply deploy/postgres/grants.sql, and put that role in `database` under [storage]";
+
+/// A ledger on which a write can begin.
+struct WritableLedger {
+    ledger: Ledger,
+    entries: u64,
+    /// The facts about PostgreSQL, or `None` for SQLite.
+    server: Option<ServerFacts>,
+}
 
 impl Diagnosis {
-    /// Returns whether all of them work.
-    pub(super) fn examine_servers(&mut self, site: &Site, runtime: &Handle, monitor: &Monitor) -> bool {
-        let (layout, first) = (&site.layout, self.checks.len());
-        let opened = Ledger::open(layout).and_then(|ledger| {
-            #[expect(
-                clippy::disallowed_methods,
-                reason = "this only tries whether a write can begin, and adds nothing"
-            )]
-            let (size, server) = ledger.write(|transaction| Ok((transaction.size()?, transaction.server()?)))?;
-            Ok((ledger, size, server))
-        });
-        match opened {
-            Ok((ledger, size, server)) => {
-                self.note("database", Ok(database(site, size, server.as_ref())));
-                server.iter().for_each(|server| _ = self.note("database role", Ok(role(server))));
-                self.note("clock", clock(site, &ledger));
-            }
+    /// Checks each server, and returns whether all of them work. A wrong clock does not count
+    /// against them.
+    pub(super) fn check_servers(
+        &mut self,
+        site: &Site,
+        runtime: &Handle,
+        monitor: &Monitor,
+    ) -> bool {
+        let first = self.checks.len();
+        self.check_ledger(site);
+        self.record("vault", check_vault(&site.layout));
+        self.check_lakehouse(site, runtime, monitor);
+
+        self.checks[first..]
+            .iter()
+            .all(|probe| probe.outcome != Outcome::Failed || probe.name == "clock")
+    }
+
+    /// Checks the database, its role and the clock.
+    fn check_ledger(&mut self, site: &Site) {
+        let WritableLedger {
+            ledger,
+            entries,
+            server,
+        } = match open_writable_ledger(&site.layout) {
+            Ok(opened) => opened,
             Err(error) => {
-                self.note("database", Err(error));
+                self.record("database", Err(error));
                 self.skip("clock", "it is held against the database's");
+                return;
             }
+        };
+
+        self.record(
+            "database",
+            Ok(check_database(&site.layout, entries, server.as_ref())),
+        );
+        if let Some(server) = &server {
+            self.record("database role", Ok(check_role(server)));
         }
-        self.note("vault", Vault::open(layout).and_then(|vault| probe(vault.store())));
-        match Lakehouse::open(layout, runtime.clone()).and_then(|lakehouse| lakehouse.ping().map(|()| lakehouse)) {
-            Ok(lakehouse) => {
-                let tables = site
-                    .feeds
-                    .values()
-                    .filter_map(|feed| lakehouse.find(&feed.table).transpose())
-                    .collect::<Result<Vec<_>>>();
-                let place = layout
-                    .storage()
-                    .catalog
-                    .as_ref()
-                    .map_or(layout.catalog().to_string(), |rest| rest.endpoint.url.clone());
-                let found = tables.as_ref().map(|tables| {
-                    Found::Sound(format!("{place} has the table of {}", text::counted(tables.len(), "feed")))
-                });
-                self.note("catalog", found.map_err(Error::clone));
-                match tables.unwrap_or_default().pop() {
-                    _ if !lakehouse.is_rest() => _ = self.note("warehouse", probe(&layout.warehouse())),
-                    Some(table) => _ = self.note("warehouse", probe(&table.files)),
-                    None => self.skip("warehouse", "the catalog gives access to a table, and there is none yet"),
-                }
-                if let Some(version) = lakehouse.ping_trino(monitor).transpose() {
-                    self.note(
-                        "trino",
-                        version.map(|version| Found::Sound(format!("version {version} has the catalog"))),
-                    );
-                }
+        self.record("clock", check_clock(&site.layout, &ledger));
+    }
+
+    /// Checks the catalog, the warehouse and Trino.
+    fn check_lakehouse(&mut self, site: &Site, runtime: &Handle, monitor: &Monitor) {
+        let layout = &site.layout;
+        let lakehouse = match open_lakehouse(layout, runtime) {
+            Ok(lakehouse) => lakehouse,
+            Err(error) => {
+                self.record("catalog", Err(error));
+                self.skip("warehouse", "it is reached through the catalog");
+                return;
+            }
+        };
+
+        let tables = match find_tables_of_feeds(site, &lakehouse) {
+            Ok(tables) => {
+                self.record("catalog", Ok(describe_catalog(layout, tables.len())));
+                tables
             }
             Err(error) => {
-                self.note("catalog", Err(error));
-                self.skip("warehouse", "it is reached through the catalog");
+                self.record("catalog", Err(error));
+                Vec::new()
             }
+        };
+
+        if !lakehouse.is_rest() {
+            self.record("warehouse", check_store(&layout.warehouse()));
+        } else if let Some(table) = tables.last() {
+            self.record("warehouse", check_store(&table.files));
+        } else {
+            self.skip(
+                "warehouse",
+                "the catalog gives access to a table, and there is none yet",
+            );
         }
-        self.checks[first..].iter().all(|probe| probe.outcome != icelock_base::Outcome::Failed || probe.name == "clock")
+
+        match lakehouse.ping_trino(monitor) {
+            Ok(Some(version)) => self.record(
+                "trino",
+                Ok(Condition::Sound(format!(
+                    "version {version} has the catalog"
+                ))),
+            ),
+            Ok(None) => {}
+            Err(error) => self.record("trino", Err(error)),
+        }
     }
 }
 
-fn database(site: &Site, entries: u64, server: Option<&ServerFacts>) -> Found {
-    let layout = &site.layout;
-    match server {
-        Some(server) if !server.is_durable => {
-            risky("PostgreSQL reports commits that are not on disk", "turn `fsync` and `synchronous_commit` on")
-        }
-        Some(_) if layout.storage().database.as_ref().is_some_and(|postgres| !postgres.is_private()) => {
-            risky("the server's certificate is not checked", "add `?sslmode=verify-full&sslrootcert=FILE` to its URL")
-        }
-        _ => {
-            let kind = server.map_or("SQLite".to_owned(), |server| format!("PostgreSQL {}", server.version));
-            Found::Sound(format!(
-                "{} ({kind}) has {} under a signed head",
-                layout.ledger(),
-                text::counted(entries, "entry")
-            ))
-        }
-    }
-}
-
-fn role(ServerFacts { role, can_change_entries, can_scrub, .. }: &ServerFacts) -> Found {
-    match (can_change_entries, can_scrub) {
-        (true, _) => risky(format!("{role} can update and delete the ledger's entries"), GRANTS),
-        (_, false) => risky(format!("{role} could not finish a purge"), GRANTS),
-        _ => Found::Sound(format!("{role} can add to the ledger, and can change none of its entries")),
-    }
-}
-
-fn clock(site: &Site, ledger: &Ledger) -> Result<Found> {
-    let time = Clock::of(&site.layout).read()?;
-    time.require_not_behind()?;
-    if let Err(Error { message, hint, .. }) = time.require_no_jump() {
-        return Ok(risky(message, hint.unwrap_or_default()));
-    }
-    let last = ledger.read()?.search(&Search { limit: Some(1), ..Search::default() })?.pop();
-    if let Some(last) = last.filter(|last| last.time > time.now + SKEW) {
-        let problem = format!("it is behind the ledger, whose last entry is from {}", text::time(last.time));
-        return Err(Error::fault(problem)
-            .hint("set this machine's clock right or, if it is right, run `icelock clock --confirm --reason TEXT`"));
-    }
-    let apart = ledger.read()?.server()?.map(|server| (server.now - time.now).abs());
-    Ok(match apart {
-        Some(apart) if apart > LARGEST_SKEW => risky(
-            format!("it is {} s from the database's", apart.num_seconds()),
-            "set this machine's clock, and keep it with the enclave's time server",
-        ),
-        _ => Found::Sound(format!(
-            "{}, with no jump against the site's count{}",
-            text::time(time.now),
-            apart.map_or("", |_| ", and as the database's")
-        )),
+fn open_writable_ledger(layout: &Layout) -> Result<WritableLedger> {
+    let ledger = Ledger::open(layout)?;
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "this only tries whether a write can begin, and adds nothing"
+    )]
+    let (entries, server) =
+        ledger.write(|transaction| Ok((transaction.size()?, transaction.server()?)))?;
+    Ok(WritableLedger {
+        ledger,
+        entries,
+        server,
     })
 }
 
-fn probe(store: &Store) -> Result<Found> {
-    // A table bucket takes only names like a table's own.
+fn check_database(layout: &Layout, entries: u64, server: Option<&ServerFacts>) -> Condition {
+    if let Some(server) = server {
+        if !server.is_durable {
+            return risky(
+                "PostgreSQL reports commits that are not on disk",
+                "turn `fsync` and `synchronous_commit` on",
+            );
+        }
+        if layout
+            .storage()
+            .database
+            .as_ref()
+            .is_some_and(|postgres| !postgres.is_private())
+        {
+            return risky(
+                "the server's certificate is not checked",
+                "add `?sslmode=verify-full&sslrootcert=FILE` to its URL",
+            );
+        }
+    }
+
+    let kind = match server {
+        Some(server) => format!("PostgreSQL {}", server.version),
+        None => "SQLite".to_owned(),
+    };
+    let entries = text::counted(entries, "entry");
+    Condition::Sound(format!(
+        "{} ({kind}) has {entries} under a signed head",
+        layout.ledger()
+    ))
+}
+
+/// Checks that the database's role has the rights that icelock needs, and no more.
+fn check_role(server: &ServerFacts) -> Condition {
+    let role = &server.role;
+    if server.can_change_entries {
+        risky(
+            format!("{role} can update and delete the ledger's entries"),
+            GRANTS_HINT,
+        )
+    } else if !server.can_scrub {
+        risky(format!("{role} could not finish a purge"), GRANTS_HINT)
+    } else {
+        Condition::Sound(format!(
+            "{role} can add to the ledger, and can change none of its entries"
+        ))
+    }
+}
+
+/// Compares this machine's clock with the site's count of time, the ledger's last entry and the
+/// database's clock.
+fn check_clock(layout: &Layout, ledger: &Ledger) -> Result<Condition> {
+    let time = Clock::of(layout).read()?;
+    time.require_not_behind()?;
+    if let Err(jump) = time.require_no_jump() {
+        return Ok(risky(jump.message, jump.hint.unwrap_or_default()));
+    }
+
+    let last_entry = ledger
+        .read()?
+        .search(&Search {
+            limit: Some(1),
+            ..Search::default()
+        })?
+        .pop();
+    if let Some(last_entry) = last_entry
+        && last_entry.time > time.now + SKEW
+    {
+        let problem = format!(
+            "it is behind the ledger, whose last entry is from {}",
+            text::time(last_entry.time)
+        );
+        return Err(Error::fault(problem).hint(
+            "set this machine's clock right or, if it is right, run `icelock clock \
+                 --confirm --reason TEXT`",
+        ));
+    }
+
+    let skew = ledger
+        .read()?
+        .server()?
+        .map(|server| (server.now - time.now).abs());
+    if let Some(skew) = skew
+        && skew > MAX_DATABASE_SKEW
+    {
+        return Ok(risky(
+            format!("it is {} s from the database's", skew.num_seconds()),
+            "set this machine's clock, and keep it with the enclave's time server",
+        ));
+    }
+
+    let agreement = if skew.is_some() {
+        ", and as the database's"
+    } else {
+        ""
+    };
+    Ok(Condition::Sound(format!(
+        "{}, with no jump against the site's count{agreement}",
+        text::time(time.now)
+    )))
+}
+
+fn check_vault(layout: &Layout) -> Result<Condition> {
+    let vault = Vault::open(layout)?;
+    check_store(vault.store())
+}
+
+fn open_lakehouse(layout: &Layout, runtime: &Handle) -> Result<Lakehouse> {
+    let lakehouse = Lakehouse::open(layout, runtime.clone())?;
+    lakehouse.ping()?;
+    Ok(lakehouse)
+}
+
+/// Returns the table of each feed that has one yet.
+fn find_tables_of_feeds(site: &Site, lakehouse: &Lakehouse) -> Result<Vec<Table>> {
+    let mut tables = Vec::new();
+    for feed in site.feeds.values() {
+        if let Some(table) = lakehouse.find(&feed.table)? {
+            tables.push(table);
+        }
+    }
+    Ok(tables)
+}
+
+fn describe_catalog(layout: &Layout, table_count: usize) -> Condition {
+    let address = match &layout.storage().catalog {
+        Some(rest) => rest.endpoint.url.clone(),
+        None => layout.catalog().to_string(),
+    };
+    Condition::Sound(format!(
+        "{address} has the table of {}",
+        text::counted(table_count, "feed")
+    ))
+}
+
+/// Checks a folder or a bucket, by writing, reading, listing and deleting a small file.
+fn check_store(store: &Store) -> Result<Condition> {
+    // A table bucket accepts only names like those of a table's own files.
     let id = new_folder("doctor");
-    let name = if store.folder().is_some() { format!("{id}.part") } else { format!("data/{id}/data/probe.parquet") };
+    let is_folder = store.folder().is_some();
+    let name = if is_folder {
+        format!("{id}.part")
+    } else {
+        format!("data/{id}/data/probe.parquet")
+    };
+    let probe_folder = store.under("data").under(&id);
+
+    // The file is deleted even if reading or listing it fails.
     store.write(&name, id.as_bytes())?;
-    let (read, listed) = (store.read(&name), store.under("data").under(&id).list());
+    let content = store.read(&name);
+    let listing = probe_folder.list();
     store.delete([&name])?;
-    if read? != id.as_bytes() || (store.folder().is_none() && listed?.is_empty()) {
-        return Err(Error::fault(format!("{store} does not give back what was just written"))
-            .hint("use storage that is consistent at once"));
+    if content? != id.as_bytes() || (!is_folder && listing?.is_empty()) {
+        return Err(
+            Error::fault(format!("{store} does not give back what was just written"))
+                .hint("use storage that is consistent at once"),
+        );
     }
-    let works = format!("{store} can be written, read and cleared");
+
+    let detail = format!("{store} can be written, read and cleared");
     if !store.keeps_versions()? {
-        return Ok(Found::Sound(works));
+        return Ok(Condition::Sound(detail));
     }
-    // The file that was just deleted has left a version, on which to try what a purge does.
-    let old_versions = store.under("data").under(&id).erase_old_versions().and_then(|()| store.count_old_versions());
+
+    // The file that was just deleted has left an old version, on which to try what a purge does.
+    let old_versions = probe_folder
+        .erase_old_versions()
+        .and_then(|()| store.count_old_versions());
     Ok(match old_versions {
-        Err(error) => Found::Risky(error.at(format_args!("{store} keeps versions, and a purge could not finish"))),
-        Ok(0) => Found::Sound(format!("{works}; it keeps versions, has no old ones, and lets a purge delete them")),
+        Err(error) => Condition::Risky(error.at(format_args!(
+            "{store} keeps versions, and a purge could not finish"
+        ))),
+        Ok(0) => Condition::Sound(format!(
+            "{detail}; it keeps versions, has no old ones, and lets a purge delete them"
+        )),
         Ok(count) => risky(
-            format!("{store} still has deleted files, in {}", text::counted(count, "old version")),
-            "have a lifecycle rule expire noncurrent versions and delete markers; otherwise only a purge deletes them",
+            format!(
+                "{store} still has deleted files, in {}",
+                text::counted(count, "old version")
+            ),
+            "have a lifecycle rule expire noncurrent versions and delete markers; otherwise only \
+             a purge deletes them",
         ),
     })
 }

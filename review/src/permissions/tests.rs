@@ -1,5 +1,9 @@
+//! Tests of who may see which feeds, tables, requests and marked values.
+
 use icelock_base::{FileDigest, clock};
-use icelock_ledger::{Action, ChangeRequest, ExportRequest, ImportRequest, Request, RequestBody, State};
+use icelock_ledger::{
+    Action, ChangeRequest, ExportRequest, ImportRequest, Request, RequestBody, State,
+};
 use icelock_site::{Layout, Site, Source};
 use icelock_trust::SecretKey;
 
@@ -34,8 +38,13 @@ label = "PUBLIC"
 "#;
 
 fn site() -> Site {
-    let mut sources = vec![Source::new("icelock.toml", SETTINGS.as_bytes()), Source::new("orders.yaml", Vec::new())];
-    for name in ["analyst", "auditor", "junior", "named", "signer", "stranger", "unnamed"] {
+    let mut sources = vec![
+        Source::new("icelock.toml", SETTINGS.as_bytes()),
+        Source::new("orders.yaml", Vec::new()),
+    ];
+    for name in [
+        "analyst", "auditor", "junior", "named", "signer", "stranger", "unnamed",
+    ] {
         let key = SecretKey::generate().unwrap().public();
         sources.push(Source::new(name, key.to_string().into_bytes()));
     }
@@ -85,7 +94,10 @@ fn export() -> Request {
 
 /// Returns the names of the people for whom `may` holds.
 fn who(site: &Site, may: impl Fn(Viewer<'_>) -> bool) -> String {
-    let people = site.people.values().filter(|person| may(Viewer::Person(person)));
+    let people = site
+        .people
+        .values()
+        .filter(|person| may(Viewer::Person(person)));
     Vec::from_iter(people.map(|person| person.name.as_str())).join(" ")
 }
 
@@ -93,28 +105,58 @@ fn who(site: &Site, may: impl Fn(Viewer<'_>) -> bool) -> String {
 fn a_feed_and_all_that_belongs_to_it_are_seen_by_its_own_people_and_by_cleared_auditors() {
     let site = site();
     let feed = &site.feeds["orders"];
-    let change = ChangeRequest { action: Action::Retract, feed: Some("orders".to_owned()) };
+    let change = ChangeRequest {
+        action: Action::Retract,
+        feed: Some("orders".to_owned()),
+    };
     let change = request("C-1", "auditor", "INTERNAL", RequestBody::Change(change));
 
-    assert_eq!(who(&site, |viewer| viewer.sees_feed(feed)), "auditor named signer");
-    assert_eq!(who(&site, |viewer| viewer.sees_table(&site, &feed.table)), "auditor named signer");
-    assert_eq!(who(&site, |viewer| viewer.sees_request(&site, &delivery("INTERNAL"))), "auditor named signer");
-    assert_eq!(who(&site, |viewer| viewer.sees_request(&site, &change)), "auditor named signer");
+    assert_eq!(
+        who(&site, |viewer| viewer.sees_feed(feed)),
+        "auditor named signer"
+    );
+    assert_eq!(
+        who(&site, |viewer| viewer.sees_table(&site, &feed.table)),
+        "auditor named signer"
+    );
+    assert_eq!(
+        who(&site, |viewer| viewer
+            .sees_request(&site, &delivery("INTERNAL"))),
+        "auditor named signer"
+    );
+    assert_eq!(
+        who(&site, |viewer| viewer.sees_request(&site, &change)),
+        "auditor named signer"
+    );
 }
 
 #[test]
 fn an_export_has_its_own_label_and_is_seen_by_its_requester_but_by_no_operator() {
     let site = site();
 
-    assert_eq!(who(&site, |viewer| viewer.sees_request(&site, &export())), "analyst auditor junior named unnamed");
-    assert_eq!(who(&site, |viewer| viewer.sees_metrics()), "analyst auditor junior named unnamed");
+    assert_eq!(
+        who(&site, |viewer| viewer.sees_request(&site, &export())),
+        "analyst auditor junior named unnamed"
+    );
+    assert_eq!(
+        who(&site, |viewer| viewer.sees_metrics()),
+        "analyst auditor junior named unnamed"
+    );
 }
 
 #[test]
 fn the_higher_of_the_label_then_and_the_label_today_applies() {
     let today = site();
-    assert_eq!(who(&today, |viewer| viewer.sees_request(&today, &delivery("SECRET"))), "auditor");
-    assert_eq!(who(&today, |viewer| viewer.sees_request(&today, &delivery("PUBLIC"))), "auditor named signer");
+    assert_eq!(
+        who(&today, |viewer| viewer
+            .sees_request(&today, &delivery("SECRET"))),
+        "auditor"
+    );
+    assert_eq!(
+        who(&today, |viewer| viewer
+            .sees_request(&today, &delivery("PUBLIC"))),
+        "auditor named signer"
+    );
 }
 
 #[test]
@@ -122,7 +164,10 @@ fn a_label_that_cannot_be_read_hides_from_every_person() {
     let site = site();
     let delivery = delivery("NO SUCH LEVEL");
 
-    assert_eq!(who(&site, |viewer| viewer.sees_request(&site, &delivery)), "");
+    assert_eq!(
+        who(&site, |viewer| viewer.sees_request(&site, &delivery)),
+        ""
+    );
     assert!(Viewer::Administrator.sees_request(&site, &delivery));
 }
 
@@ -130,12 +175,27 @@ fn a_label_that_cannot_be_read_hides_from_every_person() {
 fn some_rules_hold_whatever_the_clearance() {
     let site = site();
     let public = || Marking::of(site.labels.lowest());
-    let sees = |viewer: Viewer<'_>, marking: Marking| Sight::new(&site, viewer).admits(&marking);
+    let sees = |viewer: Viewer<'_>, marking: Marking| Sight::new(&site, viewer).may_see(&marking);
 
-    assert_eq!(who(&site, |viewer| !sees(viewer, public().kept_from_author_of(&export()))), "analyst");
-    assert_eq!(who(&site, |viewer| sees(viewer, public().for_judges())), "auditor junior named unnamed");
-    assert_eq!(who(&site, |viewer| sees(viewer, public().concealed_if(true))), "");
+    assert_eq!(
+        who(&site, |viewer| !sees(
+            viewer,
+            public().hidden_from_author_of(&export())
+        )),
+        "analyst"
+    );
+    assert_eq!(
+        who(&site, |viewer| sees(
+            viewer,
+            public().only_for_reviewers_and_auditors()
+        )),
+        "auditor junior named unnamed"
+    );
+    assert_eq!(
+        who(&site, |viewer| sees(viewer, public().concealed_if(true))),
+        ""
+    );
     assert!(!sees(Viewer::Administrator, public().concealed_if(true)));
     assert!(sees(Viewer::Log, public()));
-    assert!(!sees(Viewer::Log, public().holding(Content::Values)));
+    assert!(!sees(Viewer::Log, public().containing(Content::Values)));
 }

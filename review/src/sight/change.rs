@@ -1,74 +1,142 @@
-//! The labels of what a change of policy shows. Every reviewer sees that it waits, and each line has a label of its
-//! own.
+//! The markings for the parts of a change.
+//!
+//! Every reviewer may see that a change of policy is waiting, although it can quote any part of the
+//! configuration. So each of its points, and each file in its diff, has a label of its own.
 
 use icelock_ledger::{Action, ChangeDossier, Dossier, Point};
 
-use super::{Contents, MASKED, Marking, Sight};
+use super::{Content, Contents, MASKED, Marking, Sight};
+
+/// One file's part of a change's diff.
+struct EditedFile<'a> {
+    name: &'a str,
+    /// The lines of the diff, including the two header lines.
+    lines: &'a [String],
+}
 
 impl Contents<'_> {
+    /// Returns the points that say what the change does. The text of a point that the viewer may
+    /// not see is masked.
     pub fn points(&self, sight: &Sight<'_>) -> Vec<Point> {
-        let point = |point: &Point| {
-            sight.reveal(self.of_point(point).on(point.clone())).unwrap_or_else(|| Point {
-                text: format!("{MASKED} something above your clearance is widened"),
-                ..point.clone()
-            })
+        let Some(change) = self.change() else {
+            return Vec::new();
         };
-        self.change().into_iter().flat_map(|change| &change.points).map(point).collect()
+
+        let mut points = Vec::new();
+        for point in &change.points {
+            match sight.reveal(self.point_marking(point).attach_to(point.clone())) {
+                Some(revealed) => points.push(revealed),
+                None => points.push(Point {
+                    text: format!("{MASKED} something above your clearance is widened"),
+                    ..point.clone()
+                }),
+            }
+        }
+        points
     }
 
+    /// Returns the diff of the configuration. A file that the viewer may not see is reduced to its
+    /// name.
     pub fn diff(&self, sight: &Sight<'_>) -> Vec<String> {
-        let of_file = |(name, lines): (&str, &[String])| {
-            let marking = self.of_edited_file(name).holding(super::Content::Values);
-            sight.reveal(marking.on(lines.to_vec())).unwrap_or_else(|| {
-                vec![
+        let mut diff = Vec::new();
+        for EditedFile { name, lines } in self.edited_files() {
+            let marking = self.edited_file_marking(name).containing(Content::Values);
+            match sight.reveal(marking.attach_to(lines)) {
+                Some(revealed) => diff.extend_from_slice(revealed),
+                None => diff.extend([
                     format!("--- {name}"),
                     format!("+++ {name}"),
                     format!("{MASKED} this file is above your clearance"),
-                ]
-            })
+                ]),
+            }
+        }
+        diff
+    }
+
+    /// Returns a marking whose label covers every edited file and every point.
+    pub(super) fn whole_change_marking(&self) -> Marking {
+        let marking = self.all_edited_files_marking();
+        let Some(change) = self.change() else {
+            return marking;
         };
-        self.edited_files().into_iter().flat_map(of_file).collect()
+
+        let point_labels = change
+            .points
+            .iter()
+            .filter_map(|point| point.label.as_ref());
+        marking.join_stored_labels(&self.site().labels, point_labels)
     }
 
-    pub(super) fn of_whole_change(&self) -> Marking {
-        let labels =
-            self.change().into_iter().flat_map(|change| &change.points).filter_map(|point| point.label.as_ref());
-        self.of_all_edited_files().and_written(&self.site().labels, labels)
-    }
-
-    fn of_point(&self, point: &Point) -> Marking {
+    fn point_marking(&self, point: &Point) -> Marking {
         match &point.label {
-            Some(label) => self.of_request().and_written(&self.site().labels, [label]),
-            // Version 0.1.0 did not label them.
-            None if self.request.action() == Some(Action::Policy) => self.of_all_edited_files(),
-            None => self.of_request(),
+            Some(label) => self
+                .request_marking()
+                .join_stored_labels(&self.site().labels, [label]),
+            // Version 0.1.0 did not label the points of a change of policy, so this one may quote
+            // any edited file.
+            None if self.request.action() == Some(Action::Policy) => {
+                self.all_edited_files_marking()
+            }
+            None => self.request_marking(),
         }
     }
 
-    fn of_all_edited_files(&self) -> Marking {
-        let each = self.edited_files().into_iter().map(|(name, _)| self.of_edited_file(name));
-        each.fold(self.of_request(), |all, one| all.and(one.label.as_ref()))
+    fn all_edited_files_marking(&self) -> Marking {
+        let mut marking = self.request_marking();
+        for file in self.edited_files() {
+            marking = marking.join_label(self.edited_file_marking(file.name).label());
+        }
+        marking
     }
 
-    fn of_edited_file(&self, name: &str) -> Marking {
-        let then = self.change().and_then(|change| change.file_labels.get(name));
-        let marking = self.of_request().and_written(&self.site().labels, then);
+    /// Returns the marking for one file's lines. It covers the file's label when the change was
+    /// opened, and today.
+    fn edited_file_marking(&self, name: &str) -> Marking {
+        let recorded_label = self
+            .change()
+            .and_then(|change| change.file_labels.get(name));
+        let marking = self
+            .request_marking()
+            .join_stored_labels(&self.site().labels, recorded_label);
+
         match icelock_changes::policy::label_of_file(&self.gate.changer(), name) {
-            None if then.is_some() => marking,
-            today => marking.and(today.as_ref()),
+            Some(label_today) => marking.join_label(Some(&label_today)),
+            // The configuration does not have the file today, so the recorded label is the only
+            // one.
+            None if recorded_label.is_some() => marking,
+            // The file has no label from either time, so its label is unknown.
+            None => marking.join_label(None),
         }
     }
 
-    /// Each with its lines of the diff, which begin with its name twice.
-    fn edited_files(&self) -> Vec<(&str, &[String])> {
-        let lines = self.change().map_or(&[][..], |change| &change.diff);
-        let name_at = |place: usize| {
-            let name = lines[place].strip_prefix("--- ")?;
-            (lines.get(place + 1)?.strip_prefix("+++ ") == Some(name)).then_some((place, name))
+    /// Splits the diff into files. Each file begins with the two lines `--- NAME` and `+++ NAME`.
+    fn edited_files(&self) -> Vec<EditedFile<'_>> {
+        let Some(change) = self.change() else {
+            return Vec::new();
         };
-        let starts = Vec::from_iter((0..lines.len()).filter_map(name_at));
-        let ends = starts.iter().skip(1).map(|(start, _)| *start).chain([lines.len()]);
-        starts.iter().zip(ends).map(|((start, name), end)| (*name, &lines[*start..end])).collect()
+        let lines = &change.diff;
+
+        let mut headers = Vec::new();
+        for (start, pair) in lines.windows(2).enumerate() {
+            if let Some(name) = pair[0].strip_prefix("--- ")
+                && pair[1].strip_prefix("+++ ") == Some(name)
+            {
+                headers.push((start, name));
+            }
+        }
+
+        let mut files = Vec::new();
+        for (index, &(start, name)) in headers.iter().enumerate() {
+            let end = match headers.get(index + 1) {
+                Some(&(next_start, _)) => next_start,
+                None => lines.len(),
+            };
+            files.push(EditedFile {
+                name,
+                lines: &lines[start..end],
+            });
+        }
+        files
     }
 
     fn change(&self) -> Option<&ChangeDossier> {

@@ -1,4 +1,5 @@
-//! The labels of what a delivery holds: its files' names, its profile, and the rows that it would change.
+//! The markings for the parts of a delivery: the names of its files, its profile, and the rows that
+//! it would change.
 
 use std::collections::BTreeSet;
 
@@ -10,72 +11,131 @@ use icelock_ledger::{Dossier, ImportDossier, Session};
 
 use super::{Content, Contents, MASKED, Marking, Sight};
 
-/// A profile with nothing about the values of the columns that its viewer may not see.
+/// A profile that says nothing about the values of the columns which the viewer may not see.
 #[derive(Default)]
-pub struct SeenProfile {
+pub struct VisibleProfile {
     pub profile: Profile,
+    /// The names of the columns that the viewer may not see.
     pub masked: BTreeSet<String>,
 }
 
 impl Contents<'_> {
+    /// Returns one of the delivery's files, with its name masked if the viewer may not see it.
     pub fn file(&self, sight: &Sight<'_>, file: &FileDigest) -> FileDigest {
-        FileDigest { name: sight.reveal_text(self.of_names().on(file.name.clone())), ..file.clone() }
-    }
-
-    pub fn profile(&self, sight: &Sight<'_>, session: &mut Session<'_>) -> Result<SeenProfile> {
-        let stored = self.import().and_then(|import| import.profile).map(|annex| session.kept::<Profile>(&annex));
-        let mut seen =
-            SeenProfile { profile: stored.transpose()?.flatten().unwrap_or_default(), masked: BTreeSet::new() };
-        let Profile { columns, sample, .. } = &mut seen.profile;
-        for (place, column) in columns.iter_mut().enumerate() {
-            let blank = column.blank();
-            let revealed = sight.reveal(self.of_column(&blank.name).on(std::mem::take(column)));
-            if revealed.is_none() {
-                seen.masked.insert(blank.name.clone());
-                sample.iter_mut().for_each(|row| row[place] = Some(MASKED.to_owned()));
-            }
-            *column = revealed.unwrap_or(blank);
+        let name = sight.reveal_text(self.names_marking().attach_to(file.name.clone()));
+        FileDigest {
+            name,
+            ..file.clone()
         }
-        Ok(seen)
     }
 
-    /// Samples of what a correction does. Even which of its rows differ tells what main has, so its sender gets none.
-    pub fn difference(&self, sight: &Sight<'_>, session: &mut Session<'_>) -> Result<Option<Sheet>> {
-        let Some(annex) = self.import().and_then(|import| import.difference) else { return Ok(None) };
-        let marking = self.of_main(self.of_request().holding(Content::Values));
-        let Some(Difference { columns, samples, .. }) = sight.open(session, marking.on(annex))? else {
+    /// Returns the delivery's profile, which is empty if there is none or if a purge has erased it.
+    /// A column that the viewer may not see keeps only its name and its type, and is masked in the
+    /// sample rows.
+    pub fn profile(&self, sight: &Sight<'_>, session: &mut Session<'_>) -> Result<VisibleProfile> {
+        let Some(annex) = self.import().and_then(|import| import.profile) else {
+            return Ok(VisibleProfile::default());
+        };
+        let mut profile = session
+            .annex_unless_erased::<Profile>(&annex)?
+            .unwrap_or_default();
+
+        let mut masked = BTreeSet::new();
+        for (index, column) in profile.columns.iter_mut().enumerate() {
+            let blank = column.blank();
+            let labelled = self
+                .column_marking(&blank.name)
+                .attach_to(std::mem::take(column));
+            match sight.reveal(labelled) {
+                Some(revealed) => *column = revealed,
+                None => {
+                    masked.insert(blank.name.clone());
+                    *column = blank;
+                    for row in &mut profile.sample {
+                        row[index] = Some(MASKED.to_owned());
+                    }
+                }
+            }
+        }
+        Ok(VisibleProfile { profile, masked })
+    }
+
+    /// Returns samples of the rows that a correction adds, removes or changes. The sender gets
+    /// none, because even knowing which of their rows differ would tell them what is on main.
+    pub fn difference(
+        &self,
+        sight: &Sight<'_>,
+        session: &mut Session<'_>,
+    ) -> Result<Option<Sheet>> {
+        let Some(annex) = self.import().and_then(|import| import.difference) else {
             return Ok(None);
         };
-        let row = |(what, cells): (String, Vec<Option<String>>)| {
-            let cells = cells.into_iter().zip(&columns).map(|(cell, column)| {
-                sight.reveal(self.of_column(column).on(cell)).unwrap_or_else(|| Some(MASKED.to_owned()))
-            });
-            [Some(what)].into_iter().chain(cells).collect()
+
+        // The viewer must first be allowed to see the samples at all.
+        let marking =
+            self.restrict_as_values_from_main(self.request_marking().containing(Content::Values));
+        let Some(Difference {
+            columns, samples, ..
+        }) = sight.reveal_annex(session, marking.attach_to(annex))?
+        else {
+            return Ok(None);
         };
-        let rows = Vec::from_iter(samples.into_iter().map(row));
-        Ok((!rows.is_empty()).then(|| Sheet { rows, columns: [String::new()].into_iter().chain(columns).collect() }))
+        if samples.is_empty() {
+            return Ok(None);
+        }
+
+        // Each cell is then shown or masked according to its column.
+        let mut rows = Vec::new();
+        for (effect, cells) in samples {
+            let mut row = vec![Some(effect)];
+            for (cell, column) in cells.into_iter().zip(&columns) {
+                let revealed = sight.reveal(self.column_marking(column).attach_to(cell));
+                row.push(revealed.unwrap_or_else(|| Some(MASKED.to_owned())));
+            }
+            rows.push(row);
+        }
+
+        // The first column says what happens to the row, and has no heading.
+        let mut headings = vec![String::new()];
+        headings.extend(columns);
+        Ok(Some(Sheet {
+            rows,
+            columns: headings,
+        }))
     }
 
-    /// For values that other deliveries brought. A sender could otherwise read any row, by sending its key.
-    pub(super) fn of_main(&self, base: Marking) -> Marking {
-        base.for_judges().kept_from_author_of(&self.request).concealed_if(self.open_purge.is_some())
+    /// Restricts `marking` for values that other deliveries brought to main. Without this, a sender
+    /// could read any row of the table by sending its key.
+    pub(super) fn restrict_as_values_from_main(&self, marking: Marking) -> Marking {
+        marking
+            .only_for_reviewers_and_auditors()
+            .hidden_from_author_of(&self.request)
+            .concealed_if(self.open_purge.is_some())
     }
 
-    /// A delivery may say that it is above its feed, or belong to none.
-    pub(super) fn of_delivered_names(&self) -> Marking {
+    /// Returns the marking for the names in a delivery. It covers the label that the sender
+    /// declared, which may be above the feed's.
+    pub(super) fn delivered_names_marking(&self) -> Marking {
         let site = self.site();
-        let declared = self.request.declared().or(self.import().and_then(|import| import.label.as_ref()));
-        let marking = self.of_request().and_written(&site.labels, declared);
+        let label_in_dossier = self.import().and_then(|import| import.label.as_ref());
+        let declared_label = self.request.declared().or(label_in_dossier);
+        let marking = self
+            .request_marking()
+            .join_stored_labels(&site.labels, declared_label);
+
         if self.request.feed().is_none() {
-            marking.and(Some(&site.highest_feed_label()))
-        } else if declared.is_none() && self.has_failed(Check::Label) {
-            marking.and(None)
+            // A delivery that belongs to no feed may have been meant for any of them.
+            marking.join_label(Some(&site.highest_feed_label()))
+        } else if declared_label.is_none() && self.has_failed(Check::Label) {
+            // The delivery failed the label check, and no declared label is on record, so its label
+            // is unknown.
+            marking.join_label(None)
         } else {
             marking
         }
     }
 
-    pub(super) fn import(&self) -> Option<&ImportDossier> {
+    fn import(&self) -> Option<&ImportDossier> {
         self.dossier.as_ref().and_then(Dossier::import)
     }
 }

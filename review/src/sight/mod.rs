@@ -1,12 +1,27 @@
-//! Whatever can quote data comes out of the ledger with its label, and [`Sight::reveal`] alone takes it from there.
+//! Decides which values a viewer is shown.
 //!
-//! The labels are those that were recorded with the value, joined with today's. `clippy.toml` forbids the rest of this
-//! crate to read an annex, and no interface can reach the ledger at all.
-#![expect(clippy::disallowed_methods, reason = "this is where annexes get their labels")]
+//! Anything that can quote data reaches a viewer in three steps:
+//!
+//! 1. [`Contents`] works out a [`Marking`] for one part of a request. The marking says who may see
+//!    that part. Its label is the one that was recorded with the value, joined with the one that
+//!    applies today.
+//! 2. [`Marking::attach_to`] wraps the value in a [`Labelled`], whose fields are private.
+//! 3. [`Sight::reveal`] is the only way to take the value out again. It applies the rules in
+//!    [`Sight::may_see`], and raises the page's banner to cover the value.
+//!
+//! There is no way round these steps, because `clippy.toml` forbids the rest of this crate to read
+//! an annex, and no interface can reach the ledger at all.
+//!
+//! To audit this module, read [`Sight::may_see`] and `marking.rs` first. Then read the `*_marking`
+//! methods, in `request.rs` for all requests, and in `delivery.rs`, `export.rs`, `change.rs` and
+//! `findings.rs` for the rest.
+#![expect(
+    clippy::disallowed_methods,
+    reason = "this is where annexes get their labels"
+)]
 
 mod change;
 mod delivery;
-
 mod export;
 mod findings;
 mod marking;
@@ -20,51 +35,116 @@ use icelock_site::{Site, failpoint};
 use icelock_trust::{Label, Role};
 use serde::de::DeserializeOwned;
 
-pub use self::delivery::SeenProfile;
+pub use self::delivery::VisibleProfile;
 pub use self::marking::{Content, Marking};
 pub use self::request::Contents;
 use crate::Viewer;
 
-/// What stands in the place of a value that its viewer may not see.
+/// The text that replaces a value which the viewer may not see.
 pub const MASKED: &str = "[masked]";
 
-/// A value, and who may see it.
+/// A value, together with the marking that says who may see it.
 pub struct Labelled<T> {
     value: T,
     marking: Marking,
 }
 
-/// One viewer, looking at one page.
+/// What one viewer may see on one page. It also keeps track of that page's banner.
 pub struct Sight<'a> {
     site: &'a Site,
     pub viewer: Viewer<'a>,
-    deepest: Content,
+    /// The most revealing kind of content that this page may show, whoever the viewer is.
+    content_limit: Content,
     banner: RefCell<Label>,
 }
 
 impl Marking {
-    pub fn on<T>(self, value: T) -> Labelled<T> {
-        Labelled { value, marking: self }
+    /// Wraps a value, so that only [`Sight::reveal`] can take it out again.
+    pub fn attach_to<T>(self, value: T) -> Labelled<T> {
+        Labelled {
+            value,
+            marking: self,
+        }
     }
 }
 
 impl<'a> Sight<'a> {
+    /// Starts a page, with the lowest label as its banner.
     pub fn new(site: &'a Site, viewer: Viewer<'a>) -> Self {
-        let deepest = if matches!(viewer, Viewer::Log) { Content::Names } else { Content::ClassifiedValues };
-        Self { site, viewer, deepest, banner: site.labels.lowest().into() }
+        let content_limit = match viewer {
+            Viewer::Log => Content::Names,
+            Viewer::Administrator | Viewer::Person(_) => Content::ClassifiedValues,
+        };
+        Self {
+            site,
+            viewer,
+            content_limit,
+            banner: RefCell::new(site.labels.lowest()),
+        }
     }
 
-    /// For a page that is passed on, or whose reading is not recorded.
-    pub fn no_deeper_than(self, content: Content) -> Self {
-        Self { deepest: self.deepest.min(content), ..self }
+    /// Hides whatever reveals more than `content` does. Use this for a page that is passed on to
+    /// others, or whose reading is not recorded. It never raises the limit.
+    pub fn limited_to(self, content: Content) -> Self {
+        Self {
+            content_limit: self.content_limit.min(content),
+            ..self
+        }
     }
 
-    /// The value, if this viewer may see it. The banner then covers it.
-    pub fn reveal<T>(&self, Labelled { value, marking }: Labelled<T>) -> Option<T> {
-        if !self.admits(&marking) {
+    /// Returns whether the viewer may see a value that has this marking. It leaves the banner as it
+    /// is.
+    pub fn may_see(&self, marking: &Marking) -> bool {
+        // Only a test can switch masking off.
+        if failpoint::is_unmasked() {
+            return true;
+        }
+
+        // These two rules apply to every viewer, including the administrator.
+        if marking.is_concealed {
+            return false;
+        }
+        if marking.content > self.content_limit {
+            return false;
+        }
+
+        // The remaining rules apply only to people.
+        let person = match self.viewer {
+            Viewer::Administrator | Viewer::Log => return true,
+            Viewer::Person(person) => person,
+        };
+
+        // No clearance overrides these two rules, and nor does having written the value.
+        if marking
+            .hidden_from
+            .as_ref()
+            .is_some_and(|author| author.is(person))
+        {
+            return false;
+        }
+        let is_reviewer_or_auditor = person.is(Role::Reviewer) || person.is(Role::Auditor);
+        if marking.is_only_for_reviewers_and_auditors && !is_reviewer_or_auditor {
+            return false;
+        }
+
+        // Finally, the person needs a clearance that covers the label, unless they wrote the value
+        // themselves.
+        let wrote_it = marking
+            .known_to
+            .as_ref()
+            .is_some_and(|author| author.is(person));
+        wrote_it || self.is_cleared_for(marking)
+    }
+
+    /// Returns the value if the viewer may see it, and raises the banner to cover it.
+    pub fn reveal<T>(&self, labelled: Labelled<T>) -> Option<T> {
+        let Labelled { value, marking } = labelled;
+        if !self.may_see(&marking) {
             return None;
         }
-        // What someone sees only because they wrote it must not put a banner above their clearance.
+
+        // A value that someone sees only because they wrote it must not raise the banner above
+        // their clearance.
         if self.is_cleared_for(&marking) {
             let label = marking.label.unwrap_or_else(|| self.site.labels.top());
             self.banner.replace_with(|banner| banner.join(&label));
@@ -72,42 +152,41 @@ impl<'a> Sight<'a> {
         Some(value)
     }
 
+    /// Reveals a text, or returns [`MASKED`] if the viewer may not see it.
     pub fn reveal_text(&self, text: Labelled<String>) -> String {
         self.reveal(text).unwrap_or_else(|| MASKED.to_owned())
     }
 
-    /// An annex that has one label throughout. `None` also if a purge has erased it.
-    pub fn open<T: DeserializeOwned>(&self, session: &mut Session<'_>, annex: Labelled<Digest>) -> Result<Option<T>> {
-        if !self.admits(&annex.marking) {
+    /// Reads and reveals an annex whose whole content has one marking. Returns `None` if the viewer
+    /// may not see it, or if a purge has erased it.
+    pub fn reveal_annex<T: DeserializeOwned>(
+        &self,
+        session: &mut Session<'_>,
+        annex: Labelled<Digest>,
+    ) -> Result<Option<T>> {
+        if !self.may_see(&annex.marking) {
             return Ok(None);
         }
-        let content = session.kept(&annex.value)?;
-        Ok(content.and_then(|content| self.reveal(annex.marking.on(content))))
+        let Some(content) = session.annex_unless_erased::<T>(&annex.value)? else {
+            return Ok(None);
+        };
+        Ok(self.reveal(annex.marking.attach_to(content)))
     }
 
-    /// The highest label of all that has been revealed.
+    /// Returns the highest label of everything that has been revealed so far.
     pub fn banner(&self) -> Label {
         self.banner.borrow().clone()
     }
 
-    /// Whether [`Sight::reveal`] would give a value that is marked so.
-    pub fn admits(&self, marking: &Marking) -> bool {
-        if failpoint::is_unmasked() {
-            return true;
-        } else if marking.is_concealed || marking.content > self.deepest {
-            return false;
-        }
-        let Viewer::Person(person) = self.viewer else { return true };
-        let is_judge = person.is(Role::Reviewer) || person.is(Role::Auditor);
-        let is_kept_from_them = marking.kept_from.as_ref().is_some_and(|author| author.is(person));
-        let is_their_own = marking.known_to.as_ref().is_some_and(|author| author.is(person));
-        !is_kept_from_them && (is_judge || !marking.is_for_judges) && (is_their_own || self.is_cleared_for(marking))
-    }
-
+    /// Compares the viewer's clearance with the marking's label, and ignores the marking's other
+    /// rules.
     fn is_cleared_for(&self, marking: &Marking) -> bool {
         match self.viewer {
             Viewer::Administrator | Viewer::Log => true,
-            Viewer::Person(person) => marking.label.as_ref().is_some_and(|label| person.clearance.covers(label)),
+            Viewer::Person(person) => marking
+                .label
+                .as_ref()
+                .is_some_and(|label| person.clearance.covers(label)),
         }
     }
 }

@@ -1,123 +1,232 @@
-//! The labels of what any request holds: itself, its names, its columns' values, and the reasons given for it.
+//! The markings for the parts that any request has: the request itself, its names, the values in
+//! its table, and the reasons that people have given.
 
 use icelock_base::{Check, Digest, Outcome, Result};
-use icelock_ledger::{Decision, Dossier, Kind, Request, RequestId, Session, Verdict};
-use icelock_site::Site;
+use icelock_ledger::{Decision, Dossier, Kind, Request, RequestId, Session, Subject, Verdict};
+use icelock_site::{Site, TableName};
 
 use super::{Content, Labelled, Marking, Sight};
 use crate::Gate;
 
-/// One request with its dossier, from which each part comes with its label.
+/// One request and its dossier. The `*_marking` methods say who may see each part, and the methods
+/// that take a [`Sight`] return a part with whatever the viewer may not see masked or left out.
 pub struct Contents<'a> {
     pub(super) gate: &'a Gate,
     pub request: Request,
-    /// `None` while it is being checked.
+    /// The dossier, or `None` while the request is being checked.
     pub dossier: Option<Dossier>,
-    /// A purge that awaits review, of rows in a table that it reads or fills.
+    /// A purge that awaits review, and that covers rows in a table which the request reads or
+    /// fills.
     pub open_purge: Option<RequestId>,
 }
 
 impl Marking {
-    /// Of the fact that it exists, and of its steps. Its feed and its table may have been raised since it was made.
-    /// An export has a label of its own, which may be lower than its table's.
+    /// Returns the marking for the fact that a request exists, and for its steps.
+    ///
+    /// The label that was recorded is joined with today's labels of the request's feed and table,
+    /// which may have been raised since. An export is not joined with its table, because its own
+    /// label may be lower than the table's.
     pub fn of_request(site: &Site, request: &Request) -> Self {
-        let feed = request.feed().and_then(|feed| site.feeds.get(feed)).map(|feed| feed.label.clone());
-        let table = request.labelling_table();
-        let today = feed.into_iter().chain(table.and_then(|table| site.known_label_of(table)));
-        let then = Self::of(site.labels.lowest()).and_written(&site.labels, &request.label);
-        today.fold(then, |marking, label| marking.and(Some(&label)))
+        let mut marking =
+            Self::of(site.labels.lowest()).join_stored_labels(&site.labels, &request.label);
+
+        if let Some(name) = request.feed()
+            && let Some(feed) = site.feeds.get(name)
+        {
+            marking = marking.join_label(Some(&feed.label));
+        }
+        if let Some(table) = request.labelling_table()
+            && let Some(table_label) = site.known_label_of(table)
+        {
+            marking = marking.join_label(Some(&table_label));
+        }
+        marking
     }
 }
 
 impl Gate {
+    /// Reads what is needed to work out who may see each part of a request.
     pub fn contents(&self, session: &mut Session<'_>, request: &Request) -> Result<Contents<'_>> {
-        let dossier = request.digest.map(|_| session.dossier(request)).transpose()?;
-        let joined = dossier.iter().filter_map(Dossier::export).flat_map(|export| export.joined.keys());
+        let dossier = if request.digest.is_some() {
+            Some(session.dossier(request)?)
+        } else {
+            None
+        };
+
         let mut open_purge = None;
-        for table in request.table.iter().chain(joined) {
-            open_purge = session.open_purge(table)?.or(open_purge);
+        for table in tables_of(request, dossier.as_ref()) {
+            if let Some(purge) = session.open_purge(table)? {
+                open_purge = Some(purge);
+            }
         }
-        Ok(Contents { gate: self, request: request.clone(), dossier, open_purge })
+        Ok(Contents {
+            gate: self,
+            request: request.clone(),
+            dossier,
+            open_purge,
+        })
     }
 }
 
 impl Contents<'_> {
-    pub fn of_request(&self) -> Marking {
+    /// Returns the marking for the fact that the request exists, and for its steps. The other
+    /// markings build on it.
+    pub fn request_marking(&self) -> Marking {
         Marking::of_request(self.site(), &self.request)
     }
 
-    /// Of the names of its files, its metrics and its dimensions, and of whatever else its author typed.
-    pub fn of_names(&self) -> Marking {
+    /// Returns the marking for the names of the request's files, metrics and dimensions, and for
+    /// anything else that its author typed. The author needs no clearance for these.
+    pub fn names_marking(&self) -> Marking {
         let marking = match self.request.id.kind {
-            Kind::Import => self.of_delivered_names(),
-            Kind::Export => self.of_export(),
-            Kind::Change => self.of_request(),
+            Kind::Import => self.delivered_names_marking(),
+            Kind::Export => self.export_marking(),
+            Kind::Change => self.request_marking(),
         };
         marking.known_to_author_of(&self.request)
     }
 
-    /// Of a column's values in the request's table: the labels that it had then, and has today.
-    pub fn of_column(&self, column: &str) -> Marking {
-        let labels = self.classifications_of(column);
-        let content = if labels.is_empty() { Content::Values } else { Content::ClassifiedValues };
-        self.of_rows().and_written(&self.site().labels, labels).holding(content)
-    }
-
-    /// Of the values in the request's table that are not classified.
-    pub(super) fn of_rows(&self) -> Marking {
-        let marking = match self.request.id.kind {
-            Kind::Export => self.of_source(),
-            Kind::Import | Kind::Change => self.of_request().concealed_if(self.request.concealed_by().is_some()),
-        };
-        marking.holding(Content::Values)
-    }
-
-    /// Of a value that could be from any of the table's columns.
-    pub fn of_any_column(&self, base: Marking) -> Marking {
-        let then = self.dossier.iter().flat_map(|dossier| dossier.classified.values().cloned());
-        let joined = self.dossier.iter().filter_map(Dossier::export).flat_map(|export| export.joined.keys());
-        let tables = self.request.table.iter().chain(joined);
-        let today = tables.filter_map(|table| self.gate.configuration.feeds.classified.get(table)).flatten();
-        base.and_written(&self.site().labels, then.chain(today.map(|(_, label)| label.to_string())))
-    }
-
-    /// An export's may well speak of withheld cells. That of a rejection is meant for the requester, though.
-    pub fn reason_for(&self, sight: &Sight<'_>, decision: &Decision, by: Option<&str>) -> Labelled<Digest> {
-        let is_own = by.is_some() && sight.viewer.name() == by;
-        let is_meant_for_them = decision.verdict == Verdict::Reject && sight.viewer.is_requester_of(&self.request);
-        if self.request.id.kind == Kind::Export && !is_own && !is_meant_for_them {
-            return self.of_source().on(decision.reason);
+    /// Returns the annex that holds a decision's reason, with its marking. `decided_by` is the
+    /// reviewer's name.
+    pub fn decision_reason(
+        &self,
+        sight: &Sight<'_>,
+        decision: &Decision,
+        decided_by: Option<&str>,
+    ) -> Labelled<Digest> {
+        match self.request.id.kind {
+            Kind::Import | Kind::Change => self.remark(decision.reason),
+            // A reason for deciding an export may well mention withheld cells, so it is as
+            // sensitive as the source rows. The exceptions are the reviewer who wrote it, and the
+            // requester, for whom a rejection is meant.
+            Kind::Export => {
+                let viewer_wrote_it = decided_by.is_some() && sight.viewer.name() == decided_by;
+                let is_meant_for_viewer = decision.verdict == Verdict::Reject
+                    && sight.viewer.is_requester_of(&self.request);
+                if viewer_wrote_it || is_meant_for_viewer {
+                    self.remark(decision.reason)
+                } else {
+                    self.source_rows_marking().attach_to(decision.reason)
+                }
+            }
         }
-        self.remark(decision.reason)
     }
 
-    /// What someone wrote about it, for all who see it.
+    /// Marks an annex that someone wrote about the request. Everyone who sees the request may read
+    /// it, unless a purge conceals the request.
     pub fn remark(&self, annex: Digest) -> Labelled<Digest> {
-        self.of_request().concealed_if(self.request.concealed_by().is_some()).on(annex)
+        self.request_marking()
+            .concealed_if(self.is_concealed_by_purge())
+            .attach_to(annex)
     }
 
-    /// Its salt and its exact text, if the viewer may see every name and every line in it.
-    pub fn dossier_text(&self, sight: &Sight<'_>, session: &mut Session<'_>) -> Result<Option<(String, String)>> {
+    /// Returns the dossier's salt and its exact text, if the viewer may see every name and every
+    /// line in it.
+    pub fn dossier_text(
+        &self,
+        sight: &Sight<'_>,
+        session: &mut Session<'_>,
+    ) -> Result<Option<(String, String)>> {
         let marking = match self.request.id.kind {
-            Kind::Change => self.of_whole_change(),
-            Kind::Import | Kind::Export => self.of_names(),
+            Kind::Change => self.whole_change_marking(),
+            Kind::Import | Kind::Export => self.names_marking(),
         };
-        let Some(digest) = self.request.digest else { return Ok(None) };
-        Ok(sight.reveal(marking.on(session.annex_text(&digest)?)))
+        let Some(digest) = self.request.digest else {
+            return Ok(None);
+        };
+        let salt_and_text = session.annex_text(&digest)?;
+        Ok(sight.reveal(marking.attach_to(salt_and_text)))
+    }
+
+    /// Returns the marking for values from the columns of the request's table that are not
+    /// classified.
+    pub(super) fn rows_marking(&self) -> Marking {
+        let marking = match self.request.id.kind {
+            Kind::Export => self.source_rows_marking(),
+            Kind::Import | Kind::Change => self
+                .request_marking()
+                .concealed_if(self.is_concealed_by_purge()),
+        };
+        marking.containing(Content::Values)
+    }
+
+    /// Returns the marking for one column's values. It covers the column's classification then and
+    /// today.
+    pub(super) fn column_marking(&self, column: &str) -> Marking {
+        let labels = self.classifications_of(column);
+        let content = if labels.is_empty() {
+            Content::Values
+        } else {
+            Content::ClassifiedValues
+        };
+        self.rows_marking()
+            .join_stored_labels(&self.site().labels, labels)
+            .containing(content)
+    }
+
+    /// Raises `marking` for a value that could come from any column of the request's tables. The
+    /// label then covers every classification that the dossier recorded, and every one that applies
+    /// today.
+    pub(super) fn join_all_classifications(&self, mut marking: Marking) -> Marking {
+        let scheme = &self.site().labels;
+        if let Some(dossier) = &self.dossier {
+            marking = marking.join_stored_labels(scheme, dossier.classified.values());
+        }
+
+        let classified_today = &self.gate.configuration.feeds.classified;
+        for table in tables_of(&self.request, self.dossier.as_ref()) {
+            if let Some(columns) = classified_today.get(table) {
+                marking =
+                    marking.join_stored_labels(scheme, columns.values().map(ToString::to_string));
+            }
+        }
+        marking
+    }
+
+    /// Returns the labels with which a column was classified when the request was checked, and is
+    /// classified today.
+    pub(super) fn classifications_of(&self, column: &str) -> Vec<String> {
+        let mut labels = Vec::new();
+        if let Some(dossier) = &self.dossier
+            && let Some(recorded) = dossier.classified.get(column)
+        {
+            labels.push(recorded.clone());
+        }
+        if let Some(table) = &self.request.table {
+            labels.extend(self.gate.configuration.feeds.labels_of(table, column));
+        }
+        labels
+    }
+
+    /// Returns whether a purge names this very request. Compare `open_purge`, which may name any
+    /// rows of its tables.
+    pub(super) fn is_concealed_by_purge(&self) -> bool {
+        self.request.concealed_by().is_some()
+    }
+
+    pub(super) fn has_failed(&self, check: Check) -> bool {
+        let Some(dossier) = &self.dossier else {
+            return false;
+        };
+        dossier
+            .checks
+            .iter()
+            .any(|record| record.check == check && record.outcome == Outcome::Failed)
     }
 
     pub(super) fn site(&self) -> &Site {
         self.gate.site()
     }
+}
 
-    pub(super) fn classifications_of(&self, column: &str) -> Vec<String> {
-        let then = self.dossier.iter().filter_map(|dossier| dossier.classified.get(column)).cloned();
-        let today = self.request.table.iter().flat_map(|table| self.gate.configuration.feeds.labels_of(table, column));
-        then.chain(today).collect()
+/// Returns the tables that a request reads or fills: its own, and then any that it joins.
+fn tables_of<'r>(request: &'r Request, dossier: Option<&'r Dossier>) -> Vec<&'r TableName> {
+    let mut tables = Vec::from_iter(request.table.as_ref());
+    if let Some(dossier) = dossier {
+        match &dossier.subject {
+            Subject::Export(export) => tables.extend(export.joined.keys()),
+            Subject::Import(_) | Subject::Change(_) => {}
+        }
     }
-
-    pub(super) fn has_failed(&self, check: Check) -> bool {
-        let mut checks = self.dossier.iter().flat_map(|dossier| &dossier.checks);
-        checks.any(|record| record.check == check && record.outcome == Outcome::Failed)
-    }
+    tables
 }

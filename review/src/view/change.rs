@@ -1,4 +1,4 @@
-//! What a change would do.
+//! The view of a change, which says what the change would do.
 
 use icelock_base::{Result, text};
 use icelock_ledger::{Action, ChangeDossier, Elsewhere, Event, Point, RequestId, Session, State};
@@ -6,53 +6,31 @@ use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Viewer;
 use crate::sight::{Contents, Sight};
 
+/// What a change does.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ChangeView {
     pub action: Action,
-    /// The requester's. Null for one that follows from the configuration.
+    /// The requester's reason. It is null for a change that follows from the configuration.
     pub reason: Option<String>,
     pub points: Vec<Point>,
-    /// Of the configuration's files.
+    /// The diff of the configuration's files.
     pub diff: Vec<String>,
-    /// Those that it retracts or purges.
+    /// The deliveries that the change retracts or purges.
     pub deliveries: Vec<RequestId>,
-    /// As it was when the change was asked for and, once that is carried out, as it was then.
+    /// Where else the rows were when the change was asked for or, once it is carried out, where
+    /// they were at that time.
     #[serde(flatten)]
     pub elsewhere: Elsewhere,
     pub can_withdraw: bool,
 }
 
-pub(super) fn view(
-    session: &mut Session<'_>,
-    sight: &Sight<'_>,
-    contents: &Contents<'_>,
-    change: &ChangeDossier,
-) -> Result<Option<ChangeView>> {
-    let request = &contents.request;
-    let Some(action) = request.action() else { return Ok(None) };
-    let mut listed = session
-        .history(request.id)?
-        .into_iter()
-        .filter_map(|recorded| if let Event::Listed(last) = recorded.entry.event { Some(last) } else { None });
-    Ok(Some(ChangeView {
-        action,
-        reason: change.reason.map(|reason| sight.open(session, contents.remark(reason))).transpose()?.flatten(),
-        points: contents.points(sight),
-        diff: contents.diff(sight),
-        deliveries: change.deliveries.clone(),
-        elsewhere: listed.next_back().unwrap_or_else(|| change.elsewhere.clone()),
-        can_withdraw: request.state == State::Pending
-            && matches!(sight.viewer, Viewer::Person(person) if request.is_by(person)),
-    }))
-}
-
 impl ChangeView {
-    /// `retract I-12`.
+    /// Returns a few words that say what the change does, such as `retract I-12`.
     pub fn subject(&self, table: Option<&TableName>) -> String {
-        let (table, deliveries) = (text::or_blank(table), text::list(&self.deliveries));
+        let table = text::or_blank(table);
+        let deliveries = text::list(&self.deliveries);
         match self.action {
             Action::Alter => format!("alter {table}"),
             Action::Retract | Action::Purge => format!("{} {deliveries}", self.action),
@@ -63,26 +41,71 @@ impl ChangeView {
         }
     }
 
-    /// What is left for people to see to, each under what it is.
+    /// Returns what the change leaves for people to deal with, as pairs of a heading and a list of
+    /// names.
     pub fn leftovers(&self) -> Vec<(&'static str, String)> {
-        let Elsewhere { releases, pending_exports, holds, backups, also_in } = &self.elsewhere;
-        let is_purge = self.action == Action::Purge;
-        let all = [
-            (
-                if is_purge { "Releases to recall, or to judge" } else { "Releases that drew on them" },
-                text::list(releases),
-            ),
-            (
-                if is_purge { "Waiting exports that it withdraws" } else { "Waiting exports that it stops" },
-                text::list(pending_exports),
-            ),
-            (if is_purge { "Holds that it overrides" } else { "Holds that still contain them" }, holds.join(", ")),
-            ("Backups to destroy, or to take again", backups.join(", ")),
-            (
-                if is_purge { "Deliveries that may have it too" } else { "Deliveries that repeated them" },
-                text::list(also_in),
-            ),
-        ];
-        all.into_iter().filter(|(_, names)| !names.is_empty()).collect()
+        let Elsewhere {
+            releases,
+            pending_exports,
+            holds,
+            backups,
+            also_in,
+        } = &self.elsewhere;
+        let mut sections = if self.action == Action::Purge {
+            vec![
+                ("Releases to recall, or to judge", text::list(releases)),
+                (
+                    "Waiting exports that it withdraws",
+                    text::list(pending_exports),
+                ),
+                ("Holds that it overrides", holds.join(", ")),
+                ("Backups to destroy, or to take again", backups.join(", ")),
+                ("Deliveries that may have it too", text::list(also_in)),
+            ]
+        } else {
+            vec![
+                ("Releases that drew on them", text::list(releases)),
+                ("Waiting exports that it stops", text::list(pending_exports)),
+                ("Holds that still contain them", holds.join(", ")),
+                ("Backups to destroy, or to take again", backups.join(", ")),
+                ("Deliveries that repeated them", text::list(also_in)),
+            ]
+        };
+        sections.retain(|(_, names)| !names.is_empty());
+        sections
     }
+}
+
+pub(super) fn change_view(
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    contents: &Contents<'_>,
+    change: &ChangeDossier,
+) -> Result<Option<ChangeView>> {
+    let request = &contents.request;
+    let Some(action) = request.action() else {
+        return Ok(None);
+    };
+
+    // Carrying out the change lists again where else the rows are, and the newest list counts.
+    let mut elsewhere = change.elsewhere.clone();
+    for recorded in session.history(request.id)? {
+        if let Event::Listed(listed) = recorded.entry.event {
+            elsewhere = listed;
+        }
+    }
+
+    let reason = match change.reason {
+        Some(annex) => sight.reveal_annex(session, contents.remark(annex))?,
+        None => None,
+    };
+    Ok(Some(ChangeView {
+        action,
+        reason,
+        points: contents.points(sight),
+        diff: contents.diff(sight),
+        deliveries: change.deliveries.clone(),
+        elsewhere,
+        can_withdraw: request.state == State::Pending && sight.viewer.is_author_of(request),
+    }))
 }

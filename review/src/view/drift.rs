@@ -1,4 +1,4 @@
-//! How a delivery differs from the feed's earlier ones.
+//! Describes drift, which is how a delivery differs from the feed's earlier deliveries.
 
 use std::collections::BTreeSet;
 
@@ -7,132 +7,202 @@ use icelock_landing::{ColumnProfile, Profile};
 use icelock_ledger::{Kind, Request, RequestFilter, Session, State};
 
 use crate::Gate;
-use crate::sight::{SeenProfile, Sight};
+use crate::sight::{Sight, VisibleProfile};
 
+/// The number of published deliveries with which a delivery is compared.
 const EARLIER_DELIVERIES: u64 = 10;
-/// Among fewer rows, a share says little.
+/// The fewest rows of which a percentage is meaningful.
 const ENOUGH_ROWS: u64 = 20;
 
-/// A feed's last published deliveries.
-pub struct Baseline {
-    pub each: Vec<Profile>,
-    pub together: Profile,
+/// The profiles of a feed's last published deliveries.
+pub(super) struct Baseline {
+    pub profiles: Vec<Profile>,
+    /// The sum of `profiles`.
+    pub combined: Profile,
+    /// The median number of rows in a delivery.
     pub usual_rows: Option<u64>,
-    /// The columns that its viewer may not see in one of them or more.
+    /// The columns that the viewer may not see in at least one of the deliveries.
     pub masked: BTreeSet<String>,
 }
 
-/// What is published is held against what came before it, and what waits against what is there now.
-pub(crate) fn read_baseline(
-    gate: &Gate,
-    session: &mut Session<'_>,
-    sight: &Sight<'_>,
-    of: &Request,
-) -> Result<Baseline> {
-    let filter = RequestFilter {
-        state: Some(State::Published),
-        kind: Some(Kind::Import),
-        channel: of.feed().cloned(),
-        before: (of.state == State::Published).then_some(of.id),
-        limit: Some(EARLIER_DELIVERIES),
-        ..RequestFilter::default()
-    };
-    let mut masked = BTreeSet::new();
-    let mut each = Vec::new();
-    for request in session
-        .requests(&filter)?
-        .into_iter()
-        .filter(|request| request.concealed_by().is_none() && sight.viewer.sees_request(gate.site(), request))
-    {
-        let seen = gate.contents(session, &request)?.profile(sight, session)?;
-        each.push(seen.profile);
-        masked.extend(seen.masked);
-    }
-    Ok(Baseline {
-        together: Profile::sum(&each),
-        usual_rows: median(each.iter().map(|profile| profile.rows)),
-        each,
-        masked,
-    })
-}
-
 impl Baseline {
-    pub fn drift(&self, SeenProfile { profile: one, masked }: &SeenProfile) -> Vec<String> {
-        let is_seen = |name: &String| !masked.contains(name) && !self.masked.contains(name);
-        let of_column = |column: &ColumnProfile| {
-            let usual = self.together.columns.iter().find(|usual| usual.name == column.name)?;
-            Some(column_drift((column, one.rows), (usual, self.together.rows), self.each.len()))
+    /// Reads the baseline for `delivery`. A published delivery is compared with those that came
+    /// before it, and any other delivery with the newest that are published.
+    pub(super) fn read(
+        gate: &Gate,
+        session: &mut Session<'_>,
+        sight: &Sight<'_>,
+        delivery: &Request,
+    ) -> Result<Self> {
+        let filter = RequestFilter {
+            state: Some(State::Published),
+            kind: Some(Kind::Import),
+            channel: delivery.feed().cloned(),
+            before: if delivery.state == State::Published {
+                Some(delivery.id)
+            } else {
+                None
+            },
+            limit: Some(EARLIER_DELIVERIES),
+            ..RequestFilter::default()
         };
-        let of_columns = one.columns.iter().filter(|column| is_seen(&column.name)).filter_map(of_column).flatten();
-        self.usual_rows.and_then(|usual| volume_drift(one.rows, usual)).into_iter().chain(of_columns).collect()
-    }
-}
 
-fn volume_drift(rows: u64, usual: u64) -> Option<String> {
-    let (difference, direction) = (rows.abs_diff(usual), if rows < usual { "fewer" } else { "more" });
-    let share = percent(difference, usual);
-    (share >= 25.0 && difference >= ENOUGH_ROWS / 2).then(|| {
-        format!(
-            "{share:.0}% {direction} rows than usual ({} against {})",
-            text::thousands(rows),
-            text::thousands(usual)
-        )
-    })
-}
-
-fn null_drift(column: &ColumnProfile, rows: u64, usual: f64) -> Option<String> {
-    let nulls = percent(column.nulls, rows);
-    (rows >= ENOUGH_ROWS && (nulls - usual).abs() >= 15.0)
-        .then(|| format!("{} is null in {nulls:.0}% of rows, and usually in {usual:.0}%", column.name))
-}
-
-fn column_drift(
-    (now, rows): (&ColumnProfile, u64),
-    (usual, usual_rows): (&ColumnProfile, u64),
-    deliveries: usize,
-) -> Vec<String> {
-    let (name, mut drift) = (&now.name, Vec::new());
-    if usual_rows < ENOUGH_ROWS {
-        return drift;
-    }
-    drift.extend(null_drift(now, rows, percent(usual.nulls, usual_rows)));
-    // A code is text whose values repeat. One value in one delivery may be just that delivery's own.
-    let is_code = |known: usize| {
-        now.bins.is_empty() && known > 0 && known as u64 * 5 <= usual_rows && (known > 1 || deliveries > 1)
-    };
-    match (&now.values, usual.values.as_ref().filter(|known| is_code(known.len()))) {
-        (Some(values), Some(known)) => {
-            let new = Vec::from_iter(
-                values.keys().filter(|value| !known.contains_key(*value)).map(|value| format!("{value:?}")),
-            );
-            drift.extend((!new.is_empty()).then(|| format!("new {name}: {}", text::clipped(&new.join(", ")))));
+        let mut profiles = Vec::new();
+        let mut masked = BTreeSet::new();
+        for earlier in session.requests(&filter)? {
+            if earlier.concealed_by().is_some() || !sight.viewer.sees_request(gate.site(), &earlier)
+            {
+                continue;
+            }
+            let visible = gate.contents(session, &earlier)?.profile(sight, session)?;
+            profiles.push(visible.profile);
+            masked.extend(visible.masked);
         }
-        (None, Some(known)) if now.distinct(rows) > 2 * known.len() as u64 => {
-            drift.push(format!("{name} has about {} distinct values, and usually {}", now.distinct(rows), known.len()));
+
+        let combined = Profile::sum(&profiles);
+        let usual_rows = median(profiles.iter().map(|profile| profile.rows));
+        Ok(Self {
+            profiles,
+            combined,
+            usual_rows,
+            masked,
+        })
+    }
+
+    /// Returns a phrase for each way in which a delivery differs from the baseline. It skips any
+    /// column that is masked in either.
+    pub(super) fn drift(&self, delivery: &VisibleProfile) -> Vec<String> {
+        let rows = delivery.profile.rows;
+        let mut drift = Vec::new();
+        if let Some(usual_rows) = self.usual_rows {
+            drift.extend(volume_drift(rows, usual_rows));
         }
-        _ => {}
+        if self.combined.rows < ENOUGH_ROWS {
+            return drift;
+        }
+
+        for column in &delivery.profile.columns {
+            if delivery.masked.contains(&column.name) || self.masked.contains(&column.name) {
+                continue;
+            }
+            let Some(usual) = find_column(&self.combined, &column.name) else {
+                continue;
+            };
+            drift.extend(null_drift(
+                column,
+                rows,
+                percent(usual.nulls, self.combined.rows),
+            ));
+            drift.extend(self.code_drift(column, rows, usual));
+            drift.extend(range_drift(column, usual));
+        }
+        drift
     }
-    // Times and serial numbers go on from where they were, so only a leap of many spans counts.
-    if let (Some([low, high]), Some([usual_low, usual_high])) = (&now.range, &usual.range)
-        && let [Some(from), Some(to), Some(usual_from), Some(usual_to)] =
-            [low, high, usual_low, usual_high].map(|bound| bound.number)
-        && usual_to > usual_from
-        && to - from > 10.0 * (usual_to - usual_from)
-    {
-        drift.push(format!(
-            "{name} runs from {} to {}, and usually from {} to {}",
-            low.text, high.text, usual_low.text, usual_high.text
-        ));
+
+    /// Reports new values, or many more values than usual, in a column of codes. A code is text
+    /// whose values repeat.
+    fn code_drift(
+        &self,
+        column: &ColumnProfile,
+        rows: u64,
+        usual: &ColumnProfile,
+    ) -> Option<String> {
+        let name = &column.name;
+        let known = usual.values.as_ref()?;
+
+        let is_text = column.bins.is_empty();
+        let values_repeat = !known.is_empty() && known.len() as u64 * 5 <= self.combined.rows;
+        // A single value in a single delivery may be peculiar to that delivery.
+        let has_enough_evidence = known.len() > 1 || self.profiles.len() > 1;
+        let is_code = is_text && values_repeat && has_enough_evidence;
+        if !is_code {
+            return None;
+        }
+
+        // A profile does not list a column's values if there are too many.
+        let Some(values) = &column.values else {
+            let distinct = column.distinct(rows);
+            if distinct <= 2 * known.len() as u64 {
+                return None;
+            }
+            return Some(format!(
+                "{name} has about {distinct} distinct values, and usually {}",
+                known.len()
+            ));
+        };
+
+        let new_values = values.keys().filter(|value| !known.contains_key(*value));
+        let quoted = Vec::from_iter(new_values.map(|value| format!("{value:?}")));
+        if quoted.is_empty() {
+            return None;
+        }
+        Some(format!("new {name}: {}", text::clipped(&quoted.join(", "))))
     }
-    drift
 }
 
-pub fn percent(part: u64, whole: u64) -> f64 {
+pub(super) fn find_column<'p>(profile: &'p Profile, name: &str) -> Option<&'p ColumnProfile> {
+    profile.columns.iter().find(|column| column.name == name)
+}
+
+pub(super) fn percent(part: u64, whole: u64) -> f64 {
     part as f64 * 100.0 / whole.max(1) as f64
 }
 
-pub fn median(numbers: impl IntoIterator<Item = u64>) -> Option<u64> {
+/// Returns the median, rounded down, or `None` if there are no numbers.
+pub(super) fn median(numbers: impl IntoIterator<Item = u64>) -> Option<u64> {
     let mut numbers = Vec::from_iter(numbers);
+    if numbers.is_empty() {
+        return None;
+    }
     numbers.sort_unstable();
-    Some(numbers.get(numbers.len() / 2)?.midpoint(*numbers.get(numbers.len().saturating_sub(1) / 2)?))
+
+    let lower_middle = numbers[(numbers.len() - 1) / 2];
+    let upper_middle = numbers[numbers.len() / 2];
+    Some(upper_middle.midpoint(lower_middle))
+}
+
+/// Reports a number of rows that is far from the usual one.
+fn volume_drift(rows: u64, usual_rows: u64) -> Option<String> {
+    let difference = rows.abs_diff(usual_rows);
+    let share = percent(difference, usual_rows);
+    if share < 25.0 || difference < ENOUGH_ROWS / 2 {
+        return None;
+    }
+
+    let direction = if rows < usual_rows { "fewer" } else { "more" };
+    Some(format!(
+        "{share:.0}% {direction} rows than usual ({} against {})",
+        text::thousands(rows),
+        text::thousands(usual_rows)
+    ))
+}
+
+/// Reports a percentage of nulls that is far from the usual one.
+fn null_drift(column: &ColumnProfile, rows: u64, usual_percent: f64) -> Option<String> {
+    let null_percent = percent(column.nulls, rows);
+    if rows < ENOUGH_ROWS || (null_percent - usual_percent).abs() < 15.0 {
+        return None;
+    }
+    Some(format!(
+        "{} is null in {null_percent:.0}% of rows, and usually in {usual_percent:.0}%",
+        column.name
+    ))
+}
+
+/// Reports a range of values that is many times as wide as the usual one. A range that has merely
+/// moved does not count, because times and serial numbers carry on from where they were.
+fn range_drift(column: &ColumnProfile, usual: &ColumnProfile) -> Option<String> {
+    let [low, high] = column.range.as_ref()?;
+    let [usual_low, usual_high] = usual.range.as_ref()?;
+    let width = high.number? - low.number?;
+    let usual_width = usual_high.number? - usual_low.number?;
+
+    let is_much_wider = usual_width > 0.0 && width > 10.0 * usual_width;
+    if !is_much_wider {
+        return None;
+    }
+    Some(format!(
+        "{} runs from {} to {}, and usually from {} to {}",
+        column.name, low.text, high.text, usual_low.text, usual_high.text
+    ))
 }

@@ -1,45 +1,52 @@
-//! Many requests at once: a list, a reviewer's queue, and clean deliveries that are decided together.
+//! Views of many requests at once: a list, a reviewer's queue, and a batch of clean deliveries that
+//! are decided together.
 
 use std::collections::BTreeMap;
 
 use icelock_base::{Digest, Result};
-use icelock_ledger::{Entry, Kind, Panel, Request, RequestFilter, RequestId, State, Verdict};
+use icelock_ledger::{
+    Entry, Kind, Panel, Request, RequestFilter, RequestId, Session, State, Verdict,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::request::Depth;
+use super::drift::Baseline;
+use super::profile::profile_view;
+use super::request::{Depth, build_view};
 use super::{ProfileView, RequestView};
 use crate::sight::{Content, Sight};
-use crate::view::drift::read_baseline;
-use crate::view::profile::profile_view;
-use crate::view::request::build_view;
 use crate::{Gate, Viewer};
 
-/// How many more are read at a time, where the viewer may not see the first ones.
-const FURTHER_ROWS: u64 = 1000;
+/// The number of further requests that are read at a time, if the viewer may not see enough of the
+/// first ones.
+const FURTHER_REQUESTS: u64 = 1000;
+/// The number of requests that a queue shows, which its groups share equally.
 const SHOWN_IN_A_QUEUE: usize = 60;
+/// The number of requests that a group may show, however many groups the queue has.
+const SMALLEST_SHARE: usize = 5;
 const LARGEST_BATCH: usize = 500;
 
-/// The newest that match, oldest first.
+/// One page of a list. It has the newest items that match, sorted oldest first.
 pub struct Page<T> {
     pub items: Vec<T>,
-    /// The `before` of the next older page.
+    /// The value of `before` that gives the next older page, if there is one.
     pub older: Option<String>,
 }
 
+/// The conditions that the listed requests must meet.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RequestQuery {
     pub state: Option<State>,
     pub kind: Option<Kind>,
     pub feed: Option<String>,
-    /// Only those that were opened before this one.
+    /// List only the requests that were opened before this one.
     pub before: Option<RequestId>,
-    /// Only so many, the newest.
+    /// List only this many requests, which are the newest that match.
     pub limit: Option<u64>,
 }
 
-/// Which of a feed's clean deliveries. Each is a list like `I-3,I-4`.
+/// A choice among a feed's clean deliveries. Each field is a list like `I-3,I-4`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Choice {
@@ -47,175 +54,307 @@ pub struct Choice {
     pub except: Option<String>,
 }
 
-/// What waits for one reviewer, by feed and destination, the longest wait first.
+/// The requests that wait for one reviewer, grouped by feed and destination. The group with the
+/// longest wait comes first.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Queue {
     pub groups: Vec<Waiting>,
 }
 
+/// The requests of one feed or destination that wait for a reviewer.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Waiting {
     pub kind: Kind,
-    /// The feed or the destination.
+    /// The name of the feed or the destination.
     pub name: String,
-    /// The oldest ones.
+    /// The oldest of the waiting requests.
     pub requests: Vec<RequestView>,
-    /// How many more are pending there.
+    /// The number of further requests that are pending for this feed or destination.
     pub more: usize,
 }
 
-/// Pending deliveries of one feed that have no warning.
+/// The pending deliveries of one feed that have no warning.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Batch {
     pub feed: String,
-    /// Over the ids and digests of `requests`.
+    /// A digest of the ids and digests of `requests`.
     pub digest: Digest,
     pub requests: Vec<RequestView>,
-    /// Pending there too, and not among them.
+    /// The number of the feed's pending deliveries that are not in `requests`.
     pub left_out: usize,
     pub profile: ProfileView,
     pub banner: String,
 }
 
-/// Without rows, profiles and timelines.
-pub fn list(gate: &Gate, viewer: Viewer<'_>, query: &RequestQuery) -> Result<Page<RequestView>> {
-    let RequestQuery { state, kind, feed, before, limit } = query.clone();
-    let unseen = gate.site().feeds.values().filter(|feed| !viewer.sees_feed(feed));
-    let mut filter = RequestFilter {
-        state,
-        kind: kind.or(feed.as_ref().map(|_| Kind::Import)),
-        channel: feed,
-        before,
-        except: viewer.name().map(|name| (unseen.map(|feed| feed.name.clone()).collect(), name.to_owned())),
-        ..RequestFilter::default()
-    };
-    // As a cursor, a request that is hidden must act like one that does not exist.
-    before.map(|id| gate.visible(viewer, id, "list")).transpose()?;
-    let (mut session, wanted, mut items, mut older) =
-        (gate.ledger().read()?, limit.map_or(usize::MAX, |limit| limit as usize), Vec::<RequestView>::new(), None);
-    filter.limit = limit.map(|limit| limit.saturating_add(1));
-    'pages: loop {
+/// Returns the requests that match `query` and that the viewer may see, without their rows,
+/// profiles and timelines.
+pub fn list_requests(
+    gate: &Gate,
+    viewer: Viewer<'_>,
+    query: &RequestQuery,
+) -> Result<Page<RequestView>> {
+    let mut filter = first_filter(gate, viewer, query);
+    // A hidden request must behave like one that does not exist, even when it is used as a cursor.
+    if let Some(cursor) = query.before {
+        gate.visible_request(viewer, cursor, "list")?;
+    }
+
+    let mut session = gate.ledger().read()?;
+    let page_size = query.limit.map_or(usize::MAX, |limit| limit as usize);
+    let mut items = Vec::<RequestView>::new();
+    let mut older = None;
+    'reading: loop {
         let requests = session.requests(&filter)?;
-        for request in requests.iter().rev().filter(|request| {
-            (query.feed.is_none() || request.feed().is_some()) && viewer.sees_request(gate.site(), request)
-        }) {
-            if items.len() == wanted {
-                older = items.last().map(|last| last.id.to_string());
-                break 'pages;
+        for request in requests.iter().rev() {
+            // The ledger's filter does not tell a feed from a destination of the same name.
+            let lacks_feed = query.feed.is_some() && request.feed().is_none();
+            if lacks_feed || !viewer.sees_request(gate.site(), request) {
+                continue;
             }
-            items.push(build_view(gate, &mut session, viewer, request, Depth::Brief)?);
+            if items.len() == page_size {
+                older = items.last().map(|last| last.id.to_string());
+                break 'reading;
+            }
+            items.push(build_view(
+                gate,
+                &mut session,
+                viewer,
+                request,
+                Depth::Brief,
+            )?);
         }
-        if filter.limit.is_none_or(|limit| (requests.len() as u64) < limit) {
+
+        let has_read_all = filter
+            .limit
+            .is_none_or(|limit| (requests.len() as u64) < limit);
+        if has_read_all {
             break;
         }
-        (filter.before, filter.limit) = (requests.first().map(|oldest| oldest.id), Some(FURTHER_ROWS));
+        filter.before = requests.first().map(|oldest| oldest.id);
+        filter.limit = Some(FURTHER_REQUESTS);
     }
+
     items.reverse();
     Ok(Page { items, older })
 }
 
-pub fn queue(gate: &Gate, viewer: Viewer<'_>) -> Result<Queue> {
-    let (mut session, mut groups) = (gate.ledger().read()?, BTreeMap::<_, Vec<Request>>::new());
-    for request in session.requests(&RequestFilter { state: Some(State::Pending), ..RequestFilter::default() })? {
-        if could_approve(gate, viewer, &request) {
-            groups
-                .entry((
-                    request.id.kind,
-                    request.feed().cloned().or(request.destination().cloned()).unwrap_or_else(|| "the site".to_owned()),
-                ))
+/// Returns the pending requests that wait for the viewer.
+pub fn review_queue(gate: &Gate, viewer: Viewer<'_>) -> Result<Queue> {
+    let mut session = gate.ledger().read()?;
+    let filter = RequestFilter {
+        state: Some(State::Pending),
+        ..RequestFilter::default()
+    };
+
+    let mut pending_by_group = BTreeMap::<(Kind, String), Vec<Request>>::new();
+    for request in session.requests(&filter)? {
+        if is_reviewer_of(gate, viewer, &request) {
+            let name = request
+                .feed()
+                .or(request.destination())
+                .cloned()
+                .unwrap_or_else(|| "the site".to_owned());
+            pending_by_group
+                .entry((request.id.kind, name))
                 .or_default()
                 .push(request);
         }
     }
-    let (share, mut queue) = ((SHOWN_IN_A_QUEUE / groups.len().max(1)).max(5), Vec::new());
-    for ((kind, name), pending) in groups {
-        let mut group = Waiting { kind, name, requests: Vec::new(), more: pending.len() };
-        // Reading a queue is not recorded, so it shows no classified value.
-        let sight = Sight::new(gate.site(), viewer).no_deeper_than(Content::Values);
-        let baseline = pending
-            .first()
-            .filter(|_| kind == Kind::Import)
-            .map(|first| read_baseline(gate, &mut session, &sight, first))
-            .transpose()?;
-        for request in &pending {
-            if group.requests.len() == share {
-                break;
-            }
-            group.more -= 1;
-            let mut view = build_view(gate, &mut session, viewer, request, Depth::Brief)?;
-            if let Some(baseline) = &baseline {
-                let profile = gate.contents(&mut session, request)?.profile(&sight, &mut session)?;
-                view.details.drift = baseline.drift(&profile);
-                let banner = gate.site().labels.highest(&view.banner).join(&sight.banner());
-                view.details.banner = Some(banner.to_string());
-            }
-            group.requests.extend(Some(view).filter(|view| awaits(viewer, view)));
+
+    let share = (SHOWN_IN_A_QUEUE / pending_by_group.len().max(1)).max(SMALLEST_SHARE);
+    let mut groups = Vec::new();
+    for ((kind, name), pending) in pending_by_group {
+        let group = waiting_group(gate, &mut session, viewer, kind, name, &pending, share)?;
+        if !group.requests.is_empty() {
+            groups.push(group);
         }
-        queue.extend(Some(group).filter(|group| !group.requests.is_empty()));
     }
-    queue.sort_by_key(|group| group.requests.first().map(|oldest| oldest.created_at));
-    Ok(Queue { groups: queue })
+
+    groups.sort_by_key(|group| group.requests.first().map(|oldest| oldest.created_at));
+    Ok(Queue { groups })
 }
 
-/// The chosen ones that the viewer can approve and that have no warning.
-pub fn batch(gate: &Gate, viewer: Viewer<'_>, feed: &str, choice: &Choice) -> Result<Batch> {
-    let ids = |list: &Option<String>| {
-        list.iter().flat_map(|list| list.split(',')).map(|id| id.trim().parse()).collect::<Result<Vec<RequestId>>>()
-    };
-    let (only, except) = (ids(&choice.only)?, ids(&choice.except)?);
+/// Returns the chosen deliveries of a feed that the viewer can approve and that have no warning. It
+/// records that the viewer has seen their combined profile.
+pub fn clean_batch(gate: &Gate, viewer: Viewer<'_>, feed: &str, choice: &Choice) -> Result<Batch> {
+    let only = parse_ids(choice.only.as_deref())?;
+    let except = parse_ids(choice.except.as_deref())?;
+    let is_chosen =
+        |id: RequestId| (only.is_empty() || only.contains(&id)) && !except.contains(&id);
     gate.visible_feed(viewer, feed, "batch")?;
+
     let filter = RequestFilter {
         state: Some(State::Pending),
         kind: Some(Kind::Import),
         channel: Some(feed.to_owned()),
         ..RequestFilter::default()
     };
-    let (mut session, mut members, mut requests) = (gate.ledger().read()?, Vec::new(), Vec::new());
-    let pending = Vec::from_iter(
-        session.requests(&filter)?.into_iter().filter(|request| viewer.sees_request(gate.site(), request)),
-    );
-    for request in pending
-        .iter()
-        .filter(|request| (only.is_empty() || only.contains(&request.id)) && !except.contains(&request.id))
-    {
-        if requests.len() == LARGEST_BATCH {
+    let mut session = gate.ledger().read()?;
+    let mut pending = session.requests(&filter)?;
+    pending.retain(|request| viewer.sees_request(gate.site(), request));
+
+    let mut members = Vec::new();
+    let mut views = Vec::new();
+    for request in pending.iter().filter(|request| is_chosen(request.id)) {
+        if views.len() == LARGEST_BATCH {
             break;
         }
         let view = build_view(gate, &mut session, viewer, request, Depth::Brief)?;
-        if view.is_clean() && awaits(viewer, &view) {
+        if view.is_clean() && waits_for(viewer, &view) {
             members.push(gate.contents(&mut session, request)?);
-            requests.push(view);
+            views.push(view);
         }
     }
+
     let sight = Sight::new(gate.site(), viewer);
     let profile = profile_view(gate, &mut session, &sight, &members)?;
     drop(session);
     gate.record_view(viewer, "a combined profile", |event| {
-        members.iter().map(|member| Entry::about(&member.request, event.clone())).collect()
+        members
+            .iter()
+            .map(|member| Entry::about(&member.request, event.clone()))
+            .collect()
     })?;
-    let banners = requests.iter().flat_map(|view| &view.banner);
-    let banner = gate.site().labels.highest(banners).join(&sight.banner()).join(&gate.site().feeds[feed].label);
-    let listed: String = requests.iter().filter_map(|view| Some(format!("{} {}\n", view.id, view.digest?))).collect();
+
+    let banners = views.iter().filter_map(|view| view.banner.as_ref());
+    let banner = gate
+        .site()
+        .labels
+        .highest(banners)
+        .join(&sight.banner())
+        .join(&gate.site().feeds[feed].label);
     Ok(Batch {
         feed: feed.to_owned(),
-        digest: Digest::of(listed),
-        left_out: pending.len() - requests.len(),
+        digest: batch_digest(&views),
+        left_out: pending.len() - views.len(),
         banner: banner.to_string(),
-        requests,
+        requests: views,
         profile,
     })
 }
 
-fn could_approve(gate: &Gate, viewer: Viewer<'_>, request: &Request) -> bool {
-    let Viewer::Person(person) = viewer else { return true };
-    !request.is_by(person)
-        && viewer.sees_request(gate.site(), request)
-        && Panel::empty(gate.site(), request).is_ok_and(|panel| panel.admit(person, Verdict::Reject).is_ok())
+/// Returns the filter for a list's first read of the ledger.
+fn first_filter(gate: &Gate, viewer: Viewer<'_>, query: &RequestQuery) -> RequestFilter {
+    let mut filter = RequestFilter {
+        state: query.state,
+        kind: query.kind,
+        channel: query.feed.clone(),
+        before: query.before,
+        // Reading one more than the page holds shows whether there is an older page.
+        limit: query.limit.map(|limit| limit.saturating_add(1)),
+        ..RequestFilter::default()
+    };
+    if query.kind.is_none() && query.feed.is_some() {
+        filter.kind = Some(Kind::Import);
+    }
+    if let Some(name) = viewer.name() {
+        let hidden_feeds = gate
+            .site()
+            .feeds
+            .values()
+            .filter(|feed| !viewer.sees_feed(feed));
+        filter.except = Some((
+            hidden_feeds.map(|feed| feed.name.clone()).collect(),
+            name.to_owned(),
+        ));
+    }
+    filter
 }
 
-/// What cannot be approved by anyone still waits for someone to reject it.
-fn awaits(viewer: Viewer<'_>, view: &RequestView) -> bool {
-    !matches!(viewer, Viewer::Person(_))
-        || view.blocked_on.is_some()
-        || view.approvals.as_ref().is_some_and(|approvals| approvals.yours.contains(&Verdict::Approve))
+/// Builds one group of a queue from its `pending` requests. It shows at most `share` of them.
+fn waiting_group(
+    gate: &Gate,
+    session: &mut Session<'_>,
+    viewer: Viewer<'_>,
+    kind: Kind,
+    name: String,
+    pending: &[Request],
+    share: usize,
+) -> Result<Waiting> {
+    // Reading a queue is not recorded, so a queue shows no classified value.
+    let sight = Sight::new(gate.site(), viewer).limited_to(Content::Values);
+    let mut baseline = None;
+    if kind == Kind::Import
+        && let Some(oldest) = pending.first()
+    {
+        baseline = Some(Baseline::read(gate, session, &sight, oldest)?);
+    }
+
+    let mut group = Waiting {
+        kind,
+        name,
+        requests: Vec::new(),
+        more: pending.len(),
+    };
+    for request in pending {
+        if group.requests.len() == share {
+            break;
+        }
+        group.more -= 1;
+
+        let mut view = build_view(gate, session, viewer, request, Depth::Brief)?;
+        if let Some(baseline) = &baseline {
+            let profile = gate.contents(session, request)?.profile(&sight, session)?;
+            view.details.drift = baseline.drift(&profile);
+            let banner = gate
+                .site()
+                .labels
+                .highest(&view.banner)
+                .join(&sight.banner());
+            view.details.banner = Some(banner.to_string());
+        }
+        if waits_for(viewer, &view) {
+            group.requests.push(view);
+        }
+    }
+    Ok(group)
+}
+
+/// Parses a list like `I-3,I-4`.
+fn parse_ids(list: Option<&str>) -> Result<Vec<RequestId>> {
+    let Some(list) = list else {
+        return Ok(Vec::new());
+    };
+    list.split(',')
+        .map(|id| id.trim().parse::<RequestId>())
+        .collect()
+}
+
+/// Returns the digest of the requests' ids and digests.
+fn batch_digest(views: &[RequestView]) -> Digest {
+    let mut lines = String::new();
+    for view in views {
+        if let Some(digest) = view.digest {
+            lines.push_str(&format!("{} {digest}\n", view.id));
+        }
+    }
+    Digest::of(lines)
+}
+
+/// Returns whether the viewer is one of those who could decide the request, whoever has approved it
+/// so far. The administrator and the log count for every request.
+fn is_reviewer_of(gate: &Gate, viewer: Viewer<'_>, request: &Request) -> bool {
+    let Viewer::Person(person) = viewer else {
+        return true;
+    };
+    if request.is_by(person) || !viewer.sees_request(gate.site(), request) {
+        return false;
+    }
+    Panel::empty(gate.site(), request)
+        .is_ok_and(|panel| panel.require_may_decide(person, Verdict::Reject).is_ok())
+}
+
+/// Returns whether the request waits for the viewer. A request that no one can approve still waits
+/// for someone to reject it.
+fn waits_for(viewer: Viewer<'_>, view: &RequestView) -> bool {
+    match viewer {
+        Viewer::Administrator | Viewer::Log => true,
+        Viewer::Person(_) => {
+            let may_approve = view
+                .approvals
+                .as_ref()
+                .is_some_and(|approvals| approvals.yours.contains(&Verdict::Approve));
+            may_approve || view.blocked_on.is_some()
+        }
+    }
 }

@@ -1,4 +1,5 @@
-//! Requests as one viewer may see them. These types are also the JSON that programs read.
+//! Builds views of requests, each with only what one viewer may see. These types are also the JSON
+//! that programs read.
 
 mod change;
 mod drift;
@@ -10,19 +11,24 @@ mod request;
 use chrono::{DateTime, Utc};
 use icelock_base::{Check, CheckRecord, Digest, FileDigest, Finding, Severity};
 use icelock_exporter::Sheet;
-use icelock_ledger::{ContractRef, Effect, Inspected, Kind, Media, RequestId, SignIn, State, Verdict, Waived};
+use icelock_ledger::{
+    ContractRef, Effect, Inspected, Kind, Media, RequestId, SignIn, State, Verdict, Waived,
+};
 use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::change::ChangeView;
 pub use self::export::{EarlierRelease, ExportView, NamedSheet};
-pub use self::listing::{Batch, Choice, Page, Queue, RequestQuery, Waiting, batch, list, queue};
+pub use self::listing::{
+    Batch, Choice, Page, Queue, RequestQuery, Waiting, clean_batch, list_requests, review_queue,
+};
 pub use self::profile::{Bar, ColumnView, ProfileView, Usual};
 pub(crate) use self::request::THE_REQUEST;
-pub use self::request::{show, standing, summary};
+pub use self::request::{request_summary, show_request, summary_or_state};
 
-/// A field that does not apply, or that the viewer may not see, is null or empty.
+/// A request as one viewer may see it. A field that does not apply, or that the viewer may not see,
+/// is null or empty.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct RequestView {
     pub id: RequestId,
@@ -32,6 +38,7 @@ pub struct RequestView {
     pub details: Details,
 }
 
+/// The parts of a request's view that depend on its kind and on the viewer.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Details {
     pub feed: Option<String>,
@@ -43,7 +50,7 @@ pub struct Details {
     pub findings: Vec<FindingView>,
     pub table: Option<TableName>,
     pub destination: Option<String>,
-    /// As the sender declared it, or of the export's result.
+    /// The label that the sender declared, or the label of the export's result.
     pub label: Option<String>,
     /// The highest label of anything in this view.
     pub banner: Option<String>,
@@ -54,34 +61,38 @@ pub struct Details {
     pub expires_at: Option<DateTime<Utc>>,
     pub snapshot: Option<i64>,
     pub manifest: Option<FileDigest>,
-    /// What was delivered, or released.
+    /// The files that were delivered or released.
     pub files: Vec<FileDigest>,
     pub contract: Option<ContractRef>,
     pub inspection: Option<Inspected>,
     pub checks: Vec<CheckRecord>,
     pub approvals: Option<ApprovalsView>,
     pub decisions: Vec<DecisionView>,
-    /// Those that were in force when it was checked. While it is quarantined, all that someone has signed.
+    /// The waivers that were in force when the delivery was checked. While the delivery is
+    /// quarantined, this lists every waiver that someone has signed.
     pub waivers: Vec<Waived>,
     pub export: Option<ExportView>,
     pub change: Option<ChangeView>,
     /// What a correction does to main.
     pub effect: Option<Effect>,
-    /// Samples of that. Not in lists.
+    /// Samples of the rows that a correction changes. Lists leave this out.
     pub difference: Option<Sheet>,
-    /// For a whole table, the site that it comes from.
+    /// The site from which a whole table was transferred.
     pub transferred_from: Option<String>,
-    /// The purge that hides its values, or has erased them.
+    /// The purge that hides the request's values, or has erased them.
     pub concealed_by: Option<RequestId>,
-    /// In a queue: how it differs from earlier deliveries, in the columns that are not classified.
+    /// How the delivery differs from earlier deliveries, in the columns that are not classified.
+    /// Only a queue has this.
     pub drift: Vec<String>,
-    /// Not in lists, and nor are the two below.
+    /// A summary of each of the delivery's columns. Lists leave this out, as they do `table_rows`
+    /// and `timeline`.
     pub profile: Option<ProfileView>,
-    /// The rows on the table's main today.
+    /// The number of rows on the table's main today.
     pub table_rows: Option<u64>,
     pub timeline: Vec<Step>,
 }
 
+/// Something that a check found. Values that the viewer may not see are masked.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct FindingView {
     pub check: Check,
@@ -90,13 +101,15 @@ pub struct FindingView {
     pub file: Option<String>,
     pub line: Option<u64>,
     pub column: Option<String>,
-    /// For a match that can be waived: the rule, and the delivered file.
+    /// The rule that matched, if the match can be waived. `file_digest` then identifies the
+    /// delivered file.
     pub rule: Option<String>,
     pub file_digest: Option<Digest>,
     pub hint: Option<String>,
     pub count: u64,
 }
 
+/// The approvals that a request needs, and those that it has.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ApprovalsView {
     pub needed: u32,
@@ -104,21 +117,24 @@ pub struct ApprovalsView {
     pub can_approve: Vec<String>,
     /// The verdicts that the viewer may give.
     pub yours: Vec<Verdict>,
-    /// No one can decide it in a browser.
+    /// Whether decisions must be signed with the reviewers' own keys, so that no one can decide in
+    /// a browser.
     pub personal_signatures: bool,
 }
 
+/// One reviewer's approval or rejection.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct DecisionView {
     pub by: Option<String>,
     pub verdict: Verdict,
-    /// Null for a reviewer who has yet to decide.
+    /// The reason for the decision. It is null if the viewer is a reviewer who has yet to decide.
     pub reason: Option<String>,
     pub at: DateTime<Utc>,
-    /// Set if the site countersigned it.
+    /// How the reviewer was signed in. It is set if the site countersigned the decision.
     pub signed_in: Option<SignIn>,
 }
 
+/// One entry in a request's timeline.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Step {
     pub position: u64,
@@ -126,34 +142,64 @@ pub struct Step {
     pub event: String,
     pub actor: Option<String>,
     pub detail: String,
-    /// Of a waiver.
+    /// The reason that was given, if this step is a waiver.
     pub reason: Option<String>,
 }
 
 impl FindingView {
-    /// For someone who holds the files themselves, as a sender does.
+    /// Returns a view that masks nothing. It suits someone who holds the files themselves, as a
+    /// sender does.
     pub fn unmasked(finding: Finding) -> Self {
         let message = finding.message();
-        let Finding { check, severity, file, line, column, rule, file_digest, hint, count, .. } = finding;
-        Self { check, severity, message, file, line, column, rule, file_digest, hint, count }
+        let Finding {
+            check,
+            severity,
+            file,
+            line,
+            column,
+            rule,
+            file_digest,
+            hint,
+            count,
+            ..
+        } = finding;
+        Self {
+            check,
+            severity,
+            message,
+            file,
+            line,
+            column,
+            rule,
+            file_digest,
+            hint,
+            count,
+        }
     }
 
-    /// `a.csv:12`.
+    /// Returns the file and the line, such as `a.csv:12`.
     pub fn place(&self) -> String {
-        format!(
-            "{}{}",
-            self.file.as_deref().unwrap_or_default(),
-            self.line.map(|line| format!(":{line}")).unwrap_or_default()
-        )
+        let file = self.file.as_deref().unwrap_or_default();
+        match self.line {
+            Some(line) => format!("{file}:{line}"),
+            None => file.to_owned(),
+        }
     }
 }
 
 impl RequestView {
+    /// Returns whether the viewer may withdraw the request.
     pub fn can_withdraw(&self) -> bool {
-        self.export.as_ref().is_some_and(|export| export.can_withdraw)
-            || self.change.as_ref().is_some_and(|change| change.can_withdraw)
+        self.export
+            .as_ref()
+            .is_some_and(|export| export.can_withdraw)
+            || self
+                .change
+                .as_ref()
+                .is_some_and(|change| change.can_withdraw)
     }
 
+    /// Returns whether the request has no findings and is not blocked.
     pub fn is_clean(&self) -> bool {
         self.findings.is_empty() && self.blocked_on.is_none()
     }

@@ -1,4 +1,5 @@
-//! Deliveries' columns beside the feed's earlier ones.
+//! The view of a delivery's profile, which shows each column beside the same column in the feed's
+//! earlier deliveries.
 
 use std::collections::BTreeMap;
 
@@ -9,28 +10,28 @@ use icelock_ledger::{RequestId, Session};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::drift::{Baseline, median, percent};
+use super::drift::{Baseline, find_column, median, percent};
 use crate::Gate;
-use crate::sight::{Contents, Sight};
-use crate::view::drift::read_baseline;
+use crate::sight::{Contents, Sight, VisibleProfile};
 
 const MOST_BARS: usize = 8;
 const MOST_DRIFTS: usize = 30;
 
+/// A summary of each column of one or more deliveries, beside the feed's earlier deliveries.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ProfileView {
     pub rows: u64,
-    /// How many of the feed's published deliveries it is compared with.
+    /// The number of the feed's published deliveries with which the profile is compared.
     pub earlier: usize,
-    /// Their median.
+    /// The median number of rows in those deliveries.
     pub usual_rows: Option<u64>,
-    /// How it differs from them, in words.
+    /// How the profile differs from those deliveries, in words.
     pub drift: Vec<String>,
     pub columns: Vec<ColumnView>,
     pub sample: Sheet,
 }
 
-/// Of a masked column, only the name and the type are told.
+/// A summary of one column. A masked column has only its name and its type.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ColumnView {
     pub name: String,
@@ -39,109 +40,195 @@ pub struct ColumnView {
     pub masked: bool,
     pub null_percent: Option<f64>,
     pub distinct: Option<u64>,
-    /// Otherwise `distinct` is an estimate.
+    /// Whether `distinct` is an exact count, and not an estimate.
     pub is_exact: bool,
     pub range: Option<[String; 2]>,
-    /// The commonest values, or else equal parts of the range, which have no label.
+    /// One bar for each of the commonest values, or else for each equal part of the range. The
+    /// parts have no label.
     pub bars: Vec<Bar>,
     pub usual: Option<Usual>,
 }
 
+/// One bar in the chart of a column's values.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Bar {
     pub label: Option<String>,
     pub rows: u64,
 }
 
-/// Over the earlier deliveries together.
+/// A summary of one column over all the earlier deliveries together.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Usual {
     pub null_percent: f64,
-    /// The median.
+    /// The median number of distinct values in a delivery.
     pub distinct: u64,
     pub is_exact: bool,
     pub range: Option<[String; 2]>,
 }
 
-/// Of one feed's `requests` together, oldest first.
-pub(crate) fn profile_view(
+/// Returns the combined profile of `deliveries`, which must be of one feed and sorted oldest first.
+pub(super) fn profile_view(
     gate: &Gate,
     session: &mut Session<'_>,
     sight: &Sight<'_>,
-    requests: &[Contents<'_>],
+    deliveries: &[Contents<'_>],
 ) -> Result<ProfileView> {
-    let Some(first) = requests.first() else { return Ok(ProfileView::default()) };
-    let baseline = read_baseline(gate, session, sight, &first.request)?;
-    let own = requests.iter().map(|contents| contents.profile(sight, session)).collect::<Result<Vec<_>>>()?;
-    let now = Profile::sum(&Vec::from_iter(own.iter().map(|seen| seen.profile.clone())));
-    // A sum of profiles is wrong wherever one of them is blank.
-    let is_whole =
-        |name: &String| !baseline.masked.contains(name) && own.iter().all(|seen| !seen.masked.contains(name));
-    let columns = Vec::from_iter(
-        now.columns.iter().map(|column| ColumnView::new(column, now.rows, &baseline, is_whole(&column.name))),
-    );
+    let Some(oldest) = deliveries.first() else {
+        return Ok(ProfileView::default());
+    };
+    let baseline = Baseline::read(gate, session, sight, &oldest.request)?;
+
+    let mut profiles = Vec::new();
+    for delivery in deliveries {
+        profiles.push(delivery.profile(sight, session)?);
+    }
+    let combined = Profile::sum(&Vec::from_iter(
+        profiles.iter().map(|visible| visible.profile.clone()),
+    ));
+
+    let mut columns = Vec::new();
+    for column in &combined.columns {
+        // A sum of profiles is wrong wherever one of them is blank, so a column that is masked once
+        // is masked for all.
+        let is_masked = baseline.masked.contains(&column.name)
+            || profiles
+                .iter()
+                .any(|visible| visible.masked.contains(&column.name));
+        if is_masked {
+            columns.push(ColumnView::masked(column));
+        } else {
+            columns.push(ColumnView::new(column, combined.rows, &baseline));
+        }
+    }
+
+    let drift = match &profiles[..] {
+        [only] => baseline.drift(only),
+        _ => drift_by_delivery(&baseline, deliveries, &profiles),
+    };
     Ok(ProfileView {
-        rows: now.rows,
-        earlier: baseline.each.len(),
+        rows: combined.rows,
+        earlier: baseline.profiles.len(),
         usual_rows: baseline.usual_rows,
-        drift: match &own[..] {
-            [only] => baseline.drift(only),
-            _ => by_delivery(requests.iter().zip(&own).map(|(one, seen)| (one.request.id, baseline.drift(seen)))),
+        drift,
+        sample: Sheet {
+            columns: columns.iter().map(|column| column.name.clone()).collect(),
+            rows: combined.sample,
         },
-        sample: Sheet { columns: columns.iter().map(|column| column.name.clone()).collect(), rows: now.sample },
         columns,
     })
 }
 
 impl ColumnView {
-    fn new(column: &ColumnProfile, rows: u64, baseline: &Baseline, may_see: bool) -> Self {
-        let named = Self { name: column.name.clone(), kind: column.kind.clone(), masked: !may_see, ..Self::default() };
-        if !may_see {
-            return named;
-        }
-        let is_it = |other: &&ColumnProfile| other.name == column.name;
-        let each =
-            baseline.each.iter().filter_map(|profile| Some(profile.columns.iter().find(is_it)?.distinct(profile.rows)));
+    fn new(column: &ColumnProfile, rows: u64, baseline: &Baseline) -> Self {
+        // A count of zero in a column that has values means that the values were not counted.
+        let distinct = column.distinct(rows);
+        let is_counted = distinct > 0 || column.nulls == rows;
         Self {
+            name: column.name.clone(),
+            kind: column.kind.clone(),
+            masked: false,
             null_percent: Some(percent(column.nulls, rows)),
-            distinct: Some(column.distinct(rows)).filter(|distinct| *distinct > 0 || column.nulls == rows),
+            distinct: if is_counted { Some(distinct) } else { None },
             is_exact: column.values.is_some(),
             range: range(column),
             bars: bars(column),
-            usual: baseline.together.columns.iter().find(is_it).map(|usual| Usual {
-                null_percent: percent(usual.nulls, baseline.together.rows),
-                distinct: median(each).unwrap_or(0),
-                is_exact: usual.values.is_some(),
-                range: range(usual),
-            }),
-            ..named
+            usual: Usual::in_baseline(baseline, &column.name),
+        }
+    }
+
+    fn masked(column: &ColumnProfile) -> Self {
+        Self {
+            name: column.name.clone(),
+            kind: column.kind.clone(),
+            masked: true,
+            ..Self::default()
         }
     }
 }
 
-/// Each is judged alone, since the sum of many would hide it. What only a few have comes first.
-fn by_delivery(drifts: impl Iterator<Item = (RequestId, Vec<String>)>) -> Vec<String> {
-    let mut having = BTreeMap::<String, Vec<RequestId>>::new();
-    drifts.for_each(|(id, drifts)| drifts.into_iter().for_each(|drift| having.entry(drift).or_default().push(id)));
-    let mut having = Vec::from_iter(having);
-    having.sort_by_key(|(_, ids)| (ids.len(), ids.first().copied()));
-    let rest = having.split_off(having.len().min(MOST_DRIFTS)).len();
-    let lines = having.into_iter().map(|(drift, ids)| format!("{}: {drift}", text::clipped(&text::list(ids))));
-    lines.chain((rest > 0).then(|| format!("and {rest} more like these"))).collect()
+impl Usual {
+    /// Summarises the column of this name in the earlier deliveries. Returns `None` if they do not
+    /// have it.
+    fn in_baseline(baseline: &Baseline, name: &str) -> Option<Self> {
+        let combined = find_column(&baseline.combined, name)?;
+
+        let mut distinct_counts = Vec::new();
+        for profile in &baseline.profiles {
+            if let Some(column) = find_column(profile, name) {
+                distinct_counts.push(column.distinct(profile.rows));
+            }
+        }
+
+        Some(Self {
+            null_percent: percent(combined.nulls, baseline.combined.rows),
+            distinct: median(distinct_counts).unwrap_or(0),
+            is_exact: combined.values.is_some(),
+            range: range(combined),
+        })
+    }
 }
 
+/// Returns a line for each drift, with the deliveries that have it. The drift that the fewest have
+/// comes first.
+///
+/// Each delivery is compared with the baseline on its own, because the sum of many would hide its
+/// drift.
+fn drift_by_delivery(
+    baseline: &Baseline,
+    deliveries: &[Contents<'_>],
+    profiles: &[VisibleProfile],
+) -> Vec<String> {
+    let mut deliveries_by_drift = BTreeMap::<String, Vec<RequestId>>::new();
+    for (delivery, profile) in deliveries.iter().zip(profiles) {
+        for drift in baseline.drift(profile) {
+            deliveries_by_drift
+                .entry(drift)
+                .or_default()
+                .push(delivery.request.id);
+        }
+    }
+
+    let mut drifts = Vec::from_iter(deliveries_by_drift);
+    drifts.sort_by_key(|(_, ids)| (ids.len(), ids.first().copied()));
+    let left_out = drifts.len().saturating_sub(MOST_DRIFTS);
+    drifts.truncate(MOST_DRIFTS);
+
+    let mut lines = Vec::new();
+    for (drift, ids) in drifts {
+        lines.push(format!("{}: {drift}", text::clipped(&text::list(ids))));
+    }
+    if left_out > 0 {
+        lines.push(format!("and {left_out} more like these"));
+    }
+    lines
+}
+
+/// Returns bars for the commonest values of a column that is text or has very few values, and
+/// otherwise a histogram.
 fn bars(column: &ColumnProfile) -> Vec<Bar> {
-    match column.values.as_ref().filter(|values| column.bins.is_empty() || values.len() <= 3) {
-        Some(values) => {
-            let mut bars =
-                Vec::from_iter(values.iter().map(|(value, rows)| Bar { label: Some(value.clone()), rows: *rows }));
-            bars.sort_by_key(|bar| std::cmp::Reverse(bar.rows));
-            bars.into_iter().take(MOST_BARS).collect()
-        }
-        None => column.bins.iter().map(|rows| Bar { label: None, rows: *rows }).collect(),
+    if let Some(values) = &column.values
+        && (column.bins.is_empty() || values.len() <= 3)
+    {
+        let mut bars = Vec::from_iter(values.iter().map(|(value, rows)| Bar {
+            label: Some(value.clone()),
+            rows: *rows,
+        }));
+        bars.sort_by_key(|bar| std::cmp::Reverse(bar.rows));
+        bars.truncate(MOST_BARS);
+        return bars;
     }
+    column
+        .bins
+        .iter()
+        .map(|rows| Bar {
+            label: None,
+            rows: *rows,
+        })
+        .collect()
 }
 
+/// Returns a column's lowest and highest values as text.
 fn range(column: &ColumnProfile) -> Option<[String; 2]> {
-    column.range.clone().map(|range| range.map(|bound| bound.text))
+    let [low, high] = column.range.as_ref()?;
+    Some([low.text.clone(), high.text.clone()])
 }

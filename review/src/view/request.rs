@@ -1,67 +1,101 @@
-//! One request, put together for one viewer.
+//! Puts together the view of one request for one viewer.
 
 use icelock_base::Result;
-use icelock_ledger::{Entry, Event, Panel, Recorded, Request, RequestId, Session, State, Subject, Verdict, describe};
+use icelock_ledger::{
+    Entry, Event, ImportDossier, Panel, Recorded, Request, RequestId, Session, State, Subject,
+    Verdict, describe,
+};
 use icelock_trust::Role;
 
+use super::change::change_view;
+use super::export::add_export;
+use super::profile::profile_view;
 use super::{ApprovalsView, DecisionView, Details, RequestView, Step};
 use crate::decide::is_stuck;
 use crate::exports::expiry;
 use crate::sight::{Contents, Sight};
-use crate::view::export::add_export;
-use crate::view::profile::profile_view;
 use crate::{Gate, Viewer};
 
-/// What the ledger says that someone viewed, when they were shown all that they may see of a request.
-pub const THE_REQUEST: &str = "the request";
+/// What the ledger says that someone viewed, when they were shown all that they may see of a
+/// request.
+pub(crate) const THE_REQUEST: &str = "the request";
 
+/// How much of a request a view has.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Depth {
-    /// For a list: nothing that takes long, and no rows.
+pub(super) enum Depth {
+    /// The view is for a list, so it has no rows and nothing that is slow to read.
     Brief,
     Whole,
 }
 
-pub fn show(gate: &Gate, viewer: Viewer<'_>, id: RequestId) -> Result<RequestView> {
-    let request = gate.visible(viewer, id, "show")?;
-    let contents = gate.contents(&mut gate.ledger().read()?, &request)?;
-    let is_export = contents.dossier.as_ref().is_some_and(|dossier| dossier.export().is_some());
-    let disclosed = is_export.then(|| contents.would_disclose(&Sight::new(gate.site(), viewer)));
-    let viewed = Event::Viewed { what: THE_REQUEST.to_owned(), disclosed };
-    gate.record_view(viewer, THE_REQUEST, |_| vec![Entry::about(&request, viewed.clone())])?;
+/// Returns all that the viewer may see of a request, after recording on the ledger that they have
+/// seen it.
+pub fn show_request(gate: &Gate, viewer: Viewer<'_>, id: RequestId) -> Result<RequestView> {
+    let request = gate.visible_request(viewer, id, "show")?;
+    record_request_viewed(gate, viewer, &request)?;
 
-    // It is read again, so that nothing is shown of an export that was given up before the view was on record.
+    // The request is read again, so that nothing is shown of an export that was given up before the
+    // view was on record.
     let mut session = gate.ledger().read()?;
     let request = session.request(id)?;
     let mut view = build_view(gate, &mut session, viewer, &request, Depth::Whole)?;
     drop(session);
-    // A request must stay in sight while its table cannot be read.
-    if let Some(name) = request.table.as_ref().filter(|_| view.profile.is_some())
+
+    // A failure to read the table is ignored, because the request must stay visible meanwhile.
+    if view.profile.is_some()
+        && let Some(name) = &request.table
         && let Ok(table) = gate.lakehouse().find(name)
     {
-        let main = table.and_then(|table| table.main_info());
-        view.details.table_rows = main.map_or(Some(0), |main| main.total_rows);
+        view.details.table_rows = match table.and_then(|table| table.main_info()) {
+            Some(main) => main.total_rows,
+            None => Some(0),
+        };
     }
     Ok(view)
 }
 
-/// As a list has it. That is no view of its data, and is not recorded.
-pub fn summary(gate: &Gate, viewer: Viewer<'_>, id: RequestId) -> Result<RequestView> {
-    let request = gate.visible(viewer, id, "show")?;
-    build_view(gate, &mut gate.ledger().read()?, viewer, &request, Depth::Brief)
+/// Returns a request as a list shows it. That does not count as viewing its data, so it is not
+/// recorded.
+pub fn request_summary(gate: &Gate, viewer: Viewer<'_>, id: RequestId) -> Result<RequestView> {
+    let request = gate.visible_request(viewer, id, "show")?;
+    build_view(
+        gate,
+        &mut gate.ledger().read()?,
+        viewer,
+        &request,
+        Depth::Brief,
+    )
 }
 
-/// Where a request stands, as a list has it. To one who may not see it, only its state.
-pub fn standing(gate: &Gate, viewer: Option<Viewer<'_>>, id: RequestId) -> Result<Option<RequestView>> {
+/// Returns a request as a list shows it, or `None` if it does not exist. If there is no viewer, or
+/// if they may not see the request, the view has only its id, its kind and its state.
+pub fn summary_or_state(
+    gate: &Gate,
+    viewer: Option<Viewer<'_>>,
+    id: RequestId,
+) -> Result<Option<RequestView>> {
     let mut session = gate.ledger().read()?;
-    let Some(request) = session.find(id)? else { return Ok(None) };
-    match viewer.filter(|viewer| viewer.sees_request(gate.site(), &request)) {
-        Some(viewer) => build_view(gate, &mut session, viewer, &request, Depth::Brief).map(Some),
-        None => Ok(Some(RequestView { id, kind: id.kind, state: request.state, details: Details::default() })),
-    }
+    let Some(request) = session.find(id)? else {
+        return Ok(None);
+    };
+
+    let view = match viewer {
+        Some(viewer) if viewer.sees_request(gate.site(), &request) => {
+            build_view(gate, &mut session, viewer, &request, Depth::Brief)?
+        }
+        _ => RequestView {
+            id,
+            kind: id.kind,
+            state: request.state,
+            details: Details::default(),
+        },
+    };
+    Ok(Some(view))
 }
 
-pub(crate) fn build_view(
+/// Builds the view of a request. If the viewer is not cleared for the request, it fails as for an
+/// unknown one.
+pub(super) fn build_view(
     gate: &Gate,
     session: &mut Session<'_>,
     viewer: Viewer<'_>,
@@ -70,7 +104,8 @@ pub(crate) fn build_view(
 ) -> Result<RequestView> {
     let contents = gate.contents(session, request)?;
     let sight = Sight::new(gate.site(), viewer);
-    let facts = Details {
+
+    let basic_details = Details {
         feed: request.feed().cloned(),
         sequence: request.sequence(),
         digest: request.digest,
@@ -84,9 +119,17 @@ pub(crate) fn build_view(
         concealed_by: request.concealed_by(),
         ..Details::default()
     };
-    let mut details = sight.reveal(contents.of_request().on(facts)).ok_or_else(|| request.id.unknown())?;
-    details.manifest = request.manifest().map(|manifest| contents.file(&sight, manifest));
-    details.blocked_on = request.blocked_on.clone().map(|reason| sight.reveal_text(contents.of_names().on(reason)));
+    let Some(mut details) = sight.reveal(contents.request_marking().attach_to(basic_details))
+    else {
+        return Err(request.id.unknown());
+    };
+    details.manifest = request
+        .manifest()
+        .map(|manifest| contents.file(&sight, manifest));
+    details.blocked_on = request
+        .blocked_on
+        .clone()
+        .map(|reason| sight.reveal_text(contents.names_marking().attach_to(reason)));
     add_dossier(gate, session, &sight, &contents, depth, &mut details)?;
 
     let mut history = session.history(request.id)?;
@@ -95,11 +138,40 @@ pub(crate) fn build_view(
     if depth == Depth::Whole {
         details.timeline = timeline(session, &sight, &contents, history)?;
     }
-    add_panel(gate, session, viewer, request, &mut details)?;
-    details.banner = (request.label.is_some() || !sight.banner().is_lowest()).then(|| sight.banner().to_string());
-    Ok(RequestView { id: request.id, kind: request.id.kind, state: request.state, details })
+    add_approvals(gate, session, viewer, request, &mut details)?;
+
+    // The banner is read last, when it covers everything that has been revealed.
+    let banner = sight.banner();
+    if request.label.is_some() || !banner.is_lowest() {
+        details.banner = Some(banner.to_string());
+    }
+    Ok(RequestView {
+        id: request.id,
+        kind: request.id.kind,
+        state: request.state,
+        details,
+    })
 }
 
+/// Records that the viewer is about to see a request. For an export, the entry also says whether
+/// that discloses its figures.
+fn record_request_viewed(gate: &Gate, viewer: Viewer<'_>, request: &Request) -> Result<()> {
+    let contents = gate.contents(&mut gate.ledger().read()?, request)?;
+    let disclosed = match contents.dossier.as_ref().map(|dossier| &dossier.subject) {
+        Some(Subject::Export(_)) => Some(contents.would_disclose(&Sight::new(gate.site(), viewer))),
+        Some(Subject::Import(_) | Subject::Change(_)) | None => None,
+    };
+
+    let viewed = Event::Viewed {
+        what: THE_REQUEST.to_owned(),
+        disclosed,
+    };
+    gate.record_view(viewer, THE_REQUEST, |_| {
+        vec![Entry::about(request, viewed.clone())]
+    })
+}
+
+/// Fills in the details that come from the request's dossier, if it has one yet.
 fn add_dossier(
     gate: &Gate,
     session: &mut Session<'_>,
@@ -108,70 +180,78 @@ fn add_dossier(
     depth: Depth,
     details: &mut Details,
 ) -> Result<()> {
-    let (request, Some(dossier)) = (&contents.request, &contents.dossier) else { return Ok(()) };
+    let Some(dossier) = &contents.dossier else {
+        return Ok(());
+    };
     match &dossier.subject {
         Subject::Import(import) => {
-            details.rows = import.rows;
-            details.label.clone_from(&import.label);
-            details.files = import.files.iter().map(|file| contents.file(sight, file)).collect();
-            details.contract.clone_from(&import.contract);
-            details.waivers = match request.state {
-                State::Quarantined => session.waived(
-                    gate.site(),
-                    request,
-                    &Vec::from_iter(import.files.iter().map(|file| file.digest)),
-                )?,
-                _ => import.waivers.clone(),
-            };
-            let has_branch = matches!(request.state, State::Pending | State::Approved);
-            details.branch = import.staging.as_ref().filter(|_| has_branch).and_then(|staging| staging.branch.clone());
-            details.effect.clone_from(&import.effect);
-            details.transferred_from.clone_from(&import.transferred_from);
-            if depth == Depth::Whole && import.profile.is_some() && request.concealed_by().is_none() {
-                details.difference = contents.difference(sight, session)?;
-                details.profile = Some(profile_view(gate, session, sight, std::slice::from_ref(contents))?);
-            }
+            add_delivery(gate, session, sight, contents, import, depth, details)?
+        }
+        Subject::Export(export) => {
+            add_export(gate, session, sight, contents, export, depth, details)?
         }
         Subject::Change(change) => {
             details.rows = change.rows;
-            details.change = super::change::view(session, sight, contents, change)?;
+            details.change = change_view(session, sight, contents, change)?;
         }
-        Subject::Export(export) => add_export(gate, session, sight, contents, export, depth, details)?,
     }
+
     details.findings = contents.findings(sight, session)?;
     details.checks = contents.checks(sight);
     details.inspection.clone_from(&dossier.inspected);
     Ok(())
 }
 
-fn add_panel(
+/// Fills in the details that only a delivery has.
+fn add_delivery(
     gate: &Gate,
     session: &mut Session<'_>,
-    viewer: Viewer<'_>,
-    request: &Request,
+    sight: &Sight<'_>,
+    contents: &Contents<'_>,
+    import: &ImportDossier,
+    depth: Depth,
     details: &mut Details,
 ) -> Result<()> {
-    if request.state == State::Pending {
-        match Panel::convene(gate.site(), request, session) {
-            Ok(panel) => add_approvals(&panel, viewer, request.objection_to_author(gate.site()), details),
-            Err(undeclared) => details.blocked_on = Some(undeclared.message),
-        }
-    } else if let Viewer::Person(person) = viewer
-        && is_stuck(session, request)?
-        && let Ok(panel) = Panel::convene(gate.site(), request, session)
-        && panel.admit(person, Verdict::Reject).is_ok()
-    {
-        details.approvals = Some(ApprovalsView {
-            needed: panel.needed(),
-            given: panel.approvers().to_vec(),
-            can_approve: Vec::new(),
-            yours: vec![Verdict::Reject],
-            personal_signatures: panel.needs_personal_signatures(),
-        });
+    let request = &contents.request;
+    details.rows = import.rows;
+    details.label.clone_from(&import.label);
+    details.files = import
+        .files
+        .iter()
+        .map(|file| contents.file(sight, file))
+        .collect();
+    details.contract.clone_from(&import.contract);
+    details.effect.clone_from(&import.effect);
+    details
+        .transferred_from
+        .clone_from(&import.transferred_from);
+
+    details.waivers = if request.state == State::Quarantined {
+        let files = Vec::from_iter(import.files.iter().map(|file| file.digest));
+        session.waived(gate.site(), request, &files)?
+    } else {
+        import.waivers.clone()
+    };
+
+    let has_branch = matches!(request.state, State::Pending | State::Approved);
+    if has_branch && let Some(staging) = &import.staging {
+        details.branch.clone_from(&staging.branch);
+    }
+
+    if depth == Depth::Whole && import.profile.is_some() && request.concealed_by().is_none() {
+        details.difference = contents.difference(sight, session)?;
+        details.profile = Some(profile_view(
+            gate,
+            session,
+            sight,
+            std::slice::from_ref(contents),
+        )?);
     }
     Ok(())
 }
 
+/// Fills in the details that come from the request's steps: its decisions, its released files and
+/// its media.
 fn add_history(
     session: &mut Session<'_>,
     sight: &Sight<'_>,
@@ -179,32 +259,25 @@ fn add_history(
     history: &[Recorded],
     details: &mut Details,
 ) -> Result<()> {
-    let request = &contents.request;
-    let has_decided = |name: &String| {
-        history.iter().any(|Recorded { entry, .. }| {
-            entry.actor.as_ref() == Some(name)
-                && matches!(&entry.event, Event::Decided(decision) if Some(decision.digest) == request.digest)
-        })
-    };
-    // Each reviewer judges for themselves. A service's log could be read by any of them.
-    let is_yet_to_judge = matches!(request.state, State::Pending | State::Checking)
-        && match sight.viewer {
-            Viewer::Person(person) => {
-                (person.is(Role::Reviewer) || !person.lent.is_empty()) && !has_decided(&person.name)
-            }
-            Viewer::Log => true,
-            Viewer::Administrator => false,
-        };
+    let hides_reasons = has_yet_to_decide(sight.viewer, &contents.request, history);
     for Recorded { entry, time, .. } in history {
         match &entry.event {
             Event::Decided(decision) => {
-                let reason = contents.reason_for(sight, decision, entry.actor.as_deref());
+                let annex = contents.decision_reason(sight, decision, entry.actor.as_deref());
+                let reason = if hides_reasons {
+                    None
+                } else {
+                    sight.reveal_annex(session, annex)?
+                };
                 details.decisions.push(DecisionView {
                     by: entry.actor.clone(),
                     verdict: decision.verdict,
-                    reason: if is_yet_to_judge { None } else { sight.open(session, reason)? },
+                    reason,
                     at: *time,
-                    signed_in: decision.countersigned.clone().map(|countersigned| countersigned.sign_in),
+                    signed_in: decision
+                        .countersigned
+                        .clone()
+                        .map(|countersigned| countersigned.sign_in),
                 });
             }
             Event::Released { files } => details.files.clone_from(files),
@@ -215,25 +288,64 @@ fn add_history(
     Ok(())
 }
 
+/// Returns whether the viewer might still decide the request. Such a viewer is not shown other
+/// people's reasons, so that each reviewer makes up their own mind.
+fn has_yet_to_decide(viewer: Viewer<'_>, request: &Request, history: &[Recorded]) -> bool {
+    if !matches!(request.state, State::Pending | State::Checking) {
+        return false;
+    }
+    let person = match viewer {
+        Viewer::Person(person) => person,
+        // Any of the reviewers could read a service's log.
+        Viewer::Log => return true,
+        Viewer::Administrator => return false,
+    };
+
+    let may_review = person.is(Role::Reviewer) || !person.lent.is_empty();
+    let has_decided = history.iter().any(|Recorded { entry, .. }| {
+        let is_on_present_digest =
+            matches!(&entry.event, Event::Decided(decision) if Some(decision.digest) == request.digest);
+        is_on_present_digest && entry.actor.as_ref() == Some(&person.name)
+    });
+    may_review && !has_decided
+}
+
 fn timeline(
     session: &mut Session<'_>,
     sight: &Sight<'_>,
     contents: &Contents<'_>,
     history: Vec<Recorded>,
 ) -> Result<Vec<Step>> {
-    let is_yet_to_judge = contents.request.state == State::Quarantined
-        && matches!(sight.viewer, Viewer::Person(person) if person.is(Role::Reviewer));
+    // A reviewer who might still sign a waiver is shown only the reasons that they gave themselves.
+    let is_reviewer = matches!(sight.viewer, Viewer::Person(person) if person.is(Role::Reviewer));
+    let hides_others_reasons = is_reviewer && contents.request.state == State::Quarantined;
+
     let mut steps = Vec::new();
-    for Recorded { position, time, entry, .. } in history {
+    for Recorded {
+        position,
+        time,
+        entry,
+        ..
+    } in history
+    {
+        let is_by_viewer = sight.viewer.name() == entry.actor.as_deref();
         let reason = match &entry.event {
-            Event::Waived(waiver) if !is_yet_to_judge || sight.viewer.name() == entry.actor.as_deref() => {
-                sight.open(session, contents.remark(waiver.reason))?
+            Event::Waived(waiver) if is_by_viewer || !hides_others_reasons => {
+                sight.reveal_annex(session, contents.remark(waiver.reason))?
             }
             _ => None,
         };
-        let has_names = matches!(entry.event, Event::Received { .. } | Event::Requested { .. } | Event::Lapsed { .. });
-        let marking = if has_names { contents.of_names() } else { contents.of_request() };
-        let detail = sight.reveal_text(marking.on(describe(&entry, None)));
+
+        let has_names = matches!(
+            entry.event,
+            Event::Received { .. } | Event::Requested { .. } | Event::Lapsed { .. }
+        );
+        let marking = if has_names {
+            contents.names_marking()
+        } else {
+            contents.request_marking()
+        };
+        let detail = sight.reveal_text(marking.attach_to(describe(&entry, None)));
         steps.push(Step {
             position,
             at: time,
@@ -246,9 +358,53 @@ fn timeline(
     Ok(steps)
 }
 
-fn add_approvals(panel: &Panel<'_>, viewer: Viewer<'_>, objection_to_author: Option<String>, details: &mut Details) {
-    let may_give =
-        |verdict: &Verdict| matches!(viewer, Viewer::Person(person) if panel.admit(person, *verdict).is_ok());
+/// Fills in the approvals of a request that can be decided. That is a pending request, or a stuck
+/// one that the viewer may reject.
+fn add_approvals(
+    gate: &Gate,
+    session: &mut Session<'_>,
+    viewer: Viewer<'_>,
+    request: &Request,
+    details: &mut Details,
+) -> Result<()> {
+    if request.state == State::Pending {
+        match Panel::with_approvals(gate.site(), request, session) {
+            Ok(panel) => add_pending_approvals(
+                &panel,
+                viewer,
+                request.objection_to_author(gate.site()),
+                details,
+            ),
+            Err(undeclared) => details.blocked_on = Some(undeclared.message),
+        }
+        return Ok(());
+    }
+
+    if let Viewer::Person(person) = viewer
+        && is_stuck(session, request)?
+        && let Ok(panel) = Panel::with_approvals(gate.site(), request, session)
+        && panel.require_may_decide(person, Verdict::Reject).is_ok()
+    {
+        details.approvals = Some(ApprovalsView {
+            needed: panel.needed(),
+            given: panel.approvers().to_vec(),
+            can_approve: Vec::new(),
+            yours: vec![Verdict::Reject],
+            personal_signatures: panel.needs_personal_signatures(),
+        });
+    }
+    Ok(())
+}
+
+/// Fills in a pending request's approvals, and the reason why it cannot be approved, if there is
+/// one.
+fn add_pending_approvals(
+    panel: &Panel<'_>,
+    viewer: Viewer<'_>,
+    objection_to_author: Option<String>,
+    details: &mut Details,
+) {
+    let may_give = |verdict: &Verdict| matches!(viewer, Viewer::Person(person) if panel.require_may_decide(person, *verdict).is_ok());
     let approvals = ApprovalsView {
         needed: panel.needed(),
         given: panel.approvers().to_vec(),
@@ -256,15 +412,19 @@ fn add_approvals(panel: &Panel<'_>, viewer: Viewer<'_>, objection_to_author: Opt
         yours: Verdict::ALL.iter().copied().filter(may_give).collect(),
         personal_signatures: panel.needs_personal_signatures(),
     };
+
+    let possible_approvals = approvals.given.len() + approvals.can_approve.len();
     if details.concealed_by.is_some() {
         details.blocked_on = Some("a purge of its rows awaits review".to_owned());
     } else if let Some(objection) = objection_to_author {
         details.blocked_on = Some(format!("{objection}, so it cannot be approved"));
-    } else if approvals.given.len() + approvals.can_approve.len() < approvals.needed as usize {
+    } else if possible_approvals < approvals.needed as usize {
         details.blocked_on = Some("too few people may approve this to reach its quorum".to_owned());
     } else if panel.is_complete() && details.blocked_on.is_none() {
-        details.blocked_on =
-            Some("it has all the approvals that it now needs: one of its approvers must approve again".to_owned());
+        details.blocked_on = Some(
+            "it has all the approvals that it now needs: one of its approvers must approve again"
+                .to_owned(),
+        );
     }
     details.approvals = Some(approvals);
 }

@@ -1,29 +1,42 @@
-//! What is the same on every page.
+//! The parts that every page has: its banner and its navigation. The error page is here too.
 
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
 use icelock_base::{Context, Error, Result, text};
-use icelock_review::Unapplied;
+use icelock_review::{Caller, Unapplied};
 use icelock_trust::Role;
 
-use crate::call::Call;
+use crate::call::{HttpCall, SignedIn};
 use crate::route::response;
 
+/// The values that `base.html` puts around a page's content.
 pub struct Frame {
     pub title: String,
+    /// The site's name. It is empty unless someone is signed in.
     pub site: String,
+    /// The server's address, for the commands that a page suggests.
     pub url: String,
+    /// The highest label of anything on the page.
     pub banner: String,
-    /// From 0 to 3. The banner's text says the same as its colour.
+    /// The banner's colour, from 0 for the lowest level to 3 for the highest. Its text says the
+    /// same as its colour.
     pub tone: u8,
-    /// Set while an edit of the configuration is not in force.
+    /// A warning that is shown while an edit of the configuration is not in force.
     pub notice: Option<&'static str>,
     pub person: Option<String>,
+    /// The session's CSRF token, which every form that changes something must send back.
     pub csrf: String,
     pub is_auditor: bool,
-    /// Each one's path and name, and whether this page is in it.
-    pub sections: Vec<(&'static str, &'static str, bool)>,
+    pub sections: Vec<Section>,
+}
+
+/// A link in the navigation bar.
+pub struct Section {
+    pub path: &'static str,
+    pub name: &'static str,
+    /// Whether this page belongs to the section.
+    pub is_current: bool,
 }
 
 #[derive(Template)]
@@ -34,57 +47,56 @@ struct ErrorPage<'a> {
 }
 
 impl Frame {
-    /// `labels` are those of all that the page shows.
-    pub fn new(call: &Call<'_>, title: impl Into<String>, labels: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        let (site, person) = (call.gate.site(), call.caller().ok().map(|caller| caller.person));
-        let (banner, has) = (site.labels.highest(labels), |role| person.is_some_and(|person| person.is(role)));
-        let knows_feeds = has(Role::Reviewer) || has(Role::Operator) || has(Role::Auditor);
-        let sections = [
-            ("/", "Queue", has(Role::Reviewer)),
-            ("/requests", "Requests", person.is_some()),
-            ("/metrics", "Metrics", has(Role::Analyst) || has(Role::Reviewer) || has(Role::Auditor)),
-            ("/feeds", "Feeds", knows_feeds),
-            ("/tables", "Tables", knows_feeds),
-            ("/audit", "Audit", has(Role::Auditor)),
-            ("/trace", "Trace", has(Role::Auditor)),
-        ];
-        let is_here = |path: &str| call.uri.path().split('/').nth(1) == path.split('/').nth(1);
-        Self {
+    /// Makes the frame of a page. `labels` are the labels of all that the page shows.
+    pub fn new(
+        call: &HttpCall<'_>,
+        title: impl Into<String>,
+        labels: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Self {
+        let site = call.gate.site();
+        let banner = site.labels.highest(labels);
+        let mut frame = Self {
             title: title.into(),
-            site: if person.is_some() { site.name.clone() } else { String::new() },
+            site: String::new(),
             url: call.app.url.clone(),
-            tone: (site.labels.relative_rank(&banner) * 3.0).round() as u8,
             banner: banner.to_string(),
-            notice: person.and(call.gate.unapplied()).map(|why| match why {
-                Unapplied::Broken => "An edit of the configuration is broken, and is not in force, except for the access that it takes away. The administrator's icelock init says where.",
-                Unapplied::AwaitingReview => "An edit of the configuration has not been approved, and is not in force, except for the access that it takes away.",
-            }),
-            person: person.map(|person| person.name.clone()),
-            csrf: call.signed_in.as_ref().map(|(_, session)| session.csrf.clone()).unwrap_or_default(),
-            is_auditor: has(Role::Auditor),
-            sections: sections
-                .into_iter()
-                .filter(|(.., is_shown)| *is_shown)
-                .map(|(path, name, _)| (path, name, is_here(path)))
-                .collect(),
+            tone: (site.labels.relative_rank(&banner) * 3.0).round() as u8,
+            notice: None,
+            person: None,
+            csrf: String::new(),
+            is_auditor: false,
+            sections: Vec::new(),
+        };
+
+        if let Some(SignedIn { caller, session }) = &call.signed_in {
+            frame.site = site.name.clone();
+            frame.notice = call.gate.unapplied().map(unapplied_edit_notice);
+            frame.person = Some(caller.person.name.clone());
+            frame.csrf = session.csrf.clone();
+            frame.is_auditor = caller.person.is(Role::Auditor);
+            frame.sections = sections(caller, call.uri.path());
         }
+        frame
     }
 
-    pub fn unlabelled(call: &Call<'_>, title: impl Into<String>) -> Self {
+    /// Makes the frame of a page that shows no labelled data.
+    pub fn unlabelled(call: &HttpCall<'_>, title: impl Into<String>) -> Self {
         Self::new(call, title, None::<&str>)
     }
 }
 
-/// The templates escape markup. Characters that could reorder a line are spelt out here.
-pub fn html(page: &impl Template) -> Result<Response> {
+/// Renders a page as a response. The templates escape markup, and this function spells out the
+/// characters that could reorder a line.
+pub fn render(page: &impl Template) -> Result<Response> {
+    let html = page.render().or_fault("cannot render the page")?;
     Ok(response(
         StatusCode::OK,
         "text/html; charset=utf-8",
-        text::printable_lines(&page.render().or_fault("cannot render the page")?),
+        text::printable_lines(&html),
     ))
 }
 
-pub fn error_page(call: &Call<'_>, status: StatusCode, error: &Error) -> Response {
+pub fn error_page(call: &HttpCall<'_>, status: StatusCode, error: &Error) -> Response {
     let title = match status.as_u16() {
         400 => "That cannot be read",
         401 | 429 => "Not signed in",
@@ -92,7 +104,61 @@ pub fn error_page(call: &Call<'_>, status: StatusCode, error: &Error) -> Respons
         404 => "Not found",
         _ => "That did not work",
     };
-    let mut page = html(&ErrorPage { frame: Frame::unlabelled(call, title), error }).unwrap_or_default();
+    let mut page = render(&ErrorPage {
+        frame: Frame::unlabelled(call, title),
+        error,
+    })
+    .unwrap_or_default();
     *page.status_mut() = status;
     page
+}
+
+/// Returns the links that the navigation bar offers to someone with the caller's roles.
+fn sections(caller: &Caller<'_>, current_path: &str) -> Vec<Section> {
+    let is_reviewer = caller.person.is(Role::Reviewer);
+    let is_auditor = caller.person.is(Role::Auditor);
+
+    let mut links = Vec::new();
+    if is_reviewer {
+        links.push(("/", "Queue"));
+    }
+    links.push(("/requests", "Requests"));
+    if is_reviewer || is_auditor || caller.person.is(Role::Analyst) {
+        links.push(("/metrics", "Metrics"));
+    }
+    if is_reviewer || is_auditor || caller.person.is(Role::Operator) {
+        links.push(("/feeds", "Feeds"));
+        links.push(("/tables", "Tables"));
+    }
+    if is_auditor {
+        links.push(("/audit", "Audit"));
+        links.push(("/trace", "Trace"));
+    }
+
+    let current = first_segment(current_path);
+    links
+        .into_iter()
+        .map(|(path, name)| Section {
+            path,
+            name,
+            is_current: first_segment(path) == current,
+        })
+        .collect()
+}
+
+fn first_segment(path: &str) -> Option<&str> {
+    path.split('/').nth(1)
+}
+
+fn unapplied_edit_notice(reason: Unapplied) -> &'static str {
+    match reason {
+        Unapplied::Broken => {
+            "An edit of the configuration is broken, and is not in force, except for the access \
+             that it takes away. The administrator's icelock init says where."
+        }
+        Unapplied::AwaitingReview => {
+            "An edit of the configuration has not been approved, and is not in force, except for \
+             the access that it takes away."
+        }
+    }
 }

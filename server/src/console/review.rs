@@ -17,13 +17,13 @@ use serde::Deserialize;
 use super::chart::{
     Chart, {self},
 };
-use super::frame::{Frame, html};
+use super::frame::{Frame, render};
 use super::words;
-use crate::call::Call;
+use crate::call::HttpCall;
 use crate::route::redirect;
 
-const REQUESTS_IN_A_PAGE: u64 = 50;
-const ROWS_IN_A_PAGE: usize = 1000;
+const REQUESTS_PER_PAGE: u64 = 50;
+const ROWS_PER_PAGE: usize = 1000;
 
 #[derive(Template)]
 #[template(path = "queue.html")]
@@ -38,6 +38,7 @@ struct RequestsPage {
     frame: Frame,
     query: RequestQuery,
     requests: Vec<RequestView>,
+    /// The address of the next older page, if there is one.
     older: Option<String>,
 }
 
@@ -47,8 +48,17 @@ struct RequestPage {
     frame: Frame,
     view: RequestView,
     charts: Vec<Chart>,
-    /// One page of an export's rows: the number of the first, and of the next page if there is one.
-    rows: Option<(Sheet, usize, Option<usize>)>,
+    /// The rows to show, if the request is an export whose result the viewer may see.
+    result_page: Option<ResultPage>,
+}
+
+/// One page of the rows of an export's result.
+struct ResultPage {
+    sheet: Sheet,
+    /// The number of the page's first row, counting from 1.
+    first_row: usize,
+    /// The number of the next page, if there is one.
+    next_page: Option<usize>,
 }
 
 #[derive(Template)]
@@ -63,7 +73,7 @@ struct BatchPage {
 #[template(path = "decided.html")]
 struct DecidedPage {
     frame: Frame,
-    /// Where each now stands, or why it was not decided.
+    /// Each request as it now stands, or the reason why it was not decided.
     outcomes: Vec<(RequestId, Result<RequestView>)>,
 }
 
@@ -72,99 +82,187 @@ struct RowsQuery {
     page: Option<usize>,
 }
 
-pub fn queue(call: &Call<'_>) -> Result<Response> {
+/// Shows a reviewer what waits for them. This is the start page, so it sends anyone else to the
+/// page for their role.
+pub fn queue(call: &HttpCall<'_>) -> Result<Response> {
     let person = call.caller()?.person;
     if !person.is(Role::Reviewer) {
-        return Ok(redirect(if person.is(Role::Auditor) {
+        let start_page = if person.is(Role::Auditor) {
             "/audit"
         } else if person.is(Role::Operator) {
             "/feeds"
         } else {
             "/requests"
-        }));
+        };
+        return Ok(redirect(start_page));
     }
+
     let queue = call.run(&requests::QUEUE, (), NoInput {})?;
+    let labels = queue
+        .groups
+        .iter()
+        .flat_map(|group| &group.requests)
+        .filter_map(|view| view.banner.as_ref());
+    let frame = Frame::new(call, "Waiting for you", labels);
+    render(&QueuePage { frame, queue })
+}
+
+/// Lists the requests that match the query, newest first.
+pub fn requests(call: &HttpCall<'_>) -> Result<Response> {
+    let query = RequestQuery {
+        limit: Some(REQUESTS_PER_PAGE),
+        ..call.parse_query()?
+    };
+    let page = call.run(&requests::LIST, (), query.clone())?;
+
     let frame = Frame::new(
         call,
-        "Waiting for you",
-        queue.groups.iter().flat_map(|group| &group.requests).flat_map(|view| &view.banner),
+        "Requests",
+        page.items.iter().filter_map(|view| view.banner.as_ref()),
     );
-    html(&QueuePage { frame, queue })
+    let older = page
+        .older
+        .map(|before| call.url_with("/requests", "before", &before));
+    render(&RequestsPage {
+        frame,
+        query,
+        requests: page.items.into_iter().rev().collect(),
+        older,
+    })
 }
 
-pub fn requests(call: &Call<'_>) -> Result<Response> {
-    let query = RequestQuery { limit: Some(REQUESTS_IN_A_PAGE), ..call.query()? };
-    let page = call.run(&requests::LIST, (), query.clone())?;
-    let frame = Frame::new(call, "Requests", page.items.iter().flat_map(|view| &view.banner));
-    let older = page.older.map(|before| call.url_with("/requests", "before", &before));
-    html(&RequestsPage { frame, query, requests: page.items.into_iter().rev().collect(), older })
+/// Shows one request in full.
+pub fn request(call: &HttpCall<'_>) -> Result<Response> {
+    let view = call.run(&requests::SHOW, call.parse_parameter()?, NoInput {})?;
+    let page_number = call.parse_query::<RowsQuery>()?.page.unwrap_or(1).max(1);
+
+    let mut charts = Vec::new();
+    let mut result_page = None;
+    if let Some(export) = &view.export
+        && let Some(result) = &export.result
+    {
+        if export.document.is_none() {
+            charts = chart::result_charts(result, export.dimensions.len(), export.totals);
+        }
+        result_page = Some(ResultPage::new(result, page_number));
+    }
+
+    let noun = match view.kind {
+        Kind::Import => "Delivery",
+        Kind::Export => "Export",
+        Kind::Change => "Change",
+    };
+    let frame = Frame::new(call, format!("{noun} {}", view.id), &view.banner);
+    render(&RequestPage {
+        frame,
+        view,
+        charts,
+        result_page,
+    })
 }
 
-pub fn request(call: &Call<'_>) -> Result<Response> {
-    let (view, page) = (
-        call.run(&requests::SHOW, call.parameter()?, NoInput {})?,
-        call.query::<RowsQuery>()?.page.unwrap_or(1).max(1),
-    );
-    let result = view.export.as_ref().and_then(|export| Some((export, export.result.as_ref()?)));
-    let charts = result
-        .filter(|(export, _)| export.document.is_none())
-        .map(|(export, sheet)| chart::of_result(sheet, export.dimensions.len(), export.totals));
-    let rows = result.map(|(_, Sheet { columns, rows })| {
-        let first = (page - 1).saturating_mul(ROWS_IN_A_PAGE).min(rows.len());
-        let shown =
-            Sheet { columns: columns.clone(), rows: rows[first..].iter().take(ROWS_IN_A_PAGE).cloned().collect() };
-        (shown, first + 1, (first + ROWS_IN_A_PAGE < rows.len()).then(|| page + 1))
-    });
-    let title = format!(
-        "{} {}",
-        match view.kind {
-            Kind::Import => "Delivery",
-            Kind::Export => "Export",
-            Kind::Change => "Change",
-        },
-        view.id
-    );
-    html(&RequestPage { frame: Frame::new(call, title, &view.banner), charts: charts.unwrap_or_default(), rows, view })
-}
-
-pub fn decide(call: &Call<'_>) -> Result<Response> {
-    let id = call.parameter()?;
-    decide_one(call, id, &call.field("digest"))?;
+/// Takes the decision from a request's page.
+pub fn decide(call: &HttpCall<'_>) -> Result<Response> {
+    let id = call.parse_parameter()?;
+    decide_one(call, id, &call.form_field("digest"))?;
     Ok(redirect(&format!("/requests/{id}")))
 }
 
-pub fn batch(call: &Call<'_>) -> Result<Response> {
-    let pairs = call.query_pairs();
-    let chosen =
-        pairs.iter().filter(|(name, _)| name == "id").map(|(_, id)| id.parse()).collect::<Result<Vec<RequestId>>>()?;
-    if chosen.is_empty() && pairs.iter().any(|(name, _)| name == "selected") {
-        return Err(Error::invalid("no delivery is selected").hint("tick those that you want to review together"));
+/// Shows several of a feed's deliveries together: those that were ticked in the queue, or else all
+/// without a warning.
+pub fn batch(call: &HttpCall<'_>) -> Result<Response> {
+    let mut selected: Vec<RequestId> = Vec::new();
+    for (name, value) in call.query_pairs() {
+        if name == "id" {
+            selected.push(value.parse()?);
+        }
     }
-    let choice = Choice { only: (!chosen.is_empty()).then(|| text::list(&chosen).replace(' ', "")), except: None };
+    if selected.is_empty() && call.query_field("selected").is_some() {
+        return Err(Error::invalid("no delivery is selected")
+            .hint("tick those that you want to review together"));
+    }
+
+    let only = if selected.is_empty() {
+        None
+    } else {
+        Some(text::list(&selected).replace(' ', ""))
+    };
+    let choice = Choice { only, except: None };
     let batch = call.run(&feeds::BATCH, call.parameter.to_owned(), choice.clone())?;
-    let title = format!("{} of {}", text::counted(batch.requests.len(), "delivery"), batch.feed);
-    html(&BatchPage { frame: Frame::new(call, title, [&batch.banner]), batch, choice })
+
+    let title = format!(
+        "{} of {}",
+        text::counted(batch.requests.len(), "delivery"),
+        batch.feed
+    );
+    let frame = Frame::new(call, title, [&batch.banner]);
+    render(&BatchPage {
+        frame,
+        batch,
+        choice,
+    })
 }
 
-/// Each is its own decision, on the digest that the page listed. One that is refused holds up no other.
-pub fn decide_batch(call: &Call<'_>) -> Result<Response> {
+/// Decides each delivery that is ticked on the batch page. Each is a decision of its own, on the
+/// digest that the page listed, so one that is refused holds up no other.
+pub fn decide_batch(call: &HttpCall<'_>) -> Result<Response> {
     let mut outcomes = Vec::new();
-    for (_, item) in call.form().iter().filter(|(name, _)| name == "item") {
+    for item in call.form_values("item") {
         let (id, digest) = item.split_once(' ').unwrap_or_default();
         let id = id.parse()?;
         outcomes.push((id, decide_one(call, id, digest)));
     }
+
+    let decided = outcomes
+        .iter()
+        .filter_map(|(_, outcome)| outcome.as_ref().ok());
     let frame = Frame::new(
         call,
         "Your decisions",
-        outcomes.iter().flat_map(|(_, outcome)| outcome).flat_map(|view| &view.banner),
+        decided.filter_map(|view| view.banner.as_ref()),
     );
-    html(&DecidedPage { frame, outcomes })
+    render(&DecidedPage { frame, outcomes })
 }
 
-fn decide_one(call: &Call<'_>, request: RequestId, digest: &str) -> Result<RequestView> {
-    let (verdict, reason) = (call.field("verdict").parse()?, call.field("reason").replace("\r\n", "\n"));
+/// Decides one request, with the verdict and the reason from the posted form.
+fn decide_one(call: &HttpCall<'_>, request: RequestId, digest: &str) -> Result<RequestView> {
+    let verdict = call.form_field("verdict").parse()?;
+    let reason = call.form_field("reason").replace("\r\n", "\n");
+
     // A decision without a signature is countersigned by the site.
-    let body = DecisionBody { verdict, digest: digest.parse()?, was_shown: true, reason, signed: None };
+    let body = DecisionBody {
+        verdict,
+        digest: digest.parse()?,
+        was_shown: true,
+        reason,
+        signed: None,
+    };
     call.run(&requests::DECIDE, request, body)
+}
+
+impl ResultPage {
+    /// Copies one page out of a result. Pages count from 1, and a page beyond the end is empty.
+    fn new(result: &Sheet, page_number: usize) -> Self {
+        let start = (page_number - 1)
+            .saturating_mul(ROWS_PER_PAGE)
+            .min(result.rows.len());
+        let rows = result.rows[start..]
+            .iter()
+            .take(ROWS_PER_PAGE)
+            .cloned()
+            .collect();
+        let has_more = start + ROWS_PER_PAGE < result.rows.len();
+        Self {
+            sheet: Sheet {
+                columns: result.columns.clone(),
+                rows,
+            },
+            first_row: start + 1,
+            next_page: if has_more {
+                Some(page_number + 1)
+            } else {
+                None
+            },
+        }
+    }
 }

@@ -1,16 +1,25 @@
-//! Small pieces of text for the templates.
+//! Small pieces of text for the templates. Askama passes arguments by reference, so these functions
+//! take references even to small values.
 
 use chrono::{DateTime, Utc};
 use icelock_base::{CheckRecord, Outcome, clock, text};
-use icelock_ledger::State;
+use icelock_ledger::{Kind, State};
 use icelock_review::status::DeliveryBrief;
 use icelock_review::view::RequestView;
 
-pub fn opt(value: &Option<impl ToString>) -> String {
+/// The way in which a state, an outcome or a severity is shown. The sign says the same as the
+/// colour.
+pub struct Style {
+    /// The CSS class, which sets the colour.
+    pub class: &'static str,
+    pub sign: &'static str,
+}
+
+pub fn or_blank(value: &Option<impl ToString>) -> String {
     value.as_ref().map(ToString::to_string).unwrap_or_default()
 }
 
-pub fn number(number: &Option<u64>) -> String {
+pub fn number_or_blank(number: &Option<u64>) -> String {
     number.map(text::thousands).unwrap_or_default()
 }
 
@@ -18,17 +27,18 @@ pub fn time(time: &DateTime<Utc>) -> String {
     time.format("%Y-%m-%d %H:%M UTC").to_string()
 }
 
-pub fn when(moment: &Option<DateTime<Utc>>) -> String {
+pub fn time_or_blank(moment: &Option<DateTime<Utc>>) -> String {
     moment.as_ref().map(time).unwrap_or_default()
 }
 
-/// In its largest unit: `3 hours`.
-pub fn waited(since: &Option<DateTime<Utc>>) -> String {
-    match since.map_or(0, |since| (clock::now() - since).num_minutes()) {
+/// Returns the time that has passed since a moment, in its largest unit, such as `3 hours`.
+pub fn time_since(moment: &Option<DateTime<Utc>>) -> String {
+    let minutes = moment.map_or(0, |moment| (clock::now() - moment).num_minutes());
+    match minutes {
         ..1 => "under a minute".to_owned(),
-        minutes @ ..120 => text::counted(minutes, "minute"),
-        minutes @ ..2880 => text::counted(minutes / 60, "hour"),
-        minutes => text::counted(minutes / 1440, "day"),
+        1..120 => text::counted(minutes, "minute"),
+        120..2880 => text::counted(minutes / 60, "hour"),
+        2880.. => text::counted(minutes / 1440, "day"),
     }
 }
 
@@ -36,47 +46,111 @@ pub fn percent(share: &f64) -> String {
     text::percent(*share)
 }
 
-pub fn sentence(text: &str) -> String {
+/// Returns the text with its first letter in upper case.
+pub fn capitalise(text: &str) -> String {
     let mut letters = text.chars();
-    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
-}
-
-/// The look and the sign of a state, an outcome or a severity. The sign says the same as the colour.
-pub fn mood(word: &str) -> (&'static str, &'static str) {
-    match word {
-        "passed" | "published" | "released" | "approved" | "approve" => ("good", "✓"),
-        "warned" | "warning" => ("warn", "!"),
-        "failed" | "error" | "quarantined" | "rejected" | "reject" | "retracted" | "purged" => ("bad", "✕"),
-        "pending" | "checking" => ("open", "…"),
-        _ => ("plain", "–"),
+    match letters.next() {
+        Some(first) => first.to_uppercase().chain(letters).collect(),
+        None => String::new(),
     }
 }
 
-pub fn has_passed(delivery: &Option<DeliveryBrief>) -> bool {
-    delivery.as_ref().is_some_and(|delivery| ![State::Quarantined, State::Rejected].contains(&delivery.state))
+/// Returns the style for the name of a state, an outcome, a severity or a verdict.
+pub fn style(word: &str) -> Style {
+    match word {
+        "passed" | "published" | "released" | "approved" | "approve" => Style {
+            class: "good",
+            sign: "✓",
+        },
+        "warned" | "warning" => Style {
+            class: "warn",
+            sign: "!",
+        },
+        "failed" | "error" | "quarantined" | "rejected" | "reject" | "retracted" | "purged" => {
+            Style {
+                class: "bad",
+                sign: "✕",
+            }
+        }
+        "pending" | "checking" => Style {
+            class: "open",
+            sign: "…",
+        },
+        _ => Style {
+            class: "plain",
+            sign: "–",
+        },
+    }
 }
 
+/// Returns whether there is a delivery, and it was neither quarantined nor rejected.
+pub fn has_passed(delivery: &Option<DeliveryBrief>) -> bool {
+    delivery
+        .as_ref()
+        .is_some_and(|delivery| !matches!(delivery.state, State::Quarantined | State::Rejected))
+}
+
+/// Returns the checks that failed, then those that warned, and then the others.
 pub fn worst_first(checks: &[CheckRecord]) -> Vec<&CheckRecord> {
     let mut checks = Vec::from_iter(checks);
-    checks.sort_by_key(|record| (record.outcome != Outcome::Failed, record.outcome != Outcome::Warned));
+    checks.sort_by_key(|record| {
+        (
+            record.outcome != Outcome::Failed,
+            record.outcome != Outcome::Warned,
+        )
+    });
     checks
 }
 
-/// What a request is about, in a few words.
-pub fn subject(view: &RequestView) -> String {
-    match (&view.export, &view.feed) {
-        _ if let Some(change) = &view.change => change.subject(view.table.as_ref()),
-        (Some(export), _) => {
-            let what = export
-                .document
-                .map_or_else(|| text::list(&export.metrics), |document| document.as_str().replace('_', " "));
-            let by = Some(text::list(&export.dimensions)).filter(|by| !by.is_empty()).map(|by| format!(" by {by}"));
-            format!("{what}{} to {}", opt(&by), opt(&view.destination))
-        }
-        (_, Some(feed)) => {
-            let effect = view.effect.as_ref().map(|effect| format!(": {effect}"));
-            format!("{feed}{}{}", opt(&view.sequence.map(|sequence| format!(", sequence {sequence}"))), opt(&effect))
-        }
-        _ => opt(&view.manifest.as_ref().map(|manifest| &manifest.name)),
+/// Returns the words that stand before the name of a group in the queue.
+pub fn group_heading(kind: &Kind) -> &'static str {
+    match kind {
+        Kind::Import => "Deliveries of",
+        Kind::Export => "Exports to",
+        Kind::Change => "Changes to",
     }
+}
+
+/// Returns the verb that says how a request's author opened it, as in "signed by".
+pub fn author_verb(kind: &Kind) -> &'static str {
+    match kind {
+        Kind::Import => "signed",
+        Kind::Export | Kind::Change => "asked for",
+    }
+}
+
+/// Says in a few words what a request is about.
+pub fn subject(view: &RequestView) -> String {
+    if let Some(change) = &view.change {
+        return change.subject(view.table.as_ref());
+    }
+
+    if let Some(export) = &view.export {
+        let content = match export.document {
+            Some(document) => document.as_str().replace('_', " "),
+            None => text::list(&export.metrics),
+        };
+        let dimensions = text::list(&export.dimensions);
+        let grouping = if dimensions.is_empty() {
+            String::new()
+        } else {
+            format!(" by {dimensions}")
+        };
+        return format!("{content}{grouping} to {}", or_blank(&view.destination));
+    }
+
+    if let Some(feed) = &view.feed {
+        let sequence = view
+            .sequence
+            .map(|sequence| format!(", sequence {sequence}"))
+            .unwrap_or_default();
+        let effect = view
+            .effect
+            .as_ref()
+            .map(|effect| format!(": {effect}"))
+            .unwrap_or_default();
+        return format!("{feed}{sequence}{effect}");
+    }
+
+    or_blank(&view.manifest.as_ref().map(|manifest| &manifest.name))
 }

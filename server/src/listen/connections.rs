@@ -1,5 +1,5 @@
-//! The open connections. When there is no room for a new one, one that keeps us waiting makes way, so slow clients
-//! cannot lock others out.
+//! The open connections. When there is no room for a new one, one that keeps us waiting is closed,
+//! so that slow clients cannot lock others out.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -11,11 +11,12 @@ use std::time::{Duration, Instant};
 use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
 use tokio::task::{AbortHandle, JoinSet};
 
-const MOST_CONNECTIONS: usize = 512;
-/// A client has so long for its turn before it can lose its place, so that a burst of sound requests only queues.
-const GRACE: Duration = Duration::from_millis(500);
+const MAX_CONNECTIONS: usize = 512;
+/// The time for which a client may keep us waiting before it can lose its connection. It ensures
+/// that a burst of ordinary requests only queues.
+const GRACE_PERIOD: Duration = Duration::from_millis(500);
 
-/// They are closed when this is dropped.
+/// The open connections of one listener. They are closed when this is dropped.
 #[derive(Default)]
 pub struct Connections {
     tasks: JoinSet<()>,
@@ -28,7 +29,16 @@ struct Connection {
     task: AbortHandle,
 }
 
-/// Since when we have waited for a client to send or to read. `None` while we work on its request.
+/// A connection on which we are waiting for the client.
+struct WaitingConnection {
+    /// The index in `Connections::open`.
+    position: usize,
+    peer: IpAddr,
+    waited: Duration,
+}
+
+/// The moment since which we have waited for a client to send or to read. It is `None` while we
+/// work on its request.
 #[derive(Clone)]
 pub struct Activity(Arc<Mutex<Option<Instant>>>);
 
@@ -39,17 +49,29 @@ pub struct WatchedBody {
 }
 
 impl Connections {
-    pub fn spawn(&mut self, peer: IpAddr, activity: Activity, conversation: impl Future<Output = ()> + Send + 'static) {
-        let task = self.tasks.spawn(conversation);
-        self.open.push(Connection { peer, activity, task });
+    /// Runs the future that serves a new connection.
+    pub fn spawn(
+        &mut self,
+        peer: IpAddr,
+        activity: Activity,
+        serving: impl Future<Output = ()> + Send + 'static,
+    ) {
+        let task = self.tasks.spawn(serving);
+        self.open.push(Connection {
+            peer,
+            activity,
+            task,
+        });
     }
 
-    /// Returns once there is room for one more.
+    /// Returns once there is room for one more connection.
     pub async fn make_room(&mut self) {
         loop {
             while self.tasks.try_join_next().is_some() {}
-            self.open.retain(|connection| !connection.task.is_finished());
-            if self.open.len() < MOST_CONNECTIONS {
+            self.open
+                .retain(|connection| !connection.task.is_finished());
+
+            if self.open.len() < MAX_CONNECTIONS {
                 return;
             }
             if let Some(slowest) = self.slowest() {
@@ -60,18 +82,31 @@ impl Connections {
         }
     }
 
-    /// The longest wait at the address that has most connections waiting, if it is beyond the grace.
+    /// Returns the position of the connection to close. Among the addresses with the most waiting
+    /// connections, it is the one that has kept us waiting longest. There is none while that
+    /// connection is within its grace period.
     fn slowest(&self) -> Option<usize> {
         let mut waiting = Vec::new();
-        let mut counts: HashMap<IpAddr, usize> = HashMap::new();
+        let mut waiting_per_peer: HashMap<IpAddr, usize> = HashMap::new();
         for (position, connection) in self.open.iter().enumerate() {
             if let Some(since) = connection.activity.waiting_since() {
-                waiting.push((position, connection.peer, since.elapsed()));
-                *counts.entry(connection.peer).or_default() += 1;
+                waiting.push(WaitingConnection {
+                    position,
+                    peer: connection.peer,
+                    waited: since.elapsed(),
+                });
+                *waiting_per_peer.entry(connection.peer).or_default() += 1;
             }
         }
-        let (position, _, waited) = waiting.into_iter().max_by_key(|(_, peer, waited)| (counts[peer], *waited))?;
-        (waited >= GRACE).then_some(position)
+
+        let slowest = waiting
+            .iter()
+            .max_by_key(|connection| (waiting_per_peer[&connection.peer], connection.waited))?;
+        if slowest.waited >= GRACE_PERIOD {
+            Some(slowest.position)
+        } else {
+            None
+        }
     }
 }
 
@@ -84,11 +119,16 @@ impl Activity {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
     }
 
+    /// Wraps a request's body, so that the wait for the client ends when all of the body has
+    /// arrived.
     pub fn watch(&self, body: Incoming) -> WatchedBody {
         if body.is_end_stream() {
             self.begin_working();
         }
-        WatchedBody { body, activity: self.clone() }
+        WatchedBody {
+            body,
+            activity: self.clone(),
+        }
     }
 
     fn begin_working(&self) {

@@ -10,7 +10,8 @@ use serde_json::Value;
 use super::provider::Provider;
 use super::refusal;
 
-/// A published key is no secret, so the algorithms that use a shared key are left out.
+/// The algorithms that may sign an ID token. Those that use a shared key are left out, because a
+/// published key is no secret.
 const SIGNATURE_ALGORITHMS: [Algorithm; 9] = [
     Algorithm::RsaSsaPkcs1V15Sha256,
     Algorithm::RsaSsaPkcs1V15Sha384,
@@ -26,54 +27,83 @@ const SIGNATURE_ALGORITHMS: [Algorithm; 9] = [
 /// Returns all the claims of a token that the provider has signed for this site and this sign-in.
 pub fn verify(provider: &Provider<'_>, token: &CoreIdToken, nonce: &Nonce) -> Result<Value> {
     let client_id = &provider.settings.client_id;
-    let verifier =
-        CoreIdTokenVerifier::new_public_client(ClientId::new(client_id.clone()), provider.issuer(), provider.keys()?)
-            .set_allowed_algs(SIGNATURE_ALGORITHMS)
-            // A token may have further audiences. It must then have been issued to us, which is checked below.
-            .set_other_audience_verifier_fn(|_| true)
-            // The provider's clock may be a little behind ours.
-            .set_time_fn(|| chrono::Utc::now() - clock::SKEW);
+    let verifier = CoreIdTokenVerifier::new_public_client(
+        ClientId::new(client_id.clone()),
+        provider.issuer(),
+        provider.keys()?,
+    )
+    .set_allowed_algs(SIGNATURE_ALGORITHMS)
+    // A token may have further audiences. It must then have been issued to us, which is checked
+    // below.
+    .set_other_audience_verifier_fn(|_| true)
+    // The provider's clock may be a little behind ours.
+    .set_time_fn(|| chrono::Utc::now() - clock::SKEW);
 
-    let verified = token.claims(&verifier, nonce).map_err(|cause| match cause {
-        ClaimsVerificationError::InvalidNonce(_) => refusal("the ID token is for another sign-in").caused_by(cause),
-        _ => {
-            refusal("the ID token has expired, is not for this site, or is not signed by the provider").caused_by(cause)
-        }
-    })?;
-    if verified.authorized_party().is_some_and(|party| party.as_str() != client_id) {
+    let verified = token
+        .claims(&verifier, nonce)
+        .map_err(|cause| match cause {
+            ClaimsVerificationError::InvalidNonce(_) => {
+                refusal("the ID token is for another sign-in").caused_by(cause)
+            }
+            _ => refusal(
+                "the ID token has expired, is not for this site, or is not signed by the provider",
+            )
+            .caused_by(cause),
+        })?;
+    if verified
+        .authorized_party()
+        .is_some_and(|party| party.as_str() != client_id)
+    {
         return Err(refusal("the ID token is for another sign-in"));
     }
 
-    // The site may name any claim, so they are read as plain JSON from the token that has just been verified.
+    // The site may name any claim, so they are read as plain JSON from the token that has just been
+    // verified.
     let unreadable = "the ID token cannot be read";
     let compact = token.to_string();
-    let payload = URL_SAFE_NO_PAD.decode(compact.split('.').nth(1).unwrap_or_default()).or_fault(unreadable)?;
+    let payload = URL_SAFE_NO_PAD
+        .decode(compact.split('.').nth(1).unwrap_or_default())
+        .or_fault(unreadable)?;
     serde_json::from_slice(&payload).or_fault(unreadable)
 }
 
-/// The value of `claim`, unless its holder could have chosen it.
+/// Returns the value of `claim`. Fails if the account's holder could have chosen that value.
 pub fn subject<'a>(claims: &'a Value, claim: &str) -> Result<&'a str> {
-    let subject = claims[claim].as_str().filter(|subject| !subject.contains(char::is_control));
+    let subject = claims[claim]
+        .as_str()
+        .filter(|subject| !subject.contains(char::is_control));
     let subject = subject.ok_or_else(|| refusal(format!("the ID token has no claim `{claim}`")))?;
-    // Anyone can type an address into their own account. The names of a guest in an Entra tenant (`tid`) come from
-    // the guest's own provider (`idp`), so they are no better.
-    let is_entra_guest = claims.get("tid").is_some() && claims.get("idp").is_some_and(|idp| *idp != claims["iss"]);
+
+    // Anyone can type an address into their own account. The names of a guest in an Entra tenant
+    // (`tid`) come from the guest's own provider (`idp`), so they are no better.
+    let is_entra_guest =
+        claims.get("tid").is_some() && claims.get("idp").is_some_and(|idp| *idp != claims["iss"]);
     let needs_proof = match claim {
         "email" => true,
         "preferred_username" | "unique_name" | "upn" => is_entra_guest,
         _ => false,
     };
     if needs_proof && verified_email(claims) != Some(subject) {
-        return Err(Error::refused(format!("the provider has not verified the claim `{claim}` of this account")).hint(
-            "verify the address there; with Microsoft Entra, set claim = \"oid\" under [console.oidc], \
-             or add the optional claims `email` and `xms_edov` to the ID token",
+        return Err(Error::refused(format!(
+            "the provider has not verified the claim `{claim}` of this account"
+        ))
+        .hint(
+            "verify the address there; with Microsoft Entra, set claim = \"oid\" under \
+             [console.oidc], or add the optional claims `email` and `xms_edov` to the ID token",
         ));
     }
     Ok(subject)
 }
 
-/// Entra sends no `email_verified`. Its `xms_edov` says that the owner of the address's domain vouches for it.
+/// Returns the email address, if the provider has verified it.
+///
+/// Entra sends no `email_verified`. Its `xms_edov` says that the owner of the address's domain
+/// vouches for it.
 fn verified_email(claims: &Value) -> Option<&str> {
     let is_verified = claims.get("email_verified").or(claims.get("xms_edov"))?;
-    if is_verified.as_bool() == Some(true) { claims["email"].as_str() } else { None }
+    if is_verified.as_bool() == Some(true) {
+        claims["email"].as_str()
+    } else {
+        None
+    }
 }

@@ -8,78 +8,101 @@ use icelock_site::Oidc;
 use icelock_store::http;
 use openidconnect::core::{CoreClient, CoreJsonWebKeySet, CoreProviderMetadata};
 use openidconnect::{
-    ClientId, ClientSecret, DiscoveryError, EndpointMaybeSet, EndpointNotSet, EndpointSet, HttpRequest, HttpResponse,
-    IssuerUrl, RedirectUrl,
+    ClientId, ClientSecret, DiscoveryError, EndpointMaybeSet, EndpointNotSet, EndpointSet,
+    HttpRequest, HttpResponse, IssuerUrl, RedirectUrl,
 };
 use ureq::http::Uri;
 
 use super::CALLBACK;
-use crate::call::Call;
+use crate::call::HttpCall;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const REDISCOVER_AFTER: Duration = Duration::from_secs(300);
-const ONLY_THE_ISSUER: &str = "set `issuer` under [console.oidc] to exactly what the provider calls itself; icelock contacts no server that is not declared";
+const ISSUER_HINT: &str = "\
+    set `issuer` under [console.oidc] to exactly what the provider calls itself; icelock contacts \
+    no server that is not declared";
 
 /// The type of a client that was made from a provider's metadata.
-type Client =
-    CoreClient<EndpointSet, EndpointNotSet, EndpointNotSet, EndpointNotSet, EndpointMaybeSet, EndpointMaybeSet>;
+type Client = CoreClient<
+    EndpointSet,
+    EndpointNotSet,
+    EndpointNotSet,
+    EndpointNotSet,
+    EndpointMaybeSet,
+    EndpointMaybeSet,
+>;
 
-/// The provider's metadata is kept for a while, so that anonymous callers cannot make us ask for it again and again.
+/// A cache of the provider's metadata. It is kept for a while, so that anonymous callers cannot
+/// make us ask for it again and again.
 #[derive(Default)]
 pub struct Discovery(Mutex<Option<Discovered>>);
 
 struct Discovered {
     settings: Oidc,
-    at: Instant,
+    fetched_at: Instant,
     metadata: CoreProviderMetadata,
 }
 
+/// The site's identity provider: what the configuration declares, and what the provider says about
+/// itself.
 pub struct Provider<'a> {
     pub settings: &'a Oidc,
     metadata: CoreProviderMetadata,
 }
 
 impl<'a> Provider<'a> {
-    pub fn discover(call: &Call<'a>) -> Result<Self> {
+    /// Returns the site's provider, and fetches its metadata unless the cache has it.
+    pub fn discover(call: &HttpCall<'a>) -> Result<Self> {
         let console = &call.gate.site().console;
         let Some(settings) = &console.oidc else {
-            return Err(Error::unknown("this site has no identity provider").hint("sign in with `icelock login`"));
+            return Err(Error::unknown("this site has no identity provider")
+                .hint("sign in with `icelock login`"));
         };
-        if let Some(known) = &*call.app.discovery.lock()
-            && known.settings == *settings
-            && known.at.elapsed() < REDISCOVER_AFTER
+        if let Some(cached) = &*call.app.discovery.lock()
+            && cached.settings == *settings
+            && cached.fetched_at.elapsed() < REDISCOVER_AFTER
         {
-            return Ok(Self { settings, metadata: known.metadata.clone() });
+            return Ok(Self {
+                settings,
+                metadata: cached.metadata.clone(),
+            });
         }
 
         if !http::is_private(&settings.issuer) && !console.allow_plain_http {
-            return Err(Error::invalid("the identity provider would be reached by plain HTTP")
-                .hint("give an https `issuer` under [console.oidc]"));
+            return Err(
+                Error::invalid("the identity provider would be reached by plain HTTP")
+                    .hint("give an https `issuer` under [console.oidc]"),
+            );
         }
-        let issuer =
-            IssuerUrl::new(settings.issuer.clone()).or_invalid("`issuer` under [console.oidc] is not a URL")?;
-        let metadata =
-            CoreProviderMetadata::discover(&issuer, &|request| send(settings, request)).map_err(discovery_error)?;
+        let issuer = IssuerUrl::new(settings.issuer.clone())
+            .or_invalid("`issuer` under [console.oidc] is not a URL")?;
+        let metadata = CoreProviderMetadata::discover(&issuer, &|request| send(settings, request))
+            .map_err(discovery_error)?;
         // This is refused now, and not only after the person has signed in at the provider.
         if let Some(endpoint) = metadata.token_endpoint() {
             require_issuers_server(settings, endpoint)?;
         }
 
-        *call.app.discovery.lock() =
-            Some(Discovered { settings: settings.clone(), at: Instant::now(), metadata: metadata.clone() });
+        *call.app.discovery.lock() = Some(Discovered {
+            settings: settings.clone(),
+            fetched_at: Instant::now(),
+            metadata: metadata.clone(),
+        });
         Ok(Self { settings, metadata })
     }
 
-    /// `console_url` is the address to which the provider sends the browser back.
+    /// Makes a client for the provider. `console_url` is the address to which the provider sends
+    /// the browser back.
     pub fn client(&self, console_url: &str) -> Result<Client> {
         let mut secret = None;
         if let Some(path) = &self.settings.client_secret_file {
-            let text = fs_err::read_to_string(path).or_invalid("cannot read `client_secret_file`")?;
+            let text =
+                fs_err::read_to_string(path).or_invalid("cannot read `client_secret_file`")?;
             secret = Some(ClientSecret::new(text.trim().to_owned()));
         }
 
-        let callback =
-            RedirectUrl::new(format!("{console_url}{CALLBACK}")).or_invalid("`url` under [console] is not a URL")?;
+        let callback = RedirectUrl::new(format!("{console_url}{CALLBACK}"))
+            .or_invalid("`url` under [console] is not a URL")?;
         let client = CoreClient::from_provider_metadata(
             self.metadata.clone(),
             ClientId::new(self.settings.client_id.clone()),
@@ -94,8 +117,10 @@ impl<'a> Provider<'a> {
 
     /// Fetches the signing keys anew, because a provider may change them at any time.
     pub fn keys(&self) -> Result<CoreJsonWebKeySet> {
-        CoreJsonWebKeySet::fetch(self.metadata.jwks_uri(), &|request| send(self.settings, request))
-            .map_err(discovery_error)
+        CoreJsonWebKeySet::fetch(self.metadata.jwks_uri(), &|request| {
+            send(self.settings, request)
+        })
+        .map_err(discovery_error)
     }
 }
 
@@ -105,31 +130,47 @@ impl Discovery {
     }
 }
 
-/// Sends a request, provided that it goes to the declared issuer's own server. It follows no redirect.
+/// Sends a request, provided that it goes to the declared issuer's own server. It follows no
+/// redirect.
 pub fn send(settings: &Oidc, request: HttpRequest) -> Result<HttpResponse> {
     require_issuers_server(settings, &request.uri().to_string())?;
 
     let no_answer = "the identity provider does not answer";
     let agent = http::agent(settings.ca.as_deref(), Some(TIMEOUT))?;
-    let answer = if request.body().is_empty() { agent.run(request.map(drop)) } else { agent.run(request) };
+    let answer = if request.body().is_empty() {
+        agent.run(request.map(drop))
+    } else {
+        agent.run(request)
+    };
     let (head, mut body) = answer.or_fault(no_answer)?.into_parts();
-    Ok(HttpResponse::from_parts(head, body.read_to_vec().or_fault(no_answer)?))
+    Ok(HttpResponse::from_parts(
+        head,
+        body.read_to_vec().or_fault(no_answer)?,
+    ))
 }
 
+/// Fails unless `url` is on the same server as the declared issuer.
 fn require_issuers_server(settings: &Oidc, url: &str) -> Result<()> {
     if server_of(url).is_some() && server_of(url) == server_of(&settings.issuer) {
         return Ok(());
     }
-    Err(Error::invalid(format!("the provider has an endpoint on another server: {:?}", text::clipped(url)))
-        .hint(ONLY_THE_ISSUER))
+    Err(Error::invalid(format!(
+        "the provider has an endpoint on another server: {:?}",
+        text::clipped(url)
+    ))
+    .hint(ISSUER_HINT))
 }
 
 /// Returns the scheme, the host and the port of a URL.
 fn server_of(url: &str) -> Option<(String, String, u16)> {
     let uri: Uri = url.parse().ok()?;
     let scheme = uri.scheme_str()?;
-    let usual_port = if scheme == "https" { 443 } else { 80 };
-    Some((scheme.to_owned(), uri.host()?.to_ascii_lowercase(), uri.port_u16().unwrap_or(usual_port)))
+    let default_port = if scheme == "https" { 443 } else { 80 };
+    Some((
+        scheme.to_owned(),
+        uri.host()?.to_ascii_lowercase(),
+        uri.port_u16().unwrap_or(default_port),
+    ))
 }
 
 fn discovery_error(cause: DiscoveryError<Error>) -> Error {
@@ -139,11 +180,15 @@ fn discovery_error(cause: DiscoveryError<Error>) -> Error {
             "the identity provider is not the one that is declared: {}",
             text::clipped(&problem)
         ))
-        .hint(ONLY_THE_ISSUER),
-        DiscoveryError::Parse(problem) => {
-            Error::fault(format!("the identity provider's answer cannot be read: {problem}")).caused_by(problem)
-        }
-        other => Error::fault(format!("the identity provider's answer cannot be read: {other}")).caused_by(other),
+        .hint(ISSUER_HINT),
+        DiscoveryError::Parse(problem) => Error::fault(format!(
+            "the identity provider's answer cannot be read: {problem}"
+        ))
+        .caused_by(problem),
+        other => Error::fault(format!(
+            "the identity provider's answer cannot be read: {other}"
+        ))
+        .caused_by(other),
     }
 }
 

@@ -1,14 +1,22 @@
 //! Lists every route, command and tool, with what to send to it.
 //!
-//! A placeholder in braces, such as `{id}` or `{feed}`, is replaced in turn by each thing of that kind.
+//! A placeholder in braces, such as `{id}` or `{feed}`, is replaced in turn by each thing of that
+//! kind.
 
 use serde_json::{Value, json};
 
-pub const TOOLS: [&str; 5] = ["list_metrics", "describe_metric", "query_metric", "lineage", "request_export"];
+pub const TOOLS: [&str; 5] = [
+    "list_metrics",
+    "describe_metric",
+    "query_metric",
+    "lineage",
+    "request_export",
+];
 pub const FEEDS: [&str; 5] = ["orders", "returns", "fixes", "notices", "codes"];
 pub const TABLES: [&str; 3] = ["sales.orders", "sales.notices", "sales.codes"];
 
-/// Paths with a query. They are called in addition to every `GET` route, which is called without one.
+/// Paths with a query. They are called in addition to every `GET` route, which is called without
+/// one.
 pub const SEARCHES: [&str; 5] = [
     "/requests?state=quarantined",
     "/audit?request={id}",
@@ -17,8 +25,8 @@ pub const SEARCHES: [&str; 5] = [
     "/audit?event=called",
 ];
 
-/// Returns the path and the body of each `POST`. None of them may change an existing request, so decisions are given a
-/// wrong digest.
+/// Returns the path and the body of each `POST`. None of them may change an existing request, so
+/// decisions are given a wrong digest.
 pub fn posts() -> Vec<(&'static str, String)> {
     let digest = format!("sha256:{}", "0".repeat(64));
     let sending = json!({ "destination": "slow", "purpose": "p" }).to_string();
@@ -27,33 +35,69 @@ pub fn posts() -> Vec<(&'static str, String)> {
         ("/api/v1/sign-in/challenge", String::new()),
         ("/api/v1/sign-in", String::new()),
         ("/trace", "table={table}&conditions=id%3D32".to_owned()),
-        ("/api/v1/tables/{table}/trace", json!({ "filters": ["id=32"] }).to_string()),
+        (
+            "/api/v1/tables/{table}/trace",
+            json!({ "filters": ["id=32"] }).to_string(),
+        ),
         ("/api/v1/audit/checkpoint", String::new()),
         ("/api/v1/audit/verify", String::new()),
         ("/api/v1/audit/rescan", String::new()),
         ("/api/v1/audit/report", sending.clone()),
-        ("/requests/{id}", format!("verdict=approve&reason=r&digest={digest}")),
-        ("/api/v1/requests/{id}/decision", json!({ "verdict": "reject", "reason": "r", "digest": digest }).to_string()),
+        (
+            "/requests/{id}",
+            format!("verdict=approve&reason=r&digest={digest}"),
+        ),
+        (
+            "/api/v1/requests/{id}/decision",
+            json!({ "verdict": "reject", "reason": "r", "digest": digest }).to_string(),
+        ),
         ("/api/v1/requests/{id}/waiver", waiver.to_string()),
-        ("/feeds/{feed}/batch", format!("verdict=approve&reason=r&item=I-4+{digest}")),
-        ("/feeds/{feed}/receipt", "destination=slow&purpose=p".to_owned()),
+        (
+            "/feeds/{feed}/batch",
+            format!("verdict=approve&reason=r&item=I-4+{digest}"),
+        ),
+        (
+            "/feeds/{feed}/receipt",
+            "destination=slow&purpose=p".to_owned(),
+        ),
         ("/api/v1/feeds/{feed}/receipt", sending),
         ("/api/v1/exports", export("fourth").to_string()),
-        ("/api/v1/changes", json!({ "action": "retract", "delivery": "{id}", "reason": "r" }).to_string()),
-        ("/api/v1/tables/{table}/holds", json!({ "name": "h", "for": "1d", "reason": "r" }).to_string()),
-        ("/api/v1/tables/{table}/export", json!({ "destination": "high", "purpose": "p" }).to_string()),
-        ("/metrics", "metric=orders&destination=slow&purpose=p".to_owned()),
+        (
+            "/api/v1/changes",
+            json!({ "action": "retract", "delivery": "{id}", "reason": "r" }).to_string(),
+        ),
+        (
+            "/api/v1/tables/{table}/holds",
+            json!({ "name": "h", "for": "1d", "reason": "r" }).to_string(),
+        ),
+        (
+            "/api/v1/tables/{table}/export",
+            json!({ "destination": "high", "purpose": "p" }).to_string(),
+        ),
+        (
+            "/metrics",
+            "metric=orders&destination=slow&purpose=p".to_owned(),
+        ),
     ]
 }
 
 /// The routes that change what other viewers see, and that therefore come last.
-pub const LAST_POSTS: [&str; 3] = ["/requests/{id}/withdrawal", "/api/v1/requests/{id}/withdrawal", "/sign-out"];
+pub const LAST_POSTS: [&str; 3] = [
+    "/requests/{id}/withdrawal",
+    "/api/v1/requests/{id}/withdrawal",
+    "/sign-out",
+];
 /// The routes that are sent each of the [`tool_calls`].
 pub const TOOL_ROUTES: [&str; 2] = ["/api/v1/tools/{name}", "/mcp"];
 
 /// Returns the name and the arguments of each call to an agent tool.
 pub fn tool_calls() -> Vec<(&'static str, Value)> {
-    let query = |dimension: &str| ("query_metric", json!({ "metric": "orders", "dimensions": [dimension] }));
+    let query = |dimension: &str| {
+        (
+            "query_metric",
+            json!({ "metric": "orders", "dimensions": [dimension] }),
+        )
+    };
     vec![
         ("list_metrics", json!({})),
         ("describe_metric", json!({ "metric": "orders" })),
@@ -114,11 +158,12 @@ pub const WRITING_COMMANDS: [&str; 15] = [
     "purge I-4 --reason r",
 ];
 
-/// The commands that are run separately, because one needs a server and the other reads its standard input.
+/// The commands that are run separately, because one needs a server and the other reads its
+/// standard input.
 pub const AGENT_COMMANDS: [&str; 2] = ["token", "mcp"];
 
-/// The commands that no viewer runs. They need no site, or they are for the administrator, who can read everything. The
-/// log of `serve` is still searched for markers.
+/// The commands that no viewer runs. They need no site, or they are for the administrator, who can
+/// read everything. The log of `serve` is still searched for markers.
 pub const COMMANDS_OF_NO_ROLE: [&str; 23] = [
     "demo",
     "init",

@@ -1,4 +1,5 @@
-//! Defines a unique word for each place that can hold classified text, and says who may read it there.
+//! Defines a unique word for each place that can hold classified text, and says who may read it
+//! there.
 
 /// The classification levels, from the lowest to the highest.
 pub const LEVELS: [&str; 4] = ["PUBLIC", "INTERNAL", "CONFIDENTIAL", "RESTRICTED"];
@@ -32,7 +33,8 @@ pub struct Marker {
     pub kind: Kind,
 }
 
-/// The kind of text that a marker stands for, which decides whether the logs or the outbox may contain it.
+/// The kind of text that a marker stands for, which decides whether the logs or the outbox may
+/// contain it.
 #[derive(PartialEq)]
 pub enum Kind {
     /// Data, which must never appear in a log or leave the site.
@@ -47,13 +49,38 @@ pub const MARKERS: [Marker; 32] = [
     // These markers are in deliveries.
     Marker::new("zq_cell", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
     Marker::new("zq_card", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_bad_amount", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_bad_card", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_pattern", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new(
+        "zq_bad_amount",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_bad_card",
+        RESTRICTED,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_pattern",
+        RESTRICTED,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
     Marker::new("zq_header", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_correction", CONFIDENTIAL, OPERATORS_REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new(
+        "zq_correction",
+        CONFIDENTIAL,
+        OPERATORS_REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
     Marker::new("zq_was", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_remark", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new(
+        "zq_remark",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
     Marker::new("zq_concealed", RESTRICTED, NO_ONE, Kind::Value),
     Marker::new("zq_purged", RESTRICTED, NO_ONE, Kind::Value),
     Marker::new("zq_title", RESTRICTED, NO_ONE, Kind::Value),
@@ -61,30 +88,80 @@ pub const MARKERS: [Marker; 32] = [
     Marker::new("zq_markup", RESTRICTED, NO_ONE, Kind::Value),
     // These markers are in the names of files.
     Marker::new("zq_file", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Name),
-    Marker::new("zq_above_its_feed", CONFIDENTIAL, OPERATORS_REVIEWERS_AND_AUDITORS, Kind::Name),
-    Marker::new("zq_unknown_signer", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Name),
+    Marker::new(
+        "zq_above_its_feed",
+        CONFIDENTIAL,
+        OPERATORS_REVIEWERS_AND_AUDITORS,
+        Kind::Name,
+    ),
+    Marker::new(
+        "zq_unknown_signer",
+        RESTRICTED,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Name,
+    ),
     Marker::new("zq_stray", RESTRICTED, AUDITORS, Kind::Name),
     // These markers are in exports.
     Marker::new("zq_released", INTERNAL, ALL_BUT_OPERATORS, Kind::Released),
     Marker::new("zq_pending", INTERNAL, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_withdrawn", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_withheld", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new(
+        "zq_withdrawn",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_withheld",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
     Marker::new("zq_joined", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_row_filter", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_reason", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
-    Marker::new("zq_purpose", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new(
+        "zq_row_filter",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_reason",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_purpose",
+        RESTRICTED,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
     Marker::new("zq_where", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
     Marker::new("zq_metric", RESTRICTED, ALL_BUT_OPERATORS, Kind::Name),
     // These markers are in changes, and in what people have typed.
-    Marker::new("zq_new_pattern", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new(
+        "zq_new_pattern",
+        RESTRICTED,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
     Marker::new("zq_hold", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
     Marker::new("zq_denial", RESTRICTED, AUDITORS, Kind::Value),
     Marker::new("zq_call", RESTRICTED, AUDITORS, Kind::Name),
 ];
 
 impl Marker {
-    const fn new(word: &'static str, level: usize, roles: &'static [&'static str], kind: Kind) -> Self {
-        Self { word, level, roles, kind }
+    const fn new(
+        word: &'static str,
+        level: usize,
+        roles: &'static [&'static str],
+        kind: Kind,
+    ) -> Self {
+        Self {
+            word,
+            level,
+            roles,
+            kind,
+        }
     }
 
     /// Returns the markers that `text` contains.
@@ -98,7 +175,8 @@ impl Marker {
 }
 
 impl Viewer {
-    /// Returns every viewer. The lowest clearances come first, so that they look before anyone has decided anything.
+    /// Returns every viewer. The lowest clearances come first, so that they look before anyone has
+    /// decided anything.
     pub fn all() -> impl Iterator<Item = Self> {
         (0..LEVELS.len()).flat_map(|level| ROLES.map(|role| Self { role, level }))
     }

@@ -1,10 +1,11 @@
 //! The marker test, which checks that classified text reaches only those who may see it.
 //!
-//! A unique word, the marker, is planted in each place that can hold classified text. Then each role, at each
-//! clearance, calls every route, command and tool on requests in every state, and the output is searched for markers.
+//! A unique word, the marker, is planted in each place that can hold classified text. Then each
+//! role, at each clearance, calls every route, command and tool on requests in every state, and the
+//! output is searched for markers.
 //!
-//! When you add such a place, list its marker in `markers` and plant it in `scene`. When you add a route, a command or
-//! a tool, a test here fails until you list it in `calls`.
+//! When you add such a place, list its marker in `markers` and plant it in `scene`. When you add a
+//! route, a command or a tool, a test here fails until you list it in `calls`.
 
 mod calls;
 mod markers;
@@ -26,9 +27,17 @@ fn no_marker_reaches_anyone_who_may_not_see_it() {
     let served = site.served_by(Running::start(&mut serve));
     scene::populate(&site, &served);
     let listed = site.json("list");
-    let states =
-        BTreeSet::from_iter(listed.as_array().unwrap().iter().map(|request| request["state"].as_str().unwrap()));
-    assert_eq!(states, BTreeSet::from_iter(every_state(&site).iter().map(String::as_str)));
+    let states = BTreeSet::from_iter(
+        listed
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|request| request["state"].as_str().unwrap()),
+    );
+    assert_eq!(
+        states,
+        BTreeSet::from_iter(every_state(&site).iter().map(String::as_str))
+    );
 
     let mut tour = Tour::new(&site, &served);
     for viewer in Viewer::all() {
@@ -45,9 +54,13 @@ fn no_marker_reaches_anyone_who_may_not_see_it() {
     }
     assert!(tour.leaks.is_empty(), "{:#?}", tour.leaks);
 
-    // Someone must have seen each readable marker. Otherwise it may not have been planted where it should be.
+    // Someone must have seen each readable marker. Otherwise it may not have been planted where it
+    // should be.
     let readable = MARKERS.iter().filter(|marker| !marker.roles.is_empty());
-    assert_eq!(tour.rightly_seen, BTreeSet::from_iter(readable.map(|marker| marker.word)));
+    assert_eq!(
+        tour.rightly_seen,
+        BTreeSet::from_iter(readable.map(|marker| marker.word))
+    );
 
     let stopped = served.stop();
     let logs = stopped.out + &stopped.err + &text_under(&site, "logs");
@@ -56,7 +69,10 @@ fn no_marker_reaches_anyone_who_may_not_see_it() {
     assert_eq!(Vec::from_iter(logged.map(|marker| marker.word)), [""; 0]);
 
     let left = text_under(&site, "outbox");
-    assert_eq!(Vec::from_iter(Marker::all_in(&left).map(|marker| marker.word)), ["zq_released"]);
+    assert_eq!(
+        Vec::from_iter(Marker::all_in(&left).map(|marker| marker.word)),
+        ["zq_released"]
+    );
 }
 
 #[test]
@@ -97,33 +113,62 @@ fn without_the_masking_function_the_markers_come_out() {
 
 #[test]
 fn every_route_command_and_tool_is_called() {
-    let posted = calls::posts().into_iter().map(|(path, _)| path).chain(calls::LAST_POSTS).chain(calls::TOOL_ROUTES);
-    let routes = icelock_server::served();
+    let posted = calls::posts()
+        .into_iter()
+        .map(|(path, _)| path)
+        .chain(calls::LAST_POSTS)
+        .chain(calls::TOOL_ROUTES);
+    let routes = icelock_server::served_routes();
     assert_eq!(
         BTreeSet::from_iter(posted.map(|path| format!("POST {path}"))),
-        BTreeSet::from_iter(routes.into_iter().filter(|route| !route.starts_with("GET "))),
+        BTreeSet::from_iter(
+            routes
+                .into_iter()
+                .filter(|route| !route.starts_with("GET "))
+        ),
     );
 
     let site = Site::embedded();
-    let lines = [&calls::READING_COMMANDS[..], &calls::WRITING_COMMANDS, &calls::AGENT_COMMANDS].concat();
-    let is_called = |command: &str| lines.iter().any(|line| format!("{line} ").starts_with(&format!("{command} ")));
+    let lines = [
+        &calls::READING_COMMANDS[..],
+        &calls::WRITING_COMMANDS,
+        &calls::AGENT_COMMANDS,
+    ]
+    .concat();
+    let is_called = |command: &str| {
+        lines
+            .iter()
+            .any(|line| format!("{line} ").starts_with(&format!("{command} ")))
+    };
     let commands = commands_under(&site, "");
-    let uncalled = BTreeSet::from_iter(commands.iter().map(String::as_str).filter(|command| !is_called(command)));
+    let uncalled = BTreeSet::from_iter(
+        commands
+            .iter()
+            .map(String::as_str)
+            .filter(|command| !is_called(command)),
+    );
     assert_eq!(uncalled, BTreeSet::from(calls::COMMANDS_OF_NO_ROLE));
 
-    let offered = site.run("openapi").exits(0).json()["components"]["schemas"]["Tool"]["enum"].clone();
+    let offered =
+        site.run("openapi").exits(0).json()["components"]["schemas"]["Tool"]["enum"].clone();
     assert_eq!(offered, json!(calls::TOOLS));
     let called = calls::tool_calls().into_iter().map(|(tool, _)| tool);
     assert_eq!(BTreeSet::from_iter(called), BTreeSet::from(calls::TOOLS));
 }
 
-/// Lists the commands under `parent` that have no subcommands of their own, by reading the help text.
+/// Lists the commands under `parent` that have no subcommands of their own, by reading the help
+/// text.
 fn commands_under(site: &Site, parent: &str) -> Vec<String> {
     let help = site.run(&format!("{parent} --help")).exits(0).out;
-    let Some((_, listing)) = help.split_once("Commands:\n") else { return vec![parent.trim().to_owned()] };
+    let Some((_, listing)) = help.split_once("Commands:\n") else {
+        return vec![parent.trim().to_owned()];
+    };
 
     // A line that is indented further continues the description of the command above it.
-    let lines = listing.lines().take_while(|line| !line.is_empty()).filter(|line| !line.starts_with("   "));
+    let lines = listing
+        .lines()
+        .take_while(|line| !line.is_empty())
+        .filter(|line| !line.starts_with("   "));
     let mut commands = Vec::new();
     for name in lines.map(|line| line.split_whitespace().next().unwrap()) {
         match name {
@@ -139,7 +184,11 @@ fn every_state(site: &Site) -> Vec<String> {
     let help = site.run("list -h").exits(0).out;
     let (_, rest) = help.split_once("--state <STATE>").unwrap();
     let (names, _) = rest.split_once("--kind").unwrap();
-    names.split([',', ' ', '\n']).filter(|word| !["", "or"].contains(word)).map(str::to_owned).collect()
+    names
+        .split([',', ' ', '\n'])
+        .filter(|word| !["", "or"].contains(word))
+        .map(str::to_owned)
+        .collect()
 }
 
 /// Returns the text of all files under `folder`, joined together.

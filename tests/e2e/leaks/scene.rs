@@ -63,7 +63,8 @@ metrics:
   - {name: zq_metric, agg: count, label: RESTRICTED}
 "#;
 
-/// Creates a site that has every viewer, and the feeds, destinations and metrics that [`populate`] needs.
+/// Creates a site that has every viewer, and the feeds, destinations and metrics that [`populate`]
+/// needs.
 pub fn site() -> Site {
     let site = Site::new();
 
@@ -74,20 +75,34 @@ pub fn site() -> Site {
         let role = viewer.role;
         let clearance = LEVELS[viewer.level];
         site.make_key(&name);
-        people += &format!("{name} = {{ key = 'keys/{name}.pub', roles = ['{role}'], clearance = '{clearance}' }}\n");
+        people += &format!(
+            "{name} = {{ key = 'keys/{name}.pub', roles = ['{role}'], clearance = '{clearance}' \
+             }}\n"
+        );
         if role == "agent" {
-            agents += &format!("[agents.{name}]\ntools = {:?}\ncalls_per_minute = 1000\n", super::calls::TOOLS);
+            agents += &format!(
+                "[agents.{name}]\ntools = {:?}\ncalls_per_minute = 1000\n",
+                super::calls::TOOLS
+            );
         }
     }
-    people += "stranger = { key = 'keys/stranger.pub', roles = ['auditor'], clearance = 'RESTRICTED' }\n";
+    people +=
+        "stranger = { key = 'keys/stranger.pub', roles = ['auditor'], clearance = 'RESTRICTED' }\n";
     site.edit("icelock.toml", "[people]\n", &people);
 
     let settings = SETTINGS.replace("ROOT", site.root().to_str().unwrap());
-    site.write("icelock.toml", site.read("icelock.toml") + &settings + &agents);
+    site.write(
+        "icelock.toml",
+        site.read("icelock.toml") + &settings + &agents,
+    );
     site.write("contracts/codes.yaml", CODES);
     site.write("contracts/notices.yaml", CODES);
     site.write("metrics/sales.yaml", METRICS);
-    site.edit("contracts/orders.yaml", r"'^C\d+$'", r"'^(C\d+|zq_c[a]rd|zq_pattern)$'");
+    site.edit(
+        "contracts/orders.yaml",
+        r"'^C\d+$'",
+        r"'^(C\d+|zq_c[a]rd|zq_pattern)$'",
+    );
     site.edit(
         "contracts/orders.yaml",
         "customProperties:\n",
@@ -99,8 +114,8 @@ pub fn site() -> Site {
     site
 }
 
-/// Plants the markers and opens the requests. The running service does all the work that it normally would, so that its
-/// log holds everything that it would normally say.
+/// Plants the markers and opens the requests. The running service does all the work that it
+/// normally would, so that its log holds everything that it would normally say.
 pub fn populate(site: &Site, served: &Served<'_>) {
     deliver_sound_files(site);
     deliver_bad_files(site);
@@ -109,22 +124,39 @@ pub fn populate(site: &Site, served: &Served<'_>) {
     deliver_stray_lines(site);
 
     // A denied command and a call to a tool put what was typed on the ledger.
-    site.run("trace sales.zq_denial --where id=1 --key stranger").exits(1);
+    site.run("trace sales.zq_denial --where id=1 --key stranger")
+        .exits(1);
     site.edit("icelock.toml", "stranger = ", "# stranger = ");
-    served.program("agent3").post("/api/v1/tools/describe_metric", json!({ "metric": "zq_call" }));
+    served.program("agent3").post(
+        "/api/v1/tools/describe_metric",
+        json!({ "metric": "zq_call" }),
+    );
 
     site.write("inbox/zq_stray.csv", "a\n");
     site.disable_quiet_time();
-    wait_until("the stray file to be set aside", || !site.path("inbox/zq_stray.csv").exists());
+    wait_until("the stray file to be set aside", || {
+        !site.path("inbox/zq_stray.csv").exists()
+    });
 
     // Once policy changes need review, an edit of the contract becomes a pending change.
-    site.edit("icelock.toml", "policy_changes = false", "policy_changes = true");
+    site.edit(
+        "icelock.toml",
+        "policy_changes = false",
+        "policy_changes = true",
+    );
     site.run("init").exits(0);
-    site.edit("contracts/orders.yaml", "zq_pattern", "zq_pattern|zq_new_pattern");
+    site.edit(
+        "contracts/orders.yaml",
+        "zq_pattern",
+        "zq_pattern|zq_new_pattern",
+    );
     site.run("init").exits(0);
 
     // An export stays approved for as long as its folder cannot be written.
-    let jammed = open_request(site, "export orders --to jammed --purpose planning --key analyst2");
+    let jammed = open_request(
+        site,
+        "export orders --to jammed --purpose planning --key analyst2",
+    );
     std::fs::remove_dir_all(site.path("outbox/jammed")).unwrap();
     site.write("outbox/jammed", "");
     site.json(&format!("approve {jammed} --key senior --reason fine"));
@@ -132,28 +164,84 @@ pub fn populate(site: &Site, served: &Served<'_>) {
 }
 
 fn deliver_sound_files(site: &Site) {
-    let notes = [(1..=10, "zq_released"), (11..=20, "zq_pending"), (21..=30, "zq_withdrawn"), (31..=31, "zq_withheld")];
-    let mut all = HEADER.to_owned() + &notes.map(|(ids, note)| rows(ids, note)).concat() + &rows(33..=40, "plain");
+    let notes = [
+        (1..=10, "zq_released"),
+        (11..=20, "zq_pending"),
+        (21..=30, "zq_withdrawn"),
+        (31..=31, "zq_withheld"),
+    ];
+    let mut all = HEADER.to_owned()
+        + &notes.map(|(ids, note)| rows(ids, note)).concat()
+        + &rows(33..=40, "plain");
     all += "32,o'hare,1.50,zq_card,2024-01-15T12:00:00Z,zq_was\n";
     let first = named_parcel("zq_file", "orders", 1, all);
     publish(site, &first);
-    assert_eq!(site.state(&deliver(site, &Parcel { name: "again".to_owned(), ..first })), "duplicate");
+    assert_eq!(
+        site.state(&deliver(
+            site,
+            &Parcel {
+                name: "again".to_owned(),
+                ..first
+            }
+        )),
+        "duplicate"
+    );
     let codes = "code,meaning\nnorth,land\nsouth,land\no'hare,zq_joined\n";
-    publish(site, &named_parcel("codes", "codes", 1, codes).signed_by("both"));
+    publish(
+        site,
+        &named_parcel("codes", "codes", 1, codes).signed_by("both"),
+    );
 
-    deliver(site, &named_parcel("waiting", "orders", 2, HEADER.to_owned() + &rows(41..=42, "zq_cell")));
+    deliver(
+        site,
+        &named_parcel(
+            "waiting",
+            "orders",
+            2,
+            HEADER.to_owned() + &rows(41..=42, "zq_cell"),
+        ),
+    );
     let correction = HEADER.to_owned() + &rows(32..=32, "zq_correction");
-    deliver(site, &named_parcel("correction", "fixes", 1, correction).signed_by("operator3"));
-    let unwanted = deliver(site, &named_parcel("unwanted", "orders", 3, HEADER.to_owned() + &rows(43..=43, "plain")));
-    site.json(&format!("reject {unwanted} --key senior --reason zq_remark"));
+    deliver(
+        site,
+        &named_parcel("correction", "fixes", 1, correction).signed_by("operator3"),
+    );
+    let unwanted = deliver(
+        site,
+        &named_parcel(
+            "unwanted",
+            "orders",
+            3,
+            HEADER.to_owned() + &rows(43..=43, "plain"),
+        ),
+    );
+    site.json(&format!(
+        "reject {unwanted} --key senior --reason zq_remark"
+    ));
 
-    publish(site, &named_parcel("notice", "notices", 1, "code,meaning\na,plain\n"));
-    let mistaken = publish(site, &named_parcel("mistaken", "notices", 2, "code,meaning\nb,plain\n"));
-    let retraction = open_request(site, &format!("retract {mistaken} --key auditor --reason mistaken"));
+    publish(
+        site,
+        &named_parcel("notice", "notices", 1, "code,meaning\na,plain\n"),
+    );
+    let mistaken = publish(
+        site,
+        &named_parcel("mistaken", "notices", 2, "code,meaning\nb,plain\n"),
+    );
+    let retraction = open_request(
+        site,
+        &format!("retract {mistaken} --key auditor --reason mistaken"),
+    );
     site.json(&format!("approve {retraction} --key senior --reason fine"));
-    let spill = publish(site, &named_parcel("spill", "notices", 3, "code,meaning\nc,zq_purged\n"));
-    site.run(&format!("show {spill} --key senior")).prints("zq_purged");
-    site.carry_out(&open_request(site, &format!("purge {spill} --key auditor --reason spill")));
+    let spill = publish(
+        site,
+        &named_parcel("spill", "notices", 3, "code,meaning\nc,zq_purged\n"),
+    );
+    site.run(&format!("show {spill} --key senior"))
+        .prints("zq_purged");
+    site.carry_out(&open_request(
+        site,
+        &format!("purge {spill} --key auditor --reason spill"),
+    ));
 }
 
 fn deliver_bad_files(site: &Site) {
@@ -164,9 +252,16 @@ fn deliver_bad_files(site: &Site) {
             4,
             format!("{HEADER}50,north,zq_bad_amount,zq_bad_card,2024-01-15T12:00:00Z,\n"),
         ),
-        named_parcel("header", "orders", 5, HEADER.replace("note", "note,zq_header") + &rows(51..=51, "plain,x")),
-        named_parcel("zq_above_its_feed", "notices", 4, "code,meaning\nd,plain\n").header("INTERNAL", "CONFIDENTIAL"),
-        named_parcel("zq_unknown_signer", "notices", 5, "code,meaning\ne,plain\n").signed_by("unknown"),
+        named_parcel(
+            "header",
+            "orders",
+            5,
+            HEADER.replace("note", "note,zq_header") + &rows(51..=51, "plain,x"),
+        ),
+        named_parcel("zq_above_its_feed", "notices", 4, "code,meaning\nd,plain\n")
+            .header("INTERNAL", "CONFIDENTIAL"),
+        named_parcel("zq_unknown_signer", "notices", 5, "code,meaning\ne,plain\n")
+            .signed_by("unknown"),
     ];
     site.make_key("unknown");
     for parcel in parcels {
@@ -174,28 +269,56 @@ fn deliver_bad_files(site: &Site) {
     }
 }
 
-/// Delivers files with text outside their rows. Such text belongs to no column, so no label says who may see it.
+/// Delivers files with text outside their rows. Such text belongs to no column, so no label says
+/// who may see it.
 fn deliver_stray_lines(site: &Site) {
     let files = [
-        ("title.csv", format!("{}{HEADER}", rows(70..=70, "zq_title"))),
-        ("total.csv", format!("{HEADER}{}Total,zq_trailer\n", rows(71..=72, "plain"))),
+        (
+            "title.csv",
+            format!("{}{HEADER}", rows(70..=70, "zq_title")),
+        ),
+        (
+            "total.csv",
+            format!("{HEADER}{}Total,zq_trailer\n", rows(71..=72, "plain")),
+        ),
         ("tags.xml", "<rows><zq_markup></rows>".to_owned()),
     ];
     let files = Vec::from_iter(files.map(|(name, content)| (name.to_owned(), content.into())));
-    let id = deliver(site, &Parcel { files, ..named_parcel("stray", "orders", 6, "") });
-    site.run(&format!("show {id}")).prints("above the header").prints("has 2 fields").prints("well-formed");
+    let id = deliver(
+        site,
+        &Parcel {
+            files,
+            ..named_parcel("stray", "orders", 6, "")
+        },
+    );
+    site.run(&format!("show {id}"))
+        .prints("above the header")
+        .prints("has 2 fields")
+        .prints("well-formed");
 }
 
 fn ask_for_exports(site: &Site) {
-    let ask =
-        |question: &str| open_request(site, &format!("export orders {question} --purpose planning --key analyst2"));
+    let ask = |question: &str| {
+        open_request(
+            site,
+            &format!("export orders {question} --purpose planning --key analyst2"),
+        )
+    };
     site.release(&ask("--by first --to partner"));
     let pending = ask("--by second --to slow");
-    site.json(&format!("approve {pending} --key senior --reason zq_reason"));
-    site.json(&format!("withdraw {} --key analyst2", ask("--by third --to slow")));
+    site.json(&format!(
+        "approve {pending} --key senior --reason zq_reason"
+    ));
+    site.json(&format!(
+        "withdraw {} --key analyst2",
+        ask("--by third --to slow")
+    ));
     ask("--by fourth --to slow");
     ask("--by meaning --to slow");
-    site.json(&format!("reject {} --key senior --reason no", ask("--to slow")));
+    site.json(&format!(
+        "reject {} --key senior --reason no",
+        ask("--to slow")
+    ));
     let hasty = ask("--to hasty");
     wait_until("the export to expire", || site.state(&hasty) == "expired");
     site.json("export zq_metric --where card!=zq_where --to high --purpose zq_purpose --key both");
@@ -208,22 +331,37 @@ fn ask_for_exports(site: &Site) {
 
 fn ask_for_changes(site: &Site) {
     let spill = HEADER.to_owned() + &rows(60..=60, "zq_concealed");
-    let spill = deliver(site, &named_parcel("returned", "returns", 1, spill).signed_by("outsider"));
-    site.run(&format!("show {spill} --key senior")).prints("zq_concealed");
+    let spill = deliver(
+        site,
+        &named_parcel("returned", "returns", 1, spill).signed_by("outsider"),
+    );
+    site.run(&format!("show {spill} --key senior"))
+        .prints("zq_concealed");
     site.json(&format!("purge {spill} --key auditor --reason spill"));
 
     // A delivery stays in the state `checking` for as long as a change to its table is pending.
-    site.write("contracts/notices.yaml", CODES.to_owned() + "      - {name: more, logicalType: string}\n");
+    site.write(
+        "contracts/notices.yaml",
+        CODES.to_owned() + "      - {name: more, logicalType: string}\n",
+    );
     site.run("init").exits(0);
-    site.put("inbox", &named_parcel("early", "notices", 6, "code,meaning,more\nf,plain,plain\n"));
-    wait_until("the delivery to wait", || site.json("list --state checking")[0]["blocked_on"].is_string());
+    site.put(
+        "inbox",
+        &named_parcel("early", "notices", 6, "code,meaning,more\nf,plain,plain\n"),
+    );
+    wait_until("the delivery to wait", || {
+        site.json("list --state checking")[0]["blocked_on"].is_string()
+    });
 }
 
 /// Returns CSV rows for the orders contract, without a header, that all have the same note.
 fn rows(ids: RangeInclusive<u32>, note: &str) -> String {
     let mut csv = String::new();
     for id in ids {
-        csv += &format!("{id},{},1.50,C{id},2024-01-15T12:00:00Z,{note}\n", ["south", "north"][id as usize % 2]);
+        csv += &format!(
+            "{id},{},1.50,C{id},2024-01-15T12:00:00Z,{note}\n",
+            ["south", "north"][id as usize % 2]
+        );
     }
     csv
 }
@@ -231,12 +369,20 @@ fn rows(ids: RangeInclusive<u32>, note: &str) -> String {
 /// Makes a delivery for `feed` whose manifest and only file are both called `name`.
 fn named_parcel(name: &str, feed: &str, sequence: u32, content: impl Into<Vec<u8>>) -> Parcel {
     let files = vec![(format!("{name}.csv"), content.into())];
-    Parcel { name: name.to_owned(), files, ..Parcel::new(sequence, "").header("orders", feed) }
+    Parcel {
+        name: name.to_owned(),
+        files,
+        ..Parcel::new(sequence, "").header("orders", feed)
+    }
 }
 
-/// Puts a parcel into the inbox, waits until the service has checked it, and returns the id of its request.
+/// Puts a parcel into the inbox, waits until the service has checked it, and returns the id of its
+/// request.
 fn deliver(site: &Site, parcel: &Parcel) -> String {
-    let id = format!("I-{}", site.json("list --kind import").as_array().unwrap().len() + 1);
+    let id = format!(
+        "I-{}",
+        site.json("list --kind import").as_array().unwrap().len() + 1
+    );
     site.put("inbox", parcel);
     wait_until(&parcel.name, || {
         let shown = site.run(&format!("show {id} --json"));
@@ -247,7 +393,10 @@ fn deliver(site: &Site, parcel: &Parcel) -> String {
 
 fn publish(site: &Site, parcel: &Parcel) -> String {
     let id = deliver(site, parcel);
-    assert_eq!(site.json(&format!("approve {id} --key senior --reason fine"))["state"], "published");
+    assert_eq!(
+        site.json(&format!("approve {id} --key senior --reason fine"))["state"],
+        "published"
+    );
     id
 }
 

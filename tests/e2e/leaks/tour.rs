@@ -27,7 +27,11 @@ pub struct Tour<'a> {
 impl<'a> Tour<'a> {
     pub fn new(site: &'a Site, served: &'a Served<'a>) -> Self {
         let listed = site.json("list");
-        let ids = listed.as_array().unwrap().iter().map(|request| request["id"].as_str().unwrap().to_owned());
+        let ids = listed
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|request| request["id"].as_str().unwrap().to_owned());
         Self {
             site,
             served,
@@ -40,8 +44,12 @@ impl<'a> Tour<'a> {
 
     pub fn get_every_route(&mut self, viewer: Viewer) {
         let visitor = self.served.browser(&viewer.name());
-        let routes = icelock_server::served();
-        for path in routes.iter().filter_map(|route| route.strip_prefix("GET ")).chain(calls::SEARCHES) {
+        let routes = icelock_server::served_routes();
+        for path in routes
+            .iter()
+            .filter_map(|route| route.strip_prefix("GET "))
+            .chain(calls::SEARCHES)
+        {
             self.send(viewer, &visitor, "GET", path, "");
         }
     }
@@ -84,42 +92,72 @@ impl<'a> Tour<'a> {
         output
     }
 
-    /// Calls every agent tool in three ways: through the API, by MCP over HTTP, and by MCP over standard input and
-    /// output.
+    /// Calls every agent tool in three ways: through the API, by MCP over HTTP, and by MCP over
+    /// standard input and output.
     pub fn call_every_tool(&mut self, viewer: Viewer) {
         let token = self.served.run(&viewer.name(), "token").exits(0).out;
-        let visitor = self.served.nobody().with("authorization", &format!("Bearer {}", token.trim()));
+        let visitor = self
+            .served
+            .nobody()
+            .with("authorization", &format!("Bearer {}", token.trim()));
         let visitor = visitor.with("accept", "application/json, text/event-stream");
         let visitor = visitor.with("content-type", "application/json");
 
         let mut messages = Vec::new();
         for (tool, arguments) in calls::tool_calls() {
-            self.send(viewer, &visitor, "POST", &format!("/api/v1/tools/{tool}"), &arguments.to_string());
-            let message = rpc("tools/call", json!({ "name": tool, "arguments": arguments }));
+            self.send(
+                viewer,
+                &visitor,
+                "POST",
+                &format!("/api/v1/tools/{tool}"),
+                &arguments.to_string(),
+            );
+            let message = rpc(
+                "tools/call",
+                json!({ "name": tool, "arguments": arguments }),
+            );
             let answer = visitor.post("/mcp", &message);
-            assert_eq!(answer.status == 200, viewer.role == "agent", "{}", answer.body);
+            assert_eq!(
+                answer.status == 200,
+                viewer.role == "agent",
+                "{}",
+                answer.body
+            );
             self.check_output(viewer, &format!("/mcp {tool}"), &answer.body);
             messages.push(message);
         }
 
         let answers = self.talk_to_mcp(viewer, messages);
-        assert_eq!(answers.contains("zq_released"), viewer.role == "agent" && viewer.level > 0, "{answers}");
+        assert_eq!(
+            answers.contains("zq_released"),
+            viewer.role == "agent" && viewer.level > 0,
+            "{answers}"
+        );
         self.check_output(viewer, "mcp", &answers);
     }
 
     /// Sends `messages` to `icelock mcp`, and returns its answers followed by its standard error.
     fn talk_to_mcp(&self, viewer: Viewer, messages: Vec<Value>) -> String {
         let mut command = icelock(self.site.root(), &format!("mcp --key {}", viewer.name()));
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut input = child.stdin.take().unwrap();
         let mut output = BufReader::new(child.stdout.take().unwrap());
 
         let client = json!({ "name": "test", "version": "1" });
-        let parameters = json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client });
+        let parameters =
+            json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client });
         let initialized = json!({ "jsonrpc": "2.0", "method": "notifications/initialized" });
 
         let mut answers = String::new();
-        for message in [rpc("initialize", parameters), initialized].into_iter().chain(messages) {
+        for message in [rpc("initialize", parameters), initialized]
+            .into_iter()
+            .chain(messages)
+        {
             // The command ends at once for a viewer who is not an agent, so the write can fail.
             let is_sent = writeln!(input, "{message}").is_ok();
             let expects_answer = message.get("id").is_some();
@@ -132,8 +170,9 @@ impl<'a> Tour<'a> {
         answers + &String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap()
     }
 
-    /// Sends a request once for each value of its placeholder, and checks each response for markers. A page's banner
-    /// must cover every marker on the page, and must not be above the viewer's clearance.
+    /// Sends a request once for each value of its placeholder, and checks each response for
+    /// markers. A page's banner must cover every marker on the page, and must not be above the
+    /// viewer's clearance.
     fn send(&mut self, viewer: Viewer, visitor: &Visitor, method: &str, path: &str, body: &str) {
         for call in self.expand(&format!("{path} {body}")) {
             let (path, body) = call.split_once(' ').unwrap();
@@ -141,18 +180,29 @@ impl<'a> Tour<'a> {
             assert!(answer.status < 500, "{method} {path}: {}", answer.body);
 
             let place = format!("{method} {path}");
-            let highest = self.check_output(viewer, &place, &format!("{:?}{}", answer.headers, answer.body));
+            let highest = self.check_output(
+                viewer,
+                &place,
+                &format!("{:?}{}", answer.headers, answer.body),
+            );
             if answer.body.contains("Highest label on this page") {
-                let banner = LEVELS.iter().position(|level| *level == answer.banner()).unwrap();
+                let banner = LEVELS
+                    .iter()
+                    .position(|level| *level == answer.banner())
+                    .unwrap();
                 if banner < highest || banner > viewer.level {
-                    self.leaks.insert(format!("{place} shows {} the banner {}", viewer.name(), LEVELS[banner]));
+                    self.leaks.insert(format!(
+                        "{place} shows {} the banner {}",
+                        viewer.name(),
+                        LEVELS[banner]
+                    ));
                 }
             }
         }
     }
 
-    /// Records each marker in `output` as leaked or as rightly seen. Returns the highest level among those rightly
-    /// seen, which is the level that the output must be marked with.
+    /// Records each marker in `output` as leaked or as rightly seen. Returns the highest level
+    /// among those rightly seen, which is the level that the output must be marked with.
     fn check_output(&mut self, viewer: Viewer, place: &str, output: &str) -> usize {
         let mut highest = 0;
         for marker in Marker::all_in(output) {
@@ -161,13 +211,15 @@ impl<'a> Tour<'a> {
                 highest = highest.max(marker.level);
             } else {
                 self.leaked.insert(marker.word);
-                self.leaks.insert(format!("{place} shows {} {}", viewer.name(), marker.word));
+                self.leaks
+                    .insert(format!("{place} shows {} {}", viewer.name(), marker.word));
             }
         }
         highest
     }
 
-    /// Returns a copy of `template` for each value of its placeholder, or the template itself if it has none.
+    /// Returns a copy of `template` for each value of its placeholder, or the template itself if it
+    /// has none.
     fn expand(&self, template: &str) -> Vec<String> {
         let placeholders: [(&str, Vec<&str>); 4] = [
             ("{id}", self.requests.iter().map(String::as_str).collect()),
@@ -177,7 +229,10 @@ impl<'a> Tour<'a> {
         ];
         for (placeholder, values) in placeholders {
             if template.contains(placeholder) {
-                return values.into_iter().map(|value| template.replace(placeholder, value)).collect();
+                return values
+                    .into_iter()
+                    .map(|value| template.replace(placeholder, value))
+                    .collect();
             }
         }
         vec![template.to_owned()]

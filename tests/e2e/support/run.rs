@@ -10,7 +10,8 @@ use tempfile::NamedTempFile;
 
 use super::{eventually, wait_until};
 
-/// Builds a command that runs icelock in `folder`. `line` is split into arguments at spaces, except between backticks.
+/// Builds a command that runs icelock in `folder`. `line` is split into arguments at spaces, except
+/// between backticks.
 pub fn icelock(folder: &Path, line: &str) -> Command {
     let mut words = Vec::new();
     for (index, piece) in line.split('`').enumerate() {
@@ -33,7 +34,8 @@ pub fn icelock(folder: &Path, line: &str) -> Command {
     command
 }
 
-/// The outcome of a finished command. The methods that assert return it again, so that they can be chained.
+/// The outcome of a finished command. The methods that assert return it again, so that they can be
+/// chained.
 #[derive(Debug)]
 pub struct Ran {
     /// The exit status, or `None` if a signal ended the command.
@@ -72,18 +74,25 @@ impl Ran {
     /// Asserts that neither standard output nor standard error contains `text`.
     #[track_caller]
     pub fn hides(self, text: &str) -> Self {
-        assert!(!self.out.contains(text) && !self.err.contains(text), "{text:?} is in:\n{}\n{}", self.out, self.err);
+        assert!(
+            !self.out.contains(text) && !self.err.contains(text),
+            "{text:?} is in:\n{}\n{}",
+            self.out,
+            self.err
+        );
         self
     }
 
-    /// Asserts the same as [`Ran::hides`], but ignores long words that could be Base64. Use it for a text so short that
-    /// a signature or a fingerprint can contain it by chance.
+    /// Asserts the same as [`Ran::hides`], but ignores long words that could be Base64. Use it for
+    /// a text so short that a signature or a fingerprint can contain it by chance.
     #[track_caller]
     pub fn hides_outside_base64(self, text: &str) -> Self {
         const SHORTEST_BASE64: usize = 16;
         let all = format!("{}\n{}", self.out, self.err);
         let words = all.split(|c: char| !c.is_ascii_alphanumeric() && !"+/".contains(c));
-        let is_shown = words.filter(|word| word.len() < SHORTEST_BASE64).any(|word| word.contains(text));
+        let is_shown = words
+            .filter(|word| word.len() < SHORTEST_BASE64)
+            .any(|word| word.contains(text));
         assert!(!is_shown, "{text:?} is in:\n{all}");
         self
     }
@@ -91,14 +100,19 @@ impl Ran {
     /// Parses standard output as JSON.
     #[track_caller]
     pub fn json(&self) -> Value {
-        serde_json::from_str(&self.out).unwrap_or_else(|_| panic!("not JSON:\n{}\n{}", self.out, self.err))
+        serde_json::from_str(&self.out)
+            .unwrap_or_else(|_| panic!("not JSON:\n{}\n{}", self.out, self.err))
     }
 }
 
 impl From<Output> for Ran {
     fn from(output: Output) -> Self {
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        Self { status: output.status.code(), out: text(output.stdout), err: text(output.stderr) }
+        Self {
+            status: output.status.code(),
+            out: text(output.stdout),
+            err: text(output.stderr),
+        }
     }
 }
 
@@ -113,19 +127,28 @@ impl Running {
     pub fn start(command: &mut Command) -> Self {
         let out = NamedTempFile::new().unwrap();
         let err = NamedTempFile::new().unwrap();
-        let child = command.stdout(out.reopen().unwrap()).stderr(err.reopen().unwrap()).spawn().unwrap();
+        let child = command
+            .stdout(out.reopen().unwrap())
+            .stderr(err.reopen().unwrap())
+            .spawn()
+            .unwrap();
         Self { child, out, err }
     }
 
-    /// Waits until standard output or standard error contains `text`, and returns all of that stream so far.
+    /// Waits until standard output or standard error contains `text`, and returns all of that
+    /// stream so far.
     #[track_caller]
     pub fn wait_for(&self, text: &str) -> String {
         eventually(text, || {
-            [&self.out, &self.err].iter().map(|file| fs::read_to_string(file).unwrap()).find(|all| all.contains(text))
+            [&self.out, &self.err]
+                .iter()
+                .map(|file| fs::read_to_string(file).unwrap())
+                .find(|all| all.contains(text))
         })
     }
 
-    /// Waits until the command's inspection worker is scanning, and returns the worker's process id.
+    /// Waits until the command's inspection worker is scanning, and returns the worker's process
+    /// id.
     pub fn busy_worker(&self) -> Pid {
         eventually("a worker that is scanning", || self.find_busy_worker())
     }
@@ -134,8 +157,12 @@ impl Running {
         for entry in fs::read_dir("/proc").unwrap() {
             // Not every entry is a process, and a process can end at any moment.
             let Ok(entry) = entry else { continue };
-            let Ok(pid) = entry.file_name().to_string_lossy().parse::<i32>() else { continue };
-            let Ok(status) = fs::read_to_string(entry.path().join("status")) else { continue };
+            let Ok(pid) = entry.file_name().to_string_lossy().parse::<i32>() else {
+                continue;
+            };
+            let Ok(status) = fs::read_to_string(entry.path().join("status")) else {
+                continue;
+            };
 
             let is_child = status.contains(&format!("\nPPid:\t{}\n", self.child.id()));
             // The scanner starts a second thread to enforce its time limit.
@@ -166,7 +193,12 @@ impl Running {
     /// Waits for the command to end.
     pub fn finish(mut self) -> Ran {
         let status = eventually("the end of the command", || self.child.try_wait().unwrap());
-        Output { status, stdout: fs::read(&self.out).unwrap(), stderr: fs::read(&self.err).unwrap() }.into()
+        Output {
+            status,
+            stdout: fs::read(&self.out).unwrap(),
+            stderr: fs::read(&self.err).unwrap(),
+        }
+        .into()
     }
 }
 

@@ -1,4 +1,5 @@
-//! Runs a site's server on a free port of this machine, and sends HTTP requests to it as different people.
+//! Runs a site's server on a free port of this machine, and sends HTTP requests to it as different
+//! people.
 
 use icelock_trust::Namespace;
 use rustix::process::Signal;
@@ -39,7 +40,11 @@ impl Site {
     /// Waits until a server that the test started itself is listening.
     pub fn served_by(&self, running: Running) -> Served<'_> {
         running.wait_for("The console is at");
-        Served { url: self.read("state/console.url"), site: self, running }
+        Served {
+            url: self.read("state/console.url"),
+            site: self,
+            running,
+        }
     }
 }
 
@@ -56,10 +61,16 @@ impl Served<'_> {
 
     /// Runs a command through the server as `person`, from a folder that holds no site.
     pub fn run(&self, person: &str, line: &str) -> Ran {
-        Ran::of(icelock(&self.site.path("keys"), line).args(["--server", &self.url, "--key", &format!("../{person}")]))
+        Ran::of(icelock(&self.site.path("keys"), line).args([
+            "--server",
+            &self.url,
+            "--key",
+            &format!("../{person}"),
+        ]))
     }
 
-    /// Runs a command through the server with `--json`, asserts that it succeeds, and parses its output.
+    /// Runs a command through the server with `--json`, asserts that it succeeds, and parses its
+    /// output.
     #[track_caller]
     pub fn json(&self, person: &str, line: &str) -> Value {
         self.run(person, &format!("{line} --json")).exits(0).json()
@@ -67,7 +78,10 @@ impl Served<'_> {
 
     /// Returns a client that has no credentials.
     pub fn nobody(&self) -> Visitor {
-        Visitor { url: self.url.clone(), headers: Vec::new() }
+        Visitor {
+            url: self.url.clone(),
+            headers: Vec::new(),
+        }
     }
 
     /// Returns the path and query of a new sign-in link for `person`.
@@ -76,7 +90,8 @@ impl Served<'_> {
         login.out.trim().strip_prefix(&self.url).unwrap().to_owned()
     }
 
-    /// Signs in with a link, as a browser does. The client sends the session cookie and the CSRF token.
+    /// Signs in with a link, as a browser does. The client sends the session cookie and the CSRF
+    /// token.
     pub fn browser(&self, person: &str) -> Visitor {
         let redirect = self.nobody().get(&self.link(person)).is(303);
         let cookie = redirect.header("set-cookie").split(';').next().unwrap();
@@ -86,17 +101,33 @@ impl Served<'_> {
         visitor.with("x-csrf-token", &csrf)
     }
 
-    /// Fetches a sign-in challenge and signs it with `person`'s key. Returns the body of the request that signs in.
+    /// Fetches a sign-in challenge and signs it with `person`'s key. Returns the body of the
+    /// request that signs in.
     pub fn answered_challenge(&self, person: &str) -> Value {
-        let challenge = self.nobody().post("/api/v1/sign-in/challenge", "").is(200).json();
-        let signature = self.site.sign_as(person, Namespace::SignIn, challenge["statement"].as_str().unwrap());
+        let challenge = self
+            .nobody()
+            .post("/api/v1/sign-in/challenge", "")
+            .is(200)
+            .json();
+        let signature = self.site.sign_as(
+            person,
+            Namespace::SignIn,
+            challenge["statement"].as_str().unwrap(),
+        );
         json!({ "challenge": challenge["challenge"], "signature": signature })
     }
 
     /// Signs in with a challenge, as a client of the API does. The client sends the bearer token.
     pub fn program(&self, person: &str) -> Visitor {
-        let session = self.nobody().post("/api/v1/sign-in", self.answered_challenge(person)).is(200).json();
-        self.nobody().with("authorization", &format!("Bearer {}", session["token"].as_str().unwrap()))
+        let session = self
+            .nobody()
+            .post("/api/v1/sign-in", self.answered_challenge(person))
+            .is(200)
+            .json();
+        self.nobody().with(
+            "authorization",
+            &format!("Bearer {}", session["token"].as_str().unwrap()),
+        )
     }
 }
 
@@ -118,10 +149,17 @@ impl Visitor {
 
     /// Sends one request. It follows no redirect, and returns the response whatever its status is.
     pub fn send(&self, method: &str, path: &str, body: &str) -> Response {
-        let agent =
-            Agent::from(Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false).build());
+        let agent = Agent::from(
+            Agent::config_builder()
+                .proxy(None)
+                .max_redirects(0)
+                .http_status_as_error(false)
+                .build(),
+        );
 
-        let mut request = Request::builder().method(method).uri(format!("{}{path}", self.url));
+        let mut request = Request::builder()
+            .method(method)
+            .uri(format!("{}{path}", self.url));
         for (name, value) in &self.headers {
             request = request.header(*name, value);
         }
@@ -146,7 +184,11 @@ impl Response {
     /// Asserts that the body contains `text`.
     #[track_caller]
     pub fn shows(self, text: &str) -> Self {
-        assert!(self.body.contains(text), "{text:?} is not in:\n{}", self.body);
+        assert!(
+            self.body.contains(text),
+            "{text:?} is not in:\n{}",
+            self.body
+        );
         self
     }
 

@@ -1,5 +1,5 @@
-//! Gives a test site its own PostgreSQL schema, S3 prefix and table bucket on the real servers that `tests/enclave/run`
-//! starts.
+//! Gives a test site its own PostgreSQL schema, S3 prefix and table bucket on the real servers that
+//! `tests/enclave/run` starts.
 
 use std::env::var;
 use std::sync::Arc;
@@ -19,7 +19,8 @@ pub enum Catalog {
     Rest,
 }
 
-/// One site's storage on the shared servers. Its schema is dropped at the end, unless the test has failed.
+/// One site's storage on the shared servers. Its schema is dropped at the end, unless the test has
+/// failed.
 pub struct Servers {
     /// The random name of the site's schema, prefix and table bucket.
     name: String,
@@ -27,7 +28,8 @@ pub struct Servers {
     s3: Arc<S3Settings>,
 }
 
-/// Returns the storage that the tests run on, which is `postgres` or `rest`. `None` means that sites are embedded.
+/// Returns the storage that the tests run on, which is `postgres` or `rest`. `None` means that
+/// sites are embedded.
 pub fn storage_under_test() -> Option<String> {
     var("ICELOCK_TEST_STORAGE").ok()
 }
@@ -40,7 +42,11 @@ impl Servers {
             secret_key: secret("AWS_SECRET_ACCESS_KEY"),
             session_token: secret("AWS_SESSION_TOKEN"),
         };
-        let endpoint = Endpoint::new(&var("ICELOCK_TEST_S3").unwrap(), None, Duration::from_secs(60));
+        let endpoint = Endpoint::new(
+            &var("ICELOCK_TEST_S3").unwrap(),
+            None,
+            Duration::from_secs(60),
+        );
         let s3 = S3Settings {
             endpoint,
             region: "us-east-1".into(),
@@ -51,8 +57,15 @@ impl Servers {
             part_size: 5 << 20,
         };
 
-        let servers = Self { name: format!("site{}", random_hex::<8>().unwrap()), catalog, s3: s3.into() };
-        servers.database().execute_script(&format!("CREATE SCHEMA {}", servers.name)).unwrap();
+        let servers = Self {
+            name: format!("site{}", random_hex::<8>().unwrap()),
+            catalog,
+            s3: s3.into(),
+        };
+        servers
+            .database()
+            .execute_script(&format!("CREATE SCHEMA {}", servers.name))
+            .unwrap();
         if servers.is_rest() {
             let url = format!("{}/buckets", servers.s3.endpoint.url);
             let made = servers.call("PUT", url, json!({ "name": servers.name }).to_string());
@@ -65,22 +78,24 @@ impl Servers {
         self.catalog == Catalog::Rest
     }
 
-    /// Returns the sections of `icelock.toml` that select this storage. The lease is short, because tests kill its
-    /// holders.
+    /// Returns the sections of `icelock.toml` that select this storage. The lease is short, because
+    /// tests kill its holders.
     pub fn settings(&self) -> String {
         let name = &self.name;
         let url = self.database_url();
         let endpoint = &self.s3.endpoint.url;
         let tables = match self.catalog {
             Catalog::Rest => format!(
-                "catalog = {{ uri = \"{}\", warehouse = \"s3://{name}/\", prefix = \"{name}\", sigv4 = \"s3\" }}",
+                "catalog = {{ uri = \"{}\", warehouse = \"s3://{name}/\", prefix = \"{name}\", \
+                 sigv4 = \"s3\" }}",
                 var("ICELOCK_TEST_CATALOG").unwrap()
             ),
             Catalog::Sql => format!("warehouse = \"{}\"", self.store("warehouse")),
         };
         let vault = self.store("vault");
         format!(
-            "\n[workers]\nlease = \"2s\"\n\n[storage]\ndatabase = \"{url}\"\nvault = \"{vault}\"\ns3.endpoint = \"{endpoint}\"\n{tables}\n"
+            "\n[workers]\nlease = \"2s\"\n\n[storage]\ndatabase = \"{url}\"\nvault = \"{vault}\"\n\
+             s3.endpoint = \"{endpoint}\"\n{tables}\n"
         )
     }
 
@@ -95,13 +110,23 @@ impl Servers {
     }
 
     pub fn database(&self) -> Database {
-        let postgres = Postgres::new(&self.database_url(), secret("PGPASSWORD"), Duration::from_secs(30)).unwrap();
+        let postgres = Postgres::new(
+            &self.database_url(),
+            secret("PGPASSWORD"),
+            Duration::from_secs(30),
+        )
+        .unwrap();
         Database::connect(Address::Postgres(postgres), Error::fault).unwrap()
     }
 
-    /// Returns what the REST catalog says about the orders table, or `None` if it has no such table.
+    /// Returns what the REST catalog says about the orders table, or `None` if it has no such
+    /// table.
     pub fn load_orders_table(&self) -> Option<Value> {
-        let url = format!("{}/v1/{}/namespaces/sales/tables/orders", var("ICELOCK_TEST_CATALOG").unwrap(), self.name);
+        let url = format!(
+            "{}/v1/{}/namespaces/sales/tables/orders",
+            var("ICELOCK_TEST_CATALOG").unwrap(),
+            self.name
+        );
         let reply = self.call("GET", url, String::new());
         if reply.status == 404 {
             return None;
@@ -109,14 +134,19 @@ impl Servers {
         Some(serde_json::from_slice(&reply.body).unwrap())
     }
 
-    /// Returns the equivalent of the file `ledger.db` or `catalog.db`: every row of its tables, as JSON.
+    /// Returns the equivalent of the file `ledger.db` or `catalog.db`: every row of its tables, as
+    /// JSON.
     pub fn dump(&self, file: &str) -> Vec<u8> {
         let fields: Vec<String> = tables_of(file)
             .map(|table| format!("'{table}', (SELECT COALESCE(json_agg(t), '[]') FROM {table} t)"))
             .collect();
         let query = format!("SELECT json_build_object({})::text", fields.join(", "));
 
-        let (dump,) = self.database().rows::<(String,)>(&query, &[]).unwrap().remove(0);
+        let (dump,) = self
+            .database()
+            .rows::<(String,)>(&query, &[])
+            .unwrap()
+            .remove(0);
         dump.into_bytes()
     }
 
@@ -125,23 +155,37 @@ impl Servers {
         let mut database = self.database();
         let arguments = [icelock_store::Argument::text(String::from_utf8_lossy(dump))];
         for table in tables_of(file) {
-            database.execute_script(&format!("DELETE FROM {table}")).unwrap();
+            database
+                .execute_script(&format!("DELETE FROM {table}"))
+                .unwrap();
             let insert = format!(
-                "INSERT INTO {table} SELECT * FROM json_populate_recordset(NULL::{table}, $1::json -> '{table}')"
+                "INSERT INTO {table} SELECT * FROM json_populate_recordset(NULL::{table}, \
+                 $1::json -> '{table}')"
             );
             database.execute(&insert, &arguments).unwrap();
         }
     }
 
     fn database_url(&self) -> String {
-        format!("{}?options[search_path]={}", var("ICELOCK_TEST_POSTGRES").unwrap(), self.name)
+        format!(
+            "{}?options[search_path]={}",
+            var("ICELOCK_TEST_POSTGRES").unwrap(),
+            self.name
+        )
     }
 
-    /// Sends a signed request. A `PUT` creates a table bucket, so it is signed for the S3 Tables service.
+    /// Sends a signed request. A `PUT` creates a table bucket, so it is signed for the S3 Tables
+    /// service.
     fn call(&self, method: &'static str, url: String, body: String) -> HttpResponse {
-        let mut outgoing = HttpRequest::new(method, url).with_header("content-type", "application/x-amz-json-1.1");
+        let mut outgoing =
+            HttpRequest::new(method, url).with_header("content-type", "application/x-amz-json-1.1");
         let signed = match method {
-            "PUT" => self.s3.keys.read().unwrap().sign(&mut outgoing, body.as_bytes(), "us-east-1", "s3tables"),
+            "PUT" => self.s3.keys.read().unwrap().sign(
+                &mut outgoing,
+                body.as_bytes(),
+                "us-east-1",
+                "s3tables",
+            ),
             _ => self.s3.sign(&mut outgoing, body.as_bytes()),
         };
         signed.unwrap();
@@ -152,18 +196,28 @@ impl Servers {
 impl Drop for Servers {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            self.database().execute_script(&format!("DROP SCHEMA {} CASCADE", self.name)).unwrap();
+            self.database()
+                .execute_script(&format!("DROP SCHEMA {} CASCADE", self.name))
+                .unwrap();
         }
     }
 }
 
 /// Lists the SQL tables that an embedded site keeps in `file`.
 fn tables_of(file: &str) -> impl Iterator<Item = &'static str> {
-    let tables = if file == "ledger.db" { LEDGER_TABLES } else { "iceberg_tables" };
+    let tables = if file == "ledger.db" {
+        LEDGER_TABLES
+    } else {
+        "iceberg_tables"
+    };
     tables.split(' ')
 }
 
 /// Returns a secret that is read from an environment variable.
 fn secret(variable: &'static str) -> Secret {
-    Secret { file: None, setting: variable, variable }
+    Secret {
+        file: None,
+        setting: variable,
+        variable,
+    }
 }

@@ -26,7 +26,10 @@ pub enum ManifestKind {
 
 impl Declaration {
     /// The declaration that is assumed until the bag's own has been read.
-    pub const LENIENT: Self = Self { is_final_version: false, encoding: UTF_8 };
+    pub const LENIENT: Self = Self {
+        is_final_version: false,
+        encoding: UTF_8,
+    };
 
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let content = String::from_utf8_lossy(bytes);
@@ -39,12 +42,21 @@ impl Declaration {
         let encoding_name = declared_value(&lines, 1, "Tag-File-Character-Encoding")?;
 
         if !["0.93", "0.94", "0.95", "0.96", "0.97", "1.0"].contains(&version) {
-            return Err(format!("the version is {:?}, and icelock reads 0.93 to 1.0", text::clipped(version)));
+            return Err(format!(
+                "the version is {:?}, and icelock reads 0.93 to 1.0",
+                text::clipped(version)
+            ));
         }
         let Some(encoding) = encoding_named(encoding_name) else {
-            return Err(format!("{:?} is not an encoding", text::clipped(encoding_name)));
+            return Err(format!(
+                "{:?} is not an encoding",
+                text::clipped(encoding_name)
+            ));
         };
-        Ok(Self { is_final_version: version == "1.0", encoding })
+        Ok(Self {
+            is_final_version: version == "1.0",
+            encoding,
+        })
     }
 
     /// Decodes a tag file from the declared encoding.
@@ -57,7 +69,11 @@ impl Declaration {
     }
 
     /// Returns each file's name and its digest in hex, in the manifest's order.
-    pub fn parse_manifest(&self, content: &str, kind: ManifestKind) -> Result<Vec<(String, String)>, String> {
+    pub fn parse_manifest(
+        &self,
+        content: &str,
+        kind: ManifestKind,
+    ) -> Result<Vec<(String, String)>, String> {
         let mut files = Vec::new();
         let mut hex_by_name = HashMap::new();
 
@@ -69,7 +85,12 @@ impl Declaration {
                 None => files.push((name, hex)),
                 // The drafts allow a file to be listed again with the same digest.
                 Some(earlier) if earlier == hex && !self.is_final_version => {}
-                Some(_) => return Err(at_line(format!("{:?} is listed twice", text::clipped(&name)))),
+                Some(_) => {
+                    return Err(at_line(format!(
+                        "{:?} is listed twice",
+                        text::clipped(&name)
+                    )));
+                }
             }
         }
 
@@ -80,19 +101,29 @@ impl Declaration {
     }
 
     /// Returns the file's name, and its digest in lower-case hex.
-    fn parse_manifest_line(&self, line: &str, kind: ManifestKind) -> Result<(String, String), String> {
+    fn parse_manifest_line(
+        &self,
+        line: &str,
+        kind: ManifestKind,
+    ) -> Result<(String, String), String> {
         let Some((hex, name)) = line.split_once([' ', '\t']) else {
             return Err("this is not a digest and a file name".to_owned());
         };
 
         // md5sum and similar tools put a star before the name of a binary file.
-        let name = name.strip_prefix('*').unwrap_or(name).trim_start_matches([' ', '\t']);
+        let name = name
+            .strip_prefix('*')
+            .unwrap_or(name)
+            .trim_start_matches([' ', '\t']);
         let name = safe_relative_name(&self.unescape(name))?;
 
         let expects_payload = kind == ManifestKind::Payload;
         if name.starts_with(PAYLOAD_FOLDER) != expects_payload {
             let side = if expects_payload { "outside" } else { "inside" };
-            return Err(format!("{:?} is {side} the payload folder", text::clipped(&name)));
+            return Err(format!(
+                "{:?} is {side} the payload folder",
+                text::clipped(&name)
+            ));
         }
         Ok((name, hex.to_lowercase()))
     }
@@ -124,14 +155,18 @@ impl Declaration {
         Ok(headers)
     }
 
-    /// Decodes the escapes for line breaks and, in version 1.0, for `%`. Any other `%` stands for itself, because many
-    /// tools never escape it.
+    /// Decodes the escapes for line breaks and, in version 1.0, for `%`. Any other `%` stands for
+    /// itself, because many tools never escape it.
     fn unescape(&self, name: &str) -> String {
         let mut name = name.to_owned();
         for (escape, line_break) in [("%0A", "\n"), ("%0a", "\n"), ("%0D", "\r"), ("%0d", "\r")] {
             name = name.replace(escape, line_break);
         }
-        if self.is_final_version { name.replace("%25", "%") } else { name }
+        if self.is_final_version {
+            name.replace("%25", "%")
+        } else {
+            name
+        }
     }
 }
 
@@ -147,7 +182,8 @@ fn declared_value<'a>(lines: &[&'a str], index: usize, name: &str) -> Result<&'a
 }
 
 fn encoding_named(name: &str) -> Option<&'static Encoding> {
-    // Without a byte-order mark, UTF-16 is big-endian everywhere but on the web, whose rules encoding_rs follows.
+    // Without a byte-order mark, UTF-16 is big-endian everywhere but on the web, whose rules
+    // encoding_rs follows.
     if name.eq_ignore_ascii_case("UTF-16") {
         return Some(UTF_16BE);
     }
@@ -156,5 +192,9 @@ fn encoding_named(name: &str) -> Option<&'static Encoding> {
 
 /// Returns the lines that are not blank, with their numbers. A line ends at CR, LF or CRLF.
 fn numbered_lines(content: &str) -> impl Iterator<Item = (&str, usize)> {
-    content.lines().flat_map(|line| line.split('\r')).zip(1..).filter(|(line, _)| !line.trim().is_empty())
+    content
+        .lines()
+        .flat_map(|line| line.split('\r'))
+        .zip(1..)
+        .filter(|(line, _)| !line.trim().is_empty())
 }

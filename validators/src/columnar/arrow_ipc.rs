@@ -34,7 +34,8 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
         Err(refusals) => return Ok(Err(refusals)),
     };
 
-    // This stays `None` after an error, because Arrow's reader would go on from the middle of a message.
+    // This stays `None` after an error, because Arrow's reader would go on from the middle of a
+    // message.
     let mut next_line = Some(1_u64);
     let numbered_batches = std::iter::from_fn(move || {
         let batch = batches.next()?;
@@ -45,7 +46,8 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
         Some((line, batch))
     });
 
-    let work = |(line, batch): (u64, Result<RecordBatch, ArrowError>), emit: &mut dyn FnMut(Result<Block>) -> bool| {
+    let work = |(line, batch): (u64, Result<RecordBatch, ArrowError>),
+                emit: &mut dyn FnMut(Result<Block>) -> bool| {
         match batch {
             Ok(batch) => read_batch(reader, &mapping, &schema, &batch, line, emit),
             Err(cause) => {
@@ -53,7 +55,9 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
             }
         }
     };
-    parallel::in_order(reader.threads, numbered_batches, work, |block| collect(block?))?;
+    parallel::in_order(reader.threads, numbered_batches, work, |block| {
+        collect(block?)
+    })?;
     Ok(Ok(ReadSummary::without_warnings("Arrow IPC")))
 }
 
@@ -61,7 +65,11 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
 pub fn open(file: &InputFile) -> Result<Result<(Batches, SchemaRef), Finding>> {
     let source = BufReader::new(fs_err::File::open(&file.path)?);
     let is_file_format = first_bytes(file)?.starts_with(b"ARROW1");
-    let opened = if is_file_format { open_as_file(source, file.bytes) } else { open_as_stream(source, file.bytes) };
+    let opened = if is_file_format {
+        open_as_file(source, file.bytes)
+    } else {
+        open_as_stream(source, file.bytes)
+    };
     let batches = match opened {
         Ok(batches) => batches,
         Err(cause) => return Ok(Err(unreadable(&cause))),
@@ -92,7 +100,11 @@ fn read_batch(
 ) {
     // A column of nulls or of runs can claim any length, and each row takes at least a byte.
     if batch.num_rows() as u64 > reader.limits.max_unpacked_bytes(reader.file.bytes) {
-        emit(Ok(refused_block(reader, overexpanded(reader.limits), first_line)));
+        emit(Ok(refused_block(
+            reader,
+            overexpanded(reader.limits),
+            first_line,
+        )));
         return;
     }
 
@@ -100,7 +112,13 @@ fn read_batch(
     for offset in (0..batch.num_rows()).step_by(batch_rows) {
         let length = batch_rows.min(batch.num_rows() - offset);
         let block = match in_plain_types(&batch.slice(offset, length), schema) {
-            Ok(rows) => mapping.read_block(reader, &rows, first_line.saturating_add(offset as u64), 0, |_| None),
+            Ok(rows) => mapping.read_block(
+                reader,
+                &rows,
+                first_line.saturating_add(offset as u64),
+                0,
+                |_| None,
+            ),
             Err(cause) => Ok(refused_block(reader, unreadable(&cause), first_line)),
         };
         if !emit(block) {
@@ -111,10 +129,13 @@ fn read_batch(
 
 /// Returns the schema with each field in its plain type.
 pub(super) fn plain_schema(schema: &Schema) -> SchemaRef {
-    Arc::new(Schema::new(Vec::from_iter(schema.fields().iter().map(plain_field))))
+    Arc::new(Schema::new(Vec::from_iter(
+        schema.fields().iter().map(plain_field),
+    )))
 }
 
-/// Arrow has several layouts for the same values. This returns the plain one, which is the one that is converted.
+/// Arrow has several layouts for the same values. This returns the plain one, which is the one that
+/// is converted.
 fn plain_type(kind: &DataType) -> DataType {
     match kind {
         DataType::Dictionary(_, values) => plain_type(values),
@@ -135,12 +156,24 @@ fn plain_type(kind: &DataType) -> DataType {
 }
 
 fn plain_field(field: &FieldRef) -> FieldRef {
-    Field::new(field.name(), plain_type(field.data_type()), field.is_nullable()).into()
+    Field::new(
+        field.name(),
+        plain_type(field.data_type()),
+        field.is_nullable(),
+    )
+    .into()
 }
 
-/// Casts a batch to its plain schema. A value that cannot be cast is an error, and never becomes a null.
-pub(super) fn in_plain_types(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, ArrowError> {
-    let strict = CastOptions { safe: false, ..CastOptions::default() };
+/// Casts a batch to its plain schema. A value that cannot be cast is an error, and never becomes a
+/// null.
+pub(super) fn in_plain_types(
+    batch: &RecordBatch,
+    schema: &SchemaRef,
+) -> Result<RecordBatch, ArrowError> {
+    let strict = CastOptions {
+        safe: false,
+        ..CastOptions::default()
+    };
     let mut columns = Vec::with_capacity(batch.num_columns());
     for (column, field) in batch.columns().iter().zip(schema.fields()) {
         columns.push(cast_with_options(column, field.data_type(), &strict)?);
@@ -157,6 +190,9 @@ fn unreadable(cause: &ArrowError) -> Finding {
         let problem = format!("the file's columns nest more than {MAX_NESTING_DEPTH} deep");
         return Finding::error(Check::Limit, problem).hint("write only the contract's columns");
     }
-    Finding::error(Check::Format, format!("the Arrow file cannot be read: {cause}"))
-        .hint("the file is damaged: write it anew")
+    Finding::error(
+        Check::Format,
+        format!("the Arrow file cannot be read: {cause}"),
+    )
+    .hint("the file is damaged: write it anew")
 }

@@ -1,7 +1,8 @@
 //! Reads Avro container files. Each block is decoded by one thread.
 //!
-//! The arrow-avro crate stops without an error where a file is truncated, and never returns on a block that has more
-//! bytes than its rows take. So this module finds the blocks itself, and gives the crate one at a time.
+//! The arrow-avro crate stops without an error where a file is truncated, and never returns on a
+//! block that has more bytes than its rows take. So this module finds the blocks itself, and gives
+//! the crate one at a time.
 
 use std::io::{
     BufRead, BufReader, Read as _, Seek, SeekFrom, {self},
@@ -68,7 +69,8 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
         }
     });
 
-    let work = |stored: Result<StoredBlock, Finding>, emit: &mut dyn FnMut(Result<Block>) -> bool| match stored {
+    let work = |stored: Result<StoredBlock, Finding>,
+                emit: &mut dyn FnMut(Result<Block>) -> bool| match stored {
         Ok(stored) => read_stored_block(reader, &container, &mapping, &stored, emit),
         Err(refusal) => {
             emit(Ok(Block::refused(refusal.in_file(&reader.file.name))));
@@ -85,20 +87,36 @@ pub fn open(file: &InputFile) -> Result<Result<Container, Finding>> {
         Err(cause) => return Ok(Err(unreadable(&cause))),
     };
     let mut header = Vec::new();
-    fs_err::File::open(&file.path)?.take(info.header_len()).read_to_end(&mut header)?;
+    fs_err::File::open(&file.path)?
+        .take(info.header_len())
+        .read_to_end(&mut header)?;
 
     // The header alone is a valid file without rows.
     let (schema, calendar) = match ReaderBuilder::new().build(header.as_slice()) {
         Ok(empty_file) => {
-            let lookup = |key: &str| empty_file.avro_header().get(key).and_then(|value| str::from_utf8(value).ok());
-            (plain_schema(&empty_file.schema()), Calendar::of_writer(lookup))
+            let lookup = |key: &str| {
+                empty_file
+                    .avro_header()
+                    .get(key)
+                    .and_then(|value| str::from_utf8(value).ok())
+            };
+            (
+                plain_schema(&empty_file.schema()),
+                Calendar::of_writer(lookup),
+            )
         }
         Err(cause) => return Ok(Err(unreadable(&cause))),
     };
-    Ok(Ok(Container { header, sync: info.sync(), schema, calendar }))
+    Ok(Ok(Container {
+        header,
+        sync: info.sync(),
+        schema,
+        calendar,
+    }))
 }
 
-/// Decodes one block of the file, and passes its rows to `emit` in checked blocks of a bounded size.
+/// Decodes one block of the file, and passes its rows to `emit` in checked blocks of a bounded
+/// size.
 fn read_stored_block(
     reader: &Reader<'_>,
     container: &Container,
@@ -117,7 +135,11 @@ fn read_stored_block(
     let batch_rows = rows_in_batch(BATCH_ROWS, plain_row_bytes(&rows));
     for offset in (0..rows.num_rows()).step_by(batch_rows) {
         let line = stored.first_line.saturating_add(offset as u64);
-        let source_bytes = if offset == 0 { stored.bytes.len() as u64 } else { 0 };
+        let source_bytes = if offset == 0 {
+            stored.bytes.len() as u64
+        } else {
+            0
+        };
         let length = batch_rows.min(rows.num_rows() - offset);
         let block = match in_plain_types(&rows.slice(offset, length), &container.schema) {
             Ok(batch) => mapping.read_block(reader, &batch, line, source_bytes, |_| None),
@@ -131,7 +153,11 @@ fn read_stored_block(
 
 impl Container {
     /// Reads the next block without decoding it. Returns `None` at the end of the file.
-    fn next_block(&self, source: &mut impl BufRead, first_line: u64) -> io::Result<Option<StoredBlock>> {
+    fn next_block(
+        &self,
+        source: &mut impl BufRead,
+        first_line: u64,
+    ) -> io::Result<Option<StoredBlock>> {
         if source.fill_buf()?.is_empty() {
             return Ok(None);
         }
@@ -142,43 +168,66 @@ impl Container {
         source.take(length).read_to_end(&mut bytes)?;
 
         let mut sync = [0; 16];
-        source.read_exact(&mut sync).map_err(|_| io::Error::other("it ends in the middle of a block"))?;
+        source
+            .read_exact(&mut sync)
+            .map_err(|_| io::Error::other("it ends in the middle of a block"))?;
         if sync != self.sync {
             return Err(io::Error::other("a block does not end where it says"));
         }
-        Ok(Some(StoredBlock { first_line, rows, bytes }))
+        Ok(Some(StoredBlock {
+            first_line,
+            rows,
+            bytes,
+        }))
     }
 
     /// Decodes a block, by presenting it to the crate as a file that has no other block.
-    fn decode(&self, stored: &StoredBlock, reader: &Reader<'_>) -> Result<RecordBatch, Box<Finding>> {
+    fn decode(
+        &self,
+        stored: &StoredBlock,
+        reader: &Reader<'_>,
+    ) -> Result<RecordBatch, Box<Finding>> {
         // Each row takes at least a byte.
         if stored.rows > reader.limits.max_unpacked_bytes(stored.bytes.len() as u64) {
             return Err(overexpanded(reader.limits).into());
         }
 
-        // The crate is told of more rows than there can be, and asked for those that the block states. Any bytes
-        // that are left then make a second batch or an error.
-        let framing = [encode_count(2 * stored.rows + 2), encode_count(stored.bytes.len() as u64)].concat();
-        let file =
-            self.header.as_slice().chain(framing.as_slice()).chain(stored.bytes.as_slice()).chain(&self.sync[..]);
+        // The crate is told of more rows than there can be, and asked for those that the block
+        // states. Any bytes that are left then make a second batch or an error.
+        let framing = [
+            encode_count(2 * stored.rows + 2),
+            encode_count(stored.bytes.len() as u64),
+        ]
+        .concat();
+        let file = self
+            .header
+            .as_slice()
+            .chain(framing.as_slice())
+            .chain(stored.bytes.as_slice())
+            .chain(&self.sync[..]);
         let builder = ReaderBuilder::new().with_batch_size(stored.rows.max(1) as usize);
         let mut batches = builder.build(file).map_err(|cause| unreadable(&cause))?;
 
         match batches.next() {
             Some(Err(cause)) => Err(unreadable(&cause).into()),
-            Some(Ok(rows)) if rows.num_rows() as u64 == stored.rows && batches.next().is_none() => Ok(rows),
+            Some(Ok(rows)) if rows.num_rows() as u64 == stored.rows && batches.next().is_none() => {
+                Ok(rows)
+            }
             None if stored.rows == 0 => Ok(RecordBatch::new_empty(Arc::clone(&self.schema))),
             _ => Err(unreadable(&"a block does not have the rows that it states").into()),
         }
     }
 }
 
-/// Reads a number that must not be negative. Avro writes it in groups of seven bits, with its sign in the lowest bit.
+/// Reads a number that must not be negative. Avro writes it in groups of seven bits, with its sign
+/// in the lowest bit.
 fn read_count(source: &mut impl BufRead) -> io::Result<u64> {
     let mut number = 0;
     for shift in (0..63).step_by(7) {
         let mut byte = [0];
-        source.read_exact(&mut byte).map_err(|_| io::Error::other("it ends in the middle of a block"))?;
+        source
+            .read_exact(&mut byte)
+            .map_err(|_| io::Error::other("it ends in the middle of a block"))?;
         number |= u64::from(byte[0] & 0x7f) << shift;
 
         let is_last_byte = byte[0] < 0x80;
@@ -218,6 +267,12 @@ fn unreadable(cause: &dyn std::fmt::Display) -> Finding {
     } else {
         "the file is damaged: write it anew"
     };
-    Finding::error(Check::Format, format!("the Avro file cannot be read: {}", icelock_base::text::clipped(&cause)))
-        .hint(hint)
+    Finding::error(
+        Check::Format,
+        format!(
+            "the Avro file cannot be read: {}",
+            icelock_base::text::clipped(&cause)
+        ),
+    )
+    .hint(hint)
 }

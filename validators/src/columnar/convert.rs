@@ -1,12 +1,15 @@
-//! Converts a column from its type in the file to its type in the contract, value by value. Arrow's own casts are used
-//! only where they lose nothing, because elsewhere they round, wrap or give nulls.
+//! Converts a column from its type in the file to its type in the contract, value by value. Arrow's
+//! own casts are used only where they lose nothing, because elsewhere they round, wrap or give
+//! nulls.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, ListArray, UInt64Array, new_null_array};
 use arrow::compute::{cast, take};
-use arrow::datatypes::{DataType, Decimal128Type, Fields, Float64Type, Int64Type, TimeUnit, TimestampNanosecondType};
+use arrow::datatypes::{
+    DataType, Decimal128Type, Fields, Float64Type, Int64Type, TimeUnit, TimestampNanosecondType,
+};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use icelock_base::{Context, Result};
 use icelock_contracts::{Cell, Column, ColumnType, ConversionError, extremes, show_cell};
@@ -18,7 +21,8 @@ use crate::csv::push_string;
 
 const DAY_IN_MICROS: i128 = 86_400_000_000;
 const DAY_IN_NANOS: i128 = DAY_IN_MICROS * 1000;
-/// The years 0 to 9999, in days since 1970. Text files have the same range, and many engines cannot read other years.
+/// The years 0 to 9999, in days since 1970. Text files have the same range, and many engines cannot
+/// read other years.
 const SUPPORTED_DAYS: RangeInclusive<i128> = -719_528..=2_932_896;
 const CANNOT_CONVERT: &str = "cannot convert a column";
 
@@ -45,21 +49,38 @@ pub enum Conversion {
     FromCount,
     /// The source is the sixteen bytes of a UUID.
     ToUuid,
-    /// The source is a struct. Each of the contract's fields has its position in the source and its conversion.
+    /// The source is a struct. Each of the contract's fields has its position in the source and its
+    /// conversion.
     Fields(Vec<(usize, Conversion)>),
     /// The source is a list or a map, whose items have this conversion.
     Items(Box<Conversion>),
 }
 
 impl Conversion {
-    /// Returns the conversion from `source` to the column's type, or `None` if the two types mean different things.
+    /// Returns the conversion from `source` to the column's type, or `None` if the two types mean
+    /// different things.
     ///
-    /// An INT96 timestamp does not say whether it has a zone, so it is accepted for either kind of column.
-    pub fn between(source: &DataType, is_int96: bool, calendar: Calendar, column: &Column) -> Option<Self> {
-        use ColumnType::{Boolean, Date, Decimal, Double, Float, Int, Long, String, Time, Timestamp, Timestamptz};
+    /// An INT96 timestamp does not say whether it has a zone, so it is accepted for either kind of
+    /// column.
+    pub fn between(
+        source: &DataType,
+        is_int96: bool,
+        calendar: Calendar,
+        column: &Column,
+    ) -> Option<Self> {
+        use ColumnType::{
+            Boolean, Date, Decimal, Double, Float, Int, Long, String, Time, Timestamp, Timestamptz,
+        };
 
-        let is_legacy = if is_int96 { calendar.is_legacy_in_int96 } else { calendar.is_legacy };
-        let from_time = |unit: &TimeUnit| Self::FromTime { nanos_in_unit: nanos_in(unit), is_legacy };
+        let is_legacy = if is_int96 {
+            calendar.is_legacy_in_int96
+        } else {
+            calendar.is_legacy
+        };
+        let from_time = |unit: &TimeUnit| Self::FromTime {
+            nanos_in_unit: nanos_in(unit),
+            is_legacy,
+        };
 
         let conversion = match (source, column.kind) {
             (DataType::Null, _) => Self::AllNull,
@@ -69,25 +90,40 @@ impl Conversion {
             | (DataType::Int64, Long)
             | (DataType::Float32, Float | Double)
             | (DataType::Float64, Double) => Self::Widen,
-            (DataType::Binary | DataType::FixedSizeBinary(_), target) if target.is_bytes() => Self::Widen,
+            (DataType::Binary | DataType::FixedSizeBinary(_), target) if target.is_bytes() => {
+                Self::Widen
+            }
             (DataType::FixedSizeBinary(16), ColumnType::Uuid) => Self::ToUuid,
             (DataType::Utf8 | DataType::Binary, _) => Self::FromText,
-            (DataType::Struct(fields), ColumnType::Struct) => Self::for_struct(fields, calendar, column)?,
+            (DataType::Struct(fields), ColumnType::Struct) => {
+                Self::for_struct(fields, calendar, column)?
+            }
             (DataType::List(item), ColumnType::List) => {
-                let item_conversion = Self::between(item.data_type(), false, calendar, &column.children[0])?;
+                let item_conversion =
+                    Self::between(item.data_type(), false, calendar, &column.children[0])?;
                 Self::Items(Box::new(item_conversion))
             }
             (DataType::Map(entry, _), ColumnType::Map) => {
-                let DataType::Struct(fields) = entry.data_type() else { return None };
+                let DataType::Struct(fields) = entry.data_type() else {
+                    return None;
+                };
                 // A map's key and value are known by their positions, whatever their names.
-                let entry_conversion = Self::for_fields(fields, &[0, 1], calendar, &column.children[0])?;
+                let entry_conversion =
+                    Self::for_fields(fields, &[0, 1], calendar, &column.children[0])?;
                 Self::Items(Box::new(entry_conversion))
             }
-            (number, Int | Long | Float | Double | Decimal { .. }) if number.is_numeric() => Self::FromNumber,
-            (number, Date | Timestamp | Timestamptz) if number.is_numeric() && column.epoch().is_some() => {
+            (number, Int | Long | Float | Double | Decimal { .. }) if number.is_numeric() => {
+                Self::FromNumber
+            }
+            (number, Date | Timestamp | Timestamptz)
+                if number.is_numeric() && column.epoch().is_some() =>
+            {
                 Self::FromCount
             }
-            (DataType::Date32, Date) => Self::FromTime { nanos_in_unit: DAY_IN_NANOS, is_legacy },
+            (DataType::Date32, Date) => Self::FromTime {
+                nanos_in_unit: DAY_IN_NANOS,
+                is_legacy,
+            },
             (DataType::Time32(unit) | DataType::Time64(unit), Time)
             | (DataType::Timestamp(unit, None), Timestamp | Date)
             | (DataType::Timestamp(unit, Some(_)), Timestamptz) => from_time(unit),
@@ -100,7 +136,8 @@ impl Conversion {
         Some(conversion)
     }
 
-    /// Returns the conversion of a struct, which must have exactly the contract's fields, in any order.
+    /// Returns the conversion of a struct, which must have exactly the contract's fields, in any
+    /// order.
     fn for_struct(fields: &Fields, calendar: Calendar, column: &Column) -> Option<Self> {
         if fields.len() != column.children.len() {
             return None;
@@ -108,33 +145,53 @@ impl Conversion {
 
         let mut positions = Vec::new();
         for child in 0..column.children.len() {
-            let position =
-                fields.iter().position(|field| column_named(&column.children, field.name()) == Some(child))?;
+            let position = fields
+                .iter()
+                .position(|field| column_named(&column.children, field.name()) == Some(child))?;
             positions.push(position);
         }
         Self::for_fields(fields, &positions, calendar, column)
     }
 
-    /// Returns the conversion of a struct, given the position in `fields` of each of the column's children.
-    fn for_fields(fields: &Fields, positions: &[usize], calendar: Calendar, column: &Column) -> Option<Self> {
+    /// Returns the conversion of a struct, given the position in `fields` of each of the column's
+    /// children.
+    fn for_fields(
+        fields: &Fields,
+        positions: &[usize],
+        calendar: Calendar,
+        column: &Column,
+    ) -> Option<Self> {
         let mut conversions = Vec::new();
         for (&position, child) in positions.iter().zip(&column.children) {
             let field = fields.get(position)?;
-            conversions.push((position, Self::between(field.data_type(), false, calendar, child)?));
+            conversions.push((
+                position,
+                Self::between(field.data_type(), false, calendar, child)?,
+            ));
         }
         Some(Self::Fields(conversions))
     }
 
-    /// Converts a column. If it is stored as INT96, `int96_nanos` is the same column read in nanoseconds.
-    pub fn apply(&self, source: &ArrayRef, int96_nanos: Option<&ArrayRef>, column: &Column) -> Result<TypedColumn> {
+    /// Converts a column. If it is stored as INT96, `int96_nanos` is the same column read in
+    /// nanoseconds.
+    pub fn apply(
+        &self,
+        source: &ArrayRef,
+        int96_nanos: Option<&ArrayRef>,
+        column: &Column,
+    ) -> Result<TypedColumn> {
         match self {
-            Self::AllNull => Ok(without_misfits(new_null_array(column.field().data_type(), source.len()))),
+            Self::AllNull => Ok(without_misfits(new_null_array(
+                column.field().data_type(),
+                source.len(),
+            ))),
             Self::Widen => Ok(without_misfits(cast_to(source, &column.kind.arrow())?)),
             Self::FromText => convert_texts(source, column),
             Self::FromNumber => convert_numbers(source, column),
-            Self::FromTime { nanos_in_unit, is_legacy } => {
-                convert_times(source, int96_nanos, *nanos_in_unit, *is_legacy, column)
-            }
+            Self::FromTime {
+                nanos_in_unit,
+                is_legacy,
+            } => convert_times(source, int96_nanos, *nanos_in_unit, *is_legacy, column),
             Self::FromLocalTime { is_legacy } => convert_local_times(source, *is_legacy, column),
             Self::FromCount => convert_counts(source, column),
             Self::ToUuid => convert_uuids(source, column),
@@ -144,7 +201,11 @@ impl Conversion {
     }
 }
 
-fn convert_structs(source: &ArrayRef, fields: &[(usize, Conversion)], column: &Column) -> Result<TypedColumn> {
+fn convert_structs(
+    source: &ArrayRef,
+    fields: &[(usize, Conversion)],
+    column: &Column,
+) -> Result<TypedColumn> {
     let mut children = Vec::with_capacity(fields.len());
     for ((position, conversion), child) in fields.iter().zip(&column.children) {
         children.push(conversion.apply(source.as_struct().column(*position), None, child)?);
@@ -153,7 +214,11 @@ fn convert_structs(source: &ArrayRef, fields: &[(usize, Conversion)], column: &C
 }
 
 /// Converts a column of lists, or of maps, which are treated as lists of their entries.
-fn convert_lists(source: &ArrayRef, item_conversion: &Conversion, column: &Column) -> Result<TypedColumn> {
+fn convert_lists(
+    source: &ArrayRef,
+    item_conversion: &Conversion,
+    column: &Column,
+) -> Result<TypedColumn> {
     let lists = match source.as_map_opt() {
         Some(maps) => {
             let (entry, offsets, entries, nulls, _) = maps.clone().into_parts();
@@ -206,19 +271,23 @@ fn convert_texts(source: &ArrayRef, column: &Column) -> Result<TypedColumn> {
             // A table's own files hold JSON as text, and must read back as they are.
             Ok(text) if column.kind == ColumnType::Json => builder.push_text(text),
             Ok(text) => push_string(&mut builder, text),
-            Err(_) => builder.push(Err("is not UTF-8 text".into()), || String::from_utf8_lossy(bytes).into_owned()),
+            Err(_) => builder.push(Err("is not UTF-8 text".into()), || {
+                String::from_utf8_lossy(bytes).into_owned()
+            }),
         }
     }
     builder.finish()
 }
 
 fn convert_numbers(source: &ArrayRef, column: &Column) -> Result<TypedColumn> {
-    // A decimal's stated precision is only a claim, so its values are checked even if it has the column's type.
+    // A decimal's stated precision is only a claim, so its values are checked even if it has the
+    // column's type.
     if *source.data_type() == column.kind.arrow() && fits_its_precision(source) {
         return Ok(without_misfits(source.clone()));
     }
 
-    // Arrow prints only as many digits as a decimal claims to have, so each is given the largest precision.
+    // Arrow prints only as many digits as a decimal claims to have, so each is given the largest
+    // precision.
     let source = &match source.data_type() {
         DataType::Decimal128(_, scale) => with_type(source, DataType::Decimal128(38, *scale))?,
         DataType::Decimal256(_, scale) => with_type(source, DataType::Decimal256(76, *scale))?,
@@ -228,7 +297,8 @@ fn convert_numbers(source: &ArrayRef, column: &Column) -> Result<TypedColumn> {
         Some(limit) => Some((cast_to(source, &DataType::Float64)?, limit)),
         None => None,
     };
-    let formatter = ArrayFormatter::try_new(source, &FormatOptions::default()).or_fault(CANNOT_CONVERT)?;
+    let formatter =
+        ArrayFormatter::try_new(source, &FormatOptions::default()).or_fault(CANNOT_CONVERT)?;
 
     let mut builder = ColumnBuilder::new(column, source.len());
     let mut written = String::new();
@@ -238,20 +308,29 @@ fn convert_numbers(source: &ArrayRef, column: &Column) -> Result<TypedColumn> {
             continue;
         }
         written.clear();
-        formatter.value(row).write(&mut written).or_fault(CANNOT_CONVERT)?;
+        formatter
+            .value(row)
+            .write(&mut written)
+            .or_fault(CANNOT_CONVERT)?;
 
         let is_inexact = match &floats_and_limit {
-            Some((floats, limit)) => floats.as_primitive::<Float64Type>().value(row).abs() >= *limit,
+            Some((floats, limit)) => {
+                floats.as_primitive::<Float64Type>().value(row).abs() >= *limit
+            }
             None => false,
         };
-        let cell = if is_inexact { Err("is a float too large to be exact".into()) } else { column.kind.read(&written) };
+        let cell = if is_inexact {
+            Err("is a float too large to be exact".into())
+        } else {
+            column.kind.read(&written)
+        };
         builder.push(cell, || written.clone());
     }
     builder.finish()
 }
 
-/// Returns the magnitude from which a float no longer holds every integer, so that its short spelling is not its
-/// value. Returns `None` unless floats are converted to an exact type.
+/// Returns the magnitude from which a float no longer holds every integer, so that its short
+/// spelling is not its value. Returns `None` unless floats are converted to an exact type.
 fn exact_float_limit(source: &DataType, target: ColumnType) -> Option<f64> {
     if matches!(target, ColumnType::Float | ColumnType::Double) {
         return None;
@@ -263,10 +342,15 @@ fn exact_float_limit(source: &DataType, target: ColumnType) -> Option<f64> {
     }
 }
 
-/// Returns whether this is a column of 128-bit decimals of which none has more digits than its type allows.
+/// Returns whether this is a column of 128-bit decimals of which none has more digits than its type
+/// allows.
 fn fits_its_precision(array: &ArrayRef) -> bool {
-    let Some(decimals) = array.as_primitive_opt::<Decimal128Type>() else { return false };
-    decimals.validate_decimal_precision(decimals.precision()).is_ok()
+    let Some(decimals) = array.as_primitive_opt::<Decimal128Type>() else {
+        return false;
+    };
+    decimals
+        .validate_decimal_precision(decimals.precision())
+        .is_ok()
 }
 
 fn convert_local_times(source: &ArrayRef, is_legacy: bool, column: &Column) -> Result<TypedColumn> {
@@ -295,9 +379,14 @@ fn convert_times(
         return Ok(without_misfits(with_type(source, column.kind.arrow())?));
     }
 
-    let int96_nanos = int96_nanos.and_then(|nanos| nanos.as_primitive_opt::<TimestampNanosecondType>());
+    let int96_nanos =
+        int96_nanos.and_then(|nanos| nanos.as_primitive_opt::<TimestampNanosecondType>());
     let is_32_bits = source.data_type().primitive_width() == Some(4);
-    let integers = if is_32_bits { cast_to(source, &DataType::Int32)? } else { source.clone() };
+    let integers = if is_32_bits {
+        cast_to(source, &DataType::Int32)?
+    } else {
+        source.clone()
+    };
     let units = cast_to(&integers, &DataType::Int64)?;
 
     let mut builder = ColumnBuilder::new(column, source.len());
@@ -306,10 +395,16 @@ fn convert_times(
             builder.push_null();
             continue;
         };
-        // An INT96 value that was truncated to microseconds gets one nanosecond added, so that it is refused below.
-        let was_truncated = int96_nanos.is_some_and(|nanos| nanos.value(row) != value.wrapping_mul(1000));
+        // An INT96 value that was truncated to microseconds gets one nanosecond added, so that it
+        // is refused below.
+        let was_truncated =
+            int96_nanos.is_some_and(|nanos| nanos.value(row) != value.wrapping_mul(1000));
         let stored = i128::from(value) * nanos_in_unit + i128::from(was_truncated);
-        let nanos = if is_legacy { rebased_nanos(stored, source.data_type()) } else { Ok(stored) };
+        let nanos = if is_legacy {
+            rebased_nanos(stored, source.data_type())
+        } else {
+            Ok(stored)
+        };
         let cell = nanos.and_then(|nanos| time_cell(nanos, column.kind));
         builder.push(cell, || match show_cell(source, row) {
             Ok(Some(shown)) => shown,
@@ -319,10 +414,14 @@ fn convert_times(
     builder.finish()
 }
 
-/// Returns whether times can be kept as they are stored. They must be in the table's own unit, and then all of them
-/// fit if the earliest and the latest do.
+/// Returns whether times can be kept as they are stored. They must be in the table's own unit, and
+/// then all of them fit if the earliest and the latest do.
 fn can_keep_times(times: &ArrayRef, nanos_in_unit: i128, column: &Column) -> bool {
-    let nanos_in_table_unit = if column.kind == ColumnType::Date { DAY_IN_NANOS } else { 1000 };
+    let nanos_in_table_unit = if column.kind == ColumnType::Date {
+        DAY_IN_NANOS
+    } else {
+        1000
+    };
     if nanos_in_unit != nanos_in_table_unit {
         return false;
     }
@@ -335,7 +434,8 @@ fn can_keep_times(times: &ArrayRef, nanos_in_unit: i128, column: &Column) -> boo
     }
 }
 
-/// Returns the time that a writer with the legacy calendar meant. Both times are in nanoseconds since 1970.
+/// Returns the time that a writer with the legacy calendar meant. Both times are in nanoseconds
+/// since 1970.
 fn rebased_nanos(nanos: i128, stored_as: &DataType) -> Result<i128, ConversionError> {
     let day = nanos.div_euclid(DAY_IN_NANOS);
     if matches!(stored_as, DataType::Date32) {
@@ -347,7 +447,8 @@ fn rebased_nanos(nanos: i128, stored_as: &DataType) -> Result<i128, ConversionEr
     Ok(nanos)
 }
 
-/// Converts nanoseconds since 1970, or since midnight, to a value of the target type. Fails if anything would be lost.
+/// Converts nanoseconds since 1970, or since midnight, to a value of the target type. Fails if
+/// anything would be lost.
 fn time_cell(nanos: i128, target: ColumnType) -> Result<Cell<'static>, ConversionError> {
     let micros = nanos / 1000;
     let day = micros.div_euclid(DAY_IN_MICROS);
@@ -359,7 +460,9 @@ fn time_cell(nanos: i128, target: ColumnType) -> Result<Cell<'static>, Conversio
     }
 
     match target {
-        ColumnType::Date if micros % DAY_IN_MICROS != 0 => Err("has a time of day, and the column holds dates".into()),
+        ColumnType::Date if micros % DAY_IN_MICROS != 0 => {
+            Err("has a time of day, and the column holds dates".into())
+        }
         ColumnType::Date => Ok(Cell::Integer(day)),
         ColumnType::Time if day != 0 => Err("is not a time of day".into()),
         _ => Ok(Cell::Integer(micros)),
@@ -376,7 +479,10 @@ fn nanos_in(unit: &TimeUnit) -> i128 {
 }
 
 fn without_misfits(array: ArrayRef) -> TypedColumn {
-    TypedColumn { array, misfits: Vec::new() }
+    TypedColumn {
+        array,
+        misfits: Vec::new(),
+    }
 }
 
 fn cast_to(array: &ArrayRef, data_type: &DataType) -> Result<ArrayRef> {
@@ -385,6 +491,11 @@ fn cast_to(array: &ArrayRef, data_type: &DataType) -> Result<ArrayRef> {
 
 /// Gives an array another type with the same layout, and leaves its values as they are.
 fn with_type(array: &ArrayRef, data_type: DataType) -> Result<ArrayRef> {
-    let data = array.to_data().into_builder().data_type(data_type).build().or_fault(CANNOT_CONVERT)?;
+    let data = array
+        .to_data()
+        .into_builder()
+        .data_type(data_type)
+        .build()
+        .or_fault(CANNOT_CONVERT)?;
     Ok(arrow::array::make_array(data))
 }

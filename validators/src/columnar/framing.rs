@@ -1,12 +1,14 @@
-//! Checks the lengths that an Arrow IPC file claims. Arrow's readers allocate whatever length is claimed, so a few
-//! damaged bytes could take gigabytes. These checks run first, and leave the file at its start.
+//! Checks the lengths that an Arrow IPC file claims. Arrow's readers allocate whatever length is
+//! claimed, so a few damaged bytes could take gigabytes. These checks run first, and leave the file
+//! at its start.
 
 use std::io::{Read, Seek, SeekFrom};
 
 use arrow::error::ArrowError;
 use arrow::ipc::{root_as_footer, root_as_message};
 
-/// The name of the verifier's error for a message whose tables nest too deeply, as those of a deep schema do.
+/// The name of the verifier's error for a message whose tables nest too deeply, as those of a deep
+/// schema do.
 pub const TOO_DEEP: &str = "DepthLimitReached";
 /// The marker that may stand before the length of a message.
 const CONTINUATION: i32 = -1;
@@ -14,7 +16,10 @@ const CONTINUATION: i32 = -1;
 const TRAILER_BYTES: u64 = 10;
 
 /// Fails unless every message of an IPC stream lies within the stream's `size` bytes.
-pub fn require_messages_within(stream: &mut (impl Read + Seek), size: u64) -> Result<(), ArrowError> {
+pub fn require_messages_within(
+    stream: &mut (impl Read + Seek),
+    size: u64,
+) -> Result<(), ArrowError> {
     while stream.stream_position()? < size {
         let mut length = read_i32(stream)?;
         if length == CONTINUATION {
@@ -82,7 +87,11 @@ fn require_at_most(claimed: i64, max: u64) -> Result<u64, ArrowError> {
 }
 
 fn malformed(cause: impl std::fmt::Debug) -> ArrowError {
-    if format!("{cause:?}") == TOO_DEEP { ArrowError::IpcError(TOO_DEEP.to_owned()) } else { damaged() }
+    if format!("{cause:?}") == TOO_DEEP {
+        ArrowError::IpcError(TOO_DEEP.to_owned())
+    } else {
+        damaged()
+    }
 }
 
 fn damaged() -> ArrowError {

@@ -1,5 +1,5 @@
-//! Reads the formats whose columns already have types: Parquet, Avro and Arrow IPC. These have no lines, so a
-//! finding's line is the row's number in its file, counted from 1.
+//! Reads the formats whose columns already have types: Parquet, Avro and Arrow IPC. These have no
+//! lines, so a finding's line is the row's number in its file, counted from 1.
 
 pub mod arrow_ipc;
 pub mod avro;
@@ -24,7 +24,8 @@ use crate::columns::match_columns;
 
 /// Says where each of the contract's columns is in a file, and how it is converted.
 struct Mapping {
-    /// One entry for each of the contract's columns. It is `None` if the file does not have the column.
+    /// One entry for each of the contract's columns. It is `None` if the file does not have the
+    /// column.
     sources: Vec<Option<SourceColumn>>,
 }
 
@@ -39,7 +40,8 @@ struct SourceColumn {
 impl Mapping {
     /// Matches the file's columns to the contract's, by name and by type.
     ///
-    /// `int96_columns` lists the positions of INT96 timestamps, which do not say whether they have a time zone.
+    /// `int96_columns` lists the positions of INT96 timestamps, which do not say whether they have
+    /// a time zone.
     fn new(
         reader: &Reader<'_>,
         schema: &Schema,
@@ -56,7 +58,12 @@ impl Mapping {
             let column = &reader.contract.columns[position];
             let is_int96 = int96_columns.contains(&in_file);
             match Conversion::between(field.data_type(), is_int96, calendar, column) {
-                Some(conversion) => sources[position] = Some(SourceColumn { in_file, conversion }),
+                Some(conversion) => {
+                    sources[position] = Some(SourceColumn {
+                        in_file,
+                        conversion,
+                    })
+                }
                 None => refusals.push(type_mismatch(field.data_type(), column)),
             }
         }
@@ -69,7 +76,8 @@ impl Mapping {
 
     /// Converts a batch to the contract's types and checks it.
     ///
-    /// Given the position of an INT96 column, `int96_nanos` returns the same column read in nanoseconds.
+    /// Given the position of an INT96 column, `int96_nanos` returns the same column read in
+    /// nanoseconds.
     fn read_block<'a>(
         &self,
         reader: &Reader<'_>,
@@ -80,7 +88,11 @@ impl Mapping {
     ) -> Result<Block> {
         let mut columns = Vec::with_capacity(self.sources.len());
         for (source, column) in self.sources.iter().zip(&reader.contract.columns) {
-            let Some(SourceColumn { in_file, conversion }) = source else {
+            let Some(SourceColumn {
+                in_file,
+                conversion,
+            }) = source
+            else {
                 columns.push(None);
                 continue;
             };
@@ -88,9 +100,16 @@ impl Mapping {
             columns.push(Some(typed));
         }
 
-        let lines = (0..batch.num_rows() as u64).map(|row| first_line.saturating_add(row)).collect();
+        let lines = (0..batch.num_rows() as u64)
+            .map(|row| first_line.saturating_add(row))
+            .collect();
         let decoded_bytes = self.decoded_bytes(batch, &columns);
-        let mut block = Block { lines, source_bytes, decoded_bytes, ..Block::default() };
+        let mut block = Block {
+            lines,
+            source_bytes,
+            decoded_bytes,
+            ..Block::default()
+        };
 
         let columns = reader.with_partitions(columns, &mut block)?;
         reader.screen_cells(&columns, &mut block);
@@ -98,7 +117,8 @@ impl Mapping {
         reader.check(columns, block)
     }
 
-    /// Returns the size of the converted columns plus that of the ignored ones, which were decoded too.
+    /// Returns the size of the converted columns plus that of the ignored ones, which were decoded
+    /// too.
     fn decoded_bytes(&self, batch: &RecordBatch, converted: &[Option<TypedColumn>]) -> u64 {
         let mut bytes = 0;
         for typed in converted.iter().flatten() {
@@ -118,7 +138,8 @@ impl Mapping {
     }
 }
 
-/// Returns the finding for a column whose type in the file cannot be converted to its type in the contract.
+/// Returns the finding for a column whose type in the file cannot be converted to its type in the
+/// contract.
 fn type_mismatch(stored: &DataType, column: &Column) -> Finding {
     let hint = if matches!(stored, DataType::Timestamp(..)) {
         "write it with a zone exactly if the contract sets `timezone: true`"
@@ -127,9 +148,14 @@ fn type_mismatch(stored: &DataType, column: &Column) -> Finding {
     } else {
         "write the column in the contract's type"
     };
-    let problem =
-        format!("is {} in the file, and {} in the contract", text::clipped(&stored.to_string()), column.type_name());
-    Finding::error(Check::Contract, problem).in_column(&column.name).hint(hint)
+    let problem = format!(
+        "is {} in the file, and {} in the contract",
+        text::clipped(&stored.to_string()),
+        column.type_name()
+    );
+    Finding::error(Check::Contract, problem)
+        .in_column(&column.name)
+        .hint(hint)
 }
 
 /// Returns a block without rows, which holds a finding about the given line of the file.
@@ -138,6 +164,9 @@ fn refused_block(reader: &Reader<'_>, refusal: Finding, line: u64) -> Block {
 }
 
 fn out_of_memory() -> Finding {
-    Finding::error(Check::Limit, "the file decodes to more than the inspector's memory limit")
-        .hint("check that the file is sound, or raise `memory` under [inspection]")
+    Finding::error(
+        Check::Limit,
+        "the file decodes to more than the inspector's memory limit",
+    )
+    .hint("check that the file is sound, or raise `memory` under [inspection]")
 }

@@ -7,7 +7,8 @@ use arrow::datatypes::{DataType, Schema, TimeUnit};
 use icelock_base::{Check, Finding, Result};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
+    ParquetRecordBatchReaderBuilder,
 };
 use parquet::basic::Type as PhysicalType;
 use parquet::errors::ParquetError;
@@ -28,9 +29,9 @@ struct Plan<'a> {
     /// The metadata for reading all columns, with INT96 timestamps in microseconds.
     metadata: ArrowReaderMetadata,
     mapping: Mapping,
-    /// The positions of the INT96 columns. Arrow wraps a distant INT96 timestamp around when it reads nanoseconds, and
-    /// truncates a precise one when it reads microseconds. So these columns are read both ways, and a value is
-    /// accepted only if the two agree.
+    /// The positions of the INT96 columns. Arrow wraps a distant INT96 timestamp around when it
+    /// reads nanoseconds, and truncates a precise one when it reads microseconds. So these columns
+    /// are read both ways, and a value is accepted only if the two agree.
     int96_columns: Vec<usize>,
     /// The metadata for reading INT96 timestamps in nanoseconds.
     int96_in_nanos: ArrowReaderMetadata,
@@ -66,7 +67,9 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
             }
         }
     };
-    parallel::in_order(reader.threads, groups.into_iter(), work, |block| collect(block?))?;
+    parallel::in_order(reader.threads, groups.into_iter(), work, |block| {
+        collect(block?)
+    })?;
     Ok(Ok(ReadSummary::without_warnings("Parquet")))
 }
 
@@ -76,7 +79,8 @@ pub fn open(file: &InputFile) -> Result<Result<ArrowReaderMetadata, Finding>> {
         return Ok(Err(refusal));
     }
 
-    // The Arrow schema that the writer embedded is skipped, because it only brings other layouts of the same values.
+    // The Arrow schema that the writer embedded is skipped, because it only brings other layouts of
+    // the same values.
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
     let source = fs_err::File::open(&file.path)?;
     Ok(ArrowReaderMetadata::load(source.file(), options).map_err(|cause| unreadable(&cause)))
@@ -85,14 +89,23 @@ pub fn open(file: &InputFile) -> Result<Result<ArrowReaderMetadata, Finding>> {
 impl<'a> Plan<'a> {
     fn new(reader: &'a Reader<'a>, original: ArrowReaderMetadata) -> Result<Self, Vec<Finding>> {
         let file = original.metadata();
-        let rows_in_groups: i128 = file.row_groups().iter().map(|group| i128::from(group.num_rows())).sum();
+        let rows_in_groups: i128 = file
+            .row_groups()
+            .iter()
+            .map(|group| i128::from(group.num_rows()))
+            .sum();
         if rows_in_groups != i128::from(file.file_metadata().num_rows()) {
-            return Err(vec![unreadable(&"its row groups do not add up to its stated number of rows")]);
+            return Err(vec![unreadable(
+                &"its row groups do not add up to its stated number of rows",
+            )]);
         }
 
         let (schema, int96_columns) = schema_with_int96_in_micros(&original);
         let leaves = original.parquet_schema().columns();
-        let int96_leaves = leaves.iter().filter(|leaf| leaf.physical_type() == PhysicalType::INT96).count();
+        let int96_leaves = leaves
+            .iter()
+            .filter(|leaf| leaf.physical_type() == PhysicalType::INT96)
+            .count();
         if int96_leaves > int96_columns.len() {
             return Err(vec![nested_int96()]);
         }
@@ -104,13 +117,20 @@ impl<'a> Plan<'a> {
             original.clone()
         } else {
             let in_micros = ArrowReaderOptions::new().with_schema(Arc::new(schema));
-            ArrowReaderMetadata::try_new(file.clone(), in_micros).map_err(|cause| vec![unreadable(&cause)])?
+            ArrowReaderMetadata::try_new(file.clone(), in_micros)
+                .map_err(|cause| vec![unreadable(&cause)])?
         };
-        Ok(Self { reader, metadata, mapping, int96_columns, int96_in_nanos: original })
+        Ok(Self {
+            reader,
+            metadata,
+            mapping,
+            int96_columns,
+            int96_in_nanos: original,
+        })
     }
 
-    /// Reads one row group, and passes its blocks to `emit`. The inner error is the file's fault, and the outer one is
-    /// ours.
+    /// Reads one row group, and passes its blocks to `emit`. The inner error is the file's fault,
+    /// and the outer one is ours.
     fn read_group(
         &self,
         group: usize,
@@ -118,16 +138,19 @@ impl<'a> Plan<'a> {
         emit: &mut dyn FnMut(Result<Block>) -> bool,
     ) -> Result<Result<(), ParquetError>> {
         let stated = self.metadata.metadata().row_group(group);
-        let row_bytes = match parquet_limits::estimate_row_bytes(self.reader.file, stated, self.reader.limits)? {
-            Ok(row_bytes) => row_bytes,
-            Err(refusal) => {
-                emit(Ok(refused_block(self.reader, refusal, first_line)));
-                return Ok(Ok(()));
-            }
-        };
+        let row_bytes =
+            match parquet_limits::estimate_row_bytes(self.reader.file, stated, self.reader.limits)?
+            {
+                Ok(row_bytes) => row_bytes,
+                Err(refusal) => {
+                    emit(Ok(refused_block(self.reader, refusal, first_line)));
+                    return Ok(Ok(()));
+                }
+            };
         let batch_rows = rows_in_batch(preferred_batch_rows(stated), row_bytes);
 
-        let int96_only = ProjectionMask::roots(self.metadata.parquet_schema(), self.int96_columns.clone());
+        let int96_only =
+            ProjectionMask::roots(self.metadata.parquet_schema(), self.int96_columns.clone());
         let batches = self.open_group(&self.metadata, group, ProjectionMask::all(), batch_rows)?;
         let nanos_batches = self.open_group(&self.int96_in_nanos, group, int96_only, batch_rows)?;
         let (batches, mut nanos_batches) = match (batches, nanos_batches) {
@@ -137,7 +160,11 @@ impl<'a> Plan<'a> {
 
         let mut line = first_line;
         for batch in batches {
-            let nanos = if self.int96_columns.is_empty() { None } else { nanos_batches.next() };
+            let nanos = if self.int96_columns.is_empty() {
+                None
+            } else {
+                nanos_batches.next()
+            };
             let (batch, nanos) = match (batch, nanos) {
                 (Ok(batch), None) => (batch, None),
                 (Ok(batch), Some(Ok(nanos))) => (batch, Some(nanos)),
@@ -146,7 +173,9 @@ impl<'a> Plan<'a> {
 
             let source_bytes = share_of_compressed_bytes(stated, batch.num_rows());
             let int96_nanos = |in_file| self.int96_column(nanos.as_ref()?, in_file);
-            let block = self.mapping.read_block(self.reader, &batch, line, source_bytes, int96_nanos);
+            let block =
+                self.mapping
+                    .read_block(self.reader, &batch, line, source_bytes, int96_nanos);
             line = line.saturating_add(batch.num_rows() as u64);
             if !emit(block) {
                 return Ok(Ok(()));
@@ -154,13 +183,15 @@ impl<'a> Plan<'a> {
         }
 
         if i128::from(line - first_line) != i128::from(stated.num_rows()) {
-            return Ok(Err(ParquetError::General("a row group does not have the rows that it states".into())));
+            return Ok(Err(ParquetError::General(
+                "a row group does not have the rows that it states".into(),
+            )));
         }
         Ok(Ok(()))
     }
 
-    /// Returns a reader for some columns of one row group. The inner error is the file's fault, and the outer one is
-    /// ours.
+    /// Returns a reader for some columns of one row group. The inner error is the file's fault, and
+    /// the outer one is ours.
     fn open_group(
         &self,
         metadata: &ArrowReaderMetadata,
@@ -171,19 +202,36 @@ impl<'a> Plan<'a> {
         // Each reader opens the file for itself, because clones of one handle share their position.
         let source = fs_err::File::open(&self.reader.file.path)?.into_file();
         let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(source, metadata.clone());
-        Ok(builder.with_row_groups(vec![group]).with_projection(columns).with_batch_size(batch_rows).build())
+        Ok(builder
+            .with_row_groups(vec![group])
+            .with_projection(columns)
+            .with_batch_size(batch_rows)
+            .build())
     }
 
     /// Finds the file's column at position `in_file` in a batch that has only the INT96 columns.
-    fn int96_column<'b>(&self, int96_batch: &'b RecordBatch, in_file: usize) -> Option<&'b ArrayRef> {
-        let position = self.int96_columns.iter().position(|int96| *int96 == in_file)?;
+    fn int96_column<'b>(
+        &self,
+        int96_batch: &'b RecordBatch,
+        in_file: usize,
+    ) -> Option<&'b ArrayRef> {
+        let position = self
+            .int96_columns
+            .iter()
+            .position(|int96| *int96 == in_file)?;
         Some(int96_batch.column(position))
     }
 }
 
-/// Returns the file's schema with each top-level INT96 column in microseconds, and the positions of those columns.
+/// Returns the file's schema with each top-level INT96 column in microseconds, and the positions of
+/// those columns.
 fn schema_with_int96_in_micros(metadata: &ArrowReaderMetadata) -> (Schema, Vec<usize>) {
-    let mut fields: Vec<_> = metadata.schema().fields().iter().map(|field| field.as_ref().clone()).collect();
+    let mut fields: Vec<_> = metadata
+        .schema()
+        .fields()
+        .iter()
+        .map(|field| field.as_ref().clone())
+        .collect();
     let stored_fields = metadata.parquet_schema().root_schema().get_fields();
 
     let mut int96_columns = Vec::new();
@@ -217,14 +265,18 @@ fn share_of_compressed_bytes(group: &RowGroupMetaData, rows: usize) -> u64 {
 }
 
 fn nested_int96() -> Finding {
-    let problem = "the file has INT96 timestamps inside a nested column, where they cannot be read exactly";
-    Finding::error(Check::Format, problem)
-        .hint("write them as INT64; in Spark, set spark.sql.parquet.outputTimestampType to TIMESTAMP_MICROS")
+    let problem =
+        "the file has INT96 timestamps inside a nested column, where they cannot be read exactly";
+    Finding::error(Check::Format, problem).hint(
+        "write them as INT64; in Spark, set spark.sql.parquet.outputTimestampType to \
+             TIMESTAMP_MICROS",
+    )
 }
 
 fn unreadable(cause: &dyn std::fmt::Display) -> Finding {
     let mut cause = cause.to_string();
-    // A page can unpack to more than its header says, and the decompressor then stops only at the memory limit.
+    // A page can unpack to more than its header says, and the decompressor then stops only at the
+    // memory limit.
     if cause.contains("out of memory") {
         return super::out_of_memory();
     }
@@ -234,6 +286,14 @@ fn unreadable(cause: &dyn std::fmt::Display) -> Finding {
     }
     // The first letter is left out so that both "Encrypt" and "encrypt" match.
     let is_encrypted = cause.contains("ncrypt");
-    let hint = if is_encrypted { "write the file without encryption" } else { "the file is damaged: write it anew" };
-    Finding::error(Check::Format, format!("the Parquet file cannot be read: {cause}")).hint(hint)
+    let hint = if is_encrypted {
+        "write the file without encryption"
+    } else {
+        "the file is damaged: write it anew"
+    };
+    Finding::error(
+        Check::Format,
+        format!("the Parquet file cannot be read: {cause}"),
+    )
+    .hint(hint)
 }

@@ -1,5 +1,6 @@
-//! Estimates how much memory a Parquet file would take, from its footer and the headers of its pages, before any of
-//! it is decoded. Whatever cannot be read here is left to the parquet crate, which says what is wrong with it.
+//! Estimates how much memory a Parquet file would take, from its footer and the headers of its
+//! pages, before any of it is decoded. Whatever cannot be read here is left to the parquet crate,
+//! which says what is wrong with it.
 
 use std::fs::File;
 use std::io::{
@@ -22,12 +23,14 @@ use crate::{InputFile, limit, overexpanded};
 /// Parquet spells a list or a map with two levels, and the root is one more.
 const MAX_SCHEMA_DEPTH: usize = 2 * MAX_NESTING_DEPTH + 2;
 const MAX_SCHEMA_ELEMENTS: u64 = 3 * MAX_CONTRACT_FIELDS as u64;
-/// A dictionary of up to this many bytes has no value that can make a batch large, so it is not read twice.
+/// A dictionary of up to this many bytes has no value that can make a batch large, so it is not
+/// read twice.
 const SMALL_DICTIONARY_BYTES: u64 = 64;
 /// The number of bytes that a page holds besides one value, for its length and its levels.
 const PAGE_OVERHEAD: u64 = 64;
 
-// These are the ids of fields in Parquet's Thrift structs. Each is named after its struct and its field.
+// These are the ids of fields in Parquet's Thrift structs. Each is named after its struct and its
+// field.
 const FILE_METADATA_SCHEMA: i64 = 2;
 const SCHEMA_ELEMENT_NUM_CHILDREN: i64 = 5;
 const PAGE_HEADER_UNCOMPRESSED_SIZE: i64 = 2;
@@ -47,11 +50,13 @@ struct PageTotals {
     value_bytes: u64,
 }
 
-/// Returns a finding if the footer is not safe to give to the parquet crate, which recurses over the schema and
-/// allocates room for as many entries as a list claims.
+/// Returns a finding if the footer is not safe to give to the parquet crate, which recurses over
+/// the schema and allocates room for as many entries as a list claims.
 pub fn check_footer(file: &InputFile) -> Result<Option<Finding>> {
     let mut source = BufReader::new(fs_err::File::open(&file.path)?);
-    let Ok(length) = seek_footer(&mut source) else { return Ok(None) };
+    let Ok(length) = seek_footer(&mut source) else {
+        return Ok(None);
+    };
 
     let mut footer = Thrift::new(source, length);
     let mut problem = None;
@@ -68,15 +73,24 @@ pub fn check_footer(file: &InputFile) -> Result<Option<Finding>> {
     });
 
     if footer.has_false_count {
-        let refusal = Finding::error(Check::Limit, "the Parquet file's footer claims more entries than it has bytes");
+        let refusal = Finding::error(
+            Check::Limit,
+            "the Parquet file's footer claims more entries than it has bytes",
+        );
         return Ok(Some(refusal.hint("the file is damaged: write it anew")));
     }
-    Ok(problem.map(|problem| Finding::error(Check::Limit, problem).hint("write only the contract's columns")))
+    Ok(problem.map(|problem| {
+        Finding::error(Check::Limit, problem).hint("write only the contract's columns")
+    }))
 }
 
-/// Estimates how many bytes one row of a group decodes to, or returns a finding if the group exceeds a limit.
-/// Dictionaries and runs can make a row far larger than its share of the pages.
-pub fn estimate_row_bytes(file: &InputFile, group: &RowGroupMetaData, limits: &Limits) -> Result<Result<u64, Finding>> {
+/// Estimates how many bytes one row of a group decodes to, or returns a finding if the group
+/// exceeds a limit. Dictionaries and runs can make a row far larger than its share of the pages.
+pub fn estimate_row_bytes(
+    file: &InputFile,
+    group: &RowGroupMetaData,
+    limits: &Limits,
+) -> Result<Result<u64, Finding>> {
     let source = Arc::new(fs_err::File::open(&file.path)?.into_file());
     let rows = group.num_rows().max(1).unsigned_abs();
     let mut row_bytes = 0_u64;
@@ -85,7 +99,9 @@ pub fn estimate_row_bytes(file: &InputFile, group: &RowGroupMetaData, limits: &L
         let mut pages = PageTotals::default();
         let _ = pages.add_all(&source, chunk);
         let fixed_bytes = match chunk.column_type() {
-            PhysicalType::FIXED_LEN_BYTE_ARRAY => u64::from(chunk.column_descr().type_length().unsigned_abs()),
+            PhysicalType::FIXED_LEN_BYTE_ARRAY => {
+                u64::from(chunk.column_descr().type_length().unsigned_abs())
+            }
             _ => 8,
         };
         let values_in_row = pages.values.div_ceil(rows);
@@ -93,8 +109,16 @@ pub fn estimate_row_bytes(file: &InputFile, group: &RowGroupMetaData, limits: &L
         group_bytes = group_bytes.saturating_add(pages.bytes.max(pages.values));
 
         if pages.value_bytes.max(fixed_bytes) > limits.cell_size.saturating_add(PAGE_OVERHEAD) {
-            let problem = format!("a value in this row group is longer than {}", bytesize::ByteSize(limits.cell_size));
-            let column = chunk.column_path().parts().first().cloned().unwrap_or_default();
+            let problem = format!(
+                "a value in this row group is longer than {}",
+                bytesize::ByteSize(limits.cell_size)
+            );
+            let column = chunk
+                .column_path()
+                .parts()
+                .first()
+                .cloned()
+                .unwrap_or_default();
             return Ok(Err(limit("cell_size", problem).in_column(column)));
         }
         if group_bytes > limits.max_unpacked_bytes(file.bytes) {
@@ -122,23 +146,31 @@ fn seek_footer(source: &mut (impl Read + Seek)) -> io::Result<u64> {
     let mut end = [0; 8];
     source.seek(SeekFrom::End(-8))?;
     source.read_exact(&mut end)?;
-    let [a, b, c, d, b'P', b'A', b'R', b'1'] = end else { return Err(io::ErrorKind::InvalidData.into()) };
+    let [a, b, c, d, b'P', b'A', b'R', b'1'] = end else {
+        return Err(io::ErrorKind::InvalidData.into());
+    };
 
     let length = u32::from_le_bytes([a, b, c, d]);
     source.seek(SeekFrom::End(-8 - i64::from(length)))?;
     Ok(length.into())
 }
 
-/// Reads the schema, and returns the problem if it is too large or too deep. The schema is a list of its elements,
-/// depth first, each with the number of its children.
+/// Reads the schema, and returns the problem if it is too large or too deep. The schema is a list
+/// of its elements, depth first, each with the number of its children.
 fn check_schema(thrift: &mut Thrift<impl Read>) -> io::Result<Option<String>> {
-    let too_many_fields = || format!("the file's schema has more than {}", text::counted(MAX_CONTRACT_FIELDS, "field"));
+    let too_many_fields = || {
+        format!(
+            "the file's schema has more than {}",
+            text::counted(MAX_CONTRACT_FIELDS, "field")
+        )
+    };
     let (elements, _) = thrift.read_list_header()?;
     if elements > MAX_SCHEMA_ELEMENTS {
         return Ok(Some(too_many_fields()));
     }
 
-    // Each entry belongs to a group that is still open, and says how many of its children have yet to begin.
+    // Each entry belongs to a group that is still open, and says how many of its children have yet
+    // to begin.
     let mut open_groups: Vec<u64> = Vec::new();
     for _ in 0..elements {
         while open_groups.last() == Some(&0) {
@@ -148,7 +180,9 @@ fn check_schema(thrift: &mut Thrift<impl Read>) -> io::Result<Option<String>> {
             *children_left -= 1;
         }
 
-        let children = thrift.read_struct_field(SCHEMA_ELEMENT_NUM_CHILDREN)?.unsigned_abs();
+        let children = thrift
+            .read_struct_field(SCHEMA_ELEMENT_NUM_CHILDREN)?
+            .unsigned_abs();
         if children > MAX_SCHEMA_ELEMENTS {
             return Ok(Some(too_many_fields()));
         }
@@ -156,16 +190,22 @@ fn check_schema(thrift: &mut Thrift<impl Read>) -> io::Result<Option<String>> {
             open_groups.push(children);
         }
         if open_groups.len() > MAX_SCHEMA_DEPTH {
-            return Ok(Some(format!("the file's columns nest more than {MAX_NESTING_DEPTH} deep")));
+            return Ok(Some(format!(
+                "the file's columns nest more than {MAX_NESTING_DEPTH} deep"
+            )));
         }
     }
     Ok(None)
 }
 
 impl PageTotals {
-    /// Adds up the headers of a column chunk's pages. After an error, the totals cover the pages before it.
+    /// Adds up the headers of a column chunk's pages. After an error, the totals cover the pages
+    /// before it.
     fn add_all(&mut self, mut source: &File, chunk: &ColumnChunkMetaData) -> io::Result<()> {
-        let mut start = chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset()).unsigned_abs();
+        let mut start = chunk
+            .dictionary_page_offset()
+            .unwrap_or(chunk.data_page_offset())
+            .unsigned_abs();
         let end = start.saturating_add(chunk.compressed_size().unsigned_abs());
         while start < end {
             source.seek(SeekFrom::Start(start))?;
@@ -184,7 +224,9 @@ impl PageTotals {
         match page.values {
             Some(values) => {
                 self.values = self.values.saturating_add(values);
-                self.value_bytes = self.value_bytes.max(page.uncompressed_bytes / values.max(1));
+                self.value_bytes = self
+                    .value_bytes
+                    .max(page.uncompressed_bytes / values.max(1));
             }
             None => self.dictionary_bytes = self.dictionary_bytes.max(page.uncompressed_bytes),
         }
@@ -212,7 +254,11 @@ impl PageHeader {
                     header.compressed_bytes = thrift.read_integer()?.unsigned_abs();
                 }
                 (PAGE_HEADER_DATA_PAGE | PAGE_HEADER_DATA_PAGE_V2, STRUCT) => {
-                    header.values = Some(thrift.read_struct_field(DATA_PAGE_NUM_VALUES)?.unsigned_abs());
+                    header.values = Some(
+                        thrift
+                            .read_struct_field(DATA_PAGE_NUM_VALUES)?
+                            .unsigned_abs(),
+                    );
                 }
                 _ => thrift.skip(kind)?,
             }
@@ -222,17 +268,22 @@ impl PageHeader {
     }
 }
 
-/// Returns the length of the longest entry in a chunk's dictionary of texts or bytes, or 0 if there is no readable
-/// dictionary.
+/// Returns the length of the longest entry in a chunk's dictionary of texts or bytes, or 0 if there
+/// is no readable dictionary.
 fn longest_dictionary_entry(source: &Arc<File>, chunk: &ColumnChunkMetaData) -> u64 {
-    let Ok(mut pages) = SerializedPageReader::new(source.clone(), chunk, 0, None) else { return 0 };
-    let Ok(Some(Page::DictionaryPage { buf, .. })) = pages.get_next_page() else { return 0 };
+    let Ok(mut pages) = SerializedPageReader::new(source.clone(), chunk, 0, None) else {
+        return 0;
+    };
+    let Ok(Some(Page::DictionaryPage { buf, .. })) = pages.get_next_page() else {
+        return 0;
+    };
 
     // Each entry follows its length, which takes four bytes.
     let mut rest = &buf[..];
     let mut longest = 0;
     while let Some((length, after_length)) = rest.split_first_chunk::<4>()
-        && let Some((entry, after_entry)) = after_length.split_at_checked(u32::from_le_bytes(*length) as usize)
+        && let Some((entry, after_entry)) =
+            after_length.split_at_checked(u32::from_le_bytes(*length) as usize)
     {
         longest = longest.max(entry.len());
         rest = after_entry;

@@ -1,5 +1,6 @@
-//! Reads just enough of Thrift's compact protocol to see what sizes a Parquet file claims. The parquet crate cannot
-//! be used for this, because it allocates memory for a claimed size before it can be asked what that size is.
+//! Reads just enough of Thrift's compact protocol to see what sizes a Parquet file claims. The
+//! parquet crate cannot be used for this, because it allocates memory for a claimed size before it
+//! can be asked what that size is.
 
 use std::io::{
     Read, Take, {self},
@@ -30,15 +31,22 @@ pub struct Thrift<R> {
 
 impl<R: Read> Thrift<R> {
     pub fn new(source: R, bytes: u64) -> Self {
-        Self { source: source.take(bytes), has_false_count: false }
+        Self {
+            source: source.take(bytes),
+            has_false_count: false,
+        }
     }
 
     pub fn bytes_left(&self) -> u64 {
         self.source.limit()
     }
 
-    /// Reads a struct, and calls `visit` with the id and the kind of each field. `visit` must read or skip the value.
-    pub fn for_each_field(&mut self, visit: &mut dyn FnMut(&mut Self, i64, u8) -> io::Result<()>) -> io::Result<()> {
+    /// Reads a struct, and calls `visit` with the id and the kind of each field. `visit` must read
+    /// or skip the value.
+    pub fn for_each_field(
+        &mut self,
+        visit: &mut dyn FnMut(&mut Self, i64, u8) -> io::Result<()>,
+    ) -> io::Result<()> {
         let mut id = 0_i64;
         loop {
             let header = self.read_byte()?;
@@ -46,10 +54,15 @@ impl<R: Read> Thrift<R> {
                 return Ok(());
             }
 
-            // The high four bits are the difference from the previous id. If they are zero, the id follows in full.
+            // The high four bits are the difference from the previous id. If they are zero, the id
+            // follows in full.
             let id_delta = header >> 4;
             let kind = header & 15;
-            id = if id_delta == 0 { self.read_integer()? } else { id.saturating_add(i64::from(id_delta)) };
+            id = if id_delta == 0 {
+                self.read_integer()?
+            } else {
+                id.saturating_add(i64::from(id_delta))
+            };
             visit(self, id, kind)?;
         }
     }
@@ -72,7 +85,11 @@ impl<R: Read> Thrift<R> {
         // The high four bits are the count. If they are all set, the count follows in full.
         let header = self.read_byte()?;
         let short_count = header >> 4;
-        let count = if short_count == 15 { self.read_varint()? } else { u64::from(short_count) };
+        let count = if short_count == 15 {
+            self.read_varint()?
+        } else {
+            u64::from(short_count)
+        };
 
         if count > self.bytes_left() {
             self.has_false_count = true;
@@ -120,7 +137,8 @@ impl<R: Read> Thrift<R> {
                 }
                 Ok(())
             }
-            STRUCT => self.for_each_field(&mut |thrift, _, kind| thrift.skip_within(kind, levels_left - 1)),
+            STRUCT => self
+                .for_each_field(&mut |thrift, _, kind| thrift.skip_within(kind, levels_left - 1)),
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
     }

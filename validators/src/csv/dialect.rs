@@ -1,4 +1,5 @@
-//! Defines a dialect: the delimiter, quotes, escapes and line ends by which a text is split into records and fields.
+//! Defines a dialect: the delimiter, quotes, escapes and line ends by which a text is split into
+//! records and fields.
 
 use icelock_contracts::{Preset, Reading};
 
@@ -17,7 +18,8 @@ pub struct Dialect {
     /// Whether two quotes inside a quoted field stand for one.
     pub doubles_quotes: bool,
     pub escape: Option<Escape>,
-    /// The text that stands for a null. If there is one, an empty field of a text column is the empty string.
+    /// The text that stands for a null. If there is one, an empty field of a text column is the
+    /// empty string.
     pub null_sequence: Option<String>,
     /// Whether a single NUL byte stands for the empty string.
     pub has_nul_for_empty: bool,
@@ -50,7 +52,8 @@ pub enum EscapeRules {
 pub struct FixedWidths {
     /// The width of each field, in characters.
     pub widths: Vec<usize>,
-    /// Whether the delimiter stands between the fields and no line is cut short, as sqlcmd writes them.
+    /// Whether the delimiter stands between the fields and no line is cut short, as sqlcmd writes
+    /// them.
     pub is_delimited: bool,
 }
 
@@ -73,14 +76,21 @@ impl Dialect {
         }
     }
 
-    /// Returns the dialect of a sheet. icelock writes a sheet's text itself, so the contract's comment prefixes are the
-    /// only settings that apply.
+    /// Returns the dialect of a sheet. icelock writes a sheet's text itself, so the contract's
+    /// comment prefixes are the only settings that apply.
     pub fn for_sheet(reading: &Reading) -> Self {
-        let in_quotes = reading.comment_prefixes.iter().map(|prefix| format!("\"{}", prefix.replace('"', "\"\"")));
-        Self { comment_prefixes: in_quotes.collect(), ..Self::rfc_4180(",", b'\r') }
+        let in_quotes = reading
+            .comment_prefixes
+            .iter()
+            .map(|prefix| format!("\"{}", prefix.replace('"', "\"\"")));
+        Self {
+            comment_prefixes: in_quotes.collect(),
+            ..Self::rfc_4180(",", b'\r')
+        }
     }
 
-    /// Builds a dialect from the contract's settings, with its preset's defaults for whatever it does not state.
+    /// Builds a dialect from the contract's settings, with its preset's defaults for whatever it
+    /// does not state.
     pub fn from_contract(reading: &Reading, delimiter: &str, newline: u8) -> Self {
         let (rules, default_null) = match reading.preset {
             Some(Preset::Mysql) => (EscapeRules::Mysql, Some(r"\N")),
@@ -89,31 +99,52 @@ impl Dialect {
             Some(Preset::Sqlcmd) => (EscapeRules::Common, Some("NULL")),
             Some(Preset::Bcp) | None => (EscapeRules::Common, None),
         };
-        let null_sequence = reading.null_sequence.as_deref().or(default_null).filter(|null| !null.is_empty());
+        let null_sequence = reading
+            .null_sequence
+            .as_deref()
+            .or(default_null)
+            .filter(|null| !null.is_empty());
 
         let fixed = if reading.field_widths.is_empty() {
             None
         } else {
-            Some(FixedWidths { widths: reading.field_widths.clone(), is_delimited: false })
+            Some(FixedWidths {
+                widths: reading.field_widths.clone(),
+                is_delimited: false,
+            })
         };
 
         let has_quotes = fixed.is_none() && matches!(reading.preset, None | Some(Preset::Spark));
         let default_quote = if has_quotes { Some(b'"') } else { None };
         let quote = reading.quote.unwrap_or(default_quote);
 
-        let default_escape = if rules == EscapeRules::Common { None } else { Some(b'\\') };
+        let default_escape = if rules == EscapeRules::Common {
+            None
+        } else {
+            Some(b'\\')
+        };
         let escape_mark = reading.escape.unwrap_or(default_escape);
-        // To escape a quote with a quote is to double it, which is how Spark is told to write standard CSV.
+        // To escape a quote with a quote is to double it, which is how Spark is told to write
+        // standard CSV.
         let escapes_by_doubling = escape_mark.is_some() && escape_mark == quote;
-        let escape = if escapes_by_doubling { None } else { escape_mark.map(|mark| Escape { mark, rules }) };
+        let escape = if escapes_by_doubling {
+            None
+        } else {
+            escape_mark.map(|mark| Escape { mark, rules })
+        };
 
         Self {
             delimiter: delimiter.to_owned(),
-            newline: reading.line_terminator.as_ref().and_then(|end| end.bytes().last()).unwrap_or(newline),
+            newline: reading
+                .line_terminator
+                .as_ref()
+                .and_then(|end| end.bytes().last())
+                .unwrap_or(newline),
             terminator: reading.line_terminator.clone(),
             is_spaced: reading.skip_initial_space == Some(true),
             quote,
-            doubles_quotes: escapes_by_doubling || reading.double_quote.unwrap_or(rules != EscapeRules::Spark),
+            doubles_quotes: escapes_by_doubling
+                || reading.double_quote.unwrap_or(rules != EscapeRules::Spark),
             escape,
             null_sequence: null_sequence.map(str::to_owned),
             has_nul_for_empty: reading.preset == Some(Preset::Bcp),
@@ -123,17 +154,19 @@ impl Dialect {
         }
     }
 
-    /// Returns the delimiter if it is one byte, any line end ends a record, and there are neither fixed widths nor
-    /// comments.
+    /// Returns the delimiter if it is one byte, any line end ends a record, and there are neither
+    /// fixed widths nor comments.
     pub fn simple_delimiter(&self) -> Option<u8> {
-        let is_simple = self.terminator.is_none() && self.fixed.is_none() && self.comment_prefixes.is_empty();
+        let is_simple =
+            self.terminator.is_none() && self.fixed.is_none() && self.comment_prefixes.is_empty();
         match self.delimiter.as_bytes() {
             [delimiter] if is_simple => Some(*delimiter),
             _ => None,
         }
     }
 
-    /// Returns the delimiter if splitting these bytes as RFC 4180 does gives the same fields as this dialect.
+    /// Returns the delimiter if splitting these bytes as RFC 4180 does gives the same fields as
+    /// this dialect.
     pub fn standard_delimiter_for(&self, bytes: &[u8]) -> Option<u8> {
         let contains = |byte: u8| memchr::memchr(byte, bytes).is_some();
 
@@ -154,15 +187,16 @@ impl Dialect {
         memchr::memchr_iter(self.newline, bytes).count() as u64
     }
 
-    /// Returns whether the text is split as spreadsheets save CSV, where quotes can be relied on to be quotes.
+    /// Returns whether the text is split as spreadsheets save CSV, where quotes can be relied on to
+    /// be quotes.
     pub fn is_comma_or_semicolon(&self) -> bool {
         self.delimiter == "," || self.delimiter == ";"
     }
 }
 
 impl Escape {
-    /// Decodes the escape that stands before `rest`. Returns the byte that it stands for and the number of bytes of
-    /// `rest` that it consumes, or `None` if it stands for nothing.
+    /// Decodes the escape that stands before `rest`. Returns the byte that it stands for and the
+    /// number of bytes of `rest` that it consumes, or `None` if it stands for nothing.
     pub fn decode(self, rest: &[u8], dialect: &Dialect) -> Option<(u8, usize)> {
         use EscapeRules::{Common, Mysql, Postgres, Spark};
 
@@ -185,19 +219,23 @@ impl Escape {
             }
             (Common | Mysql | Postgres, b'\r' | b'\n' | b'"' | b'\'' | b' ') => next,
             _ if dialect.delimiter.as_bytes().first() == Some(&next) => next,
-            // No writer escapes any other character, so this backslash was part of the value, and would be lost.
+            // No writer escapes any other character, so this backslash was part of the value, and
+            // would be lost.
             _ => return None,
         };
         Some((byte, 1))
     }
 }
 
-/// Reads up to `max_digits` digits at the start of `text`. Returns the byte that they spell and how many there were.
+/// Reads up to `max_digits` digits at the start of `text`. Returns the byte that they spell and how
+/// many there were.
 fn decode_numeric_escape(text: &[u8], radix: u32, max_digits: usize) -> Option<(u8, usize)> {
     let mut value = 0;
     let mut digit_count = 0;
     for byte in text.iter().take(max_digits) {
-        let Some(digit) = char::from(*byte).to_digit(radix) else { break };
+        let Some(digit) = char::from(*byte).to_digit(radix) else {
+            break;
+        };
         value = value * radix + digit;
         digit_count += 1;
     }

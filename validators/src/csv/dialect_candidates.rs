@@ -10,8 +10,8 @@ use crate::columns::HEADER_SEARCH_RECORDS;
 /// The delimiters that are tried when none is stated.
 pub const DELIMITERS: [&str; 4] = [",", ";", "\t", "|"];
 
-/// Returns the dialects to try, of which there is at least one. `text` is the beginning of the file, and `separator` is
-/// the delimiter that its `sep=` line names.
+/// Returns the dialects to try, of which there is at least one. `text` is the beginning of the
+/// file, and `separator` is the delimiter that its `sep=` line names.
 pub fn dialects(
     reading: &Reading,
     text: &str,
@@ -49,7 +49,10 @@ pub fn dialects(
 
         if may_be_spaced {
             dialects.push(dialect.clone());
-            dialects.push(Dialect { is_spaced: true, ..dialect });
+            dialects.push(Dialect {
+                is_spaced: true,
+                ..dialect
+            });
         } else {
             dialects.push(dialect);
         }
@@ -59,10 +62,19 @@ pub fn dialects(
 
 /// Sets the dialect's terminator to LF or CRLF, according to the first lines.
 ///
-/// MySQL and bcp write a CR in a value as it is, so only their own line end ends a record. bcp uses the line end of its
-/// system. MySQL uses LF, unless it was told otherwise or the file has been converted since.
-fn with_detected_terminator(dialect: Dialect, reading: &Reading, text: &str) -> Result<Dialect, Box<Finding>> {
-    let with_lf = Dialect { terminator: Some("\n".to_owned()), newline: b'\n', ..dialect };
+/// MySQL and bcp write a CR in a value as it is, so only their own line end ends a record. bcp uses
+/// the line end of its system. MySQL uses LF, unless it was told otherwise or the file has been
+/// converted since.
+fn with_detected_terminator(
+    dialect: Dialect,
+    reading: &Reading,
+    text: &str,
+) -> Result<Dialect, Box<Finding>> {
+    let with_lf = Dialect {
+        terminator: Some("\n".to_owned()),
+        newline: b'\n',
+        ..dialect
+    };
     let mut records = Records::new(text, &with_lf, 1);
     let mut ends_in_crlf = Vec::new();
     while ends_in_crlf.len() < HEADER_SEARCH_RECORDS && !records.is_at_end() {
@@ -84,36 +96,64 @@ fn with_detected_terminator(dialect: Dialect, reading: &Reading, text: &str) -> 
         }
         if ends_in_crlf.len() == 1 {
             let problem = "the only line ends in CR, which could be part of its last value";
-            let hint = r#"state `lineTerminator`, as "\n" or "\r\n", in the contract's customProperties"#;
-            return Err(Finding::error(Check::Format, problem).on_line(1).hint(hint).into());
+            let hint =
+                r#"state `lineTerminator`, as "\n" or "\r\n", in the contract's customProperties"#;
+            return Err(Finding::error(Check::Format, problem)
+                .on_line(1)
+                .hint(hint)
+                .into());
         }
     }
-    Ok(Dialect { terminator: Some("\r\n".to_owned()), ..with_lf })
+    Ok(Dialect {
+        terminator: Some("\r\n".to_owned()),
+        ..with_lf
+    })
 }
 
-/// Reads the dialect from the dashes under sqlcmd's header. They show its delimiter and, unless it ran with -W, the
-/// width of each column.
+/// Reads the dialect from the dashes under sqlcmd's header. They show its delimiter and, unless it
+/// ran with -W, the width of each column.
 fn sqlcmd_dialect(reading: &Reading, text: &str, newline: u8) -> Option<Dialect> {
     let (header, dashes) = find_underline(text)?;
-    let delimiter = dashes.chars().find(|c| *c != '-').unwrap_or('\0').to_string();
+    let delimiter = dashes
+        .chars()
+        .find(|c| *c != '-')
+        .unwrap_or('\0')
+        .to_string();
     let widths = Vec::from_iter(dashes.split(&delimiter).map(str::len));
     let is_padded = delimiter == " " || header.split(&delimiter).any(|name| name.ends_with(' '));
 
-    let fixed = if is_padded { Some(FixedWidths { widths, is_delimited: true }) } else { None };
-    Some(Dialect { fixed, ..Dialect::from_contract(reading, &delimiter, newline) })
+    let fixed = if is_padded {
+        Some(FixedWidths {
+            widths,
+            is_delimited: true,
+        })
+    } else {
+        None
+    };
+    Some(Dialect {
+        fixed,
+        ..Dialect::from_contract(reading, &delimiter, newline)
+    })
 }
 
 /// Returns a header near the start of the text, and the line of dashes under it.
 pub fn find_underline(text: &str) -> Option<(&str, &str)> {
-    let lines = || text.split(['\r', '\n']).filter(|line| !line.is_empty()).take(HEADER_SEARCH_RECORDS);
-    lines().zip(lines().skip(1)).find(|(header, dashes)| is_underline(header, dashes))
+    let lines = || {
+        text.split(['\r', '\n'])
+            .filter(|line| !line.is_empty())
+            .take(HEADER_SEARCH_RECORDS)
+    };
+    lines()
+        .zip(lines().skip(1))
+        .find(|(header, dashes)| is_underline(header, dashes))
 }
 
-/// Returns whether `dashes` consists of runs of dashes that are each as long as the name above them, and that are all
-/// separated by the same character.
+/// Returns whether `dashes` consists of runs of dashes that are each as long as the name above
+/// them, and that are all separated by the same character.
 pub fn is_underline(header: &str, dashes: &str) -> bool {
     let delimiter = dashes.chars().find(|c| *c != '-');
-    let is_aligned = |(above, below): (char, char)| below == '-' || (Some(below) == delimiter && above == below);
+    let is_aligned =
+        |(above, below): (char, char)| below == '-' || (Some(below) == delimiter && above == below);
     dashes.starts_with('-')
         && dashes.ends_with('-')
         && header.chars().count() == dashes.chars().count()
@@ -122,15 +162,17 @@ pub fn is_underline(header: &str, dashes: &str) -> bool {
 
 /// Returns CR if the first line ends in CR alone, and otherwise LF.
 fn detect_newline(text: &str) -> u8 {
-    let Some(line_end) = first_unquoted_line_break(text).or_else(|| text.find(['\r', '\n'])) else { return b'\n' };
+    let Some(line_end) = first_unquoted_line_break(text).or_else(|| text.find(['\r', '\n'])) else {
+        return b'\n';
+    };
 
     let rest = &text[line_end..];
     let is_lone_cr = rest.starts_with('\r') && !rest.trim_start_matches('\r').starts_with('\n');
     if is_lone_cr { b'\r' } else { b'\n' }
 }
 
-/// Returns the offset of the first line break that is neither in quotes nor after a backslash. Any other line break may
-/// be part of a value.
+/// Returns the offset of the first line break that is neither in quotes nor after a backslash. Any
+/// other line break may be part of a value.
 fn first_unquoted_line_break(text: &str) -> Option<usize> {
     let mut is_in_quotes = false;
     let mut is_escaped = false;
@@ -146,10 +188,15 @@ fn first_unquoted_line_break(text: &str) -> Option<usize> {
     None
 }
 
-/// Parses a first line such as Excel's `sep=;`. Returns the delimiter, and the length of the line with its line end.
+/// Parses a first line such as Excel's `sep=;`. Returns the delimiter, and the length of the line
+/// with its line end.
 pub fn separator_line(text: &str) -> Option<(&str, usize)> {
     let end = text.find(['\r', '\n'])?;
-    let line_end_length = if text[end..].starts_with("\r\n") { 2 } else { 1 };
+    let line_end_length = if text[end..].starts_with("\r\n") {
+        2
+    } else {
+        1
+    };
 
     let (key, delimiter) = text[..end].trim_matches('"').split_once('=')?;
     if !key.eq_ignore_ascii_case("sep") || delimiter.len() != 1 {

@@ -1,4 +1,5 @@
-//! Finds the header. The contract's column names settle the delimiter: none is chosen that they do not confirm.
+//! Finds the header. The contract's column names settle the delimiter: none is chosen that they do
+//! not confirm.
 
 use icelock_base::{Check, Finding};
 use icelock_contracts::{ColumnType, Preset};
@@ -57,17 +58,31 @@ impl Header {
             _ => (None, 0),
         };
         let first_line = if separator.is_some() { 2 } else { 1 };
-        let search = HeaderSearch { reader, text: &text[skipped..], first_line };
+        let search = HeaderSearch {
+            reader,
+            text: &text[skipped..],
+            first_line,
+        };
 
-        let dialects =
-            dialect_candidates::dialects(&reader.contract.reading, search.text, separator, reader.is_sheet())?;
-        let header = search.absent_header(&dialects)?.or_else(|| search.best_header(&dialects));
+        let dialects = dialect_candidates::dialects(
+            &reader.contract.reading,
+            search.text,
+            separator,
+            reader.is_sheet(),
+        )?;
+        let header = search
+            .absent_header(&dialects)?
+            .or_else(|| search.best_header(&dialects));
         let Some(mut header) = header else {
             if has_invalid_utf8 {
                 return Err(not_utf8(reader, 1).into());
             }
-            let hint = "begin it with the names of its columns, or correct `header` or `headerRows` in the contract";
-            return Err(reader.finding(Check::Format, 1, "the file has no header line").hint(hint).into());
+            let hint = "begin it with the names of its columns, or correct `header` or \
+                 `headerRows` in the contract";
+            return Err(reader
+                .finding(Check::Format, 1, "the file has no header line")
+                .hint(hint)
+                .into());
         };
         header.end.offset += skipped;
 
@@ -86,17 +101,21 @@ impl Header {
 }
 
 impl HeaderSearch<'_> {
-    /// Returns a `Header` without names if the file has no header. Returns `None` if it has one, or should have one.
+    /// Returns a `Header` without names if the file has no header. Returns `None` if it has one, or
+    /// should have one.
     fn absent_header(&self, dialects: &[Dialect]) -> Result<Option<Header>, Box<Finding>> {
         let reading = &self.reader.contract.reading;
-        let is_left_to_preset = reading.preset.is_some() && reading.header_rows.is_empty() && !self.reader.is_sheet();
+        let is_left_to_preset =
+            reading.preset.is_some() && reading.header_rows.is_empty() && !self.reader.is_sheet();
         let expects_header = reading.header.unwrap_or(!is_left_to_preset);
         if expects_header {
             return Ok(None);
         }
 
         let width = self.reader.columns_in_file().count() + reading.ignored_positions.len();
-        let Some(dialect) = self.choose_dialect_by_width(dialects, width)? else { return Ok(None) };
+        let Some(dialect) = self.choose_dialect_by_width(dialects, width)? else {
+            return Ok(None);
+        };
         if self.has_unstated_header(dialect, width)? {
             return Ok(None);
         }
@@ -107,14 +126,18 @@ impl HeaderSearch<'_> {
             is_quoted: false,
             line: self.first_line,
             titles: Vec::new(),
-            end: Position { offset: 0, line: self.first_line },
+            end: Position {
+                offset: 0,
+                line: self.first_line,
+            },
             fault: None,
             is_too_wide: false,
             matched_names: 0,
         }))
     }
 
-    /// Chooses the dialect in which the first record has `width` fields, or else the first dialect. Fails if two fit.
+    /// Chooses the dialect in which the first record has `width` fields, or else the first dialect.
+    /// Fails if two fit.
     fn choose_dialect_by_width<'d>(
         &self,
         dialects: &'d [Dialect],
@@ -124,56 +147,81 @@ impl HeaderSearch<'_> {
         let mut fitting = dialects
             .iter()
             .filter(|dialect| !dialect.is_spaced || is_spacing_stated)
-            .filter(|dialect| self.first_record(dialect).is_some_and(|(_, fields)| fields.len() == width));
+            .filter(|dialect| {
+                self.first_record(dialect)
+                    .is_some_and(|(_, fields)| fields.len() == width)
+            });
 
-        let Some(dialect) = fitting.next() else { return Ok(dialects.first()) };
+        let Some(dialect) = fitting.next() else {
+            return Ok(dialects.first());
+        };
         if width > 1 && fitting.next().is_some() {
-            let refusal = self.reader.finding(Check::Format, 1, "the first record can be split at two delimiters");
-            return Err(refusal.hint("state the `delimiter` in the contract's customProperties").into());
+            let refusal = self.reader.finding(
+                Check::Format,
+                1,
+                "the first record can be split at two delimiters",
+            );
+            return Err(refusal
+                .hint("state the `delimiter` in the contract's customProperties")
+                .into());
         }
         Ok(Some(dialect))
     }
 
-    /// Returns whether a file that was not expected to have a header has one anyway. Fails if that is unclear, or if it
-    /// contradicts the contract.
+    /// Returns whether a file that was not expected to have a header has one anyway. Fails if that
+    /// is unclear, or if it contradicts the contract.
     fn has_unstated_header(&self, dialect: &Dialect, width: usize) -> Result<bool, Box<Finding>> {
         let reader = self.reader;
         let reading = &reader.contract.reading;
         let (line, fields) = self.first_record(dialect).unwrap_or_default();
         let matched_names = self.count_matched_names(&fields);
-        let is_single_text_column =
-            width == 1 && reader.columns_in_file().all(|(_, column)| column.kind == ColumnType::String);
-        let names_columns = matched_names * 2 > reader.columns_in_file().count() && !is_single_text_column;
+        let is_single_text_column = width == 1
+            && reader
+                .columns_in_file()
+                .all(|(_, column)| column.kind == ColumnType::String);
+        let names_columns =
+            matched_names * 2 > reader.columns_in_file().count() && !is_single_text_column;
 
         if reading.header.is_some() {
             if names_columns {
-                let problem = "this line names the columns, and the contract says that there is no header";
-                return Err(reader.finding(Check::Format, line, problem).hint("remove `header: false`").into());
+                let problem =
+                    "this line names the columns, and the contract says that there is no header";
+                return Err(reader
+                    .finding(Check::Format, line, problem)
+                    .hint("remove `header: false`")
+                    .into());
             }
             return Ok(false);
         }
 
         // sqlcmd underlines its header, which is proof enough.
-        let is_underlined =
-            reading.preset == Some(Preset::Sqlcmd) && dialect_candidates::find_underline(self.text).is_some();
+        let is_underlined = reading.preset == Some(Preset::Sqlcmd)
+            && dialect_candidates::find_underline(self.text).is_some();
         if is_underlined || names_columns {
             return Ok(true);
         }
         if matched_names > 0 {
             let problem = "this line has the name of a column, so it could be a header or a row";
             let hint = "state `header: true` or `header: false` in the contract's customProperties";
-            return Err(reader.finding(Check::Format, line, problem).hint(hint).into());
+            return Err(reader
+                .finding(Check::Format, line, problem)
+                .hint(hint)
+                .into());
         }
         Ok(false)
     }
 
-    /// Returns the header of the dialect in which the most names match. In a tie the first delimiter wins, in its
-    /// spaced variant if the header confirms that.
+    /// Returns the header of the dialect in which the most names match. In a tie the first
+    /// delimiter wins, in its spaced variant if the header confirms that.
     fn best_header(&self, dialects: &[Dialect]) -> Option<Header> {
         let is_stated = !self.reader.contract.reading.header_rows.is_empty();
         let mut best = None::<Header>;
         for dialect in dialects {
-            let header = if is_stated { self.read_stated_header(dialect) } else { self.search_for_header(dialect) };
+            let header = if is_stated {
+                self.read_stated_header(dialect)
+            } else {
+                self.search_for_header(dialect)
+            };
             let Some(header) = header else { continue };
             if best.as_ref().is_none_or(|best| is_better(&header, best)) {
                 best = Some(header);
@@ -182,7 +230,8 @@ impl HeaderSearch<'_> {
         best
     }
 
-    /// Returns the leading record that names the most columns of the contract. In a tie the first one wins.
+    /// Returns the leading record that names the most columns of the contract. In a tie the first
+    /// one wins.
     fn search_for_header(&self, dialect: &Dialect) -> Option<Header> {
         let columns = self.reader.columns_in_file().count();
         let mut records = self.records(dialect);
@@ -190,30 +239,46 @@ impl HeaderSearch<'_> {
         let mut best = None::<Header>;
         let mut titles = Vec::new();
         while titles.len() <= HEADER_SEARCH_RECORDS
-            && best.as_ref().is_none_or(|best| best.matched_names < columns)
+            && best
+                .as_ref()
+                .is_none_or(|best| best.matched_names < columns)
             && let Some(record) = self.next_record(&mut records, &mut fields)
         {
             let matched_names = self.count_matched_names(&fields);
-            let is_best_so_far = best.as_ref().is_none_or(|best| matched_names > best.matched_names);
+            let is_best_so_far = best
+                .as_ref()
+                .is_none_or(|best| matched_names > best.matched_names);
             if self.confirms_spacing(dialect, &record, &fields) && is_best_so_far {
                 let names = fields.iter().map(|field| self.name_in(field)).collect();
-                let header = self.build_header(dialect, names, &record, &fields, records.position());
-                best = Some(Header { titles: titles.clone(), ..header });
+                let header =
+                    self.build_header(dialect, names, &record, &fields, records.position());
+                best = Some(Header {
+                    titles: titles.clone(),
+                    ..header
+                });
             }
 
-            // Such a record is the header, even if faulty. Looking further could take the rows under it for titles.
+            // Such a record is the header, even if faulty. Looking further could take the rows
+            // under it for titles.
             let filled = fields.iter().filter(|field| !field.text.is_empty()).count();
             if matched_names > 0 && matched_names * 2 >= columns && filled >= columns {
                 break;
             }
 
-            let owned = |field: &Field<'_>| Field { text: field.text.to_string().into(), is_quoted: field.is_quoted };
-            titles.push(Title { line: record.line, fields: fields.iter().map(owned).collect() });
+            let owned = |field: &Field<'_>| Field {
+                text: field.text.to_string().into(),
+                is_quoted: field.is_quoted,
+            };
+            titles.push(Title {
+                line: record.line,
+                fields: fields.iter().map(owned).collect(),
+            });
         }
         best
     }
 
-    /// Reads the header from the lines that `headerRows` lists. Names that are spread over several lines are joined.
+    /// Reads the header from the lines that `headerRows` lists. Names that are spread over several
+    /// lines are joined.
     fn read_stated_header(&self, dialect: &Dialect) -> Option<Header> {
         let reading = &self.reader.contract.reading;
         let joiner = reading.header_join.as_deref().unwrap_or(" ");
@@ -262,7 +327,9 @@ impl HeaderSearch<'_> {
         let considered = names.iter().take(self.reader.limits.columns as usize + 1);
         Header {
             dialect: dialect.clone(),
-            matched_names: considered.filter(|name| column_named(columns, name).is_some()).count(),
+            matched_names: considered
+                .filter(|name| column_named(columns, name).is_some())
+                .count(),
             names: Some(names),
             is_quoted: fields.iter().all(|field| field.is_quoted),
             line: record.line,
@@ -285,10 +352,16 @@ impl HeaderSearch<'_> {
     }
 
     /// Reads the next record that is neither blank nor a comment.
-    fn next_record<'a>(&self, records: &mut Records<'a>, fields: &mut Vec<Field<'a>>) -> Option<Record<'a>> {
+    fn next_record<'a>(
+        &self,
+        records: &mut Records<'a>,
+        fields: &mut Vec<Field<'a>>,
+    ) -> Option<Record<'a>> {
         let comment_rows = &self.reader.contract.reading.comment_rows;
         loop {
-            while comment_rows.binary_search(&records.position().line).is_ok() && !records.is_at_end() {
+            while comment_rows.binary_search(&records.position().line).is_ok()
+                && !records.is_at_end()
+            {
                 self.skip_line(records);
             }
             let record = records.next(fields)?;
@@ -298,7 +371,8 @@ impl HeaderSearch<'_> {
         }
     }
 
-    /// Skips one line. The quotes in a title need not pair up. Those in a sheet always do, and may hold line breaks.
+    /// Skips one line. The quotes in a title need not pair up. Those in a sheet always do, and may
+    /// hold line breaks.
     fn skip_line(&self, records: &mut Records<'_>) {
         if self.reader.is_sheet() {
             records.next(&mut Vec::new());
@@ -307,8 +381,14 @@ impl HeaderSearch<'_> {
         }
     }
 
-    /// Returns `false` if the dialect only guesses that a space follows each delimiter, and the record does not show it.
-    fn confirms_spacing(&self, dialect: &Dialect, record: &Record<'_>, fields: &[Field<'_>]) -> bool {
+    /// Returns `false` if the dialect only guesses that a space follows each delimiter, and the
+    /// record does not show it.
+    fn confirms_spacing(
+        &self,
+        dialect: &Dialect,
+        record: &Record<'_>,
+        fields: &[Field<'_>],
+    ) -> bool {
         let is_stated = self.reader.contract.reading.skip_initial_space.is_some();
         is_stated || !dialect.is_spaced || (fields.len() > 1 && record.is_all_spaced)
     }
@@ -316,7 +396,11 @@ impl HeaderSearch<'_> {
     /// Counts the fields that name a column of the contract.
     fn count_matched_names(&self, fields: &[Field<'_>]) -> usize {
         let considered = fields.iter().take(self.reader.limits.columns as usize + 1);
-        considered.filter(|field| column_named(&self.reader.contract.columns, &self.name_in(field)).is_some()).count()
+        considered
+            .filter(|field| {
+                column_named(&self.reader.contract.columns, &self.name_in(field)).is_some()
+            })
+            .count()
     }
 
     /// Returns the name that a field of the header shows.

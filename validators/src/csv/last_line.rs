@@ -23,7 +23,8 @@ pub struct LastLine {
 /// Returns the finding for a file that does not end in the trailer that its contract describes.
 pub fn missing_trailer(problem: impl Into<String>) -> Finding {
     Finding::error(Check::Format, problem).hint(
-        "if the file was cut short, have it sent again; or correct `trailerPattern` or `trailerRows` in the contract",
+        "if the file was cut short, have it sent again; or correct `trailerPattern` or \
+         `trailerRows` in the contract",
     )
 }
 
@@ -39,10 +40,15 @@ impl LastLine {
             }
             _ => line.text.clone(),
         };
-        Self { text, fields, lines_to_end: line.lines_to_end }
+        Self {
+            text,
+            fields,
+            lines_to_end: line.lines_to_end,
+        }
     }
 
-    /// Returns a refusal if the line does not match the pattern, or if its count or its totals do not match the rows.
+    /// Returns a refusal if the line does not match the pattern, or if its count or its totals do
+    /// not match the rows.
     pub(super) fn check_against_pattern(
         &self,
         pattern: &TrailerPattern,
@@ -51,43 +57,66 @@ impl LastLine {
     ) -> Option<Finding> {
         // It does not matter whether a writer quotes the trailer's texts.
         let unquoted = self.text.replace("=\"", "").replace('"', "");
-        let Some(claims) = pattern.claims_of(&self.text).or_else(|| pattern.claims_of(&unquoted)) else {
-            return Some(missing_trailer(format!("this line is not the trailer {:?}", pattern.written)));
+        let Some(claims) = pattern
+            .claims_of(&self.text)
+            .or_else(|| pattern.claims_of(&unquoted))
+        else {
+            return Some(missing_trailer(format!(
+                "this line is not the trailer {:?}",
+                pattern.written
+            )));
         };
         if observed.is_incomplete {
             return None;
         }
 
-        let refusal = claims.into_iter().find_map(|(claim, figure)| check_claim(claim, figure, body, observed))?;
-        Some(refusal.hint("rows were lost or added: have the file exported again, or correct `trailerPattern`"))
+        let refusal = claims
+            .into_iter()
+            .find_map(|(claim, figure)| check_claim(claim, figure, body, observed))?;
+        Some(refusal.hint(
+            "rows were lost or added: have the file exported again, or correct `trailerPattern`",
+        ))
     }
 
-    /// Returns a refusal if a line that `trailerRows` skips reads as a row. A file that lacks its trailer must not lose
-    /// its last row instead.
+    /// Returns a refusal if a line that `trailerRows` skips reads as a row. A file that lacks its
+    /// trailer must not lose its last row instead.
     pub(super) fn check_is_not_row(&self, table: &Table<'_>) -> Option<Finding> {
         let is_row = match &self.fields {
             // A file that was cut short can end inside quotes.
             None => self.text.contains('"') && table.header.dialect.quote.is_some(),
-            Some(fields) => !self.has_trailer_wording(fields, table) && table.begins_like_row(fields),
+            Some(fields) => {
+                !self.has_trailer_wording(fields, table) && table.begins_like_row(fields)
+            }
         };
         if !is_row {
             return None;
         }
 
-        let problem = "`trailerRows` would skip this line, which reads as a row or the start of one";
-        let hint = "if the file was cut short, have it sent again; if this is its trailer, state a `trailerPattern`";
+        let problem =
+            "`trailerRows` would skip this line, which reads as a row or the start of one";
+        let hint = "if the file was cut short, have it sent again; if this is its trailer, state a \
+             `trailerPattern`";
         Some(Finding::error(Check::Format, problem).hint(hint))
     }
 
     fn has_trailer_wording(&self, fields: &[Field<'_>], table: &Table<'_>) -> bool {
         // Fixed widths cut a note into pieces, so the line is also looked at as a whole.
-        let whole_line = [Field { text: self.text.as_str().into(), is_quoted: false }];
-        let is_split_note =
-            table.header.dialect.fixed.is_some() && Label::classify(&whole_line, 2) == Some(Label::Note);
+        let whole_line = [Field {
+            text: self.text.as_str().into(),
+            is_quoted: false,
+        }];
+        let is_split_note = table.header.dialect.fixed.is_some()
+            && Label::classify(&whole_line, 2) == Some(Label::Note);
         let is_unlabelled_total = fields[0].is_blank() && fields.len() > 1;
-        let has_total_formula = fields.iter().any(|field| matches!(table.typed_cell(field), Some(SheetCell::Total(_))));
+        let has_total_formula = fields
+            .iter()
+            .any(|field| matches!(table.typed_cell(field), Some(SheetCell::Total(_))));
 
-        let is_full_row = table.reads_as_row(fields) && table.layout.cells(fields).all(|(field, _)| !field.is_blank());
+        let is_full_row = table.reads_as_row(fields)
+            && table
+                .layout
+                .cells(fields)
+                .all(|(field, _)| !field.is_blank());
         let is_labelled = match Label::classify(fields, table.layout.slots.len()) {
             // A product's name can begin or end with "Total" too.
             Some(Label::Heading) => !is_full_row,
@@ -99,8 +128,8 @@ impl LastLine {
 
     /// Says what this line looks like, such as "a total", or returns `None` if it passes as a row.
     ///
-    /// `needs_proof` is set for the line before a stated trailer. No setting could say that this line is a row, so a
-    /// mere suspicion does not count there.
+    /// `needs_proof` is set for the line before a stated trailer. No setting could say that this
+    /// line is a row, so a mere suspicion does not count there.
     pub(super) fn looks_like(
         &self,
         label: Option<Label>,
@@ -120,39 +149,69 @@ impl LastLine {
         };
         // The count may leave out this record, or include the header too.
         let is_count = |field: &Field<'_>| {
-            table.displayed_text(field).trim().parse::<u64>().is_ok_and(|count| count.abs_diff(observed.rows) <= 1)
+            table
+                .displayed_text(field)
+                .trim()
+                .parse::<u64>()
+                .is_ok_and(|count| count.abs_diff(observed.rows) <= 1)
         };
-        let has_digit = |field: &Field<'_>| table.displayed_text(field).contains(|c: char| c.is_ascii_digit());
+        let has_digit = |field: &Field<'_>| {
+            table
+                .displayed_text(field)
+                .contains(|c: char| c.is_ascii_digit())
+        };
 
         match label {
-            Some(Label::Heading | Label::Total) if table.layout.filled_cells(fields).any(is_sum) => Some("a total"),
+            Some(Label::Heading | Label::Total)
+                if table.layout.filled_cells(fields).any(is_sum) =>
+            {
+                Some("a total")
+            }
             Some(Label::Note) => Some("a note"),
             Some(_) if !table.reads_as_row(fields) => Some("a trailer"),
             _ if needs_proof => None,
-            Some(Label::Total) if observed.rows > 1 && fields.iter().any(has_digit) => Some("a total"),
+            Some(Label::Total) if observed.rows > 1 && fields.iter().any(has_digit) => {
+                Some("a total")
+            }
             Some(Label::Marker) if fields.iter().any(is_count) => Some("a count"),
-            None if observed.rows > 2 && table.layout.filled_cells(fields).all(is_sum) => Some("a total"),
+            None if observed.rows > 2 && table.layout.filled_cells(fields).all(is_sum) => {
+                Some("a total")
+            }
             Some(Label::Heading | Label::Total | Label::Marker) | None => None,
         }
     }
 }
 
-/// Returns an owned copy of the field, with the text inside it if it is a formula such as `="00123"`.
+/// Returns an owned copy of the field, with the text inside it if it is a formula such as
+/// `="00123"`.
 fn without_formula(field: Field<'_>) -> Field<'static> {
     let text = text_in_formula(&field.text).unwrap_or_else(|| field.text.into_owned());
-    Field { text: text.into(), is_quoted: field.is_quoted }
+    Field {
+        text: text.into(),
+        is_quoted: field.is_quoted,
+    }
 }
 
-/// Returns a refusal if the figure that a trailer gives for a count or a sum does not match the rows.
-fn check_claim(claim: &Claim, figure: &str, body: &Body<'_>, observed: &Observations) -> Option<Finding> {
+/// Returns a refusal if the figure that a trailer gives for a count or a sum does not match the
+/// rows.
+fn check_claim(
+    claim: &Claim,
+    figure: &str,
+    body: &Body<'_>,
+    observed: &Observations,
+) -> Option<Finding> {
     match claim {
         Claim::Rows { plus } => {
-            let claimed = figure.replace(|c: char| !c.is_ascii_digit(), "").parse::<u64>();
+            let claimed = figure
+                .replace(|c: char| !c.is_ascii_digit(), "")
+                .parse::<u64>();
             if claimed == Ok(observed.rows + plus) {
                 return None;
             }
-            let problem =
-                format!("the trailer's count does not match the file's {}", text::counted(observed.rows, "row"));
+            let problem = format!(
+                "the trailer's count does not match the file's {}",
+                text::counted(observed.rows, "row")
+            );
             Some(Finding::error(Check::Format, problem))
         }
         Claim::Sum { column } => {

@@ -1,4 +1,5 @@
-//! Reads delimited text, fixed-width text and sheets. Anything broken or ambiguous is refused, never repaired.
+//! Reads delimited text, fixed-width text and sheets. Anything broken or ambiguous is refused,
+//! never repaired.
 //!
 //! A file is read in these steps:
 //!
@@ -87,17 +88,26 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
     }
     let mut findings = std::mem::take(&mut spellings.warnings);
 
-    let body = Body { table: &table, trailer: &trailer, spellings: &spellings };
+    let body = Body {
+        table: &table,
+        trailer: &trailer,
+        spellings: &spellings,
+    };
     let mut observed = Observations::new(reader.contract.columns.len(), table.layout.start.line);
     let convert_chunk = |chunk: Result<Chunk>, emit: &mut dyn FnMut(_) -> bool| {
         let converted = chunk.and_then(|chunk| body.read_block(&chunk));
         _ = emit(converted);
     };
-    parallel::in_order(reader.threads, table.chunks(trailer.body_end)?, convert_chunk, |converted: Result<_>| {
-        let (block, observed_in_block) = converted?;
-        observed.merge(observed_in_block);
-        collect(block)
-    })?;
+    parallel::in_order(
+        reader.threads,
+        table.chunks(trailer.body_end)?,
+        convert_chunk,
+        |converted: Result<_>| {
+            let (block, observed_in_block) = converted?;
+            observed.merge(observed_in_block);
+            collect(block)
+        },
+    )?;
 
     findings.extend(observed.dialect_evidence.refusal(&table));
     findings.extend(trailer.check(&body, &observed));
@@ -106,13 +116,18 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
         findings.retain(Finding::is_error);
         return Ok(Err(findings));
     }
-    Ok(Ok(ReadSummary { how: table.describe(&observed), warnings: findings }))
+    Ok(Ok(ReadSummary {
+        how: table.describe(&observed),
+        warnings: findings,
+    }))
 }
 
 impl<'a> Table<'a> {
     fn open(reader: &'a Reader<'a>) -> Result<Result<Self, Vec<Finding>>> {
         let mut bytes = Vec::new();
-        fs_err::File::open(&reader.file.path)?.take(HEADER_SEARCH_BYTES).read_to_end(&mut bytes)?;
+        fs_err::File::open(&reader.file.path)?
+            .take(HEADER_SEARCH_BYTES)
+            .read_to_end(&mut bytes)?;
 
         let without_bom = bytes.strip_prefix(UTF_8_MARK).unwrap_or(&bytes);
         let bom_length = bytes.len() - without_bom.len();
@@ -120,19 +135,37 @@ impl<'a> Table<'a> {
     }
 
     /// Finds the header and the layout in `bytes`, which begin at `offset` in the file.
-    fn from_first_bytes(reader: &'a Reader<'a>, bytes: &[u8], offset: usize) -> Result<Self, Vec<Finding>> {
+    fn from_first_bytes(
+        reader: &'a Reader<'a>,
+        bytes: &[u8],
+        offset: usize,
+    ) -> Result<Self, Vec<Finding>> {
         let header = Header::find(reader, bytes).map_err(|refusal| vec![*refusal])?;
         let layout = Layout::new(reader, &header, utf8_prefix(bytes))?;
         let start = (offset + layout.start.offset) as u64;
-        let table = Self { reader, header, layout, start };
+        let table = Self {
+            reader,
+            header,
+            layout,
+            start,
+        };
 
-        if let Some(title) = table.header.titles.iter().find(|title| table.could_be_row(&title.fields)) {
+        if let Some(title) = table
+            .header
+            .titles
+            .iter()
+            .find(|title| table.could_be_row(&title.fields))
+        {
             let hint = format!(
-                "if it is a row, send the file with its header first; if it is a title, state `headerRows: [{}]` \
-                     in the contract's customProperties",
+                "if it is a row, send the file with its header first; if it is a title, state \
+                 `headerRows: [{}]` in the contract's customProperties",
                 table.header.line
             );
-            let refusal = reader.finding(Check::Format, title.line, "a whole record stands above the header");
+            let refusal = reader.finding(
+                Check::Format,
+                title.line,
+                "a whole record stands above the header",
+            );
             return Err(vec![refusal.hint(hint)]);
         }
         Ok(table)
@@ -143,31 +176,52 @@ impl<'a> Table<'a> {
         let mut file = fs_err::File::open(&self.reader.file.path)?;
         file.seek(SeekFrom::Start(self.start))?;
         let rows = file.take(end.saturating_sub(self.start));
-        Ok(Chunks::new(rows, &self.header.dialect, self.layout.start.line, self.reader.limits))
+        Ok(Chunks::new(
+            rows,
+            &self.header.dialect,
+            self.layout.start.line,
+            self.reader.limits,
+        ))
     }
 
-    /// Returns warnings about title lines and blank lines that were skipped without the contract saying so.
+    /// Returns warnings about title lines and blank lines that were skipped without the contract
+    /// saying so.
     fn warnings(&self, observed: &Observations) -> Vec<Finding> {
         let mut warnings = Vec::new();
         if !self.header.titles.is_empty() {
             let titles = text::counted(self.header.titles.len(), "line");
-            let hint = format!("state `headerRows: [{}]` in the contract's customProperties", self.header.line);
-            let warning = Finding::warning(Check::Format, format!("{titles} above the header did not count as data"));
+            let hint = format!(
+                "state `headerRows: [{}]` in the contract's customProperties",
+                self.header.line
+            );
+            let warning = Finding::warning(
+                Check::Format,
+                format!("{titles} above the header did not count as data"),
+            );
             warnings.push(warning.on_line(self.header.line).hint(hint));
         }
 
         let contract = self.reader.contract;
-        let allows_null_rows = self.reader.columns_in_file().all(|(_, column)| !column.required);
+        let allows_null_rows = self
+            .reader
+            .columns_in_file()
+            .all(|(_, column)| !column.required);
         if let Some(line) = observed.first_blank_line
             && allows_null_rows
             && contract.reading.skip_blank_rows.is_none()
             && !self.reader.is_sheet()
         {
-            let problem =
-                format!("{} without a value did not count as data", text::counted(observed.blank_rows, "line"));
-            let hint =
-                "state `skipBlankRows` in the contract's customProperties: false if such a line is a row of nulls";
-            warnings.push(Finding::warning(Check::Format, problem).on_line(line).hint(hint));
+            let problem = format!(
+                "{} without a value did not count as data",
+                text::counted(observed.blank_rows, "line")
+            );
+            let hint = "state `skipBlankRows` in the contract's customProperties: false if such a \
+                 line is a row of nulls";
+            warnings.push(
+                Finding::warning(Check::Format, problem)
+                    .on_line(line)
+                    .hint(hint),
+            );
         }
         warnings
     }
@@ -175,13 +229,20 @@ impl<'a> Table<'a> {
     /// Says for the reviewer how the file was read.
     fn describe(&self, observed: &Observations) -> String {
         let dialect = &self.header.dialect;
-        let spaces = if dialect.is_spaced { " and a space" } else { "" };
+        let spaces = if dialect.is_spaced {
+            " and a space"
+        } else {
+            ""
+        };
         let mut description = if self.reader.is_sheet() {
             "a sheet".to_owned()
         } else if dialect.fixed.is_some() {
             "text of fixed widths".to_owned()
         } else {
-            format!("CSV, split at '{}'{spaces}", dialect.delimiter.escape_debug())
+            format!(
+                "CSV, split at '{}'{spaces}",
+                dialect.delimiter.escape_debug()
+            )
         };
 
         if let Some(preset) = self.reader.contract.reading.preset
@@ -189,7 +250,10 @@ impl<'a> Table<'a> {
         {
             description += &format!(", as {preset} writes it");
         }
-        for (count, noun) in [(observed.blank_rows, "blank row"), (observed.comments, "comment line")] {
+        for (count, noun) in [
+            (observed.blank_rows, "blank row"),
+            (observed.comments, "comment line"),
+        ] {
             if count > 0 {
                 description += &format!(", {} skipped", text::counted(count, noun));
             }
@@ -204,5 +268,7 @@ fn utf8_prefix(bytes: &[u8]) -> &str {
 }
 
 fn not_utf8(reader: &Reader<'_>, line: u64) -> Finding {
-    reader.finding(Check::Format, line, "this line is not UTF-8 text").hint(crate::format::STATE_ENCODING)
+    reader
+        .finding(Check::Format, line, "this line is not UTF-8 text")
+        .hint(crate::format::STATE_ENCODING)
 }

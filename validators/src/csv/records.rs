@@ -28,7 +28,8 @@ pub struct Record<'a> {
     pub is_comment: bool,
     /// Whether a space was skipped after each of the record's delimiters.
     pub is_all_spaced: bool,
-    /// Whether the record has too many fields. Its last fields, and the text after it, were then not read.
+    /// Whether the record has too many fields. Its last fields, and the text after it, were then
+    /// not read.
     pub is_too_wide: bool,
     pub fault: Option<Fault>,
 }
@@ -55,7 +56,8 @@ pub struct Position {
 pub struct Records<'a> {
     text: &'a str,
     dialect: &'a Dialect,
-    /// The delimiter, if only this one byte, CR and LF can end an unquoted field. That allows a faster search.
+    /// The delimiter, if only this one byte, CR and LF can end an unquoted field. That allows a
+    /// faster search.
     simple_delimiter: Option<u8>,
     offset: usize,
     line: u64,
@@ -67,18 +69,37 @@ pub struct Records<'a> {
 impl<'a> Records<'a> {
     /// Creates a parser for `text`, whose first line has the number `line`.
     pub fn new(text: &'a str, dialect: &'a Dialect, line: u64) -> Self {
-        let simple_delimiter = if dialect.escape.is_none() { dialect.simple_delimiter() } else { None };
-        Self { text, dialect, simple_delimiter, offset: 0, line, max_fields: usize::MAX, has_unescaped: false }
+        let simple_delimiter = if dialect.escape.is_none() {
+            dialect.simple_delimiter()
+        } else {
+            None
+        };
+        Self {
+            text,
+            dialect,
+            simple_delimiter,
+            offset: 0,
+            line,
+            max_fields: usize::MAX,
+            has_unescaped: false,
+        }
     }
 
-    /// Keeps no more fields than a record may have, because an empty field takes one byte in the file and 32 in memory.
+    /// Keeps no more fields than a record may have, because an empty field takes one byte in the
+    /// file and 32 in memory.
     pub fn with_limits(self, limits: &Limits) -> Self {
-        Self { max_fields: limits.columns.max(MAX_SHEET_COLUMNS) as usize, ..self }
+        Self {
+            max_fields: limits.columns.max(MAX_SHEET_COLUMNS) as usize,
+            ..self
+        }
     }
 
     /// Returns the position of the next record.
     pub fn position(&self) -> Position {
-        Position { offset: self.offset, line: self.line }
+        Position {
+            offset: self.offset,
+            line: self.line,
+        }
     }
 
     /// Returns whether the whole text has been read.
@@ -95,9 +116,19 @@ impl<'a> Records<'a> {
         }
 
         fields.clear();
-        let is_comment = self.dialect.comment_prefixes.iter().any(|prefix| rest.starts_with(prefix));
-        let mut record =
-            Record { line: self.line, raw: "", is_comment, is_all_spaced: true, is_too_wide: false, fault: None };
+        let is_comment = self
+            .dialect
+            .comment_prefixes
+            .iter()
+            .any(|prefix| rest.starts_with(prefix));
+        let mut record = Record {
+            line: self.line,
+            raw: "",
+            is_comment,
+            is_all_spaced: true,
+            is_too_wide: false,
+            fault: None,
+        };
         if is_comment {
             self.read_to_line_end();
         } else if let Some(fixed) = &self.dialect.fixed {
@@ -123,14 +154,18 @@ impl<'a> Records<'a> {
     #[inline]
     fn finish_record(&mut self, start: usize) {
         self.offset += self.line_end_length(self.offset).unwrap_or(0);
-        self.line += self.dialect.count_lines(&self.text.as_bytes()[start..self.offset]);
+        self.line += self
+            .dialect
+            .count_lines(&self.text.as_bytes()[start..self.offset]);
     }
 
     fn read_delimited(&mut self, record: &mut Record<'a>, fields: &mut Vec<Field<'a>>) {
         let bytes = self.text.as_bytes();
         loop {
             let field = match self.dialect.quote {
-                Some(quote) if bytes.get(self.offset) == Some(&quote) => self.read_quoted(quote, record),
+                Some(quote) if bytes.get(self.offset) == Some(&quote) => {
+                    self.read_quoted(quote, record)
+                }
                 _ => self.read_unquoted(record),
             };
             if fields.len() >= self.max_fields {
@@ -153,13 +188,21 @@ impl<'a> Records<'a> {
         }
     }
 
-    /// Reads a field that does not begin with a quote. A quote inside it is an ordinary character, as in `5" pipe`.
+    /// Reads a field that does not begin with a quote. A quote inside it is an ordinary character,
+    /// as in `5" pipe`.
     #[inline]
     fn read_unquoted(&mut self, record: &mut Record<'a>) -> Field<'a> {
         let padded = self.read_to_field_end();
-        let raw = if self.dialect.has_padding { padded.trim_end_matches(' ') } else { padded };
+        let raw = if self.dialect.has_padding {
+            padded.trim_end_matches(' ')
+        } else {
+            padded
+        };
         if raw == "\0" && self.dialect.has_nul_for_empty {
-            return Field { text: "".into(), is_quoted: true };
+            return Field {
+                text: "".into(),
+                is_quoted: true,
+            };
         }
 
         let is_null = || raw == r"\N" || self.dialect.null_sequence.as_deref() == Some(raw);
@@ -167,18 +210,33 @@ impl<'a> Records<'a> {
             && raw.contains(char::from(escape.mark))
             && !is_null()
         {
-            return Field { text: self.unescape(raw, None, record).into(), is_quoted: true };
+            return Field {
+                text: self.unescape(raw, None, record).into(),
+                is_quoted: true,
+            };
         }
-        Field { text: raw.into(), is_quoted: false }
+        Field {
+            text: raw.into(),
+            is_quoted: false,
+        }
     }
 
     fn read_quoted(&mut self, quote: u8, record: &mut Record<'a>) -> Field<'a> {
         let start = self.offset + 1;
         let escape = self.dialect.escape.map_or(quote, |escape| escape.mark);
-        let Some(end) = closing_quote(self.text.as_bytes(), start, quote, escape, self.dialect.doubles_quotes) else {
+        let Some(end) = closing_quote(
+            self.text.as_bytes(),
+            start,
+            quote,
+            escape,
+            self.dialect.doubles_quotes,
+        ) else {
             record.fault = Some(Fault::UnclosedQuote);
             self.offset = self.text.len();
-            return Field { text: "".into(), is_quoted: true };
+            return Field {
+                text: "".into(),
+                is_quoted: true,
+            };
         };
 
         let inside = &self.text[start..end];
@@ -188,13 +246,19 @@ impl<'a> Records<'a> {
         }
 
         if memchr::memchr2(quote, escape, inside.as_bytes()).is_none() {
-            return Field { text: inside.into(), is_quoted: true };
+            return Field {
+                text: inside.into(),
+                is_quoted: true,
+            };
         }
-        Field { text: self.unescape(inside, Some(quote), record).into(), is_quoted: true }
+        Field {
+            text: self.unescape(inside, Some(quote), record).into(),
+            is_quoted: true,
+        }
     }
 
-    /// Decodes the escapes in `raw`. For a quoted field `quote` is given, and each quote that is not escaped is the
-    /// first of a pair.
+    /// Decodes the escapes in `raw`. For a quoted field `quote` is given, and each quote that is
+    /// not escaped is the first of a pair.
     fn unescape(&mut self, raw: &str, quote: Option<u8>, record: &mut Record<'a>) -> String {
         self.has_unescaped = true;
 
@@ -220,20 +284,27 @@ impl<'a> Records<'a> {
         text
     }
 
-    /// Advances to the next delimiter or line end that is not escaped, and returns the text before it.
+    /// Advances to the next delimiter or line end that is not escaped, and returns the text before
+    /// it.
     #[inline]
     fn read_to_field_end(&mut self) -> &'a str {
         let start = self.offset;
         let bytes = self.text.as_bytes();
         if let Some(delimiter) = self.simple_delimiter {
-            let length = bytes[start..].iter().position(|byte| [delimiter, b'\n', b'\r'].contains(byte));
+            let length = bytes[start..]
+                .iter()
+                .position(|byte| [delimiter, b'\n', b'\r'].contains(byte));
             self.offset = length.map_or(bytes.len(), |length| start + length);
             return &self.text[start..self.offset];
         }
 
         let escape = self.escape_outside_quotes().map(|escape| escape.mark);
         let delimiter = self.dialect.delimiter.as_bytes();
-        let line_end = self.dialect.terminator.as_ref().map_or(b'\n', |end| end.as_bytes()[0]);
+        let line_end = self
+            .dialect
+            .terminator
+            .as_ref()
+            .map_or(b'\n', |end| end.as_bytes()[0]);
         let stop_bytes = [delimiter[0], line_end, b'\r', escape.unwrap_or(line_end)];
         while let Some(rest) = bytes.get(self.offset..)
             && let Some(skipped) = rest.iter().position(|byte| stop_bytes.contains(byte))
@@ -255,19 +326,25 @@ impl<'a> Records<'a> {
     fn read_to_line_end(&mut self) -> &'a str {
         let start = self.offset;
         let is_line_end = |offset: &usize| self.line_end_length(*offset).is_some();
-        self.offset = (start..self.text.len()).find(is_line_end).unwrap_or(self.text.len());
+        self.offset = (start..self.text.len())
+            .find(is_line_end)
+            .unwrap_or(self.text.len());
         &self.text[start..self.offset]
     }
 
-    /// Returns the length of the line end at `offset`, if there is one. CR CR LF, which results from converting a file
-    /// to CRLF twice, counts as one line end.
+    /// Returns the length of the line end at `offset`, if there is one. CR CR LF, which results
+    /// from converting a file to CRLF twice, counts as one line end.
     #[inline]
     fn line_end_length(&self, offset: usize) -> Option<usize> {
         let rest = &self.text.as_bytes()[offset..];
         if let Some(terminator) = &self.dialect.terminator {
             let terminator = terminator.as_bytes();
             let is_line_end = rest.first() == terminator.first() && rest.starts_with(terminator);
-            return if is_line_end { Some(terminator.len()) } else { None };
+            return if is_line_end {
+                Some(terminator.len())
+            } else {
+                None
+            };
         }
 
         match rest {
@@ -279,21 +356,24 @@ impl<'a> Records<'a> {
     }
 
     fn escape_outside_quotes(&self) -> Option<Escape> {
-        self.dialect.escape.filter(|escape| escape.rules != EscapeRules::Spark)
+        self.dialect
+            .escape
+            .filter(|escape| escape.rules != EscapeRules::Spark)
     }
 
-    /// Returns whether another delimiter begins inside the one at the current offset. When `a|||b` is split at `||`,
-    /// the odd bar could belong to either value.
+    /// Returns whether another delimiter begins inside the one at the current offset. When `a|||b`
+    /// is split at `||`, the odd bar could belong to either value.
     #[inline]
     fn has_overlapping_delimiter(&self) -> bool {
         let delimiter = self.dialect.delimiter.as_bytes();
-        let begins_at = |shift: usize| self.text.as_bytes()[self.offset + shift..].starts_with(delimiter);
+        let begins_at =
+            |shift: usize| self.text.as_bytes()[self.offset + shift..].starts_with(delimiter);
         (1..delimiter.len()).any(begins_at) && !begins_at(delimiter.len())
     }
 }
 
-/// Splits a line at fixed widths. An editor may have trimmed the end of the line. That is accepted only if it does not
-/// matter whether the writer padded by bytes or by characters.
+/// Splits a line at fixed widths. An editor may have trimmed the end of the line. That is accepted
+/// only if it does not matter whether the writer padded by bytes or by characters.
 fn split_fixed_widths<'a>(
     line: &'a str,
     fixed: &FixedWidths,
@@ -311,13 +391,24 @@ fn split_fixed_widths<'a>(
         if fixed.is_delimited && position > 0 {
             rest = rest.strip_prefix(delimiter).ok_or(Fault::WrongLength)?;
         }
-        let field_end = rest.char_indices().nth(*width).map_or(rest.len(), |(end, _)| end);
+        let field_end = rest
+            .char_indices()
+            .nth(*width)
+            .map_or(rest.len(), |(end, _)| end);
         let (field, after) = rest.split_at(field_end);
         is_short |= after.is_empty() && field.chars().count() < *width;
 
-        // Numbers are padded on the left and texts on the right. sqlcmd keeps a text's own leading spaces.
-        let value = if fixed.is_delimited { field.trim_end_matches(' ') } else { field.trim_matches(' ') };
-        fields.push(Field { text: value.into(), is_quoted: false });
+        // Numbers are padded on the left and texts on the right. sqlcmd keeps a text's own leading
+        // spaces.
+        let value = if fixed.is_delimited {
+            field.trim_end_matches(' ')
+        } else {
+            field.trim_matches(' ')
+        };
+        fields.push(Field {
+            text: value.into(),
+            is_quoted: false,
+        });
         rest = after;
     }
 
@@ -328,8 +419,15 @@ fn split_fixed_widths<'a>(
     Ok(())
 }
 
-/// Returns the offset of the first quote from `start` on that is neither escaped nor one of a doubled pair.
-pub fn closing_quote(bytes: &[u8], mut start: usize, quote: u8, escape: u8, doubles_quotes: bool) -> Option<usize> {
+/// Returns the offset of the first quote from `start` on that is neither escaped nor one of a
+/// doubled pair.
+pub fn closing_quote(
+    bytes: &[u8],
+    mut start: usize,
+    quote: u8,
+    escape: u8,
+    doubles_quotes: bool,
+) -> Option<usize> {
     loop {
         let found = start + memchr::memchr2(quote, escape, bytes.get(start..)?)?;
         let is_pair = doubles_quotes && bytes.get(found + 1) == Some(&quote);
@@ -343,23 +441,26 @@ pub fn closing_quote(bytes: &[u8], mut start: usize, quote: u8, escape: u8, doub
 impl Fault {
     /// Describes the fault to the sender. The caller adds the file and the line.
     pub fn finding(self) -> Finding {
-        const QUOTES: &str = "if the file's quotes are ordinary characters, state `quoteChar: none` in the contract's \
-            customProperties; if a backslash escapes them, `dialect: spark` or `escapeChar`; or else double a \
-            value's quotes";
+        const QUOTES: &str = "if the file's quotes are ordinary characters, state `quoteChar: none` in \
+             the contract's customProperties; if a backslash escapes them, `dialect: \
+             spark` or `escapeChar`; or else double a value's quotes";
         let (problem, hint) = match self {
             Self::UnclosedQuote => ("a quote opens in this record and is never closed", QUOTES),
             Self::TextAfterQuote => ("a quoted value goes on after its closing quote", QUOTES),
             Self::UnknownEscape => (
                 "this record has an escape that stands for no character",
-                "state the `dialect` or the `escapeChar` with which the file was written, or `escapeChar: none`",
+                "state the `dialect` or the `escapeChar` with which the file was written, or \
+                 `escapeChar: none`",
             ),
             Self::OverlappingDelimiters => (
-                "a value begins or ends with part of the delimiter, so this record can be split in two ways",
+                "a value begins or ends with part of the delimiter, so this record can be split \
+                 in two ways",
                 "have the value quoted, or the file written with another `delimiter`",
             ),
             Self::WrongLength => (
                 "this line does not have the length of its fields",
-                "check `fieldWidths`, which counts characters and not bytes; for a trailer, state `trailerPattern`",
+                "check `fieldWidths`, which counts characters and not bytes; for a trailer, state \
+                 `trailerPattern`",
             ),
         };
         Finding::error(icelock_base::Check::Format, problem).hint(hint)
@@ -368,7 +469,13 @@ impl Fault {
 
 /// Returns the finding for a record that has too many fields.
 pub fn too_wide(limits: &Limits) -> Finding {
-    crate::limit("columns", format!("this record has more than {}", text::counted(limits.columns, "field")))
+    crate::limit(
+        "columns",
+        format!(
+            "this record has more than {}",
+            text::counted(limits.columns, "field")
+        ),
+    )
 }
 
 pub fn all_blank(fields: &[Field<'_>]) -> bool {
@@ -383,9 +490,15 @@ impl Field<'_> {
 }
 
 /// Returns the fields of one line, or `None` if the line is not a well-formed record by itself.
-pub fn split_line<'a>(line: &'a str, dialect: &'a Dialect, limits: &Limits) -> Option<Vec<Field<'a>>> {
+pub fn split_line<'a>(
+    line: &'a str,
+    dialect: &'a Dialect,
+    limits: &Limits,
+) -> Option<Vec<Field<'a>>> {
     let mut fields = Vec::new();
-    let record = Records::new(line, dialect, 1).with_limits(limits).next(&mut fields)?;
+    let record = Records::new(line, dialect, 1)
+        .with_limits(limits)
+        .next(&mut fields)?;
     if record.fault.is_some() || record.is_too_wide || record.is_comment {
         return None;
     }

@@ -38,7 +38,9 @@ impl Sample {
     /// Guesses how the file is laid out. Returns a finding if it has no record.
     pub fn of(file: &InputFile, is_sheet: bool, limits: &Limits) -> Result<Result<Self, Finding>> {
         let mut bytes = Vec::new();
-        fs_err::File::open(&file.path)?.take(HEADER_SEARCH_BYTES).read_to_end(&mut bytes)?;
+        fs_err::File::open(&file.path)?
+            .take(HEADER_SEARCH_BYTES)
+            .read_to_end(&mut bytes)?;
 
         let valid = utf8_prefix(&bytes);
         let without_bom = valid.trim_start_matches('\u{feff}');
@@ -59,8 +61,9 @@ impl Sample {
         Ok(Ok(sample))
     }
 
-    /// Calls `visit` with the names and each record's values, in which a null is the empty text. Adds the settings that
-    /// the records call for. Returns a finding if a record has too many fields.
+    /// Calls `visit` with the names and each record's values, in which a null is the empty text.
+    /// Adds the settings that the records call for. Returns a finding if a record has too many
+    /// fields.
     pub fn for_each_record(
         &mut self,
         file: &InputFile,
@@ -88,14 +91,19 @@ impl Sample {
 
                 let values = Vec::from_iter(fields.iter().map(|field| self.value(field)));
                 has_index |= self.names[0].is_empty() && !values[0].trim().is_empty();
-                has_merged_cells |= self.is_sheet && fields.iter().any(|field| field.text == COVERED);
+                has_merged_cells |=
+                    self.is_sheet && fields.iter().any(|field| field.text == COVERED);
                 visit(&self.names, &values);
             }
         }
 
-        let ignores_columns = self.settings.iter().any(|setting| setting.name == "ignoreColumns");
+        let ignores_columns = self
+            .settings
+            .iter()
+            .any(|setting| setting.name == "ignoreColumns");
         if has_index && !ignores_columns {
-            self.settings.push(Setting::new("ignoreColumns", json!([""])));
+            self.settings
+                .push(Setting::new("ignoreColumns", json!([""])));
         }
         if has_merged_cells {
             self.settings.push(Setting::new("mergedCells", "repeat"));
@@ -113,17 +121,22 @@ impl Sample {
         }
     }
 
-    /// Sets where the rows end. The last lines are a trailer if they have the wording of a total, a count or a note.
+    /// Sets where the rows end. The last lines are a trailer if they have the wording of a total, a
+    /// count or a note.
     fn guess_trailer(&mut self, tail: &Tail, limits: &Limits) {
         self.end = tail.end;
 
         let content_lines = tail.content_lines(&self.dialect);
-        let trailer_lines = content_lines.iter().take_while(|line| self.is_trailer_line(line, limits));
+        let trailer_lines = content_lines
+            .iter()
+            .take_while(|line| self.is_trailer_line(line, limits));
         let trailer = Vec::from_iter(trailer_lines.take(MAX_TRAILER_LINES));
         let Some(first) = trailer.last() else { return };
 
         // A line with an unpaired quote may be the end of a long value.
-        let has_paired_quotes = trailer.iter().all(|line| line.text.matches('"').count() % 2 == 0);
+        let has_paired_quotes = trailer
+            .iter()
+            .all(|line| line.text.matches('"').count() % 2 == 0);
         if trailer.len() == content_lines.len() || !has_paired_quotes {
             return;
         }
@@ -131,19 +144,26 @@ impl Sample {
         self.end = first.offset;
         let trailer_rows = trailer.len();
         // The sqlcmd dialect knows its own trailer.
-        if !self.settings.contains(&Setting::new("dialect", Preset::Sqlcmd.as_str())) {
-            self.settings.push(Setting::new("trailerRows", trailer_rows));
+        if !self
+            .settings
+            .contains(&Setting::new("dialect", Preset::Sqlcmd.as_str()))
+        {
+            self.settings
+                .push(Setting::new("trailerRows", trailer_rows));
         }
     }
 
-    /// Returns whether a line has the wording of a trailer. A line that is merely short may be a row that was cut.
+    /// Returns whether a line has the wording of a trailer. A line that is merely short may be a
+    /// row that was cut.
     fn is_trailer_line(&self, line: &Line, limits: &Limits) -> bool {
         let is_sqlcmd_row_count = self.dialect.has_padding && line.text.starts_with('(');
         if is_sqlcmd_row_count {
             return true;
         }
 
-        let Some(fields) = split_line(&line.text, &self.dialect, limits) else { return false };
+        let Some(fields) = split_line(&line.text, &self.dialect, limits) else {
+            return false;
+        };
         let width = self.names.len();
         match Label::classify(&fields, width) {
             Some(Label::Total | Label::Note) => true,

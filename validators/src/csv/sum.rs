@@ -23,8 +23,15 @@ impl Sum {
     pub fn of(array: &ArrayRef) -> Result<Self> {
         let mut sum = Self::default();
         each_cell(array, |_, cell| match cell {
-            Cell::Integer(exact) => sum.add(Self { exact, ..Self::default() }),
-            Cell::Float(float) => sum.add(Self { float, magnitude: float.abs(), ..Self::default() }),
+            Cell::Integer(exact) => sum.add(Self {
+                exact,
+                ..Self::default()
+            }),
+            Cell::Float(float) => sum.add(Self {
+                float,
+                magnitude: float.abs(),
+                ..Self::default()
+            }),
             Cell::Text(_) | Cell::Bytes(_) => {}
         })?;
         Ok(sum)
@@ -38,16 +45,33 @@ impl Sum {
         self.magnitude += other.magnitude;
     }
 
-    /// Returns whether the sum of the column at `position` equals `times` times the figure. The figure is spelt as the
-    /// column is, or with thousands separators.
-    pub(super) fn matches_figure(self, figure: &str, times: i128, body: &Body<'_>, position: usize) -> bool {
+    /// Returns whether the sum of the column at `position` equals `times` times the figure. The
+    /// figure is spelt as the column is, or with thousands separators.
+    pub(super) fn matches_figure(
+        self,
+        figure: &str,
+        times: i128,
+        body: &Body<'_>,
+        position: usize,
+    ) -> bool {
         let column: &Column = &body.table.reader.contract.columns[position];
-        let rounded = if body.table.reader.is_sheet() { round_sheet_number(figure, column).ok() } else { None };
-        let (figure, spelling) = match &rounded {
-            Some(number) if number.parse::<f64>().is_ok() => (number.as_str(), Spelling::DecimalPoint),
-            _ => (figure.trim(), body.spellings.by_column[position].unwrap_or(Spelling::DecimalPoint)),
+        let rounded = if body.table.reader.is_sheet() {
+            round_sheet_number(figure, column).ok()
+        } else {
+            None
         };
-        let Ok(standard) = normalize_number(column, figure, Some(spelling), true) else { return false };
+        let (figure, spelling) = match &rounded {
+            Some(number) if number.parse::<f64>().is_ok() => {
+                (number.as_str(), Spelling::DecimalPoint)
+            }
+            _ => (
+                figure.trim(),
+                body.spellings.by_column[position].unwrap_or(Spelling::DecimalPoint),
+            ),
+        };
+        let Ok(standard) = normalize_number(column, figure, Some(spelling), true) else {
+            return false;
+        };
 
         match column.kind {
             ColumnType::Decimal { scale, .. } => self.matches_exactly(&standard, times, scale),
@@ -57,18 +81,31 @@ impl Sum {
     }
 
     fn matches_exactly(self, figure: &str, times: i128, scale: u8) -> bool {
-        let decimal = ColumnType::Decimal { precision: 38, scale };
-        let Ok(Cell::Integer(total)) = decimal.read(figure) else { return false };
+        let decimal = ColumnType::Decimal {
+            precision: 38,
+            scale,
+        };
+        let Ok(Cell::Integer(total)) = decimal.read(figure) else {
+            return false;
+        };
         !self.has_overflowed && total.checked_mul(times) == Some(self.exact)
     }
 
     fn matches_as_float(self, figure: &str, times: i128, kind: ColumnType) -> bool {
-        let Ok(total) = figure.parse::<f64>() else { return false };
+        let Ok(total) = figure.parse::<f64>() else {
+            return false;
+        };
 
         // A total of floats is rounded to the places that it is written with.
-        let places = figure.split_once('.').map_or(0, |(_, fraction)| fraction.len());
+        let places = figure
+            .split_once('.')
+            .map_or(0, |(_, fraction)| fraction.len());
         let rounding_error = 0.5 * 10_f64.powi(-(places as i32)) * times as f64;
-        let precision = if kind == ColumnType::Float { 1e-6 } else { 1e-12 };
+        let precision = if kind == ColumnType::Float {
+            1e-6
+        } else {
+            1e-12
+        };
         let tolerance = rounding_error + self.magnitude * precision;
         (total * times as f64 - self.float).abs() <= tolerance
     }

@@ -1,4 +1,5 @@
-//! Infers from a file's values how it writes its numbers and dates. A column that remains ambiguous is refused.
+//! Infers from a file's values how it writes its numbers and dates. A column that remains ambiguous
+//! is refused.
 
 use std::io::Read;
 
@@ -11,14 +12,16 @@ use super::records::{Field, Records};
 use super::spelling::{Spelling, with_leading_minus};
 use crate::sheet_cell::SheetCell;
 
-/// A file that has only standard spellings in this many bytes is assumed to continue so, which saves a pass over it.
-/// A later value in another spelling is then refused, not misread. Sheets and files with semicolons are surveyed whole.
+/// A file that has only standard spellings in this many bytes is assumed to continue so, which
+/// saves a pass over it. A later value in another spelling is then refused, not misread. Sheets and
+/// files with semicolons are surveyed whole.
 const SURVEYED_BYTES: usize = 8 << 20;
 
 /// What the values of one column show about the two spellings that its type can have.
 #[derive(Default, Clone)]
 struct Evidence {
-    /// For each of [`Spelling::alternatives`], whether some value can be read only in that spelling.
+    /// For each of [`Spelling::alternatives`], whether some value can be read only in that
+    /// spelling.
     proves: [bool; 2],
     /// The first value that the two spellings read differently, and its line.
     ambiguous: Option<(String, u64)>,
@@ -40,7 +43,8 @@ struct Evidence {
 pub struct Spellings {
     /// The spelling of each of the contract's columns, or `None` where values are read as they are.
     pub by_column: Vec<Option<Spelling>>,
-    /// Whether some number shows that the point is a decimal mark, so that `1.000` in an integer column is 1.
+    /// Whether some number shows that the point is a decimal mark, so that `1.000` in an integer
+    /// column is 1.
     pub point_is_proven: bool,
     pub warnings: Vec<Finding>,
     pub refusals: Vec<Finding>,
@@ -64,11 +68,17 @@ impl Evidence {
         }
     }
 
-    /// Records what one value shows. Only its form counts: `1.999` in a column of cents is a value to refuse, and not a
-    /// sign of a decimal comma.
+    /// Records what one value shows. Only its form counts: `1.999` in a column of cents is a value
+    /// to refuse, and not a sign of a decimal comma.
     fn observe_text(&mut self, column: &Column, text: &str, line: u64) {
-        let Some(alternatives) = Spelling::alternatives(column.kind) else { return };
-        let signed = with_leading_minus(text, column.notation.has_trailing_minus, column.notation.has_brackets);
+        let Some(alternatives) = Spelling::alternatives(column.kind) else {
+            return;
+        };
+        let signed = with_leading_minus(
+            text,
+            column.notation.has_trailing_minus,
+            column.notation.has_brackets,
+        );
         let text = &*signed;
 
         if column.kind.is_numeric() {
@@ -85,7 +95,8 @@ impl Evidence {
         let readings = alternatives.map(|spelling| spelling.normalize(text, column.kind));
         match &readings {
             [Some(first), Some(second)] if first != second => {
-                self.ambiguous.get_or_insert_with(|| (text.to_owned(), line));
+                self.ambiguous
+                    .get_or_insert_with(|| (text.to_owned(), line));
                 self.has_trailing_zeros |= text.ends_with('0');
             }
             [Some(_), None] => self.proves[0] = true,
@@ -97,21 +108,26 @@ impl Evidence {
         self.is_unusual |= !is_standard && readings.iter().any(Option::is_some);
     }
 
-    /// Notes a plain integer, and returns whether the number needs no closer look. Once the decimal point is proven,
-    /// another value that can be read only with it adds nothing.
+    /// Notes a plain integer, and returns whether the number needs no closer look. Once the decimal
+    /// point is proven, another value that can be read only with it adds nothing.
     fn observe_plain_number(&mut self, text: &str) -> bool {
-        let is_integer = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+        let is_integer = |text: &str| {
+            text.bytes()
+                .all(|byte| byte.is_ascii_digit() || byte == b'-')
+        };
         let Some((integer_part, places)) = text.split_once('.') else {
             let is_plain_integer = is_integer(text);
             self.has_plain_integers |= is_plain_integer;
             return is_plain_integer;
         };
 
-        let proves_point = matches!(places.len(), 1 | 2 | 4..) && places.bytes().all(|byte| byte.is_ascii_digit());
+        let proves_point =
+            matches!(places.len(), 1 | 2 | 4..) && places.bytes().all(|byte| byte.is_ascii_digit());
         self.proves[0] && proves_point && is_integer(integer_part)
     }
 
-    /// Notes the separator of a date that begins with one or two digits, and so with its day or its month.
+    /// Notes the separator of a date that begins with one or two digits, and so with its day or its
+    /// month.
     fn observe_date_separator(&mut self, column: &Column, text: &str) {
         let leading_digits = text.bytes().take_while(u8::is_ascii_digit).count();
         if !(1..=2).contains(&leading_digits) {
@@ -119,8 +135,12 @@ impl Evidence {
         }
 
         let separator = text.as_bytes().get(leading_digits);
-        let continues_with_digit = text.as_bytes().get(leading_digits + 1).is_some_and(u8::is_ascii_digit);
-        self.has_local_date_text |= matches!(separator, Some(b'/' | b'.' | b'-')) && continues_with_digit;
+        let continues_with_digit = text
+            .as_bytes()
+            .get(leading_digits + 1)
+            .is_some_and(u8::is_ascii_digit);
+        self.has_local_date_text |=
+            matches!(separator, Some(b'/' | b'.' | b'-')) && continues_with_digit;
         self.has_dotted_dates |= separator == Some(&b'.') && column.kind != ColumnType::Time;
     }
 
@@ -132,7 +152,8 @@ impl Evidence {
             && day <= "12"
             && day != month
         {
-            self.swappable_cell.get_or_insert_with(|| (iso.to_owned(), line));
+            self.swappable_cell
+                .get_or_insert_with(|| (iso.to_owned(), line));
         }
     }
 
@@ -141,8 +162,9 @@ impl Evidence {
         self.is_unusual || self.ambiguous.is_some()
     }
 
-    /// Returns whether the point in a value such as `12.500` is likely to separate thousands. A writer keeps such
-    /// trailing zeros only if it gives every value all of its column's decimal places.
+    /// Returns whether the point in a value such as `12.500` is likely to separate thousands. A
+    /// writer keeps such trailing zeros only if it gives every value all of its column's decimal
+    /// places.
     fn suggests_thousands(&self, column: &Column) -> bool {
         let has_three_places = matches!(column.kind, ColumnType::Decimal { scale: 3, .. });
         self.has_trailing_zeros && (self.has_plain_integers || !has_three_places)
@@ -152,7 +174,12 @@ impl Evidence {
 impl Spellings {
     /// Reads as many of the chunks as it takes to settle the spelling of each column.
     pub(super) fn survey(table: &Table<'_>, chunks: Chunks<'_, impl Read>) -> Result<Self> {
-        let Table { reader, header, layout, .. } = table;
+        let Table {
+            reader,
+            header,
+            layout,
+            ..
+        } = table;
         let columns = &reader.contract.columns;
         let is_surveyed_whole = header.dialect.delimiter == ";" || reader.is_sheet();
         let mut evidence = vec![Evidence::default(); columns.len()];
@@ -160,12 +187,21 @@ impl Spellings {
 
         for chunk in chunks {
             let chunk = chunk?;
-            let Ok(text) = str::from_utf8(&chunk.bytes) else { break };
-            let mut records = Records::new(text, &header.dialect, chunk.line).with_limits(reader.limits);
+            let Ok(text) = str::from_utf8(&chunk.bytes) else {
+                break;
+            };
+            let mut records =
+                Records::new(text, &header.dialect, chunk.line).with_limits(reader.limits);
             let mut fields = Vec::new();
             while let Some(record) = records.next(&mut fields) {
-                let is_comment = reader.contract.reading.comment_rows.binary_search(&record.line).is_ok();
-                if is_comment || record.fault.is_some() || !layout.fits(&fields, reader.is_sheet()) {
+                let is_comment = reader
+                    .contract
+                    .reading
+                    .comment_rows
+                    .binary_search(&record.line)
+                    .is_ok();
+                if is_comment || record.fault.is_some() || !layout.fits(&fields, reader.is_sheet())
+                {
                     continue;
                 }
                 for (field, position) in layout.cells(&fields) {
@@ -184,15 +220,22 @@ impl Spellings {
 
     fn from_evidence(table: &Table<'_>, all_evidence: &[Evidence]) -> Self {
         let columns = &table.reader.contract.columns;
-        let proves_point = |(column, evidence): (&Column, &Evidence)| column.kind.is_numeric() && evidence.proves[0];
+        let proves_point = |(column, evidence): (&Column, &Evidence)| {
+            column.kind.is_numeric() && evidence.proves[0]
+        };
         let point_is_proven = columns.iter().zip(all_evidence).any(proves_point);
-        let mut spellings = Self { point_is_proven, ..Self::default() };
+        let mut spellings = Self {
+            point_is_proven,
+            ..Self::default()
+        };
 
         for (position, (column, evidence)) in columns.iter().zip(all_evidence).enumerate() {
             if let Some((cell, line)) = &evidence.swappable_cell
                 && evidence.has_local_date_text
             {
-                spellings.refusals.push(mixed_dates_refusal(column, cell).on_line(*line));
+                spellings
+                    .refusals
+                    .push(mixed_dates_refusal(column, cell).on_line(*line));
             }
 
             let stated = Spelling::stated_for(column);
@@ -211,7 +254,9 @@ impl Spellings {
                 }
             };
             if let Some(spelling) = spelling {
-                spellings.warnings.push(inference_warning(column, evidence, spelling));
+                spellings
+                    .warnings
+                    .push(inference_warning(column, evidence, spelling));
             }
             spellings.by_column.push(spelling);
         }
@@ -219,8 +264,8 @@ impl Spellings {
     }
 }
 
-/// Infers the spelling of the column at `position`, and fails if it is ambiguous. `None` leaves the column to the strict
-/// reader, which reports each value that is not standard.
+/// Infers the spelling of the column at `position`, and fails if it is ambiguous. `None` leaves the
+/// column to the strict reader, which reports each value that is not standard.
 fn infer_spelling(
     table: &Table<'_>,
     all_evidence: &[Evidence],
@@ -240,7 +285,8 @@ fn infer_spelling(
         return Ok(Spelling::alternatives(column.kind).map(|alternatives| alternatives[0]));
     };
 
-    // Where the comma is the decimal mark, files are split at semicolons or tabs, and dates have dots.
+    // Where the comma is the decimal mark, files are split at semicolons or tabs, and dates have
+    // dots.
     let delimiter = &table.header.dialect.delimiter;
     let has_commas = delimiter == "," && !table.reader.is_sheet();
     let is_from_database = table.reader.contract.reading.preset.is_some();
@@ -249,7 +295,10 @@ fn infer_spelling(
         || (!has_commas && evidence.suggests_thousands(column));
     let is_integer = matches!(column.kind, ColumnType::Int | ColumnType::Long);
 
-    if column.kind.is_numeric() && !evidence.is_unusual && (is_from_database || !may_use_decimal_comma) {
+    if column.kind.is_numeric()
+        && !evidence.is_unusual
+        && (is_from_database || !may_use_decimal_comma)
+    {
         Ok(None)
     } else if is_integer && value.contains(',') && has_commas && !may_use_decimal_comma {
         Ok(Some(Spelling::DecimalPoint))
@@ -258,9 +307,13 @@ fn infer_spelling(
     }
 }
 
-/// Returns the one spelling that the values prove for the column at `position`. The column's own values decide. If they
-/// prove nothing, the file's other columns of numbers, or of dates, decide.
-fn proven_spelling(all_evidence: &[Evidence], columns: &[Column], position: usize) -> Option<Spelling> {
+/// Returns the one spelling that the values prove for the column at `position`. The column's own
+/// values decide. If they prove nothing, the file's other columns of numbers, or of dates, decide.
+fn proven_spelling(
+    all_evidence: &[Evidence],
+    columns: &[Column],
+    position: usize,
+) -> Option<Spelling> {
     let alternatives = Spelling::alternatives(columns[position].kind)?;
 
     let mut proves = all_evidence[position].proves;
@@ -283,7 +336,11 @@ fn proven_spelling(all_evidence: &[Evidence], columns: &[Column], position: usiz
 /// Tells the reviewer that a column was read in a spelling that the contract does not state.
 fn inference_warning(column: &Column, evidence: &Evidence, spelling: Spelling) -> Finding {
     let was_a_choice = evidence.ambiguous.is_some() || evidence.proves.contains(&true);
-    let how = if was_a_choice { spelling.describe() } else { "from a spelling other than the standard one" };
+    let how = if was_a_choice {
+        spelling.describe()
+    } else {
+        "from a spelling other than the standard one"
+    };
     let warning = Finding::warning(Check::Format, format!("the values were read {how}"));
     warning.in_column(&column.name).hint(setting_hint(column))
 }
@@ -295,16 +352,22 @@ fn ambiguity_refusal(column: &Column, value: &str) -> Finding {
         "the day or the month comes first"
     };
     let problem = format!("is ambiguous: no value in the file shows whether {doubt}");
-    Finding::error(Check::Format, problem).of_cell(&column.name, value).hint(setting_hint(column))
+    Finding::error(Check::Format, problem)
+        .of_cell(&column.name, value)
+        .hint(setting_hint(column))
 }
 
-/// Refuses a column of a sheet that has dates both as cells and as text. A spreadsheet converts the dates that it can
-/// read in its own order, and leaves the others as text.
+/// Refuses a column of a sheet that has dates both as cells and as text. A spreadsheet converts the
+/// dates that it can read in its own order, and leaves the others as text.
 fn mixed_dates_refusal(column: &Column, cell: &str) -> Finding {
-    let problem = "is a date cell among dates that are text, so the spreadsheet may have swapped its day and its month";
+    let problem = "is a date cell among dates that are text, so the spreadsheet may have swapped \
+         its day and its month";
     Finding::error(Check::Format, problem)
         .of_cell(&column.name, cell)
-        .hint("have the column entered again, all as dates or all as text, or the original file sent in its place")
+        .hint(
+            "have the column entered again, all as dates or all as text, or the original file \
+             sent in its place",
+        )
 }
 
 /// Names the setting with which the contract can state the column's spelling.
@@ -312,6 +375,7 @@ fn setting_hint(column: &Column) -> &'static str {
     if column.kind.is_numeric() {
         "state `decimalSeparator` in the contract's customProperties"
     } else {
-        "state the column's `format` under logicalTypeOptions in the contract, such as dd/MM/yyyy, or `dateFormat`"
+        "state the column's `format` under logicalTypeOptions in the contract, such as \
+         dd/MM/yyyy, or `dateFormat`"
     }
 }

@@ -1,5 +1,5 @@
-//! Reads the last lines of a file, and recognises the wording of totals, counts and notes. These lines are read before
-//! the rows, to see where the rows end.
+//! Reads the last lines of a file, and recognises the wording of totals, counts and notes. These
+//! lines are read before the rows, to see where the rows end.
 
 use std::io::{Read, Seek, SeekFrom};
 
@@ -43,7 +43,9 @@ const TRAILER_WORDS: [&str; 7] = ["t", "trl", "trlr", "trailer", "eof", "footer"
 /// Words for the things that a trailer counts.
 const COUNTED_WORDS: [&str; 5] = ["row", "rows", "record", "records", "lines"];
 /// The other words that a label such as "Total number of rows" may have.
-const COUNTING_WORDS: [&str; 8] = ["total", "number", "no", "of", "count", "exported", "selected", "written"];
+const COUNTING_WORDS: [&str; 8] = [
+    "total", "number", "no", "of", "count", "exported", "selected", "written",
+];
 /// Phrases with which a closing note begins.
 const NOTE_BEGINNINGS: [&str; 9] = [
     "end of ",
@@ -78,9 +80,11 @@ pub struct Line {
 /// Wording which suggests that a last record is not a row.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
 pub enum Label {
-    /// The record begins with words such as `TRL` or `Row count`. This counts if it also has the number of rows.
+    /// The record begins with words such as `TRL` or `Row count`. This counts if it also has the
+    /// number of rows.
     Marker,
-    /// The first text begins or ends with a word such as `Total`. This counts if the record also has a column's sum.
+    /// The first text begins or ends with a word such as `Total`. This counts if the record also
+    /// has a column's sum.
     Heading,
     /// The first text is exactly a word such as `Total`.
     Total,
@@ -106,7 +110,11 @@ impl Tail {
         let mut lines = Vec::new();
         let mut offset = end;
         let mut lines_to_end = 0;
-        for line in text.split_inclusive(|byte| *byte == dialect.newline).rev().take(MAX_LINES) {
+        for line in text
+            .split_inclusive(|byte| *byte == dialect.newline)
+            .rev()
+            .take(MAX_LINES)
+        {
             offset -= line.len() as u64;
             let may_be_partial = offset == tail_start && tail_start > start;
             if may_be_partial {
@@ -115,45 +123,77 @@ impl Tail {
 
             lines_to_end += u64::from(line.last() == Some(&dialect.newline));
             let line = String::from_utf8_lossy(line);
-            let without_terminator = dialect.terminator.as_ref().and_then(|end| line.strip_suffix(end));
-            let text = without_terminator.unwrap_or(line.trim_end_matches(['\r', '\n'])).to_owned();
-            lines.push(Line { text, offset, lines_to_end });
+            let without_terminator = dialect
+                .terminator
+                .as_ref()
+                .and_then(|end| line.strip_suffix(end));
+            let text = without_terminator
+                .unwrap_or(line.trim_end_matches(['\r', '\n']))
+                .to_owned();
+            lines.push(Line {
+                text,
+                offset,
+                lines_to_end,
+            });
         }
         Ok(Self { lines, end })
     }
 
     /// Returns the lines that are neither blank nor comments, in reverse order.
     pub fn content_lines(&self, dialect: &Dialect) -> Vec<&Line> {
-        self.lines.iter().filter(|line| !line.is_blank(dialect) && !line.is_comment(dialect)).collect()
+        self.lines
+            .iter()
+            .filter(|line| !line.is_blank(dialect) && !line.is_comment(dialect))
+            .collect()
     }
 }
 
 impl Line {
     /// Returns whether the line has nothing but delimiters, whitespace and empty quotes.
     pub fn is_blank(&self, dialect: &Dialect) -> bool {
-        self.text.split(&dialect.delimiter).all(|field| matches!(field.trim_ascii(), "" | "\"\""))
+        self.text
+            .split(&dialect.delimiter)
+            .all(|field| matches!(field.trim_ascii(), "" | "\"\""))
     }
 
     pub fn is_comment(&self, dialect: &Dialect) -> bool {
-        dialect.comment_prefixes.iter().any(|prefix| self.text.starts_with(prefix))
+        dialect
+            .comment_prefixes
+            .iter()
+            .any(|prefix| self.text.starts_with(prefix))
     }
 }
 
 impl Label {
-    /// Returns the label that a record's wording suggests. `width` is the number of columns in the table.
+    /// Returns the label that a record's wording suggests. `width` is the number of columns in the
+    /// table.
     pub fn classify(fields: &[Field<'_>], width: usize) -> Option<Self> {
-        let normalize = |field: &Field<'_>| field.text.trim_matches([' ', ':', '*', '-', '=']).to_lowercase();
-        let filled = Vec::from_iter(fields.iter().filter(|field| !field.is_blank()).map(normalize));
+        let normalize = |field: &Field<'_>| {
+            field
+                .text
+                .trim_matches([' ', ':', '*', '-', '='])
+                .to_lowercase()
+        };
+        let filled = Vec::from_iter(
+            fields
+                .iter()
+                .filter(|field| !field.is_blank())
+                .map(normalize),
+        );
         let first = filled.first()?.as_str();
 
         let mentions_rows = words(first).any(|word| COUNTED_WORDS.contains(&word));
         let has_number = words(first).any(|word| word.starts_with(|c: char| c.is_ascii_digit()));
-        let is_count_label =
-            mentions_rows && words(first).all(|word| COUNTED_WORDS.contains(&word) || COUNTING_WORDS.contains(&word));
+        let is_count_label = mentions_rows
+            && words(first)
+                .all(|word| COUNTED_WORDS.contains(&word) || COUNTING_WORDS.contains(&word));
         let is_note = (mentions_rows && has_number)
             || first == "eof"
-            || NOTE_BEGINNINGS.iter().any(|phrase| first.starts_with(phrase));
-        let is_alone = filled.len() == 1 && !fields[0].is_blank() && (width > 1 || first.starts_with('('));
+            || NOTE_BEGINNINGS
+                .iter()
+                .any(|phrase| first.starts_with(phrase));
+        let is_alone =
+            filled.len() == 1 && !fields[0].is_blank() && (width > 1 || first.starts_with('('));
 
         if is_alone && is_note {
             Some(Self::Note)
@@ -161,7 +201,10 @@ impl Label {
             Some(Self::Total)
         } else if is_count_label || TRAILER_WORDS.contains(&first) {
             Some(Self::Marker)
-        } else if TOTAL_WORDS.iter().any(|word| begins_or_ends_with_word(first, word)) || SUMMARY_WORDS.contains(&first)
+        } else if TOTAL_WORDS
+            .iter()
+            .any(|word| begins_or_ends_with_word(first, word))
+            || SUMMARY_WORDS.contains(&first)
         {
             Some(Self::Heading)
         } else {
@@ -179,6 +222,10 @@ fn words(label: &str) -> impl Iterator<Item = &str> {
 }
 
 fn begins_or_ends_with_word(label: &str, word: &str) -> bool {
-    label.strip_prefix(word).is_some_and(|rest| rest.starts_with([' ', ':']))
-        || label.strip_suffix(word).is_some_and(|rest| rest.ends_with(' '))
+    label
+        .strip_prefix(word)
+        .is_some_and(|rest| rest.starts_with([' ', ':']))
+        || label
+            .strip_suffix(word)
+            .is_some_and(|rest| rest.ends_with(' '))
 }

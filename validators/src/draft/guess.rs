@@ -21,7 +21,8 @@ pub struct ContractWide {
     pub doubtful_nulls: Vec<(String, String)>,
 }
 
-/// What has been observed of one column, of a nested field, or of the rows as a whole, which count as a struct.
+/// What has been observed of one column, of a nested field, or of the rows as a whole, which count
+/// as a struct.
 #[derive(Default)]
 pub struct ColumnGuess {
     /// The number of values that were not null.
@@ -32,7 +33,8 @@ pub struct ColumnGuess {
     stated_type: Option<ColumnType>,
     /// The kind of its first nested value: a struct, a list or a map.
     nested_type: Option<ColumnType>,
-    /// Whether its values are nested in different ways, or too deeply, so that only JSON can hold them.
+    /// Whether its values are nested in different ways, or too deeply, so that only JSON can hold
+    /// them.
     is_mixed: bool,
     is_from_json: bool,
     /// Whether some XML element has it more than once.
@@ -50,7 +52,11 @@ impl ColumnGuess {
             self.value_count += 1;
         }
 
-        for (position, name) in names.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+        for (position, name) in names
+            .iter()
+            .enumerate()
+            .filter(|(_, name)| !name.is_empty())
+        {
             let column = self.child(name);
             if let Some(text) = values.get(position)
                 && !text.trim().is_empty()
@@ -64,11 +70,15 @@ impl ColumnGuess {
     pub fn observe_partition(&mut self, key: &str, value: Option<&str>) {
         let column = self.child(key);
         if let Some(text) = value {
-            column.texts.get_or_insert_default().observe(text, TextSource::Cell);
+            column
+                .texts
+                .get_or_insert_default()
+                .observe(text, TextSource::Cell);
         }
     }
 
-    /// Learns from an XML element. If it has both text and children, its text is a field of the element's own name.
+    /// Learns from an XML element. If it has both text and children, its text is a field of the
+    /// element's own name.
     pub fn observe_element(&mut self, element: &Element, depth: usize) {
         let is_leaf = element.children.is_empty() && depth > 0;
         if is_leaf || depth >= MAX_NESTING_DEPTH {
@@ -89,13 +99,17 @@ impl ColumnGuess {
             field.observe_element(child, depth + 1);
         }
         if element.has_text() {
-            self.child(&element.name).observe_text(&element.text, TextSource::Cell);
+            self.child(&element.name)
+                .observe_text(&element.text, TextSource::Cell);
         }
     }
 
     /// Returns what is known of its own texts, and of those of all that is nested in it.
     pub fn all_texts(&self) -> Vec<&TextGuess> {
-        let nested = self.children.iter().flat_map(|(_, child)| child.all_texts());
+        let nested = self
+            .children
+            .iter()
+            .flat_map(|(_, child)| child.all_texts());
         self.texts.iter().chain(nested).collect()
     }
 
@@ -134,7 +148,8 @@ impl ColumnGuess {
         }
     }
 
-    /// Learns from a typed file's schema. The file counts as one row, which has a value wherever the schema promises one.
+    /// Learns from a typed file's schema. The file counts as one row, which has a value wherever
+    /// the schema promises one.
     pub fn observe_type(&mut self, kind: &DataType, is_nullable: bool, depth: usize) {
         if !is_nullable {
             self.value_count += 1;
@@ -167,20 +182,37 @@ impl ColumnGuess {
             } else {
                 "value"
             };
-            self.child(name).observe_type(field.data_type(), field.is_nullable() || is_nullable, depth + 1);
+            self.child(name).observe_type(
+                field.data_type(),
+                field.is_nullable() || is_nullable,
+                depth + 1,
+            );
         }
     }
 
-    /// Turns the observations into a column of the draft. `is_always_present` says that the column had a value wherever
-    /// its parent had one.
-    pub fn conclude(mut self, name: String, is_always_present: bool, contract_wide: &mut ContractWide) -> DraftColumn {
+    /// Turns the observations into a column of the draft. `is_always_present` says that the column
+    /// had a value wherever its parent had one.
+    pub fn conclude(
+        mut self,
+        name: String,
+        is_always_present: bool,
+        contract_wide: &mut ContractWide,
+    ) -> DraftColumn {
         if self.is_repeated {
             self.is_repeated = false;
             let children = vec![self.conclude("element".to_owned(), false, contract_wide)];
-            return DraftColumn { name, logical_type: "array".to_owned(), children, ..DraftColumn::default() };
+            return DraftColumn {
+                name,
+                logical_type: "array".to_owned(),
+                children,
+                ..DraftColumn::default()
+            };
         }
 
-        let from_texts = self.texts.as_ref().map(|texts| texts.conclude(contract_wide.decimal_mark));
+        let from_texts = self
+            .texts
+            .as_ref()
+            .map(|texts| texts.conclude(contract_wide.decimal_mark));
         let kind = self.choose_type(&name, from_texts.as_ref().map(|conclusion| conclusion.kind));
         let (format, settings) = match from_texts {
             Some(conclusion) if conclusion.kind == kind => (conclusion.format, conclusion.settings),
@@ -198,18 +230,27 @@ impl ColumnGuess {
         let mut children = Vec::new();
         if kind.is_nested() {
             for (child_name, child) in self.children {
-                let is_always_present =
-                    kind == ColumnType::Struct && self.value_count > 0 && child.value_count >= self.value_count;
+                let is_always_present = kind == ColumnType::Struct
+                    && self.value_count > 0
+                    && child.value_count >= self.value_count;
                 children.push(child.conclude(child_name, is_always_present, contract_wide));
             }
         }
 
         let logical_type = logical_type(kind).to_owned();
-        DraftColumn { name, logical_type, physical_type: physical_type(kind), format, required, settings, children }
+        DraftColumn {
+            name,
+            logical_type,
+            physical_type: physical_type(kind),
+            format,
+            required,
+            settings,
+            children,
+        }
     }
 
-    /// Chooses the column's type. `text_type` is the type that fits its texts, if it had any. The rows as a whole have
-    /// an empty `name`.
+    /// Chooses the column's type. `text_type` is the type that fits its texts, if it had any. The
+    /// rows as a whole have an empty `name`.
     fn choose_type(&self, name: &str, text_type: Option<ColumnType>) -> ColumnType {
         if self.is_mixed || (!name.is_empty() && self.has_data_for_keys()) {
             return ColumnType::Json;
@@ -219,20 +260,31 @@ impl ColumnGuess {
         };
 
         let has_flat_values = self.stated_type.is_some() || text_type.is_some();
-        if has_flat_values || self.children.is_empty() { ColumnType::Json } else { nested_type }
+        if has_flat_values || self.children.is_empty() {
+            ColumnType::Json
+        } else {
+            nested_type
+        }
     }
 
-    /// Keys that seldom repeat, or that no one would give a field, are values and have no place in a contract.
+    /// Keys that seldom repeat, or that no one would give a field, are values and have no place in
+    /// a contract.
     fn has_data_for_keys(&self) -> bool {
         if !self.is_from_json {
             return false;
         }
 
         let keys = self.children.len() as u64;
-        let uses: u64 = self.children.iter().map(|(_, child)| child.value_count).sum();
+        let uses: u64 = self
+            .children
+            .iter()
+            .map(|(_, child)| child.value_count)
+            .sum();
         let seldom_repeat = keys > 20 && uses * 10 < keys * self.value_count;
 
-        let is_name = |key: &str| key.starts_with(|c: char| !c.is_ascii_digit()) && !key.contains(['@', '/', ':']);
+        let is_name = |key: &str| {
+            key.starts_with(|c: char| !c.is_ascii_digit()) && !key.contains(['@', '/', ':'])
+        };
         seldom_repeat || !self.children.iter().all(|(key, _)| is_name(key))
     }
 
@@ -246,9 +298,9 @@ impl ColumnGuess {
         self.is_mixed |= first_type != nested_type;
     }
 
-    /// Returns the child of this name, which is added if it is new. Names that differ only by case are one column, as
-    /// they are to a contract. Beyond any number of fields that a contract could have, the keys are data, and all share
-    /// the last child.
+    /// Returns the child of this name, which is added if it is new. Names that differ only by case
+    /// are one column, as they are to a contract. Beyond any number of fields that a contract could
+    /// have, the keys are data, and all share the last child.
     fn child(&mut self, name: &str) -> &mut Self {
         let key = name.to_lowercase();
         let count = self.children.len();
@@ -275,7 +327,8 @@ impl ContractWide {
                 self.null_tokens.insert(token.to_owned());
             }
             if kind == ColumnType::String {
-                self.doubtful_nulls.push((column.to_owned(), token.to_owned()));
+                self.doubtful_nulls
+                    .push((column.to_owned(), token.to_owned()));
             }
         }
     }
@@ -292,7 +345,10 @@ fn column_type_for(flat: &DataType) -> Option<ColumnType> {
         DataType::Int8 | DataType::Int16 | DataType::Int32 | DataType::UInt8 | DataType::UInt16 => {
             Some(ColumnType::Int)
         }
-        DataType::UInt64 => Some(ColumnType::Decimal { precision: 20, scale: 0 }),
+        DataType::UInt64 => Some(ColumnType::Decimal {
+            precision: 20,
+            scale: 0,
+        }),
         DataType::Binary => Some(ColumnType::Binary),
         DataType::FixedSizeBinary(length) => u16::try_from(*length).ok().map(ColumnType::Fixed),
         other => ColumnType::from_arrow(other),
@@ -312,11 +368,14 @@ fn logical_type(kind: ColumnType) -> &'static str {
         ColumnType::Time => "time",
         ColumnType::Timestamp | ColumnType::Timestamptz => "timestamp",
         ColumnType::Json => "",
-        ColumnType::String | ColumnType::Uuid | ColumnType::Fixed(_) | ColumnType::Binary => "string",
+        ColumnType::String | ColumnType::Uuid | ColumnType::Fixed(_) | ColumnType::Binary => {
+            "string"
+        }
     }
 }
 
-/// Returns the contract's `physicalType` for a column type, or `None` if the logical type implies it.
+/// Returns the contract's `physicalType` for a column type, or `None` if the logical type implies
+/// it.
 fn physical_type(kind: ColumnType) -> Option<String> {
     match kind {
         ColumnType::Struct

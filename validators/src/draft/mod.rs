@@ -1,4 +1,5 @@
-//! Infers a draft of the contract that some sample files would fit. A draft holds names, types and settings, but no values.
+//! Infers a draft of the contract that some sample files would fit. A draft holds names, types and
+//! settings, but no values.
 
 mod guess;
 mod text;
@@ -64,11 +65,21 @@ struct Samples {
 
 impl Setting {
     pub(crate) fn new(name: &str, value: impl Into<Value>) -> Self {
-        Self { name: name.to_owned(), value: value.into() }
+        Self {
+            name: name.to_owned(),
+            value: value.into(),
+        }
     }
 
     fn of_decimal_mark(mark: Spelling) -> Self {
-        Self::new("decimalSeparator", if mark == Spelling::DecimalComma { "," } else { "." })
+        Self::new(
+            "decimalSeparator",
+            if mark == Spelling::DecimalComma {
+                ","
+            } else {
+                "."
+            },
+        )
     }
 }
 
@@ -82,42 +93,67 @@ impl Draft {
             }
         }
 
-        let mut contract_wide = ContractWide { decimal_mark: samples.decimal_mark(), ..ContractWide::default() };
+        let mut contract_wide = ContractWide {
+            decimal_mark: samples.decimal_mark(),
+            ..ContractWide::default()
+        };
         let mut settings = samples.layout_settings();
         settings.extend(samples.settings);
         settings.extend(sheet_names(job));
         settings.extend(contract_wide.decimal_mark.map(Setting::of_decimal_mark));
 
-        let mut columns = samples.rows.conclude(String::new(), false, &mut contract_wide).children;
+        let mut columns = samples
+            .rows
+            .conclude(String::new(), false, &mut contract_wide)
+            .children;
         if columns.len() as u64 > job.limits.columns {
-            findings.push(limit("columns", format!("the files have more than {} columns", job.limits.columns)));
+            findings.push(limit(
+                "columns",
+                format!("the files have more than {} columns", job.limits.columns),
+            ));
         }
 
-        let indexes: Vec<String> =
-            columns.extract_if(.., |column| is_index_name(&column.name)).map(|index| index.name).collect();
+        let indexes: Vec<String> = columns
+            .extract_if(.., |column| is_index_name(&column.name))
+            .map(|index| index.name)
+            .collect();
         if !indexes.is_empty() {
             settings.push(Setting::new("ignoreColumns", indexes));
         }
 
-        let ContractWide { null_tokens, mut doubtful_nulls, .. } = contract_wide;
+        let ContractWide {
+            null_tokens,
+            mut doubtful_nulls,
+            ..
+        } = contract_wide;
         if !null_tokens.is_empty() {
             settings.push(Setting::new("nullTokens", json!(null_tokens)));
         }
         doubtful_nulls.retain(|(_, token)| null_tokens.contains(token));
 
-        // Where samples disagree, the first one's setting stands. Checking the others against the draft reveals that.
+        // Where samples disagree, the first one's setting stands. Checking the others against the
+        // draft reveals that.
         let mut seen = BTreeSet::new();
         settings.retain(|setting| seen.insert(setting.name.clone()));
 
-        Ok(Self { columns, settings, doubtful_nulls })
+        Ok(Self {
+            columns,
+            settings,
+            doubtful_nulls,
+        })
     }
 }
 
 impl Samples {
     /// Learns from one file. Returns a refusal if the file cannot be read.
     fn observe_item(&mut self, item: &Item, limits: &Limits) -> Result<Option<Finding>> {
-        if let Made::Decoded { encoding, is_marked: false } = &item.made {
-            self.settings.push(Setting::new("encoding", encoding.to_lowercase()));
+        if let Made::Decoded {
+            encoding,
+            is_marked: false,
+        } = &item.made
+        {
+            self.settings
+                .push(Setting::new("encoding", encoding.to_lowercase()));
         }
 
         let refusal = if matches!(item.made, Made::Sheet { .. }) {
@@ -130,18 +166,26 @@ impl Samples {
         };
 
         for partition in partitions(&item.file.name) {
-            self.rows.observe_partition(&partition.key, partition.value.as_deref());
+            self.rows
+                .observe_partition(&partition.key, partition.value.as_deref());
         }
         Ok(refusal)
     }
 
-    fn observe_content(&mut self, item: &Item, format: FileFormat, limits: &Limits) -> Result<Option<Finding>> {
+    fn observe_content(
+        &mut self,
+        item: &Item,
+        format: FileFormat,
+        limits: &Limits,
+    ) -> Result<Option<Finding>> {
         let file = &item.file;
         let schema: Result<SchemaRef, Finding> = match format {
             FileFormat::Parquet => parquet::open(file)?.map(|metadata| metadata.schema().clone()),
             FileFormat::Arrow => arrow_ipc::open(file)?.map(|(_, schema)| schema),
             FileFormat::Avro => avro::open(file)?.map(|container| container.schema.clone()),
-            FileFormat::Json => return json::sample(file, limits, |object| self.rows.observe_json(object, 0)),
+            FileFormat::Json => {
+                return json::sample(file, limits, |object| self.rows.observe_json(object, 0));
+            }
             FileFormat::Xml => return self.observe_xml(file, limits),
             FileFormat::Csv
             | FileFormat::Xlsx
@@ -153,7 +197,8 @@ impl Samples {
 
         match schema {
             Ok(schema) => {
-                self.rows.observe_type(&DataType::Struct(schema.fields().clone()), false, 0);
+                self.rows
+                    .observe_type(&DataType::Struct(schema.fields().clone()), false, 0);
                 Ok(None)
             }
             Err(refusal) => Ok(Some(refusal)),
@@ -163,7 +208,8 @@ impl Samples {
     fn observe_xml(&mut self, file: &InputFile, limits: &Limits) -> Result<Option<Finding>> {
         match xml::sample(file, limits, |record| self.rows.observe_element(record, 0))? {
             Ok(record_name) => {
-                self.settings.push(Setting::new("recordElement", record_name));
+                self.settings
+                    .push(Setting::new("recordElement", record_name));
                 Ok(None)
             }
             Err(refusal) => Ok(Some(refusal)),
@@ -179,33 +225,50 @@ impl Samples {
         };
 
         self.rows.observe_record(&sample.names, &[]);
-        let refusal =
-            sample.for_each_record(&item.file, limits, |names, values| self.rows.observe_record(names, values))?;
+        let refusal = sample.for_each_record(&item.file, limits, |names, values| {
+            self.rows.observe_record(names, values)
+        })?;
 
         self.has_semicolons |= sample.delimiter == ";";
         self.layouts.push(sample.settings);
         Ok(refusal)
     }
 
-    /// Returns the settings of all layouts. icelock finds a header by itself, so the header's line is stated only if all
-    /// samples have it there.
+    /// Returns the settings of all layouts. icelock finds a header by itself, so the header's line
+    /// is stated only if all samples have it there.
     fn layout_settings(&self) -> Vec<Setting> {
         let is_stated = |setting: &&Setting| {
-            setting.name != "headerRows" || self.layouts.iter().all(|layout| layout.contains(setting))
+            setting.name != "headerRows"
+                || self.layouts.iter().all(|layout| layout.contains(setting))
         };
-        self.layouts.iter().flatten().filter(is_stated).cloned().collect()
+        self.layouts
+            .iter()
+            .flatten()
+            .filter(is_stated)
+            .cloned()
+            .collect()
     }
 
-    /// Returns the decimal mark that the contract should state, or `None` if every number is standard beyond doubt.
+    /// Returns the decimal mark that the contract should state, or `None` if every number is
+    /// standard beyond doubt.
     fn decimal_mark(&self) -> Option<Spelling> {
         let columns = self.rows.all_texts();
         if !columns.iter().any(|column| column.needs_a_mark()) {
             return None;
         }
 
-        let is_proven = |mark| columns.iter().any(|column| column.proven_mark() == Some(mark));
-        let is_comma = is_proven(Spelling::DecimalComma) || (self.has_semicolons && !is_proven(Spelling::DecimalPoint));
-        Some(if is_comma { Spelling::DecimalComma } else { Spelling::DecimalPoint })
+        let is_proven = |mark| {
+            columns
+                .iter()
+                .any(|column| column.proven_mark() == Some(mark))
+        };
+        let is_comma = is_proven(Spelling::DecimalComma)
+            || (self.has_semicolons && !is_proven(Spelling::DecimalPoint));
+        Some(if is_comma {
+            Spelling::DecimalComma
+        } else {
+            Spelling::DecimalPoint
+        })
     }
 }
 
@@ -213,7 +276,11 @@ impl Samples {
 fn sheet_names(job: &Job) -> Option<Setting> {
     let mut names = Vec::new();
     let mut has_unread_sheets = false;
-    for sheet in job.items.iter().filter(|item| matches!(item.made, Made::Sheet { .. })) {
+    for sheet in job
+        .items
+        .iter()
+        .filter(|item| matches!(item.made, Made::Sheet { .. }))
+    {
         if !sheet.file.holds_rows {
             has_unread_sheets = true;
         } else if let Some(name) = sheet.file.name.rsplit('/').next()
@@ -223,5 +290,9 @@ fn sheet_names(job: &Job) -> Option<Setting> {
         }
     }
 
-    if has_unread_sheets { Some(Setting::new("sheetName", names)) } else { None }
+    if has_unread_sheets {
+        Some(Setting::new("sheetName", names))
+    } else {
+        None
+    }
 }

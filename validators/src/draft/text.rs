@@ -1,4 +1,5 @@
-//! Finds the narrowest type that holds every text of a column exactly, and the settings under which it does.
+//! Finds the narrowest type that holds every text of a column exactly, and the settings under which
+//! it does.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -13,7 +14,10 @@ use super::Setting;
 use crate::csv::{Spelling, is_truncated_identifier, text_in_formula, with_leading_minus};
 
 const USUAL_NULL_TOKENS: [&str; 8] = ["NA", "N/A", "n/a", "NULL", "null", "\\N", "None", "#N/A"];
-const WIDEST_DECIMAL: ColumnType = Decimal { precision: 38, scale: 18 };
+const WIDEST_DECIMAL: ColumnType = Decimal {
+    precision: 38,
+    scale: 18,
+};
 const FIRST_TWO_DIGIT_YEAR: u32 = 1950;
 
 /// The patterns of dates and timestamps that are tried, in order of preference.
@@ -34,7 +38,9 @@ static FORMATS: LazyLock<Vec<(String, TimeFormat)>> = LazyLock::new(|| {
         "d-MMM-yy",
     ];
     let times = ["", " H:mm", " H:mm:ss", " h:mm a", " h:mm:ss a"];
-    let patterns = dates.iter().flat_map(|date| times.map(|time| format!("{date}{time}")));
+    let patterns = dates
+        .iter()
+        .flat_map(|date| times.map(|time| format!("{date}{time}")));
 
     let mut formats = Vec::new();
     for pattern in patterns {
@@ -61,8 +67,8 @@ pub struct TextGuess {
     candidates: Vec<Candidate>,
     /// The date formats that all values so far have fitted. It is `None` before the first value.
     formats: Option<Vec<&'static (String, TimeFormat)>>,
-    /// The numbers of characters that have followed the last decimal mark in a value. Two are enough to show that
-    /// they vary.
+    /// The numbers of characters that have followed the last decimal mark in a value. Two are
+    /// enough to show that they vary.
     scales: BTreeSet<usize>,
     /// The length of the longest value, in bytes.
     max_length: usize,
@@ -104,14 +110,30 @@ pub struct Conclusion {
 
 impl Default for TextGuess {
     fn default() -> Self {
-        let kinds = [Boolean, Long, Double, WIDEST_DECIMAL, Date, Timestamptz, Timestamp, Time, Uuid];
+        let kinds = [
+            Boolean,
+            Long,
+            Double,
+            WIDEST_DECIMAL,
+            Date,
+            Timestamptz,
+            Timestamp,
+            Time,
+            Uuid,
+        ];
 
-        // All standard spellings come first, because `1.000` is more likely a decimal in the standard spelling than an
-        // integer in another.
-        let mut candidates = Vec::from(kinds.map(|kind| Candidate { kind, spelling: None }));
+        // All standard spellings come first, because `1.000` is more likely a decimal in the
+        // standard spelling than an integer in another.
+        let mut candidates = Vec::from(kinds.map(|kind| Candidate {
+            kind,
+            spelling: None,
+        }));
         for kind in kinds {
             if let Some(spellings) = Spelling::alternatives(kind) {
-                candidates.extend(spellings.map(|spelling| Candidate { kind, spelling: Some(spelling) }));
+                candidates.extend(spellings.map(|spelling| Candidate {
+                    kind,
+                    spelling: Some(spelling),
+                }));
             }
         }
 
@@ -142,23 +164,36 @@ impl TextGuess {
         let is_cell = source == TextSource::Cell;
         self.has_json_literals |= source == TextSource::JsonLiteral;
         self.has_text_formulas |= is_cell && text_in_formula(text).is_some();
-        self.has_other_than_codes |= text.len() != 2 || !text.bytes().all(|byte| byte.is_ascii_uppercase());
+        self.has_other_than_codes |=
+            text.len() != 2 || !text.bytes().all(|byte| byte.is_ascii_uppercase());
         self.max_length = self.max_length.max(text.len());
         self.narrow_date_formats(text, source);
 
-        // An identifier that a spreadsheet has cut must not turn its column into one of floats, where it would pass.
+        // An identifier that a spreadsheet has cut must not turn its column into one of floats,
+        // where it would pass.
         if is_cell && is_truncated_identifier(text) {
-            self.candidates.retain(|candidate| candidate.kind.is_numeric());
+            self.candidates
+                .retain(|candidate| candidate.kind.is_numeric());
             return;
         }
 
         let signed = with_leading_minus(text, is_cell, is_cell);
         if signed != text {
-            self.negative_styles.insert(if text.starts_with('(') { "brackets" } else { "trailing-minus" });
+            self.negative_styles.insert(if text.starts_with('(') {
+                "brackets"
+            } else {
+                "trailing-minus"
+            });
         }
 
-        let observed = Observed { text, signed: &signed, source, is_code: is_code(text, &signed, source) };
-        self.candidates.retain(|candidate| candidate.fits(&observed));
+        let observed = Observed {
+            text,
+            signed: &signed,
+            source,
+            is_code: is_code(text, &signed, source),
+        };
+        self.candidates
+            .retain(|candidate| candidate.fits(&observed));
 
         self.has_marks |= is_cell && text.contains(['.', ',']);
         if self.scales.len() < 2 {
@@ -171,8 +206,9 @@ impl TextGuess {
     }
 
     fn narrow_date_formats(&mut self, text: &str, source: TextSource) {
-        let could_be_date =
-            source == TextSource::Cell && text.len() >= 6 && text.starts_with(|first: char| first.is_ascii_digit());
+        let could_be_date = source == TextSource::Cell
+            && text.len() >= 6
+            && text.starts_with(|first: char| first.is_ascii_digit());
         // A standard date needs no format, and a number is not taken for a date.
         if !could_be_date || Date.read(text).is_ok() || text.parse::<f64>().is_ok() {
             self.formats = Some(Vec::new());
@@ -185,17 +221,23 @@ impl TextGuess {
 
     /// Returns the decimal mark with which alone the column's numbers can be read.
     pub fn proven_mark(&self) -> Option<Spelling> {
-        match (self.is_numeric_in(Some(Spelling::DecimalPoint)), self.is_numeric_in(Some(Spelling::DecimalComma))) {
+        match (
+            self.is_numeric_in(Some(Spelling::DecimalPoint)),
+            self.is_numeric_in(Some(Spelling::DecimalComma)),
+        ) {
             (true, false) => Some(Spelling::DecimalPoint),
             (false, true) => Some(Spelling::DecimalComma),
             _ => None,
         }
     }
 
-    /// Returns whether the column's numbers are read differently with the two marks, or with one of them only if that
-    /// is stated.
+    /// Returns whether the column's numbers are read differently with the two marks, or with one of
+    /// them only if that is stated.
     pub fn needs_a_mark(&self) -> bool {
-        let is_numeric = self.candidates.iter().any(|candidate| candidate.kind.is_numeric());
+        let is_numeric = self
+            .candidates
+            .iter()
+            .any(|candidate| candidate.kind.is_numeric());
         let is_standard = self.is_numeric_in(None);
         let is_ambiguous = self.has_marks && self.proven_mark().is_none();
         is_numeric && (!is_standard || is_ambiguous)
@@ -203,13 +245,20 @@ impl TextGuess {
 
     /// Returns whether all values are numbers in this spelling, where `None` is the standard one.
     fn is_numeric_in(&self, spelling: Option<Spelling>) -> bool {
-        self.candidates.iter().any(|candidate| candidate.kind.is_numeric() && candidate.spelling == spelling)
+        self.candidates
+            .iter()
+            .any(|candidate| candidate.kind.is_numeric() && candidate.spelling == spelling)
     }
 
-    /// Chooses the column's type, format and settings. `contract_mark` is the decimal mark that the contract states.
+    /// Chooses the column's type, format and settings. `contract_mark` is the decimal mark that the
+    /// contract states.
     pub fn conclude(&self, contract_mark: Option<Spelling>) -> Conclusion {
         let column_mark = self.proven_mark().or(contract_mark);
-        let format = self.formats.as_ref().and_then(|formats| formats.first()).map(|(pattern, _)| pattern.clone());
+        let format = self
+            .formats
+            .as_ref()
+            .and_then(|formats| formats.first())
+            .map(|(pattern, _)| pattern.clone());
         let kind = match &format {
             Some(pattern) if pattern.contains(':') => Timestamp,
             Some(_) => Date,
@@ -217,7 +266,10 @@ impl TextGuess {
         };
 
         let mut settings = Vec::new();
-        if format.as_ref().is_some_and(|pattern| !pattern.contains("yyyy")) {
+        if format
+            .as_ref()
+            .is_some_and(|pattern| !pattern.contains("yyyy"))
+        {
             settings.push(Setting::new("twoDigitYearStart", FIRST_TWO_DIGIT_YEAR));
         }
         if kind.is_numeric() && !self.negative_styles.is_empty() {
@@ -231,18 +283,31 @@ impl TextGuess {
         }
 
         // Among country codes, NA is Namibia.
-        let holds_country_codes = kind == ColumnType::String && self.max_length > 0 && !self.has_other_than_codes;
+        let holds_country_codes =
+            kind == ColumnType::String && self.max_length > 0 && !self.has_other_than_codes;
         if holds_country_codes && self.null_tokens.contains("NA") {
-            let others: Vec<_> = self.null_tokens.iter().filter(|token| **token != "NA").collect();
+            let others: Vec<_> = self
+                .null_tokens
+                .iter()
+                .filter(|token| **token != "NA")
+                .collect();
             settings.push(Setting::new("nullTokens", json!(others)));
         }
 
-        Conclusion { kind, format, settings }
+        Conclusion {
+            kind,
+            format,
+            settings,
+        }
     }
 
     fn type_without_format(&self, mark: Option<Spelling>) -> ColumnType {
         let Some(kind) = self.best_candidate(mark) else {
-            return if self.has_json_literals { ColumnType::Json } else { ColumnType::String };
+            return if self.has_json_literals {
+                ColumnType::Json
+            } else {
+                ColumnType::String
+            };
         };
 
         // Money keeps its places in every row; a measurement does not.
@@ -250,12 +315,16 @@ impl TextGuess {
             && self.max_length < 38
             && let Some(scale) = self.constant_scale()
         {
-            return Decimal { precision: if self.max_length < 15 { 18 } else { 38 }, scale };
+            return Decimal {
+                precision: if self.max_length < 15 { 18 } else { 38 },
+                scale,
+            };
         }
         kind
     }
 
-    /// Returns the type of the first candidate that agrees with the decimal mark. A column without values has none.
+    /// Returns the type of the first candidate that agrees with the decimal mark. A column without
+    /// values has none.
     fn best_candidate(&self, mark: Option<Spelling>) -> Option<ColumnType> {
         if self.max_length == 0 {
             return None;
@@ -267,23 +336,34 @@ impl TextGuess {
             (Some(mark), Some(spelling)) => mark == spelling,
             _ => true,
         };
-        self.candidates.iter().find(agrees).map(|candidate| candidate.kind)
+        self.candidates
+            .iter()
+            .find(agrees)
+            .map(|candidate| candidate.kind)
     }
 
     /// Returns the number of decimal places, if it is the same in all values and between 1 and 9.
     fn constant_scale(&self) -> Option<u8> {
         let scale = *self.scales.first()?;
-        if self.scales.len() == 1 && (1..=9).contains(&scale) { Some(scale as u8) } else { None }
+        if self.scales.len() == 1 && (1..=9).contains(&scale) {
+            Some(scale as u8)
+        } else {
+            None
+        }
     }
 }
 
 impl Candidate {
     fn fits(self, value: &Observed<'_>) -> bool {
-        let Some(standard) = self.in_standard_spelling(value) else { return false };
+        let Some(standard) = self.in_standard_spelling(value) else {
+            return false;
+        };
         let kind = self.kind;
 
         if kind == Boolean {
-            return value.source != TextSource::JsonString && value.text.len() > 1 && kind.read(value.text).is_ok();
+            return value.source != TextSource::JsonString
+                && value.text.len() > 1
+                && kind.read(value.text).is_ok();
         }
         if kind.is_numeric() && value.is_code {
             return false;
@@ -294,9 +374,12 @@ impl Candidate {
         kind.read(&standard).is_ok()
     }
 
-    /// Rewrites a value from this candidate's spelling into the standard one. Returns `None` if it is not so spelt.
+    /// Rewrites a value from this candidate's spelling into the standard one. Returns `None` if it
+    /// is not so spelt.
     fn in_standard_spelling(self, value: &Observed<'_>) -> Option<String> {
-        let Some(spelling) = self.spelling else { return Some(value.signed.to_owned()) };
+        let Some(spelling) = self.spelling else {
+            return Some(value.signed.to_owned());
+        };
         if value.source != TextSource::Cell {
             return None;
         }
@@ -310,8 +393,8 @@ impl Candidate {
     }
 }
 
-/// A leading zero or plus, or the E of 12E3, is part of a code, and would be lost in a number. A JSON string is never a
-/// number either.
+/// A leading zero or plus, or the E of 12E3, is part of a code, and would be lost in a number. A
+/// JSON string is never a number either.
 fn is_code(text: &str, signed: &str, source: TextSource) -> bool {
     let digits = signed.trim_start_matches('-').as_bytes();
     if matches!(digits, [b'0', b'0'..=b'9', ..] | [b'+', ..]) {
@@ -319,7 +402,9 @@ fn is_code(text: &str, signed: &str, source: TextSource) -> bool {
     }
 
     match source {
-        TextSource::Cell => text.contains(['e', 'E']) && text.bytes().all(|byte| byte.is_ascii_alphanumeric()),
+        TextSource::Cell => {
+            text.contains(['e', 'E']) && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
+        }
         TextSource::JsonString => true,
         TextSource::JsonLiteral => false,
     }

@@ -1,4 +1,5 @@
-//! Finds where each object of a JSON Lines file or a JSON array begins and ends, without parsing it.
+//! Finds where each object of a JSON Lines file or a JSON array begins and ends, without parsing
+//! it.
 
 use std::io::Read;
 use std::ops::Range;
@@ -24,7 +25,8 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    /// Splits the chunk into chunks of at most `max_objects` objects. The last one carries the refusal.
+    /// Splits the chunk into chunks of at most `max_objects` objects. The last one carries the
+    /// refusal.
     pub fn split(self, max_objects: usize) -> Vec<Self> {
         if self.objects.len() <= max_objects {
             return vec![self];
@@ -34,11 +36,22 @@ impl Chunk {
         let mut start = 0;
         for objects in self.objects.chunks(max_objects) {
             let end = objects.last().map_or(start, |(range, _)| range.end);
-            let objects = objects.iter().map(|(range, line)| (range.start - start..range.end - start, *line)).collect();
-            pieces.push(Self { bytes: self.bytes[start..end].to_vec(), objects, refusal: None });
+            let objects = objects
+                .iter()
+                .map(|(range, line)| (range.start - start..range.end - start, *line))
+                .collect();
+            pieces.push(Self {
+                bytes: self.bytes[start..end].to_vec(),
+                objects,
+                refusal: None,
+            });
             start = end;
         }
-        pieces.push(Self { bytes: self.bytes[start..].to_vec(), objects: Vec::new(), refusal: self.refusal });
+        pieces.push(Self {
+            bytes: self.bytes[start..].to_vec(),
+            objects: Vec::new(),
+            refusal: self.refusal,
+        });
         pieces
     }
 }
@@ -84,8 +97,8 @@ impl<R: Read> Chunks<R> {
         }
     }
 
-    /// Fills in the chunk's objects, and returns how many of its bytes were used up. Unless the chunk was refused, the
-    /// rest begin an object that is too long or does not end in this chunk.
+    /// Fills in the chunk's objects, and returns how many of its bytes were used up. Unless the
+    /// chunk was refused, the rest begin an object that is too long or does not end in this chunk.
     fn find_objects(&mut self, chunk: &mut Chunk) -> usize {
         let mut at = 0;
         while let Some(&byte) = chunk.bytes.get(at) {
@@ -94,8 +107,13 @@ impl<R: Read> Chunks<R> {
                 (Expect::Anything, b'[') => (1, Expect::FirstElement),
                 (Expect::CommaOrEnd, b',') => (1, Expect::Element),
                 (Expect::FirstElement | Expect::CommaOrEnd, b']') => (1, Expect::Nothing),
-                (Expect::Anything | Expect::Line | Expect::FirstElement | Expect::Element, b'{') => {
-                    let Some(length) = object_length(&chunk.bytes[at..]) else { break };
+                (
+                    Expect::Anything | Expect::Line | Expect::FirstElement | Expect::Element,
+                    b'{',
+                ) => {
+                    let Some(length) = object_length(&chunk.bytes[at..]) else {
+                        break;
+                    };
                     if length as u64 > self.max_record_bytes {
                         break;
                     }
@@ -106,11 +124,16 @@ impl<R: Read> Chunks<R> {
                     chunk.objects.push((at..at + length, self.line));
 
                     let is_in_array = matches!(self.expect, Expect::FirstElement | Expect::Element);
-                    let after_object = if is_in_array { Expect::CommaOrEnd } else { Expect::Line };
+                    let after_object = if is_in_array {
+                        Expect::CommaOrEnd
+                    } else {
+                        Expect::Line
+                    };
                     (length, after_object)
                 }
                 _ => {
-                    chunk.refusal = Some(self.malformed("here stands something other than the next object"));
+                    chunk.refusal =
+                        Some(self.malformed("here stands something other than the next object"));
                     break;
                 }
             };
@@ -121,15 +144,19 @@ impl<R: Read> Chunks<R> {
         at
     }
 
-    /// Returns a finding if what is left over is too long for a record, or if the file has ended too early.
+    /// Returns a finding if what is left over is too long for a record, or if the file has ended
+    /// too early.
     fn check_left_over(&self, is_at_end: bool) -> Option<Finding> {
         if self.left_over.len() as u64 > self.max_record_bytes {
             return Some(overlong_record(self.max_record_bytes).on_line(self.line));
         }
 
-        let is_complete = self.left_over.is_empty() && matches!(self.expect, Expect::Line | Expect::Nothing);
+        let is_complete =
+            self.left_over.is_empty() && matches!(self.expect, Expect::Line | Expect::Nothing);
         if is_at_end && !is_complete {
-            return Some(self.malformed("the file ends before this object, or the array, is closed"));
+            return Some(
+                self.malformed("the file ends before this object, or the array, is closed"),
+            );
         }
         None
     }
@@ -146,11 +173,18 @@ impl<R: Read> Iterator for Chunks<R> {
 
     fn next(&mut self) -> Option<Result<Chunk>> {
         let mut source = self.source.take()?;
-        let mut chunk = Chunk { bytes: std::mem::take(&mut self.left_over), ..Chunk::default() };
+        let mut chunk = Chunk {
+            bytes: std::mem::take(&mut self.left_over),
+            ..Chunk::default()
+        };
 
         // Doubling keeps the search for the end of a very long object linear.
         let wanted = self.chunk_bytes.max(chunk.bytes.len());
-        let is_at_end = match source.by_ref().take(wanted as u64).read_to_end(&mut chunk.bytes) {
+        let is_at_end = match source
+            .by_ref()
+            .take(wanted as u64)
+            .read_to_end(&mut chunk.bytes)
+        {
             Ok(read) => read < wanted,
             Err(error) => return Some(Err(error.into())),
         };
@@ -170,8 +204,8 @@ impl<R: Read> Iterator for Chunks<R> {
 
 /// Returns the length of the object at the start of `bytes`, or `None` if it does not end there.
 ///
-/// It looks at 64 bytes at a time, with one bit for each byte. At a backslash, or when fewer bytes are left, it starts
-/// again with [`object_length_with_escapes`].
+/// It looks at 64 bytes at a time, with one bit for each byte. At a backslash, or when fewer bytes
+/// are left, it starts again with [`object_length_with_escapes`].
 fn object_length(bytes: &[u8]) -> Option<usize> {
     let mut in_strings = 0;
     let mut depth = 0_usize;
@@ -233,21 +267,51 @@ mod tests {
 
     /// Returns each object with its line, and whether the text was refused.
     fn objects(text: &str, chunk_bytes: usize) -> (Vec<(Vec<u8>, u64)>, bool) {
-        let chunks = Vec::from_iter(Chunks { chunk_bytes, ..Chunks::new(text.as_bytes(), 1000) }.map(Result::unwrap));
-        let objects = chunks
-            .iter()
-            .flat_map(|chunk| chunk.objects.iter().map(|(range, line)| (chunk.bytes[range.clone()].to_vec(), *line)));
-        (objects.collect(), chunks.iter().any(|chunk| chunk.refusal.is_some()))
+        let chunks = Vec::from_iter(
+            Chunks {
+                chunk_bytes,
+                ..Chunks::new(text.as_bytes(), 1000)
+            }
+            .map(Result::unwrap),
+        );
+        let objects = chunks.iter().flat_map(|chunk| {
+            chunk
+                .objects
+                .iter()
+                .map(|(range, line)| (chunk.bytes[range.clone()].to_vec(), *line))
+        });
+        (
+            objects.collect(),
+            chunks.iter().any(|chunk| chunk.refusal.is_some()),
+        )
     }
 
     #[test]
     fn where_a_file_is_cut_changes_no_object() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {
-            let piece =
-                |_| random.choice(["{}", "{\"a\":\"}\\\"\"}", "{", "}", "[", "]", ",", "\n", "\"", "\\"]).unwrap();
+            let piece = |_| {
+                random
+                    .choice([
+                        "{}",
+                        "{\"a\":\"}\\\"\"}",
+                        "{",
+                        "}",
+                        "[",
+                        "]",
+                        ",",
+                        "\n",
+                        "\"",
+                        "\\",
+                    ])
+                    .unwrap()
+            };
             let text: String = (0..8).map(piece).collect();
-            assert_eq!(objects(&text, random.usize(1..6)), objects(&text, 1000), "{text:?}");
+            assert_eq!(
+                objects(&text, random.usize(1..6)),
+                objects(&text, 1000),
+                "{text:?}"
+            );
         }
     }
 
@@ -255,15 +319,36 @@ mod tests {
     fn both_ways_find_the_same_end() {
         let mut random = fastrand::Rng::with_seed(2);
         for _ in 0..20_000 {
-            let piece = |_| random.choice(["{", "}", "\"", "\"}\"", "some other bytes", "a few more of them"]).unwrap();
+            let piece = |_| {
+                random
+                    .choice([
+                        "{",
+                        "}",
+                        "\"",
+                        "\"}\"",
+                        "some other bytes",
+                        "a few more of them",
+                    ])
+                    .unwrap()
+            };
             let text = String::from_iter(["{{"].into_iter().chain((0..40).map(piece)));
-            assert_eq!(object_length(text.as_bytes()), object_length_with_escapes(text.as_bytes()), "{text}");
+            assert_eq!(
+                object_length(text.as_bytes()),
+                object_length_with_escapes(text.as_bytes()),
+                "{text}"
+            );
         }
     }
 
     #[test]
     fn an_array_must_be_whole() {
-        assert_eq!(objects("[{},\n{\"a\":{}}]\n", 3), (vec![(b"{}".to_vec(), 1), (b"{\"a\":{}}".to_vec(), 2)], false));
+        assert_eq!(
+            objects("[{},\n{\"a\":{}}]\n", 3),
+            (
+                vec![(b"{}".to_vec(), 1), (b"{\"a\":{}}".to_vec(), 2)],
+                false
+            )
+        );
         for text in ["[{}", "[{},]", "[{}{}]", "[{}][{}]", "{},{}", "{} 1", "[1]"] {
             assert!(objects(text, 3).1, "{text}");
         }

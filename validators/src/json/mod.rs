@@ -1,7 +1,9 @@
-//! Reads JSON Lines, and JSON arrays of objects. Numbers are read from their own digits, never by way of a float.
+//! Reads JSON Lines, and JSON arrays of objects. Numbers are read from their own digits, never by
+//! way of a float.
 //!
-//! A file is cut into chunks of whole objects. A chunk whose objects all have the same flat layout is converted a
-//! column at a time. Any other chunk is parsed object by object, which is slower but can say what is wrong.
+//! A file is cut into chunks of whole objects. A chunk whose objects all have the same flat layout
+//! is converted a column at a time. Any other chunk is parsed object by object, which is slower but
+//! can say what is wrong.
 
 mod chunks;
 mod regular;
@@ -29,15 +31,20 @@ use crate::format::{UTF_8_MARK, first_bytes};
 use crate::tally::{Kind, Tally};
 use crate::{InputFile, limit, parallel};
 
-/// The most cells that one block may have. A key that is left out takes no room in the file, but its null does in
-/// memory.
+/// The most cells that one block may have. A key that is left out takes no room in the file, but
+/// its null does in memory.
 const MAX_CELLS: usize = 1 << 20;
 /// The character with which DOS marks the end of a file.
 const CTRL_Z: u8 = 0x1a;
 
 /// Reads a JSON file, and passes its checked blocks to `collect` in order.
 pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
-    let fields = reader.contract.columns.iter().flat_map(|column| column.self_and_descendants()).count();
+    let fields = reader
+        .contract
+        .columns
+        .iter()
+        .flat_map(|column| column.self_and_descendants())
+        .count();
     let max_objects = (MAX_CELLS / fields.max(1)).max(1);
 
     let work = |chunk: Result<Chunk>, emit: &mut dyn FnMut(Result<Block>) -> bool| match chunk {
@@ -60,7 +67,10 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
 /// Converts a chunk to the contract's types and checks it.
 fn read_block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
     let contract = reader.contract;
-    let mut block = Block { source_bytes: chunk.bytes.len() as u64, ..Block::default() };
+    let mut block = Block {
+        source_bytes: chunk.bytes.len() as u64,
+        ..Block::default()
+    };
 
     // A record schema has to see each object as a whole.
     let columns = if contract.record_schema.is_none()
@@ -73,7 +83,9 @@ fn read_block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
     let columns = reader.with_partitions(columns.into_iter().map(Some).collect(), &mut block)?;
 
     if let Some(refusal) = chunk.refusal {
-        block.tally.note(Kind::Unreadable(refusal.check), || refusal.in_file(&reader.file.name));
+        block.tally.note(Kind::Unreadable(refusal.check), || {
+            refusal.in_file(&reader.file.name)
+        });
     }
     // Escapes hide text from a scan of the raw file.
     let has_escapes = memchr::memchr(b'\\', &chunk.bytes).is_some();
@@ -92,21 +104,47 @@ fn read_by_column(
 ) -> Result<Vec<TypedColumn>> {
     let grid = &regular.grid;
     let null_token = ["null".to_owned()];
-    block.lines.extend(chunk.objects.iter().map(|(_, line)| line));
+    block
+        .lines
+        .extend(chunk.objects.iter().map(|(_, line)| line));
 
     let mut columns = Vec::with_capacity(regular.members.len());
-    for (position, (column, member)) in reader.contract.columns.iter().zip(&regular.members).enumerate() {
-        let null_tokens: &[String] = if member.kinds & NULL == 0 { &[] } else { &null_token };
-        let plain = PlainColumn { grid, in_file: member.in_file, null_tokens };
+    for (position, (column, member)) in reader
+        .contract
+        .columns
+        .iter()
+        .zip(&regular.members)
+        .enumerate()
+    {
+        let null_tokens: &[String] = if member.kinds & NULL == 0 {
+            &[]
+        } else {
+            &null_token
+        };
+        let plain = PlainColumn {
+            grid,
+            in_file: member.in_file,
+            null_tokens,
+        };
         let has_only_plain_kinds = member.kinds & !plain_kinds(column) == 0;
         if has_only_plain_kinds && let Some(array) = plain.read(column) {
-            columns.push(TypedColumn { array, misfits: Vec::new() });
+            columns.push(TypedColumn {
+                array,
+                misfits: Vec::new(),
+            });
             continue;
         }
 
         let mut builder = ColumnBuilder::new(column, grid.rows);
         for (range, line) in grid.column(member.in_file).zip(&block.lines) {
-            push_cell(reader, &mut builder, position, &grid.text[range], *line, &mut block.tally);
+            push_cell(
+                reader,
+                &mut builder,
+                position,
+                &grid.text[range],
+                *line,
+                &mut block.tally,
+            );
         }
         columns.push(builder.finish()?);
     }
@@ -124,10 +162,18 @@ fn plain_kinds(column: &Column) -> u8 {
 }
 
 /// Converts any chunk one object at a time, and notes what is wrong with each object.
-fn read_by_object(reader: &Reader<'_>, chunk: &Chunk, block: &mut Block) -> Result<Vec<TypedColumn>> {
+fn read_by_object(
+    reader: &Reader<'_>,
+    chunk: &Chunk,
+    block: &mut Block,
+) -> Result<Vec<TypedColumn>> {
     let contract = reader.contract;
-    let mut builders =
-        Vec::from_iter(contract.columns.iter().map(|column| ColumnBuilder::new(column, chunk.objects.len())));
+    let mut builders = Vec::from_iter(
+        contract
+            .columns
+            .iter()
+            .map(|column| ColumnBuilder::new(column, chunk.objects.len())),
+    );
     let mut key_cache = KeyCache::default();
 
     for (range, line) in chunk.objects.iter().cloned() {
@@ -135,12 +181,16 @@ fn read_by_object(reader: &Reader<'_>, chunk: &Chunk, block: &mut Block) -> Resu
         let members = match serde_json::from_slice::<Members<'_>>(json) {
             Ok(Members(members)) => members,
             Err(cause) => {
-                block.tally.note(Kind::Unreadable(Check::Format), || invalid_json(reader, line, &cause));
+                block.tally.note(Kind::Unreadable(Check::Format), || {
+                    invalid_json(reader, line, &cause)
+                });
                 continue;
             }
         };
         if members.len() as u64 > reader.limits.columns {
-            block.tally.note(Kind::Unreadable(Check::Limit), || too_many_keys(reader, line));
+            block.tally.note(Kind::Unreadable(Check::Limit), || {
+                too_many_keys(reader, line)
+            });
             continue;
         }
 
@@ -148,16 +198,29 @@ fn read_by_object(reader: &Reader<'_>, chunk: &Chunk, block: &mut Block) -> Resu
         block.lines.push(line);
         for (position, (builder, value)) in builders.iter_mut().zip(values).enumerate() {
             // A key that is left out is a null.
-            push_cell(reader, builder, position, value.unwrap_or("null"), line, &mut block.tally);
+            push_cell(
+                reader,
+                builder,
+                position,
+                value.unwrap_or("null"),
+                line,
+                &mut block.tally,
+            );
         }
         if let Some(schema) = &contract.record_schema {
-            reader.check_record(schema, record_for_schema(reader, json)?, line, &mut block.tally);
+            reader.check_record(
+                schema,
+                record_for_schema(reader, json)?,
+                line,
+                &mut block.tally,
+            );
         }
     }
     builders.into_iter().map(ColumnBuilder::finish).collect()
 }
 
-/// Returns an object's value for each of the contract's columns, and notes keys that are repeated or unknown.
+/// Returns an object's value for each of the contract's columns, and notes keys that are repeated
+/// or unknown.
 fn values_by_column<'a>(
     reader: &Reader<'_>,
     members: Vec<(Text<'a>, &'a RawValue)>,
@@ -173,7 +236,8 @@ fn values_by_column<'a>(
                 let earlier = values[position].replace(value.get());
                 if earlier.is_some() {
                     tally.note(Kind::Keys, || {
-                        let finding = reader.finding(Check::Contract, line, "this key stands twice");
+                        let finding =
+                            reader.finding(Check::Contract, line, "this key stands twice");
                         finding.in_column(&columns[position].name)
                     });
                 }
@@ -181,24 +245,28 @@ fn values_by_column<'a>(
             None if is_ignored(reader.contract, &key) => {}
             None => tally.note(Kind::Keys, || {
                 let names = columns.iter().map(|column| column.name.as_str());
-                undeclared_column(&key, names).in_file(&reader.file.name).on_line(line)
+                undeclared_column(&key, names)
+                    .in_file(&reader.file.name)
+                    .on_line(line)
             }),
         }
     }
     values
 }
 
-/// Remembers the position of the column that each key names, or `None` for a key that names no column.
+/// Remembers the position of the column that each key names, or `None` for a key that names no
+/// column.
 #[derive(Default)]
 struct KeyCache {
     by_key: HashMap<String, Option<usize>>,
-    /// The keys in the order in which they were last seen. Most objects have the order of the one before.
+    /// The keys in the order in which they were last seen. Most objects have the order of the one
+    /// before.
     in_order: Vec<(String, Option<usize>)>,
 }
 
 impl KeyCache {
-    /// Returns the position of the column that `key` names. `index` is the key's place in its object, and an object's
-    /// keys must be looked up in order.
+    /// Returns the position of the column that `key` names. `index` is the key's place in its
+    /// object, and an object's keys must be looked up in order.
     #[inline]
     fn column_of(&mut self, index: usize, key: &str, columns: &[Column]) -> Option<usize> {
         if let Some((expected_key, position)) = self.in_order.get(index)
@@ -229,27 +297,37 @@ fn invalid_json(reader: &Reader<'_>, first_line: u64, cause: &serde_json::Error)
 }
 
 fn too_many_keys(reader: &Reader<'_>, line: u64) -> Finding {
-    let problem = format!("this record has more than {}", text::counted(reader.limits.columns, "key"));
-    limit("columns", problem).in_file(&reader.file.name).on_line(line)
+    let problem = format!(
+        "this record has more than {}",
+        text::counted(reader.limits.columns, "key")
+    );
+    limit("columns", problem)
+        .in_file(&reader.file.name)
+        .on_line(line)
 }
 
-/// Returns a record as the contract's JSON Schema should see it: without ignored keys, and with the partition values
-/// of its folder. Returns `None` if serde cannot hold the record.
+/// Returns a record as the contract's JSON Schema should see it: without ignored keys, and with the
+/// partition values of its folder. Returns `None` if serde cannot hold the record.
 fn record_for_schema(reader: &Reader<'_>, json: &[u8]) -> Result<Option<serde_json::Value>> {
-    let Ok(mut record) = serde_json::from_slice::<serde_json::Map<_, _>>(json) else { return Ok(None) };
+    let Ok(mut record) = serde_json::from_slice::<serde_json::Map<_, _>>(json) else {
+        return Ok(None);
+    };
     if !reader.contract.reading.ignored_names.is_empty() {
         record.retain(|key, _| !is_ignored(reader.contract, key));
     }
     for partition in reader.partitions {
         let column = &reader.contract.columns[partition.position];
         if partition.value.is_valid(0) || column.is_kept_as_null {
-            record.entry(&column.name).or_insert(json_of(column, &partition.value, 0)?);
+            record
+                .entry(&column.name)
+                .or_insert(json_of(column, &partition.value, 0)?);
         }
     }
     Ok(Some(record.into()))
 }
 
-/// Pushes one value to the column at `position`, and warns if it is a date or a time that had to be respelt.
+/// Pushes one value to the column at `position`, and warns if it is a date or a time that had to be
+/// respelt.
 fn push_cell(
     reader: &Reader<'_>,
     builder: &mut ColumnBuilder<'_>,
@@ -263,17 +341,21 @@ fn push_cell(
         Some(standard) if reader.contract.record_schema.is_none() => {
             builder.push(column.read(&standard), || json.to_owned());
             tally.note(Kind::Respelt(position), || {
-                Finding::warning(Check::Format, "a value was read from a spelling other than the standard one")
-                    .in_file(&reader.file.name)
-                    .on_line(line)
-                    .in_column(&column.name)
+                Finding::warning(
+                    Check::Format,
+                    "a value was read from a spelling other than the standard one",
+                )
+                .in_file(&reader.file.name)
+                .on_line(line)
+                .in_column(&column.name)
             });
         }
         _ => value::push(builder, json, Origin::File),
     }
 }
 
-/// Returns the standard spelling of a date or a time that is spelt otherwise, if it can be read in one way only.
+/// Returns the standard spelling of a date or a time that is spelt otherwise, if it can be read in
+/// one way only.
 fn respelt_time(column: &Column, json: &str) -> Option<String> {
     if column.kind.is_numeric() || column.has_format() {
         return None;
@@ -294,9 +376,13 @@ fn respelt_time(column: &Column, json: &str) -> Option<String> {
     Some(standard)
 }
 
-/// Calls `visit` with each object of a file, for a draft of its contract. Returns the finding that ended the reading,
-/// if there is one.
-pub fn sample(file: &InputFile, limits: &Limits, mut visit: impl FnMut(&str)) -> Result<Option<Finding>> {
+/// Calls `visit` with each object of a file, for a draft of its contract. Returns the finding that
+/// ended the reading, if there is one.
+pub fn sample(
+    file: &InputFile,
+    limits: &Limits,
+    mut visit: impl FnMut(&str),
+) -> Result<Option<Finding>> {
     for chunk in open_chunks(file, limits)? {
         let chunk = chunk?;
         for (range, _) in &chunk.objects {
@@ -318,8 +404,16 @@ fn open_chunks(file: &InputFile, limits: &Limits) -> Result<Chunks<Take<fs_err::
     source.seek(SeekFrom::Start(file.bytes.saturating_sub(1)))?;
     source.read_to_end(&mut last_byte)?;
 
-    let start = if first_bytes(file)?.starts_with(UTF_8_MARK) { UTF_8_MARK.len() as u64 } else { 0 };
-    let length = if last_byte == [CTRL_Z] { file.bytes.saturating_sub(start + 1) } else { u64::MAX };
+    let start = if first_bytes(file)?.starts_with(UTF_8_MARK) {
+        UTF_8_MARK.len() as u64
+    } else {
+        0
+    };
+    let length = if last_byte == [CTRL_Z] {
+        file.bytes.saturating_sub(start + 1)
+    } else {
+        u64::MAX
+    };
     source.seek(SeekFrom::Start(start))?;
     Ok(Chunks::new(source.take(length), limits.record_size))
 }
@@ -336,11 +430,28 @@ mod tests {
 
     #[test]
     fn a_regular_chunk_gives_the_same_by_column_as_by_object() {
-        let kinds = ["string", "bigint", "date", "decimal(5,2)", "double", "boolean"];
-        let usual = ["\"a text of é and more, {too}\"", "-12", "\"2024-02-29\"", "1.50", "2e-3", "true"];
+        let kinds = [
+            "string",
+            "bigint",
+            "date",
+            "decimal(5,2)",
+            "double",
+            "boolean",
+        ];
+        let usual = [
+            "\"a text of é and more, {too}\"",
+            "-12",
+            "\"2024-02-29\"",
+            "1.50",
+            "2e-3",
+            "true",
+        ];
         let odd = r#"null "null" "" "NA" "7" 007 0 1. 1.505 1E+2 - "3/25/2024" "a\\"b" [1] {} nul 1,"c0":1 "#;
         let odd = Vec::from_iter(odd.split(' ').chain(usual).chain(["\"a\tb\"", " 1", "1 "]));
-        let columns = kinds.iter().zip(0..).map(|(kind, n)| format!("{{name: c{n}, physicalType: '{kind}'}}"));
+        let columns = kinds
+            .iter()
+            .zip(0..)
+            .map(|(kind, n)| format!("{{name: c{n}, physicalType: '{kind}'}}"));
         let text = format!(
             "{{apiVersion: v3.1.0, schema: [{{name: t, properties: [{}]}}]}}",
             Vec::from_iter(columns).join(", ")
@@ -359,7 +470,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut taken = 0;
         for _ in 0..10_000 {
-            let null_tokens = ["NA", "2024-02-29", "-12"].map(String::from)[..random.usize(..4)].to_vec();
+            let null_tokens =
+                ["NA", "2024-02-29", "-12"].map(String::from)[..random.usize(..4)].to_vec();
             for column in &mut contract.columns {
                 column.notation.null_tokens = null_tokens.clone();
             }
@@ -370,19 +482,28 @@ mod tests {
             for _ in 0..4 {
                 let mut members = Vec::new();
                 for &n in &order {
-                    let value = if random.u8(..12) == 0 { odd[random.usize(..odd.len())] } else { usual[n] };
+                    let value = if random.u8(..12) == 0 {
+                        odd[random.usize(..odd.len())]
+                    } else {
+                        usual[n]
+                    };
                     members.push(format!("\"c{n}\": {value}"));
                 }
                 text += &format!("{{{}}}\n", members.join(","));
             }
 
             let chunk = Chunks::new(text.as_bytes(), 1000).next().unwrap().unwrap();
-            let Some(regular) = RegularChunk::parse(&chunk, &contract.columns) else { continue };
+            let Some(regular) = RegularChunk::parse(&chunk, &contract.columns) else {
+                continue;
+            };
             let reader = Reader {
                 file: &file,
                 contract: &contract,
                 schema: contract.arrow_schema(),
-                screen: &Screen { scan: None, labels: None },
+                screen: &Screen {
+                    scan: None,
+                    labels: None,
+                },
                 made: &Made::Delivered,
                 partitions: &[],
                 limits: &Limits::default(),
@@ -391,15 +512,24 @@ mod tests {
 
             let mut quick = Block::default();
             let mut careful = Block::default();
-            let by_column = arrays_and_misfits(read_by_column(&reader, &chunk, &regular, &mut quick).unwrap());
-            let by_object = arrays_and_misfits(read_by_object(&reader, &chunk, &mut careful).unwrap());
-            assert_eq!((by_column, quick.lines), (by_object, careful.lines), "{text}");
+            let by_column =
+                arrays_and_misfits(read_by_column(&reader, &chunk, &regular, &mut quick).unwrap());
+            let by_object =
+                arrays_and_misfits(read_by_object(&reader, &chunk, &mut careful).unwrap());
+            assert_eq!(
+                (by_column, quick.lines),
+                (by_object, careful.lines),
+                "{text}"
+            );
             taken += 1;
         }
         assert!(taken > 3000, "{taken}");
     }
 
     fn arrays_and_misfits(columns: Vec<TypedColumn>) -> Vec<(ArrayRef, usize)> {
-        columns.into_iter().map(|typed| (typed.array, typed.misfits.len())).collect()
+        columns
+            .into_iter()
+            .map(|typed| (typed.array, typed.misfits.len()))
+            .collect()
     }
 }

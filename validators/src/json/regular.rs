@@ -1,5 +1,5 @@
-//! Finds every value of a regular chunk: one whose objects are flat and all written as its first one is. Any other
-//! chunk is left to serde, which can say what is wrong.
+//! Finds every value of a regular chunk: one whose objects are flat and all written as its first
+//! one is. Any other chunk is left to serde, which can say what is wrong.
 
 use icelock_contracts::Column;
 use wide::u8x16;
@@ -11,7 +11,8 @@ use crate::csv::Grid;
 
 /// The places of all values in a regular chunk.
 pub struct RegularChunk<'a> {
-    /// One row for each object. After an object's values comes one more field, for what stands between two objects.
+    /// One row for each object. After an object's values comes one more field, for what stands
+    /// between two objects.
     pub grid: Grid<'a>,
     /// One member for each of the contract's columns.
     pub members: Vec<Member>,
@@ -29,10 +30,12 @@ pub struct Member {
 pub const NULL: u8 = 1;
 pub const NUMBER: u8 = 2;
 pub const TEXT: u8 = 4;
-/// The kind of `true`, `false`, and the text `"null"`, which a reader of CSV fields would take for a null.
+/// The kind of `true`, `false`, and the text `"null"`, which a reader of CSV fields would take for
+/// a null.
 const OTHER: u8 = 8;
 
-/// What stands around the values of a chunk's first object. Every other object must repeat it byte for byte.
+/// What stands around the values of a chunk's first object. Every other object must repeat it byte
+/// for byte.
 struct Layout<'a> {
     /// The bytes before each value: a brace or a comma, the key, the colon and any spaces.
     prefixes: Vec<&'a [u8]>,
@@ -43,7 +46,8 @@ struct Layout<'a> {
 }
 
 impl<'a> RegularChunk<'a> {
-    /// Returns `None` unless the chunk is regular and its objects have exactly the contract's columns.
+    /// Returns `None` unless the chunk is regular and its objects have exactly the contract's
+    /// columns.
     pub fn parse(chunk: &'a Chunk, columns: &[Column]) -> Option<Self> {
         let text = str::from_utf8(&chunk.bytes).ok()?;
         // A grid stores its offsets in 32 bits.
@@ -51,11 +55,16 @@ impl<'a> RegularChunk<'a> {
             return None;
         }
         let (first_object, _) = chunk.objects.first()?;
-        let Layout { prefixes, suffix, member_of_column } = Layout::parse(&text[first_object.clone()], columns)?;
+        let Layout {
+            prefixes,
+            suffix,
+            member_of_column,
+        } = Layout::parse(&text[first_object.clone()], columns)?;
 
         let bytes = text.as_bytes();
         let mut kinds = vec![0; prefixes.len()];
-        let mut starts = Vec::with_capacity((chunk.objects.len() * (prefixes.len() + 1)).min(bytes.len()));
+        let mut starts =
+            Vec::with_capacity((chunk.objects.len() * (prefixes.len() + 1)).min(bytes.len()));
         for (object, _) in &chunk.objects {
             let mut rest = &bytes[object.start..];
             for (prefix, member_kinds) in prefixes.iter().zip(&mut kinds) {
@@ -74,10 +83,25 @@ impl<'a> RegularChunk<'a> {
         }
         starts.push(bytes.len() as u32);
 
-        // Each value is followed by the next one's prefix. Nothing follows the last value, or the extra field.
-        let gaps = prefixes.iter().skip(1).map(|prefix| prefix.len()).chain([0, 0]).collect();
-        let members = member_of_column.iter().map(|&in_file| Member { in_file, kinds: kinds[in_file] }).collect();
-        Some(Self { grid: Grid::from_offsets(text, starts, gaps), members })
+        // Each value is followed by the next one's prefix. Nothing follows the last value, or the
+        // extra field.
+        let gaps = prefixes
+            .iter()
+            .skip(1)
+            .map(|prefix| prefix.len())
+            .chain([0, 0])
+            .collect();
+        let members = member_of_column
+            .iter()
+            .map(|&in_file| Member {
+                in_file,
+                kinds: kinds[in_file],
+            })
+            .collect();
+        Some(Self {
+            grid: Grid::from_offsets(text, starts, gaps),
+            members,
+        })
     }
 }
 
@@ -98,17 +122,27 @@ impl<'a> Layout<'a> {
         }
 
         columns_and_members.sort_unstable();
-        let has_each_column_once = columns_and_members.iter().map(|(position, _)| *position).eq(0..columns.len());
+        let has_each_column_once = columns_and_members
+            .iter()
+            .map(|(position, _)| *position)
+            .eq(0..columns.len());
         if !has_each_column_once {
             return None;
         }
-        let member_of_column = columns_and_members.iter().map(|(_, in_file)| *in_file).collect();
-        Some(Self { prefixes, suffix: &object.as_bytes()[value_end..], member_of_column })
+        let member_of_column = columns_and_members
+            .iter()
+            .map(|(_, in_file)| *in_file)
+            .collect();
+        Some(Self {
+            prefixes,
+            suffix: &object.as_bytes()[value_end..],
+            member_of_column,
+        })
     }
 }
 
-/// Returns the length and the kind of the value at the start of `bytes`, unless it is nested, has escapes, or is not
-/// valid.
+/// Returns the length and the kind of the value at the start of `bytes`, unless it is nested, has
+/// escapes, or is not valid.
 #[inline(always)]
 fn scalar_length_and_kind(bytes: &[u8]) -> Option<(usize, u8)> {
     match bytes {
@@ -141,7 +175,11 @@ fn plain_text_length(bytes: &[u8]) -> usize {
             return index * 16 + ends.trailing_zeros() as usize;
         }
     }
-    pieces.len() * 16 + rest.iter().take_while(|byte| !matches!(byte, b'"' | b'\\' | ..=0x1f)).count()
+    pieces.len() * 16
+        + rest
+            .iter()
+            .take_while(|byte| !matches!(byte, b'"' | b'\\' | ..=0x1f))
+            .count()
 }
 
 /// Returns the length of the JSON number at the start of `bytes`, if there is one.
@@ -149,7 +187,11 @@ fn plain_text_length(bytes: &[u8]) -> usize {
 fn number_length(bytes: &[u8]) -> Option<usize> {
     let sign_length = usize::from(*bytes.first()? == b'-');
     // JSON allows no further digit after a leading zero.
-    let mut end = if *bytes.get(sign_length)? == b'0' { sign_length + 1 } else { end_of_digits(bytes, sign_length)? };
+    let mut end = if *bytes.get(sign_length)? == b'0' {
+        sign_length + 1
+    } else {
+        end_of_digits(bytes, sign_length)?
+    };
     if bytes.get(end) == Some(&b'.') {
         end = end_of_digits(bytes, end + 1)?;
     }
@@ -163,6 +205,13 @@ fn number_length(bytes: &[u8]) -> Option<usize> {
 /// Returns where the digits that begin at `start` end, or `None` if there is no digit there.
 #[inline(always)]
 fn end_of_digits(bytes: &[u8], start: usize) -> Option<usize> {
-    let digits = bytes[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
-    if digits == 0 { None } else { Some(start + digits) }
+    let digits = bytes[start..]
+        .iter()
+        .take_while(|byte| byte.is_ascii_digit())
+        .count();
+    if digits == 0 {
+        None
+    } else {
+        Some(start + digits)
+    }
 }

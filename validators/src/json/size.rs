@@ -1,5 +1,5 @@
-//! Limits the number of values in a piece of JSON. A value of two bytes in a file takes up to a hundred in memory, so
-//! values are counted before they are parsed.
+//! Limits the number of values in a piece of JSON. A value of two bytes in a file takes up to a
+//! hundred in memory, so values are counted before they are parsed.
 
 use icelock_base::{Check, Finding, text};
 
@@ -8,7 +8,8 @@ pub const MAX_VALUES: usize = 4_000_000;
 /// The misfit of a cell with more values, which is reported as [`too_many_values`].
 pub const TOO_MANY_VALUES: &str = "has too many values";
 
-/// Returns whether `json` has more than [`MAX_VALUES`] values. It cannot have more values than bytes.
+/// Returns whether `json` has more than [`MAX_VALUES`] values. It cannot have more values than
+/// bytes.
 #[inline]
 pub fn has_too_many_values(json: &[u8]) -> bool {
     json.len() > MAX_VALUES && count_values(json) > MAX_VALUES
@@ -16,8 +17,14 @@ pub fn has_too_many_values(json: &[u8]) -> bool {
 
 /// Returns the finding for a record with more than [`MAX_VALUES`] values.
 pub fn too_many_values() -> Finding {
-    Finding::error(Check::Limit, format!("this record has more than {}", text::counted(MAX_VALUES, "value")))
-        .hint("spread them over several rows, or send them as bytes")
+    Finding::error(
+        Check::Limit,
+        format!(
+            "this record has more than {}",
+            text::counted(MAX_VALUES, "value")
+        ),
+    )
+    .hint("spread them over several rows, or send them as bytes")
 }
 
 /// Counts values and keys, each of which follows a comma, a colon, or an opening bracket or brace.

@@ -28,7 +28,8 @@ pub enum Origin {
 }
 
 impl<'a> Text<'a> {
-    /// Parses `json`, which must be one whole value. Returns `None` unless it is a string of valid Unicode.
+    /// Parses `json`, which must be one whole value. Returns `None` unless it is a string of valid
+    /// Unicode.
     pub fn from_json(json: &'a str) -> Option<Self> {
         let content = json.strip_prefix('"')?.strip_suffix('"')?;
         if content.contains('\\') {
@@ -42,7 +43,10 @@ impl<'a> Text<'a> {
 pub fn push_embedded(builder: &mut ColumnBuilder<'_>, text: &str) {
     match serde_json::from_str::<&RawValue>(text).map(RawValue::get) {
         Ok(json) if !json.starts_with('"') => push(builder, json, Origin::Embedded),
-        _ => builder.push(Err(format!("is not a {} in JSON", builder.column.kind).into()), || text.to_owned()),
+        _ => builder.push(
+            Err(format!("is not a {} in JSON", builder.column.kind).into()),
+            || text.to_owned(),
+        ),
     }
 }
 
@@ -51,8 +55,11 @@ pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) {
     let kind = builder.column.kind;
     let pushed = match (json.as_bytes().first(), kind) {
         (Some(b'n'), _) => return builder.push_null(),
-        // A JSON column takes the value as it stands, unless the contract says that a string holds the JSON.
-        (first, ColumnType::Json) if first != Some(&b'"') || builder.column.json_text != JsonText::InString => {
+        // A JSON column takes the value as it stands, unless the contract says that a string holds
+        // the JSON.
+        (first, ColumnType::Json)
+            if first != Some(&b'"') || builder.column.json_text != JsonText::InString =>
+        {
             return builder.push_text(json);
         }
         (Some(b'"'), _) => push_json_string(builder, json, origin),
@@ -61,7 +68,9 @@ pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) {
         (Some(b'['), ColumnType::List) => push_list(builder, json, origin),
         (_, ColumnType::List) => Err("is not a JSON array".into()),
         (_, ColumnType::Struct | ColumnType::Map) => Err("is not a JSON object".into()),
-        (Some(b'{' | b'['), _) => Err(format!("is nested, and the column has the type {kind}").into()),
+        (Some(b'{' | b'['), _) => {
+            Err(format!("is nested, and the column has the type {kind}").into())
+        }
         _ if kind == ColumnType::String || kind.is_bytes() => Err("is not a JSON string".into()),
         _ => return builder.push_text(json),
     };
@@ -72,7 +81,11 @@ pub fn push(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) {
 
 /// Pushes a string. An empty one is a null, except in a column of text or bytes.
 #[inline]
-fn push_json_string(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) -> Result<(), ConversionError> {
+fn push_json_string(
+    builder: &mut ColumnBuilder<'_>,
+    json: &str,
+    origin: Origin,
+) -> Result<(), ConversionError> {
     let Text(text) = Text::from_json(json).ok_or("is not valid Unicode")?;
     let kind = builder.column.kind;
     if kind != ColumnType::String && !kind.is_bytes() && text.is_empty() {
@@ -87,7 +100,11 @@ fn push_json_string(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin)
     Ok(())
 }
 
-fn push_struct(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) -> Result<(), ConversionError> {
+fn push_struct(
+    builder: &mut ColumnBuilder<'_>,
+    json: &str,
+    origin: Origin,
+) -> Result<(), ConversionError> {
     let fields = &builder.column.children;
     let mut values = vec![None; builder.children.len()];
     for (Text(key), value) in parse_members(json)? {
@@ -105,7 +122,11 @@ fn push_struct(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) -> R
     Ok(())
 }
 
-fn push_map(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) -> Result<(), ConversionError> {
+fn push_map(
+    builder: &mut ColumnBuilder<'_>,
+    json: &str,
+    origin: Origin,
+) -> Result<(), ConversionError> {
     let members = parse_members(json)?;
     let entries = &mut builder.children[0];
     for (Text(key), value) in members {
@@ -117,7 +138,11 @@ fn push_map(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) -> Resu
     Ok(())
 }
 
-fn push_list(builder: &mut ColumnBuilder<'_>, json: &str, origin: Origin) -> Result<(), ConversionError> {
+fn push_list(
+    builder: &mut ColumnBuilder<'_>,
+    json: &str,
+    origin: Origin,
+) -> Result<(), ConversionError> {
     let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(json) else {
         return Err("is not valid JSON".into());
     };

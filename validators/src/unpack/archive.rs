@@ -19,8 +19,8 @@ impl Unpacker<'_> {
         self.send_tar_members(source)
     }
 
-    /// Sends the members of an archived bag, which may be zip, tar, or tar in gzip or zstd. Any other format gives no
-    /// member.
+    /// Sends the members of an archived bag, which may be zip, tar, or tar in gzip or zstd. Any
+    /// other format gives no member.
     pub fn open_bag(&mut self, format: FileFormat) -> UnpackResult {
         let file = &self.item().file;
         let source = BufReader::new(fs_err::File::open(&file.path)?);
@@ -31,8 +31,12 @@ impl Unpacker<'_> {
                 self.send_tar_members(source)?;
                 require_tar_end(fs_err::File::open(&self.item().file.path)?)
             }
-            FileFormat::Gzip => self.send_tar_members(flate2::bufread::MultiGzDecoder::new(source).take(max_bytes)),
-            FileFormat::Zstd => self.send_tar_members(zstd::Decoder::with_buffer(source)?.take(max_bytes)),
+            FileFormat::Gzip => {
+                self.send_tar_members(flate2::bufread::MultiGzDecoder::new(source).take(max_bytes))
+            }
+            FileFormat::Zstd => {
+                self.send_tar_members(zstd::Decoder::with_buffer(source)?.take(max_bytes))
+            }
             _ => Ok(()),
         }
     }
@@ -51,15 +55,25 @@ impl Unpacker<'_> {
         let job = self.job;
         let mut archive = ZipArchive::new(source).map_err(damaged)?;
         let is_bag = matches!(job.purpose, Purpose::OpenBag { .. });
-        let document = if is_bag { None } else { detect_document(&mut archive) };
+        let document = if is_bag {
+            None
+        } else {
+            detect_document(&mut archive)
+        };
         if let Some(Document::Other(what)) = document
             && self.item().file.holds_rows
         {
-            return Err(Failure::Refused(cannot_load(what, "save the rows as xlsx or CSV").into()));
+            return Err(Failure::Refused(
+                cannot_load(what, "save the rows as xlsx or CSV").into(),
+            ));
         }
 
         let is_workbook = document == Some(Document::Workbook);
-        self.require_allowed(if is_workbook { FileFormat::Xlsx } else { FileFormat::Zip })?;
+        self.require_allowed(if is_workbook {
+            FileFormat::Xlsx
+        } else {
+            FileFormat::Zip
+        })?;
         if is_workbook {
             self.require_parts_within_limits(&mut archive)?;
             self.send_sheets(&mut archive)?;
@@ -78,7 +92,12 @@ impl Unpacker<'_> {
         )
     }
 
-    fn send_archive_member(&mut self, name: &str, format: FileFormat, content: impl Read) -> UnpackResult {
+    fn send_archive_member(
+        &mut self,
+        name: &str,
+        format: FileFormat,
+        content: impl Read,
+    ) -> UnpackResult {
         let archive = &self.item().file;
         let name = format!("{}/{}", archive.name, name.trim_start_matches("./"));
         let holds_rows = archive.holds_rows && !ListedFile::is_attachment(&name);
@@ -86,15 +105,16 @@ impl Unpacker<'_> {
     }
 }
 
-/// Calls `visit` with the name and the content of each wanted file in a tar archive. `visit` must read the content to
-/// its end. Links and special files are refused.
+/// Calls `visit` with the name and the content of each wanted file in a tar archive. `visit` must
+/// read the content to its end. Links and special files are refused.
 pub(super) fn each_tar_member(
     source: impl Read,
     is_wanted: impl Fn(&str) -> bool,
     mut visit: impl FnMut(&str, &mut dyn Read) -> UnpackResult,
 ) -> UnpackResult {
     let mut archive = tar::Archive::new(source);
-    // Two archives that were joined end to end have zero blocks between them, and the second must not be lost.
+    // Two archives that were joined end to end have zero blocks between them, and the second must
+    // not be lost.
     archive.set_ignore_zeros(true);
 
     for entry in archive.entries().map_err(unreadable)? {
@@ -112,7 +132,10 @@ pub(super) fn each_tar_member(
         let mut content = entry.by_ref().take(size);
         visit(&name, &mut content)?;
         if content.limit() > 0 {
-            return Err(damaged(format_args!("it ends in the middle of {}", text::clipped(&name))));
+            return Err(damaged(format_args!(
+                "it ends in the middle of {}",
+                text::clipped(&name)
+            )));
         }
     }
     Ok(())
@@ -125,8 +148,8 @@ struct Extent {
     end: u64,
 }
 
-/// Calls `visit` with the name and the content of each wanted file in a zip archive. Links and encrypted members are
-/// refused, and so is an archive in which anything could have been missed.
+/// Calls `visit` with the name and the content of each wanted file in a zip archive. Links and
+/// encrypted members are refused, and so is an archive in which anything could have been missed.
 pub(super) fn each_zip_member(
     mut archive: ZipArchive<impl Read + Seek>,
     is_wanted: impl Fn(&str) -> bool,
@@ -136,14 +159,23 @@ pub(super) fn each_zip_member(
     for index in 0..archive.len() {
         let stored = archive.by_index_raw(index).map_err(damaged)?;
         let name = String::from_utf8_lossy(stored.name_raw()).into_owned();
-        let end = stored.data_start().unwrap_or(0).saturating_add(stored.compressed_size());
-        extents.push(Extent { start: stored.header_start(), end });
+        let end = stored
+            .data_start()
+            .unwrap_or(0)
+            .saturating_add(stored.compressed_size());
+        extents.push(Extent {
+            start: stored.header_start(),
+            end,
+        });
 
         if !is_wanted(&name) {
             continue;
         }
         if stored.encrypted() {
-            let problem = format!("{} is encrypted, so it cannot be scanned", text::clipped(&name));
+            let problem = format!(
+                "{} is encrypted, so it cannot be scanned",
+                text::clipped(&name)
+            );
             return Err(refusal(problem, "send it without a password"));
         }
         if stored.is_symlink() {
@@ -161,8 +193,12 @@ pub(super) fn each_zip_member(
     require_nothing_missed(archive, extents)
 }
 
-/// Refuses a zip that has more in it than the members that the zip crate lists, whose `extents` are given.
-fn require_nothing_missed(archive: ZipArchive<impl Read + Seek>, extents: Vec<Extent>) -> UnpackResult {
+/// Refuses a zip that has more in it than the members that the zip crate lists, whose `extents` are
+/// given.
+fn require_nothing_missed(
+    archive: ZipArchive<impl Read + Seek>,
+    extents: Vec<Extent>,
+) -> UnpackResult {
     let distinct_names = archive.len();
     let directory_start = archive.central_directory_start();
     let mut source = archive.into_inner();
@@ -182,8 +218,8 @@ fn require_nothing_missed(archive: ZipArchive<impl Read + Seek>, extents: Vec<Ex
     Ok(())
 }
 
-/// Returns whether a member is to be unpacked. Before a bag's signature is verified, only the signature and what it
-/// signs are.
+/// Returns whether a member is to be unpacked. Before a bag's signature is verified, only the
+/// signature and what it signs are.
 fn is_wanted(job: &Job, name: &str) -> bool {
     if !matches!(job.purpose, Purpose::OpenBag { is_whole: false }) {
         return true;
@@ -192,21 +228,31 @@ fn is_wanted(job: &Job, name: &str) -> bool {
     file_name.starts_with("tagmanifest-") || file_name == icelock_trust::bag::DECLARATION
 }
 
-/// Refuses a tar archive that lacks its end marker. One that was cut between two members would otherwise look whole.
+/// Refuses a tar archive that lacks its end marker. One that was cut between two members would
+/// otherwise look whole.
 fn require_tar_end(mut source: impl Read + Seek) -> UnpackResult {
     let mut end = [1; 1024];
     let was_read = source.seek(SeekFrom::End(-1024)).is_ok() && source.read_exact(&mut end).is_ok();
     if !was_read || end != [0; 1024] {
-        return Err(damaged("it lacks the two empty blocks that end a tar archive"));
+        return Err(damaged(
+            "it lacks the two empty blocks that end a tar archive",
+        ));
     }
     Ok(())
 }
 
 fn not_a_file(name: &str) -> Failure {
-    refusal(format!("{} is a link, a device or a sparse file", text::clipped(name)), "pack regular files only")
+    refusal(
+        format!(
+            "{} is a link, a device or a sparse file",
+            text::clipped(name)
+        ),
+        "pack regular files only",
+    )
 }
 
-/// Returns whether anything but a data descriptor or padding lies before any member, or before the directory.
+/// Returns whether anything but a data descriptor or padding lies before any member, or before the
+/// directory.
 fn has_unlisted_content(
     mut source: impl Read + Seek,
     mut extents: Vec<Extent>,
@@ -223,7 +269,8 @@ fn has_unlisted_content(
     has_content_in_gap(&mut source, previous_end, directory_start)
 }
 
-/// Returns whether the bytes from `start` to `end` are anything but room for a data descriptor followed by zeros.
+/// Returns whether the bytes from `start` to `end` are anything but room for a data descriptor
+/// followed by zeros.
 fn has_content_in_gap(source: &mut (impl Read + Seek), start: u64, end: u64) -> UnpackResult<bool> {
     const MAX_DESCRIPTOR_BYTES: u64 = 24;
     let padding_start = start.saturating_add(MAX_DESCRIPTOR_BYTES);
@@ -240,15 +287,17 @@ fn has_content_in_gap(source: &mut (impl Read + Seek), start: u64, end: u64) -> 
     Ok(false)
 }
 
-/// Counts the entries of a zip's central directory. The zip crate keeps one entry for each name, and does not say that
-/// it dropped the others.
+/// Counts the entries of a zip's central directory. The zip crate keeps one entry for each name,
+/// and does not say that it dropped the others.
 fn count_directory_entries(mut source: impl Read + Seek, start: u64) -> UnpackResult<usize> {
     source.seek(SeekFrom::Start(start))?;
     let mut header = [0; 46];
     let mut count = 0;
     while source.read_exact(&mut header).is_ok() && header.starts_with(b"PK\x01\x02") {
-        // These are the lengths of the name, the extra field and the comment, which follow the fixed header.
-        let lengths = [28, 30, 32].map(|at| i64::from(u16::from_le_bytes([header[at], header[at + 1]])));
+        // These are the lengths of the name, the extra field and the comment, which follow the
+        // fixed header.
+        let lengths =
+            [28, 30, 32].map(|at| i64::from(u16::from_le_bytes([header[at], header[at + 1]])));
         source.seek_relative(lengths.iter().sum())?;
         count += 1;
     }

@@ -1,8 +1,8 @@
 //! Turns a file that holds others, or text in another encoding, into plain files.
 //!
-//! The worker cannot write files, so it sends each one to the inspector, which stores it unread and has a new worker
-//! scan it whole. In this way, rules on a file's size or first bytes work on every member, and one reader serves a
-//! format however it was archived, compressed or encoded.
+//! The worker cannot write files, so it sends each one to the inspector, which stores it unread and
+//! has a new worker scan it whole. In this way, rules on a file's size or first bytes work on every
+//! member, and one reader serves a format however it was archived, compressed or encoded.
 
 mod archive;
 mod cell;
@@ -50,14 +50,20 @@ pub struct Unpacker<'a> {
 }
 
 impl Unpacker<'_> {
-    /// Unpacks or transcodes the file if it needs that, and returns whether it was replaced by what it holds.
+    /// Unpacks or transcodes the file if it needs that, and returns whether it was replaced by what
+    /// it holds.
     pub fn unpack(&mut self, format: FileFormat) -> UnpackResult<bool> {
         let item = self.item();
         let source = BufReader::new(fs_err::File::open(&item.file.path)?);
         match format {
-            // The ordinary gzip decoder stops after the first member, as if the rest were not there.
-            FileFormat::Gzip => self.send_decompressed(format, flate2::bufread::MultiGzDecoder::new(source))?,
-            FileFormat::Zstd => self.send_decompressed(format, zstd::Decoder::with_buffer(source)?)?,
+            // The ordinary gzip decoder stops after the first member, as if the rest were not
+            // there.
+            FileFormat::Gzip => {
+                self.send_decompressed(format, flate2::bufread::MultiGzDecoder::new(source))?
+            }
+            FileFormat::Zstd => {
+                self.send_decompressed(format, zstd::Decoder::with_buffer(source)?)?
+            }
             FileFormat::Tar => self.unpack_tar(source)?,
             FileFormat::Zip => self.unpack_zip(source)?,
             FileFormat::Csv | FileFormat::Json | FileFormat::Xml => {
@@ -67,17 +73,22 @@ impl Unpacker<'_> {
                     Made::Decoded { .. } | Made::Sheet { .. } => Ok(false),
                 };
             }
-            FileFormat::Parquet | FileFormat::Arrow | FileFormat::Avro | FileFormat::Xlsx => return Ok(false),
+            FileFormat::Parquet | FileFormat::Arrow | FileFormat::Avro | FileFormat::Xlsx => {
+                return Ok(false);
+            }
         }
         Ok(true)
     }
 
-    /// Refuses a format that the feed does not allow. A file that is only scanned may have any format.
+    /// Refuses a format that the feed does not allow. A file that is only scanned may have any
+    /// format.
     pub fn require_allowed(&self, format: FileFormat) -> UnpackResult {
         if !self.item().file.holds_rows || self.job.formats.contains(&format) {
             return Ok(());
         }
-        Err(Failure::Refused(not_allowed(format, &self.job.formats).into()))
+        Err(Failure::Refused(
+            not_allowed(format, &self.job.formats).into(),
+        ))
     }
 
     /// Returns the item that is being unpacked.
@@ -87,7 +98,12 @@ impl Unpacker<'_> {
 
     /// Announces a member to the inspector. Its bytes must follow, through [`Self::send_bytes`].
     fn begin_member(&mut self, name: String, holds_rows: bool, made: Made) -> UnpackResult {
-        let message = Message::Member { of: self.position, name, holds_rows, made };
+        let message = Message::Member {
+            of: self.position,
+            name,
+            holds_rows,
+            made,
+        };
         protocol::write_json(self.output, &message)?;
         Ok(())
     }
@@ -99,12 +115,22 @@ impl Unpacker<'_> {
     }
 
     /// Announces a member, and sends all of its content.
-    fn send_member(&mut self, name: String, holds_rows: bool, made: Made, mut content: impl Read) -> UnpackResult {
+    fn send_member(
+        &mut self,
+        name: String,
+        holds_rows: bool,
+        made: Made,
+        mut content: impl Read,
+    ) -> UnpackResult {
         self.begin_member(name, holds_rows, made)?;
 
         let mut buffer = Vec::new();
         loop {
-            let length = content.by_ref().take(FRAME_BYTES).read_to_end(&mut buffer).map_err(unreadable)?;
+            let length = content
+                .by_ref()
+                .take(FRAME_BYTES)
+                .read_to_end(&mut buffer)
+                .map_err(unreadable)?;
             if length == 0 {
                 return Ok(());
             }
@@ -122,7 +148,9 @@ impl Unpacker<'_> {
     }
 
     fn warn(&mut self, problem: String, hint: &str) {
-        let warning = Finding::warning(Check::Format, problem).in_file(&self.item().file.name).hint(hint);
+        let warning = Finding::warning(Check::Format, problem)
+            .in_file(&self.item().file.name)
+            .hint(hint);
         self.warnings.push(warning);
     }
 }
@@ -132,12 +160,20 @@ fn refusal(problem: String, hint: &str) -> Failure {
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Failure {
-    refusal(format!("the file cannot be unpacked: {cause}"), "it is damaged or cut short: write it anew")
+    refusal(
+        format!("the file cannot be unpacked: {cause}"),
+        "it is damaged or cut short: write it anew",
+    )
 }
 
-/// Classifies an error in reading. It is the file's fault unless it comes from the operating system.
+/// Classifies an error in reading. It is the file's fault unless it comes from the operating
+/// system.
 fn unreadable(error: io::Error) -> Failure {
-    if error.raw_os_error().is_some() { error.into() } else { damaged(error) }
+    if error.raw_os_error().is_some() {
+        error.into()
+    } else {
+        damaged(error)
+    }
 }
 
 impl<E: Into<icelock_base::Error>> From<E> for Failure {

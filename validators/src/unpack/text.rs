@@ -19,8 +19,8 @@ const BLOCK_BYTES: u64 = 1 << 20;
 const CTRL_Z: u8 = 0x1a;
 
 impl Unpacker<'_> {
-    /// Sends the file as UTF-8 if it is in another encoding, and returns whether it was. A file that claims to be
-    /// UTF-8 and is not is left to its reader, which names the first bad line.
+    /// Sends the file as UTF-8 if it is in another encoding, and returns whether it was. A file
+    /// that claims to be UTF-8 and is not is left to its reader, which names the first bad line.
     pub(super) fn transcode(&mut self) -> UnpackResult<bool> {
         let file = self.item().file.clone();
         let start = first_bytes(&file)?;
@@ -32,13 +32,23 @@ impl Unpacker<'_> {
         };
 
         if encoding == UTF_8 {
-            let Some(unmarked) = detect_utf16(&start) else { return Ok(false) };
-            let hint =
-                format!("state `encoding: {}` in the contract's customProperties", unmarked.name().to_lowercase());
-            return Err(refusal("the file looks like UTF-16 text without a byte-order mark".into(), &hint));
+            let Some(unmarked) = detect_utf16(&start) else {
+                return Ok(false);
+            };
+            let hint = format!(
+                "state `encoding: {}` in the contract's customProperties",
+                unmarked.name().to_lowercase()
+            );
+            return Err(refusal(
+                "the file looks like UTF-16 text without a byte-order mark".into(),
+                &hint,
+            ));
         }
 
-        let made = Made::Decoded { encoding: encoding.name().to_owned(), is_marked: declared.is_some() };
+        let made = Made::Decoded {
+            encoding: encoding.name().to_owned(),
+            is_marked: declared.is_some(),
+        };
         self.begin_member(file.name, file.holds_rows, made)?;
         self.send_decoded(encoding, is_data, fs_err::File::open(&file.path)?)?;
         Ok(true)
@@ -61,9 +71,14 @@ impl Unpacker<'_> {
         }
     }
 
-    /// Sends `source` as UTF-8. Bad bytes refuse a file of data. A file that is only scanned may be binary and merely
-    /// begin like text, so its bad bytes are replaced.
-    fn send_decoded(&mut self, encoding: &'static Encoding, is_data: bool, mut source: impl Read) -> UnpackResult {
+    /// Sends `source` as UTF-8. Bad bytes refuse a file of data. A file that is only scanned may be
+    /// binary and merely begin like text, so its bad bytes are replaced.
+    fn send_decoded(
+        &mut self,
+        encoding: &'static Encoding,
+        is_data: bool,
+        mut source: impl Read,
+    ) -> UnpackResult {
         let mut decoder = encoding.new_decoder_with_bom_removal();
         let mut line = 1;
         let mut needs_utf_8_check = is_data && encoding.is_ascii_compatible();
@@ -74,7 +89,8 @@ impl Unpacker<'_> {
                 bytes.pop_if(|last| *last == CTRL_Z);
             }
 
-            // The first block that has more than ASCII shows whether the file might really be UTF-8.
+            // The first block that has more than ASCII shows whether the file might really be
+            // UTF-8.
             if needs_utf_8_check && !bytes.is_ascii() {
                 needs_utf_8_check = false;
                 if is_utf_8(&bytes) {
@@ -84,13 +100,19 @@ impl Unpacker<'_> {
 
             let mut text = String::with_capacity(bytes.len() * 3 + 16);
             let is_decoded = if is_data {
-                decoder.decode_to_string_without_replacement(&bytes, &mut text, is_last).0 == DecoderResult::InputEmpty
+                decoder
+                    .decode_to_string_without_replacement(&bytes, &mut text, is_last)
+                    .0
+                    == DecoderResult::InputEmpty
             } else {
                 decoder.decode_to_string(&bytes, &mut text, is_last).0 == CoderResult::InputEmpty
             };
             line += text.matches('\n').count();
             if !is_decoded {
-                return Err(refusal(format!("line {line} is not {} text", encoding.name()), STATE_ENCODING));
+                return Err(refusal(
+                    format!("line {line} is not {} text", encoding.name()),
+                    STATE_ENCODING,
+                ));
             }
 
             self.send_bytes(text.as_bytes())?;
@@ -101,9 +123,14 @@ impl Unpacker<'_> {
     }
 
     fn warn_of_valid_utf_8(&mut self, encoding: &'static Encoding) {
-        let problem =
-            format!("the file was read as {}, as the contract states, and is valid UTF-8 too", encoding.name());
-        self.warn(problem, "if its accents are garbled, reject it, and correct the contract's `encoding`");
+        let problem = format!(
+            "the file was read as {}, as the contract states, and is valid UTF-8 too",
+            encoding.name()
+        );
+        self.warn(
+            problem,
+            "if its accents are garbled, reject it, and correct the contract's `encoding`",
+        );
     }
 }
 
@@ -132,10 +159,13 @@ fn declared_encoding(start: &[u8]) -> Option<&'static Encoding> {
         return Some(marked);
     }
 
-    let Ok(Event::Decl(declaration)) = quick_xml::Reader::from_reader(start).read_event() else { return None };
+    let Ok(Event::Decl(declaration)) = quick_xml::Reader::from_reader(start).read_event() else {
+        return None;
+    };
     let label = declaration.encoding()?.ok()?;
     let encoding = Encoding::for_label_no_replacement(label.as_bytes())?;
-    // A declaration that can be read as ASCII is not in UTF-16, whatever it says. This turns UTF-16 into UTF-8.
+    // A declaration that can be read as ASCII is not in UTF-16, whatever it says. This turns UTF-16
+    // into UTF-8.
     Some(encoding.output_encoding())
 }
 
@@ -149,7 +179,8 @@ fn guess_encoding(file: &InputFile) -> Result<&'static Encoding> {
         // The detector is slow once it has seen more than ASCII, and one such block is enough.
         if is_last || has_non_ascii {
             let guessed = detector.guess(None, Utf8Detection::Allow);
-            // The detector does not know Mac Roman, and only old Mac programs end their lines in CR alone.
+            // The detector does not know Mac Roman, and only old Mac programs end their lines in CR
+            // alone.
             let is_from_mac = guessed != UTF_8 && bytes.contains(&b'\r') && !bytes.contains(&b'\n');
             return Ok(if is_from_mac { MACINTOSH } else { guessed });
         }

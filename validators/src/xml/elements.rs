@@ -1,4 +1,5 @@
-//! Finds the records of an XML file, each as a small tree. No DTD is read, so no entity can be declared.
+//! Finds the records of an XML file, each as a small tree. No DTD is read, so no entity can be
+//! declared.
 
 use std::io::{
     BufRead, BufReader, Read, {self},
@@ -13,7 +14,8 @@ use crate::limit;
 
 /// How deeply elements may nest.
 const MAX_DEPTH: usize = 64;
-/// The most elements and attributes that one record may have. An element of four bytes takes about a hundred in memory.
+/// The most elements and attributes that one record may have. An element of four bytes takes about
+/// a hundred in memory.
 const MAX_VALUES: usize = 1_000_000;
 
 /// An element or an attribute. Names have no prefix.
@@ -33,7 +35,8 @@ pub struct Element {
 pub enum Found {
     /// An element that is a row, with everything in it.
     Record(Element),
-    /// An element that has ended outside every record. It has only its attributes and those children that are leaves.
+    /// An element that has ended outside every record. It has only its attributes and those
+    /// children that are leaves.
     Other(Element),
 }
 
@@ -52,7 +55,8 @@ pub struct Elements<'a, R> {
     has_root: bool,
 }
 
-/// A source that counts lines and bytes, and fails where one record or one text is too long to hold.
+/// A source that counts lines and bytes, and fails where one record or one text is too long to
+/// hold.
 struct Metered<R> {
     source: BufReader<R>,
     line: u64,
@@ -63,7 +67,12 @@ struct Metered<R> {
 
 impl<'a, R: Read> Elements<'a, R> {
     pub fn new(source: R, record_name: &'a str, limits: &'a Limits) -> Self {
-        let metered = Metered { source: BufReader::with_capacity(1 << 16, source), line: 1, bytes: 0, max_bytes: 0 };
+        let metered = Metered {
+            source: BufReader::with_capacity(1 << 16, source),
+            line: 1,
+            bytes: 0,
+            max_bytes: 0,
+        };
         let mut reader = quick_xml::Reader::from_reader(metered);
         reader.config_mut().expand_empty_elements = true;
         Self {
@@ -105,7 +114,11 @@ impl<'a, R: Read> Elements<'a, R> {
             }
 
             buffer.clear();
-            match self.reader.read_event_into(buffer).map_err(|cause| self.unreadable(&cause))? {
+            match self
+                .reader
+                .read_event_into(buffer)
+                .map_err(|cause| self.unreadable(&cause))?
+            {
                 Event::Start(start) => self.begin_element(&start)?,
                 Event::End(_) => {
                     if let Some(found) = self.end_element() {
@@ -116,13 +129,18 @@ impl<'a, R: Read> Elements<'a, R> {
                 Event::CData(text) => self.add_text(&text.xml10_content())?,
                 Event::GeneralRef(reference) => {
                     let written = format!("&{};", &*reference);
-                    let character = quick_xml::escape::unescape(&written).map_err(|_| unknown_entity())?;
+                    let character =
+                        quick_xml::escape::unescape(&written).map_err(|_| unknown_entity())?;
                     self.add_text(&character)?;
                 }
                 Event::DocType(_) => {
-                    let refusal =
-                        Finding::error(Check::Format, "the XML has a DTD, which could change what its text means");
-                    return Err(refusal.hint("have it written without its DOCTYPE and without entities").into());
+                    let refusal = Finding::error(
+                        Check::Format,
+                        "the XML has a DTD, which could change what its text means",
+                    );
+                    return Err(refusal
+                        .hint("have it written without its DOCTYPE and without entities")
+                        .into());
                 }
                 Event::Eof if self.open.is_empty() && self.has_root => return Ok(None),
                 Event::Eof => return Err(malformed("it ends before its elements are closed")),
@@ -135,22 +153,35 @@ impl<'a, R: Read> Elements<'a, R> {
     fn begin_element(&mut self, start: &BytesStart<'_>) -> Result<(), Box<Finding>> {
         let mut element = self.element_with_attributes(start)?;
         if start.name().as_ref() == "diffgr:before" {
-            let refusal = Finding::error(Check::Format, "this DiffGram has earlier versions of its rows too");
-            return Err(refusal.hint("have it written with XmlWriteMode.IgnoreSchema").into());
+            let refusal = Finding::error(
+                Check::Format,
+                "this DiffGram has earlier versions of its rows too",
+            );
+            return Err(refusal
+                .hint("have it written with XmlWriteMode.IgnoreSchema")
+                .into());
         }
         // MySQL writes each value as <field name="column">.
-        if element.name == "field" && matches!(&element.children[..], [only] if only.name == "name") {
+        if element.name == "field" && matches!(&element.children[..], [only] if only.name == "name")
+        {
             element.name = element.children.remove(0).text;
         }
 
         self.values += 1 + element.children.len();
         if self.values > MAX_VALUES {
-            let problem = format!("this record has more than {}", text::counted(MAX_VALUES, "value"));
-            return Err(Finding::error(Check::Limit, problem).hint("spread them over several records").into());
+            let problem = format!(
+                "this record has more than {}",
+                text::counted(MAX_VALUES, "value")
+            );
+            return Err(Finding::error(Check::Limit, problem)
+                .hint("spread them over several records")
+                .into());
         }
         if self.open.len() >= MAX_DEPTH {
             let problem = format!("elements nest more than {MAX_DEPTH} deep");
-            return Err(Finding::error(Check::Limit, problem).hint("flatten them").into());
+            return Err(Finding::error(Check::Limit, problem)
+                .hint("flatten them")
+                .into());
         }
 
         if self.record_depth.is_none() && element.name == self.record_name {
@@ -164,19 +195,37 @@ impl<'a, R: Read> Elements<'a, R> {
     /// Makes an element of a start tag. The attributes that hold data become its first children.
     fn element_with_attributes(&self, start: &BytesStart<'_>) -> Result<Element, Box<Finding>> {
         let line = self.reader.get_ref().line;
-        let mut element = Element { name: start.local_name().as_ref().to_owned(), line, ..Element::default() };
+        let mut element = Element {
+            name: start.local_name().as_ref().to_owned(),
+            line,
+            ..Element::default()
+        };
         for attribute in start.attributes() {
-            let attribute = attribute.map_err(|_| malformed("an attribute is repeated, or lacks its quotes"))?;
-            let value = attribute.normalized_value(XmlVersion::Implicit1_0).map_err(|_| unknown_entity())?;
+            let attribute = attribute
+                .map_err(|_| malformed("an attribute is repeated, or lacks its quotes"))?;
+            let value = attribute
+                .normalized_value(XmlVersion::Implicit1_0)
+                .map_err(|_| unknown_entity())?;
             let (name, prefix) = attribute.key.decompose();
             match (prefix.as_ref().map(AsRef::as_ref), name.as_ref()) {
-                (Some(_), "nil") | (Some("m"), "null") => element.is_nil = matches!(value.trim(), "true" | "1"),
+                (Some(_), "nil") | (Some("m"), "null") => {
+                    element.is_nil = matches!(value.trim(), "true" | "1")
+                }
                 // These describe the document, and are not data.
-                (Some("xmlns" | "xsi"), _) | (None, "xmlns") | (Some("xml"), "space") | (Some("m"), "type") => {}
+                (Some("xmlns" | "xsi"), _)
+                | (None, "xmlns")
+                | (Some("xml"), "space")
+                | (Some("m"), "type") => {}
                 (_, name) => {
                     let name = name.to_owned();
                     let text = value.into_owned();
-                    element.children.push(Element { name, text, is_attribute: true, line, ..Element::default() });
+                    element.children.push(Element {
+                        name,
+                        text,
+                        is_attribute: true,
+                        line,
+                        ..Element::default()
+                    });
                 }
             }
 
@@ -199,7 +248,8 @@ impl<'a, R: Read> Elements<'a, R> {
             return Some(Found::Other(element));
         };
 
-        // Outside the records, a parent keeps only leaves, and only as many as a record could have columns.
+        // Outside the records, a parent keeps only leaves, and only as many as a record could have
+        // columns.
         let is_in_record = self.record_depth.is_some();
         let is_leaf = element.children.is_empty();
         let parent_has_room = (parent.children.len() as u64) < self.limits.columns;
@@ -212,7 +262,9 @@ impl<'a, R: Read> Elements<'a, R> {
 
     fn add_text(&mut self, text: &str) -> Result<(), Box<Finding>> {
         // A final Ctrl-Z is DOS's end of file.
-        let is_space = text.trim_matches([' ', '\t', '\r', '\n', '\u{1a}']).is_empty();
+        let is_space = text
+            .trim_matches([' ', '\t', '\r', '\n', '\u{1a}'])
+            .is_empty();
         match self.open.last_mut() {
             Some(element) if self.record_depth.is_some() => element.text += text,
             // Outside the records, it only matters whether an element has any text.
@@ -223,32 +275,51 @@ impl<'a, R: Read> Elements<'a, R> {
         Ok(())
     }
 
-    /// Returns the finding for an error of quick-xml. Its own message is not used, because that can quote the file.
+    /// Returns the finding for an error of quick-xml. Its own message is not used, because that can
+    /// quote the file.
     fn unreadable(&self, cause: &quick_xml::Error) -> Box<Finding> {
         let metered = self.reader.get_ref();
         if metered.bytes > metered.max_bytes {
             let longest = bytesize::ByteSize(self.limits.record_size);
-            return limit("record_size", format!("this record is longer than {longest}")).into();
+            return limit(
+                "record_size",
+                format!("this record is longer than {longest}"),
+            )
+            .into();
         }
 
         match cause {
             quick_xml::Error::Encoding(_) => {
-                Finding::error(Check::Format, "this line is not UTF-8 text").hint(crate::format::STATE_ENCODING).into()
+                Finding::error(Check::Format, "this line is not UTF-8 text")
+                    .hint(crate::format::STATE_ENCODING)
+                    .into()
             }
-            quick_xml::Error::IllFormed(_) => malformed("its tags do not pair up, or an & stands by itself"),
+            quick_xml::Error::IllFormed(_) => {
+                malformed("its tags do not pair up, or an & stands by itself")
+            }
             _ => malformed("a tag is not closed"),
         }
     }
 }
 
 fn malformed(cause: &str) -> Box<Finding> {
-    let refusal = Finding::error(Check::Format, format!("this is not well-formed XML: {cause}"));
-    refusal.hint("the file is damaged or cut short: have it written anew").into()
+    let refusal = Finding::error(
+        Check::Format,
+        format!("this is not well-formed XML: {cause}"),
+    );
+    refusal
+        .hint("the file is damaged or cut short: have it written anew")
+        .into()
 }
 
 fn unknown_entity() -> Box<Finding> {
-    let refusal = Finding::error(Check::Format, "this line has an entity that is not one of XML's own");
-    refusal.hint("have the character itself written, or its number, as in &#160;").into()
+    let refusal = Finding::error(
+        Check::Format,
+        "this line has an entity that is not one of XML's own",
+    );
+    refusal
+        .hint("have the character itself written, or its number, as in &#160;")
+        .into()
 }
 
 impl<R: Read> Read for Metered<R> {

@@ -20,8 +20,8 @@ use crate::tally::Kind;
 use crate::{InputFile, parallel};
 
 const CHUNK_BYTES: u64 = 512 << 10;
-/// The most cells that one block may have. An element that is left out takes no room in the file, but its null does in
-/// memory.
+/// The most cells that one block may have. An element that is left out takes no room in the file,
+/// but its null does in memory.
 const MAX_CELLS: usize = 1 << 20;
 /// How many elements a draft looks at to decide which of them are the records.
 const ELEMENTS_TO_GUESS_FROM: usize = 10_000;
@@ -59,9 +59,13 @@ struct Totals {
 /// Reads an XML file, and passes its checked blocks to `collect` in order.
 pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -> Result<FileRead> {
     let Some(record_name) = &reader.contract.reading.record_element else {
-        let refusal =
-            Finding::error(Check::Format, "the file is XML, and the contract does not say which element is a row");
-        return Ok(Err(vec![refusal.hint("state `recordElement` in the contract's customProperties")]));
+        let refusal = Finding::error(
+            Check::Format,
+            "the file is XML, and the contract does not say which element is a row",
+        );
+        return Ok(Err(vec![refusal.hint(
+            "state `recordElement` in the contract's customProperties",
+        )]));
     };
 
     let mut elements = Some(open(reader.file, record_name, reader.limits)?);
@@ -79,24 +83,45 @@ pub fn read(reader: &Reader<'_>, mut collect: impl FnMut(Block) -> Result<()>) -
         emit(read_block(reader, chunk).map(|block| (block, outside_lines)));
     };
     let mut totals = Totals::default();
-    parallel::in_order(reader.threads, chunks, work, |result: Result<(Block, Vec<u64>)>| {
-        let (block, outside_lines) = result?;
-        totals.has_records |= !block.lines.is_empty() || block.tally.is_incomplete();
-        totals.first_line_outside = totals.first_line_outside.or(outside_lines.first().copied());
-        totals.elements_outside += outside_lines.len();
-        collect(block)
-    })?;
+    parallel::in_order(
+        reader.threads,
+        chunks,
+        work,
+        |result: Result<(Block, Vec<u64>)>| {
+            let (block, outside_lines) = result?;
+            totals.has_records |= !block.lines.is_empty() || block.tally.is_incomplete();
+            totals.first_line_outside =
+                totals.first_line_outside.or(outside_lines.first().copied());
+            totals.elements_outside += outside_lines.len();
+            collect(block)
+        },
+    )?;
 
-    Ok(check_values_outside(reader, record_name, &sightings, &totals))
+    Ok(check_values_outside(
+        reader,
+        record_name,
+        &sightings,
+        &totals,
+    ))
 }
 
-/// Refuses the file if values outside its records suggest that data would be lost, and otherwise warns of any.
-fn check_values_outside(reader: &Reader<'_>, record_name: &str, sightings: &[Sighting], totals: &Totals) -> FileRead {
+/// Refuses the file if values outside its records suggest that data would be lost, and otherwise
+/// warns of any.
+fn check_values_outside(
+    reader: &Reader<'_>,
+    record_name: &str,
+    sightings: &[Sighting],
+    totals: &Totals,
+) -> FileRead {
     for (sighting, column) in sightings.iter().zip(&reader.contract.columns) {
         let is_missing_from_records = totals.has_records && !sighting.is_in_record;
         if is_missing_from_records && let Some(line) = sighting.first_line_outside {
             let refusal = reader
-                .finding(Check::Format, line, "this column has a value outside the records, and none in them")
+                .finding(
+                    Check::Format,
+                    line,
+                    "this column has a value outside the records, and none in them",
+                )
                 .in_column(&column.name)
                 .hint("have it written into each record, or list its element in `ignoreColumns`");
             return Err(vec![refusal]);
@@ -104,31 +129,64 @@ fn check_values_outside(reader: &Reader<'_>, record_name: &str, sightings: &[Sig
     }
 
     let mut read = ReadSummary::without_warnings("XML");
-    let Some(line) = totals.first_line_outside else { return Ok(read) };
+    let Some(line) = totals.first_line_outside else {
+        return Ok(read);
+    };
     if !totals.has_records {
-        let refusal =
-            reader.finding(Check::Format, line, format!("the file has values, and no <{record_name}> element"));
-        return Err(vec![refusal.hint("correct `recordElement` in the contract's customProperties")]);
+        let refusal = reader.finding(
+            Check::Format,
+            line,
+            format!("the file has values, and no <{record_name}> element"),
+        );
+        return Err(vec![refusal.hint(
+            "correct `recordElement` in the contract's customProperties",
+        )]);
     }
 
     let elements = text::counted(totals.elements_outside, "element");
-    let warning = Finding::warning(Check::Format, format!("{elements} outside the records did not count as data"));
-    read.warnings.push(warning.on_line(line).hint("list them in the contract's `ignoreColumns`"));
+    let warning = Finding::warning(
+        Check::Format,
+        format!("{elements} outside the records did not count as data"),
+    );
+    read.warnings.push(
+        warning
+            .on_line(line)
+            .hint("list them in the contract's `ignoreColumns`"),
+    );
     Ok(read)
 }
 
 /// Returns a reader of the file's elements, which begins after any byte-order mark.
-fn open<'a>(file: &InputFile, record_name: &'a str, limits: &'a Limits) -> Result<Elements<'a, fs_err::File>> {
+fn open<'a>(
+    file: &InputFile,
+    record_name: &'a str,
+    limits: &'a Limits,
+) -> Result<Elements<'a, fs_err::File>> {
     let mut source = fs_err::File::open(&file.path)?;
-    let start = if first_bytes(file)?.starts_with(UTF_8_MARK) { UTF_8_MARK.len() as u64 } else { 0 };
+    let start = if first_bytes(file)?.starts_with(UTF_8_MARK) {
+        UTF_8_MARK.len() as u64
+    } else {
+        0
+    };
     source.seek(SeekFrom::Start(start))?;
     Ok(Elements::new(source, record_name, limits))
 }
 
-/// Reads the next records, and adds to the `sightings`, of which there is one for each of the contract's columns.
-fn next_chunk(reader: &Reader<'_>, elements: &mut Elements<'_, fs_err::File>, sightings: &mut [Sighting]) -> Chunk {
+/// Reads the next records, and adds to the `sightings`, of which there is one for each of the
+/// contract's columns.
+fn next_chunk(
+    reader: &Reader<'_>,
+    elements: &mut Elements<'_, fs_err::File>,
+    sightings: &mut [Sighting],
+) -> Chunk {
     let columns = &reader.contract.columns;
-    let max_records = MAX_CELLS / columns.iter().flat_map(Column::self_and_descendants).count().max(1) + 1;
+    let max_records = MAX_CELLS
+        / columns
+            .iter()
+            .flat_map(Column::self_and_descendants)
+            .count()
+            .max(1)
+        + 1;
     let start = elements.bytes_read();
 
     let mut chunk = Chunk::default();
@@ -140,14 +198,37 @@ fn next_chunk(reader: &Reader<'_>, elements: &mut Elements<'_, fs_err::File>, si
             }
             Ok(Some(Found::Other(other))) if is_ignored(reader.contract, &other.name) => {}
             Ok(Some(Found::Other(mut other))) => {
-                other.children.retain(|child| !is_ignored(reader.contract, &child.name));
+                other
+                    .children
+                    .retain(|child| !is_ignored(reader.contract, &child.name));
                 if has_most_columns(&other, columns) {
-                    return Chunk { refusal: Some(misnamed_record(other.line)), is_last: true, ..chunk };
+                    return Chunk {
+                        refusal: Some(misnamed_record(other.line)),
+                        is_last: true,
+                        ..chunk
+                    };
                 }
-                note_values_outside(&other, elements.depth(), columns, sightings, &mut chunk.outside_lines);
+                note_values_outside(
+                    &other,
+                    elements.depth(),
+                    columns,
+                    sightings,
+                    &mut chunk.outside_lines,
+                );
             }
-            Ok(None) => return Chunk { is_last: true, ..chunk },
-            Err(refusal) => return Chunk { refusal: Some(*refusal), is_last: true, ..chunk },
+            Ok(None) => {
+                return Chunk {
+                    is_last: true,
+                    ..chunk
+                };
+            }
+            Err(refusal) => {
+                return Chunk {
+                    refusal: Some(*refusal),
+                    is_last: true,
+                    ..chunk
+                };
+            }
         }
         chunk.bytes = elements.bytes_read() - start;
     }
@@ -165,8 +246,8 @@ fn note_columns_in_record(record: &Element, columns: &[Column], sightings: &mut 
     }
 }
 
-/// Notes the columns to which an element outside the records gives a value, and its line if it has any value at all.
-/// `depth` is the number of elements around it.
+/// Notes the columns to which an element outside the records gives a value, and its line if it has
+/// any value at all. `depth` is the number of elements around it.
 fn note_values_outside(
     element: &Element,
     depth: usize,
@@ -183,7 +264,9 @@ fn note_values_outside(
         }
         has_value = true;
         if let Some(position) = column_named(columns, &child.name) {
-            sightings[position].first_line_outside.get_or_insert(child.line);
+            sightings[position]
+                .first_line_outside
+                .get_or_insert(child.line);
         }
     }
 
@@ -192,31 +275,51 @@ fn note_values_outside(
     }
 }
 
-/// Returns whether the element has children for more than half of the columns, and so looks like a record.
+/// Returns whether the element has children for more than half of the columns, and so looks like a
+/// record.
 fn has_most_columns(element: &Element, columns: &[Column]) -> bool {
-    let known = element.children.iter().filter(|child| column_named(columns, &child.name).is_some()).count();
+    let known = element
+        .children
+        .iter()
+        .filter(|child| column_named(columns, &child.name).is_some())
+        .count();
     known * 2 > columns.len()
 }
 
 fn misnamed_record(line: u64) -> Finding {
-    Finding::error(Check::Format, "this element has the columns of a record, and another name")
-        .on_line(line)
-        .hint("have it renamed, correct `recordElement`, or list it in `ignoreColumns`")
+    Finding::error(
+        Check::Format,
+        "this element has the columns of a record, and another name",
+    )
+    .on_line(line)
+    .hint("have it renamed, correct `recordElement`, or list it in `ignoreColumns`")
 }
 
 /// Converts a chunk to the contract's types and checks it.
 fn read_block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
     let columns = &reader.contract.columns;
-    let mut block = Block { source_bytes: chunk.bytes, ..Block::default() };
-    let mut builders = Vec::from_iter(columns.iter().map(|column| ColumnBuilder::new(column, chunk.records.len())));
+    let mut block = Block {
+        source_bytes: chunk.bytes,
+        ..Block::default()
+    };
+    let mut builders = Vec::from_iter(
+        columns
+            .iter()
+            .map(|column| ColumnBuilder::new(column, chunk.records.len())),
+    );
     for record in &chunk.records {
         push_record(reader, record, &mut builders, &mut block);
     }
     if let Some(refusal) = chunk.refusal {
-        block.tally.note(Kind::Unreadable(refusal.check), || refusal.in_file(&reader.file.name));
+        block.tally.note(Kind::Unreadable(refusal.check), || {
+            refusal.in_file(&reader.file.name)
+        });
     }
 
-    let typed = builders.into_iter().map(|builder| builder.finish().map(Some)).collect::<Result<_>>()?;
+    let typed = builders
+        .into_iter()
+        .map(|builder| builder.finish().map(Some))
+        .collect::<Result<_>>()?;
     let typed = reader.with_partitions(typed, &mut block)?;
     // Character references and comments hide text from a scan of the raw file.
     reader.screen_cells(&typed, &mut block);
@@ -225,22 +328,36 @@ fn read_block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
 }
 
 /// Pushes one value to each column, and notes the record's elements that are not in the contract.
-fn push_record(reader: &Reader<'_>, record: &Element, builders: &mut [ColumnBuilder<'_>], block: &mut Block) {
+fn push_record(
+    reader: &Reader<'_>,
+    record: &Element,
+    builders: &mut [ColumnBuilder<'_>],
+    block: &mut Block,
+) {
     let columns = &reader.contract.columns;
-    let mut refuse =
-        |refusal: Finding| block.tally.note(Kind::Keys, || refusal.in_file(&reader.file.name).on_line(record.line));
+    let mut refuse = |refusal: Finding| {
+        block.tally.note(Kind::Keys, || {
+            refusal.in_file(&reader.file.name).on_line(record.line)
+        })
+    };
 
     let mut values = vec![Vec::new(); columns.len()];
     for child in &record.children {
         match column_named(columns, &child.name) {
             Some(position) => values[position].push(child),
             None if is_ignored(reader.contract, &child.name) => {}
-            None => refuse(undeclared_column(&child.name, columns.iter().map(|column| column.name.as_str()))),
+            None => refuse(undeclared_column(
+                &child.name,
+                columns.iter().map(|column| column.name.as_str()),
+            )),
         }
     }
 
     // The text of <price currency="EUR">5</price> is the column that has the element's name.
-    let record_text = Element { text: record.text.clone(), ..Element::default() };
+    let record_text = Element {
+        text: record.text.clone(),
+        ..Element::default()
+    };
     if record.has_text() {
         match column_named(columns, &record.name) {
             Some(position) => values[position].push(&record_text),
@@ -259,13 +376,17 @@ fn push_value(builder: &mut ColumnBuilder<'_>, elements: &[&Element]) {
     let kind = builder.column.kind;
     let pushed = match elements {
         [] => return builder.push_null(),
-        [only] if only.is_nil && !only.has_text() && only.children.is_empty() => return builder.push_null(),
+        [only] if only.is_nil && !only.has_text() && only.children.is_empty() => {
+            return builder.push_null();
+        }
         _ if kind == ColumnType::List => return push_list(builder, elements),
         [only] if kind == ColumnType::Struct && (!only.children.is_empty() || !only.has_text()) => {
             push_struct(builder, only)
         }
         [only] if only.children.is_empty() => return push_as_stated(builder, &only.text),
-        [_] => Err(format!("has attributes or elements in it, and the column has the type {kind}").into()),
+        [_] => Err(
+            format!("has attributes or elements in it, and the column has the type {kind}").into(),
+        ),
         _ => Err("stands twice in its record, and the column is no array".into()),
     };
     if let Err(misfit) = pushed {
@@ -273,7 +394,8 @@ fn push_value(builder: &mut ColumnBuilder<'_>, elements: &[&Element]) {
     }
 }
 
-/// Pushes a list. Its items are the elements themselves, unless there is one element that wraps them.
+/// Pushes a list. Its items are the elements themselves, unless there is one element that wraps
+/// them.
 fn push_list(builder: &mut ColumnBuilder<'_>, elements: &[&Element]) {
     let item_column = builder.children[0].column;
     let items = match elements {
@@ -286,8 +408,8 @@ fn push_list(builder: &mut ColumnBuilder<'_>, elements: &[&Element]) {
     builder.close_nested(true);
 }
 
-/// Returns whether an element only wraps the items of a list: it has no text and no attributes, and its children all
-/// have one name, which is not that of a field of an item.
+/// Returns whether an element only wraps the items of a list: it has no text and no attributes, and
+/// its children all have one name, which is not that of a field of an item.
 fn wraps_items(element: &Element, item_column: &Column) -> bool {
     let is_item = |child: &Element| {
         !child.is_attribute
@@ -301,15 +423,18 @@ fn push_struct(builder: &mut ColumnBuilder<'_>, element: &Element) -> Result<(),
     let fields = &builder.column.children;
     let mut values = vec![Vec::new(); fields.len()];
     for child in &element.children {
-        let position =
-            column_named(fields, &child.name).ok_or("has an element or an attribute that is not in the contract")?;
+        let position = column_named(fields, &child.name)
+            .ok_or("has an element or an attribute that is not in the contract")?;
         values[position].push(child);
     }
 
-    let element_text = Element { text: element.text.clone(), ..Element::default() };
+    let element_text = Element {
+        text: element.text.clone(),
+        ..Element::default()
+    };
     if element.has_text() {
-        let position =
-            column_named(fields, &element.name).ok_or("has text of its own, and no field of its own name for it")?;
+        let position = column_named(fields, &element.name)
+            .ok_or("has text of its own, and no field of its own name for it")?;
         values[position].push(&element_text);
     }
 
@@ -320,8 +445,13 @@ fn push_struct(builder: &mut ColumnBuilder<'_>, element: &Element) -> Result<(),
     Ok(())
 }
 
-/// Calls `visit` with each record of a file, for a draft of its contract. Returns the name of the records' element.
-pub fn sample(file: &InputFile, limits: &Limits, mut visit: impl FnMut(&Element)) -> Result<Result<String, Finding>> {
+/// Calls `visit` with each record of a file, for a draft of its contract. Returns the name of the
+/// records' element.
+pub fn sample(
+    file: &InputFile,
+    limits: &Limits,
+    mut visit: impl FnMut(&Element),
+) -> Result<Result<String, Finding>> {
     let record_name = match guess_record_name(file, limits)? {
         Ok(record_name) => record_name,
         Err(refusal) => return Ok(Err(refusal)),
@@ -345,8 +475,8 @@ struct Candidate {
     has_values: bool,
 }
 
-/// Guesses which element is a row. That is the outermost that repeats and has children, or else the outermost below the
-/// root that has values, or else the outermost of all.
+/// Guesses which element is a row. That is the outermost that repeats and has children, or else the
+/// outermost below the root that has values, or else the outermost of all.
 fn guess_record_name(file: &InputFile, limits: &Limits) -> Result<Result<String, Finding>> {
     // The key is a depth and a name, so the outermost elements come first.
     let mut candidates = BTreeMap::<(usize, String), Candidate>::new();
@@ -358,17 +488,23 @@ fn guess_record_name(file: &InputFile, limits: &Limits) -> Result<Result<String,
             Err(refusal) => return Ok(Err(*refusal)),
         };
         let depth = elements.depth();
-        let has_values = element.children.iter().any(|child| !child.is_attribute || depth > 0);
+        let has_values = element
+            .children
+            .iter()
+            .any(|child| !child.is_attribute || depth > 0);
         let candidate = candidates.entry((depth, element.name)).or_default();
         candidate.count += 1;
         candidate.has_values |= has_values;
     }
 
     let repeated = candidates.iter().find(|(_, candidate)| candidate.count > 1);
-    let with_values = candidates.iter().find(|((depth, _), candidate)| *depth > 0 && candidate.has_values);
+    let with_values = candidates
+        .iter()
+        .find(|((depth, _), candidate)| *depth > 0 && candidate.has_values);
     let outermost = candidates.first_key_value();
     match repeated.or(with_values).or(outermost) {
         Some(((_, name), _)) => Ok(Ok(name.clone())),
-        None => Ok(Err(Finding::error(Check::Format, "the XML has no records").hint("give a file with some rows"))),
+        None => Ok(Err(Finding::error(Check::Format, "the XML has no records")
+            .hint("give a file with some rows"))),
     }
 }

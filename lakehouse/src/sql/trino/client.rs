@@ -1,4 +1,5 @@
-//! Speaks Trino's HTTP protocol, in which a client posts a statement and then follows the pages of its result.
+//! Speaks Trino's HTTP protocol, in which a client posts a statement and then follows the pages of
+//! its result.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -63,7 +64,8 @@ struct Failure {
 }
 
 impl Client {
-    /// Runs a query, passes each batch of its result to `on_batch`, and returns the result's columns.
+    /// Runs a query, passes each batch of its result to `on_batch`, and returns the result's
+    /// columns.
     pub fn run(&self, query: &str, on_batch: OnBatch<'_>) -> Result<SchemaRef, QueryFailure> {
         let mut page = self.fetch_page("POST", "/v1/statement", query)?;
         let outcome = self.follow_pages(&mut page, on_batch);
@@ -73,7 +75,8 @@ impl Client {
         outcome
     }
 
-    /// Tries to cancel the query of this page, which Trino would otherwise go on computing for no one.
+    /// Tries to cancel the query of this page, which Trino would otherwise go on computing for no
+    /// one.
     fn cancel(&self, page: &Page) {
         if let Some(next_uri) = &page.next_uri
             && let Some(path) = statement_path(next_uri)
@@ -84,7 +87,11 @@ impl Client {
     }
 
     /// Reads a result to its end. After a failure, `page` is the last page that was fetched.
-    fn follow_pages(&self, page: &mut Page, on_batch: OnBatch<'_>) -> Result<SchemaRef, QueryFailure> {
+    fn follow_pages(
+        &self,
+        page: &mut Page,
+        on_batch: OnBatch<'_>,
+    ) -> Result<SchemaRef, QueryFailure> {
         let started = Instant::now();
         let task = self.monitor.task("querying", 0);
         let mut schema = SchemaRef::new(Schema::empty());
@@ -93,8 +100,9 @@ impl Client {
                 return Err(failure.classify(&page.id));
             }
             if let Some(columns) = &page.columns {
-                let fields =
-                    columns.iter().map(|column| Field::new(&column.name, values::arrow_type(&column.r#type), true));
+                let fields = columns.iter().map(|column| {
+                    Field::new(&column.name, values::arrow_type(&column.r#type), true)
+                });
                 schema = Arc::new(Schema::new(Vec::from_iter(fields)));
             }
             if let Some(rows) = &page.data
@@ -103,16 +111,23 @@ impl Client {
                 on_batch(&values::parse_batch(&schema, rows)?)?;
             }
 
-            let Some(next_uri) = &page.next_uri else { return Ok(schema) };
+            let Some(next_uri) = &page.next_uri else {
+                return Ok(schema);
+            };
             task.advance(0)?;
-            // A timeout is never held against the query, because Trino's time says more about its queue than about the rows.
+            // A timeout is never held against the query, because Trino's time says more about its
+            // queue than about the rows.
             if started.elapsed() > self.timeout {
                 let seconds = self.timeout.as_secs();
-                return Err(Error::fault(format!("Trino did not finish query {} within {} s", page.id, seconds)).into());
+                return Err(Error::fault(format!(
+                    "Trino did not finish query {} within {} s",
+                    page.id, seconds
+                ))
+                .into());
             }
 
-            let path =
-                statement_path(next_uri).ok_or_else(|| Error::fault("Trino named a page that is no statement's"))?;
+            let path = statement_path(next_uri)
+                .ok_or_else(|| Error::fault("Trino named a page that is no statement's"))?;
             *page = self.fetch_page("GET", path, "")?;
         }
     }
@@ -136,13 +151,22 @@ impl Client {
         {
             return Ok(page);
         }
-        Err(Error::fault(format!("Trino at {} answered {}, with no result", endpoint.url, reply.status))
-            .hint("check `url`, `user` and the password under [storage.trino]"))
+        Err(Error::fault(format!(
+            "Trino at {} answered {}, with no result",
+            endpoint.url, reply.status
+        ))
+        .hint("check `url`, `user` and the password under [storage.trino]"))
     }
 
-    /// Builds a request. It names no default catalog, so that a bare name in a query can only be one of ours.
+    /// Builds a request. It names no default catalog, so that a bare name in a query can only be
+    /// one of ours.
     fn build_request(&self, method: &'static str, path: &str) -> Result<HttpRequest> {
-        let TrinoSettings { endpoint, user, password, .. } = &self.settings;
+        let TrinoSettings {
+            endpoint,
+            user,
+            password,
+            ..
+        } = &self.settings;
         let mut request = HttpRequest::new(method, format!("{}{path}", endpoint.url))
             .with_header("x-trino-user", user)
             .with_header("x-trino-source", "icelock")
@@ -150,7 +174,10 @@ impl Client {
             .with_header("x-trino-client-capabilities", "PARAMETRIC_DATETIME");
 
         if let Some(password) = password.find()? {
-            request.set_header("authorization", format!("Basic {}", BASE64.encode(format!("{user}:{password}"))));
+            request.set_header(
+                "authorization",
+                format!("Basic {}", BASE64.encode(format!("{user}:{password}"))),
+            );
         }
         Ok(request)
     }
@@ -159,21 +186,30 @@ impl Client {
 impl Failure {
     /// Decides whether the query or the installation is to blame. `id` is Trino's id of the query.
     fn classify(&self, id: &str) -> QueryFailure {
-        let Self { message, error_name, error_type } = self;
+        let Self {
+            message,
+            error_name,
+            error_type,
+        } = self;
         // The word "snapshot" is matched without its first letter, which may be a capital.
-        let is_environment_error = ENVIRONMENT_ERRORS.contains(&error_name.as_str()) || message.contains("napshot");
+        let is_environment_error =
+            ENVIRONMENT_ERRORS.contains(&error_name.as_str()) || message.contains("napshot");
         if error_type == "USER_ERROR" && !is_environment_error {
             let first_line = without_position(message).lines().next().unwrap_or_default();
             return QueryFailure::Query(first_line.to_owned());
         }
 
         // Trino's message is left out, because it can quote a value and this error is logged.
-        let hint = "look that query up in Trino, and check `catalog` under [storage.trino]; nothing is lost";
-        Error::fault(format!("Trino could not run query {id}: {error_name}")).hint(hint).into()
+        let hint = "look that query up in Trino, and check `catalog` under [storage.trino]; \
+             nothing is lost";
+        Error::fault(format!("Trino could not run query {id}: {error_name}"))
+            .hint(hint)
+            .into()
     }
 }
 
-/// Removes a leading `line 1:2: ` from a message. The position is in our longer query, and not in what the user wrote.
+/// Removes a leading `line 1:2: ` from a message. The position is in our longer query, and not in
+/// what the user wrote.
 fn without_position(message: &str) -> &str {
     if let Some(rest) = message.strip_prefix("line ")
         && let Some((_position, cause)) = rest.split_once(": ")
@@ -183,7 +219,8 @@ fn without_position(message: &str) -> &str {
     message
 }
 
-/// Returns the path in a page's URI. Pages are fetched from the configured address, whichever host Trino takes itself for.
+/// Returns the path in a page's URI. Pages are fetched from the configured address, whichever host
+/// Trino takes itself for.
 fn statement_path(uri: &str) -> Option<&str> {
     uri.find("/v1/statement/").map(|start| &uri[start..])
 }

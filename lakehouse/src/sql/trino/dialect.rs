@@ -1,7 +1,7 @@
 //! Translates a query over registered names into one that Trino accepts.
 //!
-//! The exports' memory keeps generated SQL, so that has one spelling for both engines. The few words of it that Trino
-//! lacks are exchanged here. All else is left as it was written.
+//! The exports' memory keeps generated SQL, so that has one spelling for both engines. The few
+//! words of it that Trino lacks are exchanged here. All else is left as it was written.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
@@ -16,17 +16,32 @@ use crate::{FIRST_DAY_OF, quoted};
 
 const WIDEST_DECIMAL: u8 = 38;
 const VOLATILE_FUNCTIONS: [&str; 6] = ["now", "rand", "random", "uuid", "shuffle", "version"];
-const VOLATILE_KEYWORDS: [&str; 6] =
-    ["current_date", "current_time", "current_timestamp", "current_user", "localtime", "localtimestamp"];
+const VOLATILE_KEYWORDS: [&str; 6] = [
+    "current_date",
+    "current_time",
+    "current_timestamp",
+    "current_user",
+    "localtime",
+    "localtimestamp",
+];
 
-/// Translates a query, and puts a `WITH` clause before it for each view that it uses. `views` has a query for each name.
+/// Translates a query, and puts a `WITH` clause before it for each view that it uses. `views` has a
+/// query for each name.
 pub fn translate(query: &str, views: &BTreeMap<&str, &str>) -> Result<String, String> {
-    let Rewritten { text, used_views, had_leading_with } = rewrite_tokens(&tokenize(query)?, views);
+    let Rewritten {
+        text,
+        used_views,
+        had_leading_with,
+    } = rewrite_tokens(&tokenize(query)?, views);
 
     let leading_with = if had_leading_with { "WITH " } else { "" };
     require_only_given_tables(&format!("{leading_with}{text}"))?;
 
-    let mut clauses = Vec::from_iter(used_views.iter().map(|name| format!("{} AS ({})", quoted(name), views[name])));
+    let mut clauses = Vec::from_iter(
+        used_views
+            .iter()
+            .map(|name| format!("{} AS ({})", quoted(name), views[name])),
+    );
     if had_leading_with {
         // This puts a comma between our clauses and the query's own.
         clauses.push(String::new());
@@ -48,7 +63,11 @@ struct Rewritten<'a> {
 }
 
 fn rewrite_tokens<'a>(tokens: &[Token], views: &BTreeMap<&'a str, &str>) -> Rewritten<'a> {
-    let find_view = |name: &str| views.get_key_value(fold_case(name).as_str()).map(|(name, _)| *name);
+    let find_view = |name: &str| {
+        views
+            .get_key_value(fold_case(name).as_str())
+            .map(|(name, _)| *name)
+    };
     let mut text = String::new();
     let mut used_views = BTreeSet::new();
     let mut had_leading_with = false;
@@ -65,11 +84,16 @@ fn rewrite_tokens<'a>(tokens: &[Token], views: &BTreeMap<&'a str, &str>) -> Rewr
                 text += &quoted(name);
                 rest = beyond;
             }
-            _ if is_word(token, "with") && text.trim().is_empty() && !had_leading_with => had_leading_with = true,
+            _ if is_word(token, "with") && text.trim().is_empty() && !had_leading_with => {
+                had_leading_with = true
+            }
             _ if is_word(token, FIRST_DAY_OF) => text += "date_trunc",
             // Trino's sums fail where they overflow, so they need no wider type.
             (_, [Token::LParen, Token::Number(digits, _), beyond @ ..])
-                if is_word(token, "decimal") && digits.parse().is_ok_and(|digits: u8| digits > WIDEST_DECIMAL) =>
+                if is_word(token, "decimal")
+                    && digits
+                        .parse()
+                        .is_ok_and(|digits: u8| digits > WIDEST_DECIMAL) =>
             {
                 text += &format!("DECIMAL({WIDEST_DECIMAL}");
                 rest = beyond;
@@ -85,7 +109,11 @@ fn rewrite_tokens<'a>(tokens: &[Token], views: &BTreeMap<&'a str, &str>) -> Rewr
         }
     }
 
-    Rewritten { text, used_views, had_leading_with }
+    Rewritten {
+        text,
+        used_views,
+        had_leading_with,
+    }
 }
 
 /// Returns whether the query uses a function or a keyword whose value can change between runs.
@@ -94,16 +122,25 @@ pub fn is_volatile(query: &str) -> bool {
     tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
 
     let is_volatile_call = |pair: &[Token]| match pair {
-        [Token::Word(name), Token::LParen] => VOLATILE_FUNCTIONS.contains(&fold_case(&name.value).as_str()),
+        [Token::Word(name), Token::LParen] => {
+            VOLATILE_FUNCTIONS.contains(&fold_case(&name.value).as_str())
+        }
         _ => false,
     };
-    let is_volatile_keyword = |token: &Token| VOLATILE_KEYWORDS.iter().any(|keyword| is_word(token, keyword));
+    let is_volatile_keyword = |token: &Token| {
+        VOLATILE_KEYWORDS
+            .iter()
+            .any(|keyword| is_word(token, keyword))
+    };
     tokens.windows(2).any(is_volatile_call) || tokens.iter().any(is_volatile_keyword)
 }
 
 /// Splits a query into tokens, each of which prints exactly as it was written.
 fn tokenize(query: &str) -> Result<Vec<Token>, String> {
-    Tokenizer::new(&GenericDialect, query).with_unescape(false).tokenize().map_err(|cause| cause.to_string())
+    Tokenizer::new(&GenericDialect, query)
+        .with_unescape(false)
+        .tokenize()
+        .map_err(|cause| cause.to_string())
 }
 
 /// Returns whether the token is this word, without quotes and in any case.
@@ -111,15 +148,18 @@ fn is_word(token: &Token, wanted: &str) -> bool {
     matches!(token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted))
 }
 
-/// Fails unless the query is one `SELECT` that can read only the rows that it is given. Trino may have tables of any
-/// label, and a rule's result can show their values.
+/// Fails unless the query is one `SELECT` that can read only the rows that it is given. Trino may
+/// have tables of any label, and a rule's result can show their values.
 fn require_only_given_tables(query: &str) -> Result<(), String> {
     // `TABLE a.b.c` is a translated query, in which the parser sees no source.
     if tokenize(query)?.iter().any(|token| is_word(token, "table")) {
-        return Err("it has the word TABLE, which could read other rows than it is given".to_owned());
+        return Err(
+            "it has the word TABLE, which could read other rows than it is given".to_owned(),
+        );
     }
 
-    let statements = Parser::parse_sql(&GenericDialect, query).map_err(|cause| cause.to_string())?;
+    let statements =
+        Parser::parse_sql(&GenericDialect, query).map_err(|cause| cause.to_string())?;
     let [statement @ Statement::Query(_)] = statements.as_slice() else {
         return Err("it must be a single SELECT".to_owned());
     };
@@ -129,7 +169,8 @@ fn require_only_given_tables(query: &str) -> Result<(), String> {
     }
 }
 
-/// Stops with a message at the first source that is not a bare name, a subquery, a join or `UNNEST`.
+/// Stops with a message at the first source that is not a bare name, a subquery, a join or
+/// `UNNEST`.
 struct SourceChecker;
 
 impl Visitor for SourceChecker {
@@ -137,11 +178,15 @@ impl Visitor for SourceChecker {
 
     fn pre_visit_table_factor(&mut self, source: &TableFactor) -> ControlFlow<String> {
         match source {
-            TableFactor::Table { name, args: None, .. } if name.0.len() == 1 => ControlFlow::Continue(()),
-            TableFactor::Derived { .. } | TableFactor::NestedJoin { .. } | TableFactor::UNNEST { .. } => {
-                ControlFlow::Continue(())
-            }
-            other => ControlFlow::Break(format!("it reads {other}, which is not among the rows that it is given")),
+            TableFactor::Table {
+                name, args: None, ..
+            } if name.0.len() == 1 => ControlFlow::Continue(()),
+            TableFactor::Derived { .. }
+            | TableFactor::NestedJoin { .. }
+            | TableFactor::UNNEST { .. } => ControlFlow::Continue(()),
+            other => ControlFlow::Break(format!(
+                "it reads {other}, which is not among the rows that it is given"
+            )),
         }
     }
 }
@@ -160,10 +205,12 @@ mod tests {
         );
         assert_eq!(
             translated(
-                "-- why\nwith a AS (SELECT x FROM \"sales\".\"orders\") SELECT CAST(x AS DECIMAL(60, 2)) FROM a"
+                "-- why\nwith a AS (SELECT x FROM \"sales\".\"orders\") SELECT CAST(x AS \
+                 DECIMAL(60, 2)) FROM a"
             )
             .unwrap(),
-            "WITH \"sales.orders\" AS (SELECT 2),\n\n  a AS (SELECT x FROM \"sales.orders\") SELECT CAST(x AS DECIMAL(38, 2)) FROM a"
+            "WITH \"sales.orders\" AS (SELECT 2),\n\n  a AS (SELECT x FROM \"sales.orders\") \
+             SELECT CAST(x AS DECIMAL(38, 2)) FROM a"
         );
         for other in [
             "SELECT * FROM lake.hr.pay",
@@ -175,7 +222,9 @@ mod tests {
             assert!(translated(other).is_err(), "{other}");
         }
         assert!(
-            is_volatile("SELECT now ()") && is_volatile("SELECT current_date") && !is_volatile("SELECT uuid, 'now()'")
+            is_volatile("SELECT now ()")
+                && is_volatile("SELECT current_date")
+                && !is_volatile("SELECT uuid, 'now()'")
         );
     }
 }

@@ -21,8 +21,8 @@ use super::names::fold_case;
 use super::{QueryFailure, Rows};
 use crate::Lakehouse;
 
-/// The columns of the queries that have been described, by the digest of each query. Every metric's definition is
-/// described for every request, and each description would be a round trip.
+/// The columns of the queries that have been described, by the digest of each query. Every metric's
+/// definition is described for every request, and each description would be a round trip.
 static SCHEMA_CACHE: LazyLock<Mutex<HashMap<Digest, SchemaRef>>> = LazyLock::new(Mutex::default);
 const MAX_CACHED_SCHEMAS: usize = 10_000;
 
@@ -47,12 +47,27 @@ struct View {
 }
 
 impl Trino {
-    pub fn new(lakehouse: &Lakehouse, settings: &TrinoSettings, timeout: Duration, monitor: &Monitor) -> Self {
-        let client = Client { settings: settings.clone(), timeout, monitor: monitor.clone() };
-        Self { client, lakehouse: lakehouse.clone(), views: BTreeMap::new(), temporary_snapshots: Vec::new() }
+    pub fn new(
+        lakehouse: &Lakehouse,
+        settings: &TrinoSettings,
+        timeout: Duration,
+        monitor: &Monitor,
+    ) -> Self {
+        let client = Client {
+            settings: settings.clone(),
+            timeout,
+            monitor: monitor.clone(),
+        };
+        Self {
+            client,
+            lakehouse: lakehouse.clone(),
+            views: BTreeMap::new(),
+            temporary_snapshots: Vec::new(),
+        }
     }
 
-    /// Registers rows under a name. Trino reads only snapshots, so rows that are in none get a temporary one.
+    /// Registers rows under a name. Trino reads only snapshots, so rows that are in none get a
+    /// temporary one.
     pub fn register(&mut self, name: &str, rows: &Rows) -> Result<()> {
         let catalog = &self.client.settings.catalog;
         let with_rows = if rows.is_empty() {
@@ -60,11 +75,19 @@ impl Trino {
         } else if let Some(snapshot) = rows.snapshot {
             views::select_at_snapshot(catalog, rows, &rows.table, snapshot)?
         } else {
-            let temporary = self.temporary_snapshots.push_mut(TemporarySnapshot::commit(&self.lakehouse, rows)?);
+            let temporary = self
+                .temporary_snapshots
+                .push_mut(TemporarySnapshot::commit(&self.lakehouse, rows)?);
             views::select_at_snapshot(catalog, rows, &temporary.table, temporary.id)?
         };
 
-        self.views.insert(fold_case(name), View { with_rows, columns_only: views::select_no_rows(rows) });
+        self.views.insert(
+            fold_case(name),
+            View {
+                with_rows,
+                columns_only: views::select_no_rows(rows),
+            },
+        );
         Ok(())
     }
 
@@ -91,10 +114,18 @@ impl Trino {
         Ok(())
     }
 
-    /// Translates a query for Trino. `definition` chooses which of a view's queries stands for its name.
-    fn translate(&self, query: &str, definition: fn(&View) -> &str) -> Result<String, QueryFailure> {
-        let views: BTreeMap<&str, &str> =
-            self.views.iter().map(|(name, view)| (name.as_str(), definition(view))).collect();
+    /// Translates a query for Trino. `definition` chooses which of a view's queries stands for its
+    /// name.
+    fn translate(
+        &self,
+        query: &str,
+        definition: fn(&View) -> &str,
+    ) -> Result<String, QueryFailure> {
+        let views: BTreeMap<&str, &str> = self
+            .views
+            .iter()
+            .map(|(name, view)| (name.as_str(), definition(view)))
+            .collect();
         dialect::translate(query, &views).map_err(QueryFailure::Query)
     }
 }
@@ -104,12 +135,21 @@ fn lock_schema_cache() -> MutexGuard<'static, HashMap<Digest, SchemaRef>> {
 }
 
 impl Lakehouse {
-    /// Checks that Trino has the configured catalog, and returns Trino's version. Returns `None` if the site uses no Trino.
+    /// Checks that Trino has the configured catalog, and returns Trino's version. Returns `None` if
+    /// the site uses no Trino.
     pub fn ping_trino(&self, monitor: &Monitor) -> Result<Option<String>> {
-        let Some(settings) = &self.layout.storage().trino else { return Ok(None) };
-        let client = Client { settings: settings.clone(), timeout: Duration::from_secs(60), monitor: monitor.clone() };
-        let query =
-            format!("SELECT version(), count(*) FROM {}.information_schema.schemata", super::quoted(&settings.catalog));
+        let Some(settings) = &self.layout.storage().trino else {
+            return Ok(None);
+        };
+        let client = Client {
+            settings: settings.clone(),
+            timeout: Duration::from_secs(60),
+            monitor: monitor.clone(),
+        };
+        let query = format!(
+            "SELECT version(), count(*) FROM {}.information_schema.schemata",
+            super::quoted(&settings.catalog)
+        );
 
         let mut version = None;
         let outcome = client.run(&query, &mut |batch| {

@@ -12,14 +12,19 @@ use serde_json::value::RawValue;
 
 use crate::quoted;
 
-/// Returns Trino's name for a type as queries see it: with every integer in 64 bits, and a UUID as text.
+/// Returns Trino's name for a type as queries see it: with every integer in 64 bits, and a UUID as
+/// text.
 pub fn trino_type(kind: &Type) -> String {
     match kind {
         Type::Primitive(primitive) => primitive_trino_type(primitive),
         Type::Variant(_) => "JSON".to_owned(),
         Type::List(list) => format!("ARRAY({})", trino_type(&list.element_field.field_type)),
         Type::Map(map) => {
-            format!("MAP({}, {})", trino_type(&map.key_field.field_type), trino_type(&map.value_field.field_type))
+            format!(
+                "MAP({}, {})",
+                trino_type(&map.key_field.field_type),
+                trino_type(&map.value_field.field_type)
+            )
         }
         Type::Struct(record) => {
             let fields = record
@@ -33,7 +38,9 @@ pub fn trino_type(kind: &Type) -> String {
 
 fn primitive_trino_type(primitive: &PrimitiveType) -> String {
     let name = match primitive {
-        PrimitiveType::Decimal { precision, scale } => return format!("DECIMAL({precision}, {scale})"),
+        PrimitiveType::Decimal { precision, scale } => {
+            return format!("DECIMAL({precision}, {scale})");
+        }
         PrimitiveType::Boolean => "BOOLEAN",
         PrimitiveType::Int | PrimitiveType::Long => "BIGINT",
         PrimitiveType::Float => "REAL",
@@ -48,18 +55,25 @@ fn primitive_trino_type(primitive: &PrimitiveType) -> String {
     name.to_owned()
 }
 
-/// Returns the Arrow type for a type that Trino names. A type that no metric or rule may give becomes `Null`, which
-/// each of them refuses.
+/// Returns the Arrow type for a type that Trino names. A type that no metric or rule may give
+/// becomes `Null`, which each of them refuses.
 pub fn arrow_type(trino_type: &str) -> DataType {
     let has_zone = trino_type.ends_with("zone");
-    let mut words = trino_type.split(['(', ',', ')', ' ']).filter(|word| !word.is_empty());
+    let mut words = trino_type
+        .split(['(', ',', ')', ' '])
+        .filter(|word| !word.is_empty());
     match words.next().unwrap_or_default() {
         "boolean" => DataType::Boolean,
         "tinyint" | "smallint" | "integer" | "bigint" => DataType::Int64,
         "real" => DataType::Float32,
         "double" => DataType::Float64,
         "decimal" => {
-            let mut next_number = || words.next().and_then(|number| number.parse::<u8>().ok()).unwrap_or(0);
+            let mut next_number = || {
+                words
+                    .next()
+                    .and_then(|number| number.parse::<u8>().ok())
+                    .unwrap_or(0)
+            };
             let precision = next_number();
             let scale = next_number();
             DataType::Decimal128(precision, scale.cast_signed())
@@ -85,16 +99,30 @@ pub fn parse_batch(schema: &SchemaRef, rows: &[Vec<Box<RawValue>>]) -> Result<Re
 /// Converts one column by way of each value's own text, so that no digit is lost to a JSON number.
 fn parse_column(field: &Field, position: usize, rows: &[Vec<Box<RawValue>>]) -> Result<ArrayRef> {
     // The libraries' errors are dropped, because they can quote a value.
-    let unreadable =
-        || Error::fault(format!("Trino gave a value of {} that is no {}", field.name(), field.data_type()));
+    let unreadable = || {
+        Error::fault(format!(
+            "Trino gave a value of {} that is no {}",
+            field.name(),
+            field.data_type()
+        ))
+    };
     let cell_text = |row: &Vec<Box<RawValue>>| match row.get(position).map(|value| value.get()) {
         None => Err(unreadable()),
         Some("null") => Ok(None),
-        Some(string) if string.starts_with('"') => serde_json::from_str(string).map_err(|_| unreadable()),
+        Some(string) if string.starts_with('"') => {
+            serde_json::from_str(string).map_err(|_| unreadable())
+        }
         Some(other) => Ok(Some(other.to_owned())),
     };
-    let texts: ArrayRef = Arc::new(rows.iter().map(cell_text).collect::<Result<StringArray>>()?);
+    let texts: ArrayRef = Arc::new(
+        rows.iter()
+            .map(cell_text)
+            .collect::<Result<StringArray>>()?,
+    );
 
-    let fail_on_error = CastOptions { safe: false, ..CastOptions::default() };
+    let fail_on_error = CastOptions {
+        safe: false,
+        ..CastOptions::default()
+    };
     cast_with_options(&texts, field.data_type(), &fail_on_error).map_err(|_| unreadable())
 }

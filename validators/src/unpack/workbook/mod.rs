@@ -40,20 +40,26 @@ struct PartSizes {
 }
 
 impl Unpacker<'_> {
-    /// Refuses a workbook whose parts exceed a limit. calamine unpacks parts by itself and without a limit, so they
-    /// are measured first.
-    pub(super) fn require_parts_within_limits(&self, archive: &mut ZipArchive<impl Read + Seek>) -> UnpackResult {
+    /// Refuses a workbook whose parts exceed a limit. calamine unpacks parts by itself and without
+    /// a limit, so they are measured first.
+    pub(super) fn require_parts_within_limits(
+        &self,
+        archive: &mut ZipArchive<impl Read + Seek>,
+    ) -> UnpackResult {
         let mut sizes = PartSizes::default();
         for index in 0..archive.len() {
             // A part that cannot be opened is reported later, when the parts are sent.
-            let Ok(part) = archive.by_index(index) else { continue };
+            let Ok(part) = archive.by_index(index) else {
+                continue;
+            };
             let name = String::from_utf8_lossy(part.name_raw()).to_lowercase();
             self.measure_part(&name, part, &mut sizes)?;
         }
         Ok(())
     }
 
-    /// Adds one part to `sizes`, and fails as soon as a limit is exceeded. `name` must be in lower case.
+    /// Adds one part to `sizes`, and fails as soon as a limit is exceeded. `name` must be in lower
+    /// case.
     fn measure_part(&self, name: &str, part: impl Read, sizes: &mut PartSizes) -> UnpackResult {
         let limits = &self.job.limits;
         let max_unpacked_bytes = limits.max_unpacked_bytes(self.item().file.bytes);
@@ -71,7 +77,11 @@ impl Unpacker<'_> {
             part.consume(length);
 
             sizes.unpacked_bytes += length as u64;
-            bytes_since_tag = if tags == 0 { bytes_since_tag + length as u64 } else { 0 };
+            bytes_since_tag = if tags == 0 {
+                bytes_since_tag + length as u64
+            } else {
+                0
+            };
             if is_kept_in_memory {
                 sizes.memory_bytes += length as u64 + tags * BYTES_PER_TAG;
             }
@@ -80,26 +90,42 @@ impl Unpacker<'_> {
                 return Err(Failure::Refused(overexpanded(limits).into()));
             }
             if bytes_since_tag > limits.cell_size {
-                let problem = format!("a value is longer than {}", bytesize::ByteSize(limits.cell_size));
+                let problem = format!(
+                    "a value is longer than {}",
+                    bytesize::ByteSize(limits.cell_size)
+                );
                 return Err(Failure::Refused(limit("cell_size", problem).into()));
             }
             if sizes.memory_bytes > self.job.memory / 3 {
-                let finding =
-                    Finding::error(Check::Limit, "the workbook's texts and styles would take too much memory")
-                        .hint("send the rows as CSV, or raise `memory` under [inspection]");
+                let finding = Finding::error(
+                    Check::Limit,
+                    "the workbook's texts and styles would take too much memory",
+                )
+                .hint("send the rows as CSV, or raise `memory` under [inspection]");
                 return Err(Failure::Refused(finding.into()));
             }
         }
     }
 
-    /// Sends each sheet as a CSV file. The sheets that hold no rows are sent too, so that they are scanned.
-    pub(super) fn send_sheets(&mut self, archive: &mut ZipArchive<impl Read + Seek>) -> UnpackResult {
+    /// Sends each sheet as a CSV file. The sheets that hold no rows are sent too, so that they are
+    /// scanned.
+    pub(super) fn send_sheets(
+        &mut self,
+        archive: &mut ZipArchive<impl Read + Seek>,
+    ) -> UnpackResult {
         let package = Package::read(archive)?;
-        let mut workbook: Workbook<'_> = Xlsx::new(Cursor::new(&package.bytes[..])).map_err(damaged)?;
-        let made = Made::Sheet { counts_from_1904: workbook.has_1904_epoch() };
+        let mut workbook: Workbook<'_> =
+            Xlsx::new(Cursor::new(&package.bytes[..])).map_err(damaged)?;
+        let made = Made::Sheet {
+            counts_from_1904: workbook.has_1904_epoch(),
+        };
 
         for sheet in self.choose_sheets(&mut workbook)? {
-            let features = if sheet.holds_rows { package.features(&sheet.name)? } else { Features::default() };
+            let features = if sheet.holds_rows {
+                package.features(&sheet.name)?
+            } else {
+                Features::default()
+            };
             let name = format!("{}/{}", self.item().file.name, sheet.name);
             self.begin_member(name, sheet.holds_rows, made.clone())?;
             self.send_sheet(&mut workbook, &sheet.name, features)?;
@@ -116,23 +142,34 @@ impl Unpacker<'_> {
     }
 }
 
-/// Returns the kind of document that a zip is, or `None` for a plain archive. A workbook's parts may have any names, so
-/// its list of content types decides.
+/// Returns the kind of document that a zip is, or `None` for a plain archive. A workbook's parts
+/// may have any names, so its list of content types decides.
 pub(super) fn detect_document(archive: &mut ZipArchive<impl Read + Seek>) -> Option<Document> {
     const MAX_CONTENT_TYPES_BYTES: u64 = 1 << 20;
-    let names = Vec::from_iter(archive.file_names_raw().map(|name| normal_part_name(&String::from_utf8_lossy(name))));
+    let names = Vec::from_iter(
+        archive
+            .file_names_raw()
+            .map(|name| normal_part_name(&String::from_utf8_lossy(name))),
+    );
 
     // A part that cannot be read is reported later, when the parts are sent.
     let mut content_types = Vec::new();
-    if let Some(index) = names.iter().position(|name| name == "[content_types].xml" || name == "mimetype")
+    if let Some(index) = names
+        .iter()
+        .position(|name| name == "[content_types].xml" || name == "mimetype")
         && let Ok(part) = archive.by_index(index)
     {
-        let _ = part.take(MAX_CONTENT_TYPES_BYTES).read_to_end(&mut content_types);
+        let _ = part
+            .take(MAX_CONTENT_TYPES_BYTES)
+            .read_to_end(&mut content_types);
     }
     let has_type = |kind: &str| memchr::memmem::find(&content_types, kind.as_bytes()).is_some();
 
     let has_workbook_part = names.iter().any(|name| name == "xl/workbook.xml");
-    if has_workbook_part || has_type("spreadsheetml.sheet.main") || has_type("sheet.macroEnabled.main") {
+    if has_workbook_part
+        || has_type("spreadsheetml.sheet.main")
+        || has_type("sheet.macroEnabled.main")
+    {
         return Some(Document::Workbook);
     }
 
@@ -140,10 +177,16 @@ pub(super) fn detect_document(archive: &mut ZipArchive<impl Read + Seek>) -> Opt
         ("sheet.binary.macroEnabled", "a binary workbook (xlsb)"),
         ("wordprocessingml", "a Word document"),
         ("presentationml", "a PowerPoint presentation"),
-        ("opendocument.spreadsheet", "an OpenDocument spreadsheet (ods)"),
+        (
+            "opendocument.spreadsheet",
+            "an OpenDocument spreadsheet (ods)",
+        ),
         ("opendocument", "an OpenDocument file"),
     ];
-    others.into_iter().find(|(kind, _)| has_type(kind)).map(|(_, what)| Document::Other(what))
+    others
+        .into_iter()
+        .find(|(kind, _)| has_type(kind))
+        .map(|(_, what)| Document::Other(what))
 }
 
 /// Refuses a part whose name shows that it holds macros, an embedded object or an ActiveX control.
@@ -156,8 +199,15 @@ pub(super) fn require_no_active_content(name: &str) -> UnpackResult {
         ("activex/", "an ActiveX control"),
     ];
     if let Some((_, what)) = active.iter().find(|(marker, _)| lowercase.contains(marker)) {
-        let finding = Finding::error(Check::Scan, format!("the workbook has {what} ({})", text::clipped(name)));
-        return Err(Failure::Refused(finding.hint("copy the values into a new, plain workbook, or send CSV").into()));
+        let finding = Finding::error(
+            Check::Scan,
+            format!("the workbook has {what} ({})", text::clipped(name)),
+        );
+        return Err(Failure::Refused(
+            finding
+                .hint("copy the values into a new, plain workbook, or send CSV")
+                .into(),
+        ));
     }
     Ok(())
 }

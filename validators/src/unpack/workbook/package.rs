@@ -15,8 +15,9 @@ pub type Place = (u32, u32);
 
 /// A copy of a workbook's zip that calamine can read.
 ///
-/// Excel reads a zip by its directory, and calamine refuses one whose other headers differ from that in any way. So
-/// the parts are copied, still compressed, into a zip whose headers agree and whose names are in one spelling.
+/// Excel reads a zip by its directory, and calamine refuses one whose other headers differ from
+/// that in any way. So the parts are copied, still compressed, into a zip whose headers agree and
+/// whose names are in one spelling.
 pub struct Package {
     pub bytes: Vec<u8>,
     /// The name of each sheet's part, by the sheet's name.
@@ -27,7 +28,8 @@ pub struct Package {
 /// What a workbook says about the stored results of its formulas.
 #[derive(Clone, Copy, Default)]
 struct Calculation {
-    /// Whether the writer asks for every formula to be calculated on opening, because it has not done so itself.
+    /// Whether the writer asks for every formula to be calculated on opening, because it has not
+    /// done so itself.
     has_placeholders: bool,
     /// Whether the workbook was saved before a calculation had finished.
     has_stale_results: bool,
@@ -70,7 +72,10 @@ impl Package {
     pub fn read(archive: &mut ZipArchive<impl Read + Seek>) -> UnpackResult<Self> {
         let mut parts = Parts::new(archive);
         let root_relationships = parts.relationships("")?;
-        let workbook_part = match root_relationships.iter().find(|related| related.kind == "officeDocument") {
+        let workbook_part = match root_relationships
+            .iter()
+            .find(|related| related.kind == "officeDocument")
+        {
             Some(related) => related.part.as_str(),
             None => "xl/workbook.xml",
         };
@@ -82,7 +87,9 @@ impl Package {
             let Event::Start(start) = event else { return };
             match start.local_name().as_ref() {
                 "sheet" => {
-                    let Some((name, part)) = sheet_name_and_part(start, &relationships) else { return };
+                    let Some((name, part)) = sheet_name_and_part(start, &relationships) else {
+                        return;
+                    };
                     sheets.insert(name, part);
                 }
                 "calcPr" => {
@@ -94,21 +101,34 @@ impl Package {
         })?;
 
         let bytes = parts.copy_to_new_zip(workbook_part, &relationships)?;
-        Ok(Self { bytes, sheets, calculation })
+        Ok(Self {
+            bytes,
+            sheets,
+            calculation,
+        })
     }
 
     /// Reads the features of the sheet with this name.
     pub fn features(&self, sheet: &str) -> UnpackResult<Features> {
-        let sheet_part = self.sheets.get(sheet).ok_or_else(|| damaged("a sheet has no part"))?;
+        let sheet_part = self
+            .sheets
+            .get(sheet)
+            .ok_or_else(|| damaged("a sheet has no part"))?;
         let mut archive = ZipArchive::new(Cursor::new(&self.bytes)).map_err(damaged)?;
         let mut parts = Parts::new(&mut archive);
 
-        let mut scanner = SheetScanner { calculation: self.calculation, ..SheetScanner::default() };
+        let mut scanner = SheetScanner {
+            calculation: self.calculation,
+            ..SheetScanner::default()
+        };
         parts.each_event(sheet_part, |event| scanner.handle_event(event))?;
         let mut features = scanner.features;
 
         let relationships = parts.relationships(sheet_part)?;
-        for table in relationships.iter().filter(|related| related.kind == "table") {
+        for table in relationships
+            .iter()
+            .filter(|related| related.kind == "table")
+        {
             parts.each_event(&table.part, |event| {
                 if let Event::Start(start) = event
                     && let Some(row) = total_row(start)
@@ -127,7 +147,10 @@ impl Package {
 }
 
 /// Returns the name and the part of the sheet that a `<sheet>` tag lists.
-fn sheet_name_and_part(sheet: &BytesStart<'_>, relationships: &[Relationship]) -> Option<(String, String)> {
+fn sheet_name_and_part(
+    sheet: &BytesStart<'_>,
+    relationships: &[Relationship],
+) -> Option<(String, String)> {
     let name = attribute(sheet, "name")?;
     let id = attribute(sheet, "id")?;
     let related = relationships.iter().find(|related| related.id == id)?;
@@ -141,11 +164,14 @@ fn total_row(start: &BytesStart<'_>) -> Option<Area> {
     }
     let table = parse_area(&attribute(start, "ref")?)?;
     let last_row = *table.rows.end();
-    Some(Area { rows: last_row..=last_row, columns: table.columns })
+    Some(Area {
+        rows: last_row..=last_row,
+        columns: table.columns,
+    })
 }
 
-/// Collects the features of a sheet from its XML. A row or a cell may leave out its place, and then follows the one
-/// before it.
+/// Collects the features of a sheet from its XML. A row or a cell may leave out its place, and then
+/// follows the one before it.
 #[derive(Default)]
 struct SheetScanner {
     calculation: Calculation,
@@ -208,7 +234,9 @@ impl SheetScanner {
         self.next_row = self.row.saturating_add(1);
         self.next_column = 0;
 
-        if flag(start, "hidden") == Some(true) || attribute(start, "ht").is_some_and(|height| height == "0") {
+        if flag(start, "hidden") == Some(true)
+            || attribute(start, "ht").is_some_and(|height| height == "0")
+        {
             self.features.hidden_rows.push(self.row);
         }
     }
@@ -224,7 +252,8 @@ impl SheetScanner {
         self.next_column = self.column.saturating_add(1);
 
         self.has_formula = false;
-        self.is_text = attribute(start, "t").is_some_and(|kind| kind == "str" || kind == "inlineStr");
+        self.is_text =
+            attribute(start, "t").is_some_and(|kind| kind == "str" || kind == "inlineStr");
         self.result.clear();
     }
 
@@ -245,27 +274,34 @@ impl SheetScanner {
         }
     }
 
-    /// Returns whether the current cell has a formula whose stored result is a placeholder, missing or stale.
+    /// Returns whether the current cell has a formula whose stored result is a placeholder, missing
+    /// or stale.
     fn is_uncalculated(&self) -> bool {
         if !self.has_formula {
             return false;
         }
-        let is_placeholder = self.calculation.has_placeholders && matches!(self.result.trim(), "" | "0");
+        let is_placeholder =
+            self.calculation.has_placeholders && matches!(self.result.trim(), "" | "0");
         let is_missing = self.result.is_empty() && !self.is_text;
         is_placeholder || is_missing || self.calculation.has_stale_results
     }
 }
 
-/// Returns whether the formula at `place` adds up cells above it, as `SUM(B2:B7)` and `SUBTOTAL(9,B2:B7)` do in B8.
+/// Returns whether the formula at `place` adds up cells above it, as `SUM(B2:B7)` and
+/// `SUBTOTAL(9,B2:B7)` do in B8.
 fn sums_cells_above(formula: &str, place: Place) -> bool {
-    let Some(area) = summed_area(formula) else { return false };
+    let Some(area) = summed_area(formula) else {
+        return false;
+    };
     let (row, column) = place;
     area.columns == (column..=column) && *area.rows.end() < row
 }
 
 /// Returns the range that is the last argument of a `SUM` or a `SUBTOTAL`.
 fn summed_area(formula: &str) -> Option<Area> {
-    let after_name = formula.strip_prefix("SUM(").or(formula.strip_prefix("SUBTOTAL("))?;
+    let after_name = formula
+        .strip_prefix("SUM(")
+        .or(formula.strip_prefix("SUBTOTAL("))?;
     let arguments = after_name.strip_suffix(')')?;
     let last_argument = arguments.rsplit(',').next()?;
     if !last_argument.contains(':') {
@@ -296,7 +332,9 @@ impl<'a, R: Read + Seek> Parts<'a, R> {
 
     /// Calls `visit` with each XML event of a part. A part that does not exist has no events.
     fn each_event(&mut self, part: &str, mut visit: impl FnMut(&Event<'_>)) -> UnpackResult {
-        let Some(&index) = self.indices.get(part) else { return Ok(()) };
+        let Some(&index) = self.indices.get(part) else {
+            return Ok(());
+        };
         let content = self.archive.by_index(index).map_err(damaged)?;
         let mut reader = quick_xml::Reader::from_reader(BufReader::new(content));
         reader.config_mut().expand_empty_elements = true;
@@ -304,7 +342,10 @@ impl<'a, R: Read + Seek> Parts<'a, R> {
         let mut buffer = Vec::new();
         loop {
             buffer.clear();
-            match reader.read_event_into(&mut buffer).map_err(|_| damaged("a part is not well-formed XML"))? {
+            match reader
+                .read_event_into(&mut buffer)
+                .map_err(|_| damaged("a part is not well-formed XML"))?
+            {
                 Event::Eof => return Ok(()),
                 event => visit(&event),
             }
@@ -327,13 +368,19 @@ impl<'a, R: Read + Seek> Parts<'a, R> {
         Ok(relationships)
     }
 
-    /// Copies every part, still compressed, into a new zip. `relationships` are those of the workbook's own part.
-    fn copy_to_new_zip(&mut self, workbook_part: &str, relationships: &[Relationship]) -> UnpackResult<Vec<u8>> {
+    /// Copies every part, still compressed, into a new zip. `relationships` are those of the
+    /// workbook's own part.
+    fn copy_to_new_zip(
+        &mut self,
+        workbook_part: &str,
+        relationships: &[Relationship],
+    ) -> UnpackResult<Vec<u8>> {
         let mut copy = ZipWriter::new(Cursor::new(Vec::new()));
         for (part, index) in &self.indices {
             let stored = self.archive.by_index_raw(*index).map_err(damaged)?;
             let usual_name = usual_part_name(part, workbook_part, relationships);
-            copy.raw_copy_file_rename(stored, usual_name.as_ref().unwrap_or(part)).map_err(damaged)?;
+            copy.raw_copy_file_rename(stored, usual_name.as_ref().unwrap_or(part))
+                .map_err(damaged)?;
         }
         Ok(copy.finish().map_err(damaged)?.into_inner())
     }
@@ -347,23 +394,35 @@ impl Relationship {
         let target = attribute(start, "Target")?;
 
         let kind = type_uri.rsplit('/').next().unwrap_or_default().to_owned();
-        let path = if target.starts_with('/') { target } else { format!("{folder}/{target}") };
-        Some(Self { id, kind, part: normal_part_name(&path) })
+        let path = if target.starts_with('/') {
+            target
+        } else {
+            format!("{folder}/{target}")
+        };
+        Some(Self {
+            id,
+            kind,
+            part: normal_part_name(&path),
+        })
     }
 }
 
-/// Returns the usual name of a part that holds the shared strings or the styles, and `None` for any other part.
-/// calamine looks for these two only under their usual names.
-fn usual_part_name(part: &str, workbook_part: &str, relationships: &[Relationship]) -> Option<String> {
-    let related = relationships
-        .iter()
-        .find(|related| related.part == part && matches!(related.kind.as_str(), "sharedStrings" | "styles"))?;
+/// Returns the usual name of a part that holds the shared strings or the styles, and `None` for any
+/// other part. calamine looks for these two only under their usual names.
+fn usual_part_name(
+    part: &str,
+    workbook_part: &str,
+    relationships: &[Relationship],
+) -> Option<String> {
+    let related = relationships.iter().find(|related| {
+        related.part == part && matches!(related.kind.as_str(), "sharedStrings" | "styles")
+    })?;
     let (folder, _) = workbook_part.rsplit_once('/').unwrap_or_default();
     Some(normal_part_name(&format!("{folder}/{}.xml", related.kind)))
 }
 
-/// Returns the one spelling of a part's name: with forward slashes, without `.` and `..`, and in lower case, because
-/// part names ignore case.
+/// Returns the one spelling of a part's name: with forward slashes, without `.` and `..`, and in
+/// lower case, because part names ignore case.
 pub fn normal_part_name(name: &str) -> String {
     let mut segments = Vec::new();
     for segment in name.split(['/', '\\']) {
@@ -380,9 +439,15 @@ pub fn normal_part_name(name: &str) -> String {
 
 /// Returns the value of the attribute with this name, whatever its prefix.
 fn attribute(start: &BytesStart<'_>, name: &str) -> Option<String> {
-    let found =
-        start.attributes().with_checks(false).flatten().find(|found| found.key.local_name().as_ref() == name)?;
-    found.normalized_value(XmlVersion::Implicit1_0).ok().map(String::from)
+    let found = start
+        .attributes()
+        .with_checks(false)
+        .flatten()
+        .find(|found| found.key.local_name().as_ref() == name)?;
+    found
+        .normalized_value(XmlVersion::Implicit1_0)
+        .ok()
+        .map(String::from)
 }
 
 /// Returns the value of a boolean attribute.
@@ -417,5 +482,8 @@ fn parse_area(range: &str) -> Option<Area> {
     let (first, last) = range.split_once(':').unwrap_or((range, range));
     let (first_row, first_column) = parse_place(first)?;
     let (last_row, last_column) = parse_place(last)?;
-    Some(Area { rows: first_row..=last_row, columns: first_column..=last_column })
+    Some(Area {
+        rows: first_row..=last_row,
+        columns: first_column..=last_column,
+    })
 }

@@ -1,7 +1,7 @@
 //! Writes one sheet as CSV. It works row by row, so that one far-off cell costs no memory.
 //!
-//! Text is quoted, and every other cell stands bare, as [`crate::sheet_cell`] describes. Rows end in CR alone, so that
-//! a finding's line is the sheet's row even where cells have line breaks.
+//! Text is quoted, and every other cell stands bare, as [`crate::sheet_cell`] describes. Rows end
+//! in CR alone, so that a finding's line is the sheet's row even where cells have line breaks.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,8 @@ use super::package::{Area, Features, Place};
 use crate::sheet_cell::{COVERED, FORMATTED, NO_DATE, TOO_FINE, TOTAL, UNCALCULATED};
 use crate::unpack::{Failure, UnpackResult, Unpacker, damaged};
 
-// These are the most rows and columns that a sheet can have, and they bound the padding between cells.
+// These are the most rows and columns that a sheet can have, and they bound the padding between
+// cells.
 const MAX_ROWS: u32 = 1 << 20;
 const MAX_COLUMNS: u32 = 1 << 14;
 /// 1 January 10000, in a workbook's days.
@@ -23,7 +24,8 @@ const END_OF_DATES: f64 = 2_958_466.0;
 /// The CSV text is sent on whenever it has grown beyond this size.
 const FLUSH_BYTES: usize = 1 << 20;
 
-/// Collects the cells of a sheet, in order, and turns each finished row into CSV. Rows and columns count from 0.
+/// Collects the cells of a sheet, in order, and turns each finished row into CSV. Rows and columns
+/// count from 0.
 struct CsvWriter<'a> {
     reading: &'a Reading,
     features: Features,
@@ -48,8 +50,17 @@ struct CsvWriter<'a> {
 
 impl Unpacker<'_> {
     /// Sends one sheet as CSV. `features` is empty for a sheet that is only scanned.
-    pub(super) fn send_sheet(&mut self, workbook: &mut Workbook<'_>, name: &str, features: Features) -> UnpackResult {
-        let epoch = if workbook.has_1904_epoch() { Epoch::Excel1904 } else { Epoch::Excel };
+    pub(super) fn send_sheet(
+        &mut self,
+        workbook: &mut Workbook<'_>,
+        name: &str,
+        features: Features,
+    ) -> UnpackResult {
+        let epoch = if workbook.has_1904_epoch() {
+            Epoch::Excel1904
+        } else {
+            Epoch::Excel
+        };
         let mut cells = workbook.worksheet_cells_reader(name).map_err(damaged)?;
         let mut writer = CsvWriter::new(&self.contract.reading, features);
 
@@ -57,7 +68,9 @@ impl Unpacker<'_> {
         while let Some((cell, style_id)) = cells.next_cell_with_style_id().map_err(damaged)? {
             let place = cell.get_position();
             let style = cells.styles().get(style_id);
-            let Some(field) = writer.field_at(place, cell.get_value(), style, epoch) else { continue };
+            let Some(field) = writer.field_at(place, cell.get_value(), style, epoch) else {
+                continue;
+            };
 
             let (row, column) = place;
             let is_out_of_order = previous_place.is_some_and(|previous| previous >= place);
@@ -72,7 +85,10 @@ impl Unpacker<'_> {
             }
             writer.add_field(column, field);
             if writer.row_bytes > self.job.limits.record_size {
-                let overlong = crate::limit("record_size", format!("row {} of a sheet is too long", row + 1));
+                let overlong = crate::limit(
+                    "record_size",
+                    format!("row {} of a sheet is too long", row + 1),
+                );
                 return Err(Failure::Refused(overlong.into()));
             }
             if writer.csv.len() > FLUSH_BYTES {
@@ -82,7 +98,12 @@ impl Unpacker<'_> {
         writer.end_row()?;
 
         let file = format!("{}/{name}", self.item().file.name);
-        self.warnings.extend(writer.warnings().into_iter().map(|warning| warning.in_file(&file)));
+        self.warnings.extend(
+            writer
+                .warnings()
+                .into_iter()
+                .map(|warning| warning.in_file(&file)),
+        );
         self.send_bytes(writer.csv.as_bytes())
     }
 }
@@ -104,9 +125,15 @@ impl<'a> CsvWriter<'a> {
         }
     }
 
-    /// Returns a cell's field, which is marked if the cell is a formula without a result or a sum of cells above it.
-    /// Returns `None` for a cell with nothing in it.
-    fn field_at(&self, place: Place, value: &DataRef<'_>, style: Option<&Style>, epoch: Epoch) -> Option<String> {
+    /// Returns a cell's field, which is marked if the cell is a formula without a result or a sum
+    /// of cells above it. Returns `None` for a cell with nothing in it.
+    fn field_at(
+        &self,
+        place: Place,
+        value: &DataRef<'_>,
+        style: Option<&Style>,
+        epoch: Epoch,
+    ) -> Option<String> {
         if self.features.uncalculated.binary_search(&place).is_ok() {
             return Some(UNCALCULATED.to_owned());
         }
@@ -118,12 +145,13 @@ impl<'a> CsvWriter<'a> {
         csv_field(value, style, epoch, self.reading)
     }
 
-    /// Adds a field to the current row, unless it lies in a table's Total Row. A contract that describes a trailer
-    /// means the Total Row by it, so there the field is kept.
+    /// Adds a field to the current row, unless it lies in a table's Total Row. A contract that
+    /// describes a trailer means the Total Row by it, so there the field is kept.
     fn add_field(&mut self, column: u32, field: String) {
-        let has_trailer =
-            !self.reading.trailer_patterns.is_empty() || self.reading.trailer_rows.is_some_and(|rows| rows > 0);
-        let holds_field = |area: &Area| area.rows.contains(&self.row) && area.columns.contains(&column);
+        let has_trailer = !self.reading.trailer_patterns.is_empty()
+            || self.reading.trailer_rows.is_some_and(|rows| rows > 0);
+        let holds_field =
+            |area: &Area| area.rows.contains(&self.row) && area.columns.contains(&column);
         if !has_trailer && self.features.total_rows.iter().any(holds_field) {
             return;
         }
@@ -132,7 +160,8 @@ impl<'a> CsvWriter<'a> {
         self.fields.insert(column, field);
     }
 
-    /// Appends the current row to the CSV text, after as many empty rows as the sheet has before it.
+    /// Appends the current row to the CSV text, after as many empty rows as the sheet has before
+    /// it.
     fn end_row(&mut self) -> UnpackResult {
         if self.fields.is_empty() {
             return Ok(());
@@ -141,10 +170,14 @@ impl<'a> CsvWriter<'a> {
         self.update_open_merged()?;
         self.cover_merged_cells();
 
-        self.csv.extend(std::iter::repeat_n('\r', (self.row - self.written_row) as usize));
+        self.csv.extend(std::iter::repeat_n(
+            '\r',
+            (self.row - self.written_row) as usize,
+        ));
         let mut last_column = 0;
         for (column, field) in std::mem::take(&mut self.fields) {
-            self.csv.extend(std::iter::repeat_n(',', (column - last_column) as usize));
+            self.csv
+                .extend(std::iter::repeat_n(',', (column - last_column) as usize));
             self.csv += &field;
             last_column = column;
         }
@@ -177,24 +210,33 @@ impl<'a> CsvWriter<'a> {
             && *area.rows.start() <= self.row
         {
             let begins_here = *area.rows.start() == self.row;
-            let value = if begins_here { self.fields.get(area.columns.start()).cloned() } else { None };
+            let value = if begins_here {
+                self.fields.get(area.columns.start()).cloned()
+            } else {
+                None
+            };
             self.open_merged.push((area.clone(), value));
             self.next_merged += 1;
         }
-        self.open_merged.retain(|(area, _)| area.rows.contains(&self.row));
+        self.open_merged
+            .retain(|(area, _)| area.rows.contains(&self.row));
 
-        // An area whose columns are reversed counts as one column wide, so that the number of areas is bounded too.
+        // An area whose columns are reversed counts as one column wide, so that the number of areas
+        // is bounded too.
         let width = |area: &Area| area.columns.clone().size_hint().0.max(1) as u64;
         let covered_columns: u64 = self.open_merged.iter().map(|(area, _)| width(area)).sum();
-        let is_out_of_range = self.open_merged.iter().any(|(area, _)| *area.columns.end() >= MAX_COLUMNS);
+        let is_out_of_range = self
+            .open_merged
+            .iter()
+            .any(|(area, _)| *area.columns.end() >= MAX_COLUMNS);
         if covered_columns > u64::from(MAX_COLUMNS) || is_out_of_range {
             return Err(damaged("its merged cells overlap, or are out of range"));
         }
         Ok(())
     }
 
-    /// Overwrites the current row's cells that lie under a merged area. Only an area's first cell is shown, so no one
-    /// has seen whatever the others hold.
+    /// Overwrites the current row's cells that lie under a merged area. Only an area's first cell
+    /// is shown, so no one has seen whatever the others hold.
     fn cover_merged_cells(&mut self) {
         for (area, value) in &self.open_merged {
             let first_row = *area.rows.start();
@@ -216,7 +258,8 @@ impl<'a> CsvWriter<'a> {
     /// Returns the warnings about hidden rows and columns that had values.
     fn warnings(&self) -> Vec<Finding> {
         let warning = |problem: String| {
-            Finding::warning(Check::Format, problem).hint("if it was not meant to be sent, reject the delivery")
+            Finding::warning(Check::Format, problem)
+                .hint("if it was not meant to be sent, reject the delivery")
         };
 
         let mut warnings = Vec::new();
@@ -226,14 +269,22 @@ impl<'a> CsvWriter<'a> {
             warnings.push(warning(problem).on_line(u64::from(first_row) + 1));
         }
         if let Some(column) = self.first_hidden_column {
-            warnings.push(warning(format!("column {} is hidden, and counted like any other", column + 1)));
+            warnings.push(warning(format!(
+                "column {} is hidden, and counted like any other",
+                column + 1
+            )));
         }
         warnings
     }
 }
 
 /// Returns a cell's value as it stands in the CSV text, or `None` for a cell with nothing in it.
-pub fn csv_field(value: &DataRef<'_>, style: Option<&Style>, epoch: Epoch, reading: &Reading) -> Option<String> {
+pub fn csv_field(
+    value: &DataRef<'_>,
+    style: Option<&Style>,
+    epoch: Epoch,
+    reading: &Reading,
+) -> Option<String> {
     let format = match style.and_then(|style| style.number_format.as_ref()) {
         Some(format) if !reading.ignores_number_formats => format.format_code.as_str(),
         _ => "General",
@@ -241,17 +292,24 @@ pub fn csv_field(value: &DataRef<'_>, style: Option<&Style>, epoch: Epoch, readi
     match value {
         DataRef::Empty => None,
         DataRef::Error(error) => {
-            let name = error.to_string().replace(|c: char| !c.is_ascii_alphanumeric() && !"/?!_".contains(c), "");
+            let name = error.to_string().replace(
+                |c: char| !c.is_ascii_alphanumeric() && !"/?!_".contains(c),
+                "",
+            );
             Some(format!("#{name}"))
         }
         DataRef::Int(integer) => Some(number_field(*integer as f64, format)),
         DataRef::Float(float) => Some(number_field(*float, format)),
         DataRef::Bool(flag) => Some(flag.to_string()),
         DataRef::DateTime(time) => Some(time_field(time, epoch, reading.rounds_sheet_times)),
-        DataRef::DateTimeIso(iso) if is_plain_iso(iso) => {
-            Some(iso.trim_end_matches('Z').trim_end_matches("T00:00:00").to_owned())
+        DataRef::DateTimeIso(iso) if is_plain_iso(iso) => Some(
+            iso.trim_end_matches('Z')
+                .trim_end_matches("T00:00:00")
+                .to_owned(),
+        ),
+        DataRef::String(text) | DataRef::DateTimeIso(text) | DataRef::DurationIso(text) => {
+            text_field(text)
         }
-        DataRef::String(text) | DataRef::DateTimeIso(text) | DataRef::DurationIso(text) => text_field(text),
         DataRef::SharedString(text) => text_field(text),
     }
 }
@@ -264,14 +322,18 @@ fn text_field(text: &str) -> Option<String> {
     Some(format!("\"{}\"", text.replace('"', "\"\"")))
 }
 
-/// Returns whether the text looks like a date or a time in ISO 8601, and so can stand without quotes.
+/// Returns whether the text looks like a date or a time in ISO 8601, and so can stand without
+/// quotes.
 fn is_plain_iso(text: &str) -> bool {
     text.starts_with(|first: char| first.is_ascii_digit())
         && text.contains(['-', ':'])
-        && text.chars().all(|c| c.is_ascii_digit() || "-:.TZ".contains(c))
+        && text
+            .chars()
+            .all(|c| c.is_ascii_digit() || "-:.TZ".contains(c))
 }
 
-/// Writes a number with the leading zeros that its format gives it, or marks it if its format may show it otherwise.
+/// Writes a number with the leading zeros that its format gives it, or marks it if its format may
+/// show it otherwise.
 fn number_field(value: f64, format: &str) -> String {
     let is_integer = value.fract() == 0.0;
     let is_general = format.eq_ignore_ascii_case("general") || format == "@" || format.is_empty();
@@ -293,10 +355,17 @@ fn time_field(time: &ExcelDateTime, epoch: Epoch, may_round: bool) -> String {
         // The value cannot be a date or a time of day, so it is written as a length of time.
         let sign = if days < 0.0 { "-" } else { "" };
         let seconds = (days.abs() * 86_400.0).round() as u64;
-        return format!("{sign}{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+        return format!(
+            "{sign}{}:{:02}:{:02}",
+            seconds / 3600,
+            seconds / 60 % 60,
+            seconds % 60
+        );
     }
 
-    let Ok(millis) = millis_of_day(days, may_round) else { return TOO_FINE.to_owned() };
+    let Ok(millis) = millis_of_day(days, may_round) else {
+        return TOO_FINE.to_owned();
+    };
     if days < 1.0 {
         return (NaiveTime::MIN + TimeDelta::milliseconds(millis)).to_string();
     }

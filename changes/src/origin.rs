@@ -1,0 +1,125 @@
+//! Finding the rows that came from some deliveries, in their table and beyond it.
+//!
+//! A row's *origin* is the value of its `_delivery` column, which is normally the id of the
+//! delivery that brought it. The rows of a whole table that was transferred here have origins with
+//! the other site's name and a colon instead.
+
+use std::collections::BTreeSet;
+
+use icelock_base::{Result, text};
+use icelock_contracts::DELIVERY_COLUMN;
+use icelock_lakehouse::{DeliveryRemover, Table};
+use icelock_ledger::{Elsewhere, Kind, Request, RequestFilter, State};
+
+use crate::Changer;
+
+/// The other deliveries that [`find_elsewhere`] counts as having the same rows.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Overlap {
+    /// Those that sent one of the rows again unchanged.
+    Repeated,
+    /// Also the corrections that changed one of the rows, since they may have brought its other
+    /// values again.
+    RepeatedOrChanged,
+}
+
+/// Returns a function that tells whether an origin belongs to one of these deliveries.
+pub(crate) fn origin_matcher(
+    changer: &Changer<'_>,
+    deliveries: &[Request],
+) -> Result<impl Fn(&str) -> bool + use<>> {
+    let ids = BTreeSet::from_iter(deliveries.iter().map(|delivery| delivery.id.to_string()));
+    let has_transfer = includes_transfer(changer, deliveries)?;
+    Ok(move |origin: &str| ids.contains(origin) || (has_transfer && origin.contains(':')))
+}
+
+/// Returns a condition in SQL that holds for the same rows as [`origin_matcher`].
+pub(crate) fn origin_condition_in_sql(
+    changer: &Changer<'_>,
+    deliveries: &[Request],
+) -> Result<String> {
+    let ids = text::list(
+        deliveries
+            .iter()
+            .map(|delivery| format!("'{}'", delivery.id)),
+    );
+    let or_transferred = if includes_transfer(changer, deliveries)? {
+        format!(" OR {DELIVERY_COLUMN} LIKE '%:%'")
+    } else {
+        String::new()
+    };
+    Ok(format!("({DELIVERY_COLUMN} IN ({ids}){or_transferred})"))
+}
+
+/// Lists the holds, releases, pending exports and other deliveries that have, or have read, the
+/// rows of these deliveries. `sieve` selects those rows.
+pub(crate) fn find_elsewhere(
+    changer: &Changer<'_>,
+    deliveries: &[Request],
+    table: &Table,
+    sieve: &mut DeliveryRemover<'_>,
+    overlap: Overlap,
+) -> Result<Elsewhere> {
+    let mut elsewhere = Elsewhere::default();
+    for (name, hold) in table.holds() {
+        if sieve.count_unwanted(table, Some(hold.snapshot))? > 0 {
+            elsewhere.holds.push(name);
+        }
+    }
+
+    let matches_origin = origin_matcher(changer, deliveries)?;
+    let mut session = changer.ledger.read()?;
+
+    let mut releases = BTreeSet::new();
+    for delivery in deliveries
+        .iter()
+        .filter(|delivery| delivery.snapshot.is_some())
+    {
+        releases.extend(session.releases_with(delivery)?);
+    }
+    elsewhere.releases.extend(releases);
+    elsewhere.pending_exports = session.pending_exports_of(deliveries)?;
+
+    let imports = session.requests(&RequestFilter {
+        kind: Some(Kind::Import),
+        ..RequestFilter::default()
+    })?;
+    for other in &imports {
+        if other.table.as_ref() != Some(&table.name)
+            || other.digest.is_none()
+            || other.state == State::Purged
+        {
+            continue;
+        }
+        let dossier = session.dossier(other)?;
+        let Some(effect) = dossier.import().and_then(|import| import.effect.as_ref()) else {
+            continue;
+        };
+
+        let repeats_rows = effect.repeats.keys().any(|origin| matches_origin(origin));
+        let changes_rows = effect.changed > 0
+            && effect
+                .overwrites
+                .keys()
+                .any(|origin| matches_origin(origin));
+        if repeats_rows || (changes_rows && overlap == Overlap::RepeatedOrChanged) {
+            elsewhere.also_in.push(other.id);
+        }
+    }
+    Ok(elsewhere)
+}
+
+/// Returns whether any of these deliveries was published as a whole table from another site.
+fn includes_transfer(changer: &Changer<'_>, deliveries: &[Request]) -> Result<bool> {
+    let mut has_transfer = false;
+    for delivery in deliveries
+        .iter()
+        .filter(|delivery| delivery.snapshot.is_some())
+    {
+        let dossier = changer.ledger.read()?.dossier(delivery)?;
+        has_transfer |= dossier
+            .import()
+            .is_some_and(|import| import.transferred_from.is_some());
+    }
+    Ok(has_transfer)
+}

@@ -1,0 +1,87 @@
+//! The background tasks of `serve`. Each task has its own thread, so that none holds up another or
+//! the inbox.
+
+use std::time::{Duration, Instant};
+
+use icelock_base::Monitor;
+use icelock_ledger::Maintained;
+use icelock_ops::forward::Follower;
+use icelock_review::tables::table_names;
+use icelock_review::{Gate, GatePool, Viewer};
+
+use super::admin::warn_of_clock_jump;
+use crate::terminal;
+
+/// How often a sleeping task checks whether the process is stopping.
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// How often a task checks whether it has work.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const RETRY_DELAY: Duration = Duration::from_secs(3);
+
+/// Maintains every table as often as the configuration says, until the process stops.
+pub fn maintain_periodically(gates: &GatePool, monitor: &Monitor) {
+    let mut last_run: Option<Instant> = None;
+    while !monitor.is_stopping() {
+        // If no gate can be opened, the next round tries again.
+        let _ = gates.with(|gate| {
+            if is_maintenance_due(gate, last_run) {
+                maintain_all_tables(gate, monitor);
+                last_run = Some(Instant::now());
+            }
+        });
+        sleep_unless_stopping(POLL_INTERVAL, monitor);
+    }
+}
+
+/// Forwards new ledger entries to `follower` until the process stops. A fault that repeats is
+/// logged only once.
+pub fn forward_continuously(gates: &GatePool, follower: Follower, monitor: &Monitor) {
+    let mut last_fault: Option<String> = None;
+    while !monitor.is_stopping() {
+        match gates
+            .with(|gate| icelock_ops::forward::forward(gate, follower))
+            .flatten()
+        {
+            Ok(()) => {
+                last_fault = None;
+                sleep_unless_stopping(POLL_INTERVAL, monitor);
+            }
+            Err(fault) => {
+                let is_new = last_fault.as_ref() != Some(&fault.message);
+                if is_new && !monitor.is_stopping() {
+                    terminal::error(&fault);
+                }
+                last_fault = Some(fault.message);
+                sleep_unless_stopping(RETRY_DELAY, monitor);
+            }
+        }
+    }
+}
+
+fn is_maintenance_due(gate: &Gate, last_run: Option<Instant>) -> bool {
+    let Some(interval) = gate.site().maintenance.every else {
+        return false;
+    };
+    last_run.is_none_or(|last_run| last_run.elapsed() >= interval)
+}
+
+fn maintain_all_tables(gate: &Gate, monitor: &Monitor) {
+    warn_of_clock_jump(gate);
+    for table in table_names(gate, Viewer::Administrator) {
+        match icelock_ops::maintain::maintain(gate, table, None, false) {
+            // There was nothing to do.
+            Ok(done) if done == Maintained::default() => {}
+            Ok(done) => terminal::note(&format!("Maintained {table}: {done}.")),
+            // Stopping the process interrupts maintenance, which is not a failure.
+            Err(_) if monitor.is_stopping() => {}
+            Err(error) => terminal::error(&error.at(format_args!("cannot maintain {table}"))),
+        }
+    }
+}
+
+fn sleep_unless_stopping(duration: Duration, monitor: &Monitor) {
+    let started = Instant::now();
+    while started.elapsed() < duration && !monitor.is_stopping() {
+        std::thread::sleep(STOP_CHECK_INTERVAL);
+    }
+}
