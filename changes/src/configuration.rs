@@ -68,7 +68,7 @@ impl Configuration {
                 metrics,
                 awaiting: None,
                 wanted: None,
-                ledger_version: ledger_version,
+                ledger_version,
                 label_changes,
                 rules: OnceLock::new(),
             })
