@@ -1,9 +1,7 @@
 //! Input and output at the terminal. Data goes to standard output. Progress, prompts and messages
 //! go to standard error.
 
-use std::io::{
-    IsTerminal, Write, {self},
-};
+use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 

@@ -5,18 +5,14 @@ use std::time::Duration;
 use icelock_base::{Digest, Error, Result};
 use icelock_ledger::{RequestId, SignIn, Statement, Verdict, Waiver};
 use icelock_review::decide::{DecisionRequest, decide};
-use icelock_review::view::{
-    RequestView, {self},
-};
+use icelock_review::view::{self, RequestView};
 use icelock_review::waive::{WaiverRequest, waive};
 use icelock_review::{Caller, Gate, Presigned, Signing};
 use icelock_trust::{Namespace, PersonalKey};
 use serde::Serialize;
 
 use crate::operations::people;
-use crate::operations::requests::{
-    DecisionBody, WaiverBody, {self},
-};
+use crate::operations::requests::{self, DecisionBody, WaiverBody};
 use crate::sign_in::sign_in_link;
 use crate::{Call, Client, NoInput, Operation, Output, Parameter, missing_key_error};
 

@@ -2,9 +2,7 @@
 
 use icelock_base::{Error, Result};
 use icelock_ledger::RequestId;
-use icelock_review::view::{
-    RequestView, {self},
-};
+use icelock_review::view::{self, RequestView};
 use icelock_review::{Caller, Gate, Viewer};
 
 use crate::Who;

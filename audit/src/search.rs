@@ -1,8 +1,6 @@
 //! Searching the ledger on behalf of a viewer, and writing the results as CSV or JSON lines.
 
-use icelock_base::text::{
-    or_blank, {self},
-};
+use icelock_base::text::{self, or_blank};
 use icelock_base::{Context, Result};
 use icelock_exporter::Sheet;
 use icelock_ledger::{EventKind, Recorded, RequestId, Search};

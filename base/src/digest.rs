@@ -1,9 +1,7 @@
 //! SHA-256 digests of bytes and files, salts, and random numbers from the system.
 
 use std::fmt;
-use std::io::{
-    Read, Write, {self},
-};
+use std::io::{self, Read, Write};
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};

@@ -1,8 +1,6 @@
 //! The one error type, which says what was not done and what to do about it.
 
-use std::fmt::{
-    Display, {self},
-};
+use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use schemars::JsonSchema;

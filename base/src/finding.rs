@@ -70,6 +70,10 @@ pub struct Finding {
     /// any row.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_about_method: bool,
+    /// The finding is about a file that the vault does not keep, so checking the delivery again
+    /// from the vault would not find it again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_resend: bool,
 }
 
 /// The data that a finding quotes. It is kept apart so that it can be masked.
@@ -105,6 +109,7 @@ impl Finding {
             hint: None,
             count: 1,
             is_about_method: false,
+            needs_resend: false,
         }
     }
 

@@ -5,9 +5,7 @@ use std::collections::BTreeSet;
 
 use crate::matrix::Matrix;
 use crate::span::{Probe, Span};
-use crate::threats::{
-    Threat, ThreatReport, {self},
-};
+use crate::threats::{self, Threat, ThreatReport};
 use crate::timeline::{History, Timelines};
 use crate::{Breach, Budget, Problem, TooLarge};
 

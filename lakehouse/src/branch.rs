@@ -15,10 +15,12 @@ use crate::{Checked, Edit, Lakehouse, StoredFile, Table, TableChange, Written};
 impl Lakehouse {
     /// Commits checked rows to a new branch. `checked` is the table as it was when the rows were
     /// checked against it, and the branch starts from its main.
-    pub fn stage(&self, checked: &Table, request: RequestId, rows: Checked) -> Result<Staging> {
+    pub fn stage(&self, base_table: &Table, request: RequestId, rows: Checked) -> Result<Staging> {
         self.require_sound_clock()?;
-        let _table_lock = self.lock_if_rest(&checked.name)?;
-        self.retry_on_conflict(&checked.name, || self.try_stage(checked, request, &rows))
+        let _table_lock = self.lock_if_rest(&base_table.name)?;
+        self.retry_on_conflict(&base_table.name, || {
+            self.try_stage(base_table, request, &rows)
+        })
     }
 
     /// Removes what one attempt to stage a delivery left behind: first its branch and snapshots,
@@ -35,16 +37,18 @@ impl Lakehouse {
 
     fn try_stage(
         &self,
-        checked: &Table,
+        base_table: &Table,
         request: RequestId,
         rows: &Checked,
     ) -> Result<Attempt<Staging>> {
-        let table = match self.find(&checked.name)? {
-            Some(current) if current.pointer != checked.pointer => current,
-            _ => checked.clone(),
+        let table = match self.find(&base_table.name)? {
+            Some(current) if current.pointer != base_table.pointer => current,
+            _ => base_table.clone(),
         };
-        let has_lost_base = checked.main().is_some_and(|base| !table.has_snapshot(base));
-        if table.shape() != checked.shape() || has_lost_base {
+        let has_lost_base = base_table
+            .main()
+            .is_some_and(|base| !table.has_snapshot(base));
+        if table.shape() != base_table.shape() || has_lost_base {
             return Err(Error::fault(format!(
                 "{} changed while {request} was being checked",
                 table.name
@@ -54,7 +58,7 @@ impl Lakehouse {
 
         let branch = staging_branch_name(request);
         let (prepared, staging) =
-            table.prepare_branch(checked.main(), request, &rows.written, &rows.edit, None)?;
+            table.prepare_branch(base_table.main(), request, &rows.written, &rows.edit, None)?;
         let mut updates = prepared.updates(&branch);
 
         // An earlier attempt's commit may have landed late, after its files were deleted.

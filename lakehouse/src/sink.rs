@@ -1,8 +1,6 @@
 //! Writes a data file's bytes to disk, and hashes them on the way.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use icelock_base::Hasher;

@@ -6,9 +6,7 @@ use std::collections::BTreeMap;
 use chrono::{DateTime, Utc};
 use iceberg::TableUpdate;
 use iceberg::spec::{Operation, Snapshot, Summary};
-use icelock_base::clock::{
-    SKEW, {self},
-};
+use icelock_base::clock::{self, SKEW};
 use icelock_base::{Context, Result};
 use icelock_site::Clock;
 use serde_json::Value;

@@ -12,9 +12,7 @@ use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::spec::{DataContentType, DataFile, DataFileBuilder, DataFileFormat, Struct};
 use icelock_base::{Context, Error, FileDigest, Hasher, Result, random_hex};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
-use icelock_site::durable::{
-    SyncAhead, {self},
-};
+use icelock_site::durable::{self, SyncAhead};
 use icelock_site::failpoint;
 use icelock_store::permissions;
 use parquet::file::metadata::RowGroupMetaData;

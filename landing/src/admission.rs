@@ -323,7 +323,12 @@ impl<'a> Authenticated<'a> {
             .feeds_of_signer()
             .into_iter()
             .map(|feed| feed.name.as_str());
-        signature_error(problem, text::suggest(name, known_names))
+        let hint = format!(
+            "{}; if the feed is new, have its change of policy approved, and send the delivery \
+             again",
+            text::suggest(name, known_names)
+        );
+        signature_error(problem, hint)
     }
 
     /// Returns the earlier request for the same manifest that makes this delivery a duplicate, if

@@ -1,9 +1,13 @@
 //! The way in: from files in the inbox to a branch, and from an approved branch to main.
 //!
 //! Start with [`pipeline`], which reads from top to bottom as a delivery travels. This crate may
-//! touch the inbox, removable media, the vault and the ledger. It parses delivered files only
+//! touch the inbox, removable media, the vault and the ledger. It parses data files only
 //! through the sandbox of `validators`, and writes to tables only through `lakehouse`. It does not
 //! decide who may see or approve anything.
+//!
+//! Three modules check something a second time: `recheck` when the administrator asks for it,
+//! `revalidate` just before a delivery is published, and `reread` under new scan rules or to
+//! restore lost rows.
 
 mod admission;
 mod case;

@@ -1,15 +1,15 @@
 //! The way in, from top to bottom.
 //!
 //! ```text
-//! inbox -> authenticate -> admit -> seal -> check -> stage -> review -> publish
-//!          Authenticated   Admitted Sealed  Checked           Approved
+//! authenticate  -> admit    -> seal   -> repeats -> check    -> stage   -> review   -> publish
+//! Authenticated    Admitted    Sealed    Fresh      Accepted    Checked    Approved
 //! ```
 //!
 //! The [inbox](crate::inbox) finds a manifest, authenticates it, opens a request, and waits until
 //! the files are in the vault. It then calls [`check_and_stage`]. The `review` crate collects the
 //! decisions, and calls [`publish`].
 //!
-//! Each step returns a token that only it can make, and the next step consumes that token. What is
+//! Each step needs the token of the step before, which only that step can make. What is
 //! wrong with a delivery is a finding in its [`Case`], and ends in quarantine. An `Err` means that
 //! icelock could not do its job, and the delivery is tried again later.
 
@@ -20,17 +20,11 @@ use icelock_validators::RuleSet;
 
 use crate::admission::{Admission, Authenticated};
 use crate::case::{Case, Disposition};
-use crate::check::{
-    Accepted, {self},
-};
+use crate::check::{self, Accepted};
 use crate::content::Passed;
 use crate::inbox::gather::Gathered;
-use crate::repeats::{
-    Novelty, {self},
-};
-use crate::revalidate::{
-    Revalidation, {self},
-};
+use crate::repeats::{self, Novelty};
+use crate::revalidate::{self, Revalidation};
 use crate::{Landing, seal};
 
 /// Takes a delivery whose files have all arrived through its checks, and onto a branch. The caller

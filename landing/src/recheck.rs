@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use icelock_base::{Check, Digest, Error, Finding, Result, text};
+use icelock_base::{Digest, Error, Result, text};
 use icelock_ledger::{Entry, Event, Kind, Request, RequestFilter, RequestId, State};
 use icelock_site::LockName;
 
@@ -30,7 +30,9 @@ impl Landing<'_> {
             return Err(Error::refused(format!("{purge} asks to purge {id}"))
                 .hint(format!("have {purge} decided first")));
         }
-        if self.had_unsigned_file(&request)? {
+        let dossier = self.ledger.read()?.dossier(&request)?;
+        let findings = self.ledger.read()?.findings(&dossier)?;
+        if findings.iter().any(|finding| finding.needs_resend) {
             return Err(Error::refused(format!(
                 "{id} cannot be checked again: its bag had a file that was not signed for"
             ))
@@ -48,36 +50,6 @@ impl Landing<'_> {
             transaction.append(Entry::about(&request, Event::Rechecked))?;
             transaction.record_intent(id, &arrival)
         })
-    }
-
-    /// Returns whether the delivery was quarantined for a file that it brought and its manifest
-    /// does not list. The vault has only the listed files, so checking those again would miss it.
-    fn had_unsigned_file(&self, request: &Request) -> Result<bool> {
-        let mut session = self.ledger.read()?;
-        let dossier = session.dossier(request)?;
-        let findings: Vec<Finding> = session.annex(&dossier.findings)?;
-        drop(session);
-
-        // Once a delivery has been inspected, a wrong checksum is that of a staged file or of the
-        // count of rows.
-        let Some(manifest) = request.manifest() else {
-            return Ok(false);
-        };
-        if dossier.inspected.is_some() {
-            return Ok(false);
-        }
-        let Some(delivery) = self.delivery_from_vault(request, &manifest.name, None)? else {
-            return Ok(false);
-        };
-        let listed = &delivery.authenticated.manifest().files;
-        let is_signed_for =
-            |name: &String| *name == manifest.name || listed.iter().any(|file| file.name == *name);
-
-        let checksum_errors = findings
-            .iter()
-            .filter(|finding| finding.check == Check::Checksum && finding.is_error());
-        let mut files = checksum_errors.filter_map(|finding| finding.file.as_ref());
-        Ok(files.any(|name| !is_signed_for(name)))
     }
 
     /// Builds an arrival from those of a request's listed files that the vault has. Returns `None`

@@ -1,9 +1,7 @@
 //! Describing each entry in a few words, for people to read.
 
 use chrono::{DateTime, Utc};
-use icelock_base::text::{
-    counted, or_blank, {self},
-};
+use icelock_base::text::{self, counted, or_blank};
 
 use crate::{Decision, Elsewhere, Entry, Erasure, Event};
 

@@ -17,6 +17,7 @@ mod entry;
 mod erase;
 mod event;
 mod event_kind;
+mod findings;
 mod follow;
 mod merkle;
 mod originals;

@@ -5,14 +5,12 @@
 //! that later exports are protected against them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use icelock_base::{Error, ErrorKind, Result, text};
+use icelock_base::{Digest, Error, ErrorKind, Result, text};
 use icelock_exporter::{Origin, PROVENANCE_SUFFIX, Provenance};
-use icelock_landing::offline::{
-    Verification, {self},
-};
-use icelock_ledger::{Entry, Event, Kind, State};
+use icelock_landing::offline::{self, Verification};
+use icelock_ledger::{Entry, Event, ExportRequest, Kind, RequestBody, State};
 use icelock_review::{Gate, Recorder};
 use serde::Serialize;
 
@@ -58,7 +56,15 @@ pub fn reconcile(
 
     for folder in folders {
         let (releases, _unlisted_files) = offline::verify(folder, &site_key, gate.monitor())?;
+        let signed_earlier = releases_under_former_keys(gate, folder)?;
         for release in releases {
+            if let Some(known) = signed_earlier.get(&release.manifest) {
+                sequences
+                    .entry(known.destination.clone())
+                    .or_default()
+                    .extend(known.sequence);
+                continue;
+            }
             match recall_release(gate, &release, &mut sequences) {
                 Ok(recalled) => result.recalled.extend(recalled),
                 Err(fault) if fault.kind == ErrorKind::Fault => return Err(fault),
@@ -76,6 +82,60 @@ pub fn reconcile(
         gate.recover_except(|_| false)?;
     }
     Ok(result)
+}
+
+/// Returns the releases in a folder that the site signed before a key rotation, by the names of
+/// their manifests. A former key may have been stolen since, so it vouches only for releases that
+/// the ledger has.
+fn releases_under_former_keys(
+    gate: &Gate,
+    folder: &Path,
+) -> Result<BTreeMap<String, ExportRequest>> {
+    let mut known = BTreeMap::new();
+    let former_keys = gate.ledger().read()?.former_keys()?;
+    for (key, _) in former_keys {
+        let (releases, _unlisted_files) = offline::verify(folder, &key, gate.monitor())?;
+        for release in releases {
+            if !release.findings.iter().any(|finding| finding.is_error())
+                && let Some(export) = find_on_ledger(gate, &release)?
+            {
+                known.insert(release.manifest, export);
+            }
+        }
+    }
+    Ok(known)
+}
+
+/// Returns the export as which the ledger has a verified release, if it has exactly this provenance
+/// file.
+fn find_on_ledger(gate: &Gate, release: &Verification) -> Result<Option<ExportRequest>> {
+    let Some(name) = release
+        .files
+        .iter()
+        .find(|name| name.ends_with(PROVENANCE_SUFFIX))
+    else {
+        return Ok(None);
+    };
+    let json = release.read(name)?;
+    let Ok(provenance) = Provenance::parse(&json) else {
+        return Ok(None);
+    };
+
+    let mut session = gate.ledger().read()?;
+    let is_recorded =
+        session
+            .history(provenance.request)?
+            .iter()
+            .any(|recorded| match &recorded.entry.event {
+                Event::Released { files } => {
+                    files.iter().any(|file| file.digest == Digest::of(&json))
+                }
+                _ => false,
+            });
+    if is_recorded && let RequestBody::Export(export) = session.request(provenance.request)?.body {
+        return Ok(Some(export));
+    }
+    Ok(None)
 }
 
 /// Puts a release back into the release history, notes its sequence number, and returns its name.

@@ -1,10 +1,10 @@
 //! Decides who may see and do what, records people's decisions, and builds the views of requests
 //! that they are shown.
 //!
-//! A [`Gate`] is an open site. This crate may touch the ledger, and read tables. When a request is
-//! approved, [`recovery`] hands it to the crate of its kind, which carries it out. Whatever can
-//! quote data reaches a viewer only through [`sight`]. Start with `gate.rs` and `writer.rs`, and
-//! then read `decide.rs`.
+//! A [`Gate`] is an open site. This crate may touch the ledger and the vault, read tables, and
+//! place holds on them. When a request is approved, [`recovery`] hands it to the crate of its kind,
+//! which carries it out. Whatever can quote data reaches a viewer only through [`sight`]. Start
+//! with `gate.rs` and `writer.rs`, and then read `decide.rs`.
 
 pub mod agents;
 pub mod changes;

@@ -1,7 +1,7 @@
 //! The two proofs that writing needs, so that no operation can forget to prepare for it.
 //!
-//! A [`Gate`] can only read. A [`Recorder`] can also add entries to the ledger, such as views and
-//! sign-ins. A [`Writer`] can also open and decide requests, and change tables.
+//! A [`Gate`] is enough for reading. A [`Recorder`] can also add entries to the ledger, such as
+//! views and sign-ins. A [`Writer`] can also open and decide requests, and change tables.
 
 use std::ops::Deref;
 
@@ -9,9 +9,7 @@ use icelock_base::Result;
 use icelock_ledger::{RequestId, Transaction};
 
 use crate::Gate;
-use crate::recovery::{
-    Recovery, {self},
-};
+use crate::recovery::{self, Recovery};
 
 /// A gate whose configuration is on the ledger, so that each further entry can be verified against
 /// it.

@@ -2,9 +2,7 @@
 
 use axum::http::{Method as HttpMethod, StatusCode, header};
 use axum::response::Response;
-use icelock_api::openapi::{
-    Description, {self},
-};
+use icelock_api::openapi::{self, Description};
 use icelock_api::sign_in::{CHALLENGE_PATH, Challenge, SignInBody, TOKEN_PATH, Token, statement};
 use icelock_api::{Endpoint, Input, Json, Method, NoInput, Output, PREFIX, Reply, operations};
 use icelock_base::Result;

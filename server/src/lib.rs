@@ -1,9 +1,10 @@
 //! HTTP: the JSON API, the web console, signing in, and the gateway for agents.
 //!
 //! This crate may listen on the configured addresses, and contact the declared identity provider.
-//! It holds no rule on who may see or do what, and never touches a site's storage: each page and
-//! route runs an operation of the `api` crate. Start with `dispatch.rs`, through which every
-//! request passes.
+//! It holds no rule on who may see or do what, and never opens the ledger or a table itself: each
+//! page and route runs an operation of the `api` crate, except that monitoring asks `ops::health`.
+//! It writes the console's address into the site's folder. Start with `dispatch.rs`, through which
+//! every request passes.
 
 mod api;
 mod call;

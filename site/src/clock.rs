@@ -10,9 +10,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use chrono::{DateTime, TimeDelta, Utc};
-use icelock_base::clock::{
-    SKEW, {self},
-};
+use icelock_base::clock::{self, SKEW};
 use icelock_base::{Context, Error, Result, refuse_newer, text};
 use serde::{Deserialize, Serialize};
 

@@ -9,9 +9,7 @@ use icelock_trust::{Label, LabelScheme, Role};
 use toml::Spanned;
 
 use crate::layout::{METRICS, RULES, SETTINGS};
-use crate::settings_file::{
-    SettingsFile, Text, {self as file},
-};
+use crate::settings_file::{self as file, SettingsFile, Text};
 use crate::sources::{read_folder, read_rules};
 use crate::upkeep::DAY;
 use crate::{

@@ -7,9 +7,7 @@ use std::time::Duration;
 use icelock_base::Result;
 
 use crate::config_reader::Reader;
-use crate::settings_file::{
-    Text, {self as file},
-};
+use crate::settings_file::{self as file, Text};
 
 /// The settings of the web console and the HTTP API.
 #[derive(Debug, Clone, PartialEq)]

@@ -4,7 +4,8 @@
 //! the site's folders, and keeps the site's key, the vault of original files and the site's own
 //! count of time. It may touch the site's folder, the inbox and destination folders that the
 //! configuration names, the vault (which may be in S3), the locks, and the machine's boot id,
-//! uptime and groups. Of our crates, it uses only `icelock-store` and `icelock-trust`.
+//! uptime and groups. Of our crates, it uses only `icelock-base`, `icelock-store` and
+//! `icelock-trust`.
 //!
 //! It must not read or write the ledger, the catalog or the rows of a table, parse delivered files,
 //! or decide whether a request or an edit is allowed. It only tells the crates above it where those

@@ -8,9 +8,7 @@ use icelock_base::Result;
 use toml::Spanned;
 
 use crate::config_reader::Reader;
-use crate::settings_file::{
-    Text, {self as file},
-};
+use crate::settings_file::{self as file, Text};
 
 /// The places to which a site sends its metrics, its ledger and its notices.
 #[derive(Debug, Clone, Default, PartialEq)]

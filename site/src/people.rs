@@ -6,9 +6,7 @@ use icelock_trust::{HeldKey, Lent, Person, PublicKey};
 use toml::Spanned;
 
 use crate::config_reader::Reader;
-use crate::settings_file::{
-    Text, {self as file},
-};
+use crate::settings_file::{self as file, Text};
 use crate::{Site, Source};
 
 /// The end of a period that a time stands for, which decides what a date without a time of day

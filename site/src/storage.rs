@@ -4,15 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use icelock_base::{Context, Result, word_enum};
-use icelock_store::http::{
-    Endpoint, {self},
-};
+use icelock_store::http::{self, Endpoint};
 use icelock_store::{KeyFiles, Postgres, S3Settings, Secret, Store};
 
 use crate::config_reader::Reader;
-use crate::settings_file::{
-    SettingsFile, Text, {self as file},
-};
+use crate::settings_file::{self as file, SettingsFile, Text};
 
 const MIN_PART_SIZE: u64 = 5 << 20;
 const MAX_PART_SIZE: u64 = 1 << 30;

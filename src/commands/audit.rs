@@ -4,12 +4,8 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand, ValueEnum};
 use icelock_api::NoInput;
-use icelock_api::operations::audit::{
-    RescanBody, VerifyBody, {self},
-};
-use icelock_api::operations::tables::{
-    TraceBody, {self},
-};
+use icelock_api::operations::audit::{self, RescanBody, VerifyBody};
+use icelock_api::operations::tables::{self, TraceBody};
 use icelock_audit::documents::Span;
 use icelock_audit::search::{AuditQuery, entries_as_csv, entries_as_lines};
 use icelock_audit::verify::Audit;
@@ -17,9 +13,7 @@ use icelock_base::{Context as _, Result, text};
 use icelock_ledger::RequestId;
 use icelock_site::TableName;
 
-use super::documents::{
-    ReportArgs, {self},
-};
+use super::documents::{self, ReportArgs};
 use crate::context::{Context, Status};
 use crate::{render, terminal};
 

@@ -5,9 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use icelock_api::NoInput;
-use icelock_api::operations::audit::{
-    ReportBody, {self},
-};
+use icelock_api::operations::audit::{self, ReportBody};
 use icelock_api::operations::{feeds, requests};
 use icelock_audit::documents::{Bundle, Span};
 use icelock_base::{Result, text};

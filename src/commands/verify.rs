@@ -6,9 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use icelock_audit::documents::{EvidenceSummary, Reconciled, reconcile, verify_evidence};
 use icelock_base::{Check, ErrorKind, Finding, Result, text};
-use icelock_landing::offline::{
-    SentLog, Verification, {self},
-};
+use icelock_landing::offline::{self, SentLog, Verification};
 use icelock_review::view::FindingView;
 use icelock_trust::PublicKey;
 use serde::Serialize;
@@ -141,7 +139,8 @@ fn report_unsettled(deliveries: &[Reconciled]) -> usize {
             "",
             Some(
                 "send again, under the same number, what never arrived or was refused; report \
-                 what is not in the log",
+                 what is not in the log; ask the site before you send again what it has retracted \
+                 or purged",
             ),
         );
     }

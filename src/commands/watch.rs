@@ -2,8 +2,8 @@
 //!
 //! Each pass over the inbox runs on its own thread. Passes may overlap, so that one feed's large
 //! delivery does not hold up another feed: a pass skips any feed whose deliveries another pass is
-//! checking. [`Scheduler`] decides when a pass starts, and [`PassRunner`] starts it and reports its
-//! result.
+//! checking. [`Scheduler`] decides when a pass starts, and [`PassSpawner`] starts it and reports
+//! its result.
 
 use std::collections::{HashMap, HashSet};
 use std::thread::{Scope, ScopedJoinHandle};
@@ -32,7 +32,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(300);
 /// Makes passes over the inbox until the process is asked to stop, and then waits for those that
 /// are still running.
 pub fn watch_inbox(context: &Context, gate: Gate, meter: &Meter) {
-    let mut runner = PassRunner::new(context, gate, meter);
+    let mut spawner = PassSpawner::new(context, gate, meter);
 
     std::thread::scope(|scope| {
         let mut scheduler = Scheduler::new();
@@ -44,15 +44,15 @@ pub fn watch_inbox(context: &Context, gate: Gate, meter: &Meter) {
                 .collect();
             for pass in finished {
                 let started_at = pass.started_at;
-                let needs_another_pass = runner.finish_pass(pass);
+                let needs_another_pass = spawner.finish_pass(pass);
                 scheduler.record_finish(started_at);
                 if needs_another_pass {
                     scheduler.request_pass();
                 }
             }
 
-            let site = runner.gate.site();
-            if runner.watcher.take_event()
+            let site = spawner.gate.site();
+            if spawner.watcher.take_event()
                 || scheduler.time_since_activity() >= site.inbox.scan_every
             {
                 scheduler.request_pass();
@@ -62,7 +62,7 @@ pub fn watch_inbox(context: &Context, gate: Gate, meter: &Meter) {
             // nothing.
             let max_passes = site.feeds.len().clamp(1, MAX_CONCURRENT_PASSES);
             if scheduler.wants_pass() && running.len() < max_passes {
-                let new_pass = runner.start_pass(scope, running.is_empty());
+                let new_pass = spawner.start_pass(scope, running.is_empty());
                 scheduler.record_start(new_pass.as_ref().map(|pass| pass.started_at), max_passes);
                 for pass in &mut running {
                     pass.is_alone = false;
@@ -74,7 +74,7 @@ pub fn watch_inbox(context: &Context, gate: Gate, meter: &Meter) {
         }
 
         for pass in running {
-            runner.finish_pass(pass);
+            spawner.finish_pass(pass);
         }
     });
 }
@@ -147,7 +147,7 @@ impl Scheduler {
 
 /// Starts passes and reports their results. It holds whatever must be remembered from one pass to
 /// the next.
-struct PassRunner<'a> {
+struct PassSpawner<'a> {
     context: &'a Context,
     meter: &'a Meter,
     watcher: Watcher,
@@ -178,7 +178,7 @@ struct RunningPass<'scope> {
     is_alone: bool,
 }
 
-impl<'a> PassRunner<'a> {
+impl<'a> PassSpawner<'a> {
     fn new(context: &'a Context, gate: Gate, meter: &'a Meter) -> Self {
         Self {
             context,

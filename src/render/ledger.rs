@@ -2,9 +2,7 @@
 
 use icelock_audit::search::AuditEntry;
 use icelock_audit::verify::Audit;
-use icelock_base::text::{
-    counted, thousands, {self},
-};
+use icelock_base::text::{self, counted, thousands};
 use icelock_review::tables::{SnapshotView, TableView};
 
 use super::{or_blank, text_table, time};

@@ -4,9 +4,7 @@
 use icelock_audit::lineage::{Release, Trace, TracedDelivery, TracedRow};
 use icelock_audit::rescan::{Rescan, Rescanned};
 use icelock_base::CheckRecord;
-use icelock_base::text::{
-    counted, {self},
-};
+use icelock_base::text::{self, counted};
 
 use super::{facts, findings, indented, or_blank, sections, text_table};
 

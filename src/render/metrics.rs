@@ -1,8 +1,6 @@
 //! Renders the metrics that can be exported, as a list or one in full.
 
-use icelock_base::text::{
-    printable, {self},
-};
+use icelock_base::text::{self, printable};
 use icelock_exporter::{Dimension, Freshness, MetricView};
 
 use super::{columns, facts, or_blank, sections, text_table, time};

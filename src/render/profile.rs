@@ -1,9 +1,7 @@
 //! Renders a delivery's profile: its size, its drift, a summary of each column, and some sample
 //! rows.
 
-use icelock_base::text::{
-    thousands, {self},
-};
+use icelock_base::text::{self, thousands};
 use icelock_review::view::{Bar, ColumnView, ProfileView, Usual};
 
 use super::{columns, indented, or_blank, sheet, text_table};

@@ -1,9 +1,7 @@
 //! Renders one request: its title, a line on its state, and the full page that `icelock show`
 //! prints.
 
-use icelock_base::text::{
-    printable, {self},
-};
+use icelock_base::text::{self, printable};
 use icelock_base::{FileDigest, Severity};
 use icelock_ledger::{Kind, State, Waived};
 use icelock_review::view::{

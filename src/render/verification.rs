@@ -1,9 +1,7 @@
 //! Renders what `verify` learns from evidence and from receipts.
 
 use icelock_audit::documents::{EvidenceSummary, Reconciled};
-use icelock_base::text::{
-    counted, {self},
-};
+use icelock_base::text::{self, counted};
 
 use super::{facts, or_blank, text_table};
 

@@ -40,9 +40,7 @@ pub fn at(_name: impl Display) -> Result<()> {
 /// applies here.
 #[cfg(feature = "failpoints")]
 pub fn at(name: impl Display) -> Result<()> {
-    use std::io::{
-        Write, {self},
-    };
+    use std::io::{self, Write};
     use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
     use rustix::process::{Signal, getpid, kill_process};

@@ -1,8 +1,6 @@
 //! Tests that `icelock doctor` passes a sound site, and that each fault is named with its remedy.
 
-use std::fs::{
-    Permissions, {self},
-};
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::Value;

@@ -154,3 +154,17 @@ fn a_release_that_read_none_of_the_purged_rows_stays_exactly_remembered() {
     site.ask("orders");
     site.run("show E-2").exits(0).hides("lost rows");
 }
+
+#[test]
+fn a_refused_attempt_under_the_same_number_is_listed() {
+    let site = Site::new();
+    site.put("inbox", &Parcel::new(1, orders(1..=6) + "not,an,order\n"));
+    site.run("ingest").exits(1);
+    site.publish(&Parcel::new(1, orders(1..=6)));
+
+    site.run("purge I-2 --key auditor --reason spill")
+        .exits(0)
+        .says("I-1 came under the same sequence number");
+
+    assert_eq!(site.json("show C-1")["change"]["also_in"], json!(["I-1"]));
+}

@@ -119,3 +119,21 @@ fn an_interrupted_rotation_is_finished_and_the_old_key_vouches_for_nothing_new()
         .exits(1)
         .says("was edited");
 }
+
+#[test]
+fn releases_from_before_a_rotation_are_reconciled_after_a_restore() {
+    let site = Site::new();
+    site.publish(&Parcel::new(1, orders(1..=12)));
+    site.figures("orders");
+    site.release("E-1");
+    site.run(ROTATE).exits(0);
+    site.run("backup copy").exits(0);
+    site.run("restore copy new --key auditor").exits(0);
+
+    let reconciled = site.json("reconcile outbox/partner --site new");
+
+    assert_eq!(
+        reconciled,
+        serde_json::json!({ "recalled": [], "gaps": [], "exports_go_on": true })
+    );
+}

@@ -23,6 +23,11 @@ def encoded(content):
     return base64.urlsafe_b64encode(content).rstrip(b"=").decode()
 
 
+def public_jwk(key, name):
+    modulus = key.public_key().public_numbers().n.to_bytes(key.key_size // 8)
+    return {"kty": "RSA", "use": "sig", "kid": name, "n": encoded(modulus), "e": "AQAB"}
+
+
 class Entra(Mock):
     """Whoever visits is signed in at once, with the claims of `account`."""
 
@@ -30,6 +35,9 @@ class Entra(Mock):
         super().__init__()
         self.issuer = f"{self.url}/{TENANT}/v2.0"
         self.key = rsa.generate_private_key(65537, 2048)
+        self.other_keys = []
+        self.header = {"typ": "JWT", "alg": "RS256", "kid": "1"}
+        self.left_out = []
         self.account = {}
         self.asked = None
 
@@ -41,9 +49,8 @@ class Entra(Mock):
                 endpoints |= SUPPORTED
                 return Reply(200, endpoints | {"issuer": self.issuer, "jwks_uri": f"{tenant}/discovery/v2.0/keys"})
             case "discovery/v2.0/keys":
-                modulus = self.key.public_key().public_numbers().n.to_bytes(256)
-                key = {"kty": "RSA", "use": "sig", "kid": "1", "n": encoded(modulus), "e": "AQAB"}
-                return Reply(200, {"keys": [key]})
+                others = [public_jwk(key, f"other-{number}") for number, key in enumerate(self.other_keys)]
+                return Reply(200, {"keys": [*others, public_jwk(self.key, "1")]})
             case "oauth2/v2.0/authorization":
                 self.asked = request.query
                 back = urlencode({"code": "granted", "state": self.asked["state"]})
@@ -58,6 +65,6 @@ class Entra(Mock):
         claims |= {"iss": self.issuer, "tid": TENANT, "aud": self.asked["client_id"], "nonce": self.asked["nonce"]}
         claims |= {"sub": "differs-for-each-application", "ver": "2.0", "exp": int(time.time()) + 600}
         claims["iat"] = int(time.time())
-        header = {"typ": "JWT", "alg": "RS256", "kid": "1"}
-        signed = ".".join(encoded(json.dumps(part).encode()) for part in (header, claims))
+        claims = {name: value for name, value in claims.items() if name not in self.left_out}
+        signed = ".".join(encoded(json.dumps(part).encode()) for part in (self.header, claims))
         return f"{signed}.{encoded(self.key.sign(signed.encode(), padding.PKCS1v15(), hashes.SHA256()))}"

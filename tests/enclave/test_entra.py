@@ -2,6 +2,7 @@
 
 import pytest
 import requests
+from cryptography.hazmat.primitives.asymmetric import rsa
 from entra import Entra
 
 ADDRESS = "reviewer1@enclave.example"
@@ -44,3 +45,31 @@ def test_only_what_the_tenant_vouches_for_signs_someone_in(site, claim):
         for account in others:
             assert sign_in(account).status_code == 401, account
     assert len(site.run("audit", "search", "--event", "signed_in")) == len(genuine)
+
+
+def test_what_providers_vary_in_signs_someone_in_or_names_the_cause(site):
+    with Entra() as entra:
+        site.settings["console"] = {"oidc": {"issuer": entra.issuer, "client_id": "icelock", "claim": "oid"}}
+        site.settings["people"]["reviewer1"]["oidc"] = "7"
+        site.init().serve()
+        url = (site.root / "state/console.url").read_text()
+
+        def sign_in():
+            with requests.Session() as browser:
+                return browser.get(f"{url}/sign-in/oidc", timeout=60)
+
+        entra.account = {"oid": "7", "email_verified": "true", "updated_at": "2026-01-02T03:04:05Z"}
+        entra.other_keys = [rsa.generate_private_key(65537, 2048)]
+        del entra.header["kid"]
+        page = sign_in()
+        assert page.status_code == 200 and "reviewer1" in page.text
+
+        entra.left_out = ["iat"]
+        page = sign_in()
+        assert page.status_code != 200 and "missing field" in page.text and "iat" in page.text, page.text
+
+        entra.left_out = []
+        entra.key = rsa.generate_private_key(65537, 1024)
+        page = sign_in()
+        assert page.status_code == 401 and "fewer than 2048 bits" in page.text, page.text
+    assert len(site.run("audit", "search", "--event", "signed_in")) == 1

@@ -1,8 +1,6 @@
 //! Signing through ssh-agent, so that a private key need never be in a file that icelock reads.
 
-use std::io::{
-    Read, Write, {self},
-};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 

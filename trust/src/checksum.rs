@@ -1,8 +1,6 @@
 //! Digests as senders state them, in SHA-256 or SHA-512. icelock's own records always use SHA-256.
 
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 
 use icelock_base::Digest;
 use sha2::{Digest as _, Sha512};

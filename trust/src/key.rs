@@ -13,9 +13,7 @@ use ssh_key::private::Ed25519Keypair;
 use ssh_key::public::{Ed25519PublicKey, KeyData};
 use ssh_key::{HashAlg, LineEnding, SshSig};
 
-use crate::detached_signature::{
-    DetachedSignature, {self},
-};
+use crate::detached_signature::{self, DetachedSignature};
 
 /// The purpose of a signature. A signature that was made for one purpose never verifies for
 /// another.

@@ -4,9 +4,7 @@
 //! Both sides know the schema. Arrow's IPC would repeat it for each batch, and copy each buffer
 //! twice before sending it.
 
-use std::io::{
-    IoSlice, Write, {self},
-};
+use std::io::{self, IoSlice, Write};
 
 use arrow::array::{ArrayData, MutableArrayData, RecordBatch, layout, make_array};
 use arrow::buffer::Buffer;

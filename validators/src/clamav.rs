@@ -2,9 +2,7 @@
 //! runs outside the sandbox.
 
 use std::collections::BTreeSet;
-use std::io::{
-    Read, Write, {self},
-};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;

@@ -15,7 +15,7 @@ use crate::columns::column_named;
 use crate::tally::{Kind, Tally};
 use crate::{json, limit};
 
-// These are a constraint's verdicts on a text, as `Recent` remembers them.
+// These are a constraint's results for a text, as `RecentCache` remembers them.
 const HOLDS: u32 = 0;
 const BREACHED: u32 = 1;
 const UNDECIDED: u32 = 2;

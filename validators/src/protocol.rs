@@ -1,9 +1,7 @@
 //! The protocol between the inspector and its worker. Each frame is a tag, a length and that many
 //! bytes.
 
-use std::io::{
-    Read, Write, {self},
-};
+use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 

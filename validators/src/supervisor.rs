@@ -1,14 +1,10 @@
 //! Runs one round of an inspection, in the parent: starts a worker, listens to it, and ends it.
 
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 use std::ops::ControlFlow;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
-use std::sync::mpsc::{
-    RecvTimeoutError, {self},
-};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
@@ -17,9 +13,7 @@ use icelock_base::{Check, Context, Error, Finding, Result, Task};
 use icelock_contracts::Contract;
 
 use crate::members::Members;
-use crate::protocol::{
-    Item, Job, Message, Summary, {self},
-};
+use crate::protocol::{self, Item, Job, Message, Summary};
 use crate::{Inspection, Inspector, batch_codec, worker};
 
 /// The callback that receives the rows, in order.

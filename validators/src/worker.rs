@@ -14,9 +14,7 @@ use crate::block::{Block, FileRead, ReadSummary, Reader};
 use crate::columnar::{arrow_ipc, avro, parquet};
 use crate::format::{not_allowed, sniff, unknown_binary};
 use crate::names::{is_job_marker, is_litter};
-use crate::protocol::{
-    Item, Job, Made, Message, Purpose, Summary, {self},
-};
+use crate::protocol::{self, Item, Job, Made, Message, Purpose, Summary};
 use crate::scan::Scan;
 use crate::screen::{Labels, Screen};
 use crate::tally::{Kind, Tally};

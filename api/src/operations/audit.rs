@@ -1,8 +1,6 @@
 //! Operations for compliance staff.
 
-use icelock_audit::documents::{
-    Span, {self},
-};
+use icelock_audit::documents::{self, Span};
 use icelock_audit::lineage::open_lineage;
 use icelock_audit::rescan::{Rescan, rescan};
 use icelock_audit::search::{AuditEntry, AuditQuery, entries_as_csv, entries_as_lines, search};

@@ -3,9 +3,7 @@
 use icelock_audit::documents;
 use icelock_review::exports::Sending;
 use icelock_review::status::{FeedStatus, feed_statuses};
-use icelock_review::view::{
-    Batch, Choice, RequestView, {self},
-};
+use icelock_review::view::{self, Batch, Choice, RequestView};
 
 use crate::{Endpoint, Json, Method, NoInput, Operation, Who};
 

@@ -1,9 +1,7 @@
 //! Operations on declared metrics, for people and for agents.
 
 use icelock_exporter::MetricView;
-use icelock_review::agents::{
-    Offer, {self},
-};
+use icelock_review::agents::{self, Offer};
 use icelock_review::exports;
 use serde_json::Value;
 

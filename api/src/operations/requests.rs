@@ -4,13 +4,9 @@ use icelock_audit::documents;
 use icelock_base::Digest;
 use icelock_ledger::{RequestId, Verdict};
 use icelock_review::agents::ExportBody;
-use icelock_review::changes::{
-    ChangeBody, {self},
-};
+use icelock_review::changes::{self, ChangeBody};
 use icelock_review::decide::{DecisionRequest, decide};
-use icelock_review::view::{
-    Queue, RequestQuery, RequestView, {self},
-};
+use icelock_review::view::{self, Queue, RequestQuery, RequestView};
 use icelock_review::waive::{WaiverRequest, waive};
 use icelock_review::{Presigned, Signing, exports};
 use schemars::JsonSchema;

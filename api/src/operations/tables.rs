@@ -3,13 +3,9 @@
 use icelock_audit::lineage::{Lineage, Trace, lineage, trace};
 use icelock_base::Result;
 use icelock_exporter::Filter;
-use icelock_review::exports::{
-    Sending, {self},
-};
+use icelock_review::exports::{self, Sending};
 use icelock_review::holds::{HoldBody, HoldView, place_hold};
-use icelock_review::tables::{
-    SnapshotView, TableView, {self},
-};
+use icelock_review::tables::{self, SnapshotView, TableView};
 use icelock_review::view::RequestView;
 use icelock_site::TableName;
 use schemars::JsonSchema;

@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use icelock_base::text::{
-    or_blank, {self},
-};
+use icelock_base::text::{self, or_blank};
 use icelock_base::{Check, Digest, Error, FileDigest, Result};
 use icelock_exporter::Sheet;
 use icelock_ledger::{

@@ -3,9 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
-use icelock_base::text::{
-    or_blank, {self},
-};
+use icelock_base::text::{self, or_blank};
 use icelock_base::{Check, Digest, Error, Result, Severity};
 use icelock_exporter::{Document, Origin, PROVENANCE_SUFFIX, Provenance, Sheet};
 use icelock_landing::offline::{Sent, Verification};

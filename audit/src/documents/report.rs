@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use icelock_base::text::{
-    or_blank, {self},
-};
+use icelock_base::text::{self, or_blank};
 use icelock_base::{Result, clock};
 use icelock_exporter::{Document, Sheet};
 use icelock_ledger::{

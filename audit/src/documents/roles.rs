@@ -2,9 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use icelock_base::Result;
-use icelock_base::text::{
-    or_blank, {self},
-};
+use icelock_base::text::{self, or_blank};
 use icelock_exporter::Sheet;
 use icelock_ledger::{Event, EventKind, Policy, Recorded, Search, Session};
 

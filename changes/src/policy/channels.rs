@@ -126,7 +126,31 @@ impl Narrowing {
     }
 
     fn narrow_feed(&mut self, new: &mut Feed, old: &Feed, scheme: &LabelScheme) {
-        let subject = format!("the feed {}", old.name);
+        // A new setting does not compile until it is named here, so none can escape review.
+        let Feed {
+            name,
+            // These are narrowed one by one.
+            signers: _,
+            formats: _,
+            quorum: _,
+            default_label: _,
+            warn_removed: _,
+            allow_repeats: _,
+            label: _,
+            // These are narrowed together with the contract.
+            contract: _,
+            object: _,
+            table: _,
+            mode: _,
+            label_column: _,
+            // This is reviewed as a change to the table.
+            partition_by: _,
+            // These only describe the table in its properties.
+            layer: _,
+            watermark: _,
+        } = old;
+
+        let subject = format!("the feed {name}");
         for signer in new
             .signers
             .extract_if(.., |signer| !old.signers.contains(signer))
@@ -239,7 +263,22 @@ impl Narrowing {
     }
 
     fn narrow_destination(&mut self, new: &mut Destination, old: &Destination) {
-        let subject = format!("the destination {}", old.name);
+        // A new setting does not compile until it is named here, so none can escape review.
+        let Destination {
+            name,
+            // These are narrowed one by one.
+            quorum: _,
+            path: _,
+            label: _,
+            raw_tables: _,
+            max_rows: _,
+            expires_after: _,
+            retention: _,
+            // This is only a header of the releases.
+            feed: _,
+        } = old;
+
+        let subject = format!("the destination {name}");
         self.narrow_quorum(&subject, &mut new.quorum, &old.quorum);
 
         self.revert_if(new.path != old.path, &mut new.path, &old.path, |path| {

@@ -71,6 +71,7 @@ pub(crate) fn plan_purge(
     describe_kept_files(changer, &deliveries, &mut statement)?;
     describe_other_copies(changer, table, &deliveries, &mut statement)?;
     describe_related_deliveries(&mut statement);
+    describe_other_attempts(changer, &deliveries, &mut statement)?;
     statement.change.elsewhere.backups = backups_with(changer, &deliveries)?;
 
     let plan = plan_for_deliveries(changer, Action::Purge, &deliveries, statement.change);
@@ -537,4 +538,43 @@ fn describe_related_deliveries(statement: &mut Statement) {
         );
     }
     statement.change.elsewhere.also_in = related;
+}
+
+/// A sender who corrects a refused delivery sends it again under the same number, mostly with the
+/// same rows. The refused attempt was never compared with main, so only its number gives it away.
+fn describe_other_attempts(
+    changer: &Changer<'_>,
+    deliveries: &[Request],
+    statement: &mut Statement,
+) -> Result<()> {
+    let mut attempts = BTreeSet::new();
+    for delivery in deliveries {
+        let (Some(feed), Some(sequence)) = (delivery.feed(), delivery.sequence()) else {
+            continue;
+        };
+        let same_number = RequestFilter {
+            kind: Some(Kind::Import),
+            channel: Some(feed.clone()),
+            sequence: Some(sequence),
+            ..RequestFilter::default()
+        };
+        for other in changer.ledger.read()?.requests(&same_number)? {
+            if other.state != State::Purged && !statement.change.deliveries.contains(&other.id) {
+                attempts.insert(other.id);
+            }
+        }
+    }
+
+    if !attempts.is_empty() {
+        let others = text::clipped(&text::list(&attempts));
+        statement.warn(
+            format!("{others} came under the same sequence number, and may have the same rows"),
+            "name them in the purge too if they have the spill",
+        );
+
+        let also_in = &mut statement.change.elsewhere.also_in;
+        attempts.extend(also_in.iter());
+        *also_in = Vec::from_iter(attempts);
+    }
+    Ok(())
 }

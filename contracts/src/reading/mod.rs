@@ -31,8 +31,8 @@ word_enum! {
     MergedCells { Repeat = "repeat", Empty = "empty" }
 }
 
-/// The reading settings that the contract states, which `docs/reading.md` describes. `None`, or an
-/// empty list, leaves a matter to the preset or to the file.
+/// The reading settings that the contract states, which `docs/reference/reading.md` describes.
+/// `None`, or an empty list, leaves a matter to the preset or to the file.
 #[derive(Debug, Clone, Default)]
 pub struct Reading {
     pub encoding: Option<&'static encoding_rs::Encoding>,

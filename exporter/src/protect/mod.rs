@@ -4,13 +4,14 @@
 //! `docs/disclosure.md` states the guarantee and the method. These are the steps, and the modules
 //! that take them:
 //!
-//! 1. `memory` loads the table's release history from the ledger.
+//! 1. `history` loads the table's release history from the ledger.
 //! 2. `groups` splits the table's rows into the finest groups that any of those releases, or this
 //!    request, tells apart. It reads the rows through `source`, `reader` and `matcher`, and
 //!    `purged` adds the rows that are gone.
 //! 3. `cells` works out which groups make up each cell.
 //! 4. `judges` and `probes` withhold each figure that is sensitive by itself.
-//! 5. `across` withholds each figure that would reveal a sensitive one together with other figures.
+//! 5. `cross_check` withholds each figure that would reveal a sensitive one together with other
+//!    figures.
 //! 6. `explain` tells the reviewers what was withheld, and why.
 
 mod cells;

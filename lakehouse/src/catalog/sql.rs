@@ -204,8 +204,8 @@ impl SqlCatalog {
                  VALUES ($1, $2, $3, $4, $5, 'TABLE') ON CONFLICT DO NOTHING RETURNING 1"
             }
         };
-        let insert_namespace = "INSERT INTO iceberg_namespace_properties VALUES ($1, $2, 'exists', 'true') \
-             ON CONFLICT DO NOTHING";
+        let insert_namespace = "INSERT INTO iceberg_namespace_properties VALUES ($1, $2, 'exists', 'true') ON \
+             CONFLICT DO NOTHING";
 
         let mut arguments = Vec::from(table_key(table));
         arguments.push(Argument::text(to));

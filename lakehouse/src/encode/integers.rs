@@ -14,9 +14,7 @@ use parquet::file::statistics::Statistics as ChunkStatistics;
 
 use super::EncodedColumn;
 use super::dictionary::Dictionary;
-use super::pages::{
-    ChunkWriter, {self},
-};
+use super::pages::{self, ChunkWriter};
 use crate::bounds::Statistics;
 
 /// A function that appends those of an array's values that are not null.

@@ -21,9 +21,7 @@ use icelock_contracts::UTC;
 use icelock_site::TableName;
 use tokio::runtime::Handle;
 
-use super::names::{
-    fold_case, {self},
-};
+use super::names::{self, fold_case};
 use super::{QueryFailure, Rows, grain, overflow};
 
 /// Sorting and grouping spill to disk beyond this much memory.

@@ -361,10 +361,12 @@ pub fn unlisted_in_bag(folder: &Folder, envelope: &Envelope, manifest: &Manifest
 }
 
 fn unlisted_error(name: &str) -> Finding {
-    Finding::error(
+    let mut finding = Finding::error(
         Check::Checksum,
         "this file is in the bag, and its manifest does not list it",
     )
     .in_file(name)
-    .hint("make the bag anew, sign it, and send it again")
+    .hint("make the bag anew, sign it, and send it again");
+    finding.needs_resend = true;
+    finding
 }

@@ -3,9 +3,7 @@
 use icelock_base::{Digest, FileDigest, Result};
 use icelock_ledger::{Entry, Event, Media};
 use icelock_site::Feed;
-use icelock_trust::bag::{
-    UnreadableManifest, {self},
-};
+use icelock_trust::bag::{self, UnreadableManifest};
 use icelock_trust::{
     ListedFile, Manifest, ManifestName, PublicKey, SIGNATURE_SUFFIX, SIGNATURE_SUFFIXES, Signed,
 };

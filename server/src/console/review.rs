@@ -4,9 +4,7 @@ use askama::Template;
 use axum::response::Response;
 use icelock_api::NoInput;
 use icelock_api::operations::feeds;
-use icelock_api::operations::requests::{
-    DecisionBody, {self},
-};
+use icelock_api::operations::requests::{self, DecisionBody};
 use icelock_base::{Error, Result, Severity, text};
 use icelock_exporter::Sheet;
 use icelock_ledger::{Kind, RequestId, State, Verdict};
@@ -14,9 +12,7 @@ use icelock_review::view::{Batch, Choice, Queue, RequestQuery, RequestView};
 use icelock_trust::Role;
 use serde::Deserialize;
 
-use super::chart::{
-    Chart, {self},
-};
+use super::chart::{self, Chart};
 use super::frame::{Frame, render};
 use super::words;
 use crate::call::HttpCall;

@@ -104,6 +104,11 @@ fn exchange_code(
             "the provider gave no identity: {:?}",
             text::clipped(answer.error().as_ref())
         ))),
+        Err(RequestTokenError::Parse(problem, _)) => Err(Error::fault(format!(
+            "the identity provider's answer cannot be read: {}",
+            text::clipped(&problem.to_string())
+        ))
+        .caused_by(problem)),
         Err(other) => Err(Error::fault(format!(
             "the identity provider's answer cannot be read: {other}"
         ))

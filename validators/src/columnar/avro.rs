@@ -4,9 +4,7 @@
 //! block that has more bytes than its rows take. So this module finds the blocks itself, and gives
 //! the crate one at a time.
 
-use std::io::{
-    BufRead, BufReader, Read as _, Seek, SeekFrom, {self},
-};
+use std::io::{self, BufRead, BufReader, Read as _, Seek, SeekFrom};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;

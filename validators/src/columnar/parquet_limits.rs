@@ -3,9 +3,7 @@
 //! which says what is wrong with it.
 
 use std::fs::File;
-use std::io::{
-    BufReader, Read, Seek, SeekFrom, {self},
-};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::sync::Arc;
 
 use icelock_base::{Check, Finding, Result, text};

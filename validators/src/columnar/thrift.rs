@@ -2,9 +2,7 @@
 //! parquet crate cannot be used for this, because it allocates memory for a claimed size before it
 //! can be asked what that size is.
 
-use std::io::{
-    Read, Take, {self},
-};
+use std::io::{self, Read, Take};
 
 /// How deeply a skipped value may nest.
 const MAX_DEPTH: usize = 32;

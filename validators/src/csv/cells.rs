@@ -15,9 +15,7 @@ use super::text_formula::text_in_formula;
 use super::{Body, Table};
 use crate::builder::{ColumnBuilder, LOST_DIGITS};
 use crate::protocol::Made;
-use crate::sheet_cell::{
-    SheetCell, {self},
-};
+use crate::sheet_cell::{self, SheetCell};
 use crate::tally::{Kind, Tally};
 
 /// The texts that databases write for a null.

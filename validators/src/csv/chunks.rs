@@ -8,9 +8,7 @@ use icelock_site::Limits;
 
 use super::dialect::Dialect;
 use super::records::{Records, closing_quote};
-use crate::simd_masks::{
-    any_of, {self},
-};
+use crate::simd_masks::{self, any_of};
 
 /// The usual size of a chunk. This much text, with the offsets of its fields, stays in a core's own
 /// cache while each column is read from it.

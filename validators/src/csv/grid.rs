@@ -6,9 +6,7 @@ use std::ops::Range;
 use icelock_contracts::vectorized;
 
 use super::records::Field;
-use crate::simd_masks::{
-    any_of, {self},
-};
+use crate::simd_masks::{self, any_of};
 
 /// A text together with the offsets of its fields, in rows of equal width.
 pub struct Grid<'a> {

@@ -9,9 +9,7 @@ use serde_json::json;
 
 use super::Sample;
 use super::dialect::Dialect;
-use super::dialect_candidates::{
-    DELIMITERS, find_underline, {self},
-};
+use super::dialect_candidates::{self, DELIMITERS, find_underline};
 use super::dialect_evidence::Backslashes;
 use super::records::{Records, all_blank};
 use super::spelling::fits_some_spelling;

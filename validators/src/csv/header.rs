@@ -5,9 +5,7 @@ use icelock_base::{Check, Finding};
 use icelock_contracts::{ColumnType, Preset};
 
 use super::dialect::Dialect;
-use super::dialect_candidates::{
-    separator_line, {self},
-};
+use super::dialect_candidates::{self, separator_line};
 use super::records::{Fault, Field, Position, Record, Records, all_blank, too_wide};
 use super::text_formula::text_in_formula;
 use super::{not_utf8, utf8_prefix};

@@ -441,9 +441,9 @@ pub fn closing_quote(
 impl Fault {
     /// Describes the fault to the sender. The caller adds the file and the line.
     pub fn finding(self) -> Finding {
-        const QUOTES: &str = "if the file's quotes are ordinary characters, state `quoteChar: none` in \
-             the contract's customProperties; if a backslash escapes them, `dialect: \
-             spark` or `escapeChar`; or else double a value's quotes";
+        const QUOTES: &str = "if the file's quotes are ordinary characters, state `quoteChar: none` in the \
+             contract's customProperties; if a backslash escapes them, `dialect: spark` or \
+             `escapeChar`; or else double a value's quotes";
         let (problem, hint) = match self {
             Self::UnclosedQuote => ("a quote opens in this record and is never closed", QUOTES),
             Self::TextAfterQuote => ("a quoted value goes on after its closing quote", QUOTES),

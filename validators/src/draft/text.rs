@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use icelock_contracts::ColumnType::{
-    Boolean, Date, Decimal, Double, Long, Time, Timestamp, Timestamptz, Uuid, {self},
+    self, Boolean, Date, Decimal, Double, Long, Time, Timestamp, Timestamptz, Uuid,
 };
 use icelock_contracts::TimeFormat;
 use serde_json::json;

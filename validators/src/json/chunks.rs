@@ -8,9 +8,7 @@ use icelock_base::{Check, Finding, Result};
 
 use super::size::{has_too_many_values, too_many_values};
 use crate::overlong_record;
-use crate::simd_masks::{
-    any_of, {self},
-};
+use crate::simd_masks::{self, any_of};
 
 const CHUNK_BYTES: usize = 1 << 20;
 

@@ -10,9 +10,7 @@ mod text;
 mod workbook;
 
 use std::fs::File;
-use std::io::{
-    BufReader, Read, {self},
-};
+use std::io::{self, BufReader, Read};
 
 use icelock_base::{Check, Finding, Result};
 use icelock_contracts::Contract;
@@ -20,9 +18,7 @@ use icelock_site::FileFormat;
 
 pub use self::cell::CellUnpacker;
 use crate::format::not_allowed;
-use crate::protocol::{
-    Item, Job, Made, Message, {self},
-};
+use crate::protocol::{self, Item, Job, Made, Message};
 
 /// How many bytes of a member are sent to the inspector in one frame.
 const FRAME_BYTES: u64 = 1 << 20;

@@ -1,8 +1,6 @@
 //! Transcodes text in other encodings to UTF-8.
 
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{CoderResult, DecoderResult, Encoding, MACINTOSH, UTF_8};

@@ -1,9 +1,7 @@
 //! Finds the records of an XML file, each as a small tree. No DTD is read, so no entity can be
 //! declared.
 
-use std::io::{
-    BufRead, BufReader, Read, {self},
-};
+use std::io::{self, BufRead, BufReader, Read};
 
 use icelock_base::{Check, Finding, text};
 use icelock_site::Limits;
