@@ -490,12 +490,7 @@ fn taken_sequence_finding(
     feed: &Feed,
     sequence: u64,
 ) -> Result<Option<Finding>> {
-    let filter = RequestFilter {
-        kind: Some(Kind::Import),
-        channel: Some(feed.name.clone()),
-        sequence: Some(sequence),
-        ..RequestFilter::default()
-    };
+    let filter = RequestFilter::with_sequence(&feed.name, sequence);
     let same_sequence = session.requests(&filter)?;
     let Some(holder) = same_sequence
         .iter()

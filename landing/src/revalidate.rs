@@ -231,7 +231,7 @@ pub fn lapse(
 
 /// Rebuilds a delivery's case from its dossier.
 pub fn case_of(landing: &Landing<'_>, dossier: &Dossier) -> Result<Case> {
-    let findings = landing.ledger.read()?.annex(&dossier.findings)?;
+    let findings = landing.ledger.read()?.findings(dossier)?;
     Ok(Case {
         report: Report {
             checks: dossier.checks.clone(),

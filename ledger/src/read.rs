@@ -31,6 +31,16 @@ pub struct RequestFilter {
 }
 
 impl RequestFilter {
+    /// Selects every delivery that came to a feed under one sequence number.
+    pub fn with_sequence(feed: &str, sequence: u64) -> Self {
+        Self {
+            kind: Some(Kind::Import),
+            channel: Some(feed.to_owned()),
+            sequence: Some(sequence),
+            ..Self::default()
+        }
+    }
+
     fn conditions(&self) -> Conditions {
         let mut conditions = Conditions::new();
         if let Some(state) = self.state {

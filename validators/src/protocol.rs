@@ -164,6 +164,16 @@ pub struct Job {
     pub allow_unsandboxed: bool,
 }
 
+impl Job {
+    /// Returns the items that no earlier child has seen, each with its position among all the items.
+    pub fn unseen_items(&self) -> impl Iterator<Item = (usize, &Item)> {
+        self.items
+            .iter()
+            .enumerate()
+            .filter(|(_, item)| !item.is_seen)
+    }
+}
+
 /// A message from the worker to the inspector.
 #[derive(Serialize, Deserialize)]
 pub enum Message {

@@ -257,13 +257,7 @@ impl Worker<'_> {
             return Ok(());
         };
 
-        for (position, item) in self
-            .job
-            .items
-            .iter()
-            .enumerate()
-            .filter(|(_, item)| !item.is_seen)
-        {
+        for (position, item) in self.job.unseen_items() {
             self.send(&Message::Beginning {
                 check: Check::Scan,
                 file: position,
@@ -294,13 +288,7 @@ impl Worker<'_> {
         }
 
         let mut unpacked = Vec::new();
-        for (position, item) in self
-            .job
-            .items
-            .iter()
-            .enumerate()
-            .filter(|(_, item)| !item.is_seen)
-        {
+        for (position, item) in self.job.unseen_items() {
             self.send(&Message::Beginning {
                 check: Check::Format,
                 file: position,

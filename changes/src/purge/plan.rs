@@ -552,12 +552,7 @@ fn describe_other_attempts(
         let (Some(feed), Some(sequence)) = (delivery.feed(), delivery.sequence()) else {
             continue;
         };
-        let same_number = RequestFilter {
-            kind: Some(Kind::Import),
-            channel: Some(feed.clone()),
-            sequence: Some(sequence),
-            ..RequestFilter::default()
-        };
+        let same_number = RequestFilter::with_sequence(feed, sequence);
         for other in changer.ledger.read()?.requests(&same_number)? {
             if other.state != State::Purged && !statement.change.deliveries.contains(&other.id) {
                 attempts.insert(other.id);

@@ -318,17 +318,7 @@ impl TableProvider for Rows {
         let schema = Arc::new(self.schema.project(projection)?);
 
         let shares = self.split_for_threads(projection, session.config().target_partitions())?;
-        let shares = shares
-            .into_iter()
-            .map(|share| Arc::new(share) as Arc<dyn PartitionStream>);
-        Ok(Arc::new(StreamingTableExec::try_new(
-            schema,
-            shares.collect(),
-            None,
-            [],
-            false,
-            limit,
-        )?))
+        streaming_plan(schema, shares, limit)
     }
 }
 
@@ -345,6 +335,20 @@ impl PartitionStream for Rows {
         });
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches))
     }
+}
+
+/// Returns a plan that reads each partition on a thread of its own, in no particular order.
+pub(super) fn streaming_plan(
+    schema: SchemaRef,
+    partitions: Vec<impl PartitionStream + 'static>,
+    limit: Option<usize>,
+) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
+    let streams = partitions
+        .into_iter()
+        .map(|partition| Arc::new(partition) as Arc<dyn PartitionStream>)
+        .collect();
+    let plan = StreamingTableExec::try_new(schema, streams, None, [], false, limit)?;
+    Ok(Arc::new(plan))
 }
 
 /// Converts stored rows to the types and names that queries see.

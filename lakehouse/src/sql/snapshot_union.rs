@@ -13,12 +13,13 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use datafusion::physical_plan::streaming::PartitionStream;
 use futures::{StreamExt, stream};
 use icelock_base::Result;
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN};
 
 use super::Rows;
+use super::rows::streaming_plan;
 use crate::Table;
 use crate::presence::{Parts, Presence};
 use crate::row_ids::{RowIds, Run, runs};
@@ -144,17 +145,7 @@ impl TableProvider for SnapshotUnion {
             }
         }
 
-        let partitions = partitions
-            .into_iter()
-            .map(|partition| Arc::new(partition) as Arc<dyn PartitionStream>);
-        Ok(Arc::new(StreamingTableExec::try_new(
-            schema,
-            partitions.collect(),
-            None,
-            [],
-            false,
-            limit,
-        )?))
+        streaming_plan(schema, partitions, limit)
     }
 }
 
