@@ -55,6 +55,7 @@ impl<'a> EntryPresenter<'a> {
         match &recorded.entry.event {
             Event::Denied { reason, .. }
             | Event::ClockConfirmed { reason, .. }
+            | Event::Reconsidered { reason }
             | Event::Held {
                 reason: Some(reason),
                 ..

@@ -74,6 +74,9 @@ pub struct Finding {
     /// from the vault would not find it again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_resend: bool,
+    /// The table that the finding is about, if its delivery fills several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub table: Option<String>,
 }
 
 /// The data that a finding quotes. It is kept apart so that it can be masked.
@@ -110,6 +113,7 @@ impl Finding {
             count: 1,
             is_about_method: false,
             needs_resend: false,
+            table: None,
         }
     }
 
@@ -177,6 +181,11 @@ impl Finding {
             count,
             ..Self::new(self.check, self.severity, problem)
         }
+    }
+
+    /// Returns whether [`Finding::and_more`] made this finding.
+    pub fn is_remainder(&self) -> bool {
+        self.problem == self.and_more(self.count).problem
     }
 
     /// Keeps the first few of some findings of one kind, and replaces the rest by one finding that

@@ -95,23 +95,26 @@ impl Configuration {
         Ok(configuration)
     }
 
-    /// Parses a version of a feed's contract that is not in force, and returns it with its table.
-    /// If that version is gone, or if it or its labels cannot be read, this holds the table back
-    /// and returns `None`.
+    /// Parses a version of a feed's contract that is not in force, and returns its object for each
+    /// table. If that version is gone, or if an object or its labels cannot be read, this holds the
+    /// table back instead.
     pub fn edited_contract(
         &mut self,
         feed: &Feed,
         edited: Option<&Source>,
-    ) -> Option<(TableName, Contract)> {
-        if let Some(source) = edited
-            && let Ok(contract) = Contract::parse(source, feed.object.as_deref())
-            && contract.classified(&self.site.labels).is_ok()
-        {
-            return Some((feed.table.clone(), contract));
+    ) -> Vec<(TableName, Contract)> {
+        let mut objects = Vec::new();
+        for table in &feed.tables {
+            if let Some(source) = edited
+                && let Ok(contract) = Contract::parse(source, table.object.as_deref())
+                && contract.classified(&self.site.labels).is_ok()
+            {
+                objects.push((table.name.clone(), contract));
+            } else {
+                self.hold_back(&table.name, &feed.contract.name);
+            }
         }
-
-        self.hold_back(&feed.table, &feed.contract.name);
-        None
+        objects
     }
 
     /// Closes a table to exports, and lets only the highest level see its values. This is needed
@@ -167,7 +170,9 @@ impl Configuration {
         for feed in edited.feeds.values() {
             let is_label_unknown = self.site.labels.parse(&feed.label.to_string()).is_err();
             if is_label_unknown {
-                self.hold_back(&feed.table, SETTINGS);
+                for table in feed.table_names() {
+                    self.hold_back(table, SETTINGS);
+                }
             }
             contracts.extend(self.edited_contract(feed, Some(&feed.contract)));
         }

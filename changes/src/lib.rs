@@ -23,7 +23,7 @@ pub use follow::follow_configuration;
 use icelock_base::Monitor;
 use icelock_exporter::Exporter;
 use icelock_lakehouse::Lakehouse;
-use icelock_landing::{ArchiveCache, Landing};
+use icelock_landing::{AttemptCache, Landing};
 use icelock_ledger::Ledger;
 use icelock_site::{Site, Vault};
 pub use request::{ChangeBody, Requester, carry_out, give_up, propose};
@@ -48,7 +48,7 @@ impl<'a> Changer<'a> {
         lakehouse: &'a Lakehouse,
         vault: &'a Vault,
         monitor: &'a Monitor,
-        archive_cache: &'a ArchiveCache,
+        attempts: &'a AttemptCache,
     ) -> Self {
         let Configuration {
             site,
@@ -59,7 +59,7 @@ impl<'a> Changer<'a> {
         let landing = Landing {
             site,
             feeds,
-            archive_cache,
+            attempts,
             ledger,
             lakehouse,
             vault,
@@ -95,7 +95,7 @@ impl<'a> Changer<'a> {
             self.lakehouse,
             self.vault,
             self.monitor,
-            self.landing.archive_cache,
+            self.landing.attempts,
         )
     }
 }

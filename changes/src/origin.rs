@@ -85,13 +85,10 @@ pub(crate) fn find_elsewhere(
         ..RequestFilter::default()
     })?;
     for other in &imports {
-        if other.table.as_ref() != Some(&table.name)
-            || other.digest.is_none()
-            || other.state == State::Purged
-        {
+        if !other.has_table(&table.name) || other.digest.is_none() || other.state == State::Purged {
             continue;
         }
-        let dossier = session.dossier(other)?;
+        let dossier = session.dossier(&other.for_table(&table.name))?;
         let Some(effect) = dossier.import().and_then(|import| import.effect.as_ref()) else {
             continue;
         };
@@ -107,6 +104,18 @@ pub(crate) fn find_elsewhere(
         }
     }
     Ok(elsewhere)
+}
+
+/// Adds what was found for one table to what was found for the others.
+pub(crate) fn merge_elsewhere(all: &mut Elsewhere, more: Elsewhere) {
+    fn add_new<T: PartialEq>(all: &mut Vec<T>, mut more: Vec<T>) {
+        more.retain(|item| !all.contains(item));
+        all.extend(more);
+    }
+    add_new(&mut all.holds, more.holds);
+    add_new(&mut all.releases, more.releases);
+    add_new(&mut all.pending_exports, more.pending_exports);
+    add_new(&mut all.also_in, more.also_in);
 }
 
 /// Returns whether any of these deliveries was published as a whole table from another site.

@@ -1,6 +1,8 @@
 //! The life of a change: planning it, opening a request for it, and carrying it out once it is
 //! approved.
 
+use std::collections::BTreeSet;
+
 use icelock_base::{Check, Digest, Error, Finding, Report, Result};
 use icelock_lakehouse::{Table, TableTransaction};
 use icelock_ledger::{
@@ -54,7 +56,8 @@ pub struct Requester<'a> {
 #[derive(Clone)]
 pub(crate) struct Plan {
     pub action: Action,
-    pub table: Option<TableName>,
+    /// The tables that it changes, in the order of their names.
+    pub tables: Vec<TableName>,
     /// The feed whose quorum decides. If there is none, the quorum under `[review]` decides.
     pub feed: Option<String>,
     pub label: Label,
@@ -85,7 +88,7 @@ pub fn carry_out(changer: &Changer<'_>, request: &Request) -> Result<()> {
 
     match body.action {
         Action::Alter => carry_out_in_one_commit(changer, request, change, alter),
-        Action::Retract => carry_out_in_one_commit(changer, request, change, retract),
+        Action::Retract => retract(changer, request, change),
         Action::Rollback => carry_out_in_one_commit(changer, request, change, roll_back),
         Action::LiftHold => carry_out_in_one_commit(changer, request, change, lift_hold),
         Action::Purge => purge(changer, request, change),
@@ -125,7 +128,8 @@ pub(crate) fn open_change(
     let opening = Entry {
         actor: requester.map(|requester| requester.name.to_owned()),
         feed: plan.feed.clone(),
-        table: plan.table.clone(),
+        table: plan.tables.first().cloned(),
+        more_tables: plan.tables.iter().skip(1).cloned().collect(),
         ..Entry::new(Event::Proposed {
             key,
             action: plan.action,
@@ -192,7 +196,7 @@ pub(crate) fn plan_for_table(
 
     Ok(Plan {
         action,
-        table: Some(table.clone()),
+        tables: vec![table.clone()],
         feed: Some(feed.name.clone()),
         label: feed.label.clone(),
         change,
@@ -214,9 +218,10 @@ pub(crate) fn plan_for_deliveries(
         .filter_map(|delivery| site.feeds.get(delivery.feed()?));
     let strictest_feed = feeds.max_by_key(|feed| feed.quorum.strictness());
 
-    let table_labels = deliveries
+    let tables = BTreeSet::from_iter(deliveries.iter().flat_map(Request::tables));
+    let table_labels = tables
         .iter()
-        .filter_map(|delivery| site.known_label_of(delivery.table.as_ref()?))
+        .filter_map(|table| site.known_label_of(table))
         .map(|label| label.to_string());
     let delivery_labels = deliveries
         .iter()
@@ -224,9 +229,7 @@ pub(crate) fn plan_for_deliveries(
 
     Plan {
         action,
-        table: deliveries
-            .iter()
-            .find_map(|delivery| delivery.table.clone()),
+        tables: tables.iter().copied().cloned().collect(),
         feed: strictest_feed.map(|feed| feed.name.clone()),
         label: site.labels.highest(table_labels.chain(delivery_labels)),
         change,
@@ -286,7 +289,7 @@ fn plan_change(changer: &Changer<'_>, body: &ChangeBody, deliveries: &[Request])
 
 /// Fails if an open request asks for the same change as `plan`.
 fn require_not_open_already(transaction: &mut Transaction<'_>, plan: &Plan) -> Result<()> {
-    let similar = transaction.changes(plan.action, plan.table.as_ref())?;
+    let similar = transaction.changes(plan.action, plan.tables.first())?;
     for other in similar.iter().filter(|other| other.is_open()) {
         let dossier = transaction.dossier(other)?;
         if dossier
@@ -361,17 +364,21 @@ fn carry_out_in_one_commit(
             .lakehouse
             .begin_existing(table_of(request)?, changer.ledger, changer.monitor)?;
 
-    // Locking the table records any commit that landed just before a crash, which may have been
-    // this very one.
-    let request = changer.ledger.read()?.request(request.id)?;
-    if request.state != State::Approved {
-        return Ok(());
-    }
-
-    match Approved::confirm(changer.site, changer.ledger, &request)? {
+    match confirm_under_lock(changer, request.id)? {
         Some(approved) => commit(changer, transaction, &approved, change),
         None => Ok(()),
     }
+}
+
+/// Returns the approval of a change whose tables the caller has locked, if it is still to be carried
+/// out. Locking a table records any commit that landed just before a crash, which may have been this
+/// very one.
+pub(crate) fn confirm_under_lock(changer: &Changer<'_>, id: RequestId) -> Result<Option<Approved>> {
+    let request = changer.ledger.read()?.request(id)?;
+    if request.state != State::Approved {
+        return Ok(None);
+    }
+    Approved::confirm(changer.site, changer.ledger, &request)
 }
 
 fn table_of(request: &Request) -> Result<&TableName> {

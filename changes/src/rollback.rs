@@ -44,10 +44,7 @@ pub(crate) fn roll_back(
     change: &ChangeDossier,
 ) -> Result<()> {
     let request = approved.request();
-    changer
-        .ledger
-        .read()?
-        .require_no_purge_or_repair(&transaction.table.name)?;
+    changer.ledger.read()?.require_tables_at_rest(request)?;
 
     let snapshot = change.snapshot.unwrap_or(NO_SNAPSHOT);
     let plan = match plan_rollback_to_snapshot(changer, &transaction.table, snapshot) {
@@ -169,6 +166,14 @@ fn deliveries_to_undo(
                 .hint("have that delivery sent again"));
             }
         } else if request.action().is_none() && request.state == State::Published {
+            if !request.more_tables.is_empty() {
+                return Err(Error::refused(format!(
+                    "it would undo {id} in only one of its tables"
+                ))
+                .hint(format!(
+                    "have {id} retracted from all of them first, with `icelock retract {id}`"
+                )));
+            }
             undone.push(request);
         }
     }

@@ -106,6 +106,7 @@ impl Contract {
                 self.names(&new.columns) == before.names(&old.columns)
                     && new.target == old.target
                     && new.target_columns == old.target_columns
+                    && (new.severity == old.severity || new.severity == Severity::Error)
             })
     }
 

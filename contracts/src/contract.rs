@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::datatypes::{Schema, SchemaRef};
-use icelock_base::{Error, Result, text};
+use icelock_base::{Error, Result, Severity, text};
 use icelock_site::Source;
 use icelock_site::yaml::Node;
 use icelock_trust::{Label, LabelScheme};
+use serde::{Deserialize, Serialize};
 
 use crate::{Column, ColumnType, JsonSchema, QualityRule, Reading, json_schema, odcs};
 
@@ -38,6 +39,20 @@ pub struct Contract {
     pub reading: Reading,
     /// The promised interval between deliveries.
     pub frequency: Option<Duration>,
+    /// What the feed and its table allow beyond the contract's own text.
+    pub leniency: Leniency,
+}
+
+/// The ways in which a delivery may fall short of its contract, and still be read.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Leniency {
+    /// Whether rows that break a constraint are set aside. The caller decides how many may be.
+    pub sets_rows_aside: bool,
+    /// Whether a row may only remove its key, and so need no other value. The caller checks that the
+    /// other rows have all that is required.
+    pub has_deletions: bool,
+    /// For each earlier shape of the table, the columns that have been added since.
+    pub earlier_shapes: Vec<Vec<String>>,
 }
 
 /// A foreign key: where none of these columns is null, their values must be those of a row in
@@ -52,6 +67,8 @@ pub struct Relationship {
     pub target_columns: Vec<String>,
     /// The `file:line` at which the contract declares the relationship.
     pub place: String,
+    /// Whether a row that refers to nothing is an error or a warning.
+    pub severity: Severity,
 }
 
 impl Contract {
@@ -98,6 +115,7 @@ impl Contract {
             record_schema: None,
             reading: Reading::default(),
             frequency: None,
+            leniency: Leniency::default(),
         }
     }
 
@@ -115,6 +133,22 @@ impl Contract {
             });
         }
         self
+    }
+
+    pub fn with_leniency(mut self, leniency: Leniency) -> Self {
+        if leniency.has_deletions {
+            for (position, column) in self.columns.iter_mut().enumerate() {
+                column.required &= self.primary_key.contains(&position);
+            }
+        }
+        Self { leniency, ..self }
+    }
+
+    /// Returns the names by which a file, a relationship or a query may mean this object.
+    pub fn object_names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.object)
+            .chain(&self.object_aliases)
+            .map(String::as_str)
     }
 
     pub fn column(&self, name: &str) -> Option<&Column> {
@@ -172,10 +206,11 @@ fn choose_object<'a>(
         (None, [only]) => Ok(only.as_str()),
         (None, _) => {
             let hint = format!(
-                "choose one of {} with the feed's `object`, or with --object",
+                "choose one of {} with the feed's `object` or with --object, or give the feed \
+                 `tables` for several",
                 text::clipped(&text::list(names))
             );
-            Err(invalid("the contract has several objects, and a feed fills one table").hint(hint))
+            Err(invalid("the contract has several objects").hint(hint))
         }
         (Some(name), _) if names.iter().any(|known| known == name) => Ok(name),
         (Some(name), _) => {

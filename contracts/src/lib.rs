@@ -44,7 +44,7 @@ mod vectorized;
 pub use cell::{Cell, Value, each_cell, json_of, show_cell, show_value};
 pub use column::{Column, ColumnType, Constraint, ConversionError, DOES_NOT_MATCH, UTC};
 pub use compare::Weakening;
-pub use contract::{Contract, DELIVERY_COLUMN, RECORD_COLUMN, Relationship};
+pub use contract::{Contract, DELIVERY_COLUMN, Leniency, RECORD_COLUMN, Relationship};
 pub use epoch::{Epoch, TOO_FINE, millis_of_day};
 pub use extremes::{extremes, text_extremes};
 pub use json_schema::{Breach, JsonSchema};

@@ -79,6 +79,17 @@ impl QualityRule {
                 .all(|expectation| expectation.accepts(measured))
     }
 
+    /// Returns whether a single row that counts towards this rule fails the delivery. The rule is then
+    /// a constraint on each row.
+    pub fn allows_no_breach(&self) -> bool {
+        let least_breach = if self.in_percent {
+            f64::MIN_POSITIVE
+        } else {
+            1.0
+        };
+        self.severity == Severity::Error && self.accepts(0.0) && !self.accepts(least_breach)
+    }
+
     /// Returns the expectations in words, such as `must be less than 6%`.
     pub fn requirement(&self) -> String {
         let unit = if self.in_percent { "%" } else { "" };

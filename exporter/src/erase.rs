@@ -110,9 +110,10 @@ impl Exporter<'_> {
         };
         let read_purged_table =
             queried_table == purged_table || export.joined.contains_key(purged_table);
-        if !read_purged_table || was_erased_by(&entries, purge) {
+        if !read_purged_table {
             return Ok(());
         }
+        let erased = erasures_by(&entries, purge);
 
         // A release that has its number cannot be stopped, so it is finished first and then treated
         // like any other.
@@ -131,6 +132,11 @@ impl Exporter<'_> {
             }
             _ => None,
         };
+
+        // A purge of several tables comes here once for each, and a later one can take further cells.
+        if !erased.is_empty() && replacement.is_none() {
+            return Ok(());
+        }
 
         let mut erasure = Erasure {
             by: Some(purge),
@@ -152,6 +158,12 @@ impl Exporter<'_> {
                 .chain(&export.table_files);
             erasure.vault.extend(files.map(|file| file.digest));
         }
+        erasure
+            .annexes
+            .retain(|annex| !erased.iter().any(|earlier| earlier.annexes.contains(annex)));
+        erasure
+            .vault
+            .retain(|file| !erased.iter().any(|earlier| earlier.vault.contains(file)));
         self.record_export_erasure(id, purge, erasure, replacement)
     }
 
@@ -259,9 +271,17 @@ impl Exporter<'_> {
     }
 }
 
-/// Returns whether a request's entries show that this purge has dealt with it already.
-fn was_erased_by(entries: &[Recorded], purge: RequestId) -> bool {
-    entries.iter().any(|recorded| matches!(&recorded.entry.event, Event::Erased(erasure) if erasure.by == Some(purge)))
+/// Returns what this purge has erased from a request so far.
+fn erasures_by(entries: &[Recorded], purge: RequestId) -> Vec<&Erasure> {
+    let mut erasures = Vec::new();
+    for recorded in entries {
+        if let Event::Erased(erasure) = &recorded.entry.event
+            && erasure.by == Some(purge)
+        {
+            erasures.push(erasure);
+        }
+    }
+    erasures
 }
 
 /// Returns the files that an entry released, if any, without the last two: the manifest and its

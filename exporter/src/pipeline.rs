@@ -9,12 +9,13 @@
 //! document or a whole table has no figures to protect, so it joins at the draft. The `review`
 //! crate collects the decisions, and calls [`release`].
 
-use icelock_base::{Error, ErrorKind, Result};
+use icelock_base::{Error, ErrorKind, Result, clock};
 use icelock_ledger::{Approved, Entry, Event, Request, RequestId};
 use icelock_site::{TableName, durable};
 use icelock_trust::{Person, PublicKey};
 use icelock_validators::RuleSet;
 
+use crate::encrypt::EncryptedFiles;
 use crate::freeze::freeze;
 use crate::scan::scan;
 use crate::{Document, Exporter, Format, Permitted};
@@ -106,13 +107,21 @@ pub fn release(exporter: &Exporter<'_>, request: &Request) -> Result<()> {
     // Whatever can fail comes before the number, because a release that has its number can no
     // longer be rejected.
     durable::create_folder(&destination.path)?;
+    if let Some(recipients) = &destination.encrypt_to
+        && !request.has_begun_to_leave()
+    {
+        recipients
+            .require_valid(clock::now())
+            .map_err(|error| error.at(format_args!("encrypt_to of {}", destination.name)))?;
+    }
     exporter.hold_snapshots(request, export, destination)?;
     let sequence = exporter.assign_number(request, export, destination)?;
 
     // Release: the files are signed and kept in the vault, and then copied to the destination.
     let signed = exporter.sign_files(&approved, export, destination, sequence)?;
     let files = exporter.deliver(signed, destination)?;
-    exporter
-        .ledger
-        .write(|transaction| transaction.append(Entry::about(request, Event::Released { files })))
+    exporter.ledger.write(|transaction| {
+        transaction.clear_intent::<EncryptedFiles>(request.id)?;
+        transaction.append(Entry::about(request, Event::Released { files }))
+    })
 }

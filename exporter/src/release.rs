@@ -21,7 +21,24 @@ use tempfile::NamedTempFile;
 use crate::{Exporter, PROVENANCE_SUFFIX, Provenance, Question, Sheet};
 
 /// A release's files, with its signed manifest last. They are all in the vault.
-pub(crate) struct SignedFiles(Vec<FileDigest>);
+pub(crate) struct SignedFiles(pub(crate) Vec<FileDigest>);
+
+/// One of a release's files, before any encryption.
+pub(crate) struct PlainFile {
+    pub file: FileDigest,
+    /// This is `None` if the vault has the file.
+    pub content: Option<Vec<u8>>,
+}
+
+impl PlainFile {
+    fn new(name: String, content: impl Into<Vec<u8>>) -> Self {
+        let content = content.into();
+        Self {
+            file: FileDigest::of(name, &content),
+            content: Some(content),
+        }
+    }
+}
 
 impl Exporter<'_> {
     /// Places a hold on each snapshot that a release read. Those must outlast maintenance, both as
@@ -107,6 +124,9 @@ impl Exporter<'_> {
         destination: &Destination,
         sequence: u64,
     ) -> Result<SignedFiles> {
+        if let Some(encrypted) = self.encrypted_earlier(approved.request())? {
+            return Ok(encrypted);
+        }
         let key = self.site.layout.site_key()?;
         let mut session = self.ledger.read()?;
         let csv: String = session.annex(&export.content)?;
@@ -153,25 +173,43 @@ impl Exporter<'_> {
         let mut files = Vec::new();
         if is_whole_table {
             for file in &export.table_files {
-                files.push(FileDigest {
+                let file = FileDigest {
                     name: format!("{stem}{}", file.name),
                     ..file.clone()
+                };
+                files.push(PlainFile {
+                    file,
+                    content: None,
                 });
             }
         } else if let Some(annex) = &export.parquet {
             let parquet = BASE64
                 .decode(session.annex::<String>(annex)?)
                 .or_fault("cannot read the result")?;
-            files.push(self.put_in_vault(format!("{stem}.parquet"), &parquet)?);
+            files.push(PlainFile::new(format!("{stem}.parquet"), parquet));
         } else {
-            files.push(self.put_in_vault(format!("{stem}.csv"), csv.as_bytes())?);
+            files.push(PlainFile::new(format!("{stem}.csv"), csv));
         }
-        files.push(self.put_in_vault(format!("{stem}{PROVENANCE_SUFFIX}"), provenance.as_bytes())?);
+        files.push(PlainFile::new(
+            format!("{stem}{PROVENANCE_SUFFIX}"),
+            provenance,
+        ));
         for (name, csv) in further_files {
-            files.push(self.put_in_vault(format!("{stem}.{name}.csv"), csv.as_bytes())?);
+            files.push(PlainFile::new(format!("{stem}.{name}.csv"), csv));
         }
 
-        self.add_signed_manifest(files, headers, &stem, &key)
+        drop(session);
+        let listed = files.iter().map(|plain| &plain.file);
+        files.extend(signed_manifest(listed, headers.clone(), &stem, &key)?);
+        if let Some(recipients) = &destination.encrypt_to {
+            return self.encrypt(approved.request(), files, recipients, headers, &stem, &key);
+        }
+        for content in files.iter().filter_map(|plain| plain.content.as_ref()) {
+            self.vault.put(content)?;
+        }
+        Ok(SignedFiles(
+            files.into_iter().map(|plain| plain.file).collect(),
+        ))
     }
 
     /// Copies the files to the destination, and returns them. It overwrites nothing.
@@ -198,36 +236,6 @@ impl Exporter<'_> {
             self.put_in_place(&destination.path.join(&file.name), &file.digest, &task)?;
         }
         Ok(files)
-    }
-
-    /// Lists files in a manifest and signs it. Adds the manifest and the signature to the vault and
-    /// to the files.
-    fn add_signed_manifest(
-        &self,
-        mut files: Vec<FileDigest>,
-        headers: Headers,
-        stem: &str,
-        key: &SecretKey,
-    ) -> Result<SignedFiles> {
-        let manifest = Manifest {
-            headers,
-            files: files
-                .iter()
-                .map(|file| ListedFile::new(file.name.clone(), Checksum::Sha256(file.digest)))
-                .collect(),
-        };
-        let manifest = manifest.to_text();
-        let signature = key.sign(Namespace::Manifest, manifest.as_bytes())?;
-
-        let name = format!("{stem}{MANIFEST_SUFFIX}");
-        files.push(self.put_in_vault(name.clone(), manifest.as_bytes())?);
-        files.push(self.put_in_vault(format!("{name}{SIGNATURE_SUFFIX}"), signature.as_bytes())?);
-        Ok(SignedFiles(files))
-    }
-
-    fn put_in_vault(&self, name: String, content: &[u8]) -> Result<FileDigest> {
-        self.vault.put(content)?;
-        Ok(FileDigest::of(name, content))
     }
 
     /// Copies a file from the vault to `path`, where it appears all at once. A file that is there
@@ -266,6 +274,25 @@ impl Exporter<'_> {
         self.site.layout.locks().confirm()?;
         durable::publish(draft, path)
     }
+}
+
+/// Returns a manifest of these files, and its signature.
+pub(crate) fn signed_manifest<'f>(
+    files: impl Iterator<Item = &'f FileDigest>,
+    headers: Headers,
+    stem: &str,
+    key: &SecretKey,
+) -> Result<[PlainFile; 2]> {
+    let files = files
+        .map(|file| ListedFile::new(file.name.clone(), Checksum::Sha256(file.digest)))
+        .collect();
+    let manifest = Manifest { headers, files }.to_text();
+    let signature = key.sign(Namespace::Manifest, manifest.as_bytes())?;
+    let name = format!("{stem}{MANIFEST_SUFFIX}");
+    Ok([
+        PlainFile::new(name.clone(), manifest),
+        PlainFile::new(format!("{name}{SIGNATURE_SUFFIX}"), signature),
+    ])
 }
 
 /// Returns the highest number that any release to a destination has had, or 0 if there has been

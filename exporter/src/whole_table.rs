@@ -218,7 +218,7 @@ impl<'a> Exporter<'a> {
             ..RequestFilter::default()
         };
         let mut retracted = self.ledger.read()?.requests(&filter)?;
-        retracted.retain(|request| request.table.as_ref() == Some(name));
+        retracted.retain(|request| request.has_table(name));
         if !retracted.is_empty() {
             let ids = text::list(retracted.iter().map(|request| request.id));
             let problem = format!(

@@ -6,14 +6,15 @@ mod files;
 
 use std::sync::LazyLock;
 
-use icelock_base::Digest;
+use icelock_base::{Digest, clock};
 use icelock_contracts::Contract;
 use icelock_exporter::Filter;
 use icelock_lakehouse::Expression;
 use icelock_ledger::{Checkpoint, RequestId};
 use icelock_site::{PartitionField, Source, TableName};
 use icelock_trust::{
-    LabelScheme, Manifest, Markings, Namespace, Preset, PublicKey, SecretKey, Signed, bag,
+    LabelScheme, Manifest, Markings, Namespace, Preset, PublicKey, SecretKey, Signed, VerifyingKey,
+    bag,
 };
 
 pub use self::files::{archive, csv, json};
@@ -68,13 +69,19 @@ fn read_bag(tags: &[(&str, &[u8])]) -> Option<Manifest> {
 /// Reads the input as a signature, a checkpoint and a public key. No input can be a signature by a
 /// key that was made after it.
 pub fn signature(input: &[u8]) {
-    let signer = Signed::verify_manifest(b"a manifest".to_vec(), input, [KEY.public()]);
+    let signer = Signed::verify_manifest(
+        b"a manifest".to_vec(),
+        input,
+        &[&KEY.public().into()],
+        clock::now(),
+    );
     assert!(signer.is_err() || signer.is_ok_and(|signed| *signed.key() != KEY.public()));
 
     let text = String::from_utf8_lossy(input);
     assert!(Checkpoint::verify(&text, &KEY.public()).is_err());
-    if let Ok(key) = PublicKey::parse(&text) {
-        assert_eq!(PublicKey::parse(&key.to_string()).unwrap(), key);
+    if let Ok(key) = VerifyingKey::parse(input, None) {
+        let key = key.public();
+        assert_eq!(PublicKey::try_from(key.to_string()).unwrap(), key);
     }
 }
 

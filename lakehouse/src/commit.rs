@@ -13,7 +13,7 @@ use icelock_site::{Layout, Lock, TableName, failpoint};
 use icelock_store::{Address, Store};
 use tokio::runtime::Handle;
 
-use crate::catalog::{Catalog, RestCatalog, SqlCatalog};
+use crate::catalog::{Catalog, Move, RestCatalog, SqlCatalog, Transacted};
 use crate::table::{local_path, location_of};
 use crate::{Design, Table};
 
@@ -363,34 +363,63 @@ impl Lakehouse {
         base: &Table,
         after: &Table,
     ) -> Result<Attempt<Table>> {
-        let json = serde_json::to_vec(&*after.metadata)
-            .or_fault(format_args!("cannot change {}", base.name))?;
-
-        // A repair goes on from an earlier version than the catalog has, or from one that the
-        // catalog has lost.
-        let version = match base.version_number().max(after.version_number()) {
-            Some(newest) => newest + 1,
-            None => 0,
-        };
-        let file_name = new_metadata_file_name(version);
-        let pointer = after.uri(&file_name);
-
-        // The iceberg crate can write metadata that it then refuses to load, so the text is parsed
-        // before it is stored.
-        let after = after.parse_version(&json, Some(pointer.clone()))?;
-        after.files.write(&file_name, &json)?;
-
-        if !catalog.swap(&base.name, base.pointer.as_deref(), &pointer)? {
+        let (written, file_name) = write_metadata_file(base, after)?;
+        let after = written.table.clone();
+        if !catalog.swap(&base.name, base.pointer.as_deref(), &after.uri(&file_name))? {
             after.files.delete([file_name])?;
             return Ok(Attempt::Conflict);
         }
-        let cached = CachedMetadata {
-            table: after.clone(),
-            json,
-        };
-        *self.cache.lock().unwrap_or_else(PoisonError::into_inner) = Some(cached);
+        *self.cache.lock().unwrap_or_else(PoisonError::into_inner) = Some(written);
         Ok(Attempt::Done(after))
     }
+
+    /// Works like [`Self::swap_pointer`] for several tables, in one transaction of the database. Each
+    /// pair has a table's present version and its next.
+    pub(crate) fn swap_pointers(
+        &self,
+        catalog: &SqlCatalog,
+        versions: &[(Table, Table)],
+    ) -> Result<Transacted> {
+        let mut file_names = Vec::new();
+        let mut moves = Vec::new();
+        for (base, after) in versions {
+            let (_, file_name) = write_metadata_file(base, after)?;
+            moves.push(Move {
+                table: &base.name,
+                from: base.pointer.as_deref(),
+                to: after.uri(&file_name),
+            });
+            file_names.push(file_name);
+        }
+        if catalog.swap_all(&moves)? {
+            return Ok(Transacted::Committed);
+        }
+        for ((_, after), file_name) in versions.iter().zip(file_names) {
+            after.files.delete([file_name])?;
+        }
+        Ok(Transacted::Conflict)
+    }
+}
+
+/// Writes the metadata of a table's next version, and returns that version with the file's name.
+fn write_metadata_file(base: &Table, after: &Table) -> Result<(CachedMetadata, String)> {
+    let json = serde_json::to_vec(&*after.metadata)
+        .or_fault(format_args!("cannot change {}", base.name))?;
+
+    // A repair goes on from an earlier version than the catalog has, or from one that the
+    // catalog has lost.
+    let version = match base.version_number().max(after.version_number()) {
+        Some(newest) => newest + 1,
+        None => 0,
+    };
+    let file_name = new_metadata_file_name(version);
+    let pointer = after.uri(&file_name);
+
+    // The iceberg crate can write metadata that it then refuses to load, so the text is parsed
+    // before it is stored.
+    let after = after.parse_version(&json, Some(pointer.clone()))?;
+    after.files.write(&file_name, &json)?;
+    Ok((CachedMetadata { table: after, json }, file_name))
 }
 
 impl Table {

@@ -9,7 +9,7 @@ use iceberg::spec::{
 };
 use icelock_base::{Context, Error, Result, text};
 use icelock_contracts::{Column, ColumnType, Contract, DELIVERY_COLUMN, RECORD_COLUMN};
-use icelock_site::{Feed, PartitionField, TableName};
+use icelock_site::{Feed, FeedTable, PartitionField, TableName};
 use icelock_store::Store;
 use icelock_trust::Label;
 use tokio::runtime::Handle;
@@ -58,15 +58,20 @@ impl Design {
             .map_err(|error| error.at(&contract.source.name))
     }
 
-    /// Returns the design of a feed's table.
-    pub fn for_feed(feed: &Feed, contract: &Contract, labels: &Labels) -> Result<Self> {
+    /// Returns the design of one of a feed's tables.
+    pub fn for_feed(
+        feed: &Feed,
+        table: &FeedTable,
+        contract: &Contract,
+        labels: &Labels,
+    ) -> Result<Self> {
         let columns = contract
             .columns
             .iter()
             .map(|column| with_label_in_description(column, labels));
         let mut design = Self::from_columns(columns.collect())?;
-        design.add_feed_properties(feed, contract, labels)?;
-        design.spec = design.build_partition_spec(feed, contract)?;
+        design.add_feed_properties(feed, table, contract, labels)?;
+        design.spec = design.build_partition_spec(feed, table, contract)?;
         Ok(design)
     }
 
@@ -143,6 +148,7 @@ impl Design {
     fn add_feed_properties(
         &mut self,
         feed: &Feed,
+        table: &FeedTable,
         contract: &Contract,
         labels: &Labels,
     ) -> Result<()> {
@@ -161,17 +167,22 @@ impl Design {
                 properties.insert(classification_property(column), label.to_string());
             }
         }
-        if let Some(column) = watermark_column(feed, contract, labels)? {
+        if let Some(column) = watermark_column(feed, table, contract, labels)? {
             properties.insert(WATERMARK_COLUMN.to_owned(), column);
         }
         Ok(())
     }
 
-    fn build_partition_spec(&self, feed: &Feed, contract: &Contract) -> Result<PartitionSpec> {
+    fn build_partition_spec(
+        &self,
+        feed: &Feed,
+        table: &FeedTable,
+        contract: &Contract,
+    ) -> Result<PartitionSpec> {
         let place = format!("icelock.toml: partition_by of the feed {}", feed.name);
         let mut builder = PartitionSpec::builder(self.schema.clone());
         let mut names = Vec::new();
-        for field in &feed.partition_by {
+        for field in &table.partition_by {
             let transform = self
                 .partition_transform(field, contract)
                 .map_err(|error| error.at(&place))?;
@@ -354,10 +365,15 @@ fn to_avro_name(column: &str) -> String {
 }
 
 /// Returns the feed's watermark column, if it has one. Fails if that column cannot be a watermark.
-fn watermark_column(feed: &Feed, contract: &Contract, labels: &Labels) -> Result<Option<String>> {
+fn watermark_column(
+    feed: &Feed,
+    table: &FeedTable,
+    contract: &Contract,
+    labels: &Labels,
+) -> Result<Option<String>> {
     use ColumnType::{Date, Decimal, Int, Long, Timestamp, Timestamptz};
 
-    let Some(name) = &feed.watermark else {
+    let Some(name) = &table.watermark else {
         return Ok(None);
     };
     let eligible: Vec<&str> = contract

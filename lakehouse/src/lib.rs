@@ -16,6 +16,7 @@ mod catalog_copy;
 mod commit;
 mod compact;
 mod correct;
+mod deletions;
 mod design;
 mod encode;
 mod evolve;
@@ -41,6 +42,7 @@ mod sql;
 mod table;
 mod table_record;
 mod timestamps;
+mod together;
 mod transaction;
 mod transition;
 mod types;
@@ -52,7 +54,7 @@ pub use branch::{remove_written, staging_branch_name};
 pub use catalog_copy::table_folder;
 pub use commit::{Lakehouse, needs_repair};
 pub use compact::Compaction;
-pub use correct::{Correction, Difference};
+pub use correct::{Correction, Difference, Merge};
 pub use design::{Design, Labels};
 pub use evolve::Evolution;
 pub use garbage::{FilesInUse, Listing};
@@ -64,7 +66,8 @@ pub use rebuild::{Rebuilder, Rebuilt};
 pub use shipment::Shipment;
 pub use snapshot::{Edit, SnapshotInfo};
 pub use sql::{
-    Expression, FIRST_DAY_OF, PART_COLUMN, QueryFailure, Rows, Sql, quoted, string_literal,
+    Condition, Expression, FIRST_DAY_OF, PART_COLUMN, QueryFailure, Rows, Sql, quoted,
+    string_literal, tables_named_in,
 };
 pub use table::Table;
 pub use table_record::{TableRecord, TableRecords, Versions};

@@ -62,7 +62,7 @@ pub struct Edit {
     /// The names of the files whose rows were copied into new files.
     pub(crate) copied: BTreeSet<String>,
     /// The digests of those new files.
-    pub(crate) written: Vec<FileDigest>,
+    pub written: Vec<FileDigest>,
     /// Whether this is a compaction, which changes no row and also merges small manifests.
     pub(crate) is_compaction: bool,
     /// Whether this is a purge, after which no value of the removed rows may stay, not even their

@@ -1,7 +1,7 @@
 //! The [`Table`] type, which is one version of a table's metadata, and the basic questions that it
 //! answers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -201,6 +201,44 @@ impl Table {
             .iter()
             .map(|field| field.name.clone())
             .collect()
+    }
+
+    /// Returns a column's field id, which outlasts a change of its name.
+    pub fn field_id(&self, column: &str) -> Option<i32> {
+        Some(
+            self.metadata
+                .current_schema()
+                .as_struct()
+                .field_by_name(column)?
+                .id,
+        )
+    }
+
+    pub(crate) fn position_of_field(&self, id: i32) -> Option<usize> {
+        let fields = self.metadata.current_schema().as_struct().fields();
+        fields.iter().position(|field| field.id == id)
+    }
+
+    /// Returns, for each set of columns that the table has had, those that were added since.
+    pub fn columns_added_since_each_schema(&self) -> BTreeSet<Vec<String>> {
+        let current = self.metadata.current_schema().as_struct().fields();
+        let mut shapes = BTreeSet::new();
+        for earlier in self.metadata.schemas_iter() {
+            let added = current
+                .iter()
+                .filter(|field| earlier.field_by_id(field.id).is_none());
+            shapes.insert(Vec::from_iter(added.map(|field| field.name.clone())));
+        }
+        shapes.remove(&Vec::new());
+        shapes
+    }
+
+    /// Deletes files that no snapshot lists.
+    pub fn delete_unlisted<'f>(
+        &self,
+        files: impl IntoIterator<Item = &'f FileDigest>,
+    ) -> Result<()> {
+        self.files.delete(files.into_iter().map(|file| &file.name))
     }
 
     /// Returns the table's shape. That is a digest of everything that decides what its files mean:

@@ -68,13 +68,14 @@ impl TableRecords {
         self.size = recorded.position + 1;
 
         let entry = &recorded.entry;
-        let Some(table) = &entry.table else { return };
         let writes_to_table = entry.table_files().next().is_some() || entry.commit.is_some();
-        if writes_to_table || self.tables.contains_key(table) {
-            self.tables
-                .entry(table.clone())
-                .or_default()
-                .add_entry(entry);
+        for table in entry.tables() {
+            if writes_to_table || self.tables.contains_key(table) {
+                self.tables
+                    .entry(table.clone())
+                    .or_default()
+                    .add_entry(entry);
+            }
         }
     }
 }
@@ -209,6 +210,7 @@ impl TableRecord {
                 self.waiting.insert(id, staging.clone());
             }
             Event::Rejected
+            | Event::Rechecked
             | Event::Quarantined { .. }
             | Event::Published
             | Event::Purged { .. } => {

@@ -50,6 +50,12 @@ pub struct TableChange {
     pub(crate) may_move_main: bool,
 }
 
+/// A table's next version, whose note is written, and the entries that record it.
+pub(crate) struct PreparedCommit {
+    pub after: Table,
+    pub entries: Vec<Entry>,
+}
+
 impl Lakehouse {
     /// Waits for the table's lock, and records any commit that a dead process left unrecorded.
     /// Returns `None` if the table is not in the catalog.
@@ -202,6 +208,17 @@ impl TableTransaction<'_> {
         after: Table,
         change: TableChange,
     ) -> Result<Attempt<()>> {
+        let prepared = self.prepare_commit(after, change)?;
+        let Attempt::Done(table) = self.lakehouse.swap(base, prepared.after)? else {
+            return Ok(Attempt::Conflict);
+        };
+        self.table = table;
+        self.record(prepared.entries)?;
+        Ok(Attempt::Done(()))
+    }
+
+    /// Gives a version its token, and writes the note from which its commit can be recorded.
+    fn prepare_commit(&self, after: Table, change: TableChange) -> Result<PreparedCommit> {
         let token = random_hex::<16>()?;
         let mut property_updates = after.watermark_updates(&self.table)?;
         property_updates.push(TableUpdate::SetProperties {
@@ -219,19 +236,29 @@ impl TableTransaction<'_> {
             entry.commit = Some(commit.into());
         }
         self.write_commit_note(&after, &token, &entries)?;
-
-        let Attempt::Done(table) = self.lakehouse.swap(base, after)? else {
-            return Ok(Attempt::Conflict);
-        };
-        self.table = table;
-        self.record(entries)?;
-        Ok(Attempt::Done(()))
+        Ok(PreparedCommit { after, entries })
     }
 
     fn try_commit(
         &mut self,
         build_change: impl FnOnce(&Table) -> Result<TableChange>,
     ) -> Result<Attempt<()>> {
+        let Attempt::Done(prepared) = self.prepare_change(build_change)? else {
+            return Ok(Attempt::Conflict);
+        };
+        let Attempt::Done(table) = self.lakehouse.swap(&self.table, prepared.after)? else {
+            return Ok(Attempt::Conflict);
+        };
+        self.table = table;
+        self.record(prepared.entries)?;
+        Ok(Attempt::Done(()))
+    }
+
+    /// Does all that must come before the catalog is asked to commit a change.
+    pub(crate) fn prepare_change(
+        &mut self,
+        build_change: impl FnOnce(&Table) -> Result<TableChange>,
+    ) -> Result<Attempt<PreparedCommit>> {
         self.require_as_recorded()?;
         self.lakehouse.require_sound_clock()?;
         if let Attempt::Conflict = self.correct_future_times()? {
@@ -250,7 +277,7 @@ impl TableTransaction<'_> {
                 self.table.name
             )));
         }
-        self.install(after, change)
+        Ok(Attempt::Done(self.prepare_commit(after, change)?))
     }
 
     /// Takes back any times that a wrong clock has put in the future, in a commit of its own. That
@@ -301,7 +328,7 @@ impl TableTransaction<'_> {
 
     /// Appends the entries of a commit to the ledger, all at once. Does nothing unless the last of
     /// them has a commit.
-    fn record(&mut self, entries: Vec<Entry>) -> Result<()> {
+    pub(crate) fn record(&mut self, entries: Vec<Entry>) -> Result<()> {
         let Some(commit) = entries.last().and_then(|entry| entry.commit.clone()) else {
             return Ok(());
         };

@@ -25,7 +25,7 @@ use crate::manifests::FileLayout;
 use crate::partition::Partitioner;
 use crate::sink::Sink;
 use crate::sorter::Sorter;
-use crate::{StoredFile, Table, types};
+use crate::{StoredFile, Table, deletions, types};
 
 /// A file is closed once it has grown to this size.
 const FILE_BYTES: usize = 256 << 20;
@@ -39,6 +39,8 @@ pub struct DataWriter<'a> {
     sorter: Sorter,
     max_partitions: u64,
     rows: u64,
+    /// Whether a required value that is missing is made up, as it is in a deletion.
+    pub(crate) fills_required_values: bool,
 }
 
 /// Data files that are whole and synced, and that no snapshot knows yet.
@@ -121,27 +123,43 @@ impl<'a> DataWriter<'a> {
             sorter: Sorter::new(scratch),
             max_partitions,
             rows: 0,
+            fills_required_values: false,
         })
     }
 
     /// Returns a writer for rows that are stored already. It has no limit on partitions, and
     /// `folder` may have other files.
     pub fn rewriting(table: &'a Table, folder: &str, scratch: &Path) -> Result<Self> {
-        let mut writer = Self::new(table, folder, scratch, u64::MAX)?;
-        writer.output.file_name_prefix = format!("{}-", random_hex::<8>()?);
-        Ok(writer)
+        let writer = Self::new(table, folder, scratch, u64::MAX)?;
+        Ok(writer.with_file_name_prefix(format!("{}-", random_hex::<8>()?)))
+    }
+
+    pub(crate) fn with_file_name_prefix(mut self, prefix: String) -> Self {
+        self.output.file_name_prefix = prefix;
+        self
     }
 
     /// Writes the next rows of the delivery, and adds their origin. Their columns are matched to
     /// the table's by name.
     pub fn write(&mut self, batch: &RecordBatch, delivery: &str) -> Result<()> {
         let first_record = self.rows.cast_signed() + 1;
-        let count = batch.num_rows();
+        let records = first_record..first_record + batch.num_rows() as i64;
+        self.write_numbered(batch, delivery, Int64Array::from_iter_values(records))
+    }
+
+    /// Works like [`Self::write`], for rows that have these positions in their delivery.
+    pub fn write_numbered(
+        &mut self,
+        batch: &RecordBatch,
+        delivery: &str,
+        records: Int64Array,
+    ) -> Result<()> {
         self.write_columns(|name| match name {
-            DELIVERY_COLUMN => Some(Arc::new(StringArray::new_repeated(delivery, count))),
-            RECORD_COLUMN => Some(Arc::new(Int64Array::from_iter_values(
-                first_record..first_record + count as i64,
+            DELIVERY_COLUMN => Some(Arc::new(StringArray::new_repeated(
+                delivery,
+                batch.num_rows(),
             ))),
+            RECORD_COLUMN => Some(Arc::new(records.clone())),
             _ => batch.column_by_name(name).cloned(),
         })
     }
@@ -163,10 +181,12 @@ impl<'a> DataWriter<'a> {
             let values = column(field.name()).ok_or_else(|| {
                 Error::fault(format!("the rows lack the column {}", field.name()))
             })?;
-            columns.push(
-                types::to_stored_type(&values, field.data_type())
-                    .or_fault("the rows do not fit the table")?,
-            );
+            let failed = "the rows do not fit the table";
+            let mut stored = types::to_stored_type(&values, field.data_type()).or_fault(failed)?;
+            if self.fills_required_values {
+                stored = deletions::fill_required(&stored, field).or_fault(failed)?;
+            }
+            columns.push(stored);
         }
         let batch = RecordBatch::try_new(self.output.schema.clone(), columns)
             .or_fault("the rows do not fit the table")?;

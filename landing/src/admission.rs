@@ -1,51 +1,16 @@
-//! The checks that need only the manifest: its signature, its sequence number and its label.
-//!
-//! They come in two steps. [`Authenticated::new`] proves that one of the site's signers signed the
-//! manifest, and only then parses it. [`Authenticated::admit`] decides whether the delivery's feed
-//! accepts it.
+//! Deciding whether a feed accepts an authenticated delivery: its signer, its sequence number and
+//! its label.
 
-use chrono::{DateTime, Utc};
-use icelock_base::{Check, Digest, Finding, Report, Result, text};
+use chrono::NaiveDate;
+use icelock_base::{Check, Finding, Report, Result, text};
 use icelock_ledger::{Kind, Request, RequestFilter, RequestId, Session, State};
-use icelock_site::{Feed, Site};
-use icelock_trust::{
-    Checksum, ListedFile, Manifest, Person, PublicKey, Role, SignatureFault, Signed,
-};
+use icelock_site::Feed;
 
-use crate::inbox::envelope::{Envelope, FetchTag};
-
-const HOW_TO_SIGN: &str = "\
-    sign the manifest with `ssh-keygen -Y sign -n file -f KEY`, or use `icelock pack`, and send \
-    the delivery again";
+use crate::authentication::{Authenticated, Sender, signature_error};
 
 /// The states of a delivery that is on main or on its way there. Such a delivery holds its sequence
 /// number.
 pub const LIVE_STATES: [State; 3] = [State::Pending, State::Approved, State::Published];
-
-/// The result of authenticating a manifest.
-pub type Authentication<'a> = Result<Authenticated<'a>, Box<Unauthenticated<'a>>>;
-
-/// A manifest that one of the site's signers signed, and that could be parsed.
-pub struct Authenticated<'a> {
-    signer: &'a Person,
-    key: PublicKey,
-    tags: Vec<(Checksum, Vec<u8>)>,
-    manifest: Manifest,
-    digest: Digest,
-    site: &'a Site,
-}
-
-/// The reason why a manifest could not be authenticated, with whatever is known about its signer.
-pub struct Unauthenticated<'a> {
-    pub finding: Finding,
-    /// The key that made the signature, if the signature itself is valid.
-    pub key: Option<PublicKey>,
-    /// The holder of that key, if the site knows it.
-    pub signer: Option<&'a Person>,
-    /// Whether waiting cannot help. If this is false, the manifest or its signature may still be
-    /// arriving.
-    pub is_final: bool,
-}
 
 /// A feed's answer to an authenticated delivery.
 pub enum Admission<'a> {
@@ -63,134 +28,15 @@ pub struct Admitted<'a> {
 }
 
 impl<'a> Authenticated<'a> {
-    /// Verifies a manifest's signature, and then parses the manifest. The key must have been valid
-    /// at `received_at`.
-    pub fn new(
-        site: &'a Site,
-        envelope: &Envelope,
-        received_at: DateTime<Utc>,
-        fetch: FetchTag<'_>,
-    ) -> Result<Self, Box<Unauthenticated<'a>>> {
-        let (signed, signer) = Self::verify_signature(site, envelope, received_at)?;
-        let key = *signed.key();
-
-        // A bag's tag files are remembered as they are read, so that they can be stored in the
-        // vault.
-        let mut tags = Vec::new();
-        let mut fetch_and_remember = |tag: &ListedFile| {
-            let content = fetch(tag)?;
-            tags.push((tag.checksum, content.clone()));
-            Some(content)
-        };
-        let manifest = envelope
-            .parse(&signed, &mut fetch_and_remember)
-            .map_err(|unreadable| {
-                Box::new(Unauthenticated {
-                    finding: unreadable.finding,
-                    key: Some(key),
-                    signer: Some(signer),
-                    is_final: unreadable.is_final,
-                })
-            })?;
-
-        Ok(Self {
-            signer,
-            key,
-            manifest,
-            tags,
-            digest: Digest::of(&envelope.manifest),
-            site,
-        })
-    }
-
-    /// Verifies only the signature and who made it, without reading anything that the signature
-    /// covers.
-    pub fn verify_signature(
-        site: &'a Site,
-        envelope: &Envelope,
-        received_at: DateTime<Utc>,
-    ) -> Result<(Signed, &'a Person), Box<Unauthenticated<'a>>> {
-        let Some(signature) = &envelope.signature else {
-            let finding = signature_error(
-                "the manifest has no signature: its .sig file is missing",
-                HOW_TO_SIGN,
-            );
-            return Err(Box::new(Unauthenticated {
-                finding,
-                key: None,
-                signer: None,
-                is_final: false,
-            }));
-        };
-
-        let signed =
-            match Signed::verify_manifest(envelope.manifest.clone(), signature, site.keys()) {
-                Ok(signed) => signed,
-                Err(fault) => {
-                    let finding =
-                        signature_error(format!("the manifest's signature {fault}"), HOW_TO_SIGN);
-                    // Any other fault may only mean that one of the two files has not fully
-                    // arrived.
-                    let is_final = matches!(
-                        fault,
-                        SignatureFault::Algorithm(_) | SignatureFault::Namespace { .. }
-                    );
-                    return Err(Box::new(Unauthenticated {
-                        finding,
-                        key: None,
-                        signer: None,
-                        is_final,
-                    }));
-                }
-            };
-        let key = *signed.key();
-
-        let Some(signer) = site.holder_of(signed.key()) else {
-            let problem = format!(
-                "the manifest is signed by an unknown key, {}",
-                key.fingerprint()
-            );
-            let hint = "sign with a key that is declared for this feed, or have this one added \
-                 under [people] and to the feed's signers";
-            let finding = signature_error(problem, hint);
-            return Err(Box::new(Unauthenticated {
-                finding,
-                key: Some(key),
-                signer: None,
-                is_final: true,
-            }));
-        };
-        if let Some(finding) = signer_finding(site, signer, &key, received_at) {
-            return Err(Box::new(Unauthenticated {
-                finding,
-                key: Some(key),
-                signer: Some(signer),
-                is_final: true,
-            }));
-        }
-        Ok((signed, signer))
-    }
-
     /// Checks that the feed accepts the signer, the sequence number and the label, and notes each
     /// check in `report`.
     ///
     /// The caller holds the feed's lock, so no other delivery can take the sequence number
     /// meanwhile.
     pub fn admit(&self, session: &mut Session<'_>, report: &mut Report) -> Result<Admission<'a>> {
-        // The signer must be one of this feed's signers.
-        let feed = match self.require_signer_of_feed() {
-            Ok(feed) => feed,
-            Err(finding) => {
-                report.fail(format!("signed by {}", self.signer.name), *finding);
-                return Ok(Admission::Refused);
-            }
+        let Some(feed) = self.check_sender(report) else {
+            return Ok(Admission::Refused);
         };
-        let detail = format!(
-            "signed by {} with {}",
-            self.signer.name,
-            self.key.fingerprint()
-        );
-        report.record_check(Check::Signature, detail, []);
 
         // The same manifest must not have come before.
         if let Some(original) = self.find_original(session)? {
@@ -200,12 +46,16 @@ impl<'a> Authenticated<'a> {
         }
 
         // The sequence number must be free.
-        let detail = match self.manifest.headers.sequence {
+        let mut detail = match self.manifest().headers.sequence {
             Some(sequence) => format!("number {sequence} of the feed {}", feed.name),
             None => "no number".to_owned(),
         };
-        let finding = self.sequence_finding(feed, session)?;
-        if !report.record_check(Check::Sequence, detail, finding) {
+        let mut findings = Vec::from_iter(self.sequence_finding(feed, session)?);
+        if let Some(date) = self.date() {
+            detail += &format!(", dated {date}");
+            findings.extend(date_finding(session, feed, date)?);
+        }
+        if !report.record_check(Check::Sequence, detail, findings) {
             return Ok(Admission::Refused);
         }
 
@@ -221,121 +71,51 @@ impl<'a> Authenticated<'a> {
 
         Ok(Admission::Admitted(Admitted {
             feed,
-            stated_rows: self.manifest.headers.rows,
+            stated_rows: self.manifest().headers.rows,
         }))
     }
 
-    pub fn key(&self) -> PublicKey {
-        self.key
-    }
-
-    /// Returns the checksum and content of each tag file that was read. Only a bag has any.
-    pub fn tags(&self) -> &[(Checksum, Vec<u8>)] {
-        &self.tags
-    }
-
-    pub fn signer(&self) -> &'a Person {
-        self.signer
-    }
-
-    pub fn manifest(&self) -> &Manifest {
-        &self.manifest
-    }
-
-    /// Returns the digest of the manifest's bytes.
-    pub fn digest(&self) -> Digest {
-        self.digest
-    }
-
-    /// Returns the feed that the manifest names, whether or not its signer may sign for that feed.
-    /// If the manifest names none, and the signer has exactly one feed, it returns that one.
-    pub fn feed(&self) -> Option<&'a Feed> {
-        if let Some(name) = &self.manifest.headers.feed {
-            return self.site.feeds.get(name);
-        }
-        match self.feeds_of_signer()[..] {
-            [only] => Some(only),
-            _ => None,
-        }
-    }
-
-    /// Returns the label that the manifest states, or else the feed's default label.
-    pub fn label(&self) -> Option<String> {
-        if let Some(stated) = &self.manifest.headers.label {
-            return Some(stated.clone());
-        }
-        let default = self.feed()?.default_label.as_ref()?;
-        Some(default.to_string())
-    }
-
-    /// Returns the label that protects the names of the delivery's files, or `None` if its feed's
-    /// label covers that.
-    pub fn label_beyond_feed(&self) -> Option<String> {
-        // A delivery that states no label may have been meant for any feed.
-        let Some(label) = self.label() else {
-            return Some(self.site.highest_feed_label().to_string());
+    /// Returns the delivery's feed, unless there is none or it does not take deliveries from this
+    /// sender.
+    fn check_sender(&self, report: &mut Report) -> Option<&'a Feed> {
+        let detail = match self.sender() {
+            Sender::Signer { person, proof } => {
+                format!("signed by {} with {}", person.name, proof.key.fingerprint())
+            }
+            Sender::Folder(feed) => format!(
+                "unsigned, from the folder {}",
+                text::or_blank(feed.unsigned_folder.as_ref())
+            ),
         };
-
-        let is_covered = self
-            .feed()
-            .is_some_and(|feed| self.site.labels.covers(&feed.label, &label));
-        if is_covered {
-            None
-        } else {
-            Some(text::clipped(&label))
-        }
-    }
-
-    fn feeds_of_signer(&self) -> Vec<&'a Feed> {
-        self.site
-            .feeds
-            .values()
-            .filter(|feed| feed.signers.contains(&self.signer.name))
-            .collect()
-    }
-
-    /// Returns the delivery's feed. Fails if there is no such feed, or if the signer is not one of
-    /// its signers.
-    fn require_signer_of_feed(&self) -> Result<&'a Feed, Box<Finding>> {
-        let Some(feed) = self.feed() else {
-            return Err(Box::new(self.unknown_feed_finding()));
+        let feed = match self.feed_choice() {
+            Ok(feed) => feed,
+            Err(finding) => {
+                report.fail(detail, finding.clone());
+                return None;
+            }
         };
-
-        let signer = &self.signer.name;
-        if !feed.signers.contains(signer) {
-            let problem = format!("{signer} is not a signer of the feed {}", feed.name);
-            let hint = format!("have it signed by one of: {}", text::list(&feed.signers));
-            return Err(Box::new(signature_error(problem, hint)));
-        }
-        Ok(feed)
-    }
-
-    fn unknown_feed_finding(&self) -> Finding {
-        let Some(name) = &self.manifest.headers.feed else {
-            return self.missing_header(Check::Checksum, "Feed: NAME");
+        let finding = match self.sender() {
+            Sender::Signer { person, .. } if feed.signers.contains(&person.name) => None,
+            Sender::Signer { person, .. } => Some(signature_error(
+                format!("{} is not a signer of the feed {}", person.name, feed.name),
+                format!("have it signed by one of: {}", text::list(&feed.signers)),
+            )),
+            Sender::Folder(_) => Some(
+                Finding::warning(Check::Signature, "this delivery is unsigned: anyone who can write to its folder may have made it")
+                    .hint("confirm it with the sender by other means before you approve it"),
+            ),
         };
-
-        let problem = format!(
-            "the manifest names the feed {:?}, which this site does not have",
-            text::clipped(name)
-        );
-        let known_names = self
-            .feeds_of_signer()
-            .into_iter()
-            .map(|feed| feed.name.as_str());
-        let hint = format!(
-            "{}; if the feed is new, have its change of policy approved, and send the delivery \
-             again",
-            text::suggest(name, known_names)
-        );
-        signature_error(problem, hint)
+        if !report.record_check(Check::Signature, detail, finding) {
+            return None;
+        }
+        Some(feed)
     }
 
     /// Returns the earlier request for the same manifest that makes this delivery a duplicate, if
     /// there is one.
     fn find_original(&self, session: &mut Session<'_>) -> Result<Option<Request>> {
         let filter = RequestFilter {
-            manifest: Some(self.digest),
+            manifest: Some(self.digest()),
             ..RequestFilter::default()
         };
         let same_manifest = session.requests(&filter)?;
@@ -344,7 +124,7 @@ impl<'a> Authenticated<'a> {
         // another key.
         let is_original = |other: &Request| match other.state {
             State::Checking | State::Quarantined | State::Duplicate => false,
-            State::Rejected => other.by_key.is_none_or(|key| key == self.key),
+            State::Rejected => other.by_key.is_none() || other.by_key == self.key(),
             State::Pending
             | State::Approved
             | State::Published
@@ -360,7 +140,7 @@ impl<'a> Authenticated<'a> {
     /// Returns an error if the sequence number is missing or taken, and a warning if it leaves a
     /// gap.
     fn sequence_finding(&self, feed: &Feed, session: &mut Session<'_>) -> Result<Option<Finding>> {
-        let headers = &self.manifest.headers;
+        let headers = &self.manifest().headers;
         let Some(sequence) = headers.sequence else {
             // A bare list of checksums names no feed and needs no number. Its replay is still a
             // duplicate, but a gap cannot be seen.
@@ -382,6 +162,14 @@ impl<'a> Authenticated<'a> {
     /// the signer.
     fn label_finding(&self, feed: &Feed) -> Option<Finding> {
         let Some(written) = self.label() else {
+            if self.without_manifest().is_some() {
+                let problem = format!(
+                    "a file without a manifest states no label, and the feed {} has no `default_label`",
+                    feed.name
+                );
+                let hint = "give the feed a `default_label`, and run `icelock recheck`";
+                return Some(Finding::error(Check::Label, problem).hint(hint));
+            }
             return Some(self.missing_header(Check::Label, "Label: LEVEL"));
         };
 
@@ -405,10 +193,12 @@ impl<'a> Authenticated<'a> {
                     .hint("send it through a feed whose label covers it"),
             );
         }
-        if !self.signer.clearance.covers(&label) {
+        if let Some(signer) = self.signer()
+            && !signer.clearance.covers(&label)
+        {
             let problem = format!(
                 "the delivery is labelled {label}, which the clearance of {} ({}) does not cover",
-                self.signer.name, self.signer.clearance
+                signer.name, signer.clearance
             );
             return Some(
                 Finding::error(Check::Label, problem)
@@ -421,7 +211,7 @@ impl<'a> Authenticated<'a> {
     /// Returns an error that tells the sender where to add a header. That differs between a bag and
     /// a plain manifest.
     fn missing_header(&self, check: Check, header: &str) -> Finding {
-        let (problem, remedy) = if self.tags.is_empty() {
+        let (problem, remedy) = if self.tags().is_empty() {
             (
                 format!("the manifest has no line `# {header}`"),
                 "add it above the checksums",
@@ -446,42 +236,6 @@ impl<'a> Admitted<'a> {
     pub fn stated_rows(&self) -> Option<u64> {
         self.stated_rows
     }
-}
-
-/// Returns an error unless `signer` was allowed to sign deliveries with `key` when the manifest was
-/// received.
-fn signer_finding(
-    site: &Site,
-    signer: &Person,
-    key: &PublicKey,
-    received_at: DateTime<Utc>,
-) -> Option<Finding> {
-    let name = &signer.name;
-
-    if !site.feeds.values().any(|feed| feed.signers.contains(name)) {
-        let problem = format!("the manifest is signed by {name}, who is not a signer of any feed");
-        return Some(signature_error(
-            problem,
-            "have one of the feed's signers sign it",
-        ));
-    }
-    if !signer.was(Role::Operator, received_at) {
-        let problem = format!(
-            "the manifest is signed by {name}, who did not have the role operator when it came"
-        );
-        let hint = "have another of the feed's signers sign it, or have the role lent again";
-        return Some(signature_error(problem, hint));
-    }
-    if let Some(held_key) = signer.find_key(key)
-        && let Some(objection) = held_key.objection(received_at)
-    {
-        let problem = format!("the manifest is signed with a key of {name} that {objection}");
-        return Some(signature_error(
-            problem,
-            "sign it with a valid key, and send it again",
-        ));
-    }
-    None
 }
 
 /// Returns an error if a live delivery of the feed already has this sequence number.
@@ -530,19 +284,56 @@ fn gap_finding(session: &mut Session<'_>, feed: &Feed, sequence: u64) -> Result<
     ))
 }
 
+/// Returns a warning unless the date in a delivery's name is the latest that its feed has had.
+fn date_finding(
+    session: &mut Session<'_>,
+    feed: &Feed,
+    date: NaiveDate,
+) -> Result<Option<Finding>> {
+    let filter = RequestFilter {
+        kind: Some(Kind::Import),
+        channel: Some(feed.name.clone()),
+        ..RequestFilter::default()
+    };
+    let mut live = session.requests(&filter)?;
+    live.retain(|other| LIVE_STATES.contains(&other.state));
+    let same = live.iter().rfind(|other| other.date() == Some(date));
+    let problem = match (same, live.iter().max_by_key(|other| other.date())) {
+        (Some(same), _) => format!("{} has the same date, {date}", same.id),
+        (None, Some(latest)) if latest.date() > Some(date) => {
+            format!(
+                "its date, {date}, is before that of {}, {}",
+                latest.id,
+                text::or_blank(latest.date())
+            )
+        }
+        (None, _) => return Ok(None),
+    };
+    let hint = "make sure that it is a late or a further delivery, and not an old one sent again";
+    Ok(Some(Finding::warning(Check::Sequence, problem).hint(hint)))
+}
+
 fn duplicate_warning(original: &Request) -> Finding {
+    let what = if original.has_manifest() {
+        "manifest"
+    } else {
+        "file"
+    };
     let problem = format!(
-        "this is the same manifest as {}, which is {}",
+        "this is the same {what} as {}, which is {}",
         original.id, original.state
     );
     let finding = Finding::warning(Check::Sequence, problem);
-    if matches!(original.state, State::Rejected | State::Retracted) {
-        return finding
-            .hint("to have the same files reviewed again, send them under another number or name");
+    match original.state {
+        State::Rejected => finding.hint(format!(
+            "a reviewer can have it reviewed again with `icelock reopen {}`",
+            original.id
+        )),
+        State::Retracted if original.has_manifest() => finding
+            .hint("to have the same files reviewed again, send them under another number or name"),
+        State::Retracted => {
+            finding.hint("to have the same file reviewed again, send it with a signed manifest")
+        }
+        _ => finding,
     }
-    finding
-}
-
-fn signature_error(problem: impl Into<String>, hint: impl Into<String>) -> Finding {
-    Finding::error(Check::Signature, problem).hint(hint)
 }

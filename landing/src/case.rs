@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use icelock_base::{Report, Result};
+use icelock_base::{RejectedRow, Report, Result};
 use icelock_lakehouse::{DELIVERY_CHECKS, Difference};
 use icelock_ledger::{
-    Dossier, Entry, Event, ImportDossier, Inspected, Request, RequestId, Staging, Subject,
-    Transaction,
+    Dossier, Entry, Event, FurtherImport, FurtherTable, ImportDossier, Inspected, Rejections,
+    Request, RequestId, Staging, Subject, Transaction,
 };
-use icelock_site::Site;
+use icelock_site::{Site, TableName};
 use icelock_validators::Landmarks;
 
-use crate::admission::Authenticated;
+use crate::authentication::Authenticated;
+use crate::content::add_table_report;
 use crate::inbox::gather::Gathered;
 use crate::staged_files::StagedFiles;
 use crate::{Landing, Profile};
@@ -23,17 +24,25 @@ pub struct Case {
     /// The scanners and rules that were used. This is `None` until the files have been inspected.
     pub inspected: Option<Inspected>,
     pub import: ImportDossier,
+    /// The new annexes for each of the delivery's tables, by the table's position.
+    pub annexes: BTreeMap<usize, Annexes>,
+}
+
+/// What can quote the data for one table, and so goes into annexes of its own.
+#[derive(Default, Clone)]
+pub struct Annexes {
     /// The profile of the rows, and their places in the files. This is set once the content has
     /// passed its checks.
     pub profile_and_landmarks: Option<(Profile, Landmarks)>,
     /// The rows that the delivery changes, if it is a correction.
     pub difference: Option<Difference>,
+    pub rejected: Vec<RejectedRow>,
 }
 
 /// Where the checks leave a delivery.
 pub enum Disposition {
-    /// The delivery has passed, and waits for its reviewers.
-    Staged(Box<Staging>),
+    /// The delivery has passed, and waits for its reviewers. Each of its tables has a staging.
+    Staged(Vec<Staging>),
     Quarantined,
     /// The delivery repeats this earlier one.
     Duplicate(RequestId),
@@ -41,7 +50,12 @@ pub enum Disposition {
 
 impl Case {
     /// Begins the case of a delivery whose files have all arrived.
-    pub fn open(site: &Site, delivery: &Authenticated<'_>, files: &Gathered) -> Self {
+    pub fn open(
+        site: &Site,
+        request: &Request,
+        delivery: &Authenticated<'_>,
+        files: &Gathered,
+    ) -> Self {
         let label = delivery
             .label()
             .and_then(|label| site.labels.parse(&label).ok());
@@ -49,7 +63,12 @@ impl Case {
             label: label.map(|label| label.to_string()),
             files: files.all_files(),
             attachments: files.attachments(),
+            wrappers: delivery
+                .without_manifest()
+                .map(|sent| sent.wrappers.clone())
+                .unwrap_or_default(),
             is_escaped: delivery.manifest().headers.is_escaped,
+            more_tables: further_imports(request),
             ..ImportDossier::default()
         };
         Self {
@@ -57,6 +76,59 @@ impl Case {
             ..Self::default()
         }
     }
+
+    /// Adds a report on one of the request's tables.
+    pub fn add_report(&mut self, request: &Request, table: &TableName, report: Report) {
+        if request.more_tables.is_empty() {
+            self.report.extend(report);
+        } else {
+            add_table_report(&mut self.report, table, report);
+        }
+    }
+
+    /// Returns what the case has on the delivery's table at this position.
+    pub fn part(&mut self, position: usize) -> (&mut ImportDossier, &mut Annexes) {
+        let import = match position.checked_sub(1) {
+            None => &mut self.import,
+            Some(further) => &mut self.import.more_tables[further].import,
+        };
+        (import, self.annexes.entry(position).or_default())
+    }
+}
+
+impl Annexes {
+    /// Stores the annexes, and names them in `import`.
+    fn attach(
+        &self,
+        transaction: &mut Transaction<'_>,
+        id: RequestId,
+        import: &mut ImportDossier,
+    ) -> Result<()> {
+        if let Some(difference) = &self.difference {
+            import.difference = Some(transaction.attach(Some(id), difference)?);
+        }
+        if let Some((profile, landmarks)) = &self.profile_and_landmarks {
+            import.profile = Some(transaction.attach(Some(id), profile)?);
+            import.landmarks = Some(transaction.attach(Some(id), landmarks)?);
+        }
+        if !self.rejected.is_empty() {
+            let list = transaction.attach(Some(id), &self.rejected)?;
+            import.rejections = Some(Rejections {
+                rows: self.rejected.len() as u64,
+                list,
+            });
+        }
+        Ok(())
+    }
+}
+
+fn further_imports(request: &Request) -> Vec<FurtherImport> {
+    let blank = |more: &FurtherTable| FurtherImport {
+        table: more.table.clone(),
+        classified: BTreeMap::new(),
+        import: ImportDossier::default(),
+    };
+    request.more_tables.iter().map(blank).collect()
 }
 
 impl Landing<'_> {
@@ -72,55 +144,46 @@ impl Landing<'_> {
             // The files now belong to a pending request, so they are no longer to be removed.
             transaction.clear_intent::<StagedFiles>(request.id)?;
         }
-        let entry = self.store_dossier(transaction, request, case, disposition)?;
-        transaction.append(entry)
+        for entry in self.store_dossier(transaction, request, case, disposition)? {
+            transaction.append(entry)?;
+        }
+        Ok(())
     }
 
-    /// Stores the dossier, and returns the entry that names it. The caller appends that entry.
+    /// Stores the dossier, and returns the entries that name it. The caller appends those.
     pub(crate) fn store_dossier(
         &self,
         transaction: &mut Transaction<'_>,
         request: &Request,
-        case: Case,
+        mut case: Case,
         disposition: Disposition,
-    ) -> Result<Entry> {
+    ) -> Result<Vec<Entry>> {
+        if case.import.more_tables.is_empty() {
+            case.import.more_tables = further_imports(request);
+        }
+        for position in 0..=request.more_tables.len() {
+            let (import, annexes) = case.part(position);
+            annexes.attach(transaction, request.id, import)?;
+            import.staging = match &disposition {
+                Disposition::Staged(stagings) => stagings.get(position).cloned(),
+                Disposition::Quarantined | Disposition::Duplicate(_) => None,
+            };
+        }
+
         let Case {
             mut report,
             inspected,
             mut import,
-            profile_and_landmarks,
-            difference,
+            ..
         } = case;
-
-        // Whatever can quote data goes into annexes of its own.
-        if let Some(difference) = difference {
-            import.difference = Some(transaction.attach(Some(request.id), &difference)?);
-        }
-        if let Some((profile, landmarks)) = profile_and_landmarks {
-            import.profile = Some(transaction.attach(Some(request.id), &profile)?);
-            import.landmarks = Some(transaction.attach(Some(request.id), &landmarks)?);
-        }
-
         report.close(&DELIVERY_CHECKS);
         import.manifest = request.manifest().map(|manifest| manifest.digest);
-        import.staging = match &disposition {
-            Disposition::Staged(staging) => Some(Staging::clone(staging)),
-            Disposition::Quarantined | Disposition::Duplicate(_) => None,
-        };
-        let files = import.files.clone();
+        for further in &mut import.more_tables {
+            further.classified = self.classified_columns(Some(&further.table));
+        }
+        let mut files = import.files.clone();
         let failed = report.failed();
-
-        let classified = match request
-            .table
-            .as_ref()
-            .and_then(|table| self.feeds.classified.get(table))
-        {
-            Some(columns) => columns
-                .iter()
-                .map(|(column, label)| (column.clone(), label.to_string()))
-                .collect(),
-            None => BTreeMap::new(),
-        };
+        let classified = self.classified_columns(request.table.as_ref());
         let dossier = Dossier {
             request: request.id,
             configuration: self.site.digest,
@@ -133,17 +196,18 @@ impl Landing<'_> {
         let digest = transaction.attach(Some(request.id), &dossier)?;
 
         let entry = match disposition {
-            Disposition::Staged(staging) => {
-                let snapshot = staging.snapshot;
-                Entry::about(
-                    request,
-                    Event::Staged {
+            Disposition::Staged(stagings) => {
+                // The files are listed once, in the entry for the first table.
+                let staged = |(table, staging): (&TableName, Staging)| {
+                    let snapshot = staging.snapshot;
+                    let event = Event::Staged {
                         digest,
-                        files,
-                        staging: *staging,
-                    },
-                )
-                .at_snapshot(snapshot)
+                        files: std::mem::take(&mut files),
+                        staging,
+                    };
+                    Entry::about_table(request, table, event).at_snapshot(snapshot)
+                };
+                return Ok(request.tables().zip(stagings).map(staged).collect());
             }
             Disposition::Quarantined => Entry::about(
                 request,
@@ -157,6 +221,16 @@ impl Landing<'_> {
                 Entry::about(request, Event::Duplicate { digest, of, files })
             }
         };
-        Ok(entry)
+        Ok(vec![entry])
+    }
+
+    fn classified_columns(&self, table: Option<&TableName>) -> BTreeMap<String, String> {
+        let columns = table
+            .and_then(|table| self.feeds.classified.get(table))
+            .into_iter()
+            .flatten();
+        columns
+            .map(|(column, label)| (column.clone(), label.to_string()))
+            .collect()
     }
 }

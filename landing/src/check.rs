@@ -1,30 +1,28 @@
 //! The pipeline's step that looks inside the files. It sets up the checks in [`crate::content`] for
 //! one delivery, and notes their results in the delivery's case.
 
-use icelock_base::{Report, Result};
+use std::collections::BTreeSet;
+
+use icelock_base::{Check, Finding, Report, Result};
 use icelock_contracts::Contract;
 use icelock_lakehouse::Table;
 use icelock_ledger::{ContractRef, Inspected, Request, SecondScanner, Waived, new_folder};
 use icelock_trust::TABLE_SUFFIX;
-use icelock_validators::{Inspector, Labelling, RuleSet};
+use icelock_validators::{InputFile, Inspector, Labelling, RuleSet};
 
 use crate::Landing;
 use crate::case::Case;
-use crate::content::{ContentChecker, Outcome, Passed};
-use crate::profile::Profiler;
+use crate::content::{ContentChecker, DeliveryChecker, Outcome, Passed, TableOutcome};
 use crate::repeats::Fresh;
 use crate::seal::Sealed;
 use crate::staged_files::StagedFiles;
 
-/// A delivery whose content has passed every check, with the table against which it was checked.
-pub struct Accepted {
-    table: Table,
-    passed: Passed,
-}
+/// A delivery whose content has passed every check, with the tables against which it was checked.
+pub struct Accepted(Vec<(Table, Passed)>);
 
 impl Accepted {
-    pub fn into_parts(self) -> (Table, Passed) {
-        (self.table, self.passed)
+    pub fn into_parts(self) -> Vec<(Table, Passed)> {
+        self.0
     }
 }
 
@@ -37,71 +35,115 @@ pub fn check(
     rules: &RuleSet,
     case: &mut Case,
 ) -> Result<Option<Accepted>> {
-    let sealed = fresh.into_sealed();
+    let (sealed, repeated_files) = fresh.into_parts();
     let feed = sealed.admitted().feed();
-    let plan = landing.feeds.plan(&feed.name)?;
-    let table = landing
-        .lakehouse
-        .find_or_create(&plan.table, landing.feeds.design(&plan.table)?)?;
+    let plans = landing.feeds.plans(&feed.name)?;
+    let mut tables = Vec::new();
+    for plan in plans {
+        tables.push(
+            landing
+                .lakehouse
+                .find_or_create(&plan.table, landing.feeds.design(&plan.table)?)?,
+        );
+    }
 
     // The intent comes before the files, so that they are removed if this process dies.
-    let staged = StagedFiles {
-        table: plan.table.clone(),
-        folder: new_folder(request.id),
-    };
+    let staged = StagedFiles::new(request, new_folder(request.id))?;
     landing
         .ledger
         .write(|transaction| transaction.record_intent(request.id, &staged))?;
 
     case.import.waivers = waivers_in_force(landing, request, &sealed)?;
-    let labelling = Labelling {
+    let labellings = Vec::from_iter(feed.tables.iter().map(|table| Labelling {
         scheme: landing.site.labels.clone(),
         label: case.import.label.clone().unwrap_or_default(),
-        column: feed.label_column.clone(),
-    };
-    let checker = ContentChecker {
-        contract: &plan.contract,
-        mode: feed.mode,
-        table: &table,
-        referenced: Some(&landing.referenced_tables(plan)?),
-        delivery: &request.id.to_string(),
+        column: table.label_column.clone(),
+    }));
+    let delivery = request.id.to_string();
+    let scratch = landing.site.layout.scratch();
+    let sql = |purpose| landing.sql(purpose);
+    let checker_at = |position: usize| ContentChecker {
+        contract: &plans[position].contract,
+        settings: &feed.tables[position],
+        table: &tables[position],
+        links: &plans[position].links,
+        delivery: &delivery,
         folder: &staged.folder,
         inspector: Inspector {
             rules: Some(rules),
-            labelling: Some(&labelling),
+            labelling: Some(&labellings[position]),
             settings: &landing.site.inspection,
             formats: &feed.formats,
-            scratch: &landing.site.layout.scratch(),
+            scratch: &scratch,
             monitor: landing.monitor,
         },
-        sql: &|purpose| landing.sql(purpose),
+        sql: &sql,
     };
-
-    let files = sealed.for_inspection(&case.import);
+    let checker = DeliveryChecker {
+        tables: (0..plans.len()).map(checker_at).collect(),
+        linked: Some(landing.linked_tables(feed)?),
+        max_rejected_rows: feed.max_rejected_rows,
+        stated_rows: sealed.admitted().stated_rows(),
+    };
     let mut report = Report::default();
-    let mut profiler = Profiler::new(&plan.contract);
-    let is_whole_table = files.iter().any(|file| file.name.ends_with(TABLE_SUFFIX));
-    let outcome = if is_whole_table {
-        checker.check_table(&files, &mut report, |batch| profiler.add(batch))?
-    } else {
-        checker.check(
-            &files,
-            sealed.admitted().stated_rows(),
-            &mut report,
-            |batch| profiler.add(batch),
-        )?
-    };
+    let outcome = check_files(checker, &sealed.for_inspection(&case.import), &mut report)?;
 
+    repeated_files.report(feed, &outcome, &mut case.report);
     case.report.extend(report);
     case.inspected = Some(inspection_record(rules, &outcome));
-    case.import.rows = outcome.rows;
-    case.import.contract = Some(contract_record(&plan.contract));
-
-    let Some(passed) = outcome.passed else {
+    for (position, plan) in plans.iter().enumerate() {
+        let (import, _) = case.part(position);
+        import.contract = Some(contract_record(&plan.contract));
+        import.tables_read =
+            Vec::from_iter(BTreeSet::from_iter(plan.links.queried.values().cloned()));
+    }
+    let mut accepted = Vec::new();
+    for (position, (table, own)) in tables.into_iter().zip(outcome.tables).enumerate() {
+        if let Some(passed) = record_table(own, position, case) {
+            accepted.push((table, passed));
+        }
+    }
+    if accepted.len() < plans.len() {
         return Ok(None);
-    };
-    case.profile_and_landmarks = Some((profiler.finish(), outcome.landmarks));
-    Ok(Some(Accepted { table, passed }))
+    }
+    Ok(Some(Accepted(accepted)))
+}
+
+fn check_files(
+    checker: DeliveryChecker<'_>,
+    files: &[InputFile],
+    report: &mut Report,
+) -> Result<Outcome> {
+    if !files.iter().any(|file| file.name.ends_with(TABLE_SUFFIX)) {
+        return checker.check(files, report, &mut |_, _| Ok(()));
+    }
+    if let [only] = &checker.tables[..] {
+        return only.check_table(files, checker.linked.unwrap_or_default(), report);
+    }
+    let finding = Finding::error(
+        Check::Contract,
+        "this is one whole table, and its feed fills several",
+    );
+    report.fail(
+        "a whole table",
+        finding.hint("send it through a feed with a single `table`"),
+    );
+    Ok(Outcome::default())
+}
+
+/// Notes in the case what the checks have found out about the table at this position.
+fn record_table(outcome: TableOutcome, position: usize, case: &mut Case) -> Option<Passed> {
+    let (import, annexes) = case.part(position);
+    import.rows = outcome.rows;
+    import.members = outcome
+        .members
+        .map(|files| files.into_iter().map(|file| file.name).collect());
+    let passed = outcome.passed?;
+    import.earlier_shapes = outcome.earlier_shapes;
+    import.upsert = outcome.upsert;
+    annexes.profile_and_landmarks = Some((outcome.profile, outcome.landmarks));
+    annexes.rejected = outcome.rejected;
+    Some(passed)
 }
 
 /// Returns the scan matches in these files that enough reviewers have declared harmless.

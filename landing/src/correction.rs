@@ -1,40 +1,65 @@
 //! What the reviewers of a correction are told: its effect on main, and warnings about that effect.
 
-use icelock_base::{Check, Finding, Result, text};
+use icelock_base::{Check, Finding, Report, Result, text};
 use icelock_lakehouse::{Correction, Difference};
 use icelock_ledger::{Effect, ImportDossier, Kind, Request, RequestFilter, Session, State};
-use icelock_site::Mode;
+use icelock_site::{Mode, TableName};
 
 use crate::Landing;
 use crate::case::Case;
 
 impl Landing<'_> {
-    /// Puts a correction's effect and its warnings into the case, in place of any earlier ones.
-    pub(crate) fn record_effect(
+    /// Puts each correction's effect and its warnings into the case, in place of any earlier ones.
+    /// `corrections` has an entry for each of the request's tables.
+    pub(crate) fn record_effects(
         &self,
         request: &Request,
-        correction: &Correction,
+        corrections: &[Option<&Correction>],
         case: &mut Case,
     ) -> Result<()> {
-        let effect = &correction.effect;
         case.report
             .checks
             .retain(|record| record.check != Check::Change);
         case.report
             .findings
             .retain(|finding| finding.check != Check::Change);
+        for (position, (table, correction)) in request.tables().zip(corrections).enumerate() {
+            let Some(Correction {
+                effect, difference, ..
+            }) = correction
+            else {
+                continue;
+            };
+            let mut warnings = Vec::new();
+            warnings.extend(self.large_removal_warning(request, effect));
+            warnings.extend(self.out_of_order_warning(request, table, effect)?);
+            let mut own = Report::default();
+            own.record_check(
+                Check::Change,
+                format!("{}: {effect}", effect.mode),
+                warnings,
+            );
+            case.add_report(request, table, own);
 
-        let mut warnings = Vec::new();
-        warnings.extend(self.large_removal_warning(request, effect));
-        warnings.extend(self.out_of_order_warning(request, effect)?);
-        case.report.record_check(
-            Check::Change,
-            format!("{}: {effect}", effect.mode),
-            warnings,
-        );
+            let (import, annexes) = case.part(position);
+            import.effect = Some(effect.clone());
+            annexes.difference = Some(difference.clone());
+        }
 
-        case.import.effect = Some(effect.clone());
-        case.difference = Some(correction.difference.clone());
+        if corrections.len() > 1 {
+            let tables = text::counted(corrections.len(), "table");
+            let how = if self.lakehouse.has_transactions()? {
+                "in one transaction"
+            } else {
+                "one after another, since the catalog has no transactions: until the last, readers \
+                 see its rows in some tables only, the referenced ones first"
+            };
+            case.report.record_check(
+                Check::Change,
+                format!("{tables}, to be published {how}"),
+                [],
+            );
+        }
         Ok(())
     }
 
@@ -76,7 +101,12 @@ impl Landing<'_> {
 
     /// Warns if the correction overwrites rows of a published delivery that has a higher sequence
     /// number.
-    fn out_of_order_warning(&self, request: &Request, effect: &Effect) -> Result<Option<Finding>> {
+    fn out_of_order_warning(
+        &self,
+        request: &Request,
+        table: &TableName,
+        effect: &Effect,
+    ) -> Result<Option<Finding>> {
         let mut session = self.ledger.read()?;
         let (Some(feed), Some(sequence)) = (request.feed(), request.sequence()) else {
             return Ok(None);
@@ -98,7 +128,9 @@ impl Landing<'_> {
         };
         let mut overwritten = Vec::new();
         for other in session.requests(&filter)? {
-            if other.sequence() > Some(sequence) && overwrites(&mut session, effect, &other)? {
+            if other.sequence() > Some(sequence)
+                && overwrites(&mut session, effect, &other.for_table(table))?
+            {
                 overwritten.push(format!(
                     "{} (sequence {})",
                     other.id,

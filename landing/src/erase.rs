@@ -196,6 +196,10 @@ impl Landing<'_> {
         if arrival.media.is_some() {
             return Ok(());
         }
+        // A sender without manifests may use one name for every delivery.
+        if !request.has_manifest() {
+            return arrival.remove_from_inbox(&inbox, |_| false);
+        }
 
         let mut names: BTreeSet<String> = arrival.seen.into_keys().collect();
         if let Some(delivery) = &delivery {
@@ -267,10 +271,7 @@ impl Landing<'_> {
         let mut expired = Vec::new();
         for request in requests {
             let has_ended = !request.is_open() && request.updated_at <= cutoff;
-            if request.table.as_ref() != Some(table)
-                || !has_ended
-                || !has_erasable_originals(&request)
-            {
+            if !request.has_table(table) || !has_ended || !has_erasable_originals(&request) {
                 continue;
             }
             if !self.is_held(&request, held)? && !self.is_backdated(&request, cutoff, time.now)? {

@@ -10,15 +10,19 @@
 //! restore lost rows.
 
 mod admission;
+mod authentication;
 mod case;
 mod check;
 mod classified;
 mod content;
 mod correction;
+mod decrypt;
 mod erase;
+mod feed_choice;
 mod feeds;
 mod hash;
 mod inbox;
+mod lapse;
 pub mod offline;
 pub mod pipeline;
 mod profile;
@@ -35,7 +39,7 @@ use icelock_base::{Monitor, Result};
 use icelock_lakehouse::{Lakehouse, Sql};
 use icelock_ledger::Ledger;
 use icelock_site::{Site, Vault};
-pub use inbox::archived_bags::ArchiveCache;
+pub use inbox::attempts::AttemptCache;
 pub use inbox::strays::SetAside;
 pub use inbox::watch::Watcher;
 pub use inbox::{Origin, Pass};
@@ -52,7 +56,7 @@ pub struct Landing<'a> {
     pub lakehouse: &'a Lakehouse,
     pub vault: &'a Vault,
     pub monitor: &'a Monitor,
-    pub archive_cache: &'a ArchiveCache,
+    pub attempts: &'a AttemptCache,
 }
 
 impl Landing<'_> {

@@ -13,19 +13,23 @@
 //! wrong with a delivery is a finding in its [`Case`], and ends in quarantine. An `Err` means that
 //! icelock could not do its job, and the delivery is tried again later.
 
+use std::collections::BTreeMap;
+
 use icelock_base::Result;
-use icelock_lakehouse::Checked;
+use icelock_lakehouse::{Checked, Edit, TableTransaction};
 use icelock_ledger::{Approved, Entry, Event, Request, Staging, State};
 use icelock_validators::RuleSet;
 
-use crate::admission::{Admission, Authenticated};
+use crate::admission::Admission;
+use crate::authentication::Authenticated;
 use crate::case::{Case, Disposition};
 use crate::check::{self, Accepted};
 use crate::content::Passed;
 use crate::inbox::gather::Gathered;
+use crate::lapse::lapse;
 use crate::repeats::{self, Novelty};
 use crate::revalidate::{self, Revalidation};
-use crate::{Landing, seal};
+use crate::{Landing, decrypt, seal};
 
 /// Takes a delivery whose files have all arrived through its checks, and onto a branch. The caller
 /// holds the locks of the feed and of the request, and records `case` on the ledger afterwards.
@@ -49,7 +53,12 @@ pub(crate) fn check_and_stage(
     // Seal: the vault's copies must have the checksums that were signed. Only those copies are read
     // from here on.
     tracing::debug!("verifying its checksums");
-    let Some(sealed) = seal::seal(landing, admitted, files, &mut case.report)? else {
+    let Some(sealed) = seal::seal(landing, admitted, files, case)? else {
+        return Ok(Disposition::Quarantined);
+    };
+
+    // Decrypt: an encrypted file is replaced by its content, which the vault keeps too.
+    let Some(sealed) = decrypt::decrypt(landing, request, sealed, case)? else {
         return Ok(Disposition::Quarantined);
     };
 
@@ -68,8 +77,9 @@ pub(crate) fn check_and_stage(
 
     // Stage: the rows go onto a branch of their own, where they wait for the reviewers.
     tracing::debug!("staging its rows");
-    let staging = stage(landing, request, accepted, case)?;
-    Ok(Disposition::Staged(Box::new(staging)))
+    Ok(Disposition::Staged(stage(
+        landing, request, accepted, case,
+    )?))
 }
 
 fn stage(
@@ -77,23 +87,30 @@ fn stage(
     request: &Request,
     accepted: Accepted,
     case: &mut Case,
-) -> Result<Staging> {
-    let (table, passed) = accepted.into_parts();
-    match passed {
-        Passed::Rows(written, correction) => {
-            if let Some(correction) = &correction {
-                landing.record_effect(request, correction, case)?;
+) -> Result<Vec<Staging>> {
+    let parts = accepted.into_parts();
+    let corrections = Vec::from_iter(parts.iter().map(|(_, passed)| match passed {
+        Passed::Rows(_, correction) => correction.as_deref(),
+        Passed::Table { .. } => None,
+    }));
+    landing.record_effects(request, &corrections, case)?;
+
+    let mut stagings = Vec::new();
+    for (table, passed) in parts {
+        match passed {
+            Passed::Rows(written, correction) => {
+                let checked = Checked::new(written, correction.map(|boxed| *boxed), &case.report)?;
+                stagings.push(landing.lakehouse.stage(&table, request.id, checked)?);
             }
-            let checked = Checked::new(written, correction.map(|boxed| *boxed), &case.report)?;
-            landing.lakehouse.stage(&table, request.id, checked)
-        }
-        // A whole table from another site has no branch. It enters the catalog only when it is
-        // published.
-        Passed::Table { site, staging } => {
-            case.import.transferred_from = Some(site);
-            Ok(*staging)
+            // A whole table from another site has no branch. It enters the catalog only when it is
+            // published.
+            Passed::Table { site, staging } => {
+                case.import.transferred_from = Some(site);
+                stagings.push(*staging);
+            }
         }
     }
+    Ok(stagings)
 }
 
 /// Puts an approved delivery on main exactly once, however often this is interrupted. If the
@@ -101,10 +118,10 @@ fn stage(
 /// The caller holds the request's lock.
 pub fn publish(landing: &Landing<'_>, request: &Request) -> Result<()> {
     let dossier = landing.ledger.read()?.dossier(request)?;
-    let (mut transaction, staging) = revalidate::lock_table(landing, request, &dossier)?;
+    let (mut transactions, stagings) = revalidate::lock_tables(landing, request, &dossier)?;
 
-    // Locking the table records any commit that landed just before a crash, which may have been
-    // this very one.
+    // Locking a table records any commit that landed just before a crash, which may have been this
+    // very one.
     let request = &landing.ledger.read()?.request(request.id)?;
     if request.state != State::Approved {
         return Ok(());
@@ -114,42 +131,100 @@ pub fn publish(landing: &Landing<'_>, request: &Request) -> Result<()> {
     let Some(approved) = Approved::confirm(landing.site, landing.ledger, request)? else {
         return Ok(());
     };
-    landing
-        .ledger
-        .read()?
-        .require_no_purge_or_repair(&transaction.table.name)?;
+    landing.ledger.read()?.require_tables_at_rest(request)?;
 
     // A whole table has no main to be checked against, so only its files are verified again.
-    if staging.branch.is_none() {
+    if let ([transaction], [Staging { branch: None, .. }]) = (&mut transactions[..], &stagings[..])
+    {
         let findings = transaction.publish_whole(&approved, landing.monitor)?;
         if findings.is_empty() {
             return Ok(());
         }
         let failed = Revalidation::with_findings(revalidate::case_of(landing, &dossier)?, findings);
-        return revalidate::lapse(landing, transaction, request, staging, failed);
+        return lapse(landing, transactions, request, &stagings, failed);
+    }
+    if request.is_partly_published() {
+        return finish_publishing(landing, &approved, transactions, &stagings);
     }
 
     // Revalidate: the staged files must be unaltered, and the checks that depend on main run again
     // if main has moved.
-    transaction.require_as_recorded()?;
-    let damage = transaction
-        .table
-        .check_staged_branch(staging, &mut landing.ledger.read()?)?;
-    let revalidation = revalidate::revalidate(
-        landing,
-        &transaction.table,
-        request,
-        &dossier,
-        staging,
-        damage,
-    )?;
-    let Some(edit) = revalidation.edit_if_unchanged() else {
-        return revalidate::lapse(landing, transaction, request, staging, revalidation);
+    let mut damage = Vec::new();
+    for (transaction, staging) in transactions.iter().zip(&stagings) {
+        transaction.require_as_recorded()?;
+        damage.extend(
+            transaction
+                .table
+                .check_staged_branch(staging, &mut landing.ledger.read()?)?,
+        );
+    }
+    let revalidation =
+        revalidate::revalidate(landing, &transactions, request, &dossier, &stagings, damage)?;
+    let Some(edits) = revalidation.edits_if_unchanged() else {
+        return lapse(landing, transactions, request, &stagings, revalidation);
     };
 
-    // Publish: one commit replays the edit onto today's main and drops the branch.
-    transaction.commit(|table| {
-        let change = table.publish(&approved, staging, edit)?;
-        Ok(change.recorded_as([Entry::about(request, Event::Published)]))
-    })
+    // Publish: one commit replays the edits onto today's main and drops the branches.
+    commit(
+        landing,
+        &approved,
+        transactions.into_iter().zip(stagings).zip(edits),
+    )
+}
+
+/// Publishes a delivery to those of its tables that do not have it yet. Readers may have seen the
+/// others, so it can no longer go back to its reviewers. No other request changes the tables' rows
+/// meanwhile.
+fn finish_publishing(
+    landing: &Landing<'_>,
+    approved: &Approved,
+    transactions: Vec<TableTransaction<'_>>,
+    stagings: &[&Staging],
+) -> Result<()> {
+    let mut remaining = Vec::new();
+    let mut edits = Vec::new();
+    for ((transaction, staging), part) in transactions
+        .into_iter()
+        .zip(stagings)
+        .zip(approved.request().parts())
+    {
+        if part.snapshot.is_none() {
+            edits.push(revalidate::replay_unchecked(
+                landing,
+                &transaction.table,
+                &part,
+                staging,
+            )?);
+            remaining.push((transaction, *staging));
+        }
+    }
+    commit(landing, approved, remaining.into_iter().zip(&edits))
+}
+
+fn commit<'t, 's>(
+    landing: &Landing<'_>,
+    approved: &Approved,
+    parts: impl Iterator<Item = ((TableTransaction<'t>, &'s Staging), &'s Edit)>,
+) -> Result<()> {
+    let request = approved.request();
+    let mut transactions = Vec::new();
+    let mut changes = BTreeMap::new();
+    for ((transaction, staging), edit) in parts {
+        changes.insert(transaction.table.name.clone(), (staging, edit));
+        transactions.push(transaction);
+    }
+    let order = landing.feeds.referenced_first(request);
+    transactions.sort_by_key(|transaction| {
+        order
+            .iter()
+            .position(|name| **name == transaction.table.name)
+    });
+
+    landing
+        .lakehouse
+        .commit_together(&mut transactions, |table| {
+            let (staging, edit) = changes[&table.name];
+            let change = table.publish(approved, staging, edit)?;
+            Ok(change.recorded_as([Entry::about_table(request, &table.name, Event::Published)]))
+        })
 }

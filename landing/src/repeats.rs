@@ -11,6 +11,7 @@ use icelock_validators::{Partition, is_job_marker, partitions};
 use crate::Landing;
 use crate::admission::LIVE_STATES;
 use crate::case::Case;
+use crate::content::Outcome;
 use crate::seal::Sealed;
 
 const HOW_TO_ALLOW_REPEATS: &str =
@@ -28,7 +29,11 @@ struct EarlierDelivery {
 }
 
 /// A sealed delivery that is not a duplicate of an earlier one.
-pub struct Fresh<'a>(Sealed<'a>);
+pub struct Fresh<'a>(Sealed<'a>, RepeatedFiles);
+
+/// The warnings on those of a delivery's files that have come before, each with the file's digest.
+#[derive(Default)]
+pub struct RepeatedFiles(Vec<(Digest, Finding)>);
 
 /// Whether a delivery brings anything new.
 pub enum Novelty<'a> {
@@ -38,8 +43,37 @@ pub enum Novelty<'a> {
 }
 
 impl<'a> Fresh<'a> {
-    pub fn into_sealed(self) -> Sealed<'a> {
-        self.0
+    pub fn into_parts(self) -> (Sealed<'a>, RepeatedFiles) {
+        (self.0, self.1)
+    }
+}
+
+impl RepeatedFiles {
+    /// Records the warnings. A delivery of several tables has none for a file whose rows replace
+    /// their earlier versions.
+    pub fn report(self, feed: &Feed, outcome: &Outcome, report: &mut Report) {
+        let is_appended = |digest: Digest| {
+            feed.tables.iter().zip(&outcome.tables).any(|(table, own)| {
+                table.mode == Mode::Append
+                    && own
+                        .members
+                        .iter()
+                        .flatten()
+                        .any(|file| file.delivered == Some(digest))
+            })
+        };
+        let warnings = self
+            .0
+            .into_iter()
+            .filter(|(digest, _)| feed.tables.len() == 1 || is_appended(*digest));
+        let warnings = Vec::from_iter(warnings.map(|(_, warning)| warning));
+        if !warnings.is_empty() {
+            report.record_check(
+                Check::Sequence,
+                "files that have come before",
+                Finding::first_few(warnings),
+            );
+        }
     }
 }
 
@@ -51,25 +85,28 @@ pub fn check<'a>(
     sealed: Sealed<'a>,
     case: &mut Case,
 ) -> Result<Novelty<'a>> {
+    let mut repeated = RepeatedFiles::default();
     match find_original(
         landing,
         request,
         sealed.admitted().feed(),
         &case.import,
+        &mut repeated,
         &mut case.report,
     )? {
         Some(original) => Ok(Novelty::Duplicate(original)),
-        None => Ok(Novelty::Fresh(Fresh(sealed))),
+        None => Ok(Novelty::Fresh(Fresh(sealed, repeated))),
     }
 }
 
-/// Returns the earlier delivery of which this one is a duplicate, if there is one, and adds any
-/// warnings to `report`.
+/// Returns the earlier delivery of which this one is a duplicate, if there is one. Otherwise it
+/// fills `repeated`.
 fn find_original(
     landing: &Landing<'_>,
     request: &Request,
     feed: &Feed,
     import: &ImportDossier,
+    repeated: &mut RepeatedFiles,
     report: &mut Report,
 ) -> Result<Option<RequestId>> {
     let mut session = landing.ledger.read()?;
@@ -86,7 +123,7 @@ fn find_original(
         return Ok(Some(original));
     }
 
-    if feed.mode != Mode::Append || feed.allow_repeats {
+    if feed.tables.iter().all(|table| table.mode != Mode::Append) || feed.allow_repeats {
         return Ok(None);
     }
 
@@ -116,14 +153,7 @@ fn find_original(
         return Ok(Some(*original));
     }
 
-    let warnings = repeated_file_warnings(import, &earlier);
-    if !warnings.is_empty() {
-        report.record_check(
-            Check::Sequence,
-            "files that have come before",
-            Finding::first_few(warnings),
-        );
-    }
+    repeated.0 = repeated_file_warnings(import, &earlier);
     Ok(None)
 }
 
@@ -132,7 +162,7 @@ fn find_original(
 fn repeated_file_warnings(
     import: &ImportDossier,
     earlier: &BTreeMap<FileIdentity, EarlierDelivery>,
-) -> Vec<Finding> {
+) -> Vec<(Digest, Finding)> {
     let mut seen = BTreeSet::new();
     let mut warnings = Vec::new();
     for file in data_files(import) {
@@ -148,11 +178,12 @@ fn repeated_file_warnings(
             None => continue,
         };
         let hint = "reject the delivery, unless the file has no rows or they are really new";
-        warnings.push(
+        warnings.push((
+            file.digest,
             Finding::warning(Check::Sequence, problem)
                 .in_file(&file.name)
                 .hint(hint),
-        );
+        ));
     }
     warnings
 }
@@ -195,8 +226,11 @@ fn last_delivery_of(
     for (other, import) in live_deliveries_of(session, request, *digest)? {
         // A delivery without rows does not count. A feed that has nothing to report sends the same
         // header day after day.
-        let rows = import.rows.unwrap_or(0);
-        let overwritten = count_overwritten_rows(session, &other)?;
+        let rows = import.total_rows().unwrap_or(0);
+        let mut overwritten = 0;
+        for part in other.parts() {
+            overwritten += count_overwritten_rows(session, &part)?;
+        }
         if rows > overwritten && identities(&import).contains(file) {
             return Ok(Some(EarlierDelivery {
                 id: other.id,
@@ -239,7 +273,10 @@ fn live_deliveries_of(
 
 /// Returns how many of a delivery's rows later corrections have changed or removed.
 fn count_overwritten_rows(session: &mut Session<'_>, delivery: &Request) -> Result<u64> {
-    let publications = session.all(EventKind::Published, delivery.table.as_ref())?;
+    let Some(table) = &delivery.table else {
+        return Ok(0);
+    };
+    let publications = session.all(EventKind::Published, Some(table))?;
     let published_ids = publications
         .iter()
         .filter_map(|recorded| recorded.entry.request);
@@ -247,7 +284,7 @@ fn count_overwritten_rows(session: &mut Session<'_>, delivery: &Request) -> Resu
 
     let mut rows = 0;
     for id in published_later {
-        let later = session.request(id)?;
+        let later = session.request(id)?.for_table(table);
         if later.state == State::Published
             && let Some(effect) = session
                 .dossier(&later)?

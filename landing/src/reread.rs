@@ -1,13 +1,16 @@
 //! Reading a delivery again, from the vault: under today's scan rules, or to get back rows that a
 //! table has lost.
 
-use icelock_base::{Check, Finding, Result};
-use icelock_contracts::Contract;
-use icelock_lakehouse::{DataWriter, Edit, Table, Written};
+use std::collections::BTreeSet;
+
+use icelock_base::{Check, Finding, RejectedRow, Result};
+use icelock_contracts::{Contract, Leniency};
+use icelock_lakehouse::{DataWriter, Edit, Merge, Table, Written};
 use icelock_ledger::{Dossier, ImportDossier, Request};
 use icelock_site::LocalCopy;
-use icelock_validators::{InputFile, Inspector, RuleSet};
+use icelock_validators::{InputFile, Inspector, RuleSet, Unpacked};
 
+use crate::content::{RowFilter, RowWriter};
 use crate::profile::Profiler;
 use crate::{Landing, Profile};
 
@@ -15,6 +18,36 @@ use crate::{Landing, Profile};
 struct Fetched {
     files: Vec<InputFile>,
     copies: Vec<LocalCopy>,
+    /// The members of its archives, if it fills several tables.
+    unpacked: Option<Unpacked>,
+}
+
+/// What is needed to get the same rows from a table's files as when they were checked.
+struct Selection<'a> {
+    delete_when: Option<&'a str>,
+    /// The records that were set aside after they had got their numbers.
+    set_aside: BTreeSet<u64>,
+}
+
+impl Fetched {
+    /// Returns the files that one of the delivery's tables was read from.
+    fn files_of(&self, import: &ImportDossier) -> Vec<InputFile> {
+        let (Some(unpacked), Some(members)) = (&self.unpacked, &import.members) else {
+            return self.files.clone();
+        };
+        unpacked
+            .files
+            .iter()
+            .filter(|file| members.contains(&file.name))
+            .cloned()
+            .collect()
+    }
+}
+
+impl Selection<'_> {
+    fn filter<'f>(&'f self, contract: &'f Contract) -> Result<RowFilter<'f>> {
+        RowFilter::new(contract, self.delete_when, None, &self.set_aside)
+    }
 }
 
 impl Landing<'_> {
@@ -25,7 +58,12 @@ impl Landing<'_> {
         let Some(import) = dossier.import() else {
             return Ok(Vec::new());
         };
-        let fetched = match self.fetch(import)? {
+        let scratch = self.site.layout.scratch();
+        let inspector = Inspector {
+            rules: Some(rules),
+            ..Inspector::plain(&self.site.inspection, &scratch, self.monitor)
+        };
+        let fetched = match self.fetch(import, &inspector)? {
             Ok(fetched) => fetched,
             Err(damaged) => {
                 let finding = Finding::error(
@@ -38,10 +76,33 @@ impl Landing<'_> {
             }
         };
 
-        let scratch = self.site.layout.scratch();
-        let inspector = Inspector {
-            rules: Some(rules),
-            ..Inspector::plain(&self.site.inspection, &scratch, self.monitor)
+        let Some(unpacked) = &fetched.unpacked else {
+            return self.rescan_table(request, &dossier, &fetched.files, &inspector);
+        };
+        let mut findings = unpacked.inspection.report.findings.clone();
+        findings.retain(|finding| is_worth_reporting(finding, import));
+        for part in request.parts() {
+            let own = self.ledger.read()?.dossier(&part)?;
+            let files = own
+                .import()
+                .map(|import| fetched.files_of(import))
+                .unwrap_or_default();
+            if !files.is_empty() {
+                findings.extend(self.rescan_table(&part, &own, &files, &inspector)?);
+            }
+        }
+        Ok(findings)
+    }
+
+    fn rescan_table(
+        &self,
+        request: &Request,
+        dossier: &Dossier,
+        files: &[InputFile],
+        inspector: &Inspector<'_>,
+    ) -> Result<Vec<Finding>> {
+        let Some(import) = dossier.import() else {
+            return Ok(Vec::new());
         };
 
         // The first contract under which the files can be read gives the result.
@@ -50,18 +111,13 @@ impl Landing<'_> {
             let contract = if import.transferred_from.is_some() {
                 contract.for_stored_rows()
             } else {
-                contract
+                as_lenient_as(&contract, import)
             };
             let mut findings = inspector
-                .inspect(&fetched.files, Some(&contract), |_| Ok(()))?
+                .inspect(files, Some(&contract), |_| Ok(()))?
                 .report
                 .findings;
-
-            // Errors of other checks are kept too, because whatever stopped the inspection has left
-            // something unscanned.
-            findings.retain(|finding| {
-                finding.is_error() || (finding.check == Check::Scan && !is_waived(finding, import))
-            });
+            findings.retain(|finding| is_worth_reporting(finding, import));
             if findings.iter().any(|finding| finding.check != Check::Scan) {
                 first_failure.get_or_insert(findings);
                 continue;
@@ -81,7 +137,7 @@ impl Landing<'_> {
     /// Writes a published delivery's rows again, into `folder`, and works out again what the
     /// delivery did to main. Returns `None` unless the result is the one that was approved.
     ///
-    /// `staged` is the table as it was when the delivery was checked, and `before` is the table as
+    /// `request` and `dossier` are those for this one table. `staged` is the table as it was when the delivery was checked, and `before` is the table as
     /// it was just before the delivery was published.
     pub fn rebuild_from_vault(
         &self,
@@ -95,7 +151,9 @@ impl Landing<'_> {
         let Some(import) = dossier.import() else {
             return Ok(None);
         };
-        let Ok(fetched) = self.fetch(import)? else {
+        let scratch = self.site.layout.scratch();
+        let inspector = Inspector::plain(&self.site.inspection, &scratch, self.monitor);
+        let Ok(fetched) = self.fetch(import, &inspector)? else {
             return Ok(None);
         };
         let Some(recorded_contract) = &import.contract else {
@@ -112,26 +170,35 @@ impl Landing<'_> {
             return Ok(None);
         }
 
+        let files = fetched.files_of(import);
+        let writer = DataWriter::rewriting(staged, folder, &scratch)?;
+        if !import.has_files() {
+            let nothing = writer.finish_rewrite()?;
+            let edit = Edit::append(&nothing);
+            return Ok(Some((nothing, edit)));
+        }
+        let selection = self.selection(import)?;
         let contracts = self.contracts_to_try(request, dossier)?;
         let Some(contract) =
-            self.find_contract_with_approved_profile(&contracts, import, &fetched)?
+            self.find_contract_with_approved_profile(&contracts, import, &files, &selection)?
         else {
             return Ok(None);
         };
 
         // Write the rows again.
-        let scratch = self.site.layout.scratch();
-        let mut writer = DataWriter::rewriting(staged, folder, &scratch)?;
         let delivery = dossier.request.to_string();
-        let inspector = Inspector::plain(&self.site.inspection, &scratch, self.monitor);
-        let inspection = inspector.inspect(&fetched.files, Some(contract), |batch| {
-            writer.write(&batch, &delivery)
+        let mut writer = RowWriter::new(writer, staged, folder, &scratch, &delivery)?;
+        let mut filter = selection.filter(contract)?;
+        let lenient = as_lenient_as(contract, import);
+        let inspection = inspector.inspect(&files, Some(&lenient), |batch| {
+            writer.write(filter.apply(batch)?)
         })?;
-        if inspection.rows.is_none() || inspection.rows != import.rows {
+        let Some(written) = writer.finish()? else {
+            return Ok(None);
+        };
+        if inspection.rows.is_none() || Some(written.rows) != import.rows {
             return Ok(None);
         }
-        let written = writer.finish_rewrite()?;
-
         let Some(effect) = &import.effect else {
             let edit = Edit::append(&written);
             return Ok(Some((written, edit)));
@@ -141,7 +208,12 @@ impl Landing<'_> {
         let first_contract = &contracts[0];
         let key = before
             .current_column_names(&first_contract.names(&first_contract.primary_key), staged)?;
-        let correction = before.correct(&written, effect.mode, &key, &scratch, self.monitor)?;
+        let merge = Merge {
+            mode: effect.mode,
+            key: &key,
+            upsert: import.upsert.as_ref(),
+        };
+        let correction = before.correct(&written, merge, &scratch, self.monitor)?;
         let approved = self.stored_difference(import)?;
         let has_same_rows = approved
             .is_none_or(|approved| approved.fingerprint == correction.difference.fingerprint);
@@ -158,9 +230,9 @@ impl Landing<'_> {
     /// site can add that setting only to today's contract.
     fn contracts_to_try(&self, request: &Request, dossier: &Dossier) -> Result<Vec<Contract>> {
         let plan = request
-            .feed()
-            .map(String::as_str)
-            .and_then(|feed| self.feeds.plan(feed).ok());
+            .table
+            .as_ref()
+            .and_then(|table| self.feeds.plan_for(request, table));
         let todays = plan.map(|plan| plan.contract.clone());
         match (self.approved_contract(dossier), todays) {
             (Ok(then), Some(today)) if then.source.digest != today.source.digest => {
@@ -177,7 +249,8 @@ impl Landing<'_> {
         &self,
         contracts: &'c [Contract],
         import: &ImportDossier,
-        fetched: &Fetched,
+        files: &[InputFile],
+        selection: &Selection<'_>,
     ) -> Result<Option<&'c Contract>> {
         let Some(annex) = import.profile else {
             return Ok(None);
@@ -190,8 +263,13 @@ impl Landing<'_> {
         let inspector = Inspector::plain(&self.site.inspection, &scratch, self.monitor);
         for contract in contracts {
             let mut profiler = Profiler::new(contract);
-            let inspection =
-                inspector.inspect(&fetched.files, Some(contract), |batch| profiler.add(&batch))?;
+            let Ok(mut filter) = selection.filter(contract) else {
+                continue;
+            };
+            let lenient = as_lenient_as(contract, import);
+            let inspection = inspector.inspect(files, Some(&lenient), |batch| {
+                profiler.add(&filter.apply(batch)?.batch)
+            })?;
             if inspection.rows.is_some() && approved.is_matched_by(&profiler.finish()) {
                 return Ok(Some(contract));
             }
@@ -199,14 +277,41 @@ impl Landing<'_> {
         Ok(None)
     }
 
+    fn selection<'i>(&self, import: &'i ImportDossier) -> Result<Selection<'i>> {
+        let mut rejected = Vec::<RejectedRow>::new();
+        if let Some(rejections) = &import.rejections {
+            rejected = self
+                .ledger
+                .read()?
+                .annex_unless_erased(&rejections.list)?
+                .unwrap_or_default();
+        }
+        Ok(Selection {
+            delete_when: import
+                .upsert
+                .as_ref()
+                .and_then(|upsert| upsert.delete_when.as_deref()),
+            set_aside: rejected.iter().filter_map(|row| row.record).collect(),
+        })
+    }
+
     /// Verifies and fetches a delivery's files. The inner error is the name of a file that the
     /// vault has lost or that was altered.
-    fn fetch<'i>(&self, import: &'i ImportDossier) -> Result<Result<Fetched, &'i str>> {
+    fn fetch<'i>(
+        &self,
+        import: &'i ImportDossier,
+        inspector: &Inspector<'_>,
+    ) -> Result<Result<Fetched, &'i str>> {
         let mut fetched = Fetched {
             files: Vec::new(),
             copies: Vec::new(),
+            unpacked: None,
         };
-        for file in &import.files {
+        for file in import
+            .files
+            .iter()
+            .filter(|file| !import.wrappers.contains(&file.name))
+        {
             let task = self.monitor.task("verifying the vault", file.bytes);
             if self.vault.find_damage(&file.digest, &task)?.is_some() {
                 return Ok(Err(&file.name));
@@ -224,12 +329,34 @@ impl Landing<'_> {
                 holds_rows: !import.attachments.contains(&file.name),
                 delivered: Some(file.digest),
                 is_escaped: import.is_escaped,
+                is_scanned: false,
                 waived: waivers.map(|waived| waived.rule.clone()).collect(),
             });
             fetched.copies.push(copy);
         }
+        if import.members.is_some() {
+            fetched.unpacked = Some(inspector.open_archives(&fetched.files)?);
+        }
         Ok(Ok(fetched))
     }
+}
+
+/// Returns a contract that lets through what the delivery's checks did.
+fn as_lenient_as(contract: &Contract, import: &ImportDossier) -> Contract {
+    contract.clone().with_leniency(Leniency {
+        sets_rows_aside: import.rejections.is_some(),
+        has_deletions: import
+            .upsert
+            .as_ref()
+            .is_some_and(|upsert| upsert.delete_when.is_some()),
+        earlier_shapes: import.earlier_shapes.clone(),
+    })
+}
+
+/// Errors of other checks count too, because whatever stopped the inspection has left something
+/// unscanned.
+fn is_worth_reporting(finding: &Finding, import: &ImportDossier) -> bool {
+    finding.is_error() || (finding.check == Check::Scan && !is_waived(finding, import))
 }
 
 /// Returns whether a finding is a match that the delivery's reviewers have waived.

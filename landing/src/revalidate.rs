@@ -4,22 +4,24 @@
 //! three possible results:
 //!
 //! - Nothing that matters has changed, so the delivery can be published.
-//! - The delivery has a new warning or a different effect, so [`lapse`] stages it again for its
+//! - The delivery has a new warning or a different effect, so [`lapse`](crate::lapse::lapse) stages it again for its
 //!   reviewers.
-//! - The delivery now fails a check, so [`lapse`] quarantines it.
+//! - The delivery now fails a check, so [`lapse`](crate::lapse::lapse) quarantines it.
 //!
 //! Every function here expects its caller to hold the request's lock.
 
-use icelock_base::{Check, Error, ErrorKind, Finding, Report, Result};
+use std::collections::BTreeSet;
+
+use icelock_base::{Error, Finding, Report, Result};
 use icelock_contracts::Contract;
-use icelock_lakehouse::{Correction, Edit, Table, TableTransaction, Written};
-use icelock_ledger::{Dossier, Entry, Event, ImportDossier, Request, Staging};
-use icelock_site::Source;
+use icelock_lakehouse::{Correction, Edit, Merge, Table, TableTransaction, Written};
+use icelock_ledger::{Dossier, Event, ImportDossier, Request, Staging};
+use icelock_site::{Source, TableName};
+use icelock_validators::Landmarks;
 
 use crate::Landing;
-use crate::case::{Case, Disposition};
-use crate::content::{recheck_against_main, recheck_relationships};
-use crate::feeds::FeedPlan;
+use crate::case::Case;
+use crate::content::{Delivered, Linked, LinkedTables, has_changes};
 
 // These are the causes that the ledger gives when approvals lapse.
 const NEW_FINDING: &str = "a check just before publishing found something new";
@@ -27,17 +29,26 @@ const EFFECT_CHANGED: &str = "main has changed, and with it what this delivery w
 
 /// The result of checking a staged delivery against its table as it is now.
 pub struct Revalidation {
-    case: Case,
-    /// What the delivery would do to today's main, or `None` if it has failed a check.
-    replay: Option<Replay>,
+    pub case: Case,
+    /// What the delivery would do to each table's main. This is empty if it has failed a check.
+    pub replays: Vec<Replay>,
     /// Why the delivery is no longer what its reviewers saw, or `None` if it still is.
-    lapse_cause: Option<&'static str>,
+    pub lapse_cause: Option<&'static str>,
 }
 
 /// A delivery's staged data files, and the edit that puts them on today's main.
-struct Replay {
-    written: Written,
-    edit: Edit,
+pub struct Replay {
+    pub written: Written,
+    correction: Option<Correction>,
+    pub edit: Edit,
+}
+
+/// What a staged delivery has for one of its tables.
+struct StagedPart<'a> {
+    table: &'a Table,
+    dossier: &'a Dossier,
+    staging: &'a Staging,
+    replay: &'a Replay,
 }
 
 impl Revalidation {
@@ -47,186 +58,327 @@ impl Revalidation {
         record_findings(&mut case.report, &findings);
         Self {
             case,
-            replay: None,
+            replays: Vec::new(),
             lapse_cause: Some(NEW_FINDING),
         }
     }
 
-    /// Returns the edit to publish, if the delivery still passes and still does what its reviewers
+    /// Returns the edits to publish, if the delivery still passes and still does what its reviewers
     /// saw.
-    pub fn edit_if_unchanged(&self) -> Option<&Edit> {
-        if self.lapse_cause.is_some() {
+    pub fn edits_if_unchanged(&self) -> Option<Vec<&Edit>> {
+        if self.lapse_cause.is_some() || self.replays.is_empty() {
             return None;
         }
-        self.replay.as_ref().map(|replay| &replay.edit)
+        Some(self.replays.iter().map(|replay| &replay.edit).collect())
     }
 }
 
-/// Begins a table transaction on the table of a staged delivery, and returns it with the delivery's
-/// staging.
-pub fn lock_table<'a, 'd>(
+/// Begins a table transaction on each table of a staged delivery, and returns them with the
+/// delivery's stagings.
+pub fn lock_tables<'a, 'd>(
     landing: &Landing<'a>,
     request: &Request,
     dossier: &'d Dossier,
-) -> Result<(TableTransaction<'a>, &'d Staging)> {
-    let (Some(name), Some(staging)) = (&request.table, dossier.staging()) else {
-        return Err(Error::fault(format!("{} has nothing staged", request.id)));
+) -> Result<(Vec<TableTransaction<'a>>, Vec<&'d Staging>)> {
+    let parts = dossier.import().into_iter().flat_map(ImportDossier::parts);
+    let stagings = Vec::from_iter(parts.filter_map(|part| part.staging.as_ref()));
+    let transactions = match (&request.table, &stagings[..]) {
+        // A whole table from another site has no branch, and is not in the catalog yet.
+        (Some(name), [Staging { branch: None, .. }]) => {
+            let design = landing.feeds.design(name)?;
+            vec![
+                landing
+                    .lakehouse
+                    .begin_or_draft(name, design, landing.ledger, landing.monitor)?,
+            ]
+        }
+        (Some(_), [_, ..]) => {
+            landing
+                .lakehouse
+                .begin_all(request.tables(), landing.ledger, landing.monitor)?
+        }
+        _ => return Err(Error::fault(format!("{} has nothing staged", request.id))),
     };
-
-    // A whole table from another site has no branch, and is not in the catalog yet.
-    let transaction = if staging.branch.is_some() {
-        landing
-            .lakehouse
-            .begin_existing(name, landing.ledger, landing.monitor)?
-    } else {
-        let design = landing.feeds.design(name)?;
-        landing
-            .lakehouse
-            .begin_or_draft(name, design, landing.ledger, landing.monitor)?
-    };
-    Ok((transaction, staging))
+    Ok((transactions, stagings))
 }
 
-/// Verifies the staged files, and repeats the checks that depend on main. `branch_damage` is
-/// whatever the caller has found wrong with the delivery's branch.
+/// Verifies the staged files, and repeats the checks that depend on main. `damage` is whatever the
+/// caller has found wrong with the delivery's branches.
 pub fn revalidate(
     landing: &Landing<'_>,
-    table: &Table,
+    transactions: &[TableTransaction<'_>],
     request: &Request,
     dossier: &Dossier,
-    staging: &Staging,
-    branch_damage: Vec<Finding>,
+    stagings: &[&Staging],
+    mut damage: Vec<Finding>,
 ) -> Result<Revalidation> {
     let mut case = case_of(landing, dossier)?;
+    let tables = Vec::from_iter(transactions.iter().map(|transaction| &transaction.table));
 
-    // The branch and its files must be as they were staged.
-    if !branch_damage.is_empty() {
-        return Ok(Revalidation::with_findings(case, branch_damage));
+    // The branches and their files must be as they were staged.
+    if damage.is_empty() {
+        for (table, staging) in tables.iter().zip(stagings) {
+            damage.extend(verify_staged_files(landing, table, staging)?);
+        }
     }
-    let file_damage = verify_staged_files(landing, table, staging)?;
-    if !file_damage.is_empty() {
-        return Ok(Revalidation::with_findings(case, file_damage));
-    }
-
-    // A plain append needs no more checks if main is where it was, and the rows that it refers to
-    // are still there.
-    let written = table.staged_files(staging)?;
-    let has_main_moved = table.main() != staging.base || table.shape() != staging.shape;
-    let dangling = find_dangling_references(landing, table, request, &written)?;
-    let is_append = case.import.effect.is_none();
-    if is_append && !has_main_moved && dangling.is_empty() {
-        let edit = Edit::append(&written);
-        return Ok(Revalidation {
-            case,
-            replay: Some(Replay { written, edit }),
-            lapse_cause: None,
-        });
+    if !damage.is_empty() {
+        return Ok(Revalidation::with_findings(case, damage));
     }
 
-    // What a correction removes is worked out anew, so that a compaction of main does the
-    // correction no harm.
-    let contract = contract_for_current_columns(landing, table, request, dossier)?;
-    let mut correction = None;
-    if let Some(effect) = &case.import.effect {
-        let key = contract.names(&contract.primary_key);
-        let scratch = landing.site.layout.scratch();
-        correction = Some(table.correct(&written, effect.mode, &key, &scratch, landing.monitor)?);
+    let dossiers = Vec::from_iter(
+        tables
+            .iter()
+            .map(|table| dossier.clone().for_table(&table.name)),
+    );
+    let mut replays = Vec::new();
+    for ((table, staging), own) in tables.iter().zip(stagings).zip(&dossiers) {
+        replays.push(replay(landing, table, request, own, staging)?);
     }
 
-    let mut findings = Vec::new();
-    if has_main_moved {
-        findings = recheck_against_main(
-            &contract,
-            table,
-            &written,
-            correction.as_ref(),
-            &|purpose| landing.sql(purpose),
-        )?;
-    }
-    findings.extend(dangling);
-
-    // Bring the case up to date, and compare it with what the reviewers saw.
-    let reviewed_findings = case.report.findings.clone();
+    // Repeat the checks whose tables have changed, and keep what the reviewers have not seen.
+    let reviewed = case.report.findings.clone();
+    let linked = linked_if_changed(landing, request, &tables, &replays)?;
     let mut has_effect_changed = false;
-    if let Some(correction) = &correction {
-        has_effect_changed = differs_from_review(landing, &case.import, correction)?;
-        landing.record_effect(request, correction, &mut case)?;
+    for (position, table) in tables.iter().enumerate() {
+        let staged = StagedPart {
+            table,
+            dossier: &dossiers[position],
+            staging: stagings[position],
+            replay: &replays[position],
+        };
+        let mut findings = staged.recheck(landing, request, linked.as_ref())?;
+        let of_table = |finding: &&Finding| {
+            finding
+                .table
+                .as_ref()
+                .is_none_or(|own| *own == table.name.to_string())
+        };
+        findings.retain(|finding| is_new(finding, reviewed.iter().filter(of_table)));
+        let mut own = Report::default();
+        record_findings(&mut own, &findings);
+        case.add_report(request, &table.name, own);
+        if let Some(correction) = &staged.replay.correction {
+            has_effect_changed |= differs_from_review(landing, case.part(position).0, correction)?;
+        }
     }
-    findings.retain(|finding| is_new(finding, &reviewed_findings));
-    record_findings(&mut case.report, &findings);
+    let has_new_finding = case.report.findings.len() > reviewed.len();
+    let corrections = Vec::from_iter(replays.iter().map(|replay| replay.correction.as_ref()));
+    if corrections.iter().any(Option::is_some) {
+        landing.record_effects(request, &corrections, &mut case)?;
+    }
 
     let lapse_cause = if has_effect_changed {
         Some(EFFECT_CHANGED)
-    } else if case
-        .report
-        .findings
-        .iter()
-        .any(|finding| is_new(finding, &reviewed_findings))
+    } else if has_new_finding
+        || case
+            .report
+            .findings
+            .iter()
+            .any(|finding| is_new(finding, reviewed.iter()))
     {
         Some(NEW_FINDING)
     } else {
         None
     };
     if case.report.has_errors() {
-        return Ok(Revalidation {
-            case,
-            replay: None,
-            lapse_cause,
-        });
+        replays.clear();
     }
-
-    let edit = match correction {
-        Some(correction) => correction.edit,
-        None => Edit::append(&written),
-    };
     Ok(Revalidation {
         case,
-        replay: Some(Replay { written, edit }),
+        replays,
         lapse_cause,
     })
 }
 
-/// Makes a delivery's approvals lapse. If the delivery has failed a check, it is quarantined.
-/// Otherwise it is staged again with a new digest, so that the reviewers decide again.
-pub fn lapse(
+/// Returns the edit that puts a delivery's rows on one table's main, without checking them again.
+/// `part` is the request for that table. Fails if the staged files were altered.
+pub fn replay_unchecked(
     landing: &Landing<'_>,
-    mut table_transaction: TableTransaction<'_>,
+    table: &Table,
+    part: &Request,
+    staging: &Staging,
+) -> Result<Edit> {
+    if let Some(damage) = verify_staged_files(landing, table, staging)?.first() {
+        let problem = format!(
+            "{} is on some of its tables, and cannot be put on {}: {}",
+            part.id,
+            table.name,
+            damage.message()
+        );
+        return Err(Error::refused(problem).hint("copy the staged file back from a backup"));
+    }
+    let dossier = landing.ledger.read()?.dossier(part)?;
+    Ok(replay(landing, table, part, &dossier, staging)?.edit)
+}
+
+/// Works out what staged rows do to today's main. What a correction removes is found anew, so that
+/// a compaction of main does the correction no harm. `dossier` is that for this table.
+fn replay(
+    landing: &Landing<'_>,
+    table: &Table,
     request: &Request,
-    old_staging: &Staging,
-    revalidation: Revalidation,
-) -> Result<()> {
-    let Revalidation {
-        case,
-        replay,
-        lapse_cause,
-    } = revalidation;
-    let lapsed = Entry::about(
-        request,
-        Event::Lapsed {
-            cause: lapse_cause.unwrap_or_default().to_owned(),
-        },
-    );
-
-    let Some(Replay { written, edit }) = replay else {
-        landing.ledger.write(|transaction| {
-            landing.give_up_staged(transaction, request)?;
-            transaction.append(lapsed)?;
-            landing.record(transaction, request, case, Disposition::Quarantined)
-        })?;
-        // The table's lock is released before the branch and its files are removed.
-        drop(table_transaction);
-        return landing.discard_staged(request.id);
+    dossier: &Dossier,
+    staging: &Staging,
+) -> Result<Replay> {
+    let written = table.staged_files(staging)?;
+    let Some(ImportDossier {
+        effect: Some(effect),
+        upsert,
+        ..
+    }) = dossier.import()
+    else {
+        return Ok(Replay {
+            edit: Edit::append(&written),
+            correction: None,
+            written,
+        });
     };
-
-    // The closure runs again if the commit loses a race, so it clones what it records.
-    table_transaction.commit(|table| {
-        let (change, staging) = table.stage_again(request.id, old_staging, &written, &edit)?;
-        let disposition = Disposition::Staged(Box::new(staging));
-        let staged = landing.ledger.write(|transaction| {
-            landing.store_dossier(transaction, request, case.clone(), disposition)
-        })?;
-        Ok(change.recorded_as([lapsed.clone(), staged]))
+    let contract = contract_for_current_columns(landing, table, request, dossier)?;
+    let key = contract.names(&contract.primary_key);
+    let merge = Merge {
+        mode: effect.mode,
+        key: &key,
+        upsert: upsert.as_ref(),
+    };
+    let mut correction = table.correct(
+        &written,
+        merge,
+        &landing.site.layout.scratch(),
+        landing.monitor,
+    )?;
+    Ok(Replay {
+        written,
+        edit: std::mem::take(&mut correction.edit),
+        correction: Some(correction),
     })
+}
+
+impl StagedPart<'_> {
+    /// Repeats the checks that depend on main if that has moved, and those that depend on the
+    /// `linked` tables if they are given.
+    fn recheck(
+        &self,
+        landing: &Landing<'_>,
+        request: &Request,
+        linked: Option<&LinkedTables>,
+    ) -> Result<Vec<Finding>> {
+        let Self { table, staging, .. } = *self;
+        let mut report = Report::default();
+        let Some(import) = self.dossier.import().filter(|import| import.has_files()) else {
+            return Ok(Vec::new());
+        };
+        let landmarks = Landmarks::default();
+        let sql = |purpose| landing.sql(purpose);
+        let delivered_under = |contract| -> Result<Delivered<'_>> {
+            let Replay {
+                written,
+                correction,
+                ..
+            } = self.replay;
+            let mut delivered = Delivered::new(
+                contract,
+                table.written_rows(written)?,
+                written.rows,
+                &landmarks,
+                &sql,
+            );
+            delivered.attach_main(
+                table,
+                correction.as_ref(),
+                has_changes(import.upsert.as_ref()),
+            )?;
+            Ok(delivered)
+        };
+
+        let contract;
+        if table.main() != staging.base || table.shape() != staging.shape {
+            contract = contract_for_current_columns(landing, table, request, self.dossier)?;
+            delivered_under(&contract)?.recheck_against_main(&mut report)?;
+        }
+        // A feed that has been removed, or that now fills other tables, has no links for this one.
+        if let Some(tables) = linked
+            && let Some(plan) = landing.feeds.plan_for(request, &table.name)
+            && plan.links.tables().next().is_some()
+        {
+            require_table_matches_feed(landing, table)?;
+            let mut delivered = delivered_under(&plan.contract)?;
+            delivered.linked = Some(Linked {
+                links: &plan.links,
+                tables,
+            });
+            delivered.recheck_links(&mut report)?;
+        }
+        Ok(report.findings)
+    }
+}
+
+/// Returns the tables that the contract refers to, as they would be with the delivery, if any of
+/// them has had a commit since the delivery was last staged.
+fn linked_if_changed(
+    landing: &Landing<'_>,
+    request: &Request,
+    tables: &[&Table],
+    replays: &[Replay],
+) -> Result<Option<LinkedTables>> {
+    let Some(feed) = request.feed().and_then(|name| landing.site.feeds.get(name)) else {
+        return Ok(None);
+    };
+    let plans = request
+        .tables()
+        .filter_map(|table| landing.feeds.plan_for(request, table));
+    if !has_commit_since_staging(
+        landing,
+        request,
+        plans.flat_map(|plan| plan.links.tables()).collect(),
+    )? {
+        return Ok(None);
+    }
+    let mut linked = landing.linked_tables(feed)?;
+    for (table, replay) in tables.iter().zip(replays) {
+        linked.apply(table, &replay.written, replay.correction.as_ref())?;
+    }
+    Ok(Some(linked))
+}
+
+fn has_commit_since_staging(
+    landing: &Landing<'_>,
+    request: &Request,
+    tables: BTreeSet<&TableName>,
+) -> Result<bool> {
+    let mut session = landing.ledger.read()?;
+    let history = session.history(request.id)?;
+    let staged = history
+        .iter()
+        .rfind(|recorded| matches!(recorded.entry.event, Event::Staged { .. }));
+    let staged_position = staged.map(|recorded| recorded.position);
+    for table in tables {
+        let last_commit = session.commits(table, None, Some(1))?.pop();
+        if last_commit.map(|commit| commit.position) > staged_position {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Returns whether a finding needs attention: it is an error, or a warning that the reviewers have
+/// not yet accepted. A finding that is made again names its record instead of its line, and one
+/// that counts further rows is not new if they are fewer.
+fn is_new<'f>(finding: &Finding, mut reviewed: impl Iterator<Item = &'f Finding>) -> bool {
+    let without_record = |problem: &str| {
+        problem
+            .split(" (record ")
+            .next()
+            .unwrap_or_default()
+            .to_owned()
+    };
+    let covers = |accepted: &Finding| {
+        let counts_more =
+            finding.is_remainder() && accepted.is_remainder() && accepted.count >= finding.count;
+        accepted.column == finding.column
+            && (counts_more
+                || without_record(&accepted.problem) == without_record(&finding.problem))
+    };
+    finding.is_error() || !reviewed.any(covers)
 }
 
 /// Rebuilds a delivery's case from its dossier.
@@ -244,76 +396,6 @@ pub fn case_of(landing: &Landing<'_>, dossier: &Dossier) -> Result<Case> {
 }
 
 impl Landing<'_> {
-    /// Moves a waiting delivery onto today's main, so that its branch keeps nothing of an older
-    /// main. Its approvals lapse, for the given `cause`. The caller holds the request's lock.
-    pub fn stage_again(&self, request: &Request, cause: &'static str) -> Result<()> {
-        let dossier = self.ledger.read()?.dossier(request)?;
-        let (transaction, staging) = lock_table(self, request, &dossier)?;
-
-        // Locking the table records any commit that landed just before a crash, which may have
-        // changed the request.
-        let current = self.ledger.read()?.request(request.id)?;
-        if current != *request {
-            return Ok(());
-        }
-
-        // The new branch is made from the staged files alone, so damage to the old branch does not
-        // matter.
-        let mut revalidation = match revalidate(
-            self,
-            &transaction.table,
-            request,
-            &dossier,
-            staging,
-            Vec::new(),
-        ) {
-            Ok(revalidation) => revalidation,
-            Err(fault) if fault.kind == ErrorKind::Fault => return Err(fault),
-            // The old branch must go even if the delivery cannot get a new one, so the delivery is
-            // quarantined.
-            Err(obstacle) => {
-                let finding = Finding::error(
-                    Check::Change,
-                    format!("it could not be staged again: {obstacle}"),
-                )
-                .hint("once that is mended, run `icelock recheck`");
-                Revalidation::with_findings(case_of(self, &dossier)?, vec![finding])
-            }
-        };
-        revalidation.lapse_cause = Some(cause);
-        lapse(self, transaction, request, staging, revalidation)
-    }
-
-    /// Quarantines a waiting delivery whose staged files are lost. If the delivery can be restored
-    /// from the vault, this also reopens it, so that the next pass checks it afresh. The caller
-    /// holds the intake lock and the request's lock.
-    pub fn check_again(&self, request: &Request) -> Result<()> {
-        let cause = "its staged files were lost";
-        let dossier = self.ledger.read()?.dossier(request)?;
-        let mut case = case_of(self, &dossier)?;
-        let finding = Finding::error(Check::Checksum, cause).hint("have the delivery sent again");
-        case.report.fail("checked again in a repair", finding);
-
-        let arrival = self.arrival_from_vault(request)?;
-        self.ledger.write(|transaction| {
-            self.give_up_staged(transaction, request)?;
-            transaction.append(Entry::about(
-                request,
-                Event::Lapsed {
-                    cause: cause.to_owned(),
-                },
-            ))?;
-            self.record(transaction, request, case, Disposition::Quarantined)?;
-
-            if let Some(arrival) = &arrival {
-                transaction.append(Entry::about(request, Event::Rechecked))?;
-                transaction.record_intent(request.id, arrival)?;
-            }
-            Ok(())
-        })?;
-        self.discard_staged(request.id)
-    }
-
     /// Returns the version of the contract that the reviewers saw, which may not be today's.
     pub(crate) fn approved_contract(&self, dossier: &Dossier) -> Result<Contract> {
         let Some(contract) = dossier.import().and_then(|import| import.contract.as_ref()) else {
@@ -338,54 +420,6 @@ fn verify_staged_files(
     table.check_staged_files(staging, &task)
 }
 
-/// Returns findings on delivered rows that refer to rows which have left their table since the
-/// delivery was staged.
-fn find_dangling_references(
-    landing: &Landing<'_>,
-    table: &Table,
-    request: &Request,
-    written: &Written,
-) -> Result<Vec<Finding>> {
-    // A feed that has been removed, or that now fills another table, declares no relationships for
-    // this one.
-    let Ok(plan) = plan_of(landing, request) else {
-        return Ok(Vec::new());
-    };
-    if plan.table != table.name || !has_referenced_table_changed(landing, request, plan)? {
-        return Ok(Vec::new());
-    }
-
-    require_table_matches_feed(landing, table)?;
-    let referenced = landing.referenced_tables(plan)?;
-    recheck_relationships(&plan.contract, table, written, &referenced, &|purpose| {
-        landing.sql(purpose)
-    })
-}
-
-/// Returns whether any table that the contract refers to has had a commit since the delivery was
-/// last staged.
-fn has_referenced_table_changed(
-    landing: &Landing<'_>,
-    request: &Request,
-    plan: &FeedPlan,
-) -> Result<bool> {
-    let mut session = landing.ledger.read()?;
-    let history = session.history(request.id)?;
-    let staged = history
-        .iter()
-        .rfind(|recorded| matches!(recorded.entry.event, Event::Staged { .. }));
-    let staged_position = staged.map(|recorded| recorded.position);
-
-    let mut has_changed = false;
-    for (target, _) in &plan.targets {
-        let last_commit = session.commits(target, None, Some(1))?.pop();
-        if last_commit.map(|commit| commit.position) > staged_position {
-            has_changed = true;
-        }
-    }
-    Ok(has_changed)
-}
-
 /// Returns the contract that the reviewers saw if the table still has all its columns, and
 /// otherwise today's contract.
 ///
@@ -408,7 +442,13 @@ fn contract_for_current_columns(
     }
 
     require_table_matches_feed(landing, table)?;
-    Ok(plan_of(landing, request)?.contract.clone())
+    match landing.feeds.plan_for(request, &table.name) {
+        Some(plan) => Ok(plan.contract.clone()),
+        None => Err(Error::invalid(format!(
+            "the feed of {} no longer fills {}",
+            request.id, table.name
+        ))),
+    }
 }
 
 /// Fails if today's contract cannot be used yet, because the table must first be changed to match
@@ -418,12 +458,6 @@ fn require_table_matches_feed(landing: &Landing<'_>, table: &Table) -> Result<()
         Some(reason) => Err(Error::refused(format!("it is {reason}"))),
         None => Ok(()),
     }
-}
-
-/// Returns today's plan for a request's feed. Fails if that feed is no longer declared.
-fn plan_of<'a>(landing: &Landing<'a>, request: &Request) -> Result<&'a FeedPlan> {
-    let feed = request.feed().map(String::as_str).unwrap_or_default();
-    landing.feeds.plan(feed)
 }
 
 /// Returns whether a correction would now have other counts, or touch other rows, than its
@@ -438,15 +472,6 @@ fn differs_from_review(
         difference.is_some_and(|seen| seen.fingerprint == correction.difference.fingerprint);
     let has_same_counts = reviewed.effect.as_ref() == Some(&correction.effect);
     Ok(!has_same_rows || !has_same_counts)
-}
-
-/// Returns whether a finding needs attention: it is an error, or a warning that the reviewers have
-/// not yet accepted.
-fn is_new(finding: &Finding, reviewed: &[Finding]) -> bool {
-    finding.is_error()
-        || !reviewed
-            .iter()
-            .any(|accepted| accepted.problem == finding.problem)
 }
 
 /// Adds findings to a report, with one record for each run of findings from the same check.

@@ -1,12 +1,13 @@
 //! The pipeline's step that ties a delivery's files to its signed manifest.
 
-use icelock_base::{Check, Report, Result, text};
+use icelock_base::{Check, Result, text};
 use icelock_ledger::ImportDossier;
 use icelock_site::LocalCopy;
 use icelock_validators::InputFile;
 
 use crate::Landing;
 use crate::admission::Admitted;
+use crate::case::Case;
 use crate::inbox::gather::{Gathered, GatheredFile};
 
 /// An admitted delivery whose files in the vault have the checksums that were signed.
@@ -14,7 +15,7 @@ pub struct Sealed<'a> {
     admitted: Admitted<'a>,
     files: Vec<InputFile>,
     /// If the vault is in S3, these keep the downloaded files on this machine.
-    _copies: Vec<LocalCopy>,
+    copies: Vec<LocalCopy>,
 }
 
 /// Returns `None` if a file is missing or does not match the manifest.
@@ -22,7 +23,7 @@ pub fn seal<'a>(
     landing: &Landing<'_>,
     admitted: Admitted<'a>,
     gathered: Gathered,
-    report: &mut Report,
+    case: &mut Case,
 ) -> Result<Option<Sealed<'a>>> {
     let bytes: u64 = gathered
         .files
@@ -35,7 +36,10 @@ pub fn seal<'a>(
         text::counted(gathered.files.len(), "file"),
         text::counted(bytes, "byte")
     );
-    if !report.record_check(Check::Checksum, detail, gathered.findings) {
+    if !case
+        .report
+        .record_check(Check::Checksum, detail, gathered.findings)
+    {
         return Ok(None);
     }
 
@@ -43,6 +47,9 @@ pub fn seal<'a>(
     let mut files = Vec::new();
     let mut copies = Vec::new();
     for GatheredFile { file, holds_rows } in gathered.files {
+        if case.import.wrappers.contains(&file.name) {
+            continue;
+        }
         let copy = landing.vault.fetch(&file.digest, &task)?;
         files.push(InputFile {
             path: copy.path.clone(),
@@ -52,13 +59,14 @@ pub fn seal<'a>(
             delivered: Some(file.digest),
             waived: Vec::new(),
             is_escaped: false,
+            is_scanned: false,
         });
         copies.push(copy);
     }
     Ok(Some(Sealed {
         admitted,
         files,
-        _copies: copies,
+        copies,
     }))
 }
 
@@ -69,6 +77,12 @@ impl<'a> Sealed<'a> {
 
     pub fn files(&self) -> &[InputFile] {
         &self.files
+    }
+
+    /// Puts the content of the encrypted file at this position in that file's place.
+    pub fn replace(&mut self, position: usize, content: InputFile, copy: LocalCopy) {
+        self.files[position] = content;
+        self.copies.push(copy);
     }
 
     /// Returns the files together with what the dossier says about how to read them.

@@ -1,7 +1,7 @@
 //! Removing the data files and the branch of a delivery that was not staged in the end, or was
 //! given up.
 
-use icelock_base::Result;
+use icelock_base::{Error, Result};
 use icelock_lakehouse::FilesInUse;
 use icelock_ledger::{Intent, Kind, Request, RequestId, Transaction};
 use icelock_site::TableName;
@@ -12,9 +12,29 @@ use crate::Landing;
 /// Files in the warehouse that must be removed, unless their request becomes pending.
 #[derive(Serialize, Deserialize)]
 pub struct StagedFiles {
-    pub table: TableName,
-    /// The folder under the table's `data/` that holds the files.
+    table: TableName,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    more_tables: Vec<TableName>,
+    /// The folder under each table's `data/` that holds the files.
     pub folder: String,
+}
+
+impl StagedFiles {
+    pub fn new(request: &Request, folder: String) -> Result<Self> {
+        let mut tables = request.tables().cloned();
+        let table = tables
+            .next()
+            .ok_or_else(|| Error::fault(format!("{} has no table", request.id)))?;
+        Ok(Self {
+            table,
+            more_tables: tables.collect(),
+            folder,
+        })
+    }
+
+    fn tables(&self) -> impl Iterator<Item = &TableName> {
+        std::iter::once(&self.table).chain(&self.more_tables)
+    }
 }
 
 impl Intent for StagedFiles {
@@ -29,24 +49,23 @@ impl Landing<'_> {
         request: &Request,
     ) -> Result<()> {
         let dossier = transaction.dossier(request)?;
-        let (Some(table), Some(staging)) = (&request.table, dossier.staging()) else {
+        let Some(staging) = dossier.staging() else {
             return Ok(());
         };
         transaction.record_intent(
             request.id,
-            &StagedFiles {
-                table: table.clone(),
-                folder: staging.folder.clone(),
-            },
+            &StagedFiles::new(request, staging.folder.clone())?,
         )
     }
 
     /// Removes a request's branch and files, if they were given up or never became pending.
     pub fn discard_staged(&self, id: RequestId) -> Result<()> {
-        let Some(StagedFiles { table, folder }) = self.ledger.read()?.intent(id)? else {
+        let Some(staged) = self.ledger.read()?.intent::<StagedFiles>(id)? else {
             return Ok(());
         };
-        self.lakehouse.discard(&table, id, &folder)?;
+        for table in staged.tables() {
+            self.lakehouse.discard(table, id, &staged.folder)?;
+        }
         self.ledger
             .write(|transaction| transaction.clear_intent::<StagedFiles>(id))
     }
@@ -62,16 +81,16 @@ impl Landing<'_> {
 
         // A delivery that is being staged may still be writing into its folder.
         for (_, staged) in session.intents::<StagedFiles>()? {
-            if staged.table == *name {
+            if staged.tables().any(|table| table == name) {
                 keep.folders.insert(staged.folder);
             }
         }
 
         for request in session.pending_or_approved(Kind::Import)? {
-            if request.table.as_ref() != Some(name) {
+            if !request.has_table(name) {
                 continue;
             }
-            let dossier = session.dossier(&request)?;
+            let dossier = session.dossier(&request.for_table(name))?;
             let Some(staging) = dossier.staging() else {
                 continue;
             };

@@ -2,7 +2,7 @@
 //! goes no further.
 
 use icelock_site::{Site, Tool};
-use icelock_trust::{Person, Role};
+use icelock_trust::{Person, PublicKey, Role};
 
 use crate::{Kind, Request, RequestBody};
 
@@ -21,6 +21,16 @@ impl Request {
     /// not such a reason.
     pub fn objection_to_author(&self, site: &Site) -> Option<String> {
         let id = self.id;
+        if self.is_unsigned() {
+            let feed = site.feeds.get(self.feed()?)?;
+            if feed.unsigned_folder.is_some() {
+                return None;
+            }
+            return Some(format!(
+                "{id} is unsigned, and the feed {} no longer takes that",
+                feed.name
+            ));
+        }
         let name = self.by.as_ref()?;
 
         let Some(person) = self.author(site) else {
@@ -34,9 +44,7 @@ impl Request {
         };
 
         if let Some(key) = &self.by_key
-            && person
-                .find_key(key)
-                .is_some_and(|held_key| held_key.revoked)
+            && self.is_revoked(person, key)
         {
             return Some(format!("the key that signed {id} was revoked"));
         }
@@ -66,6 +74,20 @@ impl Request {
             ));
         }
         None
+    }
+
+    /// Returns whether the configuration, the key's own file or a CRL has revoked what signed.
+    fn is_revoked(&self, person: &Person, key: &PublicKey) -> bool {
+        if let Some(signed_with) = self.import().and_then(|import| import.signed_with.as_ref())
+            && person
+                .find_verifying_key(key)
+                .is_some_and(|key| key.has_revoked(signed_with))
+        {
+            return true;
+        }
+        person
+            .find_key(key)
+            .is_some_and(|held_key| held_key.revoked)
     }
 
     /// Returns whether today's configuration gives the person a role that allowed this request when

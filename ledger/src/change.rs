@@ -87,6 +87,16 @@ pub struct Effect {
     /// The number of rows of each earlier delivery that the correction repeats unchanged. Those
     /// rows keep their origin.
     pub repeats: BTreeMap<String, u64>,
+    /// The number of delivered rows that only remove their key, whether or not main has it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub deletions: u64,
+    /// The number of delivered rows that are left out, because their key has a later change.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub superseded: u64,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Point {
@@ -116,6 +126,10 @@ impl std::fmt::Display for Effect {
         write!(
             f,
             "{added} added, {changed} changed, {removed} removed, {unchanged} unchanged"
-        )
+        )?;
+        if self.superseded > 0 {
+            write!(f, ", {} superseded", text::thousands(self.superseded))?;
+        }
+        Ok(())
     }
 }

@@ -295,10 +295,7 @@ impl Session<'_> {
         metadata: Box<RawValue>,
     ) -> Result<String> {
         let body = to_json(&(previous, entries))?;
-        let format = entries
-            .iter()
-            .map(|entry| entry.event.format())
-            .fold(1, i64::max);
+        let format = entries.iter().map(|entry| entry.format()).fold(1, i64::max);
         let seal = self.seal(&note_seal_message(&body))?;
         to_json(&Note {
             format,

@@ -8,7 +8,7 @@ use crate::{Decision, Elsewhere, Entry, Erasure, Event};
 /// Describes an entry in a few words. `explanation` is the reason that the entry keeps in an annex,
 /// such as that of a denial.
 pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
-    let table = or_blank(entry.table.as_ref());
+    let table = text::list(entry.tables());
     let snapshot = or_blank(entry.snapshot);
 
     match &entry.event {
@@ -26,14 +26,20 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
         }
         Event::Received {
             manifest,
-            media: None,
+            media,
+            without_manifest,
             ..
-        } => format!("{} from the inbox", manifest.name),
-        Event::Received {
-            manifest,
-            media: Some(media),
-            ..
-        } => format!("{} from {media}", manifest.name),
+        } => {
+            let place = media
+                .as_ref()
+                .map_or("the inbox".to_owned(), ToString::to_string);
+            let is_unsigned = without_manifest
+                .as_ref()
+                .is_some_and(|files| files.is_unsigned);
+            let suffix = if is_unsigned { ", unsigned" } else { "" };
+            format!("{} from {place}{suffix}", manifest.name)
+        }
+        Event::Reconsidered { .. } => or_blank(explanation),
         Event::Requested {
             destination,
             is_raw: true,

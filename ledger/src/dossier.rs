@@ -82,6 +82,56 @@ pub struct ImportDossier {
     /// The name of the site that sent the delivery, if it is a whole table.
     pub transferred_from: Option<String>,
     pub staging: Option<Staging>,
+    /// The names of the attachments that are not scanned, such as the encrypted originals.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub wrappers: Vec<String>,
+    /// The rows that were set aside. `rows` does not count them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rejections: Option<Rejections>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upsert: Option<Upsert>,
+    /// For each earlier shape of the table in which files came, the columns that they lack.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_shapes: Vec<Vec<String>>,
+    /// The other tables that the contract's SQL rules read.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tables_read: Vec<TableName>,
+    /// The names of the files that went into this table, if the delivery fills several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub members: Option<Vec<String>>,
+    /// What the delivery brings to each further table. The fields above are about its first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more_tables: Vec<FurtherImport>,
+}
+
+/// What a delivery brings to one of its tables, after the first.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct FurtherImport {
+    pub table: TableName,
+    /// The label of each of this table's classified columns at the time.
+    pub classified: BTreeMap<String, String>,
+    /// The fields that are about the delivery as a whole, such as its files, are empty here.
+    pub import: ImportDossier,
+}
+
+/// The rows of a delivery that broke a constraint, and were set aside.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Rejections {
+    pub rows: u64,
+    /// An annex with each row's place and reasons.
+    pub list: Digest,
+}
+
+/// How an upsert is merged, beyond matching keys. Columns are given by their field ids, which
+/// outlast a change of name.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Upsert {
+    /// The condition under which a delivered row removes its key.
+    pub delete_when: Option<String>,
+    /// The column whose highest value marks the latest change to a key.
+    pub order_by: Option<i32>,
+    /// The columns that the files lack, and in which a changed row keeps its values.
+    pub kept_columns: Vec<i32>,
 }
 
 /// The contract against which a delivery was checked.
@@ -202,7 +252,55 @@ impl ExportDossier {
     }
 }
 
+impl ImportDossier {
+    /// Returns what the delivery brings to each of its tables, with the first table first.
+    pub fn parts(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.more_tables.iter().map(|more| &more.import))
+    }
+
+    /// Returns false for an optional table for which the delivery has no file.
+    pub fn has_files(&self) -> bool {
+        self.members.as_ref().is_none_or(|files| !files.is_empty())
+    }
+
+    /// Returns the number of rows that passed, in all tables, if all of them could be read.
+    pub fn total_rows(&self) -> Option<u64> {
+        self.parts().map(|part| part.rows).sum()
+    }
+
+    /// Returns the number of rows that were set aside, in all tables.
+    pub fn rejected_rows(&self) -> u64 {
+        self.parts()
+            .filter_map(|part| part.rejections.as_ref())
+            .map(|rejections| rejections.rows)
+            .sum()
+    }
+}
+
 impl Dossier {
+    /// Returns the dossier as if its delivery filled only this one of its tables.
+    pub fn for_table(mut self, table: &TableName) -> Self {
+        let Subject::Import(whole) = &mut self.subject else {
+            return self;
+        };
+        let mut more_tables = std::mem::take(&mut whole.more_tables).into_iter();
+        if let Some(further) = more_tables.find(|more| more.table == *table) {
+            let shared = std::mem::take(&mut **whole);
+            **whole = ImportDossier {
+                manifest: shared.manifest,
+                label: shared.label,
+                files: shared.files,
+                attachments: shared.attachments,
+                wrappers: shared.wrappers,
+                is_escaped: shared.is_escaped,
+                waivers: shared.waivers,
+                ..further.import
+            };
+            self.classified = further.classified;
+        }
+        self
+    }
+
     pub fn import(&self) -> Option<&ImportDossier> {
         match &self.subject {
             Subject::Import(import) => Some(import),
@@ -233,9 +331,12 @@ impl Dossier {
         let mut annexes = Vec::new();
         match &self.subject {
             Subject::Import(import) => {
-                annexes.extend(import.profile);
-                annexes.extend(import.landmarks);
-                annexes.extend(import.difference);
+                for part in import.parts() {
+                    annexes.extend(part.profile);
+                    annexes.extend(part.landmarks);
+                    annexes.extend(part.difference);
+                    annexes.extend(part.rejections.as_ref().map(|rejections| rejections.list));
+                }
             }
             Subject::Change(change) => annexes.extend(change.reason),
             Subject::Export(export) => {

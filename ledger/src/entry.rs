@@ -12,7 +12,7 @@ use crate::store::from_json;
 use crate::{Commit, Event, Request, RequestId, Staging, write_id_of_file};
 
 /// The highest version of the entries' format that this icelock can read.
-pub(crate) const ENTRY_FORMAT: i64 = 2;
+pub(crate) const ENTRY_FORMAT: i64 = 3;
 
 /// An entry as the ledger recorded it. Its JSON is a leaf of the Merkle tree.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -35,6 +35,13 @@ pub struct Entry {
     pub actor: Option<String>,
     pub feed: Option<String>,
     pub table: Option<TableName>,
+    /// The further tables that the entry is about.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more_tables: Vec<TableName>,
+    /// A request that fills several tables is staged and published with one entry for each. This is
+    /// set in all of those but the entry for its first table.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_further_table: bool,
     pub snapshot: Option<i64>,
     pub metrics: Vec<String>,
     /// The commit, if the table changed with this event.
@@ -51,6 +58,8 @@ impl Entry {
             actor: None,
             feed: None,
             table: None,
+            more_tables: Vec::new(),
+            is_for_further_table: false,
             snapshot: None,
             metrics: Vec::new(),
             commit: None,
@@ -65,10 +74,35 @@ impl Entry {
             request: Some(request.id),
             feed: request.feed().cloned(),
             table: request.table.clone(),
+            more_tables: request
+                .more_tables
+                .iter()
+                .map(|more| more.table.clone())
+                .collect(),
             snapshot: request.snapshot,
             metrics: request.metrics().to_vec(),
             ..Self::new(event)
         }
+    }
+
+    /// Returns an entry about what a request does to one of its tables.
+    pub fn about_table(request: &Request, table: &TableName, event: Event) -> Self {
+        Self {
+            is_for_further_table: request.table.as_ref() != Some(table),
+            ..Self::about(&request.for_table(table), event)
+        }
+    }
+
+    pub fn tables(&self) -> impl Iterator<Item = &TableName> {
+        self.table.iter().chain(&self.more_tables)
+    }
+
+    /// Returns the lowest version of the entries' format that can hold this entry.
+    pub(crate) fn format(&self) -> i64 {
+        if self.is_for_further_table || !self.more_tables.is_empty() {
+            return 3;
+        }
+        self.event.format()
     }
 
     /// Returns an entry about a table.
@@ -106,7 +140,7 @@ impl Entry {
         terms.extend(self.request.map(|id| term("request", id)));
         terms.extend(self.actor.as_ref().map(|actor| term("actor", actor)));
         terms.extend(self.feed.as_ref().map(|feed| term("feed", feed)));
-        terms.extend(self.table.as_ref().map(|table| term("table", table)));
+        terms.extend(self.tables().map(|table| term("table", table)));
         terms.extend(self.snapshot.map(|snapshot| term("snapshot", snapshot)));
         terms.extend(self.metrics.iter().map(|metric| term("metric", metric)));
         terms.extend(

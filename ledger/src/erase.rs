@@ -96,7 +96,7 @@ impl Session<'_> {
     /// Returns a pending or approved purge of rows that have reached this table, if there is one.
     pub fn open_purge(&mut self, table: &TableName) -> Result<Option<RequestId>> {
         for change in self.pending_or_approved(Kind::Change)? {
-            if change.action() != Some(Action::Purge) || change.table.as_ref() != Some(table) {
+            if change.action() != Some(Action::Purge) || !change.has_table(table) {
                 continue;
             }
 

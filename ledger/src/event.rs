@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, NaiveDate, Utc};
 use icelock_base::{Check, Digest, FileDigest};
 use icelock_trust::PublicKey;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Decision, Elsewhere, Erasure, Maintained, Policy, Recorded, RequestId, SignIn, Staging,
-    Waiver,
+    Action, Decision, Elsewhere, Erasure, Maintained, Policy, Recorded, RequestId, SignIn,
+    SignatureRecord, Staging, Waiver, WithoutManifest,
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -56,6 +56,16 @@ pub enum Event {
         declared: Option<String>,
         /// The media from which the delivery was read, if it did not come through the inbox.
         media: Option<Media>,
+        /// The date in the delivery's name, if its feed's `match` takes one.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        date: Option<NaiveDate>,
+        /// This is left out for an Ed25519 or OpenSSH signature over a manifest.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        signing: Option<Box<SignatureRecord>>,
+        /// If this is set, `manifest` is the site's own statement of what was delivered, under the
+        /// delivery's name.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        without_manifest: Option<Box<WithoutManifest>>,
     },
     /// Someone asked for an export, which opens the request.
     Requested {
@@ -94,8 +104,13 @@ pub enum Event {
         of: RequestId,
         files: Vec<FileDigest>,
     },
-    /// A quarantined delivery is to be checked again.
+    /// A delivery is to be checked again from the vault.
     Rechecked,
+    /// A reviewer reopened a rejected delivery, which is then checked again.
+    Reconsidered {
+        /// The digest of an annex with the reason.
+        reason: Digest,
+    },
     Decided(Decision),
     Waived(Waiver),
     /// The quorum is complete.
@@ -286,7 +301,19 @@ impl Event {
     /// Returns the lowest version of the entries' format that can hold this event, so that an older
     /// icelock refuses only what it cannot read.
     pub(crate) fn format(&self) -> i64 {
+        if self.keys().iter().any(|key| !key.is_ed25519()) {
+            return 3;
+        }
         match self {
+            Self::Received { date: Some(_), .. }
+            | Self::Received {
+                signing: Some(_), ..
+            }
+            | Self::Received {
+                without_manifest: Some(_),
+                ..
+            }
+            | Self::Reconsidered { .. } => 3,
             Self::Proposed {
                 action: Action::Repair,
                 ..
@@ -305,6 +332,36 @@ impl Event {
         }
     }
 
+    /// Returns the keys of people that this event names.
+    fn keys(&self) -> Vec<PublicKey> {
+        match self {
+            Self::Configured { policy, .. } => policy
+                .people
+                .values()
+                .flat_map(|person| &person.keys)
+                .map(|held| held.key)
+                .collect(),
+            Self::Received { key, .. }
+            | Self::Requested { key, .. }
+            | Self::Proposed { key, .. }
+            | Self::Denied { key, .. } => Vec::from_iter(*key),
+            Self::Decided(decision) => {
+                let sign_in = decision
+                    .countersigned
+                    .as_ref()
+                    .map(|signed| &signed.sign_in);
+                sign_in
+                    .and_then(SignIn::key)
+                    .into_iter()
+                    .chain([decision.key])
+                    .collect()
+            }
+            Self::Waived(waiver) => vec![waiver.key],
+            Self::SignedIn { sign_in, .. } => Vec::from_iter(sign_in.key()),
+            _ => Vec::new(),
+        }
+    }
+
     /// Returns the snapshots that this event replaced, each paired with its replacement.
     pub fn replaced(&self) -> &[[i64; 2]] {
         match self {
@@ -313,12 +370,17 @@ impl Event {
         }
     }
 
-    /// Returns the delivered files, if this event records a delivery's disposition.
+    /// Returns the delivered files, if this event records a delivery's disposition, or the arrival of
+    /// one without a manifest.
     pub fn delivered(&self) -> &[FileDigest] {
         match self {
             Self::Staged { files, .. }
             | Self::Quarantined { files, .. }
             | Self::Duplicate { files, .. } => files,
+            Self::Received {
+                without_manifest: Some(delivered),
+                ..
+            } => &delivered.files,
             _ => &[],
         }
     }

@@ -19,6 +19,7 @@ mod event;
 mod event_kind;
 mod findings;
 mod follow;
+mod handover;
 mod merkle;
 mod originals;
 mod policy;
@@ -47,14 +48,15 @@ pub use commit::{
 pub use decision::{Countersigned, Decision, SignIn, Statement, Verdict, reason_digest};
 pub use describe::describe;
 pub use dossier::{
-    ContractRef, DocumentKind, Dossier, ExportDossier, ImportDossier, Inspected, SecondScanner,
-    Staging, Subject,
+    ContractRef, DocumentKind, Dossier, ExportDossier, FurtherImport, ImportDossier, Inspected,
+    Rejections, SecondScanner, Staging, Subject, Upsert,
 };
 pub use entry::{Entry, Recorded};
 pub use erase::Erasure;
 pub use event::{Event, Media};
 pub use event_kind::EventKind;
 pub use follow::Count;
+pub use handover::{SignatureRecord, WithoutManifest};
 pub use originals::{Holder, Original, Originals};
 pub use policy::{Enrolled, Policy};
 pub use postgres::ServerFacts;
@@ -62,7 +64,9 @@ pub use proof::ProvedEntry;
 pub use quorum::{Approved, Panel};
 pub use read::{Intent, RequestFilter};
 pub use replay::Replay;
-pub use request::{ChangeRequest, ExportRequest, ImportRequest, Request, RequestBody};
+pub use request::{
+    ChangeRequest, ExportRequest, FurtherTable, ImportRequest, Request, RequestBody, UNSIGNED,
+};
 pub use request_id::{Kind, RequestId};
 pub use search::Search;
 pub use state::State;

@@ -79,11 +79,17 @@ impl Originals {
                 Event::Received {
                     manifest,
                     signature,
+                    signing,
                     ..
                 },
                 Some(id),
             ) => {
                 let mut files = vec![manifest.clone()];
+                files.extend(
+                    signing
+                        .as_ref()
+                        .and_then(|signing| signing.key_file.clone()),
+                );
                 if let Some(digest) = *signature {
                     files.push(FileDigest {
                         name: format!("{}.sig", manifest.name),
@@ -92,6 +98,11 @@ impl Originals {
                     });
                 }
                 self.add(Holder::Envelope(id), &files, recorded);
+                self.add(
+                    Holder::Content(id),
+                    recorded.entry.event.delivered(),
+                    recorded,
+                );
             }
             (Event::Released { files }, Some(id)) => self.add(Holder::Content(id), files, recorded),
             (Event::Purged { .. }, Some(id)) => self.release_all(id),

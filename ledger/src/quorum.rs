@@ -19,7 +19,7 @@ pub struct Panel<'a> {
     request: &'a Request,
     quorum: &'a Quorum,
     /// Today's label of the feed or table, which may have been raised since the request was made.
-    label_today: Option<&'a Label>,
+    label_today: Option<Label>,
     approvers: Vec<String>,
 }
 
@@ -86,7 +86,7 @@ impl<'a> Panel<'a> {
                     .feeds
                     .get(name)
                     .ok_or_else(|| undeclared("feed", name))?;
-                (&feed.quorum, Some(&feed.label))
+                (&feed.quorum, Some(feed.label.clone()))
             }
             RequestBody::Export(export) => {
                 let name = &export.destination;
@@ -98,7 +98,7 @@ impl<'a> Panel<'a> {
             }
             RequestBody::Change(change) => {
                 match change.feed.as_ref().and_then(|name| site.feeds.get(name)) {
-                    Some(feed) => (&feed.quorum, Some(&feed.label)),
+                    Some(feed) => (&feed.quorum, Some(feed.label.clone())),
                     None => (&site.review.quorum, request.table_label(site)),
                 }
             }
@@ -215,6 +215,7 @@ impl<'a> Panel<'a> {
         self.site.labels.covers(&person.clearance, recorded_label)
             && self
                 .label_today
+                .as_ref()
                 .is_none_or(|label| person.clearance.covers(label))
     }
 
@@ -244,10 +245,7 @@ impl<'a> Panel<'a> {
 
     /// Returns whether the person has a way of signing that the quorum accepts.
     fn can_sign(&self, person: &Person) -> bool {
-        let has_valid_key = person
-            .keys
-            .iter()
-            .any(|held_key| held_key.objection(clock::now()).is_none());
+        let has_valid_key = person.has_personal_key(clock::now());
         let can_decide_in_browser = person.oidc.is_some() && !self.quorum.personal_signatures;
         has_valid_key || can_decide_in_browser
     }
@@ -270,9 +268,9 @@ impl Approved {
 
         let request = &sealed;
         let panel = Panel::with_approvals(site, request, &mut session)?;
-        // Once a release has its number, part of it may have left, so it is finished whatever has
-        // changed.
-        if panel.is_complete() || request.has_begun_to_leave() {
+        // A release that has its number may have left in part, and a table that has been published
+        // may have been read. Either is finished whatever has changed.
+        if panel.is_complete() || request.has_begun_to_leave() || request.is_partly_published() {
             return Ok(Some(Self {
                 request: request.clone(),
                 dossier: session.dossier(request)?,
@@ -316,9 +314,12 @@ impl Approved {
 }
 
 impl Session<'_> {
-    /// Returns whether an approved change has done part of its work. Only a purge and a repair take
-    /// several steps.
+    /// Returns whether an approved request has done part of its work. Only a purge, a repair and a
+    /// request on several tables take several steps.
     pub fn has_begun(&mut self, request: &Request) -> Result<bool> {
+        if request.is_partly_published() {
+            return Ok(true);
+        }
         match request.action() {
             Some(Action::Purge) => {
                 let dossier = self.dossier(request)?;

@@ -12,6 +12,19 @@ impl Session<'_> {
     /// Returns the releases that read a snapshot with this delivery's rows in it, oldest first.
     /// Their filters may have left those rows out.
     pub fn releases_with(&mut self, delivery: &Request) -> Result<Vec<RequestId>> {
+        let mut releases = Vec::new();
+        for part in delivery.parts() {
+            for id in self.releases_with_part(&part)? {
+                if !releases.contains(&id) {
+                    releases.push(id);
+                }
+            }
+        }
+        Ok(releases)
+    }
+
+    /// Does the same as [`Session::releases_with`] for a delivery to one table.
+    fn releases_with_part(&mut self, delivery: &Request) -> Result<Vec<RequestId>> {
         let Some(table) = &delivery.table else {
             return Ok(Vec::new());
         };
@@ -112,7 +125,7 @@ impl Session<'_> {
             let Some(id) = recorded.entry.request else {
                 continue;
             };
-            let delivery = self.request(id)?;
+            let delivery = self.request(id)?.for_table(table);
             if self.snapshots_with(&delivery)?.contains(&snapshot) {
                 retracted.push(id);
             }
@@ -164,6 +177,20 @@ impl Session<'_> {
 
     /// Returns whether an export read a snapshot with the delivery's rows in it.
     fn has_read(
+        &mut self,
+        request: &Request,
+        export: &ExportDossier,
+        delivery: &Request,
+    ) -> Result<bool> {
+        for part in delivery.parts() {
+            if self.has_read_part(request, export, &part)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn has_read_part(
         &mut self,
         request: &Request,
         export: &ExportDossier,

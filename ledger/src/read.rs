@@ -227,7 +227,10 @@ impl Session<'_> {
             kind: Some(Kind::Change),
             ..RequestFilter::default()
         })?;
-        changes.retain(|change| change.action() == Some(action) && change.table.as_ref() == table);
+        changes.retain(|change| {
+            let is_about_it = table.map_or(change.table.is_none(), |table| change.has_table(table));
+            change.action() == Some(action) && is_about_it
+        });
         Ok(changes)
     }
 
@@ -243,22 +246,25 @@ impl Session<'_> {
         Ok(requests)
     }
 
-    /// Fails if a purge or a repair of this table is approved and not finished.
+    /// Fails if another request has begun to change one of this request's tables, and has not
+    /// finished. That is a purge, a repair, or a request on several tables.
     ///
-    /// No other request may change the table's rows in that time, so that the purge or repair does
+    /// No other request may change the table's rows in that time, so that the unfinished one does
     /// what it said, and nothing is checked against a table that is half changed.
-    pub fn require_no_purge_or_repair(&mut self, table: &TableName) -> Result<()> {
+    pub fn require_tables_at_rest(&mut self, request: &Request) -> Result<()> {
         let approved = RequestFilter {
-            kind: Some(Kind::Change),
             state: Some(State::Approved),
             ..RequestFilter::default()
         };
-        for change in self
-            .requests(&approved)?
-            .iter()
-            .filter(|change| change.table.as_ref() == Some(table))
-        {
-            let work = match change.action() {
+        for other in self.requests(&approved)? {
+            let Some(table) = request.tables().find(|table| other.has_table(table)) else {
+                continue;
+            };
+            let work = match other.action() {
+                _ if other.id == request.id || request.is_partly_published() => continue,
+                _ if other.is_partly_published() => "still being published to",
+                // A purge and a repair have their own ways of waiting for each other.
+                _ if matches!(request.action(), Some(Action::Purge | Action::Repair)) => continue,
                 Some(Action::Purge) => "purging rows of",
                 Some(Action::Repair) => "repairing",
                 Some(
@@ -268,19 +274,12 @@ impl Session<'_> {
                     | Action::LiftHold
                     | Action::Policy,
                 )
-                | None => {
-                    continue;
-                }
+                | None => continue,
             };
-            let id = change.id;
-            return Err(
-                Error::refused(format!("it waits for {id}, which is {work} {table}")).hint(
-                    format!(
-                        "it goes on by itself afterwards; `icelock show {id}` says if that is \
-                     held up"
-                    ),
-                ),
-            );
+            let id = other.id;
+            return Err(Error::refused(format!("it waits for {id}, which is {work} {table}")).hint(format!(
+                "it goes on by itself afterwards; `icelock show {id}` says if that is held up"
+            )));
         }
         Ok(())
     }
@@ -301,7 +300,10 @@ impl Session<'_> {
                 request.id, dossier.request
             )));
         }
-        Ok(dossier)
+        match &request.table {
+            Some(table) if request.more_tables.is_empty() => Ok(dossier.for_table(table)),
+            _ => Ok(dossier),
+        }
     }
 
     /// Returns every request's intent of this type.

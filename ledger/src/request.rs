@@ -2,7 +2,7 @@
 
 mod stored;
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, NaiveDate, Utc};
 use icelock_base::{Digest, FileDigest};
 use icelock_site::{Quorum, Site, TableName};
 use icelock_trust::{Label, Person, PublicKey};
@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use self::stored::StoredRequest;
 use crate::{Action, RequestId, State};
+
+/// The word that stands wherever the signer of an unsigned delivery would.
+pub const UNSIGNED: &str = "unsigned";
 
 /// A request, as its entries on the ledger add up. It holds no cell values.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -25,6 +28,8 @@ pub struct Request {
     /// The label that a person's clearance must cover for them to see the request.
     pub label: Option<String>,
     pub table: Option<TableName>,
+    /// The further tables of a delivery that fills several, or of a change that removes one.
+    pub more_tables: Vec<FurtherTable>,
     /// The digest of the request's dossier, which is what reviewers sign. It is `None` until the
     /// checks have finished.
     pub digest: Option<Digest>,
@@ -36,6 +41,14 @@ pub struct Request {
     /// the log.
     pub blocked_on: Option<String>,
     pub body: RequestBody,
+}
+
+/// One of a request's tables, after its first.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct FurtherTable {
+    pub table: TableName,
+    /// The snapshot of its main that the request became.
+    pub snapshot: Option<i64>,
 }
 
 /// What is particular to each kind of request.
@@ -60,6 +73,14 @@ pub struct ImportRequest {
     pub declared: Option<String>,
     /// The purge that hides the delivery's values while it awaits review, or that has erased them.
     pub concealed_by: Option<RequestId>,
+    /// The date in the delivery's name.
+    pub date: Option<NaiveDate>,
+    /// See [`SignatureRecord::signed_with`](crate::SignatureRecord::signed_with).
+    pub signed_with: Option<String>,
+    /// The file by which the sender knows the delivery, if it came without a manifest.
+    pub sent_file: Option<FileDigest>,
+    /// Whether the delivery came through its feed's `unsigned_folder`.
+    pub is_unsigned: bool,
 }
 
 /// A release on its way out.
@@ -88,6 +109,79 @@ impl Request {
             RequestBody::Change(change) => change.feed.as_ref(),
             RequestBody::Export(_) => None,
         }
+    }
+
+    /// Returns all the tables that the request is about, in the order in which they are locked.
+    pub fn tables(&self) -> impl Iterator<Item = &TableName> {
+        self.table
+            .iter()
+            .chain(self.more_tables.iter().map(|more| &more.table))
+    }
+
+    /// Returns the snapshots that the request read or became, in the order of its tables.
+    pub fn snapshots(&self) -> impl Iterator<Item = i64> {
+        self.snapshot
+            .into_iter()
+            .chain(self.more_tables.iter().filter_map(|more| more.snapshot))
+    }
+
+    pub fn has_table(&self, table: &TableName) -> bool {
+        self.tables().any(|own| own == table)
+    }
+
+    /// Returns the request as if it had only this one of its tables. The ledger then gives
+    /// [the matching dossier](crate::Dossier::for_table) for it.
+    pub fn for_table(&self, table: &TableName) -> Self {
+        let mut part = Self {
+            more_tables: Vec::new(),
+            ..self.clone()
+        };
+        if let Some(further) = self.more_tables.iter().find(|more| more.table == *table) {
+            part.table = Some(further.table.clone());
+            part.snapshot = further.snapshot;
+        }
+        part
+    }
+
+    /// Returns [`Request::for_table`] for each of the request's tables.
+    pub fn parts(&self) -> Vec<Self> {
+        self.tables().map(|table| self.for_table(table)).collect()
+    }
+
+    /// Returns whether the request is on the main of some of its tables, and not of all. That happens
+    /// only for a moment, or after a crash. It must then be finished.
+    pub fn is_partly_published(&self) -> bool {
+        let has_any =
+            self.snapshot.is_some() || self.more_tables.iter().any(|more| more.snapshot.is_some());
+        self.state == State::Approved && !self.more_tables.is_empty() && has_any
+    }
+
+    /// Returns whether this is a delivery whose sender wrote a manifest.
+    pub fn has_manifest(&self) -> bool {
+        self.import()
+            .is_some_and(|import| import.sent_file.is_none())
+    }
+
+    pub fn is_unsigned(&self) -> bool {
+        self.import().is_some_and(|import| import.is_unsigned)
+    }
+
+    /// Returns the name of the request's author, or `unsigned` for a delivery that has none.
+    pub fn author_name(&self) -> Option<&str> {
+        if self.is_unsigned() {
+            return Some(UNSIGNED);
+        }
+        self.by.as_deref()
+    }
+
+    pub fn date(&self) -> Option<NaiveDate> {
+        self.import()?.date
+    }
+
+    /// Returns the file by which the sender knows a delivery: its manifest, or else the file itself.
+    pub fn sent_file(&self) -> Option<&FileDigest> {
+        let import = self.import()?;
+        Some(import.sent_file.as_ref().unwrap_or(&import.manifest))
     }
 
     pub fn destination(&self) -> Option<&String> {
@@ -153,7 +247,7 @@ impl Request {
     /// Returns whether the request needs two approvals, whatever its feed or destination says.
     pub fn is_exceptional(&self) -> bool {
         match &self.body {
-            RequestBody::Import(_) => false,
+            RequestBody::Import(import) => import.is_unsigned,
             RequestBody::Export(export) => export.is_whole_table,
             RequestBody::Change(change) => change.action == Action::Purge,
         }
@@ -175,18 +269,24 @@ impl Request {
         has_their_name || has_their_key
     }
 
-    /// Returns the table whose label also applies to the request.
-    pub fn labelling_table(&self) -> Option<&TableName> {
-        match &self.body {
-            RequestBody::Import(_) | RequestBody::Change(_) => self.table.as_ref(),
+    /// Returns the tables whose labels also apply to the request.
+    pub fn labelling_tables(&self) -> impl Iterator<Item = &TableName> {
+        let is_labelled_by_tables = match &self.body {
+            RequestBody::Import(_) | RequestBody::Change(_) => true,
             // An export has a label of its own, which may be lower than that of its table.
-            RequestBody::Export(_) => None,
-        }
+            RequestBody::Export(_) => false,
+        };
+        self.tables().filter(move |_| is_labelled_by_tables)
     }
 
-    /// Returns today's label of [`Request::labelling_table`].
-    pub fn table_label<'a>(&self, site: &'a Site) -> Option<&'a Label> {
-        site.table_labels.get(self.labelling_table()?)
+    /// Returns a label that covers today's labels of [`Request::labelling_tables`].
+    pub fn table_label(&self, site: &Site) -> Option<Label> {
+        let labels = self
+            .labelling_tables()
+            .filter_map(|table| site.table_labels.get(table));
+        labels
+            .cloned()
+            .reduce(|highest, label| highest.join(&label))
     }
 
     pub fn is_open(&self) -> bool {

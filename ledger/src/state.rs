@@ -6,8 +6,8 @@ mod tests;
 use icelock_base::{Error, Result, word_enum};
 
 use crate::{
-    ChangeRequest, Event, EventKind, ExportRequest, ImportRequest, Kind, Recorded, Request,
-    RequestBody, RequestId,
+    ChangeRequest, Entry, Event, EventKind, ExportRequest, FurtherTable, ImportRequest, Kind,
+    Recorded, Request, RequestBody, RequestId,
 };
 
 word_enum! {
@@ -55,7 +55,8 @@ fn import_transition(state: State, event: EventKind) -> Option<State> {
     match (state, event) {
         (State::Checking, EventKind::Staged) => Some(State::Pending),
         (State::Checking, EventKind::Duplicate) => Some(State::Duplicate),
-        (State::Quarantined, EventKind::Rechecked) => Some(State::Checking),
+        (State::Quarantined | State::Checking, EventKind::Rechecked) => Some(State::Checking),
+        (State::Rejected, EventKind::Reconsidered) => Some(State::Checking),
         (State::Quarantined, EventKind::Waived) => Some(State::Quarantined),
         (State::Approved, EventKind::Published) => Some(State::Published),
         (State::Published, EventKind::Retracted) => Some(State::Retracted),
@@ -102,6 +103,19 @@ impl Request {
         };
 
         let event = &recorded.entry.event;
+        if request.is_partly_published() && matches!(event, Event::Lapsed { .. }) {
+            return Err(Error::refused(format!(
+                "{id} is on some of its tables already, so it must be finished"
+            )));
+        }
+        // The entry for the first table has made the request pending already.
+        let is_staged_further =
+            recorded.entry.is_for_further_table && request.state == State::Pending;
+        if is_staged_further
+            && matches!(event, Event::Staged { digest, .. } if Some(*digest) == request.digest)
+        {
+            return Ok(request);
+        }
         let Some(state) = next_state(id.kind, request.state, event.kind()) else {
             return Err(Error::refused(format!(
                 "{id} is {}, so it cannot be {}",
@@ -124,14 +138,32 @@ impl Request {
             (Event::Numbered { sequence }, RequestBody::Export(export)) => {
                 export.sequence = Some(*sequence)
             }
-            (Event::Rechecked, _) => request.digest = None,
-            (Event::Published, _) => request.snapshot = recorded.entry.snapshot,
+            (Event::Rechecked | Event::Reconsidered { .. }, _) => request.digest = None,
+            (Event::Published, _) => request.record_publication(&recorded.entry),
             _ => request.digest = event.dossier().or(request.digest),
         }
 
         request.updated_at = recorded.time;
         request.blocked_on = None;
         Ok(request)
+    }
+
+    /// A request that commits to several tables stays approved until each commit is recorded.
+    fn record_publication(&mut self, entry: &Entry) {
+        match self
+            .more_tables
+            .iter_mut()
+            .find(|more| Some(&more.table) == entry.table.as_ref())
+        {
+            Some(further) => further.snapshot = entry.snapshot,
+            None => self.snapshot = entry.snapshot,
+        }
+        let is_for_one_of_several = !self.more_tables.is_empty() && entry.more_tables.is_empty();
+        let has_all =
+            self.snapshot.is_some() && self.more_tables.iter().all(|more| more.snapshot.is_some());
+        if is_for_one_of_several && !has_all {
+            self.state = State::Approved;
+        }
     }
 
     /// Returns the request that an entry opens, or `None` if its event does not open a request of
@@ -147,6 +179,14 @@ impl Request {
             by_key,
             label,
             table: entry.table.clone(),
+            more_tables: entry
+                .more_tables
+                .iter()
+                .map(|table| FurtherTable {
+                    table: table.clone(),
+                    snapshot: None,
+                })
+                .collect(),
             digest: None,
             snapshot: None,
             lacks_originals: false,
@@ -163,6 +203,9 @@ impl Request {
                     sequence,
                     label,
                     declared,
+                    date,
+                    signing,
+                    without_manifest,
                     ..
                 } = &entry.event
                 else {
@@ -175,6 +218,16 @@ impl Request {
                     signature: *signature,
                     declared: declared.clone(),
                     concealed_by: None,
+                    date: *date,
+                    signed_with: signing
+                        .as_ref()
+                        .and_then(|signing| signing.signed_with.clone()),
+                    sent_file: without_manifest
+                        .as_ref()
+                        .and_then(|sent| sent.files.first().cloned()),
+                    is_unsigned: without_manifest
+                        .as_ref()
+                        .is_some_and(|sent| sent.is_unsigned),
                 };
                 Some(new(RequestBody::Import(import), *key, label.clone()))
             }

@@ -90,7 +90,7 @@ impl<'a> Transaction<'a> {
     pub fn append(&mut self, entry: Entry) -> Result<()> {
         let position = self.frontier.size();
         let recorded = Recorded {
-            format: entry.event.format(),
+            format: entry.format(),
             position,
             time: clock::now().trunc_subsecs(3),
             entry,

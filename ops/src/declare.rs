@@ -102,25 +102,34 @@ fn require_new(site: &Site, declaration: &Declaration<'_>, file_path: &Path) -> 
 
 /// Returns `icelock.toml` with the declaration's section at its end.
 fn append_section(settings: &Source, declaration: &Declaration<'_>) -> Source {
-    let name = declaration.name;
-    let is_bare_key = name
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
-    let key = if is_bare_key {
-        name.to_owned()
-    } else {
-        Value::from(name).to_string()
-    };
+    let key = toml_key(declaration.name);
 
     // A string, a number or an array is written in TOML as it is in JSON.
     let mut section = format!("\n[{}.{key}]\n", declaration.section);
     for (setting, value) in &declaration.settings {
-        section += &format!("{setting} = {value}\n");
+        let Value::Object(entries) = value else {
+            section += &format!("{setting} = {value}\n");
+            continue;
+        };
+        for (entry, value) in entries {
+            section += &format!("{setting}.{} = {value}\n", toml_key(entry));
+        }
     }
 
     let mut content = settings.content.to_vec();
     content.extend_from_slice(section.as_bytes());
     Source::new(SETTINGS, content)
+}
+
+fn toml_key(name: &str) -> String {
+    let is_bare = name
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+    if is_bare {
+        name.to_owned()
+    } else {
+        Value::from(name).to_string()
+    }
 }
 
 /// Replaces a file in one step. This follows any symbolic link, and keeps the file's permissions.
@@ -209,7 +218,7 @@ fn describe_role(site: &Site, person: &Person, role: Role) -> String {
 }
 
 fn describe_feed(site: &Site, feed: &Feed) -> Vec<String> {
-    let effect = match feed.mode {
+    let effect = match feed.tables[0].mode {
         Mode::Append => "add rows to",
         Mode::Replace => "replace all of",
         Mode::ReplacePartitions => "replace partitions of",
@@ -228,12 +237,12 @@ fn describe_feed(site: &Site, feed: &Feed) -> Vec<String> {
         );
     }
 
-    vec![
+    let mut permits = vec![
         format!(
             "{} may send deliveries up to {} that {effect} {}",
             text::list(&feed.signers),
             feed.label,
-            feed.table
+            text::list(feed.table_names())
         ),
         format!(
             "each must keep to {}, which is a draft: read it, and add keys, ranges and \
@@ -244,7 +253,13 @@ fn describe_feed(site: &Site, feed: &Feed) -> Vec<String> {
             "each needs {} from {reviewers}",
             text::counted(feed.quorum.approvals, "approval")
         ),
-    ]
+    ];
+    if let Some(label) = &feed.default_label {
+        permits.push(format!(
+            "a signed file without a manifest is a delivery too, and counts as {label}"
+        ));
+    }
+    permits
 }
 
 fn list_or_none<'a>(names: impl Iterator<Item = &'a String>) -> String {

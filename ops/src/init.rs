@@ -8,6 +8,7 @@ use icelock_lakehouse::{Lakehouse, needs_repair};
 use icelock_ledger::{Kind, Ledger};
 use icelock_review::Gate;
 use icelock_review::changes::follow_configuration;
+use icelock_site::durable;
 use tokio::runtime::Handle;
 
 /// Creates what the site in `folder` lacks, and returns the paths of what it created.
@@ -33,6 +34,19 @@ pub fn init(folder: &Path, runtime: &Handle) -> Result<Vec<PathBuf>> {
     let lakehouse = Lakehouse::create(&layout, runtime.clone())?;
     created.extend(missing_databases.into_iter().filter(|name| exists(name)));
 
+    site.decryption.read_keys()?;
+    for folder in site
+        .feeds
+        .values()
+        .filter_map(|feed| feed.unsigned_folder.as_ref())
+    {
+        let path = site.inbox.path.join(folder);
+        if site.inbox.path.is_dir() && !path.exists() {
+            durable::create_folder(&path)?;
+            created.push(path.strip_prefix(layout.root()).unwrap_or(&path).to_owned());
+        }
+    }
+
     let gate = Gate::assemble(site, ledger, lakehouse, Monitor::default())?;
     gate.check_configuration()?;
     follow_configuration(&gate)?;
@@ -51,7 +65,7 @@ fn require_used_tables(ledger: &Ledger, lakehouse: &Lakehouse) -> Result<()> {
             .staging()
             .is_some_and(|staging| staging.branch.is_some())
         {
-            used.extend(request.table);
+            used.extend(request.tables().cloned());
         }
     }
     drop(session);

@@ -10,7 +10,7 @@ use icelock_lakehouse::{RELEASE_PREFIX, Table, TableTransaction, needs_repair};
 use icelock_ledger::{Action, Entry, Event, Kind, Maintained, Recorded, new_folder};
 use icelock_review::tables::visible_table;
 use icelock_review::{Gate, Viewer, Writer};
-use icelock_site::TableName;
+use icelock_site::{Feed, TableName};
 
 /// Maintains one table, and returns what was done. A dry run returns what would be done. With
 /// `keep`, every snapshot that main left within that time stays, however many there are.
@@ -34,7 +34,18 @@ pub fn maintain(
     let compacted = compact(gate, transaction, is_dry_run)?;
     let (expired, table) = expire(gate, name, keep, is_dry_run)?;
 
-    let held_position = last_held_position(gate, name, &table, &expired.ended_holds)?;
+    let mut held_position = last_held_position(gate, name, &table, &expired.ended_holds)?;
+    // A delivery of several tables has one set of originals, which a hold on any of them keeps.
+    for sibling in gate
+        .site()
+        .feeds_of(name)
+        .flat_map(Feed::table_names)
+        .filter(|other| *other != name)
+    {
+        if let Some(table) = gate.lakehouse().find(sibling)? {
+            held_position = held_position.max(last_held_position(gate, sibling, &table, &[])?);
+        }
+    }
     let deleted_originals = match gate.site().maintenance.vault {
         Some(retention) => {
             gate.landing()

@@ -8,10 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use icelock_base::{Digest, Error, ErrorKind, Result, text};
-use icelock_exporter::{Origin, PROVENANCE_SUFFIX, Provenance};
+use icelock_exporter::{ENCRYPTED, Origin, PROVENANCE_SUFFIX, Provenance};
 use icelock_landing::offline::{self, Verification};
 use icelock_ledger::{Entry, Event, ExportRequest, Kind, RequestBody, State};
 use icelock_review::{Gate, Recorder};
+use icelock_trust::MANIFEST_SUFFIX;
 use serde::Serialize;
 
 /// The greatest number of missing releases that are listed for one destination.
@@ -55,9 +56,23 @@ pub fn reconcile(
     let mut sequences = Sequences::new();
 
     for folder in folders {
-        let (releases, _unlisted_files) = offline::verify(folder, &site_key, gate.monitor())?;
+        let (releases, _unlisted_files) =
+            offline::verify(folder, &site_key.into(), gate.monitor())?;
         let signed_earlier = releases_under_former_keys(gate, folder)?;
+        let manifests =
+            BTreeSet::from_iter(releases.iter().map(|release| release.manifest.clone()));
         for release in releases {
+            if let Some(stem) = release
+                .manifest
+                .strip_suffix(&format!("{ENCRYPTED}{MANIFEST_SUFFIX}"))
+            {
+                if !manifests.contains(&format!("{stem}{MANIFEST_SUFFIX}")) {
+                    result.gaps.push(format!(
+                        "{stem} is encrypted: ask its recipient for the decrypted files"
+                    ));
+                }
+                continue;
+            }
             if let Some(known) = signed_earlier.get(&release.manifest) {
                 sequences
                     .entry(known.destination.clone())
@@ -94,7 +109,7 @@ fn releases_under_former_keys(
     let mut known = BTreeMap::new();
     let former_keys = gate.ledger().read()?.former_keys()?;
     for (key, _) in former_keys {
-        let (releases, _unlisted_files) = offline::verify(folder, &key, gate.monitor())?;
+        let (releases, _unlisted_files) = offline::verify(folder, &key.into(), gate.monitor())?;
         for release in releases {
             if !release.findings.iter().any(|finding| finding.is_error())
                 && let Some(export) = find_on_ledger(gate, &release)?

@@ -10,7 +10,7 @@ use icelock_trust::Namespace;
 
 use crate::recovery::{carry_out, give_up};
 use crate::view::THE_REQUEST;
-use crate::{Caller, Gate, Signing};
+use crate::{Caller, Gate, Signing, intake};
 
 /// A decision that is yet to be signed.
 pub struct DecisionRequest<'a> {
@@ -41,7 +41,7 @@ pub fn decide(
     // Recovery must not carry out the very request that may be about to be rejected.
     let gate = &gate.recorder()?.recover_except(|other| other == id)?;
     require_visible_if_remote(gate, caller, id, action)?;
-    let _request_lock = gate.site().layout.lock(id.lock_name())?;
+    let request_lock = gate.site().layout.lock(id.lock_name())?;
     if decision_request.verdict == Verdict::Reject {
         record_landed_commit(gate, id)?;
     }
@@ -62,7 +62,14 @@ pub fn decide(
         Ok(())
     };
     recorded?;
-    carried_out.map_err(|fault| mention_approval(gate, id, fault))
+    carried_out.map_err(|fault| mention_approval(gate, id, fault))?;
+
+    // A delivery of several tables whose approvals have lapsed goes through its checks again.
+    drop(request_lock);
+    if gate.ledger().read()?.request(id)?.state == State::Checking {
+        intake::check_one(gate, id)?;
+    }
+    Ok(())
 }
 
 /// Fails if a caller on another machine may not see the request.
@@ -113,25 +120,20 @@ fn mention_approval(gate: &Gate, id: RequestId, fault: Error) -> Error {
 /// must not be rejected.
 fn record_landed_commit(gate: &Gate, id: RequestId) -> Result<()> {
     let request = gate.ledger().read()?.find(id)?;
-    let Some(Request {
-        state: State::Approved,
-        table: Some(table),
-        ..
-    }) = request
-    else {
+    let Some(request) = request.filter(|request| request.state == State::Approved) else {
         return Ok(());
     };
 
     // Beginning a table transaction records any such commit.
-    match gate
-        .lakehouse()
-        .begin(&table, gate.ledger(), gate.monitor())
-    {
-        Err(fault) if fault.kind == ErrorKind::Fault => Err(fault),
-        // A table that cannot be read is repaired to what the ledger says, which does not include
-        // this request.
-        _ => Ok(()),
+    for table in request.tables() {
+        match gate.lakehouse().begin(table, gate.ledger(), gate.monitor()) {
+            Err(fault) if fault.kind == ErrorKind::Fault => return Err(fault),
+            // A table that cannot be read is repaired to what the ledger says, which does not
+            // include this request.
+            Ok(_) | Err(_) => {}
+        }
     }
+    Ok(())
 }
 
 /// Checks that the caller may make the decision, and appends it to the ledger with the change of
@@ -313,7 +315,7 @@ fn require_unchanged_since_seen(
     let mut has_viewed_latest = false;
     for Recorded { entry, .. } in session.history(id)? {
         let is_view = matches!(&entry.event, Event::Viewed { what, .. } if what == THE_REQUEST);
-        if entry.event.dossier().is_some() {
+        if entry.event.dossier().is_some() && !entry.is_for_further_table {
             has_viewed_latest = false;
             if matches!(entry.event, Event::Staged { .. } | Event::Frozen { .. }) {
                 versions_under_review += 1;

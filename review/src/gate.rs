@@ -7,7 +7,7 @@ use icelock_base::{Error, Monitor, Result, clock};
 use icelock_changes::{Changer, Configuration};
 use icelock_exporter::Exporter;
 use icelock_lakehouse::Lakehouse;
-use icelock_landing::{ArchiveCache, Landing};
+use icelock_landing::{AttemptCache, Landing};
 use icelock_ledger::{Ledger, Search};
 use icelock_site::{Clock, Layout, Site, Time, Vault};
 use tokio::runtime::Handle;
@@ -32,7 +32,7 @@ pub struct Gate {
     pub(crate) monitor: Monitor,
     /// The lock that tells other processes that the scratch folder is in use.
     pub(crate) scratch_claim: OnceLock<fs_err::File>,
-    archive_cache: ArchiveCache,
+    attempts: AttemptCache,
 }
 
 impl Gate {
@@ -74,7 +74,7 @@ impl Gate {
             vault,
             monitor,
             scratch_claim: OnceLock::new(),
-            archive_cache: ArchiveCache::default(),
+            attempts: AttemptCache::default(),
         })
     }
 
@@ -127,7 +127,7 @@ impl Gate {
             &self.lakehouse,
             &self.vault,
             &self.monitor,
-            &self.archive_cache,
+            &self.attempts,
         )
     }
 
@@ -191,7 +191,7 @@ impl Gate {
             vault: self.vault.clone(),
             monitor: self.monitor.clone(),
             scratch_claim: OnceLock::new(),
-            archive_cache: ArchiveCache::default(),
+            attempts: AttemptCache::default(),
         })
     }
 

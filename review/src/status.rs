@@ -235,10 +235,10 @@ fn read_last_faults(gate: &Gate, viewer: Viewer<'_>) -> Vec<String> {
 
 /// Returns whether the request is about a table that other feeds fill, and `feed` does not.
 fn concerns_only_other_feeds(gate: &Gate, request: &Request, feed: &Feed) -> bool {
-    let Some(table) = &request.table else {
-        return false;
-    };
-    *table != feed.table && gate.site().feeds_of(table).next().is_some()
+    !request.tables().any(|table| feed.fills(table))
+        && request
+            .tables()
+            .any(|table| gate.site().feeds_of(table).next().is_some())
 }
 
 /// Returns the deliveries on which a feed's status depends, oldest first.
@@ -272,7 +272,7 @@ fn relevant_deliveries(session: &mut Session<'_>, feed: &Feed) -> Result<Vec<Req
             .by
             .as_ref()
             .is_some_and(|sender| feed.signers.contains(sender));
-        delivery.state != State::Quarantined || is_by_signer
+        delivery.state != State::Quarantined || is_by_signer || delivery.is_unsigned()
     });
     deliveries.sort_by_key(|delivery| delivery.id);
     Ok(deliveries)

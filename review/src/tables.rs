@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use icelock_base::{Error, Result};
 use icelock_lakehouse::Table;
 use icelock_ledger::{Event, Kind, Request, RequestFilter, RequestId, State};
-use icelock_site::TableName;
+use icelock_site::{Feed, TableName};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -122,7 +122,7 @@ pub fn table_names<'g>(gate: &'g Gate, viewer: Viewer<'_>) -> BTreeSet<&'g Table
     gate.site()
         .feeds
         .values()
-        .map(|feed| &feed.table)
+        .flat_map(Feed::table_names)
         .filter(|table| viewer.sees_table(gate.site(), table))
         .collect()
 }
@@ -195,7 +195,7 @@ fn table_view(gate: &Gate, name: &TableName, pending: &[Request]) -> Result<Tabl
         properties: BTreeMap::new(),
         pending: pending
             .iter()
-            .filter(|request| request.table.as_ref() == Some(name))
+            .filter(|request| request.has_table(name))
             .count(),
     };
     let Some(table) = table else { return Ok(view) };

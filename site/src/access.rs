@@ -34,6 +34,7 @@ pub struct EditedAccess {
 struct Channel {
     label: Option<String>,
     signers: Option<Vec<String>>,
+    unsigned_folder: Option<String>,
     reviewers: Option<Vec<String>>,
     approvals: Option<u32>,
     personal_signatures: bool,
@@ -142,13 +143,14 @@ impl EditedAccess {
 
             match channel.parse_label(&self.site.labels) {
                 Some(label) => feed.label = label,
-                None => self.unlabelled.push(feed.table.clone()),
+                None => self.unlabelled.extend(feed.table_names().cloned()),
             }
 
-            if channel.signers.is_none() {
+            if channel.signers.is_none() && channel.unsigned_folder.is_none() {
                 self.has_unreadable_signers = true;
             }
             feed.signers = channel.signers.unwrap_or_default();
+            feed.unsigned_folder = channel.unsigned_folder;
             feeds.insert(name, feed);
         }
         self.site.feeds = feeds;

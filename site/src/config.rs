@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use chrono::{DateTime, Utc};
-use icelock_base::{Digest, word_enum};
-use icelock_trust::{Label, LabelScheme, Person, PublicKey, Role};
+use icelock_base::Digest;
+use icelock_trust::encryption::Recipients;
+use icelock_trust::{Label, LabelScheme, Person, PublicKey, VerifyingKey};
 use schemars::JsonSchema;
 
 use crate::layout::RULES;
 use crate::sources::read_rules;
 use crate::{
-    Agent, Console, Exports, FileFormat, Layout, Limits, Maintenance, Monitoring, PartitionField,
-    Review, Source, Storage, TableName,
+    Agent, Console, Decryption, Exports, Feed, Layout, Limits, Maintenance, Monitoring, Review,
+    Source, Storage, TableName,
 };
 
 /// One version of a site's configuration, with every file that it is made of.
@@ -24,6 +24,7 @@ pub struct Site {
     pub labels: LabelScheme,
     pub inbox: Inbox,
     pub inspection: Inspection,
+    pub decryption: Decryption,
     pub console: Console,
     pub people: BTreeMap<String, Person>,
     pub feeds: BTreeMap<String, Feed>,
@@ -87,45 +88,6 @@ impl Default for Inspection {
     }
 }
 
-/// A series of deliveries that share a contract, a table, signers and reviewers.
-#[derive(Debug, Clone)]
-pub struct Feed {
-    pub name: String,
-    pub contract: Source,
-    /// The object of the contract that the feed delivers.
-    pub object: Option<String>,
-    pub table: TableName,
-    pub label: Label,
-    /// The label of a delivery whose manifest states none.
-    pub default_label: Option<Label>,
-    /// The column that holds each row's own label.
-    pub label_column: Option<String>,
-    pub signers: Vec<String>,
-    pub quorum: Quorum,
-    pub partition_by: Vec<PartitionField>,
-    pub formats: Vec<FileFormat>,
-    pub mode: Mode,
-    /// The percentage of the rows in its scope that a delivery must remove to get a warning.
-    pub warn_removed: u8,
-    /// This is set if a file that an appending feed delivers again holds new rows, even if they are
-    /// the same as the old ones.
-    pub allow_repeats: bool,
-    /// The table's layer in the lakehouse, such as bronze, silver or gold.
-    pub layer: String,
-    /// The column whose lowest and highest value the table's properties show.
-    pub watermark: Option<String>,
-}
-
-word_enum! {
-    /// The effect of a delivery on the rows that are already in the table.
-    Mode {
-        Append = "append",
-        Replace = "replace",
-        ReplacePartitions = "replace_partitions",
-        Upsert = "upsert",
-    }
-}
-
 /// A folder to which approved exports are released, and the rules for them.
 #[derive(Debug, Clone)]
 pub struct Destination {
@@ -143,6 +105,8 @@ pub struct Destination {
     pub retention: Duration,
     /// This is set if whole tables may be exported to this destination.
     pub raw_tables: bool,
+    /// The keys to which its releases are encrypted.
+    pub encrypt_to: Option<Recipients>,
 }
 
 /// The approvals that a request needs, and who may give them.
@@ -154,14 +118,6 @@ pub struct Quorum {
     /// If this is true, each reviewer must sign with their own key, so no one can decide in a
     /// browser.
     pub personal_signatures: bool,
-}
-
-impl Feed {
-    /// Returns whether a person may sign this feed's deliveries at the time `at`. Being named as a
-    /// signer is not enough, since the role of operator can be lent and can end.
-    pub fn has_signer(&self, person: &Person, at: DateTime<Utc>) -> bool {
-        self.signers.contains(&person.name) && person.was(Role::Operator, at)
-    }
 }
 
 impl Quorum {
@@ -258,16 +214,16 @@ impl Site {
     }
 
     /// Returns every person's keys, whether or not they are valid today.
-    pub fn keys(&self) -> impl Iterator<Item = PublicKey> {
+    pub fn verifying_keys(&self) -> Vec<&VerifyingKey> {
         self.people
             .values()
-            .flat_map(|person| &person.keys)
-            .map(|held| held.key)
+            .flat_map(|person| &person.verifying_keys)
+            .collect()
     }
 
     /// Returns the feeds that fill a table.
     pub fn feeds_of<'a>(&'a self, table: &'a TableName) -> impl Iterator<Item = &'a Feed> {
-        self.feeds.values().filter(move |feed| feed.table == *table)
+        self.feeds.values().filter(move |feed| feed.fills(table))
     }
 }
 

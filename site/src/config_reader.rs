@@ -5,16 +5,17 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use icelock_base::{Error, Result, text};
+use icelock_trust::encryption::Recipients;
 use icelock_trust::{Label, LabelScheme, Role};
 use toml::Spanned;
 
 use crate::layout::{METRICS, RULES, SETTINGS};
-use crate::settings_file::{self as file, SettingsFile, Text};
+use crate::settings_file::{self as file, OneOrMany, SettingsFile, Text};
 use crate::sources::{read_folder, read_rules};
 use crate::upkeep::DAY;
 use crate::{
-    Destination, Feed, FileFormat, Inbox, Inspection, Layout, Limits, Mode, PartitionField, Quorum,
-    Review, Site, Source, Storage, TableName,
+    Decryption, Destination, Inbox, Inspection, Layout, Limits, Quorum, Review, Site, Source,
+    Storage,
 };
 
 impl Site {
@@ -75,7 +76,7 @@ impl Site {
             site.feeds.insert(feed.name.clone(), feed);
         }
         for (name, destination) in &written.destinations {
-            let destination = reader.destination(&site, name, destination)?;
+            let destination = reader.destination(&site, name, destination, &mut sources)?;
             site.destinations
                 .insert(destination.name.clone(), destination);
         }
@@ -150,6 +151,15 @@ impl Reader<'_> {
             labels: self.labels(&written.labels)?,
             inbox: self.inbox(&written.inbox)?,
             inspection: self.inspection(written)?,
+            decryption: Decryption {
+                keys: written
+                    .decryption
+                    .keys
+                    .iter()
+                    .map(|path| self.layout.root().join(path))
+                    .collect(),
+                passphrase_file: self.optional_path(&written.decryption.passphrase_file),
+            },
             console: self.console(&written.console)?,
             people: BTreeMap::new(),
             feeds: BTreeMap::new(),
@@ -271,99 +281,12 @@ impl Reader<'_> {
         })
     }
 
-    fn feed(&self, site: &Site, name: &Text, feed: &file::Feed) -> Result<Feed> {
-        let table: TableName = self.at(&feed.table, feed.table.get_ref().parse())?;
-        let label = self.label(site, &feed.label)?;
-        self.check_feed(site, feed, &table, &label)?;
-
-        let name = self.name(name)?;
-        let contract = self.source(&feed.contract)?;
-        let default_label = match &feed.default_label {
-            Some(written) => Some(self.label(site, written)?),
-            None => None,
-        };
-        let signers = self.people_with_role(site, feed.signers.get_ref(), Role::Operator)?;
-        let quorum = self.quorum(
-            site,
-            &feed.approvals,
-            1,
-            &feed.reviewers,
-            feed.personal_signatures,
-        )?;
-
-        let mut partition_by = Vec::new();
-        for field in &feed.partition_by {
-            partition_by.push(self.at(field, field.get_ref().parse::<PartitionField>())?);
-        }
-        let layer = match &feed.layer {
-            Some(written) => self.name(written)?,
-            None => "bronze".to_owned(),
-        };
-
-        Ok(Feed {
-            name,
-            contract,
-            object: feed.object.clone(),
-            table,
-            label,
-            default_label,
-            label_column: feed.label_column.clone(),
-            signers,
-            quorum,
-            partition_by,
-            formats: feed.formats.clone().unwrap_or(FileFormat::ALL.to_vec()),
-            mode: feed
-                .mode
-                .as_ref()
-                .map_or(Mode::Append, |mode| *mode.get_ref()),
-            warn_removed: feed.warn_removed.unwrap_or(10),
-            allow_repeats: feed.allow_repeats,
-            layer,
-            watermark: feed.watermark.clone(),
-        })
-    }
-
-    /// Checks that a feed's settings fit each other, and the feeds that were read before it.
-    fn check_feed(
-        &self,
-        site: &Site,
-        feed: &file::Feed,
-        table: &TableName,
-        label: &Label,
-    ) -> Result<()> {
-        if let Some(other) = site.feeds_of(table).find(|other| other.label != *label) {
-            let problem = format!(
-                "the feed {} gives {table} the label {}",
-                other.name, other.label
-            );
-            return self.refuse(
-                &feed.label,
-                problem,
-                "feeds that share a table must have the same label",
-            );
-        }
-        if feed.signers.get_ref().is_empty() {
-            return self.refuse(
-                &feed.signers,
-                "a feed needs a signer".into(),
-                "name at least one operator",
-            );
-        }
-        if let Some(mode) = &feed.mode
-            && *mode.get_ref() == Mode::ReplacePartitions
-            && feed.partition_by.is_empty()
-        {
-            let hint = "set partition_by, or use the mode replace";
-            return self.refuse(mode, "this feed has no partitions to replace".into(), hint);
-        }
-        Ok(())
-    }
-
     fn destination(
         &self,
         site: &Site,
         name: &Text,
         destination: &file::Destination,
+        sources: &mut Vec<Source>,
     ) -> Result<Destination> {
         let path = self.external_path(&destination.path)?;
         if path.starts_with(&site.inbox.path) {
@@ -388,10 +311,43 @@ impl Reader<'_> {
             )?,
             max_rows: destination.max_rows,
             raw_tables: destination.raw_tables,
+            encrypt_to: self.recipients(&destination.encrypt_to, sources)?,
             retention: self.duration(&destination.retention, 2557 * DAY)?,
             expires_after: self.duration(&destination.expires_after, 30 * DAY)?,
             feed: self.name(destination.feed.as_ref().unwrap_or(name))?,
         })
+    }
+
+    /// Reads `encrypt_to`, and adds the files that it names to `sources`.
+    fn recipients(
+        &self,
+        written: &Option<Spanned<OneOrMany>>,
+        sources: &mut Vec<Source>,
+    ) -> Result<Option<Recipients>> {
+        let Some(written) = written else {
+            return Ok(None);
+        };
+        if written.get_ref().items().is_empty() {
+            return self.refuse(
+                written,
+                "`encrypt_to` names no key".into(),
+                "name one, or remove it",
+            );
+        }
+        let mut recipients = Recipients::default();
+        for key in written.get_ref().items() {
+            let is_inline = key.starts_with("ssh-") && key.contains(' ')
+                || key.starts_with("age1") && !key.contains(['.', '/']);
+            if is_inline {
+                self.at(written, recipients.add(key.as_bytes()))?;
+                continue;
+            }
+            let source = self.source(&Spanned::new(written.span(), key.clone()))?;
+            let added = recipients.add(&source.content);
+            self.at(written, added.map_err(|error| error.at(&source.name)))?;
+            sources.push(source);
+        }
+        Ok(Some(recipients))
     }
 
     pub fn quorum(
@@ -424,7 +380,7 @@ impl Reader<'_> {
         })
     }
 
-    fn people_with_role(&self, site: &Site, names: &[Text], role: Role) -> Result<Vec<String>> {
+    pub fn people_with_role(&self, site: &Site, names: &[Text], role: Role) -> Result<Vec<String>> {
         names
             .iter()
             .map(|name| self.person_with_role(site, name, role))

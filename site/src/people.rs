@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, NaiveDate, NaiveTime, TimeDelta, Utc};
 use icelock_base::Result;
-use icelock_trust::{HeldKey, Lent, Person, PublicKey};
+use icelock_trust::{HeldKey, Lent, Person, VerifyingKey};
 use toml::Spanned;
 
 use crate::config_reader::Reader;
@@ -29,7 +29,8 @@ impl Reader<'_> {
         person: &file::Person,
         sources: &mut Vec<Source>,
     ) -> Result<Person> {
-        let keys = self.keys(site, name, person, sources)?;
+        let (keys, verifying_keys): (Vec<_>, Vec<_>) =
+            self.keys(site, name, person, sources)?.into_iter().unzip();
         if let Some(subject) = &person.oidc
             && let Some(other) = site
                 .people
@@ -51,6 +52,7 @@ impl Reader<'_> {
         Ok(Person {
             name: self.name(name)?,
             keys,
+            verifying_keys,
             oidc: person.oidc.clone().map(Spanned::into_inner),
             lent: person
                 .lent
@@ -69,19 +71,24 @@ impl Reader<'_> {
         name: &Text,
         person: &file::Person,
         sources: &mut Vec<Source>,
-    ) -> Result<Vec<HeldKey>> {
+    ) -> Result<Vec<(HeldKey, VerifyingKey)>> {
+        if person.key.is_none() && (person.subject.is_some() || person.crl.is_some()) {
+            let problem = "`subject` and `crl` belong to a `key`".to_owned();
+            return self.refuse(name, problem, "put them into the key's entry in `keys`");
+        }
         let permanent_key = person.key.clone().map(|file| file::Key {
             file,
+            subject: person.subject.clone(),
+            crl: person.crl.clone(),
             from: None,
             until: None,
             revoked: false,
         });
 
-        let mut keys = Vec::<HeldKey>::new();
+        let mut keys = Vec::<(HeldKey, VerifyingKey)>::new();
         for written in permanent_key.iter().chain(&person.keys) {
-            let source = self.source(&written.file)?;
-            let parsed = PublicKey::parse(source.text()?).map_err(|error| error.at(&source.name));
-            let key = self.at(&written.file, parsed)?;
+            let verifying_key = self.verifying_key(written, sources)?;
+            let key = verifying_key.public();
 
             if let Some(other) = site.holder_of(&key) {
                 let problem = format!("{} and {} have the same key", other.name, name.get_ref());
@@ -91,22 +98,52 @@ impl Reader<'_> {
                     "one person counts once: give each their own key",
                 );
             }
-            if keys.iter().any(|held| held.key == key) {
+            if keys.iter().any(|(held, _)| held.key == key) {
                 let hint = "keep only the entry that should hold";
                 return self.refuse(&written.file, "this key is listed twice".into(), hint);
             }
 
             let from = self.optional_time(&written.from, Bound::From)?;
             let until = self.optional_time(&written.until, Bound::Until)?;
-            keys.push(HeldKey {
+            let held = HeldKey {
                 key,
                 from,
                 until,
                 revoked: written.revoked,
-            });
-            sources.push(source);
+            };
+            keys.push((held, verifying_key));
         }
         Ok(keys)
+    }
+
+    /// Reads a key's file and its revocation lists, and adds them to `sources`.
+    fn verifying_key(
+        &self,
+        written: &file::Key,
+        sources: &mut Vec<Source>,
+    ) -> Result<VerifyingKey> {
+        let source = self.source(&written.file)?;
+        let subject = written
+            .subject
+            .as_ref()
+            .map(|subject| subject.get_ref().as_str());
+        let parsed = VerifyingKey::parse(&source.content, subject);
+        let mut key = self.at(
+            &written.file,
+            parsed.map_err(|error| error.at(&source.name)),
+        )?;
+        sources.push(source);
+
+        let Some(crl) = &written.crl else {
+            return Ok(key);
+        };
+        for path in crl.get_ref().items() {
+            let source = self.source(&Spanned::new(crl.span(), path.clone()))?;
+            let added = key.add_crl(&source.content);
+            self.at(crl, added.map_err(|error| error.at(&source.name)))?;
+            sources.push(source);
+        }
+        Ok(key)
     }
 
     fn lent_role(&self, lent: &file::Lent) -> Result<Lent> {

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 
 use icelock_base::{Error, Result, refuse_newer, text};
 use icelock_trust::{Preset, Role};
-use serde::Deserialize;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
 use crate::{Access, Agent, Exports, FileFormat, Mode, Source};
@@ -32,6 +34,8 @@ pub struct SettingsFile {
     pub inspection: Inspection,
     #[serde(default)]
     pub limits: Limits,
+    #[serde(default)]
+    pub decryption: Decryption,
     #[serde(default)]
     pub people: BTreeMap<Text, Person>,
     #[serde(default)]
@@ -190,6 +194,8 @@ pub struct Limits {
 #[serde(deny_unknown_fields)]
 pub struct Person {
     pub key: Option<Text>,
+    pub subject: Option<Text>,
+    pub crl: Option<Spanned<OneOrMany>>,
     #[serde(default)]
     pub keys: Vec<Key>,
     pub oidc: Option<Text>,
@@ -242,6 +248,8 @@ pub struct Oidc {
 #[serde(deny_unknown_fields)]
 pub struct Key {
     pub file: Text,
+    pub subject: Option<Text>,
+    pub crl: Option<Spanned<OneOrMany>>,
     pub from: Option<Spanned<toml::Value>>,
     pub until: Option<Spanned<toml::Value>>,
     #[serde(default)]
@@ -260,10 +268,17 @@ pub struct Feed {
     pub contract: Text,
     pub object: Option<String>,
     pub label_column: Option<String>,
-    pub table: Text,
+    pub table: Option<Text>,
+    pub tables: Option<Spanned<BTreeMap<String, Spanned<TableEntry>>>>,
     pub label: Text,
     pub default_label: Option<Text>,
-    pub signers: Spanned<Vec<Text>>,
+    pub signers: Option<Spanned<Vec<Text>>>,
+    #[serde(rename = "match")]
+    pub name_pattern: Option<Text>,
+    pub unsigned_folder: Option<Text>,
+    pub max_rejected_rows: Option<Spanned<toml::Value>>,
+    pub delete_when: Option<Text>,
+    pub order_by: Option<Text>,
     pub reviewers: Option<Vec<Text>>,
     pub approvals: Option<Spanned<u32>>,
     #[serde(default)]
@@ -277,6 +292,42 @@ pub struct Feed {
     #[serde(default)]
     pub partition_by: Vec<Text>,
     pub formats: Option<Vec<FileFormat>>,
+}
+
+/// One entry of a feed's `tables`.
+pub enum TableEntry {
+    Name(String),
+    Settings(Box<FeedTable>),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FeedTable {
+    pub table: Text,
+    pub mode: Option<Spanned<Mode>>,
+    #[serde(default)]
+    pub partition_by: Vec<Text>,
+    pub label_column: Option<String>,
+    pub watermark: Option<String>,
+    pub delete_when: Option<Text>,
+    pub order_by: Option<Text>,
+    #[serde(default)]
+    pub optional: bool,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Decryption {
+    pub keys: Vec<String>,
+    pub passphrase_file: Option<String>,
+}
+
+/// A setting that takes one string or a list of them.
+#[derive(Deserialize, Clone)]
+#[serde(untagged, expecting = "expected a string, or a list of strings")]
+pub enum OneOrMany {
+    One(String),
+    Many(Vec<String>),
 }
 
 #[derive(Deserialize)]
@@ -294,6 +345,56 @@ pub struct Destination {
     pub retention: Option<Text>,
     #[serde(default)]
     pub raw_tables: bool,
+    pub encrypt_to: Option<Spanned<OneOrMany>>,
+}
+
+impl OneOrMany {
+    pub fn items(&self) -> &[String] {
+        match self {
+            Self::One(item) => std::slice::from_ref(item),
+            Self::Many(items) => items,
+        }
+    }
+}
+
+impl FeedTable {
+    pub fn named(table: Text) -> Self {
+        Self {
+            table,
+            mode: None,
+            partition_by: Vec::new(),
+            label_column: None,
+            watermark: None,
+            delete_when: None,
+            order_by: None,
+            optional: false,
+        }
+    }
+}
+
+/// A derived untagged enum would lose the lines of the settings, and the name of a misspelt one.
+impl<'de> Deserialize<'de> for TableEntry {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct EntryVisitor;
+
+        impl<'de> Visitor<'de> for EntryVisitor {
+            type Value = TableEntry;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("a table's name, or its settings")
+            }
+
+            fn visit_str<E>(self, name: &str) -> Result<TableEntry, E> {
+                Ok(TableEntry::Name(name.to_owned()))
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<TableEntry, A::Error> {
+                Deserialize::deserialize(MapAccessDeserializer::new(map)).map(TableEntry::Settings)
+            }
+        }
+
+        deserializer.deserialize_any(EntryVisitor)
+    }
 }
 
 impl SettingsFile {

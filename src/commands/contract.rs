@@ -6,6 +6,7 @@ use clap::Subcommand;
 use icelock_base::{Result, Severity, text};
 use icelock_contracts::Contract;
 use icelock_landing::offline;
+use icelock_landing::offline::Grouping;
 use icelock_site::Source;
 use serde_json::{Value, json};
 
@@ -60,7 +61,8 @@ pub fn lint(context: &Context, file: &Path, object: Option<&str>) -> Result<Stat
 }
 
 pub fn infer(context: &Context, samples: &[PathBuf], allow_unsandboxed: bool) -> Result<Status> {
-    let Some(draft) = draft_contract(context, samples, allow_unsandboxed)? else {
+    let Some(draft) = draft_contract(context, samples, Grouping::OneTable, allow_unsandboxed)?
+    else {
         return Ok(Status::Refused);
     };
     context.print(&json!({ "contract": draft }), |_| draft.clone())?;
@@ -72,10 +74,11 @@ pub fn infer(context: &Context, samples: &[PathBuf], allow_unsandboxed: bool) ->
 pub fn draft_contract(
     context: &Context,
     samples: &[PathBuf],
+    preference: Grouping,
     allow_unsandboxed: bool,
 ) -> Result<Option<String>> {
     context.stop_on_signals()?;
-    let drafts = match offline::infer(samples, allow_unsandboxed, &context.monitor)? {
+    let drafts = match offline::infer(samples, preference, allow_unsandboxed, &context.monitor)? {
         Ok(drafts) => drafts,
         Err(findings) => {
             let findings = unmasked_views(findings);

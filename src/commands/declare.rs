@@ -4,12 +4,14 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use icelock_base::{Result, text};
+use icelock_base::{Context as _, Result, text};
+use icelock_contracts::Contract;
+use icelock_landing::offline::Grouping;
 use icelock_ops::declare::{Declaration, Section};
 use icelock_review::Gate;
 use icelock_site::{Mode, Source, TableName};
-use icelock_trust::{PublicKey, Role};
-use serde_json::json;
+use icelock_trust::{PublicKey, Role, VerifyingKey};
+use serde_json::{Value, json};
 
 use super::contract::draft_contract;
 use crate::context::{Context, Status};
@@ -40,8 +42,12 @@ pub enum PersonCommand {
     Add {
         /// The name by which the site will know them
         name: String,
-        /// Their public key (.pub) file. It is copied to keys/
+        /// Their public key: an OpenSSH .pub file, an OpenPGP key or an X.509 certificate. It is
+        /// copied to keys/
         public_key: PathBuf,
+        /// The subject of their certificate, if the key is the certificate of their CA
+        #[arg(long, value_name = "NAME")]
+        subject: Option<String>,
         /// Their roles: operator, reviewer, analyst, auditor or agent
         #[arg(
             long = "role",
@@ -63,9 +69,17 @@ pub struct NewFeed {
     /// Sample files, from which the feed's contract is drafted
     #[arg(long, value_name = "SAMPLE", required = true, num_args = 1..)]
     pub from: Vec<PathBuf>,
-    /// The table that the feed's rows go into, as namespace.table
+    /// The table that the feed's rows go into, as namespace.table. For samples of several tables,
+    /// give only the namespace, which is otherwise the feed's name
     #[arg(long)]
-    pub table: TableName,
+    pub table: Option<String>,
+    /// A pattern such as 'orders_*' for the names of its files, if a signer has several feeds
+    #[arg(long = "match", value_name = "PATTERN")]
+    pub name_pattern: Option<String>,
+    /// The label of a delivery that states none, as a signed file without a manifest does. If a
+    /// signer has an OpenPGP or X.509 key, it is the feed's label unless you give another
+    #[arg(long, value_name = "LABEL")]
+    pub default_label: Option<String>,
     /// The label that says how sensitive the table's data is, such as INTERNAL
     #[arg(long)]
     pub label: String,
@@ -90,24 +104,34 @@ pub fn add_person(context: &Context, command: PersonCommand) -> Result<Status> {
     let PersonCommand::Add {
         name,
         public_key,
+        subject,
         roles,
         clearance,
     } = command;
     let gate = context.gate()?;
-    let key = PublicKey::read(&public_key)?;
-
-    let path = format!("keys/{name}.pub");
-    let settings = vec![
+    let content = fs_err::read(&public_key).or_invalid("cannot read the public key")?;
+    let key = VerifyingKey::parse(&content, subject.as_deref())
+        .map_err(|error| error.at(public_key.display()))?
+        .public();
+    let extension = public_key
+        .extension()
+        .filter(|_| needs_its_file(&key))
+        .unwrap_or("pub".as_ref());
+    let path = format!("keys/{name}.{}", extension.display());
+    let mut settings = vec![
         ("key", json!(path)),
         ("roles", json!(roles)),
         ("clearance", json!(clearance)),
     ];
 
+    settings.extend(subject.map(|subject| ("subject", json!(subject))));
+
     // If the site already has this key in that file, the file is kept as it is, because it may have
     // its own comment.
     let file = match Source::read(gate.site().layout.root(), path.as_ref()) {
-        Ok(existing) if holds_key(&existing, &key) => existing,
-        _ => Source::new(path, format!("{key}\n").into_bytes()),
+        Ok(existing) if !needs_its_file(&key) && holds_key(&existing, &key) => existing,
+        _ if key.is_ed25519() => Source::new(path, format!("{key}\n").into_bytes()),
+        _ => Source::new(path, content),
     };
     apply_declaration(
         context,
@@ -126,28 +150,49 @@ pub fn add_feed(context: &Context, feed: NewFeed) -> Result<Status> {
         name,
         from: samples,
         table,
+        name_pattern,
+        mut default_label,
         label,
         signers,
         approvals,
         mode,
     } = feed;
     let gate = context.gate()?;
-    let Some(contract) =
-        draft_contract(context, &samples, gate.site().inspection.allow_unsandboxed)?
+    let names_one_table = table.as_ref().is_some_and(|table| table.contains('.'));
+    let preference = if names_one_table {
+        Grouping::OneTable
+    } else {
+        Grouping::ByName
+    };
+    let Some(contract) = draft_contract(
+        context,
+        &samples,
+        preference,
+        gate.site().inspection.allow_unsandboxed,
+    )?
     else {
         return Ok(Status::Refused);
     };
 
     let path = format!("contracts/{name}.odcs.yaml");
-    let settings = vec![
+    let file = Source::new(&path, contract.into_bytes());
+    let mut settings = vec![
         ("contract", json!(path)),
-        ("table", json!(table)),
+        tables_setting(&name, table.as_deref(), &Contract::objects(&file)?)?,
         ("label", json!(label)),
         ("signers", json!(signers)),
         ("approvals", json!(approvals)),
         ("mode", json!(mode)),
     ];
-    let file = Source::new(path, contract.into_bytes());
+    let mut keys = signers
+        .iter()
+        .filter_map(|name| gate.site().people.get(name))
+        .flat_map(|person| &person.keys);
+    if keys.any(|held| needs_its_file(&held.key)) {
+        default_label.get_or_insert(label);
+    }
+    settings.extend(default_label.map(|label| ("default_label", json!(label))));
+    settings.extend(name_pattern.map(|pattern| ("match", json!(pattern))));
     apply_declaration(
         context,
         gate,
@@ -160,10 +205,41 @@ pub fn add_feed(context: &Context, feed: NewFeed) -> Result<Status> {
     )
 }
 
+/// Returns `table` or `tables` for a contract with these objects. `table` is what the user gave.
+fn tables_setting(
+    feed: &str,
+    table: Option<&str>,
+    objects: &[String],
+) -> Result<(&'static str, Value)> {
+    let identifier = |name: &str| {
+        name.to_lowercase()
+            .replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+    };
+    let namespace = match table {
+        Some(table) if table.contains('.') && objects.len() == 1 => {
+            return Ok(("table", json!(table.parse::<TableName>()?)));
+        }
+        Some(table) => table.split('.').next().unwrap_or_default().to_owned(),
+        None => identifier(feed),
+    };
+    let mut tables = serde_json::Map::new();
+    for object in objects {
+        let name: TableName = format!("{namespace}.{}", identifier(object)).parse()?;
+        if objects.len() == 1 {
+            return Ok(("table", json!(name)));
+        }
+        tables.insert(object.clone(), json!(name));
+    }
+    Ok(("tables", tables.into()))
+}
+
+/// Returns whether a key is an OpenPGP or X.509 one, whose file has more than the key itself.
+fn needs_its_file(key: &PublicKey) -> bool {
+    !key.is_ed25519() && !key.is_ssh()
+}
+
 fn holds_key(file: &Source, key: &PublicKey) -> bool {
-    file.text()
-        .and_then(PublicKey::parse)
-        .is_ok_and(|found| found == *key)
+    VerifyingKey::parse(&file.content, None).is_ok_and(|found| found.public() == *key)
 }
 
 /// Writes a declaration into the site's configuration, and prints what it permits.

@@ -231,8 +231,8 @@ fn unclaimed_file_notices(gate: &Gate, pass: &Pass, source: PassSource) -> Vec<N
 
     for (name, problem) in &pass.unsigned {
         notices.push(Notice::Note(format!(
-            "{name} may still be arriving, and is quarantined once no unclaimed file has changed \
-             for {quiet_time}: {problem}"
+            "{name} may still be arriving, and is taken as it is once nothing has changed for \
+             {quiet_time}: {problem}"
         )));
     }
     for name in &pass.unclaimed {

@@ -182,6 +182,14 @@ pub enum Command {
         #[command(flatten)]
         why: Reason,
     },
+    /// Have a rejected delivery checked again from the vault, and put before its reviewers again
+    Reopen {
+        /// The delivery's id, such as I-12
+        id: RequestId,
+        /// Why it should be reviewed again. Its reviewers read this
+        #[arg(long, value_name = "TEXT")]
+        reason: String,
+    },
     /// Take back a pending export or change that you asked for
     Withdraw {
         /// The request's id, such as E-3
@@ -368,6 +376,7 @@ pub fn run(command: Command, context: &Context) -> Result<Status> {
         Command::Purge { ids, why } => {
             tables::propose_removal(context, Action::Purge, &ids, why.reason)
         }
+        Command::Reopen { id, reason } => requests::reopen(context, id, reason),
         Command::Withdraw { id } => requests::withdraw(context, id),
         Command::Mcp => agents::serve_mcp(context),
         Command::Token => agents::print_token(context),

@@ -103,6 +103,14 @@ pub fn export(context: &Context, arguments: ExportArgs) -> Result<Status> {
     report_outcome(context, &view)
 }
 
+pub fn reopen(context: &Context, id: RequestId, reason: String) -> Result<Status> {
+    let view =
+        context
+            .backend()?
+            .call(&requests::REOPEN, id, requests::ReopeningBody { reason })?;
+    report_outcome(context, &view)
+}
+
 pub fn withdraw(context: &Context, id: RequestId) -> Result<Status> {
     let view = context
         .backend()?

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 use icelock_audit::documents::{EvidenceSummary, Reconciled, reconcile, verify_evidence};
-use icelock_base::{Check, ErrorKind, Finding, Result, text};
+use icelock_base::{Check, Context as _, ErrorKind, Finding, Result, text};
 use icelock_landing::offline::{self, SentLog, Verification};
 use icelock_review::view::FindingView;
-use icelock_trust::PublicKey;
+use icelock_trust::{PublicKey, VerifyingKey};
 use serde::Serialize;
 use serde_json::json;
 
@@ -18,11 +18,15 @@ use crate::{render, terminal};
 
 #[derive(Args)]
 pub struct VerifyArgs {
-    /// What to verify: a manifest, a folder with manifests, or a BagIt bag
+    /// What to verify: a manifest, a file with its signature beside it, a folder with those, or a
+    /// BagIt bag
     pub path: PathBuf,
     /// The public key of whoever must have signed it
     #[arg(long, value_name = "KEY.pub")]
     pub signer: PathBuf,
+    /// The subject of the signer's certificate, if --signer is the certificate of a CA
+    #[arg(long, value_name = "NAME")]
+    pub subject: Option<String>,
     /// Also compare a feed's receipt with this log of sent deliveries, which `pack` writes
     #[arg(long, value_name = "FILE")]
     pub log: Option<PathBuf>,
@@ -43,13 +47,16 @@ struct ManifestView<'a> {
 }
 
 pub fn verify(context: &Context, arguments: &VerifyArgs) -> Result<Status> {
-    let signer = PublicKey::read(&arguments.signer)?;
+    let key_file = fs_err::read(&arguments.signer).or_invalid("cannot read the public key")?;
+    let key = VerifyingKey::parse(&key_file, arguments.subject.as_deref())
+        .map_err(|error| error.at(arguments.signer.display()))?;
+    let signer = key.public();
     let sent = match &arguments.log {
         Some(path) => Some(SentLog::read(path)?),
         None => None,
     };
 
-    let (verifications, unlisted) = offline::verify(&arguments.path, &signer, &context.monitor)?;
+    let (verifications, unlisted) = offline::verify(&arguments.path, &key, &context.monitor)?;
     let mut manifests = Vec::new();
     for verification in &verifications {
         manifests.push(ManifestView::new(verification, &signer)?);

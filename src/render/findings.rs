@@ -141,12 +141,8 @@ fn first_findings(all: &[FindingView], id: RequestId) -> String {
 }
 
 fn finding_row(finding: &FindingView) -> [String; 3] {
-    let mut place = or_blank(finding.file.as_ref());
-    if let Some(line) = finding.line {
-        place += &format!(":{line}");
-    }
     [
-        place,
+        finding.place(),
         or_blank(finding.column.as_ref()),
         finding.message.clone(),
     ]

@@ -99,7 +99,10 @@ fn delivery_name(
     feed: Option<&String>,
     sequence: Option<u64>,
 ) -> String {
-    format!("{id} ({}, sequence {})", or_blank(feed), or_blank(sequence))
+    match sequence {
+        Some(sequence) => format!("{id} ({}, sequence {sequence})", or_blank(feed)),
+        None => format!("{id} ({})", or_blank(feed)),
+    }
 }
 
 fn release_list(releases: &[Release]) -> String {

@@ -60,18 +60,34 @@ pub fn batch(batch: &Batch) -> String {
         ["ID", "SEQ", "ROWS", "BY", "DIGEST"],
         batch.requests.iter().map(batch_row),
     );
+    let mut volume = profile::volume(&batch.profile, None);
+    if !batch.tables.is_empty() {
+        volume = text::list(batch.tables.iter().map(|part| {
+            format!(
+                "{} in {}",
+                or_blank(part.rows.map(text::thousands)),
+                part.table
+            )
+        }));
+    }
     let summary = facts([
         ("Label", Some(batch.banner.clone())),
-        ("Rows", Some(profile::volume(&batch.profile, None))),
+        ("Rows", Some(volume)),
         ("Digest", Some(batch.digest.to_string())),
     ]);
-    let body = sections([
-        ("Deliveries", indented(&table)),
-        ("Drift", profile::drift(&batch.profile)),
-        ("Columns", profile::column_table(&batch.profile)),
-        ("Sample rows", profile::sample(&batch.profile)),
-        ("Together", summary),
-    ]);
+    let mut parts = vec![("Deliveries".to_owned(), indented(&table))];
+    if batch.tables.is_empty() {
+        parts.extend(profile::sections(&batch.profile, ""));
+    }
+    for part in &batch.tables {
+        parts.extend(
+            part.profile
+                .iter()
+                .flat_map(|combined| profile::sections(combined, &format!(" of {}", part.table))),
+        );
+    }
+    parts.push(("Together".to_owned(), summary));
+    let body = sections(parts);
     format!("{headline}{body}\n")
 }
 
@@ -82,7 +98,7 @@ fn request_row(view: &RequestView) -> [String; 8] {
         subject(view),
         or_blank(view.sequence),
         or_blank(view.rows.map(text::thousands)),
-        or_blank(view.by.as_ref()),
+        view.author().to_owned(),
         or_blank(view.created_at.map(time)),
         note(view),
     ]
@@ -91,7 +107,7 @@ fn request_row(view: &RequestView) -> [String; 8] {
 /// Returns what a change does, a delivery's feed, or an export's destination.
 fn subject(view: &RequestView) -> String {
     if let Some(change) = &view.change {
-        change.subject(view.table.as_ref())
+        change.subject(&view.table_names())
     } else if let Some(feed) = &view.feed {
         feed.clone()
     } else if let Some(destination) = &view.destination {
@@ -132,6 +148,9 @@ fn pending_note(view: &RequestView) -> String {
             text::counted(approvals.needed, "approval")
         ));
     }
+    if let Some(rejected @ 1..) = view.rejected_rows {
+        parts.push(format!("{} set aside", text::counted(rejected, "row")));
+    }
     // A pending request has no errors, so all its findings are warnings.
     if !view.findings.is_empty() {
         parts.push(text::counted(view.findings.len(), "warning"));
@@ -149,7 +168,7 @@ fn batch_row(view: &RequestView) -> [String; 5] {
         view.id.to_string(),
         or_blank(view.sequence),
         rows,
-        or_blank(view.by.as_ref()),
+        view.author().to_owned(),
         or_blank(view.digest.map(|digest| digest.short())),
     ]
 }

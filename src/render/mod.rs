@@ -5,6 +5,7 @@
 //! escapes control characters. The layout helpers do that for whatever they are given, except for
 //! the bodies of sections.
 
+mod delivery;
 mod diagnosis;
 mod findings;
 mod ledger;

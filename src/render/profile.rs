@@ -127,3 +127,12 @@ fn histogram(bars: &[Bar]) -> String {
 fn truncate(value: &str) -> String {
     console::truncate_str(&text::printable(value), MAX_VALUE_WIDTH, "…").into_owned()
 }
+
+/// Returns the headings and bodies of a whole profile. `suffix` follows each heading.
+pub fn sections(profile: &ProfileView, suffix: &str) -> [(String, String); 3] {
+    [
+        (format!("Drift{suffix}"), drift(profile)),
+        (format!("Columns{suffix}"), column_table(profile)),
+        (format!("Sample rows{suffix}"), sample(profile)),
+    ]
+}

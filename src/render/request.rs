@@ -10,8 +10,8 @@ use icelock_review::view::{
 
 use super::metrics::freshness;
 use super::{
-    checks, columns, facts, findings, indented, or_blank, profile, sections, sheet, text_table,
-    time,
+    checks, columns, delivery, facts, findings, indented, or_blank, profile, sections, sheet,
+    text_table, time,
 };
 
 /// A release with more files than this is described by their number instead of their names.
@@ -34,7 +34,7 @@ pub fn title(view: &RequestView) -> String {
             "change",
             view.change
                 .as_ref()
-                .map(|change| change.subject(view.table.as_ref())),
+                .map(|change| change.subject(&view.table_names())),
         ),
     };
 
@@ -74,6 +74,8 @@ pub fn request(view: &RequestView) -> String {
         ("Warnings", findings_with_hints(view, Severity::Warning)),
         ("Drift", or_blank(view.profile.as_ref().map(profile::drift))),
         ("Facts", request_facts(view)),
+        ("Tables", delivery::table_list(view)),
+        ("Rows set aside", delivery::rejected_rows(view)),
         (
             "The edit",
             or_blank(
@@ -94,6 +96,12 @@ pub fn request(view: &RequestView) -> String {
             ("Sample rows", profile::sample(profile_view)),
         ]);
     }
+    let of_tables = delivery::table_sections(view);
+    parts.extend(
+        of_tables
+            .iter()
+            .map(|(heading, body)| (heading.as_str(), body.clone())),
+    );
     if let Some(export) = &view.export {
         parts.extend([
             (
@@ -109,7 +117,14 @@ pub fn request(view: &RequestView) -> String {
     parts.extend([
         (
             "Files",
-            columns("  ", view.manifest.iter().chain(&view.files).map(file_row)),
+            columns(
+                "  ",
+                view.manifest
+                    .iter()
+                    .filter(|file| !view.files.contains(file))
+                    .chain(&view.files)
+                    .map(file_row),
+            ),
         ),
         (
             "Timeline",
@@ -132,11 +147,16 @@ pub fn request(view: &RequestView) -> String {
 /// Returns a delivery's feed and sequence number, or the name of its manifest if its feed is not
 /// known.
 fn delivery_subject(view: &RequestView) -> Option<String> {
-    match (&view.feed, view.sequence) {
-        (Some(feed), Some(sequence)) => Some(format!("{feed}, sequence {sequence}")),
-        (Some(feed), None) => Some(feed.clone()),
-        (None, _) => view.manifest.as_ref().map(|manifest| manifest.name.clone()),
+    let Some(feed) = &view.feed else {
+        return view.manifest.as_ref().map(|manifest| manifest.name.clone());
+    };
+    let mut parts = vec![feed.clone()];
+    parts.extend(view.sequence.map(|sequence| format!("sequence {sequence}")));
+    parts.extend(view.date.map(|date| date.to_string()));
+    if view.unsigned {
+        parts.push(view.author().to_owned());
     }
+    Some(text::list(parts))
 }
 
 /// Returns what follows the state in [`outcome`]. It is empty if the state says everything.
@@ -170,7 +190,14 @@ fn pending_detail(view: &RequestView) -> String {
             Some(effect) => effect.to_string(),
             None => row_count(view),
         };
-        parts.push(format!("{staged} on the branch {branch}"));
+        let tables = match view.tables.len() {
+            0 => String::new(),
+            count => format!(" of {count} tables"),
+        };
+        parts.push(format!(
+            "{staged} on the branch {branch}{tables}{}",
+            set_aside(view)
+        ));
     }
 
     if let Some(blocker) = &view.blocked_on {
@@ -198,11 +225,32 @@ fn published_detail(view: &RequestView) -> String {
         Some(effect) => format!("{effect} on"),
         None => format!("{} added to", row_count(view)),
     };
+    if !view.tables.is_empty() {
+        return format!(
+            "{} in {}{}",
+            row_count(view),
+            text::list(view.table_names()),
+            set_aside(view)
+        );
+    }
     format!(
-        "{action} main of {}, as snapshot {}",
+        "{action} main of {}, as snapshot {}{}",
         or_blank(view.table.as_ref()),
-        or_blank(view.snapshot)
+        or_blank(view.snapshot),
+        set_aside(view)
     )
+}
+
+/// Continues a sentence with the number of rows that were set aside, if any were.
+fn set_aside(view: &RequestView) -> String {
+    match (view.rejected_rows, view.delivered_rows) {
+        (Some(rejected @ 1..), Some(delivered)) => format!(
+            ", and {} of {} set aside",
+            text::thousands(rejected),
+            text::thousands(delivered)
+        ),
+        _ => String::new(),
+    }
 }
 
 fn row_count(view: &RequestView) -> String {
@@ -246,12 +294,12 @@ fn findings_with_hints(view: &RequestView, severity: Severity) -> String {
 
 fn request_facts(view: &RequestView) -> String {
     let author_caption = match view.kind {
+        Kind::Import if view.unsigned => "Sent",
         Kind::Import => "Signed by",
         Kind::Export | Kind::Change => "Asked by",
     };
-    let author = view
-        .by
-        .as_ref()
+    let author = Some(view.author())
+        .filter(|name| !name.is_empty())
         .map(|name| format!("{name}, {}", or_blank(view.created_at.map(time))));
     let banner = if view.banner == view.label {
         None
@@ -301,10 +349,12 @@ fn request_facts(view: &RequestView) -> String {
                 )
             }),
         ),
-        ("Table", view.table.as_ref().map(ToString::to_string)),
+        ("Table", Some(text::list(view.table_names()))),
         (
             "Snapshot",
-            view.snapshot.map(|snapshot| snapshot.to_string()),
+            view.snapshot
+                .filter(|_| view.tables.is_empty())
+                .map(|snapshot| snapshot.to_string()),
         ),
     ];
     if let Some(export) = export {

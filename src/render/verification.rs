@@ -2,6 +2,7 @@
 
 use icelock_audit::documents::{EvidenceSummary, Reconciled};
 use icelock_base::text::{self, counted};
+use icelock_ledger::UNSIGNED;
 
 use super::{facts, or_blank, text_table};
 
@@ -16,6 +17,14 @@ pub fn evidence(evidence: &EvidenceSummary) -> String {
         (
             "Evidence for",
             Some(format!("{}, which is {}", evidence.request, evidence.state)),
+        ),
+        (
+            "Signed by",
+            if evidence.unsigned {
+                Some(UNSIGNED.to_owned())
+            } else {
+                evidence.signed_by.clone()
+            },
         ),
         ("Approved by", Some(text::list(&evidence.approvers))),
         ("Proved", Some(proved)),

@@ -1,84 +1,74 @@
-//! Ed25519 keys, and signatures in the format of `ssh-keygen -Y sign`.
+//! The names by which a site knows keys, and the Ed25519 private keys that icelock makes itself.
 
 use std::fmt;
 use std::io::Write;
 use std::path::Path;
 
-use ed25519_dalek::{Signer as _, SigningKey, VerifyingKey};
+use ed25519_dalek::{Signer as _, SigningKey};
 use fs_err::os::unix::fs::OpenOptionsExt;
-use icelock_base::{Context, Error, Result, random_bytes, text};
+use icelock_base::{Context, Digest, Error, Result, random_bytes};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::public::{Ed25519PublicKey, KeyData};
-use ssh_key::{HashAlg, LineEnding, SshSig};
+use ssh_key::{Fingerprint, HashAlg, LineEnding};
 
-use crate::detached_signature::{self, DetachedSignature};
+use crate::signature::ssh;
+use crate::{Namespace, VerifyingKey};
 
-/// The purpose of a signature. A signature that was made for one purpose never verifies for
-/// another.
-#[derive(Debug, Clone, Copy)]
-pub enum Namespace {
-    Manifest,
-    Decision,
-    Waiver,
-    SignIn,
-    /// The signature shows only that someone holds a key.
-    Possession,
-}
-
-impl Namespace {
-    fn as_str(self) -> &'static str {
-        match self {
-            Self::Manifest => "file",
-            Self::Decision => "icelock-decision",
-            Self::Waiver => "icelock-waiver",
-            Self::SignIn => "icelock-sign-in",
-            Self::Possession => "icelock-possession",
-        }
-    }
-}
-
-/// An Ed25519 public key, written as OpenSSH does.
+/// A public key. An Ed25519 key is written as OpenSSH writes it. Any other key is written as `ssh`,
+/// `openpgp` or `x509`, followed by its fingerprint.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(into = "String", try_from = "String")]
-pub struct PublicKey([u8; 32]);
+pub struct PublicKey(pub(crate) KeyId);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum KeyId {
+    /// The key itself.
+    Ed25519([u8; 32]),
+    /// The SHA-256 fingerprint of any other OpenSSH key, whose signatures carry the key itself.
+    Ssh([u8; 32]),
+    /// The fingerprint of an OpenPGP primary key of version 4.
+    OpenPgp4([u8; 20]),
+    /// The fingerprint of an OpenPGP primary key of version 6.
+    OpenPgp6([u8; 32]),
+    /// The digest of an X.509 certificate, or of a CA's certificates together with a subject.
+    X509(Digest),
+}
 
 impl PublicKey {
-    /// Parses a public key as OpenSSH, minisign, signify or OpenSSL writes it.
-    pub fn parse(line: &str) -> Result<Self> {
-        let hint = "give the .pub file that `icelock keygen` or `ssh-keygen -t ed25519` wrote";
-        if looks_like_private_key(line) {
-            return Err(
-                Error::invalid("this is a private key, where the public one belongs").hint(hint),
-            );
-        }
-
-        let line = line.trim_start_matches('\u{feff}');
-        if let Some(bytes) = detached_signature::parse_public_key(line) {
-            return Ok(Self(bytes));
-        }
-
-        let key = ssh_key::PublicKey::from_openssh(line.trim())
-            .or_invalid("not an Ed25519 public key of OpenSSH, minisign, signify or OpenSSL")
-            .map_err(|error| error.hint(hint))?;
-        Self::from_key_data(key.key_data()).ok_or_else(|| {
-            Error::invalid(format!("the key is {}, not Ed25519", key.algorithm())).hint(hint)
-        })
-    }
-
+    /// Reads a file that holds a public key of any kind.
     pub fn read(path: &Path) -> Result<Self> {
-        let line = fs_err::read_to_string(path).or_invalid("cannot read the public key")?;
-        Self::parse(&line).map_err(|error| error.at(path.display()))
+        Ok(VerifyingKey::read(path)?.public())
     }
 
-    /// Returns the fingerprint as `ssh-keygen -l` prints it.
+    /// Returns the fingerprint as `ssh-keygen -l` or `gpg --fingerprint` prints it.
     pub fn fingerprint(&self) -> String {
-        self.to_ssh().fingerprint(HashAlg::Sha256).to_string()
+        match self.0 {
+            KeyId::Ed25519(bytes) => ed25519_data(bytes).fingerprint(HashAlg::Sha256).to_string(),
+            KeyId::Ssh(hash) => Fingerprint::Sha256(hash).to_string(),
+            KeyId::OpenPgp4(_) | KeyId::OpenPgp6(_) => hex::encode_upper(self.bytes()),
+            KeyId::X509(digest) => format!("X509:{}", digest.hex()),
+        }
     }
 
-    pub fn bytes(&self) -> &[u8; 32] {
-        &self.0
+    /// Returns the bytes of an Ed25519 key, or the fingerprint of any other.
+    pub fn bytes(&self) -> &[u8] {
+        match &self.0 {
+            KeyId::Ed25519(bytes) | KeyId::Ssh(bytes) | KeyId::OpenPgp6(bytes) => bytes,
+            KeyId::OpenPgp4(bytes) => bytes,
+            KeyId::X509(digest) => digest.bytes(),
+        }
+    }
+
+    pub fn is_ed25519(&self) -> bool {
+        matches!(self.0, KeyId::Ed25519(_))
+    }
+
+    /// Returns whether this is an OpenSSH key. Only such a key can sign in and sign decisions; the
+    /// others sign only deliveries.
+    pub fn is_ssh(&self) -> bool {
+        matches!(self.0, KeyId::Ed25519(_) | KeyId::Ssh(_))
     }
 
     /// Verifies a bare RFC 8032 signature.
@@ -86,64 +76,69 @@ impl PublicKey {
         let Ok(signature) = ed25519_dalek::Signature::from_slice(signature) else {
             return false;
         };
-        let Ok(key) = VerifyingKey::from_bytes(&self.0) else {
-            return false;
+        self.to_ed25519()
+            .is_some_and(|key| key.verify_strict(message, &signature).is_ok())
+    }
+
+    pub(crate) fn to_ed25519(self) -> Option<ed25519_dalek::VerifyingKey> {
+        let KeyId::Ed25519(bytes) = self.0 else {
+            return None;
         };
-        key.verify_strict(message, &signature).is_ok()
+        ed25519_dalek::VerifyingKey::from_bytes(&bytes).ok()
     }
 
-    /// Makes an OpenSSH signature, by wrapping the bare signature that `sign_raw` makes with the
-    /// private half of this key.
-    pub(crate) fn sign_with(
-        self,
-        namespace: Namespace,
-        message: &[u8],
-        sign_raw: impl FnOnce(&[u8]) -> Result<[u8; 64]>,
-    ) -> Result<String> {
-        let namespace = namespace.as_str();
-        let hash = HashAlg::Sha512;
-        let signed_data = SshSig::signed_data(namespace, hash, message).or_fault("cannot sign")?;
-        let raw_signature = sign_raw(&signed_data)?;
-
-        let failed = "cannot encode the signature";
-        let signature =
-            ssh_key::Signature::new(ssh_key::Algorithm::Ed25519, raw_signature).or_fault(failed)?;
-        let envelope = SshSig::new(self.to_ssh().key_data().clone(), namespace, hash, signature)
-            .or_fault(failed)?;
-        envelope.to_pem(LineEnding::LF).or_fault(failed)
+    pub(crate) fn of_ssh(data: &KeyData) -> Self {
+        if let Some(key) = data.ed25519() {
+            return Self(KeyId::Ed25519(key.0));
+        }
+        let fingerprint = data.fingerprint(HashAlg::Sha256);
+        Self(KeyId::Ssh(fingerprint.sha256().unwrap_or_default()))
     }
 
-    /// Returns `None` if the key is not an Ed25519 key.
-    fn from_key_data(data: &KeyData) -> Option<Self> {
-        data.ed25519().map(|key| Self(key.0))
-    }
-
-    fn to_ssh(self) -> ssh_key::PublicKey {
-        Ed25519PublicKey(self.0).into()
+    /// Parses the form that `Display` writes.
+    fn from_stored(text: &str) -> Option<Self> {
+        let id = match text.split_once(' ')? {
+            ("ssh", fingerprint) => KeyId::Ssh(fingerprint.parse::<Fingerprint>().ok()?.sha256()?),
+            ("openpgp", fingerprint) => KeyId::of_openpgp(&hex::decode(fingerprint).ok()?)?,
+            ("x509", digest) => KeyId::X509(Digest::from_hex(digest)?),
+            _ => Self::of_ssh(ssh_key::PublicKey::from_openssh(text).ok()?.key_data()).0,
+        };
+        Some(Self(id))
     }
 }
 
-/// Recognises the PEM header of OpenSSH and OpenSSL, and the comment line of minisign and signify.
-fn looks_like_private_key(text: &str) -> bool {
-    text.contains("PRIVATE KEY")
-        || text
-            .lines()
-            .next()
-            .is_some_and(|first| first.ends_with("secret key"))
+impl KeyId {
+    pub(crate) fn of_openpgp(fingerprint: &[u8]) -> Option<Self> {
+        if let Ok(short) = fingerprint.try_into() {
+            return Some(Self::OpenPgp4(short));
+        }
+        Some(Self::OpenPgp6(fingerprint.try_into().ok()?))
+    }
+}
+
+fn ed25519_data(bytes: [u8; 32]) -> KeyData {
+    KeyData::Ed25519(Ed25519PublicKey(bytes))
 }
 
 impl fmt::Display for PublicKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let line = self.to_ssh().to_openssh().map_err(|_| fmt::Error)?;
-        f.write_str(&line)
+        match self.0 {
+            KeyId::Ed25519(bytes) => {
+                let key = ssh_key::PublicKey::from(ed25519_data(bytes));
+                f.write_str(&key.to_openssh().map_err(|_| fmt::Error)?)
+            }
+            KeyId::Ssh(_) => write!(f, "ssh {}", self.fingerprint()),
+            KeyId::OpenPgp4(_) | KeyId::OpenPgp6(_) => write!(f, "openpgp {}", self.fingerprint()),
+            KeyId::X509(digest) => write!(f, "x509 {}", digest.hex()),
+        }
     }
 }
 
 impl TryFrom<String> for PublicKey {
     type Error = Error;
 
-    fn try_from(line: String) -> Result<Self> {
-        Self::parse(&line)
+    fn try_from(text: String) -> Result<Self> {
+        Self::from_stored(&text).ok_or_else(|| Error::invalid("not a public key"))
     }
 }
 
@@ -172,29 +167,12 @@ impl SecretKey {
 
     /// Reads an OpenSSH private key. `passphrase` is called only if the key has one.
     pub fn read(path: &Path, passphrase: impl FnOnce() -> Result<String>) -> Result<Self> {
-        let unusable = |problem: String| {
-            Error::invalid(format!("{}: {problem}", path.display())).hint(
-                "give the private key that `icelock keygen` or `ssh-keygen -t ed25519` \
-                     wrote, without .pub",
-            )
-        };
-
-        let pem = fs_err::read(path).or_invalid("cannot read the key")?;
-        let mut ssh = ssh_key::PrivateKey::from_openssh(pem.trim_ascii())
-            .map_err(|cause| unusable("not an OpenSSH private key".to_owned()).caused_by(cause))?;
-        if ssh.is_encrypted() {
-            ssh = ssh.decrypt(passphrase()?).map_err(|cause| {
-                Error::refused(format!("{}: wrong passphrase", path.display()))
-                    .hint("run the command again")
-                    .caused_by(cause)
-            })?;
-        }
-
+        let ssh = ssh::unlock(ssh::read_private_key(path)?, path, passphrase)?;
         let Some(pair) = ssh.key_data().ed25519() else {
-            return Err(unusable(format!(
-                "the key is {}, not Ed25519",
-                ssh.algorithm()
-            )));
+            let problem = format!("the key is {}, and this needs Ed25519", ssh.algorithm());
+            return Err(Error::invalid(problem)
+                .at(path.display())
+                .hint("give a key that `icelock keygen` or `ssh-keygen -t ed25519` wrote"));
         };
         let raw = SigningKey::from_bytes(&pair.private.to_bytes());
         Ok(Self { ssh, raw })
@@ -231,24 +209,12 @@ impl SecretKey {
     }
 
     pub fn public(&self) -> PublicKey {
-        PublicKey(self.raw.verifying_key().to_bytes())
+        PublicKey(KeyId::Ed25519(self.raw.verifying_key().to_bytes()))
     }
 
     /// Signs as `ssh-keygen -Y sign` does. The same message always gives the same signature.
     pub fn sign(&self, namespace: Namespace, message: &[u8]) -> Result<String> {
-        self.public()
-            .sign_with(namespace, message, |data| Ok(self.sign_raw(data)))
-    }
-
-    /// Returns the public half of a private key that has a passphrase, which its file holds in the
-    /// clear. Returns `None` for any other file.
-    pub(crate) fn read_public_if_encrypted(path: &Path) -> Option<PublicKey> {
-        let pem = fs_err::read(path).ok()?;
-        let ssh = ssh_key::PrivateKey::from_openssh(pem.trim_ascii()).ok()?;
-        if !ssh.is_encrypted() {
-            return None;
-        }
-        PublicKey::from_key_data(ssh.public_key().key_data())
+        ssh::sign(&self.ssh, namespace, message)
     }
 
     /// Makes a bare RFC 8032 signature.
@@ -257,98 +223,10 @@ impl SecretKey {
     }
 }
 
-/// Proof that the holder of [`Signed::key`] signed these bytes. Whether that key is trusted is the
-/// caller's question.
-#[derive(Debug)]
-pub struct Signed {
-    key: PublicKey,
-    message: Vec<u8>,
-}
-
-/// The reason why a signature does not verify. Each message continues a sentence that begins with
-/// the signature.
-#[derive(Debug, thiserror::Error, PartialEq, Eq)]
-pub enum SignatureFault {
-    #[error("is cut short, or is not from ssh-keygen, minisign, signify or OpenSSL")]
-    Malformed,
-    #[error(
-        "matches no known key: the key is not declared, or the signed file was changed after \
-         signing"
-    )]
-    NoKnownKey,
-    #[error("was made with a key of type {0}, not Ed25519")]
-    Algorithm(String),
-    #[error("was made in the namespace {found:?}, not {expected:?}")]
-    Namespace {
-        found: String,
-        expected: &'static str,
-    },
-    #[error(
-        "does not match: the signed file was changed after signing, or this signature belongs to \
-         another"
-    )]
-    Mismatch,
-}
-
-impl Signed {
-    /// Verifies a manifest's signature. Besides an OpenSSH signature, it accepts one that was made
-    /// with minisign, signify or OpenSSL by one of the `known` keys.
-    pub fn verify_manifest(
-        manifest: Vec<u8>,
-        signature: &[u8],
-        known: impl IntoIterator<Item = PublicKey>,
-    ) -> Result<Self, SignatureFault> {
-        let Some(detached) = DetachedSignature::parse(signature) else {
-            return Self::verify(Namespace::Manifest, manifest, signature);
-        };
-        let key = detached
-            .find_signer(&manifest, known)
-            .ok_or(SignatureFault::NoKnownKey)?;
-        Ok(Self {
-            key,
-            message: manifest,
-        })
-    }
-
-    /// Verifies an OpenSSH signature against the key that it carries.
-    pub fn verify(
-        namespace: Namespace,
-        message: Vec<u8>,
-        signature: &[u8],
-    ) -> Result<Self, SignatureFault> {
-        let signature =
-            SshSig::from_pem(signature.trim_ascii()).map_err(|_| SignatureFault::Malformed)?;
-        let Some(key) = PublicKey::from_key_data(signature.public_key()) else {
-            let algorithm = signature.public_key().algorithm();
-            return Err(SignatureFault::Algorithm(text::clipped(algorithm.as_str())));
-        };
-
-        let expected = namespace.as_str();
-        if signature.namespace() != expected {
-            return Err(SignatureFault::Namespace {
-                found: text::clipped(signature.namespace()),
-                expected,
-            });
-        }
-
-        key.to_ssh()
-            .verify(expected, &message, &signature)
-            .map_err(|_| SignatureFault::Mismatch)?;
-        Ok(Self { key, message })
-    }
-
-    pub fn key(&self) -> &PublicKey {
-        &self.key
-    }
-
-    pub fn message(&self) -> &[u8] {
-        &self.message
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{SignatureFault, Signed};
 
     #[test]
     fn a_signature_holds_for_one_message_and_one_purpose() {

@@ -1,4 +1,4 @@
-//! Keys, signatures, manifests, classification labels and people.
+//! Keys, signatures, encryption, manifests, classification labels and people.
 //!
 //! This crate may read and write key files, and talk to ssh-agent. It knows nothing of a site, and
 //! stores nothing else. Start with [`Signed`] for signatures, [`Manifest`] for deliveries and
@@ -7,17 +7,20 @@
 mod agent;
 pub mod bag;
 mod checksum;
-mod detached_signature;
-mod encryption;
+mod checksum_file;
+pub mod encryption;
 mod key;
 mod label;
 mod manifest;
 mod marking;
 mod person;
+mod signature;
+mod verifying_key;
 
 pub use agent::PersonalKey;
 pub use checksum::{Checksum, Sha512Reader};
-pub use key::{Namespace, PublicKey, SecretKey, SignatureFault, Signed};
+pub use checksum_file::{ChecksumFile, StatedChecksum};
+pub use key::{PublicKey, SecretKey};
 pub use label::{Label, LabelScheme, Preset};
 pub use manifest::{
     Headers, ListedFile, MANIFEST_SUFFIX, Manifest, ManifestName, SIGNATURE_SUFFIX,
@@ -25,3 +28,5 @@ pub use manifest::{
 };
 pub use marking::{LONGEST_MARKING, Markings};
 pub use person::{HeldKey, Lent, Person, Role};
+pub use signature::{Content, Namespace, Proof, SignatureFault, Signed};
+pub use verifying_key::VerifyingKey;

@@ -12,8 +12,9 @@ use crate::{Checksum, Signed, bag};
 pub const MANIFEST_SUFFIX: &str = ".sha256";
 /// A signature's name is the manifest's whole name followed by this.
 pub const SIGNATURE_SUFFIX: &str = ".sig";
-/// The suffixes that a signature may have. The first is ours; the second is minisign's default.
-pub const SIGNATURE_SUFFIXES: [&str; 2] = [SIGNATURE_SUFFIX, ".minisig"];
+/// The suffixes that a signature may have. The first is ours, and the others are those of
+/// minisign, of GnuPG's armour and of CMS.
+pub const SIGNATURE_SUFFIXES: [&str; 4] = [SIGNATURE_SUFFIX, ".minisig", ".asc", ".p7s"];
 /// The suffix of the file that makes a delivery a whole table.
 pub const TABLE_SUFFIX: &str = ".icelock-table.json";
 
@@ -210,7 +211,7 @@ impl Manifest {
 
 impl Headers {
     /// Sets the header that a comment states. A comment that is not one of our headers is ignored.
-    fn read_comment(&mut self, comment: &str) -> Result<(), String> {
+    pub(crate) fn read_comment(&mut self, comment: &str) -> Result<(), String> {
         match comment.split_once(':') {
             Some((name, value)) => self.set(name.trim(), value.trim()),
             None => Ok(()),
@@ -323,7 +324,7 @@ fn parse_file_line(line: &str) -> Result<ListedFile, String> {
 
 /// Returns the digest and the name in a line, which has either the form `SHA256 (name) = digest` or
 /// `digest  name`.
-fn split_digest_and_name(line: &str) -> Option<(&str, &str)> {
+pub(crate) fn split_digest_and_name(line: &str) -> Option<(&str, &str)> {
     let tags = ["SHA256", "SHA2-256", "SHA512", "SHA2-512", "SHA1", "MD5"];
     let after_tag = tags.iter().find_map(|tag| {
         line.strip_prefix(tag)?

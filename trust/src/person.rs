@@ -7,7 +7,7 @@ use icelock_base::{clock, text, word_enum};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Label, PublicKey};
+use crate::{Label, PublicKey, VerifyingKey};
 
 word_enum! {
     /// A job that decides what a person may see and do.
@@ -25,6 +25,8 @@ word_enum! {
 pub struct Person {
     pub name: String,
     pub keys: Vec<HeldKey>,
+    /// The same keys, as their files have them.
+    pub verifying_keys: Vec<VerifyingKey>,
     /// The person's identity at the site's OpenID Connect provider.
     pub oidc: Option<String>,
     /// The roles that the person has with no time limit.
@@ -77,6 +79,20 @@ impl Person {
     /// Returns whether the person had a role at the time `at`.
     pub fn was(&self, role: Role, at: DateTime<Utc>) -> bool {
         self.roles.contains(&role) || self.lent.iter().any(|lent| lent.gives(role, at))
+    }
+
+    /// Returns one of this person's keys as its file has it.
+    pub fn find_verifying_key(&self, key: &PublicKey) -> Option<&VerifyingKey> {
+        self.verifying_keys
+            .iter()
+            .find(|found| found.public() == *key)
+    }
+
+    /// Returns whether the person has a key with which they can sign in and decide at the time `at`.
+    pub fn has_personal_key(&self, at: DateTime<Utc>) -> bool {
+        self.keys
+            .iter()
+            .any(|held| held.key.is_ssh() && held.objection(at).is_none())
     }
 
     /// Returns the record of a key, if it is one of this person's.

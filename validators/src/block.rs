@@ -57,6 +57,8 @@ pub struct Block {
     /// The line on which each row begins.
     pub lines: Vec<u64>,
     pub tally: Tally,
+    /// The positions of the columns that the block does not name at all.
+    pub absent: Vec<usize>,
     /// The number of the file's bytes that the block stands for, by which progress is measured.
     pub source_bytes: u64,
     /// The number of bytes to which columnar rows, and archives in cells, have expanded.
@@ -92,15 +94,22 @@ impl Reader<'_> {
 
     /// Checks a block's columns, which are in the contract's order, and packs its rows if all could
     /// be typed.
-    pub fn check(&self, columns: Vec<TypedColumn>, mut block: Block) -> Result<Block> {
+    pub fn check(&self, mut columns: Vec<TypedColumn>, mut block: Block) -> Result<Block> {
         block.tally.rows = block.lines.len() as u64;
         for (position, typed) in columns.iter().enumerate() {
             self.check_values(position, typed, &mut block)?;
         }
         self.check_row_labels(&columns, &mut block);
-        self.count_for_quality_rules(&columns, &mut block)?;
 
-        if block.tally.rows > 0 && !block.tally.is_incomplete() {
+        // The rules that set rows aside come first, so that the others count only the rows that stay.
+        let rules = 0..self.contract.quality.len();
+        let (strict, counting): (Vec<_>, Vec<_>) =
+            rules.partition(|number| self.sets_aside_for_rule(*number));
+        self.apply_quality_rules(&strict, &columns, &mut block)?;
+        self.set_rows_aside(&mut columns, &mut block)?;
+        self.apply_quality_rules(&counting, &columns, &mut block)?;
+
+        if !block.lines.is_empty() && !block.tally.is_incomplete() {
             let arrays = columns.into_iter().map(|typed| typed.array).collect();
             let batch =
                 RecordBatch::try_new(self.schema.clone(), arrays).or_fault("cannot encode rows")?;
@@ -116,15 +125,29 @@ impl Reader<'_> {
             .on_line(line)
     }
 
-    /// Adds this block's counts for the quality rules that can be measured block by block.
-    fn count_for_quality_rules(&self, columns: &[TypedColumn], block: &mut Block) -> Result<()> {
+    /// Adds this block's counts for the quality rules of these numbers, as far as they can be measured
+    /// block by block.
+    fn apply_quality_rules(
+        &self,
+        numbers: &[usize],
+        columns: &[TypedColumn],
+        block: &mut Block,
+    ) -> Result<()> {
         // A misfit is stored as a null, but does not count as one.
         let nulls = |column: usize| {
             (columns[column].array.null_count() - columns[column].misfits.len()) as u64
         };
 
-        for (number, rule) in self.contract.quality.iter().enumerate() {
+        for &number in numbers {
+            let rule = &self.contract.quality[number];
             match &rule.measure {
+                Measure::Nulls { column } | Measure::Missing { column, .. }
+                    if self.predates(*column, block) => {}
+                Measure::Nulls { column } | Measure::Missing { column, .. }
+                    if self.sets_aside_for_rule(number) =>
+                {
+                    self.note_missing_values(number, &columns[*column], block)?;
+                }
                 Measure::Nulls { column } => block.tally.count(Kind::Rule(number), nulls(*column)),
                 Measure::Missing { column, values } => {
                     let mut missing = nulls(*column);
@@ -197,7 +220,7 @@ impl Reader<'_> {
                 return;
             }
 
-            tally.note(Kind::Rule(number), || {
+            let describe = || {
                 let (problem, masked_problem) = match unmatched_pattern {
                     Some(pattern) => (format!("does not match {pattern}"), Some(DOES_NOT_MATCH)),
                     None => {
@@ -210,7 +233,12 @@ impl Reader<'_> {
                     .in_file(&self.file.name)
                     .on_line(lines[row]);
                 quote_cell(finding, column, column, array, row).masked_as(masked_problem)
-            });
+            };
+            if self.sets_aside_for_rule(number) {
+                tally.note_rejection(Kind::Rule(number), row, describe());
+            } else {
+                tally.note(Kind::Rule(number), describe);
+            }
         })?;
 
         if let Some(row) = over_budget_row {

@@ -69,7 +69,8 @@ pub fn is_ignored(contract: &Contract, name: &str) -> bool {
 }
 
 /// Returns, for each of a file's columns, its position in the contract, or `None` if it is ignored.
-/// The file must have every column that its folder does not give, and no other.
+/// The file must have every column that its folder does not give, and no other, unless it has an
+/// earlier shape.
 pub fn match_columns(
     reader: &Reader<'_>,
     names: &[&str],
@@ -117,13 +118,16 @@ pub fn match_columns(
         is_present[position] = true;
     }
 
-    let missing_names: Vec<&str> = reader
+    let mut missing_names: Vec<&str> = reader
         .columns_in_file()
         .filter(|(position, _)| !is_present[*position])
         .map(|(_, column)| column.name.as_str())
         .collect();
     for name in unknown_names {
         problems.push(undeclared_column(name, missing_names.iter().copied()));
+    }
+    if reader.is_earlier_shape(&missing_names) {
+        missing_names.clear();
     }
     for name in missing_names {
         let missing = Finding::error(Check::Contract, "the file lacks this column");

@@ -23,7 +23,7 @@ impl Job {
         let unscanned_bytes: u64 = self
             .items
             .iter()
-            .filter(|item| !item.is_seen)
+            .filter(|item| item.needs_scan())
             .map(|item| item.file.bytes)
             .sum();
         let is_read = matches!(self.purpose, Purpose::Read { .. });

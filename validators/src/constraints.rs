@@ -144,7 +144,18 @@ impl Reader<'_> {
         let column = &self.contract.columns[position];
         for refused in &typed.misfits {
             let Some((written, misfit)) = &refused.example else {
-                block.tally.count(Kind::Misfit(position), 1);
+                if self.contract.leniency.sets_rows_aside {
+                    let problem =
+                        format!("has a value that does not fit its type, {}", column.kind);
+                    let finding = self.finding(Check::Contract, block.lines[refused.row], problem);
+                    block.tally.note_rejection(
+                        Kind::Misfit(position),
+                        refused.row,
+                        finding.in_column(&column.name),
+                    );
+                } else {
+                    block.tally.count(Kind::Misfit(position), 1);
+                }
                 continue;
             };
             let line = block.lines[refused.row];
@@ -160,16 +171,21 @@ impl Reader<'_> {
             }
 
             let problem = with_field_path(misfit, refused.path.iter().rev().map(String::as_str));
-            block.tally.note(Kind::Misfit(position), || {
-                // A merged cell or a formula without a result has nothing to quote.
-                if written.is_empty() && self.is_sheet() {
-                    self.finding(Check::Contract, line, format!("this cell {problem}"))
-                        .in_column(&column.name)
-                } else {
-                    self.finding(Check::Contract, line, problem)
-                        .of_cell(&column.name, written)
-                }
-            });
+            self.note_breach(
+                &mut block.tally,
+                Kind::Misfit(position),
+                refused.row,
+                || {
+                    // A merged cell or a formula without a result has nothing to quote.
+                    if written.is_empty() && self.is_sheet() {
+                        self.finding(Check::Contract, line, format!("this cell {problem}"))
+                            .in_column(&column.name)
+                    } else {
+                        self.finding(Check::Contract, line, problem)
+                            .of_cell(&column.name, written)
+                    }
+                },
+            );
         }
     }
 
@@ -198,7 +214,7 @@ impl Reader<'_> {
                 continue;
             }
             let record = self.row_as_json(columns, row)?;
-            self.check_record(schema, Some(record), *line, &mut block.tally);
+            self.check_record(schema, Some(record), row, *line, &mut block.tally);
         }
         Ok(())
     }
@@ -220,6 +236,7 @@ impl Reader<'_> {
         &self,
         schema: &JsonSchema,
         record: Option<Value>,
+        row: usize,
         line: u64,
         tally: &mut Tally,
     ) {
@@ -243,7 +260,7 @@ impl Reader<'_> {
                 return;
             }
             let kind = Kind::Keyword(Digest::of(&breach.keyword));
-            tally.note(kind, || self.schema_finding(breach, line));
+            self.note_breach(tally, kind, row, || self.schema_finding(breach, line));
         }
     }
 
@@ -327,9 +344,10 @@ impl PartChecker<'_> {
                 && let Some(row) = self.part.row(index)
                 && !has_misfit(typed, row)
             {
-                tally.note(Kind::Required(self.position), || {
-                    self.breach(row, problem).in_column(&self.column.name)
-                });
+                self.reader
+                    .note_breach(tally, Kind::Required(self.position), row, || {
+                        self.breach(row, problem).in_column(&self.column.name)
+                    });
             }
         }
     }
@@ -462,7 +480,7 @@ impl PartChecker<'_> {
             return;
         };
         let kind = Kind::Constraint(self.position, self.part_number, number);
-        tally.note(kind, || {
+        self.reader.note_breach(tally, kind, row, || {
             self.with_value(self.breach(row, problem), index)
                 .masked_as(masked)
         });

@@ -18,7 +18,8 @@ pub const STATE_ENCODING: &str = "\
 const SNIFFED_BYTES: u64 = 512;
 const SEND_ANOTHER: &str =
     "send CSV, JSON, XML, Parquet, Avro, Arrow or xlsx: alone, or in gzip, zstd, zip or tar";
-const DECRYPT: &str = "nothing encrypted can be scanned: decrypt it before it is signed and sent";
+const DECRYPT: &str = "nothing encrypted can be scanned: encrypt the whole delivered file with \
+                       OpenPGP or age, and end its name in .gpg, .pgp, .asc or .age";
 const RECOMPRESS: &str = "unpack it, or pack it with gzip, zstd, zip or tar";
 
 /// The first bytes of formats that icelock does not load, each with what the file is and a hint for
@@ -266,7 +267,7 @@ fn unsupported_text(text: &[u8]) -> Option<(&'static str, &'static str)> {
     } else if begins_with(&["-----begin pgp signed message"]) {
         (
             "wrapped in an OpenPGP signature",
-            "send the data itself, with a signed manifest",
+            "sign it with `gpg --sign` or `gpg --detach-sign`, and not with `--clearsign`",
         )
     } else if begins_with(&["-----begin age encrypted file"]) {
         ("encrypted with age", DECRYPT)

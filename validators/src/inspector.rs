@@ -1,6 +1,7 @@
 //! The parent's side of an inspection: runs ClamAV and one worker after another, until nothing is
 //! left to unpack.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::path::Path;
 
@@ -8,11 +9,12 @@ use arrow::array::RecordBatch;
 use icelock_base::{Check, Digest, Finding, Monitor, Report, Result, text};
 use icelock_contracts::{Contract, DELIVERY_COLUMN};
 use icelock_site::FileFormat;
+use icelock_trust::encryption::WrappedKeys;
 use tempfile::TempDir;
 
 use crate::clamav::Clamd;
 use crate::members::Members;
-use crate::protocol::{Item, Job, Purpose};
+use crate::protocol::{Item, Job, Purpose, Rejections};
 use crate::supervisor::BatchSink;
 use crate::{Draft, InputFile, Labelling, Landmarks, RuleSet};
 
@@ -46,6 +48,21 @@ pub struct Inspection {
     /// ClamAV's version and the digest of its signatures, if it was used.
     pub clamav: Option<(String, Digest)>,
     pub draft: Option<Draft>,
+    pub rejections: Rejections,
+    /// For each shape in which files with rows came, the added columns that they lack. Today's shape
+    /// lacks none.
+    pub shapes: BTreeSet<Vec<String>>,
+    pub(crate) wrapped_keys: Option<WrappedKeys>,
+    pub(crate) signatures: Vec<u8>,
+}
+
+/// A delivery's files, with each archive replaced by what it holds. Those are deleted when this is
+/// dropped.
+pub struct Unpacked {
+    /// The result of scanning and unpacking.
+    pub inspection: Inspection,
+    pub files: Vec<InputFile>,
+    _folder: Option<TempDir>,
 }
 
 /// The files that came out of an archive. They are deleted when `folder` is dropped.
@@ -88,21 +105,45 @@ impl<'a> Inspector<'a> {
                 object: contract.object.clone(),
                 is_stored: contract.column(DELIVERY_COLUMN).is_some(),
                 has_rules: !contract.quality.is_empty(),
+                leniency: contract.leniency.clone(),
             },
             None => Purpose::Scan,
         };
-        self.run_rounds(files, &purpose, contract, &mut sink)
+        self.run_rounds(&mut self.members(files), &purpose, contract, &mut sink)
+    }
+
+    /// Scans the files and unpacks their archives, so that the members can be read under different
+    /// contracts.
+    pub fn open_archives(&self, files: &[InputFile]) -> Result<Unpacked> {
+        let mut members = self.members(files);
+        let inspection =
+            self.run_rounds(&mut members, &Purpose::OpenArchives, None, &mut |_| Ok(()))?;
+        let (mut files, folder) = members.into_leaves();
+        for file in &mut files {
+            file.is_scanned = self.rules.is_some();
+        }
+        Ok(Unpacked {
+            inspection,
+            files,
+            _folder: folder,
+        })
+    }
+
+    pub(crate) fn members(&self, files: &[InputFile]) -> Members<'a> {
+        Members::new(files, &self.settings.limits, self.scratch)
     }
 
     /// Finds out what contract the files would fit.
     pub fn draft(&self, files: &[InputFile]) -> Result<Inspection> {
-        self.run_rounds(files, &Purpose::Draft, None, &mut |_| Ok(()))
+        self.run_rounds(&mut self.members(files), &Purpose::Draft, None, &mut |_| {
+            Ok(())
+        })
     }
 
     /// Unpacks an archive that holds a bag. Unless `is_whole` is set, it unpacks only the bag's tag
     /// manifests and their signatures.
     pub fn open_bag(&self, archive: InputFile, is_whole: bool) -> Result<OpenedArchive> {
-        let mut members = Members::new(&[archive], &self.settings.limits, self.scratch);
+        let mut members = self.members(&[archive]);
         let job = self.job(
             members.items.clone(),
             Purpose::OpenBag { is_whole },
@@ -127,12 +168,11 @@ impl<'a> Inspector<'a> {
     /// Runs one round for each layer of wrapping, until a round ends with a verdict.
     fn run_rounds(
         &self,
-        files: &[InputFile],
+        members: &mut Members<'_>,
         purpose: &Purpose,
         contract: Option<&Contract>,
         sink: BatchSink<'_>,
     ) -> Result<Inspection> {
-        let mut members = Members::new(files, &self.settings.limits, self.scratch);
         if let Some(exceeded) = members.exceeded_limit() {
             return Ok(Inspection::failed(
                 "the size of the delivery",
@@ -152,7 +192,7 @@ impl<'a> Inspector<'a> {
         // Each round goes one wrapping deeper, so the limits on nesting and on files end this loop.
         let mut inspection = loop {
             if let Some(clamd) = &clamd {
-                for item in members.items.iter().filter(|item| !item.is_seen) {
+                for item in members.items.iter().filter(|item| item.needs_scan()) {
                     clamav_findings.extend(clamd.scan(&item.file)?);
                 }
             }
@@ -164,7 +204,7 @@ impl<'a> Inspector<'a> {
             }
 
             let job = self.job(members.items.clone(), purpose.clone(), warnings);
-            match self.run_round(&job, contract, &mut members, sink)? {
+            match self.run_round(&job, contract, members, sink)? {
                 ControlFlow::Break(inspection) => break inspection,
                 ControlFlow::Continue(warnings_so_far) => warnings = warnings_so_far,
             }

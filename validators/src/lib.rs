@@ -21,8 +21,9 @@
 //!   parent also reads its configuration and its signatures, and streams the files to it.
 //! - **Network.** The worker can open no socket. The parent connects only to clamd's local Unix
 //!   socket.
-//! - **Keys.** Neither half uses a key, the ledger or the catalog. The caller decides what happens
-//!   to the findings.
+//! - **Keys.** The parent has the caller's keys unwrap an encrypted file's session key, and the
+//!   worker gets only that. Neither half uses the ledger or the catalog. The caller decides what
+//!   happens to the findings.
 //!
 //! # Where to start
 //!
@@ -39,6 +40,7 @@ mod columns;
 mod concurrent_scan;
 mod constraints;
 mod csv;
+mod decrypt;
 mod draft;
 mod format;
 mod inspector;
@@ -49,10 +51,12 @@ mod names;
 mod parallel;
 mod partitions;
 mod protocol;
+mod rejection;
 mod rules;
 mod sandbox;
 mod scan;
 mod screen;
+mod shapes;
 mod sheet_cell;
 mod simd_masks;
 mod supervisor;
@@ -61,12 +65,13 @@ mod unpack;
 pub mod worker;
 mod xml;
 
+pub use decrypt::{Decrypted, is_wrapped};
 pub use draft::{Draft, DraftColumn, Setting};
 use icelock_base::{Check, Finding};
 use icelock_site::Limits;
-pub use inspector::{Inspection, Inspector, OpenedArchive};
+pub use inspector::{Inspection, Inspector, OpenedArchive, Unpacked};
 pub use names::{Partition, flat_name, is_job_marker, is_litter, partitions, unfinished_table};
-pub use protocol::{InputFile, Labelling, Landmarks};
+pub use protocol::{InputFile, Labelling, Landmarks, Rejections};
 pub use rules::RuleSet;
 
 /// Returns the finding for going beyond the limit that `setting` sets.

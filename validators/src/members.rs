@@ -37,6 +37,7 @@ impl<'a> Members<'a> {
                 made: Made::Delivered,
                 within: Vec::new(),
                 is_seen: false,
+                is_replaced: false,
             })
             .collect();
         let delivered_bytes = files.iter().map(|file| file.bytes).sum();
@@ -89,6 +90,7 @@ impl<'a> Members<'a> {
             path,
             bytes: 0,
             holds_rows,
+            is_scanned: false,
             ..inherited
         };
         self.received.push((
@@ -98,6 +100,7 @@ impl<'a> Members<'a> {
                 made,
                 within,
                 is_seen: false,
+                is_replaced: false,
             },
         ));
 
@@ -129,6 +132,7 @@ impl<'a> Members<'a> {
             item.is_seen = true;
             if unpacked.contains(&position) {
                 item.file.holds_rows = false;
+                item.is_replaced = true;
             }
             self.items.push(item);
 
@@ -149,6 +153,12 @@ impl<'a> Members<'a> {
             .map(|(_, item)| item.file)
             .collect();
         (files, self.folder)
+    }
+
+    /// Returns the files that were not replaced by what they hold, and the folder of the members.
+    pub fn into_leaves(self) -> (Vec<InputFile>, Option<TempDir>) {
+        let leaves = self.items.into_iter().filter(|item| !item.is_replaced);
+        (leaves.map(|item| item.file).collect(), self.folder)
     }
 
     fn file_count(&self) -> usize {

@@ -122,6 +122,9 @@ impl Reader<'_> {
         let rows = block.lines.len();
         let column = &self.contract.columns[position];
         let Some(value) = self.partition(position) else {
+            if in_file.is_none() {
+                block.absent.push(position);
+            }
             let nulls = || TypedColumn {
                 array: new_null_array(column.field().data_type(), rows),
                 misfits: Vec::new(),
@@ -141,7 +144,7 @@ impl Reader<'_> {
                         block.lines[row],
                         "is not what the file's folder says",
                     );
-                    block.tally.note(Kind::Misfit(position), || {
+                    self.note_breach(&mut block.tally, Kind::Misfit(position), row, || {
                         quote_cell(conflict, column, column, array, row)
                     });
                 }

@@ -1,13 +1,16 @@
 //! The protocol between the inspector and its worker. Each frame is a tag, a length and that many
 //! bytes.
 
+use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use icelock_base::{Check, Digest, Finding, Report, Severity};
+use icelock_base::{Check, Digest, Finding, RejectedRow, Report, Severity};
+use icelock_contracts::Leniency;
 use icelock_site::{FileFormat, Limits};
 use icelock_trust::LabelScheme;
+use icelock_trust::encryption::{SessionKey, WrappedKeys};
 use serde::{Deserialize, Serialize};
 
 use crate::Draft;
@@ -40,11 +43,13 @@ pub struct InputFile {
     /// Whether its manifest says that apostrophes were put before formulas. The CSV reader takes
     /// them off again.
     pub is_escaped: bool,
+    /// Whether an earlier inspection has scanned these very bytes.
+    pub is_scanned: bool,
 }
 
 impl InputFile {
     /// Returns whether the file's rows are to be read.
-    pub(crate) fn is_data(&self) -> bool {
+    pub fn is_data(&self) -> bool {
         let is_empty_part = self.bytes == 0 && is_job_part(&self.name);
         self.holds_rows && !is_litter(&self.name) && !is_job_marker(&self.name) && !is_empty_part
     }
@@ -98,7 +103,15 @@ pub enum Purpose {
         /// Whether the contract's quality rules apply. They do not if these are only some of the
         /// files that they are about.
         has_rules: bool,
+        leniency: Leniency,
     },
+    /// Scan, and unpack the archives. Text and workbooks stay as they are, because a contract says
+    /// how to read those.
+    OpenArchives,
+    /// Read the session key of the one file, as it is encrypted for each recipient.
+    ReadWrappedKeys,
+    /// Send the content of the one file, which this key opens.
+    Decrypt(SessionKey),
     /// Unpack, and find out what contract would fit.
     Draft,
     /// Send the members of one archive: all of them, or only a bag's tag manifests and their
@@ -115,9 +128,15 @@ pub struct Item {
     pub within: Vec<Made>,
     /// Whether an earlier worker has scanned it, and has unpacked it if it could be.
     pub is_seen: bool,
+    /// Whether the files that came out of it have taken its place.
+    pub is_replaced: bool,
 }
 
 impl Item {
+    pub fn needs_scan(&self) -> bool {
+        !self.is_seen && !self.file.is_scanned
+    }
+
     /// Returns how the files that held this one were made, outermost first, and then how it was
     /// made itself.
     pub fn layers(&self) -> impl Iterator<Item = &Made> {
@@ -208,7 +227,7 @@ pub enum Message {
         items: Vec<usize>,
         warnings: Vec<Finding>,
     },
-    Finished(Summary),
+    Finished(Box<Summary>),
 }
 
 /// The result of a worker that had nothing left to unpack.
@@ -219,6 +238,20 @@ pub struct Summary {
     pub rows: Option<u64>,
     pub landmarks: Landmarks,
     pub draft: Option<Draft>,
+    pub rejections: Rejections,
+    /// For each shape in which files with rows came, the added columns that they lack.
+    pub shapes: BTreeSet<Vec<String>>,
+    pub wrapped_keys: Option<WrappedKeys>,
+    /// The OpenPGP signatures that a decrypted file had inside.
+    pub signatures: Vec<u8>,
+}
+
+/// The rows that were set aside, because they break a constraint.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Rejections {
+    pub rows: Vec<RejectedRow>,
+    /// The errors that those rows would otherwise have been, with a few examples of each kind.
+    pub findings: Vec<Finding>,
 }
 
 /// Maps a record's position in the delivery to its file and line. Only jumps are stored: the

@@ -41,7 +41,7 @@ enum Ending {
         items: Vec<usize>,
         warnings: Vec<Finding>,
     },
-    Finished(Summary),
+    Finished(Box<Summary>),
     /// The parent broke off, because what the worker was unpacking exceeded a limit.
     LimitExceeded(Finding),
 }
@@ -71,7 +71,7 @@ impl Inspector<'_> {
         sink: BatchSink<'_>,
     ) -> Result<RoundOutcome> {
         let bytes_to_process = |item: &Item| {
-            let is_scanned = job.has_rules && !item.is_seen;
+            let is_scanned = job.has_rules && item.needs_scan();
             let is_read = item.file.holds_rows && contract.is_some();
             item.file.bytes * (u64::from(is_scanned) + u64::from(is_read))
         };
@@ -225,7 +225,11 @@ fn outcome_of(
                 rows,
                 landmarks,
                 draft,
-            } = summary;
+                rejections,
+                shapes,
+                wrapped_keys,
+                signatures,
+            } = *summary;
             Inspection {
                 report,
                 rows,
@@ -233,6 +237,10 @@ fn outcome_of(
                 sandboxed,
                 draft,
                 clamav: None,
+                rejections,
+                shapes,
+                wrapped_keys,
+                signatures,
             }
         }
         Some(Ending::Unpacked { .. } | Ending::Finished(_)) | None => {

@@ -3,8 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use icelock_base::{Check, Digest, Finding, Report, Severity, text};
+use icelock_base::{
+    Check, Digest, Finding, MAX_REJECTED_ROWS, Reason, RejectedRow, Report, Severity, text,
+};
 use icelock_contracts::{Contract, Measure};
+
+use crate::protocol::Rejections;
 
 /// The number of findings of one kind that are reported in full. The rest are only counted.
 pub const MAX_EXAMPLES: usize = 5;
@@ -12,8 +16,16 @@ pub const MAX_EXAMPLES: usize = 5;
 /// Findings grouped by kind, so that a million bad rows make a short report.
 #[derive(Default)]
 pub struct Tally {
+    /// The number of rows that were read, including those that were set aside.
     pub rows: u64,
     groups: BTreeMap<Kind, Group>,
+    /// The findings on the rows that are set aside.
+    rejections: BTreeMap<Kind, Group>,
+    /// Each reason for setting a row of one block aside, until the block's rows are sorted out.
+    reasons: Vec<(usize, Reason)>,
+    pub rejected: Vec<RejectedRow>,
+    /// The number of rows that were set aside, which stays when those are taken.
+    rejected_count: u64,
 }
 
 /// The kind by which findings are grouped. Columns and rules are given by their position in the
@@ -69,6 +81,35 @@ impl Tally {
         }
     }
 
+    /// Notes a reason for setting a row of this block aside.
+    pub fn note_rejection(&mut self, kind: Kind, row: usize, finding: Finding) {
+        self.reasons.push((row, Reason::from(&finding)));
+        let group = self.rejections.entry(kind).or_default();
+        group.count += 1;
+        if group.examples.len() < kind.max_examples() {
+            group.examples.push(finding);
+        }
+    }
+
+    pub fn take_reasons(&mut self) -> Vec<(usize, Reason)> {
+        std::mem::take(&mut self.reasons)
+    }
+
+    pub fn has_too_many_rejections(&self) -> bool {
+        self.rejected_count > MAX_REJECTED_ROWS
+    }
+
+    pub fn kept_rows(&self) -> u64 {
+        self.rows - self.rejected_count
+    }
+
+    pub fn take_rejections(&mut self) -> Rejections {
+        Rejections {
+            rows: std::mem::take(&mut self.rejected),
+            findings: examples_and_remainders(std::mem::take(&mut self.rejections).into_values()),
+        }
+    }
+
     /// Counts findings without keeping an example.
     pub fn count(&mut self, kind: Kind, count: u64) {
         self.groups.entry(kind).or_default().count += count;
@@ -77,12 +118,10 @@ impl Tally {
     /// Adds the tally of the rows that follow.
     pub fn merge(&mut self, later: Tally) {
         self.rows += later.rows;
-        for (kind, later) in later.groups {
-            let group = self.groups.entry(kind).or_default();
-            group.count += later.count;
-            group.examples.extend(later.examples);
-            group.examples.truncate(kind.max_examples());
-        }
+        self.rejected_count += later.rejected.len() as u64;
+        self.rejected.extend(later.rejected);
+        merge_groups(&mut self.groups, later.groups);
+        merge_groups(&mut self.rejections, later.rejections);
     }
 
     /// Returns whether some row could not be given its types.
@@ -103,21 +142,8 @@ impl Tally {
     /// Removes the findings of one check. Returns their examples in file order, followed by the
     /// counts of the rest.
     pub fn take(&mut self, check: Check) -> Vec<Finding> {
-        let mut examples = Vec::new();
-        let mut remainders = Vec::new();
-        for (_, group) in self.groups.extract_if(.., |kind, _| kind.check() == check) {
-            let rest = group.count - group.examples.len() as u64;
-            if rest > 0
-                && let Some(last) = group.examples.last()
-            {
-                remainders.push(last.and_more(rest));
-            }
-            examples.extend(group.examples);
-        }
-
-        examples.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
-        examples.extend(remainders);
-        examples
+        let groups = self.groups.extract_if(.., |kind, _| kind.check() == check);
+        examples_and_remainders(groups.map(|(_, group)| group))
     }
 
     /// Adds the checks of format, limits, contract and quality to `report`. `formats` says how each
@@ -150,7 +176,7 @@ impl Tally {
         for (number, rule) in contract.quality.iter().enumerate() {
             let group = self.groups.remove(&Kind::Rule(number)).unwrap_or_default();
             let count = match rule.measure {
-                Measure::RowCount => self.rows,
+                Measure::RowCount => self.kept_rows(),
                 Measure::Nulls { .. } | Measure::Missing { .. } | Measure::Invalid { .. } => {
                     group.count
                 }
@@ -165,7 +191,7 @@ impl Tally {
                 continue;
             }
 
-            let (result, breach) = rule.evaluate_count(count, self.rows);
+            let (result, breach) = rule.evaluate_count(count, self.kept_rows());
             let mut findings = Vec::new();
             if let Some(breach) = breach {
                 findings.push(breach);
@@ -176,12 +202,13 @@ impl Tally {
     }
 
     fn has_unread_rows(&self) -> bool {
-        self.groups.keys().any(|kind| {
-            matches!(
-                kind,
-                Kind::Unreadable(_) | Kind::OverBudget | Kind::Columns | Kind::Keys
-            )
-        })
+        self.has_too_many_rejections()
+            || self.groups.keys().any(|kind| {
+                matches!(
+                    kind,
+                    Kind::Unreadable(_) | Kind::OverBudget | Kind::Columns | Kind::Keys
+                )
+            })
     }
 }
 
@@ -220,6 +247,33 @@ impl Kind {
             | Self::Rule(_) => MAX_EXAMPLES,
         }
     }
+}
+
+fn merge_groups(groups: &mut BTreeMap<Kind, Group>, later: BTreeMap<Kind, Group>) {
+    for (kind, later) in later {
+        let group = groups.entry(kind).or_default();
+        group.count += later.count;
+        group.examples.extend(later.examples);
+        group.examples.truncate(kind.max_examples());
+    }
+}
+
+/// Returns the groups' examples in file order, followed by the counts of the rest.
+fn examples_and_remainders(groups: impl Iterator<Item = Group>) -> Vec<Finding> {
+    let mut examples = Vec::new();
+    let mut remainders = Vec::new();
+    for group in groups {
+        let rest = group.count - group.examples.len() as u64;
+        if rest > 0
+            && let Some(last) = group.examples.last()
+        {
+            remainders.push(last.and_more(rest));
+        }
+        examples.extend(group.examples);
+    }
+    examples.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
+    examples.extend(remainders);
+    examples
 }
 
 /// Lists how the first few files were read, and counts the others.

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::process::ExitCode;
 
 use icelock_base::{Check, Context, Error, Finding, Result, text};
-use icelock_contracts::Contract;
+use icelock_contracts::{Contract, Leniency};
 use icelock_site::{FileFormat, Source};
 
 use crate::block::{Block, FileRead, ReadSummary, Reader};
@@ -17,10 +17,12 @@ use crate::names::{is_job_marker, is_litter};
 use crate::protocol::{self, Item, Job, Made, Message, Purpose, Summary};
 use crate::scan::Scan;
 use crate::screen::{Labels, Screen};
+use crate::shapes::{self, AbsentColumns};
 use crate::tally::{Kind, Tally};
 use crate::unpack::{Failure, Unpacker};
 use crate::{
-    Draft, InputFile, Inspector, csv, job_output, json, overexpanded, partitions, sandbox, xml,
+    Draft, InputFile, Inspector, csv, decrypt, job_output, json, overexpanded, partitions, sandbox,
+    xml,
 };
 
 /// The program's only argument when it is to be a worker.
@@ -82,6 +84,7 @@ pub fn work_unconfined(
             object: Contract::parse(source, None)?.object,
             is_stored: false,
             has_rules: true,
+            leniency: Leniency::default(),
         },
         None => Purpose::Draft,
     };
@@ -90,6 +93,7 @@ pub fn work_unconfined(
         made: Made::Delivered,
         within: Vec::new(),
         is_seen: false,
+        is_replaced: false,
     }];
     let job = Job {
         threads: 1,
@@ -101,6 +105,11 @@ pub fn work_unconfined(
 }
 
 fn run_job(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Message> {
+    match &job.purpose {
+        Purpose::ReadWrappedKeys => return decrypt::run_job(job, None, output),
+        Purpose::Decrypt(key) => return decrypt::run_job(job, Some(key), output),
+        _ => {}
+    }
     let scan = if job.has_rules {
         Some(Scan::load(compiled_rules, job.timeout)?)
     } else {
@@ -126,6 +135,7 @@ fn run_job(job: &Job, compiled_rules: &[u8], output: &mut File) -> Result<Messag
         findings: job.warnings.clone(),
         markings_by_item: Vec::new(),
         summary: Summary::default(),
+        absent: AbsentColumns::default(),
         decoded_bytes: 0,
         max_decoded_bytes: job.limits.max_unpacked_bytes(delivered_bytes),
     };
@@ -140,6 +150,7 @@ fn contract_for(purpose: &Purpose) -> Result<Contract> {
         object,
         is_stored,
         has_rules,
+        leniency,
     } = purpose
     else {
         return Ok(Contract::blank());
@@ -152,7 +163,7 @@ fn contract_for(purpose: &Purpose) -> Result<Contract> {
     if !*has_rules {
         contract.quality = Vec::new();
     }
-    Ok(contract)
+    Ok(contract.with_leniency(leniency.clone()))
 }
 
 /// The state of one job in progress.
@@ -165,6 +176,8 @@ struct Worker<'a> {
     /// The markings in the text of each item, if there are labels to check the content against.
     markings_by_item: Vec<Vec<Finding>>,
     summary: Summary,
+    /// The columns that the file which is being read has lacked so far.
+    absent: AbsentColumns,
     /// The number of bytes to which columnar rows, and archives in cells, have expanded so far.
     decoded_bytes: u64,
     max_decoded_bytes: u64,
@@ -203,7 +216,11 @@ impl Worker<'_> {
         match &job.purpose {
             Purpose::Read { .. } => self.read_files(contract)?,
             Purpose::Draft => self.summary.draft = Some(Draft::infer(job, &mut self.findings)?),
-            Purpose::Scan | Purpose::OpenBag { .. } => {}
+            Purpose::Scan
+            | Purpose::OpenBag { .. }
+            | Purpose::OpenArchives
+            | Purpose::ReadWrappedKeys
+            | Purpose::Decrypt(_) => {}
         }
         Ok(self.finish())
     }
@@ -242,7 +259,7 @@ impl Worker<'_> {
             .iter()
             .map(|item| item.file.name.clone())
             .collect();
-        Message::Finished(self.summary)
+        Message::Finished(self.summary.into())
     }
 
     fn has_errors(&self) -> bool {
@@ -257,7 +274,11 @@ impl Worker<'_> {
             return Ok(());
         };
 
-        for (position, item) in self.job.unseen_items() {
+        for (position, item) in self
+            .job
+            .unseen_items()
+            .filter(|(_, item)| item.needs_scan())
+        {
             self.send(&Message::Beginning {
                 check: Check::Scan,
                 file: position,
@@ -367,12 +388,14 @@ impl Worker<'_> {
                 });
                 break;
             }
-            if tally.is_over_budget() {
+            if tally.is_over_budget() || tally.has_too_many_rejections() {
                 break;
             }
-
+            let shape = std::mem::take(&mut self.absent).shape(contract);
             match read? {
-                Ok(ReadSummary { how, warnings }) => {
+                Ok(ReadSummary { how, mut warnings }) => {
+                    warnings.extend(shape.as_deref().and_then(shapes::warning));
+                    self.summary.shapes.extend(shape);
                     descriptions.push(describe(item, &how));
                     self.findings.extend(
                         warnings
@@ -387,21 +410,22 @@ impl Worker<'_> {
         self.findings.extend(tally.take(Check::Scan));
         let is_covered = self.check_labels(tally.take(Check::Label));
         self.summary.rows = if is_covered && !tally.is_incomplete() {
-            Some(tally.rows)
+            Some(tally.kept_rows())
         } else {
             None
         };
+        self.summary.rejections = tally.take_rejections();
         tally.write_report(contract, &descriptions, &mut self.summary.report);
 
         // Those who may see this feed may not be cleared for what was marked higher.
         if !is_covered {
-            for quote in self
+            let findings = self
                 .summary
                 .report
                 .findings
                 .iter_mut()
-                .filter_map(|finding| finding.quote.as_mut())
-            {
+                .chain(&mut self.summary.rejections.findings);
+            for quote in findings.filter_map(|finding| finding.quote.as_mut()) {
                 quote.text = "[masked]".to_owned();
             }
         }
@@ -531,9 +555,13 @@ impl Worker<'_> {
     /// Adds a block's findings to the tally, and sends its rows. Past a limit on what the whole
     /// delivery may cost, it stops the reader with an error that is not reported.
     fn accept_block(&mut self, file: usize, block: Block, tally: &mut Tally) -> Result<()> {
+        self.absent.add(&block);
         tally.merge(block.tally);
         self.decoded_bytes = self.decoded_bytes.saturating_add(block.decoded_bytes);
-        if self.decoded_bytes > self.max_decoded_bytes || tally.is_over_budget() {
+        if self.decoded_bytes > self.max_decoded_bytes
+            || tally.is_over_budget()
+            || tally.has_too_many_rejections()
+        {
             return Err(Error::fault("the delivery is beyond a limit"));
         }
 

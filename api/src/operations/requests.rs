@@ -16,7 +16,8 @@ use crate::output::{Paged, Tar};
 use crate::{Endpoint, Json, Method, NoInput, Operation, Who};
 
 pub(super) const ALL: &[&dyn Endpoint] = &[
-    &QUEUE, &LIST, &SHOW, &SUMMARY, &DECIDE, &WAIVE, &EVIDENCE, &WITHDRAW, &PROPOSE, &EXPORT,
+    &QUEUE, &LIST, &SHOW, &SUMMARY, &DECIDE, &WAIVE, &EVIDENCE, &REOPEN, &WITHDRAW, &PROPOSE,
+    &EXPORT,
 ];
 
 pub const QUEUE: Operation<(), NoInput, Json<Queue>> = Operation {
@@ -120,6 +121,18 @@ pub const EVIDENCE: Operation<RequestId, NoInput, Tar> = Operation {
     run: |call, id, _| documents::evidence(call.gate, call.viewer(), id),
 };
 
+pub const REOPEN: Operation<RequestId, ReopeningBody, Json<RequestView>> = Operation {
+    method: Method::Post,
+    path: "/requests/{id}/reopening",
+    summary: "Have a rejected delivery checked and reviewed again",
+    command: |_| "reopen",
+    who: Who::Person,
+    run: |call, id, body| {
+        icelock_review::intake::reopen(&call.gate.writer()?, call.caller()?, id, &body.reason)?;
+        call.request_view(id)
+    },
+};
+
 pub const WITHDRAW: Operation<RequestId, NoInput, Json<RequestView>> = Operation {
     method: Method::Post,
     path: "/requests/{id}/withdrawal",
@@ -181,6 +194,12 @@ pub struct WaiverBody {
     pub reason: String,
     /// The reviewer's signature, in the namespace `icelock-waiver`.
     pub signed: Presigned,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ReopeningBody {
+    pub reason: String,
 }
 
 fn default_true() -> bool {

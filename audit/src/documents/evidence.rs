@@ -6,8 +6,8 @@ use icelock_base::text::{self, or_blank};
 use icelock_base::{Check, Digest, Error, FileDigest, Result};
 use icelock_exporter::Sheet;
 use icelock_ledger::{
-    Dossier, Entry, Event, EventKind, Recorded, Request, RequestId, Search, Session, Subject,
-    Waived, describe,
+    Dossier, Entry, Event, EventKind, ImportDossier, Kind, Recorded, Request, RequestId, Search,
+    Session, SignatureRecord, Subject, Waived, describe,
 };
 use icelock_review::sight::{Content, Sight};
 use icelock_review::view::FindingView;
@@ -26,11 +26,17 @@ pub(super) const CHECKPOINT: &str = "checkpoint.txt";
 /// for those of the evidence's own manifest.
 pub(super) const MANIFEST: &str = "manifest.txt";
 pub(super) const SIGNATURE: &str = "manifest.signature";
+/// The sender's OpenPGP key or X.509 certificate, as the site had it when the delivery came.
+pub(super) const SIGNER_KEY: &str = "signer.key";
+
 /// The contract, or the metric file.
 pub(super) const TERMS: &str = "terms.txt";
 /// The format version of evidence that has no [`TERMS`], because its writer is not cleared for the
 /// values that they name.
 pub(super) const FORMAT_WITHOUT_TERMS: i64 = 2;
+
+/// The format version of evidence whose signature is not over a manifest, or needs [`SIGNER_KEY`].
+pub(super) const FORMAT_WITH_SIGNING: i64 = 3;
 
 /// The content of the file [`INDEX`].
 #[derive(Serialize, Deserialize)]
@@ -39,6 +45,9 @@ pub(super) struct Index {
     pub request: RequestId,
     /// The salt with which the dossier hashes to the request's digest.
     pub salt: String,
+    /// Whether [`TERMS`] is left out. Before format 3, the format's version says that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_terms: bool,
 }
 
 /// Writes the evidence for a request. It names reasons, purposes and quoted values only by their
@@ -90,7 +99,7 @@ pub fn evidence(gate: &Gate, viewer: Viewer<'_>, id: RequestId) -> Result<Bundle
         ),
     ]);
 
-    let mut format = FORMAT;
+    let mut lacks_terms = false;
     for (name, digest) in vault_files(&request, dossier, &history) {
         let content = gate.vault().read(&digest)?;
         let visible_content = if name == TERMS {
@@ -101,20 +110,28 @@ pub fn evidence(gate: &Gate, viewer: Viewer<'_>, id: RequestId) -> Result<Bundle
         if let Some(content) = visible_content {
             files.insert(name.to_owned(), content);
         } else {
-            format = FORMAT_WITHOUT_TERMS;
+            lacks_terms = true;
         }
     }
+    let has_signing =
+        signing_of(&history).is_some() || (id.kind == Kind::Import && !request.has_manifest());
+    let format = match (has_signing, lacks_terms) {
+        (true, _) => FORMAT_WITH_SIGNING,
+        (false, true) => FORMAT_WITHOUT_TERMS,
+        (false, false) => FORMAT,
+    };
     files.insert(
         INDEX.to_owned(),
         pretty_json(&Index {
             format,
             request: id,
             salt,
+            lacks_terms: lacks_terms && has_signing,
         })?,
     );
 
     let mut facts = summary_facts(&request, dossier);
-    if format == FORMAT_WITHOUT_TERMS {
+    if lacks_terms {
         facts.push((
             "Left out",
             "the contract or the metric file, which is above the writer's clearance".to_owned(),
@@ -175,13 +192,29 @@ pub(super) fn vault_files(
         Subject::Change(_) => None,
     };
 
+    let signer_key =
+        signing_of(history).and_then(|signing| Some(signing.key_file.as_ref()?.digest));
     let mut files = Vec::new();
-    for (name, digest) in [(MANIFEST, manifest), (SIGNATURE, signature), (TERMS, terms)] {
+    for (name, digest) in [
+        (MANIFEST, manifest),
+        (SIGNATURE, signature),
+        (SIGNER_KEY, signer_key),
+        (TERMS, terms),
+    ] {
         if let Some(digest) = digest {
             files.push((name, digest));
         }
     }
     files
+}
+
+pub(super) fn signing_of(history: &[Recorded]) -> Option<&SignatureRecord> {
+    history
+        .iter()
+        .find_map(|recorded| match &recorded.entry.event {
+            Event::Received { signing, .. } => signing.as_deref(),
+            _ => None,
+        })
 }
 
 /// Returns the waivers that a request relied on.
@@ -284,7 +317,7 @@ fn summary_facts(request: &Request, dossier: &Dossier) -> Vec<(&'static str, Str
         Subject::Import(_) => "Signed by",
         Subject::Export(_) | Subject::Change(_) => "Asked by",
     };
-    let mut author = Vec::from_iter(request.by.clone());
+    let mut author = Vec::from_iter(request.author_name().map(str::to_owned));
     author.extend(request.by_key.map(|key| key.fingerprint()));
 
     let mut points: Vec<&str> = Vec::new();
@@ -293,8 +326,22 @@ fn summary_facts(request: &Request, dossier: &Dossier) -> Vec<(&'static str, Str
     }
 
     let import = dossier.import();
-    let effect = import.and_then(|import| import.effect.as_ref());
-    let rows = import.and_then(|import| import.rows);
+    let effects = import
+        .into_iter()
+        .flat_map(ImportDossier::parts)
+        .filter_map(|part| part.effect.as_ref());
+    let effect = Vec::from_iter(effects.map(ToString::to_string)).join("; ");
+    let rows = import.and_then(ImportDossier::total_rows);
+    let rejected = import
+        .map(ImportDossier::rejected_rows)
+        .filter(|rejected| *rejected > 0);
+    let set_aside = rows.zip(rejected).map(|(rows, rejected)| {
+        format!(
+            "{} more, of {} delivered",
+            text::thousands(rejected),
+            text::thousands(rows + rejected)
+        )
+    });
     let contract = import.and_then(|import| import.contract.as_ref());
     let contract = contract
         .map(|contract| format!("{} {}, {}", contract.id, contract.version, contract.digest));
@@ -311,12 +358,13 @@ fn summary_facts(request: &Request, dossier: &Dossier) -> Vec<(&'static str, Str
         ("Destination", or_blank(request.destination())),
         ("Sequence", or_blank(request.sequence())),
         (author_heading, text::list(author)),
-        ("Table", or_blank(request.table.as_ref())),
-        ("Snapshot", or_blank(request.snapshot)),
+        ("Table", text::list(request.tables())),
+        ("Snapshot", text::list(request.snapshots())),
         ("Metrics", text::list(request.metrics())),
         ("Change", points.join("; ")),
-        ("Effect", or_blank(effect)),
+        ("Effect", effect),
         ("Rows", or_blank(rows.map(text::thousands))),
+        ("Set aside", or_blank(set_aside)),
         ("Contract", or_blank(contract)),
         ("Scanned by", or_blank(scanner)),
         ("Also by", or_blank(second_scanner)),

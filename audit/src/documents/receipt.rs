@@ -26,6 +26,9 @@ const COLUMNS: [&str; 6] = [
     "signer",
 ];
 
+/// The columns of the second file, which a receipt has if any rows were set aside.
+const REJECTED_COLUMNS: [&str; 5] = ["sequence", "manifest", "file", "line", "reasons"];
+
 /// The state in the row for a gap in the sequence numbers.
 const MISSING: &str = "missing";
 
@@ -81,14 +84,23 @@ pub fn receipt(
     let sight = Sight::new(gate.site(), viewer).limited_to(Content::Names);
     let gaps = feed_status(gate, &Sight::new(gate.site(), viewer), feed)?.missing;
 
-    let mut rows = delivery_rows(gate, &sight, &feed.name)?;
+    let mut rejected = Vec::new();
+    let mut rows = delivery_rows(gate, &sight, &feed.name, &mut rejected)?;
     rows.extend(gaps.into_iter().map(gap_row));
+
+    let mut sheets = vec![("deliveries".to_owned(), Sheet::new(COLUMNS, rows))];
+    if !rejected.is_empty() {
+        sheets.push((
+            "rejected".to_owned(),
+            Sheet::new(REJECTED_COLUMNS, rejected),
+        ));
+    }
 
     let document = Document {
         kind: DocumentKind::Receipt,
         title: format!("Receipt for the feed {}", feed.name),
         about: BTreeMap::from([("feed".to_owned(), feed.name.clone())]),
-        sheets: vec![("deliveries".to_owned(), Sheet::new(COLUMNS, rows))],
+        sheets,
         describes: feed.label.join(&sight.banner()),
     };
     request_release(gate, caller, "feed receipt", sending, document)
@@ -112,8 +124,13 @@ pub fn reconcile(releases: &[Verification], log: &[Sent]) -> Result<Vec<Reconcil
 }
 
 /// Returns a row for each of the feed's deliveries that has a known sender, and that the viewer may
-/// see.
-fn delivery_rows(gate: &Gate, sight: &Sight<'_>, feed: &str) -> Result<Vec<[String; 6]>> {
+/// see. `rejected` gets one for each of their rows that was set aside.
+fn delivery_rows(
+    gate: &Gate,
+    sight: &Sight<'_>,
+    feed: &str,
+    rejected: &mut Vec<[String; 5]>,
+) -> Result<Vec<[String; 6]>> {
     let mut session = gate.ledger().read()?;
     let filter = RequestFilter {
         kind: Some(Kind::Import),
@@ -123,22 +140,29 @@ fn delivery_rows(gate: &Gate, sight: &Sight<'_>, feed: &str) -> Result<Vec<[Stri
 
     let mut rows = Vec::new();
     for request in session.requests(&filter)? {
-        if !sight.viewer.sees_request(gate.site(), &request) || request.by.is_none() {
+        if !sight.viewer.sees_request(gate.site(), &request) || request.author_name().is_none() {
             continue;
         }
 
         let reasons = match request.state {
             State::Quarantined => quarantine_reasons(gate, &mut session, sight, &request)?,
             State::Checking => "it had not arrived whole, or was still being checked".to_owned(),
+            State::Pending | State::Approved | State::Published => {
+                rejection_reasons(gate, &mut session, sight, &request, rejected)?
+            }
             _ => String::new(),
         };
+        let signer = request
+            .by_key
+            .map(|key| key.fingerprint())
+            .or(request.author_name().map(str::to_owned));
         rows.push([
             or_blank(request.sequence()),
-            or_blank(request.manifest().map(|manifest| manifest.digest)),
+            or_blank(request.sent_file().map(|file| file.digest)),
             text::time(request.created_at),
             request.state.to_string(),
             reasons,
-            or_blank(request.by_key.map(|key| key.fingerprint())),
+            or_blank(signer),
         ]);
     }
     Ok(rows)
@@ -153,6 +177,55 @@ fn gap_row([first, last]: [u64; 2]) -> [String; 6] {
         format!("nothing has passed the checks under the numbers {first} to {last}"),
         String::new(),
     ]
+}
+
+/// Says how many of a delivery's rows were set aside and names the first few, if any were. It adds
+/// each of them to `rejected`.
+fn rejection_reasons(
+    gate: &Gate,
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    request: &Request,
+    rejected: &mut Vec<[String; 5]>,
+) -> Result<String> {
+    let dossier = session.dossier(request)?;
+    let Some(import) = dossier.import().filter(|import| import.rejected_rows() > 0) else {
+        return Ok(String::new());
+    };
+    let mut rows = Vec::new();
+    for part in request.parts() {
+        rows.extend(
+            gate.contents(session, &part)?
+                .rejected_rows(sight, session)?,
+        );
+    }
+
+    let kept = import.total_rows().unwrap_or(0);
+    let fate = if request.state == State::Published {
+        "published"
+    } else {
+        "accepted"
+    };
+    let mut reasons = vec![format!(
+        "{} rows delivered, {kept} {fate}, {} rejected",
+        kept + import.rejected_rows(),
+        import.rejected_rows()
+    )];
+    for row in rows {
+        let why = text::list(&row.reasons);
+        if reasons.len() <= MAX_REASONS {
+            reasons.push(format!("{}, line {}, {why}", row.file, or_blank(row.line)));
+        }
+        let manifest = or_blank(request.sent_file().map(|file| file.digest));
+        rejected.push([
+            or_blank(request.sequence()),
+            manifest,
+            row.file,
+            or_blank(row.line),
+            why,
+        ]);
+    }
+    Ok(reasons.join("; "))
 }
 
 /// Describes the first few errors that put a delivery in quarantine.

@@ -141,7 +141,7 @@ impl Reporter<'_> {
             ("unclaimed", self.unclaimed_sheet()?),
         ];
         let roles = roles_sheet(&mut self.session, self.period)?;
-        let totals = self.totals_sheet(&deliveries, &counted_sheets);
+        let totals = self.totals_sheet(&deliveries, &counted_sheets)?;
 
         let mut sheets = vec![
             ("totals".to_owned(), totals),
@@ -155,10 +155,10 @@ impl Reporter<'_> {
     /// Counts the deliveries by state, the rows of the other sheets, and the requests that were
     /// left out.
     fn totals_sheet(
-        &self,
+        &mut self,
         deliveries: &[(Recorded, Request)],
         counted_sheets: &[(&str, Sheet)],
-    ) -> Sheet {
+    ) -> Result<Sheet> {
         let row = |what: &str, count: usize| [what.to_owned(), count.to_string()];
 
         let mut rows = vec![row("deliveries received", deliveries.len())];
@@ -178,7 +178,43 @@ impl Reporter<'_> {
             "requests left out, as above the writer's clearance",
             self.hidden_requests.len(),
         ));
-        Sheet::new(["what", "count"], rows)
+        let mut sums = [0; 3];
+        for (_, request) in deliveries {
+            for (sum, count) in sums
+                .iter_mut()
+                .zip(self.row_counts(request)?.unwrap_or_default())
+            {
+                *sum += count;
+            }
+        }
+        let names = [
+            "rows delivered in the published deliveries",
+            "of those, published",
+            "of those, rejected",
+        ];
+        rows.extend(
+            names
+                .into_iter()
+                .zip(sums)
+                .map(|(what, sum)| row(what, sum as usize)),
+        );
+        Ok(Sheet::new(["what", "count"], rows))
+    }
+
+    /// Returns the numbers of delivered, published and rejected rows, if the delivery is published.
+    fn row_counts(&mut self, request: &Request) -> Result<Option<[u64; 3]>> {
+        if request.state != State::Published {
+            return Ok(None);
+        }
+        let dossier = self.session.dossier(request)?;
+        Ok(dossier.import().and_then(|import| {
+            let published = import.total_rows()?;
+            Some([
+                published + import.rejected_rows(),
+                published,
+                import.rejected_rows(),
+            ])
+        }))
     }
 
     /// Lists the deliveries that arrived in the period, each with the state that it has now.
@@ -195,19 +231,23 @@ impl Reporter<'_> {
                 Event::Received { media, .. } => media.as_ref(),
                 _ => None,
             };
-
+            let counts = self.row_counts(request)?;
+            let count = |position: usize| or_blank(counts.map(|counts| counts[position]));
             rows.push([
                 request.id.to_string(),
                 text::time(recorded.time),
                 or_blank(request.feed()),
                 or_blank(request.sequence()),
-                or_blank(request.by.as_ref()),
+                or_blank(request.author_name()),
                 or_blank(media),
-                or_blank(request.manifest().map(|manifest| manifest.digest)),
+                or_blank(request.sent_file().map(|file| file.digest)),
                 request.state.to_string(),
                 failed,
                 text::list(Event::last_approvers(&history)),
-                or_blank(request.snapshot),
+                text::list(request.snapshots()),
+                count(0),
+                count(1),
+                count(2),
             ]);
         }
 
@@ -223,6 +263,9 @@ impl Reporter<'_> {
             "failed",
             "approvers",
             "snapshot",
+            "delivered_rows",
+            "published_rows",
+            "rejected_rows",
         ];
         Ok(Sheet::new(columns, rows))
     }
@@ -301,7 +344,7 @@ impl Reporter<'_> {
                 request.id.to_string(),
                 text::time(recorded.time),
                 or_blank(request.action()),
-                or_blank(request.table.as_ref()),
+                text::list(request.tables()),
                 or_blank(deliveries),
                 or_blank(request.by.as_ref()),
                 request.state.to_string(),

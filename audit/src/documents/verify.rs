@@ -3,15 +3,17 @@
 use icelock_base::{Digest, Error, Result, Salt, refuse_newer};
 use icelock_landing::offline::Verification;
 use icelock_ledger::{
-    Checkpoint, Dossier, Event, ProvedEntry, Recorded, Replay, Request, RequestId, State, Subject,
+    Checkpoint, Dossier, Event, ProvedEntry, Recorded, Replay, Request, RequestId, SignatureRecord,
+    State, Subject,
 };
-use icelock_trust::{PublicKey, Signed};
+use icelock_trust::{Proof, PublicKey, VerifyingKey};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::evidence::{
-    CHECKPOINT, DECISIONS, DOSSIER, ENTRIES, FORMAT_WITHOUT_TERMS, INDEX, Index, MANIFEST,
-    SIGNATURE, TERMS, decision_entries, vault_files, waivers_of,
+    CHECKPOINT, DECISIONS, DOSSIER, ENTRIES, FORMAT_WITH_SIGNING, FORMAT_WITHOUT_TERMS, INDEX,
+    Index, MANIFEST, SIGNATURE, SIGNER_KEY, TERMS, decision_entries, signing_of, vault_files,
+    waivers_of,
 };
 use super::{FORMAT, pretty_json};
 
@@ -23,6 +25,9 @@ pub struct EvidenceSummary {
     pub entries: usize,
     pub decisions: usize,
     pub approvers: Vec<String>,
+    /// The sender of a delivery and their key, if their own signature has been verified.
+    pub signed_by: Option<String>,
+    pub unsigned: bool,
     /// The number of entries that the ledger had when the evidence was written.
     pub ledger_size: u64,
 }
@@ -67,10 +72,10 @@ pub fn verify_evidence(
         replay.verify_waiver(recorded, &request)?;
     }
 
-    let dossier = read_dossier(folder, &Salt(index.salt), &request)?;
+    let dossier = read_dossier(folder, &Salt(index.salt.clone()), &request)?;
     require_waivers(&dossier, &entries)?;
     verify_decisions_file(folder, &history)?;
-    verify_vault_files(folder, index.format, &request, &dossier, &history, site_key)?;
+    let signed_by = verify_vault_files(folder, &index, &request, &dossier, &history, site_key)?;
 
     Ok(Some(EvidenceSummary {
         request: request.id,
@@ -78,6 +83,8 @@ pub fn verify_evidence(
         entries: entries.len(),
         decisions: replay.decisions,
         approvers: Event::last_approvers(&history).to_vec(),
+        signed_by,
+        unsigned: request.is_unsigned(),
         ledger_size: checkpoint.size,
     }))
 }
@@ -86,7 +93,7 @@ fn read_index(folder: &Verification) -> Result<Index> {
     // The version is read first, because a later format may not have the fields that we expect.
     let untyped: serde_json::Value = read_json(folder, INDEX)?;
     let format = untyped["format"].as_i64().unwrap_or(FORMAT);
-    refuse_newer("the evidence", format, FORMAT_WITHOUT_TERMS)?;
+    refuse_newer("the evidence", format, FORMAT_WITH_SIGNING)?;
     read_json(folder, INDEX)
 }
 
@@ -144,17 +151,17 @@ fn verify_decisions_file(folder: &Verification, history: &[Recorded]) -> Result<
 }
 
 /// Verifies the files that were copied from the vault against their digests, and the signature of
-/// the manifest among them.
+/// the manifest among them. Returns a delivery's sender, if their signature was verified.
 fn verify_vault_files(
     folder: &Verification,
-    format: i64,
+    index: &Index,
     request: &Request,
     dossier: &Dossier,
     history: &[Recorded],
     site_key: &PublicKey,
-) -> Result<()> {
+) -> Result<Option<String>> {
     let mut files = vault_files(request, dossier, history);
-    if format == FORMAT_WITHOUT_TERMS {
+    if index.format == FORMAT_WITHOUT_TERMS || index.lacks_terms {
         files.retain(|(name, _)| *name != TERMS);
     }
     for (name, digest) in &files {
@@ -165,20 +172,50 @@ fn verify_vault_files(
         }
     }
 
-    if files.iter().any(|(name, _)| *name == MANIFEST) {
-        let signer = match &dossier.subject {
-            Subject::Import(_) => request.by_key,
-            Subject::Export(_) | Subject::Change(_) => Some(site_key_at_release(history, site_key)),
-        };
-        let signed =
-            Signed::verify_manifest(folder.read(MANIFEST)?, &folder.read(SIGNATURE)?, signer);
-        if !signed.is_ok_and(|signed| Some(*signed.key()) == signer) {
-            return Err(Error::refused(format!(
-                "{MANIFEST} is not signed by the key that the ledger names"
-            )));
-        }
+    if !files.iter().any(|(name, _)| *name == MANIFEST) || request.is_unsigned() {
+        return Ok(None);
     }
-    Ok(())
+    let (signer, sender) = match &dossier.subject {
+        Subject::Import(_) => (request.by_key, request.by.as_ref()),
+        Subject::Export(_) | Subject::Change(_) => {
+            (Some(site_key_at_release(history, site_key)), None)
+        }
+    };
+    let not_signed = || {
+        Error::refused(format!(
+            "{SIGNATURE} was not made by the key that the ledger names"
+        ))
+    };
+    let signer = signer.ok_or_else(not_signed)?;
+    let signing = signing_of(history);
+    let key = match signing {
+        Some(SignatureRecord {
+            key_file: Some(_),
+            subject,
+            ..
+        }) => VerifyingKey::parse(&folder.read(SIGNER_KEY)?, subject.as_deref())?,
+        _ => signer.into(),
+    };
+
+    // The evidence has no data, so the signature of a data file is verified against its hash. A
+    // bare Ed25519 signature has no hash, and can be verified only with the file itself.
+    let manifest = folder.read(MANIFEST)?;
+    let hash = signing.and_then(|signing| hex::decode(signing.hash.as_ref()?).ok());
+    let content = match &hash {
+        Some(hash) => icelock_trust::Content::of_signed_hash(hash),
+        None if request.import().is_some() && !request.has_manifest() => return Ok(None),
+        None => icelock_trust::Content::of_bytes(&manifest),
+    };
+    let proof = Proof::verify(
+        &content,
+        &folder.read(SIGNATURE)?,
+        &[&key],
+        request.created_at,
+    )?;
+    if !proof.is_ok_and(|proof| proof.key == signer) {
+        return Err(not_signed());
+    }
+    Ok(sender.map(|name| format!("{name}, {}", signer.fingerprint())))
 }
 
 /// Returns the key that the site had when the release left. That is today's key, unless a later

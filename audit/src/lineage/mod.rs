@@ -41,6 +41,8 @@ pub struct Stage {
     pub feed: Option<String>,
     pub sequence: Option<u64>,
     pub rows: Option<u64>,
+    /// Whether the delivery came through an `unsigned_folder`.
+    pub unsigned: bool,
     pub action: Option<Action>,
     /// The releases that read exactly this snapshot.
     pub releases: Vec<Release>,
@@ -144,7 +146,7 @@ fn visible_stage(
         if !sight.viewer.sees_request(gate.site(), &found) || leaves_rows_alone {
             return Ok(None);
         }
-        request = Some(found);
+        request = Some(found.for_table(table));
     }
 
     let released = session.search(&Search {
@@ -173,6 +175,7 @@ fn visible_stage(
         feed: entry.feed,
         sequence: request.as_ref().and_then(Request::sequence),
         rows,
+        unsigned: request.as_ref().is_some_and(Request::is_unsigned),
         action: request.as_ref().and_then(Request::action),
         releases: visible_releases(gate, session, sight, release_ids)?,
     }))

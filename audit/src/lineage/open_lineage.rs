@@ -1,7 +1,7 @@
 //! Describing what was published and released as OpenLineage run events.
 
 use icelock_base::{Digest, Result};
-use icelock_ledger::{Event, EventKind, Kind, Recorded, Request, Search};
+use icelock_ledger::{Event, EventKind, Kind, Recorded, Request, Search, State};
 use icelock_review::{Gate, Viewer};
 use serde_json::{Value, json};
 
@@ -39,7 +39,9 @@ pub fn open_lineage(gate: &Gate, viewer: Viewer<'_>, span: &Span) -> Result<Vec<
             Kind::Import | Kind::Export => true,
             Kind::Change => false,
         };
-        if is_run && viewer.sees_request(gate.site(), &request) {
+        let is_complete =
+            request.state != State::Approved && !completion.entry.is_for_further_table;
+        if is_run && is_complete && viewer.sees_request(gate.site(), &request) {
             events.extend(run_events(gate, &request, &completion));
         }
     }
@@ -52,8 +54,11 @@ fn run_events(gate: &Gate, request: &Request, completion: &Recorded) -> [Value; 
     let channel = request.channel().cloned().unwrap_or_default();
 
     let mut tables = Vec::new();
-    if let Some(table) = &request.table {
-        let version = request.snapshot.map(|snapshot| snapshot.to_string());
+    for table in request.tables() {
+        let version = request
+            .for_table(table)
+            .snapshot
+            .map(|snapshot| snapshot.to_string());
         tables.push(dataset(
             &format!("icelock://{site}"),
             &table.to_string(),
@@ -72,7 +77,7 @@ fn run_events(gate: &Gate, request: &Request, completion: &Recorded) -> [Value; 
         let destination = channel_dataset("destinations", files.first().map(|file| file.digest));
         (tables, vec![destination])
     } else {
-        let feed = channel_dataset("feeds", request.manifest().map(|manifest| manifest.digest));
+        let feed = channel_dataset("feeds", request.sent_file().map(|file| file.digest));
         (vec![feed], tables)
     };
 

@@ -39,6 +39,7 @@ pub struct TracedDelivery {
     pub origin: String,
     pub feed: Option<String>,
     pub sequence: Option<u64>,
+    /// The signer's name, or `unsigned`.
     pub signer: Option<String>,
     pub signer_key: Option<String>,
     pub checks: Vec<CheckRecord>,
@@ -236,7 +237,9 @@ fn trace_delivery(
     mut records: Vec<u64>,
 ) -> Result<TracedDelivery> {
     let id = delivery_of_origin(gate, table, &origin)?;
-    let request = gate.visible_request(sight.viewer, id, "trace")?;
+    let request = gate
+        .visible_request(sight.viewer, id, "trace")?
+        .for_table(table);
 
     let mut session = gate.ledger().read()?;
     let dossier = session.dossier(&request)?;
@@ -266,7 +269,7 @@ fn trace_delivery(
         id,
         feed: request.feed().cloned(),
         sequence: request.sequence(),
-        signer: request.by,
+        signer: request.author_name().map(str::to_owned),
         origin,
         snapshot: request.snapshot,
     })

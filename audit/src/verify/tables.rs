@@ -7,7 +7,7 @@ use icelock_base::{Error, Result};
 use icelock_lakehouse::{Table, TableRecord, TableRecords};
 use icelock_ledger::Ledger;
 use icelock_review::Gate;
-use icelock_site::TableName;
+use icelock_site::{Feed, TableName};
 use icelock_store::{Damage, FileChecker};
 
 use super::Audit;
@@ -71,8 +71,8 @@ pub(super) fn verify_tables(
     files: &mut FileChecker<'_>,
     audit: &mut Audit,
 ) -> Result<()> {
-    for feed in gate.site().feeds.values() {
-        claims.tables.entry(feed.table.clone()).or_default();
+    for table in gate.site().feeds.values().flat_map(Feed::table_names) {
+        claims.tables.entry(table.clone()).or_default();
     }
 
     for (name, claim) in &claims.tables {

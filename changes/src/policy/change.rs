@@ -27,7 +27,7 @@ pub(crate) fn plan_policy(changer: &Changer<'_>) -> Option<Plan> {
 
     Some(Plan {
         action: Action::Policy,
-        table: None,
+        tables: Vec::new(),
         feed: None,
         label: changer.site.labels.lowest(),
         change,

@@ -1,39 +1,12 @@
-//! Narrowing an edit of the feeds and the destinations, and of the quorums that decide on them.
+//! Narrowing an edit of the destinations, and of the quorums that decide on them and on feeds.
 
 use icelock_base::text;
-use icelock_contracts::{Contract, Weakening};
-use icelock_site::{Destination, Feed, Quorum, Site};
-use icelock_trust::LabelScheme;
+use icelock_site::{Destination, Quorum, Site};
+use icelock_trust::encryption::Recipients;
 
 use super::narrowing::Narrowing;
 
 impl Narrowing {
-    pub(super) fn narrow_feeds(&mut self, site: &mut Site, before: &Site) {
-        for (name, feed) in &mut site.feeds {
-            match before.feeds.get(name) {
-                Some(old) => self.narrow_feed(feed, old, &site.labels),
-                None => self.record(format!(
-                    "the feed {name} is new: {} may {} {}, labelled {}",
-                    text::list(&feed.signers),
-                    feed.mode,
-                    feed.table,
-                    feed.label
-                )),
-            }
-        }
-        site.feeds.retain(|name, _| before.feeds.contains_key(name));
-
-        let removed_feeds = Vec::from_iter(
-            before
-                .feeds
-                .values()
-                .filter(|old| !site.feeds.contains_key(&old.name)),
-        );
-        for removed in removed_feeds {
-            self.narrow_feed_removal(site, removed);
-        }
-    }
-
     pub(super) fn narrow_destinations(&mut self, site: &mut Site, before: &Site) {
         for (name, destination) in &mut site.destinations {
             match before.destinations.get(name) {
@@ -98,170 +71,6 @@ impl Narrowing {
         );
     }
 
-    /// Keeps a removed feed without its signers, if changes to its table would be approved more
-    /// easily without it. The feed then takes no more deliveries, but its quorum goes on deciding.
-    fn narrow_feed_removal(&mut self, site: &mut Site, removed: &Feed) {
-        let successor = site
-            .feeds_of(&removed.table)
-            .max_by_key(|feed| feed.quorum.strictness());
-        let remaining_quorum = match successor {
-            Some(feed) => &feed.quorum,
-            None => &site.review.quorum,
-        };
-        if !is_weaker(remaining_quorum, &removed.quorum) {
-            return;
-        }
-
-        self.record(format!(
-            "without the feed {}, changes to {} are more easily approved",
-            removed.name, removed.table
-        ));
-        let kept = Feed {
-            name: removed.name.clone(),
-            signers: Vec::new(),
-            quorum: removed.quorum.clone(),
-            ..successor.unwrap_or(removed).clone()
-        };
-        site.feeds.insert(removed.name.clone(), kept);
-    }
-
-    fn narrow_feed(&mut self, new: &mut Feed, old: &Feed, scheme: &LabelScheme) {
-        // A new setting does not compile until it is named here, so none can escape review.
-        let Feed {
-            name,
-            // These are narrowed one by one.
-            signers: _,
-            formats: _,
-            quorum: _,
-            default_label: _,
-            warn_removed: _,
-            allow_repeats: _,
-            label: _,
-            // These are narrowed together with the contract.
-            contract: _,
-            object: _,
-            table: _,
-            mode: _,
-            label_column: _,
-            // This is reviewed as a change to the table.
-            partition_by: _,
-            // These only describe the table in its properties.
-            layer: _,
-            watermark: _,
-        } = old;
-
-        let subject = format!("the feed {name}");
-        for signer in new
-            .signers
-            .extract_if(.., |signer| !old.signers.contains(signer))
-        {
-            self.record(format!("{signer} may sign for {subject}"));
-        }
-        for format in new
-            .formats
-            .extract_if(.., |format| !old.formats.contains(format))
-        {
-            self.record(format!("{subject} takes {format}"));
-        }
-        self.narrow_quorum(&subject, &mut new.quorum, &old.quorum);
-
-        let has_another_default =
-            new.default_label.is_some() && new.default_label != old.default_label;
-        self.revert_if(
-            has_another_default,
-            &mut new.default_label,
-            &old.default_label,
-            |label| {
-                format!(
-                    "{subject} takes an unlabelled delivery as {}",
-                    text::or_blank(label.as_ref())
-                )
-            },
-        );
-        self.revert_if(
-            new.warn_removed > old.warn_removed,
-            &mut new.warn_removed,
-            &old.warn_removed,
-            |percent| format!("{subject} warns only when {percent}% of rows are removed"),
-        );
-        self.revert_if(
-            new.allow_repeats && !old.allow_repeats,
-            &mut new.allow_repeats,
-            &false,
-            |_| format!("{subject} loads a file again that it has had before"),
-        );
-        self.revert_if(
-            !new.label.covers(&old.label),
-            &mut new.label,
-            &old.label,
-            |label| format!("the label of {subject} goes from {} to {label}", old.label),
-        );
-
-        // The remaining settings depend on the contract, so they all go back together if any of
-        // them is wider.
-        let count_before = self.widenings.len();
-        self.record_contract_widenings(&subject, new, old, scheme);
-        if self.widenings.len() > count_before {
-            let Feed {
-                signers,
-                formats,
-                quorum,
-                default_label,
-                warn_removed,
-                allow_repeats,
-                label,
-                ..
-            } = new.clone();
-            *new = Feed {
-                signers,
-                formats,
-                quorum,
-                default_label,
-                warn_removed,
-                allow_repeats,
-                label,
-                ..old.clone()
-            };
-        }
-    }
-
-    /// Records what an edit widens in a feed's contract, and in the settings that depend on it.
-    fn record_contract_widenings(
-        &mut self,
-        subject: &str,
-        new: &Feed,
-        old: &Feed,
-        scheme: &LabelScheme,
-    ) {
-        if new.table != old.table {
-            self.record(format!("{subject}: it fills {}", new.table));
-        }
-        if new.mode != old.mode {
-            self.record(format!("{subject}: its mode is {}", new.mode));
-        }
-        if old.label_column.is_some() && new.label_column != old.label_column {
-            self.record(format!("{subject}: its label_column is another, or gone"));
-        }
-
-        if new.contract.digest == old.contract.digest && new.object == old.object {
-            return;
-        }
-        let Ok(new_contract) = Contract::parse(&new.contract, new.object.as_deref()) else {
-            return;
-        };
-        let Ok(old_contract) = Contract::parse(&old.contract, old.object.as_deref()) else {
-            return;
-        };
-        for Weakening {
-            text,
-            classifications,
-        } in new_contract.weaker_than(&old_contract, scheme)
-        {
-            let label = new.label.join(&scheme.highest(classifications));
-            self.record_labelled(format!("{subject}: {text}"), &label);
-        }
-    }
-
     fn narrow_destination(&mut self, new: &mut Destination, old: &Destination) {
         // A new setting does not compile until it is named here, so none can escape review.
         let Destination {
@@ -274,6 +83,7 @@ impl Narrowing {
             max_rows: _,
             expires_after: _,
             retention: _,
+            encrypt_to: _,
             // This is only a header of the releases.
             feed: _,
         } = old;
@@ -281,6 +91,25 @@ impl Narrowing {
         let subject = format!("the destination {name}");
         self.narrow_quorum(&subject, &mut new.quorum, &old.quorum);
 
+        // Encrypting to fewer of the same keys gives no one access.
+        let old_recipients = old.encrypt_to.as_ref().map(Recipients::names);
+        let has_other_readers = old_recipients.is_some_and(|known| {
+            new.encrypt_to.as_ref().is_none_or(|recipients| {
+                recipients.names().iter().any(|name| !known.contains(name))
+            })
+        });
+        self.revert_if(
+            has_other_readers,
+            &mut new.encrypt_to,
+            &old.encrypt_to,
+            |recipients| match recipients {
+                Some(recipients) => format!(
+                    "releases to {subject} are encrypted to {}",
+                    text::list(recipients.names())
+                ),
+                None => format!("releases to {subject} are not encrypted"),
+            },
+        );
         self.revert_if(new.path != old.path, &mut new.path, &old.path, |path| {
             format!("{subject} is at {}", path.display())
         });
@@ -320,11 +149,4 @@ impl Narrowing {
             |_| format!("releases to {subject} hold their snapshots for less time"),
         );
     }
-}
-
-/// Returns whether `quorum` is easier to meet than `other` in any way.
-fn is_weaker(quorum: &Quorum, other: &Quorum) -> bool {
-    let mut trial = Narrowing::default();
-    trial.narrow_quorum("", &mut quorum.clone(), other);
-    !trial.widenings.is_empty()
 }

@@ -114,11 +114,16 @@ fn label_of_contract(changer: &Changer<'_>, version: &Site, source: &Source) -> 
         .filter(|feed| feed.contract.name == source.name)
     {
         labels.push(feed.label.to_string());
-        if let Some(table_label) = changer.site.known_label_of(&feed.table) {
-            labels.push(table_label.to_string());
-        }
-        if let Some(classified) = changer.configuration.feeds.classified.get(&feed.table) {
-            labels.extend(classified.values().map(Label::to_string));
+        for table in feed.table_names() {
+            labels.extend(
+                changer
+                    .site
+                    .known_label_of(table)
+                    .map(|label| label.to_string()),
+            );
+            if let Some(classified) = changer.configuration.feeds.classified.get(table) {
+                labels.extend(classified.values().map(Label::to_string));
+            }
         }
 
         for object in Contract::objects(source).ok()? {

@@ -7,6 +7,7 @@
 mod change;
 mod channels;
 mod diff;
+mod feeds;
 mod narrowing;
 mod people;
 mod quorum;

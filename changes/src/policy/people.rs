@@ -100,6 +100,20 @@ impl Narrowing {
             }
         }
         new.keys.retain(|held| old.find_key(&held.key).is_some());
+
+        // A key's own file can add subkeys or extend its life, and a CRL can be exchanged.
+        new.verifying_keys
+            .retain(|key| old.find_key(&key.public()).is_some());
+        for key in &mut new.verifying_keys {
+            let fingerprint = key.public().fingerprint();
+            for widening in old
+                .find_verifying_key(&key.public())
+                .map(|old_key| key.narrow_to(old_key))
+                .unwrap_or_default()
+            {
+                self.record(format!("the key {fingerprint} of {name}: {widening}"));
+            }
+        }
     }
 
     fn narrow_agent(&mut self, name: &str, new: &mut Agent, old: &Agent) {

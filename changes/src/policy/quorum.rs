@@ -10,10 +10,7 @@ use icelock_trust::{Person, Role};
 pub fn able_reviewers(site: &Site) -> usize {
     let quorum = &site.review.quorum;
     let can_sign = |person: &Person| {
-        let has_valid_key = person
-            .keys
-            .iter()
-            .any(|held| held.objection(clock::now()).is_none());
+        let has_valid_key = person.has_personal_key(clock::now());
         let can_use_browser = person.oidc.is_some() && !quorum.personal_signatures;
         has_valid_key || can_use_browser
     };

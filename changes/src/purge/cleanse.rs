@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use icelock_base::{Digest, Finding, Result};
 use icelock_lakehouse::{DeliveryRemover, Table};
 use icelock_ledger::{
-    Approved, Dossier, Entry, Erasure, Event, EventKind, Kind, Recorded, Request, RequestId, State,
-    Transaction, new_folder,
+    Approved, Dossier, Entry, Erasure, Event, EventKind, ImportDossier, Kind, Recorded, Request,
+    RequestId, State, Transaction, new_folder,
 };
 use icelock_site::TableName;
 
@@ -69,8 +69,9 @@ pub(super) fn cleanse_table(
             let (table_change, replaced) =
                 sieve.replace_snapshots(approved, table, &(&needed & &tainted))?;
             let to_expire = &tainted & &table.snapshot_ids();
-            let cleansed = Entry::about(
+            let cleansed = Entry::about_table(
                 request,
+                name,
                 Event::Cleansed {
                     replaced,
                     whole: losing_no_rows.clone(),
@@ -121,7 +122,7 @@ fn erase_samples(
             let Some(digest) = recorded.entry.event.dossier() else {
                 continue;
             };
-            let dossier: Dossier = transaction.annex(&digest)?;
+            let dossier = transaction.annex::<Dossier>(&digest)?.for_table(table);
             let Some(samples) = tainted_samples(&dossier, matches_origin) else {
                 continue;
             };
@@ -168,11 +169,8 @@ fn take_tainted_branches(
     let waiting = changer.ledger.read()?.pending_or_approved(Kind::Import)?;
 
     let mut deliveries = Vec::new();
-    for delivery in waiting
-        .iter()
-        .filter(|delivery| delivery.table.as_ref() == Some(table))
-    {
-        let dossier = changer.ledger.read()?.dossier(delivery)?;
+    for delivery in waiting.iter().filter(|delivery| delivery.has_table(table)) {
+        let dossier = changer.ledger.read()?.dossier(&delivery.for_table(table))?;
         let Some(staging) = dossier.staging() else {
             continue;
         };
@@ -235,7 +233,7 @@ fn stage_again_or_discard(changer: &Changer<'_>, id: RequestId) -> Result<()> {
 }
 
 /// Erases quoted values from the findings of every delivery that was checked after the ledger's
-/// position `since`. A rule on the whole table may have given one of the purged values as its
+/// position `since`. A rule that reads the table may have given one of the purged values as its
 /// result.
 fn erase_quotes(
     changer: &Changer<'_>,
@@ -244,15 +242,20 @@ fn erase_quotes(
     purge_id: RequestId,
 ) -> Result<()> {
     changer.ledger.write(|transaction| {
-        let staged = transaction.all(EventKind::Staged, Some(table))?;
-        let quarantined = transaction.all(EventKind::Quarantined, Some(table))?;
+        let staged = transaction.all(EventKind::Staged, None)?;
+        let quarantined = transaction.all(EventKind::Quarantined, None)?;
 
         for recorded in staged.iter().chain(&quarantined) {
             if recorded.position > since
                 && let Some(digest) = recorded.entry.event.dossier()
             {
                 let dossier: Dossier = transaction.annex(&digest)?;
-                erase_quotes_of(transaction, &dossier, purge_id)?;
+                let mut parts = dossier.import().into_iter().flat_map(ImportDossier::parts);
+                if recorded.entry.tables().any(|own| own == table)
+                    || parts.any(|part| part.tables_read.contains(table))
+                {
+                    erase_quotes_of(transaction, &dossier, purge_id)?;
+                }
             }
         }
         Ok(())

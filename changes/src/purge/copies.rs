@@ -53,10 +53,10 @@ pub(super) fn delete_from_vault(changer: &Changer<'_>, purge_id: RequestId) -> R
 /// set aside.
 pub(super) fn delete_other_copies(
     changer: &Changer<'_>,
-    table: Option<&TableName>,
+    tables: &[&TableName],
     deliveries: &[Request],
 ) -> Result<()> {
-    for path in left_by_the_move(changer, table, deliveries)? {
+    for path in left_by_the_move(changer, tables, deliveries)? {
         if path.is_dir() {
             durable::remove_folder(&path)?;
         } else {
@@ -64,7 +64,7 @@ pub(super) fn delete_other_copies(
         }
     }
 
-    for path in foreign_copies(changer, table, deliveries)?.tainted {
+    for path in foreign_copies(changer, tables, deliveries)?.tainted {
         durable::remove_file(&path)?;
     }
     Ok(())
@@ -74,7 +74,7 @@ pub(super) fn delete_other_copies(
 /// before a move.
 pub(super) fn left_by_the_move(
     changer: &Changer<'_>,
-    table: Option<&TableName>,
+    tables: &[&TableName],
     deliveries: &[Request],
 ) -> Result<Vec<PathBuf>> {
     let first_position = first_position_of(changer, deliveries)?;
@@ -94,10 +94,10 @@ pub(super) fn left_by_the_move(
         if has_moved("ledger.db") {
             paths.push(moved.join("ledger.db"));
         }
-        if let Some(table) = table
-            && has_moved("warehouse")
-        {
-            paths.extend(table_folder(&warehouse, table).folder().map(PathBuf::from));
+        if has_moved("warehouse") {
+            for table in tables {
+                paths.extend(table_folder(&warehouse, table).folder().map(PathBuf::from));
+            }
         }
     }
 
@@ -108,13 +108,13 @@ pub(super) fn left_by_the_move(
 /// Searches the files that repairs have set aside for rows of the deliveries.
 pub(super) fn foreign_copies(
     changer: &Changer<'_>,
-    table: Option<&TableName>,
+    tables: &[&TableName],
     deliveries: &[Request],
 ) -> Result<ForeignCopies> {
     let mut copies = ForeignCopies::default();
-    let Some(table) = table else {
+    if tables.is_empty() {
         return Ok(copies);
-    };
+    }
     let layout = &changer.site.layout;
     let matches_origin = origin_matcher(changer, deliveries)?;
 
@@ -124,7 +124,9 @@ pub(super) fn foreign_copies(
 
         // An origin with another site's name stands for one of these deliveries only in their own
         // table.
-        let is_in_same_table = path.starts_with(layout.foreign_files(table));
+        let is_in_same_table = tables
+            .iter()
+            .any(|table| path.starts_with(layout.foreign_files(table)));
         let is_spill =
             |origin: &String| matches_origin(origin) && (is_in_same_table || !origin.contains(':'));
         match origins_in(&path) {

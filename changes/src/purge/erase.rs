@@ -18,12 +18,12 @@ pub(super) fn erase_delivery(
 ) -> Result<()> {
     let _request_lock = changer.site.layout.lock(id.lock_name())?;
 
-    // A dead process may have published the delivery. Locking its table for a moment records that.
-    let table = changer.ledger.read()?.request(id)?.table;
-    if let Some(table) = table {
+    // A dead process may have published the delivery. Locking its tables for a moment records that.
+    let unrecorded = changer.ledger.read()?.request(id)?;
+    for table in unrecorded.tables() {
         changer
             .lakehouse
-            .begin(&table, changer.ledger, changer.monitor)?;
+            .begin(table, changer.ledger, changer.monitor)?;
     }
 
     let delivery = changer.ledger.read()?.request(id)?;

@@ -49,20 +49,20 @@ pub(crate) fn purge(
 
     // Cleanse: published rows leave every snapshot, and then the files that held them are deleted.
     let deliveries = read_deliveries(changer, change)?;
-    if let Some(table) = &request.table {
-        let was_published = deliveries
-            .iter()
-            .any(|delivery| delivery.snapshot.is_some());
-        if was_published {
-            cleanse_table(changer, table, &deliveries, &approved)?;
+    for table in request.tables() {
+        let parts = parts_in(table, &deliveries);
+        if parts.iter().any(|part| part.snapshot.is_some()) {
+            cleanse_table(changer, table, &parts, &approved)?;
         }
+    }
+    for table in request.tables() {
         delete_unreferenced_files(changer, table)?;
     }
 
     // Delete: the originals leave the vault, and so do the copies that a move or a repair has left
     // on this machine.
     delete_from_vault(changer, request.id)?;
-    delete_other_copies(changer, request.table.as_ref(), &deliveries)?;
+    delete_other_copies(changer, &Vec::from_iter(request.tables()), &deliveries)?;
 
     // Scrub: the ledger's database still has the erased annexes in its free pages.
     changer.ledger.scrub()?;
@@ -91,9 +91,10 @@ fn begin_or_resume(
     let Some(approved) = Approved::confirm(changer.site, changer.ledger, request)? else {
         return Ok(None);
     };
-    if let Some(table) = &request.table {
+    for table in request.tables() {
         require_undamaged(changer, table)?;
     }
+    changer.ledger.read()?.require_tables_at_rest(request)?;
 
     let deliveries = read_deliveries(changer, change)?;
     let plan = plan_purge(changer, &deliveries, Some(request.id))?;
@@ -135,6 +136,15 @@ fn require_undamaged(changer: &Changer<'_>, table: &TableName) -> Result<()> {
         )),
         None => Ok(()),
     }
+}
+
+/// Returns each delivery that has this table, as if it had no other.
+fn parts_in(table: &TableName, deliveries: &[Request]) -> Vec<Request> {
+    deliveries
+        .iter()
+        .filter(|delivery| delivery.has_table(table))
+        .map(|delivery| delivery.for_table(table))
+        .collect()
 }
 
 fn read_deliveries(changer: &Changer<'_>, change: &ChangeDossier) -> Result<Vec<Request>> {

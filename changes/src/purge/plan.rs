@@ -13,7 +13,7 @@ use icelock_site::{Mode, TableName};
 use super::copies::{backups_with, foreign_copies, left_by_the_move};
 use super::related::TableDeliveries;
 use crate::Changer;
-use crate::origin::{Overlap, find_elsewhere, origin_matcher};
+use crate::origin::{Overlap, find_elsewhere, merge_elsewhere, origin_matcher};
 use crate::request::{Plan, plan_for_deliveries, warning};
 
 /// The greatest number of files that are listed by name as staying in the vault.
@@ -41,7 +41,7 @@ pub(crate) fn plan_purge(
     named: &[Request],
     purge_id: Option<RequestId>,
 ) -> Result<Plan> {
-    let table = sole_table(named)?;
+    require_same_tables(named)?;
     require_one_quorum(changer, named)?;
     let deliveries = with_resends(changer, named, purge_id)?;
     let ids = Vec::from_iter(deliveries.iter().map(|delivery| delivery.id));
@@ -56,20 +56,23 @@ pub(crate) fn plan_purge(
     statement.change.rows = Some(0);
     statement.change.snapshot = deliveries.iter().find_map(|delivery| delivery.snapshot);
 
-    if let Some(name) = table {
-        let was_published = statement.change.snapshot.is_some();
-        if was_published {
+    let tables = Vec::from_iter(BTreeSet::from_iter(
+        deliveries.iter().flat_map(Request::tables),
+    ));
+    for name in &tables {
+        let parts = super::parts_in(name, &deliveries);
+        if parts.iter().any(|part| part.snapshot.is_some()) {
             describe_rows(
                 changer,
                 &changer.lakehouse.load(name)?,
-                &deliveries,
+                &parts,
                 &mut statement,
             )?;
         }
-        describe_earlier_deliveries(changer, name, &deliveries, &mut statement)?;
+        describe_earlier_deliveries(changer, name, &parts, &mut statement)?;
     }
     describe_kept_files(changer, &deliveries, &mut statement)?;
-    describe_other_copies(changer, table, &deliveries, &mut statement)?;
+    describe_other_copies(changer, &tables, &deliveries, &mut statement)?;
     describe_related_deliveries(&mut statement);
     describe_other_attempts(changer, &deliveries, &mut statement)?;
     statement.change.elsewhere.backups = backups_with(changer, &deliveries)?;
@@ -101,21 +104,20 @@ impl Statement {
     }
 }
 
-/// Returns the table that the deliveries went to, if any. Fails if they went to several.
-fn sole_table(deliveries: &[Request]) -> Result<Option<&TableName>> {
-    let mut tables = BTreeSet::from_iter(
-        deliveries
-            .iter()
-            .filter_map(|delivery| delivery.table.as_ref()),
-    );
-    if tables.len() > 1 {
+/// Fails unless the deliveries went to the same tables, as far as they went to any.
+fn require_same_tables(deliveries: &[Request]) -> Result<()> {
+    let with_tables = deliveries
+        .iter()
+        .filter(|delivery| delivery.table.is_some());
+    let distinct = BTreeSet::from_iter(with_tables.map(|delivery| text::list(delivery.tables())));
+    if distinct.len() > 1 {
         return Err(Error::refused(format!(
             "these deliveries went to several tables: {}",
-            text::list(tables)
+            text::list(distinct)
         ))
-        .hint("ask for one purge for each table"));
+        .hint("ask for one purge for each table, or for each feed that fills several"));
     }
-    Ok(tables.pop_first())
+    Ok(())
 }
 
 /// Fails if only some of the deliveries have a declared feed. A delivery without one is decided
@@ -194,17 +196,17 @@ fn describe_rows(
     let mut sieve = DeliveryRemover::new(&matches_origin, "", &scratch);
     let rows = sieve.count_unwanted(table, table.main())?;
 
-    statement.change.rows = Some(rows);
-    statement.change.elsewhere = find_elsewhere(
+    *statement.change.rows.get_or_insert(0) += rows;
+    let elsewhere = find_elsewhere(
         changer,
         deliveries,
         table,
         &mut sieve,
         Overlap::RepeatedOrChanged,
     )?;
-    statement
-        .related
-        .extend(&statement.change.elsewhere.also_in);
+    statement.related.extend(&elsewhere.also_in);
+    let holds = elsewhere.holds.clone();
+    merge_elsewhere(&mut statement.change.elsewhere, elsewhere);
 
     let whose = if deliveries.len() == 1 {
         "its"
@@ -235,11 +237,12 @@ fn describe_rows(
         }
     }
 
-    statement.add(Point::new(
-        "withdraw waiting exports that read them, and stage waiting deliveries again",
-    ));
-    if !statement.change.elsewhere.holds.is_empty() {
-        let holds = text::clipped(&text::list(&statement.change.elsewhere.holds));
+    let waiting =
+        Point::new("withdraw waiting exports that read them, and stage waiting deliveries again");
+    statement.change.points.retain(|point| *point != waiting);
+    statement.add(waiting);
+    if !holds.is_empty() {
+        let holds = text::clipped(&text::list(holds));
         let problem = format!(
             "it overrides the holds {holds}: each moves to a copy of its snapshot without these \
              rows"
@@ -283,7 +286,9 @@ fn describe_earlier_deliveries(
         let feed = delivery
             .feed()
             .and_then(|feed| changer.site.feeds.get(feed));
-        let is_correction = feed.is_some_and(|feed| feed.mode != Mode::Append);
+        let is_correction = feed
+            .and_then(|feed| feed.table(name))
+            .is_some_and(|table| table.mode != Mode::Append);
         if let Some(effect) = all.effect(delivery.id) {
             repeated.extend(all.deliveries_in(&effect.repeats));
         } else if is_correction && !all.was_manifest_compared(delivery) {
@@ -320,6 +325,14 @@ fn describe_earlier_deliveries(
         statement.warn(
             format!("if the spill is in a row that {earlier} brought first, it stays in {name}"),
             "`icelock trace` shows which delivery a row came with",
+        );
+    }
+
+    let keeping = all.keeping_values_of(changer, &statement.change.deliveries)?;
+    if !keeping.is_empty() {
+        statement.warn(
+            format!("{} changed some of these rows in an earlier shape, so their values in the newer columns stay in {name}", text::clipped(&text::list(keeping))),
+            "if the spill is in such a column, name those deliveries too",
         );
     }
 
@@ -436,7 +449,9 @@ fn attachments_of(changer: &Changer<'_>, delivery: &Request) -> Result<BTreeSet<
     Ok(import
         .files
         .iter()
-        .filter(|file| import.attachments.contains(&file.name))
+        .filter(|file| {
+            import.attachments.contains(&file.name) && !import.wrappers.contains(&file.name)
+        })
         .map(|file| file.digest)
         .collect())
 }
@@ -477,7 +492,7 @@ fn visible_file_name(
 /// Describes the copies that `icelock move` has left, and those that a repair has set aside.
 fn describe_other_copies(
     changer: &Changer<'_>,
-    table: Option<&TableName>,
+    tables: &[&TableName],
     deliveries: &[Request],
     statement: &mut Statement,
 ) -> Result<()> {
@@ -489,14 +504,14 @@ fn describe_other_copies(
             .to_string()
     };
 
-    for path in left_by_the_move(changer, table, deliveries)? {
+    for path in left_by_the_move(changer, tables, deliveries)? {
         statement.add(Point::new(format!(
             "delete {}, which `icelock move` left",
             relative(&path)
         )));
     }
 
-    let foreign = foreign_copies(changer, table, deliveries)?;
+    let foreign = foreign_copies(changer, tables, deliveries)?;
     for path in &foreign.tainted {
         statement.add(Point::new(format!(
             "delete {}, into which another engine copied its rows",

@@ -23,10 +23,8 @@ impl TableDeliveries {
             kind: Some(Kind::Import),
             ..RequestFilter::default()
         };
-        let mut deliveries = changer.ledger.read()?.requests(&imports)?;
-        deliveries.retain(|delivery| {
-            delivery.table.as_ref() == Some(table) && delivery.state != State::Purged
-        });
+        let mut deliveries = super::parts_in(table, &changer.ledger.read()?.requests(&imports)?);
+        deliveries.retain(|delivery| delivery.state != State::Purged);
 
         let mut effects = BTreeMap::new();
         for delivery in &deliveries {
@@ -61,6 +59,34 @@ impl TableDeliveries {
             .keys()
             .filter_map(|origin| origin.parse::<RequestId>().ok().or(self.first_published))
             .collect()
+    }
+
+    /// Returns the upserts that changed rows of the `purged` deliveries, and kept some of their values.
+    pub fn keeping_values_of(
+        &self,
+        changer: &Changer<'_>,
+        purged: &[RequestId],
+    ) -> Result<Vec<RequestId>> {
+        let mut sources = BTreeSet::from_iter(purged.iter().copied());
+        let mut keeping = Vec::new();
+        for delivery in &self.deliveries {
+            let has_changed_a_source = self.effect(delivery.id).is_some_and(|effect| {
+                effect.changed > 0 && !self.deliveries_in(&effect.overwrites).is_disjoint(&sources)
+            });
+            if !has_changed_a_source || purged.contains(&delivery.id) {
+                continue;
+            }
+            let dossier = changer.ledger.read()?.dossier(delivery)?;
+            if dossier
+                .import()
+                .and_then(|import| import.upsert.as_ref())
+                .is_some_and(|upsert| !upsert.kept_columns.is_empty())
+            {
+                sources.insert(delivery.id);
+                keeping.push(delivery.id);
+            }
+        }
+        Ok(keeping)
     }
 
     /// Returns whether any delivery with the same manifest as `resend` was compared with main.

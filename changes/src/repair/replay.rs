@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use icelock_base::{Digest, Result};
 use icelock_lakehouse::{DeliveryRemover, Edit, Rebuilder, Table};
 use icelock_ledger::{Action, Dossier, Event, Kind, Recorded, Request, RequestId, State};
+use icelock_site::TableName;
 
 use super::survey::Survey;
 use crate::Changer;
@@ -166,7 +167,12 @@ impl Replay<'_, '_> {
             return self.rebuilder.rebuild(id, &before, &Edit::compaction());
         };
 
-        let request = self.changer.ledger.read()?.request(request_id)?;
+        let request = self
+            .changer
+            .ledger
+            .read()?
+            .request(request_id)?
+            .for_table(&before.name);
         let dossier = self.changer.ledger.read()?.dossier(&request)?;
         let edit = match request.id.kind {
             Kind::Import => self.repeat_delivery(&request, &dossier, &before)?,
@@ -192,7 +198,7 @@ impl Replay<'_, '_> {
             return Ok(None);
         };
         let history = self.changer.ledger.read()?.history(request.id)?;
-        let Some(shape) = shape_when_written(&history) else {
+        let Some(shape) = shape_when_written(&history, &before.name) else {
             return Ok(None);
         };
 
@@ -250,12 +256,13 @@ impl Replay<'_, '_> {
 }
 
 /// Returns the table's shape when a delivery's rows were written to its branch.
-fn shape_when_written(history: &[Recorded]) -> Option<Digest> {
+fn shape_when_written(history: &[Recorded], table: &TableName) -> Option<Digest> {
     for pair in history.windows(2).rev() {
         // After a lapse, a delivery is staged again with the same files, under whatever columns the
         // table has by then.
         let follows_lapse = matches!(pair[0].entry.event, Event::Lapsed { .. });
         if !follows_lapse
+            && pair[1].entry.table.as_ref() == Some(table)
             && let Event::Staged { staging, .. } = &pair[1].entry.event
             && staging.branch.is_some()
         {

@@ -382,13 +382,14 @@ fn find_damaged_originals(
     for original in originals.needed() {
         let mut holders = Vec::new();
         for holder in &original.holders {
-            let table = match holder {
-                Holder::Configuration => None,
+            let is_relevant = match holder {
+                Holder::Configuration => true,
                 Holder::Envelope(id) | Holder::Content(id) => {
-                    changer.ledger.read()?.request(*id)?.table
+                    let request = changer.ledger.read()?.request(*id)?;
+                    request.table.is_none() || request.has_table(name)
                 }
             };
-            if table.is_none_or(|table| table == *name) {
+            if is_relevant {
                 holders.push(holder);
             }
         }

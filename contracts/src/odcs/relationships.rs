@@ -1,12 +1,12 @@
 //! Reads the foreign keys that are declared on an object or on one of its properties.
 
-use icelock_base::Result;
+use icelock_base::{Result, Severity};
 use icelock_site::yaml::Node;
 
 use crate::contract::{find_column, unenforceable};
 use crate::{Column, Relationship};
 
-const KEYS: &[&str] = &["id", "type", "to", "customProperties"];
+const KEYS: &[&str] = &["id", "type", "to", "severity", "customProperties"];
 
 /// A column, and the object that it belongs to, as `from` or `to` names them.
 struct ColumnReference<'a> {
@@ -84,7 +84,26 @@ fn relationship(node: &Node, from: Vec<usize>, columns: &[Column]) -> Result<Rel
             .map(|reference| reference.column.to_owned())
             .collect(),
         place: node.place(),
+        severity: severity(node)?,
     })
+}
+
+/// Reads `severity`. ODCS has no such key on a relationship, so it may also be a custom property,
+/// which other tools accept.
+fn severity(node: &Node) -> Result<Severity> {
+    let custom = super::settings(node, &["severity"])?
+        .pop()
+        .map(|(_, value)| value);
+    let Some(written) = node.get("severity").or(custom) else {
+        return Ok(Severity::Error);
+    };
+    match written.text()?.to_lowercase().as_str() {
+        "error" => Ok(Severity::Error),
+        "warning" => Ok(Severity::Warning),
+        other => Err(written
+            .error(format!("{other:?} is not a severity"))
+            .hint("write error or warning")),
+    }
 }
 
 /// Reads one reference or a list of them. Each is `object.column`, or

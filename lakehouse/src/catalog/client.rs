@@ -71,6 +71,11 @@ impl Client {
     }
 
     pub fn namespaces_url(&self) -> Result<String> {
+        self.route_url("namespaces")
+    }
+
+    /// Returns the URL of a route, under the catalog's prefix.
+    pub fn route_url(&self, route: &str) -> Result<String> {
         let prefix = match self
             .config()?
             .property("prefix", self.settings.prefix.as_ref())
@@ -81,10 +86,7 @@ impl Client {
             }
             _ => String::new(),
         };
-        Ok(format!(
-            "{}/v1/{prefix}namespaces",
-            self.settings.endpoint.url
-        ))
+        Ok(format!("{}/v1/{prefix}{route}", self.settings.endpoint.url))
     }
 
     /// Joins the parts of a namespace into one segment of a URL, with the catalog's separator.
@@ -295,6 +297,15 @@ impl Config {
             .as_ref()
             .and_then(|defaults| defaults.get(name));
         overridden.or(configured).or(default)
+    }
+
+    /// Returns whether the catalog lists the route that commits to several tables. The specification
+    /// counts it among the routes of a catalog that lists none.
+    pub fn may_have_transactions(&self) -> bool {
+        let is_transaction = |route: &String| route.ends_with("/transactions/commit");
+        self.endpoints
+            .as_ref()
+            .is_none_or(|routes| routes.iter().any(is_transaction))
     }
 
     /// Returns whether the catalog lists a route for signing requests to S3.

@@ -9,7 +9,7 @@ mod sql;
 
 pub use self::gzip::metadata_json;
 pub use self::rest::RestCatalog;
-pub use self::sql::SqlCatalog;
+pub use self::sql::{Move, SqlCatalog};
 
 /// The catalog that a site keeps its tables in.
 #[expect(
@@ -19,4 +19,13 @@ pub use self::sql::SqlCatalog;
 pub enum Catalog {
     Sql(SqlCatalog),
     Rest(RestCatalog),
+}
+
+/// The outcome of a commit to several tables at once.
+pub enum Transacted {
+    Committed,
+    /// One of the tables had changed, so none was committed.
+    Conflict,
+    /// The catalog cannot do it, and nothing was committed.
+    Unsupported,
 }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use iceberg::{TableRequirement, TableUpdate};
-use icelock_base::{Context, Error, Result, random_hex};
+use icelock_base::{Context, Error, Result, random_hex, text};
 use icelock_site::{RestSettings, TableName};
 use icelock_store::http::{HttpRequest, HttpResponse, url_encode};
 use icelock_store::{S3Settings, Store};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
+use super::Transacted;
 use super::access::LoadTableResult;
 use super::client::Client;
 use crate::Table;
@@ -178,12 +179,7 @@ impl RestCatalog {
     pub fn commit(&self, base: &Table, after: &Table) -> Result<Attempt<Table>> {
         let name = &base.name;
         let action = format!("commit to {}", base.name);
-        let namespace = Vec::from_iter(name.namespace().split('.'));
-        let body = json!({
-            "identifier": { "namespace": namespace, "name": name.name() },
-            "requirements": requirements(base, after),
-            "updates": updates(after)?,
-        });
+        let body = commit_body(base, after)?;
         let request = HttpRequest::new("POST", self.client.table_url(name)?);
 
         // Each arm either knows the outcome and returns, or gives the error that leaves it unknown.
@@ -216,10 +212,59 @@ impl RestCatalog {
         if let Some(committed) = self.poll_for_commit(base, after) {
             return Ok(Attempt::Done(committed));
         }
-        Err(Error::fault(format!(
-            "it is not known yet whether a commit to {name} has landed: {cause}"
-        ))
-        .hint("the next attempt looks at the table first, so nothing is lost or repeated"))
+        Err(unknown_outcome(name, &cause))
+    }
+
+    pub fn has_transactions(&self) -> Result<bool> {
+        Ok(self.client.config()?.may_have_transactions())
+    }
+
+    /// Commits to several tables at once. Each pair has a table's present version and its next. After
+    /// an error the outcome is unknown.
+    pub fn commit_all(&self, versions: &[(Table, Table)]) -> Result<Transacted> {
+        let mut changes = Vec::new();
+        for (base, after) in versions {
+            changes.push(commit_body(base, after)?);
+        }
+        let names = text::list(versions.iter().map(|(base, _)| &base.name));
+        let action = format!("commit to {names}");
+        let request = HttpRequest::new("POST", self.client.route_url("transactions/commit")?);
+
+        let cause = match self
+            .client
+            .send(&request, Some(&json!({ "table-changes": changes })))?
+        {
+            Ok(reply) if reply.is_success() => return Ok(Transacted::Committed),
+            Ok(HttpResponse { status: 409, .. }) => return Ok(Transacted::Conflict),
+            Ok(HttpResponse {
+                status: 404..=406 | 501,
+                ..
+            }) => return Ok(Transacted::Unsupported),
+            Ok(HttpResponse { status: 400, .. }) if self.has_any_changed(versions)? => {
+                return Ok(Transacted::Conflict);
+            }
+            Ok(reply) if reply.status < 500 => {
+                return Err(self.client.error_from_reply(&reply, action));
+            }
+            Ok(reply) => self.client.error_from_reply(&reply, action),
+            Err(no_reply) => no_reply,
+        };
+        if versions
+            .iter()
+            .all(|(base, after)| self.poll_for_commit(base, after).is_some())
+        {
+            return Ok(Transacted::Committed);
+        }
+        Err(unknown_outcome(names, &cause))
+    }
+
+    fn has_any_changed(&self, versions: &[(Table, Table)]) -> Result<bool> {
+        for (base, _) in versions {
+            if self.has_changed_since(base)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn has_changed_since(&self, base: &Table) -> Result<bool> {
@@ -295,6 +340,23 @@ impl RestCatalog {
             }
         }
     }
+}
+
+/// Returns the request that leads one table from `base` to `after`.
+fn commit_body(base: &Table, after: &Table) -> Result<Value> {
+    let namespace = Vec::from_iter(base.name.namespace().split('.'));
+    Ok(json!({
+        "identifier": { "namespace": namespace, "name": base.name.name() },
+        "requirements": requirements(base, after),
+        "updates": updates(after)?,
+    }))
+}
+
+fn unknown_outcome(tables: impl std::fmt::Display, cause: &Error) -> Error {
+    Error::fault(format!(
+        "it is not known yet whether a commit to {tables} has landed: {cause}"
+    ))
+    .hint("the next attempt looks at the table first, so nothing is lost or repeated")
 }
 
 fn is_location_taken(reply: &HttpResponse) -> bool {

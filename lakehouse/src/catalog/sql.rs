@@ -40,6 +40,13 @@ pub struct SqlCatalog {
     connection: Mutex<Option<Connection>>,
 }
 
+/// A move of one table's pointer. `from` is `None` for a table that the catalog does not have yet.
+pub struct Move<'a> {
+    pub table: &'a TableName,
+    pub from: Option<&'a str>,
+    pub to: String,
+}
+
 struct Connection {
     database: Database,
     /// The inode of the SQLite file at the time of connecting. A repair puts another file in the
@@ -193,29 +200,28 @@ impl SqlCatalog {
     /// Moves the pointer if it still stands at `from`, and returns whether it did. After an error,
     /// that is unknown.
     pub fn swap(&self, table: &TableName, from: Option<&str>, to: &str) -> Result<bool> {
-        let sql = match from {
-            Some(_) => {
-                "UPDATE iceberg_tables SET metadata_location = $4, previous_metadata_location = $5
-                 WHERE catalog_name = $1 AND table_namespace = $2 AND table_name = $3 AND metadata_location = $5 RETURNING 1"
-            }
-            None => {
-                "INSERT INTO iceberg_tables
-                 (catalog_name, table_namespace, table_name, metadata_location, previous_metadata_location, iceberg_type)
-                 VALUES ($1, $2, $3, $4, $5, 'TABLE') ON CONFLICT DO NOTHING RETURNING 1"
-            }
-        };
-        let insert_namespace = "INSERT INTO iceberg_namespace_properties VALUES ($1, $2, 'exists', 'true') ON \
-             CONFLICT DO NOTHING";
+        self.swap_all(&[Move {
+            table,
+            from,
+            to: to.to_owned(),
+        }])
+    }
 
-        let mut arguments = Vec::from(table_key(table));
-        arguments.push(Argument::text(to));
-        arguments.push(Argument::Text(from.map(str::to_owned)));
-
-        self.write_transaction(|database| {
-            database.execute(insert_namespace, &arguments[..2])?;
-            let changed_rows = database.rows::<()>(sql, &arguments)?;
-            Ok(changed_rows.len() == 1)
-        })
+    /// Makes all of these moves or none, and returns whether it made them. After an error, that is
+    /// unknown.
+    pub fn swap_all(&self, moves: &[Move<'_>]) -> Result<bool> {
+        let mut has_lost_race = false;
+        let outcome = self.write_transaction(|database| {
+            for change in moves {
+                if !change.apply(database)? {
+                    // Only an error takes back the moves so far.
+                    has_lost_race = true;
+                    return Err(Error::fault("another commit came first"));
+                }
+            }
+            Ok(true)
+        });
+        if has_lost_race { Ok(false) } else { outcome }
     }
 
     pub fn remove(&self, table: &TableName) -> Result<()> {
@@ -257,6 +263,33 @@ impl SqlCatalog {
             return Err(missing());
         }
         Ok(database)
+    }
+}
+
+impl Move<'_> {
+    /// Returns whether the pointer still stood where it was expected.
+    fn apply(&self, database: &mut Database) -> Result<bool> {
+        let sql = match self.from {
+            Some(_) => {
+                "UPDATE iceberg_tables SET metadata_location = $4, previous_metadata_location = $5
+                 WHERE catalog_name = $1 AND table_namespace = $2 AND table_name = $3 AND metadata_location = $5 RETURNING 1"
+            }
+            None => {
+                "INSERT INTO iceberg_tables
+                 (catalog_name, table_namespace, table_name, metadata_location, previous_metadata_location, iceberg_type)
+                 VALUES ($1, $2, $3, $4, $5, 'TABLE') ON CONFLICT DO NOTHING RETURNING 1"
+            }
+        };
+        let insert_namespace = "INSERT INTO iceberg_namespace_properties VALUES ($1, $2, 'exists', 'true') ON \
+             CONFLICT DO NOTHING";
+
+        let mut arguments = Vec::from(table_key(self.table));
+        arguments.push(Argument::text(&self.to));
+        arguments.push(Argument::Text(self.from.map(str::to_owned)));
+
+        database.execute(insert_namespace, &arguments[..2])?;
+        let changed_rows = database.rows::<()>(sql, &arguments)?;
+        Ok(changed_rows.len() == 1)
     }
 }
 

@@ -189,7 +189,7 @@ impl Local {
     }
 }
 
-fn calls_volatile_function(expression: &Expr) -> bool {
+pub(super) fn calls_volatile_function(expression: &Expr) -> bool {
     let is_volatile_call = |part: &Expr| match part {
         Expr::ScalarFunction(call) => Ok(call.func.signature().volatility != Volatility::Immutable),
         _ => Ok(false),

@@ -1,5 +1,6 @@
 //! Read-only SQL over a table's rows, in DataFusion or in Trino.
 
+mod condition;
 mod grain;
 mod limits;
 mod local;
@@ -20,10 +21,11 @@ use icelock_base::{Error, Monitor, Result};
 use icelock_site::TableName;
 use tokio::runtime::Handle;
 
+pub use self::condition::Condition;
 pub use self::grain::FIRST_DAY_OF;
 use self::limits::Limits;
 use self::local::Local;
-pub use self::names::{Expression, quoted, string_literal};
+pub use self::names::{Expression, quoted, string_literal, tables_named_in};
 pub use self::rows::Rows;
 pub use self::snapshot_union::PART_COLUMN;
 use self::snapshot_union::SnapshotUnion;

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use datafusion::sql::parser::Statement;
+use datafusion::sql::resolve::resolve_table_references;
 use datafusion::sql::sqlparser::ast::{self, Expr, visit_expressions};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
@@ -158,6 +159,31 @@ pub fn parse_query(written: &str) -> Result<Statement, String> {
         }
         _ => Err("it must be a single SELECT".to_owned()),
     }
+}
+
+/// Parses one expression, with its names in lower case.
+pub fn parse_condition(written: &str) -> Result<ast::ExprWithAlias, String> {
+    let mut parser = case_folding_parser(written).map_err(|cause| cause.to_string())?;
+    let expr = parser.parse_expr().map_err(|cause| cause.to_string())?;
+    if parser.peek_token().token != Token::EOF {
+        return Err("it must be a single condition".to_owned());
+    }
+    Ok(ast::ExprWithAlias { expr, alias: None })
+}
+
+/// Returns the tables that a query reads, in lower case and as far as it qualifies them. A query
+/// that cannot be parsed reads none.
+pub fn tables_named_in(query: &str) -> Vec<String> {
+    if Limits::CONFIGURED.check_query(query).is_err() {
+        return Vec::new();
+    }
+    let Ok(statement) = parse_query(query) else {
+        return Vec::new();
+    };
+    let Ok((tables, _)) = resolve_table_references(&statement, true) else {
+        return Vec::new();
+    };
+    tables.iter().map(ToString::to_string).collect()
 }
 
 /// Replaces a literal that is cast to `TIME(6)` by the bare literal.

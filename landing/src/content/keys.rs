@@ -12,6 +12,7 @@ use icelock_contracts::{
 };
 use icelock_lakehouse::{QueryFailure, Rows, quoted};
 
+use super::rejections::BreachSearch;
 use super::{Delivered, QueryPurpose};
 
 const MAX_EXAMPLES: usize = 5;
@@ -76,35 +77,46 @@ impl<'a> KeyChecker<'a> {
         }
     }
 
-    /// Notes that no value repeats in these sorted sets of columns, so that they need no query.
-    pub fn assume_distinct(&mut self, column_sets: Vec<Vec<usize>>) {
-        for columns in column_sets {
-            self.known_repeats.insert(columns, Ok(Clashes::default()));
-        }
-    }
-
     /// Checks the unique keys, and the quality rules that count duplicates, within the delivery.
     pub fn check_within_delivery(&mut self, report: &mut Report) -> Result<()> {
         let contract = self.delivered.contract;
 
         for (term, columns) in unique_keys(contract) {
-            let repeats = self.find_repeats(&columns)?;
-            let findings = self.findings(repeats, &columns, |record| {
-                Finding::error(
-                    Check::Contract,
-                    format!("repeats the {term} of {}", self.place_of(record)),
-                )
-                .hint("send each row once")
-            });
-            let title = format!("{} within the delivery", self.title(term, &columns));
-            report.record_check(Check::Contract, title, findings);
+            // The primary key of a stream of changes has been checked over all of them.
+            if self.delivered.changes.is_none() || columns != contract.primary_key {
+                self.check_unique(term, &columns, report)?;
+            }
         }
-
         for rule in &contract.quality {
             if let Measure::Duplicates { columns } = &rule.measure {
                 self.check_duplicates_rule(rule, columns, report)?;
             }
         }
+        Ok(())
+    }
+
+    /// Checks that no two delivered rows have the same values in these columns.
+    pub fn check_unique(
+        &mut self,
+        term: &str,
+        columns: &[usize],
+        report: &mut Report,
+    ) -> Result<()> {
+        let repeats = self.find_repeats(columns)?;
+        let findings = self.findings(repeats, columns, |record| {
+            Finding::error(
+                Check::Contract,
+                format!("repeats the {term} of {}", self.place_of(record)),
+            )
+            .hint("send each row once")
+        });
+        self.list_repeats(
+            columns,
+            format!("shares its {term} with another row"),
+            &findings,
+        )?;
+        let title = format!("{} within the delivery", self.title(term, columns));
+        report.record_check(Check::Contract, title, findings);
         Ok(())
     }
 
@@ -129,12 +141,16 @@ impl<'a> KeyChecker<'a> {
                 aliases,
                 has_value,
             } = self.key_sql(&columns);
+            let source = format!(
+                "SELECT {selection}, {RECORD_COLUMN} AS record, CAST(NULL AS VARCHAR) AS holder
+                 FROM delivered WHERE {has_value}
+                 UNION ALL
+                 SELECT {selection}, CAST(NULL AS BIGINT) AS record, {DELIVERY_COLUMN} AS holder
+                 FROM published WHERE {has_value}"
+            );
             let query = format!(
-                "SELECT {aliases}, count(record), min(record), min(holder) FROM (
-                     SELECT {selection}, {RECORD_COLUMN} AS record, CAST(NULL AS VARCHAR) AS holder FROM delivered WHERE {has_value}
-                     UNION ALL
-                     SELECT {selection}, CAST(NULL AS BIGINT) AS record, {DELIVERY_COLUMN} AS holder FROM published WHERE {has_value}
-                 ) GROUP BY {aliases} HAVING count(record) > 0 AND count(holder) > 0"
+                "SELECT {aliases}, count(record), min(record), min(holder) FROM ({source})
+                 GROUP BY {aliases} HAVING count(record) > 0 AND count(holder) > 0"
             );
             let clashes = if main.is_empty() {
                 Ok(Clashes::default())
@@ -149,6 +165,14 @@ impl<'a> KeyChecker<'a> {
                 )
                 .hint("leave out the rows that were already delivered")
             });
+            let search = BreachSearch {
+                source: &source,
+                published: Some(&main),
+                columns: &columns,
+                condition: "all_rows > delivered_rows",
+                problem: format!("is a {term} that main already has"),
+            };
+            self.delivered.list_breaches(search, &findings)?;
             report.record_check(Check::Contract, title, findings);
         }
         Ok(())
@@ -193,10 +217,11 @@ impl<'a> KeyChecker<'a> {
                 column: Some(names.join(", ")),
                 ..describe(&example.other)
             };
-            findings.push(
-                self.delivered
-                    .locate(finding.quoting(example.values, names.clone()), record),
-            );
+            findings.push(super::locate(
+                self.delivered.landmarks,
+                finding.quoting(example.values, names.clone()),
+                record,
+            ));
         }
 
         let rest = clashes.count.saturating_sub(findings.len() as u64);
@@ -235,6 +260,13 @@ impl<'a> KeyChecker<'a> {
                 |record: &str| rule.finding(format!("repeats {}", self.place_of(record)));
             findings.push(breach);
             findings.extend(self.findings(Ok(examples), columns, describe));
+            if rule.allows_no_breach() {
+                self.list_repeats(
+                    columns,
+                    format!("repeats, which the rule {} forbids", rule.name),
+                    &findings,
+                )?;
+            }
         }
         report.record_check(Check::Quality, detail, findings);
         Ok(())
@@ -247,20 +279,46 @@ impl<'a> KeyChecker<'a> {
         if let Some(known) = self.known_repeats.get(&sorted) {
             return Ok(known.clone());
         }
+        if self.delivered.distinct_keys.iter().any(|key| {
+            key.iter()
+                .all(|column| sorted.contains(column) && self.is_complete(*column))
+                || *key == sorted
+        }) {
+            return Ok(Ok(Clashes::default()));
+        }
 
-        let KeySql {
-            selection,
-            aliases,
-            has_value,
-        } = self.key_sql(columns);
+        let aliases = key_aliases(columns.len());
         let query = format!(
-            "SELECT {aliases}, count(*) - 1, max(record), min(record)
-             FROM (SELECT {selection}, {RECORD_COLUMN} AS record FROM delivered WHERE {has_value})
-             GROUP BY {aliases} HAVING count(*) > 1"
+            "SELECT {aliases}, count(*) - 1, max(record), min(record) FROM ({})
+             GROUP BY {aliases} HAVING count(*) > 1",
+            self.delivered_keys(columns)
         );
         let repeats = self.find_clashes(&query, None)?;
         self.known_repeats.insert(sorted, repeats.clone());
         Ok(repeats)
+    }
+
+    /// Lists all the rows that share their values in these columns, because nothing says which of
+    /// them is right.
+    fn list_repeats(&self, columns: &[usize], problem: String, findings: &[Finding]) -> Result<()> {
+        let source = self.delivered_keys(columns);
+        let search = BreachSearch {
+            source: &source,
+            published: None,
+            columns,
+            condition: "delivered_rows > 1",
+            problem,
+        };
+        self.delivered.list_breaches(search, findings)
+    }
+
+    fn delivered_keys(&self, columns: &[usize]) -> String {
+        let KeySql {
+            selection,
+            has_value,
+            ..
+        } = self.key_sql(columns);
+        format!("SELECT {selection}, {RECORD_COLUMN} AS record FROM delivered WHERE {has_value}")
     }
 
     fn key_sql(&self, columns: &[usize]) -> KeySql {
@@ -298,6 +356,10 @@ impl<'a> KeyChecker<'a> {
             return format!("{file}:{line}");
         }
         format!("record {record}")
+    }
+
+    fn is_complete(&self, column: usize) -> bool {
+        self.delivered.contract.columns[column].required
     }
 
     fn title(&self, term: &str, columns: &[usize]) -> String {

@@ -1,13 +1,15 @@
 //! Running a contract's quality rules of `type: sql`.
 
+use std::collections::BTreeSet;
+
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
 use icelock_base::{Check, Context, Error, Finding, Report, Result, Severity};
 use icelock_contracts::{Contract, Measure, QualityRule, show_cell};
-use icelock_lakehouse::{QueryFailure, Rows, Sql, Table, quoted};
+use icelock_lakehouse::{QueryFailure, Rows, Sql, Table, quoted, tables_named_in};
 
-use super::{Delivered, NewSql, QueryPurpose};
+use super::{Delivered, Linked, NewSql, QueryPurpose};
 
 /// The name that `{table}` stands for. That table is main and the delivery together, as on the
 /// delivery's branch.
@@ -18,19 +20,60 @@ pub fn reads_table(query: &str) -> bool {
     query.contains("{table}")
 }
 
+/// Returns the other tables that a contract's rules read, as they name them. Such a name is
+/// `namespace.table`, or another object of the contract.
+pub fn other_tables(contract: &Contract) -> Result<BTreeSet<String>> {
+    let mut names = BTreeSet::new();
+    for (rule, query) in sql_rules(contract) {
+        names.extend(other_tables_in(contract, rule, query)?);
+    }
+    Ok(names)
+}
+
+fn other_tables_in(contract: &Contract, rule: &QualityRule, template: &str) -> Result<Vec<String>> {
+    let mut names = tables_named_in(&expand_placeholders(template, contract, rule));
+    names.retain(|name| *name != contract.object.to_lowercase() && name != WHOLE_TABLE);
+    if !names.is_empty() {
+        let objects = Contract::objects(&contract.source)?;
+        names.retain(|name| {
+            name.contains('.') || objects.iter().any(|object| object.to_lowercase() == *name)
+        });
+    }
+    Ok(names)
+}
+
+/// Which of a contract's SQL rules to run.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Rules {
+    All,
+    /// Those that read `{table}` and no other table.
+    OnMain,
+    OnOtherTables,
+}
+
 /// Fails if a rule's query could never run. That is a mistake in the contract, and must not
 /// quarantine a delivery.
 pub fn require_sound_queries(
     contract: &Contract,
     table: &Table,
+    linked: Option<Linked<'_>>,
     new_sql: NewSql<'_>,
 ) -> Result<()> {
     if sql_rules(contract).next().is_none() {
         return Ok(());
     }
 
-    let sql = open_session(contract, &table.rows(None)?, &table.rows(None)?, new_sql)?;
+    let sql = open_session(
+        contract,
+        &table.rows(None)?,
+        &table.rows(None)?,
+        linked,
+        new_sql,
+    )?;
     for (rule, query) in sql_rules(contract) {
+        if linked.is_none() && !other_tables_in(contract, rule, query)?.is_empty() {
+            continue;
+        }
         let cause = match sql.describe(&expand_placeholders(query, contract, rule)) {
             Ok(schema) => match &schema.fields()[..] {
                 [only]
@@ -50,7 +93,8 @@ pub fn require_sound_queries(
         );
         let hint = format!(
             "write one SELECT in {}'s dialect; {{object}} stands for the delivery's rows, \
-             {{property}} for the rule's column",
+             {{property}} for the rule's column, and another table has only the columns that the \
+             feed's label covers",
             sql.dialect()
         );
         return Err(Error::invalid(message).hint(hint));
@@ -58,16 +102,20 @@ pub fn require_sound_queries(
     Ok(())
 }
 
-/// Runs the SQL rules for whose query `is_selected` returns true.
-pub(super) fn check(
-    delivered: &Delivered<'_>,
-    is_selected: fn(&str) -> bool,
-    report: &mut Report,
-) -> Result<()> {
+pub(super) fn check(delivered: &Delivered<'_>, selected: Rules, report: &mut Report) -> Result<()> {
     let contract = delivered.contract;
-    let rules: Vec<_> = sql_rules(contract)
-        .filter(|(_, query)| is_selected(query))
-        .collect();
+    let mut rules = Vec::new();
+    for (rule, query) in sql_rules(contract) {
+        let reads_others = !other_tables_in(contract, rule, query)?.is_empty();
+        let is_selected = match selected {
+            Rules::All => true,
+            Rules::OnMain => reads_table(query) && !reads_others,
+            Rules::OnOtherTables => reads_others,
+        };
+        if is_selected {
+            rules.push((rule, query, reads_others));
+        }
+    }
     if rules.is_empty() {
         return Ok(());
     }
@@ -76,10 +124,17 @@ pub(super) fn check(
         Some(main) => delivered.fresh.clone().with(main),
         None => delivered.fresh.clone(),
     };
-    let sql = open_session(contract, &delivered.rows, &whole_table, delivered.sql)?;
-
-    for (rule, query) in rules {
-        if reads_table(query) && delivered.main.is_none() {
+    let sql = open_session(
+        contract,
+        &delivered.rows,
+        &whole_table,
+        delivered.linked,
+        delivered.sql,
+    )?;
+    for (rule, query, reads_others) in rules {
+        if (reads_table(query) && delivered.main.is_none())
+            || (reads_others && delivered.linked.is_none())
+        {
             report.not_run(Check::Quality, format!("{}: needs the site", rule.name));
         } else {
             check_rule(&sql, contract, rule, query, report)?;
@@ -121,7 +176,9 @@ fn check_rule(
     if let Some(finding) = &mut finding
         && let Some(quote) = &mut finding.quote
     {
-        quote.is_from_delivery = !reads_table(template) && !template.contains(WHOLE_TABLE);
+        let reads_others = !other_tables_in(contract, rule, template)?.is_empty();
+        quote.is_from_delivery =
+            !reads_table(template) && !template.contains(WHOLE_TABLE) && !reads_others;
     }
 
     report.record_check(
@@ -181,6 +238,7 @@ fn open_session(
     contract: &Contract,
     delivered: &Rows,
     whole_table: &Rows,
+    linked: Option<Linked<'_>>,
     new_sql: NewSql<'_>,
 ) -> Result<Sql> {
     let columns: Vec<String> = contract
@@ -191,6 +249,17 @@ fn open_session(
     let mut sql = new_sql(QueryPurpose::Rules)?;
     sql.register(&contract.object, &delivered.select(&columns)?)?;
     sql.register(WHOLE_TABLE, &whole_table.select(&columns)?)?;
+    if let Some(Linked { links, tables }) = linked {
+        for (name, table) in &links.queried {
+            let linked = tables.get(table)?;
+            let rows = linked.rows.select(&linked.readable_columns)?;
+            if name.contains('.') {
+                sql.register_table(table, &rows)?;
+            } else {
+                sql.register(name, &rows)?;
+            }
+        }
+    }
     Ok(sql)
 }
 

@@ -1,87 +1,79 @@
 //! Checking a contract's `relationships`: each delivered row must refer to a row that exists.
 
-use icelock_base::{Check, Finding, Report, Result, text};
+use icelock_base::{Check, Finding, Report, Result, Severity, text};
 use icelock_contracts::{RECORD_COLUMN, Relationship};
-use icelock_lakehouse::{Rows, quoted};
-use icelock_site::TableName;
+use icelock_lakehouse::quoted;
 
-use super::Delivered;
 use super::keys::{KeyChecker, key_aliases, select_as_keys};
+use super::rejections::BreachSearch;
+use super::{Delivered, Linked};
 
-/// The other end of one relationship.
-pub struct Referenced {
-    pub table: TableName,
-    pub columns: Vec<String>,
-    /// The rows on that table's main, or `None` before its first delivery.
-    pub main: Option<Rows>,
-}
-
-/// Checks each relationship of a delivery to the table `delivered_to`. `referenced` has one entry
-/// for each relationship, or is `None` on the sender's side.
-pub(super) fn check(
-    delivered: &Delivered<'_>,
-    delivered_to: &TableName,
-    referenced: Option<&[Referenced]>,
-    report: &mut Report,
-) -> Result<()> {
-    for (
-        position,
-        Relationship {
-            columns, target, ..
-        },
-    ) in delivered.contract.relationships.iter().enumerate()
-    {
+pub(super) fn check(delivered: &Delivered<'_>, report: &mut Report) -> Result<()> {
+    for (position, relationship) in delivered.contract.relationships.iter().enumerate() {
+        let Relationship {
+            columns,
+            target,
+            severity,
+            ..
+        } = relationship;
         let names = delivered.contract.names(columns);
         let title = format!("the relationship of {} to {target}", text::list(&names));
-        let Some(Referenced {
-            table,
-            columns: target_names,
-            main,
-        }) = referenced.and_then(|all| all.get(position))
-        else {
+        let Some(Linked { links, tables }) = delivered.linked else {
             report.not_run(Check::Contract, format!("{title}: needs the site"));
             continue;
         };
-
-        // If a table refers to itself, a row may refer to another row of the same delivery.
-        let target_rows = match main {
-            Some(main) if table == delivered_to => Some(delivered.rows.clone().with(main)),
-            None if table == delivered_to => Some(delivered.rows.clone()),
-            main => main.clone(),
-        };
+        let (table, target_names) = &links.targets[position];
+        let referenced = tables.get(table)?;
 
         // Delivered and referenced keys are grouped together. A group with only delivered rows
         // refers to nothing.
         let aliases = key_aliases(names.len());
-        let selection = select_as_keys(&names);
-        let not_null: Vec<String> = names
-            .iter()
-            .map(|name| format!("{} IS NOT NULL", quoted(name)))
-            .collect();
-        let is_complete = not_null.join(" AND ");
-        let union_with_target = if target_rows.is_some() {
-            format!(
-                "UNION ALL SELECT {}, CAST(NULL AS BIGINT) AS record FROM published",
-                select_as_keys(target_names)
-            )
-        } else {
-            String::new()
-        };
-        let query = format!(
-            "SELECT {aliases}, count(*), min(record), count(*) - count(record) AS known FROM (
-                SELECT {selection}, {RECORD_COLUMN} AS record FROM delivered WHERE {is_complete} {union_with_target}
-            ) GROUP BY {aliases} HAVING count(record) = count(*)"
+        let not_null = Vec::from_iter(
+            names
+                .iter()
+                .map(|name| format!("{} IS NOT NULL", quoted(name))),
         );
-
+        let source = format!(
+            "SELECT {}, {RECORD_COLUMN} AS record FROM delivered WHERE {}
+             UNION ALL SELECT {}, CAST(NULL AS BIGINT) AS record FROM published",
+            select_as_keys(&names),
+            not_null.join(" AND "),
+            select_as_keys(target_names)
+        );
+        let query = format!(
+            "SELECT {aliases}, count(*), min(record), count(*) - count(record) AS known
+             FROM ({source}) GROUP BY {aliases} HAVING count(record) = count(*)"
+        );
         let checker = KeyChecker::new(delivered);
-        let dangling = checker.find_clashes(&query, target_rows.as_ref())?;
+        let dangling = checker.find_clashes(&query, Some(&referenced.rows))?;
+
+        let place = if referenced.has_delivery {
+            "on main or in this delivery"
+        } else {
+            "on main"
+        };
+        let problem = format!(
+            "refers to no row of {table} ({}) {place}",
+            text::list(target_names)
+        );
         let findings = checker.findings(dangling, columns, |_| {
-            let problem = format!("refers to no row of {table} ({}) on main", text::list(target_names));
-            let hint =
-                "have the rows that it refers to published first; `icelock recheck` then tries \
-                 this delivery again";
-            Finding::error(Check::Contract, problem).hint(hint)
+            let finding = Finding::new(Check::Contract, *severity, &problem);
+            match severity {
+                Severity::Warning => finding,
+                Severity::Error => finding.hint(
+                    "have the rows that it refers to published, and run `icelock recheck`; if such \
+                     rows are to be expected, give the relationship `severity: warning`",
+                ),
+            }
         });
+        let search = BreachSearch {
+            source: &source,
+            published: Some(&referenced.rows),
+            columns,
+            condition: "all_rows = delivered_rows",
+            problem,
+        };
+        delivered.list_breaches(search, &findings)?;
         report.record_check(Check::Contract, title, findings);
     }
     Ok(())

@@ -14,19 +14,19 @@ use icelock_trust::TABLE_SUFFIX;
 use icelock_validators::{InputFile, Inspector, Landmarks};
 
 use super::keys::KeyChecker;
-use super::{ContentChecker, Delivered, Outcome, Passed};
+use super::{ContentChecker, Delivered, Linked, LinkedTables, Outcome, Passed, TableOutcome};
+use crate::profile::Profiler;
 
 const MAX_DESCRIPTION_BYTES: u64 = 256 << 20;
 const MAX_SITE_NAME_BYTES: usize = 200;
 
 impl ContentChecker<'_> {
-    /// Checks a whole table, and writes its data files and its metadata. `observe` is given each
-    /// batch of rows.
+    /// Checks a whole table, and writes its data files and its metadata.
     pub fn check_table(
         &self,
         files: &[InputFile],
+        linked: LinkedTables,
         report: &mut Report,
-        mut observe: impl FnMut(&RecordBatch) -> Result<()>,
     ) -> Result<Outcome> {
         // The table's description is among the attachments, which are scanned before it is parsed.
         let (data, attachments): (Vec<_>, Vec<_>) =
@@ -58,6 +58,8 @@ impl ContentChecker<'_> {
                 return Ok(outcome);
             }
         };
+        let mut profiler = Profiler::new(self.contract);
+        let mut observe = |batch: &RecordBatch| profiler.add(batch);
         let Some(written) = self.rewrite_history(&shipment, &data, report, &mut observe)? else {
             return Ok(outcome);
         };
@@ -71,19 +73,24 @@ impl ContentChecker<'_> {
             shipment.table, shipment.site
         );
         report.record_check(Check::Checksum, detail, []);
-        outcome.rows = table.main_info().and_then(|main| main.total_rows);
+        let rows = table.main_info().and_then(|main| main.total_rows);
 
         // Older snapshots may have rows that were retracted for breaking a rule, so only main must
         // meet the rules.
         self.check_counting_rules(&files_of_main(&shipment, &data), report)?;
-        self.check_main(&table, outcome.rows.unwrap_or(0), report)?;
-
+        self.check_main(&table, rows.unwrap_or(0), linked, report)?;
+        let mut own = TableOutcome {
+            rows,
+            profile: profiler.finish(),
+            ..TableOutcome::default()
+        };
         if !report.has_errors() {
-            outcome.passed = Some(Passed::Table {
+            own.passed = Some(Passed::Table {
                 site: shipment.site,
                 staging: Box::new(staging),
             });
         }
+        outcome.tables.push(own);
         Ok(outcome)
     }
 
@@ -208,7 +215,13 @@ impl ContentChecker<'_> {
 
     /// Checks the keys, relationships and SQL rules of the table's main, as if it were one delivery
     /// to an empty table.
-    fn check_main(&self, table: &Table, row_count: u64, report: &mut Report) -> Result<()> {
+    fn check_main(
+        &self,
+        table: &Table,
+        row_count: u64,
+        mut linked: LinkedTables,
+        report: &mut Report,
+    ) -> Result<()> {
         let landmarks = Landmarks::default();
         let mut delivered = Delivered::new(
             self.contract,
@@ -220,7 +233,16 @@ impl ContentChecker<'_> {
         KeyChecker::new(&delivered).check_within_delivery(report)?;
 
         delivered.main = Some(table.rows(None)?);
-        self.check_rules(&delivered, report)
+        if let Some(own) = linked.0.get_mut(&table.name) {
+            own.rows = delivered.rows.clone();
+            own.has_delivery = true;
+        }
+        delivered.linked = Some(Linked {
+            links: self.links,
+            tables: &linked,
+        });
+        super::references::check(&delivered, report)?;
+        delivered.check_rules(report)
     }
 }
 

@@ -97,10 +97,10 @@ fn check_if_complete(
 
     // The delivery waits for its table only once the vault has its files, because media may be gone
     // by the next pass.
-    if let Some(table) = &request.table
-        && let Some(reason) = why_table_is_not_ready(landing, table)?
-    {
-        return wait(landing, request, arrival, arrival_changed, &reason);
+    for table in request.tables() {
+        if let Some(reason) = why_table_is_not_ready(landing, table)? {
+            return wait(landing, request, arrival, arrival_changed, &reason);
+        }
     }
 
     files.findings.extend(surroundings.unlisted);
@@ -148,7 +148,8 @@ fn check_and_record(
     // An earlier attempt may have died after it wrote data files.
     landing.discard_staged(request.id)?;
 
-    let mut case = Case::open(landing.site, &delivery.authenticated, &files);
+    let mut case = Case::open(landing.site, request, &delivery.authenticated, &files);
+    landing.report_earlier_rejection(request, &mut case.report)?;
     let disposition = pipeline::check_and_stage(
         landing,
         request,
@@ -171,7 +172,13 @@ fn check_and_record(
     }
 
     // Files that were purged must not stay in the vault because they were sent again.
-    let delivered = case.import.files.iter().map(|file| file.digest).collect();
+    let delivered = case
+        .import
+        .files
+        .iter()
+        .map(|file| file.digest)
+        .filter(|digest| Some(*digest) != request.signature())
+        .collect();
     let unneeded = landing.files_needed_only_by(request, delivered)?;
     landing.ledger.write(|transaction| {
         landing.record(transaction, request, case, disposition)?;

@@ -5,7 +5,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use icelock_base::{Check, Finding, Result, clock, text};
 use icelock_trust::bag::{INFO, PAYLOAD_FOLDER};
@@ -14,10 +13,10 @@ use icelock_validators::{InputFile, Inspector, OpenedArchive, is_litter};
 use tempfile::TempDir;
 
 use crate::Landing;
-use crate::admission::{Authenticated, Authentication, Unauthenticated};
+use crate::authentication::{Authenticated, Authentication, Unauthenticated};
 use crate::inbox::arrival::SeenFile;
 use crate::inbox::envelope::Envelope;
-use crate::inbox::folder::{Folder, Stamp, beside_manifest};
+use crate::inbox::folder::{Folder, beside_manifest};
 use crate::inbox::receive::Delivery;
 use crate::offline::find_mismatches;
 
@@ -41,11 +40,6 @@ pub struct Archive {
     /// The unpacked files, which are deleted when this is dropped.
     _temp_dir: Option<TempDir>,
 }
-
-/// The stamps of the archives that were opened and held no complete bag. They are left alone until
-/// they change.
-#[derive(Default)]
-pub struct ArchiveCache(Mutex<HashMap<String, Stamp>>);
 
 /// Which members to take out of an archive.
 #[derive(Clone, Copy, PartialEq)]
@@ -96,9 +90,16 @@ impl<'a> Landing<'a> {
         let Some(entry) = folder.regular_file(name) else {
             return Ok(None);
         };
-        if !is_final && !self.archive_cache.begin_attempt(folder, name, entry.stamp) {
+        if !is_final
+            && self
+                .attempts
+                .obstacle(folder, name, &[entry.stamp])
+                .is_some()
+        {
             return Ok(None);
         }
+        self.attempts
+            .remember(name, &[entry.stamp], "it holds no complete bag");
 
         let Some((source, stamp)) = folder.open(entry)? else {
             return Ok(None);
@@ -122,7 +123,7 @@ impl<'a> Landing<'a> {
             in_vault: true,
         };
         copy.keep()?;
-        self.archive_cache.forget(name);
+        self.attempts.forget(name);
 
         let OpenedBag {
             envelope,
@@ -181,12 +182,12 @@ impl<'a> Landing<'a> {
         } = unpacked;
         let authentication = match (verified, damage) {
             (Err(refusal), _) => Err(refusal),
-            (Ok((signed, signer)), Some(finding)) => Err(Box::new(Unauthenticated {
+            (Ok((signed, _)), Some(finding)) => Err(Unauthenticated::by(
+                self.site,
                 finding,
-                key: Some(*signed.key()),
-                signer: Some(signer),
-                is_final: false,
-            })),
+                Some(*signed.key()),
+                false,
+            )),
             (Ok(_), None) => Authenticated::new(self.site, &envelope, now, &mut |tag| {
                 envelope.read_tag(&folder, tag)
             }),
@@ -308,30 +309,6 @@ fn find_bags(folder: &Folder) -> Result<Vec<Envelope>> {
         .collect();
     bags.retain(|bag| !payloads.iter().any(|payload| bag.name.starts_with(payload)));
     Ok(bags)
-}
-
-impl ArchiveCache {
-    /// Returns whether an archive is worth opening, because it is new, or has changed and then
-    /// settled. If it is, the cache remembers its stamp.
-    fn begin_attempt(&self, inbox: &Folder, name: &str, stamp: Stamp) -> bool {
-        let mut stamps = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        stamps.retain(|name, _| inbox.entries.contains_key(name));
-
-        let is_due = stamps
-            .get(name)
-            .is_none_or(|last| *last != stamp && stamp.has_settled());
-        if is_due {
-            stamps.insert(name.to_owned(), stamp);
-        }
-        is_due
-    }
-
-    fn forget(&self, name: &str) {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .remove(name);
-    }
 }
 
 /// Returns an error for each file that makes a bag invalid because the bag's manifest does not list

@@ -39,6 +39,18 @@ pub struct SeenFile {
     pub in_vault: bool,
 }
 
+impl SeenFile {
+    /// Describes a file that the vault has. One that is not in the inbox has the default stamp.
+    pub fn kept(file: &FileDigest, stamp: Stamp) -> Self {
+        Self {
+            stamp,
+            digest: file.digest,
+            bytes: file.bytes,
+            in_vault: true,
+        }
+    }
+}
+
 impl Intent for Arrival {
     const KIND: &'static str = "arrival";
 }

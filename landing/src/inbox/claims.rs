@@ -50,8 +50,10 @@ impl PassRunner<'_> {
         for name in delivery.file_names() {
             self.claims.add(name);
         }
-        for name in self.folder.companions(&delivery.envelope.name) {
-            self.claims.mark_known(name);
+        if delivery.envelope.handover.is_none() {
+            for name in self.folder.companions(&delivery.envelope.name) {
+                self.claims.mark_known(name);
+            }
         }
     }
 

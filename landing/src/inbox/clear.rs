@@ -98,9 +98,13 @@ impl PassRunner<'_> {
         if arrival.media.is_none() {
             self.remove_files(&arrival)?;
         }
-        self.landing
-            .ledger
-            .write(|transaction| transaction.clear_intent::<Arrival>(id))
+        self.landing.ledger.write(|transaction| {
+            // A delivery whose approvals lapse can get a new arrival without the intake lock.
+            if transaction.request(id)?.state == State::Checking {
+                return Ok(());
+            }
+            transaction.clear_intent::<Arrival>(id)
+        })
     }
 
     fn remove_files(&mut self, arrival: &Arrival) -> Result<()> {

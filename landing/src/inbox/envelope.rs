@@ -1,19 +1,19 @@
 //! A manifest and its signature as they arrived, before either is trusted.
 
-use icelock_base::{Digest, FileDigest, Result};
-use icelock_ledger::{Entry, Event, Media};
-use icelock_site::Feed;
+use icelock_base::Result;
 use icelock_trust::bag::{self, UnreadableManifest};
 use icelock_trust::{
-    ListedFile, Manifest, ManifestName, PublicKey, SIGNATURE_SUFFIX, SIGNATURE_SUFFIXES, Signed,
+    ListedFile, Manifest, ManifestName, SIGNATURE_SUFFIX, SIGNATURE_SUFFIXES, Signed,
 };
 
 use crate::inbox::folder::{Folder, Stamp, base_name, beside_manifest};
+use crate::inbox::handover::Handover;
 
 /// A function that returns the bytes of one of a bag's tag files, or `None` if the file is missing.
 pub type FetchTag<'a> = &'a mut dyn FnMut(&ListedFile) -> Option<Vec<u8>>;
 
-/// A manifest and its signature, as bytes.
+/// A manifest and its signature, as bytes. For a delivery that has no signed manifest, `manifest` is
+/// the site's own statement, and `name` is that of the file by which the sender knows the delivery.
 pub struct Envelope {
     /// The manifest's name within its folder.
     pub name: String,
@@ -23,6 +23,8 @@ pub struct Envelope {
     /// The stamp of the manifest, and then that of the signature. This is empty if they were read
     /// from the vault.
     pub stamps: Vec<Stamp>,
+    /// The files, if the delivery has no signed manifest.
+    pub handover: Option<Handover>,
 }
 
 impl Envelope {
@@ -51,6 +53,7 @@ impl Envelope {
             signature,
             signature_suffix,
             stamps,
+            handover: None,
         }))
     }
 
@@ -61,11 +64,26 @@ impl Envelope {
             signature,
             signature_suffix: SIGNATURE_SUFFIX,
             stamps: Vec::new(),
+            handover: None,
+        }
+    }
+
+    pub fn without_manifest(
+        name: &str,
+        statement: Vec<u8>,
+        signature: Option<Vec<u8>>,
+        handover: Handover,
+    ) -> Self {
+        let stamps = Vec::from_iter(handover.seen.get(name).map(|seen| seen.stamp));
+        Self {
+            stamps,
+            handover: Some(handover),
+            ..Self::from_vault(name, statement, signature)
         }
     }
 
     pub fn is_bag(&self) -> bool {
-        is_bag_manifest(&self.name)
+        self.handover.is_none() && is_bag_manifest(&self.name)
     }
 
     /// Parses the manifest from its verified bytes.
@@ -100,32 +118,6 @@ impl Envelope {
             self.name.clone(),
             format!("{}{}", self.name, self.signature_suffix),
         ]
-    }
-
-    /// Returns the ledger entry that opens a request for this envelope. `declared` is the
-    /// delivery's label, if its feed's label does not cover it.
-    pub fn received_entry(
-        &self,
-        key: Option<PublicKey>,
-        sequence: Option<u64>,
-        feed: Option<&Feed>,
-        declared: Option<String>,
-        media: Option<&Media>,
-    ) -> Entry {
-        let event = Event::Received {
-            manifest: FileDigest::of(&self.name, &self.manifest),
-            signature: self.signature.as_ref().map(Digest::of),
-            key,
-            sequence,
-            label: feed.map(|feed| feed.label.to_string()),
-            declared,
-            media: media.cloned(),
-        };
-        Entry {
-            feed: feed.map(|feed| feed.name.clone()),
-            table: feed.map(|feed| feed.table.clone()),
-            ..Entry::new(event)
-        }
     }
 }
 

@@ -5,7 +5,7 @@ use icelock_ledger::{Request, State};
 use icelock_trust::{ListedFile, SIGNATURE_SUFFIXES};
 
 use super::PassRunner;
-use crate::admission::{Authentication, Unauthenticated};
+use crate::authentication::{Authentication, Unauthenticated};
 use crate::inbox::archived_bags::{Bag, RefusedBag, may_be_bag};
 use crate::inbox::arrival::Arrival;
 use crate::inbox::envelope::Envelope;
@@ -29,8 +29,9 @@ impl<'a> PassRunner<'a> {
             self.claim(delivery);
         }
 
-        // Archives come second, because an archive that a manifest lists is a data file and not a
-        // bag.
+        // A file that a manifest lists is part of that delivery, even if it is signed or holds a bag.
+        deliveries.extend(self.find_signed_files());
+        deliveries.extend(self.find_unsigned_files());
         deliveries.extend(self.find_archived_bags());
 
         if self.media.is_none() {
@@ -55,7 +56,12 @@ impl<'a> PassRunner<'a> {
             .map(str::to_owned)
             .collect();
         for name in names {
-            if self.is_checked_manifest(&name) {
+            let has_signature = SIGNATURE_SUFFIXES
+                .iter()
+                .any(|suffix| self.folder.entries.contains_key(&format!("{name}{suffix}")));
+            if self.is_checked_manifest(&name)
+                || (!has_signature && self.unsigned_feed_of(&name).is_some())
+            {
                 continue;
             }
 
@@ -209,6 +215,7 @@ impl<'a> PassRunner<'a> {
             }
 
             let is_replaced = arrival.media.is_none()
+                && request.has_manifest()
                 && present
                     .iter()
                     .any(|delivery| delivery.envelope.name == arrival.manifest);

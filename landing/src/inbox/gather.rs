@@ -9,7 +9,7 @@ use icelock_site::{Vault, failpoint};
 use icelock_trust::{Checksum, ListedFile};
 
 use crate::Landing;
-use crate::admission::Authenticated;
+use crate::authentication::Authenticated;
 use crate::inbox::arrival::{Arrival, SeenFile};
 use crate::inbox::folder::{Entry, Folder, Stamp, base_name, beside_manifest};
 

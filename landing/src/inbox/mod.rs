@@ -5,8 +5,8 @@
 //! file:
 //!
 //! 1. `find.rs` finds the manifests and authenticates them. `archived_bags.rs` does the same for
-//!    bags in zip or tar files.
-//! 2. `receive.rs` opens a request for each manifest.
+//!    bags in zip or tar files, and `signed_files.rs` and `unsigned.rs` for files without a manifest.
+//! 2. `receive.rs` opens a request for each delivery. `from_vault.rs` restores one that has gone.
 //! 3. `schedule.rs` takes the locks, and goes through each feed's deliveries in order.
 //! 4. `advance.rs` takes one delivery as far as it can go. It has `gather.rs` copy the files into
 //!    the vault, and hands the delivery to the [pipeline](crate::pipeline) once it is complete.
@@ -30,15 +30,20 @@
 mod advance;
 pub mod archived_bags;
 pub mod arrival;
+pub mod attempts;
 mod claims;
 mod clear;
 pub mod envelope;
 mod find;
 pub mod folder;
+mod from_vault;
 pub mod gather;
+pub mod handover;
 pub mod receive;
 mod schedule;
+pub mod signed_files;
 pub mod strays;
+mod unsigned;
 pub mod watch;
 
 use std::collections::BTreeSet;
@@ -82,7 +87,7 @@ pub struct Pass {
     pub carried_out: Vec<RequestId>,
     /// The deliveries that are still waiting for their files or for their table.
     pub waiting: Vec<RequestId>,
-    /// The name of each manifest that is not authenticated yet, with the reason.
+    /// The name of each manifest or file that is not authenticated yet, with the reason.
     pub unsigned: Vec<(String, String)>,
     /// The files that no manifest claims, and that stay where they are.
     pub unclaimed: Vec<String>,
@@ -195,15 +200,19 @@ impl Landing<'_> {
     }
 }
 
-/// Returns the absolute path of the media. Fails unless it is a folder, or an archive that may hold
-/// a bag.
+/// Returns the absolute path of the media. Fails unless it is a folder, or a file that can be
+/// a delivery by itself.
 fn resolve_media(path: &Path) -> Result<PathBuf> {
     let media = fs_err::canonicalize(path).or_invalid("cannot read the media")?;
-    if !media.is_dir() && !may_be_bag(&media.to_string_lossy()) {
-        return Err(
-            Error::invalid("the media must be a folder, or a bag in zip or tar")
-                .hint("give the folder that holds the manifest"),
-        );
+    let name = media.to_string_lossy();
+    if !media.is_dir()
+        && !may_be_bag(&name)
+        && icelock_trust::encryption::inner_name(&name).is_none()
+    {
+        return Err(Error::invalid(
+            "the media must be a folder, a bag in zip or tar, or a signed OpenPGP file",
+        )
+        .hint("give the folder that holds the files and their signature"));
     }
     Ok(media)
 }
@@ -251,7 +260,7 @@ impl PassRunner<'_> {
 
         // Open the requests in order of sequence, so that deliveries that arrive together are not
         // reported as gaps.
-        deliveries.sort_by_key(Delivery::feed_and_sequence);
+        deliveries.sort_by_key(Delivery::order);
         let by_feed = self.open_requests(&deliveries, is_skipped)?;
         for manifest in unauthenticated {
             let result = self.quarantine_or_wait(manifest, &unclaimed);

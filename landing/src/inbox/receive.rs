@@ -1,21 +1,23 @@
-//! Opening a request for a manifest, and finding the delivery of a request that is already open.
+//! Opening a request for a delivery.
 
 use std::iter;
 use std::path::Path;
 
-use chrono::{DateTime, Utc};
-use icelock_base::{Check, Digest, Finding, Result, Task};
-use icelock_ledger::{Kind, Media, Request, RequestId, State};
-use icelock_trust::ListedFile;
+use chrono::{DateTime, NaiveDate, Utc};
+use icelock_base::{Digest, FileDigest, Result, Task};
+use icelock_ledger::{Entry, Event, Kind, Media, Request, RequestId, SignatureRecord, State};
+use icelock_site::Feed;
+use icelock_trust::{ListedFile, PublicKey};
 
 use crate::Landing;
-use crate::admission::{Authenticated, Authentication, Unauthenticated};
+use crate::authentication::{Authenticated, Authentication, Unauthenticated};
 use crate::case::{Case, Disposition};
 use crate::inbox::archived_bags::Archive;
 use crate::inbox::arrival::Arrival;
 use crate::inbox::envelope::Envelope;
-use crate::inbox::folder::{Folder, beside_manifest};
+use crate::inbox::folder::{Folder, Stamp, beside_manifest};
 use crate::inbox::gather::copy_to_vault;
+use crate::inbox::handover::Handover;
 
 /// An authenticated manifest, and where its files are to be found.
 pub struct Delivery<'a> {
@@ -34,6 +36,13 @@ impl Delivery<'_> {
         if self.other_folder.is_some() {
             return Vec::new();
         }
+        if let Some(handover) = &self.envelope.handover {
+            let in_folder = handover
+                .seen
+                .iter()
+                .filter(|(_, seen)| seen.stamp != Stamp::default());
+            return in_folder.map(|(name, _)| name.clone()).collect();
+        }
 
         let listed = &self.authenticated.manifest().files;
         let mut names: Vec<String> = listed
@@ -46,10 +55,15 @@ impl Delivery<'_> {
         names
     }
 
-    /// Returns the feed and the sequence number that the manifest states.
-    pub fn feed_and_sequence(&self) -> (Option<String>, Option<u64>) {
-        let headers = &self.authenticated.manifest().headers;
-        (headers.feed.clone(), headers.sequence)
+    /// Returns what orders the deliveries that arrive together: the feed, the number and the date.
+    pub fn order(&self) -> (Option<String>, Option<u64>, Option<NaiveDate>) {
+        let authenticated = &self.authenticated;
+        let feed = authenticated.feed().map(|feed| feed.name.clone());
+        (
+            feed,
+            authenticated.manifest().headers.sequence,
+            authenticated.date(),
+        )
     }
 
     /// Returns whether the manifest was read from the vault, and not from a folder.
@@ -63,12 +77,22 @@ impl Delivery<'_> {
         let authenticated = &self.authenticated;
         let feed = authenticated.feed();
 
+        // The statement for a signed file is the same under any name and encryption.
+        let has_same_file = authenticated.without_manifest().is_none_or(|sent| {
+            request.sent_file() == sent.files.first()
+                && request
+                    .manifest()
+                    .is_some_and(|manifest| manifest.name == self.envelope.name)
+        });
         request
             .manifest()
             .is_some_and(|manifest| manifest.digest == authenticated.digest())
-            && request.by.as_ref() == Some(&authenticated.signer().name)
-            && request.by_key == Some(authenticated.key())
-            && request.table.as_ref() == feed.map(|feed| &feed.table)
+            && has_same_file
+            && request.by.as_ref() == authenticated.signer().map(|signer| &signer.name)
+            && request.by_key == authenticated.key()
+            && request
+                .tables()
+                .eq(feed.into_iter().flat_map(Feed::table_names))
             && request.label == feed.map(|feed| feed.label.to_string())
     }
 }
@@ -122,22 +146,60 @@ impl<'a> Landing<'a> {
                 .keep()?;
         }
 
-        let entry = envelope.received_entry(
-            Some(authenticated.key()),
-            authenticated.manifest().headers.sequence,
+        let mut entry = received_entry(
+            envelope,
             authenticated.feed(),
-            authenticated.label_beyond_feed(),
-            media_description,
+            Facts {
+                key: authenticated.key(),
+                sequence: authenticated.manifest().headers.sequence,
+                date: authenticated.date(),
+                declared: authenticated.label_beyond_feed(),
+                media: media_description.cloned(),
+                signing: self.keep_signing(authenticated)?,
+            },
         );
+        entry.actor = authenticated.signer().map(|signer| signer.name.clone());
         let request = self.ledger.write(|transaction| {
-            let request = transaction.open(Kind::Import, entry.by(&authenticated.signer().name))?;
+            let request = transaction.open(Kind::Import, entry)?;
             transaction.record_intent(request.id, &arrival)?;
             Ok(request)
         })?;
         Ok((request, arrival))
     }
 
-    /// Opens a request for a manifest that is not authenticated, and quarantines it in the same
+    /// Puts the signer's key into the vault, and returns what else is needed to verify the signature
+    /// without the site. A manifest that an Ed25519 or OpenSSH key has signed needs nothing.
+    fn keep_signing(
+        &self,
+        authenticated: &Authenticated<'_>,
+    ) -> Result<Option<Box<SignatureRecord>>> {
+        let (Some(signer), Some(proof)) = (authenticated.signer(), authenticated.proof()) else {
+            return Ok(None);
+        };
+        let mut record = SignatureRecord {
+            signed_with: proof.signed_with.clone(),
+            hash: None,
+            key_file: None,
+            subject: None,
+        };
+        if authenticated.without_manifest().is_some() {
+            record.hash = proof.hash.as_ref().map(hex::encode);
+        }
+        if !proof.key.is_ed25519()
+            && !proof.key.is_ssh()
+            && let Some(key) = signer.find_verifying_key(&proof.key)
+        {
+            self.vault.put(key.file())?;
+            record.key_file = Some(FileDigest::of("signer.key", key.file()));
+            record.subject = key.subject().map(str::to_owned);
+        }
+        if record.hash.is_none() && record.key_file.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(Box::new(record)))
+    }
+
+    /// Opens a request for a delivery that is not authenticated, and quarantines it in the same
     /// transaction.
     pub(crate) fn open_quarantined_request(
         &self,
@@ -155,15 +217,30 @@ impl<'a> Landing<'a> {
 
         let mut case = Case::default();
         case.import.files.extend(arrival.archive_file());
-        case.report.fail(
-            "the manifest and its signature",
-            refusal.finding.in_file(&envelope.name),
-        );
+        let mut detail = "the manifest and its signature";
+        if let Some(Handover { sent, .. }) = &envelope.handover {
+            detail = if sent.is_unsigned {
+                "the checksum file"
+            } else {
+                "the file and its signature"
+            };
+            case.import.files.extend(sent.files.clone());
+            case.import.attachments = sent.wrappers.clone();
+            case.import.wrappers = sent.wrappers.clone();
+        }
+        case.report
+            .fail(detail, refusal.finding.in_file(&envelope.name));
 
-        // The delivery could have been meant for any feed, so it gets the highest of their labels.
-        let label = self.site.highest_feed_label().to_string();
-        let mut entry =
-            envelope.received_entry(refusal.key, None, None, Some(label), media_description);
+        // A delivery that could have been meant for any feed gets the highest of their labels.
+        let mut facts = Facts {
+            key: refusal.key,
+            media: media_description.cloned(),
+            ..Facts::default()
+        };
+        if refusal.feed.is_none() {
+            facts.declared = Some(self.site.highest_feed_label().to_string());
+        }
+        let mut entry = received_entry(envelope, refusal.feed, facts);
         entry.actor = refusal.signer.map(|signer| signer.name.clone());
 
         self.ledger.write(|transaction| {
@@ -202,137 +279,17 @@ impl<'a> Landing<'a> {
         Ok(Some((request, arrival)))
     }
 
-    /// Restores a waiting request's delivery from the vault.
-    ///
-    /// Quarantines the request instead, and returns `None`, if another manifest has taken its name
-    /// (`is_replaced`), or if today's configuration would not have opened this request for it.
-    pub(crate) fn restore_or_quarantine(
-        &self,
-        request: &Request,
-        arrival: &Arrival,
-        is_replaced: bool,
-    ) -> Result<Option<Delivery<'a>>> {
-        let finding = match self.delivery_from_vault(
-            request,
-            &arrival.manifest,
-            arrival.media.as_deref(),
-        )? {
-            Some(delivery) if !is_replaced => return Ok(Some(delivery)),
-            Some(_) => Finding::error(
-                Check::Checksum,
-                "another manifest took this one's name before its files had arrived",
-            ),
-            None => Finding::error(
-                Check::Signature,
-                "the feed or its signer was changed in the configuration while this delivery was \
-                 arriving",
-            ),
-        };
-        let finding = finding
-            .hint("what is now in the inbox is checked afresh, as a new request")
-            .in_file(&arrival.manifest);
-
-        let mut case = Case::default();
-        case.report.fail("the manifest and its signature", finding);
-        self.ledger.write(|transaction| {
-            transaction.clear_intent::<Arrival>(request.id)?;
-            self.record(transaction, request, case, Disposition::Quarantined)
-        })?;
-        Ok(None)
-    }
-
-    /// Rebuilds a request's delivery from the vault's copies of its manifest and signature. Returns
-    /// `None` unless today's configuration accepts the signature, for the same signer and feed as
-    /// when the request was opened.
-    pub(crate) fn delivery_from_vault(
-        &self,
-        request: &Request,
-        manifest_name: &str,
-        media: Option<&Path>,
-    ) -> Result<Option<Delivery<'a>>> {
-        let Some(envelope) = self.envelope_from_vault(request, manifest_name)? else {
-            return Ok(None);
-        };
-
-        let authentication = self.authenticate(&envelope, request.created_at, |tag| {
-            self.read_tag_from_vault(tag)
-        })?;
-        let other_folder = media.map(|media| Folder::list(media).unwrap_or_default());
-        let Ok(authenticated) = authentication else {
-            return Ok(None);
-        };
-
-        let delivery = Delivery {
-            envelope,
-            authenticated,
-            other_folder,
-            archive: None,
-        };
-        if !delivery.is_for(request) {
-            return Ok(None);
-        }
-        Ok(Some(delivery))
-    }
-
-    /// Returns `None` if a repair has written off the manifest or its signature.
-    fn envelope_from_vault(
-        &self,
-        request: &Request,
-        manifest_name: &str,
-    ) -> Result<Option<Envelope>> {
-        let manifest_digest = request.manifest().map(|manifest| manifest.digest);
-        let signature_digest = request.signature();
-        if self.is_written_off(manifest_digest)? || self.is_written_off(signature_digest)? {
-            return Ok(None);
-        }
-
-        let manifest = match manifest_digest {
-            Some(digest) => self.vault.read(&digest)?,
-            None => Vec::new(),
-        };
-        let signature = match signature_digest {
-            Some(digest) => Some(self.vault.read(&digest)?),
-            None => None,
-        };
-        Ok(Some(Envelope::from_vault(
-            manifest_name,
-            manifest,
-            signature,
-        )))
-    }
-
-    /// Returns whether the vault has lost this file, and a repair has accepted the loss.
-    fn is_written_off(&self, digest: Option<Digest>) -> Result<bool> {
-        let Some(digest) = digest else {
-            return Ok(false);
-        };
-        if self
-            .vault
-            .find_damage(&digest, &Task::unwatched())?
-            .is_none()
-        {
-            return Ok(false);
-        }
-        let is_needed = self
-            .ledger
-            .read()?
-            .originals()?
-            .holders(&digest)
-            .next()
-            .is_some();
-        Ok(!is_needed)
-    }
-
-    fn read_tag_from_vault(&self, tag: &ListedFile) -> Result<Option<Vec<u8>>> {
-        match self.vault.digest_of(&tag.checksum)? {
-            Some(digest) => self.vault.find(&digest),
-            None => Ok(None),
-        }
-    }
-
     /// Copies the manifest and its signature into the vault, unless `arrival` shows that they are
     /// there already.
     fn store_envelope(&self, envelope: &Envelope, arrival: &mut Arrival) -> Result<()> {
+        if let Some(handover) = &envelope.handover {
+            for content in iter::once(&envelope.manifest).chain(&envelope.signature) {
+                self.vault.put(content)?;
+            }
+            arrival.seen.extend(handover.seen.clone());
+            return Ok(());
+        }
+
         // An envelope that came from the vault has no stamps, so nothing is copied for it.
         let contents = iter::once(&envelope.manifest).chain(&envelope.signature);
         for ((name, content), &stamp) in envelope
@@ -358,5 +315,51 @@ impl<'a> Landing<'a> {
             }
         }
         Ok(())
+    }
+}
+
+/// What the ledger records about a delivery's arrival, beside its envelope and its feed.
+#[derive(Default)]
+struct Facts {
+    key: Option<PublicKey>,
+    sequence: Option<u64>,
+    date: Option<NaiveDate>,
+    /// The delivery's label, if its feed's label does not cover it.
+    declared: Option<String>,
+    media: Option<Media>,
+    signing: Option<Box<SignatureRecord>>,
+}
+
+/// Returns the ledger entry that opens a request.
+fn received_entry(envelope: &Envelope, feed: Option<&Feed>, facts: Facts) -> Entry {
+    let Facts {
+        key,
+        sequence,
+        date,
+        declared,
+        media,
+        signing,
+    } = facts;
+    let event = Event::Received {
+        manifest: FileDigest::of(&envelope.name, &envelope.manifest),
+        signature: envelope.signature.as_ref().map(Digest::of),
+        key,
+        sequence,
+        label: feed.map(|feed| feed.label.to_string()),
+        declared,
+        media,
+        date,
+        signing,
+        without_manifest: envelope
+            .handover
+            .as_ref()
+            .map(|handover| Box::new(handover.sent.clone())),
+    };
+    let mut tables = feed.into_iter().flat_map(Feed::table_names).cloned();
+    Entry {
+        feed: feed.map(|feed| feed.name.clone()),
+        table: tables.next(),
+        more_tables: tables.collect(),
+        ..Entry::new(event)
     }
 }

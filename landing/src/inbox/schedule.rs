@@ -11,18 +11,18 @@ use icelock_site::{Lock, LockName, TableName};
 use super::PassRunner;
 use super::advance::{Progress, Surroundings, advance};
 use super::find::UnauthenticatedManifest;
-use crate::admission::Unauthenticated;
+use crate::authentication::Unauthenticated;
 use crate::inbox::archived_bags::{Archive, unlisted_in_bag};
 use crate::inbox::envelope::Envelope;
 use crate::inbox::folder::{base_name, beside_manifest};
 use crate::inbox::receive::Delivery;
 
-/// The feed and table for which a request was opened. Both are `None` if the delivery belongs to no
+/// The feed and tables for which a request was opened. There are none if the delivery belongs to no
 /// declared feed.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct FeedAndTable {
+pub(super) struct FeedAndTables {
     feed: Option<String>,
-    table: Option<TableName>,
+    tables: Vec<TableName>,
 }
 
 /// A delivery that has a request. Copies of one manifest share the same request.
@@ -38,8 +38,8 @@ impl<'a> PassRunner<'a> {
         &mut self,
         deliveries: &'d [Delivery<'a>],
         is_skipped: &impl Fn(RequestId) -> bool,
-    ) -> Result<BTreeMap<FeedAndTable, Vec<Received<'d, 'a>>>> {
-        let mut by_feed: BTreeMap<FeedAndTable, Vec<Received<'d, 'a>>> = BTreeMap::new();
+    ) -> Result<BTreeMap<FeedAndTables, Vec<Received<'d, 'a>>>> {
+        let mut by_feed: BTreeMap<FeedAndTables, Vec<Received<'d, 'a>>> = BTreeMap::new();
         for delivery in deliveries {
             self.landing.monitor.check_cancelled()?;
 
@@ -51,9 +51,9 @@ impl<'a> PassRunner<'a> {
                 continue;
             }
 
-            let group = FeedAndTable {
+            let group = FeedAndTables {
                 feed: request.feed().cloned(),
-                table: request.table.clone(),
+                tables: request.tables().cloned().collect(),
             };
             by_feed.entry(group).or_default().push(Received {
                 delivery,
@@ -83,7 +83,7 @@ impl<'a> PassRunner<'a> {
     /// Checks one feed's deliveries in order, and returns the requests whose checks have ended.
     pub(super) fn check_feed(
         &mut self,
-        group: &FeedAndTable,
+        group: &FeedAndTables,
         received: &[Received<'_, 'a>],
         unclaimed: &[String],
     ) -> Result<Vec<RequestId>> {
@@ -93,16 +93,17 @@ impl<'a> PassRunner<'a> {
 
         // Two feeds would each draft a table that is not there yet, and the slower one would have
         // to begin again.
-        let _first_delivery_lock = match &group.table {
-            Some(table) if self.is_shared_and_new(table) => {
-                let lock = self.lock_or_skip(LockName::FirstDelivery(table.to_string()))?;
-                if lock.is_none() {
-                    return Ok(Vec::new());
-                }
-                lock
-            }
-            _ => None,
-        };
+        let mut first_delivery_locks = Vec::new();
+        for table in group
+            .tables
+            .iter()
+            .filter(|table| self.is_shared_and_new(table))
+        {
+            let Some(lock) = self.lock_or_skip(LockName::FirstDelivery(table.to_string()))? else {
+                return Ok(Vec::new());
+            };
+            first_delivery_locks.push(lock);
+        }
 
         let mut checked = Vec::new();
         for &Received { delivery, id } in received {
@@ -273,7 +274,7 @@ impl<'a> PassRunner<'a> {
             None => beside_manifest(&envelope.name, ""),
         };
         let has_own_folder = envelope.is_bag() && !prefix.is_empty();
-        if self.media.is_none() && !has_own_folder {
+        if (self.media.is_none() && !has_own_folder) || envelope.handover.is_some() {
             return Vec::new();
         }
 

@@ -7,17 +7,17 @@ use arrow::array::RecordBatch;
 use icelock_base::{Check, Monitor, Report, Result, text};
 use icelock_contracts::{Contract, show_value};
 use icelock_lakehouse::{Design, Sql};
-use icelock_site::{Inspection, Mode, Source, read_rules};
+use icelock_site::{FeedTable, Inspection, RejectionLimit, Source, read_rules};
 use icelock_validators::{Inspector, RuleSet};
 use tokio::runtime::Handle;
 
 use super::inputs::input_files;
-use crate::content::{ContentChecker, require_sound_queries};
+use crate::content::{ContentChecker, DeliveryChecker, Links, require_sound_queries};
 
 /// Runs the site's checks on content on the sender's side.
 pub struct Checker<'a> {
     pub contract: &'a Source,
-    /// The contract's object to check against, if it has several.
+    /// The one object of the contract to check against. Without it, each file finds its own.
     pub object: Option<&'a str>,
     /// The folder of the scan rules. Without it, the files are not scanned.
     pub rules: Option<&'a Path>,
@@ -40,7 +40,7 @@ pub struct Precheck {
 impl Checker<'_> {
     /// Checks the files together, as one delivery. If `show_row` is set, it is given every row.
     pub fn check(&self, paths: &[PathBuf], mut show_row: Option<ShowRow<'_>>) -> Result<Precheck> {
-        let contract = Contract::parse(self.contract, self.object)?;
+        let contracts = parse_objects(self.contract, self.object)?;
         let rules = self.compile_rules()?;
         let files = input_files(paths)?;
 
@@ -51,32 +51,58 @@ impl Checker<'_> {
             ..Inspection::default()
         };
         let scratch = private_temp_dir()?;
-        let design = Design::unpartitioned(&contract)?;
-        let checker = ContentChecker {
-            contract: &contract,
-            mode: Mode::Append,
-            table: &design.scratch_table(scratch.path(), self.runtime)?,
-            referenced: None,
-            delivery: "check",
-            folder: "check",
-            inspector: Inspector {
-                rules: rules.as_ref(),
-                ..Inspector::plain(&settings, scratch.path(), self.monitor)
-            },
-            sql: &|_| Sql::new(self.runtime, scratch.path(), settings.timeout, self.monitor),
+        let mut tables = Vec::new();
+        for (position, contract) in contracts.iter().enumerate() {
+            let folder = scratch.path().join(position.to_string());
+            fs_err::create_dir(&folder)?;
+            let mut table =
+                Design::unpartitioned(contract)?.scratch_table(&folder, self.runtime)?;
+            if let Ok(name) = format!("contract.{}", contract.object.to_lowercase()).parse() {
+                table.name = name;
+            }
+            // Only the site knows which tables a delivery must have.
+            let settings = FeedTable {
+                is_optional: true,
+                ..FeedTable::appending(table.name.clone())
+            };
+            tables.push((contract, table, settings));
+        }
+        let links = Links::default();
+        let sql = |_| Sql::new(self.runtime, scratch.path(), settings.timeout, self.monitor);
+        let inspector = Inspector {
+            rules: rules.as_ref(),
+            ..Inspector::plain(&settings, scratch.path(), self.monitor)
+        };
+        let checkers = tables
+            .iter()
+            .map(|(contract, table, settings)| ContentChecker {
+                contract,
+                settings,
+                table,
+                links: &links,
+                delivery: "check",
+                folder: "check",
+                inspector,
+                sql: &sql,
+            });
+        let checker = DeliveryChecker {
+            tables: checkers.collect(),
+            linked: None,
+            max_rejected_rows: RejectionLimit::NONE,
+            stated_rows: None,
         };
 
         let mut report = Report::default();
-        let outcome = checker.check(&files, None, &mut report, |batch| {
+        let outcome = checker.check(&files, &mut report, &mut |contract, batch| {
             if let Some(show_row) = &mut show_row {
                 for row in 0..batch.num_rows() {
-                    show_row(row_as_text(&contract, batch, row)?)?;
+                    show_row(row_as_text(contract, batch, row)?)?;
                 }
             }
             Ok(())
         })?;
 
-        record_checks_that_need_the_site(&contract, &mut report);
+        record_checks_that_need_the_site(&contracts, &mut report);
         if rules.is_none() {
             report.not_run(
                 Check::Scan,
@@ -84,9 +110,14 @@ impl Checker<'_> {
             );
         }
         report.close(&[Check::Scan, Check::Format, Check::Contract]);
+        let rows = if outcome.tables.is_empty() {
+            None
+        } else {
+            outcome.tables.iter().map(|table| table.rows).sum()
+        };
         Ok(Precheck {
             report,
-            rows: outcome.rows,
+            rows,
             sandboxed: outcome.sandboxed,
         })
     }
@@ -109,23 +140,29 @@ pub fn lint(
     runtime: &Handle,
     monitor: &Monitor,
 ) -> Result<Vec<Contract>> {
+    let contracts = parse_objects(source, object)?;
+    let scratch = tempfile::tempdir()?;
+    let timeout = Inspection::default().timeout;
+
+    for contract in &contracts {
+        let table = Design::unpartitioned(contract)?.scratch_table(scratch.path(), runtime)?;
+        require_sound_queries(contract, &table, None, &|_| {
+            Sql::new(runtime, scratch.path(), timeout, monitor)
+        })?;
+    }
+    Ok(contracts)
+}
+
+/// Parses the object that is named, or else each of the contract's objects.
+fn parse_objects(source: &Source, object: Option<&str>) -> Result<Vec<Contract>> {
     let names = match object {
         Some(name) => vec![name.to_owned()],
         None => Contract::objects(source)?,
     };
-    let scratch = tempfile::tempdir()?;
-    let timeout = Inspection::default().timeout;
-
-    let mut contracts = Vec::new();
-    for name in &names {
-        let contract = Contract::parse(source, Some(name.as_str()))?;
-        let table = Design::unpartitioned(&contract)?.scratch_table(scratch.path(), runtime)?;
-        require_sound_queries(&contract, &table, &|_| {
-            Sql::new(runtime, scratch.path(), timeout, monitor)
-        })?;
-        contracts.push(contract);
-    }
-    Ok(contracts)
+    names
+        .iter()
+        .map(|name| Contract::parse(source, Some(name)))
+        .collect()
 }
 
 /// Creates a temporary folder that only this user can read.
@@ -149,7 +186,7 @@ fn row_as_text(
 }
 
 /// Lists as not run the checks that only the site can make.
-fn record_checks_that_need_the_site(contract: &Contract, report: &mut Report) {
+fn record_checks_that_need_the_site(contracts: &[Contract], report: &mut Report) {
     for check in [
         Check::Signature,
         Check::Sequence,
@@ -159,9 +196,9 @@ fn record_checks_that_need_the_site(contract: &Contract, report: &mut Report) {
         report.not_run(check, "needs the site");
     }
 
-    let classified: Vec<_> = contract
-        .columns
+    let classified: Vec<_> = contracts
         .iter()
+        .flat_map(|contract| &contract.columns)
         .filter(|column| !column.classifications.is_empty())
         .map(|column| &column.name)
         .collect();

@@ -1,37 +1,41 @@
 //! Drafting a first contract from sample files.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write as _;
 use std::path::PathBuf;
 
 use icelock_base::{Check, Finding, Monitor, Result};
 use icelock_site::Inspection;
-use icelock_validators::{Draft, DraftColumn, Inspector, Setting};
+use icelock_validators::{Draft, DraftColumn, InputFile, Inspector, Setting};
 
 use super::check::private_temp_dir;
 use super::inputs::input_files;
 
-/// Returns the texts of contracts that may fit the files, with the best first. The inner error says
-/// why the files cannot be read.
+/// Which draft comes first, where the samples could be one table or several.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Grouping {
+    OneTable,
+    /// Files with different names and columns are different tables.
+    ByName,
+}
+
+/// A draft, or the reason why the files cannot be read.
+type Drafted<T> = Result<T, Vec<Finding>>;
+
+/// Returns the texts of contracts that may fit the files, with the best first.
 pub fn infer(
     paths: &[PathBuf],
+    preference: Grouping,
     allow_unsandboxed: bool,
     monitor: &Monitor,
-) -> Result<Result<Vec<String>, Vec<Finding>>> {
+) -> Result<Drafted<Vec<String>>> {
     let files = input_files(paths)?;
     let settings = Inspection {
         allow_unsandboxed,
         ..Inspection::default()
     };
     let scratch = private_temp_dir()?;
-    let inspection = Inspector::plain(&settings, scratch.path(), monitor).draft(&files)?;
-    if inspection.report.has_errors() {
-        return Ok(Err(inspection.report.findings));
-    }
-    let Some(mut draft) = inspection.draft.filter(|draft| !draft.columns.is_empty()) else {
-        let finding = Finding::error(Check::Format, "the files name no column")
-            .hint("give files with a header and some rows");
-        return Ok(Err(vec![finding]));
-    };
+    let inspector = Inspector::plain(&settings, scratch.path(), monitor);
 
     // The contract is named after the first file.
     let file_name = paths
@@ -39,13 +43,17 @@ pub fn infer(
         .and_then(|path| path.file_name())
         .unwrap_or_default()
         .to_string_lossy();
-    let name = yaml_scalar(
-        file_name
-            .split('.')
-            .find(|part| !part.is_empty())
-            .unwrap_or("rows"),
-    );
-    let mut drafts = vec![contract_yaml(&name, &draft)];
+    let name = file_name
+        .split('.')
+        .find(|part| !part.is_empty())
+        .unwrap_or("rows");
+    let several = draft_several(&inspector, &files)?.map(|objects| contract_yaml(name, &objects));
+    let mut only = match draft_one(&inspector, &files)? {
+        Ok(draft) => [(name.to_owned(), draft)],
+        Err(findings) => return Ok(several.map(|several| vec![several]).ok_or(findings)),
+    };
+    let mut drafts = vec![contract_yaml(name, &only)];
+    let [(_, draft)] = &mut only;
 
     // Naming the samples' sheets would shut out the next delivery's, so a draft without them comes
     // first.
@@ -55,32 +63,124 @@ pub fn infer(
         .position(|setting| setting.name == "sheetName")
     {
         draft.settings.remove(place);
-        drafts.insert(0, contract_yaml(&name, &draft));
+        drafts.insert(0, contract_yaml(name, &only));
+    }
+    if let Some(several) = several {
+        drafts.insert(
+            if preference == Grouping::ByName {
+                0
+            } else {
+                drafts.len()
+            },
+            several,
+        );
     }
     Ok(Ok(drafts))
 }
 
-fn contract_yaml(name: &str, draft: &Draft) -> String {
+fn draft_one(inspector: &Inspector<'_>, files: &[InputFile]) -> Result<Drafted<Draft>> {
+    let inspection = inspector.draft(files)?;
+    if inspection.report.has_errors() {
+        return Ok(Err(inspection.report.findings));
+    }
+    let finding = Finding::error(Check::Format, "the files name no column")
+        .hint("give files with a header and some rows");
+    Ok(inspection
+        .draft
+        .filter(|draft| !draft.columns.is_empty())
+        .ok_or(vec![finding]))
+}
+
+/// Drafts an object for each name among the files. Returns `None` unless there are several, and they
+/// differ in their columns.
+fn draft_several(
+    inspector: &Inspector<'_>,
+    files: &[InputFile],
+) -> Result<Option<Vec<(String, Draft)>>> {
+    let unpacked = inspector.open_archives(files)?;
+    let mut groups = BTreeMap::<String, Vec<InputFile>>::new();
+    for file in unpacked.files.iter().filter(|file| file.is_data()) {
+        groups
+            .entry(object_name(&file.name))
+            .or_default()
+            .push(file.clone());
+    }
+    if groups.len() < 2 || unpacked.inspection.report.has_errors() {
+        return Ok(None);
+    }
+
+    let mut objects = Vec::new();
+    for (name, files) in groups {
+        let Ok(draft) = draft_one(inspector, &files)? else {
+            return Ok(None);
+        };
+        objects.push((name, draft));
+    }
+    let names_in = |draft: &Draft| {
+        BTreeSet::from_iter(
+            draft
+                .columns
+                .iter()
+                .map(|column| column.name.to_lowercase()),
+        )
+    };
+    if objects
+        .iter()
+        .all(|(_, draft)| names_in(draft) == names_in(&objects[0].1))
+    {
+        return Ok(None);
+    }
+    Ok(Some(objects))
+}
+
+/// Returns the words of a file's name without its numbers and endings, or those of its folder if it
+/// is one part of a job's output.
+fn object_name(path: &str) -> String {
+    for part in path
+        .rsplit('/')
+        .filter(|part| !part.starts_with("part-") && !part.contains('='))
+    {
+        let stem = part.split('.').next().unwrap_or_default().to_lowercase();
+        let words = Vec::from_iter(
+            stem.split(|c: char| !c.is_alphabetic())
+                .filter(|word| !word.is_empty()),
+        );
+        if !words.is_empty() {
+            return words.join("_");
+        }
+    }
+    "rows".to_owned()
+}
+
+fn contract_yaml(name: &str, objects: &[(String, Draft)]) -> String {
     let mut yaml = format!(
         "# A draft from samples. `required` says only that no sample lacked the value: remove it \
          where a delivery may.\n# Add what samples cannot show: the primary key, classifications, \
-         ranges and allowed values.\napiVersion: v3.2.0\nkind: DataContract\nid: {name}\nversion: \
-         0.1.0\nstatus: draft\nschema:\n  - name: {name}\n"
+         ranges and allowed values.\napiVersion: v3.2.0\nkind: DataContract\nid: {}\nversion: \
+         0.1.0\nstatus: draft\nschema:\n",
+        yaml_scalar(name)
     );
-    write_properties(&mut yaml, &draft.columns, 4);
-
-    if !draft.settings.is_empty() {
-        yaml += "# How the files are read. These are guesses from the samples: check each one.\n";
+    let indent = if objects.len() == 1 { 0 } else { 4 };
+    for (object, draft) in objects {
+        let _ = writeln!(yaml, "  - name: {}", yaml_scalar(object));
+        write_properties(&mut yaml, &draft.columns, 4);
+        if !draft.settings.is_empty() {
+            write_line(
+                &mut yaml,
+                indent,
+                "# How the files are read. These are guesses from the samples: check each one.",
+            );
+        }
+        for (column, token) in &draft.doubtful_nulls {
+            let column = yaml_scalar(column);
+            let note = format!(
+                "# {token} is also read as null in {column}, which holds text. If it is a value \
+                 there, give that column `nullTokens` of its own."
+            );
+            write_line(&mut yaml, indent, &note);
+        }
+        write_custom_properties(&mut yaml, &draft.settings, indent);
     }
-    for (column, token) in &draft.doubtful_nulls {
-        let column = yaml_scalar(column);
-        let _ = writeln!(
-            yaml,
-            "# {token} is also read as null in {column}, which holds text. If it is a value \
-             there, give that column `nullTokens` of its own."
-        );
-    }
-    write_custom_properties(&mut yaml, &draft.settings, 0);
     yaml
 }
 

@@ -9,7 +9,7 @@ mod sent_log;
 mod verify;
 
 pub use check::{Checker, Precheck, ShowRow, lint};
-pub use infer::infer;
+pub use infer::{Grouping, infer};
 pub use pack::{OutgoingDelivery, Packed};
 pub use sent_log::{Sent, SentLog};
 pub(crate) use verify::find_mismatches;

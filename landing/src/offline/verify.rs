@@ -4,18 +4,20 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use icelock_base::{Check, Context, Digest, Error, Finding, Monitor, Result};
+use icelock_base::{Check, Context, Digest, Error, Finding, Monitor, Result, clock};
 use icelock_site::{Inspection, durable};
 use icelock_trust::{
-    Checksum, Headers, ListedFile, Manifest, PublicKey, Sha512Reader, Signed, normalised_name,
+    Checksum, Content, Headers, ListedFile, Manifest, Proof, Sha512Reader, Signed, VerifyingKey,
+    normalised_name,
 };
 use icelock_validators::Inspector;
 
 use super::check::private_temp_dir;
 use crate::inbox::archived_bags::{Members, Unpacked, may_be_bag, unlisted_in_bag};
 use crate::inbox::envelope::Envelope;
-use crate::inbox::folder::{Folder, beside_manifest};
+use crate::inbox::folder::{Folder, base_name, beside_manifest};
 use crate::inbox::gather::Mismatch;
+use crate::inbox::signed_files::SignedFile;
 
 /// The result of verifying one manifest and the files that it lists.
 pub struct Verification {
@@ -50,7 +52,7 @@ impl Verification {
 /// returns the names of the files that no manifest lists.
 pub fn verify(
     path: &Path,
-    signer: &PublicKey,
+    signer: &VerifyingKey,
     monitor: &Monitor,
 ) -> Result<(Vec<Verification>, Vec<String>)> {
     let is_folder = fs_err::metadata(path)
@@ -88,6 +90,20 @@ pub fn verify(
         verifications.push(verification);
     }
 
+    for name in folder.entries.keys() {
+        if (is_folder || *name == requested_name)
+            && !claimed.contains(name)
+            && let Some(SignedFile {
+                signature: Some(signature),
+                is_signed_inside: false,
+                ..
+            }) = SignedFile::find(&folder, name)?
+        {
+            verifications.push(verify_signed_file(&folder, name, &signature, signer)?);
+            claimed.extend([name.clone(), signature]);
+        }
+    }
+
     // An archive that a manifest lists is a data file, and not a bag.
     for (name, entry) in &folder.entries {
         let is_requested = is_folder || *name == requested_name;
@@ -106,7 +122,7 @@ pub fn verify(
     if verifications.is_empty() {
         return Err(
             Error::refused(format!("there is no manifest at {}", path.display()))
-                .hint("give a NAME.sha256 file, the folder that holds one, or a bag"),
+                .hint("give a NAME.sha256 file, a file with its signature beside it, the folder that holds those, or a bag"),
         );
     }
 
@@ -170,11 +186,51 @@ fn compare_file(
     Ok(Some(Mismatch::OtherContent { digest, bytes }))
 }
 
+/// Verifies a file that has a signature of its own.
+fn verify_signed_file(
+    folder: &Folder,
+    name: &str,
+    signature: &str,
+    signer: &VerifyingKey,
+) -> Result<Verification> {
+    let path = folder.path(&folder.entries[name]);
+    let signature = folder
+        .read_small(signature)?
+        .map(|(content, _)| content)
+        .unwrap_or_default();
+    let problem = match Proof::verify(
+        &Content::of_file(&path),
+        &signature,
+        &[signer],
+        clock::now(),
+    )? {
+        Ok(proof) if proof.key == signer.public() => None,
+        Ok(proof) => Some(format!(
+            "the file is signed by {}, not by the given key {}",
+            proof.key.fingerprint(),
+            signer.public().fingerprint()
+        )),
+        Err(fault) => Some(format!("the file's signature {fault}")),
+    };
+    Ok(Verification {
+        manifest: name.to_owned(),
+        headers: Headers::default(),
+        files: vec![base_name(name).to_owned()],
+        findings: Vec::from_iter(problem.map(|problem| refusal(problem).in_file(name))),
+        locations: HashMap::new(),
+    })
+}
+
+fn refusal(problem: String) -> Finding {
+    let hint = "do not rely on these files; ask for them again, and check that you hold the right public key";
+    Finding::error(Check::Signature, problem).hint(hint)
+}
+
 /// Verifies the bag in an archive. Returns `None` if the archive holds no bag.
 fn verify_archive(
     name: &str,
     path: &Path,
-    signer: &PublicKey,
+    signer: &VerifyingKey,
     monitor: &Monitor,
 ) -> Result<Option<Verification>> {
     let settings = Inspection::default();
@@ -205,7 +261,7 @@ fn verify_archive(
 fn verify_envelope(
     folder: &Folder,
     envelope: &Envelope,
-    signer: &PublicKey,
+    signer: &VerifyingKey,
     monitor: &Monitor,
 ) -> Result<Verification> {
     let mut findings = Vec::new();
@@ -247,7 +303,7 @@ fn verify_envelope(
 fn read_manifest(
     folder: &Folder,
     envelope: &Envelope,
-    signer: &PublicKey,
+    signer: &VerifyingKey,
 ) -> Result<Manifest, Box<Finding>> {
     let signed = verify_signature(envelope, signer)?;
     envelope
@@ -255,26 +311,27 @@ fn read_manifest(
         .map_err(|unreadable| Box::new(unreadable.finding))
 }
 
-fn verify_signature(envelope: &Envelope, signer: &PublicKey) -> Result<Signed, Box<Finding>> {
-    let refuse = |problem: String| {
-        let hint = "do not rely on these files; ask for them again, and check that you hold the \
-             right public key";
-        Box::new(Finding::error(Check::Signature, problem).hint(hint))
-    };
+fn verify_signature(envelope: &Envelope, signer: &VerifyingKey) -> Result<Signed, Box<Finding>> {
+    let refuse = |problem: String| Box::new(refusal(problem));
 
     let Some(signature) = &envelope.signature else {
         return Err(refuse(
             "the manifest has no signature: its .sig file is missing".into(),
         ));
     };
-    let signed = Signed::verify_manifest(envelope.manifest.clone(), signature, [*signer])
-        .map_err(|fault| refuse(format!("the manifest's signature {fault}")))?;
+    let signed = Signed::verify_manifest(
+        envelope.manifest.clone(),
+        signature,
+        &[signer],
+        clock::now(),
+    )
+    .map_err(|fault| refuse(format!("the manifest's signature {fault}")))?;
 
-    if signed.key() != signer {
+    if *signed.key() != signer.public() {
         return Err(refuse(format!(
             "the manifest is signed by {}, not by the given key {}",
             signed.key().fingerprint(),
-            signer.fingerprint()
+            signer.public().fingerprint()
         )));
     }
     Ok(signed)

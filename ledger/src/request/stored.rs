@@ -1,12 +1,12 @@
 //! The JSON in which a request is stored: one flat object with the fields of every kind.
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, NaiveDate, Utc};
 use icelock_base::{Digest, FileDigest};
 use icelock_site::TableName;
 use icelock_trust::PublicKey;
 use serde::{Deserialize, Serialize};
 
-use super::{ChangeRequest, ExportRequest, ImportRequest, Request, RequestBody};
+use super::{ChangeRequest, ExportRequest, FurtherTable, ImportRequest, Request, RequestBody};
 use crate::{Action, Kind, RequestId, State};
 
 /// This is a stored format, so a field can only be added, and only with a default.
@@ -34,6 +34,14 @@ pub(super) struct StoredRequest {
     is_exceptional: bool,
     concealed_by: Option<RequestId>,
     lacks_originals: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    more_tables: Vec<FurtherTable>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    date: Option<NaiveDate>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    signed_with: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sent_file: Option<FileDigest>,
 }
 
 impl From<Request> for StoredRequest {
@@ -49,6 +57,12 @@ impl From<Request> for StoredRequest {
             action: request.action(),
             is_exceptional: request.is_exceptional(),
             concealed_by: request.concealed_by(),
+            date: request.date(),
+            signed_with: request
+                .import()
+                .and_then(|import| import.signed_with.clone()),
+            sent_file: request.import().and_then(|import| import.sent_file.clone()),
+            more_tables: request.more_tables,
             id: request.id,
             state: request.state,
             created_at: request.created_at,
@@ -76,6 +90,10 @@ impl TryFrom<StoredRequest> for Request {
                 signature: stored.signature,
                 declared: stored.declared,
                 concealed_by: stored.concealed_by,
+                date: stored.date,
+                signed_with: stored.signed_with,
+                sent_file: stored.sent_file,
+                is_unsigned: stored.is_exceptional,
             }),
             Kind::Export => RequestBody::Export(ExportRequest {
                 destination: stored.destination.ok_or("an export has no destination")?,
@@ -98,6 +116,7 @@ impl TryFrom<StoredRequest> for Request {
             by_key: stored.by_key,
             label: stored.label,
             table: stored.table,
+            more_tables: stored.more_tables,
             digest: stored.digest,
             snapshot: stored.snapshot,
             lacks_originals: stored.lacks_originals,

@@ -108,7 +108,7 @@ fn copy_public_keys_and_clock(gate: &Gate, generation: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Returns the people to whom the site's key is encrypted, with their valid keys. They are the
+/// Returns the people to whom the site's key is encrypted, with their valid Ed25519 keys. They are the
 /// auditors or, if no auditor has a valid key, the reviewers. A temporary role does not count.
 fn key_holders(site: &Site, now: DateTime<Utc>) -> BTreeMap<String, Vec<PublicKey>> {
     let auditors = valid_keys_by_person(site, Role::Auditor, now);
@@ -133,7 +133,7 @@ fn valid_keys_by_person(
         for held in person
             .keys
             .iter()
-            .filter(|held| held.objection(now).is_none())
+            .filter(|held| held.key.is_ed25519() && held.objection(now).is_none())
         {
             keys.entry(person.name.clone()).or_default().push(held.key);
         }

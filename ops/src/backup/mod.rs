@@ -20,7 +20,7 @@ use icelock_base::{Error, Result, clock, random_hex};
 use icelock_ledger::{Action, Entry, Event, Kind, State};
 use icelock_review::{Gate, Writer};
 use icelock_site::backup::{BackedUp, BackupFolder, GENERATION_PREFIX};
-use icelock_site::{LockName, TableName, durable};
+use icelock_site::{Feed, LockName, TableName, durable};
 use icelock_store::Store;
 
 pub(crate) use self::copier::copy_new_files;
@@ -109,7 +109,13 @@ pub fn back_up(gate: &Writer<'_>, path: &Path, with_site_key: bool) -> Result<Ba
 /// another engine.
 pub(crate) fn managed_tables(gate: &Gate) -> Result<Vec<TableName>> {
     let mut tables = BTreeSet::from_iter(gate.ledger().read()?.last_commits()?.into_keys());
-    tables.extend(gate.site().feeds.values().map(|feed| feed.table.clone()));
+    tables.extend(
+        gate.site()
+            .feeds
+            .values()
+            .flat_map(Feed::table_names)
+            .cloned(),
+    );
     Ok(tables.into_iter().collect())
 }
 

@@ -42,7 +42,15 @@ pub(super) fn check_site_key(layout: &Layout) -> Result<Condition> {
 
 /// Checks that no secret, and no part of `state/` with delivered data, is open to every account.
 pub(super) fn check_secrets(site: &Site) -> Result<Condition> {
-    let paths = private_paths(site);
+    site.decryption.read_keys()?;
+    let mut paths = private_paths(site);
+    paths.extend(
+        site.decryption
+            .keys
+            .iter()
+            .chain(&site.decryption.passphrase_file)
+            .cloned(),
+    );
     for path in &paths {
         if mode_of(path)? & OTHERS_ACCESS != 0 {
             return Ok(risky(

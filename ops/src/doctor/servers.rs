@@ -6,7 +6,7 @@ use icelock_base::clock::SKEW;
 use icelock_base::{Error, Monitor, Outcome, Result, text};
 use icelock_lakehouse::{Lakehouse, Table};
 use icelock_ledger::{Ledger, Search, ServerFacts, new_folder};
-use icelock_site::{Clock, Layout, Site, Vault};
+use icelock_site::{Clock, Feed, Layout, Site, Vault};
 use icelock_store::Store;
 use tokio::runtime::Handle;
 
@@ -247,8 +247,8 @@ fn open_lakehouse(layout: &Layout, runtime: &Handle) -> Result<Lakehouse> {
 /// Returns the table of each feed that has one yet.
 fn find_tables_of_feeds(site: &Site, lakehouse: &Lakehouse) -> Result<Vec<Table>> {
     let mut tables = Vec::new();
-    for feed in site.feeds.values() {
-        if let Some(table) = lakehouse.find(&feed.table)? {
+    for name in site.feeds.values().flat_map(Feed::table_names) {
+        if let Some(table) = lakehouse.find(name)? {
             tables.push(table);
         }
     }

@@ -65,7 +65,7 @@ fn notice_for(gate: &Gate, recorded: &Recorded) -> Result<Option<Value>> {
         .event
         .dossier()
         .is_none_or(|digest| Some(digest) == request.digest);
-    if request.state != state || !has_same_dossier {
+    if request.state != state || !has_same_dossier || recorded.entry.is_for_further_table {
         return Ok(None);
     }
 
@@ -77,7 +77,8 @@ fn notice_for(gate: &Gate, recorded: &Recorded) -> Result<Option<Value>> {
         "feed": request.feed().cloned(),
         "destination": request.destination().cloned(),
         "sequence": request.sequence(),
-        "failed": failed,
+        "unsigned": request.is_unsigned(),
+    "failed": failed,
     })))
 }
 

@@ -54,6 +54,7 @@ fn site() -> Site {
 
 fn request(id: &str, by: &str, label: &str, body: RequestBody) -> Request {
     Request {
+        more_tables: Vec::new(),
         id: id.parse().unwrap(),
         state: State::Pending,
         created_at: clock::now(),
@@ -72,6 +73,10 @@ fn request(id: &str, by: &str, label: &str, body: RequestBody) -> Request {
 
 fn delivery(label: &str) -> Request {
     let import = ImportRequest {
+        date: None,
+        signed_with: None,
+        sent_file: None,
+        is_unsigned: false,
         feed: Some("orders".to_owned()),
         sequence: Some(1),
         manifest: FileDigest::of("orders.sha256", b""),
@@ -116,7 +121,8 @@ fn a_feed_and_all_that_belongs_to_it_are_seen_by_its_own_people_and_by_cleared_a
         "auditor named signer"
     );
     assert_eq!(
-        who(&site, |viewer| viewer.sees_table(&site, &feed.table)),
+        who(&site, |viewer| viewer
+            .sees_table(&site, &feed.tables[0].name)),
         "auditor named signer"
     );
     assert_eq!(

@@ -3,13 +3,14 @@
 
 use std::collections::BTreeSet;
 
-use icelock_base::{Check, FileDigest, Result};
+use icelock_base::{Check, FileDigest, Reason, RejectedRow, Result};
 use icelock_exporter::Sheet;
 use icelock_lakehouse::Difference;
 use icelock_landing::Profile;
 use icelock_ledger::{Dossier, ImportDossier, Session};
 
 use super::{Content, Contents, MASKED, Marking, Sight};
+use crate::view::RejectedRowView;
 
 /// A profile that says nothing about the values of the columns which the viewer may not see.
 #[derive(Default)]
@@ -102,6 +103,82 @@ impl Contents<'_> {
             rows,
             columns: headings,
         }))
+    }
+
+    /// Returns the rows that were set aside from the delivery's one table. There are none once a purge
+    /// has erased them.
+    pub fn rejected_rows(
+        &self,
+        sight: &Sight<'_>,
+        session: &mut Session<'_>,
+    ) -> Result<Vec<RejectedRowView>> {
+        let Some(rejections) = self.import().and_then(|import| import.rejections.as_ref()) else {
+            return Ok(Vec::new());
+        };
+        let marking = self
+            .names_marking()
+            .concealed_if(self.is_concealed_by_purge());
+        let rows: Vec<RejectedRow> = sight
+            .reveal_annex(session, marking.attach_to(rejections.list))?
+            .unwrap_or_default();
+        let view = |row: RejectedRow| RejectedRowView {
+            table: self.request.table.clone(),
+            file: row.file,
+            line: row.line,
+            reasons: row
+                .reasons
+                .into_iter()
+                .map(|reason| self.reason_text(sight, reason))
+                .collect(),
+        };
+        Ok(rows.into_iter().map(view).collect())
+    }
+
+    /// Returns a reason in words. A pattern or a bound of a classified column is named only to those
+    /// who may see that column.
+    fn reason_text(&self, sight: &Sight<'_>, reason: Reason) -> String {
+        let Some(path) = reason.column else {
+            return reason.problem;
+        };
+        let Some(masked_problem) = reason.masked_problem else {
+            return format!("{path}: {}", reason.problem);
+        };
+
+        // The path of a nested value begins with the name of its column.
+        let ends = path
+            .match_indices(['.', '['])
+            .map(|(end, _)| end)
+            .chain([path.len()]);
+        let labels = Vec::from_iter(ends.flat_map(|end| self.classifications_of(&path[..end])));
+        let mut marking = self.names_marking();
+        if !labels.is_empty() {
+            marking = self
+                .rows_marking()
+                .join_stored_labels(&self.site().labels, labels)
+                .containing(Content::ClassifiedValues);
+        }
+        format!(
+            "{path}: {}",
+            sight
+                .reveal(marking.attach_to(reason.problem))
+                .unwrap_or(masked_problem)
+        )
+    }
+
+    /// Raises the marking of a rule's result, so that it covers the other tables that the delivery's
+    /// rules read, as those are labelled today.
+    pub(super) fn join_tables_read(&self, mut marking: Marking) -> Marking {
+        let site = self.site();
+        for table in self
+            .import()
+            .into_iter()
+            .flat_map(ImportDossier::parts)
+            .flat_map(|part| &part.tables_read)
+        {
+            marking = self
+                .join_all_classifications(marking.join_label(Some(&site.label_of_table(table))));
+        }
+        marking
     }
 
     /// Restricts `marking` for values that other deliveries brought to main. Without this, a sender

@@ -130,7 +130,7 @@ impl Contents<'_> {
             Kind::Export => self.join_all_classifications(marking),
             Kind::Import | Kind::Change => {
                 if finding.may_quote_the_table() {
-                    self.restrict_as_values_from_main(marking)
+                    self.restrict_as_values_from_main(self.join_tables_read(marking))
                 } else if finding.check != Check::Label && self.has_failed(Check::Label) {
                     // Some of the delivery's rows are above its label, and the value may come from
                     // one of them. Its label is therefore unknown.

@@ -35,8 +35,9 @@ impl Marking {
         {
             marking = marking.join_label(Some(&feed.label));
         }
-        if let Some(table) = request.labelling_table()
-            && let Some(table_label) = site.known_label_of(table)
+        for table_label in request
+            .labelling_tables()
+            .filter_map(|table| site.known_label_of(table))
         {
             marking = marking.join_label(Some(&table_label));
         }
@@ -170,7 +171,10 @@ impl Contents<'_> {
     pub(super) fn join_all_classifications(&self, mut marking: Marking) -> Marking {
         let scheme = &self.site().labels;
         if let Some(dossier) = &self.dossier {
-            marking = marking.join_stored_labels(scheme, dossier.classified.values());
+            marking = marking.join_stored_labels(
+                scheme,
+                recorded_classifications(dossier).map(|(_, label)| label),
+            );
         }
 
         let classified_today = &self.gate.configuration.feeds.classified;
@@ -184,15 +188,16 @@ impl Contents<'_> {
     }
 
     /// Returns the labels with which a column was classified when the request was checked, and is
-    /// classified today.
+    /// classified today. In a request on several tables, that is a column of this name in any of them.
     pub(super) fn classifications_of(&self, column: &str) -> Vec<String> {
         let mut labels = Vec::new();
-        if let Some(dossier) = &self.dossier
-            && let Some(recorded) = dossier.classified.get(column)
-        {
-            labels.push(recorded.clone());
-        }
-        if let Some(table) = &self.request.table {
+        let recorded = self.dossier.iter().flat_map(recorded_classifications);
+        labels.extend(
+            recorded
+                .filter(|(name, _)| *name == column)
+                .map(|(_, label)| label.clone()),
+        );
+        for table in self.request.tables() {
             labels.extend(self.gate.configuration.feeds.labels_of(table, column));
         }
         labels
@@ -219,13 +224,28 @@ impl Contents<'_> {
     }
 }
 
-/// Returns the tables that a request reads or fills: its own, and then any that it joins.
+/// Returns each column that was classified when the request was checked, with its label.
+fn recorded_classifications(dossier: &Dossier) -> impl Iterator<Item = (&String, &String)> {
+    let further = dossier
+        .import()
+        .into_iter()
+        .flat_map(|import| &import.more_tables);
+    dossier
+        .classified
+        .iter()
+        .chain(further.flat_map(|more| &more.classified))
+}
+
+/// Returns the tables that a request reads or fills: its own, and then any that it joins or queries.
 fn tables_of<'r>(request: &'r Request, dossier: Option<&'r Dossier>) -> Vec<&'r TableName> {
-    let mut tables = Vec::from_iter(request.table.as_ref());
+    let mut tables = Vec::from_iter(request.tables());
     if let Some(dossier) = dossier {
         match &dossier.subject {
             Subject::Export(export) => tables.extend(export.joined.keys()),
-            Subject::Import(_) | Subject::Change(_) => {}
+            Subject::Import(import) => {
+                tables.extend(import.parts().flat_map(|part| &part.tables_read))
+            }
+            Subject::Change(_) => {}
         }
     }
     tables

@@ -28,8 +28,8 @@ pub struct ChangeView {
 
 impl ChangeView {
     /// Returns a few words that say what the change does, such as `retract I-12`.
-    pub fn subject(&self, table: Option<&TableName>) -> String {
-        let table = text::or_blank(table);
+    pub fn subject(&self, tables: &[&TableName]) -> String {
+        let table = text::list(tables);
         let deliveries = text::list(&self.deliveries);
         match self.action {
             Action::Alter => format!("alter {table}"),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use icelock_base::{Result, text};
 use icelock_landing::{ColumnProfile, Profile};
-use icelock_ledger::{Kind, Request, RequestFilter, Session, State};
+use icelock_ledger::{Dossier, ImportDossier, Kind, Request, RequestFilter, Session, State};
 
 use crate::Gate;
 use crate::sight::{Sight, VisibleProfile};
@@ -54,7 +54,21 @@ impl Baseline {
             {
                 continue;
             }
-            let visible = gate.contents(session, &earlier)?.profile(sight, session)?;
+            let part = match &delivery.table {
+                Some(table) if earlier.has_table(table) => earlier.for_table(table),
+
+                _ => continue,
+            };
+            let contents = gate.contents(session, &part)?;
+            if !contents
+                .dossier
+                .as_ref()
+                .and_then(Dossier::import)
+                .is_some_and(ImportDossier::has_files)
+            {
+                continue;
+            }
+            let visible = contents.profile(sight, session)?;
             profiles.push(visible.profile);
             masked.extend(visible.masked);
         }

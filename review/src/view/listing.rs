@@ -1,7 +1,7 @@
 //! Views of many requests at once: a list, a reviewer's queue, and a batch of clean deliveries that
 //! are decided together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::{Digest, Result};
 use icelock_ledger::{
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::drift::Baseline;
 use super::profile::profile_view;
 use super::request::{Depth, build_view};
-use super::{ProfileView, RequestView};
+use super::{ProfileView, RequestView, TablePart};
 use crate::sight::{Content, Sight};
 use crate::{Gate, Viewer};
 
@@ -82,7 +82,10 @@ pub struct Batch {
     pub requests: Vec<RequestView>,
     /// The number of the feed's pending deliveries that are not in `requests`.
     pub left_out: usize,
+    /// The combined profile. It is empty if the feed fills several tables.
     pub profile: ProfileView,
+    /// The combined profile for each table, if the feed fills several.
+    pub tables: Vec<TablePart>,
     pub banner: String,
 }
 
@@ -207,7 +210,31 @@ pub fn clean_batch(gate: &Gate, viewer: Viewer<'_>, feed: &str, choice: &Choice)
     }
 
     let sight = Sight::new(gate.site(), viewer);
-    let profile = profile_view(gate, &mut session, &sight, &members)?;
+    let mut profile = ProfileView::default();
+    let mut tables = Vec::new();
+    if members
+        .iter()
+        .all(|member| member.request.more_tables.is_empty())
+    {
+        profile = profile_view(gate, &mut session, &sight, &members)?;
+    } else {
+        for table in BTreeSet::from_iter(members.iter().flat_map(|member| member.request.tables()))
+        {
+            let mut parts = Vec::new();
+            for member in members
+                .iter()
+                .filter(|member| member.request.has_table(table))
+            {
+                parts.push(gate.contents(&mut session, &member.request.for_table(table))?);
+            }
+            let combined = profile_view(gate, &mut session, &sight, &parts)?;
+            tables.push(TablePart {
+                rows: Some(combined.rows),
+                profile: Some(combined),
+                ..TablePart::named(table, None)
+            });
+        }
+    }
     drop(session);
     gate.record_view(viewer, "a combined profile", |event| {
         members
@@ -230,6 +257,7 @@ pub fn clean_batch(gate: &Gate, viewer: Viewer<'_>, feed: &str, choice: &Choice)
         banner: banner.to_string(),
         requests: views,
         profile,
+        tables,
     })
 }
 
@@ -273,11 +301,16 @@ fn waiting_group(
 ) -> Result<Waiting> {
     // Reading a queue is not recorded, so a queue shows no classified value.
     let sight = Sight::new(gate.site(), viewer).limited_to(Content::Values);
-    let mut baseline = None;
+    let mut baselines = Vec::new();
     if kind == Kind::Import
         && let Some(oldest) = pending.first()
     {
-        baseline = Some(Baseline::read(gate, session, &sight, oldest)?);
+        for table in oldest.tables() {
+            baselines.push((
+                table,
+                Baseline::read(gate, session, &sight, &oldest.for_table(table))?,
+            ));
+        }
     }
 
     let mut group = Waiting {
@@ -293,9 +326,24 @@ fn waiting_group(
         group.more -= 1;
 
         let mut view = build_view(gate, session, viewer, request, Depth::Brief)?;
-        if let Some(baseline) = &baseline {
-            let profile = gate.contents(session, request)?.profile(&sight, session)?;
-            view.details.drift = baseline.drift(&profile);
+        for (table, baseline) in baselines
+            .iter()
+            .filter(|(table, _)| request.has_table(table))
+        {
+            let profile = gate
+                .contents(session, &request.for_table(table))?
+                .profile(&sight, session)?;
+            let prefix = if request.more_tables.is_empty() {
+                String::new()
+            } else {
+                format!("{table}: ")
+            };
+            view.details.drift.extend(
+                baseline
+                    .drift(&profile)
+                    .iter()
+                    .map(|drift| format!("{prefix}{drift}")),
+            );
             let banner = gate
                 .site()
                 .labels

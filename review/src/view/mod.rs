@@ -2,23 +2,26 @@
 //! that programs read.
 
 mod change;
+mod delivery;
 mod drift;
 mod export;
 mod listing;
 mod profile;
 mod request;
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, NaiveDate, Utc};
 use icelock_base::{Check, CheckRecord, Digest, FileDigest, Finding, Severity};
 use icelock_exporter::Sheet;
 use icelock_ledger::{
-    ContractRef, Effect, Inspected, Kind, Media, RequestId, SignIn, State, Verdict, Waived,
+    ContractRef, Effect, Inspected, Kind, Media, RequestId, SignIn, State, UNSIGNED, Verdict,
+    Waived,
 };
 use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::change::ChangeView;
+pub use self::delivery::{RejectedRowView, TablePart};
 pub use self::export::{EarlierRelease, ExportView, NamedSheet};
 pub use self::listing::{
     Batch, Choice, Page, Queue, RequestQuery, Waiting, clean_batch, list_requests, review_queue,
@@ -43,23 +46,40 @@ pub struct RequestView {
 pub struct Details {
     pub feed: Option<String>,
     pub sequence: Option<u64>,
+    /// The date that the feed's `match` took from the delivery's name.
+    pub date: Option<NaiveDate>,
+    /// The number of rows. For a delivery that passed its checks, it is those that were not set
+    /// aside.
     pub rows: Option<u64>,
+    /// The number of rows that were set aside for breaking a constraint.
+    pub rejected_rows: Option<u64>,
+    /// The number of rows in a delivery's files, which is `rows` plus `rejected_rows`.
+    pub delivered_rows: Option<u64>,
+    /// Each row that was set aside. Lists leave this out.
+    pub rejected: Vec<RejectedRowView>,
     pub branch: Option<String>,
     pub digest: Option<Digest>,
     pub blocked_on: Option<String>,
     pub findings: Vec<FindingView>,
+    /// The request's table, or the first of several.
     pub table: Option<TableName>,
+    /// Each of the tables, if there are several. The effect, the profile and the samples are then
+    /// here.
+    pub tables: Vec<TablePart>,
     pub destination: Option<String>,
     /// The label that the sender declared, or the label of the export's result.
     pub label: Option<String>,
     /// The highest label of anything in this view.
     pub banner: Option<String>,
     pub by: Option<String>,
+    /// Whether the delivery came through an `unsigned_folder`, so that no one is named in `by`.
+    pub unsigned: bool,
     pub media: Option<Media>,
     pub created_at: Option<DateTime<Utc>>,
     pub updated_at: Option<DateTime<Utc>>,
     pub expires_at: Option<DateTime<Utc>>,
     pub snapshot: Option<i64>,
+    /// The delivery's manifest, or the delivered file itself if it came without one.
     pub manifest: Option<FileDigest>,
     /// The files that were delivered or released.
     pub files: Vec<FileDigest>,
@@ -98,6 +118,8 @@ pub struct FindingView {
     pub check: Check,
     pub severity: Severity,
     pub message: String,
+    /// The table that it is about, if the request has several.
+    pub table: Option<String>,
     pub file: Option<String>,
     pub line: Option<u64>,
     pub column: Option<String>,
@@ -142,7 +164,7 @@ pub struct Step {
     pub event: String,
     pub actor: Option<String>,
     pub detail: String,
-    /// The reason that was given, if this step is a waiver.
+    /// The reason that was given, if this step is a waiver or a reopening.
     pub reason: Option<String>,
 }
 
@@ -154,6 +176,7 @@ impl FindingView {
         let Finding {
             check,
             severity,
+            table,
             file,
             line,
             column,
@@ -167,6 +190,7 @@ impl FindingView {
             check,
             severity,
             message,
+            table,
             file,
             line,
             column,
@@ -177,9 +201,13 @@ impl FindingView {
         }
     }
 
-    /// Returns the file and the line, such as `a.csv:12`.
+    /// Returns the file and the line, such as `a.csv:12`, or else the table if there are several.
     pub fn place(&self) -> String {
-        let file = self.file.as_deref().unwrap_or_default();
+        let file = self
+            .file
+            .as_deref()
+            .or(self.table.as_deref())
+            .unwrap_or_default();
         match self.line {
             Some(line) => format!("{file}:{line}"),
             None => file.to_owned(),
@@ -188,6 +216,23 @@ impl FindingView {
 }
 
 impl RequestView {
+    /// Returns the name of the request's author, or `unsigned` for a delivery that has none.
+    pub fn author(&self) -> &str {
+        if self.unsigned {
+            UNSIGNED
+        } else {
+            self.by.as_deref().unwrap_or_default()
+        }
+    }
+
+    /// Returns the names of the request's tables.
+    pub fn table_names(&self) -> Vec<&TableName> {
+        if self.tables.is_empty() {
+            return Vec::from_iter(&self.table);
+        }
+        self.tables.iter().map(|part| &part.table).collect()
+    }
+
     /// Returns whether the viewer may withdraw the request.
     pub fn can_withdraw(&self) -> bool {
         self.export

@@ -2,14 +2,14 @@
 
 use icelock_base::Result;
 use icelock_ledger::{
-    Entry, Event, ImportDossier, Panel, Recorded, Request, RequestId, Session, State, Subject,
-    Verdict, describe,
+    Entry, Event, Panel, Recorded, Request, RequestId, Session, State, Subject, Verdict, describe,
 };
+use icelock_site::TableName;
 use icelock_trust::Role;
 
 use super::change::change_view;
+use super::delivery::{TablePart, add_delivery};
 use super::export::add_export;
-use super::profile::profile_view;
 use super::{ApprovalsView, DecisionView, Details, RequestView, Step};
 use crate::decide::is_stuck;
 use crate::exports::expiry;
@@ -41,17 +41,33 @@ pub fn show_request(gate: &Gate, viewer: Viewer<'_>, id: RequestId) -> Result<Re
     let mut view = build_view(gate, &mut session, viewer, &request, Depth::Whole)?;
     drop(session);
 
-    // A failure to read the table is ignored, because the request must stay visible meanwhile.
     if view.profile.is_some()
         && let Some(name) = &request.table
-        && let Ok(table) = gate.lakehouse().find(name)
     {
-        view.details.table_rows = match table.and_then(|table| table.main_info()) {
-            Some(main) => main.total_rows,
-            None => Some(0),
-        };
+        view.details.table_rows = rows_on_main(gate, name);
+    }
+    for part in view
+        .details
+        .tables
+        .iter_mut()
+        .filter(|part| part.profile.is_some())
+    {
+        part.table_rows = rows_on_main(gate, &part.table);
     }
     Ok(view)
+}
+
+/// A failure to read the table is ignored, because the request must stay visible meanwhile.
+fn rows_on_main(gate: &Gate, name: &TableName) -> Option<u64> {
+    match gate
+        .lakehouse()
+        .find(name)
+        .ok()?
+        .and_then(|table| table.main_info())
+    {
+        Some(main) => main.total_rows,
+        None => Some(0),
+    }
 }
 
 /// Returns a request as a list shows it. That does not count as viewing its data, so it is not
@@ -112,6 +128,8 @@ pub(super) fn build_view(
         table: request.table.clone(),
         destination: request.destination().cloned(),
         by: request.by.clone(),
+        unsigned: request.is_unsigned(),
+        date: request.date(),
         created_at: Some(request.created_at),
         updated_at: Some(request.updated_at),
         expires_at: expiry(gate, request),
@@ -123,9 +141,11 @@ pub(super) fn build_view(
     else {
         return Err(request.id.unknown());
     };
-    details.manifest = request
-        .manifest()
-        .map(|manifest| contents.file(&sight, manifest));
+    if !request.more_tables.is_empty() {
+        let named = |table| TablePart::named(table, request.for_table(table).snapshot);
+        details.tables = request.tables().map(named).collect();
+    }
+    details.manifest = request.sent_file().map(|file| contents.file(&sight, file));
     details.blocked_on = request
         .blocked_on
         .clone()
@@ -199,54 +219,6 @@ fn add_dossier(
     details.findings = contents.findings(sight, session)?;
     details.checks = contents.checks(sight);
     details.inspection.clone_from(&dossier.inspected);
-    Ok(())
-}
-
-/// Fills in the details that only a delivery has.
-fn add_delivery(
-    gate: &Gate,
-    session: &mut Session<'_>,
-    sight: &Sight<'_>,
-    contents: &Contents<'_>,
-    import: &ImportDossier,
-    depth: Depth,
-    details: &mut Details,
-) -> Result<()> {
-    let request = &contents.request;
-    details.rows = import.rows;
-    details.label.clone_from(&import.label);
-    details.files = import
-        .files
-        .iter()
-        .map(|file| contents.file(sight, file))
-        .collect();
-    details.contract.clone_from(&import.contract);
-    details.effect.clone_from(&import.effect);
-    details
-        .transferred_from
-        .clone_from(&import.transferred_from);
-
-    details.waivers = if request.state == State::Quarantined {
-        let files = Vec::from_iter(import.files.iter().map(|file| file.digest));
-        session.waived(gate.site(), request, &files)?
-    } else {
-        import.waivers.clone()
-    };
-
-    let has_branch = matches!(request.state, State::Pending | State::Approved);
-    if has_branch && let Some(staging) = &import.staging {
-        details.branch.clone_from(&staging.branch);
-    }
-
-    if depth == Depth::Whole && import.profile.is_some() && request.concealed_by().is_none() {
-        details.difference = contents.difference(sight, session)?;
-        details.profile = Some(profile_view(
-            gate,
-            session,
-            sight,
-            std::slice::from_ref(contents),
-        )?);
-    }
     Ok(())
 }
 
@@ -332,6 +304,9 @@ fn timeline(
         let reason = match &entry.event {
             Event::Waived(waiver) if is_by_viewer || !hides_others_reasons => {
                 sight.reveal_annex(session, contents.remark(waiver.reason))?
+            }
+            Event::Reconsidered { reason } => {
+                sight.reveal_annex(session, contents.remark(*reason))?
             }
             _ => None,
         };

@@ -122,7 +122,7 @@ pub fn author_verb(kind: &Kind) -> &'static str {
 /// Says in a few words what a request is about.
 pub fn subject(view: &RequestView) -> String {
     if let Some(change) = &view.change {
-        return change.subject(view.table.as_ref());
+        return change.subject(&view.table_names());
     }
 
     if let Some(export) = &view.export {

@@ -29,7 +29,7 @@ use crate::columns::{column_named, is_ignored, undeclared_column};
 use crate::csv::{PlainColumn, Spelling};
 use crate::format::{UTF_8_MARK, first_bytes};
 use crate::tally::{Kind, Tally};
-use crate::{InputFile, limit, parallel};
+use crate::{InputFile, limit, parallel, shapes};
 
 /// The most cells that one block may have. A key that is left out takes no room in the file, but
 /// its null does in memory.
@@ -175,6 +175,7 @@ fn read_by_object(
             .map(|column| ColumnBuilder::new(column, chunk.objects.len())),
     );
     let mut key_cache = KeyCache::default();
+    let mut is_named = vec![false; contract.columns.len()];
 
     for (range, line) in chunk.objects.iter().cloned() {
         let json = &chunk.bytes[range];
@@ -197,6 +198,7 @@ fn read_by_object(
         let values = values_by_column(reader, members, &mut key_cache, line, &mut block.tally);
         block.lines.push(line);
         for (position, (builder, value)) in builders.iter_mut().zip(values).enumerate() {
+            is_named[position] |= value.is_some();
             // A key that is left out is a null.
             push_cell(
                 reader,
@@ -211,11 +213,13 @@ fn read_by_object(
             reader.check_record(
                 schema,
                 record_for_schema(reader, json)?,
+                block.lines.len() - 1,
                 line,
                 &mut block.tally,
             );
         }
     }
+    block.absent = shapes::unset_positions(&is_named);
     builders.into_iter().map(ColumnBuilder::finish).collect()
 }
 
@@ -463,6 +467,7 @@ mod tests {
             bytes: 0,
             holds_rows: true,
             delivered: None,
+            is_scanned: false,
             waived: Vec::new(),
             is_escaped: false,
         };

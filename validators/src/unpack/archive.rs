@@ -10,7 +10,7 @@ use zip::ZipArchive;
 use super::workbook::{Document, detect_document};
 use super::{Failure, UnpackResult, Unpacker, damaged, refusal, unreadable};
 use crate::format::cannot_load;
-use crate::protocol::{Job, Made, Purpose};
+use crate::protocol::{InputFile, Job, Made, Purpose};
 
 impl Unpacker<'_> {
     pub(super) fn unpack_tar(&mut self, mut source: impl Read + Seek) -> UnpackResult {
@@ -103,6 +103,13 @@ impl Unpacker<'_> {
         let holds_rows = archive.holds_rows && !ListedFile::is_attachment(&name);
         self.send_member(name, holds_rows, Made::Unpacked(format), content)
     }
+}
+
+/// Returns whether a zip is a workbook or another document, and not an archive of files.
+pub(super) fn is_document(file: &InputFile) -> UnpackResult<bool> {
+    let source = BufReader::new(fs_err::File::open(&file.path)?);
+    let mut archive = ZipArchive::new(source).map_err(damaged)?;
+    Ok(detect_document(&mut archive).is_some())
 }
 
 /// Calls `visit` with the name and the content of each wanted file in a tar archive. `visit` must

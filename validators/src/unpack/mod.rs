@@ -18,7 +18,7 @@ use icelock_site::FileFormat;
 
 pub use self::cell::CellUnpacker;
 use crate::format::not_allowed;
-use crate::protocol::{self, Item, Job, Made, Message};
+use crate::protocol::{self, Item, Job, Made, Message, Purpose};
 
 /// How many bytes of a member are sent to the inspector in one frame.
 const FRAME_BYTES: u64 = 1 << 20;
@@ -51,7 +51,14 @@ impl Unpacker<'_> {
     pub fn unpack(&mut self, format: FileFormat) -> UnpackResult<bool> {
         let item = self.item();
         let source = BufReader::new(fs_err::File::open(&item.file.path)?);
+        let needs_contract = self.job.purpose == Purpose::OpenArchives && item.file.holds_rows;
         match format {
+            FileFormat::Csv | FileFormat::Json | FileFormat::Xml if needs_contract => {
+                return Ok(false);
+            }
+            FileFormat::Zip if needs_contract && archive::is_document(&item.file)? => {
+                return Ok(false);
+            }
             // The ordinary gzip decoder stops after the first member, as if the rest were not
             // there.
             FileFormat::Gzip => {

@@ -17,7 +17,7 @@ use crate::columns::{column_named, is_ignored, undeclared_column};
 use crate::csv::push_as_stated;
 use crate::format::{UTF_8_MARK, first_bytes};
 use crate::tally::Kind;
-use crate::{InputFile, parallel};
+use crate::{InputFile, parallel, shapes};
 
 const CHUNK_BYTES: u64 = 512 << 10;
 /// The most cells that one block may have. An element that is left out takes no room in the file,
@@ -307,9 +307,11 @@ fn read_block(reader: &Reader<'_>, chunk: Chunk) -> Result<Block> {
             .iter()
             .map(|column| ColumnBuilder::new(column, chunk.records.len())),
     );
+    let mut is_named = vec![false; columns.len()];
     for record in &chunk.records {
-        push_record(reader, record, &mut builders, &mut block);
+        push_record(reader, record, &mut builders, &mut is_named, &mut block);
     }
+    block.absent = shapes::unset_positions(&is_named);
     if let Some(refusal) = chunk.refusal {
         block.tally.note(Kind::Unreadable(refusal.check), || {
             refusal.in_file(&reader.file.name)
@@ -332,6 +334,7 @@ fn push_record(
     reader: &Reader<'_>,
     record: &Element,
     builders: &mut [ColumnBuilder<'_>],
+    is_named: &mut [bool],
     block: &mut Block,
 ) {
     let columns = &reader.contract.columns;
@@ -344,7 +347,10 @@ fn push_record(
     let mut values = vec![Vec::new(); columns.len()];
     for child in &record.children {
         match column_named(columns, &child.name) {
-            Some(position) => values[position].push(child),
+            Some(position) => {
+                is_named[position] = true;
+                values[position].push(child);
+            }
             None if is_ignored(reader.contract, &child.name) => {}
             None => refuse(undeclared_column(
                 &child.name,

@@ -3,9 +3,10 @@
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use blake2::{Blake2b512, Digest as _};
 
-use crate::PublicKey;
+use super::content::{Algorithm, each_piece};
+use super::{Content, Failure, Proof, SignatureFault};
+use crate::{PublicKey, VerifyingKey};
 
 const UNTRUSTED_COMMENT: &str = "untrusted comment:";
 const TRUSTED_COMMENT: &str = "trusted comment: ";
@@ -44,11 +45,19 @@ pub fn parse_public_key(text: &str) -> Option<[u8; 32]> {
         .collect();
     let bytes = BASE64.decode(encoded).ok()?;
 
-    let key = match bytes.strip_prefix(ED25519_KEY_INFO) {
-        Some(openssl_key) => openssl_key,
-        None => bytes.strip_prefix(b"Ed")?.get(KEY_ID_BYTES..)?,
-    };
-    key.try_into().ok()
+    if let Some(key) = key_in_info(&bytes) {
+        return Some(key);
+    }
+    bytes
+        .strip_prefix(b"Ed")?
+        .get(KEY_ID_BYTES..)?
+        .try_into()
+        .ok()
+}
+
+/// Returns the key in a SubjectPublicKeyInfo, if it is an Ed25519 key.
+pub fn key_in_info(info: &[u8]) -> Option<[u8; 32]> {
+    info.strip_prefix(ED25519_KEY_INFO)?.try_into().ok()
 }
 
 impl DetachedSignature {
@@ -122,23 +131,58 @@ impl DetachedSignature {
         })
     }
 
-    /// Returns the first of `keys` that signed both the message and the trusted comment, if there
-    /// is one.
-    pub fn find_signer(
+    /// Finds the one of the `known` keys that signed both the content and the trusted comment.
+    pub(super) fn verify(
         &self,
-        message: &[u8],
-        keys: impl IntoIterator<Item = PublicKey>,
-    ) -> Option<PublicKey> {
-        let hash;
-        let signed_bytes: &[u8] = if self.is_prehashed {
-            hash = Blake2b512::digest(message);
-            hash.as_slice()
+        content: &Content<'_>,
+        known: &[&VerifyingKey],
+    ) -> Result<Proof, Failure> {
+        let keys = known.iter().map(|key| key.public());
+        let mut keys = keys.filter(|key| key.is_ed25519() && self.is_comment_signed_by(key));
+        let mut hash = None;
+        let signer = if self.is_prehashed {
+            let hash = hash.insert(content.hash(Algorithm::Blake2b)?);
+            keys.find(|key| key.verifies_raw(hash, &self.signature))
         } else {
-            message
+            self.find_signer_of_whole(content, keys)?
         };
-        keys.into_iter().find(|key| {
-            key.verifies_raw(signed_bytes, &self.signature) && self.is_comment_signed_by(key)
+        Ok(Proof {
+            key: signer.ok_or(SignatureFault::NoKnownKey)?,
+            signed_with: None,
+            signed_at: None,
+            hash,
         })
+    }
+
+    /// Tries all the keys in one reading of the content.
+    fn find_signer_of_whole(
+        &self,
+        content: &Content<'_>,
+        keys: impl Iterator<Item = PublicKey>,
+    ) -> Result<Option<PublicKey>, Failure> {
+        let signature = ed25519_dalek::Signature::from_slice(&self.signature)
+            .map_err(|_| SignatureFault::Malformed)?;
+        let mut verifiers = Vec::new();
+        for key in keys {
+            // A weak key accepts signatures that anyone can make.
+            if let Some(point) = key.to_ed25519()
+                && !point.is_weak()
+                && let Ok(verifier) = point.verify_stream(&signature)
+            {
+                verifiers.push((key, verifier));
+            }
+        }
+        each_piece(content.open()?, |piece| {
+            for (_, verifier) in &mut verifiers {
+                verifier.update(piece);
+            }
+        })?;
+        for (key, verifier) in verifiers {
+            if verifier.finalize_and_verify().is_ok() {
+                return Ok(Some(key));
+            }
+        }
+        Ok(None)
     }
 
     /// Returns whether `key` signed the trusted comment. A signature that has no such comment

@@ -1,6 +1,8 @@
 //! Works out what a correction, which is a delivery that replaces rows, does to main. A row that is
 //! delivered again unchanged stays as it is, and keeps its origin.
 
+mod upsert;
+
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
@@ -8,20 +10,31 @@ use arrow::array::{ArrayRef, AsArray, BooleanBufferBuilder, RecordBatch};
 use iceberg::spec::Struct;
 use icelock_base::{Error, Monitor, Result, text};
 use icelock_contracts::{DELIVERY_COLUMN, RECORD_COLUMN, show_cell};
-use icelock_ledger::Effect;
+use icelock_ledger::{Effect, Upsert};
 use icelock_site::Mode;
 use serde::{Deserialize, Serialize};
 
+use self::upsert::{KeptValues, Order, orders};
 use crate::bounds::may_overlap;
+use crate::deletions::holds_deletions;
 use crate::hash::{RowHash, Tally, row_hashes};
 use crate::partition::{Members, Partitioner};
 use crate::{DataWriter, Edit, Rows, StoredFile, Table, Written};
 
-/// The number of delivered rows that are compared with main at a time. Each takes 48 bytes of
+/// The number of delivered rows that are compared with main at a time. Each takes 64 bytes of
 /// memory.
 const ROWS_PER_ROUND: u64 = 4 << 20;
 /// The most added, changed and removed rows that are kept as samples, of each kind.
 const MAX_SAMPLES: usize = 5;
+
+/// How a correction's rows take the place of those of main.
+#[derive(Clone, Copy)]
+pub struct Merge<'a> {
+    pub mode: Mode,
+    /// The primary key. Without one, a row is identified by all its values.
+    pub key: &'a [String],
+    pub upsert: Option<&'a Upsert>,
+}
 
 /// The result of comparing a correction with main.
 pub struct Correction {
@@ -54,6 +67,17 @@ enum RowStatus {
     Added,
     Changed,
     Unchanged,
+    /// The row only removes its key.
+    Deletion,
+    /// The delivery or main has a later change to the same key.
+    Superseded,
+}
+
+impl RowStatus {
+    /// Returns whether the row goes onto main.
+    fn is_fresh(self) -> bool {
+        matches!(self, Self::Added | Self::Changed)
+    }
 }
 
 /// What the delivery does to a row of main.
@@ -70,6 +94,7 @@ enum MainRowOutcome {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct DeliveredRow {
     key: RowHash,
+    order: Order,
     values: RowHash,
     /// The row's position among the rows of all the delivered files.
     position: usize,
@@ -78,7 +103,9 @@ struct DeliveredRow {
 /// The hashes of each row in a batch.
 struct BatchHashes {
     keys: Vec<RowHash>,
+    /// The hashes of the values that the delivery has.
     values: Vec<RowHash>,
+    orders: Vec<Order>,
 }
 
 /// One of the passes into which a comparison is split to limit its memory. Each key belongs to
@@ -111,6 +138,9 @@ struct Comparison<'a> {
     value_columns: Vec<usize>,
     /// The positions of the primary key's columns.
     key_columns: Vec<usize>,
+    /// The position of the column that orders the changes to one key.
+    order_column: Option<usize>,
+    kept_values: KeptValues,
     /// The partitions that the delivery replaces, if its mode is `replace_partitions`.
     partitions: Option<ReplacedPartitions>,
     /// The status of each delivered row, by its position.
@@ -126,29 +156,27 @@ struct Comparison<'a> {
 
 impl Table {
     /// Compares a delivery's rows with main, and writes the files that main needs in order to take
-    /// them in. `key` is the primary key. Without one, a row is identified by all its values.
+    /// them in.
     pub fn correct(
         &self,
         written: &Written,
-        mode: Mode,
-        key: &[String],
+        merge: Merge<'_>,
         scratch: &Path,
         monitor: &Monitor,
     ) -> Result<Correction> {
         let rounds = written.rows.div_ceil(ROWS_PER_ROUND).max(1);
-        self.correct_in_rounds(written, mode, key, rounds, scratch, monitor)
+        self.correct_in_rounds(written, merge, rounds, scratch, monitor)
     }
 
     fn correct_in_rounds(
         &self,
         written: &Written,
-        mode: Mode,
-        key: &[String],
+        merge: Merge<'_>,
         rounds: u64,
         scratch: &Path,
         monitor: &Monitor,
     ) -> Result<Correction> {
-        let mut comparison = Comparison::new(self, mode, key, written.rows)?;
+        let mut comparison = Comparison::new(self, merge, written)?;
         let main_files = self.live_files(self.main())?;
         let keep_masks = comparison.compare_with_main(&main_files, written, rounds, monitor)?;
 
@@ -213,7 +241,8 @@ impl Round {
 }
 
 impl<'a> Comparison<'a> {
-    fn new(table: &'a Table, mode: Mode, key: &[String], delivered_rows: u64) -> Result<Self> {
+    fn new(table: &'a Table, merge: Merge<'_>, written: &Written) -> Result<Self> {
+        let Merge { mode, key, upsert } = merge;
         let columns = table.columns();
         let is_origin = |position: usize| {
             [DELIVERY_COLUMN, RECORD_COLUMN].contains(&columns[position].as_str())
@@ -239,13 +268,41 @@ impl<'a> Comparison<'a> {
             None
         };
 
+        let upsert = upsert.cloned().unwrap_or_default();
+        let kept_values = if mode == Mode::Upsert {
+            KeptValues::new(table, written, &upsert)
+        } else {
+            KeptValues::default()
+        };
+        let order_column = match upsert.order_by {
+            Some(id) => Some(table.position_of_field(id).ok_or_else(|| {
+                Error::refused(format!(
+                    "{} has lost the column that orders its changes",
+                    table.name
+                ))
+                .hint("reject the delivery, and reopen it to have it checked again")
+            })?),
+            None => None,
+        };
+        let mut statuses = Vec::with_capacity(written.rows as usize);
+        for file in &written.files {
+            let status = if holds_deletions(file) {
+                RowStatus::Deletion
+            } else {
+                RowStatus::Added
+            };
+            statuses.resize(statuses.len() + file.rows() as usize, status);
+        }
+
         Ok(Self {
             table,
             mode,
             value_columns,
             key_columns,
+            order_column,
+            kept_values,
             partitions,
-            statuses: vec![RowStatus::Added; delivered_rows as usize],
+            statuses,
             overwritten: Tally::default(),
             effect: Effect {
                 mode,
@@ -255,6 +312,8 @@ impl<'a> Comparison<'a> {
                 unchanged: 0,
                 overwrites: BTreeMap::new(),
                 repeats: BTreeMap::new(),
+                deletions: 0,
+                superseded: 0,
             },
             removed_samples: Vec::new(),
             changed_samples: Vec::new(),
@@ -303,6 +362,7 @@ impl<'a> Comparison<'a> {
                     if round.includes(key) {
                         index.push(DeliveredRow {
                             key,
+                            order: hashes.orders[row],
                             values,
                             position: rows_read + row,
                         });
@@ -328,7 +388,22 @@ impl<'a> Comparison<'a> {
             )));
         }
         index.sort_unstable();
+        if self.order_column.is_some() {
+            self.drop_superseded(&mut index);
+        }
         Ok(index)
+    }
+
+    /// Leaves only the latest changes to each key in a sorted index. Two that tie both stay, for the
+    /// check of keys to refuse.
+    fn drop_superseded(&mut self, index: &mut Vec<DeliveredRow>) {
+        for changes in index.chunk_by(|one, other| one.key == other.key) {
+            let latest = changes[changes.len() - 1].order;
+            for change in changes.iter().filter(|change| change.order < latest) {
+                self.statuses[change.position] = RowStatus::Superseded;
+            }
+        }
+        index.retain(|change| self.statuses[change.position] != RowStatus::Superseded);
     }
 
     /// Returns whether the delivery could change or remove a row of one of main's files, going by
@@ -392,43 +467,62 @@ impl<'a> Comparison<'a> {
             };
 
             let hashes = self.hash_rows(batch)?;
+            let whole_rows = self.hash_whole_rows(batch, &hashes)?;
+            let mut replaced = Vec::new();
             for row in self.rows_in_scope(batch)? {
                 let key = hashes.keys[row];
                 if !round.includes(key) {
                     continue;
                 }
-                let values = hashes.values[row];
-                match self.pair_row(batch, row, values, rows_with_key(index, key))? {
+                let same_key = rows_with_key(index, key);
+                match self.pair_row(batch, row, &hashes, same_key)? {
                     MainRowOutcome::Repeated => {
                         count_row(&mut self.effect.repeats, origins.value(row))
                     }
                     MainRowOutcome::Untouched => {}
                     MainRowOutcome::Overwritten => {
                         keep_mask.set_bit(rows_read + row, false);
-                        self.overwritten.add(values);
+                        self.overwritten.add(whole_rows[row]);
                         count_row(&mut self.effect.overwrites, origins.value(row));
+                        replaced.extend(
+                            same_key
+                                .first()
+                                .map(|delivered| (row as u32, delivered.position)),
+                        );
                     }
                 }
             }
+            self.kept_values.remember(batch, &replaced)?;
             rows_read += batch.num_rows();
             Ok(())
         })
     }
 
-    /// Pairs a row of main, whose hash is `values`, with one of the delivered rows that have the
-    /// same key.
+    /// Pairs a row of main with one of the delivered rows that have the same key.
     fn pair_row(
         &mut self,
         batch: &RecordBatch,
         row: usize,
-        values: RowHash,
+        hashes: &BatchHashes,
         same_key: &[DeliveredRow],
     ) -> Result<MainRowOutcome> {
+        if same_key
+            .last()
+            .is_some_and(|latest| latest.order < hashes.orders[row])
+        {
+            for delivered in same_key {
+                self.statuses[delivered.position] = RowStatus::Superseded;
+            }
+            return Ok(MainRowOutcome::Untouched);
+        }
+
         // Equal rows are paired off in order.
         let paired = same_key
             .partition_point(|delivered| self.statuses[delivered.position] == RowStatus::Unchanged);
-        if let Some(delivered) = same_key.get(paired) {
-            if delivered.values == values {
+        if let Some(delivered) = same_key.get(paired)
+            && self.statuses[delivered.position] != RowStatus::Deletion
+        {
+            if delivered.values == hashes.values[row] {
                 self.statuses[delivered.position] = RowStatus::Unchanged;
                 return Ok(MainRowOutcome::Repeated);
             }
@@ -474,7 +568,7 @@ impl<'a> Comparison<'a> {
     }
 
     /// Returns files with the delivered rows that main does not have already. A delivered file that
-    /// has no unchanged row is used as it is, and the others are written again.
+    /// has only such rows is used as it is, and the others are written again.
     fn write_fresh_rows(
         &self,
         written: &Written,
@@ -489,18 +583,17 @@ impl<'a> Comparison<'a> {
             let mut batch_start = file_start;
             file_start += file_statuses.len();
 
-            let is_reused = !file_statuses.contains(&RowStatus::Unchanged);
+            let is_reused =
+                self.kept_values.is_empty() && file_statuses.iter().all(|status| status.is_fresh());
             if is_reused {
                 reused_files.push(file.clone());
             }
-            if file_statuses
-                .iter()
-                .all(|status| *status == RowStatus::Unchanged)
-            {
+            if !file_statuses.iter().any(|status| status.is_fresh()) {
                 continue;
             }
 
             self.table.read(file, |batch| {
+                let batch = &self.kept_values.fill(batch, batch_start)?;
                 let statuses = &self.statuses[batch_start..batch_start + batch.num_rows()];
                 self.collect_incoming(batch, batch_start, statuses, &mut incoming)?;
                 batch_start += batch.num_rows();
@@ -509,10 +602,7 @@ impl<'a> Comparison<'a> {
                 }
                 writer.write_selected(
                     batch,
-                    statuses
-                        .iter()
-                        .map(|status| *status != RowStatus::Unchanged)
-                        .collect(),
+                    statuses.iter().map(|status| status.is_fresh()).collect(),
                 )
             })?;
         }
@@ -531,12 +621,12 @@ impl<'a> Comparison<'a> {
         statuses: &[RowStatus],
         incoming: &mut IncomingRows,
     ) -> Result<()> {
-        let hashes = self.hash_rows(batch)?;
+        let hashes = hash_columns(batch, &self.value_columns)?;
         for (row, status) in statuses.iter().enumerate() {
-            if *status == RowStatus::Unchanged {
+            if !status.is_fresh() {
                 continue;
             }
-            incoming.tally.add(hashes.values[row]);
+            incoming.tally.add(hashes[row]);
 
             if *status == RowStatus::Added && incoming.added_samples.len() < MAX_SAMPLES {
                 incoming
@@ -581,6 +671,8 @@ impl<'a> Comparison<'a> {
             changed,
             removed,
             unchanged,
+            deletions: count(RowStatus::Deletion),
+            superseded: count(RowStatus::Superseded),
             ..self.effect
         };
 
@@ -610,13 +702,27 @@ impl<'a> Comparison<'a> {
     }
 
     fn hash_rows(&self, batch: &RecordBatch) -> Result<BatchHashes> {
-        let values = hash_columns(batch, &self.value_columns)?;
+        let mut delivered_columns = self.value_columns.clone();
+        delivered_columns.retain(|position| !self.kept_values.columns.contains(position));
+        let values = hash_columns(batch, &delivered_columns)?;
         let keys = if self.key_columns.is_empty() {
             values.clone()
         } else {
             hash_columns(batch, &self.key_columns)?
         };
-        Ok(BatchHashes { keys, values })
+        Ok(BatchHashes {
+            keys,
+            values,
+            orders: orders(batch, self.order_column)?,
+        })
+    }
+
+    /// Returns a hash of all of each row's values, including those that an upsert keeps.
+    fn hash_whole_rows(&self, batch: &RecordBatch, hashes: &BatchHashes) -> Result<Vec<RowHash>> {
+        if self.kept_values.columns.is_empty() {
+            return Ok(hashes.values.clone());
+        }
+        hash_columns(batch, &self.value_columns)
     }
 
     fn sample_row(&self, batch: &RecordBatch, row: usize) -> Result<SampleRow> {
@@ -708,8 +814,11 @@ mod tests {
             table
                 .correct_in_rounds(
                     &delivered,
-                    Mode::Replace,
-                    &key,
+                    Merge {
+                        mode: Mode::Replace,
+                        key: &key,
+                        upsert: None,
+                    },
                     rounds,
                     folder.path(),
                     &Monitor::default(),
