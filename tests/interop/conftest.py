@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+from partner_tools import keyring
 from pyiceberg.catalog.sql import SqlCatalog
 
 ROOT = Path(__file__).parents[2]
@@ -89,6 +90,19 @@ def site(tmp_path):
     root = tmp_path / "a site"
     root.mkdir()
     return Site(root)
+
+
+@pytest.fixture
+def gate(tmp_path):
+    from partner_site import PartnerSite
+
+    return PartnerSite(tmp_path / "a site")
+
+
+@pytest.fixture
+def gpg():
+    with keyring() as ring:
+        yield ring
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ pub const TOOLS: [&str; 5] = [
     "lineage",
     "request_export",
 ];
-pub const FEEDS: [&str; 5] = ["orders", "returns", "fixes", "notices", "codes"];
+pub const FEEDS: [&str; 6] = ["orders", "returns", "fixes", "notices", "codes", "night"];
 pub const TABLES: [&str; 3] = ["sales.orders", "sales.notices", "sales.codes"];
 
 /// Paths with a query. They are called in addition to every `GET` route, which is called without
@@ -52,6 +52,10 @@ pub fn posts() -> Vec<(&'static str, String)> {
             json!({ "verdict": "reject", "reason": "r", "digest": digest }).to_string(),
         ),
         ("/api/v1/requests/{id}/waiver", waiver.to_string()),
+        (
+            "/api/v1/requests/{id}/reopening",
+            json!({ "reason": "" }).to_string(),
+        ),
         (
             "/feeds/{feed}/batch",
             format!("verdict=approve&reason=r&item=I-4+{digest}"),
@@ -140,9 +144,10 @@ pub const READING_COMMANDS: [&str; 24] = [
 ];
 
 /// The commands that open or decide requests, or otherwise change the site.
-pub const WRITING_COMMANDS: [&str; 15] = [
+pub const WRITING_COMMANDS: [&str; 17] = [
     "export orders --by fourth --to slow --purpose p",
     "feed receipt orders --to slow",
+    "feed receipt night --to slow",
     "table export sales.orders --to high --purpose p",
     "table hold sales.orders --name h --for 1d --reason r",
     "table lift sales.orders --name case --reason r",
@@ -153,6 +158,7 @@ pub const WRITING_COMMANDS: [&str; 15] = [
     "approve {id} --reason r",
     "reject I-5 --reason r",
     "reject E-5 --reason r",
+    "reopen I-6 --reason r",
     "withdraw E-4",
     "retract I-1 --reason r",
     "purge I-4 --reason r",

@@ -45,7 +45,7 @@ pub enum Kind {
     Released,
 }
 
-pub const MARKERS: [Marker; 32] = [
+pub const MARKERS: [Marker; 37] = [
     // These markers are in deliveries.
     Marker::new("zq_cell", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
     Marker::new("zq_card", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
@@ -86,6 +86,37 @@ pub const MARKERS: [Marker; 32] = [
     Marker::new("zq_title", RESTRICTED, NO_ONE, Kind::Value),
     Marker::new("zq_trailer", RESTRICTED, NO_ONE, Kind::Value),
     Marker::new("zq_markup", RESTRICTED, NO_ONE, Kind::Value),
+    // These markers are in the second table of a delivery, some of whose rows were set aside.
+    Marker::new(
+        "zq_second_table",
+        RESTRICTED,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_set_aside",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_rejected_secret",
+        RESTRICTED,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_rejecting_pattern",
+        RESTRICTED,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_reopening",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
     // These markers are in the names of files.
     Marker::new("zq_file", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Name),
     Marker::new(

@@ -32,6 +32,13 @@ table = "sales.codes"
 label = "RESTRICTED"
 signers = ["both"]
 
+[feeds.night]
+contract = "contracts/night.yaml"
+tables = { shops = "night.shops", tills = "night.tills" }
+label = "CONFIDENTIAL"
+signers = ["operator"]
+max_rejected_rows = 2
+
 [destinations]
 # No viewer's approval is the last for these.
 slow = { path = "outbox/slow", label = "INTERNAL", approvals = 5 }
@@ -41,6 +48,20 @@ jammed = { path = "outbox/jammed", label = "INTERNAL" }
 "#;
 
 const CODES: &str = include_str!("../support/codes.yaml");
+
+const NIGHT: &str = r"apiVersion: v3.1.0
+schema:
+  - name: shops
+    properties:
+      - {name: shop, logicalType: string}
+  - name: tills
+    properties:
+      - {name: till, logicalType: integer}
+      - name: secret
+        logicalType: string
+        classification: RESTRICTED
+        logicalTypeOptions: {pattern: '^(zq_s[e]cond_table|zq_rejecting_pattern)$'}
+";
 
 /// The metric file. Each of its first four dimensions shows the notes of a different range of rows.
 const METRICS: &str = r#"name: sales
@@ -97,6 +118,7 @@ pub fn site() -> Site {
     );
     site.write("contracts/codes.yaml", CODES);
     site.write("contracts/notices.yaml", CODES);
+    site.write("contracts/night.yaml", NIGHT);
     site.write("metrics/sales.yaml", METRICS);
     site.edit(
         "contracts/orders.yaml",
@@ -122,6 +144,7 @@ pub fn populate(site: &Site, served: &Served<'_>) {
     ask_for_exports(site);
     ask_for_changes(site);
     deliver_stray_lines(site);
+    deliver_several_tables(site);
 
     // A denied command and a call to a tool put what was typed on the ledger.
     site.run("trace sales.zq_denial --where id=1 --key stranger")
@@ -295,6 +318,23 @@ fn deliver_stray_lines(site: &Site) {
         .prints("above the header")
         .prints("has 2 fields")
         .prints("well-formed");
+}
+
+/// Delivers two tables with two bad rows. The delivery is rejected and then reopened.
+fn deliver_several_tables(site: &Site) {
+    let tills = "till,secret\n1,zq_second_table\nzq_set_aside,\n3,zq_rejected_secret\n";
+    let files = [("shops.csv", "shop\nplain\n"), ("tills.csv", tills)];
+    let files = Vec::from_iter(files.map(|(name, content)| (name.to_owned(), content.into())));
+    let id = deliver(
+        site,
+        &Parcel {
+            files,
+            ..named_parcel("night", "night", 1, "")
+        },
+    );
+    site.json(&format!("reject {id} --key senior --reason no"));
+    site.run(&format!("reopen {id} --key senior --reason zq_reopening"));
+    wait_until("the reopened delivery", || site.state(&id) == "pending");
 }
 
 fn ask_for_exports(site: &Site) {
