@@ -1,6 +1,6 @@
 """`icelock ingest` beside its peers: python benches/ingest.py BINARY FOLDER [PART]...
 
-The parts are: csv signatures formats key scale table small export.
+The parts are: csv signatures formats key encrypted scale table small export.
 FOLDER keeps the generated data, and needs 20 GB for `scale`. docs/performance.md says what each part measures.
 """
 
@@ -13,6 +13,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -135,6 +136,36 @@ class Bench:
                 self.duckdb.sql(f"COPY (FROM {source(self.data)}) TO '{data}'")
             self.compare(title, data, ["stitched", "duckdb"])
 
+    def encrypted(self) -> None:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+            gpg = ["gpg", "--homedir", home, "--batch", "--yes", "--quiet", "--passphrase", ""]
+            try:
+                subprocess.run([*gpg, "--quick-generate-key", "partner", "default", "default"], check=True)
+                for title, flags in [("as GnuPG compresses it", []), ("uncompressed", ["--compress-level", "0"])]:
+                    message = self.folder / "lineitem.csv.gpg"
+                    encrypt = [*flags, "--output", str(message), "--recipient", "partner", "--sign", "--encrypt"]
+                    subprocess.run([*gpg, *encrypt, self.data], check=True)
+                    self.compare_with_gpg(title, gpg, message)
+            finally:
+                subprocess.run(["gpgconf", "--homedir", home, "--kill", "all"], check=True)
+
+    def compare_with_gpg(self, title: str, gpg: list[str], message: Path) -> None:
+        plain, encrypted, peer = [], [], []
+        for _ in range(ROUNDS):
+            site = self.site()
+            site.pack(self.data)
+            plain.append(self.ingest(site))
+            site = self.site()
+            site.trust_gnupg(*(subprocess.check_output([*gpg, flag]) for flag in ["--export", "--export-secret-keys"]))
+            shutil.copy(message, site.root / "inbox")
+            encrypted.append(self.ingest(site))
+            peer.append(measure([*gpg, "--output", "decrypted", "--decrypt", message], self.folder)[0])
+        self.require_same_rows(self.data, site)
+        without, ours, theirs = (statistics.median(run.seconds for run in runs) for runs in (plain, encrypted, peer))
+        print(f"Signed and encrypted, {title}, {message.stat().st_size / 1e6:.0f} MB: {ours:.2f} s", end=" ")
+        print(f"and {max(run.memory for run in encrypted) / MIB:.0f} MiB. Plain: {without:.2f} s.")
+        print(f"  Encryption adds {ours - without:.2f} s, and `gpg --decrypt` takes {theirs:.2f} s.")
+
     def scale(self) -> None:
         cases = [
             ("plain", False, ()),
@@ -243,7 +274,7 @@ class Bench:
 
 def main(binary: str, folder: str, *parts: str) -> None:
     bench = Bench(Path(binary).resolve(), Path(folder).resolve())
-    for part in parts or ["csv", "signatures", "formats", "key", "scale", "table", "small", "export"]:
+    for part in parts or ["csv", "signatures", "formats", "key", "encrypted", "scale", "table", "small", "export"]:
         getattr(bench, part)()
         sys.stdout.flush()
 

@@ -97,5 +97,16 @@ class Site:
             f"pack --feed {feed} --sequence {self.sequences[feed]} --label INTERNAL --key operator --out {out} {data}"
         )
 
+    def trust_gnupg(self, public_key: bytes, secret_key: bytes) -> None:
+        """Lets a partner send `lineitem` without a manifest, signed with this key and encrypted to it."""
+        (self.root / "partner.gpg").write_bytes(public_key)
+        (self.root / "secret.gpg").write_bytes(secret_key)
+        path = self.root / "icelock.toml"
+        before, _, after = path.read_text().rpartition('signers = ["operator"]')
+        partner = 'people.partner = { key = "partner.gpg", roles = ["operator"], clearance = "INTERNAL" }'
+        feed = 'signers = ["partner"]\ndefault_label = "INTERNAL"'
+        path.write_text(f'decryption.keys = ["secret.gpg"]\n{partner}\n{before}{feed}{after}')
+        self.run("init")
+
     def data_files(self) -> list[Path]:
         return list(self.root.glob("state/warehouse/tpch/lineitem/data/*/*.parquet"))

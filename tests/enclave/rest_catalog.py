@@ -53,6 +53,7 @@ class Catalog(Mock):
         self.config = {"defaults": {}, "overrides": {"prefix": self.prefix}}
         self.table_config = {}
         self.faults = []
+        self.has_transactions = True
 
     def __exit__(self, *_):
         for fault in self.faults:
@@ -80,12 +81,16 @@ class Catalog(Mock):
         if path == Signing.OLDER_ROUTE and isinstance(self.delegation, Signing) and self.delegation.properties:
             locations = [metadata.location for _, metadata in list(self.state.tables.values())]
             return Reply(200, self.delegation.sign(request, locations))
+        if self.has_transactions and path.endswith("/transactions/commit"):
+            self.commit(lambda: self.state.commit_all(request.json()["table-changes"]))
+            return Reply(204)
         root = "/".join(filter(None, ["v1", self.prefix, "namespaces"]))
         if not f"{path}/".startswith(f"{root}/"):
             raise error(404, "NotFoundException", f"no route {path}")
         parts = [unquote(part) for part in path.removeprefix(root).split("/")[1:]]
         if request.method == "POST" and len(parts) == 3:
-            return Reply(200, self.commit((*self.levels(parts[0]), parts[2]), request))
+            name = (*self.levels(parts[0]), parts[2])
+            return Reply(200, self.commit(lambda: self.state.commit(name, request.json())))
         with self.lock:
             result = self.route(request, parts)
         return Reply(204) if result is None or request.method == "HEAD" else Reply(200, result)
@@ -131,10 +136,10 @@ class Catalog(Mock):
             loaded |= self.delegation.delegate(loaded["metadata"]["location"])
         return loaded | {"config": loaded.get("config", {}) | self.table_config}
 
-    def commit(self, name, request):
+    def commit(self, change):
         def apply():
             with self.lock:
-                return self.state.commit(name, request.json())
+                return change()
 
         fault = next((fault for fault in self.faults if not fault.commit), None)
         return fault.strike(apply) if fault else apply()

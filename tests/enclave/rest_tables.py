@@ -80,6 +80,15 @@ class Tables:
         return self.store(name, metadata)
 
     def commit(self, name, asked):
+        return self.store(name, self.updated(name, asked))
+
+    def commit_all(self, changes):
+        names = [(*change["identifier"]["namespace"], change["identifier"]["name"]) for change in changes]
+        versions = [self.updated(name, change) for name, change in zip(names, changes, strict=True)]
+        for name, metadata in zip(names, versions, strict=True):
+            self.store(name, metadata)
+
+    def updated(self, name, asked):
         base = self.metadata(name)
         try:
             identifier = {"namespace": name[:-1], "name": name[-1]}
@@ -91,7 +100,7 @@ class Tables:
             added = [update.snapshot for update in commit.updates if update.action == "add-snapshot"]
             as_sent = {snapshot.snapshot_id: snapshot for snapshot in [*base.snapshots, *added]}
             kept = [as_sent[snapshot.snapshot_id] for snapshot in after.snapshots]
-            return self.store(name, after.model_copy(update={"snapshots": kept}))
+            return after.model_copy(update={"snapshots": kept})
         except CommitFailedException as conflict:
             raise error(409, "CommitFailedException", str(conflict)) from None
         except ValueError as mistake:

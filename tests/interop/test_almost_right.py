@@ -74,7 +74,9 @@ def test_rows_that_break_a_key_are_set_aside_too(gate, name):
     content["jsonl"] = frame.to_json(orient="records", lines=True).encode()
     request = gate.send(content[name.split(".")[1]], name)
     reasons = [row["reasons"][0] for row in request["rejected"]]
-    assert ["main already has" in reasons[0], "amount" in reasons[1], "shares its primary key" in reasons[2]] == [True] * 3
+    assert ["main already has" in reasons[0], "amount" in reasons[1], "shares its primary key" in reasons[2]] == [
+        True
+    ] * 3
     assert (request["rejected_rows"], request["profile"]["rows"]) == (4, 2)
     gate.approve(request)
     assert gate.rows("sales.orders", "id", "amount") == [(1, 10), (4, 5), (5, 6)]
@@ -119,7 +121,9 @@ def changes(*lines):
 def test_the_latest_change_to_each_key_wins(stream):
     stream.approve(stream.send(changes("I,1,1,10,a", "I,2,2,20,a", "I,3,3,30,a", "I,4,4,40,a")))
     request = stream.send(
-        changes("U,9,1,12,a", "U,8,1,11,a", "D,10,2,,", "D,11,3,,", "I,12,3,31,a", "I,13,5,50,a", "D,14,5,,", "U,2,4,0,a")
+        changes(
+            "U,9,1,12,a", "U,8,1,11,a", "D,10,2,,", "D,11,3,,", "I,12,3,31,a", "I,13,5,50,a", "D,14,5,,", "U,2,4,0,a"
+        )
     )
     effect = request["effect"]
     assert [effect[count] for count in ["added", "changed", "removed", "superseded"]] == [0, 2, 1, 4]
@@ -142,7 +146,9 @@ def test_changes_that_wait_together_may_be_approved_in_any_order(stream):
 def test_only_a_deletion_may_lack_required_values(stream):
     lacking = changes("I,1,1,10,a", "U,2,2,,a", "D,,3,,")
     assert [finding["line"] for finding in stream.send(lacking, state="quarantined")["findings"]] == [3, 4]
-    assert "repeats the primary key and order" in messages(stream.send(changes("U,1,1,1,a", "D,1,1,,"), state="quarantined"))
+    assert "repeats the primary key and order" in messages(
+        stream.send(changes("U,1,1,1,a", "D,1,1,,"), state="quarantined")
+    )
     stream.configure(max_rejected_rows=2)
     stream.approve(stream.send(lacking))
     assert stream.rows("sales.orders", "id") == [(1,)]

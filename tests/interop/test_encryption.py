@@ -169,7 +169,11 @@ def test_the_recipient_decrypts_a_release_to_a_plain_one(gate, gpg, tmp_path, to
     (tmp_path / "opened").mkdir()
     for name, content in files.items():
         if name.endswith(f".{tool}"):
-            decrypt = gpg.run if tool == "gpg" else lambda *words, **more: call("age", *words, "-i", tmp_path / "identity", **more)
+            decrypt = (
+                gpg.run
+                if tool == "gpg"
+                else lambda *words, **more: call("age", *words, "-i", tmp_path / "identity", **more)
+            )
             (tmp_path / "opened" / name.removesuffix(f".{tool}")).write_bytes(decrypt("--decrypt", input=content))
     assert "published" in (tmp_path / "opened/out-000001.csv").read_text()
     assert Site(tmp_path).run("verify", "opened", "--signer", gate.root / "keys/site.pub")["unlisted"] == []

@@ -116,7 +116,10 @@ def test_an_expired_or_revoked_openpgp_key_is_refused(gate, gpg):
     gate.set_key(gpg.public("partner"))
     gate.configure()
     gate.refuses({"orders.csv": orders(4), "orders.csv.sig": late}, "revoked")
-    assert "revoked" in gate.run("approve", waiting["id"], "--key", "reviewer1", "--reason", "fine", status=1)["blocked_on"]
+    assert (
+        "revoked"
+        in gate.run("approve", waiting["id"], "--key", "reviewer1", "--reason", "fine", status=1)["blocked_on"]
+    )
 
 
 def test_a_new_subkey_needs_review_and_a_revoked_one_stops_at_once(gate, gpg):
@@ -157,7 +160,10 @@ def test_an_expired_or_revoked_certificate_is_refused(gate, ca, by_ca):
     ca.revoke("feeds")
     (gate.root / "keys/partner.crl").write_bytes(ca.crl())
     gate.refuses({"orders.csv": orders(4), "orders.csv.p7s": ca.sign_cms("feeds", orders(4))}, "revoked")
-    assert "revoked" in gate.run("approve", waiting["id"], "--key", "reviewer1", "--reason", "fine", status=1)["blocked_on"]
+    assert (
+        "revoked"
+        in gate.run("approve", waiting["id"], "--key", "reviewer1", "--reason", "fine", status=1)["blocked_on"]
+    )
 
 
 def test_another_ca_cannot_issue_the_same_subject(gate, ca, tmp_path):
@@ -165,7 +171,9 @@ def test_another_ca_cannot_issue_the_same_subject(gate, ca, tmp_path):
     gate.configure()
     impostor = Authority(tmp_path / "impostor")
     impostor.issue("feeds")
-    request = gate.receive({"orders.csv": orders(), "orders.csv.p7s": impostor.sign_cms("feeds", orders())}, "quarantined")
+    request = gate.receive(
+        {"orders.csv": orders(), "orders.csv.p7s": impostor.sign_cms("feeds", orders())}, "quarantined"
+    )
     assert request["feed"] is None
 
 
@@ -181,7 +189,11 @@ def test_an_openssh_key_ends_as_the_configuration_says(gate, ending, cause):
 
 def test_weak_algorithms_are_refused_by_name(gate, gpg, ca):
     gpg.generate("small", "rsa1024")
-    small_keys = [gpg.public("small"), ca.issue("small", ["rsa:1024"]), ssh_keygen(gate.root / "s", "rsa", "-b", "1024")]
+    small_keys = [
+        gpg.public("small"),
+        ca.issue("small", ["rsa:1024"]),
+        ssh_keygen(gate.root / "s", "rsa", "-b", "1024"),
+    ]
     for key in small_keys:
         gate.set_key(key)
         assert "RSA of 1024 bits" in gate.configure(status=2)

@@ -84,4 +84,7 @@ def test_the_folder_needs_review_and_its_removal_stops_what_waits(gate):
     request = gate.receive({"legacy/orders.csv": orders()})
     assert "anyone who can write to its folder" in messages(request, "warning")
     gate.configure(unsigned_folder=None)
-    assert "no longer takes" in gate.run("approve", request["id"], "--key", "reviewer1", "--reason", "fine", status=1)["blocked_on"]
+    assert (
+        "no longer takes"
+        in gate.run("approve", request["id"], "--key", "reviewer1", "--reason", "fine", status=1)["blocked_on"]
+    )

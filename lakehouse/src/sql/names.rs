@@ -183,7 +183,9 @@ pub fn tables_named_in(query: &str) -> Vec<String> {
     let Ok((tables, _)) = resolve_table_references(&statement, true) else {
         return Vec::new();
     };
-    tables.iter().map(ToString::to_string).collect()
+    // A single name with a dot in it, such as that of a file, must not pass for a qualified one.
+let names = tables.iter().filter(|table| !table.table().contains('.'));
+names.map(ToString::to_string).collect()
 }
 
 /// Replaces a literal that is cast to `TIME(6)` by the bare literal.

@@ -51,6 +51,15 @@ impl Boundary {
             site.inbox.path.display(),
             "THE WAY IN: deliveries are read from here, and removed",
         );
+        for feed in site.feeds.values() {
+            if let Some(folder) = &feed.unsigned_folder {
+                let purpose = format!("A WAY IN WITHOUT SIGNATURES: deliveries of {}", feed.name);
+                self.add("writes", site.inbox.path.join(folder).display(), purpose);
+            }
+        }
+        for path in site.decryption.keys.iter().chain(&site.decryption.passphrase_file) {
+            self.add_read(path, "a secret, for decrypting deliveries");
+        }
         for destination in site.destinations.values() {
             let purpose = format!(
                 "A WAY OUT: reviewed releases to {}, up to {}",

@@ -10,6 +10,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from . import partner
 from .steps import live
 
 LAST_LINES = 40
@@ -25,7 +26,10 @@ def run_seed(options, seed):
     folder = Path(tempfile.mkdtemp(prefix=f"life-{seed}-", dir=options.folder)).resolve()
     started, lines = time.monotonic(), []
     try:
-        live(folder, seed, options.steps, lines.append, options.restore_every)
+        if options.partner:
+            partner.live(folder, seed, options.steps, lines.append)
+        else:
+            live(folder, seed, options.steps, lines.append, options.restore_every)
     except Exception:
         failure = traceback.format_exc()
         (folder / "log").write_text("\n".join([*lines, failure]))
@@ -44,6 +48,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many seeds run at once")
     parser.add_argument("--folder", default="/dev/shm", help="where the sites are made")
     parser.add_argument("--restore-every", type=int, default=1, metavar="STEPS", help="for an unchanged backup")
+    parser.add_argument("--partner", action="store_true", help="live with a partner's feed of related tables")
     options = parser.parse_args()
     failed = []
     with ProcessPoolExecutor(options.jobs) as pool:
