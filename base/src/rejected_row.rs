@@ -7,7 +7,8 @@ use crate::Finding;
 /// The most rows of one delivery that can be set aside, since each is listed for its reviewers.
 pub const MAX_REJECTED_ROWS: u64 = 100_000;
 
-/// A row that was set aside. It holds no cell value: the row itself stays in the vault, in its file.
+/// A row that was set aside. It holds no cell value: the row itself stays in the vault, in its
+/// file.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RejectedRow {
     pub file: String,

@@ -370,9 +370,9 @@ fn carry_out_in_one_commit(
     }
 }
 
-/// Returns the approval of a change whose tables the caller has locked, if it is still to be carried
-/// out. Locking a table records any commit that landed just before a crash, which may have been this
-/// very one.
+/// Returns the approval of a change whose tables the caller has locked, if it is still to be
+/// carried out. Locking a table records any commit that landed just before a crash, which may have
+/// been this very one.
 pub(crate) fn confirm_under_lock(changer: &Changer<'_>, id: RequestId) -> Result<Option<Approved>> {
     let request = changer.ledger.read()?.request(id)?;
     if request.state != State::Approved {

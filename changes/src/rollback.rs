@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 use icelock_base::{Error, ErrorKind, Result, text};
 use icelock_lakehouse::{OriginCounter, SnapshotInfo, Table, TableTransaction};
 use icelock_ledger::{
-    Action, Approved, ChangeDossier, Entry, Event, Point, Recorded, Request, RequestId, Session,
-    State,
+    Action, Approved, ChangeDossier, Entry, Event, ImportDossier, Point, Recorded, Request,
+    RequestId, Session, State,
 };
 use icelock_site::TableName;
 
@@ -103,7 +103,7 @@ fn plan_rollback_to_snapshot(changer: &Changer<'_>, table: &Table, snapshot: i64
     }
 
     let (kept_commits, later_commits) = commits.split_at(position + 1);
-    let undone = deliveries_to_undo(&mut session, kept_commits, later_commits)?;
+    let undone = deliveries_to_undo(&mut session, name, kept_commits, later_commits)?;
     require_only_published_rows(&mut session, table, snapshot, &commits)?;
 
     let mut releases = BTreeSet::new();
@@ -144,6 +144,7 @@ fn has_made_any(recorded: &Recorded, snapshots: &[i64]) -> bool {
 /// its effect back.
 fn deliveries_to_undo(
     session: &mut Session<'_>,
+    table: &TableName,
     kept_commits: &[Recorded],
     later_commits: &[Recorded],
 ) -> Result<Vec<Request>> {
@@ -167,6 +168,13 @@ fn deliveries_to_undo(
             }
         } else if request.action().is_none() && request.state == State::Published {
             if !request.more_tables.is_empty() {
+                if !session
+                    .dossier(&request.for_table(table))?
+                    .import()
+                    .is_some_and(ImportDossier::has_files)
+                {
+                    continue;
+                }
                 return Err(Error::refused(format!(
                     "it would undo {id} in only one of its tables"
                 ))

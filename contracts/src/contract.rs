@@ -48,8 +48,8 @@ pub struct Contract {
 pub struct Leniency {
     /// Whether rows that break a constraint are set aside. The caller decides how many may be.
     pub sets_rows_aside: bool,
-    /// Whether a row may only remove its key, and so need no other value. The caller checks that the
-    /// other rows have all that is required.
+    /// Whether a row may only remove its key, and so need no other value. The caller checks that
+    /// the other rows have all that is required.
     pub has_deletions: bool,
     /// For each earlier shape of the table, the columns that have been added since.
     pub earlier_shapes: Vec<Vec<String>>,

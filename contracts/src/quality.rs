@@ -79,8 +79,8 @@ impl QualityRule {
                 .all(|expectation| expectation.accepts(measured))
     }
 
-    /// Returns whether a single row that counts towards this rule fails the delivery. The rule is then
-    /// a constraint on each row.
+    /// Returns whether a single row that counts towards this rule fails the delivery. The rule is
+    /// then a constraint on each row.
     pub fn allows_no_breach(&self) -> bool {
         let least_breach = if self.in_percent {
             f64::MIN_POSITIVE

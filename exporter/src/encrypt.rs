@@ -18,8 +18,8 @@ use crate::release::{PlainFile, SignedFiles, signed_manifest};
 /// What the name of the outer manifest has between the release's name and its suffix.
 pub const ENCRYPTED: &str = ".encrypted";
 
-/// The encrypted files of a release that has not ended yet. Encrypting again would give other bytes,
-/// so a release that was interrupted is finished with these.
+/// The encrypted files of a release that has not ended yet. Encrypting again would give other
+/// bytes, so a release that was interrupted is finished with these.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct EncryptedFiles(Vec<FileDigest>);
 
@@ -86,8 +86,8 @@ impl Exporter<'_> {
         Ok(SignedFiles(intent.0))
     }
 
-    /// Returns the files of an earlier attempt, if the vault has them all. Otherwise none of them has
-    /// left, and they are deleted.
+    /// Returns the files of an earlier attempt, if the vault has them all. Otherwise none of them
+    /// has left, and they are deleted.
     pub(crate) fn encrypted_earlier(&self, request: &Request) -> Result<Option<SignedFiles>> {
         let Some(EncryptedFiles(files)) = self.ledger.read()?.intent(request.id)? else {
             return Ok(None);

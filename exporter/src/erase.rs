@@ -133,7 +133,8 @@ impl Exporter<'_> {
             _ => None,
         };
 
-        // A purge of several tables comes here once for each, and a later one can take further cells.
+        // A purge of several tables comes here once for each, and a later one can take further
+        // cells.
         if !erased.is_empty() && replacement.is_none() {
             return Ok(());
         }

@@ -373,8 +373,8 @@ impl Lakehouse {
         Ok(Attempt::Done(after))
     }
 
-    /// Works like [`Self::swap_pointer`] for several tables, in one transaction of the database. Each
-    /// pair has a table's present version and its next.
+    /// Works like [`Self::swap_pointer`] for several tables, in one transaction of the database.
+    /// Each pair has a table's present version and its next.
     pub(crate) fn swap_pointers(
         &self,
         catalog: &SqlCatalog,

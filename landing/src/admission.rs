@@ -101,7 +101,8 @@ impl<'a> Authenticated<'a> {
                 format!("have it signed by one of: {}", text::list(&feed.signers)),
             )),
             Sender::Folder(_) => Some(
-                Finding::warning(Check::Signature, "this delivery is unsigned: anyone who can write to its folder may have made it")
+                Finding::warning(Check::Signature, "this delivery is unsigned: anyone who can write to its folder may have \
+                     made it")
                     .hint("confirm it with the sender by other means before you approve it"),
             ),
         };
@@ -164,7 +165,8 @@ impl<'a> Authenticated<'a> {
         let Some(written) = self.label() else {
             if self.without_manifest().is_some() {
                 let problem = format!(
-                    "a file without a manifest states no label, and the feed {} has no `default_label`",
+                    "a file without a manifest states no label, and the feed {} has no \
+                     `default_label`",
                     feed.name
                 );
                 let hint = "give the feed a `default_label`, and run `icelock recheck`";

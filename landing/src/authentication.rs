@@ -11,8 +11,8 @@ use icelock_trust::{
 use crate::feed_choice::{self, FeedChoice};
 use crate::inbox::envelope::{Envelope, FetchTag};
 
-const HOW_TO_SIGN: &str = "sign it with a key that the site has for you, for example with `gpg \
-    --detach-sign`, `ssh-keygen -Y sign -n file -f KEY` or `icelock pack`, and send the delivery again";
+const HOW_TO_SIGN: &str = "sign it with a key that the site has for you, for example with `gpg --detach-sign`, \
+     `ssh-keygen -Y sign -n file -f KEY` or `icelock pack`, and send the delivery again";
 
 pub type Authentication<'a> = Result<Authenticated<'a>, Box<Unauthenticated<'a>>>;
 
@@ -273,7 +273,8 @@ impl<'a> Unauthenticated<'a> {
         let hint = match fault {
             SignatureFault::UnknownKey(_) => HOW_TO_DECLARE,
             SignatureFault::Invalid { .. } => {
-                "have it signed with a valid key, or have the signer's renewed key or CRL put in the configuration"
+                "have it signed with a valid key, or have the signer's renewed key or CRL put in \
+                 the configuration"
             }
             _ => HOW_TO_SIGN,
         };
@@ -282,11 +283,11 @@ impl<'a> Unauthenticated<'a> {
     }
 }
 
-const HOW_TO_DECLARE: &str = "sign with a key that is declared for this feed, or have this one added \
-    under [people] and to the feed's signers";
+const HOW_TO_DECLARE: &str = "sign with a key that is declared for this feed, or have this one added under [people] \
+     and to the feed's signers";
 
-/// Returns the holder of the key that signed `what`, if they were allowed to sign deliveries with it
-/// at the time `at`.
+/// Returns the holder of the key that signed `what`, if they were allowed to sign deliveries with
+/// it at the time `at`.
 pub fn accept_signer<'a>(
     site: &'a Site,
     what: &str,

@@ -38,6 +38,12 @@ pub fn check(
     let (sealed, repeated_files) = fresh.into_parts();
     let feed = sealed.admitted().feed();
     let plans = landing.feeds.plans(&feed.name)?;
+    if plans
+        .iter()
+        .any(|plan| plan.links.tables().next().is_some())
+    {
+        case.import.checked_at = Some(landing.ledger.read()?.size()?);
+    }
     let mut tables = Vec::new();
     for plan in plans {
         tables.push(
@@ -86,7 +92,12 @@ pub fn check(
         stated_rows: sealed.admitted().stated_rows(),
     };
     let mut report = Report::default();
-    let outcome = check_files(checker, &sealed.for_inspection(&case.import), &mut report)?;
+    let outcome = check_files(
+        checker,
+        request,
+        &sealed.for_inspection(&case.import),
+        &mut report,
+    )?;
 
     repeated_files.report(feed, &outcome, &mut case.report);
     case.report.extend(report);
@@ -111,11 +122,23 @@ pub fn check(
 
 fn check_files(
     checker: DeliveryChecker<'_>,
+    request: &Request,
     files: &[InputFile],
     report: &mut Report,
 ) -> Result<Outcome> {
     if !files.iter().any(|file| file.name.ends_with(TABLE_SUFFIX)) {
         return checker.check(files, report, &mut |_, _| Ok(()));
+    }
+    if request.is_unsigned() {
+        let finding = Finding::error(
+            Check::Signature,
+            "this is a whole table from another site, and it is unsigned",
+        );
+        report.fail(
+            "a whole table",
+            finding.hint("send it with that site's signed manifest"),
+        );
+        return Ok(Outcome::default());
     }
     if let [only] = &checker.tables[..] {
         return only.check_table(files, checker.linked.unwrap_or_default(), report);

@@ -31,7 +31,7 @@ impl Landing<'_> {
                 continue;
             };
             let mut warnings = Vec::new();
-            warnings.extend(self.large_removal_warning(request, effect));
+            warnings.extend(self.large_removal_warning(request, table, effect)?);
             warnings.extend(self.out_of_order_warning(request, table, effect)?);
             let mut own = Report::default();
             own.record_check(
@@ -75,28 +75,51 @@ impl Landing<'_> {
 
     /// Warns if the correction removes at least the share of rows that its feed's `warn_removed`
     /// gives.
-    fn large_removal_warning(&self, request: &Request, effect: &Effect) -> Option<Finding> {
-        let feed = self.site.feeds.get(request.feed()?)?;
-        let rows_in_scope = effect.removed + effect.changed + effect.unchanged;
+    fn large_removal_warning(
+        &self,
+        request: &Request,
+        table: &TableName,
+        effect: &Effect,
+    ) -> Result<Option<Finding>> {
+        let Some(feed) = request
+            .feed()
+            .and_then(|name| self.site.feeds.get(name))
+            .filter(|_| effect.removed > 0)
+        else {
+            return Ok(None);
+        };
+        let mut rows_in_scope = effect.removed + effect.changed + effect.unchanged;
+        if effect.mode == Mode::Upsert {
+            let main = self
+                .lakehouse
+                .find(table)?
+                .and_then(|table| table.main_info());
+            rows_in_scope = main
+                .and_then(|main| main.total_rows)
+                .unwrap_or(rows_in_scope);
+        }
         let percent = effect.removed as f64 * 100.0 / rows_in_scope.max(1) as f64;
-        if effect.removed == 0 || percent < f64::from(feed.warn_removed) {
-            return None;
+        if percent < f64::from(feed.warn_removed) {
+            return Ok(None);
         }
 
         let removed = text::thousands(effect.removed);
         let scope = text::counted(rows_in_scope, "row");
-        let place = if effect.mode == Mode::Replace {
-            "the table"
-        } else {
+        let place = if effect.mode == Mode::ReplacePartitions {
             "the partitions that it replaces"
+        } else {
+            "the table"
         };
         let problem = format!(
             "it removes {removed} of the {scope} in {place} ({})",
             text::percent(percent)
         );
-        Some(
-            Finding::warning(Check::Change, problem).hint("make sure that the extract is complete"),
-        )
+        let hint = if effect.mode == Mode::Upsert {
+            "make sure that the sender means to delete them"
+        } else {
+            "make sure that the extract is complete"
+        };
+        Ok(Some(Finding::warning(Check::Change, problem).hint(hint)))
     }
 
     /// Warns if the correction overwrites rows of a published delivery that has a higher sequence

@@ -53,7 +53,7 @@ pub(crate) fn check_and_stage(
     // Seal: the vault's copies must have the checksums that were signed. Only those copies are read
     // from here on.
     tracing::debug!("verifying its checksums");
-    let Some(sealed) = seal::seal(landing, admitted, files, case)? else {
+    let Some(sealed) = seal::seal(landing, request, admitted, files, case)? else {
         return Ok(Disposition::Quarantined);
     };
 

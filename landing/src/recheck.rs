@@ -55,8 +55,8 @@ impl Landing<'_> {
             .write(|transaction| check_afresh(transaction, &request, &arrival))
     }
 
-    /// Puts a rejected delivery back to `checking` in a reviewer's name. The caller holds the intake
-    /// lock, and has made sure that the reviewer may decide the request.
+    /// Puts a rejected delivery back to `checking` in a reviewer's name. The caller holds the
+    /// intake lock, and has made sure that the reviewer may decide the request.
     pub fn reopen(&self, request: &Request, reviewer: &str, reason: &str) -> Result<()> {
         let id = request.id;
         require_no_purge(request)?;

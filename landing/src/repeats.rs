@@ -139,7 +139,12 @@ fn find_original(
     let originals: BTreeSet<RequestId> = earlier.values().map(|delivery| delivery.id).collect();
     let repeats_all =
         earlier.len() == file_count && earlier.values().all(|delivery| delivery.is_intact);
-    if repeats_all && let Some(original) = originals.first() {
+    // The same file does change a table that it replaces, if another has replaced it since.
+    let only_appends = feed.tables.iter().all(|table| table.mode == Mode::Append);
+    if repeats_all
+        && only_appends
+        && let Some(original) = originals.first()
+    {
         let problem = format!(
             "all its files came with {} already",
             text::clipped(&text::list(&originals))

@@ -10,7 +10,7 @@ use icelock_ledger::{Dossier, ImportDossier, Request};
 use icelock_site::LocalCopy;
 use icelock_validators::{InputFile, Inspector, RuleSet, Unpacked};
 
-use crate::content::{RowFilter, RowWriter};
+use crate::content::{RowFilter, RowWriter, is_table_file};
 use crate::profile::Profiler;
 use crate::{Landing, Profile};
 
@@ -35,12 +35,11 @@ impl Fetched {
         let (Some(unpacked), Some(members)) = (&self.unpacked, &import.members) else {
             return self.files.clone();
         };
-        unpacked
+        let own = unpacked
             .files
             .iter()
-            .filter(|file| members.contains(&file.name))
-            .cloned()
-            .collect()
+            .filter(|file| members.contains(&file.name) && is_table_file(file));
+        own.cloned().collect()
     }
 }
 
@@ -107,7 +106,7 @@ impl Landing<'_> {
 
         // The first contract under which the files can be read gives the result.
         let mut first_failure: Option<Vec<Finding>> = None;
-        for contract in self.contracts_to_try(request, &dossier)? {
+        for contract in self.contracts_to_try(request, dossier)? {
             let contract = if import.transferred_from.is_some() {
                 contract.for_stored_rows()
             } else {
@@ -137,8 +136,9 @@ impl Landing<'_> {
     /// Writes a published delivery's rows again, into `folder`, and works out again what the
     /// delivery did to main. Returns `None` unless the result is the one that was approved.
     ///
-    /// `request` and `dossier` are those for this one table. `staged` is the table as it was when the delivery was checked, and `before` is the table as
-    /// it was just before the delivery was published.
+    /// `request` and `dossier` are those for this one table. `staged` is the table as it was when
+    /// the delivery was checked, and `before` is the table as it was just before the delivery was
+    /// published.
     pub fn rebuild_from_vault(
         &self,
         request: &Request,

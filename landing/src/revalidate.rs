@@ -4,24 +4,24 @@
 //! three possible results:
 //!
 //! - Nothing that matters has changed, so the delivery can be published.
-//! - The delivery has a new warning or a different effect, so [`lapse`](crate::lapse::lapse) stages it again for its
-//!   reviewers.
+//! - The delivery has a new warning or a different effect, so [`lapse`](crate::lapse::lapse) stages
+//!   it again for its reviewers.
 //! - The delivery now fails a check, so [`lapse`](crate::lapse::lapse) quarantines it.
 //!
 //! Every function here expects its caller to hold the request's lock.
 
 use std::collections::BTreeSet;
 
-use icelock_base::{Error, Finding, Report, Result};
+use icelock_base::{Check, Error, Finding, Report, Result};
 use icelock_contracts::Contract;
 use icelock_lakehouse::{Correction, Edit, Merge, Table, TableTransaction, Written};
 use icelock_ledger::{Dossier, Event, ImportDossier, Request, Staging};
-use icelock_site::{Source, TableName};
+use icelock_site::{RejectionLimit, Source, TableName};
 use icelock_validators::Landmarks;
 
 use crate::Landing;
 use crate::case::Case;
-use crate::content::{Delivered, Linked, LinkedTables, has_changes};
+use crate::content::{Delivered, Linked, LinkedTables};
 
 // These are the causes that the ledger gives when approvals lapse.
 const NEW_FINDING: &str = "a check just before publishing found something new";
@@ -137,7 +137,8 @@ pub fn revalidate(
 
     // Repeat the checks whose tables have changed, and keep what the reviewers have not seen.
     let reviewed = case.report.findings.clone();
-    let linked = linked_if_changed(landing, request, &tables, &replays)?;
+    let linked = linked_if_changed(landing, request, case.import.checked_at, &tables, &replays)?;
+    let feed = request.feed().and_then(|name| landing.site.feeds.get(name));
     let mut has_effect_changed = false;
     for (position, table) in tables.iter().enumerate() {
         let staged = StagedPart {
@@ -154,6 +155,15 @@ pub fn revalidate(
                 .is_none_or(|own| *own == table.name.to_string())
         };
         findings.retain(|finding| is_new(finding, reviewed.iter().filter(of_table)));
+        if feed.is_some_and(|feed| feed.max_rejected_rows != RejectionLimit::NONE) {
+            for finding in findings
+                .iter_mut()
+                .filter(|finding| finding.is_error() && finding.check == Check::Contract)
+            {
+                finding.hint = Some("run `icelock recheck` to have such rows set aside, and the rest reviewed \
+                     again".to_owned());
+            }
+        }
         let mut own = Report::default();
         record_findings(&mut own, &findings);
         case.add_report(request, &table.name, own);
@@ -191,24 +201,34 @@ pub fn revalidate(
 }
 
 /// Returns the edit that puts a delivery's rows on one table's main, without checking them again.
-/// `part` is the request for that table. Fails if the staged files were altered.
+/// `part` is the request for that table. Staged files that were lost are made again from the vault.
 pub fn replay_unchecked(
     landing: &Landing<'_>,
     table: &Table,
     part: &Request,
     staging: &Staging,
 ) -> Result<Edit> {
-    if let Some(damage) = verify_staged_files(landing, table, staging)?.first() {
+    let dossier = landing.ledger.read()?.dossier(part)?;
+    let Some(damage) = verify_staged_files(landing, table, staging)?
+        .into_iter()
+        .next()
+    else {
+        return Ok(replay(landing, table, part, &dossier, staging)?.edit);
+    };
+    let Some((written, mut edit)) =
+        landing.rebuild_from_vault(part, &dossier, table, table, &staging.folder)?
+    else {
         let problem = format!(
             "{} is on some of its tables, and cannot be put on {}: {}",
             part.id,
             table.name,
             damage.message()
         );
-        return Err(Error::refused(problem).hint("copy the staged file back from a backup"));
-    }
-    let dossier = landing.ledger.read()?.dossier(part)?;
-    Ok(replay(landing, table, part, &dossier, staging)?.edit)
+        return Err(Error::refused(problem)
+            .hint("copy the staged file, or the vault's, back from a backup"));
+    };
+    edit.written.extend(written.digests);
+    Ok(edit)
 }
 
 /// Works out what staged rows do to today's main. What a correction removes is found anew, so that
@@ -282,11 +302,7 @@ impl StagedPart<'_> {
                 &landmarks,
                 &sql,
             );
-            delivered.attach_main(
-                table,
-                correction.as_ref(),
-                has_changes(import.upsert.as_ref()),
-            )?;
+            delivered.attach_main(table, correction.as_ref(), import.upsert.as_ref())?;
             Ok(delivered)
         };
 
@@ -313,24 +329,29 @@ impl StagedPart<'_> {
 }
 
 /// Returns the tables that the contract refers to, as they would be with the delivery, if any of
-/// them has had a commit since the delivery was last staged.
+/// them has had a commit since the delivery was checked.
 fn linked_if_changed(
     landing: &Landing<'_>,
     request: &Request,
+    checked_at: Option<u64>,
     tables: &[&Table],
     replays: &[Replay],
 ) -> Result<Option<LinkedTables>> {
     let Some(feed) = request.feed().and_then(|name| landing.site.feeds.get(name)) else {
         return Ok(None);
     };
-    let plans = request
+    let mut read = BTreeSet::new();
+    for plan in request
         .tables()
-        .filter_map(|table| landing.feeds.plan_for(request, table));
-    if !has_commit_since_staging(
-        landing,
-        request,
-        plans.flat_map(|plan| plan.links.tables()).collect(),
-    )? {
+        .filter_map(|table| landing.feeds.plan_for(request, table))
+    {
+        read.extend(plan.links.tables());
+        // A rule that reads another table may read `{table}` too.
+        if !plan.links.queried.is_empty() {
+            read.insert(&plan.table);
+        }
+    }
+    if !has_commit_since_check(landing, request, checked_at, read)? {
         return Ok(None);
     }
     let mut linked = landing.linked_tables(feed)?;
@@ -340,9 +361,10 @@ fn linked_if_changed(
     Ok(Some(linked))
 }
 
-fn has_commit_since_staging(
+fn has_commit_since_check(
     landing: &Landing<'_>,
     request: &Request,
+    checked_at: Option<u64>,
     tables: BTreeSet<&TableName>,
 ) -> Result<bool> {
     let mut session = landing.ledger.read()?;
@@ -350,10 +372,10 @@ fn has_commit_since_staging(
     let staged = history
         .iter()
         .rfind(|recorded| matches!(recorded.entry.event, Event::Staged { .. }));
-    let staged_position = staged.map(|recorded| recorded.position);
+    let since = checked_at.or(staged.map(|recorded| recorded.position));
     for table in tables {
         let last_commit = session.commits(table, None, Some(1))?.pop();
-        if last_commit.map(|commit| commit.position) > staged_position {
+        if last_commit.is_some_and(|commit| Some(commit.position) >= since) {
             return Ok(true);
         }
     }

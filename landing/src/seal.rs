@@ -1,7 +1,7 @@
 //! The pipeline's step that ties a delivery's files to its signed manifest.
 
-use icelock_base::{Check, Result, text};
-use icelock_ledger::ImportDossier;
+use icelock_base::{Check, Finding, Result, text};
+use icelock_ledger::{ImportDossier, Request};
 use icelock_site::LocalCopy;
 use icelock_validators::InputFile;
 
@@ -21,8 +21,9 @@ pub struct Sealed<'a> {
 /// Returns `None` if a file is missing or does not match the manifest.
 pub fn seal<'a>(
     landing: &Landing<'_>,
+    request: &Request,
     admitted: Admitted<'a>,
-    gathered: Gathered,
+    mut gathered: Gathered,
     case: &mut Case,
 ) -> Result<Option<Sealed<'a>>> {
     let bytes: u64 = gathered
@@ -30,12 +31,26 @@ pub fn seal<'a>(
         .iter()
         .map(|gathered| gathered.file.bytes)
         .sum();
-    let detail = format!(
+    let mut detail = format!(
         "{} of {}, {}",
         gathered.algorithm,
         text::counted(gathered.files.len(), "file"),
         text::counted(bytes, "byte")
     );
+    if request.is_unsigned() && case.import.wrappers.is_empty() {
+        detail = "no checksum file".to_owned();
+        let warning = Finding::warning(
+            Check::Checksum,
+            "no checksum file came with it, so it may have been cut short",
+        );
+        gathered
+            .findings
+            .push(warning.hint("compare its number of rows with what the sender says"));
+    } else if request.is_unsigned() {
+        detail = "as its unsigned checksum file states".to_owned();
+    } else if !request.has_manifest() {
+        detail = "the signature is over the file itself".to_owned();
+    }
     if !case
         .report
         .record_check(Check::Checksum, detail, gathered.findings)

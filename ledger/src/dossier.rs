@@ -96,6 +96,9 @@ pub struct ImportDossier {
     /// The other tables that the contract's SQL rules read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tables_read: Vec<TableName>,
+    /// The size of the ledger before the checks read any other table, if they read one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checked_at: Option<u64>,
     /// The names of the files that went into this table, if the delivery fills several.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub members: Option<Vec<String>>,

@@ -370,8 +370,8 @@ impl Event {
         }
     }
 
-    /// Returns the delivered files, if this event records a delivery's disposition, or the arrival of
-    /// one without a manifest.
+    /// Returns the delivered files, if this event records a delivery's disposition, or the arrival
+    /// of one without a manifest.
     pub fn delivered(&self) -> &[FileDigest] {
         match self {
             Self::Staged { files, .. }

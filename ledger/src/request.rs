@@ -148,8 +148,8 @@ impl Request {
         self.tables().map(|table| self.for_table(table)).collect()
     }
 
-    /// Returns whether the request is on the main of some of its tables, and not of all. That happens
-    /// only for a moment, or after a crash. It must then be finished.
+    /// Returns whether the request is on the main of some of its tables, and not of all. That
+    /// happens only for a moment, or after a crash. It must then be finished.
     pub fn is_partly_published(&self) -> bool {
         let has_any =
             self.snapshot.is_some() || self.more_tables.iter().any(|more| more.snapshot.is_some());
@@ -178,7 +178,8 @@ impl Request {
         self.import()?.date
     }
 
-    /// Returns the file by which the sender knows a delivery: its manifest, or else the file itself.
+    /// Returns the file by which the sender knows a delivery: its manifest, or else the file
+    /// itself.
     pub fn sent_file(&self) -> Option<&FileDigest> {
         let import = self.import()?;
         Some(import.sent_file.as_ref().unwrap_or(&import.manifest))

@@ -277,7 +277,7 @@ fn report_findings(view: &CheckView) {
     if !errors.is_empty() {
         let headline = format!(
             "these files would be quarantined: {}",
-            render::quarantine_cause(&errors)
+            render::failure_cause(&errors)
         );
         let hint = render::first_hint(&errors)
             .unwrap_or("correct the files, or have the contract corrected");

@@ -37,9 +37,24 @@ pub(super) fn outcome_word(outcome: Outcome) -> &'static str {
     }
 }
 
-/// Says in a few words why these findings quarantine a request. The first error decides, and no
+/// Says in a few words why a request is quarantined. The first error decides, and no
 /// value is quoted.
-pub fn quarantine_cause(findings: &[FindingView]) -> String {
+pub fn quarantine_cause(view: &RequestView) -> String {
+    let first = view
+        .findings
+        .iter()
+        .find(|finding| finding.severity == Severity::Error);
+    match first.map(|finding| finding.check) {
+        Some(Check::Checksum) if view.unsigned => {
+            "it is not what its checksum file states".to_owned()
+        }
+        Some(Check::Checksum) if view.feed.is_none() => "its feed is not known".to_owned(),
+        _ => failure_cause(&view.findings),
+    }
+}
+
+/// Says in a few words what the first error among these findings is.
+pub fn failure_cause(findings: &[FindingView]) -> String {
     let is_error = |finding: &FindingView| finding.severity == Severity::Error;
     let Some(first) = findings.iter().find(|finding| is_error(finding)) else {
         return String::new();
@@ -49,6 +64,7 @@ pub fn quarantine_cause(findings: &[FindingView]) -> String {
         Check::Signature => "its signature is not accepted",
         Check::Sequence => "its sequence number is not accepted",
         Check::Label => "its label is not accepted",
+
         Check::Checksum => "it is not what was signed for",
         Check::Scan => "it did not pass the scan",
         Check::Format => "it cannot be read",
@@ -90,11 +106,7 @@ pub fn report_findings(view: &RequestView) {
         .partition(|finding| finding.severity == Severity::Error);
 
     if view.state == State::Quarantined {
-        let headline = format!(
-            "{} is quarantined: {}",
-            title(view),
-            quarantine_cause(&view.findings)
-        );
+        let headline = format!("{} is quarantined: {}", title(view), quarantine_cause(view));
         let default_hint = default_quarantine_hint(view);
         let hint = first_hint(&errors).or(default_hint.as_deref());
         terminal::error_with_details(&headline, &first_findings(&errors, view.id), hint);
@@ -104,7 +116,8 @@ pub fn report_findings(view: &RequestView) {
             title(view),
             text::counted(warnings.len(), "warning")
         );
-        terminal::warning(&headline, &first_findings(&warnings, view.id), None);
+        let hint = first_hint(&warnings).filter(|_| view.state == State::Duplicate);
+        terminal::warning(&headline, &first_findings(&warnings, view.id), hint);
     }
 }
 

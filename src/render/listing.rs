@@ -124,7 +124,7 @@ fn note(view: &RequestView) -> String {
     }
 
     match view.state {
-        State::Quarantined => quarantine_cause(&view.findings),
+        State::Quarantined => quarantine_cause(view),
         State::Pending => pending_note(view),
         State::Checking
         | State::Duplicate

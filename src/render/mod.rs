@@ -21,7 +21,9 @@ use icelock_base::text::{or_blank, printable, time};
 use icelock_exporter::Sheet;
 
 pub use self::diagnosis::diagnosis;
-pub use self::findings::{checks, findings, first_hint, quarantine_cause, report_findings};
+pub use self::findings::{
+    checks, failure_cause, findings, first_hint, quarantine_cause, report_findings,
+};
 pub use self::ledger::{audit, entries, snapshots, tables};
 pub use self::lineage::{rescan, trace};
 pub use self::listing::{batch, queue, requests};

@@ -208,7 +208,7 @@ fn openssh_reads_our_keys_and_signatures_and_we_name_what_we_cannot_accept() {
     ssh(&["-q", "-t", "ecdsa", "-N", "", "-f", "other"]);
     for (key, namespace, message) in [
         ("operator", "git", "in the namespace \"git\", not \"file\""),
-        ("other", "file", "not Ed25519"),
+        ("other", "file", "unknown key"),
     ] {
         site.put("inbox", &parcel);
         site.write(

@@ -173,7 +173,7 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
         (
             "POST /api/v1/requests/{id}/reopening",
             r#"{"reason": "r"}"#.to_owned(),
-            [401, 403, 403, 404, 403, 404, 404, 404],
+            [401, 403, 200, 404, 403, 404, 404, 404],
         ),
         (
             "GET /api/v1/tools",

@@ -59,7 +59,8 @@ def test_the_transactions_route_takes_both_tables_or_neither(rest, place, catalo
     assert_published(rest)
 
 
-def test_without_that_route_the_referenced_table_comes_first(rest, place, catalog):
+@pytest.mark.parametrize("is_file_lost", [False, True])
+def test_without_that_route_the_referenced_table_comes_first(rest, place, catalog, is_file_lost):
     catalog.has_transactions = False
     catalog.config["endpoints"] = ["GET /v1/{prefix}/namespaces"]
     assert any("one after another" in check["detail"] for check in stage(rest)["checks"])
@@ -67,6 +68,10 @@ def test_without_that_route_the_referenced_table_comes_first(rest, place, catalo
     catalog.fail_next_commit(status=503)
     rest.run(*APPROVE, status=FAULT)
     assert counts(place, catalog) == [0, 6]
+    if is_file_lost:
+        table = place.table_in(catalog, "lake.children")
+        (task,) = table.scan(snapshot_id=table.refs()["staging_I_1"].snapshot_id).plan_files()
+        table.io.delete(task.file.file_path)
 
     # The attempt to reject it is refused, and finishes it.
     rest.fails("reject", "I-1", "--key", "reviewer2", "--reason", "too late")

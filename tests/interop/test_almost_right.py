@@ -219,3 +219,33 @@ def test_a_rejection_whose_number_was_used_again_stays_closed(gate):
     gate.decide("reject", request)
     gate.send(orders(4), "orders_1.csv")
     assert "has its sequence number" in gate.run("reopen", "I-1", "--reason", "why not", "--key", "reviewer1", status=1)
+
+
+def test_the_sender_learns_no_value_that_an_upsert_keeps(stream):
+    stream.approve(stream.send(changes("I,1,1,10,a")))
+    stream.objects[0]["properties"].append({"name": "salary", "logicalType": "integer", "unique": True})
+    stream.configure()
+    stream.approve_edit()
+    stream.approve(stream.send(csv("op,lsn,id,amount,note,salary", "U,2,1,10,a,987654")))
+
+    stream.objects[0]["quality"] = [{"type": "sql", "query": "SELECT max(salary) FROM {object}", "mustBe": 0}]
+    stream.objects[0]["properties"][-1]["relationships"] = [{"to": "orders.id"}]
+    stream.configure()
+    refused = stream.send(changes("U,3,1,11,a"), state="quarantined")
+    assert "keeps from main refers to no row" in messages(refused)
+    assert "987654" in stream.text("show", refused["id"], "--key", "reviewer1")
+    assert "987654" not in stream.text("show", refused["id"], "--key", "partner")
+
+
+def test_a_key_that_is_deleted_and_inserted_again_keeps_nothing(stream):
+    stream.approve(stream.send(changes(*(f"I,{id},{id},10,a" for id in range(1, 21)))))
+    stream.objects[0]["properties"].append({"name": "tier", "logicalType": "string"})
+    stream.configure()
+    stream.approve_edit()
+    stream.approve(stream.send(csv("op,lsn,id,amount,note,tier", "U,30,1,10,a,gold", "U,31,2,10,a,gold")))
+
+    request = stream.send(changes("D,40,1,,", "I,41,1,11,a", "D,25,2,,", "U,42,2,12,a", "D,43,3,,"))
+    assert "removes" not in messages(request, "warning")
+    stream.approve(request)
+    assert {(1, None), (2, "gold")} < set(stream.rows("sales.orders", "id", "tier"))
+    assert "2 of the 19 rows in the table" in messages(stream.send(changes("D,50,4,,", "D,51,5,,")), "warning")

@@ -1,7 +1,5 @@
 """Deliveries that GnuPG and age have encrypted, and releases that they decrypt."""
 
-import json
-
 import pytest
 from conftest import Site
 from partner_site import FORBIDDEN, PartnerSite, csv, orders
@@ -207,14 +205,26 @@ def test_another_site_takes_an_encrypted_table(gate, tmp_path):
     assert second.rows() == gate.rows()
 
 
-def test_another_recipient_or_none_needs_review(gate, tmp_path):
+def test_nothing_is_encrypted_to_a_revoked_key_or_to_one_that_awaits_review(gate, gpg):
     gate.settings["review"] = {"policy_changes": True}
-    encrypt_releases(gate, age_keygen(tmp_path / "identity").encode())
-    encrypt_releases(gate, age_keygen(tmp_path / "another").encode())
-    (change,) = gate.run("list", "--kind", "change")
-    assert "are encrypted to" in json.dumps(change["change"]["points"])
-    files = gate.release("feed", "receipt", "orders")
-    call("age", "--decrypt", "-i", tmp_path / "identity", input=files["out-000001.csv.age"])
+    gpg.generate("recipient", usage="cert")
+    gpg.add_subkey("recipient", "cv25519", "encr")
+    encrypt_releases(gate, gpg.public("recipient"))
+    gpg.revoke_subkey("recipient", 1)
+    gpg.add_subkey("recipient", "cv25519", "encr")
+    encrypt_releases(gate, gpg.public("recipient"))
+
+    asked = gate.run("feed", "receipt", "orders", "--to", "out", "--key", "auditor")
+    assert "not in force yet" in gate.attempt("approve", asked["id"], "--key", "reviewer1", "--reason", "fine").stderr
+    assert list((gate.root / "outbox/out").iterdir()) == []
+    gate.approve_edit()
+    gate.run("ingest")
+    packets = gpg.run("--list-packets", gate.root / "outbox/out/out-000001.csv.gpg").decode()
+    assert gpg.fingerprints("recipient")[2][-16:] in packets
+
+    gate.settings["destinations"]["out"]["encrypt_to"] = None
+    gate.configure()
+    assert "out-000002.csv.gpg" in gate.release("feed", "receipt", "orders")
 
 
 def test_a_backup_has_no_decryption_key_and_is_restored_without(keyed, gpg, tmp_path):

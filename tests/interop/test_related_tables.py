@@ -57,7 +57,7 @@ def test_the_real_flights_arrive_as_one_encrypted_zip(gate, gpg):
     files |= {
         f"{name}.csv": (data / f"{name}.csv").read_bytes() for name in ["airlines", "airports", "planes", "weather"]
     }
-    (gate.root / "night.zip").write_bytes(zipped(files))
+    (gate.root / "night.zip").write_bytes(zipped(files | {"README.txt": b"Call us, any time."}))
 
     gpg.generate("site", "rsa2048", "encr")
     (gate.root / "site.asc").write_bytes(gpg.secret("site"))
@@ -135,9 +135,11 @@ def test_a_workbook_gives_each_table_its_sheet(shop):
 def test_an_optional_table_stays_as_it_is(shop):
     shop.feed["tables"]["customers"] = {"table": "shop.customers", "mode": "replace", "optional": True}
     shop.configure()
-    shop.approve(send(shop, night(1)))
+    first = shop.approve(send(shop, night(1)))
     shop.approve(send(shop, {"orders.csv": night(2, customer=1)["orders.csv"]}))
     assert counts(shop) == [1, 4]
+    shop.change("table", "rollback", "shop.customers", "--to", first["tables"][0]["snapshot"])
+    assert [request["state"] for request in shop.run("list", "--kind", "import")] == ["published"] * 2
     # A customer that this delivery removes cannot be referred to.
     assert "refers to no row" in messages(send(shop, night(3, customer=1), "quarantined"))
     shop.verify()
@@ -252,7 +254,7 @@ def test_a_purge_reaches_every_table_and_a_rollback_cannot_split_a_delivery(shop
 
 
 def test_lost_files_of_either_table_are_rebuilt_from_the_archive(shop):
-    shop.approve(send(shop, night(1)))
+    shop.approve(send(shop, night(1) | {"README.txt": b"Call us, any time."}))
     before = [shop.rows(table) for table in TABLES]
     for path in (shop.root / "state/warehouse").rglob("*.parquet"):
         path.unlink()
@@ -276,3 +278,24 @@ def test_the_sender_checks_an_archive_without_the_site(shop):
     for files, status in [(night(), 0), (night() | {"orders.csv": csv("id,customer,amount", "1,1,")}, 1)]:
         (shop.root / "night.zip").write_bytes(zipped(files))
         assert shop.run("check", "--contract", "contract.yaml", "night.zip", status=status)["passed"] == (not status)
+
+
+def test_an_earlier_file_is_no_duplicate_where_it_replaces_a_table(shop):
+    shop.feed["tables"]["customers"] = {"table": "shop.customers", "mode": "replace"}
+    shop.feed["tables"]["orders"] = {"table": "shop.orders", "optional": True}
+    shop.configure()
+    for ids in [[1], [1, 2], [1]]:
+        shop.approve(shop.receive(shop.with_manifest({"customers.csv": csv("id,name", *(f"{id},a" for id in ids))})))
+        assert counts(shop) == [len(ids), 0]
+
+
+def test_a_rule_on_main_and_another_table_runs_again_when_only_main_has_moved(shop):
+    query = "SELECT (SELECT count(*) FROM {table}) - 2 * (SELECT count(*) FROM customers)"
+    shop.objects[1]["quality"] = [{"name": "two_each", "type": "sql", "query": query, "mustBeLessOrEqualTo": 0}]
+    shop.settings["feeds"]["orders_only"] = shop.feed | {"tables": None, "table": "shop.orders", "object": "orders"}
+    shop.settings["feeds"]["orders_only"]["match"] = "orders*"
+    shop.configure()
+    shop.approve(send(shop, night(1) | {"orders.csv": csv("id,customer,amount")}))
+    first, second = (shop.send(night(number, customer=1)["orders.csv"]) for number in (1, 2))
+    shop.approve(first)
+    assert "two_each" in messages(shop.approve(second, "quarantined"))

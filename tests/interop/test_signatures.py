@@ -157,6 +157,9 @@ def test_an_expired_or_revoked_certificate_is_refused(gate, ca, by_ca):
     declare(chain, crl="keys/partner.crl")
     waiting = gate.receive({"orders.csv": orders(), "orders.csv.p7s": ca.sign_cms("feeds", orders())})
 
+    (gate.root / "keys/partner.crl").write_bytes(ca.run("ca", "-config", "ca.cnf", "-gencrl", "-crldays", 2))
+    assert "the CRL for partner is out of date from" in gate.text("doctor")
+
     ca.revoke("feeds")
     (gate.root / "keys/partner.crl").write_bytes(ca.crl())
     gate.refuses({"orders.csv": orders(4), "orders.csv.p7s": ca.sign_cms("feeds", orders(4))}, "revoked")
@@ -290,4 +293,36 @@ def test_a_reviewer_signs_with_a_smart_card_through_the_agent(gate, tmp_path):
             request = gate.send(orders())
             words = ["approve", request["id"], "--key", "keys/reviewer1.pub", "--reason", "fine"]
             assert "is published" in gate.text(*words, SSH_AUTH_SOCK=environment["SSH_AUTH_SOCK"])
+    gate.verify()
+
+
+def test_leaving_a_higher_feed_does_not_send_its_files_to_a_lower_one(gate):
+    gate.settings["review"] = {"policy_changes": True}
+    higher = {"table": "hr.pay", "match": "pay_*", "label": "RESTRICTED", "default_label": "RESTRICTED"}
+    gate.settings["feeds"]["pay"] = gate.feed | higher
+    gate.configure()
+    del gate.settings["feeds"]["pay"]
+    gate.configure()
+    assert "no `default_label`" in messages(gate.send(orders(), "pay_1.csv", "quarantined"))
+    gate.approve_edit()
+    assert gate.send(orders(4))["feed"] == "orders"
+
+
+def test_a_crl_must_be_from_the_ca_that_issued_the_certificate(gate, ca, tmp_path):
+    impostor = Authority(tmp_path / "impostor")
+    (gate.root / "keys/partner.crl").write_bytes(impostor.crl())
+    for appended in [b"", impostor.read("ca.pem")]:
+        gate.set_key(ca.issue("feeds") + appended, crl="keys/partner.crl")
+        assert "is not signed by a CA in the key's file" in gate.configure(status=2)
+
+
+@pytest.mark.parametrize("first", ["ORDERS.CSV", "ORDERS.CSV.SIG"])
+def test_a_half_that_was_set_aside_is_found_by_the_other(gate, first):
+    gate.configure()
+    files = {"ORDERS.CSV": orders(), "ORDERS.CSV.SIG": ssh_sign(gate.root / "partner", orders())}
+    for lone in [{"other.csv": orders(4)}, {"other.csv.sig": files["ORDERS.CSV.SIG"]}, {first: files.pop(first)}]:
+        gate.put(lone)
+        assert (gate.run("ingest"), gate.inbox()) == ([], [])
+    gate.approve(gate.receive(files))
+    assert len(gate.rows()) == 3
     gate.verify()

@@ -1,6 +1,7 @@
 """A sender that cannot sign, and has a folder of its own in the inbox."""
 
 import hashlib
+import time
 
 import pytest
 from partner_site import csv, messages, orders
@@ -20,6 +21,7 @@ def test_it_needs_two_approvals_and_is_called_unsigned_everywhere(legacy):
     request = legacy.receive({"legacy/orders.csv": orders()})
     assert (request["unsigned"], request["by"], request["approvals"]["needed"]) == (True, None, 2)
     assert "unsigned" in legacy.text("queue")
+    assert "may have been cut short" in messages(request, "warning")
     assert legacy.decide("approve", request)["state"] == "pending"
     assert legacy.decide("approve", request, "reviewer2")["state"] == "published"
 
@@ -88,3 +90,25 @@ def test_the_folder_needs_review_and_its_removal_stops_what_waits(gate):
         "no longer takes"
         in gate.run("approve", request["id"], "--key", "reviewer1", "--reason", "fine", status=1)["blocked_on"]
     )
+
+
+def test_neither_an_endless_list_nor_a_whole_table_is_looked_into(legacy):
+    listing = csv(*(f"{md5(b'')}  {number}.csv" for number in range(20000)))
+    legacy.refuses({"legacy/MD5SUMS": listing}, "lists more than 10,000 files")
+    legacy.refuses({"legacy/a.icelock-table.json": b"{}"}, "it is unsigned")
+
+
+def test_a_file_waits_for_its_list_while_the_folder_is_being_written(legacy):
+    legacy.settings["inbox"]["quiet_time"] = "3s"
+    legacy.configure()
+    legacy.put({"legacy/a.csv": orders()})
+    time.sleep(3)
+    legacy.put({"legacy/b.csv.filepart": orders(4), "legacy/night.done": b""})
+    assert legacy.run("ingest") == []
+
+    (legacy.root / "inbox/legacy/b.csv.filepart").unlink()
+    legacy.put(
+        {"legacy/b.csv": orders(4), "legacy/MD5SUMS": csv(f"{md5(orders())}  a.csv", f"{md5(orders(4))}  b.csv")}
+    )
+    time.sleep(3)
+    assert [request["rows"] for request in legacy.run("ingest")] == [6]

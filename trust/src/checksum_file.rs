@@ -3,6 +3,7 @@
 //! Anyone could have written such a file, so it shows only that the data has arrived whole. MD5 and
 //! SHA-1 are good enough for that.
 
+use std::collections::HashSet;
 use std::io::{self, BufReader, Read};
 
 use icelock_base::text;
@@ -32,6 +33,7 @@ impl ChecksumFile {
             headers: Headers::default(),
             files: Vec::new(),
         };
+        let mut names = HashSet::new();
         for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
             if let Some(comment) = line.strip_prefix('#') {
                 parsed.headers.read_comment(comment)?;
@@ -52,7 +54,7 @@ impl ChecksumFile {
                 }
             };
             let name = safe_relative_name(name)?;
-            if parsed.files.iter().any(|earlier| earlier.name == name) {
+            if !names.insert(name.clone()) {
                 return Err(format!("{:?} is listed twice", text::clipped(&name)));
             }
             parsed.files.push(StatedChecksum {

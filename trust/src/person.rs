@@ -88,7 +88,8 @@ impl Person {
             .find(|found| found.public() == *key)
     }
 
-    /// Returns whether the person has a key with which they can sign in and decide at the time `at`.
+    /// Returns whether the person has a key with which they can sign in and decide at the time
+    /// `at`.
     pub fn has_personal_key(&self, at: DateTime<Utc>) -> bool {
         self.keys
             .iter()

@@ -3,14 +3,16 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
 use icelock_base::{Context, Error, Result};
 
 use crate::PublicKey;
 use crate::key::KeyId;
 use crate::signature::{ed25519, openpgp, ssh, x509};
 
-const KINDS: &str = "give an OpenSSH .pub file, an OpenPGP public key, an X.509 certificate, or \
-                     the public key of minisign, signify or OpenSSL";
+const KINDS: &str = "give an OpenSSH .pub file, an OpenPGP public key, an X.509 certificate, or the public \
+     key of minisign, signify or OpenSSL, and not as UTF-16; `ssh-keygen -i` and `openssl \
+     pkcs7 -print_certs` convert other forms";
 
 /// A public key of any kind, as its file has it.
 #[derive(Debug, Clone)]
@@ -87,6 +89,11 @@ impl VerifyingKey {
                 .any(|component| component.fingerprint == signed_with && !component.is_revoked),
             Kind::X509(signer) => signer.revocations.revokes_any(signed_with),
         }
+    }
+
+    /// Returns the time at which the first of the key's CRLs is out of date.
+    pub fn crl_due_at(&self) -> Option<DateTime<Utc>> {
+        self.x509()?.revocations.next_update()
     }
 
     /// Takes back whatever this version of a key's files allows and `old` did not, and describes

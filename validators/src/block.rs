@@ -101,7 +101,8 @@ impl Reader<'_> {
         }
         self.check_row_labels(&columns, &mut block);
 
-        // The rules that set rows aside come first, so that the others count only the rows that stay.
+        // The rules that set rows aside come first, so that the others count only the rows that
+        // stay.
         let rules = 0..self.contract.quality.len();
         let (strict, counting): (Vec<_>, Vec<_>) =
             rules.partition(|number| self.sets_aside_for_rule(*number));
@@ -125,8 +126,8 @@ impl Reader<'_> {
             .on_line(line)
     }
 
-    /// Adds this block's counts for the quality rules of these numbers, as far as they can be measured
-    /// block by block.
+    /// Adds this block's counts for the quality rules of these numbers, as far as they can be
+    /// measured block by block.
     fn apply_quality_rules(
         &self,
         numbers: &[usize],

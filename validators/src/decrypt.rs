@@ -49,8 +49,8 @@ impl Inspector<'_> {
             Ok(key) => key,
             Err(problem) => {
                 return refuse(Finding::error(Check::Format, format!("this file {problem}")).hint(
-                    "add its private key to `keys` under [decryption] and run `icelock recheck`, or \
-                     have the file encrypted to one of the site's keys",
+                    "add its private key to `keys` under [decryption] and run `icelock recheck`, \
+                     or have the file encrypted to one of the site's keys",
                 ));
             }
         };

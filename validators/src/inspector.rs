@@ -49,8 +49,8 @@ pub struct Inspection {
     pub clamav: Option<(String, Digest)>,
     pub draft: Option<Draft>,
     pub rejections: Rejections,
-    /// For each shape in which files with rows came, the added columns that they lack. Today's shape
-    /// lacks none.
+    /// For each shape in which files with rows came, the added columns that they lack. Today's
+    /// shape lacks none.
     pub shapes: BTreeSet<Vec<String>>,
     pub(crate) wrapped_keys: Option<WrappedKeys>,
     pub(crate) signatures: Vec<u8>,

@@ -184,7 +184,8 @@ pub struct Job {
 }
 
 impl Job {
-    /// Returns the items that no earlier child has seen, each with its position among all the items.
+    /// Returns the items that no earlier child has seen, each with its position among all the
+    /// items.
     pub fn unseen_items(&self) -> impl Iterator<Item = (usize, &Item)> {
         self.items
             .iter()

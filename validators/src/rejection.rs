@@ -11,8 +11,8 @@ use crate::builder::TypedColumn;
 use crate::tally::{Kind, Tally};
 
 impl Reader<'_> {
-    /// Notes that a row of the block breaks a constraint. That is an error, unless such rows are set
-    /// aside.
+    /// Notes that a row of the block breaks a constraint. That is an error, unless such rows are
+    /// set aside.
     #[inline]
     pub fn note_breach(
         &self,

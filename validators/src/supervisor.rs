@@ -43,7 +43,7 @@ enum Ending {
     },
     Finished(Box<Summary>),
     /// The parent broke off, because what the worker was unpacking exceeded a limit.
-    LimitExceeded(Finding),
+    LimitExceeded(Box<Finding>),
 }
 
 /// How the worker's process ended.
@@ -215,7 +215,7 @@ fn outcome_of(
             return Ok(ControlFlow::Continue(warnings));
         }
         Some(Ending::LimitExceeded(finding)) => {
-            Inspection::failed("what the delivery unpacks to", finding, sandboxed)
+            Inspection::failed("what the delivery unpacks to", *finding, sandboxed)
         }
         Some(Ending::Finished(summary))
             if summary.rows.is_none_or(|rows| rows == state.rows_received) =>
@@ -331,7 +331,9 @@ fn listen(
         && let Ok((tag, payload)) = protocol::read_frame(&mut stdout)
     {
         if tag == protocol::BYTES {
-            state.ending = members.write(&payload)?.map(Ending::LimitExceeded);
+            state.ending = members
+                .write(&payload)?
+                .map(|finding| Ending::LimitExceeded(finding.into()));
             continue;
         }
 
@@ -376,7 +378,7 @@ fn listen(
             } => {
                 state.ending = members
                     .begin(of, name, holds_rows, made)?
-                    .map(Ending::LimitExceeded);
+                    .map(|finding| Ending::LimitExceeded(finding.into()));
             }
             Message::Unpacked { items, warnings } => {
                 state.ending = Some(Ending::Unpacked { items, warnings })

@@ -91,25 +91,24 @@ impl Narrowing {
         let subject = format!("the destination {name}");
         self.narrow_quorum(&subject, &mut new.quorum, &old.quorum);
 
-        // Encrypting to fewer of the same keys gives no one access.
-        let old_recipients = old.encrypt_to.as_ref().map(Recipients::names);
-        let has_other_readers = old_recipients.is_some_and(|known| {
-            new.encrypt_to.as_ref().is_none_or(|recipients| {
-                recipients.names().iter().any(|name| !known.contains(name))
-            })
-        });
-        self.revert_if(
-            has_other_readers,
-            &mut new.encrypt_to,
-            &old.encrypt_to,
-            |recipients| match recipients {
-                Some(recipients) => format!(
-                    "releases to {subject} are encrypted to {}",
-                    text::list(recipients.names())
-                ),
-                None => format!("releases to {subject} are not encrypted"),
-            },
-        );
+        if let Some(known) = old.encrypt_to.as_ref().map(Recipients::names) {
+            match &mut new.encrypt_to {
+                // A key that the edit revokes or removes must get nothing while its successor
+                // waits.
+                Some(recipients) if recipients.names().iter().any(|name| !known.contains(name)) => {
+                    self.record(format!(
+                        "releases to {subject} are encrypted to {}",
+                        text::list(recipients.names())
+                    ));
+                    recipients.retain(&known);
+                }
+                Some(_) => {}
+                None => {
+                    self.record(format!("releases to {subject} are not encrypted"));
+                    new.encrypt_to = old.encrypt_to.clone();
+                }
+            }
+        }
         self.revert_if(new.path != old.path, &mut new.path, &old.path, |path| {
             format!("{subject} is at {}", path.display())
         });

@@ -1,5 +1,7 @@
 //! Narrowing an edit of the feeds.
 
+use std::collections::BTreeSet;
+
 use icelock_base::text;
 use icelock_contracts::{Contract, Weakening};
 use icelock_site::{Feed, FeedTable, Quorum, Site};
@@ -9,6 +11,7 @@ use super::narrowing::Narrowing;
 
 impl Narrowing {
     pub(super) fn narrow_feeds(&mut self, site: &mut Site, before: &Site) {
+        let rerouted = feeds_with_other_neighbours(site, before);
         for (name, feed) in &mut site.feeds {
             match before.feeds.get(name) {
                 Some(old) => self.narrow_feed(feed, old, &site.labels),
@@ -25,6 +28,15 @@ impl Narrowing {
         );
         for removed in removed_feeds {
             self.narrow_feed_removal(site, removed);
+        }
+
+        for name in rerouted {
+            if let Some(feed) = site.feeds.get_mut(&name)
+                && let Some(label) = feed.default_label.take()
+            {
+                self.record(format!("the feed {name} may get, as {label}, files that its signers meant for a \
+                     feed with a higher label"));
+            }
         }
     }
 
@@ -251,6 +263,45 @@ impl Narrowing {
             self.record(format!("{subject}: a delivery may leave it out"));
         }
     }
+}
+
+/// Returns the feeds that take whatever a signer's other feeds do not, where an edit changes which
+/// of those others have a higher label, or what they match. Until that is approved, a file that was
+/// meant for one of them could get the lower feed's default label.
+fn feeds_with_other_neighbours(edited: &Site, before: &Site) -> Vec<String> {
+    let higher_neighbours = |site: &Site, feed: &Feed| {
+        let mut found = BTreeSet::new();
+        for other in site
+            .feeds
+            .values()
+            .filter(|other| other.name != feed.name && !feed.label.covers(&other.label))
+        {
+            let pattern = text::or_blank(other.name_pattern.as_ref());
+            let shared = other
+                .signers
+                .iter()
+                .filter(|signer| feed.signers.contains(signer));
+            found.extend(shared.map(|signer| (signer.clone(), pattern.clone())));
+        }
+        found
+    };
+    let mut names = Vec::new();
+    for old in before
+        .feeds
+        .values()
+        .filter(|old| old.name_pattern.is_none())
+    {
+        let Some(new) = edited.feeds.get(&old.name) else {
+            continue;
+        };
+        let mut kept = old.clone();
+        kept.signers
+            .retain(|signer| new.signers.contains(signer) && edited.people.contains_key(signer));
+        if higher_neighbours(edited, &kept) != higher_neighbours(before, &kept) {
+            names.push(old.name.clone());
+        }
+    }
+    names
 }
 
 fn describe_new_feed(feed: &Feed) -> String {

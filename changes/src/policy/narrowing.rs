@@ -1,7 +1,7 @@
 //! Finding each way in which an edit widens access, and putting that part back as it was.
 //!
-//! The labels, the scan rules and the metric files are compared here. `people.rs`, `feeds.rs`, `channels.rs`
-//! and `settings.rs` compare the rest.
+//! The labels, the scan rules and the metric files are compared here. `people.rs`, `feeds.rs`,
+//! `channels.rs` and `settings.rs` compare the rest.
 
 use icelock_base::Digest;
 use icelock_exporter::Metrics;

@@ -61,7 +61,8 @@ impl TableDeliveries {
             .collect()
     }
 
-    /// Returns the upserts that changed rows of the `purged` deliveries, and kept some of their values.
+    /// Returns the upserts that changed rows of the `purged` deliveries, and kept some of their
+    /// values.
     pub fn keeping_values_of(
         &self,
         changer: &Changer<'_>,

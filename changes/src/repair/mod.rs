@@ -194,10 +194,13 @@ fn stage_waiting_deliveries_again(
     for id in ids {
         let _request_lock = changer.site.layout.lock(id.lock_name())?;
         let delivery = changer.ledger.read()?.request(id)?;
-        if !matches!(delivery.state, State::Pending | State::Approved) {
+        // A delivery that is on some of its tables is finished afterwards, from the vault if need
+        // be.
+        if !matches!(delivery.state, State::Pending | State::Approved)
+            || delivery.is_partly_published()
+        {
             continue;
         }
-
         if survey.deliveries_without_files.contains(&id) {
             changer.landing.check_again(&delivery)?;
         } else {

@@ -299,8 +299,8 @@ impl Config {
         overridden.or(configured).or(default)
     }
 
-    /// Returns whether the catalog lists the route that commits to several tables. The specification
-    /// counts it among the routes of a catalog that lists none.
+    /// Returns whether the catalog lists the route that commits to several tables. The
+    /// specification counts it among the routes of a catalog that lists none.
     pub fn may_have_transactions(&self) -> bool {
         let is_transaction = |route: &String| route.ends_with("/transactions/commit");
         self.endpoints

@@ -219,8 +219,8 @@ impl RestCatalog {
         Ok(self.client.config()?.may_have_transactions())
     }
 
-    /// Commits to several tables at once. Each pair has a table's present version and its next. After
-    /// an error the outcome is unknown.
+    /// Commits to several tables at once. Each pair has a table's present version and its next.
+    /// After an error the outcome is unknown.
     pub fn commit_all(&self, versions: &[(Table, Table)]) -> Result<Transacted> {
         let mut changes = Vec::new();
         for (base, after) in versions {

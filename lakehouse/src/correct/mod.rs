@@ -3,7 +3,7 @@
 
 mod upsert;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
 use arrow::array::{ArrayRef, AsArray, BooleanBufferBuilder, RecordBatch};
@@ -141,6 +141,9 @@ struct Comparison<'a> {
     /// The position of the column that orders the changes to one key.
     order_column: Option<usize>,
     kept_values: KeptValues,
+    /// For each delivered row that follows a deletion of its key, by its position, the order of
+    /// that deletion. Such a row is a new one, and keeps no values of an older row.
+    deleted_before: HashMap<usize, Order>,
     /// The partitions that the delivery replaces, if its mode is `replace_partitions`.
     partitions: Option<ReplacedPartitions>,
     /// The status of each delivered row, by its position.
@@ -301,6 +304,7 @@ impl<'a> Comparison<'a> {
             key_columns,
             order_column,
             kept_values,
+            deleted_before: HashMap::new(),
             partitions,
             statuses,
             overwritten: Tally::default(),
@@ -394,12 +398,17 @@ impl<'a> Comparison<'a> {
         Ok(index)
     }
 
-    /// Leaves only the latest changes to each key in a sorted index. Two that tie both stay, for the
-    /// check of keys to refuse.
+    /// Leaves only the latest changes to each key in a sorted index. Two that tie both stay, for
+    /// the check of keys to refuse.
     fn drop_superseded(&mut self, index: &mut Vec<DeliveredRow>) {
         for changes in index.chunk_by(|one, other| one.key == other.key) {
-            let latest = changes[changes.len() - 1].order;
-            for change in changes.iter().filter(|change| change.order < latest) {
+            let latest = &changes[changes.len() - 1];
+            for change in changes.iter().filter(|change| change.order < latest.order) {
+                if self.statuses[change.position] == RowStatus::Deletion
+                    && !self.kept_values.columns.is_empty()
+                {
+                    self.deleted_before.insert(latest.position, change.order);
+                }
                 self.statuses[change.position] = RowStatus::Superseded;
             }
         }
@@ -484,11 +493,14 @@ impl<'a> Comparison<'a> {
                         keep_mask.set_bit(rows_read + row, false);
                         self.overwritten.add(whole_rows[row]);
                         count_row(&mut self.effect.overwrites, origins.value(row));
-                        replaced.extend(
-                            same_key
-                                .first()
-                                .map(|delivered| (row as u32, delivered.position)),
-                        );
+                        if let Some(DeliveredRow { position, .. }) = same_key.first()
+                            && self
+                                .deleted_before
+                                .get(position)
+                                .is_none_or(|deletion| *deletion < hashes.orders[row])
+                        {
+                            replaced.push((row as u32, *position));
+                        }
                     }
                 }
             }

@@ -80,8 +80,8 @@ impl KeptValues {
         self.sources.is_empty()
     }
 
-    /// Returns a delivered batch with the kept values filled in. `start` is the position of its first
-    /// row in the delivery.
+    /// Returns a delivered batch with the kept values filled in. `start` is the position of its
+    /// first row in the delivery.
     pub fn fill(&self, batch: &RecordBatch, start: usize) -> Result<RecordBatch> {
         if self.is_empty() {
             return Ok(batch.clone());

@@ -184,8 +184,8 @@ pub fn tables_named_in(query: &str) -> Vec<String> {
         return Vec::new();
     };
     // A single name with a dot in it, such as that of a file, must not pass for a qualified one.
-let names = tables.iter().filter(|table| !table.table().contains('.'));
-names.map(ToString::to_string).collect()
+    let names = tables.iter().filter(|table| !table.table().contains('.'));
+    names.map(ToString::to_string).collect()
 }
 
 /// Replaces a literal that is cast to `TIME(6)` by the bare literal.

@@ -147,8 +147,8 @@ impl Table {
         })
     }
 
-    /// Returns the rows of files that are in no snapshot yet. That includes any rows that only remove
-    /// their key.
+    /// Returns the rows of files that are in no snapshot yet. That includes any rows that only
+    /// remove their key.
     pub fn written_rows(&self, written: &Written) -> Result<Rows> {
         self.rows_of(written.files.clone())
     }

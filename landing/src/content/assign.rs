@@ -7,6 +7,7 @@ use icelock_contracts::Contract;
 use icelock_validators::{InputFile, Inspector};
 
 use super::ContentChecker;
+use crate::inbox::folder::base_name;
 
 /// Returns the files of each table. A file that fits none, and a table that lacks a file, are
 /// errors in `report`.
@@ -18,7 +19,7 @@ pub(super) fn assign_files(
     let mut assigned = vec![Vec::new(); tables.len()];
     let mut findings = Vec::new();
     let objects = text::list(tables.iter().map(|table| &table.contract.object));
-    for file in files.iter().filter(|file| file.is_data()) {
+    for file in files.iter().filter(|file| is_table_file(file)) {
         let positions = find_tables(file, tables)?;
         if positions.is_empty() {
             let problem = "neither its name nor its columns show which object this file belongs to";
@@ -56,12 +57,17 @@ pub(super) fn assign_files(
 
     // The other files are read with some table's, which looks for markings and unfinished jobs.
     if let Some(first) = assigned.iter_mut().find(|files| !files.is_empty()) {
-        first.extend(files.iter().filter(|file| !file.is_data()).cloned());
+        let others = files.iter().filter(|file| !is_table_file(file));
+        first.extend(others.map(|file| InputFile {
+            holds_rows: file.holds_rows && !is_readme(file),
+            ..file.clone()
+        }));
     }
     Ok(assigned)
 }
 
-/// Returns the positions of the tables that take rows from a file. Only a workbook can have several.
+/// Returns the positions of the tables that take rows from a file. Only a workbook can have
+/// several.
 fn find_tables(file: &InputFile, tables: &[ContentChecker<'_>]) -> Result<Vec<usize>> {
     let mut parts = file.name.rsplit('/');
     let file_name = parts.next().unwrap_or_default();
@@ -87,7 +93,8 @@ fn find_tables(file: &InputFile, tables: &[ContentChecker<'_>]) -> Result<Vec<us
         return Ok(with_sheets);
     }
 
-    // An archive is often named after its feed, and so after one of its tables. Its name counts last.
+    // An archive is often named after its feed, and so after one of its tables. Its name counts
+    // last.
     let (archives, folders): (Vec<_>, Vec<_>) = parts.partition(|part| part.contains('.'));
     let mut position = folders.into_iter().find_map(named_by);
     if position.is_none() {
@@ -98,7 +105,17 @@ fn find_tables(file: &InputFile, tables: &[ContentChecker<'_>]) -> Result<Vec<us
     ))
 }
 
-pub fn is_workbook(name: &str) -> bool {
+/// Returns whether a file must belong to some table. A README is only scanned.
+pub fn is_table_file(file: &InputFile) -> bool {
+    file.is_data() && !is_readme(file)
+}
+
+fn is_readme(file: &InputFile) -> bool {
+    let name = base_name(&file.name).to_lowercase();
+    ["readme", "readme.txt", "readme.md"].contains(&name.as_str())
+}
+
+fn is_workbook(name: &str) -> bool {
     [".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"]
         .iter()
         .any(|ending| name.to_lowercase().ends_with(ending))

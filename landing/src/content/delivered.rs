@@ -26,6 +26,8 @@ pub struct Delivered<'a> {
     /// The delivered rows that main gains. In a correction, these are only the new and the changed
     /// ones.
     pub(super) fresh: Rows,
+    /// The columns in which the fresh rows have main's values, because their files lack them.
+    pub(super) kept_columns: Vec<String>,
     /// The rows of main that stay. This is `None` if main is not available or not needed.
     pub(super) main: Option<Rows>,
     /// This is `None` on the sender's side, where the checks that depend on the site's tables are
@@ -37,11 +39,6 @@ pub struct Delivered<'a> {
     pub(super) breaches: Option<&'a RefCell<Rejected>>,
     pub(super) landmarks: &'a Landmarks,
     pub(super) sql: NewSql<'a>,
-}
-
-/// Returns whether an upsert is a stream of changes, which can remove keys or have one key twice.
-pub fn has_changes(upsert: Option<&Upsert>) -> bool {
-    upsert.is_some_and(|upsert| upsert.delete_when.is_some() || upsert.order_by.is_some())
 }
 
 impl<'a> Delivered<'a> {
@@ -58,6 +55,7 @@ impl<'a> Delivered<'a> {
             rows,
             count,
             changes: None,
+            kept_columns: Vec::new(),
             main: None,
             linked: None,
             distinct_keys: &[],
@@ -72,7 +70,7 @@ impl<'a> Delivered<'a> {
         &mut self,
         table: &Table,
         correction: Option<&Correction>,
-        has_changes: bool,
+        upsert: Option<&Upsert>,
     ) -> Result<()> {
         let Some(correction) = correction else {
             if self.needs_main() {
@@ -82,7 +80,18 @@ impl<'a> Delivered<'a> {
         };
         self.main = Some(correction.kept.clone());
         self.fresh = correction.fresh.clone();
-        if has_changes {
+        let Some(upsert) = upsert else {
+            return Ok(());
+        };
+        self.kept_columns = table.columns();
+        self.kept_columns.retain(|column| {
+            table
+                .field_id(column)
+                .is_some_and(|id| upsert.kept_columns.contains(&id))
+        });
+
+        // A stream of changes can remove keys, or have one key twice.
+        if upsert.delete_when.is_some() || upsert.order_by.is_some() {
             self.changes = Some(std::mem::replace(&mut self.rows, correction.fresh.clone()));
             self.count = correction.effect.added + correction.effect.changed;
         }

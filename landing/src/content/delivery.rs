@@ -13,7 +13,7 @@ use super::read::{Reading, TypedRows};
 use super::rejections::Rejected;
 use super::{
     ContentChecker, Delivered, Linked, LinkedTables, Observe, Outcome, Passed, TableOutcome,
-    add_table_report, has_changes, require_sound_queries,
+    add_table_report, require_sound_queries,
 };
 
 /// How often rows are set aside for a key or a relationship. Setting one row aside can leave others
@@ -176,7 +176,8 @@ impl DeliveryChecker<'_> {
         self.max_rejected_rows.allows(&counts)
     }
 
-    /// Does the same as [`Self::is_within_limit`], and says so in `report` if the limit is the cause.
+    /// Does the same as [`Self::is_within_limit`], and says so in `report` if the limit is the
+    /// cause.
     fn check_limit(&self, readings: &[Reading], more: &[Rejected], report: &mut Report) -> bool {
         if self.is_within_limit(readings, more) {
             return true;
@@ -197,7 +198,8 @@ impl DeliveryChecker<'_> {
                 "{count} would be set aside, and the feed allows {}",
                 self.max_rejected_rows
             );
-            let hint = "have the rows corrected, or have `max_rejected_rows` raised and run `icelock recheck`";
+            let hint = "have the rows corrected, or have `max_rejected_rows` raised and run `icelock \
+                 recheck`";
             report.fail(
                 "max_rejected_rows",
                 Finding::error(Check::Contract, problem).hint(hint),
@@ -318,7 +320,7 @@ impl ContentChecker<'_> {
             delivered.attach_main(
                 self.table,
                 rows.correction.as_ref(),
-                has_changes(reading.upsert.as_ref()),
+                reading.upsert.as_ref(),
             )?;
         }
         Ok(delivered)

@@ -213,15 +213,23 @@ impl<'a> KeyChecker<'a> {
         let names = self.delivered.contract.names(columns);
         let mut findings = Vec::new();
         for (record, example) in clashes.examples {
-            let finding = Finding {
+            let mut finding = Finding {
                 column: Some(names.join(", ")),
                 ..describe(&example.other)
             };
-            findings.push(super::locate(
-                self.delivered.landmarks,
-                finding.quoting(example.values, names.clone()),
-                record,
-            ));
+            // The sender must not learn a value from main by sending only its key.
+            if names
+                .iter()
+                .any(|name| self.delivered.kept_columns.contains(name))
+            {
+                finding.problem = format!(
+                    "the value that this row keeps from main {}",
+                    finding.problem
+                );
+            } else {
+                finding = finding.quoting(example.values, names.clone());
+            }
+            findings.push(super::locate(self.delivered.landmarks, finding, record));
         }
 
         let rest = clashes.count.saturating_sub(findings.len() as u64);

@@ -25,7 +25,8 @@ mod rejections;
 mod rows;
 mod whole_table;
 
-pub use self::delivered::{Delivered, has_changes};
+pub use self::assign::is_table_file;
+pub use self::delivered::Delivered;
 pub use self::delivery::DeliveryChecker;
 pub use self::links::{Linked, LinkedTable, LinkedTables, Links};
 pub use self::queries::{other_tables, require_sound_queries};

@@ -137,7 +137,11 @@ pub(super) fn check(delivered: &Delivered<'_>, selected: Rules, report: &mut Rep
         {
             report.not_run(Check::Quality, format!("{}: needs the site", rule.name));
         } else {
-            check_rule(&sql, contract, rule, query, report)?;
+            let reads_only_delivery = !reads_table(query)
+                && !query.contains(WHOLE_TABLE)
+                && !reads_others
+                && delivered.kept_columns.is_empty();
+            check_rule(&sql, contract, rule, query, reads_only_delivery, report)?;
         }
     }
     Ok(())
@@ -148,6 +152,7 @@ fn check_rule(
     contract: &Contract,
     rule: &QualityRule,
     template: &str,
+    reads_only_delivery: bool,
     report: &mut Report,
 ) -> Result<()> {
     let query = expand_placeholders(template, contract, rule);
@@ -176,9 +181,7 @@ fn check_rule(
     if let Some(finding) = &mut finding
         && let Some(quote) = &mut finding.quote
     {
-        let reads_others = !other_tables_in(contract, rule, template)?.is_empty();
-        quote.is_from_delivery =
-            !reads_table(template) && !template.contains(WHOLE_TABLE) && !reads_others;
+        quote.is_from_delivery = reads_only_delivery;
     }
 
     report.record_check(

@@ -105,12 +105,17 @@ impl Rejected {
         let detail = format!("{} of {delivered} set aside", text::thousands(self.count()));
         let consequence = match mode {
             Mode::Append => {
-                "they will not be published; the sender can correct them, and send them in another delivery"
+                "they will not be published; the sender can correct them, and send them in \
+                 another delivery"
             }
             Mode::Upsert => {
                 "they will not be published, so their keys stay as an earlier change left them"
             }
-            Mode::Replace | Mode::ReplacePartitions => {
+            Mode::ReplacePartitions => {
+                "they will not be published, so a partition that has other delivered rows loses \
+                 them, and one that has none stays as it is"
+            }
+            Mode::Replace => {
                 "they will not be published, so any version of them that main has now is removed"
             }
         };
@@ -121,6 +126,7 @@ impl Rejected {
         .hint(consequence);
         let examples = self.findings.iter().map(|finding| Finding {
             severity: Severity::Warning,
+            hint: None,
             ..finding.clone()
         });
         self.report(

@@ -1,4 +1,5 @@
-//! Remembering the files that could not be taken yet, so that no large file is copied at every pass.
+//! Remembering the files that could not be taken yet, so that no large file is copied at every
+//! pass.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};

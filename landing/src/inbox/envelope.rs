@@ -12,8 +12,9 @@ use crate::inbox::handover::Handover;
 /// A function that returns the bytes of one of a bag's tag files, or `None` if the file is missing.
 pub type FetchTag<'a> = &'a mut dyn FnMut(&ListedFile) -> Option<Vec<u8>>;
 
-/// A manifest and its signature, as bytes. For a delivery that has no signed manifest, `manifest` is
-/// the site's own statement, and `name` is that of the file by which the sender knows the delivery.
+/// A manifest and its signature, as bytes. For a delivery that has no signed manifest, `manifest`
+/// is the site's own statement, and `name` is that of the file by which the sender knows the
+/// delivery.
 pub struct Envelope {
     /// The manifest's name within its folder.
     pub name: String,

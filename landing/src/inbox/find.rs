@@ -29,7 +29,8 @@ impl<'a> PassRunner<'a> {
             self.claim(delivery);
         }
 
-        // A file that a manifest lists is part of that delivery, even if it is signed or holds a bag.
+        // A file that a manifest lists is part of that delivery, even if it is signed or holds a
+        // bag.
         deliveries.extend(self.find_signed_files());
         deliveries.extend(self.find_unsigned_files());
         deliveries.extend(self.find_archived_bags());
@@ -214,8 +215,10 @@ impl<'a> PassRunner<'a> {
                 continue;
             }
 
+            // An arrival that was rebuilt from the vault has not seen its manifest in the inbox.
             let is_replaced = arrival.media.is_none()
                 && request.has_manifest()
+                && arrival.seen.contains_key(&arrival.manifest)
                 && present
                     .iter()
                     .any(|delivery| delivery.envelope.name == arrival.manifest);

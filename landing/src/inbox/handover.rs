@@ -1,5 +1,5 @@
-//! The files of a delivery that has no signed manifest. They go into the vault before the request is
-//! opened, and the site writes a statement that takes the manifest's place.
+//! The files of a delivery that has no signed manifest. They go into the vault before the request
+//! is opened, and the site writes a statement that takes the manifest's place.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -37,7 +37,7 @@ pub(super) struct Copies<'a> {
 /// What became of one look at a delivery without a manifest.
 pub(super) enum Opened<'a> {
     Delivery(Box<Delivery<'a>>),
-    Refused(Envelope, Box<Unauthenticated<'a>>),
+    Refused(Box<Envelope>, Box<Unauthenticated<'a>>),
     /// Its files may still change. The text says what is wrong with them now.
     Waiting(String),
 }
@@ -57,8 +57,8 @@ impl<'a> Copies<'a> {
         }
     }
 
-    /// Copies one of the folder's files, and returns the copy's path. Returns `None` if the file has
-    /// changed or gone since it was listed.
+    /// Copies one of the folder's files, and returns the copy's path. Returns `None` if the file
+    /// has changed or gone since it was listed.
     pub fn copy(
         &mut self,
         landing: &Landing<'a>,
@@ -136,8 +136,8 @@ impl<'a> Copies<'a> {
         })))
     }
 
-    /// Keeps the files as they came, unless they may still be arriving. Nothing vouches for them, so
-    /// none is ever read.
+    /// Keeps the files as they came, unless they may still be arriving. Nothing vouches for them,
+    /// so none is ever read.
     pub fn into_refusal(
         mut self,
         refusal: Box<Unauthenticated<'a>>,
@@ -150,7 +150,10 @@ impl<'a> Copies<'a> {
         let sent = self.sent();
         sent.wrappers = sent.files.iter().map(|file| file.name.clone()).collect();
         let statement = format!("# Refused as it came\n{}", list_files(sent));
-        Ok(Opened::Refused(self.keep(statement, signature)?, refusal))
+        Ok(Opened::Refused(
+            Box::new(self.keep(statement, signature)?),
+            refusal,
+        ))
     }
 
     fn keep(self, statement: String, signature: Option<Vec<u8>>) -> Result<Envelope> {
@@ -166,8 +169,8 @@ impl<'a> Copies<'a> {
     }
 }
 
-/// States what a signature covers. A file's name and its encryption are not signed, so they are left
-/// out, and a replay under another name or encryption has the same statement.
+/// States what a signature covers. A file's name and its encryption are not signed, so they are
+/// left out, and a replay under another name or encryption has the same statement.
 fn statement_of_signature(proof: &Proof, sent: &WithoutManifest) -> String {
     let content = match &proof.hash {
         Some(hash) => hex::encode(hash),

@@ -5,7 +5,8 @@
 //! file:
 //!
 //! 1. `find.rs` finds the manifests and authenticates them. `archived_bags.rs` does the same for
-//!    bags in zip or tar files, and `signed_files.rs` and `unsigned.rs` for files without a manifest.
+//!    bags in zip or tar files, and `signed_files.rs` and `unsigned.rs` for files without a
+//!    manifest.
 //! 2. `receive.rs` opens a request for each delivery. `from_vault.rs` restores one that has gone.
 //! 3. `schedule.rs` takes the locks, and goes through each feed's deliveries in order.
 //! 4. `advance.rs` takes one delivery as far as it can go. It has `gather.rs` copy the files into

@@ -167,8 +167,9 @@ impl<'a> Landing<'a> {
         Ok((request, arrival))
     }
 
-    /// Puts the signer's key into the vault, and returns what else is needed to verify the signature
-    /// without the site. A manifest that an Ed25519 or OpenSSH key has signed needs nothing.
+    /// Puts the signer's key into the vault, and returns what else is needed to verify the
+    /// signature without the site. A manifest that an Ed25519 or OpenSSH key has signed needs
+    /// nothing.
     fn keep_signing(
         &self,
         authenticated: &Authenticated<'_>,

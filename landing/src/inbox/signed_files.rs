@@ -7,10 +7,12 @@
 //! In the last two, the sandbox decrypts the file first. Its content is only hashed until the
 //! signature holds.
 
+use std::collections::HashMap;
 use std::io::Read;
 use std::path::PathBuf;
 
 use icelock_base::{Error, Finding, Result, clock};
+use icelock_site::durable;
 use icelock_trust::encryption::{self, inner_name};
 use icelock_trust::{Content, ManifestName, Proof, SIGNATURE_SUFFIXES, bag};
 use icelock_validators::{Decrypted, InputFile};
@@ -38,9 +40,7 @@ pub(crate) struct SignedFile {
 impl SignedFile {
     /// Returns the file `name` with its signature, if it is one of the forms above.
     pub fn find(folder: &Folder, name: &str) -> Result<Option<Self>> {
-        let has_signature_suffix = SIGNATURE_SUFFIXES
-            .iter()
-            .any(|suffix| name.ends_with(suffix));
+        let has_signature_suffix = signed_name(name).is_some();
         let is_message = inner_name(name).is_some() && is_message(folder, name)?;
         if (has_signature_suffix && !is_message)
             || ManifestName::of(base_name(name)).is_some()
@@ -74,12 +74,27 @@ impl<'a> PassRunner<'a> {
     pub(super) fn find_signed_files(&mut self) -> Vec<Delivery<'a>> {
         let mut deliveries = Vec::new();
         let bags = self.bag_folders();
+        let mut set_aside = None;
         for name in self.unclaimed_files() {
             if self.is_taken(&name) || bags.iter().any(|bag| name.starts_with(bag)) {
                 continue;
             }
             let found = SignedFile::find(&self.folder, &name);
-            let Some(file) = self.ok_or_record_fault(None, found).flatten() else {
+            let Some(found) = self.ok_or_record_fault(None, found) else {
+                continue;
+            };
+            if found.as_ref().is_none_or(|file| file.signature.is_none())
+                && self.media.is_none()
+                && self.are_quiet([&name])
+            {
+                let reunited = self.reunite(&name, &mut set_aside);
+                if let Some(delivery) = self.ok_or_record_fault(None, reunited).flatten() {
+                    self.claim(&delivery);
+                    deliveries.push(delivery);
+                    continue;
+                }
+            }
+            let Some(file) = found else {
                 continue;
             };
             if file.signature.is_none() && self.unsigned_feed_of(&name).is_some() {
@@ -89,11 +104,56 @@ impl<'a> PassRunner<'a> {
             let mut names = vec![name];
             names.extend(file.signature.clone());
             names.extend(self.checksum_files_of(&file.name));
-            let open =
-                |runner: &Self, is_final| runner.open_signed_file(&file, &names[1..], is_final);
+            let open = |runner: &Self, is_final| {
+                runner.open_signed_file(&file, &names[1..], None, is_final)
+            };
             deliveries.extend(self.take_files(&names, open));
         }
         deliveries
+    }
+
+    /// Returns the delivery that a lone file or signature makes with its other half, if that came
+    /// so much earlier that it was set aside. `set_aside` is filled when it is first needed.
+    fn reunite(
+        &self,
+        name: &str,
+        set_aside: &mut Option<HashMap<String, PathBuf>>,
+    ) -> Result<Option<Delivery<'a>>> {
+        if self.folder.regular_file(name).is_none() {
+            return Ok(None);
+        }
+        let set_aside = match set_aside {
+            Some(known) => known,
+            None => set_aside.insert(self.landing.recently_set_aside()?),
+        };
+        let mut pairs =
+            Vec::from_iter(signature_names(name).map(|signature| (name.to_owned(), signature)));
+        pairs.extend(signed_name(name).map(|signed| (signed.to_owned(), name.to_owned())));
+        for (signed, signature) in pairs {
+            let other = if signed == name { &signature } else { &signed };
+            let Some(path) = set_aside
+                .get(other)
+                .filter(|path| path.is_file() && !self.folder.entries.contains_key(other))
+            else {
+                continue;
+            };
+            if ManifestName::of(base_name(&signed)).is_some() {
+                continue;
+            }
+            let file_name = PathBuf::from(path.file_name().unwrap_or_default());
+            let earlier = Folder::from_files(durable::parent(path), [(other.clone(), file_name)])?;
+            let file = SignedFile {
+                name: signed,
+                signature: Some(signature.clone()),
+                is_signed_inside: false,
+            };
+            if let Opened::Delivery(delivery) =
+                self.open_signed_file(&file, &[signature], Some(&earlier), false)?
+            {
+                return Ok(Some(*delivery));
+            }
+        }
+        Ok(None)
     }
 
     /// Returns the payload folder of each bag. A bag's files are never deliveries by themselves.
@@ -124,22 +184,34 @@ impl<'a> PassRunner<'a> {
             .collect()
     }
 
+    /// `earlier` lists any of the files that is not in this pass's folder.
     fn open_signed_file(
         &self,
         file: &SignedFile,
         companions: &[String],
+        earlier: Option<&Folder>,
         is_final: bool,
     ) -> Result<Opened<'a>> {
         let landing = &self.landing;
         let site = landing.site;
+        let folder_of = |name: &str| {
+            earlier
+                .filter(|folder| folder.entries.contains_key(name))
+                .unwrap_or(&self.folder)
+        };
         let mut copies = Copies::new(&file.name);
-        let Some(path) = copies.copy(landing, &self.folder, &file.name, !file.is_signed_inside)?
+        let Some(path) = copies.copy(
+            landing,
+            folder_of(&file.name),
+            &file.name,
+            !file.is_signed_inside,
+        )?
         else {
             return Ok(Opened::still_changing());
         };
         let mut signature = None;
         for name in companions {
-            let Some(copy) = copies.copy(landing, &self.folder, name, false)? else {
+            let Some(copy) = copies.copy(landing, folder_of(name), name, false)? else {
                 return Ok(Opened::still_changing());
             };
             if file.signature.as_ref() == Some(name) {
@@ -188,10 +260,16 @@ impl<'a> PassRunner<'a> {
             .and_then(|proof| Ok((accept_signer(site, THE_FILE, &proof, now)?, proof)));
         let (person, proof) = match sender {
             Ok(sender) => sender,
+            // A file that was set aside may be another of the same name, so its refusal says
+            // nothing.
+            Err(refusal) if earlier.is_some() => {
+                return Ok(Opened::Waiting(refusal.finding.problem));
+            }
             Err(refusal) => return copies.into_refusal(refusal, signature, is_final),
         };
 
-        // Without a default label the file cannot be a delivery, so its manifest is probably on its way.
+        // Without a default label the file cannot be a delivery, so its manifest is probably on its
+        // way.
         let mut feeds = site
             .feeds
             .values()
@@ -252,8 +330,7 @@ const MAX_SIGNATURE_BYTES: u64 = 16 << 20;
 /// Returns the name of the detached signature of `name`. GnuPG gives an armoured message the same
 /// ending as a signature.
 pub(super) fn find_signature(folder: &Folder, name: &str) -> Result<Option<String>> {
-    for suffix in SIGNATURE_SUFFIXES {
-        let candidate = format!("{name}{suffix}");
+    for candidate in signature_names(name) {
         if folder.regular_file(&candidate).is_some()
             && !(inner_name(&candidate).is_some() && is_message(folder, &candidate)?)
         {
@@ -261,6 +338,25 @@ pub(super) fn find_signature(folder: &Folder, name: &str) -> Result<Option<Strin
         }
     }
     Ok(None)
+}
+
+/// Returns the names that a file's signature may have. Mainframes write them in upper case.
+fn signature_names(name: &str) -> impl Iterator<Item = String> {
+    SIGNATURE_SUFFIXES.into_iter().flat_map(move |suffix| {
+        [
+            format!("{name}{suffix}"),
+            format!("{name}{}", suffix.to_uppercase()),
+        ]
+    })
+}
+
+/// Returns the name of the file that a signature of this name is for.
+fn signed_name(signature: &str) -> Option<&str> {
+    SIGNATURE_SUFFIXES.iter().find_map(|suffix| {
+        signature
+            .strip_suffix(suffix)
+            .or(signature.strip_suffix(&suffix.to_uppercase()))
+    })
 }
 
 fn is_message(folder: &Folder, name: &str) -> Result<bool> {

@@ -1,10 +1,11 @@
 //! Files in the inbox that no manifest claims. They are set aside, never deleted.
 
+use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use icelock_base::{Digest, Error, Result, random_hex};
-use icelock_ledger::{Entry, Event};
+use icelock_ledger::{Entry, Event, EventKind, Search};
 use icelock_site::durable;
 use icelock_trust::{ListedFile, Sha512Reader};
 use tempfile::NamedTempFile;
@@ -33,6 +34,28 @@ impl Landing<'_> {
             return Ok(None);
         }
         Ok(Folder::list(durable::parent(&path)).ok())
+    }
+
+    /// Returns the paths of the files that were set aside last, by the names that they had.
+    pub(crate) fn recently_set_aside(&self) -> Result<HashMap<String, PathBuf>> {
+        let search = Search {
+            event: Some(EventKind::SetAside),
+            limit: Some(1000),
+            ..Search::default()
+        };
+        let mut paths = HashMap::new();
+        for recorded in self.ledger.read()?.search(&search)? {
+            if let Event::SetAside {
+                name,
+                digest: Some(digest),
+                ..
+            } = recorded.entry.event
+            {
+                let path = self.set_aside_path(&digest, &name);
+                paths.insert(name, path);
+            }
+        }
+        Ok(paths)
     }
 
     /// Moves a file out of the inbox, and records that on the ledger. Returns `None` if the file

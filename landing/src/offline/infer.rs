@@ -1,6 +1,6 @@
 //! Drafting a first contract from sample files.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::path::PathBuf;
 
@@ -10,12 +10,13 @@ use icelock_validators::{Draft, DraftColumn, InputFile, Inspector, Setting};
 
 use super::check::private_temp_dir;
 use super::inputs::input_files;
+use crate::content::is_table_file;
 
 /// Which draft comes first, where the samples could be one table or several.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Grouping {
     OneTable,
-    /// Files with different names and columns are different tables.
+    /// Files whose names differ in more than their numbers are different tables.
     ByName,
 }
 
@@ -91,15 +92,14 @@ fn draft_one(inspector: &Inspector<'_>, files: &[InputFile]) -> Result<Drafted<D
         .ok_or(vec![finding]))
 }
 
-/// Drafts an object for each name among the files. Returns `None` unless there are several, and they
-/// differ in their columns.
+/// Drafts an object for each name among the files. Returns `None` unless there are several.
 fn draft_several(
     inspector: &Inspector<'_>,
     files: &[InputFile],
 ) -> Result<Option<Vec<(String, Draft)>>> {
     let unpacked = inspector.open_archives(files)?;
     let mut groups = BTreeMap::<String, Vec<InputFile>>::new();
-    for file in unpacked.files.iter().filter(|file| file.is_data()) {
+    for file in unpacked.files.iter().filter(|file| is_table_file(file)) {
         groups
             .entry(object_name(&file.name))
             .or_default()
@@ -115,20 +115,6 @@ fn draft_several(
             return Ok(None);
         };
         objects.push((name, draft));
-    }
-    let names_in = |draft: &Draft| {
-        BTreeSet::from_iter(
-            draft
-                .columns
-                .iter()
-                .map(|column| column.name.to_lowercase()),
-        )
-    };
-    if objects
-        .iter()
-        .all(|(_, draft)| names_in(draft) == names_in(&objects[0].1))
-    {
-        return Ok(None);
     }
     Ok(Some(objects))
 }

@@ -122,7 +122,8 @@ pub fn verify(
     if verifications.is_empty() {
         return Err(
             Error::refused(format!("there is no manifest at {}", path.display()))
-                .hint("give a NAME.sha256 file, a file with its signature beside it, the folder that holds those, or a bag"),
+                .hint("give a NAME.sha256 file, a file with its signature beside it, the folder \
+                     that holds those, or a bag"),
         );
     }
 
@@ -222,7 +223,8 @@ fn verify_signed_file(
 }
 
 fn refusal(problem: String) -> Finding {
-    let hint = "do not rely on these files; ask for them again, and check that you hold the right public key";
+    let hint = "do not rely on these files; ask for them again, and check that you hold the right \
+         public key";
     Finding::error(Check::Signature, problem).hint(hint)
 }
 

@@ -75,7 +75,7 @@ fn only_a_pending_request_takes_decisions() {
 }
 
 #[test]
-fn a_request_that_has_ended_is_never_reviewed_again() {
+fn a_request_that_has_ended_is_reviewed_again_only_if_it_is_reopened() {
     let ends = [
         State::Duplicate,
         State::Rejected,
@@ -89,8 +89,13 @@ fn a_request_that_has_ended_is_never_reviewed_again() {
     for &kind in Kind::ALL {
         for end in ends {
             assert!(
-                !reachable(kind, end, &[]).contains(&State::Pending),
+                !reachable(kind, end, &[EventKind::Reconsidered]).contains(&State::Pending),
                 "a {end} {kind} became pending"
+            );
+            let can_be_reopened = kind == Kind::Import && end == State::Rejected;
+            assert_eq!(
+                next_state(kind, end, EventKind::Reconsidered).is_some(),
+                can_be_reopened
             );
         }
     }

@@ -108,8 +108,8 @@ fn copy_public_keys_and_clock(gate: &Gate, generation: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Returns the people to whom the site's key is encrypted, with their valid Ed25519 keys. They are the
-/// auditors or, if no auditor has a valid key, the reviewers. A temporary role does not count.
+/// Returns the people to whom the site's key is encrypted, with their valid Ed25519 keys. They are
+/// the auditors or, if no auditor has a valid key, the reviewers. A temporary role does not count.
 fn key_holders(site: &Site, now: DateTime<Utc>) -> BTreeMap<String, Vec<PublicKey>> {
     let auditors = valid_keys_by_person(site, Role::Auditor, now);
     if auditors.is_empty() {

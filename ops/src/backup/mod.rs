@@ -143,7 +143,7 @@ impl UnfinishedPurges {
             );
             purges.problems.push(problem);
             if session.has_begun(&change)? {
-                purges.tables.extend(change.table);
+                purges.tables.extend(change.tables().cloned());
             }
         }
         Ok(purges)

@@ -57,7 +57,12 @@ impl Boundary {
                 self.add("writes", site.inbox.path.join(folder).display(), purpose);
             }
         }
-        for path in site.decryption.keys.iter().chain(&site.decryption.passphrase_file) {
+        for path in site
+            .decryption
+            .keys
+            .iter()
+            .chain(&site.decryption.passphrase_file)
+        {
             self.add_read(path, "a secret, for decrypting deliveries");
         }
         for destination in site.destinations.values() {

@@ -7,15 +7,19 @@ mod servers;
 
 use std::path::Path;
 
-use icelock_base::{Error, Monitor, Outcome, Result, text};
+use chrono::TimeDelta;
+use icelock_base::{Error, Monitor, Outcome, Result, clock, text};
 use icelock_changes::policy;
 use icelock_review::Gate;
 use icelock_site::{Layout, Site};
-use icelock_trust::Role;
+use icelock_trust::{Role, VerifyingKey};
 use serde::Serialize;
 use tokio::runtime::Handle;
 
 pub use self::boundary::BoundaryEntry;
+
+/// How long before a CRL is out of date the administrator is warned.
+const CRL_WARNING_DAYS: i64 = 7;
 
 /// The result of checking a whole site.
 #[derive(Debug, Default, Serialize)]
@@ -143,6 +147,23 @@ fn check_configuration(folder: &Path, runtime: &Handle, monitor: &Monitor) -> Re
             "part of it awaits review or was rejected, and is not in force",
             "`icelock list --kind change` shows which",
         ));
+    }
+    for person in site.people.values() {
+        let due_at = person
+            .verifying_keys
+            .iter()
+            .filter_map(VerifyingKey::crl_due_at)
+            .min();
+        if let Some(due_at) = due_at
+            && due_at < clock::now() + TimeDelta::days(CRL_WARNING_DAYS)
+        {
+            let problem = format!(
+                "the CRL for {} is out of date from {}, and their deliveries are then refused",
+                person.name,
+                text::time(due_at)
+            );
+            return Ok(risky(problem, "bring in the CA's newest CRL"));
+        }
     }
     if depends_on_one_key(site) {
         return Ok(risky(

@@ -105,8 +105,8 @@ impl Contents<'_> {
         }))
     }
 
-    /// Returns the rows that were set aside from the delivery's one table. There are none once a purge
-    /// has erased them.
+    /// Returns the rows that were set aside from the delivery's one table. There are none once a
+    /// purge has erased them.
     pub fn rejected_rows(
         &self,
         sight: &Sight<'_>,
@@ -134,8 +134,8 @@ impl Contents<'_> {
         Ok(rows.into_iter().map(view).collect())
     }
 
-    /// Returns a reason in words. A pattern or a bound of a classified column is named only to those
-    /// who may see that column.
+    /// Returns a reason in words. A pattern or a bound of a classified column is named only to
+    /// those who may see that column.
     fn reason_text(&self, sight: &Sight<'_>, reason: Reason) -> String {
         let Some(path) = reason.column else {
             return reason.problem;
@@ -165,8 +165,8 @@ impl Contents<'_> {
         )
     }
 
-    /// Raises the marking of a rule's result, so that it covers the other tables that the delivery's
-    /// rules read, as those are labelled today.
+    /// Raises the marking of a rule's result, so that it covers the other tables that the
+    /// delivery's rules read, as those are labelled today.
     pub(super) fn join_tables_read(&self, mut marking: Marking) -> Marking {
         let site = self.site();
         for table in self

@@ -188,7 +188,8 @@ impl Contents<'_> {
     }
 
     /// Returns the labels with which a column was classified when the request was checked, and is
-    /// classified today. In a request on several tables, that is a column of this name in any of them.
+    /// classified today. In a request on several tables, that is a column of this name in any of
+    /// them.
     pub(super) fn classifications_of(&self, column: &str) -> Vec<String> {
         let mut labels = Vec::new();
         let recorded = self.dossier.iter().flat_map(recorded_classifications);
@@ -236,7 +237,8 @@ fn recorded_classifications(dossier: &Dossier) -> impl Iterator<Item = (&String,
         .chain(further.flat_map(|more| &more.classified))
 }
 
-/// Returns the tables that a request reads or fills: its own, and then any that it joins or queries.
+/// Returns the tables that a request reads or fills: its own, and then any that it joins or
+/// queries.
 fn tables_of<'r>(request: &'r Request, dossier: Option<&'r Dossier>) -> Vec<&'r TableName> {
     let mut tables = Vec::from_iter(request.tables());
     if let Some(dossier) = dossier {

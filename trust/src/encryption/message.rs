@@ -170,7 +170,7 @@ fn copy(source: &mut impl Read, sink: &mut dyn FnMut(&[u8]) -> io::Result<()>) -
 
 /// An age identity that unwraps nothing, and notes what it was asked to unwrap.
 #[derive(Default)]
-struct StanzaCollector(RefCell<Vec<(String, Vec<String>, Vec<u8>)>>);
+struct StanzaCollector(RefCell<Vec<super::AgeStanza>>);
 
 impl Identity for StanzaCollector {
     fn unwrap_stanza(&self, stanza: &Stanza) -> Option<Result<FileKey, DecryptError>> {

@@ -28,9 +28,11 @@ pub enum WrappedKeys {
     None,
     /// The packets that hold the key.
     OpenPgp(Vec<Vec<u8>>),
-    /// The type, the arguments and the body of each stanza.
-    Age(Vec<(String, Vec<String>, Vec<u8>)>),
+    Age(Vec<AgeStanza>),
 }
+
+/// The type, the arguments and the body of one stanza in an age file's header.
+type AgeStanza = (String, Vec<String>, Vec<u8>);
 
 /// The key of one file.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

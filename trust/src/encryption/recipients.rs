@@ -69,8 +69,32 @@ impl Recipients {
             .collect()
     }
 
-    /// Fails unless each recipient has a key that is valid at the time `at`.
+    /// Keeps only the keys that have one of these [names](Self::names).
+    pub fn retain(&mut self, names: &[String]) {
+        self.age.retain(|recipient| names.contains(recipient));
+        for component in self
+            .openpgp
+            .iter_mut()
+            .flat_map(|certificate| &mut certificate.components)
+        {
+            component.can_encrypt &= names.contains(&component.name());
+        }
+        self.openpgp.retain(|certificate| {
+            certificate
+                .components
+                .iter()
+                .any(|component| component.can_encrypt && !component.is_revoked)
+        });
+    }
+
+    /// Fails unless there is a recipient, and each has a key that is valid at the time `at`.
     pub fn require_valid(&self, at: DateTime<Utc>) -> Result<()> {
+        if self.openpgp.is_empty() && self.age.is_empty() {
+            return Err(
+                Error::refused("the recipient's new key is not in force yet")
+                    .hint("have its change of policy approved"),
+            );
+        }
         for certificate in &self.openpgp {
             encryption_key(certificate, at)?;
         }

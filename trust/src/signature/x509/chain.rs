@@ -38,6 +38,13 @@ pub(super) fn build<'a>(
     Some(Ok(chain))
 }
 
+pub(super) fn has_issued(issuer: &Certificate, certificate: &Certificate) -> bool {
+    matches!(
+        find_issuer(certificate, std::iter::once(issuer)),
+        Ok(Some(_))
+    )
+}
+
 fn find_issuer<'a>(
     certificate: &Certificate,
     candidates: impl Iterator<Item = &'a Certificate>,

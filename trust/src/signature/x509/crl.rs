@@ -46,8 +46,7 @@ struct List {
 }
 
 impl Revocations {
-    /// Adds the lists in a file. Each must be from one of the `certificates`, or from an issuer of
-    /// one.
+    /// Adds the lists in a file. Each must be from one of the `certificates`.
     pub(super) fn add(&mut self, file: &[u8], certificates: &[Certificate]) -> Result<()> {
         for block in blocks(file, &["X509 CRL"]) {
             let signed = SignedList::from_der(&block).map_err(|cause| {
@@ -97,6 +96,10 @@ impl Revocations {
         }
     }
 
+    pub fn next_update(&self) -> Option<DateTime<Utc>> {
+        self.next_updates.values().min().copied()
+    }
+
     /// Returns whether any certificate in a [`signed_with`](crate::Proof::signed_with) is revoked.
     pub fn revokes_any(&self, signed_with: &str) -> bool {
         signed_with
@@ -124,32 +127,22 @@ impl Revocations {
     }
 }
 
-/// Verifies a list's signature if its issuer's certificate is at hand. Otherwise the list is taken
-/// on the word of the configuration, as the certificate itself is.
+/// Verifies that one of the certificates has signed a list.
 fn require_from_issuer(signed: &SignedList, certificates: &[Certificate]) -> Result<()> {
     let issuer = &signed.list.issuer;
     let message = signed.list.to_der().unwrap_or_default();
-    let has_signed = |certificate: &&Certificate| {
+    let has_signed = |certificate: &Certificate| {
         let key = Key::of(certificate);
         key.and_then(|key| key.has_signed(&message, signed.signature.raw_bytes())) == Ok(true)
     };
-    let of_issuer = Vec::from_iter(
-        certificates
-            .iter()
-            .filter(|certificate| certificate.tbs_certificate().subject() == issuer),
-    );
-    let is_from_issuer = if of_issuer.is_empty() {
-        certificates
-            .iter()
-            .any(|certificate| certificate.tbs_certificate().issuer() == issuer)
-    } else {
-        of_issuer.iter().any(has_signed)
-    };
-    if is_from_issuer {
+    let mut of_issuer = certificates
+        .iter()
+        .filter(|certificate| certificate.tbs_certificate().subject() == issuer);
+    if of_issuer.any(has_signed) {
         return Ok(());
     }
     Err(Error::invalid(format!(
-        "this CRL of {:?} is not signed by the key's CA, or is signed with SHA-1",
+        "this CRL of {:?} is not signed by a CA in the key's file, or is signed with SHA-1",
         issuer.to_string()
     ))
     .hint("give the issuing CA's own CRL, and put that CA's certificate into the key's file"))

@@ -92,9 +92,15 @@ impl Signer {
         matches!(self.accepts, Accepts::Issued { .. })
     }
 
-    /// Adds the revocation lists in `file`. `key_file` is the file that this signer was parsed from.
+    /// Adds the revocation lists in `file`. `key_file` is the file that this signer was parsed
+    /// from.
     pub fn add_crl(&mut self, file: &[u8], key_file: &[u8]) -> Result<()> {
-        self.revocations.add(file, &certificates_in(key_file))
+        let mut certificates = certificates_in(key_file);
+        // Whatever follows a single certificate is no part of the key's id, and so is not reviewed.
+        if let Accepts::Certificate(own, _) = &self.accepts {
+            certificates.retain(|issuer| chain::has_issued(issuer, own));
+        }
+        self.revocations.add(file, &certificates)
     }
 
     /// Returns the key that is this signer's, if there is exactly one.

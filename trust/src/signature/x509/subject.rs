@@ -19,8 +19,8 @@ impl Subject {
         };
         Self::from_parts(parts).ok_or_else(|| {
             Error::invalid(format!("{written:?} is not a subject")).hint(
-                "write the whole subject as `openssl x509 -noout -subject -nameopt RFC2253,-esc_msb` \
-                 prints it, like \"CN=Data,O=Partner\"",
+                "write the whole subject as `openssl x509 -noout -subject -nameopt \
+                 RFC2253,-esc_msb` prints it, like \"CN=Data,O=Partner\"",
             )
         })
     }
