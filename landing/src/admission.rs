@@ -101,9 +101,12 @@ impl<'a> Authenticated<'a> {
                 format!("have it signed by one of: {}", text::list(&feed.signers)),
             )),
             Sender::Folder(_) => Some(
-                Finding::warning(Check::Signature, "this delivery is unsigned: anyone who can write to its folder may have \
-                     made it")
-                    .hint("confirm it with the sender by other means before you approve it"),
+                Finding::warning(
+                    Check::Signature,
+                    "this delivery is unsigned: anyone who can write to its folder may have \
+                     made it",
+                )
+                .hint("confirm it with the sender by other means before you approve it"),
             ),
         };
         if !report.record_check(Check::Signature, detail, finding) {

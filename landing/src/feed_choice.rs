@@ -93,16 +93,23 @@ fn unknown_feed(stated: &str, feeds: &[&Feed]) -> Finding {
 fn no_single_feed(candidates: &[FeedChoice<'_>], feeds: &[&Feed]) -> Finding {
     if candidates.is_empty() {
         let patterns = text::list(feeds.iter().filter_map(|feed| feed.name_pattern.as_ref()));
-        return Finding::error(Check::Checksum, "the delivery names no feed, and its name fits the `match` of none of its \
-             sender's feeds")
-            .hint(format!("send it under a name like {patterns}, or have `match` changed and run \
-                 `icelock recheck`"));
+        return Finding::error(
+            Check::Checksum,
+            "the delivery names no feed, and its name fits the `match` of none of its \
+             sender's feeds",
+        )
+        .hint(format!(
+            "send it under a name like {patterns}, or have `match` changed and run \
+                 `icelock recheck`"
+        ));
     }
     let names = text::list(candidates.iter().map(|choice| &choice.feed.name));
     Finding::error(
         Check::Checksum,
-        format!("there is no line `# Feed: NAME` in a manifest, and the delivery could be for any \
-             of {names}"),
+        format!(
+            "there is no line `# Feed: NAME` in a manifest, and the delivery could be for any \
+             of {names}"
+        ),
     )
     .hint(
         "give each of these feeds a `match` that fits only its own files, or send a manifest \

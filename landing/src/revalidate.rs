@@ -160,8 +160,11 @@ pub fn revalidate(
                 .iter_mut()
                 .filter(|finding| finding.is_error() && finding.check == Check::Contract)
             {
-                finding.hint = Some("run `icelock recheck` to have such rows set aside, and the rest reviewed \
-                     again".to_owned());
+                finding.hint = Some(
+                    "run `icelock recheck` to have such rows set aside, and the rest reviewed \
+                     again"
+                        .to_owned(),
+                );
             }
         }
         let mut own = Report::default();

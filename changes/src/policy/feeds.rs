@@ -34,8 +34,10 @@ impl Narrowing {
             if let Some(feed) = site.feeds.get_mut(&name)
                 && let Some(label) = feed.default_label.take()
             {
-                self.record(format!("the feed {name} may get, as {label}, files that its signers meant for a \
-                     feed with a higher label"));
+                self.record(format!(
+                    "the feed {name} may get, as {label}, files that its signers meant for a \
+                     feed with a higher label"
+                ));
             }
         }
     }

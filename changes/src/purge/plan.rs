@@ -332,8 +332,11 @@ fn describe_earlier_deliveries(
     statement.related.extend(&keeping);
     if !keeping.is_empty() {
         statement.warn(
-            format!("{} changed some of these rows in an earlier shape, so their values in the \
-                 newer columns stay in {name}", text::clipped(&text::list(keeping))),
+            format!(
+                "{} changed some of these rows in an earlier shape, so their values in the \
+                 newer columns stay in {name}",
+                text::clipped(&text::list(keeping))
+            ),
             "if the spill is in such a column, name those deliveries too",
         );
     }

@@ -174,9 +174,14 @@ impl ContentChecker<'_> {
             .cloned()
             .collect();
         if filter.has_failed {
-            let finding = Finding::error(Check::Contract, "the feed's `delete_when` cannot be computed for some row")
-                .hint("make the condition work for any value, for example with TRY_CAST, and \
-                     run `icelock recheck`");
+            let finding = Finding::error(
+                Check::Contract,
+                "the feed's `delete_when` cannot be computed for some row",
+            )
+            .hint(
+                "make the condition work for any value, for example with TRY_CAST, and \
+                     run `icelock recheck`",
+            );
             reading.report.fail("delete_when", finding);
             return Ok(());
         }

@@ -96,7 +96,9 @@ impl<'a> PassRunner<'a> {
                 if !is_quiet {
                     return Ok(Opened::Waiting(
                         "it is unsigned, and has no checksum file, so it waits for its folder to \
-                         be quiet".to_owned()));
+                         be quiet"
+                            .to_owned(),
+                    ));
                 }
                 match copies.copy(&runner.landing, &runner.folder, &name, true)? {
                     Some(_) => {

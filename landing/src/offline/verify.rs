@@ -121,9 +121,10 @@ pub fn verify(
     }
     if verifications.is_empty() {
         return Err(
-            Error::refused(format!("there is no manifest at {}", path.display()))
-                .hint("give a NAME.sha256 file, a file with its signature beside it, the folder \
-                     that holds those, or a bag"),
+            Error::refused(format!("there is no manifest at {}", path.display())).hint(
+                "give a NAME.sha256 file, a file with its signature beside it, the folder \
+                     that holds those, or a bag",
+            ),
         );
     }
 

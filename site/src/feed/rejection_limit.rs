@@ -29,10 +29,12 @@ impl RejectionLimit {
             Some(Self::Percent(0.0)) => Ok(Self::NONE),
             Some(Self::Percent(share)) if share > 0.0 && share < 100.0 => Ok(Self::Percent(share)),
             Some(Self::Rows(rows)) if rows <= MAX_REJECTED_ROWS => Ok(Self::Rows(rows)),
-            _ => Err(Error::invalid(format!("{written} cannot be `max_rejected_rows`")).hint(format!(
-                "write a number of rows up to {MAX_REJECTED_ROWS}, or a share under 100% like \
+            _ => Err(
+                Error::invalid(format!("{written} cannot be `max_rejected_rows`")).hint(format!(
+                    "write a number of rows up to {MAX_REJECTED_ROWS}, or a share under 100% like \
                  \"0.1%\""
-            ))),
+                )),
+            ),
         }
     }
 
