@@ -164,6 +164,26 @@ def test_a_released_site_opens_whole(archive, tmp_path):
     assert run("audit verify")["verified"]
 
 
+def test_a_site_with_partners_own_keys_opens_whole(tmp_path):
+    run = unpacked(PROMISES / "partner-site.tar.gz", tmp_path)
+    run("init")
+    for line, then in json.loads((tmp_path / "answers.json").read_text()).items():
+        assert is_within(then, run(line)), line
+    run("audit verify --checkpoint ../checkpoint.txt")
+    for signed in ["outbox/board", "../evidence-I-1", "../evidence-I-2", "../evidence-I-3"]:
+        run(f"verify {signed} --signer keys/site.pub")
+    assert run("restore ../backup ../restored --key auditor")["audit"]["verified"]
+
+    by = "--reason fine --key reviewer1"
+    assert run(f"approve I-4 --digest {run('show I-4')['digest']} {by}")["state"] == "published"
+    assert [request["state"] for request in run("ingest")] == ["pending"]
+    assert run(f"approve I-5 {by}")["state"] == "published"
+    rows = {table["table"]: table["rows"] for table in run("table list")}
+    assert rows == {"shop.customers": 3, "shop.orders": 3, "depot.stock": 1, "mainframe.stock": 1}
+    assert run("rescan --key auditor")["matching"] == []
+    assert run("audit verify")["verified"]
+
+
 def test_what_a_release_read_by_guessing_is_read_again_under_todays_settings(tmp_path):
     run = unpacked(PROMISES / "guessed-site.tar.gz", tmp_path)
     contract = tmp_path / "site/contract.yaml"
