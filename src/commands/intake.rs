@@ -248,7 +248,7 @@ fn unclaimed_file_notices(gate: &Gate, pass: &Pass, source: PassSource) -> Vec<N
     }
     for file in &pass.set_aside {
         notices.push(Notice::Warning(format!(
-            "no verified manifest claimed {}, so it was moved to {}",
+            "{} has no verified manifest or signature, so it was moved to {}",
             file.name,
             file.kept_at.display()
         )));

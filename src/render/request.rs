@@ -474,6 +474,7 @@ fn file_row(file: &FileDigest) -> [String; 3] {
 
 fn timeline_row(step: &Step) -> [String; 4] {
     let detail = match &step.reason {
+        Some(reason) if step.detail.is_empty() => reason.clone(),
         Some(reason) => format!("{}: {reason}", step.detail),
         None => step.detail.clone(),
     };

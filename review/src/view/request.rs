@@ -236,7 +236,9 @@ fn add_history(
         match &entry.event {
             Event::Decided(decision) => {
                 let annex = contents.decision_reason(sight, decision, entry.actor.as_deref());
-                let reason = if hides_reasons {
+                // A request that is open after a rejection was reopened, and its reviewers must
+                // know why it was rejected.
+                let reason = if hides_reasons && decision.verdict != Verdict::Reject {
                     None
                 } else {
                     sight.reveal_annex(session, annex)?
