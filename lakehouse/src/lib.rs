@@ -71,6 +71,7 @@ pub use sql::{
 };
 pub use table::Table;
 pub use table_record::{TableRecord, TableRecords, Versions};
+pub use together::Transactions;
 pub use transaction::{TableChange, TableTransaction};
 pub use versions::MissingFiles;
 pub use writer::{DataWriter, Written};

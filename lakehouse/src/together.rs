@@ -11,6 +11,15 @@ use crate::catalog::{Catalog, Transacted};
 use crate::commit::Attempt;
 use crate::{Lakehouse, Table, TableChange, TableTransaction};
 
+/// What a catalog says about committing to several tables at once.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Transactions {
+    Offered,
+    Missing,
+    /// The catalog does not say, so only an attempt can tell.
+    Unknown,
+}
+
 impl Lakehouse {
     /// Begins a transaction on each of these tables, which must be sorted by name.
     pub fn begin_all<'a, 'n>(
@@ -26,10 +35,10 @@ impl Lakehouse {
     }
 
     /// Returns whether the catalog says that it can commit to several tables at once.
-    pub fn has_transactions(&self) -> Result<bool> {
+    pub fn transactions(&self) -> Result<Transactions> {
         match &*self.catalog {
-            Catalog::Sql(_) => Ok(true),
-            Catalog::Rest(catalog) => catalog.has_transactions(),
+            Catalog::Sql(_) => Ok(Transactions::Offered),
+            Catalog::Rest(catalog) => catalog.transactions(),
         }
     }
 
@@ -41,7 +50,7 @@ impl Lakehouse {
         mut build_change: impl FnMut(&Table) -> Result<TableChange>,
     ) -> Result<()> {
         if let [first, _, ..] = transactions
-            && self.has_transactions()?
+            && self.transactions()? != Transactions::Missing
         {
             let name = first.table.name.clone();
             let mut is_retry = false;

@@ -1,7 +1,7 @@
 //! What the reviewers of a correction are told: its effect on main, and warnings about that effect.
 
 use icelock_base::{Check, Finding, Report, Result, text};
-use icelock_lakehouse::{Correction, Difference};
+use icelock_lakehouse::{Correction, Difference, Transactions};
 use icelock_ledger::{Effect, ImportDossier, Kind, Request, RequestFilter, Session, State};
 use icelock_site::{Mode, TableName};
 
@@ -48,11 +48,17 @@ impl Landing<'_> {
 
         if corrections.len() > 1 {
             let tables = text::counted(corrections.len(), "table");
-            let how = if self.lakehouse.has_transactions()? {
-                "in one transaction"
-            } else {
-                "one after another, since the catalog has no transactions: until the last, readers \
-                 see its rows in some tables only, the referenced ones first"
+            let how = match self.lakehouse.transactions()? {
+                Transactions::Offered => "in one transaction",
+                Transactions::Missing => {
+                    "one after another, since the catalog has no transactions: until the last, \
+                     readers see its rows in some tables only, the referenced ones first"
+                }
+                Transactions::Unknown => {
+                    "in one transaction if the catalog has those, which it does not say, or else \
+                     one after another: until the last, readers then see its rows in some tables \
+                     only, the referenced ones first"
+                }
             };
             case.report.record_check(
                 Check::Change,

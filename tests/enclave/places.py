@@ -1,9 +1,14 @@
 """One site's share of the servers: a database, and a prefix in the bucket."""
 
+import json
+import urllib.request
 import uuid
 
 import boto3
 import botocore.config
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.table import StaticTable
 from servers import ACCESS_KEY, BUCKET, REGION, SECRET_KEY
@@ -29,6 +34,17 @@ class Place:
         direct = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
         site.environment |= front.issue().environment() if front else direct
         return site
+
+    def house_with_rest(self, site):
+        """The same, but with the tables in SeaweedFS's own REST catalog."""
+        bucket = self.name.replace("_", "")
+        body = json.dumps({"name": bucket}).encode()
+        request = AWSRequest("PUT", f"{self.seaweed.endpoint}/buckets", {"Content-Type": "application/json"}, body)
+        S3SigV4Auth(Credentials(ACCESS_KEY, SECRET_KEY), "s3", REGION).add_auth(request)
+        urllib.request.urlopen(urllib.request.Request(request.url, body, dict(request.headers), method="PUT")).close()
+        del self.house(site).storage["warehouse"]
+        catalog = {"uri": self.seaweed.catalog, "warehouse": f"s3://{bucket}/", "prefix": bucket, "sigv4": "s3"}
+        site.storage["catalog"] = catalog
 
     def url(self, role="icelock"):
         return self.postgres.url(self.name, role)

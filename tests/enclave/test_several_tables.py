@@ -78,15 +78,15 @@ def test_without_that_route_the_referenced_table_comes_first(rest, place, catalo
     assert_published(rest)
 
 
-def test_a_route_that_turns_out_to_be_missing_is_done_without(rest, catalog):
-    catalog.has_transactions = False
-    stage(rest)
-    rest.run(*APPROVE)
-    assert_published(rest)
-
-
 def test_postgres_commits_both_tables(site, place):
     place.house(site)
-    stage(site)
+    assert stage(site)["checks"][-1]["detail"] == "2 tables, to be published in one transaction"
+    site.run(*APPROVE)
+    assert_published(site)
+
+
+def test_seaweedfs_lists_no_routes_so_no_transaction_is_promised(site, place):
+    place.house_with_rest(site)
+    assert "which it does not say" in stage(site)["checks"][-1]["detail"]
     site.run(*APPROVE)
     assert_published(site)

@@ -13,6 +13,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::Transactions;
+
 const READ_ATTEMPTS: u32 = 3;
 
 pub type Properties = HashMap<String, String>;
@@ -300,12 +302,15 @@ impl Config {
     }
 
     /// Returns whether the catalog lists the route that commits to several tables. The
-    /// specification counts it among the routes of a catalog that lists none.
-    pub fn may_have_transactions(&self) -> bool {
+    /// specification counts it among the routes of a catalog that lists none, but SeaweedFS lists
+    /// none and lacks it.
+    pub fn transactions(&self) -> Transactions {
         let is_transaction = |route: &String| route.ends_with("/transactions/commit");
-        self.endpoints
-            .as_ref()
-            .is_none_or(|routes| routes.iter().any(is_transaction))
+        match &self.endpoints {
+            Some(routes) if routes.iter().any(is_transaction) => Transactions::Offered,
+            Some(_) => Transactions::Missing,
+            None => Transactions::Unknown,
+        }
     }
 
     /// Returns whether the catalog lists a route for signing requests to S3.

@@ -15,9 +15,9 @@ use tokio::runtime::Handle;
 use super::Transacted;
 use super::access::LoadTableResult;
 use super::client::Client;
-use crate::Table;
 use crate::commit::Attempt;
 use crate::properties::LOG_KEEPER;
+use crate::{Table, Transactions};
 
 /// The pauses, in milliseconds, before each look for a commit whose answer was lost.
 const POLL_DELAYS_MS: [u64; 4] = [0, 200, 600, 1200];
@@ -215,8 +215,8 @@ impl RestCatalog {
         Err(unknown_outcome(name, &cause))
     }
 
-    pub fn has_transactions(&self) -> Result<bool> {
-        Ok(self.client.config()?.may_have_transactions())
+    pub fn transactions(&self) -> Result<Transactions> {
+        Ok(self.client.config()?.transactions())
     }
 
     /// Commits to several tables at once. Each pair has a table's present version and its next.
