@@ -67,6 +67,20 @@ KINDS = {
 }
 
 
+@pytest.mark.parametrize("kind", ["OpenPGP RSA", "CMS as PEM over text", "OpenSSH Ed25519"])
+def test_keys_and_signatures_may_be_pasted_from_mail(gate, gpg, ca, kind):
+    def pasted(text):
+        return b"\xef\xbb\xbf" + text.replace(b"\n", b" \r\n")
+
+    suffix, sign = KINDS[kind](gate, gpg, ca)
+    gate.set_key(pasted((gate.root / "keys/partner.pub").read_bytes()))
+    gate.configure()
+    files = {"orders.csv": orders(), f"orders.csv{suffix}": pasted(sign("partner", orders()))}
+    request = gate.receive(files)
+    gate.approve(request)
+    assert gate.evidence(request)[1]["signed_by"].startswith("partner, ")
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_is_taken_and_its_forgeries_are_refused(gate, gpg, ca, kind):
     suffix, sign = KINDS[kind](gate, gpg, ca)

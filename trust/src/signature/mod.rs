@@ -3,6 +3,7 @@
 //! [`Proof::verify`] tells the kinds apart, and each kind has a file here. All of them ask
 //! [`Content`] for a hash, so the content may be of any size.
 
+mod armour;
 mod cms;
 mod content;
 pub(crate) mod ed25519;

@@ -6,6 +6,7 @@ use icelock_base::{Context, Error, Result, text};
 use ssh_key::public::KeyData;
 use ssh_key::{HashAlg, LineEnding, PrivateKey, SshSig};
 
+use super::armour::tidied;
 use super::content::Algorithm;
 use super::{Content, Failure, Namespace, Proof, SignatureFault, weak_rsa};
 use crate::PublicKey;
@@ -13,7 +14,7 @@ use crate::PublicKey;
 const BEGINNING: &[u8] = b"-----BEGIN SSH SIGNATURE";
 
 pub(super) fn is_signature(file: &[u8]) -> bool {
-    file.trim_ascii_start().starts_with(BEGINNING)
+    tidied(file).trim_ascii_start().starts_with(BEGINNING)
 }
 
 /// Verifies a signature against the key that it carries.
@@ -23,7 +24,7 @@ pub(super) fn verify(
     signature: &[u8],
 ) -> Result<Proof, Failure> {
     let signature =
-        SshSig::from_pem(signature.trim_ascii()).map_err(|_| SignatureFault::Malformed)?;
+        SshSig::from_pem(tidied(signature).trim_ascii()).map_err(|_| SignatureFault::Malformed)?;
     if let Some(weakness) = weakness(signature.public_key()) {
         return Err(SignatureFault::Weak(weakness).into());
     }

@@ -10,6 +10,7 @@ use pgp::types::{KeyDetails, PublicParams, SignatureBytes, Tag, VerifyingKey};
 use super::weak_hash;
 use crate::PublicKey;
 use crate::key::KeyId;
+use crate::signature::armour::tidied;
 use crate::signature::{time_of, weak_rsa};
 
 const ARMOUR: &[u8] = b"-----BEGIN PGP ";
@@ -236,7 +237,7 @@ impl Component {
 /// Fails unless the file holds exactly one key. Whatever followed the first would be ignored, and
 /// it may be a revocation.
 fn parse_only_key(file: &[u8]) -> Result<SignedPublicKey> {
-    let file = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file);
+    let file = &*tidied(file);
     let several = || {
         Error::invalid("the file holds several OpenPGP keys or blocks").hint(format!(
             "give each key an entry of its own, and import a revocation into GnuPG first; \

@@ -11,6 +11,7 @@ use pgp::crypto::hash::HashAlgorithm;
 use pgp::packet::{Signature, SignatureConfig, SignatureType, SignatureVersionSpecific};
 
 pub(crate) use self::certificate::{Certificate, Component, ComponentKey, looks_like_key};
+use super::armour::tidied;
 use super::content::{each_piece, with_crlf};
 use super::{Content, Failure, Proof, SignatureFault, time_of};
 use crate::VerifyingKey;
@@ -20,7 +21,7 @@ const MAX_SIGNATURES: usize = 8;
 
 /// Returns `None` unless the file holds only OpenPGP signatures, with or without armour.
 pub(super) fn parse_signatures(file: &[u8]) -> Option<Vec<Signature>> {
-    let file = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file);
+    let file = &*tidied(file);
     let (parsed, _) = DetachedSignature::from_reader_many(file).ok()?;
     let mut signatures = Vec::new();
     for detached in parsed.take(MAX_SIGNATURES) {
