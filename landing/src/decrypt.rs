@@ -121,9 +121,7 @@ fn keep_content(
     content: &InputFile,
 ) -> Result<FileDigest> {
     let task = landing.monitor.task("copying to the vault", content.bytes);
-    let copy = landing
-        .vault
-        .copy_in(fs_err::File::open(&content.path)?, false, &task)?;
+    let (copy, ()) = landing.vault.move_in(&content.path, &task, |_| ())?;
     let kept = FileDigest {
         name: content.name.clone(),
         digest: copy.digest,

@@ -3,7 +3,7 @@
 
 use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use icelock_base::{Context, Digest, Error, Result, Task, refuse_newer};
 use icelock_store::Store;
@@ -116,6 +116,39 @@ impl Vault {
             vault: self,
             draft,
         })
+    }
+
+    /// Works like [`Vault::copy_in`] for a finished file in the scratch folder, which is moved
+    /// instead. `meanwhile` can read the file while it is hashed and synced, at the path it is given.
+    pub fn move_in<T>(
+        &self,
+        path: &Path,
+        task: &Task,
+        meanwhile: impl FnOnce(&Path) -> T,
+    ) -> Result<(HashedCopy<'_>, T)> {
+        let place = durable::draft(&self.scratch)?.into_temp_path();
+        fs_err::rename(path, &place)?;
+        let (file, _) = fs_err::File::open(&place)?.into_parts();
+        let draft = NamedTempFile::from_parts(file, place);
+
+        let (hashed, synced, outcome) = std::thread::scope(|scope| {
+            let hashing = scope.spawn(|| Digest::of_file(draft.path(), task));
+            let syncing = scope.spawn(|| draft.as_file().sync_data());
+            let outcome = meanwhile(draft.path());
+            (hashing.join(), syncing.join(), outcome)
+        });
+        let (Ok(digest), Ok(synced)) = (hashed, synced) else {
+            return Err(Error::fault("a file could not be moved to the vault"));
+        };
+        synced.or_fault(format_args!("cannot sync {}", draft.path().display()))?;
+        let copy = HashedCopy {
+            digest: digest?,
+            bytes: draft.as_file().metadata()?.len(),
+            sha512: None,
+            vault: self,
+            draft,
+        };
+        Ok((copy, outcome))
     }
 
     /// Copies a file out of the vault. Fails unless the bytes that were written have that digest.
@@ -246,7 +279,7 @@ impl Vault {
 }
 
 impl HashedCopy<'_> {
-    pub fn path(&self) -> &std::path::Path {
+    pub fn path(&self) -> &Path {
         self.draft.path()
     }
 

@@ -9,9 +9,9 @@
 
 use std::collections::HashMap;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use icelock_base::{Error, Finding, Result, clock};
+use icelock_base::{Finding, Result, clock};
 use icelock_site::durable;
 use icelock_trust::encryption::{self, inner_name};
 use icelock_trust::{Content, ManifestName, Proof, SIGNATURE_SUFFIXES, bag};
@@ -232,30 +232,21 @@ impl<'a> PassRunner<'a> {
                 }
             }
         }
-        let signed_path = decrypted
-            .as_ref()
-            .map_or(&path, |content| &content.file.path);
 
-        // The content is copied for the vault while it is hashed for the signature.
         let keys = site.verifying_keys();
         let now = clock::now();
         let signature_bytes = signature.as_deref().unwrap_or_default();
-        let (verified, content_copy) = std::thread::scope(|scope| {
-            let verifying = scope.spawn(|| {
-                Proof::verify(&Content::of_file(signed_path), signature_bytes, &keys, now)
-            });
-            let copy = decrypted.as_ref().map(|content| {
-                let task = landing
-                    .monitor
-                    .task("copying to the vault", content.file.bytes);
-                landing
-                    .vault
-                    .copy_in(fs_err::File::open(&content.file.path)?, false, &task)
-            });
-            (verifying.join(), copy)
-        });
-        let sender = verified
-            .map_err(|_| Error::fault("a signature could not be verified"))??
+        let verify =
+            |signed: &Path| Proof::verify(&Content::of_file(signed), signature_bytes, &keys, now);
+        let (content, verified) = match &decrypted {
+            Some(Decrypted { file, .. }) => {
+                let task = landing.monitor.task("copying to the vault", file.bytes);
+                let (copy, verified) = landing.vault.move_in(&file.path, &task, verify)?;
+                (Some((&file.name, copy)), verified)
+            }
+            None => (None, verify(&path)),
+        };
+        let sender = verified?
             .map_err(|fault| Unauthenticated::for_fault(site, THE_FILE, &fault))
             .and_then(|proof| Ok((accept_signer(site, THE_FILE, &proof, now)?, proof)));
         let (person, proof) = match sender {
@@ -280,8 +271,8 @@ impl<'a> PassRunner<'a> {
                 person.name
             )));
         }
-        if let (Some(content), Some(copy)) = (&decrypted, content_copy) {
-            copies.add(&content.file.name, copy?, Stamp::default(), true);
+        if let Some((name, copy)) = content {
+            copies.add(name, copy, Stamp::default(), true);
         }
         copies.into_delivery(site, Sender::Signer { person, proof }, signature, None)
     }
