@@ -112,9 +112,9 @@ fn unclaimed_files_are_reported_then_moved_aside_and_never_lost() {
         .says("no verified manifest lists notes.txt yet");
     assert_eq!(site.files("inbox"), ["notes.txt"]);
     site.disable_quiet_time();
-    site.run("ingest")
-        .exits(0)
-        .says("notes.txt, so it was moved to state/set-aside/");
+    site.run("ingest").exits(0).says(
+        "notes.txt has no verified manifest or signature, so it was moved to state/set-aside/",
+    );
     site.write("inbox/notes.txt", "second");
     rustix::fs::mkfifoat(
         rustix::fs::CWD,

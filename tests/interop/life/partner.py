@@ -80,10 +80,10 @@ class Life:
     def customers_after(self, id):
         customers = dict(self.customers)
         for change in sorted(self.deliveries[id].changes, key=lambda change: change["lsn"]):
-            before = self.customers.get(change["id"], {"lsn": 0, "region": None})
-            if change["lsn"] < before["lsn"]:
+            if change["lsn"] < self.customers.get(change["id"], {"lsn": 0})["lsn"]:
                 continue
-            customers.pop(change["id"], None)
+            # A key that comes back after its deletion is a new row, which keeps nothing of the old one.
+            before = customers.pop(change["id"], {"region": None})
             if change["op"] != "D":
                 customers[change["id"]] = before | change | {"_delivery": id}
         return customers
