@@ -253,6 +253,28 @@ def test_a_purge_reaches_every_table_and_a_rollback_cannot_split_a_delivery(shop
     shop.verify()
 
 
+def test_a_purge_erases_the_samples_of_a_correction_that_was_quarantined_at_its_approval(gate):
+    gate.objects = [CUSTOMERS, ORDERS]
+    customers = {"table": "shop.customers", "mode": "upsert", "delete_when": "name = 'gone'"}
+    gate.configure(table=None, tables={"customers": customers, "orders": {"table": "shop.orders", "mode": "upsert"}})
+
+    def files(customer, order):
+        return {"customers.csv": csv("id,name", customer), "orders.csv": csv("id,customer,amount", order)}
+
+    spilled = ["spilled-word", "918273645546372"]
+    spill = gate.approve(send(gate, files(f"1,{spilled[0]}", f"10,1,{spilled[1]}")))
+    gate.approve(send(gate, files("2,plain", "20,2,5")))
+    correction = send(gate, files("1,plain", "10,2,5"))
+    gate.approve(send(gate, files("2,gone", "20,1,5")))
+    gate.approve(correction, "quarantined")
+    assert all(gate.holders_of(value) for value in spilled)
+
+    gate.change("purge", spill["id"])
+    assert [gate.holders_of(value) for value in spilled] == [[], []]
+    assert gate.run("show", correction["id"], "--key", "reviewer1")["state"] == "quarantined"
+    gate.verify()
+
+
 def test_lost_files_of_either_table_are_rebuilt_from_the_archive(shop):
     shop.approve(send(shop, night(1) | {"README.txt": b"Call us, any time."}))
     before = [shop.rows(table) for table in TABLES]

@@ -15,6 +15,10 @@ use icelock_site::TableName;
 use crate::Changer;
 use crate::origin::{origin_condition_in_sql, origin_matcher};
 
+/// The events that end a delivery's checks with a dossier that may show rows of main. A delivery
+/// that is quarantined at its approval has been compared with main, like one that is staged.
+const CHECKED: [EventKind; 2] = [EventKind::Staged, EventKind::Quarantined];
+
 /// The text that takes the place of a quoted value in a finding.
 const ERASED: &str = "[erased]";
 
@@ -118,7 +122,7 @@ fn erase_samples(
 ) -> Result<BTreeSet<RequestId>> {
     changer.ledger.write(|transaction| {
         let mut corrections = BTreeSet::new();
-        for recorded in transaction.all(EventKind::Staged, Some(table))? {
+        for recorded in transaction.all_of(&CHECKED, Some(table))? {
             let Some(digest) = recorded.entry.event.dossier() else {
                 continue;
             };
@@ -242,10 +246,7 @@ fn erase_quotes(
     purge_id: RequestId,
 ) -> Result<()> {
     changer.ledger.write(|transaction| {
-        let staged = transaction.all(EventKind::Staged, None)?;
-        let quarantined = transaction.all(EventKind::Quarantined, None)?;
-
-        for recorded in staged.iter().chain(&quarantined) {
+        for recorded in transaction.all_of(&CHECKED, None)? {
             if recorded.position > since
                 && let Some(digest) = recorded.entry.event.dossier()
             {
