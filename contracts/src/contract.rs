@@ -151,6 +151,10 @@ impl Contract {
             .map(String::as_str)
     }
 
+    pub fn position_of(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name == name)
+    }
+
     pub fn column(&self, name: &str) -> Option<&Column> {
         self.columns.iter().find(|column| column.name == name)
     }

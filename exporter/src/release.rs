@@ -13,8 +13,7 @@ use icelock_ledger::{
 };
 use icelock_site::{Destination, durable};
 use icelock_trust::{
-    Checksum, Headers, ListedFile, MANIFEST_SUFFIX, Manifest, Namespace, SIGNATURE_SUFFIX,
-    SecretKey,
+    Headers, ListedFile, MANIFEST_SUFFIX, Manifest, Namespace, SIGNATURE_SUFFIX, SecretKey,
 };
 use tempfile::NamedTempFile;
 
@@ -283,9 +282,7 @@ pub(crate) fn signed_manifest<'f>(
     stem: &str,
     key: &SecretKey,
 ) -> Result<[PlainFile; 2]> {
-    let files = files
-        .map(|file| ListedFile::new(file.name.clone(), Checksum::Sha256(file.digest)))
-        .collect();
+    let files = files.map(ListedFile::from).collect();
     let manifest = Manifest { headers, files }.to_text();
     let signature = key.sign(Namespace::Manifest, manifest.as_bytes())?;
     let name = format!("{stem}{MANIFEST_SUFFIX}");

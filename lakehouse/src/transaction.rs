@@ -209,6 +209,10 @@ impl TableTransaction<'_> {
         change: TableChange,
     ) -> Result<Attempt<()>> {
         let prepared = self.prepare_commit(after, change)?;
+        self.swap_and_record(base, prepared)
+    }
+
+    fn swap_and_record(&mut self, base: &Table, prepared: PreparedCommit) -> Result<Attempt<()>> {
         let Attempt::Done(table) = self.lakehouse.swap(base, prepared.after)? else {
             return Ok(Attempt::Conflict);
         };
@@ -246,12 +250,8 @@ impl TableTransaction<'_> {
         let Attempt::Done(prepared) = self.prepare_change(build_change)? else {
             return Ok(Attempt::Conflict);
         };
-        let Attempt::Done(table) = self.lakehouse.swap(&self.table, prepared.after)? else {
-            return Ok(Attempt::Conflict);
-        };
-        self.table = table;
-        self.record(prepared.entries)?;
-        Ok(Attempt::Done(()))
+        let base = self.table.clone();
+        self.swap_and_record(&base, prepared)
     }
 
     /// Does all that must come before the catalog is asked to commit a change.

@@ -99,7 +99,7 @@ impl<'a> Authenticated<'a> {
         sequence: Option<u64>,
     ) -> Self {
         let list = |file: &FileDigest| {
-            let listed = ListedFile::new(file.name.clone(), Checksum::Sha256(file.digest));
+            let listed = ListedFile::from(file);
             ListedFile {
                 holds_rows: listed.holds_rows && !sent.wrappers.contains(&file.name),
                 ..listed

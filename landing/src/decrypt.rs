@@ -4,7 +4,7 @@
 use icelock_base::{Check, FileDigest, Finding, Result, text};
 use icelock_ledger::Request;
 use icelock_trust::encryption::DecryptionKeys;
-use icelock_trust::{ListedFile, ManifestName, SIGNATURE_SUFFIXES};
+use icelock_trust::{ListedFile, ManifestName, without_signature_suffix};
 use icelock_validators::{Decrypted, InputFile, Inspector, is_wrapped};
 
 use crate::Landing;
@@ -143,9 +143,6 @@ fn keep_content(
 
 /// An encrypted release has its own manifest and signature among its files.
 fn may_hold_rows(name: &str) -> bool {
-    let signed = SIGNATURE_SUFFIXES
-        .iter()
-        .find_map(|suffix| name.strip_suffix(suffix))
-        .unwrap_or(name);
+    let signed = without_signature_suffix(name);
     !ListedFile::is_attachment(name) && ManifestName::of(base_name(signed)).is_none()
 }

@@ -80,7 +80,7 @@ pub fn lock_tables<'a, 'd>(
     request: &Request,
     dossier: &'d Dossier,
 ) -> Result<(Vec<TableTransaction<'a>>, Vec<&'d Staging>)> {
-    let parts = dossier.import().into_iter().flat_map(ImportDossier::parts);
+    let parts = dossier.import_parts();
     let stagings = Vec::from_iter(parts.filter_map(|part| part.staging.as_ref()));
     let transactions = match (&request.table, &stagings[..]) {
         // A whole table from another site has no branch, and is not in the catalog yet.
@@ -370,6 +370,9 @@ fn has_commit_since_check(
     checked_at: Option<u64>,
     tables: BTreeSet<&TableName>,
 ) -> Result<bool> {
+    if tables.is_empty() {
+        return Ok(false);
+    }
     let mut session = landing.ledger.read()?;
     let history = session.history(request.id)?;
     let staged = history

@@ -311,6 +311,11 @@ impl Dossier {
         }
     }
 
+    /// Returns [`ImportDossier::parts`], or nothing if this is not a delivery's dossier.
+    pub fn import_parts(&self) -> impl Iterator<Item = &ImportDossier> {
+        self.import().into_iter().flat_map(ImportDossier::parts)
+    }
+
     pub fn export(&self) -> Option<&ExportDossier> {
         match &self.subject {
             Subject::Export(export) => Some(export),

@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use icelock_base::{Context as _, Result, text};
+use icelock_base::{Result, text};
 use icelock_contracts::Contract;
 use icelock_landing::offline::Grouping;
 use icelock_ops::declare::{Declaration, Section};
@@ -109,13 +109,11 @@ pub fn add_person(context: &Context, command: PersonCommand) -> Result<Status> {
         clearance,
     } = command;
     let gate = context.gate()?;
-    let content = fs_err::read(&public_key).or_invalid("cannot read the public key")?;
-    let key = VerifyingKey::parse(&content, subject.as_deref())
-        .map_err(|error| error.at(public_key.display()))?
-        .public();
+    let given = VerifyingKey::read(&public_key, subject.as_deref())?;
+    let key = given.public();
     let extension = public_key
         .extension()
-        .filter(|_| needs_its_file(&key))
+        .filter(|_| key.needs_its_file())
         .unwrap_or("pub".as_ref());
     let path = format!("keys/{name}.{}", extension.display());
     let mut settings = vec![
@@ -129,9 +127,9 @@ pub fn add_person(context: &Context, command: PersonCommand) -> Result<Status> {
     // If the site already has this key in that file, the file is kept as it is, because it may have
     // its own comment.
     let file = match Source::read(gate.site().layout.root(), path.as_ref()) {
-        Ok(existing) if !needs_its_file(&key) && holds_key(&existing, &key) => existing,
+        Ok(existing) if !key.needs_its_file() && holds_key(&existing, &key) => existing,
         _ if key.is_ed25519() => Source::new(path, format!("{key}\n").into_bytes()),
-        _ => Source::new(path, content),
+        _ => Source::new(path, given.file()),
     };
     apply_declaration(
         context,
@@ -188,7 +186,7 @@ pub fn add_feed(context: &Context, feed: NewFeed) -> Result<Status> {
         .iter()
         .filter_map(|name| gate.site().people.get(name))
         .flat_map(|person| &person.keys);
-    if keys.any(|held| needs_its_file(&held.key)) {
+    if keys.any(|held| held.key.needs_its_file()) {
         default_label.get_or_insert(label);
     }
     settings.extend(default_label.map(|label| ("default_label", json!(label))));
@@ -231,11 +229,6 @@ fn tables_setting(
         tables.insert(object.clone(), json!(name));
     }
     Ok(("tables", tables.into()))
-}
-
-/// Returns whether a key is an OpenPGP or X.509 one, whose file has more than the key itself.
-fn needs_its_file(key: &PublicKey) -> bool {
-    !key.is_ed25519() && !key.is_ssh()
 }
 
 fn holds_key(file: &Source, key: &PublicKey) -> bool {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use icelock_audit::documents::{EvidenceSummary, Reconciled, reconcile, verify_evidence};
-use icelock_base::{Check, Context as _, ErrorKind, Finding, Result, text};
+use icelock_base::{Check, ErrorKind, Finding, Result, text};
 use icelock_landing::offline::{self, SentLog, Verification};
 use icelock_review::view::FindingView;
 use icelock_trust::{PublicKey, VerifyingKey};
@@ -47,9 +47,7 @@ struct ManifestView<'a> {
 }
 
 pub fn verify(context: &Context, arguments: &VerifyArgs) -> Result<Status> {
-    let key_file = fs_err::read(&arguments.signer).or_invalid("cannot read the public key")?;
-    let key = VerifyingKey::parse(&key_file, arguments.subject.as_deref())
-        .map_err(|error| error.at(arguments.signer.display()))?;
+    let key = VerifyingKey::read(&arguments.signer, arguments.subject.as_deref())?;
     let signer = key.public();
     let sent = match &arguments.log {
         Some(path) => Some(SentLog::read(path)?),

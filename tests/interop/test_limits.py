@@ -21,6 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from conftest import BINARY
+from partner_site import zipped
 
 MIB = 1 << 20
 PROGRAM = b"\x7fELF\x02\x01\x01" + bytes(200)
@@ -101,14 +102,6 @@ def tar(content):
         member = tarfile.TarInfo("member")
         member.size = len(content)
         archive.addfile(member, io.BytesIO(content))
-    return sink.getvalue()
-
-
-def zipped(members):
-    sink = io.BytesIO()
-    with zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
     return sink.getvalue()
 
 

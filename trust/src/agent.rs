@@ -89,7 +89,7 @@ impl PersonalKey {
 
 /// Returns `None` unless the file is a public key.
 fn read_public_key(path: &Path) -> Result<Option<ssh_key::PublicKey>> {
-    let Ok(key) = VerifyingKey::read(path) else {
+    let Ok(key) = VerifyingKey::read(path, None) else {
         return Ok(None);
     };
     let text = String::from_utf8_lossy(key.file());

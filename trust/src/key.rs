@@ -39,7 +39,7 @@ pub(crate) enum KeyId {
 impl PublicKey {
     /// Reads a file that holds a public key of any kind.
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(VerifyingKey::read(path)?.public())
+        Ok(VerifyingKey::read(path, None)?.public())
     }
 
     /// Returns the fingerprint as `ssh-keygen -l` or `gpg --fingerprint` prints it.
@@ -69,6 +69,11 @@ impl PublicKey {
     /// others sign only deliveries.
     pub fn is_ssh(&self) -> bool {
         matches!(self.0, KeyId::Ed25519(_) | KeyId::Ssh(_))
+    }
+
+    /// Returns whether this is an OpenPGP or X.509 key, which verifies nothing without its file.
+    pub fn needs_its_file(&self) -> bool {
+        !self.is_ssh()
     }
 
     /// Verifies a bare RFC 8032 signature.

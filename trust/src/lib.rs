@@ -25,6 +25,7 @@ pub use label::{Label, LabelScheme, Preset};
 pub use manifest::{
     Headers, ListedFile, MANIFEST_SUFFIX, Manifest, ManifestName, SIGNATURE_SUFFIX,
     SIGNATURE_SUFFIXES, TABLE_SUFFIX, normalised_name, safe_relative_name,
+    without_signature_suffix,
 };
 pub use marking::{LONGEST_MARKING, Markings};
 pub use person::{HeldKey, Lent, Person, Role};

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::fmt::Write as _;
 
-use icelock_base::{Check, Finding, text};
+use icelock_base::{Check, FileDigest, Finding, text};
 use unicode_normalization::UnicodeNormalization;
 
 use crate::{Checksum, Signed, bag};
@@ -71,6 +71,20 @@ pub struct ManifestName<'a> {
     pub rank: usize,
     /// Whether it is the tag manifest of a BagIt bag.
     pub is_bag: bool,
+}
+
+/// Returns a name without the suffix of a signature, or as it is if it has none.
+pub fn without_signature_suffix(name: &str) -> &str {
+    SIGNATURE_SUFFIXES
+        .iter()
+        .find_map(|suffix| name.strip_suffix(suffix))
+        .unwrap_or(name)
+}
+
+impl From<&FileDigest> for ListedFile {
+    fn from(file: &FileDigest) -> Self {
+        Self::new(file.name.clone(), Checksum::Sha256(file.digest))
+    }
 }
 
 impl ListedFile {

@@ -47,9 +47,9 @@ impl VerifyingKey {
         Ok(key)
     }
 
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: &Path, subject: Option<&str>) -> Result<Self> {
         let file = fs_err::read(path).or_invalid("cannot read the public key")?;
-        Self::parse(&file, None).map_err(|error| error.at(path.display()))
+        Self::parse(&file, subject).map_err(|error| error.at(path.display()))
     }
 
     /// Adds a file of certificate revocation lists.

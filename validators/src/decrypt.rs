@@ -2,7 +2,6 @@
 //! key.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use icelock_base::{Check, Error, Finding, Result};
@@ -27,9 +26,7 @@ pub fn is_wrapped(name: &str, path: &Path) -> Result<bool> {
     if encryption::inner_name(name).is_none() {
         return Ok(false);
     }
-    let mut start = Vec::new();
-    fs_err::File::open(path)?.take(64).read_to_end(&mut start)?;
-    Ok(encryption::is_message(&start))
+    Ok(encryption::is_message(fs_err::File::open(path)?)?)
 }
 
 impl Inspector<'_> {

@@ -326,9 +326,8 @@ fn summary_facts(request: &Request, dossier: &Dossier) -> Vec<(&'static str, Str
     }
 
     let import = dossier.import();
-    let effects = import
-        .into_iter()
-        .flat_map(ImportDossier::parts)
+    let effects = dossier
+        .import_parts()
         .filter_map(|part| part.effect.as_ref());
     let effect = Vec::from_iter(effects.map(ToString::to_string)).join("; ");
     let rows = import.and_then(ImportDossier::total_rows);

@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use icelock_base::{Digest, Finding, Result};
 use icelock_lakehouse::{DeliveryRemover, Table};
 use icelock_ledger::{
-    Approved, Dossier, Entry, Erasure, Event, EventKind, ImportDossier, Kind, Recorded, Request,
-    RequestId, State, Transaction, new_folder,
+    Approved, Dossier, Entry, Erasure, Event, EventKind, Kind, Recorded, Request, RequestId, State,
+    Transaction, new_folder,
 };
 use icelock_site::TableName;
 
@@ -251,7 +251,7 @@ fn erase_quotes(
                 && let Some(digest) = recorded.entry.event.dossier()
             {
                 let dossier: Dossier = transaction.annex(&digest)?;
-                let mut parts = dossier.import().into_iter().flat_map(ImportDossier::parts);
+                let mut parts = dossier.import_parts();
                 if recorded.entry.tables().any(|own| own == table)
                     || parts.any(|part| part.tables_read.contains(table))
                 {

@@ -327,11 +327,7 @@ impl ContentChecker<'_> {
     }
 
     fn order_column(&self) -> Option<usize> {
-        let name = self.settings.order_by.as_ref()?;
-        self.contract
-            .columns
-            .iter()
-            .position(|column| column.name == *name)
+        self.contract.position_of(self.settings.order_by.as_ref()?)
     }
 
     /// Lists as not run the checks that need all the rows.

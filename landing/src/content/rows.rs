@@ -60,10 +60,7 @@ impl<'a> RowFilter<'a> {
             Some(written) => Some(parse_delete_when(written, contract)?),
             None => None,
         };
-        let order_column = contract
-            .columns
-            .iter()
-            .position(|column| Some(column.name.as_str()) == order_by);
+        let order_column = order_by.and_then(|name| contract.position_of(name));
         Ok(Self {
             contract,
             delete_when,

@@ -57,9 +57,7 @@ impl<'a> PassRunner<'a> {
             .map(str::to_owned)
             .collect();
         for name in names {
-            let has_signature = SIGNATURE_SUFFIXES
-                .iter()
-                .any(|suffix| self.folder.entries.contains_key(&format!("{name}{suffix}")));
+            let has_signature = self.folder.has_signature_of(&name);
             if self.is_checked_manifest(&name)
                 || (!has_signature && self.unsigned_feed_of(&name).is_some())
             {

@@ -12,7 +12,9 @@ use std::time::{Duration, SystemTime};
 
 use icelock_base::{Error, Result};
 use icelock_site::failpoint;
-use icelock_trust::{ManifestName, SIGNATURE_SUFFIXES, bag, normalised_name};
+use icelock_trust::{
+    ManifestName, SIGNATURE_SUFFIXES, bag, normalised_name, without_signature_suffix,
+};
 use rustix::fs::{Access, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -143,9 +145,7 @@ impl Folder {
                 continue;
             };
 
-            let is_signed = SIGNATURE_SUFFIXES
-                .iter()
-                .any(|suffix| self.entries.contains_key(&format!("{name}{suffix}")));
+            let is_signed = self.has_signature_of(name);
             // An unsigned tag manifest without its bag has come late, after the signed one was
             // checked and cleared.
             let counts_without_signature = if parsed.is_bag {
@@ -175,6 +175,13 @@ impl Folder {
             .collect()
     }
 
+    /// Returns whether anything here has the name of a manifest's signature.
+    pub fn has_signature_of(&self, manifest: &str) -> bool {
+        SIGNATURE_SUFFIXES
+            .iter()
+            .any(|suffix| self.entries.contains_key(&format!("{manifest}{suffix}")))
+    }
+
     /// Returns the names of a manifest's companions: the same list in other algorithms, and their
     /// signatures.
     pub fn companions(&self, manifest: &str) -> Vec<String> {
@@ -196,10 +203,7 @@ impl Folder {
 
         let mut companions = Vec::new();
         for name in self.names_starting_with(&prefix) {
-            let signed_name = SIGNATURE_SUFFIXES
-                .iter()
-                .find_map(|suffix| name.strip_suffix(suffix))
-                .unwrap_or(name);
+            let signed_name = without_signature_suffix(name);
             let Some(file_name) = signed_name.strip_prefix(&subfolder) else {
                 continue;
             };

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use icelock_base::{FileDigest, Result, text};
 use icelock_ledger::WithoutManifest;
 use icelock_site::{HashedCopy, Site, failpoint};
-use icelock_trust::{Checksum, Headers, ListedFile, Manifest, Proof};
+use icelock_trust::{Headers, ListedFile, Manifest, Proof};
 use icelock_validators::is_litter;
 
 use super::PassRunner;
@@ -181,10 +181,7 @@ fn statement_of_signature(proof: &Proof, sent: &WithoutManifest) -> String {
 }
 
 fn list_files(sent: &WithoutManifest) -> String {
-    let files = sent
-        .files
-        .iter()
-        .map(|file| ListedFile::new(file.name.clone(), Checksum::Sha256(file.digest)));
+    let files = sent.files.iter().map(ListedFile::from);
     Manifest {
         headers: Headers::default(),
         files: files.collect(),

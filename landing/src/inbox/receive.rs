@@ -186,8 +186,7 @@ impl<'a> Landing<'a> {
         if authenticated.without_manifest().is_some() {
             record.hash = proof.hash.as_ref().map(hex::encode);
         }
-        if !proof.key.is_ed25519()
-            && !proof.key.is_ssh()
+        if proof.key.needs_its_file()
             && let Some(key) = signer.find_verifying_key(&proof.key)
         {
             self.vault.put(key.file())?;

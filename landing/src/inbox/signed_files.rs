@@ -215,7 +215,7 @@ impl<'a> PassRunner<'a> {
                 return Ok(Opened::still_changing());
             };
             if file.signature.as_ref() == Some(name) {
-                signature = Some(read_start(fs_err::File::open(copy)?, MAX_SIGNATURE_BYTES)?);
+                signature = Some(read_signature(&copy)?);
             }
         }
 
@@ -355,13 +355,15 @@ fn is_message(folder: &Folder, name: &str) -> Result<bool> {
         return Ok(false);
     };
     match folder.open(entry)? {
-        Some((file, _)) => Ok(encryption::is_message(&read_start(file, 64)?)),
+        Some((file, _)) => Ok(encryption::is_message(file)?),
         None => Ok(false),
     }
 }
 
-fn read_start(file: impl Read, length: u64) -> Result<Vec<u8>> {
-    let mut start = Vec::new();
-    file.take(length).read_to_end(&mut start)?;
-    Ok(start)
+fn read_signature(path: &Path) -> Result<Vec<u8>> {
+    let mut signature = Vec::new();
+    fs_err::File::open(path)?
+        .take(MAX_SIGNATURE_BYTES)
+        .read_to_end(&mut signature)?;
+    Ok(signature)
 }

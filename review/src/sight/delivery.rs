@@ -170,9 +170,9 @@ impl Contents<'_> {
     pub(super) fn join_tables_read(&self, mut marking: Marking) -> Marking {
         let site = self.site();
         for table in self
-            .import()
-            .into_iter()
-            .flat_map(ImportDossier::parts)
+            .dossier
+            .iter()
+            .flat_map(Dossier::import_parts)
             .flat_map(|part| &part.tables_read)
         {
             marking = self

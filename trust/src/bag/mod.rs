@@ -8,7 +8,8 @@ mod tests;
 use icelock_base::{Check, Finding, text};
 
 use self::tags::{Declaration, ManifestKind};
-use crate::{Checksum, Headers, ListedFile, Manifest, SIGNATURE_SUFFIXES, Signed, manifest};
+use crate::manifest::without_signature_suffix;
+use crate::{Checksum, Headers, ListedFile, Manifest, Signed, manifest};
 
 pub const PAYLOAD_FOLDER: &str = "data/";
 pub const DECLARATION: &str = "bagit.txt";
@@ -30,10 +31,7 @@ pub struct UnreadableManifest {
 
 /// Returns whether a name is that of one of a bag's standard tag files, or of a signature of one.
 pub(crate) fn is_tag_file(name: &str) -> bool {
-    let name = SIGNATURE_SUFFIXES
-        .iter()
-        .find_map(|suffix| name.strip_suffix(suffix))
-        .unwrap_or(name);
+    let name = without_signature_suffix(name);
     if name == DECLARATION || name == INFO {
         return true;
     }

@@ -12,6 +12,8 @@ mod message;
 mod recipients;
 mod site_key;
 
+use std::io::{self, Read};
+
 use serde::{Deserialize, Serialize};
 
 pub use self::keys::DecryptionKeys;
@@ -59,9 +61,12 @@ pub fn inner_name(name: &str) -> Option<&str> {
     Some(inner)
 }
 
-/// Returns whether a file that begins with these bytes may be an OpenPGP message or an age file.
+/// Returns whether a file begins as an OpenPGP message or an age file does.
 /// It tells those from a signature or a key, which can have the same names.
-pub fn is_message(start: &[u8]) -> bool {
+pub fn is_message(file: impl Read) -> io::Result<bool> {
+    let mut start = Vec::new();
+    file.take(64).read_to_end(&mut start)?;
+
     // The packets are a session key, a signature's header, compressed data, or bare data.
     let has_packet = matches!(
         start.first(),
@@ -79,5 +84,7 @@ pub fn is_message(start: &[u8]) -> bool {
             | 0xcb,
         )
     );
-    has_packet || message::is_age(start) || message::begins_with(start, "-----BEGIN PGP MESSAGE")
+    Ok(has_packet
+        || message::is_age(&start)
+        || message::begins_with(&start, "-----BEGIN PGP MESSAGE"))
 }
