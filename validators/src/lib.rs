@@ -28,7 +28,7 @@
 //! # Where to start
 //!
 //! Read [`Inspector::inspect`] in `inspector.rs`, then `supervisor.rs` for the life of one worker,
-//! then `worker.rs` for the steps inside it. The reader of each format (`csv/`, `json/`, `xml/`,
+//! then `worker/` for the steps inside it. The reader of each format (`csv/`, `json/`, `xml/`,
 //! `columnar/`) builds blocks of typed rows, and `block.rs` checks them.
 
 mod batch_codec;
