@@ -16,6 +16,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use icelock_base::Result;
+use icelock_review::reading::query_worker;
 use icelock_validators::worker;
 
 use crate::cli::Cli;
@@ -27,12 +28,19 @@ fn main() -> ExitCode {
     // as parsing them.
     drop(std::hint::black_box(Vec::<u8>::with_capacity(30 << 20)));
 
-    // icelock starts its sandboxed inspector by running itself with this argument.
+    // icelock starts its sandboxed inspector, and each query, by running itself with an argument.
     if std::env::args_os()
         .nth(1)
         .is_some_and(|argument| argument == worker::ARGUMENT)
     {
         return worker::main();
+    }
+
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|argument| argument == query_worker::ARGUMENT)
+    {
+        return query_worker::main();
     }
 
     let cli = Cli::parse();

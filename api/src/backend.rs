@@ -63,6 +63,7 @@ impl Backend {
         verdict: Verdict,
         reason: &str,
         seen_digest: Option<Digest>,
+        queries: &[u64],
     ) -> Result<RequestView> {
         let client = match self {
             Self::Remote(client) => client,
@@ -73,6 +74,7 @@ impl Backend {
                     verdict,
                     reason,
                     digest: seen_digest,
+                    queries,
                     signing: Signing::Key(key),
                 };
                 decide(gate, &caller, &ruling)?;
@@ -91,6 +93,7 @@ impl Backend {
                 verdict,
                 digest,
                 reason,
+                queries,
                 countersigned: None,
             }
             .text()
@@ -101,6 +104,7 @@ impl Backend {
             digest,
             was_shown: seen_digest.is_some(),
             reason: reason.to_owned(),
+            queries: queries.to_vec(),
             signed: Some(signed),
         };
         client.call(&requests::DECIDE, id, body)

@@ -67,6 +67,10 @@ impl<'a> EntryPresenter<'a> {
                 let marking = self.free_text_marking(session, &recorded)?;
                 explanation = sight.reveal_annex(session, marking.attach_to(*reason))?;
             }
+            Event::Read(_) => {
+                let marking = self.free_text_marking(session, &recorded)?;
+                explanation = self.gate.query_text(&sight, session, &recorded, marking)?;
+            }
             Event::Called { call, .. } => {
                 let mut marking = self.free_text_marking(session, &recorded)?;
                 // The call's SQL shows the table's row filters, and its decisions say whether cells
@@ -143,6 +147,11 @@ impl<'a> EntryPresenter<'a> {
             }
         }
 
+        if let Event::Read(_) = &entry.event {
+            for table in entry.tables() {
+                marking = marking.join_label(Some(&site.label_of_table(table)));
+            }
+        }
         if let Event::SetAside { label, .. } = &entry.event {
             marking = marking
                 .join_stored_labels(&site.labels, label)

@@ -1,5 +1,7 @@
 //! Searching the ledger on behalf of a viewer, and writing the results as CSV or JSON lines.
 
+use std::collections::HashSet;
+
 use icelock_base::text::{self, or_blank};
 use icelock_base::{Context, Result};
 use icelock_exporter::Sheet;
@@ -20,6 +22,7 @@ const MAX_SKIPPED_PER_PAGE: usize = 2000;
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AuditQuery {
+    /// With the event `read`, a delivery selects every read that could have included its rows.
     pub request: Option<RequestId>,
     pub event: Option<String>,
     pub actor: Option<String>,
@@ -67,6 +70,22 @@ pub fn search(gate: &Gate, viewer: Viewer<'_>, query: &AuditQuery) -> Result<Pag
 
     let mut session = gate.ledger().read()?;
     let mut presenter = EntryPresenter::new(gate, viewer);
+    // The reads of a delivery are all that could have included its rows, and few of them name it.
+    let mut reaching = None;
+    if search.event == Some(EventKind::Read)
+        && let Some(id) = search.request.take()
+    {
+        let delivery = session.find(id)?.filter(|request| {
+            viewer.sees_request(gate.site(), request) && request.import().is_some()
+        });
+        let reads = match delivery {
+            Some(delivery) => session.reads_reaching(&delivery)?,
+            None => Vec::new(),
+        };
+        reaching = Some(HashSet::<u64>::from_iter(
+            reads.iter().map(|read| read.position),
+        ));
+    }
     let mut items = Vec::new();
     let mut skipped = 0;
 
@@ -85,6 +104,12 @@ pub fn search(gate: &Gate, viewer: Viewer<'_>, query: &AuditQuery) -> Result<Pag
             }
             search.before = Some(recorded.position);
 
+            if reaching
+                .as_ref()
+                .is_some_and(|reads| !reads.contains(&recorded.position))
+            {
+                continue;
+            }
             match presenter.present(&mut session, recorded)? {
                 None => skipped += 1,
                 // If an entry's metrics are hidden, finding it by a metric's name would reveal that

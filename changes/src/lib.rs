@@ -1,5 +1,5 @@
-//! Reviewed changes to what a site already has: altering, retracting, rolling back, purging and
-//! repairing tables, and editing the policy.
+//! Reviewed changes to what a site already has: altering, retracting, rolling back, purging,
+//! erasing, dropping and repairing tables, and editing the policy.
 //!
 //! This crate plans a change, opens a request for it, and carries it out once it is approved. It
 //! also works out which [`Configuration`] is in force while an edit awaits review. It may touch the
@@ -8,6 +8,8 @@
 
 mod alter;
 mod configuration;
+mod drop;
+mod erase;
 mod follow;
 mod lift_hold;
 mod origin;
@@ -19,6 +21,7 @@ mod retract;
 mod rollback;
 
 pub use configuration::Configuration;
+pub use drop::delete_if_due;
 pub use follow::follow_configuration;
 use icelock_base::Monitor;
 use icelock_exporter::Exporter;

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use icelock_base::{Result, text};
 use icelock_contracts::DELIVERY_COLUMN;
-use icelock_lakehouse::{DeliveryRemover, Table};
+use icelock_lakehouse::{RowRemover, Table};
 use icelock_ledger::{Elsewhere, Kind, Request, RequestFilter, State};
 
 use crate::Changer;
@@ -57,7 +57,7 @@ pub(crate) fn find_elsewhere(
     changer: &Changer<'_>,
     deliveries: &[Request],
     table: &Table,
-    sieve: &mut DeliveryRemover<'_>,
+    sieve: &mut RowRemover<'_>,
     overlap: Overlap,
 ) -> Result<Elsewhere> {
     let mut elsewhere = Elsewhere::default();

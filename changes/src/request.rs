@@ -4,10 +4,11 @@
 use std::collections::BTreeSet;
 
 use icelock_base::{Check, Digest, Error, Finding, Report, Result};
-use icelock_lakehouse::{Table, TableTransaction};
+use icelock_lakehouse::{RowKey, Table, TableTransaction};
+use icelock_landing::KeyBlock;
 use icelock_ledger::{
-    Action, Approved, ChangeDossier, Dossier, Entry, Event, Kind, Request, RequestBody, RequestId,
-    State, Subject, Transaction,
+    Action, Approved, ChangeDossier, Dossier, Entry, ErasedKey, Event, Kind, Request, RequestBody,
+    RequestId, State, Subject, Transaction,
 };
 use icelock_site::{LockName, TableName};
 use icelock_trust::{Label, PublicKey};
@@ -16,6 +17,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Changer;
 use crate::alter::{alter, plan_alteration};
+use crate::drop::{drop_table, plan_drop, plan_undrop, undrop_table};
+use crate::erase::{erase, plan_erasure, plan_unblocking, unblock};
 use crate::lift_hold::{lift_hold, plan_lift_hold};
 use crate::policy::put_in_force;
 use crate::purge::{plan_purge, purge};
@@ -37,11 +40,47 @@ pub struct ChangeBody {
     /// Further deliveries to the same table, for `purge`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub more_deliveries: Vec<RequestId>,
-    /// The table to change, for `alter`, `rollback`, `lift_hold` and `repair`.
+    /// The table to change, for `alter`, `rollback`, `lift_hold`, `repair`, `erase`, `drop` and
+    /// `undrop`.
     pub table: Option<TableName>,
     /// The name of a hold. For `rollback` it may also be the id of a snapshot.
     pub hold: Option<String>,
+    /// The conditions that a row must meet, each like `COLUMN=VALUE`, for `erase`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub filters: Vec<String>,
+    /// Whether to keep the key from coming in again, for `erase`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub block: bool,
+    /// The erasure whose block is to be lifted, for `unblock`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub erasure: Option<RequestId>,
     pub reason: String,
+}
+
+impl ChangeBody {
+    /// Returns a body that names nothing yet.
+    pub fn new(action: Action, reason: String) -> Self {
+        Self {
+            action,
+            delivery: None,
+            more_deliveries: Vec::new(),
+            table: None,
+            hold: None,
+            filters: Vec::new(),
+            block: false,
+            erasure: None,
+            reason,
+        }
+    }
+
+    /// Returns the requests that the body names.
+    pub fn requests(&self) -> impl Iterator<Item = RequestId> {
+        self.delivery
+            .iter()
+            .chain(&self.more_deliveries)
+            .chain(&self.erasure)
+            .copied()
+    }
 }
 
 /// The person who asks for a change, and their reason.
@@ -63,10 +102,20 @@ pub(crate) struct Plan {
     pub label: Label,
     pub change: ChangeDossier,
     pub warnings: Vec<Finding>,
+    /// The key of an erasure that is being opened.
+    pub new_key: Option<NewKey>,
 }
 
-/// Works out what a change would do, and opens a request for it. `deliveries` are those that `body`
-/// names. The caller has checked that the requester may ask for it.
+/// An erasure's key, before it is stored in annexes.
+#[derive(Clone)]
+pub(crate) struct NewKey {
+    pub columns: Vec<String>,
+    pub key: RowKey,
+    pub block: Option<KeyBlock>,
+}
+
+/// Works out what a change would do, and opens a request for it. `deliveries` are the requests that
+/// `body` names. The caller has checked that the requester may ask for it.
 pub fn propose(
     changer: &Changer<'_>,
     body: &ChangeBody,
@@ -93,6 +142,10 @@ pub fn carry_out(changer: &Changer<'_>, request: &Request) -> Result<()> {
         Action::LiftHold => carry_out_in_one_commit(changer, request, change, lift_hold),
         Action::Purge => purge(changer, request, change),
         Action::Repair => repair(changer, table_of(request)?, request, change),
+        Action::Erase => erase(changer, table_of(request)?, request, change),
+        Action::Unblock => unblock(changer, table_of(request)?, request, change),
+        Action::Drop => drop_table(changer, table_of(request)?, request, change),
+        Action::Undrop => undrop_table(changer, table_of(request)?, request),
         Action::Policy => match Approved::confirm(changer.site, changer.ledger, request)? {
             Some(approved) => put_in_force(changer, &approved, change),
             None => Ok(()),
@@ -178,29 +231,30 @@ pub(crate) fn supersede(
 }
 
 /// Makes the plan for a change to a whole table. Among the table's feeds, the one with the
-/// strictest quorum decides.
+/// strictest quorum decides. If it has none any more, the quorum under `[review]` does.
 pub(crate) fn plan_for_table(
     changer: &Changer<'_>,
     action: Action,
     table: &TableName,
     change: ChangeDossier,
 ) -> Result<Plan> {
-    let Some(feed) = changer
-        .site
+    let site = changer.site;
+    let feed = site
         .feeds_of(table)
-        .max_by_key(|feed| feed.quorum.strictness())
-    else {
+        .max_by_key(|feed| feed.quorum.strictness());
+    if !site.managed_tables().contains(table) {
         return Err(Error::refused(format!("no feed fills {table}"))
             .hint("declare its feed again in icelock.toml"));
-    };
+    }
 
     Ok(Plan {
         action,
         tables: vec![table.clone()],
-        feed: Some(feed.name.clone()),
-        label: feed.label.clone(),
+        feed: feed.map(|feed| feed.name.clone()),
+        label: site.label_of_table(table),
         change,
         warnings: Vec::new(),
+        new_key: None,
     })
 }
 
@@ -234,6 +288,7 @@ pub(crate) fn plan_for_deliveries(
         label: site.labels.highest(table_labels.chain(delivery_labels)),
         change,
         warnings: Vec::new(),
+        new_key: None,
     }
 }
 
@@ -255,6 +310,11 @@ pub(crate) fn warning(problem: impl Into<String>) -> Finding {
 
 /// Checks that `body` has the fields that its action needs, and plans that action.
 fn plan_change(changer: &Changer<'_>, body: &ChangeBody, deliveries: &[Request]) -> Result<Plan> {
+    if let (Action::Unblock, [erasure], Some(_), None) =
+        (body.action, deliveries, body.erasure, &body.table)
+    {
+        return plan_unblocking(changer, erasure);
+    }
     if let Some(other) = deliveries
         .iter()
         .find(|other| other.id.kind != Kind::Import)
@@ -264,7 +324,16 @@ fn plan_change(changer: &Changer<'_>, body: &ChangeBody, deliveries: &[Request])
         );
     }
 
+    let has_key = !body.filters.is_empty();
     match (body.action, deliveries, &body.table, &body.hold) {
+        (Action::Erase, [], Some(table), None) if has_key => {
+            plan_erasure(changer, table, &body.filters, body.block)
+        }
+        (action, ..) if has_key || body.block || body.erasure.is_some() => {
+            Err(wrong_fields(action))
+        }
+        (Action::Drop, [], Some(table), None) => plan_drop(changer, table),
+        (Action::Undrop, [], Some(table), None) => plan_undrop(changer, table),
         (Action::Retract, [delivery], None, None) => plan_retraction(changer, delivery),
         (Action::Purge, [_, ..], None, None) => plan_purge(changer, deliveries, None),
         (Action::Rollback, [], Some(table), Some(target)) => plan_rollback(changer, table, target),
@@ -277,14 +346,16 @@ fn plan_change(changer: &Changer<'_>, body: &ChangeBody, deliveries: &[Request])
                     .hint("edit the contract or icelock.toml first")
             })
         }
-        (action, ..) => Err(Error::invalid(format!(
-            "these are not the fields of a change of the sort {action}"
-        ))
-        .hint(
-            "give `delivery` for retract and purge, `table` for alter and repair, and `table` and \
-             `hold` for rollback and lift_hold",
-        )),
+        (action, ..) => Err(wrong_fields(action)),
     }
+}
+
+fn wrong_fields(action: Action) -> Error {
+    Error::invalid(format!("these are not the fields of a change of the sort {action}")).hint(
+"give `delivery` for retract and purge, `table` for alter, repair, drop and undrop, `table` \
+         and `hold` for rollback and lift_hold, `table` and `filters` for erase, and `erasure` for \
+         unblock",
+)
 }
 
 /// Fails if an open request asks for the same change as `plan`.
@@ -306,7 +377,10 @@ fn require_not_open_already(transaction: &mut Transaction<'_>, plan: &Plan) -> R
 }
 
 fn has_same_target(one: &ChangeDossier, other: &ChangeDossier) -> bool {
-    one.deliveries.first() == other.deliveries.first()
+    // Erasures are told apart by their keys, while they are planned.
+    one.key.is_none()
+        && one.undoes == other.undoes
+        && one.deliveries.first() == other.deliveries.first()
         && one.hold == other.hold
         && one.snapshot == other.snapshot
 }
@@ -317,9 +391,26 @@ fn freeze_change(
     changer: &Changer<'_>,
     transaction: &mut Transaction<'_>,
     request: &Request,
-    plan: Plan,
+    mut plan: Plan,
     reason: Option<Digest>,
 ) -> Result<()> {
+    if let Some(NewKey {
+        columns,
+        key,
+        block,
+    }) = plan.new_key
+    {
+        let values = transaction.attach(Some(request.id), &key)?;
+        let block = match block {
+            Some(block) => Some(transaction.attach(Some(request.id), &block)?),
+            None => None,
+        };
+        plan.change.key = Some(ErasedKey {
+            columns,
+            values,
+            block,
+        });
+    }
     if plan.action == Action::Purge {
         for id in &plan.change.deliveries {
             let delivery = transaction.request(*id)?;

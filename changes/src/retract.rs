@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use icelock_base::{Error, Finding, Result, text};
-use icelock_lakehouse::{DeliveryRemover, TableTransaction};
+use icelock_lakehouse::{RowRemover, TableTransaction};
 use icelock_ledger::{
     Action, ChangeDossier, Elsewhere, Entry, Event, Point, Request, State, new_folder,
 };
@@ -34,7 +34,7 @@ pub(crate) fn plan_retraction(changer: &Changer<'_>, delivery: &Request) -> Resu
     let mut warnings = Vec::new();
     for (name, part) in delivery.tables().zip(delivery.parts()) {
         let table = changer.lakehouse.load(name)?;
-        let mut sieve = DeliveryRemover::new(&matches_origin, "", &scratch);
+        let mut sieve = RowRemover::of_origins(&matches_origin, "", &scratch);
         let rows = sieve.count_unwanted(&table, table.main())?;
         let elsewhere = find_elsewhere(
             changer,
@@ -124,7 +124,7 @@ pub(crate) fn retract(
     let scratch = changer.site.layout.scratch();
     let mut edits = BTreeMap::new();
     for TableTransaction { table, .. } in &transactions {
-        let edit = DeliveryRemover::new(&matches_origin, &folder, &scratch)
+        let edit = RowRemover::of_origins(&matches_origin, &folder, &scratch)
             .prepare_edit(table, table.main())?;
         edits.insert(table.name.clone(), edit);
     }

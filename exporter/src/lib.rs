@@ -38,7 +38,7 @@ pub use catalogue::MetricView;
 pub use document::Document;
 pub use encode::Format;
 pub use encrypt::ENCRYPTED;
-pub use filter::Filter;
+pub use filter::{Comparison, Filter};
 use icelock_base::{Monitor, Result};
 use icelock_lakehouse::{Design, Lakehouse, Sql};
 use icelock_ledger::Ledger;

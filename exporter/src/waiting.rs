@@ -21,12 +21,13 @@ impl Exporter<'_> {
         Ok(restored_at > reconciled_at)
     }
 
-    /// Fails if a purge of one of these tables is open.
-    pub fn require_no_purge<'t>(
+    /// Fails if one of these tables is dropped, or a purge of it is open.
+    pub fn require_open_tables<'t>(
         session: &mut Session<'_>,
         tables: impl IntoIterator<Item = &'t TableName>,
     ) -> Result<()> {
         for table in tables {
+            session.require_not_dropped(table)?;
             if let Some(purge) = session.open_purge(table)? {
                 return Err(Error::refused(format!(
                     "rows of {table} may have to be purged, so nothing of it leaves for now"
@@ -54,6 +55,6 @@ impl Exporter<'_> {
         for table in &tables {
             self.metrics.require_not_suspended(table)?;
         }
-        Self::require_no_purge(&mut self.ledger.read()?, tables)
+        Self::require_open_tables(&mut self.ledger.read()?, tables)
     }
 }

@@ -16,6 +16,7 @@ mod catalog_copy;
 mod commit;
 mod compact;
 mod correct;
+mod delete_files;
 mod deletions;
 mod design;
 mod encode;
@@ -24,11 +25,14 @@ mod garbage;
 mod hash;
 mod history;
 mod holds;
+mod key;
 mod manifests;
+mod off_limits;
 mod origin;
 mod partition;
 mod presence;
 mod properties;
+mod published;
 mod read;
 mod rebuild;
 mod relocate;
@@ -60,13 +64,16 @@ pub use evolve::Evolution;
 pub use garbage::{FilesInUse, Listing};
 pub use history::History;
 pub use holds::{RELEASE_PREFIX, require_hold_name};
+pub use key::{KeyPart, RowKey, key_texts};
 pub use manifests::StoredFile;
-pub use origin::{DeliveryRemover, OriginCounter, origins_in};
+pub use off_limits::OffLimits;
+pub use origin::{OriginCounter, RowRemover, origins_in};
+pub use published::{PublishedFile, PublishedTable};
 pub use rebuild::{Rebuilder, Rebuilt};
 pub use shipment::Shipment;
 pub use snapshot::{Edit, SnapshotInfo};
 pub use sql::{
-    Condition, Expression, FIRST_DAY_OF, PART_COLUMN, QueryFailure, Rows, Sql, quoted,
+    Condition, Expression, FIRST_DAY_OF, PART_COLUMN, QueryFailure, Rows, Sql, quoted, reading,
     string_literal, tables_named_in,
 };
 pub use table::Table;

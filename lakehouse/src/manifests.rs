@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use iceberg::io::FileIO;
+use iceberg::scan::FileScanTaskDeleteFile;
 use iceberg::spec::{
     DataContentType, DataFile, DataFileBuilder, DataFileFormat, Manifest, ManifestFile,
     ManifestList, ManifestListWriter, ManifestWriter, ManifestWriterBuilder, PartitionSpec,
@@ -29,6 +30,8 @@ pub struct StoredFile {
     pub(crate) layout: Arc<FileLayout>,
     /// The snapshot that added the file, or `None` if none has yet.
     pub(crate) added_by: Option<AddedBy>,
+    /// The delete files that a reader applies. See [`Table::undeleted_rows`].
+    pub(crate) deletes: Vec<FileScanTaskDeleteFile>,
 }
 
 /// The columns and the partitioning under which a file was written. The file's manifests keep them
@@ -93,6 +96,7 @@ impl StoredFile {
             file,
             layout: Arc::new(unpartitioned),
             added_by: None,
+            deletes: Vec::new(),
         })
     }
 
@@ -432,6 +436,7 @@ pub(crate) fn parse_live_entries(
             file: entry.data_file().clone(),
             layout: shared_layout.clone(),
             added_by: adding_snapshot,
+            deletes: Vec::new(),
         });
     }
     Ok(files)

@@ -1,5 +1,5 @@
 //! Counts each delivery's rows in a snapshot, and makes snapshots without the rows of some
-//! deliveries.
+//! deliveries, or of one key.
 //!
 //! A row's origin is the value in its `_delivery` column.
 
@@ -17,7 +17,7 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use crate::snapshot::{AS_OF, effective_time_ms, move_branch};
-use crate::{DataWriter, Edit, StoredFile, Table, TableChange, Written};
+use crate::{DataWriter, Edit, RowKey, StoredFile, Table, TableChange, Written};
 
 /// The number of rows of each origin.
 type RowsByOrigin = BTreeMap<String, u64>;
@@ -28,11 +28,12 @@ type RowsByOrigin = BTreeMap<String, u64>;
 pub struct OriginCounter {
     by_manifest: HashMap<String, RowsByOrigin>,
     by_file: HashMap<String, RowsByOrigin>,
+    /// If this is set, only the rows with this key are counted.
+    key: Option<RowKey>,
 }
 
-/// Takes some deliveries' rows out of snapshots. Snapshots that shared a file also share what is
-/// left of it.
-pub struct DeliveryRemover<'a> {
+/// Takes rows out of snapshots. Snapshots that shared a file also share what is left of it.
+pub struct RowRemover<'a> {
     counter: OriginCounter,
     is_unwanted: &'a dyn Fn(&str) -> bool,
     folder: &'a str,
@@ -61,16 +62,20 @@ impl OriginCounter {
 
     fn count_file(&mut self, table: &Table, file: &StoredFile) -> Result<&RowsByOrigin> {
         if !self.by_file.contains_key(file.uri()) {
-            self.by_file
-                .insert(file.uri().to_owned(), count_origins(table, file)?);
+            let counts = count_origins(table, file, self.key.as_ref())?;
+            self.by_file.insert(file.uri().to_owned(), counts);
         }
         Ok(&self.by_file[file.uri()])
     }
 }
 
-impl<'a> DeliveryRemover<'a> {
+impl<'a> RowRemover<'a> {
     /// Returns a remover of the rows whose origin `is_unwanted`. It writes new files into `folder`.
-    pub fn new(is_unwanted: &'a dyn Fn(&str) -> bool, folder: &'a str, scratch: &'a Path) -> Self {
+    pub fn of_origins(
+        is_unwanted: &'a dyn Fn(&str) -> bool,
+        folder: &'a str,
+        scratch: &'a Path,
+    ) -> Self {
         Self {
             counter: OriginCounter::default(),
             is_unwanted,
@@ -80,14 +85,27 @@ impl<'a> DeliveryRemover<'a> {
         }
     }
 
+    /// Returns a remover of the rows that have a key, whatever their origin.
+    pub fn of_key(key: &RowKey, folder: &'a str, scratch: &'a Path) -> Self {
+        let mut remover = Self::of_origins(&|_| true, folder, scratch);
+        remover.counter.key = Some(key.clone());
+        remover
+    }
+
+    /// Returns how many unwanted rows of each origin a snapshot has.
+    pub fn unwanted_by_origin(
+        &mut self,
+        table: &Table,
+        snapshot: Option<i64>,
+    ) -> Result<RowsByOrigin> {
+        let mut counts = self.counter.count_rows(table, snapshot)?;
+        counts.retain(|origin, _| (self.is_unwanted)(origin));
+        Ok(counts)
+    }
+
     /// Returns how many unwanted rows a snapshot has.
     pub fn count_unwanted(&mut self, table: &Table, snapshot: Option<i64>) -> Result<u64> {
-        let counts = self.counter.count_rows(table, snapshot)?;
-        Ok(counts
-            .iter()
-            .filter(|(origin, _)| (self.is_unwanted)(origin))
-            .map(|(_, rows)| rows)
-            .sum())
+        Ok(self.unwanted_by_origin(table, snapshot)?.values().sum())
     }
 
     /// Returns the edit that takes the unwanted rows out of a snapshot. A file with other rows too
@@ -96,16 +114,15 @@ impl<'a> DeliveryRemover<'a> {
         let mut edit = Edit::default();
         for file in table.live_files(snapshot)? {
             let counts = self.counter.count_file(table, &file)?;
-            let all_origins = counts.len();
-            let unwanted_origins = counts
-                .keys()
-                .filter(|origin| (self.is_unwanted)(origin))
-                .count();
-            if unwanted_origins == 0 {
+            let unwanted = counts
+                .iter()
+                .filter(|(origin, _)| (self.is_unwanted)(origin));
+            let unwanted_rows: u64 = unwanted.map(|(_, rows)| rows).sum();
+            if unwanted_rows == 0 {
                 continue;
             }
 
-            if unwanted_origins == all_origins {
+            if unwanted_rows == file.rows() {
                 edit.removed.push(file);
             } else {
                 let remainder = self.write_remainder(table, &file)?;
@@ -151,9 +168,13 @@ impl<'a> DeliveryRemover<'a> {
     fn write_remainder(&mut self, table: &Table, file: &StoredFile) -> Result<Written> {
         if !self.remainders.contains_key(file.uri()) {
             let mut writer = DataWriter::rewriting(table, self.folder, self.scratch)?;
-            let is_kept = |origin: Option<&str>| !origin.is_some_and(self.is_unwanted);
+            let is_unwanted = |origin: Option<&str>| origin.is_some_and(self.is_unwanted);
             writer.copy(file, |batch, _, _| {
-                Ok(origin_column(batch)?.iter().map(is_kept).collect())
+                let unwanted = match &self.counter.key {
+                    Some(key) => key.is_in(table, batch)?,
+                    None => origin_column(batch)?.iter().map(is_unwanted).collect(),
+                };
+                Ok(!&unwanted)
             })?;
             self.remainders
                 .insert(file.uri().to_owned(), writer.finish_rewrite()?);
@@ -220,24 +241,36 @@ pub fn origins_in(path: &Path) -> Option<BTreeSet<String>> {
     Some(origins)
 }
 
-/// Counts a file's rows of each origin. The file is read only if its bounds do not show that it has
-/// a single origin.
-fn count_origins(table: &Table, file: &StoredFile) -> Result<RowsByOrigin> {
+/// Counts a file's rows of each origin, or those of them that have a key. Without a key, the file is
+/// read only if its bounds do not show that it has a single origin.
+fn count_origins(table: &Table, file: &StoredFile, key: Option<&RowKey>) -> Result<RowsByOrigin> {
     let field = table
         .metadata
         .current_schema()
         .as_struct()
         .field_by_name(DELIVERY_COLUMN);
-    if let Some(field) = field
+    if key.is_none()
+        && let Some(field) = field
         && let Some(origin) = single_origin(file, field.id)
     {
         return Ok(RowsByOrigin::from([(origin.to_owned(), file.rows())]));
     }
 
-    let fields: Vec<NestedFieldRef> = field.into_iter().cloned().collect();
+    let mut fields: Vec<NestedFieldRef> = field.into_iter().cloned().collect();
+    if let Some(key) = key {
+        fields.extend(key.fields(table)?);
+    }
     let mut counts = RowsByOrigin::new();
     table.read_fields(file, &fields, |batch| {
-        let origins: Vec<&str> = origin_column(batch)?.iter().flatten().collect();
+        let column = origin_column(batch)?;
+        let origins: Vec<&str> = match key {
+            Some(key) => key
+                .is_in(table, batch)?
+                .set_indices()
+                .map(|row| column.value(row))
+                .collect(),
+            None => column.iter().flatten().collect(),
+        };
         for run in origins.chunk_by(|a, b| a == b) {
             *counts.entry(run[0].to_owned()).or_default() += run.len() as u64;
         }

@@ -123,7 +123,7 @@ impl Table {
     }
 
     /// Returns the label of each classified column.
-    pub(crate) fn classified(&self) -> BTreeMap<String, String> {
+    pub fn classified(&self) -> BTreeMap<String, String> {
         let mut labels = BTreeMap::new();
         for (name, label) in self.metadata.properties() {
             if let Some(column) = name.strip_prefix(CLASSIFICATION_PREFIX) {
@@ -252,7 +252,7 @@ impl Table {
     }
 
     /// Returns every name that a top-level field has had, including its present one.
-    fn all_names_of_field(&self, field_id: i32) -> BTreeSet<String> {
+    pub(crate) fn all_names_of_field(&self, field_id: i32) -> BTreeSet<String> {
         let versions = self
             .metadata
             .schemas_iter()

@@ -64,7 +64,7 @@ impl Share {
 
     /// Returns whether a file is large enough to be split among the readers.
     pub fn is_large(file: &StoredFile) -> bool {
-        file.size_in_bytes() >= Self::LARGE_BYTES
+        file.size_in_bytes() >= Self::LARGE_BYTES && file.deletes.is_empty()
     }
 
     /// Returns the files of which this reader reads all or a part.
@@ -290,6 +290,7 @@ impl Scan<'_> {
             .with_data_file_format(file.file_format())
             .with_schema(schema.clone())
             .with_project_field_ids(field_ids.to_vec())
+            .with_deletes(stored.deletes.clone())
             .with_case_sensitive(true)
             .with_name_mapping(self.name_mapping.clone())
             .build()

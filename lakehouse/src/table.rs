@@ -137,6 +137,16 @@ impl Table {
         self.metadata.snapshots().len() == 0 && self.property(COMMIT).is_none()
     }
 
+    /// Returns the table's identity, which another table of the same name does not have.
+    pub fn uuid(&self) -> String {
+        self.metadata.uuid().to_string()
+    }
+
+    /// Returns the label that the table's own properties give it.
+    pub fn label(&self) -> Option<&str> {
+        self.property(LABEL)
+    }
+
     pub fn location(&self) -> &str {
         self.metadata.location()
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::{Digest, ErrorKind, FileDigest, Result};
 use icelock_ledger::{
-    Commit, Entry, Event, Hold, Ledger, Recorded, RequestId, Search, Session, Staging,
+    Commit, Entry, Event, EventKind, Hold, Ledger, Recorded, RequestId, Search, Session, Staging,
 };
 use icelock_site::TableName;
 use icelock_store::Store;
@@ -86,6 +86,7 @@ impl TableRecord {
         let mut record = Self::default();
         for recorded in session.search(&Search {
             table: Some(table.to_string()),
+            except: Some(EventKind::Read),
             ..Search::default()
         })? {
             record.add_entry(&recorded.entry);

@@ -111,23 +111,29 @@ impl Lakehouse {
     /// Fails unless the catalog has the table as the ledger last recorded it. It takes no lock, so
     /// it does not wait for a commit that is in progress.
     pub fn require_as_recorded(&self, name: &TableName, ledger: &Ledger) -> Result<()> {
+        self.find_as_recorded(name, ledger)?;
+        Ok(())
+    }
+
+    /// Works like [`Self::require_as_recorded`], and returns the very version that it checked.
+    pub fn find_as_recorded(&self, name: &TableName, ledger: &Ledger) -> Result<Option<Table>> {
         loop {
             let last = ledger.read()?.last_commit(name)?;
             let Some(table) = self.find(name)? else {
                 return if last.is_some() {
                     Err(missing_table_error(name))
                 } else {
-                    Ok(())
+                    Ok(None)
                 };
             };
             let Err(problem) = table.require_as_committed(last.as_ref()) else {
-                return Ok(());
+                return Ok(Some(table));
             };
 
             // A commit of ours may have landed without being recorded yet.
             let token = token_of(last.as_ref());
             if !table.unrecorded_entries(ledger, token)?.is_empty() {
-                return Ok(());
+                return Ok(Some(table));
             }
 
             // If the ledger has moved on meanwhile, the table was compared with an outdated commit.

@@ -394,6 +394,7 @@ impl Output<'_> {
         };
         let data_file = self.describe_file(partition, &file, digest.bytes, footer.row_groups())?;
         self.written.files.push(StoredFile {
+            deletes: Vec::new(),
             file: data_file,
             layout: self.form.clone(),
             added_by: None,

@@ -11,6 +11,7 @@ use icelock_trust::TABLE_SUFFIX;
 use icelock_validators::{InputFile, Inspector, Labelling, RuleSet};
 
 use crate::Landing;
+use crate::blocked::Blocklist;
 use crate::case::Case;
 use crate::content::{ContentChecker, DeliveryChecker, Outcome, Passed, TableOutcome};
 use crate::repeats::Fresh;
@@ -53,6 +54,11 @@ pub fn check(
         );
     }
 
+    let mut blocklists = Vec::new();
+    for table in &tables {
+        blocklists.push(Blocklist::read(&mut landing.ledger.read()?, table)?);
+    }
+
     // The intent comes before the files, so that they are removed if this process dies.
     let staged = StagedFiles::new(request, new_folder(request.id))?;
     landing
@@ -73,6 +79,7 @@ pub fn check(
         settings: &feed.tables[position],
         table: &tables[position],
         links: &plans[position].links,
+        blocklist: &blocklists[position],
         delivery: &delivery,
         folder: &staged.folder,
         inspector: Inspector {
@@ -141,6 +148,17 @@ fn check_files(
         return Ok(Outcome::default());
     }
     if let [only] = &checker.tables[..] {
+        if !only.blocklist.is_empty() {
+            let finding = Finding::error(
+                Check::Contract,
+                "this is a whole table, whose history cannot be checked against the keys that are blocked here",
+            );
+            report.fail(
+                "a whole table",
+                finding.hint("send its rows as an ordinary delivery"),
+            );
+            return Ok(Outcome::default());
+        }
         return only.check_table(files, checker.linked.unwrap_or_default(), report);
     }
     let finding = Finding::error(

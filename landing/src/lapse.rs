@@ -3,7 +3,7 @@
 
 use icelock_base::{Check, ErrorKind, Finding, Result};
 use icelock_lakehouse::TableTransaction;
-use icelock_ledger::{Entry, Event, Request, Staging};
+use icelock_ledger::{Entry, Event, Request, RequestId, Staging};
 
 use crate::Landing;
 use crate::case::Disposition;
@@ -107,6 +107,23 @@ impl Landing<'_> {
         };
         revalidation.lapse_cause = Some(cause);
         lapse(self, transactions, request, &stagings, revalidation)
+    }
+
+    /// Quarantines a waiting delivery that has rows which a change is erasing. The caller holds the
+    /// request's lock.
+    pub fn quarantine_for_erasure(&self, request: &Request, erasure: RequestId) -> Result<()> {
+        let cause = format!("it has rows that {erasure} erased");
+        let dossier = self.ledger.read()?.dossier(request)?;
+        let mut case = case_of(self, &dossier)?;
+        let finding =
+            Finding::error(Check::Change, &cause).hint("have it sent again without those rows");
+        case.report.fail("an erasure", finding);
+
+        self.ledger.write(|transaction| {
+            self.give_up_staged(transaction, request)?;
+            transaction.append(lapsed(request, &cause))?;
+            self.record(transaction, request, case, Disposition::Quarantined)
+        })
     }
 
     /// Quarantines a waiting delivery whose staged files are lost. If the delivery can be restored

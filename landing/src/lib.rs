@@ -11,6 +11,7 @@
 
 mod admission;
 mod authentication;
+mod blocked;
 mod case;
 mod check;
 mod classified;
@@ -22,6 +23,7 @@ mod feed_choice;
 mod feeds;
 mod hash;
 mod inbox;
+mod key_search;
 mod lapse;
 pub mod offline;
 pub mod pipeline;
@@ -33,6 +35,7 @@ mod revalidate;
 mod seal;
 mod staged_files;
 
+pub use blocked::{KeyBlock, blocks_in_force};
 pub use classified::UnresolvedClassification;
 pub use feeds::Feeds;
 use icelock_base::{Monitor, Result};
@@ -43,6 +46,7 @@ pub use inbox::attempts::AttemptCache;
 pub use inbox::strays::SetAside;
 pub use inbox::watch::Watcher;
 pub use inbox::{Origin, Pass};
+pub use key_search::KeySearch;
 pub use profile::{ColumnProfile, Profile};
 
 use crate::content::QueryPurpose;

@@ -132,6 +132,11 @@ pub fn publish(landing: &Landing<'_>, request: &Request) -> Result<()> {
         return Ok(());
     };
     landing.ledger.read()?.require_tables_at_rest(request)?;
+    if !request.is_partly_published() {
+        for table in request.tables() {
+            landing.ledger.read()?.require_not_dropped(table)?;
+        }
+    }
 
     // A whole table has no main to be checked against, so only its files are verified again.
     if let ([transaction], [Staging { branch: None, .. }]) = (&mut transactions[..], &stagings[..])

@@ -15,7 +15,7 @@ use crate::profile::Profiler;
 use crate::{Landing, Profile};
 
 /// A delivery's files, which stay on this machine for as long as this value lives.
-struct Fetched {
+pub(crate) struct Fetched {
     files: Vec<InputFile>,
     copies: Vec<LocalCopy>,
     /// The members of its archives, if it fills several tables.
@@ -31,7 +31,7 @@ struct Selection<'a> {
 
 impl Fetched {
     /// Returns the files that one of the delivery's tables was read from.
-    fn files_of(&self, import: &ImportDossier) -> Vec<InputFile> {
+    pub(crate) fn files_of(&self, import: &ImportDossier) -> Vec<InputFile> {
         let (Some(unpacked), Some(members)) = (&self.unpacked, &import.members) else {
             return self.files.clone();
         };
@@ -228,7 +228,11 @@ impl Landing<'_> {
     ///
     /// A later version of icelock can need a setting to read what an earlier one accepted, and a
     /// site can add that setting only to today's contract.
-    fn contracts_to_try(&self, request: &Request, dossier: &Dossier) -> Result<Vec<Contract>> {
+    pub(crate) fn contracts_to_try(
+        &self,
+        request: &Request,
+        dossier: &Dossier,
+    ) -> Result<Vec<Contract>> {
         let plan = request
             .table
             .as_ref()
@@ -297,7 +301,7 @@ impl Landing<'_> {
 
     /// Verifies and fetches a delivery's files. The inner error is the name of a file that the
     /// vault has lost or that was altered.
-    fn fetch<'i>(
+    pub(crate) fn fetch<'i>(
         &self,
         import: &'i ImportDossier,
         inspector: &Inspector<'_>,
@@ -343,14 +347,18 @@ impl Landing<'_> {
 
 /// Returns a contract that lets through what the delivery's checks did.
 fn as_lenient_as(contract: &Contract, import: &ImportDossier) -> Contract {
-    contract.clone().with_leniency(Leniency {
+    contract.clone().with_leniency(leniency_of(import))
+}
+
+pub(crate) fn leniency_of(import: &ImportDossier) -> Leniency {
+    Leniency {
         sets_rows_aside: import.rejections.is_some(),
         has_deletions: import
             .upsert
             .as_ref()
             .is_some_and(|upsert| upsert.delete_when.is_some()),
         earlier_shapes: import.earlier_shapes.clone(),
-    })
+    }
 }
 
 /// Errors of other checks count too, because whatever stopped the inspection has left something

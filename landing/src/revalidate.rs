@@ -256,8 +256,7 @@ fn replay(
             written,
         });
     };
-    let contract = contract_for_current_columns(landing, table, request, dossier)?;
-    let key = contract.names(&contract.primary_key);
+    let key = landing.merge_key(table, request, dossier)?;
     let merge = Merge {
         mode: effect.mode,
         key: &key,
@@ -424,6 +423,18 @@ pub fn case_of(landing: &Landing<'_>, dossier: &Dossier) -> Result<Case> {
 }
 
 impl Landing<'_> {
+    /// Returns the columns by which a staged correction is merged into its table, under their present
+    /// names. `request` and `dossier` are those for this one table.
+    pub fn merge_key(
+        &self,
+        table: &Table,
+        request: &Request,
+        dossier: &Dossier,
+    ) -> Result<Vec<String>> {
+        let contract = contract_for_current_columns(self, table, request, dossier)?;
+        Ok(contract.names(&contract.primary_key))
+    }
+
     /// Returns the version of the contract that the reviewers saw, which may not be today's.
     pub(crate) fn approved_contract(&self, dossier: &Dossier) -> Result<Contract> {
         let Some(contract) = dossier.import().and_then(|import| import.contract.as_ref()) else {

@@ -21,6 +21,13 @@ word_enum! {
         Policy = "policy",
         /// Returns a table to what the ledger recorded.
         Repair = "repair",
+        /// Removes the rows with one key from every copy of a table.
+        Erase = "erase",
+        /// Lets a key that an erasure has blocked come in again.
+        Unblock = "unblock",
+        /// Closes a table, and has its rows deleted after a time.
+        Drop = "drop",
+        Undrop = "undrop",
     }
 }
 
@@ -34,7 +41,7 @@ pub struct ChangeDossier {
     /// The label of each file in the diff, in either version.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub file_labels: BTreeMap<String, String>,
-    /// The deliveries that the change retracts or purges.
+    /// The deliveries that the change retracts or purges, or whose originals an erasure deletes.
     pub deliveries: Vec<RequestId>,
     /// The number of rows that leave main.
     pub rows: Option<u64>,
@@ -47,6 +54,25 @@ pub struct ChangeDossier {
     pub elsewhere: Elsewhere,
     /// The digest of an annex with the requester's reason.
     pub reason: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<ErasedKey>,
+    /// The erasure whose block is lifted, or the drop that is reversed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub undoes: Option<RequestId>,
+    /// The number of seconds for which a dropped table can be brought back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_for: Option<u64>,
+}
+
+/// The key whose rows an erasure removes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ErasedKey {
+    /// The key's columns, as they were called when the erasure was asked for.
+    pub columns: Vec<String>,
+    /// The digest of an annex with the key's values. The erasure's last step erases it.
+    pub values: Digest,
+    /// The digest of an annex with a salted hash of the key, if the key is to be kept out.
+    pub block: Option<Digest>,
 }
 
 /// One thing that a change would do.
@@ -72,6 +98,9 @@ pub struct Elsewhere {
     pub backups: Vec<String>,
     /// Other deliveries that brought the same files or rows.
     pub also_in: Vec<RequestId>,
+    /// The people who could have read the rows.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub readers: Vec<String>,
 }
 
 /// What a correction does to main.

@@ -76,6 +76,9 @@ pub struct Maintained {
     pub deleted_files: usize,
     pub deleted_bytes: u64,
     pub deleted_originals: usize,
+    /// Whether the table was dropped, and its rows were deleted because its time was up.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub deleted_table: bool,
 }
 
 impl std::fmt::Display for Maintained {
@@ -102,6 +105,10 @@ impl std::fmt::Display for Maintained {
             &format!("deleted ({deleted_bytes})"),
         );
         add(self.deleted_originals, "original", "deleted from the vault");
+
+        if self.deleted_table {
+            parts.push("the rows of the dropped table deleted".to_owned());
+        }
 
         if parts.is_empty() {
             return f.write_str("nothing to do");
@@ -170,6 +177,26 @@ impl Session<'_> {
             limit,
             ..Search::default()
         })
+    }
+
+    /// Returns the snapshot that main had just before a time, or the one that has since replaced it.
+    pub fn main_before(&mut self, table: &TableName, time: DateTime<Utc>) -> Result<Option<i64>> {
+        let search = Search {
+            term: Some(term("commit", table)),
+            until: Some(time),
+            limit: Some(1),
+            ..Search::default()
+        };
+        let last = self.search(&search)?.pop();
+        let Some(main) = last.and_then(|recorded| recorded.entry.commit?.main) else {
+            return Ok(None);
+        };
+        Ok(Some(
+            *self
+                .snapshot_replacements(table)?
+                .get(&main)
+                .unwrap_or(&main),
+        ))
     }
 
     /// Returns the entries that made a snapshot: the first, and one for each time that the table

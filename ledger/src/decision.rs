@@ -1,6 +1,6 @@
 //! A reviewer's decision, the text that is signed for it, and the ways in which people sign in.
 
-use icelock_base::{Digest, Result, Salt, word_enum};
+use icelock_base::{Digest, Result, Salt, text, word_enum};
 use icelock_site::Site;
 use icelock_trust::{Namespace, Person, PublicKey, Signed};
 use schemars::JsonSchema;
@@ -29,6 +29,9 @@ pub struct Decision {
     pub countersigned: Option<Countersigned>,
     /// The version of the configuration that let this person decide.
     pub configuration: Digest,
+    /// The ledger positions of the reviewer's queries that are attached to the decision.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub queries: Vec<u64>,
 }
 
 /// The person for whom the site signed a decision, and how they had signed in.
@@ -60,6 +63,7 @@ pub struct Statement<'a> {
     pub verdict: Verdict,
     pub digest: Digest,
     pub reason: Digest,
+    pub queries: &'a [u64],
     pub countersigned: Option<&'a Countersigned>,
 }
 
@@ -78,8 +82,14 @@ impl Statement<'_> {
             verdict,
             digest,
             reason,
+            queries,
             countersigned,
         } = self;
+        let attached = if queries.is_empty() {
+            String::new()
+        } else {
+            format!("queries: {}\n", text::list(*queries))
+        };
         let on_behalf_of = match countersigned {
             Some(Countersigned { person, sign_in }) => {
                 format!("for: {person}\nsigned-in: {sign_in}\n")
@@ -88,7 +98,7 @@ impl Statement<'_> {
         };
         format!(
             "icelock decision 1\nsite: {site}\nrequest: {request}\nverdict: {verdict}\ndigest: \
-             {digest}\nreason: {reason}\n{on_behalf_of}"
+             {digest}\nreason: {reason}\n{attached}{on_behalf_of}"
         )
     }
 }
@@ -109,6 +119,7 @@ impl Decision {
             verdict,
             digest,
             reason,
+            queries: &self.queries,
             countersigned: self.countersigned.as_ref(),
         };
         let signed = Signed::verify(

@@ -3,7 +3,7 @@
 use chrono::{DateTime, Utc};
 use icelock_base::text::{self, counted, or_blank};
 
-use crate::{Decision, Elsewhere, Entry, Erasure, Event};
+use crate::{Decision, Elsewhere, Entry, Erasure, Event, Read};
 
 /// Describes an entry in a few words. `explanation` is the reason that the entry keeps in an annex,
 /// such as that of a denial.
@@ -69,6 +69,16 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
             parts.join(": ")
         }
         Event::Viewed { what, .. } => what.clone(),
+        Event::Read(read) => describe_read(read, explanation),
+        Event::ClientIssued {
+            client,
+            name,
+            until,
+            ..
+        } => format!("{client} ({name}), until {}", text::time(*until)),
+        Event::ClientRenewed { client, until } => format!("{client}, until {}", text::time(*until)),
+        Event::ClientRevoked { client } => client.clone(),
+        Event::Dropped { until } => format!("{table}, kept until {}", text::time(*until)),
         Event::Rescanned {
             deliveries,
             matching,
@@ -151,7 +161,11 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
                 or_blank(explanation)
             )
         }
-        Event::Described | Event::Relocated | Event::Redated => table,
+        Event::Described
+        | Event::Relocated
+        | Event::Redated
+        | Event::Undropped
+        | Event::Deleted => table,
         Event::Maintained(done) => format!("{table}: {done}"),
         Event::BackedUp { path } => format!("to {path}"),
         Event::Restored { path } => format!("from {path}"),
@@ -179,8 +193,38 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
     }
 }
 
+/// `sql` is the query's text, if it may be shown.
+fn describe_read(read: &Read, sql: Option<&str>) -> String {
+    let mut tables = Vec::new();
+    for own in &read.tables {
+        let mut description = own.table.to_string();
+        if let Some(snapshot) = own.snapshot {
+            description += &format!(" at snapshot {snapshot}");
+        }
+        if !own.masked.is_empty() {
+            description += &format!(", masking {}", text::list(&own.masked));
+        }
+        if own.is_filtered {
+            description += ", under a row filter";
+        }
+        tables.push(description);
+    }
+    if tables.is_empty() {
+        tables.push("no table".to_owned());
+    }
+    let client = or_blank(read.client.as_ref().map(|id| format!(" as {id}")));
+    let sql = or_blank(sql.map(|sql| format!(": {sql}")));
+    format!("{}, by {}{client}{sql}", tables.join("; "), read.via)
+}
+
 fn describe_decision(decision: &Decision) -> String {
     let mut description = format!("{} digest {}", decision.verdict, decision.digest.short());
+    if !decision.queries.is_empty() {
+        description += &format!(
+            ", with the queries at entries {}",
+            text::list(&decision.queries)
+        );
+    }
     if let Some(countersigned) = &decision.countersigned {
         description += &format!(", countersigned after sign-in by {}", countersigned.sign_in);
     }

@@ -346,7 +346,13 @@ impl Dossier {
                     annexes.extend(part.rejections.as_ref().map(|rejections| rejections.list));
                 }
             }
-            Subject::Change(change) => annexes.extend(change.reason),
+            Subject::Change(change) => {
+                annexes.extend(change.reason);
+                if let Some(key) = &change.key {
+                    annexes.push(key.values);
+                    annexes.extend(key.block);
+                }
+            }
             Subject::Export(export) => {
                 annexes.push(export.query);
                 annexes.push(export.content);

@@ -9,10 +9,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::store::from_json;
-use crate::{Commit, Event, Request, RequestId, Staging, write_id_of_file};
+use crate::{Commit, Event, Request, RequestId, Staging, Via, write_id_of_file};
 
 /// The highest version of the entries' format that this icelock can read.
-pub(crate) const ENTRY_FORMAT: i64 = 3;
+pub(crate) const ENTRY_FORMAT: i64 = 4;
 
 /// An entry as the ledger recorded it. Its JSON is a leaf of the Merkle tree.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -100,7 +100,7 @@ impl Entry {
     /// Returns the lowest version of the entries' format that can hold this entry.
     pub(crate) fn format(&self) -> i64 {
         if self.is_for_further_table || !self.more_tables.is_empty() {
-            return 3;
+            return self.event.format().max(3);
         }
         self.event.format()
     }
@@ -149,11 +149,24 @@ impl Entry {
                 .iter()
                 .map(|file| term("file", file.digest)),
         );
-        if let Event::SignedIn {
-            once: Some(once), ..
-        } = &self.event
-        {
-            terms.insert(term("once", once));
+        match &self.event {
+            Event::SignedIn {
+                once: Some(once), ..
+            } => terms.extend([term("once", once)]),
+            Event::ClientIssued { client, .. }
+            | Event::ClientRenewed { client, .. }
+            | Event::ClientRevoked { client } => terms.extend([term("client", client)]),
+            Event::Dropped { .. } | Event::Undropped | Event::Deleted => {
+                terms.extend(self.tables().map(|table| term("drop", table)))
+            }
+            Event::Read(read) => {
+                let snapshots = read.tables.iter().filter_map(|table| table.snapshot);
+                terms.extend(snapshots.map(|snapshot| term("snapshot", snapshot)));
+                if read.via == Via::Catalog {
+                    terms.extend(read.client.as_ref().map(|client| term("load", client)));
+                }
+            }
+            _ => {}
         }
 
         let Some(table) = &self.table else {

@@ -8,13 +8,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::store::{Argument, damaged, from_json, to_json};
-use crate::{Action, Kind, Ledger, RequestId, Session, Transaction};
+use crate::{Action, Event, Kind, Ledger, RequestId, Session, Transaction};
 
 /// A tombstone, which lists what was erased. An audit accepts that exactly these annexes and files
 /// are gone.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Erasure {
-    /// The purge that erased them. It is null if they were erased because the vault's retention
+    /// The change that erased them. It is null if they were erased because the vault's retention
     /// ended.
     pub by: Option<RequestId>,
     pub annexes: Vec<Digest>,
@@ -48,6 +48,10 @@ impl Session<'_> {
         Ok(self
             .annex_or_replacement(digest)?
             .map(|(_, content)| content))
+    }
+
+    pub fn is_erased(&mut self, annex: &Digest) -> Result<bool> {
+        Ok(matches!(self.stored_annex(annex)?, Annex::Erased { .. }))
     }
 
     /// Returns the digest and the content of an annex, or of its latest replacement if a purge has
@@ -93,10 +97,17 @@ impl Session<'_> {
         )))
     }
 
-    /// Returns a pending or approved purge of rows that have reached this table, if there is one.
+    /// Returns a pending or approved purge of rows that have reached this table, or an erasure that
+    /// has begun to remove some, if there is one.
     pub fn open_purge(&mut self, table: &TableName) -> Result<Option<RequestId>> {
         for change in self.pending_or_approved(Kind::Change)? {
-            if change.action() != Some(Action::Purge) || !change.has_table(table) {
+            if !change.has_table(table) {
+                continue;
+            }
+            if change.action() == Some(Action::Erase) && self.has_begun(&change)? {
+                return Ok(Some(change.id));
+            }
+            if change.action() != Some(Action::Purge) {
                 continue;
             }
 
@@ -109,6 +120,24 @@ impl Session<'_> {
             }
         }
         Ok(None)
+    }
+
+    /// Returns whether a change has listed where else its rows are. That is the first step of an
+    /// erasure, and of the deletion of a dropped table.
+    pub fn has_listed(&mut self, change: RequestId) -> Result<bool> {
+        let history = self.history(change)?;
+        Ok(history
+            .iter()
+            .any(|recorded| matches!(recorded.entry.event, Event::Listed(_))))
+    }
+
+    /// Returns whether a purge, an erasure or a drop has deleted a delivery's originals.
+    pub fn were_originals_erased(&mut self, delivery: RequestId) -> Result<bool> {
+        let history = self.history(delivery)?;
+        Ok(history.iter().any(|recorded| match &recorded.entry.event {
+            Event::Erased(erasure) => erasure.by.is_some() && !erasure.vault.is_empty(),
+            other => matches!(other, Event::Purged { .. }),
+        }))
     }
 
     /// Returns the annexes that were attached to a request, and are not erased.

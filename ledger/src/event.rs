@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, NaiveDate, Utc};
 use icelock_base::{Check, Digest, FileDigest};
-use icelock_trust::PublicKey;
+use icelock_trust::{PublicKey, Role};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Decision, Elsewhere, Erasure, Maintained, Policy, Recorded, RequestId, SignIn,
+    Action, Decision, Elsewhere, Erasure, Maintained, Policy, Read, Recorded, RequestId, SignIn,
     SignatureRecord, Staging, Waiver, WithoutManifest,
 };
 
@@ -259,6 +259,30 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         was_fruitless: bool,
     },
+    /// Someone queried rows, or an engine loaded a table in their name.
+    Read(Box<Read>),
+    /// Someone made client credentials, with which their engines read in their name.
+    ClientIssued {
+        client: String,
+        name: String,
+        sign_in: SignIn,
+        until: DateTime<Utc>,
+    },
+    ClientRenewed {
+        client: String,
+        until: DateTime<Utc>,
+    },
+    ClientRevoked {
+        client: String,
+    },
+    /// No one reads the table from here on.
+    Dropped {
+        /// The time until which it can be brought back.
+        until: DateTime<Utc>,
+    },
+    Undropped,
+    /// The rows of a dropped table were deleted for good.
+    Deleted,
     /// The current scan rules were run over the published deliveries.
     Rescanned {
         rules_digest: Digest,
@@ -301,6 +325,9 @@ impl Event {
     /// Returns the lowest version of the entries' format that can hold this event, so that an older
     /// icelock refuses only what it cannot read.
     pub(crate) fn format(&self) -> i64 {
+        if self.needs_format_4() {
+            return 4;
+        }
         if self.keys().iter().any(|key| !key.is_ed25519()) {
             return 3;
         }
@@ -329,6 +356,28 @@ impl Event {
             }
             | Self::ClockConfirmed { .. } => 2,
             _ => 1,
+        }
+    }
+
+    fn needs_format_4(&self) -> bool {
+        match self {
+            Self::Read(_)
+            | Self::ClientIssued { .. }
+            | Self::ClientRenewed { .. }
+            | Self::ClientRevoked { .. }
+            | Self::Dropped { .. }
+            | Self::Undropped
+            | Self::Deleted => true,
+            Self::Proposed { action, .. } => matches!(
+                action,
+                Action::Erase | Action::Unblock | Action::Drop | Action::Undrop
+            ),
+            Self::Decided(decision) => !decision.queries.is_empty(),
+            Self::Configured { policy, .. } => policy.people.values().any(|person| {
+                person.roles.contains(&Role::Reader)
+                    || person.lent.iter().any(|lent| lent.role == Role::Reader)
+            }),
+            _ => false,
         }
     }
 
@@ -406,12 +455,12 @@ impl Event {
         &[]
     }
 
-    /// Returns whether this event is a step in its request's life. A denial, a view or a call may
-    /// name a request, but does not change it.
+    /// Returns whether this event is a step in its request's life. A denial, a view, a read or a call
+    /// may name a request, but does not change it.
     pub fn is_step(&self) -> bool {
         !matches!(
             self,
-            Self::Denied { .. } | Self::Viewed { .. } | Self::Called { .. }
+            Self::Denied { .. } | Self::Viewed { .. } | Self::Called { .. } | Self::Read(_)
         )
     }
 }

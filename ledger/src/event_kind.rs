@@ -55,6 +55,13 @@ word_enum! {
         Released = "released",
         Denied = "denied",
         SetAside = "set_aside",
+        Read = "read",
+        ClientIssued = "client_issued",
+        ClientRenewed = "client_renewed",
+        ClientRevoked = "client_revoked",
+        Dropped = "dropped",
+        Undropped = "undropped",
+        Deleted = "deleted",
     }
 }
 
@@ -109,6 +116,13 @@ impl Event {
             Self::Released { .. } => EventKind::Released,
             Self::Denied { .. } => EventKind::Denied,
             Self::SetAside { .. } => EventKind::SetAside,
+            Self::Read(_) => EventKind::Read,
+            Self::ClientIssued { .. } => EventKind::ClientIssued,
+            Self::ClientRenewed { .. } => EventKind::ClientRenewed,
+            Self::ClientRevoked { .. } => EventKind::ClientRevoked,
+            Self::Dropped { .. } => EventKind::Dropped,
+            Self::Undropped => EventKind::Undropped,
+            Self::Deleted => EventKind::Deleted,
         }
     }
 }

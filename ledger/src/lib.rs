@@ -8,11 +8,13 @@
 mod author;
 mod change;
 mod checkpoint;
+mod clients;
 mod commit;
 mod copy;
 mod decision;
 mod describe;
 mod dossier;
+mod dropped;
 mod entry;
 mod erase;
 mod event;
@@ -28,6 +30,7 @@ mod proof;
 mod quorum;
 mod reach;
 mod read;
+mod reads;
 mod replay;
 mod request;
 mod request_id;
@@ -40,8 +43,9 @@ mod verify;
 mod waiver;
 mod write;
 
-pub use change::{Action, ChangeDossier, Effect, Elsewhere, Point};
+pub use change::{Action, ChangeDossier, Effect, Elsewhere, ErasedKey, Point};
 pub use checkpoint::Checkpoint;
+pub use clients::Client;
 pub use commit::{
     Commit, Hold, Made, Maintained, metadata_in_note, new_folder, write_id, write_id_of_file,
 };
@@ -51,6 +55,7 @@ pub use dossier::{
     ContractRef, DocumentKind, Dossier, ExportDossier, FurtherImport, ImportDossier, Inspected,
     Rejections, SecondScanner, Staging, Subject, Upsert,
 };
+pub use dropped::Dropped;
 pub use entry::{Entry, Recorded};
 pub use erase::Erasure;
 pub use event::{Event, Media};
@@ -63,6 +68,7 @@ pub use postgres::ServerFacts;
 pub use proof::ProvedEntry;
 pub use quorum::{Approved, Panel};
 pub use read::{Intent, RequestFilter};
+pub use reads::{Read, Reader, TableRead, Via};
 pub use replay::Replay;
 pub use request::{
     ChangeRequest, ExportRequest, FurtherTable, ImportRequest, Request, RequestBody, UNSIGNED,

@@ -5,7 +5,7 @@ mod tests;
 
 use chrono::{DateTime, Utc};
 use icelock_base::{Error, Result, clock, text};
-use icelock_site::{Quorum, Site};
+use icelock_site::{Quorum, Site, TableName};
 use icelock_trust::{Label, Person, Role};
 
 use crate::{
@@ -304,6 +304,20 @@ impl Approved {
         }))
     }
 
+    /// Returns the authority to delete the rows of a table, if it is dropped. The caller checks that
+    /// the drop's time is up.
+    pub fn of_drop(ledger: &Ledger, table: &TableName) -> Result<Option<Self>> {
+        let mut session = ledger.read()?;
+        let Some(dropped) = session.dropped(table)? else {
+            return Ok(None);
+        };
+        let request = session.request(dropped.by)?;
+        Ok(Some(Self {
+            dossier: session.dossier(&request)?,
+            request,
+        }))
+    }
+
     pub fn request(&self) -> &Request {
         &self.request
     }
@@ -314,8 +328,8 @@ impl Approved {
 }
 
 impl Session<'_> {
-    /// Returns whether an approved request has done part of its work. Only a purge, a repair and a
-    /// request on several tables take several steps.
+    /// Returns whether an approved request has done part of its work. Only a purge, an erasure, a
+    /// repair and a request on several tables take several steps.
     pub fn has_begun(&mut self, request: &Request) -> Result<bool> {
         if request.is_partly_published() {
             return Ok(true);
@@ -331,6 +345,7 @@ impl Session<'_> {
                 };
                 Ok(self.request(*first)?.state == State::Purged)
             }
+            Some(Action::Erase) => self.has_listed(request.id),
             Some(Action::Repair) => {
                 let history = self.history(request.id)?;
                 Ok(history
@@ -342,7 +357,10 @@ impl Session<'_> {
                 | Action::Retract
                 | Action::Rollback
                 | Action::LiftHold
-                | Action::Policy,
+                | Action::Policy
+                | Action::Unblock
+                | Action::Drop
+                | Action::Undrop,
             )
             | None => Ok(false),
         }

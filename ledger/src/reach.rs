@@ -135,7 +135,7 @@ impl Session<'_> {
 
     /// Returns the snapshots that were made while this delivery was published. A later correction
     /// may have taken its rows out of some of them.
-    fn snapshots_with(&mut self, delivery: &Request) -> Result<HashSet<i64>> {
+    pub(crate) fn snapshots_with(&mut self, delivery: &Request) -> Result<HashSet<i64>> {
         let history = self.history(delivery.id)?;
         let Some(table) = &delivery.table else {
             return Ok(HashSet::new());
@@ -219,7 +219,7 @@ impl Session<'_> {
 }
 
 /// Returns the position of the first entry in `history` that has one of these events.
-fn first_position(history: &[Recorded], events: &[EventKind]) -> Option<u64> {
+pub(crate) fn first_position(history: &[Recorded], events: &[EventKind]) -> Option<u64> {
     let first = history
         .iter()
         .find(|recorded| events.contains(&recorded.entry.event.kind()))?;

@@ -264,15 +264,26 @@ impl Session<'_> {
                 _ if other.id == request.id || request.is_partly_published() => continue,
                 _ if other.is_partly_published() => "still being published to",
                 // A purge and a repair have their own ways of waiting for each other.
-                _ if matches!(request.action(), Some(Action::Purge | Action::Repair)) => continue,
+                _ if matches!(
+                    request.action(),
+                    Some(Action::Purge | Action::Erase | Action::Repair)
+                ) =>
+                {
+                    continue;
+                }
                 Some(Action::Purge) => "purging rows of",
                 Some(Action::Repair) => "repairing",
+                Some(Action::Erase) if self.has_begun(&other)? => "erasing rows of",
                 Some(
                     Action::Alter
                     | Action::Retract
                     | Action::Rollback
                     | Action::LiftHold
-                    | Action::Policy,
+                    | Action::Policy
+                    | Action::Erase
+                    | Action::Unblock
+                    | Action::Drop
+                    | Action::Undrop,
                 )
                 | None => continue,
             };

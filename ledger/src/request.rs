@@ -250,7 +250,7 @@ impl Request {
         match &self.body {
             RequestBody::Import(import) => import.is_unsigned,
             RequestBody::Export(export) => export.is_whole_table,
-            RequestBody::Change(change) => change.action == Action::Purge,
+            RequestBody::Change(change) => matches!(change.action, Action::Purge | Action::Erase),
         }
     }
 

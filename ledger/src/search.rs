@@ -16,6 +16,8 @@ const MAX_ENTRIES_COUNTED: i64 = 50_000;
 pub struct Search {
     pub request: Option<RequestId>,
     pub event: Option<EventKind>,
+    /// Leaves out the entries of this event.
+    pub except: Option<EventKind>,
     pub actor: Option<String>,
     pub feed: Option<String>,
     pub table: Option<String>,
@@ -83,6 +85,12 @@ impl Session<'_> {
             }
         };
 
+        if let Some(event) = search.except {
+            let lacks_term = format!(
+                "NOT EXISTS (SELECT 1 FROM entry_terms x WHERE x.term = $ AND x.position = {position})"
+            );
+            conditions.and(&lacks_term, Argument::text(term("event", event)));
+        }
         if let Some(before) = search.before {
             conditions.and(&format!("{position} < $"), Argument::number(before));
         }

@@ -86,7 +86,12 @@ fn change_transition(state: State, event: EventKind) -> Option<State> {
         (State::Approved, EventKind::Cleansed | EventKind::Repaired | EventKind::Listed) => {
             Some(State::Approved)
         }
+        (State::Approved, EventKind::Dropped | EventKind::Undropped) => Some(State::Approved),
         (State::Approved, EventKind::Published) => Some(State::Published),
+        // A drop is published at once, and its rows are deleted when its time is up.
+        (State::Published, EventKind::Cleansed | EventKind::Listed | EventKind::Deleted) => {
+            Some(State::Published)
+        }
         _ => None,
     }
 }

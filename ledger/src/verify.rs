@@ -11,8 +11,8 @@ use crate::merkle::Frontier;
 use crate::request_row::RequestRow;
 use crate::store::{Argument, from_json, to_json};
 use crate::{
-    Checkpoint, Decision, Event, Ledger, Recorded, Replay, Request, RequestId, Session, State,
-    Waiver,
+    Action, Checkpoint, Decision, Event, Ledger, Recorded, Replay, Request, RequestId, Session,
+    State, Waiver,
 };
 
 const ENTRIES_PER_PAGE: u64 = 2000;
@@ -219,6 +219,12 @@ impl Verifier<'_> {
             Some(request) if request.action().is_some() && request.state == State::Approved => {
                 Ok(())
             }
+            // A drop deletes its table's rows some time after it was published.
+            Some(request)
+                if request.action() == Some(Action::Drop) && request.state == State::Published =>
+            {
+                Ok(())
+            }
             _ => Err(Error::refused(format!(
                 "it carries out {change}, which was not approved"
             ))),
@@ -319,6 +325,7 @@ fn annexes_named_by(event: &Event) -> Vec<Digest> {
             accepted: reason, ..
         } => Vec::from_iter(*reason),
         Event::Recalled { told, .. } => vec![*told],
+        Event::Read(read) => Vec::from_iter(read.query),
         Event::Called {
             call,
             told: Some(released),

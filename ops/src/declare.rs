@@ -211,6 +211,17 @@ fn describe_role(site: &Site, person: &Person, role: Role) -> String {
              {clearance}. Feeds: {}",
             list_or_none(visible_feeds.map(|feed| &feed.name))
         ),
+        Role::Reader => {
+            let mut tables = site.labelled_tables();
+            tables.retain(|table| {
+                site.row_filters(table, name).is_some()
+                    && clearance.covers(&site.label_of_table(table))
+            });
+            format!(
+                "{name} may query published rows up to {clearance}. Tables: {}",
+                list_or_none(tables.into_iter())
+            )
+        }
         Role::Agent => {
             format!("{name} may call no tool until some are listed under [agents.{name}]")
         }
@@ -262,7 +273,7 @@ fn describe_feed(site: &Site, feed: &Feed) -> Vec<String> {
     permits
 }
 
-fn list_or_none<'a>(names: impl Iterator<Item = &'a String>) -> String {
+fn list_or_none(names: impl Iterator<Item = impl std::fmt::Display>) -> String {
     let names = Vec::from_iter(names);
     if names.is_empty() {
         "none so far".to_owned()

@@ -1,5 +1,5 @@
 //! Maintaining a table: compacting its files, and expiring its old snapshots, files and originals.
-//! This changes no row.
+//! This changes no row, except that it deletes those of a dropped table whose time is up.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,6 +8,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use icelock_base::Result;
 use icelock_lakehouse::{RELEASE_PREFIX, Table, TableTransaction, needs_repair};
 use icelock_ledger::{Action, Entry, Event, Kind, Maintained, Recorded, new_folder};
+use icelock_review::changes::delete_dropped_if_due;
 use icelock_review::tables::visible_table;
 use icelock_review::{Gate, Viewer, Writer};
 use icelock_site::{Feed, TableName};
@@ -28,6 +29,7 @@ pub fn maintain(
         sweep_scratch(gate)?;
     }
 
+    let deleted_table = delete_dropped_if_due(gate, name, is_dry_run)?;
     let Some(transaction) = begin_if_ours(gate, name)? else {
         return Ok(Maintained::default());
     };
@@ -60,6 +62,7 @@ pub fn maintain(
         compacted_rows: compacted.compacted_rows,
         merged_manifests: compacted.merged_manifests,
         deleted_originals,
+        deleted_table,
         ..expired
     })
 }

@@ -4,11 +4,12 @@ use icelock_base::{Error, Result, clock};
 pub use icelock_changes::ChangeBody;
 use icelock_changes::Requester;
 use icelock_ledger::{Entry, Request, RequestId};
-use icelock_site::{LockName, Site};
+use icelock_site::{LockName, Site, TableName};
 use icelock_trust::{Person, Role};
 
+use crate::sight::{Marking, Sight};
 use crate::tables::require_visible_table;
-use crate::{Caller, Gate, Writer};
+use crate::{Caller, Gate, Viewer, Writer};
 
 /// Opens a request for a change. A refusal is recorded on the ledger.
 pub fn propose(gate: &Writer<'_>, caller: &Caller<'_>, body: &ChangeBody) -> Result<RequestId> {
@@ -18,11 +19,12 @@ pub fn propose(gate: &Writer<'_>, caller: &Caller<'_>, body: &ChangeBody) -> Res
 
     let action = body.action.as_str();
     let mut deliveries = Vec::new();
-    for id in body.delivery.iter().chain(&body.more_deliveries) {
-        deliveries.push(gate.visible_request(caller.viewer(), *id, action)?);
+    for id in body.requests() {
+        deliveries.push(gate.visible_request(caller.viewer(), id, action)?);
     }
     if let Some(table) = &body.table {
         require_visible_table(gate, caller.viewer(), table, action)?;
+        require_cleared_for_key(gate, caller.viewer(), table, &body.filters)?;
     }
 
     let person = caller.person;
@@ -44,6 +46,51 @@ pub fn propose(gate: &Writer<'_>, caller: &Caller<'_>, body: &ChangeBody) -> Res
         table: body.table.clone(),
         ..entry
     })
+}
+
+/// Deletes the rows of a dropped table whose time is up. Returns whether it did or, with
+/// `is_dry_run`, whether it would.
+pub fn delete_dropped_if_due(
+    gate: &Writer<'_>,
+    table: &TableName,
+    is_dry_run: bool,
+) -> Result<bool> {
+    icelock_changes::delete_if_due(&gate.changer(), table, is_dry_run)
+}
+
+/// Refuses a condition on a column above the viewer's clearance, because the number of rows that
+/// meet it reveals its values.
+fn require_cleared_for_key(
+    gate: &Gate,
+    viewer: Viewer<'_>,
+    name: &TableName,
+    conditions: &[String],
+) -> Result<()> {
+    if conditions.is_empty() {
+        return Ok(());
+    }
+    let site = gate.site();
+    let columns = gate.lakehouse().find(name)?.map(|table| table.columns());
+    for column in columns.unwrap_or_default() {
+        let is_named = |condition: &String| {
+            let (written, _) = condition.split_once('=').unwrap_or_default();
+            written.trim().to_lowercase() == column.to_lowercase()
+        };
+        let labels = gate.configuration.feeds.labels_of(name, &column);
+        let marking =
+            Marking::of(site.label_of_table(name)).join_stored_labels(&site.labels, labels);
+        if conditions.iter().any(is_named) && !Sight::new(site, viewer).may_see(&marking) {
+            let refusal = Error::refused(format!(
+                "{column} is classified above your clearance, so you cannot erase by it"
+            ));
+            return gate.refuse(
+                viewer,
+                "erase",
+                refusal.hint("have someone ask who is cleared for it"),
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Opens the changes that the configuration calls for, and withdraws those that it no longer calls
@@ -68,7 +115,8 @@ fn may_propose(site: &Site, person: &Person, deliveries: &[Request]) -> bool {
     }
     let signs_for = |delivery: &Request| {
         let feed = delivery.feed().and_then(|feed| site.feeds.get(feed));
-        feed.is_some_and(|feed| feed.has_signer(person, clock::now()))
+        delivery.import().is_some()
+            && feed.is_some_and(|feed| feed.has_signer(person, clock::now()))
     };
     !deliveries.is_empty() && deliveries.iter().all(signs_for)
 }

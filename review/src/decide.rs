@@ -21,6 +21,8 @@ pub struct DecisionRequest<'a> {
     /// signed. If no digest is given, a request cannot be approved if it has changed since the
     /// reviewer could have seen it.
     pub digest: Option<Digest>,
+    /// The ledger positions of the reviewer's queries of this request that are attached.
+    pub queries: &'a [u64],
     pub signing: Signing<'a>,
 }
 
@@ -242,6 +244,18 @@ fn sign_decision(
         );
     }
 
+    for position in decision_request.queries {
+        let is_own = transaction.read_at(*position)?.is_some_and(|read| {
+            read.entry.request == Some(id) && read.entry.actor.as_ref() == Some(&caller.person.name)
+        });
+        if !is_own {
+            return Err(Error::invalid(format!(
+                "entry {position} is not one of your queries of {id}"
+            ))
+            .hint(format!("`icelock show {id}` lists them")));
+        }
+    }
+
     let reason = transaction.attach_salted(Some(id), signing.salt()?, &decision_request.reason)?;
     let statement = Statement {
         site: gate.origin(),
@@ -249,6 +263,7 @@ fn sign_decision(
         verdict,
         digest,
         reason,
+        queries: decision_request.queries,
         countersigned: countersigned.as_ref(),
     };
     let (key, signature) =
@@ -261,6 +276,7 @@ fn sign_decision(
         signature,
         countersigned,
         configuration: gate.site().digest,
+        queries: decision_request.queries.to_vec(),
     })
 }
 
@@ -275,7 +291,7 @@ fn require_still_approvable(
     match &dossier.subject {
         Subject::Import(_) | Subject::Change(_) => Ok(()),
         Subject::Export(export) => {
-            Exporter::require_no_purge(
+            Exporter::require_open_tables(
                 transaction,
                 request.table.iter().chain(export.joined.keys()),
             )?;

@@ -223,6 +223,7 @@ impl Gate {
         let changer = self.changer().under(configuration);
         changer.exporter.validate()?;
         changer.landing.validate()?;
+        crate::reading::validate_row_filters(&changer, &configuration.site)?;
 
         let Some(wanted) = &configuration.wanted else {
             return Ok(());

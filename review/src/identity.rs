@@ -9,6 +9,7 @@ use icelock_trust::{Person, PersonalKey};
 use crate::{Gate, Viewer};
 
 /// A person who has shown who they are.
+#[derive(Clone)]
 pub struct Caller<'a> {
     pub person: &'a Person,
     pub sign_in: SignIn,

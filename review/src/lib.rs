@@ -18,6 +18,7 @@ mod identity;
 pub mod intake;
 mod permissions;
 mod pool;
+pub mod reading;
 pub mod recovery;
 mod reload;
 pub mod sight;

@@ -131,13 +131,22 @@ impl<'a> Viewer<'a> {
         person.is(Role::Analyst) || person.is(Role::Reviewer) || person.is(Role::Auditor)
     }
 
-    /// Returns whether the viewer may know that a table exists. A person must see one of the feeds
-    /// that fill it.
+    /// Returns whether the viewer may know of a table's deliveries, files and changes. A person must see
+    /// one of the feeds that fill it. If it has none, they must be an auditor or a reviewer under
+    /// `[review]`, and be cleared for it.
     pub fn sees_table(self, site: &Site, table: &TableName) -> bool {
-        match self {
-            Self::Administrator | Self::Log => true,
-            Self::Person(_) => site.feeds_of(table).any(|feed| self.sees_feed(feed)),
+        let Self::Person(person) = self else {
+            return true;
+        };
+        if site.feeds_of(table).next().is_some() {
+            return site.feeds_of(table).any(|feed| self.sees_feed(feed));
         }
+        let reviews_it =
+            person.is(Role::Reviewer) && site.review.quorum.admits_reviewer(&person.name);
+        let is_cleared = site
+            .known_label_of(table)
+            .is_some_and(|label| person.clearance.covers(&label));
+        is_cleared && (reviews_it || person.is(Role::Auditor))
     }
 
     /// Returns whether the viewer may see values under a label that was stored as text.

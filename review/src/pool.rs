@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use icelock_base::Result;
+use icelock_base::{Monitor, Result};
 
 use crate::Gate;
 
@@ -39,15 +39,26 @@ impl GatePool {
 
     /// Runs `work` on a gate that no other caller is using, under the present configuration.
     pub fn with<T>(&self, work: impl FnOnce(&Gate) -> T) -> Result<T> {
-        let gate = {
-            let mut primary = self.primary.lock().unwrap_or_else(PoisonError::into_inner);
-            primary.reload_if_needed();
-            primary.gate.clone_for_thread(self.lock_idle().pop())?
-        };
-
+        let gate = self.take()?;
         let outcome = work(&gate);
         self.lock_idle().push(gate);
         Ok(outcome)
+    }
+
+    /// Works like [`Self::with`], for work that `monitor` can stop.
+    pub fn with_monitor<T>(&self, monitor: Monitor, work: impl FnOnce(&Gate) -> T) -> Result<T> {
+        let mut gate = self.take()?;
+        let shared = std::mem::replace(&mut gate.monitor, monitor);
+        let outcome = work(&gate);
+        gate.monitor = shared;
+        self.lock_idle().push(gate);
+        Ok(outcome)
+    }
+
+    fn take(&self) -> Result<Gate> {
+        let mut primary = self.primary.lock().unwrap_or_else(PoisonError::into_inner);
+        primary.reload_if_needed();
+        primary.gate.clone_for_thread(self.lock_idle().pop())
     }
 
     fn lock_idle(&self) -> MutexGuard<'_, Vec<Gate>> {

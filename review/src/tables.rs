@@ -3,20 +3,43 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
-use icelock_base::{Error, Result};
-use icelock_lakehouse::Table;
+use icelock_base::{Error, Result, text, word_enum};
+use icelock_lakehouse::{RELEASE_PREFIX, Table};
 use icelock_ledger::{Event, Kind, Request, RequestFilter, RequestId, State};
-use icelock_site::{Feed, TableName};
+use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::holds::HoldView;
+use crate::reading::readable_tables;
 use crate::{Gate, Viewer};
 
-/// A table, with its size and its holds.
+word_enum! {
+    /// What kind of table it is, and what has become of it.
+    TableState {
+        /// A feed fills it.
+        Fed = "fed",
+        /// A feed once filled it.
+        Retired = "retired",
+        /// It belongs to another engine.
+        Foreign = "foreign",
+        Dropped = "dropped",
+        /// The ledger has it, and the catalog has lost it.
+        Missing = "missing",
+    }
+}
+
+/// A table, with its size and its holds. Someone who only reads the table is not told of its feeds,
+/// its location or its pending deliveries, nor of its size if they have a row filter.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TableView {
     pub table: TableName,
+    pub state: TableState,
+    /// The time until which a dropped table can be brought back.
+    pub kept_until: Option<DateTime<Utc>>,
+    /// Whether the viewer may see the table's lineage.
+    pub has_lineage: bool,
+    /// It is null for another engine's table that `[tables]` does not name.
     pub label: Option<String>,
     pub feeds: Vec<String>,
     /// Where the table's files are. It is null until the first delivery is staged.
@@ -63,10 +86,86 @@ pub fn list_tables(gate: &Gate, viewer: Viewer<'_>) -> Result<Vec<TableView>> {
         ..RequestFilter::default()
     };
     let pending = gate.ledger().read()?.requests(&filter)?;
-    table_names(gate, viewer)
-        .into_iter()
-        .map(|name| table_view(gate, name, &pending))
-        .collect()
+    let site = gate.site();
+    let readable = readable_by(gate, viewer)?;
+    let mut names: BTreeSet<TableName> = site.labelled_tables().into_iter().cloned().collect();
+    if viewer.name().is_none() {
+        // A catalog that is lost must not keep its tables from being listed as missing.
+        names.extend(gate.lakehouse().names().unwrap_or_default());
+    }
+
+    let mut views = Vec::new();
+    for name in &names {
+        let has_ended =
+            site.feeds_of(name).next().is_none() && gate.ledger().read()?.is_deleted(name)?;
+        if viewer.sees_table(site, name) && !has_ended {
+            views.push(table_view(gate, name, &pending)?);
+        } else if readable.contains(name) {
+            views.push(table_view(gate, name, &[])?.for_reader(has_row_filter(gate, viewer, name)));
+        }
+    }
+    Ok(views)
+}
+
+impl TableView {
+    /// Says in a few words what is unusual about the table, if anything is.
+    pub fn remark(&self) -> String {
+        match self.state {
+            TableState::Fed => String::new(),
+            TableState::Retired => "its feed was removed".to_owned(),
+            TableState::Foreign if self.label.is_none() => {
+                "another engine's, not under [tables]".to_owned()
+            }
+            TableState::Foreign => "another engine's".to_owned(),
+            TableState::Dropped => format!(
+                "dropped, kept until {}",
+                text::or_blank(self.kept_until.map(text::time))
+            ),
+            TableState::Missing => "missing from the catalog".to_owned(),
+        }
+    }
+
+    fn for_reader(self, has_row_filter: bool) -> Self {
+        let if_unfiltered = |count: Option<u64>| count.filter(|_| !has_row_filter);
+        let mut holds = self.holds;
+        holds.retain(|hold| !hold.name.starts_with(RELEASE_PREFIX));
+        Self {
+            has_lineage: false,
+            feeds: Vec::new(),
+            location: None,
+            rows: if_unfiltered(self.rows),
+            files: if_unfiltered(self.files),
+            bytes: if_unfiltered(self.bytes),
+            small_files: 0,
+            metadata_bytes: 0,
+            holds,
+            properties: BTreeMap::new(),
+            ..self
+        }
+    }
+}
+
+fn readable_by(gate: &Gate, viewer: Viewer<'_>) -> Result<Vec<TableName>> {
+    match viewer {
+        Viewer::Person(person) => readable_tables(gate, person),
+        Viewer::Administrator | Viewer::Log => Ok(Vec::new()),
+    }
+}
+
+fn has_row_filter(gate: &Gate, viewer: Viewer<'_>, name: &TableName) -> bool {
+    let filters = viewer
+        .name()
+        .and_then(|person| gate.site().row_filters(name, person));
+    filters.is_some_and(|filters| !filters.is_empty())
+}
+
+/// Finds one of icelock's tables, or another engine's.
+fn find_table(gate: &Gate, name: &TableName) -> Result<Option<Table>> {
+    if gate.site().managed_tables().contains(name) {
+        gate.lakehouse().find(name)
+    } else {
+        gate.lakehouse().find_anywhere(name)
+    }
 }
 
 /// Returns the snapshots of a table's main, oldest first.
@@ -75,11 +174,19 @@ pub fn table_history(
     viewer: Viewer<'_>,
     name: &TableName,
 ) -> Result<Vec<SnapshotView>> {
-    let Some(table) = visible_table(gate, viewer, name, "table history")? else {
+    let only_reads =
+        !viewer.sees_table(gate.site(), name) && readable_by(gate, viewer)?.contains(name);
+    let is_declared =
+        gate.site().declared_tables.contains_key(name) && viewer.sees_table(gate.site(), name);
+    if !only_reads && !is_declared {
+        require_visible_table(gate, viewer, name, "table history")?;
+    }
+    let Some(table) = find_table(gate, name)? else {
         return Ok(Vec::new());
     };
     let mut session = gate.ledger().read()?;
-    let holds = table.holds();
+    let mut holds = table.holds();
+    holds.retain(|name, _| !only_reads || !name.starts_with(RELEASE_PREFIX));
 
     let mut views = Vec::new();
     for snapshot in table.history() {
@@ -104,7 +211,14 @@ pub fn table_history(
             holds: holds_on_it.map(|(name, _)| name.clone()).collect(),
         };
 
-        if let Some(id) = made_by.and_then(|entry| entry.request) {
+        if !gate.site().managed_tables().contains(name) {
+            view.event = Some("another engine".to_owned());
+        }
+        if only_reads && has_row_filter(gate, viewer, name) {
+            view.added_rows = None;
+            view.total_rows = None;
+        }
+        if !only_reads && let Some(id) = made_by.and_then(|entry| entry.request) {
             let request = session.request(id)?;
             let history = session.history(request.id)?;
             view.request = Some(request.id);
@@ -117,14 +231,12 @@ pub fn table_history(
     Ok(views)
 }
 
-/// Returns the names of the feeds' tables that the viewer may see.
+/// Returns the names of the tables that the viewer may see, among those that a feed fills or has
+/// filled.
 pub fn table_names<'g>(gate: &'g Gate, viewer: Viewer<'_>) -> BTreeSet<&'g TableName> {
-    gate.site()
-        .feeds
-        .values()
-        .flat_map(Feed::table_names)
-        .filter(|table| viewer.sees_table(gate.site(), table))
-        .collect()
+    let mut names = gate.site().managed_tables();
+    names.retain(|table| viewer.sees_table(gate.site(), table));
+    names
 }
 
 /// Opens a table that the viewer may see. Returns `None` if the table is declared, but has had no
@@ -151,8 +263,12 @@ pub(crate) fn require_visible_table(
     if table_names(gate, viewer).contains(name) {
         return Ok(());
     }
-    if viewer.sees_table(gate.site(), name) && gate.lakehouse().find(name)?.is_some() {
+    if viewer.name().is_none() && gate.lakehouse().find(name)?.is_some() {
         return Ok(());
+    }
+    if gate.site().declared_tables.contains_key(name) && viewer.sees_table(gate.site(), name) {
+        let refusal = Error::refused(format!("{name} belongs to another engine"));
+        return gate.refuse(viewer, action, refusal.hint("icelock only lets it be read"));
     }
 
     let unknown = Error::unknown(format!("there is no table {name} that you may see"));
@@ -165,18 +281,39 @@ pub(crate) fn require_visible_table(
 
 /// Describes one table. `pending` has the pending deliveries of all tables.
 fn table_view(gate: &Gate, name: &TableName, pending: &[Request]) -> Result<TableView> {
-    let table = gate.lakehouse().find(name)?;
+    let site = gate.site();
+    let is_managed = site.managed_tables().contains(name);
+    // Whatever is wrong with another engine's table must not hide the rest.
+    let table = match find_table(gate, name) {
+        Err(_) if !is_managed => None,
+        found => found?,
+    };
 
     // A table without a main is empty, unless the catalog has lost it. Its size is then unknown.
     let is_lost = table.is_none() && gate.ledger().read()?.last_commit(name)?.is_some();
-    let size_without_main = if is_lost { None } else { Some(0) };
+    let dropped = gate.ledger().read()?.dropped(name)?;
+    let state = if is_lost {
+        TableState::Missing
+    } else if dropped.is_some() {
+        TableState::Dropped
+    } else if site.feeds_of(name).next().is_some() {
+        TableState::Fed
+    } else if is_managed {
+        TableState::Retired
+    } else {
+        TableState::Foreign
+    };
+    let size_without_main = if is_lost || table.is_none() && !is_managed {
+        None
+    } else {
+        Some(0)
+    };
     let mut view = TableView {
         table: name.clone(),
-        label: gate
-            .site()
-            .feeds_of(name)
-            .next()
-            .map(|feed| feed.label.to_string()),
+        state,
+        kept_until: dropped.map(|dropped| dropped.until),
+        has_lineage: is_managed,
+        label: site.known_label_of(name).map(|label| label.to_string()),
         feeds: gate
             .site()
             .feeds_of(name)
@@ -202,10 +339,12 @@ fn table_view(gate: &Gate, name: &TableName, pending: &[Request]) -> Result<Tabl
 
     view.location = Some(table.location().to_owned());
     view.snapshots = table.history().len();
-    view.small_files = table
-        .plan_compaction(gate.site().maintenance.small_file)?
-        .small_files;
-    view.metadata_bytes = table.metadata_bytes()?;
+    if is_managed {
+        view.small_files = table
+            .plan_compaction(site.maintenance.small_file)?
+            .small_files;
+        view.metadata_bytes = table.metadata_bytes()?;
+    }
     view.holds = HoldView::all(&table);
     view.properties = table.properties();
 

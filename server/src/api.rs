@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::call::HttpCall;
+use crate::lanes::Lane;
 use crate::route::{Route, response, with_header};
 use crate::sessions::{NewSession, TOKEN_LIFETIME};
 
@@ -146,6 +147,11 @@ impl ApiRoute {
             method,
             path: format!("{PREFIX}{path}"),
             is_public,
+            lane: if path == operations::reading::SQL.path {
+                Lane::Query
+            } else {
+                Lane::Gate
+            },
             handler: Box::new(handler),
         }
     }

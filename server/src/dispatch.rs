@@ -13,22 +13,22 @@ use axum::http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::response::Response;
 use axum::routing::{MethodFilter, on};
 use icelock_base::{Digest, Error, ErrorKind, Result};
-use icelock_review::{Gate, GatePool};
+use icelock_review::Gate;
+use icelock_review::reading::catalog::TableCache;
 use serde_json::json;
-use tokio::sync::Semaphore;
 
 use crate::call::{HttpCall, SignedIn};
+use crate::lanes::Lanes;
 use crate::oidc::Discovery;
 use crate::proof::Challenges;
 use crate::route::{Route, redirect, response, with_header};
 use crate::sessions::{SESSION_COOKIE, Session, Sessions};
 use crate::throttle::Throttle;
-use crate::{api, console, mcp};
+use crate::{api, console, engines, mcp};
 
-const MAX_BODY_BYTES: usize = 256 << 10;
-const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-/// Calls are limited because each one holds connections to the site's databases.
-const MAX_CONCURRENT_CALLS: usize = 16;
+pub const MAX_BODY_BYTES: usize = 256 << 10;
+pub const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
 const SECURITY_HEADERS: [(HeaderName, &str); 5] = [
     (
         header::CONTENT_SECURITY_POLICY,
@@ -49,9 +49,11 @@ pub struct App {
     pub challenges: Challenges,
     pub throttle: Throttle,
     pub discovery: Discovery,
-    gates: GatePool,
-    /// A request holds one of these permits while it is being answered.
-    call_permits: Semaphore,
+    /// Engines ask for files that they cannot have far more often than people fail to sign in, so
+    /// they must not use up the same allowance.
+    pub file_throttle: Throttle,
+    pub tables: TableCache,
+    pub lanes: Lanes,
 }
 
 impl App {
@@ -62,8 +64,9 @@ impl App {
             challenges: Challenges::new()?,
             throttle: Throttle::default(),
             discovery: Discovery::default(),
-            gates: GatePool::new(gate)?,
-            call_permits: Semaphore::new(MAX_CONCURRENT_CALLS),
+            file_throttle: Throttle::default(),
+            tables: TableCache::default(),
+            lanes: Lanes::new(gate)?,
         })
     }
 
@@ -88,7 +91,7 @@ pub fn router(app: &Arc<App>) -> Router {
         move |request: Request| serve(app, route, request)
     };
 
-    let mut router = Router::new();
+    let mut router = engines::router(app);
     for route in routes() {
         let path = route.path.clone();
         let method = if route.method == Method::GET {
@@ -127,16 +130,17 @@ async fn serve(app: Arc<App>, route: Arc<Route>, request: Request) -> Response {
 
     let response = match body {
         Ok(Ok(body)) => {
-            answer_on_blocking_thread(
-                &app,
-                route,
-                BufferedRequest {
-                    parts,
-                    body,
-                    parameter,
-                },
-            )
-            .await
+            let request = BufferedRequest {
+                parts,
+                body,
+                parameter,
+            };
+            let answered = app.run(route.lane, move |app, gate| {
+                answer(app, gate, &route, &request)
+            });
+            answered
+                .await
+                .unwrap_or_else(|fault| json_error(StatusCode::SERVICE_UNAVAILABLE, &fault))
         }
         Ok(Err(_)) => {
             let error =
@@ -167,29 +171,6 @@ async fn path_parameter(parts: &mut Parts) -> String {
         return String::new();
     };
     value.to_owned()
-}
-
-/// Waits for a permit, and then runs [`answer`] away from the runtime's threads, because all work
-/// on a site blocks.
-async fn answer_on_blocking_thread(
-    app: &Arc<App>,
-    route: Arc<Route>,
-    request: BufferedRequest,
-) -> Response {
-    let _permit = app.call_permits.acquire().await;
-
-    let app = app.clone();
-    let task = tokio::task::spawn_blocking(move || {
-        app.gates.with(|gate| answer(&app, gate, &route, &request))
-    });
-    match task.await {
-        Ok(Ok(response)) => response,
-        Ok(Err(fault)) => json_error(StatusCode::SERVICE_UNAVAILABLE, &fault),
-        Err(_) => json_error(
-            StatusCode::SERVICE_UNAVAILABLE,
-            &Error::fault("the request could not be finished"),
-        ),
-    }
 }
 
 /// Takes a request through each check in turn, and then to its route's handler.
@@ -230,7 +211,7 @@ fn answer(app: &App, gate: &Gate, route: &Route, request: &BufferedRequest) -> R
     }
 }
 
-fn peer_address(parts: &Parts) -> IpAddr {
+pub fn peer_address(parts: &Parts) -> IpAddr {
     match parts.extensions.get::<SocketAddr>() {
         Some(address) => address.ip(),
         None => IpAddr::V4(Ipv4Addr::UNSPECIFIED),
@@ -250,25 +231,10 @@ fn require_usable_configuration(gate: &Gate, route: &Route) -> Result<()> {
 }
 
 /// Returns who is signed in, going by the request's bearer token, or else by its session cookie.
-///
-/// The person is looked up again under today's configuration. If their key or account is no longer
-/// valid, or no longer theirs, the session ends and the denial is recorded.
 fn authenticate<'a>(call: &HttpCall<'a>) -> Option<SignedIn<'a>> {
     let session = find_session(call)?;
-
-    let refusal = match call.gate.recognise(&session.sign_in) {
-        Ok(caller) if caller.person.name == session.person => {
-            return Some(SignedIn { caller, session });
-        }
-        Ok(_) => Error::refused("the key or the account has passed to someone else"),
-        Err(refusal) => refusal,
-    };
-
-    call.app.sessions.end(&session);
-    let _ = call
-        .gate
-        .deny_sign_in("continue a session", &session.sign_in, &refusal);
-    None
+    let caller = call.app.sessions.recognise(call.gate, &session).ok()?;
+    Some(SignedIn { caller, session })
 }
 
 /// Returns the session whose token the request carries. A browser's token counts only in a cookie,
@@ -367,7 +333,7 @@ fn json_error(status: StatusCode, error: &Error) -> Response {
     )
 }
 
-fn with_security_headers(app: &App, mut response: Response) -> Response {
+pub fn with_security_headers(app: &App, mut response: Response) -> Response {
     response
         .headers_mut()
         .extend(SECURITY_HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use axum::Router;
 use hyper::service::{Service as _, service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use icelock_base::{Context, Error, Result};
 use icelock_review::Gate;
@@ -24,12 +24,27 @@ use tokio_rustls::TlsAcceptor;
 
 use self::connections::{Activity, Connections};
 use crate::dispatch::{App, router};
+use crate::engines::flight;
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8470);
 /// The longest wait for a TLS handshake, for a request's headers, and between requests.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The server of the API, the console and MCP. It serves in the background until it is dropped.
+/// An HTTP/2 connection without TLS begins with these bytes, and no HTTP/1 request does.
+const HTTP2_START: &[u8] = b"PRI";
+const HTTP2_PROTOCOL: &[u8] = b"h2";
+/// The most calls that one Flight SQL connection may have open.
+const MAX_STREAMS: u32 = 32;
+
+/// What one port serves. HTTP/2 is spoken only for Flight SQL.
+#[derive(Clone)]
+pub(crate) struct Services {
+    pub router: Router,
+    pub flight: Option<flight::Service>,
+}
+
+/// The server of the API, the console, MCP and the readers' protocols.
+/// It serves in the background until it is dropped.
 pub struct Server {
     app: Arc<App>,
     accept_task: JoinHandle<()>,
@@ -73,7 +88,14 @@ impl Server {
         durable::write(&gate.site().layout.console_address(), url.as_bytes())?;
 
         let app = Arc::new(App::new(gate, url)?);
-        let accept_task = runtime.spawn(accept_connections(listener, tls, router(&app)));
+        let accept_task = runtime.spawn(accept_connections(
+            listener,
+            tls,
+            Services {
+                router: router(&app),
+                flight: Some(flight::service(&app)),
+            },
+        ));
         Ok(Self { app, accept_task })
     }
 
@@ -139,10 +161,16 @@ fn tls_acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
     let builder = rustls::ServerConfig::builder_with_provider(cryptography())
         .with_safe_default_protocol_versions()
         .or_invalid(unusable)?;
-    let config = builder
+    let mut config = builder
         .with_no_client_auth()
         .with_single_cert(chain, key)
         .or_invalid(unusable)?;
+    // The server chooses, so a browser that offers both gets HTTP/1.1.
+    config.alpn_protocols = vec![
+        b"http/1.1".to_vec(),
+        b"http/1.0".to_vec(),
+        HTTP2_PROTOCOL.to_vec(),
+    ];
     Ok(Arc::new(config).into())
 }
 
@@ -150,7 +178,7 @@ fn tls_acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
 pub(crate) async fn accept_connections(
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
-    router: Router,
+    services: Services,
 ) {
     let mut connections = Connections::default();
     loop {
@@ -164,7 +192,13 @@ pub(crate) async fn accept_connections(
 
         connections.make_room().await;
         let activity = Activity::waiting();
-        let serving = serve_connection(stream, peer, tls.clone(), router.clone(), activity.clone());
+        let serving = serve_connection(
+            stream,
+            peer,
+            tls.clone(),
+            services.clone(),
+            activity.clone(),
+        );
         connections.spawn(peer.ip(), activity, serving);
     }
 }
@@ -174,17 +208,61 @@ async fn serve_connection(
     stream: TcpStream,
     peer: SocketAddr,
     tls: Option<TlsAcceptor>,
-    router: Router,
+    services: Services,
     activity: Activity,
 ) {
-    match tls {
-        None => serve_http(stream, peer, router, activity).await,
-        Some(tls) => {
-            if let Ok(Ok(stream)) = tokio::time::timeout(IDLE_TIMEOUT, tls.accept(stream)).await {
-                serve_http(stream, peer, router, activity).await;
-            }
+    let Some(tls) = tls else {
+        let mut start = [0; HTTP2_START.len()];
+        if let Ok(Ok(_)) = tokio::time::timeout(IDLE_TIMEOUT, stream.peek(&mut start)).await {
+            serve_stream(stream, start == HTTP2_START, peer, services, activity).await;
         }
+        return;
+    };
+    if let Ok(Ok(stream)) = tokio::time::timeout(IDLE_TIMEOUT, tls.accept(stream)).await {
+        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP2_PROTOCOL);
+        serve_stream(stream, is_http2, peer, services, activity).await;
     }
+}
+
+async fn serve_stream(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    is_http2: bool,
+    peer: SocketAddr,
+    services: Services,
+    activity: Activity,
+) {
+    match services.flight {
+        Some(flight) if is_http2 => serve_flight(stream, peer, flight, activity).await,
+        _ => serve_http(stream, peer, services.router, activity).await,
+    }
+}
+
+/// Serves Flight SQL until the connection ends. A driver keeps its connection between queries, so an
+/// idle one is closed only when there is no room for a new one.
+async fn serve_flight(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    peer: SocketAddr,
+    flight: flight::Service,
+    activity: Activity,
+) {
+    let flight = TowerToHyperService::new(flight);
+    let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
+        request.extensions_mut().insert(peer);
+        let pending_response = flight.call(request.map(|body| activity.watch(body)));
+        let activity = activity.clone();
+        async move {
+            let response = pending_response.await;
+            activity.begin_waiting();
+            response
+        }
+    });
+
+    let _ = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .max_concurrent_streams(MAX_STREAMS)
+        .keep_alive_interval(IDLE_TIMEOUT)
+        .serve_connection(TokioIo::new(stream), service)
+        .await;
 }
 
 /// Serves requests until the connection ends, and keeps `activity` up to date on whether we are

@@ -16,7 +16,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 
-use crate::listen::accept_connections;
+use crate::listen::{Services, accept_connections};
 use crate::route::response;
 
 /// The content type of Prometheus's text format, which serves for the other pages too.
@@ -63,7 +63,14 @@ impl MonitorServer {
         });
 
         let address = listener.local_addr()?;
-        let accept_task = runtime.spawn(accept_connections(listener, None, router(&state)));
+        let accept_task = runtime.spawn(accept_connections(
+            listener,
+            None,
+            Services {
+                router: router(&state),
+                flight: None,
+            },
+        ));
         Ok(Self {
             address,
             state,

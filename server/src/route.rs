@@ -6,6 +6,7 @@ use axum::response::Response;
 use icelock_base::Result;
 
 use crate::call::HttpCall;
+use crate::lanes::Lane;
 
 type Handler = Box<dyn Fn(&HttpCall<'_>) -> Result<Response> + Send + Sync>;
 
@@ -18,6 +19,7 @@ pub struct Route {
     pub path: String,
     /// Whether the route is served without credentials.
     pub is_public: bool,
+    pub lane: Lane,
     pub handler: Handler,
 }
 
@@ -28,7 +30,16 @@ impl Route {
             method,
             path: path.to_owned(),
             is_public: false,
+            lane: Lane::Gate,
             handler: Box::new(handler),
+        }
+    }
+
+    /// Has the route wait its turn among the queries.
+    pub fn querying(self) -> Self {
+        Self {
+            lane: Lane::Query,
+            ..self
         }
     }
 

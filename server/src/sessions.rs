@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use icelock_base::{Digest, Result, random_hex};
+use icelock_base::{Digest, Error, Result, random_hex};
 use icelock_ledger::SignIn;
-use icelock_review::Caller;
+use icelock_review::{Caller, Gate};
 
 use crate::call::HttpCall;
 use crate::proof::Proof;
@@ -47,6 +47,20 @@ impl Sessions {
             .get(&Digest::of(token))
             .filter(|session| session.is_live())
             .cloned()
+    }
+
+    /// Looks a session's person up again, under today's configuration. If their key or account is no
+    /// longer valid, or no longer theirs, the session ends and the denial is recorded.
+    pub fn recognise<'g>(&self, gate: &'g Gate, session: &Session) -> Result<Caller<'g>> {
+        let refusal = match gate.recognise(&session.sign_in) {
+            Ok(caller) if caller.person.name == session.person => return Ok(caller),
+            Ok(_) => Error::refused("the key or the account has passed to someone else"),
+            Err(refusal) => refusal,
+        };
+
+        self.end(session);
+        let _ = gate.deny_sign_in("continue a session", &session.sign_in, &refusal);
+        Err(refusal)
     }
 
     pub fn end(&self, session: &Session) {

@@ -13,7 +13,7 @@ use toml::{Spanned, Table, Value};
 
 use crate::config_reader::{FindSource, Reader};
 use crate::layout::SETTINGS;
-use crate::{Agent, Exports, Quorum, Site, Source, TableName, settings_file as file};
+use crate::{Agent, Exports, Quorum, ReaderList, Site, Source, TableName, settings_file as file};
 
 /// A site with the people, signers, reviewers, labels and agents of an edit.
 ///
@@ -82,6 +82,7 @@ impl Site {
             unlabelled: Vec::new(),
         };
         edited.read_people(&reader, &edit);
+        edited.read_readers(&edit);
         edited.read_feeds(&edit);
         edited.read_destinations(&edit);
         edited.read_agents(&edit);
@@ -154,6 +155,52 @@ impl EditedAccess {
             feeds.insert(name, feed);
         }
         self.site.feeds = feeds;
+    }
+
+    /// Adds the edit's `readers` to those in force, and takes the labels under `[tables]` from it. No
+    /// one reads a table whose entry cannot be read.
+    fn read_readers(&mut self, edit: &Table) {
+        let site = &mut self.site;
+        let list_of = |entries: &[Spanned<file::ReaderEntry>]| -> ReaderList {
+            entries
+                .iter()
+                .map(|entry| entry.get_ref().name_and_filter())
+                .collect()
+        };
+
+        for feed in site.feeds.values() {
+            let Some(written) = entry(edit, "feeds", &feed.name) else {
+                continue;
+            };
+            let Some(written) = parse_table::<file::Feed>(written) else {
+                site.readers.extend(
+                    feed.table_names()
+                        .map(|table| (table.clone(), ReaderList::new())),
+                );
+                continue;
+            };
+            for (table, entries) in written.readers_by_table() {
+                if let Ok(table) = table.get_ref().parse() {
+                    site.readers.push((table, list_of(entries)));
+                }
+            }
+        }
+
+        for (table, label) in &mut site.declared_tables {
+            if let Some(written) = entry(edit, "tables", &table.to_string())
+                && let Some(written) = parse_table::<file::Table>(written)
+                && let Ok(edited_label) = site.labels.parse(written.label.get_ref())
+            {
+                *label = edited_label;
+                site.readers.extend(
+                    written
+                        .readers
+                        .map(|entries| (table.clone(), list_of(&entries))),
+                );
+            } else {
+                site.readers.push((table.clone(), ReaderList::new()));
+            }
+        }
     }
 
     fn read_destinations(&mut self, edit: &Table) {

@@ -1,6 +1,6 @@
 //! The typed configuration of a site, and the questions that other crates ask of it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use schemars::JsonSchema;
 use crate::layout::RULES;
 use crate::sources::read_rules;
 use crate::{
-    Agent, Console, Decryption, Exports, Feed, Layout, Limits, Maintenance, Monitoring, Review,
-    Source, Storage, TableName,
+    Agent, Console, Decryption, Exports, Feed, Layout, Limits, Maintenance, Monitoring, ReaderList,
+    Reading, Review, Source, Storage, TableName,
 };
 
 /// One version of a site's configuration, with every file that it is made of.
@@ -34,6 +34,11 @@ pub struct Site {
     pub review: Review,
     pub maintenance: Maintenance,
     pub monitoring: Monitoring,
+    pub reading: Reading,
+    /// Each `readers` setting, with a table to which it applies. A table can have several.
+    pub readers: Vec<(TableName, ReaderList)>,
+    /// The labels that `[tables]` gives to tables that no feed fills.
+    pub declared_tables: BTreeMap<TableName, Label>,
     /// The storage settings as they are written. The ones in use are in `layout`, since they change
     /// only when a process starts.
     pub storage: Storage,
@@ -190,17 +195,20 @@ impl Site {
             .unwrap_or_else(|| self.labels.top())
     }
 
-    /// Returns the label of a table's rows, apart from their classified columns. The content of
-    /// another engine's table is unknown, so such a table gets the highest level.
+    /// Returns the label of a table's rows, apart from their classified columns. A table that
+    /// the site has given no label may hold anything, so it gets the highest level.
     pub fn label_of_table(&self, table: &TableName) -> Label {
         self.known_label_of(table)
             .unwrap_or_else(|| self.labels.top())
     }
 
-    /// Returns the label of a table's rows, or `None` if no feed fills or has filled the table.
+    /// Returns the label of a table's rows, or `None` if no feed fills or has filled the table, and
+    /// `[tables]` does not name it.
     pub fn known_label_of(&self, table: &TableName) -> Option<Label> {
         let feed_labels = self.feeds_of(table).map(|feed| &feed.label);
-        join_labels(feed_labels.chain(self.table_labels.get(table)))
+        let other_labels =
+            [&self.table_labels, &self.declared_tables].map(|labels| labels.get(table));
+        join_labels(feed_labels.chain(other_labels.into_iter().flatten()))
     }
 
     /// Returns the folders through which files enter and leave the site: the inbox and the
@@ -219,6 +227,19 @@ impl Site {
             .values()
             .flat_map(|person| &person.verifying_keys)
             .collect()
+    }
+
+    /// Returns the tables that a feed fills or has filled. Any other table belongs to another engine.
+    pub fn managed_tables(&self) -> BTreeSet<&TableName> {
+        let filled = self.feeds.values().flat_map(Feed::table_names);
+        filled.chain(self.table_labels.keys()).collect()
+    }
+
+    /// Returns every table that has a label.
+    pub fn labelled_tables(&self) -> BTreeSet<&TableName> {
+        let mut tables = self.managed_tables();
+        tables.extend(self.declared_tables.keys());
+        tables
     }
 
     /// Returns the feeds that fill a table.

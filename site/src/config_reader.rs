@@ -71,9 +71,17 @@ impl Site {
         }
         site.review = reader.review(&site, &written.review)?;
         for (name, feed) in &written.feeds {
+            let readers = reader.feed_readers(&site, feed)?;
+            site.readers.extend(readers);
             let feed = reader.feed(&site, name, feed)?;
             sources.push(feed.contract.clone());
             site.feeds.insert(feed.name.clone(), feed);
+        }
+        for (name, table) in &written.tables {
+            let (table, label, readers) = reader.declared_table(&site, name, table)?;
+            site.readers
+                .extend(readers.map(|list| (table.clone(), list)));
+            site.declared_tables.insert(table, label);
         }
         for (name, destination) in &written.destinations {
             let destination = reader.destination(&site, name, destination, &mut sources)?;
@@ -106,13 +114,12 @@ fn sources_under(sources: &[Source], folder: &str) -> Vec<Source> {
 
 impl Storage {
     /// Reads only the storage settings, which a [`Layout`] needs before the rest can be read.
-    pub(crate) fn read(layout: &Layout) -> Result<Self> {
+    pub(crate) fn read(layout: &Layout, settings: &Source) -> Result<Self> {
         let find = |name: &str| Source::read(layout.root(), Path::new(name));
-        let settings = find(SETTINGS)?;
-        let written = SettingsFile::parse(&settings)?;
+        let written = SettingsFile::parse(settings)?;
         let reader = Reader {
             layout,
-            settings: &settings,
+            settings,
             find: &find,
         };
         reader.storage(&written)
@@ -174,6 +181,9 @@ impl Reader<'_> {
             },
             maintenance: self.maintenance(&written.maintenance)?,
             monitoring: self.monitoring(&written.monitoring)?,
+            reading: self.reading(&written.reading)?,
+            readers: Vec::new(),
+            declared_tables: BTreeMap::new(),
             storage: self.storage(written)?,
             warehouse_group: written.storage.warehouse_group.clone(),
             rules,

@@ -9,7 +9,7 @@ use icelock_base::{Context, Error, Result};
 use icelock_store::{Address, LockName, Locks, Store};
 use icelock_trust::{PublicKey, SecretKey};
 
-use crate::{Lock, Storage, TableName, durable};
+use crate::{Lock, Source, Storage, TableName, durable};
 
 pub const SETTINGS: &str = "icelock.toml";
 pub const SITE_PUBLIC_KEY: &str = "keys/site.pub";
@@ -26,6 +26,7 @@ pub struct Layout {
     locks: Locks,
     /// This is set for a backup's copy of a site, whose databases are only read.
     is_copy: bool,
+    settings: Option<Source>,
 }
 
 impl Layout {
@@ -40,12 +41,18 @@ impl Layout {
             .hint("name the site with --site or ICELOCK_SITE, or make one with `icelock init`"));
         }
 
-        let embedded =
-            Self::embedded(&fs_err::canonicalize(folder).or_invalid("cannot open the site")?);
-        let storage = Storage::read(&embedded)?;
+        let root = fs_err::canonicalize(folder).or_invalid("cannot open the site")?;
+        Self::under(&root, Source::read(&root, Path::new(SETTINGS))?)
+    }
+
+    /// Returns the layout that a version of `icelock.toml` gives the site in `root`.
+    pub fn under(root: &Path, settings: Source) -> Result<Self> {
+        let embedded = Self::embedded(root);
+        let storage = Storage::read(&embedded, &settings)?;
         Ok(Self {
             locks: Locks::new(embedded.lock_folder(), storage.database.as_ref()),
             storage: storage.into(),
+            settings: Some(settings),
             ..embedded
         })
     }
@@ -58,6 +65,7 @@ impl Layout {
             storage: Arc::default(),
             locks,
             is_copy: false,
+            settings: None,
         }
     }
 
@@ -67,6 +75,16 @@ impl Layout {
             is_copy: true,
             ..Self::embedded(root)
         }
+    }
+
+    /// Returns the text of `icelock.toml` from which the storage was read, which may have been edited
+    /// since. With it, a child process finds the same storage.
+    pub fn settings_text(&self) -> Result<&str> {
+        let settings = self
+            .settings
+            .as_ref()
+            .ok_or_else(|| Error::fault("this copy of a site has no settings"));
+        settings?.text()
     }
 
     pub fn storage(&self) -> &Storage {

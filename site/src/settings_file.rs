@@ -2,6 +2,7 @@
 //! the values and turns them into the types of [`crate::config`].
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 
 use icelock_base::{Error, Result, refuse_newer, text};
 use icelock_trust::{Preset, Role};
@@ -56,6 +57,44 @@ pub struct SettingsFile {
     pub storage: Storage,
     #[serde(default)]
     pub workers: Workers,
+    #[serde(default)]
+    pub reading: Reading,
+    #[serde(default)]
+    pub tables: BTreeMap<Text, Table>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+pub struct Reading {
+    pub timeout: Option<Text>,
+    pub memory: Option<Text>,
+    pub max_rows: Option<u64>,
+    pub queries: Option<NonZeroUsize>,
+    pub access: Option<Text>,
+}
+
+/// A table that no feed fills.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Table {
+    pub label: Text,
+    pub readers: Option<Vec<Spanned<ReaderEntry>>>,
+}
+
+/// One entry of `readers`.
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "expected a name, or { name = \"NAME\", where = \"CONDITION\" }"
+)]
+pub enum ReaderEntry {
+    Name(String),
+    Filtered {
+        name: String,
+        #[serde(rename = "where")]
+        filter: Option<String>,
+    },
 }
 
 #[derive(Deserialize, Default)]
@@ -146,6 +185,7 @@ pub struct Maintenance {
     pub keep: Option<Text>,
     pub max_snapshots: Option<usize>,
     pub small_file: Option<Text>,
+    pub dropped: Option<Text>,
     pub vault: Option<Text>,
 }
 
@@ -292,6 +332,7 @@ pub struct Feed {
     #[serde(default)]
     pub partition_by: Vec<Text>,
     pub formats: Option<Vec<FileFormat>>,
+    pub readers: Option<Vec<Spanned<ReaderEntry>>>,
 }
 
 /// One entry of a feed's `tables`.
@@ -313,6 +354,7 @@ pub struct FeedTable {
     pub order_by: Option<Text>,
     #[serde(default)]
     pub optional: bool,
+    pub readers: Option<Vec<Spanned<ReaderEntry>>>,
 }
 
 #[derive(Deserialize, Default)]
@@ -357,6 +399,36 @@ impl OneOrMany {
     }
 }
 
+impl ReaderEntry {
+    pub fn name_and_filter(&self) -> (String, Option<String>) {
+        match self {
+            Self::Name(name) => (name.clone(), None),
+            Self::Filtered { name, filter } => (name.clone(), filter.clone()),
+        }
+    }
+}
+
+impl Feed {
+    /// Returns each table that has `readers`, with them. A table's own take the place of the feed's.
+    pub fn readers_by_table(&self) -> Vec<(Text, &[Spanned<ReaderEntry>])> {
+        let mut tables = Vec::from_iter(self.table.clone().map(|table| (table, None)));
+        for entry in self
+            .tables
+            .iter()
+            .flat_map(|tables| tables.get_ref().values())
+        {
+            tables.push(match entry.get_ref() {
+                TableEntry::Name(name) => (Spanned::new(entry.span(), name.clone()), None),
+                TableEntry::Settings(own) => (own.table.clone(), own.readers.as_deref()),
+            });
+        }
+        tables
+            .into_iter()
+            .filter_map(|(table, own)| Some((table, own.or(self.readers.as_deref())?)))
+            .collect()
+    }
+}
+
 impl FeedTable {
     pub fn named(table: Text) -> Self {
         Self {
@@ -368,6 +440,7 @@ impl FeedTable {
             delete_when: None,
             order_by: None,
             optional: false,
+            readers: None,
         }
     }
 }

@@ -23,6 +23,8 @@ pub struct Maintenance {
     pub small_file: u64,
     /// The time for which delivered files stay in the vault. `None` means for ever.
     pub vault: Option<Duration>,
+    /// The time for which a dropped table can be brought back.
+    pub dropped: Duration,
 }
 
 /// The settings under `[review]`.
@@ -48,6 +50,7 @@ impl Reader<'_> {
             max_snapshots: written.max_snapshots.unwrap_or(100),
             small_file: self.size(&written.small_file, 32 << 20)?,
             vault: self.optional_duration(&written.vault)?,
+            dropped: self.duration(&written.dropped, 30 * DAY)?,
         })
     }
 

@@ -39,6 +39,10 @@ pub struct ApproveArgs {
     /// the digest that you last saw]
     #[arg(long)]
     pub digest: Option<Digest>,
+    /// Attach one of your queries of this delivery, by the number that `icelock sql --request` gave
+    /// it. Can be repeated
+    #[arg(long = "query", value_name = "ENTRY", conflicts_with = "feed")]
+    pub queries: Vec<u64>,
 }
 
 #[derive(Args)]
@@ -51,6 +55,10 @@ pub struct RejectArgs {
     /// Reject only if the request still has this digest, as printed by `show`
     #[arg(long)]
     pub digest: Option<Digest>,
+    /// Attach one of your queries of this delivery, by the number that `icelock sql --request` gave
+    /// it. Can be repeated
+    #[arg(long = "query", value_name = "ENTRY")]
+    pub queries: Vec<u64>,
 }
 
 #[derive(Args)]
@@ -71,7 +79,14 @@ pub struct WaiveArgs {
 pub fn approve(context: &Context, arguments: &ApproveArgs) -> Result<Status> {
     let reason = arguments.reason.as_deref().unwrap_or_default();
     match arguments.id {
-        Some(id) => decide(context, id, Verdict::Approve, reason, arguments.digest),
+        Some(id) => decide(
+            context,
+            id,
+            Verdict::Approve,
+            reason,
+            arguments.digest,
+            &arguments.queries,
+        ),
         None => approve_batch(context, arguments, reason),
     }
 }
@@ -83,6 +98,7 @@ pub fn reject(context: &Context, arguments: &RejectArgs) -> Result<Status> {
         Verdict::Reject,
         &arguments.reason,
         arguments.digest,
+        &arguments.queries,
     )
 }
 
@@ -120,9 +136,10 @@ fn decide(
     verdict: Verdict,
     reason: &str,
     digest: Option<Digest>,
+    queries: &[u64],
 ) -> Result<Status> {
     let backend = context.backend()?;
-    match backend.decide(id, verdict, reason, digest) {
+    match backend.decide(id, verdict, reason, digest, queries) {
         Ok(view) => {
             context.print(&view, render::outcome)?;
             Ok(report_problems_after_decision(&view))
@@ -161,7 +178,7 @@ fn approve_batch(context: &Context, arguments: &ApproveArgs, reason: &str) -> Re
     let mut decided = Vec::new();
     let mut status = Status::Done;
     for listed in &batch.requests {
-        match backend.decide(listed.id, Verdict::Approve, reason, listed.digest) {
+        match backend.decide(listed.id, Verdict::Approve, reason, listed.digest, &[]) {
             Ok(view) => {
                 if !context.wants_json() {
                     terminal::print(&render::outcome(&view))?;

@@ -13,6 +13,7 @@ mod decide;
 mod declare;
 mod documents;
 mod intake;
+mod reading;
 mod requests;
 mod sender;
 pub mod serve;
@@ -36,10 +37,11 @@ use self::audit::AuditCommand;
 use self::contract::ContractCommand;
 use self::decide::{ApproveArgs, RejectArgs, WaiveArgs};
 use self::declare::{FeedCommand, PersonCommand};
+use self::reading::{ClientCommand, SqlArgs};
 use self::requests::{ExportArgs, MetricsCommand};
 use self::sender::{CheckArgs, PackArgs};
 use self::serve::ListenAddresses;
-use self::tables::{Reason, TableCommand};
+use self::tables::{EraseArgs, Reason, TableCommand};
 use self::verify::VerifyArgs;
 use crate::context::{Context, Status};
 use crate::demo;
@@ -161,6 +163,11 @@ pub enum Command {
     Reject(RejectArgs),
     /// Declare that one scan rule's match in one file is harmless. Two reviewers must do so
     Waive(WaiveArgs),
+    /// Query the published tables that you may read, or a delivery that you review
+    Sql(SqlArgs),
+    /// Make, list, renew or revoke the credentials with which your engines read
+    #[command(subcommand)]
+    Client(ClientCommand),
     /// List or describe the metrics that can be exported
     #[command(subcommand)]
     Metrics(MetricsCommand),
@@ -182,6 +189,15 @@ pub enum Command {
         #[command(flatten)]
         why: Reason,
     },
+    /// Ask to remove one person's rows from every copy of a table, and to keep the other rows
+    Erase(EraseArgs),
+    /// Ask to let a key that an erasure has blocked come in again
+    Unblock {
+        /// The erasure's id, such as C-7
+        id: RequestId,
+        #[command(flatten)]
+        why: Reason,
+    },
     /// Have a rejected delivery checked again from the vault, and put before its reviewers again
     Reopen {
         /// The delivery's id, such as I-12
@@ -197,7 +213,8 @@ pub enum Command {
     },
     /// Serve tools to an AI agent by the Model Context Protocol (MCP), on standard input and output
     Mcp,
-    /// Print a token for the API and for /mcp, which is valid for 15 minutes. Needs --server
+    /// Print a token for the API, the catalog, Flight SQL and /mcp, which is valid for 15 minutes.
+    /// Needs --server
     Token,
     /// Find the files that rows came from, and the releases that read them
     Trace {
@@ -217,7 +234,7 @@ pub enum Command {
     /// Search and verify the ledger, and write evidence and reports
     #[command(subcommand)]
     Audit(AuditCommand),
-    /// List, roll back, repair, maintain or transfer tables, and hold their snapshots
+    /// List, roll back, repair, maintain, drop or transfer tables, and hold their snapshots
     #[command(subcommand)]
     Table(TableCommand),
     /// Back up the site, even while it runs, and verify the copy. A later backup to the same folder
@@ -376,6 +393,10 @@ pub fn run(command: Command, context: &Context) -> Result<Status> {
         Command::Purge { ids, why } => {
             tables::propose_removal(context, Action::Purge, &ids, why.reason)
         }
+        Command::Erase(arguments) => tables::propose_erasure(context, arguments),
+        Command::Unblock { id, why } => tables::propose_unblocking(context, id, why.reason),
+        Command::Sql(arguments) => reading::sql(context, arguments),
+        Command::Client(command) => reading::client(context, command),
         Command::Reopen { id, reason } => requests::reopen(context, id, reason),
         Command::Withdraw { id } => requests::withdraw(context, id),
         Command::Mcp => agents::serve_mcp(context),

@@ -1,5 +1,5 @@
 //! The `table` command with its subcommands, and the other commands that ask for a change:
-//! `retract` and `purge`.
+//! `retract`, `purge`, `erase` and `unblock`.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use icelock_ledger::{Action, Maintained, RequestId};
 use icelock_review::changes::ChangeBody;
 use icelock_review::exports::Sending;
 use icelock_review::holds::HoldBody;
-use icelock_review::tables::table_names;
+use icelock_review::tables::{TableState, table_names};
 use icelock_review::{Gate, Viewer};
 use icelock_site::TableName;
 use serde::Serialize;
@@ -23,7 +23,7 @@ use crate::{render, terminal};
 
 #[derive(Subcommand)]
 pub enum TableCommand {
-    /// List the feeds' tables, and their health
+    /// List the tables that you may see or read, and their health
     List,
     /// List the snapshots of a table's main branch, with who approved each one and the holds on it
     History(TableArg),
@@ -79,9 +79,23 @@ pub enum TableCommand {
         #[command(flatten)]
         why: Reason,
     },
+    /// Ask to close a table to everyone, and to have its rows deleted after a time
+    Drop {
+        #[command(flatten)]
+        of: TableArg,
+        #[command(flatten)]
+        why: Reason,
+    },
+    /// Ask to bring a dropped table back
+    Undrop {
+        #[command(flatten)]
+        of: TableArg,
+        #[command(flatten)]
+        why: Reason,
+    },
     /// Compact small files, expire old snapshots, and delete files that are no longer used
     Maintain {
-        /// The table, as namespace.table [default: every feed's table]
+        /// The table, as namespace.table [default: every table that a feed fills or has filled]
         table: Option<TableName>,
         /// Keep every snapshot that was current within this time, such as 30d [default: as set
         /// under [maintenance]]
@@ -108,6 +122,21 @@ pub enum TableCommand {
 pub struct TableArg {
     /// The table, as namespace.table
     pub table: TableName,
+}
+
+#[derive(Args)]
+pub struct EraseArgs {
+    #[command(flatten)]
+    of: TableArg,
+    /// Which rows to erase. The value is taken exactly as it is written. If this is repeated, a row
+    /// must meet every condition
+    #[arg(long = "where", value_name = "COLUMN=VALUE", required = true)]
+    filters: Vec<String>,
+    /// Also refuse every row with this key from now on. Only a salted hash of the key is kept
+    #[arg(long)]
+    block: bool,
+    #[command(flatten)]
+    why: Reason,
 }
 
 #[derive(Args)]
@@ -173,6 +202,12 @@ pub fn run(context: &Context, command: TableCommand) -> Result<Status> {
         TableCommand::Repair { of, why } => {
             propose(context, change_body(Action::Repair, of.table, why.reason))
         }
+        TableCommand::Drop { of, why } => {
+            propose(context, change_body(Action::Drop, of.table, why.reason))
+        }
+        TableCommand::Undrop { of, why } => {
+            propose(context, change_body(Action::Undrop, of.table, why.reason))
+        }
         TableCommand::Maintain {
             table,
             keep,
@@ -204,12 +239,36 @@ pub fn propose_removal(
     propose(
         context,
         ChangeBody {
-            action,
             delivery,
             more_deliveries,
-            table: None,
-            hold: None,
-            reason,
+            ..ChangeBody::new(action, reason)
+        },
+    )
+}
+
+pub fn propose_erasure(context: &Context, arguments: EraseArgs) -> Result<Status> {
+    let EraseArgs {
+        of,
+        filters,
+        block,
+        why,
+    } = arguments;
+    propose(
+        context,
+        ChangeBody {
+            filters,
+            block,
+            ..change_body(Action::Erase, of.table, why.reason)
+        },
+    )
+}
+
+pub fn propose_unblocking(context: &Context, erasure: RequestId, reason: String) -> Result<Status> {
+    propose(
+        context,
+        ChangeBody {
+            erasure: Some(erasure),
+            ..ChangeBody::new(Action::Unblock, reason)
         },
     )
 }
@@ -217,12 +276,8 @@ pub fn propose_removal(
 /// Returns the body of a request for a change that names a table, and no delivery.
 fn change_body(action: Action, table: TableName, reason: String) -> ChangeBody {
     ChangeBody {
-        action,
-        delivery: None,
-        more_deliveries: Vec::new(),
         table: Some(table),
-        hold: None,
-        reason,
+        ..ChangeBody::new(action, reason)
     }
 }
 
@@ -240,7 +295,7 @@ fn list(context: &Context) -> Result<Status> {
 
     for lost in tables
         .iter()
-        .filter(|view| view.location.is_none() && view.rows.is_none())
+        .filter(|view| view.state == TableState::Missing)
     {
         let hint = format!(
             "`icelock table repair {} --key KEY --reason TEXT` asks to put it back",
@@ -280,7 +335,7 @@ fn place_hold(context: &Context, table: &TableName, body: HoldBody) -> Result<St
     Ok(Status::Done)
 }
 
-/// Maintains one table, or else every feed's table. The JSON is an object for one table, and an
+/// Maintains one table, or else all of icelock's. The JSON is an object for one table, and an
 /// array for all of them.
 fn maintain(
     context: &Context,

@@ -28,7 +28,14 @@ const SITE_FILES: [(&str, &str); 3] = [
         include_str!("ward_activity.yaml"),
     ),
 ];
-const PEOPLE: [&str; 5] = ["operator", "reviewer1", "reviewer2", "analyst", "auditor"];
+const PEOPLE: [&str; 6] = [
+    "operator",
+    "reviewer1",
+    "reviewer2",
+    "analyst",
+    "reader",
+    "auditor",
+];
 
 const INBOX: &str = "inbox";
 
@@ -168,7 +175,10 @@ impl Demo {
         self.send(3, None, INBOX, Visibility::Hidden)?;
         self.run_shown("ingest", Status::Done)?;
         self.run_shown("list --key people/auditor", Status::Done)?;
-        self.run_shown("audit verify --key people/auditor", Status::Done)
+        self.run_shown("audit verify --key people/auditor", Status::Done)?;
+
+        self.print_heading("8. A reader queries what was published. The patients' ids are above their clearance, so they are masked, and the query goes on the ledger")?;
+        self.run_shown("sql 'SELECT ward, count(*) AS admissions, count(patient_id) AS patient_ids FROM hospital.admissions GROUP BY ward ORDER BY ward' --key people/reader", Status::Done)
     }
 
     /// Generates a month's admissions, and packs them as a delivery into the folder `out`.
@@ -261,6 +271,7 @@ impl Demo {
   icelock approve I-6 --key people/reviewer1 --reason 'as agreed'
   icelock table history hospital.admissions
   icelock audit search --feed admissions
+  icelock audit search --event read
   cat outbox/health-board/*.csv
   icelock serve &
   icelock login --key people/reviewer1                          # a link into the console

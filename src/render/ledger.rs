@@ -46,6 +46,7 @@ pub fn tables(tables: &[TableView]) -> String {
             "METADATA",
             "PENDING",
             "UPDATED",
+            "",
         ],
         tables.iter().map(table_row),
     )
@@ -80,7 +81,7 @@ fn entry_row(found: &AuditEntry) -> [String; 6] {
     ]
 }
 
-fn table_row(table: &TableView) -> [String; 11] {
+fn table_row(table: &TableView) -> [String; 12] {
     [
         table.table.to_string(),
         or_blank(table.label.as_ref()),
@@ -93,6 +94,7 @@ fn table_row(table: &TableView) -> [String; 11] {
         indicatif::HumanBytes(table.metadata_bytes).to_string(),
         table.pending.to_string(),
         or_blank(table.updated_at.map(time)),
+        table.remark(),
     ]
 }
 

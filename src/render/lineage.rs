@@ -5,6 +5,7 @@ use icelock_audit::lineage::{Release, Trace, TracedDelivery, TracedRow};
 use icelock_audit::rescan::{Rescan, Rescanned};
 use icelock_base::CheckRecord;
 use icelock_base::text::{self, counted};
+use icelock_ledger::Reader;
 
 use super::{facts, findings, indented, or_blank, sections, text_table};
 
@@ -26,7 +27,15 @@ pub fn trace(trace: &Trace) -> String {
         trace.table,
         counted(trace.matches, "such row")
     );
-    headline + &sections(trace.deliveries.iter().map(traced_section))
+    let purged = trace
+        .purged
+        .iter()
+        .map(|delivery| [delivery.id.to_string(), reader_list(&delivery.readers)]);
+    let purged = (
+        "Who could have read its purged deliveries".to_owned(),
+        super::columns("  ", purged),
+    );
+    headline + &sections(trace.deliveries.iter().map(traced_section).chain([purged]))
 }
 
 pub fn rescan(rescan: &Rescan) -> String {
@@ -68,6 +77,7 @@ fn traced_section(delivery: &TracedDelivery) -> (String, String) {
             delivery.snapshot.map(|snapshot| snapshot.to_string()),
         ),
         ("Releases", Some(release_list(&delivery.releases))),
+        ("Readers", Some(reader_list(&delivery.readers))),
     ]);
     let rows = text_table(
         ["RECORD", "FILE", "LINE", "DELIVERED FILE'S DIGEST"],
@@ -75,6 +85,17 @@ fn traced_section(delivery: &TracedDelivery) -> (String, String) {
     );
 
     (heading, summary + &indented(&rows))
+}
+
+fn reader_list(readers: &[Reader]) -> String {
+    text::list(readers.iter().map(|reader| {
+        format!(
+            "{} ({}, last at {})",
+            reader.person,
+            counted(reader.reads, "read"),
+            text::time(reader.last)
+        )
+    }))
 }
 
 fn traced_row(row: &TracedRow) -> [String; 4] {

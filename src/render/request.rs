@@ -5,7 +5,8 @@ use icelock_base::text::{self, printable};
 use icelock_base::{FileDigest, Severity};
 use icelock_ledger::{Kind, State, Waived};
 use icelock_review::view::{
-    ChangeView, DecisionView, EarlierRelease, ExportView, FindingView, RequestView, Step,
+    ChangeView, DecisionView, EarlierRelease, ExportView, FindingView, RecordedQuery, RequestView,
+    Step,
 };
 
 use super::metrics::freshness;
@@ -137,6 +138,25 @@ pub fn request(view: &RequestView) -> String {
         (
             "Decisions",
             columns("  ", view.decisions.iter().map(decision_row)),
+        ),
+        (
+            "Attached queries",
+            columns(
+                "  ",
+                view.decisions.iter().flat_map(|decision| {
+                    decision
+                        .queries
+                        .iter()
+                        .map(|query| query_row(decision.by.as_ref(), query))
+                }),
+            ),
+        ),
+        (
+            "Your queries",
+            columns(
+                "  ",
+                view.queries.iter().map(|query| query_row(None, query)),
+            ),
         ),
         ("To decide", how_to_decide(view)),
     ]);
@@ -311,6 +331,10 @@ fn request_facts(view: &RequestView) -> String {
     let mut all: Vec<Fact> = vec![
         (author_caption, author),
         ("Purpose", export.map(|export| export.purpose.clone())),
+        (
+            "Rows with",
+            view.change.as_ref().map(|change| change.key.join(" and ")),
+        ),
         (
             "Reason",
             view.change
@@ -497,6 +521,11 @@ fn waiver_row(waived: &Waived) -> [String; 3] {
         format!("on file {}", waived.file.short()),
         format!("by {}{suffix}", text::list(&waived.by)),
     ]
+}
+
+fn query_row(by: Option<&String>, query: &RecordedQuery) -> [String; 3] {
+    let words = Vec::from_iter(query.sql.split_whitespace());
+    [query.entry.to_string(), or_blank(by), words.join(" ")]
 }
 
 fn decision_row(decision: &DecisionView) -> [String; 5] {

@@ -21,6 +21,7 @@ mod s3;
 mod s3_versions;
 mod secret;
 mod sigv4;
+mod sigv4_check;
 mod sqlite;
 
 pub use database::{Address, Argument, Database, Migration, Record};
@@ -32,3 +33,4 @@ pub use postgres::Postgres;
 pub use s3::{Authority, S3, S3Settings};
 pub use secret::Secret;
 pub use sigv4::{Credentials, KeyFiles};
+pub use sigv4_check::SignedRequest;

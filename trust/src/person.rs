@@ -17,6 +17,7 @@ word_enum! {
         Analyst = "analyst",
         Auditor = "auditor",
         Agent = "agent",
+ Reader = "reader",
     }
 }
 

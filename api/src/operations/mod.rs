@@ -5,6 +5,7 @@ pub mod audit;
 pub mod feeds;
 pub mod metrics;
 pub mod people;
+pub mod reading;
 pub mod requests;
 pub mod tables;
 
@@ -18,6 +19,7 @@ pub fn all() -> Vec<&'static dyn Endpoint> {
         metrics::ALL,
         feeds::ALL,
         tables::ALL,
+        reading::ALL,
         audit::ALL,
     ]
     .concat()

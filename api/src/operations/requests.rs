@@ -81,6 +81,7 @@ pub const DECIDE: Operation<RequestId, DecisionBody, Json<RequestView>> = Operat
             verdict: body.verdict,
             reason: &body.reason,
             digest,
+            queries: &body.queries,
             signing,
         };
         decide(call.gate, call.caller()?, &ruling)?;
@@ -148,7 +149,7 @@ pub const WITHDRAW: Operation<RequestId, NoInput, Json<RequestView>> = Operation
 pub const PROPOSE: Operation<(), ChangeBody, Json<RequestView>> = Operation {
     method: Method::Post,
     path: "/changes",
-    summary: "Ask for a retraction, a purge, a rollback, a table's change or a hold's end",
+    summary: "Ask for a change to a table, such as a retraction, a purge or an erasure",
     command: |body| body.action.as_str(),
     who: Who::Person,
     run: |call, (), body| {
@@ -181,6 +182,9 @@ pub struct DecisionBody {
     #[serde(default = "default_true")]
     pub was_shown: bool,
     pub reason: String,
+    /// The `entry` of each of the reviewer's queries of this request that is attached.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub queries: Vec<u64>,
     /// The reviewer's signature, in the namespace `icelock-decision`. Only a browser's session may
     /// leave it out.
     pub signed: Option<Presigned>,

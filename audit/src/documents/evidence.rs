@@ -38,6 +38,9 @@ pub(super) const FORMAT_WITHOUT_TERMS: i64 = 2;
 /// The format version of evidence whose signature is not over a manifest, or needs [`SIGNER_KEY`].
 pub(super) const FORMAT_WITH_SIGNING: i64 = 3;
 
+/// The format version of evidence in which a decision has queries attached, which it also signs.
+pub(super) const FORMAT_WITH_QUERIES: i64 = 4;
+
 /// The content of the file [`INDEX`].
 #[derive(Serialize, Deserialize)]
 pub(super) struct Index {
@@ -115,7 +118,9 @@ pub fn evidence(gate: &Gate, viewer: Viewer<'_>, id: RequestId) -> Result<Bundle
     }
     let has_signing =
         signing_of(&history).is_some() || (id.kind == Kind::Import && !request.has_manifest());
+    let has_queries = history.iter().any(|recorded| matches!(&recorded.entry.event, Event::Decided(decision) if !decision.queries.is_empty()));
     let format = match (has_signing, lacks_terms) {
+        _ if has_queries => FORMAT_WITH_QUERIES,
         (true, _) => FORMAT_WITH_SIGNING,
         (false, true) => FORMAT_WITHOUT_TERMS,
         (false, false) => FORMAT,

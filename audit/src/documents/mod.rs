@@ -2,6 +2,7 @@
 //! receipts. None of them holds a cell value.
 
 mod evidence;
+mod reads;
 mod receipt;
 mod report;
 mod roles;

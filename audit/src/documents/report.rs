@@ -13,9 +13,11 @@ use icelock_review::exports::Sending;
 use icelock_review::sight::{Marking, Sight};
 use icelock_review::status::{FeedStatus, feed_statuses};
 use icelock_review::{Caller, Gate, Viewer, Writer};
+use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::reads::{purged_reads_sheet, reads_sheet};
 use super::roles::roles_sheet;
 use super::{Bundle, FORMAT, Summary, pretty_json, request_release, sign_bundle};
 use crate::period::Period;
@@ -149,6 +151,8 @@ impl Reporter<'_> {
         ];
         sheets.extend(counted_sheets.map(|(name, sheet)| (name.to_owned(), sheet)));
         sheets.push(("roles".to_owned(), roles));
+        sheets.push(("reads".to_owned(), self.reads_sheet()?));
+        sheets.push(("purged-reads".to_owned(), self.purged_reads_sheet()?));
         Ok(sheets)
     }
 
@@ -364,6 +368,29 @@ impl Reporter<'_> {
             ],
             rows,
         ))
+    }
+
+    fn reads_sheet(&mut self) -> Result<Sheet> {
+        let reads = self.entries(EventKind::Read)?;
+        let site = self.gate.site();
+        let sight = Sight::new(site, self.viewer);
+        let is_shown = |table: &TableName| {
+            sight
+                .reveal(Marking::of(site.label_of_table(table)).attach_to(()))
+                .is_some()
+        };
+        let sheet = reads_sheet(&reads, is_shown);
+        self.labels.push(sight.banner().to_string());
+        Ok(sheet)
+    }
+
+    /// Lists who could have read each delivery that was purged in the period, whenever they did.
+    fn purged_reads_sheet(&mut self) -> Result<Sheet> {
+        let mut deliveries = Vec::new();
+        for (_, delivery) in self.visible_entries(EventKind::Purged)? {
+            deliveries.push((delivery.id, self.session.reads_reaching(&delivery)?));
+        }
+        Ok(purged_reads_sheet(&deliveries))
     }
 
     fn waivers_sheet(&mut self) -> Result<Sheet> {

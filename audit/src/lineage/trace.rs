@@ -6,7 +6,7 @@ use icelock_base::{CheckRecord, Digest, Error, FileDigest, Result, text};
 use icelock_contracts::{ColumnType, DELIVERY_COLUMN, RECORD_COLUMN, show_cell};
 use icelock_exporter::Filter;
 use icelock_lakehouse::{QueryFailure, Sql, Table, quoted};
-use icelock_ledger::{Entry, Event, EventKind, RequestId};
+use icelock_ledger::{Entry, Event, EventKind, Reader, RequestId};
 use icelock_review::sight::{Marking, Sight};
 use icelock_review::tables::visible_table;
 use icelock_review::{Gate, Viewer};
@@ -29,6 +29,16 @@ pub struct Trace {
     /// The number of rows that match. Only the first hundred are traced.
     pub matches: u64,
     pub deliveries: Vec<TracedDelivery>,
+    /// The table's purged deliveries that someone could have read. Their rows are gone, so no one can
+    /// tell whether they matched.
+    #[serde(default)]
+    pub purged: Vec<PurgedDelivery>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct PurgedDelivery {
+    pub id: RequestId,
+    pub readers: Vec<Reader>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -49,6 +59,9 @@ pub struct TracedDelivery {
     pub rows: Vec<TracedRow>,
     /// The releases that read a snapshot with these rows in it.
     pub releases: Vec<Release>,
+    /// The people who could have read the delivery's rows.
+    #[serde(default)]
+    pub readers: Vec<Reader>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -112,6 +125,8 @@ pub fn trace(
     }
     deliveries.sort_by_key(|delivery| delivery.id);
 
+    let purged = purged_deliveries(gate, &sight, name)?;
+
     let banner = sight.banner().to_string();
     Ok(Trace {
         table: name.clone(),
@@ -119,7 +134,29 @@ pub fn trace(
         snapshot,
         matches: matches.count as u64,
         deliveries,
+        purged,
     })
+}
+
+fn purged_deliveries(
+    gate: &Gate,
+    sight: &Sight<'_>,
+    table: &TableName,
+) -> Result<Vec<PurgedDelivery>> {
+    let mut session = gate.ledger().read()?;
+    let mut purged = Vec::new();
+    for recorded in session.all(EventKind::Purged, Some(table))? {
+        let Some(id) = recorded.entry.request else {
+            continue;
+        };
+        let delivery = session.request(id)?;
+        let readers = Reader::of(&session.reads_reaching(&delivery)?);
+        if !readers.is_empty() {
+            let marking = Marking::of_request(gate.site(), &delivery);
+            purged.extend(sight.reveal(marking.attach_to(PurgedDelivery { id, readers })));
+        }
+    }
+    Ok(purged)
 }
 
 /// Refuses a filter on a column that is above the viewer's clearance, because the rows that match
@@ -264,6 +301,7 @@ fn trace_delivery(
             .collect(),
         approvers: Event::last_approvers(&session.history(id)?).to_vec(),
         releases: releases_with_delivery(gate, &mut session, sight, &request)?,
+        readers: Reader::of(&session.reads_reaching(&request)?),
         checks: dossier.checks.clone(),
         signer_key: request.by_key.map(|key| key.fingerprint()),
         id,

@@ -26,6 +26,7 @@ pub(crate) fn plan_policy(changer: &Changer<'_>) -> Option<Plan> {
     };
 
     Some(Plan {
+        new_key: None,
         action: Action::Policy,
         tables: Vec::new(),
         feed: None,

@@ -11,6 +11,7 @@ mod feeds;
 mod narrowing;
 mod people;
 mod quorum;
+mod readers;
 mod settings;
 
 use icelock_base::{Digest, Error, FileDigest, Result};

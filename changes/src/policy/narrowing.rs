@@ -1,7 +1,7 @@
 //! Finding each way in which an edit widens access, and putting that part back as it was.
 //!
 //! The labels, the scan rules and the metric files are compared here. `people.rs`, `feeds.rs`,
-//! `channels.rs` and `settings.rs` compare the rest.
+//! `readers.rs`, `channels.rs` and `settings.rs` compare the rest.
 
 use icelock_base::Digest;
 use icelock_exporter::Metrics;
@@ -102,6 +102,7 @@ impl Narrowing {
     fn narrow_access(&mut self, site: &mut Site, before: &Site) {
         self.narrow_people(site, before);
         self.narrow_feeds(site, before);
+        self.narrow_readers(site, before);
         self.narrow_destinations(site, before);
         self.narrow_settings(site, before);
     }
@@ -209,6 +210,9 @@ fn under_scheme(site: &Site, scheme: &LabelScheme) -> Site {
     }
     for destination in site.destinations.values_mut() {
         destination.label = reread(&destination.label, scheme.lowest());
+    }
+    for label in site.declared_tables.values_mut() {
+        *label = reread(label, scheme.top());
     }
     for feed in site.feeds.values_mut() {
         feed.label = reread(&feed.label, scheme.top());

@@ -36,6 +36,12 @@ impl Narrowing {
             &before.inbox.path,
             |path| format!("the inbox is at {}", path.display()),
         );
+        self.revert_if(
+            site.reading.access > before.reading.access,
+            &mut site.reading.access,
+            &before.reading.access,
+            |_| "an engine's access to a table lasts longer".to_owned(),
+        );
         self.narrow_exports(&mut site.exports, &before.exports);
         self.narrow_maintenance(&mut site.maintenance, &before.maintenance);
     }
@@ -112,10 +118,10 @@ impl Narrowing {
             (None, _) => false,
         };
         self.revert_if(
-            deletes_snapshots_sooner || deletes_originals_sooner,
+            deletes_snapshots_sooner || deletes_originals_sooner || new.dropped < old.dropped,
             new,
             old,
-            |_| "maintenance deletes snapshots or originals sooner".to_owned(),
+            |_| "maintenance deletes snapshots, originals or dropped tables sooner".to_owned(),
         );
     }
 }

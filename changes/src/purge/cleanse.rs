@@ -5,7 +5,8 @@
 use std::collections::BTreeSet;
 
 use icelock_base::{Digest, Finding, Result};
-use icelock_lakehouse::{DeliveryRemover, Table};
+use icelock_exporter::{Comparison, Filter};
+use icelock_lakehouse::{RowKey, RowRemover, Table, quoted};
 use icelock_ledger::{
     Approved, Dossier, Entry, Erasure, Event, EventKind, Kind, Recorded, Request, RequestId, State,
     Transaction, new_folder,
@@ -22,12 +23,20 @@ const CHECKED: [EventKind; 2] = [EventKind::Staged, EventKind::Quarantined];
 /// The text that takes the place of a quoted value in a finding.
 const ERASED: &str = "[erased]";
 
-/// Removes the rows of these deliveries from the table's snapshots, from other deliveries' samples
+/// Which of some deliveries' rows are removed.
+#[derive(Clone, Copy)]
+pub(crate) enum Unwanted<'a> {
+    AllTheirRows,
+    RowsWith(&'a RowKey),
+}
+
+/// Removes rows of these deliveries from the table's snapshots, from other deliveries' samples
 /// and findings, and from the exports that read them.
-pub(super) fn cleanse_table(
+pub(crate) fn cleanse_table(
     changer: &Changer<'_>,
     name: &TableName,
     deliveries: &[Request],
+    unwanted: Unwanted<'_>,
     approved: &Approved,
 ) -> Result<()> {
     let request = approved.request();
@@ -35,15 +44,26 @@ pub(super) fn cleanse_table(
     let matches_origin = origin_matcher(changer, deliveries)?;
     let folder = new_folder(request.id);
     let scratch = changer.site.layout.scratch();
-    let mut sieve = DeliveryRemover::new(&matches_origin, &folder, &scratch);
+
     let mut transaction =
         changer
             .lakehouse
             .begin_existing(name, changer.ledger, changer.monitor)?;
 
+    let (mut sieve, condition) = match unwanted {
+        Unwanted::AllTheirRows => (
+            RowRemover::of_origins(&matches_origin, &folder, &scratch),
+            origin_condition_in_sql(changer, deliveries)?,
+        ),
+        Unwanted::RowsWith(key) => (
+            RowRemover::of_key(key, &folder, &scratch),
+            key_condition_in_sql(&transaction.table, key)?,
+        ),
+    };
+
     // The release history learns of the purge while the table still has the rows.
     let mut tainted = tainted_snapshots(&transaction.table, &mut sieve)?;
-    let condition = origin_condition_in_sql(changer, deliveries)?;
+
     changer
         .exporter
         .note_purge(&transaction.table, &condition, &tainted, request.id)?;
@@ -57,6 +77,16 @@ pub(super) fn cleanse_table(
     let mut needed = changer.exporter.snapshots_in_use(name)?;
     needed.extend(transaction.table.holds().values().map(|hold| hold.snapshot));
     needed.extend(transaction.table.main());
+    if matches!(unwanted, Unwanted::RowsWith(_)) {
+        // The other rows keep their history.
+        needed.extend(
+            transaction
+                .table
+                .history()
+                .iter()
+                .map(|snapshot| snapshot.id),
+        );
+    }
 
     // A snapshot that removed the rows may still name their partitions, so it is replaced by a copy
     // that does not.
@@ -102,7 +132,22 @@ pub(super) fn cleanse_table(
         .erase_purged_values(name, since, request.id)
 }
 
-fn tainted_snapshots(table: &Table, sieve: &mut DeliveryRemover<'_>) -> Result<BTreeSet<i64>> {
+fn key_condition_in_sql(table: &Table, key: &RowKey) -> Result<String> {
+    let mut conditions = Vec::new();
+    for ((column, kind), part) in key.columns(table)?.into_iter().zip(&key.parts) {
+        let expression = quoted(&column);
+        let filter = Filter {
+            dimension: column,
+            comparison: Comparison::OneOf,
+            values: vec![part.value.clone()],
+        };
+        conditions.push(filter.to_sql(&expression, kind)?);
+    }
+    // A row without a value is not the person's.
+    Ok(format!("COALESCE({}, false)", conditions.join(" AND ")))
+}
+
+fn tainted_snapshots(table: &Table, sieve: &mut RowRemover<'_>) -> Result<BTreeSet<i64>> {
     let mut tainted = BTreeSet::new();
     for snapshot in table.snapshot_ids() {
         if sieve.count_unwanted(table, Some(snapshot))? > 0 {
@@ -255,7 +300,12 @@ fn erase_quotes(
                 if recorded.entry.tables().any(|own| own == table)
                     || parts.any(|part| part.tables_read.contains(table))
                 {
-                    erase_quotes_of(transaction, &dossier, purge_id)?;
+                    erase_quotes_of(
+                        transaction,
+                        &dossier,
+                        purge_id,
+                        Finding::may_quote_the_table,
+                    )?;
                 }
             }
         }
@@ -263,12 +313,12 @@ fn erase_quotes(
     })
 }
 
-/// Replaces a dossier's findings with a copy that quotes nothing from the table, unless they quote
-/// nothing already.
-fn erase_quotes_of(
+/// Replaces a dossier's findings with a copy in which those that `is_affected` quote nothing.
+pub(crate) fn erase_quotes_of(
     transaction: &mut Transaction<'_>,
     dossier: &Dossier,
     purge_id: RequestId,
+    is_affected: fn(&Finding) -> bool,
 ) -> Result<()> {
     let Some((old_annex, old_findings)) =
         transaction.annex_or_replacement::<Vec<Finding>>(&dossier.findings)?
@@ -278,7 +328,7 @@ fn erase_quotes_of(
 
     let mut findings = old_findings.clone();
     for finding in &mut findings {
-        if finding.may_quote_the_table() {
+        if is_affected(finding) {
             finding.replace_quote(ERASED);
         }
     }

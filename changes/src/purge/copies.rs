@@ -15,7 +15,7 @@ use crate::origin::origin_matcher;
 
 /// Other engines' files that a repair has set aside.
 #[derive(Default)]
-pub(super) struct ForeignCopies {
+pub(crate) struct ForeignCopies {
     /// The files that hold rows of the purged deliveries.
     pub tainted: Vec<PathBuf>,
     /// The number of files that are not Parquet, so that their rows cannot be checked.
@@ -24,7 +24,7 @@ pub(super) struct ForeignCopies {
 
 /// Deletes the vault's files that this purge's tombstones name, except those that a request has
 /// come to need since.
-pub(super) fn delete_from_vault(changer: &Changer<'_>, purge_id: RequestId) -> Result<()> {
+pub(crate) fn delete_from_vault(changer: &Changer<'_>, purge_id: RequestId) -> Result<()> {
     let holders = changer.landing.vault_holders()?;
     let tombstones = changer.ledger.read()?.all(EventKind::Erased, None)?;
 
@@ -51,7 +51,7 @@ pub(super) fn delete_from_vault(changer: &Changer<'_>, purge_id: RequestId) -> R
 
 /// Deletes the copies of the deliveries that `icelock move` has left, and those that a repair has
 /// set aside.
-pub(super) fn delete_other_copies(
+pub(crate) fn delete_other_copies(
     changer: &Changer<'_>,
     tables: &[&TableName],
     deliveries: &[Request],
@@ -72,7 +72,7 @@ pub(super) fn delete_other_copies(
 
 /// Returns the paths of the old ledger and the old copy of the table, if any of the deliveries came
 /// before a move.
-pub(super) fn left_by_the_move(
+pub(crate) fn left_by_the_move(
     changer: &Changer<'_>,
     tables: &[&TableName],
     deliveries: &[Request],
@@ -106,7 +106,7 @@ pub(super) fn left_by_the_move(
 }
 
 /// Searches the files that repairs have set aside for rows of the deliveries.
-pub(super) fn foreign_copies(
+pub(crate) fn foreign_copies(
     changer: &Changer<'_>,
     tables: &[&TableName],
     deliveries: &[Request],
@@ -139,7 +139,7 @@ pub(super) fn foreign_copies(
 }
 
 /// Returns the folders to which the site was backed up after the first of the deliveries came.
-pub(super) fn backups_with(changer: &Changer<'_>, deliveries: &[Request]) -> Result<Vec<String>> {
+pub(crate) fn backups_with(changer: &Changer<'_>, deliveries: &[Request]) -> Result<Vec<String>> {
     let first_position = first_position_of(changer, deliveries)?;
 
     let mut paths = BTreeSet::new();

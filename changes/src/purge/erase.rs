@@ -1,16 +1,19 @@
-//! Erasing a purged delivery from the ledger's annexes and from the inbox, and its files from its
+//! Erasing a delivery's values from the ledger's annexes and from the inbox, and its files from its
 //! table's folder.
 
 use icelock_base::Result;
 use icelock_lakehouse::FilesInUse;
-use icelock_ledger::{Entry, Erasure, Event, Request, RequestId, State};
+use icelock_ledger::{
+    Dossier, Entry, Erasure, Event, Holder, Originals, Recorded, Request, RequestId, State,
+};
 use icelock_site::TableName;
 
+use super::cleanse::erase_quotes_of;
 use crate::Changer;
 
 /// Marks one delivery as purged, and removes its branch and whatever is left of it in the inbox.
 /// `all_purged` lists every delivery of the same purge.
-pub(super) fn erase_delivery(
+pub(crate) fn erase_delivery(
     changer: &Changer<'_>,
     id: RequestId,
     all_purged: &[RequestId],
@@ -37,7 +40,7 @@ pub(super) fn erase_delivery(
 
 /// Deletes every file of the table that no snapshot reads, all earlier versions of its metadata,
 /// and whatever a bucket keeps of deleted files.
-pub(super) fn delete_unreferenced_files(changer: &Changer<'_>, table: &TableName) -> Result<()> {
+pub(crate) fn delete_unreferenced_files(changer: &Changer<'_>, table: &TableName) -> Result<()> {
     if let Some(mut transaction) =
         changer
             .lakehouse
@@ -92,4 +95,97 @@ fn record_erasure(
         };
         transaction.append(Entry::about(delivery, Event::Erased(erasure)))
     })
+}
+
+/// Replaces the text of each of these queries for which `redact` returns another.
+pub(crate) fn erase_values_of_queries(
+    changer: &Changer<'_>,
+    reads: &[Recorded],
+    by: RequestId,
+    redact: impl Fn(&str) -> Option<String>,
+) -> Result<()> {
+    changer.ledger.write(|transaction| {
+        let mut replaced = Vec::new();
+        for recorded in reads {
+            if let Event::Read(read) = &recorded.entry.event
+                && let Some(query) = &read.query
+                && let Some((annex, sql)) = transaction.annex_or_replacement::<String>(query)?
+                && let Some(redacted) = redact(&sql).filter(|redacted| *redacted != sql)
+            {
+                replaced.push([annex, transaction.attach(None, &redacted)?]);
+            }
+        }
+        if replaced.is_empty() {
+            return Ok(());
+        }
+        let erasure = Erasure {
+            by: Some(by),
+            replaced,
+            ..Erasure::default()
+        };
+        transaction.append(Entry::new(Event::Erased(erasure)))
+    })
+}
+
+/// Erases a delivery's profiles and samples, and what its findings quote. The places of its rows
+/// stay, so that the rows which remain can still be traced. The caller holds the request's lock.
+pub(crate) fn erase_samples_of(changer: &Changer<'_>, id: RequestId, by: RequestId) -> Result<()> {
+    changer.ledger.write(|transaction| {
+        let intact = transaction.annexes_of(id)?;
+        let mut annexes = Vec::new();
+        for recorded in transaction.history(id)? {
+            let Some(digest) = recorded.entry.event.dossier() else {
+                continue;
+            };
+            let dossier: Dossier = transaction.annex(&digest)?;
+            erase_quotes_of(transaction, &dossier, by, |_| true)?;
+            for part in dossier.import_parts() {
+                annexes.extend(part.profile.iter().chain(&part.difference));
+            }
+        }
+        annexes.sort_unstable();
+        annexes.dedup();
+        annexes.retain(|annex| intact.contains(annex));
+        if annexes.is_empty() {
+            return Ok(());
+        }
+
+        let delivery = transaction.request(id)?;
+        let erasure = Erasure {
+            by: Some(by),
+            annexes,
+            ..Erasure::default()
+        };
+        transaction.append(Entry::about(&delivery, Event::Erased(erasure)))
+    })
+}
+
+/// Writes a tombstone for those of a delivery's originals that only the deliveries in `all` need,
+/// and removes what is left of it in the inbox. The caller holds the request's lock.
+pub(crate) fn erase_originals_of(
+    changer: &Changer<'_>,
+    delivery: &Request,
+    all: &[RequestId],
+    holders: &Originals,
+    by: RequestId,
+) -> Result<()> {
+    let mut vault = Vec::from_iter(changer.landing.originals(delivery)?);
+    vault.retain(|file| {
+        let is_held = holders
+            .holders(file)
+            .any(|holder| holder == Holder::Content(delivery.id));
+        is_held && holders.other_holders(file, all).is_empty()
+    });
+    if !vault.is_empty() {
+        let erasure = Erasure {
+            by: Some(by),
+            vault,
+            ..Erasure::default()
+        };
+        changer.ledger.write(|transaction| {
+            transaction.append(Entry::about(delivery, Event::Erased(erasure)))
+        })?;
+    }
+    changer.landing.erase_inbox_copies(delivery)?;
+    changer.landing.discard_staged(delivery.id)
 }

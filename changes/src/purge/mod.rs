@@ -7,20 +7,21 @@
 //! Each step can be repeated, and the change stays approved until the last step is done. A purge
 //! that was interrupted is therefore finished by running it again from the top.
 
-mod cleanse;
-mod copies;
-mod erase;
-mod plan;
+pub(crate) mod cleanse;
+pub(crate) mod copies;
+pub(crate) mod erase;
+pub(crate) mod plan;
 mod related;
 
 use icelock_base::Result;
+use icelock_lakehouse::reading::without_values;
 use icelock_lakehouse::{TableRecord, needs_repair};
 use icelock_ledger::{Approved, ChangeDossier, Elsewhere, Entry, Event, Request};
 use icelock_site::TableName;
 
-use self::cleanse::cleanse_table;
+use self::cleanse::{Unwanted, cleanse_table};
 use self::copies::{backups_with, delete_from_vault, delete_other_copies};
-use self::erase::{delete_unreferenced_files, erase_delivery};
+use self::erase::{delete_unreferenced_files, erase_delivery, erase_values_of_queries};
 pub(crate) use self::plan::plan_purge;
 use crate::Changer;
 use crate::request::supersede;
@@ -52,7 +53,7 @@ pub(crate) fn purge(
     for table in request.tables() {
         let parts = parts_in(table, &deliveries);
         if parts.iter().any(|part| part.snapshot.is_some()) {
-            cleanse_table(changer, table, &parts, &approved)?;
+            cleanse_table(changer, table, &parts, Unwanted::AllTheirRows, &approved)?;
         }
     }
     for table in request.tables() {
@@ -64,13 +65,29 @@ pub(crate) fn purge(
     delete_from_vault(changer, request.id)?;
     delete_other_copies(changer, &Vec::from_iter(request.tables()), &deliveries)?;
 
+    // A query that could read the rows may spell out their values.
+    for delivery in &deliveries {
+        let reads = changer.ledger.read()?.reads_reaching(delivery)?;
+        erase_values_of_queries(changer, &reads, request.id, |sql| Some(without_values(sql)))?;
+    }
+
     // Scrub: the ledger's database still has the erased annexes in its free pages.
     changer.ledger.scrub()?;
 
-    // Finish: the backups are listed again, since one may have been taken while the purge was held
-    // up.
+    // Finish.
+    publish_with_leftovers(changer, request, &deliveries)
+}
+
+/// Ends a change that has deleted rows of these deliveries. The backups and the readers are listed
+/// again, since there may be more of them if the change was held up.
+pub(crate) fn publish_with_leftovers(
+    changer: &Changer<'_>,
+    request: &Request,
+    deliveries: &[Request],
+) -> Result<()> {
     let mut leftovers = recorded_leftovers(changer, request)?.unwrap_or_default();
-    leftovers.backups = backups_with(changer, &deliveries)?;
+    leftovers.backups = backups_with(changer, deliveries)?;
+    leftovers.readers = changer.ledger.read()?.readers_of(deliveries)?;
     record_leftovers(changer, request, leftovers)?;
     changer
         .ledger
@@ -115,7 +132,7 @@ fn begin_or_resume(
 
 /// Fails unless the table is as the ledger recorded it. This is checked first, because a purge
 /// cannot be rejected once it has begun, and it must not take another engine's rows with it.
-fn require_undamaged(changer: &Changer<'_>, table: &TableName) -> Result<()> {
+pub(crate) fn require_undamaged(changer: &Changer<'_>, table: &TableName) -> Result<()> {
     // Locking the table records what a dead process had committed, which may be one of the purged
     // deliveries.
     let transaction = changer
@@ -139,7 +156,7 @@ fn require_undamaged(changer: &Changer<'_>, table: &TableName) -> Result<()> {
 }
 
 /// Returns each delivery that has this table, as if it had no other.
-fn parts_in(table: &TableName, deliveries: &[Request]) -> Vec<Request> {
+pub(crate) fn parts_in(table: &TableName, deliveries: &[Request]) -> Vec<Request> {
     deliveries
         .iter()
         .filter(|delivery| delivery.has_table(table))
@@ -147,7 +164,10 @@ fn parts_in(table: &TableName, deliveries: &[Request]) -> Vec<Request> {
         .collect()
 }
 
-fn read_deliveries(changer: &Changer<'_>, change: &ChangeDossier) -> Result<Vec<Request>> {
+pub(crate) fn read_deliveries(
+    changer: &Changer<'_>,
+    change: &ChangeDossier,
+) -> Result<Vec<Request>> {
     change
         .deliveries
         .iter()
@@ -156,7 +176,10 @@ fn read_deliveries(changer: &Changer<'_>, change: &ChangeDossier) -> Result<Vec<
 }
 
 /// Returns the purge's latest list of the other places that have, or have read, the purged data.
-fn recorded_leftovers(changer: &Changer<'_>, request: &Request) -> Result<Option<Elsewhere>> {
+pub(crate) fn recorded_leftovers(
+    changer: &Changer<'_>,
+    request: &Request,
+) -> Result<Option<Elsewhere>> {
     let history = changer.ledger.read()?.history(request.id)?;
     for recorded in history.into_iter().rev() {
         if let Event::Listed(leftovers) = recorded.entry.event {
@@ -167,7 +190,11 @@ fn recorded_leftovers(changer: &Changer<'_>, request: &Request) -> Result<Option
 }
 
 /// Records that list on the ledger, unless it is the same as the latest one.
-fn record_leftovers(changer: &Changer<'_>, request: &Request, leftovers: Elsewhere) -> Result<()> {
+pub(crate) fn record_leftovers(
+    changer: &Changer<'_>,
+    request: &Request,
+    leftovers: Elsewhere,
+) -> Result<()> {
     if recorded_leftovers(changer, request)?.as_ref() == Some(&leftovers) {
         return Ok(());
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use icelock_base::{Check, Digest, Error, Finding, Outcome, Result, text};
-use icelock_lakehouse::{DeliveryRemover, OriginCounter, Table};
+use icelock_lakehouse::{OriginCounter, RowRemover, Table};
 use icelock_ledger::{
     Action, ChangeDossier, Effect, Holder, Kind, Point, Request, RequestFilter, RequestId, State,
 };
@@ -21,9 +21,9 @@ const MAX_NAMED_FILES: usize = 20;
 
 /// What the reviewers are told, while it is being put together.
 #[derive(Default)]
-struct Statement {
-    change: ChangeDossier,
-    warnings: Vec<Finding>,
+pub(crate) struct Statement {
+    pub change: ChangeDossier,
+    pub warnings: Vec<Finding>,
     /// Other deliveries that may have the spill too.
     related: BTreeSet<RequestId>,
 }
@@ -76,6 +76,7 @@ pub(crate) fn plan_purge(
     describe_related_deliveries(&mut statement);
     describe_other_attempts(changer, &deliveries, &mut statement)?;
     statement.change.elsewhere.backups = backups_with(changer, &deliveries)?;
+    statement.change.elsewhere.readers = changer.ledger.read()?.readers_of(&deliveries)?;
 
     let plan = plan_for_deliveries(changer, Action::Purge, &deliveries, statement.change);
     Ok(Plan {
@@ -95,11 +96,11 @@ pub(super) fn effect_of(changer: &Changer<'_>, delivery: &Request) -> Result<Opt
 }
 
 impl Statement {
-    fn add(&mut self, point: Point) {
+    pub fn add(&mut self, point: Point) {
         self.change.points.push(point);
     }
 
-    fn warn(&mut self, problem: String, hint: &str) {
+    pub fn warn(&mut self, problem: String, hint: &str) {
         self.warnings.push(warning(problem).hint(hint));
     }
 }
@@ -193,7 +194,7 @@ fn describe_rows(
     let name = &table.name;
     let matches_origin = origin_matcher(changer, deliveries)?;
     let scratch = changer.site.layout.scratch();
-    let mut sieve = DeliveryRemover::new(&matches_origin, "", &scratch);
+    let mut sieve = RowRemover::of_origins(&matches_origin, "", &scratch);
     let rows = sieve.count_unwanted(table, table.main())?;
 
     *statement.change.rows.get_or_insert(0) += rows;
@@ -442,7 +443,10 @@ fn list_kept_files(kept: &BTreeMap<Digest, KeptFile>) -> Vec<String> {
 }
 
 /// Returns the digests of a delivery's files that hold no rows.
-fn attachments_of(changer: &Changer<'_>, delivery: &Request) -> Result<BTreeSet<Digest>> {
+pub(crate) fn attachments_of(
+    changer: &Changer<'_>,
+    delivery: &Request,
+) -> Result<BTreeSet<Digest>> {
     if delivery.digest.is_none() {
         return Ok(BTreeSet::new());
     }
@@ -495,7 +499,7 @@ fn visible_file_name(
 }
 
 /// Describes the copies that `icelock move` has left, and those that a repair has set aside.
-fn describe_other_copies(
+pub(crate) fn describe_other_copies(
     changer: &Changer<'_>,
     tables: &[&TableName],
     deliveries: &[Request],

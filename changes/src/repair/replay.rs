@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::{Digest, Result};
-use icelock_lakehouse::{DeliveryRemover, Edit, Rebuilder, Table};
+use icelock_lakehouse::{Edit, Rebuilder, RowRemover, Table};
 use icelock_ledger::{Action, Dossier, Event, Kind, Recorded, Request, RequestId, State};
 use icelock_site::TableName;
 
@@ -58,10 +58,14 @@ pub(super) fn rebuild_snapshots<'a>(
         .iter()
         .filter_map(|recorded| recorded.entry.commit.as_ref())
         .map(|commit| commit.label.clone());
+    let drops = changer
+        .ledger
+        .read()?
+        .changes(Action::Drop, Some(&table.name))?;
     let mut replay = Replay {
         changer,
         rebuilder: Rebuilder::new(table, &survey.incomplete_snapshots, folder)?,
-        derivations: derivations(&commits),
+        derivations: derivations(&commits, &drops),
         labels: labels.collect(),
         failed: BTreeSet::new(),
     };
@@ -249,7 +253,7 @@ impl Replay<'_, '_> {
 
         let matches_origin = origin_matcher(self.changer, &retracted)?;
         let scratch = self.changer.site.layout.scratch();
-        let edit = DeliveryRemover::new(&matches_origin, self.rebuilder.folder, &scratch)
+        let edit = RowRemover::of_origins(&matches_origin, self.rebuilder.folder, &scratch)
             .prepare_edit(before, before.main())?;
         Ok(Some(edit))
     }
@@ -273,7 +277,7 @@ fn shape_when_written(history: &[Recorded], table: &TableName) -> Option<Digest>
 }
 
 /// Works out from a table's commits how each of main's snapshots was made.
-fn derivations(commits: &[Recorded]) -> BTreeMap<i64, Derivation> {
+fn derivations(commits: &[Recorded], drops: &[Request]) -> BTreeMap<i64, Derivation> {
     let mut derivations = BTreeMap::new();
     let mut seen = BTreeSet::new();
     let mut main = None;
@@ -308,8 +312,10 @@ fn derivations(commits: &[Recorded]) -> BTreeMap<i64, Derivation> {
                     let Some([old, _]) = replaced.iter().find(|[_, new]| *new == id) else {
                         continue;
                     };
+                    // The deletion of a dropped table leaves no row.
+                    let is_emptied = drops.iter().any(|drop| Some(drop.id) == entry.request);
                     Derivation {
-                        parent: Some(*old),
+                        parent: if is_emptied { None } else { Some(*old) },
                         request: None,
                         shape,
                     }

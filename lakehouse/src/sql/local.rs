@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use arrow::error::ArrowError;
-use datafusion::catalog::{MemorySchemaProvider, TableProvider};
+use datafusion::catalog::{MemoryCatalogProvider, MemorySchemaProvider, TableProvider};
 use datafusion::common::tree_node::TreeNode;
 use datafusion::error::DataFusionError;
 use datafusion::execution::memory_pool::FairSpillPool;
@@ -27,6 +27,11 @@ use super::{QueryFailure, Rows, grain, overflow};
 /// Sorting and grouping spill to disk beyond this much memory.
 const MEMORY_BYTES_PER_THREAD: usize = 192 << 20;
 const MAX_THREADS: usize = 8;
+/// A reader's query may spill this many times its memory.
+const SPILL_FACTOR: u64 = 4;
+/// The namespace of the tables that a reader names without one. No real namespace has a blank.
+const BARE_NAMES: &str = "no namespace";
+const OUT_OF_MEMORY: &str = "icelock ran out of memory for a query";
 
 /// A DataFusion session.
 pub struct Local {
@@ -50,11 +55,42 @@ impl Local {
             .with_memory_pool(Arc::new(FairSpillPool::new(
                 MEMORY_BYTES_PER_THREAD * threads.max(2),
             )))
-            .with_temp_file_path(scratch)
+            .with_temp_file_path(scratch);
+        Self::start(runtime, environment, SessionConfig::new(), timeout, monitor)
+    }
+
+    /// Opens a session for a query that a person has written, in a process that may take `memory`.
+    pub fn for_readers(
+        runtime: &Handle,
+        scratch: &Path,
+        timeout: Duration,
+        memory: u64,
+    ) -> Result<Self> {
+        // The pool counts only what sorts, groups and joins hold.
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(FairSpillPool::new(memory as usize / 2)))
+            .with_max_temp_directory_size(memory.saturating_mul(SPILL_FACTOR))
+            .with_temp_file_path(scratch);
+
+        // As floats, 0.06 + 0.01 would be less than the decimal 0.07.
+        let mut config =
+            SessionConfig::new().with_default_catalog_and_schema("datafusion", BARE_NAMES);
+        config.options_mut().sql_parser.parse_float_as_decimal = true;
+        Self::start(runtime, environment, config, timeout, &Monitor::default())
+    }
+
+    fn start(
+        runtime: &Handle,
+        environment: RuntimeEnvBuilder,
+        config: SessionConfig,
+        timeout: Duration,
+        monitor: &Monitor,
+    ) -> Result<Self> {
+        let threads = MAX_THREADS.min(*crate::CORES);
+        let environment = environment
             .build_arc()
             .or_fault("cannot start the query engine")?;
-
-        let mut config = SessionConfig::new()
+        let mut config = config
             .with_target_partitions(threads)
             .with_information_schema(false);
         config.options_mut().execution.time_zone = Some(UTC.to_owned());
@@ -82,14 +118,6 @@ impl Local {
 
     pub fn register_table(&mut self, name: &TableName, rows: &Rows) -> Result<()> {
         let namespace = fold_case(name.namespace());
-        if let Some(catalog) = self.context.catalog("datafusion")
-            && catalog.schema(&namespace).is_none()
-        {
-            catalog
-                .register_schema(&namespace, Arc::new(MemorySchemaProvider::new()))
-                .or_fault("cannot register a namespace")?;
-        }
-
         self.register_provider(
             TableReference::partial(namespace, fold_case(name.name())),
             Arc::new(rows.clone()),
@@ -101,6 +129,20 @@ impl Local {
         name: TableReference,
         provider: Arc<dyn TableProvider>,
     ) -> Result<()> {
+        let catalog_name = name.catalog().unwrap_or("datafusion");
+        let catalog = self.context.catalog(catalog_name).unwrap_or_else(|| {
+            let catalog = Arc::new(MemoryCatalogProvider::new());
+            self.context.register_catalog(catalog_name, catalog.clone());
+            catalog
+        });
+        if let Some(namespace) = name.schema()
+            && catalog.schema(namespace).is_none()
+        {
+            catalog
+                .register_schema(namespace, Arc::new(MemorySchemaProvider::new()))
+                .or_fault("cannot register a namespace")?;
+        }
+
         self.context
             .register_table(name, provider)
             .or_fault("cannot register a table")?;
@@ -125,11 +167,12 @@ impl Local {
         plan.exists(is_volatile_node).unwrap_or(true)
     }
 
+    /// Runs a query, passes each batch of its result to `on_batch`, and returns the result's columns.
     pub fn run(
         &self,
         query: &str,
         mut on_batch: impl FnMut(&RecordBatch) -> Result<(), QueryFailure>,
-    ) -> Result<(), QueryFailure> {
+    ) -> Result<SchemaRef, QueryFailure> {
         let plan = self.plan(query)?;
         let started = Instant::now();
         let task = self.monitor.task("querying", 0);
@@ -151,7 +194,7 @@ impl Local {
                 // batch comes.
                 match tokio::time::timeout(Duration::from_millis(100), batches.next()).await {
                     Ok(Some(batch)) => on_batch(&batch.map_err(classify)?)?,
-                    Ok(None) => return Ok(()),
+                    Ok(None) => return Ok(batches.schema()),
                     Err(_still_waiting) => {}
                 }
             }
@@ -200,16 +243,17 @@ pub(super) fn calls_volatile_function(expression: &Expr) -> bool {
 /// Decides whether the query or icelock is to blame for an error of the engine.
 fn classify(error: DataFusionError) -> QueryFailure {
     match error.find_root() {
+        DataFusionError::External(cause) if let Some(ours) = cause.downcast_ref::<Error>() => {
+            QueryFailure::Internal(ours.clone())
+        }
         cause if is_out_of_resources(cause) => {
             // The engine's own words name the query's expressions, and this error is logged.
-            let what = if cause.to_string().contains("disk") {
-                "room in state/scratch/"
+            let problem = if cause.to_string().contains("disk") {
+                "icelock ran out of room in state/scratch/ for a query"
             } else {
-                "memory"
+                OUT_OF_MEMORY
             };
-            let fault = Error::fault(format!(
-                "icelock ran out of {what} for a query, which says nothing about the data"
-            ));
+            let fault = Error::fault(format!("{problem}, which says nothing about the data"));
             QueryFailure::Internal(fault.hint(
                 "run the command again; if this recurs, make the rule or the request simpler",
             ))
@@ -226,6 +270,11 @@ fn classify(error: DataFusionError) -> QueryFailure {
                 .to_owned(),
         ),
     }
+}
+
+/// Returns whether an error says that the engine's pool of memory was used up.
+pub(super) fn is_memory_error(error: &Error) -> bool {
+    error.message.starts_with(OUT_OF_MEMORY)
 }
 
 fn is_out_of_resources(error: &DataFusionError) -> bool {

@@ -6,6 +6,7 @@ mod limits;
 mod local;
 mod names;
 mod overflow;
+pub mod reading;
 mod rows;
 mod snapshot_union;
 mod trino;
@@ -175,8 +176,9 @@ impl Sql {
     ) -> Result<(), QueryFailure> {
         Limits::GENERATED.check_query(query)?;
         match &self.0 {
-            Engine::Local(local) => local.run(query, on_batch),
-            Engine::Trino(trino) => trino.run(query, &mut on_batch),
-        }
+            Engine::Local(local) => local.run(query, on_batch)?,
+            Engine::Trino(trino) => trino.run(query, &mut on_batch)?,
+        };
+        Ok(())
     }
 }

@@ -160,7 +160,7 @@ impl Table {
             .any(|stored| stored.file.content_type() != DataContentType::Data)
         {
             return Err(Error::invalid(format!(
-                "{} has delete files, which icelock neither writes nor reads",
+                "{} has delete files, which only `icelock sql` and the readers' catalog apply",
                 self.name
             ))
             .hint(

@@ -11,6 +11,7 @@ use icelock_site::{FeedTable, TableName};
 use icelock_validators::{InputFile, Inspector, Landmarks};
 
 use crate::Profile;
+use crate::blocked::Blocklist;
 
 mod assign;
 mod delivered;
@@ -54,6 +55,7 @@ pub struct ContentChecker<'a> {
     pub settings: &'a FeedTable,
     pub table: &'a Table,
     pub links: &'a Links,
+    pub blocklist: &'a Blocklist,
     /// The delivery's id, which is written into each of its rows.
     pub delivery: &'a str,
     /// The folder under the table's `data/` in which the data files are written.

@@ -135,6 +135,7 @@ impl ContentChecker<'_> {
             order_by.as_deref(),
             &set_aside,
         )?;
+        filter.blocklist = Some(self.blocklist);
         let mut writer = RowWriter::new(
             writer,
             self.table,
@@ -167,6 +168,9 @@ impl ContentChecker<'_> {
         reading
             .rejected
             .add_incomplete(filter.incomplete, self.contract, &reading.landmarks);
+        reading
+            .rejected
+            .add_blocked(filter.blocked, &reading.landmarks);
         reading.earlier_shapes = inspection
             .shapes
             .iter()

@@ -13,6 +13,7 @@ use icelock_base::{
 };
 use icelock_contracts::Contract;
 use icelock_lakehouse::{QueryFailure, Rows};
+use icelock_ledger::RequestId;
 use icelock_site::Mode;
 use icelock_validators::Landmarks;
 
@@ -83,6 +84,26 @@ impl Rejected {
                     .push(Reason::from(&finding));
                 findings.push(super::locate(landmarks, finding, record));
             }
+        }
+        self.findings.extend(Finding::first_few(findings));
+    }
+
+    /// Adds the records whose key an erasure has blocked.
+    pub fn add_blocked(&mut self, blocked: BTreeMap<u64, RequestId>, landmarks: &Landmarks) {
+        let mut findings = Vec::new();
+        for (record, erasure) in blocked {
+            let finding = Finding::error(
+                Check::Contract,
+                format!("this row has a key that {erasure} erased and blocked"),
+            )
+            .hint(format!(
+                "have the sender leave it out; `icelock unblock {erasure}` asks to let it in again"
+            ));
+            self.numbered
+                .entry(record)
+                .or_default()
+                .push(Reason::from(&finding));
+            findings.push(super::locate(landmarks, finding, record));
         }
         self.findings.extend(Finding::first_few(findings));
     }

@@ -10,6 +10,9 @@ use arrow::compute::filter_record_batch;
 use icelock_base::{Context, Error, MAX_REJECTED_ROWS, Result};
 use icelock_contracts::Contract;
 use icelock_lakehouse::{Condition, DataWriter, Table, Written};
+use icelock_ledger::RequestId;
+
+use crate::blocked::Blocklist;
 
 /// Numbers the rows of one table's files, and leaves out those that cannot be written.
 pub struct RowFilter<'a> {
@@ -24,6 +27,9 @@ pub struct RowFilter<'a> {
     pub incomplete: BTreeMap<u64, Vec<usize>>,
     /// Whether `delete_when` could not be computed for some row.
     pub has_failed: bool,
+    pub blocklist: Option<&'a Blocklist>,
+    /// The records that have a blocked key, each with the erasure that blocked it.
+    pub blocked: BTreeMap<u64, RequestId>,
 }
 
 /// The rows of a batch that go on.
@@ -69,6 +75,8 @@ impl<'a> RowFilter<'a> {
             records: 0,
             incomplete: BTreeMap::new(),
             has_failed: false,
+            blocklist: None,
+            blocked: BTreeMap::new(),
         })
     }
 
@@ -84,6 +92,25 @@ impl<'a> RowFilter<'a> {
             let holds = holds.unwrap_or_else(|| BooleanBuffer::new_set(batch.num_rows()));
             dropped.extend(self.find_incomplete(&batch, &holds, records.start));
             deletions = Some(holds);
+        }
+
+        if let Some(blocklist) = self.blocklist {
+            for (row, erasure) in blocklist.find_in(&batch)? {
+                // A row that only removes its key brings nothing in.
+                if deletions
+                    .as_ref()
+                    .is_some_and(|deletions| deletions.value(row))
+                {
+                    continue;
+                }
+                let record = records.start + row as u64;
+                dropped.push(record);
+                if !self.set_aside.contains(&record)
+                    && self.blocked.len() as u64 <= MAX_REJECTED_ROWS
+                {
+                    self.blocked.insert(record, erasure);
+                }
+            }
         }
 
         let numbers = Int64Array::from_iter_values(records.clone().map(u64::cast_signed));

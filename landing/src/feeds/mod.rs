@@ -256,7 +256,7 @@ impl Landing<'_> {
     }
 
     /// Returns a table as it will be once it has been changed to match its feeds.
-    fn table_as_designed(&self, name: &TableName) -> Result<Table> {
+    pub fn table_as_designed(&self, name: &TableName) -> Result<Table> {
         let design = self.feeds.design(name)?;
         let table = self.lakehouse.find_or_draft(name, design)?;
         let evolution = design.evolution(&table)?;

@@ -2,7 +2,7 @@
 //! recording the outcome.
 
 use icelock_base::{ErrorKind, Finding, Result};
-use icelock_ledger::{Request, State};
+use icelock_ledger::Request;
 use icelock_site::TableName;
 use icelock_validators::RuleSet;
 
@@ -126,8 +126,15 @@ fn wait(
     Ok(Progress::Waiting)
 }
 
-/// Returns what the delivery must wait for, if its table needs a repair or a change first.
+/// Returns what the delivery must wait for, if its table is dropped, or needs a repair or a change
+/// first.
 fn why_table_is_not_ready(landing: &Landing<'_>, table: &TableName) -> Result<Option<String>> {
+    if let Some(dropped) = landing.ledger.read()?.dropped(table)? {
+        return Ok(Some(format!(
+            "waiting for {table}, which {} dropped, to be brought back or deleted",
+            dropped.by
+        )));
+    }
     match landing.lakehouse.require_as_recorded(table, landing.ledger) {
         Ok(()) => landing.why_table_must_change(table),
         Err(damage) if damage.kind == ErrorKind::Refused => Ok(Some(format!(
@@ -161,7 +168,7 @@ fn check_and_record(
 
     let is_resent_spill = match disposition {
         Disposition::Duplicate(original) => {
-            landing.ledger.read()?.request(original)?.state == State::Purged
+            landing.ledger.read()?.were_originals_erased(original)?
         }
         Disposition::Staged(_) | Disposition::Quarantined => false,
     };

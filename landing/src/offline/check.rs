@@ -12,6 +12,7 @@ use icelock_validators::{Inspector, RuleSet};
 use tokio::runtime::Handle;
 
 use super::inputs::input_files;
+use crate::blocked::Blocklist;
 use crate::content::{ContentChecker, DeliveryChecker, Links, require_sound_queries};
 
 /// Runs the site's checks on content on the sender's side.
@@ -68,6 +69,7 @@ impl Checker<'_> {
             tables.push((contract, table, settings));
         }
         let links = Links::default();
+        let blocklist = Blocklist::default();
         let sql = |_| Sql::new(self.runtime, scratch.path(), settings.timeout, self.monitor);
         let inspector = Inspector {
             rules: rules.as_ref(),
@@ -76,6 +78,7 @@ impl Checker<'_> {
         let checkers = tables
             .iter()
             .map(|(contract, table, settings)| ContentChecker {
+                blocklist: &blocklist,
                 contract,
                 settings,
                 table,

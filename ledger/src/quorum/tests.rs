@@ -131,6 +131,7 @@ impl Fixture {
         let digest = self.request(id).digest.unwrap();
         let reason = Digest::of("reason");
         let statement = Statement {
+            queries: &[],
             site: self.ledger.origin(),
             request: id,
             verdict,
@@ -143,6 +144,7 @@ impl Fixture {
             .unwrap();
         let key = self.keys[name].public();
         Decision {
+            queries: Vec::new(),
             verdict,
             digest,
             reason,

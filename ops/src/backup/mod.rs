@@ -119,7 +119,7 @@ pub(crate) fn managed_tables(gate: &Gate) -> Result<Vec<TableName>> {
     Ok(tables.into_iter().collect())
 }
 
-/// The purges that are approved, and have not been carried out to their end.
+/// The purges and erasures that are approved, and have not been carried out to their end.
 #[derive(Default)]
 struct UnfinishedPurges {
     /// One message for each purge, for the backup's list of damage.
@@ -133,13 +133,18 @@ impl UnfinishedPurges {
         let mut session = gate.ledger().read()?;
         let mut purges = Self::default();
         for change in session.pending_or_approved(Kind::Change)? {
-            if change.action() != Some(Action::Purge) || change.state != State::Approved {
+            let noun = match change.action() {
+                Some(Action::Purge) => "purge",
+                Some(Action::Erase) => "erasure",
+                _ => continue,
+            };
+            if change.state != State::Approved {
                 continue;
             }
 
             let id = change.id;
             let problem = format!(
-                "the purge {id} is not finished, so this place may still have what it is to delete"
+                "the {noun} {id} is not finished, so this place may still have what it is to delete"
             );
             purges.problems.push(problem);
             if session.has_begun(&change)? {

@@ -3,7 +3,9 @@
 //! Every reviewer may see that a change of policy is waiting, although it can quote any part of the
 //! configuration. So each of its points, and each file in its diff, has a label of its own.
 
-use icelock_ledger::{Action, ChangeDossier, Dossier, Point};
+use icelock_base::Result;
+use icelock_lakehouse::RowKey;
+use icelock_ledger::{Action, ChangeDossier, Dossier, Point, Session};
 
 use super::{Content, Contents, MASKED, Marking, Sight};
 
@@ -51,6 +53,38 @@ impl Contents<'_> {
             }
         }
         diff
+    }
+
+    /// Returns an erasure's conditions, each as `COLUMN=VALUE`. A value is masked unless the viewer may
+    /// see its column, and is gone once the erasure has been carried out.
+    pub fn erased_key(&self, sight: &Sight<'_>, session: &mut Session<'_>) -> Result<Vec<String>> {
+        let Some(erased) = self.change().and_then(|change| change.key.as_ref()) else {
+            return Ok(Vec::new());
+        };
+        let Some(key) = session.annex_unless_erased::<RowKey>(&erased.values)? else {
+            return Ok(erased
+                .columns
+                .iter()
+                .map(|column| format!("{column}=[erased]"))
+                .collect());
+        };
+
+        let mut conditions = Vec::new();
+        for (column, part) in erased.columns.iter().zip(key.parts) {
+            let marking = self.restrict_as_key(self.column_marking(column));
+            conditions.push(format!(
+                "{column}={}",
+                sight.reveal_text(marking.attach_to(part.value))
+            ));
+        }
+        Ok(conditions)
+    }
+
+    /// A sender sees their feed's changes, but has no business with whose rows are erased.
+    fn restrict_as_key(&self, marking: Marking) -> Marking {
+        marking
+            .only_for_reviewers_and_auditors()
+            .concealed_if(self.open_purge.is_some())
     }
 
     /// Returns a marking whose label covers every edited file and every point.

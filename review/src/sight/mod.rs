@@ -13,8 +13,8 @@
 //! an annex, and no interface can reach the ledger at all.
 //!
 //! To audit this module, read [`Sight::may_see`] and `marking.rs` first. Then read the `*_marking`
-//! methods, in `request.rs` for all requests, and in `delivery.rs`, `export.rs`, `change.rs` and
-//! `findings.rs` for the rest.
+//! methods, in `request.rs` for all requests, and in `delivery.rs`, `export.rs`, `change.rs`,
+//! `query.rs` and `findings.rs` for the rest.
 #![expect(
     clippy::disallowed_methods,
     reason = "this is where annexes get their labels"
@@ -25,6 +25,7 @@ mod delivery;
 mod export;
 mod findings;
 mod marking;
+mod query;
 mod request;
 
 use std::cell::RefCell;

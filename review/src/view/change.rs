@@ -14,10 +14,13 @@ pub struct ChangeView {
     pub action: Action,
     /// The requester's reason. It is null for a change that follows from the configuration.
     pub reason: Option<String>,
+    /// The conditions of an erasure, each like `COLUMN=VALUE`. Lists leave this out.
+    #[serde(default)]
+    pub key: Vec<String>,
     pub points: Vec<Point>,
     /// The diff of the configuration's files.
     pub diff: Vec<String>,
-    /// The deliveries that the change retracts or purges.
+    /// The deliveries that the change retracts or purges, or whose originals an erasure deletes.
     pub deliveries: Vec<RequestId>,
     /// Where else the rows were when the change was asked for or, once it is carried out, where
     /// they were at that time.
@@ -38,6 +41,9 @@ impl ChangeView {
             Action::LiftHold => format!("lift a hold on {table}"),
             Action::Repair => format!("repair {table}"),
             Action::Policy => "widen access".to_owned(),
+            Action::Erase => format!("erase rows of {table}"),
+            Action::Unblock => format!("unblock a key of {table}"),
+            Action::Drop | Action::Undrop => format!("{} {table}", self.action),
         }
     }
 
@@ -50,8 +56,9 @@ impl ChangeView {
             holds,
             backups,
             also_in,
+            readers,
         } = &self.elsewhere;
-        let mut sections = if self.action == Action::Purge {
+        let mut sections = if matches!(self.action, Action::Purge | Action::Erase) {
             vec![
                 ("Releases to recall, or to judge", text::list(releases)),
                 (
@@ -61,6 +68,7 @@ impl ChangeView {
                 ("Holds that it overrides", holds.join(", ")),
                 ("Backups to destroy, or to take again", backups.join(", ")),
                 ("Deliveries that may have it too", text::list(also_in)),
+                ("People who could have read it", text::list(readers)),
             ]
         } else {
             vec![
@@ -102,6 +110,7 @@ pub(super) fn change_view(
     Ok(Some(ChangeView {
         action,
         reason,
+        key: Vec::new(),
         points: contents.points(sight),
         diff: contents.diff(sight),
         deliveries: change.deliveries.clone(),

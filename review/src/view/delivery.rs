@@ -101,8 +101,12 @@ pub(super) fn add_delivery(
         details.branch.clone_from(&staging.branch);
     }
 
-    let shows_values =
-        depth == Depth::Whole && import.profile.is_some() && request.concealed_by().is_none();
+    let mut shows_values = depth == Depth::Whole && request.concealed_by().is_none();
+    shows_values = shows_values
+        && match &import.profile {
+            Some(annex) => !session.is_erased(annex)?,
+            None => false,
+        };
     if details.tables.is_empty() {
         details.effect.clone_from(&import.effect);
         if shows_values {

@@ -69,6 +69,10 @@ impl Baseline {
                 continue;
             }
             let visible = contents.profile(sight, session)?;
+            // An erasure leaves a published delivery without its profile.
+            if visible.profile.columns.is_empty() {
+                continue;
+            }
             profiles.push(visible.profile);
             masked.extend(visible.masked);
         }

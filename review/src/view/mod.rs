@@ -110,6 +110,21 @@ pub struct Details {
     /// The number of rows on the table's main today.
     pub table_rows: Option<u64>,
     pub timeline: Vec<Step>,
+    /// Whether the viewer may query the delivery's staged rows.
+    #[serde(default)]
+    pub can_query: bool,
+    /// The viewer's own queries of the delivery, which they can attach to a decision. Lists leave
+    /// this out.
+    #[serde(default)]
+    pub queries: Vec<RecordedQuery>,
+}
+
+/// A query of a delivery that is on the ledger.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct RecordedQuery {
+    /// The position of its entry.
+    pub entry: u64,
+    pub sql: String,
 }
 
 /// Something that a check found. Values that the viewer may not see are masked.
@@ -154,6 +169,10 @@ pub struct DecisionView {
     pub at: DateTime<Utc>,
     /// How the reviewer was signed in. It is set if the site countersigned the decision.
     pub signed_in: Option<SignIn>,
+    /// The queries that the reviewer attached. They are hidden whenever the reason is, and lists leave
+    /// them out.
+    #[serde(default)]
+    pub queries: Vec<RecordedQuery>,
 }
 
 /// One entry in a request's timeline.

@@ -10,10 +10,11 @@ use icelock_trust::Role;
 use super::change::change_view;
 use super::delivery::{TablePart, add_delivery};
 use super::export::add_export;
-use super::{ApprovalsView, DecisionView, Details, RequestView, Step};
+use super::{ApprovalsView, DecisionView, Details, RecordedQuery, RequestView, Step};
 use crate::decide::is_stuck;
 use crate::exports::expiry;
-use crate::sight::{Contents, Sight};
+use crate::reading::may_query;
+use crate::sight::{Contents, MASKED, Sight};
 use crate::{Gate, Viewer};
 
 /// What the ledger says that someone viewed, when they were shown all that they may see of a
@@ -153,8 +154,27 @@ pub(super) fn build_view(
     add_dossier(gate, session, &sight, &contents, depth, &mut details)?;
 
     let mut history = session.history(request.id)?;
+    if let Viewer::Person(person) = viewer
+        && may_query(gate.site(), person, request)
+    {
+        details.can_query = details.branch.is_some() || !details.tables.is_empty();
+        let own = history
+            .iter()
+            .filter(|recorded| recorded.entry.actor.as_ref() == Some(&person.name));
+        if depth == Depth::Whole {
+            details.queries = recorded_queries(gate, session, &sight, &contents, own)?;
+        }
+    }
     history.retain(|recorded| recorded.entry.event.is_step());
-    add_history(session, &sight, &contents, &history, &mut details)?;
+    add_history(
+        gate,
+        session,
+        &sight,
+        &contents,
+        &history,
+        depth,
+        &mut details,
+    )?;
     if depth == Depth::Whole {
         details.timeline = timeline(session, &sight, &contents, history)?;
     }
@@ -213,6 +233,11 @@ fn add_dossier(
         Subject::Change(change) => {
             details.rows = change.rows;
             details.change = change_view(session, sight, contents, change)?;
+            if let Some(view) = &mut details.change
+                && depth == Depth::Whole
+            {
+                view.key = contents.erased_key(sight, session)?;
+            }
         }
     }
 
@@ -225,10 +250,12 @@ fn add_dossier(
 /// Fills in the details that come from the request's steps: its decisions, its released files and
 /// its media.
 fn add_history(
+    gate: &Gate,
     session: &mut Session<'_>,
     sight: &Sight<'_>,
     contents: &Contents<'_>,
     history: &[Recorded],
+    depth: Depth,
     details: &mut Details,
 ) -> Result<()> {
     let hides_reasons = has_yet_to_decide(sight.viewer, &contents.request, history);
@@ -243,7 +270,14 @@ fn add_history(
                 } else {
                     sight.reveal_annex(session, annex)?
                 };
+                let mut attached = Vec::new();
+                if reason.is_some() && depth == Depth::Whole {
+                    for position in &decision.queries {
+                        attached.extend(session.read_at(*position)?);
+                    }
+                }
                 details.decisions.push(DecisionView {
+                    queries: recorded_queries(gate, session, sight, contents, &attached)?,
                     by: entry.actor.clone(),
                     verdict: decision.verdict,
                     reason,
@@ -260,6 +294,27 @@ fn add_history(
         }
     }
     Ok(())
+}
+
+/// Returns the queries among some entries.
+fn recorded_queries<'r>(
+    gate: &Gate,
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    contents: &Contents<'_>,
+    entries: impl IntoIterator<Item = &'r Recorded>,
+) -> Result<Vec<RecordedQuery>> {
+    let mut queries = Vec::new();
+    for recorded in entries {
+        if matches!(recorded.entry.event, Event::Read(_)) {
+            let sql = gate.query_text(sight, session, recorded, contents.request_marking())?;
+            queries.push(RecordedQuery {
+                entry: recorded.position,
+                sql: sql.unwrap_or_else(|| MASKED.to_owned()),
+            });
+        }
+    }
+    Ok(queries)
 }
 
 /// Returns whether the viewer might still decide the request. Such a viewer is not shown other

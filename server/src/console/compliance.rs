@@ -154,7 +154,11 @@ pub fn trace(call: &HttpCall<'_>) -> Result<Response> {
     }
 
     let frame = Frame::new(call, "Trace a row", labels);
-    let tables = views.iter().map(|view| view.table.to_string()).collect();
+    let tables = views
+        .iter()
+        .filter(|view| view.has_lineage)
+        .map(|view| view.table.to_string())
+        .collect();
     render(&TracePage {
         frame,
         tables,

@@ -129,6 +129,8 @@ fn sections(caller: &Caller<'_>, current_path: &str) -> Vec<Section> {
     if is_reviewer || is_auditor || caller.person.is(Role::Operator) {
         links.push(("/feeds", "Feeds"));
         links.push(("/tables", "Tables"));
+    } else if caller.person.is(Role::Reader) {
+        links.push(("/tables", "Tables"));
     }
     if is_auditor {
         links.push(("/audit", "Audit"));

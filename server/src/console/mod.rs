@@ -34,6 +34,7 @@ pub fn routes() -> Vec<Route> {
         get("/requests", review::requests),
         get("/requests/{id}", review::request),
         post("/requests/{id}", review::decide),
+        post("/requests/{id}/query", review::query).querying(),
         post("/requests/{id}/withdrawal", export::withdraw),
         get("/metrics", export::form),
         post("/metrics", export::request_export),

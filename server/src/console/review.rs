@@ -3,11 +3,12 @@
 use askama::Template;
 use axum::response::Response;
 use icelock_api::NoInput;
-use icelock_api::operations::feeds;
 use icelock_api::operations::requests::{self, DecisionBody};
+use icelock_api::operations::{feeds, reading};
 use icelock_base::{Error, Result, Severity, text};
 use icelock_exporter::Sheet;
 use icelock_ledger::{Kind, RequestId, State, Verdict};
+use icelock_review::reading::{QueryBody, QueryView};
 use icelock_review::view::{Batch, Choice, Queue, RequestQuery, RequestView};
 use icelock_trust::Role;
 use serde::Deserialize;
@@ -46,6 +47,16 @@ struct RequestPage {
     charts: Vec<Chart>,
     /// The rows to show, if the request is an export whose result the viewer may see.
     result_page: Option<ResultPage>,
+    query: QueryBox,
+}
+
+/// The query that a reviewer has just run on a delivery's page, if any.
+#[derive(Default)]
+struct QueryBox {
+    sql: String,
+    error: Option<Error>,
+    /// The result, and as many of its rows as fit on a page.
+    answer: Option<(QueryView, ResultPage)>,
 }
 
 /// One page of the rows of an export's result.
@@ -87,6 +98,8 @@ pub fn queue(call: &HttpCall<'_>) -> Result<Response> {
             "/audit"
         } else if person.is(Role::Operator) {
             "/feeds"
+        } else if person.is(Role::Reader) && !person.is(Role::Analyst) {
+            "/tables"
         } else {
             "/requests"
         };
@@ -129,6 +142,32 @@ pub fn requests(call: &HttpCall<'_>) -> Result<Response> {
 
 /// Shows one request in full.
 pub fn request(call: &HttpCall<'_>) -> Result<Response> {
+    request_page(call, QueryBox::default())
+}
+
+/// Runs the query from a delivery's page, and shows that page with the result or the error.
+pub fn query(call: &HttpCall<'_>) -> Result<Response> {
+    let sql = call.form_field("sql").replace("\r\n", "\n");
+    let body = QueryBody {
+        sql: sql.clone(),
+        as_of: None,
+        request: Some(call.parse_parameter()?),
+    };
+    let mut query = QueryBox {
+        sql,
+        ..QueryBox::default()
+    };
+    match call.run(&reading::SQL, (), body) {
+        Ok(answer) => {
+            let page = ResultPage::new(&answer.to_sheet()?, 1);
+            query.answer = Some((answer, page));
+        }
+        Err(error) => query.error = Some(error),
+    }
+    request_page(call, query)
+}
+
+fn request_page(call: &HttpCall<'_>, query: QueryBox) -> Result<Response> {
     let view = call.run(&requests::SHOW, call.parse_parameter()?, NoInput {})?;
     let page_number = call.parse_query::<RowsQuery>()?.page.unwrap_or(1).max(1);
 
@@ -148,12 +187,22 @@ pub fn request(call: &HttpCall<'_>) -> Result<Response> {
         Kind::Export => "Export",
         Kind::Change => "Change",
     };
-    let frame = Frame::new(call, format!("{noun} {}", view.id), &view.banner);
+    if let Some(refusal) = query.error.as_ref().filter(|_| !view.can_query) {
+        return Err(refusal.clone());
+    }
+    let mut labels = Vec::from_iter(view.banner.clone());
+    labels.extend(query.answer.iter().map(|(answer, _)| answer.banner.clone()));
+    if query.error.is_some() {
+        // An error can quote any value that the reviewer may see.
+        labels.push(call.caller()?.person.clearance.to_string());
+    }
+    let frame = Frame::new(call, format!("{noun} {}", view.id), labels);
     render(&RequestPage {
         frame,
         view,
         charts,
         result_page,
+        query,
     })
 }
 
@@ -225,12 +274,22 @@ fn decide_one(call: &HttpCall<'_>, request: RequestId, digest: &str) -> Result<R
     let verdict = call.form_field("verdict").parse()?;
     let reason = call.form_field("reason").replace("\r\n", "\n");
 
+    let mut queries = Vec::new();
+    for entry in call.form_values("query") {
+        queries.push(
+            entry
+                .parse()
+                .map_err(|_| Error::invalid("an attached query is not the number of an entry"))?,
+        );
+    }
+
     // A decision without a signature is countersigned by the site.
     let body = DecisionBody {
         verdict,
         digest: digest.parse()?,
         was_shown: true,
         reason,
+        queries,
         signed: None,
     };
     call.run(&requests::DECIDE, request, body)

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use icelock_base::{Error, Monitor, Result};
@@ -37,6 +37,8 @@ pub struct Client {
     pub settings: TrinoSettings,
     pub timeout: Duration,
     pub monitor: Monitor,
+    /// The Arrow type for the types that [`values::arrow_type`] does not know.
+    pub other_type: DataType,
 }
 
 #[derive(Deserialize)]
@@ -101,7 +103,9 @@ impl Client {
             }
             if let Some(columns) = &page.columns {
                 let fields = columns.iter().map(|column| {
-                    Field::new(&column.name, values::arrow_type(&column.r#type), true)
+                    let kind =
+                        values::arrow_type(&column.r#type).unwrap_or(self.other_type.clone());
+                    Field::new(&column.name, kind, true)
                 });
                 schema = Arc::new(Schema::new(Vec::from_iter(fields)));
             }

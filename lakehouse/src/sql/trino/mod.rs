@@ -10,7 +10,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, SchemaRef};
 use icelock_base::{Digest, Error, Monitor, Result};
 use icelock_site::TrinoSettings;
 
@@ -57,6 +57,7 @@ impl Trino {
             settings: settings.clone(),
             timeout,
             monitor: monitor.clone(),
+            other_type: DataType::Null,
         };
         Self {
             client,
@@ -91,6 +92,20 @@ impl Trino {
         Ok(())
     }
 
+    /// Works like [`Self::register`], and makes each column null whose field id is not `visible`.
+    pub fn register_masked(&mut self, name: &str, rows: &Rows, visible: &[i32]) -> Result<()> {
+        self.register(name, rows)?;
+        if let Some(view) = self.views.get_mut(&fold_case(name)) {
+            view.with_rows = views::select_masked(rows, visible, &view.with_rows);
+        }
+        Ok(())
+    }
+
+    /// Has a result's values come as text if they have a type that no metric or rule may give.
+    pub fn keep_other_types_as_text(&mut self) {
+        self.client.other_type = DataType::Utf8;
+    }
+
     pub fn describe(&self, query: &str) -> Result<SchemaRef, QueryFailure> {
         let query = self.translate(query, |view| view.columns_only.as_str())?;
         let query = format!("SELECT * FROM ({query}\n) LIMIT 0");
@@ -108,10 +123,9 @@ impl Trino {
         Ok(schema)
     }
 
-    pub fn run(&self, query: &str, on_batch: OnBatch<'_>) -> Result<(), QueryFailure> {
+    pub fn run(&self, query: &str, on_batch: OnBatch<'_>) -> Result<SchemaRef, QueryFailure> {
         let query = self.translate(query, |view| view.with_rows.as_str())?;
-        self.client.run(&query, on_batch)?;
-        Ok(())
+        self.client.run(&query, on_batch)
     }
 
     /// Translates a query for Trino. `definition` chooses which of a view's queries stands for its
@@ -145,6 +159,7 @@ impl Lakehouse {
             settings: settings.clone(),
             timeout: Duration::from_secs(60),
             monitor: monitor.clone(),
+            other_type: DataType::Null,
         };
         let query = format!(
             "SELECT version(), count(*) FROM {}.information_schema.schemata",

@@ -55,14 +55,13 @@ fn primitive_trino_type(primitive: &PrimitiveType) -> String {
     name.to_owned()
 }
 
-/// Returns the Arrow type for a type that Trino names. A type that no metric or rule may give
-/// becomes `Null`, which each of them refuses.
-pub fn arrow_type(trino_type: &str) -> DataType {
+/// Returns the Arrow type for a type that Trino names, or `None` if no metric or rule may give it.
+pub fn arrow_type(trino_type: &str) -> Option<DataType> {
     let has_zone = trino_type.ends_with("zone");
     let mut words = trino_type
         .split(['(', ',', ')', ' '])
         .filter(|word| !word.is_empty());
-    match words.next().unwrap_or_default() {
+    let kind = match words.next().unwrap_or_default() {
         "boolean" => DataType::Boolean,
         "tinyint" | "smallint" | "integer" | "bigint" => DataType::Int64,
         "real" => DataType::Float32,
@@ -83,8 +82,9 @@ pub fn arrow_type(trino_type: &str) -> DataType {
         "time" if !has_zone => DataType::Time64(TimeUnit::Microsecond),
         "timestamp" if has_zone => DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into())),
         "timestamp" => DataType::Timestamp(TimeUnit::Microsecond, None),
-        _ => DataType::Null,
-    }
+        _ => return None,
+    };
+    Some(kind)
 }
 
 /// Converts the rows of one page of a result.

@@ -69,6 +69,15 @@ pub fn select_at_snapshot(catalog: &str, rows: &Rows, table: &Table, id: i64) ->
     }
 }
 
+/// Returns a query for the rows of `unmasked`, in which only the `visible` fields have values.
+pub fn select_masked(rows: &Rows, visible: &[i32], unmasked: &str) -> String {
+    let columns = rows.table.metadata.current_schema().as_struct();
+    let list = select_list(rows, |id| {
+        columns.field_by_id(id).filter(|_| visible.contains(&id))
+    });
+    format!("SELECT {list} FROM ({unmasked})")
+}
+
 /// Lists the columns of `rows` under their current names and types. `old_field` finds by its id
 /// what a field was in the snapshot that is read. A field that it does not find is null.
 fn select_list<'a>(rows: &Rows, old_field: impl Fn(i32) -> Option<&'a NestedFieldRef>) -> String {

@@ -1,0 +1,56 @@
+//! Reading another engine's table that has delete files. icelock writes none itself.
+
+use std::collections::HashMap;
+
+use futures::TryStreamExt;
+use iceberg::TableIdent;
+use iceberg::scan::FileScanTask;
+use iceberg::spec::DataContentType;
+use icelock_base::{Context, Result};
+
+use crate::{Rows, Table};
+
+impl Table {
+    /// Works like [`Self::rows`], and leaves out the rows that the snapshot's delete files remove.
+    pub(crate) fn undeleted_rows(&self, snapshot: Option<i64>) -> Result<Rows> {
+        let mut files = self.live_files(snapshot)?;
+        let all_files = files.len();
+        files.retain(|stored| stored.file.content_type() == DataContentType::Data);
+
+        if let Some(snapshot) = snapshot
+            && files.len() < all_files
+        {
+            let tasks = self
+                .runtime
+                .block_on(self.plan_scan(snapshot))
+                .or_fault(format_args!(
+                    "cannot read the delete files of {}",
+                    self.name
+                ))?;
+            let deletes: HashMap<_, _> = tasks
+                .iter()
+                .map(|task| (task.data_file_path(), task.deletes()))
+                .collect();
+            for file in &mut files {
+                let own = deletes.get(file.uri()).copied().unwrap_or_default();
+                file.deletes = own.to_vec();
+            }
+        }
+        Ok(self.rows_of(files)?.in_snapshot(snapshot))
+    }
+
+    /// Has the iceberg crate work out which delete files apply to each data file.
+    async fn plan_scan(&self, snapshot: i64) -> iceberg::Result<Vec<FileScanTask>> {
+        let table = iceberg::table::Table::builder()
+            .file_io(crate::bucket_io::file_io(&self.files))
+            .metadata(self.metadata.clone())
+            .identifier(TableIdent::from_strs([
+                self.name.namespace(),
+                self.name.name(),
+            ])?)
+            .runtime(iceberg::Runtime::try_current()?)
+            .build()?;
+        let scan = table.scan().snapshot_id(snapshot).select_empty().build()?;
+        scan.plan_files().await?.try_collect().await
+    }
+}
