@@ -22,6 +22,7 @@ labels.levels = ["PUBLIC", "INTERNAL", "CONFIDENTIAL", "RESTRICTED"]
 people.operator = { key = "operator.pub", roles = ["operator"], clearance = "INTERNAL" }
 people.reviewer = { key = "reviewer.pub", roles = ["reviewer"], clearance = "INTERNAL" }
 people.analyst = { key = "analyst.pub", roles = ["analyst"], clearance = "INTERNAL" }
+people.reader = { key = "reader.pub", roles = ["reader"], clearance = "INTERNAL" }
 destinations.partner = { path = "outbox/partner", label = "INTERNAL", approvals = 1 }
 limits.file_size = "16GiB"
 feeds.other = { contract = "contract.yaml", table = "tpch.other", label = "INTERNAL", signers = ["operator"] }
@@ -82,7 +83,7 @@ class Site:
         (root / "icelock.toml").write_text(f"{SETTINGS}partition_by = {json.dumps(partition_by)}\n")
         (root / "contract.yaml").write_text(json.dumps(contract(has_key)))
         (root / "rules/bench.yar").write_text(rules)
-        for line in ["keygen operator", "keygen reviewer", "keygen analyst", "init"]:
+        for line in ["keygen operator", "keygen reviewer", "keygen analyst", "keygen reader", "init"]:
             self.run(line)
 
     def run(self, line: str) -> Any:

@@ -66,6 +66,16 @@ pub(crate) fn plan_drop(changer: &Changer<'_>, name: &TableName) -> Result<Plan>
         plan.warnings
             .push(warning(problem).hint("`icelock table lift` asks to end one early"));
     }
+    let mut shared = deliveries_to(changer, name)?;
+    shared.retain(|delivery| delivery.tables().count() > 1 && !delivery.lacks_originals);
+    if !shared.is_empty() {
+        let ids = text::clipped(&text::list(shared.iter().map(|delivery| delivery.id)));
+        let problem = format!(
+            "the originals of {ids} have its rows, and stay for as long as one of their other tables does"
+        );
+        plan.warnings
+            .push(warning(problem).hint("drop those tables too, or purge the deliveries"));
+    }
     if let Some(feed) = changer.site.feeds_of(name).next() {
         let problem = format!(
             "the deliveries of {} will wait, and fill the table anew once it is deleted",
@@ -240,7 +250,10 @@ fn erase_deliveries(
     for delivery in deliveries {
         let mut has_another_table = false;
         for other in delivery.tables().filter(|other| *other != name) {
-            has_another_table |= !changer.ledger.read()?.is_deleted(other)?;
+            has_another_table |= !changer
+                .ledger
+                .read()?
+                .is_deleted_since(other, delivery.id)?;
         }
         if !has_another_table {
             ended.push(delivery.id);
@@ -285,7 +298,7 @@ fn too_late(name: &TableName, until: DateTime<Utc>) -> Error {
         "{name} could be brought back only until {}",
         text::time(until)
     ))
-    .hint("have its deliveries sent again once maintenance has deleted it")
+    .hint("have its rows sent in new deliveries once maintenance has deleted it")
 }
 
 fn in_words(time: Duration) -> String {

@@ -66,19 +66,24 @@ impl RowKey {
         fields.iter().map(described).collect()
     }
 
-    /// Returns for each row whether it has the key. The batch may know a column by any name that it
-    /// has had. A batch that lacks a column has no such row.
+    /// Returns for each row whether it has the key. A batch that lacks a column has no such row.
+    ///
+    /// An older delivery knows a column by a former name. That name may since have passed to another
+    /// column, so it counts only if the batch lacks the present one.
     pub fn is_in(&self, table: &Table, batch: &RecordBatch) -> Result<BooleanBuffer> {
         let mut has_all = BooleanBuffer::new_set(batch.num_rows());
         for part in &self.parts {
-            let mut has_part = BooleanBuffer::new_unset(batch.num_rows());
-            for name in table.all_names_of_field(part.field) {
-                if let Some(column) = batch.column_by_name(&name) {
-                    let texts = key_texts(column)?;
-                    let equal = texts.iter().map(|text| text == Some(&part.value)).collect();
-                    has_part = &has_part | &equal;
-                }
-            }
+            let present_name = table.column_name(part.field).map(str::to_owned);
+            let mut names = present_name
+                .into_iter()
+                .chain(table.all_names_of_field(part.field));
+            let Some(column) = names.find_map(|name| batch.column_by_name(&name)) else {
+                return Ok(BooleanBuffer::new_unset(batch.num_rows()));
+            };
+            let has_part = key_texts(column)?
+                .iter()
+                .map(|text| text == Some(&part.value))
+                .collect();
             has_all = &has_all & &has_part;
         }
         Ok(has_all)

@@ -1,9 +1,7 @@
 //! The places that another engine's table may not lead a reader to.
 //!
 //! Whoever can write to the catalog can make a table whose manifests name any file. Read under that
-//! table's label, this would give away a staged delivery, a classified column or the vault.
-
-use std::path::PathBuf;
+//! table's label, this would give away a staged delivery, a classified column, the vault or a backup.
 
 use icelock_base::{Error, Result};
 use icelock_site::TableName;
@@ -12,9 +10,8 @@ use icelock_store::Store;
 use crate::table::local_path;
 use crate::{Lakehouse, Table};
 
-/// The site's own files, apart from other engines' tables in its warehouse.
+/// The files of icelock's tables, the vault, and every local file outside the warehouse.
 pub struct OffLimits {
-    site_folder: PathBuf,
     warehouse: Store,
     /// The vault, and the location of each table that icelock keeps.
     stores: Vec<Store>,
@@ -34,7 +31,6 @@ impl Lakehouse {
             }
         }
         Ok(OffLimits {
-            site_folder: self.layout.root().to_owned(),
             warehouse: self.layout.warehouse(),
             stores,
         })
@@ -49,10 +45,10 @@ impl OffLimits {
             return Ok(());
         }
         Err(Error::refused(format!(
-            "{} names files that belong to one of icelock's tables, or to the site itself",
+            "{} names files that belong to one of icelock's tables, or lie outside the warehouse",
             table.name
         ))
-        .hint("have the other engine copy the rows into files of its own"))
+        .hint("have the other engine copy the rows into files of its own, in the warehouse"))
     }
 
     pub(crate) fn covers(&self, uri: &str) -> bool {
@@ -75,7 +71,6 @@ impl OffLimits {
                 .is_ok_and(|folder| path.starts_with(folder))
         };
         let is_in_store = |store: &Store| store.folder().is_some_and(is_within);
-        self.stores.iter().any(is_in_store)
-            || is_within(&self.site_folder) && !is_in_store(&self.warehouse)
+        self.stores.iter().any(is_in_store) || !is_in_store(&self.warehouse)
     }
 }

@@ -81,6 +81,21 @@ pub fn blocks_in_force(session: &mut Session<'_>, table: &TableName) -> Result<V
     Ok(blocks)
 }
 
+/// Returns whether an earlier erasure keeps this key out.
+pub fn is_blocked(session: &mut Session<'_>, table: &Table, key: &RowKey) -> Result<bool> {
+    let fields = || key.parts.iter().map(|part| part.field);
+    Ok(blocks_in_force(session, &table.name)?
+        .iter()
+        .any(|BlockInForce { block, .. }| {
+            block.columns.iter().map(|(field, _)| *field).eq(fields())
+                && block.hash
+                    == hash(
+                        &block.salt,
+                        key.parts.iter().map(|part| part.value.as_str()),
+                    )
+        }))
+}
+
 impl Blocklist {
     pub fn read(session: &mut Session<'_>, table: &Table) -> Result<Self> {
         let mut groups = Vec::<Group>::new();

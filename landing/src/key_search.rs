@@ -39,7 +39,7 @@ impl Landing<'_> {
         Ok(among_rows)
     }
 
-    /// Returns whether one of a delivery's files has each of the key's values somewhere in its
+    /// Returns whether one of a delivery's files has each of the key's values as a word in its
     /// bytes. The files are not parsed, so they need not be authenticated.
     pub fn spells_out_key(&self, delivery: &Request, key: &RowKey) -> Result<bool> {
         for file in self.originals(delivery)? {
@@ -99,9 +99,25 @@ impl Landing<'_> {
     }
 }
 
-fn contains(mut content: impl Read, wanted: &[u8]) -> Result<bool> {
+/// Returns whether `word` stands in `text`, other than as part of a longer word or number.
+pub fn has_word(text: &[u8], word: &[u8]) -> bool {
+    has_enclosed_word(&[b" ", text, b" "].concat(), word)
+}
+
+/// Works like [`has_word`], but finds only a word that has a byte on either side of it.
+fn has_enclosed_word(text: &[u8], word: &[u8]) -> bool {
+    let is_boundary = |at: Option<usize>| {
+        at.and_then(|at| text.get(at))
+            .is_some_and(|byte| !byte.is_ascii_alphanumeric())
+    };
+    memmem::find_iter(text, word)
+        .any(|start| is_boundary(start.checked_sub(1)) && is_boundary(Some(start + word.len())))
+}
+
+fn contains(content: impl Read, word: &[u8]) -> Result<bool> {
     const CHUNK_BYTES: u64 = 4 << 20;
 
+    let mut content = b" ".chain(content).chain(&b" "[..]);
     let mut window = Vec::new();
     while content
         .by_ref()
@@ -109,11 +125,25 @@ fn contains(mut content: impl Read, wanted: &[u8]) -> Result<bool> {
         .read_to_end(&mut window)?
         > 0
     {
-        if memmem::find(&window, wanted).is_some() {
+        if has_enclosed_word(&window, word) {
             return Ok(true);
         }
-        // The value may begin in this chunk and end in the next.
-        window.drain(..window.len().saturating_sub(wanted.len()));
+        // The word may begin in this chunk and end in the next.
+        window.drain(..window.len().saturating_sub(word.len() + 1));
     }
     Ok(false)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::contains;
+
+    #[test]
+    fn a_key_is_not_found_inside_a_longer_number_even_across_chunks() {
+        for padding in (4 << 20) - 6..(4 << 20) + 2 {
+            let file = |text: &str| [vec![b','; padding], text.into()].concat();
+            assert!(contains(&file("42")[..], b"42").unwrap());
+            assert!(!contains(&file("142,420")[..], b"42").unwrap());
+        }
+    }
 }

@@ -35,7 +35,7 @@ mod revalidate;
 mod seal;
 mod staged_files;
 
-pub use blocked::{KeyBlock, blocks_in_force};
+pub use blocked::{KeyBlock, blocks_in_force, is_blocked};
 pub use classified::UnresolvedClassification;
 pub use feeds::Feeds;
 use icelock_base::{Monitor, Result};
@@ -46,7 +46,7 @@ pub use inbox::attempts::AttemptCache;
 pub use inbox::strays::SetAside;
 pub use inbox::watch::Watcher;
 pub use inbox::{Origin, Pass};
-pub use key_search::KeySearch;
+pub use key_search::{KeySearch, has_word};
 pub use profile::{ColumnProfile, Profile};
 
 use crate::content::QueryPurpose;

@@ -199,6 +199,20 @@ impl Session<'_> {
         ))
     }
 
+    /// Returns each snapshot that main has had, or the one that has since replaced it, with the time
+    /// from which it did.
+    pub fn log_of_main(&mut self, table: &TableName) -> Result<Vec<(DateTime<Utc>, i64)>> {
+        let replacements = self.snapshot_replacements(table)?;
+        let mut log = Vec::new();
+        for Recorded { time, entry, .. } in self.commits(table, None, None)? {
+            if let Some(main) = entry.commit.and_then(|commit| commit.main) {
+                log.push((time, *replacements.get(&main).unwrap_or(&main)));
+            }
+        }
+        log.dedup_by_key(|(_, snapshot)| *snapshot);
+        Ok(log)
+    }
+
     /// Returns the entries that made a snapshot: the first, and one for each time that the table
     /// was relocated.
     pub fn entries_that_made(&mut self, table: &TableName, snapshot: i64) -> Result<Vec<Recorded>> {

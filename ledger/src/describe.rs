@@ -207,7 +207,9 @@ fn describe_read(read: &Read, sql: Option<&str>) -> String {
         if own.is_filtered {
             description += ", under a row filter";
         }
-        tables.push(description);
+        if !tables.contains(&description) {
+            tables.push(description);
+        }
     }
     if tables.is_empty() {
         tables.push("no table".to_owned());

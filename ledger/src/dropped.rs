@@ -5,7 +5,7 @@ use icelock_base::{Error, Result, text};
 use icelock_site::TableName;
 
 use crate::entry::term;
-use crate::{Event, Recorded, RequestId, Search, Session};
+use crate::{Event, EventKind, Recorded, RequestId, Search, Session};
 
 /// A drop that has not been reversed.
 #[derive(Debug, Clone, Copy)]
@@ -40,6 +40,17 @@ impl Session<'_> {
         Ok(!commits.iter().any(|commit| {
             commit.position > last.position && matches!(commit.entry.event, Event::Published)
         }))
+    }
+
+    /// Returns whether a table's rows have been deleted since a request's last commit to it.
+    pub fn is_deleted_since(&mut self, table: &TableName, request: RequestId) -> Result<bool> {
+        let commits = self.commits(table, None, None)?;
+        let last_commit = commits
+            .iter()
+            .rfind(|commit| commit.entry.request == Some(request));
+        let since = last_commit.map_or(0, |commit| commit.position);
+        let deletions = self.all(EventKind::Deleted, Some(table))?;
+        Ok(deletions.iter().any(|deletion| deletion.position > since))
     }
 
     /// Fails if a table is dropped.

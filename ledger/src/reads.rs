@@ -80,6 +80,15 @@ impl Session<'_> {
     /// Returns the reads that could have included rows of a delivery, oldest first. A query's
     /// conditions and the reader's row filter may have left those rows out.
     pub fn reads_reaching(&mut self, delivery: &Request) -> Result<Vec<Recorded>> {
+        self.reads_reaching_among(delivery, &mut BTreeMap::new())
+    }
+
+    /// `by_table` keeps each table's reads from one call to the next.
+    fn reads_reaching_among(
+        &mut self,
+        delivery: &Request,
+        by_table: &mut BTreeMap<TableName, Vec<Recorded>>,
+    ) -> Result<Vec<Recorded>> {
         let history = self.history(delivery.id)?;
         let published_at = first_position(&history, &[EventKind::Published]);
         let purged_at = first_position(&history, &[EventKind::Purged]);
@@ -93,22 +102,19 @@ impl Session<'_> {
                 continue;
             };
             let snapshots = self.snapshots_with(&part)?;
-            let until_purged = Search {
-                event: Some(EventKind::Read),
-                table: Some(table.to_string()),
-                before: purged_at,
-                ..Search::default()
-            };
-            // A commit can be read a moment before it is on the ledger, so for a query only the
-            // snapshot counts.
-            reads.extend(self.search(&until_purged)?.into_iter().filter(|recorded| {
-                has_reached(
-                    recorded,
-                    table,
-                    &snapshots,
-                    recorded.position > published_at,
-                )
-            }));
+            if !by_table.contains_key(table) {
+                by_table.insert(table.clone(), self.all(EventKind::Read, Some(table))?);
+            }
+            for recorded in &by_table[table] {
+                // A commit can be read a moment before it is on the ledger, so for a query only the
+                // snapshot counts.
+                let is_after_publication = recorded.position > published_at;
+                if purged_at.is_none_or(|purged_at| recorded.position < purged_at)
+                    && has_reached(recorded, table, &snapshots, is_after_publication)
+                {
+                    reads.push(recorded.clone());
+                }
+            }
         }
         reads.sort_by_key(|recorded| recorded.position);
         reads.dedup_by_key(|recorded| recorded.position);
@@ -118,8 +124,9 @@ impl Session<'_> {
     /// Returns the names of the people who could have read rows of any of these deliveries.
     pub fn readers_of(&mut self, deliveries: &[Request]) -> Result<Vec<String>> {
         let mut names = BTreeSet::new();
+        let mut by_table = BTreeMap::new();
         for delivery in deliveries {
-            let reads = self.reads_reaching(delivery)?;
+            let reads = self.reads_reaching_among(delivery, &mut by_table)?;
             names.extend(reads.into_iter().filter_map(|read| read.entry.actor));
         }
         Ok(names.into_iter().collect())
@@ -143,6 +150,17 @@ impl Session<'_> {
             }
         }
         Ok(loads)
+    }
+
+    /// Returns whether rows were removed from a table's snapshots at or after a position.
+    pub fn is_cleansed_since(&mut self, table: &TableName, position: u64) -> Result<bool> {
+        let last = self.search(&Search {
+            event: Some(EventKind::Cleansed),
+            table: Some(table.to_string()),
+            limit: Some(1),
+            ..Search::default()
+        })?;
+        Ok(last.iter().any(|recorded| recorded.position >= position))
     }
 
     /// Returns the entry at a position, if it records a read.

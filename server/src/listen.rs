@@ -248,10 +248,17 @@ async fn serve_flight(
     let flight = TowerToHyperService::new(flight);
     let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(peer);
+        let content_type = request.headers().get(hyper::header::CONTENT_TYPE);
+        let is_grpc =
+            content_type.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
         let pending_response = flight.call(request.map(|body| activity.watch(body)));
         let activity = activity.clone();
         async move {
-            let response = pending_response.await;
+            let mut response = pending_response.await;
+            // gRPC answers even an unknown path with 200, which a health check would take for success.
+            if !is_grpc && let Ok(response) = &mut response {
+                *response.status_mut() = hyper::StatusCode::HTTP_VERSION_NOT_SUPPORTED;
+            }
             activity.begin_waiting();
             response
         }

@@ -32,6 +32,12 @@ pub struct Reading {
 }
 
 impl Site {
+    /// Returns whether a table has an entry that says who may read it. When a feed is removed, its
+    /// `readers` go with it, so its table stays closed until `[tables]` names it.
+    pub fn is_offered_to_readers(&self, table: &TableName) -> bool {
+        self.feeds_of(table).next().is_some() || self.declared_tables.contains_key(table)
+    }
+
     /// Returns the row filters that apply to a person in a table, all of which a row must meet.
     /// Returns `None` if some `readers` setting for the table leaves the person out.
     pub fn row_filters(&self, table: &TableName, person: &str) -> Option<Vec<&str>> {

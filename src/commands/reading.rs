@@ -95,8 +95,11 @@ pub fn sql(context: &Context, arguments: SqlArgs) -> Result<Status> {
 
     let output = match format {
         _ if context.wants_json() => rows_as_json(&answer)?,
-        Format::Csv => answer.to_sheet()?.with_formulas_escaped().to_csv(),
-        Format::Table => render::answer(&answer.to_sheet()?, &answer.banner),
+        Format::Csv => answer
+            .to_sheet(usize::MAX)?
+            .with_formulas_escaped()
+            .to_csv(),
+        Format::Table => render::answer(&answer.to_sheet(usize::MAX)?, &answer.banner),
     };
     terminal::print(&output)?;
     for warning in &answer.warnings {
@@ -121,7 +124,7 @@ fn rows_as_json(answer: &QueryView) -> Result<String> {
             .map(|column| serde_json::Value::from(column.name.as_str()).to_string()),
     );
     let mut objects = Vec::new();
-    for row in answer.values()? {
+    for row in answer.values(usize::MAX)? {
         let members = names
             .iter()
             .zip(row)

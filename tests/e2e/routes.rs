@@ -18,6 +18,7 @@ const SIGNED_IN: [u16; 8] = [401, 200, 200, 200, 200, 200, 200, 200];
 const OF_THE_FEED: [u16; 8] = [401, 200, 200, 404, 200, 404, 404, 404];
 const AUDITORS: [u16; 8] = [401, 403, 403, 403, 200, 403, 403, 200];
 const CLEARED_AUDITORS: [u16; 8] = [401, 403, 403, 403, 200, 403, 403, 404];
+const NOT_FOUND: [u16; 8] = [401, 404, 404, 404, 404, 404, 404, 404];
 const NO_ONE: [u16; 8] = [401; 8];
 
 #[test]
@@ -106,6 +107,32 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
         ("GET /api/v1/audit/entries.csv", none(), AUDITORS),
         ("GET /api/v1/audit/entries.jsonl", none(), AUDITORS),
         ("POST /api/v1/audit/report", sending.clone(), AUDITORS),
+        (
+            "POST /api/v1/sql",
+            json!({ "sql": "SELECT count(*) FROM staged", "request": "I-2" }).to_string(),
+            [401, 403, 200, 404, 403, 404, 404, 404],
+        ),
+        (
+            "POST /requests/{id}/query",
+            "sql=SELECT+1".to_owned(),
+            [401, 403, 200, 404, 403, 404, 404, 404],
+        ),
+        ("GET /api/v1/clients", none(), SIGNED_IN),
+        (
+            "POST /api/v1/clients",
+            json!({ "name": "n" }).to_string(),
+            [401, 403, 403, 403, 403, 403, 403, 403],
+        ),
+        (
+            "POST /api/v1/clients/{client}/renewal",
+            "{}".to_owned(),
+            NOT_FOUND,
+        ),
+        (
+            "POST /api/v1/clients/{client}/revocation",
+            none(),
+            NOT_FOUND,
+        ),
         (
             "POST /requests/{id}",
             form("digest=", 0),
@@ -221,6 +248,7 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
         let (method, path) = route.split_once(' ').unwrap();
         let path = path
             .replace("{id}", "I-2")
+            .replace("{client}", "client-0")
             .replace("{feed}", "orders")
             .replace("{name}", "orders")
             .replace("{table}", "sales.orders");

@@ -7,13 +7,13 @@ from certificates import Authority
 from front import Front
 from places import Place
 from rest_catalog import Catalog
-from servers import Postgres, Seaweed, aws_environment
+from servers import Postgres, Seaweed, Trino, aws_environment
 from sites import Site
 from web import Mock
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "trino: needs Trino, which is large and slow to start")
+    config.addinivalue_line("markers", "trino: needs Trino, which is large and slow to start, or another engine to install")
     # Neither the user's own AWS settings nor a proxy may lead a client away from the test's servers.
     for name in [name for name in os.environ if name.startswith(("AWS_", "PG", "PYICEBERG_"))]:
         del os.environ[name]
@@ -30,6 +30,12 @@ def postgres():
 @pytest.fixture(scope="session")
 def seaweed():
     with Seaweed() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Trino() as server:
         yield server
 
 

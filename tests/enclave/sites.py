@@ -12,7 +12,7 @@ from servers import wait_for
 ROOT = Path(__file__).parents[2]
 BINARY = Path(os.environ.get("ICELOCK_BINARY", ROOT / "target/debug/icelock")).resolve()
 PEOPLE = {"operator": "operator", "reviewer1": "reviewer", "reviewer2": "reviewer"}
-PEOPLE |= {"analyst": "analyst", "auditor": "auditor"}
+PEOPLE |= {"analyst": "analyst", "auditor": "auditor", "reader": "reader"}
 COLUMNS = [
     {"name": "id", "logicalType": "integer", "primaryKey": True},
     {"name": "part", "logicalType": "string", "required": True},
@@ -31,6 +31,8 @@ def rows(first, count=6, value="v"):
 def toml(value):
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(toml, value)) + "]"
     return json.dumps(value, default=str)
 
 

@@ -2,18 +2,11 @@
 
 import pytest
 from places import Place
-from servers import Trino
 from sites import FAULT, rows
 from twins import GRAINS, SUMMED, TOKENS, Twins, add_catalog, records
 from web import Mock, Reply
 
 pytestmark = pytest.mark.trino
-
-
-@pytest.fixture(scope="module")
-def server():
-    with Trino() as server:
-        yield server
 
 
 @pytest.fixture(scope="module")

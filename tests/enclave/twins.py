@@ -81,7 +81,7 @@ def records(first, count):
 
 
 def add_catalog(server, place):
-    """As docs/guides/use-servers.md has it for analysts. Returns a function that runs a query there."""
+    """As docs/guides/use-servers.md has it. Returns a function that runs a query there."""
     connection = trino.dbapi.connect(server.url, user="analyst", catalog=place.name)
     properties = {
         "iceberg.catalog.type": "jdbc",

@@ -100,6 +100,13 @@ def gate(tmp_path):
 
 
 @pytest.fixture
+def lake(tmp_path):
+    from reader_site import ReaderSite
+
+    return ReaderSite(tmp_path / "a site")
+
+
+@pytest.fixture
 def gpg():
     with keyring() as ring:
         yield ring

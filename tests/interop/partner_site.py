@@ -43,6 +43,8 @@ def toml(value):
     if isinstance(value, dict):
         entries = (f"{key} = {toml(item)}" for key, item in value.items() if item is not None)
         return "{ " + ", ".join(entries) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(toml, value)) + "]"
     return json.dumps(value)
 
 

@@ -277,3 +277,25 @@ def test_a_month_is_sent_again_and_its_first_delivery_purged(console):
         console.picture(page, "change")
         decide(page, "Approve", "confirmed")
     expect(page.get_by_role("heading", level=1)).to_contain_text("published")
+
+def test_a_reviewer_queries_a_delivery_and_attaches_the_query(console):
+    page = console.enter("reviewer2")
+    page.goto("/requests/I-6")
+
+    def ask(query):
+        page.get_by_label("SQL").fill(query)
+        page.get_by_role("button", name="Run the query").click()
+
+    ask("SELECT nihgts FROM staged")
+    expect(page.get_by_role("alert")).to_contain_text("nihgts")
+    expect(page.get_by_label("SQL")).to_have_value("SELECT nihgts FROM staged")
+    query = "SELECT '<b>' || ward AS ward, count(patient_id) AS known FROM result GROUP BY 1 ORDER BY 1"
+    ask(query)
+    assert page.get_by_role("region", name="The query's result").locator("tr").all_inner_texts()[1] == "<b>burns\t0"
+    console.picture(page, "query")
+
+    page.get_by_role("checkbox", name=query).check()
+    decide(page, "Approve", "the wards are as expected")
+    expect(page.get_by_role("heading", level=1)).to_contain_text("published")
+    expect(page.get_by_text(query)).to_be_visible()
+    expect(page.get_by_label("SQL")).to_have_count(0)

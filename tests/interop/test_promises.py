@@ -46,6 +46,9 @@ table list
 table history hospital.admissions
 table maintain
 retract I-1 {BY}auditor
+sql SELECT(1)AS/**/n --key people/reader
+client create notebook --key people/reader
+client list
 audit search
 audit verify
 audit checkpoint
@@ -56,6 +59,8 @@ backup ../copy --verify
 restore ../copy ../restored --key people/auditor
 clock
 purge I-2 {BY}auditor
+erase hospital.admissions --where admission_id=20007 {BY}auditor
+table drop hospital.admissions {BY}auditor
 rotate-key --reason yearly""".splitlines()
 
 
@@ -181,6 +186,26 @@ def test_a_site_with_partners_own_keys_opens_whole(tmp_path):
     rows = {table["table"]: table["rows"] for table in run("table list")}
     assert rows == {"shop.customers": 3, "shop.orders": 3, "depot.stock": 1, "mainframe.stock": 1}
     assert run("rescan --key auditor")["matching"] == []
+    assert run("audit verify")["verified"]
+
+
+def test_a_site_with_readers_an_erasure_and_a_drop_opens_whole(tmp_path):
+    run = unpacked(PROMISES / "reader-site.tar.gz", tmp_path)
+    run("init")
+    for line, then in json.loads((tmp_path / "answers.json").read_text()).items():
+        assert is_within(then, run(line)), line
+    run("audit verify --checkpoint ../checkpoint.txt")
+    run("verify ../evidence-I-1 --signer keys/site.pub")
+    assert run("restore ../backup ../restored --key auditor")["audit"]["verified"]
+
+    (refused,) = run("ingest", status=1)
+    assert "C-1 erased and blocked" in str(refused["findings"])
+    assert run("sql SELECT(id),card/**/FROM/**/orders --key ben") == [{"id": 3, "card": None}]
+    (client,) = run("client list")
+    assert run(f"client renew {client['client_id']} --key ana")["state"] == "valid"
+    run("table undrop sales.returns --reason fine --key auditor")
+    run("approve C-3 --reason fine --key reviewer1")
+    assert run("sql SELECT(card)FROM/**/returns --key ana") == [{"card": "g"}]
     assert run("audit verify")["verified"]
 
 

@@ -26,14 +26,14 @@ def decodings(content):
         yield from decodings(base64.b64decode(encoded))
 
 
-def having(root):
+def having(root, value=SPILL):
     """The kinds of file that have the value."""
     contents = {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
-    found = {path for path, content in contents.items() if any(SPILL.encode() in text for text in decodings(content))}
+    found = {path for path, content in contents.items() if any(value.encode() in text for text in decodings(content))}
     for path in root.rglob("ledger.db"):
         with contextlib.closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as ledger:
             bodies = [body.encode() for (body,) in ledger.execute("SELECT body FROM annexes")]
-        found |= {path for body in bodies for text in decodings(body) if SPILL.encode() in text}
+        found |= {path for body in bodies for text in decodings(body) if value.encode() in text}
     return {
         "/".join(path.relative_to(root).parts[:2]) + (path.suffix if "warehouse" in path.parts else "")
         for path in found

@@ -7,8 +7,9 @@ mod plan;
 mod unblock;
 
 use icelock_base::{Error, Result};
-use icelock_lakehouse::RowKey;
 use icelock_lakehouse::reading::without_values;
+use icelock_lakehouse::{KeyPart, RowKey};
+use icelock_landing::has_word;
 use icelock_ledger::{
     Action, Approved, ChangeDossier, Entry, ErasedKey, Erasure, Event, EventKind, Request, State,
 };
@@ -62,7 +63,7 @@ pub(crate) fn erase(
         delete_from_vault(changer, request.id)?;
         delete_other_copies(changer, &[name], &deliveries)?;
 
-        erase_key_from_queries(changer, request, key)?;
+        erase_key_from_queries(changer, name, request, key)?;
         erase_key(changer, name, request, key)?;
     }
 
@@ -146,20 +147,22 @@ fn erase_deliveries(
     Ok(())
 }
 
-/// Takes the values out of each recorded query that spells out a part of the key.
-fn erase_key_from_queries(changer: &Changer<'_>, request: &Request, key: &RowKey) -> Result<()> {
-    let mut spellings = Vec::new();
-    for part in &key.parts {
-        spellings.push(part.value.to_lowercase());
-        spellings.push(part.value.to_lowercase().replace('\'', "''"));
-    }
-    let reads = changer.ledger.read()?.all(EventKind::Read, None)?;
+/// Takes the values out of each recorded query of the table that spells out the key.
+fn erase_key_from_queries(
+    changer: &Changer<'_>,
+    name: &TableName,
+    request: &Request,
+    key: &RowKey,
+) -> Result<()> {
+    let reads = changer.ledger.read()?.all(EventKind::Read, Some(name))?;
     erase_values_of_queries(changer, &reads, request.id, |sql| {
-        let sql_in_lower_case = sql.to_lowercase();
-        let has_key = spellings
+        let plain = sql.to_lowercase().replace("''", "'");
+        let is_spelled_out =
+            |part: &KeyPart| has_word(plain.as_bytes(), part.value.to_lowercase().as_bytes());
+        key.parts
             .iter()
-            .any(|value| sql_in_lower_case.contains(value));
-        has_key.then(|| without_values(sql))
+            .all(is_spelled_out)
+            .then(|| without_values(sql))
     })
 }
 

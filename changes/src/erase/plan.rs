@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::{Error, Result, text};
 use icelock_lakehouse::{OriginCounter, RowKey, RowRemover, Table};
-use icelock_landing::{KeyBlock, KeySearch};
+use icelock_landing::{KeyBlock, KeySearch, is_blocked};
 use icelock_ledger::{Action, Holder, Kind, Point, Request, RequestFilter, RequestId, State};
 use icelock_site::TableName;
 
@@ -90,11 +90,13 @@ pub(super) fn plan_for_key(
     statement.warnings.push(warning("this cannot be undone"));
     let rows = sieve.count_unwanted(table, table.main())?;
     let columns = text::list(key.columns(table)?.into_iter().map(|(name, _)| name));
-    statement.add(Point::breaking(format!(
-        "delete the {} with this {columns} from main of {name}, and such rows from each older \
+    if !origins.is_empty() {
+        statement.add(Point::breaking(format!(
+            "delete the {} with this {columns} from main of {name}, and such rows from each older \
          snapshot and each hold; every other row stays",
-        text::counted(rows, "row")
-    )));
+            text::counted(rows, "row")
+        )));
+    }
     statement.change.rows = Some(rows);
     statement.change.deliveries = search.found.iter().map(|delivery| delivery.id).collect();
     statement.change.elsewhere =
@@ -104,11 +106,14 @@ pub(super) fn plan_for_key(
 
     describe_deliveries(&search.found, &mut statement);
     describe_other_copies(changer, &[name], &search.found, &mut statement)?;
+    statement.add(Point::new(format!(
+        "take the values out of each recorded query of {name} that spells out the key"
+    )));
     if blocks {
         statement.add(Point::new(
             "keep a salted hash of the key, and refuse each delivered row that has it",
         ));
-    } else {
+    } else if !is_blocked(&mut changer.ledger.read()?, table, key)? {
         statement.warn(
             "a later delivery can bring the key again".to_owned(),
             "to prevent that, ask with --block instead",
@@ -215,15 +220,16 @@ fn describe_deliveries(found: &[Request], statement: &mut Statement) {
     }
     // These ids are not clipped, because an approval lapses only if a point has changed.
     statement.add(Point::new(format!(
-        "delete the originals and the samples of {}, because a signed file cannot be edited; the \
-         other rows of those can then be neither scanned again nor rebuilt by a repair",
+        "delete the originals and the samples of {}, because a signed file cannot be edited; their \
+         other rows can then not be scanned again, and a repair needs a later backup, or a snapshot \
+         in which those rows are intact",
         text::list(found.iter().map(|delivery| delivery.id))
     )));
     for delivery in found {
         if matches!(delivery.state, State::Pending | State::Approved) {
             let id = delivery.id;
             statement.add(Point::breaking(format!(
-                "quarantine {id}, which is waiting and has such rows; to keep its other rows, have \
+                "quarantine {id}, which is waiting and has the key in its files; to keep its other rows, have \
                  it published first"
             )));
         }

@@ -101,8 +101,9 @@ impl Narrowing {
 
     fn narrow_access(&mut self, site: &mut Site, before: &Site) {
         self.narrow_people(site, before);
-        self.narrow_feeds(site, before);
+        // This must see the feeds as they were written, before the new ones are taken out.
         self.narrow_readers(site, before);
+        self.narrow_feeds(site, before);
         self.narrow_destinations(site, before);
         self.narrow_settings(site, before);
     }

@@ -12,8 +12,10 @@ impl Narrowing {
             if !widenings.is_empty() {
                 site.readers.push((table.clone(), old.clone()));
             }
-            for widening in widenings {
-                self.record(widening);
+            if site.is_offered_to_readers(table) {
+                for widening in widenings {
+                    self.record(widening);
+                }
             }
         }
 
@@ -21,8 +23,11 @@ impl Narrowing {
             .declared_tables
             .extract_if(.., |table, _| !before.declared_tables.contains_key(table));
         for (table, label) in Vec::from_iter(new_tables) {
+            let label = site
+                .known_label_of(&table)
+                .map_or(label.clone(), |earlier| earlier.join(&label));
             self.record(format!("{table} may be read, labelled {label}"));
-            // A table that once had a feed can be read already, and the entry may restrict that.
+            // The table's feed may be kept while its removal awaits review.
             site.readers.push((table, ReaderList::new()));
         }
 

@@ -24,6 +24,7 @@ pub(super) struct Losses {
 }
 
 /// How a snapshot was made, according to the ledger.
+#[derive(Clone, Copy)]
 struct Derivation {
     /// The snapshot that it was made from, or `None` for the empty table.
     parent: Option<i64>,
@@ -58,14 +59,14 @@ pub(super) fn rebuild_snapshots<'a>(
         .iter()
         .filter_map(|recorded| recorded.entry.commit.as_ref())
         .map(|commit| commit.label.clone());
-    let drops = changer
-        .ledger
-        .read()?
-        .changes(Action::Drop, Some(&table.name))?;
+    let mut session = changer.ledger.read()?;
+    let drops = session.changes(Action::Drop, Some(&table.name))?;
+    let erasures = session.changes(Action::Erase, Some(&table.name))?;
+    drop(session);
     let mut replay = Replay {
         changer,
         rebuilder: Rebuilder::new(table, &survey.incomplete_snapshots, folder)?,
-        derivations: derivations(&commits, &drops),
+        derivations: derivations(&commits, &drops, &erasures),
         labels: labels.collect(),
         failed: BTreeSet::new(),
     };
@@ -277,7 +278,11 @@ fn shape_when_written(history: &[Recorded], table: &TableName) -> Option<Digest>
 }
 
 /// Works out from a table's commits how each of main's snapshots was made.
-fn derivations(commits: &[Recorded], drops: &[Request]) -> BTreeMap<i64, Derivation> {
+fn derivations(
+    commits: &[Recorded],
+    drops: &[Request],
+    erasures: &[Request],
+) -> BTreeMap<i64, Derivation> {
     let mut derivations = BTreeMap::new();
     let mut seen = BTreeSet::new();
     let mut main = None;
@@ -324,7 +329,30 @@ fn derivations(commits: &[Recorded], drops: &[Request]) -> BTreeMap<i64, Derivat
             };
             derivations.insert(id, derivation);
         }
+        if erasures
+            .iter()
+            .any(|erasure| Some(erasure.id) == entry.request)
+        {
+            continue_from_copies(&mut derivations, entry.event.replaced());
+        }
         main = commit.main;
     }
     derivations
+}
+
+/// Makes an erasure's copies stand for the snapshots that they replaced. The originals of the
+/// deliveries that had the key are gone, so a replay must begin at a copy that has their other rows.
+fn continue_from_copies(derivations: &mut BTreeMap<i64, Derivation>, replaced: &[[i64; 2]]) {
+    for [old, new] in replaced {
+        match derivations.get(old).copied() {
+            Some(derivation) => derivations.insert(*new, derivation),
+            None => derivations.remove(new),
+        };
+    }
+    let copies = BTreeMap::from_iter(replaced.iter().map(|[old, new]| (*old, *new)));
+    for derivation in derivations.values_mut() {
+        derivation.parent = derivation
+            .parent
+            .map(|parent| *copies.get(&parent).unwrap_or(&parent));
+    }
 }

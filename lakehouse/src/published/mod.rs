@@ -12,6 +12,7 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use bytes::Bytes;
+use chrono::{DateTime, Utc};
 use iceberg::spec::{DataContentType, DataFileFormat, MAIN_BRANCH};
 use icelock_base::{Context, Digest, Error, Result};
 use icelock_store::Store;
@@ -34,6 +35,8 @@ pub struct PublishedTable {
     location: String,
     /// This is set for another engine's table.
     off_limits: Option<OffLimits>,
+    /// If this is set, it takes the place of the metadata's own snapshot log.
+    log: Option<Vec<(DateTime<Utc>, i64)>>,
     files: Mutex<Files>,
 }
 
@@ -93,8 +96,20 @@ impl PublishedTable {
             snapshots,
             location,
             off_limits,
+            log: None,
             files: Mutex::default(),
         }
+    }
+
+    /// Gives the times from which main had each snapshot. The copies that an erasure makes bear the
+    /// erasure's time, so without this an engine would travel to the wrong snapshot.
+    pub fn set_log(&mut self, mut log: Vec<(DateTime<Utc>, i64)>) {
+        // The log must have no gap, or the time of an expired snapshot would lead to an older one.
+        let last_missing = log
+            .iter()
+            .rposition(|(_, id)| !self.table.has_snapshot(*id));
+        log.drain(..last_missing.map_or(0, |position| position + 1));
+        self.log = Some(log);
     }
 
     pub fn location(&self) -> &str {
@@ -135,6 +150,9 @@ impl PublishedTable {
                 .is_some_and(|id| published.contains(&id))
         };
 
+        if let Some(log) = &self.log {
+            replace_log(&mut metadata, log);
+        }
         for list in ["snapshots", "snapshot-log"] {
             if let Some(Value::Array(items)) = metadata.get_mut(list) {
                 items.retain(is_published);
@@ -273,6 +291,30 @@ impl PublishedTable {
         match self.name_of(uri) {
             Some(name) => format!("{}/{name}", self.location),
             None => uri.to_owned(),
+        }
+    }
+}
+
+/// Puts a snapshot log into metadata, and dates each of its snapshots by its first entry.
+fn replace_log(metadata: &mut Value, log: &[(DateTime<Utc>, i64)]) {
+    let entries = log
+        .iter()
+        .map(|(time, id)| json!({ "timestamp-ms": time.timestamp_millis(), "snapshot-id": id }));
+    metadata["snapshot-log"] = entries.collect();
+
+    let first_times: HashMap<_, _> = log
+        .iter()
+        .rev()
+        .map(|(time, id)| (*id, time.timestamp_millis()))
+        .collect();
+    if let Some(Value::Array(snapshots)) = metadata.get_mut("snapshots") {
+        for snapshot in snapshots {
+            if let Some(time) = snapshot["snapshot-id"]
+                .as_i64()
+                .and_then(|id| first_times.get(&id))
+            {
+                snapshot["timestamp-ms"] = json!(time);
+            }
         }
     }
 }

@@ -97,7 +97,8 @@ impl Rejected {
                 format!("this row has a key that {erasure} erased and blocked"),
             )
             .hint(format!(
-                "have the sender leave it out; `icelock unblock {erasure}` asks to let it in again"
+                "have the sender leave it out, and run `icelock erase` again to delete this file; \
+                 `icelock unblock {erasure}` asks to let the key in"
             ));
             self.numbered
                 .entry(record)

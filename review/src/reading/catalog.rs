@@ -47,9 +47,17 @@ pub struct TableCache(Mutex<HashMap<Version, (Arc<PublishedTable>, Instant)>>);
 
 #[derive(PartialEq, Eq, Hash)]
 struct Version {
-    table: TableName,
+    load: Load,
     /// The token of the table's last commit on the ledger.
     commit: Option<String>,
+}
+
+/// A table as one load offered it.
+#[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct Load {
+    table: TableName,
+    /// Another engine's table may be made anew, and then repeats its sequence numbers.
+    main: Option<i64>,
     history_until: i64,
 }
 
@@ -60,8 +68,7 @@ struct Pass {
     person: String,
     sign_in: SignIn,
     client: Option<String>,
-    table: TableName,
-    history_until: i64,
+    load: Load,
     expires_at: DateTime<Utc>,
 }
 
@@ -77,6 +84,7 @@ pub struct FileCredentials<'a> {
 /// Records that an engine loads a table, and returns the table with credentials for its files.
 pub fn load_table(gate: &Gate, principal: &Principal<'_>, name: &TableName) -> Result<LoadedTable> {
     let person = principal.caller.person;
+    let began_at = gate.ledger().read()?.size()?;
     let opened = open(gate, person, name, None).and_then(|(published, label)| {
         published.require_reachable()?;
         Ok((published, label))
@@ -91,14 +99,17 @@ pub fn load_table(gate: &Gate, principal: &Principal<'_>, name: &TableName) -> R
         person: person.name.clone(),
         sign_in: principal.caller.sign_in.clone(),
         client: principal.client.clone(),
-        table: name.clone(),
-        history_until: published.history_until(),
+        load: Load {
+            table: name.clone(),
+            main: published.table.main(),
+            history_until: published.history_until(),
+        },
         expires_at: clock::now() + gate.site().reading.access,
     };
     let tables = vec![TableRead {
         table: name.clone(),
         snapshot: published.table.main(),
-        history_until: Some(pass.history_until),
+        history_until: Some(pass.load.history_until),
         columns: published.table.columns(),
         masked: Vec::new(),
         is_filtered: false,
@@ -107,6 +118,7 @@ pub fn load_table(gate: &Gate, principal: &Principal<'_>, name: &TableName) -> R
         gate,
         principal,
         NewRead {
+            began_at,
             via: Via::Catalog,
             tables,
             sql: None,
@@ -154,8 +166,8 @@ pub fn open_file(
         "this is no file of a published snapshot of a table that you have just loaded",
     )
     .hint("load the table again");
-    for (name, history_until) in loads {
-        match cache.get(gate, person, name, history_until) {
+    for load in loads {
+        match cache.get(gate, person, load) {
             Ok(published) => {
                 if let Some(file) = published.file(bucket_and_key)? {
                     return Ok(file);
@@ -174,12 +186,11 @@ fn secret_key(gate: &Gate, credentials: FileCredentials<'_>) -> Result<String> {
     }
 }
 
-/// Returns whose credentials these are, and each table that they reach with its highest sequence
-/// number. The caller has verified the signature.
+/// Returns whose credentials these are, and what they reach. The caller has verified the signature.
 fn loaded_tables<'g>(
     gate: &'g Gate,
     credentials: FileCredentials<'_>,
-) -> Result<(&'g Person, Vec<(TableName, i64)>)> {
+) -> Result<(&'g Person, Vec<Load>)> {
     let Some(token) = credentials.session_token else {
         let client = credentials.access_key;
         let person = recognise_client(gate, client)?.caller.person;
@@ -188,7 +199,13 @@ fn loaded_tables<'g>(
         return Ok((
             person,
             loads
-                .filter_map(|load| Some((load.table, load.history_until?)))
+                .filter_map(|load| {
+                    Some(Load {
+                        history_until: load.history_until?,
+                        main: load.snapshot,
+                        table: load.table,
+                    })
+                })
                 .collect(),
         ));
     };
@@ -211,29 +228,19 @@ fn loaded_tables<'g>(
             "the key or the account has passed to someone else",
         ));
     }
-    Ok((person, vec![(pass.table, pass.history_until)]))
+    Ok((person, vec![pass.load]))
 }
 
 impl TableCache {
     /// Returns a table, if the person may still read its files.
-    fn get(
-        &self,
-        gate: &Gate,
-        person: &Person,
-        name: TableName,
-        history_until: i64,
-    ) -> Result<Arc<PublishedTable>> {
-        let filters = require_may_read(gate.site(), person, &name)?;
+    fn get(&self, gate: &Gate, person: &Person, load: Load) -> Result<Arc<PublishedTable>> {
+        let filters = require_may_read(gate.site(), person, &load.table)?;
         let mut session = gate.ledger().read()?;
-        require_open(&mut session, &name)?;
-        let commit = session.last_commit(&name)?.map(|commit| commit.token);
+        require_open(&mut session, &load.table)?;
+        let commit = session.last_commit(&load.table)?.map(|commit| commit.token);
         drop(session);
 
-        let version = Version {
-            table: name,
-            commit,
-            history_until,
-        };
+        let version = Version { load, commit };
         let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let cached = lock().get(&version).cloned();
         if let Some((published, since)) = cached
@@ -243,7 +250,12 @@ impl TableCache {
             return Ok(published);
         }
 
-        let (published, _) = open(gate, person, &version.table, Some(history_until))?;
+        let (published, _) = open(
+            gate,
+            person,
+            &version.load.table,
+            Some(version.load.history_until),
+        )?;
         let published = Arc::new(published);
         let mut tables = lock();
         tables.retain(|_, (_, since)| since.elapsed() < CACHE_TIME);
@@ -269,7 +281,12 @@ fn open(
         ..
     } = Permit::for_reader(gate, person, name)?;
     let label = require_whole_files(gate, person, &table, &filters)?;
-    Ok((PublishedTable::new(table, until, off_limits), label))
+    let mut published = PublishedTable::new(table, until, off_limits);
+    let mut session = gate.ledger().read()?;
+    if session.is_cleansed_since(name, 0)? {
+        published.set_log(session.log_of_main(name)?);
+    }
+    Ok((published, label))
 }
 
 /// Returns the label of a table's files. Fails unless the person may see all that is in them,

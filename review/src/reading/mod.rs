@@ -14,7 +14,7 @@ mod permit;
 mod query;
 mod staged;
 
-use icelock_base::Result;
+use icelock_base::{Error, Result};
 pub use icelock_lakehouse::reading::{Answer, worker as query_worker};
 use icelock_ledger::{Entry, Event, Read, Request, TableRead, Via};
 use icelock_site::TableName;
@@ -34,6 +34,8 @@ pub struct Principal<'a> {
 
 /// A read that is about to be recorded.
 struct NewRead<'a> {
+    /// The size of the ledger before anything was looked at.
+    began_at: u64,
     via: Via,
     tables: Vec<TableRead>,
     sql: Option<&'a str>,
@@ -64,10 +66,24 @@ fn record(gate: &Gate, principal: &Principal<'_>, read: NewRead<'_>) -> Result<u
     gate.recorder()?.write(|transaction| {
         for name in &names {
             permit::require_open(transaction, name)?;
+            if transaction.is_cleansed_since(name, read.began_at)? {
+                return Err(Error::refused(format!(
+                    "rows of {name} were deleted while it was being read"
+                ))
+                .hint("try again"));
+            }
         }
         let request = read.delivery.map(|delivery| delivery.id);
-        if let Some(id) = request {
-            staged::require_not_concealed(&transaction.request(id)?)?;
+        if let Some(before) = read.delivery {
+            let now = transaction.request(before.id)?;
+            staged::require_not_concealed(&now)?;
+            if now.lacks_originals && !before.lacks_originals {
+                return Err(Error::refused(format!(
+                    "rows of {} were erased while it was being read",
+                    now.id
+                ))
+                .hint(format!("see `icelock show {}`", now.id)));
+            }
         }
 
         let query = match read.sql {

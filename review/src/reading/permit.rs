@@ -31,11 +31,12 @@ pub(super) struct Column {
 }
 
 /// Returns whether the configuration lets a person read a table, or any part of it.
-fn may_read(site: &Site, person: &Person, name: &TableName) -> bool {
+pub(super) fn may_read(site: &Site, person: &Person, name: &TableName) -> bool {
     let Some(label) = site.known_label_of(name) else {
         return false;
     };
     person.is(Role::Reader)
+        && site.is_offered_to_readers(name)
         && person.clearance.covers(&label)
         && site.row_filters(name, &person.name).is_some()
 }

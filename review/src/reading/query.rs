@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use arrow::datatypes::SchemaRef;
 use icelock_base::{Context, Error, Result, text};
 use icelock_exporter::Sheet;
-use icelock_lakehouse::reading::{Answer, Job, Outcome, Source, Staged, WrittenName, tables_in};
+use icelock_lakehouse::reading::{
+    Answer, Form, Job, Outcome, Source, Staged, WrittenName, tables_in,
+};
 use icelock_ledger::{Entry, Request, RequestId, TableRead, Via};
 use icelock_site::TableName;
 use icelock_trust::Label;
@@ -14,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::as_of::choose_snapshot;
-use super::permit::{Permit, readable_tables, require_reader, unknown_table};
+use super::permit::{Permit, may_read, readable_tables, require_reader, unknown_table};
 use super::staged::{delivery_to_query, staged_source};
 use super::{NewRead, Principal, record};
 use crate::Gate;
@@ -31,7 +33,7 @@ pub struct QueryBody {
     pub request: Option<RequestId>,
 }
 
-/// The result of a query that is on the ledger.
+/// The result of a query that is on the ledger. It is Arrow for Flight SQL, and otherwise JSON.
 pub struct Answered {
     pub answer: Answer,
     entry: u64,
@@ -83,11 +85,15 @@ pub fn query(
     body: &QueryBody,
     via: Via,
 ) -> Result<Answered> {
+    let began_at = gate.ledger().read()?.size()?;
     let Prepared {
-        job,
+        mut job,
         permits,
         delivery,
     } = prepare(gate, principal, body)?;
+    if via == Via::Flight {
+        job.form = Form::Arrow;
+    }
     let snapshots = Vec::from_iter(job.sources.iter().map(|source| source.snapshot));
     let Outcome {
         fields_read,
@@ -126,6 +132,7 @@ pub fn query(
     warnings.dedup();
 
     let read = NewRead {
+        began_at,
         via,
         tables,
         sql: Some(&body.sql),
@@ -144,13 +151,14 @@ pub fn query(
 /// Returns the columns that a query would give. No row is read, so nothing is recorded.
 pub fn describe(gate: &Gate, principal: &Principal<'_>, body: &QueryBody) -> Result<SchemaRef> {
     let job = Job {
-        only_describes: true,
+        form: Form::Schema,
         ..prepare(gate, principal, body)?.job
     };
     Ok(gate
         .lakehouse()
         .run_query(job, gate.monitor())?
         .answer?
+        .into_batches()?
         .schema())
 }
 
@@ -226,7 +234,7 @@ fn resolve_all(
     let job = Job {
         sql: body.sql.clone(),
         sources,
-        only_describes: false,
+        form: Form::Json,
         timeout: limits.timeout,
         memory: limits.memory,
         max_rows: limits.max_rows,
@@ -248,10 +256,10 @@ fn published_source(
     let name = match matching(readable, written)[..] {
         [only] => only.clone(),
         // The permit tells a person who may read a dropped table what has become of it.
-        [] => written
-            .to_string()
-            .parse()
-            .map_err(|_| unknown_table(written))?,
+        [] => match matching(gate.site().labelled_tables(), written)[..] {
+            [only] if may_read(gate.site(), principal.caller.person, only) => only.clone(),
+            _ => return Err(unknown_table(written)),
+        },
         ref several => {
             let problem = format!("{written} could be any of {}", text::list(several));
             return Err(Error::invalid(problem).hint("write the table's name with its namespace"));
@@ -305,30 +313,36 @@ fn warnings_on(permit: &Permit, fields_read: &BTreeSet<i32>) -> Vec<String> {
 
 impl Answered {
     pub fn into_view(self) -> Result<QueryView> {
-        let schema = self.answer.schema();
-        let columns = schema.fields().iter().map(|field| ColumnOfAnswer {
-            name: field.name().clone(),
-            kind: field.data_type().to_string(),
-        });
+        #[derive(Deserialize)]
+        struct Written {
+            columns: Vec<ColumnOfAnswer>,
+            rows: Box<RawValue>,
+        }
+
+        let Written { columns, rows } = self.answer.into_json()?;
         Ok(QueryView {
             entry: self.entry,
             banner: self.banner.to_string(),
             warnings: self.warnings,
-            columns: columns.collect(),
-            rows: RawValue::from_string(self.answer.into_json()?)
-                .or_fault("cannot encode a query's result")?,
+            columns,
+            rows,
         })
     }
 }
 
 impl QueryView {
-    /// Returns each value as JSON.
-    pub fn values(&self) -> Result<Vec<Vec<&RawValue>>> {
-        serde_json::from_str(self.rows.get()).or_fault("cannot read a query's result")
+    /// Returns each value of the first `max_rows` rows as JSON.
+    pub fn values(&self, max_rows: usize) -> Result<Vec<Vec<&RawValue>>> {
+        const UNREADABLE: &str = "cannot read a query's result";
+        let rows: Vec<&RawValue> = serde_json::from_str(self.rows.get()).or_fault(UNREADABLE)?;
+        rows.into_iter()
+            .take(max_rows)
+            .map(|row| serde_json::from_str(row.get()).or_fault(UNREADABLE))
+            .collect()
     }
 
-    /// Returns each value as text.
-    pub fn to_sheet(&self) -> Result<Sheet> {
+    /// Returns each value of the first `max_rows` rows as text.
+    pub fn to_sheet(&self, max_rows: usize) -> Result<Sheet> {
         let as_text = |value: &&RawValue| {
             let is_text_or_null = value.get().starts_with(['"', 'n']);
             if is_text_or_null {
@@ -344,7 +358,7 @@ impl QueryView {
                 .map(|column| column.name.clone())
                 .collect(),
             rows: self
-                .values()?
+                .values(max_rows)?
                 .iter()
                 .map(|row| row.iter().map(as_text).collect())
                 .collect(),

@@ -159,7 +159,7 @@ pub fn query(call: &HttpCall<'_>) -> Result<Response> {
     };
     match call.run(&reading::SQL, (), body) {
         Ok(answer) => {
-            let page = ResultPage::new(&answer.to_sheet()?, 1);
+            let page = ResultPage::new(&answer.to_sheet(ROWS_PER_PAGE + 1)?, 1);
             query.answer = Some((answer, page));
         }
         Err(error) => query.error = Some(error),

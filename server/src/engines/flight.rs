@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, StringArray};
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow::ipc::writer::IpcWriteOptions;
-use arrow_flight::encode::FlightDataEncoderBuilder;
+use arrow_flight::encode::{DictionaryHandling, FlightDataEncoderBuilder};
 use arrow_flight::error::FlightError;
 use arrow_flight::flight_service_server::FlightServiceServer;
 use arrow_flight::sql::metadata::SqlInfoDataBuilder;
@@ -32,6 +32,7 @@ use icelock_ledger::Via;
 use icelock_review::Gate;
 use icelock_review::reading::{self, Principal, QueryBody, readable_schema, readable_tables};
 use prost::Message;
+use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{authenticate, basic_credentials, in_one_line, sign_in_client};
@@ -45,6 +46,8 @@ const NO_CATALOG: &str = "";
 const TABLE_TYPE: &str = "TABLE";
 /// gRPC clients take at most 4 MiB in one message by default.
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
+/// A result takes room in the scratch folder until its client has fetched it.
+const MAX_OPEN_RESULTS: usize = 16;
 
 type Reply<T> = Result<Response<T>, Status>;
 type DataStream = BoxStream<'static, Result<FlightData, Status>>;
@@ -52,13 +55,17 @@ type DataStream = BoxStream<'static, Result<FlightData, Status>>;
 #[derive(Clone)]
 pub struct FlightSql {
     app: Arc<App>,
+    open_results: Arc<Semaphore>,
 }
 
 pub type Service = FlightServiceServer<FlightSql>;
 
 pub fn service(app: &Arc<App>) -> Service {
-    FlightServiceServer::new(FlightSql { app: app.clone() })
-        .max_decoding_message_size(MAX_BODY_BYTES)
+    FlightServiceServer::new(FlightSql {
+        app: app.clone(),
+        open_results: Arc::new(Semaphore::new(MAX_OPEN_RESULTS)),
+    })
+    .max_decoding_message_size(MAX_BODY_BYTES)
 }
 
 impl FlightSql {
@@ -98,10 +105,20 @@ impl FlightSql {
             reading::query(gate, principal, &body, Via::Flight)
         };
         let answer = self.run(Lane::Query, request, query).await?.answer;
+        let Ok(permit) = self.open_results.clone().try_acquire_owned() else {
+            return Err(Status::resource_exhausted(
+                "too many results are waiting to be fetched; close the cursors that you no longer read, and try again",
+            ));
+        };
 
         // The result is a local file that was written a moment ago, so reading it hardly blocks.
-        let schema = answer.schema();
-        Ok(Response::new(encode(schema, stream::iter(answer).boxed())))
+        let batches = answer.into_batches().map_err(status)?;
+        let schema = batches.schema();
+        let batches = stream::iter(batches).inspect(move |_| {
+            // The stream owns the permit, and so frees it when it ends or its client has gone.
+            let _ = &permit;
+        });
+        Ok(Response::new(encode(schema, batches.boxed())))
     }
 
     /// Answers with one batch that describes the catalog.
@@ -394,6 +411,7 @@ fn encode(
     batches: BoxStream<'static, icelock_base::Result<RecordBatch>>,
 ) -> DataStream {
     FlightDataEncoderBuilder::new()
+        .with_dictionary_handling(DictionaryHandling::Resend)
         .with_schema(schema)
         .with_max_flight_data_size(MAX_MESSAGE_BYTES)
         .build(batches.map_err(|error| FlightError::from(status(error))))

@@ -17,12 +17,22 @@ pub const TABLES: [&str; 3] = ["sales.orders", "sales.notices", "sales.codes"];
 
 /// Paths with a query. They are called in addition to every `GET` route, which is called without
 /// one.
-pub const SEARCHES: [&str; 5] = [
+pub const SEARCHES: [&str; 6] = [
+    "/audit?event=read",
     "/requests?state=quarantined",
     "/audit?request={id}",
     "/audit?event=denied&actor=stranger",
     "/audit?event=set_aside",
     "/audit?event=called",
+];
+
+/// What an engine asks of the catalog. `tests/interop/test_engines.py` has the same test for the files
+/// and for Flight SQL.
+pub const CATALOG_PATHS: [&str; 4] = [
+    "/iceberg/v1/namespaces/sales/tables",
+    "/iceberg/v1/namespaces/sales/tables/orders",
+    "/iceberg/v1/namespaces/sales/tables/codes",
+    "/iceberg/v1/namespaces/night/tables/tills",
 ];
 
 /// Returns the path and the body of each `POST`. None of them may change an existing request, so
@@ -39,6 +49,26 @@ pub fn posts() -> Vec<(&'static str, String)> {
             "/api/v1/tables/{table}/trace",
             json!({ "filters": ["id=32"] }).to_string(),
         ),
+        (
+            "/api/v1/sql",
+            json!({ "sql": "SELECT * FROM {table}" }).to_string(),
+        ),
+        (
+            "/api/v1/sql",
+            json!({ "sql": "SELECT CAST(card AS int) FROM sales.orders WHERE id = 32" })
+                .to_string(),
+        ),
+        (
+            "/api/v1/sql",
+            json!({ "sql": "SELECT * FROM staged.tills", "request": "{id}" }).to_string(),
+        ),
+        (
+            "/requests/{id}/query",
+            "sql=SELECT+*+FROM+result".to_owned(),
+        ),
+        ("/api/v1/clients", json!({ "name": "n" }).to_string()),
+        ("/api/v1/clients/{client}/renewal", "{}".to_owned()),
+        ("/api/v1/clients/{client}/revocation", String::new()),
         ("/api/v1/audit/checkpoint", String::new()),
         ("/api/v1/audit/verify", String::new()),
         ("/api/v1/audit/rescan", String::new()),
@@ -116,7 +146,9 @@ pub fn tool_calls() -> Vec<(&'static str, Value)> {
 }
 
 /// The commands that only read. What a command writes into the folder `out` counts as its output.
-pub const READING_COMMANDS: [&str; 24] = [
+pub const READING_COMMANDS: [&str; 26] = [
+    "sql SELECT/**/*/**/FROM/**/sales.orders",
+    "client list",
     "doctor",
     "login",
     "status",
@@ -144,7 +176,10 @@ pub const READING_COMMANDS: [&str; 24] = [
 ];
 
 /// The commands that open or decide requests, or otherwise change the site.
-pub const WRITING_COMMANDS: [&str; 17] = [
+pub const WRITING_COMMANDS: [&str; 24] = [
+    "client create n",
+    "client renew client-0",
+    "client revoke client-0",
     "export orders --by fourth --to slow --purpose p",
     "feed receipt orders --to slow",
     "feed receipt night --to slow",
@@ -161,6 +196,10 @@ pub const WRITING_COMMANDS: [&str; 17] = [
     "reopen I-6 --reason r",
     "withdraw E-4",
     "retract I-1 --reason r",
+    "erase sales.orders --where id=32 --reason r",
+    "unblock C-1 --reason r",
+    "table drop sales.codes --reason r",
+    "table undrop sales.codes --reason r",
     "purge I-4 --reason r",
 ];
 

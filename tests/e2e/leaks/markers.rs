@@ -3,7 +3,9 @@
 
 /// The classification levels, from the lowest to the highest.
 pub const LEVELS: [&str; 4] = ["PUBLIC", "INTERNAL", "CONFIDENTIAL", "RESTRICTED"];
-pub const ROLES: [&str; 5] = ["operator", "reviewer", "analyst", "auditor", "agent"];
+pub const ROLES: [&str; 6] = [
+    "operator", "reviewer", "analyst", "auditor", "agent", "reader",
+];
 
 const INTERNAL: usize = 1;
 const CONFIDENTIAL: usize = 2;
@@ -15,7 +17,7 @@ const REVIEWERS_AND_AUDITORS: &[&str] = &["reviewer", "auditor"];
 const OPERATORS_REVIEWERS_AND_AUDITORS: &[&str] = &["operator", "reviewer", "auditor"];
 const ALL_BUT_OPERATORS: &[&str] = &["reviewer", "analyst", "auditor", "agent"];
 
-/// One of the twenty people who make the calls. There is one for each role at each clearance.
+/// One of the people who make the calls. There is one for each role at each clearance.
 #[derive(Clone, Copy)]
 pub struct Viewer {
     pub role: &'static str,
@@ -45,7 +47,7 @@ pub enum Kind {
     Released,
 }
 
-pub const MARKERS: [Marker; 37] = [
+pub const MARKERS: [Marker; 40] = [
     // These markers are in deliveries.
     Marker::new("zq_cell", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
     Marker::new("zq_card", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
@@ -176,8 +178,28 @@ pub const MARKERS: [Marker; 37] = [
         Kind::Value,
     ),
     Marker::new("zq_hold", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_key", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
+    Marker::new("zq_query", RESTRICTED, AUDITORS, Kind::Value),
+    Marker::new(
+        "zq_attached",
+        RESTRICTED,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
     Marker::new("zq_denial", RESTRICTED, AUDITORS, Kind::Value),
     Marker::new("zq_call", RESTRICTED, AUDITORS, Kind::Name),
+];
+
+/// The markers in published rows, each with the lowest clearance at which a reader gets it.
+const PUBLISHED: [(&str, usize); 7] = [
+    ("zq_released", CONFIDENTIAL),
+    ("zq_pending", CONFIDENTIAL),
+    ("zq_withdrawn", CONFIDENTIAL),
+    ("zq_was", CONFIDENTIAL),
+    ("zq_card", RESTRICTED),
+    ("zq_joined", RESTRICTED),
+    // The row filter of the reader who is cleared for less leaves out this row.
+    ("zq_withheld", RESTRICTED),
 ];
 
 impl Marker {
@@ -201,6 +223,11 @@ impl Marker {
     }
 
     pub fn is_visible_to(&self, viewer: Viewer) -> bool {
+        if viewer.role == "reader" {
+            return PUBLISHED
+                .iter()
+                .any(|(word, level)| *word == self.word && viewer.level >= *level);
+        }
         viewer.level >= self.level && self.roles.contains(&viewer.role)
     }
 }

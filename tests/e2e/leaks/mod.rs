@@ -45,6 +45,7 @@ fn no_marker_reaches_anyone_who_may_not_see_it() {
         tour.run_commands(viewer, &calls::READING_COMMANDS);
     }
     for viewer in Viewer::all() {
+        tour.ask_the_catalog(viewer);
         tour.call_every_tool(viewer);
         tour.post(viewer, calls::posts());
     }
@@ -100,6 +101,8 @@ fn without_the_masking_function_the_markers_come_out() {
         "zq_new_pattern",
         "zq_denial",
         "zq_call",
+        "zq_key",
+        "zq_query",
     ];
     for viewer in Viewer::all() {
         tour.get_every_route(viewer);

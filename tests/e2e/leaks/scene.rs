@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde_json::json;
 
 use super::markers::{LEVELS, Viewer};
-use crate::support::{HEADER, Parcel, Served, Site, wait_until};
+use crate::support::{HEADER, Parcel, Served, Site, icelock, wait_until};
 
 const SETTINGS: &str = r#"
 [monitoring]
@@ -19,6 +19,7 @@ label = "CONFIDENTIAL"
 signers = ["operator0", "operator1", "operator2", "operator3"]
 partition_by = ["month(placed_at)"]
 mode = "upsert"
+readers = ["reader0", "reader1", { name = "reader2", where = "id <> 31" }, "reader3"]
 
 [feeds.notices]
 contract = "contracts/notices.yaml"
@@ -145,6 +146,7 @@ pub fn populate(site: &Site, served: &Served<'_>) {
     ask_for_changes(site);
     deliver_stray_lines(site);
     deliver_several_tables(site);
+    query_and_ask_for_an_erasure(site);
 
     // A denied command and a call to a tool put what was typed on the ledger.
     site.run("trace sales.zq_denial --where id=1 --key stranger")
@@ -335,6 +337,23 @@ fn deliver_several_tables(site: &Site) {
     site.json(&format!("reject {id} --key senior --reason no"));
     site.run(&format!("reopen {id} --key senior --reason zq_reopening"));
     wait_until("the reopened delivery", || site.state(&id) == "pending");
+}
+
+fn query_and_ask_for_an_erasure(site: &Site) {
+    let query = |table: &str, marker: &str, options: &str| {
+        let sql = format!("SELECT id FROM {table} WHERE card = '{marker}'");
+        assert!(
+            icelock(site.root(), &format!("sql {options}"))
+                .arg(sql)
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
+    };
+    query("sales.orders", "zq_query", "--key reader3");
+    query("staged", "zq_attached", "--request I-4 --key senior");
+    site.json("erase sales.orders --where card=zq_key --block --key auditor --reason asked");
 }
 
 fn ask_for_exports(site: &Site) {

@@ -92,14 +92,24 @@ impl<'a> Tour<'a> {
         output
     }
 
+    pub fn ask_the_catalog(&mut self, viewer: Viewer) {
+        let visitor = self.with_token(viewer);
+        for path in calls::CATALOG_PATHS {
+            self.send(viewer, &visitor, "GET", path, "");
+        }
+    }
+
+    fn with_token(&self, viewer: Viewer) -> Visitor {
+        let token = self.served.run(&viewer.name(), "token").exits(0).out;
+        self.served
+            .nobody()
+            .with("authorization", &format!("Bearer {}", token.trim()))
+    }
+
     /// Calls every agent tool in three ways: through the API, by MCP over HTTP, and by MCP over
     /// standard input and output.
     pub fn call_every_tool(&mut self, viewer: Viewer) {
-        let token = self.served.run(&viewer.name(), "token").exits(0).out;
-        let visitor = self
-            .served
-            .nobody()
-            .with("authorization", &format!("Bearer {}", token.trim()));
+        let visitor = self.with_token(viewer);
         let visitor = visitor.with("accept", "application/json, text/event-stream");
         let visitor = visitor.with("content-type", "application/json");
 
@@ -221,7 +231,8 @@ impl<'a> Tour<'a> {
     /// Returns a copy of `template` for each value of its placeholder, or the template itself if it
     /// has none.
     fn expand(&self, template: &str) -> Vec<String> {
-        let placeholders: [(&str, Vec<&str>); 4] = [
+        let placeholders: [(&str, Vec<&str>); 5] = [
+            ("{client}", vec!["client-0"]),
             ("{id}", self.requests.iter().map(String::as_str).collect()),
             ("{feed}", calls::FEEDS.to_vec()),
             ("{table}", calls::TABLES.to_vec()),

@@ -77,7 +77,8 @@ def can_be_rebuilt(world, path):
     purged = [world.model.deliveries[id] for id in world.model.deliveries_in("purged")]
     first = min((delivery.publication for delivery in purged if delivery.publication), default=None)
     corrections = [delivery for delivery in world.model.deliveries.values() if delivery.mode != "append"]
-    if first is None or all(correction.publication < first for correction in corrections):
+    can_replay = first is None or all(correction.publication < first for correction in corrections)
+    if can_replay and not world.model.erased:
         return True
     return any(copy.read_bytes() == path.read_bytes() for copy in world.backup.place.rglob(path.name))
 

@@ -37,7 +37,8 @@ def require_as_modelled(site, root, model):
     for id, delivery in model.deliveries.items():
         for digest in delivery.files:
             is_kept = (root / "state/vault" / digest[:2] / digest).exists()
-            assert is_kept or model.states[id] == "purged", f"the vault has lost the file {digest} of {id}"
+            may_be_gone = model.states[id] == "purged" or id in model.erased
+            assert is_kept or may_be_gone, f"the vault has lost the file {digest} of {id}"
 
 
 def require_same_in_pyiceberg(root, model):

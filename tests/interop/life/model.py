@@ -159,6 +159,8 @@ class Model:
     deliveries: dict = field(default_factory=dict)
     # The deliveries that were ever retracted. A purge does not take them off this list.
     retracted: set = field(default_factory=set)
+    # The deliveries whose originals an erasure took.
+    erased: set = field(default_factory=set)
     changes: dict = field(default_factory=dict)
     exports: dict = field(default_factory=dict)
     holds: dict = field(default_factory=dict)

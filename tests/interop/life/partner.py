@@ -42,6 +42,7 @@ class Life:
         # The rows of main by their keys, each with the delivery that brought it.
         self.customers, self.orders = {}, {}
         self.has_region = self.has_purged = False
+        self.lack_originals = set()
 
         self.site = site = PartnerSite(folder / "a site")
         site.set_key(gpg.public(gpg.generate("partner")))
@@ -50,6 +51,7 @@ class Life:
         (site.root / "site.asc").write_bytes(gpg.secret("site"))
         self.recipient = age_keygen(site.root / "site.age")
         site.settings["decryption"] = {"keys": ["site.asc", "site.age"]}
+        site.settings["maintenance"] = {"dropped": "0s"}
         site.objects = [{"name": "customers", "properties": list(CUSTOMERS)}, {"name": "orders", "properties": ORDERS}]
         changes = {"table": "shop.customers", "mode": "upsert", "delete_when": "op = 'D'", "order_by": "lsn"}
         tables = {"customers": changes, "orders": "shop.orders"}
@@ -144,7 +146,7 @@ class Life:
         self.states[id] = "rejected"
 
     def check_again(self):
-        id = self.chance.choice(self.in_state("rejected", "quarantined"))
+        id = self.chance.choice(self.can_be_checked_again())
         reopen = ["reopen", id, "--key", "reviewer2", "--reason", "after all"]
         self.insist(*(reopen if self.states[id] == "rejected" else ["recheck", id]))
         self.insist("ingest")
@@ -153,6 +155,8 @@ class Life:
     def change(self, *words):
         asked = self.site.run(*words, "--key", "auditor", "--reason", "needed")
         assert self.decide("approve", asked)["state"] == "published"
+        if words[0] == "erase":
+            self.lack_originals.update(asked["change"]["deliveries"])
         # A purge or a repair may have had waiting deliveries checked again.
         for id in self.in_state("pending"):
             view = self.site.run("show", id)
@@ -175,6 +179,28 @@ class Life:
         self.has_purged = True
         self.remove("purge", id)
         assert self.site.holders_of(f"name-of-{id}.") == []
+
+    def erase(self):
+        name = self.chance.choice(list(self.customers.values()))["name"]
+        self.customers = {key: row for key, row in self.customers.items() if row["name"] != name}
+        self.has_purged = True
+        self.change("erase", "shop.customers", "--where", f"name={name}")
+        assert self.site.holders_of(name) == []
+
+    def drop(self):
+        """Deletes both tables, which the feed then fills anew."""
+        for table in ["shop.orders", "shop.customers"]:
+            self.change("table", "drop", table)
+        self.insist("table", "maintain")
+        self.customers, self.orders, self.has_purged = {}, {}, True
+        self.lack_originals |= set(self.states)
+        self.states |= dict.fromkeys(self.in_state("published"), "retracted")
+        assert self.site.holders_of("name-of-") == []
+        while not self.in_state("published"):
+            self.deliver()
+
+    def can_be_checked_again(self):
+        return [id for id in self.in_state("rejected", "quarantined") if id not in self.lack_originals]
 
     def add_column(self):
         self.site.objects[0]["properties"].append({"name": "region", "logicalType": "string"})
@@ -204,9 +230,11 @@ class Life:
             self.deliver: 10,
             self.approve: 4 * pending,
             self.reject: 2 * pending,
-            self.check_again: 3 * len(self.in_state("rejected", "quarantined")),
+            self.check_again: 3 * len(self.can_be_checked_again()),
             self.retract: 2 * bool(self.in_state("published")),
             self.purge: 1.5 * bool(self.in_state("published")),
+            self.erase: 1.5 * bool(self.customers),
+            self.drop: 2 * bool(self.in_state("published")) * (not pending),
             self.add_column: 3 * (not self.has_region),
             self.maintain: 2,
             # A correction cannot be replayed without the deliveries before it.

@@ -24,7 +24,8 @@ def carry_out(world, ids):
         version.is_cleansed = True
         model.versions.remove(version)
         if version in refs:
-            replace(model, version, table.refs[refs[version]], ids)
+            rows = [row for row in version.rows if row.delivery not in ids]
+            replace(model, version, table.refs[refs[version]], rows)
     follow_copies(world, table)
     deliveries.follow_restaging(world)
     require_gone(model, world.site.root / "state")
@@ -43,9 +44,8 @@ def follow_copies(world, table):
         version.snapshot = copies[version.snapshot]
 
 
-def replace(model, version, snapshot, ids):
+def replace(model, version, snapshot, rows):
     """Main and the holds move to a copy. A pending rollback does not, since its snapshot is gone."""
-    rows = [row for row in version.rows if row.delivery not in ids]
     cleansed = dataclasses.replace(version, snapshot=snapshot, rows=rows, is_cleansed=False)
     model.versions.append(cleansed)
     if model.main is version:

@@ -22,6 +22,7 @@ PEOPLE = {
     "junior": "reviewer",
     "auditor": "auditor",
     "agent": "agent",
+    "reader": "reader",
 }
 FORBIDDEN = "forbidden-word"
 TIMEOUT = 300
@@ -99,7 +100,8 @@ class Site:
         (self.root / "contract.yaml").write_text(json.dumps(contract))
         sections = [SETTINGS] if rules.is_reviewed else [SETTINGS, "[review]\npolicy_changes = false\n"]
         for name, role in (PEOPLE | {rules.operator: "operator", rules.analyst: "analyst"}).items():
-            sections.append(PERSON.format(name=name, role=role, clearance=LOW if name == "junior" else HIGH))
+            clearance = LOW if name in ("junior", "reader") else HIGH
+            sections.append(PERSON.format(name=name, role=role, clearance=clearance))
         partition_by = json.dumps(design.partition_by)
         sections += [FEED.format(mode=mode, table=TABLE, partition_by=partition_by, rules=rules) for mode in MODES]
         (self.root / "icelock.toml").write_text("".join(sections))

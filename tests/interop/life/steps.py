@@ -1,6 +1,6 @@
 """Which step comes next, and what must hold after each."""
 
-from . import accidents, alterations, backups, changes, clock, deliveries, edits, exports, upkeep
+from . import accidents, alterations, backups, changes, clock, deliveries, edits, erasures, exports, readers, upkeep
 from .comparison import require_as_modelled, require_same_in_pyiceberg
 from .world import World
 
@@ -16,6 +16,7 @@ def weights(world):
     # Another edit would withdraw the change that waits for the last one.
     may_edit = is_settled and model.widening is None
     is_clock_right = not world.ahead
+    is_open = bool(model.rows) and not model.concealed()
     return {
         deliveries.deliver: 20 * is_settled,
         deliveries.decide_delivery: 5 * len(deliveries.decidable(model)) * is_settled,
@@ -28,6 +29,8 @@ def weights(world):
         changes.retract: 3 * bool(changes.retractable(model)) * is_settled,
         changes.roll_back: 4 * is_settled,
         changes.purge: 3 * bool(changes.purgeable(model)) * is_settled,
+        erasures.erase: 2 * is_open * is_settled,
+        readers.drop_and_undrop: 2 * is_open * is_settled * is_clock_right,
         changes.lift: 2 * bool(changes.liftable(model)) * is_settled,
         # No export works while a purge waits, so it does not wait long.
         changes.decide_change: (5 * len(model.changes) + 20 * model.is_export_blocked()) * is_settled,
@@ -62,6 +65,7 @@ def check(world, must_restore):
         exports.withdraw(world, exports.ask(world))
     require_as_modelled(site, site.root, model)
     edits.require_sight_as_labelled(world)
+    readers.require_rows_as_modelled(world)
     if world.step % BETWEEN_SCANS == 0:
         require_same_in_pyiceberg(site.root, model)
     assert site.run("audit", "verify")["verified"]

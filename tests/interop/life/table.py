@@ -44,9 +44,13 @@ def _columns(content):
     ]
 
 
+def values_in(content, column):
+    return {value for name, _, values in _columns(content) if name == column for value in values}
+
+
 def deliveries_in(content):
     """Those that have rows in a data file."""
-    return {id for name, _, values in _columns(content) if name == "_delivery" for id in values}
+    return values_in(content, "_delivery")
 
 
 class Table:

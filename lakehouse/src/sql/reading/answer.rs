@@ -1,28 +1,35 @@
 //! A query's result: how the child writes it, and how it is read back.
+//!
+//! A few bytes of Arrow can stand for gigabytes of text, so the child, whose memory is limited, writes
+//! the result in the form in which it is sent.
 
 use std::fs::File;
 use std::io::{BufReader, BufWriter};
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, RecordBatch, RecordBatchOptions};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, Schema, SchemaRef};
+use arrow::array::{RecordBatch, RecordBatchOptions, UInt64Array};
+use arrow::compute::{cast, take_record_batch};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
-use arrow::json::writer::{EncoderOptions, make_encoder};
 use icelock_base::{Context, Error, Result, text};
-use icelock_contracts::show_cell;
+use serde::de::DeserializeOwned;
 
-use super::Job;
+use super::json::JsonWriter;
+use super::{Form, Job};
 use crate::sql::names::fold_case;
 
 const UNREADABLE: &str = "cannot read a query's result";
-const UNWRITABLE: &str = "cannot keep a query's result in state/scratch/";
-/// JSON is put together in memory, unlike a result that is passed on as Arrow.
-const MAX_JSON_BYTES: usize = 256 << 20;
+pub(super) const UNWRITABLE: &str = "cannot keep a query's result in state/scratch/";
+/// The server holds one batch of each result that it is sending.
+const BATCH_BYTES: usize = 8 << 20;
+const MAX_ROW_BYTES: usize = 64 << 20;
 
 /// A whole result, in a file that has no name.
-pub struct Answer(StreamReader<BufReader<File>>);
+pub struct Answer(pub(super) File);
+
+/// The batches of a result in [`Form::Arrow`].
+pub struct Batches(StreamReader<BufReader<File>>);
 
 /// Writes a result, and fails as soon as it is too large.
 pub(super) struct AnswerWriter<'a> {
@@ -30,85 +37,41 @@ pub(super) struct AnswerWriter<'a> {
     output: &'a File,
     /// The names of the tables' columns, as their contracts spell them.
     spellings: Vec<String>,
-    stream: Option<(SchemaRef, StreamWriter<BufWriter<&'a File>>)>,
+    encoder: Option<(SchemaRef, Encoder<'a>)>,
     rows: u64,
 }
 
+enum Encoder<'a> {
+    Arrow(Box<StreamWriter<BufWriter<&'a File>>>),
+    Json(JsonWriter<'a>),
+}
+
 impl Answer {
-    pub(super) fn open(file: File) -> Result<Self> {
-        Ok(Self(
-            StreamReader::try_new_buffered(file, None).or_fault(UNREADABLE)?,
+    /// Opens a result in [`Form::Arrow`].
+    pub fn into_batches(self) -> Result<Batches> {
+        Ok(Batches(
+            StreamReader::try_new_buffered(self.0, None).or_fault(UNREADABLE)?,
         ))
     }
 
-    pub fn schema(&self) -> SchemaRef {
-        self.0.schema()
-    }
-
-    /// Returns the rows as a JSON array, with an array of values for each. A number keeps all its
-    /// digits, and what JSON has no form for is text.
-    pub fn into_json(self) -> Result<String> {
-        let schema = self.schema();
-        let mut json = vec![b'['];
-        for batch in self {
-            let batch = batch?;
-            let mut columns = Vec::new();
-            for (field, column) in schema.fields().iter().zip(batch.columns()) {
-                columns.push(json_values(field, column)?);
-            }
-            for row in 0..batch.num_rows() {
-                if json.len() > 1 {
-                    json.push(b',');
-                }
-                let values = Vec::from_iter(columns.iter().map(|values| values[row].as_slice()));
-                json.extend([b"[", values.join(&b',').as_slice(), b"]"].concat());
-            }
-            if json.len() > MAX_JSON_BYTES {
-                return Err(Error::refused("the result is more than 256 MiB of text")
-                    .hint("ask for fewer rows or columns, or use Flight SQL"));
-            }
-        }
-        json.push(b']');
-        String::from_utf8(json).or_fault(UNREADABLE)
+    /// Reads a result in [`Form::Json`].
+    pub fn into_json<T: DeserializeOwned>(self) -> Result<T> {
+        serde_json::from_str(&std::io::read_to_string(self.0)?).or_fault(UNREADABLE)
     }
 }
 
-impl Iterator for Answer {
+impl Batches {
+    pub fn schema(&self) -> SchemaRef {
+        self.0.schema()
+    }
+}
+
+impl Iterator for Batches {
     type Item = Result<RecordBatch>;
 
     fn next(&mut self) -> Option<Self::Item> {
         Some(self.0.next()?.or_fault(UNREADABLE))
     }
-}
-
-/// Encodes each value of a column.
-fn json_values(field: &FieldRef, column: &dyn Array) -> Result<Vec<Vec<u8>>> {
-    let kind = field.data_type();
-    let options = EncoderOptions::default().with_explicit_nulls(true);
-    let mut encoder = None;
-    if kind.is_numeric() || kind.is_nested() || *kind == DataType::Boolean {
-        encoder = make_encoder(field, column, &options).ok();
-    }
-    let mut floats = None;
-    if kind.is_floating() {
-        floats = Some(cast(column, &DataType::Float64).or_fault(UNREADABLE)?);
-    }
-
-    let mut values = Vec::new();
-    for row in 0..column.len() {
-        let is_finite = floats
-            .as_ref()
-            .is_none_or(|floats| floats.as_primitive::<Float64Type>().value(row).is_finite());
-        let mut value = Vec::new();
-        match &mut encoder {
-            Some(encoder) if is_finite && !encoder.is_null(row) => encoder.encode(row, &mut value),
-            _ => {
-                serde_json::to_writer(&mut value, &show_cell(column, row)?).or_fault(UNREADABLE)?
-            }
-        }
-        values.push(value);
-    }
-    Ok(values)
 }
 
 impl<'a> AnswerWriter<'a> {
@@ -117,7 +80,7 @@ impl<'a> AnswerWriter<'a> {
             job,
             output,
             spellings,
-            stream: None,
+            encoder: None,
             rows: 0,
         }
     }
@@ -134,38 +97,47 @@ impl<'a> AnswerWriter<'a> {
                 .hint("ask for fewer rows or columns, or have `memory` raised under [reading]"));
         }
 
-        let (schema, stream) = self.stream(batch.schema_ref())?;
+        let (schema, encoder) = self.encoder(batch.schema_ref())?;
         let mut columns = Vec::new();
         for (column, field) in batch.columns().iter().zip(schema.fields()) {
             columns.push(cast(column, field.data_type()).or_fault(UNWRITABLE)?);
         }
         let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-        let batch = RecordBatch::try_new_with_options(schema.clone(), columns, &options);
-        stream
-            .write(&batch.or_fault(UNWRITABLE)?)
-            .or_fault(UNWRITABLE)
+        let batch = RecordBatch::try_new_with_options(schema.clone(), columns, &options)
+            .or_fault(UNWRITABLE)?;
+        match encoder {
+            Encoder::Arrow(stream) => write_in_parts(stream, &batch),
+            Encoder::Json(json) => json.write(&batch),
+        }
     }
 
     /// `schema` is used if there was no batch.
     pub fn finish(mut self, schema: &Schema) -> Result<()> {
-        let (_, stream) = self.stream(schema)?;
-        stream.finish().or_fault(UNWRITABLE)?;
-        stream.flush().or_fault(UNWRITABLE)
+        match &mut self.encoder(schema)?.1 {
+            Encoder::Arrow(stream) => {
+                stream.finish().or_fault(UNWRITABLE)?;
+                stream.flush().or_fault(UNWRITABLE)
+            }
+            Encoder::Json(json) => json.finish(),
+        }
     }
 
-    fn stream(
-        &mut self,
-        schema: &Schema,
-    ) -> Result<&mut (SchemaRef, StreamWriter<BufWriter<&'a File>>)> {
-        let stream = match self.stream.take() {
-            Some(stream) => stream,
+    fn encoder(&mut self, schema: &Schema) -> Result<&mut (SchemaRef, Encoder<'a>)> {
+        let encoder = match self.encoder.take() {
+            Some(encoder) => encoder,
             None => {
                 let schema = Arc::new(self.for_clients(schema));
-                let stream = StreamWriter::try_new_buffered(self.output, &schema);
-                (schema, stream.or_fault(UNWRITABLE)?)
+                let encoder = match self.job.form {
+                    Form::Arrow | Form::Schema => Encoder::Arrow(Box::new(
+                        StreamWriter::try_new_buffered(self.output, &schema)
+                            .or_fault(UNWRITABLE)?,
+                    )),
+                    Form::Json => Encoder::Json(JsonWriter::new(self.output, &schema)?),
+                };
+                (schema, encoder)
             }
         };
-        Ok(self.stream.insert(stream))
+        Ok(self.encoder.insert(encoder))
     }
 
     /// Gives the columns distinct names as people spell them, and types that older clients know.
@@ -197,4 +169,29 @@ fn plain_type(kind: &DataType) -> DataType {
         DataType::Dictionary(_, values) => plain_type(values),
         other => other.clone(),
     }
+}
+
+/// Writes a batch, halved until its parts are small.
+fn write_in_parts(stream: &mut StreamWriter<BufWriter<&File>>, batch: &RecordBatch) -> Result<()> {
+    let bytes = batch.get_array_memory_size();
+    let rows = batch.num_rows() as u64;
+    if bytes <= BATCH_BYTES || rows == 0 {
+        return stream.write(batch).or_fault(UNWRITABLE);
+    }
+
+    // A slice would keep the whole batch's buffers, so each part is copied.
+    for part in [0..rows / 2, rows / 2..rows] {
+        let part =
+            take_record_batch(batch, &UInt64Array::from_iter_values(part)).or_fault(UNWRITABLE)?;
+        match part.num_rows() {
+            0 => {}
+            1 if part.get_array_memory_size() > MAX_ROW_BYTES => {
+                return Err(Error::refused("a row of the result has more than 64 MiB")
+                    .hint("ask for shorter values"));
+            }
+            1 => stream.write(&part).or_fault(UNWRITABLE)?,
+            _ => write_in_parts(stream, &part)?,
+        }
+    }
+    Ok(())
 }

@@ -9,6 +9,7 @@
 
 mod answer;
 mod governed;
+mod json;
 mod process;
 mod pruning;
 mod text;
@@ -22,7 +23,7 @@ use icelock_ledger::{Staging, Upsert};
 use icelock_site::{Mode, TableName};
 use serde::{Deserialize, Serialize};
 
-pub use self::answer::Answer;
+pub use self::answer::{Answer, Batches};
 pub use self::text::{WrittenName, tables_in, without_values};
 
 /// A query, with the rows that each of its names stands for.
@@ -31,11 +32,19 @@ pub struct Job {
     /// The query. [`tables_in`] must have accepted it.
     pub sql: String,
     pub sources: Vec<Source>,
-    /// If this is set, the answer has its columns and no rows, and nothing is read.
-    pub only_describes: bool,
+    pub form: Form,
     pub timeout: Duration,
     pub memory: u64,
     pub max_rows: u64,
+}
+
+/// The form of a job's answer.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Form {
+    Arrow,
+    Json,
+    /// Arrow with no rows. Nothing is read.
+    Schema,
 }
 
 /// What one name in a query stands for.

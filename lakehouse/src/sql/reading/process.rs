@@ -56,7 +56,7 @@ impl Lakehouse {
 
         output.rewind()?;
         let answer = match (ending, interruption) {
-            (Some(Ok(())), _) => Answer::open(output),
+            (Some(Ok(())), _) => Ok(Answer(output)),
             (Some(Err(error)), _) | (None, Some(error)) => Err(error),
             (None, None) if messages.contains("memory") => Err(out_of_memory(&order.job)),
             (None, None) => Err(Error::fault("the query's process ended without an answer")

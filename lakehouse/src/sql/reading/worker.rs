@@ -1,5 +1,5 @@
 //! The child process that runs one query. It gets its order on standard input, writes the result to
-//! standard output as an Arrow stream, and reports on standard error, with one JSON value a line.
+//! standard output, and reports on standard error, with one JSON value a line.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -20,7 +20,7 @@ use super::answer::AnswerWriter;
 use super::governed::Governed;
 use super::process::{out_of_memory, out_of_time};
 use super::text::into_error;
-use super::{Job, Source, Staged};
+use super::{Form, Job, Source, Staged};
 use crate::sql::local::{Local, is_memory_error};
 use crate::sql::trino::{OnBatch, Trino};
 use crate::{Lakehouse, Merge, Rows};
@@ -177,7 +177,7 @@ fn run_locally(
         engine.register_provider(source.name.reference(), Arc::new(governed))?;
     }
 
-    let outcome = if job.only_describes {
+    let outcome = if job.form == Form::Schema {
         engine.describe(&job.sql)
     } else {
         engine.run(&job.sql, on_batch)
@@ -201,7 +201,7 @@ fn run_in_trino(
         });
     }
 
-    let outcome = if job.only_describes {
+    let outcome = if job.form == Form::Schema {
         trino.describe(&job.sql)
     } else {
         trino.run(&job.sql, on_batch)

@@ -35,6 +35,7 @@ pub fn translate(query: &str, views: &BTreeMap<&str, &str>) -> Result<String, St
     } = rewrite_tokens(&tokenize(query)?, views);
 
     let leading_with = if had_leading_with { "WITH " } else { "" };
+    require_one_reading(&text)?;
     require_only_given_tables(&format!("{leading_with}{text}"))?;
 
     let mut clauses = Vec::from_iter(
@@ -135,7 +136,7 @@ pub fn is_volatile(query: &str) -> bool {
     tokens.windows(2).any(is_volatile_call) || tokens.iter().any(is_volatile_keyword)
 }
 
-/// Splits a query into tokens, each of which prints exactly as it was written.
+/// Splits a query into tokens. Ordinary strings and names print exactly as they were written.
 fn tokenize(query: &str) -> Result<Vec<Token>, String> {
     Tokenizer::new(&GenericDialect, query)
         .with_unescape(false)
@@ -146,6 +147,35 @@ fn tokenize(query: &str) -> Result<Vec<Token>, String> {
 /// Returns whether the token is this word, without quotes and in any case.
 fn is_word(token: &Token, wanted: &str) -> bool {
     matches!(token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted))
+}
+
+/// Fails unless Trino would find the same strings and names in this text as our parser does. The two
+/// disagree on where comments and unusual strings end, which could hide a source from us.
+fn require_one_reading(query: &str) -> Result<(), String> {
+    let tokens = tokenize(query)?;
+    let mut outside_quotes = String::new();
+    for token in &tokens {
+        match token {
+            Token::SingleQuotedString(_) => outside_quotes.push(' '),
+            Token::Word(word) if word.quote_style == Some('"') => outside_quotes.push(' '),
+            Token::HexStringLiteral(content) | Token::UnicodeStringLiteral(content) => {
+                outside_quotes += content
+            }
+            other => outside_quotes += &other.to_string(),
+        }
+    }
+
+    let is_printed_as_written = String::from_iter(tokens.iter().map(Token::to_string)) == query;
+    let has_unusual_quotes = outside_quotes.contains(['\'', '"', '`', '$', '\\']);
+    let has_comment = outside_quotes.contains("--") || outside_quotes.contains("/*");
+    if !is_printed_as_written || has_unusual_quotes || has_comment {
+        return Err(
+            "it has a string or a name in a form that Trino may read differently; write \
+             strings in plain single quotes"
+                .to_owned(),
+        );
+    }
+    Ok(())
 }
 
 /// Fails unless the query is one `SELECT` that can read only the rows that it is given. Trino may
@@ -218,6 +248,9 @@ mod tests {
             "SELECT (TABLE a.b.c)",
             "SELECT * FROM TABLE(f())",
             "DROP VIEW orders",
+            // Trino ends a comment at the first `*/`, and our parser at the last.
+            "SELECT U&'a'' /* /* */ , (SELECT 1 FROM a.b.c) -- */ || ''b'",
+            "SELECT $$ , (SELECT 1 FROM a.b.c) $$",
         ] {
             assert!(translated(other).is_err(), "{other}");
         }
