@@ -250,7 +250,9 @@ impl Request {
         match &self.body {
             RequestBody::Import(import) => import.is_unsigned,
             RequestBody::Export(export) => export.is_whole_table,
-            RequestBody::Change(change) => matches!(change.action, Action::Purge | Action::Erase),
+            RequestBody::Change(change) => {
+                matches!(change.action, Action::Purge | Action::Erase | Action::Drop)
+            }
         }
     }
 

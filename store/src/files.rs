@@ -89,10 +89,9 @@ impl Store {
         }
 
         match self {
-            Self::Folder(folder) => {
+            Self::Folder(_) => {
                 let mut bytes = vec![0; length];
-                let file = fs_err::File::open(folder.join(name))?;
-                file.read_exact_at(&mut bytes, range.start)?;
+                self.read_into(name, range.start, &mut bytes)?;
                 Ok(bytes)
             }
             Self::Bucket(s3, prefix) => match s3.get(&format!("{prefix}{name}"), Some(range))? {
@@ -102,6 +101,19 @@ impl Store {
                 None => Err(self.missing_error(name)),
             },
         }
+    }
+
+    /// Fills a buffer with the bytes of a file from `start` on.
+    pub fn read_into(&self, name: &str, start: u64, buffer: &mut [u8]) -> Result<()> {
+        match self {
+            Self::Folder(folder) => {
+                fs_err::File::open(folder.join(name))?.read_exact_at(buffer, start)?
+            }
+            Self::Bucket(..) => {
+                buffer.copy_from_slice(&self.read_range(name, start..start + buffer.len() as u64)?)
+            }
+        }
+        Ok(())
     }
 
     /// Opens a file of any size as a stream, or returns `None` if it is missing.

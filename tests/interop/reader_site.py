@@ -57,6 +57,9 @@ class ReaderSite(PartnerSite):
     def ask(self, *words):
         return self.run(*words, "--key", "auditor", "--reason", "needed")
 
+    def hold(self, name):
+        self.ask("table", "hold", "sales.orders", "--name", name, "--for", "1d")
+
     def reads(self, *words):
         return self.run("audit", "search", "--event", "read", *words)
 

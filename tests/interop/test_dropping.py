@@ -14,7 +14,8 @@ def states(lake, *words):
 
 
 def test_a_dropped_table_is_closed_and_comes_back_whole(lake):
-    lake.start().publish("4,north,c,plain")
+    first = lake.start().table("sales.orders").current_snapshot().snapshot_id
+    lake.publish("4,north,c,plain")
     waiting = lake.stage("5,north,c,plain")
     drop = lake.ask(*DROP)
     assert len(lake.sql(IDS)) == 4
@@ -33,14 +34,14 @@ def test_a_dropped_table_is_closed_and_comes_back_whole(lake):
     for request in lake.run("list", "--state", "pending"):
         lake.approve(request)
     assert lake.sql(IDS) == [(id,) for id in range(1, 7)]
-    assert lake.sql(IDS, "--as-of", lake.table("sales.orders").snapshots()[0].snapshot_id) == [(1,), (2,), (3,)]
+    assert lake.sql(IDS, "--as-of", first) == [(1,), (2,), (3,)]
     lake.verify()
 
 
 def test_a_dropped_table_is_deleted_once_its_time_and_its_holds_have_ended(lake, tmp_path):
     lake.settings["maintenance"] = {"dropped": "1s"}
     lake.start().publish("4,north,zq_card4,plain")
-    lake.run("table", "hold", "sales.orders", "--name", "court", "--for", "1d", "--reason", "r", "--key", "auditor")
+    lake.hold("court")
     lake.sql("SELECT id FROM orders WHERE card = 'zq_card1'")
     lake.change(*DROP)
     time.sleep(1)

@@ -5,6 +5,7 @@ import io
 import re
 import time
 
+import fastavro
 import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,13 +14,8 @@ from adbc_driver_manager import Error as AdbcError
 from botocore.exceptions import ClientError
 from pyiceberg.exceptions import ForbiddenError, NoSuchTableError, OAuthError
 from reader_site import fetch, ids
-from test_purge import decodings
 
 IDS = "SELECT id FROM sales.orders ORDER BY id"
-
-
-def hold(lake, name):
-    lake.run("table", "hold", "sales.orders", "--name", name, "--for", "1d", "--reason", "r", "--key", "auditor")
 
 
 def is_refused(s3, uri):
@@ -33,7 +29,7 @@ def data_file(served, person="ana"):
 
 
 def test_pyiceberg_and_polars_read_main_its_history_and_its_holds(lake):
-    hold(lake.start(partition_by=["region"]), "court")
+    lake.start(partition_by=["region"]).hold("court")
     lake.publish("4,a b/c+é%,c,plain")
     lake.stage("5,north,c,zq_pending")
     with lake.serve() as served:
@@ -193,7 +189,7 @@ def test_access_that_was_given_ends_by_every_way_at_once(lake, end):
 
 
 def test_the_adbc_driver_queries_under_masks_and_lists_only_what_may_be_read(lake):
-    hold(lake.start(), "court")
+    lake.start().hold("court")
     lake.publish("4,north,c,plain")
     lake.stage("5,north,c,zq_pending")
     with lake.serve() as served:
@@ -235,7 +231,8 @@ def test_no_marker_reaches_a_reader_who_may_not_see_it_by_any_way(lake):
             outputs.append(refusal)
         for uri in uris if loaded.ok else []:
             with contextlib.suppress(ClientError):
-                outputs += decodings(fetch(served.s3(loaded.json()["config"]), uri))
+                content = io.BytesIO(fetch(served.s3(loaded.json()["config"]), uri))
+                outputs += fastavro.reader(content) if uri.endswith(".avro") else pq.read_table(content).to_pylist()
         return set(re.findall(r"zq_[a-z]+[0-9]?", str(outputs)))
 
     cards = {"zq_card1", "zq_card2", "zq_card3"}

@@ -19,19 +19,9 @@ ERASE = ["erase", "sales.orders", "--where", f"card={KEY}"]
 IDS = "SELECT id FROM sales.orders ORDER BY id"
 
 
-def hold(lake, name):
-    lake.run("table", "hold", "sales.orders", "--name", name, "--for", "1d", "--reason", "r", "--key", "auditor")
-
-
-def ids_by_snapshot(lake):
-    table = lake.table("sales.orders")
-    scans = (table.scan(snapshot_id=snapshot.snapshot_id) for snapshot in table.snapshots())
-    return [sorted(scan.to_arrow()["id"].to_pylist()) for scan in scans]
-
-
 def test_a_key_leaves_every_copy_and_the_other_rows_keep_their_history(lake, tmp_path):
     lake.settings["destinations"]["out"]["raw_tables"] = True
-    hold(lake.start(partition_by=["region"]), "court")
+    lake.start(partition_by=["region"]).hold("court")
     lake.publish("4,south,zq_card4,plain")
     lake.publish(f"5,east,{KEY},plain", "6,east,zq_card6,plain")
     lake.run("table", "maintain", "sales.orders")
@@ -46,7 +36,8 @@ def test_a_key_leaves_every_copy_and_the_other_rows_keep_their_history(lake, tmp
     told = lake.text("show", erasure["id"], "--key", "reviewer1")
     assert all(word in told for word in ["the 2 rows", "I-1, I-3, I-4, I-6", "court", release["id"], "backup", KEY])
     assert lake.sql(IDS) == [(id,) for id in range(1, 7)]
-    assert lake.approve(erasure)["approvals"]["needed"] == 2
+    assert erasure["approvals"]["needed"] == 2
+    lake.approve(erasure)
 
     assert having(lake.root, KEY) <= {"outbox/out"}
     assert KEY not in lake.text("show", erasure["id"]) + lake.text("audit", "search", "--json")
@@ -77,13 +68,14 @@ def test_a_key_leaves_every_copy_and_the_other_rows_keep_their_history(lake, tmp
 
 def test_a_key_that_was_overwritten_or_set_aside_is_found_in_the_originals(lake):
     lake.start(mode="upsert", max_rejected_rows=1)
+    first_moment = datetime.now(UTC).isoformat()
     lake.publish("2,south,another,corrected")
     lake.publish("4,north,zq_card4,plain", f"bad,north,{KEY},plain")
     assert lake.sql(f"SELECT count(*) FROM orders WHERE upper(card) = '{KEY.upper()}'") == [(0,)]
     lake.change(*ERASE)
     assert having(lake.root, KEY) == set()
     assert lake.sql(IDS) == [(1,), (2,), (3,), (4,)]
-    assert sorted(ids_by_snapshot(lake)) == [[1, 2, 3], [1, 2, 3, 4], [1, 3]]
+    assert lake.sql(IDS, "--as-of", first_moment) == [(1,), (3,)]
     lake.verify()
 
 
@@ -149,7 +141,7 @@ def test_an_erasure_that_is_killed_at_any_write_is_finished(lake):
         if lake.run("show", erasure["id"])["state"] == "pending":
             lake.run(*last)
         assert lake.run("show", erasure["id"])["state"] == "published", point
-        assert ids_by_snapshot(lake)[-1] == [1, 3] and having(lake.root, KEY) == set(), point
+        assert lake.rows("sales.orders", "id") == [(1,), (3,)] and having(lake.root, KEY) == set(), point
         lake.verify()
 
 

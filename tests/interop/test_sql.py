@@ -132,7 +132,7 @@ def test_real_flights_add_up_as_pyarrow_has_them(site, flights):
 def test_a_table_is_read_as_it_was_at_a_time_a_hold_or_a_snapshot(lake):
     lake.start()
     first = lake.table("sales.orders").current_snapshot().snapshot_id
-    lake.run("table", "hold", "sales.orders", "--name", "court", "--for", "1d", "--reason", "r", "--key", "auditor")
+    lake.hold("court")
     between = lake.run("audit", "search")[-1]["time"]
     lake.publish("4,north,c,plain")
     lake.stage("5,north,c,zq_pending")

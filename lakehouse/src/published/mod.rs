@@ -8,7 +8,6 @@ mod avro;
 mod relocate;
 
 use std::collections::{BTreeSet, HashMap};
-use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use bytes::Bytes;
@@ -338,12 +337,15 @@ impl PublishedFile {
         )
     }
 
-    /// Reads a range that lies within [`Self::size`].
-    pub fn read(&self, range: Range<u64>) -> Result<Bytes> {
+    /// Fills a buffer from `start` on. That range must lie within [`Self::size`].
+    pub fn read_into(&self, start: u64, buffer: &mut [u8]) -> Result<()> {
         match self {
-            Self::Stored { store, name, .. } => Ok(store.read_range(name, range)?.into()),
-            Self::Generated(content) => Ok(content.slice(range.start as usize..range.end as usize)),
+            Self::Stored { store, name, .. } => store.read_into(name, start, buffer)?,
+            Self::Generated(content) => {
+                buffer.copy_from_slice(&content[start as usize..][..buffer.len()])
+            }
         }
+        Ok(())
     }
 }
 

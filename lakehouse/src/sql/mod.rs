@@ -1,6 +1,7 @@
 //! Read-only SQL over a table's rows, in DataFusion or in Trino.
 
 mod condition;
+mod decimals;
 mod grain;
 mod limits;
 mod local;

@@ -1,6 +1,8 @@
 //! DataFusion lets integer arithmetic wrap around, which would turn a breach into a pass, or
-//! release a wrong figure. The rule in this file makes `+`, `-` and `*` fail instead.
+//! release a wrong figure. The rule in this file makes `+`, `-` and `*` fail instead. It also gives
+//! decimals the faster arithmetic of `decimals.rs`.
 
+use arrow::array::{ArrayRef, new_empty_array};
 use arrow::compute::kernels::numeric;
 use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
@@ -15,7 +17,9 @@ use datafusion::logical_expr::{
 };
 use datafusion::optimizer::AnalyzerRule;
 
-/// The analyser's rule. It runs after type coercion, so both operands have the same type.
+use super::decimals;
+
+/// The analyser's rule. It runs after type coercion, so two integers have the same type.
 #[derive(Debug)]
 pub struct FailOnOverflow;
 
@@ -41,15 +45,19 @@ fn rewrite_node(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     })
 }
 
-/// Replaces `+`, `-` or `*` on two integers by a call of [`CheckedArithmetic`].
+/// Replaces `+`, `-` or `*` on two integers or two decimals by a call of [`CheckedArithmetic`].
 fn rewrite_arithmetic(expression: Expr, inputs: &DFSchema) -> Transformed<Expr> {
-    let is_integer = |operand: &Expr| operand.get_type(inputs).is_ok_and(|kind| kind.is_integer());
+    let is_exact = |operand: &Expr| {
+        operand
+            .get_type(inputs)
+            .is_ok_and(|kind| kind.is_integer() || matches!(kind, DataType::Decimal128(..)))
+    };
     match expression {
         Expr::BinaryExpr(BinaryExpr {
             left,
             op: operator @ (Operator::Plus | Operator::Minus | Operator::Multiply),
             right,
-        }) if is_integer(&left) && is_integer(&right) => {
+        }) if is_exact(&left) && is_exact(&right) => {
             let function = CheckedArithmetic {
                 operator,
                 signature: Signature::any(2, Volatility::Immutable),
@@ -60,11 +68,21 @@ fn rewrite_arithmetic(expression: Expr, inputs: &DFSchema) -> Transformed<Expr> 
     }
 }
 
-/// A function that adds, subtracts or multiplies two integers, and fails on overflow.
+/// A function that adds, subtracts or multiplies, and fails on overflow.
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct CheckedArithmetic {
     operator: Operator,
     signature: Signature,
+}
+
+impl CheckedArithmetic {
+    fn apply(&self, left: &ArrayRef, right: &ArrayRef) -> Result<ArrayRef> {
+        Ok(match self.operator {
+            Operator::Plus => numeric::add(left, right),
+            Operator::Minus => numeric::sub(left, right),
+            _ => numeric::mul(left, right),
+        }?)
+    }
 }
 
 impl ScalarUDFImpl for CheckedArithmetic {
@@ -81,7 +99,13 @@ impl ScalarUDFImpl for CheckedArithmetic {
     }
 
     fn return_type(&self, operands: &[DataType]) -> Result<DataType> {
-        Ok(operands.first().cloned().unwrap_or(DataType::Null))
+        let [left, right] = operands else {
+            return exec_err!("expected two operands");
+        };
+        Ok(self
+            .apply(&new_empty_array(left), &new_empty_array(right))?
+            .data_type()
+            .clone())
     }
 
     fn return_field_from_args(&self, call: ReturnFieldArgs<'_>) -> Result<FieldRef> {
@@ -98,11 +122,11 @@ impl ScalarUDFImpl for CheckedArithmetic {
         let [left, right] = &ColumnarValue::values_to_arrays(&call.args)?[..] else {
             return exec_err!("expected two operands");
         };
-        let result = match self.operator {
-            Operator::Plus => numeric::add(left, right),
-            Operator::Minus => numeric::sub(left, right),
-            _ => numeric::mul(left, right),
+        let result = match decimals::apply_if_small(self.operator, left, right, call.return_type())
+        {
+            Some(result) => result,
+            None => self.apply(left, right)?,
         };
-        Ok(ColumnarValue::Array(result?))
+        Ok(ColumnarValue::Array(result))
     }
 }

@@ -31,9 +31,12 @@ impl Gate {
         };
 
         let site = self.site();
-        let mut marking = marking
-            .join_stored_labels(&site.labels, [&read.label])
-            .containing(Content::Values);
+        let mut marking = marking.containing(Content::Values);
+        // The entry's label also covers the masked columns that the query named. What its author typed
+        // about those is no secret from them.
+        if sight.viewer.name() != recorded.entry.actor.as_deref() {
+            marking = marking.join_stored_labels(&site.labels, [&read.label]);
+        }
         for own in &read.tables {
             let labels_today = own
                 .columns

@@ -2,7 +2,7 @@
 //! only `GetObject` and `HeadObject`, with the bucket in the path.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
@@ -25,6 +25,7 @@ use crate::route::{response, with_header};
 /// request to S3, so those are larger.
 const FOLDER_PART_BYTES: u64 = 512 << 10;
 const BUCKET_PART_BYTES: u64 = 4 << 20;
+const MAX_SPARE_BUFFERS: usize = 32;
 /// No published file ever changes, and some clients insist on a date.
 const LAST_MODIFIED: &str = "Thu, 01 Jan 2015 00:00:00 GMT";
 
@@ -144,11 +145,45 @@ fn parts_of(file: PublishedFile, range: Range<u64>) -> impl Stream<Item = Result
         let file = file.clone();
         let part = start..range.end.min(start + part_bytes);
         async move {
-            let outcome = tokio::task::spawn_blocking(move || file.read(part)).await;
+            let outcome = tokio::task::spawn_blocking(move || read_part(&file, part)).await;
             outcome.map_err(|_| Error::fault("a file could not be read"))?
         }
     };
     stream::iter(starts).map(read).buffered(2)
+}
+
+fn read_part(file: &PublishedFile, part: Range<u64>) -> Result<Bytes> {
+    let length = (part.end - part.start) as usize;
+    let mut buffer = Buffer(spare_buffers().pop().unwrap_or_default());
+    if buffer.0.len() < length {
+        buffer.0.resize(length, 0);
+    }
+    file.read_into(part.start, &mut buffer.0[..length])?;
+    Ok(Bytes::from_owner(buffer).slice(..length))
+}
+
+/// Memory that is used again once its bytes have been sent. The kernel takes longer to provide fresh
+/// memory than to fill it from a cached file.
+struct Buffer(Vec<u8>);
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let mut spare = spare_buffers();
+        if spare.len() < MAX_SPARE_BUFFERS {
+            spare.push(std::mem::take(&mut self.0));
+        }
+    }
+}
+
+fn spare_buffers() -> MutexGuard<'static, Vec<Vec<u8>>> {
+    static SPARE: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+    SPARE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Parses `bytes=FIRST-LAST`, `bytes=FIRST-` or `bytes=-LENGTH`. Returns `None` if that selects
