@@ -32,6 +32,7 @@ impl Landing<'_> {
             .hint("`icelock list --kind import --state quarantined` lists those"));
         }
         require_no_purge(&request)?;
+        self.require_not_erased(id)?;
         let dossier = self.ledger.read()?.dossier(&request)?;
         let findings = self.ledger.read()?.findings(&dossier)?;
         if findings.iter().any(|finding| finding.needs_resend) {
@@ -55,11 +56,20 @@ impl Landing<'_> {
             .write(|transaction| check_afresh(transaction, &request, &arrival))
     }
 
+    fn require_not_erased(&self, id: RequestId) -> Result<()> {
+        if self.ledger.read()?.were_originals_erased(id)? {
+            return Err(Error::refused(format!("{id} cannot be checked again: its files were deleted by an erasure, or with their table"))
+            .hint("have the rows that may stay sent in a new delivery"));
+        }
+        Ok(())
+    }
+
     /// Puts a rejected delivery back to `checking` in a reviewer's name. The caller holds the
     /// intake lock, and has made sure that the reviewer may decide the request.
     pub fn reopen(&self, request: &Request, reviewer: &str, reason: &str) -> Result<()> {
         let id = request.id;
         require_no_purge(request)?;
+        self.require_not_erased(id)?;
         let refuse = |cause: String| {
             Err(Error::refused(format!("{id} cannot be reopened: {cause}"))
                 .hint("have it sent again"))

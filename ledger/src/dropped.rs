@@ -1,7 +1,7 @@
 //! Whether a table has been dropped.
 
 use chrono::{DateTime, Utc};
-use icelock_base::{Error, Result, text};
+use icelock_base::{Error, Result, clock, text};
 use icelock_site::TableName;
 
 use crate::entry::term;
@@ -58,12 +58,16 @@ impl Session<'_> {
         let Some(Dropped { by, until }) = self.dropped(table)? else {
             return Ok(());
         };
-        Err(
-            Error::refused(format!("{table} was dropped by {by}")).hint(format!(
+        let hint = if until > clock::now() {
+            format!(
                 "until {}, `icelock table undrop {table}` asks to bring it back",
                 text::time(until)
-            )),
-        )
+            )
+        } else {
+            "it can no longer be brought back, and waits for maintenance to delete its rows"
+                .to_owned()
+        };
+        Err(Error::refused(format!("{table} was dropped by {by}")).hint(hint))
     }
 
     fn last_of_drop(&mut self, table: &TableName) -> Result<Option<Recorded>> {

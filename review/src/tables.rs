@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use chrono::{DateTime, Utc};
 use icelock_base::{Error, Result, text, word_enum};
 use icelock_lakehouse::{RELEASE_PREFIX, Table};
-use icelock_ledger::{Event, Kind, Request, RequestFilter, RequestId, State};
+use icelock_ledger::{
+    Action, Entry, Event, Kind, Request, RequestFilter, RequestId, Session, State,
+};
 use icelock_site::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -190,8 +192,8 @@ pub fn table_history(
 
     let mut views = Vec::new();
     for snapshot in table.history() {
-        let entries = session.entries_that_made(name, snapshot.id)?;
-        let made_by = entries.first().map(|recorded| &recorded.entry);
+        let (original, made_by) = before_erasures(&mut session, name, snapshot.id)?;
+        let made_by = made_by.as_ref();
         let holds_on_it = holds
             .iter()
             .filter(|(_, hold)| hold.snapshot == snapshot.id);
@@ -200,7 +202,7 @@ pub fn table_history(
             parent: snapshot.parent,
             time: snapshot.time,
             operation: snapshot.operation,
-            added_rows: snapshot.added_rows,
+            added_rows: snapshot.added_rows.filter(|_| original == snapshot.id),
             total_rows: snapshot.total_rows,
             request: None,
             feed: None,
@@ -229,6 +231,34 @@ pub fn table_history(
         views.push(view);
     }
     Ok(views)
+}
+
+/// Returns a snapshot with the entry that made it. For an erasure's copy, it returns the snapshot
+/// that was copied, because the copy stands for that step of the table's history.
+fn before_erasures(
+    session: &mut Session<'_>,
+    table: &TableName,
+    mut snapshot: i64,
+) -> Result<(i64, Option<Entry>)> {
+    loop {
+        let first = session
+            .entries_that_made(table, snapshot)?
+            .into_iter()
+            .next();
+        let entry = first.map(|recorded| recorded.entry);
+        if let Some(Entry {
+            event: Event::Cleansed { replaced, .. },
+            request: Some(change),
+            ..
+        }) = &entry
+            && session.request(*change)?.action() == Some(Action::Erase)
+            && let Some([old, _]) = replaced.iter().find(|[_, new]| *new == snapshot)
+        {
+            snapshot = *old;
+        } else {
+            return Ok((snapshot, entry));
+        }
+    }
 }
 
 /// Returns the names of the tables that the viewer may see, among those that a feed fills or has

@@ -15,7 +15,7 @@ use crate::{render, terminal};
 
 #[derive(Args)]
 pub struct SqlArgs {
-    /// One SELECT, or - to read it from standard input
+    /// One SELECT or DESCRIBE, or - to read it from standard input
     #[arg(allow_hyphen_values = true)]
     sql: String,
     /// Read the tables as they were at a time, such as 2026-03-31, or at a hold or a snapshot

@@ -283,7 +283,7 @@ fn a_feed_can_demand_personal_signatures() {
     browser
         .get("/requests/I-1")
         .shows(&command)
-        .hides("<textarea");
+        .hides("name=\"reason\"");
     browser
         .post(
             "/requests/I-1",

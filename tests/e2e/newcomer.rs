@@ -28,7 +28,7 @@ fn the_demo_tells_its_story_and_its_suggestions_work() {
             .lines()
             .filter_map(|line| line.strip_prefix("  icelock ")),
     );
-    assert_eq!(suggestions.len(), 7);
+    assert_eq!(suggestions.len(), 8);
     for line in suggestions.into_iter().filter(|line| *line != "serve &") {
         let command = line.split('#').next().unwrap();
         let is_refused = line.contains("# refused");

@@ -30,6 +30,8 @@ def test_a_key_leaves_every_copy_and_the_other_rows_keep_their_history(lake, tmp
     with_key, without = lake.stage(f"7,north,{KEY},plain"), lake.stage("8,north,zq_card8,plain")
     refused = lake.stage(f"9,north,{KEY},plain", "bad,north,zq_card9,plain", state="quarantined")
     lake.sql(f"SELECT id FROM orders WHERE card = '{KEY}'")
+    lake.refusal(f'SELECT id AS {KEY} FROM orders WHERE card = "{KEY}"')
+    history = [(step["request"], step["approvers"]) for step in lake.run("table", "history", "sales.orders")]
     lake.run("backup", tmp_path / "backup")
 
     erasure = lake.ask(*ERASE)
@@ -42,6 +44,7 @@ def test_a_key_leaves_every_copy_and_the_other_rows_keep_their_history(lake, tmp
     assert having(lake.root, KEY) <= {"outbox/out"}
     assert KEY not in lake.text("show", erasure["id"]) + lake.text("audit", "search", "--json")
     assert lake.sql(IDS) == [(1,), (3,), (4,), (6,)]
+    assert history == [(step["request"], step["approvers"]) for step in lake.run("table", "history", "sales.orders")]
     assert lake.sql(IDS, "--as-of", "court") == [(1,), (3,)]
     assert lake.sql("SELECT _delivery, _record FROM orders WHERE id = 6") == [("I-3", 2)]
     states = {request["id"]: request["state"] for request in lake.run("list", "--kind", "import")}
@@ -197,3 +200,22 @@ def test_a_query_that_began_before_an_erasure_gives_no_rows_after_it(lake):
         query.send_signal(signal.SIGCONT)
         rows, message = query.communicate()
     assert rows == "" and "deleted while it was being read" in message
+
+def test_an_erasure_waits_for_a_delivery_that_is_still_being_checked(lake):
+    lake.start().objects[0]["properties"].append({"name": "extra", "logicalType": "string"})
+    lake.configure()
+    lake.stage(f"4,north,{KEY},plain", "5,north,zq_card5,plain", state="checking")
+    asking = ["--key", "auditor", "--reason", "r"]
+    assert "waits for I-2" in lake.attempt("erase", "sales.orders", "--where", "card=zq_card5", *asking).stderr
+
+    erasure = lake.ask(*ERASE)
+    assert "I-2" in messages(erasure, "warning")
+    for reviewer in ["reviewer1", "reviewer2"]:
+        lake.attempt("approve", erasure["id"], "--key", reviewer, "--reason", "fine")
+    assert "waits for I-2" in lake.run("show", erasure["id"])["blocked_on"]
+    lake.approve(lake.run("show", "C-1"))
+    for _ in range(2):
+        lake.attempt("ingest")
+    lake.approve_edit()
+    assert lake.sql(IDS) == [(1,), (3,)] and having(lake.root, KEY) == set()
+    assert "its files were deleted" in lake.attempt("recheck", "I-2").stderr

@@ -116,6 +116,28 @@ def test_values_keep_their_digits_and_text_stays_text(masked_and_filtered):
     assert json.loads(ran.stdout) == [{"n": 3}]
 
 
+def test_a_sum_is_right_or_an_error(masked_and_filtered):
+    lake = masked_and_filtered
+    for total in ["sum(id + 9223372036854775000)", "sum(id + 9223372036854775000) OVER (ORDER BY id)"]:
+        assert "out of range" in lake.refusal(f"SELECT {total} FROM orders")
+    query = "SELECT region, sum(id) / 3, sum(DISTINCT id) FILTER (WHERE id > 1), sum(sum(id)) OVER () FROM orders"
+    assert lake.sql(f"{query} GROUP BY ROLLUP (region) HAVING sum(id) > 2 ORDER BY 1") == [
+        ("north", 1, 3, 10),
+        (None, 2, 5, 10),
+    ]
+    query = "SELECT (SELECT sum(b.id) FROM orders b WHERE b.region = a.region), sum(id) OVER (ORDER BY id ROWS 1 PRECEDING)"
+    assert lake.sql(f"{query} FROM orders a ORDER BY id") == [(4, 1), (2, 3), (4, 5)]
+
+
+def test_a_table_is_described_with_its_masks(masked_and_filtered):
+    assert masked_and_filtered.sql("describe Orders;", person="ben")[:3] == [
+        ("id", "long", False),
+        ("region", "string", False),
+        ("card", "string", True),
+    ]
+    assert "no published table" in masked_and_filtered.refusal("DESCRIBE sales.orders", person="dee")
+
+
 def test_real_flights_add_up_as_pyarrow_has_them(site, flights):
     (site.root / "keys/reader.pub").write_bytes(ssh_keygen(site.root / "reader"))
     with (site.root / "icelock.toml").open("a") as settings:
@@ -171,6 +193,17 @@ def test_a_filter_that_does_not_fit_its_table_is_refused_when_it_is_written(lake
     refusal = lake.configure(status=2, readers=[{"name": "cy", "where": "regoin = 'north'"}])
     assert "the row filter of cy in sales.orders" in refusal and "regoin" in refusal
     assert "analyst" in lake.configure(status=2, readers=["analyst"])
+
+
+def test_a_filter_is_not_led_to_another_column_by_a_change_of_names(lake):
+    columns = lake.objects[0]["properties"]
+    columns[1]["id"] = "region"
+    lake.start(readers=[{"name": "cy", "where": "coalesce(region, '') <> 'south'"}])
+    assert lake.sql(IDS, person="cy") == [(1,), (3,)]
+    columns[1]["name"] = "old_region"
+    columns.append({"name": "region", "id": "new", "logicalType": "string"})
+    assert "gives that name to another column" in lake.configure(status=2)
+    assert lake.run("list", "--kind", "change") == []
 
 
 def test_a_wider_circle_of_readers_waits_for_review_and_a_narrower_one_does_not(lake):

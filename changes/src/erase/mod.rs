@@ -7,7 +7,7 @@ mod plan;
 mod unblock;
 
 use icelock_base::{Error, Result};
-use icelock_lakehouse::reading::without_values;
+use icelock_lakehouse::reading::without_values_or_names;
 use icelock_lakehouse::{KeyPart, RowKey};
 use icelock_landing::has_word;
 use icelock_ledger::{
@@ -15,8 +15,8 @@ use icelock_ledger::{
 };
 use icelock_site::TableName;
 
-use self::plan::plan_for_key;
 pub(crate) use self::plan::{deliveries_to, plan_erasure};
+use self::plan::{plan_for_key, require_none_being_checked};
 pub(crate) use self::unblock::{plan_unblocking, unblock};
 use crate::Changer;
 use crate::purge::cleanse::{Unwanted, cleanse_table};
@@ -88,6 +88,7 @@ fn begin_or_resume(
     };
     require_undamaged(changer, name)?;
     changer.ledger.read()?.require_tables_at_rest(request)?;
+    require_none_being_checked(changer, name)?;
 
     let table = load_table_to_change(changer, name)?;
     let blocks = change.key.as_ref().is_some_and(|key| key.block.is_some());
@@ -156,13 +157,16 @@ fn erase_key_from_queries(
 ) -> Result<()> {
     let reads = changer.ledger.read()?.all(EventKind::Read, Some(name))?;
     erase_values_of_queries(changer, &reads, request.id, |sql| {
-        let plain = sql.to_lowercase().replace("''", "'");
-        let is_spelled_out =
-            |part: &KeyPart| has_word(plain.as_bytes(), part.value.to_lowercase().as_bytes());
-        key.parts
-            .iter()
-            .all(is_spelled_out)
-            .then(|| without_values(sql))
+        let spells_out = |text: &str, part: &KeyPart| {
+            let plain = text.to_lowercase().replace("''", "'");
+            has_word(plain.as_bytes(), part.value.to_lowercase().as_bytes())
+        };
+        let has_key = key.parts.iter().all(|part| spells_out(sql, part));
+        has_key.then(|| {
+            without_values_or_names(sql, |name| {
+                key.parts.iter().any(|part| spells_out(name, part))
+            })
+        })
     })
 }
 

@@ -36,6 +36,7 @@ pub(crate) fn plan_erasure(
 
     let plan = plan_for_key(changer, &table, &key, blocks)?;
     if plan.change.deliveries.is_empty() && !blocks {
+        require_none_being_checked(changer, name)?;
         let mut hint =
             "check the value, whose case counts; --block keeps out a key that has not come yet"
                 .to_owned();
@@ -116,10 +117,20 @@ pub(super) fn plan_for_key(
     } else if !is_blocked(&mut changer.ledger.read()?, table, key)? {
         statement.warn(
             "a later delivery can bring the key again".to_owned(),
-            "to prevent that, ask with --block instead",
+            "to keep the key out, ask with --block instead",
         );
     }
     describe_what_is_left(changer, table, key, &search, &mut statement)?;
+    let unchecked = deliveries_being_checked(changer, name)?;
+    if !unchecked.is_empty() {
+        statement.warn(
+            format!(
+                "the erasure will wait for the checks of {}, whose files cannot be searched before",
+                ids(&unchecked)
+            ),
+            "`icelock list --state checking` says what holds a delivery up",
+        );
+    }
 
     let plan = plan_for_table(changer, Action::Erase, name, statement.change)?;
     Ok(Plan {
@@ -133,6 +144,34 @@ pub(crate) fn deliveries_to(changer: &Changer<'_>, table: &TableName) -> Result<
     let mut deliveries = checked_deliveries(changer)?;
     deliveries.retain(|delivery| delivery.has_table(table));
     Ok(deliveries)
+}
+
+/// Fails while a delivery to the table is being checked. Its files are here already, and would bring
+/// the key back after the erasure.
+pub(super) fn require_none_being_checked(changer: &Changer<'_>, table: &TableName) -> Result<()> {
+    match deliveries_being_checked(changer, table)?.first() {
+        Some(id) => Err(Error::refused(format!(
+            "it waits for {id}, which is still being checked and may have the key"
+        ))
+        .hint(format!(
+            "run `icelock ingest`; `icelock show {id}` says what holds it up"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn deliveries_being_checked(changer: &Changer<'_>, table: &TableName) -> Result<Vec<RequestId>> {
+    let checking = RequestFilter {
+        kind: Some(Kind::Import),
+        state: Some(State::Checking),
+        ..RequestFilter::default()
+    };
+    let mut deliveries = changer.ledger.read()?.requests(&checking)?;
+    deliveries.retain(|delivery| {
+        let mut feeds = changer.site.feeds_of(table);
+        delivery.has_table(table) || feeds.any(|feed| Some(&feed.name) == delivery.feed())
+    });
+    Ok(deliveries.iter().map(|delivery| delivery.id).collect())
 }
 
 fn checked_deliveries(changer: &Changer<'_>) -> Result<Vec<Request>> {
@@ -220,11 +259,11 @@ fn describe_deliveries(found: &[Request], statement: &mut Statement) {
     }
     // These ids are not clipped, because an approval lapses only if a point has changed.
     statement.add(Point::new(format!(
-        "delete the originals and the samples of {}, because a signed file cannot be edited; their \
-         other rows can then not be scanned again, and a repair needs a later backup, or a snapshot \
-         in which those rows are intact",
-        text::list(found.iter().map(|delivery| delivery.id))
-    )));
+        "delete what is left of the originals and the samples of {}, because a signed file cannot be \
+         edited; their other rows can then not be scanned again, and a repair needs a later backup, \
+         or a snapshot in which those rows are intact",
+text::list(found.iter().map(|delivery| delivery.id))
+)));
     for delivery in found {
         if matches!(delivery.state, State::Pending | State::Approved) {
             let id = delivery.id;
@@ -283,6 +322,11 @@ fn describe_what_is_left(
     // The request has only this table's label, so a table with a higher one is not named.
     let label = changer.site.label_of_table(&table.name);
     other_tables.retain(|other| label.covers(&changer.site.label_of_table(other)));
+    for other in other_tables.clone() {
+        if changer.ledger.read()?.is_deleted(other)? {
+            other_tables.remove(other);
+        }
+    }
     if !other_tables.is_empty() {
         statement.warn(
             format!("it leaves whatever {} may have of this person", text::clipped(&text::list(other_tables))),

@@ -6,6 +6,8 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::DFSchema;
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::prelude::SessionContext;
 use icelock_base::{Context, Result};
@@ -55,6 +57,15 @@ impl Condition {
         if calls_volatile_function(&logical) {
             return Err("it depends on the time or on chance".to_owned());
         }
+        // Some functions, such as `coalesce`, can be computed only once they are simplified.
+        let context = SimplifyContext::builder()
+            .with_schema(Arc::new(logical_schema.clone()))
+            .build();
+        let simplifier = ExprSimplifier::new(context);
+        let logical = simplifier
+            .coerce(logical, &logical_schema)
+            .map_err(describe)?;
+        let logical = simplifier.simplify(logical).map_err(describe)?;
         let expression = state
             .create_physical_expr(logical, &logical_schema)
             .map_err(describe)?;

@@ -1,6 +1,8 @@
 //! DataFusion lets integer arithmetic wrap around, which would turn a breach into a pass, or
-//! release a wrong figure. The rule in this file makes `+`, `-` and `*` fail instead. It also gives
+//! release a wrong figure. The rule in this file makes `+`, `-`, `*` and `sum` fail instead. It also gives
 //! decimals the faster arithmetic of `decimals.rs`.
+
+use std::sync::Arc;
 
 use arrow::array::{ArrayRef, new_empty_array};
 use arrow::compute::kernels::numeric;
@@ -12,8 +14,8 @@ use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
-    BinaryExpr, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ReturnFieldArgs,
-    ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+    BinaryExpr, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, Projection,
+    ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, cast,
 };
 use datafusion::optimizer::AnalyzerRule;
 
@@ -29,7 +31,8 @@ impl AnalyzerRule for FailOnOverflow {
     }
 
     fn analyze(&self, plan: LogicalPlan, _config: &ConfigOptions) -> Result<LogicalPlan> {
-        plan.transform_up_with_subqueries(rewrite_node).data()
+        plan.transform_up_with_subqueries(|node| rewrite_node(node)?.transform_data(widen_sums))
+            .data()
     }
 }
 
@@ -43,6 +46,56 @@ fn rewrite_node(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
         let rewritten = expression.transform_up(|part| Ok(rewrite_arithmetic(part, &inputs)))?;
         Ok(rewritten.update_data(|expression| name.restore(expression)))
     })
+}
+
+/// Has a node add integers up as decimals, which have room, and casts each total back.
+fn widen_sums(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    if !matches!(node, LogicalPlan::Aggregate(_) | LogicalPlan::Window(_)) {
+        return Ok(Transformed::no(node));
+    }
+    let schema = node.schema().clone();
+    let inputs = merge_schema(&node.inputs());
+    let names = NamePreserver::new(&node);
+    let widened = node.map_expressions(|expression| {
+        let name = names.save(&expression);
+        let rewritten = expression.transform_up(|part| Ok(widen_sum(part, &inputs)))?;
+        Ok(rewritten.update_data(|expression| name.restore(expression)))
+    })?;
+    if !widened.transformed {
+        return Ok(widened);
+    }
+
+    let widened = widened.data.recompute_schema()?;
+    let mut columns = Vec::new();
+    for (qualifier, field) in schema.iter() {
+        let column = Expr::from((qualifier, field));
+        columns.push(
+            if column.get_type(widened.schema())? == *field.data_type() {
+                column
+            } else {
+                cast(column, field.data_type().clone())
+                    .alias_qualified(qualifier.cloned(), field.name())
+            },
+        );
+    }
+    Ok(Transformed::yes(LogicalPlan::Projection(
+        Projection::try_new(columns, Arc::new(widened))?,
+    )))
+}
+
+fn widen_sum(mut expression: Expr, inputs: &DFSchema) -> Transformed<Expr> {
+    let arguments = match &mut expression {
+        Expr::AggregateFunction(call) if call.func.name() == "sum" => &mut call.params.args[..],
+        Expr::WindowFunction(call) if call.fun.name() == "sum" => &mut call.params.args[..],
+        _ => &mut [],
+    };
+    match arguments {
+        [values] if values.get_type(inputs).is_ok_and(|kind| kind.is_integer()) => {
+            *values = cast(values.clone(), DataType::Decimal128(20, 0));
+            Transformed::yes(expression)
+        }
+        _ => Transformed::no(expression),
+    }
 }
 
 /// Replaces `+`, `-` or `*` on two integers or two decimals by a call of [`CheckedArithmetic`].

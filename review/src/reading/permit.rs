@@ -249,15 +249,32 @@ pub(crate) fn validate_row_filters(
             if let Some(filter) = filter
                 && site.feeds_of(name).next().is_some()
             {
-                let table = changer.landing.table_as_designed(name)?;
-                table.check_row_filter(filter).map_err(|error| {
-                    error
-                        .at(format_args!(
-                            "{SETTINGS}: the row filter of {person} in {name}"
-                        ))
-                        .hint("write `where` as a SQL condition on that table's columns")
-                })?;
+                let place = format!("{SETTINGS}: the row filter of {person} in {name}");
+                validate_row_filter(changer, name, filter).map_err(|error| error.at(place))?;
             }
+        }
+    }
+    Ok(())
+}
+
+fn validate_row_filter(
+    changer: &icelock_changes::Changer<'_>,
+    name: &TableName,
+    filter: &str,
+) -> Result<()> {
+    let designed = changer.landing.table_as_designed(name)?;
+    let columns = designed
+        .columns_of_row_filter(filter)
+        .map_err(|error| error.hint("write `where` as a SQL condition on that table's columns"))?;
+
+    // A filter knows a column by its name. If that passed to another column, the filter would admit
+    // other rows, and no reviewer would be told.
+    let present = changer.landing.lakehouse.find(name)?;
+    for column in columns {
+        let field_today = present.as_ref().and_then(|table| table.field_id(&column));
+        if field_today.is_some_and(|field| Some(field) != designed.field_id(&column)) {
+            return Err(Error::invalid(format!("it reads {column}, and the contract gives that name to another column"))
+                .hint("first rename or drop the old column, and correct the filter; add the new one once that is approved"));
         }
     }
     Ok(())

@@ -6,8 +6,9 @@ use arrow::datatypes::SchemaRef;
 use icelock_base::{Context, Error, Result, text};
 use icelock_exporter::Sheet;
 use icelock_lakehouse::reading::{
-    Answer, Form, Job, Outcome, Source, Staged, WrittenName, tables_in,
+    Answer, Form, Job, Outcome, Source, Staged, WrittenName, described_table, tables_in,
 };
+use icelock_lakehouse::string_literal;
 use icelock_ledger::{Entry, Request, RequestId, TableRead, Via};
 use icelock_site::TableName;
 use icelock_trust::Label;
@@ -24,7 +25,7 @@ use crate::Gate;
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct QueryBody {
-    /// One `SELECT`.
+    /// One `SELECT`, or `DESCRIBE` and a table.
     pub sql: String,
     /// A time, or a hold or a snapshot that each of the query's tables has. Without it, main is read.
     pub as_of: Option<String>,
@@ -197,7 +198,12 @@ fn resolve_all(
     let readable = readable_tables(gate, person)?;
     let mut sources = Vec::new();
     let mut permits = Vec::new();
-    for written in tables_in(&body.sql)? {
+    let described = described_table(&body.sql);
+    let names = match &described {
+        Some(name) => vec![name.clone()],
+        None => tables_in(&body.sql)?,
+    };
+    for written in names {
         let mut resolved = None;
         if let Some(delivery) = &delivery {
             resolved = staged_source(gate, person, delivery, &written)?;
@@ -231,8 +237,12 @@ fn resolve_all(
     }
 
     let limits = &gate.site().reading;
+    let sql = match permits.first() {
+        Some(permit) if described.is_some() => description_query(permit),
+        _ => body.sql.clone(),
+    };
     let job = Job {
-        sql: body.sql.clone(),
+        sql,
         sources,
         form: Form::Json,
         timeout: limits.timeout,
@@ -244,6 +254,24 @@ fn resolve_all(
         permits,
         delivery,
     })
+}
+
+/// Returns a query whose rows describe a table's columns.
+fn description_query(permit: &Permit) -> String {
+    let mut rows = Vec::new();
+    for column in &permit.columns {
+        let kind = permit.table.type_of(column.field).unwrap_or_default();
+        rows.push(format!(
+            "({}, {}, {})",
+            string_literal(&column.name),
+            string_literal(&kind),
+            column.is_masked
+        ));
+    }
+    format!(
+        "SELECT * FROM (VALUES {}) AS described (name, type, masked)",
+        rows.join(", ")
+    )
 }
 
 fn published_source(

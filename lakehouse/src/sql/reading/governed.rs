@@ -4,6 +4,7 @@
 //! query's plan. So the engine cannot move a predicate ahead of them, and it never holds a value
 //! that the person may not see. It is given no statistics either.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch, RecordBatchOptions, new_null_array};
@@ -18,7 +19,8 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use futures::StreamExt;
-use icelock_base::{Error, Result};
+use iceberg::spec::Type;
+use icelock_base::{Error, Result, text};
 
 use super::Source;
 use super::worker::{Report, report};
@@ -81,10 +83,21 @@ impl Governed {
 }
 
 impl Table {
-    /// Fails unless this is a condition on the table's columns.
-    pub fn check_row_filter(&self, written: &str) -> Result<()> {
+    /// Returns the columns that a row filter reads. Fails unless it is a condition on the table's.
+    pub fn columns_of_row_filter(&self, written: &str) -> Result<BTreeSet<String>> {
         RowFilter::parse(written, &self.rows(None)?)?;
-        Ok(())
+        Ok(Expression::parse(written, &self.columns())?.columns)
+    }
+
+    /// Returns a column's type, much as Iceberg writes it.
+    pub fn type_of(&self, field: i32) -> Option<String> {
+        Some(type_name(
+            &self
+                .metadata
+                .current_schema()
+                .field_by_id(field)?
+                .field_type,
+        ))
     }
 
     /// Returns the table's columns as a query sees them.
@@ -242,10 +255,32 @@ impl std::fmt::Debug for Share {
     }
 }
 
+fn type_name(kind: &Type) -> String {
+    match kind {
+        Type::Struct(record) => {
+            let fields = record
+                .fields()
+                .iter()
+                .map(|field| format!("{}: {}", field.name, type_name(&field.field_type)));
+            format!("struct<{}>", text::list(fields))
+        }
+        Type::List(list) => format!("list<{}>", type_name(&list.element_field.field_type)),
+        Type::Map(map) => format!(
+            "map<{}, {}>",
+            type_name(&map.key_field.field_type),
+            type_name(&map.value_field.field_type)
+        ),
+        other => other.to_string(),
+    }
+}
+
 fn unusable_filter(table: &Table) -> Error {
     Error::refused(format!(
         "your row filter cannot be applied to {}",
         table.name
     ))
-    .hint("have the administrator correct `readers`, so that it works for every row")
+    .hint(
+        "if a change of the table's columns is waiting, try again after it; otherwise have the \
+             administrator correct `readers`, so that it works for every row",
+    )
 }

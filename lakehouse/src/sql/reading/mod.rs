@@ -24,7 +24,9 @@ use icelock_site::{Mode, TableName};
 use serde::{Deserialize, Serialize};
 
 pub use self::answer::{Answer, Batches};
-pub use self::text::{WrittenName, tables_in, without_values};
+pub use self::text::{
+    WrittenName, described_table, tables_in, without_values, without_values_or_names,
+};
 
 /// A query, with the rows that each of its names stands for.
 #[derive(Serialize, Deserialize)]

@@ -63,8 +63,26 @@ pub fn tables_in(sql: &str) -> Result<Vec<WrittenName>> {
         .collect())
 }
 
+/// If a statement is `DESCRIBE` and a table's name, returns that name.
+pub fn described_table(sql: &str) -> Option<WrittenName> {
+    let (verb, name) = sql.trim().split_once(char::is_whitespace)?;
+    if !verb.eq_ignore_ascii_case("describe") {
+        return None;
+    }
+    match &tables_in(&format!("SELECT * FROM {name}")).ok()?[..] {
+        [only] => Some(only.clone()),
+        _ => None,
+    }
+}
+
 /// Returns a query with `?` for each value that it spells out, and without its comments.
 pub fn without_values(sql: &str) -> String {
+    without_values_or_names(sql, |_| false)
+}
+
+/// Works like [`without_values`], and also replaces some names. People put a value in double quotes
+/// by mistake, or name a column of the result after it.
+pub fn without_values_or_names(sql: &str, is_unwanted: impl Fn(&str) -> bool) -> String {
     let tokens = Tokenizer::new(&GenericDialect, sql).tokenize();
     let mut text = String::new();
     for token in tokens.unwrap_or_default() {
@@ -73,6 +91,7 @@ pub fn without_values(sql: &str) -> String {
             Token::Whitespace(
                 Whitespace::SingleLineComment { .. } | Whitespace::MultiLineComment(_),
             ) => text.push(' '),
+            Token::Word(word) if is_unwanted(&word.value) => text.push('?'),
             Token::Word(_) => text += &written,
             // Whatever is no word, no operator and no blank is a literal of some kind.
             _ if written.contains(|c: char| c.is_alphanumeric() || c == '\'') => text.push('?'),
