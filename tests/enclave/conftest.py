@@ -13,7 +13,7 @@ from web import Mock
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "trino: needs Trino, which is large and slow to start, or another engine to install")
+    config.addinivalue_line("markers", "trino: needs Trino, which is large and slow to start, or DuckDB")
     # Neither the user's own AWS settings nor a proxy may lead a client away from the test's servers.
     for name in [name for name in os.environ if name.startswith(("AWS_", "PG", "PYICEBERG_"))]:
         del os.environ[name]

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 
 import adbc_driver_flightsql.dbapi
@@ -67,7 +68,10 @@ class ReaderSite(PartnerSite):
     def serve(self):
         command = [BINARY, "serve", "--listen", "127.0.0.1:0", "--log-level", "debug"]
         log = self.root.parent / "serve.log"
-        with log.open("w") as output, subprocess.Popen(command, cwd=self.root, stderr=output) as server:
+        clock = self.root.parent / "clock"
+        clock.write_text("0")
+        options = {"cwd": self.root, "env": os.environ | {"ICELOCK_TEST_CLOCK": str(clock)}}
+        with log.open("w") as output, subprocess.Popen(command, stderr=output, **options) as server:
             while "The console is at" not in log.read_text():
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     assert server.wait(0.05) is None, log.read_text()
@@ -82,6 +86,10 @@ class Served:
     def __init__(self, site, url):
         self.site = site
         self.url = url
+
+    def let_access_expire(self):
+        """Sets the server's clock sixteen minutes ahead."""
+        (self.site.root.parent / "clock").write_text("960")
 
     def token(self, person):
         return self.site.run("token", "--server", self.url, "--key", person)["token"]

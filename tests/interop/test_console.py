@@ -278,6 +278,7 @@ def test_a_month_is_sent_again_and_its_first_delivery_purged(console):
         decide(page, "Approve", "confirmed")
     expect(page.get_by_role("heading", level=1)).to_contain_text("published")
 
+
 def test_a_reviewer_queries_a_delivery_and_attaches_the_query(console):
     page = console.enter("reviewer2")
     page.goto("/requests/I-6")

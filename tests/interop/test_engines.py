@@ -3,7 +3,6 @@
 import contextlib
 import io
 import re
-import time
 
 import fastavro
 import polars
@@ -155,17 +154,18 @@ def test_client_credentials_are_renewed_and_revoked_and_do_nothing_but_read(lake
 
 @pytest.mark.parametrize("end", ["expiry", "removal", "filter", "purge", "drop"])
 def test_access_that_was_given_ends_by_every_way_at_once(lake, end):
-    if end == "expiry":
-        lake.settings["reading"] = {"access": "5s"}
     with lake.start().serve() as served:
         uri = data_file(served)
-        token = served.client_token(lake.run("client", "create", "c", "--key", "ana")) if end == "expiry" else served.token("ana")
+        token = served.token("ana")
+        if end == "expiry":
+            # The token of a session ends by the machine's uptime, which a test cannot skip.
+            token = served.client_token(lake.run("client", "create", "c", "--key", "ana"))
         s3 = served.s3(served.load(token).json()["config"])
         assert fetch(s3, uri).startswith(b"PAR1")
 
         match end:
             case "expiry":
-                time.sleep(5)
+                served.let_access_expire()
             case "removal":
                 del lake.settings["people"]["ana"]
                 lake.configure(readers=["ben"])
@@ -215,6 +215,7 @@ def test_the_adbc_driver_queries_under_masks_and_lists_only_what_may_be_read(lak
         with pytest.raises(AdbcError, match="UNAUTHENTICATED"):
             served.flight_rows(IDS)
 
+
 def test_no_marker_reaches_a_reader_who_may_not_see_it_by_any_way(lake):
     """Each way is tried with every token, and every file of the warehouse with any credentials that a load gives."""
     lake.start().stage("4,north,zq_card4,zq_pending")
@@ -243,8 +244,8 @@ def test_no_marker_reaches_a_reader_who_may_not_see_it_by_any_way(lake):
             assert markers(served, token) == allowed.get(person, set()), person
 
         del lake.settings["people"]["cy"]
-        lake.settings["reading"] = {"access": "1s"}
         lake.configure(readers=["ana"])
-        expired = served.client_token(lake.run("client", "create", "c", "--key", "ana"))
-        time.sleep(1)
-        assert markers(served, expired) == markers(served, tokens["cy"]) == set()
+        assert markers(served, tokens["cy"]) == set()
+        clients_token = served.client_token(lake.run("client", "create", "c", "--key", "ana"))
+        served.let_access_expire()
+        assert markers(served, clients_token) == set()

@@ -201,10 +201,12 @@ def test_a_query_that_began_before_an_erasure_gives_no_rows_after_it(lake):
         rows, message = query.communicate()
     assert rows == "" and "deleted while it was being read" in message
 
+
 def test_an_erasure_waits_for_a_delivery_that_is_still_being_checked(lake):
     lake.start().objects[0]["properties"].append({"name": "extra", "logicalType": "string"})
     lake.configure()
-    lake.stage(f"4,north,{KEY},plain", "5,north,zq_card5,plain", state="checking")
+    lake.put(lake.signed("early.csv", csv("id,region,card,note", f"4,north,{KEY},plain", "5,north,zq_card5,plain")))
+    lake.attempt("ingest")
     asking = ["--key", "auditor", "--reason", "r"]
     assert "waits for I-2" in lake.attempt("erase", "sales.orders", "--where", "card=zq_card5", *asking).stderr
 
