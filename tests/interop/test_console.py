@@ -287,13 +287,16 @@ def test_a_reviewer_queries_a_delivery_and_attaches_the_query(console):
         page.get_by_label("SQL").fill(query)
         page.get_by_role("button", name="Run the query").click()
 
+    ask("SELECT ward, count(*) AS admissions, max(nights) AS longest FROM staged GROUP BY ward ORDER BY ward")
+    expect(page.get_by_role("region", name="The query's result")).to_be_visible()
+    page.evaluate("scrollTo(0, 0)")
+    console.picture(page, "query")
     ask("SELECT nihgts FROM staged")
     expect(page.get_by_role("alert")).to_contain_text("nihgts")
     expect(page.get_by_label("SQL")).to_have_value("SELECT nihgts FROM staged")
     query = "SELECT '<b>' || ward AS ward, count(patient_id) AS known FROM result GROUP BY 1 ORDER BY 1"
     ask(query)
     assert page.get_by_role("region", name="The query's result").locator("tr").all_inner_texts()[1] == "<b>burns\t0"
-    console.picture(page, "query")
 
     page.get_by_role("checkbox", name=query).check()
     decide(page, "Approve", "the wards are as expected")

@@ -109,11 +109,10 @@ def test_values_keep_their_digits_and_text_stays_text(masked_and_filtered):
     assert "\x1b" not in lake.text("sql", query, "--key", "ana")
     assert lake.run("sql", "SELECT id FROM orders WHERE false", "--key", "ana") == []
 
-    saved = "\ufeff-- Saved by an editor\r\nSELECT count(*) AS n\r\nFROM sales.orders;\r\n".encode()
-    ran = subprocess.run(
-        [BINARY, "sql", "-", "--key", "ana", "--json"], cwd=lake.root, input=saved, capture_output=True, check=True
-    )
-    assert json.loads(ran.stdout) == [{"n": 3}]
+    for end in ["\r\n", "\r"]:
+        saved = f"\ufeffSELECT count(*) AS n FROM sales.orders -- Saved by an editor{end}WHERE id > 1;{end}".encode()
+        command = [BINARY, "sql", "-", "--key", "ana", "--json"]
+        assert json.loads(subprocess.check_output(command, cwd=lake.root, input=saved)) == [{"n": 2}]
 
 
 def test_a_sum_is_right_or_an_error(masked_and_filtered):

@@ -17,6 +17,8 @@ use icelock_base::{Error, Result, text};
 use super::QueryFailure;
 use super::limits::Limits;
 
+pub const NOT_A_SELECT: &str = "it must be a single SELECT";
+
 /// Quotes a name as an SQL identifier.
 pub fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
@@ -157,7 +159,7 @@ pub fn parse_query(written: &str) -> Result<Statement, String> {
             let _ = ast::visit_expressions_mut(&mut query, remove_time_cast);
             Ok(Statement::Statement(Box::new(query)))
         }
-        _ => Err("it must be a single SELECT".to_owned()),
+        _ => Err(NOT_A_SELECT.to_owned()),
     }
 }
 

@@ -314,7 +314,11 @@ impl Failure {
     }
 
     fn into_response(self) -> Response {
-        let error = json!({ "message": in_one_line(&self.error), "type": self.exception, "code": self.status.as_u16() });
+        let error = json!({
+            "message": in_one_line(&self.error),
+            "type": self.exception,
+            "code": self.status.as_u16(),
+        });
         json_response(self.status, &json!({ "error": error }))
     }
 }

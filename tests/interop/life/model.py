@@ -194,6 +194,10 @@ class Model:
     def effect(self, delivery):
         """None if it would repeat a key."""
         sent = {row.values["id"]: row for row in delivery.rows}
+        # An upsert leaves alone the columns that were added after it was sent.
+        for row in self.rows if delivery.mode == "upsert" else []:
+            if new := sent.get(row.values["id"]):
+                sent[row.values["id"]] = new._replace(values=row.values | new.values)
         partitions = {self.design.partition(row) for row in delivery.rows}
         gone, same = [], set()
         for row in self.rows:

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::QueryFailure;
 use crate::sql::limits::Limits;
-use crate::sql::names::parse_query;
+use crate::sql::names::{NOT_A_SELECT, parse_query};
 
 /// Each query's text is kept on the ledger.
 const MAX_QUERY_BYTES: usize = 128 << 10;
@@ -50,10 +50,12 @@ pub fn tables_in(sql: &str) -> Result<Vec<WrittenName>> {
     Limits::CONFIGURED.check_query(sql).map_err(into_error)?;
 
     let statement = parse_query(sql).map_err(|cause| {
-        Error::invalid(format!("the query cannot be run: {cause}")).hint(
-            "readers change nothing: rows come in as signed deliveries, and `icelock table list` \
-             lists the tables",
-        )
+        let hint = if cause == NOT_A_SELECT {
+"readers change nothing: rows come in as signed deliveries; `icelock table list` lists the tables, and DESCRIBE their columns"
+} else {
+"correct the query"
+};
+Error::invalid(format!("the query cannot be run: {cause}")).hint(hint)
     })?;
     let (tables, _) = resolve_table_references(&statement, true)
         .map_err(|cause| into_error(QueryFailure::Query(cause.strip_backtrace())))?;
