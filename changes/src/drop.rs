@@ -71,7 +71,8 @@ pub(crate) fn plan_drop(changer: &Changer<'_>, name: &TableName) -> Result<Plan>
     if !shared.is_empty() {
         let ids = text::clipped(&text::list(shared.iter().map(|delivery| delivery.id)));
         let problem = format!(
-            "the originals of {ids} have its rows, and stay for as long as one of their other tables does"
+            "the originals of {ids} have its rows, and stay for as long as one of their other \
+             tables does"
         );
         plan.warnings
             .push(warning(problem).hint("drop those tables too, or purge the deliveries"));

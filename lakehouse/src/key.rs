@@ -68,8 +68,8 @@ impl RowKey {
 
     /// Returns for each row whether it has the key. A batch that lacks a column has no such row.
     ///
-    /// An older delivery knows a column by a former name. That name may since have passed to another
-    /// column, so it counts only if the batch lacks the present one.
+    /// An older delivery knows a column by a former name. That name may since have passed to
+    /// another column, so it counts only if the batch lacks the present one.
     pub fn is_in(&self, table: &Table, batch: &RecordBatch) -> Result<BooleanBuffer> {
         let mut has_all = BooleanBuffer::new_set(batch.num_rows());
         for part in &self.parts {

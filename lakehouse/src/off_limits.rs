@@ -1,7 +1,8 @@
 //! The places that another engine's table may not lead a reader to.
 //!
 //! Whoever can write to the catalog can make a table whose manifests name any file. Read under that
-//! table's label, this would give away a staged delivery, a classified column, the vault or a backup.
+//! table's label, this would give away a staged delivery, a classified column, the vault or a
+//! backup.
 
 use icelock_base::{Error, Result};
 use icelock_site::TableName;
@@ -61,7 +62,8 @@ impl OffLimits {
             return is_indirect || self.stores.iter().any(is_within);
         }
 
-        // A file that is not there gives nothing away, and whoever reads it says that it is missing.
+        // A file that is not there gives nothing away, and whoever reads it says that it is
+        // missing.
         let Ok(path) = local_path(uri).canonicalize() else {
             return false;
         };

@@ -241,8 +241,8 @@ pub fn origins_in(path: &Path) -> Option<BTreeSet<String>> {
     Some(origins)
 }
 
-/// Counts a file's rows of each origin, or those of them that have a key. Without a key, the file is
-/// read only if its bounds do not show that it has a single origin.
+/// Counts a file's rows of each origin, or those of them that have a key. Without a key, the file
+/// is read only if its bounds do not show that it has a single origin.
 fn count_origins(table: &Table, file: &StoredFile, key: Option<&RowKey>) -> Result<RowsByOrigin> {
     let field = table
         .metadata

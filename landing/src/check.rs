@@ -151,7 +151,8 @@ fn check_files(
         if !only.blocklist.is_empty() {
             let finding = Finding::error(
                 Check::Contract,
-                "this is a whole table, whose history cannot be checked against the keys that are blocked here",
+                "this is a whole table, whose history cannot be checked against the keys that are \
+                 blocked here",
             );
             report.fail(
                 "a whole table",

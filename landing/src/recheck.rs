@@ -58,7 +58,10 @@ impl Landing<'_> {
 
     fn require_not_erased(&self, id: RequestId) -> Result<()> {
         if self.ledger.read()?.were_originals_erased(id)? {
-            return Err(Error::refused(format!("{id} cannot be checked again: its files were deleted by an erasure, or with their table"))
+            return Err(Error::refused(format!(
+                "{id} cannot be checked again: its files were deleted by an erasure, or with \
+                 their table"
+            ))
             .hint("have the rows that may stay sent in a new delivery"));
         }
         Ok(())

@@ -423,8 +423,8 @@ pub fn case_of(landing: &Landing<'_>, dossier: &Dossier) -> Result<Case> {
 }
 
 impl Landing<'_> {
-    /// Returns the columns by which a staged correction is merged into its table, under their present
-    /// names. `request` and `dossier` are those for this one table.
+    /// Returns the columns by which a staged correction is merged into its table, under their
+    /// present names. `request` and `dossier` are those for this one table.
     pub fn merge_key(
         &self,
         table: &Table,

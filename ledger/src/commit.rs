@@ -179,7 +179,8 @@ impl Session<'_> {
         })
     }
 
-    /// Returns the snapshot that main had just before a time, or the one that has since replaced it.
+    /// Returns the snapshot that main had just before a time, or the one that has since replaced
+    /// it.
     pub fn main_before(&mut self, table: &TableName, time: DateTime<Utc>) -> Result<Option<i64>> {
         let search = Search {
             term: Some(term("commit", table)),
@@ -199,8 +200,8 @@ impl Session<'_> {
         ))
     }
 
-    /// Returns each snapshot that main has had, or the one that has since replaced it, with the time
-    /// from which it did.
+    /// Returns each snapshot that main has had, or the one that has since replaced it, with the
+    /// time from which it did.
     pub fn log_of_main(&mut self, table: &TableName) -> Result<Vec<(DateTime<Utc>, i64)>> {
         let replacements = self.snapshot_replacements(table)?;
         let mut log = Vec::new();

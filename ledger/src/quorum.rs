@@ -304,8 +304,8 @@ impl Approved {
         }))
     }
 
-    /// Returns the authority to delete the rows of a table, if it is dropped. The caller checks that
-    /// the drop's time is up.
+    /// Returns the authority to delete the rows of a table, if it is dropped. The caller checks
+    /// that the drop's time is up.
     pub fn of_drop(ledger: &Ledger, table: &TableName) -> Result<Option<Self>> {
         let mut session = ledger.read()?;
         let Some(dropped) = session.dropped(table)? else {

@@ -78,7 +78,7 @@ impl Session<'_> {
                 );
                 for other in others {
                     let has_term = "EXISTS (SELECT 1 FROM entry_terms o WHERE o.term = $ AND \
-                         o.position = t.position)";
+                                    o.position = t.position)";
                     conditions.and(has_term, Argument::text(other));
                 }
                 ("entry_terms t CROSS JOIN entries e", "t.position")
@@ -87,7 +87,8 @@ impl Session<'_> {
 
         if let Some(event) = search.except {
             let lacks_term = format!(
-                "NOT EXISTS (SELECT 1 FROM entry_terms x WHERE x.term = $ AND x.position = {position})"
+                "NOT EXISTS (SELECT 1 FROM entry_terms x WHERE x.term = $ AND x.position = \
+                 {position})"
             );
             conditions.and(&lacks_term, Argument::text(term("event", event)));
         }
@@ -177,7 +178,7 @@ impl Session<'_> {
     /// Moves the term that the fewest entries have to the front.
     fn put_rarest_first(&mut self, terms: &mut [String]) -> Result<()> {
         let sql = "SELECT COUNT(*) FROM (SELECT 1 FROM entry_terms WHERE term = $1 LIMIT $2) AS \
-             first_few";
+                   first_few";
         let mut fewest = i64::MAX;
         for index in 0..terms.len() {
             let arguments = vec![
@@ -198,7 +199,7 @@ impl Session<'_> {
     /// if there are none.
     fn positions_between(&mut self, since_ms: i64, until_ms: i64) -> Result<(i64, i64)> {
         let sql = "SELECT COALESCE(MIN(position), 0), COALESCE(MAX(position), -1) FROM entries \
-             WHERE time_ms >= $1 AND time_ms < $2";
+                   WHERE time_ms >= $1 AND time_ms < $2";
         let arguments = vec![Argument::number(since_ms), Argument::number(until_ms)];
         Ok(self
             .rows::<(i64, i64)>(sql, arguments)?

@@ -131,9 +131,9 @@ impl<'a> Viewer<'a> {
         person.is(Role::Analyst) || person.is(Role::Reviewer) || person.is(Role::Auditor)
     }
 
-    /// Returns whether the viewer may know of a table's deliveries, files and changes. A person must see
-    /// one of the feeds that fill it. If it has none, they must be an auditor or a reviewer under
-    /// `[review]`, and be cleared for it.
+    /// Returns whether the viewer may know of a table's deliveries, files and changes. A person
+    /// must see one of the feeds that fill it. If it has none, they must be an auditor or a
+    /// reviewer under `[review]`, and be cleared for it.
     pub fn sees_table(self, site: &Site, table: &TableName) -> bool {
         let Self::Person(person) = self else {
             return true;

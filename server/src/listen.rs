@@ -237,8 +237,8 @@ async fn serve_stream(
     }
 }
 
-/// Serves Flight SQL until the connection ends. A driver keeps its connection between queries, so an
-/// idle one is closed only when there is no room for a new one.
+/// Serves Flight SQL until the connection ends. A driver keeps its connection between queries, so
+/// an idle one is closed only when there is no room for a new one.
 async fn serve_flight(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     peer: SocketAddr,
@@ -255,7 +255,8 @@ async fn serve_flight(
         let activity = activity.clone();
         async move {
             let mut response = pending_response.await;
-            // gRPC answers even an unknown path with 200, which a health check would take for success.
+            // gRPC answers even an unknown path with 200, which a health check would take for
+            // success.
             if !is_grpc && let Ok(response) = &mut response {
                 *response.status_mut() = hyper::StatusCode::HTTP_VERSION_NOT_SUPPORTED;
             }

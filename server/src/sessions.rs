@@ -49,8 +49,8 @@ impl Sessions {
             .cloned()
     }
 
-    /// Looks a session's person up again, under today's configuration. If their key or account is no
-    /// longer valid, or no longer theirs, the session ends and the denial is recorded.
+    /// Looks a session's person up again, under today's configuration. If their key or account is
+    /// no longer valid, or no longer theirs, the session ends and the denial is recorded.
     pub fn recognise<'g>(&self, gate: &'g Gate, session: &Session) -> Result<Caller<'g>> {
         let refusal = match gate.recognise(&session.sign_in) {
             Ok(caller) if caller.person.name == session.person => return Ok(caller),

@@ -157,8 +157,8 @@ impl EditedAccess {
         self.site.feeds = feeds;
     }
 
-    /// Adds the edit's `readers` to those in force, and takes the labels under `[tables]` from it. No
-    /// one reads a table whose entry cannot be read.
+    /// Adds the edit's `readers` to those in force, and takes the labels under `[tables]` from it.
+    /// No one reads a table whose entry cannot be read.
     fn read_readers(&mut self, edit: &Table) {
         let site = &mut self.site;
         let list_of = |entries: &[Spanned<file::ReaderEntry>]| -> ReaderList {

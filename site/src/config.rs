@@ -229,7 +229,8 @@ impl Site {
             .collect()
     }
 
-    /// Returns the tables that a feed fills or has filled. Any other table belongs to another engine.
+    /// Returns the tables that a feed fills or has filled. Any other table belongs to another
+    /// engine.
     pub fn managed_tables(&self) -> BTreeSet<&TableName> {
         let filled = self.feeds.values().flat_map(Feed::table_names);
         filled.chain(self.table_labels.keys()).collect()

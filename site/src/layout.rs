@@ -77,8 +77,8 @@ impl Layout {
         }
     }
 
-    /// Returns the text of `icelock.toml` from which the storage was read, which may have been edited
-    /// since. With it, a child process finds the same storage.
+    /// Returns the text of `icelock.toml` from which the storage was read, which may have been
+    /// edited since. With it, a child process finds the same storage.
     pub fn settings_text(&self) -> Result<&str> {
         let settings = self
             .settings

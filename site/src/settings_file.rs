@@ -409,7 +409,8 @@ impl ReaderEntry {
 }
 
 impl Feed {
-    /// Returns each table that has `readers`, with them. A table's own take the place of the feed's.
+    /// Returns each table that has `readers`, with them. A table's own take the place of the
+    /// feed's.
     pub fn readers_by_table(&self) -> Vec<(Text, &[Spanned<ReaderEntry>])> {
         let mut tables = Vec::from_iter(self.table.clone().map(|table| (table, None)));
         for entry in self

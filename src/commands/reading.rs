@@ -80,10 +80,10 @@ pub fn sql(context: &Context, arguments: SqlArgs) -> Result<Status> {
         std::io::stdin()
             .read_to_string(&mut sql)
             .or_invalid("cannot read the query, which must be UTF-8")?;
-// A comment ends only at a line feed, and would otherwise swallow the rest of such a file.
-if !sql.contains('\n') {
-sql = sql.replace('\r', "\n");
-}
+        // A comment ends only at a line feed, and would otherwise swallow the rest of such a file.
+        if !sql.contains('\n') {
+            sql = sql.replace('\r', "\n");
+        }
     }
     // Some editors begin a file with a byte-order mark.
     let sql = sql.trim_start_matches('\u{feff}').to_owned();

@@ -79,7 +79,8 @@ pub enum TableCommand {
         #[command(flatten)]
         why: Reason,
     },
-    /// Ask to close a table to readers, exports and deliveries, and to have its rows deleted after a time
+    /// Ask to close a table to readers, exports and deliveries, and to have its rows deleted after
+    /// a time
     Drop {
         #[command(flatten)]
         of: TableArg,

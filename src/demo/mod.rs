@@ -177,8 +177,15 @@ impl Demo {
         self.run_shown("list --key people/auditor", Status::Done)?;
         self.run_shown("audit verify --key people/auditor", Status::Done)?;
 
-        self.print_heading("8. A reader queries what was published. The patients' ids are above their clearance, so they are masked, and the query goes on the ledger")?;
-        self.run_shown("sql 'SELECT ward, count(*) AS admissions, count(patient_id) AS patient_ids FROM hospital.admissions GROUP BY ward ORDER BY ward' --key people/reader", Status::Done)
+        self.print_heading(
+            "8. A reader queries what was published. The patients' ids are above their clearance, \
+             so they are masked, and the query goes on the ledger",
+        )?;
+        self.run_shown(
+            "sql 'SELECT ward, count(*) AS admissions, count(patient_id) AS patient_ids FROM \
+             hospital.admissions GROUP BY ward ORDER BY ward' --key people/reader",
+            Status::Done,
+        )
     }
 
     /// Generates a month's admissions, and packs them as a delivery into the folder `out`.

@@ -170,8 +170,8 @@ def test_sql_rules_pass_and_fail_alike(tmp_path, server, place):
 
 
 @pytest.mark.parametrize("other", ["lake.other", "{catalog}.lake.other", "system.runtime.nodes"])
-def test_a_rule_cannot_read_another_table(site, place, server, other):
-    site.add_feed("other", "lake.other")
+def test_a_rule_cannot_read_a_table_above_its_feed(site, place, server, other):
+    site.add_feed("other", "lake.other", label="RESTRICTED")
     query = add_catalog(server, place)
     place.house(site).storage["trino"] = {"url": server.url, "catalog": place.name, "user": place.name}
     site.init().publish(rows(0), "other")
@@ -181,7 +181,7 @@ def test_a_rule_cannot_read_another_table(site, place, server, other):
     site.contract = site.contract | {"quality": [rule("nosy", text, mustBeGreaterThan=0)]}
     site.configure().pack(rows(0))
     assert other.split(".")[-1] in site.fails("ingest", status=(1, 2))
-    assert "pending" not in site.states().values()
+    assert place.sql("SELECT id FROM requests") == ["I-1"]
     asked = query(f"SELECT query FROM system.runtime.queries WHERE user = '{place.name}'")
     assert not any("EXISTS" in text for (text,) in asked)
 

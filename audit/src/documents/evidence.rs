@@ -119,9 +119,9 @@ pub fn evidence(gate: &Gate, viewer: Viewer<'_>, id: RequestId) -> Result<Bundle
     let has_signing =
         signing_of(&history).is_some() || (id.kind == Kind::Import && !request.has_manifest());
     let has_queries = history.iter().any(|recorded| match &recorded.entry.event {
-Event::Decided(decision) => !decision.queries.is_empty(),
-_ => false,
-});
+        Event::Decided(decision) => !decision.queries.is_empty(),
+        _ => false,
+    });
     let format = match (has_signing, lacks_terms) {
         _ if has_queries => FORMAT_WITH_QUERIES,
         (true, _) => FORMAT_WITH_SIGNING,

@@ -29,8 +29,8 @@ pub struct Trace {
     /// The number of rows that match. Only the first hundred are traced.
     pub matches: u64,
     pub deliveries: Vec<TracedDelivery>,
-    /// The table's purged deliveries that someone could have read. Their rows are gone, so no one can
-    /// tell whether they matched.
+    /// The table's purged deliveries that someone could have read. Their rows are gone, so no one
+    /// can tell whether they matched.
     #[serde(default)]
     pub purged: Vec<PurgedDelivery>,
 }

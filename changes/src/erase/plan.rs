@@ -23,7 +23,8 @@ struct Search {
     unknown: Vec<RequestId>,
 }
 
-/// Plans the erasure of the rows that meet every condition. With `blocks`, the key is also kept out.
+/// Plans the erasure of the rows that meet every condition. With `blocks`, the key is also kept
+/// out.
 pub(crate) fn plan_erasure(
     changer: &Changer<'_>,
     name: &TableName,
@@ -37,9 +38,9 @@ pub(crate) fn plan_erasure(
     let plan = plan_for_key(changer, &table, &key, blocks)?;
     if plan.change.deliveries.is_empty() && !blocks {
         require_none_being_checked(changer, name)?;
-        let mut hint =
-            "check the value, whose case counts; --block keeps out a key that has not come yet"
-                .to_owned();
+        let mut hint = "check the value, whose case counts; --block keeps out a key that has not \
+                        come yet"
+            .to_owned();
         if !plan.change.elsewhere.also_in.is_empty() {
             hint += &format!(
                 ". It may be in {}, which only a purge removes",
@@ -94,7 +95,7 @@ pub(super) fn plan_for_key(
     if !origins.is_empty() {
         statement.add(Point::breaking(format!(
             "delete the {} with this {columns} from main of {name}, and such rows from each older \
-         snapshot and each hold; every other row stays",
+             snapshot and each hold; every other row stays",
             text::counted(rows, "row")
         )));
     }
@@ -146,8 +147,8 @@ pub(crate) fn deliveries_to(changer: &Changer<'_>, table: &TableName) -> Result<
     Ok(deliveries)
 }
 
-/// Fails while a delivery to the table is being checked. Its files are here already, and would bring
-/// the key back after the erasure.
+/// Fails while a delivery to the table is being checked. Its files are here already, and would
+/// bring the key back after the erasure.
 pub(super) fn require_none_being_checked(changer: &Changer<'_>, table: &TableName) -> Result<()> {
     match deliveries_being_checked(changer, table)?.first() {
         Some(id) => Err(Error::refused(format!(
@@ -259,17 +260,17 @@ fn describe_deliveries(found: &[Request], statement: &mut Statement) {
     }
     // These ids are not clipped, because an approval lapses only if a point has changed.
     statement.add(Point::new(format!(
-        "delete what is left of the originals and the samples of {}, because a signed file cannot be \
-         edited; their other rows can then not be scanned again, and a repair needs a later backup, \
-         or a snapshot in which those rows are intact",
-text::list(found.iter().map(|delivery| delivery.id))
-)));
+        "delete what is left of the originals and the samples of {}, because a signed file cannot \
+         be edited; their other rows can then not be scanned again, and a repair needs a later \
+         backup, or a snapshot in which those rows are intact",
+        text::list(found.iter().map(|delivery| delivery.id))
+    )));
     for delivery in found {
         if matches!(delivery.state, State::Pending | State::Approved) {
             let id = delivery.id;
             statement.add(Point::breaking(format!(
-                "quarantine {id}, which is waiting and has the key in its files; to keep its other rows, have \
-                 it published first"
+                "quarantine {id}, which is waiting and has the key in its files; to keep its \
+                 other rows, have it published first"
             )));
         }
     }
@@ -310,8 +311,12 @@ fn describe_what_is_left(
     let others = Vec::from_iter(others);
     if !others.is_empty() {
         statement.warn(
-            format!("the originals of {} stay, and may have the key too", ids(&others)),
-            "they could not be read as rows of this table, or have the same files; purge those that have it",
+            format!(
+                "the originals of {} stay, and may have the key too",
+                ids(&others)
+            ),
+            "they could not be read as rows of this table, or have the same files; purge those \
+             that have it",
         );
     }
     statement.change.elsewhere.also_in = others;
@@ -329,8 +334,12 @@ fn describe_what_is_left(
     }
     if !other_tables.is_empty() {
         statement.warn(
-            format!("it leaves whatever {} may have of this person", text::clipped(&text::list(other_tables))),
-            "ask for an erasure from each table that a feed fills, and have other engines correct theirs",
+            format!(
+                "it leaves whatever {} may have of this person",
+                text::clipped(&text::list(other_tables))
+            ),
+            "ask for an erasure from each table that a feed fills, and have other engines correct \
+             theirs",
         );
     }
     Ok(())

@@ -341,7 +341,8 @@ fn derivations(
 }
 
 /// Makes an erasure's copies stand for the snapshots that they replaced. The originals of the
-/// deliveries that had the key are gone, so a replay must begin at a copy that has their other rows.
+/// deliveries that had the key are gone, so a replay must begin at a copy that has their other
+/// rows.
 fn continue_from_copies(derivations: &mut BTreeMap<i64, Derivation>, replaced: &[[i64; 2]]) {
     for [old, new] in replaced {
         match derivations.get(old).copied() {

@@ -1,7 +1,7 @@
 //! Arithmetic on decimals whose digits fit in 64 bits, as nearly all do.
 //!
-//! Arrow checks each multiplication of 128 bits for overflow, which takes a quarter of the time of a
-//! query that sums prices. Small operands cannot overflow, so they need no check.
+//! Arrow checks each multiplication of 128 bits for overflow, which takes a quarter of the time of
+//! a query that sums prices. Small operands cannot overflow, so they need no check.
 
 use std::sync::Arc;
 
@@ -10,8 +10,8 @@ use arrow::buffer::NullBuffer;
 use arrow::datatypes::{DataType, Decimal128Type};
 use datafusion::logical_expr::Operator;
 
-/// Gives what Arrow's `add`, `sub` or `mul` would, whose type is `result_type`. Returns `None` unless
-/// the operands are small decimals.
+/// Gives what Arrow's `add`, `sub` or `mul` would, whose type is `result_type`. Returns `None`
+/// unless the operands are small decimals.
 pub fn apply_if_small(
     operator: Operator,
     left: &ArrayRef,

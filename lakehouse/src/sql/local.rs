@@ -167,7 +167,8 @@ impl Local {
         plan.exists(is_volatile_node).unwrap_or(true)
     }
 
-    /// Runs a query, passes each batch of its result to `on_batch`, and returns the result's columns.
+    /// Runs a query, passes each batch of its result to `on_batch`, and returns the result's
+    /// columns.
     pub fn run(
         &self,
         query: &str,

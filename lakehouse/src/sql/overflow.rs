@@ -1,6 +1,6 @@
 //! DataFusion lets integer arithmetic wrap around, which would turn a breach into a pass, or
-//! release a wrong figure. The rule in this file makes `+`, `-`, `*` and `sum` fail instead. It also gives
-//! decimals the faster arithmetic of `decimals.rs`.
+//! release a wrong figure. The rule in this file makes `+`, `-`, `*` and `sum` fail instead. It
+//! also gives decimals the faster arithmetic of `decimals.rs`.
 
 use std::sync::Arc;
 

@@ -74,8 +74,8 @@ pub fn readable_schema(gate: &Gate, person: &Person, name: &TableName) -> Result
 }
 
 impl Permit {
-    /// Fails unless the person may read the table now. A table that they may not read gives the same
-    /// error as one that does not exist.
+    /// Fails unless the person may read the table now. A table that they may not read gives the
+    /// same error as one that does not exist.
     pub fn for_reader(gate: &Gate, person: &Person, name: &TableName) -> Result<Self> {
         let permit = Self::load(gate, person, name)?;
         require_open(&mut gate.ledger().read()?, name)?;
@@ -273,8 +273,13 @@ fn validate_row_filter(
     for column in columns {
         let field_today = present.as_ref().and_then(|table| table.field_id(&column));
         if field_today.is_some_and(|field| Some(field) != designed.field_id(&column)) {
-            return Err(Error::invalid(format!("it reads {column}, and the contract gives that name to another column"))
-                .hint("first rename or drop the old column, and correct the filter; add the new one once that is approved"));
+            return Err(Error::invalid(format!(
+                "it reads {column}, and the contract gives that name to another column"
+            ))
+            .hint(
+                "first rename or drop the old column, and correct the filter; add the new one \
+                 once that is approved",
+            ));
         }
     }
     Ok(())

@@ -27,7 +27,8 @@ use crate::Gate;
 pub struct QueryBody {
     /// One `SELECT`, or `DESCRIBE` and a table.
     pub sql: String,
-    /// A time, or a hold or a snapshot that each of the query's tables has. Without it, main is read.
+    /// A time, or a hold or a snapshot that each of the query's tables has. Without it, main is
+    /// read.
     pub as_of: Option<String>,
     /// A waiting delivery that the caller reviews. The query can then name `staged`, `main` and
     /// `result`.

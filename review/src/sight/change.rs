@@ -55,8 +55,8 @@ impl Contents<'_> {
         diff
     }
 
-    /// Returns an erasure's conditions, each as `COLUMN=VALUE`. A value is masked unless the viewer may
-    /// see its column, and is gone once the erasure has been carried out.
+    /// Returns an erasure's conditions, each as `COLUMN=VALUE`. A value is masked unless the viewer
+    /// may see its column, and is gone once the erasure has been carried out.
     pub fn erased_key(&self, sight: &Sight<'_>, session: &mut Session<'_>) -> Result<Vec<String>> {
         let Some(erased) = self.change().and_then(|change| change.key.as_ref()) else {
             return Ok(Vec::new());

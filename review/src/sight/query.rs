@@ -14,8 +14,9 @@ impl Contents<'_> {
 }
 
 impl Gate {
-    /// Returns the text of a recorded query, if it is a query and the viewer may see it. A query can
-    /// spell out values of any column that it names, so it gets their labels on top of `marking`.
+    /// Returns the text of a recorded query, if it is a query and the viewer may see it. A query
+    /// can spell out values of any column that it names, so it gets their labels on top of
+    /// `marking`.
     pub fn query_text(
         &self,
         sight: &Sight<'_>,
@@ -32,8 +33,8 @@ impl Gate {
 
         let site = self.site();
         let mut marking = marking.containing(Content::Values);
-        // The entry's label also covers the masked columns that the query named. What its author typed
-        // about those is no secret from them.
+        // The entry's label also covers the masked columns that the query named. What its author
+        // typed about those is no secret from them.
         if sight.viewer.name() != recorded.entry.actor.as_deref() {
             marking = marking.join_stored_labels(&site.labels, [&read.label]);
         }

@@ -169,8 +169,8 @@ pub struct DecisionView {
     pub at: DateTime<Utc>,
     /// How the reviewer was signed in. It is set if the site countersigned the decision.
     pub signed_in: Option<SignIn>,
-    /// The queries that the reviewer attached. They are hidden whenever the reason is, and lists leave
-    /// them out.
+    /// The queries that the reviewer attached. They are hidden whenever the reason is, and lists
+    /// leave them out.
     #[serde(default)]
     pub queries: Vec<RecordedQuery>,
 }

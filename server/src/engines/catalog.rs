@@ -266,8 +266,8 @@ impl CatalogCall<'_> {
 
     fn refuse_write(&self) -> Failure {
         let refusal = Error::refused("this catalog only reads").hint(
-            "rows come in as a signed delivery, which `icelock pack` makes for the inbox, and tables \
-             change through `icelock table`",
+            "rows come in as a signed delivery, which `icelock pack` makes for the inbox, and \
+             tables change through `icelock table`",
         );
         let recorded = self.gate.refuse::<()>(
             self.principal.caller.viewer(),

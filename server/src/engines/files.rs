@@ -162,8 +162,8 @@ fn read_part(file: &PublishedFile, part: Range<u64>) -> Result<Bytes> {
     Ok(Bytes::from_owner(buffer).slice(..length))
 }
 
-/// Memory that is used again once its bytes have been sent. The kernel takes longer to provide fresh
-/// memory than to fill it from a cached file.
+/// Memory that is used again once its bytes have been sent. The kernel takes longer to provide
+/// fresh memory than to fill it from a cached file.
 struct Buffer(Vec<u8>);
 
 impl AsRef<[u8]> for Buffer {
@@ -202,7 +202,8 @@ fn failure(status: StatusCode, code: &str, error: &Error) -> Response {
         .replace('&', "&amp;")
         .replace('<', "&lt;");
     let body = format!(
-        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+        "<?xml version=\"1.0\" \
+         encoding=\"UTF-8\"?>\n<Error><Code>{code}</Code><Message>{message}</Message></Error>"
     );
     response(status, "application/xml", body)
 }

@@ -107,7 +107,8 @@ impl FlightSql {
         let answer = self.run(Lane::Query, request, query).await?.answer;
         let Ok(permit) = self.open_results.clone().try_acquire_owned() else {
             return Err(Status::resource_exhausted(
-                "too many results are waiting to be fetched; close the cursors that you no longer read, and try again",
+                "too many results are waiting to be fetched; close the cursors that you no longer \
+                 read, and try again",
             ));
         };
 

@@ -26,8 +26,8 @@ pub const SEARCHES: [&str; 6] = [
     "/audit?event=called",
 ];
 
-/// What an engine asks of the catalog. `tests/interop/test_engines.py` has the same test for the files
-/// and for Flight SQL.
+/// What an engine asks of the catalog. `tests/interop/test_engines.py` has the same test for the
+/// files and for Flight SQL.
 pub const CATALOG_PATHS: [&str; 4] = [
     "/iceberg/v1/namespaces/sales/tables",
     "/iceberg/v1/namespaces/sales/tables/orders",

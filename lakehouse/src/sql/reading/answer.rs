@@ -1,7 +1,7 @@
 //! A query's result: how the child writes it, and how it is read back.
 //!
-//! A few bytes of Arrow can stand for gigabytes of text, so the child, whose memory is limited, writes
-//! the result in the form in which it is sent.
+//! A few bytes of Arrow can stand for gigabytes of text, so the child, whose memory is limited,
+//! writes the result in the form in which it is sent.
 
 use std::fs::File;
 use std::io::{BufReader, BufWriter};

@@ -51,11 +51,12 @@ pub fn tables_in(sql: &str) -> Result<Vec<WrittenName>> {
 
     let statement = parse_query(sql).map_err(|cause| {
         let hint = if cause == NOT_A_SELECT {
-"readers change nothing: rows come in as signed deliveries; `icelock table list` lists the tables, and DESCRIBE their columns"
-} else {
-"correct the query"
-};
-Error::invalid(format!("the query cannot be run: {cause}")).hint(hint)
+            "readers change nothing: rows come in as signed deliveries; `icelock table list` lists \
+             the tables, and DESCRIBE their columns"
+        } else {
+            "correct the query"
+        };
+        Error::invalid(format!("the query cannot be run: {cause}")).hint(hint)
     })?;
     let (tables, _) = resolve_table_references(&statement, true)
         .map_err(|cause| into_error(QueryFailure::Query(cause.strip_backtrace())))?;

@@ -35,7 +35,8 @@ const NICENESS: i32 = 19;
 pub(super) struct Order {
     pub job: Job,
     pub site_folder: PathBuf,
-    /// The text of `icelock.toml` that the parent started with. The file may have been edited since.
+    /// The text of `icelock.toml` that the parent started with. The file may have been edited
+    /// since.
     pub settings: String,
     pub spill_folder: PathBuf,
     /// The folder under a table's `data/` for the files that a merge writes.

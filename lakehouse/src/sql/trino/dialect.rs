@@ -149,8 +149,8 @@ fn is_word(token: &Token, wanted: &str) -> bool {
     matches!(token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted))
 }
 
-/// Fails unless Trino would find the same strings and names in this text as our parser does. The two
-/// disagree on where comments and unusual strings end, which could hide a source from us.
+/// Fails unless Trino would find the same strings and names in this text as our parser does. The
+/// two disagree on where comments and unusual strings end, which could hide a source from us.
 fn require_one_reading(query: &str) -> Result<(), String> {
     let tokens = tokenize(query)?;
     let mut outside_quotes = String::new();
