@@ -5,6 +5,7 @@
 //! hash. It touches nothing else. Start with [`Error`] and [`Finding`], and the difference between
 //! them.
 
+pub mod child;
 pub mod clock;
 mod digest;
 mod error;

@@ -351,11 +351,12 @@ fn plan_change(changer: &Changer<'_>, body: &ChangeBody, deliveries: &[Request])
 }
 
 fn wrong_fields(action: Action) -> Error {
-    Error::invalid(format!("these are not the fields of a change of the sort {action}")).hint(
-"give `delivery` for retract and purge, `table` for alter, repair, drop and undrop, `table` \
-         and `hold` for rollback and lift_hold, `table` and `filters` for erase, and `erasure` for \
-         unblock",
-)
+    let problem = format!("these are not the fields of a change of the sort {action}");
+    Error::invalid(problem).hint(
+        "give `delivery` for retract and purge, `table` for alter, repair, drop and undrop, \
+         `table` and `hold` for rollback and lift_hold, `table` and `filters` for erase, and \
+         `erasure` for unblock",
+    )
 }
 
 /// Fails if an open request asks for the same change as `plan`.

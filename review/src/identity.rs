@@ -43,6 +43,17 @@ impl Gate {
         recognised
     }
 
+    /// Works like [`Self::recognise`], and fails unless the person is still the one called `name`.
+    pub fn recognise_as(&self, sign_in: &SignIn, name: &str) -> Result<Caller<'_>> {
+        let caller = self.recognise(sign_in)?;
+        if caller.person.name != name {
+            return Err(Error::refused(
+                "the key or the account has passed to someone else",
+            ));
+        }
+        Ok(caller)
+    }
+
     /// Returns the person to whom a sign-in belongs. It uses today's configuration, so that
     /// removing a person or a key ends whatever they had begun.
     pub fn recognise(&self, sign_in: &SignIn) -> Result<Caller<'_>> {

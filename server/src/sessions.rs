@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use icelock_base::{Digest, Error, Result, random_hex};
+use icelock_base::{Digest, Result, random_hex};
 use icelock_ledger::SignIn;
 use icelock_review::{Caller, Gate};
 
@@ -52,9 +52,8 @@ impl Sessions {
     /// Looks a session's person up again, under today's configuration. If their key or account is
     /// no longer valid, or no longer theirs, the session ends and the denial is recorded.
     pub fn recognise<'g>(&self, gate: &'g Gate, session: &Session) -> Result<Caller<'g>> {
-        let refusal = match gate.recognise(&session.sign_in) {
-            Ok(caller) if caller.person.name == session.person => return Ok(caller),
-            Ok(_) => Error::refused("the key or the account has passed to someone else"),
+        let refusal = match gate.recognise_as(&session.sign_in, &session.person) {
+            Ok(caller) => return Ok(caller),
             Err(refusal) => refusal,
         };
 

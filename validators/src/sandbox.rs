@@ -8,7 +8,6 @@ use landlock::{
     ABI, Access, AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr,
     RulesetStatus,
 };
-use rustix::process::{self, Resource, Rlimit};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -54,32 +53,6 @@ const HARMLESS_CALLS: &[libc::c_long] = &[
     libc::SYS_exit,
     libc::SYS_exit_group,
 ];
-
-/// Limits the whole process's memory. It also leaves no core dump, which would hold delivered data,
-/// and does not outlive its parent.
-pub fn limit_resources(memory: u64) -> std::io::Result<()> {
-    let at_most = |resource, wanted: u64| {
-        let limit = Some(
-            process::getrlimit(resource)
-                .maximum
-                .map_or(wanted, |hard| hard.min(wanted)),
-        );
-        process::setrlimit(
-            resource,
-            Rlimit {
-                current: limit,
-                maximum: limit,
-            },
-        )
-    };
-
-    process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
-    at_most(Resource::Core, 0)?;
-    // Unlike the address-space limit, this leaves out mapped files and the scanner's unused
-    // reservations.
-    at_most(Resource::Data, memory)?;
-    Ok(())
-}
 
 /// Confines the calling thread and those that it starts. It applies whatever the kernel offers,
 /// and the error says what is missing.

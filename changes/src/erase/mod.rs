@@ -11,7 +11,7 @@ use icelock_lakehouse::reading::without_values_or_names;
 use icelock_lakehouse::{KeyPart, RowKey};
 use icelock_landing::has_word;
 use icelock_ledger::{
-    Action, Approved, ChangeDossier, Entry, ErasedKey, Erasure, Event, EventKind, Request, State,
+    Action, ChangeDossier, Entry, ErasedKey, Erasure, Event, EventKind, Request, State,
 };
 use icelock_site::TableName;
 
@@ -25,10 +25,9 @@ use crate::purge::erase::{
     delete_unreferenced_files, erase_originals_of, erase_samples_of, erase_values_of_queries,
 };
 use crate::purge::{
-    parts_in, publish_with_leftovers, read_deliveries, record_leftovers, recorded_leftovers,
-    require_undamaged,
+    begin_or_resume, parts_in, publish_with_leftovers, read_deliveries, recorded_leftovers,
 };
-use crate::request::{load_table_to_change, supersede};
+use crate::request::{Plan, load_table_to_change};
 
 /// Carries out an approved erasure, or finishes one that was interrupted. The caller holds the
 /// request's lock.
@@ -49,7 +48,8 @@ pub(crate) fn erase(
         .read()?
         .annex_unless_erased(&erased_key.values)?;
     if let Some(key) = &key {
-        let Some(approved) = begin_or_resume(changer, name, request, change, key)? else {
+        let replan = || plan_again(changer, name, erased_key, key);
+        let Some(approved) = begin_or_resume(changer, request, change, replan)? else {
             return Ok(());
         };
         erase_deliveries(changer, name, request, change)?;
@@ -71,42 +71,18 @@ pub(crate) fn erase(
     publish_with_leftovers(changer, request, &read_deliveries(changer, change)?)
 }
 
-/// Returns the approval under which the erasure goes on, or `None` if it has gone back to its
-/// reviewers. An erasure that has begun is always finished.
-fn begin_or_resume(
+/// Works out what an approved erasure would do now.
+fn plan_again(
     changer: &Changer<'_>,
     name: &TableName,
-    request: &Request,
-    change: &ChangeDossier,
+    erased_key: &ErasedKey,
     key: &RowKey,
-) -> Result<Option<Approved>> {
-    if let Some(approved) = Approved::begun(changer.ledger, request.id)? {
-        return Ok(Some(approved));
-    }
-    let Some(approved) = Approved::confirm(changer.site, changer.ledger, request)? else {
-        return Ok(None);
-    };
-    require_undamaged(changer, name)?;
-    changer.ledger.read()?.require_tables_at_rest(request)?;
+) -> Result<Plan> {
     require_none_being_checked(changer, name)?;
-
     let table = load_table_to_change(changer, name)?;
-    let blocks = change.key.as_ref().is_some_and(|key| key.block.is_some());
-    let mut plan = plan_for_key(changer, &table, key, blocks)?;
-    if plan.change.points != change.points || plan.change.elsewhere.holds != change.elsewhere.holds
-    {
-        plan.change.key.clone_from(&change.key);
-        supersede(
-            changer,
-            request,
-            "what this would delete has changed",
-            Some(plan),
-        )?;
-        return Ok(None);
-    }
-
-    record_leftovers(changer, request, plan.change.elsewhere)?;
-    Ok(Some(approved))
+    let mut plan = plan_for_key(changer, &table, key, erased_key.block.is_some())?;
+    plan.change.key = Some(erased_key.clone());
+    Ok(plan)
 }
 
 /// Erases the originals and the samples of the deliveries that have the key, and the samples of

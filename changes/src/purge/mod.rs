@@ -24,7 +24,7 @@ use self::copies::{backups_with, delete_from_vault, delete_other_copies};
 use self::erase::{delete_unreferenced_files, erase_delivery, erase_values_of_queries};
 pub(crate) use self::plan::plan_purge;
 use crate::Changer;
-use crate::request::supersede;
+use crate::request::{Plan, supersede};
 
 /// Carries out an approved purge, or finishes one that was interrupted. The caller holds the
 /// request's lock.
@@ -38,7 +38,14 @@ pub(crate) fn purge(
 
     // Confirm: the approvals must still be valid, and the purge must still do what its reviewers
     // saw.
-    let Some(approved) = begin_or_resume(changer, request, change)? else {
+    let plan_again = || {
+        plan_purge(
+            changer,
+            &read_deliveries(changer, change)?,
+            Some(request.id),
+        )
+    };
+    let Some(approved) = begin_or_resume(changer, request, change, plan_again)? else {
         return Ok(());
     };
 
@@ -94,12 +101,13 @@ pub(crate) fn publish_with_leftovers(
         .write(|transaction| transaction.append(Entry::about(request, Event::Published)))
 }
 
-/// Returns the approval under which the purge goes on, or `None` if it has gone back to its
-/// reviewers. A purge that has begun is always finished.
-fn begin_or_resume(
+/// Returns the approval under which a purge or an erasure goes on, or `None` if it has gone back to
+/// its reviewers because `plan_again` gives another effect. One that has begun is always finished.
+pub(crate) fn begin_or_resume(
     changer: &Changer<'_>,
     request: &Request,
     change: &ChangeDossier,
+    plan_again: impl FnOnce() -> Result<Plan>,
 ) -> Result<Option<Approved>> {
     if let Some(approved) = Approved::begun(changer.ledger, request.id)? {
         return Ok(Some(approved));
@@ -113,8 +121,7 @@ fn begin_or_resume(
     }
     changer.ledger.read()?.require_tables_at_rest(request)?;
 
-    let deliveries = read_deliveries(changer, change)?;
-    let plan = plan_purge(changer, &deliveries, Some(request.id))?;
+    let plan = plan_again()?;
     if plan.change.points != change.points || plan.change.elsewhere.holds != change.elsewhere.holds
     {
         supersede(

@@ -31,19 +31,24 @@ impl AnalyzerRule for FailOnOverflow {
     }
 
     fn analyze(&self, plan: LogicalPlan, _config: &ConfigOptions) -> Result<LogicalPlan> {
-        plan.transform_up_with_subqueries(|node| rewrite_node(node)?.transform_data(widen_sums))
-            .data()
+        plan.transform_up_with_subqueries(|node| {
+            rewrite_node(node, rewrite_arithmetic)?.transform_data(widen_sums)
+        })
+        .data()
     }
 }
 
 /// Rewrites the expressions of one node of a plan. They keep their names, since other nodes refer
 /// to them by those.
-fn rewrite_node(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+fn rewrite_node(
+    node: LogicalPlan,
+    rewrite: fn(Expr, &DFSchema) -> Transformed<Expr>,
+) -> Result<Transformed<LogicalPlan>> {
     let inputs = merge_schema(&node.inputs());
     let names = NamePreserver::new(&node);
     node.map_expressions(|expression| {
         let name = names.save(&expression);
-        let rewritten = expression.transform_up(|part| Ok(rewrite_arithmetic(part, &inputs)))?;
+        let rewritten = expression.transform_up(|part| Ok(rewrite(part, &inputs)))?;
         Ok(rewritten.update_data(|expression| name.restore(expression)))
     })
 }
@@ -54,13 +59,7 @@ fn widen_sums(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
         return Ok(Transformed::no(node));
     }
     let schema = node.schema().clone();
-    let inputs = merge_schema(&node.inputs());
-    let names = NamePreserver::new(&node);
-    let widened = node.map_expressions(|expression| {
-        let name = names.save(&expression);
-        let rewritten = expression.transform_up(|part| Ok(widen_sum(part, &inputs)))?;
-        Ok(rewritten.update_data(|expression| name.restore(expression)))
-    })?;
+    let widened = rewrite_node(node, widen_sum)?;
     if !widened.transformed {
         return Ok(widened);
     }

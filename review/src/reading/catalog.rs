@@ -222,12 +222,7 @@ fn loaded_tables<'g>(
     if let Some(client) = &pass.client {
         recognise_client(gate, client)?;
     }
-    let person = gate.recognise(&pass.sign_in)?.person;
-    if person.name != pass.person {
-        return Err(Error::refused(
-            "the key or the account has passed to someone else",
-        ));
-    }
+    let person = gate.recognise_as(&pass.sign_in, &pass.person)?.person;
     Ok((person, vec![pass.load]))
 }
 

@@ -165,12 +165,7 @@ pub(super) fn recognise_client<'g>(gate: &'g Gate, id: &str) -> Result<Principal
     if state != ClientState::Valid {
         return Err(unusable(id, state));
     }
-    let caller = gate.recognise(&client.sign_in)?;
-    if caller.person.name != client.person {
-        return Err(Error::refused(
-            "the key or the account has passed to someone else",
-        ));
-    }
+    let caller = gate.recognise_as(&client.sign_in, &client.person)?;
     Ok(Principal {
         caller,
         client: Some(client.id),

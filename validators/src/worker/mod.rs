@@ -47,7 +47,7 @@ fn run(output: &mut File) -> Result<Message> {
         serde_json::from_slice(&protocol::read_frame(input)?.1).or_fault("cannot read the job")?;
     let (_, compiled_rules) = protocol::read_frame(input)?;
 
-    sandbox::limit_resources(job.memory)?;
+    icelock_base::child::limit_resources(job.memory)?;
     let fully = match sandbox::confine(job.items.iter().map(|item| item.file.path.as_path())) {
         Ok(()) => true,
         Err(_) if job.allow_unsandboxed => false,

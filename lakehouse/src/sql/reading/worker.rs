@@ -13,7 +13,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use icelock_base::{Context, Error, Monitor, Result};
 use icelock_site::{Layout, SETTINGS};
-use rustix::process::{self, Resource, Rlimit};
+use rustix::process::{self};
 use serde::{Deserialize, Serialize};
 
 use super::answer::AnswerWriter;
@@ -106,21 +106,7 @@ fn run() -> Result<()> {
 }
 
 fn limit_resources(memory: u64) -> io::Result<()> {
-    process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
-    for (resource, wanted) in [(Resource::Core, 0), (Resource::Data, memory)] {
-        let limit = Some(
-            process::getrlimit(resource)
-                .maximum
-                .map_or(wanted, |hard| hard.min(wanted)),
-        );
-        process::setrlimit(
-            resource,
-            Rlimit {
-                current: limit,
-                maximum: limit,
-            },
-        )?;
-    }
+    icelock_base::child::limit_resources(memory)?;
 
     // A service manager may forbid these two, and the query is still limited without them. If the
     // machine runs out of memory, the kernel kills this process before the gate.
