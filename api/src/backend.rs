@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use icelock_base::{Digest, Error, Result};
-use icelock_ledger::{RequestId, SignIn, Statement, Verdict, Waiver};
+use icelock_ledger::{RequestId, SignIn, Verdict, Waiver, reason_digest};
 use icelock_review::decide::{DecisionRequest, decide};
 use icelock_review::view::{self, RequestView};
 use icelock_review::waive::{WaiverRequest, waive};
@@ -25,6 +25,16 @@ pub enum Backend {
     },
     /// The site is reached through its server.
     Remote(Box<Client>),
+}
+
+/// A reviewer's verdict, before it is signed. The fields are those of a [`DecisionRequest`].
+pub struct Ruling<'a> {
+    pub request: RequestId,
+    pub verdict: Verdict,
+    pub reason: &'a str,
+    pub digest: Option<Digest>,
+    pub queries: &'a [u64],
+    pub message: Option<&'a str>,
 }
 
 impl Backend {
@@ -55,29 +65,30 @@ impl Backend {
 /// key signs inside the ledger's transaction. For a server, the statement is put together and
 /// signed here first, so that the key signs nothing of the server's choosing.
 impl Backend {
-    /// Approves or rejects a request. `seen_digest` is the digest that the reviewer looked at, if
-    /// they gave one.
-    pub fn decide(
-        &self,
-        id: RequestId,
-        verdict: Verdict,
-        reason: &str,
-        seen_digest: Option<Digest>,
-        queries: &[u64],
-    ) -> Result<RequestView> {
+    /// Approves or rejects a request.
+    pub fn decide(&self, ruling: &Ruling<'_>) -> Result<RequestView> {
+        let Ruling {
+            request: id,
+            verdict,
+            reason,
+            digest: seen_digest,
+            queries,
+            message,
+        } = *ruling;
+        let decision = |signing| DecisionRequest {
+            request: id,
+            verdict,
+            reason,
+            digest: seen_digest,
+            queries,
+            message,
+            signing,
+        };
         let client = match self {
             Self::Remote(client) => client,
             Self::Local { gate, key } => {
                 let (caller, key) = identify(gate, key.as_deref(), verdict.as_str())?;
-                let ruling = DecisionRequest {
-                    request: id,
-                    verdict,
-                    reason,
-                    digest: seen_digest,
-                    queries,
-                    signing: Signing::Key(key),
-                };
-                decide(gate, &caller, &ruling)?;
+                decide(gate, &caller, &decision(Signing::Key(key)))?;
                 return Call::local(gate, Some(&caller)).request_view(id);
             }
         };
@@ -86,25 +97,17 @@ impl Backend {
             Some(digest) => digest,
             None => fetch_digest(client, id)?,
         };
-        let signed = Presigned::new(&client.key, Namespace::Decision, reason, |reason| {
-            Statement {
-                site: &client.site,
-                request: id,
-                verdict,
-                digest,
-                reason,
-                queries,
-                countersigned: None,
-            }
-            .text()
+        let decision = decision(Signing::Key(&client.key));
+        let signed = Presigned::new(&client.key, Namespace::Decision, |salt| {
+            decision.statement(&client.site, digest, salt, None)
         })?;
-
         let body = DecisionBody {
             verdict,
             digest,
             was_shown: seen_digest.is_some(),
             reason: reason.to_owned(),
             queries: queries.to_vec(),
+            message: message.map(str::to_owned),
             signed: Some(signed),
         };
         client.call(&requests::DECIDE, id, body)
@@ -125,15 +128,22 @@ impl Backend {
         let delivery = client.call(&requests::SUMMARY, id, NoInput {})?;
         let (rule, file) = waiver.match_in(&delivery)?;
         let feed = delivery.feed.as_deref().unwrap_or_default();
-        let signed = Presigned::new(&client.key, Namespace::Waiver, waiver.reason, |reason| {
-            Waiver::text(&client.site, feed, rule, file, reason)
+        let signed = Presigned::new(&client.key, Namespace::Waiver, |salt| {
+            Ok(Waiver::text(
+                &client.site,
+                feed,
+                rule,
+                file,
+                reason_digest(salt, waiver.reason)?,
+                None,
+            ))
         })?;
 
         let body = WaiverBody {
             rule: rule.to_owned(),
             file,
             reason: waiver.reason.to_owned(),
-            signed,
+            signed: Some(signed),
         };
         client.call(&requests::WAIVE, id, body)
     }

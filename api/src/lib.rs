@@ -15,11 +15,11 @@ pub mod operations;
 mod output;
 pub mod sign_in;
 
-pub use backend::Backend;
+pub use backend::{Backend, Ruling};
 pub use call::{Call, missing_key_error};
 pub use client::Client;
 pub use operation::{Endpoint, Input, Method, NoInput, Operation, Parameter, Who};
-pub use output::{Download, Json, Output, Reply};
+pub use output::{Download, Json, Output, Reply, Tar};
 
 /// Every path of the API begins with this.
 pub const PREFIX: &str = "/api/v1";

@@ -129,7 +129,7 @@ impl Output for Tar {
     }
 
     fn fetch(client: &Client, request: RemoteRequest) -> Result<Bundle> {
-        Bundle::from_tar(&client.send(&request)?)
+        Bundle::from_tar(client.send(&request)?.as_slice())
     }
 }
 

@@ -12,4 +12,7 @@ pub mod lineage;
 mod period;
 pub mod rescan;
 pub mod search;
+mod search_names;
 pub mod verify;
+
+pub use search_names::SearchNames;

@@ -18,19 +18,23 @@ impl Period {
             until: None,
         };
         if let Some(written) = since {
-            period.since = Some(parse_time(written, TimeDelta::zero())?);
+            period.since = Some(
+                parse_time(written, TimeDelta::zero()).map_err(|error| error.in_field("since"))?,
+            );
         }
         if let Some(written) = until {
-            period.until = Some(parse_time(written, TimeDelta::days(1))?);
+            period.until = Some(
+                parse_time(written, TimeDelta::days(1)).map_err(|error| error.in_field("until"))?,
+            );
         }
 
         if let Some(since) = period.since
             && let Some(until) = period.until
             && until < since
         {
-            return Err(
-                Error::invalid("the period ends before it begins").hint("swap `since` and `until`")
-            );
+            return Err(Error::invalid("the period ends before it begins")
+                .hint("swap `since` and `until`")
+                .in_field("until"));
         }
         Ok(period)
     }
@@ -39,6 +43,7 @@ impl Period {
 /// Reads a timestamp, a date, or a duration before now. A date means the start of that day plus
 /// `date_offset`.
 fn parse_time(written: &str, date_offset: TimeDelta) -> Result<DateTime<Utc>> {
+    let written = written.trim();
     let time = parse_timestamp(written)
         .or_else(|| parse_date(written, date_offset))
         .or_else(|| parse_ago(written));

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use icelock_base::text::{self, or_blank};
-use icelock_base::{Context, Result};
+use icelock_base::{Context, Error, Result};
 use icelock_exporter::Sheet;
 use icelock_ledger::{EventKind, Recorded, RequestId, Search};
 use icelock_review::agents::CallRecord;
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::entry_labels::EntryPresenter;
 use crate::period::Period;
+use crate::search_names::require_known_names;
 
 /// The number of hidden entries after which a page ends, even if it is not full.
 const MAX_SKIPPED_PER_PAGE: usize = 2000;
@@ -60,13 +61,40 @@ pub struct AuditEntry {
 
 /// Returns one page of the matching entries, oldest first. It leaves out the entries of requests
 /// that are above the viewer's clearance.
+///
+/// A name that the site does not know is refused, because an empty answer would pass for proof that
+/// nothing happened.
 pub fn search(gate: &Gate, viewer: Viewer<'_>, query: &AuditQuery) -> Result<Page<AuditEntry>> {
-    let Some(mut search) = ledger_search(query)? else {
-        return Ok(Page {
-            items: Vec::new(),
-            older: None,
-        });
-    };
+    let query = &query.trimmed();
+    let page = matching_entries(gate, viewer, query)?;
+    if page.items.is_empty() {
+        require_known_names(gate, viewer, query)?;
+    }
+    Ok(page)
+}
+
+impl AuditQuery {
+    fn trimmed(&self) -> Self {
+        let trim = |name: &Option<String>| name.as_ref().map(|name| name.trim().to_owned());
+        Self {
+            event: trim(&self.event),
+            actor: trim(&self.actor),
+            feed: trim(&self.feed),
+            table: trim(&self.table),
+            metric: trim(&self.metric),
+            since: trim(&self.since),
+            until: trim(&self.until),
+            ..*self
+        }
+    }
+}
+
+pub(crate) fn matching_entries(
+    gate: &Gate,
+    viewer: Viewer<'_>,
+    query: &AuditQuery,
+) -> Result<Page<AuditEntry>> {
+    let mut search = ledger_search(query)?;
 
     let mut session = gate.ledger().read()?;
     let mut presenter = EntryPresenter::new(gate, viewer);
@@ -156,20 +184,22 @@ pub fn entries_as_lines(entries: &[impl Serialize]) -> Result<String> {
     Ok(lines)
 }
 
-/// Translates a query into a search of the ledger. Returns `None` if it names an event that does
-/// not exist, which no entry can match.
-fn ledger_search(query: &AuditQuery) -> Result<Option<Search>> {
+/// Translates a query into a search of the ledger.
+fn ledger_search(query: &AuditQuery) -> Result<Search> {
     let Period { since, until } = Period::parse(query.since.as_deref(), query.until.as_deref())?;
 
     let mut event = None;
     if let Some(name) = &query.event {
-        let Ok(kind) = name.parse::<EventKind>() else {
-            return Ok(None);
+        let kinds = EventKind::ALL.iter().map(|kind| kind.as_str());
+        let unknown = |_| {
+            Error::invalid(format!("there is no event {:?}", text::clipped(name)))
+                .hint(text::suggest(name, kinds))
+                .in_field("event")
         };
-        event = Some(kind);
+        event = Some(name.parse::<EventKind>().map_err(unknown)?);
     }
 
-    Ok(Some(Search {
+    Ok(Search {
         request: query.request,
         event,
         actor: query.actor.clone(),
@@ -183,7 +213,7 @@ fn ledger_search(query: &AuditQuery) -> Result<Option<Search>> {
         // One more entry than the page holds shows whether there is an older page.
         limit: query.limit.map(|limit| limit.saturating_add(1)),
         ..Search::default()
-    }))
+    })
 }
 
 fn csv_row(audit_entry: &AuditEntry) -> [String; 10] {

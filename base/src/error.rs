@@ -16,6 +16,9 @@ pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
     pub hint: Option<String>,
+    /// The input that is at fault, by its name in the API. A form shows the error beside it.
+    #[serde(skip)]
+    pub field: Option<&'static str>,
     /// The error of the library or the system that led to this one. It stays in this process.
     #[serde(skip)]
     source: Option<Arc<Cause>>,
@@ -57,6 +60,7 @@ impl Error {
             kind,
             message,
             hint: None,
+            field: None,
             source: None,
         }
     }
@@ -76,6 +80,12 @@ impl Error {
     /// Says how the user can put the problem right.
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.hint = Some(hint.into());
+        self
+    }
+
+    /// Names the input that is at fault.
+    pub fn in_field(mut self, field: &'static str) -> Self {
+        self.field = Some(field);
         self
     }
 

@@ -7,7 +7,7 @@ use crate::matrix::Matrix;
 use crate::span::{Probe, Span};
 use crate::threats::{self, Threat, ThreatReport};
 use crate::timeline::{History, Timelines};
-use crate::{Breach, Budget, Problem, TooLarge};
+use crate::{Breach, Budget, Problem, TooLarge, bounds};
 
 /// The answer to a [`Problem`].
 pub struct Outcome {
@@ -16,6 +16,9 @@ pub struct Outcome {
     /// The breach of each sensitive vector that the earlier releases already give away. These block
     /// nothing.
     pub exposed: Vec<Breach>,
+    /// The lowest and the highest possible value of the small count that has the fewest left. It is
+    /// `None` if each keeps more than [`WIDE_INTERVAL`](crate::WIDE_INTERVAL).
+    pub narrowest: Option<[u64; 2]>,
 }
 
 /// Whether one requested cell may be released.
@@ -88,6 +91,16 @@ pub fn choose_cells_to_withhold(
         threats.retain(|threat| probe_after.is_in_span(&threat.groups));
     }
 
+    let mut narrowest = None;
+    if problem.counts_rows {
+        let bounded = bounds::withhold(problem, &history, &timelines, &mut matrix, budget)?;
+        narrowest = bounded.narrowest;
+        if !bounded.withheld_rows.is_empty() {
+            span.remove(&bounded.withheld_rows, budget)?;
+            probe_after = span.probe(budget)?;
+        }
+    }
+
     // Withholding a cell hides nothing if the remaining cells give it away, so such a cell is
     // released after all.
     for row in &mut matrix.rows {
@@ -101,7 +114,11 @@ pub fn choose_cells_to_withhold(
         .iter()
         .map(|row| matrix.rows[*row].verdict.clone())
         .collect();
-    Ok(Outcome { verdicts, exposed })
+    Ok(Outcome {
+        verdicts,
+        exposed,
+        narrowest,
+    })
 }
 
 /// Marks as known the requested rows that follow from the earlier releases, and returns them.

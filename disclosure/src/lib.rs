@@ -20,9 +20,10 @@
 //!
 //! Read [`Problem`] below, which is the input, and then `choose.rs`, which has the whole algorithm
 //! in outline. From there, `rules.rs` says what makes one set of groups sensitive, `threats.rs`
-//! finds the sensitive sets that a request would give away, and `span.rs` does the linear algebra.
+//! finds the sensitive sets that a request would give away, and `span.rs` does the linear algebra. `bounds/` then keeps small counts from being pinned by inequalities.
 //! `docs/disclosure.md` states the guarantee.
 
+mod bounds;
 mod budget;
 mod choose;
 mod field;
@@ -34,6 +35,7 @@ mod tests;
 mod threats;
 mod timeline;
 
+pub use bounds::WIDE_INTERVAL;
 pub use budget::{Budget, TooLarge};
 pub use choose::{CellVerdict, Outcome, choose_cells_to_withhold};
 pub use rules::{Breach, Contributions, Counted, Dominance, Judge, MOST_DOMINANT, Rules};
@@ -71,6 +73,10 @@ pub struct Problem<'a> {
     /// The cells that were withheld, either from an earlier release or by the rules for a single
     /// table.
     pub withheld: Vec<Cell>,
+    /// How many of `withheld`, from the first on, belong to earlier releases.
+    pub withheld_earlier: usize,
+    /// Whether the cells are counts of rows, which are whole numbers and never negative.
+    pub counts_rows: bool,
     /// The cells that this request asks for.
     pub requested: Vec<Cell>,
 }

@@ -27,7 +27,7 @@ pub struct Row {
     /// The number of the table's rows that the cell has.
     pub table_rows: u64,
     /// The first release that has this cell, or `None` if the cell is only requested.
-    release: Option<usize>,
+    pub release: Option<usize>,
     pub verdict: CellVerdict,
 }
 

@@ -39,6 +39,8 @@ pub enum Breach {
     Estimable,
     /// A count takes in its whole group, or all but this many units.
     NearlyAll { others: u64 },
+    /// The bounds on a count of too few units leave it only this value.
+    Pinned { rows: u64 },
 }
 
 /// Whether a group's rows are counted by a count with a filter, or by a sum of zeros and ones.

@@ -37,6 +37,8 @@ fn outcome(
         snapshot: 0,
     };
     let problem = Problem {
+        counts_rows: false,
+        withheld_earlier: 0,
         rows,
         dimensions: dimensions.iter().map(Vec::as_slice).collect(),
         presence: &presence,
@@ -112,8 +114,9 @@ fn the_smallest_cell_hides_a_small_one_from_the_total() {
 
 #[test]
 fn what_was_given_away_before_is_reported_and_blocks_nothing() {
-    let Outcome { verdicts, exposed } =
-        outcome(&[3, 20, 50], &[], &[vec![0, 1], vec![1]], &[vec![0, 1, 2]]);
+    let Outcome {
+        verdicts, exposed, ..
+    } = outcome(&[3, 20, 50], &[], &[vec![0, 1], vec![1]], &[vec![0, 1, 2]]);
     assert_eq!(
         (verdicts, exposed),
         (vec![CellVerdict::New], vec![Breach::Few { units: 3 }])
@@ -233,6 +236,8 @@ fn no_small_change_between_snapshots_ever_enters_the_span() {
             let requested_sets = if random.bool() { 0..3 } else { 3..4 };
             let requested = Vec::from_iter(requested_sets.map(|set| Cell { set, snapshot }));
             let problem = Problem {
+                counts_rows: false,
+                withheld_earlier: 0,
                 rows: &rows,
                 dimensions: vec![&parts],
                 presence: &presence,
@@ -403,5 +408,85 @@ fn a_change_is_judged_by_each_units_difference() {
     assert_eq!(
         (change(0.0), change(20_000.0)),
         (None, Some(Breach::Dominated))
+    );
+}
+
+/// Each group is a route, whose rows the recipient knows to exist.
+fn outcome_with_bounds(
+    rows: &[u64],
+    released: &[Groups],
+    withheld: &[Groups],
+    requested: &[Groups],
+) -> Outcome {
+    let shares = counted(rows);
+    let routes = Vec::from_iter(0..rows.len() as u32);
+    let cell = |set: usize| Cell {
+        set: set as u32,
+        snapshot: 0,
+    };
+    let first_requested = released.len() + withheld.len();
+    let problem = Problem {
+        rows,
+        dimensions: vec![&routes],
+        presence: &vec![0; rows.len()],
+        presences: &[vec![true]],
+        judges: vec![Judge {
+            rules: RULES.threshold_only(),
+            shares: &shares,
+            counted: None,
+        }],
+        sets: [released, withheld, requested].concat(),
+        released: (0..released.len()).map(|set| (set, cell(set))).collect(),
+        withheld: (released.len()..first_requested).map(cell).collect(),
+        withheld_earlier: 0,
+        requested: (0..requested.len())
+            .map(|set| cell(first_requested + set))
+            .collect(),
+        counts_rows: true,
+    };
+    choose_cells_to_withhold(&problem, &mut Budget::of(u64::MAX)).unwrap()
+}
+
+#[test]
+fn a_total_that_leaves_each_small_part_one_value_is_withheld() {
+    let parts = Vec::from_iter((0..10).map(|route| vec![route]));
+    let total = [Vec::from_iter(0..10)];
+
+    let pinned = outcome_with_bounds(&[1; 10], &[], &parts, &total);
+    let reveals = Breach::Pinned { rows: 1 };
+    assert_eq!(
+        pinned.verdicts,
+        [CellVerdict::Withheld {
+            with: [].into(),
+            reveals
+        }]
+    );
+    assert_eq!(pinned.narrowest, None);
+
+    let loose = outcome_with_bounds(&[3, 1, 1, 1, 1, 1, 1, 1, 1, 1], &[], &parts, &total);
+    assert_eq!(loose.verdicts, [CellVerdict::New]);
+    assert_eq!(loose.narrowest, Some([1, 3]));
+}
+
+#[test]
+fn bounds_from_two_releases_are_combined() {
+    // The first total leaves route 0 with 1 or 2 rows. The second has one row for each of the other
+    // routes, so the spare row must be route 0's.
+    let mut rows = vec![1; 20];
+    rows[0] = 2;
+    let first = Vec::from_iter(0..10);
+    let cells = [vec![0]];
+    let alone = outcome_with_bounds(&rows, &[], &cells, std::slice::from_ref(&first));
+    assert_eq!(alone.narrowest, Some([1, 2]));
+
+    let others = Vec::from_iter(1..20);
+    let together = outcome_with_bounds(&rows, &[first], &cells, &[others]);
+    let reveals = Breach::Pinned { rows: 2 };
+    assert_eq!(
+        together.verdicts,
+        [CellVerdict::Withheld {
+            with: [0].into(),
+            reveals
+        }]
     );
 }

@@ -1,16 +1,17 @@
 //! The draft of a release of aggregates: its figures, its question, and the warnings for its
 //! reviewers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use icelock_base::{Check, Digest, Error, FileDigest, Finding, Report, Result, text};
 use icelock_ledger::{Entry, Event, EventKind, ExportDossier, RequestId, Search, Session};
-use icelock_site::Source;
+use icelock_site::{Source, TableName};
 
 use crate::freeze::{Content, Draft};
-use crate::permit::Plan;
+use crate::permit::{Plan, label_of_all, sources_of_all};
 use crate::pipeline::Order;
-use crate::{Computed, Exporter, Format, Permitted, Question};
+use crate::question::ReportQuestion;
+use crate::{Computed, Exporter, Format, Freshness, Question};
 
 /// How a metric file differs from the version that its last release used.
 struct DefinitionChanges {
@@ -20,16 +21,23 @@ struct DefinitionChanges {
     label: String,
 }
 
+/// What a request for aggregates consists of: one query, or the tables of a report.
+pub(crate) struct Asked<'a> {
+    /// There is at least one plan.
+    pub plans: Vec<&'a Plan<'a>>,
+    pub format: Format,
+    pub report: Option<ReportQuestion>,
+}
+
 impl Exporter<'_> {
-    /// Drafts the release of a query's protected result.
+    /// Drafts the release of a request's protected result.
     pub(crate) fn draft_aggregates<'c>(
         &self,
-        permitted: &Permitted<'_>,
+        asked: &Asked<'_>,
         computed: &'c Computed,
-        format: Format,
         order: &Order<'_>,
     ) -> Result<Draft<'c>> {
-        let plan = permitted.plan();
+        let plan = asked.plans[0];
         // The labels were checked against the destination in the permit, so that is the one to use,
         // not the order's.
         let Some(destination) = plan.destination else {
@@ -38,14 +46,24 @@ impl Exporter<'_> {
             ));
         };
 
+        let mut question = self.aggregates_question(asked, order.purpose);
         let mut report = computed.report.clone();
-        let changes = self.compare_with_last_release(plan, &mut report)?;
-        warn_of_stale_data(plan, &mut report);
+        if let Some(DefinitionChanges { lines, label }) =
+            self.compare_with_last_release(plan, &mut report)?
+        {
+            question.changes = lines;
+            question.changes_label = Some(label);
+        }
+        warn_of_stale_data(plan, &question.sources, &mut report);
         self.warn_of_retracted_rows(plan, &mut report)?;
 
-        let content = match &computed.protected {
-            Some(protected) => Content::Aggregates(protected, format),
-            None => Content::Nothing,
+        let content = match (computed.protected.first(), &asked.report) {
+            (None, _) => Content::Nothing,
+            (Some(protected), None) => Content::Aggregates(protected, asked.format),
+            (Some(_), Some(run)) => Content::Report {
+                tables: &computed.protected,
+                files: run.files(&computed.protected),
+            },
         };
         let mut classified = BTreeMap::new();
         if let Some(columns) = self.classified.get(&plan.table.name) {
@@ -56,61 +74,100 @@ impl Exporter<'_> {
             );
         }
 
+        let export = self.aggregates_dossier(asked, &question.sources, &destination.name);
         Ok(Draft {
-            opening: opening_entry(plan, &destination.name, order),
-            export: self.aggregates_dossier(plan, &destination.name, format),
-            question: self.aggregates_question(permitted, order.purpose, changes),
+            opening: opening_entry(plan, &export, &question, order),
+            export,
+            question,
             content,
             classified,
             report,
         })
     }
 
-    fn aggregates_question(
-        &self,
-        permitted: &Permitted<'_>,
-        purpose: &str,
-        changes: Option<DefinitionChanges>,
-    ) -> Question {
-        let plan = permitted.plan();
-        let (changes, changes_label) = match changes {
-            Some(DefinitionChanges { lines, label }) => (lines, Some(label)),
-            None => (Vec::new(), None),
-        };
+    /// A report's question has each dimension, metric and filter that any of its tables uses.
+    pub(crate) fn aggregates_question(&self, asked: &Asked<'_>, purpose: &str) -> Question {
+        let Asked { plans, report, .. } = asked;
+        let plan = plans[0];
+        let mut names = HashSet::new();
+        let mut is_new = |name: &String| names.insert(name.clone());
+        let dimensions = plans
+            .iter()
+            .flat_map(|plan| &plan.dimensions)
+            .filter(|dimension| is_new(&dimension.name))
+            .cloned()
+            .collect();
+        let filtered = plans
+            .iter()
+            .flat_map(|plan| &plan.filtered)
+            .filter(|dimension| is_new(&dimension.name))
+            .cloned()
+            .collect();
+        let metrics = plans
+            .iter()
+            .flat_map(|plan| &plan.metrics)
+            .filter(|metric| is_new(&metric.name))
+            .cloned()
+            .collect();
+        let filters = plans
+            .iter()
+            .flat_map(|plan| &plan.query.filters)
+            .filter(|filter| is_new(&filter.to_string()))
+            .cloned()
+            .collect();
 
+        let sql = match report {
+            Some(report) => {
+                let queries = report
+                    .tables
+                    .iter()
+                    .zip(plans)
+                    .map(|(table, plan)| format!("-- {}\n{};", table.name, plan.sql()));
+                Vec::from_iter(queries).join("\n\n")
+            }
+            None => plan.sql(),
+        };
         Question {
             site: self.site.name.clone(),
             purpose: purpose.to_owned(),
             definition: plan.file.name.clone(),
-            dimensions: plan.dimensions.clone(),
-            metrics: plan.metrics.clone(),
-            filters: plan.query.filters.clone(),
-            filtered: plan.filtered.clone(),
-            totals: plan.inquiry.totals,
+            dimensions,
+            metrics,
+            filters,
+            filtered,
+            totals: plans.iter().any(|plan| plan.inquiry.totals),
             disclosure: Some(plan.file.disclosure.clone()),
-            sources: plan.sources.clone(),
-            changes,
-            changes_label,
+            sources: sources_of_all(plans),
             row_filters: Some(plan.inquiry.row_filters()),
-            sql: permitted.sql(),
-            about: BTreeMap::new(),
+            sql,
+            report: report.clone(),
+            ..Question::default()
         }
     }
 
     fn aggregates_dossier(
         &self,
-        plan: &Plan<'_>,
+        asked: &Asked<'_>,
+        sources: &[Freshness],
         destination: &str,
-        format: Format,
     ) -> ExportDossier {
-        let mut source_label = plan.label.clone();
-        for source in &plan.sources {
+        let plan = asked.plans[0];
+        let label = label_of_all(&asked.plans);
+        let mut source_label = label.clone();
+        for source in sources {
             source_label = source_label.join(&self.site.label_of_table(&source.table));
+        }
+        let mut columns = BTreeMap::<TableName, BTreeSet<String>>::new();
+        for read in asked.plans.iter().flat_map(|plan| &plan.reads) {
+            columns
+                .entry(read.table.clone())
+                .or_default()
+                .insert(read.column.clone());
         }
 
         ExportDossier {
             snapshot: Some(plan.inquiry.snapshot),
-            joined: plan.sources[1..]
+            joined: sources[1..]
                 .iter()
                 .map(|source| (source.table.clone(), source.snapshot))
                 .collect(),
@@ -118,12 +175,17 @@ impl Exporter<'_> {
                 &plan.file.source.name,
                 &plan.file.source.content,
             )),
-            names: plan.names().map(str::to_owned).collect(),
-            columns: plan.columns_read(),
+            names: asked
+                .plans
+                .iter()
+                .flat_map(|plan| plan.names())
+                .map(str::to_owned)
+                .collect(),
+            columns,
             source_label: Some(source_label.to_string()),
             ledger_size: Some(plan.ledger_size),
-            is_escaped: format == Format::Csv,
-            ..ExportDossier::to(destination.to_owned(), plan.label.to_string())
+            is_escaped: asked.format == Format::Csv,
+            ..ExportDossier::to(destination.to_owned(), label.to_string())
         }
     }
 
@@ -198,16 +260,29 @@ impl Exporter<'_> {
 }
 
 /// Returns the entry that will open the request.
-fn opening_entry(plan: &Plan<'_>, destination: &str, order: &Order<'_>) -> Entry {
+fn opening_entry(
+    plan: &Plan<'_>,
+    export: &ExportDossier,
+    question: &Question,
+    order: &Order<'_>,
+) -> Entry {
     let event = Event::Requested {
         key: order.key,
-        destination: destination.to_owned(),
-        label: plan.label.to_string(),
+        destination: export.destination.clone(),
+        label: export.label.clone(),
         is_raw: false,
+        report: question
+            .report
+            .as_ref()
+            .map(|report| Box::new(report.run.clone())),
+        has_statistics: question
+            .metrics
+            .iter()
+            .any(|metric| metric.agg.is_statistic()),
     };
     let entry = Entry {
         table: Some(plan.table.name.clone()),
-        metrics: plan
+        metrics: question
             .metrics
             .iter()
             .map(|metric| metric.name.clone())
@@ -221,9 +296,9 @@ fn opening_entry(plan: &Plan<'_>, destination: &str, order: &Order<'_>) -> Entry
 
 /// Records how recent the data is, and warns if it is stale. There is no warning if the query asked
 /// for older data.
-fn warn_of_stale_data(plan: &Plan<'_>, report: &mut Report) {
+fn warn_of_stale_data(plan: &Plan<'_>, sources: &[Freshness], report: &mut Report) {
     let mut warnings = Vec::new();
-    for source in &plan.sources {
+    for source in sources {
         if source.is_stale && plan.query.as_of.is_none() {
             let problem = format!(
                 "the data is stale: {} last changed at {}",

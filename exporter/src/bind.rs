@@ -10,7 +10,10 @@ use icelock_site::TableName;
 
 use crate::Exporter;
 use crate::inquiry::{Figure, Lookup, Measure, Revealed, Term, Total};
-use crate::metrics::{Aggregate, Dimension, EACH_ROW, Grain, Join, Metric, MetricFile};
+use crate::metrics::{
+    Aggregate, Dimension, EACH_ROW, Grain, Join, Metric, MetricFile, SavedReport,
+};
+use crate::protect::statistics::Statistic;
 
 /// Turns the definitions of one metric file into SQL. It knows the tables' columns, and reads no
 /// row.
@@ -23,6 +26,8 @@ pub struct Binder<'a> {
     /// For each distinct count with a filter, its metric's name and the SQL that counts the values
     /// of a cell which the filter leaves out.
     pub left_out: Vec<(String, String)>,
+    /// The percentiles and standard deviations, which are worked out apart from the query.
+    pub statistics: Vec<Statistic>,
 }
 
 /// A column that a definition reads.
@@ -109,6 +114,11 @@ impl Exporter<'_> {
         for metric in &file.metrics {
             binder.bind_metric(metric)?;
         }
+        for report in &file.reports {
+            binder.check_filters(report).map_err(|error| {
+                error.at(format_args!("{}, report {}", file.source.name, report.name))
+            })?;
+        }
         Ok(())
     }
 }
@@ -152,6 +162,7 @@ impl<'a> Binder<'a> {
             tables,
             reads: Vec::new(),
             left_out: Vec::new(),
+            statistics: Vec::new(),
         })
     }
 
@@ -207,6 +218,20 @@ impl<'a> Binder<'a> {
     /// snapshot is needed.
     pub fn check_dimension(&mut self, dimension: &Dimension) -> Result<()> {
         self.bind_dimension(dimension, &mut |_| Ok(0))?;
+        Ok(())
+    }
+
+    /// Fails if a report's filter has a value that its dimension cannot have.
+    fn check_filters(&mut self, report: &SavedReport) -> Result<()> {
+        for table in &report.tables {
+            for filter in table.filters_for(report.sample_period())? {
+                let dimension =
+                    self.file
+                        .find_dimension(&filter.dimension, &|_| true, &Vec::new)?;
+                let (term, kind) = self.bind_dimension(dimension, &mut |_| Ok(0))?;
+                filter.to_sql(&term.sql, kind)?;
+            }
+        }
         Ok(())
     }
 
@@ -325,6 +350,9 @@ impl<'a> Binder<'a> {
             Aggregate::Sum | Aggregate::Average | Aggregate::Ratio => {
                 self.sum_or_average(metric, operand)
             }
+            Aggregate::Median | Aggregate::Percentile | Aggregate::StandardDeviation => {
+                self.statistic(metric, operand)
+            }
         }
     }
 
@@ -371,6 +399,7 @@ impl<'a> Binder<'a> {
 
     fn sum_or_average(&self, metric: &Metric, operand: Operand) -> Result<(String, Measure)> {
         let Metric { agg, place, .. } = metric;
+        operand.require_numeric(metric)?;
         let contributes = Some(operand.has_value_sql());
         let Operand {
             expression,
@@ -378,12 +407,6 @@ impl<'a> Binder<'a> {
             filter,
             value,
         } = operand;
-        if !kind.is_numeric() {
-            return Err(
-                Error::invalid(format!("{place}: the {agg} of a {kind} has no meaning"))
-                    .hint("give `expr` a number"),
-            );
-        }
 
         let is_average = *agg == Aggregate::Average;
         let sum = sum_sql(&value, kind);
@@ -438,6 +461,51 @@ impl<'a> Binder<'a> {
                 is_flag: false,
             },
         ))
+    }
+
+    fn statistic(&mut self, metric: &Metric, operand: Operand) -> Result<(String, Measure)> {
+        operand.require_numeric(metric)?;
+        let contributes = Some(operand.has_value_sql());
+        let normal_form = operand.expression.normal_form();
+        let value = format!("CAST({} AS DOUBLE)", operand.value);
+        let percent = if metric.agg == Aggregate::Median {
+            Some(50)
+        } else {
+            metric.percent
+        };
+        self.statistics.push(Statistic {
+            metric: metric.name.clone(),
+            percent,
+            value: value.clone(),
+        });
+
+        let mut measure = row_count(contributes.clone());
+        if let Some(percent) = percent {
+            measure.reveals = vec![Revealed {
+                total: Total::Percentiles(normal_form),
+                among: contributes,
+            }];
+            let share = percent as f64 / 100.0;
+            return Ok((
+                format!("percentile_cont({share}) WITHIN GROUP (ORDER BY {value})"),
+                measure,
+            ));
+        }
+
+        // With the average, a standard deviation reveals the sum of the squares. Its digits can
+        // also reveal the number of rows.
+        measure.value = Some(format!("{value} * {value}"));
+        measure.reveals = vec![
+            Revealed {
+                total: Total::Sum(format!("square of {normal_form}")),
+                among: contributes,
+            },
+            Revealed {
+                total: Total::Counting,
+                among: operand.filter,
+            },
+        ];
+        Ok((format!("stddev_samp({value})"), measure))
     }
 
     /// Parses an expression over one row of a table, and asks the SQL engine for its type.
@@ -510,6 +578,18 @@ impl<'a> Binder<'a> {
 }
 
 impl Operand {
+    fn require_numeric(&self, metric: &Metric) -> Result<()> {
+        if self.kind.is_numeric() {
+            return Ok(());
+        }
+        let Metric { agg, place, .. } = metric;
+        Err(Error::invalid(format!(
+            "{place}: the {agg} of a {} has no meaning",
+            self.kind
+        ))
+        .hint("give `expr` a number"))
+    }
+
     /// Returns the condition under which a row contributes a value.
     fn has_value_sql(&self) -> String {
         format!("({}) IS NOT NULL", self.value)

@@ -85,7 +85,7 @@ impl Exporter<'_> {
             .collect()
     }
 
-    fn metric_views(
+    pub(crate) fn metric_views(
         &self,
         file: &MetricFile,
         covers: &dyn Fn(&str) -> bool,

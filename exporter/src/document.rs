@@ -88,6 +88,8 @@ impl Exporter<'_> {
                 destination: destination.name.clone(),
                 label,
                 is_raw: false,
+                report: None,
+                has_statistics: false,
             })
             .by(&requester.name),
             export: ExportDossier {

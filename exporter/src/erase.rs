@@ -126,16 +126,18 @@ impl Exporter<'_> {
         let has_left = request.state == State::Released;
         let stays_in_history =
             has_left || self.was_disclosed(&mut self.ledger.read()?, &request, export)?;
-        let replacement = match &export.told {
-            Some(annex) if stays_in_history => {
-                self.without_vanished_cells(queried_table, purged_table, annex)?
-            }
-            _ => None,
-        };
+        let mut replacements = Vec::new();
+        for annex in export.released_cells().filter(|_| stays_in_history) {
+            replacements.extend(self.without_vanished_cells(
+                queried_table,
+                purged_table,
+                &annex,
+            )?);
+        }
 
         // A purge of several tables comes here once for each, and a later one can take further
         // cells.
-        if !erased.is_empty() && replacement.is_none() {
+        if !erased.is_empty() && replacements.is_empty() {
             return Ok(());
         }
 
@@ -145,13 +147,17 @@ impl Exporter<'_> {
         };
         erasure.annexes.extend(export.withheld);
         erasure.annexes.push(dossier.findings);
+        erasure
+            .annexes
+            .extend(entries.iter().filter_map(comment_text));
 
         let is_whole_table = !export.table_files.is_empty();
-        if !has_left || replacement.is_some() || is_whole_table {
+        if !has_left || !replacements.is_empty() || is_whole_table {
             erasure.annexes.extend([export.content, export.query]);
             erasure.annexes.extend(export.parquet);
+            erasure.annexes.extend(export.more);
             if !stays_in_history {
-                erasure.annexes.extend(export.told);
+                erasure.annexes.extend(export.released_cells());
             }
             let files = entries
                 .iter()
@@ -165,7 +171,7 @@ impl Exporter<'_> {
         erasure
             .vault
             .retain(|file| !erased.iter().any(|earlier| earlier.vault.contains(file)));
-        self.record_export_erasure(id, purge, erasure, replacement)
+        self.record_export_erasure(id, purge, erasure, replacements)
     }
 
     /// Puts an export's erasure on the ledger, and withdraws the export if it is still open.
@@ -174,13 +180,13 @@ impl Exporter<'_> {
         id: RequestId,
         purge: RequestId,
         mut erasure: Erasure,
-        replacement: Option<Replacement>,
+        replacements: Vec<Replacement>,
     ) -> Result<()> {
         self.ledger.write(|transaction| {
-            if let Some(Replacement {
+            for Replacement {
                 stale_annex,
                 remaining,
-            }) = replacement
+            } in replacements
             {
                 erasure
                     .replaced
@@ -283,6 +289,13 @@ fn erasures_by(entries: &[Recorded], purge: RequestId) -> Vec<&Erasure> {
         }
     }
     erasures
+}
+
+fn comment_text(recorded: &Recorded) -> Option<Digest> {
+    match recorded.entry.event {
+        Event::Commented { text, .. } => Some(text),
+        _ => None,
+    }
 }
 
 /// Returns the files that an entry released, if any, without the last two: the manifest and its

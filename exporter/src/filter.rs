@@ -9,6 +9,8 @@ use icelock_lakehouse::string_literal;
 use serde::{Deserialize, Serialize};
 
 const MICROSECONDS_PER_DAY: i128 = 86_400_000_000;
+const SIGNS: [char; 4] = ['=', '!', '<', '>'];
+const QUOTES: [char; 6] = ['"', '\'', '“', '”', '„', '‘'];
 
 word_enum! {
     /// How a filter compares a dimension with its values.
@@ -41,6 +43,7 @@ impl Filter {
                     text::clipped(value)
                 ))
                 .hint(format!("give a value of type {kind}"))
+                .in_field("filters")
             })?;
             literals.push(literal);
         }
@@ -61,7 +64,7 @@ impl Filter {
 
 /// Writes a value as a SQL literal. The value is first read as strictly as a delivered one, so a
 /// cast can neither round it nor fail.
-fn to_literal(value: &str, kind: ColumnType) -> Result<String, ConversionError> {
+pub(crate) fn to_literal(value: &str, kind: ColumnType) -> Result<String, ConversionError> {
     let cast =
         |sql_type: &str, text: String| format!("CAST({} AS {sql_type})", string_literal(&text));
     let time =
@@ -106,10 +109,12 @@ impl FromStr for Filter {
     type Err = Error;
 
     fn from_str(written: &str) -> Result<Self> {
-        let malformed =
-            || Error::invalid("write a filter as DIM=A,B or DIM!=A or DIM>=A or DIM<=A");
+        let malformed = || {
+            Error::invalid("write a filter as DIM=A,B or DIM!=A or DIM>=A or DIM<=A")
+                .in_field("filters")
+        };
 
-        let operator_start = written.find(['=', '!', '<', '>']).ok_or_else(malformed)?;
+        let operator_start = written.find(SIGNS).ok_or_else(malformed)?;
         let (dimension, rest) = written.split_at(operator_start);
         let dimension = dimension.trim();
         if dimension.is_empty() {
@@ -117,15 +122,61 @@ impl FromStr for Filter {
         }
 
         let (comparison, values) = split_comparison(rest).ok_or_else(malformed)?;
-        let values = match comparison {
+        let typed = match comparison {
             Comparison::OneOf | Comparison::NoneOf => split_values(values),
             Comparison::AtLeast | Comparison::AtMost => vec![values.trim().to_owned()],
         };
+        let mut values = Vec::new();
+        for value in &typed {
+            values.push(
+                unescape(value)
+                    .map_err(|error| {
+                        error
+                            .at(format_args!(
+                                "in the filter {}",
+                                text::clipped(written.trim())
+                            ))
+                            .in_field("filters")
+                    })?
+                    .to_owned(),
+            );
+        }
         Ok(Self {
             dimension: dimension.to_owned(),
             comparison,
             values,
         })
+    }
+}
+
+/// Returns whether a value is more likely a slip than meant, as `=surgery` is in `ward==surgery`.
+fn is_suspect(value: &str) -> bool {
+    value.is_empty() || value.starts_with(SIGNS) || value.starts_with(QUOTES)
+}
+
+/// Returns a value as it is meant. One that looks like a slip needs a backslash before it, because
+/// it would otherwise match nothing, and no one would be told.
+fn unescape(typed: &str) -> Result<&str> {
+    if let Some(value) = typed.strip_prefix('\\')
+        && is_suspect(value)
+    {
+        return Ok(value);
+    }
+    let shown = text::clipped(typed);
+    if typed.is_empty() {
+        Err(Error::invalid("a value is missing")
+            .hint("give one; a backslash alone stands for the empty text"))
+    } else if typed.starts_with(SIGNS) {
+        Err(Error::invalid(format!("the value {shown} begins with a sign of comparison"))
+            .hint(format!("compare with one of =, !=, >= and <=; if the sign is part of the value, write \\{shown}")))
+    } else if typed.starts_with(QUOTES) {
+        Err(
+            Error::invalid(format!("the value {shown} begins with a quotation mark")).hint(
+                format!("leave the marks out; if they are part of the value, write \\{shown}"),
+            ),
+        )
+    } else {
+        Ok(typed)
     }
 }
 
@@ -161,7 +212,10 @@ impl fmt::Display for Filter {
         let values: Vec<String> = self
             .values
             .iter()
-            .map(|value| value.replace(',', "\\,"))
+            .map(|value| {
+                let escape = if is_suspect(value) { "\\" } else { "" };
+                format!("{escape}{}", value.replace(',', "\\,"))
+            })
             .collect();
         write!(
             f,

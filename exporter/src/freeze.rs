@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use icelock_base::{Report, Result};
 use icelock_ledger::{Dossier, Entry, Event, ExportDossier, Kind, RequestId, Subject};
 
-use crate::protect::Protected;
+use crate::protect::{Protected, Withheld};
 use crate::scan::Scanned;
 use crate::{Exporter, Format, Question, encode};
 
@@ -27,6 +27,11 @@ pub(crate) struct Draft<'a> {
 /// What would leave the site. Figures from a table's rows can get here only as [`Protected`].
 pub(crate) enum Content<'a> {
     Aggregates(&'a Protected, Format),
+    /// These are a report's tables, and the CSV file of each with its name.
+    Report {
+        tables: &'a [Protected],
+        files: Vec<(String, String)>,
+    },
     /// The query failed, as the report says, so the request will be quarantined.
     Nothing,
     /// These are CSV files with their names. The first is the release's own.
@@ -45,7 +50,7 @@ impl Content<'_> {
             }
             Self::Aggregates(protected, Format::Parquet) => protected.sheet().to_csv(),
             Self::Nothing => String::new(),
-            Self::Document(files) => files
+            Self::Document(files) | Self::Report { files, .. } => files
                 .first()
                 .map(|(_, csv)| csv.clone())
                 .unwrap_or_default(),
@@ -56,8 +61,31 @@ impl Content<'_> {
     /// Returns the CSV files that follow the main one, with their names.
     pub fn further_files(&self) -> &[(String, String)] {
         match self {
-            Self::Document(files) => files.get(1..).unwrap_or_default(),
+            Self::Document(files) | Self::Report { files, .. } => {
+                files.get(1..).unwrap_or_default()
+            }
             Self::Aggregates(..) | Self::Nothing | Self::Table(_) => &[],
+        }
+    }
+
+    fn protected(&self) -> &[Protected] {
+        match self {
+            Self::Aggregates(protected, _) => std::slice::from_ref(protected),
+            Self::Report { tables, .. } => tables,
+            Self::Nothing | Self::Document(_) | Self::Table(_) => &[],
+        }
+    }
+
+    fn withheld(&self) -> Option<Withheld> {
+        match self {
+            Self::Aggregates(protected, _) => Some(protected.withheld().clone()),
+            Self::Report { tables, files } => {
+                let names = files.iter().map(|(name, _)| name.as_str());
+                Some(Withheld::of_tables(
+                    names.zip(tables.iter().map(Protected::withheld)),
+                ))
+            }
+            Self::Nothing | Self::Document(_) | Self::Table(_) => None,
         }
     }
 }
@@ -95,11 +123,15 @@ pub(crate) fn freeze(exporter: &Exporter<'_>, scanned: Scanned<'_>) -> Result<Re
         if let Some(parquet) = &parquet {
             export.parquet = Some(transaction.attach(owner, parquet)?);
         }
-        if let Content::Aggregates(protected, _) = &content {
-            export.told = Some(transaction.attach(owner, protected.released_cells())?);
-            if !protected.withheld().rows.is_empty() {
-                export.withheld = Some(transaction.attach(owner, protected.withheld())?);
+        for protected in content.protected() {
+            let annex = transaction.attach(owner, protected.released_cells())?;
+            match export.told {
+                None => export.told = Some(annex),
+                Some(_) => export.further_told.push(annex),
             }
+        }
+        if let Some(withheld) = content.withheld().filter(|withheld| !withheld.is_empty()) {
+            export.withheld = Some(transaction.attach(owner, &withheld)?);
         }
 
         let failed = report.failed();

@@ -96,7 +96,7 @@ pub struct Revealed {
 
 /// A kind of total. Figures of one kind can be added to and subtracted from each other.
 ///
-/// The first three kinds are exact. The last two are precautions, for figures that only might be
+/// The first four kinds are exact. The last two are precautions, for figures that only might be
 /// comparable. They are kept apart because something that they seem to have revealed already must
 /// still be protected among the exact kinds.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -106,6 +106,9 @@ pub enum Total {
     Sum(String),
     /// The number of distinct values of this expression, which is in normal form.
     Distinct(String),
+    /// Any percentile of this expression, which is in normal form. Percentiles do not add up, but
+    /// two that differ by a few rows say much about those rows.
+    Percentiles(String),
     /// The number of rows.
     Rows,
     /// The sum of any expression that reads this numeric column.
@@ -115,7 +118,7 @@ pub enum Total {
 }
 
 /// The values of the dimensions that identify one cell of a result.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CellKey {
     /// One bit for each dimension, which is set if the cell is a total over it. Such a dimension
     /// has no value.
@@ -205,7 +208,10 @@ impl Inquiry {
             .flat_map(|figure| &mut figure.measures);
         for revealed in measures.flat_map(|measure| &mut measure.reveals) {
             let words = match &mut revealed.total {
-                Total::Sum(words) | Total::Distinct(words) | Total::Reading(words) => words,
+                Total::Sum(words)
+                | Total::Distinct(words)
+                | Total::Percentiles(words)
+                | Total::Reading(words) => words,
                 Total::Rows | Total::Counting => continue,
             };
             for (former, current) in former_names {

@@ -1,8 +1,9 @@
 //! Deciding whether a query may be asked at all. A query that is refused here opens no request.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::HashSet;
 
 use icelock_base::{Error, Result, text};
+use icelock_contracts::ColumnType;
 use icelock_lakehouse::Table;
 use icelock_site::{Destination, TableName};
 use icelock_trust::{Label, Person};
@@ -10,6 +11,7 @@ use icelock_trust::{Label, Person};
 use crate::bind::{Binder, ColumnRead};
 use crate::inquiry::{Condition, Inquiry};
 use crate::metrics::{Dimension, Metric, MetricFile};
+use crate::protect::statistics::Statistic;
 use crate::{Exporter, Filter, Format, Freshness};
 
 /// The most dimensions that a query with totals may have.
@@ -57,6 +59,9 @@ pub(crate) struct Plan<'a> {
     pub inquiry: Inquiry,
     /// See [`Binder::left_out`].
     pub left_out: Vec<(String, String)>,
+    pub statistics: Vec<Statistic>,
+    /// The type of the dimension of each of the query's filters.
+    pub filter_types: Vec<ColumnType>,
     /// The number of entries that the ledger had before the snapshots were chosen.
     pub ledger_size: u64,
 }
@@ -91,7 +96,7 @@ impl<'a> Exporter<'a> {
         let mut sources = vec![self.pin(definitions.file, &table, query.as_of.as_deref())?];
 
         let mut binder = Binder::new(self, definitions.file)?;
-        let inquiry = self.bind_query(
+        let (inquiry, filter_types) = self.bind_query(
             &mut binder,
             query,
             &definitions,
@@ -124,6 +129,8 @@ impl<'a> Exporter<'a> {
             metrics,
             inquiry,
             left_out: binder.left_out,
+            statistics: binder.statistics,
+            filter_types,
             ledger_size,
         };
         plan.label = self.require_label_covered(&plan)?;
@@ -214,7 +221,7 @@ impl<'a> Exporter<'a> {
         requester: &Person,
         destination: Option<&Destination>,
         sources: &mut Vec<Freshness>,
-    ) -> Result<Inquiry> {
+    ) -> Result<(Inquiry, Vec<ColumnType>)> {
         let file = definitions.file;
         let snapshot = sources[0].snapshot;
         let as_of = query.as_of.as_deref().map(|name| (name, sources[0].as_of));
@@ -229,9 +236,11 @@ impl<'a> Exporter<'a> {
         };
 
         let mut conditions = Vec::new();
+        let mut filter_types = Vec::new();
         for (filter, dimension) in query.filters.iter().zip(&definitions.filtered) {
             let (term, kind) = binder.bind_dimension(dimension, &mut snapshot_of)?;
             let sql = filter.to_sql(&term.sql, kind)?;
+            filter_types.push(kind);
             conditions.push(Condition {
                 sql,
                 on: Some(term),
@@ -257,7 +266,7 @@ impl<'a> Exporter<'a> {
             figures.push(binder.bind_metric(metric)?);
         }
 
-        Ok(Inquiry {
+        let inquiry = Inquiry {
             snapshot,
             dimensions,
             conditions,
@@ -266,7 +275,8 @@ impl<'a> Exporter<'a> {
             rules: file.disclosure.rules,
             unit: binder.bind_unit()?,
             version: None,
-        })
+        };
+        Ok((inquiry, filter_types))
     }
 
     /// Returns the label of a plan's result. Fails unless the requester's clearance and the
@@ -292,7 +302,8 @@ impl<'a> Exporter<'a> {
         Err(Error::refused(format!(
             "the result would be labelled {label}{because}; {too_low} does not cover that"
         ))
-        .hint("leave out what raises the label, or choose a destination that covers it"))
+        .hint("leave out what raises the label, or choose a destination that covers it")
+        .in_field("destination"))
     }
 }
 
@@ -310,7 +321,7 @@ impl<'a> Permitted<'a> {
 
     /// Returns the query's SQL, including its row filters.
     pub fn sql(&self) -> String {
-        self.0.inquiry.sql(&self.0.headings(), &self.0.table.name)
+        self.0.sql()
     }
 
     pub(crate) fn plan(&self) -> &Plan<'a> {
@@ -330,6 +341,11 @@ impl Plan<'_> {
         dimensions.chain(self.metrics.iter().map(|metric| metric.name.as_str()))
     }
 
+    /// Returns the query's SQL, including its row filters.
+    pub fn sql(&self) -> String {
+        self.inquiry.sql(&self.headings(), &self.table.name)
+    }
+
     /// Returns the names of the result's columns.
     pub fn headings(&self) -> Vec<String> {
         self.names()
@@ -337,18 +353,23 @@ impl Plan<'_> {
             .map(str::to_owned)
             .collect()
     }
+}
 
-    /// Returns, for each table, the columns of which the result shows something.
-    pub fn columns_read(&self) -> BTreeMap<TableName, BTreeSet<String>> {
-        let mut columns = BTreeMap::<TableName, BTreeSet<String>>::new();
-        for read in &self.reads {
-            columns
-                .entry(read.table.clone())
-                .or_default()
-                .insert(read.column.clone());
-        }
-        columns
-    }
+/// Returns the label of a result that has the figures of all these plans. There must be at least one.
+pub(crate) fn label_of_all(plans: &[&Plan<'_>]) -> Label {
+    plans.iter().fold(plans[0].label.clone(), |label, plan| {
+        label.join(&plan.label)
+    })
+}
+
+/// Returns each snapshot that any of the plans reads, with that of the metric file's table first.
+pub(crate) fn sources_of_all(plans: &[&Plan<'_>]) -> Vec<Freshness> {
+    let mut seen = HashSet::new();
+    let sources = plans.iter().flat_map(|plan| &plan.sources);
+    sources
+        .filter(|source| seen.insert((&source.table, source.snapshot)))
+        .cloned()
+        .collect()
 }
 
 /// Fails if a query names a column of its result twice, or asks for totals over too many
@@ -370,7 +391,8 @@ fn require_well_formed(query: &Query, definitions: &Definitions<'_>) -> Result<(
         return Err(Error::invalid(format!(
             "totals are given for at most {MAX_TOTALLED_DIMENSIONS} dimensions"
         ))
-        .hint("ask for fewer, or for no totals"));
+        .hint("ask for fewer, or for no totals")
+        .in_field("dimensions"));
     }
     Ok(())
 }

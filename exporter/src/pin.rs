@@ -179,7 +179,8 @@ fn find_hold_or_snapshot(table: &Table, wanted: &str) -> Result<SnapshotInfo> {
                 table.name,
                 text::clipped(wanted)
             ))
-            .hint("give the name of a hold, or an id from `icelock table history`")
+            .hint("give the name of a hold, or the id of one of its snapshots")
+            .in_field("as_of")
         })
 }
 

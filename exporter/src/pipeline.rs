@@ -9,16 +9,20 @@
 //! document or a whole table has no figures to protect, so it joins at the draft. The `review`
 //! crate collects the decisions, and calls [`release`].
 
+use std::collections::BTreeSet;
+
 use icelock_base::{Error, ErrorKind, Result, clock};
 use icelock_ledger::{Approved, Entry, Event, Request, RequestId};
 use icelock_site::{TableName, durable};
 use icelock_trust::{Person, PublicKey};
 use icelock_validators::RuleSet;
 
+use crate::aggregates::Asked;
 use crate::encrypt::EncryptedFiles;
 use crate::freeze::freeze;
+use crate::permit::sources_of_all;
 use crate::scan::scan;
-use crate::{Document, Exporter, Format, Permitted};
+use crate::{Document, Exporter, Format, Permitted, ReportOrder};
 
 /// Who asks for an export, for which destination, and why.
 pub struct Order<'a> {
@@ -27,6 +31,9 @@ pub struct Order<'a> {
     pub key: Option<PublicKey>,
     pub destination: &'a str,
     pub purpose: &'a str,
+    /// Whether a pending export that asks the same stands for this one. A browser sends a form twice
+    /// by accident, and a program means it.
+    pub reuses_pending: bool,
 }
 
 /// Opens a request to release aggregates. `permitted` comes from [`Exporter::permit`], which has
@@ -39,18 +46,72 @@ pub fn export_aggregates(
     order: &Order<'_>,
     rules: &RuleSet,
 ) -> Result<RequestId> {
+    let asked = Asked {
+        plans: vec![permitted.plan()],
+        format,
+        report: None,
+    };
+    let question = exporter.aggregates_question(&asked, order.purpose);
+    if let Some(id) = exporter.find_pending_twin(order, &question, format, None)? {
+        return Ok(id);
+    }
+
     // Query and protect: each figure that is sensitive, alone or together with earlier releases, is
     // withheld. No other export of this table is protected until `computed` is dropped, and by then
     // this one is on the ledger.
     let computed = exporter.compute(&permitted)?;
 
     // Draft: the exact bytes that would leave, and all that the reviewers are told about them.
-    let draft = exporter.draft_aggregates(&permitted, &computed, format, order)?;
+    let draft = exporter.draft_aggregates(&asked, &computed, order)?;
 
     // Scan: the rules that guard the way in also guard the way out.
     let scanned = scan(exporter, draft, rules)?;
 
     // Freeze: the bytes go on the ledger, as a request that is pending or quarantined.
+    freeze(exporter, scanned)
+}
+
+/// Opens one request for all the tables of a saved report. They take the same steps as aggregates,
+/// and are protected together.
+pub fn export_report(
+    exporter: &Exporter<'_>,
+    run: &ReportOrder<'_>,
+    order: &Order<'_>,
+    rules: &RuleSet,
+) -> Result<RequestId> {
+    let (report, queries) = exporter.report_queries(run)?;
+    let mut permitted = Vec::new();
+    for query in &queries {
+        permitted.push(exporter.permit(order.requester, query, Some(order.destination))?);
+    }
+    let plans = Vec::from_iter(permitted.iter().map(Permitted::plan));
+    let sources = sources_of_all(&plans);
+    if BTreeSet::from_iter(sources.iter().map(|source| &source.table)).len() < sources.len() {
+        return Err(
+            Error::fault("a table changed while the report was being prepared")
+                .hint("run it again"),
+        );
+    }
+    if let Some(id) = exporter.existing_run(run, plans[0])? {
+        return Ok(id);
+    }
+
+    let names = report.tables.iter().map(|table| Some(table.name.as_str()));
+    let mut computed =
+        exporter.compute_together(&Vec::from_iter(names.zip(plans.iter().copied())))?;
+    // Another process may have run the report while this one waited for the release history.
+    if let Some(id) = exporter.existing_run(run, plans[0])? {
+        return Ok(id);
+    }
+    exporter.check_period(run, &mut computed.report)?;
+
+    let asked = Asked {
+        plans,
+        format: Format::Csv,
+        report: Some(report),
+    };
+    let draft = exporter.draft_aggregates(&asked, &computed, order)?;
+    let scanned = scan(exporter, draft, rules)?;
     freeze(exporter, scanned)
 }
 
@@ -62,6 +123,14 @@ pub fn export_document(
     rules: &RuleSet,
 ) -> Result<RequestId> {
     let draft = exporter.draft_document(document, order)?;
+    if let Some(id) = exporter.find_pending_twin(
+        order,
+        &draft.question,
+        Format::Csv,
+        Some(&draft.content.csv()),
+    )? {
+        return Ok(id);
+    }
     let scanned = scan(exporter, draft, rules)?;
     freeze(exporter, scanned)
 }

@@ -12,12 +12,15 @@ use icelock_ledger::{DocumentKind, Event, ExportDossier, Request, RequestId, Ses
 use icelock_site::TableName;
 use serde::{Deserialize, Serialize};
 
+use crate::question::ReportQuestion;
 use crate::{Dimension, Disclosure, Filter, Freshness, Metric, Question};
 
 /// The end of the name of every provenance file.
 pub const PROVENANCE_SUFFIX: &str = ".provenance.json";
 
 const FORMAT: i64 = 1;
+/// The format of a report's provenance, whose release has a file for each table.
+const REPORT_FORMAT: i64 = 2;
 const WITHHOLDING: &str = "\
     A figure is withheld if it fails these rules, or if one that fails them could be worked out \
     from it and other releases. A withheld figure is absent, like one with no rows: absence does \
@@ -70,6 +73,8 @@ pub struct QueryOrigin {
     pub totals: bool,
     pub sql: String,
     pub disclosure: Option<DisclosureStatement>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub report: Option<ReportQuestion>,
 }
 
 /// The metric file, and the parts of it that the query used.
@@ -122,7 +127,11 @@ impl Provenance {
         }
 
         Ok(Self {
-            format: FORMAT,
+            format: if question.report.is_some() {
+                REPORT_FORMAT
+            } else {
+                FORMAT
+            },
             site: question.site.clone(),
             ledger: session.origin().to_owned(),
             request: request.id,
@@ -150,7 +159,7 @@ impl Provenance {
 
         let unreadable = "its provenance file cannot be read";
         let Versioned { format } = serde_json::from_slice(json).or_invalid(unreadable)?;
-        refuse_newer("its provenance file", format, FORMAT)?;
+        refuse_newer("its provenance file", format, REPORT_FORMAT)?;
         serde_json::from_slice(json).or_invalid(unreadable)
     }
 }
@@ -187,6 +196,7 @@ impl Origin {
             totals: question.totals,
             sql,
             disclosure,
+            report: question.report,
         }))
     }
 }

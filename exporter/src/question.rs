@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use icelock_base::Result;
-use icelock_ledger::{ExportDossier, Session};
+use icelock_ledger::{ExportDossier, ReportRun, Session};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::protect::ReleasedCells;
+use crate::metrics::{PERIOD_COLUMN, ReportTable};
+use crate::protect::{Protected, ReleasedCells};
 use crate::{Dimension, Disclosure, Filter, Freshness, Metric};
 
 const ROW_FILTER_PLACEHOLDER: &str = "TRUE /* a row filter, which is not disclosed */";
@@ -42,6 +44,33 @@ pub struct Question {
     pub row_filters: Option<Vec<String>>,
     /// What a document covers: its feed, or its period.
     pub about: BTreeMap<String, String>,
+    /// The report, if the export is a run of one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub report: Option<ReportQuestion>,
+}
+
+/// One run of a saved report, with what each of its tables asks for.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct ReportQuestion {
+    #[serde(flatten)]
+    pub run: ReportRun,
+    pub tables: Vec<ReportTable>,
+}
+
+impl ReportQuestion {
+    /// Returns the CSV file of each table, with the table's name.
+    pub(crate) fn files(&self, tables: &[Protected]) -> Vec<(String, String)> {
+        let mut files = Vec::new();
+        for (table, protected) in self.tables.iter().zip(tables) {
+            let mut sheet = protected.sheet().clone();
+            sheet.columns.insert(0, PERIOD_COLUMN.to_owned());
+            for row in &mut sheet.rows {
+                row.insert(0, Some(self.run.period.clone()));
+            }
+            files.push((table.name.clone(), sheet.with_formulas_escaped().to_csv()));
+        }
+        files
+    }
 }
 
 impl Question {

@@ -19,8 +19,13 @@ impl Exporter<'_> {
     /// verified files.
     ///
     /// Returns whether the site still has all the rows that the release read. If it does not,
-    /// little of the release can be recorded.
-    pub fn recall_release(&self, name: &str, provenance: Provenance, csv: &str) -> Result<bool> {
+    /// little of the release can be recorded. `read_csv` reads one of its files by name.
+    pub fn recall_release(
+        &self,
+        name: &str,
+        provenance: Provenance,
+        read_csv: &dyn Fn(&str) -> Result<String>,
+    ) -> Result<bool> {
         let incomplete = || Error::invalid("its provenance file names no query, or no requester");
         let Origin::Query(origin) = provenance.origin else {
             return Err(incomplete());
@@ -30,38 +35,59 @@ impl Exporter<'_> {
             return Err(Error::refused(format!("{requester} is no longer declared")));
         };
 
-        let query = self.rebuild_query(&origin)?;
-        let permitted = self.permit(requester, &query, Some(&provenance.destination))?;
-        let snapshots_now = permitted.sources().iter().map(|source| source.snapshot);
-        let snapshots_then = origin.sources.iter().map(|source| source.snapshot);
-        let is_exact = snapshots_now.eq(snapshots_then);
+        let mut is_exact = true;
+        let mut tables = Vec::new();
+        for (ending, query) in self.rebuild_queries(&origin)? {
+            let permitted = self.permit(requester, &query, Some(&provenance.destination))?;
+            let reads_the_same = permitted.sources().iter().all(|now| {
+                origin
+                    .sources
+                    .iter()
+                    .any(|then| then.table == now.table && then.snapshot == now.snapshot)
+            });
+            is_exact &= reads_the_same;
+
+            let mut sheet = Sheet::from_csv(&read_csv(&format!("{name}{ending}"))?);
+            if origin.report.is_some() {
+                // The first column of a report's table has only the period.
+                sheet.rows = sheet
+                    .rows
+                    .iter()
+                    .map(|row| row.iter().skip(1).cloned().collect())
+                    .collect();
+            }
+            let plan = permitted.plan();
+            let cells = self.cells_in_release(plan, sheet)?;
+            let released = ReleasedCells {
+                is_approximate: !reads_the_same,
+                ..ReleasedCells::new(plan.inquiry.clone(), cells)
+            };
+            tables.push((plan.table.name.clone(), released));
+        }
         if self.was_recalled(name)? {
             return Ok(is_exact);
         }
 
-        let plan = permitted.plan();
-        let cells = self.cells_in_release(plan, csv)?;
-        let released = ReleasedCells {
-            is_approximate: !is_exact,
-            ..ReleasedCells::new(plan.inquiry.clone(), cells)
-        };
         self.ledger.write(|transaction| {
-            let annex = transaction.attach(None, &released)?;
-            let event = Event::Recalled {
-                name: name.to_owned(),
-                told: annex,
-            };
-            transaction
-                .append(Entry::on(&plan.table.name, event).at_snapshot(plan.inquiry.snapshot))
+            for (table, released) in &tables {
+                let event = Event::Recalled {
+                    name: name.to_owned(),
+                    told: transaction.attach(None, released)?,
+                };
+                transaction
+                    .append(Entry::on(table, event).at_snapshot(released.inquiry.snapshot))?;
+            }
+            Ok(())
         })?;
         Ok(is_exact)
     }
 
-    /// Returns the query that a provenance file describes. It reads the same snapshot if the table
-    /// still has that, and otherwise main. Fails if the metric file has changed since.
-    fn rebuild_query(&self, origin: &QueryOrigin) -> Result<Query> {
+    /// Returns the queries that a provenance file describes, each with the ending of its file's name.
+    /// They read the same snapshot if the table still has that, and otherwise main. Fails if the
+    /// metric file has changed since.
+    fn rebuild_queries(&self, origin: &QueryOrigin) -> Result<Vec<(String, Query)>> {
         let definition = &origin.definition;
-        let mut query = Query {
+        let whole = Query {
             metrics: definition
                 .metrics
                 .iter()
@@ -78,7 +104,7 @@ impl Exporter<'_> {
         };
 
         // The requester's clearance is checked later, when the query is permitted.
-        let (file, _) = self.metrics.find(&query.metrics, &|_| true, &Vec::new)?;
+        let (file, _) = self.metrics.find(&whole.metrics, &|_| true, &Vec::new)?;
         if file.source.digest != definition.digest {
             return Err(Error::refused(format!(
                 "it was made from another version of {}",
@@ -86,12 +112,31 @@ impl Exporter<'_> {
             )));
         }
 
+        let mut queries = Vec::new();
+        match &origin.report {
+            None => queries.push((".csv".to_owned(), whole)),
+            Some(report) => {
+                for table in &report.tables {
+                    let filters = table
+                        .filters
+                        .iter()
+                        .map(|filter| filter.parse())
+                        .collect::<Result<_>>()?;
+                    queries.push((
+                        format!(".{}.csv", table.name),
+                        table.query(&definition.name, filters),
+                    ));
+                }
+            }
+        }
         if let Some(snapshot) = origin.snapshot
             && self.load_table(&file.table)?.has_snapshot(snapshot)
         {
-            query.as_of = Some(snapshot.to_string());
+            for (_, query) in &mut queries {
+                query.as_of = Some(snapshot.to_string());
+            }
         }
-        Ok(query)
+        Ok(queries)
     }
 
     fn was_recalled(&self, release: &str) -> Result<bool> {
@@ -103,7 +148,7 @@ impl Exporter<'_> {
 
     /// Returns those cells of a plan that a release's CSV file has, each with whether the file has
     /// each of its figures.
-    fn cells_in_release(&self, plan: &Plan<'_>, csv: &str) -> Result<Vec<(CellKey, Vec<bool>)>> {
+    fn cells_in_release(&self, plan: &Plan<'_>, sheet: Sheet) -> Result<Vec<(CellKey, Vec<bool>)>> {
         let inquiry = &plan.inquiry;
         let groups =
             Groups::read(self, &plan.table, inquiry, &[]).map_err(|failure| match failure {
@@ -129,7 +174,7 @@ impl Exporter<'_> {
             rows,
         }
         .with_formulas_escaped();
-        let figures_by_key = figures_in_csv(csv, plan.query);
+        let figures_by_key = figures_in_sheet(sheet, plan.query);
 
         let mut cells = Vec::new();
         for (key, written_key) in keys.into_iter().zip(&written_keys.rows) {
@@ -142,9 +187,9 @@ impl Exporter<'_> {
 }
 
 /// Maps the dimensions' values in each row of a release to whether the row has each figure.
-fn figures_in_csv(csv: &str, query: &Query) -> HashMap<Vec<Option<String>>, Vec<bool>> {
+fn figures_in_sheet(sheet: Sheet, query: &Query) -> HashMap<Vec<Option<String>>, Vec<bool>> {
     let mut figures_by_key = HashMap::new();
-    for mut row in Sheet::from_csv(csv).rows {
+    for mut row in sheet.rows {
         if row.len() == query.dimensions.len() + query.metrics.len() {
             let figures = row.split_off(query.dimensions.len());
             figures_by_key.insert(row, figures.iter().map(Option::is_some).collect());

@@ -133,11 +133,31 @@ impl Exporter<'_> {
             .ok_or_else(|| Error::refused("a purge has erased its query"))?;
 
         let is_whole_table = !export.table_files.is_empty();
-        let rows = if is_whole_table {
+        let further_files: Vec<(String, String)> = match &export.more {
+            Some(annex) => session.annex(annex)?,
+            None => Vec::new(),
+        };
+        let count_rows = |csv: &str| Sheet::from_csv(csv).rows.len() as u64;
+        let mut rows = if is_whole_table {
             None
         } else {
-            Some(Sheet::from_csv(&csv).rows.len() as u64)
+            Some(count_rows(&csv))
         };
+        // Each of a report's files is named after its table, which lets a receiving site sort them.
+        let mut main_table = String::new();
+        if let Some(first) = question
+            .report
+            .as_ref()
+            .and_then(|report| report.tables.first())
+        {
+            main_table = format!(".{}", first.name);
+            rows = rows.map(|rows| {
+                rows + further_files
+                    .iter()
+                    .map(|(_, csv)| count_rows(csv))
+                    .sum::<u64>()
+            });
+        }
         let provenance = Provenance::new(
             &mut session,
             approved.request(),
@@ -146,10 +166,6 @@ impl Exporter<'_> {
             sequence,
             rows,
         )?;
-        let further_files: Vec<(String, String)> = match &export.more {
-            Some(annex) => session.annex(annex)?,
-            None => Vec::new(),
-        };
 
         let has_escaped_values = |csv: &str| Sheet::from_csv(csv).has_escaped_values();
         let is_escaped = export.is_escaped
@@ -187,7 +203,7 @@ impl Exporter<'_> {
                 .or_fault("cannot read the result")?;
             files.push(PlainFile::new(format!("{stem}.parquet"), parquet));
         } else {
-            files.push(PlainFile::new(format!("{stem}.csv"), csv));
+            files.push(PlainFile::new(format!("{stem}{main_table}.csv"), csv));
         }
         files.push(PlainFile::new(
             format!("{stem}{PROVENANCE_SUFFIX}"),

@@ -7,10 +7,11 @@ use icelock_contracts::show_cell;
 use icelock_lakehouse::{QueryFailure, Rows, Sql, Table};
 use icelock_site::{Lock, LockName, TableName};
 
-use crate::inquiry::{CellKey, Lookup, qualified_name};
-use crate::permit::Plan;
-use crate::protect::{Groups, PastRelease, Protected, probes};
-use crate::{Exporter, Permitted, Sheet};
+use crate::inquiry::{CellKey, Inquiry, Lookup, qualified_name};
+use crate::permit::{Plan, label_of_all, sources_of_all};
+use crate::protect::together::{self, Answered};
+use crate::protect::{FigureOutcome, Groups, PastRelease, Protected, probes, statistics};
+use crate::{Exporter, Freshness, Permitted, Sheet};
 
 /// The result of a query, before any of it is withheld.
 pub(crate) struct Answer {
@@ -20,13 +21,15 @@ pub(crate) struct Answer {
     pub rows: Vec<(CellKey, Vec<Option<String>>)>,
     /// For each row, the result of each of the plan's probes.
     pub probe_results: Vec<Vec<i64>>,
+    /// The row and the column of each statistic that fails a rule of its own, and that rule.
+    pub refusals: Vec<(usize, usize, FigureOutcome)>,
 }
 
 /// The protected result of a query. No other request on the same table can be protected while this
 /// value lives, so the caller must put its cells on the ledger before dropping it.
 pub struct Computed {
-    /// This is `None` if the query failed, in which case `report` says so.
-    pub(crate) protected: Option<Protected>,
+    /// The result of each query. There is none if one failed, in which case `report` says so.
+    pub(crate) protected: Vec<Protected>,
     pub report: Report,
     /// Whether the protection has a gap that a reviewer would be warned of.
     pub needs_review: bool,
@@ -37,10 +40,24 @@ impl Exporter<'_> {
     /// Runs a query, and withholds each figure that is sensitive, alone or together with the
     /// release history.
     pub fn compute(&self, permitted: &Permitted<'_>) -> Result<Computed> {
-        let plan = permitted.plan();
+        self.compute_together(&[(None, permitted.plan())])
+    }
+
+    /// Does the same for the tables of a report, each with its name. There must be at least one, and
+    /// all must be of one metric file, for one destination and on the same snapshots.
+    pub(crate) fn compute_together(
+        &self,
+        tables: &[(Option<&str>, &Plan<'_>)],
+    ) -> Result<Computed> {
+        let plans = Vec::from_iter(tables.iter().map(|(_, plan)| *plan));
+        let plan = plans[0];
         plan.file.require_safe_rules(self.site)?;
 
-        let mut label_detail = format!("{}, covered by {}", plan.label, plan.requester.name);
+        let mut label_detail = format!(
+            "{}, covered by {}",
+            label_of_all(&plans),
+            plan.requester.name
+        );
         if let Some(destination) = plan.destination {
             label_detail += &format!(" and by the destination {}", destination.name);
         }
@@ -48,20 +65,25 @@ impl Exporter<'_> {
         report.record_check(Check::Label, label_detail, []);
 
         let history_lock = self.lock_release_history(&plan.table.name)?;
-        self.require_exports_allowed(plan.sources.iter().map(|source| &source.table))?;
-        self.require_sound_files(plan)?;
+        let sources = sources_of_all(&plans);
+        self.require_exports_allowed(sources.iter().map(|source| &source.table))?;
+        self.require_sound_files(plan, &sources)?;
         let history = self.load_release_history(&plan.table, &mut report)?;
+        let needs_review = history.iter().any(|past| past.is_inexact);
 
-        let protected = match self.run_and_protect(plan, &history, &mut report) {
-            Ok(protected) => Some(protected),
+        let protected = match self.run_all(tables, &history) {
+            Ok((answered, groups)) => {
+                together::protect(self, answered, &groups, history, &mut report)?
+            }
             Err(QueryFailure::Internal(error)) => return Err(error),
             Err(QueryFailure::Query(cause)) => {
-                let finding = self.diagnose_query_failure(plan, &history);
+                let inquiry = union(plans.iter().map(|plan| &plan.inquiry), &plan.inquiry);
+                let finding = self.diagnose_query_failure(plan, &inquiry, &history);
                 report.fail(
                     "the query",
                     finding.quoting(format!("{cause:?}"), plan.table.columns()),
                 );
-                None
+                Vec::new()
             }
         };
 
@@ -69,18 +91,17 @@ impl Exporter<'_> {
             .destination
             .and_then(|destination| destination.max_rows)
             .unwrap_or(self.site.exports.max_rows);
-        if protected
-            .as_ref()
-            .is_some_and(|protected| protected.sheet().rows.len() as u64 > max_rows)
-        {
+        let rows: usize = protected
+            .iter()
+            .map(|protected| protected.sheet().rows.len())
+            .sum();
+        if rows as u64 > max_rows {
             return Err(Error::refused(format!(
                 "the result has more than {}",
                 text::counted(max_rows, "row")
             ))
             .hint("ask for fewer dimensions or add a filter, or have `max_rows` raised"));
         }
-
-        let needs_review = history.iter().any(|past| past.is_inexact);
         Ok(Computed {
             protected,
             report,
@@ -99,7 +120,7 @@ impl Exporter<'_> {
 
     /// Verifies the files that a query will read. Parquet does not notice a flipped bit, and the
     /// wrong figure would be signed.
-    fn require_sound_files(&self, plan: &Plan<'_>) -> Result<()> {
+    fn require_sound_files(&self, plan: &Plan<'_>, sources: &[Freshness]) -> Result<()> {
         // Trino reads tables that are too large to pass through this process.
         if self.site.layout.storage().trino.is_some() {
             return Ok(());
@@ -111,8 +132,7 @@ impl Exporter<'_> {
             let files = table.reachable_files([snapshot], |_| Ok(()))?;
             table.verify_files(&files, self.ledger, self.monitor)
         };
-        for source in plan
-            .sources
+        for source in sources
             .iter()
             .filter(|source| self.designs.contains_key(&source.table))
         {
@@ -125,31 +145,48 @@ impl Exporter<'_> {
         Ok(())
     }
 
-    fn run_and_protect(
+    /// Runs each query, and reads the groups that they and the release history tell apart.
+    fn run_all<'p>(
         &self,
-        plan: &Plan<'_>,
+        tables: &[(Option<&'p str>, &'p Plan<'p>)],
         history: &[PastRelease],
-        report: &mut Report,
-    ) -> Result<Protected, QueryFailure> {
-        let answer = self.run_query(plan, &plan.table.rows(Some(plan.inquiry.snapshot))?)?;
-
-        let mut inquiry = plan
-            .inquiry
-            .with_implied_counts(history.iter().map(|past| &past.released.inquiry));
-        probes::mark_flags(plan, &answer, &mut inquiry);
-
-        let groups = Groups::read(self, &plan.table, &inquiry, history)?;
-        Ok(Protected::new(
-            self, plan, &inquiry, answer, &groups, history, report,
-        )?)
+    ) -> Result<(Vec<Answered<'p>>, Groups), QueryFailure> {
+        let mut answered = Vec::new();
+        for (position, &(name, plan)) in tables.iter().enumerate() {
+            let answer = self.run_query(plan, &plan.table.rows(Some(plan.inquiry.snapshot))?)?;
+            let others = tables
+                .iter()
+                .enumerate()
+                .filter(|(other, _)| *other != position);
+            let earlier = history
+                .iter()
+                .map(|past| &past.released.inquiry)
+                .chain(others.map(|(_, (_, other))| &other.inquiry));
+            let mut inquiry = plan.inquiry.with_implied_counts(earlier);
+            probes::mark_flags(plan, &answer, &mut inquiry);
+            answered.push(Answered {
+                name,
+                plan,
+                inquiry,
+                answer,
+            });
+        }
+        let first = &answered[0];
+        let all = union(answered.iter().map(|table| &table.inquiry), &first.inquiry);
+        let groups = Groups::read(self, &first.plan.table, &all, history)?;
+        Ok((answered, groups))
     }
 
     /// Finds out why a query failed. The cause is either the request itself, or earlier releases
     /// that can no longer be computed.
-    fn diagnose_query_failure(&self, plan: &Plan<'_>, history: &[PastRelease]) -> Finding {
-        let fails_with = |earlier: &[PastRelease]| {
-            Groups::read(self, &plan.table, &plan.inquiry, earlier).is_err()
-        };
+    fn diagnose_query_failure(
+        &self,
+        plan: &Plan<'_>,
+        inquiry: &Inquiry,
+        history: &[PastRelease],
+    ) -> Finding {
+        let fails_with =
+            |earlier: &[PastRelease]| Groups::read(self, &plan.table, inquiry, earlier).is_err();
 
         let mut broken = Vec::new();
         let fails_alone = fails_with(&[]);
@@ -161,6 +198,7 @@ impl Exporter<'_> {
             }
         }
 
+        broken.dedup();
         if broken.is_empty() {
             return Finding::error(
                 Check::Quality,
@@ -216,10 +254,12 @@ impl Exporter<'_> {
             column_types,
             rows: Vec::new(),
             probe_results: Vec::new(),
+            refusals: Vec::new(),
         };
         sql.run(&query, |batch| {
             Ok(answer.add_batch(batch, plan, probes.len())?)
         })?;
+        statistics::compute(&sql, plan, self.site.exports.max_groups, &mut answer)?;
         Ok(answer)
     }
 }
@@ -227,12 +267,12 @@ impl Exporter<'_> {
 impl Computed {
     /// Returns the rows that may leave, or `None` if the query failed.
     pub fn sheet(&self) -> Option<&Sheet> {
-        self.protected.as_ref().map(Protected::sheet)
+        self.protected.first().map(Protected::sheet)
     }
 
     /// Returns the cells that the release history must keep, or `None` if no cell leaves.
     pub fn released_cells(&self) -> Option<&impl serde::Serialize> {
-        let released = self.protected.as_ref()?.released_cells();
+        let released = self.protected.first()?.released_cells();
         if released.cells.is_empty() {
             None
         } else {
@@ -276,6 +316,25 @@ impl Answer {
                 .push(probe_results.into_iter().map(parse_count).collect());
         }
         Ok(())
+    }
+}
+
+/// Returns an inquiry that tells apart all the rows that any of these do. It is only good for reading
+/// the groups.
+fn union<'a>(inquiries: impl Iterator<Item = &'a Inquiry> + Clone, first: &Inquiry) -> Inquiry {
+    Inquiry {
+        dimensions: inquiries
+            .clone()
+            .flat_map(|inquiry| inquiry.dimensions.clone())
+            .collect(),
+        conditions: inquiries
+            .clone()
+            .flat_map(|inquiry| inquiry.conditions.clone())
+            .collect(),
+        figures: inquiries
+            .flat_map(|inquiry| inquiry.figures.clone())
+            .collect(),
+        ..first.clone()
     }
 }
 

@@ -45,7 +45,7 @@ pub(crate) fn scan<'a>(
     }
 
     match draft.content {
-        Content::Aggregates(..) | Content::Nothing => {
+        Content::Aggregates(..) | Content::Report { .. } | Content::Nothing => {
             draft.report.close(&[Check::Scan, Check::Disclosure])
         }
         Content::Table(_) => draft.report.not_run(

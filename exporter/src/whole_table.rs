@@ -139,6 +139,8 @@ impl<'a> Exporter<'a> {
             destination: destination.name.clone(),
             label: label.to_string(),
             is_raw: true,
+            report: None,
+            has_statistics: false,
         };
         Ok(Draft {
             opening: Entry::on(name, opening)

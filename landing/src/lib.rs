@@ -47,7 +47,7 @@ pub use inbox::strays::SetAside;
 pub use inbox::watch::Watcher;
 pub use inbox::{Origin, Pass};
 pub use key_search::{KeySearch, has_word};
-pub use profile::{ColumnProfile, Profile};
+pub use profile::{ColumnProfile, Profile, Spread};
 
 use crate::content::QueryPurpose;
 

@@ -146,6 +146,26 @@ impl Point {
     }
 }
 
+impl Effect {
+    /// Adds up the numbers of rows in several effects. Returns `None` if there are none.
+    pub fn sum<'a>(mut effects: impl Iterator<Item = &'a Self>) -> Option<Self> {
+        let mut sum = Self {
+            overwrites: BTreeMap::new(),
+            repeats: BTreeMap::new(),
+            ..effects.next()?.clone()
+        };
+        for effect in effects {
+            sum.added += effect.added;
+            sum.changed += effect.changed;
+            sum.removed += effect.removed;
+            sum.unchanged += effect.unchanged;
+            sum.deletions += effect.deletions;
+            sum.superseded += effect.superseded;
+        }
+        Some(sum)
+    }
+}
+
 impl std::fmt::Display for Effect {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let added = text::counted(self.added, "row");

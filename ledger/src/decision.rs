@@ -32,6 +32,9 @@ pub struct Decision {
     /// The ledger positions of the reviewer's queries that are attached to the decision.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub queries: Vec<u64>,
+    /// The salted digest of an annex with a rejection's message for the sender.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<Digest>,
 }
 
 /// The person for whom the site signed a decision, and how they had signed in.
@@ -64,6 +67,7 @@ pub struct Statement<'a> {
     pub digest: Digest,
     pub reason: Digest,
     pub queries: &'a [u64],
+    pub message: Option<Digest>,
     pub countersigned: Option<&'a Countersigned>,
 }
 
@@ -71,6 +75,35 @@ pub struct Statement<'a> {
 /// from the site.
 pub fn reason_digest(salt: &Salt, reason: &str) -> Result<Digest> {
     Ok(salt.digest(&to_json(&reason)?))
+}
+
+/// Returns the salt of a rejection's message, which follows from the salt of its reason.
+pub fn message_salt(reason_salt: &Salt) -> Salt {
+    Salt(reason_salt.digest("message").hex())
+}
+
+impl Countersigned {
+    /// Returns the lines that a countersigned statement has beyond a personal one.
+    pub(crate) fn lines(countersigned: Option<&Self>) -> String {
+        match countersigned {
+            Some(Self { person, sign_in }) => format!("for: {person}\nsigned-in: {sign_in}\n"),
+            None => String::new(),
+        }
+    }
+
+    /// Returns the credential that shows who signed with `key`, or `None` if the signature claims
+    /// to be a countersignature and the key is not the site's.
+    pub(crate) fn credential(
+        countersigned: Option<&Self>,
+        key: PublicKey,
+        site_key: &PublicKey,
+    ) -> Option<SignIn> {
+        match countersigned {
+            Some(countersigned) if key == *site_key => Some(countersigned.sign_in.clone()),
+            Some(_) => None,
+            None => Some(SignIn::Local { key }),
+        }
+    }
 }
 
 impl Statement<'_> {
@@ -83,6 +116,7 @@ impl Statement<'_> {
             digest,
             reason,
             queries,
+            message,
             countersigned,
         } = self;
         let attached = if queries.is_empty() {
@@ -90,15 +124,11 @@ impl Statement<'_> {
         } else {
             format!("queries: {}\n", text::list(*queries))
         };
-        let on_behalf_of = match countersigned {
-            Some(Countersigned { person, sign_in }) => {
-                format!("for: {person}\nsigned-in: {sign_in}\n")
-            }
-            None => String::new(),
-        };
+        let message = text::or_blank(message.map(|message| format!("message: {message}\n")));
+        let on_behalf_of = Countersigned::lines(*countersigned);
         format!(
             "icelock decision 1\nsite: {site}\nrequest: {request}\nverdict: {verdict}\ndigest: \
-             {digest}\nreason: {reason}\n{attached}{on_behalf_of}"
+             {digest}\nreason: {reason}\n{attached}{message}{on_behalf_of}"
         )
     }
 }
@@ -120,6 +150,7 @@ impl Decision {
             digest,
             reason,
             queries: &self.queries,
+            message: self.message,
             countersigned: self.countersigned.as_ref(),
         };
         let signed = Signed::verify(
@@ -133,11 +164,7 @@ impl Decision {
     /// Returns the credential that shows who decided, or `None` if the decision is countersigned
     /// with a key that is not the site's.
     pub fn credential(&self, site_key: &PublicKey) -> Option<SignIn> {
-        match &self.countersigned {
-            Some(countersigned) if self.key == *site_key => Some(countersigned.sign_in.clone()),
-            Some(_) => None,
-            None => Some(SignIn::Local { key: self.key }),
-        }
+        Countersigned::credential(self.countersigned.as_ref(), self.key, site_key)
     }
 }
 

@@ -45,6 +45,23 @@ pub fn describe(entry: &Entry, explanation: Option<&str>) -> String {
             is_raw: true,
             ..
         } => format!("the whole of {table}, to {destination}"),
+        Event::Requested {
+            destination,
+            label,
+            report: Some(run),
+            ..
+        } => {
+            let occasion = if run.is_scheduled {
+                ", by its schedule"
+            } else {
+                ""
+            };
+            format!(
+                "the report {} for {} at snapshot {snapshot}, {label}, to {destination}{occasion}",
+                run.name, run.period
+            )
+        }
+        Event::Commented { .. } => "a message".to_owned(),
         Event::Requested { destination, .. } if entry.metrics.is_empty() => {
             format!("a document, to {destination}")
         }
@@ -226,6 +243,9 @@ fn describe_decision(decision: &Decision) -> String {
             ", with the queries at entries {}",
             text::list(&decision.queries)
         );
+    }
+    if decision.message.is_some() {
+        description += ", with a message for the sender";
     }
     if let Some(countersigned) = &decision.countersigned {
         description += &format!(", countersigned after sign-in by {}", countersigned.sign_in);

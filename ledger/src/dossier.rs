@@ -204,7 +204,10 @@ pub struct ExportDossier {
     pub parquet: Option<Digest>,
     /// An annex with the released cells, for the release history.
     pub told: Option<Digest>,
-    /// An annex with the names and bytes of a document's further CSV files.
+    /// The same for each of a report's tables after the first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub further_told: Vec<Digest>,
+    /// An annex with the names and bytes of the further CSV files of a document or a report.
     pub more: Option<Digest>,
     /// A whole table's history and then its data files, as the vault keeps them.
     pub table_files: Vec<FileDigest>,
@@ -243,6 +246,7 @@ impl ExportDossier {
             columns: BTreeMap::new(),
             parquet: None,
             told: None,
+            further_told: Vec::new(),
             query: placeholder,
             content: placeholder,
             more: None,
@@ -252,6 +256,11 @@ impl ExportDossier {
             ledger_size: None,
             is_escaped: false,
         }
+    }
+
+    /// Returns the annex with the released cells of each of the export's tables.
+    pub fn released_cells(&self) -> impl Iterator<Item = Digest> {
+        self.told.iter().chain(&self.further_told).copied()
     }
 }
 
@@ -357,7 +366,7 @@ impl Dossier {
                 annexes.push(export.query);
                 annexes.push(export.content);
                 annexes.extend(export.parquet);
-                annexes.extend(export.told);
+                annexes.extend(export.released_cells());
                 annexes.extend(export.more);
                 annexes.extend(export.withheld);
             }

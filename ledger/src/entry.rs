@@ -12,7 +12,7 @@ use crate::store::from_json;
 use crate::{Commit, Event, Request, RequestId, Staging, Via, write_id_of_file};
 
 /// The highest version of the entries' format that this icelock can read.
-pub(crate) const ENTRY_FORMAT: i64 = 4;
+pub(crate) const ENTRY_FORMAT: i64 = 5;
 
 /// An entry as the ledger recorded it. Its JSON is a leaf of the Merkle tree.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -159,6 +159,9 @@ impl Entry {
             Event::Dropped { .. } | Event::Undropped | Event::Deleted => {
                 terms.extend(self.tables().map(|table| term("drop", table)))
             }
+            Event::Requested {
+                report: Some(run), ..
+            } => terms.extend([term("report", &run.name)]),
             Event::Read(read) => {
                 let snapshots = read.tables.iter().filter_map(|table| table.snapshot);
                 terms.extend(snapshots.map(|snapshot| term("snapshot", snapshot)));

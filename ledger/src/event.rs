@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, NaiveDate, Utc};
 use icelock_base::{Check, Digest, FileDigest};
-use icelock_trust::{PublicKey, Role};
+use icelock_trust::{PublicKey, Role, passkey};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -75,6 +75,12 @@ pub enum Event {
         /// Whether the export is of a whole table.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_raw: bool,
+        /// The saved report that the export is a run of.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        report: Option<Box<ReportRun>>,
+        /// Whether one of its metrics is a percentile or a standard deviation.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        has_statistics: bool,
     },
     /// Someone asked for a change, which opens the request.
     Proposed {
@@ -113,6 +119,14 @@ pub enum Event {
     },
     Decided(Decision),
     Waived(Waiver),
+    /// A reviewer wrote to a request's author, or its author wrote back.
+    Commented {
+        /// The digest of an annex with the text.
+        text: Digest,
+        /// The reviewer whose conversation this belongs to. It is null for a message from the
+        /// author to all the reviewers.
+        reviewer: Option<String>,
+    },
     /// The quorum is complete.
     Approved {
         /// The version of the configuration that set the quorum.
@@ -301,6 +315,16 @@ pub enum Event {
     },
 }
 
+/// One run of a saved report.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ReportRun {
+    pub name: String,
+    /// The period that it covers, such as `2026-03`.
+    pub period: String,
+    /// Whether the report's schedule asked for it, in the requester's name.
+    pub is_scheduled: bool,
+}
+
 /// A disk or a tape, as the person who read it in described it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Media {
@@ -325,6 +349,9 @@ impl Event {
     /// Returns the lowest version of the entries' format that can hold this event, so that an older
     /// icelock refuses only what it cannot read.
     pub(crate) fn format(&self) -> i64 {
+        if self.needs_format_5() {
+            return 5;
+        }
         if self.needs_format_4() {
             return 4;
         }
@@ -356,6 +383,24 @@ impl Event {
             }
             | Self::ClockConfirmed { .. } => 2,
             _ => 1,
+        }
+    }
+
+    fn needs_format_5(&self) -> bool {
+        match self {
+            Self::Commented { .. } => true,
+            Self::Requested {
+                report,
+                has_statistics,
+                ..
+            } => report.is_some() || *has_statistics,
+            Self::Decided(decision) => {
+                decision.message.is_some() || passkey::is_signature(&decision.signature)
+            }
+            Self::Waived(waiver) => {
+                waiver.countersigned.is_some() || passkey::is_signature(&waiver.signature)
+            }
+            _ => false,
         }
     }
 
@@ -455,12 +500,16 @@ impl Event {
         &[]
     }
 
-    /// Returns whether this event is a step in its request's life. A denial, a view, a read or a
+    /// Returns whether this event is a step in its request's life. A denial, a view, a read, a comment or a
     /// call may name a request, but does not change it.
     pub fn is_step(&self) -> bool {
         !matches!(
             self,
-            Self::Denied { .. } | Self::Viewed { .. } | Self::Called { .. } | Self::Read(_)
+            Self::Denied { .. }
+                | Self::Viewed { .. }
+                | Self::Called { .. }
+                | Self::Read(_)
+                | Self::Commented { .. }
         )
     }
 }

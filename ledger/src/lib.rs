@@ -49,7 +49,9 @@ pub use clients::Client;
 pub use commit::{
     Commit, Hold, Made, Maintained, metadata_in_note, new_folder, write_id, write_id_of_file,
 };
-pub use decision::{Countersigned, Decision, SignIn, Statement, Verdict, reason_digest};
+pub use decision::{
+    Countersigned, Decision, SignIn, Statement, Verdict, message_salt, reason_digest,
+};
 pub use describe::describe;
 pub use dossier::{
     ContractRef, DocumentKind, Dossier, ExportDossier, FurtherImport, ImportDossier, Inspected,
@@ -58,7 +60,7 @@ pub use dossier::{
 pub use dropped::Dropped;
 pub use entry::{Entry, Recorded};
 pub use erase::Erasure;
-pub use event::{Event, Media};
+pub use event::{Event, Media, ReportRun};
 pub use event_kind::EventKind;
 pub use follow::Count;
 pub use handover::{SignatureRecord, WithoutManifest};

@@ -164,13 +164,13 @@ impl Session<'_> {
         Ok(found.first().map(|(sequence,)| sequence.unsigned_abs()))
     }
 
-    /// Returns the sequence numbers of a feed's deliveries that have passed the checks or are
-    /// arriving.
+    /// Returns the sequence numbers of a feed's deliveries that are arriving, pending or
+    /// published.
     pub fn sequences(&mut self, feed: &str) -> Result<BTreeSet<u64>> {
         // The numbers are fetched as one string, because fetching 100,000 of them as rows takes ten
         // times as long.
         let sql = "SELECT COALESCE(string_agg(CAST(sequence AS TEXT), ','), '') FROM requests
-                   WHERE kind = 'import' AND channel = $1 AND sequence >= 0 AND state NOT IN ('quarantined', 'duplicate')";
+                   WHERE kind = 'import' AND channel = $1 AND sequence >= 0 AND state IN ('checking', 'pending', 'approved', 'published')";
         let joined = self.rows::<(String,)>(sql, vec![Argument::text(feed)])?;
         Ok(joined
             .iter()

@@ -81,12 +81,8 @@ impl Replay {
         let feed = request.feed().map(String::as_str).unwrap_or_default();
         if let Event::Waived(waiver) = &recorded.entry.event
             && waiver.is_signed(&self.origin, feed)
-            && self.could_decide(
-                &waiver.configuration,
-                &SignIn::Local { key: waiver.key },
-                recorded,
-                request,
-            )
+            && let Some(credential) = waiver.credential(&self.site_key)
+            && self.could_decide(&waiver.configuration, &credential, recorded, request)
         {
             return Ok(());
         }

@@ -23,6 +23,8 @@ pub struct Search {
     pub table: Option<String>,
     pub snapshot: Option<i64>,
     pub metric: Option<String>,
+    /// The name of a saved report. Only the entries that open its runs match.
+    pub report: Option<String>,
     pub since: Option<DateTime<Utc>>,
     /// The end of the period, which is itself excluded.
     pub until: Option<DateTime<Utc>>,
@@ -48,6 +50,7 @@ impl Search {
         terms.extend(self.file.map(|file| term("file", file)));
         terms.extend(self.snapshot.map(|snapshot| term("snapshot", snapshot)));
         terms.extend(self.metric.as_ref().map(|metric| term("metric", metric)));
+        terms.extend(self.report.as_ref().map(|report| term("report", report)));
         terms.extend(self.actor.as_ref().map(|actor| term("actor", actor)));
         terms.extend(self.feed.as_ref().map(|feed| term("feed", feed)));
         terms.extend(self.table.as_ref().map(|table| term("table", table)));

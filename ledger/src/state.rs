@@ -242,6 +242,7 @@ impl Request {
                     destination,
                     label,
                     is_raw,
+                    ..
                 } = &entry.event
                 else {
                     return None;

@@ -318,13 +318,16 @@ fn annexes_named_by(event: &Event) -> Vec<Digest> {
         Event::Denied { reason, .. }
         | Event::KeyRotated { reason, .. }
         | Event::ClockConfirmed { reason, .. }
-        | Event::Decided(Decision { reason, .. })
+        | Event::Commented { text: reason, .. }
         | Event::Waived(Waiver { reason, .. }) => vec![*reason],
         Event::Held { reason, .. }
         | Event::Reconciled {
             accepted: reason, ..
         } => Vec::from_iter(*reason),
         Event::Recalled { told, .. } => vec![*told],
+        Event::Decided(Decision {
+            reason, message, ..
+        }) => message.iter().copied().chain([*reason]).collect(),
         Event::Read(read) => Vec::from_iter(read.query),
         Event::Called {
             call,

@@ -7,6 +7,7 @@ use icelock_trust::{Namespace, PublicKey, Signed};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::decision::Countersigned;
 use crate::{Event, EventKind, Panel, Request, Search, Session, SignIn};
 
 /// The number of reviewers who must sign a waiver, whatever the feed's own quorum is.
@@ -23,6 +24,9 @@ pub struct Waiver {
     pub signature: String,
     /// The version of the configuration that let this person sign.
     pub configuration: Digest,
+    /// The person for whom the site signed, if they waived the match in a browser.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub countersigned: Option<Countersigned>,
 }
 
 /// A rule's match in a file, and the reviewers who have waived it.
@@ -38,7 +42,14 @@ pub struct Waived {
 impl Waiver {
     /// Returns whether the waiver's key signed it for this ledger and this feed.
     pub fn is_signed(&self, origin: &str, feed: &str) -> bool {
-        let text = Self::text(origin, feed, &self.rule, self.file, self.reason);
+        let text = Self::text(
+            origin,
+            feed,
+            &self.rule,
+            self.file,
+            self.reason,
+            self.countersigned.as_ref(),
+        );
         let signed = Signed::verify(
             Namespace::Waiver,
             text.into_bytes(),
@@ -47,12 +58,26 @@ impl Waiver {
         signed.is_ok_and(|signed| *signed.key() == self.key)
     }
 
+    /// Returns the credential that shows who signed, or `None` if the waiver is countersigned with
+    /// a key that is not the site's.
+    pub(crate) fn credential(&self, site_key: &PublicKey) -> Option<SignIn> {
+        Countersigned::credential(self.countersigned.as_ref(), self.key, site_key)
+    }
+
     /// Returns the text that is signed. It names the feed and not the request, so that a resend of
     /// the same file needs no second waiver.
-    pub fn text(origin: &str, feed: &str, rule: &str, file: Digest, reason: Digest) -> String {
+    pub fn text(
+        origin: &str,
+        feed: &str,
+        rule: &str,
+        file: Digest,
+        reason: Digest,
+        countersigned: Option<&Countersigned>,
+    ) -> String {
+        let on_behalf_of = Countersigned::lines(countersigned);
         format!(
             "icelock waiver 1\nsite: {origin}\nfeed: {feed}\nfile: {file}\nreason: {reason}\n\
-             rule: {rule}\n"
+             {on_behalf_of}rule: {rule}\n"
         )
     }
 }
@@ -87,8 +112,9 @@ impl Session<'_> {
             let Event::Waived(waiver) = &recorded.entry.event else {
                 continue;
             };
+            let credential = waiver.credential(&self.ledger.key);
             let Some(person) =
-                panel.valid_approver(&SignIn::Local { key: waiver.key }, recorded.time)
+                credential.and_then(|credential| panel.valid_approver(&credential, recorded.time))
             else {
                 continue;
             };

@@ -185,12 +185,15 @@ fn recall_release(
         return Ok(None);
     }
 
-    let csv = release.read(&format!("{stem}.csv")).map_err(|cause| {
-        Error::refused("only a release as CSV can be read back").caused_by(cause)
-    })?;
-    let has_all_its_rows =
-        gate.exporter()
-            .recall_release(stem, provenance, &String::from_utf8_lossy(&csv))?;
+    let read_csv = |name: &str| match release.read(name) {
+        Ok(csv) => Ok(String::from_utf8_lossy(&csv).into_owned()),
+        Err(cause) => {
+            Err(Error::refused("only a release as CSV can be read back").caused_by(cause))
+        }
+    };
+    let has_all_its_rows = gate
+        .exporter()
+        .recall_release(stem, provenance, &read_csv)?;
     if !has_all_its_rows {
         return Err(Error::refused(
             "it read rows that the backup lacks, so a later export could be subtracted from it",

@@ -14,7 +14,9 @@ use crate::{Caller, Gate, Viewer, Writer};
 /// Opens a request for a change. A refusal is recorded on the ledger.
 pub fn propose(gate: &Writer<'_>, caller: &Caller<'_>, body: &ChangeBody) -> Result<RequestId> {
     if body.reason.trim().is_empty() {
-        return Err(Error::invalid("a change needs a reason").hint("give one with --reason"));
+        return Err(Error::invalid("a change needs a reason")
+            .hint("give one with --reason")
+            .in_field("reason"));
     }
 
     let action = body.action.as_str();
@@ -109,7 +111,7 @@ pub fn follow_configuration(gate: &Gate) -> Result<()> {
 
 /// Reviewers and auditors may ask for any change. A signer may ask to take back deliveries of their
 /// own feeds.
-fn may_propose(site: &Site, person: &Person, deliveries: &[Request]) -> bool {
+pub(crate) fn may_propose(site: &Site, person: &Person, deliveries: &[Request]) -> bool {
     if person.is(Role::Reviewer) || person.is(Role::Auditor) {
         return true;
     }

@@ -1,13 +1,14 @@
 //! Records a reviewer's approval or rejection, and carries out whatever follows from it.
 
-use icelock_base::{Digest, Error, ErrorKind, Result};
+use icelock_base::{Digest, Error, ErrorKind, Result, Salt};
 use icelock_exporter::Exporter;
 use icelock_ledger::{
-    Countersigned, Decision, Entry, Event, Panel, Recorded, Request, RequestId, Session, SignIn,
-    State, Statement, Subject, Transaction, Verdict,
+    Countersigned, Decision, Entry, Event, Kind, Panel, Recorded, Request, RequestId, Session,
+    SignIn, State, Statement, Subject, Transaction, Verdict, message_salt, reason_digest,
 };
 use icelock_trust::Namespace;
 
+use crate::comments::require_message;
 use crate::recovery::{carry_out, give_up};
 use crate::view::THE_REQUEST;
 use crate::{Caller, Gate, Signing, intake};
@@ -23,7 +24,55 @@ pub struct DecisionRequest<'a> {
     pub digest: Option<Digest>,
     /// The ledger positions of the reviewer's queries of this request that are attached.
     pub queries: &'a [u64],
+    /// A rejection's message for the sender of a delivery. It leaves the site in the feed's receipt.
+    pub message: Option<&'a str>,
     pub signing: Signing<'a>,
+}
+
+impl DecisionRequest<'_> {
+    /// Returns the text that must be signed for this decision on `digest`, at the site `origin`.
+    pub fn statement(
+        &self,
+        origin: &str,
+        digest: Digest,
+        salt: &Salt,
+        countersigned: Option<&Countersigned>,
+    ) -> Result<String> {
+        let message = self
+            .message
+            .map(|message| reason_digest(&message_salt(salt), message));
+        let statement = Statement {
+            site: origin,
+            request: self.request,
+            verdict: self.verdict,
+            digest,
+            reason: reason_digest(salt, self.reason)?,
+            queries: self.queries,
+            message: message.transpose()?,
+            countersigned,
+        };
+        Ok(statement.text())
+    }
+
+    /// Fails unless there is a reason, and any message has a sender to go to.
+    pub fn validate(&self) -> Result<()> {
+        if self.reason.trim().is_empty() {
+            return Err(Error::invalid("a decision needs a reason")
+                .hint("give one with --reason")
+                .in_field("reason"));
+        }
+        let Some(message) = self.message else {
+            return Ok(());
+        };
+        if self.verdict != Verdict::Reject || self.request.kind != Kind::Import {
+            return Err(Error::invalid(
+                "only the rejection of a delivery can have a message for the sender",
+            )
+            .hint("leave the message out")
+            .in_field("message"));
+        }
+        require_message(message, "message")
+    }
 }
 
 /// Signs and records a decision. It returns once whatever follows from the decision has been
@@ -33,9 +82,7 @@ pub fn decide(
     caller: &Caller<'_>,
     decision_request: &DecisionRequest<'_>,
 ) -> Result<()> {
-    if decision_request.reason.trim().is_empty() {
-        return Err(Error::invalid("a decision needs a reason").hint("give one with --reason"));
-    }
+    decision_request.validate()?;
     let id = decision_request.request;
     let action = decision_request.verdict.as_str();
     let person = caller.person;
@@ -229,13 +276,7 @@ fn sign_decision(
     let verdict = decision_request.verdict;
     let signing = decision_request.signing;
 
-    let countersigned = match signing {
-        Signing::Site => Some(Countersigned {
-            person: caller.person.name.clone(),
-            sign_in: caller.sign_in.clone(),
-        }),
-        Signing::Key(_) | Signing::Presigned(_) => None,
-    };
+    let countersigned = signing.countersigned(caller);
     if countersigned.is_some() && panel.needs_personal_signatures() {
         return Err(
             Error::refused(format!("{id} must be signed with your own key")).hint(format!(
@@ -256,18 +297,15 @@ fn sign_decision(
         }
     }
 
-    let reason = transaction.attach_salted(Some(id), signing.salt()?, &decision_request.reason)?;
-    let statement = Statement {
-        site: gate.origin(),
-        request: id,
-        verdict,
-        digest,
-        reason,
-        queries: decision_request.queries,
-        countersigned: countersigned.as_ref(),
-    };
-    let (key, signature) =
-        signing.sign(transaction, caller, Namespace::Decision, &statement.text())?;
+    let salt = signing.salt()?;
+    let statement =
+        decision_request.statement(gate.origin(), digest, &salt, countersigned.as_ref())?;
+    let (key, signature) = signing.sign(transaction, caller, Namespace::Decision, &statement)?;
+    let mut message = None;
+    if let Some(text) = decision_request.message {
+        message = Some(transaction.attach_salted(Some(id), message_salt(&salt), &text)?);
+    }
+    let reason = transaction.attach_salted(Some(id), salt, &decision_request.reason)?;
     Ok(Decision {
         verdict,
         digest,
@@ -277,6 +315,7 @@ fn sign_decision(
         countersigned,
         configuration: gate.site().digest,
         queries: decision_request.queries.to_vec(),
+        message,
     })
 }
 

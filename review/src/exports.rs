@@ -116,9 +116,9 @@ pub fn withdraw(gate: &Writer<'_>, caller: &Caller<'_>, id: RequestId) -> Result
 /// Requires a purpose, and returns the rules by which the export will be scanned.
 pub fn begin_export<'g>(gate: &'g Writer<'_>, purpose: &str) -> Result<&'g RuleSet> {
     if purpose.trim().is_empty() {
-        return Err(
-            Error::invalid("an export needs a purpose").hint("say with --purpose what it is for")
-        );
+        return Err(Error::invalid("an export needs a purpose")
+            .hint("say with --purpose what it is for")
+            .in_field("purpose"));
     }
     gate.configuration().rules()
 }
@@ -134,8 +134,18 @@ pub(crate) fn expiry(gate: &Gate, request: &Request) -> Option<DateTime<Utc>> {
     request.created_at.checked_add_signed(expires_after)
 }
 
-fn sees_metric_labelled(gate: &Gate, viewer: Viewer<'_>, label: &str) -> bool {
+pub(crate) fn sees_metric_labelled(gate: &Gate, viewer: Viewer<'_>, label: &str) -> bool {
     viewer.sees_metrics() && viewer.sees_values_labelled(gate.site(), label)
+}
+
+pub(crate) fn require_analyst(person: &Person) -> Result<()> {
+    if person.is(Role::Analyst) {
+        return Ok(());
+    }
+    Err(
+        Error::refused(format!("{} does not have the role analyst", person.name))
+            .hint("have an analyst ask for the export"),
+    )
 }
 
 fn export_if_permitted(
@@ -145,12 +155,7 @@ fn export_if_permitted(
     rules: &RuleSet,
 ) -> Result<RequestId> {
     let person = caller.person;
-    if !person.is(Role::Analyst) {
-        return Err(
-            Error::refused(format!("{} does not have the role analyst", person.name))
-                .hint("have an analyst ask for the export"),
-        );
-    }
+    require_analyst(person)?;
 
     let exporter = gate.exporter();
     let permitted = exporter.permit(person, &ask.query, Some(&ask.destination))?;

@@ -71,9 +71,11 @@ impl HoldView {
 
 impl HoldBody {
     fn validate(&self) -> Result<()> {
-        require_hold_name(&self.name)?;
+        require_hold_name(&self.name).map_err(|error| error.in_field("name"))?;
         if self.reason.trim().is_empty() {
-            return Err(Error::invalid("a hold needs a reason").hint("give one with --reason"));
+            return Err(Error::invalid("a hold needs a reason")
+                .hint("give one with --reason")
+                .in_field("reason"));
         }
         Ok(())
     }
@@ -90,7 +92,8 @@ impl HoldBody {
             "{:?} is not a length of time, of up to 200 years",
             text::clipped(&self.length)
         ))
-        .hint("write it like 90d or 7y"))
+        .hint("write it like 90d or 7y")
+        .in_field("for"))
     }
 }
 
@@ -128,7 +131,8 @@ fn commit_hold(
         return Err(Error::refused(format!(
             "main of {name} has had no snapshot {snapshot}, or it has expired"
         ))
-        .hint("`icelock table history` lists them"));
+        .hint("`icelock table history` lists them")
+        .in_field("snapshot"));
     }
 
     let is_name_taken = table_transaction.table.branch(&body.name).is_some();
@@ -139,7 +143,8 @@ fn commit_hold(
             "{name} has a hold {} already, which can only be made longer",
             body.name
         ))
-        .hint("choose another name, or ask with `icelock table lift` to have it lifted"));
+        .hint("choose another name, or ask with `icelock table lift` to have it lifted")
+        .in_field("name"));
     }
 
     let reason = gate.write(|transaction| transaction.attach(None, &body.reason))?;

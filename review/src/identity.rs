@@ -27,6 +27,7 @@ impl<'a> Caller<'a> {
             key: self.sign_in.key(),
             destination,
             purpose,
+            reuses_pending: self.sign_in.is_browser(),
         }
     }
 }

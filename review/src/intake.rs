@@ -68,7 +68,9 @@ pub fn recheck(gate: &Gate, ids: &[RequestId], feed: Option<&str>) -> Result<Pas
 /// be one of those.
 pub fn reopen(gate: &Writer<'_>, caller: &Caller<'_>, id: RequestId, reason: &str) -> Result<()> {
     if reason.trim().is_empty() {
-        return Err(Error::invalid("reopening needs a reason").hint("give one with --reason"));
+        return Err(Error::invalid("reopening needs a reason")
+            .hint("give one with --reason")
+            .in_field("reason"));
     }
     gate.configuration().rules()?;
     let request = gate.visible_request(caller.viewer(), id, "reopen")?;

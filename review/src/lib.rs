@@ -8,6 +8,7 @@
 
 pub mod agents;
 pub mod changes;
+pub mod comments;
 pub mod decide;
 pub mod exports;
 mod gate;
@@ -21,6 +22,7 @@ mod pool;
 pub mod reading;
 pub mod recovery;
 mod reload;
+pub mod reports;
 pub mod sight;
 mod signing;
 pub mod status;

@@ -50,6 +50,15 @@ impl Gate {
         })
     }
 
+    /// Returns whether [`Gate::visible_request`] would find a request. Nothing is recorded, so this
+    /// is for deciding whether to link to it.
+    pub fn may_open(&self, viewer: Viewer<'_>, id: RequestId) -> bool {
+        let found = self.ledger.read().and_then(|mut session| session.find(id));
+        found.is_ok_and(|found| {
+            found.is_some_and(|request| viewer.sees_request(self.site(), &request))
+        })
+    }
+
     /// Returns a feed that the viewer may see. Any other name is recorded as a denial of `action`.
     pub fn visible_feed(&self, viewer: Viewer<'_>, name: &str, action: &str) -> Result<&Feed> {
         let visible_feeds = || {

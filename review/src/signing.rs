@@ -1,7 +1,7 @@
 //! Signs decisions and waivers, or verifies a signature that was made elsewhere.
 
-use icelock_base::{Digest, Error, Result, Salt};
-use icelock_ledger::{Transaction, reason_digest};
+use icelock_base::{Digest, Error, Result, Salt, clock};
+use icelock_ledger::{Countersigned, Transaction};
 use icelock_trust::{Namespace, PersonalKey, PublicKey, Signed};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -30,21 +30,34 @@ pub struct Presigned {
 }
 
 impl Presigned {
-    /// Signs a statement with a fresh salt. `statement` builds the text to sign from the reason's
-    /// digest.
+    /// Signs a statement with a fresh salt. `statement` builds the text to sign from that
+    /// salt.
     pub fn new(
         key: &PersonalKey,
         namespace: Namespace,
-        reason: &str,
-        statement: impl FnOnce(Digest) -> String,
+        statement: impl FnOnce(&Salt) -> Result<String>,
     ) -> Result<Self> {
         let salt = Salt::fresh()?;
-        let text = statement(reason_digest(&salt, reason)?);
+        let text = statement(&salt)?;
         let signature = key.sign(namespace, text.as_bytes())?;
         Ok(Self {
             salt: salt.0,
             signature,
         })
+    }
+}
+
+impl Caller<'_> {
+    /// A program signs with the key with which it signed in. A browser cannot, and may use any valid
+    /// key of its person, which is how a passkey signs.
+    fn may_sign_with(&self, key: &PublicKey) -> bool {
+        if self.sign_in.is_browser() {
+            return self
+                .person
+                .find_key(key)
+                .is_some_and(|held| held.objection(clock::now()).is_none());
+        }
+        self.sign_in.key() == Some(*key)
     }
 }
 
@@ -64,8 +77,19 @@ impl Signing<'_> {
         }
     }
 
+    /// Returns the person for whom the site signs, if it does.
+    pub(crate) fn countersigned(self, caller: &Caller<'_>) -> Option<Countersigned> {
+        match self {
+            Self::Site => Some(Countersigned {
+                person: caller.person.name.clone(),
+                sign_in: caller.sign_in.clone(),
+            }),
+            Self::Key(_) | Self::Presigned(_) => None,
+        }
+    }
+
     /// Returns a signature over `statement`, and the key that made it. The site countersigns only
-    /// decisions, and only those that are made in a browser.
+    /// for someone in a browser.
     pub(crate) fn sign(
         self,
         transaction: &Transaction<'_>,
@@ -75,21 +99,17 @@ impl Signing<'_> {
     ) -> Result<(PublicKey, String)> {
         match self {
             Self::Key(key) => Ok((key.public(), key.sign(namespace, statement.as_bytes())?)),
-            Self::Site
-                if caller.sign_in.is_browser() && matches!(namespace, Namespace::Decision) =>
-            {
-                transaction.countersign(statement)
-            }
+            Self::Site if caller.sign_in.is_browser() => transaction.countersign(statement),
             Self::Site => Err(Error::refused("this needs your own signature")
                 .hint("use the icelock command, with --server and --key")),
             Self::Presigned(Presigned { signature, .. }) => {
                 match Signed::verify(namespace, statement.into(), signature.as_bytes()) {
-                    Ok(signed) if Some(*signed.key()) == caller.sign_in.key() => {
+                    Ok(signed) if caller.may_sign_with(signed.key()) => {
                         Ok((*signed.key(), signature.clone()))
                     }
                     _ => Err(Error::refused(
                         "the signature is not over this statement, or not by the key with which \
-                         you signed in",
+ you signed in, or that key is no longer valid",
                     )
                     .hint("sign it again")),
                 }

@@ -36,7 +36,8 @@ pub fn waive(
 ) -> Result<()> {
     if waiver_request.reason.trim().is_empty() {
         return Err(Error::invalid("a waiver needs a reason")
-            .hint("say with --reason why the match is harmless"));
+            .hint("say with --reason why the match is harmless")
+            .in_field("reason"));
     }
     let id = waiver_request.request;
     let gate = &gate.recorder()?;
@@ -140,7 +141,15 @@ fn record_waiver(
     let request = transaction.request(id)?;
 
     // Only someone who could approve the delivery may waive a match in it.
-    Panel::empty(gate.site(), &request)?.require_may_decide(person, Verdict::Approve)?;
+    let panel = Panel::empty(gate.site(), &request)?;
+    panel.require_may_decide(person, Verdict::Approve)?;
+    let countersigned = signing.countersigned(caller);
+    if countersigned.is_some() && panel.needs_personal_signatures() {
+        return Err(
+            Error::refused(format!("a waiver on {id} must be signed with your own key"))
+                .hint("use the icelock command, with --server and --key"),
+        );
+    }
     let (State::Quarantined, Some(feed)) = (request.state, request.feed()) else {
         return Err(Error::refused(format!(
             "{id} is {}, and only a quarantined delivery has a match to waive",
@@ -178,7 +187,14 @@ fn record_waiver(
         _ => {
             let reason =
                 transaction.attach_salted(Some(id), signing.salt()?, &waiver_request.reason)?;
-            let statement = Waiver::text(gate.origin(), feed, rule, file, reason);
+            let statement = Waiver::text(
+                gate.origin(),
+                feed,
+                rule,
+                file,
+                reason,
+                countersigned.as_ref(),
+            );
             let (key, signature) =
                 signing.sign(transaction, caller, Namespace::Waiver, &statement)?;
             let waiver = Waiver {
@@ -188,6 +204,7 @@ fn record_waiver(
                 key,
                 signature,
                 configuration: gate.site().digest,
+                countersigned,
             };
             transaction.append(Entry::about(&request, Event::Waived(waiver)).by(&person.name))?;
         }

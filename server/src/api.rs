@@ -158,7 +158,7 @@ impl ApiRoute {
 }
 
 /// Turns a reply into a response, with the headers for a download or for the next page.
-fn respond(call: &HttpCall<'_>, reply: Reply) -> Response {
+pub fn respond(call: &HttpCall<'_>, reply: Reply) -> Response {
     let mut answer = response(StatusCode::OK, reply.content_type, reply.body);
     if let Some(name) = reply.file_name {
         answer = with_header(

@@ -109,13 +109,27 @@ impl<'a> HttpCall<'a> {
     /// Returns the first value of a field of the posted form, or an empty string if the form lacks
     /// it.
     pub fn form_field(&self, name: &str) -> String {
-        first_value(decode_pairs(self.body), name).unwrap_or_default()
+        first_value(self.form_pairs(), name).unwrap_or_default()
+    }
+
+    /// Returns the trimmed value of a field of the posted form, or `None` if it is missing or blank.
+    pub fn optional_form_field(&self, name: &str) -> Option<String> {
+        Some(self.form_field(name).trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    /// Returns the fields of the posted form. A browser ends a text area's lines with CR LF, which no
+    /// one typed, so those become line feeds.
+    pub fn form_pairs(&self) -> Vec<(String, String)> {
+        let pairs = decode_pairs(self.body).into_iter();
+        pairs
+            .map(|(name, value)| (name, value.replace("\r\n", "\n")))
+            .collect()
     }
 
     /// Returns every value of a field that the posted form may repeat, such as a group of
     /// checkboxes.
     pub fn form_values(&self, name: &str) -> Vec<String> {
-        decode_pairs(self.body)
+        self.form_pairs()
             .into_iter()
             .filter(|(key, _)| key == name)
             .map(|(_, value)| value)

@@ -29,12 +29,11 @@ use crate::{api, console, engines, mcp};
 pub const MAX_BODY_BYTES: usize = 256 << 10;
 pub const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
+pub const CONTENT_POLICY: &str = "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; \
+                                  base-uri 'none'; frame-ancestors 'none'";
+
 const SECURITY_HEADERS: [(HeaderName, &str); 5] = [
-    (
-        header::CONTENT_SECURITY_POLICY,
-        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; base-uri \
-         'none'; frame-ancestors 'none'",
-    ),
+    (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY),
     (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     (header::X_FRAME_OPTIONS, "DENY"),
     (header::REFERRER_POLICY, "no-referrer"),
@@ -299,12 +298,18 @@ fn require_csrf_token(call: &HttpCall<'_>, route: &Route, method: &Method) -> Re
 /// Returns the status for an error from a route's handler. On a public route, a refusal is a failed
 /// sign-in.
 fn error_status(call: &HttpCall<'_>, route: &Route, error: &Error) -> StatusCode {
-    match error.kind {
-        ErrorKind::Refused if !route.is_public => StatusCode::FORBIDDEN,
-        ErrorKind::Refused if call.app.throttle.is_over_limit(call.peer) => {
-            StatusCode::TOO_MANY_REQUESTS
-        }
-        ErrorKind::Refused => StatusCode::UNAUTHORIZED,
+    if error.kind != ErrorKind::Refused || !route.is_public {
+        status_of(error.kind)
+    } else if call.app.throttle.is_over_limit(call.peer) {
+        StatusCode::TOO_MANY_REQUESTS
+    } else {
+        StatusCode::UNAUTHORIZED
+    }
+}
+
+pub fn status_of(kind: ErrorKind) -> StatusCode {
+    match kind {
+        ErrorKind::Refused => StatusCode::FORBIDDEN,
         ErrorKind::Unknown => StatusCode::NOT_FOUND,
         ErrorKind::Invalid => StatusCode::BAD_REQUEST,
         ErrorKind::Fault => StatusCode::SERVICE_UNAVAILABLE,
@@ -334,9 +339,14 @@ fn json_error(status: StatusCode, error: &Error) -> Response {
 }
 
 pub fn with_security_headers(app: &App, mut response: Response) -> Response {
-    response
-        .headers_mut()
-        .extend(SECURITY_HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    // The pages that use a passkey have a policy of their own, which lets their one script run.
+    for (name, value) in SECURITY_HEADERS {
+        if name != header::CONTENT_SECURITY_POLICY || !response.headers().contains_key(&name) {
+            response
+                .headers_mut()
+                .insert(name, HeaderValue::from_static(value));
+        }
+    }
     if app.is_https() {
         response = with_header(
             response,

@@ -10,6 +10,7 @@ use icelock_ledger::SignIn;
 use icelock_review::{Caller, Gate};
 
 use crate::call::HttpCall;
+use crate::console::SentForms;
 use crate::proof::Proof;
 
 /// The lifetime of a program's bearer token. The site's configuration sets that of a browser's
@@ -30,6 +31,7 @@ pub struct Session {
     pub sign_in: SignIn,
     /// The token that a browser's forms must send back, to show that they came from our own pages.
     pub csrf: String,
+    pub forms: SentForms,
     token_digest: Digest,
     expires_at: Instant,
 }
@@ -100,6 +102,7 @@ impl<'a> HttpCall<'a> {
             person: caller.person.name.clone(),
             sign_in: caller.sign_in,
             csrf: random_hex::<32>()?,
+            forms: SentForms::default(),
             token_digest: Digest::of(&token),
             expires_at: Instant::now() + lifetime,
         });

@@ -1,11 +1,13 @@
 //! The background tasks of `serve`. Each task has its own thread, so that none holds up another or
 //! the inbox.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use icelock_base::Monitor;
+use icelock_base::{Digest, Monitor};
 use icelock_ledger::Maintained;
 use icelock_ops::forward::Follower;
+use icelock_review::reports::{run_if_due, scheduled_reports};
 use icelock_review::tables::table_names;
 use icelock_review::{Gate, GatePool, Viewer};
 
@@ -17,6 +19,48 @@ const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// How often a task checks whether it has work.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const RETRY_DELAY: Duration = Duration::from_secs(3);
+
+/// How long a report's schedule rests after a look, and after a failure. A failed run may have been
+/// costly, and seldom mends by itself.
+const REPORT_INTERVAL: Duration = Duration::from_secs(60);
+const REPORT_RETRY_DELAY: Duration = Duration::from_secs(3600);
+
+/// Asks for each scheduled report when it is due, until the process stops. An edit of the
+/// configuration has every schedule looked at again.
+pub fn run_scheduled_reports(gates: &GatePool, monitor: &Monitor) {
+    let mut next_look = HashMap::<(Digest, String), Instant>::new();
+    while !monitor.is_stopping() {
+        // If no gate can be opened, the next round tries again.
+        let _ = gates.with(|gate| {
+            next_look.retain(|_, time| *time > Instant::now());
+            for report in scheduled_reports(gate) {
+                next_look
+                    .entry((gate.site().digest, report.name.clone()))
+                    .or_insert_with(|| match run_if_due(gate, report) {
+                        Ok(opened) => {
+                            for id in opened {
+                                terminal::note(&format!(
+                                    "The schedule of the report {} has asked for {id}.",
+                                    report.name
+                                ));
+                            }
+                            Instant::now() + REPORT_INTERVAL
+                        }
+                        Err(error) => {
+                            if !monitor.is_stopping() {
+                                terminal::error(
+                                    &error
+                                        .at(format_args!("cannot run the report {}", report.name)),
+                                );
+                            }
+                            Instant::now() + REPORT_RETRY_DELAY
+                        }
+                    });
+            }
+        });
+        sleep_unless_stopping(RETRY_DELAY, monitor);
+    }
+}
 
 /// Maintains every table as often as the configuration says, until the process stops.
 pub fn maintain_periodically(gates: &GatePool, monitor: &Monitor) {

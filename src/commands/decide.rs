@@ -1,6 +1,7 @@
 //! The commands with which reviewers sign their decisions: `approve`, `reject` and `waive`.
 
 use clap::Args;
+use icelock_api::Ruling;
 use icelock_api::operations::feeds;
 use icelock_base::{Digest, Error, Result, text};
 use icelock_ledger::{RequestId, State, Verdict};
@@ -52,6 +53,10 @@ pub struct RejectArgs {
     /// The reason for your decision. It is signed with the decision
     #[arg(long, value_name = "TEXT")]
     pub reason: String,
+    /// A message for the sender of a delivery. It leaves the site in the feed's receipt, so quote no
+    /// value
+    #[arg(long, value_name = "TEXT")]
+    pub message: Option<String>,
     /// Reject only if the request still has this digest, as printed by `show`
     #[arg(long)]
     pub digest: Option<Digest>,
@@ -79,27 +84,31 @@ pub struct WaiveArgs {
 pub fn approve(context: &Context, arguments: &ApproveArgs) -> Result<Status> {
     let reason = arguments.reason.as_deref().unwrap_or_default();
     match arguments.id {
-        Some(id) => decide(
+        Some(request) => decide(
             context,
-            id,
-            Verdict::Approve,
-            reason,
-            arguments.digest,
-            &arguments.queries,
+            &Ruling {
+                request,
+                verdict: Verdict::Approve,
+                reason,
+                digest: arguments.digest,
+                queries: &arguments.queries,
+                message: None,
+            },
         ),
         None => approve_batch(context, arguments, reason),
     }
 }
 
 pub fn reject(context: &Context, arguments: &RejectArgs) -> Result<Status> {
-    decide(
-        context,
-        arguments.id,
-        Verdict::Reject,
-        &arguments.reason,
-        arguments.digest,
-        &arguments.queries,
-    )
+    let ruling = Ruling {
+        request: arguments.id,
+        verdict: Verdict::Reject,
+        reason: &arguments.reason,
+        digest: arguments.digest,
+        queries: &arguments.queries,
+        message: arguments.message.as_deref(),
+    };
+    decide(context, &ruling)
 }
 
 pub fn waive(context: &Context, arguments: &WaiveArgs) -> Result<Status> {
@@ -130,16 +139,9 @@ pub fn waive(context: &Context, arguments: &WaiveArgs) -> Result<Status> {
     Ok(Status::Done)
 }
 
-fn decide(
-    context: &Context,
-    id: RequestId,
-    verdict: Verdict,
-    reason: &str,
-    digest: Option<Digest>,
-    queries: &[u64],
-) -> Result<Status> {
+fn decide(context: &Context, ruling: &Ruling<'_>) -> Result<Status> {
     let backend = context.backend()?;
-    match backend.decide(id, verdict, reason, digest, queries) {
+    match backend.decide(ruling) {
         Ok(view) => {
             context.print(&view, render::outcome)?;
             Ok(report_problems_after_decision(&view))
@@ -147,7 +149,7 @@ fn decide(
         Err(error) => {
             // A program that reads the JSON still learns the request's state.
             if context.wants_json()
-                && let Some(view) = backend.view_after_refusal(id)
+                && let Some(view) = backend.view_after_refusal(ruling.request)
             {
                 context.print_if_json(&view)?;
             }
@@ -178,7 +180,15 @@ fn approve_batch(context: &Context, arguments: &ApproveArgs, reason: &str) -> Re
     let mut decided = Vec::new();
     let mut status = Status::Done;
     for listed in &batch.requests {
-        match backend.decide(listed.id, Verdict::Approve, reason, listed.digest, &[]) {
+        let ruling = Ruling {
+            request: listed.id,
+            verdict: Verdict::Approve,
+            reason,
+            digest: listed.digest,
+            queries: &[],
+            message: None,
+        };
+        match backend.decide(&ruling) {
             Ok(view) => {
                 if !context.wants_json() {
                     terminal::print(&render::outcome(&view))?;

@@ -14,6 +14,7 @@ mod declare;
 mod documents;
 mod intake;
 mod reading;
+mod reports;
 mod requests;
 mod sender;
 pub mod serve;
@@ -29,6 +30,7 @@ use std::time::Duration;
 use clap::Subcommand;
 use icelock_base::Result;
 use icelock_ledger::{Action, Kind, Media, RequestId, State};
+use icelock_review::comments::CommentBody;
 use icelock_review::exports::Sending;
 use icelock_review::view::RequestQuery;
 use icelock_site::TableName;
@@ -142,8 +144,8 @@ pub enum Command {
         /// published, released, retracted or purged
         #[arg(long)]
         state: Option<State>,
-        /// List only requests of this kind: import (a delivery), export or change
-        #[arg(long)]
+        /// List only requests of this kind: delivery (or import), export or change
+        #[arg(long, value_parser = requests::parse_kind)]
         kind: Option<Kind>,
         /// List only this feed's deliveries
         #[arg(long)]
@@ -163,6 +165,16 @@ pub enum Command {
     Reject(RejectArgs),
     /// Declare that one scan rule's match in one file is harmless. Two reviewers must do so
     Waive(WaiveArgs),
+    /// Write to a request's author as its reviewer, or to its reviewers as its author
+    Comment {
+        /// The request's id, such as I-12 or E-3
+        id: RequestId,
+        /// The message. The author reads it, so quote no figure and no classified value
+        text: String,
+        /// As the author, the reviewer to answer, or `all` [default: the reviewer who wrote last]
+        #[arg(long, value_name = "NAME")]
+        to: Option<String>,
+    },
     /// Query the published tables that you may read, or a delivery that you review
     Sql(SqlArgs),
     /// Make, list, renew or revoke the credentials with which your engines read
@@ -173,6 +185,9 @@ pub enum Command {
     Metrics(MetricsCommand),
     /// Ask for metrics to be released to a destination
     Export(ExportArgs),
+    /// List the saved reports, or run one
+    #[command(subcommand)]
+    Report(reports::ReportCommand),
     /// Ask to remove a published delivery's rows from its table's main branch
     Retract {
         /// The delivery's id, such as I-12
@@ -386,6 +401,10 @@ pub fn run(command: Command, context: &Context) -> Result<Status> {
         Command::Metrics(MetricsCommand::Show { metric }) => {
             requests::show_metric(context, &metric)
         }
+        Command::Comment { id, text, to } => {
+            requests::comment(context, id, CommentBody { text, to })
+        }
+        Command::Report(command) => reports::run(context, command),
         Command::Export(arguments) => requests::export(context, arguments),
         Command::Retract { id, why } => {
             tables::propose_removal(context, Action::Retract, &[id], why.reason)

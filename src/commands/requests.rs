@@ -6,8 +6,9 @@ use icelock_api::NoInput;
 use icelock_api::operations::{metrics, requests};
 use icelock_base::Result;
 use icelock_exporter::Format;
-use icelock_ledger::{RequestId, State};
+use icelock_ledger::{Kind, RequestId, State};
 use icelock_review::agents::ExportBody;
+use icelock_review::comments::CommentBody;
 use icelock_review::view::{RequestQuery, RequestView};
 
 use crate::context::{Context, Status};
@@ -51,6 +52,15 @@ pub enum MetricsCommand {
         /// The metric's name
         metric: String,
     },
+}
+
+/// Reads the kind of a request. Messages call an import a delivery, so either word will do.
+pub fn parse_kind(word: &str) -> Result<Kind> {
+    if word == "delivery" {
+        Ok(Kind::Import)
+    } else {
+        word.parse()
+    }
 }
 
 pub fn queue(context: &Context) -> Result<Status> {
@@ -109,6 +119,18 @@ pub fn reopen(context: &Context, id: RequestId, reason: String) -> Result<Status
             .backend()?
             .call(&requests::REOPEN, id, requests::ReopeningBody { reason })?;
     report_outcome(context, &view)
+}
+
+pub fn comment(context: &Context, id: RequestId, body: CommentBody) -> Result<Status> {
+    let view = context.backend()?.call(&requests::COMMENT, id, body)?;
+    context.print(&view, render::outcome)?;
+    if let Some(comment) = view.comments.last() {
+        terminal::note(&format!(
+            "Your message to {} is on {id}, where `icelock show` and the console have it.",
+            comment.addressee()
+        ));
+    }
+    Ok(Status::Done)
 }
 
 pub fn withdraw(context: &Context, id: RequestId) -> Result<Status> {

@@ -65,6 +65,7 @@ pub fn serve(
     let gates = GatePool::new(&gate)?;
     std::thread::scope(|scope| {
         scope.spawn(|| background::maintain_periodically(&gates, &context.monitor));
+        scope.spawn(|| background::run_scheduled_reports(&gates, &context.monitor));
         for follower in Follower::ALL {
             scope.spawn(|| background::forward_continuously(&gates, *follower, &context.monitor));
         }

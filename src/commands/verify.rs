@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use icelock_audit::documents::{EvidenceSummary, Reconciled, reconcile, verify_evidence};
+use icelock_audit::documents::{Bundle, EvidenceSummary, Reconciled, reconcile, verify_evidence};
 use icelock_base::{Check, ErrorKind, Finding, Result, text};
 use icelock_landing::offline::{self, SentLog, Verification};
 use icelock_review::view::FindingView;
@@ -18,8 +18,8 @@ use crate::{render, terminal};
 
 #[derive(Args)]
 pub struct VerifyArgs {
-    /// What to verify: a manifest, a file with its signature beside it, a folder with those, or a
-    /// BagIt bag
+    /// What to verify: a manifest, a file with its signature beside it, a folder with those, a BagIt bag, or a
+    /// tar file that the console gave
     pub path: PathBuf,
     /// The public key of whoever must have signed it
     #[arg(long, value_name = "KEY.pub")]
@@ -54,7 +54,15 @@ pub fn verify(context: &Context, arguments: &VerifyArgs) -> Result<Status> {
         None => None,
     };
 
-    let (verifications, unlisted) = offline::verify(&arguments.path, &key, &context.monitor)?;
+    // The console gives evidence and reports as one file, which is verified as the folder that it holds.
+    let mut unpacked = None;
+    if let Some(bundle) = Bundle::read_if_archive(&arguments.path)? {
+        bundle.write(unpacked.insert(tempfile::tempdir()?).path())?;
+    }
+    let path = unpacked
+        .as_ref()
+        .map_or(arguments.path.as_path(), |folder| folder.path());
+    let (verifications, unlisted) = offline::verify(path, &key, &context.monitor)?;
     let mut manifests = Vec::new();
     for verification in &verifications {
         manifests.push(ManifestView::new(verification, &signer)?);

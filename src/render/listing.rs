@@ -5,7 +5,9 @@ use icelock_base::text;
 use icelock_ledger::State;
 use icelock_review::view::{Batch, Queue, RequestView};
 
-use super::{facts, indented, or_blank, profile, quarantine_cause, sections, text_table, time};
+use super::{
+    facts, indented, or_blank, profile, quarantine_cause, sections, sheet, text_table, time,
+};
 
 pub fn requests(views: &[RequestView]) -> String {
     text_table(
@@ -73,13 +75,26 @@ pub fn batch(batch: &Batch) -> String {
     let summary = facts([
         ("Label", Some(batch.banner.clone())),
         ("Rows", Some(volume)),
+        ("Effect", batch.effect.as_ref().map(ToString::to_string)),
         ("Digest", Some(batch.digest.to_string())),
     ]);
     let mut parts = vec![("Deliveries".to_owned(), indented(&table))];
     if batch.tables.is_empty() {
+        parts.push((
+            "Some of the rows that differ".to_owned(),
+            or_blank(batch.difference.as_ref().map(sheet)),
+        ));
         parts.extend(profile::sections(&batch.profile, ""));
     }
     for part in &batch.tables {
+        parts.push((
+            format!("Effect on {}", part.table),
+            indented(&or_blank(part.effect.as_ref())),
+        ));
+        parts.push((
+            format!("Some of the rows that differ in {}", part.table),
+            or_blank(part.difference.as_ref().map(sheet)),
+        ));
         parts.extend(
             part.profile
                 .iter()
@@ -100,7 +115,12 @@ fn request_row(view: &RequestView) -> [String; 8] {
         or_blank(view.rows.map(text::thousands)),
         view.author().to_owned(),
         or_blank(view.created_at.map(time)),
-        note(view),
+        Vec::from_iter(
+            [note(view), view.purpose_and_filters(), messages(view)]
+                .into_iter()
+                .filter(|part| !part.is_empty()),
+        )
+        .join("; "),
     ]
 }
 
@@ -136,6 +156,14 @@ fn note(view: &RequestView) -> String {
         | State::Released
         | State::Retracted
         | State::Purged => String::new(),
+    }
+}
+
+fn messages(view: &RequestView) -> String {
+    if view.comments.is_empty() {
+        String::new()
+    } else {
+        text::counted(view.comments.len(), "message")
     }
 }
 

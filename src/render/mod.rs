@@ -7,6 +7,7 @@
 
 mod delivery;
 mod diagnosis;
+mod export;
 mod findings;
 mod ledger;
 mod lineage;
@@ -22,6 +23,7 @@ use icelock_base::text::{or_blank, printable, time};
 use icelock_exporter::Sheet;
 
 pub use self::diagnosis::diagnosis;
+pub use self::export::reports;
 pub use self::findings::{
     checks, failure_cause, findings, first_hint, quarantine_cause, report_findings,
 };

@@ -5,14 +5,13 @@ use icelock_base::text::{self, printable};
 use icelock_base::{FileDigest, Severity};
 use icelock_ledger::{Kind, State, Waived};
 use icelock_review::view::{
-    ChangeView, DecisionView, EarlierRelease, ExportView, FindingView, RecordedQuery, RequestView,
-    Step,
+    ChangeView, CommentView, DecisionView, ExportView, RecordedQuery, RequestView, Step,
 };
 
 use super::metrics::freshness;
 use super::{
-    checks, columns, delivery, facts, findings, indented, or_blank, profile, sections, sheet,
-    text_table, time,
+    checks, columns, delivery, export, facts, findings, indented, or_blank, profile, sections,
+    sheet, time,
 };
 
 /// A release with more files than this is described by their number instead of their names.
@@ -27,9 +26,19 @@ pub fn title(view: &RequestView) -> String {
         Kind::Import => ("delivery", delivery_subject(view)),
         Kind::Export => (
             "export",
-            view.destination
-                .as_ref()
-                .map(|destination| format!("to {destination}")),
+            view.destination.as_ref().map(|destination| {
+                match view
+                    .export
+                    .as_ref()
+                    .and_then(|export| export.report.as_ref())
+                {
+                    Some(report) => format!(
+                        "the report {} for {}, to {destination}",
+                        report.run.name, report.run.period
+                    ),
+                    None => format!("to {destination}"),
+                }
+            }),
         ),
         Kind::Change => (
             "change",
@@ -104,16 +113,7 @@ pub fn request(view: &RequestView) -> String {
             .map(|(heading, body)| (heading.as_str(), body.clone())),
     );
     if let Some(export) = &view.export {
-        parts.extend([
-            (
-                "Changes to the definition",
-                indented(&export.changes.join("\n")),
-            ),
-            ("SQL", indented(&export.sql)),
-            ("Rows", export_result(view, export)),
-            ("Withheld", or_blank(export.withheld.as_ref().map(sheet))),
-            ("Earlier releases", earlier_releases(&export.earlier)),
-        ]);
+        parts.extend(export::sections(view, export));
     }
     parts.extend([
         (
@@ -139,6 +139,7 @@ pub fn request(view: &RequestView) -> String {
             "Decisions",
             columns("  ", view.decisions.iter().map(decision_row)),
         ),
+        ("Messages", view.comments.iter().map(comment).collect()),
         (
             "Attached queries",
             columns(
@@ -294,22 +295,36 @@ fn change_effects(change: &ChangeView) -> String {
     output
 }
 
-/// Renders the request's findings of one severity, and then each of their hints once.
+/// Renders the request's findings of one severity. Each hint follows the findings that have it.
 fn findings_with_hints(view: &RequestView, severity: Severity) -> String {
-    let selected: Vec<FindingView> = view
-        .findings
-        .iter()
-        .filter(|finding| finding.severity == severity)
-        .cloned()
-        .collect();
-
-    let mut hints: Vec<&String> = Vec::new();
-    for hint in selected.iter().filter_map(|finding| finding.hint.as_ref()) {
-        if !hints.contains(&hint) {
-            hints.push(hint);
-        }
+    let selected = Vec::from_iter(
+        view.findings
+            .iter()
+            .filter(|finding| finding.severity == severity)
+            .cloned(),
+    );
+    let mut output = String::new();
+    for alike in selected.chunk_by(|a, b| a.hint == b.hint) {
+        output += &findings(alike);
+        output += &columns("  hint: ", alike[0].hint.iter().map(|hint| [hint.clone()]));
     }
-    findings(&selected) + &columns("  hint: ", hints.into_iter().map(|hint| [hint.clone()]))
+    output
+}
+
+fn comment(comment: &CommentView) -> String {
+    let heading = format!(
+        "{}  {} to {}:",
+        time(comment.at),
+        comment.by,
+        comment.addressee()
+    );
+    indented(&heading)
+        + &indented(&indented(
+            comment
+                .text
+                .as_deref()
+                .unwrap_or("[hidden from you, or erased]"),
+        ))
 }
 
 fn request_facts(view: &RequestView) -> String {
@@ -450,44 +465,6 @@ fn inspection_facts(view: &RequestView) -> Vec<Fact> {
     ]
 }
 
-/// Renders the rows that an export would release, or says why this viewer cannot see them.
-fn export_result(view: &RequestView, export: &ExportView) -> String {
-    let Some(result) = &export.result else {
-        if view.state == State::Quarantined || view.concealed_by.is_some() {
-            return String::new();
-        }
-        return "  Hidden: a requester sees values only after release, no one above their \
-             clearance, and no one what was purged.\n"
-            .to_owned();
-    };
-
-    let mut output = sheet(result);
-    output += &format!("  ({})\n", text::counted(result.rows.len(), "row"));
-    for extra in &export.more {
-        output += &format!("\n  {}:\n{}", printable(&extra.name), sheet(&extra.sheet));
-    }
-    output
-}
-
-fn earlier_releases(releases: &[EarlierRelease]) -> String {
-    let rows = releases.iter().map(earlier_release_row);
-    indented(&text_table(
-        ["ID", "LEFT", "TO", "METRICS", "BY", "WHERE"],
-        rows,
-    ))
-}
-
-fn earlier_release_row(release: &EarlierRelease) -> [String; 6] {
-    [
-        release.id.to_string(),
-        time(release.released_at),
-        or_blank(release.destination.as_ref()),
-        text::list(&release.metrics),
-        text::list(&release.dimensions),
-        release.filters.join("; "),
-    ]
-}
-
 fn file_row(file: &FileDigest) -> [String; 3] {
     [
         file.name.clone(),
@@ -530,6 +507,13 @@ fn query_row(by: Option<&String>, query: &RecordedQuery) -> [String; 3] {
 
 fn decision_row(decision: &DecisionView) -> [String; 5] {
     let reason = decision.reason.as_deref().unwrap_or("[hidden from you]");
+    let message = or_blank(
+        decision
+            .message
+            .as_ref()
+            .map(|message| format!(" (for the sender: {message})")),
+    );
+    let lapse = if decision.has_lapsed { " (lapsed)" } else { "" };
     let countersigned = decision
         .signed_in
         .as_ref()
@@ -537,8 +521,8 @@ fn decision_row(decision: &DecisionView) -> [String; 5] {
     [
         time(decision.at),
         or_blank(decision.by.as_ref()),
-        decision.verdict.to_string(),
-        reason.to_owned(),
+        format!("{}{lapse}", decision.verdict),
+        format!("{reason}{message}"),
         or_blank(countersigned),
     ]
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use icelock_review::status::FeedStatus;
+use icelock_base::text;
+use icelock_review::status::{FeedStatus, Refusal};
 
 use super::{columns, or_blank, sections, text_table, time};
 
@@ -15,6 +16,7 @@ pub fn status(feeds: &[FeedStatus]) -> String {
         "PENDING",
         "MISSING",
         "NEXT DUE",
+        "HEALTH",
     ];
     let table = text_table(header, feeds.iter().map(feed_row));
 
@@ -25,12 +27,20 @@ pub fn status(feeds: &[FeedStatus]) -> String {
             "Faults of the last pass, which the next tries again",
             faults(feeds),
         ),
-        ("Quarantined", quarantined(feeds)),
+        ("Turned away, and not replaced", unreplaced(feeds)),
+        (
+            "Quarantined",
+            quarantined(feeds, |feed| (&feed.quarantined, feed.more_quarantined)),
+        ),
+        (
+            "Quarantined without a feed, and perhaps meant for these",
+            quarantined(feeds, |feed| (&feed.unattributed, feed.more_unattributed)),
+        ),
     ]);
     table + &details
 }
 
-fn feed_row(feed: &FeedStatus) -> [String; 7] {
+fn feed_row(feed: &FeedStatus) -> [String; 8] {
     let last = feed.last.as_ref();
     let last_delivery = match last {
         Some(last) => format!("{} ({})", last.id, last.state),
@@ -50,6 +60,11 @@ fn feed_row(feed: &FeedStatus) -> [String; 7] {
         feed.pending.to_string(),
         feed.missing_text(),
         next_due,
+        if feed.problems.is_empty() {
+            "healthy".to_owned()
+        } else {
+            text::list(&feed.problems)
+        },
     ]
 }
 
@@ -92,20 +107,50 @@ fn faults(feeds: &[FeedStatus]) -> String {
     columns("  ", feed.faults.iter().map(|fault| [fault.clone()]))
 }
 
-fn quarantined(feeds: &[FeedStatus]) -> String {
+fn unreplaced(feeds: &[FeedStatus]) -> String {
     let mut rows = Vec::new();
     for feed in feeds {
-        for delivery in &feed.quarantined {
-            let finding = delivery.finding.as_ref();
+        for delivery in &feed.unreplaced {
             rows.push([
                 delivery.id.to_string(),
                 feed.feed.clone(),
                 or_blank(delivery.sequence),
-                or_blank(finding.map(|finding| finding.place())),
-                or_blank(finding.and_then(|finding| finding.column.as_ref())),
-                or_blank(finding.map(|finding| &finding.message)),
+                delivery.state.to_string(),
             ]);
         }
     }
     columns("  ", rows)
+}
+
+/// `select` gives a feed's listed refusals of one sort, and the number of further ones.
+fn quarantined(
+    feeds: &[FeedStatus],
+    select: impl Fn(&FeedStatus) -> (&Vec<Refusal>, usize),
+) -> String {
+    let mut rows = Vec::new();
+    let mut notices = Vec::new();
+    for feed in feeds {
+        let (listed, more) = select(feed);
+        for delivery in listed {
+            let finding = delivery.finding.as_ref();
+            let place = finding
+                .map(|finding| finding.place())
+                .filter(|place| !place.is_empty());
+            rows.push([
+                delivery.id.to_string(),
+                feed.feed.clone(),
+                or_blank(delivery.sequence),
+                or_blank(place.or(delivery.name.clone())),
+                or_blank(finding.and_then(|finding| finding.column.as_ref())),
+                or_blank(finding.map(|finding| &finding.message)),
+            ]);
+        }
+        if more > 0 {
+            notices.push([format!(
+                "... and {more} more for {}: icelock list --state quarantined",
+                feed.feed
+            )]);
+        }
+    }
+    columns("  ", rows) + &columns("  ", notices)
 }

@@ -19,6 +19,8 @@ const OF_THE_FEED: [u16; 8] = [401, 200, 200, 404, 200, 404, 404, 404];
 const AUDITORS: [u16; 8] = [401, 403, 403, 403, 200, 403, 403, 200];
 const CLEARED_AUDITORS: [u16; 8] = [401, 403, 403, 403, 200, 403, 403, 404];
 const NOT_FOUND: [u16; 8] = [401, 404, 404, 404, 404, 404, 404, 404];
+const REFUSED: [u16; 8] = [401, 403, 403, 404, 403, 404, 404, 404];
+const REDIRECTED: [u16; 8] = [401, 303, 303, 303, 303, 303, 303, 303];
 const NO_ONE: [u16; 8] = [401; 8];
 
 #[test]
@@ -57,6 +59,71 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
         ("GET /health", none(), ALL),
         ("GET /assets/style.css", none(), ALL),
         ("GET /assets/icon.svg", none(), ALL),
+        ("GET /assets/passkey.js", none(), ALL),
+        ("GET /passkey", none(), SIGNED_IN),
+        (
+            "POST /passkey",
+            none(),
+            [401, 400, 400, 400, 400, 400, 400, 400],
+        ),
+        ("GET /decisions", none(), REDIRECTED),
+        ("GET /requests/{id}/query", none(), REDIRECTED),
+        (
+            "GET /requests/{id}/signing",
+            none(),
+            [401, 303, 303, 404, 303, 404, 404, 404],
+        ),
+        (
+            "POST /requests/{id}/signing",
+            none(),
+            [401, 400, 400, 404, 400, 404, 404, 404],
+        ),
+        (
+            "POST /requests/{id}/comments",
+            "text=t".to_owned(),
+            [401, 303, 303, 404, 403, 404, 404, 404],
+        ),
+        (
+            "POST /api/v1/requests/{id}/comments",
+            json!({ "text": "t" }).to_string(),
+            [401, 200, 200, 404, 403, 404, 404, 404],
+        ),
+        (
+            "POST /requests/{id}/waiver",
+            format!("rule=r&reason=r&file={}", digests[0].as_str().unwrap()),
+            REFUSED,
+        ),
+        (
+            "POST /requests/{id}/reopening",
+            "reason=r".to_owned(),
+            REFUSED,
+        ),
+        (
+            "POST /requests/{id}/retraction",
+            "reason=r".to_owned(),
+            REFUSED,
+        ),
+        (
+            "POST /tables/{table}/holds",
+            "name=kept&for=1d&reason=r".to_owned(),
+            [401, 403, 403, 404, 303, 404, 404, 404],
+        ),
+        (
+            "POST /tables/{table}/lifting",
+            "hold=unknown&reason=r".to_owned(),
+            REFUSED,
+        ),
+        ("GET /api/v1/reports", none(), SIGNED_IN),
+        (
+            "POST /reports/{report}",
+            none(),
+            [401, 403, 403, 404, 403, 403, 403, 403],
+        ),
+        (
+            "POST /api/v1/reports/{report}/runs",
+            none(),
+            [401, 403, 403, 404, 403, 403, 403, 403],
+        ),
         ("GET /sign-in", none(), ALL),
         ("GET /sign-in/link", none(), NO_ONE),
         ("GET /sign-in/oidc", none(), [404; 8]),
@@ -89,7 +156,8 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
         ("GET /trace", none(), AUDITORS),
         (
             "POST /trace",
-            "table=sales.orders&conditions=id%3D1".to_owned(),
+            "which=trace&table=sales.orders&filter_name=id&filter_comparison=%3D&filter_values=1"
+                .to_owned(),
             CLEARED_AUDITORS,
         ),
         (
@@ -250,6 +318,7 @@ fn each_route_answers_each_caller_as_the_roles_allow() {
             .replace("{id}", "I-2")
             .replace("{client}", "client-0")
             .replace("{feed}", "orders")
+            .replace("{report}", "unknown")
             .replace("{name}", "orders")
             .replace("{table}", "sales.orders");
         let answers = visitors

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from browsing import browser, console  # noqa: F401 (pytest finds fixtures here)
 from certificates import Authority
 from front import Front
 from places import Place

@@ -130,12 +130,12 @@ class Site:
         worker.wait_for(lambda: "Watching" in worker.log.read_text(), "serve to start")
         return worker
 
-    def pack(self, records, feed="rows", out="inbox"):
+    def pack(self, records, feed="rows", out="inbox", key="operator"):
         self.sequences[feed] += 1
         path = self.folder / "rows.jsonl"
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
         headers = ["--feed", feed, "--sequence", self.sequences[feed], "--label", "INTERNAL"]
-        return self.run("pack", *headers, "--key", "operator", "--out", out, path)
+        return self.run("pack", *headers, "--key", key, "--out", out, path)
 
     def stage(self, records, feed="rows"):
         self.pack(records, feed)

@@ -134,17 +134,18 @@ def test_a_working_day(console, tmp_path_factory):
     console.picture(operator, "feeds")
 
     auditor = console.enter("auditor")
-    auditor.get_by_label("Event").fill("decided")
+    auditor.get_by_label("Event").select_option("decided")
     auditor.get_by_role("button", name="Search").click()
     expect(auditor.locator("tbody tr")).to_have_count(8)
     console.picture(auditor, "audit")
     with auditor.expect_download() as download:
-        auditor.get_by_role("link", name="CSV").click()
+        auditor.get_by_role("button", name="CSV").click()
     entries = list(csv.DictReader(download.value.path().open()))
     assert [entry["request"] for entry in entries][4:] == ["I-6", "I-8", "E-2", "E-2"]
 
     auditor.get_by_role("link", name="Trace").click()
-    auditor.get_by_label("Conditions").fill("admission_id=20007")
+    auditor.get_by_label("Column 1").fill("admission_id")
+    auditor.get_by_label("Values 1").fill("20007")
     auditor.get_by_role("button", name="Trace").click()
     expect(auditor.get_by_role("row", name="7 admissions-000002.2025-02.csv 8 sha256:")).to_be_visible()
     expect(auditor.get_by_text("E-1 to health-board, E-2 to health-board")).to_be_visible()
@@ -165,7 +166,7 @@ def test_an_analyst_asks_for_an_export_and_withdraws_it(console):
     page = console.enter("analyst")
     page.get_by_role("link", name="Metrics").click()
     page.get_by_label("mean_stay").check()
-    page.get_by_label("month").check()
+    page.get_by_role("checkbox", name="month").check()
     page.get_by_label("With totals").check()
     page.get_by_label("Purpose").fill("the annual report")
     console.picture(page, "metrics")

@@ -29,5 +29,5 @@ pub use manifest::{
 };
 pub use marking::{LONGEST_MARKING, Markings};
 pub use person::{HeldKey, Lent, Person, Role};
-pub use signature::{Content, Namespace, Proof, SignatureFault, Signed};
+pub use signature::{Content, Namespace, Proof, SignatureFault, Signed, passkey};
 pub use verifying_key::VerifyingKey;

@@ -3,11 +3,13 @@
 use icelock_exporter::MetricView;
 use icelock_review::agents::{self, Offer};
 use icelock_review::exports;
+use icelock_review::reports::{self, ReportView, RunBody};
+use icelock_review::view::RequestView;
 use serde_json::Value;
 
 use crate::{Endpoint, Json, Method, NoInput, Operation, Who};
 
-pub(super) const ALL: &[&dyn Endpoint] = &[&LIST, &SHOW, &TOOLS, &CALL_TOOL];
+pub(super) const ALL: &[&dyn Endpoint] = &[&LIST, &SHOW, &REPORTS, &RUN_REPORT, &TOOLS, &CALL_TOOL];
 
 pub const LIST: Operation<(), NoInput, Json<Vec<MetricView>>> = Operation {
     method: Method::Get,
@@ -25,6 +27,27 @@ pub const SHOW: Operation<String, NoInput, Json<MetricView>> = Operation {
     command: |_| "metrics show",
     who: Who::Anyone,
     run: |call, name, _| exports::describe_metric(call.gate, call.viewer(), &name),
+};
+
+pub const REPORTS: Operation<(), NoInput, Json<Vec<ReportView>>> = Operation {
+    method: Method::Get,
+    path: "/reports",
+    summary: "The saved reports",
+    command: |_| "report list",
+    who: Who::Anyone,
+    run: |call, (), _| reports::list_reports(call.gate, call.viewer()),
+};
+
+pub const RUN_REPORT: Operation<String, RunBody, Json<RequestView>> = Operation {
+    method: Method::Post,
+    path: "/reports/{report}/runs",
+    summary: "Ask for the release of a saved report, for one period",
+    command: |_| "report run",
+    who: Who::Person,
+    run: |call, name, body| {
+        let id = reports::run_report(&call.gate.writer()?, call.caller()?, &name, &body)?;
+        call.request_view(id)
+    },
 };
 
 pub const TOOLS: Operation<(), NoInput, Json<Vec<Offer>>> = Operation {

@@ -5,6 +5,7 @@ use icelock_base::Digest;
 use icelock_ledger::{RequestId, Verdict};
 use icelock_review::agents::ExportBody;
 use icelock_review::changes::{self, ChangeBody};
+use icelock_review::comments::{CommentBody, comment};
 use icelock_review::decide::{DecisionRequest, decide};
 use icelock_review::view::{self, Queue, RequestQuery, RequestView};
 use icelock_review::waive::{WaiverRequest, waive};
@@ -16,8 +17,8 @@ use crate::output::{Paged, Tar};
 use crate::{Endpoint, Json, Method, NoInput, Operation, Who};
 
 pub(super) const ALL: &[&dyn Endpoint] = &[
-    &QUEUE, &LIST, &SHOW, &SUMMARY, &DECIDE, &WAIVE, &EVIDENCE, &REOPEN, &WITHDRAW, &PROPOSE,
-    &EXPORT,
+    &QUEUE, &LIST, &SHOW, &SUMMARY, &DECIDE, &WAIVE, &COMMENT, &EVIDENCE, &REOPEN, &WITHDRAW,
+    &PROPOSE, &EXPORT,
 ];
 
 pub const QUEUE: Operation<(), NoInput, Json<Queue>> = Operation {
@@ -67,10 +68,10 @@ pub const DECIDE: Operation<RequestId, DecisionBody, Json<RequestView>> = Operat
     command: |body| body.verdict.as_str(),
     who: Who::Person,
     run: |call, id, body| {
-        let signing = match &body.signed {
-            Some(presigned) => Signing::Presigned(presigned),
-            None => Signing::Site,
-        };
+        let signing = body
+            .signed
+            .as_ref()
+            .map_or(Signing::Site, Signing::Presigned);
         let digest = if body.was_shown {
             Some(body.digest)
         } else {
@@ -82,6 +83,7 @@ pub const DECIDE: Operation<RequestId, DecisionBody, Json<RequestView>> = Operat
             reason: &body.reason,
             digest,
             queries: &body.queries,
+            message: body.message.as_deref(),
             signing,
         };
         decide(call.gate, call.caller()?, &ruling)?;
@@ -107,8 +109,22 @@ pub const WAIVE: Operation<RequestId, WaiverBody, Json<RequestView>> = Operation
             call.gate,
             call.caller()?,
             &waiver,
-            Signing::Presigned(&body.signed),
+            body.signed
+                .as_ref()
+                .map_or(Signing::Site, Signing::Presigned),
         )?;
+        call.request_view(id)
+    },
+};
+
+pub const COMMENT: Operation<RequestId, CommentBody, Json<RequestView>> = Operation {
+    method: Method::Post,
+    path: "/requests/{id}/comments",
+    summary: "Write to its author, or to its reviewers",
+    command: |_| "comment",
+    who: Who::Person,
+    run: |call, id, body| {
+        comment(call.gate, call.caller()?, id, &body)?;
         call.request_view(id)
     },
 };
@@ -185,6 +201,9 @@ pub struct DecisionBody {
     /// The `entry` of each of the reviewer's queries of this request that is attached.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub queries: Vec<u64>,
+    /// A rejection's message for the sender of a delivery. It leaves the site in the feed's receipt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
     /// The reviewer's signature, in the namespace `icelock-decision`. Only a browser's session may
     /// leave it out.
     pub signed: Option<Presigned>,
@@ -196,8 +215,9 @@ pub struct WaiverBody {
     pub rule: String,
     pub file: Digest,
     pub reason: String,
-    /// The reviewer's signature, in the namespace `icelock-waiver`.
-    pub signed: Presigned,
+    /// The reviewer's signature, in the namespace `icelock-waiver`. Only a browser's
+    /// session may leave it out.
+    pub signed: Option<Presigned>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

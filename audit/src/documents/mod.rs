@@ -32,6 +32,8 @@ pub use self::verify::{EvidenceSummary, verify_evidence};
 /// The version of the format of evidence and reports.
 const FORMAT: i64 = 1;
 
+const SUMMARY: &str = "summary.html";
+
 /// A set of files, together with a manifest of them that the site key has signed.
 pub struct Bundle {
     pub name: String,
@@ -77,29 +79,72 @@ impl Bundle {
     }
 
     /// Reads an archive that [`Bundle::to_tar`] made. It does not verify the signature.
-    pub fn from_tar(bytes: &[u8]) -> Result<Self> {
+    ///
+    /// Any tool must unpack exactly what is verified. So the archive may have only plain files, each
+    /// once, in one folder.
+    pub fn from_tar(archive: impl Read) -> Result<Self> {
         let mut bundle = Self {
             name: String::new(),
             files: BTreeMap::new(),
         };
-        for entry in tar::Archive::new(bytes).entries()? {
-            let mut entry = entry?;
+        let mut archive = tar::Archive::new(archive);
+        archive.set_ignore_zeros(true);
+        let unreadable = "the archive is cut short or damaged";
+        for entry in archive.entries().or_invalid(unreadable)? {
+            let mut entry = entry.or_invalid(unreadable)?;
             let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-            let (folder, name) = match path.split_once('/') {
-                Some((folder, name)) if text::is_plain_name(name) => (folder, name),
-                _ => {
-                    return Err(Error::fault(format!(
-                        "the server sent a file named {path:?}"
-                    )));
-                }
-            };
-
+            let (folder, name) = path.split_once('/').unwrap_or_default();
+            if bundle.name.is_empty() {
+                folder.clone_into(&mut bundle.name);
+            }
+            if entry.header().entry_type().is_dir() && folder == bundle.name && name.is_empty() {
+                continue;
+            }
+            let belongs = entry.header().entry_type().is_file()
+                && folder == bundle.name
+                && text::is_plain_name(name)
+                && !bundle.files.contains_key(name);
+            if !belongs {
+                return Err(Error::refused(format!(
+                    "the archive has {:?}, which icelock did not put there",
+                    text::clipped(&path)
+                ))
+                .hint("do not rely on it; ask for it again"));
+            }
             let mut content = Vec::new();
-            entry.read_to_end(&mut content)?;
-            bundle.name = folder.to_owned();
+            entry.read_to_end(&mut content).or_invalid(unreadable)?;
             bundle.files.insert(name.to_owned(), content);
         }
         Ok(bundle)
+    }
+
+    /// Reads a file, if it is a tar archive with a summary page, as the console's downloads are.
+    pub fn read_if_archive(path: &Path) -> Result<Option<Self>> {
+        const MAX_BYTES: u64 = 1 << 30;
+        if !path
+            .metadata()
+            .is_ok_and(|file| file.is_file() && file.len() <= MAX_BYTES)
+        {
+            return Ok(None);
+        }
+        let open = || fs_err::File::open(path).or_invalid("cannot read what is to be verified");
+        let is_summary = |entry: tar::Entry<'_, _>| {
+            entry
+                .path_bytes()
+                .split(|byte| *byte == b'/')
+                .skip(1)
+                .eq([SUMMARY.as_bytes()])
+        };
+        if !tar::Archive::new(open()?)
+            .entries()?
+            .map_while(Result::ok)
+            .any(is_summary)
+        {
+            return Ok(None);
+        }
+        Self::from_tar(open()?)
+            .map(Some)
+            .map_err(|error| error.at(path.display()))
     }
 }
 
@@ -130,7 +175,7 @@ fn sign_bundle(
     .render()
     .or_fault("cannot write the summary")?;
     files.insert(
-        "summary.html".to_owned(),
+        SUMMARY.to_owned(),
         text::printable_lines(&html).into_bytes(),
     );
 

@@ -7,10 +7,12 @@ use icelock_base::text::{self, or_blank};
 use icelock_base::{Check, Digest, Error, Result, Severity};
 use icelock_exporter::{Document, Origin, PROVENANCE_SUFFIX, Provenance, Sheet};
 use icelock_landing::offline::{Sent, Verification};
-use icelock_ledger::{DocumentKind, Kind, Request, RequestFilter, RequestId, Session, State};
+use icelock_ledger::{
+    DocumentKind, Event, Kind, Request, RequestFilter, RequestId, Session, State,
+};
 use icelock_review::exports::Sending;
 use icelock_review::sight::{Content, Sight};
-use icelock_review::status::feed_status;
+use icelock_review::status::missing_sequences;
 use icelock_review::view::FindingView;
 use icelock_review::{Caller, Gate, Writer};
 use serde::Serialize;
@@ -82,7 +84,7 @@ pub fn receipt(
     let viewer = caller.viewer();
     let feed = gate.visible_feed(viewer, feed, "feed receipt")?;
     let sight = Sight::new(gate.site(), viewer).limited_to(Content::Names);
-    let gaps = feed_status(gate, &Sight::new(gate.site(), viewer), feed)?.missing;
+    let gaps = missing_sequences(gate, feed)?;
 
     let mut rejected = Vec::new();
     let mut rows = delivery_rows(gate, &sight, &feed.name, &mut rejected)?;
@@ -150,6 +152,9 @@ fn delivery_rows(
             State::Pending | State::Approved | State::Published => {
                 rejection_reasons(gate, &mut session, sight, &request, rejected)?
             }
+            State::Rejected => message_for_sender(gate, &mut session, sight, &request)?,
+            State::Retracted => "it was published, and has been taken out again".to_owned(),
+            State::Purged => "every copy of it has been deleted".to_owned(),
             _ => String::new(),
         };
         let signer = request
@@ -168,13 +173,34 @@ fn delivery_rows(
     Ok(rows)
 }
 
+/// Returns the message of a delivery's last rejection. A reviewer's reason never leaves the site.
+fn message_for_sender(
+    gate: &Gate,
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    request: &Request,
+) -> Result<String> {
+    let mut annex = None;
+    for recorded in session.history(request.id)? {
+        if let Event::Decided(decision) = recorded.entry.event {
+            annex = decision.message;
+        }
+    }
+    let mut message = None;
+    if let Some(annex) = annex {
+        let labelled = gate.contents(session, request)?.remark(annex);
+        message = sight.reveal_annex(session, labelled)?;
+    }
+    Ok(message.unwrap_or_else(|| "a reviewer rejected it, and left no message".to_owned()))
+}
+
 fn gap_row([first, last]: [u64; 2]) -> [String; 6] {
     [
         first.to_string(),
         String::new(),
         String::new(),
         MISSING.to_owned(),
-        format!("nothing has passed the checks under the numbers {first} to {last}"),
+        format!("no delivery is pending or published under the numbers {first} to {last}"),
         String::new(),
     ]
 }

@@ -18,7 +18,8 @@ use serde::{Deserialize, Serialize};
 pub use self::open_lineage::open_lineage;
 pub use self::trace::{Trace, TracedDelivery, TracedRow, trace};
 
-const SNAPSHOTS_PER_PAGE: u64 = 12;
+const SNAPSHOTS_PER_PAGE: usize = 12;
+const COMMITS_PER_READ: u64 = 50;
 
 /// One page of the history of a table's main branch.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -70,23 +71,42 @@ pub fn lineage(
     visible_table(gate, viewer, table, "lineage")?;
     let mut session = gate.ledger().read()?;
 
-    // One more commit than the page holds shows whether there is an older page.
-    let mut commits = session.commits(table, before, Some(SNAPSHOTS_PER_PAGE + 1))?;
-    let mut older = None;
-    if commits.len() as u64 > SNAPSHOTS_PER_PAGE {
-        let newest_on_older_page = commits.remove(0);
-        older = Some(newest_on_older_page.position + 1);
-    }
-
     let sight = Sight::new(gate.site(), viewer);
+
+    // Most commits leave main as it is, such as the hold of each release. So commits are read until
+    // there is one snapshot more than the page holds, which shows that there is an older page.
     let mut snapshots = Vec::new();
-    for recorded in commits {
-        if moves_main(&recorded.entry)
-            && let Some(stage) = visible_stage(gate, &mut session, &sight, table, recorded)?
+    let mut older = None;
+    let mut cursor = before;
+    'reading: loop {
+        let commits = session.commits(table, cursor, Some(COMMITS_PER_READ))?;
+        let Some(oldest) = commits.first() else { break };
+        cursor = Some(oldest.position);
+        for recorded in commits
+            .into_iter()
+            .rev()
+            .filter(|recorded| moves_main(&recorded.entry))
         {
-            snapshots.push(stage);
+            let position = recorded.position;
+            if snapshots.len() == SNAPSHOTS_PER_PAGE {
+                if visible_stage(
+                    gate,
+                    &mut session,
+                    &Sight::new(gate.site(), viewer),
+                    table,
+                    recorded,
+                )?
+                .is_some()
+                {
+                    older = Some(position + 1);
+                    break 'reading;
+                }
+                continue;
+            }
+            snapshots.extend(visible_stage(gate, &mut session, &sight, table, recorded)?);
         }
     }
+    snapshots.reverse();
 
     let banner = sight.banner().join(&gate.site().label_of_table(table));
     Ok(Lineage {

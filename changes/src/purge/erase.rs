@@ -134,6 +134,10 @@ pub(crate) fn erase_samples_of(changer: &Changer<'_>, id: RequestId, by: Request
         let intact = transaction.annexes_of(id)?;
         let mut annexes = Vec::new();
         for recorded in transaction.history(id)? {
+            // People name the rows that they ask each other about.
+            if let Event::Commented { text, .. } = recorded.entry.event {
+                annexes.push(text);
+            }
             let Some(digest) = recorded.entry.event.dossier() else {
                 continue;
             };

@@ -122,7 +122,7 @@ impl Join {
     }
 }
 
-/// Returns each dimension and metric of a file: the words that name it, and its definition without
+/// Returns each dimension, metric and scheduled report of a file: the words that name it, and its definition without
 /// its description.
 fn comparable_definitions(file: &MetricFile) -> Vec<(String, Value)> {
     let mut definitions = Vec::new();
@@ -136,6 +136,17 @@ fn comparable_definitions(file: &MetricFile) -> Vec<(String, Value)> {
         definitions.push((
             format!("the metric {}", metric.name),
             without_description(json!(metric)),
+        ));
+    }
+    // A schedule asks in someone's name. Any other report asks only what its requester could type.
+    for report in file
+        .reports
+        .iter()
+        .filter(|report| report.schedule.is_some())
+    {
+        definitions.push((
+            format!("the scheduled report {}", report.name),
+            without_description(json!(report)),
         ));
     }
     definitions

@@ -133,7 +133,11 @@ fn parse_dominance(rule: &Node) -> Result<Dominance> {
 
 /// Parses the whole number under a key, if there is one. The range of allowed numbers must begin at
 /// 1.
-fn parse_number(node: &Node, key: &str, allowed: RangeInclusive<u64>) -> Result<Option<u64>> {
+pub(super) fn parse_number(
+    node: &Node,
+    key: &str,
+    allowed: RangeInclusive<u64>,
+) -> Result<Option<u64>> {
     let Some(node) = node.get(key) else {
         return Ok(None);
     };

@@ -4,6 +4,7 @@ mod compare;
 mod disclosure;
 mod label;
 mod parse;
+mod report;
 mod tighten;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::disclosure::{Disclosure, EACH_ROW};
+pub use self::report::{PERIOD_COLUMN, ReportTable, SavedReport, Schedule};
 
 /// All of a site's metric files.
 pub struct Metrics {
@@ -36,6 +38,7 @@ pub struct MetricFile {
     pub row_filters: Vec<RowFilter>,
     pub dimensions: Vec<Dimension>,
     pub metrics: Vec<Metric>,
+    pub reports: Vec<SavedReport>,
     /// Whether the restrictions of an edit that is not in force have been added to it.
     pub is_tightened: bool,
 }
@@ -89,6 +92,9 @@ pub struct Metric {
     pub expr: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub filter: Option<String>,
+    /// For a percentile, the percentage of the values that lie below it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub percent: Option<u64>,
     /// For a ratio, its numerator and its denominator.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parts: Vec<Metric>,
@@ -107,6 +113,9 @@ word_enum! {
         Sum = "sum",
         Average = "average",
         Ratio = "ratio",
+        Median = "median",
+        Percentile = "percentile",
+        StandardDeviation = "standard_deviation",
     }
 }
 
@@ -137,13 +146,14 @@ impl Metrics {
             }
             files.push(file);
         }
+        report::require_unique_names(&files)?;
         Ok(Self {
             files,
             suspended: BTreeMap::new(),
         })
     }
 
-    /// Fails if a row filter names a person or a destination that the site does not have. Call this
+    /// Fails if a row filter or a report names a person or a destination that the site does not have. Call this
     /// only for the files as they are written, because a version that is in force may name someone
     /// who has been removed since.
     pub fn require_known_names(site: &Site) -> Result<()> {
@@ -194,7 +204,9 @@ impl Metrics {
         suggestions: &dyn Fn() -> Vec<String>,
     ) -> Result<(&MetricFile, Vec<Metric>)> {
         if names.is_empty() {
-            return Err(Error::invalid("no metric is named").hint("name at least one"));
+            return Err(Error::invalid("no metric is named")
+                .hint("name at least one")
+                .in_field("metrics"));
         }
 
         let visible_files: Vec<&MetricFile> = self
@@ -360,7 +372,12 @@ impl Metric {
             return format!("({}) / ({})", numerator.formula(), denominator.formula());
         }
 
-        let mut formula = format!("{} of {}", self.agg, self.expr.as_deref().unwrap_or("rows"));
+        let percent = text::or_blank(self.percent.map(|percent| format!(" {percent}")));
+        let mut formula = format!(
+            "{}{percent} of {}",
+            self.agg,
+            self.expr.as_deref().unwrap_or("rows")
+        );
         if let Some(filter) = &self.filter {
             formula += &format!(", where {filter}");
         }
@@ -382,7 +399,19 @@ impl Aggregate {
     pub(crate) fn is_count_or_sum(self) -> bool {
         match self {
             Self::Count | Self::CountDistinct | Self::Sum => true,
-            Self::Average | Self::Ratio => false,
+            Self::Average
+            | Self::Ratio
+            | Self::Median
+            | Self::Percentile
+            | Self::StandardDeviation => false,
         }
+    }
+
+    /// Returns whether this is worked out from how a cell's values are distributed.
+    pub(crate) fn is_statistic(self) -> bool {
+        matches!(
+            self,
+            Self::Median | Self::Percentile | Self::StandardDeviation
+        )
     }
 }

@@ -8,12 +8,15 @@ use icelock_site::yaml::Node;
 use icelock_site::{Site, Source};
 use icelock_trust::Label;
 
-use super::{Aggregate, Dimension, Disclosure, Grain, Join, Metric, MetricFile, RowFilter};
+use super::disclosure::parse_number;
+use super::{
+    Aggregate, Dimension, Disclosure, Grain, Join, Metric, MetricFile, RowFilter, SavedReport,
+};
 
 /// The newest version of the format that this icelock reads.
 const FORMAT: i64 = 1;
 
-const TOP_LEVEL_KEYS: [&str; 11] = [
+const TOP_LEVEL_KEYS: [&str; 12] = [
     "format",
     "name",
     "description",
@@ -25,6 +28,7 @@ const TOP_LEVEL_KEYS: [&str; 11] = [
     "row_filters",
     "dimensions",
     "metrics",
+    "reports",
 ];
 
 impl MetricFile {
@@ -56,6 +60,7 @@ impl MetricFile {
             is_tightened: false,
             dimensions: Vec::new(),
             metrics: Vec::new(),
+            reports: Vec::new(),
         };
         require_unique_join_names(&file.joins)?;
 
@@ -74,6 +79,9 @@ impl MetricFile {
                 let denominator = file.find_ratio_part(node.require("denominator")?)?;
                 file.metrics[index].parts = vec![numerator, denominator];
             }
+        }
+        for node in root.list_of("reports")? {
+            file.reports.push(SavedReport::parse(node, &file)?);
         }
         Ok(file)
     }
@@ -137,17 +145,19 @@ impl MetricFile {
         let agg: Aggregate = parse_text(node.require("agg")?)
             .map_err(|error| error.hint("use one of those: others can show a single record"))?;
 
-        let further_keys = if agg == Aggregate::Ratio {
-            ["numerator", "denominator"]
-        } else {
-            ["expr", "filter"]
+        let further_keys: &[&str] = match agg {
+            Aggregate::Ratio => &["numerator", "denominator"],
+            Aggregate::Percentile => &["expr", "filter", "percent"],
+            _ => &["expr", "filter"],
         };
-        node.require_known_keys(&[&["name", "description", "agg", "label"], &further_keys])?;
-        match agg {
-            Aggregate::Count | Aggregate::Ratio => {}
-            Aggregate::CountDistinct | Aggregate::Sum | Aggregate::Average => {
-                node.require("expr")?;
-            }
+        node.require_known_keys(&[&["name", "description", "agg", "label"], further_keys])?;
+        if !matches!(agg, Aggregate::Count | Aggregate::Ratio) {
+            node.require("expr")?;
+        }
+        let mut percent = None;
+        if agg == Aggregate::Percentile {
+            node.require("percent")?;
+            percent = parse_number(node, "percent", 1..=99)?;
         }
 
         let name = node.require("name")?.text()?;
@@ -158,6 +168,7 @@ impl MetricFile {
             agg,
             expr: optional_text(node, "expr")?,
             filter: optional_text(node, "filter")?,
+            percent,
             parts: Vec::new(),
             label: optional_label(node, site)?,
             place: node.place(),
@@ -212,23 +223,37 @@ impl MetricFile {
     }
 }
 
-/// Fails if a row filter names an unknown person or destination. A misspelt name would leave
+/// Fails if a row filter or a report names an unknown person or destination. A misspelt name would leave
 /// someone unfiltered.
 pub(super) fn require_known_names(source: &Source, site: &Site) -> Result<()> {
     let people: Vec<&str> = site.people.keys().map(String::as_str).collect();
     let destinations: Vec<&str> = site.destinations.keys().map(String::as_str).collect();
 
     let root = Node::parse(source)?;
+    let require_known = |node: &Node, what: &str, known: &[&str]| {
+        let name = node.text()?;
+        if known.contains(&name) {
+            return Ok(());
+        }
+        Err(node
+            .error(format!("{name:?} is not among the site's {what}"))
+            .hint(text::suggest(name, known.iter().copied())))
+    };
     for filter in root.list_of("row_filters")? {
         for (key, known) in [("people", &people), ("destinations", &destinations)] {
             for node in filter.list_of(key)? {
-                let name = node.text()?;
-                if !known.contains(&name) {
-                    return Err(node
-                        .error(format!("{name:?} is not among the site's {key}"))
-                        .hint(text::suggest(name, known.iter().copied())));
-                }
+                require_known(node, key, known)?;
             }
+        }
+    }
+    for report in root.list_of("reports")? {
+        require_known(
+            report.require("destination")?,
+            "destinations",
+            &destinations,
+        )?;
+        if let Some(schedule) = report.get("schedule") {
+            require_known(schedule.require("requester")?, "people", &people)?;
         }
     }
     Ok(())
@@ -288,7 +313,7 @@ fn parse_row_filter(node: &Node) -> Result<RowFilter> {
     })
 }
 
-fn parse_duration(node: &Node) -> Result<Duration> {
+pub(super) fn parse_duration(node: &Node) -> Result<Duration> {
     humantime::parse_duration(node.text()?).map_err(|cause| {
         node.error("this is not a length of time")
             .hint("write it like 36h or 7d")
@@ -327,7 +352,7 @@ fn optional_label(node: &Node, site: &Site) -> Result<Option<String>> {
     Ok(label.map(|label| label.to_string()))
 }
 
-fn optional_text(node: &Node, key: &str) -> Result<Option<String>> {
+pub(super) fn optional_text(node: &Node, key: &str) -> Result<Option<String>> {
     Ok(node.text_of(key)?.map(str::to_owned))
 }
 

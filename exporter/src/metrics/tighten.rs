@@ -68,6 +68,8 @@ impl MetricFile {
             raise_label(&mut metric.label, new.labels_of(&metric.name), site);
         }
 
+        self.reports
+            .retain(|report| new.reports.iter().any(|kept| kept.name == report.name));
         self.label = self.label.join(&new.label);
         self.disclosure.tighten(new.disclosure);
 

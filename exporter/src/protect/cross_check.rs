@@ -12,6 +12,7 @@ use icelock_disclosure::{
 use super::cells::{Split, Splits};
 use super::history::all_inquiries;
 use super::judges::population_of;
+use super::withheld::narrower;
 use super::{FigureOutcome, Groups, PastRelease};
 use crate::inquiry::{CellKey, Inquiry, Measure, Total};
 
@@ -23,6 +24,15 @@ pub(super) struct CrossCheck<'a> {
     pub splits: &'a Splits<'a>,
     /// Each row of the answer: its cell, and the groups in that cell.
     pub cells: &'a [(&'a CellKey, &'a [u32])],
+}
+
+/// What a recipient can still learn about sensitive figures, once the withholding is done.
+#[derive(Default)]
+pub(super) struct Residue {
+    /// The breach of each sensitive set that the earlier releases already give away.
+    pub exposed: Vec<Breach>,
+    /// The bounds on the small count that has the fewest possible values left.
+    pub narrowest: Option<[u64; 2]>,
 }
 
 /// What the cells of one problem add up.
@@ -51,14 +61,13 @@ struct Sets<'a> {
 
 impl<'a> CrossCheck<'a> {
     /// Withholds each figure that would let a sensitive one be worked out. `outcomes` has one item
-    /// for each figure of each of the cells. Returns the breach of each sensitive set that the
-    /// earlier releases already give away.
+    /// for each figure of each of the cells.
     pub fn withhold(
         &self,
         outcomes: &mut [Vec<FigureOutcome>],
         budget: &mut Budget,
-    ) -> Result<Vec<Breach>, TooLarge> {
-        let mut exposed = Vec::new();
+    ) -> Result<Residue, TooLarge> {
+        let mut residue = Residue::default();
         for topic in Topic::all(self.groups, self.inquiry) {
             let kinds: BTreeSet<Option<&Total>> = all_inquiries(self.history, self.inquiry)
                 .flat_map(Inquiry::measures)
@@ -75,12 +84,14 @@ impl<'a> CrossCheck<'a> {
                 continue;
             }
 
-            let breaches = self.withhold_for_topic(topic, outcomes, budget)?;
+            let Residue { exposed, narrowest } =
+                self.withhold_for_topic(topic, outcomes, budget)?;
             if is_exact {
-                exposed.extend(breaches);
+                residue.exposed.extend(exposed);
             }
+            residue.narrowest = narrower(residue.narrowest, narrowest);
         }
-        Ok(exposed)
+        Ok(residue)
     }
 
     /// States and solves the problem of one topic.
@@ -89,7 +100,7 @@ impl<'a> CrossCheck<'a> {
         topic: Topic<'_>,
         outcomes: &mut [Vec<FigureOutcome>],
         budget: &mut Budget,
-    ) -> Result<Vec<Breach>, TooLarge> {
+    ) -> Result<Residue, TooLarge> {
         let groups = self.groups;
         let dimensions = self.dimension_codes(topic);
         let mut problem = Problem {
@@ -98,6 +109,7 @@ impl<'a> CrossCheck<'a> {
             presence: &groups.presence,
             presences: &groups.presences,
             judges: self.distinct_judges(topic),
+            counts_rows: matches!(topic, Topic::Total(Total::Rows | Total::Counting)),
             ..Problem::default()
         };
 
@@ -107,6 +119,7 @@ impl<'a> CrossCheck<'a> {
             starts: BTreeMap::new(),
         };
         self.add_past_cells(topic, &mut sets, &mut problem, budget)?;
+        problem.withheld_earlier = problem.withheld.len();
         let figures_by_condition = topic.figures_by_condition(groups, self.inquiry);
         let requested =
             self.add_requested_cells(&figures_by_condition, outcomes, &mut sets, &mut problem);
@@ -127,7 +140,10 @@ impl<'a> CrossCheck<'a> {
                 }
             }
         }
-        Ok(solution.exposed)
+        Ok(Residue {
+            exposed: solution.exposed,
+            narrowest: solution.narrowest,
+        })
     }
 
     /// Returns the judges of every measure, past or requested, that reveals a topic. Each judge is
@@ -340,8 +356,8 @@ impl<'a> Topic<'a> {
     ) -> Vec<Judge<'g>> {
         let mut judges = vec![groups.judge_of_units(inquiry)];
         match self {
-            // No one dominates a number of rows.
-            Self::Total(Total::Counting) => {}
+            // No one dominates a number of rows or a percentile.
+            Self::Total(Total::Counting | Total::Percentiles(_)) => {}
             Self::Total(Total::Sum(_) | Total::Distinct(_) | Total::Rows | Total::Reading(_)) => {
                 judges.extend(groups.judge_of_values(inquiry, measure));
                 judges.extend(groups.judge_of_distinct(inquiry, measure));

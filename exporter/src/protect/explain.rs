@@ -180,12 +180,25 @@ impl<'a> Explainer<'a> {
                 cause: "the largest contributor could be estimated".to_owned(),
                 detail: None,
             },
+            FigureOutcome::Unfit(rule) => Reason {
+                category: Category::OtherRule,
+                cause: (*rule).to_owned(),
+                detail: None,
+            },
+            FigureOutcome::Sensitive(breach @ Breach::Pinned { .. }) => Reason {
+                category: Category::Combination,
+                cause: describe_revealed(*breach),
+                detail: None,
+            },
             FigureOutcome::WouldReveal { with, breach } => {
                 let revealed = describe_revealed(*breach);
                 let cause = if with.is_empty() {
                     format!("with the other cells this would reveal {revealed}")
                 } else {
-                    let names = text::list(with.iter().map(|release| &self.history[*release].name));
+                    let mut names =
+                        Vec::from_iter(with.iter().map(|release| &self.history[*release].name));
+                    names.dedup();
+                    let names = text::list(names);
                     format!(
                         "with {} this would reveal {revealed}",
                         text::clipped(&names)
@@ -206,6 +219,7 @@ fn describe_revealed(breach: Breach) -> String {
     match breach {
         Breach::Few { units: 0 } => "rows that are gone, or that have no unit".to_owned(),
         Breach::Few { units } => format!("a group of {units}"),
+        Breach::Pinned { rows } => format!("a count of {rows}, by its bounds"),
         Breach::NearlyAll { .. } => {
             "a count that takes in all, or nearly all, of its group".to_owned()
         }

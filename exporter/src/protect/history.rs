@@ -20,7 +20,7 @@ use crate::Exporter;
 use crate::inquiry::{CellKey, Inquiry};
 
 /// The cells that one query released. The ledger keeps this in an annex.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ReleasedCells {
     pub inquiry: Inquiry,
     /// Each cell, with whether each of its figures was released.
@@ -42,12 +42,23 @@ pub struct PastRelease {
     pub name: String,
     /// The name by which the `forget` setting refers to it.
     pub id: String,
+    pub standing: Standing,
     /// Whether its snapshot is gone or has lost rows without a record, so that it is protected less
     /// exactly.
     pub is_inexact: bool,
     pub released: ReleasedCells,
     /// The annexes that have these cells, except those of exports that may yet end unseen.
     pub lasting_annexes: Vec<Digest>,
+}
+
+/// Whether an item's cells will stay in the release history.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Standing {
+    Lasting,
+    /// They belong to an export that may yet end unseen.
+    Pending,
+    /// They belong to the report that is being protected.
+    OfThisRequest,
 }
 
 /// The ledger's record that a query's cells were released, or may be.
@@ -94,7 +105,9 @@ impl Exporter<'_> {
         let mut forgotten = Vec::new();
         for record in records {
             if self.site.exports.forget.contains(&record.id) {
-                forgotten.push(record.id);
+                if !forgotten.contains(&record.id) {
+                    forgotten.push(record.id);
+                }
                 continue;
             }
             let Some(mut released) = session.annex_unless_erased::<ReleasedCells>(&record.annex)?
@@ -238,17 +251,19 @@ impl Exporter<'_> {
             let Some(export) = dossier.export() else {
                 continue;
             };
-            let Some(annex) = export.told else { continue };
+            if export.told.is_none() {
+                continue;
+            }
 
             let is_lasting =
                 request.has_begun_to_leave() || self.was_disclosed(session, &request, export)?;
             if is_lasting || !request.was_given_up() {
-                records.push(ReleaseRecord {
+                records.extend(export.released_cells().map(|annex| ReleaseRecord {
                     id: id.to_string(),
                     annex,
                     snapshot: request.snapshot,
                     is_lasting,
-                });
+                }));
             }
         }
         Ok(records)
@@ -323,6 +338,9 @@ fn add_to_history(
     let lasting_annexes = if is_lasting { vec![annex] } else { Vec::new() };
 
     if let Some(same) = history.iter_mut().find(|past| past.released == released) {
+        if is_lasting {
+            same.standing = Standing::Lasting;
+        }
         same.lasting_annexes.extend(lasting_annexes);
         return;
     }
@@ -336,6 +354,11 @@ fn add_to_history(
     history.push(PastRelease {
         name,
         id,
+        standing: if is_lasting {
+            Standing::Lasting
+        } else {
+            Standing::Pending
+        },
         is_inexact,
         released,
         lasting_annexes,
@@ -373,11 +396,12 @@ fn warn_of_forgotten_releases(forgotten: &[String], report: &mut Report) {
 }
 
 fn warn_of_inexact_releases(history: &[PastRelease], report: &mut Report) {
-    let names: Vec<&String> = history
+    let mut names: Vec<&String> = history
         .iter()
         .filter(|past| past.is_inexact)
         .map(|past| &past.name)
         .collect();
+    names.dedup();
     if names.is_empty() {
         return;
     }

@@ -9,10 +9,12 @@
 //!    request, tells apart. It reads the rows through `source`, `reader` and `matcher`, and
 //!    `purged` adds the rows that are gone.
 //! 3. `cells` works out which groups make up each cell.
-//! 4. `judges` and `probes` withhold each figure that is sensitive by itself.
+//! 4. `judges`, `probes` and `statistics` withhold each figure that is sensitive by itself.
 //! 5. `cross_check` withholds each figure that would reveal a sensitive one together with other
 //!    figures.
-//! 6. `explain` tells the reviewers what was withheld, and why.
+//! 6. `explain` and `withheld` tell the reviewers what was withheld, and why.
+//!
+//! `together` takes each table of a report through steps 3 to 6.
 
 mod cells;
 mod cross_check;
@@ -25,43 +27,45 @@ pub mod probes;
 mod purged;
 mod reader;
 mod source;
+pub mod statistics;
+pub mod together;
+mod unmatched;
+mod withheld;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::datatypes::DataType;
-use icelock_base::{Check, Error, Report, Result};
+use icelock_base::{Check, Error, ErrorKind, Report, Result, text};
 use icelock_disclosure::{Breach, Budget, TooLarge};
 
 pub use self::cells::Cells;
 use self::cells::Splits;
-use self::cross_check::CrossCheck;
+use self::cross_check::{CrossCheck, Residue};
 use self::explain::Explainer;
 pub use self::groups::Groups;
+use self::history::Standing;
 pub use self::history::{PastRelease, ReleasedCells};
+use self::together::Answered;
+pub use self::withheld::{Cost, Withheld};
+use crate::Sheet;
 use crate::inquiry::{CellKey, Inquiry};
 use crate::permit::Plan;
-use crate::run::Answer;
-use crate::{Exporter, Sheet};
 
 /// The text that stands for a dimension's value in a total.
 pub const ALL: &str = "(all)";
-
-/// The most cells for which the reviewers are told why a figure was withheld.
-const MAX_EXPLAINED_CELLS: usize = 1000;
 
 /// A result from which all that must be withheld is gone. Only this can be frozen.
 pub struct Protected {
     sheet: Sheet,
     /// The type of each of the sheet's columns.
     column_types: Vec<DataType>,
-    /// The first cells that lost a figure. Each row has a cell's dimensions, and the reason.
-    withheld: Sheet,
+    withheld: Withheld,
     released_cells: ReleasedCells,
 }
 
 /// What disclosure control has decided about one figure.
 #[derive(Clone)]
-enum FigureOutcome {
+pub(crate) enum FigureOutcome {
     /// The figure may leave.
     Released,
     /// No row contributes to the figure, so there is nothing to release.
@@ -70,6 +74,8 @@ enum FigureOutcome {
     Sensitive(Breach),
     /// The figure is a distinct count of this many values, which is below the threshold.
     FewValues(u64),
+    /// The figure is a percentile or a standard deviation that fails this rule of its own.
+    Unfit(&'static str),
     /// The figure would reveal a sensitive one when combined with others.
     WouldReveal {
         /// The indexes, in the release history, of the releases that it would be combined with.
@@ -79,12 +85,11 @@ enum FigureOutcome {
     },
 }
 
-/// What disclosure control has decided about a whole answer.
-struct Outcomes {
-    /// For each row of the answer, the outcome of each figure.
-    by_row: Vec<Vec<FigureOutcome>>,
-    /// The breach of each sensitive figure that the earlier releases already give away.
-    exposed: Vec<Breach>,
+/// What one table's figures are checked against.
+struct Protection<'a> {
+    groups: &'a Groups,
+    history: &'a [PastRelease],
+    budget: Budget,
 }
 
 impl Protected {
@@ -97,56 +102,14 @@ impl Protected {
         &self.column_types
     }
 
-    /// Returns the first cells that lost a figure, and why. Only reviewers see these.
-    pub fn withheld(&self) -> &Sheet {
+    /// Returns the cells that lost a figure, and why. Only reviewers see these.
+    pub fn withheld(&self) -> &Withheld {
         &self.withheld
     }
 
     /// Returns the cells against which later exports must be protected.
     pub fn released_cells(&self) -> &ReleasedCells {
         &self.released_cells
-    }
-
-    /// Protects the answer to a plan's query, and records the check in `report`. `inquiry` is the
-    /// plan's inquiry, with what the probes and the release history have shown about its measures.
-    pub(crate) fn new(
-        exporter: &Exporter<'_>,
-        plan: &Plan<'_>,
-        inquiry: &Inquiry,
-        answer: Answer,
-        groups: &Groups,
-        history: &[PastRelease],
-        report: &mut Report,
-    ) -> Result<Self> {
-        let mut budget = Budget::of(exporter.site.exports.max_steps);
-        let outcomes = decide_outcomes(plan, inquiry, &answer, groups, history, &mut budget)?;
-
-        let mut protected = Self::without_rows(plan, inquiry, answer.column_types);
-        let mut explainer = Explainer::new(plan, history);
-        for ((key, figures), row_outcomes) in answer.rows.into_iter().zip(outcomes.by_row) {
-            // Every cell is explained, so that the warnings count them all.
-            if let Some(reason) = explainer.explain_cell(&row_outcomes)
-                && protected.withheld.rows.len() < MAX_EXPLAINED_CELLS
-            {
-                protected.withheld.rows.push(
-                    displayed_values(&key, inquiry)
-                        .chain([Some(reason)])
-                        .collect(),
-                );
-            }
-            protected.add_row(plan, key, figures, &row_outcomes);
-        }
-
-        let detail = format!(
-            "{}; nothing that fails those can be worked out from all releases together",
-            plan.file.disclosure.describe()
-        );
-        report.record_check(
-            Check::Disclosure,
-            detail,
-            explainer.into_warnings(&outcomes.exposed),
-        );
-        Ok(protected)
     }
 
     fn without_rows(plan: &Plan<'_>, inquiry: &Inquiry, mut column_types: Vec<DataType>) -> Self {
@@ -159,8 +122,7 @@ impl Protected {
         }
 
         let headings = plan.headings();
-        let mut withheld_headings = headings[..dimension_count].to_vec();
-        withheld_headings.push("why".to_owned());
+        let withheld = Withheld::new(&headings[..dimension_count]);
 
         Self {
             sheet: Sheet {
@@ -168,10 +130,7 @@ impl Protected {
                 rows: Vec::new(),
             },
             column_types,
-            withheld: Sheet {
-                columns: withheld_headings,
-                rows: Vec::new(),
-            },
+            withheld,
             released_cells: ReleasedCells::new(inquiry.clone(), Vec::new()),
         }
     }
@@ -208,73 +167,186 @@ impl Protected {
     }
 }
 
+impl<'a> Protection<'a> {
+    fn new(groups: &'a Groups, history: &'a [PastRelease], max_steps: u64) -> Self {
+        Self {
+            groups,
+            history,
+            budget: Budget::of(max_steps),
+        }
+    }
+
+    /// Protects one table, and records the check in `report`.
+    fn protect(mut self, table: Answered<'_>, report: &mut Report) -> Result<Protected> {
+        let Answered {
+            name,
+            plan,
+            inquiry,
+            answer,
+        } = table;
+        let keys = Vec::from_iter(answer.rows.iter().map(|(key, _)| key));
+        let (outcomes, residue) = self
+            .decide(&inquiry, &keys, |outcomes| {
+                probes::withhold_nearly_all(plan, &answer.probe_results, outcomes);
+                for (row, figure, refusal) in &answer.refusals {
+                    if outcomes[*row][*figure].is_released() {
+                        outcomes[*row][*figure] = refusal.clone();
+                    }
+                }
+            })
+            .map_err(|error| {
+                if error.kind == ErrorKind::Invalid {
+                    error.at(&plan.file.source.name)
+                } else {
+                    error
+                }
+            })?;
+
+        let mut protected = Protected::without_rows(plan, &inquiry, answer.column_types);
+        protected.withheld.narrowest = residue.narrowest;
+        let mut explainer = Explainer::new(plan, self.history);
+        for ((key, figures), row_outcomes) in answer.rows.into_iter().zip(outcomes) {
+            if let Some(reason) = explainer.explain_cell(&row_outcomes) {
+                protected.withheld.list_cell(
+                    displayed_values(&key, &inquiry)
+                        .chain([Some(reason)])
+                        .collect(),
+                );
+                protected.withheld.count_cells(1);
+                self.note_costs(&row_outcomes, &mut protected.withheld);
+            }
+            protected.add_row(plan, key, figures, &row_outcomes);
+        }
+
+        let detail = format!(
+            "{}{}; nothing that fails those can be worked out from all releases together",
+            text::or_blank(name.map(|name| format!("{name}: "))),
+            plan.file.disclosure.describe()
+        );
+        let mut warnings = explainer.into_warnings(&residue.exposed);
+        for warning in &mut warnings {
+            warning.table = name.map(str::to_owned);
+        }
+        report.record_check(Check::Disclosure, detail, warnings);
+        Ok(protected)
+    }
+
+    /// Returns the cells of an inquiry that could leave.
+    fn reserve(mut self, inquiry: Inquiry) -> Result<ReleasedCells> {
+        let keys = self.cell_keys(&inquiry)?;
+        let (outcomes, _) = self.decide(&inquiry, &Vec::from_iter(&keys), |_| {})?;
+        let released = outcomes
+            .iter()
+            .map(|row| row.iter().map(FigureOutcome::is_released).collect());
+        Ok(ReleasedCells::new(
+            inquiry,
+            keys.into_iter().zip(released).collect(),
+        ))
+    }
+
+    fn cell_keys(&mut self, inquiry: &Inquiry) -> Result<Vec<CellKey>> {
+        let cells = self
+            .groups
+            .cells(inquiry, &mut self.budget)
+            .map_err(over_budget)?;
+        let mut keys = Vec::from_iter(cells.into_keys());
+        keys.sort();
+        Ok(keys)
+    }
+
+    /// Checks each figure of some cells alone, and then together with the other figures and the
+    /// release history. `check_further` applies the rules for a single figure that need its query.
+    fn decide(
+        &mut self,
+        inquiry: &Inquiry,
+        keys: &[&CellKey],
+        check_further: impl FnOnce(&mut [Vec<FigureOutcome>]),
+    ) -> Result<(Vec<Vec<FigureOutcome>>, Residue)> {
+        let Self {
+            groups, history, ..
+        } = *self;
+        let earlier = history.iter().map(|past| &past.released.inquiry);
+        let comparable = earlier.filter(|other| {
+            other
+                .measures()
+                .any(|measure| inquiry.is_comparable_with(measure))
+        });
+        let splits = Splits::new(groups, comparable.chain([inquiry]), &mut self.budget)
+            .map_err(over_budget)?;
+        let groups_by_cell = groups.cells_in(splits.of(inquiry), inquiry);
+
+        let mut cells: Vec<(&CellKey, &[u32])> = Vec::new();
+        for &key in keys {
+            let cell: &[u32] = match groups_by_cell.get(key) {
+                Some(cell) => cell.as_slice(),
+                // The row is a total over no rows.
+                None if groups_by_cell.is_empty() => &[],
+                None => {
+                    return Err(Error::invalid("a dimension gives another value each time")
+                        .hint("use nothing random in it"));
+                }
+            };
+            cells.push((key, cell));
+        }
+
+        let mut outcomes: Vec<Vec<FigureOutcome>> = Vec::with_capacity(cells.len());
+        for &(_, cell) in &cells {
+            outcomes.push(
+                inquiry
+                    .figures
+                    .iter()
+                    .map(|figure| groups.check_alone(inquiry, figure, cell))
+                    .collect(),
+            );
+        }
+        check_further(&mut outcomes);
+
+        let cross_check = CrossCheck {
+            groups,
+            inquiry,
+            history,
+            splits: &splits,
+            cells: &cells,
+        };
+        let residue = cross_check
+            .withhold(&mut outcomes, &mut self.budget)
+            .map_err(over_budget)?;
+        Ok((outcomes, residue))
+    }
+
+    /// Counts one cell against each earlier request because of which it lost a figure.
+    fn note_costs(&self, outcomes: &[FigureOutcome], withheld: &mut Withheld) {
+        let mut causes = BTreeMap::new();
+        for outcome in outcomes {
+            if let FigureOutcome::WouldReveal { with, .. } = outcome {
+                causes.extend(
+                    with.iter()
+                        .map(|release| &self.history[*release])
+                        .map(|past| (&past.id, past.standing)),
+                );
+            }
+        }
+        for (id, standing) in causes
+            .into_iter()
+            .filter(|(_, standing)| *standing != Standing::OfThisRequest)
+        {
+            withheld.add_cost(Cost {
+                request: id.clone(),
+                was_pending: standing == Standing::Pending,
+                cells: 1,
+            });
+        }
+    }
+}
+
+fn over_budget(_: TooLarge) -> Error {
+    too_large("max_steps")
+}
+
 impl FigureOutcome {
     fn is_released(&self) -> bool {
         matches!(self, Self::Released)
     }
-}
-
-/// Checks each figure of an answer alone, and then together with the other figures and the release
-/// history.
-fn decide_outcomes(
-    plan: &Plan<'_>,
-    inquiry: &Inquiry,
-    answer: &Answer,
-    groups: &Groups,
-    history: &[PastRelease],
-    budget: &mut Budget,
-) -> Result<Outcomes> {
-    let over_budget = |TooLarge| too_large("max_steps");
-
-    let earlier = history.iter().map(|past| &past.released.inquiry);
-    let comparable = earlier.filter(|other| {
-        other
-            .measures()
-            .any(|measure| inquiry.is_comparable_with(measure))
-    });
-    let splits = Splits::new(groups, comparable.chain([inquiry]), budget).map_err(over_budget)?;
-    let groups_by_cell = groups.cells_in(splits.of(inquiry), inquiry);
-
-    let mut cells: Vec<(&CellKey, &[u32])> = Vec::new();
-    for (key, _) in &answer.rows {
-        let cell: &[u32] = match groups_by_cell.get(key) {
-            Some(cell) => cell.as_slice(),
-            // The row is a total over no rows.
-            None if groups_by_cell.is_empty() => &[],
-            None => {
-                let file = &plan.file.source.name;
-                return Err(Error::invalid(format!(
-                    "{file}: a dimension gives another value each time"
-                ))
-                .hint("use nothing random in it"));
-            }
-        };
-        cells.push((key, cell));
-    }
-
-    let mut by_row: Vec<Vec<FigureOutcome>> = Vec::with_capacity(cells.len());
-    for &(_, cell) in &cells {
-        by_row.push(
-            inquiry
-                .figures
-                .iter()
-                .map(|figure| groups.check_alone(inquiry, figure, cell))
-                .collect(),
-        );
-    }
-    probes::withhold_nearly_all(plan, &answer.probe_results, &mut by_row);
-
-    let cross_check = CrossCheck {
-        groups,
-        inquiry,
-        history,
-        splits: &splits,
-        cells: &cells,
-    };
-    let exposed = cross_check
-        .withhold(&mut by_row, budget)
-        .map_err(over_budget)?;
-    Ok(Outcomes { by_row, exposed })
 }
 
 /// Returns the values of a cell's dimensions as a release shows them. A total has [`ALL`], and a

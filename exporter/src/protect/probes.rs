@@ -67,6 +67,12 @@ pub fn for_plan(plan: &Plan<'_>) -> Vec<Probe> {
 pub fn query_with_probes(plan: &Plan<'_>, probes: &[Probe]) -> String {
     let mut inquiry = plan.inquiry.clone();
     let mut names = plan.headings();
+    for (figure, metric) in inquiry.figures.iter_mut().zip(&plan.metrics) {
+        if metric.agg.is_statistic() {
+            // This only keeps the place of a figure that is worked out afterwards.
+            figure.sql = "max(CAST(NULL AS DOUBLE))".to_owned();
+        }
+    }
     for (number, probe) in probes.iter().enumerate() {
         inquiry.figures.push(Figure {
             sql: probe.sql.clone(),

@@ -3,6 +3,7 @@
 
 mod profiler;
 mod sketch;
+mod spread;
 
 use std::collections::BTreeMap;
 
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::profiler::Profiler;
 use self::sketch::Sketch;
+pub use self::spread::Spread;
 
 /// The largest number of distinct values that are counted one by one.
 const MAX_COUNTED_VALUES: usize = 40;
@@ -39,6 +41,10 @@ pub struct ColumnProfile {
     /// The approximate number of values in each equal part of the range. Only numbers and times
     /// have bins.
     pub bins: Vec<u64>,
+    /// How the values of one delivery are distributed. Only numbers have this, and a sum of profiles
+    /// does not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spread: Option<Spread>,
     sketch: Sketch,
 }
 
@@ -155,6 +161,7 @@ impl ColumnProfile {
     /// Adds everything from `other` except its bins.
     fn merge(&mut self, other: &Self) {
         self.nulls += other.nulls;
+        self.spread = None;
         self.sketch.merge(&other.sketch);
 
         if let Some([other_low, other_high]) = &other.range {

@@ -12,11 +12,11 @@ use icelock_contracts::{
     Cell, Column, ColumnType, Contract, RecentCache, Value, each_cell, extremes, show_value,
 };
 
-use super::{Bound, ColumnProfile, MAX_COUNTED_VALUES, Profile, SAMPLE_ROWS};
+use super::{Bound, ColumnProfile, MAX_COUNTED_VALUES, Profile, SAMPLE_ROWS, Spread};
 use crate::hash::{hash, mix};
 
 /// The approximate number of rows from which the bins are filled.
-const BINNED_ROWS: u64 = 2048;
+const BINNED_ROWS: u64 = 8192;
 /// The size of the hash table that counts a column's values. It is far more than
 /// [`MAX_COUNTED_VALUES`], so that few values collide.
 const SLOTS: usize = 1024;
@@ -72,6 +72,7 @@ impl<'a> Profiler<'a> {
     pub fn add(&mut self, batch: &RecordBatch) -> Result<()> {
         let first_position = self.rows;
         self.rows += batch.num_rows() as u64;
+        let previous_limit = self.max_priority;
         self.max_priority = u64::MAX / (self.rows / BINNED_ROWS).next_power_of_two();
 
         let mut drawn_rows = Vec::new();
@@ -93,9 +94,11 @@ impl<'a> Profiler<'a> {
         for (profiler, (column, array)) in self.columns.iter_mut().zip(columns) {
             profiler.add(column, array)?;
 
-            profiler
-                .drawn
-                .retain(|(priority, _)| *priority <= self.max_priority);
+            if self.max_priority < previous_limit {
+                profiler
+                    .drawn
+                    .retain(|(priority, _)| *priority <= self.max_priority);
+            }
             if array.data_type().is_primitive() {
                 let drawn_values = take(array, &drawn_rows, None).or_fault("cannot draw rows")?;
                 each_cell(&drawn_values, |index, cell| {
@@ -271,6 +274,9 @@ impl ColumnProfiler {
         // Each drawn value stands for an equal share of the column's values.
         let weight = (rows - profile.nulls) as f64 / self.drawn.len().max(1) as f64;
         profile.fill_bins(self.drawn.iter().map(|(_, number)| (*number, weight)));
+        if column.kind.is_numeric() {
+            profile.spread = Spread::of(self.drawn.into_iter().map(|(_, number)| number).collect());
+        }
         profile
     }
 }

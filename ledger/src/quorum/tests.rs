@@ -132,6 +132,7 @@ impl Fixture {
         let reason = Digest::of("reason");
         let statement = Statement {
             queries: &[],
+            message: None,
             site: self.ledger.origin(),
             request: id,
             verdict,
@@ -145,6 +146,7 @@ impl Fixture {
         let key = self.keys[name].public();
         Decision {
             queries: Vec::new(),
+            message: None,
             verdict,
             digest,
             reason,

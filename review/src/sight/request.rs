@@ -113,6 +113,29 @@ impl Contents<'_> {
         }
     }
 
+    /// Returns the annex that holds a message, with its marking. What was written about an export
+    /// may mention withheld cells, so only the two who wrote to each other see it without being
+    /// cleared for the source rows.
+    pub fn comment(
+        &self,
+        sight: &Sight<'_>,
+        text: Digest,
+        reviewer: Option<&str>,
+    ) -> Labelled<Digest> {
+        let is_party = reviewer.is_none_or(|reviewer| sight.viewer.name() == Some(reviewer))
+            || sight.viewer.is_requester_of(&self.request);
+        let marking = match self.request.id.kind {
+            Kind::Export if is_party => self
+                .export_marking()
+                .concealed_if(self.open_purge.is_some()),
+            Kind::Export => self.source_rows_marking(),
+            Kind::Import | Kind::Change => self
+                .request_marking()
+                .concealed_if(self.is_concealed_by_purge()),
+        };
+        marking.containing(Content::Values).attach_to(text)
+    }
+
     /// Marks an annex that someone wrote about the request. Everyone who sees the request may read
     /// it, unless a purge conceals the request.
     pub fn remark(&self, annex: Digest) -> Labelled<Digest> {

@@ -1,11 +1,12 @@
 //! Describes drift, which is how a delivery differs from the feed's earlier deliveries.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use icelock_base::{Result, text};
 use icelock_landing::{ColumnProfile, Profile};
 use icelock_ledger::{Dossier, ImportDossier, Kind, Request, RequestFilter, Session, State};
 
+use super::distribution::UsualDistribution;
 use crate::Gate;
 use crate::sight::{Sight, VisibleProfile};
 
@@ -23,6 +24,7 @@ pub(super) struct Baseline {
     pub usual_rows: Option<u64>,
     /// The columns that the viewer may not see in at least one of the deliveries.
     pub masked: BTreeSet<String>,
+    distributions: BTreeMap<String, UsualDistribution>,
 }
 
 impl Baseline {
@@ -79,11 +81,22 @@ impl Baseline {
 
         let combined = Profile::sum(&profiles);
         let usual_rows = median(profiles.iter().map(|profile| profile.rows));
+        let mut distributions = BTreeMap::new();
+        for ColumnProfile { name, .. } in &combined.columns {
+            let columns = Vec::from_iter(
+                profiles
+                    .iter()
+                    .filter_map(|profile| find_column(profile, name)),
+            );
+            distributions
+                .extend(UsualDistribution::of(&columns).map(|usual| (name.clone(), usual)));
+        }
         Ok(Self {
             profiles,
             combined,
             usual_rows,
             masked,
+            distributions,
         })
     }
 
@@ -111,8 +124,13 @@ impl Baseline {
                 rows,
                 percent(usual.nulls, self.combined.rows),
             ));
-            drift.extend(self.code_drift(column, rows, usual));
-            drift.extend(range_drift(column, usual));
+            // New codes and a wider range also change the distribution, and say more.
+            let distribution_drift = || self.distributions.get(&column.name)?.drift(column);
+            drift.extend(
+                self.code_drift(column, rows, usual)
+                    .or_else(|| range_drift(column, usual))
+                    .or_else(distribution_drift),
+            );
         }
         drift
     }

@@ -1,11 +1,14 @@
 //! Views of many requests at once: a list, a reviewer's queue, and a batch of clean deliveries that
 //! are decided together.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use icelock_base::{Digest, Result};
+use chrono::{DateTime, Utc};
+use icelock_base::{Digest, Error, Result, text};
+use icelock_exporter::Sheet;
 use icelock_ledger::{
-    Entry, Kind, Panel, Request, RequestFilter, RequestId, Session, State, Verdict,
+    Effect, Entry, EventKind, Kind, Panel, Request, RequestFilter, RequestId, Search, Session,
+    State, Verdict,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,7 +17,7 @@ use super::drift::Baseline;
 use super::profile::profile_view;
 use super::request::{Depth, build_view};
 use super::{ProfileView, RequestView, TablePart};
-use crate::sight::{Content, Sight};
+use crate::sight::{Content, Contents, Sight};
 use crate::{Gate, Viewer};
 
 /// The number of further requests that are read at a time, if the viewer may not see enough of the
@@ -25,6 +28,9 @@ const SHOWN_IN_A_QUEUE: usize = 60;
 /// The number of requests that a group may show, however many groups the queue has.
 const SMALLEST_SHARE: usize = 5;
 const LARGEST_BATCH: usize = 500;
+
+/// The most samples of differing rows that a batch shows for one table.
+const MOST_SAMPLES: usize = 200;
 
 /// One page of a list. It has the newest items that match, sorted oldest first.
 pub struct Page<T> {
@@ -69,7 +75,7 @@ pub struct Waiting {
     pub name: String,
     /// The oldest of the waiting requests.
     pub requests: Vec<RequestView>,
-    /// The number of further requests that are pending for this feed or destination.
+    /// The number of further requests that wait.
     pub more: usize,
 }
 
@@ -84,6 +90,11 @@ pub struct Batch {
     pub left_out: usize,
     /// The combined profile. It is empty if the feed fills several tables.
     pub profile: ProfileView,
+    /// What the deliveries do to main, if they are corrections of one table. Each is compared with
+    /// main as it is today, and not with the others.
+    pub effect: Option<Effect>,
+    /// Samples of the rows that those corrections change, each after its delivery's id.
+    pub difference: Option<Sheet>,
     /// The combined profile for each table, if the feed fills several.
     pub tables: Vec<TablePart>,
     pub banner: String,
@@ -96,6 +107,9 @@ pub fn list_requests(
     viewer: Viewer<'_>,
     query: &RequestQuery,
 ) -> Result<Page<RequestView>> {
+    if let Some(feed) = &query.feed {
+        require_known_feed(gate, viewer, feed)?;
+    }
     let mut filter = first_filter(gate, viewer, query);
     // A hidden request must behave like one that does not exist, even when it is used as a cursor.
     if let Some(cursor) = query.before {
@@ -150,8 +164,23 @@ pub fn review_queue(gate: &Gate, viewer: Viewer<'_>) -> Result<Queue> {
     };
 
     let mut pending_by_group = BTreeMap::<(Kind, String), Vec<Request>>::new();
-    for request in session.requests(&filter)? {
+    let pending = session.requests(&filter)?;
+    let decided = decided_since(
+        &mut session,
+        viewer,
+        pending.iter().map(|request| request.created_at).min(),
+    )?;
+    for request in pending {
         if is_reviewer_of(gate, viewer, &request) {
+            // An approval can lapse, so only the view says whether the request waits once more.
+            if decided.contains(&request.id)
+                && !waits_for(
+                    viewer,
+                    &build_view(gate, &mut session, viewer, &request, Depth::Brief)?,
+                )
+            {
+                continue;
+            }
             let name = request
                 .feed()
                 .or(request.destination())
@@ -212,11 +241,13 @@ pub fn clean_batch(gate: &Gate, viewer: Viewer<'_>, feed: &str, choice: &Choice)
     let sight = Sight::new(gate.site(), viewer);
     let mut profile = ProfileView::default();
     let mut tables = Vec::new();
+    let mut correction = (None, None);
     if members
         .iter()
         .all(|member| member.request.more_tables.is_empty())
     {
         profile = profile_view(gate, &mut session, &sight, &members)?;
+        correction = combined_correction(&mut session, &sight, &members)?;
     } else {
         for table in BTreeSet::from_iter(members.iter().flat_map(|member| member.request.tables()))
         {
@@ -228,7 +259,10 @@ pub fn clean_batch(gate: &Gate, viewer: Viewer<'_>, feed: &str, choice: &Choice)
                 parts.push(gate.contents(&mut session, &member.request.for_table(table))?);
             }
             let combined = profile_view(gate, &mut session, &sight, &parts)?;
+            let (effect, difference) = combined_correction(&mut session, &sight, &parts)?;
             tables.push(TablePart {
+                effect,
+                difference,
                 rows: Some(combined.rows),
                 profile: Some(combined),
                 ..TablePart::named(table, None)
@@ -250,7 +284,10 @@ pub fn clean_batch(gate: &Gate, viewer: Viewer<'_>, feed: &str, choice: &Choice)
         .highest(banners)
         .join(&sight.banner())
         .join(&gate.site().feeds[feed].label);
+    let (effect, difference) = correction;
     Ok(Batch {
+        effect,
+        difference,
         feed: feed.to_owned(),
         digest: batch_digest(&views),
         left_out: pending.len() - views.len(),
@@ -259,6 +296,94 @@ pub fn clean_batch(gate: &Gate, viewer: Viewer<'_>, feed: &str, choice: &Choice)
         profile,
         tables,
     })
+}
+
+/// Adds up what some deliveries of one table do to main, and takes samples from each in turn.
+fn combined_correction(
+    session: &mut Session<'_>,
+    sight: &Sight<'_>,
+    deliveries: &[Contents<'_>],
+) -> Result<(Option<Effect>, Option<Sheet>)> {
+    let effects = deliveries
+        .iter()
+        .filter_map(|delivery| delivery.dossier.as_ref()?.import()?.effect.as_ref());
+    let share = (MOST_SAMPLES / deliveries.len().max(1)).max(2);
+    let mut samples: Option<Sheet> = None;
+    for delivery in deliveries {
+        let Some(own) = delivery.difference(sight, session)? else {
+            continue;
+        };
+        let columns = Vec::from_iter(std::iter::once("delivery".to_owned()).chain(own.columns));
+        let all = samples.get_or_insert_with(|| Sheet {
+            columns: columns.clone(),
+            rows: Vec::new(),
+        });
+        if all.columns == columns {
+            let id = Some(delivery.request.id.to_string());
+            all.rows.extend(
+                own.rows
+                    .into_iter()
+                    .take(share)
+                    .map(|row| std::iter::once(id.clone()).chain(row).collect()),
+            );
+        }
+    }
+    Ok((Effect::sum(effects), samples))
+}
+
+/// Fails unless the viewer may see the feed, or one of its deliveries. A feed that is gone has only
+/// those.
+fn require_known_feed(gate: &Gate, viewer: Viewer<'_>, name: &str) -> Result<()> {
+    let visible = Vec::from_iter(
+        gate.site()
+            .feeds
+            .values()
+            .filter(|feed| viewer.sees_feed(feed))
+            .map(|feed| feed.name.as_str()),
+    );
+    let filter = RequestFilter {
+        kind: Some(Kind::Import),
+        channel: Some(name.to_owned()),
+        ..RequestFilter::default()
+    };
+    if visible.contains(&name)
+        || gate
+            .ledger()
+            .read()?
+            .requests(&filter)?
+            .iter()
+            .any(|request| viewer.sees_request(gate.site(), request))
+    {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "there is no feed {:?} that you may see",
+        text::clipped(name)
+    ))
+    .hint(text::suggest(name, visible))
+    .in_field("feed"))
+}
+
+/// Returns the requests on which the viewer has decided since a time.
+fn decided_since(
+    session: &mut Session<'_>,
+    viewer: Viewer<'_>,
+    since: Option<DateTime<Utc>>,
+) -> Result<HashSet<RequestId>> {
+    let (Some(name), Some(_)) = (viewer.name(), since) else {
+        return Ok(HashSet::new());
+    };
+    let search = Search {
+        actor: Some(name.to_owned()),
+        event: Some(EventKind::Decided),
+        since,
+        ..Search::default()
+    };
+    Ok(session
+        .search(&search)?
+        .into_iter()
+        .filter_map(|recorded| recorded.entry.request)
+        .collect())
 }
 
 /// Returns the filter for a list's first read of the ledger.

@@ -2,7 +2,10 @@
 //! that programs read.
 
 mod change;
+mod comparison;
+mod conversation;
 mod delivery;
+mod distribution;
 mod drift;
 mod export;
 mod listing;
@@ -10,7 +13,7 @@ mod profile;
 mod request;
 
 use chrono::{DateTime, NaiveDate, Utc};
-use icelock_base::{Check, CheckRecord, Digest, FileDigest, Finding, Severity};
+use icelock_base::{Check, CheckRecord, Digest, FileDigest, Finding, Severity, text};
 use icelock_exporter::Sheet;
 use icelock_ledger::{
     ContractRef, Effect, Inspected, Kind, Media, RequestId, SignIn, State, UNSIGNED, Verdict,
@@ -21,6 +24,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::change::ChangeView;
+pub use self::comparison::Comparison;
+pub use self::conversation::CommentView;
 pub use self::delivery::{RejectedRowView, TablePart};
 pub use self::export::{EarlierRelease, ExportView, NamedSheet};
 pub use self::listing::{
@@ -117,6 +122,29 @@ pub struct Details {
     /// this out.
     #[serde(default)]
     pub queries: Vec<RecordedQuery>,
+    /// The messages between its reviewers and its author that the viewer may read now. In a list,
+    /// they have no text.
+    #[serde(default)]
+    pub comments: Vec<CommentView>,
+    /// What the viewer may do, other than decide, query or withdraw. Lists leave this out.
+    #[serde(default)]
+    pub offers: Offers,
+}
+
+/// What a viewer may do about a request.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Offers {
+    /// They may write to its author.
+    pub ask: bool,
+    /// They may write to its reviewers.
+    pub answer: bool,
+    pub waive: bool,
+    /// Whether a waiver must be signed with the reviewer's own key.
+    pub waive_personally: bool,
+    pub reopen: bool,
+    pub retract: bool,
+    /// The retraction that has been asked for already, and is still open.
+    pub retraction: Option<RequestId>,
 }
 
 /// A query of a delivery that is on the ledger.
@@ -167,6 +195,12 @@ pub struct DecisionView {
     /// The reason for the decision. It is null if the viewer is a reviewer who has yet to decide.
     pub reason: Option<String>,
     pub at: DateTime<Utc>,
+    /// Whether the decision no longer counts, because the request or the reviewer's rights have
+    /// changed since.
+    #[serde(default)]
+    pub has_lapsed: bool,
+    /// A rejection's message for the sender.
+    pub message: Option<String>,
     /// How the reviewer was signed in. It is set if the site countersigned the decision.
     pub signed_in: Option<SignIn>,
     /// The queries that the reviewer attached. They are hidden whenever the reason is, and lists
@@ -261,6 +295,21 @@ impl RequestView {
                 .change
                 .as_ref()
                 .is_some_and(|change| change.can_withdraw)
+    }
+
+    /// Says in a few words what an export is for, and which rows it reads.
+    pub fn purpose_and_filters(&self) -> String {
+        let Some(export) = &self.export else {
+            return String::new();
+        };
+        if export.filters.is_empty() || export.report.is_some() {
+            return text::clipped(&export.purpose);
+        }
+        format!(
+            "{} (where {})",
+            text::clipped(&export.purpose),
+            text::clipped(&export.filters.join("; "))
+        )
     }
 
     /// Returns whether the request has no findings and is not blocked.

@@ -10,7 +10,7 @@ use icelock_trust::Role;
 use super::change::change_view;
 use super::delivery::{TablePart, add_delivery};
 use super::export::add_export;
-use super::{ApprovalsView, DecisionView, Details, RecordedQuery, RequestView, Step};
+use super::{ApprovalsView, DecisionView, Details, RecordedQuery, RequestView, Step, conversation};
 use crate::decide::is_stuck;
 use crate::exports::expiry;
 use crate::reading::may_query;
@@ -165,6 +165,10 @@ pub(super) fn build_view(
             details.queries = recorded_queries(gate, session, &sight, &contents, own)?;
         }
     }
+    details.comments = conversation::comments(session, &sight, &contents, &history, depth)?;
+    if depth == Depth::Whole {
+        details.offers = conversation::offers(gate, session, viewer, &contents)?;
+    }
     history.retain(|recorded| recorded.entry.event.is_step());
     add_history(
         gate,
@@ -175,10 +179,11 @@ pub(super) fn build_view(
         depth,
         &mut details,
     )?;
+    add_approvals(gate, session, viewer, request, &mut details)?;
+    mark_lapsed_approvals(request, &history, &mut details);
     if depth == Depth::Whole {
         details.timeline = timeline(session, &sight, &contents, history)?;
     }
-    add_approvals(gate, session, viewer, request, &mut details)?;
 
     // The banner is read last, when it covers everything that has been revealed.
     let banner = sight.banner();
@@ -276,7 +281,13 @@ fn add_history(
                         attached.extend(session.read_at(*position)?);
                     }
                 }
+                let mut message = None;
+                if let Some(annex) = decision.message {
+                    message = sight.reveal_annex(session, contents.remark(annex))?;
+                }
                 details.decisions.push(DecisionView {
+                    message,
+                    has_lapsed: Some(decision.digest) != contents.request.digest,
                     queries: recorded_queries(gate, session, sight, contents, &attached)?,
                     by: entry.actor.clone(),
                     verdict: decision.verdict,
@@ -294,6 +305,34 @@ fn add_history(
         }
     }
     Ok(())
+}
+
+/// Marks the approvals that are for the request's present digest and still do not count, such as
+/// those of a key that was revoked since.
+fn mark_lapsed_approvals(request: &Request, history: &[Recorded], details: &mut Details) {
+    let mut counting = match (&details.approvals, request.state) {
+        (Some(approvals), _) => approvals.given.clone(),
+        (None, State::Checking) => Vec::new(),
+        (None, State::Approved | State::Published | State::Released | State::Retracted) => {
+            Event::last_approvers(history).to_vec()
+        }
+        (None, _) => return,
+    };
+    // Someone whose first approval stopped counting may have given another, so the newest comes first.
+    for decision in details
+        .decisions
+        .iter_mut()
+        .rev()
+        .filter(|decision| decision.verdict == Verdict::Approve && !decision.has_lapsed)
+    {
+        match counting
+            .iter()
+            .position(|name| decision.by.as_ref() == Some(name))
+        {
+            Some(position) => _ = counting.remove(position),
+            None => decision.has_lapsed = true,
+        }
+    }
 }
 
 /// Returns the queries among some entries.
@@ -319,7 +358,11 @@ fn recorded_queries<'r>(
 
 /// Returns whether the viewer might still decide the request. Such a viewer is not shown other
 /// people's reasons, so that each reviewer makes up their own mind.
-fn has_yet_to_decide(viewer: Viewer<'_>, request: &Request, history: &[Recorded]) -> bool {
+pub(super) fn has_yet_to_decide(
+    viewer: Viewer<'_>,
+    request: &Request,
+    history: &[Recorded],
+) -> bool {
     if !matches!(request.state, State::Pending | State::Checking) {
         return false;
     }

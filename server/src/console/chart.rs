@@ -112,21 +112,31 @@ fn scale(values: Vec<(String, String)>) -> Vec<ScaledBar> {
     let mut bars = Vec::with_capacity(values.len());
     for (label, value) in values {
         let number = number_or_zero(&value);
-        let has_many_decimals = value
-            .split_once('.')
-            .is_some_and(|(_, decimals)| decimals.len() > 3);
+
         bars.push(ScaledBar {
             label,
-            value: if has_many_decimals {
-                format!("{number:.3}")
-            } else {
-                value
-            },
+            value: shortened(value, number),
             start: percent_of_width(number.min(0.0) - lowest),
             size: percent_of_width(number.abs()),
         });
     }
     bars
+}
+
+/// Rounds a figure to three decimal places, or to three significant digits if that needs more.
+fn shortened(figure: String, number: f64) -> String {
+    let leading_zeros = if number == 0.0 {
+        0.0
+    } else {
+        -number.abs().log10().floor() - 1.0
+    };
+    let places = 3 + leading_zeros.max(0.0) as usize;
+    match figure.split_once('.') {
+        Some((_, decimals)) if decimals.len() > places && !decimals.contains('e') => {
+            format!("{number:.places$}")
+        }
+        _ => figure,
+    }
 }
 
 fn number_or_zero(value: &str) -> f64 {

@@ -1,89 +1,60 @@
-//! The pages of operators and auditors.
+//! The pages about feeds and tables, and the one that traces rows.
 
+use super::frame::with_status_of;
 use askama::Template;
 use axum::response::Response;
 use icelock_api::NoInput;
-use icelock_api::operations::tables::TraceBody;
-use icelock_api::operations::{audit, feeds, tables};
+use icelock_api::operations::tables::{Before, TraceBody};
+use icelock_api::operations::{feeds, requests, tables};
 use icelock_audit::lineage::{Lineage, Trace};
-use icelock_audit::search::{AuditEntry, AuditQuery};
-use icelock_base::{Result, text};
+use icelock_base::{Context, Error, Result, text};
+use icelock_ledger::Action;
+use icelock_review::changes::ChangeBody;
 use icelock_review::exports::Sending;
+use icelock_review::holds::{HoldBody, HoldView};
 use icelock_review::status::FeedStatus;
 use icelock_review::tables::TableView;
+use icelock_site::TableName;
+use icelock_trust::Role;
 
+use super::forms::{Form, Next, submit};
 use super::frame::{Frame, render};
-use super::{non_blank_lines, words};
+use super::words;
 use crate::call::HttpCall;
-use crate::route::redirect;
-
-const ENTRIES_PER_PAGE: u64 = 50;
-
-/// The name of each field of the audit page's search form, and an example of its value.
-const SEARCH_FIELDS: [(&str, &str); 9] = [
-    ("request", "I-12"),
-    ("event", "decided"),
-    ("actor", ""),
-    ("feed", ""),
-    ("table", ""),
-    ("snapshot", ""),
-    ("metric", ""),
-    ("since", "7d"),
-    ("until", "2026-03-31"),
-];
 
 #[derive(Template)]
 #[template(path = "feeds.html")]
-struct FeedsPage {
-    frame: Frame,
+struct FeedsPage<'a> {
+    frame: Frame<'a>,
     feeds: Vec<FeedStatus>,
     destinations: Vec<String>,
 }
 
 #[derive(Template)]
 #[template(path = "tables.html")]
-struct TablesPage {
-    frame: Frame,
+struct TablesPage<'a> {
+    frame: Frame<'a>,
     tables: Vec<TableView>,
 }
 
 #[derive(Template)]
 #[template(path = "lineage.html")]
-struct LineagePage {
-    frame: Frame,
+struct LineagePage<'a> {
+    frame: Frame<'a>,
     lineage: Lineage,
+    is_first_page: bool,
+    holds: Vec<HoldView>,
+    /// Whether the viewer may ask for a hold to be lifted.
+    can_lift: bool,
 }
 
 #[derive(Template)]
 #[template(path = "trace.html")]
-struct TracePage {
-    frame: Frame,
+struct TracePage<'a> {
+    frame: Frame<'a>,
     tables: Vec<String>,
-    table: String,
-    conditions: String,
+
     trace: Option<Trace>,
-}
-
-#[derive(Template)]
-#[template(path = "audit.html")]
-struct AuditPage {
-    frame: Frame,
-    search_fields: Vec<SearchField>,
-    entries: Vec<AuditEntry>,
-    /// The address of the next older page, if there is one.
-    older: Option<String>,
-    downloads: [DownloadLink; 4],
-}
-
-struct SearchField {
-    name: &'static str,
-    value: String,
-    example: &'static str,
-}
-
-struct DownloadLink {
-    name: &'static str,
-    url: String,
 }
 
 /// Shows the health of each feed.
@@ -99,16 +70,6 @@ pub fn feeds(call: &HttpCall<'_>) -> Result<Response> {
     })
 }
 
-/// Asks for the release of a feed's receipt, and shows the new request.
-pub fn request_receipt(call: &HttpCall<'_>) -> Result<Response> {
-    let sending = Sending {
-        destination: call.form_field("destination"),
-        purpose: call.form_field("purpose"),
-    };
-    let request = call.run(&feeds::RECEIPT, call.parameter.to_owned(), sending)?;
-    Ok(redirect(&format!("/requests/{}", request.id)))
-}
-
 /// Lists the tables.
 pub fn tables(call: &HttpCall<'_>) -> Result<Response> {
     let tables = call.run(&tables::LIST, (), NoInput {})?;
@@ -120,111 +81,124 @@ pub fn tables(call: &HttpCall<'_>) -> Result<Response> {
     render(&TablesPage { frame, tables })
 }
 
-/// Shows the lineage of one table.
-pub fn lineage(call: &HttpCall<'_>) -> Result<Response> {
-    let lineage = call.run(
-        &tables::LINEAGE,
-        call.parse_parameter()?,
-        call.parse_query()?,
-    )?;
-    let frame = Frame::new(call, lineage.table.to_string(), [&lineage.banner]);
-    render(&LineagePage { frame, lineage })
+/// Asks for the release of a feed's receipt, and shows the new request.
+pub fn request_receipt(call: &HttpCall<'_>) -> Result<Response> {
+    submit(call, "/feeds", |form| {
+        let sending = Sending {
+            destination: form.value("destination").to_owned(),
+            purpose: form.value("purpose").to_owned(),
+        };
+        Ok(Next::request(
+            call.run(&feeds::RECEIPT, call.parameter.to_owned(), sending)?
+                .id,
+        ))
+    })
 }
 
-/// Shows the form for tracing rows, and the trace once the form has been posted. The conditions
-/// come by POST, so that no value stays in a browser's history.
+/// Shows the lineage of one table, and its holds.
+pub fn lineage(call: &HttpCall<'_>) -> Result<Response> {
+    let before = call
+        .query_field("before")
+        .map(|before| before.parse().or_invalid("`before` is not a number"))
+        .transpose()?;
+    let lineage = call.run(&tables::LINEAGE, call.parse_parameter()?, Before { before })?;
+    let view = call
+        .run(&tables::LIST, (), NoInput {})?
+        .into_iter()
+        .find(|view| view.table == lineage.table);
+    let person = call.caller()?.person;
+    render(&LineagePage {
+        frame: Frame::new(call, lineage.table.to_string(), [&lineage.banner]),
+        lineage,
+        is_first_page: before.is_none(),
+        holds: view.map(|view| view.holds).unwrap_or_default(),
+        can_lift: person.is(Role::Auditor) || person.is(Role::Reviewer),
+    })
+}
+
+pub fn place_hold(call: &HttpCall<'_>) -> Result<Response> {
+    let table: TableName = call.parse_parameter()?;
+    let page = format!("/tables/{table}");
+    submit(call, &page, |form| {
+        let snapshot = call
+            .optional_form_field("snapshot")
+            .map(|snapshot| snapshot.parse().or_invalid("that is not a snapshot"));
+        let body = HoldBody {
+            name: form.value("name").trim().to_owned(),
+            length: form.value("for").trim().to_owned(),
+            snapshot: snapshot.transpose()?,
+            reason: form.value("reason").to_owned(),
+        };
+        call.run(&tables::HOLD, table, body)?;
+        Ok(Next::Page(page.clone()))
+    })
+}
+
+/// Asks for a hold to be lifted, and shows the new request.
+pub fn lift_hold(call: &HttpCall<'_>) -> Result<Response> {
+    let table: TableName = call.parse_parameter()?;
+    submit(call, &format!("/tables/{table}"), |form| {
+        let body = ChangeBody {
+            table: Some(table),
+            hold: Some(form.value("hold").to_owned()),
+            ..ChangeBody::new(Action::LiftHold, form.value("reason").to_owned())
+        };
+        Ok(Next::request(call.run(&requests::PROPOSE, (), body)?.id))
+    })
+}
+
+/// Takes the conditions of a trace. They stay in the session, so that no value gets into a browser's
+/// history.
+pub fn begin_trace(call: &HttpCall<'_>) -> Result<Response> {
+    call.gate.require_auditor(call.viewer()?, "trace")?;
+    submit(call, "/trace", |_| {
+        Ok(Next::PageWithForm("/trace".to_owned()))
+    })
+}
+
+/// Shows the form for tracing rows, and the trace once the form has been sent.
 pub fn trace(call: &HttpCall<'_>) -> Result<Response> {
     call.gate.require_auditor(call.viewer()?, "trace")?;
-
-    let table = call.form_field("table");
-    let conditions = call.form_field("conditions").replace("\r\n", "\n");
-    let trace = if table.is_empty() {
-        None
-    } else {
-        let body = TraceBody {
-            filters: non_blank_lines(&conditions),
-        };
-        Some(call.run(&tables::TRACE, table.parse()?, body)?)
-    };
+    let mut form = Form::recall(call);
+    let mut trace = None;
+    if !form.is_empty() {
+        match run_trace(call, &form) {
+            Ok(found) => trace = Some(found),
+            Err(error) => form.error = Some(error),
+        }
+    }
 
     let views = call.run(&tables::LIST, (), NoInput {})?;
     let mut labels = Vec::from_iter(views.iter().filter_map(|view| view.label.as_ref()));
-    if let Some(trace) = &trace {
-        labels.push(&trace.banner);
-    }
-
-    let frame = Frame::new(call, "Trace a row", labels);
+    labels.extend(trace.as_ref().map(|trace| &trace.banner));
+    let mut frame = Frame::new(call, "Trace a row", labels);
+    let error = form.error.clone();
+    frame.sent = form;
     let tables = views
         .iter()
         .filter(|view| view.has_lineage)
         .map(|view| view.table.to_string())
         .collect();
-    render(&TracePage {
-        frame,
-        tables,
-        table,
-        conditions,
-        trace,
-    })
+    Ok(with_status_of(
+        render(&TracePage {
+            frame,
+            tables,
+            trace,
+        })?,
+        error.as_ref(),
+    ))
 }
 
-/// Searches the ledger, and shows the newest entries first.
-pub fn audit(call: &HttpCall<'_>) -> Result<Response> {
-    let query: AuditQuery = call.parse_query()?;
-    let page = call.run(
-        &audit::SEARCH,
-        (),
-        AuditQuery {
-            limit: Some(ENTRIES_PER_PAGE),
-            ..query.clone()
-        },
-    )?;
-
-    let mut search_fields = Vec::new();
-    for (name, example) in SEARCH_FIELDS {
-        search_fields.push(SearchField {
-            name,
-            value: call.query_field(name).unwrap_or_default(),
-            example,
-        });
+fn run_trace(call: &HttpCall<'_>, form: &Form) -> Result<Trace> {
+    let filters = form.filters()?;
+    if filters.is_empty() {
+        return Err(Error::invalid("a trace needs a condition")
+            .hint("name a column and a value")
+            .in_field("filters"));
     }
-
-    render(&AuditPage {
-        frame: Frame::new(
-            call,
-            "Audit",
-            page.items.iter().filter_map(|entry| entry.banner.as_ref()),
-        ),
-        search_fields,
-        older: page
-            .older
-            .map(|before| call.url_with("/audit", "before", &before)),
-        entries: page.items.into_iter().rev().collect(),
-        downloads: download_links(call, query),
-    })
-}
-
-/// Returns the audit page's downloads. They cover the whole search or its period, and not only the
-/// page that is shown.
-fn download_links(call: &HttpCall<'_>, query: AuditQuery) -> [DownloadLink; 4] {
-    let period = serde_urlencoded::to_string([("since", query.since), ("until", query.until)])
-        .unwrap_or_default();
-    [
-        DownloadLink {
-            name: "CSV",
-            url: call.url_with("/api/v1/audit/entries.csv", "before", ""),
-        },
-        DownloadLink {
-            name: "JSON Lines",
-            url: call.url_with("/api/v1/audit/entries.jsonl", "before", ""),
-        },
-        DownloadLink {
-            name: "Signed report of this period",
-            url: format!("/api/v1/audit/report?{period}"),
-        },
-        DownloadLink {
-            name: "OpenLineage events",
-            url: format!("/api/v1/audit/lineage.jsonl?{period}"),
-        },
-    ]
+    call.run(
+        &tables::TRACE,
+        form.value("table").parse()?,
+        TraceBody { filters },
+    )
 }

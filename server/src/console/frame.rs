@@ -1,17 +1,23 @@
 //! The parts that every page has: its banner and its navigation. The error page is here too.
 
+use crate::dispatch::status_of;
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
-use icelock_base::{Context, Error, Result, text};
+use icelock_base::{Context, Error, Result, random_hex, text};
+use icelock_review::tables::table_names;
 use icelock_review::{Caller, Unapplied};
+use icelock_site::TableName;
 use icelock_trust::Role;
 
+use super::forms::Form;
+use super::words;
 use crate::call::{HttpCall, SignedIn};
 use crate::route::response;
 
 /// The values that `base.html` puts around a page's content.
-pub struct Frame {
+pub struct Frame<'a> {
+    call: &'a HttpCall<'a>,
     pub title: String,
     /// The site's name. It is empty unless someone is signed in.
     pub site: String,
@@ -29,6 +35,11 @@ pub struct Frame {
     pub csrf: String,
     pub is_auditor: bool,
     pub sections: Vec<Section>,
+    /// A number that is new for each page, by which a form that is sent twice is recognised.
+    pub once: String,
+    /// The form that led to this page, if it is to be shown again.
+    pub sent: Form,
+    blank: Form,
 }
 
 /// A link in the navigation bar.
@@ -42,14 +53,14 @@ pub struct Section {
 #[derive(Template)]
 #[template(path = "error.html")]
 struct ErrorPage<'a> {
-    frame: Frame,
+    frame: Frame<'a>,
     error: &'a Error,
 }
 
-impl Frame {
+impl<'a> Frame<'a> {
     /// Makes the frame of a page. `labels` are the labels of all that the page shows.
     pub fn new(
-        call: &HttpCall<'_>,
+        call: &'a HttpCall<'a>,
         title: impl Into<String>,
         labels: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Self {
@@ -66,6 +77,10 @@ impl Frame {
             csrf: String::new(),
             is_auditor: false,
             sections: Vec::new(),
+            call,
+            once: random_hex::<16>().unwrap_or_default(),
+            sent: Form::recall(call),
+            blank: Form::default(),
         };
 
         if let Some(SignedIn { caller, session }) = &call.signed_in {
@@ -80,8 +95,34 @@ impl Frame {
     }
 
     /// Makes the frame of a page that shows no labelled data.
-    pub fn unlabelled(call: &HttpCall<'_>, title: impl Into<String>) -> Self {
+    pub fn unlabelled(call: &'a HttpCall<'a>, title: impl Into<String>) -> Self {
         Self::new(call, title, None::<&str>)
+    }
+
+    /// Returns what was typed into the form of this name, which is nothing if another was sent.
+    pub fn form(&self, name: impl ToString) -> &Form {
+        if self.sent.has("which", name) {
+            &self.sent
+        } else {
+            &self.blank
+        }
+    }
+
+    /// Returns whether a link to a request would lead anywhere for this viewer.
+    pub fn can_open(&self, id: impl ToString) -> bool {
+        let Ok(id) = id.to_string().parse() else {
+            return false;
+        };
+        self.call
+            .viewer()
+            .is_ok_and(|viewer| self.call.gate.may_open(viewer, id))
+    }
+
+    /// Returns the same for a table.
+    pub fn can_open_table(&self, table: &TableName) -> bool {
+        self.call
+            .viewer()
+            .is_ok_and(|viewer| table_names(self.call.gate, viewer).contains(table))
     }
 }
 
@@ -94,6 +135,16 @@ pub fn render(page: &impl Template) -> Result<Response> {
         "text/html; charset=utf-8",
         text::printable_lines(&html),
     ))
+}
+
+/// Gives a page the status of the error that it shows beside a form, if there is one.
+pub fn with_status_of(mut page: Response, error: Option<&Error>) -> Response {
+    if let Some(error) = error
+        && page.status() == StatusCode::OK
+    {
+        *page.status_mut() = status_of(error.kind);
+    }
+    page
 }
 
 pub fn error_page(call: &HttpCall<'_>, status: StatusCode, error: &Error) -> Response {
@@ -135,6 +186,9 @@ fn sections(caller: &Caller<'_>, current_path: &str) -> Vec<Section> {
     if is_auditor {
         links.push(("/audit", "Audit"));
         links.push(("/trace", "Trace"));
+    }
+    if is_reviewer {
+        links.push(("/passkey", "Passkey"));
     }
 
     let current = first_segment(current_path);

@@ -3,19 +3,20 @@
 use askama::Template;
 use axum::response::Response;
 use icelock_api::NoInput;
-use icelock_api::operations::requests::{self, DecisionBody};
+use icelock_api::operations::requests::{self};
 use icelock_api::operations::{feeds, reading};
-use icelock_base::{Error, Result, Severity, text};
+use icelock_base::{Error, ErrorKind, Result, Severity, text};
 use icelock_exporter::Sheet;
 use icelock_ledger::{Kind, RequestId, State, Verdict};
 use icelock_review::reading::{QueryBody, QueryView};
-use icelock_review::view::{Batch, Choice, Queue, RequestQuery, RequestView};
+use icelock_review::view::{Batch, Choice, Page, Queue, RequestQuery, RequestView};
 use icelock_trust::Role;
 use serde::Deserialize;
 
 use super::chart::{self, Chart};
-use super::frame::{Frame, render};
-use super::words;
+use super::forms::Form;
+use super::frame::{Frame, render, with_status_of};
+use super::{passkey, words};
 use crate::call::HttpCall;
 use crate::route::redirect;
 
@@ -24,16 +25,17 @@ const ROWS_PER_PAGE: usize = 1000;
 
 #[derive(Template)]
 #[template(path = "queue.html")]
-struct QueuePage {
-    frame: Frame,
+struct QueuePage<'a> {
+    frame: Frame<'a>,
     queue: Queue,
 }
 
 #[derive(Template)]
 #[template(path = "requests.html")]
-struct RequestsPage {
-    frame: Frame,
-    query: RequestQuery,
+struct RequestsPage<'a> {
+    frame: Frame<'a>,
+    form: &'a Form,
+    feeds: Vec<&'a String>,
     requests: Vec<RequestView>,
     /// The address of the next older page, if there is one.
     older: Option<String>,
@@ -41,13 +43,15 @@ struct RequestsPage {
 
 #[derive(Template)]
 #[template(path = "request.html")]
-struct RequestPage {
-    frame: Frame,
+struct RequestPage<'a> {
+    frame: Frame<'a>,
     view: RequestView,
     charts: Vec<Chart>,
     /// The rows to show, if the request is an export whose result the viewer may see.
     result_page: Option<ResultPage>,
     query: QueryBox,
+    /// Whether the viewer can sign with a passkey.
+    has_passkey: bool,
 }
 
 /// The query that a reviewer has just run on a delivery's page, if any.
@@ -70,16 +74,16 @@ struct ResultPage {
 
 #[derive(Template)]
 #[template(path = "batch.html")]
-struct BatchPage {
-    frame: Frame,
+struct BatchPage<'a> {
+    frame: Frame<'a>,
     batch: Batch,
     choice: Choice,
 }
 
 #[derive(Template)]
 #[template(path = "decided.html")]
-struct DecidedPage {
-    frame: Frame,
+struct DecidedPage<'a> {
+    frame: Frame<'a>,
     /// Each request as it now stands, or the reason why it was not decided.
     outcomes: Vec<(RequestId, Result<RequestView>)>,
 }
@@ -106,38 +110,70 @@ pub fn queue(call: &HttpCall<'_>) -> Result<Response> {
         return Ok(redirect(start_page));
     }
 
+    queue_page(call, None)
+}
+
+fn queue_page(call: &HttpCall<'_>, error: Option<Error>) -> Result<Response> {
     let queue = call.run(&requests::QUEUE, (), NoInput {})?;
     let labels = queue
         .groups
         .iter()
         .flat_map(|group| &group.requests)
         .filter_map(|view| view.banner.as_ref());
-    let frame = Frame::new(call, "Waiting for you", labels);
-    render(&QueuePage { frame, queue })
+    let mut frame = Frame::new(call, "Waiting for you", labels);
+    frame.sent.error.clone_from(&error);
+    Ok(with_status_of(
+        render(&QueuePage { frame, queue })?,
+        error.as_ref(),
+    ))
 }
 
 /// Lists the requests that match the query, newest first.
 pub fn requests(call: &HttpCall<'_>) -> Result<Response> {
-    let query = RequestQuery {
-        limit: Some(REQUESTS_PER_PAGE),
-        ..call.parse_query()?
+    let mut form = Form::of(call.query_pairs());
+    let listed = call.parse_query().and_then(|query| {
+        call.run(
+            &requests::LIST,
+            (),
+            RequestQuery {
+                limit: Some(REQUESTS_PER_PAGE),
+                ..query
+            },
+        )
+    });
+    let page = match listed {
+        Err(error) if error.kind == ErrorKind::Invalid => {
+            form.error = Some(error);
+            Page {
+                items: Vec::new(),
+                older: None,
+            }
+        }
+        listed => listed?,
     };
-    let page = call.run(&requests::LIST, (), query.clone())?;
 
-    let frame = Frame::new(
-        call,
-        "Requests",
-        page.items.iter().filter_map(|view| view.banner.as_ref()),
-    );
-    let older = page
-        .older
-        .map(|before| call.url_with("/requests", "before", &before));
-    render(&RequestsPage {
-        frame,
-        query,
+    let viewer = call.viewer()?;
+    let page = RequestsPage {
+        frame: Frame::new(
+            call,
+            "Requests",
+            page.items.iter().filter_map(|view| view.banner.as_ref()),
+        ),
+        form: &form,
+        feeds: call
+            .gate
+            .site()
+            .feeds
+            .values()
+            .filter(|feed| viewer.sees_feed(feed))
+            .map(|feed| &feed.name)
+            .collect(),
+        older: page
+            .older
+            .map(|before| call.url_with("/requests", "before", &before)),
         requests: page.items.into_iter().rev().collect(),
-        older,
-    })
+    };
+    Ok(with_status_of(render(&page)?, form.error.as_ref()))
 }
 
 /// Shows one request in full.
@@ -145,17 +181,22 @@ pub fn request(call: &HttpCall<'_>) -> Result<Response> {
     request_page(call, QueryBox::default())
 }
 
-/// Runs the query from a delivery's page, and shows that page with the result or the error.
+/// Runs the query that was sent from a delivery's page, and shows that page with the result or the
+/// error.
 pub fn query(call: &HttpCall<'_>) -> Result<Response> {
-    let sql = call.form_field("sql").replace("\r\n", "\n");
-    let body = QueryBody {
-        sql: sql.clone(),
-        as_of: None,
-        request: Some(call.parse_parameter()?),
-    };
+    let id: RequestId = call.parse_parameter()?;
+    let form = Form::recall(call);
+    if form.is_empty() {
+        return Ok(redirect(&format!("/requests/{id}")));
+    }
     let mut query = QueryBox {
-        sql,
+        sql: form.value("sql").to_owned(),
         ..QueryBox::default()
+    };
+    let body = QueryBody {
+        sql: query.sql.clone(),
+        as_of: None,
+        request: Some(id),
     };
     match call.run(&reading::SQL, (), body) {
         Ok(answer) => {
@@ -176,7 +217,7 @@ fn request_page(call: &HttpCall<'_>, query: QueryBox) -> Result<Response> {
     if let Some(export) = &view.export
         && let Some(result) = &export.result
     {
-        if export.document.is_none() {
+        if export.document.is_none() && export.report.is_none() {
             charts = chart::result_charts(result, export.dimensions.len(), export.totals);
         }
         result_page = Some(ResultPage::new(result, page_number));
@@ -203,14 +244,8 @@ fn request_page(call: &HttpCall<'_>, query: QueryBox) -> Result<Response> {
         charts,
         result_page,
         query,
+        has_passkey: passkey::is_usable(call),
     })
-}
-
-/// Takes the decision from a request's page.
-pub fn decide(call: &HttpCall<'_>) -> Result<Response> {
-    let id = call.parse_parameter()?;
-    decide_one(call, id, &call.form_field("digest"))?;
-    Ok(redirect(&format!("/requests/{id}")))
 }
 
 /// Shows several of a feed's deliveries together: those that were ticked in the queue, or else all
@@ -223,8 +258,17 @@ pub fn batch(call: &HttpCall<'_>) -> Result<Response> {
         }
     }
     if selected.is_empty() && call.query_field("selected").is_some() {
-        return Err(Error::invalid("no delivery is selected")
-            .hint("tick those that you want to review together"));
+        return queue_page(
+            call,
+            Some(
+                Error::invalid("no delivery is selected")
+                    .hint("tick those that you want to review together"),
+            ),
+        );
+    }
+    // A form that comes back with an error is about the deliveries that it listed.
+    for listed in Form::recall(call).values("listed") {
+        selected.push(listed.parse()?);
     }
 
     let only = if selected.is_empty() {
@@ -248,16 +292,19 @@ pub fn batch(call: &HttpCall<'_>) -> Result<Response> {
     })
 }
 
-/// Decides each delivery that is ticked on the batch page. Each is a decision of its own, on the
-/// digest that the page listed, so one that is refused holds up no other.
-pub fn decide_batch(call: &HttpCall<'_>) -> Result<Response> {
-    let mut outcomes = Vec::new();
-    for item in call.form_values("item") {
-        let (id, digest) = item.split_once(' ').unwrap_or_default();
-        let id = id.parse()?;
-        outcomes.push((id, decide_one(call, id, digest)));
+/// Shows what became of the decisions on a batch, and how each request stands now.
+pub fn decided(call: &HttpCall<'_>) -> Result<Response> {
+    let form = Form::recall(call);
+    if form.outcomes.is_empty() {
+        return Ok(redirect("/"));
     }
-
+    let mut outcomes = Vec::new();
+    for (id, error) in form.outcomes {
+        outcomes.push(match error {
+            Some(error) => (id, Err(error)),
+            None => (id, call.run(&requests::SUMMARY, id, NoInput {})),
+        });
+    }
     let decided = outcomes
         .iter()
         .filter_map(|(_, outcome)| outcome.as_ref().ok());
@@ -267,32 +314,6 @@ pub fn decide_batch(call: &HttpCall<'_>) -> Result<Response> {
         decided.filter_map(|view| view.banner.as_ref()),
     );
     render(&DecidedPage { frame, outcomes })
-}
-
-/// Decides one request, with the verdict and the reason from the posted form.
-fn decide_one(call: &HttpCall<'_>, request: RequestId, digest: &str) -> Result<RequestView> {
-    let verdict = call.form_field("verdict").parse()?;
-    let reason = call.form_field("reason").replace("\r\n", "\n");
-
-    let mut queries = Vec::new();
-    for entry in call.form_values("query") {
-        queries.push(
-            entry
-                .parse()
-                .map_err(|_| Error::invalid("an attached query is not the number of an entry"))?,
-        );
-    }
-
-    // A decision without a signature is countersigned by the site.
-    let body = DecisionBody {
-        verdict,
-        digest: digest.parse()?,
-        was_shown: true,
-        reason,
-        queries,
-        signed: None,
-    };
-    call.run(&requests::DECIDE, request, body)
 }
 
 impl ResultPage {

@@ -6,6 +6,7 @@ use axum::response::Response;
 use icelock_base::Result;
 
 use super::frame::{Frame, render};
+use super::words;
 use crate::call::HttpCall;
 use crate::oidc;
 use crate::proof::{Proof, verify_link};
@@ -14,8 +15,8 @@ use crate::sessions::SESSION_COOKIE;
 
 #[derive(Template)]
 #[template(path = "sign_in.html")]
-struct SignInPage {
-    frame: Frame,
+struct SignInPage<'a> {
+    frame: Frame<'a>,
     has_provider: bool,
 }
 

@@ -1,10 +1,12 @@
 //! Small pieces of text for the templates. Askama passes arguments by reference, so these functions
 //! take references even to small values.
 
+use std::collections::BTreeSet;
+
 use chrono::{DateTime, Utc};
-use icelock_base::{CheckRecord, Outcome, clock, text};
-use icelock_ledger::{Kind, State};
-use icelock_review::status::DeliveryBrief;
+use icelock_base::{CheckRecord, Digest, Error, Outcome, Severity, clock, text};
+use icelock_exporter::Comparison;
+use icelock_ledger::Kind;
 use icelock_review::view::RequestView;
 
 /// The way in which a state, an outcome or a severity is shown. The sign says the same as the
@@ -62,7 +64,7 @@ pub fn style(word: &str) -> Style {
             class: "good",
             sign: "✓",
         },
-        "warned" | "warning" => Style {
+        "warned" | "warning" | "not_decided" => Style {
             class: "warn",
             sign: "!",
         },
@@ -83,11 +85,57 @@ pub fn style(word: &str) -> Style {
     }
 }
 
-/// Returns whether there is a delivery, and it was neither quarantined nor rejected.
-pub fn has_passed(delivery: &Option<DeliveryBrief>) -> bool {
-    delivery
-        .as_ref()
-        .is_some_and(|delivery| !matches!(delivery.state, State::Quarantined | State::Rejected))
+/// Returns an error's hint, unless it is only of use on the command line.
+pub fn hint(error: &Error) -> Option<String> {
+    let hint = error.hint.as_ref()?;
+    let is_for_terminal = hint.contains("--") || hint.contains("`icelock ");
+    if is_for_terminal && !hint.contains("administrator") {
+        return None;
+    }
+    let end = if hint.ends_with('?') { "" } else { "." };
+    Some(format!("{}{end}", capitalise(hint)))
+}
+
+/// Returns each comparison that a filter can have, and the words for it.
+pub fn comparisons() -> [(Comparison, &'static str); 4] {
+    [
+        (Comparison::OneOf, "is one of"),
+        (Comparison::NoneOf, "is none of"),
+        (Comparison::AtLeast, "is at least"),
+        (Comparison::AtMost, "is at most"),
+    ]
+}
+
+/// Returns each rule and file whose match has quarantined a delivery, once.
+pub fn waivable(view: &RequestView) -> BTreeSet<(&str, Digest)> {
+    let errors = view
+        .findings
+        .iter()
+        .filter(|finding| finding.severity == Severity::Error);
+    errors
+        .filter_map(|finding| Some((finding.rule.as_deref()?, finding.file_digest?)))
+        .collect()
+}
+
+/// Returns the reviewers who have written on a request, with the last to write first.
+pub fn askers(view: &RequestView) -> Vec<&str> {
+    let mut names = Vec::new();
+    for comment in view
+        .comments
+        .iter()
+        .rev()
+        .filter(|comment| comment.reviewer.as_ref() == Some(&comment.by))
+    {
+        if !names.contains(&comment.by.as_str()) {
+            names.push(comment.by.as_str());
+        }
+    }
+    names
+}
+
+/// Returns the value of a delivery's box on the batch page, which is its id and its digest.
+pub fn batch_item(view: &RequestView) -> String {
+    format!("{} {}", view.id, or_blank(&view.digest))
 }
 
 /// Returns the checks that failed, then those that warned, and then the others.
@@ -126,6 +174,14 @@ pub fn subject(view: &RequestView) -> String {
     }
 
     if let Some(export) = &view.export {
+        if let Some(report) = &export.report {
+            return format!(
+                "report {} for {} to {}",
+                report.run.name,
+                report.run.period,
+                or_blank(&view.destination)
+            );
+        }
         let content = match export.document {
             Some(document) => document.as_str().replace('_', " "),
             None => text::list(&export.metrics),

@@ -44,7 +44,11 @@ pub fn posts() -> Vec<(&'static str, String)> {
     vec![
         ("/api/v1/sign-in/challenge", String::new()),
         ("/api/v1/sign-in", String::new()),
-        ("/trace", "table={table}&conditions=id%3D32".to_owned()),
+        (
+            "/trace",
+            "which=trace&table={table}&filter_name=id&filter_comparison=%3D&filter_values=32"
+                .to_owned(),
+        ),
         (
             "/api/v1/tables/{table}/trace",
             json!({ "filters": ["id=32"] }).to_string(),
@@ -65,6 +69,17 @@ pub fn posts() -> Vec<(&'static str, String)> {
         (
             "/requests/{id}/query",
             "sql=SELECT+*+FROM+result".to_owned(),
+        ),
+        ("/passkey", "public_key=".to_owned()),
+        ("/reports/{report}", "period=2023".to_owned()),
+        (
+            "/api/v1/reports/{report}/runs",
+            json!({ "period": "2024" }).to_string(),
+        ),
+        ("/tables/{table}/holds", "name=h&for=1d&reason=r".to_owned()),
+        (
+            "/tables/{table}/lifting",
+            "hold=unknown&reason=r".to_owned(),
         ),
         ("/api/v1/clients", json!({ "name": "n" }).to_string()),
         ("/api/v1/clients/{client}/renewal", "{}".to_owned()),
@@ -115,6 +130,33 @@ pub fn posts() -> Vec<(&'static str, String)> {
     ]
 }
 
+/// The requests on which each of the [`forms`] is sent: a pending delivery, a quarantined one, and a
+/// pending export.
+pub const FORM_REQUESTS: [&str; 3] = ["I-4", "I-10", "E-2"];
+
+/// Returns the forms of a request's page whose answer is that page, which is fetched for every request
+/// anyway.
+pub fn forms() -> Vec<(&'static str, String)> {
+    let digest = format!("sha256:{}", "0".repeat(64));
+    vec![
+        (
+            "/requests/{id}/signing",
+            format!("verdict=approve&reason=r&digest={digest}"),
+        ),
+        (
+            "/requests/{id}/waiver",
+            format!("rule=r&file={digest}&reason=r"),
+        ),
+        ("/requests/{id}/reopening", "reason=".to_owned()),
+        ("/requests/{id}/retraction", "reason=r".to_owned()),
+        ("/requests/{id}/comments", "text=t&to=unknown".to_owned()),
+        (
+            "/api/v1/requests/{id}/comments",
+            json!({ "text": "t" }).to_string(),
+        ),
+    ]
+}
+
 /// The routes that change what other viewers see, and that therefore come last.
 pub const LAST_POSTS: [&str; 3] = [
     "/requests/{id}/withdrawal",
@@ -146,7 +188,7 @@ pub fn tool_calls() -> Vec<(&'static str, Value)> {
 }
 
 /// The commands that only read. What a command writes into the folder `out` counts as its output.
-pub const READING_COMMANDS: [&str; 26] = [
+pub const READING_COMMANDS: [&str; 27] = [
     "sql SELECT/**/*/**/FROM/**/sales.orders",
     "client list",
     "doctor",
@@ -158,6 +200,7 @@ pub const READING_COMMANDS: [&str; 26] = [
     "show {id}",
     "approve --feed {feed} --clean --dry-run",
     "metrics list",
+    "report list",
     "metrics show orders",
     "metrics show unknown",
     "trace sales.orders --where id=32",
@@ -176,7 +219,7 @@ pub const READING_COMMANDS: [&str; 26] = [
 ];
 
 /// The commands that open or decide requests, or otherwise change the site.
-pub const WRITING_COMMANDS: [&str; 24] = [
+pub const WRITING_COMMANDS: [&str; 28] = [
     "client create n",
     "client renew client-0",
     "client revoke client-0",
@@ -189,6 +232,10 @@ pub const WRITING_COMMANDS: [&str; 24] = [
     "table rollback sales.orders --to case --reason r",
     "table alter sales.notices --reason r",
     "table repair sales.orders --reason r",
+    "report run notes --period 2024",
+    "report run unknown",
+    "comment I-4 t",
+    "comment E-2 t",
     "waive I-10 --rule marking --reason r",
     "approve {id} --reason r",
     "reject I-5 --reason r",

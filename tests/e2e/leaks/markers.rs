@@ -47,7 +47,7 @@ pub enum Kind {
     Released,
 }
 
-pub const MARKERS: [Marker; 40] = [
+pub const MARKERS: [Marker; 45] = [
     // These markers are in deliveries.
     Marker::new("zq_cell", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
     Marker::new("zq_card", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
@@ -177,6 +177,31 @@ pub const MARKERS: [Marker; 40] = [
         REVIEWERS_AND_AUDITORS,
         Kind::Value,
     ),
+    Marker::new(
+        "zq_answer",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_question",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_for_sender",
+        CONFIDENTIAL,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new(
+        "zq_reported",
+        RESTRICTED,
+        REVIEWERS_AND_AUDITORS,
+        Kind::Value,
+    ),
+    Marker::new("zq_report_name", RESTRICTED, ALL_BUT_OPERATORS, Kind::Name),
     Marker::new("zq_hold", CONFIDENTIAL, REVIEWERS_AND_AUDITORS, Kind::Value),
     Marker::new("zq_key", RESTRICTED, REVIEWERS_AND_AUDITORS, Kind::Value),
     Marker::new("zq_query", RESTRICTED, AUDITORS, Kind::Value),

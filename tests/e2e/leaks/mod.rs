@@ -48,6 +48,7 @@ fn no_marker_reaches_anyone_who_may_not_see_it() {
         tour.ask_the_catalog(viewer);
         tour.call_every_tool(viewer);
         tour.post(viewer, calls::posts());
+        tour.post_on(viewer, &calls::FORM_REQUESTS, calls::forms());
     }
     for viewer in Viewer::all() {
         tour.run_commands(viewer, &calls::WRITING_COMMANDS);
@@ -103,6 +104,8 @@ fn without_the_masking_function_the_markers_come_out() {
         "zq_call",
         "zq_key",
         "zq_query",
+        "zq_question",
+        "zq_reported",
     ];
     for viewer in Viewer::all() {
         tour.get_every_route(viewer);
@@ -118,6 +121,7 @@ fn without_the_masking_function_the_markers_come_out() {
 fn every_route_command_and_tool_is_called() {
     let posted = calls::posts()
         .into_iter()
+        .chain(calls::forms())
         .map(|(path, _)| path)
         .chain(calls::LAST_POSTS)
         .chain(calls::TOOL_ROUTES);

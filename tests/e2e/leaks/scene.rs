@@ -80,9 +80,25 @@ dimensions:
   - {name: fourth, expr: CASE WHEN id = 31 THEN note END}
   - {name: meaning, join: codes, expr: meaning}
   - {name: card}
+  - {name: year, expr: "date_part('year', placed_at)"}
+  - {name: tag, expr: "concat('zq_', 'reported')", label: RESTRICTED}
 metrics:
   - {name: orders, agg: count}
   - {name: zq_metric, agg: count, label: RESTRICTED}
+  - {name: middle, agg: median, expr: amount}
+reports:
+  - name: notes
+    destination: slow
+    purpose: planning
+    period: year
+    where: ["year={year}"]
+    tables: [{name: all, metrics: [orders, middle]}, {name: few, metrics: [orders], by: [fourth]}]
+  - name: zq_report_name
+    destination: high
+    purpose: planning
+    period: year
+    where: ["year={year}"]
+    tables: [{name: all, metrics: [zq_metric]}, {name: tags, metrics: [zq_metric], by: [tag]}]
 "#;
 
 /// Creates a site that has every viewer, and the feeds, destinations and metrics that [`populate`]
@@ -241,7 +257,7 @@ fn deliver_sound_files(site: &Site) {
         ),
     );
     site.json(&format!(
-        "reject {unwanted} --key senior --reason zq_remark"
+        "reject {unwanted} --key senior --reason zq_remark --message zq_for_sender"
     ));
 
     publish(
@@ -385,6 +401,9 @@ fn ask_for_exports(site: &Site) {
     site.json("table export sales.orders --to high --purpose copy --key auditor");
     site.json("feed receipt orders --to slow --key operator");
     site.json("audit report --to slow --purpose return --key auditor");
+    site.json("report run zq_report_name --period 2024 --key both");
+    site.json(&format!("comment {pending} zq_question --key senior"));
+    site.json("comment I-4 zq_answer --key operator");
     site.json("table hold sales.orders --name case --for 1d --reason zq_hold --key auditor");
 }
 

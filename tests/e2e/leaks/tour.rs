@@ -62,6 +62,16 @@ impl<'a> Tour<'a> {
         }
     }
 
+    /// Does the same as [`Tour::post`], for only some of the requests.
+    pub fn post_on(&mut self, viewer: Viewer, ids: &[&str], posts: Vec<(&str, String)>) {
+        let all = std::mem::replace(
+            &mut self.requests,
+            ids.iter().map(ToString::to_string).collect(),
+        );
+        self.post(viewer, posts);
+        self.requests = all;
+    }
+
     /// Runs each command with `viewer`'s key, once for each value of its placeholder.
     pub fn run_commands(&mut self, viewer: Viewer, templates: &[&str]) {
         for template in templates {
@@ -231,7 +241,8 @@ impl<'a> Tour<'a> {
     /// Returns a copy of `template` for each value of its placeholder, or the template itself if it
     /// has none.
     fn expand(&self, template: &str) -> Vec<String> {
-        let placeholders: [(&str, Vec<&str>); 5] = [
+        let placeholders: [(&str, Vec<&str>); 6] = [
+            ("{report}", vec!["notes"]),
             ("{client}", vec!["client-0"]),
             ("{id}", self.requests.iter().map(String::as_str).collect()),
             ("{feed}", calls::FEEDS.to_vec()),

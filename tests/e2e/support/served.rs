@@ -147,8 +147,17 @@ impl Visitor {
         self.send("POST", path, &body.to_string())
     }
 
-    /// Sends one request. It follows no redirect, and returns the response whatever its status is.
+    /// Sends a request, and returns the response whatever its status is. The only redirect that it
+    /// follows is the one to the page that shows what came of a form.
     pub fn send(&self, method: &str, path: &str, body: &str) -> Response {
+        let answer = self.send_once(method, path, body);
+        if answer.status == 303 && answer.header("location").contains("?form=") {
+            return self.send_once("GET", answer.header("location"), "");
+        }
+        answer
+    }
+
+    fn send_once(&self, method: &str, path: &str, body: &str) -> Response {
         let agent = Agent::from(
             Agent::config_builder()
                 .proxy(None)

@@ -16,7 +16,13 @@ def ask(world):
     """Returns the id of a pending export whose figures are right."""
     model, question = world.model, Question.choose(world)
     words, version = export_words(world, question), model.main
-    if model.holds and world.happens(0.15):
+    is_report = world.happens(0.2)
+    if is_report:
+        # Each run has a period of its own, so that none stands for another.
+        world.periods += 1
+        question = Question(["n"], ["part"], [], has_totals=False)
+        words = ["report", "run", "yearly", "--period", 1000 + world.periods, *words[-2:]]
+    elif model.holds and world.happens(0.15):
         name = world.chance.choice(list(model.holds))
         words += ["--as-of", name]
         version = model.holds[name].version
@@ -26,7 +32,12 @@ def ask(world):
     world.note(view, "pending")
     result = view["export"]["result"]["rows"]
     rows = [row for row in version.rows if not (model.rules.has_row_filter and row.values["part"] == "c")]
-    question.check(result, rows, model.rules.min_units)
+    if is_report:
+        question.check([row[1:] for row in result], rows, model.rules.min_units)
+        further = [row[1:] for row in view["export"]["more"][0]["sheet"]["rows"]]
+        Question(["total"], ["parity"], [], has_totals=True).check(further, rows, model.rules.min_units)
+    else:
+        question.check(result, rows, model.rules.min_units)
     grounds = (question, model.rules, model.design, model.deliveries_in("published"))
     model.exports[id] = Export(view, version, result, world.deadline(EXPORTS_EXPIRE), model.publications, *grounds)
     return id
@@ -74,7 +85,8 @@ def release(world, id):
     world.note(world.site.approve(export.view), "released")
     world.releases += 1
     outbox, stem = world.site.root / "outbox/partner", f"partner-{world.releases:06}"
-    _, *rows = csv.reader((outbox / f"{stem}.csv").read_text().splitlines())
+    name = f"{stem}.parts.csv" if export.view["export"]["report"] else f"{stem}.csv"
+    _, *rows = csv.reader((outbox / name).read_text().splitlines())
     assert rows == as_text(export.result), f"{stem} is not what its reviewer saw"
     copies = world.folder / "copies"
     copies.mkdir(exist_ok=True)
@@ -98,6 +110,20 @@ def decide_export(world):
         world.note(world.site.decide("reject", world.model.exports.pop(id).view), "rejected")
     else:
         withdraw(world, id)
+
+
+def comment(world):
+    """A reviewer asks the requester. The other reviewer, who has yet to decide, does not see it."""
+    site, id = world.site, world.chance.choice(list(world.model.exports))
+    before = len(site.run("show", id)["comments"])
+    ran = site.attempt("comment", id, "what is this for?", "--key", site.key("reviewer1"))
+    written = site.run("show", id)["comments"][before:]
+    if ran:
+        ran.require(0)
+        assert [(each["by"], each["text"]) for each in written] == [("reviewer1", "what is this for?")]
+    assert len(written) <= 1
+    view = site.run("show", id, "--key", site.key("reviewer2"))
+    assert view["state"] != "pending" or view["comments"] == []
 
 
 def follow_expiry(world):

@@ -39,6 +39,12 @@ approvals = 1
 expires_after = "{EXPORTS_EXPIRE}s"
 retention = "{RELEASES_HOLD}s"
 """
+# The rows have no date, so the filter on the period keeps them all.
+REPORT = {"name": "yearly", "destination": "partner", "purpose": "test", "period": "year", "where": ["parity<={year}"]}
+REPORT["tables"] = [
+    {"name": "parts", "metrics": ["n"], "by": ["part"]},
+    {"name": "halves", "metrics": ["total"], "by": ["parity"], "totals": True},
+]
 PERSON = """
 [people.{name}]
 key = "keys/{name}.pub"
@@ -124,6 +130,8 @@ class Site:
             file["metrics"] = metrics
             if rules.has_row_filter:
                 file["row_filters"] = [{"destinations": ["partner"], "where": "part <> 'c'"}]
+            if name == "open":
+                file["reports"] = [REPORT]
             (self.root / f"metrics/{name}.yaml").write_text(json.dumps(file))
         if not rules.has_protected_file:
             (self.root / "metrics/protected.yaml").unlink()

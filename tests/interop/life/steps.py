@@ -36,6 +36,7 @@ def weights(world):
         changes.decide_change: (5 * len(model.changes) + 20 * model.is_export_blocked()) * is_settled,
         exports.export: 8 * (not model.is_export_blocked()),
         exports.decide_export: 2 * len(model.exports),
+        exports.comment: 2 * bool(model.exports) * (not model.is_export_blocked()),
         exports.query: 4,
         upkeep.hold: 3,
         upkeep.maintain: 7,

@@ -23,6 +23,7 @@ class World:
         self.sequences = {}
         self.sent_files = []
         self.releases = 0
+        self.periods = 0
         self.backup = None
 
     def table(self):

@@ -8,6 +8,7 @@ mod cms;
 mod content;
 pub(crate) mod ed25519;
 pub(crate) mod openpgp;
+pub mod passkey;
 pub(crate) mod ssh;
 pub(crate) mod x509;
 
@@ -160,6 +161,10 @@ impl Signed {
         message: Vec<u8>,
         signature: &[u8],
     ) -> Result<Self, SignatureFault> {
+        if let Some(signature) = passkey::Signature::from_armour(signature) {
+            let proof = signature.verify(namespace, &message)?;
+            return Ok(Self { proof, message });
+        }
         match ssh::verify(namespace, &Content::of_bytes(&message), signature) {
             Ok(proof) => Ok(Self { proof, message }),
             Err(Failure::Fault(fault)) => Err(fault),

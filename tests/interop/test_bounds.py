@@ -1,0 +1,84 @@
+"""A recipient who knows which routes exist, and narrows each withheld count with SciPy's linear programming."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from flight_year import month, send, start, with_dimensions
+from scipy.optimize import linprog
+from scipy.sparse import csr_array
+
+DIMENSIONS = ["month", "carrier", "origin", "dest", "part_of_day"]
+THRESHOLD = 10
+GROUPINGS = {
+    "routes": ["dest", "carrier", "origin", "dest,origin", "carrier,origin", "month,dest", "month,carrier",
+               "dest,carrier", "dest,part_of_day"],
+    "fine first": ["dest,carrier", "month,dest,origin", "carrier,origin,part_of_day", "month,carrier", "dest,origin",
+                   "month,dest", "dest", "carrier", "month"],
+}  # fmt: skip
+
+
+class Recipient:
+    def __init__(self, rows):
+        self.groups = with_dimensions(rows).groupby(DIMENSIONS).size().reset_index(name="rows").astype({"month": str})
+        self.released, self.small, self.safe = [], [], 0
+
+    def receive(self, by, result):
+        figures = {tuple(row[:-1]): int(row[-1]) for row in result}
+        for key, members in self.groups.groupby(by).groups.items():
+            cell = self.groups.index.isin(members)
+            figure = figures.pop(key if isinstance(key, tuple) else (key,), None)
+            if self.size(cell) < THRESHOLD:
+                assert figure is None
+                self.small.append(cell)
+                continue
+            self.safe += 1
+            if figure is not None:
+                assert figure == self.size(cell)
+                self.released.append(cell)
+        assert not figures
+
+    def size(self, cell):
+        return self.groups.rows.values[cell].sum()
+
+    def intervals(self):
+        known = csr_array(np.array(self.released, dtype=float))
+        counts = known @ self.groups.rows.values
+        found = []
+        for cell in np.unique(np.array(self.small), axis=0).astype(float):
+            low, high = (linprog(sign * cell, A_eq=known, b_eq=counts, bounds=(1, None)) for sign in (1, -1))
+            assert low.status == 0 and high.status in (0, 3), (low.message, high.message)
+            found.append((math.ceil(low.fun - 1e-6), math.inf if high.status else math.floor(1e-6 - high.fun)))
+        return found
+
+
+def attack(site, groupings, forgetting):
+    start(site)
+    rows = [month(1), month(2), month(3)]
+    for part in rows:
+        site.decide("approve", send(site, part))
+    recipient = Recipient(pd.concat(rows))
+    for by in groupings:
+        export = site.ask("flights", "--by", by)
+        recipient.receive(by.split(","), export["export"]["result"]["rows"])
+        if forgetting:
+            site.run("withdraw", export["id"], "--key", "analyst")
+    return recipient, export["export"]
+
+
+@pytest.mark.parametrize("groupings", GROUPINGS)
+def test_no_small_count_is_pinned_and_most_safe_cells_leave(site, groupings):
+    recipient, last = attack(site, GROUPINGS[groupings], forgetting=False)
+    intervals = recipient.intervals()
+    low, high = min(intervals, key=lambda interval: interval[1] - interval[0])
+    print(f"{len(recipient.released)} of {recipient.safe} safe cells left; of {len(intervals)} small ones, {low}-{high}")
+    assert low < high
+    assert len(recipient.released) >= 0.85 * recipient.safe
+    told_low, told_high = last["narrowest_interval"]
+    assert told_high - told_low == high - low
+
+
+def test_the_same_recipient_succeeds_if_each_export_is_forgotten(site):
+    recipient, _ = attack(site, GROUPINGS["routes"], forgetting=True)
+    assert any(low == high for low, high in recipient.intervals())
